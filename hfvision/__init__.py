@@ -1,0 +1,49 @@
+"""Annotated images to training batches. Importing this makes the hfvision/* names known to `datasets`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hfvision import transforms
+from hfvision.building import build
+from hfvision.errors import DataError, DataWarning
+from hfvision.integrations import datasets_names
+from hfvision.items.item import ImageWithBoxes
+from hfvision.items.metainfo import Metainfo
+from hfvision.items.targets import BoxTarget
+from hfvision.streaming.stream import Stream, stream
+
+if TYPE_CHECKING:
+    from hfvision.streaming.batch import Batch
+    from hfvision.streaming.collation import collate
+    from hfvision.streaming.loader import Loader
+
+__all__ = [
+    "Batch",
+    "BoxTarget",
+    "DataError",
+    "DataWarning",
+    "ImageWithBoxes",
+    "Loader",
+    "Metainfo",
+    "Stream",
+    "build",
+    "collate",
+    "stream",
+    "transforms",
+]
+
+# These need torch, which takes seconds to load and is of no use to a build.
+_LAZY_MODULES = {"Batch": "streaming.batch", "collate": "streaming.collation", "Loader": "streaming.loader"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+datasets_names.install()

@@ -1,0 +1,1 @@
+"""Readers of on-disk dataset formats, and the catalog of their names."""

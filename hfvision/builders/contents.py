@@ -1,0 +1,27 @@
+"""What a builder makes of a dataset's files."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from datasets import Features
+
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.schema import Row
+
+
+class Record(NamedTuple):
+    """A row that has not been read yet. `nbytes` is about its size, from which shards are planned."""
+
+    nbytes: int
+    load: Callable[[], Row]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`category_ids` lists the splits whose source numbers the classes otherwise than the metainfo says."""
+
+    features: Features
+    metainfo: Metainfo
+    splits: Mapping[str, Sequence[Record]]
+    category_ids: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)

@@ -1,0 +1,92 @@
+"""The `hfvision` command."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from tqdm import tqdm
+
+from hfvision import building
+from hfvision.builders.catalog import CATALOG
+from hfvision.errors import DataWarning
+from hfvision.shards.manifest import MANIFEST_NAME, Format, read_manifest
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(version("hfvision"))
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Turn annotated images into shards that stream into training."""
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def build(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="NAME", help=f"One of: {', '.join(CATALOG)}.")],
+    data_dir: Annotated[Path | None, typer.Option(help="The folder with the dataset's files.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The folder for the shards.  [default: shards/NAME]")] = None,
+    format: Annotated[Format, typer.Option(help="The container.")] = "arrow",
+    shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = building.DEFAULT_SHARD_SIZE,
+    num_workers: Annotated[int | None, typer.Option(help="How many shards are written at once.")] = None,
+    progress: Annotated[bool, typer.Option(help="Show a progress bar.")] = True,
+) -> None:
+    """Write a dataset as shards, with their index, manifest and dataset card.
+
+    The dataset's own options follow NAME as flags, such as --ann-file FILE and --image-dir DIR. For one value a
+    split, repeat the flag: --ann-file train=a.json --ann-file validation=b.json.
+    """
+    with _plain_messages():
+        options = _dataset_options(context.args)
+        folder = building.build(
+            name, data_dir, out, format, shard_size=shard_size, num_workers=num_workers, progress=progress, **options
+        )
+    for split, stored in read_manifest(folder / MANIFEST_NAME).splits.items():
+        rows, size = sum(shard.rows for shard in stored.shards), sum(shard.bytes for shard in stored.shards)
+        typer.echo(f"{split}: {rows} rows in {len(stored.shards)} shard(s), {tqdm.format_sizeof(size, 'B')}")
+    typer.echo(f"Wrote {folder}")
+
+
+def _dataset_options(words: list[str]) -> dict[str, Any]:
+    """From `--some-option value` and `--some-option=value`. Values of the form KEY=VALUE make a dict."""
+    given: dict[str, list[str]] = {}
+    rest = iter(words)
+    for word in rest:
+        flag, equals, attached = word.partition("=")
+        if not flag.startswith("--"):
+            raise ValueError(f"Unexpected argument {word!r}. Options have the form --option VALUE.")
+        if (value := attached if equals else next(rest, None)) is None:
+            raise ValueError(f"{flag} is unknown, or lacks its value. See --help.")
+        given.setdefault(flag[2:].replace("-", "_"), []).append(value)
+    return {option: _option_value(values) for option, values in given.items()}
+
+
+def _option_value(values: list[str]) -> Any:
+    pairs = [value.partition("=") for value in values]
+    if all(equals and key.isidentifier() for key, equals, _ in pairs):
+        return {key: value for key, _, value in pairs}
+    return values[0] if len(values) == 1 else values
+
+
+@contextmanager
+def _plain_messages() -> Iterator[None]:
+    """A user's mistake, or a full disk, ends in one line and exit code 1, not in a traceback."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", DataWarning)
+        warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            typer.echo(f"Error: {error}", err=True)
+            raise typer.Exit(1) from None

@@ -1,0 +1,1 @@
+"""The seams with other libraries: the only code that relies on their private parts."""

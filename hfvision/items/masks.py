@@ -1,0 +1,104 @@
+"""The mask of one object, in the three compact forms that it takes before it is made dense."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hfvision.items import rle
+from hfvision.items.window import Size, Window
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Patch:
+    """The uint8 0/1 `pixels` inside `window`; everything outside it is 0."""
+
+    window: Window
+    pixels: np.ndarray
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(Window(0, 0, 0, 0), np.zeros((0, 0), np.uint8))
+
+    @classmethod
+    def from_dense(cls, plane: np.ndarray) -> "Patch":
+        return cls(Window(0, 0, *plane.shape), (plane != 0).view(np.uint8)).trimmed()
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.pixels.any()
+
+    def trimmed(self) -> "Patch":
+        """The same mask in the smallest window."""
+        if self.window.is_empty:
+            return self
+        left, top, width, height = cv2.boundingRect(self.pixels)
+        window = Window(self.window.top + top, self.window.left + left, height, width)
+        return Patch(window, self.pixels[top : top + height, left : left + width].copy())
+
+    def cut(self, canvas: Size, window: Window) -> "Patch":
+        inside = self.window.overlap(window)
+        return Patch.empty() if inside.is_empty else Patch(inside, self.pixels[inside.relative_to(self.window).slices])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RunLengths:
+    """COCO's compressed RLE string for the whole canvas."""
+
+    counts: str
+
+    @property
+    def is_blank(self) -> bool:
+        return not rle.expand(self.counts)[1::2].any()
+
+    def cut(self, canvas: Size, window: Window) -> Patch:
+        return _unite([rle.expand(self.counts)], canvas, window)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Polygons:
+    """The union of rings, each a (K, 2) float64 array of x, y points."""
+
+    rings: tuple[np.ndarray, ...]
+
+    @classmethod
+    def from_coco(cls, rings: Iterable[ArrayLike]) -> Self:
+        """From flat x, y lists. A ring of one or two points encloses nothing and is left out."""
+        points = (np.array(ring, np.float64).reshape(-1, 2) for ring in rings)
+        return cls(tuple(ring for ring in points if len(ring) >= 3))
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.rings
+
+    def cut(self, canvas: Size, window: Window) -> Patch:
+        # Filled on the whole canvas, as run lengths: pycocotools gives other pixels for a shifted ring.
+        return _unite([rle.ring_runs(ring, canvas) for ring in self.rings], canvas, window)
+
+
+Shape = Patch | RunLengths | Polygons
+
+
+def _unite(parts: Sequence[np.ndarray], canvas: Size, window: Window) -> Patch:
+    """The part inside `window` of the union of masks given as run lengths."""
+    height = canvas[0]
+    extents = [(runs, rle.extent(runs, height).overlap(window)) for runs in parts]
+    extents = [(runs, extent) for runs, extent in extents if not extent.is_empty]
+    if not extents:
+        return Patch.empty()
+    lefts, tops, rights, bottoms = zip(*(extent.xyxy for _, extent in extents), strict=True)
+    around = Window.between(min(lefts), min(tops), max(rights), max(bottoms))
+    pixels = np.zeros(around.size, np.uint8)
+    for runs, extent in extents:
+        pixels[extent.relative_to(around).slices] |= rle.pixels(runs, height, extent)
+    return Patch(around, pixels)
+
+
+def paint(shapes: Sequence[Shape], canvas: Size, planes: np.ndarray) -> None:
+    """Write N masks into zeroed uint8 `planes` (N, H, W), which may be larger than the canvas."""
+    for shape, plane in zip(shapes, planes, strict=True):
+        patch = shape.cut(canvas, Window.whole(canvas))
+        plane[patch.window.slices] = patch.pixels

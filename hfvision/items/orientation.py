@@ -1,0 +1,110 @@
+"""EXIF orientation: read it, apply it, or strip it without touching the compressed pixels."""
+
+import io
+import struct
+from typing import NamedTuple
+
+import numpy as np
+import PIL.Image
+from PIL.ExifTags import Base as Tag
+
+from hfvision.errors import DataError
+from hfvision.items.window import Size
+
+JPEG_MAGIC = b"\xff\xd8\xff"
+PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+UNREADABLE = 0
+_PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+
+
+class Header(NamedTuple):
+    """What an image file says of itself. `orientation` is EXIF's 1 to 8, or UNREADABLE."""
+
+    stored_size: Size
+    orientation: int
+
+    @property
+    def upright_size(self) -> Size:
+        height, width = self.stored_size
+        return (width, height) if self.orientation >= 5 else (height, width)
+
+
+def read_header(data: bytes, name: str) -> Header:
+    try:
+        with PIL.Image.open(io.BytesIO(data)) as image:
+            return Header((image.height, image.width), _orientation(image, data))
+    except PIL.Image.DecompressionBombError as error:
+        raise DataError(f"{name}: {error} Cut the image into smaller ones.") from None
+    except (OSError, ValueError, SyntaxError):
+        raise DataError(
+            f"{name} is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset."
+        ) from None
+
+
+def _orientation(image: PIL.Image.Image, data: bytes) -> int:
+    if image.format == "TIFF":
+        return 1  # Pillow turns these upright as it opens them
+    if image.format == "PNG" and not any(mark in data for mark in _PNG_METADATA_MARKS):
+        return 1  # asking Pillow would decode the whole file
+    try:
+        if "exif" in image.info:
+            # Pillow hides a failure while it opens a JPEG, and raises it for other formats.
+            PIL.Image.Exif().load(image.info["exif"])
+        exif = image.getexif()
+        orientation = exif.get(Tag.Orientation, 1)
+        if orientation not in range(2, 9):
+            return 1
+        exif.tobytes()  # `datasets` writes the tags back as it turns the picture, which broken ones do not survive
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error, AttributeError, ZeroDivisionError):
+        return UNREADABLE
+    return int(orientation)
+
+
+def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Stored (H, W, C) pixels as they are meant to be seen."""
+    if orientation <= 1:
+        return pixels
+    if orientation >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    rows = -1 if orientation in (3, 4, 7, 8) else 1
+    columns = -1 if orientation in (2, 3, 6, 7) else 1
+    return np.ascontiguousarray(pixels[::rows, ::columns])
+
+
+def strip_metadata(data: bytes, name: str) -> bytes:
+    """The same file without EXIF and XMP, so that every reader shows the pixels as they are stored."""
+    if data.startswith(JPEG_MAGIC):
+        return _strip_jpeg(data)
+    if data.startswith(PNG_MAGIC):
+        return _strip_png(data)
+    raise DataError(
+        f"{name} has EXIF data that is unreadable or does not fit its annotations, and only JPEG and PNG files can "
+        "have it removed here. Remove it with an image tool, or save the image as PNG."
+    )
+
+
+def _strip_jpeg(data: bytes) -> bytes:
+    app1, start_of_scan = 0xE1, 0xDA
+    kept, position = [data[:2]], 2
+    while (position := data.find(b"\xff", position)) >= 0 and position + 4 <= len(data):
+        marker = data[position + 1]
+        if marker == start_of_scan:
+            return b"".join([*kept, data[position:]])
+        if marker in (0x00, 0xFF):  # padding between segments
+            position += 1
+            continue
+        end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
+        if marker != app1:
+            kept.append(data[position:end])
+        position = end
+    return data
+
+
+def _strip_png(data: bytes) -> bytes:
+    kept, position = [PNG_MAGIC], len(PNG_MAGIC)
+    while position < len(data):
+        end = position + 12 + int.from_bytes(data[position : position + 4])
+        if data[position + 4 : position + 8] not in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
+            kept.append(data[position:end])
+        position = end
+    return b"".join(kept)

@@ -1,0 +1,76 @@
+"""Writers for the three containers. Each stores an image's bytes in one piece, so the index can point at them."""
+
+import io
+import tarfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets import Features, Value
+
+from hfvision.shards.manifest import Format
+from hfvision.shards.schema import Row, image_columns
+
+# The `jpg` member holds the image whatever its codec, since every sample of a tar must have the same members.
+_TAR_MEMBERS = {"image": "jpg"}
+
+RowGroups = Iterable[list[Row]]
+
+
+def stock_features(features: Features, container: Format) -> Features:
+    """The columns as stock `datasets` sees them."""
+    if container != "tar":
+        return features
+    images = image_columns(features)
+    return Features(
+        {
+            **{_TAR_MEMBERS[name]: features[name] for name in images},
+            "json": {name: feature for name, feature in features.items() if name not in images},
+            "__key__": Value("string"),
+            "__url__": Value("string"),
+        }
+    )
+
+
+def _to_batch(rows: list[Row], features: Features, schema: pa.Schema) -> pa.RecordBatch:
+    images = image_columns(features)
+    stored = [row | {name: {"bytes": row[name]} for name in images if row[name] is not None} for row in rows]
+    return pa.RecordBatch.from_pylist(stored, schema)
+
+
+def _write_arrow(path: Path, features: Features, groups: RowGroups) -> None:
+    schema = features.arrow_schema
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
+        for rows in groups:
+            writer.write_batch(_to_batch(rows, features, schema))
+
+
+def _write_parquet(path: Path, features: Features, groups: RowGroups) -> None:
+    schema = features.arrow_schema
+    # Compressed pages would hide the images from the index, and images do not compress.
+    with pq.ParquetWriter(path, schema, compression="none", use_dictionary=False, write_statistics=["key"]) as writer:
+        for rows in groups:
+            writer.write_batch(_to_batch(rows, features, schema))
+
+
+def _write_tar(path: Path, features: Features, groups: RowGroups) -> None:
+    images = image_columns(features)
+    rows = (row for group in groups for row in group)
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
+        for number, row in enumerate(rows):
+            members = {_TAR_MEMBERS[name]: row[name] for name in images}
+            members["json"] = msgspec.json.encode({name: row[name] for name in features if name not in images})
+            for suffix, data in members.items():
+                # Readers split a member's name at its first dot, so the row's own key cannot serve.
+                info = tarfile.TarInfo(f"{path.stem}-{number:06d}.{suffix}")
+                info.size = len(data)
+                tar.addfile(info, io.BytesIO(data))
+
+
+WRITERS: dict[Format, Callable[[Path, Features, RowGroups], None]] = {
+    "arrow": _write_arrow,
+    "parquet": _write_parquet,
+    "tar": _write_tar,
+}

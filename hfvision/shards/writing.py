@@ -1,0 +1,58 @@
+"""Writes one shard with its index."""
+
+import hashlib
+import mmap
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from datasets import Features
+
+from hfvision.shards.containers import WRITERS
+from hfvision.shards.index import IndexWriter
+from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, StoredFile
+from hfvision.shards.schema import Row
+
+# Stock readers hold one group of rows in memory at a time, and so does the writer.
+_GROUP_BYTES = 16 * 2**20
+_GROUP_ROWS = 1000
+
+
+def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
+    """Write `rows` to `folder` as the shard `name`, such as "train-00000"."""
+    shard_path, index_path = f"{name}.{container}", f"{INDEX_FOLDER}/{name}.idx"
+    index, count = IndexWriter(features), 0
+
+    def indexed_groups() -> Iterator[list[Row]]:
+        nonlocal count
+        for group in _groups(rows):
+            index.add(group)
+            count += len(group)
+            yield group
+
+    WRITERS[container](folder / shard_path, features, indexed_groups())
+    (folder / INDEX_FOLDER).mkdir(exist_ok=True)
+    with (folder / shard_path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as shard:
+        index.write(folder / index_path, shard)
+    stored = _seal(folder, shard_path)
+    return Shard(stored.path, stored.bytes, stored.sha256, count, _seal(folder, index_path))
+
+
+def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    group: list[Row] = []
+    size = 0
+    for row in rows:
+        group.append(row)
+        size += sum(len(value) for value in row.values() if isinstance(value, bytes))
+        if size >= _GROUP_BYTES or len(group) == _GROUP_ROWS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _seal(folder: Path, path: str) -> StoredFile:
+    with (folder / path).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        os.fsync(file.fileno())  # on disk before a manifest vouches for it
+        return StoredFile(path, file.tell(), digest)

@@ -1,0 +1,87 @@
+"""Shared memory that workers render batches into, used again and again.
+
+Fresh shared memory costs a page fault for every 4 kB, about as much as decoding the images. The slots here are
+regions of one sparse, nameless file: it counts against no /dev/shm limit, and is gone with its last process.
+"""
+
+import mmap
+import os
+import tempfile
+import weakref
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import numpy as np
+
+_SLOT_BYTES = 2**36  # only addresses: a page takes memory when it is first written
+# The batch in use and the one before it, which a loop variable holds while the next is fetched, and one more.
+_MAX_LENT = 3
+
+
+class SharedSlots:
+    """Numbered blocks of memory, the same in every process that is started with this object."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._maps: dict[int, mmap.mmap] = {}
+        weakref.finalize(self, os.close, descriptor)
+
+    @classmethod
+    def create(cls, count: int) -> "SharedSlots":
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("hfvision-batches")
+        else:
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
+        os.ftruncate(descriptor, count * _SLOT_BYTES)
+        return cls(descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (DupFd(self._descriptor),)
+
+    def block(self, slot: int, nbytes: int) -> np.ndarray:
+        """The first `nbytes` of a slot, as a new uint8 array."""
+        if nbytes > _SLOT_BYTES:
+            raise ValueError(f"A batch of {nbytes / 2**30:.0f} GiB is too large. Use smaller images or batches.")
+        if slot not in self._maps or len(self._maps[slot]) < nbytes:
+            length = min(1 << nbytes.bit_length(), _SLOT_BYTES)  # room to grow, since mapping anew faults anew
+            self._maps[slot] = mmap.mmap(self._descriptor, length, offset=slot * _SLOT_BYTES)
+        return np.frombuffer(self._maps[slot], np.uint8, nbytes)
+
+
+def _reopen(descriptor: Any) -> SharedSlots:
+    return SharedSlots(descriptor.detach())
+
+
+class SlotPool:
+    """Decides, in the training process, which slot each batch gets. A slot is not used while a tensor shows it."""
+
+    def __init__(self, in_flight: int) -> None:
+        self._count = in_flight + _MAX_LENT + 1
+        self.slots = SharedSlots.create(self._count)
+        self._with_workers: set[int] = set()
+        self._lent: dict[int, weakref.ref[np.ndarray]] = {}
+
+    def reserve(self) -> int:
+        """A slot for a worker. The lowest, so that as few as possible ever take memory."""
+        self._forget_returned()
+        slot = next(slot for slot in range(self._count) if slot not in self._with_workers and slot not in self._lent)
+        self._with_workers.add(slot)
+        return slot
+
+    def receive(self, slot: int, nbytes: int) -> np.ndarray:
+        """What a worker wrote. It is a copy if the user is collecting batches, so that slots never run out."""
+        self._with_workers.remove(slot)
+        self._forget_returned()
+        block = self.slots.block(slot, nbytes)
+        if len(self._lent) >= _MAX_LENT:
+            return block.copy()
+        self._lent[slot] = weakref.ref(block)  # every view, and every tensor made of one, holds this array
+        return block
+
+    def recall(self) -> None:
+        """Take back the slots of an unfinished pass, once its workers have stopped writing."""
+        self._with_workers.clear()
+
+    def _forget_returned(self) -> None:
+        self._lent = {slot: block for slot, block in self._lent.items() if block() is not None}

@@ -1,0 +1,82 @@
+"""`Stream`: a description of samples that gives any of them on demand."""
+
+import operator
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import numpy as np
+
+from hfvision.items.item import Item
+from hfvision.items.metainfo import Metainfo
+from hfvision.streaming.order import mix
+from hfvision.streaming.sources import open_source
+from hfvision.streaming.stages import Mapped, Repeated, Rows, Shuffled, Stage
+from hfvision.transforms.base import Step, checked_step
+
+
+class Stream:
+    """An immutable, map-style dataset of items. Make one with `hfvision.stream`; its methods return new ones.
+
+    The order and every random draw depend only on seed, epoch and position. Indexing and iterating give epoch 0;
+    `hfvision.Loader` moves on through the epochs.
+    """
+
+    def __init__(self, stage: Stage, metainfo: Metainfo, seed: int = 0) -> None:
+        self._stage, self._metainfo, self._seed = stage, metainfo, seed
+        self._length = int(stage.block_sizes.sum())
+
+    @property
+    def metainfo(self) -> Metainfo:
+        return self._metainfo
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"There is no item {position} in a stream of {len(self)}.")
+        return item_at(self, position % len(self), epoch=0)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Stream of {len(self)} items, {len(self.metainfo.classes)} classes>"
+
+    def map(self, transform: Step) -> "Stream":
+        """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse."""
+        return Stream(Mapped(self._stage, checked_step(transform)), self.metainfo, self._seed)
+
+    def shuffle(self, seed: int = 0, *, lanes: int = 16) -> "Stream":
+        """Give each epoch its own order. `seed` also seeds the transforms, before and after the shuffle.
+
+        The epoch takes from `lanes` places in the data in turn, with up to a few shards open in each. More lanes
+        mix better; a rank reads only its own lanes if their number is a multiple of the number of ranks.
+        """
+        seed = operator.index(seed)
+        return Stream(Shuffled(self._stage, seed, at_least(1, lanes, "lanes")), self.metainfo, seed)
+
+    def repeat(self, n: int) -> "Stream":
+        """`n` copies in a row. Each copy draws afresh."""
+        return Stream(Repeated(self._stage, at_least(1, n, "n")), self.metainfo, self._seed)
+
+
+def stream(
+    source: str | os.PathLike[str] | datasets.Dataset | datasets.DatasetDict, split: str | None = None
+) -> Stream:
+    """The items of a shard folder or of a dataset from `load_dataset`. `split` is needed if there are several."""
+    rows = open_source(source, split)
+    return Stream(Rows(rows), rows.metainfo)
+
+
+def item_at(stream: Stream, position: int, epoch: int) -> Item[Any]:
+    return stream._stage.item(position, epoch, np.random.default_rng(mix(stream._seed, epoch, position)))
+
+
+def at_least(lowest: int, value: int, name: str) -> int:
+    if not hasattr(value, "__index__") or value < lowest:
+        raise ValueError(f"{name} must be a whole number of {lowest} or more, not {value!r}.")
+    return operator.index(value)

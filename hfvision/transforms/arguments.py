@@ -1,0 +1,79 @@
+"""Checks of the arguments that transforms share, so that a mistake shows where it is made."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, cast, get_args
+
+from hfvision.items.window import Size
+from hfvision.transforms.warps import Fill, Interpolation
+
+Range = tuple[float, float]
+
+
+def numbers(value: Any, name: str, lengths: Sequence[int]) -> tuple[float, ...]:
+    """A number or several as a tuple of finite floats."""
+    values = tuple(value) if hasattr(value, "__len__") else (value,)
+    if len(values) not in lengths or not all(isinstance(v, Real) and math.isfinite(v) for v in values):
+        raise ValueError(f"{name} takes {' or '.join(map(str, lengths))} number(s), not {value!r}.")
+    return tuple(float(v) for v in values)
+
+
+def sides(value: Any, name: str) -> tuple[int, ...]:
+    """One length or two, in whole pixels."""
+    values = tuple(value) if hasattr(value, "__len__") else (value,)
+    if len(values) not in (1, 2) or not all(isinstance(v, Integral) and int(v) > 0 for v in values):
+        raise ValueError(f"{name} is a positive integer or (height, width), not {value!r}.")
+    return tuple(int(v) for v in values)
+
+
+def size(value: Any) -> Size:
+    """(height, width); one number stands for a square."""
+    values = sides(value, "size")
+    return values[0], values[-1]
+
+
+def value_range(value: Any, name: str, lowest: float = -math.inf, highest: float = math.inf) -> Range:
+    low, high = numbers(value, name, (2,))
+    if not lowest <= low <= high <= highest:
+        raise ValueError(f"{name} is (min, max) with {lowest} <= min <= max <= {highest}, not {value!r}.")
+    return low, high
+
+
+def positive_range(value: Any, name: str) -> Range:
+    low, high = value_range(value, name)
+    if low <= 0:
+        raise ValueError(f"{name} must be above 0, not {value!r}.")
+    return low, high
+
+
+def spread(value: Any, name: str, centre: float = 0, lowest: float = -math.inf, highest: float = math.inf) -> Range:
+    """(min, max) as given, or `centre` plus and minus one number."""
+    values = numbers(value, name, (1, 2))
+    if len(values) == 1:
+        if values[0] < 0:
+            raise ValueError(f"{name} must not be negative when it is one number, but is {value!r}.")
+        values = max(centre - values[0], lowest), centre + values[0]
+    return value_range(values, name, lowest, highest)
+
+
+def probability(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"p is a probability from 0 to 1, not {value!r}.")
+    return value
+
+
+def interpolation(value: Any) -> Interpolation:
+    """A name, or torchvision's InterpolationMode."""
+    name = str(getattr(value, "value", value)).removesuffix("-exact")
+    if name not in get_args(Interpolation):
+        raise ValueError(f"interpolation is one of {', '.join(get_args(Interpolation))}, not {value!r}.")
+    return cast(Interpolation, name)
+
+
+def fill(value: Any) -> Fill:
+    values = numbers(value, "fill", (1, 3))
+    if not all(0 <= v <= 255 and v.is_integer() for v in values):
+        raise ValueError(f"fill is a grey level or (red, green, blue), in whole numbers to 255, not {value!r}.")
+    red, green, blue = (int(v) for v in values * (3 // len(values)))
+    return red, green, blue

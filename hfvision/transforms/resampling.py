@@ -1,0 +1,111 @@
+"""The one resampling of a fused run, by the cheapest OpenCV kernel that fits its matrix."""
+
+import math
+
+import cv2
+import numpy as np
+
+from hfvision.items.pictures import Picture
+from hfvision.items.window import Window
+from hfvision.transforms.warps import (
+    TOLERANCE,
+    Chain,
+    Fill,
+    Interpolation,
+    enclosing_window,
+    footprint,
+    invert,
+    is_axis_aligned,
+    map_bounds,
+    scale_and_shift,
+)
+
+ANTIALIAS_FROM = 2 - TOLERANCE
+_WARP_FLAGS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
+_RESIZE_FLAGS = {**_WARP_FLAGS, "nearest": cv2.INTER_NEAREST_EXACT}
+_BORDER = 2  # as far as the widest kernel reaches
+
+
+def resample(source: Picture, chain: Chain, out: np.ndarray) -> None:
+    """Write `source`, warped by `chain`, into the (H, W, C) uint8 array `out`."""
+    window = chain.source_window
+    if window.is_empty:
+        out[...] = 0
+    else:
+        pixels, matrix = source.read(window), chain.matrix @ scale_and_shift(1, 1, window.left, window.top)
+        sampler = chain.sampler
+        interpolation = sampler.interpolation if sampler else "nearest"
+        if sampler and sampler.antialias and interpolation != "nearest":
+            pixels, matrix = _prefilter(pixels, matrix)
+        if target := _resize_target(pixels, matrix, out):
+            _resize(pixels, matrix, interpolation, out[target.slices])
+        else:
+            _warp(pixels, matrix, interpolation, out)
+    for where, fill in chain.new_pixels():
+        _fill(out, where, fill)
+
+
+def warp_affine(pixels: np.ndarray, matrix: np.ndarray, flags: int, out: np.ndarray) -> None:
+    """OpenCV's warp for our coordinates: its own put the centre of pixel i at i, not at i + 0.5."""
+    back = scale_and_shift(1, 1, -0.5, -0.5) @ invert(matrix) @ scale_and_shift(1, 1, 0.5, 0.5)
+    cv2.warpAffine(pixels, back[:2], (out.shape[1], out.shape[0]), dst=out, flags=flags | cv2.WARP_INVERSE_MAP)
+
+
+def _prefilter(pixels: np.ndarray, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Remove detail that a strong reduction would turn into moire. Returns smaller pixels and their matrix.
+
+    Halving is the only fast area filter in OpenCV. A three-tap blur then adds what is missing to the variance of
+    the triangle filter that torchvision and Pillow use.
+    """
+    spans = footprint(invert(matrix))
+    if max(spans) < ANTIALIAS_FROM:
+        return pixels, matrix
+    factors = [1, 1]
+    while True:
+        step_x, step_y = (2 if span / done >= ANTIALIAS_FROM else 1 for span, done in zip(spans, factors, strict=True))
+        if step_x == step_y == 1:
+            break
+        extra_rows, extra_columns = pixels.shape[0] % step_y, pixels.shape[1] % step_x
+        if extra_rows or extra_columns:
+            pixels = cv2.copyMakeBorder(pixels, 0, extra_rows, 0, extra_columns, cv2.BORDER_REPLICATE)
+        pixels = cv2.resize(pixels, (pixels.shape[1] // step_x, pixels.shape[0] // step_y))
+        factors = [factors[0] * step_x, factors[1] * step_y]
+    across, down = (_blur_kernel(span / factor, factor) for span, factor in zip(spans, factors, strict=True))
+    if across[0] or down[0]:
+        pixels = cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REPLICATE)
+    return np.atleast_3d(pixels), matrix @ scale_and_shift(*factors)
+
+
+def _blur_kernel(span: float, halved_by: int) -> np.ndarray:
+    wanted, from_halving, from_bilinear = span**2 / 6, (1 - halved_by**-2) / 12, 1 / 6
+    side = max(wanted - from_halving - from_bilinear, 0) / 2
+    return np.array((side, 1 - 2 * side, side), np.float32)
+
+
+def _resize_target(pixels: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> Window | None:
+    """The window of `out` that `pixels` fill exactly, if a plain resize can do the work."""
+    if not is_axis_aligned(matrix):
+        return None
+    bounds = map_bounds(matrix, (0, 0, pixels.shape[1], pixels.shape[0]))
+    target = enclosing_window(bounds)
+    fits = target.overlap(Window(0, 0, *out.shape[:2])) == target and not target.is_empty
+    return target if fits and math.dist(bounds, target.xyxy) < 2 * TOLERANCE else None
+
+
+def _resize(pixels: np.ndarray, matrix: np.ndarray, interpolation: Interpolation, out: np.ndarray) -> None:
+    mirrored, upside_down = matrix.item(0, 0) < 0, matrix.item(1, 1) < 0
+    if mirrored or upside_down:
+        pixels = cv2.flip(pixels, -1 if mirrored and upside_down else int(mirrored))
+    cv2.resize(pixels, (out.shape[1], out.shape[0]), dst=out, interpolation=_RESIZE_FLAGS[interpolation])
+
+
+def _warp(pixels: np.ndarray, matrix: np.ndarray, interpolation: Interpolation, out: np.ndarray) -> None:
+    # Repeating the edge beforehand is cheaper than OpenCV's BORDER_REPLICATE.
+    pixels = cv2.copyMakeBorder(pixels, _BORDER, _BORDER, _BORDER, _BORDER, cv2.BORDER_REPLICATE)
+    warp_affine(pixels, matrix @ scale_and_shift(1, 1, -_BORDER, -_BORDER), _WARP_FLAGS[interpolation], out)
+
+
+def _fill(out: np.ndarray, where: np.ndarray, fill: Fill) -> None:
+    channels = out.shape[2]
+    pixel = f"V{channels}"  # one element a pixel lets NumPy skip whole spans
+    np.copyto(out.view(pixel)[..., 0], np.array(fill[:channels], np.uint8).view(pixel), where=where)
