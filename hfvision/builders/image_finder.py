@@ -41,13 +41,12 @@ class ImageFinder:
         parts = _parts(name)
         depths = {file: _shared_ending(parts, file) for file in self.namesakes(name)}
         files = [file for file, depth in depths.items() if self._may_be(file, parts, depth, split)]
-        as_written = name.replace("\\", "/").removeprefix("./")
         preferences: tuple[Callable[[File], int], ...] = (
             depths.__getitem__,
             lambda file: split is not None and split_of(file.folder) == split,
-            lambda file: file.path == f"{near}/{as_written}".removeprefix("/"),
+            lambda file: _parts(file.path) == _parts(near) + parts,
             lambda file: file.path.startswith(f"{near}/"),
-            lambda file: file.name == as_written.rpartition("/")[2],
+            lambda file: name.endswith(file.name),
         )
         for rank in preferences:
             if len(files) > 1:

@@ -44,7 +44,8 @@ class SharedSlots:
         if nbytes > _SLOT_BYTES:
             raise ValueError(f"A batch of {nbytes / 2**30:.0f} GiB is too large. Use smaller images or batches.")
         if slot not in self._maps or len(self._maps[slot]) < nbytes:
-            length = min(1 << nbytes.bit_length(), _SLOT_BYTES)  # room to grow, since mapping anew faults anew
+            # With room to grow, since mapping anew faults anew.
+            length = min(max(1 << nbytes.bit_length(), 2**20), _SLOT_BYTES)
             self._maps[slot] = mmap.mmap(self._descriptor, length, offset=slot * _SLOT_BYTES)
         return np.frombuffer(self._maps[slot], np.uint8, nbytes)
 

@@ -113,7 +113,8 @@ class Loader:
             yield batch
 
     def _render(self, epoch: int) -> Iterator[Batch]:
-        jobs = (Job(epoch, self._schedule.positions(step)) for step in range(len(self)))
+        # The workers hold this. If it held the Loader, they would outlive it until the next garbage collection.
+        jobs = map(partial(Job, epoch), map(self._schedule.positions, range(len(self))))
         if not self._num_workers:
             yield from (collate(job.items(self.stream)) for job in jobs)
             return
