@@ -1,0 +1,44 @@
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+# Before `datasets` is imported, here and in every process that a test starts.
+_CACHE = tempfile.mkdtemp(prefix="hfvision-tests-")
+atexit.register(shutil.rmtree, _CACHE, ignore_errors=True)
+os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=_CACHE)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+import hfvision  # noqa: E402
+from tests.support.coco import write_official  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("HFVISION_TEST_DATA"):
+        pytest.skip("HFVISION_TEST_DATA is not set")
+    return Path(os.environ["HFVISION_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def coco_dir(tmp_path_factory):
+    """23 train and 6 validation images in the official layout. Not to be changed."""
+    return write_official(tmp_path_factory.mktemp("coco"), train=23, val=6)
+
+
+@pytest.fixture(scope="session")
+def shard_dir(coco_dir, tmp_path_factory):
+    """`coco_dir` with masks, in several Arrow shards. Not to be changed."""
+    out = tmp_path_factory.mktemp("shards")
+    return hfvision.build("coco_segmentation", coco_dir, out, shard_size=20_000, progress=False)
+
+
+@pytest.fixture(params=["arrow", "tar", "parquet"])
+def container(request):
+    return request.param
