@@ -7,10 +7,19 @@ from hfvision import transforms
 from hfvision.building import build
 from hfvision.errors import DataError, DataWarning
 from hfvision.integrations import datasets_names
-from hfvision.items.item import ImageWithBoxes
+from hfvision.items.item import (
+    Clip,
+    ImageWithBoxes,
+    ImageWithCaptions,
+    ImageWithLabel,
+    ImageWithMasks,
+    ImageWithRotatedBoxes,
+)
+from hfvision.items.labels import Label
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.targets import BoxTarget
-from hfvision.streaming.stream import Stream, stream
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import BoxTarget, RotatedBoxTarget
+from hfvision.streaming.stream import Stream, concat, stream
 
 if TYPE_CHECKING:
     from hfvision.streaming.batch import Batch
@@ -20,14 +29,23 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "BoxTarget",
+    "Clip",
     "DataError",
     "DataWarning",
     "ImageWithBoxes",
+    "ImageWithCaptions",
+    "ImageWithLabel",
+    "ImageWithMasks",
+    "ImageWithRotatedBoxes",
+    "Label",
     "Loader",
+    "MaskTarget",
     "Metainfo",
+    "RotatedBoxTarget",
     "Stream",
     "build",
     "collate",
+    "concat",
     "stream",
     "transforms",
 ]

@@ -13,9 +13,9 @@ from tqdm.auto import tqdm
 from hfvision.builders.catalog import SourceDataset
 from hfvision.builders.contents import Contents, Record
 from hfvision.errors import choices
-from hfvision.shards.card import render_card
+from hfvision.shards.card import read_card, render_card
 from hfvision.shards.containers import WRITERS
-from hfvision.shards.manifest import FORMAT_VERSION, Format, Manifest, Shard, Source, Split
+from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, Format, Manifest, Shard, Source, Split
 from hfvision.shards.schema import Row
 from hfvision.shards.staging import commit, staging_folder
 from hfvision.shards.writing import write_shard
@@ -59,12 +59,13 @@ def build(
     plan = {split: _plan_shards(records, limit, _BYTES_PER_ROW[format]) for split, records in contents.splits.items()}
     workers = num_workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
     total = sum(len(records) for records in contents.splits.values())
-    with staging_folder(folder) as staging:
+    with staging_folder(folder, must_keep=contents.left_out) as staging:
+        users_card = read_card(folder / CARD_NAME)
         with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
             shards = _write_shards(staging, format, contents, plan, workers, bar)
         splits = {split: Split(shards[split], contents.category_ids.get(split)) for split in plan}
         manifest = Manifest(FORMAT_VERSION, format, Source(source.name, source.options), contents.metainfo, splits)
-        commit(staging, manifest, render_card(manifest, contents.features))
+        commit(staging, manifest, render_card(manifest, contents.features, contents.frames, users_card))
     return folder
 
 

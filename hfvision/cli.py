@@ -11,7 +11,7 @@ import typer
 from tqdm import tqdm
 
 from hfvision import building
-from hfvision.builders.catalog import CATALOG
+from hfvision.builders.catalog import CATALOG, checked_options, known_name
 from hfvision.errors import DataWarning
 from hfvision.shards.manifest import MANIFEST_NAME, Format, read_manifest
 
@@ -49,6 +49,7 @@ def build(
     """
     with _plain_messages():
         options = _dataset_options(context.args)
+        checked_options(known_name(name), options)  # before one of them can clash with an argument of build
         folder = building.build(
             name, data_dir, out, format, shard_size=shard_size, num_workers=num_workers, progress=progress, **options
         )

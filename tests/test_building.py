@@ -127,3 +127,21 @@ def test_the_default_folder_and_the_progress_bar(coco_dir, tmp_path, monkeypatch
 def test_bad_arguments_are_named(coco_dir, tmp_path, argument):
     with pytest.raises(ValueError, match=next(iter(argument))):
         hfvision.build("coco_detection", coco_dir, tmp_path, **argument)
+
+
+def test_missing_images_do_not_cost_the_shards_of_their_split(tmp_path):
+    data = write_official(tmp_path / "data")
+    out = hfvision.build("coco_detection", data, tmp_path / "out")
+    shutil.rmtree(data / "val2017")
+    with pytest.warns(hfvision.DataWarning), pytest.raises(hfvision.DataError, match="validation split, whose images"):
+        hfvision.build("coco_detection", data, out)
+    assert len(hfvision.stream(out, "validation")) == 3
+
+
+def test_a_rebuild_keeps_what_the_user_added_to_the_card(coco_dir, tmp_path):
+    card = hfvision.build("coco_detection", coco_dir, tmp_path) / "README.md"
+    card.write_text(card.read_text().replace("---\n", "---\nlicense: mit\n", 1) + "\nPlease cite us.\n")
+    text = (hfvision.build("coco_segmentation", coco_dir, tmp_path) / "README.md").read_text()
+    assert text.startswith("---\nlicense: mit\n")
+    assert text.endswith("\nPlease cite us.\n")
+    assert (text.count("# coco_segmentation"), text.count("coco_detection")) == (1, 0)

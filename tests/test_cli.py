@@ -33,6 +33,7 @@ def test_a_datasets_options_are_flags(coco_dir, tmp_path):
         (["cocoa"], "no dataset named 'cocoa'"),
         (["coco_detection", "--data-dir", "absent"], "absent does not exist"),
         (["coco_detection", "--annfile", "x"], "no option 'annfile'"),
+        (["coco_detection", "--name", "x"], "no option 'name'"),
         (["coco_detection", "--ann-file"], "lacks its value"),
         (["coco_detection", "stray"], "Unexpected argument 'stray'"),
         (["coco_detection", "--shard-size", "-1"], "shard_size"),

@@ -47,7 +47,7 @@ class SourceDataset:
     @classmethod
     def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> "SourceDataset":
         name = known_name(name)
-        checked = _checked_options(name, options)
+        checked = checked_options(name, options)
         if data_dir is None:
             raise DataError(f"{name} needs data_dir (--data-dir): the folder that holds the dataset.")
         return cls(name, Path(data_dir).expanduser().absolute(), checked)
@@ -84,7 +84,7 @@ def option_types(name: str) -> dict[str, Any]:
     return {p.name: hints.get(p.name, Any) for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
-def _checked_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def checked_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     types, checked = option_types(name), {}
     for option, value in options.items():
         if option not in types:

@@ -19,9 +19,15 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
-    """`category_ids` lists the splits whose source numbers the classes otherwise than the metainfo says."""
+    """Attributes:
+    category_ids: The splits whose source numbers the classes otherwise than the metainfo says.
+    frames: The length of the longest clip.
+    left_out: The splits that have annotations but no images.
+    """
 
     features: Features
     metainfo: Metainfo
     splits: Mapping[str, Sequence[Record]]
     category_ids: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+    frames: int = 0
+    left_out: tuple[str, ...] = ()

@@ -58,11 +58,10 @@ class ImageFinder:
 
     def _may_be(self, file: File, parts: list[str], depth: int, split: str | None) -> bool:
         """A missing image must not be replaced by its namesake from another folder or split."""
-        if depth > 1:
-            return True
-        if len(parts) > 1 and parts[-2] in self._folder_names:
+        if depth == 1 and len(parts) > 1 and parts[-2] in self._folder_names:
             return False
-        return split is None or split_of(file.folder) in (None, split, "trainval")
+        spelt_out = split_of("/".join(parts[-depth:-1]))
+        return split is None or split_of(file.folder) in (None, split, "trainval", spelt_out)
 
 
 def _shared_ending(parts: list[str], file: File) -> int:

@@ -7,9 +7,13 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 import PIL.Image
 
+from hfvision.items.encoded import Encoded
+from hfvision.items.index_maps import IndexMap
+from hfvision.items.labels import Label
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.pictures import ArrayPicture, EncodedPicture, Picture, rgb_pixels
-from hfvision.items.targets import BoxTarget
+from hfvision.items.pictures import ArrayPicture, EncodedPicture, Frames, Picture, rgb_pixels
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import BoxTarget, RotatedBoxTarget
 from hfvision.items.window import Size
 
 Target = TypeVar("Target")
@@ -17,6 +21,8 @@ Target = TypeVar("Target")
 
 class Deferred(ABC, Generic[Target]):
     """A target that is worked out on first use."""
+
+    canvas_size: Size
 
     @abstractmethod
     def resolve(self) -> Target: ...
@@ -33,6 +39,7 @@ class Item(Generic[Target]):
     """
 
     target_type: ClassVar[type] = object
+    _pixels: np.ndarray | None = None
 
     def __init__(
         self,
@@ -46,10 +53,13 @@ class Item(Generic[Target]):
         self.key = key
         self.image_id = image_id
         self.metainfo = metainfo
-        self.picture = _as_picture(image, key)
-        self.lazy_target = target
-        if not isinstance(target, Deferred):
-            self._check(target)
+        self.picture = self._as_picture(image)
+        self.lazy_target = target if isinstance(target, Deferred) else self._checked(target)
+        if (canvas := getattr(target, "canvas_size", self.size)) != self.size:
+            raise ValueError(
+                f"Item {key!r}: the image has (height, width) {self.size}, but its target has {canvas}. "
+                "Change both with one of hfvision's transforms."
+            )
 
     @property
     def size(self) -> Size:
@@ -59,9 +69,10 @@ class Item(Generic[Target]):
     @property
     def image(self) -> np.ndarray:
         """(H, W, C) uint8 RGB, made on first use. Later transforms start from these pixels."""
-        pixels = self.picture.to_array()
-        self.picture = ArrayPicture(pixels)
-        return pixels
+        if self._pixels is None:
+            self._pixels = self.picture.to_array()
+            self.picture = self._as_picture(self._pixels)
+        return self._pixels
 
     @property
     def target(self) -> Target:
@@ -81,23 +92,74 @@ class Item(Generic[Target]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key!r}, size={self.size}>"
 
-    def _check(self, target: object) -> None:
+    def _as_picture(self, image: Any) -> Picture:
+        return _as_picture(image, self.key)
+
+    def _checked(self, target: Any) -> Target:
         if not isinstance(target, self.target_type):
             raise TypeError(
                 f"The target of {type(self).__name__} is a {self.target_type.__name__}, not {type(target).__name__}."
             )
-        canvas = getattr(target, "canvas_size", self.size)
-        if canvas != self.size:
-            raise ValueError(
-                f"Item {self.key!r}: the image has (height, width) {self.size}, but its target has {canvas}. "
-                "Change both with one of hfvision's transforms."
-            )
+        return target  # type: ignore[return-value]
 
 
 class ImageWithBoxes(Item[BoxTarget]):
-    """For detection and instance segmentation."""
+    """For detection, instance segmentation and keypoints."""
 
     target_type = BoxTarget
+
+
+class ImageWithRotatedBoxes(Item[RotatedBoxTarget]):
+    """For the detection of oriented objects."""
+
+    target_type = RotatedBoxTarget
+
+
+class ImageWithMasks(Item[MaskTarget]):
+    """For semantic segmentation, with or without instances."""
+
+    target_type = MaskTarget
+
+
+class ImageWithLabel(Item[Label | None]):
+    """For classification. The target is a class, or None where the image has no label."""
+
+    target_type = Label
+
+    def _checked(self, target: Any) -> Label | None:
+        if target is None:
+            return None
+        label = target if isinstance(target, Label) or not hasattr(target, "__index__") else Label(target)
+        super()._checked(label)
+        if not label.extras:
+            return label
+        # The class holds whatever a function does to the image. A picture that no longer fits does not.
+        extras = label.extras.on_canvas(self.size).stored
+        return label.replace(
+            extras={k: v for k, v in extras.items() if not isinstance(v, IndexMap) or v.size == self.size}
+        )
+
+
+class ImageWithCaptions(Item[list[str]]):
+    """For captioning. The target is a list of strings."""
+
+    target_type = list
+
+
+class Clip(Item[None]):
+    """Frames that all get the same draw of each transform. `image` is (T, H, W, C), and there is no target."""
+
+    target_type = type(None)
+
+    def __init__(self, image: Any, target: None = None, **details: Any) -> None:
+        super().__init__(image, target, **details)
+
+    @property
+    def frames(self) -> np.ndarray:
+        return self.image
+
+    def _as_picture(self, image: Any) -> Picture:
+        return image if isinstance(image, Frames) else Frames([_as_picture(frame, self.key) for frame in image])
 
 
 def _as_picture(image: object, key: str) -> Picture:
@@ -108,5 +170,5 @@ def _as_picture(image: object, key: str) -> Picture:
     if isinstance(image, PIL.Image.Image):
         return ArrayPicture(rgb_pixels(image))
     if isinstance(image, bytes):
-        return EncodedPicture.from_bytes(image, f"The image of item {key!r}")
+        return EncodedPicture(Encoded.from_bytes(image, f"The image of item {key!r}"))
     raise TypeError(f"An image is a NumPy array, a Pillow image or the bytes of a file, not {type(image).__name__}.")

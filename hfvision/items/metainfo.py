@@ -1,22 +1,49 @@
 """What the labels of a dataset mean."""
 
 import colorsys
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import msgspec
 
 Color = tuple[int, int, int]
+Task = Literal["detection", "rotated_detection", "segmentation", "classification", "captioning", "video"]
+Pairs = tuple[tuple[int, int], ...]
+
+IGNORE_INDEX = 255
 
 
 class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Facts that travel with the data. Label i is `classes[i]`, drawn in `palette[i]` (RGB, 0 to 255).
+    """Facts that travel with the data.
 
-    `category_ids[i]` is the id that the source files give to class i. `task` decides the class of the items.
+    Attributes:
+        task: Decides the class of the items.
+        classes, palette: Label i is `classes[i]`, drawn in `palette[i]` (RGB, 0 to 255).
+        category_ids: The id that the source files give to each class.
+        reduce_zero_label, label_map: How the source's values became these labels, in that order. Both have been
+            applied already; they are here to be read.
+        ignore_index: The value of pixels that belong to no class.
+        keypoint_names, skeleton, flip_pairs: The keypoints, the pairs that are joined in a drawing, and the pairs
+            that change places in a mirror. All count from 0.
     """
 
-    task: str = "detection"
+    task: Task = "detection"
     classes: tuple[str, ...] = ()
     palette: tuple[Color, ...] = ()
     category_ids: tuple[int | str, ...] = ()
+    reduce_zero_label: bool = False
+    label_map: dict[int, int] | None = None
+    ignore_index: int = IGNORE_INDEX
+    keypoint_names: tuple[str, ...] = ()
+    skeleton: Pairs = ()
+    flip_pairs: Pairs = ()
+
+
+def with_classes(task: Task, classes: Iterable[str], palette: Iterable[Color] = (), **facts: Any) -> Metainfo:
+    """Metainfo in which the classes that `palette` does not reach get colours of ours."""
+    names, given = tuple(classes), tuple(palette)
+    colors = tuple(given[label] if label < len(given) else distinct_color(label) for label in range(len(names)))
+    return Metainfo(task=task, classes=names, palette=colors, **facts)
 
 
 def distinct_color(label: int) -> Color:

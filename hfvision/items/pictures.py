@@ -2,14 +2,15 @@
 
 import io
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
 import PIL.Image
 
 from hfvision.errors import DataError
-from hfvision.items.orientation import JPEG_MAGIC, PNG_MAGIC, read_header, turn_upright
+from hfvision.items.encoded import Encoded
+from hfvision.items.orientation import JPEG_MAGIC, PNG_MAGIC, turn_upright
 from hfvision.items.window import Size, Window
 
 
@@ -18,6 +19,10 @@ class Picture(ABC):
 
     size: Size
     channels: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.size, self.channels
 
     @abstractmethod
     def read(self, window: Window) -> np.ndarray:
@@ -28,7 +33,7 @@ class Picture(ABC):
         np.copyto(out, self.read(Window.whole(self.size)))
 
     def to_array(self) -> np.ndarray:
-        out = np.empty((*self.size, self.channels), np.uint8)
+        out = np.empty(self.shape, np.uint8)
         self.write(out)
         return out
 
@@ -48,30 +53,41 @@ class ArrayPicture(Picture):
         return self.pixels
 
 
-@dataclass(eq=False)
 class EncodedPicture(Picture):
-    """An image file, given as a uint8 array of its bytes, that decodes to upright RGB. `name` is for messages."""
+    """An image file that decodes to upright RGB."""
 
-    data: np.ndarray
-    size: Size
-    orientation: int
-    name: str
-    channels: int = 3
+    channels = 3
 
-    @classmethod
-    def from_bytes(cls, data: bytes, name: str) -> "EncodedPicture":
-        header = read_header(data, name)
-        return cls(np.frombuffer(data, np.uint8), header.upright_size, header.orientation, name)
+    def __init__(self, file: Encoded) -> None:
+        self.file, self.size = file, file.size
 
     def read(self, window: Window) -> np.ndarray:
-        stored = _decode(self.data)
-        pixels = None if stored is None else turn_upright(stored, self.orientation)
+        stored = _decode(self.file.checked())
+        pixels = None if stored is None else turn_upright(stored, self.file.orientation)
         if pixels is None or pixels.shape[:2] != self.size:
-            raise DataError(
-                f"{self.name} cannot be decoded: the image is cut off or damaged. "
-                "Replace it in the source dataset, or take it out, and build again."
-            )
+            raise self.file.damaged()
         return pixels[window.slices]
+
+
+class Frames(Picture):
+    """Pictures of one size, one after another in time. Its arrays are (T, H, W, C)."""
+
+    def __init__(self, pictures: Sequence[Picture]) -> None:
+        shapes = {(*picture.size, picture.channels) for picture in pictures}
+        if len(shapes) != 1:
+            raise ValueError(f"A clip needs one or more frames of one shape, not {sorted(shapes)}.")
+        self.pictures, self.size, self.channels = tuple(pictures), pictures[0].size, pictures[0].channels
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.pictures), *self.size, self.channels
+
+    def read(self, window: Window) -> np.ndarray:
+        return np.stack([picture.read(window) for picture in self.pictures])
+
+    def write(self, out: np.ndarray) -> None:
+        for picture, frame in zip(self.pictures, out, strict=True):
+            picture.write(frame)
 
 
 def _decode(data: np.ndarray) -> np.ndarray | None:

@@ -1,28 +1,35 @@
-"""Targets: what is known about an image."""
+"""Targets that are lists of objects."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hfvision.items import rotated
+from hfvision.items.extras import Extras
 from hfvision.items.masks import Patch, Shape, paint
 from hfvision.items.window import Size
 
 
-class BoxTarget:
+class Objects:
     """The N objects of one image. `target[index]` selects objects, with all their fields together.
 
     Attributes:
-        boxes: (N, 4) float32 xyxy in pixels; pixel i spans i to i + 1.
+        boxes: (N, 4) or (N, 5) float32, in pixels; pixel i spans i to i + 1.
         labels: (N,) int64, from 0.
         canvas_size: (height, width) of the image.
         area: (N,) float32 in pixels; that of the box unless given.
         iscrowd: (N,) int64, 0 or 1.
         masks: (N, H, W) uint8, 0 or 1, or None. Made dense on first use, and read-only.
+        keypoints: (N, K, 3) float32 x, y, visibility, or None. (x, y) is the centre of pixel (x, y). Visibility is 0
+            for a point that is unlabelled or off the canvas, 1 for a hidden one and 2 for a visible one.
+        flip_pairs: The keypoints that change places in a mirror.
         extras: Further fields. A NumPy array has one entry per object; any other value belongs to the image.
     """
+
+    box_columns: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
@@ -33,20 +40,27 @@ class BoxTarget:
         area: ArrayLike | None = None,
         iscrowd: ArrayLike | None = None,
         masks: ArrayLike | Sequence[Shape] | None = None,
+        keypoints: ArrayLike | None = None,
+        flip_pairs: Iterable[Sequence[int]] = (),
         extras: Mapping[str, Any] | None = None,
     ) -> None:
         self.boxes = np.asarray(boxes, np.float32)
+        columns = len(self.box_columns)
         if not self.boxes.size:
-            self.boxes = self.boxes.reshape(0, 4)
-        if self.boxes.shape[1:] != (4,):
-            raise ValueError(f"boxes must have shape (N, 4), as x1, y1, x2, y2, not {self.boxes.shape}.")
+            self.boxes = self.boxes.reshape(0, columns)
+        if self.boxes.shape[1:] != (columns,):
+            raise ValueError(
+                f"boxes must have shape (N, {columns}), as {', '.join(self.box_columns)}, not {self.boxes.shape}."
+            )
         height, width = canvas_size
         self.canvas_size = int(height), int(width)
         self.labels = np.asarray(labels, np.int64)
         self.area = box_areas(self.boxes) if area is None else np.asarray(area, np.float32)
         self.iscrowd = np.zeros(len(self), np.int64) if iscrowd is None else np.asarray(iscrowd, np.int64)
         self.shapes = None if masks is None else _as_shapes(masks, self.canvas_size)
-        self.extras = dict(extras or {})
+        self.keypoints = None if keypoints is None else _as_keypoints(keypoints)
+        self.flip_pairs = tuple((int(left), int(right)) for left, right in flip_pairs)
+        self.extras = Extras(extras).on_canvas(self.canvas_size, len(self))
         if self.shapes is not None and len(self.shapes) != len(self):
             raise ValueError(f"There are {len(self)} boxes, but {len(self.shapes)} masks.")
         for name, values in self.object_fields().items():
@@ -65,7 +79,9 @@ class BoxTarget:
             area=self.area[kept],
             iscrowd=self.iscrowd[kept],
             masks=None if self.shapes is None else [self.shapes[i] for i in kept],
-            extras={k: v[kept] if isinstance(v, np.ndarray) else v for k, v in self.extras.items()},
+            keypoints=None if self.keypoints is None else self.keypoints[kept],
+            flip_pairs=self.flip_pairs,
+            extras={k: v[kept] if isinstance(v, np.ndarray) else v for k, v in self.extras.stored.items()},
         )
 
     def __repr__(self) -> str:
@@ -83,18 +99,41 @@ class BoxTarget:
 
     def object_fields(self) -> dict[str, np.ndarray]:
         """Every array with one entry per object, but for the masks."""
-        extras = {name: value for name, value in self.extras.items() if isinstance(value, np.ndarray)}
-        return {**extras, "boxes": self.boxes, "labels": self.labels, "area": self.area, "iscrowd": self.iscrowd}
+        fields = {name: value for name, value in self.extras.stored.items() if isinstance(value, np.ndarray)}
+        if self.keypoints is not None:
+            fields["keypoints"] = self.keypoints
+        return {**fields, "boxes": self.boxes, "labels": self.labels, "area": self.area, "iscrowd": self.iscrowd}
+
+    def arguments(self) -> dict[str, Any]:
+        """What the constructor needs to make this target again."""
+        names = ("boxes", "labels", "canvas_size", "area", "iscrowd", "keypoints", "flip_pairs", "extras")
+        return {name: getattr(self, name) for name in names} | {"masks": self.shapes}
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of the constructor's arguments."""
-        fields = {name: getattr(self, name) for name in ("boxes", "labels", "canvas_size", "area", "iscrowd", "extras")}
-        return type(self)(**{**fields, "masks": self.shapes, **changes})
+        return type(self)(**self.arguments() | changes)
+
+
+class BoxTarget(Objects):
+    """Objects with upright (N, 4) xyxy boxes."""
+
+    box_columns = ("x1", "y1", "x2", "y2")
+
+
+class RotatedBoxTarget(Objects):
+    """Objects with (N, 5) xyxyr boxes: the box before turning, then degrees counter-clockwise about its centre."""
+
+    box_columns = ("x1", "y1", "x2", "y2", "degrees")
+
+    @property
+    def corners(self) -> np.ndarray:
+        """(N, 4, 2) float32 x, y: clockwise, from the corner that was top left before turning."""
+        return rotated.to_corners(self.boxes).astype(np.float32)
 
 
 def box_areas(boxes: np.ndarray) -> np.ndarray:
-    """(N,) areas of (N, 4) xyxy boxes; 0 for inverted ones."""
-    sides = np.maximum(boxes[:, 2:] - boxes[:, :2], 0)
+    """(N,) areas of xyxy or xyxyr boxes; 0 for inverted ones."""
+    sides = np.maximum(boxes[:, 2:4] - boxes[:, :2], 0)
     return sides[:, 0] * sides[:, 1]
 
 
@@ -110,3 +149,11 @@ def _as_shapes(masks: Any, canvas: Size) -> tuple[Shape, ...]:
     if planes.shape[1:] != canvas:
         raise ValueError(f"masks must have shape (N, {canvas[0]}, {canvas[1]}), as the canvas, not {planes.shape}.")
     return tuple(Patch.from_dense(plane) for plane in planes)
+
+
+def _as_keypoints(keypoints: ArrayLike) -> np.ndarray:
+    """Points given as x, y alone are visible."""
+    points = np.asarray(keypoints, np.float32)
+    if points.ndim != 3 or points.shape[2] not in (2, 3):
+        raise ValueError(f"keypoints must have shape (N, K, 3), as x, y, visibility, not {points.shape}.")
+    return points if points.shape[2] == 3 else np.pad(points, ((0, 0), (0, 0), (0, 1)), constant_values=2)

@@ -1,23 +1,50 @@
 """The dataset card, which makes a shard folder a dataset repository for stock `datasets`."""
 
-from typing import Any
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import yaml
 from datasets import DatasetInfo, Features, SplitDict, SplitInfo
 from datasets.info import DatasetInfosDict
 
+from hfvision.errors import DataError
 from hfvision.shards.containers import stock_features
 from hfvision.shards.manifest import Manifest
 from hfvision.shards.schema import describe
 
+_BEGIN, _END = "<!-- Written by hfvision, and replaced by each build. -->\n", "<!-- End of hfvision's part. -->\n"
 
-def render_card(manifest: Manifest, features: Features) -> str:
+
+class Card(NamedTuple):
+    """What a user may have added to a card, such as a licence: YAML keys, and text before and after ours."""
+
+    header: dict[str, Any]
+    before: str = "\n"
+    after: str = ""
+
+
+def read_card(path: Path) -> Card:
+    if not path.exists():
+        return Card({})
+    try:
+        parts = re.fullmatch(r"(?:---\n(.*?)^---\n)?(.*)", path.read_text("utf-8-sig"), re.DOTALL | re.MULTILINE)
+        assert parts
+        header = dict(yaml.safe_load(parts[1] or "") or {})
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise DataError(f"{path} has edits that cannot be kept: {error}. Correct the file, or delete it.") from None
+    before, _, rest = parts[2].partition(_BEGIN)
+    return Card(header, before, rest.partition(_END)[2] if _END in rest else rest)
+
+
+def render_card(manifest: Manifest, features: Features, frames: int, earlier: Card) -> str:
+    """`frames` is the length of the longest clip."""
     sizes = {
         name: SplitInfo(name, sum(s.bytes for s in split.shards), sum(s.rows for s in split.shards))
         for name, split in manifest.splits.items()
     }
     header: dict[str, Any] = {}
-    info = DatasetInfo(features=stock_features(features, manifest.format), splits=SplitDict(sizes))
+    info = DatasetInfo(features=stock_features(features, manifest.format, frames), splits=SplitDict(sizes))
     DatasetInfosDict(default=info).to_dataset_card_data(header)
     header["dataset_info"]["description"] = describe(manifest.metainfo)
     header["configs"] = [
@@ -34,9 +61,9 @@ def render_card(manifest: Manifest, features: Features) -> str:
     )
     # Sorted keys would change the meaning: `datasets` takes a feature's type from its first key.
     return (
-        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n"
+        f"---\n{yaml.safe_dump(earlier.header | header, sort_keys=False)}---\n{earlier.before}{_BEGIN}"
         f"# {manifest.source.name}\n\n"
         f"{manifest.format.capitalize()} shards built by hfvision. Read them with `datasets.load_dataset(folder)` "
         "or `hfvision.stream(folder)`.\nThe images and annotations keep the terms of their source.\n\n"
-        f"| Split | Rows | Shards | Bytes |\n|---|---|---|---|\n{table}"
+        f"| Split | Rows | Shards | Bytes |\n|---|---|---|---|\n{table}\n{_END}{earlier.after}"
     )

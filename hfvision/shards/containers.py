@@ -8,25 +8,37 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Features, Value
+from datasets import Features, Image, Value
 
 from hfvision.shards.manifest import Format
-from hfvision.shards.schema import Row, image_columns
+from hfvision.shards.schema import Row, image_columns, map_images, row_images
 
-# The `jpg` member holds the image whatever its codec, since every sample of a tar must have the same members.
-_TAR_MEMBERS = {"image": "jpg"}
+# `jpg` holds the image whatever its codec, since every sample of a tar must have the same members. `instance` has no
+# suffix, or webdataset's decoder would cut it to 8 bits.
+_TAR_MEMBERS = {"image": "jpg", "instance": "instance"}
 
 RowGroups = Iterable[list[Row]]
 
 
-def stock_features(features: Features, container: Format) -> Features:
-    """The columns as stock `datasets` sees them."""
+def _tar_members(features: Features, frames: int) -> list[str]:
+    """The suffixes of a sample's images, in the order of their columns. A list has `frames` of them."""
+    members = []
+    for name in image_columns(features):
+        if isinstance(features[name], Image):
+            members.append(_TAR_MEMBERS.get(name, f"{name}.png"))
+        else:
+            members.extend(f"{name}.{number:03d}.png" for number in range(frames))
+    return members
+
+
+def stock_features(features: Features, container: Format, frames: int) -> Features:
+    """The columns as stock `datasets` sees them, where the longest clip has `frames` frames."""
     if container != "tar":
         return features
     images = image_columns(features)
     return Features(
         {
-            **{_TAR_MEMBERS[name]: features[name] for name in images},
+            **{member: Image() for member in _tar_members(features, frames)},
             "json": {name: feature for name, feature in features.items() if name not in images},
             "__key__": Value("string"),
             "__url__": Value("string"),
@@ -36,7 +48,7 @@ def stock_features(features: Features, container: Format) -> Features:
 
 def _to_batch(rows: list[Row], features: Features, schema: pa.Schema) -> pa.RecordBatch:
     images = image_columns(features)
-    stored = [row | {name: {"bytes": row[name]} for name in images if row[name] is not None} for row in rows]
+    stored = [row | {name: map_images(lambda data: {"bytes": data}, row[name]) for name in images} for row in rows]
     return pa.RecordBatch.from_pylist(stored, schema)
 
 
@@ -60,7 +72,8 @@ def _write_tar(path: Path, features: Features, groups: RowGroups) -> None:
     rows = (row for group in groups for row in group)
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
         for number, row in enumerate(rows):
-            members = {_TAR_MEMBERS[name]: row[name] for name in images}
+            suffixes = _tar_members(features, len(row.get("frames", ())))
+            members = dict(zip(suffixes, row_images(row, images), strict=True))
             members["json"] = msgspec.json.encode({name: row[name] for name in features if name not in images})
             for suffix, data in members.items():
                 # Readers split a member's name at its first dot, so the row's own key cannot serve.

@@ -5,23 +5,22 @@ All containers are read through it, so they are equally fast, and annotations ar
 
 import mmap
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
-from datasets import Features
+from datasets import Features, Image
 
+from hfvision.items.encoded import checksum
 from hfvision.items.orientation import read_header
-from hfvision.shards.schema import Row, image_columns
+from hfvision.shards.schema import Row, image_columns, map_images
 
 IMAGE_REFERENCE = pa.struct(
     {"offset": pa.int64(), "length": pa.int64(), "xxh3": pa.uint64(), "orientation": pa.uint8()}
 )
 _PREFIX_BYTES = 64
-
-checksum = xxhash.xxh3_64_intdigest
 
 
 class _Sought(NamedTuple):
@@ -35,59 +34,64 @@ class IndexWriter:
     """Is shown the rows as they are written, and then finds their images in the finished shard."""
 
     def __init__(self, features: Features) -> None:
-        self._images: dict[str, list[_Sought | None]] = {name: [] for name in image_columns(features)}
-        self._order = list(features)
+        self._features = features
+        self._images: dict[str, list[Any]] = {name: [] for name in image_columns(features)}
         self._schema = pa.schema([field for field in features.arrow_schema if field.name not in self._images])
         self._batches: list[pa.RecordBatch] = []
 
     def add(self, rows: list[Row]) -> None:
         self._batches.append(pa.RecordBatch.from_pylist(rows, self._schema))
         for name, images in self._images.items():
-            images.extend(None if row[name] is None else _note(row[name], row["key"]) for row in rows)
+            images.extend(map_images(partial(_note, row["key"]), row[name]) for row in rows)
 
     def write(self, path: Path, shard: mmap.mmap) -> None:
         table = pa.Table.from_batches(self._batches, self._schema)
         for name, images in self._images.items():
-            table = table.append_column(name, pa.array(_locate(images, shard), IMAGE_REFERENCE))
-        table = table.select(self._order).combine_chunks()
+            kind = IMAGE_REFERENCE if isinstance(self._features[name], Image) else pa.list_(IMAGE_REFERENCE)
+            locate = _Locator(shard)
+            table = table.append_column(name, pa.array([map_images(locate, value) for value in images], kind))
+        table = table.select(list(self._features)).combine_chunks()
         with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
             writer.write_table(table)
 
 
-def _note(data: bytes, key: str) -> _Sought:
+def _note(key: str, data: bytes) -> _Sought:
     return _Sought(data[:_PREFIX_BYTES], len(data), checksum(data), read_header(data, key).orientation)
 
 
-def _locate(images: list[_Sought | None], shard: mmap.mmap) -> list[tuple[int, int, int, int] | None]:
-    """Search for the images in their order. Any place with the same bytes will do, so no container is parsed."""
-    references: list[tuple[int, int, int, int] | None] = []
-    offset = 0
-    with memoryview(shard) as view:
-        for image in images:
-            if image is None:
-                references.append(None)
-                continue
-            while (offset := shard.find(image.prefix, offset)) >= 0:
+class _Locator:
+    """Searches for a column's images in their order. Any place with the same bytes will do, so nothing is parsed."""
+
+    def __init__(self, shard: mmap.mmap) -> None:
+        self._shard, self._searched = shard, 0
+
+    def __call__(self, image: _Sought) -> tuple[int, int, int, int]:
+        offset = self._searched
+        with memoryview(self._shard) as view:
+            while (offset := self._shard.find(image.prefix, offset)) >= 0:
                 if checksum(view[offset : offset + image.length]) == image.xxh3:
-                    break
+                    self._searched = offset + image.length
+                    return offset, image.length, image.xxh3, image.orientation
                 offset += 1
-            else:
-                raise RuntimeError("An image is not in the shard that it was just written to.")
-            references.append((offset, image.length, image.xxh3, image.orientation))
-            offset += image.length
-    return references
+        raise RuntimeError("An image is not in the shard that it was just written to.")
 
 
 class Index:
-    """Reads rows from an index file's bytes. Lists of numbers come as read-only NumPy views."""
+    """Reads rows from an index file's bytes."""
 
     def __init__(self, data: pa.Buffer) -> None:
-        batch = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
-        self.image_columns = [field.name for field in batch.schema if field.type == IMAGE_REFERENCE]
-        self._rows = _reader(batch.to_struct_array())
+        self.columns = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
+        references = (IMAGE_REFERENCE, pa.list_(IMAGE_REFERENCE))
+        self.image_columns = [field.name for field in self.columns.schema if field.type in references]
+        self._rows = row_reader(self.columns)
 
     def __getitem__(self, row: int) -> Row:
         return self._rows[row]
+
+
+def row_reader(batch: pa.RecordBatch) -> Any:
+    """Indexing it gives a row as a dict, in which lists of numbers are read-only NumPy views."""
+    return _reader(batch.to_struct_array())
 
 
 class _Column:

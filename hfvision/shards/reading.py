@@ -8,15 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from hfvision.errors import DataError, choices
-from hfvision.items.pictures import EncodedPicture
-from hfvision.shards.index import Index, checksum
+from hfvision.items.encoded import STALE_SHARD_REMEDY, Encoded
+from hfvision.shards.index import Index
 from hfvision.shards.manifest import MANIFEST_NAME, Shard, StoredFile, read_manifest
-from hfvision.shards.schema import Row
+from hfvision.shards.schema import Row, map_images
 from hfvision.shards.staging import current_path
 
 # Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
 _OPEN_SHARDS = 256
-_REMEDY = "If the folder was built again, open the stream again. Otherwise copy or build the folder again."
 
 
 class ShardReader:
@@ -45,32 +44,38 @@ class ShardReader:
         self._open = lru_cache(_OPEN_SHARDS)(self._open_shard)
 
     def row(self, shard: int, number: int) -> Row:
-        """The row with its images as pictures that are checked, but neither copied nor decoded."""
+        """The row, from the index alone: the bytes of its images are not touched yet."""
         index, data, path = self._open(shard)
         row = index[number]
-        name = f"Image {row['key']!r} in {path}"
+        size, name = (row["height"], row["width"]), f"Image {row['key']!r} in {path}"
+
+        def encoded(place: dict[str, int]) -> Encoded:
+            image = data[place["offset"] : place["offset"] + place["length"]]
+            return Encoded(image, size, place["orientation"], name, place["xxh3"])
+
         for column in index.image_columns:
-            if reference := row[column]:
-                image = data[reference["offset"] : reference["offset"] + reference["length"]]
-                if checksum(image.data) != reference["xxh3"]:
-                    raise DataError(f"{name} does not match its checksum. {_REMEDY}")
-                row[column] = EncodedPicture(image, (row["height"], row["width"]), reference["orientation"], name)
+            row[column] = map_images(encoded, row[column])
         return row
+
+    def column(self, shard: int, name: str) -> pa.Array:
+        return self._open(shard)[0].columns[name]
 
     def _open_shard(self, number: int) -> tuple[Index, np.ndarray, Path]:
         shard: Shard = self._shards[number]
         data, index = self._map(shard), self._map(shard.index)
         if hashlib.sha256(index).hexdigest() != shard.index.sha256:
-            raise DataError(f"{self._folder / shard.index.path} does not match its checksum. {_REMEDY}")
+            raise DataError(f"{self._folder / shard.index.path} does not match its checksum. {STALE_SHARD_REMEDY}")
         return Index(index), np.frombuffer(data, np.uint8), self._folder / shard.path
 
     def _map(self, file: StoredFile) -> pa.Buffer:
         path = current_path(self._folder, file.path)
         if not path.is_file():
-            raise DataError(f"{path} is missing. {_REMEDY}")
+            raise DataError(f"{path} is missing. {STALE_SHARD_REMEDY}")
         with pa.memory_map(str(path)) as mapped:
             if mapped.size() != file.bytes:
-                raise DataError(f"{path} has {mapped.size()} bytes, but was written with {file.bytes}. {_REMEDY}")
+                raise DataError(
+                    f"{path} has {mapped.size()} bytes, but was written with {file.bytes}. {STALE_SHARD_REMEDY}"
+                )
             return mapped.read_buffer()
 
 

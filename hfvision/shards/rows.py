@@ -1,54 +1,134 @@
-"""From a stored row to an item."""
+"""From a stored row to an item of the class that the dataset's task calls for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hfvision.errors import DataError
-from hfvision.items.item import ImageWithBoxes, Item
-from hfvision.items.masks import Polygons, RunLengths, Shape
-from hfvision.items.metainfo import Metainfo
-from hfvision.items.targets import BoxTarget, box_areas, clip_boxes
-from hfvision.items.window import Size
+from hfvision.items import rotated
+from hfvision.items.encoded import Encoded
+from hfvision.items.index_maps import EncodedMap
+from hfvision.items.item import (
+    Clip,
+    ImageWithBoxes,
+    ImageWithCaptions,
+    ImageWithLabel,
+    ImageWithMasks,
+    ImageWithRotatedBoxes,
+    Item,
+)
+from hfvision.items.labels import Label
+from hfvision.items.masks import Polygons, RunLengths
+from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Task
+from hfvision.items.pictures import EncodedPicture, Frames, Picture
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import BoxTarget, RotatedBoxTarget, box_areas, clip_boxes
 from hfvision.shards.schema import Row
 
-_KNOWN_COLUMNS = frozenset(("key", "image", "height", "width", "image_id", "objects"))
-_KNOWN_FIELDS = frozenset(("bbox", "category", "area", "iscrowd", "polygons", "rle"))
+_KNOWN_COLUMNS = frozenset(("key", "image", "height", "width", "image_id", "objects", "semantic", "polygons"))
+_KNOWN_FIELDS = frozenset(("bbox", "category", "area", "iscrowd", "polygons", "rle", "keypoints", "corners"))
+# What new pixels get: no instance, and the colour of what is unlabelled.
+_FILLS = {"instance": 0, "color": 0}
 
 
 def to_item(row: Row, metainfo: Metainfo) -> Item[Any]:
-    """`row` holds its images as pictures, and its lists as lists or arrays."""
-    picture = row["image"]
-    if picture.size != (row["height"], row["width"]):
+    """`row` holds its images as `Encoded`, and its lists of numbers as arrays."""
+    item_class, make_target, _ = TASKS[metainfo.task]
+    picture: Picture
+    if item_class is Clip:
+        picture = Frames([EncodedPicture(_fitting(frame, row)) for frame in row["frames"]])
+    else:
+        picture = EncodedPicture(_fitting(row["image"], row))
+    return item_class(
+        picture, make_target(row, metainfo), key=row["key"], image_id=row.get("image_id"), metainfo=metainfo
+    )
+
+
+def _fitting(image: Encoded, row: Row) -> Encoded:
+    if image.size != (row["height"], row["width"]):
         raise DataError(
-            f"{picture.name} is {picture.size[1]}x{picture.size[0]}, but its row says {row['width']}x{row['height']}, "
+            f"{image.name} is {image.size[1]}x{image.size[0]}, but its row says {row['width']}x{row['height']}, "
             "so the annotations would not fit. Resize with hfvision.transforms, which moves them too."
         )
-    extras = {name: value for name, value in row.items() if name not in _KNOWN_COLUMNS}
-    target = _box_target(row["objects"], picture.size, extras)
-    return ImageWithBoxes(picture, target, key=row["key"], image_id=row.get("image_id"), metainfo=metainfo)
+    return image
 
 
-def _box_target(objects: dict[str, Any], canvas: Size, extras: dict[str, Any]) -> BoxTarget:
-    """Boxes are clipped to the canvas, and objects whose box then has no area are left out."""
-    boxes = np.array(objects["bbox"], np.float64).reshape(-1, 4)
-    boxes[:, 2:] += boxes[:, :2]
-    boxes = clip_boxes(boxes, canvas).astype(np.float32)
-    masks: list[Shape] | None = None
+def _extras(row: Row, *own_columns: str) -> dict[str, Any]:
+    """The columns that belong to one dataset. Lists stay lists, since an array would be taken for an object field."""
+    extras = {name: value for name, value in row.items() if name not in _KNOWN_COLUMNS and name not in own_columns}
+    for name, value in extras.items():
+        if isinstance(value, Encoded):
+            extras[name] = EncodedMap(_fitting(value, row), _FILLS.get(name, IGNORE_INDEX))
+        elif isinstance(value, np.ndarray):
+            extras[name] = value.tolist()
+    return extras
+
+
+def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> dict[str, Any]:
+    """All of a target but its boxes. Arrays are copies, as the index is read-only."""
+    objects = row["objects"]
+    fields = {
+        name: np.array(values, None if len(values) or isinstance(values, np.ndarray) else str)
+        for name, values in objects.items()
+        if name not in _KNOWN_FIELDS
+    }
+    arguments = {
+        "labels": np.array(objects["category"]),
+        "canvas_size": (row["height"], row["width"]),
+        "area": objects["area"],
+        "iscrowd": objects["iscrowd"],
+        "extras": extras | fields,
+    }
     if "polygons" in objects:
-        masks = [
+        arguments["masks"] = [
             RunLengths(counts) if counts else Polygons.from_coco(rings)
             for rings, counts in zip(objects["polygons"], objects["rle"], strict=True)
         ]
-    fields = {name: np.array(values) for name, values in objects.items() if name not in _KNOWN_FIELDS}
-    target = BoxTarget(
-        boxes,
-        np.array(objects["category"]),  # a copy, as the index is read-only
-        canvas,
-        area=objects["area"],
-        iscrowd=objects["iscrowd"],
-        masks=masks,
-        extras=extras | fields,
-    )
+    if "keypoints" in objects:
+        arguments["keypoints"] = np.reshape(objects["keypoints"], (-1, len(metainfo.keypoint_names), 3))
+        arguments["flip_pairs"] = metainfo.flip_pairs
+    return arguments
+
+
+def _box_target(row: Row, metainfo: Metainfo, extras: dict[str, Any] | None = None) -> BoxTarget:
+    """Boxes are clipped to the canvas, and objects whose box then has no area are left out."""
+    boxes = np.array(row["objects"]["bbox"], np.float64).reshape(-1, 4)
+    boxes[:, 2:] += boxes[:, :2]
+    boxes = clip_boxes(boxes, (row["height"], row["width"])).astype(np.float32)
+    target = BoxTarget(boxes, **_object_arguments(row, metainfo, _extras(row) if extras is None else extras))
     has_area = box_areas(boxes) > 0
     return target if has_area.all() else target[has_area]
+
+
+def _rotated_target(row: Row, metainfo: Metainfo) -> RotatedBoxTarget:
+    boxes = rotated.from_corners(np.reshape(row["objects"]["corners"], (-1, 4, 2)))
+    boxes, shares = rotated.clip_rotated(boxes, (row["height"], row["width"]))
+    target = RotatedBoxTarget(boxes, **_object_arguments(row, metainfo, _extras(row)))
+    return target[(shares > 0) & (target.boxes[:, 2:4] - target.boxes[:, :2] > 1e-3).all(axis=1)]
+
+
+def _mask_target(row: Row, metainfo: Metainfo) -> MaskTarget:
+    polygons = row.get("polygons")
+    return MaskTarget(
+        EncodedMap(_fitting(row["semantic"], row), metainfo.ignore_index),
+        ignore_index=metainfo.ignore_index,
+        instances=_box_target(row, metainfo, {}) if "objects" in row else None,
+        polygons=None if polygons is None else zip(polygons["label"], polygons["points"], strict=True),
+        extras=_extras(row),
+    )
+
+
+def _label(row: Row, metainfo: Metainfo) -> Label | None:
+    return None if row["label"] is None or row["label"] < 0 else Label(row["label"], _extras(row, "label"))
+
+
+TASKS: dict[Task, tuple[type[Item[Any]], Callable[[Row, Metainfo], Any], str]] = {
+    "detection": (ImageWithBoxes, _box_target, "objects"),
+    "rotated_detection": (ImageWithRotatedBoxes, _rotated_target, "objects"),
+    "segmentation": (ImageWithMasks, _mask_target, "semantic"),
+    "classification": (ImageWithLabel, _label, "label"),
+    "captioning": (ImageWithCaptions, lambda row, _: list(row["captions"]), "captions"),
+    "video": (Clip, lambda row, _: None, "frames"),
+}
+"""For each task: the class of its items, how a row gives their target, and the column that it cannot do without."""

@@ -1,6 +1,6 @@
 """The columns of a row. Only built-in feature types, so that stock `datasets` reads them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +9,7 @@ from datasets import ClassLabel, Features, Image, List, Value
 from hfvision.items.metainfo import Metainfo
 
 Row = dict[str, Any]
-"""One sample, by column. An image is the bytes of its file."""
+"""One sample, by column. An image is the bytes of its file while it is written, and `Encoded` when it is read."""
 
 _METAINFO_MARK = "hfvision metainfo: "
 
@@ -37,8 +37,32 @@ def mask_fields() -> dict[str, Any]:
     return {"polygons": List(List(Value("float64"))), "rle": Value("string")}
 
 
+def keypoint_fields(count: int) -> dict[str, Any]:
+    """Flat x, y, visibility numbers, as in COCO."""
+    return {"keypoints": List(Value("float64"), length=3 * count)}
+
+
+def corner_fields() -> dict[str, Any]:
+    """The four x, y corners of an oriented object, as the source has them. Its `bbox` is the upright one around."""
+    return {"corners": List(Value("float64"), length=8)}
+
+
 def image_columns(features: Features) -> list[str]:
-    return [name for name, feature in features.items() if isinstance(feature, Image)]
+    """The columns that hold an image, or a list of them."""
+    return [name for name, feature in features.items() if isinstance(getattr(feature, "feature", feature), Image)]
+
+
+def map_images(change: Callable[[Any], Any], value: Any) -> Any:
+    """The value of an image column, with `change` applied to its image or to each of its images."""
+    if isinstance(value, list):
+        return [change(image) for image in value]
+    return None if value is None else change(value)
+
+
+def row_images(row: Row, columns: Sequence[str]) -> list[Any]:
+    """All the images of a row, in the order of `columns`."""
+    values = (row[name] for name in columns if row[name] is not None)
+    return [image for value in values for image in (value if isinstance(value, list) else (value,))]
 
 
 def describe(metainfo: Metainfo) -> str:

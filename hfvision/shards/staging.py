@@ -8,7 +8,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -26,8 +26,11 @@ def current_path(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def staging_folder(folder: Path) -> Iterator[Path]:
-    """An empty folder to write shards into. End with `commit`; otherwise `folder` stays as it was."""
+def staging_folder(folder: Path, must_keep: Collection[str] = ()) -> Iterator[Path]:
+    """An empty folder to write shards into. End with `commit`; otherwise `folder` stays as it was.
+
+    `must_keep` names splits that the new build lacks by accident, so that an earlier build's must not be replaced.
+    """
     created = not folder.exists()
     if not created and not folder.is_dir():
         raise DataError(f"{folder} is a file. Choose a folder for the shards.")
@@ -36,6 +39,7 @@ def staging_folder(folder: Path) -> Iterator[Path]:
         staging = folder / _STAGING
         _settle(folder)  # whatever a killed build left
         _refuse_foreign_files(folder)
+        _refuse_to_lose(folder, must_keep)
         staging.mkdir()
         try:
             yield staging
@@ -84,6 +88,15 @@ def _refuse_foreign_files(folder: Path) -> None:
             raise DataError(
                 f"{path} is in the way, and is not from a finished hfvision build. Move it, or choose another folder."
             )
+
+
+def _refuse_to_lose(folder: Path, splits: Collection[str]) -> None:
+    manifest = folder / MANIFEST_NAME
+    if manifest.exists() and (lost := read_manifest(manifest).splits.keys() & splits):
+        raise DataError(
+            f"{folder} has shards of the {min(lost)} split, whose images are missing now, and a new build would "
+            "delete them. Put the images back, or build into another folder."
+        )
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from datasets import Features
 from hfvision.shards.containers import WRITERS
 from hfvision.shards.index import IndexWriter
 from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, StoredFile
-from hfvision.shards.schema import Row
+from hfvision.shards.schema import Row, image_columns, row_images
 
 # Stock readers hold one group of rows in memory at a time, and so does the writer.
 _GROUP_BYTES = 16 * 2**20
@@ -25,7 +25,7 @@ def write_shard(folder: Path, name: str, container: Format, features: Features, 
 
     def indexed_groups() -> Iterator[list[Row]]:
         nonlocal count
-        for group in _groups(rows):
+        for group in _groups(rows, image_columns(features)):
             index.add(group)
             count += len(group)
             yield group
@@ -38,12 +38,12 @@ def write_shard(folder: Path, name: str, container: Format, features: Features, 
     return Shard(stored.path, stored.bytes, stored.sha256, count, _seal(folder, index_path))
 
 
-def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def _groups(rows: Iterable[Row], images: list[str]) -> Iterator[list[Row]]:
     group: list[Row] = []
     size = 0
     for row in rows:
         group.append(row)
-        size += sum(len(value) for value in row.values() if isinstance(value, bytes))
+        size += sum(map(len, row_images(row, images)))
         if size >= _GROUP_BYTES or len(group) == _GROUP_ROWS:
             yield group
             group, size = [], 0

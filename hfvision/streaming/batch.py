@@ -5,19 +5,26 @@ from dataclasses import dataclass, replace
 
 import torch
 
+NO_LABEL = -1
+
 
 @dataclass(eq=False)
 class Batch:
     """B samples. Images of unequal size are padded with zeros on the right and at the bottom, and so are masks.
 
     Attributes:
-        images: (B, C, H, W), channels-last in memory. uint8, or float32 if the Loader normalises.
-        targets: For each image a dict of tensors: `boxes` (N, 4) float32 xyxy in pixels, `labels` (N,) int64 from 0,
-            `area`, `iscrowd`, numeric extras, and `masks` (N, H, W) uint8 if the items have them.
+        images: (B, C, H, W), or (B, T, C, H, W) for clips; channels-last in memory. uint8, or float32 if the Loader
+            normalises.
+        targets: For each image a dict of tensors: numeric extras and, if the items have them, `boxes` (N, 4) float32
+            xyxy or (N, 5) xyxyr in pixels, `labels` (N,) int64 from 0, `area`, `iscrowd`, `masks` (N, H, W) uint8 and
+            `keypoints` (N, K, 3).
         keys: The items' keys.
         image_ids: The source's ids for the images.
         sizes: (B, 2) int64, each image's (height, width) before padding.
         valid: (B,) bool, False for samples that were added to keep ranks in step.
+        semantic: (B, H, W) uint8, or int32 where labels exceed 255, padded with the ignore index. For segmentation.
+        labels: (B,) int64, -1 where an image has no label. For classification.
+        captions: The strings of each image. For captioning.
     """
 
     images: torch.Tensor
@@ -26,6 +33,9 @@ class Batch:
     image_ids: list[int | str | None]
     sizes: torch.Tensor
     valid: torch.Tensor
+    semantic: torch.Tensor | None = None
+    labels: torch.Tensor | None = None
+    captions: list[list[str]] | None = None
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -48,6 +58,10 @@ class Batch:
         """
         if self.images.dtype != torch.uint8:
             raise ValueError("torchvision's detectors normalise by themselves. Make the Loader without normalize=.")
+        if "boxes" not in self.targets[0] or self.targets[0]["boxes"].shape[1] != 4:
+            raise ValueError(
+                "to_torchvision is for upright boxes. Use batch.images with its labels, semantic or targets."
+            )
         images, targets = [], []
         for image, target, (height, width) in zip(self.images, self.targets, self.sizes.tolist(), strict=True):
             images.append(image[:, :height, :width] / 255)

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from hfvision.items.item import ImageWithBoxes, Item
+from hfvision.items.item import ImageWithCaptions, ImageWithLabel, ImageWithMasks, Item
 from hfvision.items.masks import paint
-from hfvision.items.targets import BoxTarget
-from hfvision.streaming.batch import Batch
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import Objects
+from hfvision.streaming.batch import NO_LABEL, Batch
+from hfvision.transforms.target_plan import follower
 
 _ALIGNMENT = 64
+_Layout = tuple[tuple[int, ...], str]
+"""The shape and dtype of an array."""
 
 
 @dataclass
@@ -21,31 +25,39 @@ class Packed:
     """All of a batch but its pixels: small enough to pickle.
 
     Attributes:
-        shapes: The uint8 arrays that lie one after another in the block.
+        layouts: The arrays that lie one after another in the block.
         object_fields: Each field of all objects of all images, joined; `counts` tells how many each image has.
+        image_fields: Each numeric extra that belongs to an image, as a (B,) array.
     """
 
-    shapes: dict[str, tuple[int, ...]]
+    layouts: dict[str, _Layout]
     object_fields: dict[str, np.ndarray]
     counts: list[int]
+    image_fields: dict[str, np.ndarray]
     keys: list[str]
     image_ids: list[int | str | None]
     sizes: np.ndarray
+    labels: np.ndarray | None
+    captions: list[list[str]] | None
 
     @property
     def nbytes(self) -> int:
-        return sum(map(_padded_bytes, self.shapes.values()))
+        return sum(_aligned(_nbytes(layout)) for layout in self.layouts.values())
 
     def arrays(self, block: np.ndarray) -> dict[str, np.ndarray]:
         arrays, offset = {}, 0
-        for name, shape in self.shapes.items():
-            arrays[name] = block[offset : offset + math.prod(shape)].reshape(shape)
-            offset += _padded_bytes(shape)
+        for name, layout in self.layouts.items():
+            arrays[name] = block[offset : offset + _nbytes(layout)].view(layout[1]).reshape(layout[0])
+            offset += _aligned(_nbytes(layout))
         return arrays
 
 
-def _padded_bytes(shape: tuple[int, ...]) -> int:
-    return -(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT
+def _nbytes(layout: _Layout) -> int:
+    return math.prod(layout[0]) * np.dtype(layout[1]).itemsize
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 def collate(items: Sequence[Item[Any]]) -> Batch:
@@ -56,65 +68,115 @@ def collate(items: Sequence[Item[Any]]) -> Batch:
 def pack(items: Sequence[Item[Any]], allocate: Callable[[int], np.ndarray]) -> tuple[Packed, np.ndarray]:
     """`allocate` gives a uint8 block of the size asked for. It may hold an earlier batch: all of it is written."""
     _check_alike(items)
-    targets: list[BoxTarget] = [item.target for item in items]
+    first, targets = items[0], [item.target for item in items]
+    objects = [found for item in items if (found := _objects(item)) is not None]
+    counts = [len(found) for found in objects]
     sizes = np.array([item.size for item in items], np.int64)
-    height, width = sizes.max(axis=0).tolist()
-    counts = [len(target) for target in targets]
-    shapes = {"images": (len(items), height, width, items[0].picture.channels)}
-    if targets[0].shapes is not None:
-        shapes["masks"] = (sum(counts), height, width)  # type: ignore[assignment]
-    keys, image_ids = [item.key for item in items], [item.image_id for item in items]
-    packed = Packed(dict(shapes), _join_fields(targets), counts, keys, image_ids, sizes)
-
+    canvas = tuple(sizes.max(axis=0).tolist())
+    layouts = {"images": ((len(items), *first.picture.shape[:-3], *canvas, first.picture.channels), "uint8")}
+    if objects and objects[0].shapes is not None:
+        layouts["masks"] = (sum(counts), *canvas), "uint8"
+    if isinstance(first, ImageWithMasks):
+        # torch can do next to nothing with uint16.
+        wide = any(target.semantic.dtype != np.uint8 for target in targets)
+        layouts["semantic"] = (len(items), *canvas), "int32" if wide else "uint8"
+    packed = Packed(
+        layouts,
+        _join_object_fields(objects),
+        counts,
+        _join_image_fields(targets),
+        [item.key for item in items],
+        [item.image_id for item in items],
+        sizes,
+        np.array([NO_LABEL if t is None else t for t in targets], np.int64)
+        if isinstance(first, ImageWithLabel)
+        else None,
+        targets if isinstance(first, ImageWithCaptions) else None,
+    )
     block = allocate(packed.nbytes)
-    arrays = packed.arrays(block)
+    _render(items, objects, packed.arrays(block))
+    return packed, block
+
+
+def _render(items: Sequence[Item[Any]], objects: list[Objects], arrays: dict[str, np.ndarray]) -> None:
     for item, image in zip(items, arrays["images"], strict=True):
         rows, columns = item.size
-        item.picture.write(image[:rows, :columns])
-        image[:rows, columns:] = 0
-        image[rows:] = 0
+        item.picture.write(image[..., :rows, :columns, :])
+        image[..., :rows, columns:, :] = image[..., rows:, :, :] = 0
+    if "semantic" in arrays:
+        for item, plane in zip(items, arrays["semantic"], strict=True):
+            rows, columns = item.size
+            plane[:rows, :columns] = item.target.semantic
+            plane[:rows, columns:] = plane[rows:] = item.target.ignore_index
     if "masks" in arrays:
-        for target, planes in zip(targets, np.split(arrays["masks"], np.cumsum(counts)[:-1]), strict=True):
-            planes[...] = 0
+        arrays["masks"][...] = 0
+        ends = np.cumsum([len(target) for target in objects])
+        for target, planes in zip(objects, np.split(arrays["masks"], ends[:-1]), strict=True):
             paint(target.shapes or (), target.canvas_size, planes)
-    return packed, block
 
 
 def unpack(packed: Packed, block: np.ndarray) -> Batch:
     """The batch's images and masks are views of `block`, and keep it alive."""
-    arrays = packed.arrays(block)
-    images = torch.from_numpy(arrays.pop("images")).permute(0, 3, 1, 2)
-    fields = {
-        name: torch.from_numpy(array).split(packed.counts) for name, array in (packed.object_fields | arrays).items()
-    }
-    targets = [{name: parts[i] for name, parts in fields.items()} for i in range(len(images))]
-    valid = torch.ones(len(images), dtype=torch.bool)
-    return Batch(images, targets, packed.keys, packed.image_ids, torch.from_numpy(packed.sizes), valid)
+    arrays = {name: torch.from_numpy(array) for name, array in packed.arrays(block).items()}
+    images, semantic = arrays.pop("images").movedim(-1, -3), arrays.pop("semantic", None)
+    of_objects = {name: torch.from_numpy(array) for name, array in packed.object_fields.items()} | arrays
+    fields = {name: torch.from_numpy(array).unbind() for name, array in packed.image_fields.items()}
+    fields |= {name: joined.split(packed.counts) for name, joined in of_objects.items()}
+    return Batch(
+        images,
+        [{name: parts[i] for name, parts in fields.items()} for i in range(len(images))],
+        packed.keys,
+        packed.image_ids,
+        torch.from_numpy(packed.sizes),
+        torch.ones(len(images), dtype=torch.bool),
+        semantic,
+        None if packed.labels is None else torch.from_numpy(packed.labels),
+        packed.captions,
+    )
+
+
+def _objects(item: Item[Any]) -> Objects | None:
+    target = item.target.instances if isinstance(item.target, MaskTarget) else item.target
+    return target if isinstance(target, Objects) else None
 
 
 def _check_alike(items: Sequence[Item[Any]]) -> None:
     if not items:
         raise ValueError("A batch needs at least one item.")
     for item in items:
-        if not isinstance(item, ImageWithBoxes):
-            raise TypeError(f"A batch cannot be made of a {type(item).__name__}. It takes ImageWithBoxes.")
-        if _kind(item) != _kind(items[0]):
+        follower(item, "A batch cannot be made of")
+    first = _kind(items[0])
+    for item in items:
+        if _kind(item) != first:
             raise ValueError(
-                f"The items of a batch must be alike, but {items[0].key!r} has {_kind(items[0])} "
-                f"and {item.key!r} has {_kind(item)}."
+                f"The items of a batch must be alike, but {items[0].key!r} is {first} "
+                f"and {item.key!r} is {_kind(item)}."
             )
 
 
 def _kind(item: Item[Any]) -> str:
-    masks = [] if item.target.shapes is None else ["masks"]
-    return ", ".join([f"{item.picture.channels} channels", *sorted(item.target.object_fields()), *masks])
+    parts = [f"{item.picture.channels} channels", *(f"{count} frames" for count in item.picture.shape[:-3])]
+    if (objects := _objects(item)) is not None:
+        parts.append("boxes" if objects.shapes is None else "boxes, masks")
+        if objects.keypoints is not None:
+            parts.append(f"{objects.keypoints.shape[1]} keypoints")
+    return f"{type(item).__name__} with {', '.join(parts)}"
 
 
-def _join_fields(targets: Sequence[BoxTarget]) -> dict[str, np.ndarray]:
-    """The per-object fields that a tensor can hold. Text stays with the items."""
+def _join_object_fields(targets: Sequence[Objects]) -> dict[str, np.ndarray]:
+    """The per-object fields that all have, and that a tensor can hold. Text stays with the items."""
     fields = [target.object_fields() for target in targets]
     return {
         name: np.concatenate([field[name] for field in fields])
-        for name in fields[0]
-        if all(field[name].dtype.kind in "biuf" for field in fields)
+        for name in (fields[0] if fields else ())
+        if all(name in field and field[name].dtype.kind in "biuf" for field in fields)
+    }
+
+
+def _join_image_fields(targets: Sequence[Any]) -> dict[str, np.ndarray]:
+    extras: list[dict[str, Any]] = [target.extras.stored if hasattr(target, "extras") else {} for target in targets]
+    return {
+        name: np.array([values[name] for values in extras])
+        for name in extras[0]
+        if all(isinstance(values.get(name), int | float | np.number) for values in extras)
     }

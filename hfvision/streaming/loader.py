@@ -72,7 +72,7 @@ class Loader:
                 f"{self.batch_size * self._schedule.world_size}. Use a smaller batch_size, or stream.repeat."
             )
         self._device = None if device is None else torch.device(device)
-        self._normalization = None if normalize is None else _Normalization(*normalize, self._device)
+        self._normalization = None if normalize is None else _Normalization(normalize, self._device)
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._new_workers = partial(
             Workers,
@@ -139,11 +139,14 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 class _Normalization:
-    def __init__(self, mean: Sequence[float], std: Sequence[float], device: torch.device | None) -> None:
-        means, stds = (torch.as_tensor(values, dtype=torch.float32).reshape(-1, 1, 1) for values in (mean, std))
-        if len(means) != len(stds) or not (stds > 0).all() or means.max() > 1:
-            raise ValueError(f"normalize is (mean, std) for each channel, on a scale of 0 to 1, not ({mean}, {std}).")
+    def __init__(self, normalize: tuple[Sequence[float], Sequence[float]], device: torch.device | None) -> None:
+        parts = [torch.as_tensor(values, dtype=torch.float32).reshape(-1, 1, 1) for values in normalize]
+        if [len(part) for part in parts] not in ([1, 1], [3, 3]) or parts[0].max() > 1 or parts[1].min() <= 0:
+            raise ValueError(f"normalize is (mean, std) for each channel, on a scale of 0 to 1, not {normalize}.")
+        means, stds = parts
         self._scale, self._shift = (1 / (255 * stds)).to(device), (-means / stds).to(device)
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        if len(self._scale) > images.shape[-3]:
+            raise ValueError("normalize has values for three channels, but the images have one.")
         return images.float().mul_(self._scale).add_(self._shift)

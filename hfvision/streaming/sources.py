@@ -6,12 +6,15 @@ from typing import Any, Protocol
 
 import datasets
 import numpy as np
+import pyarrow as pa
 
 from hfvision.errors import DataError
+from hfvision.items.encoded import Encoded
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.pictures import EncodedPicture
+from hfvision.shards.index import row_reader
 from hfvision.shards.reading import ShardReader, choose_split
-from hfvision.shards.schema import Row, described_metainfo, image_columns
+from hfvision.shards.rows import TASKS
+from hfvision.shards.schema import Row, described_metainfo, image_columns, map_images
 
 
 class RowSource(Protocol):
@@ -19,6 +22,8 @@ class RowSource(Protocol):
     shard_rows: np.ndarray
 
     def row(self, shard: int, number: int) -> Row: ...
+
+    def column(self, shard: int, name: str) -> pa.Array: ...
 
 
 def open_source(source: Any, split: str | None) -> RowSource:
@@ -41,24 +46,35 @@ class _DatasetReader:
 
     def __init__(self, dataset: datasets.Dataset) -> None:
         metainfo = described_metainfo(dataset.info.description or "")
-        if metainfo is None or not {"key", "image", "height", "width", "objects"} <= set(dataset.column_names):
+        if metainfo is None or {"key", "image", "height", "width", TASKS[metainfo.task][2]} - set(dataset.features):
             raise DataError(
                 f"The dataset, with columns {', '.join(dataset.column_names)}, lacks hfvision's columns or metainfo. "
                 "Stream one from load_dataset('hfvision/NAME'), or give the path of a shard folder."
             )
-        if tuple(getattr(dataset.features["objects"]["category"].feature, "names", ())) != metainfo.classes:
+        if _class_names(dataset.features, metainfo) != metainfo.classes:
             raise DataError("The dataset's classes were changed after hfvision loaded it. Stream the original.")
         self.metainfo = metainfo
         self.shard_rows = np.array([len(dataset)], np.int64)
         self._images = image_columns(dataset.features)
-        self._dataset = dataset.with_format(None)
-        for column in self._images:
-            self._dataset = self._dataset.cast_column(column, datasets.Image(decode=False))
+        self._dataset = dataset.with_format("arrow")
 
     def row(self, shard: int, number: int) -> Row:
-        row = self._dataset[number]
-        for column in self._images:
-            if image := row[column]:
-                data = image["bytes"] or Path(image["path"]).read_bytes()
-                row[column] = EncodedPicture.from_bytes(data, f"Image {row['key']!r} in row {number}")
-        return row
+        (batch,) = self._dataset[number].to_batches()
+        row = row_reader(batch.drop_columns(self._images))[0]
+
+        def encoded(image: dict[str, Any]) -> Encoded:
+            data = image["bytes"] or Path(image["path"]).read_bytes()
+            return Encoded.from_bytes(data, f"Image {row['key']!r} in row {number}")
+
+        return row | {name: map_images(encoded, batch[name][0].as_py()) for name in self._images}
+
+    def column(self, shard: int, name: str) -> pa.Array:
+        return self._dataset.select_columns(name)[:][name].combine_chunks()
+
+
+def _class_names(features: datasets.Features, metainfo: Metainfo) -> tuple[str, ...]:
+    column = TASKS[metainfo.task][2]
+    if column not in ("label", "objects"):
+        return metainfo.classes
+    feature = features["label"] if column == "label" else features["objects"]["category"].feature
+    return tuple(getattr(feature, "names", ()))

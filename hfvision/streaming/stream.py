@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import datasets
@@ -10,9 +10,22 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
+from hfvision.streaming.classes import GONE, Relabeling, selected, united
+from hfvision.streaming.info import describe_item
 from hfvision.streaming.order import mix
 from hfvision.streaming.sources import open_source
-from hfvision.streaming.stages import Mapped, Repeated, Rows, Shuffled, Stage
+from hfvision.streaming.stages import (
+    Joined,
+    Mapped,
+    Relabeled,
+    Repeated,
+    Rows,
+    Selected,
+    Shuffled,
+    Stage,
+    beneath_order,
+    is_transformed,
+)
 from hfvision.transforms.base import Step, checked_step
 
 
@@ -35,16 +48,28 @@ class Stream:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        position = operator.index(index)
-        if not -len(self) <= position < len(self):
-            raise IndexError(f"There is no item {position} in a stream of {len(self)}.")
-        return item_at(self, position % len(self), epoch=0)
+        return item_at(self, self._position(index), epoch=0)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
 
     def __repr__(self) -> str:
         return f"<Stream of {len(self)} items, {len(self.metainfo.classes)} classes>"
+
+    def info(self, index: int) -> dict[str, Any]:
+        """Facts about sample `index` as it is before any transform, with nothing decoded.
+
+        They are `key`, `image_id`, `height`, `width`, the dataset's own fields and, where they apply, `label`,
+        `classes` (names), `captions`, `frames` (a count) and the objects' arrays such as `boxes` and `labels`.
+        """
+        return describe_item(self._stage.item(self._position(index), 0, None))
+
+    def select_classes(self, names: Iterable[str]) -> "Stream":
+        """Keep these classes, numbered in this order.
+
+        Other objects go, other pixels get the ignore index, and in classification other images go.
+        """
+        return self._with_classes(selected(self.metainfo, names))
 
     def map(self, transform: Step) -> "Stream":
         """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse."""
@@ -62,6 +87,36 @@ class Stream:
     def repeat(self, n: int) -> "Stream":
         """`n` copies in a row. Each copy draws afresh."""
         return Stream(Repeated(self._stage, at_least(1, n, "n")), self.metainfo, self._seed)
+
+    def _position(self, index: int) -> int:
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"There is no item {position} in a stream of {len(self)}.")
+        return position % len(self)
+
+    def _with_classes(self, metainfo: Metainfo) -> "Stream":
+        relabeling = Relabeling(self.metainfo, metainfo)
+        drops_images = metainfo.task == "classification" and GONE in relabeling.labels
+
+        def relabel(stage: Stage) -> Stage:
+            if drops_images and is_transformed(stage):
+                raise ValueError("select_classes finds its images in the index, so it must come before map.")
+            return Selected(Relabeled(stage, relabeling)) if drops_images else Relabeled(stage, relabeling)
+
+        return Stream(beneath_order(self._stage, relabel), metainfo, self._seed)
+
+
+def concat(*streams: Stream | list[Stream]) -> Stream:
+    """One stream after another, given one by one or as a list. Classes are matched by name.
+
+    The first stream keeps its labels, and classes that it lacks are numbered on from there.
+    """
+    parts = [part for given in streams for part in (given if isinstance(given, list | tuple) else [given])]
+    if not parts or not all(isinstance(part, Stream) for part in parts):
+        raise TypeError("concat takes one or more streams, from hfvision.stream.")
+    metainfo = united([part.metainfo for part in parts])
+    stages = tuple((part if part.metainfo == metainfo else part._with_classes(metainfo))._stage for part in parts)
+    return Stream(Joined(stages), metainfo, mix(*(part._seed for part in parts)))
 
 
 def stream(

@@ -64,15 +64,16 @@ def probability(value: float) -> float:
 
 
 def interpolation(value: Any) -> Interpolation:
-    """A name, or torchvision's InterpolationMode."""
+    """A name, torchvision's InterpolationMode, or Pillow's constant."""
     name = str(getattr(value, "value", value)).removesuffix("-exact")
+    name = {"0": "nearest", "2": "bilinear", "3": "bicubic"}.get(name, name)
     if name not in get_args(Interpolation):
         raise ValueError(f"interpolation is one of {', '.join(get_args(Interpolation))}, not {value!r}.")
     return cast(Interpolation, name)
 
 
 def fill(value: Any) -> Fill:
-    values = numbers(value, "fill", (1, 3))
+    values = numbers(0 if value is None else value, "fill", (1, 3))
     if not all(0 <= v <= 255 and v.is_integer() for v in values):
         raise ValueError(f"fill is a grey level or (red, green, blue), in whole numbers to 255, not {value!r}.")
     red, green, blue = (int(v) for v in values * (3 // len(values)))

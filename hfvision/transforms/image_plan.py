@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hfvision.items.pictures import Picture
+from hfvision.items.pictures import Frames, Picture
 from hfvision.items.window import Window
 from hfvision.transforms.recoloring import ColorOperation, recolor
 from hfvision.transforms.resampling import ANTIALIAS_FROM, resample
@@ -49,8 +49,10 @@ class _Recolored(Picture):
         return pixels[window.relative_to(self.window).slices]
 
 
-def extend(picture: Picture, operation: Operation) -> FusedRun:
+def extend(picture: Picture, operation: Operation) -> Picture:
     """The picture after one more operation. No pixel is touched."""
+    if isinstance(picture, Frames):
+        return Frames([extend(frame, operation) for frame in picture.pictures])
     run = picture if isinstance(picture, FusedRun) else FusedRun(picture, Chain(picture.size))
     if not isinstance(operation, Warp):
         return FusedRun(run.source, run.chain, (*run.colors, operation))

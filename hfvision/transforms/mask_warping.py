@@ -1,12 +1,15 @@
-"""Instance masks under a chain of warps. Each is made once, at output size, and only around its object."""
+"""Masks under a chain of warps. Each is made once, at output size; an instance's only around its object."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
+from hfvision.items.extras import Extras
+from hfvision.items.index_maps import IndexMap
 from hfvision.items.masks import Patch, Polygons, Shape
-from hfvision.items.window import Window
+from hfvision.items.window import Size, Window
 from hfvision.transforms.resampling import warp_affine
 from hfvision.transforms.warps import (
     TOLERANCE,
@@ -15,6 +18,7 @@ from hfvision.transforms.warps import (
     invert,
     is_axis_aligned,
     map_bounds,
+    map_points,
     moves_whole_pixels,
     scale_and_shift,
 )
@@ -30,7 +34,7 @@ def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
     patches = []
     for shape in shapes:
         if isinstance(shape, Polygons) and not exact:
-            moved = Polygons(tuple(ring @ matrix[:2, :2].T + matrix[:2, 2] for ring in shape.rings))
+            moved = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings))
             patch = moved.cut(chain.size, canvas)
         else:
             patch = _warp_patch(shape.cut(chain.source_size, chain.source_window), matrix, canvas)
@@ -46,18 +50,48 @@ def _warp_patch(patch: Patch, matrix: np.ndarray, canvas: Window) -> Patch:
         return Patch.empty()
     local = scale_and_shift(1, 1, -window.left, -window.top) @ matrix
     local = local @ scale_and_shift(1, 1, patch.window.left, patch.window.top)
-    return Patch(window, sample_nearest(patch.pixels, local, window.size))
+    # With a rim of zeros, which is what the pixels beyond the patch take.
+    return Patch(window, sample_nearest(np.pad(patch.pixels, 1), local @ scale_and_shift(1, 1, -1, -1), window.size))
 
 
-def sample_nearest(plane: np.ndarray, matrix: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """An (H, W) plane warped to `size`: each pixel takes the value under its centre, and 0 beyond the plane."""
+def sample_nearest(plane: np.ndarray, matrix: np.ndarray, size: Size) -> np.ndarray:
+    """A plane warped to `size`: each pixel takes the value under its centre, or else the nearest on the edge."""
     if not is_axis_aligned(matrix):
-        out = np.empty(size, plane.dtype)
-        warp_affine(plane, matrix, cv2.INTER_NEAREST, out)
+        out = np.empty((*size, *plane.shape[2:]), plane.dtype)
+        warp_affine(plane, matrix, cv2.INTER_NEAREST, out, cv2.BORDER_REPLICATE)
         return out
     # By index, since OpenCV rounds a centre that falls on an edge now up, now down.
-    back, out = invert(matrix), np.pad(plane, 1)
+    back, out = invert(matrix), plane
     for axis, row in ((0, 1), (1, 0)):
         sources = np.floor(back[row, row] * np.arange(0.5, size[axis]) + back[row, 2] + TOLERANCE)
-        out = out.take(sources.astype(np.intp) + 1, axis, mode="clip")
+        out = out.take(sources.astype(np.intp), axis, mode="clip")
     return out
+
+
+@dataclass(eq=False)
+class _WarpedMap(IndexMap):
+    source: IndexMap
+    chain: Chain
+
+    def __post_init__(self) -> None:
+        self.size, self.fill = self.chain.size, self.source.fill
+
+    def read(self, window: Window) -> np.ndarray:
+        # A window that is empty leaves nothing but new pixels, which still need the source's dtype.
+        part = Window(0, 0, 1, 1) if self.chain.source_window.is_empty else self.chain.source_window
+        matrix = self.chain.matrix @ scale_and_shift(1, 1, part.left, part.top)
+        values = sample_nearest(self.source.read(part), matrix, self.size)
+        for where, _ in self.chain.new_pixels():
+            values[where] = self.fill
+        return values[window.slices]
+
+
+def warp_map(source: IndexMap, chain: Chain) -> IndexMap:
+    """Nothing is read yet, so a transform that has looked at the target has not cost a resampling."""
+    if isinstance(source, _WarpedMap):
+        return _WarpedMap(source.source, Chain(source.chain.source_size, source.chain.warps + chain.warps))
+    return _WarpedMap(source, chain)
+
+
+def warp_extras(extras: Extras, chain: Chain) -> Extras:
+    return extras | {name: warp_map(picture, chain) for name, picture in extras.maps().items()}

@@ -45,10 +45,14 @@ def resample(source: Picture, chain: Chain, out: np.ndarray) -> None:
         _fill(out, where, fill)
 
 
-def warp_affine(pixels: np.ndarray, matrix: np.ndarray, flags: int, out: np.ndarray) -> None:
+def warp_affine(
+    pixels: np.ndarray, matrix: np.ndarray, flags: int, out: np.ndarray, border: int = cv2.BORDER_CONSTANT
+) -> None:
     """OpenCV's warp for our coordinates: its own put the centre of pixel i at i, not at i + 0.5."""
     back = scale_and_shift(1, 1, -0.5, -0.5) @ invert(matrix) @ scale_and_shift(1, 1, 0.5, 0.5)
-    cv2.warpAffine(pixels, back[:2], (out.shape[1], out.shape[0]), dst=out, flags=flags | cv2.WARP_INVERSE_MAP)
+    cv2.warpAffine(
+        pixels, back[:2], (out.shape[1], out.shape[0]), dst=out, flags=flags | cv2.WARP_INVERSE_MAP, borderMode=border
+    )
 
 
 def _prefilter(pixels: np.ndarray, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

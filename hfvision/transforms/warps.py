@@ -44,6 +44,11 @@ def moves_whole_pixels(matrix: np.ndarray) -> bool:
     return abs(a * b) + abs(d * e) + abs(c - round(c)) + abs(f - round(f)) < 1e-9
 
 
+def map_points(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """(..., 2) x, y points."""
+    return points @ matrix[:2, :2].T + matrix[:2, 2]
+
+
 def map_bounds(matrix: np.ndarray, bounds: Bounds) -> Bounds:
     """The xyxy bounds of a mapped xyxy rectangle."""
     (a, b, c), (d, e, f), _ = matrix.tolist()

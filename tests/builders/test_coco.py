@@ -51,7 +51,7 @@ def test_shards_agree_with_pycocotools(official, container, tmp_path):
     for split, folder in SPLITS.items():
         stream = hfvision.stream(tmp_path, split)
         assert_items_match(stream, official / f"annotations/instances_{folder}.json", official / folder, masks=True)
-        assert all(item.picture.data.tobytes() == (official / folder / item.key).read_bytes() for item in stream)
+        assert all(item.picture.file.data.tobytes() == (official / folder / item.key).read_bytes() for item in stream)
 
 
 def test_real_compressed_rle(real_data):

@@ -133,3 +133,37 @@ def test_what_is_not_there_is_named(tmp_path):
     for option in ("ann_file", "image_dir"):
         with pytest.raises(DataError, match=f"{option}='absent' does not exist"):
             load(write_lone(tmp_path), **{option: "absent"})
+
+
+def test_a_name_with_a_folder_does_not_reach_into_another_split(tmp_path):
+    for split in ("train", "valid"):
+        write_lone(tmp_path / split, image={"file_name": "images/a.jpg"})
+        (tmp_path / split / "a.jpg").unlink()
+    save(tmp_path / "train/images/a.jpg", encode(texture(40, 100)))
+    with pytest.raises(DataError, match=r"valid/labels.json: images\[0\].*another folder or split"):
+        load(tmp_path)
+    edit_json(tmp_path / "valid/labels.json", lambda d: d["images"][0].update(file_name="train/images/a.jpg"))
+    assert sizes(load(tmp_path)) == {"train": 1, "validation": 1}
+
+
+def test_the_split_that_the_user_names_chooses_its_images(tmp_path):
+    write_split(tmp_path / "train", tmp_path / "a.json", 2)
+    write_split(tmp_path / "val", tmp_path / "b.json", 2, seed=1)
+    ann_file = {"train": "a.json", "validation": "b.json"}
+    image = undecoded(load(tmp_path, ann_file=ann_file))["validation"][0]["image"]
+    assert image["bytes"] == (tmp_path / "val/000001.jpg").read_bytes()
+    shutil.rmtree(tmp_path / "val")
+    with pytest.raises(DataError, match="2 of 2 images are missing"):
+        load(tmp_path, ann_file=ann_file)
+    with pytest.raises(DataError, match="other than 'all'"):
+        load(tmp_path, ann_file={"all": "a.json"})
+
+
+def test_a_parent_that_one_split_uses_does_not_renumber_its_child(tmp_path):
+    categories = [{"id": 0, "name": "cat", "supercategory": "none"}, {"id": 1, "name": "cat", "supercategory": "cat"}]
+    write_lone(tmp_path / "train", [{"category_id": 1}, {"category_id": 0}], categories=categories)
+    write_lone(tmp_path / "valid", [{"category_id": 1, "iscrowd": 1.0}], categories=categories)
+    splits = load(tmp_path)
+    assert splits["train"].features["objects"]["category"].feature.names == ["cat (0)", "cat (1)"]
+    assert [splits[name][0]["objects"]["category"] for name in splits] == [[1, 0], [1]]
+    assert splits["validation"][0]["objects"]["iscrowd"] == [1]

@@ -6,6 +6,7 @@ import PIL.ImageOps
 import pytest
 
 from hfvision import DataError
+from hfvision.items.encoded import Encoded
 from hfvision.items.orientation import read_header, strip_metadata
 from hfvision.items.pictures import EncodedPicture
 from tests.support.images import difference, encode, texture
@@ -14,7 +15,7 @@ PIXELS = texture(40, 100)
 
 
 def decode(data):
-    return EncodedPicture.from_bytes(data, "x.jpg").to_array()
+    return EncodedPicture(Encoded.from_bytes(data, "x.jpg")).to_array()
 
 
 @pytest.mark.parametrize(

@@ -188,7 +188,7 @@ def test_a_stock_dataloader_gives_the_batches_of_epoch_zero(augmented):
 
 
 def test_items_with_and_without_masks_do_not_share_a_batch(stream):
-    with pytest.raises(ValueError, match=r"000002\.jpg' has .*masks"):
+    with pytest.raises(ValueError, match=r"000002\.jpg' is .*masks"):
         hfvision.collate([stream[0].replace(target=stream[0].target.replace(masks=None)), stream[1]])
 
 

@@ -87,3 +87,9 @@ def test_steps_that_cannot_work_are_refused(step, message):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_function_that_resizes_only_the_image_is_refused_after_a_planned_step():
+    steps = T.Compose([T.Resize((40, 60)), lambda item: item.replace(image=item.image[::2, ::2])])
+    with pytest.raises(ValueError, match=r"\(20, 30\), but its target has \(40, 60\)"):
+        steps(item_of(texture(30, 50)))

@@ -34,7 +34,7 @@ class Classes:
 
 def unify_classes(splits: Mapping[str, SplitFile]) -> Classes:
     """Classes are matched by name, since exports often number each split anew, and ordered by their first id."""
-    named = {name: _by_name(split) for name, split in splits.items()}
+    named = _by_name(splits)
     placeholders = _placeholders(splits, named)
     first: dict[str, Category] = {}
     for categories in named.values():
@@ -56,8 +56,7 @@ def unify_classes(splits: Mapping[str, SplitFile]) -> Classes:
     return Classes(metainfo, labels)
 
 
-def _by_name(split: SplitFile) -> dict[str, Category]:
-    """A name that several categories share gets their ids added, as in "crane (134)"."""
+def _by_id(split: SplitFile) -> dict[Id, Category]:
     by_id: dict[Id, Category] = {}
     for number, category in enumerate(split.document.categories or ()):
         other = by_id.setdefault(plain_id(category.id), category)
@@ -66,11 +65,24 @@ def _by_name(split: SplitFile) -> dict[str, Category]:
                 f"{split.file}: categories[{number}] has id {category.id!r} for {category.name!r}, which is also "
                 f"the id of {other.name!r}. Give each category its own id."
             )
-    # An unused Roboflow parent often has the name of its only child, who keeps it.
-    counts = Counter(_name(category) for category in by_id.values())
-    parents = {i for i, c in by_id.items() if counts[_name(c)] > 1 and _is_parent(c, split) and not split.uses(i)}
-    counts -= Counter(_name(by_id[i]) for i in parents)
-    return {_name(c) if counts[_name(c)] == 1 else f"{_name(c)} ({i})": c for i, c in by_id.items() if i not in parents}
+    return by_id
+
+
+def _by_name(splits: Mapping[str, SplitFile]) -> dict[str, dict[str, Category]]:
+    """A name that several categories share, in any split, gets their ids added in all, as in "crane (134)"."""
+    kept, shared = {}, set()
+    for name, split in splits.items():
+        by_id = _by_id(split)
+        counts = Counter(_name(category) for category in by_id.values())
+        # An unused Roboflow parent often has the name of its only child, who keeps it.
+        kept[name] = {
+            i: c for i, c in by_id.items() if counts[_name(c)] == 1 or not _is_parent(c, split) or split.uses(i)
+        }
+        shared |= {text for text, count in Counter(map(_name, kept[name].values())).items() if count > 1}
+    return {
+        name: {f"{_name(c)} ({i})" if _name(c) in shared else _name(c): c for i, c in categories.items()}
+        for name, categories in kept.items()
+    }
 
 
 def _placeholders(splits: Mapping[str, SplitFile], named: dict[str, dict[str, Category]]) -> set[str]:

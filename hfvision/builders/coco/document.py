@@ -26,7 +26,7 @@ class Annotation(msgspec.Struct, gc=False):
     id: _LooseId | None = None
     bbox: tuple[float, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     segmentation: msgspec.Raw = NO_SEGMENTATION
 
 

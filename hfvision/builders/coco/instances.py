@@ -11,11 +11,12 @@ from datasets import Value
 
 from hfvision.builders.coco.classes import unify_classes
 from hfvision.builders.coco.document import Annotation, Id, Image, plain_id
-from hfvision.builders.coco.layout import PathOption, SplitFile, find_images, find_splits
+from hfvision.builders.coco.layout import SplitFile, find_images, find_splits
 from hfvision.builders.coco.segmentation import parse_segmentation
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.files import File, FileTree
 from hfvision.builders.images import ExifOrientation, image_row
+from hfvision.builders.splits import PathOption
 from hfvision.errors import DataError, warn
 from hfvision.items.window import Size
 from hfvision.shards.schema import Row, image_features, mask_fields, object_features
@@ -60,7 +61,9 @@ def _read(
         for name, image_files in images.items()
     }
     features = image_features(image_id=Value(image_id_type), objects=objects)
-    return Contents(features, classes.metainfo, records, classes.deviating_ids())
+    return Contents(
+        features, classes.metainfo, records, classes.deviating_ids(), left_out=tuple(splits.keys() - images.keys())
+    )
 
 
 def _id_type(ids: Iterable[int | float | str]) -> str:

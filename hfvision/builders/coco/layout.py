@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from hfvision.builders.coco.document import Document, Id, Image, plain_id, read_document
 from hfvision.builders.files import File, FileTree
 from hfvision.builders.image_finder import ImageFinder
-from hfvision.builders.splits import in_order, split_of, standard_name
+from hfvision.builders.splits import PathOption, by_split, in_order, split_of
 from hfvision.errors import DataError, warn
 
-PathOption = str | dict[str, str] | None
-"""One path, or one for each split."""
-
 _OTHER_TASKS = re.compile(r"(captions|person_keypoints|panoptic|stuff)_(train|val)\d{4}|image_info_test-dev\d{4}")
+_OFFICIAL = re.compile(r"(instances|captions|person_keypoints|image_info)_[a-z]+\d{4}")
 _OFFICIAL_UNLABELLED = re.compile(r"image_info_(test|unlabeled)\d{4}")
 _ANN_FILE_REMEDY = (
     'Choose with ann_file (--ann-file): one file, or one a split as in {"train": ..., "validation": ...}.'
@@ -34,9 +32,7 @@ class SplitFile:
 
 def find_splits(files: FileTree, ann_file: PathOption) -> dict[str, SplitFile]:
     if isinstance(ann_file, dict):
-        splits = {standard_name(split): _chosen(files, path) for split, path in ann_file.items()}
-        if len(splits) != len(ann_file) or not splits or not all(re.fullmatch(r"\w+", s, re.ASCII) for s in splits):
-            raise DataError(f"ann_file needs distinct split names of letters, digits and _, not {list(ann_file)}.")
+        splits = {name: _chosen(files, path, name) for name, path in by_split("ann_file", ann_file).items()}
     elif ann_file is not None:
         splits = _assign([_chosen(files, ann_file)])
     else:
@@ -44,15 +40,15 @@ def find_splits(files: FileTree, ann_file: PathOption) -> dict[str, SplitFile]:
     return {name: splits[name] for name in in_order(splits)}
 
 
-def _split_file(file: File, document: Document) -> SplitFile:
-    return SplitFile(file, document, split_of(f"{file.folder}/{file.stem}"))
+def _split_file(file: File, document: Document, split: str | None = None) -> SplitFile:
+    return SplitFile(file, document, split_of(f"{file.folder}/{file.stem}") or split)
 
 
-def _chosen(files: FileTree, path: str) -> SplitFile:
+def _chosen(files: FileTree, path: str, split: str | None = None) -> SplitFile:
     file = files.file_option("ann_file", path)
     document = read_document(file, required=True)
     assert document is not None
-    return _split_file(file, document)
+    return _split_file(file, document, split if split and split_of(split) else None)
 
 
 def _discover(files: FileTree) -> list[SplitFile]:
@@ -72,23 +68,23 @@ def _discover(files: FileTree) -> list[SplitFile]:
 
 
 def _assign(found: list[SplitFile]) -> dict[str, SplitFile]:
-    by_split: dict[str | None, list[SplitFile]] = defaultdict(list)
+    grouped: dict[str | None, list[SplitFile]] = defaultdict(list)
     for split_file in found:
-        by_split[split_file.named_split].append(split_file)
-    whole = by_split.pop("trainval", [])
-    if whole and "train" not in by_split:
-        by_split["train"] = whole
-    unnamed = by_split.pop(None, [])
-    if not by_split:
-        by_split["train"] = unnamed
-    elif unnamed and "train" in by_split:
+        grouped[split_file.named_split].append(split_file)
+    whole = grouped.pop("trainval", [])
+    if whole and "train" not in grouped:
+        grouped["train"] = whole
+    unnamed = grouped.pop(None, [])
+    if not grouped:
+        grouped["train"] = unnamed
+    elif unnamed and "train" in grouped:
         warn(f"Left out {_names(unnamed)}: the name tells no split. {_ANN_FILE_REMEDY}")
     elif unnamed:
         raise DataError(f"The name of {_names(unnamed)} tells no split, unlike the others. {_ANN_FILE_REMEDY}")
-    for split, rivals in by_split.items():
+    for split, rivals in grouped.items():
         if len(rivals) > 1:
             raise DataError(f"Several files could be the {split} split: {_names(rivals)}. {_ANN_FILE_REMEDY}")
-    return {split: rivals[0] for split, rivals in by_split.items() if split}
+    return {split: rivals[0] for split, rivals in grouped.items() if split}
 
 
 def _names(split_files: list[SplitFile]) -> str:
@@ -101,12 +97,12 @@ def find_images(
 ) -> dict[str, list[File]]:
     """For each split, the file of each of its images.
 
-    People fetch the official annotations of all splits and the images of one. So unless `all_wanted`, a split
-    that has not one image is left out, with a warning.
+    People fetch the official annotations of all splits and the images of one. So unless `all_wanted`, an official
+    split that has not one image is left out, with a warning.
     """
     folders = dict.fromkeys(splits, image_dir) if not isinstance(image_dir, dict) else {}
     if isinstance(image_dir, dict):
-        folders = {standard_name(split): folder for split, folder in image_dir.items()}
+        folders = by_split("image_dir", image_dir)
         if unknown := set(folders) - set(splits):
             raise DataError(f"image_dir names the split {min(unknown)!r}, but the splits are {', '.join(splits)}.")
     finders = {
@@ -121,7 +117,7 @@ def find_images(
             found[name] = [image for image in images if image]
             continue
         absent[name] = _missing(split, images, finders[folder], folder or str(files.root))
-        if all_wanted or any(images):
+        if all_wanted or any(images) or not _OFFICIAL.fullmatch(split.file.stem):
             raise absent[name]
     if absent and not any(found.values()):
         raise next(iter(absent.values()))

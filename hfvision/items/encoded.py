@@ -1,0 +1,43 @@
+"""The bytes of an image file, on their way from a row to a decoder."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from hfvision.errors import DataError
+from hfvision.items.orientation import read_header
+from hfvision.items.window import Size
+
+checksum = xxhash.xxh3_64_intdigest
+STALE_SHARD_REMEDY = "If the folder was built again, open the stream again. Otherwise copy or build the folder again."
+
+
+@dataclass(eq=False, slots=True)
+class Encoded:
+    """`data` is a uint8 array, often a view of a mapped shard that is not touched before `checked` is called.
+
+    `size` is that of the upright picture, `orientation` is EXIF's, and `name` is for messages.
+    """
+
+    data: np.ndarray
+    size: Size
+    orientation: int
+    name: str
+    xxh3: int | None = None
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str) -> "Encoded":
+        header = read_header(data, name)
+        return cls(np.frombuffer(data, np.uint8), header.upright_size, header.orientation, name)
+
+    def checked(self) -> np.ndarray:
+        if self.xxh3 is not None and checksum(self.data.data) != self.xxh3:
+            raise DataError(f"{self.name} does not match its checksum. {STALE_SHARD_REMEDY}")
+        return self.data
+
+    def damaged(self) -> DataError:
+        return DataError(
+            f"{self.name} cannot be decoded: the image is cut off or damaged. "
+            "Replace it in the source dataset, or take it out, and build again."
+        )

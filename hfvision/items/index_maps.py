@@ -1,0 +1,81 @@
+"""Images whose values are labels or ids, such as semantic masks. They are never blended, and are read on demand."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hfvision.items.encoded import Encoded
+from hfvision.items.metainfo import IGNORE_INDEX
+from hfvision.items.window import Size, Window
+
+
+class IndexMap(ABC):
+    """An (H, W) uint8 or uint16 array, or (H, W, 3) of class colours. Pixels that a transform adds get `fill`."""
+
+    size: Size
+    fill: int
+
+    @abstractmethod
+    def read(self, window: Window) -> np.ndarray:
+        """The values inside `window`. They may be a view: do not write to them."""
+
+    def to_array(self) -> np.ndarray:
+        return self.read(Window.whole(self.size))
+
+
+class ArrayMap(IndexMap):
+    def __init__(self, values: ArrayLike, fill: int = IGNORE_INDEX) -> None:
+        array = np.asarray(values)
+        if not array.size or array.dtype.kind not in "biu" or (array.ndim != 2 and array.shape[2:] != (3,)):
+            raise ValueError(f"A mask of labels holds integers with shape (H, W), not {array.dtype} {array.shape}.")
+        if array.dtype not in (np.uint8, np.uint16):
+            if array.min() < 0 or array.max() >= 2**16:
+                raise ValueError(
+                    f"A mask's labels run from 0 to 65535, not from {array.min()} to {array.max()}. "
+                    f"Mark pixels of no class with {fill}."
+                )
+            array = array.astype(np.uint8 if array.max() < 2**8 else np.uint16)
+        self.values = array.astype(np.uint16, copy=False) if fill >= 2**8 else array
+        self.size, self.fill = (array.shape[0], array.shape[1]), fill
+
+    def read(self, window: Window) -> np.ndarray:
+        return self.values[window.slices]
+
+
+class EncodedMap(IndexMap):
+    """A grey or colour PNG file. It is decoded once, since a crop may look at it before it is cut."""
+
+    def __init__(self, file: Encoded, fill: int) -> None:
+        self._file, self.size, self.fill = file, file.size, fill
+        self._values: np.ndarray | None = None
+
+    def read(self, window: Window) -> np.ndarray:
+        if self._values is None:
+            values = cv2.imdecode(self._file.checked(), cv2.IMREAD_UNCHANGED)
+            if values is None or values.shape[:2] != self.size:
+                raise self._file.damaged()
+            self._values = values if values.ndim == 2 else cv2.cvtColor(values, cv2.COLOR_BGRA2RGB)
+        return self._values[window.slices]
+
+
+@dataclass(eq=False)
+class RenumberedMap(IndexMap):
+    """`source` with each value v replaced by `table[v]`."""
+
+    source: IndexMap
+    table: np.ndarray
+    fill: int
+
+    def __post_init__(self) -> None:
+        self.size = self.source.size
+
+    def read(self, window: Window) -> np.ndarray:
+        return renumber(self.source.read(window), self.table)
+
+
+def renumber(values: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """`table[values]`, for a table with an entry for every value of that dtype."""
+    return cv2.LUT(values, table[:256]) if values.dtype == table.dtype == np.uint8 else table[values]

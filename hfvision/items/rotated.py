@@ -1,0 +1,76 @@
+"""Rotated boxes as xyxyr: the box before turning, then degrees counter-clockwise, on screen, about its centre."""
+
+import cv2
+import numpy as np
+
+from hfvision.items.window import Size
+
+_CORNER_SIGNS = np.array(((-1, -1), (1, -1), (1, 1), (-1, 1)), np.float64)
+
+
+def _axes(degrees: np.ndarray) -> np.ndarray:
+    """(N, 2, 2): the directions on the canvas of each box's own x and y."""
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    return np.stack((cos, -sin, sin, cos), axis=1).reshape(-1, 2, 2)
+
+
+def to_corners(boxes: np.ndarray) -> np.ndarray:
+    """(N, 4, 2) float64 x, y of (N, 5) boxes: clockwise, from the corner that was top left before turning."""
+    boxes = boxes.astype(np.float64)
+    centres, halves = (boxes[:, :2] + boxes[:, 2:4]) / 2, (boxes[:, 2:4] - boxes[:, :2]) / 2
+    return centres[:, None] + _CORNER_SIGNS * halves[:, None] @ _axes(boxes[:, 4])
+
+
+def enclosing_at(points: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    """The smallest (N, 5) boxes of the given (N,) angles around (N, K, 2) points."""
+    axes = _axes(degrees)
+    along = points @ axes.swapaxes(1, 2)
+    low, high = along.min(axis=1), along.max(axis=1)
+    centres, halves = ((low + high)[:, None] / 2 @ axes)[:, 0], (high - low) / 2
+    return np.column_stack((centres - halves, centres + halves, degrees))
+
+
+def from_corners(corners: np.ndarray) -> np.ndarray:
+    """The smallest (N, 5) boxes around (N, 4, 2) quadrilaterals. A box's width lies along the first edge."""
+    corners = corners.astype(np.float64)
+    # The smallest rectangle has a side on an edge of the hull, and each such edge joins two of the corners.
+    edges = corners[:, (1, 2, 3, 0, 2, 3)] - corners[:, (0, 1, 2, 3, 0, 1)]
+    angles = np.degrees(np.arctan2(-edges[..., 1], edges[..., 0]))
+    angles = angles[:, :1] + (angles - angles[:, :1] + 45) % 90 - 45
+    boxes = enclosing_at(corners.repeat(6, axis=0), angles.ravel()).reshape(-1, 6, 5)
+    areas = (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+    smallest = (areas <= areas.min(axis=1, keepdims=True) * (1 + 1e-9)).argmax(axis=1)
+    return boxes[np.arange(len(boxes)), smallest]
+
+
+def clip_rotated(boxes: np.ndarray, canvas: Size) -> tuple[np.ndarray, np.ndarray]:
+    """Each box shrunk, at its own angle, to what is on the canvas; and the (N,) share of its area that is."""
+    height, width = canvas
+    corners = to_corners(boxes)
+    low, high = corners.min(axis=1), corners.max(axis=1)
+    clipped, shares = boxes.astype(np.float64), np.where((boxes[:, 2:4] > boxes[:, :2]).all(axis=1), 1.0, 0.0)
+    shares[((high <= 0) | (low >= (width, height))).any(axis=1)] = 0
+    for i in np.flatnonzero((shares > 0) & ((low < -1e-4) | (high > (width + 1e-4, height + 1e-4))).any(axis=1)):
+        inside = _clip_ring(corners[i].tolist(), canvas)
+        if len(inside) < 3:
+            shares[i] = 0
+            continue
+        whole = (clipped[i, 2] - clipped[i, 0]) * (clipped[i, 3] - clipped[i, 1])
+        shares[i] = min(cv2.contourArea((inside - inside[0]).astype(np.float32)) / whole, 1)
+        clipped[i] = enclosing_at(inside[None], clipped[i, 4:])[0]
+    return clipped, shares
+
+
+def _clip_ring(ring: list[list[float]], canvas: Size) -> np.ndarray:
+    """The part of a convex ring that is on the canvas, cut by one edge at a time."""
+    for axis, sign, limit in ((0, -1, 0), (1, -1, 0), (0, 1, canvas[1]), (1, 1, canvas[0])):
+        kept = []
+        for start, end in zip(ring, ring[1:] + ring[:1], strict=True):
+            start_beyond, end_beyond = sign * start[axis] - limit, sign * end[axis] - limit
+            if start_beyond <= 0:
+                kept.append(start)
+            if start_beyond * end_beyond < 0:
+                way = start_beyond / (start_beyond - end_beyond)
+                kept.append([start[0] + way * (end[0] - start[0]), start[1] + way * (end[1] - start[1])])
+        ring = kept
+    return np.array(ring)

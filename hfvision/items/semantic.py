@@ -1,0 +1,89 @@
+"""The target of semantic segmentation."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hfvision.items.extras import Extras
+from hfvision.items.index_maps import ArrayMap, IndexMap
+from hfvision.items.metainfo import IGNORE_INDEX
+from hfvision.items.targets import Objects
+
+
+class Outline(NamedTuple):
+    """A polygon under the source's name for it. `points` is (K, 2) float64 x, y, naming pixel centres."""
+
+    label: str
+    points: np.ndarray
+
+
+def _of_instances(name: str) -> property:
+    return property(lambda target: None if target.instances is None else getattr(target.instances, name))
+
+
+class MaskTarget:
+    """A class for each pixel.
+
+    Attributes:
+        semantic: (H, W) uint8, or uint16 where labels exceed 255. Decoded on first use, and read-only.
+        ignore_index: The value of pixels of no class, those that a transform adds among them.
+        instances: The objects, or None. `boxes`, `labels`, `iscrowd` and `masks` are theirs.
+        polygons: Outlines in painting order, or None. They move with the image, and are not cut at its edges.
+        extras: Further fields. An array of the canvas's shape is a picture, and follows the transforms.
+    """
+
+    def __init__(
+        self,
+        semantic: ArrayLike | IndexMap,
+        *,
+        ignore_index: int = IGNORE_INDEX,
+        instances: Objects | None = None,
+        polygons: Iterable[tuple[str, ArrayLike]] | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(semantic, IndexMap):
+            if np.ndim(semantic) != 2:
+                raise ValueError(f"semantic must have shape (H, W), not {np.shape(semantic)}.")
+            semantic = ArrayMap(semantic, ignore_index)
+        self.lazy_semantic = semantic
+        self.canvas_size = semantic.size
+        self.ignore_index = ignore_index
+        self.instances = instances
+        self.polygons = None if polygons is None else [_outline(*polygon) for polygon in polygons]
+        self.extras = Extras(extras).on_canvas(self.canvas_size)
+        if instances is not None and instances.canvas_size != self.canvas_size:
+            raise ValueError(f"semantic has shape {self.canvas_size}, but the instances {instances.canvas_size}.")
+
+    boxes = _of_instances("boxes")
+    labels = _of_instances("labels")
+    iscrowd = _of_instances("iscrowd")
+    masks = _of_instances("masks")
+
+    @cached_property
+    def semantic(self) -> np.ndarray:
+        values = self.lazy_semantic.to_array().view()
+        values.flags.writeable = False  # an edit would not reach the form that transforms read
+        return values
+
+    def class_masks(self, classes: Iterable[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """(K, H, W) uint8 planes of 0 and 1, and their (K,) int64 classes: the given ones, or all that are present."""
+        if classes is None:
+            classes = (label for label in np.unique(self.semantic) if label != self.ignore_index)
+        labels = np.fromiter(classes, np.int64)
+        return (self.semantic == labels[:, None, None]).view(np.uint8), labels
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values for some of the constructor's arguments."""
+        fields = {name: getattr(self, name) for name in ("ignore_index", "instances", "polygons", "extras")}
+        return type(self)(**{**fields, "semantic": self.lazy_semantic, **changes})
+
+    def __repr__(self) -> str:
+        instances = "" if self.instances is None else f"{len(self.instances)} instances, "
+        return f"<{type(self).__name__}: {instances}canvas_size={self.canvas_size}>"
+
+
+def _outline(label: str, points: ArrayLike) -> Outline:
+    return Outline(label, np.asarray(points, np.float64).reshape(-1, 2))

@@ -1,0 +1,30 @@
+"""What can be said of a sample without decoding it."""
+
+from typing import Any
+
+import numpy as np
+
+from hfvision.items.index_maps import IndexMap
+from hfvision.items.item import Item
+from hfvision.items.labels import Label
+from hfvision.items.pictures import Frames
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import Objects
+
+
+def describe_item(item: Item[Any]) -> dict[str, Any]:
+    target, classes = item.target, item.metainfo.classes if item.metainfo else ()
+    facts: dict[str, Any] = {"key": item.key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
+    extras = target.extras.stored if hasattr(target, "extras") else {}
+    facts |= {name: value for name, value in extras.items() if not isinstance(value, IndexMap | np.ndarray)}
+    objects = target.instances if isinstance(target, MaskTarget) else target
+    if isinstance(objects, Objects):
+        facts |= objects.object_fields() | {"classes": [classes[label] for label in objects.labels]}
+    elif item.metainfo and item.metainfo.task == "classification":
+        labelled = isinstance(target, Label)
+        facts |= {"label": target.label if labelled else None, "classes": [classes[target]] if labelled else []}
+    elif isinstance(target, list):
+        facts["captions"] = target
+    elif isinstance(item.picture, Frames):
+        facts["frames"] = len(item.picture.pictures)
+    return facts

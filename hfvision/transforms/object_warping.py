@@ -1,0 +1,119 @@
+"""Objects under a chain of warps: their boxes, masks and keypoints together."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hfvision.items import rotated
+from hfvision.items.masks import Shape
+from hfvision.items.targets import Objects, RotatedBoxTarget, box_areas, clip_boxes
+from hfvision.transforms.mask_warping import warp_extras, warp_shapes
+from hfvision.transforms.warps import Chain, is_axis_aligned, map_points
+
+# In pixels. Boxes are float32, so one that ends on the edge of a crop may seem to reach this far into it.
+_SLIVER = 1e-3
+
+
+class _Moved(NamedTuple):
+    """For each object: its box, whether any of it is left, the share of it that is, and how its area was scaled."""
+
+    boxes: np.ndarray
+    present: np.ndarray
+    kept_share: np.ndarray
+    growth: np.ndarray
+
+
+def warp_objects(target: Objects, chain: Chain) -> Objects:
+    """Boxes are clipped after each step that cuts the canvas. Masks take the whole chain at once."""
+    upright = not isinstance(target, RotatedBoxTarget)
+    boxes, present, kept_share, growth = (_move_upright if upright else _move_rotated)(target.boxes, chain)
+    area = target.area * growth * kept_share
+
+    shapes: list[Shape] | None = None
+    if target.shapes is not None:
+        shapes = list(target.shapes)
+        indices, cut = np.flatnonzero(present), kept_share < 1 - 1e-6
+        turned = not all(is_axis_aligned(warp.matrix) for warp in chain.warps)
+        for i, patch in zip(indices, warp_shapes([shapes[i] for i in indices], chain), strict=True):
+            if not patch.window.is_empty:
+                if turned or cut[i]:
+                    area[i] = np.count_nonzero(patch.pixels)
+                    boxes[i] = patch.window.xyxy if upright else boxes[i]
+            elif cut[i] and not shapes[i].is_blank:
+                present[i] = False  # a corner of the box is left, but nothing of the object
+            shapes[i] = patch
+    warped = target.replace(
+        boxes=boxes,
+        area=area,
+        canvas_size=chain.size,
+        masks=shapes,
+        keypoints=None if target.keypoints is None else _move_keypoints(target, chain),
+        extras=warp_extras(target.extras, chain),
+    )
+    return warped if present.all() else warped[present]
+
+
+def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
+    boxes = boxes.astype(np.float64)
+    present, kept_share, growth = np.ones(len(boxes), bool), np.ones(len(boxes)), np.ones(len(boxes))
+    for matrix, size in chain.cuts():
+        moved = _enclose_corners(boxes, matrix)
+        boxes = clip_boxes(moved, size)
+        sides = boxes[:, 2:] - boxes[:, :2]
+        present &= np.minimum(sides[:, 0], sides[:, 1]) > _SLIVER
+        kept_share *= sides[:, 0] * sides[:, 1] / np.maximum(box_areas(moved), 1e-12)
+        growth *= abs(_determinant(matrix))
+    return _Moved(boxes, present, kept_share, growth)
+
+
+def _enclose_corners(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """The (N, 4) upright xyxy boxes around the mapped corners of (N, 4) boxes."""
+    centres = map_points(matrix, (boxes[:, :2] + boxes[:, 2:]) / 2)
+    reaches = (boxes[:, 2:] - boxes[:, :2]) / 2 @ np.abs(matrix[:2, :2].T)
+    return np.concatenate((centres - reaches, centres + reaches), axis=1)
+
+
+def _move_rotated(boxes: np.ndarray, chain: Chain) -> _Moved:
+    present, kept_share, growth = np.ones(len(boxes), bool), np.ones(len(boxes)), np.ones(len(boxes))
+    for warp in chain.warps:
+        boxes, shares = rotated.clip_rotated(_map_rotated(boxes, warp.matrix), warp.size)
+        present &= (shares > 0) & (boxes[:, 2:4] - boxes[:, :2] > _SLIVER).all(axis=1)
+        kept_share *= shares
+        growth *= abs(_determinant(warp.matrix))
+    return _Moved(boxes, present, kept_share, growth)
+
+
+def _map_rotated(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Unequal scaling and shear make a parallelogram. The new box lies along its long side, and encloses it."""
+    corners = map_points(matrix, rotated.to_corners(boxes))
+    tall = boxes[:, 3] - boxes[:, 1] > boxes[:, 2] - boxes[:, 0] + _SLIVER
+    side = np.where(tall[:, None], corners[:, 3], corners[:, 1]) - corners[:, 0]
+    direction = np.degrees(np.arctan2(-side[:, 1], side[:, 0])) + 90 * tall
+    # Of the angles that give this direction, the nearest: so turns add up, and a mirror makes r into -r.
+    before, period = (boxes[:, 4], 360) if _determinant(matrix) > 0 else (-boxes[:, 4], 180)
+    return rotated.enclosing_at(corners, before + (direction - before + period / 2) % period - period / 2)
+
+
+def _move_keypoints(target: Objects, chain: Chain) -> np.ndarray:
+    assert target.keypoints is not None
+    keypoints = target.keypoints.astype(np.float64)
+    points, visibility = keypoints[..., :2] + 0.5, keypoints[..., 2]
+    unlabelled = ~keypoints.any(axis=2, keepdims=True)
+    for matrix, (height, width) in chain.cuts():
+        points = map_points(matrix, points)
+        visibility[((points < 0) | (points > (width, height))).any(axis=2)] = 0
+    keypoints[..., :2] = np.where(unlabelled, 0, points - 0.5)
+    if _determinant(chain.matrix) < 0:
+        for left, right in target.flip_pairs:
+            keypoints[:, (left, right)] = keypoints[:, (right, left)]
+    return keypoints
+
+
+def move_pixel_centres(points: np.ndarray, chain: Chain) -> np.ndarray:
+    """(..., 2) points that name the centres of pixels."""
+    return map_points(chain.matrix, points + 0.5) - 0.5
+
+
+def _determinant(matrix: np.ndarray) -> float:
+    (a, b, _), (d, e, _), _ = matrix.tolist()
+    return a * e - b * d
