@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hfvision import transforms
+from hfvision.builders.catalog import register
 from hfvision.building import build
 from hfvision.errors import DataError, DataWarning
 from hfvision.integrations import datasets_names
@@ -46,6 +47,7 @@ __all__ = [
     "build",
     "collate",
     "concat",
+    "register",
     "stream",
     "transforms",
 ]

@@ -3,15 +3,15 @@
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from hfvision.builders.catalog import SourceDataset
 from hfvision.builders.contents import Contents, Record
+from hfvision.builders.source import SourceDataset
 from hfvision.errors import choices
 from hfvision.shards.card import read_card, render_card
 from hfvision.shards.containers import WRITERS
@@ -31,6 +31,7 @@ def build(
     out: str | os.PathLike[str] | None = None,
     format: Format = "arrow",
     *,
+    splits: str | Iterable[str] | None = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     num_workers: int | None = None,
     progress: bool = True,
@@ -40,9 +41,10 @@ def build(
 
     Args:
         name: The dataset or format, such as "coco_detection".
-        data_dir: The folder with the dataset's files.
+        data_dir: The folder with the dataset's files, unpacked or not. Without it, the official ones are downloaded.
         out: The folder for the shards, `shards/NAME` by default. An earlier build in it is replaced.
         format: "arrow", "tar" or "parquet".
+        splits: The splits to build, and to download. All by default.
         shard_size: About how large a shard gets: bytes, or text such as "500MB" or "1GiB".
         num_workers: How many shards are written at once. The bytes written do not depend on it.
         progress: Whether to show a progress bar.
@@ -54,6 +56,8 @@ def build(
         raise ValueError(f"num_workers must be 1 or more, not {num_workers}.")
     limit = _parse_size(shard_size)
     source = SourceDataset.open(name, data_dir, options)
+    if splits is not None:
+        source = source.only([splits] if isinstance(splits, str) else splits)
     contents = source.contents
     folder = Path("shards", source.name) if out is None else Path(out).expanduser()
     plan = {split: _plan_shards(records, limit, _BYTES_PER_ROW[format]) for split, records in contents.splits.items()}
@@ -63,8 +67,8 @@ def build(
         users_card = read_card(folder / CARD_NAME)
         with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
             shards = _write_shards(staging, format, contents, plan, workers, bar)
-        splits = {split: Split(shards[split], contents.category_ids.get(split)) for split in plan}
-        manifest = Manifest(FORMAT_VERSION, format, Source(source.name, source.options), contents.metainfo, splits)
+        stored = {split: Split(shards[split], contents.category_ids.get(split)) for split in plan}
+        manifest = Manifest(FORMAT_VERSION, format, Source(source.name, source.options), contents.metainfo, stored)
         commit(staging, manifest, render_card(manifest, contents.features, contents.frames, users_card))
     return folder
 

@@ -1,5 +1,6 @@
 """The `hfvision` command."""
 
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import typer
 from tqdm import tqdm
 
 from hfvision import building
-from hfvision.builders.catalog import CATALOG, checked_options, known_name
+from hfvision.builders.catalog import CATALOG, known_name
 from hfvision.errors import DataWarning
 from hfvision.shards.manifest import MANIFEST_NAME, Format, read_manifest
 
@@ -34,10 +35,12 @@ def main(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def build(
     context: typer.Context,
-    name: Annotated[str, typer.Argument(metavar="NAME", help=f"One of: {', '.join(CATALOG)}.")],
-    data_dir: Annotated[Path | None, typer.Option(help="The folder with the dataset's files.")] = None,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A dataset or format from `hfvision list`.")],
+    data_dir: Annotated[Path | None, typer.Option(help="The dataset's folder. Without it, it is downloaded.")] = None,
     out: Annotated[Path | None, typer.Option(help="The folder for the shards.  [default: shards/NAME]")] = None,
     format: Annotated[Format, typer.Option(help="The container.")] = "arrow",
+    split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
+    mirror: Annotated[str | None, typer.Option(help="Download from here in place of the official host.")] = None,
     shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = building.DEFAULT_SHARD_SIZE,
     num_workers: Annotated[int | None, typer.Option(help="How many shards are written at once.")] = None,
     progress: Annotated[bool, typer.Option(help="Show a progress bar.")] = True,
@@ -45,18 +48,43 @@ def build(
     """Write a dataset as shards, with their index, manifest and dataset card.
 
     The dataset's own options follow NAME as flags, such as --ann-file FILE and --image-dir DIR. For one value a
-    split, repeat the flag: --ann-file train=a.json --ann-file validation=b.json.
+    split, repeat the flag: --ann-file train=a.json --ann-file validation=b.json. A list is repeated
+    too, or given as JSON, as are true, false and null.
     """
     with _plain_messages():
         options = _dataset_options(context.args)
-        checked_options(known_name(name), options)  # before one of them can clash with an argument of build
+        CATALOG[known_name(name)].checked_options(
+            name, options
+        )  # before one of them can clash with an argument of build
         folder = building.build(
-            name, data_dir, out, format, shard_size=shard_size, num_workers=num_workers, progress=progress, **options
+            name,
+            data_dir,
+            out,
+            format,
+            splits=split or None,
+            shard_size=shard_size,
+            num_workers=num_workers,
+            progress=progress,
+            mirror=mirror,
+            **options,
         )
-    for split, stored in read_manifest(folder / MANIFEST_NAME).splits.items():
+    for split_name, stored in read_manifest(folder / MANIFEST_NAME).splits.items():
         rows, size = sum(shard.rows for shard in stored.shards), sum(shard.bytes for shard in stored.shards)
-        typer.echo(f"{split}: {rows} rows in {len(stored.shards)} shard(s), {tqdm.format_sizeof(size, 'B')}")
+        typer.echo(f"{split_name}: {rows} rows in {len(stored.shards)} shard(s), {tqdm.format_sizeof(size, 'B')}")
     typer.echo(f"Wrote {folder}")
+
+
+@app.command("list")
+def list_datasets() -> None:
+    """Show every dataset and format with its task, official splits and options."""
+    rows = [("NAME", "TASK", "SPLITS", "DOWNLOAD", "OPTIONS")]
+    for name, declaration in CATALOG.items():
+        splits = declaration.splits or declaration.official_splits({}) or ["as found"]
+        download = "yes" if declaration.downloads else "by hand" if declaration.how_to_get else "-"
+        rows.append((name, declaration.task, ", ".join(splits), download, ", ".join(declaration.option_types()) or "-"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        typer.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def _dataset_options(words: list[str]) -> dict[str, Any]:
@@ -75,9 +103,14 @@ def _dataset_options(words: list[str]) -> dict[str, Any]:
 
 def _option_value(values: list[str]) -> Any:
     pairs = [value.partition("=") for value in values]
-    if all(equals and key.isidentifier() for key, equals, _ in pairs):
+    if all(equals and key.replace("_", "").isalnum() for key, equals, _ in pairs):
         return {key: value for key, _, value in pairs}
-    return values[0] if len(values) == 1 else values
+    if len(values) > 1:
+        return values
+    try:
+        return json.loads(values[0]) if values[0].startswith(("[", "{")) or values[0] == "null" else values[0]
+    except json.JSONDecodeError:
+        return values[0]
 
 
 @contextmanager

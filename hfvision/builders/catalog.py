@@ -1,31 +1,20 @@
-"""The names of the datasets, and how each is opened."""
+"""The names of the datasets: ours, and those that users register."""
 
-import inspect
 import os
-import typing
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import msgspec
-import xxhash
-
-from hfvision.builders import coco
-from hfvision.builders.contents import Contents
-from hfvision.builders.files import FileTree
-from hfvision.errors import DataError, choices, warn
+from hfvision.builders.declaration import Declaration
+from hfvision.builders.downloads import Download, is_checksum
+from hfvision.builders.official import DATASETS
+from hfvision.builders.samples import SampleReader
+from hfvision.errors import DataError, choices
 
 NAMESPACE = "hfvision/"
-
-Reader = Callable[..., Contents]
-"""Takes a FileTree. Its keyword-only parameters, with their annotations, are the dataset's options."""
-
-CATALOG: dict[str, Reader] = {
-    "coco_detection": coco.read_detection,
-    "coco_segmentation": coco.read_segmentation,
-}
+CATALOG: dict[str, Declaration] = dict(DATASETS)
 
 
 def known_name(name: str) -> str:
@@ -36,65 +25,32 @@ def known_name(name: str) -> str:
     return short
 
 
-@dataclass
-class SourceDataset:
-    """A named dataset in a folder. It pickles as its few arguments, and is read again where it arrives."""
+def register(
+    name: str,
+    reader: str | Callable[..., Iterable[Mapping[str, Any]]],
+    *,
+    data_dir: str | os.PathLike[str] | None = None,
+    downloads: Mapping[str, str] | None = None,
+    **options: Any,
+) -> None:
+    """Make `name` work in `load_dataset("hfvision/NAME")` and `hfvision.build`. A second call replaces the first.
 
-    name: str
-    data_dir: Path
-    options: dict[str, Any]
-
-    @classmethod
-    def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> "SourceDataset":
-        name = known_name(name)
-        checked = checked_options(name, options)
-        if data_dir is None:
-            raise DataError(f"{name} needs data_dir (--data-dir): the folder that holds the dataset.")
-        return cls(name, Path(data_dir).expanduser().absolute(), checked)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self.data_dir, self.options)
-
-    @cached_property
-    def contents(self) -> Contents:
-        contents = CATALOG[self.name](self._files, **self.options)
-        splits = {name: records for name, records in contents.splits.items() if records}
-        if not splits:
-            raise DataError(f"{self.name} found no images in {self.data_dir}. Check data_dir and the annotations.")
-        for name in contents.splits.keys() - splits.keys():
-            warn(f"Left out the {name} split of {self.data_dir}, which has no images.")
-        return replace(contents, splits=splits)
-
-    def fingerprint(self) -> str:
-        """Changes with the options, with any file of the dataset, and with the code that reads them."""
-        self.contents  # noqa: B018 - reading adds the files that options name
-        digest = xxhash.xxh3_128(repr((self.name, sorted(self.options.items()), self._files.fingerprint())).encode())
-        for module in sorted(Path(__file__).parents[1].rglob("*.py")):
-            digest.update(module.read_bytes())
-        return digest.hexdigest()
-
-    @cached_property
-    def _files(self) -> FileTree:
-        return FileTree(self.data_dir)
-
-
-def option_types(name: str) -> dict[str, Any]:
-    reader = CATALOG[name]
-    hints, parameters = typing.get_type_hints(reader), inspect.signature(reader).parameters.values()
-    return {p.name: hints.get(p.name, Any) for p in parameters if p.kind is p.KEYWORD_ONLY}
-
-
-def checked_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    types, checked = option_types(name), {}
-    for option, value in options.items():
-        if option not in types:
-            raise DataError(f"{name} has no option {option!r}. {choices(option, types)}")
-        try:
-            checked[option] = msgspec.convert(
-                msgspec.to_builtins(value, enc_hook=os.fspath), types[option], strict=False
-            )
-        except (msgspec.ValidationError, TypeError) as error:
-            literal = typing.get_origin(types[option]) is typing.Literal
-            remedy = choices(str(value), map(str, typing.get_args(types[option]))) if literal else f"{error}."
-            raise DataError(f"{name} cannot take {option}={value!r}. {remedy}") from None
-    return checked
+    Args:
+        reader: The name of a format, or a function from the dataset's folder (a Path) to its samples. A sample is a
+            dict of `image` (a path), optionally `split`, and one of: `label`; `boxes` (xyxy) with `labels`;
+            `semantic` (the path of a mask); `captions`. A label is a name, or a position in `classes`.
+        data_dir: The folder to read unless the user gives one.
+        downloads: For a format: the address of each file or archive, with its MD5, SHA-1 or SHA-256.
+        options: Defaults for the reader's options, such as `classes`.
+    """
+    name = name.removeprefix(NAMESPACE)
+    if name in DATASETS or not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
+        raise ValueError(f"{name!r} is taken, or is more than letters, digits, _ and -. Choose another name.")
+    if downloads and (callable(reader) or not all(map(is_checksum, downloads.values()))):
+        raise ValueError("downloads maps addresses to checksums in hex, and goes with the name of a format.")
+    base = Declaration(SampleReader(reader), "own") if callable(reader) else CATALOG[known_name(reader)]
+    CATALOG[name] = replace(
+        Declaration(partial(base.read, **base.checked_options(name, options)), base.task),
+        downloads=[Download(url, checksum) for url, checksum in (downloads or {}).items()],
+        data_dir=None if data_dir is None else os.fspath(data_dir),
+    )

@@ -9,13 +9,13 @@ from hfvision.builders.splits import split_of
 from hfvision.errors import DataError
 
 
-def _folded(text: str) -> str:
+def folded(text: str) -> str:
     # Windows and macOS ignore letter case, and macOS stores accents apart from their letters.
     return unicodedata.normalize("NFC", text).casefold()
 
 
 def _parts(name: str) -> list[str]:
-    return [part for part in _folded(name).replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    return [part for part in folded(name).replace("\\", "/").split("/") if part not in ("", ".", "..")]
 
 
 class ImageFinder:
@@ -25,9 +25,9 @@ class ImageFinder:
         self._by_name: dict[str, list[File]] = defaultdict(list)
         folders = set()
         for file in files:
-            self._by_name[_folded(file.name)].append(file)
+            self._by_name[folded(file.name)].append(file)
             folders.add(file.folder)
-        self._folder_names = {_folded(folder.rpartition("/")[2]) for folder in folders}
+        self._folder_names = {folded(folder.rpartition("/")[2]) for folder in folders}
 
     def namesakes(self, name: str) -> list[File]:
         parts = _parts(name)

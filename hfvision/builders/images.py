@@ -1,7 +1,15 @@
-"""Reads an image for a row, and makes sure that every reader will show it the way its annotations see it."""
+"""Images for rows. Every reader of a row will show its image the way that its annotations see it."""
 
-from typing import Literal
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Literal, NamedTuple
 
+import cv2
+import numpy as np
+
+from hfvision.builders.contents import Record
 from hfvision.builders.files import File
 from hfvision.errors import DataError
 from hfvision.items.orientation import UNREADABLE, read_header, strip_metadata
@@ -11,11 +19,63 @@ from hfvision.shards.schema import Row
 ExifOrientation = Literal["auto", "apply", "ignore"]
 """Whether annotations belong to the upright picture ("apply"), to the stored one, or as the declared size shows."""
 
+_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|ppm|pgm|jp2)")
+
+
+class Sample(NamedTuple):
+    """An image file, and what makes the other columns of its row once its size is known.
+
+    Attributes:
+        declared, declared_in: The size that the annotations state, and where.
+        mask: A file whose size tells which way up the annotations see the image.
+        extra_bytes: About the size of the other columns.
+    """
+
+    image: File
+    columns: Callable[[Size], Row]
+    declared: Size | None = None
+    declared_in: str = ""
+    mask: File | None = None
+    extra_bytes: int = 0
+
+
+def image_files(files: Iterable[File]) -> list[File]:
+    return [file for file in files if _SUFFIXES.fullmatch(file.suffix)]
+
+
+def image_records(
+    splits: Mapping[str, Sequence[Sample]], exif_orientation: ExifOrientation = "auto", with_ids: bool = False
+) -> dict[str, list[Record]]:
+    """The key is the file's name, or its path where names repeat. `image_id` counts from 1 in each split."""
+    records: dict[str, list[Record]] = {}
+    for split, samples in splits.items():
+        names, uses = Counter(sample.image.name for sample in samples), Counter[str]()
+        unique = max(names.values(), default=1) == 1
+        records[split] = []
+        for image_id, sample in enumerate(samples, 1):
+            key = sample.image.name if unique else sample.image.path
+            uses[key] += 1
+            identity = {"image_id": image_id} if with_ids else {}
+            load = partial(_row, sample, key if uses[key] == 1 else f"{key}#{uses[key]}", identity, exif_orientation)
+            records[split].append(Record(sample.image.size + sample.extra_bytes, load))
+    return records
+
+
+def _row(sample: Sample, key: str, identity: Row, exif_orientation: ExifOrientation) -> Row:
+    declared = sample.declared
+    if declared is None and sample.mask:
+        declared = read_header(sample.mask.read(), str(sample.mask)).upright_size
+    row = image_row(sample.image, key, exif_orientation, declared, sample.declared_in)
+    return row | identity | sample.columns((row["height"], row["width"]))
+
 
 def image_row(
     file: File, key: str, exif_orientation: ExifOrientation, declared: Size | None = None, declared_in: str = ""
 ) -> Row:
-    """The columns `key`, `image`, `height` and `width`. `declared` is the size that the annotations state."""
+    """The columns `key`, `image`, `height` and `width`.
+
+    `declared` is the size that the annotations are for. With `declared_in`, it is an error if the image has another.
+    """
     data = file.read()
     header = read_header(data, str(file))
     size = header.upright_size
@@ -23,9 +83,19 @@ def image_row(
     if header.orientation == UNREADABLE or (header.orientation != 1 and as_stored):
         data, size = strip_metadata(data, str(file)), header.stored_size
     # With an explicit choice, the user has said which of the two sizes holds.
-    if declared is not None and declared not in (header.upright_size, header.stored_size):
+    if declared_in and declared is not None and declared not in (header.upright_size, header.stored_size):
         raise DataError(
             f"{file} is {size[1]}x{size[0]}, but {declared_in} says {declared[1]}x{declared[0]}, so its annotations "
             "may not fit. Use the image that was annotated, or correct the size and the coordinates."
         )
     return {"key": key, "image": data, "height": size[0], "width": size[1]}
+
+
+def encode_png(pixels: np.ndarray) -> bytes:
+    """Of (H, W) grey or (H, W, 3) RGB pixels."""
+    return cv2.imencode(".png", pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes()
+
+
+def pixel_row(key: str, pixels: np.ndarray) -> Row:
+    """As `image_row`, for a source that has pixels and no image files."""
+    return {"key": key, "image": encode_png(pixels), "height": pixels.shape[0], "width": pixels.shape[1]}

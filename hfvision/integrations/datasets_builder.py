@@ -1,14 +1,18 @@
 """The `datasets` builder behind every hfvision name."""
 
 import inspect
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import datasets
 from datasets.exceptions import DatasetGenerationError
 
-from hfvision.builders.catalog import SourceDataset
+from hfvision.builders.catalog import CATALOG
+from hfvision.builders.source import SourceDataset
 from hfvision.errors import DataError
 from hfvision.shards.schema import Row, describe
 
@@ -18,23 +22,74 @@ _HOST_ARGUMENTS = frozenset(inspect.signature(datasets.DatasetBuilder.__init__).
 
 
 class Hfvision(datasets.GeneratorBasedBuilder):
+    """`datasets` tells a builder the split only after preparing them all. So one that has to download waits until it
+    is asked for rows, and then hands over to a second builder for just those splits."""
+
     DEFAULT_WRITER_BATCH_SIZE = 100
 
-    def __init__(self, catalog_name: str, **arguments: Any) -> None:
+    def __init__(self, catalog_name: str, source: SourceDataset | None = None, **arguments: Any) -> None:
         options = {name: arguments.pop(name) for name in list(arguments) if name not in _HOST_ARGUMENTS}
         if arguments.get("data_files") is not None:
             raise DataError(f"hfvision/{catalog_name} takes data_dir, not data_files.")
-        if arguments.get("config_name") not in (None, "default"):
-            raise DataError(f"hfvision/{catalog_name} has no config {arguments['config_name']!r}. Leave the name out.")
-        self.source = SourceDataset.open(catalog_name, arguments.pop("data_dir", None), options)
+        options = _config_options(catalog_name, arguments.get("config_name"), options) | options
+        self.source = source or SourceDataset.open(catalog_name, arguments.pop("data_dir", None), options)
+        if source is None and arguments.get("cache_dir"):
+            downloads = Path(arguments["cache_dir"], datasets.config.DOWNLOADED_DATASETS_DIR).expanduser()
+            self.source.fetcher.config.cache_dir = downloads
+        self._arguments, self._preparation = arguments, dict[str, Any]()
         # The hash names the cache folder, so changed files are never served from an old one.
-        super().__init__(**arguments | {"dataset_name": catalog_name, "hash": self.source.fingerprint()})
+        fingerprint = "" if self._waits else self.source.fingerprint()
+        super().__init__(**arguments | {"dataset_name": catalog_name, "hash": fingerprint})
+
+    def download_and_prepare(self, output_dir: str | None = None, **settings: Any) -> None:
+        if not self._waits:
+            super().download_and_prepare(output_dir, **settings)
+            return
+        self._preparation = settings
+        # `load_dataset` gives these two, and asks for rows next. Who calls this by hand wants everything now.
+        if output_dir or not {"download_mode", "verification_mode"} <= settings.keys():
+            self._builder_for(None).download_and_prepare(output_dir, **settings)
+
+    def as_dataset(self, split: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not self._waits:
+            return super().as_dataset(split, *args, **kwargs)
+        builder = self._builder_for(split)
+        builder.download_and_prepare(**self._preparation)
+        return builder.as_dataset(split, *args, **kwargs)
+
+    def as_streaming_dataset(self, split: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not self._waits:
+            return super().as_streaming_dataset(split, *args, **kwargs)
+        return self._builder_for(split, in_place=True).as_streaming_dataset(split, *args, **kwargs)
+
+    @property
+    def _waits(self) -> bool:
+        return self.source.splits is None and bool(self.source.downloadable_splits)
+
+    def _builder_for(self, split: Any, in_place: bool = False) -> "Hfvision":
+        """`split` may be an expression such as "train[:5%]+test", or a list or dict of them."""
+        text = str(list(split.values()) if isinstance(split, dict) else split or "all")
+        words = set(re.findall(r"[A-Za-z]\w*", re.sub(r"\(pct\w+\)|NamedSplit|ReadInstruction", "", text)))
+        source = self.source.only(self.source.downloadable_splits if "all" in words else words)
+        config = (self._preparation.get("download_config") or source.fetcher.config).copy()
+        config.cache_dir = config.cache_dir or source.fetcher.config.cache_dir
+        config.force_download |= self._preparation.get("download_mode") == datasets.DownloadMode.FORCE_REDOWNLOAD
+        source.fetcher = replace(source.fetcher, in_place=in_place, config=config)
+        return Hfvision(source.name, source, **self._arguments)
+
+    def _create_builder_config(self, config_name: str | None = None, custom_features: Any = None, **_: Any) -> Any:
+        config = datasets.BuilderConfig(config_name or "default")
+        return config, config.create_config_id({}, custom_features=custom_features)
 
     def _info(self) -> datasets.DatasetInfo:
+        if self._waits:
+            return datasets.DatasetInfo()
         contents = self.source.contents
         return datasets.DatasetInfo(description=describe(contents.metainfo), features=contents.features.copy())
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        if self._waits:
+            return [datasets.SplitGenerator(name) for name in self.source.downloadable_splits]
         return [
             datasets.SplitGenerator(name, gen_kwargs={"split": name, "parts": _parts(len(records))})
             for name, records in self.source.contents.splits.items()
@@ -54,6 +109,17 @@ class Hfvision(datasets.GeneratorBasedBuilder):
             if isinstance(error.__cause__, DataError):
                 raise error.__cause__ from None
             raise
+
+
+def _config_options(name: str, config: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """A config name is another way to give one option."""
+    if config in (None, "default") or name not in CATALOG:
+        return {}
+    if not (option := CATALOG[name].config_option):
+        raise DataError(f"hfvision/{name} has no config {config!r}. Leave the name out.")
+    if str(options.get(option, config)) != config:
+        raise DataError(f"The config {config!r} sets {option}, which is also given as {options[option]!r}. Give one.")
+    return {option: config}
 
 
 def _parts(rows: int) -> list[range]:

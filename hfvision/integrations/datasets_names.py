@@ -28,7 +28,12 @@ def install() -> None:
     def dataset_module_factory(path: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_ours(path):
             return original(path, *args, **kwargs)
-        return datasets.load.DatasetModule(_BUILDER_MODULE, "", {"catalog_name": known_name(path)})
+        name = known_name(path)
+        configs = [datasets.BuilderConfig(config) for config in CATALOG[name].configs]
+        parameters = datasets.load.BuilderConfigsParameters(builder_configs=configs or None)
+        return datasets.load.DatasetModule(
+            _BUILDER_MODULE, "", {"catalog_name": name, "dataset_name": name}, parameters
+        )
 
     # `datasets.inspect` imported the function under its own name.
     datasets.load.dataset_module_factory = datasets.inspect.dataset_module_factory = dataset_module_factory

@@ -46,6 +46,11 @@ def with_classes(task: Task, classes: Iterable[str], palette: Iterable[Color] = 
     return Metainfo(task=task, classes=names, palette=colors, **facts)
 
 
+def hex_colors(text: str) -> tuple[Color, ...]:
+    """From words such as 804080."""
+    return tuple((red, green, blue) for red, green, blue in map(bytes.fromhex, text.split()))
+
+
 def distinct_color(label: int) -> Color:
     """A colour for a class whose source names none. Golden-ratio steps keep neighbouring hues apart."""
     red, green, blue = colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.85 - 0.2 * (label % 3), 1 - 0.2 * (label % 2))

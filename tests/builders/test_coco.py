@@ -174,7 +174,7 @@ def test_unreadable_exif_loses_nothing(tmp_path, codec):
     [
         ({"annotations": [{}, {"image_id": 6}]}, r"labels.json: annotations\[1\] \(id 7\) has image_id 6.*Add that"),
         ({"annotations": [{"category_id": 2}]}, r"labels.json: annotations\[0\].*category_id 2.*Add that category"),
-        ({"annotations": [{"category_id": ...}]}, r"labels.json.*category_id.*annotations\[0\]"),
+        ({"annotations": [{"category_id": ...}]}, r"labels.json: annotations\[0\].*category_id"),
         ({"annotations": [{"bbox": [1, 2, 3]}]}, r"labels.json: annotations\[0\].*x, y, width, height"),
         ({"annotations": [{"bbox": [1, 2, 3, "nan"]}]}, r"annotations\[0\].*x, y, width, height"),
         ({"annotations": [{"bbox": [1, 2, 3, float("nan")]}]}, r"labels.json is not valid JSON.*line 1.*NaN"),

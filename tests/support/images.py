@@ -4,6 +4,8 @@ import cv2
 import numpy as np
 import PIL.Image
 
+HEIGHT, WIDTH = 24, 40
+
 
 def texture(height, width, seed=0, grain=8):
     """Smooth random RGB with no symmetry, so that a flip, a transpose or a shift shows."""
@@ -29,3 +31,39 @@ def save(path, data):
 
 def difference(first, second):
     return np.abs(np.asarray(first, np.float64) - np.asarray(second, np.float64))
+
+
+def photo(path, seed, size=(HEIGHT, WIDTH)):
+    """Lossless whatever the suffix, so that pixels can be compared exactly."""
+    pixels = texture(*size, seed)
+    save(path, encode(pixels, "PNG"))
+    return pixels
+
+
+def blocks(values, size=(HEIGHT, WIDTH), dtype=np.uint8):
+    """A mask of the first value, with an off-centre block of each further one. Block i has the box `block_box(i)`."""
+    mask = np.full(size, values[0], dtype)
+    for number, value in enumerate(values[1:]):
+        left, top, right, bottom = block_box(number)
+        mask[top:bottom, left:right] = value
+    return mask
+
+
+def block_box(number):
+    return [2 + 9 * number, 1 + 2 * number, 9 + 9 * number, 6 + 4 * number]
+
+
+def block_masks(*numbers):
+    return np.array([blocks(range(5)) == number + 1 for number in numbers], np.uint8)
+
+
+def palette_png(indices):
+    image = PIL.Image.fromarray(indices).convert("P")
+    image.putpalette(np.random.default_rng(0).integers(256, size=768).tolist())
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def noise(seed, *shape):
+    return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)

@@ -1,5 +1,6 @@
 """The COCO format."""
 
-from hfvision.builders.coco.instances import read_detection, read_segmentation
+from hfvision.builders.coco.captions import read_captions
+from hfvision.builders.coco.instances import read_objects
 
-__all__ = ["read_detection", "read_segmentation"]
+__all__ = ["read_captions", "read_objects"]

@@ -3,16 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
 
 import msgspec
 
+from hfvision.builders.class_names import Level
 from hfvision.builders.coco.document import Category, Id, plain_id
 from hfvision.builders.coco.layout import SplitFile
 from hfvision.errors import DataError
 from hfvision.items.metainfo import Color, Metainfo, distinct_color
-
-_Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 
 
 @dataclass(frozen=True)
@@ -106,6 +104,6 @@ def _name(category: Category) -> str:
 
 def _color(category: Category, label: int) -> Color:
     try:
-        return msgspec.json.decode(category.color, type=tuple[_Level, _Level, _Level])
+        return msgspec.json.decode(category.color, type=tuple[Level, Level, Level])
     except msgspec.ValidationError:
         return distinct_color(label)

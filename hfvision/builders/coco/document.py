@@ -10,7 +10,7 @@ from hfvision.errors import DataError
 
 Id = int | str
 _LooseId = int | float | str
-NO_SEGMENTATION = msgspec.Raw(b"null")
+NULL = msgspec.Raw(b"null")
 
 
 class Image(msgspec.Struct, gc=False):
@@ -22,19 +22,23 @@ class Image(msgspec.Struct, gc=False):
 
 class Annotation(msgspec.Struct, gc=False):
     image_id: _LooseId
-    category_id: _LooseId
+    category_id: _LooseId | None = None
     id: _LooseId | None = None
     bbox: tuple[float, ...] | None = None
     area: float | None = None
     iscrowd: bool | float | None = None
-    segmentation: msgspec.Raw = NO_SEGMENTATION
+    segmentation: msgspec.Raw = NULL
+    keypoints: msgspec.Raw = NULL
+    caption: str | None = None
 
 
 class Category(msgspec.Struct):
     id: _LooseId
     name: str | int
     supercategory: str | int | None = None
-    color: msgspec.Raw = NO_SEGMENTATION
+    color: msgspec.Raw = NULL
+    keypoints: list[str | int] | None = None
+    skeleton: list[list[int]] | None = None
 
 
 class Document(msgspec.Struct):
@@ -49,7 +53,7 @@ class _Keys(msgspec.Struct):
     categories: msgspec.Raw = msgspec.Raw()
 
 
-def plain_id(value: _LooseId) -> Id:
+def plain_id(value: _LooseId | None) -> Id:
     """7, 7.0 and "7" are one id. What is no 64-bit integer is text."""
     if type(value) is not int:
         text = str(value).strip()

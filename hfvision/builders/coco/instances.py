@@ -1,83 +1,68 @@
-"""COCO's object instances as rows."""
+"""COCO's objects as rows."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from datasets import Value
 
 from hfvision.builders.coco.classes import unify_classes
-from hfvision.builders.coco.document import Annotation, Id, Image, plain_id
-from hfvision.builders.coco.layout import SplitFile, find_images, find_splits
+from hfvision.builders.coco.document import Id, plain_id
+from hfvision.builders.coco.entries import Entry, entries, id_type, stored_id
+from hfvision.builders.coco.keypoints import Keypoints
+from hfvision.builders.coco.layout import SplitFile, Year, find_images, find_splits
 from hfvision.builders.coco.segmentation import parse_segmentation
 from hfvision.builders.contents import Contents, Record
-from hfvision.builders.files import File, FileTree
-from hfvision.builders.images import ExifOrientation, image_row
+from hfvision.builders.files import File
+from hfvision.builders.images import ExifOrientation
 from hfvision.builders.splits import PathOption
+from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError, warn
 from hfvision.items.window import Size
-from hfvision.shards.schema import Row, image_features, mask_fields, object_features
+from hfvision.shards.schema import Row, image_features, keypoint_fields, mask_fields, object_features
 
 _BYTES_PER_OBJECT = 100
 
 
-def read_detection(
+def read_objects(
+    detail: Literal["boxes", "masks", "keypoints"],
     files: FileTree,
     *,
+    year: Year = None,
     ann_file: PathOption = None,
     image_dir: PathOption = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    return _read(files, ann_file, image_dir, exif_orientation, with_masks=False)
-
-
-def read_segmentation(
-    files: FileTree,
-    *,
-    ann_file: PathOption = None,
-    image_dir: PathOption = None,
-    exif_orientation: ExifOrientation = "auto",
-) -> Contents:
-    return _read(files, ann_file, image_dir, exif_orientation, with_masks=True)
-
-
-def _read(
-    files: FileTree, ann_file: PathOption, image_dir: PathOption, exif_orientation: ExifOrientation, with_masks: bool
-) -> Contents:
-    splits = find_splits(files, ann_file)
+    """`detail` is what an object has beside its box."""
+    splits = find_splits(files, ann_file, "person_keypoints" if detail == "keypoints" else "instances", year)
     classes = unify_classes(splits)
+    keypoints = Keypoints(splits.values()) if detail == "keypoints" else None
     images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
-    documents = [splits[name].document for name in images]
-    image_id_type = _id_type(image.id for document in documents for image in document.images)
-    object_id_type = _id_type(a.id for document in documents for a in document.annotations or () if a.id is not None)
-    objects = object_features(classes.metainfo.classes, object_id_type, **(mask_fields() if with_masks else {}))
+    image_ids = id_type(image.id for name in images for image in splits[name].document.images)
+    object_ids = id_type(a.id for name in images for a in splits[name].annotations if a.id is not None)
+    fields = keypoint_fields(len(keypoints)) if keypoints else mask_fields() if detail == "masks" else {}
+    objects = object_features(classes.metainfo.classes, object_ids, **fields)
     records = {
         name: _SplitReader(
-            splits[name], classes.labels[name], tuple(objects), image_id_type, object_id_type, exif_orientation
+            splits[name], classes.labels[name], keypoints, tuple(objects), image_ids, object_ids, exif_orientation
         ).records(image_files)
         for name, image_files in images.items()
     }
-    features = image_features(image_id=Value(image_id_type), objects=objects)
     return Contents(
-        features, classes.metainfo, records, classes.deviating_ids(), left_out=tuple(splits.keys() - images.keys())
+        image_features(image_id=Value(image_ids), objects=objects),
+        keypoints.described(classes.metainfo) if keypoints else classes.metainfo,
+        records,
+        classes.deviating_ids(),
+        left_out=tuple(splits.keys() - images.keys()),
     )
-
-
-def _id_type(ids: Iterable[int | float | str]) -> str:
-    return "int64" if all(isinstance(plain_id(value), int) for value in ids) else "string"
-
-
-def _stored_id(value: int | float | str, id_type: str) -> Id:
-    return str(value) if id_type == "string" else plain_id(value)
 
 
 @dataclass
 class _SplitReader:
     split: SplitFile
     labels: dict[Id, int]
+    keypoints: Keypoints | None
     fields: tuple[str, ...]
     image_id_type: str
     object_id_type: str
@@ -85,68 +70,40 @@ class _SplitReader:
     _told_of_short_rings: bool = False
 
     def records(self, files: list[File]) -> list[Record]:
-        images, annotations = self.split.document.images, self.split.document.annotations or []
-        groups = self._group(images, annotations)
-        with_masks = "polygons" in self.fields
-        if (
-            with_masks
-            and annotations
-            and all(len(annotation.segmentation) <= len("null") for annotation in annotations)
-        ):
-            warn(f"{self.split.file} has no segmentation, so all its masks are empty. For boxes, use coco_detection.")
-        uses = Counter(image.file_name for image in images)
+        annotations, with_masks = self.split.annotations, "polygons" in self.fields
         records = []
-        for image, file, numbers in zip(images, files, groups, strict=True):
-            key = image.file_name if uses[image.file_name] == 1 else f"{image.file_name}#{image.id}"
-            mask_bytes = sum(len(annotations[number].segmentation) for number in numbers) if with_masks else 0
-            nbytes = file.size + len(numbers) * _BYTES_PER_OBJECT + mask_bytes
-            records.append(Record(nbytes, partial(self._row, image, file, key, numbers)))
-        return records
-
-    def _group(self, images: list[Image], annotations: list[Annotation]) -> list[list[int]]:
-        """For each image, the positions of its annotations. Their own ids are not relied on: they often repeat."""
-        groups: dict[Id, list[int]] = {}
-        for number, image in enumerate(images):
-            if (image_id := plain_id(image.id)) in groups:
-                raise DataError(
-                    f"{self.split.file}: images[{number}] ({image.file_name!r}) repeats the id {image.id!r}, so "
-                    "annotations cannot be told apart. Give each image its own id."
-                )
-            groups[image_id] = []
+        for entry in entries(self.split, files):
+            mask_bytes = sum(len(annotations[number].segmentation) for number in entry.numbers) if with_masks else 0
+            nbytes = entry.file.size + len(entry.numbers) * _BYTES_PER_OBJECT + mask_bytes
+            records.append(Record(nbytes, partial(self._row, entry)))
         for number, annotation in enumerate(annotations):
-            if (group := groups.get(plain_id(annotation.image_id))) is None:
-                raise DataError(
-                    f"{self._place(number)} has image_id {annotation.image_id!r}, which is not in images. "
-                    "Add that image, or take the annotation out."
-                )
             if plain_id(annotation.category_id) not in self.labels:
                 raise DataError(
-                    f"{self._place(number)} has category_id {annotation.category_id!r}, which is not in categories. "
-                    "Add that category, or correct the annotation."
+                    f"{self.split.place(number)} has category_id {annotation.category_id!r}, which is not in "
+                    "categories. Add that category, or correct the annotation."
                 )
-            group.append(number)
-        return list(groups.values())
+        if with_masks and annotations and all(len(a.segmentation) <= len("null") for a in annotations):
+            warn(f"{self.split.file} has no segmentation, so all its masks are empty. For boxes, use coco_detection.")
+        return records
 
-    def _row(self, image: Image, file: File, key: str, numbers: list[int]) -> Row:
-        declared = (image.height, image.width) if image.height and image.width else None
-        row = image_row(file, key, self.exif_orientation, declared, f"{self.split.file} (image id {image.id!r})")
+    def _row(self, entry: Entry) -> Row:
+        row = entry.row(self.exif_orientation, self.image_id_type)
         objects = []
-        for number in numbers:
+        for number in entry.numbers:
             try:
                 objects.append(self._object(number, (row["height"], row["width"])))
             except ValueError as error:
-                raise DataError(f"{self._place(number)}, on {key!r}: {error}. Correct it, or take it out.") from None
-        row["image_id"] = _stored_id(image.id, self.image_id_type)
-        row["objects"] = {field: [values[field] for values in objects] for field in self.fields}
-        return row
+                place = self.split.place(number)
+                raise DataError(f"{place}, on {entry.key!r}: {error}. Correct it, or take it out.") from None
+        return row | {"objects": {field: [values[field] for values in objects] for field in self.fields}}
 
     def _object(self, number: int, size: Size) -> dict[str, Any]:
-        annotation = self._annotation(number)
+        annotation = self.split.annotations[number]
         bbox, area = annotation.bbox, annotation.area
-        values: dict[str, Any] = {}
+        values: dict[str, Any] = {"keypoints": self.keypoints.of(self.split, annotation)} if self.keypoints else {}
         if "polygons" in self.fields or not bbox or area is None:
             segmentation = parse_segmentation(annotation.segmentation, size)
-            values = segmentation._asdict()
+            values |= segmentation._asdict()
             self._tell_of_short_rings(number, segmentation.polygons)
             if (not bbox or area is None) and (measured := segmentation.measure(size)):
                 bbox, area = bbox or measured[0], measured[1] if area is None else area
@@ -155,7 +112,7 @@ class _SplitReader:
         if len(bbox) != 4 or not math.isfinite(sum(bbox) + (area or 0)):
             raise ValueError(f"its bbox must be x, y, width, height and its area a number, not {list(bbox)} and {area}")
         return values | {
-            "id": _stored_id(number + 1 if annotation.id is None else annotation.id, self.object_id_type),
+            "id": stored_id(number + 1 if annotation.id is None else annotation.id, self.object_id_type),
             "bbox": [float(value) for value in bbox],
             "category": self.labels[plain_id(annotation.category_id)],
             "area": float(max(bbox[2], 0) * max(bbox[3], 0)) if area is None else area,
@@ -165,10 +122,4 @@ class _SplitReader:
     def _tell_of_short_rings(self, number: int, rings: list[list[float]]) -> None:
         if not self._told_of_short_rings and any(0 < len(ring) < 6 for ring in rings):
             self._told_of_short_rings = True
-            warn(f"{self._place(number)} has a ring of fewer than three points. Masks ignore all such rings.")
-
-    def _annotation(self, number: int) -> Annotation:
-        return (self.split.document.annotations or [])[number]
-
-    def _place(self, number: int) -> str:
-        return f"{self.split.file}: annotations[{number}] (id {self._annotation(number).id!r})"
+            warn(f"{self.split.place(number)} has a ring of fewer than three points. Masks ignore all such rings.")

@@ -1,18 +1,21 @@
 """Finds the annotation file of each split, and the image file of each entry in it."""
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass
+from typing import Literal
 
-from hfvision.builders.coco.document import Document, Id, Image, plain_id, read_document
-from hfvision.builders.files import File, FileTree
+from hfvision.builders.coco.document import Annotation, Document, Id, Image, plain_id, read_document
+from hfvision.builders.files import File, only
 from hfvision.builders.image_finder import ImageFinder
-from hfvision.builders.splits import PathOption, by_split, in_order, split_of
+from hfvision.builders.splits import PathOption, by_split, group_by_split, in_order, split_of
+from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError, warn
 
-_OTHER_TASKS = re.compile(r"(captions|person_keypoints|panoptic|stuff)_(train|val)\d{4}|image_info_test-dev\d{4}")
-_OFFICIAL = re.compile(r"(instances|captions|person_keypoints|image_info)_[a-z]+\d{4}")
-_OFFICIAL_UNLABELLED = re.compile(r"image_info_(test|unlabeled)\d{4}")
+Kind = Literal["instances", "person_keypoints", "captions"]
+Year = Literal[2014, 2017] | None
+
+_MARKS = {"instances": "a category_id", "person_keypoints": "keypoints", "captions": "a caption"}
+_OFFICIAL = re.compile(r"(instances|captions|person_keypoints|panoptic|stuff|image_info)_([a-z-]+)(\d{4})")
 _ANN_FILE_REMEDY = (
     'Choose with ann_file (--ann-file): one file, or one a split as in {"train": ..., "validation": ...}.'
 )
@@ -26,17 +29,24 @@ class SplitFile:
     document: Document
     named_split: str | None
 
+    @property
+    def annotations(self) -> list[Annotation]:
+        return self.document.annotations or []
+
+    def place(self, number: int) -> str:
+        return f"{self.file}: annotations[{number}] (id {self.annotations[number].id!r})"
+
     def uses(self, category_id: Id) -> bool:
-        return any(plain_id(annotation.category_id) == category_id for annotation in self.document.annotations or ())
+        return any(plain_id(annotation.category_id) == category_id for annotation in self.annotations)
 
 
-def find_splits(files: FileTree, ann_file: PathOption) -> dict[str, SplitFile]:
+def find_splits(files: FileTree, ann_file: PathOption, kind: Kind, year: int | None) -> dict[str, SplitFile]:
     if isinstance(ann_file, dict):
         splits = {name: _chosen(files, path, name) for name, path in by_split("ann_file", ann_file).items()}
     elif ann_file is not None:
         splits = _assign([_chosen(files, ann_file)])
     else:
-        splits = _assign(_discover(files))
+        splits = _assign(_discover(files, kind, year))
     return {name: splits[name] for name in in_order(splits)}
 
 
@@ -51,45 +61,50 @@ def _chosen(files: FileTree, path: str, split: str | None = None) -> SplitFile:
     return _split_file(file, document, split if split and split_of(split) else None)
 
 
-def _discover(files: FileTree) -> list[SplitFile]:
-    candidates = [file for file in files if file.suffix == ".json" and not _OTHER_TASKS.fullmatch(file.stem)]
+def _discover(files: FileTree, kind: Kind, year: int | None) -> list[SplitFile]:
+    """Official files are told apart by their names, so that none is parsed in vain; others by what they hold."""
+    candidates = [file for file in files if file.suffix == ".json" and _may_hold(file.stem, kind, year)]
     found = [
         _split_file(file, document)
         for file in candidates
-        if (document := read_document(file, required=False))
-        and (document.annotations is not None or document.categories or _OFFICIAL_UNLABELLED.fullmatch(file.stem))
+        if files.wants(split_of(file.stem))
+        and (document := read_document(file, required=False))
+        and (document.annotations is not None or document.categories or _OFFICIAL.fullmatch(file.stem))
+        and _holds(document, kind)
     ]
     if not found:
         raise DataError(
-            f"{files.root} holds no COCO annotation file: a .json with images, annotations and categories. "
-            "Check data_dir, or name the file with ann_file."
+            f"{files.root} holds no COCO annotation file{f' of {year}' if year else ''}: a .json with images, and "
+            f"annotations that have {_MARKS[kind]}. Check data_dir, or name the file with ann_file."
         )
     return found
 
 
+def _may_hold(stem: str, kind: Kind, year: int | None) -> bool:
+    if not (official := _OFFICIAL.fullmatch(stem)):
+        return True
+    return official[1] in (kind, "image_info") and official[2] != "test-dev" and year in (None, int(official[3]))
+
+
+def _holds(document: Document, kind: Kind) -> bool:
+    annotations = document.annotations or ()
+    if not annotations:
+        return True
+    if kind == "person_keypoints":
+        return any(len(annotation.keypoints) > len("null") for annotation in annotations)
+    return (annotations[0].caption is not None) if kind == "captions" else not _is_caption(annotations[0])
+
+
+def _is_caption(annotation: Annotation) -> bool:
+    return annotation.caption is not None and annotation.category_id is None
+
+
 def _assign(found: list[SplitFile]) -> dict[str, SplitFile]:
-    grouped: dict[str | None, list[SplitFile]] = defaultdict(list)
-    for split_file in found:
-        grouped[split_file.named_split].append(split_file)
-    whole = grouped.pop("trainval", [])
-    if whole and "train" not in grouped:
-        grouped["train"] = whole
-    unnamed = grouped.pop(None, [])
-    if not grouped:
-        grouped["train"] = unnamed
-    elif unnamed and "train" in grouped:
-        warn(f"Left out {_names(unnamed)}: the name tells no split. {_ANN_FILE_REMEDY}")
-    elif unnamed:
-        raise DataError(f"The name of {_names(unnamed)} tells no split, unlike the others. {_ANN_FILE_REMEDY}")
-    for split, rivals in grouped.items():
-        if len(rivals) > 1:
-            raise DataError(f"Several files could be the {split} split: {_names(rivals)}. {_ANN_FILE_REMEDY}")
-    return {split: rivals[0] for split, rivals in grouped.items() if split}
-
-
-def _names(split_files: list[SplitFile]) -> str:
-    more = f" and {len(split_files) - 5} more" if len(split_files) > 5 else ""
-    return ", ".join(str(split_file.file) for split_file in split_files[:5]) + more
+    groups = group_by_split(((f.named_split, f) for f in found), lambda f: f.file, _ANN_FILE_REMEDY)
+    for split, rivals in groups.items():
+        years = "For the official files, give year. " * all(_OFFICIAL.fullmatch(rival.file.stem) for rival in rivals)
+        only([rival.file for rival in rivals], f"the {split} split", years + _ANN_FILE_REMEDY)
+    return {split: rivals[0] for split, rivals in groups.items()}
 
 
 def find_images(
@@ -106,7 +121,7 @@ def find_images(
         if unknown := set(folders) - set(splits):
             raise DataError(f"image_dir names the split {min(unknown)!r}, but the splits are {', '.join(splits)}.")
     finders = {
-        folder: ImageFinder(files if folder is None else files.folder_option("image_dir", folder))
+        folder: ImageFinder(files if folder is None else files.folder_option("image_dir", folder).files)
         for folder in {folders.get(name) for name in splits}
     }
     found, absent = {}, {}

@@ -1,0 +1,61 @@
+"""The classes of a dataset, as an option or a file lists them."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Annotated
+
+import msgspec
+
+from hfvision.builders.files import File
+from hfvision.builders.text import read_lines
+from hfvision.builders.tree import FileTree
+from hfvision.errors import DataError, choices
+
+Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
+Palette = list[tuple[Level, Level, Level]] | None
+Classes = list[str] | str | None
+"""The names in the order of their labels, or the path of a file with one a line."""
+
+
+def plain_name(name: object) -> str:
+    """macOS spells accents otherwise than other systems do."""
+    return unicodedata.normalize("NFC", str(name)).strip()
+
+
+def distinct_names(names: Iterable[object], place: object) -> tuple[str, ...]:
+    plain = tuple(map(plain_name, names))
+    for name, count in Counter(plain).items():
+        if count > 1 or not name:
+            raise DataError(f"{place} has the class {name!r} {count} time(s). Give each class a name of its own.")
+    return plain
+
+
+def read_class_names(file: File) -> tuple[str, ...]:
+    """labelme's lists start with an entry for what is ignored, which is no class."""
+    return distinct_names((line.text for line in read_lines(file) if line.text != "__ignore__"), file)
+
+
+def given_classes(files: FileTree, classes: Classes, *usual_files: str) -> tuple[str, ...]:
+    """From the option or else from a file with one of the usual names. Empty if there is neither."""
+    if isinstance(classes, str):
+        return read_class_names(files.file_option("classes", classes))
+    if classes is not None:
+        return distinct_names(classes, "classes")
+    lists = {read_class_names(file): file for file in files.named(*usual_files)}
+    if len(lists) > 1:
+        raise DataError(f"{' and '.join(map(str, lists.values()))} list other classes. Name one with `classes`.")
+    return next(iter(lists), ())
+
+
+def label_finder(classes: tuple[str, ...]) -> Callable[[str | int, object], int]:
+    """Gives the label of a name or number that stands at some place."""
+    labels: dict[str | int, int] = {key: label for label, name in enumerate(classes) for key in (name, label)}
+
+    def label_of(name: str | int, place: object) -> int:
+        if (label := labels.get(name if isinstance(name, int) else plain_name(name))) is None:
+            known = f"There are {len(classes)}, from 0." if isinstance(name, int) else choices(name, classes[:100])
+            raise DataError(f"{place}: {name!r} is not among the classes. Correct it, or give `classes`. {known}")
+        return label
+
+    return label_of

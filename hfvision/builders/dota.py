@@ -1,0 +1,70 @@
+"""DOTA's oriented objects: four corners in pixels, a class name, and maybe a difficulty."""
+
+from datasets import Value
+
+from hfvision.builders.class_names import Classes, given_classes, label_finder, plain_name
+from hfvision.builders.contents import Contents
+from hfvision.builders.files import File
+from hfvision.builders.images import ExifOrientation, Sample
+from hfvision.builders.label_files import find_label_files
+from hfvision.builders.objects import detection_contents, fixed_objects, outlined
+from hfvision.builders.splits import PathOption
+from hfvision.builders.text import Line, number, read_lines, whole_number
+from hfvision.builders.tree import FileTree
+from hfvision.errors import DataError
+from hfvision.items.metainfo import with_classes
+from hfvision.shards.schema import corner_fields
+
+_CLASSES = (
+    *("plane", "baseball-diamond", "bridge", "ground-track-field", "small-vehicle", "large-vehicle", "ship"),
+    *("tennis-court", "basketball-court", "storage-tank", "soccer-ball-field", "roundabout", "harbor"),
+    *("swimming-pool", "helicopter", "container-crane", "airport", "helipad"),
+)
+_CLASSES_BY_VERSION = (15, 16, 18)
+_FIELDS = {**corner_fields(), "difficult": Value("int8")}
+
+_Object = tuple[Line, list[float], str, int]
+
+
+def read(
+    files: FileTree,
+    *,
+    image_dir: PathOption = None,
+    ann_dir: PathOption = None,
+    classes: Classes = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    splits = find_label_files(files, image_dir, ann_dir).annotated(keep_unlabelled_splits=True)
+    objects = {pair.annotation: _objects(pair.annotation) for pairs in splits.values() for pair in pairs}
+    used = {name for found in objects.values() for _, _, name, _ in found}
+    official = next((_CLASSES[:count] for count in _CLASSES_BY_VERSION if used <= set(_CLASSES[:count])), None)
+    names = given_classes(files, classes) or official or tuple(sorted(used))
+    label_of = label_finder(names)
+
+    def sample(image: File, labels: File | None) -> Sample:
+        stored = [
+            outlined(corners, label_of(name, line), corners=corners, difficult=difficult)
+            for line, corners, name, difficult in objects[labels]
+        ]
+        return Sample(image, fixed_objects(stored, _FIELDS))
+
+    samples = {split: [sample(image, labels) for image, labels, _ in pairs] for split, pairs in splits.items()}
+    return detection_contents(with_classes("rotated_detection", names), samples, exif_orientation, _FIELDS)
+
+
+def _objects(file: File | None) -> list[_Object]:
+    lines = read_lines(file) if file else []
+    return [_object(line) for line in lines if not line.text.lower().startswith(("imagesource", "gsd", "acquisition"))]
+
+
+def _object(line: Line) -> _Object:
+    cells = line.text.split()
+    if len(cells) < 9:
+        raise DataError(f"{line} has {len(cells)} values, not 8 coordinates and a class. Correct it, or take it out.")
+    rated = len(cells) > 9 and cells[-1].replace(".", "", 1).isdecimal()
+    name, difficult = " ".join(cells[8 : len(cells) - rated]), whole_number(cells[-1], line) if rated else 0
+    if difficult not in (0, 1, 2) or (
+        len(cells) > 9 and cells[8].lstrip("-").replace(".", "", 1).isdecimal() and not rated
+    ):
+        raise DataError(f"{line} must end in a class and a difficulty of 0, 1 or 2. Correct it, or take it out.")
+    return line, [number(cell, line) for cell in cells[:8]], plain_name(name), difficult

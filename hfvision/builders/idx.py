@@ -1,0 +1,74 @@
+"""The IDX files of MNIST and its kin."""
+
+import gzip
+import math
+import re
+import zlib
+
+import numpy as np
+from datasets import ClassLabel
+
+from hfvision.builders.contents import Contents
+from hfvision.builders.files import File, only
+from hfvision.builders.packed import checked_labels, pixel_records
+from hfvision.builders.tree import FileTree
+from hfvision.errors import DataError
+from hfvision.items.metainfo import with_classes
+from hfvision.shards.schema import image_features
+
+_NAME = re.compile(r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?", re.IGNORECASE)
+_KIN = re.compile(r"\b(fashion|k|e|q|)[-_]?mnist\b")
+_SPLITS = {"train": "train", "t10k": "test"}
+_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4"}
+
+
+def read(kin: str, classes: tuple[str, ...], files: FileTree) -> Contents:
+    """The kin share their file names, so a folder such as FashionMNIST or KMNIST belongs to that `kin` alone."""
+    found = [file for file in files if _NAME.fullmatch(file.name) and _kin(files, file) in (None, kin)]
+    splits = {}
+    for prefix, split in _SPLITS.items():
+        images, labels = (_find(found, f"{prefix}-{kind}") for kind in ("images", "labels"))
+        if images and labels:
+            pixels = read_idx(images)
+            if pixels.ndim != 3 or pixels.dtype != np.uint8:
+                raise DataError(f"{images} holds {pixels.dtype} {pixels.shape}, not images of bytes. Get it again.")
+            columns = {"label": checked_labels(labels, read_idx(labels), len(pixels), len(classes))}
+            splits[split] = pixel_records(f"{prefix}-images", pixels, columns)
+        elif images or labels:
+            raise DataError(f"{images or labels} lacks its {prefix}-{'labels' if images else 'images'} file. Add it.")
+    if not splits:
+        raise DataError(
+            f"{files.root} holds no train-images-idx3-ubyte or t10k-images-idx3-ubyte, gzipped or not, outside "
+            "folders that are named for another kind of MNIST. Check data_dir and the dataset's name."
+        )
+    features = image_features(label=ClassLabel(names=list(classes)))
+    return Contents(features, with_classes("classification", classes), splits)
+
+
+def _kin(files: FileTree, file: File) -> str | None:
+    """Of the tree's own name, a plain "mnist" says nothing: people call any of them that."""
+    named = _KIN.findall(file.folder.lower()) or [kin for kin in _KIN.findall(files.root.name.lower()) if kin]
+    return named[-1] if named else None
+
+
+def _find(files: list[File], start: str) -> File | None:
+    named = [file for file in files if file.name.lower().startswith(start)]
+    return only([file for file in named if file.suffix != ".gz"] or named, f"the file of {start}")
+
+
+def read_idx(file: File) -> np.ndarray:
+    data = file.read()
+    try:
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise DataError(f"{file} is cut off or damaged: {error}. Get the file again.") from None
+    if len(data) < 4 or data[:2] != b"\0\0" or data[2] not in _TYPES or not data[3] or len(data) < 4 + 4 * data[3]:
+        raise DataError(f"{file} does not start as an IDX file of integers does. Get the file again.")
+    shape, start, dtype = np.frombuffer(data, ">u4", data[3], 4).tolist(), 4 + 4 * data[3], np.dtype(_TYPES[data[2]])
+    length = max(math.prod(shape[1:]), 1) * dtype.itemsize
+    if len(data) - start != shape[0] * length or 0 in shape[1:]:
+        raise DataError(
+            f"{file} announces {shape[0]} records, but ends in record {(len(data) - start) // length}. "
+            "Get the file again."
+        )
+    return np.frombuffer(data, dtype, offset=start).reshape(shape)

@@ -1,0 +1,50 @@
+"""The `objects` column, for the formats that have no ids or areas of their own."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from datasets import Value
+
+from hfvision.builders.contents import Contents
+from hfvision.builders.images import ExifOrientation, Sample, image_records
+from hfvision.items.metainfo import Metainfo
+from hfvision.items.window import Size
+from hfvision.shards.schema import Row, image_features, object_features
+
+Object = dict[str, Any]
+_FIELDS = tuple(object_features(["any"]))
+
+
+def upright(xyxy: Sequence[float], category: int, **fields: Any) -> Object:
+    """One object. Its area is that of its box unless given."""
+    left, top, right, bottom = map(float, xyxy)
+    area = max(right - left, 0.0) * max(bottom - top, 0.0)
+    return {"bbox": [left, top, right - left, bottom - top], "category": category, "area": area, "iscrowd": 0} | fields
+
+
+def outlined(ring: Sequence[float], category: int, **fields: Any) -> Object:
+    """An object with the box and the area of a ring of flat x, y numbers."""
+    xs, ys = list(ring[::2]), list(ring[1::2])
+    twice = sum(x * (after - before) for x, before, after in zip(xs, ys[-1:] + ys, ys[1:] + ys[:1], strict=False))
+    return upright((min(xs), min(ys), max(xs), max(ys)), category, area=abs(twice) / 2, **fields)
+
+
+def object_column(objects: Sequence[Object], fields: Iterable[str] = ()) -> Row:
+    """With `fields` beyond the usual ones. Objects without an id are numbered from 1."""
+    numbered = [{"id": number} | values for number, values in enumerate(objects, 1)]
+    return {"objects": {field: [values[field] for values in numbered] for field in (*_FIELDS, *fields)}}
+
+
+def fixed_objects(objects: Sequence[Object], fields: Iterable[str] = ()) -> Callable[[Size], Row]:
+    """For objects that do not depend on the size of their image."""
+    return lambda size: object_column(objects, fields)
+
+
+def detection_contents(
+    metainfo: Metainfo,
+    splits: Mapping[str, Sequence[Sample]],
+    exif_orientation: ExifOrientation = "auto",
+    fields: Mapping[str, Any] | None = None,
+) -> Contents:
+    features = image_features(image_id=Value("int64"), objects=object_features(metainfo.classes, **fields or {}))
+    return Contents(features, metainfo, image_records(splits, exif_orientation, with_ids=True))

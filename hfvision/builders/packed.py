@@ -1,0 +1,46 @@
+"""What the formats share that pack many small images into one array."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from hfvision.builders.contents import Record
+from hfvision.builders.files import File
+from hfvision.builders.images import pixel_row
+from hfvision.errors import DataError
+from hfvision.shards.schema import Row
+
+
+def whole_records(file: File, data: np.ndarray, length: int) -> np.ndarray:
+    """The bytes of `file` as (N, `length`)."""
+    count, rest = divmod(len(data), length)
+    if rest or not count:
+        raise DataError(
+            f"{file} is cut off in record {count}: it has {rest} of its {length} bytes. Get the file again."
+        )
+    return data.reshape(count, length)
+
+
+def checked_labels(file: File, values: np.ndarray, images: int, classes: int, first: int = 0) -> np.ndarray:
+    """The (N,) labels from 0, of values that count from `first`."""
+    if values.shape != (images,):
+        raise DataError(f"{file} has {values.size} labels for {images} images. It may be cut off: get it again.")
+    labels = values.astype(np.int64) - first
+    for record in np.flatnonzero((labels < 0) | (labels >= classes))[:1]:
+        raise DataError(
+            f"{file}: record {record} has the label {values[record]}, but the classes run from {first} to "
+            f"{first + classes - 1}. Check that it is a file of this dataset."
+        )
+    return labels
+
+
+def pixel_records(name: str, images: np.ndarray, columns: Mapping[str, np.ndarray | None]) -> list[Record]:
+    """Of (N, H, W) or (N, H, W, 3) images, with (N,) values or nulls in each column. Keys are `name` and a number."""
+    nbytes = images[0].size if len(images) else 0
+    return [Record(nbytes, partial(_row, name, images, columns, number)) for number in range(len(images))]
+
+
+def _row(name: str, images: np.ndarray, columns: Mapping[str, np.ndarray | None], number: int) -> Row:
+    values = {column: None if array is None else array.item(number) for column, array in columns.items()}
+    return pixel_row(f"{name}/{number:05d}", images[number]) | values

@@ -1,0 +1,175 @@
+"""Pairs images with the annotation files of the same name, and sorts the pairs into splits."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hfvision.builders.files import File
+from hfvision.builders.image_finder import folded
+from hfvision.builders.splits import PathOption, by_split, group_by_split, split_of, standard_name
+from hfvision.builders.text import Line, read_lines
+from hfvision.builders.tree import FileTree, Folder
+from hfvision.errors import DataError, warn
+
+IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegimages"))
+LABEL_FOLDERS = frozenset(("labels", "label", "labeltxt", "annotations", "annotation", "ann", "ann_dir", "xmls", "xml"))
+MASK_FOLDERS = frozenset(("masks", "mask", "gt", "segmentationclass"))
+_ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
+
+Stems = dict[File, str]
+"""Files, each with the part of its name that it shares with its partner."""
+
+
+class Pair(NamedTuple):
+    image: File
+    annotation: File | None
+    stem: str
+
+
+@dataclass
+class Pairs:
+    """`orphans` are the annotation files that have no image."""
+
+    splits: dict[str, list[Pair]] = field(default_factory=dict)
+    orphans: list[File] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Pair]:
+        return (pair for pairs in self.splits.values() for pair in pairs)
+
+    def orphan_message(self) -> str:
+        return (
+            f"{self.orphans[0]} has no image of its name (nor have {len(self.orphans) - 1} more files). "
+            "Add the image, take the file out, or name the folders of the images and of the annotations."
+        )
+
+    def annotated(self, keep_unlabelled_splits: bool = False) -> dict[str, list[Pair]]:
+        """Without the images that nobody annotated, since they would teach that they show nothing."""
+        if self.orphans:
+            raise DataError(self.orphan_message())
+        kept, left_out = {}, []
+        for split, pairs in self.splits.items():
+            if keep_unlabelled_splits and split == "test" and not any(pair.annotation for pair in pairs):
+                kept[split] = pairs
+                continue
+            left_out += [pair.image for pair in pairs if not pair.annotation]
+            if annotated := [pair for pair in pairs if pair.annotation]:
+                kept[split] = annotated
+        if left_out:
+            warn(f"Left out {len(left_out)} image(s) that have no annotation file, such as {left_out[0]}.")
+        return kept
+
+
+def plain_stems(files: Iterable[File]) -> Stems:
+    return {file: file.stem for file in files}
+
+
+def match(images: Stems, annotations: Stems) -> dict[File, File]:
+    """Two files are partners if their paths differ only in folders such as `images` and `labels`.
+
+    Otherwise they are if no other file has their stem and they do not lie in different splits.
+    """
+    partners: dict[File, File] = {}
+    by_address, annotations_by_address = _grouped(images, _address), _grouped(annotations, _address)
+    for address, found in annotations_by_address.items():
+        if rivals := by_address.get(address):
+            if len(found) > 1 or len(rivals) > 1:
+                raise DataError(
+                    f"It is not clear which of {', '.join(map(str, rivals + found))} belong together. "
+                    "Keep one image and one annotation file of that name, or name their folders."
+                )
+            partners[rivals[0]] = found[0]
+    by_stem = _grouped(images, lambda file, stem: folded(stem))
+    for stem, found in _grouped(annotations, lambda file, stem: folded(stem)).items():
+        if len(found) == 1 and len(namesakes := by_stem.get(stem, [])) == 1:
+            splits = {split_of(namesakes[0].folder), split_of(found[0].folder)}
+            if len(splits - {None}) < 2:
+                partners[namesakes[0]] = found[0]
+    return partners
+
+
+def _address(file: File, stem: str) -> tuple[str, ...]:
+    folders = (standard_name(part) for part in folded(file.folder).split("/") if part and part not in _ROLE_FOLDERS)
+    return *folders, folded(stem)
+
+
+def _grouped(stems: Stems, key: Callable[[File, str], object]) -> dict[object, list[File]]:
+    groups = defaultdict(list)
+    for file, stem in stems.items():
+        groups[key(file, stem)].append(file)
+    return groups
+
+
+def find_pairs(
+    files: FileTree,
+    folders: dict[str, PathOption],
+    images_among: Callable[[list[File], bool], Stems],
+    annotations_among: Callable[[list[File], bool], Stems],
+) -> Pairs:
+    """`folders` has the two options that name the images' and the annotations' folder, in that order.
+
+    The two functions pick their files from a list, and are told whether the user named its folder.
+    """
+    per_split = {name: by_split(name, value) for name, value in folders.items() if isinstance(value, dict)}
+    if len({frozenset(paths) for paths in per_split.values()}) > 1:
+        raise DataError(f"{' and '.join(folders)} must name the same splits.")
+    found: list[tuple[str | None, Pair]] = []
+    orphans: list[File] = []
+    for split in next(iter(per_split.values()), [None]):
+        named = {name: per_split[name][split] if split and name in per_split else folders[name] for name in folders}
+        image_folder, label_folder = (
+            files.folder_option(name, path) if isinstance(path, str) else Folder("", list(files))
+            for name, path in named.items()
+        )
+        image_path, label_path = named.values()
+        annotations = annotations_among(label_folder.files, label_path is not None)
+        taken = {file.location for file in annotations}
+        images = images_among([f for f in image_folder.files if f.location not in taken], image_path is not None)
+        partners = match(images, annotations)
+        if len(per_split) != 1:  # with one folder for all splits, each leaves the others' files over
+            used = set(partners.values())
+            orphans += [file for file in annotations if file not in used]
+        for image, stem in images.items():
+            partner = partners.get(image)
+            told = split_of(f"{label_folder.path}/{partner.folder}") if partner else None
+            if partner or len(per_split) != 1 or next(iter(folders)) in per_split:
+                found.append(
+                    (split or told or files.split_of(f"{image_folder.path}/{image.folder}"), Pair(image, partner, stem))
+                )
+    if any(split for split, _ in found):  # then a loose picture with no annotation is no sample
+        found = [(split, pair) for split, pair in found if split or pair.annotation]
+    return Pairs(group_by_split(found, lambda pair: pair.image, "Move it into the folder of a split."), orphans)
+
+
+def listed_splits(files: FileTree, option: str, lists: str | dict[str, str]) -> dict[str, File]:
+    """The lists of images that the user names: one a split, or one whose name may tell its split."""
+    if isinstance(lists, dict):
+        return {split: files.file_option(option, path) for split, path in by_split(option, lists).items()}
+    file = files.file_option(option, lists)
+    return {(split_of(file.stem) or "train").replace("trainval", "train"): file}
+
+
+class PairFinder:
+    """Finds the pair that a line of a list names: by its stem, its file name, or the end of its path."""
+
+    def __init__(self, pairs: Iterable[Pair]) -> None:
+        self._by_name: dict[str, list[Pair]] = defaultdict(list)
+        for pair in pairs:
+            for name in {pair.stem, pair.image.name}:
+                self._by_name[folded(name)].append(pair)
+
+    def listed(self, file: File) -> list[tuple[Line, Pair]]:
+        return [(line, self.find(line.text, line)) for line in read_lines(file)]
+
+    def find(self, name: str, line: Line) -> Pair:
+        *folders, last = folded(name.strip("\"'")).replace("\\", "/").split("/")
+        found = self._by_name.get(last, [])
+        while len(found) > 1 and folders:
+            last_folder = folders.pop()
+            found = [pair for pair in found if last_folder in folded(pair.image.folder).split("/")] or found
+        if not found:
+            raise DataError(f"{line} names {name!r}, but there is no such image. Add it, or take the line out.")
+        if len(found) > 1:
+            rivals = " or ".join(str(pair.image) for pair in found[:5])
+            raise DataError(f"{line}: {name!r} could be {rivals}. Write the folder before the name.")
+        return found[0]

@@ -1,0 +1,87 @@
+"""Oxford-IIIT Pet. Rows hold all that is known of an image; `target_type` chooses what its items are for."""
+
+from functools import partial
+from typing import Literal
+
+from datasets import ClassLabel, Image, Value
+
+from hfvision.builders.contents import Contents
+from hfvision.builders.files import File, only
+from hfvision.builders.images import Sample, encode_png, image_files, image_records
+from hfvision.builders.objects import object_column
+from hfvision.builders.semantic import MaskRules, read_mask
+from hfvision.builders.text import Line, read_lines, whole_number
+from hfvision.builders.tree import FileTree
+from hfvision.builders.voc.annotation import FIELDS, read_annotation
+from hfvision.errors import DataError
+from hfvision.items.metainfo import with_classes
+from hfvision.items.window import Size
+from hfvision.shards.schema import Row, image_features, object_features
+
+TargetType = Literal["category", "binary-category", "segmentation", "detection"]
+
+_SPECIES = ("Cat", "Dog")
+_TRIMAP = MaskRules(("pet", "background", "border"), ((230, 120, 30), (40, 40, 40), (240, 240, 240)), True)
+_LISTS = {"train": "trainval.txt", "test": "test.txt"}
+
+
+def read(breeds: tuple[str, ...], files: FileTree, *, target_type: TargetType = "category") -> Contents:
+    found = {
+        "image": {file.stem: file for file in image_files(files) if file.folder_name == "images"},
+        "trimap": {file.stem: file for file in image_files(files) if file.folder_name == "trimaps"},
+        "head": {file.stem: file for file in files if file.suffix == ".xml"},
+    }
+    lists = {split: file for split, name in _LISTS.items() if (file := only(files.named(name), "the list"))}
+    if not lists:
+        raise DataError(f"{files.root} holds no annotations/trainval.txt. Put annotations.tar.gz there.")
+    splits = {}
+    for split, file in lists.items():
+        lines = read_lines(file)
+        if target_type == "detection":  # an image without a head box does show a head
+            lines = [line for line in lines if line.text.split()[0] in found["head"]]
+        if lines or target_type != "detection":
+            splits[split] = [_sample(line, len(breeds), found, target_type) for line in lines]
+    by_species = target_type == "binary-category"
+    metainfo = {
+        "category": with_classes("classification", breeds),
+        "binary-category": with_classes("classification", _SPECIES),
+        "segmentation": _TRIMAP.metainfo(),
+        "detection": with_classes("detection", breeds),
+    }[target_type]
+    features = image_features(
+        image_id=Value("int64"),
+        label=ClassLabel(names=list(_SPECIES if by_species else breeds)),
+        species=ClassLabel(names=list(_SPECIES)),
+        trimap=Image(),
+        objects=object_features(metainfo.classes, **FIELDS),
+        **({"breed": ClassLabel(names=list(breeds))} if by_species else {}),
+        **({"semantic": Image()} if target_type == "segmentation" else {}),
+    )
+    return Contents(features, metainfo, image_records(splits, with_ids=True))
+
+
+def _sample(line: Line, breeds: int, found: dict[str, dict[str, File]], target_type: TargetType) -> Sample:
+    stem, *cells = line.text.split()
+    numbers = [whole_number(cell, line) - 1 for cell in cells]
+    if len(numbers) != 3 or numbers[0] not in range(breeds) or numbers[1] not in range(len(_SPECIES)):
+        raise DataError(
+            f"{line} must be a name, a class from 1 to {breeds}, a species of 1 or 2, and a breed. Correct it."
+        )
+    for kind in ("image", "trimap"):
+        if stem not in found[kind]:
+            raise DataError(f"{line} names {stem!r}, which is not in the folder {kind}s. Add it, or take the line out.")
+    breed, species, _ = numbers
+    labels = {"label": species, "breed": breed} if target_type == "binary-category" else {"label": breed}
+    image, trimap = found["image"][stem], found["trimap"][stem]
+    columns = partial(_columns, labels | {"species": species}, image, trimap, found["head"].get(stem), target_type)
+    return Sample(image, columns, mask=trimap, extra_bytes=trimap.size)
+
+
+def _columns(labels: Row, image: File, trimap: File, head: File | None, target_type: TargetType, size: Size) -> Row:
+    row = labels | {"trimap": encode_png(read_mask(trimap, size, image))}
+    semantic = _TRIMAP.labels(trimap, size, image)  # for its check of the values too
+    if target_type == "segmentation":
+        row["semantic"] = encode_png(semantic)
+    category = 0 if target_type == "segmentation" else labels["label"]
+    heads = [found.stored(category, origin=1) for found in read_annotation(head).objects] if head else []
+    return row | object_column(heads, FIELDS)

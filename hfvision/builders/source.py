@@ -1,0 +1,99 @@
+"""A named dataset with its options, and where its files come from."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from datasets.fingerprint import Hasher
+
+from hfvision.builders.catalog import CATALOG, known_name
+from hfvision.builders.contents import Contents
+from hfvision.builders.declaration import Declaration, Options
+from hfvision.builders.downloads import Fetcher
+from hfvision.builders.splits import in_order, standard_name
+from hfvision.builders.tree import FileTree
+from hfvision.errors import DataError, choices, warn
+
+
+@dataclass
+class SourceDataset:
+    """It pickles as its few arguments, and is read again where it arrives.
+
+    Without `data_dir` the files are downloaded, for `splits` only if that is given.
+    """
+
+    name: str
+    declaration: Declaration
+    data_dir: Path | None
+    options: dict[str, Any]
+    fetcher: Fetcher
+    splits: tuple[str, ...] | None = None
+
+    @classmethod
+    def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Options) -> "SourceDataset":
+        """Checks the arguments, and reads nothing yet. Every dataset takes `mirror` beside its own options."""
+        name = known_name(name)
+        declaration = CATALOG[name]
+        checked = declaration.checked_options(name, {k: v for k, v in options.items() if k != "mirror"})
+        data_dir = declaration.data_dir if data_dir is None else data_dir
+        if data_dir is None and not declaration.files(checked):
+            needs = f"{name} needs data_dir (--data-dir): the folder that holds the dataset."
+            raise DataError(f"{needs} {declaration.how_to_get}".strip())
+        folder = None if data_dir is None else Path(data_dir).expanduser().absolute()
+        return cls(name, declaration, folder, checked, Fetcher(options.get("mirror")))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The files are here by now, and another process must not fetch them anew.
+        config = self.fetcher.config.copy()
+        config.force_download = False
+        settled = replace(self, fetcher=replace(self.fetcher, config=config))
+        return type(self), tuple(getattr(settled, field.name) for field in fields(self))
+
+    @property
+    def downloadable_splits(self) -> list[str]:
+        """The splits to choose from before anything is fetched. Empty if only the files can tell."""
+        return [] if self.data_dir else self.declaration.official_splits(self.options)
+
+    def only(self, splits: Iterable[str]) -> "SourceDataset":
+        chosen = tuple(in_order({standard_name(split) for split in splits}))
+        if self.downloadable_splits:
+            self._check_splits(chosen, self.downloadable_splits)
+        return replace(self, splits=chosen)
+
+    @cached_property
+    def contents(self) -> Contents:
+        contents = self.declaration.read(self._files, **self.options)
+        splits = {name: contents.splits[name] for name in in_order(contents.splits) if contents.splits[name]}
+        where = self.data_dir or "its downloads"
+        if not splits:
+            raise DataError(f"{self.name} found no images in {where}. Check data_dir and the annotations.")
+        if self.splits is not None:
+            self._check_splits(self.splits, list(splits))
+            return replace(contents, splits={name: splits[name] for name in self.splits})
+        if empty := in_order(contents.splits.keys() - splits.keys()):
+            warn(f"Left out the {' and '.join(empty)} split of {where}, which has no images.")
+        return replace(contents, splits=splits)
+
+    def fingerprint(self) -> str:
+        """Changes with the options, with any file of the dataset, and with the code that reads them."""
+        self.contents  # noqa: B018 - reading adds the files that options name
+        facts = (self.name, sorted(self.options.items()), self.splits, self._files.fingerprint())
+        digest = xxhash.xxh3_128((repr(facts) + Hasher.hash(self.declaration.read)).encode())
+        for module in sorted(Path(__file__).parents[1].rglob("*.py")):
+            digest.update(module.read_bytes())
+        return digest.hexdigest()
+
+    @cached_property
+    def _files(self) -> FileTree:
+        if self.data_dir is not None:
+            return FileTree.scan(self.data_dir)
+        return self.fetcher.tree(self.declaration.files(self.options), self.splits)
+
+    def _check_splits(self, wanted: Iterable[str], known: list[str]) -> None:
+        for split in wanted:
+            if split not in known:
+                raise DataError(f"{self.name} has no split {split!r}. {choices(split, known)}")

@@ -1,0 +1,89 @@
+"""Annotation files that are lines of text."""
+
+import csv
+import io
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hfvision.builders.files import File
+from hfvision.errors import DataError
+
+_DELIMITERS = ",;\t|"
+
+
+class Line(NamedTuple):
+    """A line without the space around it. It prints as its place."""
+
+    file: File
+    number: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.number}"
+
+
+def read_text(file: File) -> str:
+    try:
+        return file.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DataError(f"{file}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def read_lines(file: File) -> list[Line]:
+    """Without blank lines, and without comments that start with #."""
+    texts = (text.strip() for text in io.StringIO(read_text(file), newline=None))
+    return [Line(file, number, text) for number, text in enumerate(texts, 1) if text and not text.startswith("#")]
+
+
+def number(text: str, place: object) -> float:
+    try:
+        value = float(text.strip().strip("\"'"))
+    except ValueError:
+        value = math.nan
+    if not abs(value) < 1e15:
+        raise DataError(f"{place}: {text[:40]!r} is not a number, written with a decimal point. Correct it.")
+    return value
+
+
+def whole_number(text: str, place: object) -> int:
+    """12.0 passes as 12."""
+    if not (value := number(text, place)).is_integer():
+        raise DataError(f"{place}: {text!r} is not a whole number. Correct it.")
+    return int(value)
+
+
+class Table:
+    """A CSV file. `header` has its column names in lower case, and iterating gives each row's place and cells."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._lines = read_text(file).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        first = next((line for line in self._lines if line.strip()), "")
+        self._delimiter = max(_DELIMITERS, key=first.count)
+        self.header = [name.lower() for name in next(self._rows(), (None, []))[1]]
+
+    def __iter__(self) -> Iterator[tuple[Line, dict[str, str]]]:
+        for line, cells in self.ragged():
+            if len(cells) < len(self.header) - self.header.count("") or any(cells[len(self.header) :]):
+                raise DataError(
+                    f"{line} has {len(cells)} cells, but the header has {len(self.header)}. The file may be cut off. "
+                    "Correct the row, or take it out."
+                )
+            yield line, dict.fromkeys(self.header, "") | dict(zip(self.header, cells, strict=False))
+
+    def ragged(self) -> Iterator[tuple[Line, list[str]]]:
+        """The rows after the header, whatever their length."""
+        rows = self._rows()
+        next(rows, None)
+        return rows
+
+    def _rows(self) -> Iterator[tuple[Line, list[str]]]:
+        reader = csv.reader((f"{line}\n" for line in self._lines), delimiter=self._delimiter, skipinitialspace=True)
+        try:
+            for cells in reader:
+                if any(cells := [cell.strip() for cell in cells]):
+                    yield Line(self.file, reader.line_num, ""), cells
+        except csv.Error as error:
+            raise DataError(f"{self.file}, line {reader.line_num}: {error}. Check its quotation marks.") from None

@@ -1,0 +1,5 @@
+"""The YOLO format."""
+
+from hfvision.builders.yolo.labels import read
+
+__all__ = ["read"]

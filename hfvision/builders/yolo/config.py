@@ -1,0 +1,82 @@
+"""A YOLO dataset's YAML file: its classes, and the images of its splits."""
+
+from typing import Any, NamedTuple
+
+import yaml
+
+from hfvision.builders.class_names import distinct_names
+from hfvision.builders.files import File, only
+from hfvision.builders.pairing import Pair, PairFinder, Pairs
+from hfvision.builders.splits import split_of
+from hfvision.builders.text import read_text, whole_number
+from hfvision.builders.tree import FileTree
+from hfvision.errors import DataError, warn
+
+
+class Config(NamedTuple):
+    """All values of `entries` are text, so that classes such as `no`, `on` or `007` stay as they are written."""
+
+    file: File
+    entries: dict[str, Any]
+
+    def classes(self) -> tuple[str, ...]:
+        names = self.entries["names"]
+        if isinstance(names, dict):
+            by_label = {whole_number(label, f"{self.file}, names"): name for label, name in names.items()}
+            names = [by_label.get(label) for label in range(len(by_label))]
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise DataError(
+                f"{self.file}: names must list the classes, or number them from 0 without gaps. Correct it."
+            )
+        if self.entries.get("nc") and whole_number(str(self.entries["nc"]), f"{self.file}, nc") != len(names):
+            raise DataError(f"{self.file} has nc: {self.entries['nc']}, but {len(names)} names. Correct one of them.")
+        return distinct_names(names, self.file)
+
+    def numbers(self, key: str) -> list[int]:
+        return [whole_number(str(text), f"{self.file}, {key}") for text in self.entries.get(key) or ()]
+
+    def splits(self, files: FileTree, pairs: Pairs) -> dict[str, list[Pair]]:
+        """Empty if none of the file's paths leads to images."""
+        splits, absent = {}, []
+        for key, paths in self.entries.items():
+            if (split := split_of(key, alone=True)) and paths not in ("", "null", "~"):
+                found = [self._at(str(path), files, pairs) for path in (paths if isinstance(paths, list) else [paths])]
+                if all(found):
+                    splits[split] = [pair for listed in found for pair in listed]
+                else:
+                    absent.append(f"{key}: {paths}")
+        if splits and absent:
+            warn(f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}.")
+        return splits
+
+    def _at(self, path: str, files: FileTree, pairs: Pairs) -> list[Pair]:
+        """The paths come from other machines, so the longest end that exists here counts."""
+        parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+        for end in ("/".join(parts[start:]) for start in range(len(parts))):
+            if split_of(end) != split_of("/".join(parts[-2:])) and "/" not in end:
+                break  # what is left, such as "images", would be every split's
+            if listed := only([file for file in files if f"/{file.path}".endswith(f"/{end}")], f"the list {end}"):
+                return [pair for _, pair in PairFinder(pairs).listed(listed)]
+            if found := [pair for pair in pairs if f"/{end}/" in f"/{pair.image.path}"]:
+                return found
+        return []
+
+
+def find_config(files: FileTree, ann_file: str | None) -> Config | None:
+    if ann_file:
+        file = files.file_option("ann_file", ann_file)
+        if not (config := _read(file)):
+            raise DataError(f"{file} has no entry `names`, which lists the classes. Add it.")
+        return config
+    found = {file: config for file in files if file.suffix in (".yaml", ".yml") and (config := _read(file))}
+    chosen = only(list(found), "the dataset's YAML file", "Name one with ann_file.")
+    return found[chosen] if chosen else None
+
+
+def _read(file: File) -> Config | None:
+    try:
+        entries = yaml.load(read_text(file), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise DataError(f"{file} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
+    entries = {key.lower(): value for key, value in entries.items()} if isinstance(entries, dict) else {}
+    return Config(file, entries) if "names" in entries else None

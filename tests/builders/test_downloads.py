@@ -1,0 +1,173 @@
+"""Downloads from a mirror on loopback, which serves generated files under the official paths."""
+
+import hashlib
+import shutil
+import tarfile
+import zipfile
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import datasets
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import hfvision
+from hfvision import DataError
+from hfvision.builders.catalog import CATALOG
+from hfvision.builders.downloads import is_checksum
+from hfvision.cli import app
+from tests.support import formats
+from tests.support.images import noise, save
+from tests.support.server import serve
+from tests.support.truth import assert_streams
+
+IDX_NAMES = ("mnist", "fashion_mnist", "kmnist")
+DOWNLOADABLE = [name for name, declaration in CATALOG.items() if declaration.downloads]
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    with serve(tmp_path / "site") as server:
+        monkeypatch.setenv("HFVISION_MIRROR", server.url)
+        monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads")
+        yield server
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch, mirror):
+    """Serves a generated dataset as the official files of `name`, which get its checksums."""
+
+    def publish(name, **options):
+        source, downloads = tmp_path / "source", []
+        truth = formats.WRITERS[name](source, **({"zipped": ("train", "t10k")} if name in IDX_NAMES else {}))
+        for download in CATALOG[name].files(truth.options | options):
+            path = tmp_path / "site" / urlsplit(download.url).path[1:]
+            if pack(source, path):
+                downloads.append(download._replace(checksum=hashlib.md5(path.read_bytes()).hexdigest()))
+        downloads = [d._replace(splits=tuple(s for s in d.splits if s in truth.splits)) for d in downloads]
+        monkeypatch.setitem(CATALOG, name, replace(CATALOG[name], downloads=downloads))
+        return truth
+
+    return publish
+
+
+def pack(source, path):
+    """The part of `source` that the official file of this name has. False if the generated dataset has none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    word = path.name.split(".")[0].split("_")[0]
+    folder = next((found for found in source.rglob(word) if found.is_dir() and word != "stl10"), None)
+    files = [file for file in (folder or source).rglob("*") if file.is_file() and "eurosat-" not in file.name]
+    names = [file.relative_to(folder.parent if folder else source) for file in files]
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            list(map(archive.write, files, names))
+    elif ".tar" in path.suffixes:
+        with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
+            list(map(archive.add, files, names))
+    else:
+        found = list(source.rglob(path.name.partition("-00000")[0] + "*"))
+        return found and shutil.copy(found[0], path)
+    return True
+
+
+def fetched(mirror):
+    return sorted({path.rpartition("/")[2] for path, _ in mirror.sent})
+
+
+@pytest.mark.parametrize("name", DOWNLOADABLE)
+def test_every_official_dataset_downloads(name, publish):
+    options = {"dataset": "blood_cell"} if name == "rf100" else {}
+    truth = publish(name, **options)
+    loaded = datasets.load_dataset(f"hfvision/{name}", **truth.options, **options)
+    assert_streams({split: hfvision.stream(rows) for split, rows in loaded.items()}, truth)
+
+
+def test_every_official_file_has_a_checksum_but_four_of_rf100():
+    files = {file for name in DOWNLOADABLE for file in CATALOG[name].files({})}
+    files |= {file for config in CATALOG["rf100"].configs for file in CATALOG["rf100"].files({"dataset": config})}
+    assert sum(not is_checksum(file.checksum or "") for file in files) == 4
+    assert len({file.checksum for file in files}) == len(files) - 3
+
+
+def test_only_the_files_of_the_split_are_fetched_and_only_once(publish, mirror, tmp_path):
+    publish("coco_detection")
+    assert datasets.get_dataset_split_names("hfvision/coco_detection") == ["train", "validation"]
+    with pytest.raises(DataError, match="no split 'tset'"):
+        datasets.load_dataset("hfvision/coco_detection", split="tset")
+    assert not mirror.sent
+    assert len(datasets.load_dataset("hfvision/coco_detection", split="validation[:1]")) == 1
+    assert fetched(mirror) == ["annotations_trainval2017.zip", "val2017.zip"]
+    mirror.sent.clear()
+    result = CliRunner().invoke(app, ["build", "coco_detection", "--split", "val", "--out", str(tmp_path / "out")])
+    assert (result.exit_code, len(hfvision.stream(tmp_path / "out")), mirror.sent) == (0, 1, [])
+    assert len(datasets.load_dataset("hfvision/coco_detection", split="train+validation", num_proc=2)) == 2
+    assert fetched(mirror) == ["train2017.zip"]
+
+
+def test_preparing_by_hand_fetches_everything_into_the_given_cache(publish, mirror, tmp_path):
+    publish("mnist")
+    datasets.load_dataset_builder("hfvision/mnist", cache_dir=tmp_path / "cache").download_and_prepare()
+    assert len(fetched(mirror)) == 4
+    assert not (tmp_path / "downloads").exists()
+    mirror.sent.clear()
+    datasets.load_dataset(
+        "hfvision/mnist", split="test", cache_dir=tmp_path / "cache", download_mode="force_redownload"
+    )
+    assert [path[-26:-21] for path, _ in mirror.sent] == ["/t10k", "/t10k"]
+
+
+def test_a_wrong_checksum_is_an_error_and_the_file_is_not_kept(publish, tmp_path):
+    publish("mnist")
+    path = tmp_path / "site/mnist/t10k-labels-idx1-ubyte.gz"
+    good = path.read_bytes()
+    path.write_bytes(good[:-1])
+    with pytest.raises(DataError, match=r"t10k-labels-idx1-ubyte\.gz has the checksum \w+, not \w+"):
+        datasets.load_dataset("hfvision/mnist", split="test")
+    path.write_bytes(good)
+    assert len(datasets.load_dataset("hfvision/mnist", split="test")) == 2
+
+
+def test_a_file_that_is_not_there_names_the_ways_out(mirror):
+    with pytest.raises(DataError, match=r"cifar-10-binary\.tar\.gz could not be downloaded.*mirror.*data_dir"):
+        hfvision.build("cifar10")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_streaming_reads_a_zip_in_place_if_the_server_allows(publish, mirror, tmp_path, ranges):
+    save(tmp_path / "source/val2017/unused.bin", noise(0, 3_000_000).tobytes())
+    truth, mirror.ranges = publish("coco_captions"), ranges
+    rows = datasets.load_dataset("hfvision/coco_captions", split="validation", streaming=True)
+    loader = torch.utils.data.DataLoader(rows, None, num_workers=1, timeout=60)
+    for found in (list(rows), list(loader)):
+        assert [row["captions"] for row in found] == [truth.splits["validation"][0]["captions"]]
+        assert found[0]["image"].tobytes() == truth.splits["validation"][0]["image"].tobytes()
+    assert (sum(count for _, count in mirror.sent) < 1_500_000) == ranges == (not (tmp_path / "downloads").exists())
+
+
+def test_a_config_name_chooses_the_rf100_dataset(publish, mirror):
+    assert len(datasets.get_dataset_config_names("hfvision/rf100")) == 36
+    for config, message in ((None, "give its name as the config"), ("blod_cell", "Did you mean 'blood_cell'")):
+        with pytest.raises(DataError, match=message):
+            datasets.load_dataset("hfvision/rf100", config)
+    publish("rf100", dataset="knee")
+    assert len(datasets.load_dataset("hfvision/rf100", "knee", split="train")) == 2
+    assert [path.split("/")[3] for path, _ in mirror.sent] == ["acl-x-ray"]
+
+
+def test_the_real_mnist_test_files_pass_their_official_checksums(real_data, mirror, tmp_path, monkeypatch):
+    shutil.copytree(real_data / "mnist/MNIST/raw", tmp_path / "site/elsewhere/mnist")
+    rows = datasets.load_dataset("hfvision/mnist", split="test", streaming=True, mirror=f"{mirror.url}/elsewhere/")
+    assert next(iter(rows))["label"] == 7
+
+
+def test_a_registered_dataset_downloads(mirror, tmp_path, monkeypatch):
+    monkeypatch.setitem(CATALOG, "ships", None)
+    truth = formats.dota(tmp_path / "source")
+    pack(tmp_path / "source", path := tmp_path / "site/ships.zip")
+    hfvision.register(
+        "ships", "dota", downloads={f"{mirror.url}/ships.zip": hashlib.sha256(path.read_bytes()).hexdigest()}
+    )
+    loaded = datasets.load_dataset("hfvision/ships")
+    assert_streams({split: hfvision.stream(rows) for split, rows in loaded.items()}, truth)

@@ -1,0 +1,116 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import hfvision
+from hfvision import transforms as T
+from tests.support import formats
+from tests.support.images import block_box, block_masks, blocks, photo
+from tests.support.truth import load
+
+
+def generated(name, root, split="train"):
+    truth = formats.WRITERS[name](root / name)
+    return hfvision.stream(hfvision.build(name, root / name, root / f"{name}-out", **truth.options), split)
+
+
+def animals(root, counts, shards=True):
+    for name, count in counts.items():
+        for number in range(count):
+            photo(root / f"data/{name}/{name}{number}.png", number, (6, 9))
+    source = hfvision.build("image_folder", root / "data", root / "out", shard_size=900) if shards else None
+    return hfvision.stream(source or load("image_folder", root / "data"))
+
+
+def test_selecting_renumbers_pixels_objects_palette_and_label_map(tmp_path):
+    whole = generated("cityscapes", tmp_path)
+    stream = whole.select_classes(["person", "sky", "road"])
+    target, metainfo = stream[0].target, stream.metainfo
+    assert np.array_equal(target.semantic, blocks([2, 255, 255, 0, 255]))
+    assert (target.labels.tolist(), target.boxes.tolist(), target.polygons) == ([0], [block_box(2)], [])
+    assert np.array_equal(target.masks, block_masks(2))
+    assert metainfo.palette == ((220, 20, 60), (70, 130, 180), (128, 64, 128))
+    assert {source: label for source, label in metainfo.label_map.items() if label != 255} == {24: 0, 23: 1, 7: 2}
+    assert (stream[0].metainfo, len(whole.metainfo.classes), whole[0].target.semantic[0, 0]) == (metainfo, 19, 0)
+    twice = stream.select_classes(["road"])
+    assert (twice.metainfo.label_map[7], twice.metainfo.label_map[24]) == (0, 255)
+    assert np.array_equal(twice[0].target.semantic, blocks([0, 255, 255, 255, 255]))
+
+
+def test_selecting_after_reduce_zero_label_does_not_reduce_again(tmp_path):
+    stream = generated("ade20k", tmp_path).select_classes(["flag", "wall"])
+    assert np.array_equal(stream[0].target.semantic, blocks([255, 1, 0]))
+    assert (stream.metainfo.reduce_zero_label, stream.metainfo.label_map[0], stream.metainfo.label_map[149]) == (
+        True,
+        1,
+        0,
+    )
+
+
+def test_selected_objects_keep_their_own_fields_before_or_after_transforms(tmp_path):
+    stream, flip = generated("voc_detection", tmp_path), T.RandomHorizontalFlip(1)
+    for selected in (
+        stream.select_classes(["cat", "aeroplane"]).map(flip),
+        stream.map(flip).select_classes(["cat", "aeroplane"]),
+    ):
+        target = selected[0].target
+        assert (target.labels.tolist(), target.boxes.tolist()) == ([1], [[22, 3, 29, 10]])
+        assert target.extras["truncated"].tolist() == [1]
+        assert selected.info(0)["classes"] == ["aeroplane"]
+
+
+@pytest.mark.parametrize("shards", [True, False])
+def test_in_classification_other_images_go(tmp_path, shards):
+    whole = animals(tmp_path, {"cat": 3, "dog": 9, "elk": 4}, shards)
+    expected = sorted([(f"elk{i}.png", 0) for i in range(4)] + [(f"cat{i}.png", 1) for i in range(3)])
+    for stream in (whole, whole.shuffle(seed=1), whole.select_classes(["dog", "elk", "cat"]).shuffle()):
+        loader = hfvision.Loader(pickle.loads(pickle.dumps(stream.select_classes(["elk", "cat"]))), 7)
+        for _ in range(2):
+            (batch,) = loader
+            assert sorted(zip(batch.keys, batch.labels.tolist(), strict=True)) == expected
+    with pytest.raises(ValueError, match="before map"):
+        whole.map(T.Resize(4)).select_classes(["cat"])
+
+
+def test_unlabelled_images_have_no_label_in_a_batch_and_stay(tmp_path):
+    stream = generated("stl10", tmp_path, "unlabeled").select_classes(["cat"])
+    assert hfvision.collate(list(stream)).labels.tolist() == [-1, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"), [(["persn"], "Did you mean 'person'"), (["cat", "cat"], "each once"), ([], "one or more")]
+)
+def test_bad_selections(tmp_path, names, message):
+    with pytest.raises(ValueError, match=message):
+        generated("voc_detection", tmp_path).select_classes(names)
+
+
+def test_concat_reconciles_classes_by_name(tmp_path):
+    first, second = animals(tmp_path / "a", {"dog": 2, "elk": 1}), animals(tmp_path / "b", {"cat": 2, "dog": 3})
+    for joined in (hfvision.concat(first, second.shuffle(seed=3)), hfvision.concat([first, second]).shuffle()):
+        assert (len(joined), joined.metainfo.classes) == (8, ("dog", "elk", "cat"))
+        assert all(item.key.startswith(joined.metainfo.classes[item.target]) for item in joined)
+        assert [item.key for item in joined] == [joined.info(i)["key"] for i in range(8)]
+        assert [item.target for item in joined.select_classes(["dog"])] == [0] * 5
+    assert joined.metainfo.palette[:2] == first.metainfo.palette
+
+
+def test_joined_detection_sets_share_a_batch_with_the_fields_that_both_have(tmp_path):
+    joined = hfvision.concat(generated("coco_detection", tmp_path), generated("voc_detection", tmp_path))
+    (batch,) = hfvision.Loader(joined, 2)
+    names = [[joined.metainfo.classes[label] for label in target["labels"]] for target in batch.targets]
+    assert names == [["owl"], ["person", "aeroplane"]]
+    assert "difficult" not in batch.targets[1]
+
+
+def test_joined_masks_are_renumbered(tmp_path):
+    joined = hfvision.concat(generated("cityscapes", tmp_path), generated("ade20k", tmp_path))
+    labels = [255, joined.metainfo.classes.index("wall"), joined.metainfo.classes.index("flag")]
+    assert labels[1] == 3
+    assert np.array_equal(joined[1].target.semantic, blocks(labels))
+
+
+def test_other_tasks_are_not_joined(tmp_path):
+    with pytest.raises(ValueError, match="detection and stream 1 for segmentation"):
+        hfvision.concat(generated("yolo", tmp_path), generated("ade20k", tmp_path))
