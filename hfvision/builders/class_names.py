@@ -1,5 +1,6 @@
 """The classes of a dataset, as an option or a file lists them."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ import msgspec
 from hfvision.builders.files import File
 from hfvision.builders.text import read_lines
 from hfvision.builders.tree import FileTree
-from hfvision.errors import DataError, choices
+from hfvision.errors import DataError, choices, warn
 
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 Palette = list[tuple[Level, Level, Level]] | None
@@ -19,8 +20,17 @@ Classes = list[str] | str | None
 
 
 def plain_name(name: object) -> str:
-    """macOS spells accents otherwise than other systems do."""
-    return unicodedata.normalize("NFC", str(name)).strip()
+    """macOS spells accents otherwise than other systems do, and pasted names bring other kinds of space."""
+    return " ".join(unicodedata.normalize("NFC", str(name)).split())
+
+
+def warn_of_lookalikes(classes: Iterable[str], where: object) -> None:
+    """Names that differ only in letter case, spacing or a full stop are most often one class, typed twice."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        key = re.sub(r"[\s_-]|\.$", "", unicodedata.normalize("NFKC", name).casefold())
+        if len(key) > 2 and seen.setdefault(key, name) != name:
+            warn(f"{where} has the classes {seen[key]!r} and {name!r}. If they are one, spell it one way.")
 
 
 def distinct_names(names: Iterable[object], place: object) -> tuple[str, ...]:

@@ -68,9 +68,9 @@ def read(name: str, files: FileTree, *, ann_file: str | None = None) -> Contents
         if (listed := only(files.named(f"flickr_8k.{word}images.txt"), f"the list of the {split} split"))
         if name == "flickr8k"
     }
-    if not splits:
-        known = (own[0] for image, own in captions.items() if image in images or not image.startswith(_ABSENT))
-        splits = group_by_split(((first.split, sample(first.image, first.place)) for first in known), str, "")
+    known = [own[0] for image, own in captions.items() if image in images or not image.startswith(_ABSENT)]
+    everything = [(first.split, sample(first.image, first.place)) for first in known]
+    splits = splits or group_by_split(everything, str, "")
     features = image_features(captions=List(Value("string")))
     return Contents(features, Metainfo(task="captioning"), image_records(splits))
 

@@ -12,7 +12,7 @@ from hfvision.builders.files import File, only
 from hfvision.builders.images import ExifOrientation, Sample, image_files, image_records
 from hfvision.builders.pairing import IMAGE_FOLDERS, Pair, PairFinder, listed_splits
 from hfvision.builders.splits import PathOption, group_by_split, is_split_name, split_of, standard_name
-from hfvision.builders.text import Table
+from hfvision.builders.text import Table, column_name
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError, choices, warn
 from hfvision.items.metainfo import with_classes
@@ -70,7 +70,7 @@ def _contents(
     if not classes:
         raise DataError(
             f"No image in {files.root} has a class. Put the images into a folder for each class, or name a CSV file "
-            "of labels with ann_file."
+            "with ann_file. Its first line must name a column of files and one of labels."
         )
     label_of = label_finder(classes)
 
@@ -163,7 +163,7 @@ def _from_table(
     table: Table, split: str | None, images: list[File], file_column: str | None, label_column: str | None
 ) -> Iterator[tuple[str | None, _Labelled]]:
     names = _column(table, "file_column", file_column, _FILE_COLUMNS)
-    unlabelled = split in ("test", "unlabeled") and not {(label_column or "").lower(), *_LABEL_COLUMNS} & set(
+    unlabelled = split in ("test", "unlabeled") and not {column_name(label_column or ""), *_LABEL_COLUMNS} & set(
         table.header
     )
     labels = None if unlabelled else _column(table, "label_column", label_column, _LABEL_COLUMNS)
@@ -181,7 +181,7 @@ def _from_table(
 
 
 def _column(table: Table, option: str, chosen: str | None, usual: tuple[str, ...]) -> str:
-    for name in (chosen.strip().lower(),) if chosen else usual:
+    for name in (column_name(chosen),) if chosen else usual:
         if name in table.header:
             return name
     raise DataError(

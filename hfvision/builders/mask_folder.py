@@ -133,8 +133,8 @@ def _listed(files: FileTree, pairs: Pairs, ann_file: str | dict[str, str]) -> di
 def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
     """From its rows of pixel value and class."""
     for file in files.named("_classes.csv"):
-        if (table := Table(file)).header == ["pixel value", "class"]:
-            names = {whole_number(row["pixel value"], line): row["class"] for line, row in table}
+        if (table := Table(file)).header == ["pixel_value", "class"]:
+            names = {whole_number(row["pixel_value"], line): row["class"] for line, row in table}
             return distinct_names((names.get(value, str(value)) for value in range(max(names, default=-1) + 1)), file)
     return ()
 

@@ -11,6 +11,7 @@ import xxhash
 from datasets.fingerprint import Hasher
 
 from hfvision.builders.catalog import CATALOG, known_name
+from hfvision.builders.class_names import warn_of_lookalikes
 from hfvision.builders.contents import Contents
 from hfvision.builders.declaration import Declaration, Options
 from hfvision.builders.downloads import Fetcher
@@ -71,6 +72,7 @@ class SourceDataset:
         where = self.data_dir or "its downloads"
         if not splits:
             raise DataError(f"{self.name} found no images in {where}. Check data_dir and the annotations.")
+        warn_of_lookalikes(contents.metainfo.classes, where)
         if self.splits is not None:
             self._check_splits(self.splits, list(splits))
             return replace(contents, splits={name: splits[name] for name in self.splits})

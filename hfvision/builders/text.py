@@ -54,15 +54,21 @@ def whole_number(text: str, place: object) -> int:
     return int(value)
 
 
+def column_name(text: str) -> str:
+    return "_".join(text.lower().split())
+
+
 class Table:
-    """A CSV file. `header` has its column names in lower case, and iterating gives each row's place and cells."""
+    """A CSV file. `header` has its column names in lower case, with _ for spaces, and iterating gives each row's place and cells."""
 
     def __init__(self, file: File) -> None:
         self.file = file
         self._lines = read_text(file).replace("\r\n", "\n").replace("\r", "\n").split("\n")
         first = next((line for line in self._lines if line.strip()), "")
+        if self._lines[0].lower().startswith("sep="):  # Excel's way to name the delimiter
+            self._lines[0] = ""
         self._delimiter = max(_DELIMITERS, key=first.count)
-        self.header = [name.lower() for name in next(self._rows(), (None, []))[1]]
+        self.header = [column_name(name) for name in next(self._rows(), (None, []))[1]]
 
     def __iter__(self) -> Iterator[tuple[Line, dict[str, str]]]:
         for line, cells in self.ragged():

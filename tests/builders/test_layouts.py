@@ -213,6 +213,21 @@ def test_labels_from_a_table(tmp_path):
     assert labelled("image_folder", tmp_path, **options) == {"train": [("c.jpg", "Tit, blue")]}
 
 
+def test_class_names_that_look_alike(tmp_path):
+    for name in "abc":
+        photo(tmp_path / f"{name}.jpg", 0)
+    save(tmp_path / "labels.csv", "sep=;\nFile name;Class\na;snowy owl\nb;snowy\xa0owl\nc;Snowy_Owl\n")
+    with pytest.warns(DataWarning, match="'Snowy_Owl' and 'snowy owl'"):
+        assert list(load("image_folder", tmp_path)["train"]["label"]) == [1, 1, 0]
+
+
+def test_labelled_yolo_images_in_no_split_are_reported(tmp_path):
+    formats.yolo(tmp_path)
+    save(tmp_path / "data.yaml", "train: train/images\nnames: [a, b]")
+    with pytest.warns(DataWarning, match="1 labelled image.* in no split"):
+        load("yolo", tmp_path)
+
+
 def test_yolo_polygons_and_oriented_boxes(tmp_path):
     corners = np.array([(2, 1), (9, 1), (9, 6), (2, 6)]) / (40, 24)
     formats.yolo(tmp_path, "1 " + " ".join(map(str, corners.ravel())))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from hfvision.builders.class_names import Level
+from hfvision.builders.class_names import Level, plain_name
 from hfvision.builders.coco.document import Category, Id, plain_id
 from hfvision.builders.coco.layout import SplitFile
 from hfvision.errors import DataError
@@ -99,7 +99,7 @@ def _is_parent(category: Category, split: SplitFile) -> bool:
 
 
 def _name(category: Category) -> str:
-    return str(category.name).strip()
+    return plain_name(category.name)
 
 
 def _color(category: Category, label: int) -> Color:

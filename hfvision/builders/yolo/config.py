@@ -47,6 +47,9 @@ class Config(NamedTuple):
                     absent.append(f"{key}: {paths}")
         if splits and absent:
             warn(f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}.")
+        listed = {pair.image for found in splits.values() for pair in found}
+        if splits and (rest := [pair.image for pair in pairs if pair.annotation and pair.image not in listed]):
+            warn(f"Left out {len(rest)} labelled image(s) that are in no split of {self.file}, such as {rest[0]}.")
         return splits
 
     def _at(self, path: str, files: FileTree, pairs: Pairs) -> list[Pair]:
