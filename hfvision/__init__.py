@@ -3,9 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hfvision import transforms
+from hfvision import ops, transforms
 from hfvision.builders.catalog import register
 from hfvision.building import build
+from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks
+from hfvision.draw.sheets import draw_grid, draw_item
 from hfvision.errors import DataError, DataWarning
 from hfvision.integrations import datasets_names
 from hfvision.items.item import (
@@ -21,6 +23,7 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import BoxTarget, RotatedBoxTarget
 from hfvision.streaming.stream import Stream, concat, stream
+from hfvision.transforms.torchvision_bridge import from_tv_tensors, to_tv_tensors
 
 if TYPE_CHECKING:
     from hfvision.streaming.batch import Batch
@@ -47,8 +50,16 @@ __all__ = [
     "build",
     "collate",
     "concat",
+    "draw_bounding_boxes",
+    "draw_grid",
+    "draw_item",
+    "draw_keypoints",
+    "draw_segmentation_masks",
+    "from_tv_tensors",
+    "ops",
     "register",
     "stream",
+    "to_tv_tensors",
     "transforms",
 ]
 

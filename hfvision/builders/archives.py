@@ -53,16 +53,16 @@ class Archive:
             if (path := _plain_path(name))
         ]
 
-    def first_paths(self) -> Iterator[str]:
-        """Those of some members, at little cost."""
+    def first_members(self) -> Iterator[tuple[str, int]]:
+        """The paths and sizes of all members or, where they must be decompressed to tell, of the first few."""
         with _explained(str(self.file)):
-            if self.file.suffix == ".zip":
-                yield from (_plain_path(name) for name, _, _ in self._zip_members())
+            if self.file.suffix in (".zip", ".tar"):
+                yield from ((member.path, member.size) for member in self.members())
                 return
             with tarfile.open(self.source) as tar:
                 for info in tar:
-                    if info.isfile():
-                        yield _plain_path(info.name)
+                    if info.isfile() and (path := _plain_path(info.name)):
+                        yield path, info.size
                     if info.offset_data + info.size > _PEEK_BYTES:
                         return
 

@@ -79,7 +79,7 @@ def read(
     images = [(_split(file), file) for file in by_name.values() if file.name.lower().endswith(_IMAGE_ENDING)]
     if not images:
         raise DataError(f"{files.root} holds no *_leftImg8bit.png. Put leftImg8bit_trainvaltest.zip there.")
-    splits, left_out = {}, []
+    splits, left_out = {}, _splits_without_images(by_name, {split for split, _ in images}, mode)
     wanted = [entry for entry in images if entry[0] not in _UNANNOTATED_SPLITS[mode]]
     for split, found in group_by_split(wanted, str, "Move it into the folder of a split.").items():
         names = [{kind: _name(image, mode, kind) for kind in sorted(kinds)} for image in found]
@@ -98,6 +98,19 @@ def read(
         columns["color"] = Image()
     records = image_records(splits, with_ids="instance" in kinds)
     return Contents(image_features(**columns), _RULES.metainfo(), records, left_out=tuple(left_out))
+
+
+def _splits_without_images(by_name: dict[str, File], with_images: set[str | None], mode: str) -> list[str]:
+    """A whole split may not have been fetched, as train_extra often is not. Single images that lack are an error."""
+    ending, absent = f"_gt{mode}_labelids.png", {}
+    for name, mask in by_name.items():
+        if name.endswith(ending) and name.removesuffix(ending) + _IMAGE_ENDING not in by_name:
+            if (split := _split(mask)) is None or split in with_images:
+                raise DataError(f"{mask} has no image of its name. Unpack the images again, or take the mask out.")
+            absent[split] = mask
+    for split, mask in absent.items():
+        warn(f"Left out the {split} split, which has masks such as {mask} but none of its images.")
+    return list(absent)
 
 
 def _split(image: File) -> str | None:

@@ -13,7 +13,7 @@ from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
 from hfvision.builders.images import Sample, image_files, image_records
 from hfvision.builders.splits import group_by_split, standard_name
-from hfvision.builders.text import Table, read_lines, read_text
+from hfvision.builders.text import read_lines, read_text
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.metainfo import Metainfo
@@ -81,6 +81,7 @@ def _column(captions: list[str], size: Size) -> Row:
 
 def _find(name: str, files: FileTree) -> File:
     tokens = [file for file in files if re.search(r"(?<!lemma)\.token(\.txt)?$", file.name.lower())]
+    tokens = [file for file in tokens if name == "flickr8k" or "flickr8k" not in file.name.lower()]
     for found in (files.named(f"dataset_{name}.json"), tokens, files.named("results.csv"), files.named("captions.txt")):
         if file := only(found, "the captions", "Name one with ann_file."):
             return file
@@ -113,11 +114,13 @@ def _from_text(file: File) -> Iterator[_Caption]:
     if not lines or _TOKEN_LINE.fullmatch(lines[0].text):
         yield from _from_tokens(file)
     elif "|" not in lines[0].text:
-        table = Table(file)
-        for line, cells in table.ragged():
-            if len(cells) < max(len(table.header), 2):
+        commas = max(lines[0].text.count(","), 1)
+        for line in lines[1:]:
+            *cells, text = line.text.split(",", commas)
+            if len(cells) < commas:
                 raise DataError(f"{line} has no caption after the name of its image. Correct it, or take it out.")
-            yield _Caption(cells[0], ", ".join(cells[len(table.header) - 1 :]), line)
+            quoted = re.fullmatch(r'\s*"(.*)"', text)
+            yield _Caption(cells[0].strip(' "'), quoted[1].replace('""', '"') if quoted else text.strip(), line)
     else:
         for line in lines[1:]:
             # One official row lacks the bar after its number.

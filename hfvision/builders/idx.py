@@ -53,7 +53,9 @@ def _kin(files: FileTree, file: File) -> str | None:
 
 def _find(files: list[File], start: str) -> File | None:
     named = [file for file in files if file.name.lower().startswith(start)]
-    return only([file for file in named if file.suffix != ".gz"] or named, f"the file of {start}")
+    named = [file for file in named if file.suffix != ".gz"] or named
+    distinct = {file.read(): file for file in named}.values() if len(named) > 1 else named  # Kaggle has each twice
+    return only(list(distinct), f"the file of {start}")
 
 
 def read_idx(file: File) -> np.ndarray:

@@ -14,7 +14,7 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def _parts(name: str) -> list[str]:
+def path_parts(name: str) -> list[str]:
     return [part for part in folded(name).replace("\\", "/").split("/") if part not in ("", ".", "..")]
 
 
@@ -30,7 +30,7 @@ class ImageFinder:
         self._folder_names = {folded(folder.rpartition("/")[2]) for folder in folders}
 
     def namesakes(self, name: str) -> list[File]:
-        parts = _parts(name)
+        parts = path_parts(name)
         return self._by_name.get(parts[-1], []) if parts else []
 
     def find(self, name: str, near: str, split: str | None) -> File | None:
@@ -38,13 +38,13 @@ class ImageFinder:
 
         Raises DataError, without saying where the name stands, if several files fit equally well.
         """
-        parts = _parts(name)
+        parts = path_parts(name)
         depths = {file: _shared_ending(parts, file) for file in self.namesakes(name)}
         files = [file for file, depth in depths.items() if self._may_be(file, parts, depth, split)]
         preferences: tuple[Callable[[File], int], ...] = (
             depths.__getitem__,
             lambda file: split is not None and split_of(file.folder) == split,
-            lambda file: _parts(file.path) == _parts(near) + parts,
+            lambda file: path_parts(file.path) == path_parts(near) + parts,
             lambda file: file.path.startswith(f"{near}/"),
             lambda file: name.endswith(file.name),
         )
@@ -68,5 +68,5 @@ def _shared_ending(parts: list[str], file: File) -> int:
     """How many parts at the end of the two paths are the same."""
     if len(parts) == 1:
         return 1
-    pairs = list(zip(reversed(parts), reversed(_parts(file.path)), strict=False))
+    pairs = list(zip(reversed(parts), reversed(path_parts(file.path)), strict=False))
     return next((depth for depth, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))

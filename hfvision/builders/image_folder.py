@@ -10,9 +10,10 @@ from hfvision.builders.class_names import Classes, given_classes, label_finder, 
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
 from hfvision.builders.images import ExifOrientation, Sample, image_files, image_records
-from hfvision.builders.pairing import IMAGE_FOLDERS, Pair, PairFinder, listed_splits
+from hfvision.builders.lists import PairFinder, listed_splits
+from hfvision.builders.pairing import IMAGE_FOLDERS, Pair
 from hfvision.builders.splits import PathOption, group_by_split, is_split_name, split_of, standard_name
-from hfvision.builders.text import Table, column_name
+from hfvision.builders.text import Line, Table, column_name
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError, choices, warn
 from hfvision.items.metainfo import with_classes
@@ -41,7 +42,10 @@ def read_folder(
     images = image_files(files)
     tables = _tables(files, ann_file, label_column)
     if tables:
-        rows = (row for split, table in tables for row in _from_table(table, split, images, file_column, label_column))
+        finder, seen = PairFinder(Pair(file, None, file.stem) for file in images), dict[File, Line]()
+        rows = [
+            row for split, table in tables for row in _from_table(table, split, finder, seen, file_column, label_column)
+        ]
         splits = group_by_split(rows, lambda entry: entry[0], "Name a file for each split with ann_file.")
     else:
         splits = _from_folders(files, images)
@@ -160,24 +164,28 @@ def _tables(files: FileTree, ann_file: PathOption, label_column: str | None) -> 
 
 
 def _from_table(
-    table: Table, split: str | None, images: list[File], file_column: str | None, label_column: str | None
+    table: Table,
+    split: str | None,
+    finder: PairFinder,
+    seen: dict[File, Line],
+    file_column: str | None,
+    label_column: str | None,
 ) -> Iterator[tuple[str | None, _Labelled]]:
     names = _column(table, "file_column", file_column, _FILE_COLUMNS)
     unlabelled = split in ("test", "unlabeled") and not {column_name(label_column or ""), *_LABEL_COLUMNS} & set(
         table.header
     )
     labels = None if unlabelled else _column(table, "label_column", label_column, _LABEL_COLUMNS)
-    own = [file for file in images if split is None or split_of(file.folder) in (None, split)]
-    # Kaggle keeps the images of validation rows under train.
-    finder, seen = PairFinder(Pair(file, None, file.stem) for file in own or images), set()
     for line, cells in table:
-        image = finder.find(f"{table.file.folder}/{cells[names]}", line).image
-        if image in seen:
-            raise DataError(f"{line} names {image} again. An image has one class: keep one row for it.")
-        seen.add(image)
+        image = finder.find(cells[names], line, split).image
+        if (first := seen.setdefault(image, line)) != line:
+            raise DataError(f"{line} names {image}, and so does {first}. Add the image that is meant, or keep one row.")
         label = re.sub(r"^(\d+)\.0+$", r"\1", plain_name(cells[labels])) if labels else ""
-        told = split_of(cells.get("split", "")) or split or split_of(image.folder.rpartition("/")[0] or image.folder)
-        yield told, (image, label or None, line)
+        told = standard_name(cells.get("split", "").lower())
+        if told and not is_split_name(told):
+            raise DataError(f"{line} has the split {told!r}. Use letters, digits and _.")
+        of_folders = (split_of(part, alone=True) for part in image.folder.split("/") if part != label)
+        yield told or split or next(filter(None, of_folders), None), (image, label or None, line)
 
 
 def _column(table: Table, option: str, chosen: str | None, usual: tuple[str, ...]) -> str:

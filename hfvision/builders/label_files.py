@@ -20,6 +20,8 @@ def find_label_files(files: FileTree, image_dir: PathOption, ann_dir: PathOption
         return plain_stems(found if folder_is_named else usual or found)
 
     def is_label(file: File, folder_is_named: bool) -> bool:
+        if file.folder_name == "meta":  # DOTA v2 has the origin of each image there
+            return False
         if folded(file.stem) in image_stems:
             return True
         if file.stem.lower().partition(".")[0] in _NO_LABELS or split_of(file.stem, alone=True):
@@ -30,6 +32,13 @@ def find_label_files(files: FileTree, image_dir: PathOption, ann_dir: PathOption
         return plain_stems(file for file in found if file.suffix == ".txt" and is_label(file, folder_is_named))
 
     pairs = find_pairs(files, {"image_dir": image_dir, "ann_dir": ann_dir}, images, labels)
+    unlabelled = {pair.stem for pair in pairs if not pair.annotation}
+    if astray := [file for file in pairs.orphans if file.stem in unlabelled]:
+        namesakes = ", ".join(str(file) for file in astray if file.stem == astray[0].stem)
+        raise DataError(
+            f"It is not clear which image and which of {namesakes} belong together. Name the folders with image_dir "
+            "and ann_dir, for each split if need be."
+        )
     if not any(pair.annotation for pair in pairs):
         raise DataError(
             f"No image in {files.root} has a .txt file of its name. Check data_dir, or name the two folders with "

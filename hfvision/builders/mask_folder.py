@@ -12,20 +12,19 @@ from hfvision.builders.class_names import Classes, Palette, distinct_names, give
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
 from hfvision.builders.images import ExifOrientation, image_files, image_records
+from hfvision.builders.lists import PairFinder, listed_splits
 from hfvision.builders.pairing import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
     MASK_FOLDERS,
     Pair,
-    PairFinder,
     Pairs,
     Stems,
     find_pairs,
-    listed_splits,
     plain_stems,
 )
 from hfvision.builders.semantic import MaskRules, mask_sample, present_values, read_picture
-from hfvision.builders.splits import PathOption, group_by_split, split_of
+from hfvision.builders.splits import PathOption, split_of
 from hfvision.builders.text import Table, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError, warn
@@ -67,9 +66,9 @@ def read_ade20k(
 ) -> Contents:
     """The official names, such as ADE_val_00000001, tell the split wherever the files lie."""
     pairs = _find(files, img_dir, ann_dir, None, ".png")
-    named = ((split_of(pair.stem) or split, pair) for split, found in pairs.splits.items() for pair in found)
-    splits = group_by_split((entry for entry in named if entry[0] != "test" or entry[1].annotation), str, "")
-    return _contents(Pairs(splits, pairs.orphans).annotated(), rules, "auto")
+    named = [(split_of(pair.stem) or split, pair) for split, pair in pairs.found]
+    labelled = [(split, pair) for split, pair in named if split != "test" or pair.annotation]
+    return _contents(Pairs(labelled, pairs.orphans).annotated(), rules, "auto")
 
 
 def _contents(splits: dict[str, list[Pair]], rules: MaskRules, exif_orientation: ExifOrientation) -> Contents:

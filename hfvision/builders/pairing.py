@@ -2,20 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hfvision.builders.files import File
 from hfvision.builders.image_finder import folded
 from hfvision.builders.splits import PathOption, by_split, group_by_split, split_of, standard_name
-from hfvision.builders.text import Line, read_lines
 from hfvision.builders.tree import FileTree, Folder
 from hfvision.errors import DataError, warn
 
 IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegimages"))
 LABEL_FOLDERS = frozenset(("labels", "label", "labeltxt", "annotations", "annotation", "ann", "ann_dir", "xmls", "xml"))
 MASK_FOLDERS = frozenset(("masks", "mask", "gt", "segmentationclass"))
-_ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
+ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
 
 Stems = dict[File, str]
 """Files, each with the part of its name that it shares with its partner."""
@@ -29,13 +28,20 @@ class Pair(NamedTuple):
 
 @dataclass
 class Pairs:
-    """`orphans` are the annotation files that have no image."""
+    """`found` has each pair with the split that its path names, if any. `orphans` are annotations with no image."""
 
-    splits: dict[str, list[Pair]] = field(default_factory=dict)
-    orphans: list[File] = field(default_factory=list)
+    found: list[tuple[str | None, Pair]]
+    orphans: list[File]
 
     def __iter__(self) -> Iterator[Pair]:
-        return (pair for pairs in self.splits.values() for pair in pairs)
+        return (pair for _, pair in self.found)
+
+    @property
+    def splits(self) -> dict[str, list[Pair]]:
+        """Where there are splits, a loose picture with no annotation is no sample."""
+        has_splits = any(split for split, _ in self.found)
+        samples = [(split, pair) for split, pair in self.found if split or pair.annotation or not has_splits]
+        return group_by_split(samples, lambda pair: pair.image, "Move it into the folder of a split.")
 
     def orphan_message(self) -> str:
         return (
@@ -89,7 +95,7 @@ def match(images: Stems, annotations: Stems) -> dict[File, File]:
 
 
 def _address(file: File, stem: str) -> tuple[str, ...]:
-    folders = (standard_name(part) for part in folded(file.folder).split("/") if part and part not in _ROLE_FOLDERS)
+    folders = (standard_name(part) for part in folded(file.folder).split("/") if part and part not in ROLE_FOLDERS)
     return *folders, folded(stem)
 
 
@@ -136,40 +142,4 @@ def find_pairs(
                 found.append(
                     (split or told or files.split_of(f"{image_folder.path}/{image.folder}"), Pair(image, partner, stem))
                 )
-    if any(split for split, _ in found):  # then a loose picture with no annotation is no sample
-        found = [(split, pair) for split, pair in found if split or pair.annotation]
-    return Pairs(group_by_split(found, lambda pair: pair.image, "Move it into the folder of a split."), orphans)
-
-
-def listed_splits(files: FileTree, option: str, lists: str | dict[str, str]) -> dict[str, File]:
-    """The lists of images that the user names: one a split, or one whose name may tell its split."""
-    if isinstance(lists, dict):
-        return {split: files.file_option(option, path) for split, path in by_split(option, lists).items()}
-    file = files.file_option(option, lists)
-    return {(split_of(file.stem) or "train").replace("trainval", "train"): file}
-
-
-class PairFinder:
-    """Finds the pair that a line of a list names: by its stem, its file name, or the end of its path."""
-
-    def __init__(self, pairs: Iterable[Pair]) -> None:
-        self._by_name: dict[str, list[Pair]] = defaultdict(list)
-        for pair in pairs:
-            for name in {pair.stem, pair.image.name}:
-                self._by_name[folded(name)].append(pair)
-
-    def listed(self, file: File) -> list[tuple[Line, Pair]]:
-        return [(line, self.find(line.text, line)) for line in read_lines(file)]
-
-    def find(self, name: str, line: Line) -> Pair:
-        *folders, last = folded(name.strip("\"'")).replace("\\", "/").split("/")
-        found = self._by_name.get(last, [])
-        while len(found) > 1 and folders:
-            last_folder = folders.pop()
-            found = [pair for pair in found if last_folder in folded(pair.image.folder).split("/")] or found
-        if not found:
-            raise DataError(f"{line} names {name!r}, but there is no such image. Add it, or take the line out.")
-        if len(found) > 1:
-            rivals = " or ".join(str(pair.image) for pair in found[:5])
-            raise DataError(f"{line}: {name!r} could be {rivals}. Write the folder before the name.")
-        return found[0]
+    return Pairs(found, orphans)

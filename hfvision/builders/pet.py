@@ -14,14 +14,14 @@ from hfvision.builders.text import Line, read_lines, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.builders.voc.annotation import FIELDS, read_annotation
 from hfvision.errors import DataError
-from hfvision.items.metainfo import with_classes
+from hfvision.items.metainfo import TRIMAP, with_classes
 from hfvision.items.window import Size
 from hfvision.shards.schema import Row, image_features, object_features
 
 TargetType = Literal["category", "binary-category", "segmentation", "detection"]
 
 _SPECIES = ("Cat", "Dog")
-_TRIMAP = MaskRules(("pet", "background", "border"), ((230, 120, 30), (40, 40, 40), (240, 240, 240)), True)
+_TRIMAP = MaskRules(TRIMAP.classes, TRIMAP.palette, reduce_zero_label=True)
 _LISTS = {"train": "trainval.txt", "test": "test.txt"}
 
 
@@ -45,7 +45,7 @@ def read(breeds: tuple[str, ...], files: FileTree, *, target_type: TargetType = 
     metainfo = {
         "category": with_classes("classification", breeds),
         "binary-category": with_classes("classification", _SPECIES),
-        "segmentation": _TRIMAP.metainfo(),
+        "segmentation": TRIMAP,
         "detection": with_classes("detection", breeds),
     }[target_type]
     features = image_features(

@@ -92,7 +92,7 @@ class SourceDataset:
     @cached_property
     def _files(self) -> FileTree:
         if self.data_dir is not None:
-            return FileTree.scan(self.data_dir)
+            return FileTree.scan(self.data_dir, self.declaration.own_names)
         return self.fetcher.tree(self.declaration.files(self.options), self.splits)
 
     def _check_splits(self, wanted: Iterable[str], known: list[str]) -> None:

@@ -59,7 +59,7 @@ def column_name(text: str) -> str:
 
 
 class Table:
-    """A CSV file. `header` has its column names in lower case, with _ for spaces, and iterating gives each row's place and cells."""
+    """A CSV file. Iterating gives each row's place and cells. `header` is in lower case, with _ for spaces."""
 
     def __init__(self, file: File) -> None:
         self.file = file

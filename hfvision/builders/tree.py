@@ -1,6 +1,7 @@
 """The files of a dataset. Builders read only what is listed here, so no annotation can lead outside the folder."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -12,7 +13,9 @@ import xxhash
 from hfvision.builders.archives import Archive, archive_stem
 from hfvision.builders.files import File, is_clutter
 from hfvision.builders.splits import split_of
-from hfvision.errors import DataError
+from hfvision.errors import DataError, warn
+
+_IN_EVERY_ARCHIVE = re.compile(r"(^|/)(readme|licen|class)[^/]*$|\.(ya?ml|names)$", re.IGNORECASE)
 
 
 class Folder(NamedTuple):
@@ -39,14 +42,19 @@ class FileTree:
         self._outside: list[File] = []
 
     @classmethod
-    def scan(cls, root: Path) -> Self:
-        """`root` is a folder or one archive."""
+    def scan(cls, root: Path, own: str = "") -> Self:
+        """`root` is a folder or one archive.
+
+        Where names in it match the pattern `own`, its other folders and archives are left alone, as other datasets.
+        """
         if root.is_file() and archive_stem(root.name):
             return cls(root, Archive(local_file(root.name, root), str(root)).members(), ())
         if not root.is_dir():
             problem = "is a file, not a folder" if root.exists() else "does not exist"
             raise DataError(f"{root} {problem}. Set data_dir (--data-dir) to the folder that holds the dataset.")
-        found = list(_walk(str(root), "", ()))
+        ours = {path.name for path in root.iterdir() if own and re.fullmatch(own, path.name, re.IGNORECASE)}
+        others = {path.name for path in root.iterdir() if ours and (path.is_dir() or archive_stem(path.name))} - ours
+        found = list(_walk(str(root), "", (), others))
         loose = [file for file in found if not archive_stem(file.name)]
         archives = sorted((Archive(f, f.location) for f in found if archive_stem(f.name)), key=lambda a: a.file.path)
         return cls(root, loose, _still_packed(archives, loose))
@@ -126,19 +134,36 @@ def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:
         return archives
     by_name = defaultdict(list)
     for file in loose:
-        by_name[file.name].append(f"/{file.path}")
+        by_name[file.name].append(file)
 
-    def is_unpacked(archive: Archive, path: str) -> bool:
-        name, own_split = path.rpartition("/")[2], split_of(f"{archive.stem}/{path}")
-        return not name.lower().startswith(("readme", "licen")) and any(
-            found.endswith(f"/{path}") and split_of(found) in (None, own_split, split_of(path))
-            for found in by_name.get(name, ())
+    def is_loose(archive: Archive, path: str, size: int) -> bool:
+        """Where the archive would put it, or with the same size under some other folder."""
+        beside, split = f"{archive.file.folder}/".lstrip("/"), split_of(f"{archive.stem}/{path}")
+        return any(
+            file.path == f"{beside}{archive.stem}/{path}"
+            or (
+                f"/{file.path}".endswith(f"/{path}")
+                and split_of(file.path) in (None, split, split_of(path))
+                and (file.size == size or file.path == beside + path)
+            )
+            for file in by_name.get(path.rpartition("/")[2], ())
         )
 
-    return [archive for archive in archives if not any(is_unpacked(archive, path) for path in archive.first_paths())]
+    packed = []
+    for archive in archives:
+        members = [(path, size) for path, size in archive.first_members() if not _IN_EVERY_ARCHIVE.search(path)]
+        absent = [path for path, size in members if not is_loose(archive, path, size)]
+        if len(absent) == len(members):
+            packed.append(archive)
+        elif absent:
+            warn(
+                f"{archive.file} has been unpacked, so only the unpacked files are read, but {absent[0]} and "
+                f"{len(absent) - 1} more are not among them. Unpack it again or, if that is meant, move it away."
+            )
+    return packed
 
 
-def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[File]:
+def _walk(folder: str, prefix: str, above: tuple[str, ...], skipped: Collection[str] = ()) -> Iterator[File]:
     """Follows links, since datasets are often put together from them, but not in circles."""
     real = os.path.realpath(folder)
     if any(Path(ancestor).is_relative_to(real) for ancestor in above):
@@ -150,7 +175,7 @@ def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[File]:
             return
         raise DataError(f"{folder} cannot be listed: {error.strerror}. Check its permissions.") from None
     for entry in entries:
-        if is_clutter(entry.name):
+        if is_clutter(entry.name) or entry.name in skipped:
             continue
         if entry.is_dir():
             yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 import PIL.Image
@@ -28,6 +28,15 @@ class Deferred(ABC, Generic[Target]):
     def resolve(self) -> Target: ...
 
 
+class History(Protocol):
+    """What transforms have applied to an item."""
+
+    @property
+    def size(self) -> Size: ...
+
+    def to_original(self, predictions: Any) -> Any: ...
+
+
 class Item(Generic[Target]):
     """One sample. It unpacks as `image, target = item`.
 
@@ -36,6 +45,8 @@ class Item(Generic[Target]):
         target: What the item's class calls for.
         key: Names the sample within its split.
         image_id: The source's id for the image.
+        metainfo: Class names and colours, and the skeleton of keypoints.
+        history: Set by transforms.
     """
 
     target_type: ClassVar[type] = object
@@ -49,10 +60,12 @@ class Item(Generic[Target]):
         key: str = "",
         image_id: int | str | None = None,
         metainfo: Metainfo | None = None,
+        history: History | None = None,
     ) -> None:
         self.key = key
         self.image_id = image_id
         self.metainfo = metainfo
+        self.history = history
         self.picture = self._as_picture(image)
         self.lazy_target = target if isinstance(target, Deferred) else self._checked(target)
         if (canvas := getattr(target, "canvas_size", self.size)) != self.size:
@@ -82,8 +95,29 @@ class Item(Generic[Target]):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of the constructor's arguments."""
-        fields = {"key": self.key, "image_id": self.image_id, "metainfo": self.metainfo}
-        return type(self)(**{**fields, "image": self.picture, "target": self.lazy_target, **changes})
+        return type(self)(**{**self.details(), "image": self.picture, "target": self.lazy_target, **changes})
+
+    def details(self) -> dict[str, Any]:
+        """The constructor's arguments beside image and target."""
+        return {"key": self.key, "image_id": self.image_id, "metainfo": self.metainfo, "history": self.history}
+
+    def to_original(self, predictions: Any) -> Any:
+        """Map what a model found in this image back to the picture as it was before any transform.
+
+        `predictions` is (N, 4) xyxy or (N, 5) xyxyr boxes, a target, or a dict in which `boxes`, `masks`, `keypoints`
+        and `semantic` are mapped and all else stays. Arrays give arrays and tensors tensors, in the same order.
+        """
+        if self.history is not None and self.history.size != self.size:
+            raise ValueError(
+                f"A function has resized {self.key!r} in a way that is not known, so there is no way back."
+            )
+        return predictions if self.history is None else self.history.to_original(predictions)
+
+    def _repr_png_(self) -> bytes:
+        """What a notebook shows."""
+        from hfvision.draw.sheets import preview_png
+
+        return preview_png(self)
 
     def __iter__(self) -> Iterator[Any]:
         yield self.image
@@ -162,11 +196,20 @@ class Clip(Item[None]):
         return image if isinstance(image, Frames) else Frames([_as_picture(frame, self.key) for frame in image])
 
 
+def with_target(item: Item[Any], target: Any) -> Item[Any]:
+    """The item with another target, and of the class that this target calls for."""
+    if not isinstance(target, item.target_type):
+        for item_class in (ImageWithBoxes, ImageWithRotatedBoxes, ImageWithMasks):
+            if isinstance(target, item_class.target_type):
+                return item_class(item.picture, target, **item.details())  # type: ignore[arg-type]
+    return item.replace(target=target)
+
+
 def _as_picture(image: object, key: str) -> Picture:
     if isinstance(image, Picture):
         return image
     if isinstance(image, np.ndarray):
-        return ArrayPicture(image)
+        return ArrayPicture(image[..., None] if image.ndim == 2 else image)
     if isinstance(image, PIL.Image.Image):
         return ArrayPicture(rgb_pixels(image))
     if isinstance(image, bytes):

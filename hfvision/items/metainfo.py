@@ -39,6 +39,15 @@ class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     flip_pairs: Pairs = ()
 
 
+TRIMAP = Metainfo(
+    task="segmentation",
+    classes=("pet", "background", "border"),
+    palette=((230, 120, 30), (40, 40, 40), (240, 240, 240)),
+    reduce_zero_label=True,
+)
+"""Of the semantic mask that a trimap's values 1, 2 and 3 become."""
+
+
 def with_classes(task: Task, classes: Iterable[str], palette: Iterable[Color] = (), **facts: Any) -> Metainfo:
     """Metainfo in which the classes that `palette` does not reach get colours of ours."""
     names, given = tuple(classes), tuple(palette)

@@ -1,5 +1,7 @@
 """Rotated boxes as xyxyr: the box before turning, then degrees counter-clockwise, on screen, about its centre."""
 
+from typing import Literal
+
 import cv2
 import numpy as np
 
@@ -19,6 +21,43 @@ def to_corners(boxes: np.ndarray) -> np.ndarray:
     boxes = boxes.astype(np.float64)
     centres, halves = (boxes[:, :2] + boxes[:, 2:4]) / 2, (boxes[:, 2:4] - boxes[:, :2]) / 2
     return centres[:, None] + _CORNER_SIGNS * halves[:, None] @ _axes(boxes[:, 4])
+
+
+def upright_bounds(boxes: np.ndarray) -> np.ndarray:
+    """The (N, 4) xyxy boxes around (N, 5) ones."""
+    corners = to_corners(boxes)
+    return np.concatenate((corners.min(axis=1), corners.max(axis=1)), axis=1)
+
+
+def overlaps(first: np.ndarray, second: np.ndarray, metric: Literal["iou", "ios"]) -> np.ndarray:
+    """(N, M): what (N, 5) and (M, 5) boxes share, over their union or over the smaller one."""
+    ours, theirs = upright_bounds(first)[:, None], upright_bounds(second)
+    rows, columns = np.nonzero(((ours[..., :2] < theirs[:, 2:]) & (theirs[:, :2] < ours[..., 2:])).all(axis=2))
+    areas = [np.maximum(boxes[:, 2:4] - boxes[:, :2], 0).prod(axis=1) for boxes in (first[rows], second[columns])]
+    shared = np.minimum(_shared_areas(first[rows], second[columns]), np.minimum(*areas))
+    result = np.zeros((len(first), len(second)))
+    result[rows, columns] = shared / np.maximum(sum(areas) - shared if metric == "iou" else np.minimum(*areas), 1e-12)
+    return result
+
+
+def _shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The (N,) area that each of (N, 5) boxes shares with its partner.
+
+    Seen from the first box, that is the integral along the second's outline of its height within the first, which
+    needs no list of crossings and so has no trouble with sides that touch or coincide.
+    """
+    first = first.astype(np.float64)
+    sides = np.maximum(first[:, 2:4] - first[:, :2], 0)
+    centred = to_corners(second) - (first[:, None, :2] + first[:, None, 2:4]) / 2
+    starts = centred @ _axes(first[:, 4]).swapaxes(1, 2) + sides[:, None] / 2
+    steps, (width, height) = np.roll(starts, -1, axis=1) - starts, sides.T[..., None]
+    xs = np.clip((starts[..., 0], starts[..., 0] + steps[..., 0]), 0, width)
+    ys = starts[..., 1] + steps[..., 1] * ((xs - starts[..., 0]) / np.where(steps[..., 0], steps[..., 0], 1)).clip(0, 1)
+    inside = ys.clip(0, height)
+    integrals, rise = inside**2 / 2 + height * np.maximum(ys - height, 0), ys[1] - ys[0]
+    level = np.abs(rise) < 1e-6
+    mean_heights = np.where(level, inside[0], (integrals[1] - integrals[0]) / np.where(level, 1, rise))
+    return np.abs((mean_heights * (xs[1] - xs[0])).sum(axis=1))
 
 
 def enclosing_at(points: np.ndarray, degrees: np.ndarray) -> np.ndarray:

@@ -104,20 +104,24 @@ class Objects:
             fields["keypoints"] = self.keypoints
         return {**fields, "boxes": self.boxes, "labels": self.labels, "area": self.area, "iscrowd": self.iscrowd}
 
-    def arguments(self) -> dict[str, Any]:
-        """What the constructor needs to make this target again."""
+    def arguments(self, **changes: Any) -> dict[str, Any]:
+        """What the constructor needs to make this target again, with some changes."""
         names = ("boxes", "labels", "canvas_size", "area", "iscrowd", "keypoints", "flip_pairs", "extras")
-        return {name: getattr(self, name) for name in names} | {"masks": self.shapes}
+        return {name: getattr(self, name) for name in names} | {"masks": self.shapes} | changes
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of the constructor's arguments."""
-        return type(self)(**self.arguments() | changes)
+        return type(self)(**self.arguments(**changes))
 
 
 class BoxTarget(Objects):
     """Objects with upright (N, 4) xyxy boxes."""
 
     box_columns = ("x1", "y1", "x2", "y2")
+
+    def to_rotated(self) -> "RotatedBoxTarget":
+        """The same objects, each with an angle of 0."""
+        return RotatedBoxTarget(**self.arguments(boxes=np.pad(self.boxes, ((0, 0), (0, 1)))))
 
 
 class RotatedBoxTarget(Objects):
@@ -129,6 +133,16 @@ class RotatedBoxTarget(Objects):
     def corners(self) -> np.ndarray:
         """(N, 4, 2) float32 x, y: clockwise, from the corner that was top left before turning."""
         return rotated.to_corners(self.boxes).astype(np.float32)
+
+    def to_upright(self) -> BoxTarget:
+        """The same objects, each with the upright box around its rotated one."""
+        return BoxTarget(**self.arguments(boxes=clip_boxes(rotated.upright_bounds(self.boxes), self.canvas_size)))
+
+
+def objects_of(target: Any) -> Objects | None:
+    """The target if it is a list of objects, or its instances if it has any."""
+    objects = getattr(target, "instances", target)
+    return objects if isinstance(objects, Objects) else None
 
 
 def box_areas(boxes: np.ndarray) -> np.ndarray:

@@ -1,9 +1,12 @@
 """`Batch`: what a training step gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+
+from hfvision.transforms.history import History
 
 NO_LABEL = -1
 
@@ -36,6 +39,7 @@ class Batch:
     semantic: torch.Tensor | None = None
     labels: torch.Tensor | None = None
     captions: list[list[str]] | None = None
+    _histories: Sequence[History] = ()
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -68,6 +72,12 @@ class Batch:
             masks = {"masks": target["masks"][:, :height, :width]} if "masks" in target else {}
             targets.append(target | masks | {"labels": target["labels"] + 1})
         return images, targets
+
+    def to_original(self, predictions: Sequence[Any]) -> list[Any]:
+        """Map each image's predictions back to its picture as it was before any transform. See `Item.to_original`."""
+        if len(predictions) != len(self) or isinstance(predictions, dict):
+            raise ValueError(f"to_original takes a list with the predictions for each of the {len(self)} images.")
+        return [history.to_original(own) for history, own in zip(self._histories, predictions, strict=True)]
 
     def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}

@@ -1,7 +1,7 @@
 """Changes the classes of a stream: keeps some of them, or brings those of several streams into one numbering."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from hfvision.items.item import Item
 from hfvision.items.labels import Label
 from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, with_classes
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects
+from hfvision.items.targets import Objects, objects_of
 
 GONE = -1
 
@@ -33,7 +33,7 @@ def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
         raise ValueError(f"select_classes takes one or more classes, each once, not {list(names)}.")
     kept = [metainfo.classes.index(name) for name in names]
     new_label = {old: new for new, old in enumerate(kept)}
-    label_map = metainfo.label_map or {label: label for label in range(len(metainfo.classes))}
+    label_map = {label: label for label in range(len(metainfo.classes))} | (metainfo.label_map or {})
     return msgspec.structs.replace(
         metainfo,
         classes=names,
@@ -71,18 +71,28 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
     )
 
 
+def optional_parts(item: Item[Any]) -> set[str]:
+    """What only some streams of a task have, and all items of a batch must."""
+    objects = objects_of(item.target)
+    if objects is None:
+        return set()
+    return {"instances"} if objects is not item.target else set() if objects.shapes is None else {"masks"}
+
+
 class Relabeling:
     """Turns items with the classes of `old` into items with those of `new`, going by their names.
 
-    `labels[i]` is the new label of old class i, or GONE.
+    `labels[i]` is the new label of old class i, or GONE. `without` names the parts of the targets to leave out.
     """
 
-    def __init__(self, old: Metainfo, new: Metainfo) -> None:
-        self._old, self._new = old, new
+    def __init__(self, old: Metainfo, new: Metainfo, without: Collection[str] = ()) -> None:
+        self._old, self._new, self._without = old, new, without
         label_of = {name: label for label, name in enumerate(new.classes)}
         self.labels = np.array([label_of.get(name, GONE) for name in old.classes], np.int64)
 
     def __call__(self, item: Item[Any]) -> Item[Any]:
+        if item.metainfo and item.metainfo.classes != self._old.classes:
+            return item  # as it is before a transform that gives it these classes
         target = item.target
         if isinstance(target, Objects):
             target = self._objects(target)
@@ -94,7 +104,7 @@ class Relabeling:
 
     def _objects(self, target: Objects) -> Objects:
         labels = self.labels[target.labels]
-        return target.replace(labels=labels)[labels != GONE]
+        return target.replace(labels=labels, masks=None if "masks" in self._without else target.shapes)[labels != GONE]
 
     def _masks(self, target: MaskTarget) -> MaskTarget:
         ignore, polygons = self._new.ignore_index, target.polygons
@@ -102,7 +112,9 @@ class Relabeling:
         return target.replace(
             semantic=RenumberedMap(target.lazy_semantic, self._pixel_table, ignore),
             ignore_index=ignore,
-            instances=None if target.instances is None else self._objects(target.instances),
+            instances=None
+            if target.instances is None or "instances" in self._without
+            else self._objects(target.instances),
             polygons=polygons and [polygon for polygon in polygons if polygon.label.removesuffix("group") not in gone],
         )
 

@@ -10,9 +10,9 @@ import torch
 
 from hfvision.items.item import ImageWithCaptions, ImageWithLabel, ImageWithMasks, Item
 from hfvision.items.masks import paint
-from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects
+from hfvision.items.targets import Objects, objects_of
 from hfvision.streaming.batch import NO_LABEL, Batch
+from hfvision.transforms.history import History
 from hfvision.transforms.target_plan import follower
 
 _ALIGNMENT = 64
@@ -39,6 +39,7 @@ class Packed:
     sizes: np.ndarray
     labels: np.ndarray | None
     captions: list[list[str]] | None
+    histories: list[History]
 
     @property
     def nbytes(self) -> int:
@@ -69,7 +70,7 @@ def pack(items: Sequence[Item[Any]], allocate: Callable[[int], np.ndarray]) -> t
     """`allocate` gives a uint8 block of the size asked for. It may hold an earlier batch: all of it is written."""
     _check_alike(items)
     first, targets = items[0], [item.target for item in items]
-    objects = [found for item in items if (found := _objects(item)) is not None]
+    objects = [found for item in items if (found := objects_of(item.target)) is not None]
     counts = [len(found) for found in objects]
     sizes = np.array([item.size for item in items], np.int64)
     canvas = tuple(sizes.max(axis=0).tolist())
@@ -92,6 +93,7 @@ def pack(items: Sequence[Item[Any]], allocate: Callable[[int], np.ndarray]) -> t
         if isinstance(first, ImageWithLabel)
         else None,
         targets if isinstance(first, ImageWithCaptions) else None,
+        [History.of(item).compact() for item in items],
     )
     block = allocate(packed.nbytes)
     _render(items, objects, packed.arrays(block))
@@ -132,12 +134,8 @@ def unpack(packed: Packed, block: np.ndarray) -> Batch:
         semantic,
         None if packed.labels is None else torch.from_numpy(packed.labels),
         packed.captions,
+        packed.histories,
     )
-
-
-def _objects(item: Item[Any]) -> Objects | None:
-    target = item.target.instances if isinstance(item.target, MaskTarget) else item.target
-    return target if isinstance(target, Objects) else None
 
 
 def _check_alike(items: Sequence[Item[Any]]) -> None:
@@ -156,7 +154,7 @@ def _check_alike(items: Sequence[Item[Any]]) -> None:
 
 def _kind(item: Item[Any]) -> str:
     parts = [f"{item.picture.channels} channels", *(f"{count} frames" for count in item.picture.shape[:-3])]
-    if (objects := _objects(item)) is not None:
+    if (objects := objects_of(item.target)) is not None:
         parts.append("boxes" if objects.shapes is None else "boxes, masks")
         if objects.keypoints is not None:
             parts.append(f"{objects.keypoints.shape[1]} keypoints")

@@ -8,8 +8,7 @@ from hfvision.items.index_maps import IndexMap
 from hfvision.items.item import Item
 from hfvision.items.labels import Label
 from hfvision.items.pictures import Frames
-from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects
+from hfvision.items.targets import objects_of
 
 
 def describe_item(item: Item[Any]) -> dict[str, Any]:
@@ -17,8 +16,7 @@ def describe_item(item: Item[Any]) -> dict[str, Any]:
     facts: dict[str, Any] = {"key": item.key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
     extras = target.extras.stored if hasattr(target, "extras") else {}
     facts |= {name: value for name, value in extras.items() if not isinstance(value, IndexMap | np.ndarray)}
-    objects = target.instances if isinstance(target, MaskTarget) else target
-    if isinstance(objects, Objects):
+    if (objects := objects_of(target)) is not None:
         facts |= objects.object_fields() | {"classes": [classes[label] for label in objects.labels]}
     elif item.metainfo and item.metainfo.task == "classification":
         labelled = isinstance(target, Label)

@@ -12,7 +12,7 @@ from hfvision.shards.rows import to_item
 from hfvision.streaming.classes import GONE, Relabeling
 from hfvision.streaming.order import Order, mix
 from hfvision.streaming.sources import RowSource
-from hfvision.transforms.base import Step, run_step
+from hfvision.transforms.base import Transform, run_step
 
 _ORDERS_KEPT = 8
 UNLABELLED = -2
@@ -73,7 +73,7 @@ class _SameBlocks:
 
 @dataclass(frozen=True)
 class Mapped(_SameBlocks):
-    step: Step
+    step: Transform
 
     def item(self, position: int, epoch: int, rng: Draws) -> Item[Any]:
         item = self.before.item(position, epoch, rng)

@@ -2,15 +2,17 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import datasets
 import numpy as np
 
+from hfvision.errors import warn
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.streaming.classes import GONE, Relabeling, selected, united
+from hfvision.streaming.classes import GONE, Relabeling, optional_parts, selected, united
+from hfvision.streaming.hooks import hook_steps
 from hfvision.streaming.info import describe_item
 from hfvision.streaming.order import mix
 from hfvision.streaming.sources import open_source
@@ -73,7 +75,8 @@ class Stream:
 
     def map(self, transform: Step) -> "Stream":
         """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse."""
-        return Stream(Mapped(self._stage, checked_step(transform)), self.metainfo, self._seed)
+        step = checked_step(transform)
+        return Stream(Mapped(self._stage, step), step._metainfo(self.metainfo), self._seed)
 
     def shuffle(self, seed: int = 0, *, lanes: int = 16) -> "Stream":
         """Give each epoch its own order. `seed` also seeds the transforms, before and after the shuffle.
@@ -94,8 +97,8 @@ class Stream:
             raise IndexError(f"There is no item {position} in a stream of {len(self)}.")
         return position % len(self)
 
-    def _with_classes(self, metainfo: Metainfo) -> "Stream":
-        relabeling = Relabeling(self.metainfo, metainfo)
+    def _with_classes(self, metainfo: Metainfo, without: Collection[str] = ()) -> "Stream":
+        relabeling = Relabeling(self.metainfo, metainfo, without)
         drops_images = metainfo.task == "classification" and GONE in relabeling.labels
 
         def relabel(stage: Stage) -> Stage:
@@ -109,22 +112,41 @@ class Stream:
 def concat(*streams: Stream | list[Stream]) -> Stream:
     """One stream after another, given one by one or as a list. Classes are matched by name.
 
-    The first stream keeps its labels, and classes that it lacks are numbered on from there.
+    The first stream keeps its labels, and classes that it lacks are numbered on from there. Instance masks stay only
+    if all have them.
     """
     parts = [part for given in streams for part in (given if isinstance(given, list | tuple) else [given])]
     if not parts or not all(isinstance(part, Stream) for part in parts):
         raise TypeError("concat takes one or more streams, from hfvision.stream.")
     metainfo = united([part.metainfo for part in parts])
-    stages = tuple((part if part.metainfo == metainfo else part._with_classes(metainfo))._stage for part in parts)
+    have = [optional_parts(part._stage.item(0, 0, None)) for part in parts if len(part)] or [set()]
+    if without := set.union(*have) - set.intersection(*have):
+        warn(f"Only some of the joined streams have {min(without)}, so the joined one has none.")
+    stages = tuple(
+        (part if part.metainfo == metainfo and not without else part._with_classes(metainfo, without))._stage
+        for part in parts
+    )
     return Stream(Joined(stages), metainfo, mix(*(part._seed for part in parts)))
 
 
 def stream(
-    source: str | os.PathLike[str] | datasets.Dataset | datasets.DatasetDict, split: str | None = None
+    source: str | os.PathLike[str] | datasets.Dataset | datasets.DatasetDict,
+    split: str | None = None,
+    *,
+    transform: Step | None = None,
+    target_transform: Step | None = None,
+    item_transform: Step | None = None,
 ) -> Stream:
-    """The items of a shard folder or of a dataset from `load_dataset`. `split` is needed if there are several."""
+    """The items of a shard folder or of a dataset from `load_dataset`. `split` is needed if there are several.
+
+    The three hooks run in this order. A function in them gets the (H, W, C) uint8 image, the target, or the whole item,
+    and returns the same kind. Steps that move pixels belong in `item_transform` wherever the target has geometry.
+    """
     rows = open_source(source, split)
-    return Stream(Rows(rows), rows.metainfo)
+    items = Stream(Rows(rows), rows.metainfo)
+    for step in hook_steps(rows.metainfo, transform, target_transform, item_transform):
+        items = items.map(step)
+    return items
 
 
 def item_at(stream: Stream, position: int, epoch: int) -> Item[Any]:

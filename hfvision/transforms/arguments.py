@@ -3,17 +3,23 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 from hfvision.items.window import Size
-from hfvision.transforms.warps import Fill, Interpolation
+from hfvision.transforms.warps import Fill, Interpolation, Margins
 
 Range = tuple[float, float]
 
 
+def _listed(value: Any) -> tuple[Any, ...]:
+    """Arrays and tensors, also of one number, become plain numbers."""
+    values = value.tolist() if hasattr(value, "tolist") else value
+    return tuple(v.item() if hasattr(v, "item") else v for v in (values if hasattr(values, "__len__") else (values,)))
+
+
 def numbers(value: Any, name: str, lengths: Sequence[int]) -> tuple[float, ...]:
     """A number or several as a tuple of finite floats."""
-    values = tuple(value) if hasattr(value, "__len__") else (value,)
+    values = _listed(value)
     if len(values) not in lengths or not all(isinstance(v, Real) and math.isfinite(v) for v in values):
         raise ValueError(f"{name} takes {' or '.join(map(str, lengths))} number(s), not {value!r}.")
     return tuple(float(v) for v in values)
@@ -21,7 +27,7 @@ def numbers(value: Any, name: str, lengths: Sequence[int]) -> tuple[float, ...]:
 
 def sides(value: Any, name: str) -> tuple[int, ...]:
     """One length or two, in whole pixels."""
-    values = tuple(value) if hasattr(value, "__len__") else (value,)
+    values = _listed(value)
     if len(values) not in (1, 2) or not all(isinstance(v, Integral) and int(v) > 0 for v in values):
         raise ValueError(f"{name} is a positive integer or (height, width), not {value!r}.")
     return tuple(int(v) for v in values)
@@ -67,14 +73,32 @@ def interpolation(value: Any) -> Interpolation:
     """A name, torchvision's InterpolationMode, or Pillow's constant."""
     name = str(getattr(value, "value", value)).removesuffix("-exact")
     name = {"0": "nearest", "2": "bilinear", "3": "bicubic"}.get(name, name)
-    if name not in get_args(Interpolation):
-        raise ValueError(f"interpolation is one of {', '.join(get_args(Interpolation))}, not {value!r}.")
-    return cast(Interpolation, name)
+    return one_of(name, "interpolation", Interpolation)
 
 
-def fill(value: Any) -> Fill:
-    values = numbers(0 if value is None else value, "fill", (1, 3))
+def padding(value: Any) -> Margins:
+    """One number, (left and right, top and bottom), or (left, top, right, bottom)."""
+    values = numbers(value, "padding", (1, 2, 4))
+    if not all(v >= 0 and v.is_integer() for v in values):
+        raise ValueError(f"padding is in whole pixels from 0, not {value!r}. To take pixels away, crop.")
+    left, top, right, bottom = (int(v) for v in values * (4 // len(values)))
+    return left, top, right, bottom
+
+
+def one_of(value: Any, name: str, kind: Any) -> Any:
+    """`kind` is a Literal."""
+    if value not in get_args(kind):
+        raise ValueError(f"{name} is one of {', '.join(map(str, get_args(kind)))}, not {value!r}.")
+    return value
+
+
+def point(value: Any, name: str) -> tuple[float, ...] | None:
+    return None if value is None else numbers(value, name, (2,))
+
+
+def fill(value: Any, name: str = "fill") -> Fill:
+    values = numbers(0 if value is None else value, name, (1, 3))
     if not all(0 <= v <= 255 and v.is_integer() for v in values):
-        raise ValueError(f"fill is a grey level or (red, green, blue), in whole numbers to 255, not {value!r}.")
+        raise ValueError(f"{name} is a grey level or (red, green, blue), in whole numbers to 255, not {value!r}.")
     red, green, blue = (int(v) for v in values * (3 // len(values)))
     return red, green, blue

@@ -1,19 +1,34 @@
-"""What all transforms share, and `Compose`."""
+"""What all transforms share."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
+import PIL.Image
 
-from hfvision.items.item import Item
+from hfvision.items.item import ImageWithLabel, Item, with_target
+from hfvision.items.metainfo import Metainfo
+from hfvision.items.pictures import ArrayPicture, Picture
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import Objects, RotatedBoxTarget, objects_of
+from hfvision.items.window import Size, Window
 from hfvision.transforms import image_plan, target_plan
+from hfvision.transforms.history import History
 from hfvision.transforms.image_plan import Operation
 from hfvision.transforms.warps import Warp
 
-AnyItem = TypeVar("AnyItem", bound=Item[Any])
-Step = Callable[[Any], Any]
+Step = Callable[..., Any]
+Part = Literal["item", "image", "target"]
+"""What a user's function is given, and returns."""
 
-_FOREIGN_LIBRARIES = ("torchvision", "albumentations")
+AnyStep = TypeVar("AnyStep", bound=Step)
+
+_GEOMETRIC_FUNCTIONS: list[Step] = []
+_FOREIGN_REMEDIES = {
+    "torchvision": "Use a transform from hfvision.transforms, or wrap this one in FromTorchvision(...).",
+    "albumentations": "Use a transform from hfvision.transforms, or call it inside a function from item to item.",
+}
 
 
 class Transform:
@@ -22,67 +37,169 @@ class Transform:
     A transform only plans. Pixels and targets are worked out when they are first used, for all planned steps at once.
     """
 
-    def __call__(self, item: AnyItem, rng: np.random.Generator | int | None = None) -> AnyItem:
-        """`rng` is a generator or a seed. Without one, the draws differ from call to call."""
-        target_plan.follower(item)  # refuses what it cannot serve, whatever the draw
-        return self._apply(item, np.random.default_rng(rng))
+    _moves_pixels: ClassVar[bool] = False
 
-    def _apply(self, item: AnyItem, rng: np.random.Generator) -> AnyItem:
-        for operation in self._plan(item, rng):
-            target = target_plan.extend(item, operation) if isinstance(operation, Warp) else item.lazy_target
-            item = item.replace(image=image_plan.extend(item.picture, operation), target=target)
-        return item
+    def __call__(self, subject: Any, rng: np.random.Generator | int | None = None) -> Any:
+        """Takes an item, a target alone, a bare image (an array or a Pillow image) or a stream, and gives the same.
+
+        `rng` is a generator or a seed. Without one, the draws differ from call to call.
+        """
+        if isinstance(subject, Item):
+            target_plan.follower(subject)  # refuses what it cannot serve, whatever the draw
+            return self._apply(subject, np.random.default_rng(rng))
+        if isinstance(subject, Objects | MaskTarget):
+            item = with_target(ImageWithLabel(_Blank(subject.canvas_size), None), subject)
+            return self._given("target")(item, rng).target
+        if isinstance(subject, np.ndarray):
+            image = self._given("image")(BareImage(subject, None), rng).image
+            return image[..., 0] if subject.ndim == 2 and image.shape[2] == 1 else image
+        if isinstance(subject, PIL.Image.Image):
+            image = self._given("image")(
+                BareImage(np.asarray(subject) if subject.mode == "L" else subject, None), rng
+            ).image
+            return PIL.Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+        if hasattr(subject, "metainfo") and hasattr(subject, "map"):
+            return subject.map(self)
+        raise TypeError(
+            f"hfvision's transforms cannot serve a {type(subject).__name__}. They take an item, a target, an "
+            "(H, W, C) uint8 array, a Pillow image or a stream."
+        )
+
+    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+        return apply_operations(item, self._plan(item, rng))
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> Sequence[Operation]:
         """The operations for one item. Reading `item.size` is free; reading its image or target ends a fused run."""
         raise NotImplementedError
+
+    def _converted(self, item: Item[Any]) -> Item[Any]:
+        """The item in the class that this transform gives, with nothing drawn or moved."""
+        return item
+
+    def _given(self, part: Part) -> "Transform":
+        """The same transform, in which functions get only that part of the item."""
+        return self
+
+    def _geometric_step(self) -> str | None:
+        """The name of a step in this transform that moves pixels."""
+        return type(self).__name__ if self._moves_pixels else None
+
+    def _metainfo(self, before: Metainfo) -> Metainfo:
+        """That of the items that come out."""
+        return before
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({arguments})"
 
 
-class Compose(Transform):
-    """Apply transforms, or any functions from item to item, in turn.
+class Geometric(Transform):
+    """A transform that moves pixels, and the target with them."""
 
-    With `fuse=False` every step is rendered before the next begins: slower and blurrier, and the reference that
-    fused results are tested against.
-    """
+    _moves_pixels = True
 
-    def __init__(self, transforms: Iterable[Step], *, fuse: bool = True) -> None:
-        self.transforms = [checked_step(step) for step in transforms]
-        self.fuse = fuse
 
-    def _apply(self, item: AnyItem, rng: np.random.Generator) -> AnyItem:
-        for step in self.transforms:
-            item = run_step(step, item, rng)
-            if not self.fuse:
-                item = item.replace(image=item.image, target=item.target)
+def moves_pixels(function: AnyStep) -> AnyStep:
+    """Marks a function as geometric, so that the hooks can tell."""
+    _GEOMETRIC_FUNCTIONS.append(function)
+    return function
+
+
+def apply_operations(item: Item[Any], operations: Sequence[Operation]) -> Item[Any]:
+    if not operations:
         return item
+    picture = item.picture
+    for operation in operations:
+        picture = image_plan.extend(picture, operation)
+    warps = tuple(operation.for_targets for operation in operations if isinstance(operation, Warp))
+    target = target_plan.extend(item, warps) if warps else item.lazy_target
+    return item.replace(image=picture, target=target, history=History.of(item).then(tuple(operations), picture.size))
 
 
-def checked_step(step: Step) -> Step:
+def refuse_rotated_boxes(item: Item[Any], step: object) -> None:
+    """For a warp that makes no rectangle of a rectangle."""
+    if isinstance(objects_of(target_plan.unmoved_target(item)), RotatedBoxTarget):
+        raise TypeError(
+            f"{step} cannot serve the rotated boxes of a {type(item).__name__}, since it bends them. "
+            "Put it before the step that makes them, or use target.to_upright()."
+        )
+
+
+class BareImage(ImageWithLabel):
+    """An image that was given without an item."""
+
+
+class _Blank(Picture):
+    """Stands in for the image of a target that was given alone."""
+
+    channels = 3
+
+    def __init__(self, size: Size) -> None:
+        self.size = size
+
+    def read(self, window: Window) -> np.ndarray:
+        return np.zeros((*window.size, self.channels), np.uint8)
+
+
+class Function(Transform):
+    """A user's function as a step. If it has a parameter named `rng`, it gets the sample's generator."""
+
+    def __init__(self, function: Step, part: Part = "item") -> None:
+        self.function, self.part = function, part
+        try:
+            self._takes_rng = "rng" in inspect.signature(function).parameters
+        except ValueError:  # a function written in C
+            self._takes_rng = False
+
+    def _given(self, part: Part) -> Transform:
+        return Function(self.function, part) if self.part == "item" else self
+
+    def _geometric_step(self) -> str | None:
+        function = getattr(self.function, "func", self.function)  # of a partial
+        return function.__name__ if function in _GEOMETRIC_FUNCTIONS else None
+
+    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+        # A copy, so that a function that draws on the image or sets a field leaves the input as it was.
+        own = item.replace(image=item.image.copy()) if isinstance(item.picture, ArrayPicture) else item.replace()
+        given = own if self.part == "item" else getattr(own, self.part)
+        result = self.function(given, rng=rng) if self._takes_rng else self.function(given)
+        try:
+            if self.part == "target":
+                return with_target(own, result)
+            made = own.replace(image=result) if self.part == "image" else result
+        except (TypeError, ValueError) as error:
+            advice = " To change the geometry, give it as item_transform." * ("target has" in str(error))
+            raise type(error)(f"{self!r} returned no {self.part} that fits {item.key!r}. {error}{advice}") from None
+        if not isinstance(made, Item):
+            raise TypeError(
+                f"{self!r} returned a {type(made).__name__} for {item.key!r}. "
+                "A step returns an item: see item.replace(image=..., target=...)."
+            )
+        if made.size != item.size and (made.history is None or made.history is item.history):
+            return made.replace(history=History.of(item).after_unknown(repr(self), made.size))
+        return made
+
+    def __repr__(self) -> str:
+        return getattr(self.function, "__name__", repr(self.function))
+
+
+def checked_step(step: Step) -> Transform:
+    if isinstance(step, Transform):
+        return step
     if isinstance(step, type):
         raise TypeError(f"{step.__name__} is a class. Pass an instance: {step.__name__}(...).")
     if not callable(step):
         raise TypeError(f"A step is a transform or a function, not {type(step).__name__}. Put several in a Compose.")
     # These would hand our items back untouched, or fail far from the cause.
     for step_class in type(step).__mro__:
-        if (library := step_class.__module__.partition(".")[0]) in _FOREIGN_LIBRARIES:
+        if (library := step_class.__module__.partition(".")[0]) in _FOREIGN_REMEDIES:
             raise TypeError(
                 f"{type(step).__name__} is from {library}, which does not know hfvision's items. "
-                "Use a transform from hfvision.transforms, or call it inside a function from item to item."
+                f"{_FOREIGN_REMEDIES[library]}"
             )
-    return step
+    return Function(step)
 
 
-def run_step(step: Step, item: AnyItem, rng: np.random.Generator) -> AnyItem:
-    if isinstance(step, Transform):
-        return step(item, rng)
-    result = step(item)
-    if not isinstance(result, Item):
-        raise TypeError(
-            f"{getattr(step, '__name__', step)} returned a {type(result).__name__} for {item.key!r}. "
-            "A step returns an item: see item.replace(image=..., target=...)."
-        )
-    return result  # type: ignore[return-value]
+def run_step(step: Transform, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+    """A function may take an item of the user's own class."""
+    return step._apply(item, rng) if isinstance(step, Function) else step(item, rng)

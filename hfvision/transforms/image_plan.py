@@ -6,11 +6,15 @@ import numpy as np
 
 from hfvision.items.pictures import Frames, Picture
 from hfvision.items.window import Window
+from hfvision.transforms.bends import EdgePad
+from hfvision.transforms.chain import Chain
+from hfvision.transforms.filters import Border, Filter, Filtered
+from hfvision.transforms.matrices import footprint, invert, is_axis_aligned
 from hfvision.transforms.recoloring import ColorOperation, recolor
 from hfvision.transforms.resampling import ANTIALIAS_FROM, resample
-from hfvision.transforms.warps import Chain, Warp, footprint, invert, is_axis_aligned
+from hfvision.transforms.warps import Warp
 
-Operation = Warp | ColorOperation
+Operation = Warp | ColorOperation | Filter
 
 
 @dataclass(eq=False)
@@ -53,9 +57,13 @@ def extend(picture: Picture, operation: Operation) -> Picture:
     """The picture after one more operation. No pixel is touched."""
     if isinstance(picture, Frames):
         return Frames([extend(frame, operation) for frame in picture.pictures])
+    if isinstance(operation, Filter):
+        return Filtered(picture, operation)
     run = picture if isinstance(picture, FusedRun) else FusedRun(picture, Chain(picture.size))
     if not isinstance(operation, Warp):
         return FusedRun(run.source, run.chain, (*run.colors, operation))
+    if isinstance(operation, EdgePad) and not run.chain.sampler:
+        return Filtered(picture, Border(operation))  # far cheaper than following each pixel, and as exact
     if _samples_alike(run.chain, operation):
         if not run.colors:
             return FusedRun(run.source, run.chain.then(operation))

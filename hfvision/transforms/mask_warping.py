@@ -1,6 +1,6 @@
 """Masks under a chain of warps. Each is made once, at output size; an instance's only around its object."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -10,10 +10,9 @@ from hfvision.items.extras import Extras
 from hfvision.items.index_maps import IndexMap
 from hfvision.items.masks import Patch, Polygons, Shape
 from hfvision.items.window import Size, Window
-from hfvision.transforms.resampling import warp_affine
-from hfvision.transforms.warps import (
+from hfvision.transforms.chain import Chain
+from hfvision.transforms.matrices import (
     TOLERANCE,
-    Chain,
     enclosing_window,
     invert,
     is_axis_aligned,
@@ -22,6 +21,8 @@ from hfvision.transforms.warps import (
     moves_whole_pixels,
     scale_and_shift,
 )
+from hfvision.transforms.resampling import take_pixels, warp_affine
+from hfvision.transforms.warps import crop_to
 
 
 def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
@@ -33,7 +34,9 @@ def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
     gaps = [where for where, _ in chain.new_pixels()]
     patches = []
     for shape in shapes:
-        if isinstance(shape, Polygons) and not exact:
+        if not chain.is_affine:
+            patch = _bend_patch(shape.cut(chain.source_size, chain.source_window), chain)
+        elif isinstance(shape, Polygons) and not exact:
             moved = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings))
             patch = moved.cut(chain.size, canvas)
         else:
@@ -42,6 +45,14 @@ def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
             patch.pixels[where[patch.window.slices]] = 0
         patches.append(patch.trimmed())
     return patches
+
+
+def _bend_patch(patch: Patch, chain: Chain) -> Patch:
+    if patch.window.is_empty:
+        return Patch.empty()
+    plane = np.zeros(chain.source_window.size, np.uint8)
+    plane[patch.window.relative_to(chain.source_window).slices] = patch.pixels
+    return Patch(Window.whole(chain.size), take_pixels(plane, chain.sources))
 
 
 def _warp_patch(patch: Patch, matrix: np.ndarray, canvas: Window) -> Patch:
@@ -77,19 +88,28 @@ class _WarpedMap(IndexMap):
         self.size, self.fill = self.chain.size, self.source.fill
 
     def read(self, window: Window) -> np.ndarray:
-        # A window that is empty leaves nothing but new pixels, which still need the source's dtype.
-        part = Window(0, 0, 1, 1) if self.chain.source_window.is_empty else self.chain.source_window
-        matrix = self.chain.matrix @ scale_and_shift(1, 1, part.left, part.top)
-        values = sample_nearest(self.source.read(part), matrix, self.size)
-        for where, _ in self.chain.new_pixels():
-            values[where] = self.fill
-        return values[window.slices]
+        return warp_values(self.source.read, self.chain.then(crop_to(window)), self.fill)
+
+
+def warp_values(read: Callable[[Window], np.ndarray], chain: Chain, fill: float) -> np.ndarray:
+    """The plane of which `read` gives windows, on the chain's last canvas. No two values are blended."""
+    part = chain.source_window
+    if part.is_empty:
+        pixel = read(Window(0, 0, 1, 1))
+        return np.full((*chain.size, *pixel.shape[2:]), fill, pixel.dtype)
+    if chain.is_affine:
+        values = sample_nearest(read(part), chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
+    else:
+        values = take_pixels(read(part), chain.sources)
+    for where, _ in chain.new_pixels():
+        values[where] = fill
+    return values
 
 
 def warp_map(source: IndexMap, chain: Chain) -> IndexMap:
     """Nothing is read yet, so a transform that has looked at the target has not cost a resampling."""
     if isinstance(source, _WarpedMap):
-        return _WarpedMap(source.source, Chain(source.chain.source_size, source.chain.warps + chain.warps))
+        return _WarpedMap(source.source, source.chain.then(*chain.warps))
     return _WarpedMap(source, chain)
 
 

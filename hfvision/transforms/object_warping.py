@@ -6,12 +6,16 @@ import numpy as np
 
 from hfvision.items import rotated
 from hfvision.items.masks import Shape
+from hfvision.items.metainfo import Pairs
 from hfvision.items.targets import Objects, RotatedBoxTarget, box_areas, clip_boxes
+from hfvision.transforms.chain import Chain
 from hfvision.transforms.mask_warping import warp_extras, warp_shapes
-from hfvision.transforms.warps import Chain, is_axis_aligned, map_points
+from hfvision.transforms.matrices import determinant, is_axis_aligned, map_points
+from hfvision.transforms.warps import Warp
 
 # In pixels. Boxes are float32, so one that ends on the edge of a crop may seem to reach this far into it.
 _SLIVER = 1e-3
+_OUTLINE = np.array([point for t in np.linspace(0, 1, 65) for point in ((t, 0), (t, 1), (0, t), (1, t))])
 
 
 class _Moved(NamedTuple):
@@ -26,14 +30,14 @@ class _Moved(NamedTuple):
 def warp_objects(target: Objects, chain: Chain) -> Objects:
     """Boxes are clipped after each step that cuts the canvas. Masks take the whole chain at once."""
     upright = not isinstance(target, RotatedBoxTarget)
-    boxes, present, kept_share, growth = (_move_upright if upright else _move_rotated)(target.boxes, chain)
+    boxes, present, kept_share, growth = move_boxes(target.boxes, chain)
     area = target.area * growth * kept_share
 
     shapes: list[Shape] | None = None
     if target.shapes is not None:
         shapes = list(target.shapes)
         indices, cut = np.flatnonzero(present), kept_share < 1 - 1e-6
-        turned = not all(is_axis_aligned(warp.matrix) for warp in chain.warps)
+        turned = not all(warp.is_affine and is_axis_aligned(warp.matrix) for warp in chain.warps)
         for i, patch in zip(indices, warp_shapes([shapes[i] for i in indices], chain), strict=True):
             if not patch.window.is_empty:
                 if turned or cut[i]:
@@ -47,22 +51,31 @@ def warp_objects(target: Objects, chain: Chain) -> Objects:
         area=area,
         canvas_size=chain.size,
         masks=shapes,
-        keypoints=None if target.keypoints is None else _move_keypoints(target, chain),
+        keypoints=None if target.keypoints is None else move_keypoints(target.keypoints, target.flip_pairs, chain),
         extras=warp_extras(target.extras, chain),
     )
     return warped if present.all() else warped[present]
 
 
+def move_boxes(boxes: np.ndarray, chain: Chain) -> _Moved:
+    """Of (N, 4) xyxy or (N, 5) xyxyr boxes."""
+    return _move_upright(boxes, chain) if boxes.shape[1] == 4 else _move_rotated(boxes, chain)
+
+
 def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
     boxes = boxes.astype(np.float64)
     present, kept_share, growth = np.ones(len(boxes), bool), np.ones(len(boxes)), np.ones(len(boxes))
-    for matrix, size in chain.cuts():
-        moved = _enclose_corners(boxes, matrix)
-        boxes = clip_boxes(moved, size)
+    for warp in chain.cuts():
+        if warp.is_affine:
+            moved = _enclose_corners(boxes, warp.matrix)
+            growth *= abs(determinant(warp.matrix))
+        else:
+            moved = _enclose_outline(boxes, warp)
+            growth *= box_areas(moved) / np.maximum(box_areas(boxes), 1e-12)
+        boxes = clip_boxes(moved, warp.size)
         sides = boxes[:, 2:] - boxes[:, :2]
         present &= np.minimum(sides[:, 0], sides[:, 1]) > _SLIVER
         kept_share *= sides[:, 0] * sides[:, 1] / np.maximum(box_areas(moved), 1e-12)
-        growth *= abs(_determinant(matrix))
     return _Moved(boxes, present, kept_share, growth)
 
 
@@ -73,13 +86,21 @@ def _enclose_corners(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return np.concatenate((centres - reaches, centres + reaches), axis=1)
 
 
+def _enclose_outline(boxes: np.ndarray, warp: Warp) -> np.ndarray:
+    """As `_enclose_corners`, for a warp that may bend the sides."""
+    if not len(boxes):
+        return boxes
+    points = warp.forward(boxes[:, None, :2] + _OUTLINE * (boxes[:, None, 2:] - boxes[:, None, :2]))
+    return np.concatenate((points.min(axis=1), points.max(axis=1)), axis=1).astype(np.float64)
+
+
 def _move_rotated(boxes: np.ndarray, chain: Chain) -> _Moved:
     present, kept_share, growth = np.ones(len(boxes), bool), np.ones(len(boxes)), np.ones(len(boxes))
     for warp in chain.warps:
         boxes, shares = rotated.clip_rotated(_map_rotated(boxes, warp.matrix), warp.size)
         present &= (shares > 0) & (boxes[:, 2:4] - boxes[:, :2] > _SLIVER).all(axis=1)
         kept_share *= shares
-        growth *= abs(_determinant(warp.matrix))
+        growth *= abs(determinant(warp.matrix))
     return _Moved(boxes, present, kept_share, growth)
 
 
@@ -90,30 +111,24 @@ def _map_rotated(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     side = np.where(tall[:, None], corners[:, 3], corners[:, 1]) - corners[:, 0]
     direction = np.degrees(np.arctan2(-side[:, 1], side[:, 0])) + 90 * tall
     # Of the angles that give this direction, the nearest: so turns add up, and a mirror makes r into -r.
-    before, period = (boxes[:, 4], 360) if _determinant(matrix) > 0 else (-boxes[:, 4], 180)
+    before, period = (boxes[:, 4], 360) if determinant(matrix) > 0 else (-boxes[:, 4], 180)
     return rotated.enclosing_at(corners, before + (direction - before + period / 2) % period - period / 2)
 
 
-def _move_keypoints(target: Objects, chain: Chain) -> np.ndarray:
-    assert target.keypoints is not None
-    keypoints = target.keypoints.astype(np.float64)
+def move_keypoints(keypoints: np.ndarray, flip_pairs: Pairs, chain: Chain) -> np.ndarray:
+    """Of (N, K, 3) keypoints. One that is unlabelled, and so all zeros, stays that way."""
+    keypoints = keypoints.astype(np.float64)
     points, visibility = keypoints[..., :2] + 0.5, keypoints[..., 2]
     unlabelled = ~keypoints.any(axis=2, keepdims=True)
-    for matrix, (height, width) in chain.cuts():
-        points = map_points(matrix, points)
-        visibility[((points < 0) | (points > (width, height))).any(axis=2)] = 0
+    for warp in chain.cuts() if points.size else ():
+        points = warp.forward(points)
+        visibility[((points < 0) | (points >= warp.size[::-1])).any(axis=2)] = 0
     keypoints[..., :2] = np.where(unlabelled, 0, points - 0.5)
-    if _determinant(chain.matrix) < 0:
-        for left, right in target.flip_pairs:
-            keypoints[:, (left, right)] = keypoints[:, (right, left)]
-    return keypoints
+    return swap_sides(keypoints, flip_pairs) if determinant(chain.matrix) < 0 else keypoints
 
 
-def move_pixel_centres(points: np.ndarray, chain: Chain) -> np.ndarray:
-    """(..., 2) points that name the centres of pixels."""
-    return map_points(chain.matrix, points + 0.5) - 0.5
-
-
-def _determinant(matrix: np.ndarray) -> float:
-    (a, b, _), (d, e, _), _ = matrix.tolist()
-    return a * e - b * d
+def swap_sides(keypoints: np.ndarray, flip_pairs: Pairs) -> np.ndarray:
+    order = np.arange(keypoints.shape[1])
+    for left, right in flip_pairs:
+        order[left], order[right] = right, left
+    return keypoints[:, order]

@@ -61,7 +61,25 @@ class Hue:
         cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, dst=pixels)
 
 
-ColorOperation = Brightness | Saturation | Contrast | Hue
+@dataclass(frozen=True)
+class Gamma:
+    gamma: float
+    gain: float = 1
+
+    def apply(self, pixels: np.ndarray) -> None:
+        table = np.rint(255 * self.gain * (np.arange(256) / 255) ** self.gamma).clip(0, 255).astype(np.uint8)
+        cv2.LUT(pixels, table, dst=pixels)
+
+
+@dataclass(frozen=True)
+class ChannelOrder:
+    order: tuple[int, ...]
+
+    def matrix(self, mean_gray: MeanGray) -> np.ndarray:
+        return _IDENTITY[[*self.order, 3]]
+
+
+ColorOperation = Brightness | Saturation | Contrast | Hue | Gamma | ChannelOrder
 
 
 def recolor(pixels: np.ndarray, operations: Sequence[ColorOperation]) -> None:
@@ -74,10 +92,10 @@ def recolor(pixels: np.ndarray, operations: Sequence[ColorOperation]) -> None:
         return float(GRAY_WEIGHTS @ (pending @ mean)[:3])
 
     for operation in operations:
-        if isinstance(operation, Hue) or _may_clamp(pending):
+        if isinstance(operation, Hue | Gamma) or _may_clamp(pending):
             _apply_matrix(pixels, pending)
             pending = _IDENTITY
-        if isinstance(operation, Hue):
+        if isinstance(operation, Hue | Gamma):
             operation.apply(pixels)
         else:
             pending = operation.matrix(mean_gray) @ pending

@@ -7,11 +7,9 @@ import numpy as np
 
 from hfvision.items.pictures import Picture
 from hfvision.items.window import Window
-from hfvision.transforms.warps import (
+from hfvision.transforms.chain import Chain
+from hfvision.transforms.matrices import (
     TOLERANCE,
-    Chain,
-    Fill,
-    Interpolation,
     enclosing_window,
     footprint,
     invert,
@@ -19,6 +17,7 @@ from hfvision.transforms.warps import (
     map_bounds,
     scale_and_shift,
 )
+from hfvision.transforms.warps import Fill, Interpolation, shifted
 
 ANTIALIAS_FROM = 2 - TOLERANCE
 _WARP_FLAGS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
@@ -33,11 +32,14 @@ def resample(source: Picture, chain: Chain, out: np.ndarray) -> None:
         out[...] = 0
     else:
         pixels, matrix = source.read(window), chain.matrix @ scale_and_shift(1, 1, window.left, window.top)
-        sampler = chain.sampler
+        sampler, shrunk_by = chain.sampler, (1, 1)
         interpolation = sampler.interpolation if sampler else "nearest"
         if sampler and sampler.antialias and interpolation != "nearest":
-            pixels, matrix = _prefilter(pixels, matrix)
-        if target := _resize_target(pixels, matrix, out):
+            pixels, shrunk_by = _prefilter(pixels, footprint(invert(matrix)))
+            matrix = matrix if shrunk_by == (1, 1) else matrix @ scale_and_shift(*shrunk_by)
+        if not chain.is_affine:
+            _remap(pixels, chain.sources, shrunk_by, interpolation, out)
+        elif target := _resize_target(pixels, matrix, out):
             _resize(pixels, matrix, interpolation, out[target.slices])
         else:
             _warp(pixels, matrix, interpolation, out)
@@ -55,15 +57,14 @@ def warp_affine(
     )
 
 
-def _prefilter(pixels: np.ndarray, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Remove detail that a strong reduction would turn into moire. Returns smaller pixels and their matrix.
+def _prefilter(pixels: np.ndarray, spans: tuple[float, float]) -> tuple[np.ndarray, tuple[int, int]]:
+    """Remove detail that a strong reduction would turn into moire. `spans` are its factors along x and y.
 
-    Halving is the only fast area filter in OpenCV. A three-tap blur then adds what is missing to the variance of
-    the triangle filter that torchvision and Pillow use.
+    Returns smaller pixels, and by how much they are. Halving is the only fast area filter in OpenCV. A three-tap
+    blur then adds what is missing to the variance of the triangle filter that torchvision and Pillow use.
     """
-    spans = footprint(invert(matrix))
     if max(spans) < ANTIALIAS_FROM:
-        return pixels, matrix
+        return pixels, (1, 1)
     factors = [1, 1]
     while True:
         step_x, step_y = (2 if span / done >= ANTIALIAS_FROM else 1 for span, done in zip(spans, factors, strict=True))
@@ -77,7 +78,7 @@ def _prefilter(pixels: np.ndarray, matrix: np.ndarray) -> tuple[np.ndarray, np.n
     across, down = (_blur_kernel(span / factor, factor) for span, factor in zip(spans, factors, strict=True))
     if across[0] or down[0]:
         pixels = cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REPLICATE)
-    return np.atleast_3d(pixels), matrix @ scale_and_shift(*factors)
+    return np.atleast_3d(pixels), (factors[0], factors[1])
 
 
 def _blur_kernel(span: float, halved_by: int) -> np.ndarray:
@@ -107,6 +108,22 @@ def _warp(pixels: np.ndarray, matrix: np.ndarray, interpolation: Interpolation, 
     # Repeating the edge beforehand is cheaper than OpenCV's BORDER_REPLICATE.
     pixels = cv2.copyMakeBorder(pixels, _BORDER, _BORDER, _BORDER, _BORDER, cv2.BORDER_REPLICATE)
     warp_affine(pixels, matrix @ scale_and_shift(1, 1, -_BORDER, -_BORDER), _WARP_FLAGS[interpolation], out)
+
+
+def _remap(
+    pixels: np.ndarray, sources: np.ndarray, shrunk_by: tuple[int, int], interpolation: Interpolation, out: np.ndarray
+) -> None:
+    if interpolation == "nearest":
+        out[...] = np.atleast_3d(take_pixels(pixels, sources))
+        return
+    indices = cv2.transform(sources, scale_and_shift(1 / shrunk_by[0], 1 / shrunk_by[1], -0.5, -0.5)[:2])
+    cv2.remap(pixels, indices, None, _WARP_FLAGS[interpolation], out, cv2.BORDER_REPLICATE)
+
+
+def take_pixels(pixels: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The pixel under each of (H, W, 2) float32 points, or else the nearest on the edge."""
+    indices = shifted(points, 1e-3 - 0.5, 1e-3 - 0.5)  # a point on an edge belongs to the pixel after it
+    return cv2.remap(pixels, indices, None, cv2.INTER_NEAREST, borderMode=cv2.BORDER_REPLICATE)
 
 
 def _fill(out: np.ndarray, where: np.ndarray, fill: Fill) -> None:

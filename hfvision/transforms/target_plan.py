@@ -16,9 +16,10 @@ from hfvision.items.item import (
 )
 from hfvision.items.labels import Label
 from hfvision.items.semantic import MaskTarget, Outline
+from hfvision.transforms.chain import Chain
 from hfvision.transforms.mask_warping import warp_extras, warp_map
-from hfvision.transforms.object_warping import move_pixel_centres, warp_objects
-from hfvision.transforms.warps import Chain, Warp
+from hfvision.transforms.object_warping import warp_objects
+from hfvision.transforms.warps import Warp
 
 
 @dataclass(eq=False)
@@ -34,13 +35,18 @@ class _WarpedTarget(Deferred[Any]):
         return self.follow(self.source, self.chain)
 
 
-def extend(item: Item[Any], warp: Warp) -> Any:
-    """The item's target after one more warp, to be worked out on first use."""
+def extend(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
+    """The item's target after some more warps, to be worked out on first use."""
     target = item.lazy_target
     if isinstance(target, _WarpedTarget):
-        return _WarpedTarget(target.source, target.chain.then(warp), target.follow)
-    chain, follow = Chain(item.size, (warp,)), follower(item)
+        return _WarpedTarget(target.source, target.chain.then(*warps), target.follow)
+    chain, follow = Chain(item.size, warps), follower(item)
     return _WarpedTarget(target, chain, follow) if hasattr(target, "canvas_size") else follow(target, chain)
+
+
+def unmoved_target(item: Item[Any]) -> Any:
+    """The target before the warps that are still planned for it: enough to tell its kind."""
+    return item.lazy_target.source if isinstance(item.lazy_target, _WarpedTarget) else item.lazy_target
 
 
 def follower(item: object, refusal: str = "hfvision's transforms cannot serve") -> Callable[[Any, Chain], Any]:
@@ -51,12 +57,12 @@ def follower(item: object, refusal: str = "hfvision's transforms cannot serve") 
     raise TypeError(f"{refusal} a {type(item).__name__}. Use one of these items: {known}.")
 
 
-def _warp_semantic(target: MaskTarget, chain: Chain) -> MaskTarget:
+def warp_semantic(target: MaskTarget, chain: Chain) -> MaskTarget:
     polygons = target.polygons
     return target.replace(
         semantic=warp_map(target.lazy_semantic, chain),
         instances=None if target.instances is None else warp_objects(target.instances, chain),
-        polygons=polygons and [Outline(label, move_pixel_centres(points, chain)) for label, points in polygons],
+        polygons=polygons and [Outline(label, chain.forward(points + 0.5) - 0.5) for label, points in polygons],
         extras=warp_extras(target.extras, chain),
     )
 
@@ -72,7 +78,7 @@ def _unmoved(target: Any, chain: Chain) -> Any:
 _FOLLOWERS: dict[type, Callable[[Any, Chain], Any]] = {
     ImageWithBoxes: warp_objects,
     ImageWithRotatedBoxes: warp_objects,
-    ImageWithMasks: _warp_semantic,
+    ImageWithMasks: warp_semantic,
     ImageWithLabel: _warp_label,
     ImageWithCaptions: _unmoved,
     Clip: _unmoved,

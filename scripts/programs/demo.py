@@ -5,12 +5,11 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import PIL.Image
 import torch
 from shapes import write_dataset
-from torchvision.io import write_png
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
-from torchvision.utils import draw_bounding_boxes, make_grid
 
 import hfvision
 from hfvision import transforms as T
@@ -45,7 +44,7 @@ def main() -> None:
     loader = hfvision.Loader(stream.map(augment), batch_size=BATCH_SIZE, num_workers=2)
 
     picture = arguments.out / "batch.png"
-    write_png(draw(next(iter(loader)), stream.metainfo), str(picture))
+    PIL.Image.fromarray(hfvision.draw_grid(next(iter(loader)), metainfo=stream.metainfo)).save(picture)
     train(loader, len(stream.metainfo.classes), arguments.steps)
     print(f"The shards are in {shards}, and a picture of the first batch is {picture}")
 
@@ -63,15 +62,6 @@ def train(loader: hfvision.Loader, classes: int, steps: int) -> None:
         loss.backward()
         optimizer.step()
         print(f"step {step}: loss {loss.item():.3f}")
-
-
-def draw(batch: hfvision.Batch, metainfo: hfvision.Metainfo) -> torch.Tensor:
-    images = []
-    for image, target in zip(batch.images, batch.targets, strict=True):
-        labels = target["labels"].tolist()
-        names, colors = [metainfo.classes[i] for i in labels], [metainfo.palette[i] for i in labels]
-        images.append(draw_bounding_boxes(image, target["boxes"], names, colors, width=2) if labels else image)
-    return make_grid(images, pad_value=255)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Folders as tools and people lay them out, and the options that settle the rest."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -12,17 +11,12 @@ from hfvision.builders.coco.keypoints import mirrored_pairs
 from tests.support import formats
 from tests.support.formats import voc_xml
 from tests.support.images import block_box, block_masks, blocks, encode, photo, save, texture
-from tests.support.truth import assert_streams, load, streams
+from tests.support.truth import assert_streams, labelled, load, streams
 
 
 def only_item(name, root, **options):
     ((item,),) = streams(name, root, **options).values()
     return item
-
-
-def labelled(name, root, **options):
-    found = streams(name, root, **options)
-    return {split: [(s.info(i)["key"], *s.info(i)["classes"]) for i in range(len(s))] for split, s in found.items()}
 
 
 @pytest.mark.parametrize(("name", "years"), [("coco_captions", (2014, 2017)), ("voc_detection", (2007, 2012))])
@@ -273,29 +267,3 @@ def test_a_used_parent_class_of_rf100_moves_no_other_label(tmp_path):
     formats.rf100(tmp_path, categories=(0, 1))
     item = streams("rf100", tmp_path)["train"][0]
     assert (item.metainfo.classes, item.target.labels.tolist()) == (("RBC", "WBC", "cells"), [2, 0])
-
-
-def test_archives_beside_unpacked_files(tmp_path):
-    truth = formats.coco(tmp_path / "data", "instances")
-    for folder in ("train2017", "val2017", "annotations"):
-        shutil.make_archive(tmp_path / "data" / folder, "zip", tmp_path / "data", folder)
-    shutil.rmtree(tmp_path / "data/val2017")
-    truth.splits["train"][0]["image"] = photo(tmp_path / "data/train2017/20170.jpg", 99)
-    assert_streams(streams("coco_detection", tmp_path / "data"), truth)
-
-
-def test_an_image_deleted_after_unpacking_stays_deleted(tmp_path):
-    for path in ("a/1.jpg", "a/2.jpg", "b/3.jpg"):
-        photo(tmp_path / "data/set" / path, 0)
-    shutil.move(shutil.make_archive(tmp_path / "set", "gztar", tmp_path / "data"), tmp_path / "data")
-    (tmp_path / "data/set/a/1.jpg").unlink()
-    assert labelled("image_folder", tmp_path / "data") == {"train": [("2.jpg", "a"), ("3.jpg", "b")]}
-    assert len(labelled("image_folder", tmp_path / "data/set.tar.gz")["train"]) == 3
-
-
-def test_an_archive_names_the_split_of_what_is_in_it(tmp_path):
-    for split in ("train", "test"):
-        photo(tmp_path / split / "images/é.jpg", 0)
-        save(tmp_path / split / "images/é.xml", voc_xml((split, (1, 1, 5, 5))))
-        shutil.make_archive(tmp_path / "data" / split, "zip", tmp_path / split)
-    assert labelled("voc_detection", tmp_path / "data") == {"train": [("é.jpg", "train")], "test": [("é.jpg", "test")]}

@@ -6,7 +6,7 @@ import pytest
 import hfvision
 from hfvision import transforms as T
 from tests.support import formats
-from tests.support.images import block_box, block_masks, blocks, photo
+from tests.support.images import block_box, block_masks, blocks, encode, photo, save
 from tests.support.truth import load
 
 
@@ -105,7 +105,8 @@ def test_joined_detection_sets_share_a_batch_with_the_fields_that_both_have(tmp_
 
 
 def test_joined_masks_are_renumbered(tmp_path):
-    joined = hfvision.concat(generated("cityscapes", tmp_path), generated("ade20k", tmp_path))
+    with pytest.warns(hfvision.DataWarning):
+        joined = hfvision.concat(generated("cityscapes", tmp_path), generated("ade20k", tmp_path))
     labels = [255, joined.metainfo.classes.index("wall"), joined.metainfo.classes.index("flag")]
     assert labels[1] == 3
     assert np.array_equal(joined[1].target.semantic, blocks(labels))
@@ -114,3 +115,20 @@ def test_joined_masks_are_renumbered(tmp_path):
 def test_other_tasks_are_not_joined(tmp_path):
     with pytest.raises(ValueError, match="detection and stream 1 for segmentation"):
         hfvision.concat(generated("yolo", tmp_path), generated("ade20k", tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("names", "part"), [(("ade20k", "voc_segmentation"), "instances"), (("coco_segmentation", "yolo"), "masks")]
+)
+def test_what_only_some_streams_have_is_left_out_with_a_warning(tmp_path, names, part):
+    parts = [generated(name, tmp_path) for name in names]
+    with pytest.warns(hfvision.DataWarning, match=f"Only some .* have {part}"):
+        (batch,) = hfvision.Loader(hfvision.concat(parts), 9)
+    assert not any("masks" in target for target in batch.targets)
+
+
+def test_a_partial_label_map_is_completed_by_a_selection(tmp_path):
+    photo(tmp_path / "images/a.jpg", 0)
+    save(tmp_path / "masks/a.png", encode(blocks([0, 255]), "PNG"))
+    rows = load("segmentation_folder", tmp_path, classes=["bg", "fg"], label_map={255: 1})
+    assert hfvision.stream(rows).select_classes(["fg"]).metainfo.label_map == {0: 255, 1: 0, 255: 0}

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import hfvision
 from hfvision import BoxTarget, ImageWithBoxes
 from hfvision import transforms as T
 from hfvision.items.masks import Polygons, RunLengths
@@ -55,3 +56,55 @@ def random_steps(rng, color=False):
         return random_geometry(rng, fill=rng.integers(256, size=3).tolist() if color else 0)
 
     return [step() for _ in range(rng.integers(1, 5))]
+
+
+def any_geometry(rng, bends=True):
+    """One step of any geometric kind, mild enough to leave something of a painted object."""
+    size, mode = (
+        (int(rng.integers(90, 150)), int(rng.integers(90, 150))),
+        ("edge", "reflect", "symmetric")[rng.integers(3)],
+    )
+    steps = [
+        T.RandomResize(90, 140),
+        T.ScaleJitter((130, 170), (0.7, 1.3)),
+        T.CenterCrop(size),
+        T.RandomCrop(size, padding=3, pad_if_needed=True),
+        T.Pad((3, 14, 9, 0)),
+        T.PadToSize(150, position="random"),
+        T.Letterbox(size, fill=0, position="random"),
+        T.RandomZoomOut(side_range=(1, 1.4), p=1),
+        T.RandomVerticalFlip(0.7),
+        T.RandomRotation(60, expand=rng.random() < 0.5),
+        T.RandomRotation((90, 90), expand=True),
+        random_geometry(rng),
+        random_geometry(rng),
+    ]
+    bending = [T.RandomPerspective(0.4, p=1), T.ElasticTransform(120, 7)] * 2 + [T.Pad((9, 2), padding_mode=mode)] * 2
+    steps += bending[: {False: 0, True: 4, "and mirrors": 6}[bends]]
+    return steps[rng.integers(len(steps))]
+
+
+def items_of_every_class(size=(50, 70), objects=2):
+    """By name. Object i is a block with label i, and its two keypoints are a left and a right one."""
+    height, width = size
+    pixels, boxes = texture(*size), np.array([[0.1, 0.2, 0.5, 0.6], [0.55, 0.4, 0.9, 1]])[:objects] * (size[::-1] * 2)
+    masks, semantic = np.zeros((objects, *size), np.uint8), np.full(size, 7, np.uint8)
+    for number, (left, top, right, bottom) in enumerate(boxes.astype(int)):
+        masks[number, top : bottom + 1, left : right + 1] = 1
+        semantic[masks[number] > 0] = 30 + number
+    keypoints = boxes.reshape(-1, 2, 2).clip(0, (width - 1, height - 1))
+    details = {"masks": masks, "keypoints": keypoints, "flip_pairs": [(0, 1)], "extras": {"id": np.arange(objects)}}
+    upright = BoxTarget(boxes, range(objects), size, **details)
+    turned = upright.to_rotated().replace(boxes=np.column_stack((boxes, [20, -35][:objects])))
+    with_masks = hfvision.MaskTarget(
+        semantic, instances=upright, polygons=[("road", box) for box in boxes], extras={"trimap": semantic % 3 + 1}
+    )
+    return {
+        "boxes": ImageWithBoxes(pixels, upright, key="scene"),
+        "rotated": hfvision.ImageWithRotatedBoxes(pixels, turned, key="scene"),
+        "masks": hfvision.ImageWithMasks(pixels, with_masks, key="scene"),
+        "label": hfvision.ImageWithLabel(pixels, hfvision.Label(3, {"trimap": semantic % 3 + 1}), key="scene"),
+        "unlabelled": hfvision.ImageWithLabel(pixels, None, key="scene"),
+        "captions": hfvision.ImageWithCaptions(pixels, ["A scene"], key="scene"),
+        "clip": hfvision.Clip([pixels, pixels, 255 - pixels], key="scene"),
+    }

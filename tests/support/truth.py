@@ -42,3 +42,8 @@ def assert_streams(found, truth):
         for item, facts in zip(items, samples, strict=True):
             assert type(item) is truth.item_class
             assert_item(item, facts)
+
+
+def labelled(name, root, **options):
+    found = streams(name, root, **options)
+    return {split: [(s.info(i)["key"], *s.info(i)["classes"]) for i in range(len(s))] for split, s in found.items()}

@@ -4,48 +4,144 @@ import numpy as np
 import pytest
 from torchvision.transforms import v2
 
+import hfvision
 from hfvision import transforms as T
+from hfvision.items.item import Item
+from hfvision.items.targets import objects_of
 from tests.support.images import texture
-from tests.support.scenes import item_of, painted_item
+from tests.support.scenes import item_of, items_of_every_class
+
+
+def darken(item, rng):
+    item.image[...] //= int(rng.integers(2, 9))
+    return item
+
 
 TRANSFORMS = [
     T.Resize(33),
+    T.RandomResize(20, 40),
+    T.RandomShortestSize([20, 30], 35),
+    T.ScaleJitter((40, 60)),
+    T.Letterbox((31, 47), position="random"),
+    T.CenterCrop((31, 81)),
+    T.RandomCrop((31, 47), 2, pad_if_needed=True, padding_mode="reflect"),
+    T.RandomCrop((31, 47), cat_max_ratio=0.75),
     T.RandomResizedCrop((31, 47)),
+    T.RandomIoUCrop(),
+    T.Pad((1, 2, 3, 4), padding_mode="symmetric"),
+    T.PadToSize((60, 10), multiple=8),
+    T.RandomZoomOut(),
     T.RandomHorizontalFlip(),
+    T.RandomVerticalFlip(),
+    T.RandomRotation(40, expand=True),
+    T.RandomRotation(40, rotated_boxes=True),
     T.RandomAffine(30, (0.1, 0.2), (0.8, 1.2), 5, interpolation=v2.InterpolationMode.NEAREST),
+    T.RandomPerspective(),
+    T.ElasticTransform(),
     T.ColorJitter(0.3, 0.3, 0.3, 0.1),
-    T.Compose([T.Compose([T.RandomAffine(9)]), T.ColorJitter(0.5)]),
+    T.RandomPhotometricDistort(),
+    T.RandomGamma(),
+    T.Grayscale(),
+    T.RandomGrayscale(0.7),
+    T.GaussianBlur((3, 5)),
+    T.RandomErasing(0.8, value="random"),
+    T.PolygonsToMasks(),
+    T.TrimapToMasks(),
+    T.ClampKeypoints(),
+    T.FromTorchvision(v2.RandomAffine(20, translate=(0.2, 0.2))),
+    T.FromTorchvision(v2.RandomSolarize(100)),
+    T.Compose([T.Compose([T.RandomAffine(9)]), T.ColorJitter(0.5), darken]),
+    T.RandomApply([T.Resize(20), T.Pad(3, padding_mode="edge")]),
+    T.RandomChoice([T.Resize(20), darken], [1, 2]),
+    T.RandomOrder([T.CenterCrop(30), T.RandomRotation(20)]),
 ]
 each_transform = pytest.mark.parametrize("transform", TRANSFORMS, ids=lambda transform: type(transform).__name__)
+each_kind = pytest.mark.parametrize("kind", items_of_every_class())
+
+WITH_OBJECTS = {"boxes", "rotated", "masks"}
+SERVES_ONLY = {
+    T.RandomIoUCrop: WITH_OBJECTS,
+    T.PolygonsToMasks: WITH_OBJECTS,
+    T.ClampKeypoints: WITH_OBJECTS,
+    T.TrimapToMasks: {"masks", "label"},
+    T.RandomPerspective: items_of_every_class().keys() - {"rotated"},
+    T.ElasticTransform: items_of_every_class().keys() - {"rotated"},
+}
+
+
+def serves(transform, kind):
+    return kind in (
+        {"masks"} if getattr(transform, "cat_max_ratio", 1) < 1 else SERVES_ONLY.get(type(transform), {kind})
+    )
 
 
 def snapshot(item):
-    return item.key, item.image.tobytes(), item.target.boxes.tolist(), item.target.masks.tobytes()
+    """All of an item as plain values. It also checks that every picture fits the image."""
+    target, objects = item.target, objects_of(item.target)
+    pictures = {name: target.extras[name] for name in getattr(target, "extras", ()) if name != "id" and name != "label"}
+    pictures |= {"semantic": target.semantic} if isinstance(target, hfvision.MaskTarget) else {}
+    pictures |= {} if objects is None else {"masks": objects.masks}
+    assert {item.image.shape[-3:-1], *(picture.shape[-2:] for picture in pictures.values())} == {item.size}
+    arrays = pictures | {"image": item.image} | ({} if objects is None else objects.object_fields())
+    plain = (
+        target if isinstance(target, int | list) else [p.tolist() for _, p in getattr(target, "polygons", None) or ()]
+    )
+    return type(item), item.key, plain, {name: (array.shape, array.tobytes()) for name, array in arrays.items()}
 
 
+def test_every_public_transform_is_here():
+    assert {type(transform).__name__ for transform in TRANSFORMS} == set(T.__all__) - {"Transform", "functional"}
+
+
+@each_kind
 @each_transform
-def test_the_input_is_unchanged_and_a_seed_gives_one_result_also_after_pickling(transform):
-    item = painted_item(np.random.default_rng(0), with_masks=True)
+def test_the_input_is_unchanged_and_a_seed_gives_one_result_also_after_pickling(transform, kind):
+    item = items_of_every_class()[kind]
+    if not serves(transform, kind):
+        with pytest.raises(TypeError, match=type(item).__name__):
+            transform(item, 0)
+        return
     before = snapshot(item)
-    results = [snapshot(transform(item, seed)) for seed in range(6)]
+    results = [snapshot(transform(item, seed)) for seed in range(5)]
     copy = pickle.loads(pickle.dumps(transform))
-    assert [snapshot(pickle.loads(pickle.dumps(copy(item, seed)))) for seed in range(6)] == results
+    assert [snapshot(pickle.loads(pickle.dumps(copy(item, seed)))) for seed in range(5)] == results
     assert snapshot(item) == before
-    assert any(result != before for result in results)
+    assert any(result != before for result in results) or isinstance(transform, T.PolygonsToMasks | T.ClampKeypoints)
 
 
 @each_transform
 @pytest.mark.parametrize("size", [(1, 1), (2, 301), (50, 70)])
 def test_odd_sizes_and_no_objects(transform, size):
-    for seed in range(5):
-        image, target = transform(item_of(texture(*size), masks=np.zeros((0, *size))), seed)
-        assert (target.boxes.shape, target.masks.shape) == ((0, 4), (0, *image.shape[:2]))
+    for kind, item in items_of_every_class(size, objects=0).items():
+        for seed in range(3) if serves(transform, kind) else ():
+            result = transform(item, seed)
+            snapshot(result)
+            if (objects := objects_of(result.target)) is not None:
+                assert (len(objects.boxes), objects.keypoints.shape) == (0, (0, 2, 3))
+
+
+@each_transform
+def test_the_frames_of_a_clip_get_the_same_draw(transform):
+    items = items_of_every_class()
+    for seed in range(3) if serves(transform, "clip") else ():
+        frames = transform(items["clip"], seed).frames
+        assert np.array_equal(frames[0], frames[1])
+        assert np.array_equal(frames[0], transform(items["unlabelled"], seed).image)
+
+
+@each_transform
+def test_an_item_of_an_unknown_class_is_named(transform):
+    class Depth(Item):
+        pass
+
+    with pytest.raises(TypeError, match="Depth"):
+        transform(Depth(texture(5, 7), None))
 
 
 @each_transform
 def test_what_is_no_known_item_is_an_error_that_names_its_class(transform):
-    with pytest.raises(TypeError, match="ndarray"):
-        transform(texture(5, 7))
+    with pytest.raises(TypeError, match="dict"):
+        transform({"image": texture(5, 7)})
 
 
 def test_a_function_sees_the_steps_before_it_and_its_edits_last():
@@ -80,6 +176,14 @@ def test_steps_that_cannot_work_are_refused(step, message):
         (lambda: T.RandomAffine(5, translate=(10, 10)), "translate"),
         (lambda: T.RandomAffine(5, shear=90), "shear"),
         (lambda: T.RandomAffine(5, fill=0.5), "fill"),
+        (lambda: T.Pad(-1), "padding"),
+        (lambda: T.Pad(1, padding_mode="wrap"), "padding_mode"),
+        (lambda: T.RandomResize(9, 9), "min_size"),
+        (lambda: T.RandomCrop(4, cat_max_ratio=75), "cat_max_ratio"),
+        (lambda: T.RandomCrop(9)(texture(5, 20)), "pad_if_needed"),
+        (lambda: T.GaussianBlur(4), "odd"),
+        (lambda: T.RandomChoice([T.Pad(1)], [1, 2]), "p takes 1"),
+        (lambda: T.RandomZoomOut(side_range=(0.5, 2)), "side_range"),
         (lambda: T.ColorJitter(hue=0.6), "hue"),
         (lambda: T.ColorJitter(brightness=float("nan")), "brightness"),
     ],

@@ -25,8 +25,10 @@ from hfvision.builders.official import addresses, classes
 from hfvision.builders.semantic import MaskRules
 
 _ALL = ("train", "validation", "test")
+_VOC_NAMES = r"VOC(devkit|trainval|test|20\d\d).*"
+_IDX_NAMES = r".*mnist.*|(train|t10k)-.*"
 _coco = partial(Declaration, downloads=addresses.coco, config_option="year")
-_voc = partial(Declaration, downloads=addresses.voc, config_option="year")
+_voc = partial(Declaration, downloads=addresses.voc, config_option="year", own_names=_VOC_NAMES)
 _ADE20K = MaskRules(classes.ADE20K, classes.ADE20K_PALETTE, reduce_zero_label=True)
 
 DATASETS = {
@@ -43,6 +45,7 @@ DATASETS = {
         how_to_get="Its masks are no download: convert trainval_merged.json with MMSegmentation's pascal_context.py, "
         "which writes SegmentationClassContext and ImageSets/SegmentationContext into VOCdevkit/VOC2010.",
         config_option="num_classes",
+        own_names=_VOC_NAMES,
     ),
     "cityscapes": Declaration(
         cityscapes.read,
@@ -53,10 +56,16 @@ DATASETS = {
         "leftImg8bit_trainextra.zip.",
         config_option="mode",
     ),
-    "ade20k": Declaration(partial(mask_folder.read_ade20k, _ADE20K), "semantic", addresses.ADE20K),
+    "ade20k": Declaration(
+        partial(mask_folder.read_ade20k, _ADE20K), "semantic", addresses.ADE20K, own_names="ADEChallengeData2016.*"
+    ),
     "segmentation_folder": Declaration(mask_folder.read_folder, "semantic"),
     "oxford_pet": Declaration(
-        partial(pet.read, classes.PET), "label, semantic, boxes", addresses.PET, config_option="target_type"
+        partial(pet.read, classes.PET),
+        "label, semantic, boxes",
+        addresses.PET,
+        config_option="target_type",
+        own_names="oxford-iiit-pet",
     ),
     "fer2013": Declaration(
         fer2013.read,
@@ -65,15 +74,22 @@ DATASETS = {
         how_to_get="Log in at Kaggle, open the competition "
         "challenges-in-representation-learning-facial-expression-recognition-challenge, and put fer2013.tar.gz, "
         "icml_face_data.csv, or train.csv with test.csv into a folder.",
+        own_names="fer2013.*",
     ),
-    "stl10": Declaration(stl10.read, "label", addresses.STL10),
-    "moving_mnist": Declaration(moving_mnist.read, "clips", addresses.moving_mnist),
-    "mnist": Declaration(partial(idx.read, "", classes.MNIST), "label", addresses.MNIST),
-    "fashion_mnist": Declaration(partial(idx.read, "fashion", classes.FASHION_MNIST), "label", addresses.FASHION_MNIST),
-    "kmnist": Declaration(partial(idx.read, "k", classes.KMNIST), "label", addresses.KMNIST),
-    "cifar10": Declaration(partial(cifar.read, 10), "label", addresses.CIFAR10),
-    "cifar100": Declaration(partial(cifar.read, 100), "label", addresses.CIFAR100),
-    "eurosat": Declaration(image_folder.read_eurosat, "label", addresses.EUROSAT),
+    "stl10": Declaration(stl10.read, "label", addresses.STL10, own_names="stl10.*"),
+    "moving_mnist": Declaration(
+        moving_mnist.read, "clips", addresses.moving_mnist, own_names="MovingMNIST|mnist_test_seq.npy"
+    ),
+    "mnist": Declaration(partial(idx.read, "", classes.MNIST), "label", addresses.MNIST, own_names=_IDX_NAMES),
+    "fashion_mnist": Declaration(
+        partial(idx.read, "fashion", classes.FASHION_MNIST), "label", addresses.FASHION_MNIST, own_names=_IDX_NAMES
+    ),
+    "kmnist": Declaration(partial(idx.read, "k", classes.KMNIST), "label", addresses.KMNIST, own_names=_IDX_NAMES),
+    "cifar10": Declaration(partial(cifar.read, 10), "label", addresses.CIFAR10, own_names="cifar-10-.*"),
+    "cifar100": Declaration(partial(cifar.read, 100), "label", addresses.CIFAR100, own_names="cifar-100-.*"),
+    "eurosat": Declaration(
+        image_folder.read_eurosat, "label", addresses.EUROSAT, own_names=r"2750|eurosat(?!-.*txt).*"
+    ),
     "image_folder": Declaration(image_folder.read_folder, "label"),
     "flickr8k": Declaration(
         partial(flickr.read, "flickr8k"),

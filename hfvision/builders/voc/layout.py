@@ -5,7 +5,8 @@ from typing import Literal
 
 from hfvision.builders.files import File, only
 from hfvision.builders.images import image_files
-from hfvision.builders.pairing import Pair, PairFinder, Stems, find_pairs, match, plain_stems
+from hfvision.builders.lists import PairFinder
+from hfvision.builders.pairing import Pair, Stems, find_pairs, match, plain_stems
 from hfvision.builders.splits import group_by_split, split_of
 from hfvision.builders.text import read_lines
 from hfvision.builders.tree import FileTree

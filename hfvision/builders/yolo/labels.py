@@ -12,11 +12,10 @@ from hfvision.builders.files import File
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.label_files import find_label_files
 from hfvision.builders.objects import Object, detection_contents, object_column, outlined, upright
-from hfvision.builders.pairing import Pairs
 from hfvision.builders.splits import PathOption
 from hfvision.builders.text import Line, number, read_lines, whole_number
 from hfvision.builders.tree import FileTree
-from hfvision.builders.yolo.config import Config, find_config
+from hfvision.builders.yolo.config import Config, darknet_splits, find_config
 from hfvision.errors import DataError, warn
 from hfvision.items.metainfo import with_classes
 from hfvision.items.window import Size
@@ -44,8 +43,10 @@ def read(
             f"{files.root} holds no YAML file with `names`, and no classes.txt. Add one, or give `classes`."
         )
     pairs = find_label_files(files, image_dir, ann_dir)
-    _report_orphans(pairs)
-    splits = (config.splits(files, pairs) if config and image_dir is None else None) or pairs.splits
+    if pairs.orphans:
+        warn(pairs.orphan_message())
+    listed_splits = {} if image_dir else config.splits(files, pairs) if config else darknet_splits(files, pairs)
+    splits = listed_splits or pairs.splits
     points, numbers = _keypoint_shape(config)
     if label_type == "pose" and not points:
         raise DataError("label_type='pose' needs kpt_shape in the dataset's YAML file. Add it.")
@@ -64,17 +65,6 @@ def read(
         for split, found in splits.items()
     }
     return detection_contents(metainfo, samples, exif_orientation, parser.fields)
-
-
-def _report_orphans(pairs: Pairs) -> None:
-    """An image without a label file shows no objects, so one whose file went astray must not pass."""
-    unlabelled = {pair.stem for pair in pairs if not pair.annotation}
-    if astray := [file for file in pairs.orphans if file.stem in unlabelled]:
-        raise DataError(
-            f"It is not clear which image {astray[0]} belongs to. Name the folders with image_dir and ann_dir."
-        )
-    if pairs.orphans:
-        warn(pairs.orphan_message())
 
 
 def _keypoint_shape(config: Config | None) -> tuple[int, int]:

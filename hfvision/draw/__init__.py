@@ -1,0 +1,1 @@
+"""Pictures of items and of predictions."""

@@ -1,0 +1,162 @@
+"""Draws boxes, masks and keypoints. Each function gives a new (H, W, 3) uint8 array.
+
+Its first argument is an item, whose own fields, class names and palette are used, or an image. The second is what to
+draw instead: a model's dict, a target, or the plain array or tensor.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+import PIL.Image
+import PIL.ImageDraw
+import PIL.ImageFont
+
+from hfvision.draw.canvas import (
+    Colors,
+    chosen_colors,
+    class_color,
+    class_name,
+    fields_of,
+    line_width,
+    metainfo_of,
+    picture_of,
+)
+from hfvision.items import rotated
+from hfvision.items.metainfo import Color, Metainfo, distinct_color
+from hfvision.items.tensors import to_numpy
+
+
+def draw_bounding_boxes(
+    image: Any,
+    boxes: Any = None,
+    labels: Any = None,
+    scores: Any = None,
+    *,
+    metainfo: Metainfo | None = None,
+    colors: Colors = None,
+    width: int | None = None,
+    fill: bool = False,
+    font_size: int | None = None,
+    min_score: float | None = None,
+) -> np.ndarray:
+    """Boxes are (N, 4) xyxy, or (N, 5) xyxyr, which are drawn as polygons.
+
+    Args:
+        labels: Classes, which `metainfo` names, or texts.
+        width, font_size: In pixels; by the image's size unless given. A font size of 0 leaves the texts out.
+        min_score: Leave out the boxes that score less.
+    """
+    pixels, fields, metainfo = picture_of(image), fields_of(image, boxes, "boxes"), metainfo_of(image, metainfo)
+    values = fields["boxes"].reshape(0, 4) if not fields["boxes"].size else fields["boxes"]
+    labels, scores = (fields.get(k) if v is None else to_numpy(v) for k, v in (("labels", labels), ("scores", scores)))
+    if values.shape[1:] not in ((4,), (5,)) or any(v is not None and len(v) != len(values) for v in (labels, scores)):
+        raise ValueError(f"Boxes are (N, 4) or (N, 5), with N labels and scores if any. These are {values.shape}.")
+    classes: list[Any] = [None] * len(values) if labels is None else labels.tolist()
+    defaults = [class_color(c if isinstance(c, int) else classes.index(c), metainfo) for c in classes]
+    shown = [i for i in range(len(values)) if scores is None or min_score is None or scores[i] >= min_score]
+    picture, inks, width = PIL.Image.fromarray(pixels), chosen_colors(colors, defaults), width or line_width(pixels)
+    pen, corners = (
+        PIL.ImageDraw.Draw(picture, "RGBA"),
+        rotated.to_corners(np.pad(values, ((0, 0), (0, 5 - values.shape[1])))),
+    )
+    for i in shown:
+        # Half a pixel inwards, to the centres of the box's outermost pixels.
+        ring = corners[i] + np.sign(corners[i].mean(axis=0) - corners[i]) / 2 - 0.5
+        pen.polygon(np.rint(ring).ravel().tolist(), (*inks[i], 70) if fill else None, inks[i], width)
+    for i in shown if font_size != 0 else ():
+        words = [] if classes[i] is None else [class_name(classes[i], metainfo)]
+        if text := " ".join(words + ([] if scores is None else [f"{scores[i]:.2f}"])):
+            top_corner = min(corners[i].tolist(), key=lambda corner: (round(corner[1]), corner[0]))
+            write_tag(pen, top_corner, text, inks[i], font_size or 8 + 3 * width)
+    return np.array(picture)
+
+
+def write_tag(pen: PIL.ImageDraw.ImageDraw, corner: Sequence[float], text: str, color: Color, font_size: int) -> None:
+    """Above `corner`, and moved as far as it must be to stay in the picture."""
+    font, text = PIL.ImageFont.load_default(font_size), " ".join(text.split())
+    width, height = font.getlength(text) + 3, font_size + 2
+    x, y = max(min(corner[0], pen.im.size[0] - width), 0), max(corner[1] - height, 0)
+    pen.rectangle((x, y, x + width, y + height - 1), color)
+    pen.text((x + 2, y), text, "black" if np.dot(color, (0.3, 0.59, 0.11)) > 130 else "white", font)
+
+
+def draw_segmentation_masks(
+    image: Any, masks: Any = None, *, metainfo: Metainfo | None = None, colors: Colors = None, alpha: float = 0.5
+) -> np.ndarray:
+    """A semantic mask gets its classes' colours, and each instance a colour of its own.
+
+    Args:
+        masks: (H, W) labels; (C, h, w) float logits, which are enlarged to the image; (N, H, W) bool or integer
+            instances; or Mask R-CNN's (N, 1, H, W) probabilities. A dict has them as `semantic` and `masks`.
+        colors: For the instances, or by label if there are none.
+        alpha: How much the colours cover the image, from 0 to 1.
+    """
+    pixels, fields, metainfo = picture_of(image), fields_of(image, masks, "masks"), metainfo_of(image, metainfo)
+    semantic, instances = fields.get("semantic"), fields.get("masks")
+    is_bare = instances is not None and len(fields) == 1
+    if is_bare and (instances.ndim == 2 or (instances.ndim == 3 and instances.dtype.kind == "f")):  # type: ignore[union-attr]
+        semantic, instances = instances, None
+    painted = pixels.copy()
+    if semantic is not None:
+        labels = _fitted(_labels(semantic, pixels.shape[:2]), pixels)
+        present = [label for label in np.unique(labels).tolist() if label != metainfo.ignore_index and label >= 0]
+        palette = [class_color(label, metainfo) for label in range(max(present, default=-1) + 1)]
+        palette = palette if instances is not None else chosen_colors(colors, palette)
+        for label in present:
+            painted[labels == label] = palette[label]
+    if instances is not None:
+        planes = _fitted((instances[:, 0] if instances.ndim == 4 else instances) > 0.5, pixels)
+        inks = chosen_colors(colors, [distinct_color(number) for number in range(len(planes))])
+        for plane, ink in zip(planes, inks, strict=True):
+            painted[plane] = ink
+    return cv2.addWeighted(painted, alpha, pixels, 1 - alpha, 0)
+
+
+def _labels(semantic: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """One plane of logits is the foreground's, with the background left undrawn."""
+    if semantic.dtype.kind == "b":
+        return np.where(semantic, 1, -1)
+    if semantic.dtype.kind != "f":
+        return semantic
+    logits = np.stack(
+        [cv2.resize(p, (size[1], size[0])) for p in semantic.reshape(-1, *semantic.shape[-2:]).astype(np.float32)]
+    )
+    return logits.argmax(axis=0) if len(logits) > 1 else np.where(logits[0] > 0, 1, -1)
+
+
+def _fitted(planes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    if planes.shape[-2:] != pixels.shape[:2]:
+        raise ValueError(f"The masks have shape {planes.shape}, but the image has (height, width) {pixels.shape[:2]}.")
+    return planes
+
+
+def draw_keypoints(
+    image: Any,
+    keypoints: Any = None,
+    *,
+    metainfo: Metainfo | None = None,
+    connectivity: Sequence[Sequence[int]] | None = None,
+    colors: Colors = None,
+    radius: int | None = None,
+    width: int | None = None,
+) -> np.ndarray:
+    """Keypoints are (N, K, 2), or (N, K, 3) with those of visibility 0 left out.
+
+    `connectivity` is the pairs to join, and by default the metainfo's skeleton. `colors` are by keypoint.
+    """
+    pixels, points = picture_of(image), fields_of(image, keypoints, "keypoints")["keypoints"]
+    if points.ndim != 3 or points.shape[2] not in (2, 3):
+        raise ValueError(f"Keypoints are (N, K, 2) or (N, K, 3), not {points.shape}.")
+    bones = metainfo_of(image, metainfo).skeleton if connectivity is None else connectivity
+    inks = chosen_colors(colors, [distinct_color(slot) for slot in range(points.shape[1])])
+    width = width or line_width(pixels)
+    for own in points:
+        places = {k: tuple(np.rint(p[:2]).astype(int).tolist()) for k, p in enumerate(own) if len(p) == 2 or p[2] > 0}
+        for start, end in bones:
+            if start in places and end in places:
+                cv2.line(pixels, places[start], places[end], (255, 255, 255), width, cv2.LINE_AA)
+        for slot, place in places.items():
+            cv2.circle(pixels, place, radius or width + 2, inks[slot], cv2.FILLED, cv2.LINE_AA)
+    return pixels

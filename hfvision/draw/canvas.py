@@ -1,0 +1,81 @@
+"""What the drawing functions share: the picture to draw on, and the names and colours of classes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageColor
+
+from hfvision.items.item import Clip, Item
+from hfvision.items.metainfo import Color, Metainfo, distinct_color
+from hfvision.items.pictures import rgb_pixels
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import Objects, objects_of
+from hfvision.items.tensors import is_tensor, to_numpy
+
+Colors = str | Color | Sequence[str | Color] | None
+
+
+def picture_of(image: Any) -> np.ndarray:
+    """A new (H, W, 3) uint8 array, of an item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image."""
+    if isinstance(image, PIL.Image.Image):
+        return rgb_pixels(image)
+    if isinstance(image, Clip) or not (isinstance(image, Item | np.ndarray) or is_tensor(image)):
+        raise TypeError(f"There is no drawing on a {type(image).__name__}. Give an item with one image, or an image.")
+    pixels = image.image if isinstance(image, Item) else to_numpy(image)
+    pixels = np.moveaxis(pixels, 0, 2) if is_tensor(image) and pixels.ndim == 3 else np.atleast_3d(pixels)
+    if pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
+        pixels = np.rint(pixels * 255).astype(np.uint8)
+    if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,)):
+        raise ValueError(
+            f"An image to draw on has 1 or 3 channels of uint8, or of floats from 0 to 1, not {pixels.dtype} "
+            f"{pixels.shape}. Use it as it was before normalising."
+        )
+    return np.array(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), order="C")
+
+
+def fields_of(image: Any, given: Any, name: str) -> dict[str, Any]:
+    """The arrays to draw: `given` as a model's dict, a target or just the field `name`; or else the item's own."""
+    source = image.target if given is None and isinstance(image, Item) else given
+    if isinstance(source, Mapping):
+        fields = {key: to_numpy(value) for key, value in source.items() if value is not None}
+    elif isinstance(source, Objects | MaskTarget):
+        objects = objects_of(source)
+        fields = {} if objects is None else objects.object_fields()
+        if name == "masks":
+            fields |= {"semantic": source.semantic} if isinstance(source, MaskTarget) else {}
+            fields |= {} if objects is None or objects.masks is None else {"masks": objects.masks}
+    else:
+        fields = {} if given is None else {name: to_numpy(given)}
+    if name not in fields and not (name == "masks" and "semantic" in fields):
+        raise TypeError(f"This {type(image if given is None else given).__name__} has no {name} to draw.")
+    return fields
+
+
+def metainfo_of(image: Any, given: Metainfo | None) -> Metainfo:
+    return given or (image.metainfo if isinstance(image, Item) else None) or Metainfo()
+
+
+def class_name(label: int | str, metainfo: Metainfo) -> str:
+    return metainfo.classes[label] if isinstance(label, int) and 0 <= label < len(metainfo.classes) else str(label)
+
+
+def class_color(label: int, metainfo: Metainfo) -> Color:
+    return metainfo.palette[label] if 0 <= label < len(metainfo.palette) else distinct_color(label)
+
+
+def chosen_colors(colors: Colors, defaults: list[Color]) -> list[Color]:
+    """One colour for all, one for each, or else the defaults. A colour is (red, green, blue) or a CSS name."""
+    if colors is None:
+        return defaults
+    one = isinstance(colors, str) or (len(colors) == 3 and np.ndim(colors[0]) == 0 and not isinstance(colors[0], str))
+    listed: Any = [colors] * len(defaults) if one else colors
+    if len(listed) < len(defaults):
+        raise ValueError(f"There are {len(defaults)} things to draw, but {len(listed)} colors.")
+    levels = (PIL.ImageColor.getrgb(color) if isinstance(color, str) else color for color in listed[: len(defaults)])
+    return [(int(red), int(green), int(blue)) for red, green, blue, *_ in levels]
+
+
+def line_width(pixels: np.ndarray) -> int:
+    return max(round(max(pixels.shape[:2]) / 400), 1)

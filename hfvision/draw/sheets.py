@@ -1,0 +1,99 @@
+"""An item with all that it carries, and several side by side."""
+
+import io
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageDraw
+
+from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks, write_tag
+from hfvision.draw.canvas import class_name, line_width, metainfo_of, picture_of
+from hfvision.items.item import Clip, Item
+from hfvision.items.metainfo import Metainfo
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import objects_of
+
+_SMALLEST_SIDE, _LARGEST_PREVIEW = 128, 1024
+
+
+def draw_item(item: Item[Any]) -> np.ndarray:
+    """(H, W, 3) uint8: masks, boxes and keypoints; a label or the first caption as text; a clip's frames in a grid.
+
+    An image too small for its text is enlarged.
+    """
+    if not isinstance(item, Item):
+        raise TypeError(f"draw_item takes an item, not a {type(item).__name__}.")
+    if isinstance(item, Clip):
+        return draw_grid(item.frames, columns=min(len(item.frames), 10))
+    target, objects = item.target, objects_of(item.target)
+    fields: dict[str, Any] = {"semantic": target.semantic} if isinstance(target, MaskTarget) else {}
+    if objects is not None:
+        fields |= objects.object_fields() | ({} if objects.masks is None else {"masks": objects.masks})
+    text = target[0] if isinstance(target, list) and target else target if isinstance(target, int) else None
+    return _annotated(item.image, fields, text, metainfo_of(item, None))
+
+
+def _annotated(image: Any, fields: dict[str, Any], text: int | str | None, metainfo: Metainfo) -> np.ndarray:
+    pixels = picture_of(image)
+    if "masks" in fields or "semantic" in fields:
+        pixels = draw_segmentation_masks(pixels, fields, metainfo=metainfo)
+    if "boxes" in fields:
+        pixels = draw_bounding_boxes(pixels, fields, metainfo=metainfo)
+    if "keypoints" in fields:
+        pixels = draw_keypoints(pixels, fields, metainfo=metainfo)
+    if text is None:
+        return pixels
+    factor = math.ceil(_SMALLEST_SIDE / max(pixels.shape[:2]))
+    picture = PIL.Image.fromarray(pixels.repeat(factor, axis=0).repeat(factor, axis=1))
+    write_tag(PIL.ImageDraw.Draw(picture), (0, 0), class_name(text, metainfo), (0, 0, 0), 9 + 3 * line_width(pixels))
+    return np.array(picture)
+
+
+def draw_grid(
+    images: Iterable[Any] | Any,
+    columns: int | None = None,
+    *,
+    metainfo: Metainfo | None = None,
+    padding: int = 2,
+    fill: int = 255,
+) -> np.ndarray:
+    """(H, W, 3) uint8: items with their annotations, plain images, or a batch, whose classes `metainfo` names.
+
+    Cells are as large as the largest picture, with `padding` pixels of the grey level `fill` around them.
+    """
+    if hasattr(images, "targets") and hasattr(images, "sizes"):
+        pictures = [_of_batch(images, number, metainfo or Metainfo()) for number in range(len(images.sizes))]
+    else:
+        pictures = [draw_item(image) if isinstance(image, Item) else picture_of(image) for image in images]
+    if not pictures or (columns is not None and columns < 1):
+        raise ValueError("A grid needs at least one picture and one column.")
+    columns = columns or math.ceil(math.sqrt(len(pictures)))
+    height, width = (max(picture.shape[axis] for picture in pictures) + padding for axis in (0, 1))
+    sheet = np.full(
+        (math.ceil(len(pictures) / columns) * height + padding, columns * width + padding, 3), fill, np.uint8
+    )
+    for number, picture in enumerate(pictures):
+        top, left = padding + number // columns * height, padding + number % columns * width
+        sheet[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
+    return sheet
+
+
+def _of_batch(batch: Any, number: int, metainfo: Metainfo) -> np.ndarray:
+    height, width = batch.sizes[number].tolist()
+    image, fields = batch.images[number][..., :height, :width], dict(batch.targets[number])
+    if image.ndim == 4:
+        return draw_grid(image, columns=min(len(image), 10))
+    fields |= {} if batch.semantic is None else {"semantic": batch.semantic[number]}
+    fields |= {name: fields[name][..., :height, :width] for name in ("masks", "semantic") if name in fields}
+    label = None if batch.labels is None or batch.labels[number] < 0 else int(batch.labels[number])
+    return _annotated(image, fields, next(iter(batch.captions[number]), None) if batch.captions else label, metainfo)
+
+
+def preview_png(item: Item[Any]) -> bytes:
+    picture, file = PIL.Image.fromarray(draw_item(item)), io.BytesIO()
+    picture.thumbnail((_LARGEST_PREVIEW, _LARGEST_PREVIEW))
+    picture.save(file, "PNG")
+    return file.getvalue()

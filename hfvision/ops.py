@@ -1,0 +1,246 @@
+"""Operations on boxes. torchvision does whatever it can, and is loaded on first use.
+
+Boxes are (N, 4) xyxy or (N, 5) xyxyr, as arrays, tensors or targets. Tensors give tensors, on their device, and all
+else gives arrays. Gradients flow through upright boxes only.
+"""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from hfvision.errors import choices
+from hfvision.items import rotated
+from hfvision.items.targets import Objects
+from hfvision.items.tensors import is_tensor, like, to_numpy
+from hfvision.items.window import Size
+
+__all__ = [
+    "batched_nms",
+    "box_area",
+    "box_convert",
+    "box_ios",
+    "box_iou",
+    "clip_boxes_to_image",
+    "complete_box_iou",
+    "complete_box_iou_loss",
+    "distance_box_iou",
+    "distance_box_iou_loss",
+    "generalized_box_iou",
+    "generalized_box_iou_loss",
+    "masks_to_boxes",
+    "nms",
+    "remove_small_boxes",
+    "sigmoid_focal_loss",
+]
+
+Reduction = Literal["none", "mean", "sum"]
+_SHAPES = {
+    "xyxy": (4,),
+    "xywh": (4,),
+    "cxcywh": (4,),
+    "xyxyr": (5,),
+    "xywhr": (5,),
+    "cxcywhr": (5,),
+    "xyxyxyxy": (8,),
+    "corners": (4, 2),
+}
+
+
+def box_convert(boxes: Any, in_fmt: str | None = None, out_fmt: str = "xyxy") -> Any:
+    """Between torchvision's xyxy, xywh, cxcywh, xywhr, cxcywhr and xyxyxyxy, and our xyxyr and (N, 4, 2) corners.
+
+    `in_fmt` is by default that of torchvision's BoundingBoxes, or else xyxy or xyxyr. An upright box gets an angle of
+    0, a rotated one becomes the upright box around it, and any four corners become the smallest rotated box
+    around them.
+    """
+    values = _values(boxes)
+    in_fmt = (in_fmt or _format_of(values)).lower()
+    out_fmt = out_fmt.lower()
+    for name in (in_fmt, out_fmt):
+        if name not in _SHAPES:
+            raise ValueError(f"There is no box format {name!r}. {choices(name, _SHAPES)}")
+    if len(values) and tuple(values.shape[1:]) != _SHAPES[in_fmt]:
+        raise ValueError(f"{in_fmt} boxes have shape {('N', *_SHAPES[in_fmt])}, not {tuple(values.shape)}.")
+    values = values.reshape(len(values), *_SHAPES[in_fmt])
+    if _SHAPES[in_fmt] == _SHAPES[out_fmt] == (4,):
+        return _torchvision("box_convert", values, in_fmt=in_fmt, out_fmt=out_fmt)
+    converted = _from_xyxyr(_to_xyxyr(to_numpy(values).astype(np.float64), in_fmt), out_fmt)
+    return like(values, converted.astype(np.result_type(to_numpy(values), np.float32)))
+
+
+def _to_xyxyr(boxes: np.ndarray, form: str) -> np.ndarray:
+    if form in ("corners", "xyxyxyxy"):
+        return rotated.from_corners(boxes.reshape(-1, 4, 2))
+    if _SHAPES[form] == (4,):
+        return np.pad(box_convert(boxes, form, "xyxy"), ((0, 0), (0, 1)))
+    if form == "xyxyr":
+        return boxes
+    boxes = _torchvision("box_convert", boxes, in_fmt=form, out_fmt="cxcywhr")
+    return np.column_stack((box_convert(boxes[:, :4], "cxcywh", "xyxy"), boxes[:, 4]))
+
+
+def _from_xyxyr(boxes: np.ndarray, form: str) -> np.ndarray:
+    if form in ("corners", "xyxyxyxy"):
+        return rotated.to_corners(boxes).reshape(-1, *_SHAPES[form])
+    if _SHAPES[form] == (4,):
+        return box_convert(rotated.upright_bounds(boxes), "xyxy", form)
+    if form == "xyxyr":
+        return boxes
+    centred = np.column_stack((box_convert(boxes[:, :4], "xyxy", "cxcywh"), boxes[:, 4]))
+    return _torchvision("box_convert", centred, in_fmt="cxcywhr", out_fmt=form)
+
+
+def box_area(boxes: Any) -> Any:
+    """(N,)"""
+    return _torchvision("box_area", _boxes(boxes)[:, :4])
+
+
+def clip_boxes_to_image(boxes: Any, size: Size | None = None) -> Any:
+    """To (height, width). A target gives a target, and needs no size. A rotated box keeps its angle."""
+    if size is None and not isinstance(boxes, Objects):
+        raise ValueError("clip_boxes_to_image needs the image's (height, width), unless it is given a target.")
+    values, size = _boxes(boxes), size or boxes.canvas_size
+    if values.shape[1] == 4:
+        clipped = _torchvision("clip_boxes_to_image", values, size=size)
+    else:
+        turned, shares = rotated.clip_rotated(to_numpy(values), size)
+        turned[shares == 0, :4] = 0
+        clipped = like(values, turned.astype(np.float32))
+    return boxes.replace(boxes=clipped) if isinstance(boxes, Objects) else clipped
+
+
+def remove_small_boxes(boxes: Any, min_size: float) -> Any:
+    """The positions of the boxes whose sides are both at least `min_size`. Index a target with them."""
+    return _torchvision("remove_small_boxes", _boxes(boxes)[:, :4], min_size=min_size)
+
+
+def masks_to_boxes(masks: Any) -> Any:
+    """The (N, 4) boxes that enclose (N, H, W) masks, or a target's; zeros for an empty mask.
+
+    Pixel i spans i to i + 1, so the maxima are 1 more than torchvision's.
+    """
+    given = masks.masks if isinstance(masks, Objects) else masks
+    if given is None or (planes := to_numpy(given) != 0).ndim != 3:
+        raise ValueError("masks_to_boxes takes (N, H, W) masks, or a target that has them.")
+    boxes, filled = np.zeros((len(planes), 4), np.float32), planes.any(axis=(1, 2))
+    boxes[filled] = _torchvision("masks_to_boxes", planes[filled]) + np.array((0, 0, 1, 1))
+    return like(given, boxes)
+
+
+def box_iou(boxes1: Any, boxes2: Any) -> Any:
+    """(N, M) intersection over union."""
+    first, second = _boxes(boxes1), _boxes(boxes2)
+    if first.shape[1] == second.shape[1] == 4:
+        return _torchvision("box_iou", first, second)
+    return _overlap(first, second, "iou")
+
+
+def box_ios(boxes1: Any, boxes2: Any) -> Any:
+    """(N, M) intersection over the smaller area, which is 1 for a fragment of a box."""
+    return _overlap(_boxes(boxes1), _boxes(boxes2), "ios")
+
+
+def _overlap(boxes1: Any, boxes2: Any, metric: Literal["iou", "ios"]) -> Any:
+    first, second = (_to_xyxyr(to_numpy(b).astype(np.float64), "xyxyr"[: b.shape[1]]) for b in (boxes1, boxes2))
+    return like(boxes1 if is_tensor(boxes1) else boxes2, rotated.overlaps(first, second, metric).astype(np.float32))
+
+
+def generalized_box_iou(boxes1: Any, boxes2: Any) -> Any:
+    """(N, M), of upright boxes."""
+    return _of_upright("generalized_box_iou", boxes1, boxes2)
+
+
+def distance_box_iou(boxes1: Any, boxes2: Any, eps: float = 1e-7) -> Any:
+    """(N, M), of upright boxes."""
+    return _of_upright("distance_box_iou", boxes1, boxes2, eps=eps)
+
+
+def complete_box_iou(boxes1: Any, boxes2: Any, eps: float = 1e-7) -> Any:
+    """(N, M), of upright boxes."""
+    return _of_upright("complete_box_iou", boxes1, boxes2, eps=eps)
+
+
+def generalized_box_iou_loss(boxes1: Any, boxes2: Any, reduction: Reduction = "none", eps: float = 1e-7) -> Any:
+    """(N,) before the reduction, of N pairs of upright boxes."""
+    return _of_upright("generalized_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
+
+
+def distance_box_iou_loss(boxes1: Any, boxes2: Any, reduction: Reduction = "none", eps: float = 1e-7) -> Any:
+    """(N,) before the reduction, of N pairs of upright boxes."""
+    return _of_upright("distance_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
+
+
+def complete_box_iou_loss(boxes1: Any, boxes2: Any, reduction: Reduction = "none", eps: float = 1e-7) -> Any:
+    """(N,) before the reduction, of N pairs of upright boxes."""
+    return _of_upright("complete_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
+
+
+def sigmoid_focal_loss(
+    inputs: Any, targets: Any, alpha: float = 0.25, gamma: float = 2, reduction: Reduction = "none"
+) -> Any:
+    """Of logits, and targets of 0 and 1 in the same shape."""
+    return _torchvision("sigmoid_focal_loss", inputs, targets, alpha=alpha, gamma=gamma, reduction=reduction)
+
+
+def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
+    """The positions of the boxes that no better one overlaps by more than the threshold, best first."""
+    return batched_nms(boxes, scores, np.zeros(len(scores), np.int64), iou_threshold)
+
+
+def batched_nms(boxes: Any, scores: Any, idxs: Any = None, iou_threshold: float = 0.5) -> Any:
+    """As `nms`, among the boxes of each of the (N,) groups `idxs`. For a target they are its labels by default."""
+    values = _boxes(boxes)
+    groups = boxes.labels if idxs is None and isinstance(boxes, Objects) else idxs
+    if groups is None or not len(values) == len(scores) == len(groups):
+        raise ValueError(f"There are {len(values)} boxes, and each needs one score and one group.")
+    if values.shape[1] == 4:
+        return _torchvision("batched_nms", values, scores, groups, iou_threshold=iou_threshold)
+    turned, groups, kept = to_numpy(values).astype(np.float64), to_numpy(groups), []
+    waiting = np.argsort(-to_numpy(scores), kind="stable")
+    while len(waiting):
+        best, waiting = waiting[0], waiting[1:]
+        kept.append(best)
+        rivals = np.flatnonzero(groups[waiting] == groups[best])
+        ious = rotated.overlaps(turned[[best]], turned[waiting[rivals]], "iou")[0]
+        waiting = np.delete(waiting, rivals[ious > iou_threshold])
+    return like(values if is_tensor(values) else scores, np.array(kept, np.int64))
+
+
+def _values(boxes: Any) -> Any:
+    return boxes.boxes if isinstance(boxes, Objects) else boxes if is_tensor(boxes) else np.asarray(boxes)
+
+
+def _format_of(values: Any) -> str:
+    return getattr(getattr(values, "format", None), "value", "xyxyr" if values.shape[1:] == (5,) else "xyxy").lower()
+
+
+def _boxes(boxes: Any) -> Any:
+    values = _values(boxes)
+    if _format_of(values) not in ("xyxy", "xyxyr"):
+        return box_convert(values, out_fmt="xyxy" if values.shape[1] == 4 else "xyxyr")
+    if values.ndim != 2 and not len(values):
+        return values.reshape(0, 4)
+    if values.ndim != 2 or values.shape[1] not in (4, 5):
+        raise ValueError(f"Boxes are (N, 4) xyxy or (N, 5) xyxyr, not {tuple(values.shape)}. See box_convert.")
+    return values
+
+
+def _of_upright(name: str, boxes1: Any, boxes2: Any, **options: Any) -> Any:
+    first, second = _boxes(boxes1), _boxes(boxes2)
+    if first.shape[1] != 4 or second.shape[1] != 4:
+        raise ValueError(f"{name} is for upright boxes. box_iou and box_ios take rotated ones too.")
+    return _torchvision(name, first, second, **options)
+
+
+def _torchvision(name: str, *operands: Any, **options: Any) -> Any:
+    """The first operand is made floating point, and gives its dtype to the second."""
+    import torch
+    import torchvision.ops
+
+    device = next((operand.device for operand in operands if is_tensor(operand)), None)
+    first, *others = (
+        x.as_subclass(torch.Tensor) if is_tensor(x) else torch.tensor(np.array(x), device=device) for x in operands
+    )
+    first = first if first.is_floating_point() or first.dtype == torch.bool else first.float()
+    result = getattr(torchvision.ops, name)(first, *(x.to(first.dtype) for x in others[:1]), *others[1:], **options)
+    return result.numpy() if device is None else result

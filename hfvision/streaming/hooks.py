@@ -1,0 +1,30 @@
+"""The three hooks of `hfvision.stream`, as steps on items."""
+
+from hfvision.items.metainfo import Metainfo
+from hfvision.transforms.base import Part, Step, Transform, checked_step
+from hfvision.transforms.torchvision_bridge import FromTorchvision
+
+_GEOMETRIC_TASKS = ("detection", "rotated_detection", "segmentation")
+
+
+def hook_steps(
+    metainfo: Metainfo, transform: Step | None, target_transform: Step | None, item_transform: Step | None
+) -> list[Transform]:
+    """In the order in which they run."""
+    steps = []
+    hooks: tuple[tuple[str, Part, Step | None], ...] = (
+        ("transform", "image", transform),
+        ("target_transform", "target", target_transform),
+    )
+    for name, part, given in hooks:
+        if given is None:
+            continue
+        from_torchvision = part == "image" and type(given).__module__.startswith("torchvision.")
+        step = FromTorchvision(given) if from_torchvision else checked_step(given)
+        if (moving := step._geometric_step()) and (part == "target" or metainfo.task in _GEOMETRIC_TASKS):
+            raise ValueError(
+                f"{name} changes only the {part}, so {moving} would move image and target apart. "
+                "Give it as item_transform, which moves them together."
+            )
+        steps.append(step._given(part))
+    return steps if item_transform is None else [*steps, checked_step(item_transform)]

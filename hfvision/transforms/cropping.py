@@ -1,0 +1,196 @@
+"""Transforms that keep a part of the image."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hfvision.items import rotated
+from hfvision.items.item import ImageWithMasks, Item, with_target
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import box_areas, objects_of
+from hfvision.items.window import Size, Window
+from hfvision.transforms import arguments, moves
+from hfvision.transforms.base import Geometric, apply_operations
+from hfvision.transforms.moves import PaddingMode
+from hfvision.transforms.warps import Warp, crop_to
+
+_TRIES = 10
+_MAX_IOU_ROUNDS = 50
+
+
+def random_window(size: Size, canvas: Size, rng: np.random.Generator) -> Window:
+    return Window(int(rng.integers(canvas[0] - size[0] + 1)), int(rng.integers(canvas[1] - size[1] + 1)), *size)
+
+
+class CenterCrop(Geometric):
+    """Crop the middle. An image that is smaller than `size`, (height, width), is padded with black."""
+
+    def __init__(self, size: int | Sequence[int]) -> None:
+        self.size = arguments.size(size)
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        return [moves.center_crop(item.size, self.size)]
+
+
+class RandomCrop(Geometric):
+    """Crop `size`, (height, width), at a random place.
+
+    Args:
+        padding, fill, padding_mode: Pad first, as `Pad` does.
+        pad_if_needed: Pad an image that is too small, on both sides by what it lacks. Otherwise that is an error.
+        cat_max_ratio: Below 1, try ten times for a crop of two or more classes, of which none has this share of the
+            labelled pixels; then take an eleventh as it comes. As in MMSegmentation, an image that is too small then
+            gives a smaller crop.
+        ignore_index: The value that does not count as a class for that; the target's own by default.
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        padding: int | Sequence[int] | None = None,
+        pad_if_needed: bool = False,
+        fill: int | Sequence[int] | None = 0,
+        padding_mode: PaddingMode = "constant",
+        *,
+        cat_max_ratio: float = 1.0,
+        ignore_index: int | None = None,
+    ) -> None:
+        self.size = arguments.size(size)
+        self.padding = arguments.padding(0 if padding is None else padding)
+        self.pad_if_needed = pad_if_needed
+        self.fill = arguments.fill(fill)
+        self.padding_mode = arguments.one_of(padding_mode, "padding_mode", PaddingMode)
+        if not 0 < cat_max_ratio <= 1:
+            raise ValueError(f"cat_max_ratio is a share above 0 and up to 1, not {cat_max_ratio!r}.")
+        self.cat_max_ratio, self.ignore_index = cat_max_ratio, ignore_index
+
+    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+        balanced = self.cat_max_ratio < 1
+        if balanced and not isinstance(item, ImageWithMasks):
+            raise TypeError(f"cat_max_ratio needs a semantic mask, which a {type(item).__name__} does not have.")
+        item = apply_operations(item, self._pads(item.size))
+        size = min(self.size[0], item.size[0]), min(self.size[1], item.size[1])
+        if size != self.size and not balanced:
+            raise ValueError(
+                f"{item.key!r} has (height, width) {item.size}, too small for a crop of {self.size}. "
+                "Set pad_if_needed=True, or resize first."
+            )
+        window = random_window(size, item.size, rng)
+        for _ in range(_TRIES if balanced else 0):
+            if self._is_balanced(item.target, window):
+                break
+            window = random_window(size, item.size, rng)
+        return apply_operations(item, [crop_to(window)])
+
+    def _pads(self, size: Size) -> list[Warp]:
+        left, top, right, bottom = self.padding
+        rows, columns = max(self.size[0] - size[0] - top - bottom, 0), max(self.size[1] - size[1] - left - right, 0)
+        margins = (left + columns, top + rows, right + columns, bottom + rows) if self.pad_if_needed else self.padding
+        return [moves.pad(size, margins, self.fill, self.padding_mode)] if any(margins) else []
+
+    def _is_balanced(self, target: MaskTarget, window: Window) -> bool:
+        counts = np.bincount(target.lazy_semantic.read(window).ravel())
+        ignored = target.ignore_index if self.ignore_index is None else self.ignore_index
+        counts[ignored : ignored + 1] = 0
+        return bool(np.count_nonzero(counts) > 1 and counts.max() / counts.sum() < self.cat_max_ratio)
+
+
+class RandomResizedCrop(Geometric):
+    """Crop a random part and resize it to `size`.
+
+    The part has a share of the area within `scale`, and a width over height within `ratio`.
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: Any = "bilinear",
+        antialias: bool = True,
+    ) -> None:
+        self.size = arguments.size(size)
+        self.scale = arguments.value_range(scale, "scale", lowest=0)
+        self.ratio = arguments.positive_range(ratio, "ratio")
+        self.interpolation = arguments.interpolation(interpolation)
+        self.antialias = antialias
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        window = self._draw(item.size, rng)
+        return [crop_to(window), moves.resize(window.size, self.size, self.interpolation, self.antialias)]
+
+    def _draw(self, size: Size, rng: np.random.Generator) -> Window:
+        full_height, full_width = size
+        for _ in range(_TRIES):
+            width, height = random_sides(size, self.scale, self.ratio, rng)
+            if 0 < height <= full_height and 0 < width <= full_width:
+                return random_window((height, width), size, rng)
+        # No draw fitted: take the largest central part whose ratio is allowed.
+        height = max(min(full_height, round(full_width / self.ratio[0])), 1)
+        width = max(min(full_width, round(full_height * self.ratio[1])), 1)
+        return Window((full_height - height) // 2, (full_width - width) // 2, height, width)
+
+
+def random_sides(
+    canvas: Size, scale: arguments.Range, ratio: arguments.Range, rng: np.random.Generator
+) -> tuple[int, int]:
+    """Of a rectangle with a share of the canvas's area within `scale`, and a first side over its second in `ratio`."""
+    area = canvas[0] * canvas[1] * rng.uniform(*scale)
+    quotient = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
+    return round(math.sqrt(area * quotient)), round(math.sqrt(area / quotient))
+
+
+class RandomIoUCrop(Geometric):
+    """SSD's crop. Only the objects whose centre is inside stay.
+
+    One of `sampler_options` is drawn: the IoU that the crop must have with some object, or from 1 on no crop at all.
+    The crop's sides are shares of the image's, from `min_scale` to `max_scale`.
+    """
+
+    def __init__(
+        self,
+        min_scale: float = 0.3,
+        max_scale: float = 1.0,
+        min_aspect_ratio: float = 0.5,
+        max_aspect_ratio: float = 2.0,
+        sampler_options: Sequence[float] | None = None,
+        trials: int = 40,
+    ) -> None:
+        self.scale = arguments.value_range((min_scale, max_scale), "(min_scale, max_scale)", 0, 1)
+        self.ratio = arguments.positive_range((min_aspect_ratio, max_aspect_ratio), "The aspect ratios")
+        self.sampler_options = tuple(sampler_options or (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0))
+        self.trials = arguments.sides([trials], "trials")[0]
+
+    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+        if (objects := objects_of(item.target)) is None:
+            raise TypeError(f"RandomIoUCrop needs boxes, which this {type(item).__name__} does not have.")
+        boxes = objects.boxes if objects.boxes.shape[1] == 4 else rotated.upright_bounds(objects.boxes)
+        if not (drawn := self._draw(boxes, item.size, rng)):
+            return item
+        window, inside = drawn
+        target = objects[inside] if objects is item.target else item.target.replace(instances=objects[inside])
+        return apply_operations(with_target(item, target), [crop_to(window)])
+
+    def _draw(self, boxes: np.ndarray, size: Size, rng: np.random.Generator) -> tuple[Window, np.ndarray] | None:
+        """The window, and the (N,) objects that stay. All the trials of a round are made at once."""
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        for _ in range(_MAX_IOU_ROUNDS if len(boxes) else 0):
+            if (least_iou := self.sampler_options[rng.integers(len(self.sampler_options))]) >= 1:
+                break
+            sides = np.maximum(rng.uniform(*self.scale, (self.trials, 1, 2)) * size[::-1], 1).astype(int)
+            starts = ((size[::-1] - sides) * rng.random(sides.shape)).astype(int)
+            inside = ((starts < centres) & (centres < starts + sides)).all(axis=2)
+            shared = (np.minimum(starts + sides, boxes[:, 2:]) - np.maximum(starts, boxes[:, :2])).prod(axis=2) * inside
+            ious, ratios = shared / (sides.prod(axis=2) + box_areas(boxes) - shared), sides[:, 0, 0] / sides[:, 0, 1]
+            good = (
+                (self.ratio[0] <= ratios)
+                & (ratios <= self.ratio[1])
+                & inside.any(axis=1)
+                & (ious.max(axis=1) >= least_iou)
+            )
+            if good.any():
+                first = good.argmax()
+                return Window(*starts[first, 0, ::-1].tolist(), *sides[first, 0, ::-1].tolist()), inside[first]
+        return None

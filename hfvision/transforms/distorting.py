@@ -1,0 +1,80 @@
+"""Transforms that bend the image. They refuse rotated boxes, which would be no rectangles afterwards."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import cv2
+import numpy as np
+
+from hfvision.items.item import Item
+from hfvision.items.window import Size
+from hfvision.transforms import arguments, moves
+from hfvision.transforms.base import Geometric, refuse_rotated_boxes
+from hfvision.transforms.warps import Warp
+
+_INWARDS = np.array(((1, 1), (-1, 1), (-1, -1), (1, -1)))
+
+
+class RandomPerspective(Geometric):
+    """With probability `p`, move each corner inwards by up to `distortion_scale` of half the width and height."""
+
+    def __init__(
+        self,
+        distortion_scale: float = 0.5,
+        p: float = 0.5,
+        interpolation: Any = "bilinear",
+        fill: int | Sequence[int] | None = 0,
+    ) -> None:
+        if not 0 <= distortion_scale <= 1:
+            raise ValueError(f"distortion_scale runs from 0 to 1, not {distortion_scale!r}.")
+        self.distortion_scale = distortion_scale
+        self.p = arguments.probability(p)
+        self.interpolation = arguments.interpolation(interpolation)
+        self.fill = arguments.fill(fill)
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        refuse_rotated_boxes(item, type(self).__name__)
+        if rng.random() >= self.p:
+            return []
+        warp = moves.perspective(item.size, *self._draw(item.size, rng), self.interpolation, self.fill)
+        return [warp] if warp else []  # corners that make no convex shape leave the image as it is
+
+    def _draw(self, size: Size, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        corners = (_INWARDS < 0) * (size[1] - 1, size[0] - 1)
+        reach = [int(self.distortion_scale * (side // 2)) + 1 for side in size[::-1]]
+        return corners, corners + _INWARDS * rng.integers(reach, size=(4, 2))
+
+
+class ElasticTransform(Geometric):
+    """Move each pixel by smooth noise. `alpha` is its strength and `sigma` its smoothness: one number, or x and y."""
+
+    def __init__(
+        self,
+        alpha: float | Sequence[float] = 50.0,
+        sigma: float | Sequence[float] = 5.0,
+        interpolation: Any = "bilinear",
+        fill: int | Sequence[int] | None = 0,
+    ) -> None:
+        self.alpha = (arguments.numbers(alpha, "alpha", (1, 2)) * 2)[:2]
+        self.sigma = (arguments.numbers(sigma, "sigma", (1, 2)) * 2)[:2]
+        if min(self.sigma) < 0:
+            raise ValueError(f"sigma must not be negative, but is {sigma!r}.")
+        self.interpolation = arguments.interpolation(interpolation)
+        self.fill = arguments.fill(fill)
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        refuse_rotated_boxes(item, type(self).__name__)
+        offsets = partial(_smooth_noise, item.size, self.alpha, self.sigma, int(rng.integers(2**63)))
+        return [moves.displace(item.size, offsets, self.interpolation, self.fill)]
+
+
+def _smooth_noise(size: Size, alpha: tuple[float, ...], sigma: tuple[float, ...], seed: int) -> np.ndarray:
+    """(H, W, 2) float32 in pixels, at the strength that torchvision gives these numbers."""
+    planes = []
+    for strength, own_sigma, noise in zip(
+        alpha, sigma, np.random.default_rng(seed).random((2, *size), np.float32), strict=True
+    ):
+        kernel = int(8 * own_sigma + 1) | 1
+        planes.append(cv2.GaussianBlur(noise - 0.5, (kernel, kernel), sigma[0], sigmaY=sigma[1]) * np.float32(strength))
+    return cv2.merge(planes)

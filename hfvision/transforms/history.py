@@ -1,0 +1,103 @@
+"""What was applied to an item, and the way back from its canvas to the original picture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hfvision.items.item import Item
+from hfvision.items.metainfo import IGNORE_INDEX, Pairs
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import Objects, objects_of
+from hfvision.items.tensors import like, to_numpy
+from hfvision.items.window import Size
+from hfvision.transforms.chain import Chain
+from hfvision.transforms.mask_warping import warp_values
+from hfvision.transforms.object_warping import move_boxes, move_keypoints, warp_objects
+from hfvision.transforms.target_plan import warp_semantic
+from hfvision.transforms.warps import Warp
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """
+    Attributes:
+        original_size, size: (height, width) before and after.
+        operations: In the order in which they were applied.
+        unknown_step: The name of a step that moved pixels in a way that is not known.
+        flip_pairs: The keypoints that a mirror swapped.
+    """
+
+    original_size: Size
+    size: Size
+    operations: tuple[Any, ...] = ()
+    unknown_step: str = ""
+    flip_pairs: Pairs = ()
+
+    @classmethod
+    def of(cls, item: Item[Any]) -> "History":
+        if not isinstance(item.history, History):
+            objects = objects_of(item.lazy_target)
+            return cls(item.size, item.size, flip_pairs=() if objects is None else objects.flip_pairs)
+        return item.history if item.history.size == item.size else item.history.after_unknown("A function", item.size)
+
+    def then(self, operations: tuple[Any, ...], size: Size) -> "History":
+        return History(self.original_size, size, self.operations + operations, self.unknown_step, self.flip_pairs)
+
+    def after_unknown(self, step: str, size: Size) -> "History":
+        return replace(self, size=size, unknown_step=self.unknown_step or step)
+
+    def compact(self) -> "History":
+        """With only what the way back needs, to be sent from a worker."""
+        chain = self._chain
+        return replace(self, operations=(Warp(chain.matrix, self.size),) if chain.is_affine else chain.warps)
+
+    @property
+    def _chain(self) -> Chain:
+        return Chain(self.original_size, tuple(step.for_targets for step in self.operations if isinstance(step, Warp)))
+
+    def to_original(self, predictions: Any) -> Any:
+        if self.unknown_step:
+            raise ValueError(f"{self.unknown_step} moved pixels in a way that is not known, so there is no way back.")
+        warps = self.compact().operations
+        old_sizes = (self.original_size, *(warp.size for warp in warps))
+        back = Chain(self.size, tuple(warp.inverted(size) for warp, size in zip(warps, old_sizes, strict=False))[::-1])
+        if isinstance(predictions, Objects | MaskTarget):
+            if predictions.canvas_size != self.size:
+                raise ValueError(f"The predictions are on a canvas of {predictions.canvas_size}, not {self.size}.")
+            return (
+                warp_objects(predictions, back)
+                if isinstance(predictions, Objects)
+                else warp_semantic(predictions, back)
+            )
+        if isinstance(predictions, Mapping):
+            return {name: self._field(name, value, back) for name, value in predictions.items()}
+        return self._field("boxes", predictions, back)
+
+    def _field(self, name: str, given: Any, back: Chain) -> Any:
+        if name not in ("boxes", "keypoints", "masks", "semantic"):
+            return given
+        values = to_numpy(given)
+        if name in ("masks", "semantic"):
+            return like(given, _move_planes(name, values, back).astype(values.dtype, copy=False))
+        if name == "boxes":
+            values = values if values.size else values.reshape(0, values.shape[-1] if values.ndim == 2 else 4)
+            if values.ndim != 2 or values.shape[1] not in (4, 5) or (values.shape[1] == 5 and not back.is_affine):
+                raise ValueError(f"boxes are (N, 4) xyxy or, after affine steps, (N, 5) xyxyr, not {values.shape}.")
+            return like(given, move_boxes(values, back).boxes.astype(np.float32))
+        with_visibility = np.pad(values, ((0, 0), (0, 0), (0, 3 - values.shape[2])), constant_values=1)
+        moved = move_keypoints(with_visibility, self.flip_pairs, back)
+        return like(given, moved[..., : values.shape[2]].astype(np.float32))
+
+
+def _move_planes(name: str, planes: np.ndarray, back: Chain) -> np.ndarray:
+    """Of (..., H, W) planes, which may have a batch's padding. What was cropped away is 0, or the ignore index."""
+    if planes.ndim < 2 or planes.shape[-2] < back.source_size[0] or planes.shape[-1] < back.source_size[1]:
+        raise ValueError(f"{name} has shape {planes.shape}, but the image has {back.source_size}. Enlarge it to that.")
+    fill = IGNORE_INDEX if name == "semantic" and planes.dtype.kind in "iu" else 0
+    planes = planes if planes.dtype == np.uint8 else planes.astype(np.float32)
+    moved = np.empty((*planes.shape[:-2], *back.size), planes.dtype)
+    for index in np.ndindex(planes.shape[:-2]):
+        moved[index] = warp_values(lambda window, plane=planes[index]: plane[window.slices], back, fill)  # type: ignore[misc]
+    return moved

@@ -1,0 +1,108 @@
+"""Transforms that enlarge the canvas. In a semantic mask its new pixels get the ignore index, in every mode."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from hfvision.items.item import Item
+from hfvision.items.window import Size
+from hfvision.transforms import arguments, moves
+from hfvision.transforms.base import Geometric
+from hfvision.transforms.moves import PaddingMode
+from hfvision.transforms.warps import Margins, Warp
+
+Position = Literal["top_left", "center", "random"]
+Color = int | Sequence[int] | None
+
+
+class Pad(Geometric):
+    """`padding` is one number, (left and right, top and bottom), or (left, top, right, bottom)."""
+
+    def __init__(self, padding: int | Sequence[int], fill: Color = 0, padding_mode: PaddingMode = "constant") -> None:
+        self.padding = arguments.padding(padding)
+        self.fill = arguments.fill(fill)
+        self.padding_mode = arguments.one_of(padding_mode, "padding_mode", PaddingMode)
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        return [moves.pad(item.size, self.padding, self.fill, self.padding_mode)]
+
+
+class PadToSize(Geometric):
+    """Pad to at least `size`, (height, width), and on to a multiple of `multiple`. `position` is the image's."""
+
+    def __init__(
+        self,
+        size: int | Sequence[int] = 1,
+        fill: Color = 0,
+        padding_mode: PaddingMode = "constant",
+        *,
+        position: Position = "top_left",
+        multiple: int = 1,
+    ) -> None:
+        self.size = arguments.size(size)
+        self.fill = arguments.fill(fill)
+        self.padding_mode = arguments.one_of(padding_mode, "padding_mode", PaddingMode)
+        self.position = arguments.one_of(position, "position", Position)
+        self.multiple = arguments.sides([multiple], "multiple")[0]
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        height, width = (
+            -(-max(sides) // self.multiple) * self.multiple for sides in zip(item.size, self.size, strict=True)
+        )
+        margins = _margins(item.size, (height, width), self.position, rng)
+        return [moves.pad(item.size, margins, self.fill, self.padding_mode)]
+
+
+class Letterbox(Geometric):
+    """Fit the image into `size`, (height, width), keeping its shape, and pad the rest."""
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        fill: Color = 114,
+        *,
+        position: Position = "center",
+        enlarge: bool = True,
+        interpolation: Any = "bilinear",
+        antialias: bool = True,
+    ) -> None:
+        self.size = arguments.size(size)
+        self.fill = arguments.fill(fill)
+        self.position = arguments.one_of(position, "position", Position)
+        self.enlarge = enlarge
+        self.interpolation = arguments.interpolation(interpolation)
+        self.antialias = antialias
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        height, width = item.size
+        factor = min(self.size[0] / height, self.size[1] / width, np.inf if self.enlarge else 1)
+        fit = moves.resize(
+            item.size, (round(height * factor), round(width * factor)), self.interpolation, self.antialias
+        )
+        return [fit, moves.pad(fit.size, _margins(fit.size, self.size, self.position, rng), self.fill)]
+
+
+class RandomZoomOut(Geometric):
+    """With probability `p`, put the image anywhere on a canvas whose sides are larger by a factor in `side_range`."""
+
+    def __init__(self, fill: Color = 0, side_range: Sequence[float] = (1.0, 4.0), p: float = 0.5) -> None:
+        self.fill = arguments.fill(fill)
+        self.side_range = arguments.value_range(side_range, "side_range", lowest=1)
+        self.p = arguments.probability(p)
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        if rng.random() >= self.p:
+            return []
+        factor = rng.uniform(*self.side_range)
+        canvas = int(item.size[0] * factor), int(item.size[1] * factor)
+        return [moves.pad(item.size, _margins(item.size, canvas, "random", rng), self.fill)]
+
+
+def _margins(old: Size, new: Size, position: Position, rng: np.random.Generator) -> Margins:
+    spare = new[1] - old[1], new[0] - old[0]
+    if position == "random":
+        left, top = (int(rng.integers(room + 1)) for room in spare)
+    else:
+        left, top = (room // 2 if position == "center" else 0 for room in spare)
+    return left, top, spare[0] - left, spare[1] - top

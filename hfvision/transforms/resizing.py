@@ -1,0 +1,111 @@
+"""Transforms that scale the image."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hfvision.items.item import Item
+from hfvision.items.window import Size
+from hfvision.transforms import arguments, moves
+from hfvision.transforms.base import Geometric
+from hfvision.transforms.warps import Warp
+
+
+class _Resizing(Geometric):
+    def __init__(self, interpolation: Any, antialias: bool) -> None:
+        self.interpolation = arguments.interpolation(interpolation)
+        self.antialias = antialias
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        return [moves.resize(item.size, self._new_size(item.size, rng), self.interpolation, self.antialias)]
+
+    def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
+        raise NotImplementedError
+
+
+class Resize(_Resizing):
+    """Resize to (height, width), or so that the short edge has one given length.
+
+    `max_size` limits the long edge in the second case. With `size=None` the long edge becomes `max_size`.
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None,
+        interpolation: Any = "bilinear",
+        max_size: int | None = None,
+        antialias: bool = True,
+    ) -> None:
+        self.size = () if size is None else arguments.sides(size, "size")
+        self.max_size = None if max_size is None else arguments.sides([max_size], "max_size")[0]
+        super().__init__(interpolation, antialias)
+        if size is None and max_size is None:
+            raise ValueError("Resize needs size, max_size or both.")
+        if self.size and max_size is not None and (len(self.size) == 2 or max_size < self.size[0]):
+            raise ValueError(f"max_size={max_size} needs size to be one number that is no larger, not {size!r}.")
+
+    def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
+        if len(self.size) == 2:
+            return self.size[0], self.size[1]
+        return _by_edges(old, self.size[0] if self.size else None, self.max_size)
+
+
+class RandomResize(_Resizing):
+    """Resize so that the short edge has a random length from `min_size` up to, but without, `max_size`."""
+
+    def __init__(self, min_size: int, max_size: int, interpolation: Any = "bilinear", antialias: bool = True) -> None:
+        self.min_size, self.max_size = arguments.sides((min_size, max_size), "(min_size, max_size)")
+        super().__init__(interpolation, antialias)
+        if min_size >= max_size:
+            raise ValueError(f"min_size must be below max_size, not {min_size} and {max_size}.")
+
+    def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
+        return _by_edges(old, int(rng.integers(self.min_size, self.max_size)), None)
+
+
+class RandomShortestSize(_Resizing):
+    """Resize so that the short edge has one of the lengths in `min_size`, and the long one at most `max_size`."""
+
+    def __init__(
+        self,
+        min_size: int | Sequence[int],
+        max_size: int | None = None,
+        interpolation: Any = "bilinear",
+        antialias: bool = True,
+    ) -> None:
+        lengths = min_size if isinstance(min_size, Sequence) and min_size else [min_size]
+        self.min_size = [arguments.sides([length], "min_size")[0] for length in lengths]
+        self.max_size = None if max_size is None else arguments.sides([max_size], "max_size")[0]
+        super().__init__(interpolation, antialias)
+
+    def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
+        return _by_edges(old, self.min_size[rng.integers(len(self.min_size))], self.max_size)
+
+
+class ScaleJitter(_Resizing):
+    """Fit the image into `target_size`, (height, width), then scale it by a random factor within `scale_range`."""
+
+    def __init__(
+        self,
+        target_size: int | Sequence[int],
+        scale_range: Sequence[float] = (0.1, 2.0),
+        interpolation: Any = "bilinear",
+        antialias: bool = True,
+    ) -> None:
+        self.target_size = arguments.size(target_size)
+        self.scale_range = arguments.positive_range(scale_range, "scale_range")
+        super().__init__(interpolation, antialias)
+
+    def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
+        factor = min(self.target_size[0] / old[0], self.target_size[1] / old[1]) * rng.uniform(*self.scale_range)
+        return int(old[0] * factor + 1e-9), int(old[1] * factor + 1e-9)
+
+
+def _by_edges(old: Size, short_edge: int | None, max_long_edge: int | None) -> Size:
+    short, long = sorted(old)
+    if short_edge:
+        short, long = short_edge, int(short_edge * long / short)
+    if max_long_edge and (long > max_long_edge or not short_edge):
+        short, long = int(max_long_edge * short / long), max_long_edge
+    return (long, short) if old[1] <= old[0] else (short, long)

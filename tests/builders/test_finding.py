@@ -1,0 +1,147 @@
+"""Which files are read, among archives, namesakes and other datasets."""
+
+import shutil
+
+import pytest
+
+import hfvision
+from hfvision import DataError, DataWarning
+from tests.support import formats
+from tests.support.formats import voc_xml
+from tests.support.images import blocks, encode, photo, save
+from tests.support.truth import assert_streams, labelled, load, streams
+
+
+def test_archives_beside_unpacked_files(tmp_path):
+    truth = formats.coco(tmp_path / "data", "instances")
+    for folder in ("train2017", "val2017", "annotations"):
+        shutil.make_archive(tmp_path / "data" / folder, "zip", tmp_path / "data", folder)
+    shutil.rmtree(tmp_path / "data/val2017")
+    truth.splits["train"][0]["image"] = photo(tmp_path / "data/train2017/20170.jpg", 99)
+    assert_streams(streams("coco_detection", tmp_path / "data"), truth)
+
+
+def test_an_image_deleted_after_unpacking_stays_deleted(tmp_path):
+    for path in ("a/1.jpg", "a/2.jpg", "b/3.jpg"):
+        photo(tmp_path / "data/set" / path, 0)
+    shutil.move(shutil.make_archive(tmp_path / "set", "gztar", tmp_path / "data"), tmp_path / "data")
+    (tmp_path / "data/set/a/1.jpg").unlink()
+    with pytest.warns(DataWarning, match=r"set.tar.gz has been unpacked.*set/a/1.jpg and 0 more are not"):
+        assert labelled("image_folder", tmp_path / "data") == {"train": [("2.jpg", "a"), ("3.jpg", "b")]}
+    assert len(labelled("image_folder", tmp_path / "data/set.tar.gz")["train"]) == 3
+
+
+def test_an_archive_names_the_split_of_what_is_in_it(tmp_path):
+    for split in ("train", "test"):
+        photo(tmp_path / split / "images/é.jpg", 0)
+        save(tmp_path / split / "images/é.xml", voc_xml((split, (1, 1, 5, 5))))
+        shutil.make_archive(tmp_path / "data" / split, "zip", tmp_path / split)
+    assert labelled("voc_detection", tmp_path / "data") == {"train": [("é.jpg", "train")], "test": [("é.jpg", "test")]}
+
+
+def test_an_archive_that_shares_only_its_class_list_is_still_read(tmp_path):
+    truth = formats.yolo(tmp_path / "data")
+    (tmp_path / "part").mkdir()
+    shutil.move(tmp_path / "data/valid", tmp_path / "part")
+    shutil.copy(tmp_path / "data/data.yaml", tmp_path / "part")
+    shutil.make_archive(tmp_path / "data/valid", "zip", tmp_path / "part")
+    assert_streams(streams("yolo", tmp_path / "data", ann_file="data.yaml"), truth)
+
+
+def test_one_root_holds_many_datasets(tmp_path):
+    names = ["voc_detection", "voc_segmentation", "oxford_pet", "stl10", "mnist", "cifar10", "fer2013", "ade20k"]
+    truths = {name: formats.WRITERS[name](tmp_path) for name in names} | {
+        "eurosat": formats.eurosat(tmp_path / "eurosat")
+    }
+    save(tmp_path / "unrelated.tar.gz", "cut off")
+    for name, truth in truths.items():
+        assert_streams(streams(name, tmp_path), truth)
+
+
+def test_kaggles_two_copies_of_mnist(tmp_path):
+    truth = formats.WRITERS["mnist"](tmp_path, zipped=())
+    shutil.copy(tmp_path / "MNIST/raw/t10k-images-idx3-ubyte", tmp_path / "t10k-images.idx3-ubyte")
+    assert_streams(streams("mnist", tmp_path), truth)
+
+
+def yolo_images(root, *paths):
+    for path in paths:
+        photo(root / f"{path}.jpg", 0)
+        save(root / f"{path.replace('images', 'labels')}.txt", "0 0.5 0.5 0.2 0.2")
+
+
+def keys(name, root, **options):
+    return {split: [entry[0] for entry in entries] for split, entries in labelled(name, root, **options).items()}
+
+
+@pytest.mark.parametrize("missing", ["./images/train/1.jpg", "/content/set/images/night/1.jpg"])
+def test_a_listed_image_is_not_replaced_by_a_namesake(tmp_path, missing):
+    yolo_images(tmp_path, "images/val/1", "images/train/2")
+    save(tmp_path / "data.yaml", "train: train.txt\nval: images/val\nnames: [a]")
+    save(tmp_path / "train.txt", f"/content/set/images/train/2.jpg\n{missing}")
+    with pytest.raises(DataError, match=r"train.txt, line 2 .* no such image"):
+        load("yolo", tmp_path)
+
+
+def test_a_row_of_a_table_is_not_given_another_folders_or_splits_image(tmp_path):
+    photo(tmp_path / "dogs/1.jpg", 0)
+    save(tmp_path / "train.csv", "file,label\ncats/1.jpg,cat")
+    with pytest.raises(DataError, match="no such image"):
+        load("image_folder", tmp_path)
+    for name in ("train", "val"):
+        save(tmp_path / f"{name}.csv", "file,label\n1.jpg,dog")
+    with pytest.raises(DataError, match=r"val.csv, line 2 .* so does .*train.csv, line 2"):
+        load("image_folder", tmp_path)
+
+
+def test_a_table_decides_the_splits_and_a_class_may_be_named_train(tmp_path):
+    for path in ("car/1.jpg", "train/2.jpg", "logo.png"):
+        photo(tmp_path / path, 0)
+    save(tmp_path / "labels.csv", "file,label\n1.jpg,car\n2.jpg,train")
+    assert keys("image_folder", tmp_path) == {"train": ["1.jpg", "2.jpg"]}
+    save(tmp_path / "labels.csv", "file,label,split\n1.jpg,car,Dev\n2.jpg,train,val")
+    assert keys("image_folder", tmp_path) == {"validation": ["2.jpg"], "dev": ["1.jpg"]}
+
+
+def test_yolo_paths_start_at_their_file_and_need_no_split_in_their_names(tmp_path):
+    yolo_images(tmp_path, "cats/images/train/1", "cats/images/synthetic/2", "cats/images/dev/3", "cars/images/train/4")
+    save(
+        tmp_path / "cats/data.yaml",
+        "train: [images/train, images/synthetic]\nval: images/dev\ntest: later.txt\nnames: [a]",
+    )
+    save(tmp_path / "cats/later.txt", "./images/test/9.jpg")
+    with pytest.warns(DataWarning, match="no images at test"):
+        assert keys("yolo", tmp_path) == {"train": ["1.jpg", "2.jpg"], "validation": ["3.jpg"]}
+
+
+def test_darknets_lists(tmp_path):
+    yolo_images(tmp_path, "obj/1", "obj/2")
+    for name, text in {"obj.names": "a", "train.txt": "data/obj/2.jpg", "test.txt": "data/obj/1.jpg"}.items():
+        save(tmp_path / name, text)
+    assert keys("yolo", tmp_path) == {"train": ["2.jpg"], "test": ["1.jpg"]}
+
+
+def test_dota_with_its_other_folders(tmp_path):
+    truth = formats.dota(tmp_path)
+    save(tmp_path / "val/meta/P0001.txt", "gsd:1")
+    assert_streams(streams("dota", tmp_path), truth)
+    shutil.copytree(tmp_path / "val/labelTxt", tmp_path / "val/v1.5")
+    shutil.move(tmp_path / "val/labelTxt", tmp_path / "val/v1.0")
+    with pytest.raises(DataError, match=r"v1.0/P0001.txt, .*v1.5/P0001.txt belong together.*ann_dir"):
+        load("dota", tmp_path)
+
+
+def test_cityscapes_masks_without_images(tmp_path):
+    formats.cityscapes(tmp_path)
+    shutil.rmtree(tmp_path / "leftImg8bit/val")
+    with pytest.warns(DataWarning, match="Left out the validation split"):
+        assert list(load("cityscapes", tmp_path)) == ["train"]
+    save(tmp_path / "gtFine/train/bonn/bonn_1_1_gtFine_labelIds.png", encode(blocks([7]), "PNG"))
+    with pytest.raises(DataError, match=r"bonn_1_1_gtFine_labelIds.png has no image"):
+        hfvision.build("cityscapes", tmp_path, tmp_path / "out")
+
+
+def test_commas_in_a_flickr_caption_stay(tmp_path):
+    photo(tmp_path / "7.jpg", 0)
+    save(tmp_path / "captions.txt", 'image,caption\n7.jpg,1,000 birds\n7.jpg,"A ""big"", wet dog"')
+    assert streams("flickr8k", tmp_path)["train"][0].target == ["1,000 birds", 'A "big", wet dog']

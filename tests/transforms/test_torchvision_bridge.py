@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import hfvision
+from hfvision import transforms as T
+from hfvision.items.targets import objects_of
+from hfvision.transforms import functional as F
+from tests.support.images import texture
+from tests.support.scenes import item_of, items_of_every_class
+
+KINDS = list(items_of_every_class())
+
+
+def assert_alike(first, second, pictures=True):
+    assert (type(first), first.size) == (type(second), second.size)
+    assert np.array_equal(first.image, second.image)
+    if (objects := objects_of(first.target)) is not None:
+        for name in ("labels", "masks", "keypoints", "iscrowd"):
+            np.testing.assert_allclose(getattr(objects, name), getattr(objects_of(second.target), name), atol=1e-3)
+        assert (hfvision.ops.box_iou(objects, objects_of(second.target)).diagonal() > 0.9).all()
+    if isinstance(first.target, hfvision.MaskTarget):
+        assert np.array_equal(first.target.semantic, second.target.semantic)
+    elif objects is None:
+        assert first.target == second.target
+    if pictures and "trimap" in getattr(first.target, "extras", ()):
+        assert np.array_equal(first.target.extras["trimap"], second.target.extras["trimap"])
+    if pictures and getattr(first.target, "polygons", None):
+        np.testing.assert_allclose(*([p for _, p in item.target.polygons] for item in (first, second)), atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_round_trip(kind):
+    item = items_of_every_class()[kind]
+    image, target = hfvision.to_tv_tensors(item)
+    assert type(image) is (tv_tensors.Video if kind == "clip" else tv_tensors.Image)
+    assert_alike(hfvision.from_tv_tensors(image, target, key="scene"), item, pictures=False)
+
+
+def test_boxes_of_another_format_are_converted():
+    boxes = tv_tensors.BoundingBoxes([[2, 3, 10, 4]], format="XYWH", canvas_size=(9, 20))
+    item = hfvision.from_tv_tensors(torch.zeros(3, 9, 20, dtype=torch.uint8), {"boxes": boxes, "labels": [5]})
+    assert item.target.boxes.tolist() == [[2, 3, 12, 7]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (v2.RandomHorizontalFlip(1), F.hflip),
+        (v2.Pad((4, 9), fill=114), lambda item: F.pad(item, (4, 9), 114)),
+        (
+            v2.Compose([v2.CenterCrop((50, 60)), v2.RandomVerticalFlip(1)]),
+            lambda item: F.vflip(F.center_crop(item, (50, 60))),
+        ),
+    ],
+)
+def test_a_step_from_torchvision_keeps_our_rules(kind, theirs, ours):
+    item = items_of_every_class()[kind]
+    assert_alike(T.FromTorchvision(theirs)(item), ours(item))
+
+
+@pytest.mark.parametrize("kind", ["boxes", "masks"])
+def test_objects_that_torchvision_removes_take_their_fields_along(kind):
+    item = items_of_every_class()[kind]
+    result = T.FromTorchvision(v2.Compose([v2.Pad(1), v2.SanitizeBoundingBoxes(min_size=22)]))(item)
+    kept = objects_of(result.target)
+    assert (kept.labels.tolist(), kept.extras["id"].tolist(), len(kept.keypoints), len(kept.masks)) == ([1], [1], 1, 1)
+
+
+def test_the_global_generator_is_left_alone():
+    state = torch.get_rng_state()
+    T.FromTorchvision(v2.RandomRotation(30))(item_of(texture(9, 12)), 0)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_floats_are_refused():
+    with pytest.raises(TypeError, match="normalize="):
+        T.FromTorchvision(v2.ToDtype(torch.float32))(item_of(texture(9, 12)))
