@@ -22,12 +22,19 @@ from hfvision.items.labels import Label
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import BoxTarget, RotatedBoxTarget
+from hfvision.items.window import Window
 from hfvision.streaming.stream import Stream, concat, stream
-from hfvision.transforms.torchvision_bridge import from_tv_tensors, to_tv_tensors
+from hfvision.tiling.merging import merge_predictions
+from hfvision.tiling.split import SahiSplit, prepare_sahi_split
+from hfvision.transforms.tv_tensors import from_tv_tensors, to_tv_tensors
 
 if TYPE_CHECKING:
+    from hfvision.bags.batching import collate_bags
+    from hfvision.bags.spatial import build_adjacency, seq_to_spatial, spatial_to_seq
+    from hfvision.streaming.bag_tools import embed_bags, toy_bags
     from hfvision.streaming.batch import Batch
     from hfvision.streaming.collation import collate
+    from hfvision.streaming.inference import predict_tiled
     from hfvision.streaming.loader import Loader
 
 __all__ = [
@@ -46,25 +53,47 @@ __all__ = [
     "MaskTarget",
     "Metainfo",
     "RotatedBoxTarget",
+    "SahiSplit",
     "Stream",
+    "Window",
     "build",
+    "build_adjacency",
     "collate",
+    "collate_bags",
     "concat",
     "draw_bounding_boxes",
     "draw_grid",
     "draw_item",
     "draw_keypoints",
     "draw_segmentation_masks",
+    "embed_bags",
     "from_tv_tensors",
+    "merge_predictions",
     "ops",
+    "predict_tiled",
+    "prepare_sahi_split",
     "register",
+    "seq_to_spatial",
+    "spatial_to_seq",
     "stream",
     "to_tv_tensors",
+    "toy_bags",
     "transforms",
 ]
 
 # These need torch, which takes seconds to load and is of no use to a build.
-_LAZY_MODULES = {"Batch": "streaming.batch", "collate": "streaming.collation", "Loader": "streaming.loader"}
+_LAZY_MODULES = {
+    "Batch": "streaming.batch",
+    "collate": "streaming.collation",
+    "Loader": "streaming.loader",
+    "predict_tiled": "streaming.inference",
+    "embed_bags": "streaming.bag_tools",
+    "toy_bags": "streaming.bag_tools",
+    "collate_bags": "bags.batching",
+    "build_adjacency": "bags.spatial",
+    "seq_to_spatial": "bags.spatial",
+    "spatial_to_seq": "bags.spatial",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,8 +5,10 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tqdm.auto import tqdm
 
@@ -14,9 +16,10 @@ from hfvision.builders.contents import Contents, Record
 from hfvision.builders.source import SourceDataset
 from hfvision.errors import choices
 from hfvision.shards.card import read_card, render_card
+from hfvision.shards.codecs import ImageCodec, stored_row
 from hfvision.shards.containers import WRITERS
 from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, Format, Manifest, Shard, Source, Split
-from hfvision.shards.schema import Row
+from hfvision.shards.schema import Row, image_columns, row_images
 from hfvision.shards.staging import commit, staging_folder
 from hfvision.shards.writing import write_shard
 
@@ -31,6 +34,7 @@ def build(
     out: str | os.PathLike[str] | None = None,
     format: Format = "arrow",
     *,
+    image_codec: ImageCodec = "original",
     splits: str | Iterable[str] | None = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     num_workers: int | None = None,
@@ -44,6 +48,8 @@ def build(
         data_dir: The folder with the dataset's files, unpacked or not. Without it, the official ones are downloaded.
         out: The folder for the shards, `shards/NAME` by default. An earlier build in it is replaced.
         format: "arrow", "tar" or "parquet".
+        image_codec: "original" keeps each file's bytes. "tiled" stores images and masks without loss, in blocks, of
+            which crops and tiles decode only those that they touch.
         splits: The splits to build, and to download. All by default.
         shard_size: About how large a shard gets: bytes, or text such as "500MB" or "1GiB".
         num_workers: How many shards are written at once. The bytes written do not depend on it.
@@ -54,11 +60,13 @@ def build(
         raise ValueError(f"There is no format {format!r}. {choices(format, WRITERS)}")
     if num_workers is not None and num_workers < 1:
         raise ValueError(f"num_workers must be 1 or more, not {num_workers}.")
+    if image_codec not in get_args(ImageCodec):
+        raise ValueError(f"There is no image_codec {image_codec!r}. {choices(image_codec, get_args(ImageCodec))}")
     limit = _parse_size(shard_size)
     source = SourceDataset.open(name, data_dir, options)
     if splits is not None:
         source = source.only([splits] if isinstance(splits, str) else splits)
-    contents = source.contents
+    contents = _with_codec(source.contents, image_codec)
     folder = Path("shards", source.name) if out is None else Path(out).expanduser()
     plan = {split: _plan_shards(records, limit, _BYTES_PER_ROW[format]) for split, records in contents.splits.items()}
     workers = num_workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
@@ -71,6 +79,24 @@ def build(
         manifest = Manifest(FORMAT_VERSION, format, Source(source.name, source.options), contents.metainfo, stored)
         commit(staging, manifest, render_card(manifest, contents.features, contents.frames, users_card))
     return folder
+
+
+def _with_codec(contents: Contents, codec: ImageCodec) -> Contents:
+    """Shards are planned before any row is read, so one row of middling size tells how much larger the codec's are."""
+
+    def load(record: Record) -> Row:
+        return stored_row(record.load(), contents.features, codec)
+
+    growth = 1.0
+    if codec != "original":
+        by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
+        middle = by_size[(len(by_size) - 1) // 2]
+        growth = sum(map(len, row_images(load(middle), image_columns(contents.features)))) / max(middle.nbytes, 1)
+    splits = {
+        split: [Record(round(record.nbytes * growth), partial(load, record)) for record in records]
+        for split, records in contents.splits.items()
+    }
+    return replace(contents, splits=splits)
 
 
 def _parse_size(size: int | str) -> int:

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from hfvision import building
 from hfvision.builders.catalog import CATALOG, known_name
 from hfvision.errors import DataWarning
+from hfvision.shards.codecs import ImageCodec
 from hfvision.shards.manifest import MANIFEST_NAME, Format, read_manifest
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -39,6 +40,9 @@ def build(
     data_dir: Annotated[Path | None, typer.Option(help="The dataset's folder. Without it, it is downloaded.")] = None,
     out: Annotated[Path | None, typer.Option(help="The folder for the shards.  [default: shards/NAME]")] = None,
     format: Annotated[Format, typer.Option(help="The container.")] = "arrow",
+    image_codec: Annotated[
+        ImageCodec, typer.Option(help="tiled: lossless blocks, for crops of large images.")
+    ] = "original",
     split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
     mirror: Annotated[str | None, typer.Option(help="Download from here in place of the official host.")] = None,
     shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = building.DEFAULT_SHARD_SIZE,
@@ -61,6 +65,7 @@ def build(
             data_dir,
             out,
             format,
+            image_codec=image_codec,
             splits=split or None,
             shard_size=shard_size,
             num_workers=num_workers,

@@ -10,6 +10,7 @@ import numpy as np
 
 from hfvision.errors import choices
 from hfvision.items import rotated
+from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects
 from hfvision.items.tensors import is_tensor, like, to_numpy
 from hfvision.items.window import Size
@@ -92,14 +93,14 @@ def _from_xyxyr(boxes: np.ndarray, form: str) -> np.ndarray:
 
 def box_area(boxes: Any) -> Any:
     """(N,)"""
-    return _torchvision("box_area", _boxes(boxes)[:, :4])
+    return _torchvision("box_area", as_boxes(boxes)[:, :4])
 
 
 def clip_boxes_to_image(boxes: Any, size: Size | None = None) -> Any:
     """To (height, width). A target gives a target, and needs no size. A rotated box keeps its angle."""
     if size is None and not isinstance(boxes, Objects):
         raise ValueError("clip_boxes_to_image needs the image's (height, width), unless it is given a target.")
-    values, size = _boxes(boxes), size or boxes.canvas_size
+    values, size = as_boxes(boxes), size or boxes.canvas_size
     if values.shape[1] == 4:
         clipped = _torchvision("clip_boxes_to_image", values, size=size)
     else:
@@ -111,7 +112,7 @@ def clip_boxes_to_image(boxes: Any, size: Size | None = None) -> Any:
 
 def remove_small_boxes(boxes: Any, min_size: float) -> Any:
     """The positions of the boxes whose sides are both at least `min_size`. Index a target with them."""
-    return _torchvision("remove_small_boxes", _boxes(boxes)[:, :4], min_size=min_size)
+    return _torchvision("remove_small_boxes", as_boxes(boxes)[:, :4], min_size=min_size)
 
 
 def masks_to_boxes(masks: Any) -> Any:
@@ -119,7 +120,7 @@ def masks_to_boxes(masks: Any) -> Any:
 
     Pixel i spans i to i + 1, so the maxima are 1 more than torchvision's.
     """
-    given = masks.masks if isinstance(masks, Objects) else masks
+    given = masks.masks if isinstance(masks, Objects | MaskTarget) else masks
     if given is None or (planes := to_numpy(given) != 0).ndim != 3:
         raise ValueError("masks_to_boxes takes (N, H, W) masks, or a target that has them.")
     boxes, filled = np.zeros((len(planes), 4), np.float32), planes.any(axis=(1, 2))
@@ -129,7 +130,7 @@ def masks_to_boxes(masks: Any) -> Any:
 
 def box_iou(boxes1: Any, boxes2: Any) -> Any:
     """(N, M) intersection over union."""
-    first, second = _boxes(boxes1), _boxes(boxes2)
+    first, second = as_boxes(boxes1), as_boxes(boxes2)
     if first.shape[1] == second.shape[1] == 4:
         return _torchvision("box_iou", first, second)
     return _overlap(first, second, "iou")
@@ -137,7 +138,7 @@ def box_iou(boxes1: Any, boxes2: Any) -> Any:
 
 def box_ios(boxes1: Any, boxes2: Any) -> Any:
     """(N, M) intersection over the smaller area, which is 1 for a fragment of a box."""
-    return _overlap(_boxes(boxes1), _boxes(boxes2), "ios")
+    return _overlap(as_boxes(boxes1), as_boxes(boxes2), "ios")
 
 
 def _overlap(boxes1: Any, boxes2: Any, metric: Literal["iou", "ios"]) -> Any:
@@ -189,12 +190,14 @@ def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
 
 def batched_nms(boxes: Any, scores: Any, idxs: Any = None, iou_threshold: float = 0.5) -> Any:
     """As `nms`, among the boxes of each of the (N,) groups `idxs`. For a target they are its labels by default."""
-    values = _boxes(boxes)
+    values = as_boxes(boxes)
     groups = boxes.labels if idxs is None and isinstance(boxes, Objects) else idxs
     if groups is None or not len(values) == len(scores) == len(groups):
         raise ValueError(f"There are {len(values)} boxes, and each needs one score and one group.")
     if values.shape[1] == 4:
-        return _torchvision("batched_nms", values, scores, groups, iou_threshold=iou_threshold)
+        return _torchvision(
+            "batched_nms", values.float() if is_tensor(values) else values, scores, groups, iou_threshold=iou_threshold
+        )
     turned, groups, kept = to_numpy(values).astype(np.float64), to_numpy(groups), []
     waiting = np.argsort(-to_numpy(scores), kind="stable")
     while len(waiting):
@@ -207,14 +210,17 @@ def batched_nms(boxes: Any, scores: Any, idxs: Any = None, iou_threshold: float 
 
 
 def _values(boxes: Any) -> Any:
-    return boxes.boxes if isinstance(boxes, Objects) else boxes if is_tensor(boxes) else np.asarray(boxes)
+    if isinstance(boxes, Objects | MaskTarget) and boxes.boxes is None:
+        raise ValueError("This MaskTarget has no instances, and so no boxes.")
+    return boxes.boxes if isinstance(boxes, Objects | MaskTarget) else boxes if is_tensor(boxes) else np.asarray(boxes)
 
 
 def _format_of(values: Any) -> str:
     return getattr(getattr(values, "format", None), "value", "xyxyr" if values.shape[1:] == (5,) else "xyxy").lower()
 
 
-def _boxes(boxes: Any) -> Any:
+def as_boxes(boxes: Any) -> Any:
+    """(N, 4) xyxy or (N, 5) xyxyr, as an array or a tensor."""
     values = _values(boxes)
     if _format_of(values) not in ("xyxy", "xyxyr"):
         return box_convert(values, out_fmt="xyxy" if values.shape[1] == 4 else "xyxyr")
@@ -226,7 +232,7 @@ def _boxes(boxes: Any) -> Any:
 
 
 def _of_upright(name: str, boxes1: Any, boxes2: Any, **options: Any) -> Any:
-    first, second = _boxes(boxes1), _boxes(boxes2)
+    first, second = as_boxes(boxes1), as_boxes(boxes2)
     if first.shape[1] != 4 or second.shape[1] != 4:
         raise ValueError(f"{name} is for upright boxes. box_iou and box_ios take rotated ones too.")
     return _torchvision(name, first, second, **options)

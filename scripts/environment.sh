@@ -23,6 +23,9 @@ use_environment() {
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then
         echo "Installing into $venv. The first time takes a few minutes, as PyTorch is large." >&2
         "$venv/bin/python" -m pip install --quiet --editable "$root${1:+[$1]}"
+        if [ -n "${1:-}" ]; then
+            "$venv/bin/python" -m pip install --quiet --no-deps sahi==0.12.8
+        fi
         cp "$root/pyproject.toml" "$stamp"
     fi
     PATH=$venv/bin:$PATH

@@ -101,3 +101,12 @@ def test_the_gallery_draws_every_transform(tmp_path, pytestconfig):
     assert PIL.Image.open(tmp_path / "gallery.jpg").width > 1000
     shown = {name for name in hfvision.transforms.__all__ if f"T.{name}(" in program.read_text()}
     assert len(shown) >= 22
+
+
+def test_other_shapes_of_a_models_masks():
+    image, left = black(2, 4), np.array([[1.0, 1, 0, 0]] * 2)
+    for masks in (left * 0.8 + 0.1, left[None], left * 9 - 4):
+        assert np.array_equal(draw_segmentation_masks(image, masks).any(axis=2), left)
+    logits = torch.tensor(np.array([left, 1 - left])) * 9
+    assert np.array_equal(draw_segmentation_masks(image, logits[None]), draw_segmentation_masks(image, logits))
+    assert not draw_segmentation_masks(image, torch.zeros(0, 2, 4)).any()

@@ -1,6 +1,5 @@
 """Masks for rows: read as integers, brought into the dataset's label space, and stored as grey PNG."""
 
-import io
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,7 +14,7 @@ from hfvision.errors import DataError
 from hfvision.items import rle
 from hfvision.items.index_maps import renumber
 from hfvision.items.metainfo import IGNORE_INDEX, Color, Metainfo, with_classes
-from hfvision.items.orientation import read_header, turn_upright
+from hfvision.items.orientation import open_image, read_header, turn_upright
 from hfvision.items.window import Size
 from hfvision.shards.schema import Row
 
@@ -117,10 +116,12 @@ def read_picture(file: File, size: Size | None = None, image: File | None = None
             f"{size[1]}x{size[0]}. Use the mask that was made for this image, at its size."
         )
     try:
-        with PIL.Image.open(io.BytesIO(data)) as picture:
+        with open_image(data) as picture:
             if picture.format == "JPEG":
                 raise DataError(f"{file} is a JPEG, which blurs a mask's values. Export the masks as PNG.")
             values = np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture)
+    except PIL.Image.DecompressionBombError as error:
+        raise DataError(f"{file}: {error} Save it as PNG.") from None
     except (OSError, SyntaxError) as error:
         raise DataError(f"{file} is cut off or damaged: {error}. Replace it, or take it out.") from None
     if values.dtype.kind == "b":

@@ -49,7 +49,7 @@ def draw_bounding_boxes(
         min_score: Leave out the boxes that score less.
     """
     pixels, fields, metainfo = picture_of(image), fields_of(image, boxes, "boxes"), metainfo_of(image, metainfo)
-    values = fields["boxes"].reshape(0, 4) if not fields["boxes"].size else fields["boxes"]
+    values = fields["boxes"]
     labels, scores = (fields.get(k) if v is None else to_numpy(v) for k, v in (("labels", labels), ("scores", scores)))
     if values.shape[1:] not in ((4,), (5,)) or any(v is not None and len(v) != len(values) for v in (labels, scores)):
         raise ValueError(f"Boxes are (N, 4) or (N, 5), with N labels and scores if any. These are {values.shape}.")
@@ -88,15 +88,14 @@ def draw_segmentation_masks(
     """A semantic mask gets its classes' colours, and each instance a colour of its own.
 
     Args:
-        masks: (H, W) labels; (C, h, w) float logits, which are enlarged to the image; (N, H, W) bool or integer
+        masks: (H, W) labels; (C, h, w) float logits, which are enlarged to the image; (N, H, W) 0 and 1 of
             instances; or Mask R-CNN's (N, 1, H, W) probabilities. A dict has them as `semantic` and `masks`.
         colors: For the instances, or by label if there are none.
         alpha: How much the colours cover the image, from 0 to 1.
     """
     pixels, fields, metainfo = picture_of(image), fields_of(image, masks, "masks"), metainfo_of(image, metainfo)
     semantic, instances = fields.get("semantic"), fields.get("masks")
-    is_bare = instances is not None and len(fields) == 1
-    if is_bare and (instances.ndim == 2 or (instances.ndim == 3 and instances.dtype.kind == "f")):  # type: ignore[union-attr]
+    if instances is not None and len(fields) == 1 and _is_semantic(instances):
         semantic, instances = instances, None
     painted = pixels.copy()
     if semantic is not None:
@@ -114,8 +113,15 @@ def draw_segmentation_masks(
     return cv2.addWeighted(painted, alpha, pixels, 1 - alpha, 0)
 
 
+def _is_semantic(masks: np.ndarray) -> bool:
+    """For masks that came without a name."""
+    if masks.ndim == 4:
+        return len(masks) == 1 and masks.shape[1] > 1
+    return masks.ndim == 2 or (masks.dtype.kind == "f" and not np.isin(masks, (0, 1)).all())
+
+
 def _labels(semantic: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """One plane of logits is the foreground's, with the background left undrawn."""
+    """One plane of logits or probabilities is the foreground's, with the background left undrawn."""
     if semantic.dtype.kind == "b":
         return np.where(semantic, 1, -1)
     if semantic.dtype.kind != "f":
@@ -123,7 +129,8 @@ def _labels(semantic: np.ndarray, size: Sequence[int]) -> np.ndarray:
     logits = np.stack(
         [cv2.resize(p, (size[1], size[0])) for p in semantic.reshape(-1, *semantic.shape[-2:]).astype(np.float32)]
     )
-    return logits.argmax(axis=0) if len(logits) > 1 else np.where(logits[0] > 0, 1, -1)
+    threshold = 0.5 if logits.min() >= 0 and logits.max() <= 1 else 0
+    return logits.argmax(axis=0) if len(logits) > 1 else np.where(logits[0] > threshold, 1, -1)
 
 
 def _fitted(planes: np.ndarray, pixels: np.ndarray) -> np.ndarray:

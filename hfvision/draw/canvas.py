@@ -13,6 +13,7 @@ from hfvision.items.pictures import rgb_pixels
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects, objects_of
 from hfvision.items.tensors import is_tensor, to_numpy
+from hfvision.ops import as_boxes
 
 Colors = str | Color | Sequence[str | Color] | None
 
@@ -39,7 +40,7 @@ def fields_of(image: Any, given: Any, name: str) -> dict[str, Any]:
     """The arrays to draw: `given` as a model's dict, a target or just the field `name`; or else the item's own."""
     source = image.target if given is None and isinstance(image, Item) else given
     if isinstance(source, Mapping):
-        fields = {key: to_numpy(value) for key, value in source.items() if value is not None}
+        fields = {key: _array(key, value) for key, value in source.items() if value is not None}
     elif isinstance(source, Objects | MaskTarget):
         objects = objects_of(source)
         fields = {} if objects is None else objects.object_fields()
@@ -47,10 +48,14 @@ def fields_of(image: Any, given: Any, name: str) -> dict[str, Any]:
             fields |= {"semantic": source.semantic} if isinstance(source, MaskTarget) else {}
             fields |= {} if objects is None or objects.masks is None else {"masks": objects.masks}
     else:
-        fields = {} if given is None else {name: to_numpy(given)}
+        fields = {} if given is None else {name: _array(name, given)}
     if name not in fields and not (name == "masks" and "semantic" in fields):
         raise TypeError(f"This {type(image if given is None else given).__name__} has no {name} to draw.")
     return fields
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    return to_numpy(as_boxes(value) if name == "boxes" else value)
 
 
 def metainfo_of(image: Any, given: Metainfo | None) -> Metainfo:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from hfvision.items.encoded import Encoded
 from hfvision.items.metainfo import IGNORE_INDEX
+from hfvision.items.tiff import Blocks
 from hfvision.items.window import Size, Window
 
 
@@ -17,6 +19,8 @@ class IndexMap(ABC):
 
     size: Size
     fill: int
+    reads_windows = False
+    """Whether reading a window costs only that window."""
 
     @abstractmethod
     def read(self, window: Window) -> np.ndarray:
@@ -24,6 +28,10 @@ class IndexMap(ABC):
 
     def to_array(self) -> np.ndarray:
         return self.read(Window.whole(self.size))
+
+    def decode(self) -> np.ndarray:
+        """As `to_array`, but nothing is kept."""
+        return self.to_array()
 
 
 class ArrayMap(IndexMap):
@@ -46,19 +54,32 @@ class ArrayMap(IndexMap):
 
 
 class EncodedMap(IndexMap):
-    """A grey or colour PNG file. It is decoded once, since a crop may look at it before it is cut."""
+    """A grey or colour PNG file, or one in the tiled codec. A PNG is decoded once, as a crop may look at it first."""
 
     def __init__(self, file: Encoded, fill: int) -> None:
         self._file, self.size, self.fill = file, file.size, fill
         self._values: np.ndarray | None = None
 
+    @cached_property
+    def _blocks(self) -> Blocks | None:
+        return Blocks.open(self._file)
+
+    @property
+    def reads_windows(self) -> bool:  # type: ignore[override]
+        return self._blocks is not None
+
     def read(self, window: Window) -> np.ndarray:
+        if self._blocks is not None:
+            return self._blocks.read(window)
         if self._values is None:
-            values = cv2.imdecode(self._file.checked(), cv2.IMREAD_UNCHANGED)
-            if values is None or values.shape[:2] != self.size:
-                raise self._file.damaged()
-            self._values = values if values.ndim == 2 else cv2.cvtColor(values, cv2.COLOR_BGRA2RGB)
+            self._values = self.decode()
         return self._values[window.slices]
+
+    def decode(self) -> np.ndarray:
+        values = cv2.imdecode(self._file.checked(), cv2.IMREAD_UNCHANGED)
+        if values is None or values.shape[:2] != self.size:
+            raise self._file.damaged()
+        return values if values.ndim == 2 else cv2.cvtColor(values, cv2.COLOR_BGRA2RGB)
 
 
 @dataclass(eq=False)
@@ -70,10 +91,13 @@ class RenumberedMap(IndexMap):
     fill: int
 
     def __post_init__(self) -> None:
-        self.size = self.source.size
+        self.size, self.reads_windows = self.source.size, self.source.reads_windows
 
     def read(self, window: Window) -> np.ndarray:
         return renumber(self.source.read(window), self.table)
+
+    def decode(self) -> np.ndarray:
+        return renumber(self.source.decode(), self.table)
 
 
 def renumber(values: np.ndarray, table: np.ndarray) -> np.ndarray:

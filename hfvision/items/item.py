@@ -14,7 +14,7 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.pictures import ArrayPicture, EncodedPicture, Frames, Picture, rgb_pixels
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import BoxTarget, RotatedBoxTarget
-from hfvision.items.window import Size
+from hfvision.items.window import Size, Window
 
 Target = TypeVar("Target")
 
@@ -47,6 +47,7 @@ class Item(Generic[Target]):
         image_id: The source's id for the image.
         metainfo: Class names and colours, and the skeleton of keypoints.
         history: Set by transforms.
+        source_key, window: For a tile, the key of the whole image and the tile's place in it.
     """
 
     target_type: ClassVar[type] = object
@@ -61,11 +62,14 @@ class Item(Generic[Target]):
         image_id: int | str | None = None,
         metainfo: Metainfo | None = None,
         history: History | None = None,
+        source_key: str | None = None,
+        window: Window | None = None,
     ) -> None:
         self.key = key
         self.image_id = image_id
         self.metainfo = metainfo
         self.history = history
+        self._source_key, self.window = source_key, window
         self.picture = self._as_picture(image)
         self.lazy_target = target if isinstance(target, Deferred) else self._checked(target)
         if (canvas := getattr(target, "canvas_size", self.size)) != self.size:
@@ -73,6 +77,10 @@ class Item(Generic[Target]):
                 f"Item {key!r}: the image has (height, width) {self.size}, but its target has {canvas}. "
                 "Change both with one of hfvision's transforms."
             )
+
+    @property
+    def source_key(self) -> str:
+        return self.key if self._source_key is None else self._source_key
 
     @property
     def size(self) -> Size:
@@ -99,7 +107,8 @@ class Item(Generic[Target]):
 
     def details(self) -> dict[str, Any]:
         """The constructor's arguments beside image and target."""
-        return {"key": self.key, "image_id": self.image_id, "metainfo": self.metainfo, "history": self.history}
+        names = {"key": self.key, "source_key": self._source_key, "image_id": self.image_id}
+        return names | {"metainfo": self.metainfo, "history": self.history, "window": self.window}
 
     def to_original(self, predictions: Any) -> Any:
         """Map what a model found in this image back to the picture as it was before any transform.

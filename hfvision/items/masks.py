@@ -27,6 +27,11 @@ class Patch:
     def from_dense(cls, plane: np.ndarray) -> "Patch":
         return cls(Window(0, 0, *plane.shape), (plane != 0).view(np.uint8)).trimmed()
 
+    @staticmethod
+    def union(shapes: Sequence["Shape"], canvas: Size) -> "Patch":
+        patches = [patch for shape in shapes if not (patch := shape.cut(canvas, Window.whole(canvas))).window.is_empty]
+        return _overlaid(patches)
+
     @property
     def is_blank(self) -> bool:
         return not self.pixels.any()
@@ -86,14 +91,19 @@ def _unite(parts: Sequence[np.ndarray], canvas: Size, window: Window) -> Patch:
     """The part inside `window` of the union of masks given as run lengths."""
     height = canvas[0]
     extents = [(runs, rle.extent(runs, height).overlap(window)) for runs in parts]
-    extents = [(runs, extent) for runs, extent in extents if not extent.is_empty]
-    if not extents:
+    return _overlaid(
+        [Patch(extent, rle.pixels(runs, height, extent)) for runs, extent in extents if not extent.is_empty]
+    )
+
+
+def _overlaid(patches: Sequence[Patch]) -> Patch:
+    if not patches:
         return Patch.empty()
-    lefts, tops, rights, bottoms = zip(*(extent.xyxy for _, extent in extents), strict=True)
+    lefts, tops, rights, bottoms = zip(*(patch.window.xyxy for patch in patches), strict=True)
     around = Window.between(min(lefts), min(tops), max(rights), max(bottoms))
     pixels = np.zeros(around.size, np.uint8)
-    for runs, extent in extents:
-        pixels[extent.relative_to(around).slices] |= rle.pixels(runs, height, extent)
+    for patch in patches:
+        pixels[patch.window.relative_to(around).slices] |= patch.pixels
     return Patch(around, pixels)
 
 

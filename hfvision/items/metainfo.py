@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 Color = tuple[int, int, int]
-Task = Literal["detection", "rotated_detection", "segmentation", "classification", "captioning", "video"]
+Task = Literal["detection", "rotated_detection", "segmentation", "classification", "captioning", "video", "bags"]
 Pairs = tuple[tuple[int, int], ...]
 
 IGNORE_INDEX = 255

@@ -1,7 +1,9 @@
 """EXIF orientation: read it, apply it, or strip it without touching the compressed pixels."""
 
 import io
+import math
 import struct
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from hfvision.items.window import Size
 JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 UNREADABLE = 0
+MAX_PIXELS = 2**30  # OpenCV decodes no more
 _PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -29,16 +32,32 @@ class Header(NamedTuple):
         return (width, height) if self.orientation >= 5 else (height, width)
 
 
+def open_image(data: bytes | memoryview) -> PIL.Image.Image:
+    """As PIL.Image.open, but without its limit on pixels, which is a global setting of the user's."""
+    PIL.Image.init()
+    prefix = bytes(data[:16])
+    for kind in PIL.Image.ID:
+        factory, accepts = PIL.Image.OPEN[kind]
+        if accepts and accepts(prefix) is True:
+            with suppress(SyntaxError, IndexError, TypeError, struct.error):
+                return factory(io.BytesIO(data), "")
+    return PIL.Image.open(io.BytesIO(data))
+
+
 def read_header(data: bytes, name: str) -> Header:
     try:
-        with PIL.Image.open(io.BytesIO(data)) as image:
-            return Header((image.height, image.width), _orientation(image, data))
+        with open_image(data) as image:
+            size = image.height, image.width
+            header = Header(size, _orientation(image, data) if math.prod(size) <= MAX_PIXELS else 1)
     except PIL.Image.DecompressionBombError as error:
-        raise DataError(f"{name}: {error} Cut the image into smaller ones.") from None
+        raise DataError(f"{name}: {error} Save it as PNG, JPEG or TIFF.") from None
     except (OSError, ValueError, SyntaxError):
         raise DataError(
             f"{name} is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset."
         ) from None
+    if math.prod(size) > MAX_PIXELS:
+        raise DataError(f"{name} is {size[1]}x{size[0]}, and the limit is {MAX_PIXELS:,} pixels. Cut it into parts.")
+    return header
 
 
 def _orientation(image: PIL.Image.Image, data: bytes) -> int:

@@ -3,6 +3,7 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -10,7 +11,8 @@ import PIL.Image
 
 from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
-from hfvision.items.orientation import JPEG_MAGIC, PNG_MAGIC, turn_upright
+from hfvision.items.orientation import JPEG_MAGIC, MAX_PIXELS, PNG_MAGIC, turn_upright
+from hfvision.items.tiff import Blocks
 from hfvision.items.window import Size, Window
 
 
@@ -19,6 +21,8 @@ class Picture(ABC):
 
     size: Size
     channels: int
+    reads_windows = False
+    """Whether reading a window costs only that window."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -32,6 +36,10 @@ class Picture(ABC):
         """Put all pixels into `out`, an (H, W, C) array whose rows may be part of wider ones."""
         np.copyto(out, self.read(Window.whole(self.size)))
 
+    def prepare(self) -> bool:
+        """Do now what other processes may be waiting for. False if this one would have to wait for them."""
+        return True
+
     def to_array(self) -> np.ndarray:
         out = np.empty(self.shape, np.uint8)
         self.write(out)
@@ -39,6 +47,8 @@ class Picture(ABC):
 
 
 class ArrayPicture(Picture):
+    reads_windows = True
+
     def __init__(self, pixels: np.ndarray) -> None:
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or not pixels.size:
             raise ValueError(f"An image is uint8 with shape (H, W, 3) or (H, W, 1), not {pixels.dtype} {pixels.shape}.")
@@ -61,8 +71,18 @@ class EncodedPicture(Picture):
     def __init__(self, file: Encoded) -> None:
         self.file, self.size = file, file.size
 
+    @cached_property
+    def _blocks(self) -> Blocks | None:
+        return Blocks.open(self.file)
+
+    @property
+    def reads_windows(self) -> bool:  # type: ignore[override]
+        return self._blocks is not None
+
     def read(self, window: Window) -> np.ndarray:
-        stored = _decode(self.file.checked())
+        if self._blocks is not None:
+            return self._blocks.read(window)
+        stored = _decode(self.file.checked(), self.size)
         pixels = None if stored is None else turn_upright(stored, self.file.orientation)
         if pixels is None or pixels.shape[:2] != self.size:
             raise self.file.damaged()
@@ -90,9 +110,10 @@ class Frames(Picture):
             picture.write(frame)
 
 
-def _decode(data: np.ndarray) -> np.ndarray | None:
+def _decode(data: np.ndarray, size: Size) -> np.ndarray | None:
     """The stored pixels as (H, W, 3) RGB, or None. The format comes from the bytes, never from a file name."""
-    if data[:8].tobytes().startswith((JPEG_MAGIC, PNG_MAGIC)):
+    beyond_pillow = size[0] * size[1] > (PIL.Image.MAX_IMAGE_PIXELS or MAX_PIXELS)
+    if beyond_pillow or data[:8].tobytes().startswith((JPEG_MAGIC, PNG_MAGIC)):
         return cv2.imdecode(data, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
     try:
         with PIL.Image.open(io.BytesIO(data.data)) as image:

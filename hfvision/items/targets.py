@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from hfvision.items import rotated
 from hfvision.items.extras import Extras
 from hfvision.items.masks import Patch, Shape, paint
+from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.items.window import Size
 
 
@@ -44,7 +45,7 @@ class Objects:
         flip_pairs: Iterable[Sequence[int]] = (),
         extras: Mapping[str, Any] | None = None,
     ) -> None:
-        self.boxes = np.asarray(boxes, np.float32)
+        self.boxes = _copied(boxes, np.float32)
         columns = len(self.box_columns)
         if not self.boxes.size:
             self.boxes = self.boxes.reshape(0, columns)
@@ -54,9 +55,9 @@ class Objects:
             )
         height, width = canvas_size
         self.canvas_size = int(height), int(width)
-        self.labels = np.asarray(labels, np.int64)
-        self.area = box_areas(self.boxes) if area is None else np.asarray(area, np.float32)
-        self.iscrowd = np.zeros(len(self), np.int64) if iscrowd is None else np.asarray(iscrowd, np.int64)
+        self.labels = _copied(labels, np.int64)
+        self.area = box_areas(self.boxes) if area is None else _copied(area, np.float32)
+        self.iscrowd = np.zeros(len(self), np.int64) if iscrowd is None else _copied(iscrowd, np.int64)
         self.shapes = None if masks is None else _as_shapes(masks, self.canvas_size)
         self.keypoints = None if keypoints is None else _as_keypoints(keypoints)
         self.flip_pairs = tuple((int(left), int(right)) for left, right in flip_pairs)
@@ -70,8 +71,13 @@ class Objects:
     def __len__(self) -> int:
         return len(self.boxes)
 
+    @property
+    def scores(self) -> np.ndarray | None:
+        """(N,) for predictions, which have them among their extras."""
+        return self.extras.get("scores")
+
     def __getitem__(self, index: int | slice | ArrayLike) -> Self:
-        kept = np.atleast_1d(np.arange(len(self))[index])  # type: ignore[index]
+        kept = np.atleast_1d(np.arange(len(self))[to_numpy(index) if is_tensor(index) else index])  # type: ignore[index]
         return type(self)(
             self.boxes[kept],
             self.labels[kept],
@@ -156,10 +162,15 @@ def clip_boxes(boxes: np.ndarray, canvas: Size) -> np.ndarray:
     return np.minimum(np.maximum(boxes, 0), np.array((width, height, width, height), boxes.dtype))
 
 
+def _copied(values: ArrayLike, dtype: type) -> np.ndarray:
+    """So that an edit to one target never shows in another."""
+    return to_numpy(values).astype(dtype)
+
+
 def _as_shapes(masks: Any, canvas: Size) -> tuple[Shape, ...]:
     if isinstance(masks, list | tuple) and all(isinstance(mask, Shape) for mask in masks):
         return tuple(masks)
-    planes = np.asarray(masks)
+    planes = to_numpy(masks)
     if planes.shape[1:] != canvas:
         raise ValueError(f"masks must have shape (N, {canvas[0]}, {canvas[1]}), as the canvas, not {planes.shape}.")
     return tuple(Patch.from_dense(plane) for plane in planes)
@@ -167,7 +178,7 @@ def _as_shapes(masks: Any, canvas: Size) -> tuple[Shape, ...]:
 
 def _as_keypoints(keypoints: ArrayLike) -> np.ndarray:
     """Points given as x, y alone are visible."""
-    points = np.asarray(keypoints, np.float32)
+    points = _copied(keypoints, np.float32)
     if points.ndim != 3 or points.shape[2] not in (2, 3):
         raise ValueError(f"keypoints must have shape (N, K, 3), as x, y, visibility, not {points.shape}.")
     return points if points.shape[2] == 3 else np.pad(points, ((0, 0), (0, 0), (0, 1)), constant_values=2)

@@ -47,11 +47,11 @@ class ShardReader:
         """The row, from the index alone: the bytes of its images are not touched yet."""
         index, data, path = self._open(shard)
         row = index[number]
-        size, name = (row["height"], row["width"]), f"Image {row['key']!r} in {path}"
+        name = f"Image {row['key']!r} in {path}"
 
         def encoded(place: dict[str, int]) -> Encoded:
             image = data[place["offset"] : place["offset"] + place["length"]]
-            return Encoded(image, size, place["orientation"], name, place["xxh3"])
+            return Encoded(image, (row["height"], row["width"]), place["orientation"], name, place["xxh3"])
 
         for column in index.image_columns:
             row[column] = map_images(encoded, row[column])

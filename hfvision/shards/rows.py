@@ -66,7 +66,7 @@ def _extras(row: Row, *own_columns: str) -> dict[str, Any]:
 
 
 def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> dict[str, Any]:
-    """All of a target but its boxes. Arrays are copies, as the index is read-only."""
+    """All of a target but its boxes. The dataset's own fields are copied, as the index is read-only."""
     objects = row["objects"]
     fields = {
         name: np.array(values, None if len(values) or isinstance(values, np.ndarray) else str)
@@ -74,7 +74,7 @@ def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> d
         if name not in _KNOWN_FIELDS
     }
     arguments = {
-        "labels": np.array(objects["category"]),
+        "labels": objects["category"],
         "canvas_size": (row["height"], row["width"]),
         "area": objects["area"],
         "iscrowd": objects["iscrowd"],

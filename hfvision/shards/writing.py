@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import pyarrow as pa
 from datasets import Features
 
 from hfvision.shards.containers import WRITERS
@@ -36,6 +37,14 @@ def write_shard(folder: Path, name: str, container: Format, features: Features, 
         index.write(folder / index_path, shard)
     stored = _seal(folder, shard_path)
     return Shard(stored.path, stored.bytes, stored.sha256, count, _seal(folder, index_path))
+
+
+def write_plain_shard(folder: Path, name: str, rows: pa.RecordBatch) -> Shard:
+    """An Arrow shard without images, which is its own index."""
+    with pa.OSFile(str(folder / f"{name}.arrow"), "wb") as file, pa.ipc.new_file(file, rows.schema) as writer:
+        writer.write_batch(rows)
+    stored = _seal(folder, f"{name}.arrow")
+    return Shard(stored.path, stored.bytes, stored.sha256, len(rows), stored)
 
 
 def _groups(rows: Iterable[Row], images: list[str]) -> Iterator[list[Row]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hfvision.items.window import Window
 from hfvision.transforms.history import History
 
 NO_LABEL = -1
@@ -28,6 +29,7 @@ class Batch:
         semantic: (B, H, W) uint8, or int32 where labels exceed 255, padded with the ignore index. For segmentation.
         labels: (B,) int64, -1 where an image has no label. For classification.
         captions: The strings of each image. For captioning.
+        source_keys, windows: For tiles, the key of the whole image and the tile's place in it.
     """
 
     images: torch.Tensor
@@ -39,6 +41,8 @@ class Batch:
     semantic: torch.Tensor | None = None
     labels: torch.Tensor | None = None
     captions: list[list[str]] | None = None
+    source_keys: Sequence[str] = ()
+    windows: Sequence[Window | None] = ()
     _histories: Sequence[History] = ()
 
     def __len__(self) -> int:

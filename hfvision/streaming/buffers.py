@@ -22,8 +22,10 @@ class SharedSlots:
     """Numbered blocks of memory, the same in every process that is started with this object."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
         self._maps: dict[int, mmap.mmap] = {}
+        # Closing a map closes a descriptor, which would end this process's record locks on the file.
+        self._outgrown: list[mmap.mmap | None] = []
         weakref.finalize(self, os.close, descriptor)
 
     @classmethod
@@ -37,7 +39,13 @@ class SharedSlots:
         return cls(descriptor)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (DupFd(self._descriptor),)
+        return _reopen, (DupFd(self.descriptor),)
+
+    def release(self, slot: int, nbytes: int) -> None:
+        """Give a slot's memory back to the system, where that can be done."""
+        if hasattr(mmap, "MADV_REMOVE"):
+            self.block(slot, nbytes)
+            self._maps[slot].madvise(mmap.MADV_REMOVE)
 
     def block(self, slot: int, nbytes: int) -> np.ndarray:
         """The first `nbytes` of a slot, as a new uint8 array."""
@@ -46,7 +54,8 @@ class SharedSlots:
         if slot not in self._maps or len(self._maps[slot]) < nbytes:
             # With room to grow, since mapping anew faults anew.
             length = min(max(1 << nbytes.bit_length(), 2**20), _SLOT_BYTES)
-            self._maps[slot] = mmap.mmap(self._descriptor, length, offset=slot * _SLOT_BYTES)
+            self._outgrown.append(self._maps.get(slot))
+            self._maps[slot] = mmap.mmap(self.descriptor, length, offset=slot * _SLOT_BYTES)
         return np.frombuffer(self._maps[slot], np.uint8, nbytes)
 
 

@@ -1,7 +1,6 @@
 """Renders items into one block of memory, and makes a Batch of that block. The two may be in different processes."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,26 +10,22 @@ import torch
 from hfvision.items.item import ImageWithCaptions, ImageWithLabel, ImageWithMasks, Item
 from hfvision.items.masks import paint
 from hfvision.items.targets import Objects, objects_of
+from hfvision.items.window import Window
 from hfvision.streaming.batch import NO_LABEL, Batch
+from hfvision.streaming.layout import BlockLayout
 from hfvision.transforms.history import History
 from hfvision.transforms.target_plan import follower
 
-_ALIGNMENT = 64
-_Layout = tuple[tuple[int, ...], str]
-"""The shape and dtype of an array."""
-
 
 @dataclass
-class Packed:
+class Packed(BlockLayout):
     """All of a batch but its pixels: small enough to pickle.
 
     Attributes:
-        layouts: The arrays that lie one after another in the block.
         object_fields: Each field of all objects of all images, joined; `counts` tells how many each image has.
         image_fields: Each numeric extra that belongs to an image, as a (B,) array.
     """
 
-    layouts: dict[str, _Layout]
     object_fields: dict[str, np.ndarray]
     counts: list[int]
     image_fields: dict[str, np.ndarray]
@@ -40,34 +35,25 @@ class Packed:
     labels: np.ndarray | None
     captions: list[list[str]] | None
     histories: list[History]
+    source_keys: list[str]
+    windows: list[Window | None]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(_aligned(_nbytes(layout)) for layout in self.layouts.values())
-
-    def arrays(self, block: np.ndarray) -> dict[str, np.ndarray]:
-        arrays, offset = {}, 0
-        for name, layout in self.layouts.items():
-            arrays[name] = block[offset : offset + _nbytes(layout)].view(layout[1]).reshape(layout[0])
-            offset += _aligned(_nbytes(layout))
-        return arrays
+    def unpack(self, block: np.ndarray) -> Batch:
+        return _unpack(self, block)
 
 
-def _nbytes(layout: _Layout) -> int:
-    return math.prod(layout[0]) * np.dtype(layout[1]).itemsize
+def collate(items: Sequence[Any]) -> Any:
+    """A Batch of items, or a TensorDict of bags, as the `collate_fn` of a stock DataLoader."""
+    packed, block = pack(items, lambda nbytes: np.empty(nbytes, np.uint8))
+    return packed.unpack(block)
 
 
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
-def collate(items: Sequence[Item[Any]]) -> Batch:
-    """A Batch of items, as the `collate_fn` of a stock DataLoader."""
-    return unpack(*pack(items, lambda nbytes: np.empty(nbytes, np.uint8)))
-
-
-def pack(items: Sequence[Item[Any]], allocate: Callable[[int], np.ndarray]) -> tuple[Packed, np.ndarray]:
+def pack(items: Sequence[Any], allocate: Callable[[int], np.ndarray]) -> tuple[BlockLayout, np.ndarray]:
     """`allocate` gives a uint8 block of the size asked for. It may hold an earlier batch: all of it is written."""
+    if items and isinstance(items[0], Mapping) and "X" in list(items[0].keys()):
+        from hfvision.streaming.bag_packing import pack_bags
+
+        return pack_bags(items, allocate)
     _check_alike(items)
     first, targets = items[0], [item.target for item in items]
     objects = [found for item in items if (found := objects_of(item.target)) is not None]
@@ -94,6 +80,8 @@ def pack(items: Sequence[Item[Any]], allocate: Callable[[int], np.ndarray]) -> t
         else None,
         targets if isinstance(first, ImageWithCaptions) else None,
         [History.of(item).compact() for item in items],
+        [item.source_key for item in items],
+        [item.window for item in items],
     )
     block = allocate(packed.nbytes)
     _render(items, objects, packed.arrays(block))
@@ -117,8 +105,7 @@ def _render(items: Sequence[Item[Any]], objects: list[Objects], arrays: dict[str
             paint(target.shapes or (), target.canvas_size, planes)
 
 
-def unpack(packed: Packed, block: np.ndarray) -> Batch:
-    """The batch's images and masks are views of `block`, and keep it alive."""
+def _unpack(packed: Packed, block: np.ndarray) -> Batch:
     arrays = {name: torch.from_numpy(array) for name, array in packed.arrays(block).items()}
     images, semantic = arrays.pop("images").movedim(-1, -3), arrays.pop("semantic", None)
     of_objects = {name: torch.from_numpy(array) for name, array in packed.object_fields.items()} | arrays
@@ -134,6 +121,8 @@ def unpack(packed: Packed, block: np.ndarray) -> Batch:
         semantic,
         None if packed.labels is None else torch.from_numpy(packed.labels),
         packed.captions,
+        packed.source_keys,
+        packed.windows,
         packed.histories,
     )
 

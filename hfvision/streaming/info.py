@@ -14,6 +14,7 @@ from hfvision.items.targets import objects_of
 def describe_item(item: Item[Any]) -> dict[str, Any]:
     target, classes = item.target, item.metainfo.classes if item.metainfo else ()
     facts: dict[str, Any] = {"key": item.key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
+    facts |= {} if item.window is None else {"source_key": item.source_key, "window": item.window}
     extras = target.extras.stored if hasattr(target, "extras") else {}
     facts |= {name: value for name, value in extras.items() if not isinstance(value, IndexMap | np.ndarray)}
     if (objects := objects_of(target)) is not None:

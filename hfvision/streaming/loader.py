@@ -1,17 +1,18 @@
 """`Loader`: the batches of a stream, epoch after epoch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
 from multiprocessing.context import BaseContext
+from typing import Any
 
 import torch
 import torch.distributed
 
 from hfvision.streaming.batch import Batch
-from hfvision.streaming.collation import collate, unpack
+from hfvision.streaming.collation import collate
+from hfvision.streaming.normalization import Normalization, Normalize
 from hfvision.streaming.schedule import Schedule
 from hfvision.streaming.stream import Stream, at_least
 from hfvision.streaming.workers import Job, Workers
@@ -51,7 +52,7 @@ class Loader:
         num_workers: int = 0,
         *,
         device: torch.device | str | int | None = None,
-        normalize: tuple[Sequence[float], Sequence[float]] | None = None,
+        normalize: Normalize | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         drop_last: bool = False,
@@ -72,7 +73,7 @@ class Loader:
                 f"{self.batch_size * self._schedule.world_size}. Use a smaller batch_size, or stream.repeat."
             )
         self._device = None if device is None else torch.device(device)
-        self._normalization = None if normalize is None else _Normalization(normalize, self._device)
+        self._normalization = None if normalize is None else Normalization(normalize, self._device)
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._new_workers = partial(
             Workers,
@@ -97,22 +98,32 @@ class Loader:
     def __len__(self) -> int:
         return len(self._schedule)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         return self._batches(self.epoch)
 
-    def _batches(self, epoch: int) -> Iterator[Batch]:
+    def _batches(self, epoch: int) -> Iterator[Any]:
         for step, batch in enumerate(self._render(epoch)):
-            batch.valid = torch.tensor([position < len(self.stream) for position in self._schedule.positions(step)])
-            if self._device is not None:
-                batch = batch.to(self._device)
-            if self._normalization is not None:
-                batch.images = self._normalization(batch.images)
+            valid = torch.tensor([position < len(self.stream) for position in self._schedule.positions(step)])
+            batch = self._finished(batch, valid)
             # With the last batch, not after it: frameworks that know len() never ask for one more.
             if step == len(self) - 1 and self.epoch == epoch:
                 self.set_epoch(epoch + 1)
             yield batch
 
-    def _render(self, epoch: int) -> Iterator[Batch]:
+    def _finished(self, batch: Any, valid: torch.Tensor) -> Any:
+        """`batch` is a Batch, or a TensorDict of bags."""
+        fields, images = (vars(batch), "images") if isinstance(batch, Batch) else (batch, "X")
+        fields["valid"] = valid
+        if self._device is not None:
+            batch = batch.to(self._device)
+            fields = vars(batch) if isinstance(batch, Batch) else batch
+        if self._normalization is not None:
+            if fields[images].ndim < 4:
+                raise ValueError("normalize is for images, but these bags hold features.")
+            fields[images] = self._normalization(fields[images])
+        return batch
+
+    def _render(self, epoch: int) -> Iterator[Any]:
         # The workers hold this. If it held the Loader, they would outlive it until the next garbage collection.
         jobs = map(partial(Job, epoch), map(self._schedule.positions, range(len(self))))
         if not self._num_workers:
@@ -122,7 +133,7 @@ class Loader:
         workers, self._idle_workers = self._idle_workers or self._new_workers(), None
         # After an error they are not kept, as one may have died.
         with suppress(GeneratorExit):
-            yield from starmap(unpack, workers.run(jobs))
+            yield from (packed.unpack(block) for packed, block in workers.run(jobs))
         if self._persistent:
             self._idle_workers = workers
 
@@ -136,17 +147,3 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise ValueError(f"Give both rank and world_size, with 0 <= rank < world_size, not {rank} and {world_size}.")
     return rank, world_size
-
-
-class _Normalization:
-    def __init__(self, normalize: tuple[Sequence[float], Sequence[float]], device: torch.device | None) -> None:
-        parts = [torch.as_tensor(values, dtype=torch.float32).reshape(-1, 1, 1) for values in normalize]
-        if [len(part) for part in parts] not in ([1, 1], [3, 3]) or parts[0].max() > 1 or parts[1].min() <= 0:
-            raise ValueError(f"normalize is (mean, std) for each channel, on a scale of 0 to 1, not {normalize}.")
-        means, stds = parts
-        self._scale, self._shift = (1 / (255 * stds)).to(device), (-means / stds).to(device)
-
-    def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        if len(self._scale) > images.shape[-3]:
-            raise ValueError("normalize has values for three channels, but the images have one.")
-        return images.float().mul_(self._scale).add_(self._shift)

@@ -46,7 +46,11 @@ class _DatasetReader:
 
     def __init__(self, dataset: datasets.Dataset) -> None:
         metainfo = described_metainfo(dataset.info.description or "")
-        if metainfo is None or {"key", "image", "height", "width", TASKS[metainfo.task][2]} - set(dataset.features):
+        if (
+            metainfo is None
+            or metainfo.task not in TASKS
+            or {"key", "image", "height", "width", TASKS[metainfo.task][2]} - set(dataset.features)
+        ):
             raise DataError(
                 f"The dataset, with columns {', '.join(dataset.column_names)}, lacks hfvision's columns or metainfo. "
                 "Stream one from load_dataset('hfvision/NAME'), or give the path of a shard folder."

@@ -2,15 +2,14 @@
 
 import operator
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import datasets
 import numpy as np
 
 from hfvision.errors import warn
-from hfvision.items.item import Item
-from hfvision.items.metainfo import Metainfo
+from hfvision.items.metainfo import Metainfo, with_classes
 from hfvision.streaming.classes import GONE, Relabeling, optional_parts, selected, united
 from hfvision.streaming.hooks import hook_steps
 from hfvision.streaming.info import describe_item
@@ -26,8 +25,11 @@ from hfvision.streaming.stages import (
     Shuffled,
     Stage,
     beneath_order,
-    is_transformed,
+    has_index,
 )
+from hfvision.streaming.tiles import Tiled, TileRules
+from hfvision.tiling.slicing import checked_ratio
+from hfvision.tiling.windows import Tiling
 from hfvision.transforms.base import Step, checked_step
 
 
@@ -64,7 +66,8 @@ class Stream:
         They are `key`, `image_id`, `height`, `width`, the dataset's own fields and, where they apply, `label`,
         `classes` (names), `captions`, `frames` (a count) and the objects' arrays such as `boxes` and `labels`.
         """
-        return describe_item(self._stage.item(self._position(index), 0, None))
+        found = self._stage.item(self._position(index), 0, None)
+        return found if isinstance(found, dict) else describe_item(found)
 
     def select_classes(self, names: Iterable[str]) -> "Stream":
         """Keep these classes, numbered in this order.
@@ -73,23 +76,98 @@ class Stream:
         """
         return self._with_classes(selected(self.metainfo, names))
 
+    def tile(
+        self,
+        size: int | Sequence[int] | str | None,
+        overlap: float | Sequence[float] = 0.2,
+        min_area_ratio: float = 0.1,
+        keep_empty: float = 1.0,
+        *,
+        include_whole: bool = False,
+        pad: bool = False,
+        seed: int = 0,
+    ) -> "Stream":
+        """One sample for each of SAHI's tiles of each image. It comes before any transform, and decodes nothing.
+
+        Args:
+            size, overlap: As for `prepare_sahi_split`.
+            min_area_ratio: An object stays in a tile that has this share of its box's area.
+            keep_empty: The share of the tiles without objects that stay, chosen by `seed`, the same in all epochs.
+            include_whole: Add each image that has several tiles as one more sample.
+            pad: Pad the tiles of an image that is smaller than a tile, right and bottom.
+        """
+        self._check_tileable("tiles")
+        if not 0 <= keep_empty <= 1:
+            raise ValueError(f"keep_empty is a share from 0 to 1, not {keep_empty!r}.")
+        rules = TileRules(
+            Tiling.checked(size, overlap), checked_ratio(min_area_ratio), keep_empty, include_whole, pad, seed
+        )
+
+        def tiled(stage: Stage) -> Stage:
+            if not has_index(stage) or stage.runs:
+                raise ValueError("tile finds its windows in the index, so it comes once, and before map or any hook.")
+            return Tiled(stage, rules)
+
+        return Stream(beneath_order(self._stage, tiled), self.metainfo, self._seed)
+
+    def bags(
+        self,
+        size: int | Sequence[int],
+        max_instances: int | None = None,
+        keep: Callable[[np.ndarray], bool] | float | None = None,
+        *,
+        overlap: float | Sequence[float] = 0,
+        min_area_ratio: float = 0.1,
+        transform: Step | None = None,
+        dist_thr: float | None = None,
+    ) -> "Stream":
+        """Each image as a bag of its tiles: a TensorDict of `X`, `Y`, `coords` and, from annotations, `y_inst`.
+
+        Args:
+            size, overlap, min_area_ratio: As for `tile`.
+            max_instances: Draw at most so many tiles, afresh in each epoch.
+            keep: Leaves out background: a function of a tile's (h, w, C) uint8 pixels, or the least share of its
+                pixels that are neither white nor black.
+            transform: For each tile.
+            dist_thr: Add `adj`, which joins the tiles that are at most so many rows and columns apart.
+        """
+        from hfvision.bags.of_tiles import BagRules
+        from hfvision.streaming.bag_stages import Bagged
+
+        self._check_tileable("bags")
+        if not (keep is None or callable(keep) or 0 <= keep <= 1):
+            raise ValueError(f"keep is a function of a tile's pixels, or a share from 0 to 1, not {keep!r}.")
+        most = None if max_instances is None else at_least(1, max_instances, "max_instances")
+        step = None if transform is None else checked_step(transform)
+        rules = BagRules(Tiling.checked(size, overlap), most, keep, checked_ratio(min_area_ratio), step, dist_thr)
+        counts_from_one = self.metainfo.task.endswith("detection")
+        classes = ("background", *self.metainfo.classes) if counts_from_one else self.metainfo.classes
+        return Stream(Bagged(self._stage, rules), with_classes("bags", classes), self._seed)
+
     def map(self, transform: Step) -> "Stream":
         """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse."""
         step = checked_step(transform)
         return Stream(Mapped(self._stage, step), step._metainfo(self.metainfo), self._seed)
 
-    def shuffle(self, seed: int = 0, *, lanes: int = 16) -> "Stream":
+    def shuffle(self, seed: int = 0, *, lanes: int | None = None) -> "Stream":
         """Give each epoch its own order. `seed` also seeds the transforms, before and after the shuffle.
 
         The epoch takes from `lanes` places in the data in turn, with up to a few shards open in each. More lanes
-        mix better; a rank reads only its own lanes if their number is a multiple of the number of ranks.
+        mix better; a rank reads only its own lanes if their number is a multiple of the number of ranks. There
+        are 16 by default. A lane of tiles keeps one image decoded, so for very large images there are fewer.
         """
         seed = operator.index(seed)
-        return Stream(Shuffled(self._stage, seed, at_least(1, lanes, "lanes")), self.metainfo, seed)
+        return Stream(
+            Shuffled(self._stage, seed, None if lanes is None else at_least(1, lanes, "lanes")), self.metainfo, seed
+        )
 
     def repeat(self, n: int) -> "Stream":
         """`n` copies in a row. Each copy draws afresh."""
         return Stream(Repeated(self._stage, at_least(1, n, "n")), self.metainfo, self._seed)
+
+    def _check_tileable(self, result: str) -> None:
+        if self.metainfo.task in ("captioning", "video", "bags"):
+            raise ValueError(f"A stream for {self.metainfo.task} gives no {result}.")
 
     def _position(self, index: int) -> int:
         position = operator.index(index)
@@ -98,11 +176,13 @@ class Stream:
         return position % len(self)
 
     def _with_classes(self, metainfo: Metainfo, without: Collection[str] = ()) -> "Stream":
+        if metainfo.task == "bags":
+            raise ValueError("The classes of bags cannot be changed. Select or join before the bags are made.")
         relabeling = Relabeling(self.metainfo, metainfo, without)
         drops_images = metainfo.task == "classification" and GONE in relabeling.labels
 
         def relabel(stage: Stage) -> Stage:
-            if drops_images and is_transformed(stage):
+            if drops_images and not has_index(stage):
                 raise ValueError("select_classes finds its images in the index, so it must come before map.")
             return Selected(Relabeled(stage, relabeling)) if drops_images else Relabeled(stage, relabeling)
 
@@ -119,7 +199,9 @@ def concat(*streams: Stream | list[Stream]) -> Stream:
     if not parts or not all(isinstance(part, Stream) for part in parts):
         raise TypeError("concat takes one or more streams, from hfvision.stream.")
     metainfo = united([part.metainfo for part in parts])
-    have = [optional_parts(part._stage.item(0, 0, None)) for part in parts if len(part)] or [set()]
+    have = [
+        optional_parts(part._stage.item(0, 0, None)) for part in parts if len(part) and metainfo.task != "bags"
+    ] or [set()]
     if without := set.union(*have) - set.intersection(*have):
         warn(f"Only some of the joined streams have {min(without)}, so the joined one has none.")
     stages = tuple(
@@ -143,14 +225,24 @@ def stream(
     and returns the same kind. Steps that move pixels belong in `item_transform` wherever the target has geometry.
     """
     rows = open_source(source, split)
-    items = Stream(Rows(rows), rows.metainfo)
+    stage = Rows(rows)
+    if rows.metainfo.task == "bags":
+        from hfvision.streaming.bag_stages import StoredBags
+
+        stage = StoredBags(rows)
+    items = Stream(stage, rows.metainfo)
     for step in hook_steps(rows.metainfo, transform, target_transform, item_transform):
         items = items.map(step)
     return items
 
 
-def item_at(stream: Stream, position: int, epoch: int) -> Item[Any]:
+def item_at(stream: Stream, position: int, epoch: int) -> Any:
     return stream._stage.item(position, epoch, np.random.default_rng(mix(stream._seed, epoch, position)))
+
+
+def untouched_at(stream: Stream, position: int, epoch: int) -> Any:
+    """The sample as it is before any transform."""
+    return stream._stage.item(position, epoch, None)
 
 
 def at_least(lowest: int, value: int, name: str) -> int:

@@ -11,9 +11,14 @@ import numpy as np
 import torch.utils.data
 
 from hfvision.items.item import Item
+from hfvision.items.pictures import Picture
 from hfvision.streaming.buffers import SharedSlots, SlotPool
-from hfvision.streaming.collation import Packed, pack
-from hfvision.streaming.stream import Stream, item_at
+from hfvision.streaming.collation import pack
+from hfvision.streaming.layout import BlockLayout
+from hfvision.streaming.stages import shares_images
+from hfvision.streaming.stream import Stream, item_at, untouched_at
+
+_BATCHES_AHEAD = 2
 
 
 class Job(NamedTuple):
@@ -25,14 +30,32 @@ class Job(NamedTuple):
     def items(self, stream: Stream) -> list[Item[Any]]:
         return [item_at(stream, position % len(stream), self.epoch) for position in self.positions]
 
+    def decode_ahead(self, stream: Stream) -> None:
+        """Decode the images of these tiles that no other worker has begun and, rather than wait for the rest, those of
+        the next batches."""
+
+        def picture(position: int) -> Picture:
+            return untouched_at(stream, position % len(stream), self.epoch).picture
+
+        awaited = [own for own in map(picture, self.positions) if not own.prepare()]
+        step = self.positions.step
+        following = range(self.positions[-1] + step, len(stream), step)[: _BATCHES_AHEAD * len(self.positions)]
+        for position in following:
+            if not (awaited := [own for own in awaited if not own.prepare()]):
+                break
+            picture(position).prepare()
+
 
 @dataclass
 class _Renderer(torch.utils.data.Dataset):
     stream: Stream
     slots: SharedSlots
+    shares_images: bool
 
-    def __getitem__(self, order: tuple[Job, int]) -> tuple[int, Packed]:
+    def __getitem__(self, order: tuple[Job, int]) -> tuple[int, BlockLayout]:
         job, slot = order
+        if self.shares_images:
+            job.decode_ahead(self.stream)
         packed, _ = pack(job.items(self.stream), partial(self.slots.block, slot))
         return slot, packed
 
@@ -58,7 +81,7 @@ class Workers:
         self._pool = SlotPool(in_flight=count * prefetch_factor)
         self._dispatcher = _Dispatcher(self._pool)
         self._dataloader = torch.utils.data.DataLoader(
-            _Renderer(stream, self._pool.slots),
+            _Renderer(stream, self._pool.slots, count > 1 and shares_images(stream._stage)),
             batch_size=None,
             sampler=self._dispatcher,
             collate_fn=_unchanged,
@@ -68,7 +91,7 @@ class Workers:
             **dataloader_options,
         )
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Packed, np.ndarray]]:
+    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[BlockLayout, np.ndarray]]:
         """The batches of `jobs`, in their order."""
         self._dispatcher.jobs = jobs
         with _no_opencv_threads():

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import numpy as np
 import PIL.Image
 
-from hfvision.items.item import ImageWithLabel, Item, with_target
+from hfvision.items.item import Deferred, ImageWithLabel, Item, with_target
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.pictures import ArrayPicture, Picture
 from hfvision.items.semantic import MaskTarget
@@ -158,11 +158,16 @@ class Function(Transform):
         function = getattr(self.function, "func", self.function)  # of a partial
         return function.__name__ if function in _GEOMETRIC_FUNCTIONS else None
 
+    def call(self, given: Any, rng: np.random.Generator) -> Any:
+        return self.function(given, rng=rng) if self._takes_rng else self.function(given)
+
     def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
         # A copy, so that a function that draws on the image or sets a field leaves the input as it was.
         own = item.replace(image=item.image.copy()) if isinstance(item.picture, ArrayPicture) else item.replace()
+        if not isinstance(own.lazy_target, Deferred):
+            own = own.replace(target=_copied(own.target))
         given = own if self.part == "item" else getattr(own, self.part)
-        result = self.function(given, rng=rng) if self._takes_rng else self.function(given)
+        result = self.call(given, rng)
         try:
             if self.part == "target":
                 return with_target(own, result)
@@ -183,6 +188,12 @@ class Function(Transform):
         return getattr(self.function, "__name__", repr(self.function))
 
 
+def _copied(target: Any) -> Any:
+    if isinstance(target, MaskTarget):
+        return target.replace(instances=_copied(target.instances))
+    return target[:] if isinstance(target, Objects | list) else target
+
+
 def checked_step(step: Step) -> Transform:
     if isinstance(step, Transform):
         return step
@@ -201,5 +212,7 @@ def checked_step(step: Step) -> Transform:
 
 
 def run_step(step: Transform, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
-    """A function may take an item of the user's own class."""
+    """A function may take an item of the user's own class, or a bag."""
+    if isinstance(step, Function) and not isinstance(item, Item):
+        return step.call(item, rng)
     return step._apply(item, rng) if isinstance(step, Function) else step(item, rng)

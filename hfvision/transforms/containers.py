@@ -8,6 +8,9 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import objects_of
+from hfvision.items.window import Window
 from hfvision.transforms import arguments
 from hfvision.transforms.base import Part, Step, Transform, checked_step, run_step
 
@@ -63,7 +66,10 @@ class Compose(_Container):
         if self.fuse:
             return item
         target = item.target
-        if hasattr(target, "semantic"):
+        if (objects := objects_of(target)) is not None and objects.shapes is not None:
+            objects = objects.replace(masks=[shape.cut(item.size, Window.whole(item.size)) for shape in objects.shapes])
+            target = target.replace(instances=objects) if isinstance(target, MaskTarget) else objects
+        if isinstance(target, MaskTarget):
             target = target.replace(semantic=target.semantic)
         return item.replace(image=item.image, target=target)
 

@@ -31,6 +31,9 @@ class FusedRun(Picture):
     def read(self, window: Window) -> np.ndarray:
         return self.to_array()[window.slices]
 
+    def prepare(self) -> bool:
+        return self.source.prepare()
+
     def write(self, out: np.ndarray) -> None:
         resample(self.source, self.chain, out)
         recolor(out, self.colors)

@@ -25,26 +25,39 @@ from hfvision.transforms.resampling import take_pixels, warp_affine
 from hfvision.transforms.warps import crop_to
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class _WarpedPatch(Patch):
+    """It knows where it came from, so that a step that only looked at the target costs no second resampling."""
+
+    source: Shape
+    chain: Chain
+
+
 def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
     """The masks on the chain's last canvas, each in its smallest window."""
-    if not shapes:
-        return []
-    matrix, canvas = chain.matrix, Window.whole(chain.size)
-    exact = moves_whole_pixels(matrix)
-    gaps = [where for where, _ in chain.new_pixels()]
-    patches = []
-    for shape in shapes:
-        if not chain.is_affine:
-            patch = _bend_patch(shape.cut(chain.source_size, chain.source_window), chain)
-        elif isinstance(shape, Polygons) and not exact:
-            moved = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings))
-            patch = moved.cut(chain.size, canvas)
-        else:
-            patch = _warp_patch(shape.cut(chain.source_size, chain.source_window), matrix, canvas)
-        for where in gaps:
-            patch.pixels[where[patch.window.slices]] = 0
-        patches.append(patch.trimmed())
+    plans: dict[Chain | None, tuple[Chain, list[np.ndarray]]] = {}
+    patches: list[Patch] = []
+    for given in shapes:
+        shape, earlier = (given.source, given.chain) if isinstance(given, _WarpedPatch) else (given, None)
+        if earlier not in plans:
+            whole = chain if earlier is None else earlier.then(*chain.warps)
+            plans[earlier] = whole, [where for where, _ in whole.new_pixels()]
+        patch = _warp_shape(shape, *plans[earlier])
+        patches.append(_WarpedPatch(patch.window, patch.pixels, shape, plans[earlier][0]))
     return patches
+
+
+def _warp_shape(shape: Shape, chain: Chain, gaps: list[np.ndarray]) -> Patch:
+    matrix, canvas = chain.matrix, Window.whole(chain.size)
+    if not chain.is_affine:
+        patch = _bend_patch(shape.cut(chain.source_size, chain.source_window), chain)
+    elif isinstance(shape, Polygons) and not moves_whole_pixels(matrix):
+        patch = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings)).cut(chain.size, canvas)
+    else:
+        patch = _warp_patch(shape.cut(chain.source_size, chain.source_window), matrix, canvas)
+    for where in gaps:
+        patch.pixels[where[patch.window.slices]] = 0
+    return patch.trimmed()
 
 
 def _bend_patch(patch: Patch, chain: Chain) -> Patch:

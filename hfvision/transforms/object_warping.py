@@ -115,6 +115,33 @@ def _map_rotated(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return rotated.enclosing_at(corners, before + (direction - before + period / 2) % period - period / 2)
 
 
+def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
+    """The (N, 5) boxes that the inverse of `back` would have made these of. Enclosing twice would inflate them."""
+    warp, boxes = Warp(back.matrix, back.size), boxes.astype(np.float64)
+    result, corners = _map_rotated(boxes, warp.matrix), rotated.to_corners(boxes)
+    sides = corners[:, (1, 3)] - corners[:, :1]
+    for i in np.flatnonzero(box_areas(boxes) > 0):
+        for axis in np.argsort(-np.hypot(*sides[i].T)):
+            along, across = sides[i, axis] @ warp.matrix[:2, :2].T, sides[i, 1 - axis] @ warp.matrix[:2, :2].T
+            direction = along / np.hypot(*along)
+            normal = np.array((-direction[1], direction[0]))
+            thickness, slant = abs(across @ normal), normal @ warp.inverse[:2, :2].T @ sides[i, axis]
+            length = np.hypot(*along) * (1 - thickness * abs(slant) / (sides[i, axis] @ sides[i, axis]))
+            if length >= thickness - _SLIVER:
+                angle, centre = (
+                    np.degrees(np.arctan2(-direction[1], direction[0])) + 90 * axis,
+                    warp.forward(corners[i].mean(axis=0)),
+                )
+                halves = np.array((length, thickness))[:: 1 - 2 * axis] / 2
+                result[i] = (
+                    *(centre - halves),
+                    *(centre + halves),
+                    result[i, 4] + (angle - result[i, 4] + 90) % 180 - 90,
+                )
+                break
+    return rotated.clip_rotated(result, back.size)[0]
+
+
 def move_keypoints(keypoints: np.ndarray, flip_pairs: Pairs, chain: Chain) -> np.ndarray:
     """Of (N, K, 3) keypoints. One that is unlabelled, and so all zeros, stays that way."""
     keypoints = keypoints.astype(np.float64)

@@ -40,13 +40,14 @@ def extend(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
     target = item.lazy_target
     if isinstance(target, _WarpedTarget):
         return _WarpedTarget(target.source, target.chain.then(*warps), target.follow)
+    target = item.target
     chain, follow = Chain(item.size, warps), follower(item)
     return _WarpedTarget(target, chain, follow) if hasattr(target, "canvas_size") else follow(target, chain)
 
 
 def unmoved_target(item: Item[Any]) -> Any:
     """The target before the warps that are still planned for it: enough to tell its kind."""
-    return item.lazy_target.source if isinstance(item.lazy_target, _WarpedTarget) else item.lazy_target
+    return item.lazy_target.source if isinstance(item.lazy_target, _WarpedTarget) else item.target
 
 
 def follower(item: object, refusal: str = "hfvision's transforms cannot serve") -> Callable[[Any, Chain], Any]:

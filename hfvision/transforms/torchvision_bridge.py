@@ -1,104 +1,37 @@
-"""Items to and from torchvision's tv_tensors, and its v2 transforms as steps. torch is loaded on first use."""
+"""A torchvision v2 transform as a step."""
 
-from collections.abc import Mapping
+import copy
 from typing import Any
 
 import numpy as np
 
 from hfvision import ops
 from hfvision.items import rotated
-from hfvision.items.extras import Extras
-from hfvision.items.index_maps import ArrayMap
-from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item, with_target
+from hfvision.items.index_maps import ArrayMap, IndexMap
+from hfvision.items.item import Item
 from hfvision.items.labels import Label
-from hfvision.items.metainfo import IGNORE_INDEX
 from hfvision.items.semantic import MaskTarget, Outline
-from hfvision.items.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, objects_of
+from hfvision.items.targets import Objects, box_areas, clip_boxes, objects_of
 from hfvision.items.tensors import to_numpy
 from hfvision.items.window import Size
-from hfvision.transforms.base import Transform
+from hfvision.transforms.base import Part, Transform
 from hfvision.transforms.history import History
 from hfvision.transforms.object_warping import swap_sides
+from hfvision.transforms.tv_tensors import pixels_of, to_tv_tensors
 
 _STILL_MODULES = ("_color", "_misc", "_augment", "_container", "_meta", "_type_conversion")
-# torchvision fills a mask with 0, or with the image's fill. Values are lifted above both to tell new pixels apart.
+# torchvision fills a mask with 0, or with the image's fill. Coordinates are lifted above both to tell new pixels apart.
 _LIFT = 1000
-
-
-def to_tv_tensors(item: Item[Any]) -> tuple[Any, Any]:
-    """An Image (C, H, W) or Video, and the target as torchvision's v2 transforms take it.
-
-    That is a label or captions as they are, and otherwise a dict of `boxes` (XYXY, or CXCYWHR if rotated), `labels`,
-    `area`, `iscrowd`, `masks`, `keypoints` (N, K, 2) with `visibility` (N, K), and `semantic`, as far as they apply.
-    """
-    import torch
-    from torchvision import tv_tensors
-
-    pixels = torch.tensor(item.image).movedim(-1, -3)
-    image, target = tv_tensors.Video(pixels) if isinstance(item, Clip) else tv_tensors.Image(pixels), item.target
-    if not isinstance(target, Objects | MaskTarget):
-        return image, int(target) if isinstance(target, Label) else target
-    fields: dict[str, Any] = {}
-    if isinstance(target, MaskTarget):
-        semantic = target.semantic
-        fields["semantic"] = tv_tensors.Mask(semantic.astype(np.uint8 if semantic.dtype == np.uint8 else np.int32))
-    if (objects := objects_of(target)) is not None:
-        turned = isinstance(objects, RotatedBoxTarget)
-        boxes = ops.box_convert(objects, out_fmt="cxcywhr" if turned else "xyxy")
-        fields |= {name: torch.tensor(getattr(objects, name)) for name in ("labels", "area", "iscrowd")}
-        fields["boxes"] = tv_tensors.BoundingBoxes(boxes, format="CXCYWHR" if turned else "XYXY", canvas_size=item.size)
-        if objects.masks is not None:
-            fields["masks"] = tv_tensors.Mask(objects.masks.copy())
-        if objects.keypoints is not None:
-            fields["keypoints"] = tv_tensors.KeyPoints(objects.keypoints[..., :2].copy(), canvas_size=item.size)
-            fields["visibility"] = torch.tensor(objects.keypoints[..., 2])
-    return image, fields
-
-
-def from_tv_tensors(image: Any, target: Any = None, **details: Any) -> Item[Any]:
-    """The reverse of `to_tv_tensors`, for boxes of any format. `details` are the item's `key`, `metainfo` and so on."""
-    pixels = _pixels(image)
-    if pixels.ndim == 4:
-        return Clip(pixels, **details)
-    if not isinstance(target, Mapping):
-        return (ImageWithCaptions if isinstance(target, list) else ImageWithLabel)(pixels, target, **details)
-    item, objects = ImageWithLabel(pixels, None, **details), None
-    if "boxes" in target:
-        boxes = _boxes(target["boxes"])
-        fields: dict[str, Any] = {
-            name: to_numpy(target[name]) for name in ("area", "iscrowd", "masks", "keypoints") if name in target
-        }
-        if "visibility" in target:
-            fields["keypoints"] = np.dstack((fields["keypoints"], to_numpy(target["visibility"])))
-        pairs = item.metainfo.flip_pairs if item.metainfo else ()
-        kind = BoxTarget if boxes.shape[1] == 4 else RotatedBoxTarget
-        objects = kind(boxes, to_numpy(target["labels"]), item.size, flip_pairs=pairs, **fields)
-    if "semantic" in target:
-        ignore = item.metainfo.ignore_index if item.metainfo else IGNORE_INDEX
-        return with_target(item, MaskTarget(to_numpy(target["semantic"]), ignore_index=ignore, instances=objects))
-    if objects is None:
-        raise ValueError(f"A target needs `boxes` or `semantic`, but has {', '.join(target) or 'nothing'}.")
-    return with_target(item, objects)
-
-
-def _pixels(image: Any) -> np.ndarray:
-    if hasattr(image, "getbands"):
-        return np.atleast_3d(np.array(image))
-    if (pixels := to_numpy(image)).dtype != np.uint8:
-        raise TypeError(f"An item's image is uint8, not {pixels.dtype}. For floats, use Loader(normalize=...).")
-    return np.moveaxis(pixels, -3, -1)
-
-
-def _boxes(boxes: Any) -> np.ndarray:
-    return to_numpy(ops.box_convert(boxes, out_fmt="xyxyr" if np.shape(boxes)[-1] > 4 else "xyxy"))
 
 
 class FromTorchvision(Transform):
     """A torchvision v2 transform as a step. It ends a fused run, and its draws are seeded as ours are.
 
-    The item keeps our rules: new pixels of a semantic mask get the ignore index, vanished objects are dropped,
-    keypoints off the canvas get visibility 0, and a mirror swaps left and right.
+    New pixels of a semantic mask get the ignore index, boxes are fitted to turned or cut masks, vanished objects are
+    dropped, keypoints off the canvas get visibility 0, and a mirror swaps left and right.
     """
+
+    _image_only = False
 
     def __init__(self, transform: Any) -> None:
         from torchvision.transforms import v2
@@ -106,6 +39,11 @@ class FromTorchvision(Transform):
         if not isinstance(transform, v2.Transform):
             raise TypeError(f"FromTorchvision takes a transform of torchvision.transforms.v2, not {transform!r}.")
         self.transform = transform
+
+    def _given(self, part: Part) -> Transform:
+        adapted = copy.copy(self)
+        adapted._image_only = part == "image"
+        return adapted
 
     def _geometric_step(self) -> str | None:
         """One of a kind that is not known to leave pixels in place counts too."""
@@ -120,86 +58,118 @@ class FromTorchvision(Transform):
     def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
         import torch
 
-        moving = self._geometric_step()
-        image, sent = _send(item, bool(moving))
+        moving, target = self._geometric_step(), item.target
+        image, sent = _send(item, bool(moving), with_objects=not self._image_only)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(rng.integers(2**63)))
-            image, received = self.transform(image, sent)
-        pixels = _pixels(image)
+            image, received = self.transform(image, sent) if sent else (self.transform(image), {})
+        pixels = pixels_of(image)
         size = pixels.shape[-3], pixels.shape[-2]
+        if received:
+            target = _Motion(received, size).moved(target) if moving else _kept(target, received)
         history = History.of(item).after_unknown(moving, size) if moving else item.history
-        return item.replace(image=pixels, target=_receive(item.target, received, size), history=history)
+        return item.replace(image=pixels, target=target, history=history)
 
 
-def _send(item: Item[Any], moving: bool) -> tuple[Any, dict[str, Any]]:
-    """Labels are sent as positions, to learn which objects a transform has kept."""
+def _send(item: Item[Any], moving: bool, with_objects: bool) -> tuple[Any, dict[str, Any]]:
+    """Labels go as positions, to learn which objects stay. Masks go as one plane of coordinates for them all."""
     import torch
     from torchvision import tv_tensors
 
-    target, objects = item.target, objects_of(item.target)
-    image, fields = to_tv_tensors(item)
-    sent = {name: fields[name] for name in ("boxes", "masks") if objects is not None and name in fields}
-    if objects is not None:
-        sent["labels"] = torch.arange(len(objects))
+    target, objects, (height, width) = item.target, objects_of(item.target), item.size
+    plain = item if objects is None else item.replace(target=_with_objects(target, objects.replace(masks=None)))
+    image, fields = to_tv_tensors(plain)
+    sent: dict[str, Any] = {}
+    if objects is not None and with_objects:
+        sent |= {"boxes": fields["boxes"], "labels": torch.arange(len(objects))}
     if not moving:
         return image, sent
-    planes = {name: picture.to_array() for name, picture in getattr(target, "extras", Extras()).maps().items()}
-    planes |= {"semantic": target.semantic} if isinstance(target, MaskTarget) else {}
-    lifted = {
-        name: np.moveaxis(np.atleast_3d(plane), 2, 0)[None, None].astype(np.int32) + _LIFT
-        for name, plane in planes.items()
-    }
-    sent["planes"] = {name: tv_tensors.Mask(plane) for name, plane in lifted.items()}
-    points = [
-        np.empty((0, 2)) if objects is None or objects.keypoints is None else objects.keypoints[..., :2].reshape(-1, 2)
-    ]
-    points += [outline.points for outline in getattr(target, "polygons", None) or ()]
-    if sum(map(len, points)):
-        triangle = np.array(((0, 0), (1, 0), (0, 1))) * np.array(item.size[::-1]) / 4 + np.array(item.size[::-1]) / 3
-        sent["points"] = tv_tensors.KeyPoints(
-            np.concatenate([triangle, *points], dtype=np.float32), canvas_size=item.size
-        )
+    has_masks = objects is not None and objects.shapes is not None
+    if has_masks or isinstance(target, MaskTarget) or (hasattr(target, "extras") and target.extras.maps()):
+        # Three channels take an RGB fill. A first axis that is not as long as the labels is never filtered with them.
+        planes = np.indices((1, height, width), np.int32)[None, :, 0] + _LIFT
+        sent["sources"] = tv_tensors.Mask(planes.repeat(2 if objects is not None and len(objects) == 1 else 1, axis=0))
+    if objects is not None or isinstance(target, MaskTarget):
+        points = [np.array(((0, 0), (1, 0), (0, 1))) * (width / 4, height / 4) + (width / 3, height / 3)]
+        points += [] if objects is None or objects.keypoints is None else [objects.keypoints[..., :2].reshape(-1, 2)]
+        points += [outline.points for outline in getattr(target, "polygons", None) or ()]
+        sent["points"] = tv_tensors.KeyPoints(np.concatenate(points, dtype=np.float32), canvas_size=item.size)
     return image, sent
 
 
-def _receive(target: Any, received: dict[str, Any], size: Size) -> Any:
-    def plane(name: str, fill: int) -> ArrayMap:
-        values = np.moveaxis(to_numpy(received["planes"][name])[0, 0], 0, 2) - _LIFT
-        return ArrayMap(np.where(values < 0, fill, values).squeeze(2) if values.shape[2] == 1 else values.clip(0), fill)
-
-    moved = "planes" in received
-    points = to_numpy(received.get("points", np.zeros((3, 2)))).astype(np.float64)
-    mirrored, points = bool(np.linalg.det(points[1:3] - points[0]) < 0), points[3:]
-    changes: dict[str, Any] = {}
-    if moved and hasattr(target, "extras"):
-        changes["extras"] = target.extras | {name: plane(name, old.fill) for name, old in target.extras.maps().items()}
-    if (objects := objects_of(target)) is not None:
-        if objects is target:
-            objects = objects.replace(**changes)
-        objects, points = _receive_objects(objects, received, size, points if moved else None, mirrored)
-    if not isinstance(target, MaskTarget):
-        return objects if objects is not None else target.replace(**changes) if changes else target
-    if moved:
-        changes["semantic"] = plane("semantic", target.ignore_index)
-        parts = np.split(points, np.cumsum([len(outline.points) for outline in target.polygons or ()])[:-1])
-        changes["polygons"] = target.polygons and [
-            Outline(old.label, new) for old, new in zip(target.polygons, parts, strict=True)
-        ]
-    return target.replace(instances=objects, **changes)
+def _with_objects(target: Any, objects: Objects) -> Any:
+    return target.replace(instances=objects) if isinstance(target, MaskTarget) else objects
 
 
-def _receive_objects(
-    objects: Objects, received: dict[str, Any], size: Size, points: np.ndarray | None, mirrored: bool
-) -> tuple[Objects, Any]:
-    """The objects that are left, and the points that are not their keypoints."""
-    if objects.keypoints is not None and points is not None:
-        keypoints, count = objects.keypoints.copy(), objects.keypoints[..., 0].size
-        moved, points = points[:count].reshape(keypoints[..., :2].shape), points[count:]
-        keypoints[..., :2] = np.where(keypoints.any(axis=2, keepdims=True), moved, 0)
-        keypoints[((moved < -0.5) | (moved >= np.subtract(size[::-1], 0.5))).any(axis=2), 2] = 0
-        objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs) if mirrored else keypoints)
-    objects, boxes = objects[to_numpy(received["labels"])], _boxes(received["boxes"])
-    boxes, shares = (clip_boxes(boxes, size), 1) if boxes.shape[1] == 4 else rotated.clip_rotated(boxes, size)
-    masks = to_numpy(received["masks"]) == 1 if "masks" in received else None
-    area = objects.area * box_areas(boxes) / np.maximum(box_areas(objects.boxes), 1e-12)
-    return objects.replace(boxes=boxes, area=area, masks=masks, canvas_size=size)[box_areas(boxes) * shares > 0], points
+def _kept(target: Any, received: dict[str, Any]) -> Any:
+    objects = objects_of(target)
+    assert objects is not None
+    return _with_objects(target, objects[received["labels"]])
+
+
+class _Motion:
+    """What a transform did to the things that `_send` gave it."""
+
+    def __init__(self, received: dict[str, Any], size: Size) -> None:
+        self._received, self._size = received, size
+        self._sources = to_numpy(received["sources"])[0] - _LIFT if "sources" in received else np.zeros((3, 0, 0), int)
+        points = to_numpy(received.get("points", np.zeros((3, 2)))).astype(np.float64)
+        self._axes, self._points = points[1:3] - points[0], points[3:]
+
+    def moved(self, target: Any) -> Any:
+        extras = target.extras | {name: self._map(picture) for name, picture in target.extras.maps().items()}
+        if isinstance(target, Label):
+            return target.replace(extras=extras)
+        if isinstance(target, Objects):
+            return self._objects(target.replace(extras=extras))
+        instances = None if target.instances is None else self._objects(target.instances)
+        polygons = target.polygons and [Outline(label, self._next(points)) for label, points in target.polygons]
+        return target.replace(
+            semantic=self._map(target.lazy_semantic), instances=instances, polygons=polygons, extras=extras
+        )
+
+    def _next(self, old: np.ndarray) -> np.ndarray:
+        """The moved points that follow, in the shape of the old ones."""
+        moved, self._points = np.split(self._points, [old.size // 2])
+        return moved.reshape(old.shape)
+
+    def _plane(self, values: np.ndarray, fill: int) -> np.ndarray:
+        moved = values[self._sources[1].clip(0), self._sources[2].clip(0)]
+        moved[self._sources[0] != 0] = fill
+        return moved
+
+    def _map(self, picture: IndexMap) -> ArrayMap:
+        return ArrayMap(self._plane(picture.to_array(), picture.fill), picture.fill)
+
+    def _objects(self, objects: Objects) -> Objects:
+        last = np.subtract(self._size[::-1], 1)
+        if objects.keypoints is not None:
+            keypoints, points = objects.keypoints.copy(), self._next(objects.keypoints[..., :2])
+            # torchvision turns a point as a pixel's corner, so one on the edge may end up just beyond it.
+            inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
+            keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * keypoints.any(
+                axis=2, keepdims=True
+            )
+            keypoints[..., 2:] *= inside
+            objects = objects.replace(
+                keypoints=swap_sides(keypoints, objects.flip_pairs if np.linalg.det(self._axes) < 0 else ())
+            )
+        objects, boxes = objects[self._received["labels"]], to_numpy(ops.as_boxes(self._received["boxes"]))
+        boxes, shares = (
+            (clip_boxes(boxes, self._size), 1) if boxes.shape[1] == 4 else rotated.clip_rotated(boxes, self._size)
+        )
+        area = objects.area * box_areas(boxes) / np.maximum(box_areas(objects.boxes), 1e-12)
+        masks = None if objects.masks is None else np.zeros((len(objects), *self._size), np.uint8)
+        if masks is not None and objects.masks is not None:
+            bounds = boxes if boxes.shape[1] == 4 else rotated.upright_bounds(boxes)
+            refit = (bounds[:, :2] <= 0).any(axis=1) | (bounds[:, 2:] >= last + 1).any(axis=1)
+            refit |= abs(self._axes[0, 1]) + abs(self._axes[1, 0]) > 1e-3
+            for i, plane in enumerate(objects.masks):
+                masks[i] = self._plane(plane, 0)
+                if refit[i] and plane.any():
+                    area[i] = masks[i].sum()
+                    boxes[i] = (
+                        ops.masks_to_boxes(masks[i : i + 1])[0] if boxes.shape[1] == 4 else boxes[i] * masks[i].any()
+                    )
+        moved = objects.replace(boxes=boxes, area=area, masks=masks, canvas_size=self._size)
+        return moved[box_areas(boxes) * shares > 0]

@@ -1,38 +1,40 @@
 """Samples a second from shard files to batches in this process, for hfvision and its peers, in interleaved runs."""
 
 import argparse
-import json
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.metadata import version
-from itertools import cycle, islice
 from pathlib import Path
 
-import contenders
-import datasets
-from shapes import write_dataset
+import photo_workloads
+import scene_workloads
+import torch
+from contenders import Epoch, Workload
 
 import hfvision
 
-OURS, LIMIT = "hfvision", "decoding alone"
-PEERS = {
-    "webdataset + albumentations": contenders.with_albumentations,
-    "datasets streaming + torchvision v2": contenders.with_torchvision,
+LIMIT = "decoding alone"
+# Each with the option that names its real data.
+WORKLOADS = {
+    "light": (partial(photo_workloads.photos, False), "data_dir"),
+    "heavy": (partial(photo_workloads.photos, True), "data_dir"),
+    "tiles": (scene_workloads.tiles, "dota_dir"),
+    "cityscapes": (scene_workloads.cityscapes, "cityscapes_dir"),
 }
-SHARDS_PER_WORKER = 2
-PACKAGES = ("opencv-python-headless", "torch", "torchvision", "datasets", "webdataset", "albumentations")
+PACKAGES = ("opencv-python-headless", "torch", "torchvision", "datasets", "webdataset", "albumentations", "sahi")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--data-dir", type=Path, help="a COCO-format folder (default: generated shapes)")
-    parser.add_argument("--workloads", nargs="+", choices=("light", "heavy"), default=("light", "heavy"))
-    parser.add_argument("--samples", type=int, default=800, help="in one run; a small dataset is repeated")
+    parser.add_argument("--data-dir", type=Path, help="a COCO-format folder, for light and heavy")
+    parser.add_argument("--dota-dir", type=Path, help="a DOTA-format folder of scenes of 512x512 or more, for tiles")
+    parser.add_argument("--cityscapes-dir", type=Path, help="a Cityscapes folder, for cityscapes")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--samples", type=int, default=800, help="in one run, and a tenth for cityscapes")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
@@ -41,86 +43,57 @@ def main() -> None:
 
     print(f"{os.cpu_count()} cores, {arguments.workers} workers, median of {arguments.runs} runs (lowest to highest)")
     print(", ".join(f"{package} {version(package)}" for package in PACKAGES))
-    with tempfile.TemporaryDirectory() as name:
-        folder, data_dir = Path(name), arguments.data_dir
-        if data_dir is None:
-            print("These are generated images, which decode faster than photographs. Pass --data-dir for real ones.")
-            write_dataset(data_dir := folder / "shapes", {"train": 100})
-        samples = build_shards(data_dir, folder, arguments.samples, arguments.workers)
-        for workload in arguments.workloads:
-            setup = contenders.Setup(folder, workload == "heavy", arguments.workers)
-            report(workload, *measure(setup, samples, arguments.runs))
+    for name in arguments.workloads:
+        make, option = WORKLOADS[name]
+        data_dir = getattr(arguments, option)
+        print(
+            f"\n{name}"
+            + ("" if data_dir else f", on generated images. For real ones, give --{option.replace('_', '-')}.")
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            report(make(data_dir, Path(folder), arguments.samples, arguments.workers), arguments.runs)
 
 
-def build_shards(data_dir: Path, folder: Path, samples: int, workers: int) -> int:
-    """Write about `samples` rows for each contender, and return their number."""
-    splits = datasets.load_dataset("hfvision/coco_detection", data_dir=str(data_dir), streaming=True)
-    undecoded = (row for split in splits.values() for row in split.cast_column("image", datasets.Image(decode=False)))
-    shards = SHARDS_PER_WORKER * workers
-    rows = list(islice(cycle(undecoded), max(samples // shards, 1)))
-    (source := folder / "source").mkdir()
-    for number, row in enumerate(rows):
-        (source / f"{number}.jpg").write_bytes(row["image"]["bytes"])
-    write_annotations(source / "all.json", rows, copies=shards)
-    write_annotations(source / "one.json", rows, copies=1)
-
-    build = partial(hfvision.build, "coco_detection", source, progress=False)
-    build(folder / "hfvision", ann_file="all.json", shard_size="16MB")
-    # The peers deal whole shards to their workers. One split a shard makes all shards equal, so that none waits.
-    for container in ("tar", "arrow"):
-        build(folder / container, container, ann_file={f"part{i}": "one.json" for i in range(shards)}, shard_size="1TB")
-    return len(rows) * shards
-
-
-def write_annotations(path: Path, rows: list[dict], copies: int) -> None:
-    images = [{"id": number, "file_name": f"{number % len(rows)}.jpg"} for number in range(len(rows) * copies)]
-    annotations = [
-        {"image_id": number, "bbox": bbox, "category_id": label}
-        for number, row in enumerate(rows * copies)
-        for bbox, label in zip(row["objects"]["bbox"], row["objects"]["category"], strict=True)
-    ]
-    categories = [{"id": label, "name": str(label)} for label in {a["category_id"] for a in annotations}]
-    path.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
-
-
-def measure(setup: contenders.Setup, samples: int, runs: int) -> tuple[dict[str, list[float]], dict[str, str]]:
-    loaders = {OURS: contenders.with_hfvision(setup)} | {name: make(setup) for name, make in PEERS.items()}
-    outputs = {name: describe_output(name, epoch(), samples) for name, epoch in loaders.items()}  # also warms up
-    loaders[LIMIT] = contenders.decoding_alone(setup)
-    seconds(loaders[LIMIT])
-    rates: dict[str, list[float]] = {name: [] for name in loaders}
+def report(workload: Workload, runs: int) -> None:
+    epochs = workload.ours | workload.peers
+    outputs = {name: describe_output(name, epoch, workload) for name, epoch in epochs.items()}  # also warms up
+    if workload.limit:
+        epochs[LIMIT] = workload.limit
+        seconds(workload.limit)
+    rates: dict[str, list[float]] = {name: [] for name in epochs}
     for _ in range(runs):
-        for name, epoch in loaders.items():
-            rates[name].append(samples / seconds(epoch))
-    return rates, outputs
+        for name, epoch in epochs.items():
+            rates[name].append(workload.samples / seconds(epoch))
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    fastest_peer = max(medians[name] for name in workload.peers)
+    for name, values in rates.items():
+        ratio = f"{medians[name] / fastest_peer:.2f}x" if name in workload.ours else ""
+        print(
+            f"  {name:38} {ratio:>6} {medians[name]:5.0f}/s ({min(values):4.0f} to {max(values):4.0f})  {outputs.get(name, '')}"
+        )
 
 
-def seconds(epoch: Callable[[], Iterable]) -> float:
+def seconds(epoch: Epoch) -> float:
     start = time.perf_counter()
     for _ in epoch():
         pass
     return time.perf_counter() - start
 
 
-def describe_output(name: str, batches: contenders.Batches, samples: int) -> str:
+def describe_output(name: str, epoch: Epoch, workload: Workload) -> str:
     """Checks that a loader does the whole work, and gives figures that should be alike for all."""
-    images = boxes = level = 0
-    for pixels, targets, *_ in batches:
-        if pixels.shape[1:] != (3, *contenders.SIZE) or pixels.element_size() != 1:
+    images = found = level = 0
+    for pixels, targets, *_ in epoch():
+        if pixels.shape[1:] != (3, *workload.size) or pixels.element_size() != 1:
             sys.exit(f"{name} gave images of {pixels.shape} {pixels.dtype}")
         images += len(pixels)
-        boxes += sum(map(len, targets))
+        found += (
+            sum(len(own[::8, ::8].unique()) for own in targets) if torch.is_tensor(targets) else sum(map(len, targets))
+        )
         level += pixels[:, :, ::8, ::8].float().mean().item() * len(pixels)
-    if images != samples:
-        sys.exit(f"{name} gave {images} of {samples} samples")
-    return f"{boxes / images:.2f} boxes an image, mean level {level / images:.1f}"
-
-
-def report(workload: str, rates: dict[str, list[float]], outputs: dict[str, str]) -> None:
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    print(f"\n{workload}: {medians[OURS] / max(medians[name] for name in PEERS):.2f}x the fastest peer")
-    for name, values in rates.items():
-        print(f"  {name:36} {medians[name]:5.0f}/s ({min(values):4.0f} to {max(values):4.0f})  {outputs.get(name, '')}")
+    if images != workload.samples:
+        sys.exit(f"{name} gave {images} of {workload.samples} samples")
+    return f"{found / images:.2f} {'classes' if torch.is_tensor(targets) else 'boxes'} an image, mean level {level / images:.1f}"
 
 
 if __name__ == "__main__":

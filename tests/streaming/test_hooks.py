@@ -93,3 +93,10 @@ def test_predictions_go_back_from_a_workers_batch(shard_dir):
             assert back["masks"].shape == item.target.masks.shape
             if isinstance(steps[0], T.Letterbox):
                 np.testing.assert_allclose(back["boxes"], item.target.boxes, atol=1e-3)
+
+
+def test_a_torchvision_transform_of_the_image_never_sees_the_target(shard_dir):
+    plain, item = (hfvision.stream(shard_dir, "train", transform=t)[2] for t in (None, v2.Lambda(lambda x: x // 2)))
+    assert np.array_equal(item.image, plain.image // 2)
+    assert np.array_equal(item.target.boxes, plain.target.boxes)
+    assert np.array_equal(item.target.masks, plain.target.masks)

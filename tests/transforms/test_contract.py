@@ -78,7 +78,7 @@ def serves(transform, kind):
 def snapshot(item):
     """All of an item as plain values. It also checks that every picture fits the image."""
     target, objects = item.target, objects_of(item.target)
-    pictures = {name: target.extras[name] for name in getattr(target, "extras", ()) if name != "id" and name != "label"}
+    pictures = {name: target.extras[name] for name in getattr(target, "extras", ()) if name not in ("id", "label")}
     pictures |= {"semantic": target.semantic} if isinstance(target, hfvision.MaskTarget) else {}
     pictures |= {} if objects is None else {"masks": objects.masks}
     assert {item.image.shape[-3:-1], *(picture.shape[-2:] for picture in pictures.values())} == {item.size}

@@ -168,3 +168,44 @@ def test_polygons_filled_first_are_moved_as_pixels():
     )
     with pytest.raises(TypeError, match="coco_segmentation"):
         T.PolygonsToMasks()(item_of(texture(5, 7)))
+
+
+@pytest.mark.parametrize("box", [[300, 200, 360, 250, 30], [300, 100, 320, 300, -70], [200, 200, 400, 220, 100]])
+@pytest.mark.parametrize("size", [(640, 640), (480, 800)])
+def test_a_rotated_box_comes_back_from_unequal_scaling_as_it_was(box, size):
+    result = F.hflip(F.resize(hfvision.ImageWithRotatedBoxes(texture(480, 640), turned(*box, size=(480, 640))), size))
+    for back in (result.to_original(result.target.boxes), result.to_original(result.target).boxes):
+        np.testing.assert_allclose(back, [box], atol=0.01)
+
+
+def test_sides_are_swapped_back_in_every_form_of_prediction():
+    item = items_of_every_class()["boxes"]
+    result = F.hflip(item)
+    by_hand = hfvision.BoxTarget(result.target.boxes, [0, 1], item.size, keypoints=result.target.keypoints)
+    assert np.array_equal(result.to_original(by_hand).keypoints, item.target.keypoints)
+    back = result.to_original({"keypoints_scores": np.array([[1, 2]]), "keypoints": []})
+    assert (back["keypoints_scores"].tolist(), back["keypoints"]) == ([[2, 1]], [])
+
+
+def test_a_function_that_edits_the_target_leaves_the_input_alone():
+    def edit(item):
+        item.target.labels[...] += 1
+        item.target.boxes[...] *= 0.5
+        return item
+
+    item = item_of(texture(20, 30), [[2, 4, 8, 10]])
+    for steps in ([edit], [T.RandomHorizontalFlip(1), edit]):
+        assert T.Compose(steps)(item).target.labels.tolist() == [1]
+    assert (item.target.labels.tolist(), item.target.boxes.tolist()) == ([0], [[2, 4, 8, 10]])
+
+
+def test_looking_at_the_target_costs_its_masks_no_resampling():
+    item = items_of_every_class((100, 200))["masks"]
+    first, last = [T.Resize(25), T.RandomRotation((20, 20))], T.Resize(200)
+    looked, plain = (T.Compose([*first, *look, last])(item) for look in ([T.RandomIoUCrop(sampler_options=[1])], []))
+    assert np.array_equal(looked.target.masks, plain.target.masks)
+
+
+def test_one_score_as_a_tensor_selects_one_object():
+    target = item_of(texture(9, 9), [[1, 1, 5, 5]]).target
+    assert [len(target[torch.tensor([score]) > 0.5]) for score in (0.1, 0.9)] == [0, 1]

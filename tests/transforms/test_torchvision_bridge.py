@@ -50,7 +50,8 @@ def test_boxes_of_another_format_are_converted():
     ("theirs", "ours"),
     [
         (v2.RandomHorizontalFlip(1), F.hflip),
-        (v2.Pad((4, 9), fill=114), lambda item: F.pad(item, (4, 9), 114)),
+        (v2.Pad((4, 9), fill=1), lambda item: F.pad(item, (4, 9), 1)),
+        (v2.Pad(3, fill={tv_tensors.Image: (9, 1, 200), "others": 0}), lambda item: F.pad(item, 3, (9, 1, 200))),
         (
             v2.Compose([v2.CenterCrop((50, 60)), v2.RandomVerticalFlip(1)]),
             lambda item: F.vflip(F.center_crop(item, (50, 60))),
@@ -79,3 +80,19 @@ def test_the_global_generator_is_left_alone():
 def test_floats_are_refused():
     with pytest.raises(TypeError, match="normalize="):
         T.FromTorchvision(v2.ToDtype(torch.float32))(item_of(texture(9, 12)))
+
+
+def test_boxes_follow_their_masks_as_under_our_own_steps():
+    rows, columns = np.indices((100, 120))
+    disc, corner = np.hypot(rows - 50, columns - 60) < 20, (rows < 9) | (columns < 9)
+    item = item_of(texture(100, 120), [[41, 31, 80, 70], [0, 0, 120, 100]], [disc, corner])
+    left, _, right, _ = T.FromTorchvision(v2.RandomRotation((45, 45)))(item).target.boxes[0]
+    assert right - left <= 41
+    assert T.FromTorchvision(v2.CenterCrop(40))(item).target.labels.tolist() == [0]
+
+
+def test_rotated_boxes_are_read_in_their_own_format():
+    turned = F.rotate(item_of(texture(60, 100), [[10, 10, 40, 20]]), 20, expand=True, rotated_boxes=True)
+    image, fields = hfvision.to_tv_tensors(turned)
+    np.testing.assert_allclose(turned.to_original(fields)["boxes"], [[10, 10, 40, 20, 0]], atol=1e-3)
+    assert np.array_equal(hfvision.draw_bounding_boxes(image, fields), hfvision.draw_bounding_boxes(turned))

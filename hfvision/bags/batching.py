@@ -1,0 +1,47 @@
+"""Pads bags into a batch."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from tensordict import TensorDict
+
+
+def collate_bags(bags: Sequence[Mapping[str, torch.Tensor]], sparse: bool | None = None) -> TensorDict:
+    """Each field gets a first axis of B, and is padded with zeros to the N instances of the largest bag.
+
+    `mask` is added: (B, N) uint8, 1 for real instances. `adj` becomes (B, N, N); sparse if `sparse`, or by default if
+    any bag's is.
+    """
+    fields = [set(bag.keys()) for bag in bags]
+    if not bags or "X" not in fields[0] or any(names != fields[0] for names in fields):
+        raise ValueError(f"A batch needs one or more bags with the same fields, X among them, not {fields}.")
+    counts = [len(bag["X"]) for bag in bags]
+    batch = {"mask": (torch.arange(max(counts)) < torch.tensor(counts)[:, None]).to(bags[0]["X"].device, torch.uint8)}
+    for name in sorted(fields[0] - {"mask"}):
+        values = [bag[name] for bag in bags]
+        if name == "adj":
+            batch[name] = _pad_adjacency(values, counts, any(v.is_sparse for v in values) if sparse is None else sparse)
+        elif name == "Y" or not values[0].ndim:
+            batch[name] = torch.stack(values)
+        elif [len(value) for value in values] == counts and len({value.shape[1:] for value in values}) == 1:
+            batch[name] = torch.nn.utils.rnn.pad_sequence(values, batch_first=True)
+        else:
+            shapes = [tuple(value.shape) for value in values]
+            raise ValueError(
+                f"{name} must have one entry of one shape for each of the {counts} instances, not {shapes}."
+            )
+    return TensorDict(batch, batch_size=[len(bags)])
+
+
+def _pad_adjacency(matrices: list[torch.Tensor], counts: list[int], sparse: bool) -> torch.Tensor:
+    if [tuple(matrix.shape) for matrix in matrices] != [(count, count) for count in counts]:
+        raise ValueError(f"adj must be (N, N) for each bag's N, {counts}, not {[tuple(m.shape) for m in matrices]}.")
+    most = max(counts)
+    if not sparse:
+        return torch.stack([torch.nn.functional.pad(m.to_dense(), (0, most - len(m)) * 2) for m in matrices])
+    parts = (matrix.to_sparse().coalesce() for matrix in matrices)
+    return torch.stack([sparse_matrix(part.indices(), part.values(), (most, most)) for part in parts]).coalesce()
+
+
+def sparse_matrix(indices: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=True).coalesce()

@@ -1,0 +1,74 @@
+"""What the coordinates of a bag's instances give: a grid, and a graph."""
+
+import torch
+
+from hfvision.bags.batching import sparse_matrix
+
+DENSE_UP_TO = 1024
+_CHUNK = 1024
+
+
+def seq_to_spatial(X: torch.Tensor, coords: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+    """(B, N, ...) instances at their (B, N, k) integer coordinates, in a zeroed grid (B, S1, ..., Sk, ...).
+
+    Padding is left out by `mask`. Without one, the first instance of a cell holds it, and padding comes last.
+    """
+    bags, numbers, cells = _real_cells(X.shape[:2], coords, mask)
+    shape = (len(X), *(cells.amax(dim=0) + 1).tolist()) if len(cells) else (len(X), *[0] * coords.shape[2])
+    places, owners = torch.column_stack((bags, cells)).unique(dim=0, return_inverse=True)
+    positions = torch.arange(len(bags), device=bags.device)
+    first = positions.new_zeros(len(places)).scatter_reduce(0, owners, positions, "amin", include_self=False)
+    return X.new_zeros((*shape, *X.shape[2:])).index_put(tuple(places.T), X[bags[first], numbers[first]])
+
+
+def spatial_to_seq(X: torch.Tensor, coords: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+    """The reverse of `seq_to_spatial`: (B, N, ...), with zeros where `mask` is 0."""
+    bags, numbers, cells = _real_cells((len(X), *coords.shape[1:2]), coords, mask)
+    return X.new_zeros((*coords.shape[:2], *X.shape[1 + coords.shape[2] :])).index_put(
+        (bags, numbers), X[bags, *cells.T]
+    )
+
+
+def _real_cells(
+    shape: tuple[int, ...], coords: torch.Tensor, mask: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each real instance: its bag, its number in that, and its (k,) cell."""
+    if coords.ndim != 3 or coords.shape[:2] != shape or (coords < 0).any() or (coords != coords.long()).any():
+        raise ValueError(f"coords must be whole numbers from 0 with shape {(*shape, 'k')}, not {tuple(coords.shape)}.")
+    bags, numbers = (torch.ones_like(coords[..., 0]) if mask is None else mask).nonzero().T
+    return bags, numbers, coords[bags, numbers].long()
+
+
+def build_adjacency(
+    coords: torch.Tensor,
+    dist_thr: float | None = None,
+    *,
+    sigma: float | None = None,
+    add_self_loops: bool = False,
+    sparse: bool | None = None,
+) -> torch.Tensor:
+    """The (N, N) float32 graph of the (N, k) coordinates that are at most `dist_thr` apart.
+
+    Args:
+        dist_thr: 1.5 by default, which on a grid gives eight neighbours; or 3 `sigma`.
+        sigma: Weigh an edge of length d by exp(-d² / (2 sigma²)), not by 1.
+        sparse: By default for more than 1,024 instances. No dense matrix is made on the way.
+    """
+    points = torch.as_tensor(coords).double()
+    reach = dist_thr if dist_thr is not None else 1.5 if sigma is None else 3 * sigma
+    if points.ndim != 2 or not reach >= 0 or (sigma is not None and not sigma > 0):
+        raise ValueError(
+            f"Give (N, k) coords, dist_thr from 0 and sigma above 0, not {tuple(points.shape)}, {dist_thr}, {sigma}."
+        )
+    along, order = points[:, 0].contiguous().sort()
+    edges, lengths = [order.new_zeros(2, 0)], [points.new_zeros(0)]
+    for start in range(0, len(points), _CHUNK):
+        own = order[start : start + _CHUNK]
+        near = order[(along >= along[start] - reach) & (along <= along[start + len(own) - 1] + reach)]
+        distances = torch.cdist(points[own], points[near], compute_mode="donot_use_mm_for_euclid_dist")
+        rows, columns = ((distances <= reach) & ((own[:, None] != near) | add_self_loops)).nonzero().T
+        edges.append(torch.stack((own[rows], near[columns])))
+        lengths.append(distances[rows, columns])
+    weights = torch.exp(-0.5 * (torch.cat(lengths) / (sigma or torch.inf)) ** 2).float()
+    matrix = sparse_matrix(torch.cat(edges, dim=1), weights, (len(points), len(points)))
+    return matrix if (len(points) > DENSE_UP_TO if sparse is None else sparse) else matrix.to_dense()

@@ -1,0 +1,112 @@
+"""The tiled codec: lossless TIFF in zstd-compressed blocks, of which a window decodes only those that it touches."""
+
+import io
+import struct
+from typing import Self
+
+import numpy as np
+
+from hfvision.items.encoded import Encoded, checksum
+from hfvision.items.window import Window
+
+BLOCK_SIDE = 128
+_MAGIC = b"II*\0"
+_ZSTD, _HORIZONTAL_DIFFERENCES, _ZSTD_LEVEL = 50000, 2, 3
+_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _SAMPLES, _PREDICTOR = 256, 257, 258, 259, 277, 317
+_BLOCK_WIDTH, _BLOCK_HEIGHT, _OFFSETS, _LENGTHS = 322, 323, 324, 325
+# A private tag with the low half of each block's XXH3, since checking the whole file would touch all of it.
+_CHECKSUMS = 65117
+_TAG_TYPES = {3: "<u2", 4: "<u4"}
+
+
+def encode_tiled(pixels: np.ndarray) -> bytes:
+    """Of (H, W, 3) uint8 RGB, or (H, W) uint8 or uint16."""
+    import imagecodecs
+    import tifffile
+
+    blocks = []
+    for top in range(0, pixels.shape[0], BLOCK_SIDE):
+        for left in range(0, pixels.shape[1], BLOCK_SIDE):
+            part, block = pixels[top : top + BLOCK_SIDE, left : left + BLOCK_SIDE], _empty_block(pixels)
+            block[: part.shape[0], : part.shape[1]] = part
+            block[:, 1:] = np.diff(block, axis=1)
+            blocks.append(imagecodecs.zstd_encode(block.tobytes(), _ZSTD_LEVEL))
+    file, checksums = io.BytesIO(), [checksum(block) & 0xFFFFFFFF for block in blocks]
+    tifffile.imwrite(
+        file,
+        iter(blocks),
+        shape=pixels.shape,
+        dtype=pixels.dtype,
+        byteorder="<",
+        bigtiff=False,
+        photometric="rgb" if pixels.ndim == 3 else "minisblack",
+        tile=(BLOCK_SIDE, BLOCK_SIDE),
+        compression=_ZSTD,
+        predictor=_HORIZONTAL_DIFFERENCES,
+        metadata=None,
+        software=False,
+        extratags=[(_CHECKSUMS, "I", len(checksums), checksums, True)],
+    )
+    return file.getvalue()
+
+
+def _empty_block(like: np.ndarray) -> np.ndarray:
+    return np.zeros((BLOCK_SIDE, BLOCK_SIDE, *like.shape[2:]), like.dtype)
+
+
+class Blocks:
+    """Reads windows of a file from `encode_tiled`. Opening one with tifffile would cost more than decoding a crop."""
+
+    def __init__(self, file: Encoded, tags: dict[int, np.ndarray]) -> None:
+        self._file, self._across = file, -(-file.size[1] // BLOCK_SIDE)
+        self._places = tags[_OFFSETS], tags[_LENGTHS], tags[_CHECKSUMS]
+        self._dtype, self._channels = np.dtype(f"u{tags[_BITS].item(0) // 8}"), (3,) * (tags[_SAMPLES].item(0) == 3)
+
+    @classmethod
+    def open(cls, file: Encoded) -> Self | None:
+        """None for any other file."""
+        data = file.data
+        if data[:4].tobytes() != _MAGIC:
+            return None
+        try:
+            tags = _read_tags(data)
+            layout = [
+                tags[tag].item(0) for tag in (_HEIGHT, _WIDTH, _BLOCK_HEIGHT, _BLOCK_WIDTH, _COMPRESSION, _PREDICTOR)
+            ]
+            count = -(-file.size[0] // BLOCK_SIDE) * -(-file.size[1] // BLOCK_SIDE)
+            complete = all(len(tags[tag]) == count for tag in (_OFFSETS, _LENGTHS, _CHECKSUMS))
+            ours = layout == [*file.size, BLOCK_SIDE, BLOCK_SIDE, _ZSTD, _HORIZONTAL_DIFFERENCES]
+            return cls(file, tags) if ours and complete else None
+        except (KeyError, IndexError, TypeError, ValueError, struct.error):
+            return None
+
+    def read(self, window: Window) -> np.ndarray:
+        import imagecodecs
+
+        out = np.empty((*window.size, *self._channels), self._dtype)
+        block = _empty_block(out)
+        for top in range(window.top - window.top % BLOCK_SIDE, window.bottom, BLOCK_SIDE):
+            for left in range(window.left - window.left % BLOCK_SIDE, window.right, BLOCK_SIDE):
+                number = top // BLOCK_SIDE * self._across + left // BLOCK_SIDE
+                offset, length, expected = (values.item(number) for values in self._places)
+                data = self._file.data[offset : offset + length].tobytes()
+                if checksum(data) & 0xFFFFFFFF != expected:
+                    raise self._file.damaged()
+                imagecodecs.zstd_decode(data, out=block.reshape(-1).view(np.uint8).data)
+                place = Window(top, left, BLOCK_SIDE, BLOCK_SIDE)
+                shared = place.overlap(window)
+                rows, columns = shared.relative_to(place).slices
+                out[shared.relative_to(window).slices] = imagecodecs.delta_decode(block[rows], axis=1)[:, columns]
+        return out
+
+
+def _read_tags(data: np.ndarray) -> dict[int, np.ndarray]:
+    """The tags of the first image that are lists of integers."""
+    (start,) = struct.unpack_from("<I", data.data, 4)
+    tags = {}
+    for entry in range(start + 2, start + 2 + 12 * struct.unpack_from("<H", data.data, start)[0], 12):
+        tag, kind, count, offset = struct.unpack_from("<HHII", data.data, entry)
+        if kind in _TAG_TYPES:
+            inline = count * np.dtype(_TAG_TYPES[kind]).itemsize <= 4
+            tags[tag] = np.frombuffer(data.data, _TAG_TYPES[kind], count, entry + 8 if inline else offset)
+    return tags

@@ -1,0 +1,142 @@
+"""The images that are being tiled, decoded once for all the processes that read a stream.
+
+Neighbouring batches hold tiles of the same images and are made by different workers, so a cache in each would decode
+every image once a worker. This one is shared memory under record locks, which end with a process that is killed.
+"""
+
+import fcntl
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.context import get_spawning_popen
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hfvision.items.window import Window
+from hfvision.streaming.buffers import SharedSlots
+
+_SLOTS = 96  # each takes a descriptor once it is mapped
+_TABLE = _SLOTS
+_ENTRY = np.dtype(
+    [("key", "u8"), ("uses_left", "i8"), ("last_use", "i8"), ("held", "i8"), ("channels", "i4"), ("itemsize", "i4")]
+)
+"""`held` is the memory that a slot has touched, and `itemsize` is 0 until its pixels are there."""
+_MAX_BYTES_PER_PIXEL = 3
+# Record locks do not keep the threads of one process apart.
+_threads = threading.Lock()
+os.register_at_fork(after_in_child=_threads._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Wanted(NamedTuple):
+    """An image or a mask. `key` names one visit of it, in which `uses` tiles are read; it is not 0."""
+
+    key: int
+    size: tuple[int, int]
+    uses: int
+    decode: Callable[[], np.ndarray]
+
+
+class DecodedImages:
+    """A slot is free once all its tiles were read. Beyond `limit` bytes, the one that waited longest is given up."""
+
+    def __init__(self, limit: int, slots: SharedSlots | None = None) -> None:
+        self.limit, self._slots = limit, slots or SharedSlots.create(_SLOTS + 1)
+        self._table = self._slots.block(_TABLE, _SLOTS * _ENTRY.itemsize).view(_ENTRY)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is shared with a worker that is being started. Any other copy has its own memory."""
+        return type(self), (self.limit, self._slots if get_spawning_popen() else None)
+
+    def read(self, wanted: Wanted, window: Window) -> np.ndarray:
+        """A copy of the window. It waits if another process is decoding the image."""
+        with _threads:
+            while True:
+                slot = self._provide(wanted)
+                if slot is None:
+                    return wanted.decode()[window.slices].copy()
+                block = self._slots.block(slot, math.prod(wanted.size) * _MAX_BYTES_PER_PIXEL)
+                with self._locked(slot, fcntl.LOCK_SH):
+                    key, _, _, _, channels, itemsize = self._table[slot].tolist()
+                    if key == wanted.key and itemsize:
+                        shape = (*wanted.size, channels) if channels else wanted.size
+                        part = np.ndarray(shape, f"u{itemsize}", block.data)[window.slices].copy()
+                        break
+            with self._locked(_TABLE):
+                if self._table["key"][slot] == wanted.key:
+                    self._table["uses_left"][slot] -= 1
+                    self._table["last_use"][slot] = time.monotonic_ns()
+            return part
+
+    def prepare(self, wanted: Wanted) -> bool:
+        """Decode it now, unless another process has begun to. Tells whether the pixels are there."""
+        with _threads:
+            slot = self._provide(wanted)
+            return slot is None or bool(self._table["itemsize"][slot])
+
+    def _provide(self, wanted: Wanted) -> int | None:
+        """The slot that has the image or is getting it. None if every slot is being written or read."""
+        nbytes = math.prod(wanted.size) * _MAX_BYTES_PER_PIXEL
+        with self._locked(_TABLE):
+            for known in np.flatnonzero(self._table["key"] == wanted.key).tolist():
+                # If it is not there and nobody holds the lock, its decoder has failed or died.
+                if self._table["itemsize"][known] or not self._try_lock(known):
+                    return known
+                self._table[known] = 0, 0, 0, self._table["held"][known], 0, 0
+                self._unlock(known)
+            if (slot := self._make_room(nbytes)) is None:
+                return None
+            self._table[slot] = (
+                wanted.key,
+                wanted.uses,
+                time.monotonic_ns(),
+                max(self._table["held"][slot], nbytes),
+                0,
+                0,
+            )
+        try:
+            pixels = wanted.decode()
+            np.ndarray(pixels.shape, pixels.dtype, self._slots.block(slot, nbytes).data)[...] = pixels
+            self._table["channels"][slot] = math.prod(pixels.shape[2:]) * (pixels.ndim == 3)
+            self._table["itemsize"][slot] = pixels.itemsize
+        finally:
+            self._unlock(slot)
+        return slot
+
+    def _make_room(self, nbytes: int) -> int | None:
+        """A slot, locked. One that is done with comes first, as fresh memory costs a page fault for every 4 kB."""
+        table, chosen = self._table, None
+        done, spare = table["uses_left"] <= 0, self.limit - int(table["held"].sum())
+        by_age = np.lexsort((table["last_use"], ~done, table["held"] == 0)).tolist()
+        for slot in by_age:
+            if chosen is None and (done[slot] or spare < nbytes) and self._try_lock(slot):
+                chosen, spare = slot, spare - max(nbytes - int(table["held"][slot]), 0)
+            elif chosen is not None and spare < 0 and table["held"][slot] and self._try_lock(slot):
+                spare += int(table["held"][slot])
+                self._slots.release(slot, int(table["held"][slot]))
+                table[slot] = 0
+                self._unlock(slot)
+            if chosen is not None and spare >= 0:
+                break
+        return chosen if chosen is not None else next(filter(self._try_lock, by_age), None)
+
+    @contextmanager
+    def _locked(self, slot: int, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+        fcntl.lockf(self._slots.descriptor, mode, 1, slot)
+        try:
+            yield
+        finally:
+            self._unlock(slot)
+
+    def _try_lock(self, slot: int) -> bool:
+        try:
+            fcntl.lockf(self._slots.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _unlock(self, slot: int) -> None:
+        fcntl.lockf(self._slots.descriptor, fcntl.LOCK_UN, 1, slot)

@@ -1,0 +1,105 @@
+"""Runs a model over a large image, in batches of tiles."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from hfvision.items.item import ImageWithLabel, Item
+from hfvision.items.targets import Objects
+from hfvision.items.window import Window
+from hfvision.streaming.collation import collate
+from hfvision.streaming.normalization import Normalization, Normalize
+from hfvision.streaming.stream import at_least
+from hfvision.tiling.merging import as_objects
+from hfvision.tiling.slicing import slice_item
+from hfvision.tiling.split import prepare_sahi_split
+from hfvision.tiling.stitching import Blend, Stitcher
+from hfvision.tiling.windows import Tiling
+from hfvision.transforms import Letterbox
+from hfvision.transforms.tv_tensors import from_tv_tensors
+
+Model = Callable[[torch.Tensor], Any]
+
+
+def predict_tiled(
+    model: Model,
+    image: Any,
+    size: int | Sequence[int] | str | None = (512, 512),
+    overlap: float | Sequence[float] = 0.2,
+    *,
+    batch_size: int = 8,
+    include_whole: bool = False,
+    device: torch.device | str | None = None,
+    normalize: Normalize | None = None,
+    blend: Blend = "gaussian",
+    **merge_options: Any,
+) -> Objects | np.ndarray:
+    """For a detector, a target with `scores`. For a segmenter, (C, H, W) float32 logits.
+
+    Args:
+        model: Takes (B, C, h, w) float32 tiles from 0 to 1, all of `size`. Returns a dict of `boxes`, `scores` and
+            maybe `labels`, `masks` and `keypoints` for each; or (B, C, h, w) logits, alone or as `out` or `logits`.
+        image: An item, an (H, W, C) array, a (C, H, W) uint8 tensor, a Pillow image or the bytes of a file.
+        include_whole: Also show a detector the whole image, shrunk to one tile, for objects that no tile holds.
+        device: That of the model's parameters by default.
+        normalize: (mean, std), as for the Loader.
+        blend: How logits are weighted where tiles overlap.
+        merge_options: Those of `merge_predictions`.
+    """
+    picture = (
+        image
+        if isinstance(image, Item)
+        else from_tv_tensors(image)
+        if torch.is_tensor(image)
+        else ImageWithLabel(image, None)
+    ).picture
+    item = ImageWithLabel(picture if picture.reads_windows else picture.read(Window.whole(picture.size)), None)
+    split, tile_size = prepare_sahi_split(item, size, overlap), Tiling.checked(size, overlap).tile_size(item.size)
+    tiles = [slice_item(item, window, 0, tile_size) for window in split.crop_windows]
+    found: list[Objects] = []
+    stitcher = None
+    with evaluating(model, device, normalize) as run:
+        for start in range(0, len(tiles), at_least(1, batch_size, "batch_size")):
+            part = tiles[start : start + batch_size]
+            for result, window in zip(_results(run, part), split.crop_windows[start:], strict=False):
+                if isinstance(result, Mapping | Objects):
+                    found.append(as_objects(result, window.size))
+                else:
+                    stitcher = stitcher or Stitcher(item.size, tile_size, blend)
+                    stitcher.add(result, window)
+        if stitcher:
+            return stitcher.result()
+        whole = None
+        if include_whole and len(tiles) > 1:
+            small = Letterbox(tile_size, 0, position="top_left")(item)
+            whole = small.to_original(as_objects(_results(run, [small])[0], tile_size))
+    return split.merge(found, whole, **merge_options)
+
+
+def _results(run: Model, tiles: list[Item[Any]]) -> Any:
+    results = run(collate(tiles).images)
+    if isinstance(results, Mapping):
+        results = results.get("out", results.get("logits"))
+    if not hasattr(results, "__len__") or len(results) != len(tiles):
+        raise ValueError("The model must return a list with a dict of boxes and scores for each tile, or their logits.")
+    return results
+
+
+@contextmanager
+def evaluating(model: Model, device: torch.device | str | None, normalize: Normalize | None) -> Iterator[Model]:
+    """The model in evaluation mode and without gradients, taking images that are uint8 or from 0 to 1."""
+    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    if device is None:
+        device = next((parameter.device for module in modules for parameter in module.parameters()), "cpu")
+    normalization, modes = Normalization(normalize or ([0], [1]), torch.device(device)), [m.training for m in modules]
+    for module in modules[:1]:
+        module.eval()
+    try:
+        with torch.no_grad():
+            yield lambda images: model(normalization(images.to(device)))
+    finally:
+        for module, training in zip(modules, modes, strict=True):
+            module.training = training

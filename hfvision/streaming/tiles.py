@@ -1,0 +1,168 @@
+"""The stage that makes a sample of each tile."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hfvision.items.encoded import checksum
+from hfvision.items.index_maps import IndexMap
+from hfvision.items.item import Item
+from hfvision.items.pictures import Picture
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import objects_of
+from hfvision.items.window import Window
+from hfvision.streaming.decoded import DecodedImages, Wanted
+from hfvision.streaming.order import mix
+from hfvision.streaming.stages import Blocks, Draws, Runs
+from hfvision.tiling.slicing import slice_item, staying
+from hfvision.tiling.windows import Tiling
+
+_VISITS_KEPT = 96
+
+
+@dataclass(frozen=True)
+class TileRules:
+    tiling: Tiling
+    min_area_ratio: float
+    keep_empty: float
+    include_whole: bool
+    pad: bool
+    seed: int
+
+    def windows(self, size: tuple[int, int]) -> list[Window]:
+        windows = self.tiling.windows(size)
+        return windows + [Window.whole(size)] * (self.include_whole and len(windows) > 1)
+
+    def kept_windows(self, item: Item[Any]) -> list[Window]:
+        if self.keep_empty == 1:
+            return self.windows(item.size)
+        if (objects := objects_of(item.target)) is None:
+            raise ValueError(
+                f"keep_empty chooses among tiles without objects, but this {type(item).__name__} has no objects at "
+                "all. Leave it out."
+            )
+        key = mix(self.seed, checksum(item.key.encode()))
+        return [
+            window
+            for window in self.windows(item.size)
+            if mix(key, *window) < self.keep_empty * 2**64
+            or len(staying(objects.boxes, window, self.min_area_ratio)[0])
+        ]
+
+
+class Tiled:
+    """`before` has one sample an image, in the same order in every epoch."""
+
+    def __init__(self, before: Any, rules: TileRules) -> None:
+        self._before, self._rules, self._images = before, rules, Blocks(before.block_sizes)
+        self._counts, pixels, largest = [], 0.0, 0
+        for block in range(len(before.block_sizes)):
+            sizes = np.column_stack([before.column(block, name) for name in ("height", "width")]).astype(np.int64)
+            self._counts.append(self._count_tiles(block, sizes))
+            pixels += float(sizes.prod(axis=1) @ self._counts[-1])
+            largest = max(largest, int(sizes.prod(axis=1).max(initial=0)))
+        self.block_sizes = np.array([counts.sum() for counts in self._counts], np.int64)
+        self._blocks, per_pixel = Blocks(self.block_sizes), self._decoded_bytes_per_pixel()
+        self._decoded = DecodedImages(limit=4 * largest * per_pixel)
+        image_bytes = pixels * per_pixel / max(self.block_sizes.sum(), 1)
+        self.runs = Runs(self._counts.__getitem__, image_bytes, (self._decoded,))
+        self._tiles_of: dict[int, Blocks] = {}
+        self._visits: dict[tuple[int, int], tuple[Item[Any], list[Window]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tiles_of": {}, "_visits": {}}
+
+    def item(self, position: int, epoch: int, rng: Draws) -> Item[Any]:
+        block, position = self._blocks.find(position)
+        row, number = _remembered(self._tiles_of, block, lambda: Blocks(self._counts[block])).find(position)
+        image = self._images.starts.item(block) + row
+        item, windows = _remembered(self._visits, (image, epoch), partial(self._visit, image))
+        window, rules = windows[number], self._rules
+        if len(windows) > 1:
+            item = self._shared(item, mix(image, epoch), len(windows), window)
+        else:
+            self._visits.pop((image, epoch))
+        return slice_item(item, window, rules.min_area_ratio, rules.tiling.tile_size(item.size) if rules.pad else None)
+
+    def column(self, block: int, name: str) -> np.ndarray:
+        return self._before.column(block, name).repeat(self._counts[block])
+
+    def _visit(self, image: int) -> tuple[Item[Any], list[Window]]:
+        item = self._before.item(image, 0, None)
+        return item, self._rules.kept_windows(item)
+
+    def _count_tiles(self, block: int, sizes: np.ndarray) -> np.ndarray:
+        if self._rules.keep_empty < 1:
+            start = self._images.starts.item(block)
+            return np.array([len(self._visit(start + row)[1]) for row in range(len(sizes))], np.int32)
+        distinct, positions = np.unique(sizes, axis=0, return_inverse=True)
+        counts = np.array(
+            [math.prod(map(len, self._rules.tiling.starts(size))) for size in distinct.tolist()], np.int32
+        )
+        return (counts + (counts > 1) * self._rules.include_whole).astype(np.int32)[positions.ravel()]
+
+    def _decoded_bytes_per_pixel(self) -> int:
+        """Of an image with its mask, as the cache counts them. The tiled codec needs none."""
+        if not self._before.block_sizes.sum() or (first := self._before.item(0, 0, None)).picture.reads_windows:
+            return 0
+        return 6 if isinstance(first.target, MaskTarget) else 3
+
+    def _shared(self, item: Item[Any], visit: int, uses: int, window: Window) -> Item[Any]:
+        """The item with pictures that come from the cache."""
+
+        def shared(name: str, source: Any, kind: type, decode: Callable[[], np.ndarray]) -> Any:
+            wanted = Wanted(mix(visit, checksum(name.encode())) or 1, item.size, uses, decode)
+            return source if source.reads_windows else kind(source, self._decoded, wanted, window)
+
+        target, changes = item.target, {}
+        if maps := target.extras.maps() if hasattr(target, "extras") else {}:
+            changes["extras"] = target.extras | {k: shared(k, v, _SharedMap, v.decode) for k, v in maps.items()}
+        if isinstance(target, MaskTarget):
+            changes["semantic"] = shared("semantic", target.lazy_semantic, _SharedMap, target.lazy_semantic.decode)
+        picture = shared("image", item.picture, _SharedPicture, partial(item.picture.read, Window.whole(item.size)))
+        return item.replace(image=picture, target=target.replace(**changes) if changes else target)
+
+
+def _remembered(memory: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
+    """The last few are kept, in a dict that is ordered by use."""
+    memory[key] = memory.pop(key) if key in memory else make()
+    if len(memory) > _VISITS_KEPT:
+        del memory[next(iter(memory))]
+    return memory[key]
+
+
+class _Shared:
+    """A whole image of which only one tile's `window` is read. That is fetched once, and counts as one use."""
+
+    def __init__(self, source: Any, decoded: DecodedImages, wanted: Wanted, window: Window) -> None:
+        vars(self).update(
+            {name: getattr(source, name) for name in ("size", "channels", "fill") if hasattr(source, name)}
+        )
+        self._decoded, self._wanted, self._window = decoded, wanted, window
+        self._pixels: np.ndarray | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A tile that is sent to another process takes its pixels along."""
+        self.read(self._window)
+        return vars(self) | {"_decoded": None, "_wanted": None}
+
+    def read(self, window: Window) -> np.ndarray:
+        if self._pixels is None:
+            self._pixels = self._decoded.read(self._wanted, self._window)
+        inside = window.overlap(self._window)  # a warp that shows nothing reads some pixel, for its dtype
+        return self._pixels[:1, :1] if inside.is_empty else self._pixels[inside.relative_to(self._window).slices]
+
+    def prepare(self) -> bool:
+        return self._decoded.prepare(self._wanted)
+
+
+class _SharedPicture(_Shared, Picture):
+    pass
+
+
+class _SharedMap(_Shared, IndexMap):
+    pass

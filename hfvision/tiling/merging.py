@@ -1,0 +1,154 @@
+"""Brings the predictions of overlapping tiles together on the whole image, by SAHI's rules."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from hfvision.items import rotated
+from hfvision.items.masks import Patch
+from hfvision.items.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas
+from hfvision.items.tensors import to_numpy
+from hfvision.items.window import Size, Window
+from hfvision.transforms import arguments
+
+Method = Literal["nms", "nmm", "greedy_nmm"]
+Metric = Literal["iou", "ios"]
+
+
+def as_objects(predictions: Any, canvas: Size) -> Objects:
+    """A target with scores as it is, or a model's dict of `boxes`, `scores`, and maybe `labels`, `masks`, `keypoints`.
+
+    Masks are (N, H, W) or (N, 1, H, W), may have padding, and count from 0.5.
+    """
+    if isinstance(predictions, Objects):
+        given: Any = {"scores": predictions.scores} if predictions.scores is not None else {}
+    else:
+        given = predictions
+    if not isinstance(given, Mapping) or "scores" not in given or (given is predictions and "boxes" not in given):
+        raise ValueError(
+            f"Predictions are a dict with `boxes` and `scores`, or a target with scores, not {predictions!r:.80}."
+        )
+    if isinstance(predictions, Objects):
+        return predictions
+    fields: dict[str, Any] = {
+        name: to_numpy(given[name]) for name in ("masks", "keypoints") if given.get(name) is not None
+    }
+    boxes, scores = to_numpy(given["boxes"]), to_numpy(given["scores"]).astype(np.float32)
+    if "masks" in fields:
+        planes = fields["masks"][:, 0] if fields["masks"].ndim == 4 else fields["masks"]
+        fields["masks"] = planes[:, : canvas[0], : canvas[1]] > 0.5 if len(boxes) else []
+    labels = to_numpy(given["labels"]) if "labels" in given else np.zeros(len(boxes))
+    kind = RotatedBoxTarget if boxes.shape[1:] == (5,) else BoxTarget
+    return kind(boxes, labels, canvas, extras={"scores": scores}, **fields)
+
+
+def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas: Size) -> Objects:
+    """The objects of all tiles in one target. Masks stay as small as their objects."""
+    found = [(part, window) for part, window in zip(parts, windows, strict=True) if len(part)] or [
+        (parts[0], windows[0])
+    ]
+    if len({(type(part), part.shapes is None, part.keypoints is None) for part, _ in found}) > 1:
+        raise ValueError("The predictions of all tiles must have the same fields, and one kind of box.")
+    first, boxes, keypoints, masks = found[0][0], [], [], []
+    for part, window in found:
+        boxes.append(part.boxes + np.array((*(window.left, window.top) * 2, 0), np.float32)[: part.boxes.shape[1]])
+        if part.keypoints is not None:
+            keypoints.append(
+                part.keypoints + np.array((window.left, window.top, 0)) * part.keypoints.any(axis=2, keepdims=True)
+            )
+        for shape in part.shapes or ():
+            patch = shape.cut(part.canvas_size, Window.whole(window.size))
+            masks.append(Patch(patch.window.relative_to(Window(-window.top, -window.left, 0, 0)), patch.pixels))
+    return type(first)(
+        np.concatenate(boxes),
+        np.concatenate([part.labels for part, _ in found]),
+        canvas,
+        masks=None if first.shapes is None else masks,
+        keypoints=np.concatenate(keypoints) if keypoints else None,
+        extras={"scores": np.concatenate([part.extras["scores"] for part, _ in found])},
+    )
+
+
+def merge_predictions(
+    predictions: Any,
+    image_size: Size | None = None,
+    method: Method = "greedy_nmm",
+    metric: Metric = "ios",
+    threshold: float = 0.5,
+    class_agnostic: bool = False,
+) -> Objects:
+    """Merge predictions that are on one image already. Gives a target with `scores`, best first.
+
+    Args:
+        predictions: A target, or a dict of `boxes` (xyxy or xyxyr), `scores`, and maybe `labels`, `masks` and
+            `keypoints`.
+        image_size: (height, width). A target, or masks, tell it.
+        method: With "nms" the best box deletes its matches. With "greedy_nmm" it grows to enclose them, and takes
+            their masks. With "nmm" it also takes its matches' matches.
+        metric: Intersection over union, or over the smaller area, which also catches a part that a tile cut off.
+        threshold: Boxes match from this value on.
+        class_agnostic: Whether boxes of different classes can match.
+    """
+    method, metric = (
+        arguments.one_of(method.lower(), "method", Method),
+        arguments.one_of(metric.lower(), "metric", Metric),
+    )
+    if not 0 < threshold <= 1:
+        raise ValueError(f"threshold is a share above 0 and up to 1, not {threshold!r}.")
+    if image_size is None and isinstance(predictions, Mapping):
+        image_size = predictions["masks"].shape[-2:] if "masks" in predictions else (0, 0)
+    found = as_objects(predictions, image_size or (0, 0))
+    groups = _groups(found, method, metric, threshold, class_agnostic)
+    merged = found[np.array(list(groups), np.intp)]
+    if method == "nms":
+        return merged
+    boxes, shapes, scores = merged.boxes, list(merged.shapes or ()), found.extras["scores"]
+    for number, (keeper, members) in enumerate(groups.items()):
+        for member in members:
+            # As in SAHI, a member that does not match the grown box any more is dropped.
+            if _overlaps(boxes[number], found.boxes[[member]], metric)[0] >= threshold:
+                boxes[number] = _enclosing(boxes[number], found.boxes[member])
+                merged.labels[number] = (
+                    found.labels[member] if scores[member] == scores[keeper] else merged.labels[number]
+                )
+                if found.shapes is not None:
+                    shapes[number] = Patch.union([shapes[number], found.shapes[member]], found.canvas_size)
+    return merged.replace(area=None, masks=None if found.shapes is None else shapes)
+
+
+def _groups(
+    found: Objects, method: Method, metric: Metric, threshold: float, class_agnostic: bool
+) -> dict[int, list[int]]:
+    """Each box that stays, best first, with those that it claims."""
+    boxes, scores = found.boxes, found.extras["scores"]
+    order = np.lexsort((*boxes[:, 3::-1].T, -scores))
+    keepers, groups = np.full(len(boxes), -1), dict[int, list[int]]()
+    for best in order.tolist():
+        if keepers[best] < 0:
+            keepers[best], groups[best] = best, []
+        elif method != "nmm":
+            continue
+        free = np.flatnonzero(keepers < 0) if method == "nmm" else order[keepers[order] < 0]
+        free = free if class_agnostic else free[found.labels[free] == found.labels[best]]
+        if method == "nmm":  # in SAHI's, a box claims no other of its own score but a copy of itself
+            free = free[(scores[free] < scores[best]) | (boxes[free] == boxes[best]).all(axis=1)]
+        claimed = free[_overlaps(boxes[best], boxes[free], metric) >= threshold]
+        keepers[claimed] = keepers[best]
+        groups[keepers.item(best)] += claimed.tolist()
+    return groups
+
+
+def _overlaps(box: np.ndarray, others: np.ndarray, metric: Metric) -> np.ndarray:
+    if len(box) == 5:
+        return rotated.overlaps(box[None], others, metric)[0]
+    shared = box_areas(np.hstack((np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:]))))
+    own, theirs = box_areas(box[None]), box_areas(others)
+    return shared / np.maximum(own + theirs - shared if metric == "iou" else np.minimum(own, theirs), 1e-12)
+
+
+def _enclosing(box: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """A rotated box keeps its angle."""
+    if len(box) == 5:
+        return rotated.enclosing_at(rotated.to_corners(np.stack((box, other))).reshape(1, 8, 2), box[4:])[0]
+    return np.concatenate((np.minimum(box[:2], other[:2]), np.maximum(box[2:], other[2:])))
