@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import cv2
 import numpy as np
 
 from hfvision.items.window import Size
@@ -89,18 +88,19 @@ def clip_rotated(boxes: np.ndarray, canvas: Size) -> tuple[np.ndarray, np.ndarra
     low, high = corners.min(axis=1), corners.max(axis=1)
     clipped, shares = boxes.astype(np.float64), np.where((boxes[:, 2:4] > boxes[:, :2]).all(axis=1), 1.0, 0.0)
     shares[((high <= 0) | (low >= (width, height))).any(axis=1)] = 0
-    for i in np.flatnonzero((shares > 0) & ((low < -1e-4) | (high > (width + 1e-4, height + 1e-4))).any(axis=1)):
-        inside = _clip_ring(corners[i].tolist(), canvas)
-        if len(inside) < 3:
-            shares[i] = 0
-            continue
-        whole = (clipped[i, 2] - clipped[i, 0]) * (clipped[i, 3] - clipped[i, 1])
-        shares[i] = min(cv2.contourArea((inside - inside[0]).astype(np.float32)) / whole, 1)
-        clipped[i] = enclosing_at(inside[None], clipped[i, 4:])[0]
+    cut = np.flatnonzero((shares > 0) & ((low < -1e-4) | (high > (width + 1e-4, height + 1e-4))).any(axis=1))
+    if len(cut):
+        rings = [_clip_ring(ring, canvas) or [[0.0, 0.0]] for ring in corners[cut].tolist()]
+        # A cut rectangle has up to eight corners. Repeating the last changes neither its area nor its bounds.
+        inside = np.array([ring + ring[-1:] * (8 - len(ring)) for ring in rings])
+        xs, ys = (inside - inside[:, :1]).T
+        areas = np.abs((xs[:-1] * ys[1:] - xs[1:] * ys[:-1]).sum(axis=0)) / 2
+        shares[cut] = np.minimum(areas / (clipped[cut, 2:4] - clipped[cut, :2]).prod(axis=1), 1)
+        clipped[cut] = enclosing_at(inside, clipped[cut, 4])
     return clipped, shares
 
 
-def _clip_ring(ring: list[list[float]], canvas: Size) -> np.ndarray:
+def _clip_ring(ring: list[list[float]], canvas: Size) -> list[list[float]]:
     """The part of a convex ring that is on the canvas, cut by one edge at a time."""
     for axis, sign, limit in ((0, -1, 0), (1, -1, 0), (0, 1, canvas[1]), (1, 1, canvas[0])):
         kept = []
@@ -112,4 +112,4 @@ def _clip_ring(ring: list[list[float]], canvas: Size) -> np.ndarray:
                 way = start_beyond / (start_beyond - end_beyond)
                 kept.append([start[0] + way * (end[0] - start[0]), start[1] + way * (end[1] - start[1])])
         ring = kept
-    return np.array(ring)
+    return ring[:8]

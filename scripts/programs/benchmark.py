@@ -68,9 +68,8 @@ def report(workload: Workload, runs: int) -> None:
     fastest_peer = max(medians[name] for name in workload.peers)
     for name, values in rates.items():
         ratio = f"{medians[name] / fastest_peer:.2f}x" if name in workload.ours else ""
-        print(
-            f"  {name:38} {ratio:>6} {medians[name]:5.0f}/s ({min(values):4.0f} to {max(values):4.0f})  {outputs.get(name, '')}"
-        )
+        spread = f"({min(values):4.0f} to {max(values):4.0f})"
+        print(f"  {name:38} {ratio:>6} {medians[name]:5.0f}/s {spread}  {outputs.get(name, '')}")
 
 
 def seconds(epoch: Epoch) -> float:
@@ -93,7 +92,8 @@ def describe_output(name: str, epoch: Epoch, workload: Workload) -> str:
         level += pixels[:, :, ::8, ::8].float().mean().item() * len(pixels)
     if images != workload.samples:
         sys.exit(f"{name} gave {images} of {workload.samples} samples")
-    return f"{found / images:.2f} {'classes' if torch.is_tensor(targets) else 'boxes'} an image, mean level {level / images:.1f}"
+    what = "classes" if torch.is_tensor(targets) else "boxes"
+    return f"{found / images:.2f} {what} an image, mean level {level / images:.1f}"
 
 
 if __name__ == "__main__":

@@ -22,6 +22,14 @@ CODECS = {"hfvision, original files": "original", "hfvision, tiled codec": "tile
 TILE, OVERLAP, TILE_BATCH = 512, 0.2, 16
 FRAME, CROP, JITTER, FRAME_BATCH = (1024, 2048), (512, 1024), 0.3, 4
 SAMPLES_PER_FRAME = 10  # a frame takes about ten times as long as a photograph
+_slice = partial(
+    slice_image,
+    slice_height=TILE,
+    slice_width=TILE,
+    overlap_height_ratio=OVERLAP,
+    overlap_width_ratio=OVERLAP,
+    verbose=False,
+)
 
 
 def tiles(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
@@ -37,21 +45,34 @@ def tiles(data_dir: Path | None, folder: Path, samples: int, workers: int) -> co
         for name, codec in CODECS.items()
     }
     tar = build(folder / "tar", "tar", ann_file=contenders.equal_parts(shards, "one.json"), shard_size="1TB")
-    sliced = contenders.tar_samples(tar).compose(_sahi_tiles)
+    peers = {"SAHI's slice_image, boxes by NumPy": _sahi_pixels, "SAHI's slice_image, boxes by SAHI": _sahi_tiles}
     return contenders.Workload(
         {
             name: contenders.our_epoch(s.tile(TILE, OVERLAP).shuffle(), TILE_BATCH, workers)
             for name, s in streams.items()
         },
         {
-            "webdataset + sahi.slicing.slice_image": contenders.peer_epoch(
-                sliced, TILE_BATCH, workers, contenders.collate_boxes
+            name: contenders.peer_epoch(
+                contenders.tar_samples(tar).compose(stage), TILE_BATCH, workers, contenders.collate_boxes
             )
+            for name, stage in peers.items()
         },
         None,
         int(counts[len(rows) - 1]) * shards,
         (TILE, TILE),
     )
+
+
+def _sahi_pixels(samples: Iterable[dict]) -> Iterator[tuple]:
+    for sample in samples:
+        objects = json.loads(sample["json"])["objects"]
+        boxes, labels = np.array(objects["bbox"], np.float32).reshape(-1, 4), np.array(objects["category"], np.int64)
+        boxes[:, 2:] += boxes[:, :2]
+        areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+        for tile in _slice(contenders.decode(sample["jpg"])).sliced_image_list:
+            own = (boxes - np.array(tile.starting_pixel * 2, np.float32)).clip(0, TILE)
+            stays = (own[:, 2:] - own[:, :2]).prod(axis=1) >= 0.1 * areas
+            yield torch.from_numpy(tile.image), own[stays], labels[stays]
 
 
 def _sahi_tiles(samples: Iterable[dict]) -> Iterator[tuple]:
@@ -61,15 +82,7 @@ def _sahi_tiles(samples: Iterable[dict]) -> Iterator[tuple]:
             CocoAnnotation.from_coco_bbox(bbox, label, str(label))
             for bbox, label in zip(objects["bbox"], objects["category"], strict=True)
         ]
-        sizes = {
-            "slice_height": TILE,
-            "slice_width": TILE,
-            "overlap_height_ratio": OVERLAP,
-            "overlap_width_ratio": OVERLAP,
-        }
-        for tile in slice_image(
-            contenders.decode(sample["jpg"]), annotations, **sizes, verbose=False
-        ).sliced_image_list:
+        for tile in _slice(contenders.decode(sample["jpg"]), annotations).sliced_image_list:
             own = tile.coco_image.annotations
             boxes, labels = (
                 np.array([a.bbox for a in own], np.float32),

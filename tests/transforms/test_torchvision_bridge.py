@@ -51,7 +51,7 @@ def test_boxes_of_another_format_are_converted():
     [
         (v2.RandomHorizontalFlip(1), F.hflip),
         (v2.Pad((4, 9), fill=1), lambda item: F.pad(item, (4, 9), 1)),
-        (v2.Pad(3, fill={tv_tensors.Image: (9, 1, 200), "others": 0}), lambda item: F.pad(item, 3, (9, 1, 200))),
+        (v2.Pad(3, fill={tv_tensors.Mask: 0, "others": (9, 1, 200)}), lambda item: F.pad(item, 3, (9, 1, 200))),
         (
             v2.Compose([v2.CenterCrop((50, 60)), v2.RandomVerticalFlip(1)]),
             lambda item: F.vflip(F.center_crop(item, (50, 60))),
