@@ -20,8 +20,8 @@ Classes = list[str] | str | None
 
 
 def plain_name(name: object) -> str:
-    """macOS spells accents otherwise than other systems do, and pasted names bring other kinds of space."""
-    return " ".join(unicodedata.normalize("NFC", str(name)).split())
+    """macOS spells accents otherwise than other systems do, and pasted names bring no-break spaces."""
+    return unicodedata.normalize("NFC", str(name)).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def warn_of_lookalikes(classes: Iterable[str], where: object) -> None:

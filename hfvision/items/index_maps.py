@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 
 import cv2
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from hfvision.items.encoded import Encoded
 from hfvision.items.metainfo import IGNORE_INDEX
-from hfvision.items.tiff import Blocks
+from hfvision.items.tiff import MaybeTiled
 from hfvision.items.window import Size, Window
 
 
@@ -53,32 +52,24 @@ class ArrayMap(IndexMap):
         return self.values[window.slices]
 
 
-class EncodedMap(IndexMap):
+class EncodedMap(MaybeTiled, IndexMap):  # type: ignore[override]
     """A grey or colour PNG file, or one in the tiled codec. A PNG is decoded once, as a crop may look at it first."""
 
     def __init__(self, file: Encoded, fill: int) -> None:
-        self._file, self.size, self.fill = file, file.size, fill
+        self.file, self.size, self.fill = file, file.size, fill
         self._values: np.ndarray | None = None
 
-    @cached_property
-    def _blocks(self) -> Blocks | None:
-        return Blocks.open(self._file)
-
-    @property
-    def reads_windows(self) -> bool:  # type: ignore[override]
-        return self._blocks is not None
-
     def read(self, window: Window) -> np.ndarray:
-        if self._blocks is not None:
-            return self._blocks.read(window)
+        if self.blocks is not None:
+            return self.blocks.read(window)
         if self._values is None:
             self._values = self.decode()
         return self._values[window.slices]
 
     def decode(self) -> np.ndarray:
-        values = cv2.imdecode(self._file.checked(), cv2.IMREAD_UNCHANGED)
+        values = cv2.imdecode(self.file.checked(), cv2.IMREAD_UNCHANGED)
         if values is None or values.shape[:2] != self.size:
-            raise self._file.damaged()
+            raise self.file.damaged()
         return values if values.ndim == 2 else cv2.cvtColor(values, cv2.COLOR_BGRA2RGB)
 
 

@@ -3,7 +3,6 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 
 import cv2
 import numpy as np
@@ -12,7 +11,7 @@ import PIL.Image
 from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
 from hfvision.items.orientation import JPEG_MAGIC, MAX_PIXELS, PNG_MAGIC, turn_upright
-from hfvision.items.tiff import Blocks
+from hfvision.items.tiff import MaybeTiled
 from hfvision.items.window import Size, Window
 
 
@@ -63,7 +62,7 @@ class ArrayPicture(Picture):
         return self.pixels
 
 
-class EncodedPicture(Picture):
+class EncodedPicture(MaybeTiled, Picture):  # type: ignore[override]
     """An image file that decodes to upright RGB."""
 
     channels = 3
@@ -71,17 +70,9 @@ class EncodedPicture(Picture):
     def __init__(self, file: Encoded) -> None:
         self.file, self.size = file, file.size
 
-    @cached_property
-    def _blocks(self) -> Blocks | None:
-        return Blocks.open(self.file)
-
-    @property
-    def reads_windows(self) -> bool:  # type: ignore[override]
-        return self._blocks is not None
-
     def read(self, window: Window) -> np.ndarray:
-        if self._blocks is not None:
-            return self._blocks.read(window)
+        if self.blocks is not None:
+            return self.blocks.read(window)
         stored = _decode(self.file.checked(), self.size)
         pixels = None if stored is None else turn_upright(stored, self.file.orientation)
         if pixels is None or pixels.shape[:2] != self.size:

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -98,6 +99,20 @@ class Blocks:
                 rows, columns = shared.relative_to(place).slices
                 out[shared.relative_to(window).slices] = imagecodecs.delta_decode(block[rows], axis=1)[:, columns]
         return out
+
+
+class MaybeTiled:
+    """For a reader of `file`, which is in the tiled codec if it has `blocks`."""
+
+    file: Encoded
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        return Blocks.open(self.file)
+
+    @property
+    def reads_windows(self) -> bool:
+        return self.blocks is not None
 
 
 def _read_tags(data: np.ndarray) -> dict[int, np.ndarray]:

@@ -11,9 +11,10 @@ import torch
 from tqdm.auto import tqdm
 
 from hfvision.bags.stored import bag_features, bag_row, bag_table
+from hfvision.errors import DataError
 from hfvision.items.metainfo import with_classes
 from hfvision.shards.card import read_card, render_card
-from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, Manifest, Source, Split
+from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, MANIFEST_NAME, Manifest, Source, Split, read_manifest
 from hfvision.shards.schema import Row
 from hfvision.shards.staging import commit, staging_folder
 from hfvision.shards.writing import write_plain_shard
@@ -82,7 +83,7 @@ def embed_bags(
 
     Args:
         encoder: From (N, C, h, w) float32 tiles to (N, D) features. It runs in this process, in evaluation mode.
-        out: A folder. Bags or shards that are in it are replaced.
+        out: A folder. Bags that are in it are replaced.
         batch_size: How many tiles the encoder gets at once.
         num_workers: Processes that cut the tiles.
         device: That of the encoder's parameters by default.
@@ -91,6 +92,8 @@ def embed_bags(
     if not isinstance(bags, Stream) or bags.metainfo.task != "bags" or not len(bags):
         raise ValueError("embed_bags takes a stream of one or more bags, such as stream.bags(256).")
     folder, batch_size = Path(out).expanduser(), at_least(1, batch_size, "batch_size")
+    if (folder / MANIFEST_NAME).exists() and read_manifest(folder / MANIFEST_NAME).metainfo.task != "bags":
+        raise DataError(f"{folder} holds shards of images, which the bags would replace. Choose another folder.")
     loader = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)
     with staging_folder(folder) as staging, evaluating(encoder, device, normalize) as encode:
         card = read_card(folder / CARD_NAME)

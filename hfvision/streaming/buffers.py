@@ -24,8 +24,6 @@ class SharedSlots:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._maps: dict[int, mmap.mmap] = {}
-        # Closing a map closes a descriptor, which would end this process's record locks on the file.
-        self._outgrown: list[mmap.mmap | None] = []
         weakref.finalize(self, os.close, descriptor)
 
     @classmethod
@@ -41,11 +39,15 @@ class SharedSlots:
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (DupFd(self.descriptor),)
 
-    def release(self, slot: int, nbytes: int) -> None:
-        """Give a slot's memory back to the system, where that can be done."""
-        if hasattr(mmap, "MADV_REMOVE"):
-            self.block(slot, nbytes)
-            self._maps[slot].madvise(mmap.MADV_REMOVE)
+    def mapped(self, slot: int, nbytes: int) -> mmap.mmap:
+        """A new map of a slot, which holds a descriptor until it is closed or dropped."""
+        return mmap.mmap(self.descriptor, nbytes, offset=slot * _SLOT_BYTES)
+
+    def write(self, slot: int, data: memoryview) -> None:
+        """Faster than writing to a new map, which takes a fault for every page."""
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self.descriptor, data[done:], slot * _SLOT_BYTES + done)
 
     def block(self, slot: int, nbytes: int) -> np.ndarray:
         """The first `nbytes` of a slot, as a new uint8 array."""
@@ -54,8 +56,7 @@ class SharedSlots:
         if slot not in self._maps or len(self._maps[slot]) < nbytes:
             # With room to grow, since mapping anew faults anew.
             length = min(max(1 << nbytes.bit_length(), 2**20), _SLOT_BYTES)
-            self._outgrown.append(self._maps.get(slot))
-            self._maps[slot] = mmap.mmap(self.descriptor, length, offset=slot * _SLOT_BYTES)
+            self._maps[slot] = self.mapped(slot, length)
         return np.frombuffer(self._maps[slot], np.uint8, nbytes)
 
 

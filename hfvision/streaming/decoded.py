@@ -6,6 +6,7 @@ every image once a worker. This one is shared memory under record locks, which e
 
 import fcntl
 import math
+import mmap
 import os
 import threading
 import time
@@ -19,7 +20,7 @@ import numpy as np
 from hfvision.items.window import Window
 from hfvision.streaming.buffers import SharedSlots
 
-_SLOTS = 96  # each takes a descriptor once it is mapped
+_SLOTS = 4096
 _TABLE = _SLOTS
 _ENTRY = np.dtype(
     [("key", "u8"), ("uses_left", "i8"), ("last_use", "i8"), ("held", "i8"), ("channels", "i4"), ("itemsize", "i4")]
@@ -43,13 +44,23 @@ class Wanted(NamedTuple):
 class DecodedImages:
     """A slot is free once all its tiles were read. Beyond `limit` bytes, the one that waited longest is given up."""
 
-    def __init__(self, limit: int, slots: SharedSlots | None = None) -> None:
-        self.limit, self._slots = limit, slots or SharedSlots.create(_SLOTS + 1)
-        self._table = self._slots.block(_TABLE, _SLOTS * _ENTRY.itemsize).view(_ENTRY)
+    def __init__(self, limit: int, files: tuple[SharedSlots, SharedSlots] | None = None, under_way: int = 0) -> None:
+        self._under_way = under_way
+        # The locks are on the table's file: closing a map of the pixels would end any that were on theirs.
+        self.limit, (self._index, self._slots) = limit, files or (SharedSlots.create(1), SharedSlots.create(_SLOTS))
+        self._table = self._index.block(0, _SLOTS * _ENTRY.itemsize).view(_ENTRY)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is shared with a worker that is being started. Any other copy has its own memory."""
-        return type(self), (self.limit, self._slots if get_spawning_popen() else None)
+        return type(self), (self.limit, (self._index, self._slots) if get_spawning_popen() else None, self._under_way)
+
+    def allow(self, nbytes: float) -> None:
+        """Raise the limit to at least that. It holds for workers that start afterwards."""
+        self.limit = max(self.limit, round(nbytes))
+
+    def make_way(self, nbytes: float) -> None:
+        """Allow for that much more, which a Loader has under way. The largest such figure counts."""
+        self._under_way = max(self._under_way, round(nbytes))
 
     def read(self, wanted: Wanted, window: Window) -> np.ndarray:
         """A copy of the window. It waits if another process is decoding the image."""
@@ -58,12 +69,12 @@ class DecodedImages:
                 slot = self._provide(wanted)
                 if slot is None:
                     return wanted.decode()[window.slices].copy()
-                block = self._slots.block(slot, math.prod(wanted.size) * _MAX_BYTES_PER_PIXEL)
                 with self._locked(slot, fcntl.LOCK_SH):
                     key, _, _, _, channels, itemsize = self._table[slot].tolist()
                     if key == wanted.key and itemsize:
                         shape = (*wanted.size, channels) if channels else wanted.size
-                        part = np.ndarray(shape, f"u{itemsize}", block.data)[window.slices].copy()
+                        with self._slots.mapped(slot, math.prod(shape) * itemsize) as pixels:
+                            part = np.ndarray(shape, f"u{itemsize}", pixels)[window.slices].copy()
                         break
             with self._locked(_TABLE):
                 if self._table["key"][slot] == wanted.key:
@@ -99,7 +110,7 @@ class DecodedImages:
             )
         try:
             pixels = wanted.decode()
-            np.ndarray(pixels.shape, pixels.dtype, self._slots.block(slot, nbytes).data)[...] = pixels
+            self._slots.write(slot, np.ascontiguousarray(pixels).data.cast("B"))
             self._table["channels"][slot] = math.prod(pixels.shape[2:]) * (pixels.ndim == 3)
             self._table["itemsize"][slot] = pixels.itemsize
         finally:
@@ -108,24 +119,34 @@ class DecodedImages:
 
     def _make_room(self, nbytes: int) -> int | None:
         """A slot, locked. One that is done with comes first, as fresh memory costs a page fault for every 4 kB."""
-        table, chosen = self._table, None
-        done, spare = table["uses_left"] <= 0, self.limit - int(table["held"].sum())
-        by_age = np.lexsort((table["last_use"], ~done, table["held"] == 0)).tolist()
-        for slot in by_age:
-            if chosen is None and (done[slot] or spare < nbytes) and self._try_lock(slot):
-                chosen, spare = slot, spare - max(nbytes - int(table["held"][slot]), 0)
-            elif chosen is not None and spare < 0 and table["held"][slot] and self._try_lock(slot):
-                spare += int(table["held"][slot])
-                self._slots.release(slot, int(table["held"][slot]))
+        table, held = self._table, self._table["held"]
+        used, spare = np.flatnonzero(held), self.limit + self._under_way - int(held.sum())
+        oldest = used[np.lexsort((table["last_use"][used], table["uses_left"][used] > 0))].tolist()
+        done = int((table["uses_left"][used] <= 0).sum())
+        fresh = np.flatnonzero(held == 0)[:1].tolist()
+        choices = [*oldest[:done], *fresh, *oldest[done:]] if spare >= nbytes else [*oldest, *fresh]
+        if (chosen := next(filter(self._try_lock, choices), None)) is None:
+            return None
+        spare -= max(nbytes - int(held[chosen]), 0)
+        for slot in oldest:
+            if spare >= 0:
+                break
+            if slot != chosen and self._try_lock(slot):
+                spare += int(held[slot])
+                self._release(slot, int(held[slot]))
                 table[slot] = 0
                 self._unlock(slot)
-            if chosen is not None and spare >= 0:
-                break
-        return chosen if chosen is not None else next(filter(self._try_lock, by_age), None)
+        return chosen
+
+    def _release(self, slot: int, nbytes: int) -> None:
+        """Give a slot's memory back to the system, where that can be done."""
+        if hasattr(mmap, "MADV_REMOVE"):
+            with self._slots.mapped(slot, nbytes) as pixels:
+                pixels.madvise(mmap.MADV_REMOVE)
 
     @contextmanager
     def _locked(self, slot: int, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-        fcntl.lockf(self._slots.descriptor, mode, 1, slot)
+        fcntl.lockf(self._index.descriptor, mode, 1, slot)
         try:
             yield
         finally:
@@ -133,10 +154,10 @@ class DecodedImages:
 
     def _try_lock(self, slot: int) -> bool:
         try:
-            fcntl.lockf(self._slots.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
+            fcntl.lockf(self._index.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def _unlock(self, slot: int) -> None:
-        fcntl.lockf(self._slots.descriptor, fcntl.LOCK_UN, 1, slot)
+        fcntl.lockf(self._index.descriptor, fcntl.LOCK_UN, 1, slot)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hfvision.draw.canvas import picture_of
 from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.targets import Objects
 from hfvision.items.window import Window
@@ -19,7 +20,6 @@ from hfvision.tiling.split import prepare_sahi_split
 from hfvision.tiling.stitching import Blend, Stitcher
 from hfvision.tiling.windows import Tiling
 from hfvision.transforms import Letterbox
-from hfvision.transforms.tv_tensors import from_tv_tensors
 
 Model = Callable[[torch.Tensor], Any]
 
@@ -42,20 +42,14 @@ def predict_tiled(
     Args:
         model: Takes (B, C, h, w) float32 tiles from 0 to 1, all of `size`. Returns a dict of `boxes`, `scores` and
             maybe `labels`, `masks` and `keypoints` for each; or (B, C, h, w) logits, alone or as `out` or `logits`.
-        image: An item, an (H, W, C) array, a (C, H, W) uint8 tensor, a Pillow image or the bytes of a file.
+        image: An item, an (H, W, C) array, a (C, H, W) tensor, a Pillow image or the bytes of a file.
         include_whole: Also show a detector the whole image, shrunk to one tile, for objects that no tile holds.
         device: That of the model's parameters by default.
         normalize: (mean, std), as for the Loader.
         blend: How logits are weighted where tiles overlap.
         merge_options: Those of `merge_predictions`.
     """
-    picture = (
-        image
-        if isinstance(image, Item)
-        else from_tv_tensors(image)
-        if torch.is_tensor(image)
-        else ImageWithLabel(image, None)
-    ).picture
+    picture = (image if isinstance(image, Item) else ImageWithLabel(_channels_last(image), None)).picture
     item = ImageWithLabel(picture if picture.reads_windows else picture.read(Window.whole(picture.size)), None)
     split, tile_size = prepare_sahi_split(item, size, overlap), Tiling.checked(size, overlap).tile_size(item.size)
     tiles = [slice_item(item, window, 0, tile_size) for window in split.crop_windows]
@@ -77,6 +71,12 @@ def predict_tiled(
             small = Letterbox(tile_size, 0, position="top_left")(item)
             whole = small.to_original(as_objects(_results(run, [small])[0], tile_size))
     return split.merge(found, whole, **merge_options)
+
+
+def _channels_last(image: Any) -> Any:
+    if not torch.is_tensor(image):
+        return image
+    return picture_of(image)[..., : len(image) if image.ndim == 3 else 1]
 
 
 def _results(run: Model, tiles: list[Item[Any]]) -> Any:

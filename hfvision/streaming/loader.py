@@ -80,6 +80,7 @@ class Loader:
             stream,
             self._num_workers,
             at_least(1, prefetch_factor, "prefetch_factor"),
+            self.batch_size,
             persistent_workers=persistent_workers,
             multiprocessing_context=multiprocessing_context,
             timeout=timeout,

@@ -30,11 +30,13 @@ class Runs:
     Attributes:
         lengths: The number of samples of each image in a block.
         image_bytes: What the image of an average sample takes when it is decoded.
+        sample_bytes: The decoded bytes that fall to one sample.
         caches: Where the decoded images are.
     """
 
     lengths: Callable[[int], np.ndarray]
     image_bytes: float
+    sample_bytes: float
     caches: tuple[DecodedImages, ...]
 
 
@@ -185,7 +187,7 @@ class Shuffled(SameBlocks):
         runs = self.before.runs
         for cache in runs.caches if runs else ():
             # A lane has one image open, and workers that are ahead may have begun its next.
-            cache.limit = max(cache.limit, round(2.5 * self._lanes * runs.image_bytes))
+            cache.allow(2.5 * self._lanes * runs.image_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_orders": {}}
@@ -230,7 +232,8 @@ class Joined:
             runs, sizes = parts[part]
             return runs.lengths(block) if runs else np.ones(sizes[block], np.int32)
 
-        return Runs(lengths, max(runs.image_bytes for runs in tiled), tuple(c for runs in tiled for c in runs.caches))
+        sizes = max(runs.image_bytes for runs in tiled), max(runs.sample_bytes for runs in tiled)
+        return Runs(lengths, *sizes, tuple(cache for runs in tiled for cache in runs.caches))
 
     @cached_property
     def _parts(self) -> Blocks:
@@ -255,9 +258,16 @@ def has_index(stage: Any) -> bool:
     return has_index(stage.before) if isinstance(stage, Relabeled) else hasattr(stage, "column")
 
 
-def shares_images(stage: Any) -> bool:
-    """Whether some samples are tiles of images that are decoded once for all workers."""
-    if stage.runs:
-        return stage.runs.image_bytes > 0
-    inner = stage.parts if isinstance(stage, Joined) else [stage.before] if hasattr(stage, "before") else []
-    return any(map(shares_images, inner))
+def unshuffled(stage: Any) -> Any:
+    """For a shuffle that follows. An earlier one adds nothing to it, but hides which samples lie together."""
+    if isinstance(stage, Shuffled):
+        return stage.before
+    if isinstance(stage, Joined):
+        return Joined(tuple(map(unshuffled, stage.parts)))
+    return replace(stage, before=unshuffled(stage.before)) if isinstance(stage, SameBlocks | Repeated) else stage
+
+
+def shared_images(stage: Stage) -> Runs | None:
+    """Of the tiles whose images are decoded once for all workers, if there are any."""
+    runs = unshuffled(stage).runs
+    return runs if runs and runs.image_bytes else None

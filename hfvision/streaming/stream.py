@@ -26,6 +26,7 @@ from hfvision.streaming.stages import (
     Stage,
     beneath_order,
     has_index,
+    unshuffled,
 )
 from hfvision.streaming.tiles import Tiled, TileRules
 from hfvision.tiling.slicing import checked_ratio
@@ -158,7 +159,9 @@ class Stream:
         """
         seed = operator.index(seed)
         return Stream(
-            Shuffled(self._stage, seed, None if lanes is None else at_least(1, lanes, "lanes")), self.metainfo, seed
+            Shuffled(unshuffled(self._stage), seed, None if lanes is None else at_least(1, lanes, "lanes")),
+            self.metainfo,
+            seed,
         )
 
     def repeat(self, n: int) -> "Stream":

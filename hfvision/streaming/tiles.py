@@ -22,6 +22,7 @@ from hfvision.tiling.slicing import slice_item, staying
 from hfvision.tiling.windows import Tiling
 
 _VISITS_KEPT = 96
+_LEAST_CACHE_BYTES = 256 * 10**6
 
 
 @dataclass(frozen=True)
@@ -59,17 +60,18 @@ class Tiled:
 
     def __init__(self, before: Any, rules: TileRules) -> None:
         self._before, self._rules, self._images = before, rules, Blocks(before.block_sizes)
-        self._counts, pixels, largest = [], 0.0, 0
+        self._counts, pixels, pixels_by_tile, largest = [], 0.0, 0.0, 0
         for block in range(len(before.block_sizes)):
             sizes = np.column_stack([before.column(block, name) for name in ("height", "width")]).astype(np.int64)
             self._counts.append(self._count_tiles(block, sizes))
-            pixels += float(sizes.prod(axis=1) @ self._counts[-1])
+            pixels += float(sizes.prod(axis=1) @ (self._counts[-1] > 0))
+            pixels_by_tile += float(sizes.prod(axis=1) @ self._counts[-1])
             largest = max(largest, int(sizes.prod(axis=1).max(initial=0)))
         self.block_sizes = np.array([counts.sum() for counts in self._counts], np.int64)
         self._blocks, per_pixel = Blocks(self.block_sizes), self._decoded_bytes_per_pixel()
-        self._decoded = DecodedImages(limit=4 * largest * per_pixel)
-        image_bytes = pixels * per_pixel / max(self.block_sizes.sum(), 1)
-        self.runs = Runs(self._counts.__getitem__, image_bytes, (self._decoded,))
+        self._decoded = DecodedImages(limit=max(4 * largest * per_pixel, _LEAST_CACHE_BYTES))
+        share = per_pixel / max(self.block_sizes.sum(), 1)
+        self.runs = Runs(self._counts.__getitem__, pixels_by_tile * share, pixels * share, (self._decoded,))
         self._tiles_of: dict[int, Blocks] = {}
         self._visits: dict[tuple[int, int], tuple[Item[Any], list[Window]]] = {}
 

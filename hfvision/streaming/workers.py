@@ -15,7 +15,7 @@ from hfvision.items.pictures import Picture
 from hfvision.streaming.buffers import SharedSlots, SlotPool
 from hfvision.streaming.collation import pack
 from hfvision.streaming.layout import BlockLayout
-from hfvision.streaming.stages import shares_images
+from hfvision.streaming.stages import shared_images
 from hfvision.streaming.stream import Stream, item_at, untouched_at
 
 _BATCHES_AHEAD = 2
@@ -77,11 +77,17 @@ class _Dispatcher:
 class Workers:
     """A torch DataLoader with the memory that its workers write to. It serves one pass at a time."""
 
-    def __init__(self, stream: Stream, count: int, prefetch_factor: int, **dataloader_options: Any) -> None:
+    def __init__(
+        self, stream: Stream, count: int, prefetch_factor: int, batch_size: int, **dataloader_options: Any
+    ) -> None:
+        if shared := shared_images(stream._stage):
+            under_way = (count * prefetch_factor + _BATCHES_AHEAD) * batch_size
+            for cache in shared.caches:
+                cache.make_way(under_way * shared.sample_bytes)
         self._pool = SlotPool(in_flight=count * prefetch_factor)
         self._dispatcher = _Dispatcher(self._pool)
         self._dataloader = torch.utils.data.DataLoader(
-            _Renderer(stream, self._pool.slots, count > 1 and shares_images(stream._stage)),
+            _Renderer(stream, self._pool.slots, count > 1 and shared is not None),
             batch_size=None,
             sampler=self._dispatcher,
             collate_fn=_unchanged,

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from hfvision import ops
 from hfvision.items import rotated
 from hfvision.items.masks import Patch
 from hfvision.items.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas
@@ -44,7 +45,7 @@ def as_objects(predictions: Any, canvas: Size) -> Objects:
 
 
 def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas: Size) -> Objects:
-    """The objects of all tiles in one target. Masks stay as small as their objects."""
+    """The objects of all tiles in one target, clipped to the image. Masks stay as small as their objects."""
     found = [(part, window) for part, window in zip(parts, windows, strict=True) if len(part)] or [
         (parts[0], windows[0])
     ]
@@ -60,14 +61,15 @@ def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas
         for shape in part.shapes or ():
             patch = shape.cut(part.canvas_size, Window.whole(window.size))
             masks.append(Patch(patch.window.relative_to(Window(-window.top, -window.left, 0, 0)), patch.pixels))
-    return type(first)(
-        np.concatenate(boxes),
+    together = type(first)(
+        ops.clip_boxes_to_image(np.concatenate(boxes), canvas),
         np.concatenate([part.labels for part, _ in found]),
         canvas,
         masks=None if first.shapes is None else masks,
         keypoints=np.concatenate(keypoints) if keypoints else None,
         extras={"scores": np.concatenate([part.extras["scores"] for part, _ in found])},
     )
+    return together[box_areas(together.boxes) > 0]
 
 
 def merge_predictions(

@@ -161,3 +161,9 @@ def test_sparse_graphs_come_through_workers_and_storage(scenes, tmp_path):
     (batch,) = Loader(stored, 3, 1)
     assert (batch["adj"].is_sparse, batch["valid"].tolist()) == (True, [True] * 3)
     assert torch.equal(batch["adj"].to_dense(), collate_bags(list(bags), sparse=False)["adj"])
+
+
+def test_features_do_not_replace_their_images(tmp_path):
+    bags = scene_stream(tmp_path, [(40, 50)]).bags(16)
+    with pytest.raises(hfvision.DataError, match="holds shards of images"):
+        hfvision.embed_bags(bags, torch.nn.Flatten(), tmp_path / "out")

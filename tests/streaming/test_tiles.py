@@ -2,6 +2,7 @@ import os
 import pickle
 import signal
 from collections import Counter
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -14,6 +15,7 @@ from pycocotools.coco import COCO
 import hfvision
 from hfvision import Loader, Window
 from hfvision import transforms as T
+from hfvision.streaming import tiles as tile_stage
 from hfvision.streaming.decoded import DecodedImages, Wanted
 from hfvision.streaming.order import RunOrder
 from tests.support import formats
@@ -58,14 +60,15 @@ def test_a_streams_tiles_are_those_of_each_images_split(scenes, decodes):
 
 
 @pytest.mark.parametrize("workers", [0, 3])
-@pytest.mark.parametrize("order", ["as stored", "shuffled", "shuffled first", "repeated", "joined"])
+@pytest.mark.parametrize("order", ["as stored", "shuffled", "shuffled first", "twice", "repeated", "joined"])
 def test_an_image_is_decoded_at_most_twice_an_epoch_and_batches_mix(scenes, decodes, workers, order):
     tiles = scenes.tile(32)
     stream = {
         "as stored": tiles,
         "shuffled": tiles.map(T.RandomHorizontalFlip()).shuffle(seed=1),
         "shuffled first": scenes.shuffle().tile(32),
-        "repeated": tiles.repeat(2).shuffle(),
+        "twice": tiles.shuffle().map(T.Pad(0)).shuffle(seed=1),
+        "repeated": tiles.shuffle().repeat(2).shuffle(),
         "joined": hfvision.concat(tiles.select_classes(["plane"]), scenes.tile(32)).shuffle(),
     }[order]
     copies, loader, orders = len(stream) // len(tiles), Loader(stream, 16, workers), []
@@ -77,6 +80,21 @@ def test_an_image_is_decoded_at_most_twice_an_epoch_and_batches_mix(scenes, deco
         assert 1 <= decodes() / (len(scenes) * copies * epoch) <= 1.4
         assert order == "as stored" or np.mean([sources for _, sources in batches]) > 11
     assert (orders[0] == orders[1]) == (order == "as stored")
+
+
+@pytest.mark.parametrize("lanes", [None, 128])
+def test_many_workers_and_large_batches_do_not_crowd_images_out(scenes, decodes, monkeypatch, lanes):
+    monkeypatch.setattr(tile_stage, "_LEAST_CACHE_BYTES", 0)
+    stream = scenes.tile(64).repeat(8).shuffle(lanes=lanes)
+    assert sum(map(len, Loader(stream, 64, 8))) == len(stream)
+    assert decodes() / (8 * len(scenes)) < 1.6
+
+
+def test_a_rank_that_finishes_no_image_runs_out_of_no_descriptors(scenes):
+    stream = hfvision.concat([scenes.tile(64).repeat(3) for _ in range(3)])
+    before = len(list(Path("/dev/fd").iterdir()))
+    assert sum(map(len, Loader(stream, 16, rank=0, world_size=3))) == len(stream) // 3
+    assert len(list(Path("/dev/fd").iterdir())) <= before
 
 
 def test_workers_and_start_methods_give_the_same_pixels(scenes):

@@ -96,6 +96,13 @@ def test_objects_that_tiles_cut_come_back_whole_with_their_masks():
     assert len(predict_tiled(blobs, pixels * 0, 64)) == 0
 
 
+def test_what_is_found_in_padding_is_left_out():
+    def model(tiles):
+        return [{"boxes": torch.tensor([[1.0, 25, 6, 40], [1, 40, 6, 50]]), "scores": torch.ones(2)}] * len(tiles)
+
+    assert predict_tiled(model, torch.rand(3, 30, 64), 64).boxes.tolist() == [[1, 25, 6, 30]]
+
+
 def test_the_whole_image_finds_what_no_tile_holds():
     pixels = np.zeros((128, 256, 3), np.uint8)
     pixels[20:100, 12:240] = 255
