@@ -16,9 +16,9 @@ from hfvision.builders.contents import Contents, Record
 from hfvision.builders.source import SourceDataset
 from hfvision.errors import choices
 from hfvision.shards.card import read_card, render_card
-from hfvision.shards.codecs import ImageCodec, stored_row
+from hfvision.shards.codecs import stored_row
 from hfvision.shards.containers import WRITERS
-from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, Format, Manifest, Shard, Source, Split
+from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, Format, ImageCodec, Manifest, Shard, Source, Split
 from hfvision.shards.schema import Row, image_columns, row_images
 from hfvision.shards.staging import commit, staging_folder
 from hfvision.shards.writing import write_shard
@@ -76,7 +76,8 @@ def build(
         with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
             shards = _write_shards(staging, format, contents, plan, workers, bar)
         stored = {split: Split(shards[split], contents.category_ids.get(split)) for split in plan}
-        manifest = Manifest(FORMAT_VERSION, format, Source(source.name, source.options), contents.metainfo, stored)
+        origin = Source(source.name, source.options)
+        manifest = Manifest(FORMAT_VERSION, format, origin, contents.metainfo, stored, image_codec)
         commit(staging, manifest, render_card(manifest, contents.features, contents.frames, users_card))
     return folder
 

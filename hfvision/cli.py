@@ -14,8 +14,7 @@ from tqdm import tqdm
 from hfvision import building
 from hfvision.builders.catalog import CATALOG, known_name
 from hfvision.errors import DataWarning
-from hfvision.shards.codecs import ImageCodec
-from hfvision.shards.manifest import MANIFEST_NAME, Format, read_manifest
+from hfvision.shards.manifest import MANIFEST_NAME, Format, ImageCodec, read_manifest
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

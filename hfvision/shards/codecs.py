@@ -1,7 +1,5 @@
 """How a build stores the images of a row."""
 
-from typing import Literal
-
 from datasets import Features, Image
 
 from hfvision.errors import DataError
@@ -10,9 +8,9 @@ from hfvision.items.index_maps import EncodedMap
 from hfvision.items.pictures import EncodedPicture
 from hfvision.items.tiff import encode_tiled
 from hfvision.items.window import Window
+from hfvision.shards.manifest import ImageCodec
 from hfvision.shards.schema import Row
 
-ImageCodec = Literal["original", "tiled"]
 _MAX_IMAGE_BYTES = 2**31 - 2**25  # Arrow and Parquet count the bytes of a group of rows in 31 bits
 
 

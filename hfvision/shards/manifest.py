@@ -15,6 +15,7 @@ CARD_NAME = "README.md"
 INDEX_FOLDER = "index"
 
 Format = Literal["arrow", "tar", "parquet"]
+ImageCodec = Literal["original", "tiled"]
 
 
 class StoredFile(msgspec.Struct, frozen=True):
@@ -50,6 +51,7 @@ class Manifest(_Versioned, frozen=True):
     source: Source
     metainfo: Metainfo
     splits: dict[str, Split]
+    image_codec: ImageCodec = "original"
 
     def files(self) -> list[StoredFile]:
         return [file for split in self.splits.values() for shard in split.shards for file in (shard, shard.index)]
