@@ -16,4 +16,4 @@ def test_the_demo_trains_and_draws_a_batch(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
     assert len(losses) == 2 and all(map(math.isfinite, losses))
     with PIL.Image.open(tmp_path / "batch.png") as picture:
-        assert picture.width > 1000
+        assert min(picture.size) >= 2 * 256  # four samples
