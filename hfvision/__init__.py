@@ -23,7 +23,8 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import BoxTarget, RotatedBoxTarget
 from hfvision.items.window import Window
-from hfvision.streaming.stream import Stream, concat, stream
+from hfvision.streaming.joining import concat, mix
+from hfvision.streaming.stream import Stream, stream
 from hfvision.tiling.merging import merge_predictions
 from hfvision.tiling.split import SahiSplit, prepare_sahi_split
 from hfvision.transforms.tv_tensors import from_tv_tensors, to_tv_tensors
@@ -69,6 +70,7 @@ __all__ = [
     "embed_bags",
     "from_tv_tensors",
     "merge_predictions",
+    "mix",
     "ops",
     "predict_tiled",
     "prepare_sahi_split",

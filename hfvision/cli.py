@@ -14,7 +14,9 @@ from tqdm import tqdm
 from hfvision import building
 from hfvision.builders.catalog import CATALOG, known_name
 from hfvision.errors import DataWarning
+from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import MANIFEST_NAME, Format, ImageCodec, read_manifest
+from hfvision.shards.verifying import damaged_files
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -76,6 +78,23 @@ def build(
         rows, size = sum(shard.rows for shard in stored.shards), sum(shard.bytes for shard in stored.shards)
         typer.echo(f"{split_name}: {rows} rows in {len(stored.shards)} shard(s), {tqdm.format_sizeof(size, 'B')}")
     typer.echo(f"Wrote {folder}")
+
+
+@app.command()
+def verify(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="A shard folder, or its URL.")],
+    progress: Annotated[bool, typer.Option(help="Show a progress bar.")] = True,
+) -> None:
+    """Check the size and the checksum of every file of a shard folder. The exit code is 1 if any is damaged."""
+    with _plain_messages():
+        shards = open_folder(folder)
+        manifest = shards.manifest()
+        problems = list(damaged_files(shards, manifest, progress))
+    for problem in problems:
+        typer.echo(f"Error: {problem}", err=True)
+    count = len({file.path for file in manifest.files()})
+    typer.echo(f"{len(problems)} of {count} files are damaged." if problems else f"All {count} files are intact.")
+    raise typer.Exit(1 if problems else 0)
 
 
 @app.command("list")

@@ -9,6 +9,10 @@ class DataError(ValueError):
     """Input that cannot be read without guessing. The message names the file, the record and the remedy."""
 
 
+class ShardError(DataError):
+    """A whole file of a shard folder is missing, cut or changed. Skipping samples does not get around that."""
+
+
 class DataWarning(UserWarning):
     """Input that was read, but has a flaw or was read only in part."""
 

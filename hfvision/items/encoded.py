@@ -1,5 +1,6 @@
 """The bytes of an image file, on their way from a row to a decoder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,20 +12,28 @@ from hfvision.items.window import Size
 
 checksum = xxhash.xxh3_64_intdigest
 STALE_SHARD_REMEDY = "If the folder was built again, open the stream again. Otherwise copy or build the folder again."
+Bytes = np.ndarray | Callable[[], np.ndarray]
+"""A uint8 array, often a view of a mapped shard, or a function that fetches it."""
 
 
 @dataclass(eq=False, slots=True)
 class Encoded:
-    """`data` is a uint8 array, often a view of a mapped shard that is not touched before `checked` is called.
+    """The bytes are not touched before they are decoded.
 
-    `size` is that of the upright picture, `orientation` is EXIF's, and `name` is for messages.
+    `size` is that of the upright picture, `orientation` is EXIF's, and `name` is for messages. `tiled` tells whether
+    the file is in the tiled codec, if that is known.
     """
 
-    data: np.ndarray
+    source: Bytes
     size: Size
     orientation: int
     name: str
     xxh3: int | None = None
+    tiled: bool | None = None
+
+    @property
+    def data(self) -> np.ndarray:
+        return self.source() if callable(self.source) else self.source
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> "Encoded":
@@ -32,9 +41,10 @@ class Encoded:
         return cls(np.frombuffer(data, np.uint8), header.upright_size, header.orientation, name)
 
     def checked(self) -> np.ndarray:
-        if self.xxh3 is not None and checksum(self.data.data) != self.xxh3:
+        data = self.data
+        if self.xxh3 is not None and checksum(data.data) != self.xxh3:
             raise DataError(f"{self.name} does not match its checksum. {STALE_SHARD_REMEDY}")
-        return self.data
+        return data
 
     def damaged(self) -> DataError:
         return DataError(

@@ -11,6 +11,7 @@ from hfvision.items.encoded import Encoded
 from hfvision.items.metainfo import IGNORE_INDEX
 from hfvision.items.tiff import MaybeTiled
 from hfvision.items.window import Size, Window
+from hfvision.timing import timed
 
 
 class IndexMap(ABC):
@@ -66,6 +67,7 @@ class EncodedMap(MaybeTiled, IndexMap):  # type: ignore[override]
             self._values = self.decode()
         return self._values[window.slices]
 
+    @timed("decode")
     def decode(self) -> np.ndarray:
         values = cv2.imdecode(self.file.checked(), cv2.IMREAD_UNCHANGED)
         if values is None or values.shape[:2] != self.size:

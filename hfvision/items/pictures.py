@@ -13,6 +13,7 @@ from hfvision.items.encoded import Encoded
 from hfvision.items.orientation import JPEG_MAGIC, MAX_PIXELS, PNG_MAGIC, turn_upright
 from hfvision.items.tiff import MaybeTiled
 from hfvision.items.window import Size, Window
+from hfvision.timing import timed
 
 
 class Picture(ABC):
@@ -101,6 +102,7 @@ class Frames(Picture):
             picture.write(frame)
 
 
+@timed("decode")
 def _decode(data: np.ndarray, size: Size) -> np.ndarray | None:
     """The stored pixels as (H, W, 3) RGB, or None. The format comes from the bytes, never from a file name."""
     beyond_pillow = size[0] * size[1] > (PIL.Image.MAX_IMAGE_PIXELS or MAX_PIXELS)

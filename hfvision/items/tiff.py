@@ -9,6 +9,7 @@ import numpy as np
 
 from hfvision.items.encoded import Encoded, checksum
 from hfvision.items.window import Window
+from hfvision.timing import timed
 
 BLOCK_SIDE = 128
 _MAGIC = b"II*\0"
@@ -60,7 +61,7 @@ class Blocks:
 
     def __init__(self, file: Encoded, tags: dict[int, np.ndarray]) -> None:
         self._file, self._across = file, -(-file.size[1] // BLOCK_SIDE)
-        self._places = tags[_OFFSETS], tags[_LENGTHS], tags[_CHECKSUMS]
+        self._places = tags[_OFFSETS].copy(), tags[_LENGTHS].copy(), tags[_CHECKSUMS].copy()
         self._dtype, self._channels = np.dtype(f"u{tags[_BITS].item(0) // 8}"), (3,) * (tags[_SAMPLES].item(0) == 3)
 
     @classmethod
@@ -81,16 +82,18 @@ class Blocks:
         except (KeyError, IndexError, TypeError, ValueError, struct.error):
             return None
 
+    @timed("decode")
     def read(self, window: Window) -> np.ndarray:
         import imagecodecs
 
+        stored = self._file.data
         out = np.empty((*window.size, *self._channels), self._dtype)
         block = _empty_block(out)
         for top in range(window.top - window.top % BLOCK_SIDE, window.bottom, BLOCK_SIDE):
             for left in range(window.left - window.left % BLOCK_SIDE, window.right, BLOCK_SIDE):
                 number = top // BLOCK_SIDE * self._across + left // BLOCK_SIDE
                 offset, length, expected = (values.item(number) for values in self._places)
-                data = self._file.data[offset : offset + length].tobytes()
+                data = stored[offset : offset + length].tobytes()
                 if checksum(data) & 0xFFFFFFFF != expected:
                     raise self._file.damaged()
                 imagecodecs.zstd_decode(data, out=block.reshape(-1).view(np.uint8).data)
@@ -108,11 +111,11 @@ class MaybeTiled:
 
     @cached_property
     def blocks(self) -> Blocks | None:
-        return Blocks.open(self.file)
+        return None if self.file.tiled is False else Blocks.open(self.file)
 
     @property
     def reads_windows(self) -> bool:
-        return self.blocks is not None
+        return self.blocks is not None if self.file.tiled is None else self.file.tiled
 
 
 def _read_tags(data: np.ndarray) -> dict[int, np.ndarray]:

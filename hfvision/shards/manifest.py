@@ -19,10 +19,10 @@ ImageCodec = Literal["original", "tiled"]
 
 
 class StoredFile(msgspec.Struct, frozen=True):
-    # The pattern keeps a manifest from naming anything outside its folder.
+    # The patterns keep a manifest from naming anything outside its folder, or outside the cache.
     path: Annotated[str, msgspec.Meta(pattern=rf"^({INDEX_FOLDER}/)?\w+-\d+\.\w+$")]
-    bytes: int
-    sha256: str
+    bytes: Annotated[int, msgspec.Meta(ge=1)]
+    sha256: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Shard(StoredFile, frozen=True):
@@ -69,7 +69,10 @@ class Manifest(_Versioned, frozen=True):
 
 
 def read_manifest(path: Path) -> Manifest:
-    data = path.read_bytes()
+    return parse_manifest(path.read_bytes(), str(path))
+
+
+def parse_manifest(data: bytes, path: str) -> Manifest:
     try:
         version = msgspec.json.decode(data, type=_Versioned).format_version
         if version <= FORMAT_VERSION:

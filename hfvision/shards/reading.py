@@ -1,82 +1,89 @@
 """Random access to the rows of one split of a shard folder."""
 
 import hashlib
-from functools import lru_cache
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from hfvision.errors import DataError, choices
+from hfvision.errors import DataError, ShardError, choices
 from hfvision.items.encoded import STALE_SHARD_REMEDY, Encoded
+from hfvision.shards.cache import SOON
+from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
 from hfvision.shards.index import Index
-from hfvision.shards.manifest import MANIFEST_NAME, Shard, StoredFile, read_manifest
+from hfvision.shards.manifest import StoredFile
 from hfvision.shards.schema import Row, map_images
-from hfvision.shards.staging import current_path
 
 # Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
-_OPEN_SHARDS = 256
+_OPEN_SHARDS = 2048
+_INDEXES_AT_ONCE = 16
 
 
 class ShardReader:
     """`split` may be None if the folder has only one."""
 
-    def __init__(self, folder: Path, split: str | None) -> None:
-        self._folder = folder.absolute()
-        manifest_path = current_path(self._folder, MANIFEST_NAME)
-        if not manifest_path.is_file():
-            problem = f"has no {MANIFEST_NAME}, so it holds no finished build" if folder.exists() else "does not exist"
-            raise DataError(
-                f"{folder} {problem}. Make shards with `hfvision build NAME --data-dir DIR --out {folder}`."
-            )
-        manifest = read_manifest(manifest_path)
+    def __init__(self, folder: LocalFolder | RemoteFolder, split: str | None) -> None:
+        manifest = folder.manifest()
         split = choose_split(split, list(manifest.splits), str(folder))
-        self._shards = manifest.splits[split].shards
+        self.folder, self.shards = folder, manifest.splits[split].shards
         self.metainfo = manifest.split_metainfo(split)
-        self.shard_rows = np.array([shard.rows for shard in self._shards], np.int64)
-        self._open = lru_cache(_OPEN_SHARDS)(self._open_shard)
+        self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
+        self._tiled = manifest.image_codec == "tiled"
+        self._opened: dict[int, tuple[Index, Parts, str]] = {}
 
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_open"}
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self._open = lru_cache(_OPEN_SHARDS)(self._open_shard)
+    @property
+    def identity(self) -> str:
+        """The same wherever the folder lies. An index has the checksums of its images."""
+        return hashlib.sha256("".join(shard.index.sha256 for shard in self.shards).encode()).hexdigest()
 
     def row(self, shard: int, number: int) -> Row:
         """The row, from the index alone: the bytes of its images are not touched yet."""
-        index, data, path = self._open(shard)
+        index, part, path = self._opened.get(shard) or self._open(shard)
         row = index[number]
-        name = f"Image {row['key']!r} in {path}"
+        name, size = f"Image {row['key']!r} in {path}", (row.get("height", 0), row.get("width", 0))
 
-        def encoded(place: dict[str, int]) -> Encoded:
-            image = data[place["offset"] : place["offset"] + place["length"]]
-            return Encoded(image, (row["height"], row["width"]), place["orientation"], name, place["xxh3"])
+        def encoded(tiled: bool, place: dict[str, int]) -> Encoded:
+            image = part(slice(place["offset"], place["offset"] + place["length"]))
+            return Encoded(image, size, place["orientation"], name, place["xxh3"], tiled)
 
         for column in index.image_columns:
-            row[column] = map_images(encoded, row[column])
+            row[column] = map_images(partial(encoded, self._tiled and column != "frames"), row[column])
         return row
 
     def column(self, shard: int, name: str) -> pa.Array:
-        return self._open(shard)[0].columns[name]
+        """For a walk through all the shards, so the indexes that follow are fetched along with this one."""
+        if isinstance(self.folder, RemoteFolder) and not self.folder.cache.path(self.shards[shard].index).exists():
+            with ThreadPoolExecutor(_INDEXES_AT_ONCE) as pool:
+                following = (own.index for own in self.shards[shard : shard + _INDEXES_AT_ONCE])
+                list(pool.map(partial(self.folder.fetch, displace=SOON), following))
+        return (self._opened.get(shard) or self._open(shard))[0].columns[name]
 
-    def _open_shard(self, number: int) -> tuple[Index, np.ndarray, Path]:
-        shard: Shard = self._shards[number]
-        data, index = self._map(shard), self._map(shard.index)
+    def _open(self, number: int) -> tuple[Index, Parts, str]:
+        shard, folder = self.shards[number], self.folder
+        parts, index = folder.parts(shard), folder.map(shard.index)
         if hashlib.sha256(index).hexdigest() != shard.index.sha256:
-            raise DataError(f"{self._folder / shard.index.path} does not match its checksum. {STALE_SHARD_REMEDY}")
-        return Index(index), np.frombuffer(data, np.uint8), self._folder / shard.path
+            raise ShardError(f"{self._name(shard.index)} does not match its checksum. {STALE_SHARD_REMEDY}")
+        if isinstance(folder, RemoteFolder):
+            # The map of an index that has left the cache would keep its disk space taken.
+            oldest = list(self._opened)[:_INDEXES_AT_ONCE]
+            self._close([known for known in oldest if not folder.cache.path(self.shards[known].index).exists()])
+        if len(self._opened) >= _OPEN_SHARDS:
+            self._close(list(self._opened)[:1])
+        opened = self._opened[number] = Index(index), parts, self._name(shard)
+        return opened
 
-    def _map(self, file: StoredFile) -> pa.Buffer:
-        path = current_path(self._folder, file.path)
-        if not path.is_file():
-            raise DataError(f"{path} is missing. {STALE_SHARD_REMEDY}")
-        with pa.memory_map(str(path)) as mapped:
-            if mapped.size() != file.bytes:
-                raise DataError(
-                    f"{path} has {mapped.size()} bytes, but was written with {file.bytes}. {STALE_SHARD_REMEDY}"
-                )
-            return mapped.read_buffer()
+    def _close(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._opened.pop(number, None)
+
+    def _name(self, file: StoredFile) -> str:
+        name = f"{self.folder}/{file.path}"
+        return f"{name} (cached as {self.folder.cache.path(file)})" if isinstance(self.folder, RemoteFolder) else name
 
 
 def choose_split(split: str | None, splits: list[str], where: str) -> str:

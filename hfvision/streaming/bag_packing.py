@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDict
 
 from hfvision.bags.batching import collate_bags, sparse_matrix
-from hfvision.streaming.layout import BlockLayout
+from hfvision.streaming.layout import BlockLayout, Move
 
 
 @dataclass
@@ -18,8 +17,8 @@ class PackedBags(BlockLayout):
 
     sparse_shapes: dict[str, tuple[int, ...]]
 
-    def unpack(self, block: np.ndarray) -> TensorDict:
-        fields = {name: torch.from_numpy(array) for name, array in self.arrays(block).items()}
+    def unpack(self, block: np.ndarray, move: Move) -> TensorDict:
+        fields = {name: move(array) for name, array in self.arrays(block).items()}
         for name, shape in self.sparse_shapes.items():
             fields[name] = sparse_matrix(fields.pop(f"{name} indices"), fields[name], shape)
         return TensorDict(fields, batch_size=[len(fields["mask"])])

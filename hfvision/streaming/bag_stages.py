@@ -18,6 +18,10 @@ from hfvision.streaming.stages import Draws, Rows, SameBlocks, Stage
 class Bagged(SameBlocks):
     rules: BagRules
 
+    @property
+    def identity(self) -> list[Any]:
+        return ["bags", self.rules.tiling.size, self.before.identity]
+
     def item(self, position: int, epoch: int, rng: Draws) -> Any:
         item = self.before.item(position, epoch, rng)
         return item if rng is None else self.rules.bag(item, rng)
@@ -33,6 +37,7 @@ class ToyBags:
     """A bag has the same members in every epoch. Their transforms draw afresh."""
 
     runs = None
+    lane_count = 1
 
     def __init__(
         self, before: Stage, pools: Sequence[np.ndarray], count: int, positive: int, sizes: tuple[int, int], seed: int
@@ -41,6 +46,11 @@ class ToyBags:
         self._before, self._pools, self._sizes, self._seed = before, pools, sizes, seed
         self._is_positive = np.random.default_rng(mix(seed)).permutation(count) < positive
         self.block_sizes = np.array([count], np.int64)
+        self._facts = [count, positive, [int(size) for size in sizes], str(seed), [len(pool) for pool in pools]]
+
+    @property
+    def identity(self) -> list[Any]:
+        return ["toy bags", *self._facts, self._before.identity]
 
     def item(self, position: int, epoch: int, rng: Draws) -> Any:
         choice = np.random.default_rng(mix(self._seed, position))

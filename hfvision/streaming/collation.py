@@ -12,7 +12,8 @@ from hfvision.items.masks import paint
 from hfvision.items.targets import Objects, objects_of
 from hfvision.items.window import Window
 from hfvision.streaming.batch import NO_LABEL, Batch
-from hfvision.streaming.layout import BlockLayout
+from hfvision.streaming.layout import BlockLayout, Move
+from hfvision.timing import timed
 from hfvision.transforms.history import History
 from hfvision.transforms.target_plan import follower
 
@@ -38,16 +39,17 @@ class Packed(BlockLayout):
     source_keys: list[str]
     windows: list[Window | None]
 
-    def unpack(self, block: np.ndarray) -> Batch:
-        return _unpack(self, block)
+    def unpack(self, block: np.ndarray, move: Move) -> Batch:
+        return _unpack(self, block, move)
 
 
 def collate(items: Sequence[Any]) -> Any:
     """A Batch of items, or a TensorDict of bags, as the `collate_fn` of a stock DataLoader."""
     packed, block = pack(items, lambda nbytes: np.empty(nbytes, np.uint8))
-    return packed.unpack(block)
+    return packed.unpack(block, torch.from_numpy)
 
 
+@timed("render")
 def pack(items: Sequence[Any], allocate: Callable[[int], np.ndarray]) -> tuple[BlockLayout, np.ndarray]:
     """`allocate` gives a uint8 block of the size asked for. It may hold an earlier batch: all of it is written."""
     if items and isinstance(items[0], Mapping) and "X" in list(items[0].keys()):
@@ -105,21 +107,21 @@ def _render(items: Sequence[Item[Any]], objects: list[Objects], arrays: dict[str
             paint(target.shapes or (), target.canvas_size, planes)
 
 
-def _unpack(packed: Packed, block: np.ndarray) -> Batch:
-    arrays = {name: torch.from_numpy(array) for name, array in packed.arrays(block).items()}
+def _unpack(packed: Packed, block: np.ndarray, move: Move) -> Batch:
+    arrays = {name: move(array) for name, array in packed.arrays(block).items()}
     images, semantic = arrays.pop("images").movedim(-1, -3), arrays.pop("semantic", None)
-    of_objects = {name: torch.from_numpy(array) for name, array in packed.object_fields.items()} | arrays
-    fields = {name: torch.from_numpy(array).unbind() for name, array in packed.image_fields.items()}
+    of_objects = {name: move(array) for name, array in packed.object_fields.items()} | arrays
+    fields = {name: move(array).unbind() for name, array in packed.image_fields.items()}
     fields |= {name: joined.split(packed.counts) for name, joined in of_objects.items()}
     return Batch(
         images,
         [{name: parts[i] for name, parts in fields.items()} for i in range(len(images))],
         packed.keys,
         packed.image_ids,
-        torch.from_numpy(packed.sizes),
+        move(packed.sizes),
         torch.ones(len(images), dtype=torch.bool),
         semantic,
-        None if packed.labels is None else torch.from_numpy(packed.labels),
+        None if packed.labels is None else move(packed.labels),
         packed.captions,
         packed.source_keys,
         packed.windows,

@@ -11,7 +11,10 @@ from hfvision.items.pictures import Frames
 from hfvision.items.targets import objects_of
 
 
-def describe_item(item: Item[Any]) -> dict[str, Any]:
+def describe(item: Item[Any] | dict[str, Any]) -> dict[str, Any]:
+    """A stage of bags gives the facts themselves."""
+    if isinstance(item, dict):
+        return item
     target, classes = item.target, item.metainfo.classes if item.metainfo else ()
     facts: dict[str, Any] = {"key": item.key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
     facts |= {} if item.window is None else {"source_key": item.source_key, "window": item.window}

@@ -1,13 +1,17 @@
 """Arrays that lie one after another in a block of memory."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 _ALIGNMENT = 64
 _Layout = tuple[tuple[int, ...], str]
+Move = Callable[[np.ndarray], torch.Tensor]
+"""Makes a tensor of an array, on the device of the batch."""
 
 
 @dataclass
@@ -27,8 +31,8 @@ class BlockLayout:
             offset += _aligned(_nbytes(layout))
         return arrays
 
-    def unpack(self, block: np.ndarray) -> Any:
-        """The batch. Its large tensors are views of `block`, and keep it alive."""
+    def unpack(self, block: np.ndarray, move: Move) -> Any:
+        """The batch. If `move` copies nothing, its large tensors are views of `block`, and keep it alive."""
         raise NotImplementedError
 
 

@@ -1,31 +1,47 @@
 """`Loader`: the batches of a stream, epoch after epoch."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from multiprocessing.context import BaseContext
-from typing import Any
+from time import perf_counter
+from typing import Any, Literal
 
+import msgspec
+import numpy as np
 import torch
 import torch.distributed
 
-from hfvision.streaming.batch import Batch
-from hfvision.streaming.collation import collate
+from hfvision import timing
+from hfvision.errors import DataError, choices, warn
+from hfvision.streaming.jobs import Job, Made
 from hfvision.streaming.normalization import Normalization, Normalize
+from hfvision.streaming.prefetching import Prefetcher, check_cache, own_visits
+from hfvision.streaming.rearranging import shared_images
 from hfvision.streaming.schedule import Schedule
+from hfvision.streaming.state import ORDER_VERSION, State, checked_state, stream_digest
+from hfvision.streaming.stats import Stats
 from hfvision.streaming.stream import Stream, at_least
-from hfvision.streaming.workers import Job, Workers
+from hfvision.streaming.transfer import Rendered, Transfer, checked_device
+from hfvision.streaming.visits import is_remote
+from hfvision.streaming.workers import BATCHES_AHEAD, Workers
 
 
 @dataclass
-class _Epoch:
-    """Stands where training frameworks look for a DistributedSampler."""
+class _Place:
+    """Stands where training frameworks look for a DistributedSampler.
+
+    A pass over `epoch` begins at `first_step`, and `step` is the next one that the user gets.
+    """
 
     epoch: int = 0
+    first_step: int = 0
+    step: int = 0
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = at_least(0, epoch, "epoch")
+        if at_least(0, epoch, "epoch") != self.epoch:
+            self.epoch, self.first_step, self.step = int(epoch), 0, 0
 
 
 class Loader:
@@ -42,6 +58,8 @@ class Loader:
         rank, world_size: From `torch.distributed` unless given.
         drop_last: Leave out the last step if it is not full. Otherwise its batch is smaller, and where the ranks
             cannot have equal shares, samples are added and marked in `batch.valid`.
+        on_error: With "skip", another sample stands in for one that cannot be read, and is False in `batch.valid`.
+        max_skipped: How many images may be skipped in a pass of this rank.
         prefetch_factor, persistent_workers, multiprocessing_context, timeout: As for torch's DataLoader.
     """
 
@@ -56,6 +74,8 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         drop_last: bool = False,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: int = 100,
         prefetch_factor: int = 2,
         persistent_workers: bool = True,
         multiprocessing_context: str | BaseContext | None = None,
@@ -63,16 +83,20 @@ class Loader:
     ) -> None:
         if not isinstance(stream, Stream):
             raise TypeError(f"A Loader takes a Stream, not a {type(stream).__name__}. Pass hfvision.stream(source).")
+        if on_error not in ("raise", "skip"):
+            raise ValueError(f"There is no on_error {on_error!r}. {choices(str(on_error), ('raise', 'skip'))}")
         self.stream = stream
         self.batch_size = at_least(1, batch_size, "batch_size")
-        self.sampler = _Epoch()
-        self._schedule = Schedule(len(stream), self.batch_size, *_place(rank, world_size), drop_last)
+        self.sampler = _Place()
+        self._schedule = Schedule(
+            len(stream), self.batch_size, *_rank(rank, world_size), drop_last, stream._stage.lane_count
+        )
         if not len(self._schedule) and len(stream):
             raise ValueError(
                 f"With drop_last, {len(stream)} samples do not fill one step of "
-                f"{self.batch_size * self._schedule.world_size}. Use a smaller batch_size, or stream.repeat."
+                f"{self._schedule.step_size}. Use a smaller batch_size, or stream.repeat."
             )
-        self._device = None if device is None else torch.device(device)
+        self._device = checked_device(device)
         self._normalization = None if normalize is None else Normalization(normalize, self._device)
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._new_workers = partial(
@@ -87,6 +111,11 @@ class Loader:
         )
         self._persistent = persistent_workers
         self._idle_workers: Workers | None = None
+        self._steps_in_flight = self._num_workers * prefetch_factor + 1
+        self._skips, self._max_skipped = on_error == "skip", at_least(0, max_skipped, "max_skipped")
+        self._stats = Stats()
+        if is_remote(stream._stage):
+            check_cache(stream._stage, self._schedule)
 
     @property
     def epoch(self) -> int:
@@ -94,52 +123,107 @@ class Loader:
         return self.sampler.epoch
 
     def set_epoch(self, epoch: int) -> None:
+        """Setting the epoch that a loaded state is in keeps the place in it."""
         self.sampler.set_epoch(epoch)
 
+    @property
+    def stats(self) -> dict[str, Any]:
+        """Of the latest pass: its counts, how long it waited for batches, and the seconds of each kind of work."""
+        return self._stats.summary()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the run stands after the batches received so far. It is plain JSON, and the same on all ranks."""
+        return msgspec.to_builtins(self._state())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass gives the rest of the state's epoch. The global batch size and the stream must be the same."""
+        loaded = checked_state(state, self._state(), len(self.stream))
+        is_over = loaded.step >= len(self) > 0  # but for a last step, which drop_last now leaves out
+        step = 0 if is_over else loaded.step
+        vars(self.sampler).update(epoch=loaded.epoch + is_over, first_step=step, step=step)
+
     def __len__(self) -> int:
+        """The steps of a whole epoch."""
         return len(self._schedule)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._batches(self.epoch)
+        self.sampler.step = self.sampler.first_step
+        return self._batches(self.epoch, range(self.sampler.step, len(self)))
 
-    def _batches(self, epoch: int) -> Iterator[Any]:
-        for step, batch in enumerate(self._render(epoch)):
-            valid = torch.tensor([position < len(self.stream) for position in self._schedule.positions(step)])
-            batch = self._finished(batch, valid)
-            # With the last batch, not after it: frameworks that know len() never ask for one more.
-            if step == len(self) - 1 and self.epoch == epoch:
-                self.set_epoch(epoch + 1)
+    def _state(self) -> State:
+        seed, place = str(self.stream._seed), self.sampler
+        return State(ORDER_VERSION, self._digest, seed, self._schedule.step_size, place.epoch, place.step)
+
+    @cached_property
+    def _digest(self) -> str:
+        return stream_digest(self.stream)
+
+    def _batches(self, epoch: int, steps: range) -> Iterator[Any]:
+        stats = self._stats = Stats()
+        faults, asked_at = set[str](), perf_counter()
+        timing.take_seconds()
+        arrived = Transfer(self._device, self._normalization).batches(self._rendered(epoch, steps))
+        for step, (batch, made) in enumerate(arrived, steps.start):
+            self._report(made, faults)
+            if self.epoch == epoch:
+                self.sampler.step = step + 1
+                # With the last batch, not after it: frameworks that know len() never ask for one more.
+                self.set_epoch(epoch + (step == steps[-1]))
+            stats.add(len(batch), len(made.skipped), asked_at, made.seconds, timing.take_seconds())
             yield batch
+            asked_at = perf_counter()
 
-    def _finished(self, batch: Any, valid: torch.Tensor) -> Any:
-        """`batch` is a Batch, or a TensorDict of bags."""
-        fields, images = (vars(batch), "images") if isinstance(batch, Batch) else (batch, "X")
-        fields["valid"] = valid
-        if self._device is not None:
-            batch = batch.to(self._device)
-            fields = vars(batch) if isinstance(batch, Batch) else batch
-        if self._normalization is not None:
-            if fields[images].ndim < 4:
-                raise ValueError("normalize is for images, but these bags hold features.")
-            fields[images] = self._normalization(fields[images])
-        return batch
+    def _report(self, made: Made, faults: set[str]) -> None:
+        """The tiles of a bad image have one message, and count once."""
+        for fault in made.skipped.values():
+            if fault not in faults:
+                faults.add(fault)
+                if len(faults) > self._max_skipped:
+                    raise DataError(f"More than max_skipped={self._max_skipped} images are bad. The last one: {fault}")
+                warn(f"Skipped a sample. {fault}")
 
-    def _render(self, epoch: int) -> Iterator[Any]:
+    def _rendered(self, epoch: int, steps: range) -> Iterator[Rendered]:
+        schedule, stream = self._schedule, self.stream
+        ahead = BATCHES_AHEAD * (self._num_workers > 1 and shared_images(stream._stage) is not None)
         # The workers hold this. If it held the Loader, they would outlive it until the next garbage collection.
-        jobs = map(partial(Job, epoch), map(self._schedule.positions, range(len(self))))
-        if not self._num_workers:
-            yield from (collate(job.items(self.stream)) for job in jobs)
-            return
-        # A pass that starts while another is under way gets workers of its own.
-        workers, self._idle_workers = self._idle_workers or self._new_workers(), None
+        jobs = map(partial(_job, schedule, epoch, self._skips, ahead), steps)
+        with ExitStack() as stack:
+            prefetcher = self._prefetcher(epoch) if is_remote(stream._stage) else None
+            workers, results = None, (job.make(stream, partial(np.empty, dtype=np.uint8)) for job in jobs)
+            if self._num_workers:
+                # A pass that starts while another is under way gets workers of its own.
+                workers, self._idle_workers = self._idle_workers or self._new_workers(), None
+            made_batches = workers.run(jobs) if workers else results
+            if prefetcher:
+                stack.callback(prefetcher.close)
+                prefetcher.start(steps.start * schedule.step_size)
+            with suppress(GeneratorExit):
+                for step, (made, block) in enumerate(made_batches, steps.start):
+                    valid = np.less(schedule.positions(step), len(stream))
+                    valid[list(made.skipped)] = False
+                    if prefetcher:
+                        prefetcher.advance((step + 1) * schedule.step_size)
+                    yield Rendered(made, block, valid)
         # After an error they are not kept, as one may have died.
-        with suppress(GeneratorExit):
-            yield from (packed.unpack(block) for packed, block in workers.run(jobs))
         if self._persistent:
             self._idle_workers = workers
 
+    def _prefetcher(self, epoch: int) -> Prefetcher:
+        """It looks into the next epoch too, so that this one's end does not stall the training."""
+        stage, schedule = self.stream._stage, self._schedule
+        following = [visit.moved(len(self.stream)) for visit in own_visits(stage, epoch + 1, [schedule])]
+        planned = own_visits(stage, epoch, [schedule]) + following
+        return Prefetcher(planned, len(self.stream), self._steps_in_flight * schedule.step_size)
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+
+def _job(schedule: Schedule, epoch: int, skips: bool, steps_ahead: int, step: int) -> Job:
+    later = range(step + 1, len(schedule))[:steps_ahead]
+    # A last job has none to follow, but still shares the decoding of its own.
+    following = [position for own in later or [step] for position in schedule.positions(own)] if steps_ahead else []
+    return Job(epoch, schedule.positions(step), skips, following)
+
+
+def _rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
         joined = torch.distributed.is_available() and torch.distributed.is_initialized()
         return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)

@@ -1,18 +1,19 @@
 """The shuffled order of an epoch, as arithmetic: any position maps to its sample with no list of all samples.
 
 The shards are shuffled, and so are the rows of each. That sequence is cut into equal lanes, each lane is shuffled
-within windows of about two shards, and the epoch takes from the lanes in turn. So a reader has few shards open at a
+within windows of two shards, and the epoch takes from the lanes in turn. So a reader has few shards open at a
 time, and each is used up once it is opened.
 """
 
-from collections.abc import Callable
-from functools import lru_cache
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 _MASK = 2**64 - 1
-_GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN = 0x9E3779B97F4A7C15
 _ROUNDS = 6
 _MIN_HALF_BITS = 3  # a Feistel network over fewer bits favours some orders
 _SHARDS_PER_WINDOW = 2
@@ -30,7 +31,7 @@ def mix(*numbers: int) -> int:
     """A 64-bit key that differs for every sequence of numbers, but by chance."""
     key = 0
     for number in numbers:
-        key = _scramble((key ^ number) + _GOLDEN & _MASK)
+        key = _scramble((key ^ number) + GOLDEN & _MASK)
     return key
 
 
@@ -43,10 +44,17 @@ def permute(position: int, size: int, key: int) -> int:
     while True:  # the network permutes a larger range: walk on until back inside
         left, right = position >> half, position & low
         for step in range(_ROUNDS):
-            left, right = right, left + _scramble(key + (right << 3 | step) * _GOLDEN & _MASK) & low
+            left, right = right, left + _scramble(key + (right << 3 | step) * GOLDEN & _MASK) & low
         position = left << half | right
         if position < size:
             return position
+
+
+@cache
+def lane_numbers(lanes: int) -> np.ndarray:
+    """The lane of each position of a turn. With their bits reversed, every second, fourth... position is a stretch of
+    neighbouring lanes, and those share the shards at their ends."""
+    return np.argsort([f"{phase:032b}"[::-1] for phase in range(lanes)]).argsort()
 
 
 class Order:
@@ -54,21 +62,41 @@ class Order:
 
     def __init__(self, sizes: np.ndarray, lanes: int, key: int) -> None:
         self._sizes, self._lanes, self._key = sizes, lanes, key
-        self._total = int(sizes.sum())
         self._starts = sizes.cumsum() - sizes
-        order_key = mix(key, _SHARD_ORDER)
-        self._shards = np.array([mix(order_key, shard) for shard in range(len(sizes))], np.uint64).argsort()
+        shards = _permutation(len(sizes), mix(key, _SHARD_ORDER))
+        self._shards = shards[sizes[shards] > 0]
         self._shuffled_ends = sizes[self._shards].cumsum()
-        self._window = max(_SHARDS_PER_WINDOW * self._total // len(sizes), 1)
+        ends, total = self._shuffled_ends.tolist(), int(sizes.sum())
+        self._window_edges = [0, *ends[_SHARDS_PER_WINDOW - 1 : -1 : _SHARDS_PER_WINDOW], total]
+        counts = (total - np.arange(lanes) + lanes - 1) // lanes
+        by_lane = counts[lane_numbers(lanes).argsort()]
+        stops = by_lane.cumsum()[lane_numbers(lanes)]
+        self._lane_edges = list(zip((stops - counts).tolist(), stops.tolist(), strict=True))
 
     def __getitem__(self, position: int) -> int:
-        offset, lane = divmod(position, self._lanes)
-        lane_start, lane_size = _part(self._total, self._lanes, lane)
-        window_count = max(lane_size // self._window, 1)
-        window = _part_at(lane_size, window_count, offset)
-        window_start, window_size = _part(lane_size, window_count, window)
-        key = mix(self._key, _WITHIN_WINDOW, lane, window)
-        return self._sample(lane_start + window_start, window_size, offset - window_start, key)
+        turn, phase = divmod(position, self._lanes)
+        place = self._lane_edges[phase][0] + turn
+        start, stop = self._window(phase, place)
+        return self._sample(start, stop - start, place - start, mix(self._key, _WITHIN_WINDOW, start))
+
+    def spans(self) -> Iterator[tuple[int, int, int]]:
+        """Each opening of a shard: the shard, the first position of its window, and the one after the last."""
+        for phase, (lane_start, lane_stop) in enumerate(self._lane_edges):
+            stop = lane_start
+            while stop < lane_stop:
+                start, stop = self._window(phase, stop)
+                first, last = ((place - lane_start) * self._lanes + phase for place in (start, stop - 1))
+                yield from ((shard, first, last + 1) for shard in self._shards[self._ranks(start, stop)].tolist())
+
+    def _window(self, phase: int, place: int) -> tuple[int, int]:
+        """The first place of the window around that place of the shuffled shards, and the one after its last."""
+        (lane_start, lane_stop), number = self._lane_edges[phase], bisect_right(self._window_edges, place)
+        return max(self._window_edges[number - 1], lane_start), min(self._window_edges[number], lane_stop)
+
+    def _ranks(self, start: int, stop: int) -> slice:
+        """Where among the shuffled shards those of a window are."""
+        first, last = self._shuffled_ends.searchsorted((start, stop - 1), "right").tolist()
+        return slice(first, last + 1)
 
     def _sample(self, start: int, count: int, offset: int, key: int) -> int:
         """The sample at `offset` in the window of `count` places from `start` of the shuffled shards."""
@@ -100,14 +128,13 @@ class RunOrder(Order):
 
     def _shuffled_runs(self, start: int, count: int, key: int) -> tuple[np.ndarray, np.ndarray]:
         """For each run in a window: where it ends there; and its first sample, length, and the part of it inside."""
-        first, last = self._shuffled_ends.searchsorted((start, start + count - 1), "right").tolist()
-        runs = []
-        for shard in self._shards[first : last + 1].tolist():
+        ranks, runs = self._ranks(start, start + count), []
+        for shard in self._shards[ranks].tolist():
             lengths = self._run_lengths(shard).astype(np.int64)
             own = np.column_stack((self._starts[shard] + lengths.cumsum() - lengths, lengths))
             runs.append(own[_permutation(len(own), mix(self._key, _WITHIN_SHARD, shard))])
         first_samples, lengths = np.concatenate(runs).T
-        begins = self._shuffled_ends[last] - lengths.sum() + lengths.cumsum() - lengths - start
+        begins = self._shuffled_ends[ranks][-1] - lengths.sum() + lengths.cumsum() - lengths - start
         taken = (begins + lengths).clip(0, count) - begins.clip(0, count)
         parts = np.column_stack((first_samples, lengths, (-begins).clip(0), taken))[taken > 0]
         parts = parts[_permutation(len(parts), key)]
@@ -115,15 +142,4 @@ class RunOrder(Order):
 
 
 def _permutation(size: int, key: int) -> np.ndarray:
-    return _scramble(np.arange(size, dtype=np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)).argsort()
-
-
-def _part(total: int, count: int, number: int) -> tuple[int, int]:
-    """Start and size of one of `count` parts that differ by at most 1, the larger ones first."""
-    size, larger = divmod(total, count)
-    return number * size + min(number, larger), size + (number < larger)
-
-
-def _part_at(total: int, count: int, position: int) -> int:
-    size, larger = divmod(total, count)
-    return position // (size + 1) if position < larger * (size + 1) else (position - larger) // size
+    return _scramble(np.arange(size, dtype=np.uint64) * np.uint64(GOLDEN) + np.uint64(key)).argsort()

@@ -1,14 +1,19 @@
 """Which positions of a stream make up each step of one rank."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from hfvision.streaming.order import lane_numbers
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A step takes the next `batch_size * world_size` positions and deals them to the ranks in turn.
+    """A step takes the next `batch_size * world_size` positions, sorts them by lane and gives each rank a stretch.
 
-    So its samples do not depend on how many ranks share them, and a rank keeps to the same lanes of a shuffle.
-    Positions from `length` on are padding, added only so that all ranks get equally many.
+    So its samples do not depend on how many ranks share them, and a rank keeps to the same few lanes of a shuffle, next
+    to those of its neighbours. Positions from `length` on are padding, added only so that all ranks get equally many.
     """
 
     length: int
@@ -16,12 +21,29 @@ class Schedule:
     rank: int
     world_size: int
     drop_last: bool
+    lanes: int = 1
+
+    @property
+    def step_size(self) -> int:
+        return self.batch_size * self.world_size
 
     def __len__(self) -> int:
-        steps, rest = divmod(self.length, self.batch_size * self.world_size)
+        steps, rest = divmod(self.length, self.step_size)
         return steps + (rest > 0 and not self.drop_last)
 
-    def positions(self, step: int) -> range:
-        start = step * self.batch_size * self.world_size
+    def positions(self, step: int) -> list[int]:
+        start = step * self.step_size
         count = min(self.batch_size, -(-(self.length - start) // self.world_size))
-        return range(start + self.rank, start + count * self.world_size, self.world_size)
+        return (start + _share(start % self.lanes, count, self.rank, self.world_size, self.lanes)).tolist()
+
+    def phases(self) -> set[int]:
+        """What is left of this rank's positions in full steps when they are divided by `lanes`."""
+        firsts = {step * self.step_size % self.lanes for step in range(min(self.lanes, len(self)))}
+        shares = (first + _share(first, self.batch_size, self.rank, self.world_size, self.lanes) for first in firsts)
+        return {phase for share in shares for phase in (share % self.lanes).tolist()}
+
+
+@lru_cache(1024)
+def _share(first_phase: int, count: int, rank: int, world_size: int, lanes: int) -> np.ndarray:
+    by_lane = lane_numbers(lanes)[(first_phase + np.arange(count * world_size)) % lanes].argsort(kind="stable")
+    return np.sort(by_lane[rank * count : (rank + 1) * count])

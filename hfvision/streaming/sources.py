@@ -1,6 +1,5 @@
 """Where a stream's rows come from: a shard folder, or a `datasets` dataset."""
 
-import os
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,7 +11,7 @@ from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.index import row_reader
-from hfvision.shards.reading import ShardReader, choose_split
+from hfvision.shards.reading import choose_split
 from hfvision.shards.rows import TASKS
 from hfvision.shards.schema import Row, described_metainfo, image_columns, map_images
 
@@ -21,14 +20,15 @@ class RowSource(Protocol):
     metainfo: Metainfo
     shard_rows: np.ndarray
 
+    @property
+    def identity(self) -> str: ...
+
     def row(self, shard: int, number: int) -> Row: ...
 
     def column(self, shard: int, name: str) -> pa.Array: ...
 
 
 def open_source(source: Any, split: str | None) -> RowSource:
-    if isinstance(source, str | os.PathLike):
-        return ShardReader(Path(source).expanduser(), split)
     if isinstance(source, datasets.DatasetDict):
         return _DatasetReader(source[choose_split(split, list(source), "The dataset")])
     if isinstance(source, datasets.Dataset):
@@ -57,7 +57,7 @@ class _DatasetReader:
             )
         if _class_names(dataset.features, metainfo) != metainfo.classes:
             raise DataError("The dataset's classes were changed after hfvision loaded it. Stream the original.")
-        self.metainfo = metainfo
+        self.metainfo, self.identity = metainfo, dataset._fingerprint
         self.shard_rows = np.array([len(dataset)], np.int64)
         self._images = image_columns(dataset.features)
         self._dataset = dataset.with_format("arrow")

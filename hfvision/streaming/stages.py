@@ -8,14 +8,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from hfvision.shards.rows import to_item
-from hfvision.streaming.classes import GONE, Relabeling
+from hfvision.streaming.classes import Relabeling
 from hfvision.streaming.decoded import DecodedImages
 from hfvision.streaming.order import Order, RunOrder, mix
 from hfvision.streaming.sources import RowSource
 from hfvision.transforms.base import Transform, run_step
 
-_ORDERS_KEPT = 8
-_DEFAULT_LANES = (16, 8, 4, 3, 2)
+_ORDERS_KEPT = 4
+_DEFAULT_LANES = (64, 32, 16, 8, 4, 3, 2)
+_USUAL_LANES = 16
+_SHARDS_PER_LANE = 16
 _OPEN_IMAGE_BYTES = 600 * 10**6
 UNLABELLED = -2
 
@@ -48,6 +50,14 @@ class Stage(Protocol):
     def block_sizes(self) -> np.ndarray:
         """(S,) int64: the samples, as consecutive blocks that are each read from one shard."""
 
+    @property
+    def lane_count(self) -> int:
+        """Positions that are a multiple of this apart are read from the same few shards."""
+
+    @property
+    def identity(self) -> list[Any]:
+        """Plain values that tell this stage's samples and their order from any other's. Saved states rely on them."""
+
     def item(self, position: int, epoch: int, rng: Draws) -> Any: ...
 
 
@@ -67,10 +77,15 @@ class Blocks:
 class Rows:
     source: RowSource
     runs = None
+    lane_count = 1
 
     @property
     def block_sizes(self) -> np.ndarray:
         return self.source.shard_rows
+
+    @property
+    def identity(self) -> list[Any]:
+        return ["rows", self.source.identity]
 
     @cached_property
     def _blocks(self) -> Blocks:
@@ -96,6 +111,14 @@ class SameBlocks:
     @property
     def runs(self) -> Runs | None:
         return self.before.runs
+
+    @property
+    def lane_count(self) -> int:
+        return self.before.lane_count
+
+    @property
+    def identity(self) -> list[Any]:
+        return self.before.identity
 
 
 @dataclass(frozen=True)
@@ -125,32 +148,6 @@ class Relabeled(SameBlocks):
         )
 
 
-class Selected:
-    """The images of a classification stream whose class is not gone."""
-
-    def __init__(self, before: Relabeled) -> None:
-        self._before = before
-        blocks = range(len(before.block_sizes))
-        self._kept = [np.flatnonzero(before.column(block, "label") != GONE).astype(np.int32) for block in blocks]
-        self.block_sizes = np.array([len(kept) for kept in self._kept], np.int64)
-        self._blocks, self._blocks_before = Blocks(self.block_sizes), Blocks(before.block_sizes)
-
-    def item(self, position: int, epoch: int, rng: Draws) -> Any:
-        block, number = self._blocks.find(position)
-        return self._before.item(self._blocks_before.starts.item(block) + self._kept[block].item(number), epoch, rng)
-
-    def column(self, block: int, name: str) -> np.ndarray:
-        return self._before.column(block, name)[self._kept[block]]
-
-    @property
-    def runs(self) -> Runs | None:
-        return self._before.runs and replace(self._before.runs, lengths=self._run_lengths)
-
-    def _run_lengths(self, block: int) -> np.ndarray:
-        assert self._before.runs
-        return np.diff(self._kept[block].searchsorted(self._before.runs.lengths(block).cumsum()), prepend=0)
-
-
 @dataclass(frozen=True)
 class Repeated:
     before: Stage
@@ -165,19 +162,27 @@ class Repeated:
         runs, blocks = self.before.runs, len(self.before.block_sizes)
         return runs and replace(runs, lengths=lambda block: runs.lengths(block % blocks))
 
+    @property
+    def lane_count(self) -> int:
+        return self.before.lane_count
+
+    @property
+    def identity(self) -> list[Any]:
+        return ["repeat", self.times, self.before.identity]
+
     @cached_property
-    def _once(self) -> int:
+    def once(self) -> int:
         return int(self.before.block_sizes.sum())
 
     def item(self, position: int, epoch: int, rng: Draws) -> Any:
-        copy, position = divmod(position, self._once)
+        copy, position = divmod(position, self.once)
         # Each copy is an epoch of its own, so a shuffle before the repeat gives it a new order.
         return self.before.item(position, epoch * self.times + copy, rng)
 
 
 @dataclass(frozen=True)
 class Shuffled(SameBlocks):
-    """Without `lanes`, there are as many as keep the decoded images of tiles within bounds."""
+    """Without `lanes`, there are more for many shards, but no more than keep the decoded images of tiles in bounds."""
 
     seed: int
     lanes: int | None
@@ -187,7 +192,7 @@ class Shuffled(SameBlocks):
         runs = self.before.runs
         for cache in runs.caches if runs else ():
             # A lane has one image open, and workers that are ahead may have begun its next.
-            cache.allow(2.5 * self._lanes * runs.image_bytes)
+            cache.allow(2.5 * self.lane_count * runs.image_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_orders": {}}
@@ -197,19 +202,26 @@ class Shuffled(SameBlocks):
         return None
 
     @property
-    def _lanes(self) -> int:
+    def identity(self) -> list[Any]:
+        return ["shuffle", str(self.seed), self.lane_count, self.before.identity]
+
+    @cached_property
+    def lane_count(self) -> int:
         image_bytes = self.before.runs.image_bytes if self.before.runs else 0
-        return self.lanes or next(
-            (n for n in _DEFAULT_LANES if n * image_bytes <= _OPEN_IMAGE_BYTES), _DEFAULT_LANES[-1]
-        )
+        most = max(len(self.block_sizes) // _SHARDS_PER_LANE, _USUAL_LANES)
+        fitting = (lanes for lanes in _DEFAULT_LANES if lanes <= most and lanes * image_bytes <= _OPEN_IMAGE_BYTES)
+        return self.lanes or next(fitting, _DEFAULT_LANES[-1])
 
     def item(self, position: int, epoch: int, rng: Draws) -> Any:
+        return self.before.item(self.order(epoch)[position], epoch, rng)
+
+    def order(self, epoch: int) -> Order:
         if (order := self._orders.get(epoch)) is None:
             if len(self._orders) >= _ORDERS_KEPT:
                 self._orders.clear()
-            runs, arguments = self.before.runs, (self.block_sizes, self._lanes, mix(self.seed, epoch))
+            runs, arguments = self.before.runs, (self.block_sizes, self.lane_count, mix(self.seed, epoch))
             order = self._orders[epoch] = RunOrder(*arguments, runs.lengths) if runs else Order(*arguments)
-        return self.before.item(order[position], epoch, rng)
+        return order
 
 
 @dataclass(frozen=True)
@@ -236,38 +248,17 @@ class Joined:
         return Runs(lengths, *sizes, tuple(cache for runs in tiled for cache in runs.caches))
 
     @cached_property
+    def lane_count(self) -> int:
+        return max(part.lane_count for part in self.parts)
+
+    @property
+    def identity(self) -> list[Any]:
+        return ["concat", *(part.identity for part in self.parts)]
+
+    @cached_property
     def _parts(self) -> Blocks:
         return Blocks(np.array([part.block_sizes.sum() for part in self.parts]))
 
     def item(self, position: int, epoch: int, rng: Draws) -> Any:
         part, position = self._parts.find(position)
         return self.parts[part].item(position, epoch, rng)
-
-
-def beneath_order(stage: Stage, change: Callable[[Any], Stage]) -> Stage:
-    """Apply `change` below every shuffle, repeat and join, where a position means the same sample in all epochs."""
-    if isinstance(stage, Shuffled | Repeated):
-        return replace(stage, before=beneath_order(stage.before, change))
-    if isinstance(stage, Joined):
-        return Joined(tuple(beneath_order(part, change) for part in stage.parts))
-    return change(stage)
-
-
-def has_index(stage: Any) -> bool:
-    """For a stage beneath the order: whether its samples are still as the index describes them."""
-    return has_index(stage.before) if isinstance(stage, Relabeled) else hasattr(stage, "column")
-
-
-def unshuffled(stage: Any) -> Any:
-    """For a shuffle that follows. An earlier one adds nothing to it, but hides which samples lie together."""
-    if isinstance(stage, Shuffled):
-        return stage.before
-    if isinstance(stage, Joined):
-        return Joined(tuple(map(unshuffled, stage.parts)))
-    return replace(stage, before=unshuffled(stage.before)) if isinstance(stage, SameBlocks | Repeated) else stage
-
-
-def shared_images(stage: Stage) -> Runs | None:
-    """Of the tiles whose images are decoded once for all workers, if there are any."""
-    runs = unshuffled(stage).runs
-    return runs if runs and runs.image_bytes else None

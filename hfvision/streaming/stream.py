@@ -8,26 +8,17 @@ from typing import Any
 import datasets
 import numpy as np
 
-from hfvision.errors import warn
 from hfvision.items.metainfo import Metainfo, with_classes
-from hfvision.streaming.classes import GONE, Relabeling, optional_parts, selected, united
+from hfvision.shards.folders import DEFAULT_TIMEOUT, open_folder
+from hfvision.shards.reading import ShardReader
+from hfvision.streaming.classes import GONE, Relabeling, selected
 from hfvision.streaming.hooks import hook_steps
-from hfvision.streaming.info import describe_item
+from hfvision.streaming.info import describe
 from hfvision.streaming.order import mix
-from hfvision.streaming.sources import open_source
-from hfvision.streaming.stages import (
-    Joined,
-    Mapped,
-    Relabeled,
-    Repeated,
-    Rows,
-    Selected,
-    Shuffled,
-    Stage,
-    beneath_order,
-    has_index,
-    unshuffled,
-)
+from hfvision.streaming.rearranging import beneath_order, has_index, shuffled
+from hfvision.streaming.sampling import balanced, filtered, without_gone
+from hfvision.streaming.sources import RowSource, open_source
+from hfvision.streaming.stages import Mapped, Relabeled, Repeated, Rows, Stage
 from hfvision.streaming.tiles import Tiled, TileRules
 from hfvision.tiling.slicing import checked_ratio
 from hfvision.tiling.windows import Tiling
@@ -67,8 +58,24 @@ class Stream:
         They are `key`, `image_id`, `height`, `width`, the dataset's own fields and, where they apply, `label`,
         `classes` (names), `captions`, `frames` (a count) and the objects' arrays such as `boxes` and `labels`.
         """
-        found = self._stage.item(self._position(index), 0, None)
-        return found if isinstance(found, dict) else describe_item(found)
+        return describe(untouched_at(self, self._position(index), epoch=0))
+
+    def filter(self, keep: Callable[[dict[str, Any]], Any]) -> "Stream":
+        """The samples, images or tiles, for whose `info` the function is true. It is asked now, once for each."""
+        return Stream(filtered(self._stage, keep), self.metainfo, self._seed)
+
+    def balance(self, threshold: float | None = None) -> "Stream":
+        """Repeat the samples of rare classes, as LVIS does. Semantic masks are decoded now, to find their classes.
+
+        A class that a share f of the samples have gets the factor sqrt(`threshold` / f), or 1 if that is less, and a
+        sample gets that of its rarest class. `threshold` is the mean of the classes' shares by default.
+        """
+        if not self.metainfo.classes or self.metainfo.task == "bags":
+            raise ValueError("balance needs a stream of images or tiles with named classes.")
+        if threshold is not None and not 0 < threshold <= 1:
+            raise ValueError(f"threshold is a share of the samples, above 0 and up to 1, not {threshold!r}.")
+        stage = balanced(self._stage, len(self.metainfo.classes), threshold, self.metainfo.task == "classification")
+        return Stream(stage, self.metainfo, self._seed)
 
     def select_classes(self, names: Iterable[str]) -> "Stream":
         """Keep these classes, numbered in this order.
@@ -153,16 +160,13 @@ class Stream:
     def shuffle(self, seed: int = 0, *, lanes: int | None = None) -> "Stream":
         """Give each epoch its own order. `seed` also seeds the transforms, before and after the shuffle.
 
-        The epoch takes from `lanes` places in the data in turn, with up to a few shards open in each. More lanes
-        mix better; a rank reads only its own lanes if their number is a multiple of the number of ranks. There
-        are 16 by default. A lane of tiles keeps one image decoded, so for very large images there are fewer.
+        The epoch takes from `lanes` places in the data in turn, with two shards open in each. More lanes mix better,
+        and a machine reads only its share of the shards if it has lanes of its own. There are 16 by default, 32
+        from 512 shards and 64 from 1,024. A lane of tiles keeps one image decoded, so very large images get fewer.
         """
         seed = operator.index(seed)
-        return Stream(
-            Shuffled(unshuffled(self._stage), seed, None if lanes is None else at_least(1, lanes, "lanes")),
-            self.metainfo,
-            seed,
-        )
+        lanes = None if lanes is None else at_least(1, lanes, "lanes")
+        return Stream(shuffled(self._stage, seed, lanes), self.metainfo, seed)
 
     def repeat(self, n: int) -> "Stream":
         """`n` copies in a row. Each copy draws afresh."""
@@ -185,33 +189,9 @@ class Stream:
         drops_images = metainfo.task == "classification" and GONE in relabeling.labels
 
         def relabel(stage: Stage) -> Stage:
-            if drops_images and not has_index(stage):
-                raise ValueError("select_classes finds its images in the index, so it must come before map.")
-            return Selected(Relabeled(stage, relabeling)) if drops_images else Relabeled(stage, relabeling)
+            return without_gone(Relabeled(stage, relabeling)) if drops_images else Relabeled(stage, relabeling)
 
         return Stream(beneath_order(self._stage, relabel), metainfo, self._seed)
-
-
-def concat(*streams: Stream | list[Stream]) -> Stream:
-    """One stream after another, given one by one or as a list. Classes are matched by name.
-
-    The first stream keeps its labels, and classes that it lacks are numbered on from there. Instance masks stay only
-    if all have them.
-    """
-    parts = [part for given in streams for part in (given if isinstance(given, list | tuple) else [given])]
-    if not parts or not all(isinstance(part, Stream) for part in parts):
-        raise TypeError("concat takes one or more streams, from hfvision.stream.")
-    metainfo = united([part.metainfo for part in parts])
-    have = [
-        optional_parts(part._stage.item(0, 0, None)) for part in parts if len(part) and metainfo.task != "bags"
-    ] or [set()]
-    if without := set.union(*have) - set.intersection(*have):
-        warn(f"Only some of the joined streams have {min(without)}, so the joined one has none.")
-    stages = tuple(
-        (part if part.metainfo == metainfo and not without else part._with_classes(metainfo, without))._stage
-        for part in parts
-    )
-    return Stream(Joined(stages), metainfo, mix(*(part._seed for part in parts)))
 
 
 def stream(
@@ -221,13 +201,27 @@ def stream(
     transform: Step | None = None,
     target_transform: Step | None = None,
     item_transform: Step | None = None,
+    storage_options: dict[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int | str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> Stream:
-    """The items of a shard folder or of a dataset from `load_dataset`. `split` is needed if there are several.
+    """The items of a shard folder, its URL, or a dataset from `load_dataset`. `split` is needed if there are several.
 
     The three hooks run in this order. A function in them gets the (H, W, C) uint8 image, the target, or the whole item,
     and returns the same kind. Steps that move pixels belong in `item_transform` wherever the target has geometry.
+
+    Args:
+        storage_options: For the fsspec filesystem of a URL.
+        cache_dir: Where remote shards are kept, for all processes that name it. In the cache of `datasets` by default.
+        cache_bytes: Its limit, in bytes or such as "50GB". By default half the free disk, up to 100 GB.
+        timeout: The seconds after which a server that sends nothing is an error.
     """
-    rows = open_source(source, split)
+    rows: RowSource
+    if isinstance(source, str | os.PathLike):
+        rows = ShardReader(open_folder(source, storage_options, cache_dir, cache_bytes, timeout), split)
+    else:
+        rows = open_source(source, split)
     stage = Rows(rows)
     if rows.metainfo.task == "bags":
         from hfvision.streaming.bag_stages import StoredBags
@@ -240,7 +234,11 @@ def stream(
 
 
 def item_at(stream: Stream, position: int, epoch: int) -> Any:
-    return stream._stage.item(position, epoch, np.random.default_rng(mix(stream._seed, epoch, position)))
+    return stream._stage.item(position, epoch, draws(stream, position, epoch))
+
+
+def draws(stream: Stream, position: int, epoch: int) -> np.random.Generator:
+    return np.random.default_rng(mix(stream._seed, epoch, position))
 
 
 def untouched_at(stream: Stream, position: int, epoch: int) -> Any:

@@ -58,8 +58,10 @@ class TileRules:
 class Tiled:
     """`before` has one sample an image, in the same order in every epoch."""
 
+    lane_count = 1
+
     def __init__(self, before: Any, rules: TileRules) -> None:
-        self._before, self._rules, self._images = before, rules, Blocks(before.block_sizes)
+        self.before, self._rules, self._images = before, rules, Blocks(before.block_sizes)
         self._counts, pixels, pixels_by_tile, largest = [], 0.0, 0.0, 0
         for block in range(len(before.block_sizes)):
             sizes = np.column_stack([before.column(block, name) for name in ("height", "width")]).astype(np.int64)
@@ -74,6 +76,12 @@ class Tiled:
         self.runs = Runs(self._counts.__getitem__, pixels_by_tile * share, pixels * share, (self._decoded,))
         self._tiles_of: dict[int, Blocks] = {}
         self._visits: dict[tuple[int, int], tuple[Item[Any], list[Window]]] = {}
+
+    @property
+    def identity(self) -> list[Any]:
+        rules = self._rules
+        numbers = *rules.tiling.overlap, rules.min_area_ratio, rules.keep_empty, rules.include_whole, rules.pad
+        return ["tile", rules.tiling.size, [float(n) for n in numbers], str(rules.seed), self.before.identity]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_tiles_of": {}, "_visits": {}}
@@ -91,10 +99,10 @@ class Tiled:
         return slice_item(item, window, rules.min_area_ratio, rules.tiling.tile_size(item.size) if rules.pad else None)
 
     def column(self, block: int, name: str) -> np.ndarray:
-        return self._before.column(block, name).repeat(self._counts[block])
+        return self.before.column(block, name).repeat(self._counts[block])
 
     def _visit(self, image: int) -> tuple[Item[Any], list[Window]]:
-        item = self._before.item(image, 0, None)
+        item = self.before.item(image, 0, None)
         return item, self._rules.kept_windows(item)
 
     def _count_tiles(self, block: int, sizes: np.ndarray) -> np.ndarray:
@@ -109,7 +117,7 @@ class Tiled:
 
     def _decoded_bytes_per_pixel(self) -> int:
         """Of an image with its mask, as the cache counts them. The tiled codec needs none."""
-        if not self._before.block_sizes.sum() or (first := self._before.item(0, 0, None)).picture.reads_windows:
+        if not self.before.block_sizes.sum() or (first := self.before.item(0, 0, None)).picture.reads_windows:
             return 0
         return 6 if isinstance(first.target, MaskTarget) else 3
 

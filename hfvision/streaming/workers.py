@@ -1,63 +1,35 @@
 """Worker processes that render batches into shared slots."""
 
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
 import torch.utils.data
 
-from hfvision.items.item import Item
-from hfvision.items.pictures import Picture
+from hfvision import timing
 from hfvision.streaming.buffers import SharedSlots, SlotPool
-from hfvision.streaming.collation import pack
-from hfvision.streaming.layout import BlockLayout
-from hfvision.streaming.stages import shared_images
-from hfvision.streaming.stream import Stream, item_at, untouched_at
+from hfvision.streaming.jobs import Job, Made
+from hfvision.streaming.rearranging import shared_images
+from hfvision.streaming.stream import Stream
 
-_BATCHES_AHEAD = 2
-
-
-class Job(NamedTuple):
-    """One batch to make. Positions past the end of the stream start over."""
-
-    epoch: int
-    positions: range
-
-    def items(self, stream: Stream) -> list[Item[Any]]:
-        return [item_at(stream, position % len(stream), self.epoch) for position in self.positions]
-
-    def decode_ahead(self, stream: Stream) -> None:
-        """Decode the images of these tiles that no other worker has begun and, rather than wait for the rest, those of
-        the next batches."""
-
-        def picture(position: int) -> Picture:
-            return untouched_at(stream, position % len(stream), self.epoch).picture
-
-        awaited = [own for own in map(picture, self.positions) if not own.prepare()]
-        step = self.positions.step
-        following = range(self.positions[-1] + step, len(stream), step)[: _BATCHES_AHEAD * len(self.positions)]
-        for position in following:
-            if not (awaited := [own for own in awaited if not own.prepare()]):
-                break
-            picture(position).prepare()
+BATCHES_AHEAD = 2
 
 
 @dataclass
 class _Renderer(torch.utils.data.Dataset):
     stream: Stream
     slots: SharedSlots
-    shares_images: bool
 
-    def __getitem__(self, order: tuple[Job, int]) -> tuple[int, BlockLayout]:
+    def __getitem__(self, order: tuple[Job, int]) -> tuple[int, Made]:
         job, slot = order
-        if self.shares_images:
+        if job.following:
             job.decode_ahead(self.stream)
-        packed, _ = pack(job.items(self.stream), partial(self.slots.block, slot))
-        return slot, packed
+        return slot, job.make(self.stream, partial(self.slots.block, slot))[0]
 
 
 @dataclass
@@ -81,13 +53,13 @@ class Workers:
         self, stream: Stream, count: int, prefetch_factor: int, batch_size: int, **dataloader_options: Any
     ) -> None:
         if shared := shared_images(stream._stage):
-            under_way = (count * prefetch_factor + _BATCHES_AHEAD) * batch_size
+            under_way = (count * prefetch_factor + BATCHES_AHEAD) * batch_size
             for cache in shared.caches:
                 cache.make_way(under_way * shared.sample_bytes)
         self._pool = SlotPool(in_flight=count * prefetch_factor)
         self._dispatcher = _Dispatcher(self._pool)
         self._dataloader = torch.utils.data.DataLoader(
-            _Renderer(stream, self._pool.slots, count > 1 and shared is not None),
+            _Renderer(stream, self._pool.slots),
             batch_size=None,
             sampler=self._dispatcher,
             collate_fn=_unchanged,
@@ -97,13 +69,21 @@ class Workers:
             **dataloader_options,
         )
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[BlockLayout, np.ndarray]]:
-        """The batches of `jobs`, in their order."""
+    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Made, np.ndarray]]:
+        """The batches of `jobs`, in their order. The workers have started when this returns."""
         self._dispatcher.jobs = jobs
         with _no_opencv_threads():
-            results = iter(self._dataloader)
-        for slot, packed in results:
-            yield packed, self._pool.receive(slot, packed.nbytes)
+            return self._received(iter(self._dataloader))
+
+    def _received(self, results: Iterator[tuple[int, Made]]) -> Iterator[tuple[Made, np.ndarray]]:
+        try:
+            for slot, made in results:
+                yield made, self._pool.receive(slot, made.packed.nbytes)
+        except Exception as error:
+            # The workers end with the last reference. Left to the garbage collector, that takes 5 s for each.
+            traceback.clear_frames(error.__traceback__)
+            del results, self._dataloader
+            raise
 
 
 def _unchanged(result: Any) -> Any:
@@ -112,6 +92,7 @@ def _unchanged(result: Any) -> Any:
 
 def _start_worker(worker_id: int) -> None:
     cv2.setNumThreads(1)
+    timing.take_seconds()  # a fork has brought the parent's
     # glibc hands freed image buffers back to the system, and faults them in again for the next image, unless it has
     # seen a larger block freed. It learns from blocks of up to 32 MiB.
     np.empty(31 * 2**20, np.uint8)

@@ -136,11 +136,12 @@ def die_on_seven(item):
 
 
 def test_a_failing_or_killed_worker_is_an_error_not_a_short_epoch(stream):
-    loader = Loader(stream.map(fail_on_seven), 2, 2)
+    loader, before = Loader(stream.map(fail_on_seven), 2, 2), set(multiprocessing.active_children())
     for _ in range(2):
         with pytest.raises(DataError, match=r"000007\.jpg is bad"):
             epoch(loader)
-    with pytest.raises(RuntimeError, match="worker"):
+        assert set(multiprocessing.active_children()) <= before
+    with pytest.raises(RuntimeError, match=r"worker.*(killed|exited)"):
         epoch(Loader(stream.map(die_on_seven), 2, 2))
 
 
@@ -157,7 +158,7 @@ def test_ranks_share_each_step_and_mark_their_padding(augmented):
 def test_rank_and_world_size_come_from_torch_distributed(stream, monkeypatch):
     for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 4}.items():
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
-    assert next(iter(Loader(stream, 2))).image_ids == [2, 6]
+    assert next(iter(Loader(stream, 2))).image_ids == [3, 4]
 
 
 def test_normalize(augmented):

@@ -1,0 +1,165 @@
+"""A shard folder, here or at a URL, as the source of its manifest and of its files' bytes."""
+
+import hashlib
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import fsspec
+import numpy as np
+import pyarrow as pa
+
+from hfvision.errors import DataError, ShardError
+from hfvision.items.encoded import STALE_SHARD_REMEDY, Bytes
+from hfvision.shards.cache import IN_USE, Cache, Claim
+from hfvision.shards.manifest import MANIFEST_NAME, Manifest, StoredFile, parse_manifest, read_manifest
+from hfvision.shards.remote import DamagedError, Remote
+from hfvision.shards.sizes import parse_size
+from hfvision.shards.staging import current_path
+from hfvision.timing import timed
+
+DEFAULT_TIMEOUT = 60.0
+_MAX_MANIFEST_BYTES = 2**30
+_POLL_SECONDS = 0.02
+
+Parts = Callable[[slice], Bytes]
+"""Gives a stretch of one file."""
+
+
+def open_folder(
+    place: str | os.PathLike[str],
+    storage_options: dict[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: float | str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> "LocalFolder | RemoteFolder":
+    limit = None if cache_bytes is None else parse_size(cache_bytes, "cache_bytes")
+    protocol, path = fsspec.core.split_protocol(os.fspath(place))
+    if protocol in (None, "file", "local"):
+        return LocalFolder(Path(path).expanduser())
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "hfvision-shards") if cache_dir is None else Path(cache_dir)
+    return RemoteFolder(Remote(os.fspath(place), storage_options or {}, timeout), Cache(folder.expanduser(), limit))
+
+
+class LocalFolder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+
+    def __str__(self) -> str:
+        return str(self._folder)
+
+    def manifest(self) -> Manifest:
+        if not (path := current_path(self._folder, MANIFEST_NAME)).is_file():
+            raise _no_build(self) if self._folder.exists() else DataError(f"{self} does not exist. {_how(self)}")
+        return read_manifest(path)
+
+    def map(self, file: StoredFile) -> pa.Buffer:
+        path = current_path(self._folder, file.path)
+        if not path.is_file():
+            raise ShardError(f"{path} is missing. {STALE_SHARD_REMEDY}")
+        with pa.memory_map(str(path)) as mapped:
+            _check_size(path, mapped.size(), file)
+            return mapped.read_buffer()
+
+    def parts(self, file: StoredFile) -> Parts:
+        data, path = np.frombuffer(self.map(file), np.uint8), str(self._folder / file.path)
+
+        def part(place: slice) -> np.ndarray:
+            # To read a mapped file beyond where it was cut ends the process. One that was replaced stays whole.
+            with suppress(FileNotFoundError):
+                if (status := os.stat(path)).st_ino == inode:  # noqa: PTH116 - for each sample
+                    _check_size(path, status.st_size, file)
+            return data[place]
+
+        inode = current_path(self._folder, file.path).stat().st_ino
+        return part
+
+
+class RemoteFolder:
+    def __init__(self, remote: Remote, cache: Cache) -> None:
+        self.remote, self.cache = remote, cache
+
+    def __str__(self) -> str:
+        return str(self.remote)
+
+    def manifest(self) -> Manifest:
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, MANIFEST_NAME)
+            download = partial(self.remote.download, MANIFEST_NAME, path, _MAX_MANIFEST_BYTES)
+            try:
+                self.remote.retrying(MANIFEST_NAME, download, path.parent)
+            except ShardError:
+                raise _no_build(self) from None
+            return parse_manifest(path.read_bytes(), f"{self}/{MANIFEST_NAME}")
+
+    def map(self, file: StoredFile) -> pa.Buffer:
+        while True:
+            with suppress(FileNotFoundError), pa.memory_map(str(self.cache.path(file))) as mapped:
+                if mapped.size() == file.bytes:
+                    self.cache.want(file, IN_USE, at_least=True)
+                    return mapped.read_buffer()
+            if not self.fetch(file):
+                time.sleep(_POLL_SECONDS)  # other downloads have all the room, and will end
+
+    def parts(self, file: StoredFile) -> Parts:
+        """They are fetched when they are read, and mapped only for so long: a map would keep the disk space taken."""
+        return lambda place: partial(self._part, file, place)
+
+    @timed("fetch")
+    def fetch(self, file: StoredFile, displace: float = math.inf) -> bool:
+        """Bring a file into the cache. False if that would displace one that is wanted for `displace` seconds."""
+        if file.bytes > self.cache.limit:
+            raise ValueError(
+                f"The cache of {self.cache.limit} bytes is too small: {self}/{file.path} alone needs {file.bytes} "
+                "bytes. Raise cache_bytes, or build smaller shards."
+            )
+        return self.remote.retrying(file.path, partial(self._try_fetch, file, displace), self.cache.folder)
+
+    def _part(self, file: StoredFile, place: slice) -> np.ndarray:
+        return np.frombuffer(self.map(file), np.uint8)[place]
+
+    def _try_fetch(self, file: StoredFile, displace: float) -> bool:
+        while True:
+            with self.cache.claim(file, displace) as claim:
+                if claim is None:
+                    return self.cache.path(file).exists()
+                if claim.ours:
+                    self.download(file, claim.path)
+                    self.cache.keep(file, claim)
+                    return True
+            self.remote.watch(claim.path, partial(_has_ended, claim))
+
+    def download(self, file: StoredFile, path: Path) -> None:
+        """One try, after which `path` has the right bytes."""
+        self.remote.download(file.path, path, file.bytes)
+        with path.open("rb") as copy:
+            if (size := path.stat().st_size) != file.bytes:
+                raise DamagedError(f"has {size} bytes, but was written with {file.bytes}")
+            if hashlib.file_digest(copy, "sha256").hexdigest() != file.sha256:
+                raise DamagedError("does not match its checksum")
+            os.fsync(copy.fileno())  # on disk before its name vouches for it
+
+
+def _has_ended(claim: Claim) -> bool:
+    time.sleep(_POLL_SECONDS)
+    return not claim.is_held()
+
+
+def _check_size(path: Path | str, size: int, file: StoredFile) -> None:
+    if size != file.bytes:
+        raise ShardError(f"{path} has {size} bytes, but was written with {file.bytes}. {STALE_SHARD_REMEDY}")
+
+
+def _no_build(folder: object) -> DataError:
+    return DataError(f"{folder} has no {MANIFEST_NAME}, so it holds no finished build. {_how(folder)}")
+
+
+def _how(folder: object) -> str:
+    return f"Make shards with `hfvision build NAME --data-dir DIR --out {folder}`."

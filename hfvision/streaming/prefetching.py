@@ -1,0 +1,147 @@
+"""Fetches remote shards ahead of the workers, and tells the cache which ones are done with."""
+
+import os
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from hfvision.errors import warn
+from hfvision.shards.cache import DONE, IN_USE, OPEN, SOON
+from hfvision.streaming.schedule import Schedule
+from hfvision.streaming.stages import Stage
+from hfvision.streaming.visits import Visit, visits
+
+_THREADS = 4
+_LEAST_AHEAD = 2
+_REFRESH_SECONDS = 2
+_ROOM_POLL_SECONDS = 0.2
+
+
+def own_visits(stage: Stage, epoch: int, schedules: Iterable[Schedule]) -> list[Visit]:
+    """Those in the lanes that any of these ranks reads, by their start."""
+    phases = set[int]().union(*(schedule.phases() for schedule in schedules))
+    everything, lanes = list(visits(stage, epoch)), stage.lane_count
+    read = {own: {phase % own for phase in phases} for own in {visit.lanes for visit in everything}}
+    return sorted((v for v in everything if lanes % v.lanes or v.phase in read[v.lanes]), key=lambda v: v.start)
+
+
+def check_cache(stage: Stage, schedule: Schedule) -> None:
+    """Refuses a cache that cannot hold the shards that this machine's ranks have open at one time."""
+    local = min(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), schedule.world_size)
+    first = schedule.rank - schedule.rank % local
+    ranks = [replace(schedule, rank=rank) for rank in range(first, min(first + local, schedule.world_size))]
+    by_cache: dict[Path, list[Visit]] = defaultdict(list)
+    for visit in own_visits(stage, 0, ranks):
+        by_cache[visit.folder.cache.folder].append(visit)
+    for folder, own in by_cache.items():
+        count, needed = _most_open(own)
+        if needed > (limit := min(visit.folder.cache.limit for visit in own)):
+            # Another epoch opens other shards together, so the size that is named holds for any.
+            largest = max(map(_bytes, visits(stage, 0)))
+            raise ValueError(
+                f"The cache in {folder} is too small. It needs {count * largest} bytes for the {count} shards that are "
+                f"open at a time, and has {limit}. Raise cache_bytes, open fewer with shuffle(lanes=), or build "
+                "smaller shards."
+            )
+    if schedule.rank == 0 and schedule.world_size // local > schedule.lanes:
+        warn(
+            f"The {schedule.world_size // local} machines share {schedule.lanes} lane(s), so each fetches more than "
+            "its share of the shards. Use shuffle(lanes=) with at least one lane a machine."
+        )
+
+
+def _most_open(own: list[Visit]) -> tuple[int, int]:
+    """The most shards at one time, and the most bytes."""
+    users, nbytes, most = Counter[str](), 0, (0, 0)
+    changes = [(visit.start, 1, visit) for visit in own] + [(visit.stop, -1, visit) for visit in own]
+    for _, change, visit in sorted(changes, key=lambda event: event[:2]):
+        was_open = users[name := visit.shard.sha256] > 0
+        users[name] += change
+        nbytes += ((users[name] > 0) - was_open) * _bytes(visit)
+        if not users[name]:
+            del users[name]
+        most = max(most[0], len(users)), max(most[1], nbytes)
+    return most
+
+
+def _bytes(visit: Visit) -> int:
+    return sum(
+        file.bytes for file in {visit.shard.path: visit.shard, visit.shard.index.path: visit.shard.index}.values()
+    )
+
+
+class Prefetcher:
+    """Runs in the training process for one pass. It only helps: a worker fetches what is missing, and reports faults.
+
+    It keeps about as many shards ahead as are open, where the cache has room for them.
+    """
+
+    def __init__(self, planned: list[Visit], length: int, in_flight: int) -> None:
+        """`planned` is sorted by start. The workers are up to `in_flight` positions ahead, and stop at `length`."""
+        self._planned, self._length, self._in_flight = planned, length, in_flight
+        self._next = 0
+        self._wanted: dict[int, int] = {}
+        self._tried: set[int] = set()
+        self._changed = threading.Condition()
+        self._refreshed, self._closed = 0.0, False
+
+    def advance(self, position: int) -> None:
+        """All before `position` has been received."""
+        planned, front = self._planned, min(position + self._in_flight, self._length)
+        begun = [number for number in self._wanted if number < self._next]
+        while self._next < len(planned) and planned[self._next].start < front:
+            begun.append(self._next)
+            self._next += 1
+        wanted = {n: OPEN if planned[n].stop >= front else IN_USE for n in begun if planned[n].stop > position}
+        ahead = range(self._next, len(planned))[: max(len(wanted), _LEAST_AHEAD)]
+        wanted |= dict.fromkeys(ahead, SOON)
+        with self._changed:
+            before, self._wanted = self._wanted, wanted
+            if wanted != before or time.monotonic() - self._refreshed > _REFRESH_SECONDS:
+                self._mark(dict.fromkeys(before.keys() - wanted.keys(), DONE) | wanted)
+                self._changed.notify_all()
+
+    def start(self, position: int) -> None:
+        """Only once the workers are there, since a fork must not copy threads that are at work."""
+        self.advance(position)
+        for _ in range(_THREADS):
+            threading.Thread(target=self._run, name="hfvision-prefetch", daemon=True).start()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._mark({number: min(seconds, SOON) for number, seconds in self._wanted.items()})
+            self._changed.notify_all()
+
+    def _mark(self, wanted: dict[int, int]) -> None:
+        self._refreshed = time.monotonic()
+        # Two visits may be to one shard. The longer wish is made last, and holds.
+        for number, seconds in sorted(wanted.items(), key=lambda pair: pair[1]):
+            visit = self._planned[number]
+            for file in (visit.shard, visit.shard.index):
+                visit.folder.cache.want(file, seconds)
+
+    def _run(self) -> None:
+        while (number := self._take()) is not None:
+            visit, had_room = self._planned[number], True
+            displace = DONE if self._wanted.get(number, SOON) == SOON else SOON
+            with suppress(OSError, ValueError):
+                had_room = all(visit.folder.fetch(file, displace) for file in (visit.shard.index, visit.shard))
+            with self._changed:
+                self._mark(self._wanted)
+                if not had_room:
+                    self._changed.wait(_ROOM_POLL_SECONDS)
+                    self._tried.discard(number)
+
+    def _take(self) -> int | None:
+        with self._changed:
+            while not self._closed:
+                if (number := next((n for n in self._wanted if n not in self._tried), None)) is not None:
+                    self._tried.add(number)
+                    return number
+                self._changed.wait()
+        return None

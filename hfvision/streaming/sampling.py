@@ -1,0 +1,143 @@
+"""Leaves samples out, or takes some more than once."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.targets import objects_of
+from hfvision.streaming.classes import GONE
+from hfvision.streaming.info import describe
+from hfvision.streaming.rearranging import beneath_order, has_index
+from hfvision.streaming.stages import Blocks, Draws, Runs, Stage
+
+
+class Picked:
+    """Has each sample of a block of `before` as many times as `copies` says, in every epoch."""
+
+    lane_count = 1
+
+    def __init__(self, before: Any, copies: Callable[[int], np.ndarray]) -> None:
+        self.before = before
+        self._rows = [
+            np.arange(size, dtype=np.int32).repeat(copies(block)) for block, size in enumerate(before.block_sizes)
+        ]
+        self.block_sizes = np.array([len(rows) for rows in self._rows], np.int64)
+        self._blocks, self._blocks_before = Blocks(self.block_sizes), Blocks(before.block_sizes)
+
+    @property
+    def identity(self) -> list[Any]:
+        digest = hashlib.sha256(self.block_sizes.tobytes())
+        for rows in self._rows:
+            digest.update(rows.tobytes())
+        return ["pick", digest.hexdigest(), self.before.identity]
+
+    def item(self, position: int, epoch: int, rng: Draws) -> Any:
+        block, number = self._blocks.find(position)
+        return self.before.item(self._blocks_before.starts.item(block) + self._rows[block].item(number), epoch, rng)
+
+    def column(self, block: int, name: str) -> np.ndarray:
+        return self.before.column(block, name)[self._rows[block]]
+
+    @property
+    def runs(self) -> Runs | None:
+        return self.before.runs and replace(self.before.runs, lengths=self._run_lengths)
+
+    def _run_lengths(self, block: int) -> np.ndarray:
+        return np.diff(self._rows[block].searchsorted(self.before.runs.lengths(block).cumsum()), prepend=0)
+
+
+def without_gone(stage: Any) -> Stage:
+    """Of a classification stream, the images whose class is still there."""
+    return Picked(_indexed(stage, "select_classes"), lambda block: stage.column(block, "label") != GONE)
+
+
+def filtered(stage: Stage, keep: Callable[[dict[str, Any]], Any]) -> Stage:
+    def pick(indexed: Any) -> Stage:
+        items = _BlockItems(_indexed(indexed, "filter"))
+        return Picked(indexed, lambda block: np.array([bool(keep(describe(item))) for item in items[block]], bool))
+
+    return beneath_order(stage, pick)
+
+
+def balanced(stage: Stage, class_count: int, threshold: float | None, by_label: bool) -> Stage:
+    """Repeat-factor sampling, with the classes counted over all the joined parts together."""
+    found: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
+
+    def survey(indexed: Any) -> Stage:
+        items = _BlockItems(_indexed(indexed, "balance"))
+        found[id(indexed)] = [
+            _label_pairs(indexed.column(block, "label")) if by_label else _class_pairs(items[block])
+            for block in range(len(indexed.block_sizes))
+        ]
+        sizes[id(indexed)] = indexed.block_sizes.sum()
+        return indexed
+
+    sizes: dict[int, int] = {}
+    beneath_order(stage, survey)
+    counts = np.zeros(class_count, np.int64)
+    for _, labels in (pairs for blocks in found.values() for pairs in blocks):
+        counts += np.bincount(labels, minlength=class_count)
+    shares = counts / max(sum(sizes.values()), 1)
+    wanted = shares.sum() / max(np.count_nonzero(counts), 1) if threshold is None else threshold
+    class_factors = np.sqrt(wanted / np.where(counts, shares, 1))
+    carried = np.full(class_count + 1, 0.5)
+
+    def pick(indexed: Any) -> Stage:
+        sizes = indexed.block_sizes
+        return Picked(indexed, lambda block: _copies(sizes[block], *found[id(indexed)][block], class_factors, carried))
+
+    return beneath_order(stage, pick)
+
+
+def _copies(size: int, rows: np.ndarray, labels: np.ndarray, factors: np.ndarray, carried: np.ndarray) -> np.ndarray:
+    """A sample gets the factor of its rarest class. What rounding leaves over goes to that class's next one."""
+    rising = factors[labels].argsort(kind="stable")
+    rarest = np.full(size, -1)
+    rarest[rows[rising]] = labels[rising]
+    copies = np.ones(size, np.int64)
+    for label in np.unique(labels[factors[labels] > 1]):
+        own = np.flatnonzero(rarest == label)
+        totals = carried[label] + factors[label] * np.arange(len(own) + 1)
+        copies[own], carried[label] = np.diff(np.floor(totals)), totals[-1] % 1
+    return copies
+
+
+def _label_pairs(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.flatnonzero(labels >= 0)
+    return rows.astype(np.int32), labels[rows].astype(np.int32)
+
+
+def _class_pairs(items: Iterator[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """A row and a label for each class that a sample has."""
+    present = [np.unique(_labels(item.target)) for item in items]
+    rows = np.arange(len(present), dtype=np.int32).repeat([len(labels) for labels in present])
+    return rows, np.concatenate([np.zeros(0), *present]).astype(np.int32)
+
+
+def _labels(target: Any) -> np.ndarray:
+    if isinstance(target, MaskTarget):
+        values = np.flatnonzero(np.bincount(target.semantic.ravel()))
+        return values[values != target.ignore_index]
+    objects = objects_of(target)
+    assert objects is not None
+    return objects.labels
+
+
+class _BlockItems:
+    def __init__(self, stage: Any) -> None:
+        self._stage, self._sizes = stage, stage.block_sizes
+        self._starts = Blocks(self._sizes).starts
+
+    def __getitem__(self, block: int) -> Iterator[Any]:
+        start = self._starts.item(block)
+        return (self._stage.item(start + row, 0, None) for row in range(self._sizes[block]))
+
+
+def _indexed(stage: Any, method: str) -> Any:
+    if not has_index(stage):
+        raise ValueError(f"{method} works from the index, so it must come before map, bags or any hook.")
+    return stage

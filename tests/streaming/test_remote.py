@@ -1,0 +1,217 @@
+import os
+import shutil
+import time
+from collections import Counter
+from contextlib import suppress
+from re import search
+
+import pytest
+
+import hfvision
+from hfvision import DataError, DataWarning, Loader
+from hfvision.streaming.visits import visits
+from tests.support.batches import AUGMENT, build_classes, keys, ranks, steps
+from tests.support.processes import run_python
+from tests.support.scenes_on_disk import scene_stream
+from tests.support.server import serve
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """48 shards of 8 images."""
+    return build_classes(tmp_path_factory.mktemp("classes"), {"cat": 300, "dog": 84}, rows_a_shard=8)
+
+
+@pytest.fixture
+def server(folder):
+    with serve(folder) as state:
+        yield state
+
+
+@pytest.fixture
+def remote(server, tmp_path):
+    return lambda cache="cache", **options: hfvision.stream(server.url, cache_dir=tmp_path / cache, **options)
+
+
+def fetched(server):
+    return Counter(path for path, _ in server.sent if path.endswith(".arrow"))
+
+
+def size_of(folder):
+    total = 0
+    for path in list(folder.rglob("*")):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size * path.is_file()
+    return total
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "spawn"}], ids=str
+)
+def test_remote_batches_equal_local_ones_and_each_shard_is_fetched_once(folder, server, remote, options):
+    local, loaders = (
+        Loader(hfvision.stream(folder).shuffle().map(AUGMENT), 32),
+        ranks(remote().shuffle().map(AUGMENT), 2, 32, **options),
+    )
+    assert [steps(*loaders), steps(*loaders)] == [steps(local), steps(local)]
+    assert len(fetched(server)) == fetched(server).total() == 48
+    assert loaders[0].state_dict() == local.state_dict()
+
+
+@pytest.mark.parametrize("codec", ["original", "tiled"])
+def test_tiles_and_filters_need_only_the_indexes(tmp_path, container, codec):
+    def prepared(stream):
+        return stream.tile(40, keep_empty=0.5).filter(lambda info: info["window"].top < 60).balance().shuffle()
+
+    local = prepared(scene_stream(tmp_path, [(140, 150), (50, 90)], format=container, image_codec=codec, shard_size=1))
+    with serve(tmp_path) as server:
+        stream = prepared(hfvision.stream(f"{server.url}/out/?token=a", cache_dir=tmp_path / "cache"))
+        assert not any("/out/train" in path for path, _ in server.sent)
+        assert steps(Loader(stream, 4, 2)) == steps(Loader(local, 4))
+
+
+@pytest.mark.parametrize(("world_size", "lanes"), [(2, 4), (4, 2), (3, 4)])
+def test_a_machine_fetches_about_its_share(folder, tmp_path, world_size, lanes):
+    for rank in range(world_size):
+        with serve(folder) as server:
+            stream = hfvision.stream(server.url, cache_dir=tmp_path / str(rank)).shuffle(lanes=8)
+            batches = iter(Loader(stream, 8, rank=rank, world_size=world_size))
+            for _ in range(384 // (8 * world_size)):
+                next(batches)
+            # With what is fetched early for the next epoch: two shards for each of the rank's lanes.
+            assert 48 // world_size <= fetched(server).total() <= 48 / 8 * lanes + 1 + 2 * lanes
+
+
+def test_too_few_lanes_for_the_machines_are_reported(remote):
+    with pytest.warns(DataWarning, match="3 machines share 2 lane"):
+        Loader(remote().shuffle(lanes=2), 4, rank=0, world_size=3)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_data_several_times_the_cache_streams_through_it(folder, server, remote, tmp_path, workers):
+    limit, sizes = size_of(folder) // 4, []
+    loader, local = (
+        Loader(s.shuffle(lanes=2), 4, workers) for s in (remote(cache_bytes=limit), hfvision.stream(folder))
+    )
+    (tmp_path / "cache/notes.txt").touch()
+    for _ in range(2):
+        for batch, expected in zip(loader, local, strict=True):
+            assert steps([batch]) == steps([expected])
+            with loader.stream._stage.before.source.folder.cache._locked():
+                sizes.append(size_of(tmp_path / "cache"))
+    assert limit / 2 < max(sizes) <= limit and (tmp_path / "cache/notes.txt").exists()
+    assert fetched(server).total() <= 2 * 48 * 1.3
+
+
+def test_a_cache_too_small_is_refused_with_a_size_that_works(folder, remote, monkeypatch):
+    def needed(**options):
+        with pytest.raises(ValueError, match="too small") as caught:
+            Loader(remote(cache_bytes="30kB").shuffle(lanes=4), 4, **options)
+        return int(search(r"needs (\d+) bytes", str(caught.value))[1])
+
+    size = needed()
+    assert size == pytest.approx(size_of(folder) * 8 / 48, rel=0.1) and needed(rank=1, world_size=2) == size // 2
+    assert len(set(keys(Loader(remote(cache_bytes=size).shuffle(lanes=4), 4, 2)))) == 384
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert needed(rank=1, world_size=2) == size
+    with pytest.raises(ValueError, match=r"too small.*needs \d+ bytes"):
+        remote("other", cache_bytes=5000)[0].image  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda s, local: s.repeat(2),
+        lambda s, local: s.shuffle(lanes=5).repeat(2).map(AUGMENT),
+        lambda s, local: hfvision.concat(local, s.select_classes(["dog"]), s.balance()).shuffle(),
+        lambda s, local: hfvision.mix([local, s, s.select_classes(["dog"])], [1, 2, 4], length=333).shuffle(lanes=4),
+        lambda s, local: hfvision.mix(s.shuffle(lanes=3), s.shuffle(lanes=4), s, length=200),
+    ],
+)
+def test_every_read_is_foreseen(folder, remote, make):
+    stage = make(remote(), hfvision.stream(folder))._stage
+    planned = list(visits(stage, 3))
+    for position in range(0, stage.block_sizes.sum(), 3):
+        name = stage.item(position, 3, None).picture.file.name
+        open_now = [v for v in planned if v.start <= position < v.stop and position % v.lanes == v.phase]
+        assert "http" not in name or any(visit.shard.path in name for visit in open_now)
+        assert len(open_now) <= 16
+
+
+def test_shards_are_fetched_before_they_are_asked_for(server, remote):
+    batches = iter(Loader(remote(), 4))
+    next(batches)
+    for _ in range(600):
+        if "/train-00002.arrow" in fetched(server):
+            break
+        time.sleep(0.05)
+    assert sorted(fetched(server)) == [f"/train-0000{number}.arrow" for number in range(3)]
+
+
+def test_a_server_that_fails_now_and_then_costs_nothing(folder, server, remote):
+    faults = {"/hfvision.json": [503], "/train-00001.arrow": ["cut", 500, 429], "/index/train-00003.idx": ["stall"]}
+    server.fault = lambda path: faults[path].pop() if faults.get(path) else None
+    assert steps(Loader(remote(timeout=3), 64, 2)) == steps(Loader(hfvision.stream(folder), 64))
+    assert not any(faults.values())
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "message"),
+    [
+        (500, ConnectionError, "HTTP 500"),
+        ("cut", ConnectionError, "could not be fetched"),
+        ("stall", ConnectionError, "stalled"),
+        (403, PermissionError, "refused: HTTP 403"),
+        (404, DataError, "is missing"),
+    ],
+)
+def test_a_server_that_keeps_failing_is_named(server, tmp_path, fault, kind, message):
+    stream = hfvision.stream(server.url.replace("//", "//me:secret@") + "?key=secret", cache_dir=tmp_path, timeout=1.5)
+    server.fault = lambda path: fault if "train-00002.arrow" in path else None
+    with pytest.raises(kind, match=rf"127\.0\.0\.1:\d+/train-00002\.arrow .*{message}") as caught:
+        keys(Loader(stream, 4, 2, on_error="skip"))
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda d: d[:-9], r"has \d+ bytes"),
+        (lambda d: d + b"x", "has more than"),
+        (lambda d: d[::-1], "does not match"),
+    ],
+)
+def test_a_damaged_remote_shard_is_named_and_not_cached(folder, tmp_path, change, message):
+    path = shutil.copytree(folder, tmp_path / "shards") / "train-00000.arrow"
+    data = path.read_bytes()
+    path.write_bytes(change(data))
+    with serve(path.parent) as server:
+        stream = hfvision.stream(server.url, cache_dir=tmp_path / "cache", timeout=3)
+        with pytest.raises(DataError, match=rf"train-00000\.arrow {message}"):
+            stream[0].image  # noqa: B018
+        path.write_bytes(data)
+        assert stream[0].image.shape == (20, 30, 3)
+
+
+def test_a_wrong_address_is_explained(server, tmp_path):
+    with pytest.raises(DataError, match=r"/other has no hfvision\.json"):
+        hfvision.stream(f"{server.url}/other", cache_dir=tmp_path)
+
+
+def test_what_a_kill_or_a_cut_left_in_the_cache_is_replaced(remote, tmp_path):
+    image = remote()[0].image
+    copy = max((tmp_path / "cache").iterdir(), key=os.path.getsize)
+    os.truncate(copy, 10)
+    copy.with_suffix(".dead.part").write_bytes(b"half")
+    assert (remote()[0].image == image).all() and not list(copy.parent.glob("*.part"))
+
+
+def test_a_full_cache_disk_is_named(server, tmp_path):
+    code = """
+        import resource, sys, hfvision
+
+        loader = hfvision.Loader(hfvision.stream(sys.argv[1], cache_dir="cache"), 4)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        list(loader)
+    """
+    assert search(r"disk of \S+/cache is full", run_python(tmp_path, code, server.url, check=False).stderr)
