@@ -15,9 +15,18 @@ from hfvision.builders.class_names import warn_of_lookalikes
 from hfvision.builders.contents import Contents
 from hfvision.builders.declaration import Declaration, Options
 from hfvision.builders.downloads import Fetcher
+from hfvision.builders.samples import SampleReader
 from hfvision.builders.splits import in_order, standard_name
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError, choices, warn
+
+
+def code_digest() -> str:
+    """Changes with any module of hfvision."""
+    digest = xxhash.xxh3_128()
+    for module in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(module.read_bytes())
+    return digest.hexdigest()
 
 
 @dataclass
@@ -84,9 +93,22 @@ class SourceDataset:
         """Changes with the options, with any file of the dataset, and with the code that reads them."""
         self.contents  # noqa: B018 - reading adds the files that options name
         facts = (self.name, sorted(self.options.items()), self.splits, self._files.fingerprint())
-        digest = xxhash.xxh3_128((repr(facts) + Hasher.hash(self.declaration.read)).encode())
-        for module in sorted(Path(__file__).parents[1].rglob("*.py")):
-            digest.update(module.read_bytes())
+        return xxhash.xxh3_128_hexdigest((repr(facts) + Hasher.hash(self.declaration.read) + code_digest()).encode())
+
+    @property
+    def has_users_reader(self) -> bool:
+        """A user's function may read anything, so its rows can change while the fingerprint does not."""
+        return isinstance(getattr(self.declaration.read, "func", None), SampleReader)
+
+    def portable_fingerprint(self) -> str:
+        """The same on every machine that has these files, or copies of them that kept their modification times."""
+        contents = self.contents
+        digest = xxhash.xxh3_128(repr((contents.features.to_dict(), contents.metainfo)).encode())
+        for split, records in contents.splits.items():
+            digest.update(repr((split, [record.nbytes for record in records])).encode())
+        for file in self._files.with_outside():
+            # Each machine downloads at a time of its own.
+            digest.update(repr((file.path, file.size, self.data_dir and file.changed[0])).encode())
         return digest.hexdigest()
 
     @cached_property

@@ -95,10 +95,14 @@ class FileTree:
         self._outside.extend(files)
         return Folder(self._path_within(path), files)
 
+    def with_outside(self) -> list[File]:
+        """Every file that a builder may have read: the tree's, and those that options named."""
+        return [*self, *self._outside]
+
     def fingerprint(self) -> str:
         """Changes when any file that a builder may have read does."""
         digest = xxhash.xxh3_128()
-        for file in (*self, *self._outside):
+        for file in self.with_outside():
             digest.update(repr((file.location, file.size, file.changed)).encode())
         return digest.hexdigest()
 

@@ -25,10 +25,15 @@ class Card(NamedTuple):
 
 
 def read_card(path: Path) -> Card:
-    if not path.exists():
+    return parse_card(path.read_bytes() if path.exists() else None, str(path))
+
+
+def parse_card(data: bytes | None, path: str) -> Card:
+    if data is None:
         return Card({})
     try:
-        parts = re.fullmatch(r"(?:---\n(.*?)^---\n)?(.*)", path.read_text("utf-8-sig"), re.DOTALL | re.MULTILINE)
+        text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
+        parts = re.fullmatch(r"(?:---\n(.*?)^---\n)?(.*)", text, re.DOTALL | re.MULTILINE)
         assert parts
         header = dict(yaml.safe_load(parts[1] or "") or {})
     except (yaml.YAMLError, ValueError, TypeError) as error:

@@ -8,43 +8,46 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hfvision.errors import DataError
 from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME, Manifest, read_manifest
 
-_STAGING = ".hfvision-build"
-_SHARD_NAME = re.compile(r"\w+-\d.*\.(arrow|tar|parquet)")
+STAGING = ".hfvision-build"
+_SHARD_NAME = re.compile(rf"\w+-\d[^/]*\.(arrow|tar|parquet)|{INDEX_FOLDER}/\w+-\d+\.idx")
 
 
 def current_path(folder: Path, name: str) -> Path:
     """Where the newest finished build has the file `name`."""
-    staging = folder / _STAGING
+    staging = folder / STAGING
     return staging / name if (staging / MANIFEST_NAME).exists() and (staging / name).exists() else folder / name
 
 
 @contextmanager
-def staging_folder(folder: Path, must_keep: Collection[str] = ()) -> Iterator[Path]:
-    """An empty folder to write shards into. End with `commit`; otherwise `folder` stays as it was.
+def staging_folder(folder: Path, must_keep: Collection[str] = (), resume: bool = False) -> Iterator[Path]:
+    """A folder to write shards into. End with `commit`; otherwise `folder` stays as it was.
 
     `must_keep` names splits that the new build lacks by accident, so that an earlier build's must not be replaced.
+    With `resume`, the files of an unfinished build stay in it for the next. Otherwise it starts empty.
     """
     created = not folder.exists()
     if not created and not folder.is_dir():
         raise DataError(f"{folder} is a file. Choose a folder for the shards.")
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
-        staging = folder / _STAGING
-        _settle(folder)  # whatever a killed build left
-        _refuse_foreign_files(folder)
-        _refuse_to_lose(folder, must_keep)
-        staging.mkdir()
+        staging = folder / STAGING
+        _settle(folder, resume)  # whatever a killed build left
+        earlier = _manifest(folder)
+        names = (path.relative_to(folder).as_posix() for p in ("*", f"{INDEX_FOLDER}/*") for path in folder.glob(p))
+        refuse_foreign_files(str(folder), names, built_files(earlier))
+        refuse_to_lose(str(folder), earlier, must_keep)
+        staging.mkdir(exist_ok=True)
         try:
             yield staging
         finally:
-            _settle(folder)
+            _settle(folder, resume)
             if created and not any(folder.iterdir()):
                 folder.rmdir()
 
@@ -59,40 +62,44 @@ def commit(staging: Path, manifest: Manifest, card: str) -> None:
     (staging / unfinished).replace(staging / MANIFEST_NAME)
 
 
-def _settle(folder: Path) -> None:
-    """Move a committed build into place, or drop an unfinished one. Safe to interrupt and to repeat."""
-    staging = folder / _STAGING
+def _settle(folder: Path, resume: bool) -> None:
+    """Move a committed build into place. Drop an unfinished one, unless to resume. Safe to interrupt and to repeat."""
+    staging = folder / STAGING
     if (staging / MANIFEST_NAME).exists():
         new = [file.path for file in read_manifest(staging / MANIFEST_NAME).files()]
         (folder / INDEX_FOLDER).mkdir(exist_ok=True)
         for name in (*new, CARD_NAME):
             with suppress(FileNotFoundError):
                 (staging / name).replace(folder / name)
-        for name in _built_files(folder).difference(new):
+        for name in built_files(_manifest(folder)).difference(new):
             (folder / name).unlink(missing_ok=True)
         (staging / MANIFEST_NAME).replace(folder / MANIFEST_NAME)
+    elif resume and any(path.is_file() for path in staging.rglob("*")):
+        return
     if staging.exists():
         shutil.rmtree(staging)
 
 
-def _built_files(folder: Path) -> set[str]:
-    manifest = folder / MANIFEST_NAME
-    return {file.path for file in read_manifest(manifest).files()} if manifest.exists() else set()
+def _manifest(folder: Path) -> Manifest | None:
+    return read_manifest(folder / MANIFEST_NAME) if (folder / MANIFEST_NAME).exists() else None
 
 
-def _refuse_foreign_files(folder: Path) -> None:
+def built_files(manifest: Manifest | None) -> set[str]:
+    return {file.path for file in manifest.files()} if manifest else set()
+
+
+def refuse_foreign_files(folder: str, names: Iterable[str], ours: Collection[str]) -> None:
     """Files that no build of ours wrote must not be overwritten, nor be taken for shards by stock readers."""
-    ours = _built_files(folder)
-    for path in sorted(folder.iterdir()):
-        if (path.name == CARD_NAME and not ours) or (_SHARD_NAME.fullmatch(path.name) and path.name not in ours):
+    for name in sorted(names):
+        if (name == CARD_NAME and not ours) or (_SHARD_NAME.fullmatch(name) and name not in ours):
             raise DataError(
-                f"{path} is in the way, and is not from a finished hfvision build. Move it, or choose another folder."
+                f"{folder}/{name} is in the way, and is not from a finished hfvision build. Move it, or choose "
+                "another folder."
             )
 
 
-def _refuse_to_lose(folder: Path, splits: Collection[str]) -> None:
-    manifest = folder / MANIFEST_NAME
-    if manifest.exists() and (lost := read_manifest(manifest).splits.keys() & splits):
+def refuse_to_lose(folder: str, earlier: Manifest | None, splits: Collection[str]) -> None:
+    if earlier and (lost := earlier.splits.keys() & splits):
         raise DataError(
             f"{folder} has shards of the {min(lost)} split, whose images are missing now, and a new build would "
             "delete them. Put the images back, or build into another folder."

@@ -19,9 +19,14 @@ _GROUP_BYTES = 16 * 2**20
 _GROUP_ROWS = 1000
 
 
+def shard_paths(name: str, container: Format) -> tuple[str, str]:
+    """Of the shard and of its index."""
+    return f"{name}.{container}", f"{INDEX_FOLDER}/{name}.idx"
+
+
 def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
     """Write `rows` to `folder` as the shard `name`, such as "train-00000"."""
-    shard_path, index_path = f"{name}.{container}", f"{INDEX_FOLDER}/{name}.idx"
+    shard_path, index_path = shard_paths(name, container)
     index, count = IndexWriter(features), 0
 
     def indexed_groups() -> Iterator[list[Row]]:
