@@ -13,10 +13,11 @@ from tqdm import tqdm
 
 from hfvision import building
 from hfvision.builders.catalog import CATALOG, known_name
+from hfvision.building.targets import open_target
 from hfvision.errors import DataWarning
 from hfvision.shards.folders import open_folder
-from hfvision.shards.manifest import MANIFEST_NAME, Format, ImageCodec, read_manifest
 from hfvision.shards.verifying import damaged_files
+from hfvision.shards.manifest import Format, ImageCodec
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -39,7 +40,7 @@ def build(
     context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A dataset or format from `hfvision list`.")],
     data_dir: Annotated[Path | None, typer.Option(help="The dataset's folder. Without it, it is downloaded.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The folder for the shards.  [default: shards/NAME]")] = None,
+    out: Annotated[str | None, typer.Option(help="The folder or URL for the shards.  [default: shards/NAME]")] = None,
     format: Annotated[Format, typer.Option(help="The container.")] = "arrow",
     image_codec: Annotated[
         ImageCodec, typer.Option(help="tiled: lossless blocks, for crops of large images.")
@@ -48,6 +49,10 @@ def build(
     mirror: Annotated[str | None, typer.Option(help="Download from here in place of the official host.")] = None,
     shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = building.DEFAULT_SHARD_SIZE,
     num_workers: Annotated[int | None, typer.Option(help="How many shards are written at once.")] = None,
+    executor: Annotated[building.Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
+    storage_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the file system of --out. May be repeated.")
+    ] = None,
     progress: Annotated[bool, typer.Option(help="Show a progress bar.")] = True,
 ) -> None:
     """Write a dataset as shards, with their index, manifest and dataset card.
@@ -61,6 +66,7 @@ def build(
         CATALOG[known_name(name)].checked_options(
             name, options
         )  # before one of them can clash with an argument of build
+        storage_options = _storage_options(storage_option or [])
         folder = building.build(
             name,
             data_dir,
@@ -70,14 +76,18 @@ def build(
             splits=split or None,
             shard_size=shard_size,
             num_workers=num_workers,
+            executor=executor,
+            storage_options=storage_options,
             progress=progress,
             mirror=mirror,
             **options,
         )
-    for split_name, stored in read_manifest(folder / MANIFEST_NAME).splits.items():
+        target = open_target(folder, storage_options)
+        manifest = target.manifest()
+    for split_name, stored in manifest.splits.items():
         rows, size = sum(shard.rows for shard in stored.shards), sum(shard.bytes for shard in stored.shards)
         typer.echo(f"{split_name}: {rows} rows in {len(stored.shards)} shard(s), {tqdm.format_sizeof(size, 'B')}")
-    typer.echo(f"Wrote {folder}")
+    typer.echo(f"Wrote {target}")
 
 
 @app.command()
@@ -110,6 +120,20 @@ def list_datasets() -> None:
         typer.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def _storage_options(pairs: list[str]) -> dict[str, Any]:
+    """A value is JSON where it can be, as in anon=true, and otherwise text."""
+    options = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise ValueError("--storage-option takes KEY=VALUE, such as endpoint_url=https://example.com.")
+        try:
+            options[key] = json.loads(value)
+        except json.JSONDecodeError:
+            options[key] = value
+    return options
+
+
 def _dataset_options(words: list[str]) -> dict[str, Any]:
     """From `--some-option value` and `--some-option=value`. Values of the form KEY=VALUE make a dict."""
     given: dict[str, list[str]] = {}
@@ -117,7 +141,8 @@ def _dataset_options(words: list[str]) -> dict[str, Any]:
     for word in rest:
         flag, equals, attached = word.partition("=")
         if not flag.startswith("--"):
-            raise ValueError(f"Unexpected argument {word!r}. Options have the form --option VALUE.")
+            # Without its value, which may be a secret that lacks its --storage-option.
+            raise ValueError(f"Unexpected argument {flag + equals!r}. Options have the form --option VALUE.")
         if (value := attached if equals else next(rest, None)) is None:
             raise ValueError(f"{flag} is unknown, or lacks its value. See --help.")
         given.setdefault(flag[2:].replace("-", "_"), []).append(value)
@@ -144,6 +169,6 @@ def _plain_messages() -> Iterator[None]:
         warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {message}", err=True)
         try:
             yield
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, ImportError) as error:
             typer.echo(f"Error: {error}", err=True)
             raise typer.Exit(1) from None

@@ -10,13 +10,10 @@ import pytest
 import hfvision
 from hfvision import DataError
 from hfvision.shards.staging import staging_folder
+from tests.support.builds import contents
 from tests.support.coco import write_official
 from tests.support.images import save
 from tests.support.processes import run_python
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def keys(folder):
@@ -52,7 +49,7 @@ def test_a_rebuild_removes_the_old_shards_and_nothing_else(coco_dir, tmp_path):
     assert rebuilt == fresh | {"notes.txt": b"mine"}
 
 
-@pytest.mark.parametrize("name", ["README.md", "train-00000.tar"])
+@pytest.mark.parametrize("name", ["README.md", "train-00000.tar", "index/train-00000.idx"])
 def test_other_peoples_files_are_not_overwritten(coco_dir, tmp_path, name):
     save(tmp_path / name, "mine")
     with pytest.raises(DataError, match=f"{name} is in the way"):
@@ -60,15 +57,18 @@ def test_other_peoples_files_are_not_overwritten(coco_dir, tmp_path, name):
     assert contents(tmp_path) == {name: b"mine"}
 
 
-def test_a_failed_build_leaves_everything_as_it_was(tmp_path):
+def test_a_failed_build_leaves_the_earlier_one_or_none(tmp_path):
     data = write_official(tmp_path / "data")
     before = contents(hfvision.build("coco_detection", data, tmp_path / "old"))
     save(data / "val2017/000503.jpg", "no image")
     for out in ("old", "new"):
         with pytest.raises(DataError, match=r"000503\.jpg"):
             hfvision.build("coco_detection", data, tmp_path / out, shard_size=1)
-    assert contents(tmp_path / "old") == before
-    assert not (tmp_path / "new").exists()
+    assert {name: data for name, data in contents(tmp_path / "old").items() if name[0] != "."} == before
+    assert [path.name for path in (tmp_path / "new").iterdir()] == [".hfvision-build"]
+    with pytest.raises(DataError, match=r"000503\.jpg"):
+        hfvision.build("coco_detection", data, tmp_path / "nothing_finished", splits="validation")
+    assert not (tmp_path / "nothing_finished").exists()
 
 
 def test_a_build_killed_at_any_step_leaves_one_whole_build(tmp_path):
@@ -123,7 +123,17 @@ def test_the_default_folder_and_the_progress_bar(coco_dir, tmp_path, monkeypatch
     assert "29/29" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("argument", [{"format": "zip"}, {"shard_size": 0}, {"shard_size": "big"}, {"num_workers": 0}])
+@pytest.mark.parametrize(
+    "argument",
+    [
+        {"format": "zip"},
+        {"shard_size": 0},
+        {"shard_size": "big"},
+        {"num_workers": 0},
+        {"executor": "dask"},
+        {"storage_options": {"anon": True}},
+    ],
+)
 def test_bad_arguments_are_named(coco_dir, tmp_path, argument):
     with pytest.raises(ValueError, match=next(iter(argument))):
         hfvision.build("coco_detection", coco_dir, tmp_path, **argument)

@@ -1,0 +1,32 @@
+"""Writes shards in threads: reading, hashing and writing release the GIL, and a script needs no `__main__` guard."""
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+
+from hfvision.building.job import Advance, Job
+from hfvision.building.planning import PlannedShard
+from hfvision.shards.manifest import Shard
+
+_MAX_DEFAULT_WORKERS = 8
+
+
+def write_shards(
+    job: Job, plan: Sequence[PlannedShard], workers: int | None, advance: Advance
+) -> dict[PlannedShard, Shard]:
+    stopped, counting = threading.Event(), threading.Lock()
+
+    def advance_or_stop(rows: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        with counting:
+            advance(rows)
+
+    pool = ThreadPoolExecutor(workers or min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS))
+    try:
+        futures = {pool.submit(job.shard, planned, advance_or_stop): planned for planned in plan}
+        return {futures[future]: future.result() for future in as_completed(futures)}
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)

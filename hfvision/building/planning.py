@@ -1,0 +1,53 @@
+"""Cuts splits into shards before any row is read, so that shards can be written apart and in any order."""
+
+import re
+from typing import NamedTuple
+
+from hfvision.builders.contents import Contents
+from hfvision.shards.codecs import stored_row
+from hfvision.shards.manifest import Format, ImageCodec
+from hfvision.shards.schema import image_columns, row_images
+
+_BYTES_PER_ROW: dict[Format, int] = {"arrow": 100, "parquet": 100, "tar": 2048}
+
+
+class PlannedShard(NamedTuple):
+    """`rows` are positions among the records of the split."""
+
+    name: str
+    split: str
+    rows: range
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
+    if match:
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        if count := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
+            return count
+    raise ValueError(f"shard_size is a positive number of bytes, or text such as '500MB', not {size!r}.")
+
+
+def plan_shards(contents: Contents, limit: int, container: Format, codec: ImageCodec) -> list[PlannedShard]:
+    growth, plan = _growth(contents, codec), []
+    for split, records in contents.splits.items():
+        starts, size = [], limit
+        for position, record in enumerate(records):
+            nbytes = round(record.nbytes * growth) + _BYTES_PER_ROW[container]
+            if size + nbytes > limit:
+                starts.append(position)
+                size = 0
+            size += nbytes
+        for number, ends in enumerate(zip(starts, [*starts[1:], len(records)], strict=True)):
+            plan.append(PlannedShard(f"{split}-{number:05d}", split, range(*ends)))
+    return plan
+
+
+def _growth(contents: Contents, codec: ImageCodec) -> float:
+    """One row of middling size tells how much larger the codec's rows are."""
+    if codec == "original":
+        return 1.0
+    by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
+    middle = by_size[(len(by_size) - 1) // 2]
+    row = stored_row(middle.load(), contents.features, codec)
+    return sum(map(len, row_images(row, image_columns(contents.features)))) / max(middle.nbytes, 1)

@@ -1,0 +1,27 @@
+"""For tests of building."""
+
+from pathlib import Path
+
+from hfvision.building import job
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def watch_writes(monkeypatch, stop_at=None):
+    """The names of the shards that this process writes from now on. The first try at `stop_at` is a Ctrl-C."""
+    written, stops, write_shard = [], {stop_at}, job.write_shard
+
+    def write(folder, name, *arguments):
+        if name in stops:
+            stops.clear()
+            raise KeyboardInterrupt
+        shard = write_shard(folder, name, *arguments)
+        written.append(name)
+        return shard
+
+    monkeypatch.setattr(job, "write_shard", write)
+    return written
