@@ -10,12 +10,13 @@ from tqdm.auto import tqdm
 from hfvision.builders.source import SourceDataset
 from hfvision.building import on_ray, on_threads
 from hfvision.building.job import Job
-from hfvision.building.planning import parse_size, plan_shards
+from hfvision.building.planning import plan_shards
 from hfvision.building.targets import open_target
 from hfvision.errors import choices
 from hfvision.shards.card import render_card
 from hfvision.shards.containers import WRITERS
 from hfvision.shards.manifest import FORMAT_VERSION, Format, ImageCodec, Manifest, Source, Split
+from hfvision.shards.sizes import parse_size
 
 DEFAULT_SHARD_SIZE = "256MB"
 
@@ -67,7 +68,7 @@ def build(
         raise ValueError(f"There is no executor {executor!r}. {choices(executor, get_args(Executor))}")
     if executor == "ray":
         on_ray.require_ray()
-    limit = parse_size(shard_size)
+    limit = parse_size(shard_size, "shard_size")
     source = SourceDataset.open(name, data_dir, options)
     if splits is not None:
         source = source.only([splits] if isinstance(splits, str) else splits)

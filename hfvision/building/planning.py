@@ -1,6 +1,5 @@
 """Cuts splits into shards before any row is read, so that shards can be written apart and in any order."""
 
-import re
 from typing import NamedTuple
 
 from hfvision.builders.contents import Contents
@@ -17,15 +16,6 @@ class PlannedShard(NamedTuple):
     name: str
     split: str
     rows: range
-
-
-def parse_size(size: int | str) -> int:
-    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
-    if match:
-        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-        if count := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
-            return count
-    raise ValueError(f"shard_size is a positive number of bytes, or text such as '500MB', not {size!r}.")
 
 
 def plan_shards(contents: Contents, limit: int, container: Format, codec: ImageCodec) -> list[PlannedShard]:

@@ -14,7 +14,7 @@ import msgspec
 from hfvision.building.stores import Store
 from hfvision.errors import DataError
 from hfvision.shards.card import Card, parse_card
-from hfvision.shards.manifest import CARD_NAME, MANIFEST_NAME, Manifest, read_manifest
+from hfvision.shards.manifest import CARD_NAME, MANIFEST_NAME, Manifest, parse_manifest
 from hfvision.shards.staging import STAGING, built_files, refuse_foreign_files, refuse_to_lose
 
 # Lists the files that are ours while no manifest does.
@@ -70,14 +70,8 @@ class RemoteTarget:
         return manifest
 
     def _earlier(self) -> Manifest | None:
-        if (data := self._store.read(MANIFEST_NAME)) is None:
-            return None
-        with self._store.scratch() as scratch:
-            (scratch / MANIFEST_NAME).write_bytes(data)
-            try:
-                return read_manifest(scratch / MANIFEST_NAME)
-            except DataError as error:
-                raise DataError(str(error).replace(str(scratch), str(self))) from None
+        data = self._store.read(MANIFEST_NAME)
+        return None if data is None else parse_manifest(data, f"{self}/{MANIFEST_NAME}")
 
     def _checked_own_files(self) -> set[str]:
         ours = built_files(self._earlier()) | set(msgspec.json.decode(self._store.read(_CLAIM) or b"[]"))

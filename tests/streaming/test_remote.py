@@ -6,12 +6,16 @@ from contextlib import suppress
 from re import search
 
 import pytest
+import torch
+from typer.testing import CliRunner
 
 import hfvision
 from hfvision import DataError, DataWarning, Loader
+from hfvision.cli import app
 from hfvision.streaming.visits import visits
 from tests.support.batches import AUGMENT, build_classes, keys, ranks, steps
 from tests.support.processes import run_python
+from tests.support.s3 import s3, s3_server  # noqa: F401
 from tests.support.scenes_on_disk import scene_stream
 from tests.support.server import serve
 
@@ -80,6 +84,18 @@ def test_a_machine_fetches_about_its_share(folder, tmp_path, world_size, lanes):
                 next(batches)
             # With what is fetched early for the next epoch: two shards for each of the rank's lanes.
             assert 48 // world_size <= fetched(server).total() <= 48 / 8 * lanes + 1 + 2 * lanes
+
+
+def test_shards_that_were_built_into_s3_stream_from_there(coco_dir, shard_dir, s3, tmp_path):  # noqa: F811
+    hfvision.build("coco_segmentation", coco_dir, s3.url, shard_size=20_000, storage_options=s3.options, progress=False)
+    stream = hfvision.stream(s3.url, "train", storage_options=s3.options, cache_dir=tmp_path).shuffle()
+    expected = steps(Loader(hfvision.stream(shard_dir, "train").shuffle(), 4))
+    stock = torch.utils.data.DataLoader(stream, 4, num_workers=2, collate_fn=hfvision.collate)
+    assert steps(stock) == expected
+    shutil.rmtree(tmp_path)
+    assert steps(Loader(stream, 4, 2)) == expected
+    flags = [f"--storage-option={name}={value}" for name, value in s3.options.items()]
+    assert "intact" in CliRunner().invoke(app, ["verify", s3.url, *flags]).output
 
 
 def test_too_few_lanes_for_the_machines_are_reported(remote):

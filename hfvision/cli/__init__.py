@@ -1,0 +1,31 @@
+"""The `hfvision` command."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from hfvision.cli import build, listing, verify
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(version("hfvision"))
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Turn annotated images into shards that stream into training."""
+
+
+# A dataset's own options follow its name as flags that only the dataset knows.
+_WITH_DATASET_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+app.command("list")(listing.list_datasets)
+app.command(context_settings=_WITH_DATASET_OPTIONS)(build.build)
+app.command()(verify.verify)
