@@ -10,6 +10,8 @@ from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_
 from hfvision.draw.sheets import draw_grid, draw_item
 from hfvision.errors import DataError, DataWarning
 from hfvision.integrations import datasets_names
+from hfvision.integrations.datasets_map import map_dataset
+from hfvision.integrations.tar_stage import webdataset_stage
 from hfvision.items.item import (
     Clip,
     ImageWithBoxes,
@@ -69,6 +71,7 @@ __all__ = [
     "draw_segmentation_masks",
     "embed_bags",
     "from_tv_tensors",
+    "map_dataset",
     "merge_predictions",
     "mix",
     "ops",
@@ -81,6 +84,7 @@ __all__ = [
     "to_tv_tensors",
     "toy_bags",
     "transforms",
+    "webdataset_stage",
 ]
 
 # These need torch, which takes seconds to load and is of no use to a build.

@@ -115,22 +115,27 @@ def read_picture(file: File, size: Size | None = None, image: File | None = None
             f"{file} is {header.upright_size[1]}x{header.upright_size[0]}, but its image {image} is "
             f"{size[1]}x{size[0]}. Use the mask that was made for this image, at its size."
         )
+    return picture_values(data, str(file), header.orientation)
+
+
+def picture_values(data: bytes, name: str, orientation: int) -> np.ndarray:
+    """As `read_picture`, from the bytes of a file and its EXIF orientation."""
     try:
         with open_image(data) as picture:
             if picture.format == "JPEG":
-                raise DataError(f"{file} is a JPEG, which blurs a mask's values. Export the masks as PNG.")
+                raise DataError(f"{name} is a JPEG, which blurs a mask's values. Export the masks as PNG.")
             values = np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture)
     except PIL.Image.DecompressionBombError as error:
-        raise DataError(f"{file}: {error} Save it as PNG.") from None
+        raise DataError(f"{name}: {error} Save it as PNG.") from None
     except (OSError, SyntaxError) as error:
-        raise DataError(f"{file} is cut off or damaged: {error}. Replace it, or take it out.") from None
+        raise DataError(f"{name} is cut off or damaged: {error}. Replace it, or take it out.") from None
     if values.dtype.kind == "b":
         values = values.view(np.uint8).clip(0, 1)
     elif values.dtype not in (np.uint8, np.uint16):
         if (values != values.clip(0, _VALUES - 1).round()).any():
-            raise DataError(f"{file} has values that are no whole numbers from 0 to 65535. Save it as grey PNG.")
+            raise DataError(f"{name} has values that are no whole numbers from 0 to 65535. Save it as grey PNG.")
         values = values.astype(np.uint16)
-    return turn_upright(values, header.orientation)
+    return turn_upright(values, orientation)
 
 
 def present_values(values: np.ndarray) -> np.ndarray:

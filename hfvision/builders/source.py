@@ -1,7 +1,7 @@
 """A named dataset with its options, and where its files come from."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from datasets.fingerprint import Hasher
 
 from hfvision.builders.catalog import CATALOG, known_name
 from hfvision.builders.class_names import warn_of_lookalikes
-from hfvision.builders.contents import Contents
+from hfvision.builders.contents import Contents, Record
 from hfvision.builders.declaration import Declaration, Options
 from hfvision.builders.downloads import Fetcher
 from hfvision.builders.samples import SampleReader
@@ -29,11 +29,16 @@ def code_digest() -> str:
     return digest.hexdigest()
 
 
+def _shuffled(records: Sequence[Record]) -> list[Record]:
+    return [records[n] for n in sorted(range(len(records)), key=lambda n: xxhash.xxh3_64_intdigest(n.to_bytes(8)))]
+
+
 @dataclass
 class SourceDataset:
     """It pickles as its few arguments, and is read again where it arrives.
 
-    Without `data_dir` the files are downloaded, for `splits` only if that is given.
+    Without `data_dir` the files are downloaded, for `splits` only if that is given. `shuffled` puts the records in a
+    fixed random order.
     """
 
     name: str
@@ -42,6 +47,7 @@ class SourceDataset:
     options: dict[str, Any]
     fetcher: Fetcher
     splits: tuple[str, ...] | None = None
+    shuffled: bool = False
 
     @classmethod
     def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Options) -> "SourceDataset":
@@ -78,6 +84,8 @@ class SourceDataset:
     def contents(self) -> Contents:
         contents = self.declaration.read(self._files, **self.options)
         splits = {name: contents.splits[name] for name in in_order(contents.splits) if contents.splits[name]}
+        if self.shuffled:
+            splits = {name: _shuffled(records) for name, records in splits.items()}
         where = self.data_dir or "its downloads"
         if not splits:
             raise DataError(f"{self.name} found no images in {where}. Check data_dir and the annotations.")
@@ -92,7 +100,7 @@ class SourceDataset:
     def fingerprint(self) -> str:
         """Changes with the options, with any file of the dataset, and with the code that reads them."""
         self.contents  # noqa: B018 - reading adds the files that options name
-        facts = (self.name, sorted(self.options.items()), self.splits, self._files.fingerprint())
+        facts = (self.name, sorted(self.options.items()), self.splits, self.shuffled, self._files.fingerprint())
         return xxhash.xxh3_128_hexdigest((repr(facts) + Hasher.hash(self.declaration.read) + code_digest()).encode())
 
     @property

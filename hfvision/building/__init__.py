@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -31,6 +32,7 @@ def build(
     *,
     image_codec: ImageCodec = "original",
     splits: str | Iterable[str] | None = None,
+    shuffle: bool = False,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     num_workers: int | None = None,
     executor: Executor = "local",
@@ -50,6 +52,7 @@ def build(
         image_codec: "original" keeps each file's bytes. "tiled" stores images and masks without loss, in blocks, of
             which crops and tiles decode only those that they touch.
         splits: The splits to build, and to download. All by default.
+        shuffle: Store the rows in a fixed random order, so that data that is sorted by class mixes well.
         shard_size: About how large a shard gets: bytes, or text such as "500MB" or "1GiB".
         num_workers: How many shards are written at once. The bytes written do not depend on it.
         executor: "local" writes in threads. "ray" writes on the connected Ray cluster, else on that of RAY_ADDRESS,
@@ -69,7 +72,7 @@ def build(
     if executor == "ray":
         on_ray.require_ray()
     limit = parse_size(shard_size, "shard_size")
-    source = SourceDataset.open(name, data_dir, options)
+    source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle)
     if splits is not None:
         source = source.only([splits] if isinstance(splits, str) else splits)
     target = open_target(Path("shards", source.name) if out is None else out, storage_options)

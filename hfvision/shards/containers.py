@@ -2,8 +2,9 @@
 
 import io
 import tarfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -29,6 +30,19 @@ def _tar_members(features: Features, frames: int) -> list[str]:
         else:
             members.extend(f"{name}.{number:03d}.png" for number in range(frames))
     return members
+
+
+def tar_images(sample: Mapping[str, Any]) -> dict[str, Any]:
+    """The image members of a tar's sample, under the names of their columns."""
+    images = {column: sample[member] for column, member in _TAR_MEMBERS.items() if member in sample}
+    # By length first, as frame 1000 comes after frame 999.
+    for member in sorted((name for name in sample if name.endswith(".png")), key=lambda name: (len(name), name)):
+        column, _, number = member.removesuffix(".png").partition(".")
+        if not number:
+            images[column] = sample[member]
+        elif sample[member] is not None:  # `datasets` fills up the frames of a shorter clip
+            images.setdefault(column, []).append(sample[member])
+    return images
 
 
 def stock_features(features: Features, container: Format, frames: int) -> Features:

@@ -1,14 +1,14 @@
 """From a stored row to an item of the class that the dataset's task calls for."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from hfvision.errors import DataError
 from hfvision.items import rotated
 from hfvision.items.encoded import Encoded
-from hfvision.items.index_maps import EncodedMap
+from hfvision.items.index_maps import EncodedMap, IndexMap
 from hfvision.items.item import (
     Clip,
     ImageWithBoxes,
@@ -26,40 +26,57 @@ from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import BoxTarget, RotatedBoxTarget, box_areas, clip_boxes
 from hfvision.shards.schema import Row
 
-_KNOWN_COLUMNS = frozenset(("key", "image", "height", "width", "image_id", "objects", "semantic", "polygons"))
-_KNOWN_FIELDS = frozenset(("bbox", "category", "area", "iscrowd", "polygons", "rle", "keypoints", "corners"))
+KNOWN_COLUMNS = frozenset(("key", "image", "height", "width", "image_id", "objects", "semantic", "polygons"))
+KNOWN_FIELDS = frozenset(("bbox", "category", "area", "iscrowd", "polygons", "rle", "keypoints", "corners"))
 # What new pixels get: no instance, and the colour of what is unlabelled.
 _FILLS = {"instance": 0, "color": 0}
 
+_Sized = TypeVar("_Sized", Encoded, Picture, IndexMap)
+
 
 def to_item(row: Row, metainfo: Metainfo) -> Item[Any]:
-    """`row` holds its images as `Encoded`, and its lists of numbers as arrays."""
+    """`row` holds its lists of numbers as arrays, and its images as `Encoded` or else as pictures and index maps."""
     item_class, make_target, _ = TASKS[metainfo.task]
     picture: Picture
     if item_class is Clip:
-        picture = Frames([EncodedPicture(_fitting(frame, row)) for frame in row["frames"]])
+        picture = Frames([_picture(frame, row) for frame in row["frames"]])
     else:
-        picture = EncodedPicture(_fitting(row["image"], row))
+        picture = _picture(row["image"], row)
     return item_class(
         picture, make_target(row, metainfo), key=row["key"], image_id=row.get("image_id"), metainfo=metainfo
     )
 
 
-def _fitting(image: Encoded, row: Row) -> Encoded:
+def map_fill(column: str, metainfo: Metainfo) -> int:
+    """What the pixels that a transform adds get in a column of masks."""
+    return metainfo.ignore_index if column == "semantic" else _FILLS.get(column, IGNORE_INDEX)
+
+
+def _picture(image: Encoded | Picture, row: Row) -> Picture:
+    return EncodedPicture(_fitting(image, row)) if isinstance(image, Encoded) else _fitting(image, row)
+
+
+def _index_map(column: str, row: Row, metainfo: Metainfo) -> IndexMap:
+    mask = _fitting(row[column], row)
+    return EncodedMap(mask, map_fill(column, metainfo)) if isinstance(mask, Encoded) else mask
+
+
+def _fitting(image: _Sized, row: Row) -> _Sized:
     if image.size != (row["height"], row["width"]):
+        name = image.name if isinstance(image, Encoded) else f"An image of {row['key']!r}"
         raise DataError(
-            f"{image.name} is {image.size[1]}x{image.size[0]}, but its row says {row['width']}x{row['height']}, "
+            f"{name} is {image.size[1]}x{image.size[0]}, but its row says {row['width']}x{row['height']}, "
             "so the annotations would not fit. Resize with hfvision.transforms, which moves them too."
         )
     return image
 
 
-def _extras(row: Row, *own_columns: str) -> dict[str, Any]:
+def _extras(row: Row, metainfo: Metainfo, *own_columns: str) -> dict[str, Any]:
     """The columns that belong to one dataset. Lists stay lists, since an array would be taken for an object field."""
-    extras = {name: value for name, value in row.items() if name not in _KNOWN_COLUMNS and name not in own_columns}
+    extras = {name: value for name, value in row.items() if name not in KNOWN_COLUMNS and name not in own_columns}
     for name, value in extras.items():
-        if isinstance(value, Encoded):
-            extras[name] = EncodedMap(_fitting(value, row), _FILLS.get(name, IGNORE_INDEX))
+        if isinstance(value, Encoded | IndexMap):
+            extras[name] = _index_map(name, row, metainfo)
         elif isinstance(value, np.ndarray):
             extras[name] = value.tolist()
     return extras
@@ -71,7 +88,7 @@ def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> d
     fields = {
         name: np.array(values, None if len(values) or isinstance(values, np.ndarray) else str)
         for name, values in objects.items()
-        if name not in _KNOWN_FIELDS
+        if name not in KNOWN_FIELDS
     }
     arguments = {
         "labels": objects["category"],
@@ -96,7 +113,7 @@ def _box_target(row: Row, metainfo: Metainfo, extras: dict[str, Any] | None = No
     boxes = np.array(row["objects"]["bbox"], np.float64).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     boxes = clip_boxes(boxes, (row["height"], row["width"])).astype(np.float32)
-    target = BoxTarget(boxes, **_object_arguments(row, metainfo, _extras(row) if extras is None else extras))
+    target = BoxTarget(boxes, **_object_arguments(row, metainfo, _extras(row, metainfo) if extras is None else extras))
     has_area = box_areas(boxes) > 0
     return target if has_area.all() else target[has_area]
 
@@ -104,23 +121,23 @@ def _box_target(row: Row, metainfo: Metainfo, extras: dict[str, Any] | None = No
 def _rotated_target(row: Row, metainfo: Metainfo) -> RotatedBoxTarget:
     boxes = rotated.from_corners(np.reshape(row["objects"]["corners"], (-1, 4, 2)))
     boxes, shares = rotated.clip_rotated(boxes, (row["height"], row["width"]))
-    target = RotatedBoxTarget(boxes, **_object_arguments(row, metainfo, _extras(row)))
+    target = RotatedBoxTarget(boxes, **_object_arguments(row, metainfo, _extras(row, metainfo)))
     return target[(shares > 0) & (target.boxes[:, 2:4] - target.boxes[:, :2] > 1e-3).all(axis=1)]
 
 
 def _mask_target(row: Row, metainfo: Metainfo) -> MaskTarget:
     polygons = row.get("polygons")
     return MaskTarget(
-        EncodedMap(_fitting(row["semantic"], row), metainfo.ignore_index),
+        _index_map("semantic", row, metainfo),
         ignore_index=metainfo.ignore_index,
         instances=_box_target(row, metainfo, {}) if "objects" in row else None,
         polygons=None if polygons is None else zip(polygons["label"], polygons["points"], strict=True),
-        extras=_extras(row),
+        extras=_extras(row, metainfo),
     )
 
 
 def _label(row: Row, metainfo: Metainfo) -> Label | None:
-    return None if row["label"] is None or row["label"] < 0 else Label(row["label"], _extras(row, "label"))
+    return None if row["label"] is None or row["label"] < 0 else Label(row["label"], _extras(row, metainfo, "label"))
 
 
 TASKS: dict[Task, tuple[type[Item[Any]], Callable[[Row, Metainfo], Any], str]] = {

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from hfvision.errors import warn
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import objects_of
 from hfvision.streaming.classes import GONE
 from hfvision.streaming.info import describe
 from hfvision.streaming.rearranging import beneath_order, has_index
-from hfvision.streaming.stages import Blocks, Draws, Runs, Stage
+from hfvision.streaming.stages import Blocks, Draws, Mapped, Runs, Stage
+
+_TELLING_ROWS = 16
 
 
 class Picked:
@@ -53,6 +56,22 @@ class Picked:
 def without_gone(stage: Any) -> Stage:
     """Of a classification stream, the images whose class is still there."""
     return Picked(_indexed(stage, "select_classes"), lambda block: stage.column(block, "label") != GONE)
+
+
+def warn_if_sorted(stage: Stage, class_count: int) -> None:
+    """Of a shuffled classification stream, if the shards that are open together hold few of its classes."""
+    indexed, lanes = getattr(stage, "before", None), stage.lane_count
+    while isinstance(indexed, Mapped):
+        indexed = indexed.before
+    if indexed is None or not has_index(indexed) or (count := len(indexed.block_sizes)) <= 4 * lanes:
+        return
+    probes = [indexed.column(count * part // 4, "label") for part in (1, 2, 3)]
+    is_sorted = all(len(own) >= _TELLING_ROWS and own.min() >= 0 and (np.diff(own) >= 0).all() for own in probes)
+    if is_sorted and 2 * lanes * np.mean([len(np.unique(own)) for own in probes]) < class_count:
+        warn(
+            f"The shards are sorted by class, so a batch draws from only some of the {class_count} classes. Build with "
+            f"shuffle=True (--shuffle), or open all shards at once with shuffle(lanes={-(-count // 2)})."
+        )
 
 
 def filtered(stage: Stage, keep: Callable[[dict[str, Any]], Any]) -> Stage:

@@ -2,22 +2,22 @@
 
 import operator
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import datasets
 import numpy as np
 
 from hfvision.items.metainfo import Metainfo, with_classes
-from hfvision.shards.folders import DEFAULT_TIMEOUT, open_folder
-from hfvision.shards.reading import ShardReader
+from hfvision.shards.folders import DEFAULT_TIMEOUT
 from hfvision.streaming.classes import GONE, Relabeling, selected
 from hfvision.streaming.hooks import hook_steps
+from hfvision.streaming.hosted.layout import Layout
 from hfvision.streaming.info import describe
 from hfvision.streaming.order import mix
 from hfvision.streaming.rearranging import beneath_order, has_index, shuffled
-from hfvision.streaming.sampling import balanced, filtered, without_gone
-from hfvision.streaming.sources import RowSource, open_source
+from hfvision.streaming.sampling import balanced, filtered, warn_if_sorted, without_gone
+from hfvision.streaming.sources import open_source
 from hfvision.streaming.stages import Mapped, Relabeled, Repeated, Rows, Stage
 from hfvision.streaming.tiles import Tiled, TileRules
 from hfvision.tiling.slicing import checked_ratio
@@ -166,7 +166,10 @@ class Stream:
         """
         seed = operator.index(seed)
         lanes = None if lanes is None else at_least(1, lanes, "lanes")
-        return Stream(shuffled(self._stage, seed, lanes), self.metainfo, seed)
+        stage = shuffled(self._stage, seed, lanes)
+        if lanes is None and self.metainfo.task == "classification":
+            warn_if_sorted(stage, len(self.metainfo.classes))
+        return Stream(stage, self.metainfo, seed)
 
     def repeat(self, n: int) -> "Stream":
         """`n` copies in a row. Each copy draws afresh."""
@@ -205,6 +208,10 @@ def stream(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: int | str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
+    box_format: str | None = None,
+    normalized_boxes: bool = False,
+    columns: Mapping[str, str | None] | None = None,
+    classes: Sequence[str] | None = None,
 ) -> Stream:
     """The items of a shard folder, its URL, or a dataset from `load_dataset`. `split` is needed if there are several.
 
@@ -216,12 +223,11 @@ def stream(
         cache_dir: Where remote shards are kept, for all processes that name it. In the cache of `datasets` by default.
         cache_bytes: Its limit, in bytes or such as "50GB". By default half the free disk, up to 100 GB.
         timeout: The seconds after which a server that sends nothing is an error.
+        box_format, normalized_boxes, columns, classes: Describe a dataset that others made, as for `map_dataset`.
     """
-    rows: RowSource
-    if isinstance(source, str | os.PathLike):
-        rows = ShardReader(open_folder(source, storage_options, cache_dir, cache_bytes, timeout), split)
-    else:
-        rows = open_source(source, split)
+    layout = Layout(box_format=box_format, normalized_boxes=normalized_boxes, columns=columns, classes=classes)
+    access = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_bytes": cache_bytes}
+    rows = open_source(source, split, layout, timeout=timeout, **access)
     stage = Rows(rows)
     if rows.metainfo.task == "bags":
         from hfvision.streaming.bag_stages import StoredBags

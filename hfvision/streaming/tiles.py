@@ -109,7 +109,8 @@ class Tiled:
         if self._rules.keep_empty < 1:
             start = self._images.starts.item(block)
             return np.array([len(self._visit(start + row)[1]) for row in range(len(sizes))], np.int32)
-        distinct, positions = np.unique(sizes, axis=0, return_inverse=True)
+        _, firsts, positions = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_index=True, return_inverse=True)
+        distinct = sizes[firsts]
         counts = np.array(
             [math.prod(map(len, self._rules.tiling.starts(size))) for size in distinct.tolist()], np.int32
         )

@@ -130,3 +130,16 @@ def test_bad_weights_are_refused(animals, plants, weights):
 def test_an_empty_stream_cannot_give_a_share(animals):
     with pytest.raises(ValueError, match="is empty"):
         hfvision.mix(animals, animals.filter(lambda info: False))
+
+
+def test_many_shards_that_are_sorted_by_class_are_reported_and_a_shuffled_build_mixes_them(tmp_path):
+    def classes_a_batch(stream):
+        return np.mean([len({stream.info(i)["label"] for i in range(at, at + 64)}) for at in range(0, 1216, 64)])
+
+    counts = {f"c{number:02d}_": 17 for number in range(72)}
+    in_order = hfvision.stream(build_classes(tmp_path, counts, rows_a_shard=17))
+    with pytest.warns(hfvision.DataWarning, match=r"sorted by class.*shuffle=True.*lanes=36"):
+        assert classes_a_batch(in_order.shuffle()) < 34
+    expected = sorted(own_keys(in_order))
+    stream = hfvision.stream(build_classes(tmp_path, counts, rows_a_shard=17, shuffle=True)).shuffle()
+    assert classes_a_batch(stream) > 40 and sorted(own_keys(stream)) == expected  # a true permutation gives 43

@@ -1,0 +1,101 @@
+"""Tiles and transforms inside a `datasets.IterableDataset`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import datasets
+from datasets.iterable_dataset import _BaseExamplesIterable
+
+from hfvision.integrations.host_pipeline import HostPipeline, worker_info
+from hfvision.integrations.item_rows import to_row
+from hfvision.items.encoded import checksum
+from hfvision.shards.rows import to_item
+from hfvision.shards.schema import describe
+from hfvision.streaming.hosted.layout import Layout
+from hfvision.streaming.hosted.reader import HostRows, host_rows
+from hfvision.streaming.order import mix
+
+_SAMPLE = "hfvision_sample"
+_KEYS_KEPT = 100_000
+_ROWS_SEEN = 16  # to find the columns of a dataset that declares none
+
+
+def map_iterable(dataset: datasets.IterableDataset, run: HostPipeline, layout: Layout) -> datasets.IterableDataset:
+    """The result declares no features, or `datasets` would encode each image and decode it again."""
+    features = dataset.features or datasets.Dataset.from_list(list(dataset.with_format(None).take(_ROWS_SEEN))).features
+    rows = host_rows(features, dataset.info.description or "", layout)
+    source = (dataset.decode(False) if dataset.features else dataset).with_format(None)
+    with_passes = datasets.IterableDataset(
+        _WithPass(source.map()._ex_iterable),  # a map brings any source to Python values
+        datasets.DatasetInfo(description=describe(run.metainfo(rows.metainfo))),
+        dataset.split,
+        distributed=source._distributed,
+        token_per_repo_id=source._token_per_repo_id,
+    )
+    # A batched map may give several rows for one, and can resume between them.
+    return with_passes.map(_Expand(rows, run), batched=True, batch_size=1, remove_columns=_SAMPLE)
+
+
+class _Pass:
+    """Rows have no positions here, so a row's draws go by its key, and by how often that has come lately."""
+
+    def __init__(self, epoch: int) -> None:
+        self._epoch, self._seen = epoch, Counter[int]()
+
+    def sample_seed(self, key: str) -> int:
+        if len(self._seen) == _KEYS_KEPT:
+            self._seen.clear()
+        number = checksum(key.encode())
+        self._seen[number] += 1
+        return mix(self._epoch, number, self._seen[number])
+
+
+@dataclass(frozen=True)
+class _Expand:
+    rows: HostRows
+    run: HostPipeline
+
+    def __call__(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        ((values, number, this_pass),) = batch[_SAMPLE]
+        item = to_item(self.rows.row(values, f"row {number} of this pass"), self.rows.metainfo)
+        rows = [to_row(part) for part in self.run.items(item, this_pass.sample_seed(item.key))]
+        return {name: [row[name] for row in rows] for name in rows[0]} if rows else {"key": []}
+
+
+class _WithPass(_BaseExamplesIterable):
+    """Hands each row on with the draws of its pass, since `datasets` tells a mapped function no epoch.
+
+    It does shift the generators of all its steps: by the epoch, and in a worker again by that worker's id.
+    """
+
+    def __init__(self, ex_iterable: _BaseExamplesIterable, shift: int = 0) -> None:
+        super().__init__()
+        self.ex_iterable, self._shift = ex_iterable, shift
+
+    def __iter__(self) -> Iterator[tuple[Any, dict[str, Any]]]:
+        worker = worker_info()
+        this_pass = _Pass(self._shift - (worker.id if worker else 0))
+        for number, (key, values) in enumerate(self.ex_iterable):
+            yield key, {_SAMPLE: (values, number, this_pass)}
+
+    def shift_rngs(self, value: int) -> "_WithPass":
+        return _WithPass(self.ex_iterable, self._shift + value)
+
+    def shuffle_data_sources(self, *args: Any, **kwargs: Any) -> "_WithPass":
+        return _WithPass(self.ex_iterable.shuffle_data_sources(*args, **kwargs), self._shift)
+
+    def shard_data_sources(self, *args: Any, **kwargs: Any) -> "_WithPass":
+        return _WithPass(self.ex_iterable.shard_data_sources(*args, **kwargs), self._shift)
+
+    def reshard_data_sources(self) -> "_WithPass":
+        return _WithPass(self.ex_iterable.reshard_data_sources(), self._shift)
+
+    @property
+    def num_shards(self) -> int:
+        return self.ex_iterable.num_shards
+
+    def _init_state_dict(self) -> Any:
+        self._state_dict = self.ex_iterable._init_state_dict()
+        return self._state_dict

@@ -1,0 +1,107 @@
+"""`map_dataset`: tiles and transforms inside a `datasets` dataset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import datasets
+import numpy as np
+
+from hfvision.integrations.datasets_iterable import map_iterable
+from hfvision.integrations.host_pipeline import HostPipeline, TileSize
+from hfvision.integrations.item_rows import to_row
+from hfvision.shards.schema import describe
+from hfvision.streaming.hosted.layout import Layout
+from hfvision.streaming.stream import Stream, stream
+from hfvision.transforms.base import Step
+
+_POSITION = "hfvision_position"
+
+
+def map_dataset(
+    dataset: Any,
+    pipeline: Step | None = None,
+    *,
+    tile: TileSize = None,
+    overlap: float | Sequence[float] = 0.2,
+    min_area_ratio: float = 0.1,
+    keep_empty: float = 1.0,
+    include_whole: bool = False,
+    pad: bool = False,
+    seed: int = 0,
+    box_format: str | None = None,
+    normalized_boxes: bool = False,
+    columns: Mapping[str, str | None] | None = None,
+    classes: Sequence[str] | None = None,
+) -> Any:
+    """A lazy Dataset, IterableDataset or dict of either, as was given, whose rows are tiled and then transformed.
+
+    Its rows have the columns of a shard, with `image` as an (H, W, C) uint8 array and `bbox` as xywh in pixels.
+    Call its `set_epoch` before each epoch, or every epoch has the same draws.
+
+    Args:
+        pipeline: A transform, or a function from item to item.
+        tile: The size of the tiles, or "auto". The next five arguments are those of `Stream.tile`.
+        seed: Of the draws, and of `keep_empty`.
+        box_format: "xywh", "xyxy" or "cxcywh". Needed for the boxes of a dataset that others made.
+        normalized_boxes: Whether those boxes run from 0 to 1.
+        columns: Names the column for "image" and for one of "objects", "mask" and "label", and the objects' field for
+            "bbox" and "category", where these are not plain.
+        classes: The name of each label, from 0.
+    """
+    run = HostPipeline.checked(pipeline, tile, overlap, min_area_ratio, keep_empty, include_whole, pad, seed)
+    layout = Layout(box_format, normalized_boxes, columns, classes)
+
+    def mapped(split: str | None) -> MappedDataset:
+        items = stream(dataset, split, **vars(layout))
+        if tile is not None:
+            items = items.tile(
+                tile, overlap, min_area_ratio, keep_empty, include_whole=include_whole, pad=pad, seed=seed
+            )
+        return MappedDataset(_Rows(items, run), dataset.split if split is None else datasets.NamedSplit(str(split)))
+
+    if isinstance(dataset, datasets.Dataset):
+        return mapped(None)
+    if isinstance(dataset, datasets.DatasetDict):
+        return datasets.DatasetDict({split: mapped(split) for split in dataset})
+    if isinstance(dataset, datasets.IterableDataset):
+        return map_iterable(dataset, run, layout)
+    if isinstance(dataset, datasets.IterableDatasetDict):
+        return datasets.IterableDatasetDict({split: map_iterable(own, run, layout) for split, own in dataset.items()})
+    raise TypeError(f"map_dataset takes a dataset from `datasets`, not a {type(dataset).__name__}.")
+
+
+class _Rows:
+    """The transform that turns a batch of positions into a batch of rows."""
+
+    def __init__(self, items: Stream, run: HostPipeline) -> None:
+        import torch
+
+        self.items, self.run = items, run
+        # Shared, so that it reaches a DataLoader's persistent workers.
+        self.epoch = torch.tensor(0).share_memory_()
+
+    def __call__(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        if _POSITION not in batch:
+            return batch  # `Dataset.map` has stored the rows
+        epoch = int(self.epoch)
+        rows = [to_row(self.run.transformed(self.items[place], epoch, place)) for place in batch[_POSITION]]
+        names = dict.fromkeys(name for row in rows for name in row)
+        added = {name: values for name, values in batch.items() if name != _POSITION}
+        return {name: [row.get(name) for row in rows] for name in names} | added
+
+
+class MappedDataset(datasets.Dataset):
+    """Stores only positions in a stream, since an image may give several rows."""
+
+    def __init__(self, rows: _Rows, split: datasets.NamedSplit | None) -> None:
+        info = datasets.DatasetInfo(description=describe(rows.run.metainfo(rows.items.metainfo)))
+        positions = datasets.table.InMemoryTable.from_pydict({_POSITION: np.arange(len(rows.items))})
+        # Random, as the positions say nothing of the rows.
+        super().__init__(positions, info, split, fingerprint=datasets.fingerprint.generate_random_fingerprint())
+        # `set_transform` would pickle the whole stream to hash it.
+        self._format_type, self._format_kwargs = "custom", {"transform": rows}
+        self._rows = rows
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the draws."""
+        self._rows.epoch.fill_(epoch)
