@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hfvision import ops, transforms
 from hfvision.builders.catalog import register
 from hfvision.building import build
+from hfvision.checking import check
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks
 from hfvision.draw.sheets import draw_grid, draw_item
 from hfvision.errors import DataError, DataWarning
@@ -61,6 +62,7 @@ __all__ = [
     "Window",
     "build",
     "build_adjacency",
+    "check",
     "collate",
     "collate_bags",
     "concat",

@@ -3,10 +3,39 @@
 import difflib
 import warnings
 from collections.abc import Iterable
+from typing import Literal, Self
+
+Kind = Literal[
+    "unreadable_dataset",
+    "missing_image",
+    "unreadable_image",
+    "size_mismatch",
+    "no_annotation",
+    "bad_annotation",
+    "box_outside",
+    "box_inverted",
+    "box_empty",
+    "bad_polygon",
+    "bad_mask",
+    "mask_value",
+    "repeated_id",
+    "similar_classes",
+    "image_in_two_splits",
+    "voc_structure",
+    "left_out",
+]
 
 
 class DataError(ValueError):
     """Input that cannot be read without guessing. The message names the file, the record and the remedy."""
+
+    kind: Kind | None = None
+    place: object = None
+
+    def about(self, kind: Kind, place: object = None) -> Self:
+        """Tells a check what kind of fault this is, and in which file."""
+        self.kind, self.place = kind, None if place is None else str(place)
+        return self
 
 
 class ShardError(DataError):
@@ -27,3 +56,8 @@ def choices(wrong: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(wrong, names, n=1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
     return f"{guess}Choose from: {', '.join(names) or '(none)'}."
+
+
+def printable(text: object) -> str:
+    """With control characters escaped, so that a name from a file cannot act on a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(text))

@@ -10,13 +10,18 @@ from datasets import Image, List, Value
 
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    caution,
+    refuse,
+    sound,
+)
 from hfvision.builders.images import Sample, encode_png, image_records
 from hfvision.builders.objects import Object, object_column
 from hfvision.builders.semantic import MaskRules, instance_objects, read_mask, read_picture
 from hfvision.builders.splits import group_by_split, split_of
 from hfvision.builders.text import read_text
 from hfvision.builders.tree import FileTree
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError
 from hfvision.items.metainfo import IGNORE_INDEX, hex_colors
 from hfvision.items.window import Size
 from hfvision.shards.schema import Row, image_features, mask_fields, object_features
@@ -84,10 +89,11 @@ def read(
     for split, found in group_by_split(wanted, str, "Move it into the folder of a split.").items():
         names = [{kind: _name(image, mode, kind) for kind in sorted(kinds)} for image in found]
         if split == "test" and not any(name["semantic"].lower() in by_name for name in names):
-            warn(f"Left out the test split of {files.root}, which has no masks.")
+            caution("left_out", files.root, f"Left out the test split of {files.root}, which has no masks.")
             left_out.append(split)
             continue
-        splits[split] = [_sample(image, name, by_name) for image, name in zip(found, names, strict=True)]
+        named = zip(found, names, strict=True)
+        splits[split] = sound(named, lambda pair: _sample(*pair, by_name), "no_annotation", lambda pair: pair[0])
     columns = {"semantic": Image()}
     if "instance" in kinds:
         objects = object_features(_RULES.classes, **mask_fields())
@@ -106,10 +112,13 @@ def _splits_without_images(by_name: dict[str, File], with_images: set[str | None
     for name, mask in by_name.items():
         if name.endswith(ending) and name.removesuffix(ending) + _IMAGE_ENDING not in by_name:
             if (split := _split(mask)) is None or split in with_images:
-                raise DataError(f"{mask} has no image of its name. Unpack the images again, or take the mask out.")
-            absent[split] = mask
+                refuse(
+                    "missing_image", mask, f"{mask} has no image of its name. Unpack the images again, or take it out."
+                )
+            else:
+                absent[split] = mask
     for split, mask in absent.items():
-        warn(f"Left out the {split} split, which has masks such as {mask} but none of its images.")
+        caution("left_out", mask, f"Left out the {split} split, which has masks such as {mask} but none of its images.")
     return list(absent)
 
 

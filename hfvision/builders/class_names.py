@@ -9,9 +9,12 @@ from typing import Annotated
 import msgspec
 
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    caution,
+)
 from hfvision.builders.text import read_lines
 from hfvision.builders.tree import FileTree
-from hfvision.errors import DataError, choices, warn
+from hfvision.errors import DataError, choices
 
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 Palette = list[tuple[Level, Level, Level]] | None
@@ -30,7 +33,8 @@ def warn_of_lookalikes(classes: Iterable[str], where: object) -> None:
     for name in classes:
         key = re.sub(r"[\s_-]|\.$", "", unicodedata.normalize("NFKC", name).casefold())
         if len(key) > 2 and seen.setdefault(key, name) != name:
-            warn(f"{where} has the classes {seen[key]!r} and {name!r}. If they are one, spell it one way.")
+            message = f"{where} has the classes {seen[key]!r} and {name!r}. If they are one, spell it one way."
+            caution("similar_classes", where, message)
 
 
 def distinct_names(names: Iterable[object], place: object) -> tuple[str, ...]:

@@ -11,10 +11,19 @@ from hfvision.shards.schema import Row
 
 
 class Record(NamedTuple):
-    """A row that has not been read yet. `nbytes` is about its size, from which shards are planned."""
+    """A row that has not been read yet. `nbytes` is about its size, from which shards are planned.
+
+    `origin` is its image file or its place in a file, and `object_place` tells where each of its objects stands.
+    """
 
     nbytes: int
     load: Callable[[], Row]
+    origin: object
+    object_place: Callable[[int], object] | None = None
+
+    def place(self, number: int | None) -> object:
+        """Of the object with that number from 0, or of the whole row."""
+        return self.origin if number is None or self.object_place is None else self.object_place(number)
 
 
 @dataclass(frozen=True)

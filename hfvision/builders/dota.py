@@ -5,9 +5,14 @@ from datasets import Value
 from hfvision.builders.class_names import Classes, given_classes, label_finder, plain_name
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    all_sound,
+    sound,
+)
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.label_files import find_label_files
-from hfvision.builders.objects import detection_contents, fixed_objects, outlined
+from hfvision.builders.objects import Object, detection_contents, fixed_objects, outlined
+from hfvision.builders.pairing import Pair
 from hfvision.builders.splits import PathOption
 from hfvision.builders.text import Line, number, read_lines, whole_number
 from hfvision.builders.tree import FileTree
@@ -21,6 +26,7 @@ _CLASSES = (
     *("swimming-pool", "helicopter", "container-crane", "airport", "helipad"),
 )
 _CLASSES_BY_VERSION = (15, 16, 18)
+_HEADERS = ("imagesource", "gsd", "acquisition")
 _FIELDS = {**corner_fields(), "difficult": Value("int8")}
 
 _Object = tuple[Line, list[float], str, int]
@@ -35,26 +41,31 @@ def read(
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     splits = find_label_files(files, image_dir, ann_dir).annotated(keep_unlabelled_splits=True)
-    objects = {pair.annotation: _objects(pair.annotation) for pairs in splits.values() for pair in pairs}
+    label_files = (pair.annotation for pairs in splits.values() for pair in pairs)
+    objects = dict(sound(label_files, lambda file: (file, _objects(file)), "bad_annotation"))
     used = {name for found in objects.values() for _, _, name, _ in found}
     official = next((_CLASSES[:count] for count in _CLASSES_BY_VERSION if used <= set(_CLASSES[:count])), None)
     names = given_classes(files, classes) or official or tuple(sorted(used))
     label_of = label_finder(names)
 
-    def sample(image: File, labels: File | None) -> Sample:
-        stored = [
-            outlined(corners, label_of(name, line), corners=corners, difficult=difficult)
-            for line, corners, name, difficult in objects[labels]
-        ]
-        return Sample(image, fixed_objects(stored, _FIELDS))
+    def stored(found: _Object) -> Object:
+        line, corners, name, difficult = found
+        return outlined(corners, label_of(name, line), corners=corners, difficult=difficult)
 
-    samples = {split: [sample(image, labels) for image, labels, _ in pairs] for split, pairs in splits.items()}
+    def sample(pair: Pair) -> Sample:
+        own = all_sound(objects[pair.annotation], stored, lambda found: found[0])
+        return Sample(pair.image, fixed_objects(own, _FIELDS), annotation=pair.annotation)
+
+    samples = {
+        split: sound((pair for pair in pairs if pair.annotation in objects), sample, "bad_annotation")
+        for split, pairs in splits.items()
+    }
     return detection_contents(with_classes("rotated_detection", names), samples, exif_orientation, _FIELDS)
 
 
 def _objects(file: File | None) -> list[_Object]:
     lines = read_lines(file) if file else []
-    return [_object(line) for line in lines if not line.text.lower().startswith(("imagesource", "gsd", "acquisition"))]
+    return all_sound((line for line in lines if not line.text.lower().startswith(_HEADERS)), _object)
 
 
 def _object(line: Line) -> _Object:

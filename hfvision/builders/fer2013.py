@@ -8,6 +8,9 @@ from datasets import ClassLabel, Value
 
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.files import File, only
+from hfvision.builders.findings import (
+    leaving_out,
+)
 from hfvision.builders.images import pixel_row
 from hfvision.builders.splits import split_of
 from hfvision.builders.text import Line, Table, whole_number
@@ -35,10 +38,11 @@ def read(files: FileTree) -> Contents:
         if "pixels" not in table.header or ("emotion" not in table.header and split != "test"):
             raise DataError(f"{file} needs a first line that names the columns emotion and pixels. Add it.")
         for number, (line, cells) in enumerate(table):
-            usage, own_split = _usage(cells["usage"], line) if "usage" in cells else (None, split)
-            columns = {"label": _label(cells.get("emotion", ""), line), "usage": usage}
-            load = partial(_row, f"{file.stem}/{number:05d}", cells["pixels"], line, columns)
-            splits[own_split].append(Record(_SIDE**2, load))
+            with leaving_out("bad_annotation", line):
+                usage, own_split = _usage(cells["usage"], line) if "usage" in cells else (None, split)
+                columns = {"label": _label(cells.get("emotion", ""), line), "usage": usage}
+                load = partial(_row, f"{file.stem}/{number:05d}", cells["pixels"], line, columns)
+                splits[own_split].append(Record(_SIDE**2, load, line))
     features = image_features(label=ClassLabel(names=list(_CLASSES)), usage=Value("string"))
     return Contents(features, with_classes("classification", _CLASSES), splits)
 

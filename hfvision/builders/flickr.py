@@ -11,6 +11,12 @@ from datasets import List, Value
 
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
+from hfvision.builders.findings import (
+    Place,
+    refuse,
+    remark,
+    sound,
+)
 from hfvision.builders.images import Sample, image_files, image_records
 from hfvision.builders.splits import group_by_split, standard_name
 from hfvision.builders.text import read_lines, read_text
@@ -59,17 +65,25 @@ def read(name: str, files: FileTree, *, ann_file: str | None = None) -> Contents
     def sample(image: str, place: object) -> Sample:
         if image not in images or image not in captions:
             lacking = "is not there" if image in captions else f"has no caption in {file}"
-            raise DataError(f"{place} names {image!r}, which {lacking}. Add it, or take the entry out.")
+            error = DataError(f"{place} names {image!r}, which {lacking}. Add it, or take the entry out.")
+            raise error.about("missing_image" if image in captions else "no_annotation")
         return Sample(images[image], partial(_column, [caption.text for caption in captions[image]]))
 
     splits = {
-        split: [sample(line.text, line) for line in read_lines(listed)]
+        split: sound(read_lines(listed), lambda line: sample(line.text, line), "missing_image")
         for split, word in _LISTS.items()
         if (listed := only(files.named(f"flickr_8k.{word}images.txt"), f"the list of the {split} split"))
         if name == "flickr8k"
     }
-    known = [own[0] for image, own in captions.items() if image in images or not image.startswith(_ABSENT)]
-    everything = [(first.split, sample(first.image, first.place)) for first in known]
+    known = []
+    for image, (first, *_) in captions.items():
+        if image in images or not image.startswith(_ABSENT):
+            known.append(first)
+        else:
+            remark("missing_image", first.place, f"{first.place} names {image!r}, which the official set lacks too.")
+    for bare in sorted(images.keys() - captions.keys()):
+        remark("no_annotation", images[bare], f"{images[bare]} has no caption in {file}, so a build leaves it out.")
+    everything = sound(known, lambda c: (c.split, sample(c.image, c.place)), "missing_image", lambda c: c.place)
     splits = splits or group_by_split(everything, str, "")
     features = image_features(captions=List(Value("string")))
     return Contents(features, Metainfo(task="captioning"), image_records(splits))
@@ -98,14 +112,15 @@ def _from_json(file: File) -> Iterator[_Caption]:
         raise DataError(f"{file} is cut off, or is not in Karpathy's format: {error}. Get it again.") from None
     for number, image in enumerate(images):
         for sentence in image.sentences:
-            yield _Caption(image.filename, sentence.raw, f"{file}: images[{number}]", standard_name(image.split))
+            yield _Caption(image.filename, sentence.raw, Place(file, f"images[{number}]"), standard_name(image.split))
 
 
 def _from_tokens(file: File) -> Iterator[_Caption]:
     for line in read_lines(file):
-        if not (parts := _TOKEN_LINE.fullmatch(line.text)):
-            raise DataError(f"{line} is not of the form name.jpg#0, a tab and a caption. Correct it.")
-        yield _Caption(parts[1], parts[2], line)
+        if parts := _TOKEN_LINE.fullmatch(line.text):
+            yield _Caption(parts[1], parts[2], line)
+        else:
+            refuse("bad_annotation", line, f"{line} is not of the form name.jpg#0, a tab and a caption. Correct it.")
 
 
 def _from_text(file: File) -> Iterator[_Caption]:
@@ -118,12 +133,14 @@ def _from_text(file: File) -> Iterator[_Caption]:
         for line in lines[1:]:
             *cells, text = line.text.split(",", commas)
             if len(cells) < commas:
-                raise DataError(f"{line} has no caption after the name of its image. Correct it, or take it out.")
+                refuse("bad_annotation", line, f"{line} has no caption after the name of its image. Correct it.")
+                continue
             quoted = re.fullmatch(r'\s*"(.*)"', text)
             yield _Caption(cells[0].strip(' "'), quoted[1].replace('""', '"') if quoted else text.strip(), line)
     else:
         for line in lines[1:]:
             # One official row lacks the bar after its number.
             if not (parts := re.fullmatch(r"([^|]+?)\s*\|\s*\d+\s*\|?\s*(.*)", line.text)):
-                raise DataError(f"{line} is not of the form name.jpg| 0| caption. Correct it.")
+                refuse("bad_annotation", line, f"{line} is not of the form name.jpg| 0| caption. Correct it.")
+                continue
             yield _Caption(parts[1], parts[2], line)

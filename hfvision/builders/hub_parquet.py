@@ -13,6 +13,9 @@ from hfvision.builders.class_names import distinct_names
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.downloads import Download
 from hfvision.builders.files import Bytes, File
+from hfvision.builders.findings import (
+    Place,
+)
 from hfvision.builders.images import image_row
 from hfvision.builders.objects import object_column, upright
 from hfvision.builders.splits import group_by_split, split_of
@@ -98,7 +101,7 @@ def _records(file: File, labels: dict[int, int], groups: Any) -> list[Record]:
     metadata = _open(file).metadata
     places = [(g, row) for g in range(metadata.num_row_groups) for row in range(metadata.row_group(g).num_rows)]
     return [
-        Record(file.size // len(places), partial(_row, file, n, *place, labels, groups))
+        Record(file.size // len(places), partial(_row, file, n, *place, labels, groups), Place(file, f"row {n}"))
         for n, place in enumerate(places)
     ]
 

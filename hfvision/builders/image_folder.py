@@ -1,7 +1,6 @@
 """Images that are labelled by the folders that they lie in, or by a CSV file."""
 
 import re
-from collections.abc import Iterator
 from functools import partial
 
 from datasets import ClassLabel
@@ -9,13 +8,18 @@ from datasets import ClassLabel
 from hfvision.builders.class_names import Classes, given_classes, label_finder, plain_name
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
+from hfvision.builders.findings import (
+    caution,
+    remark,
+    sound,
+)
 from hfvision.builders.images import ExifOrientation, Sample, image_files, image_records
 from hfvision.builders.lists import PairFinder, listed_splits
 from hfvision.builders.pairing import IMAGE_FOLDERS, Pair
 from hfvision.builders.splits import PathOption, group_by_split, is_split_name, split_of, standard_name
 from hfvision.builders.text import Line, Table, column_name
 from hfvision.builders.tree import FileTree
-from hfvision.errors import DataError, choices, warn
+from hfvision.errors import DataError, choices
 from hfvision.items.metainfo import with_classes
 from hfvision.items.window import Size
 from hfvision.shards.schema import Row, image_features
@@ -46,6 +50,8 @@ def read_folder(
         rows = [
             row for split, table in tables for row in _from_table(table, split, finder, seen, file_column, label_column)
         ]
+        for image in (image for image in images if image not in seen):
+            remark("no_annotation", image, f"{image} is in no row of the table, so a build leaves it out.")
         splits = group_by_split(rows, lambda entry: entry[0], "Name a file for each split with ann_file.")
     else:
         splits = _from_folders(files, images)
@@ -83,10 +89,10 @@ def _contents(
             None if name is None else label_of(int(name) if name.isdecimal() and name not in classes else name, place)
         )
 
-    samples = {
-        split: [Sample(image, partial(_label_column, label(name, place))) for image, name, place in entries]
-        for split, entries in splits.items()
-    }
+    def sample(entry: _Labelled) -> Sample:
+        return Sample(entry[0], partial(_label_column, label(*entry[1:])))
+
+    samples = {split: sound(own, sample, "bad_annotation", lambda entry: entry[2]) for split, own in splits.items()}
     features = image_features(label=ClassLabel(names=list(classes)))
     return Contents(features, with_classes("classification", classes), image_records(samples, exif_orientation))
 
@@ -146,7 +152,8 @@ def _with_classes(tops: _Tops, known: set[str]) -> list[_Labelled]:
     if len(tops) == 1 and (top := next(iter(tops))) not in known and (top in ("", *IMAGE_FOLDERS) or split_of(top)):
         return [(file, None, file) for _, file in tops[top]]
     if loose := tops.get(""):
-        warn(f"Left out {len(loose)} image(s) that lie beside the folders of the classes, such as {loose[0][1]}.")
+        message = f"Left out {len(loose)} image(s) that lie beside the folders of the classes, such as {loose[0][1]}."
+        caution("left_out", loose[0][1], message)
     return [(file, plain_name(top), file) for top in sorted(tops) if top for _, file in tops[top]]
 
 
@@ -170,13 +177,14 @@ def _from_table(
     seen: dict[File, Line],
     file_column: str | None,
     label_column: str | None,
-) -> Iterator[tuple[str | None, _Labelled]]:
+) -> list[tuple[str | None, _Labelled]]:
     names = _column(table, "file_column", file_column, _FILE_COLUMNS)
     unlabelled = split in ("test", "unlabeled") and not {column_name(label_column or ""), *_LABEL_COLUMNS} & set(
         table.header
     )
     labels = None if unlabelled else _column(table, "label_column", label_column, _LABEL_COLUMNS)
-    for line, cells in table:
+
+    def read(line: Line, cells: dict[str, str]) -> tuple[str | None, _Labelled]:
         image = finder.find(cells[names], line, split).image
         if (first := seen.setdefault(image, line)) != line:
             raise DataError(f"{line} names {image}, and so does {first}. Add the image that is meant, or keep one row.")
@@ -185,7 +193,9 @@ def _from_table(
         if told and not is_split_name(told):
             raise DataError(f"{line} has the split {told!r}. Use letters, digits and _.")
         of_folders = (split_of(part, alone=True) for part in image.folder.split("/") if part != label)
-        yield told or split or next(filter(None, of_folders), None), (image, label or None, line)
+        return told or split or next(filter(None, of_folders), None), (image, label or None, line)
+
+    return sound(table, lambda row: read(*row), "bad_annotation", lambda row: row[0])
 
 
 def _column(table: Table, option: str, chosen: str | None, usual: tuple[str, ...]) -> str:

@@ -11,14 +11,20 @@ import numpy as np
 
 from hfvision.builders.contents import Record
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    Place,
+)
 from hfvision.errors import DataError
-from hfvision.items.orientation import UNREADABLE, read_header, strip_metadata
-from hfvision.items.window import Size
+from hfvision.items.encoded import Encoded
+from hfvision.items.orientation import JPEG_MAGIC, PNG_MAGIC, UNREADABLE, read_header, strip_metadata
+from hfvision.items.pictures import EncodedPicture
+from hfvision.items.window import Size, Window
 from hfvision.shards.schema import Row
 
 ExifOrientation = Literal["auto", "apply", "ignore"]
 """Whether annotations belong to the upright picture ("apply"), to the stored one, or as the declared size shows."""
 
+_ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")
 _SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|ppm|pgm|jp2)")
 
 
@@ -27,6 +33,7 @@ class Sample(NamedTuple):
 
     Attributes:
         declared, declared_in: The size that the annotations state, and where.
+        annotation: The file that has its objects.
         mask: A file whose size tells which way up the annotations see the image.
         extra_bytes: About the size of the other columns.
     """
@@ -37,6 +44,10 @@ class Sample(NamedTuple):
     declared_in: str = ""
     mask: File | None = None
     extra_bytes: int = 0
+    annotation: File | None = None
+
+    def object_place(self, number: int) -> Place:
+        return Place(self.annotation or self.mask or self.image, f"object {number + 1}")
 
 
 def image_files(files: Iterable[File]) -> list[File]:
@@ -57,7 +68,9 @@ def image_records(
             uses[key] += 1
             identity = {"image_id": image_id} if with_ids else {}
             load = partial(_row, sample, key if uses[key] == 1 else f"{key}#{uses[key]}", identity, exif_orientation)
-            records[split].append(Record(sample.image.size + sample.extra_bytes, load))
+            records[split].append(
+                Record(sample.image.size + sample.extra_bytes, load, sample.image, sample.object_place)
+            )
     return records
 
 
@@ -87,8 +100,22 @@ def image_row(
         raise DataError(
             f"{file} is {size[1]}x{size[0]}, but {declared_in} says {declared[1]}x{declared[0]}, so its annotations "
             "may not fit. Use the image that was annotated, or correct the size and the coordinates."
-        )
+        ).about("size_mismatch", file)
+    if not data.endswith(_ENDINGS) and data.startswith((JPEG_MAGIC, PNG_MAGIC)):
+        _decode(data, file)  # it may be cut off, or only have something appended
     return {"key": key, "image": data, "height": size[0], "width": size[1]}
+
+
+def decoded_row(record: Record) -> Row:
+    """The row, once its image has proved to decode."""
+    row = record.load()
+    _decode(row["image"], record.origin)
+    return row
+
+
+def _decode(data: bytes, name: object) -> None:
+    picture = EncodedPicture(Encoded.from_bytes(data, str(name)))
+    picture.read(Window.whole(picture.size))
 
 
 def encode_png(pixels: np.ndarray) -> bytes:

@@ -4,6 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    sound,
+)
 from hfvision.builders.image_finder import path_parts
 from hfvision.builders.pairing import ROLE_FOLDERS, Pair
 from hfvision.builders.splits import by_split, split_of
@@ -34,7 +37,8 @@ class PairFinder:
                     self._by_ending[*folders[start:], name].append(pair)
 
     def listed(self, file: File) -> list[tuple[Line, Pair]]:
-        return [(line, self.find(line.text, line, split_of(file.stem))) for line in read_lines(file)]
+        split = split_of(file.stem)
+        return sound(read_lines(file), lambda line: (line, self.find(line.text, line, split)), "missing_image")
 
     def candidates(self, name: str, near: str) -> list[Pair]:
         """Those that share the longest end with `name`, which is first taken as a path from the folder `near`."""
@@ -52,7 +56,8 @@ class PairFinder:
             whole = [pair for pair in found if len(path_parts(pair.image.path)) == len(path_parts(name))]
             found = [pair for pair in found if split and split_of(pair.image.folder) == split] or whole or found
         if not found:
-            raise DataError(f"{line} names {name!r}, but there is no such image. Add it, or take the line out.")
+            message = f"{line} names {name!r}, but there is no such image. Add it, or take the line out."
+            raise DataError(message).about("missing_image")
         if len(found) > 1:
             rivals = " or ".join(str(pair.image) for pair in found[:5])
             raise DataError(f"{line}: {name!r} could be {rivals}. Write the folder before the name.")

@@ -1,6 +1,7 @@
 """A folder of images and a folder of masks, paired by name."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Annotated
@@ -11,6 +12,10 @@ from datasets import Image
 from hfvision.builders.class_names import Classes, Palette, distinct_names, given_classes
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    caution,
+    refuse,
+)
 from hfvision.builders.images import ExifOrientation, image_files, image_records
 from hfvision.builders.lists import PairFinder, listed_splits
 from hfvision.builders.pairing import (
@@ -27,7 +32,7 @@ from hfvision.builders.semantic import MaskRules, mask_sample, present_values, r
 from hfvision.builders.splits import PathOption, split_of
 from hfvision.builders.text import Table, whole_number
 from hfvision.builders.tree import FileTree
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError
 from hfvision.shards.schema import image_features
 
 _Value = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
@@ -124,8 +129,12 @@ def _listed(files: FileTree, pairs: Pairs, ann_file: str | dict[str, str]) -> di
         listed = finder.listed(file)
         for line, pair in listed:
             if not pair.annotation:
-                raise DataError(f"{line} names {pair.image}, which has no mask. Add it, or take the line out.")
-        splits[split] = [pair for _, pair in listed]
+                refuse(
+                    "no_annotation",
+                    line,
+                    f"{line} names {pair.image}, which has no mask. Add it, or take the line out.",
+                )
+        splits[split] = [pair for _, pair in listed if pair.annotation]
     return splits
 
 
@@ -140,8 +149,14 @@ def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
 
 def _warn_if_black_and_white(masks: Iterable[File]) -> None:
     probed = list(islice(masks, _MASKS_PROBED))
-    if {value for file in probed for value in present_values(read_picture(file)).tolist()} == {0, 255}:
-        warn(
+    values = set()
+    for file in probed:
+        with suppress(DataError):  # its row will tell
+            values.update(present_values(read_picture(file)).tolist())
+    if values == {0, 255}:
+        caution(
+            "mask_value",
+            probed[0],
             f"{probed[0]} and the masks after it hold only 0 and 255, and 255 marks pixels of no class. "
-            "If it is the foreground, set label_map={255: 1}; if not, ignore_index=255."
+            "If it is the foreground, set label_map={255: 1}; if not, ignore_index=255.",
         )

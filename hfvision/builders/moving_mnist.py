@@ -9,6 +9,9 @@ from datasets import Image, List
 
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.files import File, only
+from hfvision.builders.findings import (
+    Place,
+)
 from hfvision.builders.images import encode_png, pixel_row
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
@@ -29,7 +32,10 @@ def read(files: FileTree, *, split_ratio: int | None = 10) -> Contents:
     parts = {"train": frames} if split_ratio is None else {"train": frames[:split_ratio], "test": frames[split_ratio:]}
     splits = {
         # The frames are mostly black, and shrink to about a tenth.
-        split: [Record(part[:, 0].size // 10, partial(_row, file.stem, part, clip)) for clip in range(part.shape[1])]
+        split: [
+            Record(part[:, 0].size // 10, partial(_row, file.stem, part, clip), Place(file, f"clip {clip}"))
+            for clip in range(part.shape[1])
+        ]
         for split, part in parts.items()
     }
     longest = max(map(len, parts.values()))

@@ -7,6 +7,9 @@ import numpy as np
 
 from hfvision.builders.contents import Record
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    Place,
+)
 from hfvision.builders.images import pixel_row
 from hfvision.errors import DataError
 from hfvision.shards.schema import Row
@@ -38,7 +41,9 @@ def checked_labels(file: File, values: np.ndarray, images: int, classes: int, fi
 def pixel_records(name: str, images: np.ndarray, columns: Mapping[str, np.ndarray | None]) -> list[Record]:
     """Of (N, H, W) or (N, H, W, 3) images, with (N,) values or nulls in each column. Keys are `name` and a number."""
     nbytes = images[0].size if len(images) else 0
-    return [Record(nbytes, partial(_row, name, images, columns, number)) for number in range(len(images))]
+    return [
+        Record(nbytes, partial(_row, name, images, columns, n), Place(name, f"record {n}")) for n in range(len(images))
+    ]
 
 
 def _row(name: str, images: np.ndarray, columns: Mapping[str, np.ndarray | None], number: int) -> Row:

@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    is_checking,
+    purpose,
+    refuse,
+    remark,
+)
 from hfvision.builders.image_finder import folded
 from hfvision.builders.splits import PathOption, by_split, group_by_split, split_of, standard_name
 from hfvision.builders.tree import FileTree, Folder
@@ -49,10 +55,15 @@ class Pairs:
             "Add the image, take the file out, or name the folders of the images and of the annotations."
         )
 
+    def log_orphans(self) -> None:
+        for file in self.orphans if purpose() else ():
+            refuse("missing_image", file, f"{file} has no image of its name. Add the image, or take the file out.")
+
     def annotated(self, keep_unlabelled_splits: bool = False) -> dict[str, list[Pair]]:
         """Without the images that nobody annotated, since they would teach that they show nothing."""
-        if self.orphans:
+        if self.orphans and not purpose():
             raise DataError(self.orphan_message())
+        self.log_orphans()
         kept, left_out = {}, []
         for split, pairs in self.splits.items():
             if keep_unlabelled_splits and split == "test" and not any(pair.annotation for pair in pairs):
@@ -61,7 +72,9 @@ class Pairs:
             left_out += [pair.image for pair in pairs if not pair.annotation]
             if annotated := [pair for pair in pairs if pair.annotation]:
                 kept[split] = annotated
-        if left_out:
+        for image in left_out:
+            remark("no_annotation", image, f"{image} has no annotation file, so a build leaves it out.")
+        if left_out and not is_checking():
             warn(f"Left out {len(left_out)} image(s) that have no annotation file, such as {left_out[0]}.")
         return kept
 

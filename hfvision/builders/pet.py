@@ -7,6 +7,9 @@ from datasets import ClassLabel, Image, Value
 
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
+from hfvision.builders.findings import (
+    sound,
+)
 from hfvision.builders.images import Sample, encode_png, image_files, image_records
 from hfvision.builders.objects import object_column
 from hfvision.builders.semantic import MaskRules, read_mask
@@ -40,7 +43,7 @@ def read(breeds: tuple[str, ...], files: FileTree, *, target_type: TargetType = 
         if target_type == "detection":  # an image without a head box does show a head
             lines = [line for line in lines if line.text.split()[0] in found["head"]]
         if lines or target_type != "detection":
-            splits[split] = [_sample(line, len(breeds), found, target_type) for line in lines]
+            splits[split] = sound(lines, lambda line: _sample(line, len(breeds), found, target_type), "bad_annotation")
     by_species = target_type == "binary-category"
     metainfo = {
         "category": with_classes("classification", breeds),
@@ -69,12 +72,13 @@ def _sample(line: Line, breeds: int, found: dict[str, dict[str, File]], target_t
         )
     for kind in ("image", "trimap"):
         if stem not in found[kind]:
-            raise DataError(f"{line} names {stem!r}, which is not in the folder {kind}s. Add it, or take the line out.")
+            message = f"{line} names {stem!r}, which is not in the folder {kind}s. Add it, or take the line out."
+            raise DataError(message).about("missing_image")
     breed, species, _ = numbers
     labels = {"label": species, "breed": breed} if target_type == "binary-category" else {"label": breed}
     image, trimap = found["image"][stem], found["trimap"][stem]
     columns = partial(_columns, labels | {"species": species}, image, trimap, found["head"].get(stem), target_type)
-    return Sample(image, columns, mask=trimap, extra_bytes=trimap.size)
+    return Sample(image, columns, mask=trimap, extra_bytes=trimap.size, annotation=found["head"].get(stem))
 
 
 def _columns(labels: Row, image: File, trimap: File, head: File | None, target_type: TargetType, size: Size) -> Row:

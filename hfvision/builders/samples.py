@@ -12,6 +12,10 @@ from datasets import ClassLabel, Image, List, Value
 
 from hfvision.builders.class_names import Classes, Palette, given_classes, label_finder
 from hfvision.builders.contents import Contents
+from hfvision.builders.findings import (
+    Place,
+    leaving_out,
+)
 from hfvision.builders.images import Sample, image_records
 from hfvision.builders.objects import detection_contents, fixed_objects, upright
 from hfvision.builders.semantic import MaskRules, mask_sample
@@ -60,16 +64,17 @@ class SampleReader:
         label_of, rules = label_finder(names), MaskRules(names, tuple(palette or ()))
         splits: dict[str, list[Sample]] = defaultdict(list)
         for place, sample in given.items():
-            image = files.file_option(f"{place}: image", sample.image)
-            if kind == "semantic":
-                made = mask_sample(image, files.file_option(f"{place}: semantic", sample.semantic or ""), rules)
-            elif kind == "boxes":
-                pairs = zip(sample.boxes or (), sample.labels, strict=True)
-                made = Sample(image, fixed_objects([upright(box, label_of(label, place)) for box, label in pairs]))
-            else:
-                label = None if sample.label is None else label_of(sample.label, place)
-                made = Sample(image, partial(_column, kind, label if kind == "label" else sample.captions or []))
-            splits[standard_name(sample.split)].append(made)
+            with leaving_out("bad_annotation", Place(files.root, place)):
+                image = files.file_option(f"{place}: image", sample.image)
+                if kind == "semantic":
+                    made = mask_sample(image, files.file_option(f"{place}: semantic", sample.semantic or ""), rules)
+                elif kind == "boxes":
+                    pairs = zip(sample.boxes or (), sample.labels, strict=True)
+                    made = Sample(image, fixed_objects([upright(box, label_of(label, place)) for box, label in pairs]))
+                else:
+                    label = None if sample.label is None else label_of(sample.label, place)
+                    made = Sample(image, partial(_column, kind, label if kind == "label" else sample.captions or []))
+                splits[standard_name(sample.split)].append(made)
         if kind == "boxes":
             return detection_contents(with_classes("detection", names, palette or ()), splits)
         metainfo, feature = {

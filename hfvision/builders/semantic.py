@@ -68,7 +68,7 @@ class MaskRules:
             raise DataError(
                 f"{file} has the value {value} (first in row {row}, column {column}), which is none of the "
                 f"{len(self.classes)} classes nor the ignore index. Check classes, reduce_zero_label and label_map."
-            )
+            ).about("mask_value", file)
         narrow = max(int(labels.max()), self.ignore_index) < 2**8
         return renumber(values, self._table.astype(np.uint8) if narrow else self._table)
 
@@ -103,7 +103,7 @@ def read_mask(file: File, size: Size, image: File, colors: Mapping[Color, int] |
     raise DataError(
         f"{file} is a colour picture, and its colour {stray} stands for no class. Give each class's colour with "
         "`classes` and `palette`, or save the masks as grey or palette PNG."
-    )
+    ).about("mask_value", file)
 
 
 def read_picture(file: File, size: Size | None = None, image: File | None = None) -> np.ndarray:
@@ -114,8 +114,11 @@ def read_picture(file: File, size: Size | None = None, image: File | None = None
         raise DataError(
             f"{file} is {header.upright_size[1]}x{header.upright_size[0]}, but its image {image} is "
             f"{size[1]}x{size[0]}. Use the mask that was made for this image, at its size."
-        )
-    return picture_values(data, str(file), header.orientation)
+        ).about("size_mismatch", file)
+    try:
+        return picture_values(data, str(file), header.orientation)
+    except DataError as error:
+        raise error.about("bad_mask", file) from None
 
 
 def picture_values(data: bytes, name: str, orientation: int) -> np.ndarray:

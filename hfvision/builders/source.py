@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +16,15 @@ from hfvision.builders.class_names import warn_of_lookalikes
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.declaration import Declaration, Options
 from hfvision.builders.downloads import Fetcher
+from hfvision.builders.findings import (
+    Finding,
+    caution,
+    collecting,
+)
 from hfvision.builders.samples import SampleReader
 from hfvision.builders.splits import in_order, standard_name
 from hfvision.builders.tree import FileTree
-from hfvision.errors import DataError, choices, warn
+from hfvision.errors import DataError, choices
 
 
 def code_digest() -> str:
@@ -38,7 +44,7 @@ class SourceDataset:
     """It pickles as its few arguments, and is read again where it arrives.
 
     Without `data_dir` the files are downloaded, for `splits` only if that is given. `shuffled` puts the records in a
-    fixed random order.
+    fixed random order. With `skips`, `contents` lacks the records that cannot be read, and `skipped` tells why.
     """
 
     name: str
@@ -48,6 +54,7 @@ class SourceDataset:
     fetcher: Fetcher
     splits: tuple[str, ...] | None = None
     shuffled: bool = False
+    skips: bool = False
 
     @classmethod
     def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Options) -> "SourceDataset":
@@ -80,9 +87,21 @@ class SourceDataset:
             self._check_splits(chosen, self.downloadable_splits)
         return replace(self, splits=chosen)
 
-    @cached_property
+    @property
     def contents(self) -> Contents:
-        contents = self.declaration.read(self._files, **self.options)
+        return self._read[0]
+
+    @property
+    def skipped(self) -> list[Finding]:
+        return self._read[1]
+
+    @cached_property
+    def _read(self) -> tuple[Contents, list[Finding]]:
+        with ExitStack() as stack:
+            findings = stack.enter_context(collecting("skip")) if self.skips else []
+            return self._arranged(self.declaration.read(self.files, **self.options)), findings
+
+    def _arranged(self, contents: Contents) -> Contents:
         splits = {name: contents.splits[name] for name in in_order(contents.splits) if contents.splits[name]}
         if self.shuffled:
             splits = {name: _shuffled(records) for name, records in splits.items()}
@@ -94,13 +113,20 @@ class SourceDataset:
             self._check_splits(self.splits, list(splits))
             return replace(contents, splits={name: splits[name] for name in self.splits})
         if empty := in_order(contents.splits.keys() - splits.keys()):
-            warn(f"Left out the {' and '.join(empty)} split of {where}, which has no images.")
+            caution("left_out", where, f"Left out the {' and '.join(empty)} split of {where}, which has no images.")
         return replace(contents, splits=splits)
 
     def fingerprint(self) -> str:
         """Changes with the options, with any file of the dataset, and with the code that reads them."""
         self.contents  # noqa: B018 - reading adds the files that options name
-        facts = (self.name, sorted(self.options.items()), self.splits, self.shuffled, self._files.fingerprint())
+        facts = (
+            self.name,
+            sorted(self.options.items()),
+            self.splits,
+            self.shuffled,
+            self.skips,
+            self.files.fingerprint(),
+        )
         return xxhash.xxh3_128_hexdigest((repr(facts) + Hasher.hash(self.declaration.read) + code_digest()).encode())
 
     @property
@@ -114,13 +140,13 @@ class SourceDataset:
         digest = xxhash.xxh3_128(repr((contents.features.to_dict(), contents.metainfo)).encode())
         for split, records in contents.splits.items():
             digest.update(repr((split, [record.nbytes for record in records])).encode())
-        for file in self._files.with_outside():
+        for file in self.files.with_outside():
             # Each machine downloads at a time of its own.
             digest.update(repr((file.path, file.size, self.data_dir and file.changed[0])).encode())
         return digest.hexdigest()
 
     @cached_property
-    def _files(self) -> FileTree:
+    def files(self) -> FileTree:
         if self.data_dir is not None:
             return FileTree.scan(self.data_dir, self.declaration.own_names)
         return self.fetcher.tree(self.declaration.files(self.options), self.splits)

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import TypeVar
 
-from hfvision.errors import DataError, warn
+from hfvision.builders.findings import (
+    caution,
+)
+from hfvision.errors import DataError
 
 Entry = TypeVar("Entry")
 PathOption = str | dict[str, str] | None
@@ -76,7 +79,7 @@ def group_by_split(
     if unnamed and not groups:
         groups["train"] = unnamed
     elif unnamed and "train" in groups:
-        warn(f"Left out {names}: the name tells no split. {remedy}")
+        caution("left_out", name_of(unnamed[0]), f"Left out {names}: the name tells no split. {remedy}")
     elif unnamed:
         raise DataError(f"The name of {names} tells no split, unlike the others. {remedy}")
     return {split: groups[split] for split in in_order(filter(None, groups))}

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    refuse,
+)
 from hfvision.errors import DataError
 
 _DELIMITERS = ",;\t|"
@@ -19,8 +22,12 @@ class Line(NamedTuple):
     number: int
     text: str
 
+    @property
+    def record(self) -> str:
+        return f"line {self.number}"
+
     def __str__(self) -> str:
-        return f"{self.file}, line {self.number}"
+        return f"{self.file}, {self.record}"
 
 
 def read_text(file: File) -> str:
@@ -73,10 +80,9 @@ class Table:
     def __iter__(self) -> Iterator[tuple[Line, dict[str, str]]]:
         for line, cells in self.ragged():
             if len(cells) < len(self.header) - self.header.count("") or any(cells[len(self.header) :]):
-                raise DataError(
-                    f"{line} has {len(cells)} cells, but the header has {len(self.header)}. The file may be cut off. "
-                    "Correct the row, or take it out."
-                )
+                problem = f"{line} has {len(cells)} cells, but the header has {len(self.header)}"
+                refuse("bad_annotation", line, f"{problem}. The file may be cut off. Correct the row, or take it out.")
+                continue
             yield line, dict.fromkeys(self.header, "") | dict(zip(self.header, cells, strict=False))
 
     def ragged(self) -> Iterator[tuple[Line, list[str]]]:

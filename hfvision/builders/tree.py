@@ -12,8 +12,11 @@ import xxhash
 
 from hfvision.builders.archives import Archive, archive_stem
 from hfvision.builders.files import File, is_clutter
+from hfvision.builders.findings import (
+    caution,
+)
 from hfvision.builders.splits import split_of
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError
 
 _IN_EVERY_ARCHIVE = re.compile(r"(^|/)(readme|licen|class)[^/]*$|\.(ya?ml|names)$", re.IGNORECASE)
 
@@ -160,9 +163,11 @@ def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:
         if len(absent) == len(members):
             packed.append(archive)
         elif absent:
-            warn(
+            caution(
+                "left_out",
+                archive.file,
                 f"{archive.file} has been unpacked, so only the unpacked files are read, but {absent[0]} and "
-                f"{len(absent) - 1} more are not among them. Unpack it again or, if that is meant, move it away."
+                f"{len(absent) - 1} more are not among them. Unpack it again or, if that is meant, move it away.",
             )
     return packed
 

@@ -6,6 +6,9 @@ from datasets import Value
 
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    all_sound,
+)
 from hfvision.builders.images import Sample
 from hfvision.builders.label_files import find_label_files
 from hfvision.builders.objects import Object, detection_contents, object_column, upright
@@ -27,14 +30,15 @@ _FIELDS = {"truncation": Value("int8"), "occlusion": Value("int8")}
 def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption = None) -> Contents:
     splits = find_label_files(files, image_dir, ann_dir).annotated(keep_unlabelled_splits=True)
     samples = {
-        split: [Sample(p.image, partial(_columns, p.annotation)) for p in pairs] for split, pairs in splits.items()
+        split: [Sample(p.image, partial(_columns, p.annotation), annotation=p.annotation) for p in pairs]
+        for split, pairs in splits.items()
     }
     metainfo = with_classes("detection", _CLASSES, category_ids=tuple(range(len(_CLASSES))))
     return detection_contents(metainfo, samples, fields=_FIELDS)
 
 
 def _columns(file: File | None, size: Size) -> Row:
-    return object_column([_object(line) for line in read_lines(file)] if file else [], _FIELDS)
+    return object_column(all_sound(read_lines(file) if file else [], _object), _FIELDS)
 
 
 def _object(line: Line) -> Object:

@@ -10,18 +10,19 @@ from tqdm.auto import tqdm
 
 from hfvision.builders.source import SourceDataset
 from hfvision.building import on_ray, on_threads
-from hfvision.building.job import Job
-from hfvision.building.planning import plan_shards
+from hfvision.building.job import Job, Written
+from hfvision.building.planning import PlannedShard, plan_shards
+from hfvision.building.rows import listed, pointing_to_check
 from hfvision.building.targets import open_target
-from hfvision.errors import choices
+from hfvision.errors import DataError, choices, warn
 from hfvision.shards.card import render_card
-from hfvision.shards.containers import WRITERS
-from hfvision.shards.manifest import FORMAT_VERSION, Format, ImageCodec, Manifest, Source, Split
+from hfvision.shards.manifest import FORMAT_VERSION, MANIFEST_NAME, Format, ImageCodec, Manifest, Source, Split
 from hfvision.shards.sizes import parse_size
 
 DEFAULT_SHARD_SIZE = "256MB"
 
 Executor = Literal["local", "ray"]
+OnError = Literal["raise", "skip"]
 
 
 def build(
@@ -33,6 +34,7 @@ def build(
     image_codec: ImageCodec = "original",
     splits: str | Iterable[str] | None = None,
     shuffle: bool = False,
+    on_error: OnError = "raise",
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     num_workers: int | None = None,
     executor: Executor = "local",
@@ -53,6 +55,8 @@ def build(
             which crops and tiles decode only those that they touch.
         splits: The splits to build, and to download. All by default.
         shuffle: Store the rows in a fixed random order, so that data that is sorted by class mixes well.
+        on_error: "skip" leaves out the images that cannot be read, or whose annotations cannot, and lists them in the
+            manifest. It decodes every image.
         shard_size: About how large a shard gets: bytes, or text such as "500MB" or "1GiB".
         num_workers: How many shards are written at once. The bytes written do not depend on it.
         executor: "local" writes in threads. "ray" writes on the connected Ray cluster, else on that of RAY_ADDRESS,
@@ -61,23 +65,23 @@ def build(
         progress: Whether to show a progress bar.
         options: The dataset's own, such as `ann_file`.
     """
-    if format not in WRITERS:
-        raise ValueError(f"There is no format {format!r}. {choices(format, WRITERS)}")
+    _check_choice("format", format, Format)
+    _check_choice("image_codec", image_codec, ImageCodec)
+    _check_choice("executor", executor, Executor)
+    _check_choice("on_error", on_error, OnError)
     if num_workers is not None and num_workers < 1:
         raise ValueError(f"num_workers must be 1 or more, not {num_workers}.")
-    if image_codec not in get_args(ImageCodec):
-        raise ValueError(f"There is no image_codec {image_codec!r}. {choices(image_codec, get_args(ImageCodec))}")
-    if executor not in get_args(Executor):
-        raise ValueError(f"There is no executor {executor!r}. {choices(executor, get_args(Executor))}")
     if executor == "ray":
         on_ray.require_ray()
     limit = parse_size(shard_size, "shard_size")
-    source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle)
+    source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle, skips=on_error == "skip")
     if splits is not None:
         source = source.only([splits] if isinstance(splits, str) else splits)
     target = open_target(Path("shards", source.name) if out is None else out, storage_options)
     target.check()  # before the source is downloaded and parsed
-    contents = source.contents
+    source.files  # noqa: B018 - a check is of no use for a folder that is not there
+    with pointing_to_check(source):
+        contents = source.contents
     plan = plan_shards(contents, limit, format, image_codec)
     write_shards = on_ray.write_shards if executor == "ray" else on_threads.write_shards
     with target.staging(contents.left_out) as store:
@@ -86,13 +90,28 @@ def build(
         total = sum(len(planned.rows) for planned in plan)
         with job.running(plan):
             with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
-                shards = write_shards(job, plan, num_workers, bar.update)
-            stored = {
-                split: Split(tuple(shards[p] for p in plan if p.split == split), contents.category_ids.get(split))
-                for split in contents.splits
-            }
-            origin = Source(source.name, source.options)
-            manifest = Manifest(FORMAT_VERSION, format, origin, contents.metainfo, stored, image_codec)
+                written = write_shards(job, plan, num_workers, bar.update)
+            manifest = _manifest(job, {planned: written[planned] for planned in plan})
             card = render_card(manifest, contents.features, contents.frames, target.card())
             target.commit(manifest, card, job.check_turn)
+    if skipped := manifest.skipped:
+        warn(f"Skipped for {len(skipped)} fault(s), listed in {target}/{MANIFEST_NAME}. The first: {skipped[0].reason}")
     return target.location
+
+
+def _check_choice(name: str, value: str, kind: Any) -> None:
+    if value not in get_args(kind):
+        raise ValueError(f"There is no {name} {value!r}. {choices(str(value), get_args(kind))}")
+
+
+def _manifest(job: Job, written: dict[PlannedShard, Written]) -> Manifest:
+    source, contents = job.source, job.source.contents
+    skipped = (*listed(source, source.skipped), *(entry for own in written.values() for entry in own.skipped))
+    splits = {}
+    for split in contents.splits:
+        if shards := tuple(own.shard for planned, own in written.items() if own.shard and planned.split == split):
+            splits[split] = Split(shards, contents.category_ids.get(split))
+    if not splits:
+        raise DataError(f"Not one image of {source.name} can be read. The first fault: {skipped[0].reason}")
+    origin = Source(source.name, source.options)
+    return Manifest(FORMAT_VERSION, job.container, origin, contents.metainfo, splits, job.codec, skipped)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import chain
 from typing import Self
 
 import cv2
@@ -13,10 +14,11 @@ import xxhash
 
 from hfvision.builders.source import SourceDataset, code_digest
 from hfvision.building.planning import PlannedShard
+from hfvision.building.rows import readable_rows
 from hfvision.building.stores import Store
 from hfvision.errors import DataError
 from hfvision.shards.codecs import stored_row
-from hfvision.shards.manifest import Format, ImageCodec, Shard
+from hfvision.shards.manifest import Format, ImageCodec, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row
 from hfvision.shards.writing import shard_paths, write_shard
 
@@ -27,13 +29,24 @@ Advance = Callable[[int], object]
 """Is told how many more rows are done. It may raise, to stop the work."""
 
 
+class Written(msgspec.Struct, frozen=True):
+    """There is no `shard` if all its rows were skipped."""
+
+    shard: Shard | None
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def files(self) -> tuple[StoredFile, ...]:
+        return (self.shard, self.shard.index) if self.shard else ()
+
+
 class _Receipt(msgspec.Struct, frozen=True):
     """Written once a shard is stored. `settings` is a digest of how it was made, and the next two of from what."""
 
     settings: str
     inputs: str
     rows: str
-    shard: Shard
+    written: Written
 
 
 def software() -> dict[str, str]:
@@ -56,7 +69,7 @@ class Job:
     @classmethod
     def of(cls, source: SourceDataset, container: Format, codec: ImageCodec, store: Store) -> Self:
         features = source.contents.features.to_dict()
-        settings = (source.name, sorted(source.options.items()), features, container, codec, software())
+        settings = (source.name, sorted(source.options.items()), features, container, codec, source.skips, software())
         attempt = uuid.uuid4().hex
         # A fingerprint that never matches has every kept shard compared row by row.
         fingerprint = attempt if source.has_users_reader else source.fingerprint()
@@ -84,58 +97,66 @@ class Job:
         if not self.sees_mark():
             raise DataError(f"Another build has taken over {self.store.shown}. Wait for it, or choose another folder.")
 
-    def shard(self, planned: PlannedShard, advance: Advance) -> Shard:
+    def shard(self, planned: PlannedShard, advance: Advance) -> Written:
         if kept := self._kept(planned, advance):
             advance(len(planned.rows))
             return kept
         return self._write(planned, advance)
 
-    def _write(self, planned: PlannedShard, advance: Advance) -> Shard:
-        features, digest = self.source.contents.features, xxhash.xxh3_128()
+    def _write(self, planned: PlannedShard, advance: Advance) -> Written:
+        features, digest, skipped = self.source.contents.features, xxhash.xxh3_128(), list[Skipped]()
 
         def rows() -> Iterator[Row]:
-            for row in self._rows(planned, digest):
+            count = 0
+            for row in self._rows(planned, digest, skipped):
                 yield stored_row(row, features, self.codec)
                 advance(1)
+                count += 1
+            advance(len(planned.rows) - count)
 
         with self.store.scratch() as scratch:
-            shard = write_shard(scratch, planned.name, self.container, features, rows())
+            first = next(stored := rows(), None)
+            shard = (
+                None
+                if first is None
+                else write_shard(scratch, planned.name, self.container, features, chain([first], stored))
+            )
+            written = Written(shard, tuple(skipped))
             self.check_turn()
             self.store.remove(_receipt_path(planned))  # an old one must never vouch for the new files
-            for file in (shard, shard.index):
+            for file in written.files:
                 self.store.take(file.path, scratch / file.path)
-        self._sign(planned, digest.hexdigest(), shard)
-        return shard
+        self._sign(planned, digest.hexdigest(), written)
+        return written
 
-    def _kept(self, planned: PlannedShard, advance: Advance) -> Shard | None:
+    def _kept(self, planned: PlannedShard, advance: Advance) -> Written | None:
         try:
             receipt = msgspec.json.decode(self.store.read(_receipt_path(planned)) or b"", type=_Receipt)
         except msgspec.DecodeError:  # there is none, or a kill cut it off
             return None
-        shard = receipt.shard
-        if receipt.settings != self.settings or any(self.store.size(f.path) != f.bytes for f in (shard, shard.index)):
+        written = receipt.written
+        if receipt.settings != self.settings or any(self.store.size(f.path) != f.bytes for f in written.files):
             return None
         if receipt.inputs != self._inputs(planned):
             # Often one bad file was mended. Any file may bear on any row, so only the rows tell if it did on these.
-            digest = xxhash.xxh3_128()
-            for _ in self._rows(planned, digest):
+            digest, skipped = xxhash.xxh3_128(), list[Skipped]()
+            for _ in self._rows(planned, digest, skipped):
                 advance(0)
             if digest.hexdigest() != receipt.rows:
                 return None
             self.check_turn()
-            self._sign(planned, receipt.rows, shard)
-        return shard
+            self._sign(planned, receipt.rows, written := Written(written.shard, tuple(skipped)))
+        return written
 
-    def _rows(self, planned: PlannedShard, digest: xxhash.xxh3_128) -> Iterator[Row]:
+    def _rows(self, planned: PlannedShard, digest: xxhash.xxh3_128, skipped: list[Skipped]) -> Iterator[Row]:
         """As the source gives them. Each is added to `digest`."""
         records = self.source.contents.splits[planned.split]
-        for position in planned.rows:
-            row = records[position].load()
+        for row in readable_rows(self.source, (records[position] for position in planned.rows), skipped):
             digest.update(msgspec.msgpack.encode(row, enc_hook=lambda array: array.tolist()))
             yield row
 
-    def _sign(self, planned: PlannedShard, rows: str, shard: Shard) -> None:
-        receipt = _Receipt(self.settings, self._inputs(planned), rows, shard)
+    def _sign(self, planned: PlannedShard, rows: str, written: Written) -> None:
+        receipt = _Receipt(self.settings, self._inputs(planned), rows, written)
         self.store.write(_receipt_path(planned), msgspec.json.encode(receipt))
 
     def _inputs(self, planned: PlannedShard) -> str:

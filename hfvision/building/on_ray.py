@@ -10,10 +10,9 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from hfvision.building.job import Advance, Job, software
+from hfvision.building.job import Advance, Job, Written, software
 from hfvision.building.planning import PlannedShard
 from hfvision.errors import DataError, DataWarning, warn
-from hfvision.shards.manifest import Shard
 
 _STOP_SECONDS = 30
 
@@ -35,7 +34,7 @@ def require_ray() -> None:
 
 def write_shards(
     job: Job, plan: Sequence[PlannedShard], workers: int | None, advance: Advance
-) -> dict[PlannedShard, Shard]:
+) -> dict[PlannedShard, Written]:
     import ray
     from ray import cloudpickle
 
@@ -83,7 +82,7 @@ def _connected() -> Iterator[None]:
         yield
 
 
-def _write_on_node(order: _Order, planned: PlannedShard) -> tuple[Shard, set[str]]:
+def _write_on_node(order: _Order, planned: PlannedShard) -> tuple[Written, set[str]]:
     """Returns the warnings too, since the user does not see those of a worker."""
     job = _checked_job(order)
     with warnings.catch_warnings(record=True) as caught:

@@ -5,16 +5,15 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 
-from hfvision.building.job import Advance, Job
+from hfvision.building.job import Advance, Job, Written
 from hfvision.building.planning import PlannedShard
-from hfvision.shards.manifest import Shard
 
 _MAX_DEFAULT_WORKERS = 8
 
 
 def write_shards(
     job: Job, plan: Sequence[PlannedShard], workers: int | None, advance: Advance
-) -> dict[PlannedShard, Shard]:
+) -> dict[PlannedShard, Written]:
     stopped, counting = threading.Event(), threading.Lock()
 
     def advance_or_stop(rows: int) -> None:

@@ -1,8 +1,10 @@
 """Cuts splits into shards before any row is read, so that shards can be written apart and in any order."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from hfvision.builders.contents import Contents
+from hfvision.errors import DataError
 from hfvision.shards.codecs import stored_row
 from hfvision.shards.manifest import Format, ImageCodec
 from hfvision.shards.schema import image_columns, row_images
@@ -38,6 +40,8 @@ def _growth(contents: Contents, codec: ImageCodec) -> float:
     if codec == "original":
         return 1.0
     by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
-    middle = by_size[(len(by_size) - 1) // 2]
-    row = stored_row(middle.load(), contents.features, codec)
-    return sum(map(len, row_images(row, image_columns(contents.features)))) / max(middle.nbytes, 1)
+    for record in by_size[(len(by_size) - 1) // 2 :]:
+        with suppress(DataError):  # its shard will tell
+            row = stored_row(record.load(), contents.features, codec)
+            return sum(map(len, row_images(row, image_columns(contents.features)))) / max(record.nbytes, 1)
+    return 1.0

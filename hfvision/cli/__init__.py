@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hfvision.cli import build, listing, verify
+from hfvision.cli import build, check, listing, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -28,4 +28,5 @@ _WITH_DATASET_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": Tru
 
 app.command("list")(listing.list_datasets)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(build.build)
+app.command(context_settings=_WITH_DATASET_OPTIONS)(check.check)
 app.command()(verify.verify)

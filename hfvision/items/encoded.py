@@ -50,4 +50,4 @@ class Encoded:
         return DataError(
             f"{self.name} cannot be decoded: the image is cut off or damaged. "
             "Replace it in the source dataset, or take it out, and build again."
-        )
+        ).about("unreadable_image")

@@ -38,8 +38,8 @@ def open_image(data: bytes | memoryview) -> PIL.Image.Image:
     prefix = bytes(data[:16])
     for kind in PIL.Image.ID:
         factory, accepts = PIL.Image.OPEN[kind]
-        if accepts and accepts(prefix) is True:
-            with suppress(SyntaxError, IndexError, TypeError, struct.error):
+        with suppress(SyntaxError, IndexError, TypeError, struct.error):
+            if accepts and accepts(prefix) is True:
                 return factory(io.BytesIO(data), "")
     return PIL.Image.open(io.BytesIO(data))
 
@@ -50,13 +50,14 @@ def read_header(data: bytes, name: str) -> Header:
             size = image.height, image.width
             header = Header(size, _orientation(image, data) if math.prod(size) <= MAX_PIXELS else 1)
     except PIL.Image.DecompressionBombError as error:
-        raise DataError(f"{name}: {error} Save it as PNG, JPEG or TIFF.") from None
+        raise DataError(f"{name}: {error} Save it as PNG, JPEG or TIFF.").about("unreadable_image", name) from None
     except (OSError, ValueError, SyntaxError):
         raise DataError(
             f"{name} is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset."
-        ) from None
+        ).about("unreadable_image", name) from None
     if math.prod(size) > MAX_PIXELS:
-        raise DataError(f"{name} is {size[1]}x{size[0]}, and the limit is {MAX_PIXELS:,} pixels. Cut it into parts.")
+        message = f"{name} is {size[1]}x{size[0]}, and the limit is {MAX_PIXELS:,} pixels. Cut it into parts."
+        raise DataError(message).about("unreadable_image", name)
     return header
 
 

@@ -42,6 +42,14 @@ class Source(msgspec.Struct, frozen=True):
     options: dict[str, Any]
 
 
+class Skipped(msgspec.Struct, frozen=True):
+    """What a build left out. `record` is such as "line 3", or empty for a whole file."""
+
+    file: str
+    record: str
+    reason: str
+
+
 class _Versioned(msgspec.Struct, frozen=True):
     format_version: int
 
@@ -52,6 +60,7 @@ class Manifest(_Versioned, frozen=True):
     metainfo: Metainfo
     splits: dict[str, Split]
     image_codec: ImageCodec = "original"
+    skipped: tuple[Skipped, ...] = ()
 
     def files(self) -> list[StoredFile]:
         return [file for split in self.splits.values() for shard in split.shards for file in (shard, shard.index)]

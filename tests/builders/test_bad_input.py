@@ -98,7 +98,7 @@ def test_a_flaw_is_named(tmp_path, name, pattern, change, message):
     with pytest.raises(DataError, match=message) as error:
         hfvision.build(name, tmp_path / "data", tmp_path / "out", progress=False, **truth.options)
     assert path.name in str(error.value)
-    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "out/hfvision.json").exists()
 
 
 def test_a_cifar_pickle_runs_no_code(tmp_path):

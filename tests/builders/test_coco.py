@@ -172,10 +172,10 @@ def test_unreadable_exif_loses_nothing(tmp_path, codec):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ({"annotations": [{}, {"image_id": 6}]}, r"labels.json: annotations\[1\] \(id 7\) has image_id 6.*Add that"),
-        ({"annotations": [{"category_id": 2}]}, r"labels.json: annotations\[0\].*category_id 2.*Add that category"),
-        ({"annotations": [{"category_id": ...}]}, r"labels.json: annotations\[0\].*category_id"),
-        ({"annotations": [{"bbox": [1, 2, 3]}]}, r"labels.json: annotations\[0\].*x, y, width, height"),
+        ({"annotations": [{}, {"image_id": 6}]}, r"labels.json, annotations\[1\] \(id 7\) has image_id 6.*Add that"),
+        ({"annotations": [{"category_id": 2}]}, r"labels.json, annotations\[0\].*category_id 2.*Add that category"),
+        ({"annotations": [{"category_id": ...}]}, r"labels.json, annotations\[0\].*category_id"),
+        ({"annotations": [{"bbox": [1, 2, 3]}]}, r"labels.json, annotations\[0\].*x, y, width, height"),
         ({"annotations": [{"bbox": [1, 2, 3, "nan"]}]}, r"annotations\[0\].*x, y, width, height"),
         ({"annotations": [{"bbox": [1, 2, 3, float("nan")]}]}, r"labels.json is not valid JSON.*line 1.*NaN"),
         ({"annotations": [{"bbox": [1, 2, 3, "wide"]}]}, r"labels.json.*annotations\[0\].bbox\[3\]"),
@@ -185,7 +185,7 @@ def test_unreadable_exif_loses_nothing(tmp_path, codec):
         ({"annotations": [{"segmentation": {"counts": [4000], "size": [100, 40]}}]}, r"\[100, 40\].*\[40, 100\]"),
         ({"annotations": [{"segmentation": {"counts": [30, 9], "size": [40, 100]}}]}, "cover 39 pixels"),
         ({"annotations": [{"segmentation": {"counts": "a b", "size": [40, 100]}}]}, "not a compressed RLE"),
-        ({"image": {"file_name": "b.jpg"}}, r"labels.json: images\[0\] \(id 5\) names 'b.jpg'.*image_dir"),
+        ({"image": {"file_name": "b.jpg"}}, r"labels.json, images\[0\] \(id 5\) names 'b.jpg'.*image_dir"),
         ({"image": {"height": 80, "width": 200}}, r"a.jpg is 100x40, but .*labels.json \(image id 5\) says 200x80"),
         ({"data": b"<html>Not found</html>"}, r"a.jpg is not an image"),
         ({"categories": [{"id": 1, "name": "a"}, {"id": 1, "name": "b"}]}, r"labels.json: categories\[1\]"),
@@ -216,5 +216,5 @@ def test_malformed_json(tmp_path, damage, message):
 
 def test_a_repeated_image_id_is_refused(tmp_path):
     edit_json(write_official(tmp_path) / "annotations/instances_val2017.json", lambda d: d["images"][2].update(id=501))
-    with pytest.raises(DataError, match=r"instances_val2017.json: images\[2\].*repeats the id 501"):
+    with pytest.raises(DataError, match=r"instances_val2017.json, images\[2\].*id 501.*repeats the id"):
         load(tmp_path)

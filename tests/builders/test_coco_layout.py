@@ -71,7 +71,7 @@ def test_a_missing_image_is_not_replaced_by_its_namesake_in_another_split(tmp_pa
     for seed, split in enumerate(("train", "val")):
         write_split(tmp_path / split, tmp_path / f"{split}.json", 2, seed)
     (tmp_path / "val/000002.jpg").unlink()
-    with pytest.raises(DataError, match=r"val.json: images\[1\].*1 of 2 images are missing.*train/000002.jpg has that"):
+    with pytest.raises(DataError, match=r"val.json, images\[1\].*1 of 2 images are missing.*train/000002.jpg has that"):
         load(tmp_path)
 
 
@@ -140,7 +140,7 @@ def test_a_name_with_a_folder_does_not_reach_into_another_split(tmp_path):
         write_lone(tmp_path / split, image={"file_name": "images/a.jpg"})
         (tmp_path / split / "a.jpg").unlink()
     save(tmp_path / "train/images/a.jpg", encode(texture(40, 100)))
-    with pytest.raises(DataError, match=r"valid/labels.json: images\[0\].*another folder or split"):
+    with pytest.raises(DataError, match=r"valid/labels.json, images\[0\].*another folder or split"):
         load(tmp_path)
     edit_json(tmp_path / "valid/labels.json", lambda d: d["images"][0].update(file_name="train/images/a.jpg"))
     assert sizes(load(tmp_path)) == {"train": 1, "validation": 1}

@@ -35,7 +35,7 @@ def read_captions(
         return entry.row(exif_orientation, ids) | {"captions": captions}
 
     records = {
-        name: [Record(entry.file.size, partial(row, entry)) for entry in entries(splits[name], image_files)]
+        name: [Record(entry.file.size, partial(row, entry), entry.file) for entry in entries(splits[name], image_files)]
         for name, image_files in images.items()
     }
     features = image_features(image_id=Value(ids), captions=List(Value("string")))

@@ -2,10 +2,17 @@
 
 import codecs
 import re
+from contextlib import suppress
+from typing import Any
 
 import msgspec
 
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    Place,
+    purpose,
+    refuse,
+)
 from hfvision.errors import DataError
 
 Id = int | str
@@ -32,6 +39,14 @@ class Annotation(msgspec.Struct, gc=False):
     caption: str | None = None
 
 
+class UnreadableImage(Image):
+    """Keeps the place of an entry whose fault has been logged."""
+
+
+class UnreadableAnnotation(Annotation):
+    """The same. Its image is known, if `image_id` could be read."""
+
+
 class Category(msgspec.Struct):
     id: _LooseId
     name: str | int
@@ -44,6 +59,12 @@ class Category(msgspec.Struct):
 class Document(msgspec.Struct):
     images: list[Image]
     annotations: list[Annotation] | None = None
+    categories: list[Category] | None = None
+
+
+class _RawDocument(msgspec.Struct):
+    images: list[msgspec.Raw]
+    annotations: list[msgspec.Raw] | None = None
     categories: list[Category] | None = None
 
 
@@ -72,6 +93,9 @@ def read_document(file: File, *, required: bool) -> Document | None:
             return msgspec.json.decode(data, type=Document, strict=False)
         except msgspec.ValidationError as error:
             if _looks_like_coco(data):
+                with suppress(msgspec.ValidationError):
+                    if purpose():
+                        return _record_by_record(file, msgspec.json.decode(data, type=_RawDocument, strict=False))
                 raise DataError(f"{file} is not valid COCO: {error}. Correct that record.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DataError(
@@ -81,6 +105,22 @@ def read_document(file: File, *, required: bool) -> Document | None:
     if required:
         raise DataError(f"{file} is not a COCO annotation file: it needs the lists images, annotations and categories.")
     return None
+
+
+def _record_by_record(file: File, raw: _RawDocument) -> Document:
+    def read(name: str, number: int, record: msgspec.Raw) -> Any:
+        try:
+            return msgspec.json.decode(record, type=Image if name == "images" else Annotation, strict=False)
+        except msgspec.ValidationError as error:
+            place = Place(file, f"{name}[{number}]")
+            refuse("bad_annotation", place, f"{place} is not valid COCO: {error}. Correct that record.")
+        fields = msgspec.json.decode(record)
+        known = fields.get("id" if name == "images" else "image_id") if isinstance(fields, dict) else None
+        image_id = known if isinstance(known, int | float | str) else str(place)
+        return UnreadableImage(image_id, "") if name == "images" else UnreadableAnnotation(image_id)
+
+    annotations = [read("annotations", *entry) for entry in enumerate(raw.annotations or ())]
+    return Document([read("images", *entry) for entry in enumerate(raw.images)], annotations, raw.categories)
 
 
 def _looks_like_coco(data: bytes) -> bool:

@@ -12,9 +12,15 @@ from hfvision.builders.coco.document import Id, plain_id
 from hfvision.builders.coco.entries import Entry, entries, id_type, stored_id
 from hfvision.builders.coco.keypoints import Keypoints
 from hfvision.builders.coco.layout import SplitFile, Year, find_images, find_splits
-from hfvision.builders.coco.segmentation import parse_segmentation
+from hfvision.builders.coco.segmentation import SegmentationError, parse_segmentation
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    all_sound,
+    caution,
+    is_checking,
+    purpose,
+)
 from hfvision.builders.images import ExifOrientation
 from hfvision.builders.splits import PathOption
 from hfvision.builders.tree import FileTree
@@ -69,32 +75,41 @@ class _SplitReader:
     exif_orientation: ExifOrientation
     _told_of_short_rings: bool = False
 
-    def records(self, files: list[File]) -> list[Record]:
+    def records(self, files: list[File | None]) -> list[Record]:
         annotations, with_masks = self.split.annotations, "polygons" in self.fields
         records = []
         for entry in entries(self.split, files):
             mask_bytes = sum(len(annotations[number].segmentation) for number in entry.numbers) if with_masks else 0
             nbytes = entry.file.size + len(entry.numbers) * _BYTES_PER_OBJECT + mask_bytes
-            records.append(Record(nbytes, partial(self._row, entry)))
-        for number, annotation in enumerate(annotations):
-            if plain_id(annotation.category_id) not in self.labels:
-                raise DataError(
-                    f"{self.split.place(number)} has category_id {annotation.category_id!r}, which is not in "
-                    "categories. Add that category, or correct the annotation."
-                )
+            records.append(Record(nbytes, partial(self._row, entry), entry.file, entry.object_place))
+        for number in range(0 if purpose() else len(annotations)):  # sooner than its row would
+            self._label(number)
         if with_masks and annotations and all(len(a.segmentation) <= len("null") for a in annotations):
-            warn(f"{self.split.file} has no segmentation, so all its masks are empty. For boxes, use coco_detection.")
+            message = f"{self.split.file} has no segmentation, so all its masks are empty."
+            caution("no_annotation", self.split.file, f"{message} For boxes, use coco_detection.")
         return records
+
+    def _label(self, number: int) -> int:
+        category = self.split.annotations[number].category_id
+        if (label := self.labels.get(plain_id(category))) is None:
+            raise DataError(
+                f"{self.split.place(number)} has category_id {category!r}, which is not in categories. "
+                "Add that category, or correct the annotation."
+            )
+        return label
 
     def _row(self, entry: Entry) -> Row:
         row = entry.row(self.exif_orientation, self.image_id_type)
-        objects = []
-        for number in entry.numbers:
+
+        def read(number: int) -> dict[str, Any]:
+            label = self._label(number)
             try:
-                objects.append(self._object(number, (row["height"], row["width"])))
+                return self._object(number, (row["height"], row["width"])) | {"category": label}
             except ValueError as error:
-                place = self.split.place(number)
-                raise DataError(f"{place}, on {entry.key!r}: {error}. Correct it, or take it out.") from None
+                fault = DataError(f"{self.split.place(number)}, on {entry.key!r}: {error}. Correct it, or take it out.")
+                raise fault.about("bad_polygon" if isinstance(error, SegmentationError) else "bad_annotation") from None
+
+        objects = all_sound(entry.numbers, read, self.split.place)
         return row | {"objects": {field: [values[field] for values in objects] for field in self.fields}}
 
     def _object(self, number: int, size: Size) -> dict[str, Any]:
@@ -114,12 +129,11 @@ class _SplitReader:
         return values | {
             "id": stored_id(number + 1 if annotation.id is None else annotation.id, self.object_id_type),
             "bbox": [float(value) for value in bbox],
-            "category": self.labels[plain_id(annotation.category_id)],
             "area": float(max(bbox[2], 0) * max(bbox[3], 0)) if area is None else area,
             "iscrowd": int(bool(annotation.iscrowd)),
         }
 
     def _tell_of_short_rings(self, number: int, rings: list[list[float]]) -> None:
-        if not self._told_of_short_rings and any(0 < len(ring) < 6 for ring in rings):
+        if not (self._told_of_short_rings or is_checking()) and any(0 < len(ring) < 6 for ring in rings):
             self._told_of_short_rings = True
             warn(f"{self.split.place(number)} has a ring of fewer than three points. Masks ignore all such rings.")

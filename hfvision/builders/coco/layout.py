@@ -2,14 +2,21 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
-from hfvision.builders.coco.document import Annotation, Document, Id, Image, plain_id, read_document
+from hfvision.builders.coco.document import Annotation, Document, Id, Image, UnreadableImage, plain_id, read_document
 from hfvision.builders.files import File, only
+from hfvision.builders.findings import (
+    Place,
+    caution,
+    leaving_out,
+    refuse,
+)
 from hfvision.builders.image_finder import ImageFinder
 from hfvision.builders.splits import PathOption, by_split, group_by_split, in_order, split_of
 from hfvision.builders.tree import FileTree
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError
 
 Kind = Literal["instances", "person_keypoints", "captions"]
 Year = Literal[2014, 2017] | None
@@ -33,8 +40,11 @@ class SplitFile:
     def annotations(self) -> list[Annotation]:
         return self.document.annotations or []
 
-    def place(self, number: int) -> str:
-        return f"{self.file}: annotations[{number}] (id {self.annotations[number].id!r})"
+    def place(self, number: int) -> Place:
+        return Place(self.file, f"annotations[{number}] (id {self.annotations[number].id!r})")
+
+    def image_place(self, number: int) -> Place:
+        return Place(self.file, f"images[{number}] (id {self.document.images[number].id!r})")
 
     def uses(self, category_id: Id) -> bool:
         return any(plain_id(annotation.category_id) == category_id for annotation in self.annotations)
@@ -64,14 +74,15 @@ def _chosen(files: FileTree, path: str, split: str | None = None) -> SplitFile:
 def _discover(files: FileTree, kind: Kind, year: int | None) -> list[SplitFile]:
     """Official files are told apart by their names, so that none is parsed in vain; others by what they hold."""
     candidates = [file for file in files if file.suffix == ".json" and _may_hold(file.stem, kind, year)]
-    found = [
-        _split_file(file, document)
-        for file in candidates
-        if files.wants(split_of(file.stem))
-        and (document := read_document(file, required=False))
-        and (document.annotations is not None or document.categories or _OFFICIAL.fullmatch(file.stem))
-        and _holds(document, kind)
-    ]
+    found = []
+    for file in (file for file in candidates if files.wants(split_of(file.stem))):
+        with leaving_out("unreadable_dataset", file, whole_file=True):
+            if (
+                (document := read_document(file, required=False))
+                and (document.annotations is not None or document.categories or _OFFICIAL.fullmatch(file.stem))
+                and _holds(document, kind)
+            ):
+                found.append(_split_file(file, document))
     if not found:
         raise DataError(
             f"{files.root} holds no COCO annotation file{f' of {year}' if year else ''}: a .json with images, and "
@@ -109,8 +120,8 @@ def _assign(found: list[SplitFile]) -> dict[str, SplitFile]:
 
 def find_images(
     files: FileTree, splits: dict[str, SplitFile], image_dir: PathOption, *, all_wanted: bool
-) -> dict[str, list[File]]:
-    """For each split, the file of each of its images.
+) -> dict[str, list[File | None]]:
+    """For each split, the file of each of its images, or None where a fault has been logged.
 
     People fetch the official annotations of all splits and the images of one. So unless `all_wanted`, an official
     split that has not one image is left out, with a warning.
@@ -127,44 +138,54 @@ def find_images(
     found, absent = {}, {}
     for name, split in splits.items():
         folder = folders.get(name)
-        images = _match(split, finders[folder], near=split.file.folder if folder is None else "")
-        if None not in images:
-            found[name] = [image for image in images if image]
+        images, missing = _match(split, finders[folder], near=split.file.folder if folder is None else "")
+        explain = partial(_missing, split, len(missing), finders[folder], folder or str(files.root))
+        if missing and not (all_wanted or any(images) or not _OFFICIAL.fullmatch(split.file.stem)):
+            absent[name] = explain(missing[0])
             continue
-        absent[name] = _missing(split, images, finders[folder], folder or str(files.root))
-        if all_wanted or any(images) or not _OFFICIAL.fullmatch(split.file.stem):
-            raise absent[name]
+        for number in missing:
+            refuse("missing_image", split.image_place(number), explain(number))
+        found[name] = images
     if absent and not any(found.values()):
-        raise next(iter(absent.values()))
-    for name, error in absent.items():
-        warn(f"Left out the {name} split, which has none of its images. {error}")
+        raise DataError(next(iter(absent.values())))
+    for name, message in absent.items():
+        caution("left_out", splits[name].file, f"Left out the {name} split, which has none of its images. {message}")
     return found
 
 
-def _match(split: SplitFile, finder: ImageFinder, near: str) -> list[File | None]:
-    images: list[File | None] = []
+def _match(split: SplitFile, finder: ImageFinder, near: str) -> tuple[list[File | None], list[int]]:
+    """The file of each image, and the numbers of those that are missing."""
+    images: list[File | None] = [None] * len(split.document.images)
     first_use: dict[str, Image] = {}
+    missing = []
     for number, image in enumerate(split.document.images):
         try:
             file = finder.find(image.file_name.strip(), near, split.named_split)
         except DataError as error:
-            raise DataError(f"{split.file}: images[{number}]: {error}. Name the folder with image_dir.") from None
-        if file and (other := first_use.setdefault(file.path, image)).file_name != image.file_name:
-            raise DataError(
-                f"{split.file}: images[{number}] is {image.file_name!r} and another is {other.file_name!r}, but "
-                f"only {file} is there for both. Add the missing image, or take its entry out."
+            place = split.image_place(number)
+            refuse("missing_image", place, f"{place}: {error}. Name the folder with image_dir.")
+            continue
+        if file is None:
+            missing += [] if isinstance(image, UnreadableImage) else [number]
+        elif (other := first_use.setdefault(file.path, image)).file_name != image.file_name:
+            place = split.image_place(number)
+            refuse(
+                "missing_image",
+                place,
+                f"{place} is {image.file_name!r} and another is {other.file_name!r}, but only {file} is there for "
+                "both. Add the missing image, or take its entry out.",
             )
-        images.append(file)
-    return images
+        else:
+            images[number] = file
+    return images, missing
 
 
-def _missing(split: SplitFile, images: list[File | None], finder: ImageFinder, searched: str) -> DataError:
-    number = images.index(None)
-    image = split.document.images[number]
-    namesakes = finder.namesakes(image.file_name.strip())
-    return DataError(
-        f"{split.file}: images[{number}] (id {image.id!r}) names {image.file_name!r}, which is not in {searched} "
-        f"({images.count(None)} of {len(images)} images are missing). "
+def _missing(split: SplitFile, count: int, finder: ImageFinder, searched: str, number: int) -> str:
+    images = split.document.images
+    namesakes = finder.namesakes(images[number].file_name.strip())
+    return (
+        f"{split.image_place(number)} names {images[number].file_name!r}, which is not in {searched} "
+        f"({count} of {len(images)} images are missing). "
         + (f"{namesakes[0]} has that name, but seems to belong to another folder or split. " if namesakes else "")
         + "Add the image, take its entry out, or name the images' folder with image_dir (--image-dir)."
     )

@@ -14,6 +14,10 @@ MAX_COORDINATE = 1_000_000
 _Coordinate = Annotated[float, msgspec.Meta(ge=-MAX_COORDINATE, le=MAX_COORDINATE)]
 
 
+class SegmentationError(ValueError):
+    pass
+
+
 class _Rle(msgspec.Struct):
     counts: list[Annotated[int, msgspec.Meta(ge=0)]] | str
     size: tuple[int, int] | None = None
@@ -42,27 +46,29 @@ class Segmentation(NamedTuple):
 
 
 def parse_segmentation(raw: msgspec.Raw, size: Size) -> Segmentation:
-    """Raises ValueError, saying what is wrong, for one that does not fit an image of `size`."""
+    """Raises SegmentationError, saying what is wrong, for one that does not fit an image of `size`."""
     try:
         value = _DECODER.decode(raw)
     except msgspec.ValidationError as error:
-        raise ValueError(f"its segmentation is neither polygons nor RLE ({error})") from None
+        raise SegmentationError(f"its segmentation is neither polygons nor RLE ({error})") from None
     if isinstance(value, _Rle):
         return Segmentation([], _counts(value, size))
     rings = [ring for ring in value or () if isinstance(ring, list)]
     if value and len(rings) != len(value):
         if rings:
-            raise ValueError("its segmentation mixes rings with single numbers")
+            raise SegmentationError("its segmentation mixes rings with single numbers")
         rings = [value]  # one ring without the list around it
     if any(len(ring) % 2 for ring in rings):
-        raise ValueError("a ring of its polygon has an odd count of numbers, so they are no x, y pairs")
+        raise SegmentationError("a ring of its polygon has an odd count of numbers, so they are no x, y pairs")
     return Segmentation(rings, "")
 
 
 def _counts(mask: _Rle, size: Size) -> str:
     if mask.size not in (None, size):
-        raise ValueError(f"its RLE has the size {list(mask.size)}, but the image has [height, width] {list(size)}")
+        raise SegmentationError(
+            f"its RLE has the size {list(mask.size)}, but the image has [height, width] {list(size)}"
+        )
     runs = rle.expand(mask.counts).tolist() if isinstance(mask.counts, str) else mask.counts
     if sum(runs) != size[0] * size[1] or min(runs) < 0:
-        raise ValueError(f"the runs of its RLE cover {sum(runs)} pixels, but the image has {size[0] * size[1]}")
+        raise SegmentationError(f"the runs of its RLE cover {sum(runs)} pixels, but the image has {size[0] * size[1]}")
     return mask.counts if isinstance(mask.counts, str) else rle.compress(runs, size)

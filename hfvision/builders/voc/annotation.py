@@ -7,8 +7,15 @@ from datasets import Value
 
 from hfvision.builders.class_names import plain_name
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    Place,
+    all_sound,
+    is_checking,
+    remark,
+)
 from hfvision.builders.objects import Object, upright
 from hfvision.builders.text import number, whole_number
+from hfvision.builders.voc.structure import check_structure
 from hfvision.errors import DataError
 from hfvision.items.window import Size
 
@@ -18,7 +25,7 @@ _FLAGS = {"": 0, "0": 0, "0.0": 0, "false": 0, "no": 0, "unspecified": 0, "1": 1
 
 
 class VocObject(NamedTuple):
-    place: str
+    place: Place
     name: str
     corners: tuple[float, ...]
     fields: dict[str, int | str]
@@ -27,6 +34,11 @@ class VocObject(NamedTuple):
         """VOC counts pixels from 1 and includes both ends, so only the minima change."""
         left, top, right, bottom = self.corners
         if origin:
+            box = f"{self.place}: the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g})"
+            if left == right or top == bottom:
+                remark("box_empty", self.place, f"{box} is empty, or one pixel across. Correct it, or take it out.")
+            if min(left, top) < 0:
+                remark("box_outside", self.place, f"{box} reaches outside the image, so it is clipped.")
             left, top = max(left - 1, 0), max(top - 1, 0)
         return upright((left, top, right, bottom), category, **self.fields)
 
@@ -47,14 +59,18 @@ def read_annotation(file: File) -> Annotation:
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag != "annotation":
-        raise DataError(f"{file} starts with <{root.tag}>, not <annotation>. Export it in the VOC format, or move it.")
+        message = f"{file} starts with <{root.tag}>, not <annotation>. Export it in the VOC format, or move it."
+        raise DataError(message).about("voc_structure")
+    if is_checking():
+        check_structure(root, file)
     height, width = (whole_number(_text(root, f"size/{tag}") or "0", f"{file}, <{tag}>") for tag in ("height", "width"))
     # Direct children only: a person's <part> has a name and a box too.
-    objects = [_object(element, f"{file}, object {i}") for i, element in enumerate(root.findall("object"), 1)]
+    placed = ((element, Place(file, f"object {i}")) for i, element in enumerate(root.findall("object"), 1))
+    objects = all_sound(placed, lambda pair: _object(*pair), lambda pair: pair[1])
     return Annotation((height, width) if height and width else None, _text(root, "source/database"), objects)
 
 
-def _object(element: ElementTree.Element, place: str) -> VocObject:
+def _object(element: ElementTree.Element, place: Place) -> VocObject:
     texts = {
         path: _text(element, path) for path in ("name", "bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
     }

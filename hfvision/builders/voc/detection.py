@@ -3,8 +3,13 @@
 from hfvision.builders.class_names import Classes, given_classes, label_finder
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    all_sound,
+    sound,
+)
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.objects import detection_contents, fixed_objects
+from hfvision.builders.pairing import Pair
 from hfvision.builders.tree import FileTree
 from hfvision.builders.voc import layout
 from hfvision.builders.voc.annotation import FIELDS, Annotation, Origin, read_annotation
@@ -27,16 +32,21 @@ def read_detection(
     if not xmls:
         raise DataError(f"{files.root} holds no VOC annotation file (.xml). Check data_dir.")
     splits = layout.find_splits(files, found, xmls, "main", unlabelled_test=True)
-    annotations = {p.annotation: read_annotation(p.annotation) for ps in splits.values() for p in ps if p.annotation}
+    paired = (pair.annotation for pairs in splits.values() for pair in pairs if pair.annotation)
+    annotations = dict(sound(paired, lambda xml: (xml, read_annotation(xml)), "bad_annotation"))
     metainfo = _metainfo(files, classes, annotations, official_folder)
     label_of = label_finder(metainfo.classes)
 
-    def sample(image: File, xml: File | None) -> Sample:
-        annotation = annotations[xml] if xml else _UNLABELLED
-        objects = [found.stored(label_of(found.name, found.place), origin) for found in annotation.objects]
-        return Sample(image, fixed_objects(objects, FIELDS), annotation.size, str(xml))
+    def sample(pair: Pair) -> Sample:
+        xml = pair.annotation
+        size, _, found = annotations[xml] if xml else _UNLABELLED
+        objects = all_sound(found, lambda o: o.stored(label_of(o.name, o.place), origin), lambda o: o.place)
+        return Sample(pair.image, fixed_objects(objects, FIELDS), size, str(xml), annotation=xml)
 
-    samples = {split: [sample(pair.image, pair.annotation) for pair in pairs] for split, pairs in splits.items()}
+    samples = {
+        split: sound((p for p in pairs if not p.annotation or p.annotation in annotations), sample, "bad_annotation")
+        for split, pairs in splits.items()
+    }
     return detection_contents(metainfo, samples, exif_orientation, FIELDS)
 
 

@@ -4,11 +4,17 @@ import re
 from typing import Literal
 
 from hfvision.builders.files import File, only
+from hfvision.builders.findings import (
+    is_checking,
+    refuse,
+    remark,
+    sound,
+)
 from hfvision.builders.images import image_files
 from hfvision.builders.lists import PairFinder
 from hfvision.builders.pairing import Pair, Stems, find_pairs, match, plain_stems
 from hfvision.builders.splits import group_by_split, split_of
-from hfvision.builders.text import read_lines
+from hfvision.builders.text import Line, read_lines
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.metainfo import Color
@@ -67,14 +73,20 @@ def find_splits(
         root = re.split("(?i)imagesets/", rivals[0].path)[0]
         pairs = _listed(rivals[0], images, [file for file in annotations if file.path.startswith(root)], root)
         if split != "test" or any(pair.annotation for pair in pairs.values()):
-            for line, pair in pairs.items():
+            for line, pair in list(pairs.items()):
                 if not pair.annotation and not (split == "test" and unlabelled_test):
-                    raise DataError(
-                        f"{line} names {pair.stem!r}, which has no annotation file. Add it, or take the line out."
-                    )
+                    message = f"{line} names {pair.stem!r}, which has no annotation file. Add it, or take the line out."
+                    refuse("no_annotation", line, message)
+                    del pairs[line]
         elif not unlabelled_test:
             continue
         splits[split] = list(pairs.values())
+    listed = {pair.annotation for pairs in splits.values() for pair in pairs}
+    if is_checking() and (rest := [file for file in annotations if file not in listed]):
+        message = (
+            f"{len(rest)} annotation file(s) are in no list of a split, so a build leaves them out: {rest[0]}, ..."
+        )
+        remark("left_out", rest[0], message)
     return splits
 
 
@@ -83,8 +95,8 @@ def _photos(files: list[File]) -> Stems:
     return plain_stems([file for file in images if "jpegimages/" in file.path.lower()] or images)
 
 
-def _listed(list_file: File, images: Stems, annotations: list[File], root: str) -> dict[str, Pair]:
+def _listed(list_file: File, images: Stems, annotations: list[File], root: str) -> dict[Line, Pair]:
     near = {file: stem for file, stem in images.items() if file.path.startswith(root)}
     partners = match(near, plain_stems(annotations))
     finder = PairFinder(Pair(image, partners.get(image), stem) for image, stem in near.items())
-    return {str(line): finder.find(line.text, line) for line in read_lines(list_file)}
+    return dict(sound(read_lines(list_file), lambda line: (line, finder.find(line.text, line)), "missing_image"))

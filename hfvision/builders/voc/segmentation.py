@@ -9,6 +9,9 @@ from datasets import Image, Value
 from hfvision.builders.class_names import Classes, Palette, distinct_names, given_classes
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
+from hfvision.builders.findings import (
+    caution,
+)
 from hfvision.builders.images import ExifOrientation, Sample, encode_png, image_files, image_records
 from hfvision.builders.objects import Object, object_column
 from hfvision.builders.pairing import Pair, match, plain_stems
@@ -16,7 +19,7 @@ from hfvision.builders.semantic import MaskRules, instance_objects, mask_sample,
 from hfvision.builders.text import read_lines, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.builders.voc import layout
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError
 from hfvision.items.metainfo import IGNORE_INDEX, Color
 from hfvision.items.window import Size
 from hfvision.shards.schema import Row, image_features, mask_fields, object_features
@@ -40,9 +43,11 @@ def read_segmentation(
     masks = {pair.annotation: pair.stem for pairs in splits.values() for pair in pairs if pair.annotation}
     partners = match(masks, plain_stems(object_masks))
     if lacking := [mask for mask in masks if mask not in partners]:
-        warn(
+        caution(
+            "no_annotation",
+            lacking[0],
             f"{len(lacking)} of {len(masks)} class masks, such as {lacking[0]}, have no object mask, so their images "
-            "have no instances. For class masks alone, set instances=False."
+            "have no instances. For class masks alone, set instances=False.",
         )
     samples = {
         split: [
@@ -94,9 +99,11 @@ def _rules(files: FileTree, classes: Classes, palette: Palette, official_folder:
         names, listed_colors = _read_label_map(label_map)
         colors = colors or listed_colors
     if not names and not official_folder:
-        warn(
+        caution(
+            "mask_value",
+            files.root,
             f"{files.root} has no class_names.txt, so its masks are taken to have VOC's classes. "
-            "If not, give `classes`."
+            "If not, give `classes`.",
         )
     names = names or ("background", *layout.CLASSES)
     return MaskRules(names, colors or tuple(map(layout.color, range(len(names)))))

@@ -7,12 +7,15 @@ import yaml
 
 from hfvision.builders.class_names import distinct_names
 from hfvision.builders.files import File, only
+from hfvision.builders.findings import (
+    caution,
+)
 from hfvision.builders.lists import PairFinder
 from hfvision.builders.pairing import Pair, Pairs
 from hfvision.builders.splits import group_by_split, split_of
 from hfvision.builders.text import read_lines, read_text, whole_number
 from hfvision.builders.tree import FileTree
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError
 
 
 class Config(NamedTuple):
@@ -55,7 +58,11 @@ class Config(NamedTuple):
                 else:
                     absent.append(f"{key}: {paths}")
         if splits and absent:
-            warn(f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}.")
+            caution(
+                "left_out",
+                self.file,
+                f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}.",
+            )
         return _with_report(splits, near, self.file)
 
     def _at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
@@ -99,7 +106,8 @@ def _listed(file: File, pairs: list[Pair]) -> list[Pair]:
 def _with_report(splits: dict[str, list[Pair]], pairs: list[Pair], where: object) -> dict[str, list[Pair]]:
     listed = {pair.image for found in splits.values() for pair in found}
     if splits and (rest := [pair.image for pair in pairs if pair.annotation and pair.image not in listed]):
-        warn(f"Left out {len(rest)} labelled image(s) that are in no split of {where}, such as {rest[0]}.")
+        message = f"Left out {len(rest)} labelled image(s) that are in no split of {where}, such as {rest[0]}."
+        caution("left_out", where, message)
     return splits
 
 

@@ -1,5 +1,6 @@
 """YOLO's lines of a class and coordinates, which are shares of the image's width and height."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -9,6 +10,11 @@ import numpy as np
 from hfvision.builders.class_names import Classes, given_classes
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
+from hfvision.builders.findings import (
+    all_sound,
+    caution,
+    purpose,
+)
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.label_files import find_label_files
 from hfvision.builders.objects import Object, detection_contents, object_column, outlined, upright
@@ -43,7 +49,8 @@ def read(
             f"{files.root} holds no YAML file with `names`, and no classes.txt. Add one, or give `classes`."
         )
     pairs = find_label_files(files, image_dir, ann_dir)
-    if pairs.orphans:
+    pairs.log_orphans()
+    if pairs.orphans and not purpose():
         warn(pairs.orphan_message())
     listed_splits = {} if image_dir else config.splits(files, pairs) if config else darknet_splits(files, pairs)
     splits = listed_splits or pairs.splits
@@ -61,7 +68,7 @@ def read(
         facts = {"keypoint_names": tuple(map(str, range(points))), "flip_pairs": pairs_that_swap}
     metainfo = with_classes("rotated_detection" if label_type == "oriented" else "detection", names, (), **facts)
     samples = {
-        split: [Sample(p.image, partial(parser.columns, p.annotation)) for p in found]
+        split: [Sample(p.image, partial(parser.columns, p.annotation), annotation=p.annotation) for p in found]
         for split, found in splits.items()
     }
     return detection_contents(metainfo, samples, exif_orientation, parser.fields)
@@ -76,7 +83,10 @@ def _keypoint_shape(config: Config | None) -> tuple[int, int]:
 
 
 def _detect(label_files: list[File]) -> LabelType:
-    by_count = {len(line.text.split()) - 1: line for file in label_files for line in read_lines(file)}
+    by_count: dict[int, Line] = {}
+    for file in label_files:
+        with suppress(DataError):  # its row will tell
+            by_count |= {len(line.text.split()) - 1: line for line in read_lines(file)}
     if set(by_count) - {4} == {8}:
         raise DataError(
             f"{by_count[8]} and the other rows have four corners, which may be oriented boxes or polygons. "
@@ -85,7 +95,8 @@ def _detect(label_files: list[File]) -> LabelType:
     if not any(count >= 6 and count % 2 == 0 for count in by_count):
         return "box"
     if 4 in by_count:
-        warn(f"{by_count[4]} and others are boxes among polygons, so their masks are empty. Or set label_type='box'.")
+        message = f"{by_count[4]} and others are boxes among polygons, so their masks are empty."
+        caution("bad_polygon", by_count[4], f"{message} Or set label_type='box'.")
     return "polygon"
 
 
@@ -109,7 +120,8 @@ class _Parser:
         return fields[self.label_type]
 
     def columns(self, file: File | None, size: Size) -> Row:
-        return object_column([self._object(line, size) for line in read_lines(file)] if file else [], self.fields)
+        lines = read_lines(file) if file else []
+        return object_column(all_sound(lines, lambda line: self._object(line, size)), self.fields)
 
     def _object(self, line: Line, size: Size) -> Object:
         first, *cells = line.text.split()
@@ -143,5 +155,6 @@ class _Parser:
         """(K, 2) x, y. The corners of a turned box may well lie outside the image."""
         slack = 1 if self.label_type == "oriented" else _SLACK
         if shares.min() < -slack or shares.max() > 1 + slack:
-            raise DataError(f"{line} has coordinates outside 0 to 1. Divide pixels by the image's width and height.")
+            message = f"{line} has coordinates outside 0 to 1. Divide pixels by the image's width and height."
+            raise DataError(message).about("box_outside")
         return shares.reshape(-1, 2) * size[::-1]

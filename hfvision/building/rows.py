@@ -1,0 +1,45 @@
+"""What a build does about a record that cannot be read."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from hfvision.builders.contents import Record
+from hfvision.builders.findings import Finding, collecting, leaving_out
+from hfvision.builders.images import decoded_row
+from hfvision.builders.source import SourceDataset
+from hfvision.errors import DataError
+from hfvision.shards.manifest import Skipped
+from hfvision.shards.schema import Row
+
+
+def readable_rows(source: SourceDataset, records: Iterable[Record], skipped: list[Skipped]) -> Iterator[Row]:
+    """If the source skips, each image is decoded to be sure of it, and what is left out is added to `skipped`."""
+    for record in records:
+        rows = []
+        if not source.skips:
+            with pointing_to_check(source):
+                rows.append(record.load())
+        else:
+            with collecting("skip") as findings, leaving_out("bad_annotation", record.place(None)):
+                rows.append(decoded_row(record))
+            skipped += listed(source, findings)
+        yield from rows
+
+
+def listed(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
+    """Without the folder of the data, which is of no use where the shards go."""
+    root = f"{source.files.root}/"
+    return [
+        Skipped(f.file.removeprefix(root), f.record, f.message.replace(root, "").replace(root[:-1], "data_dir"))
+        for f in findings
+    ]
+
+
+@contextmanager
+def pointing_to_check(source: SourceDataset) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        command = f"hfvision check {source.name}" + f" --data-dir {source.data_dir}" * (source.data_dir is not None)
+        skip = ", and --on-error skip leaves out images that cannot be read" * (not source.skips)
+        raise DataError(f"{error} `{command}` lists all faults at once{skip}.") from None

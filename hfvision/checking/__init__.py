@@ -1,0 +1,83 @@
+"""Finds all the faults of a dataset in one pass."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from hfvision.builders.contents import Contents, Record
+from hfvision.builders.findings import Finding, Purpose, collecting, leaving_out, remark
+from hfvision.builders.source import SourceDataset
+from hfvision.checking.report import Report
+from hfvision.checking.rows import Checked, check_record
+
+_RECORDS_AT_ONCE = 256
+_MAX_THREADS = 8
+_Seen = dict[bytes | str, tuple[str, Record]]
+
+
+def check(
+    name: str,
+    data_dir: str | os.PathLike[str] | None = None,
+    *,
+    strict: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Report:
+    """Read a dataset as a build would, decode every image, and report all that is wrong or suspect.
+
+    Args:
+        name, data_dir, options: As for `build`.
+        strict: Warnings fail the check too, and VOC files need every field of the format.
+    """
+    source = SourceDataset.open(name, data_dir, options)
+    source.files  # noqa: B018 - a folder that is not there is the caller's fault, and no finding
+    purpose: Purpose = "strict" if strict else "check"
+    images = {}
+    with collecting(purpose) as findings, leaving_out("unreadable_dataset", source.data_dir or source.name):
+        contents = source.contents
+        images = {split: len(records) for split, records in contents.splits.items()}
+        with tqdm(total=sum(images.values()), desc=source.name, unit=" images", disable=not progress) as bar:
+            _check_splits(contents, purpose, findings, bar)
+    return Report(tuple(dict.fromkeys(findings)), images, strict)
+
+
+def _check_splits(contents: Contents, purpose: Purpose, findings: list[Finding], bar: tqdm) -> None:
+    seen: _Seen = {}
+    for split, records in contents.splits.items():
+        bare: dict[bool, list[Record]] = defaultdict(list)
+        for record, checked in zip(records, _checked(records, contents, purpose), strict=True):
+            bar.update()
+            findings += checked.findings
+            if checked.digest:
+                bare[checked.is_bare].append(record)
+                _report_twin(split, record, checked.digest, seen)
+        _report_bare(split, bare[True], whole_split=not bare[False])
+
+
+def _checked(records: Sequence[Record], contents: Contents, purpose: Purpose) -> Iterator[Checked]:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        for start in range(0, len(records), _RECORDS_AT_ONCE):
+            yield from pool.map(partial(check_record, contents, purpose), records[start : start + _RECORDS_AT_ONCE])
+
+
+def _report_twin(split: str, record: Record, digest: bytes, seen: _Seen) -> None:
+    """Roboflow's altered copies of an image keep its name before ".rf."."""
+    place = record.place(None)
+    stem, is_roboflows, _ = getattr(place, "name", "").partition(".rf.")
+    for key, relation in ((digest, "is the same image as"), (is_roboflows and stem, "seems to be a copy of")):
+        if key and (first := seen.setdefault(key, (split, record)))[0] != split:
+            message = f"{place} in {split} {relation} {first[1].place(None)} in {first[0]}. Keep one of them."
+            remark("image_in_two_splits", place, message)
+            return
+
+
+def _report_bare(split: str, records: list[Record], whole_split: bool) -> None:
+    if whole_split and split in ("test", "unlabeled"):
+        return  # such a split is often published without its annotations
+    for place in (record.place(None) for record in records):
+        remark("no_annotation", place, f"{place} has no annotation. If it shows something, annotate it or take it out.")
