@@ -1,7 +1,7 @@
 """The bytes of an image file, on their way from a row to a decoder."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -12,8 +12,14 @@ from hfvision.items.window import Size
 
 checksum = xxhash.xxh3_64_intdigest
 STALE_SHARD_REMEDY = "If the folder was built again, open the stream again. Otherwise copy or build the folder again."
-Bytes = np.ndarray | Callable[[], np.ndarray]
-"""A uint8 array, often a view of a mapped shard, or a function that fetches it."""
+
+
+class Fetchable(Protocol):
+    def fetch(self, anew: bool) -> np.ndarray: ...
+
+
+Bytes = np.ndarray | Fetchable
+"""A uint8 array, often a view of a mapped shard, or what fetches it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -33,7 +39,11 @@ class Encoded:
 
     @property
     def data(self) -> np.ndarray:
-        return self.source() if callable(self.source) else self.source
+        return self.source if isinstance(self.source, np.ndarray) else self.source.fetch(anew=False)
+
+    def renewed(self) -> np.ndarray:
+        """The same, but not from a cache."""
+        return self.source if isinstance(self.source, np.ndarray) else self.source.fetch(anew=True)
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> "Encoded":
@@ -42,7 +52,7 @@ class Encoded:
 
     def checked(self) -> np.ndarray:
         data = self.data
-        if self.xxh3 is not None and checksum(data.data) != self.xxh3:
+        if self.xxh3 is not None and checksum(data.data) != self.xxh3 != checksum((data := self.renewed()).data):
             raise DataError(f"{self.name} does not match its checksum. {STALE_SHARD_REMEDY}")
         return data
 

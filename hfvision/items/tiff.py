@@ -95,7 +95,9 @@ class Blocks:
                 offset, length, expected = (values.item(number) for values in self._places)
                 data = stored[offset : offset + length].tobytes()
                 if checksum(data) & 0xFFFFFFFF != expected:
-                    raise self._file.damaged()
+                    data = (stored := self._file.renewed())[offset : offset + length].tobytes()
+                    if checksum(data) & 0xFFFFFFFF != expected:
+                        raise self._file.damaged()
                 imagecodecs.zstd_decode(data, out=block.reshape(-1).view(np.uint8).data)
                 place = Window(top, left, BLOCK_SIDE, BLOCK_SIDE)
                 shared = place.overlap(window)

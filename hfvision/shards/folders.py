@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import fsspec
@@ -110,7 +110,7 @@ class RemoteFolder:
 
     def parts(self, file: StoredFile) -> Parts:
         """They are fetched when they are read, and mapped only for so long: a map would keep the disk space taken."""
-        return lambda place: partial(self._part, file, place)
+        return partial(_RemotePart, self, file)
 
     @timed("fetch")
     def fetch(self, file: StoredFile, displace: float = math.inf) -> bool:
@@ -122,8 +122,9 @@ class RemoteFolder:
             )
         return self.remote.retrying(file.path, partial(self._try_fetch, file, displace), self.cache.folder)
 
-    def _part(self, file: StoredFile, place: slice) -> np.ndarray:
-        return np.frombuffer(self.map(file), np.uint8)[place]
+    def discard(self, file: StoredFile) -> None:
+        """A copy was right when it arrived, so one that is damaged now is worth fetching again."""
+        self.cache.path(file).unlink(missing_ok=True)
 
     def _try_fetch(self, file: StoredFile, displace: float) -> bool:
         while True:
@@ -145,6 +146,17 @@ class RemoteFolder:
             if hashlib.file_digest(copy, "sha256").hexdigest() != file.sha256:
                 raise DamagedError("does not match its checksum")
             os.fsync(copy.fileno())  # on disk before its name vouches for it
+
+
+class _RemotePart(NamedTuple):
+    folder: RemoteFolder
+    file: StoredFile
+    place: slice
+
+    def fetch(self, anew: bool) -> np.ndarray:
+        if anew:
+            self.folder.discard(self.file)
+        return np.frombuffer(self.folder.map(self.file), np.uint8)[self.place]
 
 
 def _has_ended(claim: Claim) -> bool:

@@ -13,7 +13,6 @@ from hfvision.items.encoded import STALE_SHARD_REMEDY, Encoded
 from hfvision.shards.cache import SOON
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
 from hfvision.shards.index import Index
-from hfvision.shards.manifest import StoredFile
 from hfvision.shards.schema import Row, map_images
 
 # Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
@@ -67,23 +66,22 @@ class ShardReader:
         shard, folder = self.shards[number], self.folder
         parts, index = folder.parts(shard), folder.map(shard.index)
         if hashlib.sha256(index).hexdigest() != shard.index.sha256:
-            raise ShardError(f"{self._name(shard.index)} does not match its checksum. {STALE_SHARD_REMEDY}")
+            if isinstance(folder, LocalFolder):
+                raise ShardError(f"{folder}/{shard.index.path} does not match its checksum. {STALE_SHARD_REMEDY}")
+            folder.discard(shard.index)
+            index = folder.map(shard.index)
         if isinstance(folder, RemoteFolder):
             # The map of an index that has left the cache would keep its disk space taken.
             oldest = list(self._opened)[:_INDEXES_AT_ONCE]
             self._close([known for known in oldest if not folder.cache.path(self.shards[known].index).exists()])
         if len(self._opened) >= _OPEN_SHARDS:
             self._close(list(self._opened)[:1])
-        opened = self._opened[number] = Index(index), parts, self._name(shard)
+        opened = self._opened[number] = Index(index), parts, f"{folder}/{shard.path}"
         return opened
 
     def _close(self, numbers: list[int]) -> None:
         for number in numbers:
             self._opened.pop(number, None)
-
-    def _name(self, file: StoredFile) -> str:
-        name = f"{self.folder}/{file.path}"
-        return f"{name} (cached as {self.folder.cache.path(file)})" if isinstance(self.folder, RemoteFolder) else name
 
 
 def choose_split(split: str | None, splits: list[str], where: str) -> str:

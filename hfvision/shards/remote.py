@@ -89,9 +89,9 @@ class Remote:
         while True:
             try:
                 return attempt()
-            except FileNotFoundError:
-                raise ShardError(f"{where} is missing. Check the address, or build or upload it again.") from None
             except Exception as error:  # each protocol has errors of its own
+                if isinstance(error, FileNotFoundError) and not str(error.filename).startswith(str(disk)):
+                    raise ShardError(f"{where} is missing. Check the address, or build or upload it again.") from None
                 if getattr(error, "errno", None) in _DISK_FULL:
                     raise OSError(
                         f"The disk of {disk} is full ({error}), so {where} cannot be cached. "

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDict
 
-from hfvision.bags.batching import collate_bags, sparse_matrix
+from hfvision.bags.batching import collate_bags
 from hfvision.streaming.layout import BlockLayout, Move
 
 
@@ -20,7 +21,9 @@ class PackedBags(BlockLayout):
     def unpack(self, block: np.ndarray, move: Move) -> TensorDict:
         fields = {name: move(array) for name, array in self.arrays(block).items()}
         for name, shape in self.sparse_shapes.items():
-            fields[name] = sparse_matrix(fields.pop(f"{name} indices"), fields[name], shape)
+            # Already coalesced. Doing that again would make new tensors, whose copy to the device nobody waits for.
+            parts = fields.pop(f"{name} indices"), fields[name]
+            fields[name] = torch.sparse_coo_tensor(*parts, shape, check_invariants=False, is_coalesced=True)
         return TensorDict(fields, batch_size=[len(fields["mask"])])
 
 

@@ -44,7 +44,11 @@ def mix(
     shares = (1.0,) * len(stages) if weights is None else tuple(map(float, weights))
     if len(shares) != len(stages) or not all(0 <= share < math.inf for share in shares) or not any(shares):
         raise ValueError(f"weights are {len(stages)} numbers of 0 or more, one a stream and not all 0, not {weights}.")
-    return Stream(Mixed(stages, shares, None if length is None else at_least(1, length, "length")), metainfo, seed)
+    mixed = Mixed(stages, shares, None if length is None else at_least(1, length, "length"))
+    for number, (share, count) in enumerate(zip(shares, mixed.shares, strict=True)):
+        if share and not count:
+            warn(f"The share of stream {number} rounds to no sample in an epoch. Raise its weight, or the length.")
+    return Stream(mixed, metainfo, seed)
 
 
 def _listed(streams: Sequence[Any]) -> list[Any]:

@@ -55,7 +55,7 @@ class Loader:
         num_workers: Processes that make batches; with 0 they are made in this one.
         device: Where the batches' tensors go.
         normalize: (mean, std) for each channel, on a scale of 0 to 1. Images then are float32, converted on `device`.
-        rank, world_size: From `torch.distributed` unless given.
+        rank, world_size: Unless given, from `torch.distributed` as it is when the Loader is used.
         drop_last: Leave out the last step if it is not full. Otherwise its batch is smaller, and where the ranks
             cannot have equal shares, samples are added and marked in `batch.valid`.
         on_error: With "skip", another sample stands in for one that cannot be read, and is False in `batch.valid`.
@@ -88,14 +88,9 @@ class Loader:
         self.stream = stream
         self.batch_size = at_least(1, batch_size, "batch_size")
         self.sampler = _Place()
-        self._schedule = Schedule(
-            len(stream), self.batch_size, *_rank(rank, world_size), drop_last, stream._stage.lane_count
-        )
-        if not len(self._schedule) and len(stream):
-            raise ValueError(
-                f"With drop_last, {len(stream)} samples do not fill one step of "
-                f"{self._schedule.step_size}. Use a smaller batch_size, or stream.repeat."
-            )
+        self._given_rank, self._drop_last = (rank, world_size), drop_last
+        self._latest_schedule: Schedule | None = None
+        self._schedule  # noqa: B018 - checks the arguments
         self._device = checked_device(device)
         self._normalization = None if normalize is None else Normalization(normalize, self._device)
         self._num_workers = at_least(0, num_workers, "num_workers")
@@ -114,8 +109,7 @@ class Loader:
         self._steps_in_flight = self._num_workers * prefetch_factor + 1
         self._skips, self._max_skipped = on_error == "skip", at_least(0, max_skipped, "max_skipped")
         self._stats = Stats()
-        if is_remote(stream._stage):
-            check_cache(stream._stage, self._schedule)
+        self._open_passes: dict[object, tuple[int, int]] = {}
 
     @property
     def epoch(self) -> int:
@@ -140,6 +134,7 @@ class Loader:
         loaded = checked_state(state, self._state(), len(self.stream))
         is_over = loaded.step >= len(self) > 0  # but for a last step, which drop_last now leaves out
         step = 0 if is_over else loaded.step
+        self._open_passes.clear()
         vars(self.sampler).update(epoch=loaded.epoch + is_over, first_step=step, step=step)
 
     def __len__(self) -> int:
@@ -147,8 +142,23 @@ class Loader:
         return len(self._schedule)
 
     def __iter__(self) -> Iterator[Any]:
-        self.sampler.step = self.sampler.first_step
-        return self._batches(self.epoch, range(self.sampler.step, len(self)))
+        return self._batches(self.epoch, range(self.sampler.first_step, len(self)))
+
+    @property
+    def _schedule(self) -> Schedule:
+        """Asked anew each time, since frameworks form their process group only after the Loader is made."""
+        stream, stage = self.stream, self.stream._stage
+        schedule = Schedule(len(stream), self.batch_size, *_rank(*self._given_rank), self._drop_last, stage.lane_count)
+        if schedule != self._latest_schedule:
+            if not len(schedule) and len(stream):
+                raise ValueError(
+                    f"With drop_last, {len(stream)} samples do not fill one step of {schedule.step_size}. "
+                    "Use a smaller batch_size, or stream.repeat."
+                )
+            if is_remote(stage):
+                check_cache(stage, schedule)
+            self._latest_schedule = schedule
+        return schedule
 
     def _state(self) -> State:
         seed, place = str(self.stream._seed), self.sampler
@@ -163,15 +173,23 @@ class Loader:
         faults, asked_at = set[str](), perf_counter()
         timing.take_seconds()
         arrived = Transfer(self._device, self._normalization).batches(self._rendered(epoch, steps))
-        for step, (batch, made) in enumerate(arrived, steps.start):
-            self._report(made, faults)
-            if self.epoch == epoch:
-                self.sampler.step = step + 1
-                # With the last batch, not after it: frameworks that know len() never ask for one more.
-                self.set_epoch(epoch + (step == steps[-1]))
-            stats.add(len(batch), len(made.skipped), asked_at, made.seconds, timing.take_seconds())
-            yield batch
-            asked_at = perf_counter()
+        this_pass = object()
+        try:
+            for step, (batch, made) in enumerate(arrived, steps.start):
+                self._report(made, faults)
+                self._open_passes[this_pass] = epoch, step + 1
+                if self.epoch == epoch:
+                    self.sampler.step = step + 1
+                    # With the last batch, not after it: frameworks that know len() never ask for one more.
+                    self.set_epoch(epoch + (step == steps[-1]))
+                stats.add(len(batch), len(made.skipped), asked_at, made.seconds, timing.take_seconds())
+                yield batch
+                asked_at, self._stats = perf_counter(), stats
+        finally:
+            # A peek at the first batch from inside a loop must not set that loop's place back.
+            self._open_passes.pop(this_pass, None)
+            further = (step for own, step in self._open_passes.values() if own == self.epoch)
+            self.sampler.step = max([self.sampler.step, *further])
 
     def _report(self, made: Made, faults: set[str]) -> None:
         """The tiles of a bad image have one message, and count once."""

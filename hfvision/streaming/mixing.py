@@ -16,10 +16,10 @@ class Mixed(Joined):
     """Each part gives its share of an epoch, and goes on in the next epoch where it stopped, pass after pass.
 
     Think of the shares laid end to end, and dealt to the lanes in turn. Each lane then interleaves its parts evenly,
-    each in its own order. So a lane here is one lane in every part.
+    each in its own order. So a lane here is one lane in every part. Without `weights`, each part gives all it has.
     """
 
-    weights: tuple[float, ...]
+    weights: tuple[float, ...] | None
     length: int | None
 
     @cached_property
@@ -29,6 +29,8 @@ class Mixed(Joined):
     @cached_property
     def shares(self) -> list[int]:
         """The samples that each part gives to an epoch."""
+        if self.weights is None:
+            return self.part_lengths
         if any(weight and not length for weight, length in zip(self.weights, self.part_lengths, strict=True)):
             raise ValueError("A stream in the mix is empty, so it cannot give its share. Leave it out.")
         sums = np.cumsum([0, *self.weights])

@@ -1,6 +1,6 @@
 """Puts a new stage at its right place in a chain of stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,19 @@ def beneath_order(stage: Stage, change: Callable[[Any], Stage]) -> Stage:
     return change(stage)
 
 
+def beneath(stage: Stage, times: int = 1) -> Iterator[tuple[Any, int]]:
+    """The stages that `beneath_order` would change, each with how often an epoch goes through it."""
+    if isinstance(stage, Mixed) and stage.weights is not None:
+        raise ValueError("The weights of a mix fix its shares. Balance each stream before they are mixed.")
+    if isinstance(stage, Shuffled | Repeated):
+        yield from beneath(stage.before, times * getattr(stage, "times", 1))
+    elif isinstance(stage, Joined):
+        for part in stage.parts:
+            yield from beneath(part, times)
+    else:
+        yield stage, times
+
+
 def has_index(stage: Any) -> bool:
     """For a stage beneath the order: whether its samples are still as the index describes them."""
     return has_index(stage.before) if isinstance(stage, Relabeled) else hasattr(stage, "column")
@@ -32,7 +45,7 @@ def shuffled(stage: Any, seed: int, lanes: int | None) -> Stage:
     parts = tuple(shuffled(part, mix(seed, number), lanes) for number, part in enumerate(stage.parts))
     if isinstance(stage, Mixed):
         return replace(stage, parts=parts)
-    return Mixed(parts, tuple(int(part.block_sizes.sum()) for part in parts), None)
+    return Mixed(parts, None, None)
 
 
 def shared_images(stage: Stage) -> Runs | None:

@@ -12,7 +12,7 @@ from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import objects_of
 from hfvision.streaming.classes import GONE
 from hfvision.streaming.info import describe
-from hfvision.streaming.rearranging import beneath_order, has_index
+from hfvision.streaming.rearranging import beneath, beneath_order, has_index
 from hfvision.streaming.stages import Blocks, Draws, Mapped, Runs, Stage
 
 _TELLING_ROWS = 16
@@ -85,22 +85,17 @@ def filtered(stage: Stage, keep: Callable[[dict[str, Any]], Any]) -> Stage:
 def balanced(stage: Stage, class_count: int, threshold: float | None, by_label: bool) -> Stage:
     """Repeat-factor sampling, with the classes counted over all the joined parts together."""
     found: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
-
-    def survey(indexed: Any) -> Stage:
+    counts, total = np.zeros(class_count, np.int64), 0
+    for indexed, times in beneath(stage):
         items = _BlockItems(_indexed(indexed, "balance"))
         found[id(indexed)] = [
             _label_pairs(indexed.column(block, "label")) if by_label else _class_pairs(items[block])
             for block in range(len(indexed.block_sizes))
         ]
-        sizes[id(indexed)] = indexed.block_sizes.sum()
-        return indexed
-
-    sizes: dict[int, int] = {}
-    beneath_order(stage, survey)
-    counts = np.zeros(class_count, np.int64)
-    for _, labels in (pairs for blocks in found.values() for pairs in blocks):
-        counts += np.bincount(labels, minlength=class_count)
-    shares = counts / max(sum(sizes.values()), 1)
+        total += times * indexed.block_sizes.sum()
+        for _, labels in found[id(indexed)]:
+            counts += times * np.bincount(labels, minlength=class_count)
+    shares = counts / max(total, 1)
     wanted = shares.sum() / max(np.count_nonzero(counts), 1) if threshold is None else threshold
     class_factors = np.sqrt(wanted / np.where(counts, shares, 1))
     carried = np.full(class_count + 1, 0.5)

@@ -2,6 +2,7 @@ import os
 import shutil
 import warnings
 
+import datasets
 import pytest
 from typer.testing import CliRunner
 
@@ -9,6 +10,7 @@ import hfvision
 from hfvision import DataError, DataWarning, Loader
 from hfvision.cli import app
 from tests.support.batches import AUGMENT, build_classes, keys, ranks, steps
+from tests.support.images import encode, noise, save
 from tests.support.scenes_on_disk import scene_stream
 from tests.support.server import serve
 
@@ -105,3 +107,13 @@ def test_verify_names_every_damaged_file_here_or_on_a_server(folder):
             assert result.exit_code == 1 and "3 of 12 files" in result.output
             for message in ("00000.arrow does not match", "00002.arrow has 100 bytes", "00004.idx is missing"):
                 assert message in result.output
+
+
+def test_a_dataset_with_a_missing_image_can_be_skipped_over_and_saved(tmp_path):
+    paths = [str(save(tmp_path / f"{number}.png", encode(noise(number, 5, 7, 3), "PNG"))) for number in range(3)]
+    rows = datasets.Dataset.from_dict({"image": paths, "label": [0, 1, 0]}).cast_column("image", datasets.Image())
+    (tmp_path / "1.png").unlink()
+    loader = Loader(hfvision.stream(rows, classes=["a", "b"]), 2, on_error="skip")
+    with pytest.warns(DataWarning, match="1.png"):
+        assert len(keys(loader)) == 2
+    assert loader.state_dict()["epoch"] == 1

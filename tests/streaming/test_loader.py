@@ -156,9 +156,10 @@ def test_ranks_share_each_step_and_mark_their_padding(augmented):
 
 
 def test_rank_and_world_size_come_from_torch_distributed(stream, monkeypatch):
+    early = Loader(stream, 2)
     for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 4}.items():
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
-    assert next(iter(Loader(stream, 2))).image_ids == [3, 4]
+    assert next(iter(Loader(stream, 2))).image_ids == next(iter(early)).image_ids == [3, 4] and len(early) == 3
 
 
 def test_normalize(augmented):

@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from re import search
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -220,6 +221,26 @@ def test_what_a_kill_or_a_cut_left_in_the_cache_is_replaced(remote, tmp_path):
     os.truncate(copy, 10)
     copy.with_suffix(".dead.part").write_bytes(b"half")
     assert (remote()[0].image == image).all() and not list(copy.parent.glob("*.part"))
+
+
+@pytest.mark.parametrize("codec", ["original", "tiled"])
+def test_copies_that_were_damaged_or_removed_are_fetched_again(tmp_path, codec):
+    expected, cache = (
+        steps(Loader(scene_stream(tmp_path, [(40, 60)] * 6, image_codec=codec, shard_size=1), 1)),
+        tmp_path / "cache",
+    )
+    with serve(tmp_path / "out") as server:
+        keys(Loader(hfvision.stream(server.url, cache_dir=cache), 1))
+        for copy in cache.glob("*-*"):
+            data = bytearray(copy.read_bytes())
+            data[len(data) // 2] ^= 1
+            copy.write_bytes(data)
+        stream = hfvision.stream(server.url, cache_dir=cache, timeout=3)
+        assert steps(Loader(stream, 1)) == expected
+        shutil.rmtree(cache)
+        server.fault = lambda path: shutil.rmtree(cache) if not removed.append(path) and len(removed) == 1 else None
+        removed = []
+        assert np.array_equal(stream[2].image, hfvision.stream(tmp_path / "out")[2].image) and len(removed) == 2
 
 
 def test_a_full_cache_disk_is_named(server, tmp_path):

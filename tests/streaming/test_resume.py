@@ -85,6 +85,13 @@ def test_the_place_survives_the_usual_set_epoch_and_a_peek_but_not_another_epoch
     assert len(keys(loader)) == 23
 
 
+def test_a_peek_from_inside_a_pass_leaves_its_place(folder):
+    loader = Loader(hfvision.stream(folder), 4)
+    for step, _ in enumerate(islice(loader, 4), 1):
+        next(iter(loader))
+        assert loader.state_dict()["step"] == step
+
+
 def test_a_state_holds_for_a_copy_of_the_shards_with_other_transforms(folder, tmp_path):
     loader = Loader(hfvision.stream(shutil.copytree(folder, tmp_path / "copy")).shuffle().map(AUGMENT), 4)
     loader.load_state_dict(state_after(hfvision.stream(folder).shuffle(), 2))

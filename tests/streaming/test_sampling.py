@@ -93,6 +93,7 @@ def test_balance_finds_the_classes_of_masks(tmp_path):
     assert own_keys(hfvision.stream(folder).balance(1)) == ["0.png", "1.png", "2.png", "2.png", "3.png"]
 
 
+@pytest.mark.filterwarnings("ignore:The share of stream")
 @given(st.lists(st.integers(0, 5), min_size=3, max_size=3).filter(any), st.integers(1, 60), st.integers(1, 9))
 def test_a_mix_gives_exact_shares_and_repeats_nothing_before_a_stream_is_used_up(animals, weights, length, lanes):
     names = "cat", "dog", "eel"
@@ -119,6 +120,18 @@ def test_a_mix_within_a_join_can_be_shuffled(animals, plants):
     stream = hfvision.concat(hfvision.mix([plants, plants]), animals).shuffle()
     assert sorted(own_keys(stream)) == sorted(own_keys(plants) * 2 + own_keys(animals))
     assert len({key[:3] for key in own_keys(stream)[:30]}) > 2
+    assert sorted(own_keys(stream.filter(lambda info: info["key"] < "cat005"))) == sorted(
+        own_keys(plants) * 2 + own_keys(animals)[:5]
+    )
+
+
+def test_balance_counts_repeats_and_leaves_a_mix_alone(animals, plants):
+    stream = hfvision.concat(plants.repeat(9), animals.select_classes(["eel"])).balance(36 / 67)
+    assert Counter(key[:3] for key in own_keys(stream)) == {"ash": 63, "eel": 12}
+    with pytest.raises(ValueError, match="before they are mixed"):
+        hfvision.mix(animals, plants).balance()
+    with pytest.warns(hfvision.DataWarning, match="stream 1 rounds to no sample"):
+        hfvision.mix([animals, plants], [999, 1])
 
 
 @pytest.mark.parametrize("weights", [[1], [0, 0], [-1, 2], [1, float("nan")]])

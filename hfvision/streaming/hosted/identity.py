@@ -1,5 +1,6 @@
 """A digest of a dataset's rows that does not depend on where or how they are stored."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 import xxhash
 from datasets import Dataset, Image
 
+from hfvision.errors import DataError
 from hfvision.streaming.hosted.images import file_bytes
 
 _BATCH_ROWS = 1000
@@ -29,7 +31,8 @@ def dataset_digest(dataset: Dataset, meaning: str) -> str:
             if table[name].type == _IMAGE_TYPE:
                 for number in range(-start % step, len(table), step):
                     image = table[name][number].as_py()
-                    digest.update((image and file_bytes(image, f"An image in row {start + number}")) or b"")
+                    with suppress(DataError):  # a Loader may be skipping it
+                        digest.update((image and file_bytes(image, f"An image in row {start + number}")) or b"")
             _add(digest, table[name])
     return digest.hexdigest()
 
