@@ -10,6 +10,7 @@ from hfvision.checking import check
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks
 from hfvision.draw.sheets import draw_grid, draw_item
 from hfvision.errors import DataError, DataWarning
+from hfvision.exporting import export
 from hfvision.integrations import datasets_names
 from hfvision.integrations.datasets_map import map_dataset
 from hfvision.integrations.tar_stage import webdataset_stage
@@ -26,6 +27,8 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import BoxTarget, RotatedBoxTarget
 from hfvision.items.window import Window
+from hfvision.streaming.coco_results import coco_results
+from hfvision.streaming.coco_truth import coco_ground_truth
 from hfvision.streaming.joining import concat, mix
 from hfvision.streaming.stream import Stream, stream
 from hfvision.tiling.merging import merge_predictions
@@ -63,6 +66,8 @@ __all__ = [
     "build",
     "build_adjacency",
     "check",
+    "coco_ground_truth",
+    "coco_results",
     "collate",
     "collate_bags",
     "concat",
@@ -72,6 +77,7 @@ __all__ = [
     "draw_keypoints",
     "draw_segmentation_masks",
     "embed_bags",
+    "export",
     "from_tv_tensors",
     "map_dataset",
     "merge_predictions",

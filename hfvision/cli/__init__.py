@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hfvision.cli import build, check, listing, verify
+from hfvision.cli import build, check, export, info, listing, show, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -30,3 +30,6 @@ app.command("list")(listing.list_datasets)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(build.build)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(check.check)
 app.command()(verify.verify)
+app.command(context_settings=_WITH_DATASET_OPTIONS)(info.info)
+app.command(context_settings=_WITH_DATASET_OPTIONS)(show.show)
+app.command()(export.export)

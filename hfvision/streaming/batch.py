@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hfvision.items.metainfo import Metainfo
 from hfvision.items.window import Window
 from hfvision.transforms.history import History
 
@@ -44,6 +45,7 @@ class Batch:
     source_keys: Sequence[str] = ()
     windows: Sequence[Window | None] = ()
     _histories: Sequence[History] = ()
+    _metainfo: Metainfo | None = None
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -9,6 +9,7 @@ import torch
 
 from hfvision.items.item import ImageWithCaptions, ImageWithLabel, ImageWithMasks, Item
 from hfvision.items.masks import paint
+from hfvision.items.metainfo import Metainfo
 from hfvision.items.targets import Objects, objects_of
 from hfvision.items.window import Window
 from hfvision.streaming.batch import NO_LABEL, Batch
@@ -25,6 +26,7 @@ class Packed(BlockLayout):
     Attributes:
         object_fields: Each field of all objects of all images, joined; `counts` tells how many each image has.
         image_fields: Each numeric extra that belongs to an image, as a (B,) array.
+        metainfo: That of all the items, or None if they differ.
     """
 
     object_fields: dict[str, np.ndarray]
@@ -38,6 +40,7 @@ class Packed(BlockLayout):
     histories: list[History]
     source_keys: list[str]
     windows: list[Window | None]
+    metainfo: Metainfo | None
 
     def unpack(self, block: np.ndarray, move: Move) -> Batch:
         return _unpack(self, block, move)
@@ -84,6 +87,7 @@ def pack(items: Sequence[Any], allocate: Callable[[int], np.ndarray]) -> tuple[B
         [History.of(item).compact() for item in items],
         [item.source_key for item in items],
         [item.window for item in items],
+        first.metainfo if all(item.metainfo == first.metainfo for item in items) else None,
     )
     block = allocate(packed.nbytes)
     _render(items, objects, packed.arrays(block))
@@ -126,6 +130,7 @@ def _unpack(packed: Packed, block: np.ndarray, move: Move) -> Batch:
         packed.source_keys,
         packed.windows,
         packed.histories,
+        packed.metainfo,
     )
 
 

@@ -1,0 +1,68 @@
+"""`hfvision info`."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+from tqdm import tqdm
+
+from hfvision.cli.arguments import Progress, StorageOptions
+from hfvision.cli.messages import plain_messages
+from hfvision.cli.rows import FolderOrName, SourceDir, open_splits
+from hfvision.cli.statistics import statistics
+from hfvision.errors import printable
+
+_BAR_WIDTH = 24
+
+
+def info(
+    context: typer.Context,
+    source: FolderOrName,
+    data_dir: SourceDir = None,
+    split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    storage_option: StorageOptions = None,
+    progress: Progress = True,
+) -> None:
+    """Print the splits, their sizes, and the distribution of classes and of object sizes.
+
+    Give a shard folder, or NAME --data-dir DIR with the dataset's own options as for `build`.
+    """
+    with plain_messages():
+        splits, facts = open_splits(source, data_dir, context.args, split or [], storage_option or []), {}
+        for name, own in splits.items():
+            positions = tqdm(range(own.length), name, unit="sample", leave=False, delay=0.5, disable=not progress)
+            counted = statistics(map(own.row, positions), own.metainfo)
+            facts[name] = {"samples": own.length, "bytes": own.nbytes} | counted
+    task = next(iter(splits.values())).metainfo.task
+    if as_json:
+        typer.echo(json.dumps({"task": task, "splits": facts}, indent=2))
+        return
+    typer.echo(f"Task: {task}")
+    for name, counted in facts.items():
+        typer.echo("\n" + "\n".join(map(printable, _lines(name, counted))))
+
+
+def _lines(split: str, facts: dict[str, Any]) -> Iterator[str]:
+    yield f"{split}: {facts['samples']:,} samples, {tqdm.format_sizeof(facts['bytes'], 'B')}"
+    for name, value in facts.items():
+        if name not in ("samples", "bytes", "classes"):
+            text = ", ".join(f"{k} {n:,}" for k, n in value.items()) if isinstance(value, dict) else f"{value:,}"
+            yield f"  {name.replace('_', ' '):16} {text}"
+    if used := [own for own in facts["classes"] if own["samples"]]:
+        yield from _class_table(used)
+    if unused := [own["name"] for own in facts["classes"] if not own["samples"]]:
+        yield f"  {len(unused)} class(es) do not occur: {', '.join(unused[:10])}{', ...' * (len(unused) > 10)}"
+
+
+def _class_table(classes: list[dict[str, Any]]) -> Iterator[str]:
+    """The most frequent first, with a bar for the last column."""
+    measures = [name for name in ("samples", "objects", "pixels") if name in classes[0]]
+    ordered = sorted(classes, key=lambda own: -own[measures[-1]])
+    names, most = [printable(own["name"]) for own in ordered], max(ordered[0][measures[-1]], 1)
+    width = max(len(name) for name in ["class", *names])
+    yield f"  {'class':{width}}" + "".join(f"{measure:>15}" for measure in measures)
+    for name, own in zip(names, ordered, strict=True):
+        bar = "#" * round(_BAR_WIDTH * own[measures[-1]] / most)
+        yield (f"  {name:{width}}" + "".join(f"{own[measure]:>15,}" for measure in measures) + f"  {bar}").rstrip()

@@ -1,0 +1,85 @@
+"""`hfvision show`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import PIL.Image
+import typer
+from tqdm import tqdm
+
+from hfvision import transforms as T
+from hfvision.cli.arguments import Progress, StorageOptions
+from hfvision.cli.messages import plain_messages
+from hfvision.cli.rows import FolderOrName, SourceDir, SplitRows, open_splits
+from hfvision.draw.contact import contact_sheet
+from hfvision.errors import printable
+from hfvision.items.item import Clip, Item
+from hfvision.shards.rows import to_item
+from hfvision.tiling.slicing import slice_item
+from hfvision.tiling.windows import Tiling
+from hfvision.transforms.base import run_step
+
+_CELL = 400
+_OVERLAP, _MIN_AREA_RATIO = 0.2, 0.1  # as in Stream.tile
+
+
+def show(
+    context: typer.Context,
+    source: FolderOrName,
+    data_dir: SourceDir = None,
+    out: Annotated[Path, typer.Option(help="The picture to write: .png, .jpg or .webp.")] = Path("sheet.png"),
+    split: Annotated[str | None, typer.Option(help="The split.  [default: the first]")] = None,
+    count: Annotated[int, typer.Option(min=1, max=400, help="How many samples.")] = 16,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the samples and their augmentation.")] = 0,
+    tile: Annotated[int | None, typer.Option(min=1, metavar="PIXELS", help="Show tiles of this side.")] = None,
+    augment: Annotated[bool, typer.Option(help="Flip, turn, scale, shift and recolour at random.")] = False,
+    storage_option: StorageOptions = None,
+    progress: Progress = True,
+) -> None:
+    """Write a contact sheet of random samples with their annotations. Only their images are read.
+
+    Give a shard folder, or NAME --data-dir DIR with the dataset's own options as for `build`.
+    """
+    with plain_messages():
+        if out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
+            raise ValueError(f"--out is a picture that ends in .png, .jpg or .webp, not {str(out)!r}.")
+        splits = open_splits(source, data_dir, context.args, [split] if split else [], storage_option or [])
+        name, rows = next(iter(splits.items()))
+        rng = np.random.default_rng(seed)
+        items = _chosen(rows, count, tile, rng)
+        shown = tqdm(items, "Drawing", unit="sample", leave=False, delay=0.5, disable=not progress)
+        sheet = contact_sheet((_fitted(item, augment, rng) for item in shown), _CELL)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        PIL.Image.fromarray(sheet).save(out)
+    typer.echo(printable(f"Wrote {out}: {len(items)} {'tile' if tile else 'sample'}(s) of {name}"))
+
+
+def _chosen(rows: SplitRows, count: int, tile: int | None, rng: np.random.Generator) -> list[Item[Any]]:
+    task = rows.metainfo.task
+    if task == "bags":
+        raise ValueError("Bags of features have no pictures. Show the dataset that they were made from.")
+    if tile and task in ("captioning", "video"):
+        raise ValueError(f"A dataset for {task} gives no tiles. Leave out --tile.")
+    items = [to_item(rows.row(position), rows.metainfo) for position in _some(rows.length, count, rng)]
+    if not tile:
+        return items
+    tiles = [(item, window) for item in items for window in Tiling.checked(tile, _OVERLAP).windows(item.size)]
+    return [slice_item(*tiles[number], _MIN_AREA_RATIO) for number in _some(len(tiles), count, rng)]
+
+
+def _some(length: int, count: int, rng: np.random.Generator) -> Iterator[int]:
+    yield from sorted(rng.choice(length, min(count, length), replace=False).tolist())
+
+
+def _fitted(item: Item[Any], augment: bool, rng: np.random.Generator) -> Item[Any]:
+    """Resized before it is drawn on, so that lines and text have one size and no mask is larger than a cell."""
+    steps: list[T.Transform] = []
+    if augment:
+        turn = T.RandomAffine(15, translate=(0.1, 0.1), scale=(0.8, 1.3))
+        steps += [T.RandomHorizontalFlip(), turn, T.ColorJitter(0.3, 0.3, 0.3)]
+    if not isinstance(item, Clip):
+        height, width = (max(round(side * _CELL / max(item.size)), 1) for side in item.size)
+        steps.append(T.Resize((height, width)))
+    return run_step(T.Compose(steps), item, rng) if steps else item
