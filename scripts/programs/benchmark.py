@@ -10,31 +10,43 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import digit_workload
 import photo_workloads
+import recipes
 import scene_workloads
 import torch
 from contenders import Epoch, Workload
 
 import hfvision
 
-LIMIT = "decoding alone"
+SETTLE_SECONDS = 0.3  # DALI goes on prefetching after its last batch, and must not slow the next contender
 # Each with the option that names its real data.
 WORKLOADS = {
-    "light": (partial(photo_workloads.photos, False), "data_dir"),
-    "heavy": (partial(photo_workloads.photos, True), "data_dir"),
-    "tiles": (scene_workloads.tiles, "dota_dir"),
+    "light": (partial(photo_workloads.photos, recipes.LIGHT), "data_dir"),
+    "heavy": (partial(photo_workloads.photos, recipes.HEAVY), "data_dir"),
+    "instance": (partial(photo_workloads.photos, recipes.INSTANCE), "data_dir"),
     "cityscapes": (scene_workloads.cityscapes, "cityscapes_dir"),
+    "tiles": (scene_workloads.tiles, "dota_dir"),
+    "classification": (partial(photo_workloads.photos, recipes.CLASSIFICATION), "data_dir"),
+    "mnist": (digit_workload.digits, "mnist_dir"),
+    "scaling": (photo_workloads.scaling, "data_dir"),
 }
-PACKAGES = ("opencv-python-headless", "torch", "torchvision", "datasets", "webdataset", "albumentations", "sahi")
+PACKAGES = (
+    *("opencv-python-headless", "torch", "torchvision", "datasets", "webdataset", "albumentations", "sahi"),
+    *("litdata", "nvidia-dali-cuda130"),
+)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--data-dir", type=Path, help="a COCO-format folder, for light and heavy")
+    parser.add_argument("--data-dir", type=Path, help="a COCO-format folder, for the photographs")
     parser.add_argument("--dota-dir", type=Path, help="a DOTA-format folder of scenes of 512x512 or more, for tiles")
     parser.add_argument("--cityscapes-dir", type=Path, help="a Cityscapes folder, for cityscapes")
+    parser.add_argument("--mnist-dir", type=Path, help="a folder with MNIST's test files, for mnist")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--samples", type=int, default=800, help="in one run, and a tenth for cityscapes")
+    parser.add_argument(
+        "--samples", type=int, default=800, help="in one run, a tenth for cityscapes, 16 times for mnist"
+    )
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
@@ -57,26 +69,31 @@ def main() -> None:
 def report(workload: Workload, runs: int) -> None:
     epochs = workload.ours | workload.peers
     outputs = {name: describe_output(name, epoch, workload) for name, epoch in epochs.items()}  # also warms up
-    if workload.limit:
-        epochs[LIMIT] = workload.limit
-        seconds(workload.limit)
-    rates: dict[str, list[float]] = {name: [] for name in epochs}
+    epochs |= workload.limits
+    for epoch in workload.limits.values():
+        seconds(epoch)
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in epochs}
     for _ in range(runs):
         for name, epoch in epochs.items():
-            rates[name].append(workload.samples / seconds(epoch))
+            times[name].append(seconds(epoch))
+    rates = {name: [workload.samples / wall for wall, _ in pairs] for name, pairs in times.items()}
     medians = {name: statistics.median(values) for name, values in rates.items()}
-    fastest_peer = max(medians[name] for name in workload.peers)
+    fastest_peer = max((medians[name] for name in workload.peers), default=None)
     for name, values in rates.items():
-        ratio = f"{medians[name] / fastest_peer:.2f}x" if name in workload.ours else ""
-        spread = f"({min(values):4.0f} to {max(values):4.0f})"
-        print(f"  {name:38} {ratio:>6} {medians[name]:5.0f}/s {spread}  {outputs.get(name, '')}")
+        ratio = f"{medians[name] / fastest_peer:.2f}x" if name in workload.ours and fastest_peer else ""
+        spread = f"({min(values):5.0f} to {max(values):5.0f})"
+        busy = 1000 * statistics.median(cpu for _, cpu in times[name]) / workload.samples
+        load = f", training process {busy:.1%} of a core for 1,000/s" if name in workload.ours else ""
+        print(f"  {name:36} {ratio:>6} {medians[name]:5.0f}/s {spread}  {outputs.get(name, '')}{load}", flush=True)
 
 
-def seconds(epoch: Epoch) -> float:
-    start = time.perf_counter()
+def seconds(epoch: Epoch) -> tuple[float, float]:
+    """On the clock, and of this process's CPU."""
+    time.sleep(SETTLE_SECONDS)
+    start, cpu_start = time.perf_counter(), time.process_time()
     for _ in epoch():
         pass
-    return time.perf_counter() - start
+    return time.perf_counter() - start, time.process_time() - cpu_start
 
 
 def describe_output(name: str, epoch: Epoch, workload: Workload) -> str:

@@ -7,11 +7,12 @@ into shared memory, targets sent as small arrays, and workers that persist.
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 import cv2
@@ -30,13 +31,13 @@ Epoch = Callable[[], Iterable]
 
 @dataclass(frozen=True)
 class Workload:
-    """`limit` only decodes. All others give `samples` images of `size` in an epoch."""
+    """Each contender gives `samples` images of `size` in an epoch. The `limits` only decode them."""
 
     ours: dict[str, Epoch]
     peers: dict[str, Epoch]
-    limit: Epoch | None
     samples: int
     size: tuple[int, int]
+    limits: dict[str, Epoch] = field(default_factory=dict)
 
 
 def first_rows(name: str, data_dir: Path, count: int) -> list[dict]:
@@ -45,7 +46,7 @@ def first_rows(name: str, data_dir: Path, count: int) -> list[dict]:
     return list(islice(cycle(row for split in splits.values() for row in split.decode(False)), max(count, 1)))
 
 
-def write_coco(source: Path, rows: list[dict], copies: int) -> None:
+def write_coco(source: Path, rows: list[dict], copies: int, masks: bool = False) -> None:
     """The images, `one.json` for them, and `all.json` for `copies` of them."""
     source.mkdir()
     for number, row in enumerate(rows):
@@ -53,13 +54,21 @@ def write_coco(source: Path, rows: list[dict], copies: int) -> None:
     for name, count in (("one", 1), ("all", copies)):
         images = [{"id": number, "file_name": f"{number % len(rows)}.jpg"} for number in range(len(rows) * count)]
         annotations = [
-            {"image_id": number, "bbox": bbox, "category_id": label}
+            {"image_id": number, "bbox": bbox, "category_id": label} | (_segmentation(row, i) if masks else {})
             for number, row in enumerate(rows * count)
-            for bbox, label in zip(row["objects"]["bbox"], row["objects"]["category"], strict=True)
+            for i, (bbox, label) in enumerate(zip(row["objects"]["bbox"], row["objects"]["category"], strict=True))
         ]
         categories = [{"id": label, "name": str(label)} for label in {a["category_id"] for a in annotations}]
         document = {"images": images, "annotations": annotations, "categories": categories}
         (source / f"{name}.json").write_text(json.dumps(document))
+
+
+def _segmentation(row: dict, number: int) -> dict:
+    objects = row["objects"]
+    return {
+        "segmentation": objects["polygons"][number] or {"counts": objects["rle"][number]},
+        "area": objects["area"][number],
+    }
 
 
 def equal_parts(count: int, ann_file: str) -> dict[str, str]:
@@ -69,7 +78,9 @@ def equal_parts(count: int, ann_file: str) -> dict[str, str]:
 
 def our_epoch(stream: hfvision.Stream, batch_size: int, workers: int) -> Epoch:
     loader = hfvision.Loader(stream, batch_size, workers)
-    return lambda: ((b.images, [t["boxes"] for t in b.targets] if b.semantic is None else b.semantic) for b in loader)
+    return lambda: (
+        (b.images, [t.get("boxes", ()) for t in b.targets] if b.semantic is None else b.semantic) for b in loader
+    )
 
 
 def peer_epoch(samples: Iterable, batch_size: int, workers: int, collate: Callable) -> Epoch:
@@ -92,9 +103,9 @@ def decode(data: bytes, flags: int = cv2.IMREAD_COLOR_RGB) -> np.ndarray:
     return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
 
 
-def collate_boxes(samples: Sequence[tuple]) -> tuple[torch.Tensor, list, list]:
-    images, boxes, labels = zip(*samples, strict=True)
-    return torch.utils.data.default_collate(images).permute(0, 3, 1, 2), list(boxes), list(labels)
+def collate_boxes(samples: Sequence[tuple]) -> tuple:
+    images, *targets = zip(*samples, strict=True)
+    return torch.utils.data.default_collate(images).permute(0, 3, 1, 2), *map(list, targets)
 
 
 def _one_thread(worker_id: int) -> None:

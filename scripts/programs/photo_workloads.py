@@ -1,4 +1,4 @@
-"""The light and heavy workloads: COCO photographs with their boxes, as batches of 16 at 640x640."""
+"""The workloads on COCO photographs, in batches of 16: light, heavy, instance and classification."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -6,12 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import contenders  # isort: skip - it sets what albumentations reads on import
+import contenders  # isort: skip - it sets what the peers read on import
 
 import albumentations as A
 import datasets
+import litdata
 import numpy as np
 import torch
+from dali_peer import dali_epoch
+from pycocotools import mask as coco_mask
+from recipes import BATCH_SIZE, DEGREES, JITTER, LIGHT, Recipe
 from shapes import write_dataset
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -19,87 +23,163 @@ from torchvision.transforms import v2
 import hfvision
 from hfvision import transforms as T
 
-SIZE = (640, 640)
-SCALE = (0.3, 1.0)
-DEGREES = 10
-JITTER = 0.3
-BATCH_SIZE = 16
 
-
-def photos(heavy: bool, data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
-    if data_dir is None:
-        write_dataset(data_dir := folder / "shapes", {"train": 100})
+def photos(recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
     shards = contenders.SHARDS_PER_WORKER * workers
-    rows = contenders.first_rows("coco_detection", data_dir, samples // shards)
-    contenders.write_coco(folder / "source", rows, copies=shards)
-    build = partial(hfvision.build, "coco_detection", folder / "source", progress=False)
-    ours = build(folder / "hfvision", ann_file="all.json", shard_size="16MB")
+    rows, build = _source(recipe, data_dir, folder, samples, shards)
     tar, arrow = (
         build(folder / c, c, ann_file=contenders.equal_parts(shards, "one.json"), shard_size="1TB")
         for c in ("tar", "arrow")
     )
+    ours = {
+        f"hfvision, {c}": contenders.our_epoch(_with_hfvision(recipe, build, folder, c), BATCH_SIZE, workers)
+        for c in (("arrow", "tar", "parquet") if recipe == LIGHT else ("arrow",))
+    }
     peer = partial(contenders.peer_epoch, batch_size=BATCH_SIZE, workers=workers, collate=contenders.collate_boxes)
+    augment = partial(_albumentations_sample, recipe, _albumentations(recipe))
+    peers = {
+        "webdataset + albumentations": peer(contenders.tar_samples(tar).map(augment)),
+        "litdata + albumentations": peer(_litdata_samples(tar, folder / "litdata", len(rows), augment)),
+        "datasets streaming + torchvision v2": peer(_with_torchvision(recipe, arrow)),
+    }
+    if not recipe.masks:  # DALI makes dense masks only at the size of the source, as one plane for all objects
+        peers["DALI, CPU pipeline"] = dali_epoch(recipe, folder / "source", rows * shards, workers)
+    limit = peer(contenders.tar_samples(tar).map(_decode_and_drop), collate=len)
+    return contenders.Workload(ours, peers, len(rows) * shards, recipe.size, {"decoding alone": limit})
+
+
+def scaling(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
+    """The light workload and bare decoding, each with one worker and with all."""
+    shards = contenders.SHARDS_PER_WORKER * workers
+    rows, build = _source(LIGHT, data_dir, folder, samples, shards)
+    stream = _with_hfvision(LIGHT, build, folder, "arrow")
+    decoded = contenders.tar_samples(
+        build(folder / "tar", "tar", ann_file=contenders.equal_parts(shards, "one.json"), shard_size="1TB")
+    )
+    decoded = decoded.map(_decode_and_drop)
     return contenders.Workload(
-        {"hfvision": contenders.our_epoch(_with_hfvision(ours, heavy), BATCH_SIZE, workers)},
-        {
-            "webdataset + albumentations": peer(_with_albumentations(tar, heavy)),
-            "datasets streaming + torchvision v2": peer(_with_torchvision(arrow, heavy)),
-        },
-        peer(contenders.tar_samples(tar).map(_decode_and_drop), collate=len),
+        {f"hfvision, {count} worker(s)": contenders.our_epoch(stream, BATCH_SIZE, count) for count in (1, workers)},
+        {},
         len(rows) * shards,
-        SIZE,
+        LIGHT.size,
+        {f"decoding, {n} worker(s)": contenders.peer_epoch(decoded, BATCH_SIZE, n, len) for n in (1, workers)},
     )
 
 
-def _with_hfvision(shards: Path, heavy: bool) -> hfvision.Stream:
-    steps = [T.RandomResizedCrop(SIZE, SCALE), T.RandomHorizontalFlip()]
-    if heavy:
+def _source(
+    recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, shards: int
+) -> tuple[list[dict], partial]:
+    if data_dir is None:
+        write_dataset(data_dir := folder / "shapes", {"train": 100})
+    rows = contenders.first_rows(
+        "coco_segmentation", data_dir, samples // shards // BATCH_SIZE * BATCH_SIZE or BATCH_SIZE
+    )
+    contenders.write_coco(folder / "source", rows, copies=shards, masks=recipe.masks)
+    if recipe.boxes:
+        name = "coco_segmentation" if recipe.masks else "coco_detection"
+        return rows, partial(hfvision.build, name, folder / "source", progress=False)
+
+    def labelled(source: Path, ann_file: str | dict) -> Iterator[dict]:
+        for split, file in (ann_file if isinstance(ann_file, dict) else {"train": ann_file}).items():
+            for image in json.loads((source / file).read_text())["images"]:
+                yield {"image": image["file_name"], "label": "abc"[image["id"] % 3], "split": split}
+
+    hfvision.register("labelled_photos", labelled)
+    return rows, partial(hfvision.build, "labelled_photos", folder / "source", progress=False)
+
+
+def _with_hfvision(recipe: Recipe, build: partial, folder: Path, container: str) -> hfvision.Stream:
+    shards = build(folder / f"ours-{container}", container, ann_file="all.json", shard_size="16MB")
+    steps = [T.RandomResizedCrop(recipe.size, recipe.scale), T.RandomHorizontalFlip()]
+    if recipe.heavy:
         steps += [T.RandomRotation(DEGREES), T.ColorJitter(JITTER, JITTER, JITTER)]
     return hfvision.stream(shards).shuffle(seed=0).map(T.Compose(steps))
 
 
-def _with_albumentations(shards: Path, heavy: bool) -> Iterable:
-    steps = [A.RandomResizedCrop(SIZE, SCALE), A.HorizontalFlip()]
-    if heavy:
+def _albumentations(recipe: Recipe) -> A.Compose:
+    steps = [A.RandomResizedCrop(recipe.size, recipe.scale), A.HorizontalFlip()]
+    if recipe.heavy:
         steps += [A.Rotate(DEGREES, p=1), A.ColorJitter(JITTER, JITTER, JITTER, hue=0, p=1)]
-    augment = A.Compose(steps, bbox_params=A.BboxParams("coco", ["labels"], clip=True, filter_invalid_bboxes=True))
-    return contenders.tar_samples(shards).map(partial(_albumentations_sample, augment))
+    boxes = A.BboxParams("coco", ["labels"], clip=True, filter_invalid_bboxes=True)
+    return A.Compose(steps, bbox_params=boxes if recipe.boxes else None)
 
 
-def _with_torchvision(shards: Path, heavy: bool) -> Iterable:
-    steps = [v2.RandomResizedCrop(SIZE, SCALE), v2.RandomHorizontalFlip()]
-    if heavy:
-        steps.append(v2.SanitizeBoundingBoxes())  # or the rotation would bring back boxes that the crop flattened
-        steps += [v2.RandomRotation(DEGREES, v2.InterpolationMode.BILINEAR), v2.ColorJitter(JITTER, JITTER, JITTER)]
+def _albumentations_sample(recipe: Recipe, augment: A.Compose, sample: dict) -> tuple:
+    image, row = contenders.decode(sample["jpg"]), json.loads(sample["json"])
+    if not recipe.boxes:
+        return torch.from_numpy(augment(image=image)["image"]), (), row["label"]
+    objects = row["objects"]
+    boxes, labels = np.array(objects["bbox"], np.float32).reshape(-1, 4), np.array(objects["category"], np.int64)
+    if not recipe.masks:
+        result = augment(image=image, bboxes=boxes, labels=labels)
+        return torch.from_numpy(result["image"]), result["bboxes"], result["labels"]
+    planes = {"masks": _dense_masks(row)} if len(boxes) else {}
+    result = augment(image=image, bboxes=boxes, labels=np.arange(len(boxes)), **planes)
+    kept = np.asarray(result["labels"], np.int64)
+    masks = np.asarray(result["masks"])[kept] if len(kept) else np.zeros((0, *recipe.size), np.uint8)
+    return torch.from_numpy(result["image"]), result["bboxes"], labels[kept], torch.from_numpy(masks)
+
+
+def _dense_masks(row: dict) -> np.ndarray:
+    """(N, H, W) uint8."""
+    size, objects = (row["height"], row["width"]), row["objects"]
+    codes = [
+        {"counts": counts, "size": size} if counts else coco_mask.merge(coco_mask.frPyObjects(rings, *size))
+        for rings, counts in zip(objects["polygons"], objects["rle"], strict=True)
+    ]
+    return np.ascontiguousarray(coco_mask.decode(codes).transpose(2, 0, 1)) if codes else np.zeros((0, *size), np.uint8)
+
+
+def _litdata_samples(tar: Path, folder: Path, chunk_size: int, augment: partial) -> Iterable:
+    folder.mkdir()
+    cache = litdata.streaming.Cache(str(folder), chunk_size=chunk_size)
+    for number, sample in enumerate(contenders.tar_samples(tar)):
+        cache[number] = {"jpg": sample["jpg"], "json": sample["json"]}
+    cache.done()
+    cache.merge()
+    return litdata.StreamingDataset(str(folder), transform=augment)
+
+
+def _with_torchvision(recipe: Recipe, shards: Path) -> Iterable:
+    clean = [v2.SanitizeBoundingBoxes()] * recipe.boxes
+    steps = [v2.RandomResizedCrop(recipe.size, recipe.scale), v2.RandomHorizontalFlip(), *clean]
+    if recipe.heavy:
+        steps += [
+            v2.RandomRotation(DEGREES, v2.InterpolationMode.BILINEAR),
+            v2.ColorJitter(JITTER, JITTER, JITTER),
+            *clean,
+        ]
     rows = datasets.load_dataset("arrow", data_files=str(shards / "*.arrow"), split="train", streaming=True)
-    rows = rows.cast_column("image", datasets.Image(decode=False))
-    return _TorchvisionSamples(rows, v2.Compose([*steps, v2.SanitizeBoundingBoxes()]))
-
-
-def _albumentations_sample(augment: A.Compose, sample: dict) -> tuple:
-    objects = json.loads(sample["json"])["objects"]
-    boxes = np.array(objects["bbox"], np.float32).reshape(-1, 4)
-    result = augment(
-        image=contenders.decode(sample["jpg"]), bboxes=boxes, labels=np.array(objects["category"], np.int64)
-    )
-    return torch.from_numpy(result["image"]), result["bboxes"], result["labels"]
+    return _TorchvisionSamples(recipe, rows.cast_column("image", datasets.Image(decode=False)), v2.Compose(steps))
 
 
 @dataclass
 class _TorchvisionSamples(torch.utils.data.IterableDataset):
+    recipe: Recipe
     rows: datasets.IterableDataset
     augment: v2.Compose
 
     def __iter__(self) -> Iterator[tuple]:
         for row in self.rows:
             image = tv_tensors.Image(torch.from_numpy(contenders.decode(row["image"]["bytes"])).permute(2, 0, 1))
+            if not self.recipe.boxes:
+                yield self.augment(image).as_subclass(torch.Tensor).permute(1, 2, 0), (), row["label"]
+                continue
             boxes = torch.tensor(row["objects"]["bbox"]).reshape(-1, 4)
             target = {
                 "boxes": tv_tensors.BoundingBoxes(boxes, format="XYWH", canvas_size=image.shape[1:]),
                 "labels": torch.tensor(row["objects"]["category"], dtype=torch.int64),
             }
+            if self.recipe.masks:
+                target["masks"] = tv_tensors.Mask(_dense_masks(row))
             image, target = self.augment(image, target)
-            yield image.as_subclass(torch.Tensor).permute(1, 2, 0), target["boxes"].numpy(), target["labels"].numpy()
+            masks = [target["masks"].as_subclass(torch.Tensor)] if self.recipe.masks else []
+            yield (
+                image.as_subclass(torch.Tensor).permute(1, 2, 0),
+                target["boxes"].numpy(),
+                target["labels"].numpy(),
+                *masks,
+            )
 
 
 def _decode_and_drop(sample: dict) -> int:

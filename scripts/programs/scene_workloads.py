@@ -57,7 +57,6 @@ def tiles(data_dir: Path | None, folder: Path, samples: int, workers: int) -> co
             )
             for name, stage in peers.items()
         },
-        None,
         int(counts[len(rows) - 1]) * shards,
         (TILE, TILE),
     )
@@ -124,7 +123,6 @@ def cityscapes(data_dir: Path | None, folder: Path, samples: int, workers: int) 
             for name, s in streams.items()
         },
         {"webdataset + albumentations": contenders.peer_epoch(augmented, FRAME_BATCH, workers, _collate_frames)},
-        None,
         count * shards,
         CROP,
     )
