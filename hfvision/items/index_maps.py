@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from hfvision.items.encoded import Encoded
 from hfvision.items.metainfo import IGNORE_INDEX
+from hfvision.items.png import decode_png
 from hfvision.items.tiff import MaybeTiled
 from hfvision.items.window import Size, Window
 from hfvision.timing import timed
@@ -69,7 +70,10 @@ class EncodedMap(MaybeTiled, IndexMap):  # type: ignore[override]
 
     @timed("decode")
     def decode(self) -> np.ndarray:
-        values = cv2.imdecode(self.file.checked(), cv2.IMREAD_UNCHANGED)
+        data = self.file.checked()
+        if (values := decode_png(data, self.size[0])) is not None and values.shape[1] == self.size[1]:
+            return values if values.shape[2] == 3 else values[..., 0]
+        values = cv2.imdecode(data, cv2.IMREAD_UNCHANGED)
         if values is None or values.shape[:2] != self.size:
             raise self.file.damaged()
         return values if values.ndim == 2 else cv2.cvtColor(values, cv2.COLOR_BGRA2RGB)

@@ -1,6 +1,5 @@
 """Items: an image, its target and its name. The class of an item names its task."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -19,13 +18,13 @@ from hfvision.items.window import Size, Window
 Target = TypeVar("Target")
 
 
-class Deferred(ABC, Generic[Target]):
+class Deferred(Generic[Target]):
     """A target that is worked out on first use."""
 
     canvas_size: Size
 
-    @abstractmethod
-    def resolve(self) -> Target: ...
+    def resolve(self) -> Target:
+        raise NotImplementedError
 
 
 class History(Protocol):
@@ -104,6 +103,12 @@ class Item(Generic[Target]):
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of the constructor's arguments."""
         return type(self)(**{**self.details(), "image": self.picture, "target": self.lazy_target, **changes})
+
+    def _moved(self, picture: Picture, target: Any, history: History) -> Self:
+        """As `replace`, for values that a transform has made to fit."""
+        item = object.__new__(type(self))
+        item.__dict__ = self.__dict__ | {"picture": picture, "lazy_target": target, "history": history, "_pixels": None}
+        return item
 
     def details(self) -> dict[str, Any]:
         """The constructor's arguments beside image and target."""

@@ -1,5 +1,6 @@
 """The mask of one object, in the three compact forms that it takes before it is made dense."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -82,6 +83,17 @@ class Polygons:
     def cut(self, canvas: Size, window: Window) -> Patch:
         # Filled on the whole canvas, as run lengths: pycocotools gives other pixels for a shifted ring.
         return _unite([rle.ring_runs(ring, canvas) for ring in self.rings], canvas, window)
+
+    def drawn(self, canvas: Size) -> Patch:
+        """For rings that have been resampled, and so have no pixels to keep to. Only their box is filled."""
+        if not self.rings:
+            return Patch.empty()
+        points = np.concatenate(self.rings)
+        (left, top), (right, bottom) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+        around = Window.between(math.floor(left) - 1, math.floor(top) - 1, math.ceil(right) + 1, math.ceil(bottom) + 1)
+        if (window := around.overlap(Window.whole(canvas))).is_empty:
+            return Patch.empty()
+        return Patch(window, rle.filled([ring - (window.left, window.top) for ring in self.rings], window.size))
 
 
 Shape = Patch | RunLengths | Polygons

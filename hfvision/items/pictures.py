@@ -1,7 +1,6 @@
 """Images whose size is known and whose pixels are made only when asked for."""
 
 import io
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import cv2
@@ -10,13 +9,15 @@ import PIL.Image
 
 from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
+from hfvision.items.jpeg import decode_jpeg
 from hfvision.items.orientation import JPEG_MAGIC, MAX_PIXELS, PNG_MAGIC, turn_upright
+from hfvision.items.png import decode_png
 from hfvision.items.tiff import MaybeTiled
 from hfvision.items.window import Size, Window
 from hfvision.timing import timed
 
 
-class Picture(ABC):
+class Picture:
     """An (H, W, C) uint8 image, decoded or not."""
 
     size: Size
@@ -28,13 +29,17 @@ class Picture(ABC):
     def shape(self) -> tuple[int, ...]:
         return *self.size, self.channels
 
-    @abstractmethod
     def read(self, window: Window) -> np.ndarray:
         """The pixels inside `window`. They may be a view of shared memory: do not write to them."""
+        raise NotImplementedError
+
+    def read_into(self, window: Window, out: np.ndarray) -> None:
+        """Put them into `out`, an (H, W, C) array whose rows may be part of wider ones."""
+        out[...] = self.read(window)
 
     def write(self, out: np.ndarray) -> None:
-        """Put all pixels into `out`, an (H, W, C) array whose rows may be part of wider ones."""
-        np.copyto(out, self.read(Window.whole(self.size)))
+        """The same for all pixels."""
+        self.read_into(Window.whole(self.size), out)
 
     def prepare(self) -> bool:
         """Do now what other processes may be waiting for. False if this one would have to wait for them."""
@@ -74,11 +79,18 @@ class EncodedPicture(MaybeTiled, Picture):  # type: ignore[override]
     def read(self, window: Window) -> np.ndarray:
         if self.blocks is not None:
             return self.blocks.read(window)
-        stored = _decode(self.file.checked(), self.size)
-        pixels = None if stored is None else turn_upright(stored, self.file.orientation)
-        if pixels is None or pixels.shape[:2] != self.size:
+        (height, width), orientation = self.size, self.file.orientation
+        stored = _decode(self.file.checked(), self.size, window.bottom if orientation <= 2 else None)
+        pixels = None if stored is None else turn_upright(stored, orientation)
+        if pixels is None or pixels.shape[1] != width or not window.bottom <= len(pixels) <= height:
             raise self.file.damaged()
         return pixels[window.slices]
+
+    def read_into(self, window: Window, out: np.ndarray) -> None:
+        if self.blocks is None:
+            out[...] = self.read(window)
+        else:
+            self.blocks.read(window, out)
 
 
 class Frames(Picture):
@@ -103,10 +115,15 @@ class Frames(Picture):
 
 
 @timed("decode")
-def _decode(data: np.ndarray, size: Size) -> np.ndarray | None:
-    """The stored pixels as (H, W, 3) RGB, or None. The format comes from the bytes, never from a file name."""
+def _decode(data: np.ndarray, size: Size, rows: int | None) -> np.ndarray | None:
+    """The stored pixels as (H, W, 3) RGB, maybe only down to `rows`, or None. The bytes tell the format, not a name."""
+    start = data[:8].tobytes()
+    if start.startswith(JPEG_MAGIC) and (pixels := decode_jpeg(data, rows or max(size))) is not None:
+        return pixels
+    if start == PNG_MAGIC and rows and (pixels := decode_png(data, rows)) is not None:
+        return pixels if pixels.shape[2] == 3 else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
     beyond_pillow = size[0] * size[1] > (PIL.Image.MAX_IMAGE_PIXELS or MAX_PIXELS)
-    if beyond_pillow or data[:8].tobytes().startswith((JPEG_MAGIC, PNG_MAGIC)):
+    if beyond_pillow or start.startswith((JPEG_MAGIC, PNG_MAGIC)):
         return cv2.imdecode(data, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
     try:
         with PIL.Image.open(io.BytesIO(data.data)) as image:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 from pycocotools import mask as coco_mask
 
@@ -30,7 +31,8 @@ def expand(counts: str | bytes) -> np.ndarray:
     if not len(codes) or codes[-1] & 0x20 or (codes >> 6).any():
         raise ValueError("not a compressed RLE string")
     lasts = np.flatnonzero(codes < 0x20)
-    lengths = np.diff(lasts, prepend=-1)
+    lengths = lasts + 1
+    lengths[1:] -= lasts[:-1] + 1
     if lengths.max() > _MAX_DIGITS:
         raise ValueError("a run is longer than any image")
     firsts = lasts - lengths + 1
@@ -47,6 +49,13 @@ def ring_runs(ring: np.ndarray, size: Size) -> np.ndarray:
     """The run lengths of one (K, 2) ring of x, y points, K >= 3, exactly as pycocotools fills it."""
     _check_size(size)
     return expand(coco_mask.frPyObjects([ring.ravel()], *size)[0]["counts"])
+
+
+def filled(rings: Sequence[np.ndarray], size: Size) -> np.ndarray:
+    """The (H, W) uint8 union of (K, 2) rings."""
+    codes = coco_mask.frPyObjects([ring.ravel() for ring in rings], *size)
+    runs = expand((codes[0] if len(codes) == 1 else coco_mask.merge(codes))["counts"])
+    return cv2.transpose((np.arange(len(runs), dtype=np.uint8) & 1).repeat(runs).reshape(size[::-1]))
 
 
 def extent(runs: np.ndarray, height: int) -> Window:

@@ -2,18 +2,25 @@
 
 import io
 import struct
-from functools import cached_property
+from collections.abc import Iterator
 from typing import Self
 
+import imagecodecs
 import numpy as np
+import zstandard
 
 from hfvision.items.encoded import Encoded, checksum
 from hfvision.items.window import Window
+from hfvision.lazy import lazy
 from hfvision.timing import timed
 
 BLOCK_SIDE = 128
 _MAGIC = b"II*\0"
-_ZSTD, _HORIZONTAL_DIFFERENCES, _ZSTD_LEVEL = 50000, 2, 3
+_ZSTD, _HORIZONTAL_DIFFERENCES = 50000, 2
+# Short matches save next to nothing in a photograph's differences, and take nearly half of the time to decode them.
+_ZSTD_PARAMETERS = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, chain_log=6, search_log=1, window_log=17
+)
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _SAMPLES, _PREDICTOR = 256, 257, 258, 259, 277, 317
 _BLOCK_WIDTH, _BLOCK_HEIGHT, _OFFSETS, _LENGTHS = 322, 323, 324, 325
 # A private tag with the low half of each block's XXH3, since checking the whole file would touch all of it.
@@ -23,16 +30,15 @@ _TAG_TYPES = {3: "<u2", 4: "<u4"}
 
 def encode_tiled(pixels: np.ndarray) -> bytes:
     """Of (H, W, 3) uint8 RGB, or (H, W) uint8 or uint16."""
-    import imagecodecs
     import tifffile
 
-    blocks = []
+    blocks, compressor = [], zstandard.ZstdCompressor(compression_params=_ZSTD_PARAMETERS)
     for top in range(0, pixels.shape[0], BLOCK_SIDE):
         for left in range(0, pixels.shape[1], BLOCK_SIDE):
             part, block = pixels[top : top + BLOCK_SIDE, left : left + BLOCK_SIDE], _empty_block(pixels)
             block[: part.shape[0], : part.shape[1]] = part
             block[:, 1:] = np.diff(block, axis=1)
-            blocks.append(imagecodecs.zstd_encode(block.tobytes(), _ZSTD_LEVEL))
+            blocks.append(compressor.compress(block.tobytes()))
     file, checksums = io.BytesIO(), [checksum(block) & 0xFFFFFFFF for block in blocks]
     tifffile.imwrite(
         file,
@@ -61,7 +67,7 @@ class Blocks:
 
     def __init__(self, file: Encoded, tags: dict[int, np.ndarray]) -> None:
         self._file, self._across = file, -(-file.size[1] // BLOCK_SIDE)
-        self._places = tags[_OFFSETS].copy(), tags[_LENGTHS].copy(), tags[_CHECKSUMS].copy()
+        self._places = np.column_stack((tags[_OFFSETS], tags[_LENGTHS], tags[_CHECKSUMS]))
         self._dtype, self._channels = np.dtype(f"u{tags[_BITS].item(0) // 8}"), (3,) * (tags[_SAMPLES].item(0) == 3)
 
     @classmethod
@@ -83,27 +89,31 @@ class Blocks:
             return None
 
     @timed("decode")
-    def read(self, window: Window) -> np.ndarray:
-        import imagecodecs
-
-        stored = self._file.data
-        out = np.empty((*window.size, *self._channels), self._dtype)
-        block = _empty_block(out)
-        for top in range(window.top - window.top % BLOCK_SIDE, window.bottom, BLOCK_SIDE):
-            for left in range(window.left - window.left % BLOCK_SIDE, window.right, BLOCK_SIDE):
-                number = top // BLOCK_SIDE * self._across + left // BLOCK_SIDE
-                offset, length, expected = (values.item(number) for values in self._places)
-                data = stored[offset : offset + length].tobytes()
-                if checksum(data) & 0xFFFFFFFF != expected:
-                    data = (stored := self._file.renewed())[offset : offset + length].tobytes()
-                    if checksum(data) & 0xFFFFFFFF != expected:
+    def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty((*window.size, *self._channels), self._dtype) if out is None else out
+        stored, decompress = self._file.data.data, zstandard.ZstdDecompressor().decompress
+        shape, columns = (BLOCK_SIDE, BLOCK_SIDE, *self._channels), list(_spans(window.left, window.right))
+        for row, inner_rows, outer_rows in _spans(window.top, window.bottom):
+            for column, inner_columns, outer_columns in columns:
+                offset, length, expected = self._places[row * self._across + column].tolist()
+                if checksum(data := stored[offset : offset + length]) & 0xFFFFFFFF != expected:
+                    stored = self._file.renewed().data
+                    if checksum(data := stored[offset : offset + length]) & 0xFFFFFFFF != expected:
                         raise self._file.damaged()
-                imagecodecs.zstd_decode(data, out=block.reshape(-1).view(np.uint8).data)
-                place = Window(top, left, BLOCK_SIDE, BLOCK_SIDE)
-                shared = place.overlap(window)
-                rows, columns = shared.relative_to(place).slices
-                out[shared.relative_to(window).slices] = imagecodecs.delta_decode(block[rows], axis=1)[:, columns]
+                differences = np.ndarray(shape, self._dtype, decompress(data))[inner_rows, : inner_columns.stop]
+                if inner_columns.start:
+                    out[outer_rows, outer_columns] = imagecodecs.delta_decode(differences, axis=1)[:, inner_columns]
+                else:
+                    imagecodecs.delta_decode(differences, axis=1, out=out[outer_rows, outer_columns])
         return out
+
+
+def _spans(start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
+    """Along one axis: each block's number, the part of it that lies from `start` to `stop`, and where it lies there."""
+    for number in range(start // BLOCK_SIDE, (stop - 1) // BLOCK_SIDE + 1) if start < stop else ():
+        edge = number * BLOCK_SIDE
+        first, last = max(edge, start), min(edge + BLOCK_SIDE, stop)
+        yield number, slice(first - edge, last - edge), slice(first - start, last - start)
 
 
 class MaybeTiled:
@@ -111,7 +121,7 @@ class MaybeTiled:
 
     file: Encoded
 
-    @cached_property
+    @lazy
     def blocks(self) -> Blocks | None:
         return None if self.file.tiled is False else Blocks.open(self.file)
 

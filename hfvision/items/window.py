@@ -4,6 +4,8 @@ from typing import NamedTuple, Self
 
 Size = tuple[int, int]
 """(height, width) in pixels."""
+# Windows are made by the dozen for each sample. This skips a named tuple's own constructor, which is written in Python.
+_new = tuple.__new__
 
 
 class Window(NamedTuple):
@@ -16,12 +18,12 @@ class Window(NamedTuple):
 
     @classmethod
     def whole(cls, size: Size) -> Self:
-        return cls(0, 0, *size)
+        return _new(cls, (0, 0, size[0], size[1]))
 
     @classmethod
     def between(cls, left: int, top: int, right: int, bottom: int) -> Self:
         """The pixels from (left, top) up to but without (right, bottom); none if the edges are crossed."""
-        return cls(top, left, max(bottom - top, 0), max(right - left, 0))
+        return _new(cls, (top, left, bottom - top if bottom > top else 0, right - left if right > left else 0))
 
     @property
     def bottom(self) -> int:
@@ -37,7 +39,8 @@ class Window(NamedTuple):
 
     @property
     def xyxy(self) -> tuple[int, int, int, int]:
-        return self.left, self.top, self.right, self.bottom
+        top, left, height, width = self
+        return left, top, left + width, top + height
 
     @property
     def is_empty(self) -> bool:
@@ -45,15 +48,14 @@ class Window(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, slice]:
-        return slice(self.top, self.bottom), slice(self.left, self.right)
+        top, left, height, width = self
+        return slice(top, top + height), slice(left, left + width)
 
     def overlap(self, other: "Window") -> "Window":
-        return Window.between(
-            max(self.left, other.left),
-            max(self.top, other.top),
-            min(self.right, other.right),
-            min(self.bottom, other.bottom),
-        )
+        top, left, height, width = self
+        other_top, other_left, other_height, other_width = other
+        right, bottom = min(left + width, other_left + other_width), min(top + height, other_top + other_height)
+        return Window.between(max(left, other_left), max(top, other_top), right, bottom)
 
     def relative_to(self, outer: "Window") -> "Window":
         return Window(self.top - outer.top, self.left - outer.left, self.height, self.width)

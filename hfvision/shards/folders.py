@@ -73,9 +73,11 @@ class LocalFolder:
 
         def part(place: slice) -> np.ndarray:
             # To read a mapped file beyond where it was cut ends the process. One that was replaced stays whole.
-            with suppress(FileNotFoundError):
-                if (status := os.stat(path)).st_ino == inode:  # noqa: PTH116 - for each sample
+            try:
+                if (status := os.stat(path)).st_size != file.bytes and status.st_ino == inode:  # noqa: PTH116 - faster
                     _check_size(path, status.st_size, file)
+            except FileNotFoundError:
+                pass
             return data[place]
 
         inode = current_path(self._folder, file.path).stat().st_ino

@@ -8,7 +8,7 @@ import torch
 
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.window import Window
-from hfvision.transforms.history import History
+from hfvision.transforms.history import History, PackedHistory
 
 NO_LABEL = -1
 
@@ -44,7 +44,7 @@ class Batch:
     captions: list[list[str]] | None = None
     source_keys: Sequence[str] = ()
     windows: Sequence[Window | None] = ()
-    _histories: Sequence[History] = ()
+    _histories: Sequence[PackedHistory] = ()
     _metainfo: Metainfo | None = None
 
     def __len__(self) -> int:
@@ -83,7 +83,7 @@ class Batch:
         """Map each image's predictions back to its picture as it was before any transform. See `Item.to_original`."""
         if len(predictions) != len(self) or isinstance(predictions, dict):
             raise ValueError(f"to_original takes a list with the predictions for each of the {len(self)} images.")
-        return [history.to_original(own) for history, own in zip(self._histories, predictions, strict=True)]
+        return [History.unpacked(h).to_original(own) for h, own in zip(self._histories, predictions, strict=True)]
 
     def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}

@@ -14,6 +14,7 @@ from hfvision.streaming import coco_fields
 from hfvision.streaming.coco_fields import Entry, Id
 from hfvision.tiling.merging import as_objects
 from hfvision.transforms.history import History
+from hfvision.transforms.matrices import IDENTITY
 
 if TYPE_CHECKING:
     from hfvision.streaming.batch import Batch
@@ -56,7 +57,9 @@ def coco_results(
 def _listed(samples: Any) -> list[_Sample]:
     if hasattr(samples, "_histories"):
         facts = zip(samples.source_keys, samples.image_ids, samples._histories, samples.valid.tolist(), strict=True)
-        return [_Sample(key, own, history, samples._metainfo, valid) for key, own, history, valid in facts]
+        return [
+            _Sample(key, own, History.unpacked(history), samples._metainfo, valid) for key, own, history, valid in facts
+        ]
     items = [] if isinstance(samples, Item) else list(samples)
     if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
         raise TypeError("coco_results takes a batch or a list of items. For one item, give [item] and [predictions].")
@@ -64,7 +67,7 @@ def _listed(samples: Any) -> list[_Sample]:
 
 
 def _results(sample: _Sample, predictions: Any, first_label: int) -> Iterator[Entry]:
-    history, size = sample.history.compact(), sample.history.original_size
+    history, size = History.unpacked(sample.history.packed()), sample.history.original_size
     if not sample.metainfo or not sample.metainfo.classes:
         raise ValueError("Its classes are not known. Take all samples of a batch from one stream.")
     ids = coco_fields.distinct_category_ids(sample.metainfo)
@@ -106,7 +109,7 @@ def _check(found: Objects, history: History, labels: range) -> None:
 def _original_mask(shape: Shape, history: History) -> Shape:
     """One mask at a time is dense, and none where nothing moved, as on a large image that was predicted in tiles."""
     if history.size == history.original_size and all(
-        warp.is_affine and np.array_equal(warp.matrix, np.eye(3)) for warp in history.operations
+        warp.is_affine and warp.matrix == IDENTITY for warp in history.operations
     ):
         return shape
     planes = np.zeros((1, *history.size), np.uint8)

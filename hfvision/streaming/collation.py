@@ -15,7 +15,7 @@ from hfvision.items.window import Window
 from hfvision.streaming.batch import NO_LABEL, Batch
 from hfvision.streaming.layout import BlockLayout, Move
 from hfvision.timing import timed
-from hfvision.transforms.history import History
+from hfvision.transforms.history import History, PackedHistory
 from hfvision.transforms.target_plan import follower
 
 
@@ -37,7 +37,7 @@ class Packed(BlockLayout):
     sizes: np.ndarray
     labels: np.ndarray | None
     captions: list[list[str]] | None
-    histories: list[History]
+    histories: list[PackedHistory]
     source_keys: list[str]
     windows: list[Window | None]
     metainfo: Metainfo | None
@@ -84,7 +84,7 @@ def pack(items: Sequence[Any], allocate: Callable[[int], np.ndarray]) -> tuple[B
         if isinstance(first, ImageWithLabel)
         else None,
         targets if isinstance(first, ImageWithCaptions) else None,
-        [History.of(item).compact() for item in items],
+        [History.of(item).packed() for item in items],
         [item.source_key for item in items],
         [item.window for item in items],
         first.metainfo if all(item.metainfo == first.metainfo for item in items) else None,

@@ -10,6 +10,7 @@ import mmap
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
@@ -27,6 +28,8 @@ _ENTRY = np.dtype(
 )
 """`held` is the memory that a slot has touched, and `itemsize` is 0 until its pixels are there."""
 _MAX_BYTES_PER_PIXEL = 3
+_MAPS_KEPT = 24
+_maps: dict[tuple[int, int], mmap.mmap] = {}
 # Record locks do not keep the threads of one process apart.
 _threads = threading.Lock()
 os.register_at_fork(after_in_child=_threads._at_fork_reinit)  # type: ignore[attr-defined]
@@ -49,6 +52,7 @@ class DecodedImages:
         # The locks are on the table's file: closing a map of the pixels would end any that were on theirs.
         self.limit, (self._index, self._slots) = limit, files or (SharedSlots.create(1), SharedSlots.create(_SLOTS))
         self._table = self._index.block(0, _SLOTS * _ENTRY.itemsize).view(_ENTRY)
+        weakref.finalize(self, _drop_maps, id(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is shared with a worker that is being started. Any other copy has its own memory."""
@@ -62,20 +66,27 @@ class DecodedImages:
         """Allow for that much more, which a Loader has under way. The largest such figure counts."""
         self._under_way = max(self._under_way, round(nbytes))
 
-    def read(self, wanted: Wanted, window: Window) -> np.ndarray:
-        """A copy of the window. It waits if another process is decoding the image."""
+    def read(
+        self, wanted: Wanted, window: Window, out: np.ndarray | None = None, decode: bool = True
+    ) -> np.ndarray | None:
+        """A copy of the window, in `out` if that is given. It waits if another process is decoding the image.
+
+        Without `decode` it gives None for an image that nobody has begun to decode.
+        """
         with _threads:
             while True:
-                slot = self._provide(wanted)
+                slot = self._provide(wanted) if decode else self._find(wanted)
                 if slot is None:
-                    return wanted.decode()[window.slices].copy()
+                    return _copied(wanted.decode()[window.slices], out) if decode else None
                 with self._locked(slot, fcntl.LOCK_SH):
                     key, _, _, _, channels, itemsize = self._table[slot].tolist()
                     if key == wanted.key and itemsize:
                         shape = (*wanted.size, channels) if channels else wanted.size
-                        with self._slots.mapped(slot, math.prod(shape) * itemsize) as pixels:
-                            part = np.ndarray(shape, f"u{itemsize}", pixels)[window.slices].copy()
+                        pixels = self._mapped(slot, math.prod(shape) * itemsize)
+                        part = _copied(np.ndarray(shape, f"u{itemsize}", pixels)[window.slices], out)
                         break
+                if not decode:
+                    return None
             with self._locked(_TABLE):
                 if self._table["key"][slot] == wanted.key:
                     self._table["uses_left"][slot] -= 1
@@ -88,8 +99,22 @@ class DecodedImages:
             slot = self._provide(wanted)
             return slot is None or bool(self._table["itemsize"][slot])
 
+    def _find(self, wanted: Wanted) -> int | None:
+        slot = int((self._table["key"] == wanted.key).argmax())
+        return slot if self._table["key"][slot] == wanted.key else None
+
+    def _mapped(self, slot: int, nbytes: int) -> mmap.mmap:
+        """A new map takes a fault for every page that is read, so the last few are kept. Each holds a descriptor."""
+        known = _maps.pop(key := (id(self), slot), None)
+        _maps[key] = pixels = known if known and len(known) >= nbytes else self._slots.mapped(slot, nbytes)
+        for old in list(_maps)[:-_MAPS_KEPT]:
+            _maps.pop(old, None)
+        return pixels
+
     def _provide(self, wanted: Wanted) -> int | None:
         """The slot that has the image or is getting it. None if every slot is being written or read."""
+        if (found := self._find(wanted)) is not None and self._table["itemsize"][found]:
+            return found  # a reader makes sure under the slot's lock
         nbytes = math.prod(wanted.size) * _MAX_BYTES_PER_PIXEL
         with self._locked(_TABLE):
             for known in np.flatnonzero(self._table["key"] == wanted.key).tolist():
@@ -161,3 +186,15 @@ class DecodedImages:
 
     def _unlock(self, slot: int) -> None:
         fcntl.lockf(self._index.descriptor, fcntl.LOCK_UN, 1, slot)
+
+
+def _drop_maps(owner: int) -> None:
+    for key in [key for key in list(_maps) if key[0] == owner]:
+        _maps.pop(key, None)
+
+
+def _copied(pixels: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    if out is None:
+        return pixels.copy()
+    out[...] = pixels
+    return out

@@ -5,6 +5,7 @@ within windows of two shards, and the epoch takes from the lanes in turn. So a r
 time, and each is used up once it is opened.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
@@ -14,8 +15,7 @@ import numpy as np
 
 _MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
-_ROUNDS = 6
-_MIN_HALF_BITS = 3  # a Feistel network over fewer bits favours some orders
+_LEAST_SIDE = 8  # a Feistel network on a smaller square favours some orders
 _SHARDS_PER_WINDOW = 2
 _SHARD_ORDER, _WITHIN_SHARD, _WITHIN_WINDOW, _WITHIN_RUN = range(4)
 
@@ -27,6 +27,9 @@ def _scramble(value: Any) -> Any:
     return value ^ value >> 31
 
 
+_ROUND_FACTORS = tuple(_scramble(number) | 1 for number in range(1, 5))
+
+
 def mix(*numbers: int) -> int:
     """A 64-bit key that differs for every sequence of numbers, but by chance."""
     key = 0
@@ -36,16 +39,16 @@ def mix(*numbers: int) -> int:
 
 
 def permute(position: int, size: int, key: int) -> int:
-    """Where a random permutation of range(size), chosen by `key`, sends `position`."""
+    """Where a random permutation of range(size), chosen by `key`, sends `position`: a Feistel network on a square."""
     if size == 1:
         return 0
-    half = max(((size - 1).bit_length() + 1) // 2, _MIN_HALF_BITS)
-    low = (1 << half) - 1
-    while True:  # the network permutes a larger range: walk on until back inside
-        left, right = position >> half, position & low
-        for step in range(_ROUNDS):
-            left, right = right, left + _scramble(key + (right << 3 | step) * GOLDEN & _MASK) & low
-        position = left << half | right
+    side = max(math.isqrt(size - 1) + 1, _LEAST_SIDE)
+    while True:  # the square is a little larger than the range: walk on until back inside
+        left, right = divmod(position, side)
+        for factor in _ROUND_FACTORS:
+            value = (right + key) * factor & _MASK
+            left, right = right, (left + ((value ^ value >> 32) * GOLDEN >> 32)) % side
+        position = left * side + right
         if position < size:
             return position
 
@@ -72,12 +75,17 @@ class Order:
         by_lane = counts[lane_numbers(lanes).argsort()]
         stops = by_lane.cumsum()[lane_numbers(lanes)]
         self._lane_edges = list(zip((stops - counts).tolist(), stops.tolist(), strict=True))
+        self._latest_windows = [(0, 0, 0)] * lanes
+        self._ends, self._shard_facts = ends, lru_cache(4 * lanes)(self._facts_of_shard)
 
     def __getitem__(self, position: int) -> int:
         turn, phase = divmod(position, self._lanes)
-        place = self._lane_edges[phase][0] + turn
-        start, stop = self._window(phase, place)
-        return self._sample(start, stop - start, place - start, mix(self._key, _WITHIN_WINDOW, start))
+        place, (start, stop, key) = self._lane_edges[phase][0] + turn, self._latest_windows[phase]
+        if not start <= place < stop:
+            start, stop = self._window(phase, place)
+            key = mix(self._key, _WITHIN_WINDOW, start)
+            self._latest_windows[phase] = start, stop, key
+        return self._sample(start, stop - start, place - start, key)
 
     def spans(self) -> Iterator[tuple[int, int, int]]:
         """Each opening of a shard: the shard, the first position of its window, and the one after the last."""
@@ -101,11 +109,14 @@ class Order:
     def _sample(self, start: int, count: int, offset: int, key: int) -> int:
         """The sample at `offset` in the window of `count` places from `start` of the shuffled shards."""
         place = start + permute(offset, count, key)
-        rank = int(self._shuffled_ends.searchsorted(place, "right"))
-        shard = self._shards.item(rank)
-        size = self._sizes.item(shard)
-        row = place - (self._shuffled_ends.item(rank) - size)
-        return self._starts.item(shard) + permute(row, size, mix(self._key, _WITHIN_SHARD, shard))
+        first_place, first_sample, size, shard_key = self._shard_facts(bisect_right(self._ends, place))
+        # A window that holds the whole shard mixes its rows by itself.
+        is_whole = start <= first_place and first_place + size <= start + count
+        return first_sample + (place - first_place if is_whole else permute(place - first_place, size, shard_key))
+
+    def _facts_of_shard(self, rank: int) -> tuple[int, int, int, int]:
+        size = self._sizes.item(shard := self._shards.item(rank))
+        return self._ends[rank] - size, self._starts.item(shard), size, mix(self._key, _WITHIN_SHARD, shard)
 
 
 class RunOrder(Order):

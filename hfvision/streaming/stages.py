@@ -1,5 +1,6 @@
 """The stages of a stream. Each finds the item at a position, in any epoch, by asking the stage before it."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -66,11 +67,19 @@ class Blocks:
 
     def __init__(self, sizes: np.ndarray) -> None:
         self.starts = sizes.cumsum() - sizes
+        self._searched = self.starts.astype(np.int64).data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blocks_at, (self.starts,)
 
     def find(self, position: int) -> tuple[int, int]:
         """The block, and the position within it."""
-        block = int(self.starts.searchsorted(position, "right")) - 1
-        return block, position - self.starts.item(block)
+        block = bisect_right(self._searched, position) - 1
+        return block, position - self._searched[block]
+
+
+def _blocks_at(starts: np.ndarray) -> Blocks:
+    return Blocks(np.diff(starts, append=starts[-1:]))
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import numpy as np
 from hfvision.items.metainfo import Metainfo, with_classes
 from hfvision.shards.folders import DEFAULT_TIMEOUT
 from hfvision.streaming.classes import GONE, Relabeling, selected
+from hfvision.streaming.draws import sample_draws
 from hfvision.streaming.hooks import hook_steps
 from hfvision.streaming.hosted.layout import Layout
 from hfvision.streaming.info import describe
-from hfvision.streaming.order import mix
 from hfvision.streaming.rearranging import beneath_order, has_index, shuffled
 from hfvision.streaming.sampling import balanced, filtered, warn_if_sorted, without_gone
 from hfvision.streaming.sources import open_source
@@ -244,7 +244,7 @@ def item_at(stream: Stream, position: int, epoch: int) -> Any:
 
 
 def draws(stream: Stream, position: int, epoch: int) -> np.random.Generator:
-    return np.random.default_rng(mix(stream._seed, epoch, position))
+    return sample_draws(stream._seed, epoch, position)
 
 
 def untouched_at(stream: Stream, position: int, epoch: int) -> Any:

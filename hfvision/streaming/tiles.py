@@ -22,6 +22,9 @@ from hfvision.tiling.slicing import slice_item, staying
 from hfvision.tiling.windows import Tiling
 
 _VISITS_KEPT = 96
+# Overlapping tiles decode the same blocks of the tiled codec again and again. So workers decode an image of up to so
+# many pixels whole, and share it.
+_SMALL_PIXELS = 2**22
 _LEAST_CACHE_BYTES = 256 * 10**6
 
 
@@ -63,14 +66,20 @@ class Tiled:
     def __init__(self, before: Any, rules: TileRules) -> None:
         self.before, self._rules, self._images = before, rules, Blocks(before.block_sizes)
         self._counts, pixels, pixels_by_tile, largest = [], 0.0, 0.0, 0
+        first = before.item(0, 0, None) if before.block_sizes.sum() else None
+        most = _SMALL_PIXELS if first and first.picture.reads_windows else math.inf
+        per_pixel = (
+            6 if first and isinstance(first.target, MaskTarget) else 3
+        )  # as the cache counts an image and a mask
         for block in range(len(before.block_sizes)):
             sizes = np.column_stack([before.column(block, name) for name in ("height", "width")]).astype(np.int64)
             self._counts.append(self._count_tiles(block, sizes))
-            pixels += float(sizes.prod(axis=1) @ (self._counts[-1] > 0))
-            pixels_by_tile += float(sizes.prod(axis=1) @ self._counts[-1])
-            largest = max(largest, int(sizes.prod(axis=1).max(initial=0)))
+            areas = sizes.prod(axis=1) * (sizes.prod(axis=1) <= most)
+            pixels += float(areas @ (self._counts[-1] > 0))
+            pixels_by_tile += float(areas @ self._counts[-1])
+            largest = max(largest, int(areas.max(initial=0)))
         self.block_sizes = np.array([counts.sum() for counts in self._counts], np.int64)
-        self._blocks, per_pixel = Blocks(self.block_sizes), self._decoded_bytes_per_pixel()
+        self._blocks = Blocks(self.block_sizes)
         self._decoded = DecodedImages(limit=max(4 * largest * per_pixel, _LEAST_CACHE_BYTES))
         share = per_pixel / max(self.block_sizes.sum(), 1)
         self.runs = Runs(self._counts.__getitem__, pixels_by_tile * share, pixels * share, (self._decoded,))
@@ -116,18 +125,14 @@ class Tiled:
         )
         return (counts + (counts > 1) * self._rules.include_whole).astype(np.int32)[positions.ravel()]
 
-    def _decoded_bytes_per_pixel(self) -> int:
-        """Of an image with its mask, as the cache counts them. The tiled codec needs none."""
-        if not self.before.block_sizes.sum() or (first := self.before.item(0, 0, None)).picture.reads_windows:
-            return 0
-        return 6 if isinstance(first.target, MaskTarget) else 3
-
     def _shared(self, item: Item[Any], visit: int, uses: int, window: Window) -> Item[Any]:
         """The item with pictures that come from the cache."""
 
         def shared(name: str, source: Any, kind: type, decode: Callable[[], np.ndarray]) -> Any:
+            if source.reads_windows and (name != "image" or math.prod(item.size) > _SMALL_PIXELS):
+                return source
             wanted = Wanted(mix(visit, checksum(name.encode())) or 1, item.size, uses, decode)
-            return source if source.reads_windows else kind(source, self._decoded, wanted, window)
+            return kind(source, self._decoded, wanted, window)
 
         target, changes = item.target, {}
         if maps := target.extras.maps() if hasattr(target, "extras") else {}:
@@ -154,18 +159,34 @@ class _Shared:
             {name: getattr(source, name) for name in ("size", "channels", "fill") if hasattr(source, name)}
         )
         self._decoded, self._wanted, self._window = decoded, wanted, window
+        self._windowed = source if source.reads_windows else None
         self._pixels: np.ndarray | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A tile that is sent to another process takes its pixels along."""
         self.read(self._window)
-        return vars(self) | {"_decoded": None, "_wanted": None}
+        return vars(self) | {"_decoded": None, "_wanted": None, "_windowed": None}
 
     def read(self, window: Window) -> np.ndarray:
         if self._pixels is None:
-            self._pixels = self._decoded.read(self._wanted, self._window)
+            self._pixels = self._fetch(None)
         inside = window.overlap(self._window)  # a warp that shows nothing reads some pixel, for its dtype
         return self._pixels[:1, :1] if inside.is_empty else self._pixels[inside.relative_to(self._window).slices]
+
+    def read_into(self, window: Window, out: np.ndarray) -> None:
+        if self._pixels is None and window == self._window:
+            self._fetch(out)
+        else:
+            out[...] = self.read(window)
+
+    def _fetch(self, out: np.ndarray | None) -> np.ndarray:
+        """From the tiled codec itself, unless a worker has prepared the whole image."""
+        pixels = self._decoded.read(self._wanted, self._window, out, decode=self._windowed is None)
+        if pixels is None:
+            assert self._windowed
+            pixels = np.empty((*self._window.size, 3), np.uint8) if out is None else out
+            self._windowed.read_into(self._window, pixels)
+        return pixels
 
     def prepare(self) -> bool:
         return self._decoded.prepare(self._wanted)

@@ -111,9 +111,9 @@ def apply_operations(item: Item[Any], operations: Sequence[Operation]) -> Item[A
     picture = item.picture
     for operation in operations:
         picture = image_plan.extend(picture, operation)
-    warps = tuple(operation.for_targets for operation in operations if isinstance(operation, Warp))
+    warps = tuple([operation.for_targets for operation in operations if isinstance(operation, Warp)])
     target = target_plan.extend(item, warps) if warps else item.lazy_target
-    return item.replace(image=picture, target=target, history=History.of(item).then(tuple(operations), picture.size))
+    return item._moved(picture, target, History.of(item).then(tuple(operations), picture.size))
 
 
 def refuse_rotated_boxes(item: Item[Any], step: object) -> None:

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 import cv2
 import numpy as np
 
 from hfvision.items.window import Size
+from hfvision.lazy import lazy
 from hfvision.transforms.warps import Margins, Warp, shifted
 
 EdgeMode = Literal["edge", "reflect", "symmetric"]
 _INVERSION_ROUNDS = 12
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Perspective(Warp):
     """`homography` is (3, 3) and maps forwards, with a positive third coordinate all over the canvas."""
 
@@ -33,7 +33,7 @@ class Perspective(Warp):
         return replace(self, matrix=self.inverse, size=old_size, homography=np.linalg.inv(self.homography))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Displacement(Warp):
     """Each pixel shows what lay an offset away. `make_offsets` gives them all, as (H, W, 2) float32 x, y."""
 
@@ -56,7 +56,7 @@ class Displacement(Warp):
     def inverted(self, old_size: Size) -> Warp:
         return replace(self, undoes=not self.undoes)
 
-    @cached_property
+    @lazy
     def _offsets(self) -> np.ndarray:
         return self.make_offsets()
 
@@ -75,7 +75,7 @@ class Displacement(Warp):
         return found
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class EdgePad(Warp):
     """Padding with the image's own pixels. To a target they are new pixels like any other."""
 
@@ -83,7 +83,7 @@ class EdgePad(Warp):
     margins: Margins
     mode: EdgeMode
 
-    @cached_property
+    @lazy
     def resamples(self) -> bool:
         return False
 

@@ -21,7 +21,7 @@ _MAX_IOU_ROUNDS = 50
 
 
 def random_window(size: Size, canvas: Size, rng: np.random.Generator) -> Window:
-    return Window(int(rng.integers(canvas[0] - size[0] + 1)), int(rng.integers(canvas[1] - size[1] + 1)), *size)
+    return Window(int(rng.random() * (canvas[0] - size[0] + 1)), int(rng.random() * (canvas[1] - size[1] + 1)), *size)
 
 
 class CenterCrop(Geometric):
@@ -70,15 +70,19 @@ class RandomCrop(Geometric):
         balanced = self.cat_max_ratio < 1
         if balanced and not isinstance(item, ImageWithMasks):
             raise TypeError(f"cat_max_ratio needs a semantic mask, which a {type(item).__name__} does not have.")
-        item = apply_operations(item, self._pads(item.size))
-        size = min(self.size[0], item.size[0]), min(self.size[1], item.size[1])
+        pads = self._pads(item.size)
+        canvas = pads[0].size if pads else item.size
+        size = min(self.size[0], canvas[0]), min(self.size[1], canvas[1])
         if size != self.size and not balanced:
             raise ValueError(
-                f"{item.key!r} has (height, width) {item.size}, too small for a crop of {self.size}. "
+                f"{item.key!r} has (height, width) {canvas}, too small for a crop of {self.size}. "
                 "Set pad_if_needed=True, or resize first."
             )
-        window = random_window(size, item.size, rng)
-        for _ in range(_TRIES if balanced else 0):
+        window = random_window(size, canvas, rng)
+        if not balanced:
+            return apply_operations(item, [*pads, crop_to(window)])
+        item = apply_operations(item, pads)
+        for _ in range(_TRIES):
             if self._is_balanced(item.target, window):
                 break
             window = random_window(size, item.size, rng)
@@ -137,8 +141,8 @@ def random_sides(
     canvas: Size, scale: arguments.Range, ratio: arguments.Range, rng: np.random.Generator
 ) -> tuple[int, int]:
     """Of a rectangle with a share of the canvas's area within `scale`, and a first side over its second in `ratio`."""
-    area = canvas[0] * canvas[1] * rng.uniform(*scale)
-    quotient = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
+    area = canvas[0] * canvas[1] * (scale[0] + (scale[1] - scale[0]) * rng.random())
+    quotient = ratio[0] * (ratio[1] / ratio[0]) ** rng.random()
     return round(math.sqrt(area * quotient)), round(math.sqrt(area / quotient))
 
 

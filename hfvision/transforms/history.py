@@ -15,13 +15,15 @@ from hfvision.items.tensors import like, to_numpy
 from hfvision.items.window import Size
 from hfvision.transforms.chain import Chain
 from hfvision.transforms.mask_warping import warp_values
-from hfvision.transforms.matrices import determinant
+from hfvision.transforms.matrices import IDENTITY, Matrix, determinant
 from hfvision.transforms.object_warping import move_boxes, move_keypoints, swap_sides, unmove_rotated, warp_objects
 from hfvision.transforms.target_plan import warp_semantic
 from hfvision.transforms.warps import Warp
 
+PackedHistory = tuple[Any, ...]
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class History:
     """
     Attributes:
@@ -58,19 +60,25 @@ class History:
     def after_unknown(self, step: str, size: Size) -> "History":
         return replace(self, size=size, unknown_step=self.unknown_step or step)
 
-    def compact(self) -> "History":
-        """With only what the way back needs, to be sent from a worker."""
-        chain = self._chain
-        return replace(self, operations=(Warp(chain.matrix, self.size),) if chain.is_affine else chain.warps)
+    def packed(self) -> "PackedHistory":
+        """Only what the way back needs, as values that are quick to pickle."""
+        matrix, warps = IDENTITY, [step.for_targets for step in self.operations if isinstance(step, Warp)]
+        for warp in warps:
+            matrix = warp.matrix @ matrix
+        moves = tuple(matrix) if all(warp.is_affine for warp in warps) else warps
+        return self.original_size, self.size, moves, self.unknown_step, self.flip_pairs, self.ignore_index
 
-    @property
-    def _chain(self) -> Chain:
-        return Chain(self.original_size, tuple(step.for_targets for step in self.operations if isinstance(step, Warp)))
+    @classmethod
+    def unpacked(cls, packed: "PackedHistory") -> "History":
+        original_size, size, moves, *rest = packed
+        return cls(
+            original_size, size, tuple(moves) if isinstance(moves, list) else (Warp(Matrix(*moves), size),), *rest
+        )
 
     def to_original(self, predictions: Any) -> Any:
         if self.unknown_step:
             raise ValueError(f"{self.unknown_step} moved pixels in a way that is not known, so there is no way back.")
-        warps = self.compact().operations
+        warps = History.unpacked(self.packed()).operations
         old_sizes = (self.original_size, *(warp.size for warp in warps))
         back = Chain(self.size, tuple(warp.inverted(size) for warp, size in zip(warps, old_sizes, strict=False))[::-1])
         if isinstance(predictions, Objects | MaskTarget):

@@ -11,8 +11,10 @@ from hfvision.items.index_maps import IndexMap
 from hfvision.items.masks import Patch, Polygons, Shape
 from hfvision.items.window import Size, Window
 from hfvision.transforms.chain import Chain
+from hfvision.transforms.gaps import Gap
 from hfvision.transforms.matrices import (
     TOLERANCE,
+    Matrix,
     enclosing_window,
     invert,
     is_axis_aligned,
@@ -23,6 +25,8 @@ from hfvision.transforms.matrices import (
 )
 from hfvision.transforms.resampling import take_pixels, warp_affine
 from hfvision.transforms.warps import crop_to
+
+_WORTH_TRANSPOSING = 32
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,28 +39,28 @@ class _WarpedPatch(Patch):
 
 def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
     """The masks on the chain's last canvas, each in its smallest window."""
-    plans: dict[Chain | None, tuple[Chain, list[np.ndarray]]] = {}
+    plans: dict[Chain | None, tuple[Chain, list[Gap]]] = {}
     patches: list[Patch] = []
     for given in shapes:
         shape, earlier = (given.source, given.chain) if isinstance(given, _WarpedPatch) else (given, None)
         if earlier not in plans:
             whole = chain if earlier is None else earlier.then(*chain.warps)
-            plans[earlier] = whole, [where for where, _ in whole.new_pixels()]
+            plans[earlier] = whole, [gap for gap, _ in whole.new_pixels()]
         patch = _warp_shape(shape, *plans[earlier])
         patches.append(_WarpedPatch(patch.window, patch.pixels, shape, plans[earlier][0]))
     return patches
 
 
-def _warp_shape(shape: Shape, chain: Chain, gaps: list[np.ndarray]) -> Patch:
+def _warp_shape(shape: Shape, chain: Chain, gaps: list[Gap]) -> Patch:
     matrix, canvas = chain.matrix, Window.whole(chain.size)
     if not chain.is_affine:
         patch = _bend_patch(shape.cut(chain.source_size, chain.source_window), chain)
     elif isinstance(shape, Polygons) and not moves_whole_pixels(matrix):
-        patch = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings)).cut(chain.size, canvas)
+        patch = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings)).drawn(chain.size)
     else:
         patch = _warp_patch(shape.cut(chain.source_size, chain.source_window), matrix, canvas)
-    for where in gaps:
-        patch.pixels[where[patch.window.slices]] = 0
+    for gap in gaps:
+        gap.fill(patch.pixels, 0, patch.window)
     return patch.trimmed()
 
 
@@ -68,7 +72,7 @@ def _bend_patch(patch: Patch, chain: Chain) -> Patch:
     return Patch(Window.whole(chain.size), take_pixels(plane, chain.sources))
 
 
-def _warp_patch(patch: Patch, matrix: np.ndarray, canvas: Window) -> Patch:
+def _warp_patch(patch: Patch, matrix: Matrix, canvas: Window) -> Patch:
     window = enclosing_window(map_bounds(matrix, patch.window.xyxy)).overlap(canvas)
     if patch.window.is_empty or window.is_empty:
         return Patch.empty()
@@ -78,18 +82,22 @@ def _warp_patch(patch: Patch, matrix: np.ndarray, canvas: Window) -> Patch:
     return Patch(window, sample_nearest(np.pad(patch.pixels, 1), local @ scale_and_shift(1, 1, -1, -1), window.size))
 
 
-def sample_nearest(plane: np.ndarray, matrix: np.ndarray, size: Size) -> np.ndarray:
+def sample_nearest(plane: np.ndarray, matrix: Matrix, size: Size) -> np.ndarray:
     """A plane warped to `size`: each pixel takes the value under its centre, or else the nearest on the edge."""
     if not is_axis_aligned(matrix):
         out = np.empty((*size, *plane.shape[2:]), plane.dtype)
         warp_affine(plane, matrix, cv2.INTER_NEAREST, out, cv2.BORDER_REPLICATE)
         return out
     # By index, since OpenCV rounds a centre that falls on an edge now up, now down.
-    back, out = invert(matrix), plane
-    for axis, row in ((0, 1), (1, 0)):
-        sources = np.floor(back[row, row] * np.arange(0.5, size[axis]) + back[row, 2] + TOLERANCE)
-        out = out.take(sources.astype(np.intp), axis, mode="clip")
-    return out
+    back = invert(matrix)
+    rows, columns = (
+        np.floor(scale * np.arange(0.5, length) + shift + TOLERANCE).astype(np.intp)
+        for scale, shift, length in ((back.yy, back.y0, size[0]), (back.xx, back.x0, size[1]))
+    )
+    if plane.ndim == 3 or len(rows) < _WORTH_TRANSPOSING:
+        return plane.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
+    # NumPy takes whole rows at once, but columns value by value.
+    return cv2.transpose(cv2.transpose(plane.take(rows, 0, mode="clip")).take(columns, 0, mode="clip"))
 
 
 @dataclass(eq=False)
@@ -114,8 +122,8 @@ def warp_values(read: Callable[[Window], np.ndarray], chain: Chain, fill: float)
         values = sample_nearest(read(part), chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
     else:
         values = take_pixels(read(part), chain.sources)
-    for where, _ in chain.new_pixels():
-        values[where] = fill
+    for gap, _ in chain.new_pixels():
+        gap.fill(values, fill, Window.whole(chain.size))
     return values
 
 

@@ -1,9 +1,11 @@
 """Affine maps of the canvas.
 
-Coordinates are continuous: pixel i spans i to i + 1. A matrix is (3, 3) float64 and maps (x, y, 1) forwards.
+Coordinates are continuous: pixel i spans i to i + 1. A matrix maps forwards. It is a tuple, since NumPy takes ten times
+as long for so few numbers.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,43 +15,74 @@ Bounds = tuple[float, float, float, float]
 
 # In pixels: far above the rounding errors of a few matrix products, far below anything visible.
 TOLERANCE = 1e-6
+_new = tuple.__new__
 
 
-def scale_and_shift(scale_x: float = 1, scale_y: float = 1, shift_x: float = 0, shift_y: float = 0) -> np.ndarray:
-    return np.array(((scale_x, 0, shift_x), (0, scale_y, shift_y), (0, 0, 1)), np.float64)
+class Matrix(NamedTuple):
+    """Takes (x, y) to (xx * x + xy * y + x0, yx * x + yy * y + y0)."""
+
+    xx: float
+    xy: float
+    x0: float
+    yx: float
+    yy: float
+    y0: float
+
+    def __matmul__(self, first: "Matrix") -> "Matrix":
+        a, b, c, d, e, f = self
+        g, h, i, j, k, m = first
+        return _new(
+            Matrix, (a * g + b * j, a * h + b * k, a * i + b * m + c, d * g + e * j, d * h + e * k, d * i + e * m + f)
+        )
+
+    @property
+    def array(self) -> np.ndarray:
+        """(2, 3) float64."""
+        return np.array((self[:3], self[3:]), np.float64)
+
+    @property
+    def linear(self) -> np.ndarray:
+        """(2, 2) float64 without the shift, to multiply rows of x, y by."""
+        return np.array(((self.xx, self.yx), (self.xy, self.yy)), np.float64)
 
 
-def invert(matrix: np.ndarray) -> np.ndarray:
-    (a, b, c), (d, e, f), _ = matrix.tolist()
+IDENTITY = Matrix(1, 0, 0, 0, 1, 0)
+
+
+def scale_and_shift(scale_x: float = 1, scale_y: float = 1, shift_x: float = 0, shift_y: float = 0) -> Matrix:
+    return _new(Matrix, (scale_x, 0, shift_x, 0, scale_y, shift_y))
+
+
+def invert(matrix: Matrix) -> Matrix:
+    a, b, c, d, e, f = matrix
     det = a * e - b * d
-    return np.array(((e / det, -b / det, (b * f - c * e) / det), (-d / det, a / det, (c * d - a * f) / det), (0, 0, 1)))
+    return _new(Matrix, (e / det, -b / det, (b * f - c * e) / det, -d / det, a / det, (c * d - a * f) / det))
 
 
-def determinant(matrix: np.ndarray) -> float:
-    (a, b, _), (d, e, _), _ = matrix.tolist()
-    return a * e - b * d
+def determinant(matrix: Matrix) -> float:
+    return matrix.xx * matrix.yy - matrix.xy * matrix.yx
 
 
-def is_axis_aligned(matrix: np.ndarray) -> bool:
-    return abs(matrix.item(0, 1)) + abs(matrix.item(1, 0)) < 1e-12
+def is_axis_aligned(matrix: Matrix) -> bool:
+    return abs(matrix.xy) + abs(matrix.yx) < 1e-12
 
 
-def moves_whole_pixels(matrix: np.ndarray) -> bool:
+def moves_whole_pixels(matrix: Matrix) -> bool:
     """Whether every pixel lands on one pixel, as under crops, flips and quarter turns."""
-    (a, b, c), (d, e, f), _ = matrix.tolist()
+    a, b, c, d, e, f = matrix
     if abs(abs(a) + abs(b) - 1) + abs(abs(d) + abs(e) - 1) > 1e-9:
         return False
     return abs(a * b) + abs(d * e) + abs(c - round(c)) + abs(f - round(f)) < 1e-9
 
 
-def map_points(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+def map_points(matrix: Matrix, points: np.ndarray) -> np.ndarray:
     """(..., 2) x, y points."""
-    return points @ matrix[:2, :2].T + matrix[:2, 2]
+    return points @ matrix.linear + (matrix.x0, matrix.y0)
 
 
-def map_bounds(matrix: np.ndarray, bounds: Bounds) -> Bounds:
+def map_bounds(matrix: Matrix, bounds: Bounds) -> Bounds:
     """The xyxy bounds of a mapped xyxy rectangle."""
-    (a, b, c), (d, e, f), _ = matrix.tolist()
+    a, b, c, d, e, f = matrix
     left, top, right, bottom = bounds
     x, y, half_width, half_height = (left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2
     x, y = a * x + b * y + c, d * x + e * y + f
@@ -67,7 +100,6 @@ def enclosing_window(bounds: Bounds, margin: int = 0) -> Window:
     )
 
 
-def footprint(inverse: np.ndarray) -> tuple[float, float]:
+def footprint(inverse: Matrix) -> tuple[float, float]:
     """How many source pixels one output pixel spans, along the source's x and y."""
-    (a, b, _), (d, e, _), _ = inverse.tolist()
-    return math.hypot(a, b), math.hypot(d, e)
+    return math.hypot(inverse.xx, inverse.xy), math.hypot(inverse.yx, inverse.yy)

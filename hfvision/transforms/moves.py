@@ -9,7 +9,7 @@ import numpy as np
 
 from hfvision.items.window import Size, Window
 from hfvision.transforms.bends import Displacement, EdgePad, Perspective
-from hfvision.transforms.matrices import map_bounds, scale_and_shift
+from hfvision.transforms.matrices import IDENTITY, Matrix, map_bounds, scale_and_shift
 from hfvision.transforms.warps import Fill, Interpolation, Margins, Warp, crop_to
 
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
@@ -47,13 +47,13 @@ def vertical_flip(size: Size) -> Warp:
 
 def affine_matrix(
     size: Size, angle: float, translate: Point, scale: float, shear: Point, center: Point | None
-) -> np.ndarray:
+) -> Matrix:
     """Shear, scale and turn clockwise about `center`, then shift. Angles are in degrees."""
     x, y = center or (size[1] / 2, size[0] / 2)
     cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
     slant_x, slant_y = (math.tan(math.radians(degrees)) for degrees in shear)
-    turn = np.array(((cos, -sin, 0), (sin, cos, 0), (0, 0, 1)))
-    shear_x_then_y = np.array(((1, -slant_x, 0), (-slant_y, 1 + slant_x * slant_y, 0), (0, 0, 1)))
+    turn = Matrix(cos, -sin, 0, sin, cos, 0)
+    shear_x_then_y = Matrix(1, -slant_x, 0, -slant_y, 1 + slant_x * slant_y, 0)
     place = scale_and_shift(scale, scale, x + translate[0], y + translate[1])
     return place @ turn @ shear_x_then_y @ scale_and_shift(1, 1, -x, -y)
 
@@ -87,9 +87,9 @@ def perspective(
     slope = homography[:2, :2] - np.outer(lands, homography[2, :2])
     if not abs(np.linalg.det(slope)) > 1e-9:
         return None
-    tangent = np.vstack((np.column_stack((slope, lands - slope @ centre[:2])), (0, 0, 1)))
+    tangent = Matrix(*np.column_stack((slope, lands - slope @ centre[:2])).ravel().tolist())
     return Perspective(tangent, size, interpolation, fill=fill, homography=homography)
 
 
 def displace(size: Size, make_offsets: Callable[[], np.ndarray], interpolation: Interpolation, fill: Fill) -> Warp:
-    return Displacement(scale_and_shift(), size, interpolation, fill=fill, make_offsets=make_offsets)
+    return Displacement(IDENTITY, size, interpolation, fill=fill, make_offsets=make_offsets)

@@ -10,7 +10,7 @@ from hfvision.items.metainfo import Pairs
 from hfvision.items.targets import Objects, RotatedBoxTarget, box_areas, clip_boxes
 from hfvision.transforms.chain import Chain
 from hfvision.transforms.mask_warping import warp_extras, warp_shapes
-from hfvision.transforms.matrices import determinant, is_axis_aligned, map_points
+from hfvision.transforms.matrices import Matrix, determinant, is_axis_aligned, map_points
 from hfvision.transforms.warps import Warp
 
 # In pixels. Boxes are float32, so one that ends on the edge of a crop may seem to reach this far into it.
@@ -79,10 +79,10 @@ def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
     return _Moved(boxes, present, kept_share, growth)
 
 
-def _enclose_corners(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+def _enclose_corners(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
     """The (N, 4) upright xyxy boxes around the mapped corners of (N, 4) boxes."""
     centres = map_points(matrix, (boxes[:, :2] + boxes[:, 2:]) / 2)
-    reaches = (boxes[:, 2:] - boxes[:, :2]) / 2 @ np.abs(matrix[:2, :2].T)
+    reaches = (boxes[:, 2:] - boxes[:, :2]) / 2 @ np.abs(matrix.linear)
     return np.concatenate((centres - reaches, centres + reaches), axis=1)
 
 
@@ -104,7 +104,7 @@ def _move_rotated(boxes: np.ndarray, chain: Chain) -> _Moved:
     return _Moved(boxes, present, kept_share, growth)
 
 
-def _map_rotated(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+def _map_rotated(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
     """Unequal scaling and shear make a parallelogram. The new box lies along its long side, and encloses it."""
     corners = map_points(matrix, rotated.to_corners(boxes))
     tall = boxes[:, 3] - boxes[:, 1] > boxes[:, 2] - boxes[:, 0] + _SLIVER
@@ -122,10 +122,10 @@ def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
     sides = corners[:, (1, 3)] - corners[:, :1]
     for i in np.flatnonzero(box_areas(boxes) > 0):
         for axis in np.argsort(-np.hypot(*sides[i].T)):
-            along, across = sides[i, axis] @ warp.matrix[:2, :2].T, sides[i, 1 - axis] @ warp.matrix[:2, :2].T
+            along, across = sides[i, axis] @ warp.matrix.linear, sides[i, 1 - axis] @ warp.matrix.linear
             direction = along / np.hypot(*along)
             normal = np.array((-direction[1], direction[0]))
-            thickness, slant = abs(across @ normal), normal @ warp.inverse[:2, :2].T @ sides[i, axis]
+            thickness, slant = abs(across @ normal), normal @ warp.inverse.linear @ sides[i, axis]
             length = np.hypot(*along) * (1 - thickness * abs(slant) / (sides[i, axis] @ sides[i, axis]))
             if length >= thickness - _SLIVER:
                 angle, centre = (

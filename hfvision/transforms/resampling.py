@@ -10,6 +10,7 @@ from hfvision.items.window import Window
 from hfvision.transforms.chain import Chain
 from hfvision.transforms.matrices import (
     TOLERANCE,
+    Matrix,
     enclosing_window,
     footprint,
     invert,
@@ -27,6 +28,9 @@ _BORDER = 2  # as far as the widest kernel reaches
 
 def resample(source: Picture, chain: Chain, out: np.ndarray) -> None:
     """Write `source`, warped by `chain`, into the (H, W, C) uint8 array `out`."""
+    if chain.only_shifts and len(fills := {warp.fill for warp in chain.warps}) <= 1:
+        _copy(source, chain, fills.pop() if fills else (0, 0, 0), out)
+        return
     window = chain.source_window
     if window.is_empty:
         out[...] = 0
@@ -43,17 +47,32 @@ def resample(source: Picture, chain: Chain, out: np.ndarray) -> None:
             _resize(pixels, matrix, interpolation, out[target.slices])
         else:
             _warp(pixels, matrix, interpolation, out)
-    for where, fill in chain.new_pixels():
-        _fill(out, where, fill)
+    for gap, fill in chain.new_pixels():
+        gap.fill(out, _pixel(fill, out), Window.whole(chain.size))
+
+
+def _copy(source: Picture, chain: Chain, fill: Fill, out: np.ndarray) -> None:
+    """For crops, and pads that all have one `fill`."""
+    window = chain.source_window
+    if window.size != chain.size:
+        out[...] = _pixel(fill, out)
+    if not window.is_empty:
+        top, left = window.top + int(chain.matrix.y0), window.left + int(chain.matrix.x0)
+        source.read_into(window, out[top : top + window.height, left : left + window.width])
+
+
+def _pixel(fill: Fill, out: np.ndarray) -> int | Fill:
+    """One number where that will do, since NumPy fills with it many times faster."""
+    return int(fill[0]) if out.shape[2] == 1 or fill[0] == fill[1] == fill[2] else fill
 
 
 def warp_affine(
-    pixels: np.ndarray, matrix: np.ndarray, flags: int, out: np.ndarray, border: int = cv2.BORDER_CONSTANT
+    pixels: np.ndarray, matrix: Matrix, flags: int, out: np.ndarray, border: int = cv2.BORDER_CONSTANT
 ) -> None:
     """OpenCV's warp for our coordinates: its own put the centre of pixel i at i, not at i + 0.5."""
     back = scale_and_shift(1, 1, -0.5, -0.5) @ invert(matrix) @ scale_and_shift(1, 1, 0.5, 0.5)
     cv2.warpAffine(
-        pixels, back[:2], (out.shape[1], out.shape[0]), dst=out, flags=flags | cv2.WARP_INVERSE_MAP, borderMode=border
+        pixels, back.array, (out.shape[1], out.shape[0]), dst=out, flags=flags | cv2.WARP_INVERSE_MAP, borderMode=border
     )
 
 
@@ -87,7 +106,7 @@ def _blur_kernel(span: float, halved_by: int) -> np.ndarray:
     return np.array((side, 1 - 2 * side, side), np.float32)
 
 
-def _resize_target(pixels: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> Window | None:
+def _resize_target(pixels: np.ndarray, matrix: Matrix, out: np.ndarray) -> Window | None:
     """The window of `out` that `pixels` fill exactly, if a plain resize can do the work."""
     if not is_axis_aligned(matrix):
         return None
@@ -97,14 +116,14 @@ def _resize_target(pixels: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> W
     return target if fits and math.dist(bounds, target.xyxy) < 2 * TOLERANCE else None
 
 
-def _resize(pixels: np.ndarray, matrix: np.ndarray, interpolation: Interpolation, out: np.ndarray) -> None:
-    mirrored, upside_down = matrix.item(0, 0) < 0, matrix.item(1, 1) < 0
+def _resize(pixels: np.ndarray, matrix: Matrix, interpolation: Interpolation, out: np.ndarray) -> None:
+    mirrored, upside_down = matrix.xx < 0, matrix.yy < 0
     if mirrored or upside_down:
         pixels = cv2.flip(pixels, -1 if mirrored and upside_down else int(mirrored))
     cv2.resize(pixels, (out.shape[1], out.shape[0]), dst=out, interpolation=_RESIZE_FLAGS[interpolation])
 
 
-def _warp(pixels: np.ndarray, matrix: np.ndarray, interpolation: Interpolation, out: np.ndarray) -> None:
+def _warp(pixels: np.ndarray, matrix: Matrix, interpolation: Interpolation, out: np.ndarray) -> None:
     # Repeating the edge beforehand is cheaper than OpenCV's BORDER_REPLICATE.
     pixels = cv2.copyMakeBorder(pixels, _BORDER, _BORDER, _BORDER, _BORDER, cv2.BORDER_REPLICATE)
     warp_affine(pixels, matrix @ scale_and_shift(1, 1, -_BORDER, -_BORDER), _WARP_FLAGS[interpolation], out)
@@ -116,7 +135,7 @@ def _remap(
     if interpolation == "nearest":
         out[...] = np.atleast_3d(take_pixels(pixels, sources))
         return
-    indices = cv2.transform(sources, scale_and_shift(1 / shrunk_by[0], 1 / shrunk_by[1], -0.5, -0.5)[:2])
+    indices = cv2.transform(sources, scale_and_shift(1 / shrunk_by[0], 1 / shrunk_by[1], -0.5, -0.5).array)
     cv2.remap(pixels, indices, None, _WARP_FLAGS[interpolation], out, cv2.BORDER_REPLICATE)
 
 
@@ -124,9 +143,3 @@ def take_pixels(pixels: np.ndarray, points: np.ndarray) -> np.ndarray:
     """The pixel under each of (H, W, 2) float32 points, or else the nearest on the edge."""
     indices = shifted(points, 1e-3 - 0.5, 1e-3 - 0.5)  # a point on an edge belongs to the pixel after it
     return cv2.remap(pixels, indices, None, cv2.INTER_NEAREST, borderMode=cv2.BORDER_REPLICATE)
-
-
-def _fill(out: np.ndarray, where: np.ndarray, fill: Fill) -> None:
-    channels = out.shape[2]
-    pixel = f"V{channels}"  # one element a pixel lets NumPy skip whole spans
-    np.copyto(out.view(pixel)[..., 0], np.array(fill[:channels], np.uint8).view(pixel), where=where)

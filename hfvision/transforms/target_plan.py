@@ -41,7 +41,10 @@ def extend(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
     if isinstance(target, _WarpedTarget):
         return _WarpedTarget(target.source, target.chain.then(*warps), target.follow)
     target = item.target
-    chain, follow = Chain(item.size, warps), follower(item)
+    follow = follower(item)
+    if follow is _unmoved or (follow is _warp_label and (target is None or not target.extras.stored)):
+        return target
+    chain = Chain(item.size, warps)
     return _WarpedTarget(target, chain, follow) if hasattr(target, "canvas_size") else follow(target, chain)
 
 

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import ClassVar, Literal
 
 import cv2
 import numpy as np
 
 from hfvision.items.window import Size, Window
+from hfvision.lazy import lazy
 from hfvision.transforms.matrices import (
+    Matrix,
     enclosing_window,
     footprint,
     invert,
@@ -27,7 +28,7 @@ Margins = tuple[int, int, int, int]
 _KERNEL_REACH = {"nearest": 0, "bilinear": 1, "bicubic": 2}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Warp:
     """Map the canvas by `matrix` onto a new one of `size`. What falls outside is gone; new pixels get `fill`.
 
@@ -36,17 +37,17 @@ class Warp:
 
     is_affine: ClassVar[bool] = True
 
-    matrix: np.ndarray
+    matrix: Matrix
     size: Size
     interpolation: Interpolation = "bilinear"
     antialias: bool = True
     fill: Fill = (0, 0, 0)
 
-    @cached_property
-    def inverse(self) -> np.ndarray:
+    @lazy
+    def inverse(self) -> Matrix:
         return invert(self.matrix)
 
-    @cached_property
+    @lazy
     def resamples(self) -> bool:
         return not self.is_affine or not moves_whole_pixels(self.matrix)
 
@@ -60,7 +61,7 @@ class Warp:
 
     def backward(self, points: np.ndarray) -> np.ndarray:
         """Where (H, W, 2) float32 points of the new canvas come from."""
-        return cv2.transform(points, self.inverse[:2])
+        return cv2.transform(points, self.inverse.array)
 
     def inverted(self, old_size: Size) -> "Warp":
         return replace(self, matrix=self.inverse, size=old_size)
@@ -71,9 +72,18 @@ class Warp:
         return enclosing_window(map_bounds(self.inverse, window.xyxy), margin)
 
 
+class Crop(Warp):
+    """A shift by whole pixels, which needs no arithmetic but on windows."""
+
+    resamples = False
+
+    def source_window(self, window: Window) -> Window:
+        return Window(window.top - int(self.matrix.y0), window.left - int(self.matrix.x0), window.height, window.width)
+
+
 def crop_to(window: Window, fill: Fill = (0, 0, 0)) -> Warp:
     """The window may reach beyond the canvas."""
-    return Warp(scale_and_shift(1, 1, -window.left, -window.top), window.size, fill=fill)
+    return Crop(scale_and_shift(1, 1, -window.left, -window.top), window.size, "bilinear", True, fill)
 
 
 def pixel_centres(size: Size) -> np.ndarray:
@@ -85,4 +95,4 @@ def pixel_centres(size: Size) -> np.ndarray:
 
 def shifted(points: np.ndarray, x: float, y: float) -> np.ndarray:
     """Of (H, W, 2) float32 points. NumPy is slow to broadcast along so short an axis."""
-    return cv2.transform(points, scale_and_shift(1, 1, x, y)[:2])
+    return cv2.transform(points, scale_and_shift(1, 1, x, y).array)

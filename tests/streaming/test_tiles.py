@@ -34,7 +34,7 @@ def scenes(tmp_path_factory):
 @pytest.fixture
 def decodes(monkeypatch, tmp_path):
     """Counts the decodings in this process and in those forked from it."""
-    log, decode = tmp_path / "decodes", cv2.imdecode
+    log, decode = tmp_path / "decodes", pictures.decode_png
     log.touch()
 
     def counted(*arguments):
@@ -42,7 +42,8 @@ def decodes(monkeypatch, tmp_path):
             file.write(b".")
         return decode(*arguments)
 
-    monkeypatch.setattr(cv2, "imdecode", counted)
+    for module in (pictures, index_maps):
+        monkeypatch.setattr(module, "decode_png", counted)
     return lambda: log.stat().st_size
 
 

@@ -1,0 +1,50 @@
+"""Decodes the usual kinds of PNG with libdeflate, which takes a third of the time of the zlib in other decoders."""
+
+import struct
+
+import imagecodecs
+import numpy as np
+
+_HEADER = struct.Struct(">12x4sIIBBxxB")
+_CHUNK = struct.Struct(">I4s")
+_HEADER_END = 33
+_CHANNELS = {0: 1, 2: 3}
+_SUB_FILTER = 1
+
+
+def decode_png(data: np.ndarray, rows: int) -> np.ndarray | None:
+    """The first `rows` rows of an 8-bit grey or RGB file, as (H, W, C). None for any other, or a damaged one."""
+    view = data.data
+    try:
+        name, width, height, bits, kind, interlaced = _HEADER.unpack_from(view)
+        if name != b"IHDR" or bits != 8 or kind not in _CHANNELS or interlaced or rows > height:
+            return None
+        line_bytes = 1 + width * _CHANNELS[kind]
+        filtered = imagecodecs.deflate_decode(_compressed(view), out=np.empty(height * line_bytes, np.uint8).data)
+        lines = np.frombuffer(filtered, np.uint8).reshape(height, line_bytes)[:rows]
+        if lines[:, 0].tobytes().count(_SUB_FILTER) == rows:  # as OpenCV writes them
+            return imagecodecs.delta_decode(lines[:, 1:].reshape(rows, width, -1), axis=1)
+        return imagecodecs.png_decode(_uncompressed_file(view, lines)).reshape(rows, width, -1)
+    except (struct.error, ValueError, imagecodecs.DeflateError, imagecodecs.PngError):
+        return None
+
+
+def _compressed(view: memoryview) -> bytes | memoryview:
+    parts, position, name = [], _HEADER_END, b""
+    while name != b"IEND":
+        length, name = _CHUNK.unpack_from(view, position)
+        if name == b"IDAT":
+            parts.append(view[position + 8 : position + 8 + length])
+        position += length + 12
+    return parts[0] if len(parts) == 1 else b"".join(parts)
+
+
+def _uncompressed_file(view: memoryview, lines: np.ndarray) -> bytes:
+    """For libpng to undo the other filters, which NumPy cannot."""
+    header = b"".join((view[16:20], len(lines).to_bytes(4), view[24:29]))
+    chunks = {b"IHDR": header, b"IDAT": imagecodecs.deflate_encode(lines.data, 0), b"IEND": b""}
+    parts: list[bytes | memoryview] = [view[:8]]
+    for name, body in chunks.items():
+        checksum = imagecodecs.deflate_crc32(body, imagecodecs.deflate_crc32(name)) if body else 0xAE426082
+        parts += [_CHUNK.pack(len(body), name), body, checksum.to_bytes(4)]
+    return b"".join(parts)

@@ -1,0 +1,29 @@
+"""The random generator of one sample."""
+
+import struct
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.random.bit_generator import ISpawnableSeedSequence
+
+_NUMBERS = struct.Struct("<3Q")
+
+
+def sample_draws(seed: int, epoch: int, position: int) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(_Seed(_NUMBERS.pack(seed % 2**64, epoch, position))))  # type: ignore[arg-type]
+
+
+class _Seed(ISpawnableSeedSequence):
+    """NumPy's own seeding takes as long as all the rest of a small sample's planning."""
+
+    def __init__(self, numbers: bytes) -> None:
+        self._numbers, self._spawned = numbers, 0
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        state = xxhash.xxh3_128_digest(self._numbers) + xxhash.xxh3_128_digest(self._numbers, 1)
+        return np.frombuffer(state, dtype, n_words)
+
+    def spawn(self, n_children: int) -> list[Any]:
+        first, self._spawned = self._spawned, self._spawned + n_children
+        return [_Seed(self._numbers + child.to_bytes(8)) for child in range(first, self._spawned)]
