@@ -6,6 +6,7 @@ import lzma
 import os
 import re
 import shutil
+import struct
 import tarfile
 import tempfile
 import zipfile
@@ -22,12 +23,15 @@ import fsspec
 import xxhash
 from tqdm.auto import tqdm
 
-from hfvision.builders.files import File, Member, Span, is_clutter
+from hfvision.builders.files import File, Member, Span, is_clutter, storable
 from hfvision.errors import DataError
 
 _ARCHIVE = re.compile(r"(.+?)\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
+_DAMAGE = (
+    *(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile),
+    *(struct.error, ValueError, OverflowError),
+)
 _REMOTE_BLOCK_BYTES = 2**18
 _PEEK_BYTES = 2**25
 
@@ -68,7 +72,7 @@ class Archive:
 
     def _zip_members(self) -> Iterator[tuple[str, int, Member]]:
         for info in _open_zip(self.source, self.file.changed, os.getpid()).infolist():
-            if not info.is_dir():
+            if not info.filename.endswith("/"):
                 yield _zip_name(info), info.file_size, _ZipMember(self, info)
 
     def _tar_members(self) -> Iterator[tuple[str, int, Member]]:
@@ -112,7 +116,11 @@ class _ZipMember:
 
     def read(self) -> bytes:
         with _explained(f"{self.info.filename} in {self.archive.file}"):
-            return _open_zip(self.archive.source, self.archive.file.changed, os.getpid()).read(self.info)
+            if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):  # zipfile sets these no bound
+                raise NotImplementedError("it is compressed with bzip2 or LZMA")
+            with _open_zip(self.archive.source, self.archive.file.changed, os.getpid()).open(self.info) as member:
+                # Without a count, it would inflate all that there is, whatever size the archive has declared.
+                return member.read(self.info.file_size + 1)
 
 
 def archive_stem(name: str) -> str | None:
@@ -132,20 +140,22 @@ def _open_zip(source: str, changed: tuple[int, int], process: int) -> zipfile.Zi
 def _zip_name(info: zipfile.ZipInfo) -> str:
     """macOS and Info-ZIP write UTF-8 names without the flag that says so."""
     flagged = info.flag_bits & 0x800
-    return info.filename if flagged else info.filename.encode("cp437").decode(errors="replace")
+    return info.filename if flagged else info.filename.encode("cp437").decode(errors="surrogateescape")
 
 
 def _plain_path(name: str) -> str:
     """Empty for clutter."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-    return "" if any(map(is_clutter, parts)) else "/".join(parts)
+    return "" if any(map(is_clutter, parts)) else storable("/".join(parts))
 
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except (*_DAMAGE, OSError) as error:
+        if not isinstance(error, _DAMAGE) and str(error) != "Invalid data stream":  # bz2 has no error of its own
+            raise
         raise DataError(f"{name} is cut off or damaged: {error}. Get the archive again, or move it away.") from None
     except (NotImplementedError, RuntimeError) as error:  # a password, or a rare kind of compression
         raise DataError(f"{name} cannot be read in its archive: {error}. Unpack it first.") from None

@@ -1,8 +1,6 @@
 """CIFAR-10 and CIFAR-100, in their binary and their Python version."""
 
-import io
-import pickle
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from datasets import ClassLabel
@@ -11,6 +9,7 @@ from hfvision.builders.class_names import distinct_names, read_class_names
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.files import File, only
 from hfvision.builders.packed import checked_labels, pixel_records, whole_records
+from hfvision.builders.pickles import unpickle
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.metainfo import with_classes
@@ -50,7 +49,7 @@ def _class_names(files: FileTree, count: int, key: str, binary: bool) -> tuple[s
     )
     if not (file := only(files.named(name), "the list of classes")):
         raise DataError(f"{files.root} lacks {name}, which names the classes. Unpack the archive again.")
-    return read_class_names(file) if binary else distinct_names(map(_text, _unpickle(file, f"{key}_names")[0]), file)
+    return read_class_names(file) if binary else distinct_names(_unpickle(file, f"{key}_names")[0].ravel(), file)
 
 
 def _records(file: File, columns: dict[str, str], names: dict[str, tuple[str, ...]]) -> list[Record]:
@@ -58,9 +57,8 @@ def _records(file: File, columns: dict[str, str], names: dict[str, tuple[str, ..
         records = whole_records(file, file.array(), len(columns) + _IMAGE_BYTES)
         pixels, values = records[:, len(columns) :], list(records[:, : len(columns)].T)
     else:
-        data, *lists = _unpickle(file, "data", *(f"{key}s" for key in columns.values()))
-        pixels, values = data, [np.asarray(labels) for labels in lists]
-        if not isinstance(data, np.ndarray) or data.dtype != np.uint8 or data.shape[1:] != (_IMAGE_BYTES,):
+        pixels, *values = _unpickle(file, "data", *(f"{key}s" for key in columns.values()))
+        if pixels.dtype != np.uint8 or pixels.shape[1:] != (_IMAGE_BYTES,):
             raise DataError(f"{file} does not hold rows of {_IMAGE_BYTES} bytes. Get the file again.")
     labels = {
         column: checked_labels(file, own, len(pixels), len(names[column]))
@@ -69,45 +67,10 @@ def _records(file: File, columns: dict[str, str], names: dict[str, tuple[str, ..
     return pixel_records(file.stem, pixels.reshape(-1, 3, _SIDE, _SIDE).transpose(0, 2, 3, 1), labels)
 
 
-class _Call:
-    """Stands for whatever a pickle would call to make an array: it only takes note of the arguments."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments, self.state = arguments, ()
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def array(self) -> np.ndarray:
-        if self.state:
-            _, shape, dtype, fortran, data = self.state
-        else:  # protocol 5
-            data, dtype, shape, order = self.arguments
-            fortran = order == "F"
-        data = data.arguments[0].encode("latin1") if isinstance(data, _Call) else data
-        kind = np.dtype(_text(dtype.state[1]) + _text(dtype.arguments[0]))
-        if kind.kind not in "iu":
-            raise ValueError(f"it holds an array of {kind}")
-        return np.frombuffer(data, kind).reshape(shape, order="F" if fortran else "C")
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[_Call]:
-        of_numpy = module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype")
-        if not of_numpy and (module, name) != ("_codecs", "encode"):
-            raise pickle.UnpicklingError(f"it would run {module}.{name}")
-        return _Call
-
-
-def _unpickle(file: File, *keys: str) -> list[Any]:
-    """Those entries of a pickled dict. Nothing that the file names is imported or run."""
+def _unpickle(file: File, *keys: str) -> list[np.ndarray]:
+    data = file.read()
     try:
-        entries = {_text(k): value for k, value in _Unpickler(io.BytesIO(file.read()), encoding="bytes").load().items()}
-        return [entries[key].array() if isinstance(entries[key], _Call) else list(entries[key]) for key in keys]
+        return unpickle(data, *keys)
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise DataError(f"{file} is cut off, or is no CIFAR file ({error!r}). Get the file again.") from None
-
-
-def _text(value: Any) -> str:
-    value = value.arguments[0] if isinstance(value, _Call) else value
-    return value.decode("latin1") if isinstance(value, bytes) else str(value)
+        problem = f"{type(error).__name__}: {str(error)[:200]}"
+        raise DataError(f"{file} is cut off, or is no CIFAR file ({problem}). Get the file again.") from None

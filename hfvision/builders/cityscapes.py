@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from datasets import Image, List, Value
 
+from hfvision.builders import limits
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
 from hfvision.builders.findings import (
@@ -16,7 +17,7 @@ from hfvision.builders.findings import (
     sound,
 )
 from hfvision.builders.images import Sample, encode_png, image_records
-from hfvision.builders.objects import Object, object_column
+from hfvision.builders.objects import Coordinate, Object, check_outline, object_column
 from hfvision.builders.semantic import MaskRules, instance_objects, read_mask, read_picture
 from hfvision.builders.splits import group_by_split, split_of
 from hfvision.builders.text import read_text
@@ -64,7 +65,7 @@ _UNANNOTATED_SPLITS = {"fine": ("train_extra", "demo"), "coarse": ("test", "demo
 
 class _Polygon(msgspec.Struct):
     label: str
-    polygon: list[tuple[float, float]]
+    polygon: list[tuple[Coordinate, Coordinate]]
     deleted: int = 0
 
 
@@ -164,12 +165,16 @@ def _instance(value: int) -> Object | None:
 
 
 def _polygons(file: File) -> Row:
+    text = read_text(file, limits.ONE_IMAGES_ANNOTATION)
     try:
-        objects = msgspec.json.decode(read_text(file), type=_Polygons, strict=False).objects
-    except msgspec.DecodeError as error:
+        objects = msgspec.json.decode(text, type=_Polygons, strict=False).objects
+        kept = [found for found in objects if not found.deleted]
+        rings = [[value for xy in found.polygon for value in xy] for found in kept]
+        for ring in rings:
+            check_outline([ring])
+    except (ValueError, RecursionError) as error:
         raise DataError(f"{file} is cut off, or is no Cityscapes polygon file: {error}. Get it again.") from None
-    kept = [found for found in objects if not found.deleted]
-    return {"label": [o.label for o in kept], "points": [[value for xy in o.polygon for value in xy] for o in kept]}
+    return {"label": [found.label for found in kept], "points": rings}
 
 
 def _colors(file: File, size: Size, image: File) -> np.ndarray:

@@ -40,14 +40,22 @@ def warn_of_lookalikes(classes: Iterable[str], where: object) -> None:
 def distinct_names(names: Iterable[object], place: object) -> tuple[str, ...]:
     plain = tuple(map(plain_name, names))
     for name, count in Counter(plain).items():
-        if count > 1 or not name:
-            raise DataError(f"{place} has the class {name!r} {count} time(s). Give each class a name of its own.")
+        if not name:
+            raise DataError(f"{place} has a class with no name, at position {plain.index(name)} from 0. Name it.")
+        if count > 1:
+            raise DataError(f"{place} has the class {name!r} {count} times. Give each class a name of its own.")
     return plain
 
 
 def read_class_names(file: File) -> tuple[str, ...]:
     """labelme's lists start with an entry for what is ignored, which is no class."""
-    return distinct_names((line.text for line in read_lines(file) if line.text != "__ignore__"), file)
+    lines = [line for line in read_lines(file, comment="# ") if line.text != "__ignore__"]
+    for line in (line for line in lines if line.text.startswith("#")):
+        raise DataError(
+            f"{line}: {line.text[:40]!r} may be a class or a comment, and later labels depend on which. "
+            "Start a comment with '# ', or give `classes` as a list."
+        )
+    return distinct_names((line.text for line in lines), file)
 
 
 def given_classes(files: FileTree, classes: Classes, *usual_files: str) -> tuple[str, ...]:

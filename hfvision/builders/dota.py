@@ -1,5 +1,7 @@
 """DOTA's oriented objects: four corners in pixels, a class name, and maybe a difficulty."""
 
+import re
+
 from datasets import Value
 
 from hfvision.builders.class_names import Classes, given_classes, label_finder, plain_name
@@ -14,7 +16,7 @@ from hfvision.builders.label_files import find_label_files
 from hfvision.builders.objects import Object, detection_contents, fixed_objects, outlined
 from hfvision.builders.pairing import Pair
 from hfvision.builders.splits import PathOption
-from hfvision.builders.text import Line, number, read_lines, whole_number
+from hfvision.builders.text import Line, number, read_label_lines, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.metainfo import with_classes
@@ -27,6 +29,7 @@ _CLASSES = (
 )
 _CLASSES_BY_VERSION = (15, 16, 18)
 _HEADERS = ("imagesource", "gsd", "acquisition")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
 _FIELDS = {**corner_fields(), "difficult": Value("int8")}
 
 _Object = tuple[Line, list[float], str, int]
@@ -64,18 +67,17 @@ def read(
 
 
 def _objects(file: File | None) -> list[_Object]:
-    lines = read_lines(file) if file else []
+    lines = read_label_lines(file)
     return all_sound((line for line in lines if not line.text.lower().startswith(_HEADERS)), _object)
 
 
 def _object(line: Line) -> _Object:
-    cells = line.text.split()
+    cells = [cell.strip('"') for cell in line.text.split()]
     if len(cells) < 9:
         raise DataError(f"{line} has {len(cells)} values, not 8 coordinates and a class. Correct it, or take it out.")
-    rated = len(cells) > 9 and cells[-1].replace(".", "", 1).isdecimal()
+    rated = len(cells) > 9 and bool(_NUMBER.fullmatch(cells[-1]))
     name, difficult = " ".join(cells[8 : len(cells) - rated]), whole_number(cells[-1], line) if rated else 0
-    if difficult not in (0, 1, 2) or (
-        len(cells) > 9 and cells[8].lstrip("-").replace(".", "", 1).isdecimal() and not rated
-    ):
+    has_ninth_coordinate = len(cells) - rated > 9 and _NUMBER.fullmatch(cells[8])
+    if difficult not in (0, 1, 2) or has_ninth_coordinate or not plain_name(name):
         raise DataError(f"{line} must end in a class and a difficulty of 0, 1 or 2. Correct it, or take it out.")
     return line, [number(cell, line) for cell in cells[:8]], plain_name(name), difficult

@@ -35,11 +35,12 @@ def read(files: FileTree) -> Contents:
     for file in _find(files):
         table = Table(file)
         split = split_of(file.stem) or "train"
-        if "pixels" not in table.header or ("emotion" not in table.header and split != "test"):
+        if not table.has("pixels") or (not table.has("emotion") and split != "test"):
             raise DataError(f"{file} needs a first line that names the columns emotion and pixels. Add it.")
+        has_usage = table.has("usage")
         for number, (line, cells) in enumerate(table):
             with leaving_out("bad_annotation", line):
-                usage, own_split = _usage(cells["usage"], line) if "usage" in cells else (None, split)
+                usage, own_split = _usage(cells["usage"], line) if has_usage else (None, split)
                 columns = {"label": _label(cells.get("emotion", ""), line), "usage": usage}
                 load = partial(_row, f"{file.stem}/{number:05d}", cells["pixels"], line, columns)
                 splits[own_split].append(Record(_SIDE**2, load, line))
@@ -73,7 +74,7 @@ def _row(key: str, pixels: str, line: Line, columns: Row) -> Row:
     if len(cells) != _SIDE**2:
         raise DataError(f"{line} has {len(cells)} pixels, not {_SIDE**2}. The file may be cut off: correct the row.")
     try:
-        values = np.array(cells, np.float32)
+        values = np.array(cells, np.float64)
     except ValueError:
         values = np.array([-1])
     if (values != values.clip(0, 255).round()).any():

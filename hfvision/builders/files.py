@@ -1,11 +1,13 @@
 """One file of a dataset, on disk or inside an archive."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from hfvision.builders import limits
 from hfvision.errors import DataError
 
 _CLUTTER = frozenset(("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir"))
@@ -75,7 +77,12 @@ class File:
     def stem(self) -> str:
         return self.name[: len(self.name) - len(self.suffix)]
 
-    def read(self) -> bytes:
+    def read(self, limit: int = limits.ANY_FILE) -> bytes:
+        if self.size > limit:
+            raise DataError(
+                f"{self} has {self.size:,} bytes, and the limit for such a file is {limit:,}. "
+                "Split it or, if it is no part of the dataset, move it away."
+            )
         try:
             return self.member.read() if self.member else Path(self.location).read_bytes()
         except OSError as error:
@@ -86,7 +93,12 @@ class File:
         span = self.member or Span(self.location, 0, self.size)
         if isinstance(span, Span) and span.size:
             return np.asarray(np.memmap(span.path, np.uint8, "r", span.offset, (span.size,)))
-        return np.frombuffer(self.read(), np.uint8)
+        return np.frombuffer(self.read(limits.PACKED_ARRAY), np.uint8)
+
+
+def storable(name: str) -> str:
+    """The bytes of a file's name that are not UTF-8 become such as %E9, so that different names stay different."""
+    return name if name.isascii() else re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 255:X}", name)
 
 
 def is_clutter(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Detection datasets as the Hub stores them: Parquet files of `image` and `objects`. RF100 is such."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from hfvision.builders import limits
 from hfvision.builders.class_names import distinct_names
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.downloads import Download
@@ -66,15 +68,24 @@ def _told_apart(names: list[str], ids: list[int]) -> list[str]:
     return [f"{name} (0)" if i == 0 and names.count(name) > 1 else name for name, i in zip(names, ids, strict=True)]
 
 
-def _open(file: File) -> pq.ParquetFile:
+@contextmanager
+def _explained(place: object) -> Iterator[None]:
     try:
+        yield
+    except (DataError, MemoryError):
+        raise
+    except Exception as error:  # a damaged schema or page can raise nearly anything
+        raise DataError(f"{place} is cut off or damaged: {error}. Get the file again.") from None
+
+
+def _open(file: File) -> pq.ParquetFile:
+    with _explained(file):
         return pq.ParquetFile(pa.BufferReader(pa.py_buffer(file.array())))
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{file} is cut off or damaged: {error}. Get the file again.") from None
 
 
 def _class_names(file: File) -> tuple[str, ...]:
-    features = datasets.Features.from_arrow_schema(_open(file).schema_arrow)
+    with _explained(file):
+        features = datasets.Features.from_arrow_schema(_open(file).schema_arrow)
     try:
         if {"image", "image_id"} <= set(features) and "bbox" in features["objects"]:
             return tuple(features["objects"]["category"].feature.names)
@@ -86,19 +97,20 @@ def _class_names(file: File) -> tuple[str, ...]:
 
 
 def _uses_parent(file: File) -> bool:
-    objects = _open(file).read(["objects"], use_threads=False)["objects"]
-    return bool(pc.any(pc.equal(pc.list_flatten(pc.struct_field(objects, "category")), 0)).as_py())
+    with _explained(file):
+        objects = _open(file).read(["objects"], use_threads=False)["objects"]
+        return bool(pc.any(pc.equal(pc.list_flatten(pc.struct_field(objects, "category")), 0)).as_py())
 
 
 def _row_group(file: File, group: int) -> pa.Table:
-    try:
+    with _explained(f"{file}, row group {group},"):
         return _open(file).read_row_group(group, use_threads=False)
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{file} is damaged in row group {group}: {error}. Get the file again.") from None
 
 
 def _records(file: File, labels: dict[int, int], groups: Any) -> list[Record]:
     metadata = _open(file).metadata
+    if not 0 <= sum(metadata.row_group(g).num_rows for g in range(metadata.num_row_groups)) <= file.size:
+        raise DataError(f"{file} announces more rows than it can hold. Get the file again.")
     places = [(g, row) for g in range(metadata.num_row_groups) for row in range(metadata.row_group(g).num_rows)]
     return [
         Record(file.size // len(places), partial(_row, file, n, *place, labels, groups), Place(file, f"row {n}"))
@@ -107,7 +119,12 @@ def _records(file: File, labels: dict[int, int], groups: Any) -> list[Record]:
 
 
 def _row(file: File, number: int, group: int, within: int, labels: dict[int, int], groups: Any) -> Row:
-    (source,), place = groups(file, group).slice(within, 1).to_pylist(), f"{file}, row {number}"
+    with _explained(place := f"{file}, row {number}"):
+        (source,) = groups(file, group).slice(within, 1).to_pylist()
+        return _converted(source, file, place, labels)
+
+
+def _converted(source: Row, file: File, place: str, labels: dict[int, int]) -> Row:
     objects, data = source["objects"], source["image"]["bytes"] or b""
     key = (source["image"].get("path") or f"{source['image_id']}.jpg").rpartition("/")[2]
     declared = (source["height"], source["width"]) if source.get("height") and source.get("width") else None
@@ -116,7 +133,7 @@ def _row(file: File, number: int, group: int, within: int, labels: dict[int, int
     )
     stored = []
     for i, (box, category) in enumerate(zip(objects["bbox"], objects["category"], strict=True)):
-        if category not in labels or len(box) != 4:
+        if category not in labels or len(box) != 4 or not sum(map(abs, box)) < limits.NUMBER:
             raise DataError(f"{place}: object {i} has the box {box} and the category {category}. Correct it.")
         own = {field: objects[field][i] for field in ("id", "area") if field in objects}
         stored.append(upright((0, 0, box[2], box[3]), labels[category], bbox=[float(value) for value in box], **own))

@@ -1,6 +1,7 @@
 """The IDX files of MNIST and its kin."""
 
 import gzip
+import io
 import math
 import re
 import zlib
@@ -8,9 +9,10 @@ import zlib
 import numpy as np
 from datasets import ClassLabel
 
+from hfvision.builders import limits
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
-from hfvision.builders.packed import checked_labels, pixel_records
+from hfvision.builders.packed import check_counts, checked_labels, pixel_records
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.metainfo import with_classes
@@ -32,6 +34,7 @@ def read(kin: str, classes: tuple[str, ...], files: FileTree) -> Contents:
             pixels = read_idx(images)
             if pixels.ndim != 3 or pixels.dtype != np.uint8:
                 raise DataError(f"{images} holds {pixels.dtype} {pixels.shape}, not images of bytes. Get it again.")
+            check_counts(images, *pixels.shape)
             columns = {"label": checked_labels(labels, read_idx(labels), len(pixels), len(classes))}
             splits[split] = pixel_records(f"{prefix}-images", pixels, columns)
         elif images or labels:
@@ -61,16 +64,25 @@ def _find(files: list[File], start: str) -> File | None:
 def read_idx(file: File) -> np.ndarray:
     data = file.read()
     try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        return _array(gzip.open(io.BytesIO(data)) if data.startswith(b"\x1f\x8b") else io.BytesIO(data), file)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(f"{file} is cut off or damaged: {error}. Get the file again.") from None
-    if len(data) < 4 or data[:2] != b"\0\0" or data[2] not in _TYPES or not data[3] or len(data) < 4 + 4 * data[3]:
+
+
+def _array(stream: io.BufferedIOBase, file: File) -> np.ndarray:
+    """It reads little more than the header announces, and allocates no more than there is."""
+    start = stream.read(4)
+    is_idx = len(start) == 4 and start[:2] == b"\0\0" and start[2] in _TYPES and 1 <= start[3] <= 4
+    if not is_idx or len(sides := stream.read(4 * start[3])) < 4 * start[3]:
         raise DataError(f"{file} does not start as an IDX file of integers does. Get the file again.")
-    shape, start, dtype = np.frombuffer(data, ">u4", data[3], 4).tolist(), 4 + 4 * data[3], np.dtype(_TYPES[data[2]])
+    shape, dtype = np.frombuffer(sides, ">u4").tolist(), np.dtype(_TYPES[start[2]])
     length = max(math.prod(shape[1:]), 1) * dtype.itemsize
-    if len(data) - start != shape[0] * length or 0 in shape[1:]:
-        raise DataError(
-            f"{file} announces {shape[0]} records, but ends in record {(len(data) - start) // length}. "
-            "Get the file again."
-        )
-    return np.frombuffer(data, dtype, offset=start).reshape(shape)
+    if max(shape[0], 1) * length > limits.ANY_FILE:
+        raise DataError(f"{file} announces {shape}, beyond the limit of {limits.ANY_FILE:,} bytes. Get it again.")
+    data = bytearray()
+    while len(data) <= shape[0] * length and (block := stream.read(2**20)):
+        data += block
+    if len(data) != shape[0] * length or 0 in shape[1:]:
+        problem = "has more" if len(data) > shape[0] * length else f"ends in record {len(data) // length}"
+        raise DataError(f"{file} announces {shape[0]} records, but {problem}. Get the file again.")
+    return np.frombuffer(data, dtype).reshape(shape)

@@ -8,6 +8,8 @@ from hfvision.builders.files import File
 from hfvision.builders.splits import split_of
 from hfvision.errors import DataError
 
+MAX_PARTS = 100  # each ending of a path is tried
+
 
 def folded(text: str) -> str:
     # Windows and macOS ignore letter case, and macOS stores accents apart from their letters.
@@ -15,7 +17,8 @@ def folded(text: str) -> str:
 
 
 def path_parts(name: str) -> list[str]:
-    return [part for part in folded(name).replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    parts = [part for part in folded(name).replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    return parts[-MAX_PARTS:]
 
 
 class ImageFinder:

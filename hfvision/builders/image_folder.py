@@ -86,7 +86,7 @@ def _contents(
 
     def label(name: str | None, place: object) -> int | None:
         return (
-            None if name is None else label_of(int(name) if name.isdecimal() and name not in classes else name, place)
+            None if name is None else label_of(int(name) if _is_number(name) and name not in classes else name, place)
         )
 
     def sample(entry: _Labelled) -> Sample:
@@ -97,6 +97,10 @@ def _contents(
     return Contents(features, with_classes("classification", classes), image_records(samples, exif_orientation))
 
 
+def _is_number(name: str) -> bool:
+    return name.isdecimal() and len(name) < 100
+
+
 def _label_column(label: int | None, size: Size) -> Row:
     return {"label": label}
 
@@ -105,7 +109,7 @@ def _class_names(splits: dict[str, list[_Labelled]]) -> tuple[str, ...]:
     """Sorted as text, as torchvision's ImageFolder does. A table's numbers are sorted as numbers."""
     entries = [entry for found in splits.values() for entry in found if entry[1] is not None]
     names = {name for _, name, _ in entries if name is not None}
-    numbers = all(map(str.isdecimal, names)) and not any(isinstance(place, File) for _, _, place in entries)
+    numbers = all(map(_is_number, names)) and not any(isinstance(place, File) for _, _, place in entries)
     return tuple(sorted(names, key=int if numbers else str))
 
 
@@ -200,7 +204,7 @@ def _from_table(
 
 def _column(table: Table, option: str, chosen: str | None, usual: tuple[str, ...]) -> str:
     for name in (column_name(chosen),) if chosen else usual:
-        if name in table.header:
+        if table.has(name):
             return name
     raise DataError(
         f"{table.file} has no column {chosen or usual[0]!r}. Name one with {option}. "

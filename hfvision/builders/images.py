@@ -13,6 +13,7 @@ from hfvision.builders.contents import Record
 from hfvision.builders.files import File
 from hfvision.builders.findings import (
     Place,
+    remark,
 )
 from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
@@ -66,6 +67,8 @@ def image_records(
         for image_id, sample in enumerate(samples, 1):
             key = sample.image.name if unique else sample.image.path
             uses[key] += 1
+            if uses[key] == 2:
+                remark("repeated_id", sample.image, f"{sample.image} is listed more than once in {split}. Keep one.")
             identity = {"image_id": image_id} if with_ids else {}
             load = partial(_row, sample, key if uses[key] == 1 else f"{key}#{uses[key]}", identity, exif_orientation)
             records[split].append(
@@ -77,7 +80,10 @@ def image_records(
 def _row(sample: Sample, key: str, identity: Row, exif_orientation: ExifOrientation) -> Row:
     declared = sample.declared
     if declared is None and sample.mask:
-        declared = read_header(sample.mask.read(), str(sample.mask)).upright_size
+        try:
+            declared = read_header(sample.mask.read(), str(sample.mask)).upright_size
+        except DataError as error:
+            raise error.about("bad_mask", sample.mask) from None
     row = image_row(sample.image, key, exif_orientation, declared, sample.declared_in)
     return row | identity | sample.columns((row["height"], row["width"]))
 
@@ -115,7 +121,12 @@ def decoded_row(record: Record) -> Row:
 
 def _decode(data: bytes, name: object) -> None:
     picture = EncodedPicture(Encoded.from_bytes(data, str(name)))
-    picture.read(Window.whole(picture.size))
+    try:
+        picture.read(Window.whole(picture.size))
+    except MemoryError:
+        raise
+    except Exception:  # the decoders raise nearly anything at damaged pixels
+        raise picture.file.damaged() from None
 
 
 def encode_png(pixels: np.ndarray) -> bytes:

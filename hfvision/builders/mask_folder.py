@@ -143,6 +143,8 @@ def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
     for file in files.named("_classes.csv"):
         if (table := Table(file)).header == ["pixel_value", "class"]:
             names = {whole_number(row["pixel_value"], line): row["class"] for line, row in table}
+            if not all(0 <= value < 2**16 for value in names):
+                raise DataError(f"{file} has a pixel value outside 0 to 65535. Correct it.")
             return distinct_names((names.get(value, str(value)) for value in range(max(names, default=-1) + 1)), file)
     return ()
 

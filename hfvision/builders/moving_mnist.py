@@ -13,6 +13,7 @@ from hfvision.builders.findings import (
     Place,
 )
 from hfvision.builders.images import encode_png, pixel_row
+from hfvision.builders.packed import check_counts
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.metainfo import Metainfo
@@ -50,10 +51,11 @@ def _read_array(file: File) -> np.ndarray:
         version = np.lib.format.read_magic(header)
         read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read_header(header)
-    except ValueError as error:
+    except Exception as error:  # NumPy passes on whatever parsing the header as Python raises
         raise DataError(f"{file} is no .npy file: {error}. Get it again.") from None
-    if len(shape) != 4 or dtype != np.uint8 or 0 in shape:
+    if len(shape) != 4 or dtype != np.uint8 or min(shape) < 1:
         raise DataError(f"{file} holds {dtype} {shape}, not uint8 (frames, clips, height, width). Check data_dir.")
+    check_counts(file, shape[0] * shape[1], shape[2], shape[3])
     if len(values := data[header.tell() :]) != math.prod(shape):
         frame = len(values) // math.prod(shape[1:])
         raise DataError(f"{file} is cut off in frame {frame} of {shape[0]}. Get the file again.")

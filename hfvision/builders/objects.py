@@ -1,10 +1,13 @@
 """The `objects` column, for the formats that have no ids or areas of their own."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
+import numpy as np
 from datasets import Value
 
+from hfvision.builders import limits
 from hfvision.builders.contents import Contents
 from hfvision.builders.images import ExifOrientation, Sample, image_records
 from hfvision.items.metainfo import Metainfo
@@ -12,6 +15,7 @@ from hfvision.items.window import Size
 from hfvision.shards.schema import Row, image_features, object_features
 
 Object = dict[str, Any]
+Coordinate = Annotated[float, msgspec.Meta(ge=-limits.COORDINATE, le=limits.COORDINATE)]
 _FIELDS = tuple(object_features(["any"]))
 
 
@@ -27,6 +31,17 @@ def outlined(ring: Sequence[float], category: int, **fields: Any) -> Object:
     xs, ys = list(ring[::2]), list(ring[1::2])
     twice = sum(x * (after - before) for x, before, after in zip(xs, ys[-1:] + ys, ys[1:] + ys[:1], strict=False))
     return upright((min(xs), min(ys), max(xs), max(ys)), category, area=abs(twice) / 2, **fields)
+
+
+def check_outline(rings: Sequence[Sequence[float]]) -> None:
+    """Raises ValueError for an object's rings of flat x, y numbers that would cost too much to fill."""
+    reach = max((max(max(ring), -min(ring)) for ring in rings if ring), default=0)
+    if reach > limits.COORDINATE:
+        raise ValueError(f"its polygon has a coordinate beyond the limit of ±{limits.COORDINATE:,}")
+    if reach * sum(map(len, rings)) > limits.OUTLINE:  # else it cannot be that long
+        points = (np.reshape([*ring, *ring[:2]], (-1, 2)) for ring in rings if ring)
+        if (length := sum(np.abs(np.diff(own, axis=0)).max(axis=1).sum() for own in points)) > limits.OUTLINE:
+            raise ValueError(f"its outline is {length:,.0f} pixels long, and the limit is {limits.OUTLINE:,}")
 
 
 def object_column(objects: Sequence[Object], fields: Iterable[str] = ()) -> Row:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from hfvision.builders import limits
 from hfvision.builders.contents import Record
 from hfvision.builders.files import File
 from hfvision.builders.findings import (
@@ -12,6 +13,7 @@ from hfvision.builders.findings import (
 )
 from hfvision.builders.images import pixel_row
 from hfvision.errors import DataError
+from hfvision.items.orientation import check_size
 from hfvision.shards.schema import Row
 
 
@@ -25,10 +27,18 @@ def whole_records(file: File, data: np.ndarray, length: int) -> np.ndarray:
     return data.reshape(count, length)
 
 
+def check_counts(file: File, images: int, height: int, width: int) -> None:
+    if images > limits.PACKED_IMAGES:
+        raise DataError(f"{file} announces {images:,} images, and the limit is {limits.PACKED_IMAGES:,}. Split it.")
+    check_size((height, width), f"An image of {file}")
+
+
 def checked_labels(file: File, values: np.ndarray, images: int, classes: int, first: int = 0) -> np.ndarray:
     """The (N,) labels from 0, of values that count from `first`."""
     if values.shape != (images,):
         raise DataError(f"{file} has {values.size} labels for {images} images. It may be cut off: get it again.")
+    if values.dtype.kind not in "iu":
+        raise DataError(f"{file} has labels that are no whole numbers. Check that it is a file of this dataset.")
     labels = values.astype(np.int64) - first
     for record in np.flatnonzero((labels < 0) | (labels >= classes))[:1]:
         raise DataError(

@@ -89,15 +89,10 @@ def match(images: Stems, annotations: Stems) -> dict[File, File]:
     Otherwise they are if no other file has their stem and they do not lie in different splits.
     """
     partners: dict[File, File] = {}
-    by_address, annotations_by_address = _grouped(images, _address), _grouped(annotations, _address)
-    for address, found in annotations_by_address.items():
-        if rivals := by_address.get(address):
-            if len(found) > 1 or len(rivals) > 1:
-                raise DataError(
-                    f"It is not clear which of {', '.join(map(str, rivals + found))} belong together. "
-                    "Keep one image and one annotation file of that name, or name their folders."
-                )
-            partners[rivals[0]] = found[0]
+    for own_images, own_annotations in _at_one_address(images, annotations):
+        if len(own_images + own_annotations) > 2:
+            raise DataError(_unclear(own_images + own_annotations))
+        partners[own_images[0]] = own_annotations[0]
     by_stem = _grouped(images, lambda file, stem: folded(stem))
     for stem, found in _grouped(annotations, lambda file, stem: folded(stem)).items():
         if len(found) == 1 and len(namesakes := by_stem.get(stem, [])) == 1:
@@ -105,6 +100,31 @@ def match(images: Stems, annotations: Stems) -> dict[File, File]:
             if len(splits - {None}) < 2:
                 partners[namesakes[0]] = found[0]
     return partners
+
+
+def _without_rivals(images: Stems, annotations: Stems) -> tuple[Stems, Stems]:
+    """So that a check or a build that skips gets past files that `match` would refuse."""
+    unclear = set()
+    for own_images, own_annotations in _at_one_address(images, annotations):
+        if len(rivals := own_images + own_annotations) > 2:
+            refuse("missing_image", own_annotations[0], _unclear(rivals))
+            unclear.update(rivals)
+    return (
+        {file: stem for file, stem in images.items() if file not in unclear},
+        {file: stem for file, stem in annotations.items() if file not in unclear},
+    )
+
+
+def _at_one_address(images: Stems, annotations: Stems) -> list[tuple[list[File], list[File]]]:
+    by_address = _grouped(images, _address)
+    return [(by_address[key], own) for key, own in _grouped(annotations, _address).items() if key in by_address]
+
+
+def _unclear(rivals: list[File]) -> str:
+    return (
+        f"It is not clear which of {', '.join(map(str, rivals))} belong together. "
+        "Keep one image and one annotation file of that name, or name their folders."
+    )
 
 
 def _address(file: File, stem: str) -> tuple[str, ...]:
@@ -144,6 +164,8 @@ def find_pairs(
         annotations = annotations_among(label_folder.files, label_path is not None)
         taken = {file.location for file in annotations}
         images = images_among([f for f in image_folder.files if f.location not in taken], image_path is not None)
+        if purpose():
+            images, annotations = _without_rivals(images, annotations)
         partners = match(images, annotations)
         if len(per_split) != 1:  # with one folder for all splits, each leaves the others' files over
             used = set(partners.values())

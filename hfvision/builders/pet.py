@@ -8,8 +8,10 @@ from datasets import ClassLabel, Image, Value
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
 from hfvision.builders.findings import (
+    caution,
     sound,
 )
+from hfvision.builders.image_finder import folded, path_parts
 from hfvision.builders.images import Sample, encode_png, image_files, image_records
 from hfvision.builders.objects import object_column
 from hfvision.builders.semantic import MaskRules, read_mask
@@ -30,9 +32,9 @@ _LISTS = {"train": "trainval.txt", "test": "test.txt"}
 
 def read(breeds: tuple[str, ...], files: FileTree, *, target_type: TargetType = "category") -> Contents:
     found = {
-        "image": {file.stem: file for file in image_files(files) if file.folder_name == "images"},
-        "trimap": {file.stem: file for file in image_files(files) if file.folder_name == "trimaps"},
-        "head": {file.stem: file for file in files if file.suffix == ".xml"},
+        "image": {folded(file.stem): file for file in image_files(files) if file.folder_name == "images"},
+        "trimap": {folded(file.stem): file for file in image_files(files) if file.folder_name == "trimaps"},
+        "head": {folded(file.stem): file for file in files if file.suffix == ".xml"},
     }
     lists = {split: file for split, name in _LISTS.items() if (file := only(files.named(name), "the list"))}
     if not lists:
@@ -41,7 +43,7 @@ def read(breeds: tuple[str, ...], files: FileTree, *, target_type: TargetType = 
     for split, file in lists.items():
         lines = read_lines(file)
         if target_type == "detection":  # an image without a head box does show a head
-            lines = [line for line in lines if line.text.split()[0] in found["head"]]
+            lines = [line for line in lines if _stem(line) in found["head"]]
         if lines or target_type != "detection":
             splits[split] = sound(lines, lambda line: _sample(line, len(breeds), found, target_type), "bad_annotation")
     by_species = target_type == "binary-category"
@@ -63,8 +65,12 @@ def read(breeds: tuple[str, ...], files: FileTree, *, target_type: TargetType = 
     return Contents(features, metainfo, image_records(splits, with_ids=True))
 
 
+def _stem(line: Line) -> str:
+    return "".join(path_parts(line.text.split()[0].strip('"'))[-1:]).removesuffix(".jpg")
+
+
 def _sample(line: Line, breeds: int, found: dict[str, dict[str, File]], target_type: TargetType) -> Sample:
-    stem, *cells = line.text.split()
+    stem, (name, *cells) = _stem(line), line.text.split()
     numbers = [whole_number(cell, line) - 1 for cell in cells]
     if len(numbers) != 3 or numbers[0] not in range(breeds) or numbers[1] not in range(len(_SPECIES)):
         raise DataError(
@@ -72,7 +78,7 @@ def _sample(line: Line, breeds: int, found: dict[str, dict[str, File]], target_t
         )
     for kind in ("image", "trimap"):
         if stem not in found[kind]:
-            message = f"{line} names {stem!r}, which is not in the folder {kind}s. Add it, or take the line out."
+            message = f"{line} names {name!r}, which is not in the folder {kind}s. Add it, or take the line out."
             raise DataError(message).about("missing_image")
     breed, species, _ = numbers
     labels = {"label": species, "breed": breed} if target_type == "binary-category" else {"label": breed}
@@ -87,5 +93,8 @@ def _columns(labels: Row, image: File, trimap: File, head: File | None, target_t
     if target_type == "segmentation":
         row["semantic"] = encode_png(semantic)
     category = 0 if target_type == "segmentation" else labels["label"]
-    heads = [found.stored(category, origin=1) for found in read_annotation(head).objects] if head else []
-    return row | object_column(heads, FIELDS)
+    declared, _, heads = read_annotation(head) if head else (None, "", [])
+    if declared and declared != size:
+        message = f"{image} is {size[1]}x{size[0]}, but {head} says {declared[1]}x{declared[0]}."
+        caution("size_mismatch", image, f"{message} Its head box may not fit. Use the image that was annotated.")
+    return row | object_column([found.stored(category, origin=1) for found in heads], FIELDS)

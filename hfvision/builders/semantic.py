@@ -130,7 +130,9 @@ def picture_values(data: bytes, name: str, orientation: int) -> np.ndarray:
             values = np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture)
     except PIL.Image.DecompressionBombError as error:
         raise DataError(f"{name}: {error} Save it as PNG.") from None
-    except (OSError, SyntaxError) as error:
+    except (DataError, MemoryError):
+        raise
+    except Exception as error:  # Pillow raises nearly anything at damaged pixels
         raise DataError(f"{name} is cut off or damaged: {error}. Replace it, or take it out.") from None
     if values.dtype.kind == "b":
         values = values.view(np.uint8).clip(0, 1)

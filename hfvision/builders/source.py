@@ -113,7 +113,9 @@ class SourceDataset:
             self._check_splits(self.splits, list(splits))
             return replace(contents, splits={name: splits[name] for name in self.splits})
         if empty := in_order(contents.splits.keys() - splits.keys()):
-            caution("left_out", where, f"Left out the {' and '.join(empty)} split of {where}, which has no images.")
+            caution(
+                "left_out", where, f"Left out the {' and '.join(empty)} split of {where}, which has no images to read."
+            )
         return replace(contents, splits=splits)
 
     def fingerprint(self) -> str:

@@ -3,9 +3,11 @@
 import csv
 import io
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hfvision.builders import limits
 from hfvision.builders.files import File
 from hfvision.builders.findings import (
     refuse,
@@ -30,18 +32,27 @@ class Line(NamedTuple):
         return f"{self.file}, {self.record}"
 
 
-def read_text(file: File) -> str:
+def read_text(file: File, limit: int = limits.TEXT) -> str:
     try:
-        return file.read().decode("utf-8-sig")
+        text = file.read(limit).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise DataError(f"{file}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:  # as in UTF-16 with no byte-order mark, which would pass as UTF-8
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DataError(f"{file}, line {line}, has a NUL byte, so it is not plain UTF-8 text. Save the file as UTF-8.")
+    return text
 
 
-def read_lines(file: File) -> list[Line]:
-    """Without blank lines, and without comments that start with #."""
-    texts = (text.strip() for text in io.StringIO(read_text(file), newline=None))
-    return [Line(file, number, text) for number, text in enumerate(texts, 1) if text and not text.startswith("#")]
+def read_lines(file: File, limit: int = limits.TEXT, comment: str = "#") -> list[Line]:
+    """Without blank lines and comments. Files that were joined have byte-order marks within."""
+    texts = (text.lstrip("\ufeff").strip() for text in io.StringIO(read_text(file, limit), newline=None))
+    return [Line(file, number, text) for number, text in enumerate(texts, 1) if text and not text.startswith(comment)]
+
+
+def read_label_lines(file: File | None) -> list[Line]:
+    """Of the file with one image's objects, if it has one."""
+    return read_lines(file, limits.ONE_IMAGES_ANNOTATION) if file else []
 
 
 def number(text: str, place: object) -> float:
@@ -49,7 +60,7 @@ def number(text: str, place: object) -> float:
         value = float(text.strip().strip("\"'"))
     except ValueError:
         value = math.nan
-    if not abs(value) < 1e15:
+    if not abs(value) < limits.NUMBER or "_" in text:
         raise DataError(f"{place}: {text[:40]!r} is not a number, written with a decimal point. Correct it.")
     return value
 
@@ -57,7 +68,7 @@ def number(text: str, place: object) -> float:
 def whole_number(text: str, place: object) -> int:
     """12.0 passes as 12."""
     if not (value := number(text, place)).is_integer():
-        raise DataError(f"{place}: {text!r} is not a whole number. Correct it.")
+        raise DataError(f"{place}: {text[:40]!r} is not a whole number. Correct it.")
     return int(value)
 
 
@@ -76,6 +87,12 @@ class Table:
             self._lines[0] = ""
         self._delimiter = max(_DELIMITERS, key=first.count)
         self.header = [column_name(name) for name in next(self._rows(), (None, []))[1]]
+        self._repeated = {name for name, count in Counter(self.header).items() if name and count > 1}
+
+    def has(self, column: str) -> bool:
+        if column in self._repeated:
+            raise DataError(f"{self.file} has several columns named {column!r}. Rename all but one.")
+        return column in self.header
 
     def __iter__(self) -> Iterator[tuple[Line, dict[str, str]]]:
         for line, cells in self.ragged():
@@ -92,10 +109,14 @@ class Table:
         return rows
 
     def _rows(self) -> Iterator[tuple[Line, list[str]]]:
-        reader = csv.reader((f"{line}\n" for line in self._lines), delimiter=self._delimiter, skipinitialspace=True)
+        lines = (f"{line}\n" for line in (*self._lines, ""))
+        reader, start = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True), 1
         try:
             for cells in reader:
                 if any(cells := [cell.strip() for cell in cells]):
-                    yield Line(self.file, reader.line_num, ""), cells
+                    if reader.line_num > len(self._lines):  # only an open quotation reaches the added line
+                        raise csv.Error("a quotation is never closed")
+                    yield Line(self.file, start, ""), cells
+                start = reader.line_num + 1
         except csv.Error as error:
-            raise DataError(f"{self.file}, line {reader.line_num}: {error}. Check its quotation marks.") from None
+            raise DataError(f"{self.file}, line {start}: {error}. Check its quotation marks.") from None

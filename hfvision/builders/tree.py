@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import xxhash
 
 from hfvision.builders.archives import Archive, archive_stem
-from hfvision.builders.files import File, is_clutter
+from hfvision.builders.files import File, is_clutter, storable
 from hfvision.builders.findings import (
     caution,
 )
@@ -132,7 +132,7 @@ class FileTree:
 
 def local_file(path: str, location: str | Path, status: os.stat_result | None = None) -> File:
     status = status or Path(location).stat()
-    return File(path, str(location), status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+    return File(storable(path), str(location), status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
 
 
 def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:

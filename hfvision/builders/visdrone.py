@@ -13,7 +13,7 @@ from hfvision.builders.images import Sample
 from hfvision.builders.label_files import find_label_files
 from hfvision.builders.objects import Object, detection_contents, object_column, upright
 from hfvision.builders.splits import PathOption
-from hfvision.builders.text import Line, number, read_lines, whole_number
+from hfvision.builders.text import Line, number, read_label_lines, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.metainfo import with_classes
@@ -38,12 +38,12 @@ def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption =
 
 
 def _columns(file: File | None, size: Size) -> Row:
-    return object_column(all_sound(read_lines(file) if file else [], _object), _FIELDS)
+    return object_column(all_sound(read_label_lines(file), _object), _FIELDS)
 
 
 def _object(line: Line) -> Object:
     """A score of 0 marks what evaluation leaves out, as a crowd does."""
-    cells = line.text.rstrip(",").split(",")  # some official rows end in a comma
+    cells = line.text.rstrip(", ").split(",")  # some official rows end in a comma
     if len(cells) != 8:
         raise DataError(f"{line} has {len(cells)} values between commas, not 8. Correct it, or take it out.")
     left, top, width, height, score = (number(cell, line) for cell in cells[:5])

@@ -1,9 +1,11 @@
 """What a build does about a record that cannot be read."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from hfvision.builders.contents import Record
+from hfvision.builders.files import storable
 from hfvision.builders.findings import Finding, collecting, leaving_out
 from hfvision.builders.images import decoded_row
 from hfvision.builders.source import SourceDataset
@@ -29,10 +31,11 @@ def readable_rows(source: SourceDataset, records: Iterable[Record], skipped: lis
 def listed(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
     """Without the folder of the data, which is of no use where the shards go."""
     root = f"{source.files.root}/"
-    return [
-        Skipped(f.file.removeprefix(root), f.record, f.message.replace(root, "").replace(root[:-1], "data_dir"))
-        for f in findings
-    ]
+
+    def relative(text: str) -> str:
+        return storable(text.replace(root, "").replace(root[:-1], "data_dir"))
+
+    return [Skipped(relative(finding.file), finding.record, relative(finding.message)) for finding in findings]
 
 
 @contextmanager
@@ -40,6 +43,10 @@ def pointing_to_check(source: SourceDataset) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        command = f"hfvision check {source.name}" + f" --data-dir {source.data_dir}" * (source.data_dir is not None)
+        command = f"hfvision check {source.name}" + (
+            f" --data-dir {shlex.quote(str(source.data_dir))}" if source.data_dir else ""
+        )
         skip = ", and --on-error skip leaves out images that cannot be read" * (not source.skips)
-        raise DataError(f"{error} `{command}` lists all faults at once{skip}.") from None
+        raise DataError(
+            f"{error} `{command}`{' with the same options' * bool(source.options)} lists all faults at once{skip}."
+        ) from None

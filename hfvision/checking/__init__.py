@@ -35,7 +35,8 @@ def check(
         strict: Warnings fail the check too, and VOC files need every field of the format.
     """
     source = SourceDataset.open(name, data_dir, options)
-    source.files  # noqa: B018 - a folder that is not there is the caller's fault, and no finding
+    if source.data_dir is None or not source.data_dir.is_dir():
+        source.files  # noqa: B018 - a folder that is not there is the caller's fault, and no finding
     purpose: Purpose = "strict" if strict else "check"
     images = {}
     with collecting(purpose) as findings, leaving_out("unreadable_dataset", source.data_dir or source.name):
@@ -43,7 +44,18 @@ def check(
         images = {split: len(records) for split, records in contents.splits.items()}
         with tqdm(total=sum(images.values()), desc=source.name, unit=" images", disable=not progress) as bar:
             _check_splits(contents, purpose, findings, bar)
-    return Report(tuple(dict.fromkeys(findings)), images, strict)
+    return Report(_once_each(findings), images, strict)
+
+
+def _once_each(findings: list[Finding]) -> tuple[Finding, ...]:
+    """A flaw may be seen both in its file and in its row. Then the error counts, or else the first."""
+    firsts: dict[object, Finding] = {}
+    for finding in findings:
+        is_of_a_box = finding.kind == "box_outside" and finding.record
+        key = (finding.file, finding.record, finding.kind if is_of_a_box else finding.message)
+        if firsts.setdefault(key, finding).severity == "warning" and finding.severity == "error":
+            firsts[key] = finding
+    return tuple(firsts.values())
 
 
 def _check_splits(contents: Contents, purpose: Purpose, findings: list[Finding], bar: tqdm) -> None:

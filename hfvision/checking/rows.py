@@ -33,6 +33,8 @@ def check_record(contents: Contents, purpose: Purpose, record: Record) -> Checke
             _check_box(record, number, box, size)
             if "polygons" in objects:
                 _check_rings(record, number, objects["polygons"][number], box)
+            elif "corners" in objects and min(box[2:]) > 0:
+                _check_rings(record, number, [objects["corners"][number]], box)
         pictures = row_images(row, ["frames" if "frames" in image_columns(contents.features) else "image"])
         return Checked(findings, xxhash.xxh3_128_digest(b"".join(pictures)), _is_bare(row, contents))
     return Checked(findings)

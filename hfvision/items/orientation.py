@@ -17,6 +17,7 @@ JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 UNREADABLE = 0
 MAX_PIXELS = 2**30  # OpenCV decodes no more
+MAX_SIDE = 1_000_000  # nor does libpng
 _PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -47,18 +48,25 @@ def open_image(data: bytes | memoryview) -> PIL.Image.Image:
 def read_header(data: bytes, name: str) -> Header:
     try:
         with open_image(data) as image:
+            if image.format == "EPS":  # decoding would run it, in Ghostscript
+                raise ValueError
             size = image.height, image.width
             header = Header(size, _orientation(image, data) if math.prod(size) <= MAX_PIXELS else 1)
     except PIL.Image.DecompressionBombError as error:
         raise DataError(f"{name}: {error} Save it as PNG, JPEG or TIFF.").about("unreadable_image", name) from None
-    except (OSError, ValueError, SyntaxError):
+    except Exception:  # Pillow's readers raise nearly anything at a damaged header
         raise DataError(
             f"{name} is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset."
         ).about("unreadable_image", name) from None
-    if math.prod(size) > MAX_PIXELS:
-        message = f"{name} is {size[1]}x{size[0]}, and the limit is {MAX_PIXELS:,} pixels. Cut it into parts."
-        raise DataError(message).about("unreadable_image", name)
+    check_size(size, name)
     return header
+
+
+def check_size(size: Size, name: str) -> None:
+    if math.prod(size) > MAX_PIXELS or max(size) > MAX_SIDE:
+        limit = f"{MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
+        message = f"{name} is {size[1]}x{size[0]}, and the limit is {limit}. Cut it into parts."
+        raise DataError(message).about("unreadable_image", name)
 
 
 def _orientation(image: PIL.Image.Image, data: bytes) -> int:
@@ -75,7 +83,7 @@ def _orientation(image: PIL.Image.Image, data: bytes) -> int:
         if orientation not in range(2, 9):
             return 1
         exif.tobytes()  # `datasets` writes the tags back as it turns the picture, which broken ones do not survive
-    except (SyntaxError, ValueError, TypeError, OSError, struct.error, AttributeError, ZeroDivisionError):
+    except Exception:  # likewise at damaged tags
         return UNREADABLE
     return int(orientation)
 
@@ -100,7 +108,7 @@ def strip_metadata(data: bytes, name: str) -> bytes:
     raise DataError(
         f"{name} has EXIF data that is unreadable or does not fit its annotations, and only JPEG and PNG files can "
         "have it removed here. Remove it with an image tool, or save the image as PNG."
-    )
+    ).about("unreadable_image", name)
 
 
 def _strip_jpeg(data: bytes) -> bytes:

@@ -12,6 +12,7 @@ from hfvision.items.window import Size, Window
 # pycocotools counts pixels in 32 bits and wraps around without a word.
 MAX_PIXELS = 2**32 - 1
 _MAX_DIGITS = 7
+_SPARE_RUNS = 4
 
 
 def _check_size(size: Size) -> None:
@@ -22,7 +23,11 @@ def _check_size(size: Size) -> None:
 def compress(runs: Sequence[int], size: Size) -> str:
     """Run lengths as COCO's string."""
     _check_size(size)
-    return coco_mask.frPyObjects({"counts": runs, "size": size}, *size)["counts"].decode()
+    # pycocotools allots six bytes a run, which very long runs overflow. Added runs that take one byte make room.
+    padded = list(runs)
+    for _ in range(_SPARE_RUNS):
+        padded.append(padded[-2] if len(padded) > 2 else 0)
+    return coco_mask.frPyObjects({"counts": padded, "size": size}, *size)["counts"].decode()[:-_SPARE_RUNS]
 
 
 def expand(counts: str | bytes) -> np.ndarray:

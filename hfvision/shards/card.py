@@ -36,7 +36,7 @@ def parse_card(data: bytes | None, path: str) -> Card:
         parts = re.fullmatch(r"(?:---\n(.*?)^---\n)?(.*)", text, re.DOTALL | re.MULTILINE)
         assert parts
         header = dict(yaml.safe_load(parts[1] or "") or {})
-    except (yaml.YAMLError, ValueError, TypeError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise DataError(f"{path} has edits that cannot be kept: {error}. Correct the file, or delete it.") from None
     before, _, rest = parts[2].partition(_BEGIN)
     return Card(header, before, rest.partition(_END)[2] if _END in rest else rest)

@@ -20,9 +20,9 @@ ImageCodec = Literal["original", "tiled"]
 
 class StoredFile(msgspec.Struct, frozen=True):
     # The patterns keep a manifest from naming anything outside its folder, or outside the cache.
-    path: Annotated[str, msgspec.Meta(pattern=rf"^({INDEX_FOLDER}/)?\w+-\d+\.\w+$")]
+    path: Annotated[str, msgspec.Meta(pattern=rf"^({INDEX_FOLDER}/)?\w+-\d+\.\w+\Z")]
     bytes: Annotated[int, msgspec.Meta(ge=1)]
-    sha256: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}$")]
+    sha256: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
 class Shard(StoredFile, frozen=True):
@@ -58,7 +58,7 @@ class Manifest(_Versioned, frozen=True):
     format: Format
     source: Source
     metainfo: Metainfo
-    splits: dict[str, Split]
+    splits: dict[Annotated[str, msgspec.Meta(pattern=r"^\w+\Z")], Split]  # they name files too
     image_codec: ImageCodec = "original"
     skipped: tuple[Skipped, ...] = ()
 
@@ -86,7 +86,7 @@ def parse_manifest(data: bytes, path: str) -> Manifest:
         version = msgspec.json.decode(data, type=_Versioned).format_version
         if version <= FORMAT_VERSION:
             return msgspec.json.decode(data, type=Manifest)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DataError(f"{path} is damaged: {error}. Copy the folder again, or build into a new one.") from None
     raise DataError(
         f"{path} has format version {version}, and this hfvision reads up to {FORMAT_VERSION}. Upgrade hfvision."

@@ -58,6 +58,8 @@ def _by_id(split: SplitFile) -> dict[Id, Category]:
     by_id: dict[Id, Category] = {}
     for number, category in enumerate(split.document.categories or ()):
         other = by_id.setdefault(plain_id(category.id), category)
+        if not _name(category):
+            raise DataError(f"{split.file}: categories[{number}] has an empty name. Name it.")
         if _name(other) != _name(category):
             raise DataError(
                 f"{split.file}: categories[{number}] has id {category.id!r} for {category.name!r}, which is also "
@@ -105,5 +107,5 @@ def _name(category: Category) -> str:
 def _color(category: Category, label: int) -> Color:
     try:
         return msgspec.json.decode(category.color, type=tuple[Level, Level, Level])
-    except msgspec.ValidationError:
+    except ValueError:
         return distinct_color(label)

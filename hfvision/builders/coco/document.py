@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from hfvision.builders import limits
 from hfvision.builders.files import File
 from hfvision.builders.findings import (
     Place,
@@ -86,7 +87,7 @@ def plain_id(value: _LooseId | None) -> Id:
 
 def read_document(file: File, *, required: bool) -> Document | None:
     """None if the file is JSON of another kind and not `required`."""
-    data = file.read().removeprefix(codecs.BOM_UTF8)
+    data = file.read(limits.COCO_JSON).removeprefix(codecs.BOM_UTF8)
     try:
         try:
             # Not strict, so that 12.0 and "12" pass as 12.
@@ -135,4 +136,6 @@ def _explain(error: Exception, data: bytes) -> str:
         return "it is empty or cut off" if "truncated" in str(error) else str(error)
     byte = int(position[1])
     line, near = data.count(b"\n", 0, byte) + 1, data[max(byte - 30, 0) : byte + 15].decode(errors="replace")
-    return f"{str(error).removeprefix('JSON is malformed: ')} on line {line}, near {near!r}"
+    is_no_number = data.startswith((b"NaN", b"Infinity"), byte)  # as Python's json writes them
+    problem = "NaN or Infinity" if is_no_number else str(error).removeprefix("JSON is malformed: ")
+    return f"{problem} on line {line}, near {near!r}"

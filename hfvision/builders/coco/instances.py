@@ -1,12 +1,12 @@
 """COCO's objects as rows."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 from datasets import Value
 
+from hfvision.builders import limits
 from hfvision.builders.coco.classes import unify_classes
 from hfvision.builders.coco.document import Id, plain_id
 from hfvision.builders.coco.entries import Entry, entries, id_type, stored_id
@@ -124,8 +124,10 @@ class _SplitReader:
                 bbox, area = bbox or measured[0], measured[1] if area is None else area
         if not bbox:
             raise ValueError("it has neither a bbox nor a segmentation")
-        if len(bbox) != 4 or not math.isfinite(sum(bbox) + (area or 0)):
+        if len(bbox) != 4 or not sum(map(abs, bbox)) + abs(area or 0) < limits.NUMBER:
             raise ValueError(f"its bbox must be x, y, width, height and its area a number, not {list(bbox)} and {area}")
+        if annotation.iscrowd not in (None, 0, 1):
+            raise ValueError(f"its iscrowd is 0 or 1, not {annotation.iscrowd}")
         return values | {
             "id": stored_id(number + 1 if annotation.id is None else annotation.id, self.object_id_type),
             "bbox": [float(value) for value in bbox],

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Annotated
 
 import msgspec
 
+from hfvision.builders import limits
 from hfvision.builders.coco.document import Annotation, Category, plain_id
 from hfvision.builders.coco.layout import SplitFile
 from hfvision.errors import DataError
 from hfvision.items.metainfo import Metainfo, Pairs
 
-_DECODER = msgspec.json.Decoder(list[float] | None, strict=False)
+_Number = Annotated[float, msgspec.Meta(gt=-limits.NUMBER, lt=limits.NUMBER)]
+_DECODER = msgspec.json.Decoder(list[_Number] | None, strict=False)
 _LEFT = re.compile(r"(?i:left)|(?<![A-Za-z])(?:l(?![A-Za-z])|L(?![a-z]))")
 
 
@@ -55,6 +58,8 @@ class Keypoints:
     def _add(self, split: SplitFile, category: Category) -> list[int]:
         names = [str(name).strip() for name in category.keypoints or ()]
         slots = [self._slots.setdefault(name, len(self._slots)) for name in names]
+        if len(self._slots) > limits.KEYPOINTS:
+            raise DataError(f"{split.file} names more than the limit of {limits.KEYPOINTS:,} keypoints. Correct it.")
         bones = category.skeleton or []
         first = 0 if any(0 in bone for bone in bones) else 1  # COCO counts from 1, some tools from 0
         if len(set(names)) < len(names) or any(

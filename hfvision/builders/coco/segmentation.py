@@ -5,13 +5,11 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 
+from hfvision.builders import limits
+from hfvision.builders.objects import Coordinate, check_outline
 from hfvision.items import rle
 from hfvision.items.masks import Polygons, RunLengths
 from hfvision.items.window import Size, Window
-
-# pycocotools walks along each edge in steps of a fifth of a pixel, so one wild point could take gigabytes.
-MAX_COORDINATE = 1_000_000
-_Coordinate = Annotated[float, msgspec.Meta(ge=-MAX_COORDINATE, le=MAX_COORDINATE)]
 
 
 class SegmentationError(ValueError):
@@ -23,7 +21,7 @@ class _Rle(msgspec.Struct):
     size: tuple[int, int] | None = None
 
 
-_DECODER = msgspec.json.Decoder(list[list[_Coordinate] | _Coordinate] | _Rle | None, strict=False)
+_DECODER = msgspec.json.Decoder(list[list[Coordinate] | Coordinate] | _Rle | None, strict=False)
 
 
 class Segmentation(NamedTuple):
@@ -60,6 +58,10 @@ def parse_segmentation(raw: msgspec.Raw, size: Size) -> Segmentation:
         rings = [value]  # one ring without the list around it
     if any(len(ring) % 2 for ring in rings):
         raise SegmentationError("a ring of its polygon has an odd count of numbers, so they are no x, y pairs")
+    try:
+        check_outline(rings)
+    except ValueError as error:
+        raise SegmentationError(str(error)) from None
     return Segmentation(rings, "")
 
 
@@ -68,7 +70,14 @@ def _counts(mask: _Rle, size: Size) -> str:
         raise SegmentationError(
             f"its RLE has the size {list(mask.size)}, but the image has [height, width] {list(size)}"
         )
-    runs = rle.expand(mask.counts).tolist() if isinstance(mask.counts, str) else mask.counts
-    if sum(runs) != size[0] * size[1] or min(runs) < 0:
+    if len(mask.counts) > limits.RLE_LENGTH:
+        raise SegmentationError(f"its RLE is {len(mask.counts):,} long, and the limit is {limits.RLE_LENGTH:,}")
+    try:
+        runs = rle.expand(mask.counts).tolist() if isinstance(mask.counts, str) else mask.counts
+    except ValueError as error:
+        raise SegmentationError(f"its RLE cannot be read: {error}") from None
+    if min(runs, default=0) < 0:
+        raise SegmentationError("its RLE has a run of negative length")
+    if sum(runs) != size[0] * size[1]:
         raise SegmentationError(f"the runs of its RLE cover {sum(runs)} pixels, but the image has {size[0] * size[1]}")
     return mask.counts if isinstance(mask.counts, str) else rle.compress(runs, size)

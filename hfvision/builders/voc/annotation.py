@@ -16,6 +16,7 @@ from hfvision.builders.findings import (
 from hfvision.builders.objects import Object, upright
 from hfvision.builders.text import number, whole_number
 from hfvision.builders.voc.structure import check_structure
+from hfvision.builders.voc.tree import read_xml
 from hfvision.errors import DataError
 from hfvision.items.window import Size
 
@@ -37,6 +38,8 @@ class VocObject(NamedTuple):
             box = f"{self.place}: the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g})"
             if left == right or top == bottom:
                 remark("box_empty", self.place, f"{box} is empty, or one pixel across. Correct it, or take it out.")
+            if min(right, bottom) < 0:  # wholly outside, and a floor would turn it inside out
+                return upright((left - 1, top - 1, right, bottom), category, **self.fields)
             if min(left, top) < 0:
                 remark("box_outside", self.place, f"{box} reaches outside the image, so it is clipped.")
             left, top = max(left - 1, 0), max(top - 1, 0)
@@ -52,14 +55,12 @@ class Annotation(NamedTuple):
 
 
 def read_annotation(file: File) -> Annotation:
-    try:
-        root = ElementTree.fromstring(file.read().lstrip(b" \t\r\n"))
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise DataError(f"{file} is not valid XML: {error}. Repair it or export it again, as UTF-8.") from None
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
+    root = read_xml(file)
     if root.tag != "annotation":
         message = f"{file} starts with <{root.tag}>, not <annotation>. Export it in the VOC format, or move it."
+        raise DataError(message).about("voc_structure")
+    for wrapper in root.findall("*//object/.."):
+        message = f"{file} has objects inside <{wrapper.tag}>. Put them directly into <annotation>."
         raise DataError(message).about("voc_structure")
     if is_checking():
         check_structure(root, file)
@@ -76,6 +77,8 @@ def _object(element: ElementTree.Element, place: Place) -> VocObject:
     }
     if lacking := [path for path, text in texts.items() if not text]:
         raise DataError(f"{place} lacks <{lacking[0]}>. Add it, or take the object out.")
+    if repeated := [path for path in texts if len(element.findall(path)) > 1]:
+        raise DataError(f"{place} has <{repeated[0]}> more than once. Write one <object> for each name and box.")
     name = plain_name(texts.pop("name"))
     fields: dict[str, int | str] = {"pose": _text(element, "pose") or "Unspecified"}
     for flag in ("difficult", "truncated"):

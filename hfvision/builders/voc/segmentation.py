@@ -117,6 +117,8 @@ def _read_label_map(file: File) -> tuple[tuple[str, ...], tuple[Color, ...]]:
         if levels.count(",") != 2:
             raise DataError(f"{line} is not of the form name:red,green,blue. Correct it, or give `classes`.")
         red, green, blue = (whole_number(level, line) for level in levels.split(","))
+        if not 0 <= min(red, green, blue) <= max(red, green, blue) <= 255:
+            raise DataError(f"{line} has a colour outside 0 to 255. Correct it.")
         names.append(name)
         colors.append((red, green, blue))
     return distinct_names(names, file), tuple(colors)

@@ -3,18 +3,18 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-import yaml
-
 from hfvision.builders.class_names import distinct_names
 from hfvision.builders.files import File, only
 from hfvision.builders.findings import (
     caution,
 )
+from hfvision.builders.image_finder import MAX_PARTS, folded
 from hfvision.builders.lists import PairFinder
 from hfvision.builders.pairing import Pair, Pairs
 from hfvision.builders.splits import group_by_split, split_of
-from hfvision.builders.text import read_lines, read_text, whole_number
+from hfvision.builders.text import read_lines, whole_number
 from hfvision.builders.tree import FileTree
+from hfvision.builders.yolo.document import read_yaml
 from hfvision.errors import DataError
 
 
@@ -28,7 +28,7 @@ class Config(NamedTuple):
         names = self.entries["names"]
         if isinstance(names, dict):
             by_label = {whole_number(label, f"{self.file}, names"): name for label, name in names.items()}
-            names = [by_label.get(label) for label in range(len(by_label))]
+            names = [by_label.get(label) for label in range(len(names))]
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise DataError(
                 f"{self.file}: names must list the classes, or number them from 0 without gaps. Correct it."
@@ -38,7 +38,9 @@ class Config(NamedTuple):
         return distinct_names(names, self.file)
 
     def numbers(self, key: str) -> list[int]:
-        return [whole_number(str(text), f"{self.file}, {key}") for text in self.entries.get(key) or ()]
+        if not isinstance(texts := self.entries.get(key) or [], list):
+            raise DataError(f"{self.file}: {key} must be a list of numbers, in square brackets. Correct it.")
+        return [whole_number(str(text), f"{self.file}, {key}") for text in texts]
 
     def splits(self, files: FileTree, pairs: Pairs) -> dict[str, list[Pair]]:
         """Empty if none of the file's paths leads to images. Those in its own folder count, if there are any."""
@@ -67,16 +69,17 @@ class Config(NamedTuple):
 
     def _at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
         """The paths come from other machines, so the longest end that exists here counts."""
-        parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+        parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")][-MAX_PARTS:]
         for end in ("/".join(parts[start:]) for start in range(len(parts))):
             if split_of(end) != split_of("/".join(parts[-2:])) and "/" not in end:
                 break  # what is left, such as "images", would be every split's
-            lists = [file for file in files if file.path.startswith(home) and f"/{file.path}".endswith(f"/{end}")]
-            if listed := only([file for file in lists if file.path == home + end] or lists, f"the list {end}"):
+            end = folded(end)
+            lists = [f for f in files if f.path.startswith(home) and f"/{folded(f.path)}".endswith(f"/{end}")]
+            if listed := only([f for f in lists if folded(f.path) == folded(home) + end] or lists, f"the list {end}"):
                 return _listed(listed, pairs)
             by_start = defaultdict(list)
             for pair in pairs:
-                start, found, _ = f"/{pair.image.path.removeprefix(home)}".partition(f"/{end}/")
+                start, found, _ = f"/{folded(pair.image.path.removeprefix(home))}".partition(f"/{end}/")
                 if found:
                     by_start[start].append(pair)
             if by_start:
@@ -123,9 +126,6 @@ def find_config(files: FileTree, ann_file: str | None) -> Config | None:
 
 
 def _read(file: File) -> Config | None:
-    try:
-        entries = yaml.load(read_text(file), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise DataError(f"{file} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
+    entries = read_yaml(file)
     entries = {key.lower(): value for key, value in entries.items()} if isinstance(entries, dict) else {}
     return Config(file, entries) if "names" in entries else None

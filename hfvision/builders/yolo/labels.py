@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from hfvision.builders import limits
 from hfvision.builders.class_names import Classes, given_classes
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
@@ -17,9 +18,9 @@ from hfvision.builders.findings import (
 )
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.label_files import find_label_files
-from hfvision.builders.objects import Object, detection_contents, object_column, outlined, upright
+from hfvision.builders.objects import Object, check_outline, detection_contents, object_column, outlined, upright
 from hfvision.builders.splits import PathOption
-from hfvision.builders.text import Line, number, read_lines, whole_number
+from hfvision.builders.text import Line, number, read_label_lines, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.builders.yolo.config import Config, darknet_splits, find_config
 from hfvision.errors import DataError, warn
@@ -62,8 +63,11 @@ def read(
     facts = {}
     if config and parser.label_type == "pose":
         mirrored = config.numbers("flip_idx")
-        if mirrored and sorted(mirrored) != list(range(points)):
-            raise DataError(f"{config.file}: flip_idx must have each number from 0 to {points - 1} once. Correct it.")
+        if mirrored and (
+            sorted(mirrored) != list(range(points)) or [mirrored[slot] for slot in mirrored] != sorted(mirrored)
+        ):
+            problem = f"flip_idx must have each number from 0 to {points - 1} once, and swap them in pairs"
+            raise DataError(f"{config.file}: {problem}. Correct it.")
         pairs_that_swap = tuple((slot, other) for slot, other in enumerate(mirrored) if slot < other)
         facts = {"keypoint_names": tuple(map(str, range(points))), "flip_pairs": pairs_that_swap}
     metainfo = with_classes("rotated_detection" if label_type == "oriented" else "detection", names, (), **facts)
@@ -77,8 +81,10 @@ def read(
 def _keypoint_shape(config: Config | None) -> tuple[int, int]:
     if not config or not (shape := config.numbers("kpt_shape")):
         return 0, 0
-    if len(shape) != 2 or shape[0] < 1 or shape[1] not in (2, 3):
-        raise DataError(f"{config.file}: kpt_shape is [keypoints, 2 or 3], not {shape}. Correct it.")
+    if len(shape) != 2 or not 1 <= shape[0] <= limits.KEYPOINTS or shape[1] not in (2, 3):
+        raise DataError(
+            f"{config.file}: kpt_shape is [1 to {limits.KEYPOINTS} keypoints, 2 or 3], not {shape}. Correct it."
+        )
     return shape[0], shape[1]
 
 
@@ -86,7 +92,7 @@ def _detect(label_files: list[File]) -> LabelType:
     by_count: dict[int, Line] = {}
     for file in label_files:
         with suppress(DataError):  # its row will tell
-            by_count |= {len(line.text.split()) - 1: line for line in read_lines(file)}
+            by_count |= {len(line.text.split()) - 1: line for line in read_label_lines(file)}
     if set(by_count) - {4} == {8}:
         raise DataError(
             f"{by_count[8]} and the other rows have four corners, which may be oriented boxes or polygons. "
@@ -120,7 +126,7 @@ class _Parser:
         return fields[self.label_type]
 
     def columns(self, file: File | None, size: Size) -> Row:
-        lines = read_lines(file) if file else []
+        lines = read_label_lines(file)
         return object_column(all_sound(lines, lambda line: self._object(line, size)), self.fields)
 
     def _object(self, line: Line, size: Size) -> Object:
@@ -135,6 +141,10 @@ class _Parser:
         values = np.array([number(cell, line) for cell in cells])
         if len(values) > 4 and self.label_type != "pose":
             ring = self._in_pixels(values, line, size).ravel().tolist()
+            try:
+                check_outline([ring])
+            except ValueError as error:
+                raise DataError(f"{line}: {error}. Correct it.").about("bad_polygon") from None
             return outlined(ring, label, polygons=[ring], rle="", corners=ring)
         centre, sides = self._in_pixels(values[:4], line, size)
         box = upright([*(centre - sides / 2), *(centre + sides / 2)], label, polygons=[], rle="")
@@ -148,6 +158,8 @@ class _Parser:
     def _keypoints(self, values: np.ndarray, line: Line, size: Size) -> list[float]:
         rows = values.reshape(self.points, self.numbers)
         visibility = rows[:, 2] if self.numbers == 3 else 2.0 * rows.any(axis=1)
+        if visibility.min() < 0 or visibility.max() > 2:
+            raise DataError(f"{line} has a keypoint whose visibility is not from 0 to 2. Correct it.")
         points = self._in_pixels(rows[:, :2] * np.reshape(visibility > 0, (-1, 1)), line, size)
         return np.column_stack((points, visibility)).ravel().tolist()
 

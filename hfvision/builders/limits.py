@@ -1,0 +1,19 @@
+"""How much a dataset's files may ask of the machine. docs/datasets.md has the same figures."""
+
+# Bytes of one file
+COCO_JSON = 2**34  # Objects365's largest has about 6 GB
+ANY_FILE = 2**31 - 1  # Arrow holds no longer value
+PACKED_ARRAY = 2**32
+TEXT = 2**30
+ONE_IMAGES_ANNOTATION = 2**26
+YAML = 2**22
+
+XML_DEPTH = 100
+KEYPOINTS = 10_000
+PACKED_IMAGES = 2**24
+PICKLE_STEPS = 1_000_000
+RLE_LENGTH = 2**24
+NUMBER = 1e15
+# pycocotools walks along each edge in steps of a fifth of a pixel, so a few wild points could take gigabytes.
+COORDINATE = 1_000_000
+OUTLINE = 4_000_000
