@@ -128,7 +128,7 @@ def _decode(data: np.ndarray, size: Size, rows: int | None) -> np.ndarray | None
     try:
         with PIL.Image.open(io.BytesIO(data.data)) as image:
             return rgb_pixels(image)
-    except (OSError, ValueError, SyntaxError):
+    except Exception:  # Pillow's readers raise nearly anything at a damaged file
         return None
 
 

@@ -1,6 +1,7 @@
 """The tiled codec: lossless TIFF in zstd-compressed blocks, of which a window decodes only those that it touches."""
 
 import io
+import math
 import struct
 from collections.abc import Iterator
 from typing import Self
@@ -93,6 +94,7 @@ class Blocks:
         out = np.empty((*window.size, *self._channels), self._dtype) if out is None else out
         stored, decompress = self._file.data.data, zstandard.ZstdDecompressor().decompress
         shape, columns = (BLOCK_SIDE, BLOCK_SIDE, *self._channels), list(_spans(window.left, window.right))
+        nbytes = math.prod(shape) * self._dtype.itemsize
         for row, inner_rows, outer_rows in _spans(window.top, window.bottom):
             for column, inner_columns, outer_columns in columns:
                 offset, length, expected = self._places[row * self._across + column].tolist()
@@ -100,7 +102,9 @@ class Blocks:
                     stored = self._file.renewed().data
                     if checksum(data := stored[offset : offset + length]) & 0xFFFFFFFF != expected:
                         raise self._file.damaged()
-                differences = np.ndarray(shape, self._dtype, decompress(data))[inner_rows, : inner_columns.stop]
+                if len(block := decompress(data)) != nbytes:
+                    raise self._file.damaged()
+                differences = np.ndarray(shape, self._dtype, block)[inner_rows, : inner_columns.stop]
                 if inner_columns.start:
                     out[outer_rows, outer_columns] = imagecodecs.delta_decode(differences, axis=1)[:, inner_columns]
                 else:

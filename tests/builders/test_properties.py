@@ -190,8 +190,6 @@ def test_damaged_tiles_give_their_pixels_or_an_error():
     for random in randoms(400):
         data = damage_bytes(good[:400], random).ljust(400)[:400] + good[400:]
         blocks = Blocks.open(Encoded(np.frombuffer(data, np.uint8), (20, 130), 1, "image"))
-        if blocks and (blocks._dtype, blocks._channels) != (np.uint8, (3,)):
-            continue  # no checksum covers the type of the pixels
         with suppress(DataError):
             assert blocks is None or np.array_equal(blocks.read(Window.whole((20, 130))), pixels)
 

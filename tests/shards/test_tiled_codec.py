@@ -55,8 +55,8 @@ def test_every_container_holds_the_same_and_stock_datasets_reads_it(tmp_path, co
 
 
 def test_crops_and_tiles_decode_only_the_blocks_they_touch(tmp_path, monkeypatch):
-    stream, calls, decode = scene_stream(tmp_path, [(700, 900)], image_codec="tiled"), [], imagecodecs.zstd_decode
-    monkeypatch.setattr(imagecodecs, "zstd_decode", lambda *a, **k: calls.append(1) or decode(*a, **k))
+    stream, calls, decode = scene_stream(tmp_path, [(700, 900)], image_codec="tiled"), [], imagecodecs.delta_decode
+    monkeypatch.setattr(imagecodecs, "delta_decode", lambda *a, **k: calls.append(1) or decode(*a, **k))
     cropped = stream.map(T.Compose([T.Resize((1400, 1800)), T.CenterCrop(80)]))[0]
     assert (cropped.image.shape, len(calls)) == ((80, 80, 3), 1)
     assert np.array_equal(stream.tile(256, 0)[1].image, texture(700, 900)[:256, 256:512])

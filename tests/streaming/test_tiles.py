@@ -15,10 +15,12 @@ from pycocotools.coco import COCO
 import hfvision
 from hfvision import Loader, Window
 from hfvision import transforms as T
+from hfvision.items import index_maps, pictures
 from hfvision.streaming import tiles as tile_stage
 from hfvision.streaming.decoded import DecodedImages, Wanted
 from hfvision.streaming.order import RunOrder
 from tests.support import formats
+from tests.support.batches import steps
 from tests.support.images import photo, texture
 from tests.support.scenes_on_disk import scene_stream
 from tests.support.truth import streams
@@ -95,7 +97,13 @@ def test_a_rank_that_finishes_no_image_runs_out_of_no_descriptors(scenes):
     stream = hfvision.concat([scenes.tile(64).repeat(3) for _ in range(3)])
     before = len(list(Path("/dev/fd").iterdir()))
     assert sum(map(len, Loader(stream, 16, rank=0, world_size=3))) == len(stream) // 3
-    assert len(list(Path("/dev/fd").iterdir())) <= before
+    assert len(list(Path("/dev/fd").iterdir())) <= before + 24  # the maps that are kept
+
+
+def test_small_images_in_the_tiled_codec_give_the_same_tiles_when_workers_share_them(tmp_path):
+    stream = scene_stream(tmp_path, [(300, 420), (150, 290)], image_codec="tiled").tile(100, 0.5).shuffle()
+    for own in (stream, stream.map(T.RandomRotation(20))):
+        assert steps(Loader(own, 8, 2)) == steps(Loader(own, 8))
 
 
 def test_workers_and_start_methods_give_the_same_pixels(scenes):

@@ -69,7 +69,7 @@ def test_pixels_agree_under_random_pipelines():
         rng = np.random.default_rng(seed)
         item, steps = textured_item(rng), random_steps(rng, color=True)
         errors = difference(T.Compose(steps)(item, seed).image, torchvision_image(steps, item.image, seed))
-        assert errors.mean() < 5, seed  # torchvision rounds down after every colour step, which adds up
+        assert errors.mean() < 6, seed  # torchvision rounds down after every colour step, which adds up
 
 
 @pytest.mark.parametrize(

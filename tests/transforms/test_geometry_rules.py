@@ -140,7 +140,7 @@ def test_cat_max_ratio_is_decided_from_the_mask_before_the_image_is_decoded():
 def test_predictions_keep_their_kind_order_and_other_fields():
     item = item_of(texture(100, 200), [[20, 10, 60, 50]])
     result = T.Compose([T.RandomHorizontalFlip(1), T.ColorJitter(0.3), T.Letterbox(100)])(item)
-    assert [type(step).__name__ for step in result.history.operations] == ["Warp", "Brightness", "Warp", "Warp"]
+    assert [type(step).__name__ for step in result.history.operations] == ["Warp", "Brightness", "Warp", "Crop"]
     predictions = {"boxes": torch.tensor([[0, 0, 5, 5], [70.0, 30, 90, 50]]), "scores": torch.tensor([0.1, 0.9])}
     for back in (result.to_original(predictions), hfvision.collate([item, result]).to_original([{}, predictions])[1]):
         assert back["boxes"].tolist() == [[190, 0, 200, 0], [20, 10, 60, 50]]
