@@ -1,5 +1,6 @@
 """Worker processes that render batches into shared slots."""
 
+import gc
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from hfvision.streaming.rearranging import shared_images
 from hfvision.streaming.stream import Stream
 
 BATCHES_AHEAD = 2
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 @dataclass
@@ -92,6 +94,9 @@ def _unchanged(result: Any) -> Any:
 
 def _start_worker(worker_id: int) -> None:
     cv2.setNumThreads(1)
+    # A batch of small samples is many objects. Each collection would walk through all that the imports made, too.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     timing.take_seconds()  # a fork has brought the parent's
     # glibc hands freed image buffers back to the system, and faults them in again for the next image, unless it has
     # seen a larger block freed. It learns from blocks of up to 32 MiB.
