@@ -23,7 +23,7 @@ class TarShard:
     def orientations(self) -> np.ndarray:
         """(rows,) uint8: the EXIF orientation of each image."""
         with fsspec.open(self._folder + self._shard.index.path) as file:
-            return Index(pa.py_buffer(file.read())).columns["image"].field("orientation").to_numpy().copy()
+            return Index(pa.py_buffer(file.read())).column("image").field("orientation").to_numpy().copy()
 
 
 class TarShards:

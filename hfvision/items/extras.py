@@ -16,7 +16,7 @@ class Extras(Mapping[str, Any]):
     """
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:
-        self.stored: dict[str, Any] = dict(values.stored if isinstance(values, Extras) else values or {})
+        self.stored: dict[str, Any] = dict(values.stored if type(values) is Extras else values or {})
 
     def __getitem__(self, name: str) -> Any:
         value = self.stored[name]

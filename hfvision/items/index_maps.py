@@ -1,6 +1,5 @@
 """Images whose values are labels or ids, such as semantic masks. They are never blended, and are read on demand."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import cv2
@@ -15,7 +14,7 @@ from hfvision.items.window import Size, Window
 from hfvision.timing import timed
 
 
-class IndexMap(ABC):
+class IndexMap:
     """An (H, W) uint8 or uint16 array, or (H, W, 3) of class colours. Pixels that a transform adds get `fill`."""
 
     size: Size
@@ -23,9 +22,9 @@ class IndexMap(ABC):
     reads_windows = False
     """Whether reading a window costs only that window."""
 
-    @abstractmethod
     def read(self, window: Window) -> np.ndarray:
         """The values inside `window`. They may be a view: do not write to them."""
+        raise NotImplementedError
 
     def to_array(self) -> np.ndarray:
         return self.read(Window.whole(self.size))

@@ -5,8 +5,8 @@ import numpy as np
 
 _BASELINE = (0xC0, 0xC1)
 _NO_FRAME_HEADER = (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
-# Colour is smoothed between rows, so the last rows of a shortened image would differ.
-_SPARE_ROWS = 16
+# Colour is smoothed between rows, so the last row of a shortened image would differ.
+_SPARE_ROWS = 2
 
 
 def decode_jpeg(data: np.ndarray, rows: int) -> np.ndarray | None:

@@ -3,7 +3,6 @@
 import io
 import math
 import struct
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ UNREADABLE = 0
 MAX_PIXELS = 2**30  # OpenCV decodes no more
 MAX_SIDE = 1_000_000  # nor does libpng
 _PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_APP1, _START_OF_SCAN = 0xE1, 0xDA
 
 
 class Header(NamedTuple):
@@ -39,9 +39,11 @@ def open_image(data: bytes | memoryview) -> PIL.Image.Image:
     prefix = bytes(data[:16])
     for kind in PIL.Image.ID:
         factory, accepts = PIL.Image.OPEN[kind]
-        with suppress(SyntaxError, IndexError, TypeError, struct.error):
+        try:
             if accepts and accepts(prefix) is True:
                 return factory(io.BytesIO(data), "")
+        except (SyntaxError, IndexError, TypeError, struct.error):
+            continue
     return PIL.Image.open(io.BytesIO(data))
 
 
@@ -60,6 +62,18 @@ def read_header(data: bytes, name: str) -> Header:
         ).about("unreadable_image", name) from None
     check_size(size, name)
     return header
+
+
+def read_orientation(data: bytes, name: str) -> int:
+    """Of a file that is known to be an image. Most have no metadata, which is quicker to see than their header."""
+    if data.startswith(PNG_MAGIC) and not any(mark in data for mark in _PNG_METADATA_MARKS):
+        return 1
+    position = 2 if data.startswith(JPEG_MAGIC) else len(data)
+    while position + 4 < len(data) and data[position] == 0xFF and data[position + 1] not in (_APP1, 0xFF):
+        if data[position + 1] == _START_OF_SCAN:
+            return 1
+        position += 2 + int.from_bytes(data[position + 2 : position + 4])
+    return read_header(data, name).orientation
 
 
 def check_size(size: Size, name: str) -> None:
@@ -112,17 +126,16 @@ def strip_metadata(data: bytes, name: str) -> bytes:
 
 
 def _strip_jpeg(data: bytes) -> bytes:
-    app1, start_of_scan = 0xE1, 0xDA
     kept, position = [data[:2]], 2
     while (position := data.find(b"\xff", position)) >= 0 and position + 4 <= len(data):
         marker = data[position + 1]
-        if marker == start_of_scan:
+        if marker == _START_OF_SCAN:
             return b"".join([*kept, data[position:]])
         if marker in (0x00, 0xFF):  # padding between segments
             position += 1
             continue
         end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
-        if marker != app1:
+        if marker != _APP1:
             kept.append(data[position:end])
         position = end
     return data

@@ -78,17 +78,22 @@ class Objects:
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Self:
         kept = np.atleast_1d(np.arange(len(self))[to_numpy(index) if is_tensor(index) else index])  # type: ignore[index]
-        return type(self)(
-            self.boxes[kept],
-            self.labels[kept],
-            self.canvas_size,
+        return self._fitted(
+            boxes=self.boxes[kept],
+            labels=self.labels[kept],
             area=self.area[kept],
             iscrowd=self.iscrowd[kept],
-            masks=None if self.shapes is None else [self.shapes[i] for i in kept],
+            shapes=None if self.shapes is None else tuple(self.shapes[i] for i in kept.tolist()),
             keypoints=None if self.keypoints is None else self.keypoints[kept],
-            flip_pairs=self.flip_pairs,
-            extras={k: v[kept] if isinstance(v, np.ndarray) else v for k, v in self.extras.stored.items()},
+            extras=Extras({k: v[kept] if isinstance(v, np.ndarray) else v for k, v in self.extras.stored.items()}),
         )
+
+    def _fitted(self, **attributes: Any) -> Self:
+        """A copy with other values that are known to fit, and are neither checked nor copied."""
+        target = object.__new__(type(self))
+        target.__dict__ = self.__dict__ | attributes
+        target.__dict__.pop("masks", None)
+        return target
 
     def __repr__(self) -> str:
         masks = "" if self.shapes is None else " with masks"
@@ -153,8 +158,7 @@ def objects_of(target: Any) -> Objects | None:
 
 def box_areas(boxes: np.ndarray) -> np.ndarray:
     """(N,) areas of xyxy or xyxyr boxes; 0 for inverted ones."""
-    sides = np.maximum(boxes[:, 2:4] - boxes[:, :2], 0)
-    return sides[:, 0] * sides[:, 1]
+    return np.maximum(boxes[:, 2] - boxes[:, 0], 0) * np.maximum(boxes[:, 3] - boxes[:, 1], 0)
 
 
 def clip_boxes(boxes: np.ndarray, canvas: Size) -> np.ndarray:

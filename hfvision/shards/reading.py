@@ -60,7 +60,7 @@ class ShardReader:
             with ThreadPoolExecutor(_INDEXES_AT_ONCE) as pool:
                 following = (own.index for own in self.shards[shard : shard + _INDEXES_AT_ONCE])
                 list(pool.map(partial(self.folder.fetch, displace=SOON), following))
-        return (self._opened.get(shard) or self._open(shard))[0].columns[name]
+        return (self._opened.get(shard) or self._open(shard))[0].column(name)
 
     def _open(self, number: int) -> tuple[Index, Parts, str]:
         shard, folder = self.shards[number], self.folder

@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -27,19 +28,21 @@ def shard_paths(name: str, container: Format) -> tuple[str, str]:
 def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
     """Write `rows` to `folder` as the shard `name`, such as "train-00000"."""
     shard_path, index_path = shard_paths(name, container)
-    index, count = IndexWriter(features), 0
+    count = 0
 
-    def indexed_groups() -> Iterator[list[Row]]:
+    def indexed_groups(index: IndexWriter) -> Iterator[list[Row]]:
         nonlocal count
         for group in _groups(rows, image_columns(features)):
             index.add(group)
             count += len(group)
             yield group
 
-    WRITERS[container](folder / shard_path, features, indexed_groups())
     (folder / INDEX_FOLDER).mkdir(exist_ok=True)
-    with (folder / shard_path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as shard:
-        index.write(folder / index_path, shard)
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        index = IndexWriter(features, scratch)
+        WRITERS[container](folder / shard_path, features, indexed_groups(index))
+        with (folder / shard_path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as shard:
+            index.write(folder / index_path, shard)
     stored = _seal(folder, shard_path)
     return Shard(stored.path, stored.bytes, stored.sha256, count, _seal(folder, index_path))
 

@@ -1,5 +1,6 @@
 """`Batch`: what a training step gets."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.window import Window
-from hfvision.transforms.history import History, PackedHistory
+from hfvision.transforms.history import History
 
 NO_LABEL = -1
 
@@ -44,8 +45,8 @@ class Batch:
     captions: list[list[str]] | None = None
     source_keys: Sequence[str] = ()
     windows: Sequence[Window | None] = ()
-    _histories: Sequence[PackedHistory] = ()
-    _metainfo: Metainfo | None = None
+    # The items' metainfo and histories, pickled: few batches are asked for them, and the training process is busy.
+    _origins: bytes = b""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -83,7 +84,12 @@ class Batch:
         """Map each image's predictions back to its picture as it was before any transform. See `Item.to_original`."""
         if len(predictions) != len(self) or isinstance(predictions, dict):
             raise ValueError(f"to_original takes a list with the predictions for each of the {len(self)} images.")
-        return [History.unpacked(h).to_original(own) for h, own in zip(self._histories, predictions, strict=True)]
+        return [history.to_original(own) for history, own in zip(self._unpickled()[1], predictions, strict=True)]
+
+    def _unpickled(self) -> tuple[Metainfo | None, list[History]]:
+        """The metainfo of all the items, unless they differ, and the history of each."""
+        metainfo, histories = pickle.loads(self._origins)
+        return metainfo, list(map(History.unpacked, histories))
 
     def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}

@@ -55,11 +55,10 @@ def coco_results(
 
 
 def _listed(samples: Any) -> list[_Sample]:
-    if hasattr(samples, "_histories"):
-        facts = zip(samples.source_keys, samples.image_ids, samples._histories, samples.valid.tolist(), strict=True)
-        return [
-            _Sample(key, own, History.unpacked(history), samples._metainfo, valid) for key, own, history, valid in facts
-        ]
+    if hasattr(samples, "_origins"):
+        metainfo, histories = samples._unpickled()
+        facts = zip(samples.source_keys, samples.image_ids, histories, samples.valid.tolist(), strict=True)
+        return [_Sample(key, own, history, metainfo, valid) for key, own, history, valid in facts]
     items = [] if isinstance(samples, Item) else list(samples)
     if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
         raise TypeError("coco_results takes a batch or a list of items. For one item, give [item] and [predictions].")

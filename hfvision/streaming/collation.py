@@ -1,5 +1,6 @@
 """Renders items into one block of memory, and makes a Batch of that block. The two may be in different processes."""
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +10,12 @@ import torch
 
 from hfvision.items.item import ImageWithCaptions, ImageWithLabel, ImageWithMasks, Item
 from hfvision.items.masks import paint
-from hfvision.items.metainfo import Metainfo
 from hfvision.items.targets import Objects, objects_of
 from hfvision.items.window import Window
 from hfvision.streaming.batch import NO_LABEL, Batch
 from hfvision.streaming.layout import BlockLayout, Move
 from hfvision.timing import timed
-from hfvision.transforms.history import History, PackedHistory
+from hfvision.transforms.history import History
 from hfvision.transforms.target_plan import follower
 
 
@@ -26,7 +26,7 @@ class Packed(BlockLayout):
     Attributes:
         object_fields: Each field of all objects of all images, joined; `counts` tells how many each image has.
         image_fields: Each numeric extra that belongs to an image, as a (B,) array.
-        metainfo: That of all the items, or None if they differ.
+        origins: See `Batch`.
     """
 
     object_fields: dict[str, np.ndarray]
@@ -37,10 +37,9 @@ class Packed(BlockLayout):
     sizes: np.ndarray
     labels: np.ndarray | None
     captions: list[list[str]] | None
-    histories: list[PackedHistory]
     source_keys: list[str]
     windows: list[Window | None]
-    metainfo: Metainfo | None
+    origins: bytes
 
     def unpack(self, block: np.ndarray, move: Move) -> Batch:
         return _unpack(self, block, move)
@@ -72,6 +71,7 @@ def pack(items: Sequence[Any], allocate: Callable[[int], np.ndarray]) -> tuple[B
         # torch can do next to nothing with uint16.
         wide = any(target.semantic.dtype != np.uint8 for target in targets)
         layouts["semantic"] = (len(items), *canvas), "int32" if wide else "uint8"
+    metainfo = first.metainfo if [item.metainfo for item in items].count(first.metainfo) == len(items) else None
     packed = Packed(
         layouts,
         _join_object_fields(objects),
@@ -84,10 +84,9 @@ def pack(items: Sequence[Any], allocate: Callable[[int], np.ndarray]) -> tuple[B
         if isinstance(first, ImageWithLabel)
         else None,
         targets if isinstance(first, ImageWithCaptions) else None,
-        [History.of(item).packed() for item in items],
         [item.source_key for item in items],
         [item.window for item in items],
-        first.metainfo if all(item.metainfo == first.metainfo for item in items) else None,
+        pickle.dumps((metainfo, [History.of(item).packed() for item in items])),
     )
     block = allocate(packed.nbytes)
     _render(items, objects, packed.arrays(block))
@@ -95,10 +94,14 @@ def pack(items: Sequence[Any], allocate: Callable[[int], np.ndarray]) -> tuple[B
 
 
 def _render(items: Sequence[Item[Any]], objects: list[Objects], arrays: dict[str, np.ndarray]) -> None:
+    canvas = arrays["images"].shape[-3:-1]
     for item, image in zip(items, arrays["images"], strict=True):
         rows, columns = item.size
-        item.picture.write(image[..., :rows, :columns, :])
-        image[..., :rows, columns:, :] = image[..., rows:, :, :] = 0
+        if (rows, columns) == canvas:
+            item.picture.write(image)
+        else:
+            item.picture.write(image[..., :rows, :columns, :])
+            image[..., :rows, columns:, :] = image[..., rows:, :, :] = 0
     if "semantic" in arrays:
         for item, plane in zip(items, arrays["semantic"], strict=True):
             rows, columns = item.size
@@ -116,45 +119,49 @@ def _unpack(packed: Packed, block: np.ndarray, move: Move) -> Batch:
     images, semantic = arrays.pop("images").movedim(-1, -3), arrays.pop("semantic", None)
     of_objects = {name: move(array) for name, array in packed.object_fields.items()} | arrays
     fields = {name: move(array).unbind() for name, array in packed.image_fields.items()}
-    fields |= {name: joined.split(packed.counts) for name, joined in of_objects.items()}
+    fields |= {name: joined.split_with_sizes(packed.counts) for name, joined in of_objects.items()}
+    targets = [dict(zip(fields, own, strict=True)) for own in zip(*fields.values(), strict=True)]
     return Batch(
         images,
-        [{name: parts[i] for name, parts in fields.items()} for i in range(len(images))],
+        targets or [{} for _ in packed.keys],
         packed.keys,
         packed.image_ids,
         move(packed.sizes),
-        torch.ones(len(images), dtype=torch.bool),
+        torch.from_numpy(np.ones(len(packed.keys), bool)),
         semantic,
         None if packed.labels is None else move(packed.labels),
         packed.captions,
         packed.source_keys,
         packed.windows,
-        packed.histories,
-        packed.metainfo,
+        packed.origins,
     )
 
 
 def _check_alike(items: Sequence[Item[Any]]) -> None:
     if not items:
         raise ValueError("A batch needs at least one item.")
-    for item in items:
+    for item in {type(item): item for item in items}.values():
         follower(item, "A batch cannot be made of")
     first = _kind(items[0])
     for item in items:
         if _kind(item) != first:
             raise ValueError(
-                f"The items of a batch must be alike, but {items[0].key!r} is {first} "
-                f"and {item.key!r} is {_kind(item)}."
+                f"The items of a batch must be alike, but {items[0].key!r} is {_described(*first)} "
+                f"and {item.key!r} is {_described(*_kind(item))}."
             )
 
 
-def _kind(item: Item[Any]) -> str:
-    parts = [f"{item.picture.channels} channels", *(f"{count} frames" for count in item.picture.shape[:-3])]
-    if (objects := objects_of(item.target)) is not None:
-        parts.append("boxes" if objects.shapes is None else "boxes, masks")
-        if objects.keypoints is not None:
-            parts.append(f"{objects.keypoints.shape[1]} keypoints")
-    return f"{type(item).__name__} with {', '.join(parts)}"
+def _kind(item: Item[Any]) -> tuple[type, int, tuple[int, ...], tuple[bool, int | None] | None]:
+    shape, objects = item.picture.shape, objects_of(item.target)
+    keypoints = None if objects is None or objects.keypoints is None else objects.keypoints.shape[1]
+    return type(item), shape[-1], shape[:-3], None if objects is None else (objects.shapes is not None, keypoints)
+
+
+def _described(kind: type, channels: int, frames: tuple[int, ...], objects: tuple[bool, int | None] | None) -> str:
+    parts = [f"{channels} channels", *(f"{count} frames" for count in frames)]
+    if objects is not None:
+        parts += ["boxes, masks" if objects[0] else "boxes", *[f"{objects[1]} keypoints"] * (objects[1] is not None)]
+    return f"{kind.__name__} with {', '.join(parts)}"
 
 
 def _join_object_fields(targets: Sequence[Objects]) -> dict[str, np.ndarray]:

@@ -217,8 +217,9 @@ class Loader:
                 prefetcher.start(steps.start * schedule.step_size)
             with suppress(GeneratorExit):
                 for step, (made, block) in enumerate(made_batches, steps.start):
-                    valid = np.less(schedule.positions(step), len(stream))
-                    valid[list(made.skipped)] = False
+                    valid = schedule.valid(step)
+                    for place in made.skipped:
+                        valid[place] = False
                     if prefetcher:
                         prefetcher.advance((step + 1) * schedule.step_size)
                     yield Rendered(made, block, valid)

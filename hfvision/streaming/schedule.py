@@ -36,6 +36,11 @@ class Schedule:
         count = min(self.batch_size, -(-(self.length - start) // self.world_size))
         return (start + _share(start % self.lanes, count, self.rank, self.world_size, self.lanes)).tolist()
 
+    def valid(self, step: int) -> np.ndarray:
+        """For each position of a step, whether it is no padding."""
+        is_full = (step + 1) * self.step_size <= self.length
+        return np.ones(self.batch_size, bool) if is_full else np.less(self.positions(step), self.length)
+
     def phases(self) -> set[int]:
         """What is left of this rank's positions in full steps when they are divided by `lanes`."""
         firsts = {step * self.step_size % self.lanes for step in range(min(self.lanes, len(self)))}

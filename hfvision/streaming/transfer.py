@@ -60,9 +60,9 @@ class Transfer:
 
         def move(array: np.ndarray) -> torch.Tensor:
             tensor = torch.from_numpy(array)
-            copies.append(
-                (tensor.pin_memory() if self._is_cuda else tensor).to(self._device, non_blocking=self._is_cuda)
-            )
+            if self._is_cuda:
+                tensor = tensor.pin_memory()
+            copies.append(tensor.to(self._device, non_blocking=self._is_cuda) if self._looks_ahead else tensor)
             return copies[-1]
 
         with self._streams.stream(self._side):

@@ -37,7 +37,7 @@ def staying(boxes: np.ndarray, window: Window, min_area_ratio: float) -> tuple[n
     else:
         inside = clip_boxes(boxes, window.size)
         shares = box_areas(inside) / np.maximum(box_areas(boxes), 1e-12)
-    has_area = (inside[:, 2:4] - inside[:, :2] > 1e-3).all(axis=1) & (shares > 0)
+    has_area = (np.minimum(inside[:, 2] - inside[:, 0], inside[:, 3] - inside[:, 1]) > 1e-3) & (shares > 0)
     kept = np.flatnonzero(has_area & (shares >= min_area_ratio - 1e-7))
     return kept, inside[kept], shares[kept]
 
@@ -64,12 +64,12 @@ def _slice_objects(target: Objects, window: Window, chain: Chain, min_area_ratio
         masks = [p if p.window.is_empty else Patch(p.window.relative_to(window), p.pixels) for p in patches]
         for i in np.flatnonzero(shares < 1):
             area[i] = area[i] if target.shapes[i].is_blank else np.count_nonzero(masks[i].pixels)
-    return target.replace(
-        boxes=boxes,
+    return target._fitted(
+        boxes=boxes.astype(np.float32),
         canvas_size=window.size,
-        area=area,
-        masks=masks,
-        keypoints=None if target.keypoints is None else move_keypoints(target.keypoints, (), chain),
+        area=area.astype(np.float32),
+        shapes=None if masks is None else tuple(masks),
+        keypoints=None if target.keypoints is None else move_keypoints(target.keypoints, (), chain).astype(np.float32),
         extras=warp_extras(target.extras, chain),
     )
 

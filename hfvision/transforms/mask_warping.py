@@ -135,4 +135,5 @@ def warp_map(source: IndexMap, chain: Chain) -> IndexMap:
 
 
 def warp_extras(extras: Extras, chain: Chain) -> Extras:
-    return extras | {name: warp_map(picture, chain) for name, picture in extras.maps().items()}
+    maps = extras.maps()
+    return extras | {name: warp_map(picture, chain) for name, picture in maps.items()} if maps else extras

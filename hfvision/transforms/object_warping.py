@@ -1,6 +1,6 @@
 """Objects under a chain of warps: their boxes, masks and keypoints together."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from hfvision.transforms.warps import Warp
 
 # In pixels. Boxes are float32, so one that ends on the edge of a crop may seem to reach this far into it.
 _SLIVER = 1e-3
+_SIDES = np.array(((-1.0, 0, 1, 0), (0, -1, 0, 1)))
 _OUTLINE = np.array([point for t in np.linspace(0, 1, 65) for point in ((t, 0), (t, 1), (0, t), (1, t))])
 
 
@@ -23,8 +24,8 @@ class _Moved(NamedTuple):
 
     boxes: np.ndarray
     present: np.ndarray
-    kept_share: np.ndarray
-    growth: np.ndarray
+    kept_share: Any
+    growth: Any
 
 
 def warp_objects(target: Objects, chain: Chain) -> Objects:
@@ -46,15 +47,15 @@ def warp_objects(target: Objects, chain: Chain) -> Objects:
             elif cut[i] and not shapes[i].is_blank:
                 present[i] = False  # a corner of the box is left, but nothing of the object
             shapes[i] = patch
-    warped = target.replace(
-        boxes=boxes,
-        area=area,
-        canvas_size=chain.size,
-        masks=shapes,
-        keypoints=None if target.keypoints is None else move_keypoints(target.keypoints, target.flip_pairs, chain),
+    keypoints = None if target.keypoints is None else move_keypoints(target.keypoints, target.flip_pairs, chain)
+    return target._fitted(
+        boxes=boxes.astype(np.float32),
+        area=area.astype(np.float32),
+        canvas_size=(int(chain.size[0]), int(chain.size[1])),
+        shapes=shapes,
+        keypoints=None if keypoints is None else keypoints.astype(np.float32),
         extras=warp_extras(target.extras, chain),
-    )
-    return warped if present.all() else warped[present]
+    )[present]
 
 
 def move_boxes(boxes: np.ndarray, chain: Chain) -> _Moved:
@@ -64,26 +65,32 @@ def move_boxes(boxes: np.ndarray, chain: Chain) -> _Moved:
 
 def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
     boxes = boxes.astype(np.float64)
-    present, kept_share, growth = np.ones(len(boxes), bool), np.ones(len(boxes)), np.ones(len(boxes))
+    narrowest, kept_share, growth = np.full(len(boxes), np.inf), np.ones(len(boxes)), 1.0
     for warp in chain.cuts():
         if warp.is_affine:
             moved = _enclose_corners(boxes, warp.matrix)
             growth *= abs(determinant(warp.matrix))
         else:
             moved = _enclose_outline(boxes, warp)
-            growth *= box_areas(moved) / np.maximum(box_areas(boxes), 1e-12)
+            growth = growth * box_areas(moved) / np.maximum(box_areas(boxes), 1e-12)
         boxes = clip_boxes(moved, warp.size)
-        sides = boxes[:, 2:] - boxes[:, :2]
-        present &= np.minimum(sides[:, 0], sides[:, 1]) > _SLIVER
-        kept_share *= sides[:, 0] * sides[:, 1] / np.maximum(box_areas(moved), 1e-12)
-    return _Moved(boxes, present, kept_share, growth)
+        widths, heights = _SIDES @ boxes.T
+        whole_widths, whole_heights = _SIDES @ moved.T
+        narrowest = np.minimum(narrowest, np.minimum(widths, heights))
+        kept_share = kept_share * widths * heights / np.maximum(whole_widths * whole_heights, 1e-12)
+    return _Moved(boxes, narrowest > _SLIVER, kept_share, growth)
 
 
 def _enclose_corners(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
-    """The (N, 4) upright xyxy boxes around the mapped corners of (N, 4) boxes."""
-    centres = map_points(matrix, (boxes[:, :2] + boxes[:, 2:]) / 2)
-    reaches = (boxes[:, 2:] - boxes[:, :2]) / 2 @ np.abs(matrix.linear)
-    return np.concatenate((centres - reaches, centres + reaches), axis=1)
+    """The (N, 4) upright xyxy boxes around the mapped corners of (N, 4) boxes.
+
+    Each new edge comes from one old edge along each axis, so this is one product.
+    """
+    rows = []
+    for per_x, per_y in ((matrix.xx, matrix.xy), (matrix.yx, matrix.yy)):
+        rows.append((max(per_x, 0), max(per_y, 0), min(per_x, 0), min(per_y, 0)))
+    weights = np.array([*rows, *(row[2:] + row[:2] for row in rows)], np.float64)
+    return boxes @ weights.T + np.array((matrix.x0, matrix.y0) * 2)
 
 
 def _enclose_outline(boxes: np.ndarray, warp: Warp) -> np.ndarray:

@@ -82,8 +82,9 @@ class _SplitReader:
             mask_bytes = sum(len(annotations[number].segmentation) for number in entry.numbers) if with_masks else 0
             nbytes = entry.file.size + len(entry.numbers) * _BYTES_PER_OBJECT + mask_bytes
             records.append(Record(nbytes, partial(self._row, entry), entry.file, entry.object_place))
-        for number in range(0 if purpose() else len(annotations)):  # sooner than its row would
-            self._label(number)
+        if not purpose() and not self.labels.keys() >= set(map(plain_id, {a.category_id for a in annotations})):
+            for number in range(len(annotations)):  # tells sooner than its row would
+                self._label(number)
         if with_masks and annotations and all(len(a.segmentation) <= len("null") for a in annotations):
             message = f"{self.split.file} has no segmentation, so all its masks are empty."
             caution("no_annotation", self.split.file, f"{message} For boxes, use coco_detection.")
