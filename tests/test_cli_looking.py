@@ -63,7 +63,7 @@ def test_show_reads_only_its_images_and_follows_its_flags(coco_dir, shard_dir, t
         return (tmp_path / "a.png").read_bytes()
 
     read, original = [], File.read
-    monkeypatch.setattr(File, "read", lambda file: read.append(file.suffix) or original(file))
+    monkeypatch.setattr(File, "read", lambda file, *most: read.append(file.suffix) or original(file, *most))
     assert sheet("coco_segmentation", "--data-dir", coco_dir) == sheet(shard_dir)
     assert read.count(".jpg") == 3
     flags = [[], ["--seed", 1], ["--split", "val"], ["--tile", 24], ["--augment"]]

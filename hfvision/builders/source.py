@@ -1,8 +1,9 @@
 """A named dataset with its options, and where its files come from."""
 
+import gc
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +34,18 @@ def code_digest() -> str:
     for module in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(module.read_bytes())
     return digest.hexdigest()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Reading makes millions of objects that all stay, and looking for cycles among them takes a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _shuffled(records: Sequence[Record]) -> list[Record]:
@@ -97,7 +110,7 @@ class SourceDataset:
 
     @cached_property
     def _read(self) -> tuple[Contents, list[Finding]]:
-        with ExitStack() as stack:
+        with _no_garbage_collection(), ExitStack() as stack:
             findings = stack.enter_context(collecting("skip")) if self.skips else []
             return self._arranged(self.declaration.read(self.files, **self.options)), findings
 

@@ -1,6 +1,7 @@
 """Samples a second from shard files to batches in this process, for hfvision and its peers, in interleaved runs."""
 
 import argparse
+import json
 import os
 import statistics
 import sys
@@ -10,12 +11,14 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+import contenders
 import digit_workload
 import photo_workloads
 import recipes
 import scene_workloads
 import torch
 from contenders import Epoch, Workload
+from training import report_on_device
 
 import hfvision
 
@@ -48,6 +51,8 @@ def main() -> None:
         "--samples", type=int, default=800, help="in one run, a tenth for cityscapes, 16 times for mnist"
     )
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--device", help="such as cuda: measure batches on it, and a training step's wait for them")
+    parser.add_argument("--json", type=Path, help="a file for the median rates")
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
     if min(arguments.samples, arguments.runs, arguments.workers) < 1:
@@ -55,6 +60,7 @@ def main() -> None:
 
     print(f"{os.cpu_count()} cores, {arguments.workers} workers, median of {arguments.runs} runs (lowest to highest)")
     print(", ".join(f"{package} {version(package)}" for package in PACKAGES))
+    contenders.device, results = arguments.device, {}
     for name in arguments.workloads:
         make, option = WORKLOADS[name]
         data_dir = getattr(arguments, option)
@@ -63,10 +69,16 @@ def main() -> None:
             + ("" if data_dir else f", on generated images. For real ones, give --{option.replace('_', '-')}.")
         )
         with tempfile.TemporaryDirectory() as folder:
-            report(make(data_dir, Path(folder), arguments.samples, arguments.workers), arguments.runs)
+            workload = make(data_dir, Path(folder), arguments.samples, arguments.workers)
+            if arguments.device:
+                report_on_device(workload, torch.device(arguments.device), arguments.runs)
+            else:
+                results[name] = report(workload, arguments.runs)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=2))
 
 
-def report(workload: Workload, runs: int) -> None:
+def report(workload: Workload, runs: int) -> dict[str, float]:
     epochs = workload.ours | workload.peers
     outputs = {name: describe_output(name, epoch, workload) for name, epoch in epochs.items()}  # also warms up
     epochs |= workload.limits
@@ -76,6 +88,9 @@ def report(workload: Workload, runs: int) -> None:
     for _ in range(runs):
         for name, epoch in epochs.items():
             times[name].append(seconds(epoch))
+        # A peer that takes twice as long as the fastest decides no ratio, and is not run again.
+        least = {name: min(times[name])[0] for name in workload.peers}
+        epochs = {name: e for name, e in epochs.items() if name not in least or least[name] < 2 * min(least.values())}
     rates = {name: [workload.samples / wall for wall, _ in pairs] for name, pairs in times.items()}
     medians = {name: statistics.median(values) for name, values in rates.items()}
     fastest_peer = max((medians[name] for name in workload.peers), default=None)
@@ -85,6 +100,7 @@ def report(workload: Workload, runs: int) -> None:
         busy = 1000 * statistics.median(cpu for _, cpu in times[name]) / workload.samples
         load = f", training process {busy:.1%} of a core for 1,000/s" if name in workload.ours else ""
         print(f"  {name:36} {ratio:>6} {medians[name]:5.0f}/s {spread}  {outputs.get(name, '')}{load}", flush=True)
+    return medians
 
 
 def seconds(epoch: Epoch) -> tuple[float, float]:

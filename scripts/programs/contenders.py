@@ -24,6 +24,7 @@ import webdataset
 import hfvision
 
 SHARDS_PER_WORKER = 2
+device: str | None = None  # where the batches are wanted
 
 Epoch = Callable[[], Iterable]
 """Gives batches that start with uint8 (B, 3, H, W) images, and then have the boxes or the semantic mask of each."""
@@ -77,7 +78,7 @@ def equal_parts(count: int, ann_file: str) -> dict[str, str]:
 
 
 def our_epoch(stream: hfvision.Stream, batch_size: int, workers: int) -> Epoch:
-    loader = hfvision.Loader(stream, batch_size, workers)
+    loader = hfvision.Loader(stream, batch_size, workers, device=device)
     return lambda: (
         (b.images, [t.get("boxes", ()) for t in b.targets] if b.semantic is None else b.semantic) for b in loader
     )
@@ -90,6 +91,7 @@ def peer_epoch(samples: Iterable, batch_size: int, workers: int, collate: Callab
         num_workers=workers,
         collate_fn=collate,
         persistent_workers=True,
+        pin_memory=str(device).startswith("cuda"),
         worker_init_fn=_one_thread,
     )
     return lambda: iter(loader)

@@ -48,7 +48,7 @@ def test_a_killed_build_resumes_at_the_first_missing_shard(data, tmp_path, monke
         from hfvision.builders.files import File
 
         read = File.read
-        File.read = lambda file: os.kill(os.getpid(), signal.SIGKILL) if file.name == "000502.jpg" else read(file)
+        File.read = lambda file, *most: os.kill(os.getpid(), signal.SIGKILL) if file.name == "000502.jpg" else read(file, *most)
         hfvision.build("coco_detection", "data", "out", "tar", shard_size=1, num_workers=1)
     """
     assert run_python(tmp_path, code, check=False).returncode == -signal.SIGKILL
@@ -61,7 +61,7 @@ def test_a_killed_build_resumes_at_the_first_missing_shard(data, tmp_path, monke
 
 def test_kept_shards_cost_no_reading_and_count_as_progress(data, written, tmp_path, monkeypatch, capsys):
     names, read = [], File.read
-    monkeypatch.setattr(File, "read", lambda file: names.append(file.name) or read(file))
+    monkeypatch.setattr(File, "read", lambda file, *most: names.append(file.name) or read(file, *most))
     build("coco_detection", data, tmp_path / "out", progress=True)
     assert [name for name in names if name.endswith(".jpg")] == ["000503.jpg"]
     assert "7/7" in capsys.readouterr().err
