@@ -38,6 +38,7 @@ from hfvision.transforms.tv_tensors import from_tv_tensors, to_tv_tensors
 if TYPE_CHECKING:
     from hfvision.bags.batching import collate_bags
     from hfvision.bags.spatial import build_adjacency, seq_to_spatial, spatial_to_seq
+    from hfvision.integrations.trainer import TrainerMixin
     from hfvision.streaming.bag_tools import embed_bags, toy_bags
     from hfvision.streaming.batch import Batch
     from hfvision.streaming.collation import collate
@@ -62,6 +63,7 @@ __all__ = [
     "RotatedBoxTarget",
     "SahiSplit",
     "Stream",
+    "TrainerMixin",
     "Window",
     "build",
     "build_adjacency",
@@ -100,6 +102,7 @@ _LAZY_MODULES = {
     "Batch": "streaming.batch",
     "collate": "streaming.collation",
     "Loader": "streaming.loader",
+    "TrainerMixin": "integrations.trainer",
     "predict_tiled": "streaming.inference",
     "embed_bags": "streaming.bag_tools",
     "toy_bags": "streaming.bag_tools",

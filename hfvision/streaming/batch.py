@@ -9,6 +9,7 @@ import torch
 
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.window import Window
+from hfvision.streaming.for_transformers import model_inputs
 from hfvision.transforms.history import History
 
 NO_LABEL = -1
@@ -79,6 +80,13 @@ class Batch:
             masks = {"masks": target["masks"][:, :height, :width]} if "masks" in target else {}
             targets.append(target | masks | {"labels": target["labels"] + 1})
         return images, targets
+
+    def to_transformers(self, processor: Any) -> dict[str, Any]:
+        """`pixel_values`, `labels` and maybe `pixel_mask`, as a plain dict for the model of this image processor.
+
+        The pixels are rescaled and normalised as the processor says, but not resized. Crowds are left out.
+        """
+        return model_inputs(self, processor)
 
     def to_original(self, predictions: Sequence[Any]) -> list[Any]:
         """Map each image's predictions back to its picture as it was before any transform. See `Item.to_original`."""

@@ -48,7 +48,7 @@ def test_a_killed_build_resumes_at_the_first_missing_shard(data, tmp_path, monke
         from hfvision.builders.files import File
 
         read = File.read
-        File.read = lambda file, *most: os.kill(os.getpid(), signal.SIGKILL) if file.name == "000502.jpg" else read(file, *most)
+        File.read = lambda f, *most: os.kill(os.getpid(), signal.SIGKILL) if f.name == "000502.jpg" else read(f, *most)
         hfvision.build("coco_detection", "data", "out", "tar", shard_size=1, num_workers=1)
     """
     assert run_python(tmp_path, code, check=False).returncode == -signal.SIGKILL

@@ -1,0 +1,68 @@
+"""A batch as the inputs of a model from `transformers`."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from hfvision.streaming.batch import Batch
+
+_IGNORED_LABEL = -100
+# Settings with which a processor does more to the values of pixels than rescale and normalise them.
+_UNSUPPORTED = ("do_flip_channel_order", "rescale_offset", "include_top", "do_color_quantize")
+
+
+def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
+    processor = getattr(processor, "image_processor", processor)
+    if not hasattr(processor, "do_rescale"):
+        raise TypeError(f"to_transformers takes the model's image processor, not a {type(processor).__name__}.")
+    if settings := [name for name in _UNSUPPORTED if getattr(processor, name, False)]:
+        raise ValueError(f"{type(processor).__name__} has {settings[0]}, which is not applied here. Use batch.images.")
+    if batch.images.dtype != torch.uint8:
+        raise ValueError("The processor tells how to normalise. Make the Loader without normalize=.")
+    inputs: dict[str, Any] = {"pixel_values": _pixel_values(batch.images, processor)}
+    sizes = batch.sizes.tolist()
+    if getattr(processor, "do_pad", False) and "pixel_mask" in processor.model_input_names:
+        inputs["pixel_mask"] = mask = batch.sizes.new_zeros((len(batch), *batch.images.shape[-2:]))
+        for own, (height, width) in zip(mask, sizes, strict=True):
+            own[:height, :width] = 1
+        inputs["pixel_values"] *= mask[:, None]  # processors pad after they normalise
+    elif any(size != sizes[0] for size in sizes):
+        raise ValueError(
+            f"The model of {type(processor).__name__} takes no padding, but the images have several sizes. "
+            "Resize or crop them to one."
+        )
+    if batch.semantic is not None:
+        inputs["labels"] = batch.semantic.long()
+    elif batch.labels is not None:
+        inputs["labels"] = batch.labels.where(batch.labels >= 0, _IGNORED_LABEL)
+    elif "boxes" in batch.targets[0]:
+        originals = (history.original_size for history in batch._unpickled()[1])
+        inputs["labels"] = list(map(_objects, batch.targets, sizes, originals, batch.image_ids))
+    return inputs
+
+
+def _pixel_values(images: torch.Tensor, processor: Any) -> torch.Tensor:
+    values = images.float()
+    if processor.do_rescale:
+        values *= processor.rescale_factor
+    if getattr(processor, "do_normalize", False):
+        mean, std = (values.new_tensor(own).reshape(-1, 1, 1) for own in (processor.image_mean, processor.image_std))
+        values = (values - mean) / std
+    return values
+
+
+def _objects(target: dict[str, torch.Tensor], size: list[int], original: tuple[int, int], image_id: Any) -> dict:
+    """Boxes are centres and sides, as shares of the image without its padding, which is what DETR predicts."""
+    if target["boxes"].shape[1] != 4:
+        raise ValueError("The detectors of transformers take upright boxes. Use target.to_upright() first.")
+    kept, whole = target["iscrowd"] == 0, target["labels"].new_tensor
+    corners = target["boxes"][kept].reshape(-1, 2, 2) / whole(size[::-1])
+    return {
+        "class_labels": target["labels"][kept],
+        "boxes": torch.cat((corners.mean(dim=1), corners[:, 1] - corners[:, 0]), dim=1),
+        **{name: target[name][kept] for name in ("area", "iscrowd", "masks") if name in target},
+        "size": whole(size),
+        "orig_size": whole(original),
+        **({"image_id": whole([image_id])} if isinstance(image_id, int) else {}),
+    }

@@ -1,0 +1,94 @@
+"""Writes docs/api.md from the public names, and adds new ones to the list that every later release must keep."""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+
+import hfvision
+from hfvision.checking.report import Finding, Report
+from hfvision.cli import app
+
+ROOT = Path(__file__).parents[2]
+REFERENCE, PROMISED = ROOT / "docs/api.md", ROOT / "tests/promises/api.txt"
+MODULES = (hfvision, hfvision.transforms, hfvision.transforms.functional, hfvision.ops)
+# These serve other modules of ours, or other libraries, and may change.
+INTERNAL = frozenset(
+    (
+        *("about", "arguments", "details", "object_fields", "between", "overlap", "relative_to", "whole", "is_empty"),
+        *("get_train_dataloader", "get_resumed_dataloader"),
+    )
+)
+# Users get these, but never make one.
+RESULTS = {"Stream": hfvision.Stream, "Batch": hfvision.Batch, "SahiSplit": hfvision.SahiSplit}
+UNNAMED_RESULTS = {"Report": Report, "Finding": Finding}
+
+
+def entries(module: Any) -> Iterator[tuple[str, Any]]:
+    """Each public name of a module, and each public member of its classes."""
+    named = {name: getattr(module, name) for name in module.__all__} | (UNNAMED_RESULTS if module is hfvision else {})
+    for name, value in sorted(named.items()):
+        if not inspect.ismodule(value):
+            yield name, value
+            ours = (own for own in getattr(value, "__mro__", ()) if own.__module__.startswith("hfvision"))
+            members = {key: member for own in reversed(list(ours)) for key, member in vars(own).items()}
+            for key, member in sorted(members.items()):
+                is_code = inspect.isfunction(member) or isinstance(member, property) or key in ("masks", "semantic")
+                if is_code and not key.startswith("_") and key not in INTERNAL and member is not None:
+                    yield f"{name}.{key}", member
+
+
+def parameters(name: str, value: Any) -> list[inspect.Parameter] | None:
+    """Without annotations. None for what is not called."""
+    is_error = inspect.isclass(value) and issubclass(value, Exception)
+    if not callable(value) or is_error or name in RESULTS | UNNAMED_RESULTS:
+        return None
+    if value is hfvision.Metainfo or not inspect.isclass(value) or value.__init__ is object.__init__:
+        signature = inspect.signature(value)
+    else:
+        signature = inspect.signature(value.__init__)
+    return [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+
+
+def promises() -> set[str]:
+    """One line for each name, parameter, field, command and flag. A line says all that a caller can rely on."""
+    lines = set()
+    for module in MODULES:
+        for name, value in entries(module):
+            lines.add(f"{module.__name__}.{name}")
+            for place, parameter in enumerate(parameters(name, value) or ()):
+                position = "" if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD) else f"{place}: "
+                lines.add(f"{module.__name__}.{name}({position}{parameter})")
+            fields = (field for field in getattr(value, "__dataclass_fields__", ()) if not field.startswith("_"))
+            lines.update(f"{module.__name__}.{name}.{field}" for field in fields)
+    for name, command in typer.main.get_command(app).commands.items():
+        lines.add(f"hfvision {name}")
+        lines.update(f"hfvision {name} {flag}" for own in command.params for flag in (*own.opts, *own.secondary_opts))
+    for name, declaration in hfvision.builders.official.DATASETS.items():
+        lines.update([f"hfvision/{name}", *(f"hfvision/{name} {option}" for option in declaration.option_types())])
+    return lines
+
+
+def reference() -> str:
+    lines = [
+        "# API reference\n",
+        "The public names, with the first line of each one's help. `help(...)` has the rest, and the other pages have the",
+        "attributes of [items](items.md) and [batches](streaming.md#the-loader). `python scripts/programs/api.py` writes this page.",
+    ]
+    for module in MODULES:
+        lines += [f"\n## {module.__name__}\n", "| Name | |", "|---|---|"]
+        for name, value in entries(module):
+            own = parameters(name, value)
+            shown = name + ("" if own is None else str(inspect.Signature(own)))
+            summary = " ".join((value.__doc__ or "").partition("\n\n")[0].split())
+            if "." not in name or summary or name.startswith(("Loader.", "Batch.", "Stream.", "Report.")):
+                lines.append(f"| `{shown}` | {'' if summary.startswith((f'{name}(', 'Attributes:')) else summary} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    REFERENCE.write_text(reference())
+    kept = set(PROMISED.read_text().splitlines()) if PROMISED.exists() else set()
+    PROMISED.write_text("".join(f"{line}\n" for line in sorted(kept | promises())))

@@ -1,0 +1,16 @@
+"""A line of api.txt is never changed or taken out: programs rely on it."""
+
+import runpy
+from pathlib import Path
+
+API = runpy.run_path(str(Path(__file__).parents[2] / "scripts/programs/api.py"))
+
+
+def test_every_promised_name_parameter_and_flag_is_still_there():
+    assert sorted(set(API["PROMISED"].read_text().splitlines()) - API["promises"]()) == []
+
+
+def test_nothing_becomes_public_by_accident_and_the_reference_is_current():
+    remedy = "If this is meant, run: python scripts/programs/api.py"
+    assert sorted(API["promises"]() - set(API["PROMISED"].read_text().splitlines())) == [], remedy
+    assert API["REFERENCE"].read_text() == API["reference"](), remedy
