@@ -74,16 +74,20 @@ def promises() -> set[str]:
 def reference() -> str:
     lines = [
         "# API reference\n",
-        "The public names, with the first line of each one's help. `help(...)` has the rest, and the other pages have the",
-        "attributes of [items](items.md) and [batches](streaming.md#the-loader). `python scripts/programs/api.py` writes this page.",
+        "The public names, with the first lines of each one's help; `help(...)` has the rest. Other pages have the",
+        "attributes of [items](items.md) and [batches](streaming.md#the-loader). A member that several classes share is",
+        "listed once.",
+        "`python scripts/programs/api.py` writes this page.",
     ]
+    seen: list[Any] = []
     for module in MODULES:
         lines += [f"\n## {module.__name__}\n", "| Name | |", "|---|---|"]
         for name, value in entries(module):
             own = parameters(name, value)
             shown = name + ("" if own is None else str(inspect.Signature(own)))
             summary = " ".join((value.__doc__ or "").partition("\n\n")[0].split())
-            if "." not in name or summary or name.startswith(("Loader.", "Batch.", "Stream.", "Report.")):
+            if not any(value is earlier for earlier in seen):  # the classes of items share their members
+                seen.append(value)
                 lines.append(f"| `{shown}` | {'' if summary.startswith((f'{name}(', 'Attributes:')) else summary} |")
     return "\n".join(lines) + "\n"
 
