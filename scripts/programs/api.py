@@ -75,8 +75,8 @@ def reference() -> str:
     lines = [
         "# API reference\n",
         "The public names, with the first lines of each one's help; `help(...)` has the rest. Other pages have the",
-        "attributes of [items](items.md) and [batches](streaming.md#the-loader). A member that several classes share is",
-        "listed once.",
+        "attributes of [items](items.md) and [batches](streaming.md#the-loader). A member that several classes share",
+        "is listed once.",
         "`python scripts/programs/api.py` writes this page.",
     ]
     seen: list[Any] = []
