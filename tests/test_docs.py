@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision import transforms as T
+from hfvision.builders.catalog import CATALOG
 from hfvision.cli import app
 from tests.support.coco import write_official
 from tests.support.formats import dota, image_folder, voc_xml
@@ -72,7 +73,9 @@ def _():
 
 
 @given("datasets.md")
-def _():
+def _(monkeypatch):
+    for name in ("cells", "birds"):  # so that they are gone again afterwards
+        monkeypatch.setitem(CATALOG, name, None)
     write_bccd()
     photo(Path("photos/owl_1.jpg"), 0)
 
@@ -209,8 +212,6 @@ def test_links_lead_somewhere():
     for page, link in links:
         file, _, anchor = link.partition("#")
         target = page.parent / file if file else page
-        if target.name in ("api.md", "speed.png", "training.md") and not target.exists():
-            continue
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(f"{page.name}: {link}")
     assert links

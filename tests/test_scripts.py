@@ -23,7 +23,7 @@ def torchrun(ranks, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         place = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1], "--nproc-per-node", ranks]
     command = [sys.executable, "-m", "torch.distributed.run", *place, *arguments]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return subprocess.Popen(list(map(str, command)), env=environment)
 
 

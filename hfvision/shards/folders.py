@@ -28,6 +28,7 @@ from hfvision.timing import timed
 DEFAULT_TIMEOUT = 60.0
 _MAX_MANIFEST_BYTES = 2**30
 _POLL_SECONDS = 0.02
+_HOW = "Make shards with `hfvision build NAME --data-dir DIR --out FOLDER`, and name that folder."
 
 Parts = Callable[[slice], Bytes]
 """Gives a stretch of one file."""
@@ -57,7 +58,7 @@ class LocalFolder:
 
     def manifest(self) -> Manifest:
         if not (path := current_path(self._folder, MANIFEST_NAME)).is_file():
-            raise _no_build(self) if self._folder.exists() else DataError(f"{self} does not exist. {_how(self)}")
+            raise _no_build(self) if self._folder.exists() else DataError(f"{self} does not exist. {_HOW}")
         return read_manifest(path)
 
     def map(self, file: StoredFile) -> pa.Buffer:
@@ -172,8 +173,4 @@ def _check_size(path: Path | str, size: int, file: StoredFile) -> None:
 
 
 def _no_build(folder: object) -> DataError:
-    return DataError(f"{folder} has no {MANIFEST_NAME}, so it holds no finished build. {_how(folder)}")
-
-
-def _how(folder: object) -> str:
-    return f"Make shards with `hfvision build NAME --data-dir DIR --out {folder}`."
+    return DataError(f"{folder} has no {MANIFEST_NAME}, so it holds no finished build. {_HOW}")

@@ -89,6 +89,8 @@ def choose_split(split: str | None, splits: list[str], where: str) -> str:
         return splits[0]
     if split is None:
         raise DataError(f"{where} has the splits {', '.join(splits)}. Choose one with split=.")
+    if split in ("val", "valid") and split not in splits and "validation" in splits:
+        return "validation"
     if str(split) not in splits:
         raise DataError(f"{where} has no split {str(split)!r}. {choices(str(split), splits)}")
     return str(split)

@@ -63,6 +63,8 @@ class Loader:
         prefetch_factor, persistent_workers, multiprocessing_context, timeout: As for torch's DataLoader.
     """
 
+    batch_sampler = None  # Lightning asks whatever has a sampler for this too
+
     def __init__(
         self,
         stream: Stream,
@@ -142,7 +144,8 @@ class Loader:
         return len(self._schedule)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._batches(self.epoch, range(self.sampler.first_step, len(self)))
+        # The epoch counts as it is at the first batch: a resumed Lightning run sets it after making the iterator.
+        yield from self._batches(self.epoch, range(self.sampler.first_step, len(self)))
 
     @property
     def _schedule(self) -> Schedule:

@@ -62,8 +62,9 @@ def test_a_wrong_folder_or_split_is_explained(shard_dir, coco_dir):
         hfvision.stream(coco_dir)
     with pytest.raises(DataError, match="splits train, validation"):
         hfvision.stream(shard_dir)
-    with pytest.raises(DataError, match=r"no split 'valid'. Did you mean 'validation'"):
-        hfvision.stream(shard_dir, "valid")
+    with pytest.raises(DataError, match=r"no split 'validaton'. Did you mean 'validation'"):
+        hfvision.stream(shard_dir, "validaton")
+    assert len(hfvision.stream(shard_dir, "val")) == 6
 
 
 def test_an_index_of_several_batches_gives_the_same_rows(coco_dir, shard_dir, tmp_path, monkeypatch):
