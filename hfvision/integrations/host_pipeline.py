@@ -12,8 +12,7 @@ from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.streaming.order import mix
 from hfvision.streaming.tiles import TileRules
-from hfvision.tiling.slicing import checked_ratio, slice_item
-from hfvision.tiling.windows import Tiling
+from hfvision.tiling.slicing import slice_item
 from hfvision.transforms.base import Step, Transform, checked_step, run_step
 
 TileSize = int | Sequence[int] | str | None
@@ -42,10 +41,7 @@ class HostPipeline:
             if keep_empty != 1 or include_whole or pad:
                 raise ValueError("keep_empty, include_whole and pad are about tiles. Give their size with tile=.")
             return cls(step, None, seed)
-        if not 0 <= keep_empty <= 1:
-            raise ValueError(f"keep_empty is a share from 0 to 1, not {keep_empty!r}.")
-        tiling = Tiling.checked(tile, overlap)
-        return cls(step, TileRules(tiling, checked_ratio(min_area_ratio), keep_empty, include_whole, pad, seed), seed)
+        return cls(step, TileRules.checked(tile, overlap, min_area_ratio, keep_empty, include_whole, pad, seed), seed)
 
     def metainfo(self, before: Metainfo) -> Metainfo:
         """That of the items that come out."""

@@ -105,11 +105,7 @@ class Stream:
             pad: Pad the tiles of an image that is smaller than a tile, right and bottom.
         """
         self._check_tileable("tiles")
-        if not 0 <= keep_empty <= 1:
-            raise ValueError(f"keep_empty is a share from 0 to 1, not {keep_empty!r}.")
-        rules = TileRules(
-            Tiling.checked(size, overlap), checked_ratio(min_area_ratio), keep_empty, include_whole, pad, seed
-        )
+        rules = TileRules.checked(size, overlap, min_area_ratio, keep_empty, include_whole, pad, seed)
 
         def tiled(stage: Stage) -> Stage:
             if not has_index(stage) or stage.runs:

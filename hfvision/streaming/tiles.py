@@ -1,10 +1,10 @@
 """The stage that makes a sample of each tile."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from hfvision.items.window import Window
 from hfvision.streaming.decoded import DecodedImages, Wanted
 from hfvision.streaming.order import mix
 from hfvision.streaming.stages import Blocks, Draws, Runs
-from hfvision.tiling.slicing import slice_item, staying
+from hfvision.tiling.slicing import checked_ratio, slice_item, staying
 from hfvision.tiling.windows import Tiling
 
 _VISITS_KEPT = 96
@@ -36,6 +36,21 @@ class TileRules:
     include_whole: bool
     pad: bool
     seed: int
+
+    @classmethod
+    def checked(
+        cls,
+        size: int | Sequence[int] | str | None,
+        overlap: float | Sequence[float],
+        min_area_ratio: float,
+        keep_empty: float,
+        include_whole: bool,
+        pad: bool,
+        seed: int,
+    ) -> Self:
+        if not 0 <= keep_empty <= 1:
+            raise ValueError(f"keep_empty is a share from 0 to 1, not {keep_empty!r}.")
+        return cls(Tiling.checked(size, overlap), checked_ratio(min_area_ratio), keep_empty, include_whole, pad, seed)
 
     def windows(self, size: tuple[int, int]) -> list[Window]:
         windows = self.tiling.windows(size)
