@@ -11,6 +11,8 @@ from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_
 from hfvision.draw.sheets import draw_grid, draw_item
 from hfvision.errors import DataError, DataWarning
 from hfvision.exporting import export
+from hfvision.exporting.coco_results import coco_results
+from hfvision.exporting.coco_truth import coco_ground_truth
 from hfvision.integrations import datasets_names
 from hfvision.integrations.datasets_map import map_dataset
 from hfvision.integrations.tar_stage import webdataset_stage
@@ -27,8 +29,6 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import BoxTarget, RotatedBoxTarget
 from hfvision.items.window import Window
-from hfvision.streaming.coco_results import coco_results
-from hfvision.streaming.coco_truth import coco_ground_truth
 from hfvision.streaming.joining import concat, mix
 from hfvision.streaming.stream import Stream, stream
 from hfvision.tiling.merging import merge_predictions
@@ -38,12 +38,13 @@ from hfvision.transforms.tv_tensors import from_tv_tensors, to_tv_tensors
 if TYPE_CHECKING:
     from hfvision.bags.batching import collate_bags
     from hfvision.bags.spatial import build_adjacency, seq_to_spatial, spatial_to_seq
+    from hfvision.inference.embedding import embed_bags
+    from hfvision.inference.tiled import predict_tiled
     from hfvision.integrations.trainer import TrainerMixin
-    from hfvision.streaming.bag_tools import embed_bags, toy_bags
-    from hfvision.streaming.batch import Batch
-    from hfvision.streaming.collation import collate
-    from hfvision.streaming.inference import predict_tiled
-    from hfvision.streaming.loader import Loader
+    from hfvision.loading.batch import Batch
+    from hfvision.loading.collation import collate
+    from hfvision.loading.loader import Loader
+    from hfvision.streaming.toy_bags import toy_bags
 
 __all__ = [
     "Batch",
@@ -99,13 +100,13 @@ __all__ = [
 
 # These need torch, which takes seconds to load and is of no use to a build.
 _LAZY_MODULES = {
-    "Batch": "streaming.batch",
-    "collate": "streaming.collation",
-    "Loader": "streaming.loader",
+    "Batch": "loading.batch",
+    "collate": "loading.collation",
+    "Loader": "loading.loader",
     "TrainerMixin": "integrations.trainer",
-    "predict_tiled": "streaming.inference",
-    "embed_bags": "streaming.bag_tools",
-    "toy_bags": "streaming.bag_tools",
+    "predict_tiled": "inference.tiled",
+    "embed_bags": "inference.embedding",
+    "toy_bags": "streaming.toy_bags",
     "collate_bags": "bags.batching",
     "build_adjacency": "bags.spatial",
     "seq_to_spatial": "bags.spatial",

@@ -15,7 +15,8 @@ from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects
 from hfvision.tiling.slicing import slice_item
 from hfvision.tiling.windows import Tiling
-from hfvision.transforms.base import Transform, run_step
+from hfvision.transforms.base import Transform
+from hfvision.transforms.steps import run_step
 
 _BLANK_LEVELS = 15, 220
 

@@ -11,14 +11,11 @@ from datasets import Image, List, Value
 from hfvision.builders import limits
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    caution,
-    refuse,
-    sound,
-)
+from hfvision.builders.findings import caution, refuse, sound
 from hfvision.builders.images import Sample, encode_png, image_records
-from hfvision.builders.objects import Coordinate, Object, check_outline, object_column
-from hfvision.builders.semantic import MaskRules, instance_objects, read_mask, read_picture
+from hfvision.builders.mask_files import read_mask, read_picture
+from hfvision.builders.objects import Coordinate, Object, check_outline, instance_objects, object_column
+from hfvision.builders.semantic import MaskRules
 from hfvision.builders.splits import group_by_split, split_of
 from hfvision.builders.text import read_text
 from hfvision.builders.tree import FileTree

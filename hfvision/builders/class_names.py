@@ -9,9 +9,7 @@ from typing import Annotated
 import msgspec
 
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    caution,
-)
+from hfvision.builders.findings import caution
 from hfvision.builders.text import read_lines
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError, choices

@@ -7,10 +7,7 @@ from datasets import Value
 from hfvision.builders.class_names import Classes, given_classes, label_finder, plain_name
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    all_sound,
-    sound,
-)
+from hfvision.builders.findings import all_sound, sound
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.label_files import find_label_files
 from hfvision.builders.objects import Object, detection_contents, fixed_objects, outlined

@@ -8,9 +8,7 @@ from datasets import ClassLabel, Value
 
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.files import File, only
-from hfvision.builders.findings import (
-    leaving_out,
-)
+from hfvision.builders.findings import leaving_out
 from hfvision.builders.images import pixel_row
 from hfvision.builders.splits import split_of
 from hfvision.builders.text import Line, Table, whole_number

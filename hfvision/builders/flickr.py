@@ -11,13 +11,7 @@ from datasets import List, Value
 
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
-from hfvision.builders.findings import (
-    Place,
-    leaving_out,
-    refuse,
-    remark,
-    sound,
-)
+from hfvision.builders.findings import Place, leaving_out, refuse, remark, sound
 from hfvision.builders.image_finder import ImageFinder
 from hfvision.builders.images import Sample, image_files, image_records
 from hfvision.builders.splits import group_by_split, is_split_name, standard_name

@@ -15,9 +15,7 @@ from hfvision.builders.class_names import distinct_names
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.downloads import Download
 from hfvision.builders.files import Bytes, File
-from hfvision.builders.findings import (
-    Place,
-)
+from hfvision.builders.findings import Place
 from hfvision.builders.images import image_row
 from hfvision.builders.objects import object_column, upright
 from hfvision.builders.splits import group_by_split, split_of

@@ -8,11 +8,7 @@ from datasets import ClassLabel
 from hfvision.builders.class_names import Classes, given_classes, label_finder, plain_name
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
-from hfvision.builders.findings import (
-    caution,
-    remark,
-    sound,
-)
+from hfvision.builders.findings import caution, remark, sound
 from hfvision.builders.images import ExifOrientation, Sample, image_files, image_records
 from hfvision.builders.lists import PairFinder, listed_splits
 from hfvision.builders.pairing import IMAGE_FOLDERS, Pair

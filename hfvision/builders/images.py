@@ -11,13 +11,11 @@ import numpy as np
 
 from hfvision.builders.contents import Record
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    Place,
-    remark,
-)
+from hfvision.builders.findings import Place, remark
 from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
-from hfvision.items.orientation import JPEG_MAGIC, PNG_MAGIC, UNREADABLE, read_header, strip_metadata
+from hfvision.items.headers import JPEG_MAGIC, PNG_MAGIC, UNREADABLE, read_header
+from hfvision.items.orientation import strip_metadata
 from hfvision.items.pictures import EncodedPicture
 from hfvision.items.window import Size, Window
 from hfvision.shards.schema import Row

@@ -4,9 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    sound,
-)
+from hfvision.builders.findings import sound
 from hfvision.builders.image_finder import path_parts
 from hfvision.builders.pairing import ROLE_FOLDERS, Pair
 from hfvision.builders.splits import by_split, split_of

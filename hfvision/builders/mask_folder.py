@@ -12,12 +12,10 @@ from datasets import Image
 from hfvision.builders.class_names import Classes, Palette, distinct_names, given_classes
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    caution,
-    refuse,
-)
+from hfvision.builders.findings import caution, refuse
 from hfvision.builders.images import ExifOrientation, image_files, image_records
 from hfvision.builders.lists import PairFinder, listed_splits
+from hfvision.builders.mask_files import read_picture
 from hfvision.builders.pairing import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
@@ -28,11 +26,12 @@ from hfvision.builders.pairing import (
     find_pairs,
     plain_stems,
 )
-from hfvision.builders.semantic import MaskRules, mask_sample, present_values, read_picture
+from hfvision.builders.semantic import MaskRules, mask_sample
 from hfvision.builders.splits import PathOption, split_of
 from hfvision.builders.text import Table, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
+from hfvision.items.index_maps import present_values
 from hfvision.shards.schema import image_features
 
 _Value = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]

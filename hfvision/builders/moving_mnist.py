@@ -9,9 +9,7 @@ from datasets import Image, List
 
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.files import File, only
-from hfvision.builders.findings import (
-    Place,
-)
+from hfvision.builders.findings import Place
 from hfvision.builders.images import encode_png, pixel_row
 from hfvision.builders.packed import check_counts
 from hfvision.builders.tree import FileTree

@@ -1,6 +1,6 @@
 """The `objects` column, for the formats that have no ids or areas of their own."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +10,7 @@ from datasets import Value
 from hfvision.builders import limits
 from hfvision.builders.contents import Contents
 from hfvision.builders.images import ExifOrientation, Sample, image_records
+from hfvision.items import rle
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.window import Size
 from hfvision.shards.schema import Row, image_features, object_features
@@ -63,3 +64,21 @@ def detection_contents(
 ) -> Contents:
     features = image_features(image_id=Value("int64"), objects=object_features(metainfo.classes, **fields or {}))
     return Contents(features, metainfo, image_records(splits, exif_orientation, with_ids=True))
+
+
+def instance_objects(ids: np.ndarray, describe: Callable[[int], Object | None]) -> Iterator[Object]:
+    """An object with box, area and mask for each value of the (H, W) `ids` that `describe` gives fields for.
+
+    One pass finds the runs of all objects.
+    """
+    height, flat = ids.shape[0], ids.T.ravel()
+    starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
+    ends, values = np.append(starts[1:], flat.size), flat[starts]
+    for value in np.unique(values).tolist():
+        if (fields := describe(value)) is not None:
+            edges = np.column_stack((starts[values == value], ends[values == value])).ravel()
+            runs = np.diff(edges, prepend=0) if edges[-1] == flat.size else np.diff(edges, prepend=0, append=flat.size)
+            counts = rle.compress(runs.tolist(), (height, ids.shape[1]))
+            yield upright(
+                rle.extent(runs, height).xyxy, id=value, area=float(runs[1::2].sum()), polygons=[], rle=counts, **fields
+            )

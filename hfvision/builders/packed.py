@@ -8,12 +8,10 @@ import numpy as np
 from hfvision.builders import limits
 from hfvision.builders.contents import Record
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    Place,
-)
+from hfvision.builders.findings import Place
 from hfvision.builders.images import pixel_row
 from hfvision.errors import DataError
-from hfvision.items.orientation import check_size
+from hfvision.items.headers import check_size
 from hfvision.shards.schema import Row
 
 

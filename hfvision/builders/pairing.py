@@ -6,12 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    is_checking,
-    purpose,
-    refuse,
-    remark,
-)
+from hfvision.builders.findings import is_checking, purpose, refuse, remark
 from hfvision.builders.image_finder import folded
 from hfvision.builders.splits import PathOption, by_split, group_by_split, split_of, standard_name
 from hfvision.builders.tree import FileTree, Folder

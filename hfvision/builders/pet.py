@@ -7,14 +7,12 @@ from datasets import ClassLabel, Image, Value
 
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
-from hfvision.builders.findings import (
-    caution,
-    sound,
-)
+from hfvision.builders.findings import caution, sound
 from hfvision.builders.image_finder import folded, path_parts
 from hfvision.builders.images import Sample, encode_png, image_files, image_records
+from hfvision.builders.mask_files import read_mask
 from hfvision.builders.objects import object_column
-from hfvision.builders.semantic import MaskRules, read_mask
+from hfvision.builders.semantic import MaskRules
 from hfvision.builders.text import Line, read_lines, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.builders.voc.annotation import FIELDS, read_annotation

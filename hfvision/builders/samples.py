@@ -12,10 +12,7 @@ from datasets import ClassLabel, Image, List, Value
 
 from hfvision.builders.class_names import Classes, Palette, given_classes, label_finder
 from hfvision.builders.contents import Contents
-from hfvision.builders.findings import (
-    Place,
-    leaving_out,
-)
+from hfvision.builders.findings import Place, leaving_out
 from hfvision.builders.images import Sample, image_records
 from hfvision.builders.objects import detection_contents, fixed_objects, upright
 from hfvision.builders.semantic import MaskRules, mask_sample

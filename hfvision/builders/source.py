@@ -17,11 +17,7 @@ from hfvision.builders.class_names import warn_of_lookalikes
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.declaration import Declaration, Options
 from hfvision.builders.downloads import Fetcher
-from hfvision.builders.findings import (
-    Finding,
-    caution,
-    collecting,
-)
+from hfvision.builders.findings import Finding, caution, collecting
 from hfvision.builders.samples import SampleReader
 from hfvision.builders.splits import in_order, standard_name
 from hfvision.builders.tree import FileTree

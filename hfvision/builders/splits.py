@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import TypeVar
 
-from hfvision.builders.findings import (
-    caution,
-)
+from hfvision.builders.findings import caution
 from hfvision.errors import DataError
 
 Entry = TypeVar("Entry")

@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from hfvision.builders import limits
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    refuse,
-)
+from hfvision.builders.findings import refuse
 from hfvision.errors import DataError
 
 _DELIMITERS = ",;\t|"

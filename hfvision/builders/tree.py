@@ -12,9 +12,7 @@ import xxhash
 
 from hfvision.builders.archives import Archive, archive_stem
 from hfvision.builders.files import File, is_clutter, storable
-from hfvision.builders.findings import (
-    caution,
-)
+from hfvision.builders.findings import caution
 from hfvision.builders.splits import split_of
 from hfvision.errors import DataError
 

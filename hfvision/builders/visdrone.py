@@ -6,9 +6,7 @@ from datasets import Value
 
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    all_sound,
-)
+from hfvision.builders.findings import all_sound
 from hfvision.builders.images import Sample
 from hfvision.builders.label_files import find_label_files
 from hfvision.builders.objects import Object, detection_contents, object_column, upright

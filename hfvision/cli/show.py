@@ -19,7 +19,7 @@ from hfvision.items.item import Clip, Item
 from hfvision.shards.rows import to_item
 from hfvision.tiling.slicing import slice_item
 from hfvision.tiling.windows import Tiling
-from hfvision.transforms.base import run_step
+from hfvision.transforms.steps import run_step
 
 _CELL = 400
 _OVERLAP, _MIN_AREA_RATIO = 0.2, 0.1  # as in Stream.tile

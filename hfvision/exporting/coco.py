@@ -5,12 +5,12 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hfvision.exporting import coco_fields
+from hfvision.exporting.coco_fields import Entry, Id
 from hfvision.exporting.file_names import FileNames
 from hfvision.exporting.losses import OBJECT_FIELDS, Losses, is_counted
 from hfvision.exporting.splits import Object, Split, stored_objects
 from hfvision.shards.schema import Row
-from hfvision.streaming import coco_fields
-from hfvision.streaming.coco_fields import Entry, Id
 
 ANNOTATIONS = "annotations"
 _OWN_FIELDS = (*OBJECT_FIELDS, "polygons", "rle", "keypoints", "corners")

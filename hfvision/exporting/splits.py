@@ -8,8 +8,8 @@ from hfvision.builders.images import encode_png
 from hfvision.errors import DataError
 from hfvision.exporting.file_names import SUFFIXES, FileNames
 from hfvision.exporting.losses import Losses
+from hfvision.items.headers import open_image
 from hfvision.items.masks import Polygons, RunLengths, Shape
-from hfvision.items.orientation import open_image
 from hfvision.items.pictures import EncodedPicture
 from hfvision.items.window import Window
 from hfvision.shards.reading import ShardReader

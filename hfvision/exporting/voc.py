@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 
-from hfvision.builders.semantic import present_values
 from hfvision.builders.voc.annotation import FIELDS
 from hfvision.builders.voc.layout import color
 from hfvision.errors import printable
 from hfvision.exporting.file_names import FileNames
 from hfvision.exporting.losses import Losses
 from hfvision.exporting.splits import Object, Split, mask_of, stored_objects
-from hfvision.items.index_maps import EncodedMap
+from hfvision.items.index_maps import EncodedMap, present_values
 from hfvision.items.metainfo import IGNORE_INDEX, Color, Metainfo
 from hfvision.items.window import Window
 from hfvision.shards.schema import Row

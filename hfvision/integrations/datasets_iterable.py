@@ -8,6 +8,7 @@ from typing import Any
 import datasets
 from datasets.iterable_dataset import _BaseExamplesIterable
 
+from hfvision.hashing import key_of
 from hfvision.integrations.host_pipeline import HostPipeline, worker_info
 from hfvision.integrations.item_rows import to_row
 from hfvision.items.encoded import checksum
@@ -15,7 +16,6 @@ from hfvision.shards.rows import to_item
 from hfvision.shards.schema import describe
 from hfvision.streaming.hosted.layout import Layout
 from hfvision.streaming.hosted.reader import HostRows, host_rows
-from hfvision.streaming.order import mix
 
 _SAMPLE = "hfvision_sample"
 _KEYS_KEPT = 100_000
@@ -49,7 +49,7 @@ class _Pass:
             self._seen.clear()
         number = checksum(key.encode())
         self._seen[number] += 1
-        return mix(self._epoch, number, self._seen[number])
+        return key_of(self._epoch, number, self._seen[number])
 
 
 @dataclass(frozen=True)

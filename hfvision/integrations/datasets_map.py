@@ -12,7 +12,7 @@ from hfvision.integrations.item_rows import to_row
 from hfvision.shards.schema import describe
 from hfvision.streaming.hosted.layout import Layout
 from hfvision.streaming.stream import Stream, stream
-from hfvision.transforms.base import Step
+from hfvision.transforms.steps import Step
 
 _POSITION = "hfvision_position"
 

@@ -8,12 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from hfvision.hashing import key_of
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.streaming.order import mix
 from hfvision.streaming.tiles import TileRules
 from hfvision.tiling.slicing import slice_item
-from hfvision.transforms.base import Step, Transform, checked_step, run_step
+from hfvision.transforms.base import Transform
+from hfvision.transforms.steps import Step, checked_step, run_step
 
 TileSize = int | Sequence[int] | str | None
 
@@ -55,7 +56,9 @@ class HostPipeline:
             yield self.transformed(part, seed, number)
 
     def transformed(self, item: Item[Any], *numbers: int) -> Item[Any]:
-        return item if self.step is None else run_step(self.step, item, np.random.default_rng(mix(self.seed, *numbers)))
+        return (
+            item if self.step is None else run_step(self.step, item, np.random.default_rng(key_of(self.seed, *numbers)))
+        )
 
     @staticmethod
     def _tiles(item: Item[Any], rules: TileRules) -> Iterator[Item[Any]]:

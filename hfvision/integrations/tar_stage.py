@@ -7,6 +7,7 @@ import PIL.Image
 from datasets import Features, Image, Value
 
 from hfvision.errors import DataError
+from hfvision.hashing import key_of
 from hfvision.integrations.host_pipeline import HostPipeline, TileSize, worker_info
 from hfvision.integrations.tar_shards import TarShard, TarShards
 from hfvision.items.encoded import checksum
@@ -19,8 +20,7 @@ from hfvision.streaming.hosted.foreign import ForeignRows
 from hfvision.streaming.hosted.images import decoded_values
 from hfvision.streaming.hosted.layout import Layout
 from hfvision.streaming.hosted.own import OwnRows
-from hfvision.streaming.order import mix
-from hfvision.transforms.base import Step
+from hfvision.transforms.steps import Step
 
 _IMAGE_MEMBERS = ("jpg", "jpeg", "png", "webp", "ppm", "bmp", "tif", "tiff")
 
@@ -71,7 +71,7 @@ class _Stage:
             item = self._item(sample, shards)
             # The key and the shard tell ranks apart, which may have the same seeds.
             name = f"{str(sample.get('__url__')).rpartition('/')[2]} {item.key}"
-            yield from self._run.items(item, mix(*this_pass, number, checksum(name.encode())))
+            yield from self._run.items(item, key_of(*this_pass, number, checksum(name.encode())))
 
     def _item(self, sample: Mapping[str, Any], shards: TarShards) -> Item[Any]:
         url = sample.get("__url__")

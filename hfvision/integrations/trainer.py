@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from hfvision.streaming.collation import collate
-from hfvision.streaming.loader import Loader
+from hfvision.loading.collation import collate
+from hfvision.loading.loader import Loader
 
 
 class TrainerMixin:

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from hfvision.errors import DataError
-from hfvision.items.orientation import read_header
+from hfvision.items.headers import read_header
 from hfvision.items.window import Size
 
 checksum = xxhash.xxh3_64_intdigest

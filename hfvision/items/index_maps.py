@@ -99,3 +99,9 @@ class RenumberedMap(IndexMap):
 def renumber(values: np.ndarray, table: np.ndarray) -> np.ndarray:
     """`table[values]`, for a table with an entry for every value of that dtype."""
     return cv2.LUT(values, table[:256]) if values.dtype == table.dtype == np.uint8 else table[values]
+
+
+def present_values(values: np.ndarray) -> np.ndarray:
+    """As np.unique, but it sorts only the first value of each run, and masks have long runs."""
+    flat = values.ravel()
+    return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))

@@ -9,8 +9,9 @@ import PIL.Image
 
 from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
+from hfvision.items.headers import JPEG_MAGIC, MAX_PIXELS, PNG_MAGIC
 from hfvision.items.jpeg import decode_jpeg
-from hfvision.items.orientation import JPEG_MAGIC, MAX_PIXELS, PNG_MAGIC, turn_upright
+from hfvision.items.orientation import turn_upright
 from hfvision.items.png import decode_png
 from hfvision.items.tiff import MaybeTiled
 from hfvision.items.window import Size, Window

@@ -11,7 +11,7 @@ import pyarrow as pa
 from datasets import Features
 
 from hfvision.shards.containers import WRITERS
-from hfvision.shards.index import IndexWriter
+from hfvision.shards.indexing import IndexWriter
 from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, StoredFile
 from hfvision.shards.schema import Row, image_columns, row_images
 

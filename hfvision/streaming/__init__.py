@@ -1,1 +1,1 @@
-"""From stored rows to batches: streams, the order of an epoch, collation and the Loader."""
+"""Streams: which sample stands at each position of an epoch, and which draws it gets."""

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hfvision.items.window import Window
-from hfvision.streaming.buffers import SharedSlots
+from hfvision.streaming.shared_memory import SharedSlots
 
 _SLOTS = 4096
 _TABLE = _SLOTS

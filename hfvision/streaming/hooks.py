@@ -1,7 +1,8 @@
 """The three hooks of `hfvision.stream`, as steps on items."""
 
 from hfvision.items.metainfo import Metainfo
-from hfvision.transforms.base import Part, Step, Transform, checked_step
+from hfvision.transforms.base import Part, Transform
+from hfvision.transforms.steps import Step, checked_step
 from hfvision.transforms.torchvision_bridge import FromTorchvision
 
 _GEOMETRIC_TASKS = ("detection", "rotated_detection", "segmentation")

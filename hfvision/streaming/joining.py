@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from hfvision.errors import warn
+from hfvision.hashing import key_of
 from hfvision.items.metainfo import Metainfo
-from hfvision.streaming import order
 from hfvision.streaming.classes import optional_parts, united
 from hfvision.streaming.mixing import Mixed
 from hfvision.streaming.stages import Joined, Stage
@@ -69,4 +69,4 @@ def _alike(parts: list[Any], function: str) -> tuple[tuple[Stage, ...], Metainfo
         (part if part.metainfo == metainfo and not without else part._with_classes(metainfo, without))._stage
         for part in parts
     )
-    return stages, metainfo, order.mix(*(part._seed for part in parts))
+    return stages, metainfo, key_of(*(part._seed for part in parts))

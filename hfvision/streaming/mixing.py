@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hfvision.streaming.order import GOLDEN, mix
+from hfvision.hashing import GOLDEN, key_of
 from hfvision.streaming.stages import Draws, Joined
 
 
@@ -61,7 +61,7 @@ class Mixed(Joined):
         for part, (begin, following) in enumerate(zip(begins, [*begins[1:], end], strict=True)):
             # Bresenham's line, begun at another point in each lane so that every batch has the proportions too.
             own, left = following - begin, end - begin
-            earlier, rest = divmod(turn * own + ((mix(epoch, part) + phase * GOLDEN) % 2**64 * left >> 64), left)
+            earlier, rest = divmod(turn * own + ((key_of(epoch, part) + phase * GOLDEN) % 2**64 * left >> 64), left)
             if rest + own >= left:
                 return part, (begin + earlier) * lanes + phase - self.starts[part]
             turn -= earlier

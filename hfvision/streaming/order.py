@@ -9,33 +9,17 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 
-_MASK = 2**64 - 1
-GOLDEN = 0x9E3779B97F4A7C15
+from hfvision.hashing import GOLDEN, MASK, key_of, scramble
+
 _LEAST_SIDE = 8  # a Feistel network on a smaller square favours some orders
 _SHARDS_PER_WINDOW = 2
 _SHARD_ORDER, _WITHIN_SHARD, _WITHIN_WINDOW, _WITHIN_RUN = range(4)
 
 
-def _scramble(value: Any) -> Any:
-    """SplitMix64's finaliser. NumPy's generators do not promise the same numbers in every version."""
-    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
-    return value ^ value >> 31
-
-
-_ROUND_FACTORS = tuple(_scramble(number) | 1 for number in range(1, 5))
-
-
-def mix(*numbers: int) -> int:
-    """A 64-bit key that differs for every sequence of numbers, but by chance."""
-    key = 0
-    for number in numbers:
-        key = _scramble((key ^ number) + GOLDEN & _MASK)
-    return key
+_ROUND_FACTORS = tuple(scramble(number) | 1 for number in range(1, 5))
 
 
 def permute(position: int, size: int, key: int) -> int:
@@ -46,7 +30,7 @@ def permute(position: int, size: int, key: int) -> int:
     while True:  # the square is a little larger than the range: walk on until back inside
         left, right = divmod(position, side)
         for factor in _ROUND_FACTORS:
-            value = (right + key) * factor & _MASK
+            value = (right + key) * factor & MASK
             left, right = right, (left + ((value ^ value >> 32) * GOLDEN >> 32)) % side
         position = left * side + right
         if position < size:
@@ -66,7 +50,7 @@ class Order:
     def __init__(self, sizes: np.ndarray, lanes: int, key: int) -> None:
         self._sizes, self._lanes, self._key = sizes, lanes, key
         self._starts = sizes.cumsum() - sizes
-        shards = _permutation(len(sizes), mix(key, _SHARD_ORDER))
+        shards = _permutation(len(sizes), key_of(key, _SHARD_ORDER))
         self._shards = shards[sizes[shards] > 0]
         self._shuffled_ends = sizes[self._shards].cumsum()
         ends, total = self._shuffled_ends.tolist(), int(sizes.sum())
@@ -83,7 +67,7 @@ class Order:
         place, (start, stop, key) = self._lane_edges[phase][0] + turn, self._latest_windows[phase]
         if not start <= place < stop:
             start, stop = self._window(phase, place)
-            key = mix(self._key, _WITHIN_WINDOW, start)
+            key = key_of(self._key, _WITHIN_WINDOW, start)
             self._latest_windows[phase] = start, stop, key
         return self._sample(start, stop - start, place - start, key)
 
@@ -116,7 +100,7 @@ class Order:
 
     def _facts_of_shard(self, rank: int) -> tuple[int, int, int, int]:
         size = self._sizes.item(shard := self._shards.item(rank))
-        return self._ends[rank] - size, self._starts.item(shard), size, mix(self._key, _WITHIN_SHARD, shard)
+        return self._ends[rank] - size, self._starts.item(shard), size, key_of(self._key, _WITHIN_SHARD, shard)
 
 
 class RunOrder(Order):
@@ -135,7 +119,7 @@ class RunOrder(Order):
         number = int(ends.searchsorted(offset, "right"))
         first_sample, length, skipped, taken = parts[number].tolist()
         within = skipped + offset - (ends.item(number) - taken)
-        return first_sample + permute(within, length, mix(self._key, _WITHIN_RUN, first_sample))
+        return first_sample + permute(within, length, key_of(self._key, _WITHIN_RUN, first_sample))
 
     def _shuffled_runs(self, start: int, count: int, key: int) -> tuple[np.ndarray, np.ndarray]:
         """For each run in a window: where it ends there; and its first sample, length, and the part of it inside."""
@@ -143,7 +127,7 @@ class RunOrder(Order):
         for shard in self._shards[ranks].tolist():
             lengths = self._run_lengths(shard).astype(np.int64)
             own = np.column_stack((self._starts[shard] + lengths.cumsum() - lengths, lengths))
-            runs.append(own[_permutation(len(own), mix(self._key, _WITHIN_SHARD, shard))])
+            runs.append(own[_permutation(len(own), key_of(self._key, _WITHIN_SHARD, shard))])
         first_samples, lengths = np.concatenate(runs).T
         begins = self._shuffled_ends[ranks][-1] - lengths.sum() + lengths.cumsum() - lengths - start
         taken = (begins + lengths).clip(0, count) - begins.clip(0, count)
@@ -153,4 +137,4 @@ class RunOrder(Order):
 
 
 def _permutation(size: int, key: int) -> np.ndarray:
-    return _scramble(np.arange(size, dtype=np.uint64) * np.uint64(GOLDEN) + np.uint64(key)).argsort()
+    return scramble(np.arange(size, dtype=np.uint64) * np.uint64(GOLDEN) + np.uint64(key)).argsort()

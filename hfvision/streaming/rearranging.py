@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from hfvision.hashing import key_of
 from hfvision.streaming.mixing import Mixed
-from hfvision.streaming.order import mix
 from hfvision.streaming.stages import Joined, Relabeled, Repeated, Runs, SameBlocks, Shuffled, Stage
 
 
@@ -42,7 +42,7 @@ def shuffled(stage: Any, seed: int, lanes: int | None) -> Stage:
         return Shuffled(_unshuffled(stage), seed, lanes)
     if not isinstance(stage, Joined):
         return replace(stage, before=shuffled(stage.before, seed, lanes))
-    parts = tuple(shuffled(part, mix(seed, number), lanes) for number, part in enumerate(stage.parts))
+    parts = tuple(shuffled(part, key_of(seed, number), lanes) for number, part in enumerate(stage.parts))
     if isinstance(stage, Mixed):
         return replace(stage, parts=parts)
     return Mixed(parts, None, None)

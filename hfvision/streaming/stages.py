@@ -8,12 +8,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hfvision.hashing import key_of
 from hfvision.shards.rows import to_item
 from hfvision.streaming.classes import Relabeling
 from hfvision.streaming.decoded import DecodedImages
-from hfvision.streaming.order import Order, RunOrder, mix
+from hfvision.streaming.order import Order, RunOrder
 from hfvision.streaming.sources import RowSource
-from hfvision.transforms.base import Transform, run_step
+from hfvision.transforms.base import Transform
+from hfvision.transforms.steps import run_step
 
 _ORDERS_KEPT = 4
 _DEFAULT_LANES = (64, 32, 16, 8, 4, 3, 2)
@@ -228,7 +230,7 @@ class Shuffled(SameBlocks):
         if (order := self._orders.get(epoch)) is None:
             if len(self._orders) >= _ORDERS_KEPT:
                 self._orders.clear()
-            runs, arguments = self.before.runs, (self.block_sizes, self.lane_count, mix(self.seed, epoch))
+            runs, arguments = self.before.runs, (self.block_sizes, self.lane_count, key_of(self.seed, epoch))
             order = self._orders[epoch] = RunOrder(*arguments, runs.lengths) if runs else Order(*arguments)
         return order
 

@@ -22,7 +22,7 @@ from hfvision.streaming.stages import Mapped, Relabeled, Repeated, Rows, Stage
 from hfvision.streaming.tiles import Tiled, TileRules
 from hfvision.tiling.slicing import checked_ratio
 from hfvision.tiling.windows import Tiling
-from hfvision.transforms.base import Step, checked_step
+from hfvision.transforms.steps import Step, checked_step
 
 
 class Stream:

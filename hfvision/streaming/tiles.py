@@ -8,15 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from hfvision.hashing import key_of
 from hfvision.items.encoded import checksum
-from hfvision.items.index_maps import IndexMap
 from hfvision.items.item import Item
-from hfvision.items.pictures import Picture
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import objects_of
 from hfvision.items.window import Window
 from hfvision.streaming.decoded import DecodedImages, Wanted
-from hfvision.streaming.order import mix
+from hfvision.streaming.shared_pictures import SharedMap, SharedPicture
 from hfvision.streaming.stages import Blocks, Draws, Runs
 from hfvision.tiling.slicing import checked_ratio, slice_item, staying
 from hfvision.tiling.windows import Tiling
@@ -64,11 +63,11 @@ class TileRules:
                 f"keep_empty chooses among tiles without objects, but this {type(item).__name__} has no objects at "
                 "all. Leave it out."
             )
-        key = mix(self.seed, checksum(item.key.encode()))
+        key = key_of(self.seed, checksum(item.key.encode()))
         return [
             window
             for window in self.windows(item.size)
-            if mix(key, *window) < self.keep_empty * 2**64
+            if key_of(key, *window) < self.keep_empty * 2**64
             or len(staying(objects.boxes, window, self.min_area_ratio)[0])
         ]
 
@@ -117,7 +116,7 @@ class Tiled:
         item, windows = _remembered(self._visits, (image, epoch), partial(self._visit, image))
         window, rules = windows[number], self._rules
         if len(windows) > 1:
-            item = self._shared(item, mix(image, epoch), len(windows), window)
+            item = self._shared(item, key_of(image, epoch), len(windows), window)
         else:
             self._visits.pop((image, epoch))
         return slice_item(item, window, rules.min_area_ratio, rules.tiling.tile_size(item.size) if rules.pad else None)
@@ -146,15 +145,15 @@ class Tiled:
         def shared(name: str, source: Any, kind: type, decode: Callable[[], np.ndarray]) -> Any:
             if source.reads_windows and (name != "image" or math.prod(item.size) > _SMALL_PIXELS):
                 return source
-            wanted = Wanted(mix(visit, checksum(name.encode())) or 1, item.size, uses, decode)
+            wanted = Wanted(key_of(visit, checksum(name.encode())) or 1, item.size, uses, decode)
             return kind(source, self._decoded, wanted, window)
 
         target, changes = item.target, {}
         if maps := target.extras.maps() if hasattr(target, "extras") else {}:
-            changes["extras"] = target.extras | {k: shared(k, v, _SharedMap, v.decode) for k, v in maps.items()}
+            changes["extras"] = target.extras | {k: shared(k, v, SharedMap, v.decode) for k, v in maps.items()}
         if isinstance(target, MaskTarget):
-            changes["semantic"] = shared("semantic", target.lazy_semantic, _SharedMap, target.lazy_semantic.decode)
-        picture = shared("image", item.picture, _SharedPicture, partial(item.picture.read, Window.whole(item.size)))
+            changes["semantic"] = shared("semantic", target.lazy_semantic, SharedMap, target.lazy_semantic.decode)
+        picture = shared("image", item.picture, SharedPicture, partial(item.picture.read, Window.whole(item.size)))
         return item.replace(image=picture, target=target.replace(**changes) if changes else target)
 
 
@@ -164,52 +163,3 @@ def _remembered(memory: dict[Any, Any], key: Any, make: Callable[[], Any]) -> An
     if len(memory) > _VISITS_KEPT:
         del memory[next(iter(memory))]
     return memory[key]
-
-
-class _Shared:
-    """A whole image of which only one tile's `window` is read. That is fetched once, and counts as one use."""
-
-    def __init__(self, source: Any, decoded: DecodedImages, wanted: Wanted, window: Window) -> None:
-        vars(self).update(
-            {name: getattr(source, name) for name in ("size", "channels", "fill") if hasattr(source, name)}
-        )
-        self._decoded, self._wanted, self._window = decoded, wanted, window
-        self._windowed = source if source.reads_windows else None
-        self._pixels: np.ndarray | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A tile that is sent to another process takes its pixels along."""
-        self.read(self._window)
-        return vars(self) | {"_decoded": None, "_wanted": None, "_windowed": None}
-
-    def read(self, window: Window) -> np.ndarray:
-        if self._pixels is None:
-            self._pixels = self._fetch(None)
-        inside = window.overlap(self._window)  # a warp that shows nothing reads some pixel, for its dtype
-        return self._pixels[:1, :1] if inside.is_empty else self._pixels[inside.relative_to(self._window).slices]
-
-    def read_into(self, window: Window, out: np.ndarray) -> None:
-        if self._pixels is None and window == self._window:
-            self._fetch(out)
-        else:
-            out[...] = self.read(window)
-
-    def _fetch(self, out: np.ndarray | None) -> np.ndarray:
-        """From the tiled codec itself, unless a worker has prepared the whole image."""
-        pixels = self._decoded.read(self._wanted, self._window, out, decode=self._windowed is None)
-        if pixels is None:
-            assert self._windowed
-            pixels = np.empty((*self._window.size, 3), np.uint8) if out is None else out
-            self._windowed.read_into(self._window, pixels)
-        return pixels
-
-    def prepare(self) -> bool:
-        return self._decoded.prepare(self._wanted)
-
-
-class _SharedPicture(_Shared, Picture):
-    pass
-
-
-class _SharedMap(_Shared, IndexMap):
-    pass

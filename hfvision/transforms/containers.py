@@ -12,7 +12,8 @@ from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import objects_of
 from hfvision.items.window import Window
 from hfvision.transforms import arguments
-from hfvision.transforms.base import Part, Step, Transform, checked_step, run_step
+from hfvision.transforms.base import Part, Transform
+from hfvision.transforms.steps import Step, checked_step, run_step
 
 
 class _Container(Transform):

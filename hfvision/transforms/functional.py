@@ -13,12 +13,13 @@ from hfvision.items.item import Item
 from hfvision.items.tensors import to_numpy
 from hfvision.items.window import Size, Window
 from hfvision.transforms import arguments, color, cropping, moves, resizing, turning
-from hfvision.transforms.base import Geometric, Transform, moves_pixels, refuse_rotated_boxes
+from hfvision.transforms.base import Geometric, Transform, refuse_rotated_boxes
 from hfvision.transforms.containers import Compose
 from hfvision.transforms.filters import Blur, Erase
 from hfvision.transforms.image_plan import Operation
 from hfvision.transforms.moves import PaddingMode
 from hfvision.transforms.padding import Letterbox, Pad, PadToSize
+from hfvision.transforms.steps import moves_pixels
 from hfvision.transforms.warps import Warp, crop_to
 
 __all__ = [

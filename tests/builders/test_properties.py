@@ -19,7 +19,8 @@ from hfvision.builders.images import decoded_row
 from hfvision.builders.source import SourceDataset
 from hfvision.items import rle
 from hfvision.items.encoded import Encoded
-from hfvision.items.orientation import read_header, strip_metadata
+from hfvision.items.headers import read_header
+from hfvision.items.orientation import strip_metadata
 from hfvision.items.pictures import EncodedPicture
 from hfvision.items.tiff import Blocks, encode_tiled
 from hfvision.items.window import Window

@@ -7,7 +7,8 @@ import pytest
 
 from hfvision import DataError
 from hfvision.items.encoded import Encoded
-from hfvision.items.orientation import read_header, strip_metadata
+from hfvision.items.headers import read_header
+from hfvision.items.orientation import strip_metadata
 from hfvision.items.pictures import EncodedPicture
 from tests.support.images import difference, encode, texture
 

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hfvision.streaming.order import Order, mix, permute
-from hfvision.streaming.schedule import Schedule
+from hfvision.hashing import key_of
+from hfvision.loading.schedule import Schedule
+from hfvision.streaming.order import Order, permute
 
 
 def whole_order(sizes, lanes=16, key=0):
@@ -20,7 +21,7 @@ def test_an_epoch_has_every_sample_once(sizes, lanes, key):
 
 
 def test_all_orders_of_a_few_samples_are_equally_likely():
-    counts = Counter(tuple(permute(i, 4, mix(seed)) for i in range(4)) for seed in range(2400))
+    counts = Counter(tuple(permute(i, 4, key_of(seed)) for i in range(4)) for seed in range(2400))
     assert len(counts) == 24
     assert min(counts.values()) > 65 and max(counts.values()) < 135
 

@@ -9,11 +9,7 @@ import msgspec
 
 from hfvision.builders import limits
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    Place,
-    purpose,
-    refuse,
-)
+from hfvision.builders.findings import Place, purpose, refuse
 from hfvision.errors import DataError
 
 Id = int | str

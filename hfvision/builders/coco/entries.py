@@ -7,12 +7,7 @@ from typing import NamedTuple
 from hfvision.builders.coco.document import Id, Image, UnreadableAnnotation, plain_id
 from hfvision.builders.coco.layout import SplitFile
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    Place,
-    is_checking,
-    refuse,
-    remark,
-)
+from hfvision.builders.findings import Place, is_checking, refuse, remark
 from hfvision.builders.images import ExifOrientation, image_row
 from hfvision.shards.schema import Row
 

@@ -15,12 +15,7 @@ from hfvision.builders.coco.layout import SplitFile, Year, find_images, find_spl
 from hfvision.builders.coco.segmentation import SegmentationError, parse_segmentation
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    all_sound,
-    caution,
-    is_checking,
-    purpose,
-)
+from hfvision.builders.findings import all_sound, caution, is_checking, purpose
 from hfvision.builders.images import ExifOrientation
 from hfvision.builders.splits import PathOption
 from hfvision.builders.tree import FileTree

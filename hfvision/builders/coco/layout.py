@@ -7,12 +7,7 @@ from typing import Literal
 
 from hfvision.builders.coco.document import Annotation, Document, Id, Image, UnreadableImage, plain_id, read_document
 from hfvision.builders.files import File, only
-from hfvision.builders.findings import (
-    Place,
-    caution,
-    leaving_out,
-    refuse,
-)
+from hfvision.builders.findings import Place, caution, leaving_out, refuse
 from hfvision.builders.image_finder import ImageFinder
 from hfvision.builders.splits import PathOption, by_split, group_by_split, in_order, split_of
 from hfvision.builders.tree import FileTree

@@ -7,12 +7,7 @@ from datasets import Value
 
 from hfvision.builders.class_names import plain_name
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    Place,
-    all_sound,
-    is_checking,
-    remark,
-)
+from hfvision.builders.findings import Place, all_sound, is_checking, remark
 from hfvision.builders.objects import Object, upright
 from hfvision.builders.text import number, whole_number
 from hfvision.builders.voc.structure import check_structure

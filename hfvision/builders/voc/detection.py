@@ -3,10 +3,7 @@
 from hfvision.builders.class_names import Classes, given_classes, label_finder
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    all_sound,
-    sound,
-)
+from hfvision.builders.findings import all_sound, sound
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.objects import detection_contents, fixed_objects
 from hfvision.builders.pairing import Pair

@@ -4,12 +4,7 @@ import re
 from typing import Literal
 
 from hfvision.builders.files import File, only
-from hfvision.builders.findings import (
-    is_checking,
-    refuse,
-    remark,
-    sound,
-)
+from hfvision.builders.findings import is_checking, refuse, remark, sound
 from hfvision.builders.images import image_files
 from hfvision.builders.lists import PairFinder
 from hfvision.builders.pairing import Pair, Stems, find_pairs, match, plain_stems

@@ -9,13 +9,12 @@ from datasets import Image, Value
 from hfvision.builders.class_names import Classes, Palette, distinct_names, given_classes
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
-from hfvision.builders.findings import (
-    caution,
-)
+from hfvision.builders.findings import caution
 from hfvision.builders.images import ExifOrientation, Sample, encode_png, image_files, image_records
-from hfvision.builders.objects import Object, object_column
+from hfvision.builders.mask_files import read_mask
+from hfvision.builders.objects import Object, instance_objects, object_column
 from hfvision.builders.pairing import Pair, match, plain_stems
-from hfvision.builders.semantic import MaskRules, instance_objects, mask_sample, read_mask
+from hfvision.builders.semantic import MaskRules, mask_sample
 from hfvision.builders.text import read_lines, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.builders.voc import layout

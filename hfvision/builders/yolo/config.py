@@ -5,9 +5,7 @@ from typing import Any, NamedTuple
 
 from hfvision.builders.class_names import distinct_names
 from hfvision.builders.files import File, only
-from hfvision.builders.findings import (
-    caution,
-)
+from hfvision.builders.findings import caution
 from hfvision.builders.image_finder import MAX_PARTS, folded
 from hfvision.builders.lists import PairFinder
 from hfvision.builders.pairing import Pair, Pairs

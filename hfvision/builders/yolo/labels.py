@@ -11,11 +11,7 @@ from hfvision.builders import limits
 from hfvision.builders.class_names import Classes, given_classes
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
-from hfvision.builders.findings import (
-    all_sound,
-    caution,
-    purpose,
-)
+from hfvision.builders.findings import all_sound, caution, purpose
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.label_files import find_label_files
 from hfvision.builders.objects import Object, check_outline, detection_contents, object_column, outlined, upright

@@ -7,11 +7,12 @@ import PIL.Image
 import PIL.ImageOps
 from datasets.utils.file_utils import xopen
 
-from hfvision.builders.semantic import MaskRules, picture_values, present_values
+from hfvision.builders.mask_files import picture_values
+from hfvision.builders.semantic import MaskRules
 from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
-from hfvision.items.index_maps import ArrayMap, IndexMap
-from hfvision.items.orientation import read_header
+from hfvision.items.headers import read_header
+from hfvision.items.index_maps import ArrayMap, IndexMap, present_values
 from hfvision.items.pictures import ArrayPicture, Picture, rgb_pixels
 from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.items.window import Window

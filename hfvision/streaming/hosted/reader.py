@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features
 
-from hfvision.shards.index import row_reader
+from hfvision.shards.arrow_rows import row_reader
 from hfvision.shards.schema import Row, describe
 from hfvision.streaming.hosted.foreign import ForeignRows, read_column
 from hfvision.streaming.hosted.identity import dataset_digest

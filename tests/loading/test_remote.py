@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import hfvision
 from hfvision import DataError, DataWarning, Loader
 from hfvision.cli import app
-from hfvision.streaming.visits import visits
+from hfvision.loading.visits import visits
 from tests.support.batches import AUGMENT, build_classes, keys, ranks, steps
 from tests.support.processes import run_python
 from tests.support.s3 import s3, s3_server  # noqa: F401

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hfvision.streaming.batch import Batch
-from hfvision.streaming.jobs import Made
-from hfvision.streaming.normalization import Normalization
+from hfvision.loading.batch import Batch
+from hfvision.loading.jobs import Made
+from hfvision.loading.normalization import Normalization
 from hfvision.timing import timed
 
 

@@ -12,8 +12,8 @@ from hfvision.items.item import ImageWithCaptions, ImageWithLabel, ImageWithMask
 from hfvision.items.masks import paint
 from hfvision.items.targets import Objects, objects_of
 from hfvision.items.window import Window
-from hfvision.streaming.batch import NO_LABEL, Batch
-from hfvision.streaming.layout import BlockLayout, Move
+from hfvision.loading.batch import NO_LABEL, Batch
+from hfvision.loading.block_layout import BlockLayout, Move
 from hfvision.timing import timed
 from hfvision.transforms.history import History
 from hfvision.transforms.target_plan import follower
@@ -55,7 +55,7 @@ def collate(items: Sequence[Any]) -> Any:
 def pack(items: Sequence[Any], allocate: Callable[[int], np.ndarray]) -> tuple[BlockLayout, np.ndarray]:
     """`allocate` gives a uint8 block of the size asked for. It may hold an earlier batch: all of it is written."""
     if items and isinstance(items[0], Mapping) and "X" in list(items[0].keys()):
-        from hfvision.streaming.bag_packing import pack_bags
+        from hfvision.loading.bag_packing import pack_bags
 
         return pack_bags(items, allocate)
     _check_alike(items)

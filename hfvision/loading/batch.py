@@ -9,7 +9,7 @@ import torch
 
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.window import Window
-from hfvision.streaming.for_transformers import model_inputs
+from hfvision.loading.for_transformers import model_inputs
 from hfvision.transforms.history import History
 
 NO_LABEL = -1

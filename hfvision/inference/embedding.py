@@ -1,71 +1,28 @@
-"""Makes streams of bags from other streams: toy bags, and bags of features."""
+"""Stores bags with features in the place of their tiles."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from tqdm.auto import tqdm
 
 from hfvision.bags.stored import bag_features, bag_row, bag_table
 from hfvision.errors import DataError
-from hfvision.items.metainfo import with_classes
+from hfvision.inference.evaluation import Model, evaluating
+from hfvision.loading.loader import Loader
+from hfvision.loading.normalization import Normalize
 from hfvision.shards.card import read_card, render_card
 from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, MANIFEST_NAME, Manifest, Source, Split, read_manifest
 from hfvision.shards.schema import Row
 from hfvision.shards.staging import commit, staging_folder
 from hfvision.shards.writing import write_plain_shard
-from hfvision.streaming.bag_stages import ToyBags
-from hfvision.streaming.inference import Model, evaluating
-from hfvision.streaming.loader import Loader
-from hfvision.streaming.normalization import Normalize
 from hfvision.streaming.stream import Stream, at_least
 from hfvision.streaming.stream import stream as open_stream
-from hfvision.transforms import arguments
 
 _SHARD_BYTES = 2**26
-
-
-def toy_bags(
-    stream: Stream,
-    obj_labels: Iterable[int | str],
-    num_bags: int,
-    bag_size: int | Sequence[int],
-    pos_class_prob: float = 0.5,
-    seed: int = 0,
-) -> Stream:
-    """Bags of the images of a classification stream. A bag is positive if it holds an image of one of `obj_labels`.
-
-    Args:
-        obj_labels: Labels, or names of classes.
-        bag_size: One number, or (min, max) with the max left out.
-        pos_class_prob: The exact share of positive bags. Fewer than half of such a bag's images are positive, or one.
-    """
-    if stream.metainfo.task != "classification":
-        raise ValueError(f"Toy bags are made of a classification stream, not of one for {stream.metainfo.task}.")
-    classes, sizes = stream.metainfo.classes, arguments.sides(bag_size, "bag_size")
-    wanted = [classes.index(label) if label in classes else label for label in obj_labels]
-    if not wanted or not all(label in range(len(classes)) for label in wanted) or sizes[0] >= (*sizes, np.inf)[1]:
-        raise ValueError(
-            f"obj_labels must be among the {len(classes)} classes, and bag_size one number or a rising pair."
-        )
-    labels = _labels(stream._stage, len(stream))
-    pools = np.flatnonzero(~np.isin(labels, wanted) & (labels >= 0)), np.flatnonzero(np.isin(labels, wanted))
-    if not all(map(len, pools)):
-        raise ValueError("The stream needs images of obj_labels, and images of other classes.")
-    positive = int(at_least(1, num_bags, "num_bags") * arguments.probability(pos_class_prob))
-    stage = ToyBags(stream._stage, pools, num_bags, positive, (sizes[0], (*sizes, sizes[0] + 1)[1]), seed)
-    return Stream(stage, with_classes("bags", ("negative", "positive")), seed)
-
-
-def _labels(stage: Any, count: int) -> np.ndarray:
-    """Of each position in epoch 0, and below 0 where there is none."""
-    if hasattr(stage, "column"):
-        return np.concatenate([stage.column(block, "label") for block in range(len(stage.block_sizes))])
-    return np.array([-1 if (label := stage.item(i, 0, None).target) is None else label for i in range(count)])
 
 
 def embed_bags(

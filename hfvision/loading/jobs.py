@@ -10,8 +10,8 @@ import numpy as np
 from hfvision import timing
 from hfvision.errors import DataError, ShardError
 from hfvision.items.pictures import Picture
-from hfvision.streaming.collation import collate, pack
-from hfvision.streaming.layout import BlockLayout
+from hfvision.loading.block_layout import BlockLayout
+from hfvision.loading.collation import collate, pack
 from hfvision.streaming.stream import Stream, draws, item_at, untouched_at
 
 _STAND_INS = 24

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from hfvision.bags.batching import collate_bags
-from hfvision.streaming.layout import BlockLayout, Move
+from hfvision.loading.block_layout import BlockLayout, Move
 
 
 @dataclass

@@ -15,17 +15,17 @@ import torch.distributed
 
 from hfvision import timing
 from hfvision.errors import DataError, choices, warn
-from hfvision.streaming.jobs import Job, Made
-from hfvision.streaming.normalization import Normalization, Normalize
-from hfvision.streaming.prefetching import Prefetcher, check_cache, own_visits
+from hfvision.loading.jobs import Job, Made
+from hfvision.loading.normalization import Normalization, Normalize
+from hfvision.loading.prefetching import Prefetcher, check_cache, own_visits
+from hfvision.loading.schedule import Schedule
+from hfvision.loading.state import ORDER_VERSION, State, checked_state, stream_digest
+from hfvision.loading.stats import Stats
+from hfvision.loading.transfer import Rendered, Transfer, checked_device
+from hfvision.loading.visits import is_remote
+from hfvision.loading.workers import BATCHES_AHEAD, Workers
 from hfvision.streaming.rearranging import shared_images
-from hfvision.streaming.schedule import Schedule
-from hfvision.streaming.state import ORDER_VERSION, State, checked_state, stream_digest
-from hfvision.streaming.stats import Stats
 from hfvision.streaming.stream import Stream, at_least
-from hfvision.streaming.transfer import Rendered, Transfer, checked_device
-from hfvision.streaming.visits import is_remote
-from hfvision.streaming.workers import BATCHES_AHEAD, Workers
 
 
 @dataclass

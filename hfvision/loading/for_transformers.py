@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
-    from hfvision.streaming.batch import Batch
+    from hfvision.loading.batch import Batch
 
 _IGNORED_LABEL = -100
 # Settings with which a processor does more to the values of pixels than rescale and normalise them.

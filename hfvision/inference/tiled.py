@@ -1,18 +1,18 @@
 """Runs a model over a large image, in batches of tiles."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from hfvision.draw.canvas import picture_of
+from hfvision.inference.evaluation import Model, evaluating
 from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.targets import Objects
 from hfvision.items.window import Window
-from hfvision.streaming.collation import collate
-from hfvision.streaming.normalization import Normalization, Normalize
+from hfvision.loading.collation import collate
+from hfvision.loading.normalization import Normalize
 from hfvision.streaming.stream import at_least
 from hfvision.tiling.merging import as_objects
 from hfvision.tiling.slicing import slice_item
@@ -20,8 +20,6 @@ from hfvision.tiling.split import prepare_sahi_split
 from hfvision.tiling.stitching import Blend, Stitcher
 from hfvision.tiling.windows import Tiling
 from hfvision.transforms import Letterbox
-
-Model = Callable[[torch.Tensor], Any]
 
 
 def predict_tiled(
@@ -86,20 +84,3 @@ def _results(run: Model, tiles: list[Item[Any]]) -> Any:
     if not hasattr(results, "__len__") or len(results) != len(tiles):
         raise ValueError("The model must return a list with a dict of boxes and scores for each tile, or their logits.")
     return results
-
-
-@contextmanager
-def evaluating(model: Model, device: torch.device | str | None, normalize: Normalize | None) -> Iterator[Model]:
-    """The model in evaluation mode and without gradients, taking images that are uint8 or from 0 to 1."""
-    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-    if device is None:
-        device = next((parameter.device for module in modules for parameter in module.parameters()), "cpu")
-    normalization, modes = Normalization(normalize or ([0], [1]), torch.device(device)), [m.training for m in modules]
-    for module in modules[:1]:
-        module.eval()
-    try:
-        with torch.no_grad():
-            yield lambda images: model(normalization(images.to(device)))
-    finally:
-        for module, training in zip(modules, modes, strict=True):
-            module.training = training

@@ -13,9 +13,10 @@ import numpy as np
 import torch.utils.data
 
 from hfvision import timing
-from hfvision.streaming.buffers import SharedSlots, SlotPool
-from hfvision.streaming.jobs import Job, Made
+from hfvision.loading.jobs import Job, Made
+from hfvision.loading.slot_pool import SlotPool
 from hfvision.streaming.rearranging import shared_images
+from hfvision.streaming.shared_memory import SharedSlots
 from hfvision.streaming.stream import Stream
 
 BATCHES_AHEAD = 2

@@ -7,7 +7,7 @@ import torch
 
 import hfvision
 from hfvision import Loader
-from hfvision.streaming import transfer
+from hfvision.loading import transfer
 from tests.support.batches import AUGMENT, steps
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

@@ -1,4 +1,4 @@
-"""Shared memory that workers render batches into, used again and again.
+"""Memory that the processes of a Loader share, and keep for many uses.
 
 Fresh shared memory costs a page fault for every 4 kB, about as much as decoding the images. The slots here are
 regions of one sparse, nameless file: it counts against no /dev/shm limit, and is gone with its last process.
@@ -14,8 +14,6 @@ from typing import Any
 import numpy as np
 
 _SLOT_BYTES = 2**36  # only addresses: a page takes memory when it is first written
-# The batch in use and the one before it, which a loop variable holds while the next is fetched, and one more.
-_MAX_LENT = 3
 
 
 class SharedSlots:
@@ -62,37 +60,3 @@ class SharedSlots:
 
 def _reopen(descriptor: Any) -> SharedSlots:
     return SharedSlots(descriptor.detach())
-
-
-class SlotPool:
-    """Decides, in the training process, which slot each batch gets. A slot is not used while a tensor shows it."""
-
-    def __init__(self, in_flight: int) -> None:
-        self._count = in_flight + _MAX_LENT + 1
-        self.slots = SharedSlots.create(self._count)
-        self._with_workers: set[int] = set()
-        self._lent: dict[int, weakref.ref[np.ndarray]] = {}
-
-    def reserve(self) -> int:
-        """A slot for a worker. The lowest, so that as few as possible ever take memory."""
-        self._forget_returned()
-        slot = next(slot for slot in range(self._count) if slot not in self._with_workers and slot not in self._lent)
-        self._with_workers.add(slot)
-        return slot
-
-    def receive(self, slot: int, nbytes: int) -> np.ndarray:
-        """What a worker wrote. It is a copy if the user is collecting batches, so that slots never run out."""
-        self._with_workers.remove(slot)
-        self._forget_returned()
-        block = self.slots.block(slot, nbytes)
-        if len(self._lent) >= _MAX_LENT:
-            return block.copy()
-        self._lent[slot] = weakref.ref(block)  # every view, and every tensor made of one, holds this array
-        return block
-
-    def recall(self) -> None:
-        """Take back the slots of an unfinished pass, once its workers have stopped writing."""
-        self._with_workers.clear()
-
-    def _forget_returned(self) -> None:
-        self._lent = {slot: block for slot, block in self._lent.items() if block() is not None}

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from hfvision.exporting import coco_fields
+from hfvision.exporting.coco_fields import Entry, Id
 from hfvision.items import rotated
 from hfvision.items.item import Item
 from hfvision.items.masks import Patch, Shape, paint
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.targets import Objects, clip_boxes
-from hfvision.streaming import coco_fields
-from hfvision.streaming.coco_fields import Entry, Id
 from hfvision.tiling.merging import as_objects
 from hfvision.transforms.history import History
 from hfvision.transforms.matrices import IDENTITY
 
 if TYPE_CHECKING:
-    from hfvision.streaming.batch import Batch
+    from hfvision.loading.batch import Batch
 
 
 class _Sample(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 from pycocotools.coco import COCO
 
 from hfvision.errors import DataError
+from hfvision.exporting import coco_fields
+from hfvision.exporting.coco_fields import Entry, Id
 from hfvision.items.item import Item
 from hfvision.items.targets import RotatedBoxTarget, objects_of
-from hfvision.streaming import coco_fields
-from hfvision.streaming.coco_fields import Entry, Id
 from hfvision.streaming.mixing import Mixed
 from hfvision.streaming.sampling import Picked
 from hfvision.streaming.stages import Joined, Relabeled, Rows

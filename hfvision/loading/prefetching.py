@@ -10,10 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from hfvision.errors import warn
+from hfvision.loading.schedule import Schedule
+from hfvision.loading.visits import Visit, visits
 from hfvision.shards.cache import DONE, IN_USE, OPEN, SOON
-from hfvision.streaming.schedule import Schedule
 from hfvision.streaming.stages import Stage
-from hfvision.streaming.visits import Visit, visits
 
 _THREADS = 4
 _LEAST_AHEAD = 2

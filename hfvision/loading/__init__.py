@@ -1,0 +1,1 @@
+"""From a stream to batches on a device: the Loader, its workers, and collation."""
