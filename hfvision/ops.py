@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hfvision.errors import choices
 from hfvision.items import rotated
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects
 from hfvision.items.tensors import is_tensor, like, to_numpy
 from hfvision.items.window import Size
+from hfvision.validation import one_of
 
 __all__ = [
     "batched_nms",
@@ -55,11 +55,7 @@ def box_convert(boxes: Any, in_fmt: str | None = None, out_fmt: str = "xyxy") ->
     around them.
     """
     values = _values(boxes)
-    in_fmt = (in_fmt or _format_of(values)).lower()
-    out_fmt = out_fmt.lower()
-    for name in (in_fmt, out_fmt):
-        if name not in _SHAPES:
-            raise ValueError(f"There is no box format {name!r}. {choices(name, _SHAPES)}")
+    in_fmt, out_fmt = (one_of(name.lower(), "box format", _SHAPES) for name in (in_fmt or _format_of(values), out_fmt))
     if len(values) and tuple(values.shape[1:]) != _SHAPES[in_fmt]:
         raise ValueError(f"{in_fmt} boxes have shape {('N', *_SHAPES[in_fmt])}, not {tuple(values.shape)}.")
     values = values.reshape(len(values), *_SHAPES[in_fmt])

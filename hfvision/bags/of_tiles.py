@@ -13,7 +13,7 @@ from hfvision.bags.spatial import build_adjacency
 from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects
-from hfvision.tiling.slicing import slice_item
+from hfvision.tiling.slicing import decoded_once, slice_item
 from hfvision.tiling.windows import Tiling
 from hfvision.transforms.base import Transform
 from hfvision.transforms.steps import run_step
@@ -33,7 +33,7 @@ class BagRules:
     dist_thr: float | None
 
     def bag(self, item: Item[Any], rng: np.random.Generator) -> TensorDict:
-        item = item if item.picture.reads_windows else item.replace(image=item.image)
+        item = decoded_once(item)
         windows, size = self.tiling.windows(item.size), self.tiling.tile_size(item.size)
         numbers = (np.arange(len(windows)) if self.max_instances is None else rng.permutation(len(windows))).tolist()
         tiles = ((number, slice_item(item, windows[number], self.min_area_ratio, size)) for number in numbers)

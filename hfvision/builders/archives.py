@@ -23,7 +23,7 @@ import fsspec
 import xxhash
 from tqdm.auto import tqdm
 
-from hfvision.builders.files import File, Member, Span, is_clutter, storable
+from hfvision.builders.files import File, Member, Span, is_clutter, split_path, storable
 from hfvision.errors import DataError
 
 _ARCHIVE = re.compile(r"(.+?)\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)", re.IGNORECASE)
@@ -145,7 +145,7 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
 
 def _plain_path(name: str) -> str:
     """Empty for clutter."""
-    parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    parts = split_path(name)
     return "" if any(map(is_clutter, parts)) else storable("/".join(parts))
 
 

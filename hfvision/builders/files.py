@@ -101,6 +101,11 @@ def storable(name: str) -> str:
     return name if name.isascii() else re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 255:X}", name)
 
 
+def split_path(path: str) -> list[str]:
+    """Of a path from any system, without the parts that would lead upwards."""
+    return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+
+
 def is_clutter(name: str) -> bool:
     """For the name of one file or folder."""
     return name.startswith(".") or name.lower() in _CLUTTER

@@ -14,13 +14,14 @@ from hfvision.builders.files import File, only
 from hfvision.builders.findings import Place, leaving_out, refuse, remark, sound
 from hfvision.builders.image_finder import ImageFinder
 from hfvision.builders.images import Sample, image_files, image_records
-from hfvision.builders.splits import group_by_split, is_split_name, standard_name
+from hfvision.builders.splits import group_by_split, is_split_name
 from hfvision.builders.text import Line, read_lines, read_text
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.window import Size
 from hfvision.shards.schema import Row, image_features
+from hfvision.shards.split_names import standard_name
 
 _TOKEN_LINE = re.compile(r"(.+?\.\w+)#\d+\s+(.*)")
 _STARTS_WITH_IMAGE = re.compile(r"""[^,;\t|]+\.\w+"? *[,;\t|]""")

@@ -4,7 +4,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from hfvision.builders.files import File
+from hfvision.builders.files import File, split_path
 from hfvision.builders.splits import split_of
 from hfvision.errors import DataError
 
@@ -17,8 +17,7 @@ def folded(text: str) -> str:
 
 
 def path_parts(name: str) -> list[str]:
-    parts = [part for part in folded(name).replace("\\", "/").split("/") if part not in ("", ".", "..")]
-    return parts[-MAX_PARTS:]
+    return split_path(folded(name))[-MAX_PARTS:]
 
 
 class ImageFinder:

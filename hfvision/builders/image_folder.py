@@ -1,7 +1,6 @@
 """Images that are labelled by the folders that they lie in, or by a CSV file."""
 
 import re
-from functools import partial
 
 from datasets import ClassLabel
 
@@ -9,16 +8,16 @@ from hfvision.builders.class_names import Classes, given_classes, label_finder, 
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File, only
 from hfvision.builders.findings import caution, remark, sound
-from hfvision.builders.images import ExifOrientation, Sample, image_files, image_records
+from hfvision.builders.images import ExifOrientation, Sample, fixed_columns, image_files, image_records
 from hfvision.builders.lists import PairFinder, listed_splits
 from hfvision.builders.pairing import IMAGE_FOLDERS, Pair
-from hfvision.builders.splits import PathOption, group_by_split, is_split_name, split_of, standard_name
+from hfvision.builders.splits import PathOption, group_by_split, is_split_name, split_of
 from hfvision.builders.text import Line, Table, column_name
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError, choices
 from hfvision.items.metainfo import with_classes
-from hfvision.items.window import Size
-from hfvision.shards.schema import Row, image_features
+from hfvision.shards.schema import image_features
+from hfvision.shards.split_names import standard_name
 
 _FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_name", "path", "filepath", "image_id", "id")
 _LABEL_COLUMNS = ("label", "class", "category", "class_name", "target")
@@ -86,7 +85,7 @@ def _contents(
         )
 
     def sample(entry: _Labelled) -> Sample:
-        return Sample(entry[0], partial(_label_column, label(*entry[1:])))
+        return Sample(entry[0], fixed_columns(label=label(*entry[1:])))
 
     samples = {split: sound(own, sample, "bad_annotation", lambda entry: entry[2]) for split, own in splits.items()}
     features = image_features(label=ClassLabel(names=list(classes)))
@@ -95,10 +94,6 @@ def _contents(
 
 def _is_number(name: str) -> bool:
     return name.isdecimal() and len(name) < 100
-
-
-def _label_column(label: int | None, size: Size) -> Row:
-    return {"label": label}
 
 
 def _class_names(splits: dict[str, list[_Labelled]]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -135,3 +135,8 @@ def encode_png(pixels: np.ndarray) -> bytes:
 def pixel_row(key: str, pixels: np.ndarray) -> Row:
     """As `image_row`, for a source that has pixels and no image files."""
     return {"key": key, "image": encode_png(pixels), "height": pixels.shape[0], "width": pixels.shape[1]}
+
+
+def fixed_columns(**columns: Any) -> Callable[[Size], Row]:
+    """For a sample whose other columns do not depend on the size of its image."""
+    return lambda size: columns

@@ -7,13 +7,12 @@ from itertools import islice
 from typing import Annotated
 
 import msgspec
-from datasets import Image
 
 from hfvision.builders.class_names import Classes, Palette, distinct_names, given_classes
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
 from hfvision.builders.findings import caution, refuse
-from hfvision.builders.images import ExifOrientation, image_files, image_records
+from hfvision.builders.images import ExifOrientation, image_files
 from hfvision.builders.lists import PairFinder, listed_splits
 from hfvision.builders.mask_files import read_picture
 from hfvision.builders.pairing import (
@@ -26,13 +25,12 @@ from hfvision.builders.pairing import (
     find_pairs,
     plain_stems,
 )
-from hfvision.builders.semantic import MaskRules, mask_sample
+from hfvision.builders.semantic import MaskRules, semantic_contents
 from hfvision.builders.splits import PathOption, split_of
 from hfvision.builders.text import Table, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.index_maps import present_values
-from hfvision.shards.schema import image_features
 
 _Value = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
 _ROBOFLOW_SUFFIX = "_mask.png"
@@ -62,7 +60,7 @@ def read_folder(
     splits = pairs.annotated() if ann_file is None else _listed(files, pairs, ann_file)
     if label_map is None and ignore_index is None and not palette:
         _warn_if_black_and_white(pair.annotation for found in splits.values() for pair in found if pair.annotation)
-    return _contents(splits, rules, exif_orientation)
+    return semantic_contents(splits, rules, exif_orientation)
 
 
 def read_ade20k(
@@ -72,14 +70,7 @@ def read_ade20k(
     pairs = _find(files, img_dir, ann_dir, None, ".png")
     named = [(split_of(pair.stem) or split, pair) for split, pair in pairs.found]
     labelled = [(split, pair) for split, pair in named if split != "test" or pair.annotation]
-    return _contents(Pairs(labelled, pairs.orphans).annotated(), rules, "auto")
-
-
-def _contents(splits: dict[str, list[Pair]], rules: MaskRules, exif_orientation: ExifOrientation) -> Contents:
-    samples = {
-        split: [mask_sample(image, mask, rules) for image, mask, _ in pairs if mask] for split, pairs in splits.items()
-    }
-    return Contents(image_features(semantic=Image()), rules.metainfo(), image_records(samples, exif_orientation))
+    return semantic_contents(Pairs(labelled, pairs.orphans).annotated(), rules, "auto")
 
 
 def _find(

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from hfvision.builders.files import File
 from hfvision.builders.findings import is_checking, purpose, refuse, remark
 from hfvision.builders.image_finder import folded
-from hfvision.builders.splits import PathOption, by_split, group_by_split, split_of, standard_name
+from hfvision.builders.splits import PathOption, by_split, group_by_split, split_of
 from hfvision.builders.tree import FileTree, Folder
 from hfvision.errors import DataError, warn
+from hfvision.shards.split_names import standard_name
 
 IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegimages"))
 LABEL_FOLDERS = frozenset(("labels", "label", "labeltxt", "annotations", "annotation", "ann", "ann_dir", "xmls", "xml"))

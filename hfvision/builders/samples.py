@@ -4,7 +4,6 @@ import inspect
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -13,14 +12,15 @@ from datasets import ClassLabel, Image, List, Value
 from hfvision.builders.class_names import Classes, Palette, given_classes, label_finder
 from hfvision.builders.contents import Contents
 from hfvision.builders.findings import Place, leaving_out
-from hfvision.builders.images import Sample, image_records
+from hfvision.builders.images import Sample, fixed_columns, image_records
 from hfvision.builders.objects import detection_contents, fixed_objects, upright
 from hfvision.builders.semantic import MaskRules, mask_sample
-from hfvision.builders.splits import is_split_name, standard_name
+from hfvision.builders.splits import is_split_name
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 from hfvision.items.metainfo import with_classes
 from hfvision.shards.schema import image_features
+from hfvision.shards.split_names import standard_name
 
 _Finite = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 _KINDS = ("label", "boxes", "semantic", "captions")
@@ -70,7 +70,7 @@ class SampleReader:
                     made = Sample(image, fixed_objects([upright(box, label_of(label, place)) for box, label in pairs]))
                 else:
                     label = None if sample.label is None else label_of(sample.label, place)
-                    made = Sample(image, partial(_column, kind, label if kind == "label" else sample.captions or []))
+                    made = Sample(image, fixed_columns(**{kind: label if kind == "label" else sample.captions or []}))
                 splits[standard_name(sample.split)].append(made)
         if kind == "boxes":
             return detection_contents(with_classes("detection", names, palette or ()), splits)
@@ -100,7 +100,3 @@ class SampleReader:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
-
-
-def _column(name: str, value: Any, size: object) -> dict[str, Any]:
-    return {name: value}

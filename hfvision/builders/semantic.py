@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
+from datasets import Image
 
+from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
-from hfvision.builders.images import Sample, encode_png
+from hfvision.builders.images import ExifOrientation, Sample, encode_png, image_records
 from hfvision.builders.mask_files import VALUES, read_mask
+from hfvision.builders.pairing import Pair
 from hfvision.errors import DataError
 from hfvision.items.index_maps import present_values, renumber
 from hfvision.items.metainfo import IGNORE_INDEX, Color, Metainfo, with_classes
 from hfvision.items.window import Size
-from hfvision.shards.schema import Row
+from hfvision.shards.schema import Row, image_features
 
 
 @dataclass(frozen=True)
@@ -79,3 +82,10 @@ def mask_sample(image: File, mask: File, rules: MaskRules) -> Sample:
 
 def _semantic_column(image: File, mask: File, rules: MaskRules, size: Size) -> Row:
     return {"semantic": encode_png(rules.labels(mask, size, image))}
+
+
+def semantic_contents(splits: dict[str, list[Pair]], rules: MaskRules, exif_orientation: ExifOrientation) -> Contents:
+    samples = {
+        split: [mask_sample(image, mask, rules) for image, mask, _ in pairs if mask] for split, pairs in splits.items()
+    }
+    return Contents(image_features(semantic=Image()), rules.metainfo(), image_records(samples, exif_orientation))

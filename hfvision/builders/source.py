@@ -19,9 +19,10 @@ from hfvision.builders.declaration import Declaration, Options
 from hfvision.builders.downloads import Fetcher
 from hfvision.builders.findings import Finding, caution, collecting
 from hfvision.builders.samples import SampleReader
-from hfvision.builders.splits import in_order, standard_name
+from hfvision.builders.splits import in_order
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError, choices
+from hfvision.shards.split_names import standard_name
 
 
 def code_digest() -> str:

@@ -8,23 +8,12 @@ from typing import TypeVar
 
 from hfvision.builders.findings import caution
 from hfvision.errors import DataError
+from hfvision.shards.split_names import SPLIT_WORDS, standard_name
 
 Entry = TypeVar("Entry")
 PathOption = str | dict[str, str] | None
 """One path, or one for each split."""
 
-_SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-    "testing": "test",
-    "trainval": "trainval",
-    "unlabeled": "unlabeled",
-    "unlabelled": "unlabeled",
-}
 _ORDER = ("train", "validation", "test")
 
 
@@ -35,20 +24,15 @@ def split_of(path: str, alone: bool = False) -> str | None:
     With `alone`, `path` must be the split's word and nothing else.
     """
     if alone:
-        return _SPLIT_WORDS.get(path.lower())
+        return SPLIT_WORDS.get(path.lower())
     for part in reversed(path.split("/")):
         words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", part)
-        named = {_SPLIT_WORDS[word.lower()] for word in words if word.lower() in _SPLIT_WORDS}
+        named = {SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS}
         if named == {"train", "validation"}:
             return "trainval"
         if len(named) == 1:
             return named.pop()
     return None
-
-
-def standard_name(split: str) -> str:
-    """A split as the user names it: "val" and "valid" are "validation"."""
-    return _SPLIT_WORDS.get(split.lower(), split)
 
 
 def by_split(option: str, paths: Mapping[str, str]) -> dict[str, str]:

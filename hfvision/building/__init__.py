@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from tqdm.auto import tqdm
 
@@ -14,10 +14,11 @@ from hfvision.building.job import Job, Written
 from hfvision.building.planning import PlannedShard, plan_shards
 from hfvision.building.rows import listed, pointing_to_check
 from hfvision.building.targets import open_target
-from hfvision.errors import DataError, choices, warn
+from hfvision.errors import DataError, warn
 from hfvision.shards.card import render_card
 from hfvision.shards.manifest import FORMAT_VERSION, MANIFEST_NAME, Format, ImageCodec, Manifest, Source, Split
 from hfvision.shards.sizes import parse_size
+from hfvision.validation import at_least, one_of
 
 DEFAULT_SHARD_SIZE = "256MB"
 
@@ -65,12 +66,11 @@ def build(
         progress: Whether to show a progress bar.
         options: The dataset's own, such as `ann_file`.
     """
-    _check_choice("format", format, Format)
-    _check_choice("image_codec", image_codec, ImageCodec)
-    _check_choice("executor", executor, Executor)
-    _check_choice("on_error", on_error, OnError)
-    if num_workers is not None and num_workers < 1:
-        raise ValueError(f"num_workers must be 1 or more, not {num_workers}.")
+    one_of(format, "format", Format)
+    one_of(image_codec, "image_codec", ImageCodec)
+    one_of(executor, "executor", Executor)
+    one_of(on_error, "on_error", OnError)
+    num_workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
     if executor == "ray":
         on_ray.require_ray()
     limit = parse_size(shard_size, "shard_size")
@@ -97,11 +97,6 @@ def build(
     if skipped := manifest.skipped:
         warn(f"Skipped for {len(skipped)} fault(s), listed in {target}/{MANIFEST_NAME}. The first: {skipped[0].reason}")
     return target.location
-
-
-def _check_choice(name: str, value: str, kind: Any) -> None:
-    if value not in get_args(kind):
-        raise ValueError(f"There is no {name} {value!r}. {choices(str(value), get_args(kind))}")
 
 
 def _manifest(job: Job, written: dict[PlannedShard, Written]) -> Manifest:

@@ -1,19 +1,17 @@
 """A folder that a build reads and writes whole files in, on this machine or behind an fsspec URL."""
 
-import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import unquote
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-_PASSWORD = re.compile(r"(?<=://)[^/]*?:([^/]*)@")
-_QUERY = re.compile(r"\?(.*)")
+from hfvision.shards.urls import shown_url, url_secrets
+
 _NOT_SECRET = ("endpoint_url", "region_name")
 
 
@@ -32,9 +30,8 @@ class Store:
 
     @classmethod
     def remote(cls, url: str, options: Mapping[str, Any]) -> Self:
-        shown = _QUERY.sub("", _PASSWORD.sub("", url)).rstrip("/")
-        in_url = [*_PASSWORD.findall(url), *_QUERY.findall(url)]
-        secrets = tuple(sorted({*in_url, *map(unquote, in_url), *_texts(options)} - {""}, key=len, reverse=True))
+        shown = shown_url(url)
+        secrets = tuple(sorted({*url_secrets(url), *_texts(options)} - {""}, key=len, reverse=True))
         with _explained(shown, secrets):
             # An instance of its own, since a shared one may remember listings from before.
             filesystem, path = fsspec.url_to_fs(url, **{**options, "skip_instance_cache": True})

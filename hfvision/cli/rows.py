@@ -10,7 +10,6 @@ import typer
 from hfvision.builders.catalog import CATALOG, NAMESPACE
 from hfvision.builders.contents import Record
 from hfvision.builders.source import SourceDataset
-from hfvision.builders.splits import standard_name
 from hfvision.cli.arguments import dataset_options, parsed_storage_options
 from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
@@ -52,9 +51,8 @@ def open_splits(
     if words:
         raise ValueError(f"A shard folder takes no {words[0].partition('=')[0]!r}. See --help.")
     folder = open_folder(source, parsed_storage_options(storage_options))
-    stored = folder.manifest().splits
-    names = [name if name in stored else standard_name(name) for name in splits or stored]
-    return {name: _of_shards(ShardReader(folder, name)) for name in names}
+    readers = (ShardReader(folder, name) for name in splits or folder.manifest().splits)
+    return {reader.split: _of_shards(reader) for reader in readers}
 
 
 def _loaded(columns: list[str], records: Sequence[Record], position: int) -> Row:

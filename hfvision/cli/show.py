@@ -17,6 +17,7 @@ from hfvision.draw.contact import contact_sheet
 from hfvision.errors import printable
 from hfvision.items.item import Clip, Item
 from hfvision.shards.rows import to_item
+from hfvision.tiling.rules import check_tileable
 from hfvision.tiling.slicing import slice_item
 from hfvision.tiling.windows import Tiling
 from hfvision.transforms.steps import run_step
@@ -57,11 +58,10 @@ def show(
 
 
 def _chosen(rows: SplitRows, count: int, tile: int | None, rng: np.random.Generator) -> list[Item[Any]]:
-    task = rows.metainfo.task
-    if task == "bags":
+    if rows.metainfo.task == "bags":
         raise ValueError("Bags of features have no pictures. Show the dataset that they were made from.")
-    if tile and task in ("captioning", "video"):
-        raise ValueError(f"A dataset for {task} gives no tiles. Leave out --tile.")
+    if tile:
+        check_tileable(rows.metainfo)
     items = [to_item(rows.row(position), rows.metainfo) for position in _some(rows.length, count, rng)]
     if not tile:
         return items

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from hfvision.items.index_maps import EncodedMap
-from hfvision.items.metainfo import Metainfo
+from hfvision.items.metainfo import GEOMETRIC_TASKS, Metainfo
 from hfvision.shards.schema import Row
 
 _SIZES = ("small", "medium", "large")
 _SIZE_LIMITS = (32**2, 96**2)  # COCO's, in pixels of area
-_TASKS_WITH_OBJECTS = ("detection", "rotated_detection", "segmentation")
 
 
 def statistics(rows: Iterable[Row], metainfo: Metainfo) -> dict[str, Any]:
@@ -34,7 +33,7 @@ class _Tally:
         task, present = self._metainfo.task, set[int]()
         for side in ("width", "height") if "image" in row else ():
             self._sides[side].append(row[side])
-        if task in _TASKS_WITH_OBJECTS and "objects" in row:
+        if task in GEOMETRIC_TASKS and "objects" in row:
             present |= self._add_objects(row["objects"])
         if task == "segmentation":
             present |= self._add_pixels(row)

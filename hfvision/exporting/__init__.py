@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from hfvision.builders.splits import split_of, standard_name
-from hfvision.errors import DataError, choices
+from hfvision.builders.splits import split_of
+from hfvision.errors import DataError
 from hfvision.exporting import coco, voc, yolo
 from hfvision.exporting.losses import Losses
 from hfvision.exporting.splits import Split
 from hfvision.shards.folders import open_folder
 from hfvision.shards.reading import ShardReader
+from hfvision.validation import one_of
 
 ExportFormat = Literal["coco", "voc", "yolo"]
 
@@ -41,8 +42,7 @@ def export(
         splits: All by default.
         storage_options: For the fsspec filesystem of a URL.
     """
-    if format not in _WRITERS:
-        raise ValueError(f"There is no export format {format!r}. {choices(str(format), _WRITERS)}")
+    one_of(format, "export format", _WRITERS)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"export takes a shard folder or its URL, not a {type(source).__name__}. Build shards first.")
     if "://" in os.fspath(out):
@@ -50,7 +50,7 @@ def export(
     folder = open_folder(source, storage_options)
     stored = folder.manifest().splits
     wanted = stored if splits is None else [splits] if isinstance(splits, str) else splits
-    readers = {name: ShardReader(folder, name) for name in (n if n in stored else standard_name(n) for n in wanted)}
+    readers = {reader.split: reader for reader in (ShardReader(folder, name) for name in wanted)}
     if not readers:
         raise ValueError(f"splits is empty. Choose from: {', '.join(stored)}.")
     target, losses = Path(out).expanduser(), Losses(format.upper())

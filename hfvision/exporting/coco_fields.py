@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from hfvision.errors import warn
-from hfvision.items import rle
-from hfvision.items.masks import Polygons, RunLengths, Shape
+from hfvision.items.masks import Polygons, Shape, run_length_string
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.window import Size, Window
+from hfvision.items.window import Size
 
 Id = int | str
 Entry = dict[str, Any]
@@ -55,15 +54,7 @@ def segmentation(shape: Shape, size: Size) -> list[list[float]] | Entry:
 
 
 def run_lengths(shape: Shape, size: Size) -> Entry:
-    """Only the columns that the object touches are ever dense."""
-    if isinstance(shape, RunLengths):
-        return {"size": list(size), "counts": shape.counts}
-    (height, width), patch = size, shape.cut(size, Window.whole(size))
-    columns = np.zeros((patch.window.width, height), np.int8)
-    columns[:, patch.window.slices[0]] = patch.pixels.T
-    edges = np.flatnonzero(np.diff(columns.ravel(), prepend=np.int8(0), append=np.int8(0))) + patch.window.left * height
-    runs = np.diff(edges[edges < height * width], prepend=0, append=height * width)
-    return {"size": list(size), "counts": rle.compress(runs.tolist(), size)}
+    return {"size": list(size), "counts": run_length_string(shape, size)}
 
 
 def xywh(boxes: np.ndarray) -> list[list[float]]:

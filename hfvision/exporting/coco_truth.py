@@ -11,6 +11,7 @@ from hfvision.errors import DataError
 from hfvision.exporting import coco_fields
 from hfvision.exporting.coco_fields import Entry, Id
 from hfvision.items.item import Item
+from hfvision.items.metainfo import GEOMETRIC_TASKS
 from hfvision.items.targets import RotatedBoxTarget, objects_of
 from hfvision.streaming.mixing import Mixed
 from hfvision.streaming.sampling import Picked
@@ -27,7 +28,7 @@ def coco_ground_truth(stream: Stream) -> COCO:
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"coco_ground_truth takes a stream, from hfvision.stream, not a {type(stream).__name__}.")
-    if stream.metainfo.task not in ("detection", "rotated_detection", "segmentation"):
+    if stream.metainfo.task not in GEOMETRIC_TASKS:
         raise ValueError(f"COCO scores objects, and a stream for {stream.metainfo.task} has none.")
     ids = coco_fields.distinct_category_ids(stream.metainfo)
     seen: dict[Id, tuple[Hashable, Entry, list[Entry]]] = {}

@@ -9,7 +9,7 @@ from hfvision.errors import DataError
 from hfvision.exporting.file_names import SUFFIXES, FileNames
 from hfvision.exporting.losses import Losses
 from hfvision.items.headers import open_image
-from hfvision.items.masks import Polygons, RunLengths, Shape
+from hfvision.items.masks import Shape, stored_shape
 from hfvision.items.pictures import EncodedPicture
 from hfvision.items.window import Window
 from hfvision.shards.reading import ShardReader
@@ -74,4 +74,4 @@ def _plain(values: Any) -> Any:
 
 
 def mask_of(found: Object) -> Shape:
-    return RunLengths(found["rle"]) if found["rle"] else Polygons.from_coco(found["polygons"])
+    return stored_shape(found["polygons"], found["rle"])

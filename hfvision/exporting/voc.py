@@ -15,8 +15,8 @@ from hfvision.exporting.file_names import FileNames
 from hfvision.exporting.losses import Losses
 from hfvision.exporting.splits import Object, Split, mask_of, stored_objects
 from hfvision.items.index_maps import EncodedMap, present_values
+from hfvision.items.masks import as_patch
 from hfvision.items.metainfo import IGNORE_INDEX, Color, Metainfo
-from hfvision.items.window import Window
 from hfvision.shards.schema import Row
 
 # Where torchvision looks.
@@ -127,7 +127,7 @@ def _write_masks(root: Path, name: str, row: Row, objects: list[Object], metainf
 def _drawn(objects: list[Object], size: tuple[int, int]) -> np.ndarray:
     ids = np.zeros(size, np.uint16)
     for number, found in enumerate(objects, 1):
-        patch = mask_of(found).cut(size, Window.whole(size))
+        patch = as_patch(mask_of(found), size)
         ids[patch.window.slices][patch.pixels > 0] = number + (number >= IGNORE_INDEX)
     return ids
 

@@ -12,9 +12,9 @@ import yaml
 from hfvision.exporting.file_names import FileNames
 from hfvision.exporting.losses import Losses
 from hfvision.exporting.splits import Object, Split, mask_of, stored_objects
-from hfvision.items.masks import Patch, Polygons
+from hfvision.items.masks import Patch, Polygons, as_patch
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.window import Size, Window
+from hfvision.items.window import Size
 
 CONFIG = "data.yaml"
 # How far beyond 0 to 1 readers let a number go. The corners of a turned box may well lie outside the image.
@@ -86,7 +86,7 @@ def _polygon(found: Object, size: Size, lose: Lose) -> list[float]:
     shape = mask_of(found)
     if isinstance(shape, Polygons) and len(shape.rings) == 1:
         return _shares(shape.rings[0], size, lose).ravel().tolist()
-    if (patch := shape.cut(size, Window.whole(size))).is_blank:
+    if (patch := as_patch(shape, size)).is_blank:
         lose("an object without a mask is a box among polygons")
         return _box(found, size, lose)
     lose("a mask that is RLE or has several parts is traced as one polygon")

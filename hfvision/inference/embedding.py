@@ -1,7 +1,6 @@
 """Stores bags with features in the place of their tiles."""
 
 import os
-from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,10 @@ from hfvision.shards.card import read_card, render_card
 from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, MANIFEST_NAME, Manifest, Source, Split, read_manifest
 from hfvision.shards.schema import Row
 from hfvision.shards.staging import commit, staging_folder
-from hfvision.shards.writing import write_plain_shard
-from hfvision.streaming.stream import Stream, at_least
+from hfvision.shards.writing import row_groups, write_plain_shard
+from hfvision.streaming.stream import Stream
 from hfvision.streaming.stream import stream as open_stream
+from hfvision.validation import at_least
 
 _SHARD_BYTES = 2**26
 
@@ -61,7 +61,7 @@ def embed_bags(
         features = bag_features(first := next(rows))
         shards = tuple(
             write_plain_shard(staging, f"train-{number:05d}", bag_table(group, features))
-            for number, group in enumerate(_groups(chain([first], rows)))
+            for number, group in enumerate(row_groups(chain([first], rows), lambda row: row["X"].nbytes, _SHARD_BYTES))
         )
         manifest = Manifest(FORMAT_VERSION, "arrow", Source("bags", {}), bags.metainfo, {"train": Split(shards)})
         commit(staging, manifest, render_card(manifest, features, 0, card))
@@ -76,15 +76,3 @@ def _embedded(key: str, batch: Any, encode: Model, batch_size: int) -> Row:
     features = torch.cat([part.cpu() for part in parts]).float().reshape(len(bag["X"]), -1)
     # Copies, since the batch lies in memory that the Loader uses again.
     return bag_row(key, {name: value.clone() for name, value in (bag | {"X": features}).items()})
-
-
-def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    group: list[Row] = []
-    size = 0
-    for row in rows:
-        group.append(row)
-        if (size := size + row["X"].nbytes) >= _SHARD_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group

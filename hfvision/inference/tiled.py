@@ -10,16 +10,15 @@ from hfvision.draw.canvas import picture_of
 from hfvision.inference.evaluation import Model, evaluating
 from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.targets import Objects
-from hfvision.items.window import Window
 from hfvision.loading.collation import collate
 from hfvision.loading.normalization import Normalize
-from hfvision.streaming.stream import at_least
 from hfvision.tiling.merging import as_objects
-from hfvision.tiling.slicing import slice_item
+from hfvision.tiling.slicing import decoded_once, slice_item
 from hfvision.tiling.split import prepare_sahi_split
 from hfvision.tiling.stitching import Blend, Stitcher
 from hfvision.tiling.windows import Tiling
 from hfvision.transforms import Letterbox
+from hfvision.validation import at_least
 
 
 def predict_tiled(
@@ -48,7 +47,7 @@ def predict_tiled(
         merge_options: Those of `merge_predictions`.
     """
     picture = (image if isinstance(image, Item) else ImageWithLabel(_channels_last(image), None)).picture
-    item = ImageWithLabel(picture if picture.reads_windows else picture.read(Window.whole(picture.size)), None)
+    item = decoded_once(ImageWithLabel(picture, None))
     split, tile_size = prepare_sahi_split(item, size, overlap), Tiling.checked(size, overlap).tile_size(item.size)
     tiles = [slice_item(item, window, 0, tile_size) for window in split.crop_windows]
     found: list[Objects] = []

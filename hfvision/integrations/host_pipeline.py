@@ -6,13 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
-
-from hfvision.hashing import key_of
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.streaming.tiles import TileRules
-from hfvision.tiling.slicing import slice_item
+from hfvision.streaming.draws import sample_draws
+from hfvision.tiling.rules import TileRules, check_tileable
+from hfvision.tiling.slicing import decoded_once
 from hfvision.transforms.base import Transform
 from hfvision.transforms.steps import Step, checked_step, run_step
 
@@ -46,27 +44,23 @@ class HostPipeline:
 
     def metainfo(self, before: Metainfo) -> Metainfo:
         """That of the items that come out."""
-        if self.tiles and before.task in ("captioning", "video"):
-            raise ValueError(f"A dataset for {before.task} gives no tiles.")
+        if self.tiles:
+            check_tileable(before)
         return before if self.step is None else self.step._metainfo(before)
 
     def items(self, item: Item[Any], seed: int) -> Iterator[Item[Any]]:
-        """What one image gives."""
+        """What one image gives. `seed` is a 64-bit number that stands for this visit of it."""
         for number, part in enumerate(self._tiles(item, self.tiles) if self.tiles else [item]):
             yield self.transformed(part, seed, number)
 
-    def transformed(self, item: Item[Any], *numbers: int) -> Item[Any]:
-        return (
-            item if self.step is None else run_step(self.step, item, np.random.default_rng(key_of(self.seed, *numbers)))
-        )
+    def transformed(self, item: Item[Any], epoch: int, position: int) -> Item[Any]:
+        return item if self.step is None else run_step(self.step, item, sample_draws(self.seed, epoch, position))
 
     @staticmethod
     def _tiles(item: Item[Any], rules: TileRules) -> Iterator[Item[Any]]:
         windows = rules.kept_windows(item)
-        if len(windows) > 1 and not item.picture.reads_windows:
-            item = item.replace(image=item.picture.to_array())  # once, not for each tile
-        pad_to = rules.tiling.tile_size(item.size) if rules.pad else None
-        return (slice_item(item, window, rules.min_area_ratio, pad_to) for window in windows)
+        item = decoded_once(item) if len(windows) > 1 else item
+        return (rules.cut(item, window) for window in windows)
 
 
 def worker_info() -> Any:

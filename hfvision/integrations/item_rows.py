@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from hfvision.items import rotated
 from hfvision.items.index_maps import IndexMap
 from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item
-from hfvision.items.masks import Polygons, RunLengths, Shape, paint
+from hfvision.items.masks import Polygons, Shape, run_length_string
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects, RotatedBoxTarget, objects_of
 from hfvision.items.window import Size
@@ -60,8 +59,4 @@ def _objects(target: Objects) -> dict[str, list[Any]]:
 def _mask(shape: Shape, canvas: Size) -> tuple[list[list[float]], str]:
     if isinstance(shape, Polygons):
         return [ring.ravel().tolist() for ring in shape.rings], ""
-    if isinstance(shape, RunLengths):
-        return [], shape.counts
-    plane = np.zeros(canvas, np.uint8, order="F")
-    paint([shape], canvas, plane[None])
-    return [], coco_mask.encode(plane)["counts"].decode()
+    return [], run_length_string(shape, canvas)

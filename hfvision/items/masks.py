@@ -30,7 +30,7 @@ class Patch:
 
     @staticmethod
     def union(shapes: Sequence["Shape"], canvas: Size) -> "Patch":
-        patches = [patch for shape in shapes if not (patch := shape.cut(canvas, Window.whole(canvas))).window.is_empty]
+        patches = [patch for shape in shapes if not (patch := as_patch(shape, canvas)).window.is_empty]
         return _overlaid(patches)
 
     @property
@@ -122,5 +122,26 @@ def _overlaid(patches: Sequence[Patch]) -> Patch:
 def paint(shapes: Sequence[Shape], canvas: Size, planes: np.ndarray) -> None:
     """Write N masks into zeroed uint8 `planes` (N, H, W), which may be larger than the canvas."""
     for shape, plane in zip(shapes, planes, strict=True):
-        patch = shape.cut(canvas, Window.whole(canvas))
+        patch = as_patch(shape, canvas)
         plane[patch.window.slices] = patch.pixels
+
+
+def as_patch(shape: Shape, canvas: Size) -> Patch:
+    return shape.cut(canvas, Window.whole(canvas))
+
+
+def stored_shape(rings: Iterable[ArrayLike], counts: str) -> Polygons | RunLengths:
+    """Of the `polygons` and the `rle` that a row has for one object."""
+    return RunLengths(counts) if counts else Polygons.from_coco(rings)
+
+
+def run_length_string(shape: Shape, size: Size) -> str:
+    """COCO's compressed RLE. Only the columns that the object touches are ever dense."""
+    if isinstance(shape, RunLengths):
+        return shape.counts
+    (height, width), patch = size, as_patch(shape, size)
+    columns = np.zeros((patch.window.width, height), np.int8)
+    columns[:, patch.window.slices[0]] = patch.pixels.T
+    edges = np.flatnonzero(np.diff(columns.ravel(), prepend=np.int8(0), append=np.int8(0))) + patch.window.left * height
+    runs = np.diff(edges[edges < height * width], prepend=0, append=height * width)
+    return rle.compress(runs.tolist(), size)

@@ -8,6 +8,8 @@ import msgspec
 
 Color = tuple[int, int, int]
 Task = Literal["detection", "rotated_detection", "segmentation", "classification", "captioning", "video", "bags"]
+GEOMETRIC_TASKS = ("detection", "rotated_detection", "segmentation")
+"""Those whose targets have places in the image."""
 Pairs = tuple[tuple[int, int], ...]
 
 IGNORE_INDEX = 255

@@ -156,6 +156,11 @@ def objects_of(target: Any) -> Objects | None:
     return objects if isinstance(objects, Objects) else None
 
 
+def with_objects(target: Any, objects: Objects) -> Any:
+    """The target with these in the place of those that `objects_of` gives."""
+    return objects if isinstance(target, Objects) else target.replace(instances=objects)
+
+
 def box_areas(boxes: np.ndarray) -> np.ndarray:
     """(N,) areas of xyxy or xyxyr boxes; 0 for inverted ones."""
     return np.maximum(boxes[:, 2] - boxes[:, 0], 0) * np.maximum(boxes[:, 3] - boxes[:, 1], 0)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed
 
 from hfvision import timing
-from hfvision.errors import DataError, choices, warn
+from hfvision.errors import DataError, warn
 from hfvision.loading.jobs import Job, Made
 from hfvision.loading.normalization import Normalization, Normalize
 from hfvision.loading.prefetching import Prefetcher, check_cache, own_visits
@@ -25,7 +25,8 @@ from hfvision.loading.transfer import Rendered, Transfer, checked_device
 from hfvision.loading.visits import is_remote
 from hfvision.loading.workers import BATCHES_AHEAD, Workers
 from hfvision.streaming.rearranging import shared_images
-from hfvision.streaming.stream import Stream, at_least
+from hfvision.streaming.stream import Stream
+from hfvision.validation import at_least, one_of
 
 
 @dataclass
@@ -85,8 +86,7 @@ class Loader:
     ) -> None:
         if not isinstance(stream, Stream):
             raise TypeError(f"A Loader takes a Stream, not a {type(stream).__name__}. Pass hfvision.stream(source).")
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f"There is no on_error {on_error!r}. {choices(str(on_error), ('raise', 'skip'))}")
+        one_of(on_error, "on_error", ("raise", "skip"))
         self.stream = stream
         self.batch_size = at_least(1, batch_size, "batch_size")
         self.sampler = _Place()

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hfvision.errors import DataError, ShardError, choices
+from hfvision.errors import ShardError
 from hfvision.items.encoded import STALE_SHARD_REMEDY, Encoded
 from hfvision.shards.cache import SOON
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
 from hfvision.shards.index import Index
 from hfvision.shards.schema import Row, map_images
+from hfvision.shards.split_names import choose_split
 
 # Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
 _OPEN_SHARDS = 2048
@@ -26,7 +27,7 @@ class ShardReader:
     def __init__(self, folder: LocalFolder | RemoteFolder, split: str | None) -> None:
         manifest = folder.manifest()
         split = choose_split(split, list(manifest.splits), str(folder))
-        self.folder, self.shards = folder, manifest.splits[split].shards
+        self.folder, self.split, self.shards = folder, split, manifest.splits[split].shards
         self.metainfo = manifest.split_metainfo(split)
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
         self._tiled = manifest.image_codec == "tiled"
@@ -82,15 +83,3 @@ class ShardReader:
     def _close(self, numbers: list[int]) -> None:
         for number in numbers:
             self._opened.pop(number, None)
-
-
-def choose_split(split: str | None, splits: list[str], where: str) -> str:
-    if split is None and len(splits) == 1:
-        return splits[0]
-    if split is None:
-        raise DataError(f"{where} has the splits {', '.join(splits)}. Choose one with split=.")
-    if split in ("val", "valid") and split not in splits and "validation" in splits:
-        return "validation"
-    if str(split) not in splits:
-        raise DataError(f"{where} has no split {str(split)!r}. {choices(str(split), splits)}")
-    return str(split)

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from hfvision.errors import ShardError
+from hfvision.shards.urls import shown_url
 
 Result = TypeVar("Result")
 
@@ -50,8 +50,7 @@ class Remote:
         return type(self), (self._url, self._options, self._timeout)
 
     def __str__(self) -> str:
-        """Without a password or a token."""
-        return re.sub(r"(?<=://)[^/]*@", "", self._url.partition("?")[0]).rstrip("/")
+        return shown_url(self._url)
 
     def download(self, name: str, path: Path, most_bytes: int) -> None:
         """One try. It runs in a thread that can be left behind, since fsspec has no timeout for all its protocols."""

@@ -19,7 +19,7 @@ from hfvision.items.item import (
     Item,
 )
 from hfvision.items.labels import Label
-from hfvision.items.masks import Polygons, RunLengths
+from hfvision.items.masks import stored_shape
 from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Task
 from hfvision.items.pictures import EncodedPicture, Frames, Picture
 from hfvision.items.semantic import MaskTarget
@@ -98,10 +98,7 @@ def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> d
         "extras": extras | fields,
     }
     if "polygons" in objects:
-        arguments["masks"] = [
-            RunLengths(counts) if counts else Polygons.from_coco(rings)
-            for rings, counts in zip(objects["polygons"], objects["rle"], strict=True)
-        ]
+        arguments["masks"] = list(map(stored_shape, objects["polygons"], objects["rle"]))
     if "keypoints" in objects:
         arguments["keypoints"] = np.reshape(objects["keypoints"], (-1, len(metainfo.keypoint_names), 3))
         arguments["flip_pairs"] = metainfo.flip_pairs

@@ -4,7 +4,7 @@ import hashlib
 import mmap
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -28,11 +28,11 @@ def shard_paths(name: str, container: Format) -> tuple[str, str]:
 def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
     """Write `rows` to `folder` as the shard `name`, such as "train-00000"."""
     shard_path, index_path = shard_paths(name, container)
-    count = 0
+    count, images = 0, image_columns(features)
 
     def indexed_groups(index: IndexWriter) -> Iterator[list[Row]]:
         nonlocal count
-        for group in _groups(rows, image_columns(features)):
+        for group in row_groups(rows, lambda row: sum(map(len, row_images(row, images))), _GROUP_BYTES):
             index.add(group)
             count += len(group)
             yield group
@@ -55,13 +55,13 @@ def write_plain_shard(folder: Path, name: str, rows: pa.RecordBatch) -> Shard:
     return Shard(stored.path, stored.bytes, stored.sha256, len(rows), stored)
 
 
-def _groups(rows: Iterable[Row], images: list[str]) -> Iterator[list[Row]]:
+def row_groups(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) -> Iterator[list[Row]]:
+    """A group ends with the row that brings it to `limit` bytes."""
     group: list[Row] = []
     size = 0
     for row in rows:
         group.append(row)
-        size += sum(map(len, row_images(row, images)))
-        if size >= _GROUP_BYTES or len(group) == _GROUP_ROWS:
+        if (size := size + nbytes(row)) >= limit or len(group) == _GROUP_ROWS:
             yield group
             group, size = [], 0
     if group:

@@ -1,11 +1,9 @@
 """The three hooks of `hfvision.stream`, as steps on items."""
 
-from hfvision.items.metainfo import Metainfo
+from hfvision.items.metainfo import GEOMETRIC_TASKS, Metainfo
 from hfvision.transforms.base import Part, Transform
 from hfvision.transforms.steps import Step, checked_step
 from hfvision.transforms.torchvision_bridge import FromTorchvision
-
-_GEOMETRIC_TASKS = ("detection", "rotated_detection", "segmentation")
 
 
 def hook_steps(
@@ -22,7 +20,7 @@ def hook_steps(
             continue
         from_torchvision = part == "image" and type(given).__module__.startswith("torchvision.")
         step = FromTorchvision(given) if from_torchvision else checked_step(given)
-        if (moving := step._geometric_step()) and (part == "target" or metainfo.task in _GEOMETRIC_TASKS):
+        if (moving := step._geometric_step()) and (part == "target" or metainfo.task in GEOMETRIC_TASKS):
             raise ValueError(
                 f"{name} changes only the {part}, so {moving} would move image and target apart. "
                 "Give it as item_transform, which moves them together."

@@ -10,7 +10,8 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.streaming.classes import optional_parts, united
 from hfvision.streaming.mixing import Mixed
 from hfvision.streaming.stages import Joined, Stage
-from hfvision.streaming.stream import Stream, at_least
+from hfvision.streaming.stream import Stream
+from hfvision.validation import at_least
 
 
 def concat(*streams: Stream | Sequence[Stream]) -> Stream:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hfvision.errors import warn
+from hfvision.items.index_maps import present_values
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import objects_of
 from hfvision.streaming.classes import GONE
@@ -134,7 +135,7 @@ def _class_pairs(items: Iterator[Any]) -> tuple[np.ndarray, np.ndarray]:
 
 def _labels(target: Any) -> np.ndarray:
     if isinstance(target, MaskTarget):
-        values = np.flatnonzero(np.bincount(target.semantic.ravel()))
+        values = present_values(target.semantic)
         return values[values != target.ignore_index]
     objects = objects_of(target)
     assert objects is not None

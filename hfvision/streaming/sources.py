@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.folders import open_folder
-from hfvision.shards.reading import ShardReader, choose_split
+from hfvision.shards.reading import ShardReader
 from hfvision.shards.schema import Row
+from hfvision.shards.split_names import choose_split
 from hfvision.streaming.hosted.layout import Layout
 from hfvision.streaming.hosted.reader import DatasetReader
 

@@ -19,10 +19,11 @@ from hfvision.streaming.rearranging import beneath_order, has_index, shuffled
 from hfvision.streaming.sampling import balanced, filtered, warn_if_sorted, without_gone
 from hfvision.streaming.sources import open_source
 from hfvision.streaming.stages import Mapped, Relabeled, Repeated, Rows, Stage
-from hfvision.streaming.tiles import Tiled, TileRules
-from hfvision.tiling.slicing import checked_ratio
+from hfvision.streaming.tiles import Tiled
+from hfvision.tiling.rules import TileRules, check_tileable
 from hfvision.tiling.windows import Tiling
 from hfvision.transforms.steps import Step, checked_step
+from hfvision.validation import at_least, share
 
 
 class Stream:
@@ -104,7 +105,7 @@ class Stream:
             include_whole: Add each image that has several tiles as one more sample.
             pad: Pad the tiles of an image that is smaller than a tile, right and bottom.
         """
-        self._check_tileable("tiles")
+        check_tileable(self.metainfo)
         rules = TileRules.checked(size, overlap, min_area_ratio, keep_empty, include_whole, pad, seed)
 
         def tiled(stage: Stage) -> Stage:
@@ -138,12 +139,14 @@ class Stream:
         from hfvision.bags.of_tiles import BagRules
         from hfvision.streaming.bag_stages import Bagged
 
-        self._check_tileable("bags")
+        check_tileable(self.metainfo, "bags")
         if not (keep is None or callable(keep) or 0 <= keep <= 1):
             raise ValueError(f"keep is a function of a tile's pixels, or a share from 0 to 1, not {keep!r}.")
         most = None if max_instances is None else at_least(1, max_instances, "max_instances")
         step = None if transform is None else checked_step(transform)
-        rules = BagRules(Tiling.checked(size, overlap), most, keep, checked_ratio(min_area_ratio), step, dist_thr)
+        rules = BagRules(
+            Tiling.checked(size, overlap), most, keep, share(min_area_ratio, "min_area_ratio"), step, dist_thr
+        )
         counts_from_one = self.metainfo.task.endswith("detection")
         classes = ("background", *self.metainfo.classes) if counts_from_one else self.metainfo.classes
         return Stream(Bagged(self._stage, rules), with_classes("bags", classes), self._seed)
@@ -170,10 +173,6 @@ class Stream:
     def repeat(self, n: int) -> "Stream":
         """`n` copies in a row. Each copy draws afresh."""
         return Stream(Repeated(self._stage, at_least(1, n, "n")), self.metainfo, self._seed)
-
-    def _check_tileable(self, result: str) -> None:
-        if self.metainfo.task in ("captioning", "video", "bags"):
-            raise ValueError(f"A stream for {self.metainfo.task} gives no {result}.")
 
     def _position(self, index: int) -> int:
         position = operator.index(index)
@@ -246,9 +245,3 @@ def draws(stream: Stream, position: int, epoch: int) -> np.random.Generator:
 def untouched_at(stream: Stream, position: int, epoch: int) -> Any:
     """The sample as it is before any transform."""
     return stream._stage.item(position, epoch, None)
-
-
-def at_least(lowest: int, value: int, name: str) -> int:
-    if not hasattr(value, "__index__") or value < lowest:
-        raise ValueError(f"{name} must be a whole number of {lowest} or more, not {value!r}.")
-    return operator.index(value)

@@ -1,10 +1,9 @@
 """The stage that makes a sample of each tile."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -12,64 +11,17 @@ from hfvision.hashing import key_of
 from hfvision.items.encoded import checksum
 from hfvision.items.item import Item
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import objects_of
 from hfvision.items.window import Window
 from hfvision.streaming.decoded import DecodedImages, Wanted
 from hfvision.streaming.shared_pictures import SharedMap, SharedPicture
 from hfvision.streaming.stages import Blocks, Draws, Runs
-from hfvision.tiling.slicing import checked_ratio, slice_item, staying
-from hfvision.tiling.windows import Tiling
+from hfvision.tiling.rules import TileRules
 
 _VISITS_KEPT = 96
 # Overlapping tiles decode the same blocks of the tiled codec again and again. So workers decode an image of up to so
 # many pixels whole, and share it.
 _SMALL_PIXELS = 2**22
 _LEAST_CACHE_BYTES = 256 * 10**6
-
-
-@dataclass(frozen=True)
-class TileRules:
-    tiling: Tiling
-    min_area_ratio: float
-    keep_empty: float
-    include_whole: bool
-    pad: bool
-    seed: int
-
-    @classmethod
-    def checked(
-        cls,
-        size: int | Sequence[int] | str | None,
-        overlap: float | Sequence[float],
-        min_area_ratio: float,
-        keep_empty: float,
-        include_whole: bool,
-        pad: bool,
-        seed: int,
-    ) -> Self:
-        if not 0 <= keep_empty <= 1:
-            raise ValueError(f"keep_empty is a share from 0 to 1, not {keep_empty!r}.")
-        return cls(Tiling.checked(size, overlap), checked_ratio(min_area_ratio), keep_empty, include_whole, pad, seed)
-
-    def windows(self, size: tuple[int, int]) -> list[Window]:
-        windows = self.tiling.windows(size)
-        return windows + [Window.whole(size)] * (self.include_whole and len(windows) > 1)
-
-    def kept_windows(self, item: Item[Any]) -> list[Window]:
-        if self.keep_empty == 1:
-            return self.windows(item.size)
-        if (objects := objects_of(item.target)) is None:
-            raise ValueError(
-                f"keep_empty chooses among tiles without objects, but this {type(item).__name__} has no objects at "
-                "all. Leave it out."
-            )
-        key = key_of(self.seed, checksum(item.key.encode()))
-        return [
-            window
-            for window in self.windows(item.size)
-            if key_of(key, *window) < self.keep_empty * 2**64
-            or len(staying(objects.boxes, window, self.min_area_ratio)[0])
-        ]
 
 
 class Tiled:
@@ -82,9 +34,8 @@ class Tiled:
         self._counts, pixels, pixels_by_tile, largest = [], 0.0, 0.0, 0
         first = before.item(0, 0, None) if before.block_sizes.sum() else None
         most = _SMALL_PIXELS if first and first.picture.reads_windows else math.inf
-        per_pixel = (
-            6 if first and isinstance(first.target, MaskTarget) else 3
-        )  # as the cache counts an image and a mask
+        # As the cache counts an image and a mask.
+        per_pixel = 6 if first and isinstance(first.target, MaskTarget) else 3
         for block in range(len(before.block_sizes)):
             sizes = np.column_stack([before.column(block, name) for name in ("height", "width")]).astype(np.int64)
             self._counts.append(self._count_tiles(block, sizes))
@@ -114,12 +65,12 @@ class Tiled:
         row, number = _remembered(self._tiles_of, block, lambda: Blocks(self._counts[block])).find(position)
         image = self._images.starts.item(block) + row
         item, windows = _remembered(self._visits, (image, epoch), partial(self._visit, image))
-        window, rules = windows[number], self._rules
+        window = windows[number]
         if len(windows) > 1:
             item = self._shared(item, key_of(image, epoch), len(windows), window)
         else:
             self._visits.pop((image, epoch))
-        return slice_item(item, window, rules.min_area_ratio, rules.tiling.tile_size(item.size) if rules.pad else None)
+        return self._rules.cut(item, window)
 
     def column(self, block: int, name: str) -> np.ndarray:
         return self.before.column(block, name).repeat(self._counts[block])

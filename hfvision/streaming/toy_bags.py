@@ -11,8 +11,9 @@ from hfvision.bags.of_tiles import stacked_images
 from hfvision.hashing import key_of
 from hfvision.items.metainfo import with_classes
 from hfvision.streaming.stages import Draws, Stage
-from hfvision.streaming.stream import Stream, at_least
+from hfvision.streaming.stream import Stream
 from hfvision.transforms import arguments
+from hfvision.validation import at_least, share
 
 
 def toy_bags(
@@ -42,7 +43,7 @@ def toy_bags(
     pools = np.flatnonzero(~np.isin(labels, wanted) & (labels >= 0)), np.flatnonzero(np.isin(labels, wanted))
     if not all(map(len, pools)):
         raise ValueError("The stream needs images of obj_labels, and images of other classes.")
-    positive = int(at_least(1, num_bags, "num_bags") * arguments.probability(pos_class_prob))
+    positive = int(at_least(1, num_bags, "num_bags") * share(pos_class_prob, "pos_class_prob"))
     stage = ToyBags(stream._stage, pools, num_bags, positive, (sizes[0], (*sizes, sizes[0] + 1)[1]), seed)
     return Stream(stage, with_classes("bags", ("negative", "positive")), seed)
 

@@ -11,7 +11,7 @@ from hfvision.items.masks import Patch
 from hfvision.items.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas
 from hfvision.items.tensors import to_numpy
 from hfvision.items.window import Size, Window
-from hfvision.transforms import arguments
+from hfvision.validation import one_of
 
 Method = Literal["nms", "nmm", "greedy_nmm"]
 Metric = Literal["iou", "ios"]
@@ -93,8 +93,8 @@ def merge_predictions(
         class_agnostic: Whether boxes of different classes can match.
     """
     method, metric = (
-        arguments.one_of(method.lower(), "method", Method),
-        arguments.one_of(metric.lower(), "metric", Metric),
+        one_of(method.lower(), "method", Method),
+        one_of(metric.lower(), "metric", Metric),
     )
     if not 0 < threshold <= 1:
         raise ValueError(f"threshold is a share above 0 and up to 1, not {threshold!r}.")

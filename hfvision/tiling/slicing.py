@@ -22,12 +22,6 @@ from hfvision.transforms.target_plan import warp_semantic
 from hfvision.transforms.warps import crop_to
 
 
-def checked_ratio(min_area_ratio: float) -> float:
-    if not 0 <= min_area_ratio <= 1:
-        raise ValueError(f"min_area_ratio is a share from 0 to 1, not {min_area_ratio!r}.")
-    return min_area_ratio
-
-
 def staying(boxes: np.ndarray, window: Window, min_area_ratio: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Of (N, 4) or (N, 5) boxes that have enough inside: their positions, what is inside, and its share of each."""
     boxes = boxes.astype(np.float64)
@@ -104,3 +98,8 @@ def slice_item(item: Item[Any], window: Window, min_area_ratio: float, pad_to: S
     )
     margins = (0, 0, max(pad_to[1] - window.width, 0), max(pad_to[0] - window.height, 0)) if pad_to else (0, 0, 0, 0)
     return apply_operations(tile, [moves.pad(window.size, margins, (0, 0, 0))] if any(margins) else [])
+
+
+def decoded_once(item: Item[Any]) -> Item[Any]:
+    """The item for cutting several tiles from: decoded now, unless a tile can decode only its own part."""
+    return item if item.picture.reads_windows else item.replace(image=item.picture.read(Window.whole(item.size)))

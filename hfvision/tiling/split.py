@@ -13,11 +13,12 @@ from hfvision.items.targets import Objects
 from hfvision.items.tensors import is_tensor, like
 from hfvision.items.window import Size, Window
 from hfvision.tiling.merging import as_objects, merge_predictions, shifted_together
-from hfvision.tiling.slicing import checked_ratio, slice_item, slice_target
+from hfvision.tiling.slicing import decoded_once, slice_item, slice_target
 from hfvision.tiling.stitching import Blend, Stitcher
 from hfvision.tiling.windows import Tiling
 from hfvision.transforms import arguments
 from hfvision.transforms.target_plan import follower
+from hfvision.validation import share
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class SahiSplit:
         The stack is (N, h, w, C) for an array or a Pillow image, and (N, C, h, w) for a tensor. An object stays in a
         tile that has `min_area_ratio` of its box's area.
         """
-        checked_ratio(min_area_ratio)
+        share(min_area_ratio, "min_area_ratio")
         if (size := _size_of(subject)) != self.image_size:
             raise ValueError(
                 f"This split is for images of (height, width) {self.image_size}, not {size}. "
@@ -44,7 +45,7 @@ class SahiSplit:
             )
         if isinstance(subject, Item):
             follower(subject, "There are no tiles of")
-            whole = subject if subject.picture.reads_windows else subject.replace(image=subject.image)
+            whole = decoded_once(subject)
             return [slice_item(whole, window, min_area_ratio) for window in self.crop_windows]
         if isinstance(subject, Objects | MaskTarget):
             return [slice_target(subject, window, size, min_area_ratio) for window in self.crop_windows]

@@ -7,7 +7,7 @@ import numpy as np
 
 from hfvision.items.tensors import to_numpy
 from hfvision.items.window import Size, Window
-from hfvision.transforms import arguments
+from hfvision.validation import one_of
 
 Blend = Literal["gaussian", "mean"]
 
@@ -17,7 +17,7 @@ class Stitcher:
 
     def __init__(self, canvas: Size, tile: Size, blend: Blend) -> None:
         self._canvas, self._weights = canvas, np.ones(tile, np.float32)
-        if arguments.one_of(blend, "blend", Blend) == "gaussian":
+        if one_of(blend, "blend", Blend) == "gaussian":
             down, across = (np.exp(-0.5 * (np.arange(0.5, side) / side - 0.5) ** 2 * 6**2) for side in tile)
             self._weights *= np.outer(down, across)
         self._total, self._sums = np.zeros(canvas, np.float32), np.zeros((0, *canvas), np.float32)

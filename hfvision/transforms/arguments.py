@@ -3,12 +3,16 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any
 
 from hfvision.items.window import Size
 from hfvision.transforms.warps import Fill, Interpolation, Margins
+from hfvision.validation import one_of
 
 Range = tuple[float, float]
+Sides = int | Sequence[int]
+Color = int | Sequence[int] | None
+"""A grey level or (red, green, blue), as users give it."""
 
 
 def _listed(value: Any) -> tuple[Any, ...]:
@@ -63,12 +67,6 @@ def spread(value: Any, name: str, centre: float = 0, lowest: float = -math.inf, 
     return value_range(values, name, lowest, highest)
 
 
-def probability(value: float) -> float:
-    if not 0 <= value <= 1:
-        raise ValueError(f"p is a probability from 0 to 1, not {value!r}.")
-    return value
-
-
 def interpolation(value: Any) -> Interpolation:
     """A name, torchvision's InterpolationMode, or Pillow's constant."""
     name = str(getattr(value, "value", value)).removesuffix("-exact")
@@ -83,13 +81,6 @@ def padding(value: Any) -> Margins:
         raise ValueError(f"padding is in whole pixels from 0, not {value!r}. To take pixels away, crop.")
     left, top, right, bottom = (int(v) for v in values * (4 // len(values)))
     return left, top, right, bottom
-
-
-def one_of(value: Any, name: str, kind: Any) -> Any:
-    """`kind` is a Literal."""
-    if value not in get_args(kind):
-        raise ValueError(f"{name} is one of {', '.join(map(str, get_args(kind)))}, not {value!r}.")
-    return value
 
 
 def point(value: Any, name: str) -> tuple[float, ...] | None:

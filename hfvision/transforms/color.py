@@ -11,6 +11,7 @@ from hfvision.transforms.base import Transform
 from hfvision.transforms.cropping import random_sides, random_window
 from hfvision.transforms.filters import Blur, Channels, Erase, Filter
 from hfvision.transforms.recoloring import Brightness, ChannelOrder, ColorOperation, Contrast, Gamma, Hue, Saturation
+from hfvision.validation import one_of, share
 
 Amount = float | Sequence[float] | None
 
@@ -57,7 +58,7 @@ class RandomPhotometricDistort(ColorJitter):
         p: float = 0.5,
     ) -> None:
         super().__init__(brightness, contrast, saturation, hue)
-        self.p = arguments.probability(p)
+        self.p = share(p, "p")
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[ColorOperation]:
         ranges: list[tuple[Any, arguments.Range]] = [
@@ -87,7 +88,7 @@ class Grayscale(Transform):
     """Make the image grey, with one channel or three equal ones."""
 
     def __init__(self, num_output_channels: Literal[1, 3] = 1) -> None:
-        self.num_output_channels = arguments.one_of(num_output_channels, "num_output_channels", Literal[1, 3])
+        self.num_output_channels = one_of(num_output_channels, "num_output_channels", Literal[1, 3])
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[ColorOperation | Filter]:
         if item.picture.channels != self.num_output_channels:
@@ -99,7 +100,7 @@ class RandomGrayscale(Transform):
     """Make the image grey with probability `p`. It keeps its channels."""
 
     def __init__(self, p: float = 0.1) -> None:
-        self.p = arguments.probability(p)
+        self.p = share(p, "p")
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[ColorOperation]:
         return [Saturation(0)] if rng.random() < self.p else []
@@ -133,7 +134,7 @@ class RandomErasing(Transform):
         ratio: Sequence[float] = (0.3, 3.3),
         value: int | Sequence[int] | Literal["random"] = 0,
     ) -> None:
-        self.p = arguments.probability(p)
+        self.p = share(p, "p")
         self.scale = arguments.value_range(scale, "scale", 0, 1)
         self.ratio = arguments.positive_range(ratio, "ratio")
         self.value = None if isinstance(value, str) and value == "random" else arguments.fill(value, "value")

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from hfvision.items.item import Item
+from hfvision.items.masks import as_patch
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import objects_of
-from hfvision.items.window import Window
+from hfvision.items.targets import objects_of, with_objects
 from hfvision.transforms import arguments
 from hfvision.transforms.base import Part, Transform
 from hfvision.transforms.steps import Step, checked_step, run_step
+from hfvision.validation import share
 
 
 class _Container(Transform):
@@ -68,8 +69,8 @@ class Compose(_Container):
             return item
         target = item.target
         if (objects := objects_of(target)) is not None and objects.shapes is not None:
-            objects = objects.replace(masks=[shape.cut(item.size, Window.whole(item.size)) for shape in objects.shapes])
-            target = target.replace(instances=objects) if isinstance(target, MaskTarget) else objects
+            objects = objects.replace(masks=[as_patch(shape, item.size) for shape in objects.shapes])
+            target = with_objects(target, objects)
         if isinstance(target, MaskTarget):
             target = target.replace(semantic=target.semantic)
         return item.replace(image=item.image, target=target)
@@ -87,7 +88,7 @@ class RandomApply(_Chooser):
 
     def __init__(self, transforms: Iterable[Step], p: float = 0.5) -> None:
         super().__init__(transforms)
-        self.p = arguments.probability(p)
+        self.p = share(p, "p")
 
     def _steps(self, rng: np.random.Generator) -> Iterable[Transform]:
         return self.transforms if rng.random() < self.p else ()

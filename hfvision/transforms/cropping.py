@@ -9,12 +9,14 @@ import numpy as np
 from hfvision.items import rotated
 from hfvision.items.item import ImageWithMasks, Item, with_target
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import box_areas, objects_of
+from hfvision.items.targets import box_areas, objects_of, with_objects
 from hfvision.items.window import Size, Window
 from hfvision.transforms import arguments, moves
+from hfvision.transforms.arguments import Color
 from hfvision.transforms.base import Geometric, apply_operations
 from hfvision.transforms.moves import PaddingMode
 from hfvision.transforms.warps import Warp, crop_to
+from hfvision.validation import at_least, one_of
 
 _TRIES = 10
 _MAX_IOU_ROUNDS = 50
@@ -51,7 +53,7 @@ class RandomCrop(Geometric):
         size: int | Sequence[int],
         padding: int | Sequence[int] | None = None,
         pad_if_needed: bool = False,
-        fill: int | Sequence[int] | None = 0,
+        fill: Color = 0,
         padding_mode: PaddingMode = "constant",
         *,
         cat_max_ratio: float = 1.0,
@@ -61,7 +63,7 @@ class RandomCrop(Geometric):
         self.padding = arguments.padding(0 if padding is None else padding)
         self.pad_if_needed = pad_if_needed
         self.fill = arguments.fill(fill)
-        self.padding_mode = arguments.one_of(padding_mode, "padding_mode", PaddingMode)
+        self.padding_mode = one_of(padding_mode, "padding_mode", PaddingMode)
         if not 0 < cat_max_ratio <= 1:
             raise ValueError(f"cat_max_ratio is a share above 0 and up to 1, not {cat_max_ratio!r}.")
         self.cat_max_ratio, self.ignore_index = cat_max_ratio, ignore_index
@@ -165,7 +167,7 @@ class RandomIoUCrop(Geometric):
         self.scale = arguments.value_range((min_scale, max_scale), "(min_scale, max_scale)", 0, 1)
         self.ratio = arguments.positive_range((min_aspect_ratio, max_aspect_ratio), "The aspect ratios")
         self.sampler_options = tuple(sampler_options or (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0))
-        self.trials = arguments.sides([trials], "trials")[0]
+        self.trials = at_least(1, trials, "trials")
 
     def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
         if (objects := objects_of(item.target)) is None:
@@ -174,7 +176,7 @@ class RandomIoUCrop(Geometric):
         if not (drawn := self._draw(boxes, item.size, rng)):
             return item
         window, inside = drawn
-        target = objects[inside] if objects is item.target else item.target.replace(instances=objects[inside])
+        target = with_objects(item.target, objects[inside])
         return apply_operations(with_target(item, target), [crop_to(window)])
 
     def _draw(self, boxes: np.ndarray, size: Size, rng: np.random.Generator) -> tuple[Window, np.ndarray] | None:

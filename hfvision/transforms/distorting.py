@@ -10,8 +10,10 @@ import numpy as np
 from hfvision.items.item import Item
 from hfvision.items.window import Size
 from hfvision.transforms import arguments, moves
+from hfvision.transforms.arguments import Color
 from hfvision.transforms.base import Geometric, refuse_rotated_boxes
 from hfvision.transforms.warps import Warp
+from hfvision.validation import share
 
 _INWARDS = np.array(((1, 1), (-1, 1), (-1, -1), (1, -1)))
 
@@ -24,12 +26,10 @@ class RandomPerspective(Geometric):
         distortion_scale: float = 0.5,
         p: float = 0.5,
         interpolation: Any = "bilinear",
-        fill: int | Sequence[int] | None = 0,
+        fill: Color = 0,
     ) -> None:
-        if not 0 <= distortion_scale <= 1:
-            raise ValueError(f"distortion_scale runs from 0 to 1, not {distortion_scale!r}.")
-        self.distortion_scale = distortion_scale
-        self.p = arguments.probability(p)
+        self.distortion_scale = share(distortion_scale, "distortion_scale")
+        self.p = share(p, "p")
         self.interpolation = arguments.interpolation(interpolation)
         self.fill = arguments.fill(fill)
 
@@ -54,7 +54,7 @@ class ElasticTransform(Geometric):
         alpha: float | Sequence[float] = 50.0,
         sigma: float | Sequence[float] = 5.0,
         interpolation: Any = "bilinear",
-        fill: int | Sequence[int] | None = 0,
+        fill: Color = 0,
     ) -> None:
         self.alpha = (arguments.numbers(alpha, "alpha", (1, 2)) * 2)[:2]
         self.sigma = (arguments.numbers(sigma, "sigma", (1, 2)) * 2)[:2]

@@ -13,6 +13,7 @@ from hfvision.items.item import Item
 from hfvision.items.tensors import to_numpy
 from hfvision.items.window import Size, Window
 from hfvision.transforms import arguments, color, cropping, moves, resizing, turning
+from hfvision.transforms.arguments import Color, Sides
 from hfvision.transforms.base import Geometric, Transform, refuse_rotated_boxes
 from hfvision.transforms.containers import Compose
 from hfvision.transforms.filters import Blur, Erase
@@ -47,9 +48,6 @@ __all__ = [
     "vertical_flip",
     "vflip",
 ]
-
-Color = int | Sequence[int] | None
-Sides = int | Sequence[int]
 
 
 class _Fixed(Transform):

@@ -8,12 +8,13 @@ import numpy as np
 from hfvision.items.item import Item
 from hfvision.items.window import Size
 from hfvision.transforms import arguments, moves
+from hfvision.transforms.arguments import Color
 from hfvision.transforms.base import Geometric
 from hfvision.transforms.moves import PaddingMode
 from hfvision.transforms.warps import Margins, Warp
+from hfvision.validation import at_least, one_of, share
 
 Position = Literal["top_left", "center", "random"]
-Color = int | Sequence[int] | None
 
 
 class Pad(Geometric):
@@ -22,7 +23,7 @@ class Pad(Geometric):
     def __init__(self, padding: int | Sequence[int], fill: Color = 0, padding_mode: PaddingMode = "constant") -> None:
         self.padding = arguments.padding(padding)
         self.fill = arguments.fill(fill)
-        self.padding_mode = arguments.one_of(padding_mode, "padding_mode", PaddingMode)
+        self.padding_mode = one_of(padding_mode, "padding_mode", PaddingMode)
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
         return [moves.pad(item.size, self.padding, self.fill, self.padding_mode)]
@@ -42,9 +43,9 @@ class PadToSize(Geometric):
     ) -> None:
         self.size = arguments.size(size)
         self.fill = arguments.fill(fill)
-        self.padding_mode = arguments.one_of(padding_mode, "padding_mode", PaddingMode)
-        self.position = arguments.one_of(position, "position", Position)
-        self.multiple = arguments.sides([multiple], "multiple")[0]
+        self.padding_mode = one_of(padding_mode, "padding_mode", PaddingMode)
+        self.position = one_of(position, "position", Position)
+        self.multiple = at_least(1, multiple, "multiple")
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
         height, width = (
@@ -69,7 +70,7 @@ class Letterbox(Geometric):
     ) -> None:
         self.size = arguments.size(size)
         self.fill = arguments.fill(fill)
-        self.position = arguments.one_of(position, "position", Position)
+        self.position = one_of(position, "position", Position)
         self.enlarge = enlarge
         self.interpolation = arguments.interpolation(interpolation)
         self.antialias = antialias
@@ -89,7 +90,7 @@ class RandomZoomOut(Geometric):
     def __init__(self, fill: Color = 0, side_range: Sequence[float] = (1.0, 4.0), p: float = 0.5) -> None:
         self.fill = arguments.fill(fill)
         self.side_range = arguments.value_range(side_range, "side_range", lowest=1)
-        self.p = arguments.probability(p)
+        self.p = share(p, "p")
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
         if rng.random() >= self.p:

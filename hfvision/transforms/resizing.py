@@ -10,6 +10,7 @@ from hfvision.items.window import Size
 from hfvision.transforms import arguments, moves
 from hfvision.transforms.base import Geometric
 from hfvision.transforms.warps import Warp
+from hfvision.validation import at_least
 
 
 class _Resizing(Geometric):
@@ -38,7 +39,7 @@ class Resize(_Resizing):
         antialias: bool = True,
     ) -> None:
         self.size = () if size is None else arguments.sides(size, "size")
-        self.max_size = None if max_size is None else arguments.sides([max_size], "max_size")[0]
+        self.max_size = None if max_size is None else at_least(1, max_size, "max_size")
         super().__init__(interpolation, antialias)
         if size is None and max_size is None:
             raise ValueError("Resize needs size, max_size or both.")
@@ -75,8 +76,8 @@ class RandomShortestSize(_Resizing):
         antialias: bool = True,
     ) -> None:
         lengths = min_size if isinstance(min_size, Sequence) and min_size else [min_size]
-        self.min_size = [arguments.sides([length], "min_size")[0] for length in lengths]
-        self.max_size = None if max_size is None else arguments.sides([max_size], "max_size")[0]
+        self.min_size = [at_least(1, length, "min_size") for length in lengths]
+        self.max_size = None if max_size is None else at_least(1, max_size, "max_size")
         super().__init__(interpolation, antialias)
 
     def _new_size(self, old: Size, rng: np.random.Generator) -> Size:

@@ -6,10 +6,10 @@ import numpy as np
 
 from hfvision.items.index_maps import RenumberedMap
 from hfvision.items.item import Item, with_target
+from hfvision.items.masks import as_patch
 from hfvision.items.metainfo import IGNORE_INDEX, TRIMAP, Metainfo
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects, objects_of
-from hfvision.items.window import Window
+from hfvision.items.targets import Objects, objects_of, with_objects
 from hfvision.transforms.base import Transform
 
 _TRIMAP_LABELS = np.array([IGNORE_INDEX, 0, 1, 2, *[IGNORE_INDEX] * (2**16 - 4)], np.uint8)
@@ -20,7 +20,7 @@ class _OfObjects(Transform):
         objects = objects_of(item.target)
         if objects is None or (changed := self._change(objects)) is None:
             raise TypeError(f"{type(self).__name__} needs {self._needs}, which this {type(item).__name__} lacks.")
-        return item.replace(target=changed if objects is item.target else item.target.replace(instances=changed))
+        return item.replace(target=with_objects(item.target, changed))
 
     _needs: str
 
@@ -40,7 +40,7 @@ class PolygonsToMasks(_OfObjects):
         if objects.shapes is None:
             return None
         canvas = objects.canvas_size
-        return objects.replace(masks=[shape.cut(canvas, Window.whole(canvas)) for shape in objects.shapes])
+        return objects.replace(masks=[as_patch(shape, canvas) for shape in objects.shapes])
 
 
 class ClampKeypoints(_OfObjects):

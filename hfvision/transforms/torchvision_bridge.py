@@ -11,7 +11,7 @@ from hfvision.items.index_maps import ArrayMap, IndexMap
 from hfvision.items.item import Item
 from hfvision.items.labels import Label
 from hfvision.items.semantic import MaskTarget, Outline
-from hfvision.items.targets import Objects, box_areas, clip_boxes, objects_of
+from hfvision.items.targets import Objects, box_areas, clip_boxes, objects_of, with_objects
 from hfvision.items.tensors import to_numpy
 from hfvision.items.window import Size
 from hfvision.transforms.base import Part, Transform
@@ -59,7 +59,7 @@ class FromTorchvision(Transform):
         import torch
 
         moving, target = self._geometric_step(), item.target
-        image, sent = _send(item, bool(moving), with_objects=not self._image_only)
+        image, sent = _send(item, bool(moving), sends_objects=not self._image_only)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(rng.integers(2**63)))
             image, received = self.transform(image, sent) if sent else (self.transform(image), {})
@@ -71,16 +71,16 @@ class FromTorchvision(Transform):
         return item.replace(image=pixels, target=target, history=history)
 
 
-def _send(item: Item[Any], moving: bool, with_objects: bool) -> tuple[Any, dict[str, Any]]:
+def _send(item: Item[Any], moving: bool, sends_objects: bool) -> tuple[Any, dict[str, Any]]:
     """Labels go as positions, to learn which objects stay. Masks go as one plane of coordinates for them all."""
     import torch
     from torchvision import tv_tensors
 
     target, objects, (height, width) = item.target, objects_of(item.target), item.size
-    plain = item if objects is None else item.replace(target=_with_objects(target, objects.replace(masks=None)))
+    plain = item if objects is None else item.replace(target=with_objects(target, objects.replace(masks=None)))
     image, fields = to_tv_tensors(plain)
     sent: dict[str, Any] = {}
-    if objects is not None and with_objects:
+    if objects is not None and sends_objects:
         sent |= {"boxes": fields["boxes"], "labels": torch.arange(len(objects))}
     if not moving:
         return image, sent
@@ -97,14 +97,10 @@ def _send(item: Item[Any], moving: bool, with_objects: bool) -> tuple[Any, dict[
     return image, sent
 
 
-def _with_objects(target: Any, objects: Objects) -> Any:
-    return target.replace(instances=objects) if isinstance(target, MaskTarget) else objects
-
-
 def _kept(target: Any, received: dict[str, Any]) -> Any:
     objects = objects_of(target)
     assert objects is not None
-    return _with_objects(target, objects[received["labels"]])
+    return with_objects(target, objects[received["labels"]])
 
 
 class _Motion:

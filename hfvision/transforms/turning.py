@@ -11,15 +11,17 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.targets import BoxTarget
 from hfvision.items.window import Size
 from hfvision.transforms import arguments, moves
+from hfvision.transforms.arguments import Color
 from hfvision.transforms.base import Geometric
 from hfvision.transforms.warps import Warp
+from hfvision.validation import share
 
 
 class RandomHorizontalFlip(Geometric):
     """Mirror left and right with probability `p`."""
 
     def __init__(self, p: float = 0.5) -> None:
-        self.p = arguments.probability(p)
+        self.p = share(p, "p")
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
         return [moves.horizontal_flip(item.size)] if rng.random() < self.p else []
@@ -29,7 +31,7 @@ class RandomVerticalFlip(Geometric):
     """Mirror top and bottom with probability `p`."""
 
     def __init__(self, p: float = 0.5) -> None:
-        self.p = arguments.probability(p)
+        self.p = share(p, "p")
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
         return [moves.vertical_flip(item.size)] if rng.random() < self.p else []
@@ -77,7 +79,7 @@ class RandomRotation(Turning):
         interpolation: Any = "bilinear",
         expand: bool = False,
         center: Sequence[float] | None = None,
-        fill: int | Sequence[int] | None = 0,
+        fill: Color = 0,
         *,
         rotated_boxes: bool = False,
     ) -> None:
@@ -115,7 +117,7 @@ class RandomAffine(Turning):
         scale: Sequence[float] | None = None,
         shear: float | Sequence[float] | None = None,
         interpolation: Any = "bilinear",
-        fill: int | Sequence[int] | None = 0,
+        fill: Color = 0,
         center: Sequence[float] | None = None,
         *,
         rotated_boxes: bool = False,

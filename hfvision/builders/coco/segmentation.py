@@ -8,8 +8,8 @@ import numpy as np
 from hfvision.builders import limits
 from hfvision.builders.objects import Coordinate, check_outline
 from hfvision.items import rle
-from hfvision.items.masks import Polygons, RunLengths
-from hfvision.items.window import Size, Window
+from hfvision.items.masks import Polygons, as_patch, stored_shape
+from hfvision.items.window import Size
 
 
 class SegmentationError(ValueError):
@@ -32,10 +32,10 @@ class Segmentation(NamedTuple):
 
     def measure(self, size: Size) -> tuple[tuple[float, ...], float] | None:
         """The xywh box and the area, or None if there is no mask."""
-        shape = RunLengths(self.rle) if self.rle else Polygons.from_coco(self.polygons)
+        shape = stored_shape(self.polygons, self.rle)
         if isinstance(shape, Polygons) and shape.is_blank:
             return None
-        patch = shape.cut(size, Window.whole(size))
+        patch = as_patch(shape, size)
         left, top, right, bottom = patch.window.xyxy
         if isinstance(shape, Polygons):
             points = np.concatenate(shape.rings)

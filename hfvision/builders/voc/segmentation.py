@@ -14,7 +14,7 @@ from hfvision.builders.images import ExifOrientation, Sample, encode_png, image_
 from hfvision.builders.mask_files import read_mask
 from hfvision.builders.objects import Object, instance_objects, object_column
 from hfvision.builders.pairing import Pair, match, plain_stems
-from hfvision.builders.semantic import MaskRules, mask_sample
+from hfvision.builders.semantic import MaskRules, semantic_contents
 from hfvision.builders.text import read_lines, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.builders.voc import layout
@@ -38,7 +38,7 @@ def read_segmentation(
     rules = _rules(files, classes, palette, official_folder)
     object_masks = [file for file in image_files(found) if instances and file.folder_name == "segmentationobject"]
     if not object_masks:
-        return _semantic_contents(splits, rules, exif_orientation)
+        return semantic_contents(splits, rules, exif_orientation)
     masks = {pair.annotation: pair.stem for pairs in splits.values() for pair in pairs if pair.annotation}
     partners = match(masks, plain_stems(object_masks))
     if lacking := [mask for mask in masks if mask not in partners]:
@@ -75,7 +75,7 @@ def read_context(
     first = len(names) - num_classes
     rules = MaskRules(names[first:], palette[first:], reduce_zero_label=bool(first))
     splits = _find_masks(files, layout.of_year(files, 2010)[0], "SegmentationClassContext", "segmentationcontext")
-    return _semantic_contents(splits, rules, exif_orientation)
+    return semantic_contents(splits, rules, exif_orientation)
 
 
 def _find_masks(tree: FileTree, files: list[File], folder: str, list_folder: str) -> dict[str, list[Pair]]:
@@ -83,13 +83,6 @@ def _find_masks(tree: FileTree, files: list[File], folder: str, list_folder: str
     if not masks:
         raise DataError(f"{tree.root} holds no masks in a folder {folder}. Check data_dir, or use segmentation_folder.")
     return layout.find_splits(tree, files, masks, list_folder, unlabelled_test=False)
-
-
-def _semantic_contents(splits: dict[str, list[Pair]], rules: MaskRules, exif_orientation: ExifOrientation) -> Contents:
-    samples = {
-        split: [mask_sample(image, mask, rules) for image, mask, _ in pairs if mask] for split, pairs in splits.items()
-    }
-    return Contents(image_features(semantic=Image()), rules.metainfo(), image_records(samples, exif_orientation))
 
 
 def _rules(files: FileTree, classes: Classes, palette: Palette, official_folder: bool) -> MaskRules:

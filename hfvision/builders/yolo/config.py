@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from hfvision.builders.class_names import distinct_names
-from hfvision.builders.files import File, only
+from hfvision.builders.files import File, only, split_path
 from hfvision.builders.findings import caution
 from hfvision.builders.image_finder import MAX_PARTS, folded
 from hfvision.builders.lists import PairFinder
@@ -67,7 +67,7 @@ class Config(NamedTuple):
 
     def _at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
         """The paths come from other machines, so the longest end that exists here counts."""
-        parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")][-MAX_PARTS:]
+        parts = split_path(path)[-MAX_PARTS:]
         for end in ("/".join(parts[start:]) for start in range(len(parts))):
             if split_of(end) != split_of("/".join(parts[-2:])) and "/" not in end:
                 break  # what is left, such as "images", would be every split's

@@ -7,6 +7,7 @@ from typing import Any
 from datasets import ClassLabel, Features, Image, Value
 
 from hfvision.errors import DataError, choices
+from hfvision.validation import one_of
 
 BOX_FORMATS = ("xywh", "xyxy", "cxcywh")
 _TARGETS = ("objects", "mask", "label")
@@ -30,8 +31,8 @@ class Layout:
     classes: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.box_format not in (None, *BOX_FORMATS):
-            raise ValueError(f"There is no box_format {self.box_format!r}. {choices(self.box_format, BOX_FORMATS)}")
+        if self.box_format is not None:
+            one_of(self.box_format, "box_format", BOX_FORMATS)
         for role in self.columns or ():
             if role not in _NAMES:
                 raise ValueError(f"columns has the key {role!r}, which is no role. {choices(str(role), _NAMES)}")
