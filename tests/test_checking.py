@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision import DataError, DataWarning
-from hfvision.builders.official import DATASETS
+from hfvision.builders.catalog import DATASETS
 from hfvision.cli import app
 from tests.support.coco import edit_json, write_lone, write_official
 from tests.support.formats import WRITERS, fer_cell, voc_xml

@@ -1,20 +1,27 @@
 """The names of the datasets: ours, and those that users register."""
 
+import importlib
 import os
+import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from hfvision.builders import formats
 from hfvision.builders.declaration import Declaration
 from hfvision.builders.downloads import Download, is_checksum
-from hfvision.builders.official import DATASETS
 from hfvision.builders.samples import SampleReader
 from hfvision.errors import DataError, choices
 
 NAMESPACE = "hfvision/"
-CATALOG: dict[str, Declaration] = dict(DATASETS)
+DATASETS: dict[str, Declaration] = {
+    name: declaration
+    for module in pkgutil.iter_modules(formats.__path__, f"{formats.__name__}.")
+    for name, declaration in importlib.import_module(module.name).DATASETS.items()
+}
+CATALOG = dict(DATASETS)
 
 
 def known_name(name: str) -> str:

@@ -20,6 +20,10 @@ Classes = list[str] | str | None
 """The names in the order of their labels, or the path of a file with one a line."""
 
 
+def listed_names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
+
+
 def plain_name(name: object) -> str:
     """macOS spells accents otherwise than other systems do, and pasted names bring no-break spaces."""
     return unicodedata.normalize("NFC", str(name)).replace("\N{NO-BREAK SPACE}", " ").strip()

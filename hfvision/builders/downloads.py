@@ -18,6 +18,7 @@ from hfvision.builders.tree import FileTree, local_file
 from hfvision.errors import DataError
 
 MIRROR_VARIABLE = "HFVISION_MIRROR"
+HUB = "https://huggingface.co/datasets"
 _HASHES = {32: "md5", 40: "sha1", 64: "sha256"}
 
 

@@ -14,7 +14,7 @@ Entry = TypeVar("Entry")
 PathOption = str | dict[str, str] | None
 """One path, or one for each split."""
 
-_ORDER = ("train", "validation", "test")
+USUAL_SPLITS = ("train", "validation", "test")
 
 
 @lru_cache(4096)
@@ -73,4 +73,6 @@ def is_split_name(name: str) -> bool:
 
 
 def in_order(splits: Iterable[str]) -> list[str]:
-    return sorted(splits, key=lambda name: (_ORDER.index(name) if name in _ORDER else len(_ORDER), name))
+    return sorted(
+        splits, key=lambda name: (USUAL_SPLITS.index(name) if name in USUAL_SPLITS else len(USUAL_SPLITS), name)
+    )

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 
-from hfvision.builders.voc.annotation import FIELDS
-from hfvision.builders.voc.layout import color
+from hfvision.builders.formats.voc.annotation import FIELDS
+from hfvision.builders.formats.voc.layout import color
 from hfvision.errors import printable
 from hfvision.exporting.file_names import FileNames
 from hfvision.exporting.losses import Losses

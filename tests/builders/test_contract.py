@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.builders.official import DATASETS
+from hfvision.builders.catalog import DATASETS
 from hfvision.cli import app
 from tests.support.formats import WRITERS
 from tests.support.images import save

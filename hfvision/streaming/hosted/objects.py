@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from datasets import ClassLabel, Value
 
-from hfvision.builders.coco.segmentation import Segmentation, parse_segmentation
+from hfvision.builders.formats.coco.segmentation import Segmentation, parse_segmentation
 from hfvision.errors import DataError, warn
 from hfvision.items.window import Size
 from hfvision.shards.rows import KNOWN_FIELDS
