@@ -98,6 +98,8 @@ __all__ = [
     "webdataset_stage",
 ]
 
+__version__ = "0.1.0"
+
 # These need torch, which takes seconds to load and is of no use to a build.
 _LAZY_MODULES = {
     "Batch": "loading.batch",

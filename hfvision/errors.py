@@ -50,12 +50,15 @@ def warn(message: str) -> None:
     warnings.warn(message, DataWarning, stacklevel=2)
 
 
+def guess(wrong: str, known: Iterable[str]) -> str:
+    """Empty if no name is close."""
+    return "".join(f"Did you mean {close!r}? " for close in difflib.get_close_matches(wrong, list(known), n=1))
+
+
 def choices(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about a name that is not among `known`."""
     names = list(known)
-    close = difflib.get_close_matches(wrong, names, n=1)
-    guess = f"Did you mean {close[0]!r}? " if close else ""
-    return f"{guess}Choose from: {', '.join(names) or '(none)'}."
+    return f"{guess(wrong, names)}Choose from: {', '.join(names) or '(none)'}."
 
 
 def printable(text: object) -> str:

@@ -88,7 +88,7 @@ def _from_xyxyr(boxes: np.ndarray, form: str) -> np.ndarray:
 
 
 def box_area(boxes: Any) -> Any:
-    """(N,)"""
+    """(N,), in square pixels."""
     return _torchvision("box_area", as_boxes(boxes)[:, :4])
 
 

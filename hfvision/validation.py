@@ -1,9 +1,13 @@
 """Checks of the arguments that users give, so that a mistake shows where it is made."""
 
 import operator
-from typing import Any, get_args
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, get_args
 
 from hfvision.errors import choices
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def one_of(value: Any, name: str, known: Any) -> Any:
@@ -23,3 +27,19 @@ def share(value: float, name: str) -> float:
     if not hasattr(value, "__float__") or not 0 <= value <= 1:
         raise ValueError(f"{name} is a number from 0 to 1, not {value!r}.")
     return value
+
+
+def explains(**remedies: str) -> Callable[[Function], Function]:
+    """For keywords that the function does not take, but that users bring from other libraries."""
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if foreign := sorted(kwargs.keys() & remedies):
+                name = function.__qualname__.removesuffix(".__init__")
+                raise TypeError(f"{name} takes no {foreign[0]}. {remedies[foreign[0]]}")
+            return function(*args, **kwargs)
+
+        return run
+
+    return decorate

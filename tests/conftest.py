@@ -1,4 +1,5 @@
 import atexit
+import multiprocessing
 import os
 import shutil
 import tempfile
@@ -14,6 +15,9 @@ import pytest  # noqa: E402
 
 import hfvision  # noqa: E402
 from tests.support.coco import write_official  # noqa: E402
+
+if os.environ.get("HFVISION_TEST_START_METHOD"):
+    multiprocessing.set_start_method(os.environ["HFVISION_TEST_START_METHOD"], force=True)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

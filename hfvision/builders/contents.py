@@ -28,10 +28,12 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
-    """Attributes:
-    category_ids: The splits whose source numbers the classes otherwise than the metainfo says.
-    frames: The length of the longest clip.
-    left_out: The splits that have annotations but no images.
+    """A dataset's columns, its metainfo, and the records of each split.
+
+    Attributes:
+        category_ids: The splits whose source numbers the classes otherwise than the metainfo says.
+        frames: The length of the longest clip.
+        left_out: The splits that have annotations but no images.
     """
 
     features: Features

@@ -19,7 +19,8 @@ Options = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Declaration:
-    """
+    """A dataset's reader, and where its official files are.
+
     Attributes:
         read: Takes a FileTree. Its keyword-only parameters, with their annotations, are the dataset's options.
         task: In words, for the list of datasets.

@@ -20,17 +20,21 @@ class Report:
 
     @property
     def errors(self) -> list[Finding]:
+        """The faults that stop a build, or lose an annotation."""
         return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
     def warnings(self) -> list[Finding]:
+        """What is suspect, but can be read."""
         return [finding for finding in self.findings if finding.severity == "warning"]
 
     @property
     def ok(self) -> bool:
+        """Whether there is no error and, in a strict check, no warning."""
         return not (self.findings if self.strict else self.errors)
 
     def to_dict(self) -> dict[str, Any]:
+        """Plain values, as `hfvision check --json` prints them."""
         errors, warnings = ([asdict(finding) for finding in found] for found in (self.errors, self.warnings))
         return {"ok": self.ok, "images": self.images, "errors": errors, "warnings": warnings}
 

@@ -1,10 +1,10 @@
 """The `hfvision` command."""
 
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+import hfvision
 from hfvision.cli import build, check, export, info, listing, show, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -12,7 +12,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(version("hfvision"))
+        typer.echo(hfvision.__version__)
         raise typer.Exit
 
 

@@ -79,6 +79,7 @@ class Item(Generic[Target]):
 
     @property
     def source_key(self) -> str:
+        """For a tile, the key of the whole image. Otherwise the item's own."""
         return self.key if self._source_key is None else self._source_key
 
     @property
@@ -96,6 +97,7 @@ class Item(Generic[Target]):
 
     @property
     def target(self) -> Target:
+        """Of the kind that the item's class calls for, moved by the transforms on first use."""
         if isinstance(self.lazy_target, Deferred):
             self.lazy_target = self.lazy_target.resolve()
         return self.lazy_target
@@ -204,6 +206,7 @@ class Clip(Item[None]):
 
     @property
     def frames(self) -> np.ndarray:
+        """(T, H, W, C) uint8, the same as `image`."""
         return self.image
 
     def _as_picture(self, image: Any) -> Picture:

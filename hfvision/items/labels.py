@@ -19,6 +19,7 @@ class Label(int):
 
     @property
     def label(self) -> int:
+        """As a plain int."""
         return int(self)
 
     def replace(self, **changes: Any) -> Self:

@@ -21,14 +21,13 @@ class Outline(NamedTuple):
 
 
 def _of_instances(name: str) -> property:
-    return property(lambda target: None if target.instances is None else getattr(target.instances, name))
+    return property(lambda target: getattr(target.instances, name, None), doc=f"`instances.{name}`, or None.")
 
 
 class MaskTarget:
     """A class for each pixel.
 
     Attributes:
-        semantic: (H, W) uint8, or uint16 where labels exceed 255. Decoded on first use, and read-only.
         ignore_index: The value of pixels of no class, those that a transform adds among them.
         instances: The objects, or None. `boxes`, `labels`, `iscrowd` and `masks` are theirs.
         polygons: Outlines in painting order, or None. They move with the image, and are not cut at its edges.
@@ -64,6 +63,7 @@ class MaskTarget:
 
     @cached_property
     def semantic(self) -> np.ndarray:
+        """(H, W) uint8, or uint16 where labels exceed 255. Decoded on first use, and read-only."""
         values = self.lazy_semantic.to_array().view()
         values.flags.writeable = False  # an edit would not reach the form that transforms read
         return values

@@ -23,7 +23,6 @@ class Objects:
         canvas_size: (height, width) of the image.
         area: (N,) float32 in pixels; that of the box unless given.
         iscrowd: (N,) int64, 0 or 1.
-        masks: (N, H, W) uint8, 0 or 1, or None. Made dense on first use, and read-only.
         keypoints: (N, K, 3) float32 x, y, visibility, or None. (x, y) is the centre of pixel (x, y). Visibility is 0
             for a point that is unlabelled or off the canvas, 1 for a hidden one and 2 for a visible one.
         flip_pairs: The keypoints that change places in a mirror.
@@ -101,6 +100,7 @@ class Objects:
 
     @cached_property
     def masks(self) -> np.ndarray | None:
+        """(N, H, W) uint8, 0 or 1, or None. Made dense on first use, and read-only."""
         if self.shapes is None:
             return None
         planes = np.zeros((len(self), *self.canvas_size), np.uint8)

@@ -27,18 +27,22 @@ class Window(NamedTuple):
 
     @property
     def bottom(self) -> int:
+        """The first row below it."""
         return self.top + self.height
 
     @property
     def right(self) -> int:
+        """The first column to the right of it."""
         return self.left + self.width
 
     @property
     def size(self) -> Size:
+        """(height, width)."""
         return self.height, self.width
 
     @property
     def xyxy(self) -> tuple[int, int, int, int]:
+        """(left, top, right, bottom)."""
         top, left, height, width = self
         return left, top, left + width, top + height
 
@@ -48,6 +52,7 @@ class Window(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, slice]:
+        """Rows and columns, as in `image[window.slices]`."""
         top, left, height, width = self
         return slice(top, top + height), slice(left, left + width)
 

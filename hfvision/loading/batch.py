@@ -56,6 +56,7 @@ class Batch:
         return f"<Batch: images {tuple(self.images.shape)} {self.images.dtype} on {self.images.device}>"
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """A batch with all its tensors on that device."""
         device = torch.device(device)
         return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 

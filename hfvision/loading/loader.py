@@ -26,7 +26,7 @@ from hfvision.loading.visits import is_remote
 from hfvision.loading.workers import BATCHES_AHEAD, Workers
 from hfvision.streaming.rearranging import shared_images
 from hfvision.streaming.stream import Stream
-from hfvision.validation import at_least, one_of
+from hfvision.validation import at_least, explains, one_of
 
 
 @dataclass
@@ -66,6 +66,12 @@ class Loader:
 
     batch_sampler = None  # Lightning asks whatever has a sampler for this too
 
+    @explains(
+        shuffle="Give it stream.shuffle(seed=0), which has a new order in each epoch.",
+        sampler="It serves each rank its share by itself. For sampling, see Stream.balance and Stream.filter.",
+        collate_fn="It collates by itself. For a function of your own, put the stream into torch's DataLoader.",
+        pin_memory="With device='cuda' it pins and copies by itself.",
+    )
     def __init__(
         self,
         stream: Stream,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-Normalize = tuple[Sequence[float], Sequence[float]]
+Normalize = tuple[float | Sequence[float], float | Sequence[float]]
 """(mean, std) for each channel, on a scale of 0 to 1."""
 
 

@@ -23,7 +23,7 @@ from hfvision.streaming.tiles import Tiled
 from hfvision.tiling.rules import TileRules, check_tileable
 from hfvision.tiling.windows import Tiling
 from hfvision.transforms.steps import Step, checked_step
-from hfvision.validation import at_least, share
+from hfvision.validation import at_least, explains, share
 
 
 class Stream:
@@ -39,6 +39,7 @@ class Stream:
 
     @property
     def metainfo(self) -> Metainfo:
+        """The task, classes and palette of the items that come out."""
         return self._metainfo
 
     def __len__(self) -> int:
@@ -156,6 +157,7 @@ class Stream:
         step = checked_step(transform)
         return Stream(Mapped(self._stage, step), step._metainfo(self.metainfo), self._seed)
 
+    @explains(buffer_size="It needs none, as it shuffles positions. Leave it out.")
     def shuffle(self, seed: int = 0, *, lanes: int | None = None) -> "Stream":
         """Give each epoch its own order. `seed` also seeds the transforms, before and after the shuffle.
 

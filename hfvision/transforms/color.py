@@ -13,6 +13,16 @@ from hfvision.transforms.filters import Blur, Channels, Erase, Filter
 from hfvision.transforms.recoloring import Brightness, ChannelOrder, ColorOperation, Contrast, Gamma, Hue, Saturation
 from hfvision.validation import one_of, share
 
+__all__ = [
+    "ColorJitter",
+    "GaussianBlur",
+    "Grayscale",
+    "RandomErasing",
+    "RandomGamma",
+    "RandomGrayscale",
+    "RandomPhotometricDistort",
+]
+
 Amount = float | Sequence[float] | None
 
 

@@ -16,6 +16,8 @@ from hfvision.transforms.base import Part, Transform
 from hfvision.transforms.steps import Step, checked_step, run_step
 from hfvision.validation import share
 
+__all__ = ["Compose", "RandomApply", "RandomChoice", "RandomOrder"]
+
 
 class _Container(Transform):
     def __init__(self, transforms: Iterable[Step]) -> None:

@@ -18,6 +18,8 @@ from hfvision.transforms.moves import PaddingMode
 from hfvision.transforms.warps import Warp, crop_to
 from hfvision.validation import at_least, one_of
 
+__all__ = ["CenterCrop", "RandomCrop", "RandomIoUCrop", "RandomResizedCrop"]
+
 _TRIES = 10
 _MAX_IOU_ROUNDS = 50
 

@@ -15,6 +15,8 @@ from hfvision.transforms.base import Geometric, refuse_rotated_boxes
 from hfvision.transforms.warps import Warp
 from hfvision.validation import share
 
+__all__ = ["ElasticTransform", "RandomPerspective"]
+
 _INWARDS = np.array(((1, 1), (-1, 1), (-1, -1), (1, -1)))
 
 

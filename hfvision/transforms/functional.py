@@ -96,6 +96,7 @@ def crop(subject: Any, top: int, left: int, height: int, width: int) -> Any:
 
 @moves_pixels
 def center_crop(subject: Any, output_size: Sides) -> Any:
+    """To (height, width). What lacks is padded."""
     return cropping.CenterCrop(output_size)(subject)
 
 
@@ -137,11 +138,13 @@ def letterbox(subject: Any, size: Sides, fill: Color = 114, **options: Any) -> A
 
 @moves_pixels
 def hflip(subject: Any) -> Any:
+    """Mirror left and right."""
     return turning.RandomHorizontalFlip(1)(subject)
 
 
 @moves_pixels
 def vflip(subject: Any) -> Any:
+    """Mirror top and bottom."""
     return turning.RandomVerticalFlip(1)(subject)
 
 
@@ -220,14 +223,17 @@ def elastic(subject: Any, displacement: Any, interpolation: Any = "bilinear", fi
 
 
 def adjust_brightness(subject: Any, brightness_factor: float) -> Any:
+    """A factor of 0 gives black, and 1 changes nothing."""
     return color.ColorJitter(brightness=(brightness_factor,) * 2)(subject)
 
 
 def adjust_contrast(subject: Any, contrast_factor: float) -> Any:
+    """A factor of 0 gives the mean grey, and 1 changes nothing."""
     return color.ColorJitter(contrast=(contrast_factor,) * 2)(subject)
 
 
 def adjust_saturation(subject: Any, saturation_factor: float) -> Any:
+    """A factor of 0 takes all colour out, and 1 changes nothing."""
     return color.ColorJitter(saturation=(saturation_factor,) * 2)(subject)
 
 
@@ -237,10 +243,12 @@ def adjust_hue(subject: Any, hue_factor: float) -> Any:
 
 
 def adjust_gamma(subject: Any, gamma: float, gain: float = 1) -> Any:
+    """Raise each value, on a scale of 0 to 1, to the power `gamma`, and multiply it by `gain`."""
     return color.RandomGamma((gamma, gamma), gain)(subject)
 
 
 def rgb_to_grayscale(subject: Any, num_output_channels: Literal[1, 3] = 1) -> Any:
+    """With one channel, or three equal ones."""
     return color.Grayscale(num_output_channels)(subject)
 
 

@@ -25,7 +25,8 @@ PackedHistory = tuple[Any, ...]
 
 @dataclass(eq=False)
 class History:
-    """
+    """The operations on one item.
+
     Attributes:
         original_size, size: (height, width) before and after.
         operations: In the order in which they were applied.

@@ -14,6 +14,8 @@ from hfvision.transforms.moves import PaddingMode
 from hfvision.transforms.warps import Margins, Warp
 from hfvision.validation import at_least, one_of, share
 
+__all__ = ["Letterbox", "Pad", "PadToSize", "RandomZoomOut"]
+
 Position = Literal["top_left", "center", "random"]
 
 

@@ -12,6 +12,8 @@ from hfvision.transforms.base import Geometric
 from hfvision.transforms.warps import Warp
 from hfvision.validation import at_least
 
+__all__ = ["RandomResize", "RandomShortestSize", "Resize", "ScaleJitter"]
+
 
 class _Resizing(Geometric):
     def __init__(self, interpolation: Any, antialias: bool) -> None:

@@ -12,6 +12,8 @@ from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects, objects_of, with_objects
 from hfvision.transforms.base import Transform
 
+__all__ = ["ClampKeypoints", "PolygonsToMasks", "TrimapToMasks"]
+
 _TRIMAP_LABELS = np.array([IGNORE_INDEX, 0, 1, 2, *[IGNORE_INDEX] * (2**16 - 4)], np.uint8)
 
 

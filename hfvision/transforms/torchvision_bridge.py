@@ -19,6 +19,8 @@ from hfvision.transforms.history import History
 from hfvision.transforms.object_warping import swap_sides
 from hfvision.transforms.tv_tensors import pixels_of, to_tv_tensors
 
+__all__ = ["FromTorchvision"]
+
 _STILL_MODULES = ("_color", "_misc", "_augment", "_container", "_meta", "_type_conversion")
 # torchvision fills a mask with 0, or with the image's fill. Coordinates are lifted above both to tell new pixels apart.
 _LIFT = 1000

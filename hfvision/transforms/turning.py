@@ -16,6 +16,8 @@ from hfvision.transforms.base import Geometric
 from hfvision.transforms.warps import Warp
 from hfvision.validation import share
 
+__all__ = ["RandomAffine", "RandomHorizontalFlip", "RandomRotation", "RandomVerticalFlip"]
+
 
 class RandomHorizontalFlip(Geometric):
     """Mirror left and right with probability `p`."""

@@ -24,6 +24,7 @@ INTERNAL = frozenset(
 # Users get these, but never make one.
 RESULTS = {"Stream": hfvision.Stream, "Batch": hfvision.Batch, "SahiSplit": hfvision.SahiSplit}
 UNNAMED_RESULTS = {"Report": Report, "Finding": Finding}
+SHARED = ("Item.", "Objects.")
 
 
 def entries(module: Any) -> Iterator[tuple[str, Any]]:
@@ -54,7 +55,7 @@ def parameters(name: str, value: Any) -> list[inspect.Parameter] | None:
 
 def promises() -> set[str]:
     """One line for each name, parameter, field, command and flag. A line says all that a caller can rely on."""
-    lines = set()
+    lines = {"hfvision.__version__"} if hfvision.__version__ else set()
     for module in MODULES:
         for name, value in entries(module):
             lines.add(f"{module.__name__}.{name}")
@@ -75,20 +76,19 @@ def reference() -> str:
     lines = [
         "# API reference\n",
         "The public names, with the first lines of each one's help; `help(...)` has the rest. Other pages have the",
-        "attributes of [items](items.md) and [batches](streaming.md#the-loader). A member that several classes share",
-        "is listed once.",
+        "attributes of [items](items.md) and [batches](streaming.md#the-loader). `Item` stands for every class of",
+        "item, and `Objects` for both kinds of box target.",
         "`python scripts/programs/api.py` writes this page.",
     ]
-    seen: list[Any] = []
     for module in MODULES:
-        lines += [f"\n## {module.__name__}\n", "| Name | |", "|---|---|"]
+        rows = {}
         for name, value in entries(module):
-            own = parameters(name, value)
+            own, code = parameters(name, value), getattr(value, "fget", getattr(value, "func", value))
+            name = code.__qualname__ if code.__qualname__.startswith(SHARED) else name
             shown = name + ("" if own is None else str(inspect.Signature(own)))
-            summary = " ".join((value.__doc__ or "").partition("\n\n")[0].split())
-            if not any(value is earlier for earlier in seen):  # the classes of items share their members
-                seen.append(value)
-                lines.append(f"| `{shown}` | {'' if summary.startswith((f'{name}(', 'Attributes:')) else summary} |")
+            summary = " ".join(value.__doc__.partition("\n\n")[0].split())
+            rows[name] = f"| `{shown}` | {summary} |"
+        lines += [f"\n## {module.__name__}\n", "| Name | |", "|---|---|", *(rows[name] for name in sorted(rows))]
     return "\n".join(lines) + "\n"
 
 
