@@ -12,7 +12,7 @@ from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects, objects_of, with_objects
 from hfvision.transforms.base import Transform
 
-__all__ = ["ClampKeypoints", "PolygonsToMasks", "TrimapToMasks"]
+__all__ = ["ClampKeyPoints", "PolygonsToMasks", "TrimapToMasks"]
 
 _TRIMAP_LABELS = np.array([IGNORE_INDEX, 0, 1, 2, *[IGNORE_INDEX] * (2**16 - 4)], np.uint8)
 
@@ -45,7 +45,7 @@ class PolygonsToMasks(_OfObjects):
         return objects.replace(masks=[as_patch(shape, canvas) for shape in objects.shapes])
 
 
-class ClampKeypoints(_OfObjects):
+class ClampKeyPoints(_OfObjects):
     """Move keypoints that are off the canvas to its nearest pixel. Their visibility stays 0."""
 
     _needs = "objects with keypoints"

@@ -47,7 +47,7 @@ TRANSFORMS = [
     T.RandomErasing(0.8, value="random"),
     T.PolygonsToMasks(),
     T.TrimapToMasks(),
-    T.ClampKeypoints(),
+    T.ClampKeyPoints(),
     T.FromTorchvision(v2.RandomAffine(20, translate=(0.2, 0.2))),
     T.FromTorchvision(v2.RandomSolarize(100)),
     T.Compose([T.Compose([T.RandomAffine(9)]), T.ColorJitter(0.5), darken]),
@@ -62,7 +62,7 @@ WITH_OBJECTS = {"boxes", "rotated", "masks"}
 SERVES_ONLY = {
     T.RandomIoUCrop: WITH_OBJECTS,
     T.PolygonsToMasks: WITH_OBJECTS,
-    T.ClampKeypoints: WITH_OBJECTS,
+    T.ClampKeyPoints: WITH_OBJECTS,
     T.TrimapToMasks: {"masks", "label"},
     T.RandomPerspective: items_of_every_class().keys() - {"rotated"},
     T.ElasticTransform: items_of_every_class().keys() - {"rotated"},
@@ -106,7 +106,7 @@ def test_the_input_is_unchanged_and_a_seed_gives_one_result_also_after_pickling(
     copy = pickle.loads(pickle.dumps(transform))
     assert [snapshot(pickle.loads(pickle.dumps(copy(item, seed)))) for seed in range(5)] == results
     assert snapshot(item) == before
-    assert any(result != before for result in results) or isinstance(transform, T.PolygonsToMasks | T.ClampKeypoints)
+    assert any(result != before for result in results) or isinstance(transform, T.PolygonsToMasks | T.ClampKeyPoints)
 
 
 @each_transform

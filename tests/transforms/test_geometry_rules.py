@@ -89,7 +89,7 @@ def test_a_keypoint_that_a_crop_removed_keeps_its_slot_and_stays_invisible():
     target = hfvision.BoxTarget([[0, 0, 20, 9]], [0], (10, 30), keypoints=[[[3, 5, 2], [4, 6, 2]]])
     item = F.crop(hfvision.ImageWithBoxes(texture(10, 30), target), 0, 4, 10, 20)
     assert F.pad(item, 5).target.keypoints.tolist() == [[[4, 10, 0], [5, 11, 2]]]
-    assert T.ClampKeypoints()(item).target.keypoints.tolist() == [[[0, 5, 0], [0, 6, 2]]]
+    assert T.ClampKeyPoints()(item).target.keypoints.tolist() == [[[0, 5, 0], [0, 6, 2]]]
 
 
 @pytest.mark.parametrize("kind", ["boxes", "rotated", "masks"])
