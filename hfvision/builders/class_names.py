@@ -63,7 +63,11 @@ def read_class_names(file: File) -> tuple[str, ...]:
 def given_classes(files: FileTree, classes: Classes, *usual_files: str) -> tuple[str, ...]:
     """From the option or else from a file with one of the usual names. Empty if there is neither."""
     if isinstance(classes, str):
-        return read_class_names(files.file_option("classes", classes))
+        try:
+            file = files.file_option("classes", classes)
+        except DataError as error:
+            raise DataError(f"{error} For the names themselves, give a list: --classes cat --classes dog.") from None
+        return read_class_names(file)
     if classes is not None:
         return distinct_names(classes, "classes")
     lists = {read_class_names(file): file for file in files.named(*usual_files)}

@@ -1,6 +1,6 @@
 """The integers that a mask's file holds, whether it is grey, has a palette or is in colour."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import PIL.Image
@@ -13,6 +13,7 @@ from hfvision.items.orientation import turn_upright
 from hfvision.items.window import Size
 
 VALUES = 2**16
+MASKS_PROBED = 10
 
 
 def read_mask(file: File, size: Size, image: File, colors: Mapping[Color, int] | None = None) -> np.ndarray:
@@ -70,3 +71,19 @@ def picture_values(data: bytes, name: str, orientation: int) -> np.ndarray:
             raise DataError(f"{name} has values that are no whole numbers from 0 to 65535. Save it as grey PNG.")
         values = values.astype(np.uint16)
     return turn_upright(values, orientation)
+
+
+def value_counts(values: np.ndarray) -> np.ndarray:
+    """(257,): how many pixels have each value to 255, and how many a higher one."""
+    return np.bincount(np.minimum(values, 256, dtype=np.uint16).ravel(), minlength=257)
+
+
+def black_and_white(counts: Sequence[np.ndarray]) -> str:
+    """From the `value_counts` of some masks: words for how they are black and white, or nothing if they are not."""
+    total = np.sum([np.zeros(257, np.int64), *counts], axis=0)
+    if not (total[0] and total[255]) or total[256]:
+        return ""
+    if not (grey := total[1:255].sum()):
+        return "hold only 0 and 255"
+    # Few datasets have labels as high as a light grey, and theirs cover much of a mask.
+    return "hold 0 and 255 with soft edges" if total[160:255].any() and 4 * grey < total.sum() else ""

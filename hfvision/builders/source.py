@@ -69,6 +69,11 @@ class SourceDataset:
     @classmethod
     def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Options) -> "SourceDataset":
         """Checks the arguments, and reads nothing yet. Every dataset takes `mirror` beside its own options."""
+        if not isinstance(name, str):
+            raise TypeError(
+                f"Give the name of a dataset or format with its data_dir, not a {type(name).__name__}. "
+                "hfvision.stream reads a datasets.Dataset as it is, and hfvision.register names a reader of your own."
+            )
         name = known_name(name)
         declaration = CATALOG[name]
         checked = declaration.checked_options(name, {k: v for k, v in options.items() if k != "mirror"})

@@ -11,6 +11,7 @@ from hfvision.builders.files import File
 from hfvision.builders.findings import all_sound, sound
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.label_files import find_label_files
+from hfvision.builders.lists import following_loose_lists
 from hfvision.builders.objects import Object, detection_contents, fixed_objects, outlined
 from hfvision.builders.pairing import Pair
 from hfvision.builders.splits import USUAL_SPLITS, PathOption
@@ -41,7 +42,8 @@ def read(
     classes: Classes = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    splits = find_label_files(files, image_dir, ann_dir).annotated(keep_unlabelled_splits=True)
+    pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
+    splits = pairs.annotated(keep_unlabelled_splits=True)
     label_files = (pair.annotation for pairs in splits.values() for pair in pairs)
     objects = dict(sound(label_files, lambda file: (file, _objects(file)), "bad_annotation"))
     used = {name for found in objects.values() for _, _, name, _ in found}

@@ -11,7 +11,7 @@ from hfvision.builders.downloads import HUB, Download
 from hfvision.builders.files import File, only
 from hfvision.builders.findings import caution, remark, sound
 from hfvision.builders.images import ExifOrientation, Sample, fixed_columns, image_files, image_records
-from hfvision.builders.lists import PairFinder, listed_splits
+from hfvision.builders.lists import PairFinder, listed_splits, splits_from_loose_lists
 from hfvision.builders.pairing import IMAGE_FOLDERS, Pair
 from hfvision.builders.splits import USUAL_SPLITS, PathOption, group_by_split, is_split_name, split_of
 from hfvision.builders.text import Line, Table, column_name
@@ -52,7 +52,16 @@ def read_folder(
         splits = group_by_split(rows, lambda entry: entry[0], "Name a file for each split with ann_file.")
     else:
         splits = _from_folders(files, images)
+    if list(splits) == ["train"] and ann_file is None:
+        splits = _by_loose_lists(files, splits["train"]) or splits
     return _contents(files, splits, given_classes(files, classes), exif_orientation)
+
+
+def _by_loose_lists(files: FileTree, entries: list[_Labelled]) -> dict[str, list[_Labelled]]:
+    by_image = {entry[0]: entry for entry in entries}
+    # An image's path is its annotation.
+    splits = splits_from_loose_lists(files, [Pair(image, image, image.stem) for image in by_image])
+    return {split: [by_image[pair.image] for pair in pairs] for split, pairs in splits.items()}
 
 
 def read_eurosat(files: FileTree) -> Contents:

@@ -14,8 +14,8 @@ from hfvision.builders.declaration import Declaration
 from hfvision.builders.files import File
 from hfvision.builders.findings import caution, refuse
 from hfvision.builders.images import ExifOrientation, image_files
-from hfvision.builders.lists import PairFinder, listed_splits
-from hfvision.builders.mask_files import read_picture
+from hfvision.builders.lists import PairFinder, following_loose_lists, listed_splits
+from hfvision.builders.mask_files import MASKS_PROBED, black_and_white, read_picture, value_counts
 from hfvision.builders.pairing import (
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
@@ -31,11 +31,9 @@ from hfvision.builders.splits import PathOption
 from hfvision.builders.text import Table, whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
-from hfvision.items.index_maps import present_values
 
 _Value = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
 _ROBOFLOW_SUFFIX = "_mask.png"
-_MASKS_PROBED = 10
 
 
 def read(
@@ -51,14 +49,22 @@ def read(
     reduce_zero_label: bool = False,
     label_map: dict[_Value, _Value] | None = None,
     ignore_index: _Value | None = None,
+    threshold: Annotated[int, msgspec.Meta(ge=1, le=255)] | None = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     names = given_classes(files, classes, "class_names.txt", "classes.txt") or _roboflow_classes(files)
+    if threshold is not None:
+        if label_map or reduce_zero_label or palette or ignore_index is not None or len(names) not in (0, 2):
+            raise DataError(
+                "threshold makes two classes of grey masks. Give two classes or none, and no palette, label_map, "
+                "ignore_index or reduce_zero_label."
+            )
+        names, label_map = names or ("background", "foreground"), {v: int(v >= threshold) for v in range(256)}
     if palette and len(palette) != len(names):
         raise DataError(f"palette has {len(palette)} colours for {len(names)} classes. Give one for each of `classes`.")
     rules = MaskRules(names, tuple(palette or ()), reduce_zero_label, label_map, ignore_index)
     pairs = find_masks(files, img_dir, ann_dir, img_suffix, seg_map_suffix)
-    splits = pairs.annotated() if ann_file is None else _listed(files, pairs, ann_file)
+    splits = following_loose_lists(files, pairs).annotated() if ann_file is None else _listed(files, pairs, ann_file)
     if label_map is None and ignore_index is None and not palette:
         _warn_if_black_and_white(pair.annotation for found in splits.values() for pair in found if pair.annotation)
     return semantic_contents(splits, rules, exif_orientation)
@@ -131,17 +137,16 @@ def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
 
 
 def _warn_if_black_and_white(masks: Iterable[File]) -> None:
-    probed = list(islice(masks, _MASKS_PROBED))
-    values = set()
+    probed, pictures = list(islice(masks, MASKS_PROBED)), []
     for file in probed:
         with suppress(DataError):  # its row will tell
-            values.update(present_values(read_picture(file)).tolist())
-    if values == {0, 255}:
+            pictures.append(value_counts(read_picture(file)))
+    if how := black_and_white(pictures):
         caution(
             "mask_value",
             probed[0],
-            f"{probed[0]} and the masks after it hold only 0 and 255, and 255 marks pixels of no class. "
-            "If it is the foreground, set label_map={255: 1}; if not, ignore_index=255.",
+            f"{probed[0]} and the masks after it {how}, and 255 marks pixels of no class. "
+            "If white is the foreground, set threshold=128 (--threshold 128); if not, ignore_index=255.",
         )
 
 

@@ -10,6 +10,7 @@ from hfvision.builders.files import File
 from hfvision.builders.findings import all_sound
 from hfvision.builders.images import Sample
 from hfvision.builders.label_files import find_label_files
+from hfvision.builders.lists import following_loose_lists
 from hfvision.builders.objects import Object, detection_contents, object_column, upright
 from hfvision.builders.splits import USUAL_SPLITS, PathOption
 from hfvision.builders.text import Line, number, read_label_lines, whole_number
@@ -27,7 +28,8 @@ _FIELDS = {"truncation": Value("int8"), "occlusion": Value("int8")}
 
 
 def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption = None) -> Contents:
-    splits = find_label_files(files, image_dir, ann_dir).annotated(keep_unlabelled_splits=True)
+    pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
+    splits = pairs.annotated(keep_unlabelled_splits=True)
     samples = {
         split: [Sample(p.image, partial(_columns, p.annotation), annotation=p.annotation) for p in pairs]
         for split, pairs in splits.items()

@@ -1,15 +1,18 @@
 """The rows of a dataset that others made: an image with objects, a mask or a label."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset, Features, Value
 
+from hfvision.builders.mask_files import MASKS_PROBED, black_and_white, value_counts
 from hfvision.builders.semantic import MaskRules
-from hfvision.errors import DataError
+from hfvision.errors import DataError, warn
 from hfvision.items.encoded import Encoded, checksum
 from hfvision.items.metainfo import with_classes
 from hfvision.shards.rows import KNOWN_COLUMNS
@@ -34,6 +37,8 @@ class ForeignRows:
         if role == "mask":
             self._rules = MaskRules(tuple(layout.classes or ()))
             self.metainfo = self._rules.metainfo()
+            if splits and self.metainfo.ignore_index == 255:
+                _warn_if_black_and_white(splits[0], target)
         elif role == "objects":
             if not (fields := object_fields(features[target])):
                 raise DataError(f"{target!r} is neither a dict of lists nor a list of dicts, so it holds no objects.")
@@ -89,6 +94,19 @@ class ForeignRows:
 
 def read_column(dataset: Dataset, name: str) -> pa.Array:
     return dataset.with_format("arrow").select_columns(name)[:][name].combine_chunks()
+
+
+def _warn_if_black_and_white(dataset: Dataset, column: Any) -> None:
+    counts = []
+    for value in dataset.with_format("arrow").select_columns(column)[:MASKS_PROBED][column].to_pylist():
+        with suppress(DataError):  # its row will tell
+            given = np.array(value) if isinstance(value, list) else value
+            counts.append(value_counts(ForeignMask(given, column, MaskRules()).decode()))
+    if how := black_and_white(counts):
+        warn(
+            f"The first masks in {column!r} {how}, and 255 marks pixels of no class. If white is the foreground, make "
+            f"it 1: dataset.map(lambda row: {{{column!r}: row[{column!r}].convert('L').point(lambda v: v > 127)}})."
+        )
 
 
 def _scan(splits: Sequence[Dataset], column: Any, field: str | None) -> Callable[[], list[set[Any]]] | None:

@@ -64,7 +64,7 @@ def one_plane(values: np.ndarray, name: str) -> np.ndarray:
     if (values[..., :3] != values[..., :1]).any():
         raise DataError(
             f"{name} is a colour picture, and its colours stand for no class. Turn it into a grey or palette image "
-            "of labels, or build the masks with `mask_folder`, which takes a palette."
+            "of labels, or build the masks with `segmentation_folder`, which takes a palette."
         )
     return np.ascontiguousarray(values[..., 0])
 

@@ -6,7 +6,7 @@ from typing import Literal
 from hfvision.builders.files import File, only
 from hfvision.builders.findings import is_checking, refuse, remark, sound
 from hfvision.builders.images import image_files
-from hfvision.builders.lists import PairFinder
+from hfvision.builders.lists import PairFinder, following_loose_lists
 from hfvision.builders.pairing import Pair, Stems, find_pairs, match, plain_stems
 from hfvision.builders.splits import group_by_split, split_of
 from hfvision.builders.text import Line, read_lines
@@ -46,7 +46,7 @@ def _year(folder: str) -> int | None:
 def find_splits(
     tree: FileTree, files: list[File], annotations: list[File], list_folder: str, unlabelled_test: bool
 ) -> dict[str, list[Pair]]:
-    """By the lists in ImageSets/`list_folder` if there are any, and else by the folders.
+    """By the lists in ImageSets/`list_folder` if there are any, and else by the folders or by lists beside them.
 
     With `unlabelled_test`, test images need no annotation. Otherwise a test split with none is left out.
     """
@@ -59,7 +59,8 @@ def find_splits(
     ]
     if not lists:
         folders = dict.fromkeys(("image_dir", "ann_dir"))
-        return find_pairs(tree, folders, lambda *_: images, lambda *_: plain_stems(annotations)).annotated()
+        by_name = find_pairs(tree, folders, lambda *_: images, lambda *_: plain_stems(annotations))
+        return following_loose_lists(tree, by_name).annotated()
     splits = {}
     for split, rivals in group_by_split(lists, str, "").items():
         only(rivals, f"the list of the {split} split")

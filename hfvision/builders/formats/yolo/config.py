@@ -8,10 +8,10 @@ from hfvision.builders.files import File, only, split_path
 from hfvision.builders.findings import caution
 from hfvision.builders.formats.yolo.document import read_yaml
 from hfvision.builders.image_finder import MAX_PARTS, folded
-from hfvision.builders.lists import PairFinder
+from hfvision.builders.lists import listed_if_there, reporting_unlisted, split_lists, splits_from_lists
 from hfvision.builders.pairing import Pair, Pairs
-from hfvision.builders.splits import group_by_split, split_of
-from hfvision.builders.text import read_lines, whole_number
+from hfvision.builders.splits import split_of
+from hfvision.builders.text import whole_number
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
 
@@ -63,7 +63,7 @@ class Config(NamedTuple):
                 self.file,
                 f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}.",
             )
-        return _with_report(splits, near, self.file)
+        return reporting_unlisted(splits, near, self.file)
 
     def _at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
         """The paths come from other machines, so the longest end that exists here counts."""
@@ -74,7 +74,7 @@ class Config(NamedTuple):
             end = folded(end)
             lists = [f for f in files if f.path.startswith(home) and f"/{folded(f.path)}".endswith(f"/{end}")]
             if listed := only([f for f in lists if folded(f.path) == folded(home) + end] or lists, f"the list {end}"):
-                return _listed(listed, pairs)
+                return listed_if_there(listed, pairs)
             by_start = defaultdict(list)
             for pair in pairs:
                 start, found, _ = f"/{folded(pair.image.path.removeprefix(home))}".partition(f"/{end}/")
@@ -89,27 +89,7 @@ class Config(NamedTuple):
 
 def darknet_splits(files: FileTree, pairs: Pairs) -> dict[str, list[Pair]]:
     """From lists such as train.txt and valid.txt, which are all that Darknet has."""
-    lists = [(split, file) for file in files if file.suffix == ".txt" and (split := split_of(file.stem, alone=True))]
-    splits = {}
-    for split, rivals in group_by_split(lists, str, "").items():
-        only(rivals, f"the list of the {split} split", "Name the right ones in a YAML file.")
-        splits[split] = _listed(rivals[0], list(pairs))
-    return _with_report(splits, list(pairs), files.root) if any(splits.values()) else {}
-
-
-def _listed(file: File, pairs: list[Pair]) -> list[Pair]:
-    """Empty if not one of the list's images is there, as with a test split that was not fetched."""
-    finder = PairFinder(pairs)
-    is_there = any(finder.candidates(line.text, file.folder) for line in read_lines(file))
-    return [pair for _, pair in finder.listed(file)] if is_there else []
-
-
-def _with_report(splits: dict[str, list[Pair]], pairs: list[Pair], where: object) -> dict[str, list[Pair]]:
-    listed = {pair.image for found in splits.values() for pair in found}
-    if splits and (rest := [pair.image for pair in pairs if pair.annotation and pair.image not in listed]):
-        message = f"Left out {len(rest)} labelled image(s) that are in no split of {where}, such as {rest[0]}."
-        caution("left_out", where, message)
-    return splits
+    return splits_from_lists(split_lists(files), list(pairs), files.root, "Name the right ones in a YAML file.")
 
 
 def find_config(files: FileTree, ann_file: str | None) -> Config | None:

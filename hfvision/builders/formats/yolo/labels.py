@@ -16,6 +16,7 @@ from hfvision.builders.formats.yolo.config import Config, darknet_splits, find_c
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.label_files import find_label_files
 from hfvision.builders.objects import Object, check_outline, detection_contents, object_column, outlined, upright
+from hfvision.builders.pairing import Pair
 from hfvision.builders.splits import PathOption
 from hfvision.builders.text import Line, number, read_label_lines, whole_number
 from hfvision.builders.tree import FileTree
@@ -51,6 +52,7 @@ def read(
         warn(pairs.orphan_message())
     listed_splits = {} if image_dir else config.splits(files, pairs) if config else darknet_splits(files, pairs)
     splits = listed_splits or pairs.splits
+    _warn_if_mostly_unlabelled(splits)
     points, numbers = _keypoint_shape(config)
     if label_type == "pose" and not points:
         raise DataError("label_type='pose' needs kpt_shape in the dataset's YAML file. Add it.")
@@ -72,6 +74,18 @@ def read(
         for split, found in splits.items()
     }
     return detection_contents(metainfo, samples, exif_orientation, parser.fields)
+
+
+def _warn_if_mostly_unlabelled(splits: dict[str, list[Pair]]) -> None:
+    """A few images without a label file are backgrounds, and a test split often has no labels."""
+    for split, pairs in splits.items():
+        bare = [pair.image for pair in pairs if not pair.annotation]
+        if split != "test" and len(bare) > max(len(pairs) / 2, 1):
+            message = (
+                f"{len(bare)} of the {len(pairs)} images of {split} have no label file, such as {bare[0]}, so they "
+                "count as showing no object. Add the files, empty for a background, or take the images out."
+            )
+            caution("no_annotation", bare[0], message)
 
 
 def _keypoint_shape(config: Config | None) -> tuple[int, int]:

@@ -1,0 +1,103 @@
+"""Folders as people lay them out for a small dataset of their own."""
+
+import datasets
+import numpy as np
+import pytest
+
+import hfvision
+from hfvision import DataError, DataWarning
+from tests.support.formats import voc_xml
+from tests.support.images import HEIGHT, WIDTH, encode, photo, save, texture
+
+BINARY = np.pad(np.full((6, 9), 255, np.uint8), ((3, HEIGHT - 9), (20, WIDTH - 29)))
+SOFT = BINARY.copy()
+SOFT[2, 20:29], SOFT[9, 20:29] = 191, 64
+ANNOTATIONS = {
+    "voc_detection": ("labels/{}.xml", voc_xml(("cat", (2, 2, 9, 8)))),
+    "segmentation_folder": ("masks/{}.png", encode(BINARY // 255, "PNG")),
+    "dota": ("labels/{}.txt", "2 2 9 2 9 8 2 8 plane 0\n"),
+    "visdrone": ("labels/{}.txt", "2,2,7,6,1,4,0,0\n"),
+    "image_folder": None,
+}
+
+
+def write(root, name):
+    for seed, stem in enumerate("abcd"):
+        photo(root / ("images" if ANNOTATIONS[name] else f"class{seed % 2}") / f"{stem}.jpg", seed)
+        if ANNOTATIONS[name]:
+            save(root / ANNOTATIONS[name][0].format(stem), ANNOTATIONS[name][1])
+
+
+def built(name, root, **options):
+    return hfvision.build(name, root, root.parent / f"{root.name}-shards", progress=False, **options)
+
+
+def stems(folder, split):
+    return "".join(sorted(item.key.rpartition("/")[2][0] for item in hfvision.stream(folder, split)))
+
+
+@pytest.mark.parametrize("name", ANNOTATIONS)
+class TestLists:
+    @pytest.mark.parametrize("inside", ["", "export/"])
+    def test_beside_the_images_they_give_the_splits(self, name, tmp_path, inside):
+        write(tmp_path / inside, name)
+        save(tmp_path / inside / "train.txt", "\ufeffa\r\nc.jpg\r\nd\r\n")
+        save(tmp_path / inside / "val.txt", "b")
+        folder = built(name, tmp_path)
+        assert (stems(folder, "train"), stems(folder, "validation")) == ("acd", "b")
+
+    def test_an_image_in_none_is_left_out_with_a_warning(self, name, tmp_path):
+        write(tmp_path, name)
+        save(tmp_path / "train.txt", "a\nc\n")
+        with pytest.warns(DataWarning, match="Left out 2 labelled"):
+            assert stems(built(name, tmp_path), "train") == "ac"
+
+    @pytest.mark.parametrize(("path", "text"), [("splits/val.txt", "b\n"), ("val.txt", "b.jpg 1\n")])
+    def test_one_that_is_not_read_gives_a_warning(self, name, tmp_path, path, text):
+        write(tmp_path, name)
+        save(tmp_path / path, text)
+        with pytest.warns(DataWarning, match=r"val\.txt is not read as a split"):
+            assert stems(built(name, tmp_path), "train") == "abcd"
+
+
+@pytest.mark.parametrize(("mask", "words"), [(BINARY, "only 0 and 255"), (SOFT, "soft edges")])
+def test_black_and_white_masks_get_a_remedy_that_works(tmp_path, mask, words):
+    photo(tmp_path / "images/a.jpg", 0)
+    save(tmp_path / "masks/a.png", encode(mask, "PNG"))
+    with pytest.warns(DataWarning, match=f"{words}.*threshold=128"):
+        built("segmentation_folder", tmp_path)
+    stream = hfvision.stream(built("segmentation_folder", tmp_path, threshold=128))
+    assert stream.metainfo.classes == ("background", "foreground")
+    assert np.array_equal(stream[0].target.semantic, mask > 127)
+    with pytest.raises(DataError, match="threshold makes two classes"):
+        built("segmentation_folder", tmp_path, threshold=128, reduce_zero_label=True)
+
+
+@pytest.mark.parametrize("labels", [np.where(SOFT == 64, 20, BINARY), np.where(BINARY, 255, np.arange(WIDTH) * 5)])
+def test_labels_with_ignored_pixels_are_not_taken_for_black_and_white(tmp_path, labels):
+    photo(tmp_path / "images/a.jpg", 0)
+    save(tmp_path / "masks/a.png", encode(labels.astype(np.uint8), "PNG"))
+    assert np.array_equal(hfvision.stream(built("segmentation_folder", tmp_path))[0].target.semantic, labels)
+
+
+def test_black_and_white_masks_of_a_hosted_dataset():
+    rows = datasets.Dataset.from_dict(
+        {"image": [encode(texture(HEIGHT, WIDTH))], "mask": [encode(SOFT, "PNG")]},
+        datasets.Features(image=datasets.Image(), mask=datasets.Image()),
+    )
+    with pytest.warns(DataWarning, match="soft edges") as caught:
+        hfvision.stream(rows)
+    remedy = str(caught[0].message).partition("make it 1: ")[2].removesuffix(".")
+    assert np.array_equal(hfvision.stream(eval(remedy, {"dataset": rows}))[0].target.semantic, SOFT > 127)
+
+
+def test_yolo_images_that_mostly_lack_label_files(tmp_path):
+    for seed, stem in enumerate("abc"):
+        photo(tmp_path / f"images/{stem}.jpg", seed)
+    save(tmp_path / "labels/a.txt", "0 0.5 0.4 0.2 0.3\n")
+    with pytest.warns(DataWarning, match="2 of the 3 images of train have no label file"):
+        built("yolo", tmp_path, classes=["cat"])
+    save(tmp_path / "labels/b.txt", "")
+    assert stems(built("yolo", tmp_path, classes=["cat"]), "train") == "abc"
+    with pytest.raises(DataError, match="--classes cat --classes dog"):
+        built("yolo", tmp_path, classes="cat,dog")
