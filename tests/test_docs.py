@@ -59,6 +59,16 @@ def detector(images, targets=None):
     return [found for _ in images]
 
 
+detector.eval = lambda: detector
+
+
+@given("README.md")
+def _():
+    for seed in range(10):
+        photo(Path(f"birds/{seed}.jpg"), seed)
+        save(Path(f"birds/{seed}.xml"), voc_xml(("owl", (2, 2, 9, 8)), extra=f"<filename>{seed}.jpg</filename>"))
+
+
 @given("bags.md")
 def _():
     image_folder(Path("slides"))
@@ -124,6 +134,12 @@ def _():
     Path("dota/val").rename("dota/train")
     shards("dota", "dota", "dota")
     return {"predictions": detector(range(2)), "logits": torch.rand(2, 3, 64, 64)}
+
+
+@given("training.md")
+def _():
+    photo(Path("street.jpg"), 0)
+    return {"stream": shards("coco_detection", "coco", "coco")}
 
 
 @given("transforms.md")

@@ -1,5 +1,6 @@
 """What users of other libraries type gets a remedy, and the remedy works."""
 
+import numpy as np
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -59,3 +60,42 @@ def test_a_shuffle_buffer(stream):
 def test_a_wrong_argument_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda s: T.RandomHorizontalFlip()(s[0].image, s[0].image[..., 0]), "as one item"),
+        (lambda s: T.RandomHorizontalFlip()(s[0].image, {"boxes": []}), "as one item"),
+        (lambda s: T.PadToSize(200, 240), "positional"),
+        (lambda s: T.Letterbox(64, 96), "positional"),
+        (lambda s: s[0].target["boxes"], r"Write target\.boxes"),
+        (lambda s: s[:3], "hold_out"),
+        (lambda s: T.Resize((8, 12))(s[0]).to_original(np.zeros((3, 8, 12))), '"semantic"'),
+        (lambda s: Loader(torch.utils.data.Subset(s, [0]), 1), "hold_out"),
+        (lambda s: hfvision.build(s), "name of a dataset"),
+        (lambda s: hfvision.build("yolo", "birds", splits={"train": 0.9}), "hold_out"),
+        (lambda s: hfvision.draw_bounding_boxes(s[0], metainfo=["cat"]), r"Metainfo\(classes="),
+    ],
+)
+def test_a_habit_from_elsewhere(stream, mistake, remedy):
+    with pytest.raises((TypeError, ValueError), match=remedy):
+        mistake(stream)
+
+
+def test_a_width_in_the_place_of_a_crops_padding():
+    with pytest.warns(UserWarning, match=r"RandomCrop\(\(64, 96\)\)"):
+        T.RandomCrop(64, 96)
+
+
+def test_a_geometric_step_of_torchvision_in_the_hook_for_images(shard_dir):
+    with pytest.raises(ValueError, match=r"FromTorchvision\(\.\.\.\) as item_transform"):
+        hfvision.stream(shard_dir, "validation", transform=v2.RandomHorizontalFlip())
+
+
+def test_drawing_labels_that_count_from_one(stream):
+    last, boxes = len(stream.metainfo.classes), [[2, 20, 30, 30]]
+    expected = hfvision.draw_bounding_boxes(stream[0], boxes, [last - 1])
+    assert np.array_equal(hfvision.draw_bounding_boxes(stream[0], boxes, [last], first_label=1), expected)
+    with pytest.warns(hfvision.DataWarning, match="first_label=1"):
+        assert not np.array_equal(hfvision.draw_bounding_boxes(stream[0], boxes, [last]), expected)

@@ -75,6 +75,8 @@ def build(
         on_ray.require_ray()
     limit = parse_size(shard_size, "shard_size")
     source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle, skips=on_error == "skip")
+    if isinstance(splits, Mapping):
+        raise TypeError("splits chooses among the dataset's own splits. To set a share aside, use Stream.hold_out.")
     if splits is not None:
         source = source.only([splits] if isinstance(splits, str) else splits)
     target = open_target(Path("shards", source.name) if out is None else out, storage_options)

@@ -23,6 +23,7 @@ from hfvision.draw.canvas import (
     metainfo_of,
     picture_of,
 )
+from hfvision.errors import warn
 from hfvision.items import rotated
 from hfvision.items.metainfo import Color, Metainfo, distinct_color
 from hfvision.items.tensors import to_numpy
@@ -40,6 +41,7 @@ def draw_bounding_boxes(
     fill: bool = False,
     font_size: int | None = None,
     min_score: float | None = None,
+    first_label: int = 0,
 ) -> np.ndarray:
     """Boxes are (N, 4) xyxy, or (N, 5) xyxyr, which are drawn as polygons.
 
@@ -47,6 +49,7 @@ def draw_bounding_boxes(
         labels: Classes, which `metainfo` names, or texts.
         width, font_size: In pixels; by the image's size unless given. A font size of 0 leaves the texts out.
         min_score: Leave out the boxes that score less.
+        first_label: The label of the first class: 1 for what torchvision's detectors give.
     """
     pixels, fields, metainfo = picture_of(image), fields_of(image, boxes, "boxes"), metainfo_of(image, metainfo)
     values = fields["boxes"]
@@ -54,6 +57,8 @@ def draw_bounding_boxes(
     if values.shape[1:] not in ((4,), (5,)) or any(v is not None and len(v) != len(values) for v in (labels, scores)):
         raise ValueError(f"Boxes are (N, 4) or (N, 5), with N labels and scores if any. These are {values.shape}.")
     classes: list[Any] = [None] * len(values) if labels is None else labels.tolist()
+    if metainfo.classes:
+        classes = _counted_from_zero(classes, first_label, len(metainfo.classes))
     defaults = [class_color(c if isinstance(c, int) else classes.index(c), metainfo) for c in classes]
     shown = [i for i in range(len(values)) if scores is None or min_score is None or scores[i] >= min_score]
     picture, inks, width = PIL.Image.fromarray(pixels), chosen_colors(colors, defaults), width or line_width(pixels)
@@ -71,6 +76,17 @@ def draw_bounding_boxes(
             top_corner = min(corners[i].tolist(), key=lambda corner: (round(corner[1]), corner[0]))
             write_tag(pen, top_corner, text, inks[i], font_size or 8 + 3 * width)
     return np.array(picture)
+
+
+def _counted_from_zero(labels: list[Any], first: int, class_count: int) -> list[Any]:
+    if stray := [label for label in labels if isinstance(label, int) and not 0 <= label - first < class_count]:
+        warn(
+            f"The label {stray[0]} is not among the classes, {first} to {first + class_count - 1}, so the other names "
+            "may be wrong too. For torchvision's detectors, give first_label=1."
+        )
+    return [
+        label if not isinstance(label, int) else str(label) if label in stray else label - first for label in labels
+    ]
 
 
 def write_tag(pen: PIL.ImageDraw.ImageDraw, corner: Sequence[float], text: str, color: Color, font_size: int) -> None:

@@ -59,6 +59,10 @@ def _array(name: str, value: Any) -> np.ndarray:
 
 
 def metainfo_of(image: Any, given: Metainfo | None) -> Metainfo:
+    if not isinstance(given, Metainfo | None):
+        raise TypeError(
+            f"metainfo is a stream's, not a {type(given).__name__}. For names, give Metainfo(classes=tuple(names))."
+        )
     return given or (image.metainfo if isinstance(image, Item) else None) or Metainfo()
 
 

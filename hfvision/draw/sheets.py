@@ -65,7 +65,7 @@ def draw_grid(
     Cells are as large as the largest picture, with `padding` pixels of the grey level `fill` around them.
     """
     if hasattr(images, "targets") and hasattr(images, "sizes"):
-        pictures = [_of_batch(images, number, metainfo or Metainfo()) for number in range(len(images.sizes))]
+        pictures = [_of_batch(images, number, metainfo_of(None, metainfo)) for number in range(len(images.sizes))]
     else:
         pictures = [draw_item(image) if isinstance(image, Item) else picture_of(image) for image in images]
     if not pictures or (columns is not None and columns < 1):

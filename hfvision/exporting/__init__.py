@@ -44,7 +44,10 @@ def export(
     """
     one_of(format, "export format", _WRITERS)
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"export takes a shard folder or its URL, not a {type(source).__name__}. Build shards first.")
+        raise TypeError(
+            f"export takes a shard folder or its URL, not a {type(source).__name__}. It writes the stored rows, "
+            "without a stream's filters and transforms. Give it the folder that hfvision.build wrote."
+        )
     if "://" in os.fspath(out):
         raise ValueError("An export goes into a local folder, not to a URL. Upload it afterwards.")
     folder = open_folder(source, storage_options)

@@ -65,7 +65,7 @@ def predict_tiled(
             return stitcher.result()
         whole = None
         if include_whole and len(tiles) > 1:
-            small = Letterbox(tile_size, 0, position="top_left")(item)
+            small = Letterbox(tile_size, fill=0, position="top_left")(item)
             whole = small.to_original(as_objects(_results(run, [small])[0], tile_size))
     return split.merge(found, whole, **merge_options)
 

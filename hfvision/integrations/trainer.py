@@ -1,5 +1,6 @@
 """Lets `transformers.Trainer` train from a stream."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +22,12 @@ class TrainerMixin:
         super().__init__(*args, processing_class=processing_class, **kwargs)  # type: ignore[call-arg]
 
     def get_train_dataloader(self: Any) -> "_Inputs":
+        if not hasattr(super(), "get_resumed_dataloader"):
+            warnings.warn(
+                "Before transformers 5.27, a run can be resumed only from the end of an epoch. "
+                "Upgrade it, or set save_strategy='epoch'.",
+                stacklevel=2,
+            )
         loader = Loader(
             self.train_dataset,
             self._train_batch_size,

@@ -76,6 +76,8 @@ class Objects:
         return self.extras.get("scores")
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Self:
+        if isinstance(index, str):
+            raise TypeError(f"An item's target is no dict, and an index selects objects. Write target.{index}.")
         kept = np.atleast_1d(np.arange(len(self))[to_numpy(index) if is_tensor(index) else index])  # type: ignore[index]
         return self._fitted(
             boxes=self.boxes[kept],

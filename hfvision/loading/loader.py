@@ -91,7 +91,10 @@ class Loader:
         timeout: float = 0,
     ) -> None:
         if not isinstance(stream, Stream):
-            raise TypeError(f"A Loader takes a Stream, not a {type(stream).__name__}. Pass hfvision.stream(source).")
+            raise TypeError(
+                f"A Loader takes a Stream, not a {type(stream).__name__}. Pass hfvision.stream(source), "
+                "or a part of it from its hold_out or filter."
+            )
         one_of(on_error, "on_error", ("raise", "skip"))
         self.stream = stream
         self.batch_size = at_least(1, batch_size, "batch_size")

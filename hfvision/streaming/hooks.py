@@ -23,7 +23,7 @@ def hook_steps(
         if (moving := step._geometric_step()) and (part == "target" or metainfo.task in GEOMETRIC_TASKS):
             raise ValueError(
                 f"{name} changes only the {part}, so {moving} would move image and target apart. "
-                "Give it as item_transform, which moves them together."
+                f"Give it{' in FromTorchvision(...)' * from_torchvision} as item_transform, which moves them together."
             )
         steps.append(step._given(part))
     return steps if item_transform is None else [*steps, checked_step(item_transform)]

@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from hfvision.errors import warn
+from hfvision.hashing import key_of, scramble
 from hfvision.items.index_maps import present_values
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import objects_of
@@ -81,6 +83,34 @@ def filtered(stage: Stage, keep: Callable[[dict[str, Any]], Any]) -> Stage:
         return Picked(indexed, lambda block: np.array([bool(keep(describe(item))) for item in items[block]], bool))
 
     return beneath_order(stage, pick)
+
+
+def parted(stage: Stage, size: float | int, seed: int) -> tuple[Stage, Stage]:
+    """The rest, and the images whose keys draw the lowest lots. A float `size` is their share, an int their number."""
+    lots: dict[int, list[np.ndarray]] = {}
+
+    def draw(indexed: Any) -> Stage:
+        items = _BlockItems(_indexed(indexed, "hold_out"))
+        lots[id(indexed)] = [_lots(items[block], seed) for block in range(len(indexed.block_sizes))]
+        return indexed
+
+    beneath_order(stage, draw)
+    rising = np.unique(np.concatenate([np.zeros(0, np.uint64), *(own for blocks in lots.values() for own in blocks)]))
+    count = size if isinstance(size, int) else round(size * len(rising))
+    if not 0 < count < len(rising):
+        raise ValueError(f"hold_out({size}) of {len(rising)} images leaves one of the two parts empty.")
+
+    def part(held: bool) -> Stage:
+        return beneath_order(stage, lambda s: Picked(s, lambda block: (lots[id(s)][block] < rising[count]) == held))
+
+    return part(False), part(True)
+
+
+def _lots(items: Iterator[Any], seed: int) -> np.ndarray:
+    """(N,) uint64, the same for all tiles and copies of an image. A stored bag comes as a dict."""
+    keys = (item["key"] if isinstance(item, dict) else item.source_key for item in items)
+    digests = np.array([xxhash.xxh3_64_intdigest(key.encode()) for key in keys], np.uint64)
+    return scramble(digests ^ np.uint64(key_of(seed)))
 
 
 def balanced(stage: Stage, class_count: int, threshold: float | None, by_label: bool) -> Stage:

@@ -16,7 +16,7 @@ from hfvision.streaming.hooks import hook_steps
 from hfvision.streaming.hosted.layout import Layout
 from hfvision.streaming.info import describe
 from hfvision.streaming.rearranging import beneath_order, has_index, shuffled
-from hfvision.streaming.sampling import balanced, filtered, warn_if_sorted, without_gone
+from hfvision.streaming.sampling import balanced, filtered, parted, warn_if_sorted, without_gone
 from hfvision.streaming.sources import open_source
 from hfvision.streaming.stages import Mapped, Relabeled, Repeated, Rows, Stage
 from hfvision.streaming.tiles import Tiled
@@ -65,6 +65,15 @@ class Stream:
     def filter(self, keep: Callable[[dict[str, Any]], Any]) -> "Stream":
         """The samples, images or tiles, for whose `info` the function is true. It is asked now, once for each."""
         return Stream(filtered(self._stage, keep), self.metainfo, self._seed)
+
+    def hold_out(self, size: float | int, *, seed: int = 0) -> tuple["Stream", "Stream"]:
+        """`rest, held`: sets a random share of the images aside, such as 0.1, or a number of them.
+
+        The choice depends on the keys and `seed` alone, so a rebuild keeps it, and an image's tiles stay together.
+        """
+        size = operator.index(size) if hasattr(size, "__index__") else share(size, "size")
+        rest, held = parted(self._stage, size, operator.index(seed))
+        return Stream(rest, self.metainfo, self._seed), Stream(held, self.metainfo, self._seed)
 
     def balance(self, threshold: float | None = None) -> "Stream":
         """Repeat the samples of rare classes, as LVIS does. Semantic masks are decoded now, to find their classes.
@@ -177,6 +186,8 @@ class Stream:
         return Stream(Repeated(self._stage, at_least(1, n, "n")), self.metainfo, self._seed)
 
     def _position(self, index: int) -> int:
+        if isinstance(index, slice):
+            raise TypeError("A stream takes one position, no slice. For a part of it, use hold_out or filter.")
         position = operator.index(index)
         if not -len(self) <= position < len(self):
             raise IndexError(f"There is no item {position} in a stream of {len(self)}.")

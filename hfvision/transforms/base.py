@@ -20,6 +20,8 @@ from hfvision.transforms.warps import Warp
 Part = Literal["item", "image", "target"]
 """What a user's function is given, and returns."""
 
+_SEEDS = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequence)
+
 
 class Transform:
     """Turns an item into a new one, and leaves its input as it was.
@@ -34,6 +36,11 @@ class Transform:
 
         `rng` is a generator or a seed. Without one, the draws differ from call to call.
         """
+        if not isinstance(rng, _SEEDS):
+            raise TypeError(
+                f"A transform's second argument is a seed or a NumPy generator, not a {type(rng).__name__}. An image "
+                "and its target go in as one item: ImageWithMasks(image, MaskTarget(mask)), ImageWithBoxes(...)."
+            )
         if isinstance(subject, Item):
             target_plan.follower(subject)  # refuses what it cannot serve, whatever the draw
             return self._apply(subject, np.random.default_rng(rng))

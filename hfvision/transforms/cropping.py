@@ -1,6 +1,7 @@
 """Transforms that keep a part of the image."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,6 +64,12 @@ class RandomCrop(Geometric):
     ) -> None:
         self.size = arguments.size(size)
         self.padding = arguments.padding(0 if padding is None else padding)
+        if isinstance(size, int) and isinstance(padding, int) and 2 * padding >= size:
+            warnings.warn(
+                f"RandomCrop's second argument is a padding. For a height and a width write RandomCrop(({size}, "
+                f"{padding})), and to pad by so much, padding=({padding}, {padding}).",
+                stacklevel=2,
+            )
         self.pad_if_needed = pad_if_needed
         self.fill = arguments.fill(fill)
         self.padding_mode = one_of(padding_mode, "padding_mode", PaddingMode)

@@ -124,16 +124,16 @@ def pad(subject: Any, padding: Sides, fill: Color = 0, padding_mode: PaddingMode
 
 @moves_pixels
 def pad_to_size(
-    subject: Any, size: Sides = 1, fill: Color = 0, padding_mode: PaddingMode = "constant", **options: Any
+    subject: Any, size: Sides = 1, *, fill: Color = 0, padding_mode: PaddingMode = "constant", **options: Any
 ) -> Any:
     """With the options of PadToSize."""
-    return PadToSize(size, fill, padding_mode, **options)(subject)
+    return PadToSize(size, fill=fill, padding_mode=padding_mode, **options)(subject)
 
 
 @moves_pixels
-def letterbox(subject: Any, size: Sides, fill: Color = 114, **options: Any) -> Any:
+def letterbox(subject: Any, size: Sides, *, fill: Color = 114, **options: Any) -> Any:
     """With the options of Letterbox."""
-    return Letterbox(size, fill, **options)(subject)
+    return Letterbox(size, fill=fill, **options)(subject)
 
 
 @moves_pixels

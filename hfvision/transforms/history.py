@@ -91,6 +91,8 @@ class History:
             return warp_semantic(predictions.replace(instances=None), back).replace(instances=instances)
         if isinstance(predictions, Mapping):
             return {name: self._field(name, value, back) for name, value in predictions.items()}
+        if np.shape(predictions)[-2:] == self.size and self.size[1] > 5:
+            raise ValueError('A bare array counts as boxes. Name a mask or logits: {"semantic": values}.')
         return self._field("boxes", predictions, back)
 
     def _objects(self, objects: Objects, back: Chain) -> Objects:

@@ -37,9 +37,9 @@ class PadToSize(Geometric):
     def __init__(
         self,
         size: int | Sequence[int] = 1,
+        *,
         fill: Color = 0,
         padding_mode: PaddingMode = "constant",
-        *,
         position: Position = "top_left",
         multiple: int = 1,
     ) -> None:
@@ -63,8 +63,8 @@ class Letterbox(Geometric):
     def __init__(
         self,
         size: int | Sequence[int],
-        fill: Color = 114,
         *,
+        fill: Color = 114,
         position: Position = "center",
         enlarge: bool = True,
         interpolation: Any = "bilinear",

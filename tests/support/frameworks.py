@@ -102,10 +102,13 @@ def under_accelerate(stream, out, runs):
 
 
 def under_trainer(stream, out, runs):
+    done_in_an_epoch = len(hfvision.Loader(stream, BATCH_SIZE))
     # For each accumulation, the batches that are done at some of the optimiser's steps.
     for accumulation, done in ((1, {0: 0, 1: 1, 4: 4, 7: 7}), (3, {0: 0, 1: 3, 2: 4, 3: 7})):
         name = f"trainer-{accumulation}"
         for step, batches in done.items():
+            if batches % done_in_an_epoch and not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+                continue  # before transformers 5.27
             arguments = transformers.TrainingArguments(
                 out / name,
                 use_cpu=True,

@@ -1,0 +1,69 @@
+import pytest
+
+import hfvision
+from hfvision import transforms as T
+
+
+@pytest.fixture
+def stream(shard_dir):
+    return hfvision.stream(shard_dir, "train")
+
+
+def images(stream):
+    return {item.source_key for item in stream}
+
+
+@pytest.mark.parametrize(("size", "count"), [(0.2, 5), (0.5, 12), (1, 1), (22, 22)])
+def test_the_two_parts_make_up_the_whole_in_its_order(stream, size, count):
+    rest, held = stream.hold_out(size)
+    assert (len(held), len(rest)) == (count, 23 - count)
+    assert [item.key for item in rest] == [item.key for item in stream if item.key not in images(held)]
+    assert sorted(hfvision.coco_ground_truth(held).imgs) == sorted(item.image_id for item in held)
+
+
+def test_the_choice_follows_the_keys_and_the_seed(stream, coco_dir, tmp_path):
+    other = hfvision.build("coco_detection", coco_dir, tmp_path, "tar", shuffle=True, progress=False)
+    held = images(stream.hold_out(6)[1])
+    assert images(hfvision.stream(other, "train").shuffle(seed=5).hold_out(6)[1]) == held
+    assert images(stream.hold_out(6, seed=1)[1]) != held
+    assert images(stream.hold_out(3)[1]) < held
+
+
+def test_the_choice_is_the_same_in_every_release(stream):
+    assert sorted(images(stream.hold_out(4, seed=7)[1])) == ["000001.jpg", "000007.jpg", "000009.jpg", "000022.jpg"]
+
+
+def test_each_image_is_as_likely(stream):
+    chosen = [key for seed in range(200) for key in images(stream.hold_out(6, seed=seed)[1])]
+    assert all(28 < chosen.count(key) < 78 for key in images(stream))  # 52, give or take four deviations
+
+
+@pytest.mark.parametrize(
+    "multiply",
+    [lambda s: s.tile(24), lambda s: s.repeat(2).shuffle(), lambda s: s.balance(1), lambda s: hfvision.concat(s, s)],
+)
+def test_no_image_is_in_both_parts(stream, multiply):
+    whole = multiply(stream)
+    rest, held = whole.hold_out(6)
+    assert images(held) == images(stream.hold_out(6)[1])
+    assert images(rest) == images(stream) - images(held)
+    assert len(rest) + len(held) == len(whole) > len(stream)
+
+
+def test_a_state_of_one_part_does_not_fit_another(stream):
+    first, second = (hfvision.Loader(stream.hold_out(6, seed=seed)[0], 2) for seed in (0, 1))
+    with pytest.raises(ValueError, match="stream"):
+        second.load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [(0, "empty"), (0.01, "empty"), (1.0, "empty"), (23, "empty"), (-1, "empty"), (2.5, "0 to 1")]
+)
+def test_a_size_that_makes_no_two_parts(stream, size, message):
+    with pytest.raises(ValueError, match=message):
+        stream.hold_out(size)
+
+
+def test_it_comes_before_transforms(stream):
+    with pytest.raises(ValueError, match=r"hold_out .* before map"):
+        stream.map(T.RandomHorizontalFlip()).hold_out(0.2)
