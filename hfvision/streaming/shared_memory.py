@@ -4,8 +4,10 @@ Fresh shared memory costs a page fault for every 4 kB, about as much as decoding
 regions of one sparse, nameless file: it counts against no /dev/shm limit, and is gone with its last process.
 """
 
+import ctypes
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from multiprocessing.reduction import DupFd
@@ -14,6 +16,7 @@ from typing import Any
 import numpy as np
 
 _SLOT_BYTES = 2**36  # only addresses: a page takes memory when it is first written
+_CLOSE_ON_EXEC = 1
 
 
 class SharedSlots:
@@ -26,11 +29,7 @@ class SharedSlots:
 
     @classmethod
     def create(cls, count: int) -> "SharedSlots":
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("hfvision-batches")
-        else:
-            with tempfile.TemporaryFile() as file:
-                descriptor = os.dup(file.fileno())
+        descriptor = _nameless_file()
         os.ftruncate(descriptor, count * _SLOT_BYTES)
         return cls(descriptor)
 
@@ -56,6 +55,17 @@ class SharedSlots:
             length = min(max(1 << nbytes.bit_length(), 2**20), _SLOT_BYTES)
             self._maps[slot] = self.mapped(slot, length)
         return np.frombuffer(self._maps[slot], np.uint8, nbytes)
+
+
+def _nameless_file() -> int:
+    if sys.platform != "linux":
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    # Not os.memfd_create, which conda's Python lacks. A file on ext4 would end at 16 TiB, and be written to disk.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"hfvision-batches", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _reopen(descriptor: Any) -> SharedSlots:

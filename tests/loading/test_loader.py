@@ -212,8 +212,9 @@ def test_bad_arguments_are_named(stream, options, message):
 
 def test_few_file_descriptors_two_loaders_and_a_parent_that_used_opencv_threads(shard_dir, tmp_path):
     code = """
-        import resource, sys, cv2, numpy as np, torch, hfvision
+        import multiprocessing, resource, sys, cv2, numpy as np, torch, hfvision
 
+        multiprocessing.set_start_method("fork")
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         cv2.setNumThreads(4)
         cv2.resize(np.zeros((2000, 2000, 3), np.uint8), (3000, 3000))
@@ -224,3 +225,10 @@ def test_few_file_descriptors_two_loaders_and_a_parent_that_used_opencv_threads(
         print(len(kept), cv2.getNumThreads())
     """
     assert run_python(tmp_path, code, shard_dir).stdout.split() == ["173", "4"]
+
+
+def test_tiles_and_workers_in_a_python_without_memfd_create(shard_dir, monkeypatch):
+    """As conda's is."""
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    tiles = hfvision.stream(shard_dir, "validation").tile(24)
+    assert [key for batch in Loader(tiles, 8, 1) for key in batch.keys] == [tile.key for tile in tiles]
