@@ -57,8 +57,8 @@ class Fetcher:
     def _fetch(self, download: Download) -> tuple[File, str]:
         """The file under its address, and where its bytes are."""
         url, path = download.url, urlsplit(download.url).path
-        if mirror := self.mirror or os.environ.get(MIRROR_VARIABLE):
-            url = mirror.rstrip("/") + path
+        if self.mirror:
+            url = self.mirror.rstrip("/") + path
         name = download.name or path.rpartition("/")[2]
         in_place = self.in_place and name.endswith(".zip") and not (self._cache / hash_url_to_filename(url)).exists()
         config = self.config.copy()

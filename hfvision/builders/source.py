@@ -16,7 +16,7 @@ from hfvision.builders.catalog import CATALOG, known_name
 from hfvision.builders.class_names import warn_of_lookalikes
 from hfvision.builders.contents import Contents, Record
 from hfvision.builders.declaration import Declaration, Options
-from hfvision.builders.downloads import Fetcher
+from hfvision.builders.downloads import MIRROR_VARIABLE, Fetcher
 from hfvision.builders.findings import Finding, caution, collecting
 from hfvision.builders.samples import SampleReader
 from hfvision.builders.splits import in_order
@@ -82,7 +82,9 @@ class SourceDataset:
             needs = f"{name} needs data_dir (--data-dir): the folder that holds the dataset."
             raise DataError(f"{needs} {declaration.how_to_get}".strip())
         folder = None if data_dir is None else Path(data_dir).expanduser().absolute()
-        return cls(name, declaration, folder, checked, Fetcher(options.get("mirror")))
+        # Read now: a worker from a fork server has the environment as it was when that server started.
+        mirror = options.get("mirror") or os.environ.get(MIRROR_VARIABLE)
+        return cls(name, declaration, folder, checked, Fetcher(mirror))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The files are here by now, and another process must not fetch them anew.

@@ -139,6 +139,10 @@ def test_a_torchmil_model_learns_from_our_batches(shades):
     assert right == 64
 
 
+def with_binary_label(bag):
+    return bag.set("Y", bag["Y"].clamp(max=1))
+
+
 def test_feature_bags_load_again_and_feed_a_graph_model(scenes, tmp_path):
     encoder = torch.nn.Sequential(torch.nn.Conv2d(3, 6, 16), torch.nn.Dropout())
     bags = scenes.bags(16, dist_thr=1.5)
@@ -148,7 +152,7 @@ def test_feature_bags_load_again_and_feed_a_graph_model(scenes, tmp_path):
     for bag, features in zip(bags, stored, strict=True):
         torch.testing.assert_close(features["X"], encoder.eval()(bag["X"]).flatten(1))
         assert all(torch.equal(features[name], bag[name]) for name in ("Y", "y_inst", "coords", "adj"))
-    (batch,) = Loader(stored.map(lambda bag: bag.set("Y", bag["Y"].clamp(max=1))), 3, 1)
+    (batch,) = Loader(stored.map(with_binary_label), 3, 1)
     _, losses = MILModelWrapper(PatchGCN((6,), n_gcn_layers=1, hidden_dim=6, att_dim=4)).compute_loss(batch)
     assert sum(losses.values()).isfinite()
     code = "import datasets, sys; print(len(datasets.load_dataset(sys.argv[1], split='train')[0]['X']))"

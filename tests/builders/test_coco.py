@@ -204,7 +204,7 @@ def test_bad_input_names_the_file_the_record_and_the_remedy(tmp_path, fault, mes
         (lambda text: text.replace(", ", ",\n").replace("]}", "],}").encode(), r"on line \d+, near"),
         (lambda text: text.encode("utf-16"), "as UTF-8"),
         (lambda text: text.replace("sign", "panneau d'arrêt").encode("cp1252"), "as UTF-8"),
-        (lambda text: b'{"x": ' + b"[" * 100_000, "nested too deeply"),
+        (lambda text: b'{"x": ' + b"[" * 1_000_000, "nested too deeply"),
     ],
 )
 def test_malformed_json(tmp_path, damage, message):

@@ -22,7 +22,7 @@ from tests.support import formats
 from tests.support.images import encode, noise, photo, save
 from tests.support.processes import run_python
 
-DEEP = "[" * 100_000 + "]" * 100_000
+DEEP = "[" * 1_000_000 + "]" * 1_000_000
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
 ENTITIES = '<!ENTITY a0 "x">' + "".join(f'<!ENTITY a{i + 1} "&a{i};&a{i};">' for i in range(40))
 COCO = "instances_train2017.json"

@@ -37,8 +37,12 @@ def drawn(rows):
     return {row["key"]: row["image"].tobytes() for row in rows}
 
 
+def unchanged(row):
+    return row
+
+
 def unbatched(rows, **options):
-    return DataLoader(rows, batch_size=None, collate_fn=lambda row: row, **options)
+    return DataLoader(rows, batch_size=None, collate_fn=unchanged, **options)
 
 
 def assert_fresh(first, second):

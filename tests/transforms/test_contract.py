@@ -171,7 +171,7 @@ def test_steps_that_cannot_work_are_refused(step, message):
         (lambda: T.Resize(4, "lanczos"), "interpolation"),
         (lambda: T.RandomResizedCrop(4, scale=(1, 0.5)), "scale"),
         (lambda: T.RandomResizedCrop(4, ratio=(0, 1)), "ratio"),
-        (lambda: T.RandomHorizontalFlip(50), "probability"),
+        (lambda: T.RandomHorizontalFlip(50), "p is a number from 0 to 1"),
         (lambda: T.RandomAffine(-5), "degrees"),
         (lambda: T.RandomAffine(5, translate=(10, 10)), "translate"),
         (lambda: T.RandomAffine(5, shear=90), "shear"),
