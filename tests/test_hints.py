@@ -1,6 +1,9 @@
 """What users of other libraries type gets a remedy, and the remedy works."""
 
+import io
+
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 from torchvision.transforms import v2
@@ -8,6 +11,7 @@ from torchvision.transforms import v2
 import hfvision
 from hfvision import Loader
 from hfvision import transforms as T
+from tests.support.images import encode, texture
 
 
 @pytest.fixture
@@ -99,3 +103,13 @@ def test_drawing_labels_that_count_from_one(stream):
     assert np.array_equal(hfvision.draw_bounding_boxes(stream[0], boxes, [last], first_label=1), expected)
     with pytest.warns(hfvision.DataWarning, match="first_label=1"):
         assert not np.array_equal(hfvision.draw_bounding_boxes(stream[0], boxes, [last]), expected)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_phones_photo_is_upright_however_it_is_given(mode):
+    data = encode(texture(24, 40), "PNG", mode, orientation=6)
+    upright, opened = hfvision.ImageWithLabel(data, None).image, PIL.Image.open(io.BytesIO(data))
+    assert upright.shape == (40, 24, 3)
+    assert np.array_equal(hfvision.ImageWithLabel(opened, None).image, upright)
+    assert np.array_equal(hfvision.draw_bounding_boxes(opened, []), upright)
+    assert np.array_equal(T.RandomHorizontalFlip(1)(opened).convert("RGB"), upright[:, ::-1])

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from hfvision.builders.files import File, only
-from hfvision.builders.findings import caution, sound
+from hfvision.builders.files import File
+from hfvision.builders.findings import sound
 from hfvision.builders.image_finder import path_parts
-from hfvision.builders.pairing import ROLE_FOLDERS, Pair, Pairs
-from hfvision.builders.splits import by_split, group_by_split, split_of
+from hfvision.builders.pairing import ROLE_FOLDERS, Pair
+from hfvision.builders.splits import by_split, split_of
 from hfvision.builders.text import Line, read_lines
 from hfvision.builders.tree import FileTree
 from hfvision.errors import DataError
@@ -19,62 +19,6 @@ def listed_splits(files: FileTree, option: str, lists: str | dict[str, str]) -> 
         return {split: files.file_option(option, path) for split, path in by_split(option, lists).items()}
     file = files.file_option(option, lists)
     return {(split_of(file.stem) or "train").replace("trainval", "train"): file}
-
-
-def split_lists(files: FileTree) -> list[tuple[str, File]]:
-    """Files such as train.txt, each with its split."""
-    return [(split, file) for file in files if file.suffix == ".txt" and (split := split_of(file.stem, alone=True))]
-
-
-def splits_from_lists(
-    lists: list[tuple[str, File]], pairs: list[Pair], where: object, remedy: str
-) -> dict[str, list[Pair]]:
-    """Empty if the lists name none of the images. `remedy` is for two lists of one split."""
-    splits = {}
-    for split, rivals in group_by_split(lists, str, "").items():
-        only(rivals, f"the list of the {split} split", remedy)
-        splits[split] = listed_if_there(rivals[0], pairs)
-    return reporting_unlisted(splits, pairs, where) if any(splits.values()) else {}
-
-
-def splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, list[Pair]]:
-    """For images whose folders tell no split: from the lists beside or above them.
-
-    Another list of held-out images gives a warning, since its images would be trained on.
-    """
-    stems, folders = {pair.stem for pair in pairs}, {f"{pair.image.folder}/" for pair in pairs}
-    lists = [(split, file) for split, file in split_lists(files) if file.stem not in stems]
-    near = [
-        (split, file)
-        for split, file in lists
-        if not file.folder or all(folder.startswith(f"{file.folder}/") for folder in folders)
-    ]
-    splits = splits_from_lists(near, pairs, files.root, "Keep one.")
-    if not splits and (unread := [file for split, file in lists if split in ("validation", "test")]):
-        message = f"{unread[0]} is not read as a split, so all images are in train."
-        caution("left_out", unread[0], f"{message} Put the lists into {files.root}, with one image's name a line.")
-    return splits
-
-
-def following_loose_lists(files: FileTree, pairs: Pairs) -> Pairs:
-    if any(split for split, _ in pairs.found) or not (splits := splits_from_loose_lists(files, list(pairs))):
-        return pairs
-    return Pairs([(split, pair) for split, listed in splits.items() for pair in listed], pairs.orphans)
-
-
-def listed_if_there(file: File, pairs: list[Pair]) -> list[Pair]:
-    """Empty if not one of the list's images is there, as with a test split that was not fetched."""
-    finder = PairFinder(pairs)
-    is_there = any(finder.candidates(line.text, file.folder) for line in read_lines(file))
-    return [pair for _, pair in finder.listed(file)] if is_there else []
-
-
-def reporting_unlisted(splits: dict[str, list[Pair]], pairs: list[Pair], where: object) -> dict[str, list[Pair]]:
-    listed = {pair.image for found in splits.values() for pair in found}
-    if splits and (rest := [pair.image for pair in pairs if pair.annotation and pair.image not in listed]):
-        message = f"Left out {len(rest)} labelled image(s) that are in no split of {where}, such as {rest[0]}."
-        caution("left_out", where, message)
-    return splits
 
 
 class PairFinder:

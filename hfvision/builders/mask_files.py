@@ -36,8 +36,13 @@ def read_mask(file: File, size: Size, image: File, colors: Mapping[Color, int] |
     ).about("mask_value", file)
 
 
-def read_picture(file: File, size: Size | None = None, image: File | None = None) -> np.ndarray:
-    """A lossless picture as upright (H, W) integers or (H, W, 3) RGB. It must have `size`, that of `image`."""
+def read_picture(
+    file: File, size: Size | None = None, image: File | None = None, brightness: bool = False
+) -> np.ndarray:
+    """A lossless picture as upright (H, W) integers or (H, W, 3) RGB. It must have `size`, that of `image`.
+
+    With `brightness`, any picture as its (H, W) grey levels.
+    """
     data = file.read()
     header = read_header(data, str(file))
     if size not in (None, header.upright_size):
@@ -46,18 +51,24 @@ def read_picture(file: File, size: Size | None = None, image: File | None = None
             f"{size[1]}x{size[0]}. Use the mask that was made for this image, at its size."
         ).about("size_mismatch", file)
     try:
-        return picture_values(data, str(file), header.orientation)
+        return picture_values(data, str(file), header.orientation, brightness)
     except DataError as error:
         raise error.about("bad_mask", file) from None
 
 
-def picture_values(data: bytes, name: str, orientation: int) -> np.ndarray:
+def picture_values(data: bytes, name: str, orientation: int, brightness: bool = False) -> np.ndarray:
     """As `read_picture`, from the bytes of a file and its EXIF orientation."""
     try:
         with open_image(data) as picture:
-            if picture.format == "JPEG":
-                raise DataError(f"{name} is a JPEG, which blurs a mask's values. Export the masks as PNG.")
-            values = np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture)
+            if brightness:
+                values = np.asarray(picture if picture.mode.startswith(("I", "F")) else picture.convert("L"))
+            elif picture.format == "JPEG":
+                raise DataError(
+                    f"{name} is a JPEG, which blurs a mask's values. Export the masks as PNG. Black and white ones "
+                    "can also be read by segmentation_folder with threshold=128."
+                )
+            else:
+                values = np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture)
     except PIL.Image.DecompressionBombError as error:
         raise DataError(f"{name}: {error} Save it as PNG.") from None
     except (DataError, MemoryError):
@@ -78,7 +89,7 @@ def value_counts(values: np.ndarray) -> np.ndarray:
     return np.bincount(np.minimum(values, 256, dtype=np.uint16).ravel(), minlength=257)
 
 
-def black_and_white(counts: Sequence[np.ndarray]) -> str:
+def black_and_white(counts: Sequence[np.ndarray], class_count: int) -> str:
     """From the `value_counts` of some masks: words for how they are black and white, or nothing if they are not."""
     total = np.sum([np.zeros(257, np.int64), *counts], axis=0)
     if not (total[0] and total[255]) or total[256]:
@@ -86,4 +97,6 @@ def black_and_white(counts: Sequence[np.ndarray]) -> str:
     if not (grey := total[1:255].sum()):
         return "hold only 0 and 255"
     # Few datasets have labels as high as a light grey, and theirs cover much of a mask.
-    return "hold 0 and 255 with soft edges" if total[160:255].any() and 4 * grey < total.sum() else ""
+    return (
+        "hold 0 and 255 with soft edges" if total[max(160, class_count) : 255].any() and 4 * grey < total.sum() else ""
+    )

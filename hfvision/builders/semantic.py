@@ -10,7 +10,7 @@ from datasets import Image
 from hfvision.builders.contents import Contents
 from hfvision.builders.files import File
 from hfvision.builders.images import ExifOrientation, Sample, encode_png, image_records
-from hfvision.builders.mask_files import VALUES, read_mask
+from hfvision.builders.mask_files import VALUES, read_mask, read_picture
 from hfvision.builders.pairing import Pair
 from hfvision.errors import DataError
 from hfvision.items.index_maps import present_values, renumber
@@ -25,6 +25,7 @@ class MaskRules:
 
     `reduce_zero_label` comes first: 0 becomes the ignore index, which itself stays, and other values drop by 1.
     Then `label_map` changes the values that it lists, all at once. `void` is the source's value for no class.
+    With `threshold`, a pixel of at least that brightness is class 1, and any other class 0.
     """
 
     classes: tuple[str, ...] = ()
@@ -32,6 +33,7 @@ class MaskRules:
     reduce_zero_label: bool = False
     label_map: Mapping[int, int] | None = None
     void: int | None = None
+    threshold: int | None = None
 
     @property
     def ignore_index(self) -> int:
@@ -56,6 +58,8 @@ class MaskRules:
 
     def labels(self, file: File, size: Size, image: File) -> np.ndarray:
         """The (H, W) labels of a mask file, as uint8 if they fit."""
+        if self.threshold is not None:
+            return (read_picture(file, size, image, brightness=True) >= self.threshold).view(np.uint8)
         values = read_mask(file, size, image, self._colors)
         present = present_values(values)
         labels = self._table[present]

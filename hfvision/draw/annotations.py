@@ -80,10 +80,8 @@ def draw_bounding_boxes(
 
 def _counted_from_zero(labels: list[Any], first: int, class_count: int) -> list[Any]:
     if stray := [label for label in labels if isinstance(label, int) and not 0 <= label - first < class_count]:
-        warn(
-            f"The label {stray[0]} is not among the classes, {first} to {first + class_count - 1}, so the other names "
-            "may be wrong too. For torchvision's detectors, give first_label=1."
-        )
+        advice = " The other names may be wrong too: for torchvision's detectors, give first_label=1." * (first == 0)
+        warn(f"The label {stray[0]} is not among the classes, {first} to {first + class_count - 1}.{advice}")
     return [
         label if not isinstance(label, int) else str(label) if label in stray else label - first for label in labels
     ]

@@ -9,7 +9,7 @@ import PIL.ImageColor
 
 from hfvision.items.item import Clip, Item
 from hfvision.items.metainfo import Color, Metainfo, distinct_color
-from hfvision.items.pictures import rgb_pixels
+from hfvision.items.pictures import upright_pixels
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects, objects_of
 from hfvision.items.tensors import is_tensor, to_numpy
@@ -21,7 +21,7 @@ Colors = str | Color | Sequence[str | Color] | None
 def picture_of(image: Any) -> np.ndarray:
     """A new (H, W, 3) uint8 array, of an item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image."""
     if isinstance(image, PIL.Image.Image):
-        return rgb_pixels(image)
+        return upright_pixels(image)
     if isinstance(image, Clip) or not (isinstance(image, Item | np.ndarray) or is_tensor(image)):
         raise TypeError(f"There is no drawing on a {type(image).__name__}. Give an item with one image, or an image.")
     pixels = image.image if isinstance(image, Item) else to_numpy(image)

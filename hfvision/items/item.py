@@ -10,7 +10,7 @@ from hfvision.items.encoded import Encoded
 from hfvision.items.index_maps import IndexMap
 from hfvision.items.labels import Label
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.pictures import ArrayPicture, EncodedPicture, Frames, Picture, rgb_pixels
+from hfvision.items.pictures import ArrayPicture, EncodedPicture, Frames, Picture, upright_pixels
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import BoxTarget, RotatedBoxTarget
 from hfvision.items.window import Size, Window
@@ -228,7 +228,7 @@ def _as_picture(image: object, key: str) -> Picture:
     if isinstance(image, np.ndarray):
         return ArrayPicture(image[..., None] if image.ndim == 2 else image)
     if isinstance(image, PIL.Image.Image):
-        return ArrayPicture(rgb_pixels(image))
+        return ArrayPicture(upright_pixels(image))
     if isinstance(image, bytes):
         return EncodedPicture(Encoded.from_bytes(image, f"The image of item {key!r}"))
     raise TypeError(f"An image is a NumPy array, a Pillow image or the bytes of a file, not {type(image).__name__}.")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 
 from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
@@ -131,6 +132,11 @@ def _decode(data: np.ndarray, size: Size, rows: int | None) -> np.ndarray | None
             return rgb_pixels(image)
     except Exception:  # Pillow's readers raise nearly anything at a damaged file
         return None
+
+
+def upright_pixels(image: PIL.Image.Image) -> np.ndarray:
+    """(H, W, 3) uint8, turned as its EXIF data says, like the same file given as bytes."""
+    return rgb_pixels(PIL.ImageOps.exif_transpose(image))
 
 
 def rgb_pixels(image: PIL.Image.Image) -> np.ndarray:

@@ -21,7 +21,7 @@ def beneath_order(stage: Stage, change: Callable[[Any], Stage]) -> Stage:
 def beneath(stage: Stage, times: int = 1) -> Iterator[tuple[Any, int]]:
     """The stages that `beneath_order` would change, each with how often an epoch goes through it."""
     if isinstance(stage, Mixed) and stage.weights is not None:
-        raise ValueError("The weights of a mix fix its shares. Balance each stream before they are mixed.")
+        raise ValueError("The weights of a mix fix its shares. Balance or part each stream before they are mixed.")
     if isinstance(stage, Shuffled | Repeated):
         yield from beneath(stage.before, times * getattr(stage, "times", 1))
     elif isinstance(stage, Joined):

@@ -1,6 +1,7 @@
 """Leaves samples out, or takes some more than once."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,8 @@ from hfvision.streaming.rearranging import beneath, beneath_order, has_index
 from hfvision.streaming.stages import Blocks, Draws, Mapped, Runs, Stage
 
 _TELLING_ROWS = 16
+# What tells Roboflow's augmented copies of a picture apart, and the tiles of which bags were stored.
+_COPY_MARKS = re.compile(r"\.rf\.[0-9a-f]{32}|@\d+,\d+,\d+x\d+$")
 
 
 class Picked:
@@ -88,13 +91,9 @@ def filtered(stage: Stage, keep: Callable[[dict[str, Any]], Any]) -> Stage:
 def parted(stage: Stage, size: float | int, seed: int) -> tuple[Stage, Stage]:
     """The rest, and the images whose keys draw the lowest lots. A float `size` is their share, an int their number."""
     lots: dict[int, list[np.ndarray]] = {}
-
-    def draw(indexed: Any) -> Stage:
+    for indexed, _ in beneath(stage):
         items = _BlockItems(_indexed(indexed, "hold_out"))
         lots[id(indexed)] = [_lots(items[block], seed) for block in range(len(indexed.block_sizes))]
-        return indexed
-
-    beneath_order(stage, draw)
     rising = np.unique(np.concatenate([np.zeros(0, np.uint64), *(own for blocks in lots.values() for own in blocks)]))
     count = size if isinstance(size, int) else round(size * len(rising))
     if not 0 < count < len(rising):
@@ -109,7 +108,7 @@ def parted(stage: Stage, size: float | int, seed: int) -> tuple[Stage, Stage]:
 def _lots(items: Iterator[Any], seed: int) -> np.ndarray:
     """(N,) uint64, the same for all tiles and copies of an image. A stored bag comes as a dict."""
     keys = (item["key"] if isinstance(item, dict) else item.source_key for item in items)
-    digests = np.array([xxhash.xxh3_64_intdigest(key.encode()) for key in keys], np.uint64)
+    digests = np.array([xxhash.xxh3_64_intdigest(_COPY_MARKS.sub("", key).encode()) for key in keys], np.uint64)
     return scramble(digests ^ np.uint64(key_of(seed)))
 
 

@@ -69,7 +69,7 @@ class Stream:
     def hold_out(self, size: float | int, *, seed: int = 0) -> tuple["Stream", "Stream"]:
         """`rest, held`: sets a random share of the images aside, such as 0.1, or a number of them.
 
-        The choice depends on the keys and `seed` alone, so a rebuild keeps it, and an image's tiles stay together.
+        The same keys and `seed` give the same choice, in any order. An image's tiles and copies stay together.
         """
         size = operator.index(size) if hasattr(size, "__index__") else share(size, "size")
         rest, held = parted(self._stage, size, operator.index(seed))

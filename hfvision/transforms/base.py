@@ -8,7 +8,7 @@ import PIL.Image
 
 from hfvision.items.item import ImageWithLabel, Item, with_target
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.pictures import Picture
+from hfvision.items.pictures import Picture, upright_pixels
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.targets import Objects, RotatedBoxTarget, objects_of
 from hfvision.items.window import Size, Window
@@ -51,9 +51,8 @@ class Transform:
             image = self._given("image")(BareImage(subject, None), rng).image
             return image[..., 0] if subject.ndim == 2 and image.shape[2] == 1 else image
         if isinstance(subject, PIL.Image.Image):
-            image = self._given("image")(
-                BareImage(np.asarray(subject) if subject.mode == "L" else subject, None), rng
-            ).image
+            pixels = upright_pixels(subject)[..., : 1 if subject.mode == "L" else 3]
+            image = self._given("image")(BareImage(np.ascontiguousarray(pixels), None), rng).image
             return PIL.Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
         if hasattr(subject, "metainfo") and hasattr(subject, "map"):
             return subject.map(self)

@@ -2,6 +2,7 @@
 
 import datasets
 import numpy as np
+import PIL.Image
 import pytest
 
 import hfvision
@@ -52,11 +53,28 @@ class TestLists:
         with pytest.warns(DataWarning, match="Left out 2 labelled"):
             assert stems(built(name, tmp_path), "train") == "ac"
 
-    @pytest.mark.parametrize(("path", "text"), [("splits/val.txt", "b\n"), ("val.txt", "b.jpg 1\n")])
-    def test_one_that_is_not_read_gives_a_warning(self, name, tmp_path, path, text):
+    @pytest.mark.parametrize("others", [{}, {"trainval.txt": "a\nb\nc\nd"}, {"train_list.txt": "a\nc\nd"}])
+    def test_held_out_images_are_not_trained_on(self, name, tmp_path, others):
+        write(tmp_path, name)
+        for path, text in (others | {"val_list.txt": "b"}).items():
+            save(tmp_path / path, text)
+        folder = built(name, tmp_path)
+        assert (stems(folder, "train"), stems(folder, "validation")) == ("acd", "b")
+
+    def test_an_image_in_two_gives_a_warning(self, name, tmp_path):
+        write(tmp_path / "train", name)
+        save(tmp_path / "train.txt", "a\nb\nc\nd")
+        save(tmp_path / "val.txt", "b")
+        with pytest.warns(DataWarning, match=r"1 image\(s\) are listed for training and for another split"):
+            assert stems(built(name, tmp_path), "validation") == "b"
+
+    @pytest.mark.parametrize(
+        ("path", "text", "reason"), [("splits/val.txt", "b\n", "Move the lists"), ("val.txt", "b.jpg 1\n", "'b.jpg 1'")]
+    )
+    def test_one_that_is_not_read_gives_a_warning(self, name, tmp_path, path, text, reason):
         write(tmp_path, name)
         save(tmp_path / path, text)
-        with pytest.warns(DataWarning, match=r"val\.txt is not read as a split"):
+        with pytest.warns(DataWarning, match=rf"val\.txt is not read as a split.*{reason}"):
             assert stems(built(name, tmp_path), "train") == "abcd"
 
 
@@ -71,6 +89,30 @@ def test_black_and_white_masks_get_a_remedy_that_works(tmp_path, mask, words):
     assert np.array_equal(stream[0].target.semantic, mask > 127)
     with pytest.raises(DataError, match="threshold makes two classes"):
         built("segmentation_folder", tmp_path, threshold=128, reduce_zero_label=True)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "saved"),
+    [
+        ("png", PIL.Image.fromarray(BINARY).convert("1")),
+        ("png", PIL.Image.fromarray(BINARY).convert("RGB").quantize(2)),
+        ("png", PIL.Image.fromarray(BINARY).convert("RGBA")),
+        ("png", PIL.Image.fromarray(BINARY * np.uint16(257))),
+        ("gif", PIL.Image.fromarray(BINARY)),
+        ("jpg", PIL.Image.fromarray(BINARY)),
+    ],
+)
+def test_a_threshold_goes_by_brightness(tmp_path, suffix, saved):
+    photo(tmp_path / "images/a.jpg", 0)
+    saved.save(save(tmp_path / f"masks/a.{suffix}", b""))
+    (item,) = hfvision.stream(built("segmentation_folder", tmp_path, threshold=128))
+    assert np.array_equal(item.target.semantic, BINARY // 255)
+
+
+def test_a_threshold_that_leaves_no_foreground(tmp_path):
+    write(tmp_path, "segmentation_folder")
+    with pytest.warns(DataWarning, match="darker than threshold=128"):
+        built("segmentation_folder", tmp_path, threshold=128)
 
 
 @pytest.mark.parametrize("labels", [np.where(SOFT == 64, 20, BINARY), np.where(BINARY, 255, np.arange(WIDTH) * 5)])

@@ -1,7 +1,9 @@
 import pytest
+import torch
 
 import hfvision
 from hfvision import transforms as T
+from tests.support.images import photo
 
 
 @pytest.fixture
@@ -48,6 +50,22 @@ def test_no_image_is_in_both_parts(stream, multiply):
     assert images(held) == images(stream.hold_out(6)[1])
     assert images(rest) == images(stream) - images(held)
     assert len(rest) + len(held) == len(whole) > len(stream)
+
+
+def test_roboflows_copies_and_stored_bags_of_tiles_stay_together(tmp_path):
+    for number in range(12):
+        photo(tmp_path / f"pictures/cat/{number // 3}_jpg.rf.{number:032x}.jpg", number)
+    stream = hfvision.stream(hfvision.build("image_folder", tmp_path / "pictures", tmp_path / "shards", progress=False))
+    hfvision.embed_bags(stream.tile(24).bags(12), torch.nn.Flatten(), tmp_path / "bags")
+    for whole in (stream, hfvision.stream(tmp_path / "bags")):
+        held = whole.hold_out(1)[1]
+        assert len(held) == len(whole) / 4
+        assert len({held.info(number)["key"].partition(".rf.")[0] for number in range(len(held))}) == 1
+
+
+def test_a_mix_is_refused(stream):
+    with pytest.raises(ValueError, match="before they are mixed"):
+        hfvision.mix([stream, stream], [3, 1]).hold_out(0.2)
 
 
 def test_a_state_of_one_part_does_not_fit_another(stream):

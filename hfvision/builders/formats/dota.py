@@ -11,9 +11,9 @@ from hfvision.builders.files import File
 from hfvision.builders.findings import all_sound, sound
 from hfvision.builders.images import ExifOrientation, Sample
 from hfvision.builders.label_files import find_label_files
-from hfvision.builders.lists import following_loose_lists
 from hfvision.builders.objects import Object, detection_contents, fixed_objects, outlined
 from hfvision.builders.pairing import Pair
+from hfvision.builders.split_lists import following_loose_lists
 from hfvision.builders.splits import USUAL_SPLITS, PathOption
 from hfvision.builders.text import Line, number, read_label_lines, whole_number
 from hfvision.builders.tree import FileTree

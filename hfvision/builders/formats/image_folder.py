@@ -11,8 +11,9 @@ from hfvision.builders.downloads import HUB, Download
 from hfvision.builders.files import File, only
 from hfvision.builders.findings import caution, remark, sound
 from hfvision.builders.images import ExifOrientation, Sample, fixed_columns, image_files, image_records
-from hfvision.builders.lists import PairFinder, listed_splits, splits_from_loose_lists
+from hfvision.builders.lists import PairFinder, listed_splits
 from hfvision.builders.pairing import IMAGE_FOLDERS, Pair
+from hfvision.builders.split_lists import splits_from_loose_lists
 from hfvision.builders.splits import USUAL_SPLITS, PathOption, group_by_split, is_split_name, split_of
 from hfvision.builders.text import Line, Table, column_name
 from hfvision.builders.tree import FileTree

@@ -14,7 +14,7 @@ from hfvision.builders.declaration import Declaration
 from hfvision.builders.files import File
 from hfvision.builders.findings import caution, refuse
 from hfvision.builders.images import ExifOrientation, image_files
-from hfvision.builders.lists import PairFinder, following_loose_lists, listed_splits
+from hfvision.builders.lists import PairFinder, listed_splits
 from hfvision.builders.mask_files import MASKS_PROBED, black_and_white, read_picture, value_counts
 from hfvision.builders.pairing import (
     IMAGE_FOLDERS,
@@ -27,6 +27,7 @@ from hfvision.builders.pairing import (
     plain_stems,
 )
 from hfvision.builders.semantic import MaskRules, semantic_contents
+from hfvision.builders.split_lists import following_loose_lists
 from hfvision.builders.splits import PathOption
 from hfvision.builders.text import Table, whole_number
 from hfvision.builders.tree import FileTree
@@ -59,14 +60,15 @@ def read(
                 "threshold makes two classes of grey masks. Give two classes or none, and no palette, label_map, "
                 "ignore_index or reduce_zero_label."
             )
-        names, label_map = names or ("background", "foreground"), {v: int(v >= threshold) for v in range(256)}
+        names = names or ("background", "foreground")
     if palette and len(palette) != len(names):
         raise DataError(f"palette has {len(palette)} colours for {len(names)} classes. Give one for each of `classes`.")
-    rules = MaskRules(names, tuple(palette or ()), reduce_zero_label, label_map, ignore_index)
+    rules = MaskRules(names, tuple(palette or ()), reduce_zero_label, label_map, ignore_index, threshold)
     pairs = find_masks(files, img_dir, ann_dir, img_suffix, seg_map_suffix)
     splits = following_loose_lists(files, pairs).annotated() if ann_file is None else _listed(files, pairs, ann_file)
     if label_map is None and ignore_index is None and not palette:
-        _warn_if_black_and_white(pair.annotation for found in splits.values() for pair in found if pair.annotation)
+        masks = (pair.annotation for found in splits.values() for pair in found if pair.annotation)
+        _warn_of_lost_foreground(masks, rules)
     return semantic_contents(splits, rules, exif_orientation)
 
 
@@ -136,18 +138,21 @@ def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
     return ()
 
 
-def _warn_if_black_and_white(masks: Iterable[File]) -> None:
-    probed, pictures = list(islice(masks, MASKS_PROBED)), []
+def _warn_of_lost_foreground(masks: Iterable[File], rules: MaskRules) -> None:
+    probed, counts, problem = list(islice(masks, MASKS_PROBED)), [], ""
     for file in probed:
         with suppress(DataError):  # its row will tell
-            pictures.append(value_counts(read_picture(file)))
-    if how := black_and_white(pictures):
-        caution(
-            "mask_value",
-            probed[0],
-            f"{probed[0]} and the masks after it {how}, and 255 marks pixels of no class. "
-            "If white is the foreground, set threshold=128 (--threshold 128); if not, ignore_index=255.",
+            counts.append(value_counts(read_picture(file, brightness=rules.threshold is not None)))
+    if rules.threshold is not None:
+        if any(own[1:].any() for own in counts) and not any(own[rules.threshold :].any() for own in counts):
+            problem = f"are darker than threshold={rules.threshold} all over, so they have no foreground. Lower it."
+    elif how := black_and_white(counts, len(rules.classes)):
+        problem = (
+            f"{how}, and 255 marks pixels of no class. If white is the foreground, set threshold=128 "
+            "(--threshold 128); if not, ignore_index=255."
         )
+    if problem:
+        caution("mask_value", probed[0], f"{probed[0]} and the masks after it {problem}")
 
 
 DATASETS = {"segmentation_folder": Declaration(read, "semantic")}

@@ -10,8 +10,8 @@ from hfvision.builders.files import File
 from hfvision.builders.findings import all_sound
 from hfvision.builders.images import Sample
 from hfvision.builders.label_files import find_label_files
-from hfvision.builders.lists import following_loose_lists
 from hfvision.builders.objects import Object, detection_contents, object_column, upright
+from hfvision.builders.split_lists import following_loose_lists
 from hfvision.builders.splits import USUAL_SPLITS, PathOption
 from hfvision.builders.text import Line, number, read_label_lines, whole_number
 from hfvision.builders.tree import FileTree

@@ -38,7 +38,7 @@ class ForeignRows:
             self._rules = MaskRules(tuple(layout.classes or ()))
             self.metainfo = self._rules.metainfo()
             if splits and self.metainfo.ignore_index == 255:
-                _warn_if_black_and_white(splits[0], target)
+                _warn_if_black_and_white(splits[0], target, len(self.metainfo.classes))
         elif role == "objects":
             if not (fields := object_fields(features[target])):
                 raise DataError(f"{target!r} is neither a dict of lists nor a list of dicts, so it holds no objects.")
@@ -96,13 +96,13 @@ def read_column(dataset: Dataset, name: str) -> pa.Array:
     return dataset.with_format("arrow").select_columns(name)[:][name].combine_chunks()
 
 
-def _warn_if_black_and_white(dataset: Dataset, column: Any) -> None:
+def _warn_if_black_and_white(dataset: Dataset, column: Any, class_count: int) -> None:
     counts = []
     for value in dataset.with_format("arrow").select_columns(column)[:MASKS_PROBED][column].to_pylist():
-        with suppress(DataError):  # its row will tell
+        with suppress(ValueError):  # its row will tell
             given = np.array(value) if isinstance(value, list) else value
             counts.append(value_counts(ForeignMask(given, column, MaskRules()).decode()))
-    if how := black_and_white(counts):
+    if how := black_and_white(counts, class_count):
         warn(
             f"The first masks in {column!r} {how}, and 255 marks pixels of no class. If white is the foreground, make "
             f"it 1: dataset.map(lambda row: {{{column!r}: row[{column!r}].convert('L').point(lambda v: v > 127)}})."

@@ -13,7 +13,7 @@ from hfvision.errors import DataError
 from hfvision.items.encoded import Encoded
 from hfvision.items.headers import read_header
 from hfvision.items.index_maps import ArrayMap, IndexMap, present_values
-from hfvision.items.pictures import ArrayPicture, Picture, rgb_pixels
+from hfvision.items.pictures import ArrayPicture, Picture, upright_pixels
 from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.items.window import Window
 
@@ -37,7 +37,7 @@ def row_image(value: Any, name: str) -> Encoded | Picture:
     if (data := file_bytes(value, name)) is not None:
         return Encoded.from_bytes(data, name)
     if isinstance(value, PIL.Image.Image):
-        return ArrayPicture(rgb_pixels(PIL.ImageOps.exif_transpose(value)))
+        return ArrayPicture(upright_pixels(value))
     return ArrayPicture(np.atleast_3d(decoded_values(value, name))[..., :3])
 
 

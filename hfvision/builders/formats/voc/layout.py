@@ -6,8 +6,9 @@ from typing import Literal
 from hfvision.builders.files import File, only
 from hfvision.builders.findings import is_checking, refuse, remark, sound
 from hfvision.builders.images import image_files
-from hfvision.builders.lists import PairFinder, following_loose_lists
+from hfvision.builders.lists import PairFinder
 from hfvision.builders.pairing import Pair, Stems, find_pairs, match, plain_stems
+from hfvision.builders.split_lists import following_loose_lists
 from hfvision.builders.splits import group_by_split, split_of
 from hfvision.builders.text import Line, read_lines
 from hfvision.builders.tree import FileTree

@@ -8,8 +8,8 @@ from hfvision.builders.files import File, only, split_path
 from hfvision.builders.findings import caution
 from hfvision.builders.formats.yolo.document import read_yaml
 from hfvision.builders.image_finder import MAX_PARTS, folded
-from hfvision.builders.lists import listed_if_there, reporting_unlisted, split_lists, splits_from_lists
 from hfvision.builders.pairing import Pair, Pairs
+from hfvision.builders.split_lists import listed_if_there, read_lists, reporting_unlisted, split_lists
 from hfvision.builders.splits import split_of
 from hfvision.builders.text import whole_number
 from hfvision.builders.tree import FileTree
@@ -89,7 +89,8 @@ class Config(NamedTuple):
 
 def darknet_splits(files: FileTree, pairs: Pairs) -> dict[str, list[Pair]]:
     """From lists such as train.txt and valid.txt, which are all that Darknet has."""
-    return splits_from_lists(split_lists(files), list(pairs), files.root, "Name the right ones in a YAML file.")
+    splits = read_lists(split_lists(files), list(pairs), "Name the right ones in a YAML file.")
+    return reporting_unlisted(splits, list(pairs), files.root)
 
 
 def find_config(files: FileTree, ann_file: str | None) -> Config | None:
