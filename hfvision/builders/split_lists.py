@@ -13,6 +13,7 @@ from hfvision.builders.tree import FileTree
 Lists = list[tuple[str, File]]
 """Each file with its split."""
 
+_HELD_OUT = ("validation", "test")
 _LIST_WORD = re.compile(r"[_-]?(list|ids|files|images|set|split)$", re.IGNORECASE)
 
 
@@ -44,15 +45,8 @@ def splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, lis
         if not file.folder or all(folder.startswith(f"{file.folder}/") for folder in folders)
     ]
     splits = {split: listed for split, listed in read_lists(near, pairs, "Keep one.").items() if listed}
-    for split, file in lists:
-        if split in ("validation", "test") and split not in splits and (lines := list(read_lines(file))):
-            reason = (
-                f"it names none of the images, as in {lines[0].text[:80]!r}. Write only an image's name on each line"
-                if (split, file) in near
-                else f"it does not lie beside or above the images. Move the lists into {files.root}"
-            )
-            caution("left_out", file, f"{file} is not read as a split, since {reason}.")
-            break
+    if unread := [(split, file) for split, file in lists if split in _HELD_OUT and split not in splits]:
+        _warn_of_unread(unread[0][1], unread[0] in near, files)
     if not splits:
         return {}
     held = {pair.image for split, listed in splits.items() if split != "train" for pair in listed}
@@ -64,9 +58,19 @@ def splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, lis
     return reporting_unlisted(splits, pairs, files.root)
 
 
+def _warn_of_unread(file: File, is_near: bool, files: FileTree) -> None:
+    if not is_near:
+        reason = f"it does not lie beside or above the images. Move the lists into {files.root}"
+    elif first := next(iter(read_lines(file)), None):
+        reason = f"it names none of the images, as in {first.text[:80]!r}. Write only an image's name on each line"
+    else:
+        reason = "it is empty. Fill it, or take it out"
+    caution("left_out", file, f"{file} is not read as a split, since {reason}.")
+
+
 def following_loose_lists(files: FileTree, pairs: Pairs) -> Pairs:
     """As they are if their folders hold some images out already."""
-    if any(split in ("validation", "test") for split, _ in pairs.found):
+    if any(split in _HELD_OUT for split, _ in pairs.found):
         return pairs
     splits = splits_from_loose_lists(files, list(pairs))
     return Pairs([(split, pair) for split, own in splits.items() for pair in own], pairs.orphans) if splits else pairs

@@ -69,7 +69,8 @@ class TestLists:
             assert stems(built(name, tmp_path), "validation") == "b"
 
     @pytest.mark.parametrize(
-        ("path", "text", "reason"), [("splits/val.txt", "b\n", "Move the lists"), ("val.txt", "b.jpg 1\n", "'b.jpg 1'")]
+        ("path", "text", "reason"),
+        [("splits/val.txt", "b\n", "Move the lists"), ("val.txt", "b.jpg 1\n", "'b.jpg 1'"), ("val.txt", "", "empty")],
     )
     def test_one_that_is_not_read_gives_a_warning(self, name, tmp_path, path, text, reason):
         write(tmp_path, name)
