@@ -134,12 +134,17 @@ def test_a_file_that_is_not_there_names_the_ways_out(mirror):
         hfvision.build("cifar10")
 
 
+def reach_the_mirror(worker):
+    """A worker that is not forked starts offline."""
+    datasets.config.HF_HUB_OFFLINE = False
+
+
 @pytest.mark.parametrize("ranges", [True, False])
 def test_streaming_reads_a_zip_in_place_if_the_server_allows(publish, mirror, tmp_path, ranges):
     save(tmp_path / "source/val2017/unused.bin", noise(0, 3_000_000).tobytes())
     truth, mirror.ranges = publish("coco_captions"), ranges
     rows = datasets.load_dataset("hfvision/coco_captions", split="validation", streaming=True)
-    loader = torch.utils.data.DataLoader(rows, None, num_workers=1, timeout=60)
+    loader = torch.utils.data.DataLoader(rows, None, num_workers=1, timeout=60, worker_init_fn=reach_the_mirror)
     for found in (list(rows), list(loader)):
         assert [row["captions"] for row in found] == [truth.splits["validation"][0]["captions"]]
         assert found[0]["image"].tobytes() == truth.splits["validation"][0]["image"].tobytes()

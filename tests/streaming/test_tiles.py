@@ -49,6 +49,11 @@ def decodes(monkeypatch, tmp_path):
     return lambda: log.stat().st_size
 
 
+def forked(workers):
+    """So that `decodes` sees into them."""
+    return {"multiprocessing_context": "fork"} if workers else {}
+
+
 def test_a_streams_tiles_are_those_of_each_images_split(scenes, decodes):
     tiles = scenes.tile((48, 64), 0.25, 0.3)
     infos = [tiles.info(i) for i in range(len(tiles))]
@@ -74,7 +79,7 @@ def test_an_image_is_decoded_at_most_twice_an_epoch_and_batches_mix(scenes, deco
         "repeated": tiles.shuffle().repeat(2).shuffle(),
         "joined": hfvision.concat(tiles.select_classes(["plane"]), scenes.tile(32)).shuffle(),
     }[order]
-    copies, loader, orders = len(stream) // len(tiles), Loader(stream, 16, workers), []
+    copies, loader, orders = len(stream) // len(tiles), Loader(stream, 16, workers, **forked(workers)), []
     everything = Counter({tiles.info(i)["key"]: copies for i in range(len(tiles))})
     for epoch in (1, 2):
         batches = [(batch.keys, len(set(batch.source_keys))) for batch in loader]
@@ -89,8 +94,8 @@ def test_an_image_is_decoded_at_most_twice_an_epoch_and_batches_mix(scenes, deco
 def test_many_workers_and_large_batches_do_not_crowd_images_out(scenes, decodes, monkeypatch, lanes):
     monkeypatch.setattr(tile_stage, "_LEAST_CACHE_BYTES", 0)
     stream = scenes.tile(64).repeat(8).shuffle(lanes=lanes)
-    assert sum(map(len, Loader(stream, 64, 8))) == len(stream)
-    assert decodes() / (8 * len(scenes)) < 1.6
+    assert sum(map(len, Loader(stream, 64, 8, **forked(8)))) == len(stream)
+    assert 1 <= decodes() / (8 * len(scenes)) < 1.6
 
 
 def test_a_rank_that_finishes_no_image_runs_out_of_no_descriptors(scenes):
