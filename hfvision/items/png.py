@@ -10,16 +10,19 @@ _CHUNK = struct.Struct(">I4s")
 _HEADER_END = 33
 _CHANNELS = {0: 1, 2: 3}
 _SUB_FILTER = 1
+_MOST_BYTES = 2**26  # this way holds up to four copies of the pixels
 
 
 def decode_png(data: np.ndarray, rows: int) -> np.ndarray | None:
-    """The first `rows` rows of an 8-bit grey or RGB file, as (H, W, C). None for any other, or a damaged one."""
+    """The first `rows` rows of an 8-bit grey or RGB file, as (H, W, C). None for any other, a huge or a damaged one."""
     view = data.data
     try:
         name, width, height, bits, kind, interlaced = _HEADER.unpack_from(view)
         if name != b"IHDR" or bits != 8 or kind not in _CHANNELS or interlaced or rows > height:
             return None
         line_bytes = 1 + width * _CHANNELS[kind]
+        if height * line_bytes > _MOST_BYTES:
+            return None
         filtered = imagecodecs.deflate_decode(_compressed(view), out=np.empty(height * line_bytes, np.uint8).data)
         lines = np.frombuffer(filtered, np.uint8).reshape(height, line_bytes)[:rows]
         if lines[:, 0].tobytes().count(_SUB_FILTER) == rows:  # as OpenCV writes them

@@ -107,7 +107,7 @@ def test_our_limit_is_refused_from_the_header(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("side", "codec", "most"), [(8000, "original", 1000), (20000, "tiled", 500)])
+@pytest.mark.parametrize(("side", "codec", "most"), [(8000, "original", 600), (20000, "tiled", 500)])
 def test_large_scenes_stream_in_bounded_memory(tmp_path, side, codec, most):
     """The peak of all resident memory above that after the imports, which is more than the private part."""
 
