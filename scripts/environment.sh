@@ -17,12 +17,14 @@ use_environment() {
     venv=$root/.venv
     if [ ! -x "$venv/bin/pip" ]; then
         python=$(find_python)
-        "$python" -m venv "$venv"
+        "$python" -m venv --upgrade-deps "$venv" >/dev/null  # an old pip takes minutes to resolve
     fi
+    # Few of the installed modules are ever imported, so each is compiled then, and kept.
+    unset PYTHONDONTWRITEBYTECODE
     stamp=$venv/installed-${1:-base}.toml
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then
         echo "Installing into $venv. The first time takes a few minutes, as PyTorch is large." >&2
-        "$venv/bin/python" -m pip install --quiet --editable "$root${1:+[$1]}"
+        "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root${1:+[$1]}"
         if [ -n "${1:-}" ]; then
             "$venv/bin/python" -m pip install --quiet --no-deps sahi==0.12.8
         fi
