@@ -70,14 +70,14 @@ def test_a_streams_tiles_are_those_of_each_images_split(scenes, decodes):
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("order", ["as stored", "shuffled", "shuffled first", "twice", "repeated", "joined"])
 def test_an_image_is_decoded_at_most_twice_an_epoch_and_batches_mix(scenes, decodes, workers, order):
-    tiles = scenes.tile(32)
+    tiles = scenes.tile(48)
     stream = {
         "as stored": tiles,
         "shuffled": tiles.map(T.RandomHorizontalFlip()).shuffle(seed=1),
-        "shuffled first": scenes.shuffle().tile(32),
+        "shuffled first": scenes.shuffle().tile(48),
         "twice": tiles.shuffle().map(T.Pad(0)).shuffle(seed=1),
         "repeated": tiles.shuffle().repeat(2).shuffle(),
-        "joined": hfvision.concat(tiles.select_classes(["plane"]), scenes.tile(32)).shuffle(),
+        "joined": hfvision.concat(tiles.select_classes(["plane"]), scenes.tile(48)).shuffle(),
     }[order]
     copies, loader, orders = len(stream) // len(tiles), Loader(stream, 16, workers, **forked(workers)), []
     everything = Counter({tiles.info(i)["key"]: copies for i in range(len(tiles))})
