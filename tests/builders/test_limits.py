@@ -23,6 +23,7 @@ from tests.support.images import encode, noise, photo, save
 from tests.support.processes import run_python
 
 DEEP = "[" * 1_000_000 + "]" * 1_000_000
+TOO_DEEP = "(recursion|Stack overflow)"  # Python's words; the second from 3.14
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
 ENTITIES = '<!ENTITY a0 "x">' + "".join(f'<!ENTITY a{i + 1} "&a{i};&a{i};">' for i in range(40))
 COCO = "instances_train2017.json"
@@ -64,8 +65,8 @@ def excesses():
         ("image_folder", "3.jpg", png(1, 2**21), "1,000,000 on a side"),
         ("image_folder", "3.jpg", "%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n%%EndComments\n", "not an image"),
         ("coco_detection", COCO, f'{{"info": {DEEP}}}', "nested too deeply"),
-        ("flickr30k", "*.json", f'{{"info": {DEEP}}}', "recursion"),
-        ("cityscapes", "*0_000019*.json", f'{{"info": {DEEP}}}', "recursion"),
+        ("flickr30k", "*.json", f'{{"info": {DEEP}}}', TOO_DEEP),
+        ("cityscapes", "*0_000019*.json", f'{{"info": {DEEP}}}', TOO_DEEP),
         ("yolo", "*.yaml", f"names: {DEEP}", "nested more than 100"),
         ("yolo", "*.yaml", f"{ALIASES}names: [a, b]\ntrain: [*a60]", "aliases"),
         ("yolo", "*.yaml", "names: [a, b]\nkpt_shape: [99999999999, 3]", "1 to 10000 keypoints"),
