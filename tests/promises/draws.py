@@ -1,0 +1,229 @@
+"""How order_1 was recorded: the order and the draws of order version 1. It is never written again.
+
+Only public names are used, so this runs on any release. A transform or a stream method that is added later gets a
+recording of its own.
+"""
+
+import json
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+
+import datasets
+import numpy as np
+import webdataset
+from torchvision.transforms import v2
+
+import hfvision
+from hfvision import transforms as T
+from tests.support.coco import write_official
+from tests.support.images import encode, noise, save
+
+FOLDER = Path(__file__).with_name("order_1")
+SEEDS = range(8)
+EPOCHS = (0, 1, 5)
+
+
+def shift_labels(item, rng):
+    return item.replace(target=item.target.replace(extras={"shift": int(rng.integers(100))}))
+
+
+TRANSFORMS = {
+    "CenterCrop": T.CenterCrop((31, 81)),
+    "ClampKeyPoints": T.ClampKeyPoints(),
+    "ColorJitter": T.ColorJitter(0.4, 0.4, 0.4, 0.1),
+    "ColorJitter of two": T.ColorJitter(contrast=0.5, saturation=0.8),
+    "Compose": T.Compose([T.RandomRotation(9), shift_labels, T.Compose([T.ColorJitter(0.5), T.RandomCrop(30)])]),
+    "Compose unfused": T.Compose([T.RandomRotation(9), T.RandomCrop(30)], fuse=False),
+    "ElasticTransform": T.ElasticTransform(60, 6),
+    "FromTorchvision": T.FromTorchvision(v2.RandomHorizontalFlip(1)),
+    "GaussianBlur": T.GaussianBlur(9, (0.1, 4)),
+    "Grayscale": T.Grayscale(3),
+    "Letterbox": T.Letterbox((31, 67)),
+    "Letterbox at random": T.Letterbox((61, 47), position="random"),
+    "Pad": T.Pad((1, 2, 3, 4)),
+    "PadToSize": T.PadToSize((60, 90)),
+    "PadToSize at random": T.PadToSize((60, 90), position="random"),
+    "PolygonsToMasks": T.PolygonsToMasks(),
+    "RandomAffine": T.RandomAffine(30, (0.1, 0.2), (0.8, 1.2), (-5, 9, -3, 7)),
+    "RandomAffine that only turns": T.RandomAffine(30),
+    "RandomApply": T.RandomApply([T.RandomResize(20, 40), T.RandomVerticalFlip()]),
+    "RandomChoice": T.RandomChoice([T.RandomResize(20, 40), T.RandomRotation(20), T.Pad(2)], [1, 2, 1]),
+    "RandomChoice of equals": T.RandomChoice([T.RandomResize(20, 40), T.RandomRotation(20)]),
+    "RandomCrop": T.RandomCrop((31, 47)),
+    "RandomCrop padded": T.RandomCrop((61, 47), 2, pad_if_needed=True),
+    "RandomCrop balanced": T.RandomCrop((15, 21), cat_max_ratio=0.6),
+    "RandomErasing": T.RandomErasing(0.7, value=200),
+    "RandomErasing with noise": T.RandomErasing(0.7, value="random"),
+    "RandomErasing that rarely fits": T.RandomErasing(1, scale=(0.6, 1)),
+    "RandomGamma": T.RandomGamma((0.4, 2.5)),
+    "RandomGrayscale": T.RandomGrayscale(0.5),
+    "RandomHorizontalFlip": T.RandomHorizontalFlip(),
+    "RandomIoUCrop": T.RandomIoUCrop(),
+    "RandomOrder": T.RandomOrder([T.RandomCrop(40), T.RandomRotation(20), T.RandomHorizontalFlip()]),
+    "RandomPerspective": T.RandomPerspective(0.4, 0.7),
+    "RandomPhotometricDistort": T.RandomPhotometricDistort(),
+    "RandomResize": T.RandomResize(20, 60),
+    "RandomResizedCrop": T.RandomResizedCrop((31, 47)),
+    "RandomResizedCrop that rarely fits": T.RandomResizedCrop((31, 47), (0.9, 1), (0.5, 1.35)),
+    "RandomRotation": T.RandomRotation(40, expand=True),
+    "RandomRotation of boxes": T.RandomRotation(40, rotated_boxes=True),
+    "RandomShortestSize": T.RandomShortestSize([20, 30, 41], 55),
+    "RandomVerticalFlip": T.RandomVerticalFlip(),
+    "RandomZoomOut": T.RandomZoomOut(side_range=(1, 2), p=0.7),
+    "Resize": T.Resize(33),
+    "ScaleJitter": T.ScaleJitter((40, 60), (0.5, 2)),
+    "TrimapToMasks": T.TrimapToMasks(),
+}
+
+
+def scene():
+    """50x70, with two objects. Its pixels are arithmetic, so no library's version changes them."""
+    rows, columns = np.indices((50, 70))
+    stripes = 60 * (columns // 5 % 2)
+    pixels = np.dstack((3 * columns + rows // 2, 200 - 3 * rows + columns // 3, 2 * rows + stripes + 40))
+    boxes, masks = [[7, 10, 35, 30], [38, 20, 63, 48]], np.zeros((2, 50, 70), np.uint8)
+    masks[0, 10:30, 7:35] = masks[1, 20:48, 38:63] = 1
+    objects = hfvision.BoxTarget(boxes, [0, 1], (50, 70), masks=masks, keypoints=[[[20, 15]], [[44, 33]]])
+    semantic = masks[0] + 2 * masks[1]
+    target = hfvision.MaskTarget(semantic, instances=objects, extras={"trimap": semantic + 1})
+    return hfvision.ImageWithMasks(pixels.astype(np.uint8), target, key="scene")
+
+
+def outcome(transform, seed):
+    """`next` is the generator's following number, which any further or missing draw changes."""
+    rng = np.random.default_rng(seed)
+    item = transform(scene(), rng)
+    objects, image = item.target.instances, item.image.astype(np.float64)
+    cells = [cell for band in np.array_split(image, 2) for cell in np.array_split(band, 3, axis=1)]
+    return {
+        "next": int(rng.integers(2**31)),
+        "size": list(item.size),
+        "keypoints": [] if objects is None else [round(value, 2) for value in objects.keypoints.ravel().tolist()],
+        "levels": [round(level) for cell in cells for level in cell.mean(axis=(0, 1)).tolist()],
+        "roughness": round(float(np.abs(np.diff(image, axis=1)).mean()), 2),
+    }
+
+
+def stamp(item, rng):
+    """Adds the sample's next number to its key."""
+    return item.replace(key=f"{item.key}#{rng.integers(10**6)}")
+
+
+def paint(item, rng):
+    """For the instances of bags, which have no keys."""
+    return item.replace(image=item.image ^ np.uint8(rng.integers(256)))
+
+
+def objects():
+    return hfvision.stream(FOLDER / "objects")
+
+
+def classes():
+    return hfvision.stream(FOLDER / "classes")
+
+
+def is_wide(info):
+    return info["width"] > 60
+
+
+STREAMS = {
+    "map": lambda: objects().map(stamp),
+    "stream with hooks": lambda: hfvision.stream(
+        FOLDER / "classes", transform=T.ColorJitter(0.3), item_transform=stamp
+    ),
+    "shuffle": lambda: classes().shuffle(7).map(stamp),
+    "shuffle in three lanes": lambda: classes().map(stamp).shuffle(2**63 + 5, lanes=3).map(stamp),
+    "shuffle twice": lambda: classes().shuffle(1).map(stamp).repeat(2).shuffle(2, lanes=2),
+    "repeat": lambda: objects().repeat(3).map(stamp),
+    "repeat a shuffle": lambda: objects().shuffle(4, lanes=2).map(stamp).repeat(2),
+    "filter": lambda: objects().shuffle(1).filter(is_wide).map(stamp),
+    "hold_out, the rest": lambda: classes().hold_out(0.3, seed=4)[0].shuffle(1).map(stamp),
+    "hold_out, the held": lambda: classes().shuffle(3).hold_out(7)[1].map(stamp),
+    "hold_out of tiles": lambda: objects().tile(32).hold_out(3)[1].shuffle(lanes=2).map(stamp),
+    "balance": lambda: classes().balance().shuffle(1).map(stamp),
+    "balance of objects": lambda: hfvision.concat(objects().repeat(2), objects()).balance(1).map(stamp),
+    "select_classes": lambda: classes().shuffle(2).select_classes(["owl", "cat"]).map(stamp),
+    "select_classes of objects": lambda: objects().map(stamp).select_classes(["sign"]).shuffle(2),
+    "tile": lambda: objects().tile(32).map(stamp),
+    "tile and shuffle": lambda: objects().tile((24, 40), 0.1, include_whole=True).shuffle(5, lanes=3).map(stamp),
+    "tile a shuffle": lambda: objects().shuffle(5).tile(24, keep_empty=0.4, seed=9).repeat(2).map(stamp),
+    "tile and filter": lambda: objects().tile(32).filter(lambda info: len(info["boxes"])).shuffle(1).map(stamp),
+    "concat": lambda: hfvision.concat(objects().shuffle(1), objects().tile(40).map(stamp)).map(stamp),
+    "concat and shuffle": lambda: hfvision.concat(objects(), objects().tile(40)).shuffle(6, lanes=4).map(stamp),
+    "mix": lambda: hfvision.mix([classes().shuffle(1), classes().hold_out(5)[1]], [2, 1], length=25).map(stamp),
+    "mix and shuffle": lambda: hfvision.mix([objects(), objects().tile(40)], [1, 3]).map(stamp).repeat(2).shuffle(8),
+    "mix in a concat": lambda: hfvision.concat(hfvision.mix([objects(), objects()]), objects()).shuffle(3).map(stamp),
+    "bags": lambda: objects().shuffle(1).bags(16, 3, transform=paint).shuffle(2),
+    "bags of kept tiles": lambda: objects().map(T.RandomHorizontalFlip()).bags(24, 2, 0.5, transform=paint),
+    "toy_bags": lambda: hfvision.toy_bags(classes().shuffle(1).map(paint), ["owl"], 9, (2, 6), seed=3).shuffle(4),
+}
+
+
+def names(batch):
+    if isinstance(batch, hfvision.Batch):
+        return " ".join(batch.keys)
+    return str(zlib.crc32((batch["X"] * 255).round().byte().numpy().tobytes()))
+
+
+def run(stream):
+    """The batches of both of two ranks in several epochs, and the state that they start from."""
+    found = {"state": hfvision.Loader(stream, 6).state_dict()}
+    for epoch in EPOCHS:
+        loaders = [hfvision.Loader(stream, 3, rank=rank, world_size=2) for rank in range(2)]
+        for loader in loaders:
+            loader.set_epoch(epoch)
+        steps = [[names(batch) for batch in batches] for batches in zip(*loaders, strict=True)]
+        found[f"epoch {epoch}"] = {"first": steps[0], "all": zlib.crc32(json.dumps(steps).encode())}
+    return found
+
+
+def mapped_dataset(streaming):
+    rows = datasets.load_dataset(str(FOLDER / "objects"), split="train", streaming=streaming)
+    mapped, found = hfvision.map_dataset(rows, stamp, tile=40, keep_empty=0.5, seed=3), []
+    for epoch in EPOCHS:
+        mapped.set_epoch(epoch)
+        found.append(" ".join(row["key"] for row in mapped))
+    return found
+
+
+def webdataset_passes():
+    urls = sorted(map(str, (FOLDER / "classes").glob("*.tar")))[:2]
+    items = webdataset.WebDataset(urls, shardshuffle=False).compose(hfvision.webdataset_stage(stamp, tile=8, seed=3))
+    return [" ".join(item.key for item in items) for _ in range(2)]
+
+
+HOSTS = {
+    "Dataset": lambda: mapped_dataset(streaming=False),
+    "IterableDataset": lambda: mapped_dataset(streaming=True),
+    "WebDataset": webdataset_passes,
+}
+
+
+def write(scratch):
+    coco = write_official(scratch / "coco", train=9, val=1)
+    for entry in json.loads((coco / "annotations/instances_train2017.json").read_text())["images"]:
+        rows, columns = np.indices((entry["height"], entry["width"]))
+        pixels = np.dstack((2 * columns, 3 * rows, np.full_like(rows, entry["id"] % 256))).astype(np.uint8)
+        save(coco / "train2017" / entry["file_name"], encode(pixels, "PNG"))
+    hfvision.build("coco_detection", coco, FOLDER / "objects", splits="train", shard_size=1500)
+    for label, (name, count) in enumerate({"cat": 17, "dog": 8, "owl": 3}.items()):
+        for number in range(count):
+            save(scratch / "classes" / name / f"{name}{number}.png", encode(noise((label, number), 6, 11, 3), "PNG"))
+    hfvision.build("image_folder", scratch / "classes", FOLDER / "classes", "tar", shard_size=13_000)
+    recordings = {
+        "transforms": {name: [outcome(own, seed) for seed in SEEDS] for name, own in TRANSFORMS.items()},
+        "streams": {name: run(make()) for name, make in STREAMS.items()},
+        "hosts": {name: read() for name, read in HOSTS.items()},
+    }
+    for kind, recording in recordings.items():
+        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in recording.items())
+        (FOLDER / f"{kind}.json").write_text(f"{{\n{lines}\n}}\n")
+
+
+if __name__ == "__main__":
+    if FOLDER.exists():
+        sys.exit(f"{FOLDER} is there, and must stay as it is.")
+    with tempfile.TemporaryDirectory() as temporary:
+        write(Path(temporary))

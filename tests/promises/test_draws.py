@@ -1,0 +1,42 @@
+"""A seed gives the released transforms and stream methods the order and the draws that it gave in the first release."""
+
+import inspect
+import json
+
+import pytest
+
+import hfvision
+from hfvision import transforms as T
+from tests.promises.draws import FOLDER, HOSTS, SEEDS, STREAMS, TRANSFORMS, outcome, run
+
+
+def recorded(kind):
+    return json.loads((FOLDER / f"{kind}.json").read_text())
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transform_draws_as_it_did(name):
+    for seed, expected in zip(SEEDS, recorded("transforms")[name], strict=True):
+        found = outcome(TRANSFORMS[name], seed)
+        assert (found["next"], found["size"]) == (expected["next"], expected["size"])
+        assert found["keypoints"] == pytest.approx(expected["keypoints"], abs=0.021)
+        # Kernels may round otherwise. Another colour factor or sigma moves these further.
+        assert found["levels"] == pytest.approx(expected["levels"], abs=1)
+        assert found["roughness"] == pytest.approx(expected["roughness"], abs=0.15)
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_has_the_order_the_draws_and_the_state_that_it_had(name):
+    assert run(STREAMS[name]()) == recorded("streams")[name]
+
+
+@pytest.mark.parametrize("name", HOSTS)
+def test_a_pipeline_in_another_library_draws_as_it_did(name):
+    assert HOSTS[name]() == recorded("hosts")[name]
+
+
+def test_every_public_transform_and_stream_method_is_recorded():
+    transforms = {name for name in T.__all__ if inspect.isclass(getattr(T, name))}
+    assert transforms - {type(transform).__name__ for transform in TRANSFORMS.values()} == {"Transform"}
+    methods = {name for name in vars(hfvision.Stream) if not name.startswith("_")} | {"concat", "mix", "toy_bags"}
+    assert methods - {name.split()[0].rstrip(",") for name in STREAMS} == {"info", "metainfo"}
