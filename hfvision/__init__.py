@@ -4,15 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hfvision import ops, transforms
-from hfvision.builders.catalog import register
-from hfvision.building import build
 from hfvision.checking import check
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks
 from hfvision.draw.sheets import draw_grid, draw_item
 from hfvision.errors import DataError, DataWarning
-from hfvision.exporting import export
-from hfvision.exporting.coco_results import coco_results
-from hfvision.exporting.coco_truth import coco_ground_truth
+from hfvision.evaluation.coco_results import coco_results
+from hfvision.evaluation.coco_truth import coco_ground_truth
+from hfvision.formats.registry.catalog import register
 from hfvision.integrations import datasets_names
 from hfvision.integrations.datasets_map import map_dataset
 from hfvision.integrations.tar_stage import webdataset_stage
@@ -26,25 +24,27 @@ from hfvision.items.item import (
 )
 from hfvision.items.labels import Label
 from hfvision.items.metainfo import Metainfo
+from hfvision.items.objects import BoxTarget, RotatedBoxTarget
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import BoxTarget, RotatedBoxTarget
-from hfvision.items.window import Window
+from hfvision.pipeline.tv_tensors import from_tv_tensors, to_tv_tensors
 from hfvision.streaming.joining import concat, mix
 from hfvision.streaming.stream import Stream, stream
 from hfvision.tiling.merging import merge_predictions
 from hfvision.tiling.split import SahiSplit, prepare_sahi_split
-from hfvision.transforms.tv_tensors import from_tv_tensors, to_tv_tensors
+from hfvision.window import Window
+from hfvision.writing.building import build
+from hfvision.writing.exporting import export
 
 if TYPE_CHECKING:
     from hfvision.bags.batching import collate_bags
     from hfvision.bags.spatial import build_adjacency, seq_to_spatial, spatial_to_seq
-    from hfvision.inference.embedding import embed_bags
-    from hfvision.inference.tiled import predict_tiled
+    from hfvision.evaluation.tiled import predict_tiled
     from hfvision.integrations.trainer import TrainerMixin
     from hfvision.loading.batch import Batch
     from hfvision.loading.collation import collate
     from hfvision.loading.loader import Loader
     from hfvision.streaming.toy_bags import toy_bags
+    from hfvision.writing.embedding import embed_bags
 
 __all__ = [
     "Batch",
@@ -106,8 +106,8 @@ _LAZY_MODULES = {
     "collate": "loading.collation",
     "Loader": "loading.loader",
     "TrainerMixin": "integrations.trainer",
-    "predict_tiled": "inference.tiled",
-    "embed_bags": "inference.embedding",
+    "predict_tiled": "evaluation.tiled",
+    "embed_bags": "writing.embedding",
     "toy_bags": "streaming.toy_bags",
     "collate_bags": "bags.batching",
     "build_adjacency": "bags.spatial",

@@ -9,11 +9,11 @@ from typing import Any, Literal
 import numpy as np
 
 from hfvision.items import rotated
+from hfvision.items.objects import Objects
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects
 from hfvision.items.tensors import is_tensor, like, to_numpy
-from hfvision.items.window import Size
 from hfvision.validation import one_of
+from hfvision.window import Size
 
 __all__ = [
     "batched_nms",

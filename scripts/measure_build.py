@@ -21,12 +21,11 @@ ANN_FILE = "annotations/instances_train2017.json"
 TASKS = {
     "pycocotools": ("from pycocotools.coco import COCO", f"COCO(root + '/{ANN_FILE}')"),
     "hfvision, the JSON": (
-        "from pathlib import Path; from hfvision.builders import tree; "
-        "from hfvision.builders.formats.coco import document",
+        "from pathlib import Path; from hfvision.formats.files import tree; from hfvision.formats.coco import document",
         f"document.read_document(tree.local_file('a', root + '/{ANN_FILE}'), required=True)",
     ),
     "hfvision, with the images found": (
-        "from hfvision.builders.source import SourceDataset",
+        "from hfvision.formats.registry.source import SourceDataset",
         "SourceDataset.open('coco_segmentation', root, {}).contents",
     ),
     "build": ("import hfvision", "hfvision.build('coco_segmentation', root, root + '-out', progress=False)"),

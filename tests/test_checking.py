@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision import DataError, DataWarning
-from hfvision.builders.catalog import DATASETS
 from hfvision.cli import app
+from hfvision.formats.registry.catalog import DATASETS
 from tests.support.coco import edit_json, write_lone, write_official
 from tests.support.formats import WRITERS, fer_cell, voc_xml
 from tests.support.images import blocks, encode, noise, photo, save

@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 import hfvision
-from hfvision.builders.files import File
 from hfvision.cli import app
+from hfvision.formats.files.file import File
 from tests.support.coco import write_lone
 from tests.support.formats import WRITERS
 

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.builders.catalog import CATALOG
 from hfvision.cli import app
+from hfvision.formats.registry.catalog import CATALOG
 from tests.support.coco import write_official
 from tests.support.formats import dota, image_folder, voc_xml
 from tests.support.images import photo, save, texture

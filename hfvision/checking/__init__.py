@@ -9,11 +9,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from hfvision.builders.contents import Contents, Record
-from hfvision.builders.findings import Finding, Purpose, collecting, leaving_out, remark
-from hfvision.builders.source import SourceDataset
+from hfvision.checking.records import Checked, check_record
 from hfvision.checking.report import Report
-from hfvision.checking.rows import Checked, check_record
+from hfvision.formats.records.contents import Contents, Record
+from hfvision.formats.records.findings import Finding, Purpose, collecting, leaving_out, note
+from hfvision.formats.registry.source import SourceDataset
 
 _RECORDS_AT_ONCE = 256
 _MAX_THREADS = 8
@@ -84,7 +84,7 @@ def _report_twin(split: str, record: Record, digest: bytes, seen: _Seen) -> None
     for key, relation in ((digest, "is the same image as"), (is_roboflows and stem, "seems to be a copy of")):
         if key and (first := seen.setdefault(key, (split, record)))[0] != split:
             message = f"{place} in {split} {relation} {first[1].place(None)} in {first[0]}. Keep one of them."
-            remark("image_in_two_splits", place, message)
+            note("image_in_two_splits", place, message)
             return
 
 
@@ -92,4 +92,4 @@ def _report_bare(split: str, records: list[Record], whole_split: bool) -> None:
     if whole_split and split in ("test", "unlabeled"):
         return  # such a split is often published without its annotations
     for place in (record.place(None) for record in records):
-        remark("no_annotation", place, f"{place} has no annotation. If it shows something, annotate it or take it out.")
+        note("no_annotation", place, f"{place} has no annotation. If it shows something, annotate it or take it out.")

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from hfvision.builders.findings import Finding
 from hfvision.errors import printable
+from hfvision.formats.records.findings import Finding
 
 SHOWN_OF_A_KIND = 10
 

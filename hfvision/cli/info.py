@@ -7,9 +7,8 @@ from typing import Annotated, Any
 import typer
 from tqdm import tqdm
 
-from hfvision.cli.arguments import Progress, StorageOptions
-from hfvision.cli.messages import plain_messages
-from hfvision.cli.rows import FolderOrName, SourceDir, open_splits
+from hfvision.cli.common import Progress, StorageOptions, plain_messages
+from hfvision.cli.splits import FolderOrName, SourceDir, open_splits
 from hfvision.cli.statistics import statistics
 from hfvision.errors import printable
 

@@ -10,17 +10,16 @@ import typer
 from tqdm import tqdm
 
 from hfvision import transforms as T
-from hfvision.cli.arguments import Progress, StorageOptions
-from hfvision.cli.messages import plain_messages
-from hfvision.cli.rows import FolderOrName, SourceDir, SplitRows, open_splits
+from hfvision.cli.common import Progress, StorageOptions, plain_messages
+from hfvision.cli.splits import FolderOrName, SourceDir, SplitRows, open_splits
 from hfvision.draw.contact import contact_sheet
 from hfvision.errors import printable
 from hfvision.items.item import Clip, Item
+from hfvision.pipeline.functions import run_step
 from hfvision.shards.rows import to_item
 from hfvision.tiling.rules import check_tileable
 from hfvision.tiling.slicing import slice_item
 from hfvision.tiling.windows import Tiling
-from hfvision.transforms.steps import run_step
 
 _CELL = 400
 _OVERLAP, _MIN_AREA_RATIO = 0.2, 0.1  # as in Stream.tile

@@ -9,9 +9,9 @@ import PIL.ImageColor
 
 from hfvision.items.item import Clip, Item
 from hfvision.items.metainfo import Color, Metainfo, distinct_color
+from hfvision.items.objects import Objects, objects_of
 from hfvision.items.pictures import upright_pixels
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects, objects_of
 from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.ops import as_boxes
 

@@ -13,8 +13,8 @@ from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_
 from hfvision.draw.canvas import class_name, line_width, metainfo_of, picture_of
 from hfvision.items.item import Clip, Item
 from hfvision.items.metainfo import Metainfo
+from hfvision.items.objects import objects_of
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import objects_of
 
 _SMALLEST_SIDE, _LARGEST_PREVIEW = 128, 1024
 

@@ -11,9 +11,9 @@ from typing import Any
 import datasets
 from datasets.exceptions import DatasetGenerationError
 
-from hfvision.builders.catalog import CATALOG
-from hfvision.builders.source import SourceDataset
 from hfvision.errors import DataError
+from hfvision.formats.registry.catalog import CATALOG
+from hfvision.formats.registry.source import SourceDataset
 from hfvision.shards.schema import Row, describe
 
 # `datasets` deals whole parts to processes, workers and nodes, and shuffles their order when it streams.

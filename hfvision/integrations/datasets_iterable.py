@@ -8,14 +8,14 @@ from typing import Any
 import datasets
 from datasets.iterable_dataset import _BaseExamplesIterable
 
+from hfvision.codecs.encoded import checksum
 from hfvision.hashing import key_of
 from hfvision.integrations.host_pipeline import HostPipeline, worker_info
 from hfvision.integrations.item_rows import to_row
-from hfvision.items.encoded import checksum
 from hfvision.shards.rows import to_item
 from hfvision.shards.schema import describe
-from hfvision.streaming.hosted.layout import Layout
-from hfvision.streaming.hosted.reader import HostRows, host_rows
+from hfvision.sources.hf_datasets.layout import Layout
+from hfvision.sources.hf_datasets.reader import HostRows, host_rows
 
 _SAMPLE = "hfvision_sample"
 _KEYS_KEPT = 100_000

@@ -9,10 +9,10 @@ import numpy as np
 from hfvision.integrations.datasets_iterable import map_iterable
 from hfvision.integrations.host_pipeline import HostPipeline, TileSize
 from hfvision.integrations.item_rows import to_row
+from hfvision.pipeline.functions import Step
 from hfvision.shards.schema import describe
-from hfvision.streaming.hosted.layout import Layout
+from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.streaming.stream import Stream, stream
-from hfvision.transforms.steps import Step
 
 _POSITION = "hfvision_position"
 

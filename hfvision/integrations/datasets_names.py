@@ -8,7 +8,7 @@ from typing import Any
 import datasets.inspect
 import datasets.load
 
-from hfvision.builders.catalog import CATALOG, NAMESPACE, known_name
+from hfvision.formats.registry.catalog import CATALOG, NAMESPACE, known_name
 
 _BUILDER_MODULE = "hfvision.integrations.datasets_builder"
 

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.streaming.draws import sample_draws
+from hfvision.pipeline.context import sample_draws
+from hfvision.pipeline.functions import Step, checked_step, run_step
+from hfvision.pipeline.transform import Transform
 from hfvision.tiling.rules import TileRules, check_tileable
 from hfvision.tiling.slicing import decoded_once
-from hfvision.transforms.base import Transform
-from hfvision.transforms.steps import Step, checked_step, run_step
 
 TileSize = int | Sequence[int] | str | None
 

@@ -8,10 +8,10 @@ from hfvision.items import rotated
 from hfvision.items.index_maps import IndexMap
 from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item
 from hfvision.items.masks import Polygons, Shape, run_length_string
+from hfvision.items.objects import Objects, RotatedBoxTarget, objects_of
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects, RotatedBoxTarget, objects_of
-from hfvision.items.window import Size
 from hfvision.shards.schema import Row
+from hfvision.window import Size
 
 
 def to_row(item: Item[Any]) -> Row:

@@ -6,21 +6,21 @@ from typing import Any
 import PIL.Image
 from datasets import Features, Image, Value
 
+from hfvision.codecs.encoded import checksum
+from hfvision.codecs.orientation import turn_upright
 from hfvision.errors import DataError
 from hfvision.hashing import key_of
 from hfvision.integrations.host_pipeline import HostPipeline, TileSize, worker_info
 from hfvision.integrations.tar_shards import TarShard, TarShards
-from hfvision.items.encoded import checksum
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.orientation import turn_upright
+from hfvision.pipeline.functions import Step
 from hfvision.shards.manifest import MANIFEST_NAME
 from hfvision.shards.rows import to_item
-from hfvision.streaming.hosted.foreign import ForeignRows
-from hfvision.streaming.hosted.images import decoded_values
-from hfvision.streaming.hosted.layout import Layout
-from hfvision.streaming.hosted.own import OwnRows
-from hfvision.transforms.steps import Step
+from hfvision.sources.hf_datasets.foreign import ForeignRows
+from hfvision.sources.hf_datasets.images import decoded_values
+from hfvision.sources.hf_datasets.layout import Layout
+from hfvision.sources.hf_datasets.own import OwnRows
 
 _IMAGE_MEMBERS = ("jpg", "jpeg", "png", "webp", "ppm", "bmp", "tif", "tiff")
 

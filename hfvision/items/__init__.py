@@ -1,1 +1,1 @@
-"""What flows through a stream: items, their targets, and the image and mask codecs."""
+"""The data model: items, their targets, rasters and metainfo."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hfvision.items.index_maps import ArrayMap, IndexMap
-from hfvision.items.window import Size
+from hfvision.window import Size
 
 
 class Extras(Mapping[str, Any]):

@@ -6,12 +6,12 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hfvision.items.encoded import Encoded
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.png import decode_png
+from hfvision.codecs.tiff import MaybeTiled
 from hfvision.items.metainfo import IGNORE_INDEX
-from hfvision.items.png import decode_png
-from hfvision.items.tiff import MaybeTiled
-from hfvision.items.window import Size, Window
 from hfvision.timing import timed
+from hfvision.window import Size, Window
 
 
 class IndexMap:

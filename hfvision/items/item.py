@@ -6,14 +6,14 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 import numpy as np
 import PIL.Image
 
-from hfvision.items.encoded import Encoded
+from hfvision.codecs.encoded import Encoded
 from hfvision.items.index_maps import IndexMap
 from hfvision.items.labels import Label
 from hfvision.items.metainfo import Metainfo
+from hfvision.items.objects import BoxTarget, RotatedBoxTarget
 from hfvision.items.pictures import ArrayPicture, EncodedPicture, Frames, Picture, upright_pixels
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import BoxTarget, RotatedBoxTarget
-from hfvision.items.window import Size, Window
+from hfvision.window import Size, Window
 
 Target = TypeVar("Target")
 

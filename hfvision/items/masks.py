@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hfvision.items import rle
-from hfvision.items.window import Size, Window
+from hfvision.codecs import rle
+from hfvision.window import Size, Window
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -8,15 +8,15 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.headers import JPEG_MAGIC, MAX_PIXELS, PNG_MAGIC
+from hfvision.codecs.jpeg import decode_jpeg
+from hfvision.codecs.orientation import turn_upright
+from hfvision.codecs.png import decode_png
+from hfvision.codecs.tiff import MaybeTiled
 from hfvision.errors import DataError
-from hfvision.items.encoded import Encoded
-from hfvision.items.headers import JPEG_MAGIC, MAX_PIXELS, PNG_MAGIC
-from hfvision.items.jpeg import decode_jpeg
-from hfvision.items.orientation import turn_upright
-from hfvision.items.png import decode_png
-from hfvision.items.tiff import MaybeTiled
-from hfvision.items.window import Size, Window
 from hfvision.timing import timed
+from hfvision.window import Size, Window
 
 
 class Picture:

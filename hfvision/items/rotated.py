@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from hfvision.items.window import Size
+from hfvision.window import Size
 
 _CORNER_SIGNS = np.array(((-1, -1), (1, -1), (1, 1), (-1, 1)), np.float64)
 

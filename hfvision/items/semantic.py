@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from hfvision.items.extras import Extras
 from hfvision.items.index_maps import ArrayMap, IndexMap
 from hfvision.items.metainfo import IGNORE_INDEX
-from hfvision.items.targets import Objects
+from hfvision.items.objects import Objects
 
 
 class Outline(NamedTuple):

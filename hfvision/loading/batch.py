@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.window import Window
 from hfvision.loading.for_transformers import model_inputs
-from hfvision.transforms.history import History
+from hfvision.pipeline.history import History
+from hfvision.window import Window
 
 NO_LABEL = -1
 

@@ -10,13 +10,13 @@ import torch
 
 from hfvision.items.item import ImageWithCaptions, ImageWithLabel, ImageWithMasks, Item
 from hfvision.items.masks import paint
-from hfvision.items.targets import Objects, objects_of
-from hfvision.items.window import Window
+from hfvision.items.objects import Objects, objects_of
 from hfvision.loading.batch import NO_LABEL, Batch
 from hfvision.loading.block_layout import BlockLayout, Move
+from hfvision.pipeline.history import History
+from hfvision.pipeline.target_plan import follower
 from hfvision.timing import timed
-from hfvision.transforms.history import History
-from hfvision.transforms.target_plan import follower
+from hfvision.window import Window
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from hfvision.shards.folders import RemoteFolder
 from hfvision.shards.manifest import Shard
-from hfvision.shards.reading import ShardReader
+from hfvision.sources.shard_reader import ShardReader
 from hfvision.streaming.mixing import Mixed
 from hfvision.streaming.stages import Blocks, Joined, Repeated, Rows, SameBlocks, Shuffled
 

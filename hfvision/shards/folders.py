@@ -16,14 +16,14 @@ import fsspec
 import numpy as np
 import pyarrow as pa
 
+from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Bytes
 from hfvision.errors import DataError, ShardError
-from hfvision.items.encoded import STALE_SHARD_REMEDY, Bytes
 from hfvision.shards.cache import IN_USE, Cache, Claim
 from hfvision.shards.manifest import MANIFEST_NAME, Manifest, StoredFile, parse_manifest, read_manifest
 from hfvision.shards.remote import DamagedError, Remote
-from hfvision.shards.sizes import parse_size
 from hfvision.shards.staging import current_path
 from hfvision.timing import timed
+from hfvision.validation import parse_size
 
 DEFAULT_TIMEOUT = 60.0
 _MAX_MANIFEST_BYTES = 2**30

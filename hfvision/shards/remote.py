@@ -2,17 +2,22 @@
 
 import errno
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import fsspec
 
 from hfvision.errors import ShardError
-from hfvision.shards.urls import shown_url
+
+_LOGIN = re.compile(r"(?<=://)([^/]*)@")
+_QUERY = re.compile(r"\?(.*)")
+
 
 Result = TypeVar("Result")
 
@@ -151,3 +156,14 @@ def _final(where: str, error: Exception, refused: bool) -> Exception:
         f"{where} could not be fetched in several tries: {cause or type(error).__name__}. "
         "Check the server and the network, or raise the stream's timeout."
     )
+
+
+def shown_url(url: str) -> str:
+    """Without its login and its query, either of which may be a token."""
+    return _QUERY.sub("", _LOGIN.sub("", url)).rstrip("/")
+
+
+def url_secrets(url: str) -> set[str]:
+    """The password or token, and the query, as they are written and as a library may repeat them."""
+    found = [*(login.split(":", 1)[-1] for login in _LOGIN.findall(url)), *_QUERY.findall(url)]
+    return {*found, *map(unquote, found)}

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from hfvision.codecs.encoded import Encoded
 from hfvision.errors import DataError
 from hfvision.items import rotated
-from hfvision.items.encoded import Encoded
 from hfvision.items.index_maps import EncodedMap, IndexMap
 from hfvision.items.item import (
     Clip,
@@ -21,9 +21,9 @@ from hfvision.items.item import (
 from hfvision.items.labels import Label
 from hfvision.items.masks import stored_shape
 from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Task
+from hfvision.items.objects import BoxTarget, RotatedBoxTarget, box_areas, clip_boxes
 from hfvision.items.pictures import EncodedPicture, Frames, Picture
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import BoxTarget, RotatedBoxTarget, box_areas, clip_boxes
 from hfvision.shards.schema import Row
 
 KNOWN_COLUMNS = frozenset(("key", "image", "height", "width", "image_id", "objects", "semantic", "polygons"))

@@ -41,8 +41,8 @@ def staging_folder(folder: Path, must_keep: Collection[str] = (), resume: bool =
         _settle(folder, resume)  # whatever a killed build left
         earlier = _manifest(folder)
         names = (path.relative_to(folder).as_posix() for p in ("*", f"{INDEX_FOLDER}/*") for path in folder.glob(p))
-        refuse_foreign_files(str(folder), names, built_files(earlier))
-        refuse_to_lose(str(folder), earlier, must_keep)
+        reject_foreign_files(str(folder), names, built_files(earlier))
+        reject_lost_splits(str(folder), earlier, must_keep)
         staging.mkdir(exist_ok=True)
         try:
             yield staging
@@ -88,7 +88,7 @@ def built_files(manifest: Manifest | None) -> set[str]:
     return {file.path for file in manifest.files()} if manifest else set()
 
 
-def refuse_foreign_files(folder: str, names: Iterable[str], ours: Collection[str]) -> None:
+def reject_foreign_files(folder: str, names: Iterable[str], ours: Collection[str]) -> None:
     """Files that no build of ours wrote must not be overwritten, nor be taken for shards by stock readers."""
     for name in sorted(names):
         if (name == CARD_NAME and not ours) or (_SHARD_NAME.fullmatch(name) and name not in ours):
@@ -98,7 +98,7 @@ def refuse_foreign_files(folder: str, names: Iterable[str], ours: Collection[str
             )
 
 
-def refuse_to_lose(folder: str, earlier: Manifest | None, splits: Collection[str]) -> None:
+def reject_lost_splits(folder: str, earlier: Manifest | None, splits: Collection[str]) -> None:
     if earlier and (lost := earlier.splits.keys() & splits):
         raise DataError(
             f"{folder} has shards of the {min(lost)} split, whose images are missing now, and a new build would "

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hfvision.bags.of_tiles import BagRules
 from hfvision.bags.stored import row_bag
 from hfvision.streaming.stages import Draws, Rows, SameBlocks
+from hfvision.tiling.bags import BagRules
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from hfvision.items.index_maps import RenumberedMap
 from hfvision.items.item import Item
 from hfvision.items.labels import Label
 from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, with_classes
+from hfvision.items.objects import Objects, objects_of
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects, objects_of
 
 GONE = -1
 

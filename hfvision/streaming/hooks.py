@@ -1,8 +1,8 @@
 """The three hooks of `hfvision.stream`, as steps on items."""
 
 from hfvision.items.metainfo import GEOMETRIC_TASKS, Metainfo
-from hfvision.transforms.base import Part, Transform
-from hfvision.transforms.steps import Step, checked_step
+from hfvision.pipeline.functions import Step, checked_step
+from hfvision.pipeline.transform import Part, Transform
 from hfvision.transforms.torchvision_bridge import FromTorchvision
 
 

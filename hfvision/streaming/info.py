@@ -7,8 +7,8 @@ import numpy as np
 from hfvision.items.index_maps import IndexMap
 from hfvision.items.item import Item
 from hfvision.items.labels import Label
+from hfvision.items.objects import objects_of
 from hfvision.items.pictures import Frames
-from hfvision.items.targets import objects_of
 
 
 def describe(item: Item[Any] | dict[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ import xxhash
 from hfvision.errors import warn
 from hfvision.hashing import key_of, scramble
 from hfvision.items.index_maps import present_values
+from hfvision.items.objects import objects_of
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import objects_of
 from hfvision.streaming.classes import GONE
 from hfvision.streaming.info import describe
 from hfvision.streaming.rearranging import beneath, beneath_order, has_index

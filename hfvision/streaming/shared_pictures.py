@@ -6,8 +6,8 @@ import numpy as np
 
 from hfvision.items.index_maps import IndexMap
 from hfvision.items.pictures import Picture
-from hfvision.items.window import Window
-from hfvision.streaming.decoded import DecodedImages, Wanted
+from hfvision.streaming.decode_cache import DecodedImages, Wanted
+from hfvision.window import Window
 
 
 class _Shared:

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from hfvision.hashing import key_of
+from hfvision.pipeline.functions import run_step
+from hfvision.pipeline.transform import Transform
 from hfvision.shards.rows import to_item
+from hfvision.sources.opening import RowSource
 from hfvision.streaming.classes import Relabeling
-from hfvision.streaming.decoded import DecodedImages
+from hfvision.streaming.decode_cache import DecodedImages
 from hfvision.streaming.order import Order, RunOrder
-from hfvision.streaming.sources import RowSource
-from hfvision.transforms.base import Transform
-from hfvision.transforms.steps import run_step
 
 _ORDERS_KEPT = 4
 _DEFAULT_LANES = (64, 32, 16, 8, 4, 3, 2)

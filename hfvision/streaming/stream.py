@@ -9,20 +9,20 @@ import datasets
 import numpy as np
 
 from hfvision.items.metainfo import Metainfo, with_classes
+from hfvision.pipeline.context import sample_draws
+from hfvision.pipeline.functions import Step, checked_step
 from hfvision.shards.folders import DEFAULT_TIMEOUT
+from hfvision.sources.hf_datasets.layout import Layout
+from hfvision.sources.opening import open_source
 from hfvision.streaming.classes import GONE, Relabeling, selected
-from hfvision.streaming.draws import sample_draws
 from hfvision.streaming.hooks import hook_steps
-from hfvision.streaming.hosted.layout import Layout
 from hfvision.streaming.info import describe
 from hfvision.streaming.rearranging import beneath_order, has_index, shuffled
 from hfvision.streaming.sampling import balanced, filtered, parted, warn_if_sorted, without_gone
-from hfvision.streaming.sources import open_source
 from hfvision.streaming.stages import Mapped, Relabeled, Repeated, Rows, Stage
 from hfvision.streaming.tiles import Tiled
 from hfvision.tiling.rules import TileRules, check_tileable
 from hfvision.tiling.windows import Tiling
-from hfvision.transforms.steps import Step, checked_step
 from hfvision.validation import at_least, explains, share
 
 
@@ -146,8 +146,8 @@ class Stream:
             transform: For each tile.
             dist_thr: Add `adj`, which joins the tiles that are at most so many rows and columns apart.
         """
-        from hfvision.bags.of_tiles import BagRules
         from hfvision.streaming.bag_stages import Bagged
+        from hfvision.tiling.bags import BagRules
 
         check_tileable(self.metainfo, "bags")
         if not (keep is None or callable(keep) or 0 <= keep <= 1):

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from hfvision.codecs.encoded import checksum
 from hfvision.hashing import key_of
-from hfvision.items.encoded import checksum
 from hfvision.items.item import Item
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.window import Window
-from hfvision.streaming.decoded import DecodedImages, Wanted
+from hfvision.streaming.decode_cache import DecodedImages, Wanted
 from hfvision.streaming.shared_pictures import SharedMap, SharedPicture
 from hfvision.streaming.stages import Blocks, Draws, Runs
 from hfvision.tiling.rules import TileRules
+from hfvision.window import Window
 
 _VISITS_KEPT = 96
 # Overlapping tiles decode the same blocks of the tiled codec again and again. So workers decode an image of up to so

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from hfvision.bags.of_tiles import stacked_images
 from hfvision.hashing import key_of
 from hfvision.items.metainfo import with_classes
+from hfvision.pipeline import arguments
 from hfvision.streaming.stages import Draws, Stage
 from hfvision.streaming.stream import Stream
-from hfvision.transforms import arguments
+from hfvision.tiling.bags import stacked_images
 from hfvision.validation import at_least, share
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from hfvision import ops
 from hfvision.items import rotated
 from hfvision.items.masks import Patch
-from hfvision.items.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas
+from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas
 from hfvision.items.tensors import to_numpy
-from hfvision.items.window import Size, Window
 from hfvision.validation import one_of
+from hfvision.window import Size, Window
 
 Method = Literal["nms", "nmm", "greedy_nmm"]
 Metric = Literal["iou", "ios"]

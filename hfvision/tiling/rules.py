@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from hfvision.codecs.encoded import checksum
 from hfvision.hashing import key_of
-from hfvision.items.encoded import checksum
 from hfvision.items.item import Item
 from hfvision.items.metainfo import GEOMETRIC_TASKS, Metainfo
-from hfvision.items.targets import objects_of
-from hfvision.items.window import Size, Window
+from hfvision.items.objects import objects_of
 from hfvision.tiling.slicing import slice_item, staying
 from hfvision.tiling.windows import Tiling
 from hfvision.validation import share
+from hfvision.window import Size, Window
 
 
 @dataclass(frozen=True)

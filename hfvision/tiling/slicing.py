@@ -9,17 +9,17 @@ from hfvision.items import rotated
 from hfvision.items.item import Deferred, Item
 from hfvision.items.labels import Label
 from hfvision.items.masks import Patch
+from hfvision.items.objects import Objects, box_areas, clip_boxes
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects, box_areas, clip_boxes
-from hfvision.items.window import Size, Window
-from hfvision.transforms import image_plan, moves
-from hfvision.transforms.base import apply_operations
-from hfvision.transforms.chain import Chain
-from hfvision.transforms.history import History
-from hfvision.transforms.mask_warping import warp_extras
-from hfvision.transforms.object_warping import move_keypoints
-from hfvision.transforms.target_plan import warp_semantic
-from hfvision.transforms.warps import crop_to
+from hfvision.pipeline.history import History
+from hfvision.pipeline.target_plan import warp_semantic
+from hfvision.pipeline.transform import apply_operations
+from hfvision.render import fusing, geometry
+from hfvision.render.chain import Chain
+from hfvision.render.mask_warping import warp_extras
+from hfvision.render.object_warping import move_keypoints
+from hfvision.render.warps import crop_to
+from hfvision.window import Size, Window
 
 
 def staying(boxes: np.ndarray, window: Window, min_area_ratio: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -89,7 +89,7 @@ def slice_item(item: Item[Any], window: Window, min_area_ratio: float, pad_to: S
     else:
         target = slice_target(target, window, item.size, min_area_ratio)
     tile = item.replace(
-        image=image_plan.extend(item.picture, crop),
+        image=fusing.extend(item.picture, crop),
         target=target,
         key=f"{item.key}@{window.top},{window.left},{window.height}x{window.width}",
         source_key=item.key,
@@ -97,7 +97,7 @@ def slice_item(item: Item[Any], window: Window, min_area_ratio: float, pad_to: S
         history=History.of(item).then((crop,), window.size),
     )
     margins = (0, 0, max(pad_to[1] - window.width, 0), max(pad_to[0] - window.height, 0)) if pad_to else (0, 0, 0, 0)
-    return apply_operations(tile, [moves.pad(window.size, margins, (0, 0, 0))] if any(margins) else [])
+    return apply_operations(tile, [geometry.pad(window.size, margins, (0, 0, 0))] if any(margins) else [])
 
 
 def decoded_once(item: Item[Any]) -> Item[Any]:

@@ -8,17 +8,17 @@ import numpy as np
 import PIL.Image
 
 from hfvision.items.item import Item
+from hfvision.items.objects import Objects
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import Objects
 from hfvision.items.tensors import is_tensor, like
-from hfvision.items.window import Size, Window
+from hfvision.pipeline import arguments
+from hfvision.pipeline.target_plan import follower
 from hfvision.tiling.merging import as_objects, merge_predictions, shifted_together
 from hfvision.tiling.slicing import decoded_once, slice_item, slice_target
 from hfvision.tiling.stitching import Blend, Stitcher
 from hfvision.tiling.windows import Tiling
-from hfvision.transforms import arguments
-from hfvision.transforms.target_plan import follower
 from hfvision.validation import share
+from hfvision.window import Size, Window
 
 
 @dataclass(frozen=True)

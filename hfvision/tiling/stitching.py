@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 
 from hfvision.items.tensors import to_numpy
-from hfvision.items.window import Size, Window
 from hfvision.validation import one_of
+from hfvision.window import Size, Window
 
 Blend = Literal["gaussian", "mean"]
 

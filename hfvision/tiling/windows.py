@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from hfvision.items.window import Size, Window
-from hfvision.transforms import arguments
+from hfvision.pipeline import arguments
+from hfvision.window import Size, Window
 
 # SAHI's automatic sizes: up to so many pixels, the short side has so many tiles without overlap, and they get this one.
 _AUTOMATIC = ((2**21, 1, 0.8), (2**24, 2, 0.4), (float("inf"), 4, 0.4))

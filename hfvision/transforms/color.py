@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from hfvision.items.item import Item
-from hfvision.transforms import arguments
-from hfvision.transforms.base import Transform
+from hfvision.pipeline import arguments
+from hfvision.pipeline.transform import Transform
+from hfvision.render.filters import Blur, Channels, Erase, Filter
+from hfvision.render.recoloring import Brightness, ChannelOrder, ColorOperation, Contrast, Gamma, Hue, Saturation
 from hfvision.transforms.cropping import random_sides, random_window
-from hfvision.transforms.filters import Blur, Channels, Erase, Filter
-from hfvision.transforms.recoloring import Brightness, ChannelOrder, ColorOperation, Contrast, Gamma, Hue, Saturation
 from hfvision.validation import one_of, share
 
 __all__ = [

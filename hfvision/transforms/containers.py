@@ -9,11 +9,11 @@ import numpy as np
 from hfvision.items.item import Item
 from hfvision.items.masks import as_patch
 from hfvision.items.metainfo import Metainfo
+from hfvision.items.objects import objects_of, with_objects
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import objects_of, with_objects
-from hfvision.transforms import arguments
-from hfvision.transforms.base import Part, Transform
-from hfvision.transforms.steps import Step, checked_step, run_step
+from hfvision.pipeline import arguments
+from hfvision.pipeline.functions import Step, checked_step, run_step
+from hfvision.pipeline.transform import Part, Transform
 from hfvision.validation import share
 
 __all__ = ["Compose", "RandomApply", "RandomChoice", "RandomOrder"]

@@ -9,15 +9,16 @@ import numpy as np
 
 from hfvision.items import rotated
 from hfvision.items.item import ImageWithMasks, Item, with_target
+from hfvision.items.objects import box_areas, objects_of, with_objects
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.targets import box_areas, objects_of, with_objects
-from hfvision.items.window import Size, Window
-from hfvision.transforms import arguments, moves
-from hfvision.transforms.arguments import Color
-from hfvision.transforms.base import Geometric, apply_operations
-from hfvision.transforms.moves import PaddingMode
-from hfvision.transforms.warps import Warp, crop_to
+from hfvision.pipeline import arguments
+from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.transform import Geometric, apply_operations
+from hfvision.render import geometry
+from hfvision.render.geometry import PaddingMode
+from hfvision.render.warps import Warp, crop_to
 from hfvision.validation import at_least, one_of
+from hfvision.window import Size, Window
 
 __all__ = ["CenterCrop", "RandomCrop", "RandomIoUCrop", "RandomResizedCrop"]
 
@@ -36,7 +37,7 @@ class CenterCrop(Geometric):
         self.size = arguments.size(size)
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        return [moves.center_crop(item.size, self.size)]
+        return [geometry.center_crop(item.size, self.size)]
 
 
 class RandomCrop(Geometric):
@@ -103,7 +104,7 @@ class RandomCrop(Geometric):
         left, top, right, bottom = self.padding
         rows, columns = max(self.size[0] - size[0] - top - bottom, 0), max(self.size[1] - size[1] - left - right, 0)
         margins = (left + columns, top + rows, right + columns, bottom + rows) if self.pad_if_needed else self.padding
-        return [moves.pad(size, margins, self.fill, self.padding_mode)] if any(margins) else []
+        return [geometry.pad(size, margins, self.fill, self.padding_mode)] if any(margins) else []
 
     def _is_balanced(self, target: MaskTarget, window: Window) -> bool:
         counts = np.bincount(target.lazy_semantic.read(window).ravel())
@@ -134,7 +135,7 @@ class RandomResizedCrop(Geometric):
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
         window = self._draw(item.size, rng)
-        return [crop_to(window), moves.resize(window.size, self.size, self.interpolation, self.antialias)]
+        return [crop_to(window), geometry.resize(window.size, self.size, self.interpolation, self.antialias)]
 
     def _draw(self, size: Size, rng: np.random.Generator) -> Window:
         full_height, full_width = size

@@ -8,12 +8,13 @@ import cv2
 import numpy as np
 
 from hfvision.items.item import Item
-from hfvision.items.window import Size
-from hfvision.transforms import arguments, moves
-from hfvision.transforms.arguments import Color
-from hfvision.transforms.base import Geometric, refuse_rotated_boxes
-from hfvision.transforms.warps import Warp
+from hfvision.pipeline import arguments
+from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.transform import Geometric, reject_rotated_boxes
+from hfvision.render import geometry
+from hfvision.render.warps import Warp
 from hfvision.validation import share
+from hfvision.window import Size
 
 __all__ = ["ElasticTransform", "RandomPerspective"]
 
@@ -36,10 +37,10 @@ class RandomPerspective(Geometric):
         self.fill = arguments.fill(fill)
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        refuse_rotated_boxes(item, type(self).__name__)
+        reject_rotated_boxes(item, type(self).__name__)
         if rng.random() >= self.p:
             return []
-        warp = moves.perspective(item.size, *self._draw(item.size, rng), self.interpolation, self.fill)
+        warp = geometry.perspective(item.size, *self._draw(item.size, rng), self.interpolation, self.fill)
         return [warp] if warp else []  # corners that make no convex shape leave the image as it is
 
     def _draw(self, size: Size, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -66,9 +67,9 @@ class ElasticTransform(Geometric):
         self.fill = arguments.fill(fill)
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        refuse_rotated_boxes(item, type(self).__name__)
+        reject_rotated_boxes(item, type(self).__name__)
         offsets = partial(_smooth_noise, item.size, self.alpha, self.sigma, int(rng.integers(2**63)))
-        return [moves.displace(item.size, offsets, self.interpolation, self.fill)]
+        return [geometry.displace(item.size, offsets, self.interpolation, self.fill)]
 
 
 def _smooth_noise(size: Size, alpha: tuple[float, ...], sigma: tuple[float, ...], seed: int) -> np.ndarray:

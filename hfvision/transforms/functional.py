@@ -11,17 +11,19 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.items.tensors import to_numpy
-from hfvision.items.window import Size, Window
-from hfvision.transforms import arguments, color, cropping, moves, resizing, turning
-from hfvision.transforms.arguments import Color, Sides
-from hfvision.transforms.base import Geometric, Transform, refuse_rotated_boxes
+from hfvision.pipeline import arguments
+from hfvision.pipeline.arguments import Color, Sides
+from hfvision.pipeline.functions import moves_pixels
+from hfvision.pipeline.transform import Geometric, Transform, reject_rotated_boxes
+from hfvision.render import geometry
+from hfvision.render.filters import Blur, Erase
+from hfvision.render.fusing import Operation
+from hfvision.render.geometry import PaddingMode
+from hfvision.render.warps import Warp, crop_to
+from hfvision.transforms import affine, color, cropping, resizing
 from hfvision.transforms.containers import Compose
-from hfvision.transforms.filters import Blur, Erase
-from hfvision.transforms.image_plan import Operation
-from hfvision.transforms.moves import PaddingMode
 from hfvision.transforms.padding import Letterbox, Pad, PadToSize
-from hfvision.transforms.steps import moves_pixels
-from hfvision.transforms.warps import Warp, crop_to
+from hfvision.window import Size, Window
 
 __all__ = [
     "adjust_brightness",
@@ -63,16 +65,16 @@ class _Bend(Geometric):
         self.name, self.make = name, make
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        refuse_rotated_boxes(item, self.name)
+        reject_rotated_boxes(item, self.name)
         return [self.make(item.size)]
 
 
-class _Affine(turning.RandomAffine):
-    def __init__(self, draw: turning.AffineDraw, **settings: Any) -> None:
+class _Affine(affine.RandomAffine):
+    def __init__(self, draw: affine.AffineDraw, **settings: Any) -> None:
         super().__init__(0, scale=(draw.scale, draw.scale), shear=np.repeat(draw.shear, 2).tolist(), **settings)
         self.draw = draw
 
-    def _draw(self, size: Size, rng: np.random.Generator) -> turning.AffineDraw:
+    def _draw(self, size: Size, rng: np.random.Generator) -> affine.AffineDraw:
         return self.draw
 
 
@@ -139,13 +141,13 @@ def letterbox(subject: Any, size: Sides, *, fill: Color = 114, **options: Any) -
 @moves_pixels
 def hflip(subject: Any) -> Any:
     """Mirror left and right."""
-    return turning.RandomHorizontalFlip(1)(subject)
+    return affine.RandomHorizontalFlip(1)(subject)
 
 
 @moves_pixels
 def vflip(subject: Any) -> Any:
     """Mirror top and bottom."""
-    return turning.RandomVerticalFlip(1)(subject)
+    return affine.RandomVerticalFlip(1)(subject)
 
 
 horizontal_flip, vertical_flip = hflip, vflip
@@ -163,7 +165,7 @@ def rotate(
     rotated_boxes: bool = False,
 ) -> Any:
     """`angle` is in degrees, counter-clockwise."""
-    return turning.RandomRotation((angle, angle), interpolation, expand, center, fill, rotated_boxes=rotated_boxes)(
+    return affine.RandomRotation((angle, angle), interpolation, expand, center, fill, rotated_boxes=rotated_boxes)(
         subject
     )
 
@@ -184,7 +186,7 @@ def affine(
     """`angle` is in degrees, clockwise. `translate` is x, y in pixels; `shear` is in degrees along x, or x and y."""
     (degrees,), (x, y) = arguments.numbers(angle, "angle", (1,)), arguments.numbers(translate, "translate", (2,))
     shears = (*arguments.numbers(shear, "shear", (1, 2)), 0.0)
-    draw = turning.AffineDraw(degrees, (x, y), scale, (shears[0], shears[1]))
+    draw = affine.AffineDraw(degrees, (x, y), scale, (shears[0], shears[1]))
     return _Affine(draw, interpolation=interpolation, fill=fill, center=center, rotated_boxes=rotated_boxes)(subject)
 
 
@@ -197,7 +199,7 @@ def perspective(
     sampling = arguments.interpolation(interpolation), arguments.fill(fill)
 
     def make(size: Size) -> Warp:
-        warp = moves.perspective(size, starts, ends, *sampling) if starts.shape == ends.shape == (4, 2) else None
+        warp = geometry.perspective(size, starts, ends, *sampling) if starts.shape == ends.shape == (4, 2) else None
         if warp is None:
             raise ValueError(
                 "startpoints and endpoints must be four x, y corners each, of shapes that do not fold over."
@@ -217,7 +219,7 @@ def elastic(subject: Any, displacement: Any, interpolation: Any = "bilinear", fi
         if field.shape not in ((1, *size, 2), (*size, 2)):
             raise ValueError(f"displacement must have shape {(1, *size, 2)}, not {field.shape}.")
         offsets = (field.reshape(*size, 2) * (size[1] / 2, size[0] / 2)).astype(np.float32)
-        return moves.displace(size, partial(np.asarray, offsets), *sampling)
+        return geometry.displace(size, partial(np.asarray, offsets), *sampling)
 
     return _Bend("elastic", make)(subject)
 

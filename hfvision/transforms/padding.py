@@ -6,13 +6,14 @@ from typing import Any, Literal
 import numpy as np
 
 from hfvision.items.item import Item
-from hfvision.items.window import Size
-from hfvision.transforms import arguments, moves
-from hfvision.transforms.arguments import Color
-from hfvision.transforms.base import Geometric
-from hfvision.transforms.moves import PaddingMode
-from hfvision.transforms.warps import Margins, Warp
+from hfvision.pipeline import arguments
+from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.transform import Geometric
+from hfvision.render import geometry
+from hfvision.render.geometry import PaddingMode
+from hfvision.render.warps import Margins, Warp
 from hfvision.validation import at_least, one_of, share
+from hfvision.window import Size
 
 __all__ = ["Letterbox", "Pad", "PadToSize", "RandomZoomOut"]
 
@@ -28,7 +29,7 @@ class Pad(Geometric):
         self.padding_mode = one_of(padding_mode, "padding_mode", PaddingMode)
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        return [moves.pad(item.size, self.padding, self.fill, self.padding_mode)]
+        return [geometry.pad(item.size, self.padding, self.fill, self.padding_mode)]
 
 
 class PadToSize(Geometric):
@@ -54,7 +55,7 @@ class PadToSize(Geometric):
             -(-max(sides) // self.multiple) * self.multiple for sides in zip(item.size, self.size, strict=True)
         )
         margins = _margins(item.size, (height, width), self.position, rng)
-        return [moves.pad(item.size, margins, self.fill, self.padding_mode)]
+        return [geometry.pad(item.size, margins, self.fill, self.padding_mode)]
 
 
 class Letterbox(Geometric):
@@ -80,10 +81,10 @@ class Letterbox(Geometric):
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
         height, width = item.size
         factor = min(self.size[0] / height, self.size[1] / width, np.inf if self.enlarge else 1)
-        fit = moves.resize(
+        fit = geometry.resize(
             item.size, (round(height * factor), round(width * factor)), self.interpolation, self.antialias
         )
-        return [fit, moves.pad(fit.size, _margins(fit.size, self.size, self.position, rng), self.fill)]
+        return [fit, geometry.pad(fit.size, _margins(fit.size, self.size, self.position, rng), self.fill)]
 
 
 class RandomZoomOut(Geometric):
@@ -99,7 +100,7 @@ class RandomZoomOut(Geometric):
             return []
         factor = rng.uniform(*self.side_range)
         canvas = int(item.size[0] * factor), int(item.size[1] * factor)
-        return [moves.pad(item.size, _margins(item.size, canvas, "random", rng), self.fill)]
+        return [geometry.pad(item.size, _margins(item.size, canvas, "random", rng), self.fill)]
 
 
 def _margins(old: Size, new: Size, position: Position, rng: np.random.Generator) -> Margins:

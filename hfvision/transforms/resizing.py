@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from hfvision.items.item import Item
-from hfvision.items.window import Size
-from hfvision.transforms import arguments, moves
-from hfvision.transforms.base import Geometric
-from hfvision.transforms.warps import Warp
+from hfvision.pipeline import arguments
+from hfvision.pipeline.transform import Geometric
+from hfvision.render import geometry
+from hfvision.render.warps import Warp
 from hfvision.validation import at_least
+from hfvision.window import Size
 
 __all__ = ["RandomResize", "RandomShortestSize", "Resize", "ScaleJitter"]
 
@@ -21,7 +22,7 @@ class _Resizing(Geometric):
         self.antialias = antialias
 
     def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        return [moves.resize(item.size, self._new_size(item.size, rng), self.interpolation, self.antialias)]
+        return [geometry.resize(item.size, self._new_size(item.size, rng), self.interpolation, self.antialias)]
 
     def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
         raise NotImplementedError

@@ -10,14 +10,14 @@ from hfvision.items import rotated
 from hfvision.items.index_maps import ArrayMap, IndexMap
 from hfvision.items.item import Item
 from hfvision.items.labels import Label
+from hfvision.items.objects import Objects, box_areas, clip_boxes, objects_of, with_objects
 from hfvision.items.semantic import MaskTarget, Outline
-from hfvision.items.targets import Objects, box_areas, clip_boxes, objects_of, with_objects
 from hfvision.items.tensors import to_numpy
-from hfvision.items.window import Size
-from hfvision.transforms.base import Part, Transform
-from hfvision.transforms.history import History
-from hfvision.transforms.object_warping import swap_sides
-from hfvision.transforms.tv_tensors import pixels_of, to_tv_tensors
+from hfvision.pipeline.history import History
+from hfvision.pipeline.transform import Part, Transform
+from hfvision.pipeline.tv_tensors import pixels_of, to_tv_tensors
+from hfvision.render.object_warping import swap_sides
+from hfvision.window import Size
 
 __all__ = ["FromTorchvision"]
 

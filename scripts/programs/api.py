@@ -8,8 +8,9 @@ from typing import Any
 import typer
 
 import hfvision
-from hfvision.checking.report import Finding, Report
+from hfvision.checking.report import Report
 from hfvision.cli import app
+from hfvision.formats.records.findings import Finding
 
 ROOT = Path(__file__).parents[2]
 REFERENCE, PROMISED = ROOT / "docs/api.md", ROOT / "tests/promises/api.txt"
@@ -67,7 +68,7 @@ def promises() -> set[str]:
     for name, command in typer.main.get_command(app).commands.items():
         lines.add(f"hfvision {name}")
         lines.update(f"hfvision {name} {flag}" for own in command.params for flag in (*own.opts, *own.secondary_opts))
-    for name, declaration in hfvision.builders.catalog.DATASETS.items():
+    for name, declaration in hfvision.formats.registry.catalog.DATASETS.items():
         lines.update([f"hfvision/{name}", *(f"hfvision/{name} {option}" for option in declaration.option_types())])
     return lines
 

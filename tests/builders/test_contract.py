@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.builders.catalog import DATASETS
 from hfvision.cli import app
+from hfvision.formats.registry.catalog import DATASETS
 from tests.support.formats import WRITERS
 from tests.support.images import save
 from tests.support.processes import run_python

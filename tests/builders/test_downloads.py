@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision import DataError
-from hfvision.builders.catalog import CATALOG
-from hfvision.builders.downloads import is_checksum
 from hfvision.cli import app
+from hfvision.formats.files.downloads import is_checksum
+from hfvision.formats.registry.catalog import CATALOG
 from tests.support import formats
 from tests.support.images import noise, save
 from tests.support.server import serve

@@ -7,7 +7,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError, DataWarning
-from hfvision.builders.formats.coco.keypoints import mirrored_pairs
+from hfvision.formats.coco.keypoints import mirrored_pairs
 from tests.support import formats
 from tests.support.formats import voc_xml
 from tests.support.images import block_box, block_masks, blocks, encode, photo, save, texture

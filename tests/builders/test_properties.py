@@ -15,18 +15,18 @@ from pycocotools import mask as coco_mask
 
 import hfvision
 from hfvision import DataError
-from hfvision.builders.images import decoded_row
-from hfvision.builders.source import SourceDataset
-from hfvision.items import rle
-from hfvision.items.encoded import Encoded
-from hfvision.items.headers import read_header
-from hfvision.items.orientation import strip_metadata
+from hfvision.codecs import rle
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.headers import read_header
+from hfvision.codecs.orientation import strip_metadata
+from hfvision.codecs.tiff import Blocks, encode_tiled
+from hfvision.formats.records.images import decoded_row
+from hfvision.formats.registry.source import SourceDataset
 from hfvision.items.pictures import EncodedPicture
-from hfvision.items.tiff import Blocks, encode_tiled
-from hfvision.items.window import Window
 from hfvision.shards.manifest import parse_manifest
 from hfvision.shards.rows import to_item
 from hfvision.shards.schema import describe, image_columns, map_images
+from hfvision.window import Window
 from tests.support import formats
 from tests.support.images import HEIGHT, WIDTH, block_masks, encode, photo, save, texture
 from tests.support.mutations import ROUNDS, SEED, damage_bytes, damage_tokens

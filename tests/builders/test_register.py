@@ -4,7 +4,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError
-from hfvision.builders.catalog import CATALOG
+from hfvision.formats.registry.catalog import CATALOG
 from tests.support import formats
 from tests.support.images import blocks, encode, photo, save
 from tests.support.processes import run_python

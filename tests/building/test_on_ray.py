@@ -7,8 +7,8 @@ import pytest
 
 import hfvision
 from hfvision import DataError
-from hfvision.builders.catalog import CATALOG
-from hfvision.building import job, on_ray
+from hfvision.formats.registry.catalog import CATALOG
+from hfvision.writing.building import job, on_ray
 from tests.support.builds import SCRIPTS, contents
 from tests.support.coco import write_lone, write_official
 from tests.support.images import photo, save

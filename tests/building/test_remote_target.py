@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision import DataError
-from hfvision.building import job
-from hfvision.building.stores import Store
 from hfvision.cli import app
+from hfvision.writing.building import job
+from hfvision.writing.building.stores import Store
 from tests.support.builds import contents, watch_writes
 from tests.support.coco import write_official
 from tests.support.images import save

@@ -8,9 +8,9 @@ import pytest
 
 import hfvision
 from hfvision import DataError
-from hfvision.builders.catalog import CATALOG
-from hfvision.builders.files import File
-from hfvision.building import job
+from hfvision.formats.files.file import File
+from hfvision.formats.registry.catalog import CATALOG
+from hfvision.writing.building import job
 from tests.support.builds import SCRIPTS, contents, watch_writes
 from tests.support.coco import edit_json, write_official
 from tests.support.images import photo, save
@@ -45,7 +45,7 @@ def assert_resumes(data, written, expected, **arguments):
 def test_a_killed_build_resumes_at_the_first_missing_shard(data, tmp_path, monkeypatch):
     code = """
         import os, signal, hfvision
-        from hfvision.builders.files import File
+        from hfvision.formats.files.file import File
 
         read = File.read
         File.read = lambda f, *most: os.kill(os.getpid(), signal.SIGKILL) if f.name == "000502.jpg" else read(f, *most)

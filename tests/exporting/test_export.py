@@ -10,12 +10,12 @@ from torchvision.datasets import VOCDetection
 
 import hfvision
 from hfvision import DataError, DataWarning
-from hfvision.exporting.file_names import FileNames
-from hfvision.exporting.splits import stored_objects
-from hfvision.items.encoded import Encoded
+from hfvision.codecs.encoded import Encoded
 from hfvision.items.index_maps import EncodedMap
 from hfvision.shards.folders import open_folder
-from hfvision.shards.reading import ShardReader
+from hfvision.sources.shard_reader import ShardReader
+from hfvision.writing.exporting.file_names import FileNames
+from hfvision.writing.exporting.splits import stored_objects
 from tests.support.builds import contents
 from tests.support.coco import edit_json, write_lone
 from tests.support.formats import WRITERS

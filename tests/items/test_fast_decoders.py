@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hfvision import DataError
-from hfvision.items.encoded import Encoded
-from hfvision.items.jpeg import decode_jpeg
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.jpeg import decode_jpeg
+from hfvision.codecs.png import decode_png
 from hfvision.items.pictures import EncodedPicture
-from hfvision.items.png import decode_png
-from hfvision.items.window import Window
+from hfvision.window import Window
 from tests.support.images import encode, texture
 
 PIXELS = texture(150, 67, grain=2)

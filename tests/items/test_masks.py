@@ -6,9 +6,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from pycocotools import mask as coco_mask
 
 from hfvision import DataError
-from hfvision.items import rle
+from hfvision.codecs import rle
 from hfvision.items.masks import Patch, Polygons, RunLengths
-from hfvision.items.window import Window
+from hfvision.window import Window
 from tests.support.coco import list_rle, string_rle
 
 masks = arrays(np.uint8, array_shapes(min_dims=2, max_dims=2, max_side=24), elements=st.integers(0, 1))

@@ -6,9 +6,9 @@ import PIL.ImageOps
 import pytest
 
 from hfvision import DataError
-from hfvision.items.encoded import Encoded
-from hfvision.items.headers import read_header
-from hfvision.items.orientation import strip_metadata
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.headers import read_header
+from hfvision.codecs.orientation import strip_metadata
 from hfvision.items.pictures import EncodedPicture
 from tests.support.images import difference, encode, texture
 

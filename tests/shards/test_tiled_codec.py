@@ -13,8 +13,8 @@ import tifffile
 import hfvision
 from hfvision import DataError, Window
 from hfvision import transforms as T
-from hfvision.items.encoded import Encoded
-from hfvision.items.tiff import Blocks, encode_tiled
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.tiff import Blocks, encode_tiled
 from tests.support import formats
 from tests.support.coco import write_lone
 from tests.support.images import encode, noise, texture

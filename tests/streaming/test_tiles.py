@@ -17,7 +17,7 @@ from hfvision import Loader, Window
 from hfvision import transforms as T
 from hfvision.items import index_maps, pictures
 from hfvision.streaming import tiles as tile_stage
-from hfvision.streaming.decoded import DecodedImages, Wanted
+from hfvision.streaming.decode_cache import DecodedImages, Wanted
 from hfvision.streaming.order import RunOrder
 from tests.support import formats
 from tests.support.batches import steps

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hfvision.building import job
+from hfvision.writing.building import job
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 

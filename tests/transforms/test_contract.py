@@ -7,7 +7,7 @@ from torchvision.transforms import v2
 import hfvision
 from hfvision import transforms as T
 from hfvision.items.item import Item
-from hfvision.items.targets import objects_of
+from hfvision.items.objects import objects_of
 from tests.support.images import texture
 from tests.support.scenes import item_of, items_of_every_class
 

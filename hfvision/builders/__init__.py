@@ -1,1 +1,0 @@
-"""Readers of on-disk dataset formats, and the catalog of their names."""

@@ -1,1 +1,0 @@
-"""One module or package for each format. The catalog takes in the `DATASETS` of every one that is here."""

@@ -1,0 +1,110 @@
+"""The commands on a dataset's own files: `build`, `check` and `list`."""
+
+import json
+from typing import Annotated
+
+import typer
+from tqdm import tqdm
+
+from hfvision import checking
+from hfvision.checking.report import SHOWN_OF_A_KIND, as_text
+from hfvision.cli.common import (
+    DataDir,
+    Name,
+    Progress,
+    StorageOptions,
+    dataset_options,
+    parsed_storage_options,
+    plain_messages,
+)
+from hfvision.formats.registry.catalog import CATALOG
+from hfvision.shards.manifest import Format, ImageCodec
+from hfvision.writing import building
+from hfvision.writing.building.destinations import open_destination
+
+
+def build(
+    context: typer.Context,
+    name: Name,
+    data_dir: DataDir = None,
+    out: Annotated[str | None, typer.Option(help="The folder or URL for the shards.  [default: shards/NAME]")] = None,
+    format: Annotated[Format, typer.Option(help="The container.")] = "arrow",
+    image_codec: Annotated[
+        ImageCodec, typer.Option(help="tiled: lossless blocks, for crops of large images.")
+    ] = "original",
+    split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
+    mirror: Annotated[str | None, typer.Option(help="Download from here in place of the official host.")] = None,
+    shuffle: Annotated[bool, typer.Option(help="Store the rows in a fixed random order.")] = False,
+    on_error: Annotated[building.OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
+    shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = building.DEFAULT_SHARD_SIZE,
+    num_workers: Annotated[int | None, typer.Option(help="How many shards are written at once.")] = None,
+    executor: Annotated[building.Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
+    storage_option: StorageOptions = None,
+    progress: Progress = True,
+) -> None:
+    """Write a dataset as shards, with their index, manifest and dataset card.
+
+    The dataset's own options follow NAME as flags, such as --ann-file FILE and --image-dir DIR. For one value a
+    split, repeat the flag: --ann-file train=a.json --ann-file validation=b.json. A list is repeated
+    too, or given as JSON, as are true, false and null.
+    """
+    with plain_messages():
+        options = dataset_options(name, context.args)
+        storage_options = parsed_storage_options(storage_option or [])
+        folder = building.build(
+            name,
+            data_dir,
+            out,
+            format,
+            image_codec=image_codec,
+            splits=split or None,
+            shuffle=shuffle,
+            on_error=on_error,
+            shard_size=shard_size,
+            num_workers=num_workers,
+            executor=executor,
+            storage_options=storage_options,
+            progress=progress,
+            mirror=mirror,
+            **options,
+        )
+        destination = open_destination(folder, storage_options)
+        manifest = destination.manifest()
+    for split_name, stored in manifest.splits.items():
+        rows, size = sum(shard.rows for shard in stored.shards), sum(shard.bytes for shard in stored.shards)
+        typer.echo(f"{split_name}: {rows} rows in {len(stored.shards)} shard(s), {tqdm.format_sizeof(size, 'B')}")
+    typer.echo(f"Wrote {destination}")
+
+
+def check(
+    context: typer.Context,
+    name: Name,
+    data_dir: DataDir = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too, and demand all VOC fields.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all findings as JSON.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help=f"Print more than {SHOWN_OF_A_KIND} of a kind.")] = False,
+    progress: Progress = True,
+) -> None:
+    """Report all that is wrong or suspect in a dataset's own files. Every image is decoded.
+
+    The dataset's own options follow NAME as flags, as for build. The exit code is 1 if there are errors, or with
+    --strict any findings.
+    """
+    with plain_messages():
+        options = dataset_options(name, context.args)
+        report = checking.check(name, data_dir, strict=strict, progress=progress, **options)
+    most = None if everything else SHOWN_OF_A_KIND
+    typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else as_text(report, most))
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def list_datasets() -> None:
+    """Show every dataset and format with its task, official splits and options."""
+    rows = [("NAME", "TASK", "SPLITS", "DOWNLOAD", "OPTIONS")]
+    for name, declaration in CATALOG.items():
+        splits = declaration.splits or declaration.official_splits({}) or ["as found"]
+        download = "yes" if declaration.downloads else "by hand" if declaration.how_to_get else "-"
+        rows.append((name, declaration.task, ", ".join(splits), download, ", ".join(declaration.option_types()) or "-"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        typer.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,1 @@
+"""Image and mask files: JPEG, PNG, TIFF and RLE, their headers and their orientation."""

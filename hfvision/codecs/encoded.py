@@ -1,0 +1,63 @@
+"""The bytes of an image file, on their way from a row to a decoder."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from hfvision.codecs.headers import read_header
+from hfvision.errors import DataError
+from hfvision.window import Size
+
+checksum = xxhash.xxh3_64_intdigest
+STALE_SHARD_REMEDY = "If the folder was built again, open the stream again. Otherwise copy or build the folder again."
+
+
+class Fetchable(Protocol):
+    def fetch(self, anew: bool) -> np.ndarray: ...
+
+
+Bytes = np.ndarray | Fetchable
+"""A uint8 array, often a view of a mapped shard, or what fetches it."""
+
+
+@dataclass(eq=False, slots=True)
+class Encoded:
+    """The bytes are not touched before they are decoded.
+
+    `size` is that of the upright picture, `orientation` is EXIF's, and `name` is for messages. `tiled` tells whether
+    the file is in the tiled codec, if that is known.
+    """
+
+    source: Bytes
+    size: Size
+    orientation: int
+    name: str
+    xxh3: int | None = None
+    tiled: bool | None = None
+
+    @property
+    def data(self) -> np.ndarray:
+        return self.source if isinstance(self.source, np.ndarray) else self.source.fetch(anew=False)
+
+    def renewed(self) -> np.ndarray:
+        """The same, but not from a cache."""
+        return self.source if isinstance(self.source, np.ndarray) else self.source.fetch(anew=True)
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: str) -> "Encoded":
+        header = read_header(data, name)
+        return cls(np.frombuffer(data, np.uint8), header.upright_size, header.orientation, name)
+
+    def checked(self) -> np.ndarray:
+        data = self.data
+        if self.xxh3 is not None and checksum(data.data) != self.xxh3 != checksum((data := self.renewed()).data):
+            raise DataError(f"{self.name} does not match its checksum. {STALE_SHARD_REMEDY}")
+        return data
+
+    def damaged(self) -> DataError:
+        return DataError(
+            f"{self.name} cannot be decoded: the image is cut off or damaged. "
+            "Replace it in the source dataset, or take it out, and build again."
+        ).about("unreadable_image")

@@ -1,0 +1,101 @@
+"""What an image file says of its size and its EXIF orientation, read without decoding it."""
+
+import io
+import math
+import struct
+from typing import NamedTuple
+
+import PIL.Image
+from PIL.ExifTags import Base as Tag
+
+from hfvision.errors import DataError
+from hfvision.window import Size
+
+JPEG_MAGIC = b"\xff\xd8\xff"
+PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+UNREADABLE = 0
+MAX_PIXELS = 2**30  # OpenCV decodes no more
+MAX_SIDE = 1_000_000  # nor does libpng
+_PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+APP1, START_OF_SCAN = 0xE1, 0xDA
+
+
+class Header(NamedTuple):
+    """What an image file says of itself. `orientation` is EXIF's 1 to 8, or UNREADABLE."""
+
+    stored_size: Size
+    orientation: int
+
+    @property
+    def upright_size(self) -> Size:
+        height, width = self.stored_size
+        return (width, height) if self.orientation >= 5 else (height, width)
+
+
+def open_image(data: bytes | memoryview) -> PIL.Image.Image:
+    """As PIL.Image.open, but without its limit on pixels, which is a global setting of the user's."""
+    PIL.Image.init()
+    prefix = bytes(data[:16])
+    for kind in PIL.Image.ID:
+        factory, accepts = PIL.Image.OPEN[kind]
+        try:
+            if accepts and accepts(prefix) is True:
+                return factory(io.BytesIO(data), "")
+        except (SyntaxError, IndexError, TypeError, struct.error):
+            continue
+    return PIL.Image.open(io.BytesIO(data))
+
+
+def read_header(data: bytes, name: str) -> Header:
+    try:
+        with open_image(data) as image:
+            if image.format == "EPS":  # decoding would run it, in Ghostscript
+                raise ValueError
+            size = image.height, image.width
+            header = Header(size, _orientation(image, data) if math.prod(size) <= MAX_PIXELS else 1)
+    except PIL.Image.DecompressionBombError as error:
+        raise DataError(f"{name}: {error} Save it as PNG, JPEG or TIFF.").about("unreadable_image", name) from None
+    except Exception:  # Pillow's readers raise nearly anything at a damaged header
+        raise DataError(
+            f"{name} is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset."
+        ).about("unreadable_image", name) from None
+    check_size(size, name)
+    return header
+
+
+def read_orientation(data: bytes, name: str) -> int:
+    """Of a file that is known to be an image. Most have no metadata, which is quicker to see than their header."""
+    if data.startswith(PNG_MAGIC) and not any(mark in data for mark in _PNG_METADATA_MARKS):
+        return 1
+    position = 2 if data.startswith(JPEG_MAGIC) else len(data)
+    while position + 4 < len(data) and data[position] == 0xFF and data[position + 1] not in (APP1, 0xFF):
+        if data[position + 1] == START_OF_SCAN:
+            return 1
+        position += 2 + int.from_bytes(data[position + 2 : position + 4])
+    return read_header(data, name).orientation
+
+
+def check_size(size: Size, name: str) -> None:
+    if math.prod(size) > MAX_PIXELS or max(size) > MAX_SIDE:
+        limit = f"{MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
+        message = f"{name} is {size[1]}x{size[0]}, and the limit is {limit}. Cut it into parts."
+        raise DataError(message).about("unreadable_image", name)
+
+
+def _orientation(image: PIL.Image.Image, data: bytes) -> int:
+    if image.format == "TIFF":
+        return 1  # Pillow turns these upright as it opens them
+    if image.format == "PNG" and not any(mark in data for mark in _PNG_METADATA_MARKS):
+        return 1  # asking Pillow would decode the whole file
+    try:
+        if "exif" in image.info:
+            # Pillow hides a failure while it opens a JPEG, and raises it for other formats.
+            PIL.Image.Exif().load(image.info["exif"])
+        exif = image.getexif()
+        orientation = exif.get(Tag.Orientation, 1)
+        if orientation not in range(2, 9):
+            return 1
+        exif.tobytes()  # `datasets` writes the tags back as it turns the picture, which broken ones do not survive
+    except Exception:  # likewise at damaged tags
+        return UNREADABLE
+    return int(orientation)

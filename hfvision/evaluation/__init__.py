@@ -1,0 +1,1 @@
+"""Scoring with COCO's tools, and running a model over tiles."""

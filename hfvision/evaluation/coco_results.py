@@ -1,0 +1,116 @@
+"""A model's predictions as COCO's results."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from hfvision.evaluation import coco_fields
+from hfvision.evaluation.coco_fields import Entry, Id
+from hfvision.items import rotated
+from hfvision.items.item import Item
+from hfvision.items.masks import Patch, Shape, paint
+from hfvision.items.metainfo import Metainfo
+from hfvision.items.objects import Objects, clip_boxes
+from hfvision.pipeline.history import History
+from hfvision.render.matrices import IDENTITY
+from hfvision.tiling.merging import as_objects
+
+if TYPE_CHECKING:
+    from hfvision.loading.batch import Batch
+
+
+class _Sample(NamedTuple):
+    key: str
+    image_id: Id | None
+    history: History
+    metainfo: Metainfo | None
+    valid: bool
+
+
+def coco_results(
+    samples: "Batch | Sequence[Item[Any]]", predictions: Sequence[Any], *, first_label: int
+) -> list[Entry]:
+    """Plain dicts for `COCO.loadRes` or a JSON file, with the source's ids and in the original picture's pixels.
+
+    Args:
+        samples: The batch or the items that the model saw. Samples that are False in `batch.valid` are left out.
+        predictions: For each sample, on its canvas: a target with scores, or a dict of tensors or arrays with `boxes`
+            (N, 4) xyxy or (N, 5) xyxyr, `labels` and `scores` (N,), and maybe `keypoints` (N, K, 2 or 3) and `masks`
+            (N, H, W) or (N, 1, H, W), which count from 0.5.
+        first_label: The model's label for the first class: 1 for torchvision's detectors, and 0 for a model that was
+            trained on `batch.targets`. It has no default, as the wrong one still gives scores.
+    """
+    listed = _listed(samples)
+    if isinstance(predictions, Mapping | Objects) or len(predictions) != len(listed):
+        raise ValueError(f"coco_results takes a list with the predictions for each of the {len(listed)} images.")
+    results: list[Entry] = []
+    for sample, found in zip(listed, predictions, strict=True):
+        if sample.valid:
+            try:
+                results += _results(sample, found, first_label)
+            except ValueError as error:
+                raise ValueError(f"The predictions for {sample.key!r}: {error}") from None
+    return results
+
+
+def _listed(samples: Any) -> list[_Sample]:
+    if hasattr(samples, "_origins"):
+        metainfo, histories = samples._unpickled()
+        facts = zip(samples.source_keys, samples.image_ids, histories, samples.valid.tolist(), strict=True)
+        return [_Sample(key, own, history, metainfo, valid) for key, own, history, valid in facts]
+    items = [] if isinstance(samples, Item) else list(samples)
+    if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
+        raise TypeError("coco_results takes a batch or a list of items. For one item, give [item] and [predictions].")
+    return [_Sample(item.source_key, item.image_id, History.of(item), item.metainfo, True) for item in items]
+
+
+def _results(sample: _Sample, predictions: Any, first_label: int) -> Iterator[Entry]:
+    history, size = History.unpacked(sample.history.packed()), sample.history.original_size
+    if not sample.metainfo or not sample.metainfo.classes:
+        raise ValueError("Its classes are not known. Take all samples of a batch from one stream.")
+    ids = coco_fields.distinct_category_ids(sample.metainfo)
+    found = as_objects(predictions, history.size)
+    if isinstance(predictions, Mapping) and "labels" not in predictions:
+        raise ValueError("They have no `labels`. Add them.")
+    _check(found, history, range(first_label, first_label + len(ids)))
+    if not len(found):
+        return
+    moved = history.to_original({"boxes": found.boxes, "keypoints": found.keypoints})
+    boxes = moved["boxes"] if found.boxes.shape[1] == 4 else rotated.upright_bounds(moved["boxes"])
+    for number, box in enumerate(coco_fields.xywh(clip_boxes(boxes, size))):
+        result = {
+            "image_id": coco_fields.image_id(sample.image_id, sample.key),
+            "category_id": ids[found.labels[number] - first_label],
+            "bbox": box,
+            "score": float(found.extras["scores"][number]),
+        }
+        if found.shapes is not None:
+            result["segmentation"] = coco_fields.run_lengths(_original_mask(found.shapes[number], history), size)
+        if found.keypoints is not None:
+            result["keypoints"] = moved["keypoints"][number].ravel().tolist()
+        yield result
+
+
+def _check(found: Objects, history: History, labels: range) -> None:
+    if found.canvas_size != history.size:
+        raise ValueError(f"They are on a canvas of {found.canvas_size}, but the sample has {history.size}.")
+    if stray := [label for label in found.labels.tolist() if label not in labels]:
+        raise ValueError(
+            f"The label {stray[0]} is not among the classes, {labels[0]} to {labels[-1]}. Check first_label: "
+            "torchvision's detectors count from 1, and hfvision's targets from 0."
+        )
+    for name, values in found.object_fields().items():
+        if name in ("boxes", "scores", "keypoints") and not np.isfinite(values).all():
+            raise ValueError(f"Their {name} hold NaN or infinity. Check the model.")
+
+
+def _original_mask(shape: Shape, history: History) -> Shape:
+    """One mask at a time is dense, and none where nothing moved, as on a large image that was predicted in tiles."""
+    if history.size == history.original_size and all(
+        warp.is_affine and warp.matrix == IDENTITY for warp in history.operations
+    ):
+        return shape
+    planes = np.zeros((1, *history.size), np.uint8)
+    paint([shape], history.size, planes)
+    return Patch.from_dense(history.to_original({"masks": planes})["masks"][0])

@@ -1,0 +1,95 @@
+"""The annotations of a stream as COCO's ground truth."""
+
+import contextlib
+import io
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from pycocotools.coco import COCO
+
+from hfvision.errors import DataError
+from hfvision.evaluation import coco_fields
+from hfvision.evaluation.coco_fields import Entry, Id
+from hfvision.items.item import Item
+from hfvision.items.metainfo import GEOMETRIC_TASKS
+from hfvision.items.objects import RotatedBoxTarget, objects_of
+from hfvision.streaming.mixing import Mixed
+from hfvision.streaming.sampling import Picked
+from hfvision.streaming.stages import Joined, Relabeled, Rows
+from hfvision.streaming.stream import Stream
+
+_APART = "Score each stream by itself, or give the images distinct ids of one kind."
+
+
+def coco_ground_truth(stream: Stream) -> COCO:
+    """Each image of the stream once, whole and before any transform, with the ids that `coco_results` gives.
+
+    Filters and selected classes hold. Rotated boxes become the upright ones around them. Nothing is decoded.
+    """
+    if not isinstance(stream, Stream):
+        raise TypeError(f"coco_ground_truth takes a stream, from hfvision.stream, not a {type(stream).__name__}.")
+    if stream.metainfo.task not in GEOMETRIC_TASKS:
+        raise ValueError(f"COCO scores objects, and a stream for {stream.metainfo.task} has none.")
+    ids = coco_fields.distinct_category_ids(stream.metainfo)
+    seen: dict[Id, tuple[Hashable, Entry, list[Entry]]] = {}
+    for origin, item in _whole_images(stream._stage):
+        image_id = coco_fields.image_id(item.image_id, item.key)
+        image = {"id": image_id, "file_name": item.key, "height": item.size[0], "width": item.size[1]}
+        own = [entry | {"image_id": image_id, "category_id": ids[label]} for label, entry in _annotations(item)]
+        if (first := seen.setdefault(image_id, (origin, image, own))) != (origin, image, own):
+            raise DataError(
+                f"{first[1]['file_name']!r} and {item.key!r} are different samples with the one image id "
+                f"{image_id!r}, so predictions could not be told apart. {_APART}"
+            )
+    if len({type(image_id) for image_id in seen}) > 1:
+        raise DataError(f"Some image ids are numbers and some are text, which COCOeval confuses. {_APART}")
+    annotations = (entry for _, _, own in seen.values() for entry in own)
+    truth = COCO()
+    truth.dataset = {
+        "info": {},
+        "images": [image for _, image, _ in seen.values()],
+        # Numbered anew: COCOeval takes the id 0 for no match, and loses objects whose ids repeat.
+        "annotations": [entry | {"id": number} for number, entry in enumerate(annotations, 1)],
+        "categories": coco_fields.categories(stream.metainfo, ids),
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth.createIndex()
+    return truth
+
+
+def _whole_images(stage: Any) -> Iterator[tuple[Hashable, Item[Any]]]:
+    """Each with the row that it comes from. Stages that only order, repeat, tile or transform are passed over."""
+    if isinstance(stage, Rows):
+        source = stage.source.identity
+        yield from (((source, position), stage.item(position, 0, None)) for position in _positions(stage))
+    elif isinstance(stage, Joined):
+        if isinstance(stage, Mixed) and any(s < n for s, n in zip(stage.shares, stage.part_lengths, strict=True)):
+            raise ValueError("An epoch of this mix leaves images out, which would count as missed. Use concat.")
+        for part in stage.parts:
+            yield from _whole_images(part)
+    elif isinstance(stage, Picked):
+        kept = {stage.item(position, 0, None).source_key for position in _positions(stage)}
+        yield from ((origin, item) for origin, item in _whole_images(stage.before) if item.key in kept)
+    elif isinstance(stage, Relabeled):
+        yield from ((origin, stage.relabeling(item)) for origin, item in _whole_images(stage.before))
+    else:
+        yield from _whole_images(stage.before)
+
+
+def _positions(stage: Any) -> range:
+    return range(int(stage.block_sizes.sum()))
+
+
+def _annotations(item: Item[Any]) -> Iterator[tuple[int, Entry]]:
+    """Each object's label, and its annotation without ids."""
+    if (objects := objects_of(item.target)) is None:
+        raise ValueError(f"COCO scores objects, and {item.key!r} has no instances. Build the dataset with them.")
+    if isinstance(objects, RotatedBoxTarget):
+        objects = objects.to_upright()
+    for number, box in enumerate(coco_fields.xywh(objects.boxes)):
+        entry: Entry = {"bbox": box, "area": objects.area.item(number), "iscrowd": objects.iscrowd.item(number)}
+        if objects.shapes is not None:
+            entry["segmentation"] = coco_fields.segmentation(objects.shapes[number], item.size)
+        if objects.keypoints is not None:
+            entry |= coco_fields.keypoint_entries(objects.keypoints[number])
+        yield objects.labels.item(number), entry

@@ -1,0 +1,197 @@
+"""Cityscapes: label ids become train ids, and instance ids become objects."""
+
+import re
+from functools import partial
+from typing import Literal
+
+import msgspec
+import numpy as np
+from datasets import Image, List, Value
+
+from hfvision.errors import DataError
+from hfvision.formats.files import limits
+from hfvision.formats.files.file import File
+from hfvision.formats.files.text import read_text
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.splits import USUAL_SPLITS, group_by_split, split_of
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import read_valid, reject, warn_or_note
+from hfvision.formats.records.images import Sample, encode_png, image_records
+from hfvision.formats.records.mask_files import read_mask, read_picture
+from hfvision.formats.records.objects import Coordinate, Object, check_outline, instance_objects, object_column
+from hfvision.formats.records.semantic import MaskRules
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import IGNORE_INDEX, hex_colors
+from hfvision.shards.schema import Row, image_features, mask_fields, object_features
+from hfvision.window import Size
+
+TargetType = Literal["semantic", "instance", "polygon", "color"]
+
+# The label id, name and colour of each train id.
+_CLASSES = (
+    (7, "road", "804080"),
+    (8, "sidewalk", "F423E8"),
+    (11, "building", "464646"),
+    (12, "wall", "66669C"),
+    (13, "fence", "BE9999"),
+    (17, "pole", "999999"),
+    (19, "traffic light", "FAAA1E"),
+    (20, "traffic sign", "DCDC00"),
+    (21, "vegetation", "6B8E23"),
+    (22, "terrain", "98FB98"),
+    (23, "sky", "4682B4"),
+    (24, "person", "DC143C"),
+    (25, "rider", "FF0000"),
+    (26, "car", "00008E"),
+    (27, "truck", "000046"),
+    (28, "bus", "003C64"),
+    (31, "train", "005064"),
+    (32, "motorcycle", "0000E6"),
+    (33, "bicycle", "770B20"),
+)
+_LABEL_IDS, _FIRST_THING, _IDS_PER_LABEL = 34, 24, 1000
+_TRAIN_IDS = {label_id: train_id for train_id, (label_id, _, _) in enumerate(_CLASSES)}
+_RULES = MaskRules(
+    tuple(name for _, name, _ in _CLASSES),
+    hex_colors(" ".join(color for _, _, color in _CLASSES)),
+    label_map={label_id: _TRAIN_IDS.get(label_id, IGNORE_INDEX) for label_id in range(_LABEL_IDS)},
+)
+_ENDINGS = {"semantic": "labelIds.png", "instance": "instanceIds.png", "polygon": "polygons.json", "color": "color.png"}
+_IMAGE_ENDING = "_leftimg8bit.png"
+_UNANNOTATED_SPLITS = {"fine": ("train_extra", "demo"), "coarse": ("test", "demo")}
+
+
+class _Polygon(msgspec.Struct):
+    label: str
+    polygon: list[tuple[Coordinate, Coordinate]]
+    deleted: int = 0
+
+
+class _Polygons(msgspec.Struct):
+    objects: list[_Polygon]
+
+
+def read(
+    files: FileTree,
+    *,
+    mode: Literal["fine", "coarse"] = "fine",
+    target_type: TargetType | list[TargetType] = "semantic",
+) -> Contents:
+    """Rows always have the semantic mask. `target_type` adds to it."""
+    kinds: set[str] = {"semantic", *([target_type] if isinstance(target_type, str) else target_type)}
+    by_name = {file.name.lower(): file for file in files}
+    images = [(_split(file), file) for file in by_name.values() if file.name.lower().endswith(_IMAGE_ENDING)]
+    if not images:
+        raise DataError(f"{files.root} holds no *_leftImg8bit.png. Put leftImg8bit_trainvaltest.zip there.")
+    splits, left_out = {}, _splits_without_images(by_name, {split for split, _ in images}, mode)
+    wanted = [entry for entry in images if entry[0] not in _UNANNOTATED_SPLITS[mode]]
+    for split, found in group_by_split(wanted, str, "Move it into the folder of a split.").items():
+        names = [{kind: _name(image, mode, kind) for kind in sorted(kinds)} for image in found]
+        if split == "test" and not any(name["semantic"].lower() in by_name for name in names):
+            warn_or_note("left_out", files.root, f"Left out the test split of {files.root}, which has no masks.")
+            left_out.append(split)
+            continue
+        named = zip(found, names, strict=True)
+        splits[split] = read_valid(named, lambda pair: _sample(*pair, by_name), "no_annotation", lambda pair: pair[0])
+    columns = {"semantic": Image()}
+    if "instance" in kinds:
+        objects = object_features(_RULES.classes, **mask_fields())
+        columns |= {"instance": Image(), "image_id": Value("int64"), "objects": objects}
+    if "polygon" in kinds:
+        columns["polygons"] = {"label": List(Value("string")), "points": List(List(Value("float64")))}
+    if "color" in kinds:
+        columns["color"] = Image()
+    records = image_records(splits, with_ids="instance" in kinds)
+    return Contents(image_features(**columns), _RULES.metainfo(), records, left_out=tuple(left_out))
+
+
+def _splits_without_images(by_name: dict[str, File], with_images: set[str | None], mode: str) -> list[str]:
+    """A whole split may not have been fetched, as train_extra often is not. Single images that lack are an error."""
+    ending, absent = f"_gt{mode}_labelids.png", {}
+    for name, mask in by_name.items():
+        if name.endswith(ending) and name.removesuffix(ending) + _IMAGE_ENDING not in by_name:
+            if (split := _split(mask)) is None or split in with_images:
+                reject(
+                    "missing_image", mask, f"{mask} has no image of its name. Unpack the images again, or take it out."
+                )
+            else:
+                absent[split] = mask
+    for split, mask in absent.items():
+        warn_or_note(
+            "left_out", mask, f"Left out the {split} split, which has masks such as {mask} but none of its images."
+        )
+    return list(absent)
+
+
+def _split(image: File) -> str | None:
+    if named := re.search("(?:^|/)(train_extra|demo)(?:Video)?/", image.path):
+        return named[1]
+    # The archive's own name, trainvaltest, is no split.
+    return next(filter(None, (split_of(part, alone=True) for part in reversed(image.folder.split("/")))), None)
+
+
+def _name(image: File, mode: str, kind: str) -> str:
+    return f"{image.name[: -len(_IMAGE_ENDING)]}_gt{mode.title()}_{_ENDINGS[kind]}"
+
+
+def _sample(image: File, names: dict[str, str], by_name: dict[str, File]) -> Sample:
+    for name in names.values():
+        if name.lower() not in by_name:
+            raise DataError(
+                f"{image} has no {name}. Put gtFine_trainvaltest.zip, or gtCoarse.zip for mode='coarse', into data_dir."
+            )
+    annotations = {kind: by_name[name.lower()] for kind, name in names.items()}
+    return Sample(image, partial(_columns, image, annotations), extra_bytes=sum(f.size for f in annotations.values()))
+
+
+def _columns(image: File, annotations: dict[str, File], size: Size) -> Row:
+    row: Row = {"semantic": encode_png(_RULES.labels(annotations["semantic"], size, image))}
+    if file := annotations.get("instance"):
+        ids = read_mask(file, size, image).astype(np.uint16)
+        row |= {"instance": encode_png(ids)} | object_column(list(instance_objects(ids, _instance)), mask_fields())
+    if file := annotations.get("polygon"):
+        row["polygons"] = _polygons(file)
+    if file := annotations.get("color"):
+        row["color"] = encode_png(_colors(file, size, image))
+    return row
+
+
+def _instance(value: int) -> Object | None:
+    """A bare label id is stuff or a group. Caravans and trailers have instances, but no train id."""
+    label_id = value // _IDS_PER_LABEL or value
+    if label_id < _FIRST_THING or label_id not in _TRAIN_IDS:
+        return None
+    return {"category": _TRAIN_IDS[label_id], "iscrowd": int(value < _IDS_PER_LABEL)}
+
+
+def _polygons(file: File) -> Row:
+    text = read_text(file, limits.ONE_IMAGES_ANNOTATION)
+    try:
+        objects = msgspec.json.decode(text, type=_Polygons, strict=False).objects
+        kept = [found for found in objects if not found.deleted]
+        rings = [[value for xy in found.polygon for value in xy] for found in kept]
+        for ring in rings:
+            check_outline([ring])
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{file} is cut off, or is no Cityscapes polygon file: {error}. Get it again.") from None
+    return {"label": [found.label for found in kept], "points": rings}
+
+
+def _colors(file: File, size: Size, image: File) -> np.ndarray:
+    colors = read_picture(file, size, image)
+    if colors.ndim != 3:
+        raise DataError(f"{file} is no RGB picture. Get it again, or leave 'color' out of target_type.")
+    return colors
+
+
+DATASETS = {
+    "cityscapes": Declaration(
+        read,
+        "semantic, masks",
+        splits=(*USUAL_SPLITS, "train_extra"),
+        how_to_get="Log in at https://www.cityscapes-dataset.com/downloads/ and put leftImg8bit_trainvaltest.zip and "
+        "gtFine_trainvaltest.zip into one folder, unpacked or not. For mode='coarse', add gtCoarse.zip and "
+        "leftImg8bit_trainextra.zip.",
+        config_option="mode",
+    )
+}

@@ -1,0 +1,94 @@
+"""DOTA's oriented objects: four corners in pixels, a class name, and maybe a difficulty."""
+
+import re
+
+from datasets import Value
+
+from hfvision.errors import DataError
+from hfvision.formats.files.file import File
+from hfvision.formats.files.text import Line, number, read_label_lines, whole_number
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.label_files import find_label_files
+from hfvision.formats.matching.pairing import Pair
+from hfvision.formats.matching.split_lists import following_loose_lists
+from hfvision.formats.matching.splits import USUAL_SPLITS, PathOption
+from hfvision.formats.records.class_names import Classes, given_classes, label_finder, plain_name
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import read_all_valid, read_valid
+from hfvision.formats.records.images import ExifOrientation, Sample
+from hfvision.formats.records.objects import Object, detection_contents, fixed_objects, outlined
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import with_classes
+from hfvision.shards.schema import corner_fields
+
+_CLASSES = (
+    *("plane", "baseball-diamond", "bridge", "ground-track-field", "small-vehicle", "large-vehicle", "ship"),
+    *("tennis-court", "basketball-court", "storage-tank", "soccer-ball-field", "roundabout", "harbor"),
+    *("swimming-pool", "helicopter", "container-crane", "airport", "helipad"),
+)
+_CLASSES_BY_VERSION = (15, 16, 18)
+_HEADERS = ("imagesource", "gsd", "acquisition")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
+_FIELDS = {**corner_fields(), "difficult": Value("int8")}
+
+_Object = tuple[Line, list[float], str, int]
+
+
+def read(
+    files: FileTree,
+    *,
+    image_dir: PathOption = None,
+    ann_dir: PathOption = None,
+    classes: Classes = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
+    splits = pairs.annotated(keep_unlabelled_splits=True)
+    label_files = (pair.annotation for pairs in splits.values() for pair in pairs)
+    objects = dict(read_valid(label_files, lambda file: (file, _objects(file)), "bad_annotation"))
+    used = {name for found in objects.values() for _, _, name, _ in found}
+    official = next((_CLASSES[:count] for count in _CLASSES_BY_VERSION if used <= set(_CLASSES[:count])), None)
+    names = given_classes(files, classes) or official or tuple(sorted(used))
+    label_of = label_finder(names)
+
+    def stored(found: _Object) -> Object:
+        line, corners, name, difficult = found
+        return outlined(corners, label_of(name, line), corners=corners, difficult=difficult)
+
+    def sample(pair: Pair) -> Sample:
+        own = read_all_valid(objects[pair.annotation], stored, lambda found: found[0])
+        return Sample(pair.image, fixed_objects(own, _FIELDS), annotation=pair.annotation)
+
+    samples = {
+        split: read_valid((pair for pair in pairs if pair.annotation in objects), sample, "bad_annotation")
+        for split, pairs in splits.items()
+    }
+    return detection_contents(with_classes("rotated_detection", names), samples, exif_orientation, _FIELDS)
+
+
+def _objects(file: File | None) -> list[_Object]:
+    lines = read_label_lines(file)
+    return read_all_valid((line for line in lines if not line.text.lower().startswith(_HEADERS)), _object)
+
+
+def _object(line: Line) -> _Object:
+    cells = [cell.strip('"') for cell in line.text.split()]
+    if len(cells) < 9:
+        raise DataError(f"{line} has {len(cells)} values, not 8 coordinates and a class. Correct it, or take it out.")
+    rated = len(cells) > 9 and bool(_NUMBER.fullmatch(cells[-1]))
+    name, difficult = " ".join(cells[8 : len(cells) - rated]), whole_number(cells[-1], line) if rated else 0
+    has_ninth_coordinate = len(cells) - rated > 9 and _NUMBER.fullmatch(cells[8])
+    if difficult not in (0, 1, 2) or has_ninth_coordinate or not plain_name(name):
+        raise DataError(f"{line} must end in a class and a difficulty of 0, 1 or 2. Correct it, or take it out.")
+    return line, [number(cell, line) for cell in cells[:8]], plain_name(name), difficult
+
+
+DATASETS = {
+    "dota": Declaration(
+        read,
+        "rotated boxes",
+        splits=USUAL_SPLITS,
+        how_to_get="Get it from https://captain-whu.github.io/DOTA/, and give each split a folder with "
+        "images and labelTxt.",
+    ),
+}

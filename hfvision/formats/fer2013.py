@@ -1,0 +1,94 @@
+"""FER2013, in its three CSV layouts."""
+
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+from datasets import ClassLabel, Value
+
+from hfvision.errors import DataError, choices
+from hfvision.formats.files.file import File, only
+from hfvision.formats.files.text import Line, Table, whole_number
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.splits import split_of
+from hfvision.formats.records.contents import Contents, Record
+from hfvision.formats.records.findings import leaving_out
+from hfvision.formats.records.images import pixel_row
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import with_classes
+from hfvision.shards.schema import Row, image_features
+
+_CLASSES = ("Angry", "Disgust", "Fear", "Happy", "Sad", "Surprise", "Neutral")
+_SIDE = 48
+_USAGES = {
+    "training": ("Training", "train"),
+    "publictest": ("PublicTest", "test"),
+    "privatetest": ("PrivateTest", "test"),
+}
+# They hold the same faces, so the first that is there counts.
+_LAYOUTS = (("fer2013.csv",), ("icml_face_data.csv",), ("train.csv", "test.csv"))
+
+
+def read(files: FileTree) -> Contents:
+    splits: dict[str, list[Record]] = defaultdict(list)
+    for file in _find(files):
+        table = Table(file)
+        split = split_of(file.stem) or "train"
+        if not table.has("pixels") or (not table.has("emotion") and split != "test"):
+            raise DataError(f"{file} needs a first line that names the columns emotion and pixels. Add it.")
+        has_usage = table.has("usage")
+        for number, (line, cells) in enumerate(table):
+            with leaving_out("bad_annotation", line):
+                usage, own_split = _usage(cells["usage"], line) if has_usage else (None, split)
+                columns = {"label": _label(cells.get("emotion", ""), line), "usage": usage}
+                load = partial(_row, f"{file.stem}/{number:05d}", cells["pixels"], line, columns)
+                splits[own_split].append(Record(_SIDE**2, load, line))
+    features = image_features(label=ClassLabel(names=list(_CLASSES)), usage=Value("string"))
+    return Contents(features, with_classes("classification", _CLASSES), splits)
+
+
+def _find(files: FileTree) -> list[File]:
+    for names in _LAYOUTS:
+        if found := [file for name in names if (file := only(files.named(name), name))]:
+            return found
+    if not (lone := only([file for file in files if file.suffix == ".csv"], "the table of faces")):
+        raise DataError(f"{files.root} holds no fer2013.csv, icml_face_data.csv or train.csv. Check data_dir.")
+    return [lone]
+
+
+def _usage(text: str, line: Line) -> tuple[str, str]:
+    if (usage := _USAGES.get(text.lower())) is None:
+        raise DataError(f"{line} has the usage {text[:40]!r}. {choices(text, (name for name, _ in _USAGES.values()))}")
+    return usage
+
+
+def _label(text: str, line: Line) -> int | None:
+    if (label := whole_number(text, line) if text else None) not in (None, *range(len(_CLASSES))):
+        raise DataError(f"{line} has the emotion {label}, but they run from 0 to {len(_CLASSES) - 1}. Correct it.")
+    return label
+
+
+def _row(key: str, pixels: str, line: Line, columns: Row) -> Row:
+    cells = pixels.split()
+    if len(cells) != _SIDE**2:
+        raise DataError(f"{line} has {len(cells)} pixels, not {_SIDE**2}. The file may be cut off: correct the row.")
+    try:
+        values = np.array(cells, np.float64)
+    except ValueError:
+        values = np.array([-1])
+    if (values != values.clip(0, 255).round()).any():
+        raise DataError(f"{line} has pixels that are no whole numbers from 0 to 255. Correct the row.")
+    return pixel_row(key, values.astype(np.uint8).reshape(_SIDE, _SIDE)) | columns
+
+
+DATASETS = {
+    "fer2013": Declaration(
+        read,
+        "label",
+        splits=("train", "test"),
+        how_to_get="Log in at Kaggle, open the competition "
+        "challenges-in-representation-learning-facial-expression-recognition-challenge, and put fer2013.tar.gz, "
+        "icml_face_data.csv, or train.csv with test.csv into a folder.",
+        own_names="fer2013.*",
+    )
+}

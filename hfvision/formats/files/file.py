@@ -1,0 +1,118 @@
+"""One file of a dataset, on disk or inside an archive."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from hfvision.errors import DataError
+from hfvision.formats.files import limits
+
+_CLUTTER = frozenset(("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir"))
+
+
+class Member(Protocol):
+    """The bytes of a file that does not lie at its `location`."""
+
+    def read(self) -> bytes: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of a file on disk."""
+
+    path: str
+    offset: int
+    size: int
+
+    def read(self) -> bytes:
+        with Path(self.path).open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+
+@dataclass(frozen=True, slots=True)
+class Bytes:
+    data: bytes
+
+    def read(self) -> bytes:
+        return self.data
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """`path` is relative to the tree, with forward slashes. `location` is where the user finds the file."""
+
+    path: str
+    location: str
+    size: int
+    changed: tuple[int, int]
+    member: Member | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return self.location
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        return self.path.rpartition("/")[0]
+
+    @property
+    def folder_name(self) -> str:
+        """The innermost folder, in lower case."""
+        return self.folder.rpartition("/")[2].lower()
+
+    @property
+    def suffix(self) -> str:
+        """In lower case, with its dot."""
+        stem, dot, suffix = self.name.rpartition(".")
+        return dot + suffix.lower() if stem else ""
+
+    @property
+    def stem(self) -> str:
+        return self.name[: len(self.name) - len(self.suffix)]
+
+    def read(self, limit: int = limits.ANY_FILE) -> bytes:
+        if self.size > limit:
+            raise DataError(
+                f"{self} has {self.size:,} bytes, and the limit for such a file is {limit:,}. "
+                "Split it or, if it is no part of the dataset, move it away."
+            )
+        try:
+            return self.member.read() if self.member else Path(self.location).read_bytes()
+        except OSError as error:
+            raise DataError(f"{self} cannot be read: {error.strerror}. Check the file and its permissions.") from None
+
+    def array(self) -> np.ndarray:
+        """The bytes as a read-only uint8 array, mapped where they lie on disk as they are."""
+        span = self.member or Span(self.location, 0, self.size)
+        if isinstance(span, Span) and span.size:
+            return np.asarray(np.memmap(span.path, np.uint8, "r", span.offset, (span.size,)))
+        return np.frombuffer(self.read(limits.PACKED_ARRAY), np.uint8)
+
+
+def storable(name: str) -> str:
+    """The bytes of a file's name that are not UTF-8 become such as %E9, so that different names stay different."""
+    return name if name.isascii() else re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 255:X}", name)
+
+
+def split_path(path: str) -> list[str]:
+    """Of a path from any system, without the parts that would lead upwards."""
+    return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+
+
+def is_clutter(name: str) -> bool:
+    """For the name of one file or folder."""
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def only(found: list[File], what: str, remedy: str = "Set data_dir to the folder of one.") -> File | None:
+    """The one file, if any, where several would be ambiguous."""
+    if len(found) > 1:
+        raise DataError(f"Several files could be {what}: {', '.join(map(str, found[:5]))}. {remedy}")
+    return found[0] if found else None

@@ -1,0 +1,203 @@
+"""Flickr8k and Flickr30k: images, and captions in a token file, a CSV file or Karpathy's JSON."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+from datasets import List, Value
+
+from hfvision.errors import DataError
+from hfvision.formats.files.file import File, only
+from hfvision.formats.files.text import Line, read_lines, read_text
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.image_finder import ImageFinder
+from hfvision.formats.matching.splits import USUAL_SPLITS, group_by_split, is_split_name
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import Place, leaving_out, note, read_valid, reject
+from hfvision.formats.records.images import Sample, image_files, image_records
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.schema import Row, image_features
+from hfvision.shards.split_names import standard_name
+from hfvision.window import Size
+
+_TOKEN_LINE = re.compile(r"(.+?\.\w+)#\d+\s+(.*)")
+_STARTS_WITH_IMAGE = re.compile(r"""[^,;\t|]+\.\w+"? *[,;\t|]""")
+_LISTS = {"train": "train", "validation": "dev", "test": "test"}
+# The official captions describe this image, with and without a stray ".1", but it was never shipped.
+_ABSENT = "2258277193_586949ec62.jpg"
+
+
+class _Caption(NamedTuple):
+    image: str
+    text: str
+    place: object
+    split: str | None = None
+
+
+class _Sentence(msgspec.Struct):
+    raw: str
+
+
+class _KarpathyImage(msgspec.Struct):
+    filename: str
+    split: str
+    sentences: list[_Sentence]
+
+
+class _Karpathy(msgspec.Struct):
+    images: list[_KarpathyImage]
+
+
+def read(name: str, files: FileTree, *, ann_file: str | None = None) -> Contents:
+    """`name` is flickr8k or flickr30k."""
+    file = files.file_option("ann_file", ann_file) if ann_file else _find(name, files)
+    reader = _from_json if file.suffix == ".json" else _from_tokens if ".token" in file.name.lower() else _from_text
+    images = _Images(image_files(files))
+    captions = _by_image(reader(file), images)
+
+    def sample(image: File) -> Sample:
+        return Sample(image, partial(_column, [caption.text for caption in captions[image]], images.copies(image)))
+
+    def listed_sample(line: Line) -> Sample:
+        if (image := images.find(line.text.strip('"'), line)) not in captions:
+            message = f"{line} names {line.text!r}, which has no caption in {file}. Add it, or take the entry out."
+            raise DataError(message).about("no_annotation")
+        return sample(image)
+
+    splits = {
+        split: read_valid(read_lines(listed), listed_sample, "missing_image")
+        for split, word in _LISTS.items()
+        if (listed := only(files.named(f"flickr_8k.{word}images.txt"), f"the list of the {split} split"))
+        if name == "flickr8k"
+    }
+    for bare in (image for image in images.distinct if image not in captions):
+        note("no_annotation", bare, f"{bare} has no caption in {file}, so a build leaves it out.")
+    splits = splits or group_by_split(((own[0].split, sample(image)) for image, own in captions.items()), str, "")
+    features = image_features(captions=List(Value("string")))
+    return Contents(features, Metainfo(task="captioning"), image_records(splits))
+
+
+class _Images:
+    """Kaggle's download has each image in two folders. Files of one name and size are taken for such copies."""
+
+    def __init__(self, files: list[File]) -> None:
+        self._copies: dict[tuple[str, int], list[File]] = defaultdict(list)
+        for file in files:
+            self._copies[file.name, file.size].append(file)
+        self.distinct = [copies[0] for copies in self._copies.values()]
+        self._finder = ImageFinder(self.distinct)
+
+    def copies(self, image: File) -> list[File]:
+        return self._copies[image.name, image.size]
+
+    def find(self, name: str, place: object) -> File:
+        try:
+            image = self._finder.find(name, "", None)
+        except DataError as error:
+            raise DataError(f"{place}: {error}. Write the folder before the name.") from None
+        if image is None:
+            raise DataError(f"{place} names {name!r}, which is not there. Add it, or take the entry out.")
+        return image
+
+
+def _by_image(captions: Iterator[_Caption], images: _Images) -> dict[File, list[_Caption]]:
+    by_name: dict[str, list[_Caption]] = defaultdict(list)
+    by_image: dict[File, list[_Caption]] = defaultdict(list)
+    for caption in captions:
+        by_name[caption.image].append(caption)
+    for name, own in by_name.items():
+        with leaving_out("missing_image", place := own[0].place):
+            if name.startswith(_ABSENT) and not any(image.name == name for image in images.distinct):
+                note("missing_image", place, f"{place} names {name!r}, which the official set lacks too.")
+            else:
+                image = images.find(name, place)
+                by_image[image] += own
+    return dict(by_image)
+
+
+def _column(captions: list[str], copies: list[File], size: Size) -> Row:
+    if len(copies) > 1 and len({file.read() for file in copies}) > 1:
+        raise DataError(f"{' and '.join(map(str, copies))} differ, but have one name. Rename one, or move it away.")
+    return {"captions": captions}
+
+
+def _find(name: str, files: FileTree) -> File:
+    tokens = [file for file in files if re.search(r"(?<!lemma)\.token(\.txt)?$", file.name.lower())]
+    tokens = [file for file in tokens if name == "flickr8k" or "flickr8k" not in file.name.lower()]
+    for found in (files.named(f"dataset_{name}.json"), tokens, files.named("results.csv"), files.named("captions.txt")):
+        if file := only(found, "the captions", "Name one with ann_file."):
+            return file
+    raise DataError(
+        f"{files.root} holds no captions: a .token file, dataset_{name}.json, results.csv or captions.txt. "
+        "Check data_dir, or name the file with ann_file."
+    )
+
+
+def _from_json(file: File) -> Iterator[_Caption]:
+    try:
+        images = msgspec.json.decode(read_text(file), type=_Karpathy).images
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise DataError(f"{file} is cut off, or is not in Karpathy's format: {error}. Get it again.") from None
+    for number, image in enumerate(images):
+        place, split = Place(file, f"images[{number}]"), standard_name(image.split.strip())
+        if not is_split_name(split):  # it will name files
+            reject("bad_annotation", place, f"{place} has the split {split[:40]!r}. Use letters, digits and _.")
+            continue
+        yield from (_Caption(image.filename.strip(), sentence.raw, place, split) for sentence in image.sentences)
+
+
+def _from_tokens(file: File) -> Iterator[_Caption]:
+    for line in read_lines(file):
+        if parts := _TOKEN_LINE.fullmatch(line.text):
+            yield _Caption(parts[1], parts[2], line)
+        else:
+            reject("bad_annotation", line, f"{line} is not of the form name.jpg#0, a tab and a caption. Correct it.")
+
+
+def _from_text(file: File) -> Iterator[_Caption]:
+    """Kaggle's tables, whose captions hold bare commas and quotation marks; or token lines under another name."""
+    lines = read_lines(file)
+    if not lines or _TOKEN_LINE.fullmatch(lines[0].text):
+        yield from _from_tokens(file)
+        return
+    has_header = not _STARTS_WITH_IMAGE.match(lines[0].text)
+    delimiter = next((character for character in lines[0].text if character in ",;\t|"), ",")
+    if delimiter != "|":
+        commas = max(lines[0].text.count(delimiter), 1) if has_header else 1
+        for line in lines[has_header:]:
+            *cells, text = line.text.split(delimiter, commas)
+            if len(cells) < commas:
+                reject("bad_annotation", line, f"{line} has no caption after the name of its image. Correct it.")
+                continue
+            quoted = re.fullmatch(r'\s*"(.*)"', text)
+            yield _Caption(cells[0].strip(' "'), quoted[1].replace('""', '"') if quoted else text.strip(), line)
+    else:
+        for line in lines[has_header:]:
+            # One official row lacks the bar after its number.
+            if not (parts := re.fullmatch(r"([^|]+)\|\s*\d+\s*\|?\s*(.*)", line.text)):
+                reject("bad_annotation", line, f"{line} is not of the form name.jpg| 0| caption. Correct it.")
+                continue
+            yield _Caption(parts[1].strip(), parts[2], line)
+
+
+DATASETS = {
+    "flickr8k": Declaration(
+        partial(read, "flickr8k"),
+        "captions",
+        splits=USUAL_SPLITS,
+        how_to_get="Ask the University of Illinois for it through its form, and put Flickr8k_Dataset.zip and "
+        "Flickr8k_text.zip into one folder, unpacked or not.",
+    ),
+    "flickr30k": Declaration(
+        partial(read, "flickr30k"),
+        "captions",
+        splits=USUAL_SPLITS,
+        how_to_get="Ask the University of Illinois for it through its form, and put flickr30k-images.tar.gz and its "
+        "captions into one folder. For the usual splits, add dataset_flickr30k.json from "
+        "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip.",
+    ),
+}

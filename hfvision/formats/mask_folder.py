@@ -1,0 +1,158 @@
+"""A folder of images and a folder of masks, paired by name."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Annotated
+
+import msgspec
+
+from hfvision.errors import DataError
+from hfvision.formats.files.file import File
+from hfvision.formats.files.text import Table, whole_number
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.lists import PairFinder, listed_splits
+from hfvision.formats.matching.pairing import (
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    MASK_FOLDERS,
+    Pair,
+    Pairs,
+    Stems,
+    find_pairs,
+    plain_stems,
+)
+from hfvision.formats.matching.split_lists import following_loose_lists
+from hfvision.formats.matching.splits import PathOption
+from hfvision.formats.records.class_names import Classes, Palette, distinct_names, given_classes
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import reject, warn_or_note
+from hfvision.formats.records.images import ExifOrientation, image_files
+from hfvision.formats.records.mask_files import MASKS_PROBED, black_and_white, read_picture, value_counts
+from hfvision.formats.records.semantic import MaskRules, semantic_contents
+from hfvision.formats.registry.declaration import Declaration
+
+_Value = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
+_ROBOFLOW_SUFFIX = "_mask.png"
+
+
+def read(
+    files: FileTree,
+    *,
+    img_dir: PathOption = None,
+    ann_dir: PathOption = None,
+    img_suffix: str | None = None,
+    seg_map_suffix: str | None = None,
+    ann_file: PathOption = None,
+    classes: Classes = None,
+    palette: Palette = None,
+    reduce_zero_label: bool = False,
+    label_map: dict[_Value, _Value] | None = None,
+    ignore_index: _Value | None = None,
+    threshold: Annotated[int, msgspec.Meta(ge=1, le=255)] | None = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    names = given_classes(files, classes, "class_names.txt", "classes.txt") or _roboflow_classes(files)
+    if threshold is not None:
+        if label_map or reduce_zero_label or palette or ignore_index is not None or len(names) not in (0, 2):
+            raise DataError(
+                "threshold makes two classes of grey masks. Give two classes or none, and no palette, label_map, "
+                "ignore_index or reduce_zero_label."
+            )
+        names = names or ("background", "foreground")
+    if palette and len(palette) != len(names):
+        raise DataError(f"palette has {len(palette)} colours for {len(names)} classes. Give one for each of `classes`.")
+    rules = MaskRules(names, tuple(palette or ()), reduce_zero_label, label_map, ignore_index, threshold)
+    pairs = find_masks(files, img_dir, ann_dir, img_suffix, seg_map_suffix)
+    splits = following_loose_lists(files, pairs).annotated() if ann_file is None else _listed(files, pairs, ann_file)
+    if label_map is None and ignore_index is None and not palette:
+        masks = (pair.annotation for found in splits.values() for pair in found if pair.annotation)
+        _warn_of_lost_foreground(masks, rules)
+    return semantic_contents(splits, rules, exif_orientation)
+
+
+def find_masks(
+    files: FileTree, img_dir: PathOption, ann_dir: PathOption, img_suffix: str | None, seg_map_suffix: str | None
+) -> Pairs:
+    one_folder = img_dir is not None and img_dir == ann_dir
+    masks = partial(_masks, seg_map_suffix or (".png" if one_folder else None), img_suffix)
+    pairs = find_pairs(files, {"img_dir": img_dir, "ann_dir": ann_dir}, partial(_images, img_suffix), masks)
+    if not any(pair.annotation for pair in pairs):
+        raise DataError(
+            f"No image in {files.root} has a mask of its name. Name the two folders with img_dir and ann_dir, and "
+            "what follows the shared part of the names with img_suffix and seg_map_suffix."
+        )
+    return pairs
+
+
+def _images(suffix: str | None, files: list[File], folder_is_named: bool) -> Stems:
+    images = image_files(files)
+    return _with_suffix(images if folder_is_named else _inside(IMAGE_FOLDERS, images) or images, suffix)
+
+
+def _masks(suffix: str | None, img_suffix: str | None, files: list[File], folder_is_named: bool) -> Stems:
+    masks = image_files(files)
+    if img_suffix and len(img_suffix) > len(suffix or ""):
+        masks = [file for file in masks if not file.name.lower().endswith(img_suffix.lower())] or masks
+    if folder_is_named:
+        return _with_suffix(masks, suffix)
+    if inside := _inside(MASK_FOLDERS | LABEL_FOLDERS, masks):
+        return _with_suffix(inside, suffix)
+    return _with_suffix(masks, suffix or _ROBOFLOW_SUFFIX)
+
+
+def _inside(folders: frozenset[str], files: list[File]) -> list[File]:
+    return [file for file in files if not folders.isdisjoint(file.folder.lower().split("/"))]
+
+
+def _with_suffix(files: list[File], suffix: str | None) -> Stems:
+    if not suffix:
+        return plain_stems(files)
+    return {file: file.name[: -len(suffix)] for file in files if file.name.lower().endswith(suffix.lower())}
+
+
+def _listed(files: FileTree, pairs: Pairs, ann_file: str | dict[str, str]) -> dict[str, list[Pair]]:
+    finder, splits = PairFinder(pairs), {}
+    for split, file in listed_splits(files, "ann_file", ann_file).items():
+        listed = finder.listed(file)
+        for line, pair in listed:
+            if not pair.annotation:
+                reject(
+                    "no_annotation",
+                    line,
+                    f"{line} names {pair.image}, which has no mask. Add it, or take the line out.",
+                )
+        splits[split] = [pair for _, pair in listed if pair.annotation]
+    return splits
+
+
+def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
+    """From its rows of pixel value and class."""
+    for file in files.named("_classes.csv"):
+        if (table := Table(file)).header == ["pixel_value", "class"]:
+            names = {whole_number(row["pixel_value"], line): row["class"] for line, row in table}
+            if not all(0 <= value < 2**16 for value in names):
+                raise DataError(f"{file} has a pixel value outside 0 to 65535. Correct it.")
+            return distinct_names((names.get(value, str(value)) for value in range(max(names, default=-1) + 1)), file)
+    return ()
+
+
+def _warn_of_lost_foreground(masks: Iterable[File], rules: MaskRules) -> None:
+    probed, counts, problem = list(islice(masks, MASKS_PROBED)), [], ""
+    for file in probed:
+        with suppress(DataError):  # its row will tell
+            counts.append(value_counts(read_picture(file, brightness=rules.threshold is not None)))
+    if rules.threshold is not None:
+        if any(own[1:].any() for own in counts) and not any(own[rules.threshold :].any() for own in counts):
+            problem = f"are darker than threshold={rules.threshold} all over, so they have no foreground. Lower it."
+    elif how := black_and_white(counts, len(rules.classes)):
+        problem = (
+            f"{how}, and 255 marks pixels of no class. If white is the foreground, set threshold=128 "
+            "(--threshold 128); if not, ignore_index=255."
+        )
+    if problem:
+        warn_or_note("mask_value", probed[0], f"{probed[0]} and the masks after it {problem}")
+
+
+DATASETS = {"segmentation_folder": Declaration(read, "semantic")}

@@ -1,0 +1,1 @@
+"""Which annotation belongs to which image, and which image to which split."""

@@ -1,0 +1,176 @@
+"""Pairs images with the annotation files of the same name, and sorts the pairs into splits."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hfvision.errors import DataError, warn
+from hfvision.formats.files.file import File
+from hfvision.formats.files.tree import FileTree, Folder
+from hfvision.formats.matching.image_finder import folded
+from hfvision.formats.matching.splits import PathOption, by_split, group_by_split, split_of
+from hfvision.formats.records.findings import is_checking, note, purpose, reject
+from hfvision.shards.split_names import standard_name
+
+IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegimages"))
+LABEL_FOLDERS = frozenset(("labels", "label", "labeltxt", "annotations", "annotation", "ann", "ann_dir", "xmls", "xml"))
+MASK_FOLDERS = frozenset(("masks", "mask", "gt", "segmentationclass"))
+ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
+
+Stems = dict[File, str]
+"""Files, each with the part of its name that it shares with its partner."""
+
+
+class Pair(NamedTuple):
+    image: File
+    annotation: File | None
+    stem: str
+
+
+@dataclass
+class Pairs:
+    """`found` has each pair with the split that its path names, if any. `orphans` are annotations with no image."""
+
+    found: list[tuple[str | None, Pair]]
+    orphans: list[File]
+
+    def __iter__(self) -> Iterator[Pair]:
+        return (pair for _, pair in self.found)
+
+    @property
+    def splits(self) -> dict[str, list[Pair]]:
+        """Where there are splits, a loose picture with no annotation is no sample."""
+        has_splits = any(split for split, _ in self.found)
+        samples = [(split, pair) for split, pair in self.found if split or pair.annotation or not has_splits]
+        return group_by_split(samples, lambda pair: pair.image, "Move it into the folder of a split.")
+
+    def orphan_message(self) -> str:
+        return (
+            f"{self.orphans[0]} has no image of its name (nor have {len(self.orphans) - 1} more files). "
+            "Add the image, take the file out, or name the folders of the images and of the annotations."
+        )
+
+    def log_orphans(self) -> None:
+        for file in self.orphans if purpose() else ():
+            reject("missing_image", file, f"{file} has no image of its name. Add the image, or take the file out.")
+
+    def annotated(self, keep_unlabelled_splits: bool = False) -> dict[str, list[Pair]]:
+        """Without the images that nobody annotated, since they would teach that they show nothing."""
+        if self.orphans and not purpose():
+            raise DataError(self.orphan_message())
+        self.log_orphans()
+        kept, left_out = {}, []
+        for split, pairs in self.splits.items():
+            if keep_unlabelled_splits and split == "test" and not any(pair.annotation for pair in pairs):
+                kept[split] = pairs
+                continue
+            left_out += [pair.image for pair in pairs if not pair.annotation]
+            if annotated := [pair for pair in pairs if pair.annotation]:
+                kept[split] = annotated
+        for image in left_out:
+            note("no_annotation", image, f"{image} has no annotation file, so a build leaves it out.")
+        if left_out and not is_checking():
+            warn(f"Left out {len(left_out)} image(s) that have no annotation file, such as {left_out[0]}.")
+        return kept
+
+
+def plain_stems(files: Iterable[File]) -> Stems:
+    return {file: file.stem for file in files}
+
+
+def match(images: Stems, annotations: Stems) -> dict[File, File]:
+    """Two files are partners if their paths differ only in folders such as `images` and `labels`.
+
+    Otherwise they are if no other file has their stem and they do not lie in different splits.
+    """
+    partners: dict[File, File] = {}
+    for own_images, own_annotations in _at_one_address(images, annotations):
+        if len(own_images + own_annotations) > 2:
+            raise DataError(_unclear(own_images + own_annotations))
+        partners[own_images[0]] = own_annotations[0]
+    by_stem = _grouped(images, lambda file, stem: folded(stem))
+    for stem, found in _grouped(annotations, lambda file, stem: folded(stem)).items():
+        if len(found) == 1 and len(namesakes := by_stem.get(stem, [])) == 1:
+            splits = {split_of(namesakes[0].folder), split_of(found[0].folder)}
+            if len(splits - {None}) < 2:
+                partners[namesakes[0]] = found[0]
+    return partners
+
+
+def _without_rivals(images: Stems, annotations: Stems) -> tuple[Stems, Stems]:
+    """So that a check or a build that skips gets past files that `match` would refuse."""
+    unclear = set()
+    for own_images, own_annotations in _at_one_address(images, annotations):
+        if len(rivals := own_images + own_annotations) > 2:
+            reject("missing_image", own_annotations[0], _unclear(rivals))
+            unclear.update(rivals)
+    return (
+        {file: stem for file, stem in images.items() if file not in unclear},
+        {file: stem for file, stem in annotations.items() if file not in unclear},
+    )
+
+
+def _at_one_address(images: Stems, annotations: Stems) -> list[tuple[list[File], list[File]]]:
+    by_address = _grouped(images, _address)
+    return [(by_address[key], own) for key, own in _grouped(annotations, _address).items() if key in by_address]
+
+
+def _unclear(rivals: list[File]) -> str:
+    return (
+        f"It is not clear which of {', '.join(map(str, rivals))} belong together. "
+        "Keep one image and one annotation file of that name, or name their folders."
+    )
+
+
+def _address(file: File, stem: str) -> tuple[str, ...]:
+    folders = (standard_name(part) for part in folded(file.folder).split("/") if part and part not in ROLE_FOLDERS)
+    return *folders, folded(stem)
+
+
+def _grouped(stems: Stems, key: Callable[[File, str], object]) -> dict[object, list[File]]:
+    groups = defaultdict(list)
+    for file, stem in stems.items():
+        groups[key(file, stem)].append(file)
+    return groups
+
+
+def find_pairs(
+    files: FileTree,
+    folders: dict[str, PathOption],
+    images_among: Callable[[list[File], bool], Stems],
+    annotations_among: Callable[[list[File], bool], Stems],
+) -> Pairs:
+    """`folders` has the two options that name the images' and the annotations' folder, in that order.
+
+    The two functions pick their files from a list, and are told whether the user named its folder.
+    """
+    per_split = {name: by_split(name, value) for name, value in folders.items() if isinstance(value, dict)}
+    if len({frozenset(paths) for paths in per_split.values()}) > 1:
+        raise DataError(f"{' and '.join(folders)} must name the same splits.")
+    found: list[tuple[str | None, Pair]] = []
+    orphans: list[File] = []
+    for split in next(iter(per_split.values()), [None]):
+        named = {name: per_split[name][split] if split and name in per_split else folders[name] for name in folders}
+        image_folder, label_folder = (
+            files.folder_option(name, path) if isinstance(path, str) else Folder("", list(files))
+            for name, path in named.items()
+        )
+        image_path, label_path = named.values()
+        annotations = annotations_among(label_folder.files, label_path is not None)
+        taken = {file.location for file in annotations}
+        images = images_among([f for f in image_folder.files if f.location not in taken], image_path is not None)
+        if purpose():
+            images, annotations = _without_rivals(images, annotations)
+        partners = match(images, annotations)
+        if len(per_split) != 1:  # with one folder for all splits, each leaves the others' files over
+            used = set(partners.values())
+            orphans += [file for file in annotations if file not in used]
+        for image, stem in images.items():
+            partner = partners.get(image)
+            told = split_of(f"{label_folder.path}/{partner.folder}") if partner else None
+            if partner or len(per_split) != 1 or next(iter(folders)) in per_split:
+                found.append(
+                    (split or told or files.split_of(f"{image_folder.path}/{image.folder}"), Pair(image, partner, stem))
+                )
+    return Pairs(found, orphans)

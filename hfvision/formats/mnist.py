@@ -1,0 +1,132 @@
+"""The IDX files of MNIST and its kin."""
+
+import gzip
+import io
+import math
+import re
+import zlib
+from functools import partial
+
+import numpy as np
+from datasets import ClassLabel
+
+from hfvision.errors import DataError
+from hfvision.formats.files import limits
+from hfvision.formats.files.downloads import Download
+from hfvision.formats.files.file import File, only
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.records.class_names import listed_names
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.packed import check_counts, checked_labels, pixel_records
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import with_classes
+from hfvision.shards.schema import image_features
+
+_NAME = re.compile(r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?", re.IGNORECASE)
+_KIN = re.compile(r"\b(fashion|k|e|q|)[-_]?mnist\b")
+_SPLITS = {"train": "train", "t10k": "test"}
+_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4"}
+
+
+def read(kin: str, classes: tuple[str, ...], files: FileTree) -> Contents:
+    """The kin share their file names, so a folder such as FashionMNIST or KMNIST belongs to that `kin` alone."""
+    found = [file for file in files if _NAME.fullmatch(file.name) and _kin(files, file) in (None, kin)]
+    splits = {}
+    for prefix, split in _SPLITS.items():
+        images, labels = (_find(found, f"{prefix}-{kind}") for kind in ("images", "labels"))
+        if images and labels:
+            pixels = read_idx(images)
+            if pixels.ndim != 3 or pixels.dtype != np.uint8:
+                raise DataError(f"{images} holds {pixels.dtype} {pixels.shape}, not images of bytes. Get it again.")
+            check_counts(images, *pixels.shape)
+            columns = {"label": checked_labels(labels, read_idx(labels), len(pixels), len(classes))}
+            splits[split] = pixel_records(f"{prefix}-images", pixels, columns)
+        elif images or labels:
+            raise DataError(f"{images or labels} lacks its {prefix}-{'labels' if images else 'images'} file. Add it.")
+    if not splits:
+        raise DataError(
+            f"{files.root} holds no train-images-idx3-ubyte or t10k-images-idx3-ubyte, gzipped or not, outside "
+            "folders that are named for another kind of MNIST. Check data_dir and the dataset's name."
+        )
+    features = image_features(label=ClassLabel(names=list(classes)))
+    return Contents(features, with_classes("classification", classes), splits)
+
+
+def _kin(files: FileTree, file: File) -> str | None:
+    """Of the tree's own name, a plain "mnist" says nothing: people call any of them that."""
+    named = _KIN.findall(file.folder.lower()) or [kin for kin in _KIN.findall(files.root.name.lower()) if kin]
+    return named[-1] if named else None
+
+
+def _find(files: list[File], start: str) -> File | None:
+    named = [file for file in files if file.name.lower().startswith(start)]
+    named = [file for file in named if file.suffix != ".gz"] or named
+    distinct = {file.read(): file for file in named}.values() if len(named) > 1 else named  # Kaggle has each twice
+    return only(list(distinct), f"the file of {start}")
+
+
+def read_idx(file: File) -> np.ndarray:
+    data = file.read()
+    try:
+        return _array(gzip.open(io.BytesIO(data)) if data.startswith(b"\x1f\x8b") else io.BytesIO(data), file)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise DataError(f"{file} is cut off or damaged: {error}. Get the file again.") from None
+
+
+def _array(stream: io.BufferedIOBase, file: File) -> np.ndarray:
+    """It reads little more than the header announces, and allocates no more than there is."""
+    start = stream.read(4)
+    is_idx = len(start) == 4 and start[:2] == b"\0\0" and start[2] in _TYPES and 1 <= start[3] <= 4
+    if not is_idx or len(sides := stream.read(4 * start[3])) < 4 * start[3]:
+        raise DataError(f"{file} does not start as an IDX file of integers does. Get the file again.")
+    shape, dtype = np.frombuffer(sides, ">u4").tolist(), np.dtype(_TYPES[start[2]])
+    length = max(math.prod(shape[1:]), 1) * dtype.itemsize
+    if max(shape[0], 1) * length > limits.ANY_FILE:
+        raise DataError(f"{file} announces {shape}, beyond the limit of {limits.ANY_FILE:,} bytes. Get it again.")
+    data = bytearray()
+    while len(data) <= shape[0] * length and (block := stream.read(2**20)):
+        data += block
+    if len(data) != shape[0] * length or 0 in shape[1:]:
+        problem = "has more" if len(data) > shape[0] * length else f"ends in record {len(data) // length}"
+        raise DataError(f"{file} announces {shape[0]} records, but {problem}. Get the file again.")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _declare(kin: str, classes: str, site: str, checksums: str) -> Declaration:
+    """`checksums` are those of the images and the labels of train, and then of test."""
+    names = [
+        (f"{prefix}-{kind}-ubyte.gz", split)
+        for prefix, split in _SPLITS.items()
+        for kind in ("images-idx3", "labels-idx1")
+    ]
+    downloads = [
+        Download(f"{site}/{name}", md5, (split,)) for (name, split), md5 in zip(names, checksums.split(), strict=True)
+    ]
+    return Declaration(
+        partial(read, kin, listed_names(classes)), "label", downloads, own_names=r".*mnist.*|(train|t10k)-.*"
+    )
+
+
+DATASETS = {
+    "mnist": _declare(
+        "",
+        "0, 1, 2, 3, 4, 5, 6, 7, 8, 9",
+        "https://ossci-datasets.s3.amazonaws.com/mnist",
+        """f68b3c2dcbeaaa9fbdd348bbdeb94873 d53e105ee54ea40749a09fcbcd1e9432
+        9fb629c4189551a2d022fa330f9573f3 ec29112dd5afa0611ce80d1b7f02629c""",
+    ),
+    "fashion_mnist": _declare(
+        "fashion",
+        "T-shirt/top, Trouser, Pullover, Dress, Coat, Sandal, Shirt, Sneaker, Bag, Ankle boot",
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+        """8d4fb7e6c68d591d4c3dfef9ec88bf0d 25c81989df183df01b3e8a0aad5dffbe
+        bef4ecab320f06d8554ea6380940ec79 bb300cfdad3c16e7a12a480ee83cd310""",
+    ),
+    "kmnist": _declare(
+        "k",
+        "o, ki, su, tsu, na, ha, ma, ya, re, wo",
+        "http://codh.rois.ac.jp/kmnist/dataset/kmnist",
+        """bdb82020997e1d708af4cf47b453dcf7 e144d726b3acfaa3e44228e80efcd344
+        5c965bf0a639b31b8f53240b1b52f4d7 7320c461ea6c1c855c0b718fb2a4b134""",
+    ),
+}

@@ -1,0 +1,76 @@
+"""MovingMNIST's array of (frames, clips, height, width)."""
+
+import io
+import math
+from functools import partial
+
+import numpy as np
+from datasets import Image, List
+
+from hfvision.errors import DataError
+from hfvision.formats.files.downloads import Download
+from hfvision.formats.files.file import File, only
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.records.contents import Contents, Record
+from hfvision.formats.records.findings import Place
+from hfvision.formats.records.images import encode_png, pixel_row
+from hfvision.formats.records.packed import check_counts
+from hfvision.formats.registry.declaration import Declaration, Options
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.schema import Row, image_features
+
+_HEADER_BYTES = 2**12
+
+
+def read(files: FileTree, *, split_ratio: int | None = 10) -> Contents:
+    """Train has the first `split_ratio` frames of every clip, and test the rest. With None, train has them all."""
+    arrays = files.named("mnist_test_seq.npy") or [file for file in files if file.suffix == ".npy"]
+    if not (file := only(arrays, "the array of clips")):
+        raise DataError(f"{files.root} holds no mnist_test_seq.npy. Check data_dir.")
+    frames = _read_array(file)
+    if split_ratio is not None and not 0 < split_ratio < len(frames):
+        raise DataError(f"{file} has {len(frames)} frames a clip, so split_ratio runs from 1 to {len(frames) - 1}.")
+    parts = {"train": frames} if split_ratio is None else {"train": frames[:split_ratio], "test": frames[split_ratio:]}
+    splits = {
+        # The frames are mostly black, and shrink to about a tenth.
+        split: [
+            Record(part[:, 0].size // 10, partial(_row, file.stem, part, clip), Place(file, f"clip {clip}"))
+            for clip in range(part.shape[1])
+        ]
+        for split, part in parts.items()
+    }
+    longest = max(map(len, parts.values()))
+    return Contents(image_features(frames=List(Image())), Metainfo(task="video"), splits, frames=longest)
+
+
+def _read_array(file: File) -> np.ndarray:
+    """By its header, since np.load cannot map a part of an archive."""
+    data = file.array()
+    header = io.BytesIO(data[:_HEADER_BYTES].tobytes())
+    try:
+        version = np.lib.format.read_magic(header)
+        read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(header)
+    except Exception as error:  # NumPy passes on whatever parsing the header as Python raises
+        raise DataError(f"{file} is no .npy file: {error}. Get it again.") from None
+    if len(shape) != 4 or dtype != np.uint8 or min(shape) < 1:
+        raise DataError(f"{file} holds {dtype} {shape}, not uint8 (frames, clips, height, width). Check data_dir.")
+    check_counts(file, shape[0] * shape[1], shape[2], shape[3])
+    if len(values := data[header.tell() :]) != math.prod(shape):
+        frame = len(values) // math.prod(shape[1:])
+        raise DataError(f"{file} is cut off in frame {frame} of {shape[0]}. Get the file again.")
+    return values.reshape(shape, order="F" if fortran else "C")
+
+
+def _row(name: str, frames: np.ndarray, clip: int) -> Row:
+    """`image` is the first frame."""
+    return pixel_row(f"{name}/{clip:05d}", frames[0, clip]) | {"frames": list(map(encode_png, frames[:, clip]))}
+
+
+def _downloads(options: Options) -> list[Download]:
+    url = "http://www.cs.toronto.edu/~nitish/unsupervised_video/mnist_test_seq.npy"
+    whole_clips = options.get("split_ratio", 1) is None
+    return [Download(url, "be083ec986bfe91a449d63653c411eb2", ("train",) if whole_clips else ("train", "test"))]
+
+
+DATASETS = {"moving_mnist": Declaration(read, "clips", _downloads, own_names="MovingMNIST|mnist_test_seq.npy")}

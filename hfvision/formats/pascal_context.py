@@ -1,0 +1,45 @@
+"""Pascal Context, which lies in VOC's folders and has the colours of ADE20K."""
+
+from typing import Literal
+
+from hfvision.formats.ade20k import PALETTE
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.records.class_names import listed_names
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.images import ExifOrientation
+from hfvision.formats.records.semantic import MaskRules, semantic_contents
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.formats.voc import OWN_NAMES
+from hfvision.formats.voc.layout import of_year
+from hfvision.formats.voc.segmentation import find_masks
+
+_CLASSES = listed_names(
+    """
+    background, aeroplane, bag, bed, bedclothes, bench, bicycle, bird, boat, book, bottle, building, bus, cabinet,
+    car, cat, ceiling, chair, cloth, computer, cow, cup, curtain, dog, door, fence, floor, flower, food, grass,
+    ground, horse, keyboard, light, motorbike, mountain, mouse, person, plate, platform, pottedplant, road, rock,
+    sheep, shelves, sidewalk, sign, sky, snow, sofa, table, track, train, tree, truck, tvmonitor, wall, water, window,
+    wood
+    """
+)
+
+
+def read(files: FileTree, *, num_classes: Literal[59, 60] = 59, exif_orientation: ExifOrientation = "auto") -> Contents:
+    """59 leaves out the first class, the background."""
+    first = len(_CLASSES) - num_classes
+    rules = MaskRules(_CLASSES[first:], PALETTE[first : len(_CLASSES)], reduce_zero_label=bool(first))
+    splits = find_masks(files, of_year(files, 2010)[0], "SegmentationClassContext", "segmentationcontext")
+    return semantic_contents(splits, rules, exif_orientation)
+
+
+DATASETS = {
+    "pascal_context": Declaration(
+        read,
+        "semantic",
+        splits=("train", "validation"),
+        how_to_get="Its masks are no download: convert trainval_merged.json with MMSegmentation's pascal_context.py, "
+        "which writes SegmentationClassContext and ImageSets/SegmentationContext into VOCdevkit/VOC2010.",
+        config_option="num_classes",
+        own_names=OWN_NAMES,
+    )
+}

@@ -1,0 +1,128 @@
+"""Oxford-IIIT Pet. Rows hold all that is known of an image; `target_type` chooses what its items are for."""
+
+from functools import partial
+from typing import Literal
+
+from datasets import ClassLabel, Image, Value
+
+from hfvision.errors import DataError
+from hfvision.formats.files.downloads import Download
+from hfvision.formats.files.file import File, only
+from hfvision.formats.files.text import Line, read_lines, whole_number
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.image_finder import folded, path_parts
+from hfvision.formats.records.class_names import listed_names
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import read_valid, warn_or_note
+from hfvision.formats.records.images import Sample, encode_png, image_files, image_records
+from hfvision.formats.records.mask_files import read_mask
+from hfvision.formats.records.objects import object_column
+from hfvision.formats.records.semantic import MaskRules
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.formats.voc.annotation import FIELDS, read_annotation
+from hfvision.items.metainfo import TRIMAP, with_classes
+from hfvision.shards.schema import Row, image_features, object_features
+from hfvision.window import Size
+
+TargetType = Literal["category", "binary-category", "segmentation", "detection"]
+
+_SPECIES = ("Cat", "Dog")
+_TRIMAP = MaskRules(TRIMAP.classes, TRIMAP.palette, reduce_zero_label=True)
+_LISTS = {"train": "trainval.txt", "test": "test.txt"}
+
+
+_BREEDS = listed_names(
+    """
+    Abyssinian, American Bulldog, American Pit Bull Terrier, Basset Hound, Beagle, Bengal, Birman, Bombay, Boxer,
+    British Shorthair, Chihuahua, Egyptian Mau, English Cocker Spaniel, English Setter, German Shorthaired,
+    Great Pyrenees, Havanese, Japanese Chin, Keeshond, Leonberger, Maine Coon, Miniature Pinscher, Newfoundland,
+    Persian, Pomeranian, Pug, Ragdoll, Russian Blue, Saint Bernard, Samoyed, Scottish Terrier, Shiba Inu, Siamese,
+    Sphynx, Staffordshire Bull Terrier, Wheaten Terrier, Yorkshire Terrier
+    """
+)
+
+
+_DOWNLOADS = [
+    Download(f"https://www.robots.ox.ac.uk/~vgg/data/pets/data/{name}.tar.gz", checksum, ("train", "test"))
+    for name, checksum in (
+        ("images", "5c4f3ee8e5d25df40f4fd59a7f44e54c"),
+        ("annotations", "95a8c909bbe2e81eed6a22bccdf3f68f"),
+    )
+]
+
+
+def read(files: FileTree, *, target_type: TargetType = "category") -> Contents:
+    found = {
+        "image": {folded(file.stem): file for file in image_files(files) if file.folder_name == "images"},
+        "trimap": {folded(file.stem): file for file in image_files(files) if file.folder_name == "trimaps"},
+        "head": {folded(file.stem): file for file in files if file.suffix == ".xml"},
+    }
+    lists = {split: file for split, name in _LISTS.items() if (file := only(files.named(name), "the list"))}
+    if not lists:
+        raise DataError(f"{files.root} holds no annotations/trainval.txt. Put annotations.tar.gz there.")
+    splits = {}
+    for split, file in lists.items():
+        lines = read_lines(file)
+        if target_type == "detection":  # an image without a head box does show a head
+            lines = [line for line in lines if _stem(line) in found["head"]]
+        if lines or target_type != "detection":
+            splits[split] = read_valid(lines, lambda line: _sample(line, found, target_type), "bad_annotation")
+    by_species = target_type == "binary-category"
+    metainfo = {
+        "category": with_classes("classification", _BREEDS),
+        "binary-category": with_classes("classification", _SPECIES),
+        "segmentation": TRIMAP,
+        "detection": with_classes("detection", _BREEDS),
+    }[target_type]
+    features = image_features(
+        image_id=Value("int64"),
+        label=ClassLabel(names=list(_SPECIES if by_species else _BREEDS)),
+        species=ClassLabel(names=list(_SPECIES)),
+        trimap=Image(),
+        objects=object_features(metainfo.classes, **FIELDS),
+        **({"breed": ClassLabel(names=list(_BREEDS))} if by_species else {}),
+        **({"semantic": Image()} if target_type == "segmentation" else {}),
+    )
+    return Contents(features, metainfo, image_records(splits, with_ids=True))
+
+
+def _stem(line: Line) -> str:
+    return "".join(path_parts(line.text.split()[0].strip('"'))[-1:]).removesuffix(".jpg")
+
+
+def _sample(line: Line, found: dict[str, dict[str, File]], target_type: TargetType) -> Sample:
+    stem, (name, *cells) = _stem(line), line.text.split()
+    numbers = [whole_number(cell, line) - 1 for cell in cells]
+    if len(numbers) != 3 or numbers[0] not in range(len(_BREEDS)) or numbers[1] not in range(len(_SPECIES)):
+        raise DataError(
+            f"{line} must be a name, a class from 1 to {len(_BREEDS)}, a species of 1 or 2, and a breed. Correct it."
+        )
+    for kind in ("image", "trimap"):
+        if stem not in found[kind]:
+            message = f"{line} names {name!r}, which is not in the folder {kind}s. Add it, or take the line out."
+            raise DataError(message).about("missing_image")
+    breed, species, _ = numbers
+    labels = {"label": species, "breed": breed} if target_type == "binary-category" else {"label": breed}
+    image, trimap = found["image"][stem], found["trimap"][stem]
+    columns = partial(_columns, labels | {"species": species}, image, trimap, found["head"].get(stem), target_type)
+    return Sample(image, columns, mask=trimap, extra_bytes=trimap.size, annotation=found["head"].get(stem))
+
+
+def _columns(labels: Row, image: File, trimap: File, head: File | None, target_type: TargetType, size: Size) -> Row:
+    row = labels | {"trimap": encode_png(read_mask(trimap, size, image))}
+    semantic = _TRIMAP.labels(trimap, size, image)  # for its check of the values too
+    if target_type == "segmentation":
+        row["semantic"] = encode_png(semantic)
+    category = 0 if target_type == "segmentation" else labels["label"]
+    declared, _, heads = read_annotation(head) if head else (None, "", [])
+    if declared and declared != size:
+        message = f"{image} is {size[1]}x{size[0]}, but {head} says {declared[1]}x{declared[0]}."
+        warn_or_note("size_mismatch", image, f"{message} Its head box may not fit. Use the image that was annotated.")
+    return row | object_column([found.stored(category, origin=1) for found in heads], FIELDS)
+
+
+DATASETS = {
+    "oxford_pet": Declaration(
+        read, "label, semantic, boxes", _DOWNLOADS, config_option="target_type", own_names="oxford-iiit-pet"
+    )
+}

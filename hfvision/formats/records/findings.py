@@ -1,0 +1,126 @@
+"""What a builder does about a fault in one record: it raises, unless someone is collecting them all."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from hfvision.errors import DataError, Kind, warn
+
+Given = TypeVar("Given")
+Read = TypeVar("Read")
+Severity = Literal["error", "warning"]
+Purpose = Literal["skip", "check", "strict"]
+
+
+class Place(NamedTuple):
+    """A record in a file, such as "object 2"."""
+
+    file: object
+    record: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.record}" if self.record else str(self.file)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`record` is such as "line 3", or empty for a whole file. `message` names both, and the remedy."""
+
+    severity: Severity
+    kind: Kind
+    file: str
+    record: str
+    message: str
+
+
+@dataclass
+class Log:
+    purpose: Purpose
+    findings: list[Finding] = field(default_factory=list)
+
+    def add(self, severity: Severity, kind: Kind, place: Any, message: str) -> None:
+        """`place` is a file, or has a `file` and a `record`."""
+        file, record = getattr(place, "file", place), getattr(place, "record", "")
+        self.findings.append(Finding(severity, kind, str(file), record, message))
+
+
+class _LoggedError(DataError):
+    """Gives up on an image for faults that are in the log already."""
+
+
+_log: ContextVar[Log | None] = ContextVar("findings", default=None)
+
+
+@contextmanager
+def collecting(purpose: Purpose) -> Iterator[list[Finding]]:
+    """For this thread."""
+    token = _log.set(log := Log(purpose))
+    try:
+        yield log.findings
+    finally:
+        _log.reset(token)
+
+
+def purpose() -> Purpose | None:
+    return log.purpose if (log := _log.get()) else None
+
+
+def is_checking() -> bool:
+    return purpose() in ("check", "strict")
+
+
+@contextmanager
+def leaving_out(kind: Kind, place: object, whole_file: bool = False) -> Iterator[None]:
+    """While findings are collected, a DataError ends only this block. A build never goes on without a `whole_file`."""
+    try:
+        yield
+    except DataError as error:
+        if not (log := _log.get()) or (whole_file and not is_checking()):
+            raise
+        if not isinstance(error, _LoggedError):
+            log.add("error", error.kind or kind, error.place or place, str(error))
+
+
+def reject(kind: Kind, place: object, message: str) -> None:
+    """If this returns, the caller leaves the record out."""
+    with leaving_out(kind, place):
+        raise DataError(message)
+
+
+def read_valid(
+    given: Iterable[Given], read: Callable[[Given], Read], kind: Kind, place: Callable[[Given], object] = lambda x: x
+) -> list[Read]:
+    """What can be read."""
+    if not purpose():
+        return list(map(read, given))
+    results = []
+    for entry in given:
+        with leaving_out(kind, place(entry)):
+            results.append(read(entry))
+    return results
+
+
+def read_all_valid(
+    given: Iterable[Given], read: Callable[[Given], Read], place: Callable[[Given], object] = lambda x: x
+) -> list[Read]:
+    """For the objects of an image. Without one of them it would teach that they are background, so it needs all."""
+    entries = list(given)
+    if len(results := read_valid(entries, read, "bad_annotation", place)) < len(entries):
+        raise _LoggedError
+    return results
+
+
+def note(kind: Kind, place: object, message: str, severity: Severity = "warning") -> None:
+    """Of interest only to a check."""
+    if (log := _log.get()) and is_checking():
+        log.add(severity, kind, place, message)
+
+
+def warn_or_note(kind: Kind, place: object, message: str) -> None:
+    """A DataWarning, or a finding of a check."""
+    if is_checking():
+        note(kind, place, message)
+    else:
+        warn(message)

@@ -1,0 +1,142 @@
+"""Images for rows. Every reader of a row will show its image the way that its annotations see it."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import cv2
+import numpy as np
+
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.headers import JPEG_MAGIC, PNG_MAGIC, UNREADABLE, read_header
+from hfvision.codecs.orientation import strip_metadata
+from hfvision.errors import DataError
+from hfvision.formats.files.file import File
+from hfvision.formats.records.contents import Record
+from hfvision.formats.records.findings import Place, note
+from hfvision.items.pictures import EncodedPicture
+from hfvision.shards.schema import Row
+from hfvision.window import Size, Window
+
+ExifOrientation = Literal["auto", "apply", "ignore"]
+"""Whether annotations belong to the upright picture ("apply"), to the stored one, or as the declared size shows."""
+
+_ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")
+_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|ppm|pgm|jp2)")
+
+
+class Sample(NamedTuple):
+    """An image file, and what makes the other columns of its row once its size is known.
+
+    Attributes:
+        declared, declared_in: The size that the annotations state, and where.
+        annotation: The file that has its objects.
+        mask: A file whose size tells which way up the annotations see the image.
+        extra_bytes: About the size of the other columns.
+    """
+
+    image: File
+    columns: Callable[[Size], Row]
+    declared: Size | None = None
+    declared_in: str = ""
+    mask: File | None = None
+    extra_bytes: int = 0
+    annotation: File | None = None
+
+    def object_place(self, number: int) -> Place:
+        return Place(self.annotation or self.mask or self.image, f"object {number + 1}")
+
+
+def image_files(files: Iterable[File]) -> list[File]:
+    return [file for file in files if _SUFFIXES.fullmatch(file.suffix)]
+
+
+def image_records(
+    splits: Mapping[str, Sequence[Sample]], exif_orientation: ExifOrientation = "auto", with_ids: bool = False
+) -> dict[str, list[Record]]:
+    """The key is the file's name, or its path where names repeat. `image_id` counts from 1 in each split."""
+    records: dict[str, list[Record]] = {}
+    for split, samples in splits.items():
+        names, uses = Counter(sample.image.name for sample in samples), Counter[str]()
+        unique = max(names.values(), default=1) == 1
+        records[split] = []
+        for image_id, sample in enumerate(samples, 1):
+            key = sample.image.name if unique else sample.image.path
+            uses[key] += 1
+            if uses[key] == 2:
+                note("repeated_id", sample.image, f"{sample.image} is listed more than once in {split}. Keep one.")
+            identity = {"image_id": image_id} if with_ids else {}
+            load = partial(_row, sample, key if uses[key] == 1 else f"{key}#{uses[key]}", identity, exif_orientation)
+            records[split].append(
+                Record(sample.image.size + sample.extra_bytes, load, sample.image, sample.object_place)
+            )
+    return records
+
+
+def _row(sample: Sample, key: str, identity: Row, exif_orientation: ExifOrientation) -> Row:
+    declared = sample.declared
+    if declared is None and sample.mask:
+        try:
+            declared = read_header(sample.mask.read(), str(sample.mask)).upright_size
+        except DataError as error:
+            raise error.about("bad_mask", sample.mask) from None
+    row = image_row(sample.image, key, exif_orientation, declared, sample.declared_in)
+    return row | identity | sample.columns((row["height"], row["width"]))
+
+
+def image_row(
+    file: File, key: str, exif_orientation: ExifOrientation, declared: Size | None = None, declared_in: str = ""
+) -> Row:
+    """The columns `key`, `image`, `height` and `width`.
+
+    `declared` is the size that the annotations are for. With `declared_in`, it is an error if the image has another.
+    """
+    data = file.read()
+    header = read_header(data, str(file))
+    size = header.upright_size
+    as_stored = exif_orientation == "ignore" or (exif_orientation == "auto" and size != declared == header.stored_size)
+    if header.orientation == UNREADABLE or (header.orientation != 1 and as_stored):
+        data, size = strip_metadata(data, str(file)), header.stored_size
+    # With an explicit choice, the user has said which of the two sizes holds.
+    if declared_in and declared is not None and declared not in (header.upright_size, header.stored_size):
+        raise DataError(
+            f"{file} is {size[1]}x{size[0]}, but {declared_in} says {declared[1]}x{declared[0]}, so its annotations "
+            "may not fit. Use the image that was annotated, or correct the size and the coordinates."
+        ).about("size_mismatch", file)
+    if not data.endswith(_ENDINGS) and data.startswith((JPEG_MAGIC, PNG_MAGIC)):
+        _decode(data, file)  # it may be cut off, or only have something appended
+    return {"key": key, "image": data, "height": size[0], "width": size[1]}
+
+
+def decoded_row(record: Record) -> Row:
+    """The row, once its image has proved to decode."""
+    row = record.load()
+    _decode(row["image"], record.origin)
+    return row
+
+
+def _decode(data: bytes, name: object) -> None:
+    picture = EncodedPicture(Encoded.from_bytes(data, str(name)))
+    try:
+        picture.read(Window.whole(picture.size))
+    except MemoryError:
+        raise
+    except Exception:  # the decoders raise nearly anything at damaged pixels
+        raise picture.file.damaged() from None
+
+
+def encode_png(pixels: np.ndarray) -> bytes:
+    """Of (H, W) grey or (H, W, 3) RGB pixels."""
+    return cv2.imencode(".png", pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes()
+
+
+def pixel_row(key: str, pixels: np.ndarray) -> Row:
+    """As `image_row`, for a source that has pixels and no image files."""
+    return {"key": key, "image": encode_png(pixels), "height": pixels.shape[0], "width": pixels.shape[1]}
+
+
+def fixed_columns(**columns: Any) -> Callable[[Size], Row]:
+    """For a sample whose other columns do not depend on the size of its image."""
+    return lambda size: columns

@@ -1,0 +1,84 @@
+"""The `objects` column, for the formats that have no ids or areas of their own."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from datasets import Value
+
+from hfvision.codecs import rle
+from hfvision.formats.files import limits
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.images import ExifOrientation, Sample, image_records
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.schema import Row, image_features, object_features
+from hfvision.window import Size
+
+Object = dict[str, Any]
+Coordinate = Annotated[float, msgspec.Meta(ge=-limits.COORDINATE, le=limits.COORDINATE)]
+_FIELDS = tuple(object_features(["any"]))
+
+
+def upright(xyxy: Sequence[float], category: int, **fields: Any) -> Object:
+    """One object. Its area is that of its box unless given."""
+    left, top, right, bottom = map(float, xyxy)
+    area = max(right - left, 0.0) * max(bottom - top, 0.0)
+    return {"bbox": [left, top, right - left, bottom - top], "category": category, "area": area, "iscrowd": 0} | fields
+
+
+def outlined(ring: Sequence[float], category: int, **fields: Any) -> Object:
+    """An object with the box and the area of a ring of flat x, y numbers."""
+    xs, ys = list(ring[::2]), list(ring[1::2])
+    twice = sum(x * (after - before) for x, before, after in zip(xs, ys[-1:] + ys, ys[1:] + ys[:1], strict=False))
+    return upright((min(xs), min(ys), max(xs), max(ys)), category, area=abs(twice) / 2, **fields)
+
+
+def check_outline(rings: Sequence[Sequence[float]]) -> None:
+    """Raises ValueError for an object's rings of flat x, y numbers that would cost too much to fill."""
+    reach = max((max(max(ring), -min(ring)) for ring in rings if ring), default=0)
+    if reach > limits.COORDINATE:
+        raise ValueError(f"its polygon has a coordinate beyond the limit of ±{limits.COORDINATE:,}")
+    if reach * sum(map(len, rings)) > limits.OUTLINE:  # else it cannot be that long
+        points = (np.reshape([*ring, *ring[:2]], (-1, 2)) for ring in rings if ring)
+        if (length := sum(np.abs(np.diff(own, axis=0)).max(axis=1).sum() for own in points)) > limits.OUTLINE:
+            raise ValueError(f"its outline is {length:,.0f} pixels long, and the limit is {limits.OUTLINE:,}")
+
+
+def object_column(objects: Sequence[Object], fields: Iterable[str] = ()) -> Row:
+    """With `fields` beyond the usual ones. Objects without an id are numbered from 1."""
+    numbered = [{"id": number} | values for number, values in enumerate(objects, 1)]
+    return {"objects": {field: [values[field] for values in numbered] for field in (*_FIELDS, *fields)}}
+
+
+def fixed_objects(objects: Sequence[Object], fields: Iterable[str] = ()) -> Callable[[Size], Row]:
+    """For objects that do not depend on the size of their image."""
+    return lambda size: object_column(objects, fields)
+
+
+def detection_contents(
+    metainfo: Metainfo,
+    splits: Mapping[str, Sequence[Sample]],
+    exif_orientation: ExifOrientation = "auto",
+    fields: Mapping[str, Any] | None = None,
+) -> Contents:
+    features = image_features(image_id=Value("int64"), objects=object_features(metainfo.classes, **fields or {}))
+    return Contents(features, metainfo, image_records(splits, exif_orientation, with_ids=True))
+
+
+def instance_objects(ids: np.ndarray, describe: Callable[[int], Object | None]) -> Iterator[Object]:
+    """An object with box, area and mask for each value of the (H, W) `ids` that `describe` gives fields for.
+
+    One pass finds the runs of all objects.
+    """
+    height, flat = ids.shape[0], ids.T.ravel()
+    starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
+    ends, values = np.append(starts[1:], flat.size), flat[starts]
+    for value in np.unique(values).tolist():
+        if (fields := describe(value)) is not None:
+            edges = np.column_stack((starts[values == value], ends[values == value])).ravel()
+            runs = np.diff(edges, prepend=0) if edges[-1] == flat.size else np.diff(edges, prepend=0, append=flat.size)
+            counts = rle.compress(runs.tolist(), (height, ids.shape[1]))
+            yield upright(
+                rle.extent(runs, height).xyxy, id=value, area=float(runs[1::2].sum()), polygons=[], rle=counts, **fields
+            )

@@ -1,0 +1,1 @@
+"""The names of the datasets, with their options and downloads."""

@@ -1,0 +1,102 @@
+"""A dataset that a user's function lists, sample by sample."""
+
+import inspect
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+from datasets import ClassLabel, Image, List, Value
+
+from hfvision.errors import DataError
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.splits import is_split_name
+from hfvision.formats.records.class_names import Classes, Palette, given_classes, label_finder
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import Place, leaving_out
+from hfvision.formats.records.images import Sample, fixed_columns, image_records
+from hfvision.formats.records.objects import detection_contents, fixed_objects, upright
+from hfvision.formats.records.semantic import MaskRules, mask_sample
+from hfvision.items.metainfo import with_classes
+from hfvision.shards.schema import image_features
+from hfvision.shards.split_names import standard_name
+
+_Finite = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+_KINDS = ("label", "boxes", "semantic", "captions")
+
+
+class _Given(msgspec.Struct, forbid_unknown_fields=True):
+    image: str
+    split: str = "train"
+    label: int | str | None = None
+    boxes: list[tuple[_Finite, _Finite, _Finite, _Finite]] | None = None
+    labels: list[int | str] = []
+    semantic: str | None = None
+    captions: list[str] | None = None
+
+
+class SampleReader:
+    """Its options are `classes`, `palette` and the function's own parameters after the folder."""
+
+    def __init__(self, function: Callable[..., Iterable[Mapping[str, Any]]]) -> None:
+        self._function = function
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        files, *ours, _ = inspect.signature(self.__call__).parameters.values()
+        _, *theirs = inspect.signature(self._function, eval_str=True).parameters.values()
+        return inspect.Signature([files, *ours, *(p.replace(kind=p.KEYWORD_ONLY) for p in theirs)])
+
+    def __call__(
+        self, files: FileTree, *, classes: Classes = None, palette: Palette = None, **options: Any
+    ) -> Contents:
+        given = {self._place(n): self._checked(n, s) for n, s in enumerate(self._function(files.root, **options))}
+        kinds = {kind for sample in given.values() for kind in _KINDS if getattr(sample, kind) is not None}
+        if len(kinds) != 1:
+            raise DataError(f"The samples of {self._name} must have one of {', '.join(_KINDS)}, not {sorted(kinds)}.")
+        (kind,) = kinds
+        used = {label for sample in given.values() for label in (sample.label, *sample.labels) if label is not None}
+        names = given_classes(files, classes) or tuple(sorted(label for label in used if isinstance(label, str)))
+        label_of, rules = label_finder(names), MaskRules(names, tuple(palette or ()))
+        splits: dict[str, list[Sample]] = defaultdict(list)
+        for place, sample in given.items():
+            with leaving_out("bad_annotation", Place(files.root, place)):
+                image = files.file_option(f"{place}: image", sample.image)
+                if kind == "semantic":
+                    made = mask_sample(image, files.file_option(f"{place}: semantic", sample.semantic or ""), rules)
+                elif kind == "boxes":
+                    pairs = zip(sample.boxes or (), sample.labels, strict=True)
+                    made = Sample(image, fixed_objects([upright(box, label_of(label, place)) for box, label in pairs]))
+                else:
+                    label = None if sample.label is None else label_of(sample.label, place)
+                    made = Sample(image, fixed_columns(**{kind: label if kind == "label" else sample.captions or []}))
+                splits[standard_name(sample.split)].append(made)
+        if kind == "boxes":
+            return detection_contents(with_classes("detection", names, palette or ()), splits)
+        metainfo, feature = {
+            "semantic": (rules.metainfo(), Image()),
+            "label": (with_classes("classification", names, palette or ()), ClassLabel(names=list(names))),
+            "captions": (with_classes("captioning", ()), List(Value("string"))),
+        }[kind]
+        return Contents(image_features(**{kind: feature}), metainfo, image_records(splits))
+
+    @property
+    def _name(self) -> str:
+        return getattr(self._function, "__name__", repr(self._function))
+
+    def _place(self, number: int) -> str:
+        return f"Sample {number} of {self._name}"
+
+    def _checked(self, number: int, sample: Mapping[str, Any]) -> _Given:
+        try:
+            given = msgspec.convert(msgspec.to_builtins(sample, enc_hook=_plain), _Given)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise DataError(f"{self._place(number)}: {error}. See help(hfvision.register).") from None
+        if len(given.boxes or ()) != len(given.labels) or not is_split_name(given.split):
+            raise DataError(f"{self._place(number)} needs one label for each box, and a split of letters and digits.")
+        return given
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)

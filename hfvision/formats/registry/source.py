@@ -1,0 +1,176 @@
+"""A named dataset with its options, and where its files come from."""
+
+import gc
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from datasets.fingerprint import Hasher
+
+from hfvision.errors import DataError, choices
+from hfvision.formats.files.downloads import MIRROR_VARIABLE, Fetcher
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.splits import in_order
+from hfvision.formats.records.class_names import warn_of_lookalikes
+from hfvision.formats.records.contents import Contents, Record
+from hfvision.formats.records.findings import Finding, collecting, warn_or_note
+from hfvision.formats.registry.catalog import CATALOG, known_name
+from hfvision.formats.registry.declaration import Declaration, Options
+from hfvision.formats.registry.samples import SampleReader
+from hfvision.shards.split_names import standard_name
+
+
+def code_digest() -> str:
+    """Changes with any module of hfvision."""
+    digest = xxhash.xxh3_128()
+    for module in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(module.read_bytes())
+    return digest.hexdigest()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Reading makes millions of objects that all stay, and looking for cycles among them takes a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _shuffled(records: Sequence[Record]) -> list[Record]:
+    return [records[n] for n in sorted(range(len(records)), key=lambda n: xxhash.xxh3_64_intdigest(n.to_bytes(8)))]
+
+
+@dataclass
+class SourceDataset:
+    """It pickles as its few arguments, and is read again where it arrives.
+
+    Without `data_dir` the files are downloaded, for `splits` only if that is given. `shuffled` puts the records in a
+    fixed random order. With `skips`, `contents` lacks the records that cannot be read, and `skipped` tells why.
+    """
+
+    name: str
+    declaration: Declaration
+    data_dir: Path | None
+    options: dict[str, Any]
+    fetcher: Fetcher
+    splits: tuple[str, ...] | None = None
+    shuffled: bool = False
+    skips: bool = False
+
+    @classmethod
+    def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Options) -> "SourceDataset":
+        """Checks the arguments, and reads nothing yet. Every dataset takes `mirror` beside its own options."""
+        if not isinstance(name, str):
+            raise TypeError(
+                f"Give the name of a dataset or format with its data_dir, not a {type(name).__name__}. "
+                "hfvision.stream reads a datasets.Dataset as it is, and hfvision.register names a reader of your own."
+            )
+        name = known_name(name)
+        declaration = CATALOG[name]
+        checked = declaration.checked_options(name, {k: v for k, v in options.items() if k != "mirror"})
+        data_dir = declaration.data_dir if data_dir is None else data_dir
+        if data_dir is None and not declaration.files(checked):
+            needs = f"{name} needs data_dir (--data-dir): the folder that holds the dataset."
+            raise DataError(f"{needs} {declaration.how_to_get}".strip())
+        folder = None if data_dir is None else Path(data_dir).expanduser().absolute()
+        # Read now: a worker from a fork server has the environment as it was when that server started.
+        mirror = options.get("mirror") or os.environ.get(MIRROR_VARIABLE)
+        return cls(name, declaration, folder, checked, Fetcher(mirror))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The files are here by now, and another process must not fetch them anew.
+        config = self.fetcher.config.copy()
+        config.force_download = False
+        settled = replace(self, fetcher=replace(self.fetcher, config=config))
+        return type(self), tuple(getattr(settled, field.name) for field in fields(self))
+
+    @property
+    def downloadable_splits(self) -> list[str]:
+        """The splits to choose from before anything is fetched. Empty if only the files can tell."""
+        return [] if self.data_dir else self.declaration.official_splits(self.options)
+
+    def only(self, splits: Iterable[str]) -> "SourceDataset":
+        chosen = tuple(in_order({standard_name(split) for split in splits}))
+        if self.downloadable_splits:
+            self._check_splits(chosen, self.downloadable_splits)
+        return replace(self, splits=chosen)
+
+    @property
+    def contents(self) -> Contents:
+        return self._read[0]
+
+    @property
+    def skipped(self) -> list[Finding]:
+        return self._read[1]
+
+    @cached_property
+    def _read(self) -> tuple[Contents, list[Finding]]:
+        with _no_garbage_collection(), ExitStack() as stack:
+            findings = stack.enter_context(collecting("skip")) if self.skips else []
+            return self._arranged(self.declaration.read(self.files, **self.options)), findings
+
+    def _arranged(self, contents: Contents) -> Contents:
+        splits = {name: contents.splits[name] for name in in_order(contents.splits) if contents.splits[name]}
+        if self.shuffled:
+            splits = {name: _shuffled(records) for name, records in splits.items()}
+        where = self.data_dir or "its downloads"
+        if not splits:
+            raise DataError(f"{self.name} found no images in {where}. Check data_dir and the annotations.")
+        warn_of_lookalikes(contents.metainfo.classes, where)
+        if self.splits is not None:
+            self._check_splits(self.splits, list(splits))
+            return replace(contents, splits={name: splits[name] for name in self.splits})
+        if empty := in_order(contents.splits.keys() - splits.keys()):
+            warn_or_note(
+                "left_out", where, f"Left out the {' and '.join(empty)} split of {where}, which has no images to read."
+            )
+        return replace(contents, splits=splits)
+
+    def fingerprint(self) -> str:
+        """Changes with the options, with any file of the dataset, and with the code that reads them."""
+        self.contents  # noqa: B018 - reading adds the files that options name
+        facts = (
+            self.name,
+            sorted(self.options.items()),
+            self.splits,
+            self.shuffled,
+            self.skips,
+            self.files.fingerprint(),
+        )
+        return xxhash.xxh3_128_hexdigest((repr(facts) + Hasher.hash(self.declaration.read) + code_digest()).encode())
+
+    @property
+    def has_users_reader(self) -> bool:
+        """A user's function may read anything, so its rows can change while the fingerprint does not."""
+        return isinstance(getattr(self.declaration.read, "func", None), SampleReader)
+
+    def portable_fingerprint(self) -> str:
+        """The same on every machine that has these files, or copies of them that kept their modification times."""
+        contents = self.contents
+        digest = xxhash.xxh3_128(repr((contents.features.to_dict(), contents.metainfo)).encode())
+        for split, records in contents.splits.items():
+            digest.update(repr((split, [record.nbytes for record in records])).encode())
+        for file in self.files.with_outside():
+            # Each machine downloads at a time of its own.
+            digest.update(repr((file.path, file.size, self.data_dir and file.changed[0])).encode())
+        return digest.hexdigest()
+
+    @cached_property
+    def files(self) -> FileTree:
+        if self.data_dir is not None:
+            return FileTree.scan(self.data_dir, self.declaration.own_names)
+        return self.fetcher.tree(self.declaration.files(self.options), self.splits)
+
+    def _check_splits(self, wanted: Iterable[str], known: list[str]) -> None:
+        for split in wanted:
+            if split not in known:
+                raise DataError(f"{self.name} has no split {split!r}. {choices(split, known)}")

@@ -1,0 +1,70 @@
+"""STL-10's binary files."""
+
+from typing import Annotated
+
+import msgspec
+from datasets import ClassLabel
+
+from hfvision.errors import DataError
+from hfvision.formats.files.downloads import Download
+from hfvision.formats.files.file import File, only
+from hfvision.formats.files.text import read_lines, whole_number
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.records.class_names import given_classes
+from hfvision.formats.records.contents import Contents, Record
+from hfvision.formats.records.packed import checked_labels, pixel_records, whole_records
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import with_classes
+from hfvision.shards.schema import image_features
+
+_CLASSES = ("airplane", "bird", "car", "cat", "deer", "dog", "horse", "monkey", "ship", "truck")
+_SIDE = 96
+
+
+def read(files: FileTree, *, folds: Annotated[int, msgspec.Meta(ge=0, le=9)] | None = None) -> Contents:
+    """`folds` cuts the train split down to one of the ten official folds."""
+    classes = given_classes(files, None, "class_names.txt") or _CLASSES
+    splits = {}
+    for split in ("train", "test", "unlabeled"):
+        if files.wants(split) and (file := only(files.named(f"{split}_x.bin"), f"the {split} images")):
+            # Stored as channel, column, row.
+            images = whole_records(file, file.array(), 3 * _SIDE**2).reshape(-1, 3, _SIDE, _SIDE).transpose(0, 3, 2, 1)
+            labels = None
+            if split != "unlabeled":
+                label_file = _needed(files, f"{split}_y.bin")
+                labels = checked_labels(label_file, label_file.array(), len(images), len(classes), first=1)
+            splits[split] = pixel_records(file.stem, images, {"label": labels})
+    if not splits:
+        raise DataError(f"{files.root} holds no train_X.bin, test_X.bin or unlabeled_X.bin. Check data_dir.")
+    if folds is not None and "train" in splits:
+        splits["train"] = _fold(_needed(files, "fold_indices.txt"), folds, splits["train"])
+    features = image_features(label=ClassLabel(names=list(classes)))
+    return Contents(features, with_classes("classification", classes), splits)
+
+
+def _needed(files: FileTree, name: str) -> File:
+    if not (file := only(files.named(name), name)):
+        raise DataError(f"{files.root} lacks {name}. Unpack the archive again.")
+    return file
+
+
+def _fold(file: File, fold: int, records: list[Record]) -> list[Record]:
+    lines = read_lines(file)
+    if fold >= len(lines):
+        raise DataError(f"{file} has {len(lines)} lines, so no fold {fold}. It may be cut off: get it again.")
+    numbers = [whole_number(text, lines[fold]) for text in lines[fold].text.split()]
+    if stray := [number for number in numbers if number not in range(len(records))]:
+        raise DataError(f"{lines[fold]} names image {stray[0]}, but there are {len(records)}. Get the files again.")
+    return [records[number] for number in numbers]
+
+
+_DOWNLOADS = [
+    Download(
+        "http://ai.stanford.edu/~acoates/stl10/stl10_binary.tar.gz",
+        "91f7769df0f17e558f3565bffb0c7dfb",
+        ("train", "test", "unlabeled"),
+    )
+]
+
+
+DATASETS = {"stl10": Declaration(read, "label", _DOWNLOADS, own_names="stl10.*")}

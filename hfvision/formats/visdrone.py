@@ -1,0 +1,67 @@
+"""VisDrone's boxes: left, top, width, height, score, category, truncation, occlusion."""
+
+from functools import partial
+
+from datasets import Value
+
+from hfvision.errors import DataError
+from hfvision.formats.files.file import File
+from hfvision.formats.files.text import Line, number, read_label_lines, whole_number
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.label_files import find_label_files
+from hfvision.formats.matching.split_lists import following_loose_lists
+from hfvision.formats.matching.splits import USUAL_SPLITS, PathOption
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import read_all_valid
+from hfvision.formats.records.images import Sample
+from hfvision.formats.records.objects import Object, detection_contents, object_column, upright
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import with_classes
+from hfvision.shards.schema import Row
+from hfvision.window import Size
+
+_CLASSES = (
+    *("ignored region", "pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle"),
+    *("bus", "motor", "others"),
+)
+_FIELDS = {"truncation": Value("int8"), "occlusion": Value("int8")}
+
+
+def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption = None) -> Contents:
+    pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
+    splits = pairs.annotated(keep_unlabelled_splits=True)
+    samples = {
+        split: [Sample(p.image, partial(_columns, p.annotation), annotation=p.annotation) for p in pairs]
+        for split, pairs in splits.items()
+    }
+    metainfo = with_classes("detection", _CLASSES, category_ids=tuple(range(len(_CLASSES))))
+    return detection_contents(metainfo, samples, fields=_FIELDS)
+
+
+def _columns(file: File | None, size: Size) -> Row:
+    return object_column(read_all_valid(read_label_lines(file), _object), _FIELDS)
+
+
+def _object(line: Line) -> Object:
+    """A score of 0 marks what evaluation leaves out, as a crowd does."""
+    cells = line.text.rstrip(", ").split(",")  # some official rows end in a comma
+    if len(cells) != 8:
+        raise DataError(f"{line} has {len(cells)} values between commas, not 8. Correct it, or take it out.")
+    left, top, width, height, score = (number(cell, line) for cell in cells[:5])
+    category, truncation, occlusion = (whole_number(cell, line) for cell in cells[5:])
+    if category not in range(len(_CLASSES)) or not {truncation, occlusion} <= {-1, 0, 1, 2}:
+        raise DataError(f"{line} must end in a category from 0 to 11, and two levels from 0 to 2. Correct it.")
+    iscrowd = int(category == 0 or score == 0)
+    box = left, top, left + width, top + height
+    return upright(box, category, iscrowd=iscrowd, truncation=truncation, occlusion=occlusion)
+
+
+DATASETS = {
+    "visdrone": Declaration(
+        read,
+        "boxes",
+        splits=USUAL_SPLITS,
+        how_to_get="Get VisDrone2019-DET-train.zip and the other splits from "
+        "https://github.com/VisDrone/VisDrone-Dataset, and put them into one folder, unpacked or not.",
+    ),
+}

@@ -1,0 +1,110 @@
+"""A YOLO dataset's YAML file: its classes, and the images of its splits."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from hfvision.errors import DataError
+from hfvision.formats.files.file import File, only, split_path
+from hfvision.formats.files.text import whole_number
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.image_finder import MAX_PARTS, folded
+from hfvision.formats.matching.pairing import Pair, Pairs
+from hfvision.formats.matching.split_lists import listed_if_there, read_lists, reporting_unlisted, split_lists
+from hfvision.formats.matching.splits import split_of
+from hfvision.formats.records.class_names import distinct_names
+from hfvision.formats.records.findings import warn_or_note
+from hfvision.formats.yolo.document import read_yaml
+
+
+class Config(NamedTuple):
+    """All values of `entries` are text, so that classes such as `no`, `on` or `007` stay as they are written."""
+
+    file: File
+    entries: dict[str, Any]
+
+    def classes(self) -> tuple[str, ...]:
+        names = self.entries["names"]
+        if isinstance(names, dict):
+            by_label = {whole_number(label, f"{self.file}, names"): name for label, name in names.items()}
+            names = [by_label.get(label) for label in range(len(names))]
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise DataError(
+                f"{self.file}: names must list the classes, or number them from 0 without gaps. Correct it."
+            )
+        if self.entries.get("nc") and whole_number(str(self.entries["nc"]), f"{self.file}, nc") != len(names):
+            raise DataError(f"{self.file} has nc: {self.entries['nc']}, but {len(names)} names. Correct one of them.")
+        return distinct_names(names, self.file)
+
+    def numbers(self, key: str) -> list[int]:
+        if not isinstance(texts := self.entries.get(key) or [], list):
+            raise DataError(f"{self.file}: {key} must be a list of numbers, in square brackets. Correct it.")
+        return [whole_number(str(text), f"{self.file}, {key}") for text in texts]
+
+    def splits(self, files: FileTree, pairs: Pairs) -> dict[str, list[Pair]]:
+        """Empty if none of the file's paths leads to images. Those in its own folder count, if there are any."""
+        home = f"{self.file.folder}/".lstrip("/")
+        near = [pair for pair in pairs if pair.image.path.startswith(home)]
+        home, near = (home, near) if near else ("", list(pairs))
+        splits, absent = {}, []
+        for key, paths in self.entries.items():
+            if (split := split_of(key, alone=True)) and paths not in ("", "null", "~"):
+                found = [
+                    self._at(str(path), home, files, near) for path in (paths if isinstance(paths, list) else [paths])
+                ]
+                if all(found):
+                    splits[split] = [pair for listed in found for pair in listed]
+                elif any(found):
+                    raise DataError(f"{self.file}: there are no images at {paths[found.index([])]}. Correct the path.")
+                else:
+                    absent.append(f"{key}: {paths}")
+        if splits and absent:
+            warn_or_note(
+                "left_out",
+                self.file,
+                f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}.",
+            )
+        return reporting_unlisted(splits, near, self.file)
+
+    def _at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
+        """The paths come from other machines, so the longest end that exists here counts."""
+        parts = split_path(path)[-MAX_PARTS:]
+        for end in ("/".join(parts[start:]) for start in range(len(parts))):
+            if split_of(end) != split_of("/".join(parts[-2:])) and "/" not in end:
+                break  # what is left, such as "images", would be every split's
+            end = folded(end)
+            lists = [f for f in files if f.path.startswith(home) and f"/{folded(f.path)}".endswith(f"/{end}")]
+            if listed := only([f for f in lists if folded(f.path) == folded(home) + end] or lists, f"the list {end}"):
+                return listed_if_there(listed, pairs)
+            by_start = defaultdict(list)
+            for pair in pairs:
+                start, found, _ = f"/{folded(pair.image.path.removeprefix(home))}".partition(f"/{end}/")
+                if found:
+                    by_start[start].append(pair)
+            if by_start:
+                rivals = [own[0].image for start, own in by_start.items() if not start or "" not in by_start]
+                only(rivals, f"in the folder {path} of {self.file}", "Write more of the path.")
+                return by_start.get("") or next(iter(by_start.values()))
+        return []
+
+
+def darknet_splits(files: FileTree, pairs: Pairs) -> dict[str, list[Pair]]:
+    """From lists such as train.txt and valid.txt, which are all that Darknet has."""
+    splits = read_lists(split_lists(files), list(pairs), "Name the right ones in a YAML file.")
+    return reporting_unlisted(splits, list(pairs), files.root)
+
+
+def find_config(files: FileTree, ann_file: str | None) -> Config | None:
+    if ann_file:
+        file = files.file_option("ann_file", ann_file)
+        if not (config := _read(file)):
+            raise DataError(f"{file} has no entry `names`, which lists the classes. Add it.")
+        return config
+    found = {file: config for file in files if file.suffix in (".yaml", ".yml") and (config := _read(file))}
+    chosen = only(list(found), "the dataset's YAML file", "Name one with ann_file.")
+    return found[chosen] if chosen else None
+
+
+def _read(file: File) -> Config | None:
+    entries = read_yaml(file)
+    entries = {key.lower(): value for key, value in entries.items()} if isinstance(entries, dict) else {}
+    return Config(file, entries) if "names" in entries else None

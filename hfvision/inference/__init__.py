@@ -1,1 +1,0 @@
-"""Runs a model over the tiles of an image, or of a stream of bags."""

@@ -1,0 +1,195 @@
+"""Targets that are lists of objects."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hfvision.items import rotated
+from hfvision.items.extras import Extras
+from hfvision.items.masks import Patch, Shape, paint
+from hfvision.items.tensors import is_tensor, to_numpy
+from hfvision.window import Size
+
+
+class Objects:
+    """The N objects of one image. `target[index]` selects objects, with all their fields together.
+
+    Attributes:
+        boxes: (N, 4) or (N, 5) float32, in pixels; pixel i spans i to i + 1.
+        labels: (N,) int64, from 0.
+        canvas_size: (height, width) of the image.
+        area: (N,) float32 in pixels; that of the box unless given.
+        iscrowd: (N,) int64, 0 or 1.
+        keypoints: (N, K, 3) float32 x, y, visibility, or None. (x, y) is the centre of pixel (x, y). Visibility is 0
+            for a point that is unlabelled or off the canvas, 1 for a hidden one and 2 for a visible one.
+        flip_pairs: The keypoints that change places in a mirror.
+        extras: Further fields. A NumPy array has one entry per object; any other value belongs to the image.
+    """
+
+    box_columns: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self,
+        boxes: ArrayLike,
+        labels: ArrayLike,
+        canvas_size: Size,
+        *,
+        area: ArrayLike | None = None,
+        iscrowd: ArrayLike | None = None,
+        masks: ArrayLike | Sequence[Shape] | None = None,
+        keypoints: ArrayLike | None = None,
+        flip_pairs: Iterable[Sequence[int]] = (),
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.boxes = _copied(boxes, np.float32)
+        columns = len(self.box_columns)
+        if not self.boxes.size:
+            self.boxes = self.boxes.reshape(0, columns)
+        if self.boxes.shape[1:] != (columns,):
+            raise ValueError(
+                f"boxes must have shape (N, {columns}), as {', '.join(self.box_columns)}, not {self.boxes.shape}."
+            )
+        height, width = canvas_size
+        self.canvas_size = int(height), int(width)
+        self.labels = _copied(labels, np.int64)
+        self.area = box_areas(self.boxes) if area is None else _copied(area, np.float32)
+        self.iscrowd = np.zeros(len(self), np.int64) if iscrowd is None else _copied(iscrowd, np.int64)
+        self.shapes = None if masks is None else _as_shapes(masks, self.canvas_size)
+        self.keypoints = None if keypoints is None else _as_keypoints(keypoints)
+        self.flip_pairs = tuple((int(left), int(right)) for left, right in flip_pairs)
+        self.extras = Extras(extras).on_canvas(self.canvas_size, len(self))
+        if self.shapes is not None and len(self.shapes) != len(self):
+            raise ValueError(f"There are {len(self)} boxes, but {len(self.shapes)} masks.")
+        for name, values in self.object_fields().items():
+            if values.shape[:1] != (len(self),):
+                raise ValueError(f"There are {len(self)} boxes, but {name} has shape {values.shape}.")
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    @property
+    def scores(self) -> np.ndarray | None:
+        """(N,) for predictions, which have them among their extras."""
+        return self.extras.get("scores")
+
+    def __getitem__(self, index: int | slice | ArrayLike) -> Self:
+        if isinstance(index, str):
+            raise TypeError(f"An item's target is no dict, and an index selects objects. Write target.{index}.")
+        kept = np.atleast_1d(np.arange(len(self))[to_numpy(index) if is_tensor(index) else index])  # type: ignore[index]
+        return self._fitted(
+            boxes=self.boxes[kept],
+            labels=self.labels[kept],
+            area=self.area[kept],
+            iscrowd=self.iscrowd[kept],
+            shapes=None if self.shapes is None else tuple(self.shapes[i] for i in kept.tolist()),
+            keypoints=None if self.keypoints is None else self.keypoints[kept],
+            extras=Extras({k: v[kept] if isinstance(v, np.ndarray) else v for k, v in self.extras.stored.items()}),
+        )
+
+    def _fitted(self, **attributes: Any) -> Self:
+        """A copy with other values that are known to fit, and are neither checked nor copied."""
+        target = object.__new__(type(self))
+        target.__dict__ = self.__dict__ | attributes
+        target.__dict__.pop("masks", None)
+        return target
+
+    def __repr__(self) -> str:
+        masks = "" if self.shapes is None else " with masks"
+        return f"<{type(self).__name__}: {len(self)} objects{masks}, canvas_size={self.canvas_size}>"
+
+    @cached_property
+    def masks(self) -> np.ndarray | None:
+        """(N, H, W) uint8, 0 or 1, or None. Made dense on first use, and read-only."""
+        if self.shapes is None:
+            return None
+        planes = np.zeros((len(self), *self.canvas_size), np.uint8)
+        paint(self.shapes, self.canvas_size, planes)
+        planes.flags.writeable = False  # an edit would not reach the compact form that transforms read
+        return planes
+
+    def object_fields(self) -> dict[str, np.ndarray]:
+        """Every array with one entry per object, but for the masks."""
+        fields = {name: value for name, value in self.extras.stored.items() if isinstance(value, np.ndarray)}
+        if self.keypoints is not None:
+            fields["keypoints"] = self.keypoints
+        return {**fields, "boxes": self.boxes, "labels": self.labels, "area": self.area, "iscrowd": self.iscrowd}
+
+    def arguments(self, **changes: Any) -> dict[str, Any]:
+        """What the constructor needs to make this target again, with some changes."""
+        names = ("boxes", "labels", "canvas_size", "area", "iscrowd", "keypoints", "flip_pairs", "extras")
+        return {name: getattr(self, name) for name in names} | {"masks": self.shapes} | changes
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values for some of the constructor's arguments."""
+        return type(self)(**self.arguments(**changes))
+
+
+class BoxTarget(Objects):
+    """Objects with upright (N, 4) xyxy boxes."""
+
+    box_columns = ("x1", "y1", "x2", "y2")
+
+    def to_rotated(self) -> "RotatedBoxTarget":
+        """The same objects, each with an angle of 0."""
+        return RotatedBoxTarget(**self.arguments(boxes=np.pad(self.boxes, ((0, 0), (0, 1)))))
+
+
+class RotatedBoxTarget(Objects):
+    """Objects with (N, 5) xyxyr boxes: the box before turning, then degrees counter-clockwise about its centre."""
+
+    box_columns = ("x1", "y1", "x2", "y2", "degrees")
+
+    @property
+    def corners(self) -> np.ndarray:
+        """(N, 4, 2) float32 x, y: clockwise, from the corner that was top left before turning."""
+        return rotated.to_corners(self.boxes).astype(np.float32)
+
+    def to_upright(self) -> BoxTarget:
+        """The same objects, each with the upright box around its rotated one."""
+        return BoxTarget(**self.arguments(boxes=clip_boxes(rotated.upright_bounds(self.boxes), self.canvas_size)))
+
+
+def objects_of(target: Any) -> Objects | None:
+    """The target if it is a list of objects, or its instances if it has any."""
+    objects = getattr(target, "instances", target)
+    return objects if isinstance(objects, Objects) else None
+
+
+def with_objects(target: Any, objects: Objects) -> Any:
+    """The target with these in the place of those that `objects_of` gives."""
+    return objects if isinstance(target, Objects) else target.replace(instances=objects)
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    """(N,) areas of xyxy or xyxyr boxes; 0 for inverted ones."""
+    return np.maximum(boxes[:, 2] - boxes[:, 0], 0) * np.maximum(boxes[:, 3] - boxes[:, 1], 0)
+
+
+def clip_boxes(boxes: np.ndarray, canvas: Size) -> np.ndarray:
+    height, width = canvas
+    return np.minimum(np.maximum(boxes, 0), np.array((width, height, width, height), boxes.dtype))
+
+
+def _copied(values: ArrayLike, dtype: type) -> np.ndarray:
+    """So that an edit to one target never shows in another."""
+    return to_numpy(values).astype(dtype)
+
+
+def _as_shapes(masks: Any, canvas: Size) -> tuple[Shape, ...]:
+    if isinstance(masks, list | tuple) and all(isinstance(mask, Shape) for mask in masks):
+        return tuple(masks)
+    planes = to_numpy(masks)
+    if planes.shape[1:] != canvas:
+        raise ValueError(f"masks must have shape (N, {canvas[0]}, {canvas[1]}), as the canvas, not {planes.shape}.")
+    return tuple(Patch.from_dense(plane) for plane in planes)
+
+
+def _as_keypoints(keypoints: ArrayLike) -> np.ndarray:
+    """Points given as x, y alone are visible."""
+    points = _copied(keypoints, np.float32)
+    if points.ndim != 3 or points.shape[2] not in (2, 3):
+        raise ValueError(f"keypoints must have shape (N, K, 3), as x, y, visibility, not {points.shape}.")
+    return points if points.shape[2] == 3 else np.pad(points, ((0, 0), (0, 0), (0, 1)), constant_values=2)

@@ -1,0 +1,137 @@
+"""What was applied to an item, and the way back from its canvas to the original picture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hfvision import ops
+from hfvision.items.item import Item
+from hfvision.items.metainfo import IGNORE_INDEX, Pairs
+from hfvision.items.objects import Objects, RotatedBoxTarget, objects_of
+from hfvision.items.semantic import MaskTarget
+from hfvision.items.tensors import like, to_numpy
+from hfvision.pipeline.target_plan import warp_semantic
+from hfvision.render.chain import Chain
+from hfvision.render.mask_warping import warp_values
+from hfvision.render.matrices import IDENTITY, Matrix, determinant
+from hfvision.render.object_warping import move_boxes, move_keypoints, swap_sides, unmove_rotated, warp_objects
+from hfvision.render.warps import Warp
+from hfvision.window import Size
+
+PackedHistory = tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class History:
+    """The operations on one item.
+
+    Attributes:
+        original_size, size: (height, width) before and after.
+        operations: In the order in which they were applied.
+        unknown_step: The name of a step that moved pixels in a way that is not known.
+        flip_pairs, ignore_index: Those of the item's target.
+    """
+
+    original_size: Size
+    size: Size
+    operations: tuple[Any, ...] = ()
+    unknown_step: str = ""
+    flip_pairs: Pairs = ()
+    ignore_index: int = IGNORE_INDEX
+
+    @classmethod
+    def of(cls, item: Item[Any]) -> "History":
+        if not isinstance(item.history, History):
+            objects, ignore = objects_of(item.lazy_target), getattr(item.lazy_target, "ignore_index", IGNORE_INDEX)
+            return cls(item.size, item.size, (), "", () if objects is None else objects.flip_pairs, ignore)
+        return item.history if item.history.size == item.size else item.history.after_unknown("A function", item.size)
+
+    def then(self, operations: tuple[Any, ...], size: Size) -> "History":
+        return History(
+            self.original_size,
+            size,
+            self.operations + operations,
+            self.unknown_step,
+            self.flip_pairs,
+            self.ignore_index,
+        )
+
+    def after_unknown(self, step: str, size: Size) -> "History":
+        return replace(self, size=size, unknown_step=self.unknown_step or step)
+
+    def packed(self) -> "PackedHistory":
+        """Only what the way back needs, as values that are quick to pickle."""
+        matrix, warps = IDENTITY, [step.for_targets for step in self.operations if isinstance(step, Warp)]
+        for warp in warps:
+            matrix = warp.matrix @ matrix
+        moves = tuple(matrix) if all(warp.is_affine for warp in warps) else warps
+        return self.original_size, self.size, moves, self.unknown_step, self.flip_pairs, self.ignore_index
+
+    @classmethod
+    def unpacked(cls, packed: "PackedHistory") -> "History":
+        original_size, size, moves, *rest = packed
+        return cls(
+            original_size, size, tuple(moves) if isinstance(moves, list) else (Warp(Matrix(*moves), size),), *rest
+        )
+
+    def to_original(self, predictions: Any) -> Any:
+        if self.unknown_step:
+            raise ValueError(f"{self.unknown_step} moved pixels in a way that is not known, so there is no way back.")
+        warps = History.unpacked(self.packed()).operations
+        old_sizes = (self.original_size, *(warp.size for warp in warps))
+        back = Chain(self.size, tuple(warp.inverted(size) for warp, size in zip(warps, old_sizes, strict=False))[::-1])
+        if isinstance(predictions, Objects | MaskTarget):
+            if predictions.canvas_size != self.size:
+                raise ValueError(f"The predictions are on a canvas of {predictions.canvas_size}, not {self.size}.")
+            if isinstance(predictions, Objects):
+                return self._objects(predictions, back)
+            instances = None if predictions.instances is None else self._objects(predictions.instances, back)
+            return warp_semantic(predictions.replace(instances=None), back).replace(instances=instances)
+        if isinstance(predictions, Mapping):
+            return {name: self._field(name, value, back) for name, value in predictions.items()}
+        if np.shape(predictions)[-2:] == self.size and self.size[1] > 5:
+            raise ValueError('A bare array counts as boxes. Name a mask or logits: {"semantic": values}.')
+        return self._field("boxes", predictions, back)
+
+    def _objects(self, objects: Objects, back: Chain) -> Objects:
+        numbered = objects.extras | {"_row": np.arange(len(objects))}
+        moved = warp_objects(objects.replace(flip_pairs=objects.flip_pairs or self.flip_pairs, extras=numbered), back)
+        extras = dict(moved.extras.stored)
+        rows = extras.pop("_row")
+        boxes = (
+            self._field("boxes", objects.boxes[rows], back) if isinstance(objects, RotatedBoxTarget) else moved.boxes
+        )
+        return moved.replace(boxes=boxes, extras=extras)
+
+    def _field(self, name: str, given: Any, back: Chain) -> Any:
+        if name == "boxes":
+            boxes = to_numpy(ops.as_boxes(given))
+            if boxes.shape[1] == 5 and not back.is_affine:
+                raise ValueError("Rotated boxes have no way back through a perspective or elastic step.")
+            moved = unmove_rotated(boxes, back) if boxes.shape[1] == 5 else move_boxes(boxes, back).boxes
+            return like(given, moved.astype(np.float32))
+        if name not in ("keypoints", "keypoints_scores", "visibility", "masks", "semantic") or np.ndim(given) < 2:
+            return given
+        values = to_numpy(given)
+        if name in ("masks", "semantic"):
+            fill = self.ignore_index if name == "semantic" and values.dtype.kind in "iu" else 0
+            return like(given, _move_planes(name, values, back, fill).astype(values.dtype, copy=False))
+        if name != "keypoints":
+            return like(given, swap_sides(values, self.flip_pairs if determinant(back.matrix) < 0 else ()))
+        with_visibility = np.pad(values, ((0, 0), (0, 0), (0, 3 - values.shape[2])), constant_values=1)
+        return like(
+            given, move_keypoints(with_visibility, self.flip_pairs, back)[..., : values.shape[2]].astype(np.float32)
+        )
+
+
+def _move_planes(name: str, planes: np.ndarray, back: Chain, fill: int) -> np.ndarray:
+    """Of (..., H, W) planes, which may have a batch's padding. What was cropped away gets `fill`."""
+    if planes.ndim < 2 or planes.shape[-2] < back.source_size[0] or planes.shape[-1] < back.source_size[1]:
+        raise ValueError(f"{name} has shape {planes.shape}, but the image has {back.source_size}. Enlarge it to that.")
+    planes = planes if planes.dtype == np.uint8 else planes.astype(np.float32)
+    moved = np.empty((*planes.shape[:-2], *back.size), planes.dtype)
+    for index in np.ndindex(planes.shape[:-2]):
+        moved[index] = warp_values(lambda window, plane=planes[index]: plane[window.slices], back, fill)  # type: ignore[misc]
+    return moved

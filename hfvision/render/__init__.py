@@ -1,0 +1,1 @@
+"""The operations that transforms plan, their fusing, and the kernels that run them."""

@@ -1,0 +1,123 @@
+"""What a chain of warps amounts to."""
+
+from collections.abc import Iterator
+
+import cv2
+import numpy as np
+
+from hfvision.lazy import lazy
+from hfvision.render.fill import Gap, Scattered, beyond
+from hfvision.render.matrices import IDENTITY, TOLERANCE, Matrix, is_axis_aligned, map_bounds
+from hfvision.render.warps import Crop, Fill, Warp, pixel_centres, shifted
+from hfvision.window import Size, Window
+
+
+class Chain:
+    """Warps applied one after another to a canvas of `source_size`. It is never changed.
+
+    Attributes:
+        size: That of the last canvas.
+        matrix: Exact for an affine chain. For another it tells the scale, and whether it mirrors.
+        sampler: The warp whose interpolation the chain uses: the first that resamples.
+    """
+
+    def __init__(self, source_size: Size, warps: tuple[Warp, ...] = ()) -> None:
+        self.source_size = self.size = source_size
+        self.warps, self.matrix, self.is_affine = warps, IDENTITY, True
+        self.sampler: Warp | None = None
+        for warp in warps:
+            self._add(warp)
+
+    def then(self, *warps: Warp) -> "Chain":
+        chain = Chain(self.source_size)
+        chain.warps, chain.size, chain.matrix = self.warps + warps, self.size, self.matrix
+        chain.is_affine, chain.sampler = self.is_affine, self.sampler
+        for warp in warps:
+            chain._add(warp)
+        return chain
+
+    def _add(self, warp: Warp) -> None:
+        self.size, self.matrix, self.is_affine = warp.size, warp.matrix @ self.matrix, self.is_affine and warp.is_affine
+        if self.sampler is None and warp.resamples:
+            self.sampler = warp
+
+    @lazy
+    def source_window(self) -> Window:
+        """The source pixels that the result is made from. Nothing that a crop removed is among them."""
+        window = Window.whole(self.size)
+        for warp, old_size in self._backwards():
+            window = (
+                warp.source_window(window).overlap(Window.whole(old_size)) if warp.is_affine else Window.whole(old_size)
+            )
+            if window.is_empty:
+                break
+        return window
+
+    @property
+    def only_shifts(self) -> bool:
+        """Whether all its warps are crops and pads."""
+        return all(type(warp) is Crop for warp in self.warps)
+
+    def forward(self, points: np.ndarray) -> np.ndarray:
+        for warp in self.warps:
+            points = warp.forward(points)
+        return points
+
+    def cuts(self) -> Iterator[Warp]:
+        """The chain as fewer steps. A step that is upright and cuts nothing joins the next."""
+        if not self.is_affine:
+            yield from self.warps
+            return
+        matrix, old_size = IDENTITY, self.source_size
+        for number, warp in enumerate(self.warps, 1):
+            matrix = warp.matrix @ matrix
+            if number == len(self.warps) or not is_axis_aligned(matrix) or _overhangs(matrix, old_size, warp.size):
+                yield Warp(matrix, warp.size)
+                matrix, old_size = IDENTITY, warp.size
+
+    def new_pixels(self) -> list[tuple[Gap, Fill]]:
+        """For each warp that left gaps, in order: where they are in the result, and its fill."""
+        if not self.is_affine:
+            return self._traced[1]
+        return [(beyond(back, old_size, self.size), warp.fill) for warp, back, old_size in reversed(self._gaps)]
+
+    @property
+    def has_new_pixels(self) -> bool:
+        return not self.is_affine or bool(self._gaps)
+
+    @property
+    def sources(self) -> np.ndarray:
+        """(H, W, 2) float32: where in `source_window` the centre of each pixel of the result comes from."""
+        return self._traced[0]
+
+    @lazy
+    def _traced(self) -> tuple[np.ndarray, list[tuple[Gap, Fill]]]:
+        """Follows every pixel back through the warps, which is what a chain that is no matrix needs."""
+        points, gaps = pixel_centres(self.size), list[tuple[Gap, Fill]]()
+        for warp, (height, width) in self._backwards():
+            points = warp.backward(points)
+            if not warp.is_affine or _overhangs(warp.inverse, warp.size, (height, width)):
+                outside = cv2.inRange(points, (0, 0), (width - 1e-3, height - 1e-3)) == 0
+                gaps += [(Scattered(outside.view(np.uint8)), warp.fill)] if outside.any() else []
+        corner = self.source_window.left, self.source_window.top
+        return shifted(points, -corner[0], -corner[1]), gaps[::-1]
+
+    @lazy
+    def _gaps(self) -> list[tuple[Warp, Matrix, Size]]:
+        gaps, back = [], IDENTITY
+        for warp, old_size in self._backwards():
+            back = warp.inverse @ back
+            if _overhangs(back, self.size, old_size) and _overhangs(warp.inverse, warp.size, old_size):
+                gaps.append((warp, back, old_size))
+        return gaps
+
+    def _backwards(self) -> list[tuple[Warp, Size]]:
+        """Each warp with the size of the canvas before it, last first."""
+        warps = self.warps
+        return [(warps[n], warps[n - 1].size if n else self.source_size) for n in range(len(warps) - 1, -1, -1)]
+
+
+def _overhangs(matrix: Matrix, size: Size, canvas: Size) -> bool:
+    """Whether `matrix` maps any part of a canvas of `size` outside `canvas`."""
+    left, top, right, bottom = map_bounds(matrix, (0, 0, size[1], size[0]))
+    return min(left, top, canvas[1] - right, canvas[0] - bottom) < -TOLERANCE

@@ -1,0 +1,139 @@
+"""Masks under a chain of warps. Each is made once, at output size; an instance's only around its object."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from hfvision.items.extras import Extras
+from hfvision.items.index_maps import IndexMap
+from hfvision.items.masks import Patch, Polygons, Shape
+from hfvision.render.chain import Chain
+from hfvision.render.fill import Gap
+from hfvision.render.matrices import (
+    TOLERANCE,
+    Matrix,
+    enclosing_window,
+    invert,
+    is_axis_aligned,
+    map_bounds,
+    map_points,
+    moves_whole_pixels,
+    scale_and_shift,
+)
+from hfvision.render.resampling import take_pixels, warp_affine
+from hfvision.render.warps import crop_to
+from hfvision.window import Size, Window
+
+_WORTH_TRANSPOSING = 32
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _WarpedPatch(Patch):
+    """It knows where it came from, so that a step that only looked at the target costs no second resampling."""
+
+    source: Shape
+    chain: Chain
+
+
+def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
+    """The masks on the chain's last canvas, each in its smallest window."""
+    plans: dict[Chain | None, tuple[Chain, list[Gap]]] = {}
+    patches: list[Patch] = []
+    for given in shapes:
+        shape, earlier = (given.source, given.chain) if isinstance(given, _WarpedPatch) else (given, None)
+        if earlier not in plans:
+            whole = chain if earlier is None else earlier.then(*chain.warps)
+            plans[earlier] = whole, [gap for gap, _ in whole.new_pixels()]
+        patch = _warp_shape(shape, *plans[earlier])
+        patches.append(_WarpedPatch(patch.window, patch.pixels, shape, plans[earlier][0]))
+    return patches
+
+
+def _warp_shape(shape: Shape, chain: Chain, gaps: list[Gap]) -> Patch:
+    matrix, canvas = chain.matrix, Window.whole(chain.size)
+    if not chain.is_affine:
+        patch = _bend_patch(shape.cut(chain.source_size, chain.source_window), chain)
+    elif isinstance(shape, Polygons) and not moves_whole_pixels(matrix):
+        patch = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings)).drawn(chain.size)
+    else:
+        patch = _warp_patch(shape.cut(chain.source_size, chain.source_window), matrix, canvas)
+    for gap in gaps:
+        gap.fill(patch.pixels, 0, patch.window)
+    return patch.trimmed()
+
+
+def _bend_patch(patch: Patch, chain: Chain) -> Patch:
+    if patch.window.is_empty:
+        return Patch.empty()
+    plane = np.zeros(chain.source_window.size, np.uint8)
+    plane[patch.window.relative_to(chain.source_window).slices] = patch.pixels
+    return Patch(Window.whole(chain.size), take_pixels(plane, chain.sources))
+
+
+def _warp_patch(patch: Patch, matrix: Matrix, canvas: Window) -> Patch:
+    window = enclosing_window(map_bounds(matrix, patch.window.xyxy)).overlap(canvas)
+    if patch.window.is_empty or window.is_empty:
+        return Patch.empty()
+    local = scale_and_shift(1, 1, -window.left, -window.top) @ matrix
+    local = local @ scale_and_shift(1, 1, patch.window.left, patch.window.top)
+    # With a rim of zeros, which is what the pixels beyond the patch take.
+    return Patch(window, sample_nearest(np.pad(patch.pixels, 1), local @ scale_and_shift(1, 1, -1, -1), window.size))
+
+
+def sample_nearest(plane: np.ndarray, matrix: Matrix, size: Size) -> np.ndarray:
+    """A plane warped to `size`: each pixel takes the value under its centre, or else the nearest on the edge."""
+    if not is_axis_aligned(matrix):
+        out = np.empty((*size, *plane.shape[2:]), plane.dtype)
+        warp_affine(plane, matrix, cv2.INTER_NEAREST, out, cv2.BORDER_REPLICATE)
+        return out
+    # By index, since OpenCV rounds a centre that falls on an edge now up, now down.
+    back = invert(matrix)
+    rows, columns = (
+        np.floor(scale * np.arange(0.5, length) + shift + TOLERANCE).astype(np.intp)
+        for scale, shift, length in ((back.yy, back.y0, size[0]), (back.xx, back.x0, size[1]))
+    )
+    if plane.ndim == 3 or len(rows) < _WORTH_TRANSPOSING:
+        return plane.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
+    # NumPy takes whole rows at once, but columns value by value.
+    return cv2.transpose(cv2.transpose(plane.take(rows, 0, mode="clip")).take(columns, 0, mode="clip"))
+
+
+@dataclass(eq=False)
+class _WarpedMap(IndexMap):
+    source: IndexMap
+    chain: Chain
+
+    def __post_init__(self) -> None:
+        self.size, self.fill = self.chain.size, self.source.fill
+
+    def read(self, window: Window) -> np.ndarray:
+        return warp_values(self.source.read, self.chain.then(crop_to(window)), self.fill)
+
+
+def warp_values(read: Callable[[Window], np.ndarray], chain: Chain, fill: float) -> np.ndarray:
+    """The plane of which `read` gives windows, on the chain's last canvas. No two values are blended."""
+    part = chain.source_window
+    if part.is_empty:
+        pixel = read(Window(0, 0, 1, 1))
+        return np.full((*chain.size, *pixel.shape[2:]), fill, pixel.dtype)
+    if chain.is_affine:
+        values = sample_nearest(read(part), chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
+    else:
+        values = take_pixels(read(part), chain.sources)
+    for gap, _ in chain.new_pixels():
+        gap.fill(values, fill, Window.whole(chain.size))
+    return values
+
+
+def warp_map(source: IndexMap, chain: Chain) -> IndexMap:
+    """Nothing is read yet, so a transform that has looked at the target has not cost a resampling."""
+    if isinstance(source, _WarpedMap):
+        return _WarpedMap(source.source, source.chain.then(*chain.warps))
+    return _WarpedMap(source, chain)
+
+
+def warp_extras(extras: Extras, chain: Chain) -> Extras:
+    maps = extras.maps()
+    return extras | {name: warp_map(picture, chain) for name, picture in maps.items()} if maps else extras

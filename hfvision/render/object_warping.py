@@ -1,0 +1,168 @@
+"""Objects under a chain of warps: their boxes, masks and keypoints together."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hfvision.items import rotated
+from hfvision.items.masks import Shape
+from hfvision.items.metainfo import Pairs
+from hfvision.items.objects import Objects, RotatedBoxTarget, box_areas, clip_boxes
+from hfvision.render.chain import Chain
+from hfvision.render.mask_warping import warp_extras, warp_shapes
+from hfvision.render.matrices import Matrix, determinant, is_axis_aligned, map_points
+from hfvision.render.warps import Warp
+
+# In pixels. Boxes are float32, so one that ends on the edge of a crop may seem to reach this far into it.
+_SLIVER = 1e-3
+_SIDES = np.array(((-1.0, 0, 1, 0), (0, -1, 0, 1)))
+_OUTLINE = np.array([point for t in np.linspace(0, 1, 65) for point in ((t, 0), (t, 1), (0, t), (1, t))])
+
+
+class _Moved(NamedTuple):
+    """For each object: its box, whether any of it is left, the share of it that is, and how its area was scaled."""
+
+    boxes: np.ndarray
+    present: np.ndarray
+    kept_share: Any
+    growth: Any
+
+
+def warp_objects(target: Objects, chain: Chain) -> Objects:
+    """Boxes are clipped after each step that cuts the canvas. Masks take the whole chain at once."""
+    upright = not isinstance(target, RotatedBoxTarget)
+    boxes, present, kept_share, growth = move_boxes(target.boxes, chain)
+    area = target.area * growth * kept_share
+
+    shapes: list[Shape] | None = None
+    if target.shapes is not None:
+        shapes = list(target.shapes)
+        indices, cut = np.flatnonzero(present), kept_share < 1 - 1e-6
+        turned = not all(warp.is_affine and is_axis_aligned(warp.matrix) for warp in chain.warps)
+        for i, patch in zip(indices, warp_shapes([shapes[i] for i in indices], chain), strict=True):
+            if not patch.window.is_empty:
+                if turned or cut[i]:
+                    area[i] = np.count_nonzero(patch.pixels)
+                    boxes[i] = patch.window.xyxy if upright else boxes[i]
+            elif cut[i] and not shapes[i].is_blank:
+                present[i] = False  # a corner of the box is left, but nothing of the object
+            shapes[i] = patch
+    keypoints = None if target.keypoints is None else move_keypoints(target.keypoints, target.flip_pairs, chain)
+    return target._fitted(
+        boxes=boxes.astype(np.float32),
+        area=area.astype(np.float32),
+        canvas_size=(int(chain.size[0]), int(chain.size[1])),
+        shapes=shapes,
+        keypoints=None if keypoints is None else keypoints.astype(np.float32),
+        extras=warp_extras(target.extras, chain),
+    )[present]
+
+
+def move_boxes(boxes: np.ndarray, chain: Chain) -> _Moved:
+    """Of (N, 4) xyxy or (N, 5) xyxyr boxes."""
+    return _move_upright(boxes, chain) if boxes.shape[1] == 4 else _move_rotated(boxes, chain)
+
+
+def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
+    boxes = boxes.astype(np.float64)
+    narrowest, kept_share, growth = np.full(len(boxes), np.inf), np.ones(len(boxes)), 1.0
+    for warp in chain.cuts():
+        if warp.is_affine:
+            moved = _enclose_corners(boxes, warp.matrix)
+            growth *= abs(determinant(warp.matrix))
+        else:
+            moved = _enclose_outline(boxes, warp)
+            growth = growth * box_areas(moved) / np.maximum(box_areas(boxes), 1e-12)
+        boxes = clip_boxes(moved, warp.size)
+        widths, heights = _SIDES @ boxes.T
+        whole_widths, whole_heights = _SIDES @ moved.T
+        narrowest = np.minimum(narrowest, np.minimum(widths, heights))
+        kept_share = kept_share * widths * heights / np.maximum(whole_widths * whole_heights, 1e-12)
+    return _Moved(boxes, narrowest > _SLIVER, kept_share, growth)
+
+
+def _enclose_corners(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
+    """The (N, 4) upright xyxy boxes around the mapped corners of (N, 4) boxes.
+
+    Each new edge comes from one old edge along each axis, so this is one product.
+    """
+    rows = []
+    for per_x, per_y in ((matrix.xx, matrix.xy), (matrix.yx, matrix.yy)):
+        rows.append((max(per_x, 0), max(per_y, 0), min(per_x, 0), min(per_y, 0)))
+    weights = np.array([*rows, *(row[2:] + row[:2] for row in rows)], np.float64)
+    return boxes @ weights.T + np.array((matrix.x0, matrix.y0) * 2)
+
+
+def _enclose_outline(boxes: np.ndarray, warp: Warp) -> np.ndarray:
+    """As `_enclose_corners`, for a warp that may bend the sides."""
+    if not len(boxes):
+        return boxes
+    points = warp.forward(boxes[:, None, :2] + _OUTLINE * (boxes[:, None, 2:] - boxes[:, None, :2]))
+    return np.concatenate((points.min(axis=1), points.max(axis=1)), axis=1).astype(np.float64)
+
+
+def _move_rotated(boxes: np.ndarray, chain: Chain) -> _Moved:
+    present, kept_share, growth = np.ones(len(boxes), bool), np.ones(len(boxes)), np.ones(len(boxes))
+    for warp in chain.warps:
+        boxes, shares = rotated.clip_rotated(_map_rotated(boxes, warp.matrix), warp.size)
+        present &= (shares > 0) & (boxes[:, 2:4] - boxes[:, :2] > _SLIVER).all(axis=1)
+        kept_share *= shares
+        growth *= abs(determinant(warp.matrix))
+    return _Moved(boxes, present, kept_share, growth)
+
+
+def _map_rotated(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
+    """Unequal scaling and shear make a parallelogram. The new box lies along its long side, and encloses it."""
+    corners = map_points(matrix, rotated.to_corners(boxes))
+    tall = boxes[:, 3] - boxes[:, 1] > boxes[:, 2] - boxes[:, 0] + _SLIVER
+    side = np.where(tall[:, None], corners[:, 3], corners[:, 1]) - corners[:, 0]
+    direction = np.degrees(np.arctan2(-side[:, 1], side[:, 0])) + 90 * tall
+    # Of the angles that give this direction, the nearest: so turns add up, and a mirror makes r into -r.
+    before, period = (boxes[:, 4], 360) if determinant(matrix) > 0 else (-boxes[:, 4], 180)
+    return rotated.enclosing_at(corners, before + (direction - before + period / 2) % period - period / 2)
+
+
+def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
+    """The (N, 5) boxes that the inverse of `back` would have made these of. Enclosing twice would inflate them."""
+    warp, boxes = Warp(back.matrix, back.size), boxes.astype(np.float64)
+    result, corners = _map_rotated(boxes, warp.matrix), rotated.to_corners(boxes)
+    sides = corners[:, (1, 3)] - corners[:, :1]
+    for i in np.flatnonzero(box_areas(boxes) > 0):
+        for axis in np.argsort(-np.hypot(*sides[i].T)):
+            along, across = sides[i, axis] @ warp.matrix.linear, sides[i, 1 - axis] @ warp.matrix.linear
+            direction = along / np.hypot(*along)
+            normal = np.array((-direction[1], direction[0]))
+            thickness, slant = abs(across @ normal), normal @ warp.inverse.linear @ sides[i, axis]
+            length = np.hypot(*along) * (1 - thickness * abs(slant) / (sides[i, axis] @ sides[i, axis]))
+            if length >= thickness - _SLIVER:
+                angle, centre = (
+                    np.degrees(np.arctan2(-direction[1], direction[0])) + 90 * axis,
+                    warp.forward(corners[i].mean(axis=0)),
+                )
+                halves = np.array((length, thickness))[:: 1 - 2 * axis] / 2
+                result[i] = (
+                    *(centre - halves),
+                    *(centre + halves),
+                    result[i, 4] + (angle - result[i, 4] + 90) % 180 - 90,
+                )
+                break
+    return rotated.clip_rotated(result, back.size)[0]
+
+
+def move_keypoints(keypoints: np.ndarray, flip_pairs: Pairs, chain: Chain) -> np.ndarray:
+    """Of (N, K, 3) keypoints. One that is unlabelled, and so all zeros, stays that way."""
+    keypoints = keypoints.astype(np.float64)
+    points, visibility = keypoints[..., :2] + 0.5, keypoints[..., 2]
+    unlabelled = ~keypoints.any(axis=2, keepdims=True)
+    for warp in chain.cuts() if points.size else ():
+        points = warp.forward(points)
+        visibility[((points < 0) | (points >= warp.size[::-1])).any(axis=2)] = 0
+    keypoints[..., :2] = np.where(unlabelled, 0, points - 0.5)
+    return swap_sides(keypoints, flip_pairs) if determinant(chain.matrix) < 0 else keypoints
+
+
+def swap_sides(keypoints: np.ndarray, flip_pairs: Pairs) -> np.ndarray:
+    order = np.arange(keypoints.shape[1])
+    for left, right in flip_pairs:
+        order[left], order[right] = right, left
+    return keypoints[:, order]

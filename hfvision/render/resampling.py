@@ -1,0 +1,145 @@
+"""The one resampling of a fused run, by the cheapest OpenCV kernel that fits its matrix."""
+
+import math
+
+import cv2
+import numpy as np
+
+from hfvision.items.pictures import Picture
+from hfvision.render.chain import Chain
+from hfvision.render.matrices import (
+    TOLERANCE,
+    Matrix,
+    enclosing_window,
+    footprint,
+    invert,
+    is_axis_aligned,
+    map_bounds,
+    scale_and_shift,
+)
+from hfvision.render.warps import Fill, Interpolation, shifted
+from hfvision.window import Window
+
+ANTIALIAS_FROM = 2 - TOLERANCE
+_WARP_FLAGS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
+_RESIZE_FLAGS = {**_WARP_FLAGS, "nearest": cv2.INTER_NEAREST_EXACT}
+_BORDER = 2  # as far as the widest kernel reaches
+
+
+def resample(source: Picture, chain: Chain, out: np.ndarray) -> None:
+    """Write `source`, warped by `chain`, into the (H, W, C) uint8 array `out`."""
+    if chain.only_shifts and len(fills := {warp.fill for warp in chain.warps}) <= 1:
+        _copy(source, chain, fills.pop() if fills else (0, 0, 0), out)
+        return
+    window = chain.source_window
+    if window.is_empty:
+        out[...] = 0
+    else:
+        pixels, matrix = source.read(window), chain.matrix @ scale_and_shift(1, 1, window.left, window.top)
+        sampler, shrunk_by = chain.sampler, (1, 1)
+        interpolation = sampler.interpolation if sampler else "nearest"
+        if sampler and sampler.antialias and interpolation != "nearest":
+            pixels, shrunk_by = _prefilter(pixels, footprint(invert(matrix)))
+            matrix = matrix if shrunk_by == (1, 1) else matrix @ scale_and_shift(*shrunk_by)
+        if not chain.is_affine:
+            _remap(pixels, chain.sources, shrunk_by, interpolation, out)
+        elif target := _resize_target(pixels, matrix, out):
+            _resize(pixels, matrix, interpolation, out[target.slices])
+        else:
+            _warp(pixels, matrix, interpolation, out)
+    for gap, fill in chain.new_pixels():
+        gap.fill(out, _pixel(fill, out), Window.whole(chain.size))
+
+
+def _copy(source: Picture, chain: Chain, fill: Fill, out: np.ndarray) -> None:
+    """For crops, and pads that all have one `fill`."""
+    window = chain.source_window
+    if window.size != chain.size:
+        out[...] = _pixel(fill, out)
+    if not window.is_empty:
+        top, left = window.top + int(chain.matrix.y0), window.left + int(chain.matrix.x0)
+        source.read_into(window, out[top : top + window.height, left : left + window.width])
+
+
+def _pixel(fill: Fill, out: np.ndarray) -> int | Fill:
+    """One number where that will do, since NumPy fills with it many times faster."""
+    return int(fill[0]) if out.shape[2] == 1 or fill[0] == fill[1] == fill[2] else fill
+
+
+def warp_affine(
+    pixels: np.ndarray, matrix: Matrix, flags: int, out: np.ndarray, border: int = cv2.BORDER_CONSTANT
+) -> None:
+    """OpenCV's warp for our coordinates: its own put the centre of pixel i at i, not at i + 0.5."""
+    back = scale_and_shift(1, 1, -0.5, -0.5) @ invert(matrix) @ scale_and_shift(1, 1, 0.5, 0.5)
+    cv2.warpAffine(
+        pixels, back.array, (out.shape[1], out.shape[0]), dst=out, flags=flags | cv2.WARP_INVERSE_MAP, borderMode=border
+    )
+
+
+def _prefilter(pixels: np.ndarray, spans: tuple[float, float]) -> tuple[np.ndarray, tuple[int, int]]:
+    """Remove detail that a strong reduction would turn into moire. `spans` are its factors along x and y.
+
+    Returns smaller pixels, and by how much they are. Halving is the only fast area filter in OpenCV. A three-tap
+    blur then adds what is missing to the variance of the triangle filter that torchvision and Pillow use.
+    """
+    if max(spans) < ANTIALIAS_FROM:
+        return pixels, (1, 1)
+    factors = [1, 1]
+    while True:
+        step_x, step_y = (2 if span / done >= ANTIALIAS_FROM else 1 for span, done in zip(spans, factors, strict=True))
+        if step_x == step_y == 1:
+            break
+        extra_rows, extra_columns = pixels.shape[0] % step_y, pixels.shape[1] % step_x
+        if extra_rows or extra_columns:
+            pixels = cv2.copyMakeBorder(pixels, 0, extra_rows, 0, extra_columns, cv2.BORDER_REPLICATE)
+        pixels = cv2.resize(pixels, (pixels.shape[1] // step_x, pixels.shape[0] // step_y))
+        factors = [factors[0] * step_x, factors[1] * step_y]
+    across, down = (_blur_kernel(span / factor, factor) for span, factor in zip(spans, factors, strict=True))
+    if across[0] or down[0]:
+        pixels = cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REPLICATE)
+    return np.atleast_3d(pixels), (factors[0], factors[1])
+
+
+def _blur_kernel(span: float, halved_by: int) -> np.ndarray:
+    wanted, from_halving, from_bilinear = span**2 / 6, (1 - halved_by**-2) / 12, 1 / 6
+    side = max(wanted - from_halving - from_bilinear, 0) / 2
+    return np.array((side, 1 - 2 * side, side), np.float32)
+
+
+def _resize_target(pixels: np.ndarray, matrix: Matrix, out: np.ndarray) -> Window | None:
+    """The window of `out` that `pixels` fill exactly, if a plain resize can do the work."""
+    if not is_axis_aligned(matrix):
+        return None
+    bounds = map_bounds(matrix, (0, 0, pixels.shape[1], pixels.shape[0]))
+    target = enclosing_window(bounds)
+    fits = target.overlap(Window(0, 0, *out.shape[:2])) == target and not target.is_empty
+    return target if fits and math.dist(bounds, target.xyxy) < 2 * TOLERANCE else None
+
+
+def _resize(pixels: np.ndarray, matrix: Matrix, interpolation: Interpolation, out: np.ndarray) -> None:
+    mirrored, upside_down = matrix.xx < 0, matrix.yy < 0
+    if mirrored or upside_down:
+        pixels = cv2.flip(pixels, -1 if mirrored and upside_down else int(mirrored))
+    cv2.resize(pixels, (out.shape[1], out.shape[0]), dst=out, interpolation=_RESIZE_FLAGS[interpolation])
+
+
+def _warp(pixels: np.ndarray, matrix: Matrix, interpolation: Interpolation, out: np.ndarray) -> None:
+    # Repeating the edge beforehand is cheaper than OpenCV's BORDER_REPLICATE.
+    pixels = cv2.copyMakeBorder(pixels, _BORDER, _BORDER, _BORDER, _BORDER, cv2.BORDER_REPLICATE)
+    warp_affine(pixels, matrix @ scale_and_shift(1, 1, -_BORDER, -_BORDER), _WARP_FLAGS[interpolation], out)
+
+
+def _remap(
+    pixels: np.ndarray, sources: np.ndarray, shrunk_by: tuple[int, int], interpolation: Interpolation, out: np.ndarray
+) -> None:
+    if interpolation == "nearest":
+        out[...] = np.atleast_3d(take_pixels(pixels, sources))
+        return
+    indices = cv2.transform(sources, scale_and_shift(1 / shrunk_by[0], 1 / shrunk_by[1], -0.5, -0.5).array)
+    cv2.remap(pixels, indices, None, _WARP_FLAGS[interpolation], out, cv2.BORDER_REPLICATE)
+
+
+def take_pixels(pixels: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The pixel under each of (H, W, 2) float32 points, or else the nearest on the edge."""
+    indices = shifted(points, 1e-3 - 0.5, 1e-3 - 0.5)  # a point on an edge belongs to the pixel after it
+    return cv2.remap(pixels, indices, None, cv2.INTER_NEAREST, borderMode=cv2.BORDER_REPLICATE)

@@ -1,0 +1,75 @@
+"""Writes one shard with its index."""
+
+import hashlib
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+from datasets import Features
+
+from hfvision.shards.containers import WRITERS
+from hfvision.shards.index_writer import IndexWriter
+from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, StoredFile
+from hfvision.shards.schema import Row, image_columns, row_images
+
+# Stock readers hold one group of rows in memory at a time, and so does the writer.
+_GROUP_BYTES = 16 * 2**20
+_GROUP_ROWS = 1000
+
+
+def shard_paths(name: str, container: Format) -> tuple[str, str]:
+    """Of the shard and of its index."""
+    return f"{name}.{container}", f"{INDEX_FOLDER}/{name}.idx"
+
+
+def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
+    """Write `rows` to `folder` as the shard `name`, such as "train-00000"."""
+    shard_path, index_path = shard_paths(name, container)
+    count, images = 0, image_columns(features)
+
+    def indexed_groups(index: IndexWriter) -> Iterator[list[Row]]:
+        nonlocal count
+        for group in row_groups(rows, lambda row: sum(map(len, row_images(row, images))), _GROUP_BYTES):
+            index.add(group)
+            count += len(group)
+            yield group
+
+    (folder / INDEX_FOLDER).mkdir(exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        index = IndexWriter(features, scratch)
+        WRITERS[container](folder / shard_path, features, indexed_groups(index))
+        with (folder / shard_path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as shard:
+            index.write(folder / index_path, shard)
+    stored = _seal(folder, shard_path)
+    return Shard(stored.path, stored.bytes, stored.sha256, count, _seal(folder, index_path))
+
+
+def write_plain_shard(folder: Path, name: str, rows: pa.RecordBatch) -> Shard:
+    """An Arrow shard without images, which is its own index."""
+    with pa.OSFile(str(folder / f"{name}.arrow"), "wb") as file, pa.ipc.new_file(file, rows.schema) as writer:
+        writer.write_batch(rows)
+    stored = _seal(folder, f"{name}.arrow")
+    return Shard(stored.path, stored.bytes, stored.sha256, len(rows), stored)
+
+
+def row_groups(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) -> Iterator[list[Row]]:
+    """A group ends with the row that brings it to `limit` bytes."""
+    group: list[Row] = []
+    size = 0
+    for row in rows:
+        group.append(row)
+        if (size := size + nbytes(row)) >= limit or len(group) == _GROUP_ROWS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _seal(folder: Path, path: str) -> StoredFile:
+    with (folder / path).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        os.fsync(file.fileno())  # on disk before a manifest vouches for it
+        return StoredFile(path, file.tell(), digest)

@@ -1,0 +1,1 @@
+"""The rows that a stream reads: those of our shards, and those of a `datasets` dataset."""

@@ -1,0 +1,89 @@
+"""Our own rows, as a stock reader shows them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from datasets import Features, Image
+
+from hfvision.codecs.encoded import Encoded
+from hfvision.errors import DataError
+from hfvision.items.index_maps import ArrayMap, IndexMap
+from hfvision.items.metainfo import IGNORE_INDEX, Metainfo
+from hfvision.shards.containers import tar_images
+from hfvision.shards.rows import TASKS, map_fill
+from hfvision.shards.schema import Row, described_metainfo, image_columns, map_images
+from hfvision.sources.hf_datasets.images import decoded_values, file_bytes, one_plane, row_image
+
+
+class OwnRows:
+    """`images` are the columns that hold them. None stands for a tar's members, where the rest is in `json`."""
+
+    def __init__(self, metainfo: Metainfo, images: Sequence[str] | None) -> None:
+        self.metainfo, self._images = metainfo, images
+
+    def row(self, values: Mapping[str, Any], where: str) -> Row:
+        if self._images is None:
+            row, images = _json_columns(values["json"], where), tar_images(values)
+        else:
+            row, images = dict(values), {name: values[name] for name in self._images}
+        if missing := _needed(self.metainfo) - row.keys() - images.keys():
+            raise DataError(f"{where} lacks {min(missing)!r}, which {self.metainfo.task} needs. Keep all its parts.")
+        name = f"Image {row['key']!r} in {where}"
+        for column, value in images.items():
+            read = row_image if column in ("image", "frames") else partial(self._mask, column)
+            row[column] = read(value, name) if column == "image" else map_images(partial(read, name=name), value)
+        return row
+
+    def column(self, name: str, read: Callable[[str], pa.Array]) -> pa.Array | None:
+        return read(name) if self._images is not None else read("json").field(name)
+
+    def _mask(self, column: str, value: Any, name: str) -> Encoded | IndexMap:
+        if (data := file_bytes(value, name)) is not None:
+            return Encoded.from_bytes(data, name)
+        values, fill = decoded_values(value, name), map_fill(column, self.metainfo)
+        if fill > IGNORE_INDEX and values.dtype == np.uint8:
+            raise DataError(f"{name} has a 16-bit mask, which was decoded to 8 bits. Leave the decoding to hfvision.")
+        return ArrayMap(values[..., :3] if column == "color" and values.ndim == 3 else one_plane(values, name), fill)
+
+
+def own_rows(features: Features, description: str) -> OwnRows | None:
+    """None for a dataset that lacks our metainfo or our columns."""
+    metainfo = described_metainfo(description)
+    if metainfo is None or metainfo.task not in TASKS:
+        return None
+    in_tar = "jpg" in features and isinstance(features.get("json"), dict)
+    columns = features["json"] | tar_images(features) if in_tar else features
+    if _needed(metainfo) - columns.keys() or not isinstance(columns["image"], Image):
+        return None
+    if _class_names(columns, metainfo) not in (None, metainfo.classes):
+        raise DataError(
+            "The dataset's classes were changed after hfvision loaded it. Take the original, or give classes=."
+        )
+    return OwnRows(metainfo, None if in_tar else image_columns(features))
+
+
+def _needed(metainfo: Metainfo) -> set[str]:
+    return {"key", "image", "height", "width", TASKS[metainfo.task][2]}
+
+
+def _class_names(columns: Mapping[str, Any], metainfo: Metainfo) -> tuple[str, ...] | None:
+    """None where the columns name none."""
+    column = TASKS[metainfo.task][2]
+    feature = columns["objects"]["category"].feature if column == "objects" else columns[column]
+    return tuple(feature.names) if hasattr(feature, "names") else None
+
+
+def _json_columns(member: Any, where: str) -> Row:
+    try:
+        row = msgspec.json.decode(member, type=dict) if isinstance(member, bytes) else dict(member)
+    except msgspec.DecodeError as error:
+        raise DataError(f"{where} has a damaged json member: {error}. Copy or build the shard again.") from None
+    if "objects" in row:
+        # JSON gives an empty list no type, and a batch has only the fields that are numbers in all of its items.
+        empty = np.zeros(0, np.int64)
+        row["objects"] = {name: values if len(values) else empty for name, values in row["objects"].items()}
+    return row

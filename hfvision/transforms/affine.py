@@ -1,0 +1,150 @@
+"""Transforms that mirror, turn and shear the image."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from hfvision.items.item import ImageWithBoxes, ImageWithMasks, Item, with_target
+from hfvision.items.metainfo import Metainfo
+from hfvision.items.objects import BoxTarget
+from hfvision.pipeline import arguments
+from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.transform import Geometric
+from hfvision.render import geometry
+from hfvision.render.warps import Warp
+from hfvision.validation import share
+from hfvision.window import Size
+
+__all__ = ["RandomAffine", "RandomHorizontalFlip", "RandomRotation", "RandomVerticalFlip"]
+
+
+class RandomHorizontalFlip(Geometric):
+    """Mirror left and right with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = share(p, "p")
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        return [geometry.horizontal_flip(item.size)] if rng.random() < self.p else []
+
+
+class RandomVerticalFlip(Geometric):
+    """Mirror top and bottom with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = share(p, "p")
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        return [geometry.vertical_flip(item.size)] if rng.random() < self.p else []
+
+
+class _AffineTransform(Geometric):
+    """With `rotated_boxes`, boxes turn with the image. Otherwise they stay upright, and enclose their object."""
+
+    def __init__(self, interpolation: Any, fill: Any, center: Sequence[float] | None, rotated_boxes: bool) -> None:
+        self.interpolation = arguments.interpolation(interpolation)
+        self.fill = arguments.fill(fill)
+        self.center = arguments.point(center, "center")
+        self.rotated_boxes = rotated_boxes
+
+    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+        return super()._apply(self._converted(item), rng)
+
+    def _converted(self, item: Item[Any]) -> Item[Any]:
+        if self.rotated_boxes and isinstance(item, ImageWithBoxes):
+            item = with_target(item, item.target.to_rotated())
+            return item.replace(metainfo=item.metainfo and self._metainfo(item.metainfo))
+        if self.rotated_boxes and isinstance(item, ImageWithMasks) and isinstance(item.target.instances, BoxTarget):
+            return item.replace(target=item.target.replace(instances=item.target.instances.to_rotated()))
+        return item
+
+    def _metainfo(self, before: Metainfo) -> Metainfo:
+        turns = self.rotated_boxes and before.task == "detection"
+        return msgspec.structs.replace(before, task="rotated_detection") if turns else before
+
+
+class RandomRotation(_AffineTransform):
+    """Turn about `center`.
+
+    Args:
+        degrees: (min, max) or plus and minus one number. Positive is counter-clockwise.
+        expand: Enlarge the canvas so that nothing is cut off.
+        center: (x, y) in pixels; the middle of the canvas by default.
+        fill: The grey level or RGB colour of new pixels.
+        rotated_boxes: Let boxes turn too, which makes the item an ImageWithRotatedBoxes.
+    """
+
+    def __init__(
+        self,
+        degrees: float | Sequence[float],
+        interpolation: Any = "bilinear",
+        expand: bool = False,
+        center: Sequence[float] | None = None,
+        fill: Color = 0,
+        *,
+        rotated_boxes: bool = False,
+    ) -> None:
+        self.degrees = arguments.spread(degrees, "degrees")
+        self.expand = expand
+        super().__init__(interpolation, fill, center, rotated_boxes)
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        angle = rng.uniform(*self.degrees)
+        return [geometry.rotate(item.size, angle, self.expand, self.center, self.interpolation, self.fill)]
+
+
+class AffineDraw(NamedTuple):
+    angle: float
+    translate: tuple[float, float]
+    scale: float
+    shear: tuple[float, float]
+
+
+class RandomAffine(_AffineTransform):
+    """Shear, scale and turn about `center`, then shift. The canvas keeps its size.
+
+    Args:
+        degrees: (min, max) or plus and minus one number. Positive is clockwise, as in torchvision's RandomAffine.
+        translate: The largest shift along x and y, as shares of the width and height.
+        scale: (min, max).
+        shear: Degrees along x, given as `degrees` is, or (x min, x max, y min, y max).
+        fill, center, rotated_boxes: As for RandomRotation.
+    """
+
+    def __init__(
+        self,
+        degrees: float | Sequence[float],
+        translate: Sequence[float] | None = None,
+        scale: Sequence[float] | None = None,
+        shear: float | Sequence[float] | None = None,
+        interpolation: Any = "bilinear",
+        fill: Color = 0,
+        center: Sequence[float] | None = None,
+        *,
+        rotated_boxes: bool = False,
+    ) -> None:
+        self.degrees = arguments.spread(degrees, "degrees")
+        self.translate = arguments.point(translate, "translate") or (0.0, 0.0)
+        if not all(0 <= share <= 1 for share in self.translate):
+            raise ValueError(f"translate holds shares of the width and height, from 0 to 1, not {translate!r}.")
+        self.scale = (1.0, 1.0) if scale is None else arguments.positive_range(scale, "scale")
+        angles = arguments.numbers(0 if shear is None else shear, "shear", (1, 2, 4))
+        self.shear = tuple(bound for part in (angles[:2], angles[2:] or 0) for bound in arguments.spread(part, "shear"))
+        if max(map(abs, self.shear)) >= 90:
+            raise ValueError(f"shear must stay under 90 degrees, not {shear!r}.")
+        super().__init__(interpolation, fill, center, rotated_boxes)
+
+    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+        matrix = geometry.affine_matrix(item.size, *self._draw(item.size, rng), self.center)
+        return [Warp(matrix, item.size, self.interpolation, fill=self.fill)]
+
+    def _draw(self, size: Size, rng: np.random.Generator) -> AffineDraw:
+        reach_x, reach_y = self.translate[0] * size[1], self.translate[1] * size[0]
+        return AffineDraw(
+            angle=rng.uniform(*self.degrees),
+            translate=(round(rng.uniform(-reach_x, reach_x)), round(rng.uniform(-reach_y, reach_y))),
+            scale=rng.uniform(*self.scale),
+            shear=(rng.uniform(self.shear[0], self.shear[1]), rng.uniform(self.shear[2], self.shear[3])),
+        )

@@ -1,0 +1,76 @@
+"""Transforms of the target that leave the image alone."""
+
+from typing import Any
+
+import numpy as np
+
+from hfvision.items.index_maps import RenumberedMap
+from hfvision.items.item import Item, with_target
+from hfvision.items.masks import as_patch
+from hfvision.items.metainfo import IGNORE_INDEX, TRIMAP, Metainfo
+from hfvision.items.objects import Objects, objects_of, with_objects
+from hfvision.items.semantic import MaskTarget
+from hfvision.pipeline.transform import Transform
+
+__all__ = ["ClampKeyPoints", "PolygonsToMasks", "TrimapToMasks"]
+
+_TRIMAP_LABELS = np.array([IGNORE_INDEX, 0, 1, 2, *[IGNORE_INDEX] * (2**16 - 4)], np.uint8)
+
+
+class _OfObjects(Transform):
+    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+        objects = objects_of(item.target)
+        if objects is None or (changed := self._change(objects)) is None:
+            raise TypeError(f"{type(self).__name__} needs {self._needs}, which this {type(item).__name__} lacks.")
+        return item.replace(target=with_objects(item.target, changed))
+
+    _needs: str
+
+    def _change(self, objects: Objects) -> Objects | None:
+        raise NotImplementedError
+
+
+class PolygonsToMasks(_OfObjects):
+    """Fill the objects' polygons now, as pycocotools does, so that later steps move pixels and not points.
+
+    `target.masks` does not need this step. Without it polygons are filled once, at output size, which is faster.
+    """
+
+    _needs = "objects with polygons or masks, as coco_segmentation has"
+
+    def _change(self, objects: Objects) -> Objects | None:
+        if objects.shapes is None:
+            return None
+        canvas = objects.canvas_size
+        return objects.replace(masks=[as_patch(shape, canvas) for shape in objects.shapes])
+
+
+class ClampKeyPoints(_OfObjects):
+    """Move keypoints that are off the canvas to its nearest pixel. Their visibility stays 0."""
+
+    _needs = "objects with keypoints"
+
+    def _change(self, objects: Objects) -> Objects | None:
+        if objects.keypoints is None:
+            return None
+        height, width = objects.canvas_size
+        return objects.replace(keypoints=objects.keypoints.clip(0, (width - 1, height - 1, np.inf)))
+
+
+class TrimapToMasks(Transform):
+    """Make an ImageWithMasks of an item that has a trimap. Its classes are pet, background and border.
+
+    `target.class_masks(range(3))` then gives one-hot planes, and an image's label is in `target.extras`.
+    """
+
+    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+        target = item.target
+        if "trimap" not in getattr(target, "extras", ()):
+            raise TypeError(f"TrimapToMasks needs a trimap, as oxford_pet has, which this {type(item).__name__} lacks.")
+        extras = {name: value for name, value in target.extras.stored.items() if not isinstance(value, np.ndarray)}
+        label = {"label": int(target)} if isinstance(target, int) else {}
+        masks = MaskTarget(RenumberedMap(extras["trimap"], _TRIMAP_LABELS, IGNORE_INDEX), extras=extras | label)
+        return with_target(item, masks).replace(metainfo=item.metainfo and self._metainfo(item.metainfo))
+
+    def _metainfo(self, before: Metainfo) -> Metainfo:
+        return TRIMAP

@@ -1,0 +1,1 @@
+"""Everything that writes a dataset: builds, exports and embedded bags."""

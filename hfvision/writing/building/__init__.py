@@ -1,0 +1,148 @@
+"""Builds a shard folder from a dataset's own files."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from tqdm.auto import tqdm
+
+from hfvision.errors import DataError, warn
+from hfvision.formats.registry.source import SourceDataset
+from hfvision.shards.card import render_card
+from hfvision.shards.manifest import FORMAT_VERSION, MANIFEST_NAME, Format, ImageCodec, Manifest, Source, Split
+from hfvision.validation import at_least, one_of, parse_size
+from hfvision.writing.building import on_ray
+from hfvision.writing.building.destinations import open_destination
+from hfvision.writing.building.job import Advance, BuildJob, Written
+from hfvision.writing.building.planning import PlannedShard, plan_shards
+from hfvision.writing.building.skipping import listed, pointing_to_check
+
+_MAX_DEFAULT_WORKERS = 8
+_SMALL_ROW_BYTES = 16_000
+
+
+DEFAULT_SHARD_SIZE = "256MB"
+
+Executor = Literal["local", "ray"]
+OnError = Literal["raise", "skip"]
+
+
+def build(
+    name: str,
+    data_dir: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    format: Format = "arrow",
+    *,
+    image_codec: ImageCodec = "original",
+    splits: str | Iterable[str] | None = None,
+    shuffle: bool = False,
+    on_error: OnError = "raise",
+    shard_size: int | str = DEFAULT_SHARD_SIZE,
+    num_workers: int | None = None,
+    executor: Executor = "local",
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Path | str:
+    """Write a dataset as shards, and return their folder: a Path, or the URL if it is remote.
+
+    A build that is interrupted leaves the earlier one in place. Run it again, and it keeps the shards it had finished.
+
+    Args:
+        name: The dataset or format, such as "coco_detection".
+        data_dir: The folder with the dataset's files, unpacked or not. Without it, the official ones are downloaded.
+        out: The folder or fsspec URL for the shards, `shards/NAME` by default. An earlier build in it is replaced.
+        format: "arrow", "tar" or "parquet".
+        image_codec: "original" keeps each file's bytes. "tiled" stores images and masks without loss, in blocks, of
+            which crops and tiles decode only those that they touch.
+        splits: The splits to build, and to download. All by default.
+        shuffle: Store the rows in a fixed random order, so that data that is sorted by class mixes well.
+        on_error: "skip" leaves out the images that cannot be read, or whose annotations cannot, and lists them in the
+            manifest. It decodes every image.
+        shard_size: About how large a shard gets: bytes, or text such as "500MB" or "1GiB".
+        num_workers: How many shards are written at once. The bytes written do not depend on it.
+        executor: "local" writes in threads. "ray" writes on the connected Ray cluster, else on that of RAY_ADDRESS,
+            else on one that it starts here. The bytes are the same.
+        storage_options: For the file system of a URL in `out`, such as its keys.
+        progress: Whether to show a progress bar.
+        options: The dataset's own, such as `ann_file`.
+    """
+    one_of(format, "format", Format)
+    one_of(image_codec, "image_codec", ImageCodec)
+    one_of(executor, "executor", Executor)
+    one_of(on_error, "on_error", OnError)
+    num_workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
+    if executor == "ray":
+        on_ray.require_ray()
+    limit = parse_size(shard_size, "shard_size")
+    source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle, skips=on_error == "skip")
+    if isinstance(splits, Mapping):
+        raise TypeError("splits chooses among the dataset's own splits. To set a share aside, use Stream.hold_out.")
+    if splits is not None:
+        source = source.only([splits] if isinstance(splits, str) else splits)
+    destination = open_destination(Path("shards", source.name) if out is None else out, storage_options)
+    destination.check()  # before the source is downloaded and parsed
+    source.files  # noqa: B018 - a check is of no use for a folder that is not there
+    with pointing_to_check(source):
+        contents = source.contents
+    plan = plan_shards(contents, limit, format, image_codec)
+    write_shards = on_ray.write_shards if executor == "ray" else _write_in_threads
+    with destination.staging(contents.left_out) as store:
+        destination.card()  # edits that cannot be kept must not show only at the end
+        job = BuildJob.of(source, format, image_codec, store)
+        total = sum(len(planned.rows) for planned in plan)
+        with job.running(plan):
+            with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
+                written = write_shards(job, plan, num_workers, bar.update)
+            manifest = _manifest(job, {planned: written[planned] for planned in plan})
+            card = render_card(manifest, contents.features, contents.frames, destination.card())
+            destination.commit(manifest, card, job.check_turn)
+    if skipped := manifest.skipped:
+        where = f"{destination}/{MANIFEST_NAME}"
+        warn(f"Skipped for {len(skipped)} fault(s), listed in {where}. The first: {skipped[0].reason}")
+    return destination.location
+
+
+def _manifest(job: BuildJob, written: dict[PlannedShard, Written]) -> Manifest:
+    source, contents = job.source, job.source.contents
+    skipped = (*listed(source, source.skipped), *(entry for own in written.values() for entry in own.skipped))
+    splits = {}
+    for split in contents.splits:
+        if shards := tuple(own.shard for planned, own in written.items() if own.shard and planned.split == split):
+            splits[split] = Split(shards, contents.category_ids.get(split))
+    if not splits:
+        raise DataError(f"Not one image of {source.name} can be read. The first fault: {skipped[0].reason}")
+    origin = Source(source.name, source.options)
+    return Manifest(FORMAT_VERSION, job.container, origin, contents.metainfo, splits, job.codec, skipped)
+
+
+def _write_in_threads(
+    job: BuildJob, plan: Sequence[PlannedShard], workers: int | None, advance: Advance
+) -> dict[PlannedShard, Written]:
+    """Reading, hashing and writing release the GIL, and with threads a script needs no `__main__` guard."""
+    stopped, counting = threading.Event(), threading.Lock()
+
+    def advance_or_stop(rows: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        with counting:
+            advance(rows)
+
+    pool = ThreadPoolExecutor(workers or _default_workers(job))
+    try:
+        futures = {pool.submit(job.shard, planned, advance_or_stop): planned for planned in plan}
+        return {futures[future]: future.result() for future in as_completed(futures)}
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def _default_workers(job: BuildJob) -> int:
+    """The time of small rows is all in Python, where threads only hold each other up."""
+    sizes = [record.nbytes for records in job.source.contents.splits.values() for record in records]
+    is_small = job.codec == "original" and sum(sizes) < _SMALL_ROW_BYTES * len(sizes)
+    return 1 if is_small else min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)

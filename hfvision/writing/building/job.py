@@ -1,0 +1,171 @@
+"""Writes one planned shard, or keeps the one that an earlier attempt finished. Both executors run this."""
+
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import chain
+from typing import Self
+
+import cv2
+import msgspec
+import xxhash
+
+from hfvision.errors import DataError
+from hfvision.formats.registry.source import SourceDataset, code_digest
+from hfvision.shards.image_storage import stored_row
+from hfvision.shards.manifest import Format, ImageCodec, Shard, Skipped, StoredFile
+from hfvision.shards.schema import Row
+from hfvision.shards.shard_writer import shard_paths, write_shard
+from hfvision.writing.building.planning import PlannedShard
+from hfvision.writing.building.skipping import readable_rows
+from hfvision.writing.building.stores import Store
+
+_ATTEMPT = "attempt"
+_LIBRARIES = ("datasets", "imagecodecs", "msgspec", "pillow", "pyarrow", "pycocotools", "tifffile")
+
+Advance = Callable[[int], object]
+"""Is told how many more rows are done. It may raise, to stop the work."""
+
+
+class Written(msgspec.Struct, frozen=True):
+    """There is no `shard` if all its rows were skipped."""
+
+    shard: Shard | None
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def files(self) -> tuple[StoredFile, ...]:
+        return (self.shard, self.shard.index) if self.shard else ()
+
+
+class _Receipt(msgspec.Struct, frozen=True):
+    """Written once a shard is stored. `settings` is a digest of how it was made, and the next two of from what."""
+
+    settings: str
+    inputs: str
+    rows: str
+    written: Written
+
+
+def software() -> dict[str, str]:
+    """The code that the bytes of a shard depend on."""
+    return {"hfvision": code_digest(), "opencv": cv2.__version__} | {name: version(name) for name in _LIBRARIES}
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    """One attempt at a build. It pickles small, and `store` holds its work."""
+
+    source: SourceDataset
+    container: Format
+    codec: ImageCodec
+    store: Store
+    settings: str
+    fingerprint: str
+    attempt: str
+
+    @classmethod
+    def of(cls, source: SourceDataset, container: Format, codec: ImageCodec, store: Store) -> Self:
+        features = source.contents.features.to_dict()
+        settings = (source.name, sorted(source.options.items()), features, container, codec, source.skips, software())
+        attempt = uuid.uuid4().hex
+        # A fingerprint that never matches has every kept shard compared row by row.
+        fingerprint = attempt if source.has_users_reader else source.fingerprint()
+        return cls(source, container, codec, store, _digest(settings), fingerprint, attempt)
+
+    @contextmanager
+    def running(self, plan: Sequence[PlannedShard]) -> Iterator[None]:
+        """Marks the store as this attempt's, and clears it of what the plan has no use for."""
+        self.store.write(_ATTEMPT, self.attempt.encode())
+        try:
+            wanted = {path for p in plan for path in (_receipt_path(p), *shard_paths(p.name, self.container))}
+            for name in set(self.store.names()) - wanted - {_ATTEMPT}:
+                self.store.remove(name)
+            yield
+        finally:
+            with suppress(OSError):  # must not hide why the build failed
+                if self.sees_mark():
+                    self.store.remove(_ATTEMPT)
+
+    def sees_mark(self) -> bool:
+        return self.store.read(_ATTEMPT) == self.attempt.encode()
+
+    def check_turn(self) -> None:
+        """Where there are no locks, the later of two builds goes on."""
+        if not self.sees_mark():
+            raise DataError(f"Another build has taken over {self.store.shown}. Wait for it, or choose another folder.")
+
+    def shard(self, planned: PlannedShard, advance: Advance) -> Written:
+        if kept := self._kept(planned, advance):
+            advance(len(planned.rows))
+            return kept
+        return self._write(planned, advance)
+
+    def _write(self, planned: PlannedShard, advance: Advance) -> Written:
+        features, digest, skipped = self.source.contents.features, xxhash.xxh3_128(), list[Skipped]()
+
+        def rows() -> Iterator[Row]:
+            count = 0
+            for row in self._rows(planned, digest, skipped):
+                yield stored_row(row, features, self.codec)
+                advance(1)
+                count += 1
+            advance(len(planned.rows) - count)
+
+        with self.store.scratch() as scratch:
+            first = next(stored := rows(), None)
+            shard = (
+                None
+                if first is None
+                else write_shard(scratch, planned.name, self.container, features, chain([first], stored))
+            )
+            written = Written(shard, tuple(skipped))
+            self.check_turn()
+            self.store.remove(_receipt_path(planned))  # an old one must never vouch for the new files
+            for file in written.files:
+                self.store.take(file.path, scratch / file.path)
+        self._sign(planned, digest.hexdigest(), written)
+        return written
+
+    def _kept(self, planned: PlannedShard, advance: Advance) -> Written | None:
+        try:
+            receipt = msgspec.json.decode(self.store.read(_receipt_path(planned)) or b"", type=_Receipt)
+        except msgspec.DecodeError:  # there is none, or a kill cut it off
+            return None
+        written = receipt.written
+        if receipt.settings != self.settings or any(self.store.size(f.path) != f.bytes for f in written.files):
+            return None
+        if receipt.inputs != self._inputs(planned):
+            # Often one bad file was mended. Any file may bear on any row, so only the rows tell if it did on these.
+            digest, skipped = xxhash.xxh3_128(), list[Skipped]()
+            for _ in self._rows(planned, digest, skipped):
+                advance(0)
+            if digest.hexdigest() != receipt.rows:
+                return None
+            self.check_turn()
+            self._sign(planned, receipt.rows, written := Written(written.shard, tuple(skipped)))
+        return written
+
+    def _rows(self, planned: PlannedShard, digest: xxhash.xxh3_128, skipped: list[Skipped]) -> Iterator[Row]:
+        """As the source gives them. Each is added to `digest`."""
+        records = self.source.contents.splits[planned.split]
+        for row in readable_rows(self.source, (records[position] for position in planned.rows), skipped):
+            digest.update(msgspec.msgpack.encode(row, enc_hook=lambda array: array.tolist()))
+            yield row
+
+    def _sign(self, planned: PlannedShard, rows: str, written: Written) -> None:
+        receipt = _Receipt(self.settings, self._inputs(planned), rows, written)
+        self.store.write(_receipt_path(planned), msgspec.json.encode(receipt))
+
+    def _inputs(self, planned: PlannedShard) -> str:
+        return _digest((self.fingerprint, planned.rows))
+
+
+def _receipt_path(planned: PlannedShard) -> str:
+    return f"{planned.name}.receipt"
+
+
+def _digest(facts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(facts).encode())

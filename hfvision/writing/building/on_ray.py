@@ -1,0 +1,117 @@
+"""Writes shards as Ray tasks. Each worker process parses the source once, and compares it with the driver's."""
+
+import os
+import pickle
+import socket
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from hfvision.errors import DataError, DataWarning, warn
+from hfvision.writing.building.job import Advance, BuildJob, Written, software
+from hfvision.writing.building.planning import PlannedShard
+
+_STOP_SECONDS = 30
+
+
+class _RayJob(NamedTuple):
+    """A pickled job, with the software and the data that the driver has."""
+
+    job: bytes
+    software: tuple[tuple[str, str], ...]
+    data: str
+
+
+def require_ray() -> None:
+    try:
+        import ray  # noqa: F401
+    except ImportError:
+        raise ImportError("The executor 'ray' needs Ray: pip install 'hfvision[ray]'") from None
+
+
+def write_shards(
+    job: BuildJob, plan: Sequence[PlannedShard], workers: int | None, advance: Advance
+) -> dict[PlannedShard, Written]:
+    import ray
+    from ray import cloudpickle
+
+    order = _RayJob(cloudpickle.dumps(job), tuple(software().items()), job.source.portable_fingerprint())
+    waiting, shards, told = deque(plan), {}, set[str]()
+    running: dict[Any, PlannedShard] = {}
+    with _connected():
+        task, shared = ray.remote(_write_on_node), ray.put(order)
+        try:
+            while waiting or running:
+                # More tasks than cores keep them busy, and let a cluster that can grow see the demand.
+                limit = workers or 2 * int(ray.cluster_resources().get("CPU", 0)) + 1
+                while waiting and len(running) < limit:
+                    planned = waiting.popleft()
+                    running[task.remote(shared, planned)] = planned
+                (done,), _ = ray.wait(list(running))
+                planned = running.pop(done)
+                shards[planned], messages = ray.get(done)
+                for message in sorted(messages - told):
+                    warn(message)
+                told |= messages
+                advance(len(planned.rows))
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, DataError | OSError | ImportError):
+                raise error.cause from None
+            raise
+        finally:
+            for pending in running:
+                ray.cancel(pending)
+            if running:
+                ray.wait(list(running), num_returns=len(running), timeout=_STOP_SECONDS)
+    return shards
+
+
+@contextmanager
+def _connected() -> Iterator[None]:
+    """Leaves Ray as it found it."""
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    address = os.environ.get("RAY_ADDRESS")
+    with ray.init(address) if address else ray.init("local", include_dashboard=False):
+        yield
+
+
+def _write_on_node(order: _RayJob, planned: PlannedShard) -> tuple[Written, set[str]]:
+    """Returns the warnings too, since the user does not see those of a worker."""
+    job = _checked_job(order)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DataWarning)
+        shard = job.shard(planned, lambda rows: None)
+    return shard, {str(warning.message) for warning in caught if warning.category is DataWarning}
+
+
+@lru_cache(1)
+def _checked_job(order: _RayJob) -> BuildJob:
+    node = f"The Ray node {socket.gethostname()}"
+    if other := sorted(name for name, _ in set(order.software) - set(software().items())):
+        raise DataError(f"{node} has another version of {', '.join(other)}. Install the same on every node.")
+    try:
+        job: BuildJob = pickle.loads(order.job)
+    except ImportError as error:
+        raise DataError(f"{node} lacks code that the build needs ({error}). Install it on every node.") from None
+    if not job.sees_mark():
+        raise DataError(
+            f"{node} does not see this build's {job.store.shown}. Build into object storage, or into a folder that "
+            "every node has at that path, and run one build there at a time."
+        )
+    where = job.source.data_dir or "the downloads"
+    remedy = "Every node needs the same files at the same path, with the same modification times."
+    try:
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # the driver has given them
+            data = job.source.portable_fingerprint()
+    except (DataError, OSError) as error:
+        raise DataError(f"{node} cannot read the data: {error} {remedy}") from None
+    if data != order.data:
+        raise DataError(f"{node} sees other data in {where} than the driver. {remedy}")
+    return job

@@ -1,0 +1,47 @@
+"""Cuts splits into shards before any row is read, so that shards can be written apart and in any order."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from hfvision.errors import DataError
+from hfvision.formats.records.contents import Contents
+from hfvision.shards.image_storage import stored_row
+from hfvision.shards.manifest import Format, ImageCodec
+from hfvision.shards.schema import image_columns, row_images
+
+_BYTES_PER_ROW: dict[Format, int] = {"arrow": 100, "parquet": 100, "tar": 2048}
+
+
+class PlannedShard(NamedTuple):
+    """`rows` are positions among the records of the split."""
+
+    name: str
+    split: str
+    rows: range
+
+
+def plan_shards(contents: Contents, limit: int, container: Format, codec: ImageCodec) -> list[PlannedShard]:
+    growth, plan = _growth(contents, codec), []
+    for split, records in contents.splits.items():
+        starts, size = [], limit
+        for position, record in enumerate(records):
+            nbytes = round(record.nbytes * growth) + _BYTES_PER_ROW[container]
+            if size + nbytes > limit:
+                starts.append(position)
+                size = 0
+            size += nbytes
+        for number, ends in enumerate(zip(starts, [*starts[1:], len(records)], strict=True)):
+            plan.append(PlannedShard(f"{split}-{number:05d}", split, range(*ends)))
+    return plan
+
+
+def _growth(contents: Contents, codec: ImageCodec) -> float:
+    """One row of middling size tells how much larger the codec's rows are."""
+    if codec == "original":
+        return 1.0
+    by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
+    for record in by_size[(len(by_size) - 1) // 2 :]:
+        with suppress(DataError):  # its shard will tell
+            row = stored_row(record.load(), contents.features, codec)
+            return sum(map(len, row_images(row, image_columns(contents.features)))) / max(record.nbytes, 1)
+    return 1.0

@@ -1,0 +1,78 @@
+"""Stores bags with features in the place of their tiles."""
+
+import os
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from hfvision.bags.stored import bag_features, bag_row, bag_table
+from hfvision.errors import DataError
+from hfvision.evaluation.models import Model, evaluating
+from hfvision.loading.loader import Loader
+from hfvision.loading.normalization import Normalize
+from hfvision.shards.card import read_card, render_card
+from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, MANIFEST_NAME, Manifest, Source, Split, read_manifest
+from hfvision.shards.schema import Row
+from hfvision.shards.shard_writer import row_groups, write_plain_shard
+from hfvision.shards.staging import commit, staging_folder
+from hfvision.streaming.stream import Stream
+from hfvision.streaming.stream import stream as open_stream
+from hfvision.validation import at_least
+
+_SHARD_BYTES = 2**26
+
+
+def embed_bags(
+    bags: Stream,
+    encoder: Model,
+    out: str | os.PathLike[str],
+    *,
+    batch_size: int = 256,
+    num_workers: int = 0,
+    device: torch.device | str | None = None,
+    normalize: Normalize | None = None,
+    progress: bool = True,
+) -> Stream:
+    """Store each bag with its tiles replaced by their features, and give them as a stream, as `stream(out)` does.
+
+    Args:
+        encoder: From (N, C, h, w) float32 tiles to (N, D) features. It runs in this process, in evaluation mode.
+        out: A folder. Bags that are in it are replaced.
+        batch_size: How many tiles the encoder gets at once.
+        num_workers: Processes that cut the tiles.
+        device: That of the encoder's parameters by default.
+        normalize: (mean, std), as for the Loader. Otherwise tiles run from 0 to 1.
+    """
+    if not isinstance(bags, Stream) or bags.metainfo.task != "bags" or not len(bags):
+        raise ValueError("embed_bags takes a stream of one or more bags, such as stream.bags(256).")
+    folder, batch_size = Path(out).expanduser(), at_least(1, batch_size, "batch_size")
+    if (folder / MANIFEST_NAME).exists() and read_manifest(folder / MANIFEST_NAME).metainfo.task != "bags":
+        raise DataError(f"{folder} holds shards of images, which the bags would replace. Choose another folder.")
+    loader = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)
+    with staging_folder(folder) as staging, evaluating(encoder, device, normalize) as encode:
+        card = read_card(folder / CARD_NAME)
+        rows = (
+            _embedded(bags.info(number)["key"], batch, encode, batch_size)
+            for number, batch in enumerate(tqdm(loader, desc="embed_bags", unit=" bags", disable=not progress))
+        )
+        features = bag_features(first := next(rows))
+        shards = tuple(
+            write_plain_shard(staging, f"train-{number:05d}", bag_table(group, features))
+            for number, group in enumerate(row_groups(chain([first], rows), lambda row: row["X"].nbytes, _SHARD_BYTES))
+        )
+        manifest = Manifest(FORMAT_VERSION, "arrow", Source("bags", {}), bags.metainfo, {"train": Split(shards)})
+        commit(staging, manifest, render_card(manifest, features, 0, card))
+    return open_stream(folder)
+
+
+def _embedded(key: str, batch: Any, encode: Model, batch_size: int) -> Row:
+    bag = {name: value[0] for name, value in batch.items() if name not in ("mask", "valid")}
+    parts = [encode(tiles) for tiles in bag["X"].split(batch_size)]
+    if not all(map(torch.is_tensor, parts)) or sum(map(len, parts)) != len(bag["X"]):
+        raise ValueError(f"The encoder must return a tensor with one row for each tile, but did not for {key!r}.")
+    features = torch.cat([part.cpu() for part in parts]).float().reshape(len(bag["X"]), -1)
+    # Copies, since the batch lies in memory that the Loader uses again.
+    return bag_row(key, {name: value.clone() for name, value in (bag | {"X": features}).items()})

@@ -1,0 +1,91 @@
+"""Writes a shard folder as COCO, VOC or YOLO."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from tqdm import tqdm
+
+from hfvision.errors import DataError
+from hfvision.formats.matching.splits import split_of
+from hfvision.shards.folders import open_folder
+from hfvision.sources.shard_reader import ShardReader
+from hfvision.validation import one_of
+from hfvision.writing.exporting import coco, voc, yolo
+from hfvision.writing.exporting.losses import Losses
+from hfvision.writing.exporting.splits import ExportedSplit
+
+ExportFormat = Literal["coco", "voc", "yolo"]
+
+_WRITERS = {"coco": coco.write, "voc": voc.write, "yolo": yolo.write}
+_UNFINISHED = ".hfvision-export"
+_MOVED_LAST = (coco.ANNOTATIONS, yolo.CONFIG)
+
+
+def export(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    format: ExportFormat = "coco",
+    *,
+    splits: str | Iterable[str] | None = None,
+    storage_options: dict[str, Any] | None = None,
+    progress: bool = True,
+) -> Path:
+    """Write every image and object of a shard folder, or of its URL, into the new or empty local folder `out`.
+
+    What the format cannot hold is a `DataWarning`, or a `DataError` if it is the task itself.
+
+    Args:
+        splits: All by default.
+        storage_options: For the fsspec filesystem of a URL.
+    """
+    one_of(format, "export format", _WRITERS)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"export takes a shard folder or its URL, not a {type(source).__name__}. It writes the stored rows, "
+            "without a stream's filters and transforms. Give it the folder that hfvision.build wrote."
+        )
+    if "://" in os.fspath(out):
+        raise ValueError("An export goes into a local folder, not to a URL. Upload it afterwards.")
+    folder = open_folder(source, storage_options)
+    stored = folder.manifest().splits
+    wanted = stored if splits is None else [splits] if isinstance(splits, str) else splits
+    readers = {reader.split: reader for reader in (ShardReader(folder, name) for name in wanted)}
+    if not readers:
+        raise ValueError(f"splits is empty. Choose from: {', '.join(stored)}.")
+    target, losses = Path(out).expanduser(), Losses(format.upper())
+    total = sum(int(reader.shard_rows.sum()) for reader in readers.values())
+    with _staged(target) as staging, tqdm(total=total, unit="image", desc="Exporting", disable=not progress) as bar:
+        _WRITERS[format](
+            [ExportedSplit(name, reader, losses, bar.update) for name, reader in readers.items()], staging, losses
+        )
+    for name in readers:
+        if split_of(name, alone=True) != name:
+            losses.add("readers know no split of this name, so they must be pointed to its files", name)
+    losses.warn()
+    return target
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A hidden folder in `out`, whose contents move up once all is written."""
+    existed = out.exists()
+    if existed and not out.is_dir():
+        raise DataError(f"{out} is a file. Export into a new or empty folder.")
+    if existed and (entry := next(out.iterdir(), None)):
+        raise DataError(f"{out} is not empty: it holds {entry.name!r}. Export into a new or empty folder.")
+    staging = out / _UNFINISHED
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+    except BaseException:
+        shutil.rmtree(staging)
+        if not existed:
+            out.rmdir()
+        raise
+    for entry in sorted(staging.iterdir(), key=lambda entry: entry.name in _MOVED_LAST):
+        entry.rename(out / entry.name)
+    staging.rmdir()

@@ -1,0 +1,109 @@
+"""COCO: a folder of images and a JSON file for each split."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hfvision.evaluation import coco_fields
+from hfvision.evaluation.coco_fields import Entry, Id
+from hfvision.shards.schema import Row
+from hfvision.writing.exporting.file_names import FileNames
+from hfvision.writing.exporting.losses import OBJECT_FIELDS, Losses, is_counted
+from hfvision.writing.exporting.splits import ExportedSplit, Object, stored_objects
+
+ANNOTATIONS = "annotations"
+_OWN_FIELDS = (*OBJECT_FIELDS, "polygons", "rle", "keypoints", "corners")
+
+
+def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
+    splits[0].require("COCO", "objects", "captions")
+    (out / ANNOTATIONS).mkdir()
+    for split in splits:
+        _write_split(split, out, losses)
+
+
+def _write_split(split: ExportedSplit, out: Path, losses: Losses) -> None:
+    metainfo, images = split.metainfo, []
+    kind = (
+        "captions" if metainfo.task == "captioning" else "person_keypoints" if metainfo.keypoint_names else "instances"
+    )
+    category_ids, object_ids = coco_fields.source_category_ids(metainfo), _ObjectIds(split, losses)
+    head: Entry = {"info": {}, "licenses": []}
+    if kind != "captions":
+        head["categories"] = _categories(split, category_ids)
+
+    def annotations() -> Iterator[Entry]:
+        for number, row, path in split.written(out / "images" / split.word, FileNames()):
+            image_id = row.get("image_id", number)
+            images.append({"id": image_id, "file_name": path.name, "height": row["height"], "width": row["width"]})
+            losses.add_others(row, ["captions"] if kind == "captions" else [], row.get("objects", ()))
+            for caption in row["captions"] if kind == "captions" else ():
+                yield {"id": object_ids.fresh(), "image_id": image_id, "caption": caption}
+            for found in stored_objects(row):
+                owners = {"image_id": image_id, "category_id": category_ids[found["category"]]}
+                yield object_ids.of(found, row) | owners | _annotation(found, row, losses)
+
+    # One annotation at a time: those of a large split take gigabytes as Python objects.
+    with (out / ANNOTATIONS / f"{kind}_{split.word}.json").open("w", encoding="ascii") as file:
+        file.write(json.dumps(head).removesuffix("}") + ', "annotations": [')
+        for number, annotation in enumerate(annotations()):
+            file.write((",\n" if number else "\n") + json.dumps(annotation))
+        file.write(f'\n], "images": {json.dumps(images)}}}\n')
+
+
+def _categories(split: ExportedSplit, ids: list[Id]) -> list[Entry]:
+    """A class that the split's source lacks may have the id of one that it has, and is then left out here too."""
+    listed = coco_fields.categories(split.metainfo, ids)
+    for category, color in zip(listed, split.metainfo.palette, strict=False):
+        category["color"] = color
+    if len(set(ids)) == len(ids):
+        return listed
+    used = {label for row in split.rows() for label in row["objects"]["category"]}
+    owners = {ids[label]: label for label in sorted(range(len(ids)), key=used.__contains__)}
+    return [listed[label] for label in sorted(owners.values())]
+
+
+def _annotation(found: Object, row: Row, losses: Losses) -> Entry:
+    entry = {name: found[name] for name in ("bbox", "area", "iscrowd")}
+    if "rle" in found:
+        runs = {"size": [row["height"], row["width"]], "counts": found["rle"]}
+        entry["segmentation"] = runs if found["rle"] else found["polygons"]
+    elif "corners" in found:
+        entry["segmentation"] = [found["corners"]]
+    if "corners" in found:
+        losses.add("an oriented box becomes the upright one around it, and a polygon", row["key"])
+    if "keypoints" in found:
+        entry |= coco_fields.keypoint_entries(found["keypoints"])
+    if others := {name: value for name, value in found.items() if name not in _OWN_FIELDS}:
+        losses.add(f"{', '.join(others)} become `attributes`, which COCO's readers ignore", row["key"])
+        entry["attributes"] = others
+    return entry
+
+
+class _ObjectIds:
+    """The source's ids where they serve. COCOeval takes 0 for no match, loses repeated ids, and fails on text."""
+
+    def __init__(self, split: ExportedSplit, losses: Losses) -> None:
+        self._losses, self._counted = losses, True
+        self._unused: set[int] = set()
+        for row in split.rows():
+            self._counted &= is_counted(row)
+            self._unused.update(own for own in (row["objects"]["id"] if "objects" in row else ()) if _serves(own))
+        self._fresh = itertools.filterfalse(frozenset(self._unused).__contains__, itertools.count(1))
+
+    def fresh(self) -> int:
+        return next(self._fresh)
+
+    def of(self, found: Object, row: Row) -> Entry:
+        if found["id"] in self._unused:
+            self._unused.remove(found["id"])
+            return {"id": found["id"]}
+        if self._counted:
+            return {"id": self.fresh()}
+        self._losses.add("an object id that is 0, repeats or is text moves to `source_id`", row["key"])
+        return {"id": self.fresh(), "source_id": found["id"]}
+
+
+def _serves(object_id: Id) -> bool:
+    return not isinstance(object_id, str) and object_id != 0
