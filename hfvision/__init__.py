@@ -21,14 +21,16 @@ from hfvision.items.item import (
     ImageWithLabel,
     ImageWithMasks,
     ImageWithRotatedBoxes,
+    Item,
 )
 from hfvision.items.labels import Label
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, RotatedBoxTarget
 from hfvision.items.semantic import MaskTarget
 from hfvision.pipeline.tv_tensors import from_tv_tensors, to_tv_tensors
-from hfvision.streaming.joining import concat, mix
-from hfvision.streaming.stream import Stream, stream
+from hfvision.streaming.combining import concat, mix
+from hfvision.streaming.opening import stream
+from hfvision.streaming.stream import Stream
 from hfvision.tiling.merging import merge_predictions
 from hfvision.tiling.split import SahiSplit, prepare_sahi_split
 from hfvision.window import Window
@@ -57,6 +59,7 @@ __all__ = [
     "ImageWithLabel",
     "ImageWithMasks",
     "ImageWithRotatedBoxes",
+    "Item",
     "Label",
     "Loader",
     "MaskTarget",

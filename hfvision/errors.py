@@ -25,6 +25,8 @@ Kind = Literal[
     "left_out",
 ]
 
+_SAMPLE_NOTE = "Raised for the sample"
+
 
 class DataError(ValueError):
     """Input that cannot be read without guessing. The message names the file, the record and the remedy."""
@@ -64,3 +66,9 @@ def choices(wrong: str, known: Iterable[str]) -> str:
 def printable(text: object) -> str:
     """With control characters escaped, so that a name from a file cannot act on a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(text))
+
+
+def name_sample(error: Exception, key: str, culprit: object) -> None:
+    """Adds the sample's key to the traceback. The error keeps its type and its message, so it is caught as before."""
+    if not any(note.startswith(_SAMPLE_NOTE) for note in getattr(error, "__notes__", ())):
+        error.add_note(f"{_SAMPLE_NOTE} {key!r}, in {culprit}.")

@@ -1,6 +1,6 @@
 """Pads bags into a batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from tensordict import TensorDict
@@ -45,3 +45,19 @@ def _pad_adjacency(matrices: list[torch.Tensor], counts: list[int], sparse: bool
 
 def sparse_matrix(indices: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=True).coalesce()
+
+
+def assemble_bags(
+    sparse_shapes: Mapping[str, Sequence[int]],
+    fields: dict[str, torch.Tensor],
+    normalize: Callable[[torch.Tensor], torch.Tensor] | None,
+) -> TensorDict:
+    """The batch again, from fields in which each sparse one is its values, beside "NAME indices"."""
+    for name, shape in sparse_shapes.items():
+        parts = fields.pop(f"{name} indices"), fields[name]
+        fields[name] = torch.sparse_coo_tensor(*parts, tuple(shape), check_invariants=False, is_coalesced=True)
+    if normalize is not None:
+        if fields["X"].ndim < 4:
+            raise ValueError("normalize is for images, but these bags hold features.")
+        fields["X"] = normalize(fields["X"])
+    return TensorDict(fields, batch_size=[len(fields["mask"])])

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-import pyarrow as pa
 import torch
 from datasets import Features, List, Value
 from tensordict import TensorDict
@@ -29,20 +27,6 @@ def bag_features(row: Row) -> Features:
         for axis in reversed(range(array.ndim)):
             features[name] = List(features[name], length=array.shape[axis] if axis else -1)
     return features
-
-
-def bag_table(rows: list[Row], features: Features) -> pa.RecordBatch:
-    """Without a Python object for each number."""
-    columns = [pa.array([row["key"] for row in rows])]
-    for name in list(features)[1:]:
-        arrays = [row[name] for row in rows]
-        column = pa.array(np.concatenate([array.ravel() for array in arrays]))
-        for length in reversed(arrays[0].shape[1:]):
-            column = pa.FixedSizeListArray.from_arrays(column, length)
-        if arrays[0].ndim:
-            column = pa.ListArray.from_arrays(np.cumsum([0, *map(len, arrays)], dtype=np.int32), column)
-        columns.append(column)
-    return pa.RecordBatch.from_arrays(columns, schema=features.arrow_schema)
 
 
 def row_bag(row: Row) -> TensorDict:

@@ -36,7 +36,7 @@ def check(
     """
     source = SourceDataset.open(name, data_dir, options)
     if source.data_dir is None or not source.data_dir.is_dir():
-        source.files  # noqa: B018 - a folder that is not there is the caller's fault, and no finding
+        source.find_files()  # a folder that is not there is the caller's fault, and no finding
     purpose: Purpose = "strict" if strict else "check"
     images = {}
     with collecting(purpose) as findings, leaving_out("unreadable_dataset", source.data_dir or source.name):

@@ -1,6 +1,6 @@
 """What can be wrong with one row that a builder has read."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -9,8 +9,8 @@ from hfvision.codecs.encoded import Encoded
 from hfvision.formats.records.contents import Contents, Record
 from hfvision.formats.records.findings import Finding, Purpose, collecting, leaving_out, note
 from hfvision.formats.records.images import decoded_row
-from hfvision.items.index_maps import EncodedMap
 from hfvision.shards.schema import Row, image_columns, row_images
+from hfvision.targets.table import task_kind
 from hfvision.window import Size
 
 # Exports round their coordinates, so a box at the edge may reach a little beyond it.
@@ -73,10 +73,8 @@ def _check_rings(record: Record, number: int, rings: list[list[float]], box: lis
 
 
 def _is_bare(row: Row, contents: Contents) -> bool:
-    task, ignored = contents.metainfo.task, contents.metainfo.ignore_index
-    if task == "segmentation":
-        return bool((EncodedMap(Encoded.from_bytes(row["semantic"], row["key"]), 0).decode() == ignored).all())
-    if task == "classification":
-        return row["label"] is None
-    annotations: Any = row["captions"] if task == "captioning" else task == "video" or row["objects"]["bbox"]
-    return not annotations
+    kind = task_kind(contents.metainfo)
+    if isinstance(row[kind.column], bytes):
+        row = row | {kind.column: Encoded.from_bytes(row[kind.column], row["key"])}
+    counts = kind.count(row, contents.metainfo)
+    return not counts.labels and not counts.totals.get(kind.column)

@@ -51,6 +51,7 @@ def as_text(report: Report, most: int | None) -> str:
         shown = messages[:most]
         lines += [f"{severity.capitalize()}: {kind.replace('_', ' ')} ({len(messages)})"]
         lines += [f"  {printable(message)}" for message in shown]
-        lines += [f"  ... and {len(messages) - len(shown)} more, which --all shows."] * (len(shown) < len(messages))
+        if len(shown) < len(messages):
+            lines.append(f"  ... and {len(messages) - len(shown)} more, which --all shows.")
     counts = ", ".join(f"{split} {count}" for split, count in report.images.items()) or "none"
     return "\n".join([*lines, f"{len(report.errors)} error(s), {len(report.warnings)} warning(s). Images: {counts}."])

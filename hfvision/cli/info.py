@@ -1,16 +1,20 @@
 """`hfvision info`."""
 
 import json
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 from tqdm import tqdm
 
 from hfvision.cli.common import Progress, StorageOptions, plain_messages
 from hfvision.cli.splits import FolderOrName, SourceDir, open_splits
-from hfvision.cli.statistics import statistics
 from hfvision.errors import printable
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.schema import Row
+from hfvision.targets.table import task_kind
 
 _BAR_WIDTH = 24
 
@@ -32,7 +36,7 @@ def info(
         splits, facts = open_splits(source, data_dir, context.args, split or [], storage_option or []), {}
         for name, own in splits.items():
             positions = tqdm(range(own.length), name, unit="sample", leave=False, delay=0.5, disable=not progress)
-            counted = statistics(map(own.row, positions), own.metainfo)
+            counted = _statistics(map(own.row, positions), own.metainfo)
             facts[name] = {"samples": own.length, "bytes": own.nbytes} | counted
     task = next(iter(splits.values())).metainfo.task
     if as_json:
@@ -41,6 +45,34 @@ def info(
     typer.echo(f"Task: {task}")
     for name, counted in facts.items():
         typer.echo("\n" + "\n".join(map(printable, _lines(name, counted))))
+
+
+def _statistics(rows: Iterable[Row], metainfo: Metainfo) -> dict[str, Any]:
+    """Plain values, as docs/commands.md lists them. Of all pixels, only semantic masks are decoded."""
+    kind, totals, sides = task_kind(metainfo), Counter[str](), defaultdict[str, list[int]](list)
+    by_label = defaultdict[str, Counter[int]](Counter, samples=Counter())
+    for row in rows:
+        if "image" in row:
+            sides["width"].append(row["width"])
+            sides["height"].append(row["height"])
+        counts = kind.count(row, metainfo)
+        totals.update(counts.totals)
+        for measure, own in {"samples": counts.labels, **counts.by_label}.items():
+            by_label[measure].update(own)
+    facts: dict[str, Any] = {
+        side: {"min": min(values), "median": int(np.median(values)), "max": max(values)}
+        for side, values in sides.items()
+    }
+    for name, total in totals.items():
+        group, dot, part = name.partition(".")
+        facts[group] = facts.get(group, {}) | {part: total} if dot else total
+    names = dict(enumerate(metainfo.classes))
+    facts["classes"] = [
+        {"label": label, "name": names.get(label, str(label))}
+        | {measure: counts[label] for measure, counts in by_label.items()}
+        for label in sorted({*names, *by_label["samples"]})
+    ]
+    return facts
 
 
 def _lines(split: str, facts: dict[str, Any]) -> Iterator[str]:
@@ -52,7 +84,8 @@ def _lines(split: str, facts: dict[str, Any]) -> Iterator[str]:
     if used := [own for own in facts["classes"] if own["samples"]]:
         yield from _class_table(used)
     if unused := [own["name"] for own in facts["classes"] if not own["samples"]]:
-        yield f"  {len(unused)} class(es) do not occur: {', '.join(unused[:10])}{', ...' * (len(unused) > 10)}"
+        shown = unused if len(unused) <= 10 else [*unused[:10], "..."]
+        yield f"  {len(unused)} class(es) do not occur: {', '.join(shown)}"
 
 
 def _class_table(classes: list[dict[str, Any]]) -> Iterator[str]:

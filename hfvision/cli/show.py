@@ -15,8 +15,7 @@ from hfvision.cli.splits import FolderOrName, SourceDir, SplitRows, open_splits
 from hfvision.draw.contact import contact_sheet
 from hfvision.errors import printable
 from hfvision.items.item import Clip, Item
-from hfvision.pipeline.functions import run_step
-from hfvision.shards.rows import to_item
+from hfvision.targets.table import task_kind, to_item
 from hfvision.tiling.rules import check_tileable
 from hfvision.tiling.slicing import slice_item
 from hfvision.tiling.windows import Tiling
@@ -57,7 +56,7 @@ def show(
 
 
 def _chosen(rows: SplitRows, count: int, tile: int | None, rng: np.random.Generator) -> list[Item[Any]]:
-    if rows.metainfo.task == "bags":
+    if not task_kind(rows.metainfo).gives_items:
         raise ValueError("Bags of features have no pictures. Show the dataset that they were made from.")
     if tile:
         check_tileable(rows.metainfo)
@@ -81,4 +80,4 @@ def _fitted(item: Item[Any], augment: bool, rng: np.random.Generator) -> Item[An
     if not isinstance(item, Clip):
         height, width = (max(round(side * _CELL / max(item.size)), 1) for side in item.size)
         steps.append(T.Resize((height, width)))
-    return run_step(T.Compose(steps), item, rng) if steps else item
+    return T.Compose(steps)(item, rng)

@@ -17,7 +17,7 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.shards.folders import open_folder
 from hfvision.shards.schema import Row, image_columns, map_images
 from hfvision.sources.shard_reader import ShardReader
-from hfvision.streaming.stages import Blocks
+from hfvision.streaming.stages.base import Partition
 
 FolderOrName = Annotated[
     str, typer.Argument(metavar="FOLDER|NAME", help="A shard folder or its URL, or a name from `hfvision list`.")
@@ -62,5 +62,5 @@ def _loaded(columns: list[str], records: Sequence[Record], position: int) -> Row
 
 
 def _of_shards(reader: ShardReader) -> SplitRows:
-    blocks, nbytes = Blocks(reader.shard_rows), sum(shard.bytes for shard in reader.shards)
+    blocks, nbytes = Partition(reader.shard_rows), sum(shard.bytes for shard in reader.shards)
     return SplitRows(reader.metainfo, int(reader.shard_rows.sum()), nbytes, lambda at: reader.row(*blocks.find(at)))

@@ -26,7 +26,7 @@ Bytes = np.ndarray | Fetchable
 class Encoded:
     """The bytes are not touched before they are decoded.
 
-    `size` is that of the upright picture, `orientation` is EXIF's, and `name` is for messages. `tiled` tells whether
+    `size` is that of the upright image, `orientation` is EXIF's, and `name` is for messages. `tiled` tells whether
     the file is in the tiled codec, if that is known.
     """
 
@@ -51,8 +51,12 @@ class Encoded:
         return cls(np.frombuffer(data, np.uint8), header.upright_size, header.orientation, name)
 
     def checked(self) -> np.ndarray:
+        """The bytes, if they match their checksum. A cached copy that does not is fetched once more."""
         data = self.data
-        if self.xxh3 is not None and checksum(data.data) != self.xxh3 != checksum((data := self.renewed()).data):
+        if self.xxh3 is None or checksum(data.data) == self.xxh3:
+            return data
+        data = self.renewed()
+        if checksum(data.data) != self.xxh3:
             raise DataError(f"{self.name} does not match its checksum. {STALE_SHARD_REMEDY}")
         return data
 

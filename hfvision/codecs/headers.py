@@ -8,16 +8,15 @@ from typing import NamedTuple
 import PIL.Image
 from PIL.ExifTags import Base as Tag
 
+from hfvision.codecs.jpeg import APP1, JPEG_MAGIC, jpeg_segments
+from hfvision.codecs.png import PNG_MAGIC
 from hfvision.errors import DataError
 from hfvision.window import Size
 
-JPEG_MAGIC = b"\xff\xd8\xff"
-PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 UNREADABLE = 0
 MAX_PIXELS = 2**30  # OpenCV decodes no more
 MAX_SIDE = 1_000_000  # nor does libpng
 _PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
-APP1, START_OF_SCAN = 0xE1, 0xDA
 
 
 class Header(NamedTuple):
@@ -67,11 +66,8 @@ def read_orientation(data: bytes, name: str) -> int:
     """Of a file that is known to be an image. Most have no metadata, which is quicker to see than their header."""
     if data.startswith(PNG_MAGIC) and not any(mark in data for mark in _PNG_METADATA_MARKS):
         return 1
-    position = 2 if data.startswith(JPEG_MAGIC) else len(data)
-    while position + 4 < len(data) and data[position] == 0xFF and data[position + 1] not in (APP1, 0xFF):
-        if data[position + 1] == START_OF_SCAN:
-            return 1
-        position += 2 + int.from_bytes(data[position + 2 : position + 4])
+    if data.startswith(JPEG_MAGIC) and all(marker != APP1 for marker, _, _ in jpeg_segments(data)):
+        return 1
     return read_header(data, name).orientation
 
 

@@ -1,12 +1,31 @@
-"""Decodes the usual kind of JPEG only as far down as it is needed."""
+"""JPEG files: their segments, and decoding the usual kind only as far down as it is needed."""
+
+from collections.abc import Iterator
 
 import imagecodecs
 import numpy as np
 
+JPEG_MAGIC = b"\xff\xd8\xff"
+APP1, START_OF_SCAN = 0xE1, 0xDA
 _BASELINE = (0xC0, 0xC1)
 _NO_FRAME_HEADER = (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
 # Colour is smoothed between rows, so the last row of a shortened image would differ.
 _SPARE_ROWS = 2
+
+
+def jpeg_segments(data: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
+    """The marker of each segment with where it starts and ends, up to and with the start of the first scan."""
+    start = 2
+    while start + 4 <= len(data):
+        marker = data[start + 1]
+        if data[start] != 0xFF or marker in (0x00, 0xFF):  # padding between segments
+            start += 1
+            continue
+        end = start + 2 + (data[start + 2] << 8 | data[start + 3])
+        yield marker, start, end
+        if marker == START_OF_SCAN:
+            return
+        start = end
 
 
 def decode_jpeg(data: np.ndarray, rows: int) -> np.ndarray | None:
@@ -28,10 +47,8 @@ def decode_jpeg(data: np.ndarray, rows: int) -> np.ndarray | None:
 
 def _frame_header(view: memoryview) -> int | None:
     """Where it begins, if it is that of a baseline file of 8 bits, with one or three components."""
-    position = 2
-    while position + 10 < len(view) and view[position] == 0xFF:
-        if view[position + 1] not in _NO_FRAME_HEADER:
-            is_usual = view[position + 1] in _BASELINE and view[position + 4] == 8 and view[position + 9] in (1, 3)
-            return position if is_usual else None
-        position += 2 + (view[position + 2] << 8 | view[position + 3])
+    for marker, start, _ in jpeg_segments(view):
+        if marker not in _NO_FRAME_HEADER:
+            is_baseline = marker in _BASELINE and start + 10 < len(view)
+            return start if is_baseline and view[start + 4] == 8 and view[start + 9] in (1, 3) else None
     return None

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from hfvision.codecs.headers import APP1, JPEG_MAGIC, PNG_MAGIC, START_OF_SCAN
+from hfvision.codecs.jpeg import APP1, JPEG_MAGIC, START_OF_SCAN, jpeg_segments
+from hfvision.codecs.png import PNG_MAGIC, png_chunks
 from hfvision.errors import DataError
 
 
@@ -30,26 +31,15 @@ def strip_metadata(data: bytes, name: str) -> bytes:
 
 
 def _strip_jpeg(data: bytes) -> bytes:
-    kept, position = [data[:2]], 2
-    while (position := data.find(b"\xff", position)) >= 0 and position + 4 <= len(data):
-        marker = data[position + 1]
+    kept = [data[:2]]
+    for marker, start, end in jpeg_segments(data):
         if marker == START_OF_SCAN:
-            return b"".join([*kept, data[position:]])
-        if marker in (0x00, 0xFF):  # padding between segments
-            position += 1
-            continue
-        end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
+            return b"".join([*kept, data[start:]])
         if marker != APP1:
-            kept.append(data[position:end])
-        position = end
+            kept.append(data[start:end])
     return data
 
 
 def _strip_png(data: bytes) -> bytes:
-    kept, position = [PNG_MAGIC], len(PNG_MAGIC)
-    while position < len(data):
-        end = position + 12 + int.from_bytes(data[position : position + 4])
-        if data[position + 4 : position + 8] not in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
-            kept.append(data[position:end])
-        position = end
-    return b"".join(kept)
+    metadata = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+    return PNG_MAGIC + b"".join(data[start:end] for name, start, end in png_chunks(data) if name not in metadata)

@@ -1,16 +1,26 @@
-"""Decodes the usual kinds of PNG with libdeflate, which takes a third of the time of the zlib in other decoders."""
+"""PNG files: their chunks, and decoding the usual kinds with libdeflate, in a third of the time that zlib takes."""
 
 import struct
+from collections.abc import Iterator
 
 import imagecodecs
 import numpy as np
 
+PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 _HEADER = struct.Struct(">12x4sIIBBxxB")
 _CHUNK = struct.Struct(">I4s")
-_HEADER_END = 33
 _CHANNELS = {0: 1, 2: 3}
 _SUB_FILTER = 1
 _MOST_BYTES = 2**26  # this way holds up to four copies of the pixels
+
+
+def png_chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, int, int]]:
+    """The name of each chunk with where it starts and ends, its length and its checksum included."""
+    start = len(PNG_MAGIC)
+    while start + _CHUNK.size <= len(data):
+        length, name = _CHUNK.unpack_from(data, start)
+        yield name, start, start + length + 12
+        start += length + 12
 
 
 def decode_png(data: np.ndarray, rows: int) -> np.ndarray | None:
@@ -33,13 +43,13 @@ def decode_png(data: np.ndarray, rows: int) -> np.ndarray | None:
 
 
 def _compressed(view: memoryview) -> bytes | memoryview:
-    parts, position, name = [], _HEADER_END, b""
-    while name != b"IEND":
-        length, name = _CHUNK.unpack_from(view, position)
+    parts = []
+    for name, start, end in png_chunks(view):
         if name == b"IDAT":
-            parts.append(view[position + 8 : position + 8 + length])
-        position += length + 12
-    return parts[0] if len(parts) == 1 else b"".join(parts)
+            parts.append(view[start + 8 : end - 4])
+        elif name == b"IEND":
+            return parts[0] if len(parts) == 1 else b"".join(parts)
+    raise ValueError("The file is cut off.")
 
 
 def _uncompressed_file(view: memoryview, lines: np.ndarray) -> bytes:

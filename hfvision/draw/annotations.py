@@ -18,10 +18,10 @@ from hfvision.draw.canvas import (
     chosen_colors,
     class_color,
     class_name,
+    drawable_pixels,
     fields_of,
     line_width,
     metainfo_of,
-    picture_of,
 )
 from hfvision.errors import warn
 from hfvision.items import rotated
@@ -51,7 +51,7 @@ def draw_bounding_boxes(
         min_score: Leave out the boxes that score less.
         first_label: The label of the first class: 1 for what torchvision's detectors give.
     """
-    pixels, fields, metainfo = picture_of(image), fields_of(image, boxes, "boxes"), metainfo_of(image, metainfo)
+    pixels, fields, metainfo = drawable_pixels(image), fields_of(image, boxes, "boxes"), metainfo_of(image, metainfo)
     values = fields["boxes"]
     labels, scores = (fields.get(k) if v is None else to_numpy(v) for k, v in (("labels", labels), ("scores", scores)))
     if values.shape[1:] not in ((4,), (5,)) or any(v is not None and len(v) != len(values) for v in (labels, scores)):
@@ -80,7 +80,8 @@ def draw_bounding_boxes(
 
 def _counted_from_zero(labels: list[Any], first: int, class_count: int) -> list[Any]:
     if stray := [label for label in labels if isinstance(label, int) and not 0 <= label - first < class_count]:
-        advice = " The other names may be wrong too: for torchvision's detectors, give first_label=1." * (first == 0)
+        hint = " The other names may be wrong too: for torchvision's detectors, give first_label=1."
+        advice = hint if first == 0 else ""
         warn(f"The label {stray[0]} is not among the classes, {first} to {first + class_count - 1}.{advice}")
     return [
         label if not isinstance(label, int) else str(label) if label in stray else label - first for label in labels
@@ -107,7 +108,7 @@ def draw_segmentation_masks(
         colors: For the instances, or by label if there are none.
         alpha: How much the colours cover the image, from 0 to 1.
     """
-    pixels, fields, metainfo = picture_of(image), fields_of(image, masks, "masks"), metainfo_of(image, metainfo)
+    pixels, fields, metainfo = drawable_pixels(image), fields_of(image, masks, "masks"), metainfo_of(image, metainfo)
     semantic, instances = fields.get("semantic"), fields.get("masks")
     if instances is not None and len(fields) == 1 and _is_semantic(instances):
         semantic, instances = instances, None
@@ -167,7 +168,7 @@ def draw_keypoints(
 
     `connectivity` is the pairs to join, and by default the metainfo's skeleton. `colors` are by keypoint.
     """
-    pixels, points = picture_of(image), fields_of(image, keypoints, "keypoints")["keypoints"]
+    pixels, points = drawable_pixels(image), fields_of(image, keypoints, "keypoints")["keypoints"]
     if points.ndim != 3 or points.shape[2] not in (2, 3):
         raise ValueError(f"Keypoints are (N, K, 2) or (N, K, 3), not {points.shape}.")
     bones = metainfo_of(image, metainfo).skeleton if connectivity is None else connectivity

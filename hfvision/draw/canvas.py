@@ -7,18 +7,17 @@ import numpy as np
 import PIL.Image
 import PIL.ImageColor
 
+from hfvision.codecs.decoding import upright_pixels
 from hfvision.items.item import Clip, Item
 from hfvision.items.metainfo import Color, Metainfo, distinct_color
-from hfvision.items.objects import Objects, objects_of
-from hfvision.items.pictures import upright_pixels
-from hfvision.items.semantic import MaskTarget
 from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.ops import as_boxes
+from hfvision.targets.table import geometric_kind
 
 Colors = str | Color | Sequence[str | Color] | None
 
 
-def picture_of(image: Any) -> np.ndarray:
+def drawable_pixels(image: Any) -> np.ndarray:
     """A new (H, W, 3) uint8 array, of an item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image."""
     if isinstance(image, PIL.Image.Image):
         return upright_pixels(image)
@@ -41,12 +40,8 @@ def fields_of(image: Any, given: Any, name: str) -> dict[str, Any]:
     source = image.target if given is None and isinstance(image, Item) else given
     if isinstance(source, Mapping):
         fields = {key: _array(key, value) for key, value in source.items() if value is not None}
-    elif isinstance(source, Objects | MaskTarget):
-        objects = objects_of(source)
-        fields = {} if objects is None else objects.object_fields()
-        if name == "masks":
-            fields |= {"semantic": source.semantic} if isinstance(source, MaskTarget) else {}
-            fields |= {} if objects is None or objects.masks is None else {"masks": objects.masks}
+    elif kind := geometric_kind(source):
+        fields = kind.drawn(source, with_masks=name == "masks")
     else:
         fields = {} if given is None else {name: _array(name, given)}
     if name not in fields and not (name == "masks" and "semantic" in fields):

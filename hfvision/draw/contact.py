@@ -10,7 +10,7 @@ import PIL.ImageDraw
 import PIL.ImageFont
 
 from hfvision.draw.annotations import write_tag
-from hfvision.draw.canvas import class_color, class_name, metainfo_of, picture_of
+from hfvision.draw.canvas import class_color, class_name, drawable_pixels, metainfo_of
 from hfvision.draw.sheets import draw_grid, draw_item
 from hfvision.errors import printable
 from hfvision.items.item import Clip, ImageWithCaptions, Item
@@ -30,7 +30,7 @@ def _cell(item: Item[Any], width: int) -> PIL.Image.Image:
     lines = [key if len(key) <= letters else f"{key[: letters // 2 - 2]}...{key[-letters // 2 + 2 :]}"]
     if isinstance(item, ImageWithCaptions):  # a caption is too long for a tag on the picture
         lines += textwrap.wrap(printable(item.target[0].strip()), letters, max_lines=3) if item.target else []
-        pixels = picture_of(item)
+        pixels = drawable_pixels(item)
     else:
         pixels = draw_grid(item.frames) if isinstance(item, Clip) else draw_item(item)
     picture = PIL.Image.fromarray(pixels)

@@ -10,11 +10,10 @@ import PIL.Image
 import PIL.ImageDraw
 
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks, write_tag
-from hfvision.draw.canvas import class_name, line_width, metainfo_of, picture_of
+from hfvision.draw.canvas import class_name, drawable_pixels, line_width, metainfo_of
 from hfvision.items.item import Clip, Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.objects import objects_of
-from hfvision.items.semantic import MaskTarget
+from hfvision.targets.table import find_kind
 
 _SMALLEST_SIDE, _LARGEST_PREVIEW = 128, 1024
 
@@ -28,16 +27,14 @@ def draw_item(item: Item[Any]) -> np.ndarray:
         raise TypeError(f"draw_item takes an item, not a {type(item).__name__}.")
     if isinstance(item, Clip):
         return draw_grid(item.frames, columns=min(len(item.frames), 10))
-    target, objects = item.target, objects_of(item.target)
-    fields: dict[str, Any] = {"semantic": target.semantic} if isinstance(target, MaskTarget) else {}
-    if objects is not None:
-        fields |= objects.object_fields() | ({} if objects.masks is None else {"masks": objects.masks})
-    text = target[0] if isinstance(target, list) and target else target if isinstance(target, int) else None
+    kind = find_kind(item)
+    fields = kind.drawn(item.target) if kind else {}
+    text = fields.pop("text") if isinstance(fields.get("text"), int | str) else None
     return _annotated(item.image, fields, text, metainfo_of(item, None))
 
 
 def _annotated(image: Any, fields: dict[str, Any], text: int | str | None, metainfo: Metainfo) -> np.ndarray:
-    pixels = picture_of(image)
+    pixels = drawable_pixels(image)
     if "masks" in fields or "semantic" in fields:
         pixels = draw_segmentation_masks(pixels, fields, metainfo=metainfo)
     if "boxes" in fields:
@@ -67,7 +64,7 @@ def draw_grid(
     if hasattr(images, "targets") and hasattr(images, "sizes"):
         pictures = [_of_batch(images, number, metainfo_of(None, metainfo)) for number in range(len(images.sizes))]
     else:
-        pictures = [draw_item(image) if isinstance(image, Item) else picture_of(image) for image in images]
+        pictures = [draw_item(image) if isinstance(image, Item) else drawable_pixels(image) for image in images]
     if not pictures or (columns is not None and columns < 1):
         raise ValueError("A grid needs at least one picture and one column.")
     columns = columns or math.ceil(math.sqrt(len(pictures)))

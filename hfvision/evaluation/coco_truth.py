@@ -11,12 +11,9 @@ from hfvision.errors import DataError
 from hfvision.evaluation import coco_fields
 from hfvision.evaluation.coco_fields import Entry, Id
 from hfvision.items.item import Item
-from hfvision.items.metainfo import GEOMETRIC_TASKS
 from hfvision.items.objects import RotatedBoxTarget, objects_of
-from hfvision.streaming.mixing import Mixed
-from hfvision.streaming.sampling import Picked
-from hfvision.streaming.stages import Joined, Relabeled, Rows
-from hfvision.streaming.stream import Stream
+from hfvision.streaming.stream import Stream, epochs_of
+from hfvision.targets.table import task_kind
 
 _APART = "Score each stream by itself, or give the images distinct ids of one kind."
 
@@ -28,11 +25,11 @@ def coco_ground_truth(stream: Stream) -> COCO:
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"coco_ground_truth takes a stream, from hfvision.stream, not a {type(stream).__name__}.")
-    if stream.metainfo.task not in GEOMETRIC_TASKS:
+    if not task_kind(stream.metainfo).has_geometry:
         raise ValueError(f"COCO scores objects, and a stream for {stream.metainfo.task} has none.")
     ids = coco_fields.distinct_category_ids(stream.metainfo)
     seen: dict[Id, tuple[Hashable, Entry, list[Entry]]] = {}
-    for origin, item in _whole_images(stream._stage):
+    for origin, item in epochs_of(stream).stage.whole_images():
         image_id = coco_fields.image_id(item.image_id, item.key)
         image = {"id": image_id, "file_name": item.key, "height": item.size[0], "width": item.size[1]}
         own = [entry | {"image_id": image_id, "category_id": ids[label]} for label, entry in _annotations(item)]
@@ -55,29 +52,6 @@ def coco_ground_truth(stream: Stream) -> COCO:
     with contextlib.redirect_stdout(io.StringIO()):
         truth.createIndex()
     return truth
-
-
-def _whole_images(stage: Any) -> Iterator[tuple[Hashable, Item[Any]]]:
-    """Each with the row that it comes from. Stages that only order, repeat, tile or transform are passed over."""
-    if isinstance(stage, Rows):
-        source = stage.source.identity
-        yield from (((source, position), stage.item(position, 0, None)) for position in _positions(stage))
-    elif isinstance(stage, Joined):
-        if isinstance(stage, Mixed) and any(s < n for s, n in zip(stage.shares, stage.part_lengths, strict=True)):
-            raise ValueError("An epoch of this mix leaves images out, which would count as missed. Use concat.")
-        for part in stage.parts:
-            yield from _whole_images(part)
-    elif isinstance(stage, Picked):
-        kept = {stage.item(position, 0, None).source_key for position in _positions(stage)}
-        yield from ((origin, item) for origin, item in _whole_images(stage.before) if item.key in kept)
-    elif isinstance(stage, Relabeled):
-        yield from ((origin, stage.relabeling(item)) for origin, item in _whole_images(stage.before))
-    else:
-        yield from _whole_images(stage.before)
-
-
-def _positions(stage: Any) -> range:
-    return range(int(stage.block_sizes.sum()))
 
 
 def _annotations(item: Item[Any]) -> Iterator[tuple[int, Entry]]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hfvision.draw.canvas import picture_of
+from hfvision.draw.canvas import drawable_pixels
 from hfvision.evaluation.models import Model, evaluating
 from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.objects import Objects
@@ -46,8 +46,8 @@ def predict_tiled(
         blend: How logits are weighted where tiles overlap.
         merge_options: Those of `merge_predictions`.
     """
-    picture = (image if isinstance(image, Item) else ImageWithLabel(_channels_last(image), None)).picture
-    item = decoded_once(ImageWithLabel(picture, None))
+    raster = (image if isinstance(image, Item) else ImageWithLabel(_channels_last(image), None)).lazy_image
+    item = decoded_once(ImageWithLabel(raster, None))
     split, tile_size = prepare_sahi_split(item, size, overlap), Tiling.checked(size, overlap).tile_size(item.size)
     tiles = [slice_item(item, window, 0, tile_size) for window in split.crop_windows]
     found: list[Objects] = []
@@ -73,7 +73,7 @@ def predict_tiled(
 def _channels_last(image: Any) -> Any:
     if not torch.is_tensor(image):
         return image
-    return picture_of(image)[..., : len(image) if image.ndim == 3 else 1]
+    return drawable_pixels(image)[..., : len(image) if image.ndim == 3 else 1]
 
 
 def _results(run: Model, tiles: list[Item[Any]]) -> Any:

@@ -11,21 +11,16 @@ from datasets.iterable_dataset import _BaseExamplesIterable
 from hfvision.codecs.encoded import checksum
 from hfvision.hashing import key_of
 from hfvision.integrations.host_pipeline import HostPipeline, worker_info
-from hfvision.integrations.item_rows import to_row
-from hfvision.shards.rows import to_item
 from hfvision.shards.schema import describe
-from hfvision.sources.hf_datasets.layout import Layout
-from hfvision.sources.hf_datasets.reader import HostRows, host_rows
+from hfvision.sources.hf_datasets.reader import HostRows
+from hfvision.targets.table import to_item, to_row
 
 _SAMPLE = "hfvision_sample"
 _KEYS_KEPT = 100_000
-_ROWS_SEEN = 16  # to find the columns of a dataset that declares none
 
 
-def map_iterable(dataset: datasets.IterableDataset, run: HostPipeline, layout: Layout) -> datasets.IterableDataset:
+def map_iterable(dataset: datasets.IterableDataset, rows: HostRows, run: HostPipeline) -> datasets.IterableDataset:
     """The result declares no features, or `datasets` would encode each image and decode it again."""
-    features = dataset.features or datasets.Dataset.from_list(list(dataset.with_format(None).take(_ROWS_SEEN))).features
-    rows = host_rows(features, dataset.info.description or "", layout)
     source = (dataset.decode(False) if dataset.features else dataset).with_format(None)
     with_passes = datasets.IterableDataset(
         _WithPass(source.map()._ex_iterable),  # a map brings any source to Python values
@@ -42,14 +37,14 @@ class _Pass:
     """Rows have no positions here, so a row's draws go by its key, and by how often that has come lately."""
 
     def __init__(self, epoch: int) -> None:
-        self._epoch, self._seen = epoch, Counter[int]()
+        self.epoch, self._seen = epoch, Counter[int]()
 
     def sample_seed(self, key: str) -> int:
         if len(self._seen) == _KEYS_KEPT:
             self._seen.clear()
         number = checksum(key.encode())
         self._seen[number] += 1
-        return key_of(self._epoch, number, self._seen[number])
+        return key_of(self.epoch, number, self._seen[number])
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,7 @@ class _Expand:
     def __call__(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
         ((values, number, this_pass),) = batch[_SAMPLE]
         item = to_item(self.rows.row(values, f"row {number} of this pass"), self.rows.metainfo)
-        rows = [to_row(part) for part in self.run.items(item, this_pass.sample_seed(item.key))]
+        rows = [to_row(part) for part in self.run.items(item, this_pass.sample_seed(item.key), this_pass.epoch)]
         return {name: [row[name] for row in rows] for name in rows[0]} if rows else {"key": []}
 
 

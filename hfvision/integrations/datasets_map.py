@@ -6,20 +6,26 @@ from typing import Any
 import datasets
 import numpy as np
 
-from hfvision.integrations.datasets_iterable import map_iterable
+from hfvision.integrations.datasets_internals import needing_internals
 from hfvision.integrations.host_pipeline import HostPipeline, TileSize
-from hfvision.integrations.item_rows import to_row
-from hfvision.pipeline.functions import Step
+from hfvision.pipeline.context import Context, sample_rng
+from hfvision.pipeline.functions import TransformLike
 from hfvision.shards.schema import describe
 from hfvision.sources.hf_datasets.layout import Layout
-from hfvision.streaming.stream import Stream, stream
+from hfvision.sources.hf_datasets.reader import host_rows
+from hfvision.streaming.opening import stream
+from hfvision.streaming.stream import Stream, tiled
+from hfvision.targets.table import to_row
+from hfvision.tiling.rules import TileRules
+from hfvision.tiling.windows import Tiling
 
 _POSITION = "hfvision_position"
+_ROWS_SEEN = 16  # to find the columns of a dataset that declares none
 
 
 def map_dataset(
     dataset: Any,
-    pipeline: Step | None = None,
+    pipeline: TransformLike | None = None,
     *,
     tile: TileSize = None,
     overlap: float | Sequence[float] = 0.2,
@@ -48,26 +54,36 @@ def map_dataset(
             "bbox" and "category", where these are not plain.
         classes: The name of each label, from 0.
     """
-    run = HostPipeline.checked(pipeline, tile, overlap, min_area_ratio, keep_empty, include_whole, pad, seed)
+    tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
+    run = HostPipeline.checked(pipeline, tiles, is_tiled=tile is not None)
     layout = Layout(box_format, normalized_boxes, columns, classes)
 
     def mapped(split: str | None) -> MappedDataset:
         items = stream(dataset, split, **vars(layout))
-        if tile is not None:
-            items = items.tile(
-                tile, overlap, min_area_ratio, keep_empty, include_whole=include_whole, pad=pad, seed=seed
-            )
-        return MappedDataset(_Rows(items, run), dataset.split if split is None else datasets.NamedSplit(str(split)))
+        rows = _Rows(tiled(items, run.tiles) if run.tiles else items, run)
+        with needing_internals("map_dataset"):
+            return MappedDataset(rows, dataset.split if split is None else datasets.NamedSplit(str(split)))
 
     if isinstance(dataset, datasets.Dataset):
         return mapped(None)
     if isinstance(dataset, datasets.DatasetDict):
         return datasets.DatasetDict({split: mapped(split) for split in dataset})
     if isinstance(dataset, datasets.IterableDataset):
-        return map_iterable(dataset, run, layout)
+        return _mapped_iterable(dataset, run, layout)
     if isinstance(dataset, datasets.IterableDatasetDict):
-        return datasets.IterableDatasetDict({split: map_iterable(own, run, layout) for split, own in dataset.items()})
+        return datasets.IterableDatasetDict(
+            {split: _mapped_iterable(own, run, layout) for split, own in dataset.items()}
+        )
     raise TypeError(f"map_dataset takes a dataset from `datasets`, not a {type(dataset).__name__}.")
+
+
+def _mapped_iterable(dataset: datasets.IterableDataset, run: HostPipeline, layout: Layout) -> datasets.IterableDataset:
+    features = dataset.features or datasets.Dataset.from_list(list(dataset.with_format(None).take(_ROWS_SEEN))).features
+    rows = host_rows(features, dataset.info.description or "", layout)
+    with needing_internals("map_dataset of an IterableDataset"):
+        from hfvision.integrations.datasets_iterable import map_iterable
+
+        return map_iterable(dataset, rows, run)
 
 
 class _Rows:
@@ -84,7 +100,10 @@ class _Rows:
         if _POSITION not in batch:
             return batch  # `Dataset.map` has stored the rows
         epoch = int(self.epoch)
-        rows = [to_row(self.run.transformed(self.items[place], epoch, place)) for place in batch[_POSITION]]
+        rows = []
+        for position in batch[_POSITION]:
+            context = Context(sample_rng(self.run.seed, epoch, position), epoch)
+            rows.append(to_row(self.run.transformed(self.items[position], context)))
         names = dict.fromkeys(name for row in rows for name in row)
         added = {name: values for name, values in batch.items() if name != _POSITION}
         return {name: [row.get(name) for row in rows] for name in names} | added
@@ -100,6 +119,8 @@ class MappedDataset(datasets.Dataset):
         super().__init__(positions, info, split, fingerprint=datasets.fingerprint.generate_random_fingerprint())
         # `set_transform` would pickle the whole stream to hash it.
         self._format_type, self._format_kwargs = "custom", {"transform": rows}
+        if self.format["type"] != "custom":
+            raise AttributeError("Dataset has no _format_type")
         self._rows = rows
 
     def set_epoch(self, epoch: int) -> None:

@@ -1,21 +1,22 @@
 """Makes `load_dataset("hfvision/NAME")` work. `datasets` has no registry for this, so one function is wrapped."""
 
 import functools
+import importlib
 import warnings
 from pathlib import Path
 from typing import Any
 
-import datasets.inspect
-import datasets.load
+import datasets
 
 from hfvision.formats.registry.catalog import CATALOG, NAMESPACE, known_name
+from hfvision.integrations.datasets_internals import needing_internals
 
 _BUILDER_MODULE = "hfvision.integrations.datasets_builder"
 
 
 def install() -> None:
-    original = getattr(datasets.load, "dataset_module_factory", None)
-    if original is None or not hasattr(datasets.load, "DatasetModule"):
+    original = getattr(getattr(datasets, "load", None), "dataset_module_factory", None)
+    if original is None:
         # Shards and streams do not need the seam, so the import goes on.
         warnings.warn(
             f"load_dataset('hfvision/...') cannot work with datasets {datasets.__version__}, which has changed how it "
@@ -29,14 +30,16 @@ def install() -> None:
         if not _is_ours(path):
             return original(path, *args, **kwargs)
         name = known_name(path)
-        configs = [datasets.BuilderConfig(config) for config in CATALOG[name].configs]
-        parameters = datasets.load.BuilderConfigsParameters(builder_configs=configs or None)
-        return datasets.load.DatasetModule(
-            _BUILDER_MODULE, "", {"catalog_name": name, "dataset_name": name}, parameters
-        )
+        with needing_internals(f"load_dataset({path!r})"):
+            importlib.import_module(_BUILDER_MODULE)
+            configs = [datasets.BuilderConfig(config) for config in CATALOG[name].configs]
+            parameters = datasets.load.BuilderConfigsParameters(builder_configs=configs or None)
+            arguments = {"catalog_name": name, "dataset_name": name}
+            return datasets.load.DatasetModule(_BUILDER_MODULE, "", arguments, parameters)
 
-    # `datasets.inspect` imported the function under its own name.
-    datasets.load.dataset_module_factory = datasets.inspect.dataset_module_factory = dataset_module_factory
+    datasets.load.dataset_module_factory = dataset_module_factory
+    if hasattr(datasets, "inspect"):  # it has imported the function under its own name
+        datasets.inspect.dataset_module_factory = dataset_module_factory
 
 
 def _is_ours(path: Any) -> bool:

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.pipeline.context import sample_draws
-from hfvision.pipeline.functions import Step, checked_step, run_step
-from hfvision.pipeline.transform import Transform
+from hfvision.pipeline.context import Context, sample_rng
+from hfvision.pipeline.functions import TransformLike, as_transform
+from hfvision.pipeline.transform import Transform, run_transform
 from hfvision.tiling.rules import TileRules, check_tileable
 from hfvision.tiling.slicing import decoded_once
 
@@ -19,42 +19,31 @@ TileSize = int | Sequence[int] | str | None
 
 @dataclass(frozen=True)
 class HostPipeline:
-    step: Transform | None
+    transform: Transform | None
     tiles: TileRules | None
     seed: int
 
     @classmethod
-    def checked(
-        cls,
-        pipeline: Step | None,
-        tile: TileSize,
-        overlap: float | Sequence[float],
-        min_area_ratio: float,
-        keep_empty: float,
-        include_whole: bool,
-        pad: bool,
-        seed: int,
-    ) -> Self:
-        step, seed = None if pipeline is None else checked_step(pipeline), operator.index(seed)
-        if tile is None:
-            if keep_empty != 1 or include_whole or pad:
-                raise ValueError("keep_empty, include_whole and pad are about tiles. Give their size with tile=.")
-            return cls(step, None, seed)
-        return cls(step, TileRules.checked(tile, overlap, min_area_ratio, keep_empty, include_whole, pad, seed), seed)
+    def checked(cls, pipeline: TransformLike | None, tiles: TileRules, is_tiled: bool) -> Self:
+        """`tiles` has the seed, and is otherwise used only if `is_tiled`."""
+        if not is_tiled and (tiles.keep_empty != 1 or tiles.include_whole or tiles.pad):
+            raise ValueError("keep_empty, include_whole and pad are about tiles. Give their size with tile=.")
+        transform = None if pipeline is None else as_transform(pipeline)
+        return cls(transform, tiles if is_tiled else None, operator.index(tiles.seed))
 
     def metainfo(self, before: Metainfo) -> Metainfo:
         """That of the items that come out."""
         if self.tiles:
             check_tileable(before)
-        return before if self.step is None else self.step._metainfo(before)
+        return before if self.transform is None else self.transform._metainfo(before)
 
-    def items(self, item: Item[Any], seed: int) -> Iterator[Item[Any]]:
-        """What one image gives. `seed` is a 64-bit number that stands for this visit of it."""
+    def items(self, item: Item[Any], visit: int, epoch: int | None) -> Iterator[Item[Any]]:
+        """What one image gives. `visit` is a 64-bit number that seeds this reading of it."""
         for number, part in enumerate(self._tiles(item, self.tiles) if self.tiles else [item]):
-            yield self.transformed(part, seed, number)
+            yield self.transformed(part, Context(sample_rng(self.seed, visit, number), epoch))
 
-    def transformed(self, item: Item[Any], epoch: int, position: int) -> Item[Any]:
-        return item if self.step is None else run_step(self.step, item, sample_draws(self.seed, epoch, position))
+    def transformed(self, item: Item[Any], context: Context) -> Item[Any]:
+        return item if self.transform is None else run_transform(self.transform, item, context)
 
     @staticmethod
     def _tiles(item: Item[Any], rules: TileRules) -> Iterator[Item[Any]]:

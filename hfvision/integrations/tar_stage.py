@@ -14,19 +14,21 @@ from hfvision.integrations.host_pipeline import HostPipeline, TileSize, worker_i
 from hfvision.integrations.tar_shards import TarShard, TarShards
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.pipeline.functions import Step
+from hfvision.pipeline.functions import TransformLike
 from hfvision.shards.manifest import MANIFEST_NAME
-from hfvision.shards.rows import to_item
 from hfvision.sources.hf_datasets.foreign import ForeignRows
 from hfvision.sources.hf_datasets.images import decoded_values
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.own import OwnRows
+from hfvision.targets.table import to_item
+from hfvision.tiling.rules import TileRules
+from hfvision.tiling.windows import Tiling
 
 _IMAGE_MEMBERS = ("jpg", "jpeg", "png", "webp", "ppm", "bmp", "tif", "tiff")
 
 
 def webdataset_stage(
-    pipeline: Step | None = None,
+    pipeline: TransformLike | None = None,
     *,
     tile: TileSize = None,
     overlap: float | Sequence[float] = 0.2,
@@ -47,7 +49,8 @@ def webdataset_stage(
     """
     if not isinstance(metainfo, Metainfo | None):
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
-    run = HostPipeline.checked(pipeline, tile, overlap, min_area_ratio, keep_empty, include_whole, pad, seed)
+    tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
+    run = HostPipeline.checked(pipeline, tiles, is_tiled=tile is not None)
     return _Stage(run, metainfo)
 
 
@@ -71,7 +74,7 @@ class _Stage:
             item = self._item(sample, shards)
             # The key and the shard tell ranks apart, which may have the same seeds.
             name = f"{str(sample.get('__url__')).rpartition('/')[2]} {item.key}"
-            yield from self._run.items(item, key_of(*this_pass, number, checksum(name.encode())))
+            yield from self._run.items(item, key_of(*this_pass, number, checksum(name.encode())), epoch=None)
 
     def _item(self, sample: Mapping[str, Any], shards: TarShards) -> Item[Any]:
         url = sample.get("__url__")

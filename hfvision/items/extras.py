@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from hfvision.items.index_maps import ArrayMap, IndexMap
+from hfvision.items.rasters import ArrayRaster, Raster, label_raster
 from hfvision.window import Size
 
 
 class Extras(Mapping[str, Any]):
-    """A read-only dict. A picture in it, such as a trimap, follows the transforms and is decoded on first use.
+    """A read-only dict. A raster in it, such as a trimap, follows the transforms and is decoded on first use.
 
-    `stored` has those pictures as index maps.
+    `stored` has the rasters as they are, unread.
     """
 
     def __init__(self, values: Mapping[str, Any] | None = None) -> None:
@@ -20,7 +20,7 @@ class Extras(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value = self.stored[name]
-        return value.to_array() if isinstance(value, IndexMap) else value
+        return value.to_plane() if isinstance(value, Raster) else value
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored
@@ -37,14 +37,21 @@ class Extras(Mapping[str, Any]):
     def __repr__(self) -> str:
         return f"Extras({self.stored!r})"
 
-    def maps(self) -> dict[str, IndexMap]:
-        return {name: value for name, value in self.stored.items() if isinstance(value, IndexMap)}
+    def rasters(self) -> dict[str, Raster]:
+        return {name: value for name, value in self.stored.items() if isinstance(value, Raster)}
 
     def on_canvas(self, canvas: Size, objects: int | None = None) -> "Extras":
-        """With arrays of the canvas's shape taken as pictures, unless they have one entry for each of `objects`."""
-        pictures = {
-            name: ArrayMap(value)
+        """With arrays of the canvas's shape taken as rasters, unless they have one entry for each of `objects`."""
+        rasters = {
+            name: _as_raster(value)
             for name, value in self.stored.items()
             if isinstance(value, np.ndarray) and value.shape[:2] == canvas and len(value) != objects
         }
-        return self | pictures if pictures else self
+        return self | rasters if rasters else self
+
+
+def _as_raster(values: np.ndarray) -> Raster:
+    """Floats, such as depth or weights, are interpolated and padded with 0. Integers are labels."""
+    if values.dtype.kind == "f" and values.ndim <= 3:
+        return ArrayRaster(values.astype(np.float32, copy=False), "continuous")
+    return label_raster(values)

@@ -1,19 +1,24 @@
 """Items: an image, its target and its name. The class of an item names its task."""
 
+import warnings
 from collections.abc import Iterator
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import PIL.Image
 
+from hfvision.codecs.decoding import upright_pixels
 from hfvision.codecs.encoded import Encoded
-from hfvision.items.index_maps import IndexMap
+from hfvision.errors import name_sample
 from hfvision.items.labels import Label
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, RotatedBoxTarget
-from hfvision.items.pictures import ArrayPicture, EncodedPicture, Frames, Picture, upright_pixels
+from hfvision.items.rasters import ArrayRaster, EncodedRaster, Frames, Raster
 from hfvision.items.semantic import MaskTarget
 from hfvision.window import Size, Window
+
+if TYPE_CHECKING:
+    from hfvision.pipeline.history import History
 
 Target = TypeVar("Target")
 
@@ -27,17 +32,8 @@ class Deferred(Generic[Target]):
         raise NotImplementedError
 
 
-class History(Protocol):
-    """What transforms have applied to an item."""
-
-    @property
-    def size(self) -> Size: ...
-
-    def to_original(self, predictions: Any) -> Any: ...
-
-
 class Item(Generic[Target]):
-    """One sample. It unpacks as `image, target = item`.
+    """One sample, and the base of every class of item. It unpacks as `image, target = item`.
 
     Args:
         image: An (H, W, C) uint8 array (not copied), a Pillow image, or the bytes of an image file.
@@ -54,13 +50,13 @@ class Item(Generic[Target]):
 
     def __init__(
         self,
-        image: np.ndarray | PIL.Image.Image | bytes | Picture,
+        image: np.ndarray | PIL.Image.Image | bytes | Raster,
         target: Target | Deferred[Target],
         *,
         key: str = "",
         image_id: int | str | None = None,
         metainfo: Metainfo | None = None,
-        history: History | None = None,
+        history: "History | None" = None,
         source_key: str | None = None,
         window: Window | None = None,
     ) -> None:
@@ -69,7 +65,7 @@ class Item(Generic[Target]):
         self.metainfo = metainfo
         self.history = history
         self._source_key, self.window = source_key, window
-        self.picture = self._as_picture(image)
+        self.lazy_image = self._as_raster(image)
         self.lazy_target = target if isinstance(target, Deferred) else self._checked(target)
         if (canvas := getattr(target, "canvas_size", self.size)) != self.size:
             raise ValueError(
@@ -85,14 +81,18 @@ class Item(Generic[Target]):
     @property
     def size(self) -> Size:
         """(height, width), known without decoding."""
-        return self.picture.size
+        return self.lazy_image.size
 
     @property
     def image(self) -> np.ndarray:
         """(H, W, C) uint8 RGB, made on first use. Later transforms start from these pixels."""
         if self._pixels is None:
-            self._pixels = self.picture.to_array()
-            self.picture = self._as_picture(self._pixels)
+            try:
+                self._pixels = self.lazy_image.to_array()
+            except Exception as error:
+                name_sample(error, self.key, "rendering")
+                raise
+            self.lazy_image = self.lazy_image.with_values(self._pixels)
         return self._pixels
 
     @property
@@ -104,12 +104,13 @@ class Item(Generic[Target]):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of the constructor's arguments."""
-        return type(self)(**{**self.details(), "image": self.picture, "target": self.lazy_target, **changes})
+        return type(self)(**{**self.details(), "image": self.lazy_image, "target": self.lazy_target, **changes})
 
-    def _moved(self, picture: Picture, target: Any, history: History) -> Self:
+    def _moved(self, image: Raster, target: Any, history: "History") -> Self:
         """As `replace`, for values that a transform has made to fit."""
         item = object.__new__(type(self))
-        item.__dict__ = self.__dict__ | {"picture": picture, "lazy_target": target, "history": history, "_pixels": None}
+        item.__dict__ = self.__dict__ | {"lazy_image": image, "lazy_target": target, "history": history}
+        item._pixels = None
         return item
 
     def details(self) -> dict[str, Any]:
@@ -142,8 +143,8 @@ class Item(Generic[Target]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key!r}, size={self.size}>"
 
-    def _as_picture(self, image: Any) -> Picture:
-        return _as_picture(image, self.key)
+    def _as_raster(self, image: Any) -> Raster:
+        return _as_raster(image, self.key)
 
     def _checked(self, target: Any) -> Target:
         if not isinstance(target, self.target_type):
@@ -183,11 +184,16 @@ class ImageWithLabel(Item[Label | None]):
         super()._checked(label)
         if not label.extras:
             return label
-        # The class holds whatever a function does to the image. A picture that no longer fits does not.
-        extras = label.extras.on_canvas(self.size).stored
-        return label.replace(
-            extras={k: v for k, v in extras.items() if not isinstance(v, IndexMap) or v.size == self.size}
-        )
+        # The class holds whatever a function does to the image. A raster that no longer fits does not.
+        extras = label.extras.on_canvas(self.size)
+        misfits = [name for name, raster in extras.rasters().items() if raster.size != self.size]
+        for name in misfits:
+            warnings.warn(
+                f"The extra {name!r} is left out, as the image was given another size without it. To keep it, resize "
+                "with one of hfvision's transforms.",
+                stacklevel=1,
+            )
+        return label.replace(extras={name: value for name, value in extras.stored.items() if name not in misfits})
 
 
 class ImageWithCaptions(Item[list[str]]):
@@ -209,26 +215,17 @@ class Clip(Item[None]):
         """(T, H, W, C) uint8, the same as `image`."""
         return self.image
 
-    def _as_picture(self, image: Any) -> Picture:
-        return image if isinstance(image, Frames) else Frames([_as_picture(frame, self.key) for frame in image])
+    def _as_raster(self, image: Any) -> Raster:
+        return image if isinstance(image, Frames) else Frames([_as_raster(frame, self.key) for frame in image])
 
 
-def with_target(item: Item[Any], target: Any) -> Item[Any]:
-    """The item with another target, and of the class that this target calls for."""
-    if not isinstance(target, item.target_type):
-        for item_class in (ImageWithBoxes, ImageWithRotatedBoxes, ImageWithMasks):
-            if isinstance(target, item_class.target_type):
-                return item_class(item.picture, target, **item.details())  # type: ignore[arg-type]
-    return item.replace(target=target)
-
-
-def _as_picture(image: object, key: str) -> Picture:
-    if isinstance(image, Picture):
+def _as_raster(image: object, key: str) -> Raster:
+    if isinstance(image, Raster):
         return image
     if isinstance(image, np.ndarray):
-        return ArrayPicture(image[..., None] if image.ndim == 2 else image)
+        return ArrayRaster(image)
     if isinstance(image, PIL.Image.Image):
-        return ArrayPicture(upright_pixels(image))
+        return ArrayRaster(upright_pixels(image))
     if isinstance(image, bytes):
-        return EncodedPicture(Encoded.from_bytes(image, f"The image of item {key!r}"))
+        return EncodedRaster(Encoded.from_bytes(image, f"The image of item {key!r}"))
     raise TypeError(f"An image is a NumPy array, a Pillow image or the bytes of a file, not {type(image).__name__}.")

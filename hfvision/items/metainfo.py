@@ -2,14 +2,11 @@
 
 import colorsys
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 Color = tuple[int, int, int]
-Task = Literal["detection", "rotated_detection", "segmentation", "classification", "captioning", "video", "bags"]
-GEOMETRIC_TASKS = ("detection", "rotated_detection", "segmentation")
-"""Those whose targets have places in the image."""
 Pairs = tuple[tuple[int, int], ...]
 
 IGNORE_INDEX = 255
@@ -29,7 +26,7 @@ class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             that change places in a mirror. All count from 0.
     """
 
-    task: Task = "detection"
+    task: str = "detection"
     classes: tuple[str, ...] = ()
     palette: tuple[Color, ...] = ()
     category_ids: tuple[int | str, ...] = ()
@@ -50,7 +47,7 @@ TRIMAP = Metainfo(
 """Of the semantic mask that a trimap's values 1, 2 and 3 become."""
 
 
-def with_classes(task: Task, classes: Iterable[str], palette: Iterable[Color] = (), **facts: Any) -> Metainfo:
+def with_classes(task: str, classes: Iterable[str], palette: Iterable[Color] = (), **facts: Any) -> Metainfo:
     """Metainfo in which the classes that `palette` does not reach get colours of ours."""
     names, given = tuple(classes), tuple(palette)
     colors = tuple(given[label] if label < len(given) else distinct_color(label) for label in range(len(names)))

@@ -65,7 +65,8 @@ class Objects:
             raise ValueError(f"There are {len(self)} boxes, but {len(self.shapes)} masks.")
         for name, values in self.object_fields().items():
             if values.shape[:1] != (len(self),):
-                raise ValueError(f"There are {len(self)} boxes, but {name} has shape {values.shape}.")
+                advice = " Give an extra that belongs to the image as a list or tensor." if name in self.extras else ""
+                raise ValueError(f"There are {len(self)} boxes, but {name} has shape {values.shape}.{advice}")
 
     def __len__(self) -> int:
         return len(self.boxes)

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hfvision.items.extras import Extras
-from hfvision.items.index_maps import ArrayMap, IndexMap
 from hfvision.items.metainfo import IGNORE_INDEX
 from hfvision.items.objects import Objects
+from hfvision.items.rasters import Raster, label_raster
 
 
 class Outline(NamedTuple):
@@ -31,22 +31,22 @@ class MaskTarget:
         ignore_index: The value of pixels of no class, those that a transform adds among them.
         instances: The objects, or None. `boxes`, `labels`, `iscrowd` and `masks` are theirs.
         polygons: Outlines in painting order, or None. They move with the image, and are not cut at its edges.
-        extras: Further fields. An array of the canvas's shape is a picture, and follows the transforms.
+        extras: Further fields. An array of the canvas's shape follows the transforms.
     """
 
     def __init__(
         self,
-        semantic: ArrayLike | IndexMap,
+        semantic: ArrayLike | Raster,
         *,
         ignore_index: int = IGNORE_INDEX,
         instances: Objects | None = None,
         polygons: Iterable[tuple[str, ArrayLike]] | None = None,
         extras: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(semantic, IndexMap):
+        if not isinstance(semantic, Raster):
             if np.ndim(semantic) != 2:
                 raise ValueError(f"semantic must have shape (H, W), not {np.shape(semantic)}.")
-            semantic = ArrayMap(semantic, ignore_index)
+            semantic = label_raster(semantic, ignore_index)
         self.lazy_semantic = semantic
         self.canvas_size = semantic.size
         self.ignore_index = ignore_index
@@ -64,7 +64,7 @@ class MaskTarget:
     @cached_property
     def semantic(self) -> np.ndarray:
         """(H, W) uint8, or uint16 where labels exceed 255. Decoded on first use, and read-only."""
-        values = self.lazy_semantic.to_array().view()
+        values = self.lazy_semantic.to_plane().view()
         values.flags.writeable = False  # an edit would not reach the form that transforms read
         return values
 

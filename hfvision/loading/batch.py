@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,6 @@ from hfvision.loading.for_transformers import model_inputs
 from hfvision.pipeline.history import History
 from hfvision.window import Window
 
-NO_LABEL = -1
-
 
 @dataclass(eq=False)
 class Batch:
@@ -22,9 +20,9 @@ class Batch:
     Attributes:
         images: (B, C, H, W), or (B, T, C, H, W) for clips; channels-last in memory. uint8, or float32 if the Loader
             normalises.
-        targets: For each image a dict of tensors: numeric extras and, if the items have them, `boxes` (N, 4) float32
-            xyxy or (N, 5) xyxyr in pixels, `labels` (N,) int64 from 0, `area`, `iscrowd`, `masks` (N, H, W) uint8 and
-            `keypoints` (N, K, 3).
+        targets: For each image a dict of tensors: the extras that are one number and, if the items have them, `boxes`
+            (N, 4) float32 xyxy or (N, 5) xyxyr in pixels, `labels` (N,) int64 from 0, `area`, `iscrowd`, `masks`
+            (N, H, W) uint8, `keypoints` (N, K, 3) and the objects' other numbers.
         keys: The items' keys.
         image_ids: The source's ids for the images.
         sizes: (B, 2) int64, each image's (height, width) before padding.
@@ -33,6 +31,10 @@ class Batch:
         labels: (B,) int64, -1 where an image has no label. For classification.
         captions: The strings of each image. For captioning.
         source_keys, windows: For tiles, the key of the whole image and the tile's place in it.
+        extras: Every extra of the samples, by name, but for the objects' numbers, which are in `targets`. Numbers,
+            and arrays, tensors and lists of numbers, are one (B, ...) tensor where their shapes agree, and otherwise a
+            list of tensors. A raster, such as a trimap, is (B, H, W), padded with its fill. Anything else is a list of
+            the values. A list has None where a sample lacks the extra.
     """
 
     images: torch.Tensor
@@ -46,6 +48,7 @@ class Batch:
     captions: list[list[str]] | None = None
     source_keys: Sequence[str] = ()
     windows: Sequence[Window | None] = ()
+    extras: dict[str, Any] = field(default_factory=dict)
     # The items' metainfo and histories, pickled: few batches are asked for them, and the training process is busy.
     _origins: bytes = b""
 
@@ -101,6 +104,13 @@ class Batch:
         return metainfo, list(map(History.unpacked, histories))
 
     def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        def changed(value: Any) -> Any:
+            return change(value) if isinstance(value, torch.Tensor) else value
+
         targets = [{name: change(value) for name, value in target.items()} for target in self.targets]
-        return replace(self, targets=targets, **tensors)  # type: ignore[arg-type]
+        extras = {
+            name: list(map(changed, value)) if isinstance(value, list) else changed(value)
+            for name, value in self.extras.items()
+        }
+        tensors = {name: changed(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+        return replace(self, targets=targets, extras=extras, **tensors)

@@ -1,183 +1,155 @@
-"""Renders items into one block of memory, and makes a Batch of that block. The two may be in different processes."""
+"""Renders samples into one buffer, and makes a batch of that buffer. The two may be in different processes."""
 
+import math
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from hfvision.items.item import ImageWithCaptions, ImageWithLabel, ImageWithMasks, Item
-from hfvision.items.masks import paint
-from hfvision.items.objects import Objects, objects_of
-from hfvision.loading.batch import NO_LABEL, Batch
-from hfvision.loading.block_layout import BlockLayout, Move
+from hfvision.errors import name_sample
+from hfvision.items.item import Item
+from hfvision.loading.batch import Batch
+from hfvision.loading.normalization import Normalization
 from hfvision.pipeline.history import History
-from hfvision.pipeline.target_plan import follower
+from hfvision.targets.base import TargetKind
+from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, joined_extra
+from hfvision.targets.table import sample_kind
 from hfvision.timing import timed
-from hfvision.window import Window
+
+_ALIGNMENT = 64
+
+Allocate = Callable[[int], np.ndarray]
+"""Gives a uint8 buffer of that many bytes. It may hold an earlier batch."""
 
 
-@dataclass
-class Packed(BlockLayout):
-    """All of a batch but its pixels: small enough to pickle.
+class _InBuffer(NamedTuple):
+    """Stands for a large array, so that the fields of a batch are small enough to pickle."""
 
-    Attributes:
-        object_fields: Each field of all objects of all images, joined; `counts` tells how many each image has.
-        image_fields: Each numeric extra that belongs to an image, as a (B,) array.
-        origins: See `Batch`.
-    """
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
 
-    object_fields: dict[str, np.ndarray]
-    counts: list[int]
-    image_fields: dict[str, np.ndarray]
-    keys: list[str]
-    image_ids: list[int | str | None]
-    sizes: np.ndarray
-    labels: np.ndarray | None
-    captions: list[list[str]] | None
-    source_keys: list[str]
-    windows: list[Window | None]
-    origins: bytes
-
-    def unpack(self, block: np.ndarray, move: Move) -> Batch:
-        return _unpack(self, block, move)
+    def view(self, buffer: np.ndarray) -> np.ndarray:
+        nbytes = math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return buffer[self.offset : self.offset + nbytes].view(self.dtype).reshape(self.shape)
 
 
 def collate(items: Sequence[Any]) -> Any:
     """A Batch of items, or a TensorDict of bags, as the `collate_fn` of a stock DataLoader."""
-    packed, block = pack(items, lambda nbytes: np.empty(nbytes, np.uint8))
-    return packed.unpack(block, torch.from_numpy)
+    fields, buffer = pack(items, partial(np.empty, dtype=np.uint8))
+    return assemble(to_tensors(fields, buffer, torch.from_numpy))
 
 
 @timed("render")
-def pack(items: Sequence[Any], allocate: Callable[[int], np.ndarray]) -> tuple[BlockLayout, np.ndarray]:
-    """`allocate` gives a uint8 block of the size asked for. It may hold an earlier batch: all of it is written."""
-    if items and isinstance(items[0], Mapping) and "X" in list(items[0].keys()):
-        from hfvision.loading.bag_packing import pack_bags
-
-        return pack_bags(items, allocate)
-    _check_alike(items)
-    first, targets = items[0], [item.target for item in items]
-    objects = [found for item in items if (found := objects_of(item.target)) is not None]
-    counts = [len(found) for found in objects]
-    sizes = np.array([item.size for item in items], np.int64)
-    canvas = tuple(sizes.max(axis=0).tolist())
-    layouts = {"images": ((len(items), *first.picture.shape[:-3], *canvas, first.picture.channels), "uint8")}
-    if objects and objects[0].shapes is not None:
-        layouts["masks"] = (sum(counts), *canvas), "uint8"
-    if isinstance(first, ImageWithMasks):
-        # torch can do next to nothing with uint16.
-        wide = any(target.semantic.dtype != np.uint8 for target in targets)
-        layouts["semantic"] = (len(items), *canvas), "int32" if wide else "uint8"
-    metainfo = first.metainfo if [item.metainfo for item in items].count(first.metainfo) == len(items) else None
-    packed = Packed(
-        layouts,
-        _join_object_fields(objects),
-        counts,
-        _join_image_fields(targets),
-        [item.key for item in items],
-        [item.image_id for item in items],
-        sizes,
-        np.array([NO_LABEL if t is None else t for t in targets], np.int64)
-        if isinstance(first, ImageWithLabel)
-        else None,
-        targets if isinstance(first, ImageWithCaptions) else None,
-        [item.source_key for item in items],
-        [item.window for item in items],
-        pickle.dumps((metainfo, [History.of(item).packed() for item in items])),
-    )
-    block = allocate(packed.nbytes)
-    _render(items, objects, packed.arrays(block))
-    return packed, block
-
-
-def _render(items: Sequence[Item[Any]], objects: list[Objects], arrays: dict[str, np.ndarray]) -> None:
-    canvas = arrays["images"].shape[-3:-1]
-    for item, image in zip(items, arrays["images"], strict=True):
-        rows, columns = item.size
-        if (rows, columns) == canvas:
-            item.picture.write(image)
-        else:
-            item.picture.write(image[..., :rows, :columns, :])
-            image[..., :rows, columns:, :] = image[..., rows:, :, :] = 0
-    if "semantic" in arrays:
-        for item, plane in zip(items, arrays["semantic"], strict=True):
-            rows, columns = item.size
-            plane[:rows, :columns] = item.target.semantic
-            plane[:rows, columns:] = plane[rows:] = item.target.ignore_index
-    if "masks" in arrays:
-        arrays["masks"][...] = 0
-        ends = np.cumsum([len(target) for target in objects])
-        for target, planes in zip(objects, np.split(arrays["masks"], ends[:-1]), strict=True):
-            paint(target.shapes or (), target.canvas_size, planes)
-
-
-def _unpack(packed: Packed, block: np.ndarray, move: Move) -> Batch:
-    arrays = {name: move(array) for name, array in packed.arrays(block).items()}
-    images, semantic = arrays.pop("images").movedim(-1, -3), arrays.pop("semantic", None)
-    of_objects = {name: move(array) for name, array in packed.object_fields.items()} | arrays
-    fields = {name: move(array).unbind() for name, array in packed.image_fields.items()}
-    fields |= {name: joined.split_with_sizes(packed.counts) for name, joined in of_objects.items()}
-    targets = [dict(zip(fields, own, strict=True)) for own in zip(*fields.values(), strict=True)]
-    return Batch(
-        images,
-        targets or [{} for _ in packed.keys],
-        packed.keys,
-        packed.image_ids,
-        move(packed.sizes),
-        torch.from_numpy(np.ones(len(packed.keys), bool)),
-        semantic,
-        None if packed.labels is None else move(packed.labels),
-        packed.captions,
-        packed.source_keys,
-        packed.windows,
-        packed.origins,
-    )
-
-
-def _check_alike(items: Sequence[Item[Any]]) -> None:
-    if not items:
+def pack(samples: Sequence[Any], allocate: Allocate) -> tuple[BatchFields, np.ndarray]:
+    """The fields of the batch, and the buffer into which its large arrays have been written."""
+    if not samples:
         raise ValueError("A batch needs at least one item.")
-    for item in {type(item): item for item in items}.values():
-        follower(item, "A batch cannot be made of")
-    first = _kind(items[0])
+    kind = sample_kind(samples[0], "A batch cannot be made of")
+    fields = _item_fields(samples, kind) if kind.gives_items else kind.batch_fields(samples, (0, 0))
+    pending: list[tuple[PendingArray, _InBuffer]] = []
+    nbytes = 0
+
+    def reserve(value: Any) -> Any:
+        nonlocal nbytes
+        if not isinstance(value, PendingArray):
+            return value
+        place = _InBuffer(nbytes, value.shape, value.dtype.str)
+        pending.append((value, place))
+        nbytes += math.ceil(math.prod(value.shape) * value.dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+        return place
+
+    fields = fields.map(reserve)
+    buffer = allocate(nbytes)
+    for array, place in pending:
+        array.write(place.view(buffer))
+    return fields, buffer
+
+
+def to_tensors(fields: BatchFields, buffer: np.ndarray, move: Callable[[np.ndarray], torch.Tensor]) -> BatchFields:
+    """`move` makes a tensor on the batch's device. If it copies nothing, the large ones keep `buffer` alive."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, _InBuffer):
+            return move(value.view(buffer))
+        if isinstance(value, RaggedArrays):
+            return [None if array is None else move(array) for array in value.arrays]
+        return move(value) if isinstance(value, np.ndarray) else value
+
+    return fields.map(convert)
+
+
+def assemble(fields: BatchFields, normalization: Normalization | None = None) -> Any:
+    """The batch, from fields that are tensors."""
+    if fields.assemble is not None:
+        return fields.assemble(fields.attributes, normalization)
+    attributes = fields.attributes
+    images = attributes["images"].movedim(-1, -3)
+    attributes["images"] = images if normalization is None else normalization(images)
+    attributes.setdefault("valid", torch.from_numpy(np.ones(len(images), bool)))
+    numbers = {name: value for name, value in fields.extras.items() if torch.is_tensor(value) and value.ndim == 1}
+    columns = {name: values.unbind() for name, values in numbers.items()}
+    columns |= {name: joined.split_with_sizes(fields.counts) for name, joined in fields.objects.items()}
+    targets = [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
+    return Batch(**attributes, targets=targets or [{} for _ in attributes["keys"]], extras=fields.extras)
+
+
+def _item_fields(items: Sequence[Item[Any]], kind: TargetKind) -> BatchFields:
+    _check_alike(items, kind)
+    first, sizes = items[0], np.array([item.size for item in items], np.int64)
+    height, width = sizes.max(axis=0).tolist()
+    fields = kind.batch_fields(items, (height, width))
+    extras = [kind.image_extras(item.target) for item in items]
+    for name in dict.fromkeys(name for own in extras for name in own if name not in fields.extras):
+        fields.extras[name] = joined_extra([own.get(name) for own in extras], (height, width))
+    metainfo = first.metainfo if [item.metainfo for item in items].count(first.metainfo) == len(items) else None
+    *frames, _, _, channels = first.lazy_image.shape
+    shape = len(items), *frames, height, width, channels
+    fields.attributes |= {
+        "images": PendingArray(shape, first.lazy_image.dtype, partial(_render_images, items)),
+        "keys": [item.key for item in items],
+        "image_ids": [item.image_id for item in items],
+        "sizes": sizes,
+        "source_keys": [item.source_key for item in items],
+        "windows": [item.window for item in items],
+        "_origins": pickle.dumps((metainfo, [History.of(item).packed() for item in items])),
+    }
+    return fields
+
+
+def _render_images(items: Sequence[Item[Any]], images: np.ndarray) -> None:
+    canvas = images.shape[-3:-1]
+    for item, image in zip(items, images, strict=True):
+        rows, columns = item.size
+        if (rows, columns) != canvas:
+            image[..., :rows, columns:, :] = image[..., rows:, :, :] = item.lazy_image.fill
+            image = image[..., :rows, :columns, :]
+        try:
+            item.lazy_image.write(image)
+        except Exception as error:
+            name_sample(error, item.key, "rendering")
+            raise
+
+
+def _check_alike(items: Sequence[Item[Any]], kind: TargetKind) -> None:
+    first = _layout(items[0], kind)
     for item in items:
-        if _kind(item) != first:
+        if type(item) is not type(items[0]) or _layout(item, kind) != first:
             raise ValueError(
-                f"The items of a batch must be alike, but {items[0].key!r} is {_described(*first)} "
-                f"and {item.key!r} is {_described(*_kind(item))}."
+                f"The items of a batch must be alike, but {items[0].key!r} is {_described(items[0])} "
+                f"and {item.key!r} is {_described(item)}."
             )
 
 
-def _kind(item: Item[Any]) -> tuple[type, int, tuple[int, ...], tuple[bool, int | None] | None]:
-    shape, objects = item.picture.shape, objects_of(item.target)
-    keypoints = None if objects is None or objects.keypoints is None else objects.keypoints.shape[1]
-    return type(item), shape[-1], shape[:-3], None if objects is None else (objects.shapes is not None, keypoints)
+def _layout(item: Item[Any], kind: TargetKind) -> tuple[Any, ...]:
+    shape = item.lazy_image.shape
+    return shape[-1], shape[:-3], item.lazy_image.dtype, kind.layout(item.target)
 
 
-def _described(kind: type, channels: int, frames: tuple[int, ...], objects: tuple[bool, int | None] | None) -> str:
-    parts = [f"{channels} channels", *(f"{count} frames" for count in frames)]
-    if objects is not None:
-        parts += ["boxes, masks" if objects[0] else "boxes", *[f"{objects[1]} keypoints"] * (objects[1] is not None)]
-    return f"{kind.__name__} with {', '.join(parts)}"
-
-
-def _join_object_fields(targets: Sequence[Objects]) -> dict[str, np.ndarray]:
-    """The per-object fields that all have, and that a tensor can hold. Text stays with the items."""
-    fields = [target.object_fields() for target in targets]
-    return {
-        name: np.concatenate([field[name] for field in fields])
-        for name in (fields[0] if fields else ())
-        if all(name in field and field[name].dtype.kind in "biuf" for field in fields)
-    }
-
-
-def _join_image_fields(targets: Sequence[Any]) -> dict[str, np.ndarray]:
-    extras: list[dict[str, Any]] = [target.extras.stored if hasattr(target, "extras") else {} for target in targets]
-    return {
-        name: np.array([values[name] for values in extras])
-        for name in extras[0]
-        if all(isinstance(values.get(name), int | float | np.number) for values in extras)
-    }
+def _described(item: Item[Any]) -> str:
+    channels, frames, dtype, target = _layout(item, sample_kind(item, "A batch cannot be made of"))
+    pixels = f"{channels} channels" if dtype == np.uint8 else f"{channels} channels of {dtype}"
+    return f"{type(item).__name__} with {', '.join([pixels, *(f'{count} frames' for count in frames), *target])}"

@@ -15,22 +15,20 @@ import torch.distributed
 
 from hfvision import timing
 from hfvision.errors import DataError, warn
-from hfvision.loading.jobs import Job, Made
+from hfvision.loading.jobs import BatchJob, PackedBatch
 from hfvision.loading.normalization import Normalization, Normalize
-from hfvision.loading.prefetching import Prefetcher, check_cache, own_visits
+from hfvision.loading.prefetching import Prefetcher, check_cache, own_spans
 from hfvision.loading.schedule import Schedule
 from hfvision.loading.state import ORDER_VERSION, State, checked_state, stream_digest
 from hfvision.loading.stats import Stats
-from hfvision.loading.transfer import Rendered, Transfer, checked_device
-from hfvision.loading.visits import is_remote
+from hfvision.loading.transfer import HostBatch, Transfer, checked_device
 from hfvision.loading.workers import BATCHES_AHEAD, Workers
-from hfvision.streaming.rearranging import shared_images
-from hfvision.streaming.stream import Stream
+from hfvision.streaming.stream import Stream, epochs_of
 from hfvision.validation import at_least, explains, one_of
 
 
 @dataclass
-class _Place:
+class _Cursor:
     """Stands where training frameworks look for a DistributedSampler.
 
     A pass over `epoch` begins at `first_step`, and `step` is the next one that the user gets.
@@ -93,21 +91,21 @@ class Loader:
         if not isinstance(stream, Stream):
             raise TypeError(
                 f"A Loader takes a Stream, not a {type(stream).__name__}. Pass hfvision.stream(source), "
-                "or a part of it from its hold_out or filter."
+                "or a part of it from its select, hold_out or filter."
             )
         one_of(on_error, "on_error", ("raise", "skip"))
         self.stream = stream
         self.batch_size = at_least(1, batch_size, "batch_size")
-        self.sampler = _Place()
+        self.sampler = _Cursor()
         self._given_rank, self._drop_last = (rank, world_size), drop_last
         self._latest_schedule: Schedule | None = None
-        self._schedule  # noqa: B018 - checks the arguments
+        self._schedule()  # so that a mistake in its arguments shows now
         self._device = checked_device(device)
         self._normalization = None if normalize is None else Normalization(normalize, self._device)
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._new_workers = partial(
             Workers,
-            stream,
+            epochs_of(stream),
             self._num_workers,
             at_least(1, prefetch_factor, "prefetch_factor"),
             self.batch_size,
@@ -143,38 +141,39 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass gives the rest of the state's epoch. The global batch size and the stream must be the same."""
         loaded = checked_state(state, self._state(), len(self.stream))
-        is_over = loaded.step >= len(self) > 0  # but for a last step, which drop_last now leaves out
-        step = 0 if is_over else loaded.step
+        epoch, step = loaded.epoch, loaded.step
+        if 0 < len(self) <= step:  # only a last step was left, which drop_last now leaves out
+            epoch, step = epoch + 1, 0
         self._open_passes.clear()
-        vars(self.sampler).update(epoch=loaded.epoch + is_over, first_step=step, step=step)
+        self.sampler.epoch, self.sampler.first_step, self.sampler.step = epoch, step, step
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
-        return len(self._schedule)
+        return len(self._schedule())
 
     def __iter__(self) -> Iterator[Any]:
         # The epoch counts as it is at the first batch: a resumed Lightning run sets it after making the iterator.
         yield from self._batches(self.epoch, range(self.sampler.first_step, len(self)))
 
-    @property
     def _schedule(self) -> Schedule:
         """Asked anew each time, since frameworks form their process group only after the Loader is made."""
-        stream, stage = self.stream, self.stream._stage
-        schedule = Schedule(len(stream), self.batch_size, *_rank(*self._given_rank), self._drop_last, stage.lane_count)
+        stream, epochs = self.stream, epochs_of(self.stream)
+        rank, world_size = _rank(*self._given_rank)
+        schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, epochs.stage.lane_count)
         if schedule != self._latest_schedule:
             if not len(schedule) and len(stream):
                 raise ValueError(
                     f"With drop_last, {len(stream)} samples do not fill one step of {schedule.step_size}. "
                     "Use a smaller batch_size, or stream.repeat."
                 )
-            if is_remote(stage):
-                check_cache(stage, schedule)
+            if epochs.stage.is_remote:
+                check_cache(epochs, schedule)
             self._latest_schedule = schedule
         return schedule
 
     def _state(self) -> State:
-        seed, place = str(self.stream._seed), self.sampler
-        return State(ORDER_VERSION, self._digest, seed, self._schedule.step_size, place.epoch, place.step)
+        seed, cursor = str(epochs_of(self.stream).seed), self.sampler
+        return State(ORDER_VERSION, self._digest, seed, self._schedule().step_size, cursor.epoch, cursor.step)
 
     @cached_property
     def _digest(self) -> str:
@@ -184,17 +183,18 @@ class Loader:
         stats = self._stats = Stats()
         faults, asked_at = set[str](), perf_counter()
         timing.take_seconds()
-        arrived = Transfer(self._device, self._normalization).batches(self._rendered(epoch, steps))
+        arrived = Transfer(self._device, self._normalization).batches(self._host_batches(epoch, steps))
         this_pass = object()
         try:
-            for step, (batch, made) in enumerate(arrived, steps.start):
-                self._report(made, faults)
+            for step, (batch, packed) in enumerate(arrived, steps.start):
+                self._report(packed, faults)
                 self._open_passes[this_pass] = epoch, step + 1
                 if self.epoch == epoch:
                     self.sampler.step = step + 1
                     # With the last batch, not after it: frameworks that know len() never ask for one more.
-                    self.set_epoch(epoch + (step == steps[-1]))
-                stats.add(len(batch), len(made.skipped), asked_at, made.seconds, timing.take_seconds())
+                    if step == steps[-1]:
+                        self.set_epoch(epoch + 1)
+                stats.add(len(batch), len(packed.skipped), asked_at, packed.seconds, timing.take_seconds())
                 yield batch
                 asked_at, self._stats = perf_counter(), stats
         finally:
@@ -203,55 +203,58 @@ class Loader:
             further = (step for own, step in self._open_passes.values() if own == self.epoch)
             self.sampler.step = max([self.sampler.step, *further])
 
-    def _report(self, made: Made, faults: set[str]) -> None:
+    def _report(self, packed: PackedBatch, faults: set[str]) -> None:
         """The tiles of a bad image have one message, and count once."""
-        for fault in made.skipped.values():
+        for fault in packed.skipped.values():
             if fault not in faults:
                 faults.add(fault)
                 if len(faults) > self._max_skipped:
                     raise DataError(f"More than max_skipped={self._max_skipped} images are bad. The last one: {fault}")
                 warn(f"Skipped a sample. {fault}")
 
-    def _rendered(self, epoch: int, steps: range) -> Iterator[Rendered]:
-        schedule, stream = self._schedule, self.stream
-        ahead = BATCHES_AHEAD * (self._num_workers > 1 and shared_images(stream._stage) is not None)
+    def _host_batches(self, epoch: int, steps: range) -> Iterator[HostBatch]:
+        schedule, epochs = self._schedule(), epochs_of(self.stream)
+        decoding = epochs.stage.shared_decoding
+        decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
         # The workers hold this. If it held the Loader, they would outlive it until the next garbage collection.
-        jobs = map(partial(_job, schedule, epoch, self._skips, ahead), steps)
+        jobs = map(partial(_job, schedule, epoch, self._skips, decodes_ahead), steps)
         with ExitStack() as stack:
-            prefetcher = self._prefetcher(epoch) if is_remote(stream._stage) else None
-            workers, results = None, (job.make(stream, partial(np.empty, dtype=np.uint8)) for job in jobs)
+            prefetcher = self._prefetcher(epoch) if epochs.stage.is_remote else None
+            workers, results = None, (job.make(epochs, partial(np.empty, dtype=np.uint8)) for job in jobs)
             if self._num_workers:
                 # A pass that starts while another is under way gets workers of its own.
                 workers, self._idle_workers = self._idle_workers or self._new_workers(), None
-            made_batches = workers.run(jobs) if workers else results
+            packed_batches = workers.run(jobs) if workers else results
             if prefetcher:
                 stack.callback(prefetcher.close)
                 prefetcher.start(steps.start * schedule.step_size)
             with suppress(GeneratorExit):
-                for step, (made, block) in enumerate(made_batches, steps.start):
+                for step, (packed, buffer) in enumerate(packed_batches, steps.start):
                     valid = schedule.valid(step)
-                    for place in made.skipped:
+                    for place in packed.skipped:
                         valid[place] = False
                     if prefetcher:
                         prefetcher.advance((step + 1) * schedule.step_size)
-                    yield Rendered(made, block, valid)
+                    yield HostBatch(packed, buffer, valid)
         # After an error they are not kept, as one may have died.
         if self._persistent:
             self._idle_workers = workers
 
     def _prefetcher(self, epoch: int) -> Prefetcher:
         """It looks into the next epoch too, so that this one's end does not stall the training."""
-        stage, schedule = self.stream._stage, self._schedule
-        following = [visit.moved(len(self.stream)) for visit in own_visits(stage, epoch + 1, [schedule])]
-        planned = own_visits(stage, epoch, [schedule]) + following
+        epochs, schedule = epochs_of(self.stream), self._schedule()
+        following = [span.moved(len(self.stream)) for span in own_spans(epochs, epoch + 1, [schedule])]
+        planned = own_spans(epochs, epoch, [schedule]) + following
         return Prefetcher(planned, len(self.stream), self._steps_in_flight * schedule.step_size)
 
 
-def _job(schedule: Schedule, epoch: int, skips: bool, steps_ahead: int, step: int) -> Job:
-    later = range(step + 1, len(schedule))[:steps_ahead]
-    # A last job has none to follow, but still shares the decoding of its own.
-    following = [position for own in later or [step] for position in schedule.positions(own)] if steps_ahead else []
-    return Job(epoch, schedule.positions(step), skips, following)
+def _job(schedule: Schedule, epoch: int, skips: bool, decodes_ahead: bool, step: int) -> BatchJob:
+    following: list[int] = []
+    if decodes_ahead:
+        # A last job has none to follow, but still shares the decoding of its own.
+        later_steps = range(step + 1, min(step + 1 + BATCHES_AHEAD, len(schedule))) or [step]
+        following = [position for later in later_steps for position in schedule.positions(later)]
+    return BatchJob(epoch, schedule.positions(step), skips, following)
 
 
 def _rank(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from hfvision.errors import warn
 from hfvision.loading.schedule import Schedule
-from hfvision.loading.visits import Visit, visits
 from hfvision.shards.cache import DONE, IN_USE, OPEN, SOON
-from hfvision.streaming.stages import Stage
+from hfvision.streaming.epochs import Epochs
+from hfvision.streaming.stages.base import ShardSpan
 
 _THREADS = 4
 _LEAST_AHEAD = 2
@@ -21,27 +21,28 @@ _REFRESH_SECONDS = 2
 _ROOM_POLL_SECONDS = 0.2
 
 
-def own_visits(stage: Stage, epoch: int, schedules: Iterable[Schedule]) -> list[Visit]:
+def own_spans(epochs: Epochs, epoch: int, schedules: Iterable[Schedule]) -> list[ShardSpan]:
     """Those in the lanes that any of these ranks reads, by their start."""
     phases = set[int]().union(*(schedule.phases() for schedule in schedules))
-    everything, lanes = list(visits(stage, epoch)), stage.lane_count
-    read = {own: {phase % own for phase in phases} for own in {visit.lanes for visit in everything}}
-    return sorted((v for v in everything if lanes % v.lanes or v.phase in read[v.lanes]), key=lambda v: v.start)
+    everything, lanes = epochs.spans(epoch), epochs.stage.lane_count
+    read = {own: {phase % own for phase in phases} for own in {span.lanes for span in everything}}
+    spans = (span for span in everything if lanes % span.lanes or span.phase in read[span.lanes])
+    return sorted(spans, key=lambda span: span.start)
 
 
-def check_cache(stage: Stage, schedule: Schedule) -> None:
+def check_cache(epochs: Epochs, schedule: Schedule) -> None:
     """Refuses a cache that cannot hold the shards that this machine's ranks have open at one time."""
     local = min(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), schedule.world_size)
     first = schedule.rank - schedule.rank % local
     ranks = [replace(schedule, rank=rank) for rank in range(first, min(first + local, schedule.world_size))]
-    by_cache: dict[Path, list[Visit]] = defaultdict(list)
-    for visit in own_visits(stage, 0, ranks):
-        by_cache[visit.folder.cache.folder].append(visit)
+    by_cache: dict[Path, list[ShardSpan]] = defaultdict(list)
+    for span in own_spans(epochs, 0, ranks):
+        by_cache[span.folder.cache.folder].append(span)
     for folder, own in by_cache.items():
         count, needed = _most_open(own)
-        if needed > (limit := min(visit.folder.cache.limit for visit in own)):
+        if needed > (limit := min(span.folder.cache.limit for span in own)):
             # Another epoch opens other shards together, so the size that is named holds for any.
-            largest = max(map(_bytes, visits(stage, 0)))
+            largest = max(map(_bytes, epochs.spans(0)))
             raise ValueError(
                 f"The cache in {folder} is too small. It needs {count * largest} bytes for the {count} shards that are "
                 f"open at a time, and has {limit}. Raise cache_bytes, open fewer with shuffle(lanes=), or build "
@@ -54,24 +55,22 @@ def check_cache(stage: Stage, schedule: Schedule) -> None:
         )
 
 
-def _most_open(own: list[Visit]) -> tuple[int, int]:
+def _most_open(own: list[ShardSpan]) -> tuple[int, int]:
     """The most shards at one time, and the most bytes."""
     users, nbytes, most = Counter[str](), 0, (0, 0)
-    changes = [(visit.start, 1, visit) for visit in own] + [(visit.stop, -1, visit) for visit in own]
-    for _, change, visit in sorted(changes, key=lambda event: event[:2]):
-        was_open = users[name := visit.shard.sha256] > 0
+    changes = [(span.start, 1, span) for span in own] + [(span.stop, -1, span) for span in own]
+    for _, change, span in sorted(changes, key=lambda event: event[:2]):
+        was_open = users[name := span.shard.sha256] > 0
         users[name] += change
-        nbytes += ((users[name] > 0) - was_open) * _bytes(visit)
+        nbytes += ((users[name] > 0) - was_open) * _bytes(span)
         if not users[name]:
             del users[name]
         most = max(most[0], len(users)), max(most[1], nbytes)
     return most
 
 
-def _bytes(visit: Visit) -> int:
-    return sum(
-        file.bytes for file in {visit.shard.path: visit.shard, visit.shard.index.path: visit.shard.index}.values()
-    )
+def _bytes(span: ShardSpan) -> int:
+    return sum(file.bytes for file in {span.shard.path: span.shard, span.shard.index.path: span.shard.index}.values())
 
 
 class Prefetcher:
@@ -80,7 +79,7 @@ class Prefetcher:
     It keeps about as many shards ahead as are open, where the cache has room for them.
     """
 
-    def __init__(self, planned: list[Visit], length: int, in_flight: int) -> None:
+    def __init__(self, planned: list[ShardSpan], length: int, in_flight: int) -> None:
         """`planned` is sorted by start. The workers are up to `in_flight` positions ahead, and stop at `length`."""
         self._planned, self._length, self._in_flight = planned, length, in_flight
         self._next = 0
@@ -119,18 +118,18 @@ class Prefetcher:
 
     def _mark(self, wanted: dict[int, int]) -> None:
         self._refreshed = time.monotonic()
-        # Two visits may be to one shard. The longer wish is made last, and holds.
+        # Two spans may be of one shard. The longer wish is made last, and holds.
         for number, seconds in sorted(wanted.items(), key=lambda pair: pair[1]):
-            visit = self._planned[number]
-            for file in (visit.shard, visit.shard.index):
-                visit.folder.cache.want(file, seconds)
+            span = self._planned[number]
+            for file in (span.shard, span.shard.index):
+                span.folder.cache.want(file, seconds)
 
     def _run(self) -> None:
         while (number := self._take()) is not None:
-            visit, had_room = self._planned[number], True
+            span, had_room = self._planned[number], True
             displace = DONE if self._wanted.get(number, SOON) == SOON else SOON
             with suppress(OSError, ValueError):
-                had_room = all(visit.folder.fetch(file, displace) for file in (visit.shard.index, visit.shard))
+                had_room = all(span.folder.fetch(file, displace) for file in (span.shard.index, span.shard))
             with self._changed:
                 self._mark(self._wanted)
                 if not had_room:

@@ -29,7 +29,7 @@ class Schedule:
 
     def __len__(self) -> int:
         steps, rest = divmod(self.length, self.step_size)
-        return steps + (rest > 0 and not self.drop_last)
+        return steps + 1 if rest and not self.drop_last else steps
 
     def positions(self, step: int) -> list[int]:
         start = step * self.step_size

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from hfvision.streaming.stream import Stream
+from hfvision.streaming.stream import Stream, epochs_of
 
 ORDER_VERSION = 1
 """Goes up with any change to which sample, or which draws, a position gets."""
@@ -30,7 +30,7 @@ class State(_Versioned):
 
 def stream_digest(stream: Stream) -> str:
     """Of the rows, and of all that decides their order. Transforms and the place of the shards have no part in it."""
-    return hashlib.sha256(msgspec.json.encode([stream.metainfo.classes, stream._stage.identity])).hexdigest()[:32]
+    return hashlib.sha256(msgspec.json.encode([stream.metainfo.classes, epochs_of(stream).identity])).hexdigest()[:32]
 
 
 def checked_state(given: Mapping[str, Any], own: State, length: int) -> State:

@@ -1,29 +1,33 @@
 """Takes batches to their device, each while the one before it is being trained on."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from hfvision.loading.batch import Batch
-from hfvision.loading.jobs import Made
+from hfvision.loading.collation import assemble, to_tensors
+from hfvision.loading.jobs import PackedBatch
 from hfvision.loading.normalization import Normalization
+from hfvision.targets.batch_fields import BatchFields
 from hfvision.timing import timed
 
 
-class Rendered(NamedTuple):
+class HostBatch(NamedTuple):
     """A batch in host memory. `valid` is (B,) bool."""
 
-    made: Made
-    block: np.ndarray
+    packed: PackedBatch
+    buffer: np.ndarray
     valid: np.ndarray
 
 
-class _UnderWay(NamedTuple):
-    made: Made
-    batch: Any
+class _InFlight(NamedTuple):
+    """A batch on its way to the device. For CUDA, the event `arrival` follows the last of its `copies`."""
+
+    packed: PackedBatch
+    fields: BatchFields
     copies: list[torch.Tensor]
     arrival: Any
 
@@ -41,48 +45,41 @@ class Transfer:
     """
 
     def __init__(self, device: torch.device | None, normalization: Normalization | None) -> None:
-        self._looks_ahead, self._normalization = device is not None, normalization
-        self._device = device or torch.device("cpu")
-        self._is_cuda = self._device.type == "cuda"
-        if self._is_cuda and self._device.index is None:
-            self._device = torch.device("cuda", torch.cuda.current_device())
-        self._streams: Any = torch.cuda if self._is_cuda else torch.cpu
-        self._side = _side_stream(self._device) if self._is_cuda else torch.cpu.Stream()
+        is_cuda = device is not None and device.type == "cuda"
+        if device is not None and is_cuda and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._device, self._normalization = device, normalization
+        self._side = _side_stream(device) if is_cuda else None
 
-    def batches(self, rendered: Iterator[Rendered]) -> Iterator[tuple[Any, Made]]:
-        under_way = map(self._start, rendered)
-        for started in _one_ahead(under_way) if self._looks_ahead else under_way:
-            yield self._finish(started), started.made
+    def batches(self, on_host: Iterator[HostBatch]) -> Iterator[tuple[Any, PackedBatch]]:
+        in_flight = map(self._start, on_host)
+        for started in in_flight if self._device is None else _one_ahead(in_flight):
+            yield self._finish(started), started.packed
 
     @timed("transfer")
-    def _start(self, rendered: Rendered) -> _UnderWay:
+    def _start(self, batch: HostBatch) -> _InFlight:
         copies = []
 
         def move(array: np.ndarray) -> torch.Tensor:
             tensor = torch.from_numpy(array)
-            if self._is_cuda:
-                tensor = tensor.pin_memory()
-            copies.append(tensor.to(self._device, non_blocking=self._is_cuda) if self._looks_ahead else tensor)
+            if self._side is None:
+                return tensor if self._device is None else tensor.to(self._device)
+            copies.append(tensor.pin_memory().to(self._device, non_blocking=True))
             return copies[-1]
 
-        with self._streams.stream(self._side):
-            batch = rendered.made.packed.unpack(rendered.block, move)
-            _fields(batch)["valid"] = move(rendered.valid)
-        return _UnderWay(rendered.made, batch, copies, self._side.record_event() if self._is_cuda else None)
+        with nullcontext() if self._side is None else torch.cuda.stream(self._side):
+            fields = to_tensors(batch.packed.fields, batch.buffer, move)
+            fields.attributes["valid"] = move(batch.valid)
+        return _InFlight(batch.packed, fields, copies, None if self._side is None else self._side.record_event())
 
     @timed("transfer")
-    def _finish(self, started: _UnderWay) -> Any:
-        if self._is_cuda:
-            training = self._streams.current_stream(self._device)
+    def _finish(self, started: _InFlight) -> Any:
+        if self._side is not None:
+            training = torch.cuda.current_stream(self._device)
             training.wait_event(started.arrival)
             for tensor in started.copies:
                 tensor.record_stream(training)  # or its memory could go to the next copy while kernels still read it
-        if self._normalization is not None:
-            fields, name = _fields(started.batch), "images" if isinstance(started.batch, Batch) else "X"
-            if fields[name].ndim < 4:
-                raise ValueError("normalize is for images, but these bags hold features.")
-            fields[name] = self._normalization(fields[name])
-        return started.batch
+        return assemble(started.fields, self._normalization)
 
 
 @cache
@@ -91,17 +88,12 @@ def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _fields(batch: Any) -> Any:
-    """Of a Batch, or of a TensorDict of bags."""
-    return vars(batch) if isinstance(batch, Batch) else batch
-
-
-def _one_ahead(under_way: Iterator[_UnderWay]) -> Iterator[_UnderWay]:
+def _one_ahead(in_flight: Iterator[_InFlight]) -> Iterator[_InFlight]:
     """An error comes in its turn, after the batch before it."""
-    current = next(under_way, None)
+    current = next(in_flight, None)
     while current is not None:
         try:
-            following = next(under_way, None)
+            following = next(in_flight, None)
         except Exception:
             yield current
             raise

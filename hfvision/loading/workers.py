@@ -1,6 +1,7 @@
-"""Worker processes that render batches into shared slots."""
+"""Worker processes that render batches into shared buffers, which are used again and again."""
 
 import gc
+import pickle
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
@@ -14,30 +15,62 @@ import numpy as np
 import torch.utils.data
 
 from hfvision import timing
-from hfvision.loading.jobs import Job, Made
-from hfvision.loading.workers import SlotPool
-from hfvision.streaming.rearranging import shared_images
+from hfvision.loading.jobs import BatchJob, PackedBatch
+from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.shared_memory import SharedSlots
-from hfvision.streaming.stream import Stream
 
 # The batch in use and the one before it, which a loop variable holds while the next is fetched, and one more.
 _MAX_LENT = 3
-
-
 BATCHES_AHEAD = 2
 _OBJECTS_PER_COLLECTION = 20_000
 
 
+class SlotPool:
+    """Decides, in the training process, which slot each batch gets. A slot is not used while a tensor shows it."""
+
+    def __init__(self, in_flight: int) -> None:
+        self._count = in_flight + _MAX_LENT + 1
+        self.slots = SharedSlots.create(self._count)
+        self._with_workers: set[int] = set()
+        self._lent: dict[int, weakref.ref[np.ndarray]] = {}
+
+    def reserve(self) -> int:
+        """A slot for a worker. The lowest, so that as few as possible ever take memory."""
+        self._forget_returned()
+        slot = next(slot for slot in range(self._count) if slot not in self._with_workers and slot not in self._lent)
+        self._with_workers.add(slot)
+        return slot
+
+    def receive(self, slot: int, nbytes: int) -> np.ndarray:
+        """What a worker wrote. It is a copy if the user is collecting batches, so that slots never run out."""
+        self._with_workers.remove(slot)
+        self._forget_returned()
+        buffer = self.slots.buffer(slot, nbytes)
+        if len(self._lent) >= _MAX_LENT:
+            return buffer.copy()
+        self._lent[slot] = weakref.ref(buffer)  # every view, and every tensor made of one, holds this array
+        return buffer
+
+    def recall(self) -> None:
+        """Take back the slots of an unfinished pass, once its workers have stopped writing."""
+        self._with_workers.clear()
+
+    def _forget_returned(self) -> None:
+        self._lent = {slot: buffer for slot, buffer in self._lent.items() if buffer() is not None}
+
+
 @dataclass
-class _Renderer(torch.utils.data.Dataset):
-    stream: Stream
+class _Worker(torch.utils.data.Dataset):
+    epochs: Epochs
     slots: SharedSlots
 
-    def __getitem__(self, order: tuple[Job, int]) -> tuple[int, Made]:
-        job, slot = order
+    def __getitem__(self, job_and_slot: tuple[BatchJob, int]) -> tuple[int, bytes]:
+        job, slot = job_and_slot
         if job.following:
-            job.decode_ahead(self.stream)
-        return slot, job.make(self.stream, partial(self.slots.block, slot))[0]
+            job.decode_ahead(self.epochs)
+        packed, _ = job.make(self.epochs, partial(self.slots.buffer, slot))
+        # Here, since the DataLoader's queue would wait for ever after an extra that does not pickle.
+        return slot, pickle.dumps(packed)
 
 
 @dataclass
@@ -45,9 +78,9 @@ class _Dispatcher:
     """The DataLoader's sampler: it runs in the training process, a few jobs ahead of the results."""
 
     pool: SlotPool
-    jobs: Iterable[Job] = ()
+    jobs: Iterable[BatchJob] = ()
 
-    def __iter__(self) -> Iterator[tuple[Job, int]]:
+    def __iter__(self) -> Iterator[tuple[BatchJob, int]]:
         # The DataLoader asks for a first job only after its workers have finished those of the pass before.
         self.pool.recall()
         for job in self.jobs:
@@ -58,16 +91,16 @@ class Workers:
     """A torch DataLoader with the memory that its workers write to. It serves one pass at a time."""
 
     def __init__(
-        self, stream: Stream, count: int, prefetch_factor: int, batch_size: int, **dataloader_options: Any
+        self, epochs: Epochs, count: int, prefetch_factor: int, batch_size: int, **dataloader_options: Any
     ) -> None:
-        if shared := shared_images(stream._stage):
-            under_way = (count * prefetch_factor + BATCHES_AHEAD) * batch_size
+        if shared := epochs.stage.shared_decoding:
+            in_flight = (count * prefetch_factor + BATCHES_AHEAD) * batch_size
             for cache in shared.caches:
-                cache.make_way(under_way * shared.sample_bytes)
+                cache.allow_in_flight(in_flight * shared.sample_bytes)
         self._pool = SlotPool(in_flight=count * prefetch_factor)
         self._dispatcher = _Dispatcher(self._pool)
         self._dataloader = torch.utils.data.DataLoader(
-            _Renderer(stream, self._pool.slots),
+            _Worker(epochs, self._pool.slots),
             batch_size=None,
             sampler=self._dispatcher,
             collate_fn=_unchanged,
@@ -77,16 +110,17 @@ class Workers:
             **dataloader_options,
         )
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Made, np.ndarray]]:
+    def run(self, jobs: Iterable[BatchJob]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
         """The batches of `jobs`, in their order. The workers have started when this returns."""
         self._dispatcher.jobs = jobs
         with _no_opencv_threads():
             return self._received(iter(self._dataloader))
 
-    def _received(self, results: Iterator[tuple[int, Made]]) -> Iterator[tuple[Made, np.ndarray]]:
+    def _received(self, results: Iterator[tuple[int, bytes]]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
         try:
-            for slot, made in results:
-                yield made, self._pool.receive(slot, made.packed.nbytes)
+            for slot, pickled in results:
+                packed = pickle.loads(pickled)
+                yield packed, self._pool.receive(slot, packed.nbytes)
         except Exception as error:
             # The workers end with the last reference. Left to the garbage collector, that takes 5 s for each.
             traceback.clear_frames(error.__traceback__)
@@ -118,37 +152,3 @@ def _no_opencv_threads() -> Iterator[None]:
         yield
     finally:
         cv2.setNumThreads(threads)
-
-
-class SlotPool:
-    """Decides, in the training process, which slot each batch gets. A slot is not used while a tensor shows it."""
-
-    def __init__(self, in_flight: int) -> None:
-        self._count = in_flight + _MAX_LENT + 1
-        self.slots = SharedSlots.create(self._count)
-        self._with_workers: set[int] = set()
-        self._lent: dict[int, weakref.ref[np.ndarray]] = {}
-
-    def reserve(self) -> int:
-        """A slot for a worker. The lowest, so that as few as possible ever take memory."""
-        self._forget_returned()
-        slot = next(slot for slot in range(self._count) if slot not in self._with_workers and slot not in self._lent)
-        self._with_workers.add(slot)
-        return slot
-
-    def receive(self, slot: int, nbytes: int) -> np.ndarray:
-        """What a worker wrote. It is a copy if the user is collecting batches, so that slots never run out."""
-        self._with_workers.remove(slot)
-        self._forget_returned()
-        block = self.slots.block(slot, nbytes)
-        if len(self._lent) >= _MAX_LENT:
-            return block.copy()
-        self._lent[slot] = weakref.ref(block)  # every view, and every tensor made of one, holds this array
-        return block
-
-    def recall(self) -> None:
-        """Take back the slots of an unfinished pass, once its workers have stopped writing."""
-        self._with_workers.clear()
-
-    def _forget_returned(self) -> None:
-        self._lent = {slot: block for slot, block in self._lent.items() if block() is not None}

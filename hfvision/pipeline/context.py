@@ -1,6 +1,7 @@
-"""The random generator of one sample."""
+"""What a transform is told about the sample that it works on."""
 
 import struct
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,20 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 _NUMBERS = struct.Struct("<3Q")
 
 
-def sample_draws(seed: int, epoch: int, position: int) -> np.random.Generator:
+@dataclass(slots=True)
+class Context:
+    """What `Transform.plan` is given beside the item.
+
+    Attributes:
+        rng: The sample's NumPy generator. A transform that draws only from it resumes exactly.
+        epoch: The epoch of the training, from 0. It is None in a WebDataset pipeline, which knows of no epochs.
+    """
+
+    rng: np.random.Generator
+    epoch: int | None
+
+
+def sample_rng(seed: int, epoch: int, position: int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(_Seed(_NUMBERS.pack(seed % 2**64, epoch, position))))  # type: ignore[arg-type]
 
 

@@ -1,66 +1,76 @@
-"""The steps of a pipeline: transforms, and users' functions that are made to act like them."""
+"""Users' functions, made to act like transforms."""
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
-from hfvision.items.item import Deferred, Item, with_target
-from hfvision.items.objects import Objects
-from hfvision.items.pictures import ArrayPicture
-from hfvision.items.semantic import MaskTarget
+from hfvision.items.item import Deferred, Item
+from hfvision.items.rasters import ArrayRaster
+from hfvision.pipeline.context import Context
 from hfvision.pipeline.history import History
 from hfvision.pipeline.transform import Part, Transform
+from hfvision.targets.table import find_kind, with_target
 
-Step = Callable[..., Any]
-AnyStep = TypeVar("AnyStep", bound=Step)
-_GEOMETRIC_FUNCTIONS: list[Step] = []
+TransformLike = Callable[..., Any]
+AnyFunction = TypeVar("AnyFunction", bound=TransformLike)
+_GEOMETRIC_FUNCTIONS: list[TransformLike] = []
 _FOREIGN_REMEDIES = {
     "torchvision": "Use a transform from hfvision.transforms, or wrap this one in FromTorchvision(...).",
     "albumentations": "Use a transform from hfvision.transforms, or call it inside a function from item to item.",
 }
 
 
-def moves_pixels(function: AnyStep) -> AnyStep:
+def moves_pixels(function: AnyFunction) -> AnyFunction:
     """Marks a function as geometric, so that the hooks can tell."""
     _GEOMETRIC_FUNCTIONS.append(function)
     return function
 
 
 class Function(Transform):
-    """A user's function as a step. If it has a parameter named `rng`, it gets the sample's generator."""
+    """A user's function as a transform. It gets `rng` and `epoch` if it has parameters of those names."""
 
-    def __init__(self, function: Step, part: Part = "item") -> None:
+    def __init__(self, function: TransformLike, part: Part = "item") -> None:
         self.function, self.part = function, part
         try:
-            self._takes_rng = "rng" in inspect.signature(function).parameters
+            parameters = dict(inspect.signature(function).parameters)
         except ValueError:  # a function written in C
-            self._takes_rng = False
+            parameters = {}
+        self._takes_rng = "rng" in parameters
+        self._takes_epoch = "epoch" in parameters and not _binds_epoch(function, parameters["epoch"].default)
+        self._needs_epoch = self._takes_epoch and parameters["epoch"].default is inspect.Parameter.empty
 
     def _given(self, part: Part) -> Transform:
         return Function(self.function, part) if self.part == "item" else self
 
-    def _geometric_step(self) -> str | None:
+    def _geometric_name(self) -> str | None:
         function = getattr(self.function, "func", self.function)  # of a partial
         return function.__name__ if function in _GEOMETRIC_FUNCTIONS else None
 
-    def call(self, given: Any, rng: np.random.Generator) -> Any:
-        return self.function(given, rng=rng) if self._takes_rng else self.function(given)
+    def _call(self, given: Any, context: Context) -> Any:
+        keywords: dict[str, Any] = {"rng": context.rng} if self._takes_rng else {}
+        if self._takes_epoch and context.epoch is not None:
+            keywords["epoch"] = context.epoch
+        elif self._needs_epoch:
+            raise TypeError(
+                f"{self!r} takes the epoch, which a WebDataset pipeline does not know. Bind it with "
+                "functools.partial for each epoch, or map the function over hfvision.stream."
+            )
+        return self.function(given, **keywords)
 
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
-        # A copy, so that a function that draws on the image or sets a field leaves the input as it was.
-        own = item.replace(image=item.image.copy()) if isinstance(item.picture, ArrayPicture) else item.replace()
-        if not isinstance(own.lazy_target, Deferred):
-            own = own.replace(target=_copied(own.target))
-        given = own if self.part == "item" else getattr(own, self.part)
-        result = self.call(given, rng)
+    def _run(self, sample: Any, context: Context) -> Any:
+        """A function may take an item of the user's own class, or a bag."""
+        return self._apply(sample, context) if isinstance(sample, Item) else self._call(sample, context)
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        own = _editable(item)
+        result = self._call(own if self.part == "item" else getattr(own, self.part), context)
         try:
             if self.part == "target":
                 return with_target(own, result)
             made = own.replace(image=result) if self.part == "image" else result
         except (TypeError, ValueError) as error:
-            advice = " To change the geometry, give it as item_transform." * ("target has" in str(error))
+            advice = " To change the geometry, give it as item_transform." if "target has" in str(error) else ""
             raise type(error)(f"{self!r} returned no {self.part} that fits {item.key!r}. {error}{advice}") from None
         if not isinstance(made, Item):
             raise TypeError(
@@ -75,31 +85,38 @@ class Function(Transform):
         return getattr(self.function, "__name__", repr(self.function))
 
 
-def _copied(target: Any) -> Any:
-    if isinstance(target, MaskTarget):
-        return target.replace(instances=_copied(target.instances))
-    return target[:] if isinstance(target, Objects | list) else target
+def _binds_epoch(function: TransformLike, default: Any) -> bool:
+    """Whether the function has chosen its own epoch, as `lambda item, epoch=epoch: ...` in a loop has."""
+    if isinstance(function, partial) and "epoch" in function.keywords:
+        return True
+    is_placeholder = default is inspect.Parameter.empty or default is None or (type(default) is int and default <= 0)
+    return not is_placeholder
 
 
-def checked_step(step: Step) -> Transform:
-    if isinstance(step, Transform):
-        return step
-    if isinstance(step, type):
-        raise TypeError(f"{step.__name__} is a class. Pass an instance: {step.__name__}(...).")
-    if not callable(step):
-        raise TypeError(f"A step is a transform or a function, not {type(step).__name__}. Put several in a Compose.")
+def _editable(item: Item[Any]) -> Item[Any]:
+    """A copy, so that a function that draws on the image or sets a field leaves the input as it was."""
+    image, target = item.lazy_image, item.lazy_target
+    if isinstance(image, ArrayRaster):
+        image = image.with_values(image.values.copy())
+    if not isinstance(target, Deferred) and (kind := find_kind(item)):
+        target = kind.copy(target)
+    return item.replace(image=image, target=target)
+
+
+def as_transform(transform: TransformLike) -> Transform:
+    if isinstance(transform, Transform):
+        return transform
+    if isinstance(transform, type):
+        raise TypeError(f"{transform.__name__} is a class. Pass an instance: {transform.__name__}(...).")
+    if not callable(transform):
+        raise TypeError(
+            f"A step is a transform or a function, not {type(transform).__name__}. Put several in a Compose."
+        )
     # These would hand our items back untouched, or fail far from the cause.
-    for step_class in type(step).__mro__:
-        if (library := step_class.__module__.partition(".")[0]) in _FOREIGN_REMEDIES:
+    for base in type(transform).__mro__:
+        if (library := base.__module__.partition(".")[0]) in _FOREIGN_REMEDIES:
             raise TypeError(
-                f"{type(step).__name__} is from {library}, which does not know hfvision's items. "
+                f"{type(transform).__name__} is from {library}, which does not know hfvision's items. "
                 f"{_FOREIGN_REMEDIES[library]}"
             )
-    return Function(step)
-
-
-def run_step(step: Transform, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
-    """A function may take an item of the user's own class, or a bag."""
-    if isinstance(step, Function) and not isinstance(item, Item):
-        return step.call(item, rng)
-    return step._apply(item, rng) if isinstance(step, Function) else step(item, rng)
+    return Function(transform)

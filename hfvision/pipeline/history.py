@@ -9,15 +9,15 @@ import numpy as np
 from hfvision import ops
 from hfvision.items.item import Item
 from hfvision.items.metainfo import IGNORE_INDEX, Pairs
-from hfvision.items.objects import Objects, RotatedBoxTarget, objects_of
-from hfvision.items.semantic import MaskTarget
+from hfvision.items.objects import objects_of
+from hfvision.items.rasters import ArrayRaster
 from hfvision.items.tensors import like, to_numpy
-from hfvision.pipeline.target_plan import warp_semantic
 from hfvision.render.chain import Chain
-from hfvision.render.mask_warping import warp_values
+from hfvision.render.mask_warping import warp_labels
 from hfvision.render.matrices import IDENTITY, Matrix, determinant
-from hfvision.render.object_warping import move_boxes, move_keypoints, swap_sides, unmove_rotated, warp_objects
+from hfvision.render.object_warping import move_boxes, move_keypoints, swap_sides, unmove_rotated
 from hfvision.render.warps import Warp
+from hfvision.targets.table import geometric_kind
 from hfvision.window import Size
 
 PackedHistory = tuple[Any, ...]
@@ -63,18 +63,17 @@ class History:
 
     def packed(self) -> "PackedHistory":
         """Only what the way back needs, as values that are quick to pickle."""
-        matrix, warps = IDENTITY, [step.for_targets for step in self.operations if isinstance(step, Warp)]
+        matrix, warps = IDENTITY, [own.for_targets for own in self.operations if isinstance(own, Warp)]
         for warp in warps:
             matrix = warp.matrix @ matrix
-        moves = tuple(matrix) if all(warp.is_affine for warp in warps) else warps
-        return self.original_size, self.size, moves, self.unknown_step, self.flip_pairs, self.ignore_index
+        geometry = tuple(matrix) if all(warp.is_affine for warp in warps) else warps
+        return self.original_size, self.size, geometry, self.unknown_step, self.flip_pairs, self.ignore_index
 
     @classmethod
     def unpacked(cls, packed: "PackedHistory") -> "History":
-        original_size, size, moves, *rest = packed
-        return cls(
-            original_size, size, tuple(moves) if isinstance(moves, list) else (Warp(Matrix(*moves), size),), *rest
-        )
+        original_size, size, geometry, *rest = packed
+        warps = tuple(geometry) if isinstance(geometry, list) else (Warp(Matrix(*geometry), size),)
+        return cls(original_size, size, warps, *rest)
 
     def to_original(self, predictions: Any) -> Any:
         if self.unknown_step:
@@ -82,34 +81,19 @@ class History:
         warps = History.unpacked(self.packed()).operations
         old_sizes = (self.original_size, *(warp.size for warp in warps))
         back = Chain(self.size, tuple(warp.inverted(size) for warp, size in zip(warps, old_sizes, strict=False))[::-1])
-        if isinstance(predictions, Objects | MaskTarget):
+        if kind := geometric_kind(predictions):
             if predictions.canvas_size != self.size:
                 raise ValueError(f"The predictions are on a canvas of {predictions.canvas_size}, not {self.size}.")
-            if isinstance(predictions, Objects):
-                return self._objects(predictions, back)
-            instances = None if predictions.instances is None else self._objects(predictions.instances, back)
-            return warp_semantic(predictions.replace(instances=None), back).replace(instances=instances)
+            return kind.unwarp(predictions, back, self.flip_pairs)
         if isinstance(predictions, Mapping):
             return {name: self._field(name, value, back) for name, value in predictions.items()}
         if np.shape(predictions)[-2:] == self.size and self.size[1] > 5:
             raise ValueError('A bare array counts as boxes. Name a mask or logits: {"semantic": values}.')
         return self._field("boxes", predictions, back)
 
-    def _objects(self, objects: Objects, back: Chain) -> Objects:
-        numbered = objects.extras | {"_row": np.arange(len(objects))}
-        moved = warp_objects(objects.replace(flip_pairs=objects.flip_pairs or self.flip_pairs, extras=numbered), back)
-        extras = dict(moved.extras.stored)
-        rows = extras.pop("_row")
-        boxes = (
-            self._field("boxes", objects.boxes[rows], back) if isinstance(objects, RotatedBoxTarget) else moved.boxes
-        )
-        return moved.replace(boxes=boxes, extras=extras)
-
     def _field(self, name: str, given: Any, back: Chain) -> Any:
         if name == "boxes":
             boxes = to_numpy(ops.as_boxes(given))
-            if boxes.shape[1] == 5 and not back.is_affine:
-                raise ValueError("Rotated boxes have no way back through a perspective or elastic step.")
             moved = unmove_rotated(boxes, back) if boxes.shape[1] == 5 else move_boxes(boxes, back).boxes
             return like(given, moved.astype(np.float32))
         if name not in ("keypoints", "keypoints_scores", "visibility", "masks", "semantic") or np.ndim(given) < 2:
@@ -133,5 +117,5 @@ def _move_planes(name: str, planes: np.ndarray, back: Chain, fill: int) -> np.nd
     planes = planes if planes.dtype == np.uint8 else planes.astype(np.float32)
     moved = np.empty((*planes.shape[:-2], *back.size), planes.dtype)
     for index in np.ndindex(planes.shape[:-2]):
-        moved[index] = warp_values(lambda window, plane=planes[index]: plane[window.slices], back, fill)  # type: ignore[misc]
+        moved[index] = warp_labels(ArrayRaster(planes[index], "labels", fill), back)[..., 0]
     return moved

@@ -1,4 +1,4 @@
-"""What all transforms share."""
+"""The base class of all transforms."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -6,16 +6,15 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import PIL.Image
 
-from hfvision.items.item import ImageWithLabel, Item, with_target
+from hfvision.codecs.decoding import upright_pixels
+from hfvision.errors import name_sample
+from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.objects import Objects, RotatedBoxTarget, objects_of
-from hfvision.items.pictures import Picture, upright_pixels
-from hfvision.items.semantic import MaskTarget
-from hfvision.pipeline import target_plan
-from hfvision.pipeline.history import History
-from hfvision.render import fusing
+from hfvision.items.rasters import Raster
+from hfvision.pipeline.applying import apply_operations
+from hfvision.pipeline.context import Context
 from hfvision.render.fusing import Operation
-from hfvision.render.warps import Warp
+from hfvision.targets.table import geometric_kind, sample_kind
 from hfvision.window import Size, Window
 
 Part = Literal["item", "image", "target"]
@@ -25,7 +24,7 @@ _SEEDS = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequen
 
 
 class Transform:
-    """Turns an item into a new one, and leaves its input as it was.
+    """Turns an item into a new one, and leaves its input as it was. For one of your own, subclass it and write `plan`.
 
     A transform only plans. Pixels and targets are worked out when they are first used, for all planned steps at once.
     """
@@ -43,11 +42,10 @@ class Transform:
                 "and its target go in as one item: ImageWithMasks(image, MaskTarget(mask)), ImageWithBoxes(...)."
             )
         if isinstance(subject, Item):
-            target_plan.follower(subject)  # refuses what it cannot serve, whatever the draw
-            return self._apply(subject, np.random.default_rng(rng))
-        if isinstance(subject, Objects | MaskTarget):
-            item = with_target(ImageWithLabel(_Blank(subject.canvas_size), None), subject)
-            return self._given("target")(item, rng).target
+            sample_kind(subject)  # rejects what it cannot serve, whatever the draw
+            return self._apply(subject, Context(np.random.default_rng(rng), epoch=0))
+        if kind := geometric_kind(subject):
+            return self._given("target")(kind.item_class(_Blank(subject.canvas_size), subject), rng).target
         if isinstance(subject, np.ndarray):
             image = self._given("image")(BareImage(subject, None), rng).image
             return image[..., 0] if subject.ndim == 2 and image.shape[2] == 1 else image
@@ -62,12 +60,22 @@ class Transform:
             "(H, W, C) uint8 array, a Pillow image or a stream."
         )
 
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
-        return apply_operations(item, self._plan(item, rng))
+    def plan(self, item: Item[Any], context: Context) -> Sequence[Operation]:
+        """The operations for one item, in order: any of `AffineWarp`, `ColorMatrix` and `ColorFunction`, or none.
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> Sequence[Operation]:
-        """The operations for one item. Reading `item.size` is free; reading its image or target ends a fused run."""
-        raise NotImplementedError
+        Draw from `context.rng`. Reading `item.size` is free, and reading `item.image` renders what was planned so far.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must have a method plan(self, item, context).")
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        return apply_operations(item, self.plan(item, context))
+
+    def _run(self, sample: Any, context: Context) -> Any:
+        """As a part of a pipeline. A user's subclass may have a `__call__` of its own, which must run."""
+        if not isinstance(sample, Item) or type(self).__call__ is not Transform.__call__:
+            return self(sample, context.rng)
+        sample_kind(sample)
+        return self._apply(sample, context)
 
     def _converted(self, item: Item[Any]) -> Item[Any]:
         """The item in the class that this transform gives, with nothing drawn or moved."""
@@ -77,8 +85,8 @@ class Transform:
         """The same transform, in which functions get only that part of the item."""
         return self
 
-    def _geometric_step(self) -> str | None:
-        """The name of a step in this transform that moves pixels."""
+    def _geometric_name(self) -> str | None:
+        """The name of a part of this transform that moves pixels."""
         return type(self).__name__ if self._moves_pixels else None
 
     def _metainfo(self, before: Metainfo) -> Metainfo:
@@ -91,42 +99,29 @@ class Transform:
 
 
 class Geometric(Transform):
-    """A transform that moves pixels, and the target with them."""
+    """The base of a transform that moves pixels. It is rejected where only the image or only the target may change."""
 
     _moves_pixels = True
 
 
-def apply_operations(item: Item[Any], operations: Sequence[Operation]) -> Item[Any]:
-    if not operations:
-        return item
-    picture = item.picture
-    for operation in operations:
-        picture = fusing.extend(picture, operation)
-    warps = tuple([operation.for_targets for operation in operations if isinstance(operation, Warp)])
-    target = target_plan.extend(item, warps) if warps else item.lazy_target
-    return item._moved(picture, target, History.of(item).then(tuple(operations), picture.size))
-
-
-def reject_rotated_boxes(item: Item[Any], step: object) -> None:
-    """For a warp that makes no rectangle of a rectangle."""
-    if isinstance(objects_of(target_plan.unmoved_target(item)), RotatedBoxTarget):
-        raise TypeError(
-            f"{step} cannot serve the rotated boxes of a {type(item).__name__}, since it bends them. "
-            "Put it before the step that makes them, or use target.to_upright()."
-        )
+def run_transform(transform: Transform, sample: Any, context: Context) -> Any:
+    try:
+        return transform._run(sample, context)
+    except Exception as error:
+        if isinstance(sample, Item):
+            name_sample(error, sample.key, transform)
+        raise
 
 
 class BareImage(ImageWithLabel):
     """An image that was given without an item."""
 
 
-class _Blank(Picture):
+class _Blank(Raster):
     """Stands in for the image of a target that was given alone."""
-
-    channels = 3
 
     def __init__(self, size: Size) -> None:
         self.size = size
 
     def read(self, window: Window) -> np.ndarray:
-        return np.zeros((*window.size, self.channels), np.uint8)
+        return np.zeros((*window.size, 3), np.uint8)

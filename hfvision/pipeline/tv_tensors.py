@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from hfvision import ops
-from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item, with_target
+from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item
 from hfvision.items.labels import Label
 from hfvision.items.metainfo import IGNORE_INDEX
 from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, objects_of
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.tensors import to_numpy
+from hfvision.targets.table import with_target
 
 
 def to_tv_tensors(item: Item[Any]) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""Operations on the image alone that need its pixels where they are, and so end a fused run."""
+"""Operations on the image alone that need its pixels where they are, and so end a fused sequence."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from hfvision.items.pictures import Picture
+from hfvision.items.rasters import DerivedRaster, Raster
 from hfvision.render.nonlinear import EdgePad
 from hfvision.render.recoloring import GRAY_WEIGHTS
 from hfvision.render.warps import Fill
@@ -16,29 +16,22 @@ _BORDERS = {"edge": cv2.BORDER_REPLICATE, "reflect": cv2.BORDER_REFLECT_101, "sy
 
 
 class Filter(ABC):
-    def shape(self, source: Picture) -> tuple[int, ...]:
+    def shape(self, source: Raster) -> tuple[int, ...]:
         """(H, W, C) of the result."""
         return source.shape
 
     @abstractmethod
-    def write(self, source: Picture, out: np.ndarray) -> None: ...
+    def write(self, source: Raster, out: np.ndarray) -> None: ...
 
 
-class Filtered(Picture):
-    def __init__(self, source: Picture, operation: Filter) -> None:
-        self._source, self._operation = source, operation
+class FilteredRaster(DerivedRaster):
+    def __init__(self, source: Raster, operation: Filter) -> None:
         height, width, self.channels = operation.shape(source)
-        self.size = height, width
-
-    def read(self, window: Window) -> np.ndarray:
-        return self.to_array()[window.slices]
+        super().__init__(source, (height, width))
+        self._operation = operation
 
     def write(self, out: np.ndarray) -> None:
-        self._operation.write(self._source, out)
-
-
-def _pixels(source: Picture) -> np.ndarray:
-    return source.read(Window.whole(source.size))
+        self._operation.write(self.source, out)
 
 
 @dataclass(frozen=True)
@@ -48,8 +41,8 @@ class Blur(Filter):
     kernel_size: tuple[int, int]
     sigma: tuple[float, float]
 
-    def write(self, source: Picture, out: np.ndarray) -> None:
-        cv2.GaussianBlur(_pixels(source), self.kernel_size, self.sigma[0], dst=out, sigmaY=self.sigma[1])
+    def write(self, source: Raster, out: np.ndarray) -> None:
+        cv2.GaussianBlur(source.to_array(), self.kernel_size, self.sigma[0], dst=out, sigmaY=self.sigma[1])
 
 
 @dataclass(frozen=True)
@@ -59,7 +52,7 @@ class Erase(Filter):
     window: Window
     value: Fill | int
 
-    def write(self, source: Picture, out: np.ndarray) -> None:
+    def write(self, source: Raster, out: np.ndarray) -> None:
         source.write(out)
         part = out[self.window.overlap(Window.whole(source.size)).slices]
         if isinstance(self.value, int):
@@ -74,11 +67,11 @@ class Channels(Filter):
 
     count: int
 
-    def shape(self, source: Picture) -> tuple[int, ...]:
+    def shape(self, source: Raster) -> tuple[int, ...]:
         return *source.size, self.count
 
-    def write(self, source: Picture, out: np.ndarray) -> None:
-        pixels = _pixels(source)
+    def write(self, source: Raster, out: np.ndarray) -> None:
+        pixels = source.to_array()
         out[...] = pixels if source.channels == 1 else np.atleast_3d(cv2.transform(pixels, GRAY_WEIGHTS[None]))
 
 
@@ -86,9 +79,9 @@ class Channels(Filter):
 class Border(Filter):
     pad: EdgePad
 
-    def shape(self, source: Picture) -> tuple[int, ...]:
+    def shape(self, source: Raster) -> tuple[int, ...]:
         return *self.pad.size, source.channels
 
-    def write(self, source: Picture, out: np.ndarray) -> None:
+    def write(self, source: Raster, out: np.ndarray) -> None:
         left, top, right, bottom = self.pad.margins
-        cv2.copyMakeBorder(_pixels(source), top, bottom, left, right, _BORDERS[self.pad.mode], dst=out)
+        cv2.copyMakeBorder(source.to_array(), top, bottom, left, right, _BORDERS[self.pad.mode], dst=out)

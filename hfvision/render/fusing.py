@@ -1,78 +1,99 @@
-"""Gathers the operations on an image into fused runs, and renders them when the pixels are wanted."""
-
-from dataclasses import dataclass
+"""Gathers the operations on a raster, so that it is resampled once when its pixels are wanted."""
 
 import numpy as np
 
-from hfvision.items.pictures import Frames, Picture
+from hfvision.items.extras import Extras
+from hfvision.items.rasters import DerivedRaster, Frames, Raster
 from hfvision.render.chain import Chain
-from hfvision.render.filters import Border, Filter, Filtered
+from hfvision.render.filters import Border, Filter, FilteredRaster
+from hfvision.render.mask_warping import warp_labels
 from hfvision.render.matrices import footprint, invert, is_axis_aligned
 from hfvision.render.nonlinear import EdgePad
 from hfvision.render.recoloring import ColorOperation, recolor
 from hfvision.render.resampling import ANTIALIAS_FROM, resample
-from hfvision.render.warps import Warp
+from hfvision.render.warps import Warp, crop_to
 from hfvision.window import Window
 
 Operation = Warp | ColorOperation | Filter
 
 
-@dataclass(eq=False)
-class FusedRun(Picture):
-    """`source`, resampled once by `chain`, then recoloured."""
+class FusedRaster(DerivedRaster):
+    """`source`, resampled once by `chain` as its kind demands, then recoloured."""
 
-    source: Picture
-    chain: Chain
-    colors: tuple[ColorOperation, ...] = ()
-
-    def __post_init__(self) -> None:
-        self.size, self.channels = self.chain.size, self.source.channels
-
-    def read(self, window: Window) -> np.ndarray:
-        return self.to_array()[window.slices]
+    def __init__(self, source: Raster, chain: Chain, colors: tuple[ColorOperation, ...] = ()) -> None:
+        super().__init__(source, chain.size)
+        self.chain, self.colors = chain, colors
 
     def prepare(self) -> bool:
         return self.source.prepare()
 
+    def read(self, window: Window) -> np.ndarray:
+        if self.kind == "labels":
+            return warp_labels(self.source, self.chain.then(crop_to(window)))
+        return super().read(window)
+
+    def to_array(self) -> np.ndarray:
+        return self.read(Window.whole(self.size)) if self.kind == "labels" else super().to_array()
+
     def write(self, out: np.ndarray) -> None:
-        resample(self.source, self.chain, out)
-        recolor(out, self.colors)
+        if self.kind == "labels":
+            out[...] = self.to_array()
+        else:
+            resample(self.source, self.chain, out)
+            recolor(out, self.colors)
 
 
-@dataclass(eq=False)
-class _Recolored(Picture):
+class _RecoloredRaster(DerivedRaster):
     """`source`, recoloured as if it were only the part in `window`. Nothing outside that may be read."""
 
-    source: Picture
-    window: Window
-    colors: tuple[ColorOperation, ...]
-
-    def __post_init__(self) -> None:
-        self.size, self.channels = self.source.size, self.source.channels
+    def __init__(self, source: Raster, window: Window, colors: tuple[ColorOperation, ...]) -> None:
+        super().__init__(source, source.size)
+        self._window, self._colors = window, colors
 
     def read(self, window: Window) -> np.ndarray:
-        pixels = self.source.read(self.window).copy()
-        recolor(pixels, self.colors)
-        return pixels[window.relative_to(self.window).slices]
+        pixels = self.source.read(self._window).copy()
+        recolor(pixels, self._colors)
+        return pixels[window.relative_to(self._window).slices]
 
 
-def extend(picture: Picture, operation: Operation) -> Picture:
-    """The picture after one more operation. No pixel is touched."""
-    if isinstance(picture, Frames):
-        return Frames([extend(frame, operation) for frame in picture.pictures])
+def with_operation(image: Raster, operation: Operation) -> Raster:
+    """The image after one more operation. No pixel is touched."""
+    if isinstance(image, Frames):
+        return Frames([with_operation(frame, operation) for frame in image.frames])
+    fused = image if isinstance(image, FusedRaster) else FusedRaster(image, Chain(image.size))
+    if isinstance(operation, Warp):
+        if isinstance(operation, EdgePad) and not fused.chain.sampler:
+            return FilteredRaster(image, Border(operation))  # far cheaper than following each pixel, and as exact
+        return _with_warp(fused, operation)
+    if not isinstance(operation, ColorOperation | Filter):
+        raise TypeError(f"A plan holds AffineWarp, ColorMatrix or ColorFunction, not a {type(operation).__name__}.")
+    if image.kind != "photo":
+        raise TypeError(f"{type(operation).__name__} is for photos, and this image holds {image.kind} values.")
     if isinstance(operation, Filter):
-        return Filtered(picture, operation)
-    run = picture if isinstance(picture, FusedRun) else FusedRun(picture, Chain(picture.size))
-    if not isinstance(operation, Warp):
-        return FusedRun(run.source, run.chain, (*run.colors, operation))
-    if isinstance(operation, EdgePad) and not run.chain.sampler:
-        return Filtered(picture, Border(operation))  # far cheaper than following each pixel, and as exact
-    if _samples_alike(run.chain, operation):
-        if not run.colors:
-            return FusedRun(run.source, run.chain.then(operation))
-        if _commutes_with_color(run.chain):
-            return FusedRun(_Recolored(run.source, run.chain.source_window, run.colors), run.chain.then(operation))
-    return FusedRun(run, Chain(run.size, (operation,)))
+        return FilteredRaster(image, operation)
+    return FusedRaster(fused.source, fused.chain, (*fused.colors, operation))
+
+
+def _with_warp(fused: FusedRaster, warp: Warp) -> FusedRaster:
+    chain = fused.chain
+    if _samples_alike(chain, warp):
+        if not fused.colors:
+            return FusedRaster(fused.source, chain.then(warp))
+        if _commutes(chain, fused.colors):
+            return FusedRaster(_RecoloredRaster(fused.source, chain.source_window, fused.colors), chain.then(warp))
+    return FusedRaster(fused, Chain(fused.size, (warp,)))
+
+
+def warp_raster(raster: Raster, chain: Chain) -> Raster:
+    """For a raster of a target. Nothing is read yet, so a transform that looks at the target costs no resampling."""
+    if isinstance(raster, FusedRaster):
+        return FusedRaster(raster.source, raster.chain.then(*chain.warps))
+    return FusedRaster(raster, chain)
+
+
+def warp_extras(extras: Extras, chain: Chain) -> Extras:
+    rasters = extras.rasters()
+    return extras | {name: warp_raster(raster, chain) for name, raster in rasters.items()} if rasters else extras
 
 
 def _samples_alike(chain: Chain, warp: Warp) -> bool:
@@ -80,11 +101,13 @@ def _samples_alike(chain: Chain, warp: Warp) -> bool:
     return sampler is None or (sampler.interpolation, sampler.antialias) == (warp.interpolation, warp.antialias)
 
 
-def _commutes_with_color(chain: Chain) -> bool:
+def _commutes(chain: Chain, colors: tuple[ColorOperation, ...]) -> bool:
     """Whether recolouring the source window equals recolouring the chain's result.
 
     Both must show the same pixels, or contrast would find another mean. A strong reduction averages pixels, and
     clamping before that is not the same as clamping after.
     """
+    if chain.sampler and not all(color.is_smooth for color in colors):
+        return False
     matrix = chain.matrix
     return is_axis_aligned(matrix) and not chain.has_new_pixels and max(footprint(invert(matrix))) < ANTIALIAS_FROM

@@ -1,4 +1,4 @@
-"""The warp of each geometric step, given the canvas and explicit parameters. Transforms and functions share them."""
+"""The warp of each geometric transform and function, given the canvas and explicit parameters."""
 
 import math
 from collections.abc import Callable, Sequence

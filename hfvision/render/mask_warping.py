@@ -1,14 +1,13 @@
 """Masks under a chain of warps. Each is made once, at output size; an instance's only around its object."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
-from hfvision.items.extras import Extras
-from hfvision.items.index_maps import IndexMap
 from hfvision.items.masks import Patch, Polygons, Shape
+from hfvision.items.rasters import Raster
 from hfvision.render.chain import Chain
 from hfvision.render.fill import Gap
 from hfvision.render.matrices import (
@@ -23,7 +22,6 @@ from hfvision.render.matrices import (
     scale_and_shift,
 )
 from hfvision.render.resampling import take_pixels, warp_affine
-from hfvision.render.warps import crop_to
 from hfvision.window import Size, Window
 
 _WORTH_TRANSPOSING = 32
@@ -54,7 +52,7 @@ def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
 def _warp_shape(shape: Shape, chain: Chain, gaps: list[Gap]) -> Patch:
     matrix, canvas = chain.matrix, Window.whole(chain.size)
     if not chain.is_affine:
-        patch = _bend_patch(shape.cut(chain.source_size, chain.source_window), chain)
+        patch = _remap_patch(shape.cut(chain.source_size, chain.source_window), chain)
     elif isinstance(shape, Polygons) and not moves_whole_pixels(matrix):
         patch = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings)).drawn(chain.size)
     else:
@@ -64,7 +62,7 @@ def _warp_shape(shape: Shape, chain: Chain, gaps: list[Gap]) -> Patch:
     return patch.trimmed()
 
 
-def _bend_patch(patch: Patch, chain: Chain) -> Patch:
+def _remap_patch(patch: Patch, chain: Chain) -> Patch:
     if patch.window.is_empty:
         return Patch.empty()
     plane = np.zeros(chain.source_window.size, np.uint8)
@@ -100,40 +98,17 @@ def sample_nearest(plane: np.ndarray, matrix: Matrix, size: Size) -> np.ndarray:
     return cv2.transpose(cv2.transpose(plane.take(rows, 0, mode="clip")).take(columns, 0, mode="clip"))
 
 
-@dataclass(eq=False)
-class _WarpedMap(IndexMap):
-    source: IndexMap
-    chain: Chain
-
-    def __post_init__(self) -> None:
-        self.size, self.fill = self.chain.size, self.source.fill
-
-    def read(self, window: Window) -> np.ndarray:
-        return warp_values(self.source.read, self.chain.then(crop_to(window)), self.fill)
-
-
-def warp_values(read: Callable[[Window], np.ndarray], chain: Chain, fill: float) -> np.ndarray:
-    """The plane of which `read` gives windows, on the chain's last canvas. No two values are blended."""
+def warp_labels(source: Raster, chain: Chain) -> np.ndarray:
+    """The (H, W, C) values of `source` on the chain's last canvas. No two of them are blended."""
     part = chain.source_window
     if part.is_empty:
-        pixel = read(Window(0, 0, 1, 1))
-        return np.full((*chain.size, *pixel.shape[2:]), fill, pixel.dtype)
+        return np.full((*chain.size, source.channels), source.fill, source.dtype)
+    values = source.read(part)
+    values = values[..., 0] if values.shape[2] == 1 else values  # a plane has faster kernels
     if chain.is_affine:
-        values = sample_nearest(read(part), chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
+        values = sample_nearest(values, chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
     else:
-        values = take_pixels(read(part), chain.sources)
+        values = take_pixels(values, chain.sources)
     for gap, _ in chain.new_pixels():
-        gap.fill(values, fill, Window.whole(chain.size))
-    return values
-
-
-def warp_map(source: IndexMap, chain: Chain) -> IndexMap:
-    """Nothing is read yet, so a transform that has looked at the target has not cost a resampling."""
-    if isinstance(source, _WarpedMap):
-        return _WarpedMap(source.source, source.chain.then(*chain.warps))
-    return _WarpedMap(source, chain)
-
-
-def warp_extras(extras: Extras, chain: Chain) -> Extras:
-    maps = extras.maps()
-    return extras | {name: warp_map(picture, chain) for name, picture in maps.items()} if maps else extras
+        gap.fill(values, source.fill, Window.whole(chain.size))
+    return np.atleast_3d(values)

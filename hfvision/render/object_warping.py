@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hfvision.items import rotated
-from hfvision.items.masks import Shape
+from hfvision.items.masks import Patch, Shape
 from hfvision.items.metainfo import Pairs
-from hfvision.items.objects import Objects, RotatedBoxTarget, box_areas, clip_boxes
+from hfvision.items.objects import Objects, box_areas, clip_boxes
 from hfvision.render.chain import Chain
-from hfvision.render.mask_warping import warp_extras, warp_shapes
+from hfvision.render.fusing import warp_extras
+from hfvision.render.mask_warping import warp_shapes
 from hfvision.render.matrices import Matrix, determinant, is_axis_aligned, map_points
 from hfvision.render.warps import Warp
+from hfvision.window import Window
 
 # In pixels. Boxes are float32, so one that ends on the edge of a crop may seem to reach this far into it.
 _SLIVER = 1e-3
@@ -30,7 +32,7 @@ class _Moved(NamedTuple):
 
 def warp_objects(target: Objects, chain: Chain) -> Objects:
     """Boxes are clipped after each step that cuts the canvas. Masks take the whole chain at once."""
-    upright = not isinstance(target, RotatedBoxTarget)
+    upright = target.boxes.shape[1] == 4
     boxes, present, kept_share, growth = move_boxes(target.boxes, chain)
     area = target.area * growth * kept_share
 
@@ -124,6 +126,8 @@ def _map_rotated(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
 
 def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
     """The (N, 5) boxes that the inverse of `back` would have made these of. Enclosing twice would inflate them."""
+    if not back.is_affine:
+        raise ValueError("Rotated boxes have no way back through a perspective or elastic step.")
     warp, boxes = Warp(back.matrix, back.size), boxes.astype(np.float64)
     result, corners = _map_rotated(boxes, warp.matrix), rotated.to_corners(boxes)
     sides = corners[:, (1, 3)] - corners[:, :1]
@@ -139,7 +143,7 @@ def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
                     np.degrees(np.arctan2(-direction[1], direction[0])) + 90 * axis,
                     warp.forward(corners[i].mean(axis=0)),
                 )
-                halves = np.array((length, thickness))[:: 1 - 2 * axis] / 2
+                halves = np.array((thickness, length) if axis else (length, thickness)) / 2
                 result[i] = (
                     *(centre - halves),
                     *(centre + halves),
@@ -166,3 +170,47 @@ def swap_sides(keypoints: np.ndarray, flip_pairs: Pairs) -> np.ndarray:
     for left, right in flip_pairs:
         order[left], order[right] = right, left
     return keypoints[:, order]
+
+
+def boxes_inside(boxes: np.ndarray, window: Window, min_area_ratio: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of (N, 4) or (N, 5) boxes that have enough inside: their positions, what is inside, and its share of each."""
+    boxes = boxes.astype(np.float64)
+    boxes[:, :4] -= (window.left, window.top) * 2
+    if boxes.shape[1] == 5:
+        inside, shares = rotated.clip_rotated(boxes, window.size)
+    else:
+        inside = clip_boxes(boxes, window.size)
+        shares = box_areas(inside) / np.maximum(box_areas(boxes), 1e-12)
+    has_area = (np.minimum(inside[:, 2] - inside[:, 0], inside[:, 3] - inside[:, 1]) > 1e-3) & (shares > 0)
+    kept = np.flatnonzero(has_area & (shares >= min_area_ratio - 1e-7))
+    return kept, inside[kept], shares[kept]
+
+
+def cut_objects(target: Objects, window: Window, chain: Chain, min_area_ratio: float) -> Objects:
+    """The box alone decides, so that a dataset gives the same tiles with and without its masks."""
+    kept, boxes, shares = boxes_inside(target.boxes, window, min_area_ratio)
+    target = target[kept]
+    area, masks = target.area * shares, None
+    if target.shapes is not None:
+        patches = [shape.cut(target.canvas_size, window) for shape in target.shapes]
+        masks = [p if p.window.is_empty else Patch(p.window.relative_to(window), p.pixels) for p in patches]
+        for i in np.flatnonzero(shares < 1):
+            area[i] = area[i] if target.shapes[i].is_blank else np.count_nonzero(masks[i].pixels)
+    return target._fitted(
+        boxes=boxes.astype(np.float32),
+        canvas_size=window.size,
+        area=area.astype(np.float32),
+        shapes=None if masks is None else tuple(masks),
+        keypoints=None if target.keypoints is None else move_keypoints(target.keypoints, (), chain).astype(np.float32),
+        extras=warp_extras(target.extras, chain),
+    )
+
+
+def unwarp_objects(objects: Objects, back: Chain, flip_pairs: Pairs) -> Objects:
+    """Predictions on the original canvas. `back` is the inverse of the warps, and `flip_pairs` are the item's."""
+    numbered = objects.extras | {"_row": np.arange(len(objects))}
+    moved = warp_objects(objects.replace(flip_pairs=objects.flip_pairs or flip_pairs, extras=numbered), back)
+    extras = dict(moved.extras.stored)
+    rows = extras.pop("_row")
+    boxes = moved.boxes if objects.boxes.shape[1] == 4 else unmove_rotated(objects.boxes[rows], back)
+    return moved.replace(boxes=boxes, extras=extras)

@@ -14,13 +14,31 @@ _TO_BLACK = np.diag((0.0, 0, 0, 1))
 MeanGray = Callable[[], float]
 
 
+class ColorOperation:
+    """Changes each pixel of a photo by itself. One that `is_smooth` gives much the same before and after resampling."""
+
+    is_smooth = True
+
+    def apply(self, pixels: np.ndarray) -> None:
+        """Change (H, W, C) uint8 pixels in place."""
+        raise NotImplementedError
+
+
+class LinearColorOperation(ColorOperation):
+    """One that is a matrix, and is folded with its neighbours in the place of `apply`."""
+
+    def matrix(self, mean_gray: MeanGray) -> np.ndarray:
+        """(4, 4), on (r, g, b, 1)."""
+        raise NotImplementedError
+
+
 def _blend(factor: float, other: np.ndarray) -> np.ndarray:
     """The (4, 4) matrix on (r, g, b, 1) that gives `factor` of a pixel and the rest of what `other` makes of it."""
     return factor * _IDENTITY + (1 - factor) * other
 
 
 @dataclass(frozen=True)
-class Brightness:
+class Brightness(LinearColorOperation):
     factor: float
 
     def matrix(self, mean_gray: MeanGray) -> np.ndarray:
@@ -28,7 +46,7 @@ class Brightness:
 
 
 @dataclass(frozen=True)
-class Saturation:
+class Saturation(LinearColorOperation):
     factor: float
 
     def matrix(self, mean_gray: MeanGray) -> np.ndarray:
@@ -36,7 +54,7 @@ class Saturation:
 
 
 @dataclass(frozen=True)
-class Contrast:
+class Contrast(LinearColorOperation):
     factor: float
 
     def matrix(self, mean_gray: MeanGray) -> np.ndarray:
@@ -46,7 +64,7 @@ class Contrast:
 
 
 @dataclass(frozen=True)
-class Hue:
+class Hue(ColorOperation):
     """Turn the hue by `turns` of the colour circle."""
 
     turns: float
@@ -62,7 +80,7 @@ class Hue:
 
 
 @dataclass(frozen=True)
-class Gamma:
+class Gamma(ColorOperation):
     gamma: float
     gain: float = 1
 
@@ -72,14 +90,11 @@ class Gamma:
 
 
 @dataclass(frozen=True)
-class ChannelOrder:
+class ChannelOrder(LinearColorOperation):
     order: tuple[int, ...]
 
     def matrix(self, mean_gray: MeanGray) -> np.ndarray:
         return _IDENTITY[[*self.order, 3]]
-
-
-ColorOperation = Brightness | Saturation | Contrast | Hue | Gamma | ChannelOrder
 
 
 def recolor(pixels: np.ndarray, operations: Sequence[ColorOperation]) -> None:
@@ -92,13 +107,13 @@ def recolor(pixels: np.ndarray, operations: Sequence[ColorOperation]) -> None:
         return float(GRAY_WEIGHTS @ (pending @ mean)[:3])
 
     for operation in operations:
-        if isinstance(operation, Hue | Gamma) or _may_clamp(pending):
+        if not isinstance(operation, LinearColorOperation) or _may_clamp(pending):
             _apply_matrix(pixels, pending)
             pending = _IDENTITY
-        if isinstance(operation, Hue | Gamma):
-            operation.apply(pixels)
-        else:
+        if isinstance(operation, LinearColorOperation):
             pending = operation.matrix(mean_gray) @ pending
+        else:
+            operation.apply(pixels)
     _apply_matrix(pixels, pending)
 
 

@@ -1,11 +1,11 @@
-"""The one resampling of a fused run, by the cheapest OpenCV kernel that fits its matrix."""
+"""The one resampling of a photo or of continuous values, by the cheapest OpenCV kernel that fits its matrix."""
 
 import math
 
 import cv2
 import numpy as np
 
-from hfvision.items.pictures import Picture
+from hfvision.items.rasters import Raster
 from hfvision.render.chain import Chain
 from hfvision.render.matrices import (
     TOLERANCE,
@@ -26,8 +26,8 @@ _RESIZE_FLAGS = {**_WARP_FLAGS, "nearest": cv2.INTER_NEAREST_EXACT}
 _BORDER = 2  # as far as the widest kernel reaches
 
 
-def resample(source: Picture, chain: Chain, out: np.ndarray) -> None:
-    """Write `source`, warped by `chain`, into the (H, W, C) uint8 array `out`."""
+def resample(source: Raster, chain: Chain, out: np.ndarray) -> None:
+    """Write `source`, warped by `chain`, into the (H, W, C) array `out`."""
     if chain.only_shifts and len(fills := {warp.fill for warp in chain.warps}) <= 1:
         _copy(source, chain, fills.pop() if fills else (0, 0, 0), out)
         return
@@ -48,22 +48,24 @@ def resample(source: Picture, chain: Chain, out: np.ndarray) -> None:
         else:
             _warp(pixels, matrix, interpolation, out)
     for gap, fill in chain.new_pixels():
-        gap.fill(out, _pixel(fill, out), Window.whole(chain.size))
+        gap.fill(out, _fill_value(source, fill), Window.whole(chain.size))
 
 
-def _copy(source: Picture, chain: Chain, fill: Fill, out: np.ndarray) -> None:
+def _copy(source: Raster, chain: Chain, fill: Fill, out: np.ndarray) -> None:
     """For crops, and pads that all have one `fill`."""
     window = chain.source_window
     if window.size != chain.size:
-        out[...] = _pixel(fill, out)
+        out[...] = _fill_value(source, fill)
     if not window.is_empty:
         top, left = window.top + int(chain.matrix.y0), window.left + int(chain.matrix.x0)
         source.read_into(window, out[top : top + window.height, left : left + window.width])
 
 
-def _pixel(fill: Fill, out: np.ndarray) -> int | Fill:
+def _fill_value(source: Raster, fill: Fill) -> float | Fill:
     """One number where that will do, since NumPy fills with it many times faster."""
-    return int(fill[0]) if out.shape[2] == 1 or fill[0] == fill[1] == fill[2] else fill
+    if source.kind != "photo":
+        return source.fill
+    return int(fill[0]) if source.channels == 1 or fill[0] == fill[1] == fill[2] else fill
 
 
 def warp_affine(

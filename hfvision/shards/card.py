@@ -1,12 +1,12 @@
 """The dataset card, which makes a shard folder a dataset repository for stock `datasets`."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from datasets import DatasetInfo, Features, SplitDict, SplitInfo
-from datasets.info import DatasetInfosDict
+from datasets import ClassLabel, Features, Image, List
 
 from hfvision.errors import DataError
 from hfvision.shards.containers import stock_features
@@ -44,14 +44,18 @@ def parse_card(data: bytes | None, path: str) -> Card:
 
 def render_card(manifest: Manifest, features: Features, frames: int, earlier: Card) -> str:
     """`frames` is the length of the longest clip."""
-    sizes = {
-        name: SplitInfo(name, sum(s.bytes for s in split.shards), sum(s.rows for s in split.shards))
+    sizes = [
+        {
+            "name": name,
+            "num_bytes": sum(s.bytes for s in split.shards),
+            "num_examples": sum(s.rows for s in split.shards),
+        }
         for name, split in manifest.splits.items()
+    ]
+    columns = _yaml_fields(stock_features(features, manifest.format, frames))
+    header: dict[str, Any] = {
+        "dataset_info": {"features": columns, "splits": sizes, "description": describe(manifest.metainfo)}
     }
-    header: dict[str, Any] = {}
-    info = DatasetInfo(features=stock_features(features, manifest.format, frames), splits=SplitDict(sizes))
-    DatasetInfosDict(default=info).to_dataset_card_data(header)
-    header["dataset_info"]["description"] = describe(manifest.metainfo)
     header["configs"] = [
         {
             "config_name": "default",
@@ -61,8 +65,8 @@ def render_card(manifest: Manifest, features: Features, frames: int, earlier: Ca
         }
     ]
     table = "".join(
-        f"| {name} | {size.num_examples} | {len(manifest.splits[name].shards)} | {size.num_bytes} |\n"
-        for name, size in sizes.items()
+        f"| {size['name']} | {size['num_examples']} | {len(split.shards)} | {size['num_bytes']} |\n"
+        for size, split in zip(sizes, manifest.splits.values(), strict=True)
     )
     # Sorted keys would change the meaning: `datasets` takes a feature's type from its first key.
     return (
@@ -72,3 +76,20 @@ def render_card(manifest: Manifest, features: Features, frames: int, earlier: Ca
         "or `hfvision.stream(folder)`.\nThe images and annotations keep the terms of their source.\n\n"
         f"| Split | Rows | Shards | Bytes |\n|---|---|---|---|\n{table}\n{_END}{earlier.after}"
     )
+
+
+def _yaml_fields(features: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """In the Hub's notation. `datasets` has only a private writer of it, which a build must not depend on."""
+    return [{"name": name, **_yaml_type(feature)} for name, feature in features.items()]
+
+
+def _yaml_type(feature: Any) -> dict[str, Any]:
+    if isinstance(feature, dict):
+        return {"struct": _yaml_fields(feature)}
+    if isinstance(feature, List):
+        element = _yaml_type(feature.feature)
+        listed = {"list": element.get("dtype") or element.get("struct") or element}
+        return listed if feature.length < 0 else listed | {"length": feature.length}
+    if isinstance(feature, ClassLabel):
+        return {"dtype": {"class_label": {"names": {str(label): name for label, name in enumerate(feature.names)}}}}
+    return {"dtype": "image" if isinstance(feature, Image) else feature.dtype}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Features, Image, Value
@@ -61,9 +62,24 @@ def stock_features(features: Features, container: Format, frames: int) -> Featur
 
 
 def _to_batch(rows: list[Row], features: Features, schema: pa.Schema) -> pa.RecordBatch:
-    images = image_columns(features)
-    stored = [row | {name: map_images(lambda data: {"bytes": data}, row[name]) for name in images} for row in rows]
-    return pa.RecordBatch.from_pylist(stored, schema)
+    images, columns = image_columns(features), []
+    for column in schema:
+        values = [row.get(column.name) for row in rows]
+        if column.name in images:
+            values = [map_images(lambda data: {"bytes": data}, value) for value in values]
+        are_arrays = all(isinstance(value, np.ndarray) for value in values)
+        columns.append(_array_column(values).cast(column.type) if are_arrays else pa.array(values, column.type))
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _array_column(arrays: list[Any]) -> pa.Array:
+    """Of arrays that differ only in their length, without a Python object for each number."""
+    column = pa.array(np.concatenate([array.ravel() for array in arrays]))
+    for length in reversed(arrays[0].shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, length)
+    if not arrays[0].ndim:
+        return column
+    return pa.ListArray.from_arrays(np.cumsum([0, *map(len, arrays)], dtype=np.int32), column)
 
 
 def _write_arrow(path: Path, features: Features, groups: RowGroups) -> None:

@@ -5,11 +5,9 @@ from datasets import Features, Image
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.tiff import encode_tiled
 from hfvision.errors import DataError
-from hfvision.items.index_maps import EncodedMap
-from hfvision.items.pictures import EncodedPicture
+from hfvision.items.rasters import EncodedRaster
 from hfvision.shards.manifest import ImageCodec
 from hfvision.shards.schema import Row
-from hfvision.window import Window
 
 _MAX_IMAGE_BYTES = 2**31 - 2**25  # Arrow and Parquet count the bytes of a group of rows in 31 bits
 
@@ -19,8 +17,7 @@ def stored_row(row: Row, features: Features, codec: ImageCodec) -> Row:
     for name in (name for name, feature in features.items() if isinstance(feature, Image)):
         if codec == "tiled":
             file = Encoded.from_bytes(row[name], f"The {name} of {row['key']!r}")
-            source = EncodedPicture(file) if name == "image" else EncodedMap(file, 0)
-            row[name] = encode_tiled(source.read(Window.whole(file.size)))
+            row[name] = encode_tiled(EncodedRaster(file, "photo" if name == "image" else "labels").to_array())
         if len(row[name]) > _MAX_IMAGE_BYTES:
             raise DataError(f"The {name} of {row['key']!r} takes over 2 GB, which no shard holds. Cut it into parts.")
     return row

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import pyarrow as pa
 from datasets import Features
 
 from hfvision.shards.containers import WRITERS
@@ -26,33 +25,30 @@ def shard_paths(name: str, container: Format) -> tuple[str, str]:
 
 
 def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
-    """Write `rows` to `folder` as the shard `name`, such as "train-00000"."""
+    """Write `rows` to `folder` as the shard `name`, such as "train-00000". Arrow without images is its own index."""
     shard_path, index_path = shard_paths(name, container)
     count, images = 0, image_columns(features)
 
-    def indexed_groups(index: IndexWriter) -> Iterator[list[Row]]:
+    def groups(index: IndexWriter | None) -> Iterator[list[Row]]:
         nonlocal count
         for group in row_groups(rows, lambda row: sum(map(len, row_images(row, images))), _GROUP_BYTES):
-            index.add(group)
+            if index is not None:
+                index.add(group)
             count += len(group)
             yield group
 
+    if container == "arrow" and not images:
+        WRITERS[container](folder / shard_path, features, groups(None))
+        stored = _seal(folder, shard_path)
+        return Shard(stored.path, stored.bytes, stored.sha256, count, stored)
     (folder / INDEX_FOLDER).mkdir(exist_ok=True)
     with tempfile.TemporaryFile(dir=folder) as scratch:
         index = IndexWriter(features, scratch)
-        WRITERS[container](folder / shard_path, features, indexed_groups(index))
+        WRITERS[container](folder / shard_path, features, groups(index))
         with (folder / shard_path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as shard:
             index.write(folder / index_path, shard)
     stored = _seal(folder, shard_path)
     return Shard(stored.path, stored.bytes, stored.sha256, count, _seal(folder, index_path))
-
-
-def write_plain_shard(folder: Path, name: str, rows: pa.RecordBatch) -> Shard:
-    """An Arrow shard without images, which is its own index."""
-    with pa.OSFile(str(folder / f"{name}.arrow"), "wb") as file, pa.ipc.new_file(file, rows.schema) as writer:
-        writer.write_batch(rows)
-    stored = _seal(folder, f"{name}.arrow")
-    return Shard(stored.path, stored.bytes, stored.sha256, len(rows), stored)
 
 
 def row_groups(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) -> Iterator[list[Row]]:

@@ -13,7 +13,7 @@ from hfvision.shards.schema import Row
 from hfvision.shards.split_names import choose_split
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.reader import DatasetReader
-from hfvision.sources.shard_reader import ShardReader
+from hfvision.sources.shard_reader import RemoteShard, ShardReader
 
 
 class RowSource(Protocol):
@@ -26,6 +26,8 @@ class RowSource(Protocol):
     def row(self, shard: int, number: int) -> Row: ...
 
     def column(self, shard: int, name: str) -> pa.Array: ...
+
+    def remote_shard(self, shard: int) -> RemoteShard | None: ...
 
 
 def open_source(source: Any, split: str | None, layout: Layout, **access: Any) -> RowSource:

@@ -13,12 +13,15 @@ from hfvision.errors import ShardError
 from hfvision.shards.cache import SOON
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
 from hfvision.shards.index import Index
+from hfvision.shards.manifest import Shard
 from hfvision.shards.schema import Row, map_images
 from hfvision.shards.split_names import choose_split
 
 # Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
 _OPEN_SHARDS = 2048
 _INDEXES_AT_ONCE = 16
+
+RemoteShard = tuple[RemoteFolder, Shard]
 
 
 class ShardReader:
@@ -62,6 +65,9 @@ class ShardReader:
                 following = (own.index for own in self.shards[shard : shard + _INDEXES_AT_ONCE])
                 list(pool.map(partial(self.folder.fetch, displace=SOON), following))
         return (self._opened.get(shard) or self._open(shard))[0].column(name)
+
+    def remote_shard(self, shard: int) -> RemoteShard | None:
+        return (self.folder, self.shards[shard]) if isinstance(self.folder, RemoteFolder) else None
 
     def _open(self, number: int) -> tuple[Index, Parts, str]:
         shard, folder = self.shards[number], self.folder

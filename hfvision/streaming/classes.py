@@ -1,22 +1,14 @@
-"""Changes the classes of a stream: keeps some of them, or brings those of several streams into one numbering."""
+"""The metainfo of a stream that keeps some of its classes, or has those of several streams in one numbering."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from hfvision.errors import choices
-from hfvision.items.index_maps import RenumberedMap
-from hfvision.items.item import Item
-from hfvision.items.labels import Label
 from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, with_classes
-from hfvision.items.objects import Objects, objects_of
-from hfvision.items.semantic import MaskTarget
-
-GONE = -1
+from hfvision.targets.table import task_kind
 
 
 def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
@@ -58,7 +50,7 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
     colors: dict[str, Any] = {}
     for part in parts:
         colors |= {name: color for name, color in zip(part.classes, part.palette, strict=True) if name not in colors}
-    many = first.task == "segmentation" and len(colors) > IGNORE_INDEX
+    many = task_kind(first).classifies == "pixels" and len(colors) > IGNORE_INDEX
     # Source ids and maps differ from part to part, so the whole has none.
     return with_classes(
         first.task,
@@ -69,58 +61,3 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
         skeleton=first.skeleton,
         flip_pairs=first.flip_pairs,
     )
-
-
-def optional_parts(item: Item[Any]) -> set[str]:
-    """What only some streams of a task have, and all items of a batch must."""
-    objects = objects_of(item.target)
-    if objects is None:
-        return set()
-    return {"instances"} if objects is not item.target else set() if objects.shapes is None else {"masks"}
-
-
-class Relabeling:
-    """Turns items with the classes of `old` into items with those of `new`, going by their names.
-
-    `labels[i]` is the new label of old class i, or GONE. `without` names the parts of the targets to leave out.
-    """
-
-    def __init__(self, old: Metainfo, new: Metainfo, without: Collection[str] = ()) -> None:
-        self._old, self._new, self._without = old, new, without
-        label_of = {name: label for label, name in enumerate(new.classes)}
-        self.labels = np.array([label_of.get(name, GONE) for name in old.classes], np.int64)
-
-    def __call__(self, item: Item[Any]) -> Item[Any]:
-        if item.metainfo and item.metainfo.classes != self._old.classes:
-            return item  # as it is before a transform that gives it these classes
-        target = item.target
-        if isinstance(target, Objects):
-            target = self._objects(target)
-        elif isinstance(target, MaskTarget) and self._old.classes:
-            target = self._masks(target)
-        elif isinstance(target, Label):
-            target = target.replace(label=self.labels[target.label])
-        return item.replace(target=target, metainfo=self._new)
-
-    def _objects(self, target: Objects) -> Objects:
-        labels = self.labels[target.labels]
-        return target.replace(labels=labels, masks=None if "masks" in self._without else target.shapes)[labels != GONE]
-
-    def _masks(self, target: MaskTarget) -> MaskTarget:
-        ignore, polygons = self._new.ignore_index, target.polygons
-        gone = set(self._old.classes) - set(self._new.classes)
-        return target.replace(
-            semantic=RenumberedMap(target.lazy_semantic, self._pixel_table, ignore),
-            ignore_index=ignore,
-            instances=None
-            if target.instances is None or "instances" in self._without
-            else self._objects(target.instances),
-            polygons=polygons and [polygon for polygon in polygons if polygon.label.removesuffix("group") not in gone],
-        )
-
-    @cached_property
-    def _pixel_table(self) -> np.ndarray:
-        ignore = self._new.ignore_index
-        table = np.full(2**16, ignore, np.min_scalar_type(ignore))
-        table[: len(self.labels)] = np.where(self.labels == GONE, ignore, self.labels)
-        return table

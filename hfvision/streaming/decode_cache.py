@@ -11,23 +11,24 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hfvision.items.rasters import Raster
 from hfvision.streaming.shared_memory import SharedSlots
 from hfvision.window import Window
 
 _SLOTS = 4096
 _TABLE = _SLOTS
 _ENTRY = np.dtype(
-    [("key", "u8"), ("uses_left", "i8"), ("last_use", "i8"), ("held", "i8"), ("channels", "i4"), ("itemsize", "i4")]
+    [("key", "u8"), ("uses_left", "i8"), ("last_use", "i8"), ("held", "i8"), ("channels", "i4"), ("dtype", "i4")]
 )
-"""`held` is the memory that a slot has touched, and `itemsize` is 0 until its pixels are there."""
-_MAX_BYTES_PER_PIXEL = 3
+"""`held` is the memory that a slot has touched, and `dtype` is NumPy's character code, or 0 until it has pixels."""
+LABEL_PIXEL_BYTES = 3
 _MAPS_KEPT = 24
 _maps: dict[tuple[int, int], mmap.mmap] = {}
 # Record locks do not keep the threads of one process apart.
@@ -35,39 +36,43 @@ _threads = threading.Lock()
 os.register_at_fork(after_in_child=_threads._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class Wanted(NamedTuple):
-    """An image or a mask. `key` names one visit of it, in which `uses` tiles are read; it is not 0."""
+class DecodeRequest(NamedTuple):
+    """`key` stands for the raster in one cycle, in which `uses` tiles of it are read. It is not 0."""
 
     key: int
-    size: tuple[int, int]
+    raster: Raster
     uses: int
-    decode: Callable[[], np.ndarray]
 
 
-class DecodedImages:
+def pixel_bytes(raster: Raster) -> int:
+    """For labels it is the most that they can take, since only decoding would tell."""
+    return LABEL_PIXEL_BYTES if raster.kind == "labels" else raster.channels * raster.dtype.itemsize
+
+
+class DecodeCache:
     """A slot is free once all its tiles were read. Beyond `limit` bytes, the one that waited longest is given up."""
 
-    def __init__(self, limit: int, files: tuple[SharedSlots, SharedSlots] | None = None, under_way: int = 0) -> None:
-        self._under_way = under_way
+    def __init__(self, limit: int, files: tuple[SharedSlots, SharedSlots] | None = None, in_flight: int = 0) -> None:
+        self._in_flight = in_flight
         # The locks are on the table's file: closing a map of the pixels would end any that were on theirs.
         self.limit, (self._index, self._slots) = limit, files or (SharedSlots.create(1), SharedSlots.create(_SLOTS))
-        self._table = self._index.block(0, _SLOTS * _ENTRY.itemsize).view(_ENTRY)
+        self._table = self._index.buffer(0, _SLOTS * _ENTRY.itemsize).view(_ENTRY)
         weakref.finalize(self, _drop_maps, id(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is shared with a worker that is being started. Any other copy has its own memory."""
-        return type(self), (self.limit, (self._index, self._slots) if get_spawning_popen() else None, self._under_way)
+        return type(self), (self.limit, (self._index, self._slots) if get_spawning_popen() else None, self._in_flight)
 
     def allow(self, nbytes: float) -> None:
         """Raise the limit to at least that. It holds for workers that start afterwards."""
         self.limit = max(self.limit, round(nbytes))
 
-    def make_way(self, nbytes: float) -> None:
-        """Allow for that much more, which a Loader has under way. The largest such figure counts."""
-        self._under_way = max(self._under_way, round(nbytes))
+    def allow_in_flight(self, nbytes: float) -> None:
+        """Allow for that much more, for the batches that a Loader has in flight. The largest such figure counts."""
+        self._in_flight = max(self._in_flight, round(nbytes))
 
     def read(
-        self, wanted: Wanted, window: Window, out: np.ndarray | None = None, decode: bool = True
+        self, request: DecodeRequest, window: Window, out: np.ndarray | None = None, decode: bool = True
     ) -> np.ndarray | None:
         """A copy of the window, in `out` if that is given. It waits if another process is decoding the image.
 
@@ -75,33 +80,33 @@ class DecodedImages:
         """
         with _threads:
             while True:
-                slot = self._provide(wanted) if decode else self._find(wanted)
+                slot = self._provide(request) if decode else self._find(request)
                 if slot is None:
-                    return _copied(wanted.decode()[window.slices], out) if decode else None
+                    return _copied(request.raster.read_uncached()[window.slices], out) if decode else None
                 with self._locked(slot, fcntl.LOCK_SH):
-                    key, _, _, _, channels, itemsize = self._table[slot].tolist()
-                    if key == wanted.key and itemsize:
-                        shape = (*wanted.size, channels) if channels else wanted.size
-                        pixels = self._mapped(slot, math.prod(shape) * itemsize)
-                        part = _copied(np.ndarray(shape, f"u{itemsize}", pixels)[window.slices], out)
+                    key, _, _, _, channels, code = self._table[slot].tolist()
+                    if key == request.key and code:
+                        shape, dtype = (*request.raster.size, channels), np.dtype(chr(code))
+                        pixels = self._mapped(slot, math.prod(shape) * dtype.itemsize)
+                        part = _copied(np.ndarray(shape, dtype, pixels)[window.slices], out)
                         break
                 if not decode:
                     return None
             with self._locked(_TABLE):
-                if self._table["key"][slot] == wanted.key:
+                if self._table["key"][slot] == request.key:
                     self._table["uses_left"][slot] -= 1
                     self._table["last_use"][slot] = time.monotonic_ns()
             return part
 
-    def prepare(self, wanted: Wanted) -> bool:
+    def prepare(self, request: DecodeRequest) -> bool:
         """Decode it now, unless another process has begun to. Tells whether the pixels are there."""
         with _threads:
-            slot = self._provide(wanted)
-            return slot is None or bool(self._table["itemsize"][slot])
+            slot = self._provide(request)
+            return slot is None or bool(self._table["dtype"][slot])
 
-    def _find(self, wanted: Wanted) -> int | None:
-        slot = int((self._table["key"] == wanted.key).argmax())
-        return slot if self._table["key"][slot] == wanted.key else None
+    def _find(self, request: DecodeRequest) -> int | None:
+        slot = int((self._table["key"] == request.key).argmax())
+        return slot if self._table["key"][slot] == request.key else None
 
     def _mapped(self, slot: int, nbytes: int) -> mmap.mmap:
         """A new map takes a fault for every page that is read, so the last few are kept. Each holds a descriptor."""
@@ -111,33 +116,33 @@ class DecodedImages:
             _maps.pop(old, None)
         return pixels
 
-    def _provide(self, wanted: Wanted) -> int | None:
+    def _provide(self, request: DecodeRequest) -> int | None:
         """The slot that has the image or is getting it. None if every slot is being written or read."""
-        if (found := self._find(wanted)) is not None and self._table["itemsize"][found]:
+        if (found := self._find(request)) is not None and self._table["dtype"][found]:
             return found  # a reader makes sure under the slot's lock
-        nbytes = math.prod(wanted.size) * _MAX_BYTES_PER_PIXEL
+        nbytes = math.prod(request.raster.size) * pixel_bytes(request.raster)
         with self._locked(_TABLE):
-            for known in np.flatnonzero(self._table["key"] == wanted.key).tolist():
+            for known in np.flatnonzero(self._table["key"] == request.key).tolist():
                 # If it is not there and nobody holds the lock, its decoder has failed or died.
-                if self._table["itemsize"][known] or not self._try_lock(known):
+                if self._table["dtype"][known] or not self._try_lock(known):
                     return known
                 self._table[known] = 0, 0, 0, self._table["held"][known], 0, 0
                 self._unlock(known)
             if (slot := self._make_room(nbytes)) is None:
                 return None
             self._table[slot] = (
-                wanted.key,
-                wanted.uses,
+                request.key,
+                request.uses,
                 time.monotonic_ns(),
                 max(self._table["held"][slot], nbytes),
                 0,
                 0,
             )
         try:
-            pixels = wanted.decode()
+            pixels = request.raster.read_uncached()
             self._slots.write(slot, np.ascontiguousarray(pixels).data.cast("B"))
-            self._table["channels"][slot] = math.prod(pixels.shape[2:]) * (pixels.ndim == 3)
-            self._table["itemsize"][slot] = pixels.itemsize
+            self._table["channels"][slot] = pixels.shape[2]
+            self._table["dtype"][slot] = ord(pixels.dtype.char)
         finally:
             self._unlock(slot)
         return slot
@@ -145,7 +150,7 @@ class DecodedImages:
     def _make_room(self, nbytes: int) -> int | None:
         """A slot, locked. One that is done with comes first, as fresh memory costs a page fault for every 4 kB."""
         table, held = self._table, self._table["held"]
-        used, spare = np.flatnonzero(held), self.limit + self._under_way - int(held.sum())
+        used, spare = np.flatnonzero(held), self.limit + self._in_flight - int(held.sum())
         oldest = used[np.lexsort((table["last_use"][used], table["uses_left"][used] > 0))].tolist()
         done = int((table["uses_left"][used] <= 0).sum())
         fresh = np.flatnonzero(held == 0)[:1].tolist()
@@ -186,6 +191,47 @@ class DecodedImages:
 
     def _unlock(self, slot: int) -> None:
         fcntl.lockf(self._index.descriptor, fcntl.LOCK_UN, 1, slot)
+
+
+class SharedRaster(Raster):
+    """A whole raster of which only one tile's `window` is read. That is fetched once, and counts as one use."""
+
+    def __init__(self, cache: DecodeCache, request: DecodeRequest, window: Window) -> None:
+        source = request.raster
+        self.size, self.kind, self.fill = source.size, source.kind, source.fill
+        if source.kind != "labels":
+            self.channels, self.dtype = source.channels, source.dtype
+        self._cache, self._request, self._window = cache, request, window
+        self._pixels: np.ndarray | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A tile that is sent to another process takes its pixels along."""
+        self.read(self._window)
+        return vars(self) | {"_cache": None, "_request": None}
+
+    def read(self, window: Window) -> np.ndarray:
+        if self._pixels is None:
+            self._pixels = self._fetch(None)
+        inside = window.overlap(self._window)  # the dtype is found by reading some pixel
+        return self._pixels[:1, :1] if inside.is_empty else self._pixels[inside.relative_to(self._window).slices]
+
+    def read_into(self, window: Window, out: np.ndarray) -> None:
+        if self._pixels is None and window == self._window:
+            self._fetch(out)
+        else:
+            out[...] = self.read(window)
+
+    def prepare(self) -> bool:
+        return self._cache.prepare(self._request)
+
+    def _fetch(self, out: np.ndarray | None) -> np.ndarray:
+        """A source that reads windows gives them itself, unless a worker has prepared the whole image."""
+        source = self._request.raster
+        pixels = self._cache.read(self._request, self._window, out, decode=not source.reads_windows)
+        if pixels is None:
+            pixels = np.empty((*self._window.size, self.channels), self.dtype) if out is None else out
+            source.read_into(self._window, pixels)
+        return pixels
 
 
 def _drop_maps(owner: int) -> None:

@@ -16,7 +16,7 @@ from hfvision.hashing import GOLDEN, MASK, key_of, scramble
 
 _LEAST_SIDE = 8  # a Feistel network on a smaller square favours some orders
 _SHARDS_PER_WINDOW = 2
-_SHARD_ORDER, _WITHIN_SHARD, _WITHIN_WINDOW, _WITHIN_RUN = range(4)
+_SHARD_ORDER, _WITHIN_SHARD, _WITHIN_WINDOW, _WITHIN_GROUP = range(4)
 
 
 _ROUND_FACTORS = tuple(scramble(number) | 1 for number in range(1, 5))
@@ -103,32 +103,32 @@ class Order:
         return self._ends[rank] - size, self._starts.item(shard), size, key_of(self._key, _WITHIN_SHARD, shard)
 
 
-class RunOrder(Order):
-    """The same, where the samples come in runs, the tiles of one image, that each stay together in their lane.
+class GroupedOrder(Order):
+    """The same, where the samples come in groups, the tiles of one image, that each stay together in their lane.
 
-    A run is parted only where a window ends in it. `run_lengths` gives those of a shard.
+    A group is split only where a window ends in it. `group_lengths` gives those of a shard.
     """
 
-    def __init__(self, sizes: np.ndarray, lanes: int, key: int, run_lengths: Callable[[int], np.ndarray]) -> None:
+    def __init__(self, sizes: np.ndarray, lanes: int, key: int, group_lengths: Callable[[int], np.ndarray]) -> None:
         super().__init__(sizes, lanes, key)
-        self._run_lengths = run_lengths
-        self._runs = lru_cache(2 * lanes)(self._shuffled_runs)
+        self._group_lengths = group_lengths
+        self._groups = lru_cache(2 * lanes)(self._shuffled_groups)
 
     def _sample(self, start: int, count: int, offset: int, key: int) -> int:
-        ends, parts = self._runs(start, count, key)
+        ends, parts = self._groups(start, count, key)
         number = int(ends.searchsorted(offset, "right"))
         first_sample, length, skipped, taken = parts[number].tolist()
         within = skipped + offset - (ends.item(number) - taken)
-        return first_sample + permute(within, length, key_of(self._key, _WITHIN_RUN, first_sample))
+        return first_sample + permute(within, length, key_of(self._key, _WITHIN_GROUP, first_sample))
 
-    def _shuffled_runs(self, start: int, count: int, key: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each run in a window: where it ends there; and its first sample, length, and the part of it inside."""
-        ranks, runs = self._ranks(start, start + count), []
+    def _shuffled_groups(self, start: int, count: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each group in a window: where it ends there; and its first sample, length, and the part of it inside."""
+        ranks, groups = self._ranks(start, start + count), []
         for shard in self._shards[ranks].tolist():
-            lengths = self._run_lengths(shard).astype(np.int64)
+            lengths = self._group_lengths(shard).astype(np.int64)
             own = np.column_stack((self._starts[shard] + lengths.cumsum() - lengths, lengths))
-            runs.append(own[_permutation(len(own), key_of(self._key, _WITHIN_SHARD, shard))])
-        first_samples, lengths = np.concatenate(runs).T
+            groups.append(own[_permutation(len(own), key_of(self._key, _WITHIN_SHARD, shard))])
+        first_samples, lengths = np.concatenate(groups).T
         begins = self._shuffled_ends[ranks][-1] - lengths.sum() + lengths.cumsum() - lengths - start
         taken = (begins + lengths).clip(0, count) - begins.clip(0, count)
         parts = np.column_stack((first_samples, lengths, (-begins).clip(0), taken))[taken > 0]

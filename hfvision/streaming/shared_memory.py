@@ -20,7 +20,7 @@ _CLOSE_ON_EXEC = 1
 
 
 class SharedSlots:
-    """Numbered blocks of memory, the same in every process that is started with this object."""
+    """Numbered buffers of memory, the same in every process that is started with this object."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -46,7 +46,7 @@ class SharedSlots:
         while done < len(data):
             done += os.pwrite(self.descriptor, data[done:], slot * _SLOT_BYTES + done)
 
-    def block(self, slot: int, nbytes: int) -> np.ndarray:
+    def buffer(self, slot: int, nbytes: int) -> np.ndarray:
         """The first `nbytes` of a slot, as a new uint8 array."""
         if nbytes > _SLOT_BYTES:
             raise ValueError(f"A batch of {nbytes / 2**30:.0f} GiB is too large. Use smaller images or batches.")

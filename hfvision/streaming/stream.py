@@ -1,26 +1,25 @@
 """`Stream`: a description of samples that gives any of them on demand."""
 
 import operator
-import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-import datasets
 import numpy as np
 
 from hfvision.items.metainfo import Metainfo, with_classes
-from hfvision.pipeline.context import sample_draws
-from hfvision.pipeline.functions import Step, checked_step
-from hfvision.shards.folders import DEFAULT_TIMEOUT
-from hfvision.sources.hf_datasets.layout import Layout
-from hfvision.sources.opening import open_source
-from hfvision.streaming.classes import GONE, Relabeling, selected
-from hfvision.streaming.hooks import hook_steps
-from hfvision.streaming.info import describe
-from hfvision.streaming.rearranging import beneath_order, has_index, shuffled
-from hfvision.streaming.sampling import balanced, filtered, parted, warn_if_sorted, without_gone
-from hfvision.streaming.stages import Mapped, Relabeled, Repeated, Rows, Stage
-from hfvision.streaming.tiles import Tiled
+from hfvision.items.tensors import to_numpy
+from hfvision.pipeline.functions import TransformLike, as_transform
+from hfvision.streaming.classes import selected
+from hfvision.streaming.epochs import Epochs
+from hfvision.streaming.sampling import balanced, filtered, split_by_key, warn_if_sorted, without_gone
+from hfvision.streaming.stages.base import Stage
+from hfvision.streaming.stages.ordering import Repeated, shuffled
+from hfvision.streaming.stages.samples import Bagged, Mapped, Relabeled
+from hfvision.streaming.stages.subsets import Selection
+from hfvision.streaming.stages.tiles import Tiled
+from hfvision.targets.base import GONE, Relabeling
+from hfvision.targets.table import sample_info, task_kind
 from hfvision.tiling.rules import TileRules, check_tileable
 from hfvision.tiling.windows import Tiling
 from hfvision.validation import at_least, explains, share
@@ -29,13 +28,13 @@ from hfvision.validation import at_least, explains, share
 class Stream:
     """An immutable, map-style dataset of items. Make one with `hfvision.stream`; its methods return new ones.
 
-    The order and every random draw depend only on seed, epoch and position. Indexing and iterating give epoch 0;
-    `hfvision.Loader` moves on through the epochs.
+    The order and every random draw depend only on seed, epoch and position. Indexing and iterating give epoch 0.
+    `hfvision.Loader` moves on through the epochs, and `at_epoch` gives any of them.
     """
 
-    def __init__(self, stage: Stage, metainfo: Metainfo, seed: int = 0) -> None:
-        self._stage, self._metainfo, self._seed = stage, metainfo, seed
-        self._length = int(stage.block_sizes.sum())
+    def __init__(self, epochs: Epochs, metainfo: Metainfo) -> None:
+        self._epochs, self._stage, self._metainfo, self._kind = epochs, epochs.stage, metainfo, task_kind(metainfo)
+        self._length = epochs.stage.length
 
     @property
     def metainfo(self) -> Metainfo:
@@ -46,7 +45,7 @@ class Stream:
         return self._length
 
     def __getitem__(self, index: int) -> Any:
-        return item_at(self, self._position(index), epoch=0)
+        return self._epochs.item(self._position(index), epoch=0)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
@@ -60,11 +59,11 @@ class Stream:
         They are `key`, `image_id`, `height`, `width`, the dataset's own fields and, where they apply, `label`,
         `classes` (names), `captions`, `frames` (a count) and the objects' arrays such as `boxes` and `labels`.
         """
-        return describe(untouched_at(self, self._position(index), epoch=0))
+        return sample_info(self._epochs.raw_item(self._position(index), epoch=0))
 
     def filter(self, keep: Callable[[dict[str, Any]], Any]) -> "Stream":
         """The samples, images or tiles, for whose `info` the function is true. It is asked now, once for each."""
-        return Stream(filtered(self._stage, keep), self.metainfo, self._seed)
+        return self._over(filtered(self._stage, keep))
 
     def hold_out(self, size: float | int, *, seed: int = 0) -> tuple["Stream", "Stream"]:
         """`rest, held`: sets a random share of the images aside, such as 0.1, or a number of them.
@@ -72,8 +71,8 @@ class Stream:
         The same keys and `seed` give the same choice, in any order. An image's tiles and copies stay together.
         """
         size = operator.index(size) if hasattr(size, "__index__") else share(size, "size")
-        rest, held = parted(self._stage, size, operator.index(seed))
-        return Stream(rest, self.metainfo, self._seed), Stream(held, self.metainfo, self._seed)
+        rest, held = split_by_key(self._stage, size, operator.index(seed))
+        return self._over(rest), self._over(held)
 
     def balance(self, threshold: float | None = None) -> "Stream":
         """Repeat the samples of rare classes, as LVIS does. Semantic masks are decoded now, to find their classes.
@@ -81,19 +80,19 @@ class Stream:
         A class that a share f of the samples have gets the factor sqrt(`threshold` / f), or 1 if that is less, and a
         sample gets that of its rarest class. `threshold` is the mean of the classes' shares by default.
         """
-        if not self.metainfo.classes or self.metainfo.task == "bags":
+        if not self.metainfo.classes or not self._kind.classifies:
             raise ValueError("balance needs a stream of images or tiles with named classes.")
         if threshold is not None and not 0 < threshold <= 1:
             raise ValueError(f"threshold is a share of the samples, above 0 and up to 1, not {threshold!r}.")
-        stage = balanced(self._stage, len(self.metainfo.classes), threshold, self.metainfo.task == "classification")
-        return Stream(stage, self.metainfo, self._seed)
+        stage = balanced(self._stage, len(self.metainfo.classes), threshold, self._kind)
+        return self._over(stage)
 
     def select_classes(self, names: Iterable[str]) -> "Stream":
         """Keep these classes, numbered in this order.
 
         Other objects go, other pixels get the ignore index, and in classification other images go.
         """
-        return self._with_classes(selected(self.metainfo, names))
+        return relabeled(self, selected(self.metainfo, names))
 
     def tile(
         self,
@@ -115,15 +114,9 @@ class Stream:
             include_whole: Add each image that has several tiles as one more sample.
             pad: Pad the tiles of an image that is smaller than a tile, right and bottom.
         """
-        check_tileable(self.metainfo)
-        rules = TileRules.checked(size, overlap, min_area_ratio, keep_empty, include_whole, pad, seed)
-
-        def tiled(stage: Stage) -> Stage:
-            if not has_index(stage) or stage.runs:
-                raise ValueError("tile finds its windows in the index, so it comes once, and before map or any hook.")
-            return Tiled(stage, rules)
-
-        return Stream(beneath_order(self._stage, tiled), self.metainfo, self._seed)
+        return tiled(
+            self, TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
+        )
 
     def bags(
         self,
@@ -133,7 +126,7 @@ class Stream:
         *,
         overlap: float | Sequence[float] = 0,
         min_area_ratio: float = 0.1,
-        transform: Step | None = None,
+        transform: TransformLike | None = None,
         dist_thr: float | None = None,
     ) -> "Stream":
         """Each image as a bag of its tiles: a TensorDict of `X`, `Y`, `coords` and, from annotations, `y_inst`.
@@ -146,25 +139,25 @@ class Stream:
             transform: For each tile.
             dist_thr: Add `adj`, which joins the tiles that are at most so many rows and columns apart.
         """
-        from hfvision.streaming.bag_stages import Bagged
-        from hfvision.tiling.bags import BagRules
+        from hfvision.tiling.bags import BagRules, bag_classes
 
         check_tileable(self.metainfo, "bags")
         if not (keep is None or callable(keep) or 0 <= keep <= 1):
             raise ValueError(f"keep is a function of a tile's pixels, or a share from 0 to 1, not {keep!r}.")
         most = None if max_instances is None else at_least(1, max_instances, "max_instances")
-        step = None if transform is None else checked_step(transform)
+        each_tile = None if transform is None else as_transform(transform)
         rules = BagRules(
-            Tiling.checked(size, overlap), most, keep, share(min_area_ratio, "min_area_ratio"), step, dist_thr
+            Tiling.checked(size, overlap), most, keep, share(min_area_ratio, "min_area_ratio"), each_tile, dist_thr
         )
-        counts_from_one = self.metainfo.task.endswith("detection")
-        classes = ("background", *self.metainfo.classes) if counts_from_one else self.metainfo.classes
-        return Stream(Bagged(self._stage, rules), with_classes("bags", classes), self._seed)
+        return self._over(Bagged(self._stage, rules), with_classes("bags", bag_classes(self.metainfo)))
 
-    def map(self, transform: Step) -> "Stream":
-        """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse."""
-        step = checked_step(transform)
-        return Stream(Mapped(self._stage, step), step._metainfo(self.metainfo), self._seed)
+    def map(self, transform: TransformLike) -> "Stream":
+        """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse.
+
+        A function that has a parameter named `rng` gets the sample's NumPy generator, and one named `epoch` the epoch.
+        """
+        checked = as_transform(transform)
+        return self._over(Mapped(self._stage, checked), checked._metainfo(self.metainfo))
 
     @explains(buffer_size="It needs none, as it shuffles positions. Leave it out.")
     def shuffle(self, seed: int = 0, *, lanes: int | None = None) -> "Stream":
@@ -177,84 +170,73 @@ class Stream:
         seed = operator.index(seed)
         lanes = None if lanes is None else at_least(1, lanes, "lanes")
         stage = shuffled(self._stage, seed, lanes)
-        if lanes is None and self.metainfo.task == "classification":
+        if lanes is None and self._kind.classifies == "image":
             warn_if_sorted(stage, len(self.metainfo.classes))
-        return Stream(stage, self.metainfo, seed)
+        return Stream(replace(self._epochs, stage=stage, seed=seed), self.metainfo)
 
     def repeat(self, n: int) -> "Stream":
         """`n` copies in a row. Each copy draws afresh."""
-        return Stream(Repeated(self._stage, at_least(1, n, "n")), self.metainfo, self._seed)
+        return self._over(Repeated(self._stage, at_least(1, n, "n")))
+
+    def at_epoch(self, epoch: int) -> "Stream":
+        """The stream with the order and the draws of that epoch: `stream.at_epoch(3)[i]` is what a Loader gives there.
+
+        Make one for each epoch of a stock DataLoader. A Loader over the result gives that one epoch in every pass.
+        """
+        return Stream(replace(self._epochs, fixed=at_least(0, epoch, "epoch")), self.metainfo)
+
+    def select(self, indices: Iterable[int]) -> "Stream":
+        """The samples at these positions, in this order: `stream.select(indices)[i]` is `stream[indices[i]]`.
+
+        They are the same samples in every epoch, also after a shuffle, and their transforms draw afresh in each.
+        """
+        given = to_numpy(indices) if hasattr(indices, "ndim") else np.array(list(indices))
+        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+            raise TypeError(
+                f"select takes a list of whole numbers, not {given.dtype} of shape {given.shape}. "
+                "For a mask, give np.flatnonzero(mask)."
+            )
+        if len(beyond := given[(given < -len(self)) | (given >= len(self))]):
+            raise IndexError(f"There is no item {beyond[0]} in a stream of {len(self)}.")
+        positions = given.astype(np.int64) % max(len(self), 1)
+        return self._over(Selection.of(self._stage, positions, self._epochs.actual(0)))
+
+    def _over(self, stage: Stage, metainfo: Metainfo | None = None) -> "Stream":
+        return Stream(replace(self._epochs, stage=stage), metainfo or self.metainfo)
 
     def _position(self, index: int) -> int:
         if isinstance(index, slice):
-            raise TypeError("A stream takes one position, no slice. For a part of it, use hold_out or filter.")
+            raise TypeError("A stream takes one position, no slice. For a part of it, use select, hold_out or filter.")
         position = operator.index(index)
         if not -len(self) <= position < len(self):
             raise IndexError(f"There is no item {position} in a stream of {len(self)}.")
         return position % len(self)
 
-    def _with_classes(self, metainfo: Metainfo, without: Collection[str] = ()) -> "Stream":
-        if metainfo.task == "bags":
-            raise ValueError("The classes of bags cannot be changed. Select or join before the bags are made.")
-        relabeling = Relabeling(self.metainfo, metainfo, without)
-        drops_images = metainfo.task == "classification" and GONE in relabeling.labels
 
-        def relabel(stage: Stage) -> Stage:
-            return without_gone(Relabeled(stage, relabeling)) if drops_images else Relabeled(stage, relabeling)
-
-        return Stream(beneath_order(self._stage, relabel), metainfo, self._seed)
+def epochs_of(stream: Stream) -> Epochs:
+    """The one way into a stream for other modules. It is no method, since those are public."""
+    return stream._epochs
 
 
-def stream(
-    source: str | os.PathLike[str] | datasets.Dataset | datasets.DatasetDict,
-    split: str | None = None,
-    *,
-    transform: Step | None = None,
-    target_transform: Step | None = None,
-    item_transform: Step | None = None,
-    storage_options: dict[str, Any] | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    cache_bytes: int | str | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
-    box_format: str | None = None,
-    normalized_boxes: bool = False,
-    columns: Mapping[str, str | None] | None = None,
-    classes: Sequence[str] | None = None,
-) -> Stream:
-    """The items of a shard folder, its URL, or a dataset from `load_dataset`. `split` is needed if there are several.
+def tiled(stream: Stream, rules: TileRules) -> Stream:
+    check_tileable(stream.metainfo)
 
-    The three hooks run in this order. A function in them gets the (H, W, C) uint8 image, the target, or the whole item,
-    and returns the same kind. Steps that move pixels belong in `item_transform` wherever the target has geometry.
+    def tile(stage: Stage) -> Stage:
+        if not stage.has_table or stage.is_transformed or stage.shared_decoding:
+            raise ValueError("tile finds its windows in the index, so it comes once, and before map or any hook.")
+        return Tiled(stage, rules)
 
-    Args:
-        storage_options: For the fsspec filesystem of a URL.
-        cache_dir: Where remote shards are kept, for all processes that name it. In the cache of `datasets` by default.
-        cache_bytes: Its limit, in bytes or such as "50GB". By default half the free disk, up to 100 GB.
-        timeout: The seconds after which a server that sends nothing is an error.
-        box_format, normalized_boxes, columns, classes: Describe a dataset that others made, as for `map_dataset`.
-    """
-    layout = Layout(box_format=box_format, normalized_boxes=normalized_boxes, columns=columns, classes=classes)
-    access = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_bytes": cache_bytes}
-    rows = open_source(source, split, layout, timeout=timeout, **access)
-    stage = Rows(rows)
-    if rows.metainfo.task == "bags":
-        from hfvision.streaming.bag_stages import StoredBags
-
-        stage = StoredBags(rows)
-    items = Stream(stage, rows.metainfo)
-    for step in hook_steps(rows.metainfo, transform, target_transform, item_transform):
-        items = items.map(step)
-    return items
+    return stream._over(stream._stage.push_down(tile))
 
 
-def item_at(stream: Stream, position: int, epoch: int) -> Any:
-    return stream._stage.item(position, epoch, draws(stream, position, epoch))
+def relabeled(stream: Stream, metainfo: Metainfo, without: Collection[str] = ()) -> Stream:
+    """With the classes of `metainfo`, and without the named optional parts of its targets."""
+    if not stream._kind.gives_items:
+        raise ValueError("The classes of bags cannot be changed. Select or join before the bags are made.")
+    relabeling = Relabeling(stream.metainfo, metainfo, without)
+    drops_images = stream._kind.classifies == "image" and GONE in relabeling.labels
 
+    def relabel(stage: Stage) -> Stage:
+        return without_gone(Relabeled(stage, relabeling)) if drops_images else Relabeled(stage, relabeling)
 
-def draws(stream: Stream, position: int, epoch: int) -> np.random.Generator:
-    return sample_draws(stream._seed, epoch, position)
-
-
-def untouched_at(stream: Stream, position: int, epoch: int) -> Any:
-    """The sample as it is before any transform."""
-    return stream._stage.item(position, epoch, None)
+    return stream._over(stream._stage.push_down(relabel), metainfo)

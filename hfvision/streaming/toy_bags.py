@@ -10,8 +10,13 @@ from tensordict import TensorDict
 from hfvision.hashing import key_of
 from hfvision.items.metainfo import with_classes
 from hfvision.pipeline import arguments
-from hfvision.streaming.stages import Draws, Stage
-from hfvision.streaming.stream import Stream
+from hfvision.pipeline.context import Context
+from hfvision.streaming.epochs import Epochs
+from hfvision.streaming.stages.base import Stage
+from hfvision.streaming.stream import Stream, epochs_of
+from hfvision.targets.bags import BagFacts
+from hfvision.targets.table import task_kind
+from hfvision.targets.whole_image import NO_LABEL
 from hfvision.tiling.bags import stacked_images
 from hfvision.validation import at_least, share
 
@@ -31,59 +36,87 @@ def toy_bags(
         bag_size: One number, or (min, max) with the max left out.
         pos_class_prob: The exact share of positive bags. Fewer than half of such a bag's images are positive, or one.
     """
-    if stream.metainfo.task != "classification":
+    if task_kind(stream.metainfo).classifies != "image":
         raise ValueError(f"Toy bags are made of a classification stream, not of one for {stream.metainfo.task}.")
     classes, sizes = stream.metainfo.classes, arguments.sides(bag_size, "bag_size")
+    least, beyond = sizes if len(sizes) == 2 else (sizes[0], sizes[0] + 1)
     wanted = [classes.index(label) if label in classes else label for label in obj_labels]
-    if not wanted or not all(label in range(len(classes)) for label in wanted) or sizes[0] >= (*sizes, np.inf)[1]:
+    if not wanted or not all(label in range(len(classes)) for label in wanted) or least >= beyond:
         raise ValueError(
             f"obj_labels must be among the {len(classes)} classes, and bag_size one number or a rising pair."
         )
-    labels = _labels(stream._stage, len(stream))
+    epochs = epochs_of(stream)
+    labels = _labels(epochs.stage)
     pools = np.flatnonzero(~np.isin(labels, wanted) & (labels >= 0)), np.flatnonzero(np.isin(labels, wanted))
     if not all(map(len, pools)):
         raise ValueError("The stream needs images of obj_labels, and images of other classes.")
     positive = int(at_least(1, num_bags, "num_bags") * share(pos_class_prob, "pos_class_prob"))
-    stage = ToyBags(stream._stage, pools, num_bags, positive, (sizes[0], (*sizes, sizes[0] + 1)[1]), seed)
-    return Stream(stage, with_classes("bags", ("negative", "positive")), seed)
+    stage = ToyBags(epochs.stage, pools, num_bags, positive, (least, beyond), seed)
+    return Stream(Epochs(stage, seed, epochs.fixed), with_classes("bags", ("negative", "positive")))
 
 
-def _labels(stage: Any, count: int) -> np.ndarray:
-    """Of each position in epoch 0, and below 0 where there is none."""
-    if hasattr(stage, "column"):
-        return np.concatenate([stage.column(block, "label") for block in range(len(stage.block_sizes))])
-    return np.array([-1 if (label := stage.item(i, 0, None).target) is None else label for i in range(count)])
+def _labels(stage: Stage) -> np.ndarray:
+    """Of each position in cycle 0, and below 0 where there is none."""
+    if stage.has_table:
+        tables = (stage.table(block, ["label"]) for block in range(len(stage.block_sizes)))
+        return np.concatenate([np.zeros(0, np.int64), *(table["label"] for table in tables)])
+    targets = (stage.raw_item(position, 0).target for position in range(stage.length))
+    return np.array([NO_LABEL if label is None else label for label in targets])
 
 
-class ToyBags:
-    """A bag has the same members in every epoch. Their transforms draw afresh."""
+class ToyBags(Stage):
+    """A bag has the same members in every cycle. Their transforms draw afresh.
 
-    runs = None
-    lane_count = 1
+    The members come from anywhere in `instances`, so that is no parent: it has no bearing on blocks, lanes or spans.
+    """
+
+    stops_reordering = True
 
     def __init__(
-        self, before: Stage, pools: Sequence[np.ndarray], count: int, positive: int, sizes: tuple[int, int], seed: int
+        self,
+        instances: Stage,
+        pools: Sequence[np.ndarray],
+        count: int,
+        positive: int,
+        sizes: tuple[int, int],
+        seed: int,
     ) -> None:
         """`pools` are the positions of the negative and of the positive instances; `sizes` leaves out its top."""
-        self._before, self._pools, self._sizes, self._seed = before, pools, sizes, seed
+        self._instances, self._pools, self._sizes, self._seed = instances, pools, sizes, seed
         self._is_positive = np.random.default_rng(key_of(seed)).permutation(count) < positive
         self.block_sizes = np.array([count], np.int64)
         self._facts = [count, positive, [int(size) for size in sizes], str(seed), [len(pool) for pool in pools]]
 
     @property
-    def identity(self) -> list[Any]:
-        return ["toy bags", *self._facts, self._before.identity]
+    def parents(self) -> tuple[Stage, ...]:
+        return ()
 
-    def item(self, position: int, epoch: int, rng: Draws) -> Any:
+    @property
+    def identity(self) -> list[Any]:
+        return ["toy bags", *self._facts, self._instances.identity]
+
+    @property
+    def has_table(self) -> bool:
+        return False
+
+    def remote_shard(self, block: int) -> None:
+        return None
+
+    def raw_item(self, position: int, cycle: int) -> BagFacts:
+        _, negatives, positives = self._counts(position)
+        return BagFacts(f"bag/{position:05d}", negatives + positives, int(positives > 0))
+
+    def item(self, position: int, cycle: int, context: Context) -> TensorDict:
+        choice, *counts = self._counts(position)
+        order = choice.permutation(sum(counts))
+        members = [choice.choice(pool, n, n > len(pool)) for pool, n in zip(self._pools, counts, strict=True) if n]
+        items = (self._instances.item(member, 0, context) for member in np.concatenate(members)[order].tolist())
+        labels = torch.tensor(order >= counts[0]).long()
+        return TensorDict({"X": stacked_images(items), "Y": labels.max(), "y_inst": labels})
+
+    def _counts(self, position: int) -> tuple[np.random.Generator, int, int]:
+        """The bag's own generator, after it has drawn how many members are negative and how many positive."""
         choice = np.random.default_rng(key_of(self._seed, position))
         size = int(choice.integers(*self._sizes))
         positives = int(choice.integers(1, max(size // 2, 2))) if self._is_positive[position] else 0
-        if rng is None:
-            return {"key": f"bag/{position:05d}", "instances": size, "Y": int(positives > 0)}
-        counts, order = (size - positives, positives), choice.permutation(size)
-        members = np.concatenate(
-            [choice.choice(p, n, n > len(p)) for p, n in zip(self._pools, counts, strict=True) if n]
-        )
-        labels = torch.tensor(order >= counts[0]).long()
-        images = stacked_images(self._before.item(member, 0, rng) for member in members[order].tolist())
-        return TensorDict({"X": images, "Y": labels.max(), "y_inst": labels})
+        return choice, size - positives, positives

@@ -10,11 +10,12 @@ import torch
 from tensordict import TensorDict
 
 from hfvision.bags.spatial import build_adjacency
-from hfvision.items.item import ImageWithLabel, Item
-from hfvision.items.objects import Objects
-from hfvision.items.semantic import MaskTarget
-from hfvision.pipeline.functions import run_step
-from hfvision.pipeline.transform import Transform
+from hfvision.items.item import Item
+from hfvision.items.metainfo import Metainfo
+from hfvision.pipeline.context import Context
+from hfvision.pipeline.transform import Transform, run_transform
+from hfvision.targets.table import sample_kind, task_kind
+from hfvision.targets.whole_image import NO_LABEL
 from hfvision.tiling.slicing import decoded_once, slice_item
 from hfvision.tiling.windows import Tiling
 
@@ -32,21 +33,21 @@ class BagRules:
     transform: Transform | None
     dist_thr: float | None
 
-    def bag(self, item: Item[Any], rng: np.random.Generator) -> TensorDict:
+    def bag(self, item: Item[Any], context: Context) -> TensorDict:
         item = decoded_once(item)
         windows, size = self.tiling.windows(item.size), self.tiling.tile_size(item.size)
-        numbers = (np.arange(len(windows)) if self.max_instances is None else rng.permutation(len(windows))).tolist()
+        numbers = range(len(windows)) if self.max_instances is None else context.rng.permutation(len(windows)).tolist()
         tiles = ((number, slice_item(item, windows[number], self.min_area_ratio, size)) for number in numbers)
         # A model cannot attend to nothing, so an image that is all background keeps one tile.
         kept = dict(islice((entry for entry in tiles if self._is_kept(entry[1])), self.max_instances))
         kept = dict(sorted(kept.items())) or {0: slice_item(item, windows[0], self.min_area_ratio, size)}
-        instances = [run_step(self.transform, tile, rng) if self.transform else tile for tile in kept.values()]
+        instances = [run_transform(self.transform, tile, context) if self.transform else tile for tile in kept.values()]
         coords = torch.tensor([divmod(number, len(self.tiling.starts(item.size)[1])) for number in kept])
         bag = {"X": stacked_images(instances), "coords": coords}
-        if isinstance(item, ImageWithLabel):
-            bag["Y"] = torch.tensor(-1 if item.target is None else int(item.target))
+        if (kind := sample_kind(item)).classifies == "image":
+            bag["Y"] = torch.tensor(kind.labels(item.target).max(initial=NO_LABEL))
         else:
-            bag["y_inst"] = torch.tensor([_instance_label(tile.target) for tile in instances])
+            bag["y_inst"] = torch.tensor([_instance_label(tile) for tile in instances])
             bag["Y"] = bag["y_inst"].max()
         return TensorDict(bag if self.dist_thr is None else bag | {"adj": build_adjacency(coords, self.dist_thr)})
 
@@ -65,8 +66,12 @@ def stacked_images(items: Iterable[Item[Any]]) -> torch.Tensor:
     return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).contiguous() / 255
 
 
-def _instance_label(target: Objects | MaskTarget) -> int:
-    """Objects count from 1, which leaves 0 for a tile that has none."""
-    if isinstance(target, Objects):
-        return int(target.labels.max(initial=-1)) + 1
-    return int(target.semantic.max(initial=0, where=target.semantic != target.ignore_index))
+def bag_classes(metainfo: Metainfo) -> tuple[str, ...]:
+    """Objects count from 1 in a bag, which leaves 0 for a tile that has none."""
+    return ("background", *metainfo.classes) if task_kind(metainfo).classifies == "objects" else metainfo.classes
+
+
+def _instance_label(tile: Item[Any]) -> int:
+    kind = sample_kind(tile)
+    labels = kind.labels(tile.target)
+    return int((labels + 1 if kind.classifies == "objects" else labels).max(initial=0))

@@ -9,10 +9,9 @@ import PIL.Image
 
 from hfvision.items.item import Item
 from hfvision.items.objects import Objects
-from hfvision.items.semantic import MaskTarget
 from hfvision.items.tensors import is_tensor, like
 from hfvision.pipeline import arguments
-from hfvision.pipeline.target_plan import follower
+from hfvision.targets.table import geometric_kind
 from hfvision.tiling.merging import as_objects, merge_predictions, shifted_together
 from hfvision.tiling.slicing import decoded_once, slice_item, slice_target
 from hfvision.tiling.stitching import Blend, Stitcher
@@ -44,11 +43,10 @@ class SahiSplit:
                 "Make one for each size with prepare_sahi_split."
             )
         if isinstance(subject, Item):
-            follower(subject, "There are no tiles of")
             whole = decoded_once(subject)
             return [slice_item(whole, window, min_area_ratio) for window in self.crop_windows]
-        if isinstance(subject, Objects | MaskTarget):
-            return [slice_target(subject, window, size, min_area_ratio) for window in self.crop_windows]
+        if kind := geometric_kind(subject):
+            return [slice_target(kind, subject, window, size, min_area_ratio) for window in self.crop_windows]
         if is_tensor(subject):
             import torch
 
@@ -96,8 +94,10 @@ def prepare_sahi_split(
 
 
 def _size_of(subject: Any) -> Size:
-    if isinstance(subject, Item | Objects | MaskTarget):
-        return subject.size if isinstance(subject, Item) else subject.canvas_size
+    if isinstance(subject, Item):
+        return subject.size
+    if geometric_kind(subject):
+        return subject.canvas_size
     if isinstance(subject, PIL.Image.Image):
         return subject.height, subject.width
     if (isinstance(subject, np.ndarray) or is_tensor(subject)) and subject.ndim in (2, 3):

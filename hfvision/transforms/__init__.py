@@ -4,7 +4,9 @@
 from typing import TYPE_CHECKING
 
 from hfvision.errors import guess
-from hfvision.pipeline.transform import Transform
+from hfvision.pipeline.context import Context
+from hfvision.pipeline.operations import AffineWarp, ColorFunction, ColorMatrix
+from hfvision.pipeline.transform import Geometric, Transform
 from hfvision.transforms import (
     affine,
     annotations,
@@ -27,7 +29,7 @@ from hfvision.transforms.padding import *
 from hfvision.transforms.resizing import *
 from hfvision.transforms.torchvision_bridge import *
 
-__all__ = ["Transform", "functional"]
+__all__ = ["AffineWarp", "ColorFunction", "ColorMatrix", "Context", "Geometric", "Transform", "functional"]
 __all__ += affine.__all__
 __all__ += annotations.__all__
 __all__ += color.__all__

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from hfvision.items.item import ImageWithBoxes, ImageWithMasks, Item, with_target
+from hfvision.items.item import ImageWithBoxes, ImageWithMasks, Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget
 from hfvision.pipeline import arguments
 from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
 from hfvision.render.warps import Warp
+from hfvision.targets.table import with_target
 from hfvision.validation import share
 from hfvision.window import Size
 
@@ -26,8 +28,8 @@ class RandomHorizontalFlip(Geometric):
     def __init__(self, p: float = 0.5) -> None:
         self.p = share(p, "p")
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        return [geometry.horizontal_flip(item.size)] if rng.random() < self.p else []
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        return [geometry.horizontal_flip(item.size)] if context.rng.random() < self.p else []
 
 
 class RandomVerticalFlip(Geometric):
@@ -36,8 +38,8 @@ class RandomVerticalFlip(Geometric):
     def __init__(self, p: float = 0.5) -> None:
         self.p = share(p, "p")
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        return [geometry.vertical_flip(item.size)] if rng.random() < self.p else []
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        return [geometry.vertical_flip(item.size)] if context.rng.random() < self.p else []
 
 
 class _AffineTransform(Geometric):
@@ -49,8 +51,8 @@ class _AffineTransform(Geometric):
         self.center = arguments.point(center, "center")
         self.rotated_boxes = rotated_boxes
 
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
-        return super()._apply(self._converted(item), rng)
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        return super()._apply(self._converted(item), context)
 
     def _converted(self, item: Item[Any]) -> Item[Any]:
         if self.rotated_boxes and isinstance(item, ImageWithBoxes):
@@ -90,8 +92,8 @@ class RandomRotation(_AffineTransform):
         self.expand = expand
         super().__init__(interpolation, fill, center, rotated_boxes)
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        angle = rng.uniform(*self.degrees)
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        angle = context.rng.uniform(*self.degrees)
         return [geometry.rotate(item.size, angle, self.expand, self.center, self.interpolation, self.fill)]
 
 
@@ -136,8 +138,8 @@ class RandomAffine(_AffineTransform):
             raise ValueError(f"shear must stay under 90 degrees, not {shear!r}.")
         super().__init__(interpolation, fill, center, rotated_boxes)
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        matrix = geometry.affine_matrix(item.size, *self._draw(item.size, rng), self.center)
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        matrix = geometry.affine_matrix(item.size, *self._draw(item.size, context.rng), self.center)
         return [Warp(matrix, item.size, self.interpolation, fill=self.fill)]
 
     def _draw(self, size: Size, rng: np.random.Generator) -> AffineDraw:

@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from hfvision.items.index_maps import RenumberedMap
-from hfvision.items.item import Item, with_target
+from hfvision.items.item import Item
 from hfvision.items.masks import as_patch
 from hfvision.items.metainfo import IGNORE_INDEX, TRIMAP, Metainfo
 from hfvision.items.objects import Objects, objects_of, with_objects
+from hfvision.items.rasters import RenumberedRaster
 from hfvision.items.semantic import MaskTarget
+from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Transform
+from hfvision.targets.table import sample_kind, with_target
 
 __all__ = ["ClampKeyPoints", "PolygonsToMasks", "TrimapToMasks"]
 
@@ -18,7 +20,7 @@ _TRIMAP_LABELS = np.array([IGNORE_INDEX, 0, 1, 2, *[IGNORE_INDEX] * (2**16 - 4)]
 
 
 class _OfObjects(Transform):
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         objects = objects_of(item.target)
         if objects is None or (changed := self._change(objects)) is None:
             raise TypeError(f"{type(self).__name__} needs {self._needs}, which this {type(item).__name__} lacks.")
@@ -63,13 +65,13 @@ class TrimapToMasks(Transform):
     `target.class_masks(range(3))` then gives one-hot planes, and an image's label is in `target.extras`.
     """
 
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
-        target = item.target
-        if "trimap" not in getattr(target, "extras", ()):
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        target, kind = item.target, sample_kind(item)
+        if "trimap" not in kind.extras(target).rasters():
             raise TypeError(f"TrimapToMasks needs a trimap, as oxford_pet has, which this {type(item).__name__} lacks.")
-        extras = {name: value for name, value in target.extras.stored.items() if not isinstance(value, np.ndarray)}
+        extras = kind.image_extras(target)
         label = {"label": int(target)} if isinstance(target, int) else {}
-        masks = MaskTarget(RenumberedMap(extras["trimap"], _TRIMAP_LABELS, IGNORE_INDEX), extras=extras | label)
+        masks = MaskTarget(RenumberedRaster(extras["trimap"], _TRIMAP_LABELS, IGNORE_INDEX), extras=extras | label)
         return with_target(item, masks).replace(metainfo=item.metainfo and self._metainfo(item.metainfo))
 
     def _metainfo(self, before: Metainfo) -> Metainfo:

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
+from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Transform
 from hfvision.render.filters import Blur, Channels, Erase, Filter
 from hfvision.render.recoloring import Brightness, ChannelOrder, ColorOperation, Contrast, Gamma, Hue, Saturation
@@ -22,6 +21,8 @@ __all__ = [
     "RandomGrayscale",
     "RandomPhotometricDistort",
 ]
+
+_ERASING_TRIES = 10
 
 Amount = float | Sequence[float] | None
 
@@ -41,12 +42,12 @@ class ColorJitter(Transform):
         self.saturation = _factors(saturation, "saturation")
         self.hue = arguments.spread(0 if hue is None else hue, "hue", 0, -0.5, 0.5)
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[ColorOperation]:
+    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
         ranges = ((Brightness, self.brightness), (Contrast, self.contrast), (Saturation, self.saturation))
-        operations: list[ColorOperation] = [kind(rng.uniform(*span)) for kind, span in ranges if span != (1, 1)]
+        operations: list[ColorOperation] = [kind(context.rng.uniform(*span)) for kind, span in ranges if span != (1, 1)]
         if self.hue != (0, 0):
-            operations.append(Hue(rng.uniform(*self.hue)))
-        return [operations[i] for i in rng.permutation(len(operations))]
+            operations.append(Hue(context.rng.uniform(*self.hue)))
+        return [operations[i] for i in context.rng.permutation(len(operations))]
 
 
 def _factors(amount: Amount, name: str) -> arguments.Range:
@@ -70,16 +71,16 @@ class RandomPhotometricDistort(ColorJitter):
         super().__init__(brightness, contrast, saturation, hue)
         self.p = share(p, "p")
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[ColorOperation]:
+    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
         ranges: list[tuple[Any, arguments.Range]] = [
             (Brightness, self.brightness),
             (Saturation, self.saturation),
             (Hue, self.hue),
         ]
-        ranges.insert(1 if rng.random() < 0.5 else 3, (Contrast, self.contrast))
-        operations = [kind(rng.uniform(*span)) for kind, span in ranges if rng.random() < self.p]
-        if rng.random() < self.p:
-            operations.append(ChannelOrder(tuple(rng.permutation(3).tolist())))
+        ranges.insert(1 if context.rng.random() < 0.5 else 3, (Contrast, self.contrast))
+        operations = [kind(context.rng.uniform(*span)) for kind, span in ranges if context.rng.random() < self.p]
+        if context.rng.random() < self.p:
+            operations.append(ChannelOrder(tuple(context.rng.permutation(3).tolist())))
         return operations
 
 
@@ -90,8 +91,8 @@ class RandomGamma(Transform):
         self.gamma = arguments.value_range(gamma, "gamma", lowest=0)
         (self.gain,) = arguments.numbers(gain, "gain", (1,))
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[ColorOperation]:
-        return [Gamma(rng.uniform(*self.gamma), self.gain)]
+    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
+        return [Gamma(context.rng.uniform(*self.gamma), self.gain)]
 
 
 class Grayscale(Transform):
@@ -100,8 +101,8 @@ class Grayscale(Transform):
     def __init__(self, num_output_channels: Literal[1, 3] = 1) -> None:
         self.num_output_channels = one_of(num_output_channels, "num_output_channels", Literal[1, 3])
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[ColorOperation | Filter]:
-        if item.picture.channels != self.num_output_channels:
+    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation | Filter]:
+        if item.lazy_image.channels != self.num_output_channels:
             return [Channels(self.num_output_channels)]
         return [Saturation(0)] if self.num_output_channels == 3 else []
 
@@ -112,8 +113,8 @@ class RandomGrayscale(Transform):
     def __init__(self, p: float = 0.1) -> None:
         self.p = share(p, "p")
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[ColorOperation]:
-        return [Saturation(0)] if rng.random() < self.p else []
+    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
+        return [Saturation(0)] if context.rng.random() < self.p else []
 
 
 class GaussianBlur(Transform):
@@ -126,8 +127,8 @@ class GaussianBlur(Transform):
         self.kernel_size = sides[0], sides[-1]
         self.sigma = arguments.positive_range((arguments.numbers(sigma, "sigma", (1, 2)) * 2)[:2], "sigma")
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Filter]:
-        sigma = rng.uniform(*self.sigma)
+    def plan(self, item: Item[Any], context: Context) -> list[Filter]:
+        sigma = context.rng.uniform(*self.sigma)
         return [Blur(self.kernel_size, (sigma, sigma))]
 
 
@@ -149,9 +150,12 @@ class RandomErasing(Transform):
         self.ratio = arguments.positive_range(ratio, "ratio")
         self.value = None if isinstance(value, str) and value == "random" else arguments.fill(value, "value")
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Filter]:
-        for _ in range(10 if rng.random() < self.p else 0):
-            height, width = random_sides(item.size, self.scale, self.ratio, rng)
+    def plan(self, item: Item[Any], context: Context) -> list[Filter]:
+        if context.rng.random() >= self.p:
+            return []
+        for _ in range(_ERASING_TRIES):
+            height, width = random_sides(item.size, self.scale, self.ratio, context.rng)
             if height < item.size[0] and width < item.size[1]:
-                return [Erase(random_window((height, width), item.size, rng), self.value or int(rng.integers(2**63)))]
+                window = random_window((height, width), item.size, context.rng)
+                return [Erase(window, self.value or int(context.rng.integers(2**63)))]
         return []

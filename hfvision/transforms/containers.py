@@ -7,51 +7,50 @@ from typing import Any
 import numpy as np
 
 from hfvision.items.item import Item
-from hfvision.items.masks import as_patch
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.objects import objects_of, with_objects
-from hfvision.items.semantic import MaskTarget
 from hfvision.pipeline import arguments
-from hfvision.pipeline.functions import Step, checked_step, run_step
-from hfvision.pipeline.transform import Part, Transform
+from hfvision.pipeline.context import Context
+from hfvision.pipeline.functions import TransformLike, as_transform
+from hfvision.pipeline.transform import Part, Transform, run_transform
+from hfvision.targets.table import sample_kind
 from hfvision.validation import share
 
 __all__ = ["Compose", "RandomApply", "RandomChoice", "RandomOrder"]
 
 
 class _Container(Transform):
-    def __init__(self, transforms: Iterable[Step]) -> None:
+    def __init__(self, transforms: Iterable[TransformLike]) -> None:
         if not isinstance(transforms, Iterable):
             raise TypeError(f"{type(self).__name__} takes a list of steps, not a {type(transforms).__name__}.")
-        self.transforms = [checked_step(step) for step in transforms]
+        self.transforms = [as_transform(transform) for transform in transforms]
 
-    def _steps(self, rng: np.random.Generator) -> Iterable[Transform]:
+    def _chosen(self, rng: np.random.Generator) -> Iterable[Transform]:
         return self.transforms
 
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
-        for step in self._steps(rng):
-            item = self._after_step(run_step(step, item, rng))
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        for transform in self._chosen(context.rng):
+            item = self._after_each(run_transform(transform, item, context))
         return item
 
-    def _after_step(self, item: Item[Any]) -> Item[Any]:
+    def _after_each(self, item: Item[Any]) -> Item[Any]:
         return item
 
     def _converted(self, item: Item[Any]) -> Item[Any]:
-        for step in self.transforms:
-            item = step._converted(item)
+        for transform in self.transforms:
+            item = transform._converted(item)
         return item
 
     def _given(self, part: Part) -> Transform:
         adapted = copy.copy(self)
-        adapted.transforms = [step._given(part) for step in self.transforms]
+        adapted.transforms = [transform._given(part) for transform in self.transforms]
         return adapted
 
-    def _geometric_step(self) -> str | None:
-        return next(filter(None, (step._geometric_step() for step in self.transforms)), None)
+    def _geometric_name(self) -> str | None:
+        return next(filter(None, (transform._geometric_name() for transform in self.transforms)), None)
 
     def _metainfo(self, before: Metainfo) -> Metainfo:
-        for step in self.transforms:
-            before = step._metainfo(before)
+        for transform in self.transforms:
+            before = transform._metainfo(before)
         return before
 
 
@@ -62,56 +61,51 @@ class Compose(_Container):
     fused results are tested against.
     """
 
-    def __init__(self, transforms: Iterable[Step], *, fuse: bool = True) -> None:
+    def __init__(self, transforms: Iterable[TransformLike], *, fuse: bool = True) -> None:
         super().__init__(transforms)
         self.fuse = fuse
 
-    def _after_step(self, item: Item[Any]) -> Item[Any]:
+    def _after_each(self, item: Item[Any]) -> Item[Any]:
         if self.fuse:
             return item
-        target = item.target
-        if (objects := objects_of(target)) is not None and objects.shapes is not None:
-            objects = objects.replace(masks=[as_patch(shape, item.size) for shape in objects.shapes])
-            target = with_objects(target, objects)
-        if isinstance(target, MaskTarget):
-            target = target.replace(semantic=target.semantic)
-        return item.replace(image=item.image, target=target)
+        target = sample_kind(item).rendered(item.target)
+        return item.replace(image=item.lazy_image.with_values(item.image), target=target)
 
 
 class _Chooser(_Container):
     """Its steps do not all run, so one that changes the class of the items must not decide their class by chance."""
 
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
-        return super()._apply(self._converted(item), rng)
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        return super()._apply(self._converted(item), context)
 
 
 class RandomApply(_Chooser):
     """Apply all the steps with probability `p`, or none."""
 
-    def __init__(self, transforms: Iterable[Step], p: float = 0.5) -> None:
+    def __init__(self, transforms: Iterable[TransformLike], p: float = 0.5) -> None:
         super().__init__(transforms)
         self.p = share(p, "p")
 
-    def _steps(self, rng: np.random.Generator) -> Iterable[Transform]:
+    def _chosen(self, rng: np.random.Generator) -> Iterable[Transform]:
         return self.transforms if rng.random() < self.p else ()
 
 
 class RandomChoice(_Chooser):
     """Apply one of the steps. `p` has their weights, which are equal by default."""
 
-    def __init__(self, transforms: Iterable[Step], p: Sequence[float] | None = None) -> None:
+    def __init__(self, transforms: Iterable[TransformLike], p: Sequence[float] | None = None) -> None:
         super().__init__(transforms)
         weights = arguments.numbers([1] * len(self.transforms) if p is None else p, "p", (len(self.transforms),))
         if not weights or min(weights) < 0 or not any(weights):
             raise ValueError(f"RandomChoice needs one or more steps, and weights from 0 that are not all 0, not {p}.")
         self.p = tuple(weight / sum(weights) for weight in weights)
 
-    def _steps(self, rng: np.random.Generator) -> Iterable[Transform]:
+    def _chosen(self, rng: np.random.Generator) -> Iterable[Transform]:
         return (self.transforms[rng.choice(len(self.p), p=self.p)],)
 
 
 class RandomOrder(_Container):
     """Apply all the steps, in random order."""
 
-    def _steps(self, rng: np.random.Generator) -> Iterable[Transform]:
+    def _chosen(self, rng: np.random.Generator) -> Iterable[Transform]:
         return [self.transforms[i] for i in rng.permutation(len(self.transforms))]

@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from hfvision.items import rotated
-from hfvision.items.item import ImageWithMasks, Item, with_target
+from hfvision.items.item import ImageWithMasks, Item
 from hfvision.items.objects import box_areas, objects_of, with_objects
 from hfvision.items.semantic import MaskTarget
 from hfvision.pipeline import arguments
+from hfvision.pipeline.applying import apply_operations
 from hfvision.pipeline.arguments import Color
-from hfvision.pipeline.transform import Geometric, apply_operations
+from hfvision.pipeline.context import Context
+from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
 from hfvision.render.geometry import PaddingMode
 from hfvision.render.warps import Warp, crop_to
+from hfvision.targets.table import with_target
 from hfvision.validation import at_least, one_of
 from hfvision.window import Size, Window
 
@@ -36,7 +39,7 @@ class CenterCrop(Geometric):
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = arguments.size(size)
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         return [geometry.center_crop(item.size, self.size)]
 
 
@@ -78,7 +81,7 @@ class RandomCrop(Geometric):
             raise ValueError(f"cat_max_ratio is a share above 0 and up to 1, not {cat_max_ratio!r}.")
         self.cat_max_ratio, self.ignore_index = cat_max_ratio, ignore_index
 
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         balanced = self.cat_max_ratio < 1
         if balanced and not isinstance(item, ImageWithMasks):
             raise TypeError(f"cat_max_ratio needs a semantic mask, which a {type(item).__name__} does not have.")
@@ -90,14 +93,14 @@ class RandomCrop(Geometric):
                 f"{item.key!r} has (height, width) {canvas}, too small for a crop of {self.size}. "
                 "Set pad_if_needed=True, or resize first."
             )
-        window = random_window(size, canvas, rng)
+        window = random_window(size, canvas, context.rng)
         if not balanced:
             return apply_operations(item, [*pads, crop_to(window)])
         item = apply_operations(item, pads)
         for _ in range(_TRIES):
             if self._is_balanced(item.target, window):
                 break
-            window = random_window(size, item.size, rng)
+            window = random_window(size, item.size, context.rng)
         return apply_operations(item, [crop_to(window)])
 
     def _pads(self, size: Size) -> list[Warp]:
@@ -133,8 +136,8 @@ class RandomResizedCrop(Geometric):
         self.interpolation = arguments.interpolation(interpolation)
         self.antialias = antialias
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        window = self._draw(item.size, rng)
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        window = self._draw(item.size, context.rng)
         return [crop_to(window), geometry.resize(window.size, self.size, self.interpolation, self.antialias)]
 
     def _draw(self, size: Size, rng: np.random.Generator) -> Window:
@@ -179,11 +182,11 @@ class RandomIoUCrop(Geometric):
         self.sampler_options = tuple(sampler_options or (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0))
         self.trials = at_least(1, trials, "trials")
 
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         if (objects := objects_of(item.target)) is None:
             raise TypeError(f"RandomIoUCrop needs boxes, which this {type(item).__name__} does not have.")
         boxes = objects.boxes if objects.boxes.shape[1] == 4 else rotated.upright_bounds(objects.boxes)
-        if not (drawn := self._draw(boxes, item.size, rng)):
+        if not (drawn := self._draw(boxes, item.size, context.rng)):
             return item
         window, inside = drawn
         target = with_objects(item.target, objects[inside])

@@ -9,8 +9,10 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
+from hfvision.pipeline.applying import reject_rotated_boxes
 from hfvision.pipeline.arguments import Color
-from hfvision.pipeline.transform import Geometric, reject_rotated_boxes
+from hfvision.pipeline.context import Context
+from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
 from hfvision.render.warps import Warp
 from hfvision.validation import share
@@ -36,11 +38,11 @@ class RandomPerspective(Geometric):
         self.interpolation = arguments.interpolation(interpolation)
         self.fill = arguments.fill(fill)
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         reject_rotated_boxes(item, type(self).__name__)
-        if rng.random() >= self.p:
+        if context.rng.random() >= self.p:
             return []
-        warp = geometry.perspective(item.size, *self._draw(item.size, rng), self.interpolation, self.fill)
+        warp = geometry.perspective(item.size, *self._draw(item.size, context.rng), self.interpolation, self.fill)
         return [warp] if warp else []  # corners that make no convex shape leave the image as it is
 
     def _draw(self, size: Size, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -66,9 +68,9 @@ class ElasticTransform(Geometric):
         self.interpolation = arguments.interpolation(interpolation)
         self.fill = arguments.fill(fill)
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         reject_rotated_boxes(item, type(self).__name__)
-        offsets = partial(_smooth_noise, item.size, self.alpha, self.sigma, int(rng.integers(2**63)))
+        offsets = partial(_smooth_noise, item.size, self.alpha, self.sigma, int(context.rng.integers(2**63)))
         return [geometry.displace(item.size, offsets, self.interpolation, self.fill)]
 
 

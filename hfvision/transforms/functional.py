@@ -12,15 +12,24 @@ import numpy as np
 from hfvision.items.item import Item
 from hfvision.items.tensors import to_numpy
 from hfvision.pipeline import arguments
+from hfvision.pipeline.applying import reject_rotated_boxes
 from hfvision.pipeline.arguments import Color, Sides
+from hfvision.pipeline.context import Context
 from hfvision.pipeline.functions import moves_pixels
-from hfvision.pipeline.transform import Geometric, Transform, reject_rotated_boxes
+from hfvision.pipeline.transform import Geometric, Transform
 from hfvision.render import geometry
 from hfvision.render.filters import Blur, Erase
 from hfvision.render.fusing import Operation
 from hfvision.render.geometry import PaddingMode
 from hfvision.render.warps import Warp, crop_to
-from hfvision.transforms import affine, color, cropping, resizing
+from hfvision.transforms import color, cropping, resizing
+from hfvision.transforms.affine import (
+    AffineDraw,
+    RandomAffine,
+    RandomHorizontalFlip,
+    RandomRotation,
+    RandomVerticalFlip,
+)
 from hfvision.transforms.containers import Compose
 from hfvision.transforms.padding import Letterbox, Pad, PadToSize
 from hfvision.window import Size, Window
@@ -56,25 +65,25 @@ class _Fixed(Transform):
     def __init__(self, *operations: Operation) -> None:
         self.operations = operations
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> Sequence[Operation]:
+    def plan(self, item: Item[Any], context: Context) -> Sequence[Operation]:
         return self.operations
 
 
-class _Bend(Geometric):
+class _Nonlinear(Geometric):
     def __init__(self, name: str, make: Callable[[Size], Warp]) -> None:
         self.name, self.make = name, make
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         reject_rotated_boxes(item, self.name)
         return [self.make(item.size)]
 
 
-class _Affine(affine.RandomAffine):
-    def __init__(self, draw: affine.AffineDraw, **settings: Any) -> None:
+class _Affine(RandomAffine):
+    def __init__(self, draw: AffineDraw, **settings: Any) -> None:
         super().__init__(0, scale=(draw.scale, draw.scale), shear=np.repeat(draw.shear, 2).tolist(), **settings)
         self.draw = draw
 
-    def _draw(self, size: Size, rng: np.random.Generator) -> affine.AffineDraw:
+    def _draw(self, size: Size, rng: np.random.Generator) -> AffineDraw:
         return self.draw
 
 
@@ -141,13 +150,13 @@ def letterbox(subject: Any, size: Sides, *, fill: Color = 114, **options: Any) -
 @moves_pixels
 def hflip(subject: Any) -> Any:
     """Mirror left and right."""
-    return affine.RandomHorizontalFlip(1)(subject)
+    return RandomHorizontalFlip(1)(subject)
 
 
 @moves_pixels
 def vflip(subject: Any) -> Any:
     """Mirror top and bottom."""
-    return affine.RandomVerticalFlip(1)(subject)
+    return RandomVerticalFlip(1)(subject)
 
 
 horizontal_flip, vertical_flip = hflip, vflip
@@ -165,9 +174,7 @@ def rotate(
     rotated_boxes: bool = False,
 ) -> Any:
     """`angle` is in degrees, counter-clockwise."""
-    return affine.RandomRotation((angle, angle), interpolation, expand, center, fill, rotated_boxes=rotated_boxes)(
-        subject
-    )
+    return RandomRotation((angle, angle), interpolation, expand, center, fill, rotated_boxes=rotated_boxes)(subject)
 
 
 @moves_pixels
@@ -186,7 +193,7 @@ def affine(
     """`angle` is in degrees, clockwise. `translate` is x, y in pixels; `shear` is in degrees along x, or x and y."""
     (degrees,), (x, y) = arguments.numbers(angle, "angle", (1,)), arguments.numbers(translate, "translate", (2,))
     shears = (*arguments.numbers(shear, "shear", (1, 2)), 0.0)
-    draw = affine.AffineDraw(degrees, (x, y), scale, (shears[0], shears[1]))
+    draw = AffineDraw(degrees, (x, y), scale, (shears[0], shears[1]))
     return _Affine(draw, interpolation=interpolation, fill=fill, center=center, rotated_boxes=rotated_boxes)(subject)
 
 
@@ -206,7 +213,7 @@ def perspective(
             )
         return warp
 
-    return _Bend("perspective", make)(subject)
+    return _Nonlinear("perspective", make)(subject)
 
 
 @moves_pixels
@@ -221,7 +228,7 @@ def elastic(subject: Any, displacement: Any, interpolation: Any = "bilinear", fi
         offsets = (field.reshape(*size, 2) * (size[1] / 2, size[0] / 2)).astype(np.float32)
         return geometry.displace(size, partial(np.asarray, offsets), *sampling)
 
-    return _Bend("elastic", make)(subject)
+    return _Nonlinear("elastic", make)(subject)
 
 
 def adjust_brightness(subject: Any, brightness_factor: float) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
 from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
 from hfvision.render.geometry import PaddingMode
@@ -28,7 +29,7 @@ class Pad(Geometric):
         self.fill = arguments.fill(fill)
         self.padding_mode = one_of(padding_mode, "padding_mode", PaddingMode)
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         return [geometry.pad(item.size, self.padding, self.fill, self.padding_mode)]
 
 
@@ -50,11 +51,11 @@ class PadToSize(Geometric):
         self.position = one_of(position, "position", Position)
         self.multiple = at_least(1, multiple, "multiple")
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         height, width = (
             -(-max(sides) // self.multiple) * self.multiple for sides in zip(item.size, self.size, strict=True)
         )
-        margins = _margins(item.size, (height, width), self.position, rng)
+        margins = _margins(item.size, (height, width), self.position, context.rng)
         return [geometry.pad(item.size, margins, self.fill, self.padding_mode)]
 
 
@@ -78,13 +79,13 @@ class Letterbox(Geometric):
         self.interpolation = arguments.interpolation(interpolation)
         self.antialias = antialias
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         height, width = item.size
         factor = min(self.size[0] / height, self.size[1] / width, np.inf if self.enlarge else 1)
         fit = geometry.resize(
             item.size, (round(height * factor), round(width * factor)), self.interpolation, self.antialias
         )
-        return [fit, geometry.pad(fit.size, _margins(fit.size, self.size, self.position, rng), self.fill)]
+        return [fit, geometry.pad(fit.size, _margins(fit.size, self.size, self.position, context.rng), self.fill)]
 
 
 class RandomZoomOut(Geometric):
@@ -95,12 +96,12 @@ class RandomZoomOut(Geometric):
         self.side_range = arguments.value_range(side_range, "side_range", lowest=1)
         self.p = share(p, "p")
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        if rng.random() >= self.p:
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        if context.rng.random() >= self.p:
             return []
-        factor = rng.uniform(*self.side_range)
+        factor = context.rng.uniform(*self.side_range)
         canvas = int(item.size[0] * factor), int(item.size[1] * factor)
-        return [geometry.pad(item.size, _margins(item.size, canvas, "random", rng), self.fill)]
+        return [geometry.pad(item.size, _margins(item.size, canvas, "random", context.rng), self.fill)]
 
 
 def _margins(old: Size, new: Size, position: Position, rng: np.random.Generator) -> Margins:

@@ -7,6 +7,7 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
+from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
 from hfvision.render.warps import Warp
@@ -21,8 +22,8 @@ class _Resizing(Geometric):
         self.interpolation = arguments.interpolation(interpolation)
         self.antialias = antialias
 
-    def _plan(self, item: Item[Any], rng: np.random.Generator) -> list[Warp]:
-        return [geometry.resize(item.size, self._new_size(item.size, rng), self.interpolation, self.antialias)]
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        return [geometry.resize(item.size, self._new_size(item.size, context.rng), self.interpolation, self.antialias)]
 
     def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
         raise NotImplementedError

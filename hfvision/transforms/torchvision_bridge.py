@@ -7,16 +7,18 @@ import numpy as np
 
 from hfvision import ops
 from hfvision.items import rotated
-from hfvision.items.index_maps import ArrayMap, IndexMap
 from hfvision.items.item import Item
 from hfvision.items.labels import Label
 from hfvision.items.objects import Objects, box_areas, clip_boxes, objects_of, with_objects
+from hfvision.items.rasters import Raster
 from hfvision.items.semantic import MaskTarget, Outline
 from hfvision.items.tensors import to_numpy
+from hfvision.pipeline.context import Context
 from hfvision.pipeline.history import History
 from hfvision.pipeline.transform import Part, Transform
 from hfvision.pipeline.tv_tensors import pixels_of, to_tv_tensors
 from hfvision.render.object_warping import swap_sides
+from hfvision.targets.table import sample_kind
 from hfvision.window import Size
 
 __all__ = ["FromTorchvision"]
@@ -27,7 +29,7 @@ _LIFT = 1000
 
 
 class FromTorchvision(Transform):
-    """A torchvision v2 transform as a step. It ends a fused run, and its draws are seeded as ours are.
+    """A torchvision v2 transform as a step. It is not fused, and its draws are seeded as ours are.
 
     New pixels of a semantic mask get the ignore index, boxes are fitted to turned or cut masks, vanished objects are
     dropped, keypoints off the canvas get visibility 0, and a mirror swaps left and right.
@@ -47,7 +49,7 @@ class FromTorchvision(Transform):
         adapted._image_only = part == "image"
         return adapted
 
-    def _geometric_step(self) -> str | None:
+    def _geometric_name(self) -> str | None:
         """One of a kind that is not known to leave pixels in place counts too."""
         steps = [self.transform]
         for step in steps:
@@ -57,13 +59,15 @@ class FromTorchvision(Transform):
                 return type(step).__name__
         return None
 
-    def _apply(self, item: Item[Any], rng: np.random.Generator) -> Item[Any]:
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         import torch
 
-        moving, target = self._geometric_step(), item.target
+        moving, target = self._geometric_name(), item.target
+        if moving and sample_kind(item).has_geometry and not isinstance(target, Objects | MaskTarget):
+            raise TypeError(f"torchvision's {moving} cannot move the target of a {type(item).__name__}.")
         image, sent = _send(item, bool(moving), sends_objects=not self._image_only)
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(rng.integers(2**63)))
+            torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
             image, received = self.transform(image, sent) if sent else (self.transform(image), {})
         pixels = pixels_of(image)
         size = pixels.shape[-3], pixels.shape[-2]
@@ -87,7 +91,7 @@ def _send(item: Item[Any], moving: bool, sends_objects: bool) -> tuple[Any, dict
     if not moving:
         return image, sent
     has_masks = objects is not None and objects.shapes is not None
-    if has_masks or isinstance(target, MaskTarget) or (hasattr(target, "extras") and target.extras.maps()):
+    if has_masks or isinstance(target, MaskTarget) or sample_kind(item).extras(target).rasters():
         # Three channels take an RGB fill. A first axis that is not as long as the labels is never filtered with them.
         planes = np.indices((1, height, width), np.int32)[None, :, 0] + _LIFT
         sent["sources"] = tv_tensors.Mask(planes.repeat(2 if objects is not None and len(objects) == 1 else 1, axis=0))
@@ -115,7 +119,7 @@ class _Motion:
         self._axes, self._points = points[1:3] - points[0], points[3:]
 
     def moved(self, target: Any) -> Any:
-        extras = target.extras | {name: self._map(picture) for name, picture in target.extras.maps().items()}
+        extras = target.extras | {name: self._map(raster) for name, raster in target.extras.rasters().items()}
         if isinstance(target, Label):
             return target.replace(extras=extras)
         if isinstance(target, Objects):
@@ -131,13 +135,13 @@ class _Motion:
         moved, self._points = np.split(self._points, [old.size // 2])
         return moved.reshape(old.shape)
 
-    def _plane(self, values: np.ndarray, fill: int) -> np.ndarray:
+    def _plane(self, values: np.ndarray, fill: float) -> np.ndarray:
         moved = values[self._sources[1].clip(0), self._sources[2].clip(0)]
         moved[self._sources[0] != 0] = fill
         return moved
 
-    def _map(self, picture: IndexMap) -> ArrayMap:
-        return ArrayMap(self._plane(picture.to_array(), picture.fill), picture.fill)
+    def _map(self, raster: Raster) -> Raster:
+        return raster.with_values(self._plane(raster.to_array(), raster.fill))
 
     def _objects(self, objects: Objects) -> Objects:
         last = np.subtract(self._size[::-1], 1)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from hfvision.bags.stored import bag_features, bag_row, bag_table
+from hfvision.bags.stored import bag_features, bag_row
 from hfvision.errors import DataError
 from hfvision.evaluation.models import Model, evaluating
 from hfvision.loading.loader import Loader
@@ -16,10 +16,10 @@ from hfvision.loading.normalization import Normalize
 from hfvision.shards.card import read_card, render_card
 from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, MANIFEST_NAME, Manifest, Source, Split, read_manifest
 from hfvision.shards.schema import Row
-from hfvision.shards.shard_writer import row_groups, write_plain_shard
+from hfvision.shards.shard_writer import row_groups, write_shard
 from hfvision.shards.staging import commit, staging_folder
+from hfvision.streaming.opening import stream as open_stream
 from hfvision.streaming.stream import Stream
-from hfvision.streaming.stream import stream as open_stream
 from hfvision.validation import at_least
 
 _SHARD_BYTES = 2**26
@@ -60,7 +60,7 @@ def embed_bags(
         )
         features = bag_features(first := next(rows))
         shards = tuple(
-            write_plain_shard(staging, f"train-{number:05d}", bag_table(group, features))
+            write_shard(staging, f"train-{number:05d}", "arrow", features, group)
             for number, group in enumerate(row_groups(chain([first], rows), lambda row: row["X"].nbytes, _SHARD_BYTES))
         )
         manifest = Manifest(FORMAT_VERSION, "arrow", Source("bags", {}), bags.metainfo, {"train": Split(shards)})

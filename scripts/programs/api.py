@@ -23,7 +23,9 @@ INTERNAL = frozenset(
     )
 )
 # Users get these, but never make one.
-RESULTS = {"Stream": hfvision.Stream, "Batch": hfvision.Batch, "SahiSplit": hfvision.SahiSplit}
+RESULTS = {"Stream", "Batch", "SahiSplit", "Context"}
+# Users make these, and need none of their members.
+OPERATIONS = {"AffineWarp", "ColorFunction", "ColorMatrix"}
 UNNAMED_RESULTS = {"Report": Report, "Finding": Finding}
 SHARED = ("Item.", "Objects.")
 
@@ -34,18 +36,25 @@ def entries(module: Any) -> Iterator[tuple[str, Any]]:
     for name, value in sorted(named.items()):
         if not inspect.ismodule(value):
             yield name, value
-            ours = (own for own in getattr(value, "__mro__", ()) if own.__module__.startswith("hfvision"))
-            members = {key: member for own in reversed(list(ours)) for key, member in vars(own).items()}
-            for key, member in sorted(members.items()):
-                is_code = inspect.isfunction(member) or isinstance(member, property) or key in ("masks", "semantic")
-                if is_code and not key.startswith("_") and key not in INTERNAL and member is not None:
-                    yield f"{name}.{key}", member
+            if name not in OPERATIONS:
+                yield from ((f"{name}.{key}", member) for key, member in public_members(value))
+
+
+def public_members(value: Any) -> Iterator[tuple[str, Any]]:
+    ours = [own for own in getattr(value, "__mro__", ()) if own.__module__.startswith("hfvision")]
+    members = {key: member for own in reversed(ours) for key, member in vars(own).items()}
+    # Users write a plan. What our own transforms plan is no promise.
+    hidden = INTERNAL if value is hfvision.transforms.Transform else INTERNAL | {"plan"}
+    for key, member in sorted(members.items()):
+        is_code = inspect.isfunction(member) or isinstance(member, property) or key in ("masks", "semantic")
+        if is_code and not key.startswith("_") and key not in hidden and member is not None:
+            yield key, member
 
 
 def parameters(name: str, value: Any) -> list[inspect.Parameter] | None:
     """Without annotations. None for what is not called."""
     is_error = inspect.isclass(value) and issubclass(value, Exception)
-    if not callable(value) or is_error or name in RESULTS | UNNAMED_RESULTS:
+    if not callable(value) or is_error or name in RESULTS or name in UNNAMED_RESULTS:
         return None
     if value is hfvision.Metainfo or not inspect.isclass(value) or value.__init__ is object.__init__:
         signature = inspect.signature(value)
@@ -63,8 +72,8 @@ def promises() -> set[str]:
             for place, parameter in enumerate(parameters(name, value) or ()):
                 position = "" if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD) else f"{place}: "
                 lines.add(f"{module.__name__}.{name}({position}{parameter})")
-            fields = (field for field in getattr(value, "__dataclass_fields__", ()) if not field.startswith("_"))
-            lines.update(f"{module.__name__}.{name}.{field}" for field in fields)
+            fields = () if name in OPERATIONS else getattr(value, "__dataclass_fields__", ())
+            lines.update(f"{module.__name__}.{name}.{field}" for field in fields if not field.startswith("_"))
     for name, command in typer.main.get_command(app).commands.items():
         lines.add(f"hfvision {name}")
         lines.update(f"hfvision {name} {flag}" for own in command.params for flag in (*own.opts, *own.secondary_opts))

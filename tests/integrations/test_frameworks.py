@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.batches import build_classes
-from tests.test_scripts import torchrun
+from tests.support.processes import torchrun
 
 # An epoch is three steps of four samples, and one of a sample and its padding.
 SAMPLES, STEPS, EPOCHS = 13, 4, 3

@@ -27,7 +27,7 @@ def folder(sound, tmp_path):
 
 def spoil(folder, *names):
     """Changes one byte of these images in their shards."""
-    images = [item.picture.file.data.tobytes() for item in hfvision.stream(folder) if item.key in names]
+    images = [item.lazy_image.file.data.tobytes() for item in hfvision.stream(folder) if item.key in names]
     for path in folder.glob("train-*"):
         data = path.read_bytes()
         for image in images:

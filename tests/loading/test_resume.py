@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import hfvision
 from hfvision import Loader
-from hfvision.items import pictures
+from hfvision.codecs import decoding
 from tests.support.batches import AUGMENT, build_classes, keys, ranks, samples, steps
 from tests.support.scenes_on_disk import scene_stream
 
@@ -64,10 +64,10 @@ def test_the_state_is_small_and_counts_only_what_was_received(folder, options):
 
 
 def test_skipped_samples_are_not_read(folder, monkeypatch):
-    stream, decoded, decode = hfvision.stream(folder).shuffle(), [], pictures._decode
+    stream, decoded, decode = hfvision.stream(folder).shuffle(), [], decoding._decode
     loader = Loader(stream, 4)
     loader.load_state_dict(state_after(stream, 5))
-    monkeypatch.setattr(pictures, "_decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    monkeypatch.setattr(decoding, "_decode", lambda *arguments: decoded.append(1) or decode(*arguments))
     assert len(keys(loader)) == len(decoded) == 3
 
 

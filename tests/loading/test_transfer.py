@@ -1,13 +1,11 @@
 import time
-from contextlib import contextmanager
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import hfvision
 from hfvision import Loader
-from hfvision.loading import transfer
 from tests.support.batches import AUGMENT, steps
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -38,24 +36,40 @@ def test_a_busy_device_gets_each_batch_before_its_memory_is_reused(stream):
     torch.testing.assert_close(torch.stack(sums).cpu(), torch.stack(expected), rtol=1e-4, atol=0.1)
 
 
-def test_a_copy_starts_one_batch_ahead_and_is_awaited_before_use(stream, monkeypatch):
-    """With stand-ins for the calls to CUDA, which only note their order."""
-    log, events = [], iter(range(99))
+def with_extras(item):
+    extras = {"weight": 0.5, "tokens": [1, 2, 3], "ragged": [0] * len(item.target), "depth": np.zeros(item.size)}
+    return item.replace(target=item.target.replace(extras=item.target.extras | extras))
 
-    @contextmanager
-    def on(side):
-        log.append("side")
-        yield
-        log.append("end")
 
-    own = transfer.Transfer(torch.device("cpu"), None)
-    own._is_cuda, own._side = True, SimpleNamespace(record_event=lambda: next(events))
-    own._streams = SimpleNamespace(stream=on, current_stream=lambda _: SimpleNamespace(wait_event=log.append))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: log.append("pin") or tensor.clone())
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: log.append("keep"))
-    next(own.batches(Loader(stream, 4)._rendered(0, range(3))))
-    copy = ["side", *["pin"] * log.count("keep"), "end"]
-    assert log == [*copy, *copy, 0, *["keep"] * log.count("keep")] and 5 < log.count("keep") < 12
+def tensors_in(value):
+    if isinstance(value, dict | list):
+        return [own for part in (value.values() if isinstance(value, dict) else value) for own in tensors_in(part)]
+    return [value] if torch.is_tensor(value) else []
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
+def test_every_tensor_of_a_batch_goes_to_the_device(stream, device):
+    on_host = next(iter(Loader(stream.map(with_extras), 4)))
+    assert {"weight", "tokens", "ragged", "depth"} <= on_host.extras.keys()
+    for batch in (next(iter(Loader(stream.map(with_extras), 4, device=device))), on_host.to(device)):
+        found = [(tensor.device.type, tensor.shape) for tensor in tensors_in(vars(batch))]
+        assert found == [(device, tensor.shape) for tensor in tensors_in(vars(on_host))]
+
+
+def test_with_a_device_the_next_batch_is_begun_early_and_its_error_comes_in_its_turn(stream):
+    made = []
+
+    def fail_in_the_third_batch(item):
+        made.append(item.key)
+        if len(made) > 8:
+            raise OSError("the third")
+        return item
+
+    batches = iter(Loader(stream.map(fail_in_the_third_batch), 4, device="cpu"))
+    assert (next(batches).keys, len(made)) == (made[:4], 8)
+    assert (next(batches).keys, len(made)) == (made[4:8], 9)
+    with pytest.raises(OSError, match="the third"):
+        next(batches)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a CUDA device")

@@ -1,12 +1,10 @@
-"""How order_1 was recorded: the order and the draws of order version 1. It is never written again.
+"""The cases whose order and draws are recorded. A recording is never written again.
 
-Only public names are used, so this runs on any release. A transform or a stream method that is added later gets a
-recording of its own.
+order_1 holds those of the first release. `python -m tests.promises.draws` adds new cases to later_draws.json. Only
+public names are used here.
 """
 
 import json
-import sys
-import tempfile
 import zlib
 from pathlib import Path
 
@@ -21,6 +19,7 @@ from tests.support.coco import write_official
 from tests.support.images import encode, noise, save
 
 FOLDER = Path(__file__).with_name("order_1")
+LATER = Path(__file__).with_name("later_draws.json")
 SEEDS = range(8)
 EPOCHS = (0, 1, 5)
 
@@ -158,6 +157,9 @@ STREAMS = {
     "bags": lambda: objects().shuffle(1).bags(16, 3, transform=paint).shuffle(2),
     "bags of kept tiles": lambda: objects().map(T.RandomHorizontalFlip()).bags(24, 2, 0.5, transform=paint),
     "toy_bags": lambda: hfvision.toy_bags(classes().shuffle(1).map(paint), ["owl"], 9, (2, 6), seed=3).shuffle(4),
+    "at_epoch": lambda: classes().shuffle(7).repeat(2).map(stamp).at_epoch(4),
+    "select": lambda: classes().shuffle(7).map(stamp).select([20, 3, 3, -1, 11, 0, 8]),
+    "select and shuffle": lambda: objects().tile(32).select(range(30, 2, -2)).shuffle(1, lanes=2).map(stamp),
 }
 
 
@@ -201,7 +203,8 @@ HOSTS = {
 }
 
 
-def write(scratch):
+def write_shards(scratch):
+    """How the shards of order_1 were made."""
     coco = write_official(scratch / "coco", train=9, val=1)
     for entry in json.loads((coco / "annotations/instances_train2017.json").read_text())["images"]:
         rows, columns = np.indices((entry["height"], entry["width"]))
@@ -212,18 +215,23 @@ def write(scratch):
         for number in range(count):
             save(scratch / "classes" / name / f"{name}{number}.png", encode(noise((label, number), 6, 11, 3), "PNG"))
     hfvision.build("image_folder", scratch / "classes", FOLDER / "classes", "tar", shard_size=13_000)
-    recordings = {
-        "transforms": {name: [outcome(own, seed) for seed in SEEDS] for name, own in TRANSFORMS.items()},
-        "streams": {name: run(make()) for name, make in STREAMS.items()},
-        "hosts": {name: read() for name, read in HOSTS.items()},
-    }
-    for kind, recording in recordings.items():
-        lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in recording.items())
-        (FOLDER / f"{kind}.json").write_text(f"{{\n{lines}\n}}\n")
 
+
+def recorded(kind):
+    """What order_1 has, and what was recorded later."""
+    later = json.loads(LATER.read_text()).get(kind, {})
+    return later | json.loads((FOLDER / f"{kind}.json").read_text())
+
+
+RECORDERS = {
+    "transforms": (TRANSFORMS, lambda transform: [outcome(transform, seed) for seed in SEEDS]),
+    "streams": (STREAMS, lambda make: run(make())),
+    "hosts": (HOSTS, lambda read: read()),
+}
 
 if __name__ == "__main__":
-    if FOLDER.exists():
-        sys.exit(f"{FOLDER} is there, and must stay as it is.")
-    with tempfile.TemporaryDirectory() as temporary:
-        write(Path(temporary))
+    later = json.loads(LATER.read_text())
+    for kind, (cases, record) in RECORDERS.items():
+        for name in sorted(cases.keys() - recorded(kind).keys()):
+            later.setdefault(kind, {})[name] = record(cases[name])
+    LATER.write_text(json.dumps(later, indent=1) + "\n")

@@ -1,17 +1,10 @@
 """A seed gives the released transforms and stream methods the order and the draws that it gave in the first release."""
 
-import inspect
-import json
-
 import pytest
 
 import hfvision
-from hfvision import transforms as T
-from tests.promises.draws import FOLDER, HOSTS, SEEDS, STREAMS, TRANSFORMS, outcome, run
-
-
-def recorded(kind):
-    return json.loads((FOLDER / f"{kind}.json").read_text())
+from tests.promises.draws import HOSTS, SEEDS, STREAMS, TRANSFORMS, outcome, recorded, run
+from tests.support.scenes import public_transforms
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
@@ -36,7 +29,6 @@ def test_a_pipeline_in_another_library_draws_as_it_did(name):
 
 
 def test_every_public_transform_and_stream_method_is_recorded():
-    transforms = {name for name in T.__all__ if inspect.isclass(getattr(T, name))}
-    assert transforms - {type(transform).__name__ for transform in TRANSFORMS.values()} == {"Transform"}
+    assert public_transforms() == {type(transform).__name__ for transform in TRANSFORMS.values()}
     methods = {name for name in vars(hfvision.Stream) if not name.startswith("_")} | {"concat", "mix", "toy_bags"}
     assert methods - {name.split()[0].rstrip(",") for name in STREAMS} == {"info", "metainfo"}

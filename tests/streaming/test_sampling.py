@@ -98,9 +98,9 @@ def test_balance_finds_the_classes_of_masks(tmp_path):
 def test_a_mix_gives_exact_shares_and_repeats_nothing_before_a_stream_is_used_up(animals, weights, length, lanes):
     names = "cat", "dog", "eel"
     parts = [animals.select_classes([name]) for name in names]
-    stage, seen = hfvision.mix(parts, weights, length=length).shuffle(lanes=lanes)._stage, Counter()
+    mixed, seen = hfvision.mix(parts, weights, length=length).shuffle(lanes=lanes), Counter()
     for epoch in range(3):
-        found = [stage.item(position, epoch, None).key for position in range(length)]
+        found = [item.key for item in mixed.at_epoch(epoch)]
         seen.update(found)
         for name, weight, part in zip(names, weights, parts, strict=True):
             assert abs(sum(key.startswith(name) for key in found) - length * weight / sum(weights)) <= 1

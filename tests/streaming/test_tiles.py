@@ -15,10 +15,11 @@ from pycocotools.coco import COCO
 import hfvision
 from hfvision import Loader, Window
 from hfvision import transforms as T
-from hfvision.items import index_maps, pictures
-from hfvision.streaming import tiles as tile_stage
-from hfvision.streaming.decode_cache import DecodedImages, Wanted
-from hfvision.streaming.order import RunOrder
+from hfvision.codecs import decoding
+from hfvision.items.rasters import ArrayRaster
+from hfvision.streaming.decode_cache import DecodeCache, DecodeRequest
+from hfvision.streaming.order import GroupedOrder
+from hfvision.streaming.stages import tiles as tile_stage
 from tests.support import formats
 from tests.support.batches import steps
 from tests.support.images import photo, texture
@@ -36,7 +37,7 @@ def scenes(tmp_path_factory):
 @pytest.fixture
 def decodes(monkeypatch, tmp_path):
     """Counts the decodings in this process and in those forked from it."""
-    log, decode = tmp_path / "decodes", pictures.decode_png
+    log, decode = tmp_path / "decodes", decoding.decode_png
     log.touch()
 
     def counted(*arguments):
@@ -44,8 +45,7 @@ def decodes(monkeypatch, tmp_path):
             file.write(b".")
         return decode(*arguments)
 
-    for module in (pictures, index_maps):
-        monkeypatch.setattr(module, "decode_png", counted)
+    monkeypatch.setattr(decoding, "decode_png", counted)
     return lambda: log.stat().st_size
 
 
@@ -125,7 +125,7 @@ def test_workers_and_start_methods_give_the_same_pixels(scenes):
 @given(st.lists(st.lists(st.integers(0, 9), max_size=7), min_size=1, max_size=6), st.integers(1, 9), st.integers(0, 99))
 def test_the_order_of_tiles_is_a_permutation(shards, lanes, key):
     sizes = np.array([sum(lengths) for lengths in shards])
-    order = RunOrder(sizes, lanes, key, lambda shard: np.array(shards[shard], np.int32))
+    order = GroupedOrder(sizes, lanes, key, lambda shard: np.array(shards[shard], np.int32))
     assert sorted(order[position] for position in range(sizes.sum())) == list(range(sizes.sum()))
 
 
@@ -189,20 +189,26 @@ def test_what_cannot_be_tiled_says_why(scenes, tmp_path):
 
 
 def test_the_cache_keeps_to_its_limit_and_gives_the_right_pixels():
-    cache, rng = DecodedImages(limit=2_000_000), np.random.default_rng(0)
+    cache, rng = DecodeCache(limit=2_000_000), np.random.default_rng(0)
     images = [texture(100 + 30 * number, 300, number) for number in range(20)]
     for number in rng.integers(20, size=300).tolist():
-        wanted = Wanted(number + 1, images[number].shape[:2], 1000, images[number].copy)
-        assert np.array_equal(cache.read(wanted, Window(5, 9, 20, 30)), images[number][5:25, 9:39])
+        request = DecodeRequest(number + 1, ArrayRaster(images[number]), 1000)
+        assert np.array_equal(cache.read(request, Window(5, 9, 20, 30)), images[number][5:25, 9:39])
         assert os.fstat(cache._slots.descriptor).st_blocks * 512 < 2_100_000
 
 
 def test_a_decoder_that_dies_holds_nobody_up():
-    cache = DecodedImages(limit=10**6)
+    class Deadly(ArrayRaster):
+        def read_uncached(self):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    cache = DecodeCache(limit=10**6)
     if not (child := os.fork()):
-        cache.prepare(Wanted(1, (4, 6), 2, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+        cache.prepare(DecodeRequest(1, Deadly(texture(4, 6)), 2))
     os.waitpid(child, 0)
-    assert np.array_equal(cache.read(Wanted(1, (4, 6), 2, texture(4, 6).copy), Window(0, 0, 4, 6)), texture(4, 6))
+    assert np.array_equal(
+        cache.read(DecodeRequest(1, ArrayRaster(texture(4, 6)), 2), Window(0, 0, 4, 6)), texture(4, 6)
+    )
 
 
 @pytest.mark.parametrize("codec", ["original", "tiled"])

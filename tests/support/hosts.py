@@ -3,7 +3,7 @@
 import datasets
 import numpy as np
 
-from hfvision.integrations.item_rows import to_row
+from hfvision.targets.table import to_row
 from tests.support.images import encode, texture
 
 SIZES = (50, 90), (70, 40), (30, 44)

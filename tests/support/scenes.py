@@ -108,3 +108,9 @@ def items_of_every_class(size=(50, 70), objects=2):
         "captions": hfvision.ImageWithCaptions(pixels, ["A scene"], key="scene"),
         "clip": hfvision.Clip([pixels, pixels, 255 - pixels], key="scene"),
     }
+
+
+def public_transforms():
+    """Their names, without the base classes."""
+    classes = {name: value for name in T.__all__ if isinstance(value := getattr(T, name), type)}
+    return {name for name, value in classes.items() if issubclass(value, T.Transform)} - {"Transform", "Geometric"}

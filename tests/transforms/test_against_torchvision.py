@@ -31,7 +31,7 @@ def torchvision_step(step, value, rng):
     if isinstance(step, T.RandomAffine):
         angle, translate, scale, shear = step._draw(size, rng)
         return F.affine(value, angle, list(translate), scale, list(shear), BILINEAR, list(step.fill), step.center)
-    for operation in step._plan(None, rng):
+    for operation in step.plan(None, T.Context(rng, 0)):
         if isinstance(value, tv_tensors.Image):
             value = COLOR_FUNCTIONS[type(operation)](value, *vars(operation).values())
     return value

@@ -9,7 +9,7 @@ from hfvision import transforms as T
 from hfvision.items.item import Item
 from hfvision.items.objects import objects_of
 from tests.support.images import texture
-from tests.support.scenes import item_of, items_of_every_class
+from tests.support.scenes import item_of, items_of_every_class, public_transforms
 
 
 def darken(item, rng):
@@ -90,7 +90,7 @@ def snapshot(item):
 
 
 def test_every_public_transform_is_here():
-    assert {type(transform).__name__ for transform in TRANSFORMS} == set(T.__all__) - {"Transform", "functional"}
+    assert {type(transform).__name__ for transform in TRANSFORMS} == public_transforms()
 
 
 @each_kind

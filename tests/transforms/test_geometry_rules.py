@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 import hfvision
 from hfvision import ops
 from hfvision import transforms as T
-from hfvision.items.pictures import ArrayPicture
+from hfvision.items.rasters import ArrayRaster
 from hfvision.transforms import functional as F
 from tests.support.images import texture
 from tests.support.scenes import item_of, items_of_every_class, painted_item
@@ -118,7 +118,7 @@ def test_an_iou_crop_keeps_the_objects_whose_centre_is_inside():
 
 
 def test_cat_max_ratio_is_decided_from_the_mask_before_the_image_is_decoded():
-    class Undecodable(ArrayPicture):
+    class Undecodable(ArrayRaster):
         read = to_array = None
 
     semantic = np.zeros((20, 100), np.uint8)

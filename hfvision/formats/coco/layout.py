@@ -116,7 +116,8 @@ def _is_caption(annotation: Annotation) -> bool:
 def _assign(found: list[SplitFile]) -> dict[str, SplitFile]:
     groups = group_by_split(((f.named_split, f) for f in found), lambda f: f.file, _ANN_FILE_REMEDY)
     for split, rivals in groups.items():
-        years = "For the official files, give year. " * all(_OFFICIAL.fullmatch(rival.file.stem) for rival in rivals)
+        are_official = all(_OFFICIAL.fullmatch(rival.file.stem) for rival in rivals)
+        years = "For the official files, give year. " if are_official else ""
         only([rival.file for rival in rivals], f"the {split} split", years + _ANN_FILE_REMEDY)
     return {split: rivals[0] for split, rivals in groups.items()}
 

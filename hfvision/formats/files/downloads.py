@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 
 import datasets
 import fsspec
-from datasets.utils.file_utils import hash_url_to_filename
 
 from hfvision.errors import DataError
 from hfvision.formats.files.archives import Archive, archive_stem
@@ -60,7 +59,7 @@ class Fetcher:
         if self.mirror:
             url = self.mirror.rstrip("/") + path
         name = download.name or path.rpartition("/")[2]
-        in_place = self.in_place and name.endswith(".zip") and not (self._cache / hash_url_to_filename(url)).exists()
+        in_place = self.in_place and name.endswith(".zip") and not self._is_cached(url)
         config = self.config.copy()
         config.cache_dir, config.use_etag, config.download_desc = self._cache, False, name
         try:
@@ -72,27 +71,36 @@ class Fetcher:
                 f"{url} could not be downloaded ({type(error).__name__}: {error}). Try again, name a mirror with the "
                 f"option mirror or {MIRROR_VARIABLE}, or get the file yourself and give its folder as data_dir."
             ) from error
-        if download.checksum:
-            self._verify(local, url, download.checksum.lower())
+        self._verify(local, url, (download.checksum or "").lower())
         return replace(local_file(name, local), location=url), str(local)
 
+    def _receipt(self, url: str) -> Path:
+        """Holds the path of the file that was fetched from `url` and, on a second line, how it was when verified."""
+        return self._cache / f"{hashlib.sha256(url.encode()).hexdigest()}.verified"
+
+    def _is_cached(self, url: str) -> bool:
+        return self._receipt(url).exists() and Path(self._receipt(url).read_text().partition("\n")[0]).is_file()
+
     def _verify(self, path: Path, url: str, checksum: str) -> None:
-        """Once for each file, since hashing takes a minute for the largest."""
-        status = path.stat()
-        proof, state = self._cache / f"{checksum}.verified", f"{path} {status.st_size} {status.st_mtime_ns}"
-        if proof.exists() and proof.read_text() == state:
+        """Once for each file, since hashing takes a minute for the largest. An empty `checksum` accepts any."""
+        receipt, status = self._receipt(url), path.stat()
+        state = f"{path}\n{status.st_size} {status.st_mtime_ns} {checksum}"
+        if receipt.exists() and receipt.read_text() == state:
             return
-        with path.open("rb") as file:
-            found = hashlib.file_digest(file, _HASHES[len(checksum)]).hexdigest()
-        if found != checksum:
+        if checksum and (found := _file_checksum(path, _HASHES[len(checksum)])) != checksum:
             if path.is_relative_to(self._cache):
                 path.unlink(missing_ok=True)
             raise DataError(
                 f"{url} has the checksum {found}, not {checksum}: it is cut off, damaged or another file. Try again "
                 "or use another mirror. If you trust the file, get it yourself and give its folder as data_dir."
             )
-        proof.parent.mkdir(parents=True, exist_ok=True)
-        proof.write_text(state)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.write_text(state)
+
+
+def _file_checksum(path: Path, algorithm: str) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def is_checksum(text: str) -> bool:

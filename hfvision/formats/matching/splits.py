@@ -55,9 +55,9 @@ def group_by_split(
     whole, unnamed = groups.pop("trainval", []), groups.pop(None, [])
     if whole and "train" not in groups:
         groups["train"] = whole
-    names = ", ".join(str(name_of(entry)) for entry in unnamed[:5]) + f" and {len(unnamed) - 5} more" * (
-        len(unnamed) > 5
-    )
+    names = ", ".join(str(name_of(entry)) for entry in unnamed[:5])
+    if len(unnamed) > 5:
+        names += f" and {len(unnamed) - 5} more"
     if unnamed and not groups:
         groups["train"] = unnamed
     elif unnamed and "train" in groups:

@@ -10,15 +10,17 @@ import cv2
 import numpy as np
 
 from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.headers import JPEG_MAGIC, PNG_MAGIC, UNREADABLE, read_header
+from hfvision.codecs.headers import UNREADABLE, read_header
+from hfvision.codecs.jpeg import JPEG_MAGIC
 from hfvision.codecs.orientation import strip_metadata
+from hfvision.codecs.png import PNG_MAGIC
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
 from hfvision.formats.records.contents import Record
 from hfvision.formats.records.findings import Place, note
-from hfvision.items.pictures import EncodedPicture
+from hfvision.items.rasters import EncodedRaster
 from hfvision.shards.schema import Row
-from hfvision.window import Size, Window
+from hfvision.window import Size
 
 ExifOrientation = Literal["auto", "apply", "ignore"]
 """Whether annotations belong to the upright picture ("apply"), to the stored one, or as the declared size shows."""
@@ -118,13 +120,13 @@ def decoded_row(record: Record) -> Row:
 
 
 def _decode(data: bytes, name: object) -> None:
-    picture = EncodedPicture(Encoded.from_bytes(data, str(name)))
+    file = Encoded.from_bytes(data, str(name))
     try:
-        picture.read(Window.whole(picture.size))
+        EncodedRaster(file).to_array()
     except MemoryError:
         raise
     except Exception:  # the decoders raise nearly anything at damaged pixels
-        raise picture.file.damaged() from None
+        raise file.damaged() from None
 
 
 def encode_png(pixels: np.ndarray) -> bytes:

@@ -13,8 +13,8 @@ from hfvision.formats.matching.pairing import Pair
 from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.images import ExifOrientation, Sample, encode_png, image_records
 from hfvision.formats.records.mask_files import VALUES, read_mask, read_picture
-from hfvision.items.index_maps import present_values, renumber
 from hfvision.items.metainfo import IGNORE_INDEX, Color, Metainfo, with_classes
+from hfvision.items.rasters import present_values, renumber
 from hfvision.shards.schema import Row, image_features
 from hfvision.window import Size
 

@@ -5,12 +5,11 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import datasets
 import xxhash
-from datasets.fingerprint import Hasher
 
 from hfvision.errors import DataError, choices
 from hfvision.formats.files.downloads import MIRROR_VARIABLE, Fetcher
@@ -66,6 +65,10 @@ class SourceDataset:
     shuffled: bool = False
     skips: bool = False
 
+    def __post_init__(self) -> None:
+        self._files: FileTree | None = None
+        self._parsed: tuple[Contents, list[Finding]] | None = None
+
     @classmethod
     def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Options) -> "SourceDataset":
         """Checks the arguments, and reads nothing yet. Every dataset takes `mirror` beside its own options."""
@@ -106,17 +109,19 @@ class SourceDataset:
 
     @property
     def contents(self) -> Contents:
-        return self._read[0]
+        return self._read()[0]
 
     @property
     def skipped(self) -> list[Finding]:
-        return self._read[1]
+        return self._read()[1]
 
-    @cached_property
     def _read(self) -> tuple[Contents, list[Finding]]:
-        with _no_garbage_collection(), ExitStack() as stack:
-            findings = stack.enter_context(collecting("skip")) if self.skips else []
-            return self._arranged(self.declaration.read(self.files, **self.options)), findings
+        """Parses the files the first time."""
+        if self._parsed is None:
+            with _no_garbage_collection(), ExitStack() as stack:
+                findings = stack.enter_context(collecting("skip")) if self.skips else []
+                self._parsed = self._arranged(self.declaration.read(self.find_files(), **self.options)), findings
+        return self._parsed
 
     def _arranged(self, contents: Contents) -> Contents:
         splits = {name: contents.splits[name] for name in in_order(contents.splits) if contents.splits[name]}
@@ -137,16 +142,17 @@ class SourceDataset:
 
     def fingerprint(self) -> str:
         """Changes with the options, with any file of the dataset, and with the code that reads them."""
-        self.contents  # noqa: B018 - reading adds the files that options name
+        self._read()  # it adds the files that options name
         facts = (
             self.name,
             sorted(self.options.items()),
             self.splits,
             self.shuffled,
             self.skips,
-            self.files.fingerprint(),
+            self.find_files().fingerprint(),
         )
-        return xxhash.xxh3_128_hexdigest((repr(facts) + Hasher.hash(self.declaration.read) + code_digest()).encode())
+        reader = datasets.fingerprint.Hasher.hash(self.declaration.read)
+        return xxhash.xxh3_128_hexdigest((repr(facts) + reader + code_digest()).encode())
 
     @property
     def has_users_reader(self) -> bool:
@@ -159,16 +165,20 @@ class SourceDataset:
         digest = xxhash.xxh3_128(repr((contents.features.to_dict(), contents.metainfo)).encode())
         for split, records in contents.splits.items():
             digest.update(repr((split, [record.nbytes for record in records])).encode())
-        for file in self.files.with_outside():
+        for file in self.find_files().with_outside():
             # Each machine downloads at a time of its own.
             digest.update(repr((file.path, file.size, self.data_dir and file.changed[0])).encode())
         return digest.hexdigest()
 
-    @cached_property
-    def files(self) -> FileTree:
+    def find_files(self) -> FileTree:
+        """Scans the folder, or downloads, the first time."""
+        if self._files is not None:
+            return self._files
         if self.data_dir is not None:
-            return FileTree.scan(self.data_dir, self.declaration.own_names)
-        return self.fetcher.tree(self.declaration.files(self.options), self.splits)
+            self._files = FileTree.scan(self.data_dir, self.declaration.own_names)
+        else:
+            self._files = self.fetcher.tree(self.declaration.files(self.options), self.splits)
+        return self._files
 
     def _check_splits(self, wanted: Iterable[str], known: list[str]) -> None:
         for split in wanted:

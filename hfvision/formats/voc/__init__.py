@@ -23,7 +23,8 @@ def _downloads(options: Options) -> list[Download]:
     year = options.get("year") or 2012
     (date, checksum), site = _RELEASES[year], f"https://thor.robots.ox.ac.uk/pascal/VOC/voc{year}"
     test = Download(f"{site}/VOCtest_06-Nov-2007.tar", "b6e924de25625d8de591ea690078ad9f", ("test",))
-    return [Download(f"{site}/VOCtrainval_{date}.tar", checksum, ("train", "validation")), *([test] * (year == 2007))]
+    trainval = Download(f"{site}/VOCtrainval_{date}.tar", checksum, ("train", "validation"))
+    return [trainval, test] if year == 2007 else [trainval]
 
 
 _declare = partial(Declaration, downloads=_downloads, config_option="year", own_names=OWN_NAMES)

@@ -15,12 +15,12 @@ from hfvision.errors import DataError, warn
 from hfvision.formats.records.mask_files import MASKS_PROBED, black_and_white, value_counts
 from hfvision.formats.records.semantic import MaskRules
 from hfvision.items.metainfo import with_classes
-from hfvision.shards.rows import KNOWN_COLUMNS
 from hfvision.shards.schema import Row, image_features, object_features
 from hfvision.sources.hf_datasets.images import ForeignMask, row_image
 from hfvision.sources.hf_datasets.labels import Labels, find_labels
 from hfvision.sources.hf_datasets.layout import Layout, object_fields
 from hfvision.sources.hf_datasets.objects import ForeignObjects, scalar_type
+from hfvision.targets.columns import KNOWN_COLUMNS
 
 _KEYS = ("key", "__key__", "image_id")
 
@@ -101,7 +101,7 @@ def _warn_if_black_and_white(dataset: Dataset, column: Any, class_count: int) ->
     for value in dataset.with_format("arrow").select_columns(column)[:MASKS_PROBED][column].to_pylist():
         with suppress(ValueError):  # its row will tell
             given = np.array(value) if isinstance(value, list) else value
-            counts.append(value_counts(ForeignMask(given, column, MaskRules()).decode()))
+            counts.append(value_counts(ForeignMask(given, column, MaskRules()).to_plane()))
     if how := black_and_white(counts, class_count):
         warn(
             f"The first masks in {column!r} {how}, and 255 marks pixels of no class. If white is the foreground, make "

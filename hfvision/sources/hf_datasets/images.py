@@ -1,19 +1,21 @@
 """An image or a mask in any of the forms that a host gives: bytes, a path, a Pillow image, an array or a tensor."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
-from datasets.utils.file_utils import xopen
+import pyarrow as pa
+from datasets import Image
 
+from hfvision.codecs.decoding import upright_pixels
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.headers import read_header
 from hfvision.errors import DataError
 from hfvision.formats.records.mask_files import picture_values
 from hfvision.formats.records.semantic import MaskRules
-from hfvision.items.index_maps import ArrayMap, IndexMap, present_values
-from hfvision.items.pictures import ArrayPicture, Picture, upright_pixels
+from hfvision.items.rasters import ArrayRaster, Raster, label_raster, present_values
 from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.window import Window
 
@@ -27,18 +29,20 @@ def file_bytes(value: Any, name: str) -> bytes | None:
     if not isinstance(value, str):
         return value if isinstance(value, bytes) else None
     try:
-        with xopen(value, "rb") as file:  # a path may lead into an archive
-            return file.read()
+        if "://" not in value:
+            return Path(value).read_bytes()
+        # The public way to read as `datasets` does, from an archive, a server or the Hub.
+        return Image().embed_storage(pa.array([{"bytes": None, "path": value}], Image().pa_type))[0]["bytes"].as_py()
     except OSError as error:
         raise DataError(f"{name} cannot be read from {value}: {error}. Put the file back, or take it out.") from None
 
 
-def row_image(value: Any, name: str) -> Encoded | Picture:
+def row_image(value: Any, name: str) -> Encoded | Raster:
     if (data := file_bytes(value, name)) is not None:
         return Encoded.from_bytes(data, name)
     if isinstance(value, PIL.Image.Image):
-        return ArrayPicture(upright_pixels(value))
-    return ArrayPicture(np.atleast_3d(decoded_values(value, name))[..., :3])
+        return ArrayRaster(upright_pixels(value))
+    return ArrayRaster(np.atleast_3d(decoded_values(value, name))[..., :3])
 
 
 def decoded_values(value: Any, name: str) -> np.ndarray:
@@ -69,8 +73,10 @@ def one_plane(values: np.ndarray, name: str) -> np.ndarray:
     return np.ascontiguousarray(values[..., 0])
 
 
-class ForeignMask(IndexMap):
+class ForeignMask(Raster):
     """A mask in any lossless codec, of which a palette gives its indices. It is decoded and checked on first use."""
+
+    kind = "labels"
 
     def __init__(self, value: Any, name: str, rules: MaskRules) -> None:
         self._name, self._classes, self.fill = name, len(rules.classes), rules.ignore_index
@@ -84,17 +90,17 @@ class ForeignMask(IndexMap):
             self.size, self._orientation = header.upright_size, header.orientation
 
     def read(self, window: Window) -> np.ndarray:
-        self._values = self.decode()
+        self._values = self.read_uncached()
         return self._values[window.slices]
 
-    def decode(self) -> np.ndarray:
+    def read_uncached(self) -> np.ndarray:
         if self._values is not None:
             return self._values
         assert self._data is not None
         return self._checked(picture_values(self._data, self._name, self._orientation))
 
     def _checked(self, values: np.ndarray) -> np.ndarray:
-        values = ArrayMap(one_plane(values, self._name), self.fill).values
+        values = label_raster(one_plane(values, self._name), int(self.fill)).values
         if self._classes:
             present = present_values(values)
             if len(stray := present[(present >= self._classes) & (present != self.fill)]):

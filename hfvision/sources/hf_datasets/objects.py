@@ -9,9 +9,9 @@ from datasets import ClassLabel, Value
 
 from hfvision.errors import DataError, warn
 from hfvision.formats.coco.segmentation import Segmentation, parse_segmentation
-from hfvision.shards.rows import KNOWN_FIELDS
 from hfvision.sources.hf_datasets.labels import Labels
 from hfvision.sources.hf_datasets.layout import BOX_FORMATS, Layout
+from hfvision.targets.columns import KNOWN_FIELDS
 from hfvision.window import Size
 
 # A normalised box may reach somewhat beyond its image.

@@ -11,12 +11,13 @@ from datasets import Features, Image
 
 from hfvision.codecs.encoded import Encoded
 from hfvision.errors import DataError
-from hfvision.items.index_maps import ArrayMap, IndexMap
 from hfvision.items.metainfo import IGNORE_INDEX, Metainfo
+from hfvision.items.rasters import Raster, label_raster
 from hfvision.shards.containers import tar_images
-from hfvision.shards.rows import TASKS, map_fill
 from hfvision.shards.schema import Row, described_metainfo, image_columns, map_images
 from hfvision.sources.hf_datasets.images import decoded_values, file_bytes, one_plane, row_image
+from hfvision.targets.columns import mask_fill
+from hfvision.targets.table import KINDS, task_kind
 
 
 class OwnRows:
@@ -41,19 +42,21 @@ class OwnRows:
     def column(self, name: str, read: Callable[[str], pa.Array]) -> pa.Array | None:
         return read(name) if self._images is not None else read("json").field(name)
 
-    def _mask(self, column: str, value: Any, name: str) -> Encoded | IndexMap:
+    def _mask(self, column: str, value: Any, name: str) -> Encoded | Raster:
         if (data := file_bytes(value, name)) is not None:
             return Encoded.from_bytes(data, name)
-        values, fill = decoded_values(value, name), map_fill(column, self.metainfo)
+        values, fill = decoded_values(value, name), mask_fill(column, self.metainfo)
         if fill > IGNORE_INDEX and values.dtype == np.uint8:
             raise DataError(f"{name} has a 16-bit mask, which was decoded to 8 bits. Leave the decoding to hfvision.")
-        return ArrayMap(values[..., :3] if column == "color" and values.ndim == 3 else one_plane(values, name), fill)
+        return label_raster(
+            values[..., :3] if column == "color" and values.ndim == 3 else one_plane(values, name), fill
+        )
 
 
 def own_rows(features: Features, description: str) -> OwnRows | None:
     """None for a dataset that lacks our metainfo or our columns."""
     metainfo = described_metainfo(description)
-    if metainfo is None or metainfo.task not in TASKS:
+    if metainfo is None or metainfo.task not in KINDS or not task_kind(metainfo).gives_items:
         return None
     in_tar = "jpg" in features and isinstance(features.get("json"), dict)
     columns = features["json"] | tar_images(features) if in_tar else features
@@ -67,12 +70,12 @@ def own_rows(features: Features, description: str) -> OwnRows | None:
 
 
 def _needed(metainfo: Metainfo) -> set[str]:
-    return {"key", "image", "height", "width", TASKS[metainfo.task][2]}
+    return {"key", "image", "height", "width", task_kind(metainfo).column}
 
 
 def _class_names(columns: Mapping[str, Any], metainfo: Metainfo) -> tuple[str, ...] | None:
     """None where the columns name none."""
-    column = TASKS[metainfo.task][2]
+    column = task_kind(metainfo).column
     feature = columns["objects"]["category"].feature if column == "objects" else columns[column]
     return tuple(feature.names) if hasattr(feature, "names") else None
 

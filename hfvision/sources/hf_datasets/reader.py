@@ -53,6 +53,9 @@ class DatasetReader:
         stored = self._rows.column(name, partial(read_column, self._dataset))
         return self._from_rows[name] if stored is None else stored
 
+    def remote_shard(self, shard: int) -> None:
+        return None
+
     @cached_property
     def _from_rows(self) -> dict[str, pa.Array]:
         """For images with no size columns, or no label column. One pass reads the header of each."""

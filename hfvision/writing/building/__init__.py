@@ -86,7 +86,7 @@ def build(
         source = source.only([splits] if isinstance(splits, str) else splits)
     destination = open_destination(Path("shards", source.name) if out is None else out, storage_options)
     destination.check()  # before the source is downloaded and parsed
-    source.files  # noqa: B018 - a check is of no use for a folder that is not there
+    source.find_files()  # a check is of no use for a folder that is not there
     with pointing_to_check(source):
         contents = source.contents
     plan = plan_shards(contents, limit, format, image_codec)

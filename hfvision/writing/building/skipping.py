@@ -30,7 +30,7 @@ def readable_rows(source: SourceDataset, records: Iterable[Record], skipped: lis
 
 def listed(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
     """Without the folder of the data, which is of no use where the shards go."""
-    root = f"{source.files.root}/"
+    root = f"{source.find_files().root}/"
 
     def relative(text: str) -> str:
         return storable(text.replace(root, "").replace(root[:-1], "data_dir"))
@@ -43,10 +43,9 @@ def pointing_to_check(source: SourceDataset) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        command = f"hfvision check {source.name}" + (
-            f" --data-dir {shlex.quote(str(source.data_dir))}" if source.data_dir else ""
-        )
-        skip = ", and --on-error skip leaves out images that cannot be read" * (not source.skips)
-        raise DataError(
-            f"{error} `{command}`{' with the same options' * bool(source.options)} lists all faults at once{skip}."
-        ) from None
+        command = f"hfvision check {source.name}"
+        if source.data_dir:
+            command += f" --data-dir {shlex.quote(str(source.data_dir))}"
+        options = " with the same options" if source.options else ""
+        skip = "" if source.skips else ", and --on-error skip leaves out images that cannot be read"
+        raise DataError(f"{error} `{command}`{options} lists all faults at once{skip}.") from None

@@ -8,10 +8,10 @@ from hfvision.codecs.headers import open_image
 from hfvision.errors import DataError
 from hfvision.formats.records.images import encode_png
 from hfvision.items.masks import Shape, stored_shape
-from hfvision.items.pictures import EncodedPicture
+from hfvision.items.rasters import EncodedRaster
 from hfvision.shards.schema import Row
 from hfvision.sources.shard_reader import ShardReader
-from hfvision.window import Window
+from hfvision.targets.table import task_kind
 from hfvision.writing.exporting.file_names import SUFFIXES, FileNames
 from hfvision.writing.exporting.losses import Losses
 
@@ -32,7 +32,9 @@ class ExportedSplit:
     def require(self, format: str, *columns: str) -> None:
         """The format can only hold a dataset whose annotations are in one of these columns."""
         task, first = self.metainfo.task, next(self.rows())
-        if task in ("classification", "video", "bags") or not any(column in first for column in columns):
+        kind = task_kind(self.metainfo)
+        own = (kind.column, "objects") if kind.has_geometry else (kind.column,)
+        if not any(column in first and column in own for column in columns):
             other = {"captioning": "Export it as coco.", "segmentation": "Export it as voc."}
             remedy = other.get(task, "Read the shards with datasets.load_dataset.")
             raise DataError(f"{self._reader.folder} is a dataset for {task}, which {format} cannot hold. {remedy}")
@@ -58,7 +60,7 @@ def _image_file(row: Row) -> tuple[bytes, str]:
         with open_image(data) as opened:
             if opened.format and opened.format in SUFFIXES:
                 return data, opened.format
-    return encode_png(EncodedPicture(image).read(Window.whole(image.size))), "PNG"
+    return encode_png(EncodedRaster(image).to_array()), "PNG"
 
 
 def stored_objects(row: Row) -> list[Object]:

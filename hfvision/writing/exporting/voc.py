@@ -11,10 +11,11 @@ import PIL.Image
 from hfvision.errors import printable
 from hfvision.formats.voc.annotation import FIELDS
 from hfvision.formats.voc.layout import color
-from hfvision.items.index_maps import EncodedMap, present_values
 from hfvision.items.masks import as_patch
 from hfvision.items.metainfo import IGNORE_INDEX, Color, Metainfo
+from hfvision.items.rasters import present_values
 from hfvision.shards.schema import Row
+from hfvision.targets.columns import stored_mask
 from hfvision.writing.exporting.file_names import FileNames
 from hfvision.writing.exporting.losses import Losses
 from hfvision.writing.exporting.splits import ExportedSplit, Object, mask_of, stored_objects
@@ -110,9 +111,9 @@ def _add(parent: ElementTree.Element, tags: Mapping[str, object]) -> None:
 
 
 def _write_masks(root: Path, name: str, row: Row, objects: list[Object], metainfo: Metainfo, losses: Losses) -> None:
-    semantic = EncodedMap(row["semantic"], metainfo.ignore_index).decode()
+    semantic = stored_mask("semantic", row, metainfo).to_plane()
     _write_mask(root / "SegmentationClass" / name, semantic, metainfo.palette)
-    ids = EncodedMap(row["instance"], 0).decode() if "instance" in row else None
+    ids = stored_mask("instance", row, metainfo).to_plane() if "instance" in row else None
     # In VOC every value but 0 and 255 is an object. Cityscapes' ids also number what is none.
     if ids is None or set(present_values(ids).tolist()) - {0, IGNORE_INDEX} != {found["id"] for found in objects}:
         if "rle" not in row.get("objects", ()):
@@ -128,7 +129,7 @@ def _drawn(objects: list[Object], size: tuple[int, int]) -> np.ndarray:
     ids = np.zeros(size, np.uint16)
     for number, found in enumerate(objects, 1):
         patch = as_patch(mask_of(found), size)
-        ids[patch.window.slices][patch.pixels > 0] = number + (number >= IGNORE_INDEX)
+        ids[patch.window.slices][patch.pixels > 0] = number if number < IGNORE_INDEX else number + 1
     return ids
 
 

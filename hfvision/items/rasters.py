@@ -1,0 +1,226 @@
+"""Rasters: grids of pixels whose size is known, and whose values are made only when they are read."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hfvision.codecs.decoding import decode_labels, decode_photo
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.tiff import TiledTiff
+from hfvision.items.metainfo import IGNORE_INDEX
+from hfvision.lazy import lazy
+from hfvision.window import Size, Window
+
+RasterKind = Literal["photo", "continuous", "labels"]
+"""A photo is uint8 with one or three channels. It is interpolated, and it alone can be recoloured. Continuous values,
+such as depth, are interpolated too. Labels are never blended."""
+
+_UINT8 = np.dtype(np.uint8)
+
+
+class Raster:
+    """(H, W, C) values. A subclass sets `size` and implements `read`.
+
+    Attributes:
+        fill: The value of the pixels that a transform adds. A photo takes the transform's own fill.
+        reads_windows: Whether reading a window costs only that window.
+    """
+
+    size: Size
+    kind: RasterKind = "photo"
+    fill: float = 0
+    reads_windows = False
+
+    @lazy
+    def channels(self) -> int:
+        """This and `dtype` cost a read where only the file can tell, as for a mask."""
+        return self.read(Window(0, 0, 1, 1)).shape[-1]
+
+    @lazy
+    def dtype(self) -> np.dtype:
+        return self.read(Window(0, 0, 1, 1)).dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.size, self.channels
+
+    def read(self, window: Window) -> np.ndarray:
+        """The (h, w, C) values inside `window`. They may be a view of shared memory: do not write to them."""
+        raise NotImplementedError
+
+    def read_into(self, window: Window, out: np.ndarray) -> None:
+        """Put them into `out`, an (h, w, C) array whose rows may be part of wider ones."""
+        out[...] = self.read(window)
+
+    def write(self, out: np.ndarray) -> None:
+        """The same for all pixels."""
+        self.read_into(Window.whole(self.size), out)
+
+    def to_array(self) -> np.ndarray:
+        return self.read(Window.whole(self.size))
+
+    def to_plane(self) -> np.ndarray:
+        """As users see a raster of a target: (H, W) if it has one channel."""
+        values = self.to_array()
+        return values[..., 0] if values.shape[2] == 1 else values
+
+    def read_uncached(self) -> np.ndarray:
+        """As `to_array`, but the raster keeps no copy."""
+        return self.to_array()
+
+    def with_values(self, values: np.ndarray) -> "Raster":
+        """A raster of the same kind and fill that holds `values`."""
+        return ArrayRaster(values, self.kind, self.fill)
+
+    def prepare(self) -> bool:
+        """Do now what other processes may be waiting for. False if this one would have to wait for them."""
+        return True
+
+
+class DerivedRaster(Raster):
+    """A raster that is made from `source`, and has its kind of values."""
+
+    def __init__(self, source: Raster, size: Size) -> None:
+        self.source, self.size, self.kind, self.fill = source, size, source.kind, source.fill
+
+    @lazy
+    def channels(self) -> int:
+        return self.source.channels
+
+    @lazy
+    def dtype(self) -> np.dtype:
+        return self.source.dtype
+
+    def to_array(self) -> np.ndarray:
+        out = np.empty(self.shape, self.dtype)
+        self.write(out)
+        return out
+
+    def read(self, window: Window) -> np.ndarray:
+        """A subclass implements either this or `write`."""
+        return self.to_array()[window.slices]
+
+
+class ArrayRaster(Raster):
+    """`values` are (H, W, C) or (H, W). They are not copied if they are contiguous."""
+
+    reads_windows = True
+
+    def __init__(self, values: np.ndarray, kind: RasterKind = "photo", fill: float = 0) -> None:
+        values = values[..., None] if values.ndim == 2 else values
+        if kind == "photo" and (values.dtype != _UINT8 or values.shape[2:] not in ((1,), (3,)) or not values.size):
+            raise ValueError(f"An image is uint8 with shape (H, W, 3) or (H, W, 1), not {values.dtype} {values.shape}.")
+        self.values, self.kind, self.fill = np.ascontiguousarray(values), kind, fill
+        self.size, self.channels, self.dtype = (values.shape[0], values.shape[1]), values.shape[2], values.dtype
+
+    def read(self, window: Window) -> np.ndarray:
+        return self.values[window.slices]
+
+    def to_array(self) -> np.ndarray:
+        return self.values
+
+
+class EncodedRaster(Raster):
+    """An image file. A photo decodes to upright RGB. Labels are decoded once and kept, as a crop may look first."""
+
+    _labels: np.ndarray | None = None
+
+    def __init__(self, file: Encoded, kind: Literal["photo", "labels"] = "photo", fill: float = 0) -> None:
+        self.file, self.size, self.kind, self.fill = file, file.size, kind, fill
+        self.reads_windows = self._tiff is not None if file.tiled is None else file.tiled
+        if kind == "photo":
+            self.channels, self.dtype = 3, _UINT8
+
+    @lazy
+    def _tiff(self) -> TiledTiff | None:
+        return TiledTiff.open(self.file)
+
+    def read(self, window: Window) -> np.ndarray:
+        if self.reads_windows and self._tiff:
+            return self._tiff.read(window)
+        if self.kind == "photo":
+            return decode_photo(self.file, window.bottom)[window.slices]
+        if self._labels is None:
+            self._labels = decode_labels(self.file)
+        return self._labels[window.slices]
+
+    def read_into(self, window: Window, out: np.ndarray) -> None:
+        if self.reads_windows and self._tiff:
+            self._tiff.read(window, out)
+        else:
+            out[...] = self.read(window)
+
+    def read_uncached(self) -> np.ndarray:
+        return self.to_array() if self.kind == "photo" or self.reads_windows else decode_labels(self.file)
+
+
+class RenumberedRaster(Raster):
+    """Labels: those of `source`, with each value v replaced by `table[v]`."""
+
+    kind = "labels"
+
+    def __init__(self, source: Raster, table: np.ndarray, fill: int) -> None:
+        self._source, self._table, self.fill = source, table, fill
+        self.size, self.reads_windows = source.size, source.reads_windows
+
+    def read(self, window: Window) -> np.ndarray:
+        return renumber(self._source.read(window), self._table)
+
+    def read_uncached(self) -> np.ndarray:
+        return renumber(self._source.read_uncached(), self._table)
+
+
+class Frames(DerivedRaster):
+    """Rasters of one shape, one after another in time. Its arrays are (T, H, W, C)."""
+
+    def __init__(self, frames: Sequence[Raster]) -> None:
+        shapes = {frame.shape for frame in frames}
+        if len(shapes) != 1:
+            raise ValueError(f"A clip needs one or more frames of one shape, not {sorted(shapes)}.")
+        super().__init__(frames[0], frames[0].size)
+        self.frames = tuple(frames)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.frames), *self.size, self.channels
+
+    def read(self, window: Window) -> np.ndarray:
+        return np.stack([frame.read(window) for frame in self.frames])
+
+    def write(self, out: np.ndarray) -> None:
+        for frame, own in zip(self.frames, out, strict=True):
+            frame.write(own)
+
+    def with_values(self, values: np.ndarray) -> Raster:
+        return Frames([self.source.with_values(frame) for frame in values])
+
+
+def label_raster(values: ArrayLike, fill: int = IGNORE_INDEX) -> ArrayRaster:
+    """Of (H, W) integers or (H, W, 3) class colours, as uint8 or uint16."""
+    array = np.asarray(values)
+    if not array.size or array.dtype.kind not in "biu" or (array.ndim != 2 and array.shape[2:] != (3,)):
+        raise ValueError(f"A mask of labels holds integers with shape (H, W), not {array.dtype} {array.shape}.")
+    if array.dtype not in (np.uint8, np.uint16):
+        if array.min() < 0 or array.max() >= 2**16:
+            raise ValueError(
+                f"A mask's labels run from 0 to 65535, not from {array.min()} to {array.max()}. "
+                f"Mark pixels of no class with {fill}."
+            )
+        array = array.astype(np.uint8 if array.max() < 2**8 else np.uint16)
+    return ArrayRaster(array.astype(np.uint16, copy=False) if fill >= 2**8 else array, "labels", fill)
+
+
+def renumber(values: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """`table[values]`, for a table with an entry for every value of that dtype."""
+    if values.dtype == table.dtype == np.uint8:
+        return cv2.LUT(values, table[:256]).reshape(values.shape)
+    return table[values]
+
+
+def present_values(values: np.ndarray) -> np.ndarray:
+    """As np.unique, but it sorts only the first value of each run, and masks have long runs."""
+    flat = values.ravel()
+    return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))

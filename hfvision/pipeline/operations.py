@@ -1,0 +1,86 @@
+"""The operations that a user's transform may plan. Unlike ours, they check their arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hfvision.items.tensors import to_numpy
+from hfvision.pipeline import arguments
+from hfvision.render.matrices import Matrix
+from hfvision.render.recoloring import ColorOperation, LinearColorOperation, MeanGray
+from hfvision.render.warps import Warp
+from hfvision.window import Size
+
+
+class AffineWarp(Warp):
+    """Map the image and its target onto a new canvas. It fuses with the geometric transforms around it.
+
+    Args:
+        matrix: (2, 3), or (3, 3) that ends in (0, 0, 1). It takes the old (x, y, 1) to the new (x, y), in pixels.
+            Pixel i spans i to i + 1, so a mirror is [[-1, 0, width], [0, 1, 0]].
+        size: (height, width) of the new canvas. What falls outside it is cut off.
+        interpolation: "nearest", "bilinear" or "bicubic", for the image.
+        antialias: Whether the image is smoothed where it shrinks by 2x or more.
+        fill: The grey level or RGB colour of the image's new pixels.
+    """
+
+    def __init__(
+        self,
+        matrix: ArrayLike,
+        size: int | Sequence[int],
+        interpolation: Any = "bilinear",
+        antialias: bool = True,
+        fill: arguments.Color = 0,
+    ) -> None:
+        values = to_numpy(matrix).astype(np.float64)
+        rows = values[:2] if values.shape == (3, 3) and np.allclose(values[2], (0, 0, 1), 0, 1e-12) else values
+        if rows.shape != (2, 3) or not np.isfinite(rows).all() or abs(np.linalg.det(rows[:, :2])) < 1e-12:
+            raise ValueError(f"matrix must be an affine map of shape (2, 3) with an inverse, not {values.tolist()}.")
+        sampling = arguments.interpolation(interpolation), antialias, arguments.fill(fill)
+        super().__init__(Matrix(*rows.ravel().tolist()), arguments.size(size), *sampling)
+
+    def inverted(self, old_size: Size) -> Warp:
+        return Warp(self.inverse, old_size)
+
+
+class ColorMatrix(LinearColorOperation):
+    """Mix the channels of each pixel. It is folded into one pass with the colour transforms around it.
+
+    Args:
+        matrix: (3, 3), which takes (red, green, blue) to the new values; or (3, 4), with offsets in levels of 0 to 255
+            as its last column. Results are rounded and clamped. A grey image takes the first row.
+    """
+
+    def __init__(self, matrix: ArrayLike) -> None:
+        values = to_numpy(matrix).astype(np.float64)
+        if values.shape not in ((3, 3), (3, 4)) or not np.isfinite(values).all():
+            raise ValueError(f"matrix must hold finite numbers in shape (3, 3) or (3, 4), not {values.tolist()}.")
+        self._matrix = np.eye(4)
+        self._matrix[:3, : values.shape[1]] = values
+
+    def matrix(self, mean_gray: MeanGray) -> np.ndarray:
+        return self._matrix
+
+
+class ColorFunction(ColorOperation):
+    """Change each pixel by a function of its own value. It runs when the image is rendered, and only on what shows.
+
+    Args:
+        function: From (h, w, C) uint8 pixels to the same shape and dtype. It may be given any part of the image, so
+            it must not look at a pixel's neighbours or place. It must draw nothing: draw in `plan`.
+    """
+
+    is_smooth = False
+
+    def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        if not callable(function):
+            raise TypeError(f"ColorFunction takes a function of pixels, not a {type(function).__name__}.")
+        self._function = function
+
+    def apply(self, pixels: np.ndarray) -> None:
+        result = np.atleast_3d(self._function(pixels))
+        if (result.shape, result.dtype) != (pixels.shape, pixels.dtype):
+            raise ValueError(f"A ColorFunction must return uint8 {pixels.shape}, not {result.dtype} {result.shape}.")
+        pixels[...] = result

@@ -1,0 +1,35 @@
+"""A stream as the Loader and the rest of the package see it: with an epoch for every question."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hfvision.pipeline.context import Context, sample_rng
+from hfvision.streaming.stages.base import ShardSpan, Stage
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """`fixed` is the epoch that stands for every other, after `Stream.at_epoch`."""
+
+    stage: Stage
+    seed: int = 0
+    fixed: int | None = None
+
+    @property
+    def identity(self) -> list[Any]:
+        return self.stage.identity if self.fixed is None else ["at epoch", self.fixed, self.stage.identity]
+
+    def actual(self, epoch: int) -> int:
+        return epoch if self.fixed is None else self.fixed
+
+    def item(self, position: int, epoch: int, stand_in: int | None = None) -> Any:
+        """With `stand_in`, the sample at that position takes this one's place, and its draws."""
+        epoch = self.actual(epoch)
+        context = Context(sample_rng(self.seed, epoch, self.stage.seed_position(position)), epoch)
+        return self.stage.item(position if stand_in is None else stand_in, epoch, context)
+
+    def raw_item(self, position: int, epoch: int) -> Any:
+        return self.stage.raw_item(position, self.actual(epoch))
+
+    def spans(self, epoch: int) -> list[ShardSpan]:
+        return list(self.stage.spans(self.actual(epoch)))

@@ -1,0 +1,180 @@
+"""`TargetKind`: all that the rest of the package needs to know about one kind of target."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hfvision.items.extras import Extras
+from hfvision.items.item import Item
+from hfvision.items.metainfo import Metainfo, Pairs
+from hfvision.items.rasters import Raster
+from hfvision.render.chain import Chain
+from hfvision.render.fusing import warp_raster
+from hfvision.shards.schema import Row
+from hfvision.targets.batch_fields import BatchFields
+from hfvision.targets.columns import stored_image
+from hfvision.window import Size, Window
+
+GONE = -1
+"""The label of a class that a relabelling leaves out."""
+
+_NO_EXTRAS = Extras()
+
+
+class RowCounts(NamedTuple):
+    """What a stored row holds.
+
+    Attributes:
+        labels: The classes that occur, each once.
+        totals: By name. Those named "group.part" are shown together.
+        by_label: For a measure such as "pixels", how many each class has.
+    """
+
+    labels: Collection[int] = ()
+    totals: Mapping[str, int] = {}
+    by_label: Mapping[str, Mapping[int, int]] = {}
+
+
+class Relabeling:
+    """From the classes of `old` to those of `new`, going by their names.
+
+    `labels[i]` is the new label of old class i, or GONE. `without` names the optional parts of targets to leave out.
+    """
+
+    def __init__(self, old: Metainfo, new: Metainfo, without: Collection[str] = ()) -> None:
+        self.old, self.new, self.without = old, new, without
+        label_of = {name: label for label, name in enumerate(new.classes)}
+        self.labels = np.array([label_of.get(name, GONE) for name in old.classes], np.int64)
+
+    @cached_property
+    def pixel_table(self) -> np.ndarray:
+        """The new value for every value of a semantic mask."""
+        ignore = self.new.ignore_index
+        table = np.full(2**16, ignore, np.min_scalar_type(ignore))
+        table[: len(self.labels)] = np.where(self.labels == GONE, ignore, self.labels)
+        return table
+
+
+class TargetKind:
+    """The defaults suit a target that has no geometry and no classes. Its `extras`, if it has any, follow by default.
+
+    Attributes:
+        item_class: The class of the samples.
+        column: The column of a stored row that this kind cannot do without.
+        classifies: What the dataset's classes are given to. A target for objects or pixels has a `canvas_size`.
+    """
+
+    item_class: type[Any]
+    column: str
+    classifies: Literal["image", "objects", "pixels"] | None = None
+
+    @property
+    def has_geometry(self) -> bool:
+        return self.classifies in ("objects", "pixels")
+
+    @property
+    def gives_items(self) -> bool:
+        return issubclass(self.item_class, Item)
+
+    def owns(self, sample: object) -> bool:
+        return isinstance(sample, self.item_class)
+
+    # Rows
+
+    def read_sample(self, row: Row, metainfo: Metainfo) -> Any:
+        """`row` holds its lists of numbers as arrays, and its images as `Encoded` or as rasters."""
+        image, target = self.read_image(row), self.read_target(row, metainfo)
+        return self.item_class(image, target, key=row["key"], image_id=row.get("image_id"), metainfo=metainfo)
+
+    def read_raw(self, row: Row, metainfo: Metainfo) -> Any:
+        """The sample for those who only look at it. It must be cheap."""
+        return self.read_sample(row, metainfo)
+
+    def read_image(self, row: Row) -> Raster:
+        return stored_image(row["image"], row)
+
+    def read_target(self, row: Row, metainfo: Metainfo) -> Any:
+        raise NotImplementedError
+
+    def columns(self, item: Item[Any]) -> Row:
+        """The reverse of `read_target`, but for the extras of the image."""
+        raise NotImplementedError
+
+    def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
+        return RowCounts(totals={self.column: len(row[self.column])})
+
+    # Geometry
+
+    def warp(self, target: Any, chain: Chain) -> Any:
+        """The target on the chain's last canvas."""
+        return self.map_rasters(target, lambda _, raster: warp_raster(raster, chain))
+
+    def cut(self, target: Any, window: Window, chain: Chain, min_area_ratio: float) -> Any:
+        """The target of a tile. `chain` crops to `window`, and an object needs that share of its area inside."""
+        return self.warp(target, chain)
+
+    def unwarp(self, target: Any, back: Chain, flip_pairs: Pairs) -> Any:
+        """A prediction on the original canvas. `back` is the inverse of the item's warps."""
+        return self.warp(target, back)
+
+    def map_rasters(self, target: Any, change: Callable[[str, Raster], Raster]) -> Any:
+        """The target with each of its rasters changed. The function gets the raster's name too."""
+        rasters = self.extras(target).rasters()
+        if not rasters:
+            return target
+        return target.replace(extras=target.extras | {name: change(name, raster) for name, raster in rasters.items()})
+
+    def rendered(self, target: Any) -> Any:
+        """The target with its masks made, so that later warps start from their pixels."""
+        return target
+
+    def copy(self, target: Any) -> Any:
+        """One that a user's function may edit."""
+        return copy.copy(target)
+
+    # Classes
+
+    def labels(self, target: Any) -> np.ndarray:
+        """(N,): the classes that occur. They may repeat."""
+        raise NotImplementedError
+
+    def relabel(self, target: Any, relabeling: Relabeling) -> Any:
+        if self.classifies:
+            raise NotImplementedError
+        return target
+
+    def optional_parts(self, target: Any) -> set[str]:
+        """What only some streams of this kind have, and all samples of a batch must."""
+        return set()
+
+    # Facts and batches
+
+    def extras(self, target: Any) -> Extras:
+        return getattr(target, "extras", _NO_EXTRAS)
+
+    def image_extras(self, target: Any) -> dict[str, Any]:
+        """The extras that belong to the whole image, with their rasters unread."""
+        return self.extras(target).stored
+
+    def info(self, item: Any) -> dict[str, Any]:
+        """See `Stream.info`."""
+        facts = {"key": item.key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
+        if item.window is not None:
+            facts |= {"source_key": item.source_key, "window": item.window}
+        extras = self.image_extras(item.target)
+        return facts | {name: value for name, value in extras.items() if not isinstance(value, Raster)}
+
+    def drawn(self, target: Any, with_masks: bool = True) -> dict[str, Any]:
+        """What a drawing shows: any of `boxes`, `labels`, `keypoints`, `masks`, `semantic` and `text`."""
+        return {}
+
+    def layout(self, target: Any) -> tuple[str, ...]:
+        """In words, what the targets of one batch must agree in."""
+        return ()
+
+    def batch_fields(self, items: Sequence[Any], canvas: Size) -> BatchFields:
+        """The targets' part of a batch whose images are padded to `canvas`. The images' extras are added later."""
+        return BatchFields()

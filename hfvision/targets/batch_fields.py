@@ -1,0 +1,88 @@
+"""What the targets of some samples give to their batch, before there are tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hfvision.items.rasters import Raster
+from hfvision.items.tensors import is_tensor, to_numpy
+from hfvision.window import Size
+
+
+class PendingArray(NamedTuple):
+    """A large array of a batch. `write` is given its place in the batch's buffer, and must write all of it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    write: Callable[[np.ndarray], object]
+
+
+class RaggedArrays(NamedTuple):
+    """An array for each sample, or None, where they cannot be stacked."""
+
+    arrays: list[np.ndarray | None]
+
+
+@dataclass
+class BatchFields:
+    """What goes into a batch. Arrays, pending, ragged or plain, become tensors. Any other value stays as it is.
+
+    Attributes:
+        attributes: Become those of the batch, such as `semantic`.
+        objects: Each field of the objects of all samples, joined. It is cut up by `counts` into `batch.targets`.
+        extras: Become `batch.extras`.
+        assemble: For samples that are no items: makes their batch of the attributes and a normalisation.
+    """
+
+    attributes: dict[str, Any] = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)
+    counts: list[int] = field(default_factory=list)
+    extras: dict[str, Any] = field(default_factory=dict)
+    assemble: Callable[[dict[str, Any], Any], Any] | None = None
+
+    def map(self, change: Callable[[Any], Any]) -> "BatchFields":
+        groups = (self.attributes, self.objects, self.extras)
+        attributes, objects, extras = ({name: change(value) for name, value in group.items()} for group in groups)
+        return BatchFields(attributes, objects, self.counts, extras, self.assemble)
+
+
+def padded_planes(planes: Sequence[np.ndarray], fills: Sequence[float], canvas: Size) -> PendingArray:
+    """(B, H, W, ...) of (h, w, ...) arrays, each padded right and bottom with its fill."""
+
+    def write(out: np.ndarray) -> None:
+        for plane, fill, own in zip(planes, fills, out, strict=True):
+            rows, columns = plane.shape[:2]
+            own[:rows, :columns] = plane
+            own[:rows, columns:] = own[rows:] = fill
+
+    dtype = np.result_type(*{plane.dtype for plane in planes})
+    # torch can do next to nothing with uint16.
+    dtype = np.dtype(np.int32) if dtype == np.uint16 else dtype
+    return PendingArray((len(planes), *canvas, *planes[0].shape[2:]), dtype, write)
+
+
+def joined_extra(values: Sequence[Any], canvas: Size) -> Any:
+    """One extra of all the samples, with None where a sample lacks it. See `Batch.extras`."""
+    given = [value.to_plane() if isinstance(value, Raster) else value for value in values]
+    arrays = [_as_numbers(value) for value in given]
+    numbers = [array for array in arrays if array is not None]
+    if not numbers or len(numbers) < sum(value is not None for value in given):
+        return given
+    if all(isinstance(value, Raster) for value in values) and len({array.shape[2:] for array in numbers}) == 1:
+        return padded_planes(numbers, [raster.fill for raster in values], canvas)
+    if len(numbers) == len(values) and len({array.shape for array in numbers}) == 1:
+        return np.array(numbers)
+    return RaggedArrays([None if array is None else array.copy() for array in arrays])
+
+
+def _as_numbers(value: Any) -> np.ndarray | None:
+    """None for what a tensor cannot hold."""
+    if not (isinstance(value, int | float | list | tuple | np.ndarray | np.generic) or is_tensor(value)):
+        return None
+    try:
+        array = to_numpy(value)
+    except ValueError:  # lists of several lengths
+        return None
+    return array if array.dtype.kind in "biuf" else None

@@ -1,0 +1,176 @@
+"""Objects with upright or rotated boxes, and maybe masks and keypoints."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hfvision.items import rotated
+from hfvision.items.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
+from hfvision.items.masks import Polygons, Shape, as_patch, paint, run_length_string, stored_shape
+from hfvision.items.metainfo import Metainfo, Pairs
+from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes
+from hfvision.render.chain import Chain
+from hfvision.render.object_warping import cut_objects, unwarp_objects, warp_objects
+from hfvision.shards.schema import Row
+from hfvision.targets.base import GONE, Relabeling, RowCounts, TargetKind
+from hfvision.targets.batch_fields import BatchFields, PendingArray, joined_extra
+from hfvision.targets.columns import KNOWN_FIELDS, stored_extras
+from hfvision.window import Size, Window
+
+_SIZES = ("small", "medium", "large")
+_SIZE_LIMITS = (32**2, 96**2)  # COCO's, in pixels of area
+
+
+class Detection(TargetKind):
+    item_class: type[Any] = ImageWithBoxes
+    column = "objects"
+    classifies = "objects"
+
+    def read_target(self, row: Row, metainfo: Metainfo) -> Objects:
+        return stored_boxes(row, metainfo, stored_extras(row, metainfo))
+
+    def columns(self, item: Item[Any]) -> Row:
+        return {"objects": objects_column(item.target)}
+
+    def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
+        objects = row["objects"]
+        labels, crowds = np.asarray(objects["category"]).tolist(), int(np.count_nonzero(objects["iscrowd"]))
+        totals = {"objects": len(labels), "crowds": crowds, "without_objects": int(not labels)}
+        sizes = np.bincount(np.digitize(objects["area"], _SIZE_LIMITS), minlength=len(_SIZES)).tolist()
+        totals |= {f"object_sizes.{name}": count for name, count in zip(_SIZES, sizes, strict=True)}
+        return RowCounts(set(labels), totals, {"objects": Counter(labels)})
+
+    def warp(self, target: Objects, chain: Chain) -> Objects:
+        return warp_objects(target, chain)
+
+    def cut(self, target: Objects, window: Window, chain: Chain, min_area_ratio: float) -> Objects:
+        return cut_objects(target, window, chain, min_area_ratio)
+
+    def unwarp(self, target: Objects, back: Chain, flip_pairs: Pairs) -> Objects:
+        return unwarp_objects(target, back, flip_pairs)
+
+    def rendered(self, target: Objects) -> Objects:
+        if target.shapes is None:
+            return target
+        return target.replace(masks=[as_patch(shape, target.canvas_size) for shape in target.shapes])
+
+    def copy(self, target: Objects) -> Objects:
+        return target[:]
+
+    def labels(self, target: Objects) -> np.ndarray:
+        return target.labels
+
+    def relabel(self, target: Objects, relabeling: Relabeling) -> Objects:
+        labels, masks = relabeling.labels[target.labels], None if "masks" in relabeling.without else target.shapes
+        return target.replace(labels=labels, masks=masks)[labels != GONE]
+
+    def optional_parts(self, target: Objects) -> set[str]:
+        return set() if target.shapes is None else {"masks"}
+
+    def image_extras(self, target: Objects) -> dict[str, Any]:
+        return {name: value for name, value in target.extras.stored.items() if not isinstance(value, np.ndarray)}
+
+    def info(self, item: Item[Any]) -> dict[str, Any]:
+        return super().info(item) | object_info(item.target, item.metainfo)
+
+    def drawn(self, target: Objects, with_masks: bool = True) -> dict[str, Any]:
+        masks = {"masks": target.masks} if with_masks and target.shapes is not None else {}
+        return target.object_fields() | masks
+
+    def layout(self, target: Objects) -> tuple[str, ...]:
+        shapes = "boxes" if target.shapes is None else "boxes, masks"
+        return (shapes,) if target.keypoints is None else (shapes, f"{target.keypoints.shape[1]} keypoints")
+
+    def batch_fields(self, items: Sequence[Item[Any]], canvas: Size) -> BatchFields:
+        return object_batch_fields([item.target for item in items], canvas)
+
+
+class RotatedDetection(Detection):
+    item_class = ImageWithRotatedBoxes
+
+    def read_target(self, row: Row, metainfo: Metainfo) -> Objects:
+        boxes = rotated.from_corners(np.reshape(row["objects"]["corners"], (-1, 4, 2)))
+        boxes, shares = rotated.clip_rotated(boxes, (row["height"], row["width"]))
+        target = RotatedBoxTarget(boxes, **_object_arguments(row, metainfo, stored_extras(row, metainfo)))
+        return target[(shares > 0) & (target.boxes[:, 2:4] - target.boxes[:, :2] > 1e-3).all(axis=1)]
+
+
+def stored_boxes(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> BoxTarget:
+    """Boxes are clipped to the canvas, and objects whose box then has no area are left out."""
+    boxes = np.array(row["objects"]["bbox"], np.float64).reshape(-1, 4)
+    boxes[:, 2:] += boxes[:, :2]
+    boxes = clip_boxes(boxes, (row["height"], row["width"])).astype(np.float32)
+    target = BoxTarget(boxes, **_object_arguments(row, metainfo, extras))
+    has_area = box_areas(boxes) > 0
+    return target if has_area.all() else target[has_area]
+
+
+def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> dict[str, Any]:
+    """All of a target but its boxes. The dataset's own fields are copied, as the index is read-only."""
+    objects = row["objects"]
+    fields = {
+        name: np.array(values, None if len(values) or isinstance(values, np.ndarray) else str)
+        for name, values in objects.items()
+        if name not in KNOWN_FIELDS
+    }
+    arguments = {
+        "labels": objects["category"],
+        "canvas_size": (row["height"], row["width"]),
+        "area": objects["area"],
+        "iscrowd": objects["iscrowd"],
+        "extras": extras | fields,
+    }
+    if "polygons" in objects:
+        arguments["masks"] = list(map(stored_shape, objects["polygons"], objects["rle"]))
+    if "keypoints" in objects:
+        arguments["keypoints"] = np.reshape(objects["keypoints"], (-1, len(metainfo.keypoint_names), 3))
+        arguments["flip_pairs"] = metainfo.flip_pairs
+    return arguments
+
+
+def objects_column(target: Objects) -> dict[str, list[Any]]:
+    fields = target.object_fields()
+    boxes, fields["category"] = fields.pop("boxes").astype(np.float64), fields.pop("labels")
+    if isinstance(target, RotatedBoxTarget):
+        fields["corners"], boxes = rotated.to_corners(boxes).reshape(-1, 8), rotated.upright_bounds(boxes)
+    fields["bbox"] = np.hstack((boxes[:, :2], boxes[:, 2:] - boxes[:, :2]))
+    if target.keypoints is not None:
+        fields["keypoints"] = target.keypoints.reshape(len(target), 3 * target.keypoints.shape[1])
+    objects = {name: values.tolist() for name, values in fields.items()}
+    if target.shapes is not None:
+        masks = [_mask(shape, target.canvas_size) for shape in target.shapes]
+        objects |= {"polygons": [rings for rings, _ in masks], "rle": [counts for _, counts in masks]}
+    return objects
+
+
+def _mask(shape: Shape, canvas: Size) -> tuple[list[list[float]], str]:
+    if isinstance(shape, Polygons):
+        return [ring.ravel().tolist() for ring in shape.rings], ""
+    return [], run_length_string(shape, canvas)
+
+
+def object_info(objects: Objects, metainfo: Metainfo | None) -> dict[str, Any]:
+    classes = metainfo.classes if metainfo else ()
+    return objects.object_fields() | {"classes": [classes[label] for label in objects.labels]}
+
+
+def object_batch_fields(targets: Sequence[Objects], canvas: Size) -> BatchFields:
+    """A field that is text, or that some images lack, cannot be joined. It goes to the extras, as a list."""
+    fields = BatchFields(counts=[len(target) for target in targets])
+    given = [target.object_fields() for target in targets]
+    for name in dict.fromkeys(name for own in given for name in own):
+        if all(name in own and own[name].dtype.kind in "biuf" for own in given):
+            fields.objects[name] = np.concatenate([own[name] for own in given])
+        else:
+            fields.extras[name] = joined_extra([target.extras.stored.get(name) for target in targets], canvas)
+
+    def paint_masks(out: np.ndarray) -> None:
+        out[...] = 0
+        for target, planes in zip(targets, np.split(out, np.cumsum(fields.counts[:-1], dtype=int)), strict=True):
+            paint(target.shapes or (), target.canvas_size, planes)
+
+    if targets[0].shapes is not None:
+        fields.objects["masks"] = PendingArray((sum(fields.counts), *canvas), np.dtype(np.uint8), paint_masks)
+    return fields

@@ -1,0 +1,128 @@
+"""A class for each pixel, and maybe instances and outlines."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hfvision.items.item import ImageWithMasks, Item
+from hfvision.items.metainfo import Metainfo, Pairs
+from hfvision.items.objects import Objects
+from hfvision.items.rasters import Raster, RenumberedRaster, present_values
+from hfvision.items.semantic import MaskTarget, Outline
+from hfvision.render.chain import Chain
+from hfvision.render.fusing import warp_extras, warp_raster
+from hfvision.shards.schema import Row
+from hfvision.targets.base import Relabeling, RowCounts, TargetKind
+from hfvision.targets.batch_fields import BatchFields, padded_planes
+from hfvision.targets.columns import stored_extras, stored_mask
+from hfvision.targets.detection import Detection, object_batch_fields, object_info, objects_column, stored_boxes
+from hfvision.window import Size, Window
+
+_INSTANCES = Detection()
+
+
+class Segmentation(TargetKind):
+    item_class = ImageWithMasks
+    column = "semantic"
+    classifies = "pixels"
+
+    def read_target(self, row: Row, metainfo: Metainfo) -> MaskTarget:
+        polygons = row.get("polygons")
+        return MaskTarget(
+            stored_mask("semantic", row, metainfo),
+            ignore_index=metainfo.ignore_index,
+            instances=stored_boxes(row, metainfo, {}) if "objects" in row else None,
+            polygons=None if polygons is None else zip(polygons["label"], polygons["points"], strict=True),
+            extras=stored_extras(row, metainfo),
+        )
+
+    def columns(self, item: Item[MaskTarget]) -> Row:
+        target = item.target
+        row: Row = {} if target.instances is None else {"objects": objects_column(target.instances)}
+        row["semantic"] = target.semantic.copy()
+        if target.polygons is not None:
+            points = [outline.points.ravel().tolist() for outline in target.polygons]
+            row["polygons"] = {"label": [outline.label for outline in target.polygons], "points": points}
+        return row
+
+    def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
+        objects = _INSTANCES.count(row, metainfo) if "objects" in row else RowCounts()
+        counts = np.bincount(stored_mask("semantic", row, metainfo).to_array().ravel())
+        pixels = {label: counts.item(label) for label in np.flatnonzero(counts).tolist()}
+        totals = {**objects.totals, "ignored_pixels": pixels.pop(metainfo.ignore_index, 0)}
+        return RowCounts({*objects.labels, *pixels}, totals, {**objects.by_label, "pixels": pixels})
+
+    def warp(self, target: MaskTarget, chain: Chain) -> MaskTarget:
+        return _moved(target, chain, lambda objects: _INSTANCES.warp(objects, chain))
+
+    def cut(self, target: MaskTarget, window: Window, chain: Chain, min_area_ratio: float) -> MaskTarget:
+        return _moved(target, chain, lambda objects: _INSTANCES.cut(objects, window, chain, min_area_ratio))
+
+    def unwarp(self, target: MaskTarget, back: Chain, flip_pairs: Pairs) -> MaskTarget:
+        return _moved(target, back, lambda objects: _INSTANCES.unwarp(objects, back, flip_pairs))
+
+    def map_rasters(self, target: MaskTarget, change: Callable[[str, Raster], Raster]) -> MaskTarget:
+        return super().map_rasters(target, change).replace(semantic=change("semantic", target.lazy_semantic))
+
+    def rendered(self, target: MaskTarget) -> MaskTarget:
+        return target.replace(semantic=target.semantic, instances=_instances(target, _INSTANCES.rendered))
+
+    def copy(self, target: MaskTarget) -> MaskTarget:
+        return target.replace(instances=_instances(target, _INSTANCES.copy))
+
+    def labels(self, target: MaskTarget) -> np.ndarray:
+        values = present_values(target.semantic)
+        return values[values != target.ignore_index]
+
+    def relabel(self, target: MaskTarget, relabeling: Relabeling) -> MaskTarget:
+        if not relabeling.old.classes:
+            return target
+        ignore, polygons = relabeling.new.ignore_index, target.polygons
+        gone = set(relabeling.old.classes) - set(relabeling.new.classes)
+        instances = _instances(target, lambda objects: _INSTANCES.relabel(objects, relabeling))
+        return target.replace(
+            semantic=RenumberedRaster(target.lazy_semantic, relabeling.pixel_table, ignore),
+            ignore_index=ignore,
+            instances=None if "instances" in relabeling.without else instances,
+            polygons=polygons and [polygon for polygon in polygons if polygon.label.removesuffix("group") not in gone],
+        )
+
+    def optional_parts(self, target: MaskTarget) -> set[str]:
+        return set() if target.instances is None else {"instances"}
+
+    def image_extras(self, target: MaskTarget) -> dict[str, Any]:
+        return ({} if target.instances is None else _INSTANCES.image_extras(target.instances)) | target.extras.stored
+
+    def info(self, item: Item[MaskTarget]) -> dict[str, Any]:
+        instances = item.target.instances
+        return super().info(item) | ({} if instances is None else object_info(instances, item.metainfo))
+
+    def drawn(self, target: MaskTarget, with_masks: bool = True) -> dict[str, Any]:
+        fields = {} if target.instances is None else _INSTANCES.drawn(target.instances, with_masks)
+        return fields | {"semantic": target.semantic} if with_masks else fields
+
+    def layout(self, target: MaskTarget) -> tuple[str, ...]:
+        return () if target.instances is None else _INSTANCES.layout(target.instances)
+
+    def batch_fields(self, items: Sequence[Item[MaskTarget]], canvas: Size) -> BatchFields:
+        targets = [item.target for item in items]
+        instances = [target.instances for target in targets if target.instances is not None]
+        fields = object_batch_fields(instances, canvas) if instances else BatchFields()
+        planes, fills = [target.semantic for target in targets], [target.ignore_index for target in targets]
+        fields.attributes["semantic"] = padded_planes(planes, fills, canvas)
+        return fields
+
+
+def _instances(target: MaskTarget, change: Callable[[Objects], Objects]) -> Objects | None:
+    return None if target.instances is None else change(target.instances)
+
+
+def _moved(target: MaskTarget, chain: Chain, move_objects: Callable[[Objects], Objects]) -> MaskTarget:
+    polygons = target.polygons
+    return target.replace(
+        semantic=warp_raster(target.lazy_semantic, chain),
+        instances=_instances(target, move_objects),
+        polygons=polygons and [Outline(label, chain.forward(points + 0.5) - 0.5) for label, points in polygons],
+        extras=warp_extras(target.extras, chain),
+    )

@@ -1,0 +1,81 @@
+"""The kind of target for each task, and the ways to find it."""
+
+from typing import Any
+
+import numpy as np
+
+from hfvision.errors import DataError, choices
+from hfvision.items.item import Item
+from hfvision.items.metainfo import Metainfo
+from hfvision.items.rasters import Raster
+from hfvision.shards.schema import Row
+from hfvision.targets.bags import Bags
+from hfvision.targets.base import TargetKind
+from hfvision.targets.detection import Detection, RotatedDetection
+from hfvision.targets.segmentation import Segmentation
+from hfvision.targets.whole_image import Captioning, Classification, Video
+
+KINDS: dict[str, TargetKind] = {
+    "detection": Detection(),
+    "classification": Classification(),
+    "segmentation": Segmentation(),
+    "rotated_detection": RotatedDetection(),
+    "captioning": Captioning(),
+    "video": Video(),
+    "bags": Bags(),
+}
+
+
+def task_kind(metainfo: Metainfo) -> TargetKind:
+    if metainfo.task not in KINDS:
+        raise DataError(f"This hfvision knows no task {metainfo.task!r}. Upgrade it. {choices(metainfo.task, KINDS)}")
+    return KINDS[metainfo.task]
+
+
+def find_kind(sample: object) -> TargetKind | None:
+    for kind in KINDS.values():
+        if kind.owns(sample):
+            return kind
+    return None
+
+
+def sample_kind(sample: object, refusal: str = "hfvision's transforms cannot serve") -> TargetKind:
+    if kind := find_kind(sample):
+        return kind
+    known = ", ".join(kind.item_class.__name__ for kind in KINDS.values() if kind.gives_items)
+    raise TypeError(f"{refusal} a {type(sample).__name__}. Use one of these items: {known}.")
+
+
+def geometric_kind(target: object) -> TargetKind | None:
+    """Of a target that is given without its item. None unless it has places in the image."""
+    kinds = (kind for kind in KINDS.values() if kind.has_geometry)
+    return next((kind for kind in kinds if isinstance(target, kind.item_class.target_type)), None)
+
+
+def with_target(item: Item[Any], target: Any) -> Item[Any]:
+    """The item with another target, and of the class that this target calls for."""
+    if not isinstance(target, item.target_type) and (kind := geometric_kind(target)):
+        return kind.item_class(item.lazy_image, target, **item.details())
+    return item.replace(target=target)
+
+
+def to_item(row: Row, metainfo: Metainfo) -> Any:
+    return task_kind(metainfo).read_sample(row, metainfo)
+
+
+def to_row(item: Item[Any]) -> Row:
+    """A row in the conventions of the stored ones, with arrays for its images. Nothing in it is shared with tiles."""
+    kind, image = sample_kind(item, "There is no row for"), np.require(item.image, requirements=("C", "W", "O"))
+    row: Row = {"key": item.key, "image": image, "height": item.size[0], "width": item.size[1]}
+    if item.image_id is not None:
+        row["image_id"] = item.image_id
+    if item.window is not None:
+        row |= {"source_key": item.source_key, "window": item.window._asdict()}
+    row |= kind.columns(item)
+    for name, value in kind.image_extras(item.target).items():
+        row.setdefault(name, value.to_plane().copy() if isinstance(value, Raster) else value)
+    return row
+
+
+def sample_info(sample: object) -> dict[str, Any]:
+    return sample_kind(sample).info(sample)

@@ -1,0 +1,96 @@
+"""The kinds that have no places in the image: a label, captions, and the frames of a clip."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item
+from hfvision.items.labels import Label
+from hfvision.items.metainfo import Metainfo
+from hfvision.items.rasters import Frames, Raster
+from hfvision.shards.schema import Row
+from hfvision.targets.base import Relabeling, RowCounts, TargetKind
+from hfvision.targets.batch_fields import BatchFields
+from hfvision.targets.columns import stored_extras, stored_image
+from hfvision.window import Size
+
+NO_LABEL = -1
+
+
+class Classification(TargetKind):
+    item_class = ImageWithLabel
+    column = "label"
+    classifies = "image"
+
+    def read_target(self, row: Row, metainfo: Metainfo) -> Label | None:
+        if row["label"] is None or row["label"] < 0:
+            return None
+        return Label(row["label"], stored_extras(row, metainfo, "label"))
+
+    def columns(self, item: Item[Any]) -> Row:
+        return {"label": NO_LABEL if item.target is None else int(item.target)}
+
+    def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
+        is_labelled = row["label"] is not None and row["label"] >= 0
+        return RowCounts([row["label"]] if is_labelled else [], {"unlabelled": int(not is_labelled)})
+
+    def copy(self, target: Label | None) -> Label | None:
+        return target
+
+    def labels(self, target: Label | None) -> np.ndarray:
+        return np.array([] if target is None else [target], np.int64)
+
+    def relabel(self, target: Label | None, relabeling: Relabeling) -> Label | None:
+        return None if target is None else target.replace(label=relabeling.labels[target.label])
+
+    def info(self, item: Item[Any]) -> dict[str, Any]:
+        if item.target is None:
+            return super().info(item) | {"label": None, "classes": []}
+        classes = item.metainfo.classes if item.metainfo else ()
+        return super().info(item) | {"label": item.target.label, "classes": [classes[item.target]]}
+
+    def drawn(self, target: Label | None, with_masks: bool = True) -> dict[str, Any]:
+        return {} if target is None else {"text": target}
+
+    def batch_fields(self, items: Sequence[Item[Any]], canvas: Size) -> BatchFields:
+        labels = [NO_LABEL if item.target is None else item.target for item in items]
+        return BatchFields({"labels": np.array(labels, np.int64)})
+
+
+class Captioning(TargetKind):
+    item_class = ImageWithCaptions
+    column = "captions"
+
+    def read_target(self, row: Row, metainfo: Metainfo) -> list[str]:
+        return list(row["captions"])
+
+    def columns(self, item: Item[Any]) -> Row:
+        return {"captions": list(item.target)}
+
+    def info(self, item: Item[Any]) -> dict[str, Any]:
+        return super().info(item) | {"captions": item.target}
+
+    def drawn(self, target: list[str], with_masks: bool = True) -> dict[str, Any]:
+        return {"text": target[0]} if target else {}
+
+    def batch_fields(self, items: Sequence[Item[Any]], canvas: Size) -> BatchFields:
+        return BatchFields({"captions": [item.target for item in items]})
+
+
+class Video(TargetKind):
+    item_class = Clip
+    column = "frames"
+
+    def read_image(self, row: Row) -> Raster:
+        return Frames([stored_image(frame, row) for frame in row["frames"]])
+
+    def read_target(self, row: Row, metainfo: Metainfo) -> None:
+        return None
+
+    def columns(self, item: Item[Any]) -> Row:
+        frames = item.image.copy()
+        return {"image": frames[0], "frames": frames}
+
+    def info(self, item: Item[Any]) -> dict[str, Any]:
+        return super().info(item) | {"frames": item.lazy_image.shape[0]}
