@@ -22,8 +22,8 @@ from hfvision.items.item import (
     ImageWithMasks,
     ImageWithRotatedBoxes,
     Item,
+    Label,
 )
-from hfvision.items.labels import Label
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, RotatedBoxTarget
 from hfvision.items.semantic import MaskTarget
@@ -38,8 +38,8 @@ from hfvision.writing.building import build
 from hfvision.writing.exporting import export
 
 if TYPE_CHECKING:
-    from hfvision.bags.batching import collate_bags
     from hfvision.bags.spatial import build_adjacency, seq_to_spatial, spatial_to_seq
+    from hfvision.bags.tensors import collate_bags
     from hfvision.evaluation.tiled import predict_tiled
     from hfvision.integrations.trainer import TrainerMixin
     from hfvision.loading.batch import Batch
@@ -112,7 +112,7 @@ _LAZY_MODULES = {
     "predict_tiled": "evaluation.tiled",
     "embed_bags": "writing.embedding",
     "toy_bags": "streaming.toy_bags",
-    "collate_bags": "bags.batching",
+    "collate_bags": "bags.tensors",
     "build_adjacency": "bags.spatial",
     "seq_to_spatial": "bags.spatial",
     "spatial_to_seq": "bags.spatial",

@@ -2,9 +2,8 @@
 
 import torch
 
-from hfvision.bags.batching import sparse_matrix
+from hfvision.bags.tensors import DENSE_UP_TO, sparse_matrix
 
-DENSE_UP_TO = 1024
 _CHUNK = 1024
 
 
@@ -24,9 +23,8 @@ def seq_to_spatial(X: torch.Tensor, coords: torch.Tensor, mask: torch.Tensor | N
 def spatial_to_seq(X: torch.Tensor, coords: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
     """The reverse of `seq_to_spatial`: (B, N, ...), with zeros where `mask` is 0."""
     bags, numbers, cells = _real_cells((len(X), *coords.shape[1:2]), coords, mask)
-    return X.new_zeros((*coords.shape[:2], *X.shape[1 + coords.shape[2] :])).index_put(
-        (bags, numbers), X[bags, *cells.T]
-    )
+    sequences = X.new_zeros((*coords.shape[:2], *X.shape[1 + coords.shape[2] :]))
+    return sequences.index_put((bags, numbers), X[bags, *cells.T])
 
 
 def _real_cells(

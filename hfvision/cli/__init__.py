@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import hfvision
-from hfvision.cli import dataset_commands, folder_commands, info, show
+from hfvision.cli import commands, info, show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -26,10 +26,10 @@ def main(
 # A dataset's own options follow its name as flags that only the dataset knows.
 _WITH_DATASET_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
-app.command("list")(dataset_commands.list_datasets)
-app.command(context_settings=_WITH_DATASET_OPTIONS)(dataset_commands.build)
-app.command(context_settings=_WITH_DATASET_OPTIONS)(dataset_commands.check)
-app.command()(folder_commands.verify)
+app.command("list")(commands.list_datasets)
+app.command(context_settings=_WITH_DATASET_OPTIONS)(commands.build)
+app.command(context_settings=_WITH_DATASET_OPTIONS)(commands.check)
+app.command()(commands.verify)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(info.info)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(show.show)
-app.command()(folder_commands.export)
+app.command()(commands.export)

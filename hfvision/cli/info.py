@@ -9,8 +9,7 @@ import numpy as np
 import typer
 from tqdm import tqdm
 
-from hfvision.cli.common import Progress, StorageOptions, plain_messages
-from hfvision.cli.splits import FolderOrName, SourceDir, open_splits
+from hfvision.cli.common import FolderOrName, Progress, SourceDir, StorageOptions, open_splits, plain_messages
 from hfvision.errors import printable
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.schema import Row

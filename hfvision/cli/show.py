@@ -10,15 +10,21 @@ import typer
 from tqdm import tqdm
 
 from hfvision import transforms as T
-from hfvision.cli.common import Progress, StorageOptions, plain_messages
-from hfvision.cli.splits import FolderOrName, SourceDir, SplitRows, open_splits
-from hfvision.draw.contact import contact_sheet
+from hfvision.cli.common import (
+    FolderOrName,
+    Progress,
+    SourceDir,
+    SplitRows,
+    StorageOptions,
+    open_splits,
+    plain_messages,
+)
+from hfvision.draw.sheets import contact_sheet
 from hfvision.errors import printable
 from hfvision.items.item import Clip, Item
 from hfvision.targets.table import task_kind, to_item
-from hfvision.tiling.rules import check_tileable
+from hfvision.tiling.rules import Tiling, check_tileable
 from hfvision.tiling.slicing import slice_item
-from hfvision.tiling.windows import Tiling
 
 _CELL = 400
 _OVERLAP, _MIN_AREA_RATIO = 0.2, 0.1  # as in Stream.tile

@@ -7,9 +7,8 @@ import numpy as np
 import PIL.ImageOps
 
 from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.headers import MAX_PIXELS
+from hfvision.codecs.headers import MAX_PIXELS, turn_upright
 from hfvision.codecs.jpeg import JPEG_MAGIC, decode_jpeg
-from hfvision.codecs.orientation import turn_upright
 from hfvision.codecs.png import PNG_MAGIC, decode_png
 from hfvision.errors import DataError
 from hfvision.timing import timed

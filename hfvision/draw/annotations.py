@@ -62,10 +62,8 @@ def draw_bounding_boxes(
     defaults = [class_color(c if isinstance(c, int) else classes.index(c), metainfo) for c in classes]
     shown = [i for i in range(len(values)) if scores is None or min_score is None or scores[i] >= min_score]
     picture, inks, width = PIL.Image.fromarray(pixels), chosen_colors(colors, defaults), width or line_width(pixels)
-    pen, corners = (
-        PIL.ImageDraw.Draw(picture, "RGBA"),
-        rotated.to_corners(np.pad(values, ((0, 0), (0, 5 - values.shape[1])))),
-    )
+    pen = PIL.ImageDraw.Draw(picture, "RGBA")
+    corners = rotated.to_corners(np.pad(values, ((0, 0), (0, 5 - values.shape[1]))))
     for i in shown:
         # Half a pixel inwards, to the centres of the box's outermost pixels.
         ring = corners[i] + np.sign(corners[i].mean(axis=0) - corners[i]) / 2 - 0.5
@@ -141,9 +139,8 @@ def _labels(semantic: np.ndarray, size: Sequence[int]) -> np.ndarray:
         return np.where(semantic, 1, -1)
     if semantic.dtype.kind != "f":
         return semantic
-    logits = np.stack(
-        [cv2.resize(p, (size[1], size[0])) for p in semantic.reshape(-1, *semantic.shape[-2:]).astype(np.float32)]
-    )
+    planes = semantic.reshape(-1, *semantic.shape[-2:]).astype(np.float32)
+    logits = np.stack([cv2.resize(plane, (size[1], size[0])) for plane in planes])
     threshold = 0.5 if logits.min() >= 0 and logits.max() <= 1 else 0
     return logits.argmax(axis=0) if len(logits) > 1 else np.where(logits[0] > threshold, 1, -1)
 

@@ -1,21 +1,27 @@
-"""An item with all that it carries, and several side by side."""
+"""An item with all that it carries, and several side by side: in a grid, or on a contact sheet with their keys."""
 
 import io
 import math
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
+import PIL.ImageFont
 
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks, write_tag
-from hfvision.draw.canvas import class_name, drawable_pixels, line_width, metainfo_of
-from hfvision.items.item import Clip, Item
+from hfvision.draw.canvas import class_color, class_name, drawable_pixels, line_width, metainfo_of
+from hfvision.errors import printable
+from hfvision.items.item import Clip, ImageWithCaptions, Item
 from hfvision.items.metainfo import Metainfo
+from hfvision.items.semantic import MaskTarget
 from hfvision.targets.table import find_kind
 
 _SMALLEST_SIDE, _LARGEST_PREVIEW = 128, 1024
+_FONT_SIZE, _LINE_HEIGHT, _LETTER_WIDTH = 12, 16, 6.5
+_LEGEND_LINES = 8
 
 
 def draw_item(item: Item[Any]) -> np.ndarray:
@@ -69,9 +75,8 @@ def draw_grid(
         raise ValueError("A grid needs at least one picture and one column.")
     columns = columns or math.ceil(math.sqrt(len(pictures)))
     height, width = (max(picture.shape[axis] for picture in pictures) + padding for axis in (0, 1))
-    sheet = np.full(
-        (math.ceil(len(pictures) / columns) * height + padding, columns * width + padding, 3), fill, np.uint8
-    )
+    rows = math.ceil(len(pictures) / columns)
+    sheet = np.full((rows * height + padding, columns * width + padding, 3), fill, np.uint8)
     for number, picture in enumerate(pictures):
         top, left = padding + number // columns * height, padding + number % columns * width
         sheet[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
@@ -94,3 +99,37 @@ def preview_png(item: Item[Any]) -> bytes:
     picture.thumbnail((_LARGEST_PREVIEW, _LARGEST_PREVIEW))
     picture.save(file, "PNG")
     return file.getvalue()
+
+
+def contact_sheet(items: Iterable[Item[Any]], width: int) -> np.ndarray:
+    """(H, W, 3) uint8, of cells that are `width` pixels wide. Larger pictures are shrunk."""
+    return draw_grid([_cell(item, width) for item in items], padding=6)
+
+
+def _cell(item: Item[Any], width: int) -> PIL.Image.Image:
+    letters, key = int(width / _LETTER_WIDTH), printable(item.key)
+    lines = [key if len(key) <= letters else f"{key[: letters // 2 - 2]}...{key[-letters // 2 + 2 :]}"]
+    if isinstance(item, ImageWithCaptions):  # a caption is too long for a tag on the picture
+        lines += textwrap.wrap(printable(item.target[0].strip()), letters, max_lines=3) if item.target else []
+        pixels = drawable_pixels(item)
+    else:
+        pixels = draw_grid(item.frames) if isinstance(item, Clip) else draw_item(item)
+    picture = PIL.Image.fromarray(pixels)
+    picture.thumbnail((width, width))
+    if isinstance(item.target, MaskTarget):
+        _draw_legend(picture, item)
+    cell = PIL.Image.new("RGB", (width, picture.height + len(lines) * _LINE_HEIGHT + 2), "white")
+    cell.paste(picture)
+    font = PIL.ImageFont.load_default(_FONT_SIZE)
+    for number, line in enumerate(lines):
+        PIL.ImageDraw.Draw(cell).text((0, picture.height + number * _LINE_HEIGHT + 1), line, "black", font)
+    return cell
+
+
+def _draw_legend(picture: PIL.Image.Image, item: Item[Any]) -> None:
+    """The classes with the most pixels, in their colours."""
+    metainfo, semantic = metainfo_of(item, None), item.target.semantic
+    labels, counts = np.unique(semantic[semantic != item.target.ignore_index], return_counts=True)
+    for number, label in enumerate(labels[np.argsort(-counts)][:_LEGEND_LINES].tolist()):
+        name, color = printable(class_name(label, metainfo)), class_color(label, metainfo)
+        write_tag(PIL.ImageDraw.Draw(picture), (0, (number + 1) * _LINE_HEIGHT), name, color, _FONT_SIZE)

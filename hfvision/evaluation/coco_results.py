@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from hfvision.loading.batch import Batch
 
 
-class _Sample(NamedTuple):
+class _Shown(NamedTuple):
     key: str
     image_id: Id | None
     history: History
@@ -54,18 +54,18 @@ def coco_results(
     return results
 
 
-def _listed(samples: Any) -> list[_Sample]:
+def _listed(samples: Any) -> list[_Shown]:
     if hasattr(samples, "_origins"):
         metainfo, histories = samples._unpickled()
         facts = zip(samples.source_keys, samples.image_ids, histories, samples.valid.tolist(), strict=True)
-        return [_Sample(key, own, history, metainfo, valid) for key, own, history, valid in facts]
+        return [_Shown(key, own, history, metainfo, valid) for key, own, history, valid in facts]
     items = [] if isinstance(samples, Item) else list(samples)
     if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
         raise TypeError("coco_results takes a batch or a list of items. For one item, give [item] and [predictions].")
-    return [_Sample(item.source_key, item.image_id, History.of(item), item.metainfo, True) for item in items]
+    return [_Shown(item.source_key, item.image_id, History.of(item), item.metainfo, True) for item in items]
 
 
-def _results(sample: _Sample, predictions: Any, first_label: int) -> Iterator[Entry]:
+def _results(sample: _Shown, predictions: Any, first_label: int) -> Iterator[Entry]:
     history, size = History.unpacked(sample.history.packed()), sample.history.original_size
     if not sample.metainfo or not sample.metainfo.classes:
         raise ValueError("Its classes are not known. Take all samples of a batch from one stream.")

@@ -12,11 +12,10 @@ from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.objects import Objects
 from hfvision.loading.collation import collate
 from hfvision.loading.normalization import Normalize
-from hfvision.tiling.merging import as_objects
+from hfvision.tiling.merging import Blend, Stitcher, as_objects
+from hfvision.tiling.rules import Tiling
 from hfvision.tiling.slicing import decoded_once, slice_item
 from hfvision.tiling.split import prepare_sahi_split
-from hfvision.tiling.stitching import Blend, Stitcher
-from hfvision.tiling.windows import Tiling
 from hfvision.transforms.padding import Letterbox
 from hfvision.validation import at_least
 

@@ -67,7 +67,7 @@ class _Polygon(msgspec.Struct):
     deleted: int = 0
 
 
-class _Polygons(msgspec.Struct):
+class _PolygonFile(msgspec.Struct):
     objects: list[_Polygon]
 
 
@@ -167,7 +167,7 @@ def _instance(value: int) -> Object | None:
 def _polygons(file: File) -> Row:
     text = read_text(file, limits.ONE_IMAGES_ANNOTATION)
     try:
-        objects = msgspec.json.decode(text, type=_Polygons, strict=False).objects
+        objects = msgspec.json.decode(text, type=_PolygonFile, strict=False).objects
         kept = [found for found in objects if not found.deleted]
         rings = [[value for xy in found.polygon for value in xy] for found in kept]
         for ring in rings:

@@ -92,9 +92,9 @@ def _contents(
     label_of = label_finder(classes)
 
     def label(name: str | None, place: object) -> int | None:
-        return (
-            None if name is None else label_of(int(name) if _is_number(name) and name not in classes else name, place)
-        )
+        if name is None:
+            return None
+        return label_of(int(name) if _is_number(name) and name not in classes else name, place)
 
     def sample(entry: _Labelled) -> Sample:
         return Sample(entry[0], fixed_columns(label=label(*entry[1:])))
@@ -188,9 +188,8 @@ def _from_table(
     label_column: str | None,
 ) -> list[tuple[str | None, _Labelled]]:
     names = _column(table, "file_column", file_column, _FILE_COLUMNS)
-    unlabelled = split in ("test", "unlabeled") and not {column_name(label_column or ""), *_LABEL_COLUMNS} & set(
-        table.header
-    )
+    has_labels = not {column_name(label_column or ""), *_LABEL_COLUMNS}.isdisjoint(table.header)
+    unlabelled = split in ("test", "unlabeled") and not has_labels
     labels = None if unlabelled else _column(table, "label_column", label_column, _LABEL_COLUMNS)
 
     def read(line: Line, cells: dict[str, str]) -> tuple[str | None, _Labelled]:

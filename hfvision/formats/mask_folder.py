@@ -118,11 +118,8 @@ def _listed(files: FileTree, pairs: Pairs, ann_file: str | dict[str, str]) -> di
         listed = finder.listed(file)
         for line, pair in listed:
             if not pair.annotation:
-                reject(
-                    "no_annotation",
-                    line,
-                    f"{line} names {pair.image}, which has no mask. Add it, or take the line out.",
-                )
+                message = f"{line} names {pair.image}, which has no mask. Add it, or take the line out."
+                reject("no_annotation", line, message)
         splits[split] = [pair for _, pair in listed if pair.annotation]
     return splits
 

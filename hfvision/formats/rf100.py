@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hfvision.errors import DataError, choices
-from hfvision.formats.coco.instances import read_objects
+from hfvision.formats.coco.readers import read_objects
 from hfvision.formats.files import limits
 from hfvision.formats.files.downloads import HUB, Download
 from hfvision.formats.files.file import Bytes, File

@@ -6,7 +6,7 @@ from typing import Any
 import datasets
 import numpy as np
 
-from hfvision.integrations.datasets_internals import needing_internals
+from hfvision.integrations.datasets_names import needing_internals
 from hfvision.integrations.host_pipeline import HostPipeline, TileSize
 from hfvision.pipeline.context import Context, sample_rng
 from hfvision.pipeline.functions import TransformLike
@@ -16,8 +16,7 @@ from hfvision.sources.hf_datasets.reader import host_rows
 from hfvision.streaming.opening import stream
 from hfvision.streaming.stream import Stream, tiled
 from hfvision.targets.table import to_row
-from hfvision.tiling.rules import TileRules
-from hfvision.tiling.windows import Tiling
+from hfvision.tiling.rules import TileRules, Tiling
 
 _POSITION = "hfvision_position"
 _ROWS_SEEN = 16  # to find the columns of a dataset that declares none
@@ -60,7 +59,7 @@ def map_dataset(
 
     def mapped(split: str | None) -> MappedDataset:
         items = stream(dataset, split, **vars(layout))
-        rows = _Rows(tiled(items, run.tiles) if run.tiles else items, run)
+        rows = _RowsAtPositions(tiled(items, run.tiles) if run.tiles else items, run)
         with needing_internals("map_dataset"):
             return MappedDataset(rows, dataset.split if split is None else datasets.NamedSplit(str(split)))
 
@@ -71,9 +70,8 @@ def map_dataset(
     if isinstance(dataset, datasets.IterableDataset):
         return _mapped_iterable(dataset, run, layout)
     if isinstance(dataset, datasets.IterableDatasetDict):
-        return datasets.IterableDatasetDict(
-            {split: _mapped_iterable(own, run, layout) for split, own in dataset.items()}
-        )
+        splits = {split: _mapped_iterable(own, run, layout) for split, own in dataset.items()}
+        return datasets.IterableDatasetDict(splits)
     raise TypeError(f"map_dataset takes a dataset from `datasets`, not a {type(dataset).__name__}.")
 
 
@@ -86,7 +84,7 @@ def _mapped_iterable(dataset: datasets.IterableDataset, run: HostPipeline, layou
         return map_iterable(dataset, rows, run)
 
 
-class _Rows:
+class _RowsAtPositions:
     """The transform that turns a batch of positions into a batch of rows."""
 
     def __init__(self, items: Stream, run: HostPipeline) -> None:
@@ -112,7 +110,7 @@ class _Rows:
 class MappedDataset(datasets.Dataset):
     """Stores only positions in a stream, since an image may give several rows."""
 
-    def __init__(self, rows: _Rows, split: datasets.NamedSplit | None) -> None:
+    def __init__(self, rows: _RowsAtPositions, split: datasets.NamedSplit | None) -> None:
         info = datasets.DatasetInfo(description=describe(rows.run.metainfo(rows.items.metainfo)))
         positions = datasets.table.InMemoryTable.from_pydict({_POSITION: np.arange(len(rows.items))})
         # Random, as the positions say nothing of the rows.

@@ -3,13 +3,14 @@
 import functools
 import importlib
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import datasets
 
 from hfvision.formats.registry.catalog import CATALOG, NAMESPACE, known_name
-from hfvision.integrations.datasets_internals import needing_internals
 
 _BUILDER_MODULE = "hfvision.integrations.datasets_builder"
 
@@ -47,3 +48,14 @@ def _is_ours(path: Any) -> bool:
     if not isinstance(path, str) or not path.startswith(NAMESPACE):
         return False
     return path.removeprefix(NAMESPACE) in CATALOG or not Path(path).exists()
+
+
+@contextmanager
+def needing_internals(feature: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"{feature} cannot work with datasets {datasets.__version__}, which has changed a private part that it "
+            f"needs ({error}). Upgrade hfvision, or make shards with hfvision.build and read them with hfvision.stream."
+        ) from error

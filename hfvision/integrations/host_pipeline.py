@@ -37,10 +37,10 @@ class HostPipeline:
             check_tileable(before)
         return before if self.transform is None else self.transform._metainfo(before)
 
-    def items(self, item: Item[Any], visit: int, epoch: int | None) -> Iterator[Item[Any]]:
-        """What one image gives. `visit` is a 64-bit number that seeds this reading of it."""
+    def items(self, item: Item[Any], reading_seed: int, epoch: int | None) -> Iterator[Item[Any]]:
+        """What one image gives. `reading_seed` is a 64-bit number that differs each time the image is read."""
         for number, part in enumerate(self._tiles(item, self.tiles) if self.tiles else [item]):
-            yield self.transformed(part, Context(sample_rng(self.seed, visit, number), epoch))
+            yield self.transformed(part, Context(sample_rng(self.seed, reading_seed, number), epoch))
 
     def transformed(self, item: Item[Any], context: Context) -> Item[Any]:
         return item if self.transform is None else run_transform(self.transform, item, context)

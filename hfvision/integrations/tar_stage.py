@@ -1,30 +1,85 @@
 """`webdataset_stage`: tiles and transforms inside a WebDataset pipeline."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
+import fsspec
+import numpy as np
 import PIL.Image
+import pyarrow as pa
 from datasets import Features, Image, Value
 
 from hfvision.codecs.encoded import checksum
-from hfvision.codecs.orientation import turn_upright
+from hfvision.codecs.headers import turn_upright
 from hfvision.errors import DataError
 from hfvision.hashing import key_of
 from hfvision.integrations.host_pipeline import HostPipeline, TileSize, worker_info
-from hfvision.integrations.tar_shards import TarShard, TarShards
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline.functions import TransformLike
-from hfvision.shards.manifest import MANIFEST_NAME
+from hfvision.shards.index import Index
+from hfvision.shards.manifest import MANIFEST_NAME, Shard, parse_manifest
 from hfvision.sources.hf_datasets.foreign import ForeignRows
 from hfvision.sources.hf_datasets.images import decoded_values
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.own import OwnRows
 from hfvision.targets.table import to_item
-from hfvision.tiling.rules import TileRules
-from hfvision.tiling.windows import Tiling
+from hfvision.tiling.rules import TileRules, Tiling
 
+_SHARDS_KEPT = 1024
 _IMAGE_MEMBERS = ("jpg", "jpeg", "png", "webp", "ppm", "bmp", "tif", "tiff")
+
+
+class TarShard:
+    def __init__(self, folder: str, shard: Shard, metainfo: Metainfo) -> None:
+        self._folder, self._shard, self.metainfo = folder, shard, metainfo
+
+    @cached_property
+    def orientations(self) -> np.ndarray:
+        """(rows,) uint8: the EXIF orientation of each image."""
+        with fsspec.open(self._folder + self._shard.index.path) as file:
+            return Index(pa.py_buffer(file.read())).column("image").field("orientation").to_numpy().copy()
+
+
+class TarShards:
+    """Serves one pass, so that the next sees a folder that was built again."""
+
+    def __init__(self) -> None:
+        self._listed = lru_cache(_SHARDS_KEPT)(_listed_shards)
+        self.find = lru_cache(_SHARDS_KEPT)(self._find)
+
+    def _find(self, url: str, local_path: str | None) -> TarShard | None:
+        """None if no manifest lists it. `local_path` is the file that webdataset really reads, if there is one."""
+        name = url.rpartition("/")[2]
+        folder = url.removesuffix(name)
+        if url.startswith("pipe:") or name not in (listed := self._listed(folder)):
+            return None
+        shard, metainfo = listed[name]
+        files, path = fsspec.url_to_fs(url)
+        size = Path(local_path).stat().st_size if local_path else files.size(path)
+        # Python's tarfile ends quietly at a cut between two members, or inside a header.
+        if size not in (None, shard.bytes):
+            raise DataError(
+                f"{local_path or url} has {size} bytes, but was written with {shard.bytes}. Copy or build it again."
+            )
+        return TarShard(folder, shard, metainfo)
+
+
+def _listed_shards(folder: str) -> dict[str, tuple[Shard, Metainfo]]:
+    try:
+        files, path = fsspec.url_to_fs(folder + MANIFEST_NAME)
+    except (ValueError, ImportError):  # a scheme that only webdataset opens
+        return {}
+    if not files.exists(path):
+        return {}
+    manifest = parse_manifest(files.cat_file(path), folder + MANIFEST_NAME)
+    listed: dict[str, tuple[Shard, Metainfo]] = {}
+    for name, split in manifest.splits.items():
+        metainfo = manifest.split_metainfo(name)
+        listed |= {shard.path: (shard, metainfo) for shard in split.shards}
+    return listed
 
 
 def webdataset_stage(
@@ -51,10 +106,10 @@ def webdataset_stage(
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
     tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
     run = HostPipeline.checked(pipeline, tiles, is_tiled=tile is not None)
-    return _Stage(run, metainfo)
+    return _SamplesToItems(run, metainfo)
 
 
-class _Stage:
+class _SamplesToItems:
     def __init__(self, run: HostPipeline, metainfo: Metainfo | None) -> None:
         self._run, self._metainfo, self._passes = run, metainfo, 0
         classes = metainfo.classes if metainfo and metainfo.classes else None

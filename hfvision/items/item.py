@@ -1,8 +1,10 @@
 """Items: an image, its target and its name. The class of an item names its task."""
 
+import operator
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar
 
 import numpy as np
 import PIL.Image
@@ -10,7 +12,7 @@ import PIL.Image
 from hfvision.codecs.decoding import upright_pixels
 from hfvision.codecs.encoded import Encoded
 from hfvision.errors import name_sample
-from hfvision.items.labels import Label
+from hfvision.items.extras import Extras
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, RotatedBoxTarget
 from hfvision.items.rasters import ArrayRaster, EncodedRaster, Frames, Raster
@@ -23,13 +25,32 @@ if TYPE_CHECKING:
 Target = TypeVar("Target")
 
 
+class Label(int):
+    """A class, counted from 0. It is an int that also carries the dataset's further fields, as `extras`."""
+
+    extras: Extras
+
+    def __new__(cls, label: SupportsIndex, extras: Mapping[str, Any] | None = None) -> Self:
+        target = super().__new__(cls, operator.index(label))
+        target.extras = Extras(extras)
+        return target
+
+    @property
+    def label(self) -> int:
+        """As a plain int."""
+        return int(self)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with another `label` or other `extras`."""
+        return type(self)(**{"label": self.label, "extras": self.extras, **changes})
+
+
+@dataclass(eq=False)
 class Deferred(Generic[Target]):
     """A target that is worked out on first use."""
 
     canvas_size: Size
-
-    def resolve(self) -> Target:
-        raise NotImplementedError
+    resolve: Callable[[], Target]
 
 
 class Item(Generic[Target]):
@@ -65,7 +86,7 @@ class Item(Generic[Target]):
         self.metainfo = metainfo
         self.history = history
         self._source_key, self.window = source_key, window
-        self.lazy_image = self._as_raster(image)
+        self.lazy_image = _as_raster(image, key)
         self.lazy_target = target if isinstance(target, Deferred) else self._checked(target)
         if (canvas := getattr(target, "canvas_size", self.size)) != self.size:
             raise ValueError(
@@ -143,9 +164,6 @@ class Item(Generic[Target]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key!r}, size={self.size}>"
 
-    def _as_raster(self, image: Any) -> Raster:
-        return _as_raster(image, self.key)
-
     def _checked(self, target: Any) -> Target:
         if not isinstance(target, self.target_type):
             raise TypeError(
@@ -208,15 +226,14 @@ class Clip(Item[None]):
     target_type = type(None)
 
     def __init__(self, image: Any, target: None = None, **details: Any) -> None:
+        if not isinstance(image, Frames):
+            image = Frames([_as_raster(frame, details.get("key", "")) for frame in image])
         super().__init__(image, target, **details)
 
     @property
     def frames(self) -> np.ndarray:
         """(T, H, W, C) uint8, the same as `image`."""
         return self.image
-
-    def _as_raster(self, image: Any) -> Raster:
-        return image if isinstance(image, Frames) else Frames([_as_raster(frame, self.key) for frame in image])
 
 
 def _as_raster(image: object, key: str) -> Raster:

@@ -146,7 +146,7 @@ def _check_alike(items: Sequence[Item[Any]], kind: TargetKind) -> None:
 
 def _layout(item: Item[Any], kind: TargetKind) -> tuple[Any, ...]:
     shape = item.lazy_image.shape
-    return shape[-1], shape[:-3], item.lazy_image.dtype, kind.layout(item.target)
+    return shape[-1], shape[:-3], item.lazy_image.dtype, kind.parts(item.target)
 
 
 def _described(item: Item[Any]) -> str:

@@ -20,10 +20,10 @@ from hfvision.loading.normalization import Normalization, Normalize
 from hfvision.loading.prefetching import Prefetcher, check_cache, own_spans
 from hfvision.loading.schedule import Schedule
 from hfvision.loading.state import ORDER_VERSION, State, checked_state, stream_digest
-from hfvision.loading.stats import Stats
 from hfvision.loading.transfer import HostBatch, Transfer, checked_device
 from hfvision.loading.workers import BATCHES_AHEAD, Workers
 from hfvision.streaming.stream import Stream, epochs_of
+from hfvision.timing import Stats
 from hfvision.validation import at_least, explains, one_of
 
 

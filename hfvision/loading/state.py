@@ -14,11 +14,11 @@ ORDER_VERSION = 1
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _Versioned(msgspec.Struct):
+class _OrderVersion(msgspec.Struct):
     order_version: int
 
 
-class State(_Versioned):
+class State(_OrderVersion):
     """`step` batches of `epoch` have been received. `seed` is text, as it may be too large for other JSON readers."""
 
     stream: str
@@ -36,7 +36,7 @@ def stream_digest(stream: Stream) -> str:
 def checked_state(given: Mapping[str, Any], own: State, length: int) -> State:
     """`own` is the state of the Loader that is to go on from `given`."""
     try:
-        if (version := msgspec.convert(given, _Versioned).order_version) != ORDER_VERSION:
+        if (version := msgspec.convert(given, _OrderVersion).order_version) != ORDER_VERSION:
             raise ValueError(
                 f"The state is of order version {version}, and this hfvision has {ORDER_VERSION}. Upgrade hfvision."
             )

@@ -49,14 +49,8 @@ class History:
         return item.history if item.history.size == item.size else item.history.after_unknown("A function", item.size)
 
     def then(self, operations: tuple[Any, ...], size: Size) -> "History":
-        return History(
-            self.original_size,
-            size,
-            self.operations + operations,
-            self.unknown_step,
-            self.flip_pairs,
-            self.ignore_index,
-        )
+        facts = self.unknown_step, self.flip_pairs, self.ignore_index
+        return History(self.original_size, size, self.operations + operations, *facts)
 
     def after_unknown(self, step: str, size: Size) -> "History":
         return replace(self, size=size, unknown_step=self.unknown_step or step)
@@ -105,9 +99,8 @@ class History:
         if name != "keypoints":
             return like(given, swap_sides(values, self.flip_pairs if determinant(back.matrix) < 0 else ()))
         with_visibility = np.pad(values, ((0, 0), (0, 0), (0, 3 - values.shape[2])), constant_values=1)
-        return like(
-            given, move_keypoints(with_visibility, self.flip_pairs, back)[..., : values.shape[2]].astype(np.float32)
-        )
+        keypoints = move_keypoints(with_visibility, self.flip_pairs, back)
+        return like(given, keypoints[..., : values.shape[2]].astype(np.float32))
 
 
 def _move_planes(name: str, planes: np.ndarray, back: Chain, fill: int) -> np.ndarray:

@@ -1,17 +1,63 @@
-"""The operations that a user's transform may plan. Unlike ours, they check their arguments."""
+"""Adds operations to an item, and has those that a user's transform may plan, which check their arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hfvision.items.item import Deferred, Item
+from hfvision.items.objects import RotatedBoxTarget, objects_of
 from hfvision.items.tensors import to_numpy
 from hfvision.pipeline import arguments
+from hfvision.pipeline.history import History
+from hfvision.render.chain import Chain
+from hfvision.render.fusing import Operation, with_operation
 from hfvision.render.matrices import Matrix
 from hfvision.render.recoloring import ColorOperation, LinearColorOperation, MeanGray
 from hfvision.render.warps import Warp
+from hfvision.targets.base import TargetKind
+from hfvision.targets.table import sample_kind
 from hfvision.window import Size
+
+
+class _WarpedTarget(Deferred[Any]):
+    def __init__(self, source: Any, chain: Chain, kind: TargetKind) -> None:
+        super().__init__(chain.size, partial(kind.warp, source, chain))
+        self.source, self.chain, self.kind = source, chain, kind
+
+
+def apply_operations(item: Item[Any], operations: Iterable[Operation]) -> Item[Any]:
+    operations = tuple(operations)
+    if not operations:
+        return item
+    image = item.lazy_image
+    for operation in operations:
+        image = with_operation(image, operation)
+    warps = tuple([operation.for_targets for operation in operations if isinstance(operation, Warp)])
+    target = _warped_target(item, warps) if warps else item.lazy_target
+    return item._moved(image, target, History.of(item).then(operations, image.size))
+
+
+def _warped_target(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
+    target = item.lazy_target
+    if isinstance(target, _WarpedTarget):
+        return _WarpedTarget(target.source, target.chain.then(*warps), target.kind)
+    target, kind = item.target, sample_kind(item)
+    if kind.has_geometry:
+        return _WarpedTarget(target, Chain(item.size, warps), kind)
+    return kind.warp(target, Chain(item.size, warps)) if kind.extras(target).stored else target
+
+
+def reject_rotated_boxes(item: Item[Any], name: str) -> None:
+    """For a warp that makes no rectangle of a rectangle."""
+    target = item.lazy_target.source if isinstance(item.lazy_target, _WarpedTarget) else item.target
+    if isinstance(objects_of(target), RotatedBoxTarget):
+        raise TypeError(
+            f"{name} cannot serve the rotated boxes of a {type(item).__name__}, since it is nonlinear. "
+            "Put it before the step that makes them, or use target.to_upright()."
+        )
 
 
 class AffineWarp(Warp):

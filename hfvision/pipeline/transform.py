@@ -11,8 +11,8 @@ from hfvision.errors import name_sample
 from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.rasters import Raster
-from hfvision.pipeline.applying import apply_operations
 from hfvision.pipeline.context import Context
+from hfvision.pipeline.operations import apply_operations
 from hfvision.render.fusing import Operation
 from hfvision.targets.table import geometric_kind, sample_kind
 from hfvision.window import Size, Window
@@ -68,7 +68,10 @@ class Transform:
         raise NotImplementedError(f"{type(self).__name__} must have a method plan(self, item, context).")
 
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        return apply_operations(item, self.plan(item, context))
+        operations = self.plan(item, context)
+        if not isinstance(operations, list | tuple):
+            raise TypeError(f"{type(self).__name__}.plan must return a list of operations, not {operations!r}.")
+        return apply_operations(item, operations)
 
     def _run(self, sample: Any, context: Context) -> Any:
         """As a part of a pipeline. A user's subclass may have a `__call__` of its own, which must run."""

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from hfvision import ops
-from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item
-from hfvision.items.labels import Label
+from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item, Label
 from hfvision.items.metainfo import IGNORE_INDEX
 from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, objects_of
 from hfvision.items.semantic import MaskTarget

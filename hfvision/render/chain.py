@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from hfvision.lazy import lazy
-from hfvision.render.fill import Gap, Scattered, beyond
+from hfvision.render.fill import FillArea, Scattered, beyond
 from hfvision.render.matrices import IDENTITY, TOLERANCE, Matrix, is_axis_aligned, map_bounds
 from hfvision.render.warps import Crop, Fill, Warp, pixel_centres, shifted
 from hfvision.window import Size, Window
@@ -75,15 +75,17 @@ class Chain:
                 yield Warp(matrix, warp.size)
                 matrix, old_size = IDENTITY, warp.size
 
-    def new_pixels(self) -> list[tuple[Gap, Fill]]:
-        """For each warp that left gaps, in order: where they are in the result, and its fill."""
+    def new_pixels(self) -> list[tuple[FillArea, Fill]]:
+        """For each warp that brings in new pixels, in order: where they are in the result, and its fill."""
         if not self.is_affine:
             return self._traced[1]
-        return [(beyond(back, old_size, self.size), warp.fill) for warp, back, old_size in reversed(self._gaps)]
+        return [
+            (beyond(back, old_size, self.size), warp.fill) for warp, back, old_size in reversed(self._filling_warps)
+        ]
 
     @property
     def has_new_pixels(self) -> bool:
-        return not self.is_affine or bool(self._gaps)
+        return not self.is_affine or bool(self._filling_warps)
 
     @property
     def sources(self) -> np.ndarray:
@@ -91,25 +93,27 @@ class Chain:
         return self._traced[0]
 
     @lazy
-    def _traced(self) -> tuple[np.ndarray, list[tuple[Gap, Fill]]]:
+    def _traced(self) -> tuple[np.ndarray, list[tuple[FillArea, Fill]]]:
         """Follows every pixel back through the warps, which is what a chain that is no matrix needs."""
-        points, gaps = pixel_centres(self.size), list[tuple[Gap, Fill]]()
+        points, areas = pixel_centres(self.size), list[tuple[FillArea, Fill]]()
         for warp, (height, width) in self._backwards():
             points = warp.backward(points)
             if not warp.is_affine or _overhangs(warp.inverse, warp.size, (height, width)):
                 outside = cv2.inRange(points, (0, 0), (width - 1e-3, height - 1e-3)) == 0
-                gaps += [(Scattered(outside.view(np.uint8)), warp.fill)] if outside.any() else []
+                if outside.any():
+                    areas.append((Scattered(outside.view(np.uint8)), warp.fill))
         corner = self.source_window.left, self.source_window.top
-        return shifted(points, -corner[0], -corner[1]), gaps[::-1]
+        return shifted(points, -corner[0], -corner[1]), areas[::-1]
 
     @lazy
-    def _gaps(self) -> list[tuple[Warp, Matrix, Size]]:
-        gaps, back = [], IDENTITY
+    def _filling_warps(self) -> list[tuple[Warp, Matrix, Size]]:
+        """The warps that bring in new pixels, last first, each with the way back to its input and that input's size."""
+        warps, back = [], IDENTITY
         for warp, old_size in self._backwards():
             back = warp.inverse @ back
             if _overhangs(back, self.size, old_size) and _overhangs(warp.inverse, warp.size, old_size):
-                gaps.append((warp, back, old_size))
-        return gaps
+                warps.append((warp, back, old_size))
+        return warps
 
     def _backwards(self) -> list[tuple[Warp, Size]]:
         """Each warp with the size of the canvas before it, last first."""

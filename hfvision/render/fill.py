@@ -35,10 +35,10 @@ class Scattered(NamedTuple):
         np.copyto(pixels, np.asarray(value, pixels.dtype), where=where if pixels.ndim == 2 else where[..., None])
 
 
-Gap = Frame | Scattered
+FillArea = Frame | Scattered
 
 
-def beyond(back: Matrix, canvas: Size, size: Size) -> Gap:
+def beyond(back: Matrix, canvas: Size, size: Size) -> FillArea:
     """The pixels of a result of `size` whose centre `back` maps outside `canvas`.
 
     The others form one span in each row, so the work is per row, not per pixel.

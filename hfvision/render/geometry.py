@@ -32,17 +32,9 @@ def center_crop(old: Size, new: Size) -> Warp:
 def pad(old: Size, margins: Margins, fill: Fill, mode: PaddingMode = "constant") -> Warp:
     left, top, right, bottom = margins
     warp = crop_to(Window(-top, -left, old[0] + top + bottom, old[1] + left + right), fill)
-    return (
-        warp if mode == "constant" or not any(margins) else EdgePad(warp.matrix, warp.size, margins=margins, mode=mode)
-    )
-
-
-def horizontal_flip(size: Size) -> Warp:
-    return Warp(scale_and_shift(-1, 1, size[1], 0), size)
-
-
-def vertical_flip(size: Size) -> Warp:
-    return Warp(scale_and_shift(1, -1, 0, size[0]), size)
+    if mode == "constant" or not any(margins):
+        return warp
+    return EdgePad(warp.matrix, warp.size, margins=margins, mode=mode)
 
 
 def affine_matrix(

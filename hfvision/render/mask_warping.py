@@ -9,7 +9,7 @@ import numpy as np
 from hfvision.items.masks import Patch, Polygons, Shape
 from hfvision.items.rasters import Raster
 from hfvision.render.chain import Chain
-from hfvision.render.fill import Gap
+from hfvision.render.fill import FillArea
 from hfvision.render.matrices import (
     TOLERANCE,
     Matrix,
@@ -37,19 +37,19 @@ class _WarpedPatch(Patch):
 
 def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
     """The masks on the chain's last canvas, each in its smallest window."""
-    plans: dict[Chain | None, tuple[Chain, list[Gap]]] = {}
+    plans: dict[Chain | None, tuple[Chain, list[FillArea]]] = {}
     patches: list[Patch] = []
     for given in shapes:
         shape, earlier = (given.source, given.chain) if isinstance(given, _WarpedPatch) else (given, None)
         if earlier not in plans:
             whole = chain if earlier is None else earlier.then(*chain.warps)
-            plans[earlier] = whole, [gap for gap, _ in whole.new_pixels()]
+            plans[earlier] = whole, [area for area, _ in whole.new_pixels()]
         patch = _warp_shape(shape, *plans[earlier])
         patches.append(_WarpedPatch(patch.window, patch.pixels, shape, plans[earlier][0]))
     return patches
 
 
-def _warp_shape(shape: Shape, chain: Chain, gaps: list[Gap]) -> Patch:
+def _warp_shape(shape: Shape, chain: Chain, areas: list[FillArea]) -> Patch:
     matrix, canvas = chain.matrix, Window.whole(chain.size)
     if not chain.is_affine:
         patch = _remap_patch(shape.cut(chain.source_size, chain.source_window), chain)
@@ -57,8 +57,8 @@ def _warp_shape(shape: Shape, chain: Chain, gaps: list[Gap]) -> Patch:
         patch = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings)).drawn(chain.size)
     else:
         patch = _warp_patch(shape.cut(chain.source_size, chain.source_window), matrix, canvas)
-    for gap in gaps:
-        gap.fill(patch.pixels, 0, patch.window)
+    for area in areas:
+        area.fill(patch.pixels, 0, patch.window)
     return patch.trimmed()
 
 
@@ -109,6 +109,6 @@ def warp_labels(source: Raster, chain: Chain) -> np.ndarray:
         values = sample_nearest(values, chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
     else:
         values = take_pixels(values, chain.sources)
-    for gap, _ in chain.new_pixels():
-        gap.fill(values, source.fill, Window.whole(chain.size))
+    for area, _ in chain.new_pixels():
+        area.fill(values, source.fill, Window.whole(chain.size))
     return np.atleast_3d(values)

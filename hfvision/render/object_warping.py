@@ -96,7 +96,7 @@ def _enclose_corners(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
 
 
 def _enclose_outline(boxes: np.ndarray, warp: Warp) -> np.ndarray:
-    """As `_enclose_corners`, for a warp that may bend the sides."""
+    """As `_enclose_corners`, for a nonlinear warp."""
     if not len(boxes):
         return boxes
     points = warp.forward(boxes[:, None, :2] + _OUTLINE * (boxes[:, None, 2:] - boxes[:, None, :2]))
@@ -139,16 +139,11 @@ def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
             thickness, slant = abs(across @ normal), normal @ warp.inverse.linear @ sides[i, axis]
             length = np.hypot(*along) * (1 - thickness * abs(slant) / (sides[i, axis] @ sides[i, axis]))
             if length >= thickness - _SLIVER:
-                angle, centre = (
-                    np.degrees(np.arctan2(-direction[1], direction[0])) + 90 * axis,
-                    warp.forward(corners[i].mean(axis=0)),
-                )
+                angle = np.degrees(np.arctan2(-direction[1], direction[0])) + 90 * axis
+                centre = warp.forward(corners[i].mean(axis=0))
                 halves = np.array((thickness, length) if axis else (length, thickness)) / 2
-                result[i] = (
-                    *(centre - halves),
-                    *(centre + halves),
-                    result[i, 4] + (angle - result[i, 4] + 90) % 180 - 90,
-                )
+                result[i, :4] = *(centre - halves), *(centre + halves)
+                result[i, 4] += (angle - result[i, 4] + 90) % 180 - 90
                 break
     return rotated.clip_rotated(result, back.size)[0]
 

@@ -47,8 +47,8 @@ def resample(source: Raster, chain: Chain, out: np.ndarray) -> None:
             _resize(pixels, matrix, interpolation, out[target.slices])
         else:
             _warp(pixels, matrix, interpolation, out)
-    for gap, fill in chain.new_pixels():
-        gap.fill(out, _fill_value(source, fill), Window.whole(chain.size))
+    for area, fill in chain.new_pixels():
+        area.fill(out, _fill_value(source, fill), Window.whole(chain.size))
 
 
 def _copy(source: Raster, chain: Chain, fill: Fill, out: np.ndarray) -> None:

@@ -24,7 +24,7 @@ _DEFAULT_LIMIT = 100 * 10**9
 _ENTRY = re.compile(r"[0-9a-f]{64}-(\d+)(\.\w+\.part)?")
 
 
-class _Entry(NamedTuple):
+class _Copy(NamedTuple):
     until: float
     bytes: int
     path: Path
@@ -95,7 +95,7 @@ class Cache:
             claim.path.replace(self.path(file))
             self.want(file, IN_USE)
 
-    def _make_room(self, entries: list[_Entry], nbytes: int, before: float) -> bool:
+    def _make_room(self, entries: list[_Copy], nbytes: int, before: float) -> bool:
         excess = sum(entry.bytes for entry in entries) + nbytes - self.limit
         spare = sorted(entry for entry in entries if entry.until < before)
         if excess > sum(entry.bytes for entry in spare):
@@ -107,7 +107,7 @@ class Cache:
             excess -= entry.bytes
         return True
 
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[_Copy]:
         """Our own files only. A download under way counts in full, and is wanted for ever."""
         entries = []
         for path in self.folder.iterdir():
@@ -115,7 +115,7 @@ class Cache:
                 with suppress(FileNotFoundError):
                     status, size = path.stat(), int(match[1])
                     if Claim(path, ours=False).is_held() if match[2] else status.st_size == size:
-                        entries.append(_Entry(math.inf if match[2] else status.st_mtime, size, path))
+                        entries.append(_Copy(math.inf if match[2] else status.st_mtime, size, path))
                     else:
                         path.unlink()
         return entries

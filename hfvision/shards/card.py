@@ -44,14 +44,8 @@ def parse_card(data: bytes | None, path: str) -> Card:
 
 def render_card(manifest: Manifest, features: Features, frames: int, earlier: Card) -> str:
     """`frames` is the length of the longest clip."""
-    sizes = [
-        {
-            "name": name,
-            "num_bytes": sum(s.bytes for s in split.shards),
-            "num_examples": sum(s.rows for s in split.shards),
-        }
-        for name, split in manifest.splits.items()
-    ]
+    splits = manifest.splits.items()
+    sizes = [{"name": name, "num_bytes": split.bytes, "num_examples": split.rows} for name, split in splits]
     columns = _yaml_fields(stock_features(features, manifest.format, frames))
     header: dict[str, Any] = {
         "dataset_info": {"features": columns, "splits": sizes, "description": describe(manifest.metainfo)}
@@ -64,10 +58,7 @@ def render_card(manifest: Manifest, features: Features, frames: int, earlier: Ca
             "data_files": [{"split": name, "path": f"{name}-[0-9]*.{manifest.format}"} for name in manifest.splits],
         }
     ]
-    table = "".join(
-        f"| {size['name']} | {size['num_examples']} | {len(split.shards)} | {size['num_bytes']} |\n"
-        for size, split in zip(sizes, manifest.splits.values(), strict=True)
-    )
+    table = "".join(f"| {name} | {split.rows} | {len(split.shards)} | {split.bytes} |\n" for name, split in splits)
     # Sorted keys would change the meaning: `datasets` takes a feature's type from its first key.
     return (
         f"---\n{yaml.safe_dump(earlier.header | header, sort_keys=False)}---\n{earlier.before}{_BEGIN}"

@@ -5,7 +5,7 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import datasets
 import fsspec
 import numpy as np
 import pyarrow as pa
+from tqdm.auto import tqdm
 
 from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Bytes
 from hfvision.errors import DataError, ShardError
@@ -174,3 +175,23 @@ def _check_size(path: Path | str, size: int, file: StoredFile) -> None:
 
 def _no_build(folder: object) -> DataError:
     return DataError(f"{folder} has no {MANIFEST_NAME}, so it holds no finished build. {_HOW}")
+
+
+def damaged_files(folder: LocalFolder | RemoteFolder, manifest: Manifest, progress: bool) -> Iterator[str]:
+    """A message for each file that is missing, cut or changed. Remote files are read anew, not from the cache."""
+    files = {file.path: file for file in manifest.files()}.values()
+    with tqdm(total=sum(file.bytes for file in files), unit="B", unit_scale=True, disable=not progress) as bar:
+        for file in files:
+            try:
+                _verify(folder, file)
+            except ShardError as error:
+                yield str(error)
+            bar.update(file.bytes)
+
+
+def _verify(folder: LocalFolder | RemoteFolder, file: StoredFile) -> None:
+    if isinstance(folder, RemoteFolder):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder.remote.retrying(file.path, partial(folder.download, file, Path(scratch, "copy")), Path(scratch))
+    elif hashlib.sha256(folder.map(file)).hexdigest() != file.sha256:
+        raise ShardError(f"{folder}/{file.path} does not match its checksum. Copy or build the folder again.")

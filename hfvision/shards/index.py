@@ -3,17 +3,28 @@
 All containers are read through it, so they are equally fast, and annotations are known without touching the shard.
 """
 
+import mmap
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
+from datasets import Features, Image
 
+from hfvision.codecs.encoded import checksum
+from hfvision.codecs.headers import read_orientation
 from hfvision.shards.arrow_rows import row_reader
-from hfvision.shards.schema import Row
+from hfvision.shards.schema import Row, image_columns, map_images
 
 IMAGE_REFERENCE = pa.struct(
     {"offset": pa.int64(), "length": pa.int64(), "xxh3": pa.uint64(), "orientation": pa.uint8()}
 )
+_PREFIX_BYTES = 64
+_BATCH_BYTES = 16 * 2**20
 
 
 class Index:
@@ -33,3 +44,79 @@ class Index:
 
     def column(self, name: str) -> pa.Array:
         return pa.concat_arrays([batch[name] for batch in self._batches])
+
+
+class _Sought(NamedTuple):
+    prefix: bytes
+    length: int
+    xxh3: int
+    orientation: int
+
+
+class IndexWriter:
+    """Is shown the rows as they are written, and then finds their images in the finished shard.
+
+    Until then the rows wait in `scratch`, since annotations can be as large as the shard.
+    """
+
+    def __init__(self, features: Features, scratch: IO[bytes]) -> None:
+        self._features, self._scratch = features, scratch
+        self._images: dict[str, list[Any]] = {name: [] for name in image_columns(features)}
+        self._schema = pa.schema([field for field in features.arrow_schema if field.name not in self._images])
+        self._waiting = pa.ipc.new_stream(scratch, self._schema)
+
+    def add(self, rows: list[Row]) -> None:
+        self._waiting.write_batch(pa.RecordBatch.from_pylist(rows, self._schema))
+        for name, images in self._images.items():
+            images.extend(map_images(partial(_note, row["key"]), row[name]) for row in rows)
+
+    def write(self, path: Path, shard: mmap.mmap) -> None:
+        references = {}
+        for name, images in self._images.items():
+            kind = IMAGE_REFERENCE if isinstance(self._features[name], Image) else pa.list_(IMAGE_REFERENCE)
+            locate = _Locator(shard)
+            references[name] = pa.array([map_images(locate, value) for value in images], kind)
+        with pa.OSFile(str(path), "wb") as file, ExitStack() as stack:
+            writer, done = None, 0
+            for table in self._tables():
+                for name, places in references.items():
+                    table = table.append_column(name, places.slice(done, len(table)))
+                table, done = table.select(list(self._features)).combine_chunks(), done + len(table)
+                writer = writer or stack.enter_context(pa.ipc.new_file(file, table.schema))
+                writer.write_table(table)
+
+    def _tables(self) -> Iterator[pa.Table]:
+        self._waiting.close()
+        self._scratch.seek(0)
+        batches, nbytes = [], 0
+        for batch in pa.ipc.open_stream(self._scratch):
+            batches.append(batch)
+            if (nbytes := nbytes + batch.nbytes) >= _BATCH_BYTES:
+                yield pa.Table.from_batches(batches)
+                batches, nbytes = [], 0
+        if batches:
+            yield pa.Table.from_batches(batches)
+
+
+def _note(key: str, data: bytes) -> _Sought:
+    return _Sought(data[:_PREFIX_BYTES], len(data), checksum(data), read_orientation(data, key))
+
+
+class _Locator:
+    """Searches for a column's images in their order. Any place with the same bytes will do, so nothing is parsed."""
+
+    def __init__(self, shard: mmap.mmap) -> None:
+        self._shard, self._searched, self._released = shard, 0, 0
+
+    def __call__(self, image: _Sought) -> tuple[int, int, int, int]:
+        offset = self._searched
+        if offset - self._released > _BATCH_BYTES:
+            self._shard.madvise(mmap.MADV_DONTNEED)  # or the whole shard would count as this process's memory
+            self._released = offset
+        with memoryview(self._shard) as view:
+            while (offset := self._shard.find(image.prefix, offset)) >= 0:
+                if checksum(view[offset : offset + image.length]) == image.xxh3:
+                    self._searched = offset + image.length
+                    return offset, image.length, image.xxh3, image.orientation
+                offset += 1
+        raise RuntimeError("An image is not in the shard that it was just written to.")

@@ -36,6 +36,14 @@ class Split(msgspec.Struct, frozen=True, omit_defaults=True):
     shards: tuple[Shard, ...]
     category_ids: tuple[int | str, ...] | None = None
 
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+    @property
+    def bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
 
 class Source(msgspec.Struct, frozen=True):
     name: str

@@ -1,4 +1,4 @@
-"""Writes one shard with its index."""
+"""Writes one shard with its index, and its images in the build's codec."""
 
 import hashlib
 import mmap
@@ -7,16 +7,21 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from datasets import Features
+from datasets import Features, Image
 
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.tiff import encode_tiled
+from hfvision.errors import DataError
+from hfvision.items.rasters import EncodedRaster
 from hfvision.shards.containers import WRITERS
-from hfvision.shards.index_writer import IndexWriter
-from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, StoredFile
+from hfvision.shards.index import IndexWriter
+from hfvision.shards.manifest import INDEX_FOLDER, Format, ImageCodec, Shard, StoredFile
 from hfvision.shards.schema import Row, image_columns, row_images
 
 # Stock readers hold one group of rows in memory at a time, and so does the writer.
 _GROUP_BYTES = 16 * 2**20
 _GROUP_ROWS = 1000
+_MAX_IMAGE_BYTES = 2**31 - 2**25  # Arrow and Parquet count the bytes of a group of rows in 31 bits
 
 
 def shard_paths(name: str, container: Format) -> tuple[str, str]:
@@ -69,3 +74,14 @@ def _seal(folder: Path, path: str) -> StoredFile:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
         os.fsync(file.fileno())  # on disk before a manifest vouches for it
         return StoredFile(path, file.tell(), digest)
+
+
+def stored_row(row: Row, features: Features, codec: ImageCodec) -> Row:
+    """With "tiled", the image is stored as upright RGB and its masks as they are, all without loss."""
+    for name in (name for name, feature in features.items() if isinstance(feature, Image)):
+        if codec == "tiled":
+            file = Encoded.from_bytes(row[name], f"The {name} of {row['key']!r}")
+            row[name] = encode_tiled(EncodedRaster(file, "photo" if name == "image" else "labels").to_array())
+        if len(row[name]) > _MAX_IMAGE_BYTES:
+            raise DataError(f"The {name} of {row['key']!r} takes over 2 GB, which no shard holds. Cut it into parts.")
+    return row

@@ -66,7 +66,7 @@ def _alike(parts: list[Any], function: str) -> tuple[tuple[Stage, ...], Metainfo
     metainfo = united([part.metainfo for part in parts])
     kind, without = task_kind(metainfo), set[str]()
     if kind.gives_items and (firsts := [epochs_of(part).raw_item(0, 0) for part in parts if len(part)]):
-        have = [sample_kind(item).optional_parts(item.target) for item in firsts]
+        have = [set(sample_kind(item).parts(item.target)) for item in firsts]
         without = set.union(*have) - set.intersection(*have)
     if without:
         warn(f"Only some of the joined streams have {min(without)}, so the joined one has none.")

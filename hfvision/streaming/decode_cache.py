@@ -130,14 +130,8 @@ class DecodeCache:
                 self._unlock(known)
             if (slot := self._make_room(nbytes)) is None:
                 return None
-            self._table[slot] = (
-                request.key,
-                request.uses,
-                time.monotonic_ns(),
-                max(self._table["held"][slot], nbytes),
-                0,
-                0,
-            )
+            held = max(self._table["held"][slot], nbytes)
+            self._table[slot] = request.key, request.uses, time.monotonic_ns(), held, 0, 0
         try:
             pixels = request.raster.read_uncached()
             self._slots.write(slot, np.ascontiguousarray(pixels).data.cast("B"))

@@ -9,9 +9,12 @@ import datasets
 from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline.functions import TransformLike, as_transform
 from hfvision.pipeline.transform import Part, Transform
-from hfvision.shards.folders import DEFAULT_TIMEOUT
+from hfvision.shards.folders import DEFAULT_TIMEOUT, open_folder
+from hfvision.shards.split_names import choose_split
+from hfvision.sources import RowSource
 from hfvision.sources.hf_datasets.layout import Layout
-from hfvision.sources.opening import open_source
+from hfvision.sources.hf_datasets.reader import DatasetReader
+from hfvision.sources.shard_reader import ShardReader
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.samples import Rows
 from hfvision.streaming.stream import Stream
@@ -49,7 +52,7 @@ def stream(
     """
     layout = Layout(box_format=box_format, normalized_boxes=normalized_boxes, columns=columns, classes=classes)
     access = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_bytes": cache_bytes}
-    rows = open_source(source, split, layout, timeout=timeout, **access)
+    rows = _open_source(source, split, layout, timeout=timeout, **access)
     items = Stream(Epochs(Rows(rows)), rows.metainfo)
     hooks: tuple[tuple[str, Part, TransformLike | None], ...] = (
         ("transform", "image", transform),
@@ -71,3 +74,21 @@ def _for_part(hook: str, part: Part, given: TransformLike, metainfo: Metainfo) -
             f"Give it{wrapped} as item_transform, which moves them together."
         )
     return transform._given(part)
+
+
+def _open_source(source: Any, split: str | None, layout: Layout, **access: Any) -> RowSource:
+    """`layout` is for a dataset that others made, and `access` for `open_folder`."""
+    if isinstance(source, str | os.PathLike):
+        if not layout.fits_our_rows:
+            raise ValueError("A shard folder describes itself. Leave out box_format, columns and classes.")
+        return ShardReader(open_folder(source, **access), split)
+    if isinstance(source, datasets.DatasetDict):
+        return DatasetReader(source[choose_split(split, list(source), "The dataset")], layout, source)
+    if isinstance(source, datasets.Dataset):
+        if split is not None:
+            choose_split(split, [str(source.split)], "The dataset")
+        return DatasetReader(source, layout)
+    raise TypeError(
+        f"A stream reads a shard folder or a datasets.Dataset, not a {type(source).__name__}. "
+        "It needs random access: load without streaming=True, build shards, or use hfvision.map_dataset."
+    )

@@ -20,8 +20,7 @@ from hfvision.streaming.stages.subsets import Selection
 from hfvision.streaming.stages.tiles import Tiled
 from hfvision.targets.base import GONE, Relabeling
 from hfvision.targets.table import sample_info, task_kind
-from hfvision.tiling.rules import TileRules, check_tileable
-from hfvision.tiling.windows import Tiling
+from hfvision.tiling.rules import TileRules, Tiling, check_tileable
 from hfvision.validation import at_least, explains, share
 
 
@@ -84,8 +83,7 @@ class Stream:
             raise ValueError("balance needs a stream of images or tiles with named classes.")
         if threshold is not None and not 0 < threshold <= 1:
             raise ValueError(f"threshold is a share of the samples, above 0 and up to 1, not {threshold!r}.")
-        stage = balanced(self._stage, len(self.metainfo.classes), threshold, self._kind)
-        return self._over(stage)
+        return self._over(balanced(self._stage, len(self.metainfo.classes), threshold, self._kind))
 
     def select_classes(self, names: Iterable[str]) -> "Stream":
         """Keep these classes, numbered in this order.
@@ -114,9 +112,8 @@ class Stream:
             include_whole: Add each image that has several tiles as one more sample.
             pad: Pad the tiles of an image that is smaller than a tile, right and bottom.
         """
-        return tiled(
-            self, TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
-        )
+        rules = TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
+        return tiled(self, rules)
 
     def bags(
         self,
@@ -230,7 +227,7 @@ def tiled(stream: Stream, rules: TileRules) -> Stream:
 
 
 def relabeled(stream: Stream, metainfo: Metainfo, without: Collection[str] = ()) -> Stream:
-    """With the classes of `metainfo`, and without the named optional parts of its targets."""
+    """With the classes of `metainfo`, and without the named parts of its targets."""
     if not stream._kind.gives_items:
         raise ValueError("The classes of bags cannot be changed. Select or join before the bags are made.")
     relabeling = Relabeling(stream.metainfo, metainfo, without)

@@ -71,6 +71,8 @@ class ToyBags(Stage):
     """
 
     stops_reordering = True
+    parents = ()
+    has_table = False
 
     def __init__(
         self,
@@ -88,16 +90,8 @@ class ToyBags(Stage):
         self._facts = [count, positive, [int(size) for size in sizes], str(seed), [len(pool) for pool in pools]]
 
     @property
-    def parents(self) -> tuple[Stage, ...]:
-        return ()
-
-    @property
     def identity(self) -> list[Any]:
         return ["toy bags", *self._facts, self._instances.identity]
-
-    @property
-    def has_table(self) -> bool:
-        return False
 
     def remote_shard(self, block: int) -> None:
         return None

@@ -3,25 +3,32 @@
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from hfvision.codecs.encoded import Encoded
+from hfvision.errors import DataError
 from hfvision.items.extras import Extras
 from hfvision.items.item import Item
-from hfvision.items.metainfo import Metainfo, Pairs
-from hfvision.items.rasters import Raster
+from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Pairs
+from hfvision.items.rasters import EncodedRaster, Raster
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import warp_raster
 from hfvision.shards.schema import Row
 from hfvision.targets.batch_fields import BatchFields
-from hfvision.targets.columns import stored_image
 from hfvision.window import Size, Window
 
 GONE = -1
 """The label of a class that a relabelling leaves out."""
 
 _NO_EXTRAS = Extras()
+KNOWN_COLUMNS = frozenset(("key", "image", "height", "width", "image_id", "objects", "semantic", "polygons"))
+KNOWN_FIELDS = frozenset(("bbox", "category", "area", "iscrowd", "polygons", "rle", "keypoints", "corners"))
+# What new pixels get: no instance, and the colour of what is unlabelled.
+_FILLS = {"instance": 0, "color": 0}
+
+_Sized = TypeVar("_Sized", Encoded, Raster)
 
 
 class RowCounts(NamedTuple):
@@ -41,7 +48,7 @@ class RowCounts(NamedTuple):
 class Relabeling:
     """From the classes of `old` to those of `new`, going by their names.
 
-    `labels[i]` is the new label of old class i, or GONE. `without` names the optional parts of targets to leave out.
+    `labels[i]` is the new label of old class i, or GONE. `without` names the parts of targets to leave out.
     """
 
     def __init__(self, old: Metainfo, new: Metainfo, without: Collection[str] = ()) -> None:
@@ -116,7 +123,7 @@ class TargetKind:
         """The target of a tile. `chain` crops to `window`, and an object needs that share of its area inside."""
         return self.warp(target, chain)
 
-    def unwarp(self, target: Any, back: Chain, flip_pairs: Pairs) -> Any:
+    def unwarp(self, target: Any, back: Chain, flip_pairs: Pairs, /) -> Any:
         """A prediction on the original canvas. `back` is the inverse of the item's warps."""
         return self.warp(target, back)
 
@@ -146,10 +153,6 @@ class TargetKind:
             raise NotImplementedError
         return target
 
-    def optional_parts(self, target: Any) -> set[str]:
-        """What only some streams of this kind have, and all samples of a batch must."""
-        return set()
-
     # Facts and batches
 
     def extras(self, target: Any) -> Extras:
@@ -171,10 +174,45 @@ class TargetKind:
         """What a drawing shows: any of `boxes`, `labels`, `keypoints`, `masks`, `semantic` and `text`."""
         return {}
 
-    def layout(self, target: Any) -> tuple[str, ...]:
-        """In words, what the targets of one batch must agree in."""
+    def parts(self, target: Any) -> tuple[str, ...]:
+        """In words. The targets of a batch must agree in them, so joined streams keep those that all have."""
         return ()
 
     def batch_fields(self, items: Sequence[Any], canvas: Size) -> BatchFields:
         """The targets' part of a batch whose images are padded to `canvas`. The images' extras are added later."""
         return BatchFields()
+
+
+def stored_image(image: Encoded | Raster, row: Row) -> Raster:
+    return EncodedRaster(_fitting(image, row)) if isinstance(image, Encoded) else _fitting(image, row)
+
+
+def stored_mask(column: str, row: Row, metainfo: Metainfo) -> Raster:
+    mask = _fitting(row[column], row)
+    return EncodedRaster(mask, "labels", mask_fill(column, metainfo)) if isinstance(mask, Encoded) else mask
+
+
+def mask_fill(column: str, metainfo: Metainfo) -> int:
+    """What the pixels that a transform adds get in a column of masks."""
+    return metainfo.ignore_index if column == "semantic" else _FILLS.get(column, IGNORE_INDEX)
+
+
+def stored_extras(row: Row, metainfo: Metainfo, *own_columns: str) -> dict[str, Any]:
+    """The columns that belong to one dataset. Lists stay lists, since an array would be taken for an object field."""
+    extras = {name: value for name, value in row.items() if name not in KNOWN_COLUMNS and name not in own_columns}
+    for name, value in extras.items():
+        if isinstance(value, Encoded | Raster):
+            extras[name] = stored_mask(name, row, metainfo)
+        elif isinstance(value, np.ndarray):
+            extras[name] = value.tolist()
+    return extras
+
+
+def _fitting(image: _Sized, row: Row) -> _Sized:
+    if image.size != (row["height"], row["width"]):
+        name = image.name if isinstance(image, Encoded) else f"An image of {row['key']!r}"
+        raise DataError(
+            f"{name} is {image.size[1]}x{image.size[0]}, but its row says {row['width']}x{row['height']}, "
+            "so the annotations would not fit. Resize with hfvision.transforms, which moves them too."
+        )
+    return image

@@ -9,15 +9,13 @@ import numpy as np
 from hfvision.items import rotated
 from hfvision.items.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
 from hfvision.items.masks import Polygons, Shape, as_patch, paint, run_length_string, stored_shape
-from hfvision.items.metainfo import Metainfo, Pairs
+from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes
-from hfvision.render.chain import Chain
 from hfvision.render.object_warping import cut_objects, unwarp_objects, warp_objects
 from hfvision.shards.schema import Row
-from hfvision.targets.base import GONE, Relabeling, RowCounts, TargetKind
+from hfvision.targets.base import GONE, KNOWN_FIELDS, Relabeling, RowCounts, TargetKind, stored_extras
 from hfvision.targets.batch_fields import BatchFields, PendingArray, joined_extra
-from hfvision.targets.columns import KNOWN_FIELDS, stored_extras
-from hfvision.window import Size, Window
+from hfvision.window import Size
 
 _SIZES = ("small", "medium", "large")
 _SIZE_LIMITS = (32**2, 96**2)  # COCO's, in pixels of area
@@ -27,6 +25,9 @@ class Detection(TargetKind):
     item_class: type[Any] = ImageWithBoxes
     column = "objects"
     classifies = "objects"
+    warp = staticmethod(warp_objects)
+    cut = staticmethod(cut_objects)
+    unwarp = staticmethod(unwarp_objects)
 
     def read_target(self, row: Row, metainfo: Metainfo) -> Objects:
         return stored_boxes(row, metainfo, stored_extras(row, metainfo))
@@ -41,15 +42,6 @@ class Detection(TargetKind):
         sizes = np.bincount(np.digitize(objects["area"], _SIZE_LIMITS), minlength=len(_SIZES)).tolist()
         totals |= {f"object_sizes.{name}": count for name, count in zip(_SIZES, sizes, strict=True)}
         return RowCounts(set(labels), totals, {"objects": Counter(labels)})
-
-    def warp(self, target: Objects, chain: Chain) -> Objects:
-        return warp_objects(target, chain)
-
-    def cut(self, target: Objects, window: Window, chain: Chain, min_area_ratio: float) -> Objects:
-        return cut_objects(target, window, chain, min_area_ratio)
-
-    def unwarp(self, target: Objects, back: Chain, flip_pairs: Pairs) -> Objects:
-        return unwarp_objects(target, back, flip_pairs)
 
     def rendered(self, target: Objects) -> Objects:
         if target.shapes is None:
@@ -66,9 +58,6 @@ class Detection(TargetKind):
         labels, masks = relabeling.labels[target.labels], None if "masks" in relabeling.without else target.shapes
         return target.replace(labels=labels, masks=masks)[labels != GONE]
 
-    def optional_parts(self, target: Objects) -> set[str]:
-        return set() if target.shapes is None else {"masks"}
-
     def image_extras(self, target: Objects) -> dict[str, Any]:
         return {name: value for name, value in target.extras.stored.items() if not isinstance(value, np.ndarray)}
 
@@ -79,9 +68,9 @@ class Detection(TargetKind):
         masks = {"masks": target.masks} if with_masks and target.shapes is not None else {}
         return target.object_fields() | masks
 
-    def layout(self, target: Objects) -> tuple[str, ...]:
-        shapes = "boxes" if target.shapes is None else "boxes, masks"
-        return (shapes,) if target.keypoints is None else (shapes, f"{target.keypoints.shape[1]} keypoints")
+    def parts(self, target: Objects) -> tuple[str, ...]:
+        shapes = ("boxes",) if target.shapes is None else ("boxes", "masks")
+        return shapes if target.keypoints is None else (*shapes, f"{target.keypoints.shape[1]} keypoints")
 
     def batch_fields(self, items: Sequence[Item[Any]], canvas: Size) -> BatchFields:
         return object_batch_fields([item.target for item in items], canvas)

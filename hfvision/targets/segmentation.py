@@ -13,9 +13,8 @@ from hfvision.items.semantic import MaskTarget, Outline
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import warp_extras, warp_raster
 from hfvision.shards.schema import Row
-from hfvision.targets.base import Relabeling, RowCounts, TargetKind
+from hfvision.targets.base import Relabeling, RowCounts, TargetKind, stored_extras, stored_mask
 from hfvision.targets.batch_fields import BatchFields, padded_planes
-from hfvision.targets.columns import stored_extras, stored_mask
 from hfvision.targets.detection import Detection, object_batch_fields, object_info, objects_column, stored_boxes
 from hfvision.window import Size, Window
 
@@ -88,9 +87,6 @@ class Segmentation(TargetKind):
             polygons=polygons and [polygon for polygon in polygons if polygon.label.removesuffix("group") not in gone],
         )
 
-    def optional_parts(self, target: MaskTarget) -> set[str]:
-        return set() if target.instances is None else {"instances"}
-
     def image_extras(self, target: MaskTarget) -> dict[str, Any]:
         return ({} if target.instances is None else _INSTANCES.image_extras(target.instances)) | target.extras.stored
 
@@ -102,8 +98,8 @@ class Segmentation(TargetKind):
         fields = {} if target.instances is None else _INSTANCES.drawn(target.instances, with_masks)
         return fields | {"semantic": target.semantic} if with_masks else fields
 
-    def layout(self, target: MaskTarget) -> tuple[str, ...]:
-        return () if target.instances is None else _INSTANCES.layout(target.instances)
+    def parts(self, target: MaskTarget) -> tuple[str, ...]:
+        return () if target.instances is None else ("instances", *_INSTANCES.parts(target.instances)[1:])
 
     def batch_fields(self, items: Sequence[Item[MaskTarget]], canvas: Size) -> BatchFields:
         targets = [item.target for item in items]

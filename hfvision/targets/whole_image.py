@@ -5,14 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item
-from hfvision.items.labels import Label
+from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item, Label
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.rasters import Frames, Raster
 from hfvision.shards.schema import Row
-from hfvision.targets.base import Relabeling, RowCounts, TargetKind
+from hfvision.targets.base import Relabeling, RowCounts, TargetKind, stored_extras, stored_image
 from hfvision.targets.batch_fields import BatchFields
-from hfvision.targets.columns import stored_extras, stored_image
 from hfvision.window import Size
 
 NO_LABEL = -1

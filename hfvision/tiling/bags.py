@@ -16,8 +16,8 @@ from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Transform, run_transform
 from hfvision.targets.table import sample_kind, task_kind
 from hfvision.targets.whole_image import NO_LABEL
+from hfvision.tiling.rules import Tiling
 from hfvision.tiling.slicing import decoded_once, slice_item
-from hfvision.tiling.windows import Tiling
 
 _BLANK_LEVELS = 15, 220
 

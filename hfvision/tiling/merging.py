@@ -1,8 +1,9 @@
-"""Brings the predictions of overlapping tiles together on the whole image, by SAHI's rules."""
+"""Brings the predictions of overlapping tiles together on the whole image: boxes by SAHI's rules, logits blended."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import cv2
 import numpy as np
 
 from hfvision import ops
@@ -15,6 +16,7 @@ from hfvision.window import Size, Window
 
 Method = Literal["nms", "nmm", "greedy_nmm"]
 Metric = Literal["iou", "ios"]
+Blend = Literal["gaussian", "mean"]
 
 
 def as_objects(predictions: Any, canvas: Size) -> Objects:
@@ -22,19 +24,14 @@ def as_objects(predictions: Any, canvas: Size) -> Objects:
 
     Masks are (N, H, W) or (N, 1, H, W), may have padding, and count from 0.5.
     """
-    if isinstance(predictions, Objects):
-        given: Any = {"scores": predictions.scores} if predictions.scores is not None else {}
-    else:
-        given = predictions
-    if not isinstance(given, Mapping) or "scores" not in given or (given is predictions and "boxes" not in given):
+    if isinstance(predictions, Objects) and predictions.scores is not None:
+        return predictions
+    if not isinstance(predictions, Mapping) or "scores" not in predictions or "boxes" not in predictions:
         raise ValueError(
             f"Predictions are a dict with `boxes` and `scores`, or a target with scores, not {predictions!r:.80}."
         )
-    if isinstance(predictions, Objects):
-        return predictions
-    fields: dict[str, Any] = {
-        name: to_numpy(given[name]) for name in ("masks", "keypoints") if given.get(name) is not None
-    }
+    given = {name: value for name, value in predictions.items() if value is not None}
+    fields: dict[str, Any] = {name: to_numpy(given[name]) for name in ("masks", "keypoints") if name in given}
     boxes, scores = to_numpy(given["boxes"]), to_numpy(given["scores"]).astype(np.float32)
     if "masks" in fields:
         planes = fields["masks"][:, 0] if fields["masks"].ndim == 4 else fields["masks"]
@@ -46,18 +43,16 @@ def as_objects(predictions: Any, canvas: Size) -> Objects:
 
 def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas: Size) -> Objects:
     """The objects of all tiles in one target, clipped to the image. Masks stay as small as their objects."""
-    found = [(part, window) for part, window in zip(parts, windows, strict=True) if len(part)] or [
-        (parts[0], windows[0])
-    ]
+    placed = list(zip(parts, windows, strict=True))
+    found = [(part, window) for part, window in placed if len(part)] or placed[:1]
     if len({(type(part), part.shapes is None, part.keypoints is None) for part, _ in found}) > 1:
         raise ValueError("The predictions of all tiles must have the same fields, and one kind of box.")
     first, boxes, keypoints, masks = found[0][0], [], [], []
     for part, window in found:
         boxes.append(part.boxes + np.array((*(window.left, window.top) * 2, 0), np.float32)[: part.boxes.shape[1]])
         if part.keypoints is not None:
-            keypoints.append(
-                part.keypoints + np.array((window.left, window.top, 0)) * part.keypoints.any(axis=2, keepdims=True)
-            )
+            is_labelled = part.keypoints.any(axis=2, keepdims=True)
+            keypoints.append(part.keypoints + np.array((window.left, window.top, 0)) * is_labelled)
         for shape in part.shapes or ():
             patch = shape.cut(part.canvas_size, Window.whole(window.size))
             masks.append(Patch(patch.window.relative_to(Window(-window.top, -window.left, 0, 0)), patch.pixels))
@@ -92,10 +87,8 @@ def merge_predictions(
         threshold: Boxes match from this value on.
         class_agnostic: Whether boxes of different classes can match.
     """
-    method, metric = (
-        one_of(method.lower(), "method", Method),
-        one_of(metric.lower(), "metric", Metric),
-    )
+    method = one_of(method.lower(), "method", Method)
+    metric = one_of(metric.lower(), "metric", Metric)
     if not 0 < threshold <= 1:
         raise ValueError(f"threshold is a share above 0 and up to 1, not {threshold!r}.")
     if image_size is None and isinstance(predictions, Mapping):
@@ -111,9 +104,8 @@ def merge_predictions(
             # As in SAHI, a member that does not match the grown box any more is dropped.
             if _overlaps(boxes[number], found.boxes[[member]], metric)[0] >= threshold:
                 boxes[number] = _enclosing(boxes[number], found.boxes[member])
-                merged.labels[number] = (
-                    found.labels[member] if scores[member] == scores[keeper] else merged.labels[number]
-                )
+                if scores[member] == scores[keeper]:
+                    merged.labels[number] = found.labels[member]
                 if found.shapes is not None:
                     shapes[number] = Patch.union([shapes[number], found.shapes[member]], found.canvas_size)
     return merged.replace(area=None, masks=None if found.shapes is None else shapes)
@@ -154,3 +146,30 @@ def _enclosing(box: np.ndarray, other: np.ndarray) -> np.ndarray:
     if len(box) == 5:
         return rotated.enclosing_at(rotated.to_corners(np.stack((box, other))).reshape(1, 8, 2), box[4:])[0]
     return np.concatenate((np.minimum(box[:2], other[:2]), np.maximum(box[2:], other[2:])))
+
+
+class Stitcher:
+    """A weighted mean of tiles. "gaussian" trusts a tile's middle most, where the model saw the most context."""
+
+    def __init__(self, canvas: Size, tile: Size, blend: Blend) -> None:
+        self._canvas, self._weights = canvas, np.ones(tile, np.float32)
+        if one_of(blend, "blend", Blend) == "gaussian":
+            down, across = (np.exp(-0.5 * (np.arange(0.5, side) / side - 0.5) ** 2 * 6**2) for side in tile)
+            self._weights *= np.outer(down, across)
+        self._total, self._sums = np.zeros(canvas, np.float32), np.zeros((0, *canvas), np.float32)
+
+    def add(self, logits: Any, window: Window) -> None:
+        """(C, h, w) logits that cover the tile's size, at any resolution. Padding beyond `window` is left out."""
+        planes, (height, width) = to_numpy(logits).astype(np.float32), self._weights.shape
+        if planes.ndim != 3 or len(self._sums) not in (0, len(planes)):
+            raise ValueError(f"The logits of each tile are (C, h, w) with the same C, not {planes.shape}.")
+        if not len(self._sums):
+            self._sums = np.zeros((len(planes), *self._canvas), np.float32)
+        inside = Window.whole(window.size).slices
+        for total, plane in zip(self._sums, planes, strict=True):
+            total[window.slices] += (cv2.resize(plane, (width, height)) * self._weights)[inside]
+        self._total[window.slices] += self._weights[inside]
+
+    def result(self) -> np.ndarray:
+        """(C, H, W) float32."""
+        return np.divide(self._sums, self._total, out=self._sums)

@@ -1,11 +1,11 @@
 """The part of an item, or of a target, that lies in one window."""
 
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hfvision.items.item import Deferred, Item
-from hfvision.pipeline.applying import apply_operations
 from hfvision.pipeline.history import History
+from hfvision.pipeline.operations import apply_operations
 from hfvision.render import geometry
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import with_operation
@@ -19,30 +19,13 @@ def slice_target(kind: TargetKind, target: Any, window: Window, canvas: Size, mi
     return kind.cut(target, window, Chain(canvas, (crop_to(window),)), min_area_ratio)
 
 
-@dataclass(eq=False)
-class _SlicedTarget(Deferred[Any]):
-    kind: TargetKind
-    source: Any
-    window: Window
-    min_area_ratio: float
-
-    def __post_init__(self) -> None:
-        self.canvas_size = self.window.size
-
-    def resolve(self) -> Any:
-        return slice_target(self.kind, self.source, self.window, self.source.canvas_size, self.min_area_ratio)
-
-
 def slice_item(item: Item[Any], window: Window, min_area_ratio: float, pad_to: Size | None = None) -> Item[Any]:
     """Nothing is read yet. With `pad_to`, a smaller tile is padded to that size, right and bottom."""
     crop, kind = crop_to(window), sample_kind(item, "There are no tiles of")
-    if kind.has_geometry:
-        target = _SlicedTarget(kind, item.target, window, min_area_ratio)
-    else:
-        target = slice_target(kind, item.target, window, item.size, min_area_ratio)
+    cut = partial(slice_target, kind, item.target, window, item.size, min_area_ratio)
     tile = item.replace(
         image=with_operation(item.lazy_image, crop),
-        target=target,
+        target=Deferred(window.size, cut) if kind.has_geometry else cut(),
         key=f"{item.key}@{window.top},{window.left},{window.height}x{window.width}",
         source_key=item.key,
         window=window,

@@ -12,10 +12,9 @@ from hfvision.items.objects import Objects
 from hfvision.items.tensors import is_tensor, like
 from hfvision.pipeline import arguments
 from hfvision.targets.table import geometric_kind
-from hfvision.tiling.merging import as_objects, merge_predictions, shifted_together
+from hfvision.tiling.merging import Blend, Stitcher, as_objects, merge_predictions, shifted_together
+from hfvision.tiling.rules import Tiling
 from hfvision.tiling.slicing import decoded_once, slice_item, slice_target
-from hfvision.tiling.stitching import Blend, Stitcher
-from hfvision.tiling.windows import Tiling
 from hfvision.validation import share
 from hfvision.window import Size, Window
 

@@ -14,6 +14,7 @@ from hfvision.pipeline.arguments import Color
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
+from hfvision.render.matrices import scale_and_shift
 from hfvision.render.warps import Warp
 from hfvision.targets.table import with_target
 from hfvision.validation import share
@@ -29,7 +30,7 @@ class RandomHorizontalFlip(Geometric):
         self.p = share(p, "p")
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
-        return [geometry.horizontal_flip(item.size)] if context.rng.random() < self.p else []
+        return [Warp(scale_and_shift(-1, 1, item.size[1], 0), item.size)] if context.rng.random() < self.p else []
 
 
 class RandomVerticalFlip(Geometric):
@@ -39,7 +40,7 @@ class RandomVerticalFlip(Geometric):
         self.p = share(p, "p")
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
-        return [geometry.vertical_flip(item.size)] if context.rng.random() < self.p else []
+        return [Warp(scale_and_shift(1, -1, 0, item.size[0]), item.size)] if context.rng.random() < self.p else []
 
 
 class _AffineTransform(Geometric):

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from hfvision.items.item import Item
-from hfvision.items.masks import as_patch
 from hfvision.items.metainfo import IGNORE_INDEX, TRIMAP, Metainfo
 from hfvision.items.objects import Objects, objects_of, with_objects
 from hfvision.items.rasters import RenumberedRaster
 from hfvision.items.semantic import MaskTarget
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Transform
+from hfvision.targets.detection import Detection
 from hfvision.targets.table import sample_kind, with_target
 
 __all__ = ["ClampKeyPoints", "PolygonsToMasks", "TrimapToMasks"]
@@ -41,10 +41,7 @@ class PolygonsToMasks(_OfObjects):
     _needs = "objects with polygons or masks, as coco_segmentation has"
 
     def _change(self, objects: Objects) -> Objects | None:
-        if objects.shapes is None:
-            return None
-        canvas = objects.canvas_size
-        return objects.replace(masks=[as_patch(shape, canvas) for shape in objects.shapes])
+        return None if objects.shapes is None else Detection().rendered(objects)
 
 
 class ClampKeyPoints(_OfObjects):

@@ -72,11 +72,7 @@ class RandomPhotometricDistort(ColorJitter):
         self.p = share(p, "p")
 
     def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
-        ranges: list[tuple[Any, arguments.Range]] = [
-            (Brightness, self.brightness),
-            (Saturation, self.saturation),
-            (Hue, self.hue),
-        ]
+        ranges: list[Any] = [(Brightness, self.brightness), (Saturation, self.saturation), (Hue, self.hue)]
         ranges.insert(1 if context.rng.random() < 0.5 else 3, (Contrast, self.contrast))
         operations = [kind(context.rng.uniform(*span)) for kind, span in ranges if context.rng.random() < self.p]
         if context.rng.random() < self.p:

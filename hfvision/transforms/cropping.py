@@ -12,9 +12,9 @@ from hfvision.items.item import ImageWithMasks, Item
 from hfvision.items.objects import box_areas, objects_of, with_objects
 from hfvision.items.semantic import MaskTarget
 from hfvision.pipeline import arguments
-from hfvision.pipeline.applying import apply_operations
 from hfvision.pipeline.arguments import Color
 from hfvision.pipeline.context import Context
+from hfvision.pipeline.operations import apply_operations
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
 from hfvision.render.geometry import PaddingMode
@@ -203,12 +203,8 @@ class RandomIoUCrop(Geometric):
             inside = ((starts < centres) & (centres < starts + sides)).all(axis=2)
             shared = (np.minimum(starts + sides, boxes[:, 2:]) - np.maximum(starts, boxes[:, :2])).prod(axis=2) * inside
             ious, ratios = shared / (sides.prod(axis=2) + box_areas(boxes) - shared), sides[:, 0, 0] / sides[:, 0, 1]
-            good = (
-                (self.ratio[0] <= ratios)
-                & (ratios <= self.ratio[1])
-                & inside.any(axis=1)
-                & (ious.max(axis=1) >= least_iou)
-            )
+            has_shape = (self.ratio[0] <= ratios) & (ratios <= self.ratio[1])
+            good = has_shape & inside.any(axis=1) & (ious.max(axis=1) >= least_iou)
             if good.any():
                 first = good.argmax()
                 return Window(*starts[first, 0, ::-1].tolist(), *sides[first, 0, ::-1].tolist()), inside[first]

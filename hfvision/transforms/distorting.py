@@ -1,4 +1,4 @@
-"""Transforms that bend the image. They refuse rotated boxes, which would be no rectangles afterwards."""
+"""Nonlinear transforms. They refuse rotated boxes, which would be no rectangles afterwards."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,9 +9,9 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
-from hfvision.pipeline.applying import reject_rotated_boxes
 from hfvision.pipeline.arguments import Color
 from hfvision.pipeline.context import Context
+from hfvision.pipeline.operations import reject_rotated_boxes
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
 from hfvision.render.warps import Warp
@@ -76,10 +76,8 @@ class ElasticTransform(Geometric):
 
 def _smooth_noise(size: Size, alpha: tuple[float, ...], sigma: tuple[float, ...], seed: int) -> np.ndarray:
     """(H, W, 2) float32 in pixels, at the strength that torchvision gives these numbers."""
-    planes = []
-    for strength, own_sigma, noise in zip(
-        alpha, sigma, np.random.default_rng(seed).random((2, *size), np.float32), strict=True
-    ):
+    planes, noises = [], np.random.default_rng(seed).random((2, *size), np.float32)
+    for strength, own_sigma, noise in zip(alpha, sigma, noises, strict=True):
         kernel = int(8 * own_sigma + 1) | 1
         planes.append(cv2.GaussianBlur(noise - 0.5, (kernel, kernel), sigma[0], sigmaY=sigma[1]) * np.float32(strength))
     return cv2.merge(planes)

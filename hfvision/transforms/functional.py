@@ -12,10 +12,10 @@ import numpy as np
 from hfvision.items.item import Item
 from hfvision.items.tensors import to_numpy
 from hfvision.pipeline import arguments
-from hfvision.pipeline.applying import reject_rotated_boxes
 from hfvision.pipeline.arguments import Color, Sides
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.functions import moves_pixels
+from hfvision.pipeline.operations import reject_rotated_boxes
 from hfvision.pipeline.transform import Geometric, Transform
 from hfvision.render import geometry
 from hfvision.render.filters import Blur, Erase

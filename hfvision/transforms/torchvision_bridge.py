@@ -7,8 +7,7 @@ import numpy as np
 
 from hfvision import ops
 from hfvision.items import rotated
-from hfvision.items.item import Item
-from hfvision.items.labels import Label
+from hfvision.items.item import Item, Label
 from hfvision.items.objects import Objects, box_areas, clip_boxes, objects_of, with_objects
 from hfvision.items.rasters import Raster
 from hfvision.items.semantic import MaskTarget, Outline
@@ -149,13 +148,11 @@ class _Motion:
             keypoints, points = objects.keypoints.copy(), self._next(objects.keypoints[..., :2])
             # torchvision turns a point as a pixel's corner, so one on the edge may end up just beyond it.
             inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
-            keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * keypoints.any(
-                axis=2, keepdims=True
-            )
+            is_labelled = keypoints.any(axis=2, keepdims=True)
+            keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
             keypoints[..., 2:] *= inside
-            objects = objects.replace(
-                keypoints=swap_sides(keypoints, objects.flip_pairs if np.linalg.det(self._axes) < 0 else ())
-            )
+            is_mirrored = np.linalg.det(self._axes) < 0
+            objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if is_mirrored else ()))
         objects, boxes = objects[self._received["labels"]], to_numpy(ops.as_boxes(self._received["boxes"]))
         boxes, shares = (
             (clip_boxes(boxes, self._size), 1) if boxes.shape[1] == 4 else rotated.clip_rotated(boxes, self._size)
@@ -170,8 +167,7 @@ class _Motion:
                 masks[i] = self._plane(plane, 0)
                 if refit[i] and plane.any():
                     area[i] = masks[i].sum()
-                    boxes[i] = (
-                        ops.masks_to_boxes(masks[i : i + 1])[0] if boxes.shape[1] == 4 else boxes[i] * masks[i].any()
-                    )
+                    if boxes.shape[1] == 4 or not masks[i].any():
+                        boxes[i, :4] = ops.masks_to_boxes(masks[i : i + 1])[0]
         moved = objects.replace(boxes=boxes, area=area, masks=masks, canvas_size=self._size)
         return moved[box_areas(boxes) * shares > 0]

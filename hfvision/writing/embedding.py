@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from hfvision.bags.stored import bag_features, bag_row
+from hfvision.bags.tensors import bag_features, bag_row
 from hfvision.errors import DataError
 from hfvision.evaluation.models import Model, evaluating
 from hfvision.loading.loader import Loader

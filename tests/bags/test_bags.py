@@ -122,6 +122,7 @@ def test_toy_bags(shades):
         hfvision.toy_bags(shades, ["blue"], 5, 3)
 
 
+@pytest.mark.slow
 def test_a_torchmil_model_learns_from_our_batches(shades):
     torch.manual_seed(0)
     bags = hfvision.toy_bags(shades, [2], 64, (3, 9)).shuffle()

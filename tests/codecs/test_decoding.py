@@ -7,8 +7,7 @@ import pytest
 
 from hfvision import DataError
 from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.headers import read_header
-from hfvision.codecs.orientation import strip_metadata
+from hfvision.codecs.headers import read_header, strip_metadata
 from hfvision.items.rasters import EncodedRaster
 from tests.support.images import difference, encode, texture
 

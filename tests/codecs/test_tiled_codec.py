@@ -37,6 +37,7 @@ def test_any_window_is_exact_and_other_readers_agree(pixels):
         assert np.array_equal(blocks.read(window), np.atleast_3d(pixels[window.slices]))
 
 
+@pytest.mark.slow
 def test_every_container_holds_the_same_and_stock_datasets_reads_it(tmp_path, container):
     truth = formats.cityscapes(tmp_path / "data")
     out = hfvision.build(
@@ -106,6 +107,7 @@ def test_our_limit_is_refused_from_the_header(tmp_path):
         hfvision.build("coco_detection", write_lone(tmp_path, data=bytes(png)), tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("side", "codec", "most"), [(8000, "original", 600), (20000, "tiled", 500)])
 def test_large_scenes_stream_in_bounded_memory(tmp_path, side, codec, most):

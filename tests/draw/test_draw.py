@@ -95,6 +95,7 @@ def test_an_item_without_that_field_is_named(draw, what):
         draw(items_of_every_class()["label"])
 
 
+@pytest.mark.slow
 def test_the_gallery_draws_every_transform(tmp_path, pytestconfig):
     program = pytestconfig.rootpath / "scripts/programs/gallery.py"
     run_python(tmp_path, program.read_text(), tmp_path / "gallery.jpg")

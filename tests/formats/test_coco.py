@@ -34,6 +34,7 @@ def official(request):
     return request.getfixturevalue("coco_dir")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("name", ["coco_detection", "coco_segmentation"])
 def test_load_dataset_agrees_with_pycocotools(official, name, streaming):
@@ -46,6 +47,7 @@ def test_load_dataset_agrees_with_pycocotools(official, name, streaming):
             assert_items_match(hfvision.stream(splits, split), *source)
 
 
+@pytest.mark.slow
 def test_shards_agree_with_pycocotools(official, container, tmp_path):
     hfvision.build("coco_segmentation", official, tmp_path, container, shard_size="2MB")
     for split, folder in SPLITS.items():

@@ -7,8 +7,10 @@ import shutil
 from pathlib import Path
 
 import cv2
+import datasets
 import numpy as np
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 import hfvision
@@ -42,6 +44,7 @@ def made(tmp_path_factory):
     return found
 
 
+@pytest.mark.slow
 @each_name
 def test_load_dataset_streaming_or_not(made, name):
     root, truth, _ = made[name]
@@ -55,6 +58,13 @@ def test_load_dataset_streaming_or_not(made, name):
 
 def plain(row):
     return {k: np.array(v) if hasattr(v, "mode") or k == "frames" else v for k, v in row.items()}
+
+
+@each_name
+def test_the_card_names_the_columns_as_datasets_would(made, name, container):
+    card = yaml.safe_load((made[name][2][container] / "README.md").read_text().split("---\n")[1])
+    columns = card["dataset_info"]["features"]
+    assert datasets.Features._from_yaml_list(columns)._to_yaml_list() == columns
 
 
 @each_name
@@ -105,6 +115,7 @@ def test_info_decodes_nothing(made, name, monkeypatch):
         assert len(stream.metainfo.palette) == len(stream.metainfo.classes)
 
 
+@pytest.mark.slow
 def test_stock_readers_read_every_dataset_without_hfvision(made, tmp_path):
     code = """
         import glob, json, sys

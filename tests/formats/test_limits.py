@@ -101,6 +101,7 @@ def zipped_label(root, declared, compression=zipfile.ZIP_DEFLATED):
     return ["dota", str(root), {}]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
 def test_past_a_limit_comes_a_refusal_with_little_memory(tmp_path):
     cases, expected = [], []

@@ -17,8 +17,7 @@ import hfvision
 from hfvision import DataError
 from hfvision.codecs import rle
 from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.headers import read_header
-from hfvision.codecs.orientation import strip_metadata
+from hfvision.codecs.headers import read_header, strip_metadata
 from hfvision.codecs.tiff import TiledTiff, encode_tiled
 from hfvision.formats.records.images import decoded_row
 from hfvision.formats.registry.source import SourceDataset
@@ -135,6 +134,7 @@ def use(contents, rows):
                 assert len(item.target.masks) == len(item.target.boxes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", range(len(CASES)), ids=[f"{name} {pattern}" for name, pattern, _ in CASES])
 def test_damaged_files_are_read_or_refused_and_check_agrees(case, tmp_path):
     (name, pattern, writer), root = CASES[case], tmp_path / "data"

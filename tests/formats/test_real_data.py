@@ -144,6 +144,7 @@ def test_fer2013(real_data):
         assert item.image[..., 0].ravel().tolist() == list(map(int, row["pixels"].split()))
 
 
+@pytest.mark.slow
 def test_mnist(real_data, tmp_path):
     for path in (real_data / "mnist/MNIST/raw").iterdir():
         reference.utils.extract_archive(path, tmp_path)

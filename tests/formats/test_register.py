@@ -55,6 +55,7 @@ def test_registering_again_is_not_served_from_the_cache(tmp_path):
         assert load("mine", tmp_path)["train"].features["label"].names == [label]
 
 
+@pytest.mark.slow
 def test_a_registered_dataset_reaches_spawned_workers(tmp_path):
     photo(tmp_path / "a.png", 0)
     code = """

@@ -32,6 +32,7 @@ def test_an_error_in_another_process_keeps_its_message(tmp_path):
         load(tmp_path, num_proc=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_dataloader_workers_share_a_streamed_split(coco_dir, start_method):
     rows = load(coco_dir, split="train", streaming=True).shuffle(seed=0, buffer_size=2)
@@ -102,3 +103,28 @@ def test_streaming_a_dataset_follows_its_selection_and_refuses_resized_images(co
         hfvision.stream(resized)[0]
     with pytest.raises(TypeError, match="without streaming=True"):
         hfvision.stream(load(coco_dir, split="train", streaming=True))
+
+
+@pytest.mark.slow
+def test_when_datasets_renames_its_private_names_only_their_features_fail(coco_dir, tmp_path):
+    code = """
+        import sys
+        import datasets, datasets.utils.file_utils
+        rows = datasets.Dataset.from_dict({"image": ["a.jpg"], "label": [0]}).cast_column("image", datasets.Image())
+        rows = rows.cast_column("label", datasets.ClassLabel(names=["owl"])).to_iterable_dataset()
+        del datasets.iterable_dataset._BaseExamplesIterable, datasets.load.DatasetModule
+        del datasets.utils.file_utils.xopen, datasets.utils.file_utils.hash_url_to_filename
+        del datasets.Features._to_yaml_list
+        import hfvision
+        folder = hfvision.build("coco_detection", sys.argv[1], "shards", progress=False)
+        print(sum(map(len, hfvision.Loader(hfvision.stream(folder, "train").shuffle(), 4, 1))))
+        for feature in (lambda: datasets.load_dataset("hfvision/coco_detection"), lambda: hfvision.map_dataset(rows)):
+            try:
+                feature()
+            except ImportError as error:
+                print(error)
+    """
+    count, by_name, mapping = run_python(tmp_path, code, coco_dir).stdout.splitlines()
+    assert count == "23"
+    assert by_name.startswith("load_dataset('hfvision/coco_detection') cannot work with datasets")
+    assert mapping.startswith("map_dataset") and "_BaseExamplesIterable" in mapping and "hfvision.stream" in mapping

@@ -7,6 +7,7 @@ import pytest
 from tests.support.batches import build_classes
 from tests.support.processes import torchrun
 
+pytestmark = pytest.mark.slow
 # An epoch is three steps of four samples, and one of a sample and its padding.
 SAMPLES, STEPS, EPOCHS = 13, 4, 3
 SETUPS = ["lightning-step", "lightning-epoch", "lightning-validation", "accelerate", "trainer-1", "trainer-3"]

@@ -94,6 +94,7 @@ def test_a_shard_that_is_cut_while_it_is_open_is_named(folder):
         next(batches)
 
 
+@pytest.mark.slow
 def test_verify_names_every_damaged_file_here_or_on_a_server(folder):
     with serve(folder) as server:
         for place in (str(folder), server.url):

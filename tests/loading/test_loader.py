@@ -52,6 +52,7 @@ def test_a_batch_holds_its_items_padded_right_and_bottom(stream, num_workers):
                 assert np.array_equal(target[name], getattr(item.target, name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -210,6 +211,7 @@ def test_bad_arguments_are_named(stream, options, message):
         Loader(stream, **{"batch_size": 2} | options)
 
 
+@pytest.mark.slow
 def test_few_file_descriptors_two_loaders_and_a_parent_that_used_opencv_threads(shard_dir, tmp_path):
     code = """
         import multiprocessing, resource, sys, cv2, numpy as np, torch, hfvision

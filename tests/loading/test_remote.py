@@ -50,6 +50,7 @@ def size_of(folder):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "spawn"}], ids=str
 )
@@ -63,6 +64,7 @@ def test_remote_batches_equal_local_ones_and_each_shard_is_fetched_once(folder, 
     assert loaders[0].state_dict() == local.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["original", "tiled"])
 def test_tiles_and_filters_need_only_the_indexes(tmp_path, container, codec):
     def prepared(stream):
@@ -75,6 +77,7 @@ def test_tiles_and_filters_need_only_the_indexes(tmp_path, container, codec):
         assert steps(Loader(stream, 4, 2)) == steps(Loader(local, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "lanes"), [(2, 4), (4, 2), (3, 4)])
 def test_a_machine_fetches_about_its_share(folder, tmp_path, world_size, lanes):
     for rank in range(world_size):
@@ -87,6 +90,7 @@ def test_a_machine_fetches_about_its_share(folder, tmp_path, world_size, lanes):
             assert 48 // world_size <= fetched(server).total() <= 48 / 8 * lanes + 1 + 2 * lanes
 
 
+@pytest.mark.slow
 def test_shards_that_were_built_into_s3_stream_from_there(coco_dir, shard_dir, s3, tmp_path):  # noqa: F811
     hfvision.build("coco_segmentation", coco_dir, s3.url, shard_size=20_000, storage_options=s3.options, progress=False)
     stream = hfvision.stream(s3.url, "train", storage_options=s3.options, cache_dir=tmp_path).shuffle()
@@ -104,6 +108,7 @@ def test_too_few_lanes_for_the_machines_are_reported(remote):
         Loader(remote().shuffle(lanes=2), 4, rank=0, world_size=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_data_several_times_the_cache_streams_through_it(folder, server, remote, tmp_path, workers):
     limit, sizes = size_of(folder) // 4, []
@@ -135,10 +140,13 @@ def test_a_cache_too_small_is_refused_with_a_size_that_works(folder, remote, mon
         remote("other", cache_bytes=5000)[0].image  # noqa: B018
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
         lambda s, local: s.repeat(2),
+        lambda s, local: s.shuffle().select(range(0, 384, 5)).map(AUGMENT),
+        lambda s, local: s.select(range(383, 0, -2)).shuffle(lanes=4),
         lambda s, local: s.shuffle(lanes=5).repeat(2).map(AUGMENT),
         lambda s, local: hfvision.concat(local, s.select_classes(["dog"]), s.balance()).shuffle(),
         lambda s, local: hfvision.mix([local, s, s.select_classes(["dog"])], [1, 2, 4], length=333).shuffle(lanes=4),
@@ -150,8 +158,8 @@ def test_every_read_is_foreseen(folder, remote, make):
     planned = list(stage.spans(3))
     for position in range(0, stage.block_sizes.sum(), 3):
         name = stage.raw_item(position, 3).lazy_image.file.name
-        open_now = [v for v in planned if v.start <= position < v.stop and position % v.lanes == v.phase]
-        assert "http" not in name or any(visit.shard.path in name for visit in open_now)
+        open_now = [own for own in planned if own.start <= position < own.stop and position % own.lanes == own.phase]
+        assert "http" not in name or any(span.shard.path in name for span in open_now)
         assert len(open_now) <= 16
 
 
@@ -172,6 +180,7 @@ def test_a_server_that_fails_now_and_then_costs_nothing(folder, server, remote):
     assert not any(faults.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind", "message"),
     [
@@ -243,6 +252,7 @@ def test_copies_that_were_damaged_or_removed_are_fetched_again(tmp_path, codec):
         assert np.array_equal(stream[2].image, hfvision.stream(tmp_path / "out")[2].image) and len(removed) == 2
 
 
+@pytest.mark.slow
 def test_a_full_cache_disk_is_named(server, tmp_path):
     code = """
         import resource, sys, hfvision

@@ -28,6 +28,7 @@ def scenes(tmp_path_factory):
     return scene_stream(tmp_path_factory.mktemp("scenes"), sizes, objects=1, shard_size=15_000)
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @pytest.mark.parametrize("kind", KINDS)
 @given(st.sampled_from([1, 2, 3, 6]), st.sampled_from([1, 2, 3]), st.sampled_from([0, 2]), st.booleans())

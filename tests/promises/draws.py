@@ -15,8 +15,6 @@ from torchvision.transforms import v2
 
 import hfvision
 from hfvision import transforms as T
-from tests.support.coco import write_official
-from tests.support.images import encode, noise, save
 
 FOLDER = Path(__file__).with_name("order_1")
 LATER = Path(__file__).with_name("later_draws.json")
@@ -201,20 +199,6 @@ HOSTS = {
     "IterableDataset": lambda: mapped_dataset(streaming=True),
     "WebDataset": webdataset_passes,
 }
-
-
-def write_shards(scratch):
-    """How the shards of order_1 were made."""
-    coco = write_official(scratch / "coco", train=9, val=1)
-    for entry in json.loads((coco / "annotations/instances_train2017.json").read_text())["images"]:
-        rows, columns = np.indices((entry["height"], entry["width"]))
-        pixels = np.dstack((2 * columns, 3 * rows, np.full_like(rows, entry["id"] % 256))).astype(np.uint8)
-        save(coco / "train2017" / entry["file_name"], encode(pixels, "PNG"))
-    hfvision.build("coco_detection", coco, FOLDER / "objects", splits="train", shard_size=1500)
-    for label, (name, count) in enumerate({"cat": 17, "dog": 8, "owl": 3}.items()):
-        for number in range(count):
-            save(scratch / "classes" / name / f"{name}{number}.png", encode(noise((label, number), 6, 11, 3), "PNG"))
-    hfvision.build("image_folder", scratch / "classes", FOLDER / "classes", "tar", shard_size=13_000)
 
 
 def recorded(kind):

@@ -13,20 +13,21 @@ from tests.support.scenes import any_geometry, items_of_every_class, painted_ite
 SEEDS = range(120)
 
 
-def pipeline(rng, bends=True, fuse=True):
-    return T.Compose([any_geometry(rng, bends) for _ in range(rng.integers(1, 5))], fuse=fuse)
+def pipeline(rng, nonlinear=True, fuse=True):
+    return T.Compose([any_geometry(rng, nonlinear) for _ in range(rng.integers(1, 5))], fuse=fuse)
 
 
 def grown(mask, pixels):
     return cv2.dilate(mask.astype(np.uint8), np.ones((2 * pixels + 1,) * 2, np.uint8)) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["masks", "rotated"])
 def test_fused_equals_step_by_step(kind):
     for seed in SEEDS:
         item = items_of_every_class((110, 160))[kind].replace(image=texture(110, 160, seed, grain=16))
-        bends = kind == "masks" and "and mirrors"
-        fused, stepwise = (pipeline(np.random.default_rng(seed), bends, fuse)(item, seed) for fuse in (True, False))
+        nonlinear = kind == "masks" and "and mirrors"
+        fused, stepwise = (pipeline(np.random.default_rng(seed), nonlinear, fuse)(item, seed) for fuse in (True, False))
         errors = difference(fused.image, stepwise.image)
         assert errors.mean() < 3, seed
         first, second = (getattr(result.target, "instances", result.target) for result in (fused, stepwise))
@@ -39,6 +40,7 @@ def test_fused_equals_step_by_step(kind):
             np.testing.assert_allclose(first.boxes, second.boxes, atol=0.01, err_msg=f"seed {seed}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["boxes", "masks", "rotated"])
 def test_a_painted_object_stays_under_its_box_mask_and_keypoints(kind):
     """Object i is painted into channel i, and its keypoints lie well inside it."""
@@ -49,7 +51,7 @@ def test_a_painted_object_stays_under_its_box_mask_and_keypoints(kind):
         keypoints = item.target.boxes[:, None, :2] + np.array([[12, 10], [58, 40]])
         item = item.replace(target=item.target.replace(keypoints=keypoints))
         start = [T.RandomRotation(40, rotated_boxes=True)] if kind == "rotated" else []
-        image, target = T.Compose([*start, pipeline(rng, bends=kind != "rotated")])(item, seed)
+        image, target = T.Compose([*start, pipeline(rng, nonlinear=kind != "rotated")])(item, seed)
         for channel in range(3):
             painted = image[..., channel] > 200
             if channel not in target.labels:

@@ -52,6 +52,7 @@ def test_nothing_is_decoded_until_the_image_is_used():
     assert picture.reads == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize("size", [13, 60, 200])
 def test_what_a_crop_removed_never_comes_back(size, interpolation):

@@ -8,6 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 import hfvision
@@ -15,6 +16,7 @@ from hfvision import transforms as T
 from tests.support.processes import torchrun
 from tests.support.scenes_on_disk import scene_stream
 
+pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 

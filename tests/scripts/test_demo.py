@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import PIL.Image
+import pytest
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_trains_and_draws_a_batch(tmp_path):

@@ -11,6 +11,7 @@ import transformers
 import hfvision
 from tests.support.images import encode, save
 
+pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 COLOURS = {"blue": (60, 60, 180), "green": (60, 180, 60), "red": (180, 60, 60)}
 

@@ -5,7 +5,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError, Loader
-from hfvision.shards import index_writer, shard_writer
+from hfvision.shards import index, shard_writer
 from tests.support.batches import steps
 from tests.support.coco import edit_json, write_lone
 
@@ -68,7 +68,7 @@ def test_a_wrong_folder_or_split_is_explained(shard_dir, coco_dir):
 
 
 def test_an_index_of_several_batches_gives_the_same_rows(coco_dir, shard_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr(index_writer, "_BATCH_BYTES", 1500)
+    monkeypatch.setattr(index, "_BATCH_BYTES", 1500)
     monkeypatch.setattr(shard_writer, "_GROUP_ROWS", 3)
     folder = hfvision.build("coco_segmentation", coco_dir, tmp_path / "out", progress=False)
     assert pa.ipc.open_file(folder / "index/train-00000.idx").num_record_batches > 2

@@ -41,10 +41,12 @@ def assert_stock_readers_agree(root, tmp_path, shard_size):
         assert_rows_match(rows, classes, root / "annotations/instances_val2017.json", root / "val2017", masks=True)
 
 
+@pytest.mark.slow
 def test_stock_readers_on_real_coco(real_data, tmp_path):
     assert_stock_readers_agree(real_data / "coco2017", tmp_path, "3MB")
 
 
+@pytest.mark.slow
 def test_stock_readers_with_empty_rows_first_dotted_names_and_mixed_codecs(tmp_path):
     root = write_official(tmp_path / "data", val=9)
 

@@ -136,6 +136,7 @@ def test_images_are_as_datasets_shows_them(tmp_path):
     assert stream.tile(60, overlap=0).info(1)["window"] == hfvision.Window(30, 0, 60, 50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_tiles_reach_a_loader_in_workers(context):
     stream = hfvision.stream(foreign_boxes(), box_format="xyxy").tile(32, pad=True).shuffle(seed=1)

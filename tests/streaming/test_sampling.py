@@ -93,6 +93,7 @@ def test_balance_finds_the_classes_of_masks(tmp_path):
     assert own_keys(hfvision.stream(folder).balance(1)) == ["0.png", "1.png", "2.png", "2.png", "3.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The share of stream")
 @given(st.lists(st.integers(0, 5), min_size=3, max_size=3).filter(any), st.integers(1, 60), st.integers(1, 9))
 def test_a_mix_gives_exact_shares_and_repeats_nothing_before_a_stream_is_used_up(animals, weights, length, lanes):
@@ -145,6 +146,7 @@ def test_an_empty_stream_cannot_give_a_share(animals):
         hfvision.mix(animals, animals.filter(lambda info: False))
 
 
+@pytest.mark.slow
 def test_many_shards_that_are_sorted_by_class_are_reported_and_a_shuffled_build_mixes_them(tmp_path):
     def classes_a_batch(stream):
         return np.mean([len({stream.info(i)["label"] for i in range(at, at + 64)}) for at in range(0, 1216, 64)])

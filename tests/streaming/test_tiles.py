@@ -67,6 +67,7 @@ def test_a_streams_tiles_are_those_of_each_images_split(scenes, decodes):
         assert np.array_equal(info["boxes"], theirs.target.boxes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("order", ["as stored", "shuffled", "shuffled first", "twice", "repeated", "joined"])
 def test_an_image_is_decoded_at_most_twice_an_epoch_and_batches_mix(scenes, decodes, workers, order):
@@ -90,6 +91,7 @@ def test_an_image_is_decoded_at_most_twice_an_epoch_and_batches_mix(scenes, deco
     assert (orders[0] == orders[1]) == (order == "as stored")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [None, 128])
 def test_many_workers_and_large_batches_do_not_crowd_images_out(scenes, decodes, monkeypatch, lanes):
     monkeypatch.setattr(tile_stage, "_LEAST_CACHE_BYTES", 0)
@@ -111,6 +113,7 @@ def test_small_images_in_the_tiled_codec_give_the_same_tiles_when_workers_share_
         assert steps(Loader(own, 8, 2)) == steps(Loader(own, 8))
 
 
+@pytest.mark.slow
 def test_workers_and_start_methods_give_the_same_pixels(scenes):
     stream = scenes.tile(64, pad=True).shuffle().map(T.RandomRotation(20))
     first, *others = (
@@ -129,6 +132,7 @@ def test_the_order_of_tiles_is_a_permutation(shards, lanes, key):
     assert sorted(order[position] for position in range(sizes.sum())) == list(range(sizes.sum()))
 
 
+@pytest.mark.slow
 def test_keep_empty_is_a_seeded_share_with_an_exact_length(scenes, decodes):
     def keys(**options):
         tiles = scenes.tile(32, **options)
@@ -211,6 +215,7 @@ def test_a_decoder_that_dies_holds_nobody_up():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["original", "tiled"])
 def test_real_coco_tiles_equal_crops_of_the_whole(real_data, tmp_path, codec):
     root = real_data / "coco2017"

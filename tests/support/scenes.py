@@ -58,7 +58,7 @@ def random_steps(rng, color=False):
     return [step() for _ in range(rng.integers(1, 5))]
 
 
-def any_geometry(rng, bends=True):
+def any_geometry(rng, nonlinear=True):
     """One step of any geometric kind, mild enough to leave something of a painted object."""
     size, mode = (
         (int(rng.integers(90, 150)), int(rng.integers(90, 150))),
@@ -79,8 +79,9 @@ def any_geometry(rng, bends=True):
         random_geometry(rng),
         random_geometry(rng),
     ]
-    bending = [T.RandomPerspective(0.4, p=1), T.ElasticTransform(120, 7)] * 2 + [T.Pad((9, 2), padding_mode=mode)] * 2
-    steps += bending[: {False: 0, True: 4, "and mirrors": 6}[bends]]
+    distortions = [T.RandomPerspective(0.4, p=1), T.ElasticTransform(120, 7)] * 2
+    distortions += [T.Pad((9, 2), padding_mode=mode)] * 2
+    steps += distortions[: {False: 0, True: 4, "and mirrors": 6}[nonlinear]]
     return steps[rng.integers(len(steps))]
 
 

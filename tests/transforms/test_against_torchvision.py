@@ -44,6 +44,7 @@ def torchvision_image(steps, pixels, seed):
     return image.permute(1, 2, 0).numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [True, False])
 def test_boxes_agree_under_random_pipelines(fuse):
     dropped = 0
@@ -105,6 +106,7 @@ def test_resize_finds_the_same_size(old, size, max_size):
     assert T.Resize(size, max_size=max_size)(item_of(texture(*old))).size == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(90, 140), (20, 400), (400, 20)])
 def test_crops_are_drawn_from_the_same_distribution(size):
     rng = np.random.default_rng(0)

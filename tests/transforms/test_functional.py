@@ -64,6 +64,7 @@ def test_expanded_canvases_have_torchvisions_size(size):
         assert F.rotate(item_of(texture(*size)), angle, expand=True).size == expected, angle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [

@@ -71,6 +71,7 @@ def test_a_failed_build_leaves_the_earlier_one_or_none(tmp_path):
     assert not (tmp_path / "nothing_finished").exists()
 
 
+@pytest.mark.slow
 def test_a_build_killed_at_any_step_leaves_one_whole_build(tmp_path):
     """Kills before each fsync and rename in turn, until a build gets through."""
     code = """

@@ -112,6 +112,7 @@ def test_coco_comes_back_whole(shard_dir, coco_dir, tmp_path):
     assert_scores_one(tmp_path / "out/annotations/instances_train.json", original)
 
 
+@pytest.mark.slow
 def test_real_coco_scores_one(real_data, tmp_path):
     shards = build("coco_segmentation", real_data / "coco2017", tmp_path / "shards", splits=["val"])
     assert not export(shards, tmp_path / "out", "coco", splits="val")

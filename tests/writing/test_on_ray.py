@@ -16,7 +16,7 @@ from tests.support.ray_cluster import ray_cluster, ray_environment  # noqa: F401
 from tests.support.s3 import s3, s3_server  # noqa: F401
 
 build = partial(hfvision.build, executor="ray", progress=False)
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
 
 def test_into_object_storage_with_the_bytes_of_a_local_build(coco_dir, shard_dir, s3):  # noqa: F811

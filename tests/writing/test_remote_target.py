@@ -20,6 +20,7 @@ from tests.support.coco import write_official
 from tests.support.images import save
 from tests.support.s3 import s3, s3_server  # noqa: F401
 
+pytestmark = pytest.mark.slow
 build = partial(hfvision.build, "coco_detection", num_workers=1, progress=False)
 
 

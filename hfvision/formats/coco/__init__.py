@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from hfvision.formats.coco.captions import read_captions
-from hfvision.formats.coco.instances import read_objects
+from hfvision.formats.coco.readers import read_captions, read_objects
 from hfvision.formats.files.downloads import Download
 from hfvision.formats.registry.declaration import Declaration, Options
 

@@ -58,7 +58,7 @@ def entries(split: SplitFile, files: list[File | None]) -> Iterator[Entry]:
             problem = f"{split.place(number)} has image_id {annotation.image_id!r}, which is not in images"
             reject("missing_image", split.place(number), f"{problem}. Add that image, or take the annotation out.")
     if is_checking():
-        _remark_on_repeated_ids(split)
+        _note_repeated_ids(split)
     uses = Counter(image.file_name for image in images)
     for image, image_id, file in zip(images, ids, files, strict=True):
         if file is not None and image_id not in spoilt:
@@ -66,7 +66,7 @@ def entries(split: SplitFile, files: list[File | None]) -> Iterator[Entry]:
             yield Entry(split, image, file, key, groups[image_id])
 
 
-def _remark_on_repeated_ids(split: SplitFile) -> None:
+def _note_repeated_ids(split: SplitFile) -> None:
     firsts: dict[Id, int] = {}
     for number, annotation in enumerate(split.annotations):
         if annotation.id is not None and (first := firsts.setdefault(plain_id(annotation.id), number)) != number:

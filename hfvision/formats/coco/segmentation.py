@@ -24,7 +24,7 @@ class _Rle(msgspec.Struct):
 _DECODER = msgspec.json.Decoder(list[list[Coordinate] | Coordinate] | _Rle | None, strict=False)
 
 
-class Segmentation(NamedTuple):
+class StoredMask(NamedTuple):
     """Rings of flat x, y numbers or a compressed RLE string. Both are empty where the object has no mask."""
 
     polygons: list[list[float]]
@@ -43,14 +43,14 @@ class Segmentation(NamedTuple):
         return (left, top, right - left, bottom - top), float(np.count_nonzero(patch.pixels))
 
 
-def parse_segmentation(raw: msgspec.Raw, size: Size) -> Segmentation:
+def parse_segmentation(raw: msgspec.Raw, size: Size) -> StoredMask:
     """Raises SegmentationError, saying what is wrong, for one that does not fit an image of `size`."""
     try:
         value = _DECODER.decode(raw)
     except msgspec.ValidationError as error:
         raise SegmentationError(f"its segmentation is neither polygons nor RLE ({error})") from None
     if isinstance(value, _Rle):
-        return Segmentation([], _counts(value, size))
+        return StoredMask([], _counts(value, size))
     rings = [ring for ring in value or () if isinstance(ring, list)]
     if value and len(rings) != len(value):
         if rings:
@@ -62,7 +62,7 @@ def parse_segmentation(raw: msgspec.Raw, size: Size) -> Segmentation:
         check_outline(rings)
     except ValueError as error:
         raise SegmentationError(str(error)) from None
-    return Segmentation(rings, "")
+    return StoredMask(rings, "")
 
 
 def _counts(mask: _Rle, size: Size) -> str:

@@ -170,7 +170,6 @@ def find_pairs(
             partner = partners.get(image)
             told = split_of(f"{label_folder.path}/{partner.folder}") if partner else None
             if partner or len(per_split) != 1 or next(iter(folders)) in per_split:
-                found.append(
-                    (split or told or files.split_of(f"{image_folder.path}/{image.folder}"), Pair(image, partner, stem))
-                )
+                own_split = split or told or files.split_of(f"{image_folder.path}/{image.folder}")
+                found.append((own_split, Pair(image, partner, stem)))
     return Pairs(found, orphans)

@@ -73,6 +73,5 @@ def is_split_name(name: str) -> bool:
 
 
 def in_order(splits: Iterable[str]) -> list[str]:
-    return sorted(
-        splits, key=lambda name: (USUAL_SPLITS.index(name) if name in USUAL_SPLITS else len(USUAL_SPLITS), name)
-    )
+    places = {name: place for place, name in enumerate(USUAL_SPLITS)}
+    return sorted(splits, key=lambda name: (places.get(name, len(places)), name))

@@ -10,9 +10,8 @@ import cv2
 import numpy as np
 
 from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.headers import UNREADABLE, read_header
+from hfvision.codecs.headers import UNREADABLE, read_header, strip_metadata
 from hfvision.codecs.jpeg import JPEG_MAGIC
-from hfvision.codecs.orientation import strip_metadata
 from hfvision.codecs.png import PNG_MAGIC
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
@@ -71,9 +70,8 @@ def image_records(
                 note("repeated_id", sample.image, f"{sample.image} is listed more than once in {split}. Keep one.")
             identity = {"image_id": image_id} if with_ids else {}
             load = partial(_row, sample, key if uses[key] == 1 else f"{key}#{uses[key]}", identity, exif_orientation)
-            records[split].append(
-                Record(sample.image.size + sample.extra_bytes, load, sample.image, sample.object_place)
-            )
+            nbytes = sample.image.size + sample.extra_bytes
+            records[split].append(Record(nbytes, load, sample.image, sample.object_place))
     return records
 
 

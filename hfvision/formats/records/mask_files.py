@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import PIL.Image
 
-from hfvision.codecs.headers import open_image, read_header
-from hfvision.codecs.orientation import turn_upright
+from hfvision.codecs.headers import open_image, read_header, turn_upright
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
 from hfvision.items.metainfo import Color
@@ -97,6 +96,5 @@ def black_and_white(counts: Sequence[np.ndarray], class_count: int) -> str:
     if not (grey := total[1:255].sum()):
         return "hold only 0 and 255"
     # Few datasets have labels as high as a light grey, and theirs cover much of a mask.
-    return (
-        "hold 0 and 255 with soft edges" if total[max(160, class_count) : 255].any() and 4 * grey < total.sum() else ""
-    )
+    has_soft_edges = total[max(160, class_count) : 255].any() and 4 * grey < total.sum()
+    return "hold 0 and 255 with soft edges" if has_soft_edges else ""

@@ -143,14 +143,8 @@ class SourceDataset:
     def fingerprint(self) -> str:
         """Changes with the options, with any file of the dataset, and with the code that reads them."""
         self._read()  # it adds the files that options name
-        facts = (
-            self.name,
-            sorted(self.options.items()),
-            self.splits,
-            self.shuffled,
-            self.skips,
-            self.find_files().fingerprint(),
-        )
+        files = self.find_files().fingerprint()
+        facts = self.name, sorted(self.options.items()), self.splits, self.shuffled, self.skips, files
         reader = datasets.fingerprint.Hasher.hash(self.declaration.read)
         return xxhash.xxh3_128_hexdigest((repr(facts) + reader + code_digest()).encode())
 

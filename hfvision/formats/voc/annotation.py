@@ -1,23 +1,36 @@
-"""One VOC XML file."""
+"""One VOC XML file: its objects, and whether it has the format's other fields."""
 
+import re
 import xml.etree.ElementTree as ElementTree
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NoReturn
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
 
 from datasets import Value
 
 from hfvision.errors import DataError
+from hfvision.formats.files import limits
 from hfvision.formats.files.file import File
 from hfvision.formats.files.text import number, whole_number
+from hfvision.formats.matching.image_finder import folded, path_parts
 from hfvision.formats.records.class_names import plain_name
-from hfvision.formats.records.findings import Place, is_checking, note, read_all_valid
+from hfvision.formats.records.findings import Place, is_checking, note, purpose, read_all_valid
 from hfvision.formats.records.objects import Object, upright
-from hfvision.formats.voc.structure import check_structure
-from hfvision.formats.voc.tree import read_xml
 from hfvision.window import Size
 
 Origin = Literal[0, 1]
 FIELDS = {"difficult": Value("int8"), "truncated": Value("int8"), "pose": Value("string")}
 _FLAGS = {"": 0, "0": 0, "0.0": 0, "false": 0, "no": 0, "unspecified": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
+_FLAG, _COUNT, _TEXT = ("[01]", "0 or 1"), (r"0*[1-9]\d*", "a positive whole number"), (".*", "text")
+_FILE_FIELDS = {
+    **dict.fromkeys(("folder", "filename", "path", "source/database"), _TEXT),
+    **dict.fromkeys(("size/width", "size/height", "size/depth"), _COUNT),
+    "segmented": _FLAG,
+}
+_CORNERS = ("bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
+_OBJECT_FIELDS = {"name": _TEXT, "pose": _TEXT, "truncated": _FLAG, "difficult": _FLAG}
+# Official files lack some of the others.
+_EXPECTED = ("filename", "size/width", "size/height")
 
 
 class VocObject(NamedTuple):
@@ -41,7 +54,7 @@ class VocObject(NamedTuple):
         return upright((left, top, right, bottom), category, **self.fields)
 
 
-class Annotation(NamedTuple):
+class VocFile(NamedTuple):
     """`size` is None where the file gives none, or 0."""
 
     size: Size | None
@@ -49,7 +62,7 @@ class Annotation(NamedTuple):
     objects: list[VocObject]
 
 
-def read_annotation(file: File) -> Annotation:
+def read_annotation(file: File) -> VocFile:
     root = read_xml(file)
     if root.tag != "annotation":
         message = f"{file} starts with <{root.tag}>, not <annotation>. Export it in the VOC format, or move it."
@@ -63,7 +76,7 @@ def read_annotation(file: File) -> Annotation:
     # Direct children only: a person's <part> has a name and a box too.
     placed = ((element, Place(file, f"object {i}")) for i, element in enumerate(root.findall("object"), 1))
     objects = read_all_valid(placed, lambda pair: _object(*pair), lambda pair: pair[1])
-    return Annotation((height, width) if height and width else None, _text(root, "source/database"), objects)
+    return VocFile((height, width) if height and width else None, _text(root, "source/database"), objects)
 
 
 def _object(element: ElementTree.Element, place: Place) -> VocObject:
@@ -85,3 +98,54 @@ def _object(element: ElementTree.Element, place: Place) -> VocObject:
 
 def _text(element: ElementTree.Element, path: str) -> str:
     return (element.findtext(path) or "").strip()
+
+
+def check_structure(root: Element, file: File) -> None:
+    strict = purpose() == "strict"
+    _check_fields(root, Place(file), _FILE_FIELDS, strict)
+    named = "".join(path_parts((root.findtext("filename") or "").strip())[-1:])
+    if named and folded(file.stem) not in (named, named.rpartition(".")[0]):
+        message = f"{file} has the <filename> {named!r}, but is paired with the image of its own name. Correct one."
+        note("voc_structure", file, message)
+    objects = root.findall("object")
+    if strict and not objects:
+        note("voc_structure", file, f"{file} has no <object>. Add one, or take the file out.", "error")
+    for position, element in enumerate(objects, 1):
+        fields = _OBJECT_FIELDS | dict.fromkeys(_CORNERS, _COUNT if strict else _TEXT)
+        _check_fields(element, Place(file, f"object {position}"), fields, strict)
+
+
+def _check_fields(parent: Element, place: Place, fields: dict[str, tuple[str, str]], strict: bool) -> None:
+    for path, (pattern, meaning) in fields.items():
+        text = (parent.findtext(path) or "").strip()
+        if not text and (strict or path in _EXPECTED):
+            note("voc_structure", place, f"{place} lacks <{path}>. Add it.", "error" if strict else "warning")
+        elif text and not re.fullmatch(pattern, text, re.DOTALL | re.ASCII):
+            is_error = strict or (path == "segmented" and text.lower() not in ("0.0", "1.0", "true", "false"))
+            message = f"{place}: <{path}> is {meaning}, not {text[:40]!r}. Correct it."
+            note("voc_structure", place, message, "error" if is_error else "warning")
+
+
+def read_xml(file: File) -> Element:
+    data = file.read(limits.ONE_IMAGES_ANNOTATION).lstrip(b" \t\r\n")
+    builder, parser = TreeBuilder(), expat.ParserCreate(namespace_separator="}")
+    open_tags: list[str] = []
+
+    def start(tag: str, attributes: object) -> None:
+        open_tags.append(tag.rpartition("}")[2].lower())
+        if len(open_tags) > limits.XML_DEPTH:
+            raise ValueError(f"it is nested more than {limits.XML_DEPTH} deep")
+        builder.start(open_tags[-1], {})
+
+    def reject_entity(name: str, *_: object) -> NoReturn:
+        raise ValueError(f"it has the entity {name[:40]!r}, and only XML's own are read")
+
+    parser.buffer_text = parser.specified_attributes = True
+    parser.StartElementHandler, parser.EndElementHandler = start, lambda _: builder.end(open_tags.pop())
+    parser.CharacterDataHandler = builder.data
+    parser.EntityDeclHandler = parser.SkippedEntityHandler = reject_entity
+    try:
+        parser.Parse(data, True)
+    except (expat.ExpatError, ValueError, LookupError) as error:
+        raise DataError(f"{file} is not valid XML: {error}. Repair it or export it again, as UTF-8.") from None
+    return builder.close()

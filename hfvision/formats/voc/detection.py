@@ -10,10 +10,10 @@ from hfvision.formats.records.findings import read_all_valid, read_valid
 from hfvision.formats.records.images import ExifOrientation, Sample
 from hfvision.formats.records.objects import detection_contents, fixed_objects
 from hfvision.formats.voc import layout
-from hfvision.formats.voc.annotation import FIELDS, Annotation, Origin, read_annotation
+from hfvision.formats.voc.annotation import FIELDS, Origin, VocFile, read_annotation
 from hfvision.items.metainfo import Metainfo, with_classes
 
-_UNLABELLED = Annotation(None, "", [])
+_UNLABELLED = VocFile(None, "", [])
 
 
 def read_detection(
@@ -49,9 +49,7 @@ def read_detection(
     return detection_contents(metainfo, samples, exif_orientation, FIELDS)
 
 
-def _metainfo(
-    files: FileTree, classes: Classes, annotations: dict[File, Annotation], official_folder: bool
-) -> Metainfo:
+def _metainfo(files: FileTree, classes: Classes, annotations: dict[File, VocFile], official_folder: bool) -> Metainfo:
     """The listed classes; or VOC's twenty, also for an excerpt; or the names that occur, sorted."""
     names = tuple(name for name in given_classes(files, classes, "class_names.txt") if name != "_background_")
     used = {found.name for annotation in annotations.values() for found in annotation.objects}

@@ -47,16 +47,12 @@ def read_segmentation(
             f"{len(lacking)} of {len(masks)} class masks, such as {lacking[0]}, have no object mask, so their images "
             "have no instances. For class masks alone, set instances=False.",
         )
-    samples = {
-        split: [
-            Sample(
-                image, partial(_columns, image, mask, partners.get(mask), rules), mask=mask, extra_bytes=3 * mask.size
-            )
-            for image, mask, _ in pairs
-            if mask
-        ]
-        for split, pairs in splits.items()
-    }
+
+    def sample(image: File, mask: File) -> Sample:
+        columns = partial(_columns, image, mask, partners.get(mask), rules)
+        return Sample(image, columns, mask=mask, extra_bytes=3 * mask.size)
+
+    samples = {split: [sample(image, mask) for image, mask, _ in pairs if mask] for split, pairs in splits.items()}
     objects = object_features(rules.classes, **mask_fields())
     features = image_features(image_id=Value("int64"), semantic=Image(), instance=Image(), objects=objects)
     return Contents(features, rules.metainfo(), image_records(samples, exif_orientation, with_ids=True))
@@ -108,9 +104,8 @@ def _columns(image: File, mask: File, object_mask: File | None, rules: MaskRules
 
     def describe(value: int) -> Object | None:
         labels = semantic[(ids == value) & (semantic != rules.ignore_index)]
-        return (
-            {"category": int(np.bincount(labels).argmax())} if len(labels) and value not in (0, IGNORE_INDEX) else None
-        )
+        is_object = len(labels) and value not in (0, IGNORE_INDEX)
+        return {"category": int(np.bincount(labels).argmax())} if is_object else None
 
     objects = object_column(list(instance_objects(ids, describe)), mask_fields())
     return {"semantic": encode_png(semantic), "instance": encode_png(ids)} | objects

@@ -1,11 +1,15 @@
 """A YOLO dataset's YAML file: its classes, and the images of its splits."""
 
+import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
+import yaml
+
 from hfvision.errors import DataError
+from hfvision.formats.files import limits
 from hfvision.formats.files.file import File, only, split_path
-from hfvision.formats.files.text import whole_number
+from hfvision.formats.files.text import read_text, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.image_finder import MAX_PARTS, folded
 from hfvision.formats.matching.pairing import Pair, Pairs
@@ -13,7 +17,9 @@ from hfvision.formats.matching.split_lists import listed_if_there, read_lists, r
 from hfvision.formats.matching.splits import split_of
 from hfvision.formats.records.class_names import distinct_names
 from hfvision.formats.records.findings import warn_or_note
-from hfvision.formats.yolo.document import read_yaml
+
+_PASTED_SPACE = re.compile("^[ \xa0]+|(?<=:)\xa0", re.MULTILINE)
+_MAX_DEPTH = 100
 
 
 class Config(NamedTuple):
@@ -48,9 +54,8 @@ class Config(NamedTuple):
         splits, absent = {}, []
         for key, paths in self.entries.items():
             if (split := split_of(key, alone=True)) and paths not in ("", "null", "~"):
-                found = [
-                    self._at(str(path), home, files, near) for path in (paths if isinstance(paths, list) else [paths])
-                ]
+                given = paths if isinstance(paths, list) else [paths]
+                found = [self._at(str(path), home, files, near) for path in given]
                 if all(found):
                     splits[split] = [pair for listed in found for pair in listed]
                 elif any(found):
@@ -58,11 +63,8 @@ class Config(NamedTuple):
                 else:
                     absent.append(f"{key}: {paths}")
         if splits and absent:
-            warn_or_note(
-                "left_out",
-                self.file,
-                f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}.",
-            )
+            message = f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}."
+            warn_or_note("left_out", self.file, message)
         return reporting_unlisted(splits, near, self.file)
 
     def _at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
@@ -108,3 +110,43 @@ def _read(file: File) -> Config | None:
     entries = read_yaml(file)
     entries = {key.lower(): value for key, value in entries.items()} if isinstance(entries, dict) else {}
     return Config(file, entries) if "names" in entries else None
+
+
+class _UniqueKeys(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """PyYAML would keep the last of two classes with one number."""
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+            seen.add(key.value)
+        return mapping
+
+
+def read_yaml(file: File) -> Any:
+    text = _PASTED_SPACE.sub(lambda space: " " * len(space[0]), read_text(file, limits.YAML))
+    try:
+        document = yaml.load(text, _UniqueKeys)
+        _check_size(document)
+    except RecursionError:
+        raise DataError(f"{file} is not valid YAML: it is nested more than {_MAX_DEPTH} deep. Correct it.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>",', "in").split())
+        raise DataError(f"{file} is not valid YAML: {problem}. Correct it.") from None
+    return document
+
+
+def _check_size(document: Any) -> None:
+    """Aliases cost nothing to load, but a few lines of them can stand for billions of values."""
+    waiting, size = [(document, 0)], 0
+    while waiting:
+        value, depth = waiting.pop()
+        size += 1 + len(value or "")
+        if depth > _MAX_DEPTH:
+            raise RecursionError
+        if size > 2 * limits.YAML:
+            raise ValueError(f"with its aliases written out, it is beyond the limit of {limits.YAML:,} bytes")
+        if isinstance(value, str):
+            value.encode()  # an escape such as \ud800 is no character
+        elif value:
+            waiting += [(part, depth + 1) for part in ([*value, *value.values()] if isinstance(value, dict) else value)]

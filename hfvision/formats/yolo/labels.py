@@ -127,13 +127,8 @@ class _Parser:
 
     @property
     def fields(self) -> Row:
-        fields = {
-            "box": {},
-            "polygon": mask_fields(),
-            "oriented": corner_fields(),
-            "pose": keypoint_fields(self.points),
-        }
-        return fields[self.label_type]
+        fields = {"polygon": mask_fields(), "oriented": corner_fields(), "pose": keypoint_fields(self.points)}
+        return fields.get(self.label_type, {})
 
     def columns(self, file: File | None, size: Size) -> Row:
         lines = read_label_lines(file)

@@ -20,7 +20,7 @@ from hfvision.sources.hf_datasets.images import ForeignMask, row_image
 from hfvision.sources.hf_datasets.labels import Labels, find_labels
 from hfvision.sources.hf_datasets.layout import Layout, object_fields
 from hfvision.sources.hf_datasets.objects import ForeignObjects, scalar_type
-from hfvision.targets.columns import KNOWN_COLUMNS
+from hfvision.targets.base import KNOWN_COLUMNS
 
 _KEYS = ("key", "__key__", "image_id")
 

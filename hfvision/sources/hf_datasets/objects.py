@@ -8,10 +8,10 @@ import numpy as np
 from datasets import ClassLabel, Value
 
 from hfvision.errors import DataError, warn
-from hfvision.formats.coco.segmentation import Segmentation, parse_segmentation
+from hfvision.formats.coco.segmentation import StoredMask, parse_segmentation
 from hfvision.sources.hf_datasets.labels import Labels
 from hfvision.sources.hf_datasets.layout import BOX_FORMATS, Layout
-from hfvision.targets.columns import KNOWN_FIELDS
+from hfvision.targets.base import KNOWN_FIELDS
 from hfvision.window import Size
 
 # A normalised box may reach somewhat beyond its image.
@@ -104,7 +104,7 @@ class ForeignObjects:
         return boxes
 
 
-def _mask(forms: tuple[Any, ...], size: Size, where: str) -> Segmentation:
+def _mask(forms: tuple[Any, ...], size: Size, where: str) -> StoredMask:
     """From the first of an object's fields that is not empty. Text is COCO's RLE string, or else JSON."""
     value = next((form for form in forms if form is not None and len(form)), None)
     if isinstance(value, str):

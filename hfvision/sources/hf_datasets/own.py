@@ -16,7 +16,7 @@ from hfvision.items.rasters import Raster, label_raster
 from hfvision.shards.containers import tar_images
 from hfvision.shards.schema import Row, described_metainfo, image_columns, map_images
 from hfvision.sources.hf_datasets.images import decoded_values, file_bytes, one_plane, row_image
-from hfvision.targets.columns import mask_fill
+from hfvision.targets.base import mask_fill
 from hfvision.targets.table import KINDS, task_kind
 
 
@@ -48,9 +48,8 @@ class OwnRows:
         values, fill = decoded_values(value, name), mask_fill(column, self.metainfo)
         if fill > IGNORE_INDEX and values.dtype == np.uint8:
             raise DataError(f"{name} has a 16-bit mask, which was decoded to 8 bits. Leave the decoding to hfvision.")
-        return label_raster(
-            values[..., :3] if column == "color" and values.ndim == 3 else one_plane(values, name), fill
-        )
+        has_colors = column == "color" and values.ndim == 3
+        return label_raster(values[..., :3] if has_colors else one_plane(values, name), fill)
 
 
 def own_rows(features: Features, description: str) -> OwnRows | None:

@@ -162,7 +162,7 @@ class Stage:
         parent, block = self.locate_block(block)
         return parent.group_lengths(block)
 
-    @property
+    @cached_property
     def shared_decoding(self) -> SharedDecoding | None:
         """None unless some of its samples are tiles."""
         tiled = [decoding for parent in self.parents if (decoding := parent.shared_decoding)]

@@ -79,6 +79,8 @@ class Mixed(Joined):
 
     weights: tuple[float, ...] | None
     given_length: int | None
+    has_table = False
+    contains_mix = True
 
     @cached_property
     def shares(self) -> list[int]:
@@ -102,14 +104,6 @@ class Mixed(Joined):
     @property
     def identity(self) -> list[Any]:
         return ["mix", self.shares, *(part.identity for part in self.parts)]
-
-    @property
-    def has_table(self) -> bool:
-        return False
-
-    @property
-    def contains_mix(self) -> bool:
-        return True
 
     def _find(self, position: int, cycle: int) -> tuple[int, int, int]:
         number, place = self._find_in_shares(position, cycle)

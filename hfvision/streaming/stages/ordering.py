@@ -33,6 +33,7 @@ class Shuffled(Stage):
     seed: int
     lanes: int | None
     only_reorders = True
+    has_table = False
 
     def __post_init__(self) -> None:
         self._orders: dict[int, Order] = {}
@@ -47,10 +48,6 @@ class Shuffled(Stage):
     @property
     def identity(self) -> list[Any]:
         return ["shuffle", str(self.seed), self.lane_count, self.parent.identity]
-
-    @property
-    def has_table(self) -> bool:
-        return False
 
     @cached_property
     def lane_count(self) -> int:

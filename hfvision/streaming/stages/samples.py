@@ -10,7 +10,7 @@ from hfvision.errors import name_sample
 from hfvision.items.item import Item
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Transform, run_transform
-from hfvision.sources.opening import RowSource
+from hfvision.sources import RowSource
 from hfvision.sources.shard_reader import RemoteShard
 from hfvision.streaming.stages.base import UNLABELLED, Stage, Table
 from hfvision.targets.base import Relabeling
@@ -22,13 +22,10 @@ if TYPE_CHECKING:
 
 class Rows(Stage):
     stops_reordering = True
+    parents = ()
 
     def __init__(self, source: RowSource) -> None:
         self._source, self._kind, self.block_sizes = source, task_kind(source.metainfo), source.shard_rows
-
-    @property
-    def parents(self) -> tuple[Stage, ...]:
-        return ()
 
     @property
     def identity(self) -> list[Any]:
@@ -72,10 +69,7 @@ class _Changed(Stage):
 @dataclass(eq=False)
 class Mapped(_Changed):
     transform: Transform
-
-    @property
-    def is_transformed(self) -> bool:
-        return True
+    is_transformed = True
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
         sample = self.parent.item(position, cycle, context)
@@ -118,14 +112,11 @@ class Bagged(_Changed):
     """Its raw samples are the images."""
 
     rules: "BagRules"
+    is_transformed = True
 
     @property
     def identity(self) -> list[Any]:
         return ["bags", self.rules.tiling.size, self.parent.identity]
-
-    @property
-    def is_transformed(self) -> bool:
-        return True
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
         item = self.parent.item(position, cycle, context)

@@ -15,15 +15,11 @@ class Subset(Stage):
     """Block b holds the parent's block b, with each sample as many times as `copies(b)` says."""
 
     stops_reordering = True
-    _rows: list[np.ndarray]
 
     def __init__(self, parent: Stage, copies: Callable[[int], np.ndarray]) -> None:
         self.parent, sizes = parent, parent.block_sizes
         self._rows = [np.arange(size, dtype=np.int32).repeat(copies(block)) for block, size in enumerate(sizes)]
-
-    @cached_property
-    def block_sizes(self) -> np.ndarray:
-        return np.array([len(rows) for rows in self._rows], np.int64)
+        self.block_sizes = np.array([len(rows) for rows in self._rows], np.int64)
 
     @property
     def identity(self) -> list[Any]:

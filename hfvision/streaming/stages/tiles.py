@@ -46,7 +46,7 @@ class Tiled(Stage):
         self.block_sizes = np.array([counts.sum() for counts in self._counts], np.int64)
         self._cache = DecodeCache(limit=max(4 * largest * per_pixel, _LEAST_CACHE_BYTES))
         share = per_pixel / max(self.length, 1)
-        self._decoding = SharedDecoding(pixels_by_tile * share, pixels * share, (self._cache,))
+        self.shared_decoding = SharedDecoding(pixels_by_tile * share, pixels * share, (self._cache,))
         self._groups: dict[int, Partition] = {}
         self._images: dict[tuple[int, int], tuple[Item[Any], list[Window]]] = {}
 
@@ -58,10 +58,6 @@ class Tiled(Stage):
         rules = self._rules
         numbers = *rules.tiling.overlap, rules.min_area_ratio, rules.keep_empty, rules.include_whole, rules.pad
         return ["tile", rules.tiling.size, [float(n) for n in numbers], str(rules.seed), self.parent.identity]
-
-    @property
-    def shared_decoding(self) -> SharedDecoding:
-        return self._decoding
 
     def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
         return self.parent, self._find(position)[0], cycle

@@ -17,9 +17,8 @@ from hfvision.shards.manifest import FORMAT_VERSION, MANIFEST_NAME, Format, Imag
 from hfvision.validation import at_least, one_of, parse_size
 from hfvision.writing.building import on_ray
 from hfvision.writing.building.destinations import open_destination
-from hfvision.writing.building.job import Advance, BuildJob, Written
+from hfvision.writing.building.job import Advance, BuildJob, Written, listed, pointing_to_check
 from hfvision.writing.building.planning import PlannedShard, plan_shards
-from hfvision.writing.building.skipping import listed, pointing_to_check
 
 _MAX_DEFAULT_WORKERS = 8
 _SMALL_ROW_BYTES = 16_000

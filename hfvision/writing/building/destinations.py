@@ -2,20 +2,33 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import fsspec
+import msgspec
 
 from hfvision.errors import DataError
-from hfvision.shards.card import Card, read_card
-from hfvision.shards.manifest import CARD_NAME, MANIFEST_NAME, Manifest, read_manifest
-from hfvision.shards.staging import STAGING, commit, staging_folder
-from hfvision.writing.building.remote_destination import RemoteDestination
+from hfvision.shards.card import Card, parse_card, read_card
+from hfvision.shards.manifest import CARD_NAME, MANIFEST_NAME, Manifest, parse_manifest
+from hfvision.shards.staging import (
+    STAGING,
+    built_files,
+    commit,
+    reject_foreign_files,
+    reject_lost_splits,
+    staging_folder,
+)
 from hfvision.writing.building.stores import Store
+
+# Lists the files that are ours while no manifest does.
+_CLAIM = f"{STAGING}/claimed.json"
+_WORK = f"{STAGING}/work"
+_REQUESTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -41,13 +54,10 @@ class LocalDestination:
     def card(self) -> Card:
         return read_card(self.location / CARD_NAME)
 
-    def manifest(self) -> Manifest:
-        return read_manifest(self.location / MANIFEST_NAME)
-
 
 def open_destination(
     out: str | os.PathLike[str], storage_options: Mapping[str, Any] | None
-) -> LocalDestination | RemoteDestination:
+) -> "LocalDestination | RemoteDestination":
     text = os.fspath(out)
     if text.startswith(("file://", "local://")):
         text = fsspec.url_to_fs(text)[1]
@@ -58,3 +68,68 @@ def open_destination(
     if storage_options:
         raise ValueError(f"storage_options are for a URL such as s3://bucket/prefix, but out is the folder {text}.")
     return LocalDestination(Path(text).expanduser())
+
+
+class RemoteDestination:
+    """Remote storage has neither renames nor locks, so shards gather under a hidden prefix beside the earlier build.
+
+    Then its manifest is removed, the shards are copied into place, and the new manifest is written. The gathered
+    shards go last, so any step can be resumed.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        if url.lower().startswith(("http://", "https://")):
+            raise ValueError(
+                "out cannot be an HTTP address, which is read-only. Give a folder, or such as s3://bucket."
+            )
+        self.location = url
+        self._store = Store.remote(url, options)
+
+    def __str__(self) -> str:
+        return self._store.shown
+
+    def check(self) -> None:
+        """Only a write shows that the bucket exists and that the keys allow one."""
+        self._store.write(f"{STAGING}/probe", b"probe")
+        self._store.remove(f"{STAGING}/probe")
+        self._checked_own_files()
+
+    @contextmanager
+    def staging(self, must_keep: Collection[str]) -> Iterator[Store]:
+        reject_lost_splits(str(self), self._earlier(), must_keep)
+        work = self._store / _WORK
+        yield work
+        _for_each(work.remove, work.names())
+
+    def commit(self, manifest: Manifest, card: str, check_turn: Callable[[], None]) -> None:
+        check_turn()
+        store, old, new = self._store, self._checked_own_files(), built_files(manifest)
+        store.write(_CLAIM, msgspec.json.encode(sorted(old | new)))
+        store.remove(MANIFEST_NAME)
+        # The card goes first: its row counts make `datasets` refuse a part of the shards.
+        store.write(CARD_NAME, card.encode())
+        _for_each(store.remove, old - new)
+        _for_each(lambda name: store.copy(f"{_WORK}/{name}", name), new)
+        check_turn()  # another build may have replaced shards before they were copied
+        store.write(MANIFEST_NAME, manifest.to_bytes())
+        store.remove(_CLAIM)
+
+    def card(self) -> Card:
+        return parse_card(self._store.read(CARD_NAME), f"{self}/{CARD_NAME}")
+
+    def _earlier(self) -> Manifest | None:
+        data = self._store.read(MANIFEST_NAME)
+        return None if data is None else parse_manifest(data, f"{self}/{MANIFEST_NAME}")
+
+    def _checked_own_files(self) -> set[str]:
+        ours = built_files(self._earlier()) | set(msgspec.json.decode(self._store.read(_CLAIM) or b"[]"))
+        reject_foreign_files(str(self), self._store.names(depth=2), ours)
+        return ours
+
+
+def _for_each(request: Callable[[str], None], names: Iterable[str]) -> None:
+    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+    try:
+        list(pool.map(request, sorted(names)))
+    finally:
+        pool.shutdown(cancel_futures=True)

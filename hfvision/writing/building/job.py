@@ -1,7 +1,8 @@
 """Writes one planned shard, or keeps the one that an earlier attempt finished. Both executors run this."""
 
+import shlex
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -13,13 +14,15 @@ import msgspec
 import xxhash
 
 from hfvision.errors import DataError
+from hfvision.formats.files.file import storable
+from hfvision.formats.records.contents import Record
+from hfvision.formats.records.findings import Finding, collecting, leaving_out
+from hfvision.formats.records.images import decoded_row
 from hfvision.formats.registry.source import SourceDataset, code_digest
-from hfvision.shards.image_storage import stored_row
 from hfvision.shards.manifest import Format, ImageCodec, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row
-from hfvision.shards.shard_writer import shard_paths, write_shard
+from hfvision.shards.shard_writer import shard_paths, stored_row, write_shard
 from hfvision.writing.building.planning import PlannedShard
-from hfvision.writing.building.skipping import readable_rows
 from hfvision.writing.building.stores import Store
 
 _ATTEMPT = "attempt"
@@ -85,9 +88,12 @@ class BuildJob:
                 self.store.remove(name)
             yield
         finally:
-            with suppress(OSError):  # must not hide why the build failed
-                if self.sees_mark():
-                    self.store.remove(_ATTEMPT)
+            self.remove_mark()
+
+    def remove_mark(self) -> None:
+        with suppress(OSError):  # must not hide why the build failed
+            if self.sees_mark():
+                self.store.remove(_ATTEMPT)
 
     def sees_mark(self) -> bool:
         return self.store.read(_ATTEMPT) == self.attempt.encode()
@@ -115,12 +121,9 @@ class BuildJob:
             advance(len(planned.rows) - count)
 
         with self.store.scratch() as scratch:
-            first = next(stored := rows(), None)
-            shard = (
-                None
-                if first is None
-                else write_shard(scratch, planned.name, self.container, features, chain([first], stored))
-            )
+            shard, stored = None, rows()
+            if first := next(stored, None):
+                shard = write_shard(scratch, planned.name, self.container, features, chain([first], stored))
             written = Written(shard, tuple(skipped))
             self.check_turn()
             self.store.remove(_receipt_path(planned))  # an old one must never vouch for the new files
@@ -169,3 +172,40 @@ def _receipt_path(planned: PlannedShard) -> str:
 
 def _digest(facts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(facts).encode())
+
+
+def readable_rows(source: SourceDataset, records: Iterable[Record], skipped: list[Skipped]) -> Iterator[Row]:
+    """If the source skips, each image is decoded to be sure of it, and what is left out is added to `skipped`."""
+    for record in records:
+        rows = []
+        if not source.skips:
+            with pointing_to_check(source):
+                rows.append(record.load())
+        else:
+            with collecting("skip") as findings, leaving_out("bad_annotation", record.place(None)):
+                rows.append(decoded_row(record))
+            skipped += listed(source, findings)
+        yield from rows
+
+
+def listed(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
+    """Without the folder of the data, which is of no use where the shards go."""
+    root = f"{source.find_files().root}/"
+
+    def relative(text: str) -> str:
+        return storable(text.replace(root, "").replace(root[:-1], "data_dir"))
+
+    return [Skipped(relative(finding.file), finding.record, relative(finding.message)) for finding in findings]
+
+
+@contextmanager
+def pointing_to_check(source: SourceDataset) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        command = f"hfvision check {source.name}"
+        if source.data_dir:
+            command += f" --data-dir {shlex.quote(str(source.data_dir))}"
+        options = " with the same options" if source.options else ""
+        skip = "" if source.skips else ", and --on-error skip leaves out images that cannot be read"
+        raise DataError(f"{error} `{command}`{options} lists all faults at once{skip}.") from None

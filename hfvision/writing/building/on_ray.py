@@ -3,6 +3,7 @@
 import os
 import pickle
 import socket
+import time
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from hfvision.writing.building.job import Advance, BuildJob, Written, software
 from hfvision.writing.building.planning import PlannedShard
 
 _STOP_SECONDS = 30
+_SECONDS_BETWEEN_CHECKS = 2
 
 
 class _RayJob(NamedTuple):
@@ -62,9 +64,9 @@ def write_shards(
                 raise error.cause from None
             raise
         finally:
-            for pending in running:
-                ray.cancel(pending)
             if running:
+                # The tasks stop by themselves. ray.cancel can abort this process if it meets a task that is ending.
+                job.remove_mark()
                 ray.wait(list(running), num_returns=len(running), timeout=_STOP_SECONDS)
     return shards
 
@@ -87,8 +89,20 @@ def _write_on_node(order: _RayJob, planned: PlannedShard) -> tuple[Written, set[
     job = _checked_job(order)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
-        shard = job.shard(planned, lambda rows: None)
+        shard = job.shard(planned, _stopping_without_mark(job))
     return shard, {str(warning.message) for warning in caught if warning.category is DataWarning}
+
+
+def _stopping_without_mark(job: BuildJob) -> Advance:
+    due = time.monotonic()
+
+    def advance(rows: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            job.check_turn()
+            due = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+
+    return advance
 
 
 @lru_cache(1)

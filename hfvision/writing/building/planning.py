@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from hfvision.errors import DataError
 from hfvision.formats.records.contents import Contents
-from hfvision.shards.image_storage import stored_row
 from hfvision.shards.manifest import Format, ImageCodec
 from hfvision.shards.schema import image_columns, row_images
+from hfvision.shards.shard_writer import stored_row
 
 _BYTES_PER_ROW: dict[Format, int] = {"arrow": 100, "parquet": 100, "tar": 2048}
 

@@ -84,9 +84,8 @@ class Store:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty local folder. In a local store it lies inside, so that its files need only be renamed."""
-        with tempfile.TemporaryDirectory(
-            prefix="hfvision-", dir=self.path if isinstance(self.filesystem, LocalFileSystem) else None
-        ) as folder:
+        parent = self.path if isinstance(self.filesystem, LocalFileSystem) else None
+        with tempfile.TemporaryDirectory(prefix="hfvision-", dir=parent) as folder:
             yield Path(folder)
 
     @contextmanager

@@ -15,8 +15,7 @@ from hfvision.shards.folders import open_folder
 from hfvision.sources.shard_reader import ShardReader
 from hfvision.validation import one_of
 from hfvision.writing.exporting import coco, voc, yolo
-from hfvision.writing.exporting.losses import Losses
-from hfvision.writing.exporting.splits import ExportedSplit
+from hfvision.writing.exporting.splits import ExportedSplit, Losses
 
 ExportFormat = Literal["coco", "voc", "yolo"]
 
@@ -59,9 +58,8 @@ def export(
     target, losses = Path(out).expanduser(), Losses(format.upper())
     total = sum(int(reader.shard_rows.sum()) for reader in readers.values())
     with _staged(target) as staging, tqdm(total=total, unit="image", desc="Exporting", disable=not progress) as bar:
-        _WRITERS[format](
-            [ExportedSplit(name, reader, losses, bar.update) for name, reader in readers.items()], staging, losses
-        )
+        exported = [ExportedSplit(name, reader, losses, bar.update) for name, reader in readers.items()]
+        _WRITERS[format](exported, staging, losses)
     for name in readers:
         if split_of(name, alone=True) != name:
             losses.add("readers know no split of this name, so they must be pointed to its files", name)

@@ -9,8 +9,7 @@ from hfvision.evaluation import coco_fields
 from hfvision.evaluation.coco_fields import Entry, Id
 from hfvision.shards.schema import Row
 from hfvision.writing.exporting.file_names import FileNames
-from hfvision.writing.exporting.losses import OBJECT_FIELDS, Losses, is_counted
-from hfvision.writing.exporting.splits import ExportedSplit, Object, stored_objects
+from hfvision.writing.exporting.splits import OBJECT_FIELDS, ExportedSplit, Losses, Object, is_counted, stored_objects
 
 ANNOTATIONS = "annotations"
 _OWN_FIELDS = (*OBJECT_FIELDS, "polygons", "rle", "keypoints", "corners")
@@ -25,9 +24,8 @@ def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
 
 def _write_split(split: ExportedSplit, out: Path, losses: Losses) -> None:
     metainfo, images = split.metainfo, []
-    kind = (
-        "captions" if metainfo.task == "captioning" else "person_keypoints" if metainfo.keypoint_names else "instances"
-    )
+    of_objects = "person_keypoints" if metainfo.keypoint_names else "instances"
+    kind = "captions" if metainfo.task == "captioning" else of_objects
     category_ids, object_ids = coco_fields.source_category_ids(metainfo), _ObjectIds(split, losses)
     head: Entry = {"info": {}, "licenses": []}
     if kind != "captions":

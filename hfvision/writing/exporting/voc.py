@@ -15,10 +15,9 @@ from hfvision.items.masks import as_patch
 from hfvision.items.metainfo import IGNORE_INDEX, Color, Metainfo
 from hfvision.items.rasters import present_values
 from hfvision.shards.schema import Row
-from hfvision.targets.columns import stored_mask
+from hfvision.targets.base import stored_mask
 from hfvision.writing.exporting.file_names import FileNames
-from hfvision.writing.exporting.losses import Losses
-from hfvision.writing.exporting.splits import ExportedSplit, Object, mask_of, stored_objects
+from hfvision.writing.exporting.splits import ExportedSplit, Losses, Object, mask_of, stored_objects
 
 # Where torchvision looks.
 _ROOT = "VOCdevkit/VOC2012"
@@ -42,9 +41,8 @@ def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
             else:
                 losses.add_ids(row, number, split.metainfo)
             if "objects" in row:
-                _made(root / "Annotations" / f"{image.stem}.xml").write_bytes(
-                    _xml(row, objects, image, classes, losses)
-                )
+                xml = _xml(row, objects, image, classes, losses)
+                _made(root / "Annotations" / f"{image.stem}.xml").write_bytes(xml)
                 lists["Main"].append(image.stem)
         for folder, stems in lists.items():
             _write_lines(root / "ImageSets" / folder / f"{split.word}.txt", stems)

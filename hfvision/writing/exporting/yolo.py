@@ -13,8 +13,7 @@ from hfvision.items.masks import Patch, Polygons, as_patch
 from hfvision.items.metainfo import Metainfo
 from hfvision.window import Size
 from hfvision.writing.exporting.file_names import FileNames
-from hfvision.writing.exporting.losses import Losses
-from hfvision.writing.exporting.splits import ExportedSplit, Object, mask_of, stored_objects
+from hfvision.writing.exporting.splits import ExportedSplit, Losses, Object, mask_of, stored_objects
 
 CONFIG = "data.yaml"
 # How far beyond 0 to 1 readers let a number go. The corners of a turned box may well lie outside the image.

@@ -1,6 +1,7 @@
-"""The commands on a dataset's own files: `build`, `check` and `list`."""
+"""The commands that only hand their arguments on: `build`, `check`, `list`, `export` and `verify`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,15 +13,16 @@ from hfvision.cli.common import (
     DataDir,
     Name,
     Progress,
+    ShardFolder,
     StorageOptions,
     dataset_options,
     parsed_storage_options,
     plain_messages,
 )
 from hfvision.formats.registry.catalog import CATALOG
+from hfvision.shards.folders import damaged_files, open_folder
 from hfvision.shards.manifest import Format, ImageCodec
-from hfvision.writing import building
-from hfvision.writing.building.destinations import open_destination
+from hfvision.writing import building, exporting
 
 
 def build(
@@ -68,12 +70,12 @@ def build(
             mirror=mirror,
             **options,
         )
-        destination = open_destination(folder, storage_options)
-        manifest = destination.manifest()
+        written = open_folder(folder, storage_options)
+        manifest = written.manifest()
     for split_name, stored in manifest.splits.items():
-        rows, size = sum(shard.rows for shard in stored.shards), sum(shard.bytes for shard in stored.shards)
-        typer.echo(f"{split_name}: {rows} rows in {len(stored.shards)} shard(s), {tqdm.format_sizeof(size, 'B')}")
-    typer.echo(f"Wrote {destination}")
+        size = tqdm.format_sizeof(stored.bytes, "B")
+        typer.echo(f"{split_name}: {stored.rows} rows in {len(stored.shards)} shard(s), {size}")
+    typer.echo(f"Wrote {folder if isinstance(folder, Path) else written}")
 
 
 def check(
@@ -108,3 +110,33 @@ def list_datasets() -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         typer.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def export(
+    folder: ShardFolder,
+    out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty local folder.")],
+    format: Annotated[exporting.ExportFormat, typer.Option(help="The format of the annotations.")] = "coco",
+    split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
+    storage_option: StorageOptions = None,
+    progress: Progress = True,
+) -> None:
+    """Write a shard folder as COCO, VOC or YOLO. Warnings name what the format cannot hold."""
+    with plain_messages():
+        options = parsed_storage_options(storage_option or [])
+        written = exporting.export(
+            folder, out, format, splits=split or None, storage_options=options, progress=progress
+        )
+    typer.echo(f"Wrote {written}")
+
+
+def verify(folder: ShardFolder, storage_option: StorageOptions = None, progress: Progress = True) -> None:
+    """Check the size and the checksum of every file of a shard folder. The exit code is 1 if any is damaged."""
+    with plain_messages():
+        shards = open_folder(folder, parsed_storage_options(storage_option or []))
+        manifest = shards.manifest()
+        problems = list(damaged_files(shards, manifest, progress))
+    for problem in problems:
+        typer.echo(f"Error: {problem}", err=True)
+    count = len({file.path for file in manifest.files()})
+    typer.echo(f"{len(problems)} of {count} files are damaged." if problems else f"All {count} files are intact.")
+    raise typer.Exit(1 if problems else 0)

@@ -1,9 +1,14 @@
-"""Pads bags into a batch."""
+"""Bags as tensors: padded into a batch, and as the rows of shards."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
+from datasets import Features, List, Value
 from tensordict import TensorDict
+
+from hfvision.shards.schema import Row
+
+DENSE_UP_TO = 1024  # instances; the adjacency matrix of a larger bag is sparse
 
 
 def collate_bags(bags: Sequence[Mapping[str, torch.Tensor]], sparse: bool | None = None) -> TensorDict:
@@ -61,3 +66,29 @@ def assemble_bags(
             raise ValueError("normalize is for images, but these bags hold features.")
         fields["X"] = normalize(fields["X"])
     return TensorDict(fields, batch_size=[len(fields["mask"])])
+
+
+def bag_row(key: str, bag: Mapping[str, torch.Tensor]) -> Row:
+    """`adj` is stored as its `edges` and their `weights`."""
+    row: Row = {"key": key} | {name: bag[name].cpu().numpy() for name in sorted(bag.keys()) if name != "adj"}
+    if "adj" in bag.keys():  # noqa: SIM118 - a TensorDict's `in` is for its batch
+        matrix = bag["adj"].cpu().to_sparse().coalesce()
+        row |= {"edges": matrix.indices().T.contiguous().numpy(), "weights": matrix.values().numpy()}
+    return row
+
+
+def bag_features(row: Row) -> Features:
+    features = Features(key=Value("string"))
+    for name, array in list(row.items())[1:]:
+        features[name] = Value(array.dtype.name)
+        for axis in reversed(range(array.ndim)):
+            features[name] = List(features[name], length=array.shape[axis] if axis else -1)
+    return features
+
+
+def row_bag(row: Row) -> TensorDict:
+    bag = {name: torch.tensor(value) for name, value in row.items() if name != "key"}
+    if "edges" in bag:
+        matrix = sparse_matrix(bag.pop("edges").T, bag.pop("weights"), (len(bag["X"]),) * 2)
+        bag["adj"] = matrix if len(matrix) > DENSE_UP_TO else matrix.to_dense()
+    return TensorDict(bag)
