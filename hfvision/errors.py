@@ -1,8 +1,11 @@
 """What hfvision raises and warns about when the data, not the program, is at fault."""
 
 import difflib
+import textwrap
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 Kind = Literal[
@@ -22,9 +25,16 @@ Kind = Literal[
     "similar_classes",
     "image_in_two_splits",
     "voc_structure",
+    "wrong_scale",
+    "repeated_object",
+    "repeated_image",
+    "crowds",
+    "lost_pixels",
+    "unclear_split",
     "left_out",
 ]
 
+STOPPED = "A function raised StopIteration, as a bare next(...) does when nothing is left. Give that a default."
 _SAMPLE_NOTE = "Raised for the sample"
 
 
@@ -33,6 +43,7 @@ class DataError(ValueError):
 
     kind: Kind | None = None
     place: object = None
+    skippable = False  # whether a build with on_error="skip" gets past it
 
     def about(self, kind: Kind, place: object = None) -> Self:
         """Tells a check what kind of fault this is, and in which file."""
@@ -52,6 +63,37 @@ def warn(message: str) -> None:
     warnings.warn(message, DataWarning, stacklevel=2)
 
 
+@dataclass
+class Tally:
+    """Counts flaws that may occur in many records, so that each topic gets one warning.
+
+    `cases` has the count and the first case of each topic.
+    """
+
+    cases: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+    def add(self, topic: str, case: str, count: int = 1) -> None:
+        before, first = self.cases.get(topic, (0, case))
+        self.cases[topic] = before + count, first
+
+    def update(self, other: "Tally") -> None:
+        for topic, (count, first) in other.cases.items():
+            self.add(topic, first, count)
+
+    def warn(self) -> None:
+        for count, first in self.cases.values():
+            warn(f"{first} ({count} such case{'s' * (count > 1)} in all; `hfvision check` lists each.)")
+
+
+class FirstCases(Tally):
+    """For rows that are streamed, where there is no end at which to give a count."""
+
+    def add(self, topic: str, case: str, count: int = 1) -> None:
+        if topic not in self.cases:
+            warn(f"{case} Further such cases are not told.")
+        super().add(topic, case, count)
+
+
 def guess(wrong: str, known: Iterable[str]) -> str:
     """Empty if no name is close."""
     return "".join(f"Did you mean {close!r}? " for close in difflib.get_close_matches(wrong, list(known), n=1))
@@ -69,6 +111,13 @@ def printable(text: object) -> str:
 
 
 def name_sample(error: Exception, key: str, culprit: object) -> None:
-    """Adds the sample's key to the traceback. The error keeps its type and its message, so it is caught as before."""
-    if not any(note.startswith(_SAMPLE_NOTE) for note in getattr(error, "__notes__", ())):
-        error.add_note(f"{_SAMPLE_NOTE} {key!r}, in {culprit}.")
+    """Adds the sample's key to the traceback. The error keeps its type and its message, so it is caught as before.
+
+    A StopIteration is raised as another error instead, since the loop around it would take it for its end.
+    """
+    note = f"{_SAMPLE_NOTE} {key!r}, in {textwrap.shorten(str(culprit), 200, placeholder=' ...')}."
+    if isinstance(error, StopIteration):
+        raise RuntimeError(f"{STOPPED} {note}") from error
+    if not any(known.startswith(_SAMPLE_NOTE) for known in getattr(error, "__notes__", ())):
+        with suppress(AttributeError):  # a frozen dataclass
+            error.add_note(note)

@@ -26,7 +26,7 @@ use_environment() {
         echo "Installing into $venv. The first time takes a few minutes, as PyTorch is large." >&2
         "$venv/bin/python" -m pip install --quiet --no-compile --editable "$root${1:+[$1]}"
         if [ -n "${1:-}" ]; then
-            "$venv/bin/python" -m pip install --quiet --no-deps sahi==0.12.8
+            "$venv/bin/python" -m pip install --quiet --no-deps sahi==0.12.8 ultralytics==8.4.190
         fi
         cp "$root/pyproject.toml" "$stamp"
     fi

@@ -45,6 +45,12 @@ def shard_dir(coco_dir, tmp_path_factory):
     return hfvision.build("coco_segmentation", coco_dir, out, shard_size=20_000, progress=False)
 
 
+@pytest.fixture
+def root(tmp_path):
+    """For a test's own dataset, with room beside it."""
+    return tmp_path / "data"
+
+
 @pytest.fixture(params=["arrow", "tar", "parquet"])
 def container(request):
     return request.param

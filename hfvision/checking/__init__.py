@@ -78,7 +78,7 @@ def _checked(records: Sequence[Record], contents: Contents, purpose: Purpose) ->
 
 
 def _report_twin(split: str, record: Record, digest: bytes, seen: _Seen) -> None:
-    """Roboflow's altered copies of an image keep its name before ".rf."."""
+    """Roboflow's altered copies of an image keep its name before ".rf.", and belong into one split."""
     place = record.place(None)
     stem, is_roboflows, _ = getattr(place, "name", "").partition(".rf.")
     for key, relation in ((digest, "is the same image as"), (is_roboflows and stem, "seems to be a copy of")):
@@ -86,6 +86,8 @@ def _report_twin(split: str, record: Record, digest: bytes, seen: _Seen) -> None
             message = f"{place} in {split} {relation} {first[1].place(None)} in {first[0]}. Keep one of them."
             note("image_in_two_splits", place, message)
             return
+    if (original := seen[digest][1].place(None)) != place:
+        note("repeated_image", place, f"{place} is the same image as {original}, also in {split}. Keep one of them.")
 
 
 def _report_bare(split: str, records: list[Record], whole_split: bool) -> None:

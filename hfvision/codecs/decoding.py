@@ -9,6 +9,7 @@ import PIL.ImageOps
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.headers import MAX_PIXELS, turn_upright
 from hfvision.codecs.jpeg import JPEG_MAGIC, decode_jpeg
+from hfvision.codecs.losses import no_fixed_range
 from hfvision.codecs.png import PNG_MAGIC, decode_png
 from hfvision.errors import DataError
 from hfvision.timing import timed
@@ -18,7 +19,7 @@ from hfvision.window import Size
 def decode_photo(file: Encoded, rows: int) -> np.ndarray:
     """(H, W, 3) uint8 upright RGB, with at least the first `rows` rows."""
     height, width = file.size
-    stored = _decode(file.checked(), file.size, rows if file.orientation <= 2 else None)
+    stored = _decode(file.checked(), file.size, rows if file.orientation <= 2 else None, file.name)
     pixels = None if stored is None else turn_upright(stored, file.orientation)
     if pixels is None or pixels.shape[1] != width or not rows <= len(pixels) <= height:
         raise file.damaged()
@@ -39,7 +40,7 @@ def decode_labels(file: Encoded) -> np.ndarray:
 
 
 @timed("decode")
-def _decode(data: np.ndarray, size: Size, rows: int | None) -> np.ndarray | None:
+def _decode(data: np.ndarray, size: Size, rows: int | None, name: str) -> np.ndarray | None:
     """The stored pixels as (H, W, 3) RGB, maybe only down to `rows`, or None. The bytes tell the format, not a name."""
     start = data[:8].tobytes()
     if start.startswith(JPEG_MAGIC) and (pixels := decode_jpeg(data, rows or max(size))) is not None:
@@ -51,7 +52,9 @@ def _decode(data: np.ndarray, size: Size, rows: int | None) -> np.ndarray | None
         return cv2.imdecode(data, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
     try:
         with PIL.Image.open(io.BytesIO(data.data)) as image:
-            return rgb_pixels(image)
+            return rgb_pixels(image, name)
+    except DataError:
+        raise
     except Exception:  # Pillow's readers raise nearly anything at a damaged file
         return None
 
@@ -61,10 +64,10 @@ def upright_pixels(image: PIL.Image.Image) -> np.ndarray:
     return rgb_pixels(PIL.ImageOps.exif_transpose(image))
 
 
-def rgb_pixels(image: PIL.Image.Image) -> np.ndarray:
+def rgb_pixels(image: PIL.Image.Image, name: str = "The image") -> np.ndarray:
     if image.mode.startswith("I;16"):
         # Keep the high byte, as OpenCV does for a PNG. Pillow would clip nearly every value to white.
         return np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)
     if image.mode in ("I", "F"):
-        raise DataError("32-bit pixels have no fixed range")
+        raise no_fixed_range(name)
     return np.array(image.convert("RGB"))

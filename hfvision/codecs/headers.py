@@ -3,6 +3,7 @@
 import io
 import math
 import struct
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,15 @@ UNREADABLE = 0
 MAX_PIXELS = 2**30  # OpenCV decodes no more
 MAX_SIDE = 1_000_000  # nor does libpng
 _PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_OTHER_KINDS = (
+    *((4, b"ftyp" + brand, "HEIF") for brand in (b"heic", b"heix", b"mif1", b"msf1")),
+    (128, b"DICM", "DICOM"),
+    (0, b"v/1\x01", "OpenEXR"),
+    (0, b"\xff\x0a", "JPEG XL"),
+    (4, b"JXL ", "JPEG XL"),
+    (0, b"\x93NUMPY", "NumPy"),
+)
 
 
 class Header(NamedTuple):
@@ -56,11 +66,27 @@ def read_header(data: bytes, name: str) -> Header:
     except PIL.Image.DecompressionBombError as error:
         raise DataError(f"{name}: {error} Save it as PNG, JPEG or TIFF.").about("unreadable_image", name) from None
     except Exception:  # Pillow's readers raise nearly anything at a damaged header
-        raise DataError(
-            f"{name} is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset."
-        ).about("unreadable_image", name) from None
+        raise DataError(f"{name} {_why_unreadable(data)}").about("unreadable_image", name) from None
     check_size(size, name)
     return header
+
+
+def _why_unreadable(data: bytes) -> str:
+    """A sound file of a kind that is not read must not be called damaged."""
+    for offset, magic, kind in _OTHER_KINDS:
+        if data[offset : offset + len(magic)] == magic:
+            return f"is a {kind} file, which is not read. Convert it to PNG or JPEG."
+    if data.startswith(_TIFF_MAGICS):
+        import tifffile
+
+        with suppress(Exception), tifffile.TiffFile(io.BytesIO(data)) as tiff:
+            page = tiff.pages.first
+            if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) <= len(data):
+                return (
+                    f"is a TIFF with {page.samplesperpixel} band(s) of {page.dtype}, which is not read. "
+                    "Save the three bands that you want as 8-bit RGB."
+                )
+    return f"is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset."
 
 
 def read_orientation(data: bytes, name: str) -> int:

@@ -6,6 +6,7 @@ import imagecodecs
 import numpy as np
 
 JPEG_MAGIC = b"\xff\xd8\xff"
+END_OF_IMAGE = b"\xff\xd9"
 APP1, START_OF_SCAN = 0xE1, 0xDA
 _BASELINE = (0xC0, 0xC1)
 _NO_FRAME_HEADER = (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
@@ -34,7 +35,7 @@ def decode_jpeg(data: np.ndarray, rows: int) -> np.ndarray | None:
     The library cannot be told to stop, so it gets a copy of the file that declares a smaller height.
     """
     view = data.data
-    if view[-2:] != b"\xff\xd9" or (frame := _frame_header(view)) is None:
+    if view[-2:] != END_OF_IMAGE or (frame := _frame_header(view)) is None:
         return None
     if rows + _SPARE_ROWS < int.from_bytes(view[frame + 5 : frame + 7]):
         view = memoryview(bytearray(view))
@@ -52,3 +53,20 @@ def _frame_header(view: memoryview) -> int | None:
             is_baseline = marker in _BASELINE and start + 10 < len(view)
             return start if is_baseline and view[start + 4] == 8 and view[start + 9] in (1, 3) else None
     return None
+
+
+def ends_early(data: bytes, pixels: np.ndarray) -> bool:
+    """Whether the file has its end marker before all of its scan. `pixels` are those that it decodes to.
+
+    Decoders only warn of that, and make the rest grey. They pass over bytes that follow a whole scan, so a scan is
+    short if bytes that are put before the marker change the picture.
+    """
+    is_baseline = _frame_header(memoryview(data)) is not None
+    corners = pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
+    if not data.endswith(END_OF_IMAGE) or (is_baseline and not (corners == 128).all(axis=1).any()):
+        return False
+    padded = data[:-2] + bytes(range(1, 255)) + END_OF_IMAGE
+    try:
+        return not np.array_equal(imagecodecs.jpeg8_decode(data), imagecodecs.jpeg8_decode(padded))
+    except imagecodecs.Jpeg8Error:  # a kind of file that only the general decoder reads
+        return False

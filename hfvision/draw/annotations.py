@@ -11,7 +11,6 @@ import cv2
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
-import PIL.ImageFont
 
 from hfvision.draw.canvas import (
     Colors,
@@ -23,6 +22,7 @@ from hfvision.draw.canvas import (
     line_width,
     metainfo_of,
 )
+from hfvision.draw.fonts import legible
 from hfvision.errors import warn
 from hfvision.items import rotated
 from hfvision.items.metainfo import Color, Metainfo, distinct_color
@@ -88,7 +88,7 @@ def _counted_from_zero(labels: list[Any], first: int, class_count: int) -> list[
 
 def write_tag(pen: PIL.ImageDraw.ImageDraw, corner: Sequence[float], text: str, color: Color, font_size: int) -> None:
     """Above `corner`, and moved as far as it must be to stay in the picture."""
-    font, text = PIL.ImageFont.load_default(font_size), " ".join(text.split())
+    text, font = legible(" ".join(text.split()), font_size)
     width, height = font.getlength(text) + 3, font_size + 2
     x, y = max(min(corner[0], pen.im.size[0] - width), 0), max(corner[1] - height, 0)
     pen.rectangle((x, y, x + width, y + height - 1), color)

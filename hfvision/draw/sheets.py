@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
-import PIL.ImageFont
 
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks, write_tag
 from hfvision.draw.canvas import class_color, class_name, drawable_pixels, line_width, metainfo_of
+from hfvision.draw.fonts import legible
 from hfvision.errors import printable
 from hfvision.items.item import Clip, ImageWithCaptions, Item
 from hfvision.items.metainfo import Metainfo
@@ -120,9 +120,9 @@ def _cell(item: Item[Any], width: int) -> PIL.Image.Image:
         _draw_legend(picture, item)
     cell = PIL.Image.new("RGB", (width, picture.height + len(lines) * _LINE_HEIGHT + 2), "white")
     cell.paste(picture)
-    font = PIL.ImageFont.load_default(_FONT_SIZE)
     for number, line in enumerate(lines):
-        PIL.ImageDraw.Draw(cell).text((0, picture.height + number * _LINE_HEIGHT + 1), line, "black", font)
+        shown, font = legible(line, _FONT_SIZE)
+        PIL.ImageDraw.Draw(cell).text((0, picture.height + number * _LINE_HEIGHT + 1), shown, "black", font)
     return cell
 
 

@@ -1,5 +1,6 @@
 """COCO's spelling of categories, masks and keypoints: what results, ground truth and exports must agree on."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +43,7 @@ def categories(metainfo: Metainfo, ids: Sequence[Id]) -> list[Entry]:
 def keypoint_entries(keypoints: Any) -> Entry:
     """Of one object's x, y, visibility numbers, flat or (K, 3)."""
     points = np.reshape(keypoints, (-1, 3)).tolist()
-    flat = [number for x, y, visibility in points for number in (x, y, int(visibility))]
+    flat = [number for x, y, visibility in points for number in (x, y, math.ceil(visibility))]
     return {"keypoints": flat, "num_keypoints": sum(visibility > 0 for _, _, visibility in points)}
 
 

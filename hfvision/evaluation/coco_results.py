@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from hfvision.errors import warn
 from hfvision.evaluation import coco_fields
 from hfvision.evaluation.coco_fields import Entry, Id
 from hfvision.items import rotated
@@ -14,7 +15,7 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import Objects, clip_boxes
 from hfvision.pipeline.history import History
 from hfvision.render.matrices import IDENTITY
-from hfvision.tiling.merging import as_objects
+from hfvision.tiling.merging import as_objects, inverted_boxes
 
 if TYPE_CHECKING:
     from hfvision.loading.batch import Batch
@@ -70,6 +71,11 @@ def _results(sample: _Shown, predictions: Any, first_label: int) -> Iterator[Ent
     if not sample.metainfo or not sample.metainfo.classes:
         raise ValueError("Its classes are not known. Take all samples of a batch from one stream.")
     ids = coco_fields.distinct_category_ids(sample.metainfo)
+    if "category_ids" in sample.metainfo.unknown:
+        warn(
+            "The source's category ids are not known, since the dataset was joined, converted or made by others, so "
+            "the results have the labels plus 1. Score them against coco_ground_truth, not against the source's file."
+        )
     found = as_objects(predictions, history.size)
     if isinstance(predictions, Mapping) and "labels" not in predictions:
         raise ValueError("They have no `labels`. Add them.")
@@ -103,6 +109,10 @@ def _check(found: Objects, history: History, labels: range) -> None:
     for name, values in found.object_fields().items():
         if name in ("boxes", "scores", "keypoints") and not np.isfinite(values).all():
             raise ValueError(f"Their {name} hold NaN or infinity. Check the model.")
+    if len(inverted := inverted_boxes(found)):
+        raise ValueError(
+            f"The box {inverted[0].tolist()} is inverted. Boxes are two corners, x1, y1, x2, y2: convert them."
+        )
 
 
 def _original_mask(shape: Shape, history: History) -> Shape:

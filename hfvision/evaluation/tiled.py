@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from hfvision.draw.canvas import drawable_pixels
+from hfvision.errors import guess, warn
 from hfvision.evaluation.models import Model, evaluating
 from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.objects import Objects
@@ -17,7 +18,9 @@ from hfvision.tiling.rules import Tiling
 from hfvision.tiling.slicing import decoded_once, slice_item
 from hfvision.tiling.split import prepare_sahi_split
 from hfvision.transforms.padding import Letterbox
-from hfvision.validation import at_least
+from hfvision.validation import at_least, one_of
+
+_MERGE_OPTIONS = ("method", "metric", "threshold", "class_agnostic")
 
 
 def predict_tiled(
@@ -45,6 +48,11 @@ def predict_tiled(
         blend: How logits are weighted where tiles overlap.
         merge_options: Those of `merge_predictions`.
     """
+    one_of(blend, "blend", Blend)
+    if unknown := merge_options.keys() - _MERGE_OPTIONS:
+        raise TypeError(
+            f"predict_tiled has no argument {min(unknown)!r}. {guess(min(unknown), _MERGE_OPTIONS)}".strip()
+        )
     raster = (image if isinstance(image, Item) else ImageWithLabel(_channels_last(image), None)).lazy_image
     item = decoded_once(ImageWithLabel(raster, None))
     split, tile_size = prepare_sahi_split(item, size, overlap), Tiling.checked(size, overlap).tile_size(item.size)
@@ -61,6 +69,8 @@ def predict_tiled(
                     stitcher = stitcher or Stitcher(item.size, tile_size, blend)
                     stitcher.add(result, window)
         if stitcher:
+            if unused := [*merge_options, *["include_whole"] * include_whole]:
+                warn(f"{' and '.join(unused)} of predict_tiled are for detectors, and have no effect on logits.")
             return stitcher.result()
         whole = None
         if include_whole and len(tiles) > 1:

@@ -1,9 +1,10 @@
 """ADE20K, as the scene parsing challenge has it."""
 
+from dataclasses import replace
+
 from hfvision.formats.files.downloads import Download
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.mask_folder import find_masks
-from hfvision.formats.matching.pairing import Pairs
 from hfvision.formats.matching.splits import PathOption, split_of
 from hfvision.formats.records.class_names import listed_names
 from hfvision.formats.records.contents import Contents
@@ -59,7 +60,7 @@ def read(files: FileTree, *, img_dir: PathOption = None, ann_dir: PathOption = N
     named = [(split_of(pair.stem) or split, pair) for split, pair in pairs.found]
     labelled = [(split, pair) for split, pair in named if split != "test" or pair.annotation]
     return semantic_contents(
-        Pairs(labelled, pairs.orphans).annotated(), MaskRules(_CLASSES, PALETTE, reduce_zero_label=True), "auto"
+        replace(pairs, found=labelled).annotated(), MaskRules(_CLASSES, PALETTE, reduce_zero_label=True), "auto"
     )
 
 

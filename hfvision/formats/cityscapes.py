@@ -95,7 +95,7 @@ def read(
         splits[split] = read_valid(named, lambda pair: _sample(*pair, by_name), "no_annotation", lambda pair: pair[0])
     columns = {"semantic": Image()}
     if "instance" in kinds:
-        objects = object_features(_RULES.classes, **mask_fields())
+        objects = object_features(_RULES.classes, fields=mask_fields())
         columns |= {"instance": Image(), "image_id": Value("int64"), "objects": objects}
     if "polygon" in kinds:
         columns["polygons"] = {"label": List(Value("string")), "points": List(List(Value("float64")))}

@@ -32,7 +32,7 @@ _LAYOUTS = (("fer2013.csv",), ("icml_face_data.csv",), ("train.csv", "test.csv")
 def read(files: FileTree) -> Contents:
     splits: dict[str, list[Record]] = defaultdict(list)
     for file in _find(files):
-        table = Table(file)
+        table = Table(file, ("emotion", "pixels"))
         split = split_of(file.stem) or "train"
         if not table.has("pixels") or (not table.has("emotion") and split != "test"):
             raise DataError(f"{file} needs a first line that names the columns emotion and pixels. Add it.")

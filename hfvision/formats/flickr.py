@@ -16,7 +16,7 @@ from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.image_finder import ImageFinder
 from hfvision.formats.matching.splits import USUAL_SPLITS, group_by_split, is_split_name
 from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.findings import Place, leaving_out, note, read_valid, reject
+from hfvision.formats.records.findings import Place, leaving_out, note, read_valid, reject, remark
 from hfvision.formats.records.images import Sample, image_files, image_records
 from hfvision.formats.registry.declaration import Declaration
 from hfvision.items.metainfo import Metainfo
@@ -75,7 +75,7 @@ def read(name: str, files: FileTree, *, ann_file: str | None = None) -> Contents
         if name == "flickr8k"
     }
     for bare in (image for image in images.distinct if image not in captions):
-        note("no_annotation", bare, f"{bare} has no caption in {file}, so a build leaves it out.")
+        remark("no_annotation", bare, f"{bare} has no caption in {file}, so a build leaves it out.")
     splits = splits or group_by_split(((own[0].split, sample(image)) for image, own in captions.items()), str, "")
     features = image_features(captions=List(Value("string")))
     return Contents(features, Metainfo(task="captioning"), image_records(splits))
@@ -158,9 +158,17 @@ def _from_tokens(file: File) -> Iterator[_Caption]:
             reject("bad_annotation", line, f"{line} is not of the form name.jpg#0, a tab and a caption. Correct it.")
 
 
+def _without_title(lines: list[Line]) -> list[Line]:
+    """Of the lines above the first that names an image, only the last can be the header."""
+    lines = [line for line in lines if line.text.strip(",;\t|")]
+    first = next((number for number, line in enumerate(lines[:20]) if _STARTS_WITH_IMAGE.match(line.text)), 0)
+    has_header = first and re.search(r"(?i)\b(image|file)\w*.?[,;\t|]", lines[first - 1].text)
+    return lines[first - 1 :] if has_header else lines
+
+
 def _from_text(file: File) -> Iterator[_Caption]:
     """Kaggle's tables, whose captions hold bare commas and quotation marks; or token lines under another name."""
-    lines = read_lines(file)
+    lines = _without_title(read_lines(file))
     if not lines or _TOKEN_LINE.fullmatch(lines[0].text):
         yield from _from_tokens(file)
         return

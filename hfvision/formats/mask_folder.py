@@ -13,18 +13,9 @@ from hfvision.formats.files.file import File
 from hfvision.formats.files.text import Table, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.lists import PairFinder, listed_splits
-from hfvision.formats.matching.pairing import (
-    IMAGE_FOLDERS,
-    LABEL_FOLDERS,
-    MASK_FOLDERS,
-    Pair,
-    Pairs,
-    Stems,
-    find_pairs,
-    plain_stems,
-)
+from hfvision.formats.matching.pairing import Pair, Pairs, Stems, find_pairs, plain_stems
 from hfvision.formats.matching.split_lists import following_loose_lists
-from hfvision.formats.matching.splits import PathOption
+from hfvision.formats.matching.splits import IMAGE_FOLDERS, LABEL_FOLDERS, MASK_FOLDERS, PathOption, lies_in
 from hfvision.formats.records.class_names import Classes, Palette, distinct_names, given_classes
 from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.findings import reject, warn_or_note
@@ -103,7 +94,7 @@ def _masks(suffix: str | None, img_suffix: str | None, files: list[File], folder
 
 
 def _inside(folders: frozenset[str], files: list[File]) -> list[File]:
-    return [file for file in files if not folders.isdisjoint(file.folder.lower().split("/"))]
+    return [file for file in files if lies_in(folders, file)]
 
 
 def _with_suffix(files: list[File], suffix: str | None) -> Stems:
@@ -127,7 +118,7 @@ def _listed(files: FileTree, pairs: Pairs, ann_file: str | dict[str, str]) -> di
 def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
     """From its rows of pixel value and class."""
     for file in files.named("_classes.csv"):
-        if (table := Table(file)).header == ["pixel_value", "class"]:
+        if (table := Table(file, ("pixel_value", "class"))).header == ["pixel_value", "class"]:
             names = {whole_number(row["pixel_value"], line): row["class"] for line, row in table}
             if not all(0 <= value < 2**16 for value in names):
                 raise DataError(f"{file} has a pixel value outside 0 to 65535. Correct it.")

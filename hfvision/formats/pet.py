@@ -79,7 +79,7 @@ def read(files: FileTree, *, target_type: TargetType = "category") -> Contents:
         label=ClassLabel(names=list(_SPECIES if by_species else _BREEDS)),
         species=ClassLabel(names=list(_SPECIES)),
         trimap=Image(),
-        objects=object_features(metainfo.classes, **FIELDS),
+        objects=object_features(metainfo.classes, fields=FIELDS),
         **({"breed": ClassLabel(names=list(_BREEDS))} if by_species else {}),
         **({"semantic": Image()} if target_type == "segmentation" else {}),
     )

@@ -12,7 +12,7 @@ from hfvision.formats.matching.label_files import find_label_files
 from hfvision.formats.matching.split_lists import following_loose_lists
 from hfvision.formats.matching.splits import USUAL_SPLITS, PathOption
 from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.findings import read_all_valid
+from hfvision.formats.records.findings import read_all_valid, remark
 from hfvision.formats.records.images import Sample
 from hfvision.formats.records.objects import Object, detection_contents, object_column, upright
 from hfvision.formats.registry.declaration import Declaration
@@ -51,6 +51,8 @@ def _object(line: Line) -> Object:
     category, truncation, occlusion = (whole_number(cell, line) for cell in cells[5:])
     if category not in range(len(_CLASSES)) or not {truncation, occlusion} <= {-1, 0, 1, 2}:
         raise DataError(f"{line} must end in a category from 0 to 11, and two levels from 0 to 2. Correct it.")
+    if score == 0 and 0 < category < _CLASSES.index("others"):
+        remark("crowds", line, f"{line} has a score of 0, so it is a crowd, which is ignored. An object has 1.")
     iscrowd = int(category == 0 or score == 0)
     box = left, top, left + width, top + height
     return upright(box, category, iscrowd=iscrowd, truncation=truncation, occlusion=occlusion)

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import msgspec
 from datasets.exceptions import DatasetGenerationError
 
-from hfvision.errors import DataError
+from hfvision.errors import DataError, FirstCases, Tally
+from hfvision.formats.records.findings import counting
 from hfvision.formats.registry.catalog import CATALOG
 from hfvision.formats.registry.source import SourceDataset
 from hfvision.shards.schema import Row, describe
@@ -37,6 +39,7 @@ class Hfvision(datasets.GeneratorBasedBuilder):
             downloads = Path(arguments["cache_dir"], datasets.config.DOWNLOADED_DATASETS_DIR).expanduser()
             self.source.fetcher.config.cache_dir = downloads
         self._arguments, self._preparation = arguments, dict[str, Any]()
+        self._streamed_remarks: Tally | None = None
         # The hash names the cache folder, so changed files are never served from an old one.
         fingerprint = "" if self._waits else self.source.fingerprint()
         super().__init__(**arguments | {"dataset_name": catalog_name, "hash": fingerprint})
@@ -52,6 +55,7 @@ class Hfvision(datasets.GeneratorBasedBuilder):
 
     def as_dataset(self, split: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self._waits:
+            self._warn_of_remarks()
             return super().as_dataset(split, *args, **kwargs)
         builder = self._builder_for(split)
         builder.download_and_prepare(**self._preparation)
@@ -59,6 +63,7 @@ class Hfvision(datasets.GeneratorBasedBuilder):
 
     def as_streaming_dataset(self, split: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self._waits:
+            self._streamed_remarks = FirstCases()
             return super().as_streaming_dataset(split, *args, **kwargs)
         return self._builder_for(split, in_place=True).as_streaming_dataset(split, *args, **kwargs)
 
@@ -98,8 +103,25 @@ class Hfvision(datasets.GeneratorBasedBuilder):
     def _generate_examples(self, split: str, parts: list[range]) -> Iterator[tuple[int, Row]]:
         records = self.source.contents.splits[split]
         for part in parts:
+            remarks = self._streamed_remarks or Tally()
             for number in part:
-                yield number, records[number].load()
+                with counting(remarks):
+                    row = records[number].read()
+                yield number, row
+            if remarks.cases and not self._streamed_remarks:
+                self._remarks_folder.mkdir(parents=True, exist_ok=True)
+                (self._remarks_folder / f"{split}-{part.start:012d}.json").write_bytes(msgspec.json.encode(remarks))
+
+    @property
+    def _remarks_folder(self) -> Path:
+        """Beside the cached rows, so that remarks reach the user from other processes, and on every later load."""
+        return Path(f"{self.cache_dir}.remarks")
+
+    def _warn_of_remarks(self) -> None:
+        remarks = Tally()
+        for path in sorted(self._remarks_folder.glob("*.json")):
+            remarks.update(msgspec.json.decode(path.read_bytes(), type=Tally))
+        remarks.warn()
 
     def _prepare_split_single(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
         try:

@@ -1,10 +1,12 @@
 """`map_dataset`: tiles and transforms inside a `datasets` dataset."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import datasets
 import numpy as np
+import PIL.Image
 
 from hfvision.integrations.datasets_names import needing_internals
 from hfvision.integrations.host_pipeline import HostPipeline, TileSize
@@ -19,6 +21,7 @@ from hfvision.targets.table import to_row
 from hfvision.tiling.rules import TileRules, Tiling
 
 _POSITION = "hfvision_position"
+_ROWS_AT_ONCE = 100
 _ROWS_SEEN = 16  # to find the columns of a dataset that declares none
 
 
@@ -119,8 +122,52 @@ class MappedDataset(datasets.Dataset):
         self._format_type, self._format_kwargs = "custom", {"transform": rows}
         if self.format["type"] != "custom":
             raise AttributeError("Dataset has no _format_type")
-        self._rows = rows
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the draws."""
-        self._rows.epoch.fill_(epoch)
+        self.format["format_kwargs"]["transform"].epoch.fill_(epoch)
+
+
+def _stored(dataset: datasets.Dataset) -> datasets.Dataset:
+    """The rows themselves, in memory, with their pictures as PNG."""
+
+    def encoded(value: Any) -> Any:
+        is_picture = isinstance(value, np.ndarray) and value.dtype in (np.uint8, np.uint16) and value.ndim > 1
+        if is_picture and value.ndim == 4:
+            return list(map(encoded, value))
+        return PIL.Image.fromarray(value[..., 0] if value.shape[2:] == (1,) else value) if is_picture else value
+
+    stored = datasets.Dataset.map(
+        dataset,
+        lambda row: {name: encoded(value) for name, value in row.items()},
+        new_fingerprint=datasets.fingerprint.generate_random_fingerprint(),
+        writer_batch_size=_ROWS_AT_ONCE,
+    ).with_format(None)
+    return stored.remove_columns([name for name in stored.column_names if name == _POSITION])
+
+
+def _writing_rows(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def write(self: MappedDataset, *arguments: Any, **options: Any) -> Any:
+        return method(_stored(self) if _POSITION in self.column_names else self, *arguments, **options)
+
+    return write
+
+
+def _staying_mapped(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def derive(self: MappedDataset, *arguments: Any, **options: Any) -> Any:
+        result = method(self, *arguments, **options)
+        for part in result.values() if isinstance(result, dict) else [result]:
+            part.__class__ = MappedDataset
+        return result
+
+    return derive
+
+
+# These read the stored table, and pass over its transform.
+_WRITERS = ("to_parquet", "to_csv", "to_json", "to_sql", "to_pandas", "to_polars", "to_dict", "to_list")
+for _name in (*_WRITERS, "save_to_disk", "push_to_hub"):
+    setattr(MappedDataset, _name, _writing_rows(getattr(datasets.Dataset, _name)))
+for _name in ("select", "shuffle", "filter", "shard", "take", "skip", "train_test_split", "add_column", "repeat"):
+    setattr(MappedDataset, _name, _staying_mapped(getattr(datasets.Dataset, _name)))

@@ -1,13 +1,17 @@
 """Lets `transformers.Trainer` train from a stream."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
+from hfvision.errors import warn
 from hfvision.loading.collation import collate
 from hfvision.loading.loader import Loader
+from hfvision.streaming.stream import epochs_of
 
 
 class TrainerMixin:
@@ -15,10 +19,13 @@ class TrainerMixin:
 
     The datasets are streams, and `processing_class` is the model's image processor. Training goes through a Loader,
     and resumes without reading the batches that were done. Evaluation goes through the Trainer's own DataLoader.
+    A `data_collator` is given lists of items, in both.
     """
 
     def __init__(self, *args: Any, processing_class: Any, **kwargs: Any) -> None:
-        kwargs.setdefault("data_collator", partial(_collate, processing_class))
+        self._default_collator = partial(_collate, processing_class)
+        if len(args) < 3 and kwargs.get("data_collator") is None:
+            kwargs["data_collator"] = self._default_collator
         super().__init__(*args, processing_class=processing_class, **kwargs)  # type: ignore[call-arg]
 
     def get_train_dataloader(self: Any) -> "_Inputs":
@@ -39,7 +46,11 @@ class TrainerMixin:
             prefetch_factor=self.args.dataloader_prefetch_factor or 2,
             multiprocessing_context=getattr(self.args, "dataloader_multiprocessing_context", None),
         )
-        return _Inputs(loader, self.processing_class)
+        wants_order = getattr(self.args, "train_sampling_strategy", None) == "sequential"
+        if not (epochs_of(loader.stream).stage.is_shuffled or wants_order):
+            warn("The training stream is not shuffled, and the Trainer does not shuffle it. Give it stream.shuffle().")
+        collator = None if self.data_collator is self._default_collator else self.data_collator
+        return _Inputs(loader, self.processing_class, collator)
 
     def get_resumed_dataloader(self, dataloader: "_Inputs", num_batches: int) -> "_Inputs":
         return replace(dataloader, done=num_batches)
@@ -51,6 +62,7 @@ class _Inputs:
 
     loader: Loader
     processor: Any
+    collator: Callable[[list[Any]], Any] | None
     done: int = 0
 
     @property
@@ -64,7 +76,19 @@ class _Inputs:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (batch.to_transformers(self.processor) for batch in self.loader)
+        if self.collator is None:
+            return (batch.to_transformers(self.processor) for batch in self.loader)
+        return self._collated(self.loader)
+
+    def _collated(self, loader: Loader) -> Iterator[dict[str, Any]]:
+        """The same samples as the Loader gives. It has no place for a user's collator, so a DataLoader runs that."""
+        schedule, items = loader._schedule(), loader.stream.at_epoch(loader.epoch)
+        steps = range(loader.sampler.first_step, len(schedule))
+        positions = [[position % len(items) for position in schedule.positions(step)] for step in steps]
+        dataset: Any = items
+        return iter(
+            DataLoader(dataset, batch_sampler=positions, num_workers=loader._num_workers, collate_fn=self.collator)
+        )
 
 
 def _collate(processor: Any, items: Sequence[Any]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         ignore_index: The value of pixels that belong to no class.
         keypoint_names, skeleton, flip_pairs: The keypoints, the pairs that are joined in a drawing, and the pairs
             that change places in a mirror. All count from 0.
+        unknown: Those of "category_ids" and "flip_pairs" that are empty because they were lost or never stated,
+            and not because there are none. Whatever needs them warns.
     """
 
     task: str = "detection"
@@ -36,6 +38,7 @@ class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     keypoint_names: tuple[str, ...] = ()
     skeleton: Pairs = ()
     flip_pairs: Pairs = ()
+    unknown: tuple[str, ...] = ()
 
 
 TRIMAP = Metainfo(

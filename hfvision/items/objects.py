@@ -169,6 +169,23 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
     return np.maximum(boxes[:, 2] - boxes[:, 0], 0) * np.maximum(boxes[:, 3] - boxes[:, 1], 0)
 
 
+def with_flat_boxes_widened(boxes: np.ndarray, keypoints: np.ndarray | None) -> np.ndarray:
+    """An object of one keypoint, or of some in a line, has a box of no area. It gets the box around their pixels.
+
+    `boxes` are (N, 4) or (N, 5), and `keypoints` (N, K, 3).
+    """
+    if keypoints is None or boxes.shape[1] != 4:
+        return boxes
+    is_flat = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) == 0
+    if not is_flat.any():
+        return boxes
+    boxes = boxes.copy()
+    for number in np.flatnonzero(is_flat & keypoints[..., 2].any(axis=1)):
+        points = keypoints[number, keypoints[number, :, 2] > 0, :2]
+        boxes[number] = *points.min(axis=0), *(points.max(axis=0) + 1)
+    return boxes
+
+
 def clip_boxes(boxes: np.ndarray, canvas: Size) -> np.ndarray:
     height, width = canvas
     return np.minimum(np.maximum(boxes, 0), np.array((width, height, width, height), boxes.dtype))

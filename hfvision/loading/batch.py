@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hfvision.errors import warn
 from hfvision.items.metainfo import Metainfo
 from hfvision.loading.for_transformers import model_inputs
 from hfvision.pipeline.history import History
@@ -67,10 +68,14 @@ class Batch:
         """Called by a stock DataLoader with `pin_memory=True`."""
         return self._with_tensors(torch.Tensor.pin_memory)
 
-    def to_torchvision(self) -> tuple[list[torch.Tensor], list[dict[str, torch.Tensor]]]:
+    def to_torchvision(self, crowds: bool | None = None) -> tuple[list[torch.Tensor], list[dict[str, torch.Tensor]]]:
         """`images, targets` for torchvision's detectors, without padding.
 
         Images are (C, H, W) float32 from 0 to 1. Labels count from 1, since those models keep 0 for the background.
+
+        Args:
+            crowds: Whether crowds stay. The models train on them as on single objects, so by default they stay with a
+                warning.
         """
         if self.images.dtype != torch.uint8:
             raise ValueError("torchvision's detectors normalise by themselves. Make the Loader without normalize=.")
@@ -78,9 +83,17 @@ class Batch:
             raise ValueError(
                 "to_torchvision is for upright boxes. Use batch.images with its labels, semantic or targets."
             )
+        if crowds is None and torch.cat([target["iscrowd"] for target in self.targets]).any():
+            warn(
+                "The batch has crowds, on which torchvision's models train as on single objects. Leave them out with "
+                "to_torchvision(crowds=False), or keep them with crowds=True."
+            )
         images, targets = [], []
         for image, target, (height, width) in zip(self.images, self.targets, self.sizes.tolist(), strict=True):
             images.append(image[:, :height, :width] / 255)
+            if crowds is not None and not crowds:
+                single = target["iscrowd"] == 0
+                target = {name: values[single] if values.ndim else values for name, values in target.items()}
             masks = {"masks": target["masks"][:, :height, :width]} if "masks" in target else {}
             targets.append(target | masks | {"labels": target["labels"] + 1})
         return images, targets

@@ -103,8 +103,10 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind) -> BatchFields:
     height, width = sizes.max(axis=0).tolist()
     fields = kind.batch_fields(items, (height, width))
     extras = [kind.image_extras(item.target) for item in items]
-    for name in dict.fromkeys(name for own in extras for name in own if name not in fields.extras):
-        fields.extras[name] = joined_extra([own.get(name) for own in extras], (height, width))
+    for name in dict.fromkeys(name for own in extras for name in own):
+        fields.extras[f"image_{name}" if name in fields.extras else name] = joined_extra(
+            [own.get(name) for own in extras], (height, width)
+        )
     metainfo = first.metainfo if [item.metainfo for item in items].count(first.metainfo) == len(items) else None
     *frames, _, _, channels = first.lazy_image.shape
     shape = len(items), *frames, height, width, channels

@@ -2,7 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+
+from hfvision.errors import warn
+from hfvision.pipeline.history import History
+from hfvision.render.matrices import map_bounds
 
 if TYPE_CHECKING:
     from hfvision.loading.batch import Batch
@@ -10,6 +15,12 @@ if TYPE_CHECKING:
 _IGNORED_LABEL = -100
 # Settings with which a processor does more to the values of pixels than rescale and normalise them.
 _UNSUPPORTED = ("do_flip_channel_order", "rescale_offset", "include_top", "do_color_quantize")
+_ORIG_SIZE_WARNING = (
+    "These images were padded or cropped by a transform. The model's boxes are shares of that canvas, and pixel_mask "
+    "covers all of it, so post-processing with orig_size gives wrong boxes. Training is not affected. To evaluate, use "
+    "T.Resize alone and let the batch pad; or post-process with target_sizes=batch.sizes, and give the result to "
+    "hfvision.coco_results or batch.to_original."
+)
 
 
 def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
@@ -37,9 +48,23 @@ def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
     elif batch.labels is not None:
         inputs["labels"] = batch.labels.where(batch.labels >= 0, _IGNORED_LABEL)
     elif "boxes" in batch.targets[0]:
-        originals = (history.original_size for history in batch._unpickled()[1])
+        histories = batch._unpickled()[1]
+        if not all(map(_fills_its_canvas, histories)):
+            warn(_ORIG_SIZE_WARNING)
+        originals = (history.original_size for history in histories)
         inputs["labels"] = list(map(_objects, batch.targets, sizes, originals, batch.image_ids))
     return inputs
+
+
+def _fills_its_canvas(history: History) -> bool:
+    """Whether the canvas shows the whole original picture and nothing else, as the processors take for granted."""
+    if history.unknown_step:
+        return False
+    height, width = history.original_size
+    bounds: Any = (0, 0, width, height)
+    for warp in history.operations:
+        bounds = map_bounds(warp.matrix, bounds)
+    return np.allclose(bounds, (0, 0, *history.size[::-1]), rtol=0, atol=0.01)
 
 
 def _pixel_values(images: torch.Tensor, processor: Any) -> torch.Tensor:

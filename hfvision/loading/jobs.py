@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hfvision import timing
-from hfvision.errors import DataError, ShardError
+from hfvision.errors import STOPPED, DataError, ShardError
 from hfvision.items.rasters import Raster
 from hfvision.loading.collation import Allocate, collate, pack
 from hfvision.streaming.epochs import Epochs
@@ -37,6 +37,12 @@ class BatchJob:
     following: Sequence[int] = ()
 
     def make(self, epochs: Epochs, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
+        try:
+            return self._make(epochs, allocate)
+        except StopIteration as error:  # from a user's function that runs only as the batch is rendered
+            raise RuntimeError(STOPPED) from error
+
+    def _make(self, epochs: Epochs, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
         positions = [position % epochs.stage.length for position in self.positions]
         skipped: dict[int, str] = {}
         try:

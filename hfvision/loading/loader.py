@@ -1,7 +1,7 @@
 """`Loader`: the batches of a stream, epoch after epoch."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from multiprocessing.context import BaseContext
@@ -15,14 +15,18 @@ import torch.distributed
 
 from hfvision import timing
 from hfvision.errors import DataError, warn
+from hfvision.loading.for_accelerate import accelerate_pass, warn_of_fast_schedulers
 from hfvision.loading.jobs import BatchJob, PackedBatch
 from hfvision.loading.normalization import Normalization, Normalize
 from hfvision.loading.prefetching import Prefetcher, check_cache, own_spans
 from hfvision.loading.schedule import Schedule
-from hfvision.loading.state import ORDER_VERSION, State, checked_state, stream_digest
+from hfvision.loading.state import ORDER_VERSION, State, checked_state, details_digest, stream_digest
 from hfvision.loading.transfer import HostBatch, Transfer, checked_device
 from hfvision.loading.workers import BATCHES_AHEAD, Workers
+from hfvision.streaming.sampling import warn_if_sorted
+from hfvision.streaming.stages.base import Stage
 from hfvision.streaming.stream import Stream, epochs_of
+from hfvision.targets.table import task_kind
 from hfvision.timing import Stats
 from hfvision.validation import at_least, explains, one_of
 
@@ -88,13 +92,8 @@ class Loader:
         multiprocessing_context: str | BaseContext | None = None,
         timeout: float = 0,
     ) -> None:
-        if not isinstance(stream, Stream):
-            raise TypeError(
-                f"A Loader takes a Stream, not a {type(stream).__name__}. Pass hfvision.stream(source), "
-                "or a part of it from its select, hold_out or filter."
-            )
         one_of(on_error, "on_error", ("raise", "skip"))
-        self.stream = stream
+        self._stream = _checked_stream(stream)
         self.batch_size = at_least(1, batch_size, "batch_size")
         self.sampler = _Cursor()
         self._given_rank, self._drop_last = (rank, world_size), drop_last
@@ -105,10 +104,8 @@ class Loader:
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._new_workers = partial(
             Workers,
-            epochs_of(stream),
-            self._num_workers,
-            at_least(1, prefetch_factor, "prefetch_factor"),
-            self.batch_size,
+            count=self._num_workers,
+            prefetch_factor=at_least(1, prefetch_factor, "prefetch_factor"),
             persistent_workers=persistent_workers,
             multiprocessing_context=multiprocessing_context,
             timeout=timeout,
@@ -117,8 +114,20 @@ class Loader:
         self._idle_workers: Workers | None = None
         self._steps_in_flight = self._num_workers * prefetch_factor + 1
         self._skips, self._max_skipped = on_error == "skip", at_least(0, max_skipped, "max_skipped")
-        self._stats = Stats()
+        self._stats, self._has_begun = Stats(), False
         self._open_passes: dict[object, tuple[int, int]] = {}
+
+    @property
+    def stream(self) -> Stream:
+        """Another may be assigned, for the next pass. The place in the epoch is kept if its samples are the same."""
+        return self._stream
+
+    @stream.setter
+    def stream(self, stream: Stream) -> None:
+        if self.sampler.step and stream_digest(_checked_stream(stream)) != stream_digest(self._stream):
+            self.sampler.first_step = self.sampler.step = 0
+        self._stream, self._idle_workers, self._latest_schedule = _checked_stream(stream), None, None
+        vars(self).pop("_digests", None)
 
     @property
     def epoch(self) -> int:
@@ -153,13 +162,22 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # The epoch counts as it is at the first batch: a resumed Lightning run sets it after making the iterator.
-        yield from self._batches(self.epoch, range(self.sampler.first_step, len(self)))
+        schedule = self._schedule()
+        steps = range(self.sampler.first_step, len(schedule))
+        if schedule.world_size > 1 and not self._has_begun:
+            warn_of_fast_schedulers(schedule.world_size)
+        self._has_begun = True
+        with accelerate_pass(schedule) as progress, closing(self._batches(self.epoch, steps)) as batches:
+            for step, batch in enumerate(batches, steps.start):
+                progress.end_of_dataloader = step == steps[-1]
+                yield batch
 
     def _schedule(self) -> Schedule:
         """Asked anew each time, since frameworks form their process group only after the Loader is made."""
         stream, epochs = self.stream, epochs_of(self.stream)
         rank, world_size = _rank(*self._given_rank)
-        schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, epochs.stage.lane_count)
+        lanes = _lanes_to_share(epochs.stage)
+        schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, lanes)
         if schedule != self._latest_schedule:
             if not len(schedule) and len(stream):
                 raise ValueError(
@@ -168,18 +186,21 @@ class Loader:
                 )
             if epochs.stage.is_remote:
                 check_cache(epochs, schedule)
+            if lanes > 1 and world_size > 1 and task_kind(stream.metainfo).classifies == "image":
+                warn_if_sorted(epochs.stage, len(stream.metainfo.classes), world_size)
             self._latest_schedule = schedule
         return schedule
 
     def _state(self) -> State:
         seed, cursor = str(epochs_of(self.stream).seed), self.sampler
-        return State(ORDER_VERSION, self._digest, seed, self._schedule().step_size, cursor.epoch, cursor.step)
+        digest, details = self._digests
+        return State(ORDER_VERSION, digest, seed, self._schedule().step_size, cursor.epoch, cursor.step, details)
 
     @cached_property
-    def _digest(self) -> str:
-        return stream_digest(self.stream)
+    def _digests(self) -> tuple[str, str]:
+        return stream_digest(self.stream), details_digest(self.stream)
 
-    def _batches(self, epoch: int, steps: range) -> Iterator[Any]:
+    def _batches(self, epoch: int, steps: range) -> Generator[Any, None, None]:
         stats = self._stats = Stats()
         faults, asked_at = set[str](), perf_counter()
         timing.take_seconds()
@@ -223,12 +244,14 @@ class Loader:
             workers, results = None, (job.make(epochs, partial(np.empty, dtype=np.uint8)) for job in jobs)
             if self._num_workers:
                 # A pass that starts while another is under way gets workers of its own.
-                workers, self._idle_workers = self._idle_workers or self._new_workers(), None
+                workers = self._idle_workers or self._new_workers(epochs, batch_size=self.batch_size)
+                self._idle_workers = None
             packed_batches = workers.run(jobs) if workers else results
             if prefetcher:
                 stack.callback(prefetcher.close)
                 prefetcher.start(steps.start * schedule.step_size)
             with suppress(GeneratorExit):
+                step = steps.start - 1
                 for step, (packed, buffer) in enumerate(packed_batches, steps.start):
                     valid = schedule.valid(step)
                     for place in packed.skipped:
@@ -236,8 +259,10 @@ class Loader:
                     if prefetcher:
                         prefetcher.advance((step + 1) * schedule.step_size)
                     yield HostBatch(packed, buffer, valid)
+                if steps and step != steps[-1]:
+                    raise RuntimeError(f"The workers ended the epoch after {step + 1} of its {steps.stop} steps.")
         # After an error they are not kept, as one may have died.
-        if self._persistent:
+        if self._persistent and epochs is epochs_of(self.stream):
             self._idle_workers = workers
 
     def _prefetcher(self, epoch: int) -> Prefetcher:
@@ -246,6 +271,20 @@ class Loader:
         following = [span.moved(len(self.stream)) for span in own_spans(epochs, epoch + 1, [schedule])]
         planned = own_spans(epochs, epoch, [schedule]) + following
         return Prefetcher(planned, len(self.stream), self._steps_in_flight * schedule.step_size)
+
+
+def _lanes_to_share(stage: Stage) -> int:
+    """A rank keeps to some lanes only where that saves downloads or decoding, since its batches are less mixed then."""
+    return stage.lane_count if stage.is_remote or stage.shared_decoding else 1
+
+
+def _checked_stream(stream: Stream) -> Stream:
+    if not isinstance(stream, Stream):
+        raise TypeError(
+            f"A Loader takes a Stream, not a {type(stream).__name__}. Pass hfvision.stream(source), "
+            "or a part of it from its select, hold_out or filter."
+        )
+    return stream
 
 
 def _job(schedule: Schedule, epoch: int, skips: bool, decodes_ahead: bool, step: int) -> BatchJob:

@@ -18,7 +18,7 @@ class _OrderVersion(msgspec.Struct):
     order_version: int
 
 
-class State(_OrderVersion):
+class State(_OrderVersion, omit_defaults=True):
     """`step` batches of `epoch` have been received. `seed` is text, as it may be too large for other JSON readers."""
 
     stream: str
@@ -26,11 +26,18 @@ class State(_OrderVersion):
     global_batch_size: _Count
     epoch: _Count
     step: _Count
+    details: str = ""
 
 
 def stream_digest(stream: Stream) -> str:
     """Of the rows, and of all that decides their order. Transforms and the place of the shards have no part in it."""
     return hashlib.sha256(msgspec.json.encode([stream.metainfo.classes, epochs_of(stream).identity])).hexdigest()[:32]
+
+
+def details_digest(stream: Stream) -> str:
+    """Empty for most streams. See `Stage.details`."""
+    details = epochs_of(stream).stage.details
+    return hashlib.sha256(msgspec.json.encode(details)).hexdigest()[:32] if details else ""
 
 
 def checked_state(given: Mapping[str, Any], own: State, length: int) -> State:
@@ -46,7 +53,7 @@ def checked_state(given: Mapping[str, Any], own: State, length: int) -> State:
     anew = f"To begin that epoch anew, call set_epoch({state.epoch}) instead."
     if state.seed != own.seed:
         raise ValueError(f"The state is from a stream with seed {state.seed}, and this has seed {own.seed}. {anew}")
-    if state.stream != own.stream:
+    if state.stream != own.stream or state.details not in ("", own.details):
         raise ValueError(
             "The state is from other data: the shards, split, classes, tiles, filter, sampling or shuffle differ from "
             f"this stream's. Make the stream as it was. {anew}"

@@ -2,8 +2,8 @@
 
 import gc
 import pickle
+import re
 import traceback
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,48 +15,15 @@ import numpy as np
 import torch.utils.data
 
 from hfvision import timing
+from hfvision.errors import warn
 from hfvision.loading.jobs import BatchJob, PackedBatch
+from hfvision.loading.slots import SlotPool
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.shared_memory import SharedSlots
 
-# The batch in use and the one before it, which a loop variable holds while the next is fetched, and one more.
-_MAX_LENT = 3
 BATCHES_AHEAD = 2
 _OBJECTS_PER_COLLECTION = 20_000
-
-
-class SlotPool:
-    """Decides, in the training process, which slot each batch gets. A slot is not used while a tensor shows it."""
-
-    def __init__(self, in_flight: int) -> None:
-        self._count = in_flight + _MAX_LENT + 1
-        self.slots = SharedSlots.create(self._count)
-        self._with_workers: set[int] = set()
-        self._lent: dict[int, weakref.ref[np.ndarray]] = {}
-
-    def reserve(self) -> int:
-        """A slot for a worker. The lowest, so that as few as possible ever take memory."""
-        self._forget_returned()
-        slot = next(slot for slot in range(self._count) if slot not in self._with_workers and slot not in self._lent)
-        self._with_workers.add(slot)
-        return slot
-
-    def receive(self, slot: int, nbytes: int) -> np.ndarray:
-        """What a worker wrote. It is a copy if the user is collecting batches, so that slots never run out."""
-        self._with_workers.remove(slot)
-        self._forget_returned()
-        buffer = self.slots.buffer(slot, nbytes)
-        if len(self._lent) >= _MAX_LENT:
-            return buffer.copy()
-        self._lent[slot] = weakref.ref(buffer)  # every view, and every tensor made of one, holds this array
-        return buffer
-
-    def recall(self) -> None:
-        """Take back the slots of an unfinished pass, once its workers have stopped writing."""
-        self._with_workers.clear()
-
-    def _forget_returned(self) -> None:
-        self._lent = {slot: buffer for slot, buffer in self._lent.items() if buffer() is not None}
+_PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 
 
 @dataclass
@@ -70,7 +37,20 @@ class _Worker(torch.utils.data.Dataset):
             job.decode_ahead(self.epochs)
         packed, _ = job.make(self.epochs, partial(self.slots.buffer, slot))
         # Here, since the DataLoader's queue would wait for ever after an extra that does not pickle.
-        return slot, pickle.dumps(packed)
+        try:
+            return slot, pickle.dumps(packed)
+        except _PICKLING_ERRORS:
+            return slot, pickle.dumps(_without_unpicklable_extras(packed))
+
+
+def _without_unpicklable_extras(packed: PackedBatch) -> PackedBatch:
+    for name, value in list(packed.fields.extras.items()):
+        try:
+            pickle.dumps(value)
+        except _PICKLING_ERRORS as error:
+            warn(f"Left out the extra {name!r}, which cannot leave a worker: {error}. Make it a plain value.")
+            del packed.fields.extras[name]
+    return packed
 
 
 @dataclass
@@ -113,8 +93,17 @@ class Workers:
     def run(self, jobs: Iterable[BatchJob]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
         """The batches of `jobs`, in their order. The workers have started when this returns."""
         self._dispatcher.jobs = jobs
-        with _no_opencv_threads():
-            return self._received(iter(self._dataloader))
+        try:
+            with _no_opencv_threads():
+                return self._received(iter(self._dataloader))
+        except _PICKLING_ERRORS as error:
+            if not re.search("pickle|local object", str(error)):
+                raise
+            raise pickle.PicklingError(
+                f"Workers that are not forked get the stream pickled, and a part of it cannot be: {error}. Write a "
+                "lambda or an inner function as a function at the top level of a module, with functools.partial for "
+                "its arguments. Or use num_workers=0 or, on Linux, multiprocessing_context='fork'."
+            ) from error
 
     def _received(self, results: Iterator[tuple[int, bytes]]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
         try:

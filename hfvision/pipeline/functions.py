@@ -36,6 +36,7 @@ class Function(Transform):
             parameters = dict(inspect.signature(function).parameters)
         except ValueError:  # a function written in C
             parameters = {}
+        parameters = {name: own for name, own in parameters.items() if own.kind is not own.POSITIONAL_ONLY}
         self._takes_rng = "rng" in parameters
         self._takes_epoch = "epoch" in parameters and not _binds_epoch(function, parameters["epoch"].default)
         self._needs_epoch = self._takes_epoch and parameters["epoch"].default is inspect.Parameter.empty

@@ -5,16 +5,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import PIL.Image
 from numpy.typing import ArrayLike
 
+from hfvision.errors import warn
 from hfvision.items.item import Deferred, Item
 from hfvision.items.objects import RotatedBoxTarget, objects_of
-from hfvision.items.tensors import to_numpy
+from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.pipeline import arguments
 from hfvision.pipeline.history import History
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import Operation, with_operation
-from hfvision.render.matrices import Matrix
+from hfvision.render.matrices import Matrix, determinant
 from hfvision.render.recoloring import ColorOperation, LinearColorOperation, MeanGray
 from hfvision.render.warps import Warp
 from hfvision.targets.base import TargetKind
@@ -42,12 +44,36 @@ def apply_operations(item: Item[Any], operations: Iterable[Operation]) -> Item[A
 
 def _warped_target(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
     target = item.lazy_target
+    if item.metainfo and item.metainfo.unknown and any(determinant(warp.matrix) < 0 for warp in warps):
+        warn_if_sides_are_unknown(item)
     if isinstance(target, _WarpedTarget):
         return _WarpedTarget(target.source, target.chain.then(*warps), target.kind)
     target, kind = item.target, sample_kind(item)
+    _warn_of_pictures_left_behind(kind.extras(target).stored, item.size)
     if kind.has_geometry:
         return _WarpedTarget(target, Chain(item.size, warps), kind)
     return kind.warp(target, Chain(item.size, warps)) if kind.extras(target).stored else target
+
+
+def warn_if_sides_are_unknown(item: Item[Any]) -> None:
+    """For an item that is being mirrored."""
+    if item.metainfo and "flip_pairs" in item.metainfo.unknown:
+        warn(
+            "A flip swaps no keypoints, since the dataset does not tell which are left and right. Add flip_idx to its "
+            "YAML file or name them in its categories, and build again. Otherwise leave the flip out."
+        )
+
+
+def _warn_of_pictures_left_behind(extras: dict[str, Any], size: Size) -> None:
+    for name, value in extras.items():
+        if not isinstance(value, np.ndarray) and (
+            value.size[::-1] == size
+            if isinstance(value, PIL.Image.Image)
+            else is_tensor(value) and value.shape[-2:] == size
+        ):
+            warn(
+                f"The extra {name!r} has the image's size, but does not move with it. Give it as an (H, W) NumPy array."
+            )
 
 
 def reject_rotated_boxes(item: Item[Any], name: str) -> None:

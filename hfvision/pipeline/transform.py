@@ -1,6 +1,7 @@
 """The base class of all transforms."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -21,6 +22,8 @@ Part = Literal["item", "image", "target"]
 """What a user's function is given, and returns."""
 
 _SEEDS = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequence)
+# A subclass's own `__call__` has no parameter by which the epoch could reach ours.
+_epoch_of_call: ContextVar[int | None] = ContextVar("epoch", default=0)
 
 
 class Transform:
@@ -43,7 +46,7 @@ class Transform:
             )
         if isinstance(subject, Item):
             sample_kind(subject)  # rejects what it cannot serve, whatever the draw
-            return self._apply(subject, Context(np.random.default_rng(rng), epoch=0))
+            return self._apply(subject, Context(np.random.default_rng(rng), _epoch_of_call.get()))
         if kind := geometric_kind(subject):
             return self._given("target")(kind.item_class(_Blank(subject.canvas_size), subject), rng).target
         if isinstance(subject, np.ndarray):
@@ -76,7 +79,11 @@ class Transform:
     def _run(self, sample: Any, context: Context) -> Any:
         """As a part of a pipeline. A user's subclass may have a `__call__` of its own, which must run."""
         if not isinstance(sample, Item) or type(self).__call__ is not Transform.__call__:
-            return self(sample, context.rng)
+            token = _epoch_of_call.set(context.epoch)
+            try:
+                return self(sample, context.rng)
+            finally:
+                _epoch_of_call.reset(token)
         sample_kind(sample)
         return self._apply(sample, context)
 

@@ -7,7 +7,7 @@ import numpy as np
 from hfvision.items import rotated
 from hfvision.items.masks import Patch, Shape
 from hfvision.items.metainfo import Pairs
-from hfvision.items.objects import Objects, box_areas, clip_boxes
+from hfvision.items.objects import Objects, box_areas, clip_boxes, with_flat_boxes_widened
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import warp_extras
 from hfvision.render.mask_warping import warp_shapes
@@ -33,7 +33,7 @@ class _Moved(NamedTuple):
 def warp_objects(target: Objects, chain: Chain) -> Objects:
     """Boxes are clipped after each step that cuts the canvas. Masks take the whole chain at once."""
     upright = target.boxes.shape[1] == 4
-    boxes, present, kept_share, growth = move_boxes(target.boxes, chain)
+    boxes, present, kept_share, growth = move_boxes(with_flat_boxes_widened(target.boxes, target.keypoints), chain)
     area = target.area * growth * kept_share
 
     shapes: list[Shape] | None = None
@@ -183,7 +183,7 @@ def boxes_inside(boxes: np.ndarray, window: Window, min_area_ratio: float) -> tu
 
 def cut_objects(target: Objects, window: Window, chain: Chain, min_area_ratio: float) -> Objects:
     """The box alone decides, so that a dataset gives the same tiles with and without its masks."""
-    kept, boxes, shares = boxes_inside(target.boxes, window, min_area_ratio)
+    kept, boxes, shares = boxes_inside(with_flat_boxes_widened(target.boxes, target.keypoints), window, min_area_ratio)
     target = target[kept]
     area, masks = target.area * shares, None
     if target.shapes is not None:

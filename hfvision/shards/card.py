@@ -10,8 +10,8 @@ from datasets import ClassLabel, Features, Image, List
 
 from hfvision.errors import DataError
 from hfvision.shards.containers import stock_features
-from hfvision.shards.manifest import Manifest
-from hfvision.shards.schema import describe
+from hfvision.shards.manifest import CARD_NAME, Format, Manifest
+from hfvision.shards.schema import describe, described_metainfo
 
 _BEGIN, _END = "<!-- Written by hfvision, and replaced by each build. -->\n", "<!-- End of hfvision's part. -->\n"
 
@@ -67,6 +67,26 @@ def render_card(manifest: Manifest, features: Features, frames: int, earlier: Ca
         "or `hfvision.stream(folder)`.\nThe images and annotations keep the terms of their source.\n\n"
         f"| Split | Rows | Shards | Bytes |\n|---|---|---|---|\n{table}\n{_END}{earlier.after}"
     )
+
+
+def has_features(card: Card, features: Features, container: Format, frames: int) -> bool:
+    """False only if the card lists other ones."""
+    columns = _yaml_fields(stock_features(features, container, frames))
+    info = card.header.get("dataset_info")
+    return not isinstance(info, dict) or info.get("features", columns) == columns
+
+
+def contradiction(card: bytes | None, manifest: Manifest) -> str | None:
+    """What the card that was written with a manifest says otherwise. A card that users have replaced tells nothing."""
+    try:
+        header = parse_card(card, CARD_NAME).header
+        metainfo = described_metainfo(header["dataset_info"]["description"])
+        rows = {split["name"]: split["num_examples"] for split in header["dataset_info"]["splits"]}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+    if rows != {name: split.rows for name, split in manifest.splits.items()}:
+        return f"its rows are not those that {CARD_NAME} counts, {rows}"
+    return f"its metainfo is not that of {CARD_NAME}" if metainfo not in (None, manifest.metainfo) else None
 
 
 def _yaml_fields(features: Mapping[str, Any]) -> list[dict[str, Any]]:

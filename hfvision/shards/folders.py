@@ -20,7 +20,19 @@ from tqdm.auto import tqdm
 from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Bytes
 from hfvision.errors import DataError, ShardError
 from hfvision.shards.cache import IN_USE, Cache, Claim
-from hfvision.shards.manifest import MANIFEST_NAME, Manifest, StoredFile, parse_manifest, read_manifest
+from hfvision.shards.card import contradiction
+from hfvision.shards.index import Index
+from hfvision.shards.manifest import (
+    CARD_NAME,
+    MANIFEST_NAME,
+    DamagedManifestError,
+    Manifest,
+    Shard,
+    StoredFile,
+    damaged_manifest,
+    has_checksum,
+    parse_manifest,
+)
 from hfvision.shards.remote import DamagedError, Remote
 from hfvision.shards.staging import current_path
 from hfvision.timing import timed
@@ -60,7 +72,8 @@ class LocalFolder:
     def manifest(self) -> Manifest:
         if not (path := current_path(self._folder, MANIFEST_NAME)).is_file():
             raise _no_build(self) if self._folder.exists() else DataError(f"{self} does not exist. {_HOW}")
-        return read_manifest(path)
+        card = current_path(self._folder, CARD_NAME)
+        return _checked_manifest(path.read_bytes(), str(path), lambda: card.read_bytes() if card.exists() else None)
 
     def map(self, file: StoredFile) -> pa.Buffer:
         path = current_path(self._folder, file.path)
@@ -71,19 +84,17 @@ class LocalFolder:
             return mapped.read_buffer()
 
     def parts(self, file: StoredFile) -> Parts:
-        data, path = np.frombuffer(self.map(file), np.uint8), str(self._folder / file.path)
+        data, is_cut = np.frombuffer(self.map(file), np.uint8), self.watch(file)
 
         def part(place: slice) -> np.ndarray:
-            # To read a mapped file beyond where it was cut ends the process. One that was replaced stays whole.
-            try:
-                if (status := os.stat(path)).st_size != file.bytes and status.st_ino == inode:  # noqa: PTH116 - faster
-                    _check_size(path, status.st_size, file)
-            except FileNotFoundError:
-                pass
+            if is_cut():
+                self.map(file)  # which tells of it
             return data[place]
 
-        inode = current_path(self._folder, file.path).stat().st_ino
         return part
+
+    def watch(self, file: StoredFile) -> Callable[[], bool]:
+        return _watch(self._folder / file.path, current_path(self._folder, file.path), file)
 
 
 class RemoteFolder:
@@ -94,14 +105,33 @@ class RemoteFolder:
         return str(self.remote)
 
     def manifest(self) -> Manifest:
+        """One that seems damaged is fetched once more, since that may have happened on its way."""
+        read_card = partial(self._read, CARD_NAME)
+
+        def fetch() -> Manifest:
+            if (data := self._read(MANIFEST_NAME)) is None:
+                raise _no_build(self)
+            return _checked_manifest(data, f"{self}/{MANIFEST_NAME}", read_card)
+
+        with suppress(DamagedManifestError):
+            return fetch()
+        return fetch()
+
+    def _read(self, name: str) -> bytes | None:
         with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, MANIFEST_NAME)
-            download = partial(self.remote.download, MANIFEST_NAME, path, _MAX_MANIFEST_BYTES)
+            path = Path(scratch, name)
             try:
-                self.remote.retrying(MANIFEST_NAME, download, path.parent)
+                self.remote.retrying(name, partial(self.remote.download, name, path, _MAX_MANIFEST_BYTES), path.parent)
             except ShardError:
-                raise _no_build(self) from None
-            return parse_manifest(path.read_bytes(), f"{self}/{MANIFEST_NAME}")
+                return None
+            except PermissionError:  # buckets refuse what they do not have
+                if name == MANIFEST_NAME:
+                    raise
+                return None
+            return path.read_bytes()
+
+    def watch(self, file: StoredFile) -> Callable[[], bool]:
+        return _watch(self.cache.path(file), self.cache.path(file), file)
 
     def map(self, file: StoredFile) -> pa.Buffer:
         while True:
@@ -163,6 +193,42 @@ class _RemotePart(NamedTuple):
         return np.frombuffer(self.folder.map(self.file), np.uint8)[self.place]
 
 
+def _checked_manifest(data: bytes, path: str, read_card: Callable[[], bytes | None]) -> Manifest:
+    """A manifest of the first release has no checksum, but the card repeats its metainfo and its counts."""
+    manifest = parse_manifest(data, path)
+    if not has_checksum(data) and (reason := contradiction(read_card(), manifest)):
+        raise damaged_manifest(path, reason)
+    return manifest
+
+
+def _watch(path: Path, mapped_from: Path, file: StoredFile) -> Callable[[], bool]:
+    """Tells whether a mapped file has been cut since. To read beyond the cut would end the process.
+
+    One that was replaced or removed stays whole.
+    """
+    text, inode = str(path), None
+    with suppress(FileNotFoundError):
+        inode = mapped_from.stat().st_ino
+
+    def is_cut() -> bool:
+        try:
+            status = os.stat(text)  # noqa: PTH116 - faster
+        except FileNotFoundError:
+            return False
+        return status.st_size != file.bytes and status.st_ino == inode
+
+    return is_cut
+
+
+def checked_index(data: pa.Buffer, shard: Shard, folder: object) -> Index:
+    if len(index := Index(data)) != shard.rows:
+        raise ShardError(
+            f"{folder}/{MANIFEST_NAME} gives {shard.path} {shard.rows} rows, but it has {len(index)}, so the manifest "
+            "has been changed. Copy the folder again, or build into a new one."
+        )
+    return index
+
+
 def _has_ended(claim: Claim) -> bool:
     time.sleep(_POLL_SECONDS)
     return not claim.is_held()
@@ -180,18 +246,24 @@ def _no_build(folder: object) -> DataError:
 def damaged_files(folder: LocalFolder | RemoteFolder, manifest: Manifest, progress: bool) -> Iterator[str]:
     """A message for each file that is missing, cut or changed. Remote files are read anew, not from the cache."""
     files = {file.path: file for file in manifest.files()}.values()
+    indexed = {shard.index.path: shard for split in manifest.splits.values() for shard in split.shards}
     with tqdm(total=sum(file.bytes for file in files), unit="B", unit_scale=True, disable=not progress) as bar:
         for file in files:
             try:
-                _verify(folder, file)
+                _verify(folder, file, indexed.get(file.path))
             except ShardError as error:
                 yield str(error)
             bar.update(file.bytes)
 
 
-def _verify(folder: LocalFolder | RemoteFolder, file: StoredFile) -> None:
+def _verify(folder: LocalFolder | RemoteFolder, file: StoredFile, indexed: Shard | None) -> None:
+    """`indexed` is the shard whose index the file is."""
     if isinstance(folder, RemoteFolder):
         with tempfile.TemporaryDirectory() as scratch:
-            folder.remote.retrying(file.path, partial(folder.download, file, Path(scratch, "copy")), Path(scratch))
-    elif hashlib.sha256(folder.map(file)).hexdigest() != file.sha256:
+            copy = Path(scratch, "copy")
+            folder.remote.retrying(file.path, partial(folder.download, file, copy), Path(scratch))
+            data = pa.py_buffer(copy.read_bytes() if indexed else b"")
+    elif hashlib.sha256(data := folder.map(file)).hexdigest() != file.sha256:
         raise ShardError(f"{folder}/{file.path} does not match its checksum. Copy or build the folder again.")
+    if indexed:
+        checked_index(data, indexed, folder)

@@ -12,13 +12,14 @@ from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from datasets import Features, Image
 
 from hfvision.codecs.encoded import checksum
 from hfvision.codecs.headers import read_orientation
 from hfvision.shards.arrow_rows import row_reader
-from hfvision.shards.schema import Row, image_columns, map_images
+from hfvision.shards.schema import CONTENT, Row, image_columns, map_images
 
 IMAGE_REFERENCE = pa.struct(
     {"offset": pa.int64(), "length": pa.int64(), "xxh3": pa.uint64(), "orientation": pa.uint8()}
@@ -38,11 +39,18 @@ class Index:
         self._starts = [0, *accumulate(map(len, self._batches))]
         self._rows = list(map(row_reader, self._batches))
 
+    def __len__(self) -> int:
+        return self._starts[-1]
+
     def __getitem__(self, row: int) -> Row:
         batch = bisect_right(self._starts, row) - 1
         return self._rows[batch][row - self._starts[batch]]
 
     def column(self, name: str) -> pa.Array:
+        if name == CONTENT and "image" not in self.image_columns:
+            return pa.array(np.full(len(self), -1))
+        if name == CONTENT:
+            return pa.array((self.column("image").field("xxh3").to_numpy() >> 1).astype(np.int64))
         return pa.concat_arrays([batch[name] for batch in self._batches])
 
 

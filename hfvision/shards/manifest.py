@@ -1,6 +1,7 @@
 """`hfvision.json`: what a shard folder holds."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,7 @@ FORMAT_VERSION = 1
 MANIFEST_NAME = "hfvision.json"
 CARD_NAME = "README.md"
 INDEX_FOLDER = "index"
+_CHECKSUM = "checksum"
 
 Format = Literal["arrow", "tar", "parquet"]
 ImageCodec = Literal["original", "tiled"]
@@ -82,7 +84,24 @@ class Manifest(_Versioned, frozen=True):
         return self.metainfo if ids is None else msgspec.structs.replace(self.metainfo, category_ids=ids)
 
     def to_bytes(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+        """With a checksum of all the rest, which readers of the first release pass over."""
+        fields = msgspec.json.decode(msgspec.json.encode(self))
+        return msgspec.json.format(msgspec.json.encode(fields | {_CHECKSUM: _checksum(fields)})) + b"\n"
+
+
+class DamagedManifestError(DataError):
+    pass
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the values, so that a tool may change the layout of the text, or its line ends."""
+    covered = {name: value for name, value in fields.items() if name != _CHECKSUM}
+    return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
+
+
+def has_checksum(data: bytes) -> bool:
+    """The first release wrote none."""
+    return _CHECKSUM in msgspec.json.decode(data, type=dict[str, msgspec.Raw])
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -93,9 +112,16 @@ def parse_manifest(data: bytes, path: str) -> Manifest:
     try:
         version = msgspec.json.decode(data, type=_Versioned).format_version
         if version <= FORMAT_VERSION:
-            return msgspec.json.decode(data, type=Manifest)
+            manifest, fields = msgspec.json.decode(data, type=Manifest), msgspec.json.decode(data)
+            if _CHECKSUM in fields and fields[_CHECKSUM] != _checksum(fields):
+                raise damaged_manifest(path, "it does not match its checksum, so it has been changed")
+            return manifest
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise DataError(f"{path} is damaged: {error}. Copy the folder again, or build into a new one.") from None
+        raise damaged_manifest(path, error) from None
     raise DataError(
         f"{path} has format version {version}, and this hfvision reads up to {FORMAT_VERSION}. Upgrade hfvision."
     )
+
+
+def damaged_manifest(path: str, reason: object) -> DamagedManifestError:
+    return DamagedManifestError(f"{path} is damaged: {reason}. Copy the folder again, or build into a new one.")

@@ -1,6 +1,6 @@
 """The columns of a row. Only built-in feature types, so that stock `datasets` reads them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,6 +11,9 @@ from hfvision.items.metainfo import Metainfo
 Row = dict[str, Any]
 """One sample, by column. An image is the bytes of its file while it is written, and `Encoded` when it is read."""
 
+CONTENT = "#content"
+"""A column that sources work out: 63 bits of the checksum of each row's image file, or -1 where there is none."""
+
 _METAINFO_MARK = "hfvision metainfo: "
 
 
@@ -19,7 +22,9 @@ def image_features(**columns: Any) -> Features:
     return Features(key=Value("string"), image=Image(), height=Value("int32"), width=Value("int32"), **columns)
 
 
-def object_features(classes: Sequence[str], id_type: str = "int64", **fields: Any) -> dict[str, Any]:
+def object_features(
+    classes: Sequence[str], id_type: str = "int64", fields: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """The `objects` column: a dict of lists, as on the Hub. Coordinates are float64 to stay as the source has them."""
     one_object = {
         "id": Value(id_type),
@@ -27,7 +32,7 @@ def object_features(classes: Sequence[str], id_type: str = "int64", **fields: An
         "category": ClassLabel(names=list(classes)),
         "area": Value("float64"),
         "iscrowd": Value("int8"),
-        **fields,
+        **(fields or {}),
     }
     return {name: List(feature) for name, feature in one_object.items()}
 

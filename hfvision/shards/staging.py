@@ -26,23 +26,21 @@ def current_path(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def staging_folder(folder: Path, must_keep: Collection[str] = (), resume: bool = False) -> Iterator[Path]:
+def staging_folder(folder: Path, resume: bool = False) -> Iterator[Path]:
     """A folder to write shards into. End with `commit`; otherwise `folder` stays as it was.
 
-    `must_keep` names splits that the new build lacks by accident, so that an earlier build's must not be replaced.
     With `resume`, the files of an unfinished build stay in it for the next. Otherwise it starts empty.
     """
     created = not folder.exists()
     if not created and not folder.is_dir():
         raise DataError(f"{folder} is a file. Choose a folder for the shards.")
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with locked(folder):
         staging = folder / STAGING
         _settle(folder, resume)  # whatever a killed build left
-        earlier = _manifest(folder)
+        earlier = earlier_manifest(folder)
         names = (path.relative_to(folder).as_posix() for p in ("*", f"{INDEX_FOLDER}/*") for path in folder.glob(p))
         reject_foreign_files(str(folder), names, built_files(earlier))
-        reject_lost_splits(str(folder), earlier, must_keep)
         staging.mkdir(exist_ok=True)
         try:
             yield staging
@@ -71,7 +69,7 @@ def _settle(folder: Path, resume: bool) -> None:
         for name in (*new, CARD_NAME):
             with suppress(FileNotFoundError):
                 (staging / name).replace(folder / name)
-        for name in built_files(_manifest(folder)).difference(new):
+        for name in built_files(earlier_manifest(folder)).difference(new):
             (folder / name).unlink(missing_ok=True)
         (staging / MANIFEST_NAME).replace(folder / MANIFEST_NAME)
     elif resume and any(path.is_file() for path in staging.rglob("*")):
@@ -80,7 +78,7 @@ def _settle(folder: Path, resume: bool) -> None:
         shutil.rmtree(staging)
 
 
-def _manifest(folder: Path) -> Manifest | None:
+def earlier_manifest(folder: Path) -> Manifest | None:
     return read_manifest(folder / MANIFEST_NAME) if (folder / MANIFEST_NAME).exists() else None
 
 
@@ -98,16 +96,8 @@ def reject_foreign_files(folder: str, names: Iterable[str], ours: Collection[str
             )
 
 
-def reject_lost_splits(folder: str, earlier: Manifest | None, splits: Collection[str]) -> None:
-    if earlier and (lost := earlier.splits.keys() & splits):
-        raise DataError(
-            f"{folder} has shards of the {min(lost)} split, whose images are missing now, and a new build would "
-            "delete them. Put the images back, or build into another folder."
-        )
-
-
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         # Some cluster file systems have no locks. Building must still work there.
@@ -115,7 +105,9 @@ def _locked(folder: Path) -> Iterator[None]:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise DataError(f"Another build is writing to {folder}. Wait for it, or choose another.") from None
+                raise DataError(
+                    f"Another build or export is writing to {folder}. Wait for it, or choose another."
+                ) from None
         yield
     finally:
         os.close(descriptor)

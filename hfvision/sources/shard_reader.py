@@ -1,9 +1,10 @@
 """Random access to the rows of one split of a shard folder."""
 
 import hashlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pyarrow as pa
 from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Encoded
 from hfvision.errors import ShardError
 from hfvision.shards.cache import SOON
-from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
+from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, checked_index
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import Shard
 from hfvision.shards.schema import Row, map_images
@@ -24,6 +25,13 @@ _INDEXES_AT_ONCE = 16
 RemoteShard = tuple[RemoteFolder, Shard]
 
 
+class _OpenShard(NamedTuple):
+    rows: Index
+    parts: Parts
+    path: str
+    index_is_cut: Callable[[], bool]
+
+
 class ShardReader:
     """`split` may be None if the folder has only one."""
 
@@ -34,7 +42,7 @@ class ShardReader:
         self.metainfo = manifest.split_metainfo(split)
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
         self._tiled = manifest.image_codec == "tiled"
-        self._opened: dict[int, tuple[Index, Parts, str]] = {}
+        self._opened: dict[int, _OpenShard] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": {}}
@@ -46,7 +54,7 @@ class ShardReader:
 
     def row(self, shard: int, number: int) -> Row:
         """The row, from the index alone: the bytes of its images are not touched yet."""
-        index, part, path = self._opened.get(shard) or self._open(shard)
+        index, part, path, _ = self._shard(shard)
         row = index[number]
         name, size = f"Image {row['key']!r} in {path}", (row.get("height", 0), row.get("width", 0))
 
@@ -64,12 +72,16 @@ class ShardReader:
             with ThreadPoolExecutor(_INDEXES_AT_ONCE) as pool:
                 following = (own.index for own in self.shards[shard : shard + _INDEXES_AT_ONCE])
                 list(pool.map(partial(self.folder.fetch, displace=SOON), following))
-        return (self._opened.get(shard) or self._open(shard))[0].column(name)
+        return self._shard(shard).rows.column(name)
 
     def remote_shard(self, shard: int) -> RemoteShard | None:
         return (self.folder, self.shards[shard]) if isinstance(self.folder, RemoteFolder) else None
 
-    def _open(self, number: int) -> tuple[Index, Parts, str]:
+    def _shard(self, number: int) -> _OpenShard:
+        opened = self._opened.get(number)
+        return self._open(number) if opened is None or opened.index_is_cut() else opened
+
+    def _open(self, number: int) -> _OpenShard:
         shard, folder = self.shards[number], self.folder
         parts, index = folder.parts(shard), folder.map(shard.index)
         if hashlib.sha256(index).hexdigest() != shard.index.sha256:
@@ -83,7 +95,8 @@ class ShardReader:
             self._close([known for known in oldest if not folder.cache.path(self.shards[known].index).exists()])
         if len(self._opened) >= _OPEN_SHARDS:
             self._close(list(self._opened)[:1])
-        opened = self._opened[number] = Index(index), parts, f"{folder}/{shard.path}"
+        rows = checked_index(index, shard, folder)
+        opened = self._opened[number] = _OpenShard(rows, parts, f"{folder}/{shard.path}", folder.watch(shard.index))
         return opened
 
     def _close(self, numbers: list[int]) -> None:

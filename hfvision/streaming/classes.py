@@ -1,7 +1,7 @@
 """The metainfo of a stream that keeps some of its classes, or has those of several streams in one numbering."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,7 +15,13 @@ def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
     """The metainfo with only these classes, in this order."""
     if isinstance(names, str):
         raise TypeError(f"select_classes takes a list of names: select_classes([{names!r}]).")
-    names = tuple(names)
+    if isinstance(names, Mapping):
+        raise TypeError(
+            "select_classes takes a list of names. It does not rename classes, so it has no use for a dict."
+        )
+    # A set has another order in each process.
+    order = {name: label for label, name in enumerate(metainfo.classes)}
+    names = tuple(sorted(names, key=lambda name: order.get(name, 0)) if isinstance(names, set | frozenset) else names)
     if not metainfo.classes:
         raise ValueError("This stream has no class names to select from. For masks, build with the option `classes`.")
     for name in names:
@@ -51,7 +57,9 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
     for part in parts:
         colors |= {name: color for name, color in zip(part.classes, part.palette, strict=True) if name not in colors}
     many = task_kind(first).classifies == "pixels" and len(colors) > IGNORE_INDEX
+    unknown = {fact for part in parts for fact in part.unknown}
     # Source ids and maps differ from part to part, so the whole has none.
+    unknown |= {"category_ids"} if any(part.category_ids for part in parts) else set()
     return with_classes(
         first.task,
         colors,
@@ -60,4 +68,5 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
         keypoint_names=first.keypoint_names,
         skeleton=first.skeleton,
         flip_pairs=first.flip_pairs,
+        unknown=tuple(sorted(unknown)),
     )

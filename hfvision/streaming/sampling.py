@@ -9,7 +9,8 @@ import xxhash
 
 from hfvision.errors import name_sample, warn
 from hfvision.hashing import key_of, scramble
-from hfvision.streaming.stages.base import Stage
+from hfvision.shards.schema import CONTENT
+from hfvision.streaming.stages.base import Partition, Stage
 from hfvision.streaming.stages.subsets import Subset
 from hfvision.targets.base import GONE, TargetKind
 from hfvision.targets.table import sample_info
@@ -25,18 +26,22 @@ def without_gone(stage: Stage) -> Stage:
     return Subset(stage, lambda block: stage.table(block, ["label"])["label"] != GONE)
 
 
-def warn_if_sorted(stage: Stage, class_count: int) -> None:
-    """Of a shuffled classification stream, if the shards that are open together hold few of its classes."""
-    stored, lanes = stage.unshuffled(), stage.lane_count
+def warn_if_sorted(stage: Stage, class_count: int, ranks: int = 1) -> None:
+    """Of a shuffled classification stream, if the shards that a rank has open together hold few of its classes.
+
+    `ranks` share the lanes among them.
+    """
+    stored, lanes = stage.unshuffled(), -(-stage.lane_count // ranks)
     count = len(stored.block_sizes)
     if stage.contains_mix or not stored.has_table or count <= 4 * lanes:
         return
     probes = [stored.table(count * part // 4, ["label"])["label"] for part in (1, 2, 3)]
     is_sorted = all(len(own) >= _TELLING_ROWS and own.min() >= 0 and (np.diff(own) >= 0).all() for own in probes)
     if is_sorted and 2 * lanes * np.mean([len(np.unique(own)) for own in probes]) < class_count:
+        batch = "a batch" if ranks == 1 else f"the batch of each of the {ranks} ranks"
         warn(
-            f"The shards are sorted by class, so a batch draws from only some of the {class_count} classes. Build with "
-            f"shuffle=True (--shuffle), or open all shards at once with shuffle(lanes={-(-count // 2)})."
+            f"The shards are sorted by class, so {batch} draws from only some of the {class_count} classes. Build with "
+            f"shuffle=True (--shuffle), or open all shards at once with shuffle(lanes={-(-count // 2) * ranks})."
         )
 
 
@@ -67,9 +72,32 @@ def split_by_key(stage: Stage, size: float | int, seed: int) -> tuple[Stage, Sta
     count = size if isinstance(size, int) else round(size * len(rising))
     if not 0 < count < len(rising):
         raise ValueError(f"hold_out({size}) of {len(rising)} images leaves one of the two parts empty.")
+    _warn_of_copies(hashes, rising[count])
     rest = stage.push_down(lambda own: Subset(own, lambda block: hashes[own][block] >= rising[count]))
     held = stage.push_down(lambda own: Subset(own, lambda block: hashes[own][block] < rising[count]))
     return rest, held
+
+
+def _warn_of_copies(hashes: dict[Stage, list[np.ndarray]], limit: np.uint64) -> None:
+    """The images whose keys have a hash below `limit` are held out."""
+    blocks = [(stage, block) for stage, own in hashes.items() for block in range(len(own))]
+    contents = np.concatenate([stage.table(block, [CONTENT])[CONTENT] for stage, block in blocks])
+    keys = np.concatenate([hashes[stage][block] for stage, block in blocks])
+    leaked = np.flatnonzero((keys < limit) & (contents >= 0) & np.isin(contents, contents[keys >= limit]))
+    if not len(leaked):
+        return
+    places = Partition(np.array([stage.block_sizes[block] for stage, block in blocks]))
+
+    def key_at(position: int) -> str:
+        number, row = places.find(position)
+        stage, block = blocks[number]
+        return stage.raw_item(stage.blocks.starts.item(block) + row, 0).source_key
+
+    copy = np.flatnonzero((contents == contents[leaked[0]]) & (keys >= limit))[0]
+    warn(
+        f"{len(np.unique(keys[leaked]))} held-out image(s) have a copy with the same bytes in the rest, such as "
+        f"{key_at(int(leaked[0]))!r} and {key_at(int(copy))!r}. `hfvision check` lists the copies. Keep one of each."
+    )
 
 
 def _key_hashes(samples: Iterator[Any], seed: int) -> np.ndarray:

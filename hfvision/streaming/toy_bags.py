@@ -1,5 +1,6 @@
 """Bags that are drawn from the images of a classification stream."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -92,6 +93,10 @@ class ToyBags(Stage):
     @property
     def identity(self) -> list[Any]:
         return ["toy bags", *self._facts, self._instances.identity]
+
+    @property
+    def details(self) -> list[Any]:
+        return [hashlib.sha256(self._pools[1].astype("<i8").tobytes()).hexdigest(), *self._instances.details]
 
     def remote_shard(self, block: int) -> None:
         return None

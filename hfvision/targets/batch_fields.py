@@ -83,6 +83,6 @@ def _as_numbers(value: Any) -> np.ndarray | None:
         return None
     try:
         array = to_numpy(value)
-    except ValueError:  # lists of several lengths
+    except (ValueError, TypeError, RuntimeError):  # lists of several lengths, and tensors that NumPy cannot show
         return None
     return array if array.dtype.kind in "biuf" else None

@@ -10,7 +10,7 @@ from hfvision.items import rotated
 from hfvision.items.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
 from hfvision.items.masks import Polygons, Shape, as_patch, paint, run_length_string, stored_shape
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes
+from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, with_flat_boxes_widened
 from hfvision.render.object_warping import cut_objects, unwarp_objects, warp_objects
 from hfvision.shards.schema import Row
 from hfvision.targets.base import GONE, KNOWN_FIELDS, Relabeling, RowCounts, TargetKind, stored_extras
@@ -90,8 +90,10 @@ def stored_boxes(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> BoxTar
     """Boxes are clipped to the canvas, and objects whose box then has no area are left out."""
     boxes = np.array(row["objects"]["bbox"], np.float64).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
+    arguments = _object_arguments(row, metainfo, extras)
+    boxes = with_flat_boxes_widened(boxes, arguments.get("keypoints"))
     boxes = clip_boxes(boxes, (row["height"], row["width"])).astype(np.float32)
-    target = BoxTarget(boxes, **_object_arguments(row, metainfo, extras))
+    target = BoxTarget(boxes, **arguments)
     has_area = box_areas(boxes) > 0
     return target if has_area.all() else target[has_area]
 
@@ -153,7 +155,7 @@ def object_batch_fields(targets: Sequence[Objects], canvas: Size) -> BatchFields
         if all(name in own and own[name].dtype.kind in "biuf" for own in given):
             fields.objects[name] = np.concatenate([own[name] for own in given])
         else:
-            fields.extras[name] = joined_extra([target.extras.stored.get(name) for target in targets], canvas)
+            fields.extras[name] = joined_extra([own.get(name) for own in given], canvas)
 
     def paint_masks(out: np.ndarray) -> None:
         out[...] = 0

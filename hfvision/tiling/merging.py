@@ -7,10 +7,12 @@ import cv2
 import numpy as np
 
 from hfvision import ops
+from hfvision.errors import warn
 from hfvision.items import rotated
 from hfvision.items.masks import Patch
 from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas
 from hfvision.items.tensors import to_numpy
+from hfvision.tiling.neighbours import Neighbours
 from hfvision.validation import one_of
 from hfvision.window import Size, Window
 
@@ -41,6 +43,15 @@ def as_objects(predictions: Any, canvas: Size) -> Objects:
     return kind(boxes, labels, canvas, extras={"scores": scores}, **fields)
 
 
+def inverted_boxes(found: Objects) -> np.ndarray:
+    return found.boxes[(found.boxes[:, 2:4] < found.boxes[:, :2]).any(axis=1)]
+
+
+def _warn_of_inverted(found: Objects) -> None:
+    if len(inverted_boxes(found)):
+        warn("Some predicted boxes are inverted, and match no other. Boxes are two corners, x1, y1, x2, y2.")
+
+
 def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas: Size) -> Objects:
     """The objects of all tiles in one target, clipped to the image. Masks stay as small as their objects."""
     placed = list(zip(parts, windows, strict=True))
@@ -49,6 +60,7 @@ def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas
         raise ValueError("The predictions of all tiles must have the same fields, and one kind of box.")
     first, boxes, keypoints, masks = found[0][0], [], [], []
     for part, window in found:
+        _warn_of_inverted(part)
         boxes.append(part.boxes + np.array((*(window.left, window.top) * 2, 0), np.float32)[: part.boxes.shape[1]])
         if part.keypoints is not None:
             is_labelled = part.keypoints.any(axis=2, keepdims=True)
@@ -94,6 +106,7 @@ def merge_predictions(
     if image_size is None and isinstance(predictions, Mapping):
         image_size = predictions["masks"].shape[-2:] if "masks" in predictions else (0, 0)
     found = as_objects(predictions, image_size or (0, 0))
+    _warn_of_inverted(found)
     groups = _groups(found, method, metric, threshold, class_agnostic)
     merged = found[np.array(list(groups), np.intp)]
     if method == "nms":
@@ -118,12 +131,15 @@ def _groups(
     boxes, scores = found.boxes, found.extras["scores"]
     order = np.lexsort((*boxes[:, 3::-1].T, -scores))
     keepers, groups = np.full(len(boxes), -1), dict[int, list[int]]()
+    ranks, neighbours = order.argsort(), Neighbours(boxes if boxes.shape[1] == 4 else rotated.upright_bounds(boxes))
     for best in order.tolist():
         if keepers[best] < 0:
             keepers[best], groups[best] = best, []
         elif method != "nmm":
             continue
-        free = np.flatnonzero(keepers < 0) if method == "nmm" else order[keepers[order] < 0]
+        near = neighbours.of(best)
+        free = near[keepers[near] < 0]
+        free = free if method == "nmm" else free[ranks[free].argsort()]
         free = free if class_agnostic else free[found.labels[free] == found.labels[best]]
         if method == "nmm":  # in SAHI's, a box claims no other of its own score but a copy of itself
             free = free[(scores[free] < scores[best]) | (boxes[free] == boxes[best]).all(axis=1)]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hfvision import ops
+from hfvision.errors import warn
 from hfvision.items import rotated
 from hfvision.items.item import Item, Label
 from hfvision.items.objects import Objects, box_areas, clip_boxes, objects_of, with_objects
@@ -14,6 +15,7 @@ from hfvision.items.semantic import MaskTarget, Outline
 from hfvision.items.tensors import to_numpy
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.history import History
+from hfvision.pipeline.operations import warn_if_sides_are_unknown
 from hfvision.pipeline.transform import Part, Transform
 from hfvision.pipeline.tv_tensors import pixels_of, to_tv_tensors
 from hfvision.render.object_warping import swap_sides
@@ -48,15 +50,35 @@ class FromTorchvision(Transform):
         adapted._image_only = part == "image"
         return adapted
 
-    def _geometric_name(self) -> str | None:
-        """One of a kind that is not known to leave pixels in place counts too."""
+    def _steps(self) -> list[Any]:
         steps = [self.transform]
         for step in steps:
             steps += getattr(step, "transforms", ())
+        return steps
+
+    def _geometric_name(self) -> str | None:
+        """One of a kind that is not known to leave pixels in place counts too."""
+        for step in self._steps():
             library, _, module = type(step).__module__.rpartition(".")
             if library != "torchvision.transforms.v2" or module not in _STILL_MODULES:
                 return type(step).__name__
         return None
+
+    def _takes_only_images(self) -> bool:
+        """RandAugment and its kin refuse masks."""
+        from torchvision.transforms import v2
+
+        policies = v2.AutoAugment, v2.RandAugment, v2.TrivialAugmentWide, v2.AugMix
+        return any(isinstance(step, policies) for step in self._steps())
+
+    def _without_rasters(self, label: Label, is_resized: bool) -> Label:
+        """Those that a step for the image alone does not move. In the hook for the image, the target stays as it is."""
+        rasters = label.extras.rasters()
+        if not rasters or (self._image_only and not is_resized):
+            return label
+        names = ", ".join(map(repr, rasters))
+        warn(f"Left out the extra {names}, which torchvision's automatic augmentations cannot move.")
+        return label.replace(extras={name: value for name, value in label.extras.stored.items() if name not in rasters})
 
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         import torch
@@ -64,14 +86,22 @@ class FromTorchvision(Transform):
         moving, target = self._geometric_name(), item.target
         if moving and sample_kind(item).has_geometry and not isinstance(target, Objects | MaskTarget):
             raise TypeError(f"torchvision's {moving} cannot move the target of a {type(item).__name__}.")
-        image, sent = _send(item, bool(moving), sends_objects=not self._image_only)
+        leaves_label = isinstance(target, Label) and self._takes_only_images()
+        image, sent = _send(item, bool(moving) and not leaves_label, sends_objects=not self._image_only)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
             image, received = self.transform(image, sent) if sent else (self.transform(image), {})
         pixels = pixels_of(image)
         size = pixels.shape[-3], pixels.shape[-2]
-        if received:
-            target = _Motion(received, size).moved(target) if moving else _kept(target, received)
+        if leaves_label:
+            target = self._without_rasters(target, size != item.size)
+        elif received and moving:
+            motion = _Motion(received, size)
+            target = motion.moved(target)
+            if motion.is_mirror:
+                warn_if_sides_are_unknown(item)
+        elif received:
+            target = _kept(target, received)
         history = History.of(item).after_unknown(moving, size) if moving else item.history
         return item.replace(image=pixels, target=target, history=history)
 
@@ -116,6 +146,7 @@ class _Motion:
         self._sources = to_numpy(received["sources"])[0] - _LIFT if "sources" in received else np.zeros((3, 0, 0), int)
         points = to_numpy(received.get("points", np.zeros((3, 2)))).astype(np.float64)
         self._axes, self._points = points[1:3] - points[0], points[3:]
+        self.is_mirror = np.linalg.det(self._axes) < 0
 
     def moved(self, target: Any) -> Any:
         extras = target.extras | {name: self._map(raster) for name, raster in target.extras.rasters().items()}
@@ -151,8 +182,7 @@ class _Motion:
             is_labelled = keypoints.any(axis=2, keepdims=True)
             keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
             keypoints[..., 2:] *= inside
-            is_mirrored = np.linalg.det(self._axes) < 0
-            objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if is_mirrored else ()))
+            objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if self.is_mirror else ()))
         objects, boxes = objects[self._received["labels"]], to_numpy(ops.as_boxes(self._received["boxes"]))
         boxes, shares = (
             (clip_boxes(boxes, self._size), 1) if boxes.shape[1] == 4 else rotated.clip_rotated(boxes, self._size)

@@ -12,7 +12,7 @@ from hfvision.cli import app
 from hfvision.formats.registry.catalog import DATASETS
 from tests.support.coco import edit_json, write_lone, write_official
 from tests.support.formats import WRITERS, fer_cell, voc_xml
-from tests.support.images import blocks, encode, noise, photo, save
+from tests.support.images import blocks, encode, noise, photo, save, texture
 
 
 def check(name, root, **options):
@@ -87,7 +87,10 @@ def flawed_coco(tmp_path):
 
 def test_all_faults_of_a_coco_dataset_are_found_in_one_pass(flawed_coco):
     train = "instances_train2017.json"
-    assert found(check("coco_segmentation", flawed_coco)) == [
+    findings = found(check("coco_segmentation", flawed_coco))
+    without_masks = [own for own in findings if own[1:3] == ("no_annotation", train)]
+    assert len(without_masks) == 10
+    assert [own for own in findings if own not in without_masks] == [
         ("error", "bad_annotation", train, "annotations[6]"),
         ("error", "bad_annotation", train, "annotations[8]"),
         ("error", "bad_annotation", train, "images[10]"),
@@ -293,3 +296,14 @@ def test_the_command_prints_groups_or_json_and_has_an_exit_code(flawed_coco, tmp
 def test_real_data_shows_its_known_flaws_and_no_error(real_data, name, folder, kinds):
     report = check(name, real_data / folder)
     assert report.ok and Counter(finding.kind for finding in report.findings) == kinds
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0, "restart_marker_rows": 1}], ids=str)
+def test_a_jpeg_that_lacks_half_its_scan_is_found_despite_its_end_marker(root, options):
+    pixels = texture(80, 120)
+    pixels[-16:] = 128  # as the part that a decoder makes up
+    whole = encode(pixels, **options)
+    save(root / "ant/whole.jpg", whole)
+    save(root / "ant/half.jpg", whole[: len(whole) * 2 // 3] + whole[-2:])
+    (finding,) = hfvision.check("image_folder", root, progress=False).findings
+    assert finding.kind == "unreadable_image" and "half.jpg" in finding.message

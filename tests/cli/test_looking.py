@@ -22,6 +22,7 @@ def figures(*words):
     return json.loads(run("info", *words, "--json").stdout)["splits"]
 
 
+@pytest.mark.filterwarnings("ignore:.*repeats an earlier object")
 def test_info_counts_classes_and_sizes(tmp_path):
     areas = [{"area": 1023}, {"area": 1024, "iscrowd": 1}, {"area": 9216}, {"area": 5, "category_id": 2}]
     categories = [{"id": 1, "name": "cat"}, {"id": 2, "name": "red\x1b[31m"}, {"id": 3, "name": "owl"}]

@@ -111,3 +111,14 @@ def test_other_shapes_of_a_models_masks():
     logits = torch.tensor(np.array([left, 1 - left])) * 9
     assert np.array_equal(draw_segmentation_masks(image, logits[None]), draw_segmentation_masks(image, logits))
     assert not draw_segmentation_masks(image, torch.zeros(0, 2, 4)).any()
+
+
+@pytest.mark.parametrize("has_system_fonts", [True, False])
+def test_a_letter_beyond_ascii_is_no_empty_box(has_system_fonts, monkeypatch):
+    def drawn(name):
+        target, metainfo = hfvision.BoxTarget([[2, 30, 80, 50]], [0], (60, 90)), Metainfo(classes=(name,))
+        return np.asarray(draw_item(hfvision.ImageWithBoxes(black(), target, metainfo=metainfo))).tobytes()
+
+    if not has_system_fonts:
+        monkeypatch.setattr("hfvision.draw.fonts._SYSTEM_FONTS", ())
+    assert len({drawn(name) for name in "éñ猫犬"}) == 4

@@ -9,7 +9,7 @@ from pycocotools.coco import COCO
 import hfvision
 from hfvision import DataError, DataWarning, coco_ground_truth, coco_results
 from hfvision import transforms as T
-from tests.support.coco import write_lone
+from tests.support.coco import load, write_lone
 from tests.support.formats import WRITERS
 from tests.support.images import texture
 from tests.support.scoring import average_precision
@@ -41,7 +41,7 @@ def train(shard_dir):
 def test_torchvisions_predictions_score_against_the_source_file(train, coco_dir):
     results = []
     for batch in hfvision.Loader(train.shuffle().map(doubled_and_flipped), 5):
-        found = list(map(perfect, batch.to_torchvision()[1]))
+        found = list(map(perfect, batch.to_torchvision(crowds=False)[1]))
         for own, item_id in zip(found, batch.image_ids, strict=True):
             # The source's pixels, since polygons that are filled at another size differ along their edges.
             target = train[item_id - 1].target
@@ -110,6 +110,7 @@ def test_what_predict_tiled_returns(train):
     assert np.array_equal([coco_mask.decode(own["segmentation"]) for own in results], target.masks)
 
 
+@pytest.mark.filterwarnings("ignore:.*category ids are not known")
 def test_joined_streams(train, shard_dir, tmp_path):
     joined = hfvision.concat(train, hfvision.stream(shard_dir, "validation").select_classes(["sign"]))
     assert average_precision(coco_ground_truth(joined), perfect_results(joined)) == 1
@@ -160,6 +161,7 @@ def test_a_tiles_predictions_land_in_the_whole_picture(train):
     assert (empty["segmentation"]["size"], coco_mask.area(empty["segmentation"])) == (list(train[0].size), 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*category ids are not known")
 def test_a_dataset_without_image_ids_has_its_keys_for_them():
     objects = {"bbox": [[2.0, 1.0, 7.0, 5.0]], "category": ["owl"]}
     rows = [{"image": PIL.Image.fromarray(texture(24, 40, seed)), "objects": objects} for seed in range(2)]
@@ -167,3 +169,21 @@ def test_a_dataset_without_image_ids_has_its_keys_for_them():
     truth = coco_ground_truth(stream)
     assert list(truth.imgs) == [item.key for item in stream]
     assert average_precision(truth, perfect_results(stream)) == 1
+
+
+def test_the_sources_category_ids_survive_a_renamed_column_and_their_loss_is_told(coco_dir, tmp_path):
+    rows = load(coco_dir, split="train")
+    truth = COCO(coco_dir / "annotations/instances_train2017.json")
+    renamed = hfvision.stream(rows.rename_column("image", "img"), box_format="xywh")
+    assert average_precision(truth, perfect_results(renamed)) == 1
+    rows.to_parquet(tmp_path / "rows.parquet")
+    again = hfvision.stream(datasets.Dataset.from_parquet(str(tmp_path / "rows.parquet")), box_format="xywh")
+    with pytest.warns(DataWarning, match="category ids are not known"):
+        results = perfect_results(again)
+    assert average_precision(coco_ground_truth(again), results) == 1
+
+
+def test_an_inverted_box_is_refused(train):
+    found = {"boxes": np.array([[30.0, 5, 10, 20]]), "labels": np.array([0]), "scores": np.array([0.5])}
+    with pytest.raises(ValueError, match="inverted"):
+        coco_results(hfvision.collate([train[0]]), [found], first_label=0)

@@ -12,7 +12,8 @@ import pytest
 import hfvision
 from hfvision import DataError
 from tests.support import formats
-from tests.support.images import blocks, encode
+from tests.support.coco import write_lone
+from tests.support.images import blocks, encode, photo
 
 
 def cut(count):
@@ -82,7 +83,7 @@ FLAWS = [
     ("dota", "P0001.txt", swap("22 2 ", ""), "line 4 has 7 values"),
     ("visdrone", "*.txt", swap("1,4,1,2,", "1,4"), "line 2 has 6 values"),
     ("visdrone", "*.txt", swap("1,4,", "1,12,"), "line 2 must end in a category"),
-    ("coco_keypoints", "person_keypoints_val*", swap("5, 3, 2, ", ""), r"annotations\[0\].*not these 6 numbers"),
+    ("coco_keypoints", "person_keypoints_val*", swap("5, 3, ", ""), r"annotations\[0\].*not these 7 numbers"),
     ("coco_captions", "captions_val*", swap('"caption": "\\u00c9l", ', ""), r"annotations\[1\].* has no caption"),
 ]
 
@@ -132,3 +133,12 @@ def test_a_cut_off_archive(tmp_path, kind):
 def test_a_set_behind_a_login_says_what_to_get(name, message):
     with pytest.raises(DataError, match=f"needs data_dir.*{message}"):
         hfvision.build(name)
+
+
+def test_skipping_is_suggested_only_where_it_helps(tmp_path):
+    photo(tmp_path / "layout/a.png", 0)
+    write_lone(tmp_path / "image", data=b"no image")
+    for folder, helps in (("layout", False), ("image", True)):
+        with pytest.raises(DataError) as caught:
+            hfvision.build("coco_detection", tmp_path / folder, tmp_path / "out", progress=False)
+        assert ("--on-error skip" in str(caught.value)) == helps

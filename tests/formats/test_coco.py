@@ -65,6 +65,7 @@ def test_real_compressed_rle(real_data):
     assert (len(stream.metainfo.classes), stream.metainfo.palette[0]) == (133, (220, 20, 60))
 
 
+@pytest.mark.filterwarnings("ignore:.*repeats an earlier object")
 def test_real_roboflow(real_data):
     root = real_data / "roboflow_coco_chess"
     splits = load(root)
@@ -99,6 +100,7 @@ def test_roboflows_parent_is_a_class_only_if_it_has_annotations(tmp_path, parent
     assert class_names(load(write_lone(tmp_path, [{"category_id": used}], categories=categories))["train"]) == expected
 
 
+@pytest.mark.filterwarnings("ignore:.*so items")
 def test_rows_keep_odd_boxes_and_items_clip_or_drop_them(tmp_path):
     boxes = [[90, 10, 100.3, 20], [-1e-9, 0, 5, 5], [5, 5, 0, 4], [20, 20, -5, -5]]
     rows = load(write_lone(tmp_path, [{"bbox": box, "id": 0} for box in boxes]))["train"]
@@ -122,6 +124,7 @@ def test_what_is_absent_is_derived(tmp_path):
     }
 
 
+@pytest.mark.filterwarnings("ignore:.*has no segmentation|.*repeats an earlier")
 def test_short_rings_are_reported_and_ignored_and_objects_without_masks_stay(tmp_path):
     good = [10, 5, 40, 5, 40, 25, 10, 25]
     forms = [[[1, 1, 5, 5]], [[1, 1, 5, 5], good], good, [], None, ...]
@@ -182,7 +185,7 @@ def test_unreadable_exif_loses_nothing(tmp_path, codec):
         ({"annotations": [{"bbox": [1, 2, 3]}]}, r"labels.json, annotations\[0\].*x, y, width, height"),
         ({"annotations": [{"bbox": [1, 2, 3, "nan"]}]}, r"annotations\[0\].*x, y, width, height"),
         ({"annotations": [{"bbox": [1, 2, 3, float("nan")]}]}, r"labels.json is not valid JSON.*line 1.*NaN"),
-        ({"annotations": [{"bbox": [1, 2, 3, "wide"]}]}, r"labels.json.*annotations\[0\].bbox\[3\]"),
+        ({"annotations": [{"bbox": [1, 2, 3, "wide"]}]}, r"labels.json.*annotations\[0\].*bbox\[3\]"),
         ({"annotations": [{"bbox": ...}]}, r"annotations\[0\].*neither a bbox nor"),
         ({"annotations": [{"segmentation": [[1, 2, 3, 4, 5, 6, 7]]}]}, r"annotations\[0\].*odd count"),
         ({"annotations": [{"segmentation": [[1, 2, 3, 4, 5, 1e12]]}]}, r"annotations\[0\].*1000000"),

@@ -122,7 +122,8 @@ def test_one_file_does_not_stand_in_for_two_names(tmp_path):
 
 def test_an_image_listed_twice_gets_two_keys(tmp_path):
     edit_json(write_lone(tmp_path) / "labels.json", lambda d: d["images"].append({"id": 6, "file_name": "a.jpg"}))
-    assert list(load(tmp_path)["train"]["key"]) == ["a.jpg#5", "a.jpg#6"]
+    with pytest.warns(DataWarning, match="names the same file"):
+        assert list(load(tmp_path)["train"]["key"]) == ["a.jpg#5", "a.jpg#6"]
 
 
 def test_what_is_not_there_is_named(tmp_path):
@@ -143,7 +144,8 @@ def test_a_name_with_a_folder_does_not_reach_into_another_split(tmp_path):
     with pytest.raises(DataError, match=r"valid/labels.json, images\[0\].*another folder or split"):
         load(tmp_path)
     edit_json(tmp_path / "valid/labels.json", lambda d: d["images"][0].update(file_name="train/images/a.jpg"))
-    assert sizes(load(tmp_path)) == {"train": 1, "validation": 1}
+    with pytest.warns(DataWarning, match="listed for training and for validation"):
+        assert sizes(load(tmp_path)) == {"train": 1, "validation": 1}
 
 
 def test_the_split_that_the_user_names_chooses_its_images(tmp_path):
@@ -159,6 +161,7 @@ def test_the_split_that_the_user_names_chooses_its_images(tmp_path):
         load(tmp_path, ann_file={"all": "a.json"})
 
 
+@pytest.mark.filterwarnings("ignore:.*are crowds")
 def test_a_parent_that_one_split_uses_does_not_renumber_its_child(tmp_path):
     categories = [{"id": 0, "name": "cat", "supercategory": "none"}, {"id": 1, "name": "cat", "supercategory": "cat"}]
     write_lone(tmp_path / "train", [{"category_id": 1}, {"category_id": 0}], categories=categories)

@@ -7,7 +7,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError, DataWarning
-from hfvision.formats.coco.keypoints import mirrored_pairs
+from hfvision.formats.records.objects import sides_by_name
 from tests.support import formats
 from tests.support.formats import voc_xml
 from tests.support.images import block_box, block_masks, blocks, encode, photo, save, texture
@@ -44,7 +44,7 @@ def test_categories_with_other_keypoints_share_one_list(tmp_path):
 
 def test_left_and_right_are_found_in_names():
     names = ["wristLeft", "wristRight", "l_ear", "r_ear", "LHip", "RHip", "leg", "reg", "left eye", "Right eye", "left"]
-    assert mirrored_pairs(names) == ((0, 1), (2, 3), (4, 5), (8, 9))
+    assert sides_by_name(names)["flip_pairs"] == ((0, 1), (2, 3), (4, 5), (8, 9))
 
 
 def test_voc_as_labelling_tools_save_it(tmp_path):
@@ -192,6 +192,7 @@ def test_class_folders(tmp_path, paths, expected):
     assert labelled("image_folder", tmp_path) == expected
 
 
+@pytest.mark.filterwarnings("ignore:.*is in no row of the table")
 def test_labels_from_a_table(tmp_path):
     for path in ("train/a.jpg", "train/b.jpg", "train/c.jpg", "test/a.jpg"):
         photo(tmp_path / path, 0)
@@ -244,6 +245,7 @@ def test_yolo_poses(tmp_path):
     assert (target.keypoints.tolist(), target.flip_pairs) == ([[[10, 12, 2], [0, 0, 0]]], ((0, 1),))
 
 
+@pytest.mark.filterwarnings("ignore:.*are all read as train")
 def test_yolo_splits_from_lists_and_classes_from_a_text_file(tmp_path):
     for stem, label in (("day/a", 0), ("night/a", 1)):
         photo(tmp_path / f"images/{stem}.jpg", 0)

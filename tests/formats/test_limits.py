@@ -8,6 +8,7 @@ import pickle
 import re
 import struct
 import tarfile
+import tracemalloc
 import zipfile
 import zlib
 from pathlib import Path
@@ -17,10 +18,13 @@ import pytest
 
 import hfvision
 from hfvision import DataError
+from hfvision.formats.files import limits
+from hfvision.formats.matching import image_finder
 from hfvision.shards.manifest import parse_manifest
 from tests.support import formats
 from tests.support.images import encode, noise, photo, save
 from tests.support.processes import run_python
+from tests.support.told import built
 
 DEEP = "[" * 1_000_000 + "]" * 1_000_000
 TOO_DEEP = "(recursion|Stack overflow)"  # Python's words; the second from 3.14
@@ -163,7 +167,8 @@ def test_an_archive_neither_reads_nor_writes_outside(tmp_path):
             link = tarfile.TarInfo(f"cat/{kind.decode()}.png")
             link.type, link.linkname = kind, str(tmp_path / "secret.png")
             tar.addfile(link)
-    out = hfvision.build("image_folder", tmp_path / "data", tmp_path / "out", progress=False)
+    with pytest.warns(hfvision.DataWarning, match="Left out 1 link"):
+        out = hfvision.build("image_folder", tmp_path / "data", tmp_path / "out", progress=False)
     assert [item.key for item in hfvision.stream(out)] == ["a.png", "b.png"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "out", "secret.png"]
 
@@ -190,3 +195,33 @@ def test_class_names_stay_plain_text(tmp_path, container):
     assert features.get("json", features)["objects"]["category"].feature.names == names
     assert list(hfvision.stream(tmp_path / "out", "train").metainfo.classes) == names
     assert "<b>" not in (tmp_path / "out/README.md").read_text().partition("\n---\n")[2]
+
+
+@pytest.mark.parametrize("suffix", ["zip", "tar.gz"])
+def test_an_archive_that_grows_too_much_is_refused_before_it_is_unpacked(root, suffix, monkeypatch):
+    monkeypatch.setattr(limits, "FREELY_INFLATED", 2**20)
+    text, path = b'{"images": [' + b" " * 2**25, save(root / f"set.{suffix}", b"")
+    if suffix == "zip":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr(COCO, text)
+    else:
+        with tarfile.open(path, "w:gz") as tar:
+            (info := tarfile.TarInfo(COCO)).size = len(text)
+            tar.addfile(info, io.BytesIO(text))
+    tracemalloc.start()
+    with pytest.raises(DataError, match=r"set\..*100 times its packed size"):
+        hfvision.build("coco_detection", root, root.with_name("out"), progress=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(text) / 2
+
+
+def test_finding_an_image_does_not_look_at_all_its_namesakes(root, monkeypatch):
+    looks, shared_ending = [], image_finder._shared_ending
+    monkeypatch.setattr(image_finder, "_shared_ending", lambda *a: looks.append(a) or shared_ending(*a))
+    images = [{"id": number, "file_name": f"seq{number:03d}/1.png"} for number in range(100)]
+    for image in images:
+        photo(root / "images" / image["file_name"], 0)
+    save(root / COCO, json.dumps({"images": images, "annotations": [], "categories": [{"id": 1, "name": "a"}]}))
+    assert len(built("coco_detection", root)[0]["train"]) == 100
+    assert 100 <= len(looks) <= 500

@@ -65,7 +65,7 @@ class TestLists:
         write(tmp_path / "train", name)
         save(tmp_path / "train.txt", "a\nb\nc\nd")
         save(tmp_path / "val.txt", "b")
-        with pytest.warns(DataWarning, match=r"1 image\(s\) are listed for training and for another split"):
+        with pytest.warns(DataWarning, match=r"b\.jpg is listed for training and for validation.*1 such case"):
             assert stems(built(name, tmp_path), "validation") == "b"
 
     @pytest.mark.parametrize(
@@ -80,6 +80,7 @@ class TestLists:
 
 
 @pytest.mark.parametrize(("mask", "words"), [(BINARY, "only 0 and 255"), (SOFT, "soft edges")])
+@pytest.mark.filterwarnings("ignore:.*This build replaced")
 def test_black_and_white_masks_get_a_remedy_that_works(tmp_path, mask, words):
     photo(tmp_path / "images/a.jpg", 0)
     save(tmp_path / "masks/a.png", encode(mask, "PNG"))

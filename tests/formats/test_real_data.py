@@ -108,6 +108,7 @@ def test_labelme_masks(real_data):
     ("folder", "images", "objects"),
     [("labelimg_bccd", (10, 6, 4), 289), ("roboflow_voc_driving", (8, 4, 4), 97)],
 )
+@pytest.mark.filterwarnings("ignore:.*items have it clipped")
 def test_voc_from_other_tools(real_data, folder, images, objects):
     found = streams("voc_detection", real_data / folder)
     assert (tuple(sizes(found).values()), count_objects(found)) == (images, objects)
@@ -194,6 +195,7 @@ def test_yolo(real_data, folder, images, objects):
             np.testing.assert_allclose(item.target.boxes, boxes * (item.size[::-1] * 2), atol=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*items have it clipped")
 def test_dota(real_data):
     root = real_data / "dota"
     rows = load("dota", root, split="train")

@@ -107,7 +107,6 @@ def test_any_kind_of_picture_is_upright_rgb(tmp_path, name, pattern, codec, mode
 
 BOX = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox>"
 VOC_XML = "VOCdevkit/VOC2012/Annotations/2012_000000.xml"
-POSE = "names: [a, b]\nkpt_shape: [3, 2]\nflip_idx: "
 
 
 @pytest.mark.parametrize(
@@ -115,8 +114,6 @@ POSE = "names: [a, b]\nkpt_shape: [3, 2]\nflip_idx: "
     [
         ("yolo", "data.yaml", "names:\n  0: a\n  1: b\n  1: c", "line 4 repeats the key '1'"),
         ("yolo", "data.yaml", "names: {0: a, 1: b, 1.0: c}", "without gaps"),
-        ("yolo", "data.yaml", POSE + "[1, 2, 0]", "swap them in pairs"),
-        ("yolo", "data.yaml", POSE + "102", "must be a list"),
         ("yolo", "train/labels/b.txt", "0 .5 .5 .2 .2".encode("utf-16-le"), "not plain UTF-8"),
         ("dota", "classes.txt", "#1 ship\nship\nplane", "line 1: '#1 ship' may be a class or a comment"),
         ("dota", "val/labelTxt/P0001.txt", "1 1 5 1 5 5 1 5 7 ship 0", "line 1 must end in a class"),

@@ -100,3 +100,31 @@ def test_they_come_through_workers_and_stay_whole(tmp_path):
 def test_a_picture_that_a_function_leaves_behind_is_reported():
     with pytest.warns(UserWarning, match="'trimap' is left out"):
         items_of_every_class()["label"].replace(image=texture(5, 7))
+
+
+def test_a_tensor_that_numpy_cannot_show_stays_as_it_is():
+    sparse = torch.eye(2).to_sparse()
+    assert all(own is sparse for own in extras_of(sparse, sparse))
+
+
+@pytest.mark.parametrize("picture", [torch.zeros(6, 9), PIL.Image.new("L", (9, 6))], ids=["tensor", "Pillow"])
+def test_a_picture_that_is_no_array_is_reported_when_it_stays_behind(picture):
+    with pytest.warns(hfvision.DataWarning, match="'x' has the image's size"):
+        T.RandomHorizontalFlip(1)(ImageWithLabel(texture(6, 9), Label(0, {"x": picture})))
+
+
+def test_an_extra_of_the_image_is_not_hidden_by_one_of_its_objects():
+    objects = BoxTarget([[0, 0, 2, 3]], [0], (6, 9), extras={"note": np.array(["bent"])})
+    target = hfvision.MaskTarget(np.zeros((6, 9), np.uint8), instances=objects, extras={"note": "rainy"})
+    extras = collate([hfvision.ImageWithMasks(texture(6, 9), target)]).extras
+    assert (list(extras["note"][0]), extras["image_note"]) == (["bent"], ["rainy"])
+
+
+def add_function(item):
+    return item.replace(target=item.target.replace(extras={"function": lambda: 0, "number": 3}))
+
+
+@pytest.mark.filterwarnings("ignore:Left out the extra 'function'")
+def test_an_extra_that_cannot_leave_a_worker_does_not_stop_the_others(tmp_path):
+    (batch,) = Loader(hfvision.stream(build_classes(tmp_path, {"cat": 2})).map(add_function), 2, 1)
+    assert list(batch.extras) == ["number"]

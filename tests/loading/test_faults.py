@@ -1,6 +1,7 @@
 import os
 import shutil
 import warnings
+from itertools import islice
 
 import datasets
 import pytest
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 import hfvision
 from hfvision import DataError, DataWarning, Loader
 from hfvision.cli import app
+from hfvision.loading.workers import Workers
 from tests.support.batches import AUGMENT, build_classes, keys, ranks, steps
 from tests.support.images import encode, noise, save
 from tests.support.scenes_on_disk import scene_stream
@@ -118,3 +120,31 @@ def test_a_dataset_with_a_missing_image_can_be_skipped_over_and_saved(tmp_path):
     with pytest.warns(DataWarning, match="1.png"):
         assert len(keys(loader)) == 2
     assert loader.state_dict()["epoch"] == 1
+
+
+def stop_at_a_cat(item):
+    return next(iter(())) if item.key == "cat009.png" else item
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stop_iteration_in_a_transform_does_not_end_the_epoch(sound, workers):
+    stream = hfvision.stream(sound).map(stop_at_a_cat)
+    with pytest.raises(RuntimeError, match=r"StopIteration.*cat009"):
+        list(Loader(stream, 4, workers))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(stream)
+
+
+def test_an_epoch_that_ends_early_for_any_cause_is_an_error(sound, monkeypatch):
+    run = Workers.run
+    monkeypatch.setattr(Workers, "run", lambda self, jobs: islice(run(self, jobs), 4))
+    with pytest.raises(RuntimeError, match="after 4 of its 6 steps"):
+        list(Loader(hfvision.stream(sound), 4, 1))
+
+
+def test_an_index_that_is_cut_while_it_is_open_is_named(folder):
+    batches = iter(Loader(hfvision.stream(folder), 2))
+    next(batches)
+    os.truncate(folder / "index/train-00000.idx", 0)
+    with pytest.raises(DataError, match=r"train-00000\.idx has 0 bytes"):
+        next(batches)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -58,3 +60,33 @@ def test_labels_and_masks():
 def test_what_a_model_would_misread_is_refused(items, name, message):
     with pytest.raises(ValueError, match=message):
         hfvision.collate(items).to_transformers(getattr(transformers, name)())
+
+
+def perfect_boxes(batch, processor, sizes):
+    """What the processor makes of a model's output that equals the labels, for one image."""
+    (labels,) = batch.to_transformers(processor)["labels"]
+    logits = torch.nn.functional.one_hot(labels["class_labels"], 4) * 20.0
+    output = SimpleNamespace(logits=logits[None], pred_boxes=labels["boxes"][None])
+    return processor.post_process_object_detection(output, 0.5, [labels[sizes].tolist()])
+
+
+@pytest.mark.parametrize("transform", [T.Letterbox(64), T.PadToSize(100), T.CenterCrop(28)], ids=str)
+def test_a_canvas_for_which_orig_size_misleads_is_told_and_the_remedy_holds(transform):
+    item = hfvision.ImageWithBoxes(texture(30, 70), hfvision.BoxTarget([[25, 4, 40, 20]], [1], (30, 70)))
+    processor = transformers.DetrImageProcessor()
+    (found,) = perfect_boxes(hfvision.collate([T.Resize((45, 50))(item)]), processor, "orig_size")
+    np.testing.assert_allclose(found["boxes"], item.target.boxes, atol=1e-3)
+    batch = hfvision.collate([transform(item)])
+    with pytest.warns(hfvision.DataWarning, match="orig_size gives wrong boxes"):
+        (found,) = batch.to_original(perfect_boxes(batch, processor, "size"))
+    np.testing.assert_allclose(found["boxes"], item.target.boxes, atol=1e-3)
+
+
+def test_crowds_reach_torchvision_with_a_warning_or_by_choice(items):
+    batch = hfvision.collate(items)
+    with pytest.warns(hfvision.DataWarning, match="crowds=False"):
+        batch.to_torchvision()
+    for crowds in (True, False):
+        for item, target in zip(items, batch.to_torchvision(crowds=crowds)[1], strict=True):
+            kept = item.target if crowds else item.target[item.target.iscrowd == 0]
+            assert target["boxes"].tolist() == kept.boxes.tolist() and len(target["masks"]) == len(kept)

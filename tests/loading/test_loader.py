@@ -1,6 +1,8 @@
 import multiprocessing
 import os
+import pickle
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 import hfvision
 from hfvision import DataError, Loader
 from hfvision import transforms as T
+from tests.support.batches import keys
 from tests.support.processes import run_python
 
 AUGMENT = T.Compose([T.RandomResizedCrop((24, 36)), T.RandomAffine(10), T.ColorJitter(0.3, 0.3)])
@@ -179,7 +182,7 @@ def test_to_moves_every_tensor(augmented):
 
 def test_to_torchvision_unpads_scales_and_counts_labels_from_one(stream):
     items = [stream[i] for i in range(5)]
-    for item, image, target in zip(items, *hfvision.collate(items).to_torchvision(), strict=True):
+    for item, image, target in zip(items, *hfvision.collate(items).to_torchvision(crowds=True), strict=True):
         np.testing.assert_allclose(image.permute(1, 2, 0), item.image / 255, atol=1e-6)
         assert np.array_equal(target["labels"], item.target.labels + 1)
         assert np.array_equal(target["masks"], item.target.masks)
@@ -234,3 +237,35 @@ def test_tiles_and_workers_in_a_python_without_memfd_create(shard_dir, monkeypat
     monkeypatch.delattr("os.memfd_create", raising=False)
     tiles = hfvision.stream(shard_dir, "validation").tile(24)
     assert [key for batch in Loader(tiles, 8, 1) for key in batch.keys] == [tile.key for tile in tiles]
+
+
+def test_a_batch_stays_as_it_is_in_a_forked_process(shard_dir):
+    def compare_later(batch, expected, may_go_on):
+        may_go_on.wait(60)
+        sys.exit(batch.images.numpy().tobytes() != expected)
+
+    fork = multiprocessing.get_context("fork")
+    batches, may_go_on = iter(hfvision.Loader(hfvision.stream(shard_dir, "train").map(AUGMENT), 1, 1)), fork.Event()
+    batch = next(batches)
+    child = fork.Process(target=compare_later, args=(batch, batch.images.numpy().tobytes(), may_go_on))
+    child.start()
+    del batch
+    assert sum(1 for _ in batches) == 22
+    may_go_on.set()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_a_stream_that_is_assigned_reaches_running_workers(shard_dir):
+    loader = hfvision.Loader(hfvision.stream(shard_dir, "train"), 4, 1)
+    assert len(keys(loader)) == 23
+    loader.stream = validation = hfvision.stream(shard_dir, "val")
+    assert keys(loader) == [item.key for item in validation]
+    assert loader.state_dict() == hfvision.Loader(validation, 4).state_dict() | {"epoch": 2}
+
+
+@pytest.mark.slow
+def test_a_lambda_for_spawned_workers_is_explained(shard_dir):
+    stream = hfvision.stream(shard_dir, "val").map(lambda item: item)
+    with pytest.raises(pickle.PicklingError, match="top level of a module"):
+        list(hfvision.Loader(stream, 2, 1, multiprocessing_context="spawn"))

@@ -143,3 +143,11 @@ def test_between_epochs_the_batch_size_may_change(folder):
     loader = Loader(stream, 5)
     loader.load_state_dict(state_after(stream, 6))
     assert loader.epoch == 1 and len(keys(loader)) == 23
+
+
+def test_a_state_of_toy_bags_does_not_fit_other_positive_classes(tmp_path):
+    stream = hfvision.stream(build_classes(tmp_path, {"ant": 4, "bee": 4}))
+    ants, bees = (hfvision.Loader(hfvision.toy_bags(stream, [name], 6, 3), 2) for name in ("ant", "bee"))
+    ants.load_state_dict(ants.state_dict())
+    with pytest.raises(ValueError, match="other data"):
+        bees.load_state_dict(ants.state_dict())

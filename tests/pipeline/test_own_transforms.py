@@ -141,3 +141,18 @@ def test_a_subclass_with_a_call_of_its_own_runs_in_a_stream(shard_dir):
 def test_a_plan_that_cannot_work_says_why(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Planned(make)(texture(9, 12))
+
+
+def test_the_epoch_reaches_a_subclass_that_has_its_own_call(shard_dir):
+    epochs = []
+
+    class Watched(T.Transform):
+        def __call__(self, subject, rng=None):
+            return super().__call__(subject, rng)
+
+        def plan(self, item, context):
+            epochs.append(context.epoch)
+            return []
+
+    hfvision.stream(shard_dir, "val").map(Watched()).at_epoch(3)[0]
+    assert epochs == [3]

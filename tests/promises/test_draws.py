@@ -19,8 +19,23 @@ def test_a_transform_draws_as_it_did(name):
 
 
 @pytest.mark.parametrize("name", STREAMS)
-def test_a_stream_has_the_order_the_draws_and_the_state_that_it_had(name):
-    assert run(STREAMS[name]()) == recorded("streams")[name]
+def test_a_stream_has_the_order_the_draws_and_the_state_that_it_had(name, monkeypatch):
+    # The recorded ranks share each step by lane, as they do over remote shards. The next test covers local ones.
+    monkeypatch.setattr("hfvision.loading.loader._lanes_to_share", lambda stage: stage.lane_count)
+    found = run(STREAMS[name]())
+    found["state"].pop("details", None)  # the first release had none
+    assert found == recorded("streams")[name]
+
+
+@pytest.mark.parametrize("name", [name for name in STREAMS if "bags" not in name])
+def test_a_step_has_the_same_samples_and_draws_however_the_ranks_share_it(name, monkeypatch):
+    def steps():
+        loaders = [hfvision.Loader(STREAMS[name](), 3, rank=rank, world_size=2) for rank in range(2)]
+        return [sorted([*first.keys, *second.keys]) for first, second in zip(*loaders, strict=True)]
+
+    mixed = steps()
+    monkeypatch.setattr("hfvision.loading.loader._lanes_to_share", lambda stage: stage.lane_count)
+    assert steps() == mixed
 
 
 @pytest.mark.parametrize("name", HOSTS)

@@ -3,7 +3,9 @@ import torch
 
 import hfvision
 from hfvision import transforms as T
-from tests.support.images import photo
+from tests.support.images import photo, texture
+from tests.support.told import assert_told, built, telling
+from tests.support.truth import streams
 
 
 @pytest.fixture
@@ -85,3 +87,28 @@ def test_a_size_that_makes_no_two_parts(stream, size, message):
 def test_it_comes_before_transforms(stream):
     with pytest.raises(ValueError, match=r"hold_out .* before map"):
         stream.map(T.RandomHorizontalFlip()).hold_out(0.2)
+
+
+def test_an_image_whose_name_is_taken_changes_no_other_images_side(root):
+    def held_pictures():
+        held = built("image_folder", root)[0]["train"].hold_out(0.25)[1]
+        return {item.image.tobytes() for item in held}
+
+    for number in range(60):
+        photo(root / ("ant", "bee")[number % 2] / f"{number}.png", number)
+    before = held_pictures()
+    namesakes = {texture(24, 40, 0).tobytes(), photo(root / "bee/0.png", 99).tobytes()}
+    # The share stays exact, so each namesake that comes or goes may move the one image that was last.
+    assert len((before ^ held_pictures()) - namesakes) <= 2 < len(before)
+
+
+def test_copies_on_both_sides_are_told_and_listed(root):
+    for number in range(6):
+        photo(root / f"ant/{number}.png", 0)
+    photo(root / "bee/other.png", 1)
+    for stream in (built("image_folder", root)[0]["train"], streams("image_folder", root)["train"]):
+        with telling() as told:
+            stream.hold_out(3)
+        assert_told(told, "same bytes", ".png' and '")
+    findings = hfvision.check("image_folder", root, progress=False).findings
+    assert [finding.kind for finding in findings] == ["repeated_image"] * 5

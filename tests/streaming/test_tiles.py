@@ -240,6 +240,7 @@ def test_real_coco_tiles_equal_crops_of_the_whole(real_data, tmp_path, codec):
     assert objects > 700
 
 
+@pytest.mark.filterwarnings("ignore:.*items have it clipped")
 def test_real_dota_tiles_equal_crops_of_the_whole(real_data):
     stream = streams("dota", real_data / "dota")["train"]
     wholes, seen = {item.key: item for item in stream}, set()

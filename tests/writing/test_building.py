@@ -149,6 +149,7 @@ def test_missing_images_do_not_cost_the_shards_of_their_split(tmp_path):
     assert len(hfvision.stream(out, "validation")) == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*This build replaced")
 def test_a_rebuild_keeps_what_the_user_added_to_the_card(coco_dir, tmp_path):
     card = hfvision.build("coco_detection", coco_dir, tmp_path) / "README.md"
     card.write_text(card.read_text().replace("---\n", "---\nlicense: mit\n", 1) + "\nPlease cite us.\n")

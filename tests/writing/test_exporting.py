@@ -81,7 +81,7 @@ POSE = "kpt_shape: [3, 3]\nflip_idx: [0, 2, 1]"
         ("voc_segmentation", "voc", {}, {}),
         ("yolo", "yolo", {}, {}),
         ("yolo", "yolo", {"rows": "1 .1 .2 .7 .25 .3 .9"}, {}),
-        ("yolo", "yolo", {"rows": "1 -.1 .2 .5 .1 .6 .4 0 .5"}, {"label_type": "oriented"}),
+        ("yolo", "yolo", {"rows": "1 .1 .2 .5 .1 .6 .4 .2 .5"}, {"label_type": "oriented"}),
         ("yolo", "yolo", {"rows": "0 .3 .5 .2 .4 .25 .5 2 0 0 0 .35 .6 1", "config": POSE}, {}),
     ],
 )
@@ -142,6 +142,7 @@ def test_each_split_keeps_its_category_ids(tmp_path):
 
 
 @pytest.mark.parametrize(("format", "warning"), [("coco", ""), ("voc", "before the first"), ("yolo", "clipped")])
+@pytest.mark.filterwarnings("ignore:.*so items|.*so it is clipped")
 def test_odd_objects_come_back(tmp_path, format, warning):
     boxes = [[90, 10, 100.3, 20], [-3, 0, 5, 5], [5, 5, 0, 4], [20, 9, -6, 3]]
     objects = [{"id": n, "bbox": box} for n, box in enumerate(boxes, 1)]

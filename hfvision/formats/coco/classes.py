@@ -10,6 +10,7 @@ from hfvision.errors import DataError
 from hfvision.formats.coco.document import Category, Id, plain_id
 from hfvision.formats.coco.layout import SplitFile
 from hfvision.formats.records.class_names import Level, plain_name
+from hfvision.formats.records.findings import remark
 from hfvision.items.metainfo import Color, Metainfo, distinct_color
 
 
@@ -32,6 +33,8 @@ class Classes:
 
 def unify_classes(splits: Mapping[str, SplitFile]) -> Classes:
     """Classes are matched by name, since exports often number each split anew, and ordered by their first id."""
+    for split in splits.values():
+        _add_absent_categories(split)
     named = _by_name(splits)
     placeholders = _placeholders(splits, named)
     first: dict[str, Category] = {}
@@ -54,12 +57,20 @@ def unify_classes(splits: Mapping[str, SplitFile]) -> Classes:
     return Classes(metainfo, labels)
 
 
+def _add_absent_categories(split: SplitFile) -> None:
+    """MMPose needs no list of them."""
+    if split.document.categories is None:
+        ids = dict.fromkeys(plain_id(a.category_id) for a in split.annotations if a.category_id is not None)
+        split.document.categories = [Category(category_id) for category_id in ids]
+
+
 def _by_id(split: SplitFile) -> dict[Id, Category]:
     by_id: dict[Id, Category] = {}
     for number, category in enumerate(split.document.categories or ()):
         other = by_id.setdefault(plain_id(category.id), category)
-        if not _name(category):
-            raise DataError(f"{split.file}: categories[{number}] has an empty name. Name it.")
+        if not _stated_name(category):
+            message = f"{split.file}: categories[{number}] has no name, so it is called {_name(category)!r}."
+            remark("similar_classes", split.file, message, "no name")
         if _name(other) != _name(category):
             raise DataError(
                 f"{split.file}: categories[{number}] has id {category.id!r} for {category.name!r}, which is also "
@@ -100,8 +111,12 @@ def _is_parent(category: Category, split: SplitFile) -> bool:
     return category.supercategory == "none" and any(other.supercategory == category.name for other in others)
 
 
+def _stated_name(category: Category) -> str:
+    return "" if category.name is None else plain_name(category.name)
+
+
 def _name(category: Category) -> str:
-    return plain_name(category.name)
+    return _stated_name(category) or f"class_{plain_id(category.id)}"
 
 
 def _color(category: Category, label: int) -> Color:

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -10,21 +10,36 @@ import msgspec
 from hfvision.errors import DataError
 from hfvision.formats.files import limits
 from hfvision.formats.files.file import File
-from hfvision.formats.records.findings import Place, purpose, reject
+from hfvision.formats.records.findings import Place, reject
 
 Id = int | str
 _LooseId = int | float | str
+Extras = Mapping[str, Any]
 NULL = msgspec.Raw(b"null")
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-class Image(msgspec.Struct, gc=False):
+class Image(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    """LVIS has no `file_name`, and names the file by the end of `coco_url`. The last three are not stored."""
+
     id: _LooseId
-    file_name: str
+    file_name: str = ""
     height: int | None = None
     width: int | None = None
+    coco_url: Any = None
+    flickr_url: Any = None
+    license: Any = None
+    date_captured: Any = None
+
+    def __post_init__(self) -> None:
+        if not self.file_name and isinstance(self.coco_url, str):
+            self.file_name = "/".join(self.coco_url.split("/")[-2:])
+        if not self.file_name and not isinstance(self, UnreadableImage):
+            raise ValueError("Object missing required field `file_name`")
+        self.coco_url = self.flickr_url = self.license = self.date_captured = None
 
 
-class Annotation(msgspec.Struct, gc=False):
+class Annotation(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     image_id: _LooseId
     category_id: _LooseId | None = None
     id: _LooseId | None = None
@@ -34,6 +49,15 @@ class Annotation(msgspec.Struct, gc=False):
     segmentation: msgspec.Raw = NULL
     keypoints: msgspec.Raw = NULL
     caption: str | None = None
+    num_keypoints: Any = None
+
+
+class _OpenImage(Image, forbid_unknown_fields=False):
+    pass
+
+
+class _OpenAnnotation(Annotation, forbid_unknown_fields=False):
+    pass
 
 
 class UnreadableImage(Image):
@@ -45,15 +69,27 @@ class UnreadableAnnotation(Annotation):
 
 
 class Category(msgspec.Struct):
+    """What is only drawn or named may be anything, so that a flaw in it does not refuse the file."""
+
     id: _LooseId
-    name: str | int
-    supercategory: str | int | None = None
+    name: str | int | float | None = None
+    supercategory: Any = None
     color: msgspec.Raw = NULL
-    keypoints: list[str | int] | None = None
-    skeleton: list[list[int]] | None = None
+    keypoints: Any = None
+    skeleton: Any = None
 
 
 class Document(msgspec.Struct):
+    """The `extras` are the fields that COCO does not define, for each entry in turn. They are empty if none has any."""
+
+    images: list[Image]
+    annotations: list[Annotation] | None = None
+    categories: list[Category] | None = None
+    image_extras: Sequence[Extras] = ()
+    annotation_extras: Sequence[Extras] = ()
+
+
+class _PlainDocument(msgspec.Struct):
     images: list[Image]
     annotations: list[Annotation] | None = None
     categories: list[Category] | None = None
@@ -69,6 +105,28 @@ class _Keys(msgspec.Struct):
     images: msgspec.Raw = msgspec.Raw()
     annotations: msgspec.Raw = msgspec.Raw()
     categories: msgspec.Raw = msgspec.Raw()
+
+
+class _RawExtras(Sequence[Extras]):
+    """Parsed anew when asked for, since a dict for each of millions of annotations would take gigabytes."""
+
+    def __init__(self, records: list[msgspec.Raw], known: Collection[str]) -> None:
+        self._records, self._known = records, frozenset(known)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, number: Any) -> Any:
+        """CVAT's `attributes` count as fields of their own."""
+        try:
+            fields = _FIELDS.decode(self._records[number])
+            extras = {name: msgspec.json.decode(raw) for name, raw in fields.items() if name not in self._known}
+        except msgspec.ValidationError:  # the record has been refused
+            return {}
+        if isinstance(extras.get("attributes"), dict):
+            attributes = extras.pop("attributes")
+            extras |= {f"attributes_{name}" if name in extras else name: value for name, value in attributes.items()}
+        return extras
 
 
 def plain_id(value: _LooseId | None) -> Id:
@@ -87,13 +145,11 @@ def read_document(file: File, *, required: bool) -> Document | None:
     try:
         try:
             # Not strict, so that 12.0 and "12" pass as 12.
-            return msgspec.json.decode(data, type=Document, strict=False)
-        except msgspec.ValidationError as error:
+            plain = msgspec.json.decode(data, type=_PlainDocument, strict=False)
+            return Document(plain.images, plain.annotations, plain.categories)
+        except msgspec.ValidationError:
             if _looks_like_coco(data):
-                with suppress(msgspec.ValidationError):
-                    if purpose():
-                        return _record_by_record(file, msgspec.json.decode(data, type=_RawDocument, strict=False))
-                raise DataError(f"{file} is not valid COCO: {error}. Correct that record.") from None
+                return _record_by_record(file, data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DataError(
             f"{file} is not valid JSON: {_explain(error, data)}. Repair it or export it again, as UTF-8."
@@ -104,10 +160,16 @@ def read_document(file: File, *, required: bool) -> Document | None:
     return None
 
 
-def _record_by_record(file: File, raw: _RawDocument) -> Document:
+def _record_by_record(file: File, data: bytes) -> Document:
+    """For a file with fields of its own, or with faults."""
+    try:
+        raw = msgspec.json.decode(data, type=_RawDocument, strict=False)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{file} is not valid COCO: {error}. Correct that record.") from None
+
     def read(name: str, number: int, record: msgspec.Raw) -> Any:
         try:
-            return msgspec.json.decode(record, type=Image if name == "images" else Annotation, strict=False)
+            return msgspec.json.decode(record, type=_OpenImage if name == "images" else _OpenAnnotation, strict=False)
         except msgspec.ValidationError as error:
             place = Place(file, f"{name}[{number}]")
             reject("bad_annotation", place, f"{place} is not valid COCO: {error}. Correct that record.")
@@ -117,12 +179,21 @@ def _record_by_record(file: File, raw: _RawDocument) -> Document:
         return UnreadableImage(image_id, "") if name == "images" else UnreadableAnnotation(image_id)
 
     annotations = [read("annotations", *entry) for entry in enumerate(raw.annotations or ())]
-    return Document([read("images", *entry) for entry in enumerate(raw.images)], annotations, raw.categories)
+    return Document(
+        [read("images", *entry) for entry in enumerate(raw.images)],
+        None if raw.annotations is None else annotations,
+        raw.categories,
+        _RawExtras(raw.images, Image.__struct_fields__),
+        _RawExtras(raw.annotations or [], Annotation.__struct_fields__),
+    )
 
 
 def _looks_like_coco(data: bytes) -> bool:
     keys = msgspec.json.decode(data, type=_Keys | list[msgspec.Raw] | str | float | bool | None)
-    return isinstance(keys, _Keys) and sum(bool(len(raw)) for raw in msgspec.structs.astuple(keys)) >= 2
+    if not isinstance(keys, _Keys):
+        return False
+    # The official lists of test images may have nothing else.
+    return sum(bool(len(raw)) for raw in msgspec.structs.astuple(keys)) >= 2 or b'"file_name"' in bytes(keys.images)
 
 
 def _explain(error: Exception, data: bytes) -> str:

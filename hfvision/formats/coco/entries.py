@@ -7,7 +7,8 @@ from typing import NamedTuple
 from hfvision.formats.coco.document import Id, Image, UnreadableAnnotation, plain_id
 from hfvision.formats.coco.layout import SplitFile
 from hfvision.formats.files.file import File
-from hfvision.formats.records.findings import Place, is_checking, note, reject
+from hfvision.formats.records.extra_fields import ExtraFields
+from hfvision.formats.records.findings import Place, is_checking, note, reject, remark
 from hfvision.formats.records.images import ExifOrientation, image_row
 from hfvision.shards.schema import Row
 
@@ -20,15 +21,19 @@ class Entry(NamedTuple):
     file: File
     key: str
     numbers: list[int]
+    position: int
 
     def object_place(self, number: int) -> Place:
         return self.split.place(self.numbers[number])
 
-    def row(self, exif_orientation: ExifOrientation, id_type: str) -> Row:
+    def row(self, exif_orientation: ExifOrientation, id_type: str, extra_fields: ExtraFields) -> Row:
         image = self.image
         declared = (image.height, image.width) if image.height and image.width else None
         row = image_row(self.file, self.key, exif_orientation, declared, f"{self.split.file} (image id {image.id!r})")
-        return row | {"image_id": stored_id(image.id, id_type)}
+        extras = self.split.document.image_extras
+        return (
+            row | {"image_id": stored_id(image.id, id_type)} | extra_fields.of(extras[self.position] if extras else {})
+        )
 
 
 def id_type(ids: Iterable[int | float | str]) -> str:
@@ -60,10 +65,11 @@ def entries(split: SplitFile, files: list[File | None]) -> Iterator[Entry]:
     if is_checking():
         _note_repeated_ids(split)
     uses = Counter(image.file_name for image in images)
-    for image, image_id, file in zip(images, ids, files, strict=True):
+    _remark_on_repeated_files(split)
+    for position, (image, image_id, file) in enumerate(zip(images, ids, files, strict=True)):
         if file is not None and image_id not in spoilt:
             key = image.file_name if uses[image.file_name] == 1 else f"{image.file_name}#{image.id}"
-            yield Entry(split, image, file, key, groups[image_id])
+            yield Entry(split, image, file, key, groups[image_id], position)
 
 
 def _note_repeated_ids(split: SplitFile) -> None:
@@ -72,8 +78,11 @@ def _note_repeated_ids(split: SplitFile) -> None:
         if annotation.id is not None and (first := firsts.setdefault(plain_id(annotation.id), number)) != number:
             problem = f"{split.place(number)} repeats the id of annotations[{first}]"
             note("repeated_id", split.place(number), f"{problem}. Both are read, but pycocotools would lose one.")
+
+
+def _remark_on_repeated_files(split: SplitFile) -> None:
     names: dict[str, int] = {}
     for number, image in enumerate(split.document.images):
         if image.file_name and (first := names.setdefault(image.file_name, number)) != number:
             place = split.image_place(number)
-            note("repeated_id", place, f"{place} names the same file as images[{first}]. Merge the two.")
+            remark("repeated_id", place, f"{place} names the same file as images[{first}]. Merge the two.")

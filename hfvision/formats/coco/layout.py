@@ -1,6 +1,7 @@
 """Finds the annotation file of each split, and the image file of each entry in it."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -18,14 +19,16 @@ from hfvision.formats.coco.document import (
 from hfvision.formats.files.file import File, only
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.image_finder import ImageFinder
-from hfvision.formats.matching.splits import PathOption, by_split, group_by_split, in_order, split_of
-from hfvision.formats.records.findings import Place, leaving_out, reject, warn_or_note
+from hfvision.formats.matching.splits import PathOption, by_split, group_by_split, in_order, split_of, warn_if_merged
+from hfvision.formats.records.findings import Place, collecting, leaving_out, reject, warn_or_note
+from hfvision.shards.split_names import SPLIT_WORDS
 
 Kind = Literal["instances", "person_keypoints", "captions"]
 Year = Literal[2014, 2017] | None
 
 _MARKS = {"instances": "a category_id", "person_keypoints": "keypoints", "captions": "a caption"}
 _OFFICIAL = re.compile(r"(instances|captions|person_keypoints|panoptic|stuff|image_info)_([a-z-]+)(\d{4})")
+_USUAL = re.compile(rf"(instances|captions|person_keypoints|panoptic|stuff)_(default|{'|'.join(SPLIT_WORDS)})\d*")
 _ANN_FILE_REMEDY = (
     'Choose with ann_file (--ann-file): one file, or one a split as in {"train": ..., "validation": ...}.'
 )
@@ -64,7 +67,7 @@ def find_splits(files: FileTree, ann_file: PathOption, kind: Kind, year: int | N
 
 
 def _split_file(file: File, document: Document, split: str | None = None) -> SplitFile:
-    return SplitFile(file, document, split_of(f"{file.folder}/{file.stem}") or split)
+    return SplitFile(file, document, _named_split(file) or split)
 
 
 def _chosen(files: FileTree, path: str, split: str | None = None) -> SplitFile:
@@ -78,7 +81,7 @@ def _discover(files: FileTree, kind: Kind, year: int | None) -> list[SplitFile]:
     """Official files are told apart by their names, so that none is parsed in vain; others by what they hold."""
     candidates = [file for file in files if file.suffix == ".json" and _may_hold(file.stem, kind, year)]
     found = []
-    for file in (file for file in candidates if files.wants(split_of(file.stem))):
+    for file in _without_strangers([file for file in candidates if files.wants(split_of(file.stem))], kind):
         with leaving_out("unreadable_dataset", file, whole_file=True):
             if (
                 (document := read_document(file, required=False))
@@ -92,6 +95,35 @@ def _discover(files: FileTree, kind: Kind, year: int | None) -> list[SplitFile]:
             f"annotations that have {_MARKS[kind]}. Check data_dir, or name the file with ann_file."
         )
     return found
+
+
+def _without_strangers(candidates: list[File], kind: Kind) -> Iterator[File]:
+    """A file that is named as COCO names them, such as instances_train.json, outranks others of its split.
+
+    Beside one, a file that is no JSON at all does not refuse the dataset either, unless it may be another split.
+    """
+    usual = [file for file in candidates if (name := _USUAL.fullmatch(file.stem)) and name[1] == kind]
+    taken = {_named_split(file) for file in usual}
+    for file in candidates:
+        split = _named_split(file)
+        if not usual or file in usual or split not in (*taken, None):
+            yield file
+        elif not _USUAL.fullmatch(file.stem):  # else it is for another task
+            try:
+                with collecting("skip"):
+                    document = read_document(file, required=False)
+            except DataError:
+                warn_or_note("left_out", file, f"Left out {file}, which cannot be read. {_ANN_FILE_REMEDY}")
+                continue
+            if split not in taken:
+                yield file
+            elif document and document.annotations:
+                rival = next(own for own in usual if _named_split(own) == split)
+                warn_or_note("left_out", file, f"Left out {file} in favour of {rival}. {_ANN_FILE_REMEDY}")
+
+
+def _named_split(file: File) -> str | None:
+    return split_of(f"{file.folder}/{file.stem}")
 
 
 def _may_hold(stem: str, kind: Kind, year: int | None) -> bool:
@@ -150,6 +182,8 @@ def find_images(
         for number in missing:
             reject("missing_image", split.image_place(number), explain(number))
         found[name] = images
+        if split.named_split is None and not all_wanted:
+            warn_if_merged({image.folder for image in images if image}, files.root)
     if absent and not any(found.values()):
         raise DataError(next(iter(absent.values())))
     for name, message in absent.items():
@@ -166,7 +200,7 @@ def _match(split: SplitFile, finder: ImageFinder, near: str) -> tuple[list[File 
     missing = []
     for number, image in enumerate(split.document.images):
         try:
-            file = finder.find(image.file_name.strip(), near, split.named_split)
+            file = finder.find(image.file_name, near, split.named_split)
         except DataError as error:
             place = split.image_place(number)
             reject("missing_image", place, f"{place}: {error}. Name the folder with image_dir.")
@@ -188,7 +222,7 @@ def _match(split: SplitFile, finder: ImageFinder, near: str) -> tuple[list[File 
 
 def _missing(split: SplitFile, count: int, finder: ImageFinder, searched: str, number: int) -> str:
     images = split.document.images
-    namesakes = finder.namesakes(images[number].file_name.strip())
+    namesakes = finder.namesakes(images[number].file_name)
     return (
         f"{split.image_place(number)} names {images[number].file_name!r}, which is not in {searched} "
         f"({count} of {len(images)} images are missing). "

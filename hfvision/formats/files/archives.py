@@ -5,7 +5,6 @@ import gzip
 import lzma
 import os
 import re
-import shutil
 import struct
 import tarfile
 import tempfile
@@ -24,7 +23,9 @@ import xxhash
 from tqdm.auto import tqdm
 
 from hfvision.errors import DataError
+from hfvision.formats.files import limits
 from hfvision.formats.files.file import File, Member, Span, is_clutter, split_path, storable
+from hfvision.formats.records.findings import warn_or_note
 
 _ARCHIVE = re.compile(r"(.+?)\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -76,16 +77,21 @@ class Archive:
                 yield _zip_name(info), info.file_size, _ZipMember(self, info)
 
     def _tar_members(self) -> Iterator[tuple[str, int, Member]]:
-        path, spans = self._plain_tar(), {}
+        path, spans, unread = self._plain_tar(), {}, []
         with tarfile.open(path, "r:") as tar:
             for info in tar:
                 if info.isreg() and not info.issparse():
                     spans[info.name] = Span(path, info.offset_data, info.size)
                 elif info.islnk() and info.linkname in spans:
                     spans[info.name] = spans[info.linkname]
+                elif (info.issym() or info.issparse()) and _plain_path(info.name):
+                    unread.append(info.name)
             # tarfile ends quietly where an archive is cut between two members.
             if Span(path, tar.offset, tarfile.BLOCKSIZE).read() != bytes(tarfile.BLOCKSIZE):
                 raise EOFError("its end is missing")
+        if unread:
+            message = f"Left out {len(unread)} link(s) or sparse file(s) in {self.file}, such as {unread[0]!r}."
+            warn_or_note("left_out", self.file, f"{message} To read them, unpack it first.")
         return ((name, span.size, span) for name, span in spans.items())
 
     def _plain_tar(self) -> str:
@@ -104,7 +110,10 @@ class Archive:
                     tqdm.wrapattr(raw, "read", self.file.size, desc=self.file.name, delay=1) as counted,
                     Path(scratch, "part").open("wb") as out,
                 ):
-                    shutil.copyfileobj(decompress(counted), out, 2**20)
+                    inflated = decompress(counted)
+                    while chunk := inflated.read(2**20):
+                        out.write(chunk)
+                        _check_inflation(self.file.size, out.tell())
                 Path(scratch, "part").replace(plain)
         return str(plain)
 
@@ -118,9 +127,15 @@ class _ZipMember:
         with _explained(f"{self.info.filename} in {self.archive.file}"):
             if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):  # zipfile sets these no bound
                 raise NotImplementedError("it is compressed with bzip2 or LZMA")
+            _check_inflation(min(self.info.compress_size, self.archive.file.size), self.info.file_size)
             with _open_zip(self.archive.source, self.archive.file.changed, os.getpid()).open(self.info) as member:
                 # Without a count, it would inflate all that there is, whatever size the archive has declared.
                 return member.read(self.info.file_size + 1)
+
+
+def _check_inflation(packed: int, unpacked: int) -> None:
+    if unpacked > max(packed * limits.INFLATION, limits.FREELY_INFLATED):
+        raise NotImplementedError(f"it grows beyond the limit of {limits.INFLATION} times its packed size")
 
 
 def archive_stem(name: str) -> str | None:

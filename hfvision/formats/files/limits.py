@@ -8,7 +8,12 @@ TEXT = 2**30
 ONE_IMAGES_ANNOTATION = 2**26
 YAML = 2**22
 
+# An archive's contents may be this many times as large as it is, or else this many bytes.
+INFLATION = 100
+FREELY_INFLATED = 2**26
+
 XML_DEPTH = 100
+CLASSES = 1_000_000
 KEYPOINTS = 10_000
 PACKED_IMAGES = 2**24
 PICKLE_STEPS = 1_000_000

@@ -3,16 +3,23 @@
 import csv
 import io
 import math
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from hfvision.errors import DataError
 from hfvision.formats.files import limits
 from hfvision.formats.files.file import File
-from hfvision.formats.records.findings import reject
+from hfvision.formats.records.findings import reject, warn_or_note
 
 _DELIMITERS = ",;\t|"
+_TITLE_LINES = 20
+
+SPREADSHEET_ERROR = re.compile(r"#(?:[A-Z¡¿][A-Z_/0-9Ø]+[!?]|N/?[ADV]\b|#{4,}(?=[,;\t ]+[-\d]|$))")
+"""Such as #DIV/0!, #N/A or the #### of a narrow column, in the commonest languages."""
+_COMMENT = re.compile(rf"(?!{SPREADSHEET_ERROR.pattern}(?<!#$))#(?!\S*\.(?i:jpe?g|png|bmp|tiff?|webp)\b)")
 
 
 class Line(NamedTuple):
@@ -42,10 +49,11 @@ def read_text(file: File, limit: int = limits.TEXT) -> str:
     return text
 
 
-def read_lines(file: File, limit: int = limits.TEXT, comment: str = "#") -> list[Line]:
-    """Without blank lines and comments. Files that were joined have byte-order marks within."""
+def read_lines(file: File, limit: int = limits.TEXT, comment: re.Pattern[str] = _COMMENT) -> list[Line]:
+    """Without blank lines and comments, which begin with a # that is no part of an error value or an image's name."""
+    # Files that were joined have byte-order marks within.
     texts = (text.lstrip("\ufeff").strip() for text in io.StringIO(read_text(file, limit), newline=None))
-    return [Line(file, number, text) for number, text in enumerate(texts, 1) if text and not text.startswith(comment)]
+    return [Line(file, number, text) for number, text in enumerate(texts, 1) if text and not comment.match(text)]
 
 
 def read_label_lines(file: File | None) -> list[Line]:
@@ -74,18 +82,46 @@ def column_name(text: str) -> str:
     return "_".join(text.lower().split())
 
 
-class Table:
-    """A CSV file. Iterating gives each row's place and cells. `header` is in lower case, with _ for spaces."""
+def _delimiter(line: str) -> str:
+    return max(_DELIMITERS, key=line.count)
 
-    def __init__(self, file: File) -> None:
+
+def _cells(line: str) -> list[str]:
+    """Those that are not empty, as names of columns. Good enough to tell a header from a title."""
+    line = re.sub(r'"([^"]*)"', lambda quoted: re.sub(f"[{_DELIMITERS}]", " ", quoted[1]), line)
+    return list(filter(None, map(column_name, line.split(_delimiter(line)))))
+
+
+class Table:
+    """A CSV file. Iterating gives each row's place and cells. `header` is `titles` in lower case, with _ for spaces.
+
+    The header is the early line with the most of the `expected` columns, so a title may stand above it.
+    """
+
+    def __init__(self, file: File, expected: Collection[str]) -> None:
         self.file = file
         self._lines = read_text(file).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-        first = next((line for line in self._lines if line.strip()), "")
-        if self._lines[0].lower().startswith("sep="):  # Excel's way to name the delimiter
+        stated = self._lines[0].lower().partition("sep=")[2][:1] if self._lines[0].lower().startswith("sep=") else ""
+        if stated:  # Excel's way to name the delimiter
             self._lines[0] = ""
-        self._delimiter = max(_DELIMITERS, key=first.count)
-        self.header = [column_name(name) for name in next(self._rows(), (None, []))[1]]
+        start = self._header_line(set(expected))
+        self._delimiter = stated or _delimiter(self._lines[start])
+        self._remove_titles(start)
+        self.titles = next(self._rows(), (None, []))[1]
+        self.header = list(map(column_name, self.titles))
         self._repeated = {name for name, count in Counter(self.header).items() if name and count > 1}
+
+    def _header_line(self, expected: set[str]) -> int:
+        written = islice((number for number, line in enumerate(self._lines) if _cells(line)), _TITLE_LINES)
+        return max(written, key=lambda number: len(expected.intersection(_cells(self._lines[number]))), default=0)
+
+    def _remove_titles(self, start: int) -> None:
+        width = len(_cells(self._lines[start]))
+        if full := [number for number in range(start) if len(_cells(self._lines[number])) >= max(width, 2)]:
+            line = Line(self.file, full[0] + 1, "")
+            message = f"Left out {len(full)} row(s) above the header as a title, such as {line}."
+            warn_or_note("left_out", line, f"{message} If they are data, move the header to the top.")
+        self._lines[:start] = [""] * start
 
     def has(self, column: str) -> bool:
         if column in self._repeated:

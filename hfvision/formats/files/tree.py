@@ -137,9 +137,11 @@ def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:
     """Downloads are often kept beside what was unpacked from them. Then the unpacked files count, edits and all."""
     if not archives or not loose:
         return archives
-    by_name = defaultdict(list)
+    by_ending = defaultdict(list)
     for file in loose:
-        by_name[file.name].append(file)
+        parts = file.path.split("/")
+        for start in range(len(parts)):
+            by_ending["/".join(parts[start:])].append(file)
 
     def is_loose(archive: Archive, path: str, size: int) -> bool:
         """Where the archive would put it, or with the same size under some other folder."""
@@ -147,11 +149,10 @@ def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:
         return any(
             file.path == f"{beside}{archive.stem}/{path}"
             or (
-                f"/{file.path}".endswith(f"/{path}")
-                and split_of(file.path) in (None, split, split_of(path))
+                split_of(file.path) in (None, split, split_of(path))
                 and (file.size == size or file.path == beside + path)
             )
-            for file in by_name.get(path.rpartition("/")[2], ())
+            for file in by_ending.get(path, ())
         )
 
     packed = []

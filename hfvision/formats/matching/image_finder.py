@@ -17,7 +17,8 @@ def folded(text: str) -> str:
 
 
 def path_parts(name: str) -> list[str]:
-    return split_path(folded(name))[-MAX_PARTS:]
+    """Without the spaces around each part, which tables and lists do not keep."""
+    return [part.strip() for part in split_path(folded(name))[-MAX_PARTS:]]
 
 
 class ImageFinder:
@@ -27,9 +28,10 @@ class ImageFinder:
         self._by_name: dict[str, list[File]] = defaultdict(list)
         folders = set()
         for file in files:
-            self._by_name[folded(file.name)].append(file)
+            self._by_name[folded(file.name).strip()].append(file)
             folders.add(file.folder)
         self._folder_names = {folded(folder.rpartition("/")[2]) for folder in folders}
+        self._by_ending: dict[str, dict[tuple[str, ...], list[File]]] = {}
 
     def namesakes(self, name: str) -> list[File]:
         parts = path_parts(name)
@@ -41,14 +43,13 @@ class ImageFinder:
         Raises DataError, without saying where the name stands, if several files fit equally well.
         """
         parts = path_parts(name)
-        depths = {file: _shared_ending(parts, file) for file in self.namesakes(name)}
-        files = [file for file, depth in depths.items() if self._may_be(file, parts, depth, split)]
+        files = self._closest(parts, split)
         preferences: tuple[Callable[[File], int], ...] = (
-            depths.__getitem__,
             lambda file: split is not None and split_of(file.folder) == split,
             lambda file: path_parts(file.path) == path_parts(near) + parts,
             lambda file: file.path.startswith(f"{near}/"),
-            lambda file: name.endswith(file.name),
+            lambda file: split_path(name)[-1] == file.name,
+            lambda file: name.strip().endswith(file.name),
         )
         for rank in preferences:
             if len(files) > 1:
@@ -58,10 +59,33 @@ class ImageFinder:
             raise DataError(f"{name!r} could be {' or '.join(map(str, files[:5]))}")
         return files[0] if files else None
 
-    def _may_be(self, file: File, parts: list[str], depth: int, split: str | None) -> bool:
-        """A missing image must not be replaced by its namesake from another folder or split."""
-        if depth == 1 and len(parts) > 1 and parts[-2] in self._folder_names:
-            return False
+    def _closest(self, parts: list[str], split: str | None) -> list[File]:
+        """Of the files that may be meant, those whose paths share the most parts with the end of `parts`.
+
+        A missing image must not be replaced by its namesake from another folder or split.
+        """
+        least = 2 if len(parts) > 1 and parts[-2] in self._folder_names else 1
+        for depth in range(len(parts), least - 1, -1):
+            ending = self._ending_in(parts[-depth:])
+            if files := [file for file in ending if self._fits_split(file, parts, split)]:
+                return files
+        return []
+
+    def _ending_in(self, parts: list[str]) -> list[File]:
+        """Frames of videos have the same few names in thousands of folders, so those are indexed by their endings."""
+        namesakes = self._by_name.get(parts[-1], [])
+        if len(parts) == 1 or len(namesakes) < 2:
+            return [file for file in namesakes if _shared_ending(parts, file) == len(parts)]
+        if parts[-1] not in self._by_ending:
+            endings = self._by_ending[parts[-1]] = defaultdict(list)
+            for file in namesakes:
+                own = path_parts(file.path)
+                for start in range(len(own) - 1):
+                    endings[*own[start:]].append(file)
+        return self._by_ending[parts[-1]].get(tuple(parts), [])
+
+    def _fits_split(self, file: File, parts: list[str], split: str | None) -> bool:
+        depth = _shared_ending(parts, file)
         spelt_out = split_of("/".join(parts[-depth:-1]))
         return split is None or split_of(file.folder) in (None, split, "trainval", spelt_out)
 

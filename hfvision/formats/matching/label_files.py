@@ -4,8 +4,8 @@ from hfvision.errors import DataError
 from hfvision.formats.files.file import File
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.image_finder import folded
-from hfvision.formats.matching.pairing import IMAGE_FOLDERS, LABEL_FOLDERS, Pairs, Stems, find_pairs, plain_stems
-from hfvision.formats.matching.splits import PathOption, split_of
+from hfvision.formats.matching.pairing import Pairs, Stems, find_pairs, plain_stems
+from hfvision.formats.matching.splits import IMAGE_FOLDERS, LABEL_FOLDERS, PathOption, lies_in, split_of
 from hfvision.formats.records.images import image_files
 
 _NO_LABELS = ("classes", "class_names", "labels", "readme", "license")
@@ -16,7 +16,7 @@ def find_label_files(files: FileTree, image_dir: PathOption, ann_dir: PathOption
 
     def images(found: list[File], folder_is_named: bool) -> Stems:
         found = image_files(found)
-        usual = [file for file in found if not IMAGE_FOLDERS.isdisjoint(file.folder.lower().split("/"))]
+        usual = [file for file in found if lies_in(IMAGE_FOLDERS, file)]
         return plain_stems(found if folder_is_named else usual or found)
 
     def is_label(file: File, folder_is_named: bool) -> bool:
@@ -26,7 +26,7 @@ def find_label_files(files: FileTree, image_dir: PathOption, ann_dir: PathOption
             return True
         if file.stem.lower().partition(".")[0] in _NO_LABELS or split_of(file.stem, alone=True):
             return False
-        return folder_is_named or not LABEL_FOLDERS.isdisjoint(file.folder.lower().split("/"))
+        return folder_is_named or lies_in(LABEL_FOLDERS, file)
 
     def labels(found: list[File], folder_is_named: bool) -> Stems:
         return plain_stems(file for file in found if file.suffix == ".txt" and is_label(file, folder_is_named))

@@ -8,8 +8,8 @@ from hfvision.formats.files.file import File
 from hfvision.formats.files.text import Line, read_lines
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.image_finder import path_parts
-from hfvision.formats.matching.pairing import ROLE_FOLDERS, Pair
-from hfvision.formats.matching.splits import by_split, split_of
+from hfvision.formats.matching.pairing import Pair
+from hfvision.formats.matching.splits import ROLE_FOLDERS, by_split, split_of
 from hfvision.formats.records.findings import read_valid
 
 
@@ -51,6 +51,7 @@ class PairFinder:
     def find(self, name: str, line: Line, split: str | None = None) -> Pair:
         found = self.candidates(name, line.file.folder)
         if len(found) > 1:
+            found = [pair for pair in found if pair.image.name == pair.image.name.strip()] or found
             whole = [pair for pair in found if len(path_parts(pair.image.path)) == len(path_parts(name))]
             found = [pair for pair in found if split and split_of(pair.image.folder) == split] or whole or found
         if not found:

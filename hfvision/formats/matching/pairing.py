@@ -9,14 +9,19 @@ from hfvision.errors import DataError, warn
 from hfvision.formats.files.file import File
 from hfvision.formats.files.tree import FileTree, Folder
 from hfvision.formats.matching.image_finder import folded
-from hfvision.formats.matching.splits import PathOption, by_split, group_by_split, split_of
+from hfvision.formats.matching.splits import (
+    PathOption,
+    by_split,
+    group_by_split,
+    role_and_rest,
+    split_of,
+    warn_if_merged,
+)
 from hfvision.formats.records.findings import is_checking, note, purpose, reject
 from hfvision.shards.split_names import standard_name
 
-IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegimages"))
-LABEL_FOLDERS = frozenset(("labels", "label", "labeltxt", "annotations", "annotation", "ann", "ann_dir", "xmls", "xml"))
-MASK_FOLDERS = frozenset(("masks", "mask", "gt", "segmentationclass"))
-ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
+# VOC has these beside SegmentationClass, so they must not count as further folders of masks.
+_VOC_FOLDERS = ("segmentationobject", "segmentationclasspng", "segmentationclasscontext")
 
 Stems = dict[File, str]
 """Files, each with the part of its name that it shares with its partner."""
@@ -34,6 +39,7 @@ class Pairs:
 
     found: list[tuple[str | None, Pair]]
     orphans: list[File]
+    root: object
 
     def __iter__(self) -> Iterator[Pair]:
         return (pair for _, pair in self.found)
@@ -42,6 +48,8 @@ class Pairs:
     def splits(self) -> dict[str, list[Pair]]:
         """Where there are splits, a loose picture with no annotation is no sample."""
         has_splits = any(split for split, _ in self.found)
+        if not has_splits:
+            warn_if_merged({pair.image.folder for pair in self if pair.annotation}, self.root)
         samples = [(split, pair) for split, pair in self.found if split or pair.annotation or not has_splits]
         return group_by_split(samples, lambda pair: pair.image, "Move it into the folder of a split.")
 
@@ -58,7 +66,7 @@ class Pairs:
     def annotated(self, keep_unlabelled_splits: bool = False) -> dict[str, list[Pair]]:
         """Without the images that nobody annotated, since they would teach that they show nothing."""
         if self.orphans and not purpose():
-            raise DataError(self.orphan_message())
+            reject("missing_image", self.orphans[0], self.orphan_message())
         self.log_orphans()
         kept, left_out = {}, []
         for split, pairs in self.splits.items():
@@ -124,8 +132,8 @@ def _unclear(rivals: list[File]) -> str:
 
 
 def _address(file: File, stem: str) -> tuple[str, ...]:
-    folders = (standard_name(part) for part in folded(file.folder).split("/") if part and part not in ROLE_FOLDERS)
-    return *folders, folded(stem)
+    parts = (role_and_rest(part)[1] for part in folded(file.folder).split("/") if part not in _VOC_FOLDERS)
+    return *map(standard_name, filter(None, parts)), folded(stem)
 
 
 def _grouped(stems: Stems, key: Callable[[File, str], object]) -> dict[object, list[File]]:
@@ -172,4 +180,4 @@ def find_pairs(
             if partner or len(per_split) != 1 or next(iter(folders)) in per_split:
                 own_split = split or told or files.split_of(f"{image_folder.path}/{image.folder}")
                 found.append((own_split, Pair(image, partner, stem)))
-    return Pairs(found, orphans)
+    return Pairs(found, orphans, files.root)

@@ -1,19 +1,19 @@
 """Splits that lists such as train.txt and val.txt give."""
 
 import re
+from dataclasses import replace
 
 from hfvision.formats.files.file import File, only
 from hfvision.formats.files.text import read_lines
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.lists import PairFinder
 from hfvision.formats.matching.pairing import Pair, Pairs
-from hfvision.formats.matching.splits import group_by_split, split_of
-from hfvision.formats.records.findings import is_checking, warn_or_note
+from hfvision.formats.matching.splits import HELD_OUT, group_by_split, split_of
+from hfvision.formats.records.findings import warn_or_note
 
 Lists = list[tuple[str, File]]
 """Each file with its split."""
 
-_HELD_OUT = ("validation", "test")
 _LIST_WORD = re.compile(r"[_-]?(list|ids|files|images|set|split)$", re.IGNORECASE)
 
 
@@ -44,17 +44,16 @@ def splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, lis
         for split, file in lists
         if not file.folder or all(folder.startswith(f"{file.folder}/") for folder in folders)
     ]
-    splits = {split: listed for split, listed in read_lists(near, pairs, "Keep one.").items() if listed}
-    if unread := [(split, file) for split, file in lists if split in _HELD_OUT and split not in splits]:
+    has_train = any(split == "train" for split, _ in near)
+    named = near if has_train else [(split.replace("trainval", "train"), file) for split, file in near]
+    splits = {split: listed for split, listed in read_lists(named, pairs, "Keep one.").items() if listed}
+    if unread := [(split, file) for split, file in lists if split in HELD_OUT and split not in splits]:
         _warn_of_unread(unread[0][1], unread[0] in near, files)
     if not splits:
         return {}
     held = {pair.image for split, listed in splits.items() if split != "train" for pair in listed}
-    if all(split != "train" for split, _ in near):
+    if not has_train:
         splits["train"] = [pair for pair in splits.get("train", pairs) if pair.image not in held]
-    elif not is_checking() and (both := [pair.image for pair in splits.get("train", ()) if pair.image in held]):
-        message = f"{len(both)} image(s) are listed for training and for another split, such as {both[0]}."
-        warn_or_note("image_in_two_splits", both[0], f"{message} Take them out of one list.")
     return reporting_unlisted(splits, pairs, files.root)
 
 
@@ -70,10 +69,11 @@ def _warn_of_unread(file: File, is_near: bool, files: FileTree) -> None:
 
 def following_loose_lists(files: FileTree, pairs: Pairs) -> Pairs:
     """As they are if their folders hold some images out already."""
-    if any(split in _HELD_OUT for split, _ in pairs.found):
+    if any(split in HELD_OUT for split, _ in pairs.found):
         return pairs
     splits = splits_from_loose_lists(files, list(pairs))
-    return Pairs([(split, pair) for split, own in splits.items() for pair in own], pairs.orphans) if splits else pairs
+    found: list[tuple[str | None, Pair]] = [(split, pair) for split, own in splits.items() for pair in own]
+    return replace(pairs, found=found) if splits else pairs
 
 
 def listed_if_there(file: File, pairs: list[Pair]) -> list[Pair]:

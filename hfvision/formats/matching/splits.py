@@ -4,9 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
+from itertools import zip_longest
 from typing import TypeVar
 
 from hfvision.errors import DataError
+from hfvision.formats.files.file import File
 from hfvision.formats.records.findings import warn_or_note
 from hfvision.shards.split_names import SPLIT_WORDS, standard_name
 
@@ -15,19 +17,55 @@ PathOption = str | dict[str, str] | None
 """One path, or one for each split."""
 
 USUAL_SPLITS = ("train", "validation", "test")
+HELD_OUT = ("validation", "test")
+
+IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegimages"))
+LABEL_FOLDERS = frozenset(
+    ("labels", "label", "labeltxt", "annotations", "annotation", "annot", "ann", "ann_dir", "xmls", "xml")
+)
+MASK_FOLDERS = frozenset(("masks", "mask", "gt", "groundtruth", "ground_truth", "segmentationclass"))
+ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
+
+_SPLIT, _ROLE = "|".join(SPLIT_WORDS), "|".join(ROLE_FOLDERS)
+_JOINED_WORD = re.compile(rf"(?P<split>{_SPLIT})(?:{_ROLE}|set|data|dataset|split|list)?")
+_SPLIT_AND_ROLE = (
+    re.compile(rf"(?P<split>(?:{_SPLIT})\d*)[ _-]?(?P<role>{_ROLE})"),
+    re.compile(rf"(?P<role>{_ROLE})[ _-]?(?P<split>(?:{_SPLIT})\d*)"),
+)
+_MOST_SPLITS = 10
+
+
+def words_of(name: str) -> list[str]:
+    """In lower case. They end at capitals, digits and punctuation."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+@lru_cache(4096)
+def role_and_rest(name: str) -> tuple[str, str]:
+    """Of a folder's name in lower case. "masks" gives ("masks", ""), and "train_masks" gives ("masks", "train")."""
+    if name in ROLE_FOLDERS:
+        return name, ""
+    for pattern in _SPLIT_AND_ROLE:
+        if found := pattern.fullmatch(name):
+            return found["role"], found["split"]
+    return "", name
+
+
+def lies_in(roles: frozenset[str], file: File) -> bool:
+    """Whether any folder above the file is named for one of these roles."""
+    return any(role_and_rest(part)[0] in roles for part in file.folder.lower().split("/"))
 
 
 @lru_cache(4096)
 def split_of(path: str, alone: bool = False) -> str | None:
-    """The split that the innermost telling part of `path` names, as in "images/val2017" or "instances_train".
+    """The split that the innermost telling part of `path` names, as in "images/val2017" or "testset".
 
     With `alone`, `path` must be the split's word and nothing else.
     """
     if alone:
         return SPLIT_WORDS.get(path.lower())
     for part in reversed(path.split("/")):
-        words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", part)
-        named = {SPLIT_WORDS[word.lower()] for word in words if word.lower() in SPLIT_WORDS}
+        named = {SPLIT_WORDS[found["split"]] for word in words_of(part) if (found := _JOINED_WORD.fullmatch(word))}
         if named == {"train", "validation"}:
             return "trainval"
         if len(named) == 1:
@@ -55,6 +93,11 @@ def group_by_split(
     whole, unnamed = groups.pop("trainval", []), groups.pop(None, [])
     if whole and "train" not in groups:
         groups["train"] = whole
+        if "validation" in groups:
+            message = (
+                f"{name_of(whole[0])} is read as train, since there is no other, but may hold the validation data."
+            )
+            warn_or_note("unclear_split", name_of(whole[0]), f"{message} Add a train split without that data.")
     names = ", ".join(str(name_of(entry)) for entry in unnamed[:5])
     if len(unnamed) > 5:
         names += f" and {len(unnamed) - 5} more"
@@ -65,6 +108,22 @@ def group_by_split(
     elif unnamed:
         raise DataError(f"The name of {names} tells no split, unlike the others. {remedy}")
     return {split: groups[split] for split in in_order(filter(None, groups))}
+
+
+def warn_if_merged(folders: Iterable[str], where: object) -> None:
+    """For the folders of images that are all read as train because nothing names a split."""
+    paths = {tuple(part for part in folder.split("/") if part.lower() not in ROLE_FOLDERS) for folder in folders}
+    for names in map(set, zip_longest(*paths, fillvalue="")):
+        if len(names - {""}) > _MOST_SPLITS:
+            return
+        if len(names - {""}) > 1:
+            message = (
+                f"The folders {', '.join(sorted(names - {''}))} in {where} are all read as train, since no name "
+                "tells a split. If some are held out, name them val or test. If none is, put them into a folder named "
+                "train."
+            )
+            warn_or_note("unclear_split", where, message)
+            return
 
 
 def is_split_name(name: str) -> bool:

@@ -12,7 +12,7 @@ from hfvision.errors import DataError, choices
 from hfvision.formats.files.file import File
 from hfvision.formats.files.text import read_lines
 from hfvision.formats.files.tree import FileTree
-from hfvision.formats.records.findings import warn_or_note
+from hfvision.formats.records.findings import remark, warn_or_note
 
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 Palette = list[tuple[Level, Level, Level]] | None
@@ -40,18 +40,33 @@ def warn_of_lookalikes(classes: Iterable[str], where: object) -> None:
 
 
 def distinct_names(names: Iterable[object], place: object) -> tuple[str, ...]:
+    """Of a file's classes, whose labels are their positions. One with no name, or with a taken one, gets another."""
+    plain = [plain_name(name) for name in names]
+    given, distinct = set(plain), dict[str, None]()
+    for label, name in enumerate(plain):
+        if not name or name in distinct:
+            problem = f"the name {name!r} of an earlier one" if name else "no name"
+            name = f"{name} ({label})" if name else f"class_{label}"
+            while name in given or name in distinct:
+                name += "_"
+            remark("similar_classes", place, f"{place}: class {label} has {problem}, so it is called {name!r}.")
+        distinct[name] = None
+    return tuple(distinct)
+
+
+def _stated_names(names: Iterable[object]) -> tuple[str, ...]:
     plain = tuple(map(plain_name, names))
     for name, count in Counter(plain).items():
         if not name:
-            raise DataError(f"{place} has a class with no name, at position {plain.index(name)} from 0. Name it.")
+            raise DataError(f"classes has a class with no name, at position {plain.index(name)} from 0. Name it.")
         if count > 1:
-            raise DataError(f"{place} has the class {name!r} {count} times. Give each class a name of its own.")
+            raise DataError(f"classes has the class {name!r} {count} times. Give each class a name of its own.")
     return plain
 
 
 def read_class_names(file: File) -> tuple[str, ...]:
     """labelme's lists start with an entry for what is ignored, which is no class."""
-    lines = [line for line in read_lines(file, comment="# ") if line.text != "__ignore__"]
+    lines = [line for line in read_lines(file, comment=re.compile("# ")) if line.text != "__ignore__"]
     for line in (line for line in lines if line.text.startswith("#")):
         raise DataError(
             f"{line}: {line.text[:40]!r} may be a class or a comment, and later labels depend on which. "
@@ -69,7 +84,7 @@ def given_classes(files: FileTree, classes: Classes, *usual_files: str) -> tuple
             raise DataError(f"{error} For the names themselves, give a list: --classes cat --classes dog.") from None
         return read_class_names(file)
     if classes is not None:
-        return distinct_names(classes, "classes")
+        return _stated_names(classes)
     lists = {read_class_names(file): file for file in files.named(*usual_files)}
     if len(lists) > 1:
         raise DataError(f"{' and '.join(map(str, lists.values()))} list other classes. Name one with `classes`.")

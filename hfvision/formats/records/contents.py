@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from datasets import Features
 
+from hfvision.formats.records.inspection import inspect_objects, inspect_scale
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.schema import Row
 
@@ -20,6 +21,13 @@ class Record(NamedTuple):
     load: Callable[[], Row]
     origin: object
     object_place: Callable[[int], object] | None = None
+
+    def read(self) -> Row:
+        """The row, with a remark on each flaw of its objects."""
+        row = self.load()
+        inspect_objects(row, self.place)
+        inspect_scale(row, self.place)
+        return row
 
     def place(self, number: int | None) -> object:
         """Of the object with that number from 0, or of the whole row."""

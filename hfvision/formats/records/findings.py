@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from hfvision.errors import DataError, Kind, warn
+from hfvision.errors import DataError, Kind, Tally, warn
 
 Given = TypeVar("Given")
 Read = TypeVar("Read")
@@ -51,6 +51,7 @@ class _LoggedError(DataError):
 
 
 _log: ContextVar[Log | None] = ContextVar("findings", default=None)
+_tally: ContextVar[Tally | None] = ContextVar("remarks", default=None)
 
 
 @contextmanager
@@ -61,6 +62,16 @@ def collecting(purpose: Purpose) -> Iterator[list[Finding]]:
         yield log.findings
     finally:
         _log.reset(token)
+
+
+@contextmanager
+def counting(tally: Tally) -> Iterator[Tally]:
+    """Remarks that this thread makes go into `tally`."""
+    token = _tally.set(tally)
+    try:
+        yield tally
+    finally:
+        _tally.reset(token)
 
 
 def purpose() -> Purpose | None:
@@ -77,6 +88,7 @@ def leaving_out(kind: Kind, place: object, whole_file: bool = False) -> Iterator
     try:
         yield
     except DataError as error:
+        error.skippable |= not whole_file
         if not (log := _log.get()) or (whole_file and not is_checking()):
             raise
         if not isinstance(error, _LoggedError):
@@ -94,7 +106,8 @@ def read_valid(
 ) -> list[Read]:
     """What can be read."""
     if not purpose():
-        return list(map(read, given))
+        with leaving_out(kind, None):  # only marks the error
+            return list(map(read, given))
     results = []
     for entry in given:
         with leaving_out(kind, place(entry)):
@@ -124,3 +137,14 @@ def warn_or_note(kind: Kind, place: object, message: str) -> None:
         note(kind, place, message)
     else:
         warn(message)
+
+
+def remark(kind: Kind, place: object, message: str, topic: str = "", severity: Severity = "warning") -> None:
+    """For a flaw that loses or changes something, and that many records may have.
+
+    A check lists each case. Other readers give one warning for each kind and topic, with a count.
+    """
+    if is_checking():
+        note(kind, place, message, severity)
+    elif (tally := _tally.get()) is not None:
+        tally.add(f"{kind} {topic}", message)

@@ -11,12 +11,13 @@ import numpy as np
 
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.headers import UNREADABLE, read_header, strip_metadata
-from hfvision.codecs.jpeg import JPEG_MAGIC
+from hfvision.codecs.jpeg import JPEG_MAGIC, ends_early
+from hfvision.codecs.losses import file_losses
 from hfvision.codecs.png import PNG_MAGIC
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
 from hfvision.formats.records.contents import Record
-from hfvision.formats.records.findings import Place, note
+from hfvision.formats.records.findings import Place, remark
 from hfvision.items.rasters import EncodedRaster
 from hfvision.shards.schema import Row
 from hfvision.window import Size
@@ -25,7 +26,11 @@ ExifOrientation = Literal["auto", "apply", "ignore"]
 """Whether annotations belong to the upright picture ("apply"), to the stored one, or as the declared size shows."""
 
 _ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")
-_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|ppm|pgm|jp2)")
+_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|ppm|pgm|jp2|mpo)")
+_UNREAD_SUFFIXES = re.compile(
+    r"\.(hei[cf]|hif|jxl|j2k|jpx|exr|hdr|psd|tga|pcx|pbm|pnm|dib|svg|dcm|dicom|nii|svs|ndpi|mrxs|czi|fits"
+    r"|dng|cr[23]|nef|arw|orf|rw2|raf)"
+)
 
 
 class Sample(NamedTuple):
@@ -54,20 +59,38 @@ def image_files(files: Iterable[File]) -> list[File]:
     return [file for file in files if _SUFFIXES.fullmatch(file.suffix)]
 
 
+def is_unread_image(file: File) -> bool:
+    return bool(_UNREAD_SUFFIXES.fullmatch(file.suffix))
+
+
+def remark_on_unread_images(files: Iterable[File]) -> None:
+    """Those of a type that is not read, unless a converted copy lies beside them."""
+    files = list(files)
+    unread = list(filter(is_unread_image, files))
+    converted = {(file.folder, file.stem) for file in image_files(files)} if unread else set()
+    for file in unread:
+        if (file.folder, file.stem) not in converted:
+            message = f"{file} is left out, as an image of a type that is not read. Convert it to PNG or JPEG."
+            remark("left_out", file, message, "image type")
+
+
 def image_records(
     splits: Mapping[str, Sequence[Sample]], exif_orientation: ExifOrientation = "auto", with_ids: bool = False
 ) -> dict[str, list[Record]]:
-    """The key is the file's name, or its path where names repeat. `image_id` counts from 1 in each split."""
+    """The key is the file's name, or its path if another file has that name. `image_id` counts from 1 in each split.
+
+    Other images keep their keys when one is added, since `hold_out` goes by them.
+    """
     records: dict[str, list[Record]] = {}
     for split, samples in splits.items():
-        names, uses = Counter(sample.image.name for sample in samples), Counter[str]()
-        unique = max(names.values(), default=1) == 1
+        names = Counter(sample.image.name for sample in samples)
+        uses = Counter[str]()
         records[split] = []
         for image_id, sample in enumerate(samples, 1):
-            key = sample.image.name if unique else sample.image.path
+            key = sample.image.name if names[sample.image.name] == 1 else sample.image.path
             uses[key] += 1
             if uses[key] == 2:
-                note("repeated_id", sample.image, f"{sample.image} is listed more than once in {split}. Keep one.")
+                remark("repeated_id", sample.image, f"{sample.image} is listed more than once in {split}. Keep one.")
             identity = {"image_id": image_id} if with_ids else {}
             load = partial(_row, sample, key if uses[key] == 1 else f"{key}#{uses[key]}", identity, exif_orientation)
             nbytes = sample.image.size + sample.extra_bytes
@@ -95,6 +118,8 @@ def image_row(
     """
     data = file.read()
     header = read_header(data, str(file))
+    for loss in file_losses(data, str(file)):
+        remark("lost_pixels", file, f"{file} {loss}.", loss)
     size = header.upright_size
     as_stored = exif_orientation == "ignore" or (exif_orientation == "auto" and size != declared == header.stored_size)
     if header.orientation == UNREADABLE or (header.orientation != 1 and as_stored):
@@ -112,7 +137,7 @@ def image_row(
 
 def decoded_row(record: Record) -> Row:
     """The row, once its image has proved to decode."""
-    row = record.load()
+    row = record.read()
     _decode(row["image"], record.origin)
     return row
 
@@ -120,11 +145,13 @@ def decoded_row(record: Record) -> Row:
 def _decode(data: bytes, name: object) -> None:
     file = Encoded.from_bytes(data, str(name))
     try:
-        EncodedRaster(file).to_array()
+        pixels = EncodedRaster(file).to_array()
     except MemoryError:
         raise
     except Exception:  # the decoders raise nearly anything at damaged pixels
         raise file.damaged() from None
+    if data.startswith(JPEG_MAGIC) and ends_early(data, pixels):
+        raise file.damaged()
 
 
 def encode_png(pixels: np.ndarray) -> bytes:

@@ -8,6 +8,7 @@ import PIL.Image
 from hfvision.codecs.headers import open_image, read_header, turn_upright
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
+from hfvision.formats.records.findings import remark
 from hfvision.items.metainfo import Color
 from hfvision.window import Size
 
@@ -38,27 +39,35 @@ def read_mask(file: File, size: Size, image: File, colors: Mapping[Color, int] |
 def read_picture(
     file: File, size: Size | None = None, image: File | None = None, brightness: bool = False
 ) -> np.ndarray:
-    """A lossless picture as upright (H, W) integers or (H, W, 3) RGB. It must have `size`, that of `image`.
+    """A lossless picture as upright (H, W) integers or (H, W, 3) RGB.
 
-    With `brightness`, any picture as its (H, W) grey levels.
+    Unless it is blank, it must have `size`, that of `image`. With `brightness`, any picture as its (H, W) grey levels.
     """
     data = file.read()
     header = read_header(data, str(file))
-    if size not in (None, header.upright_size):
-        raise DataError(
-            f"{file} is {header.upright_size[1]}x{header.upright_size[0]}, but its image {image} is "
-            f"{size[1]}x{size[0]}. Use the mask that was made for this image, at its size."
-        ).about("size_mismatch", file)
     try:
-        return picture_values(data, str(file), header.orientation, brightness)
+        values = picture_values(data, str(file), header.orientation, brightness)
     except DataError as error:
         raise error.about("bad_mask", file) from None
+    if size is None or size == header.upright_size:
+        return values
+    sizes = f"{file} is {values.shape[1]}x{values.shape[0]}, but its image {image} is {size[1]}x{size[0]}"
+    if (values != values[0, 0]).any():
+        raise DataError(f"{sizes}. Use the mask that was made for this image, at its size.").about(
+            "size_mismatch", file
+        )
+    # Roboflow does not resize the blank mask of a background image.
+    remark("size_mismatch", file, f"{sizes}. It has one value all over, which is taken for the whole image.")
+    return np.full((*size, *values.shape[2:]), values[0, 0])
 
 
 def picture_values(data: bytes, name: str, orientation: int, brightness: bool = False) -> np.ndarray:
     """As `read_picture`, from the bytes of a file and its EXIF orientation."""
     try:
         with open_image(data) as picture:
+            if "A" in picture.getbands() and _hides_in_alpha(picture):
+                message = f"{name} tells pixels of one colour apart by their transparency, which is not read."
+                remark("lost_pixels", name, f"{message} Save the mask as grey or palette PNG.", "mask")
             if brightness:
                 values = np.asarray(picture if picture.mode.startswith(("I", "F")) else picture.convert("L"))
             elif picture.format == "JPEG":
@@ -81,6 +90,12 @@ def picture_values(data: bytes, name: str, orientation: int, brightness: bool = 
             raise DataError(f"{name} has values that are no whole numbers from 0 to 65535. Save it as grey PNG.")
         values = values.astype(np.uint16)
     return turn_upright(values, orientation)
+
+
+def _hides_in_alpha(picture: PIL.Image.Image) -> bool:
+    colors = picture.convert("RGBA").getcolors(VALUES) or []
+    clear, solid = ({rgba[:3] for _, rgba in colors if bool(rgba[3]) == shows} for shows in (False, True))  # type: ignore[index]
+    return not clear.isdisjoint(solid)
 
 
 def value_counts(values: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The `objects` column, for the formats that have no ids or areas of their own."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -10,13 +11,16 @@ from datasets import Value
 from hfvision.codecs import rle
 from hfvision.formats.files import limits
 from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import remark
 from hfvision.formats.records.images import ExifOrientation, Sample, image_records
+from hfvision.items import rotated
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.schema import Row, image_features, object_features
 from hfvision.window import Size
 
 Object = dict[str, Any]
 Coordinate = Annotated[float, msgspec.Meta(ge=-limits.COORDINATE, le=limits.COORDINATE)]
+_LEFT = re.compile(r"(?i:left)|(?<![A-Za-z])(?:l(?![A-Za-z])|L(?![a-z]))")
 _FIELDS = tuple(object_features(["any"]))
 
 
@@ -32,6 +36,45 @@ def outlined(ring: Sequence[float], category: int, **fields: Any) -> Object:
     xs, ys = list(ring[::2]), list(ring[1::2])
     twice = sum(x * (after - before) for x, before, after in zip(xs, ys[-1:] + ys, ys[1:] + ys[:1], strict=False))
     return upright((min(xs), min(ys), max(xs), max(ys)), category, area=abs(twice) / 2, **fields)
+
+
+def turned(found: Object, degrees: float, place: object, rotated_boxes: bool) -> Object:
+    """The object with its box turned clockwise about its centre, as CVAT's `rotation` means it.
+
+    Its `bbox` is then the upright one around its `corners`.
+    """
+    left, top, width, height = found["bbox"]
+    if not degrees % 360 or min(width, height) < 0:
+        right, bottom = left + width, top + height
+        return found | {"corners": [left, top, right, top, right, bottom, left, bottom]}
+    if not rotated_boxes:
+        message = f"{place} is turned by {degrees:g} degrees, and becomes the upright box around that."
+        remark("bad_annotation", place, f"{message} To keep the angle, set rotated_boxes=True.", "rotation")
+    corners = rotated.to_corners(np.array([[left, top, left + width, top + height, -degrees]])).ravel().tolist()
+    return found | {"bbox": outlined(corners, 0)["bbox"], "corners": corners}
+
+
+def visibilities(given: Sequence[float], place: object) -> list[float]:
+    """Of an object's keypoints, from 0 to 2. Ultralytics and MMPose take any value above 0 for a labelled one."""
+    if min(given, default=0) < 0 or max(given, default=0) > 2:
+        message = (
+            f"{place} has a keypoint whose visibility is not from 0 to 2. Those above become 2, and those below 0."
+        )
+        remark("bad_annotation", place, message, "visibility")
+    return [min(max(value, 0.0), 2.0) for value in given]
+
+
+def sides_by_name(names: Sequence[str]) -> dict[str, Any]:
+    """The metainfo's `flip_pairs`, from names such as left_eye and right_eye, L_ear and R_ear, or wristLeft.
+
+    They are `unknown` if the keypoints are only numbered.
+    """
+    if len(names) > 1 and len({re.sub(r"\d+", "", name) for name in names}) == 1:
+        return {"unknown": ("flip_pairs",)}
+    slots = {name.lower(): slot for slot, name in enumerate(names)}
+    mirrored = (_LEFT.sub(lambda side: "r" if len(side[0]) == 1 else "right", name).lower() for name in names)
+    pairs = ((slot, slots.get(other, slot)) for slot, other in enumerate(mirrored))
+    return {"flip_pairs": tuple(pair for pair in pairs if pair[0] != pair[1])}
 
 
 def check_outline(rings: Sequence[Sequence[float]]) -> None:
@@ -62,7 +105,7 @@ def detection_contents(
     exif_orientation: ExifOrientation = "auto",
     fields: Mapping[str, Any] | None = None,
 ) -> Contents:
-    features = image_features(image_id=Value("int64"), objects=object_features(metainfo.classes, **fields or {}))
+    features = image_features(image_id=Value("int64"), objects=object_features(metainfo.classes, fields=fields))
     return Contents(features, metainfo, image_records(splits, exif_orientation, with_ids=True))
 
 

@@ -11,13 +11,15 @@ from typing import Any
 import datasets
 import xxhash
 
-from hfvision.errors import DataError, choices
+from hfvision.errors import DataError, Tally, choices
 from hfvision.formats.files.downloads import MIRROR_VARIABLE, Fetcher
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.splits import in_order
 from hfvision.formats.records.class_names import warn_of_lookalikes
 from hfvision.formats.records.contents import Contents, Record
-from hfvision.formats.records.findings import Finding, collecting, warn_or_note
+from hfvision.formats.records.findings import Finding, collecting, counting, warn_or_note
+from hfvision.formats.records.images import remark_on_unread_images
+from hfvision.formats.records.leaks import remark_on_leaks
 from hfvision.formats.registry.catalog import CATALOG, known_name
 from hfvision.formats.registry.declaration import Declaration, Options
 from hfvision.formats.registry.samples import SampleReader
@@ -118,10 +120,20 @@ class SourceDataset:
     def _read(self) -> tuple[Contents, list[Finding]]:
         """Parses the files the first time."""
         if self._parsed is None:
-            with _no_garbage_collection(), ExitStack() as stack:
+            with _no_garbage_collection(), counting(Tally()) as remarks, ExitStack() as stack:
                 findings = stack.enter_context(collecting("skip")) if self.skips else []
-                self._parsed = self._arranged(self.declaration.read(self.find_files(), **self.options)), findings
+                self._parsed = self._arranged(self._parse()), findings
+            remarks.warn()
         return self._parsed
+
+    def _parse(self) -> Contents:
+        files = self.find_files()
+        with counting(Tally()) as unread:
+            remark_on_unread_images(files)
+        unread.warn()  # at once, since it may explain why the reader finds nothing
+        contents = self.declaration.read(files, **self.options)
+        remark_on_leaks(contents)
+        return contents
 
     def _arranged(self, contents: Contents) -> Contents:
         splits = {name: contents.splits[name] for name in in_order(contents.splits) if contents.splits[name]}

@@ -2,7 +2,7 @@
 
 import re
 import xml.etree.ElementTree as ElementTree
-from typing import Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
@@ -14,7 +14,8 @@ from hfvision.formats.files.file import File
 from hfvision.formats.files.text import number, whole_number
 from hfvision.formats.matching.image_finder import folded, path_parts
 from hfvision.formats.records.class_names import plain_name
-from hfvision.formats.records.findings import Place, is_checking, note, purpose, read_all_valid
+from hfvision.formats.records.extra_fields import Cell
+from hfvision.formats.records.findings import Place, is_checking, note, purpose, read_all_valid, remark
 from hfvision.formats.records.objects import Object, upright
 from hfvision.window import Size
 
@@ -34,10 +35,14 @@ _EXPECTED = ("filename", "size/width", "size/height")
 
 
 class VocObject(NamedTuple):
+    """`extras` are its other tags, and CVAT's attributes. Of those, `rotation` is in degrees clockwise."""
+
     place: Place
     name: str
     corners: tuple[float, ...]
     fields: dict[str, int | str]
+    extras: dict[str, Any]
+    rotation: float
 
     def stored(self, category: int, origin: Origin) -> Object:
         """VOC counts pixels from 1 and includes both ends, so only the minima change."""
@@ -49,7 +54,7 @@ class VocObject(NamedTuple):
             if min(right, bottom) < 0:  # wholly outside, and a floor would turn it inside out
                 return upright((left - 1, top - 1, right, bottom), category, **self.fields)
             if min(left, top) < 0:
-                note("box_outside", self.place, f"{box} reaches outside the image, so it is clipped.")
+                remark("box_outside", self.place, f"{box} reaches outside the image, so it is clipped.")
             left, top = max(left - 1, 0), max(top - 1, 0)
         return upright((left, top, right, bottom), category, **self.fields)
 
@@ -93,7 +98,26 @@ def _object(element: ElementTree.Element, place: Place) -> VocObject:
         if (value := _FLAGS.get(_text(element, flag).lower())) is None:
             raise DataError(f"{place}: <{flag}> is 0 or 1, not {_text(element, flag)!r}. Correct it.")
         fields[flag] = value
-    return VocObject(place, name, tuple(number(text, f"{place}, <{path}>") for path, text in texts.items()), fields)
+    corners = tuple(number(text, f"{place}, <{path}>") for path, text in texts.items())
+    extras = _extras(element)
+    rotation = number(str(extras.pop("rotation", "") or 0), f"{place}, rotation")
+    return VocObject(place, name, corners, fields, extras, rotation)
+
+
+def _extras(element: Element) -> dict[str, Any]:
+    others = (child for child in element if child.tag not in (*_OBJECT_FIELDS, "bndbox", "part", "attributes"))
+    extras = {child.tag: _nested(child) if len(child) else Cell((child.text or "").strip()) for child in others}
+    for attribute in element.findall("attributes/attribute"):
+        extras[_text(attribute, "name")] = Cell(_text(attribute, "value"))
+    return extras
+
+
+def _nested(element: Element) -> Any:
+    if not len(element):
+        return (element.text or "").strip()
+    if len({child.tag for child in element}) < len(element):
+        return [{child.tag: _nested(child)} for child in element]
+    return {child.tag: _nested(child) for child in element}
 
 
 def _text(element: ElementTree.Element, path: str) -> str:

@@ -11,7 +11,7 @@ from hfvision.formats.matching.lists import PairFinder
 from hfvision.formats.matching.pairing import Pair, Stems, find_pairs, match, plain_stems
 from hfvision.formats.matching.split_lists import following_loose_lists
 from hfvision.formats.matching.splits import group_by_split, split_of
-from hfvision.formats.records.findings import is_checking, note, read_valid, reject
+from hfvision.formats.records.findings import read_valid, reject, warn_or_note
 from hfvision.formats.records.images import image_files
 from hfvision.items.metainfo import Color
 
@@ -22,6 +22,7 @@ CLASSES = (
     *("horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
 )
 _YEAR_FOLDER = re.compile(r"(?:^|/)VOC(20\d\d)(?=/|$)", re.IGNORECASE)
+_NO_PHOTOS = re.compile(r"segmentation(class|object)|(segmentation|visuali[sz]ation)[^/]*$", re.IGNORECASE)
 
 
 def color(label: int) -> Color:
@@ -52,13 +53,14 @@ def find_splits(
     With `unlabelled_test`, test images need no annotation. Otherwise a test split with none is left out.
     """
     images = _photos(files)
-    lists = [
-        (split, file)
-        for file in files
-        if file.suffix == ".txt" and file.folder_name in (list_folder, "imagesets")
-        if (split := split_of(file.stem, alone=True))
-    ]
+    texts = [file for file in files if file.suffix == ".txt" and file.folder_name in (list_folder, "imagesets")]
+    lists = [(split, file) for file in texts if (split := split_of(file.stem, alone=True))]
     if not lists:
+        if len(texts) > 1:
+            message = (
+                f"The lists {', '.join(map(str, texts[:5]))} are not read as splits, since no name is that of one."
+            )
+            warn_or_note("unclear_split", texts[0], f"{message} Name them train.txt, val.txt or test.txt.")
         folders = dict.fromkeys(("image_dir", "ann_dir"))
         by_name = find_pairs(tree, folders, lambda *_: images, lambda *_: plain_stems(annotations))
         return following_loose_lists(tree, by_name).annotated()
@@ -79,16 +81,16 @@ def find_splits(
             continue
         splits[split] = list(pairs.values())
     listed = {pair.annotation for pairs in splits.values() for pair in pairs}
-    if is_checking() and (rest := [file for file in annotations if file not in listed]):
+    if all(tree.wants(split) for split, _ in lists) and (rest := [file for file in annotations if file not in listed]):
         message = (
             f"{len(rest)} annotation file(s) are in no list of a split, so a build leaves them out: {rest[0]}, ..."
         )
-        note("left_out", rest[0], message)
+        warn_or_note("left_out", rest[0], message)
     return splits
 
 
 def _photos(files: list[File]) -> Stems:
-    images = [file for file in image_files(files) if not re.search("segmentation|visuali[sz]ation", file.folder_name)]
+    images = [file for file in image_files(files) if not _NO_PHOTOS.search(file.folder)]
     return plain_stems([file for file in images if "jpegimages/" in file.path.lower()] or images)
 
 

@@ -35,7 +35,7 @@ def read_segmentation(
     found, official_folder = layout.of_year(files, year)
     splits = find_masks(files, found, "SegmentationClass", "segmentation")
     rules = _rules(files, classes, palette, official_folder)
-    object_masks = [file for file in image_files(found) if instances and file.folder_name == "segmentationobject"]
+    object_masks = _images_under(found, "segmentationobject") if instances else []
     if not object_masks:
         return semantic_contents(splits, rules, exif_orientation)
     masks = {pair.annotation: pair.stem for pairs in splits.values() for pair in pairs if pair.annotation}
@@ -53,16 +53,20 @@ def read_segmentation(
         return Sample(image, columns, mask=mask, extra_bytes=3 * mask.size)
 
     samples = {split: [sample(image, mask) for image, mask, _ in pairs if mask] for split, pairs in splits.items()}
-    objects = object_features(rules.classes, **mask_fields())
+    objects = object_features(rules.classes, fields=mask_fields())
     features = image_features(image_id=Value("int64"), semantic=Image(), instance=Image(), objects=objects)
     return Contents(features, rules.metainfo(), image_records(samples, exif_orientation, with_ids=True))
 
 
 def find_masks(tree: FileTree, files: list[File], folder: str, list_folder: str) -> dict[str, list[Pair]]:
-    masks = [file for file in image_files(files) if file.folder_name in (folder.lower(), f"{folder.lower()}png")]
+    masks = _images_under(files, folder.lower(), f"{folder.lower()}png")
     if not masks:
         raise DataError(f"{tree.root} holds no masks in a folder {folder}. Check data_dir, or use segmentation_folder.")
     return layout.find_splits(tree, files, masks, list_folder, unlabelled_test=False)
+
+
+def _images_under(files: list[File], *folders: str) -> list[File]:
+    return [file for file in image_files(files) if not set(folders).isdisjoint(file.folder.lower().split("/"))]
 
 
 def _rules(files: FileTree, classes: Classes, palette: Palette, official_folder: bool) -> MaskRules:

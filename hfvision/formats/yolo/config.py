@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import yaml
@@ -17,9 +18,14 @@ from hfvision.formats.matching.split_lists import listed_if_there, read_lists, r
 from hfvision.formats.matching.splits import split_of
 from hfvision.formats.records.class_names import distinct_names
 from hfvision.formats.records.findings import warn_or_note
+from hfvision.formats.records.objects import sides_by_name
 
 _PASTED_SPACE = re.compile("^[ \xa0]+|(?<=:)\xa0", re.MULTILINE)
+_CONFIG_KEY = re.compile(rb"names|train", re.IGNORECASE)
 _MAX_DEPTH = 100
+
+STAND_INS = "stand_ins"
+"""Lists the keys that an export has only because Ultralytics needs them. They repeat another split."""
 
 
 class Config(NamedTuple):
@@ -29,7 +35,13 @@ class Config(NamedTuple):
     entries: dict[str, Any]
 
     def classes(self) -> tuple[str, ...]:
-        names = self.entries["names"]
+        """Empty if the file tells neither their names nor their number."""
+        count = whole_number(str(self.entries["nc"]), f"{self.file}, nc") if self.entries.get("nc") else None
+        names = self.entries.get("names")
+        if names in (None, "", "null", "~"):
+            if (count or 0) > limits.CLASSES:
+                raise DataError(f"{self.file} has nc: {count}, and the limit is {limits.CLASSES:,}. Correct it.")
+            return tuple(f"class_{label}" for label in range(count or 0))
         if isinstance(names, dict):
             by_label = {whole_number(label, f"{self.file}, names"): name for label, name in names.items()}
             names = [by_label.get(label) for label in range(len(names))]
@@ -37,9 +49,45 @@ class Config(NamedTuple):
             raise DataError(
                 f"{self.file}: names must list the classes, or number them from 0 without gaps. Correct it."
             )
-        if self.entries.get("nc") and whole_number(str(self.entries["nc"]), f"{self.file}, nc") != len(names):
+        if count not in (None, len(names)):
             raise DataError(f"{self.file} has nc: {self.entries['nc']}, but {len(names)} names. Correct one of them.")
         return distinct_names(names, self.file)
+
+    def keypoint_facts(self, count: int) -> dict[str, Any]:
+        """For the metainfo. A flaw in them refuses nothing, since the labels can be read without."""
+        listed = self.entries.get("kpt_names")
+        lists = [own for own in listed.values() if isinstance(own, list)] if isinstance(listed, dict) else []
+        names = tuple(map(str, lists[0])) if lists and all(own == lists[0] for own in lists) else ()
+        if len(set(names)) != count or len(names) != count:
+            if listed:
+                message = f"Left out kpt_names of {self.file}, which is not one list of {count} names for all classes."
+                warn_or_note("left_out", self.file, message)
+            names = tuple(map(str, range(count)))
+        pairs = self._flip_pairs(count)
+        if pairs is None:
+            return {"keypoint_names": names} | sides_by_name(names)
+        return {"keypoint_names": names, "flip_pairs": pairs}
+
+    def _flip_pairs(self, count: int) -> tuple[tuple[int, int], ...] | None:
+        if not self.entries.get("flip_idx"):
+            return None
+        with suppress(DataError):
+            mirrored, slots = self.numbers("flip_idx"), list(range(count))
+            if sorted(mirrored) == slots and [mirrored[slot] for slot in mirrored] == slots:
+                return tuple((slot, other) for slot, other in enumerate(mirrored) if slot < other)
+        problem = f"flip_idx must have each number from 0 to {count - 1} once, and swap them in pairs"
+        warn_or_note("bad_annotation", self.file, f"{self.file}: {problem}. It is left out.")
+        return None
+
+    @property
+    def split_paths(self) -> dict[str, list[str]]:
+        paths: dict[str, list[str]] = defaultdict(list)
+        for key, given in self.entries.items():
+            if key in self.entries.get(STAND_INS, ()):
+                continue
+            if (split := split_of(key, alone=True)) and given not in ("", "null", "~", []):
+                paths[split] += map(str, given if isinstance(given, list) else [given])
+        return paths
 
     def numbers(self, key: str) -> list[int]:
         if not isinstance(texts := self.entries.get(key) or [], list):
@@ -51,17 +99,16 @@ class Config(NamedTuple):
         home = f"{self.file.folder}/".lstrip("/")
         near = [pair for pair in pairs if pair.image.path.startswith(home)]
         home, near = (home, near) if near else ("", list(pairs))
-        splits, absent = {}, []
-        for key, paths in self.entries.items():
-            if (split := split_of(key, alone=True)) and paths not in ("", "null", "~"):
-                given = paths if isinstance(paths, list) else [paths]
-                found = [self._at(str(path), home, files, near) for path in given]
-                if all(found):
-                    splits[split] = [pair for listed in found for pair in listed]
-                elif any(found):
-                    raise DataError(f"{self.file}: there are no images at {paths[found.index([])]}. Correct the path.")
-                else:
-                    absent.append(f"{key}: {paths}")
+        splits: dict[str, list[Pair]] = {}
+        absent = []
+        for split, paths in self.split_paths.items():
+            found = [self._at(path, home, files, near) for path in paths]
+            if all(found):
+                splits[split] = [pair for listed in found for pair in listed]
+            elif any(found):
+                raise DataError(f"{self.file}: there are no images at {paths[found.index([])]}. Correct the path.")
+            else:
+                absent.append(f"{split}: {', '.join(paths)}")
         if splits and absent:
             message = f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}."
             warn_or_note("left_out", self.file, message)
@@ -96,20 +143,29 @@ def darknet_splits(files: FileTree, pairs: Pairs) -> dict[str, list[Pair]]:
 
 
 def find_config(files: FileTree, ann_file: str | None) -> Config | None:
+    """Other YAML files, such as those of a training run, are passed over."""
     if ann_file:
         file = files.file_option("ann_file", ann_file)
         if not (config := _read(file)):
-            raise DataError(f"{file} has no entry `names`, which lists the classes. Add it.")
+            raise DataError(f"{file} has neither `names`, which lists the classes, nor `train`. Add them.")
         return config
-    found = {file: config for file in files if file.suffix in (".yaml", ".yml") and (config := _read(file))}
-    chosen = only(list(found), "the dataset's YAML file", "Name one with ann_file.")
+    candidates = (file for file in files if file.suffix in (".yaml", ".yml") and _may_be_config(file))
+    found = {file: config for file in candidates if (config := _read(file))}
+    named = [file for file, config in found.items() if "names" in config.entries]
+    chosen = only(named or list(found), "the dataset's YAML file", "Name one with ann_file.")
     return found[chosen] if chosen else None
+
+
+def _may_be_config(file: File) -> bool:
+    """So that a file for another tool need not even be valid."""
+    return file.size > limits.YAML or bool(_CONFIG_KEY.search(file.read().replace(b"\0", b"")))
 
 
 def _read(file: File) -> Config | None:
     entries = read_yaml(file)
     entries = {key.lower(): value for key, value in entries.items()} if isinstance(entries, dict) else {}
-    return Config(file, entries) if "names" in entries else None
+    has_paths = isinstance(entries.get("train"), str | list) and str(entries["train"]).lower() not in ("true", "false")
+    return Config(file, entries) if "names" in entries or has_paths else None
 
 
 class _UniqueKeys(yaml.BaseLoader):

@@ -7,14 +7,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import pyarrow as pa
 from datasets import Dataset, Features, Value
 
 from hfvision.codecs.encoded import Encoded, checksum
-from hfvision.errors import DataError, warn
+from hfvision.codecs.losses import file_losses, picture_losses
+from hfvision.errors import DataError, FirstCases, warn
+from hfvision.formats.records.findings import counting, remark
+from hfvision.formats.records.inspection import inspect_objects
 from hfvision.formats.records.mask_files import MASKS_PROBED, black_and_white, value_counts
 from hfvision.formats.records.semantic import MaskRules
-from hfvision.items.metainfo import with_classes
+from hfvision.items.metainfo import Metainfo, with_classes
 from hfvision.shards.schema import Row, image_features, object_features
 from hfvision.sources.hf_datasets.images import ForeignMask, row_image
 from hfvision.sources.hf_datasets.labels import Labels, find_labels
@@ -23,12 +27,18 @@ from hfvision.sources.hf_datasets.objects import ForeignObjects, scalar_type
 from hfvision.targets.base import KNOWN_COLUMNS
 
 _KEYS = ("key", "__key__", "image_id")
+_ROWS_INSPECTED = 100
 
 
 class ForeignRows:
-    """`splits` are all that must share one numbering of the classes. An iterable dataset has none to search."""
+    """`splits` are all that must share one numbering of the classes. An iterable dataset has none to search.
 
-    def __init__(self, features: Features, layout: Layout, splits: Sequence[Dataset] = ()) -> None:
+    `earlier` is the metainfo of one of our datasets whose columns have been changed.
+    """
+
+    def __init__(
+        self, features: Features, layout: Layout, splits: Sequence[Dataset] = (), earlier: Metainfo | None = None
+    ) -> None:
         self._image = layout.image_column(features)
         self._role, self._target = role, target = layout.target_column(features, self._image)
         # A test split may have no annotations.
@@ -48,7 +58,7 @@ class ForeignRows:
             kinds = [object_fields(kind).get(category) for kind in kinds]
             labels = find_labels(category, kinds, layout.classes, _scan(splits, target, category))
             self._objects = ForeignObjects(fields, layout, category, labels)
-            self.metainfo = with_classes("detection", labels.classes)
+            self.metainfo = with_classes("detection", labels.classes, **_source_ids(labels.classes, earlier))
         else:
             scan, stated = _scan(splits, target, None), layout.classes
             self._labels = find_labels(target, kinds, stated, scan) if target else Labels(stated or ())
@@ -57,6 +67,9 @@ class ForeignRows:
         self._has_sizes = role != "label" and all(isinstance(features.get(n), Value) for n in ("height", "width"))
         taken = KNOWN_COLUMNS | {self._image, target, "__key__", "__url__", "label"}
         self._extras = [name for name in features if name not in taken and scalar_type(features[name]) is not None]
+        if lost := [name for name in features if name not in taken and name not in self._extras]:
+            warn(f"Left out the columns {', '.join(lost)}: only single numbers and text become extras.")
+        self._remarks, self._inspected = FirstCases(), 0
 
     def row(self, values: Mapping[str, Any], where: str) -> Row:
         key = next((str(values[name]) for name in _KEYS if values.get(name) is not None), None)
@@ -79,7 +92,20 @@ class ForeignRows:
             row["semantic"] = ForeignMask(target, f"The mask in {where}", self._rules)
         else:
             row["label"] = self._label(target, where)
+        if self._inspected < _ROWS_INSPECTED:
+            self._inspect(row, values[self._image], where)
         return row | {name: values.get(name) for name in self._extras}
+
+    def _inspect(self, row: Row, image: Any, where: str) -> None:
+        """As a build does, but only the first rows, since these are read again in every epoch."""
+        self._inspected += 1
+        name = f"The image in {where}"
+        data = row["image"].data.tobytes() if isinstance(row["image"], Encoded) else None
+        losses = picture_losses(image, name) if isinstance(image, PIL.Image.Image) else []
+        with counting(self._remarks):
+            for loss in file_losses(data, name) if data else losses:
+                remark("lost_pixels", name, f"{name} {loss}.", loss)
+            inspect_objects(row, lambda number: f"Object {number} in {where}")
 
     def column(self, name: str, read: Callable[[str], pa.Array]) -> pa.Array | None:
         """None if it is known only from the rows."""
@@ -90,6 +116,12 @@ class ForeignRows:
 
     def _label(self, value: Any, where: str) -> int:
         return -1 if value is None or value == -1 else self._labels(value, f"The {where}")
+
+
+def _source_ids(classes: Sequence[str], earlier: Metainfo | None) -> dict[str, Any]:
+    if earlier and earlier.classes == tuple(classes):
+        return {"category_ids": earlier.category_ids, "unknown": tuple(set(earlier.unknown) & {"category_ids"})}
+    return {"unknown": ("category_ids",)}
 
 
 def read_column(dataset: Dataset, name: str) -> pa.Array:

@@ -48,6 +48,8 @@ class ForeignObjects:
         self._fields = [self._bbox, category, *self._others, *self._masks, *fields.keys() & {"area", "iscrowd"}]
         if lost := fields.keys() & {"keypoints", "corners"}:
             warn(f"The objects' {min(lost)} are left out: they are read only from a dataset with hfvision's metainfo.")
+        if lost := fields.keys() - self._fields - {"keypoints", "corners", "area"}:
+            warn(f"Left out the objects' {', '.join(sorted(lost))}: only single numbers and text become extras.")
 
     def __call__(self, value: Any, size: Size, where: str) -> dict[str, Any]:
         """As our rows hold them, with xywh boxes in pixels."""

@@ -6,15 +6,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 from datasets import Dataset, Features, Image
 
+from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.errors import DataError
 from hfvision.shards.arrow_rows import row_reader
-from hfvision.shards.schema import Row, describe
+from hfvision.shards.schema import CONTENT, Row, describe, described_metainfo
 from hfvision.sources.hf_datasets.foreign import ForeignRows, read_column
 from hfvision.sources.hf_datasets.images import file_bytes
 from hfvision.sources.hf_datasets.layout import Layout
@@ -29,7 +31,7 @@ _IMAGE_TYPE = Image().pa_type
 def host_rows(features: Features, description: str, layout: Layout, splits: Sequence[Dataset] = ()) -> HostRows:
     """Who states a layout for one of our datasets has changed it, so it is then read as anybody's."""
     own = own_rows(features, description) if layout.fits_our_rows else None
-    return own or ForeignRows(features, layout, splits)
+    return own or ForeignRows(features, layout, splits, described_metainfo(description))
 
 
 class DatasetReader:
@@ -52,13 +54,21 @@ class DatasetReader:
         """The same for the same rows in the same order, wherever they are stored."""
         layout = self._layout
         stated = layout.box_format or "xywh", layout.normalized_boxes, sorted((layout.columns or {}).items())
-        return dataset_digest(self._dataset, f"{describe(self.metainfo)} {stated}")
+        metainfo = self.metainfo
+        if isinstance(self._rows, ForeignRows):  # the first release knew neither, and its states must stay valid
+            metainfo = msgspec.structs.replace(metainfo, category_ids=(), unknown=())
+        return dataset_digest(self._dataset, f"{describe(metainfo)} {stated}")
 
     def row(self, shard: int, number: int) -> Row:
         (batch,) = (batch for batch in self._dataset[number].to_batches() if len(batch))
         return self._rows.row(row_reader(batch)[0], f"row {number}")
 
     def column(self, shard: int, name: str) -> pa.Array:
+        if name == CONTENT:
+            images = (self.row(0, number)["image"] for number in range(len(self._dataset)))
+            return pa.array(
+                [checksum(own.data.data) >> 1 if isinstance(own, Encoded) else -1 for own in images], pa.int64()
+            )
         stored = self._rows.column(name, partial(read_column, self._dataset))
         return self._from_rows[name] if stored is None else stored
 

@@ -95,6 +95,11 @@ class Stage:
         """Plain values that tell this stage's samples and their order from any other's. Saved states rely on them."""
         return self.parent.identity
 
+    @property
+    def details(self) -> list[Any]:
+        """As `identity`, for what the first release left out of that. States that have them must agree in them."""
+        return [detail for parent in self.parents for detail in parent.details]
+
     # Samples
 
     @cached_property
@@ -153,7 +158,7 @@ class Stage:
         return any(parent.is_transformed for parent in self.parents)
 
     def table(self, block: int, columns: Sequence[str]) -> Table:
-        """The `height`, `width` or `label` of the stored image of each sample of a block."""
+        """The `height`, `width`, `label` or CONTENT of the stored image of each sample of a block."""
         parent, block = self.locate_block(block)
         return parent.table(block, columns)
 
@@ -210,6 +215,10 @@ class Stage:
             return
         for parent in self.parents:
             yield from parent.pushed_to()
+
+    @property
+    def is_shuffled(self) -> bool:
+        return bool(self.parents) and all(parent.is_shuffled for parent in self.parents)
 
     def unshuffled(self) -> "Stage":
         """The same samples as they are stored, so that the blocks tell which lie together."""

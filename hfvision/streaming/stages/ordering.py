@@ -34,6 +34,7 @@ class Shuffled(Stage):
     lanes: int | None
     only_reorders = True
     has_table = False
+    is_shuffled = True
 
     def __post_init__(self) -> None:
         self._orders: dict[int, Order] = {}

@@ -10,13 +10,15 @@ from typing import Any, Literal
 
 from tqdm.auto import tqdm
 
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError, Tally, warn
+from hfvision.formats.matching.splits import in_order
 from hfvision.formats.registry.source import SourceDataset
 from hfvision.shards.card import render_card
 from hfvision.shards.manifest import FORMAT_VERSION, MANIFEST_NAME, Format, ImageCodec, Manifest, Source, Split
 from hfvision.validation import at_least, one_of, parse_size
 from hfvision.writing.building import on_ray
 from hfvision.writing.building.destinations import open_destination
+from hfvision.writing.building.earlier import Earlier, weigh_earlier
 from hfvision.writing.building.job import Advance, BuildJob, Written, listed, pointing_to_check
 from hfvision.writing.building.planning import PlannedShard, plan_shards
 
@@ -58,7 +60,8 @@ def build(
         format: "arrow", "tar" or "parquet".
         image_codec: "original" keeps each file's bytes. "tiled" stores images and masks without loss, in blocks, of
             which crops and tiles decode only those that they touch.
-        splits: The splits to build, and to download. All by default.
+        splits: The splits to build, and to download. All by default. Other splits that `out` has from the same
+            source and settings stay.
         shuffle: Store the rows in a fixed random order, so that data that is sorted by class mixes well.
         on_error: "skip" leaves out the images that cannot be read, or whose annotations cannot, and lists them in the
             manifest. It decodes every image.
@@ -90,23 +93,30 @@ def build(
         contents = source.contents
     plan = plan_shards(contents, limit, format, image_codec)
     write_shards = on_ray.write_shards if executor == "ray" else _write_in_threads
-    with destination.staging(contents.left_out) as store:
+    with destination.staging() as store:
+        earlier = weigh_earlier(destination, source, format, image_codec)
         destination.card()  # edits that cannot be kept must not show only at the end
         job = BuildJob.of(source, format, image_codec, store)
         total = sum(len(planned.rows) for planned in plan)
         with job.running(plan):
             with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
                 written = write_shards(job, plan, num_workers, bar.update)
-            manifest = _manifest(job, {planned: written[planned] for planned in plan})
+            manifest = _manifest(job, {planned: written[planned] for planned in plan}, earlier)
             card = render_card(manifest, contents.features, contents.frames, destination.card())
-            destination.commit(manifest, card, job.check_turn)
-    if skipped := manifest.skipped:
+            destination.commit(manifest, card, earlier.splits, job.check_turn)
+    if earlier.loss:
+        warn(earlier.loss)
+    remarks = Tally()
+    for planned in plan:
+        remarks.update(written[planned].remarks)
+    remarks.warn()
+    if source.skips and (skipped := manifest.skipped):
         where = f"{destination}/{MANIFEST_NAME}"
         warn(f"Skipped for {len(skipped)} fault(s), listed in {where}. The first: {skipped[0].reason}")
     return destination.location
 
 
-def _manifest(job: BuildJob, written: dict[PlannedShard, Written]) -> Manifest:
+def _manifest(job: BuildJob, written: dict[PlannedShard, Written], earlier: Earlier) -> Manifest:
     source, contents = job.source, job.source.contents
     skipped = (*listed(source, source.skipped), *(entry for own in written.values() for entry in own.skipped))
     splits = {}
@@ -115,6 +125,9 @@ def _manifest(job: BuildJob, written: dict[PlannedShard, Written]) -> Manifest:
             splits[split] = Split(shards, contents.category_ids.get(split))
     if not splits:
         raise DataError(f"Not one image of {source.name} can be read. The first fault: {skipped[0].reason}")
+    splits |= earlier.splits
+    splits = {name: splits[name] for name in in_order(splits)}
+    skipped = tuple(dict.fromkeys((*skipped, *earlier.skipped))) if earlier.skipped else skipped
     origin = Source(source.name, source.options)
     return Manifest(FORMAT_VERSION, job.container, origin, contents.metainfo, splits, job.codec, skipped)
 

@@ -14,19 +14,20 @@ import msgspec
 
 from hfvision.errors import DataError
 from hfvision.shards.card import Card, parse_card, read_card
-from hfvision.shards.manifest import CARD_NAME, MANIFEST_NAME, Manifest, parse_manifest
+from hfvision.shards.manifest import CARD_NAME, MANIFEST_NAME, Manifest, StoredFile, parse_manifest
 from hfvision.shards.staging import (
     STAGING,
     built_files,
     commit,
+    earlier_manifest,
     reject_foreign_files,
-    reject_lost_splits,
     staging_folder,
 )
 from hfvision.writing.building.stores import Store
 
 # Lists the files that are ours while no manifest does.
 _CLAIM = f"{STAGING}/claimed.json"
+_KEPT = f"{STAGING}/kept.json"  # the splits that stay, while there is no manifest
 _WORK = f"{STAGING}/work"
 _REQUESTS_AT_ONCE = 16
 
@@ -43,16 +44,22 @@ class LocalDestination:
             raise DataError(f"{self} is a file. Choose a folder for the shards.")
 
     @contextmanager
-    def staging(self, must_keep: Collection[str]) -> Iterator[Store]:
-        with staging_folder(self.location, must_keep, resume=True) as folder:
+    def staging(self) -> Iterator[Store]:
+        with staging_folder(self.location, resume=True) as folder:
             yield Store.local(folder)
 
-    def commit(self, manifest: Manifest, card: str, check_turn: Callable[[], None]) -> None:
+    def commit(self, manifest: Manifest, card: str, kept: Collection[str], check_turn: Callable[[], None]) -> None:
         check_turn()
         commit(self.location / STAGING, manifest, card)
 
     def card(self) -> Card:
         return read_card(self.location / CARD_NAME)
+
+    def manifest(self) -> Manifest | None:
+        return earlier_manifest(self.location)
+
+    def holds(self, file: StoredFile) -> bool:
+        return Store.local(self.location).size(file.path) == file.bytes
 
 
 def open_destination(
@@ -95,34 +102,43 @@ class RemoteDestination:
         self._checked_own_files()
 
     @contextmanager
-    def staging(self, must_keep: Collection[str]) -> Iterator[Store]:
-        reject_lost_splits(str(self), self._earlier(), must_keep)
+    def staging(self) -> Iterator[Store]:
         work = self._store / _WORK
         yield work
         _for_each(work.remove, work.names())
 
-    def commit(self, manifest: Manifest, card: str, check_turn: Callable[[], None]) -> None:
+    def commit(self, manifest: Manifest, card: str, kept: Collection[str], check_turn: Callable[[], None]) -> None:
+        """`kept` are the splits of the earlier build that stay where they are."""
         check_turn()
+        staying = msgspec.structs.replace(manifest, splits={name: manifest.splits[name] for name in kept})
         store, old, new = self._store, self._checked_own_files(), built_files(manifest)
         store.write(_CLAIM, msgspec.json.encode(sorted(old | new)))
+        if kept:
+            store.write(_KEPT, staying.to_bytes())
+        else:
+            store.remove(_KEPT)
         store.remove(MANIFEST_NAME)
         # The card goes first: its row counts make `datasets` refuse a part of the shards.
         store.write(CARD_NAME, card.encode())
         _for_each(store.remove, old - new)
-        _for_each(lambda name: store.copy(f"{_WORK}/{name}", name), new)
+        _for_each(lambda name: store.copy(f"{_WORK}/{name}", name), new - built_files(staying))
         check_turn()  # another build may have replaced shards before they were copied
         store.write(MANIFEST_NAME, manifest.to_bytes())
         store.remove(_CLAIM)
+        store.remove(_KEPT)
 
     def card(self) -> Card:
         return parse_card(self._store.read(CARD_NAME), f"{self}/{CARD_NAME}")
 
-    def _earlier(self) -> Manifest | None:
-        data = self._store.read(MANIFEST_NAME)
+    def manifest(self) -> Manifest | None:
+        data = self._store.read(MANIFEST_NAME) or self._store.read(_KEPT)
         return None if data is None else parse_manifest(data, f"{self}/{MANIFEST_NAME}")
 
+    def holds(self, file: StoredFile) -> bool:
+        return self._store.size(file.path) == file.bytes
+
     def _checked_own_files(self) -> set[str]:
-        ours = built_files(self._earlier()) | set(msgspec.json.decode(self._store.read(_CLAIM) or b"[]"))
+        ours = built_files(self.manifest()) | set(msgspec.json.decode(self._store.read(_CLAIM) or b"[]"))
         reject_foreign_files(str(self), self._store.names(depth=2), ours)
         return ours
 

@@ -13,10 +13,10 @@ import cv2
 import msgspec
 import xxhash
 
-from hfvision.errors import DataError
+from hfvision.errors import DataError, Tally
 from hfvision.formats.files.file import storable
 from hfvision.formats.records.contents import Record
-from hfvision.formats.records.findings import Finding, collecting, leaving_out
+from hfvision.formats.records.findings import Finding, collecting, counting, leaving_out
 from hfvision.formats.records.images import decoded_row
 from hfvision.formats.registry.source import SourceDataset, code_digest
 from hfvision.shards.manifest import Format, ImageCodec, Shard, Skipped, StoredFile
@@ -33,10 +33,11 @@ Advance = Callable[[int], object]
 
 
 class Written(msgspec.Struct, frozen=True):
-    """There is no `shard` if all its rows were skipped."""
+    """There is no `shard` if all its rows were skipped. `remarks` are on the flaws of its rows."""
 
     shard: Shard | None
     skipped: tuple[Skipped, ...]
+    remarks: Tally
 
     @property
     def files(self) -> tuple[StoredFile, ...]:
@@ -110,11 +111,11 @@ class BuildJob:
         return self._write(planned, advance)
 
     def _write(self, planned: PlannedShard, advance: Advance) -> Written:
-        features, digest, skipped = self.source.contents.features, xxhash.xxh3_128(), list[Skipped]()
+        features, reading = self.source.contents.features, Reading(self.source)
 
         def rows() -> Iterator[Row]:
             count = 0
-            for row in self._rows(planned, digest, skipped):
+            for row in self._rows(planned, reading):
                 yield stored_row(row, features, self.codec)
                 advance(1)
                 count += 1
@@ -124,12 +125,12 @@ class BuildJob:
             shard, stored = None, rows()
             if first := next(stored, None):
                 shard = write_shard(scratch, planned.name, self.container, features, chain([first], stored))
-            written = Written(shard, tuple(skipped))
+            written = reading.written(shard)
             self.check_turn()
             self.store.remove(_receipt_path(planned))  # an old one must never vouch for the new files
             for file in written.files:
                 self.store.take(file.path, scratch / file.path)
-        self._sign(planned, digest.hexdigest(), written)
+        self._sign(planned, reading.digest.hexdigest(), written)
         return written
 
     def _kept(self, planned: PlannedShard, advance: Advance) -> Written | None:
@@ -142,21 +143,18 @@ class BuildJob:
             return None
         if receipt.inputs != self._inputs(planned):
             # Often one bad file was mended. Any file may bear on any row, so only the rows tell if it did on these.
-            digest, skipped = xxhash.xxh3_128(), list[Skipped]()
-            for _ in self._rows(planned, digest, skipped):
+            reading = Reading(self.source)
+            for _ in self._rows(planned, reading):
                 advance(0)
-            if digest.hexdigest() != receipt.rows:
+            if reading.digest.hexdigest() != receipt.rows:
                 return None
             self.check_turn()
-            self._sign(planned, receipt.rows, written := Written(written.shard, tuple(skipped)))
+            self._sign(planned, receipt.rows, written := reading.written(written.shard))
         return written
 
-    def _rows(self, planned: PlannedShard, digest: xxhash.xxh3_128, skipped: list[Skipped]) -> Iterator[Row]:
-        """As the source gives them. Each is added to `digest`."""
+    def _rows(self, planned: PlannedShard, reading: "Reading") -> Iterator[Row]:
         records = self.source.contents.splits[planned.split]
-        for row in readable_rows(self.source, (records[position] for position in planned.rows), skipped):
-            digest.update(msgspec.msgpack.encode(row, enc_hook=lambda array: array.tolist()))
-            yield row
+        return reading.rows(records[position] for position in planned.rows)
 
     def _sign(self, planned: PlannedShard, rows: str, written: Written) -> None:
         receipt = _Receipt(self.settings, self._inputs(planned), rows, written)
@@ -174,18 +172,35 @@ def _digest(facts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(facts).encode())
 
 
-def readable_rows(source: SourceDataset, records: Iterable[Record], skipped: list[Skipped]) -> Iterator[Row]:
-    """If the source skips, each image is decoded to be sure of it, and what is left out is added to `skipped`."""
-    for record in records:
-        rows = []
-        if not source.skips:
-            with pointing_to_check(source):
-                rows.append(record.load())
-        else:
-            with collecting("skip") as findings, leaving_out("bad_annotation", record.place(None)):
-                rows.append(decoded_row(record))
-            skipped += listed(source, findings)
-        yield from rows
+class Reading:
+    """One pass over records. It keeps a digest of their rows, what it left out, and the remarks on the rest."""
+
+    def __init__(self, source: SourceDataset) -> None:
+        self._source = source
+        self.digest = xxhash.xxh3_128()
+        self.skipped: list[Skipped] = []
+        self.remarks = Tally()
+
+    def rows(self, records: Iterable[Record]) -> Iterator[Row]:
+        for record in records:
+            with counting(self.remarks):
+                row = self._row(record)
+            if row is not None:
+                self.digest.update(msgspec.msgpack.encode(row, enc_hook=lambda array: array.tolist()))
+                yield row
+
+    def written(self, shard: Shard | None) -> Written:
+        return Written(shard, tuple(self.skipped), self.remarks)
+
+    def _row(self, record: Record) -> Row | None:
+        """If the source skips, each image is decoded to be sure of it."""
+        if not self._source.skips:
+            with pointing_to_check(self._source), leaving_out("bad_annotation", None):
+                return record.read()
+        with collecting("skip") as findings, leaving_out("bad_annotation", record.place(None)):
+            return decoded_row(record)
+        self.skipped += listed(self._source, findings)
+        return None
 
 
 def listed(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
@@ -207,5 +222,5 @@ def pointing_to_check(source: SourceDataset) -> Iterator[None]:
         if source.data_dir:
             command += f" --data-dir {shlex.quote(str(source.data_dir))}"
         options = " with the same options" if source.options else ""
-        skip = "" if source.skips else ", and --on-error skip leaves out images that cannot be read"
+        skip = ", and --on-error skip leaves out images that cannot be read" if error.skippable else ""
         raise DataError(f"{error} `{command}`{options} lists all faults at once{skip}.") from None

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from hfvision.errors import DataError, DataWarning, warn
+from hfvision.errors import DataError, DataWarning
 from hfvision.writing.building.job import Advance, BuildJob, Written, software
 from hfvision.writing.building.planning import PlannedShard
 
@@ -41,7 +41,7 @@ def write_shards(
     from ray import cloudpickle
 
     order = _RayJob(cloudpickle.dumps(job), tuple(software().items()), job.source.portable_fingerprint())
-    waiting, shards, told = deque(plan), {}, set[str]()
+    waiting, shards = deque(plan), {}
     running: dict[Any, PlannedShard] = {}
     with _connected():
         task, shared = ray.remote(_write_on_node), ray.put(order)
@@ -54,10 +54,7 @@ def write_shards(
                     running[task.remote(shared, planned)] = planned
                 (done,), _ = ray.wait(list(running))
                 planned = running.pop(done)
-                shards[planned], messages = ray.get(done)
-                for message in sorted(messages - told):
-                    warn(message)
-                told |= messages
+                shards[planned] = ray.get(done)
                 advance(len(planned.rows))
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, DataError | OSError | ImportError):
@@ -84,13 +81,9 @@ def _connected() -> Iterator[None]:
         yield
 
 
-def _write_on_node(order: _RayJob, planned: PlannedShard) -> tuple[Written, set[str]]:
-    """Returns the warnings too, since the user does not see those of a worker."""
+def _write_on_node(order: _RayJob, planned: PlannedShard) -> Written:
     job = _checked_job(order)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", DataWarning)
-        shard = job.shard(planned, _stopping_without_mark(job))
-    return shard, {str(warning.message) for warning in caught if warning.category is DataWarning}
+    return job.shard(planned, _stopping_without_mark(job))
 
 
 def _stopping_without_mark(job: BuildJob) -> Advance:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from hfvision.errors import DataError
 from hfvision.formats.matching.splits import split_of
 from hfvision.shards.folders import open_folder
+from hfvision.shards.staging import locked
 from hfvision.sources.shard_reader import ShardReader
 from hfvision.validation import one_of
 from hfvision.writing.exporting import coco, voc, yolo
@@ -21,6 +22,7 @@ ExportFormat = Literal["coco", "voc", "yolo"]
 
 _WRITERS = {"coco": coco.write, "voc": voc.write, "yolo": yolo.write}
 _UNFINISHED = ".hfvision-export"
+_MOVING = ".moving"  # lists what is being moved up
 _MOVED_LAST = (coco.ANNOTATIONS, yolo.CONFIG)
 
 
@@ -73,17 +75,34 @@ def _staged(out: Path) -> Iterator[Path]:
     existed = out.exists()
     if existed and not out.is_dir():
         raise DataError(f"{out} is a file. Export into a new or empty folder.")
-    if existed and (entry := next(out.iterdir(), None)):
-        raise DataError(f"{out} is not empty: it holds {entry.name!r}. Export into a new or empty folder.")
+    out.mkdir(parents=True, exist_ok=True)
     staging = out / _UNFINISHED
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-    except BaseException:
+    with locked(out):
+        _remove_unfinished(out)
+        staging.mkdir()
+        try:
+            yield staging
+        except BaseException:
+            shutil.rmtree(staging)
+            if not existed:
+                out.rmdir()
+            raise
+        entries = sorted(staging.iterdir(), key=lambda entry: entry.name in _MOVED_LAST)
+        (staging / _MOVING).write_text("\n".join(entry.name for entry in entries))
+        for entry in entries:
+            entry.rename(out / entry.name)
         shutil.rmtree(staging)
-        if not existed:
-            out.rmdir()
-        raise
-    for entry in sorted(staging.iterdir(), key=lambda entry: entry.name in _MOVED_LAST):
-        entry.rename(out / entry.name)
-    staging.rmdir()
+
+
+def _remove_unfinished(out: Path) -> None:
+    """What a killed export left. Anything else in the folder is the user's."""
+    moving = out / _UNFINISHED / _MOVING
+    ours = {_UNFINISHED, *(moving.read_text().split("\n") if moving.exists() else ())}
+    entries = sorted(out.iterdir(), key=lambda entry: entry.name == _UNFINISHED)
+    if other := next((entry for entry in entries if entry.name not in ours), None):
+        raise DataError(f"{out} is not empty: it holds {other.name!r}. Export into a new or empty folder.")
+    for entry in entries:
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()

@@ -9,10 +9,19 @@ from hfvision.evaluation import coco_fields
 from hfvision.evaluation.coco_fields import Entry, Id
 from hfvision.shards.schema import Row
 from hfvision.writing.exporting.file_names import FileNames
-from hfvision.writing.exporting.splits import OBJECT_FIELDS, ExportedSplit, Losses, Object, is_counted, stored_objects
+from hfvision.writing.exporting.splits import (
+    OBJECT_FIELDS,
+    ExportedSplit,
+    Losses,
+    Object,
+    is_counted,
+    mask_of,
+    stored_objects,
+)
 
 ANNOTATIONS = "annotations"
 _OWN_FIELDS = (*OBJECT_FIELDS, "polygons", "rle", "keypoints", "corners")
+_USUAL_EXTRAS = ("score", "ignore", "track_id", "video_id")  # where other tools look for them
 
 
 def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
@@ -34,8 +43,14 @@ def _write_split(split: ExportedSplit, out: Path, losses: Losses) -> None:
     def annotations() -> Iterator[Entry]:
         for number, row, path in split.written(out / "images" / split.word, FileNames()):
             image_id = row.get("image_id", number)
-            images.append({"id": image_id, "file_name": path.name, "height": row["height"], "width": row["width"]})
-            losses.add_others(row, ["captions"] if kind == "captions" else [], row.get("objects", ()))
+            plain = {name: value for name, value in row.items() if isinstance(value, str | int | float)}
+            extras = {
+                name: value
+                for name, value in plain.items()
+                if name not in ("key", "image_id", "label", "id", "file_name")
+            }
+            images.append({"id": image_id, "file_name": path.name} | extras)
+            losses.add_others(row, [*extras, *["captions"] * (kind == "captions")], row.get("objects", ()))
             for caption in row["captions"] if kind == "captions" else ():
                 yield {"id": object_ids.fresh(), "image_id": image_id, "caption": caption}
             for found in stored_objects(row):
@@ -65,15 +80,20 @@ def _categories(split: ExportedSplit, ids: list[Id]) -> list[Entry]:
 def _annotation(found: Object, row: Row, losses: Losses) -> Entry:
     entry = {name: found[name] for name in ("bbox", "area", "iscrowd")}
     if "rle" in found:
-        runs = {"size": [row["height"], row["width"]], "counts": found["rle"]}
-        entry["segmentation"] = runs if found["rle"] else found["polygons"]
+        # pycocotools fails on an empty list, and on a ring of fewer than three points.
+        size, rings = (row["height"], row["width"]), [ring for ring in found["polygons"] if len(ring) >= 6]
+        if len(rings) < len(found["polygons"]):
+            losses.add("a ring of fewer than three points is left out", row["key"])
+        runs = {"size": list(size), "counts": found["rle"]}
+        entry["segmentation"] = runs if found["rle"] else rings or coco_fields.run_lengths(mask_of(found), size)
     elif "corners" in found:
         entry["segmentation"] = [found["corners"]]
     if "corners" in found:
         losses.add("an oriented box becomes the upright one around it, and a polygon", row["key"])
     if "keypoints" in found:
         entry |= coco_fields.keypoint_entries(found["keypoints"])
-    if others := {name: value for name, value in found.items() if name not in _OWN_FIELDS}:
+    entry |= {name: found[name] for name in _USUAL_EXTRAS if name in found}
+    if others := {name: value for name, value in found.items() if name not in (*_OWN_FIELDS, *_USUAL_EXTRAS)}:
         losses.add(f"{', '.join(others)} become `attributes`, which COCO's readers ignore", row["key"])
         entry["attributes"] = others
     return entry

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hfvision.codecs.headers import open_image
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError, Tally, warn
 from hfvision.formats.records.images import encode_png
 from hfvision.items.masks import Shape, stored_shape
 from hfvision.items.metainfo import Metainfo
@@ -21,16 +21,12 @@ _PLAIN_NAMES = {"polygons": "masks", "rle": "masks", "corners": "oriented corner
 Object = dict[str, Any]
 
 
-class Losses:
+class Losses(Tally):
     """Gives one warning for each kind of loss, with a count and the first case."""
 
     def __init__(self, format: str) -> None:
+        super().__init__()
         self._format = format
-        self._cases: dict[str, tuple[int, str]] = {}
-
-    def add(self, what: str, case: str) -> None:
-        count, first = self._cases.get(what, (0, case))
-        self._cases[what] = count + 1, first
 
     def add_others(self, row: Row, columns: Collection[str], fields: Collection[str]) -> None:
         """For all that the row has beyond the usual and the given columns and object fields."""
@@ -48,7 +44,7 @@ class Losses:
             self.add("the source's ids of images, objects and categories are left out", row["key"])
 
     def warn(self) -> None:
-        for what, (count, first) in self._cases.items():
+        for what, (count, first) in self.cases.items():
             warn(f"In the {self._format} export, {what}: {count} case(s), such as {first!r}.")
 
 

@@ -1,5 +1,6 @@
 """Pascal VOC: an XML file and maybe masks for each image, and a list for each split."""
 
+import math
 import re
 import xml.etree.ElementTree as ElementTree
 from collections.abc import Iterable, Mapping, Sequence
@@ -86,17 +87,29 @@ def _xml(row: Row, objects: list[Object], image: Path, classes: list[str], losse
         if _escaped(pose) != pose:
             losses.add("control characters in a pose are escaped", row["key"])
         # VOC counts pixels from 1 and includes both ends, so only the minima change.
-        corners = {"xmin": left + 1, "ymin": top + 1, "xmax": left + width, "ymax": top + height}
+        (xmin, xmax), (ymin, ymax) = _whole_pixels(left, width), _whole_pixels(top, height)
+        if not np.allclose((xmin, ymin, xmax, ymax), (left, top, left + width, top + height), rtol=0, atol=1e-6):
+            losses.add("a box is rounded to whole pixels, as VOC's readers need", row["key"])
+        corners = {"xmin": xmin + 1, "ymin": ymin + 1, "xmax": xmax, "ymax": ymax}
         tags = {
             "name": classes[found["category"]],
             "pose": _escaped(pose),
             "truncated": int(bool(found.get("truncated"))),
             "difficult": int(bool(found.get("difficult") or found["iscrowd"])),
-            "bndbox": {tag: f"{value:.12g}" for tag, value in corners.items()},
+            "bndbox": corners,
         }
         _add(root, {"object": tags})
     ElementTree.indent(root)
     return ElementTree.tostring(root, "utf-8") + b"\n"
+
+
+def _whole_pixels(start: float, length: float) -> tuple[int, int]:
+    """Where a side of a box starts and ends. One that has any length keeps the pixel that it lies in."""
+    first, last = round(start), round(start + length)
+    if first == last and length > 0:
+        first = math.floor(start + length / 2)
+        return first, first + 1
+    return first, last
 
 
 def _add(parent: ElementTree.Element, tags: Mapping[str, object]) -> None:

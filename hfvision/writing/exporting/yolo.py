@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import yaml
 
+from hfvision.formats.yolo.config import STAND_INS
 from hfvision.items.masks import Patch, Polygons, as_patch
 from hfvision.items.metainfo import Metainfo
 from hfvision.window import Size
@@ -16,8 +17,8 @@ from hfvision.writing.exporting.file_names import FileNames
 from hfvision.writing.exporting.splits import ExportedSplit, Losses, Object, mask_of, stored_objects
 
 CONFIG = "data.yaml"
-# How far beyond 0 to 1 readers let a number go. The corners of a turned box may well lie outside the image.
-_SLACK, _CORNER_SLACK = 0.01, 1.0
+_SLACK = 0.01  # Ultralytics drops an image that has a number further beyond 0 to 1
+_SMALLEST_SIDE = 10
 _CLIPPED = "an object that is inverted or reaches far outside its image is clipped"
 
 Lose = Callable[[str], None]
@@ -34,6 +35,8 @@ def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
             losses.add_others(row, (), fields)
             losses.add_ids(row, number, split.metainfo)
             lose, lines = partial(losses.add, case=row["key"]), []
+            if min(row["height"], row["width"]) < _SMALLEST_SIDE or image.suffix.lower() == ".gif":
+                lose(f"an image is a GIF or under {_SMALLEST_SIDE} pixels on a side, so Ultralytics will pass it over")
             for found in stored_objects(row):
                 if found["iscrowd"]:
                     lose("a crowd becomes an ordinary object")
@@ -45,9 +48,18 @@ def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
 
 def _config(splits: Sequence[ExportedSplit], metainfo: Metainfo, losses: Losses) -> str:
     lines = [f"{split.word}: images/{split.word}" for split in splits]
+    words = [split.word for split in splits]
+    if absent := [word for word in ("train", "val") if word not in words]:
+        for word in absent:
+            stand_in = "test" if word == "val" and "test" in words else words[0]
+            losses.add(f"Ultralytics needs `{word}`, so that names the images of {stand_in}", CONFIG)
+            lines.append(f"{word}: images/{stand_in}")
+        lines.append(f"{STAND_INS}: [{', '.join(absent)}]")
     if count := len(metainfo.keypoint_names):
         mirrored = dict(metainfo.flip_pairs) | {right: left for left, right in metainfo.flip_pairs}
-        lines += [f"kpt_shape: [{count}, 3]", f"flip_idx: {[mirrored.get(slot, slot) for slot in range(count)]}"]
+        lines.append(f"kpt_shape: [{count}, 3]")
+        if "flip_pairs" not in metainfo.unknown:
+            lines.append(f"flip_idx: {[mirrored.get(slot, slot) for slot in range(count)]}")
         if metainfo.skeleton or metainfo.keypoint_names != tuple(map(str, range(count))):
             losses.add("the names and the skeleton of the keypoints are left out", metainfo.keypoint_names[0])
     lines += [f"nc: {len(metainfo.classes)}", "names:"]
@@ -63,7 +75,7 @@ def _quoted(name: str) -> str:
 def _box(found: Object, size: Size, lose: Lose) -> list[float]:
     start, sides = np.reshape(found["bbox"], (2, 2))
     shares = np.array([start + sides / 2, sides]) / size[::-1]
-    if _beyond(shares, _SLACK):
+    if _beyond(shares):
         lose(_CLIPPED)
         start, end = np.clip([start, start + sides.clip(0)], 0, size[::-1])
         shares = np.array([(start + end) / 2, end - start]) / size[::-1]
@@ -71,13 +83,13 @@ def _box(found: Object, size: Size, lose: Lose) -> list[float]:
 
 
 def _oriented(found: Object, size: Size, lose: Lose) -> list[float]:
-    return _shares(found["corners"], size, lose, _CORNER_SLACK).ravel().tolist()
+    return _shares(found["corners"], size, lose).ravel().tolist()
 
 
 def _pose(found: Object, size: Size, lose: Lose) -> list[float]:
     points = np.reshape(found["keypoints"], (-1, 3))
     shares = _shares(points[:, :2] * (points[:, 2:] > 0), size, lose).tolist()
-    visible = points[:, 2].astype(int).tolist()
+    visible = np.ceil(points[:, 2]).astype(int).tolist()
     return _box(found, size, lose) + [n for (x, y), own in zip(shares, visible, strict=True) for n in (x, y, own)]
 
 
@@ -86,8 +98,10 @@ def _polygon(found: Object, size: Size, lose: Lose) -> list[float]:
     if isinstance(shape, Polygons) and len(shape.rings) == 1:
         return _shares(shape.rings[0], size, lose).ravel().tolist()
     if (patch := as_patch(shape, size)).is_blank:
-        lose("an object without a mask is a box among polygons")
-        return _box(found, size, lose)
+        lose("an object without a mask gets its box as its polygon")
+        left, top, width, height = found["bbox"]
+        right, bottom = left + width, top + height
+        return _shares([left, top, right, top, right, bottom, left, bottom], size, lose).ravel().tolist()
     lose("a mask that is RLE or has several parts is traced as one polygon")
     return _shares(_traced(patch), size, lose).ravel().tolist()
 
@@ -106,17 +120,17 @@ def _traced(patch: Patch) -> np.ndarray:
     return ring + np.array((patch.window.left, patch.window.top))
 
 
-def _shares(points: Sequence[float] | np.ndarray, size: Size, lose: Lose, slack: float = _SLACK) -> np.ndarray:
+def _shares(points: Sequence[float] | np.ndarray, size: Size, lose: Lose) -> np.ndarray:
     """(K, 2) x, y as shares of the width and the height."""
     shares = np.reshape(points, (-1, 2)) / size[::-1]
-    if not _beyond(shares, slack):
+    if not _beyond(shares):
         return shares
     lose(_CLIPPED)
     return shares.clip(0, 1)
 
 
-def _beyond(shares: np.ndarray, slack: float) -> bool:
-    return bool(shares.min() < -slack or shares.max() > 1 + slack)
+def _beyond(shares: np.ndarray) -> bool:
+    return bool(shares.min() < -_SLACK or shares.max() > 1 + _SLACK)
 
 
 _KINDS = ((("corners",), _oriented), (("keypoints",), _pose), (("polygons", "rle"), _polygon), ((), _box))

@@ -1,0 +1,83 @@
+"""What an image file holds beyond one picture of 8-bit RGB, and so loses when it is decoded as that."""
+
+import math
+
+import PIL.Image
+from PIL.ExifTags import Base as Tag
+
+from hfvision.codecs.headers import open_image
+from hfvision.codecs.jpeg import JPEG_MAGIC
+from hfvision.codecs.png import PNG_MAGIC, png_chunks
+from hfvision.errors import DataError
+
+_PNG_BITS, _PNG_COLOR_TYPE, _PNG_HAS_ALPHA = 24, 25, 4
+_TIFF_ALPHA = (1, 2)
+_MOST_PIXELS_DECODED = 2**26
+
+_DEPTH = "has more than 8 bits a channel, of which only the highest 8 are read. Stretch it to 8 bits"
+_BANDS = "has more than three bands, of which only the first three are read. Save the three that you want as RGB"
+_TRANSPARENCY = (
+    "has transparency, which is not read, so the colours that it hides will show. Put the picture on a background"
+)
+_FRAMES = "has several frames or pages, of which only the first is read. Save each as a file"
+
+
+def file_losses(data: bytes, name: str) -> list[str]:
+    """Each loss with its remedy, as words that follow the file's name. The header must be readable."""
+    if data.startswith(JPEG_MAGIC):
+        return []
+    is_png = data.startswith(PNG_MAGIC)
+    depth = [_DEPTH] if is_png and data[_PNG_BITS] > 8 else []
+    if is_png and not _may_be_transparent_or_animated(data):
+        return depth
+    with open_image(data) as image:
+        return list(dict.fromkeys(depth + picture_losses(image, name)))
+
+
+def picture_losses(image: PIL.Image.Image, name: str) -> list[str]:
+    """Raises DataError for a picture that cannot be read as 8 bits at all."""
+    if image.mode in ("I", "F"):
+        raise no_fixed_range(name)
+    tags, losses = getattr(image, "tag_v2", {}), []
+    if image.mode.startswith("I;16") or max(tags.get(Tag.BitsPerSample, (8,))) > 8:
+        losses.append(_DEPTH)
+    has_further_band = tags.get(Tag.SamplesPerPixel, 1) > 3 and image.mode != "CMYK"
+    if has_further_band and tags.get(Tag.ExtraSamples, ()) not in [(kind,) for kind in _TIFF_ALPHA]:
+        losses.append(_BANDS)
+    elif image.has_transparency_data and _is_transparent(image):
+        losses.append(_TRANSPARENCY)
+    if image.format != "MPO" and _has_frames(image):
+        losses.append(_FRAMES)
+    return losses
+
+
+def no_fixed_range(name: str) -> DataError:
+    message = f"{name} has signed, 32-bit or floating-point pixels, which have no fixed range. Stretch it to 8 bits."
+    return DataError(message).about("unreadable_image", name)
+
+
+def _may_be_transparent_or_animated(png: bytes) -> bool:
+    if png[_PNG_COLOR_TYPE] & _PNG_HAS_ALPHA:
+        return True
+    for name, _, _ in png_chunks(png):
+        if name in (b"tRNS", b"acTL", b"IDAT"):
+            return name != b"IDAT"
+    return False
+
+
+def _is_transparent(image: PIL.Image.Image) -> bool:
+    """Screenshots and many exports have an alpha channel that is opaque all over."""
+    if math.prod(image.size) > _MOST_PIXELS_DECODED:
+        return True
+    try:
+        alpha = (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A")
+    except Exception:  # damaged pixels, of which the decoder will tell
+        return False
+    return alpha.getextrema() != (255, 255)
+
+
+def _has_frames(image: PIL.Image.Image) -> bool:
+    try:
+        return bool(getattr(image, "is_animated", False))
+    except Exception:  # likewise
+        return False

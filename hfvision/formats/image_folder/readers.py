@@ -1,0 +1,121 @@
+"""Images that are labelled by the folders that they lie in, or by a table."""
+
+from datasets import ClassLabel
+
+from hfvision.errors import DataError
+from hfvision.formats.files.downloads import HUB, Download
+from hfvision.formats.files.file import File, only
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.image_folder.folders import Labelled, from_folders
+from hfvision.formats.image_folder.tables import from_tables
+from hfvision.formats.matching.lists import PairFinder
+from hfvision.formats.matching.pairing import Pair
+from hfvision.formats.matching.split_lists import splits_from_loose_lists
+from hfvision.formats.matching.splits import USUAL_SPLITS, PathOption
+from hfvision.formats.records.class_names import Classes, given_classes, label_finder
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.extra_fields import ExtraFields
+from hfvision.formats.records.findings import read_valid
+from hfvision.formats.records.images import ExifOrientation, Sample, fixed_columns, image_files, image_records
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import with_classes
+from hfvision.shards.schema import image_features
+from hfvision.shards.split_names import standard_name
+
+
+def read_folder(
+    files: FileTree,
+    *,
+    ann_file: PathOption = None,
+    file_column: str | None = None,
+    label_column: str | None = None,
+    classes: Classes = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    images = image_files(files)
+    splits, listed = from_tables(files, images, ann_file, file_column, label_column) or (
+        from_folders(files, images),
+        set(),
+    )
+    if list(splits) == ["train"] and ann_file is None:
+        splits = _by_loose_lists(files, splits["train"]) or splits
+    return _contents(files, splits, given_classes(files, classes) or _class_names(splits, listed), exif_orientation)
+
+
+def _by_loose_lists(files: FileTree, entries: list[Labelled]) -> dict[str, list[Labelled]]:
+    by_image = {entry.image: entry for entry in entries}
+    # An image's path is its annotation.
+    splits = splits_from_loose_lists(files, [Pair(image, image, image.stem) for image in by_image])
+    return {split: [by_image[pair.image] for pair in pairs] for split, pairs in splits.items()}
+
+
+def read_eurosat(files: FileTree) -> Contents:
+    """It has no official splits. Where the usual lists lie beside it, they count."""
+    images = [file for file in image_files(files) if file.suffix not in (".tif", ".tiff")]
+    if not images:
+        raise DataError(f"{files.root} holds no JPEG images. Use EuroSAT's RGB version: the 13 bands cannot be read.")
+    everything = [entry for entries in from_folders(files, images).values() for entry in entries]
+    by_image, finder = {entry.image: entry for entry in everything}, PairFinder(Pair(f, None, f.stem) for f in images)
+    splits = {
+        standard_name(name): [by_image[pair.image] for _, pair in finder.listed(file)]
+        for name in ("train", "val", "test")
+        if (file := only(files.named(f"eurosat-{name}.txt"), f"the list of the {name} split"))
+    }
+    return _contents(files, splits or {"train": everything}, _class_names({"all": everything}, set()), "auto")
+
+
+def _contents(
+    files: FileTree, splits: dict[str, list[Labelled]], classes: tuple[str, ...], exif_orientation: ExifOrientation
+) -> Contents:
+    if not classes:
+        raise DataError(
+            f"No image in {files.root} has a class. Put the images into a folder for each class, or name a CSV file "
+            "with ann_file. Its header must name a column of files and one of labels."
+        )
+    label_of = label_finder(classes)
+    extra_fields = ExtraFields((entry.extras for own in splits.values() for entry in own), files.root)
+
+    def label(name: str | None, place: object) -> int | None:
+        if name is None:
+            return None
+        return label_of(int(name) if _is_number(name) and name not in classes else name, place)
+
+    def sample(entry: Labelled) -> Sample:
+        return Sample(
+            entry.image, fixed_columns(label=label(entry.label, entry.place), **extra_fields.of(entry.extras))
+        )
+
+    samples = {
+        split: read_valid(own, sample, "bad_annotation", lambda entry: entry.place) for split, own in splits.items()
+    }
+    features = image_features(label=ClassLabel(names=list(classes)), **extra_fields.features)
+    return Contents(features, with_classes("classification", classes), image_records(samples, exif_orientation))
+
+
+def _is_number(name: str) -> bool:
+    return name.isdecimal() and len(name) < 100
+
+
+def _class_names(splits: dict[str, list[Labelled]], listed: set[str]) -> tuple[str, ...]:
+    """Sorted as text, as torchvision's ImageFolder does. A table's numbers are sorted as numbers."""
+    entries = [entry for found in splits.values() for entry in found if entry.label is not None]
+    names = listed | {entry.label for entry in entries if entry.label is not None}
+    numbers = all(map(_is_number, names)) and not any(isinstance(entry.place, File) for entry in entries)
+    return tuple(sorted(names, key=int if numbers else str))
+
+
+_EUROSAT = [
+    Download(f"{HUB}/torchgeo/eurosat/resolve/main/{name}", checksum, splits)
+    for name, checksum, splits in (
+        ("EuroSAT.zip", "c8fa014336c82ac7804f0398fcb19387", USUAL_SPLITS),
+        ("eurosat-train.txt", "908f142e73d6acdf3f482c5e80d851b1", ("train",)),
+        ("eurosat-val.txt", "95de90f2aa998f70a3b2416bfe0687b4", ("validation",)),
+        ("eurosat-test.txt", "7ae5ab94471417b6e315763121e67c5f", ("test",)),
+    )
+]
+
+
+DATASETS = {
+    "image_folder": Declaration(read_folder, "label"),
+    "eurosat": Declaration(read_eurosat, "label", _EUROSAT, own_names=r"2750|eurosat(?!-.*txt).*"),
+}

@@ -1,0 +1,193 @@
+"""Images that are labelled by a table: a CSV file, or the Hub's metadata.jsonl or metadata.parquet."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hfvision.errors import DataError, choices
+from hfvision.formats.files.file import File
+from hfvision.formats.files.text import SPREADSHEET_ERROR, Line, Table, column_name, read_lines
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.image_folder.folders import Labelled
+from hfvision.formats.matching.lists import PairFinder, listed_splits
+from hfvision.formats.matching.pairing import Pair
+from hfvision.formats.matching.splits import PathOption, group_by_split, is_split_name, split_of, warn_if_merged
+from hfvision.formats.records.class_names import plain_name
+from hfvision.formats.records.extra_fields import Cell
+from hfvision.formats.records.findings import read_valid, remark, warn_or_note
+from hfvision.shards.split_names import standard_name
+
+_FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_name", "path", "filepath", "image_id", "id")
+_LABEL_COLUMNS = ("label", "class", "category", "class_name", "target")
+_TABLE_NAMES = re.compile(
+    r"(metadata|labels|_classes|(train|training|val|valid|validation|test)(_labels)?)\.csv|metadata\.(jsonl|parquet)",
+    re.IGNORECASE,
+)
+_VALIDATION_FLAGS = {"true": "validation", "1": "validation", "false": "train", "0": "train"}
+
+_Row = dict[str, Any]
+
+
+class _LabelTable:
+    """Its rows are by `column_name`. `split` is the one that the user or its path gives it."""
+
+    def __init__(self, file: File, split: str | None, file_column: str | None, label_column: str | None) -> None:
+        self.file, self.split = file, split
+        self._chosen = {"file_column": file_column, "label_column": label_column}
+        self._csv: Table | None = None
+        if file.suffix in (".jsonl", ".parquet"):
+            self._rows = [(line, {column_name(k): v for k, v in row.items()}) for line, row in _typed_rows(file)]
+            self.header = list(dict.fromkeys(name for _, row in self._rows for name in row))
+        else:
+            chosen = (column_name(name) for name in self._chosen.values() if name)
+            self._csv = Table(file, (*_FILE_COLUMNS, *_LABEL_COLUMNS, *chosen))
+            self.header = self._csv.header
+
+    @property
+    def has_labels(self) -> bool:
+        names = {column_name(self._chosen["label_column"] or ""), *_LABEL_COLUMNS} - {""}
+        return not names.isdisjoint(self.header) or self._is_one_hot
+
+    @property
+    def _is_one_hot(self) -> bool:
+        """Roboflow's table has a column of 0 and 1 for each class."""
+        is_roboflows = self.file.name.lower() == "_classes.csv" and "filename" in self.header
+        return is_roboflows and not self._chosen["label_column"]
+
+    @cached_property
+    def classes(self) -> dict[int, str]:
+        """Those that have a column of their own, by its position."""
+        titles = enumerate(self._csv.titles if self._csv and self._is_one_hot else ())
+        return {column: plain_name(title) for column, title in titles if self.header[column] not in ("", "filename")}
+
+    def entries(self, finder: PairFinder, seen: dict[File, Line]) -> list[tuple[str | None, Labelled]]:
+        """Each with its split, if anything tells it. `seen` has the images that rows have named so far."""
+        if self._csv and self._is_one_hot:
+            rows = read_valid(self._csv.ragged(), self._from_one_hot, "bad_annotation", lambda row: row[0])
+            names, labels = "filename", "label"
+        else:
+            rows = (
+                [(line, {k: Cell(v) for k, v in row.items()}) for line, row in self._csv] if self._csv else self._rows
+            )
+            is_unlabelled = self.split in ("test", "unlabeled") and not self.has_labels
+            names = self._column("file_column", _FILE_COLUMNS)
+            labels = "" if is_unlabelled else self._column("label_column", _LABEL_COLUMNS)
+        splits = _split_column([row for _, row in rows], [name for name in self.header if name not in (names, labels)])
+
+        def read(line: Line, row: _Row) -> tuple[str | None, Labelled]:
+            image = finder.find(str(row.get(names)), line, self.split).image
+            if (first := seen.setdefault(image, line)) != line:
+                raise DataError(
+                    f"{line} names {image}, and so does {first}. Add the image that is meant, or keep one row."
+                )
+            label = _label(row.get(labels) if labels else None, line)
+            extras = {name: value for name, value in row.items() if name not in (names, labels, splits, "")}
+            split = _stated_split(row, splits, line) or self.split or split_of("/".join(_folders(image, label)))
+            return split, Labelled(image, label, line, extras)
+
+        return read_valid(rows, lambda row: read(*row), "bad_annotation", lambda row: row[0])
+
+    def _from_one_hot(self, row: tuple[Line, list[str]]) -> tuple[Line, _Row]:
+        line, cells = row[0], dict(enumerate(row[1]))
+        name = cells.pop(self.header.index("filename"), "")
+        flags = {label: Cell(cells.pop(column, "")).typed() for column, label in self.classes.items()}
+        if any(cells.values()) or not set(flags.values()) <= {0, 1}:
+            raise DataError(f"{line} must have a 0 or a 1 for each of the {len(flags)} classes. Correct it.")
+        return line, {"filename": name, "label": [label for label, flag in flags.items() if flag]}
+
+    def _column(self, option: str, usual: tuple[str, ...]) -> str:
+        chosen = self._chosen[option]
+        for name in (column_name(chosen),) if chosen else usual:
+            if self._csv.has(name) if self._csv else name in self.header:
+                return name
+        raise DataError(
+            f"{self.file} has no column {chosen or usual[0]!r}. Name one with {option}. "
+            f"{choices(chosen or '', self.header)}"
+        )
+
+
+def from_tables(
+    files: FileTree, images: list[File], ann_file: PathOption, file_column: str | None, label_column: str | None
+) -> tuple[dict[str, list[Labelled]], set[str]] | None:
+    """The splits, and the classes that the tables list apart from their rows. None if no table has labels."""
+    if isinstance(ann_file, dict):
+        found: dict[File, str | None] = {f: split for split, f in listed_splits(files, "ann_file", ann_file).items()}
+    else:
+        usual = (file for file in files if _TABLE_NAMES.fullmatch(file.name))
+        chosen = [files.file_option("ann_file", ann_file)] if ann_file else usual
+        found = {file: split_of(f"{file.folder}/{file.stem}") for file in chosen}
+    tables = [_LabelTable(file, split, file_column, label_column) for file, split in found.items()]
+    if not tables and (option := "file_column" if file_column else label_column and "label_column"):
+        raise DataError(f"{option} is given, but {files.root} holds no table of a usual name. Name it with ann_file.")
+    if not (ann_file or label_column or any(table.has_labels for table in tables)):
+        for table in tables:
+            message = f"Left out {table.file}, since none of its columns is known as the label, so the folders count."
+            warn_or_note("left_out", table.file, f"{message} To read it, name one with label_column.")
+        return None
+    finder, seen = PairFinder(Pair(file, None, file.stem) for file in images), dict[File, Line]()
+    entries = [entry for table in tables for entry in table.entries(finder, seen)]
+    for image in (image for image in images if image not in seen):
+        remark("no_annotation", image, f"{image} is in no row of the table, so a build leaves it out.")
+    if not any(split for split, _ in entries):
+        warn_if_merged({"/".join(_folders(entry.image, entry.label)) for _, entry in entries}, files.root)
+    splits = group_by_split(entries, lambda entry: entry.image, "Name a file for each split with ann_file.")
+    return splits, {name for table in tables for name in table.classes.values()}
+
+
+def _typed_rows(file: File) -> Iterator[tuple[Line, _Row]]:
+    if file.suffix == ".parquet":
+        try:
+            rows = msgspec.to_builtins(pq.read_table(pa.BufferReader(file.read())).to_pylist())
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(f"{file} is not valid Parquet: {error}. Write it again.") from None
+        return ((Line(file, number, ""), row) for number, row in enumerate(rows, 1))
+    return iter(read_valid(read_lines(file), _json_row, "bad_annotation"))
+
+
+def _json_row(line: Line) -> tuple[Line, _Row]:
+    try:
+        return line, msgspec.json.decode(line.text, type=_Row)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise DataError(f"{line} is not one JSON object: {error}. Correct it, or take it out.") from None
+
+
+def _label(value: Any, line: Line) -> str | None:
+    if isinstance(value, list) and len(value) < 2:
+        value = value[0] if value else None
+    if isinstance(value, list | dict):
+        raise DataError(
+            f"{line} has several labels, {value}, and an image can have one. Keep one, or take the row out."
+        )
+    label = "" if value is None else re.sub(r"^(\d+)\.0+$", r"\1", plain_name(value))
+    if SPREADSHEET_ERROR.fullmatch(label):
+        raise DataError(f"{line} has a spreadsheet's error value, {label}, as its label. Correct it.")
+    return label or None
+
+
+def _folders(image: File, label: str | None) -> list[str]:
+    return [part for part in image.folder.split("/") if part != label]
+
+
+def _split_column(rows: list[_Row], names: list[str]) -> str | None:
+    """The column `split`, fastai's `is_valid`, or any other that has the names of several splits."""
+    for name in ("split", "is_valid"):
+        if name in names:
+            return name
+    for name in names:
+        values = {str(row.get(name) or "") for row in rows} - {""}
+        if 1 < len(values) < 10 and len({split_of(value, alone=True) for value in values} - {None}) > 1:
+            return name
+    return None
+
+
+def _stated_split(row: _Row, column: str | None, line: Line) -> str:
+    text = "" if column is None or row.get(column) is None else str(row[column]).lower()
+    split = _VALIDATION_FLAGS.get(text, text) if column == "is_valid" else standard_name(text)
+    if split and not is_split_name(split):
+        raise DataError(f"{line} has the split {split!r}. Use letters, digits and _.")
+    return split
