@@ -19,8 +19,10 @@ from hfvision.items.item import (
     ImageWithBoxes,
     ImageWithCaptions,
     ImageWithLabel,
+    ImageWithLabels,
     ImageWithMasks,
     ImageWithRotatedBoxes,
+    ImageWithValues,
     Item,
     Label,
 )
@@ -36,6 +38,8 @@ from hfvision.tiling.split import SahiSplit, prepare_sahi_split
 from hfvision.window import Window
 from hfvision.writing.building import build
 from hfvision.writing.exporting import export
+from hfvision.writing.indexing import index
+from hfvision.writing.items import write
 
 if TYPE_CHECKING:
     from hfvision.bags.spatial import build_adjacency, seq_to_spatial, spatial_to_seq
@@ -57,8 +61,10 @@ __all__ = [
     "ImageWithBoxes",
     "ImageWithCaptions",
     "ImageWithLabel",
+    "ImageWithLabels",
     "ImageWithMasks",
     "ImageWithRotatedBoxes",
+    "ImageWithValues",
     "Item",
     "Label",
     "Loader",
@@ -85,6 +91,7 @@ __all__ = [
     "embed_bags",
     "export",
     "from_tv_tensors",
+    "index",
     "map_dataset",
     "merge_predictions",
     "mix",
@@ -99,6 +106,7 @@ __all__ = [
     "toy_bags",
     "transforms",
     "webdataset_stage",
+    "write",
 ]
 
 __version__ = "0.1.0"

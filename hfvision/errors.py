@@ -80,9 +80,10 @@ class Tally:
         for topic, (count, first) in other.cases.items():
             self.add(topic, first, count)
 
-    def warn(self) -> None:
+    def warn(self, listed_by: str | None = "hfvision check") -> None:
+        hint = f"; `{listed_by}` lists each" if listed_by else ""
         for count, first in self.cases.values():
-            warn(f"{first} ({count} such case{'s' * (count > 1)} in all; `hfvision check` lists each.)")
+            warn(f"{first} ({count} such case{'s' * (count > 1)} in all{hint}.)")
 
 
 class FirstCases(Tally):

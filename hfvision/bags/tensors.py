@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from datasets import Features, List, Value
 from tensordict import TensorDict
 
 from hfvision.shards.schema import Row
@@ -75,15 +74,6 @@ def bag_row(key: str, bag: Mapping[str, torch.Tensor]) -> Row:
         matrix = bag["adj"].cpu().to_sparse().coalesce()
         row |= {"edges": matrix.indices().T.contiguous().numpy(), "weights": matrix.values().numpy()}
     return row
-
-
-def bag_features(row: Row) -> Features:
-    features = Features(key=Value("string"))
-    for name, array in list(row.items())[1:]:
-        features[name] = Value(array.dtype.name)
-        for axis in reversed(range(array.ndim)):
-            features[name] = List(features[name], length=array.shape[axis] if axis else -1)
-    return features
 
 
 def row_bag(row: Row) -> TensorDict:

@@ -29,6 +29,7 @@ _WITH_DATASET_OPTIONS = {"allow_extra_args": True, "ignore_unknown_options": Tru
 app.command("list")(commands.list_datasets)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(commands.build)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(commands.check)
+app.command()(commands.index)
 app.command()(commands.verify)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(info.info)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(show.show)

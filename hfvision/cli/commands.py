@@ -1,8 +1,8 @@
-"""The commands that only hand their arguments on: `build`, `check`, `list`, `export` and `verify`."""
+"""The commands that only hand their arguments on: `build`, `index`, `check`, `list`, `export` and `verify`."""
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from tqdm import tqdm
@@ -19,10 +19,15 @@ from hfvision.cli.common import (
     parsed_storage_options,
     plain_messages,
 )
+from hfvision.formats.records.findings import OnError
 from hfvision.formats.registry.catalog import CATALOG
-from hfvision.shards.folders import damaged_files, open_folder
+from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import Format, ImageCodec
-from hfvision.writing import building, exporting
+from hfvision.shards.shard_writer import DEFAULT_SHARD_SIZE
+from hfvision.shards.verifying import damaged_files, listed_files
+from hfvision.writing import building, exporting, indexing
+from hfvision.writing.adding import Mode
+from hfvision.writing.parallel import Executor
 
 
 def build(
@@ -34,13 +39,14 @@ def build(
     image_codec: Annotated[
         ImageCodec, typer.Option(help="tiled: lossless blocks, for crops of large images.")
     ] = "original",
+    max_size: Annotated[int | None, typer.Option(help="Shrink images to this many pixels on the longer side.")] = None,
     split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
     mirror: Annotated[str | None, typer.Option(help="Download from here in place of the official host.")] = None,
     shuffle: Annotated[bool, typer.Option(help="Store the rows in a fixed random order.")] = False,
-    on_error: Annotated[building.OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
-    shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = building.DEFAULT_SHARD_SIZE,
+    on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
+    shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = DEFAULT_SHARD_SIZE,
     num_workers: Annotated[int | None, typer.Option(help="How many shards are written at once.")] = None,
-    executor: Annotated[building.Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
+    executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
     storage_option: StorageOptions = None,
     progress: Progress = True,
 ) -> None:
@@ -59,6 +65,7 @@ def build(
             out,
             format,
             image_codec=image_codec,
+            max_size=max_size,
             splits=split or None,
             shuffle=shuffle,
             on_error=on_error,
@@ -70,8 +77,54 @@ def build(
             mirror=mirror,
             **options,
         )
-        written = open_folder(folder, storage_options)
-        manifest = written.manifest()
+        _summarize(folder, storage_options)
+
+
+def index(
+    source: Annotated[list[str], typer.Argument(help="Tars, Parquet or Arrow: folders, files, URLs or patterns.")],
+    out: Annotated[str, typer.Option(help="The folder or URL for the indexes and the manifest.")],
+    split: Annotated[str | None, typer.Option(help="The split's name.  [default: as the files are named]")] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option("--column", "--columns", metavar="ROLE=NAME", help="Such as label=json.label. May be repeated."),
+    ] = None,
+    classes: Annotated[list[str] | None, typer.Option(help="The name of each label in turn, or a JSON list.")] = None,
+    box_format: Annotated[str | None, typer.Option(help="xywh, xyxy or cxcywh.")] = None,
+    normalized_boxes: Annotated[bool, typer.Option(help="The boxes run from 0 to 1.")] = False,
+    mode: Annotated[Mode, typer.Option(help="append: add the files that are not listed yet.")] = "overwrite",
+    on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
+    num_workers: Annotated[int | None, typer.Option(help="How many files are read at once.")] = None,
+    executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
+    storage_option: StorageOptions = None,
+    progress: Progress = True,
+) -> None:
+    """Make others' shards a stream where they lie, or join shard folders. No image is copied."""
+    with plain_messages():
+        pairs = [pair.partition("=") for pair in column or ()]
+        if not all(equals for _, equals, _ in pairs):
+            raise ValueError("--column takes ROLE=NAME, such as captions=txt. For images alone, give label=.")
+        storage_options = parsed_storage_options(storage_option or [])
+        folder = indexing.index(
+            source,
+            out,
+            split,
+            columns={role: name or None for role, _, name in pairs},
+            classes=json.loads(classes[0]) if classes and classes[0].startswith("[") else classes or None,
+            box_format=box_format,
+            normalized_boxes=normalized_boxes,
+            mode=mode,
+            on_error=on_error,
+            num_workers=num_workers,
+            executor=executor,
+            storage_options=storage_options,
+            progress=progress,
+        )
+        _summarize(folder, storage_options)
+
+
+def _summarize(folder: Path | str, storage_options: dict[str, Any]) -> None:
+    written = open_folder(folder, storage_options)
+    manifest = written.manifest()
     for split_name, stored in manifest.splits.items():
         size = tqdm.format_sizeof(stored.bytes, "B")
         typer.echo(f"{split_name}: {stored.rows} rows in {len(stored.shards)} shard(s), {size}")
@@ -137,6 +190,6 @@ def verify(folder: ShardFolder, storage_option: StorageOptions = None, progress:
         problems = list(damaged_files(shards, manifest, progress))
     for problem in problems:
         typer.echo(f"Error: {problem}", err=True)
-    count = len({file.path for file in manifest.files()})
+    count = len(listed_files(shards, manifest))
     typer.echo(f"{len(problems)} of {count} files are damaged." if problems else f"All {count} files are intact.")
     raise typer.Exit(1 if problems else 0)

@@ -22,7 +22,8 @@ from hfvision.cli.common import (
 from hfvision.draw.sheets import contact_sheet
 from hfvision.errors import printable
 from hfvision.items.item import Clip, Item
-from hfvision.targets.table import task_kind, to_item
+from hfvision.pipeline.history import stored_item
+from hfvision.targets.table import task_kind
 from hfvision.tiling.rules import Tiling, check_tileable
 from hfvision.tiling.slicing import slice_item
 
@@ -66,7 +67,7 @@ def _chosen(rows: SplitRows, count: int, tile: int | None, rng: np.random.Genera
         raise ValueError("Bags of features have no pictures. Show the dataset that they were made from.")
     if tile:
         check_tileable(rows.metainfo)
-    items = [to_item(rows.row(position), rows.metainfo) for position in _some(rows.length, count, rng)]
+    items = [stored_item(rows.row(position), rows.metainfo) for position in _some(rows.length, count, rng)]
     if not tile:
         return items
     tiles = [(item, window) for item in items for window in Tiling.checked(tile, _OVERLAP).windows(item.size)]

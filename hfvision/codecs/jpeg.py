@@ -63,9 +63,12 @@ def ends_early(data: bytes, pixels: np.ndarray) -> bool:
     """
     is_baseline = _frame_header(memoryview(data)) is not None
     corners = pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
-    if not data.endswith(END_OF_IMAGE) or (is_baseline and not (corners == 128).all(axis=1).any()):
+    if is_baseline and not (corners == 128).all(axis=1).any():
         return False
-    padded = data[:-2] + bytes(range(1, 255)) + END_OF_IMAGE
+    scan = next((start for marker, start, _ in jpeg_segments(data) if marker == START_OF_SCAN), len(data))
+    if (end := data.find(END_OF_IMAGE, scan)) < 0:
+        return False
+    padded = data[:end] + bytes(range(1, 255)) + END_OF_IMAGE
     try:
         return not np.array_equal(imagecodecs.jpeg8_decode(data), imagecodecs.jpeg8_decode(padded))
     except imagecodecs.Jpeg8Error:  # a kind of file that only the general decoder reads

@@ -1,6 +1,7 @@
 """What an image file holds beyond one picture of 8-bit RGB, and so loses when it is decoded as that."""
 
 import math
+import re
 
 import PIL.Image
 from PIL.ExifTags import Base as Tag
@@ -11,6 +12,8 @@ from hfvision.codecs.png import PNG_MAGIC, png_chunks
 from hfvision.errors import DataError
 
 _PNG_BITS, _PNG_COLOR_TYPE, _PNG_HAS_ALPHA = 24, 25, 4
+_PPM_HEADER = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d{1,9})){3}\s")
+_JPEG_2000_BITS = re.compile(rb"(?s)(?:\0\0\0\x0cjP  .*?)?\xff\x4f\xff\x51.{38}(.)")  # one less than there are
 _TIFF_ALPHA = (1, 2)
 _MOST_PIXELS_DECODED = 2**26
 
@@ -27,11 +30,21 @@ def file_losses(data: bytes, name: str) -> list[str]:
     if data.startswith(JPEG_MAGIC):
         return []
     is_png = data.startswith(PNG_MAGIC)
-    depth = [_DEPTH] if is_png and data[_PNG_BITS] > 8 else []
+    depth = [_DEPTH] if _is_deep(data) else []
     if is_png and not _may_be_transparent_or_animated(data):
         return depth
     with open_image(data) as image:
         return list(dict.fromkeys(depth + picture_losses(image, name)))
+
+
+def _is_deep(data: bytes) -> bool:
+    """For the formats whose colours Pillow shows as 8 bits, whatever they have."""
+    if data.startswith(PNG_MAGIC):
+        return data[_PNG_BITS] > 8
+    if highest := _PPM_HEADER.match(data):
+        return int(highest[1]) > 255
+    bits = _JPEG_2000_BITS.match(data, 0, 2**16)
+    return bool(bits and bits[1][0] % 128 >= 8)
 
 
 def picture_losses(image: PIL.Image.Image, name: str) -> list[str]:

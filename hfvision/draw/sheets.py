@@ -35,7 +35,9 @@ def draw_item(item: Item[Any]) -> np.ndarray:
         return draw_grid(item.frames, columns=min(len(item.frames), 10))
     kind = find_kind(item)
     fields = kind.drawn(item.target) if kind else {}
-    text = fields.pop("text") if isinstance(fields.get("text"), int | str) else None
+    text = fields.pop("text") if isinstance(fields.get("text"), int | str | list) else None
+    if isinstance(text, list):
+        text = ", ".join(class_name(label, metainfo_of(item, None)) for label in text) or None
     return _annotated(item.image, fields, text, metainfo_of(item, None))
 
 

@@ -12,6 +12,7 @@ from hfvision.evaluation import coco_fields
 from hfvision.evaluation.coco_fields import Entry, Id
 from hfvision.items.item import Item
 from hfvision.items.objects import RotatedBoxTarget, objects_of
+from hfvision.pipeline.history import source_size
 from hfvision.streaming.stream import Stream, epochs_of
 from hfvision.targets.table import task_kind
 
@@ -21,7 +22,8 @@ _APART = "Score each stream by itself, or give the images distinct ids of one ki
 def coco_ground_truth(stream: Stream) -> COCO:
     """Each image of the stream once, whole and before any transform, with the ids that `coco_results` gives.
 
-    Filters and selected classes hold. Rotated boxes become the upright ones around them. Nothing is decoded.
+    Filters, classes and new targets hold, and `max_size` is undone. Rotated boxes become the upright ones around
+    them. Nothing is decoded.
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"coco_ground_truth takes a stream, from hfvision.stream, not a {type(stream).__name__}.")
@@ -31,7 +33,8 @@ def coco_ground_truth(stream: Stream) -> COCO:
     seen: dict[Id, tuple[Hashable, Entry, list[Entry]]] = {}
     for origin, item in epochs_of(stream).stage.whole_images():
         image_id = coco_fields.image_id(item.image_id, item.key)
-        image = {"id": image_id, "file_name": item.key, "height": item.size[0], "width": item.size[1]}
+        height, width = source_size(item) or item.size
+        image = {"id": image_id, "file_name": item.key, "height": height, "width": width}
         own = [entry | {"image_id": image_id, "category_id": ids[label]} for label, entry in _annotations(item)]
         if (first := seen.setdefault(image_id, (origin, image, own))) != (origin, image, own):
             raise DataError(
@@ -58,12 +61,14 @@ def _annotations(item: Item[Any]) -> Iterator[tuple[int, Entry]]:
     """Each object's label, and its annotation without ids."""
     if (objects := objects_of(item.target)) is None:
         raise ValueError(f"COCO scores objects, and {item.key!r} has no instances. Build the dataset with them.")
+    if source_size(item):
+        objects = item.to_original(objects)
     if isinstance(objects, RotatedBoxTarget):
         objects = objects.to_upright()
     for number, box in enumerate(coco_fields.xywh(objects.boxes)):
         entry: Entry = {"bbox": box, "area": objects.area.item(number), "iscrowd": objects.iscrowd.item(number)}
         if objects.shapes is not None:
-            entry["segmentation"] = coco_fields.segmentation(objects.shapes[number], item.size)
+            entry["segmentation"] = coco_fields.segmentation(objects.shapes[number], objects.canvas_size)
         if objects.keypoints is not None:
             entry |= coco_fields.keypoint_entries(objects.keypoints[number])
         yield objects.labels.item(number), entry

@@ -11,9 +11,10 @@ from datasets.iterable_dataset import _BaseExamplesIterable
 from hfvision.codecs.encoded import checksum
 from hfvision.hashing import key_of
 from hfvision.integrations.host_pipeline import HostPipeline, worker_info
+from hfvision.pipeline.history import stored_item
 from hfvision.shards.schema import describe
 from hfvision.sources.hf_datasets.reader import HostRows
-from hfvision.targets.table import to_item, to_row
+from hfvision.targets.table import to_row
 
 _SAMPLE = "hfvision_sample"
 _KEYS_KEPT = 100_000
@@ -54,7 +55,7 @@ class _Expand:
 
     def __call__(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
         ((values, number, this_pass),) = batch[_SAMPLE]
-        item = to_item(self.rows.row(values, f"row {number} of this pass"), self.rows.metainfo)
+        item = stored_item(self.rows.row(values, f"row {number} of this pass"), self.rows.metainfo)
         rows = [to_row(part) for part in self.run.items(item, this_pass.sample_seed(item.key), this_pass.epoch)]
         return {name: [row[name] for row in rows] for name in rows[0]} if rows else {"key": []}
 

@@ -1,7 +1,7 @@
 """`map_dataset`: tiles and transforms inside a `datasets` dataset."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -10,11 +10,15 @@ import PIL.Image
 
 from hfvision.integrations.datasets_names import needing_internals
 from hfvision.integrations.host_pipeline import HostPipeline, TileSize
+from hfvision.items.item import Item
+from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline.context import Context, sample_rng
 from hfvision.pipeline.functions import TransformLike
-from hfvision.shards.schema import describe
+from hfvision.pipeline.history import stored_item
+from hfvision.shards.schema import describe, described_metainfo
 from hfvision.sources.hf_datasets.layout import Layout
-from hfvision.sources.hf_datasets.reader import host_rows
+from hfvision.sources.hf_datasets.own import OwnRows
+from hfvision.sources.hf_datasets.reader import HAS_TRANSFORM, HostRows, host_rows
 from hfvision.streaming.opening import stream
 from hfvision.streaming.stream import Stream, tiled
 from hfvision.targets.table import to_row
@@ -52,8 +56,9 @@ def map_dataset(
         seed: Of the draws, and of `keep_empty`.
         box_format: "xywh", "xyxy" or "cxcywh". Needed for the boxes of a dataset that others made.
         normalized_boxes: Whether those boxes run from 0 to 1.
-        columns: Names the column for "image" and for one of "objects", "mask" and "label", and the objects' field for
-            "bbox" and "category", where these are not plain.
+        columns: Names the column for "image", for "key", and for one of "objects", "mask", "label", "labels", "values"
+            and "captions", and the objects' field for "bbox" and "category", where these are not plain. A name may be
+            a path into a column, such as "json.label".
         classes: The name of each label, from 0.
     """
     tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
@@ -79,12 +84,42 @@ def map_dataset(
 
 
 def _mapped_iterable(dataset: datasets.IterableDataset, run: HostPipeline, layout: Layout) -> datasets.IterableDataset:
-    features = dataset.features or datasets.Dataset.from_list(list(dataset.with_format(None).take(_ROWS_SEEN))).features
-    rows = host_rows(features, dataset.info.description or "", layout)
+    rows = _iterable_rows(dataset, layout)
     with needing_internals("map_dataset of an IterableDataset"):
         from hfvision.integrations.datasets_iterable import map_iterable
 
         return map_iterable(dataset, rows, run)
+
+
+def _iterable_rows(dataset: datasets.IterableDataset, layout: Layout) -> HostRows:
+    features = dataset.features or datasets.Dataset.from_list(list(dataset.with_format(None).take(_ROWS_SEEN))).features
+    return host_rows(features, dataset.info.description or "", layout)
+
+
+def dataset_items(dataset: Any, layout: Layout) -> tuple[Iterator[Item[Any]], Metainfo]:
+    """One pass over a dataset that no stream can read: an IterableDataset, or one from `map_dataset`."""
+    is_iterable, metainfo = (
+        isinstance(dataset, datasets.IterableDataset),
+        described_metainfo(dataset.info.description or ""),
+    )
+    if metainfo and (isinstance(dataset, MappedDataset) or (is_iterable and not dataset.features)):
+        return (_mapped_item(values, metainfo, number) for number, values in enumerate(dataset)), metainfo
+    if not is_iterable:
+        raise ValueError(HAS_TRANSFORM)
+    rows, source = _iterable_rows(dataset, layout), (dataset.decode(False) if dataset.features else dataset)
+    numbered = enumerate(source.with_format(None))
+    return (stored_item(rows.row(values, f"row {number}"), rows.metainfo) for number, values in numbered), rows.metainfo
+
+
+def _mapped_item(values: dict[str, Any], metainfo: Metainfo, number: int) -> Item[Any]:
+    if "frames" in values:
+        values = values | {"frames": list(values["frames"])}
+    pictures = [name for name, value in values.items() if name == "frames" or _is_picture(value)]
+    return stored_item(OwnRows(metainfo, pictures).row(values, f"row {number}"), metainfo)
+
+
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype in (np.uint8, np.uint16) and value.ndim > 1
 
 
 class _RowsAtPositions:
@@ -132,7 +167,7 @@ def _stored(dataset: datasets.Dataset) -> datasets.Dataset:
     """The rows themselves, in memory, with their pictures as PNG."""
 
     def encoded(value: Any) -> Any:
-        is_picture = isinstance(value, np.ndarray) and value.dtype in (np.uint8, np.uint16) and value.ndim > 1
+        is_picture = _is_picture(value)
         if is_picture and value.ndim == 4:
             return list(map(encoded, value))
         return PIL.Image.fromarray(value[..., 0] if value.shape[2:] == (1,) else value) if is_picture else value
@@ -143,12 +178,15 @@ def _stored(dataset: datasets.Dataset) -> datasets.Dataset:
         new_fingerprint=datasets.fingerprint.generate_random_fingerprint(),
         writer_batch_size=_ROWS_AT_ONCE,
     ).with_format(None)
+    stored.__class__ = datasets.Dataset
     return stored.remove_columns([name for name in stored.column_names if name == _POSITION])
 
 
 def _writing_rows(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def write(self: MappedDataset, *arguments: Any, **options: Any) -> Any:
+        if _POSITION in self.column_names and self.format["type"] != "custom":
+            raise ValueError("This dataset has lost its transform to with_format, so it has no rows. Leave that out.")
         return method(_stored(self) if _POSITION in self.column_names else self, *arguments, **options)
 
     return write
@@ -169,5 +207,6 @@ def _staying_mapped(method: Callable[..., Any]) -> Callable[..., Any]:
 _WRITERS = ("to_parquet", "to_csv", "to_json", "to_sql", "to_pandas", "to_polars", "to_dict", "to_list")
 for _name in (*_WRITERS, "save_to_disk", "push_to_hub"):
     setattr(MappedDataset, _name, _writing_rows(getattr(datasets.Dataset, _name)))
-for _name in ("select", "shuffle", "filter", "shard", "take", "skip", "train_test_split", "add_column", "repeat"):
+_CHOOSERS = ("select", "shuffle", "filter", "shard", "take", "skip", "train_test_split", "repeat")
+for _name in (*_CHOOSERS, "add_column", "map", "with_format"):
     setattr(MappedDataset, _name, _staying_mapped(getattr(datasets.Dataset, _name)))

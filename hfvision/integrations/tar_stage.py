@@ -1,7 +1,12 @@
 """`webdataset_stage`: tiles and transforms inside a WebDataset pipeline."""
 
+import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +14,6 @@ import fsspec
 import numpy as np
 import PIL.Image
 import pyarrow as pa
-from datasets import Features, Image, Value
 
 from hfvision.codecs.encoded import checksum
 from hfvision.codecs.headers import turn_upright
@@ -19,17 +23,19 @@ from hfvision.integrations.host_pipeline import HostPipeline, TileSize, worker_i
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline.functions import TransformLike
+from hfvision.pipeline.history import stored_item
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import MANIFEST_NAME, Shard, parse_manifest
 from hfvision.sources.hf_datasets.foreign import ForeignRows
 from hfvision.sources.hf_datasets.images import decoded_values
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.own import OwnRows
-from hfvision.targets.table import to_item
+from hfvision.sources.hf_datasets.tar_samples import TarSamples, sample_features
 from hfvision.tiling.rules import TileRules, Tiling
 
 _SHARDS_KEPT = 1024
-_IMAGE_MEMBERS = ("jpg", "jpeg", "png", "webp", "ppm", "bmp", "tif", "tiff")
+_OUR_JSON = re.compile(rb'\{"key":"(?:[^"\\]|\\.)*","height":\d+,"width":')
+_SAMPLES_SEEN = 16  # to find the roles of the members
 
 
 class TarShard:
@@ -78,7 +84,7 @@ def _listed_shards(folder: str) -> dict[str, tuple[Shard, Metainfo]]:
     listed: dict[str, tuple[Shard, Metainfo]] = {}
     for name, split in manifest.splits.items():
         metainfo = manifest.split_metainfo(name)
-        listed |= {shard.path: (shard, metainfo) for shard in split.shards}
+        listed |= {shard.path: (shard, metainfo) for shard in split.shards if not shard.outside}
     return listed
 
 
@@ -93,10 +99,14 @@ def webdataset_stage(
     pad: bool = False,
     seed: int = 0,
     metainfo: Metainfo | None = None,
+    box_format: str | None = None,
+    normalized_boxes: bool = False,
+    columns: Mapping[str, str | None] | None = None,
+    classes: Sequence[str] | None = None,
 ) -> Callable[[Iterable[Any]], Iterator[Item[Any]]]:
     """A stage for `WebDataset.compose` that turns samples, raw or decoded, into tiled and transformed items.
 
-    It reads hfvision's tars, and others' with an image and `cls`. Each pass draws afresh.
+    It reads hfvision's tars, and others' as `hfvision.index` does. Each pass draws afresh.
 
     Args:
         metainfo: For hfvision's tars where no manifest is beside them. For others' it gives the class names.
@@ -106,48 +116,89 @@ def webdataset_stage(
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
     tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
     run = HostPipeline.checked(pipeline, tiles, is_tiled=tile is not None)
-    return _SamplesToItems(run, metainfo)
+    names = metainfo.classes if classes is None and metainfo and metainfo.classes else classes
+    stated = Layout(box_format, normalized_boxes, columns, classes)
+    return _SamplesToItems(run, metainfo, replace(stated, classes=names), stated.fits_our_rows)
 
 
 class _SamplesToItems:
-    def __init__(self, run: HostPipeline, metainfo: Metainfo | None) -> None:
-        self._run, self._metainfo, self._passes = run, metainfo, 0
-        classes = metainfo.classes if metainfo and metainfo.classes else None
-        self._plain = ForeignRows(Features(image=Image(), label=Value("int64")), Layout(classes=classes))
+    """Without `reads_own`, the user has stated a layout, so all samples are read as anybody's."""
+
+    def __init__(self, run: HostPipeline, metainfo: Metainfo | None, layout: Layout, reads_own: bool) -> None:
+        self._run, self._metainfo, self._reads_own, self._passes = run, metainfo, reads_own, 0
+        self._samples = TarSamples(layout)
+        self._rows: ForeignRows | None = None
 
     def __call__(self, samples: Iterable[Any]) -> Iterator[Item[Any]]:
         # A worker that persists counts its passes. One that does not starts from 0 again, but with a new seed.
-        worker, shards = worker_info(), TarShards()
+        worker, shards, following = worker_info(), TarShards(), _Lookahead(samples)
         self._passes += 1
         this_pass = self._passes, worker.seed if worker else 0
-        for number, sample in enumerate(samples):
+        for number, sample in enumerate(following):
             if not isinstance(sample, Mapping):
                 raise TypeError(
                     f"webdataset_stage takes samples as dicts, not as {type(sample).__name__}. "
                     "Put it before to_tuple and batched."
                 )
-            item = self._item(sample, shards)
+            url = sample.get("__url__")
+            shard = None if url is None else shards.find(str(url), sample.get("__local_path__"))
+            is_own = self._reads_own and (shard is not None or _looks_like_ours(sample))
+            item = self._own_item(sample, shard) if is_own else self._foreign_item(sample, following)
+            self._run.metainfo(item.metainfo or Metainfo())  # refuses a task that has no tiles
             # The key and the shard tell ranks apart, which may have the same seeds.
-            name = f"{str(sample.get('__url__')).rpartition('/')[2]} {item.key}"
+            name = f"{str(url).rpartition('/')[2]} {item.key}"
             yield from self._run.items(item, key_of(*this_pass, number, checksum(name.encode())), epoch=None)
 
-    def _item(self, sample: Mapping[str, Any], shards: TarShards) -> Item[Any]:
-        url = sample.get("__url__")
-        shard = None if url is None else shards.find(str(url), sample.get("__local_path__"))
-        where = f"sample {sample.get('__key__')!r} of {url}"
-        if shard is None and ("cls" in sample or "json" not in sample):
-            return to_item(self._plain.row(_plain_values(sample, where), where), self._plain.metainfo)
+    def _own_item(self, sample: Mapping[str, Any], shard: TarShard | None) -> Item[Any]:
+        url, where = sample.get("__url__"), _where(sample)
         if (metainfo := shard.metainfo if shard else self._metainfo) is None:
             raise DataError(
-                f"No {MANIFEST_NAME} beside {url} lists it. For a tar that hfvision built, put the manifest there or "
-                "give metainfo=. Any other tar needs an image and a cls member."
+                f"No {MANIFEST_NAME} beside {url} lists it, though hfvision seems to have built it. Put the manifest "
+                "there, or give metainfo=. For any other tar, name its target with columns=."
             )
         if self._metainfo not in (None, metainfo):
             raise DataError(f"The manifest of {url} has other metainfo than was given. Leave metainfo= out.")
         if missing := {"jpg", "json"} - sample.keys():
             raise DataError(f"The {where} has no {min(missing)} member. Keep all members, under their names.")
-        self._run.metainfo(metainfo)  # refuses a task that has no tiles
-        return to_item(OwnRows(metainfo, None).row(_upright(sample, shard, where), where), metainfo)
+        return stored_item(OwnRows(metainfo, None).row(_upright(sample, shard, where), where), metainfo)
+
+    def _foreign_item(self, sample: Mapping[str, Any], following: "_Lookahead") -> Item[Any]:
+        values = self._samples.values(sample, _where(sample))
+        if self._rows is None:
+            seen = [values]
+            for later in following.peek(0 if "cls" in sample else _SAMPLES_SEEN):
+                with suppress(DataError):  # its turn will come
+                    seen.append(self._samples.values(later, ""))
+            self._rows = ForeignRows(sample_features(seen), self._samples.layout)
+        return stored_item(self._rows.row(values, _where(sample)), self._rows.metainfo)
+
+
+class _Lookahead:
+    def __init__(self, samples: Iterable[Any]) -> None:
+        self._rest, self._taken = iter(samples), deque[Any]()
+
+    def __iter__(self) -> Iterator[Any]:
+        for sample in self._rest:
+            yield sample
+            while self._taken:
+                yield self._taken.popleft()
+
+    def peek(self, count: int) -> list[Any]:
+        self._taken.extend(islice(self._rest, count))
+        return list(self._taken)
+
+
+def _where(sample: Mapping[str, Any]) -> str:
+    return f"sample {sample.get('__key__')!r} of {sample.get('__url__')}"
+
+
+def _looks_like_ours(sample: Mapping[str, Any]) -> bool:
+    """Our JSON begins with the key and the size."""
+    if "cls" in sample or (member := sample.get("json")) is None:
+        return False
+    if isinstance(member, Mapping):
+        return list(member)[:3] == ["key", "height", "width"]
+    return isinstance(member, bytes) and bool(_OUR_JSON.match(member))
 
 
 def _upright(sample: Mapping[str, Any], shard: TarShard | None, where: str) -> Mapping[str, Any]:
@@ -156,14 +207,3 @@ def _upright(sample: Mapping[str, Any], shard: TarShard | None, where: str) -> M
         return sample
     orientation = shard.orientations[int(sample["__key__"].rpartition("-")[2])]
     return {**sample, "jpg": turn_upright(decoded_values(sample["jpg"], f"The image in {where}"), orientation)}
-
-
-def _plain_values(sample: Mapping[str, Any], where: str) -> dict[str, Any]:
-    images = [name for name in _IMAGE_MEMBERS if name in sample]
-    if len(images) != 1 or "cls" not in sample:
-        members = ", ".join(name for name in sample if not name.startswith("__"))
-        raise DataError(f"The {where} has the members {members}. It needs one image and cls: rename or drop others.")
-    try:
-        return {"key": sample.get("__key__"), "image": sample[images[0]], "label": int(sample["cls"])}
-    except (TypeError, ValueError):
-        raise DataError(f"The {where} has the cls {sample['cls']!r}, which is no whole number. Correct it.") from None

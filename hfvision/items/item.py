@@ -17,6 +17,7 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, RotatedBoxTarget
 from hfvision.items.rasters import ArrayRaster, EncodedRaster, Frames, Raster
 from hfvision.items.semantic import MaskTarget
+from hfvision.items.tensors import to_numpy
 from hfvision.window import Size, Window
 
 if TYPE_CHECKING:
@@ -64,9 +65,11 @@ class Item(Generic[Target]):
         metainfo: Class names and colours, and the skeleton of keypoints.
         history: Set by transforms.
         source_key, window: For a tile, the key of the whole image and the tile's place in it.
+        extras: Further fields, for an item whose target has no place for them. They do not follow the transforms.
     """
 
     target_type: ClassVar[type] = object
+    _extras: Mapping[str, Any] = {}
     _pixels: np.ndarray | None = None
 
     def __init__(
@@ -80,7 +83,10 @@ class Item(Generic[Target]):
         history: "History | None" = None,
         source_key: str | None = None,
         window: Window | None = None,
+        extras: Mapping[str, Any] | None = None,
     ) -> None:
+        if extras:
+            self._extras = dict(extras)
         self.key = key
         self.image_id = image_id
         self.metainfo = metainfo
@@ -123,6 +129,11 @@ class Item(Generic[Target]):
             self.lazy_target = self.lazy_target.resolve()
         return self.lazy_target
 
+    @property
+    def extras(self) -> Extras:
+        """The item's own further fields, with those of its target."""
+        return Extras(self._extras) | getattr(self.target, "extras", {})
+
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of the constructor's arguments."""
         return type(self)(**{**self.details(), "image": self.lazy_image, "target": self.lazy_target, **changes})
@@ -137,7 +148,8 @@ class Item(Generic[Target]):
     def details(self) -> dict[str, Any]:
         """The constructor's arguments beside image and target."""
         names = {"key": self.key, "source_key": self._source_key, "image_id": self.image_id}
-        return names | {"metainfo": self.metainfo, "history": self.history, "window": self.window}
+        extras = {"extras": self._extras} if self._extras else {}
+        return names | {"metainfo": self.metainfo, "history": self.history, "window": self.window} | extras
 
     def to_original(self, predictions: Any) -> Any:
         """Map what a model found in this image back to the picture as it was before any transform.
@@ -212,6 +224,30 @@ class ImageWithLabel(Item[Label | None]):
                 stacklevel=1,
             )
         return label.replace(extras={name: value for name, value in extras.stored.items() if name not in misfits})
+
+
+class ImageWithLabels(Item[np.ndarray]):
+    """For multi-label classification. The target is the (N,) int64 classes that the image has, rising."""
+
+    target_type = np.ndarray
+
+    def _checked(self, target: Any) -> np.ndarray:
+        labels = to_numpy(sorted(target) if isinstance(target, set | frozenset) else target)
+        if labels.ndim != 1 or (labels.size and (labels.dtype.kind not in "iu" or labels.min() < 0)):
+            raise TypeError(f"The target of ImageWithLabels is a list of labels from 0, not {target!r:.80}.")
+        return np.unique(labels.astype(np.int64))
+
+
+class ImageWithValues(Item[np.ndarray]):
+    """For regression. The target is a float32 array: one number, of shape (), or (D,) numbers."""
+
+    target_type = np.ndarray
+
+    def _checked(self, target: Any) -> np.ndarray:
+        values = to_numpy(target)
+        if values.ndim > 1 or values.dtype.kind not in "biuf":
+            raise TypeError(f"The target of ImageWithValues is a number or a list of numbers, not {target!r:.80}.")
+        return values.astype(np.float32)
 
 
 class ImageWithCaptions(Item[list[str]]):

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from hfvision.codecs.decoding import decode_labels, decode_photo
 from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.headers import open_image
 from hfvision.codecs.tiff import TiledTiff
 from hfvision.items.metainfo import IGNORE_INDEX
 from hfvision.lazy import lazy
@@ -105,9 +106,13 @@ class DerivedRaster(Raster):
 
 
 class ArrayRaster(Raster):
-    """`values` are (H, W, C) or (H, W). They are not copied if they are contiguous."""
+    """`values` are (H, W, C) or (H, W). They are not copied if they are contiguous.
+
+    `decoded_from` is the file that they came from. They may have been edited since.
+    """
 
     reads_windows = True
+    decoded_from: "EncodedRaster | None" = None
 
     def __init__(self, values: np.ndarray, kind: RasterKind = "photo", fill: float = 0) -> None:
         values = values[..., None] if values.ndim == 2 else values
@@ -155,6 +160,24 @@ class EncodedRaster(Raster):
 
     def read_uncached(self) -> np.ndarray:
         return self.to_array() if self.kind == "photo" or self.reads_windows else decode_labels(self.file)
+
+    def with_values(self, values: np.ndarray) -> Raster:
+        raster = ArrayRaster(values, self.kind, self.fill)
+        raster.decoded_from = self
+        return raster
+
+
+class FloatRaster(Raster):
+    """One channel of continuous float32 values in a TIFF file."""
+
+    kind = "continuous"
+
+    def __init__(self, file: Encoded) -> None:
+        self.file, self.size, self.channels, self.dtype = file, file.size, 1, np.dtype(np.float32)
+
+    def read(self, window: Window) -> np.ndarray:
+        with open_image(self.file.checked().data) as image:
+            return np.asarray(image)[..., None][window.slices]
 
 
 class RenumberedRaster(Raster):

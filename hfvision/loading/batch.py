@@ -29,7 +29,8 @@ class Batch:
         sizes: (B, 2) int64, each image's (height, width) before padding.
         valid: (B,) bool, False for samples that were added to keep ranks in step.
         semantic: (B, H, W) uint8, or int32 where labels exceed 255, padded with the ignore index. For segmentation.
-        labels: (B,) int64, -1 where an image has no label. For classification.
+        labels: (B,) int64, -1 where an image has no label. For several labels an image, (B, classes) float32 of 0
+            and 1. For regression, the (B,) or (B, D) float32 values.
         captions: The strings of each image. For captioning.
         source_keys, windows: For tiles, the key of the whole image and the tile's place in it.
         extras: Every extra of the samples, by name, but for the objects' numbers, which are in `targets`. Numbers,

@@ -102,7 +102,7 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind) -> BatchFields:
     first, sizes = items[0], np.array([item.size for item in items], np.int64)
     height, width = sizes.max(axis=0).tolist()
     fields = kind.batch_fields(items, (height, width))
-    extras = [kind.image_extras(item.target) for item in items]
+    extras = [kind.sample_extras(item) for item in items]
     for name in dict.fromkeys(name for own in extras for name in own):
         fields.extras[f"image_{name}" if name in fields.extras else name] = joined_extra(
             [own.get(name) for own in extras], (height, width)

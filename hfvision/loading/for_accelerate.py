@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from hfvision.errors import warn
 from hfvision.loading.schedule import Schedule
@@ -25,8 +26,9 @@ class Progress:
 def accelerate_pass(schedule: Schedule) -> Iterator[Progress]:
     rest = schedule.length % schedule.step_size
     progress = Progress(rest if rest % schedule.world_size and schedule.lanes == 1 and not schedule.drop_last else -1)
-    state = getattr(sys.modules.get("accelerate.state"), "GradientState", None)
-    if state is None or not hasattr(state, "_add_dataloader"):
+    state: Any = getattr(sys.modules.get("accelerate.state"), "GradientState", None)
+    # A DataLoader that Accelerate has prepared leads the loop, where the two are read together.
+    if not hasattr(state, "_add_dataloader") or not isinstance(state().active_dataloader, Progress | None):
         yield progress
         return
     state()._add_dataloader(progress)

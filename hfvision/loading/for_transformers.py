@@ -46,7 +46,8 @@ def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
     if batch.semantic is not None:
         inputs["labels"] = batch.semantic.long()
     elif batch.labels is not None:
-        inputs["labels"] = batch.labels.where(batch.labels >= 0, _IGNORED_LABEL)
+        is_class = not batch.labels.is_floating_point()
+        inputs["labels"] = batch.labels.where(batch.labels >= 0, _IGNORED_LABEL) if is_class else batch.labels
     elif "boxes" in batch.targets[0]:
         histories = batch._unpickled()[1]
         if not all(map(_fills_its_canvas, histories)):

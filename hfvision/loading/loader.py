@@ -1,6 +1,7 @@
 """`Loader`: the batches of a stream, epoch after epoch."""
 
-from collections.abc import Generator, Iterator, Mapping
+import operator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,7 +17,7 @@ import torch.distributed
 from hfvision import timing
 from hfvision.errors import DataError, warn
 from hfvision.loading.for_accelerate import accelerate_pass, warn_of_fast_schedulers
-from hfvision.loading.jobs import BatchJob, PackedBatch
+from hfvision.loading.jobs import BatchJob, PackedBatch, checked_skip_keys
 from hfvision.loading.normalization import Normalization, Normalize
 from hfvision.loading.prefetching import Prefetcher, check_cache, own_spans
 from hfvision.loading.schedule import Schedule
@@ -63,6 +64,8 @@ class Loader:
             cannot have equal shares, samples are added and marked in `batch.valid`.
         on_error: With "skip", another sample stands in for one that cannot be read, and is False in `batch.valid`.
         max_skipped: How many images may be skipped in a pass of this rank.
+        skip_keys: The keys of images or tiles to leave out. Others stand in for them, and are False in `batch.valid`.
+            All other samples keep their places and draws, so saved states stay valid.
         prefetch_factor, persistent_workers, multiprocessing_context, timeout: As for torch's DataLoader.
     """
 
@@ -87,6 +90,7 @@ class Loader:
         drop_last: bool = False,
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: int = 100,
+        skip_keys: Iterable[str] = (),
         prefetch_factor: int = 2,
         persistent_workers: bool = True,
         multiprocessing_context: str | BaseContext | None = None,
@@ -114,6 +118,7 @@ class Loader:
         self._idle_workers: Workers | None = None
         self._steps_in_flight = self._num_workers * prefetch_factor + 1
         self._skips, self._max_skipped = on_error == "skip", at_least(0, max_skipped, "max_skipped")
+        self._skip_keys = checked_skip_keys(skip_keys, epochs_of(stream).stage)
         self._stats, self._has_begun = Stats(), False
         self._open_passes: dict[object, tuple[int, int]] = {}
 
@@ -124,7 +129,8 @@ class Loader:
 
     @stream.setter
     def stream(self, stream: Stream) -> None:
-        if self.sampler.step and stream_digest(_checked_stream(stream)) != stream_digest(self._stream):
+        has_place = "sampler" in vars(self) and self.sampler.step  # a subclass may assign one before __init__
+        if has_place and stream_digest(_checked_stream(stream)) != stream_digest(self._stream):
             self.sampler.first_step = self.sampler.step = 0
         self._stream, self._idle_workers, self._latest_schedule = _checked_stream(stream), None, None
         vars(self).pop("_digests", None)
@@ -155,6 +161,17 @@ class Loader:
             epoch, step = epoch + 1, 0
         self._open_passes.clear()
         self.sampler.epoch, self.sampler.first_step, self.sampler.step = epoch, step, step
+
+    def batch_at(self, epoch: int, step: int) -> Any:
+        """The batch that this rank gets at that step, counted from 0. It is made here, and the Loader stays put."""
+        schedule = self._schedule()
+        if not 0 <= operator.index(step) < len(schedule):
+            raise IndexError(f"An epoch has the steps 0 to {len(schedule) - 1}, and no step {step}.")
+        job = _job(schedule, at_least(0, epoch, "epoch"), self._skips, self._skip_keys, False, step)
+        made = _host_batch(schedule, step, *job.make(epochs_of(self.stream), partial(np.empty, dtype=np.uint8)))
+        ((batch, packed),) = Transfer(self._device, self._normalization).batches(iter([made]))
+        self._report(packed, set())
+        return batch
 
     def __len__(self) -> int:
         """The steps of a whole epoch."""
@@ -227,7 +244,7 @@ class Loader:
     def _report(self, packed: PackedBatch, faults: set[str]) -> None:
         """The tiles of a bad image have one message, and count once."""
         for fault in packed.skipped.values():
-            if fault not in faults:
+            if fault and fault not in faults:
                 faults.add(fault)
                 if len(faults) > self._max_skipped:
                     raise DataError(f"More than max_skipped={self._max_skipped} images are bad. The last one: {fault}")
@@ -238,7 +255,7 @@ class Loader:
         decoding = epochs.stage.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
         # The workers hold this. If it held the Loader, they would outlive it until the next garbage collection.
-        jobs = map(partial(_job, schedule, epoch, self._skips, decodes_ahead), steps)
+        jobs = map(partial(_job, schedule, epoch, self._skips, self._skip_keys, decodes_ahead), steps)
         with ExitStack() as stack:
             prefetcher = self._prefetcher(epoch) if epochs.stage.is_remote else None
             workers, results = None, (job.make(epochs, partial(np.empty, dtype=np.uint8)) for job in jobs)
@@ -253,12 +270,9 @@ class Loader:
             with suppress(GeneratorExit):
                 step = steps.start - 1
                 for step, (packed, buffer) in enumerate(packed_batches, steps.start):
-                    valid = schedule.valid(step)
-                    for place in packed.skipped:
-                        valid[place] = False
                     if prefetcher:
                         prefetcher.advance((step + 1) * schedule.step_size)
-                    yield HostBatch(packed, buffer, valid)
+                    yield _host_batch(schedule, step, packed, buffer)
                 if steps and step != steps[-1]:
                     raise RuntimeError(f"The workers ended the epoch after {step + 1} of its {steps.stop} steps.")
         # After an error they are not kept, as one may have died.
@@ -287,13 +301,21 @@ def _checked_stream(stream: Stream) -> Stream:
     return stream
 
 
-def _job(schedule: Schedule, epoch: int, skips: bool, decodes_ahead: bool, step: int) -> BatchJob:
+def _host_batch(schedule: Schedule, step: int, packed: PackedBatch, buffer: np.ndarray) -> HostBatch:
+    valid = schedule.valid(step)
+    valid[list(packed.skipped)] = False
+    return HostBatch(packed, buffer, valid)
+
+
+def _job(
+    schedule: Schedule, epoch: int, skips: bool, skip_keys: frozenset[str], decodes_ahead: bool, step: int
+) -> BatchJob:
     following: list[int] = []
     if decodes_ahead:
         # A last job has none to follow, but still shares the decoding of its own.
         later_steps = range(step + 1, min(step + 1 + BATCHES_AHEAD, len(schedule))) or [step]
         following = [position for later in later_steps for position in schedule.positions(later)]
-    return BatchJob(epoch, schedule.positions(step), skips, following)
+    return BatchJob(epoch, schedule.positions(step), skips, following, skip_keys)
 
 
 def _rank(rank: int | None, world_size: int | None) -> tuple[int, int]:

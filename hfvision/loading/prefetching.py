@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hfvision.errors import warn
 from hfvision.loading.schedule import Schedule
-from hfvision.shards.cache import DONE, IN_USE, OPEN, SOON
+from hfvision.shards.cache import DONE, IN_USE, OPEN, SOON, Cache
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.base import ShardSpan
 
@@ -37,10 +37,10 @@ def check_cache(epochs: Epochs, schedule: Schedule) -> None:
     ranks = [replace(schedule, rank=rank) for rank in range(first, min(first + local, schedule.world_size))]
     by_cache: dict[Path, list[ShardSpan]] = defaultdict(list)
     for span in own_spans(epochs, 0, ranks):
-        by_cache[span.folder.cache.folder].append(span)
+        by_cache[_cache(span).folder].append(span)
     for folder, own in by_cache.items():
         count, needed = _most_open(own)
-        if needed > (limit := min(span.folder.cache.limit for span in own)):
+        if needed > (limit := min(_cache(span).limit for span in own)):
             # Another epoch opens other shards together, so the size that is named holds for any.
             largest = max(map(_bytes, epochs.spans(0)))
             raise ValueError(
@@ -60,7 +60,7 @@ def _most_open(own: list[ShardSpan]) -> tuple[int, int]:
     users, nbytes, most = Counter[str](), 0, (0, 0)
     changes = [(span.start, 1, span) for span in own] + [(span.stop, -1, span) for span in own]
     for _, change, span in sorted(changes, key=lambda event: event[:2]):
-        was_open = users[name := span.shard.sha256] > 0
+        was_open = users[name := span.files[-1][1].sha256] > 0
         users[name] += change
         nbytes += ((users[name] > 0) - was_open) * _bytes(span)
         if not users[name]:
@@ -69,8 +69,14 @@ def _most_open(own: list[ShardSpan]) -> tuple[int, int]:
     return most
 
 
+def _cache(span: ShardSpan) -> Cache:
+    return span.files[0][0].cache
+
+
 def _bytes(span: ShardSpan) -> int:
-    return sum(file.bytes for file in {span.shard.path: span.shard, span.shard.index.path: span.shard.index}.values())
+    """A compressed shard is unpacked beside its copy."""
+    outside = getattr(span.files[-1][1], "outside", None)
+    return sum(file.bytes for _, file in span.files) + (outside.unpacked.bytes if outside and outside.unpacked else 0)
 
 
 class Prefetcher:
@@ -120,16 +126,15 @@ class Prefetcher:
         self._refreshed = time.monotonic()
         # Two spans may be of one shard. The longer wish is made last, and holds.
         for number, seconds in sorted(wanted.items(), key=lambda pair: pair[1]):
-            span = self._planned[number]
-            for file in (span.shard, span.shard.index):
-                span.folder.cache.want(file, seconds)
+            for folder, file in self._planned[number].files:
+                folder.cache.want(file, seconds)
 
     def _run(self) -> None:
         while (number := self._take()) is not None:
             span, had_room = self._planned[number], True
             displace = DONE if self._wanted.get(number, SOON) == SOON else SOON
             with suppress(OSError, ValueError):
-                had_room = all(span.folder.fetch(file, displace) for file in (span.shard.index, span.shard))
+                had_room = all(folder.fetch(file, displace) for folder, file in span.files)
             with self._changed:
                 self._mark(self._wanted)
                 if not had_room:

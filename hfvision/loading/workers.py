@@ -5,7 +5,6 @@ import pickle
 import re
 import traceback
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ import torch.utils.data
 
 from hfvision import timing
 from hfvision.errors import warn
+from hfvision.forking import no_opencv_threads
 from hfvision.loading.jobs import BatchJob, PackedBatch
 from hfvision.loading.slots import SlotPool
 from hfvision.streaming.epochs import Epochs
@@ -94,7 +94,7 @@ class Workers:
         """The batches of `jobs`, in their order. The workers have started when this returns."""
         self._dispatcher.jobs = jobs
         try:
-            with _no_opencv_threads():
+            with no_opencv_threads():
                 return self._received(iter(self._dataloader))
         except _PICKLING_ERRORS as error:
             if not re.search("pickle|local object", str(error)):
@@ -130,14 +130,3 @@ def _start_worker(worker_id: int) -> None:
     # glibc hands freed image buffers back to the system, and faults them in again for the next image, unless it has
     # seen a larger block freed. It learns from blocks of up to 32 MiB.
     np.empty(31 * 2**20, np.uint8)
-
-
-@contextmanager
-def _no_opencv_threads() -> Iterator[None]:
-    """A forked child would wait for threads of OpenCV's pool that it does not have. End them before the fork."""
-    threads = cv2.getNumThreads()
-    cv2.setNumThreads(1)
-    try:
-        yield
-    finally:
-        cv2.setNumThreads(threads)

@@ -8,16 +8,18 @@ import numpy as np
 
 from hfvision import ops
 from hfvision.items.item import Item
-from hfvision.items.metainfo import IGNORE_INDEX, Pairs
+from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Pairs
 from hfvision.items.objects import objects_of
 from hfvision.items.rasters import ArrayRaster
 from hfvision.items.tensors import like, to_numpy
 from hfvision.render.chain import Chain
+from hfvision.render.geometry import resize
 from hfvision.render.mask_warping import warp_labels
 from hfvision.render.matrices import IDENTITY, Matrix, determinant
 from hfvision.render.object_warping import move_boxes, move_keypoints, swap_sides, unmove_rotated
 from hfvision.render.warps import Warp
-from hfvision.targets.table import geometric_kind
+from hfvision.shards.schema import SOURCE_SIZE, Row
+from hfvision.targets.table import geometric_kind, task_kind
 from hfvision.window import Size
 
 PackedHistory = tuple[Any, ...]
@@ -32,6 +34,7 @@ class History:
         operations: In the order in which they were applied.
         unknown_step: The name of a step that moved pixels in a way that is not known.
         flip_pairs, ignore_index: Those of the item's target.
+        starts_in_shard: The first operation is the one by which `max_size` shrank the stored image.
     """
 
     original_size: Size
@@ -40,6 +43,7 @@ class History:
     unknown_step: str = ""
     flip_pairs: Pairs = ()
     ignore_index: int = IGNORE_INDEX
+    starts_in_shard: bool = False
 
     @classmethod
     def of(cls, item: Item[Any]) -> "History":
@@ -49,7 +53,7 @@ class History:
         return item.history if item.history.size == item.size else item.history.after_unknown("A function", item.size)
 
     def then(self, operations: tuple[Any, ...], size: Size) -> "History":
-        facts = self.unknown_step, self.flip_pairs, self.ignore_index
+        facts = self.unknown_step, self.flip_pairs, self.ignore_index, self.starts_in_shard
         return History(self.original_size, size, self.operations + operations, *facts)
 
     def after_unknown(self, step: str, size: Size) -> "History":
@@ -101,6 +105,29 @@ class History:
         with_visibility = np.pad(values, ((0, 0), (0, 0), (0, 3 - values.shape[2])), constant_values=1)
         keypoints = move_keypoints(with_visibility, self.flip_pairs, back)
         return like(given, keypoints[..., : values.shape[2]].astype(np.float32))
+
+
+def shrinking(old: Size, new: Size) -> Warp:
+    return resize(old, new, "bilinear", antialias=True)
+
+
+def with_source_size(sample: Any, row: Row) -> Any:
+    """The sample that was just made of `row`. If that was shrunk, it gets the way back to the source's pixels."""
+    if (stored := row.get(SOURCE_SIZE)) is not None and (size := (int(stored[0]), int(stored[1]))) != sample.size:
+        shrunk = shrinking(size, sample.size)
+        sample.history = replace(History.of(sample), original_size=size, operations=(shrunk,), starts_in_shard=True)
+    return sample
+
+
+def stored_item(row: Row, metainfo: Metainfo) -> Any:
+    return with_source_size(task_kind(metainfo).read_sample(row, metainfo), row)
+
+
+def source_size(item: Item[Any]) -> Size | None:
+    """That from before `max_size`, if nothing else has moved the item's pixels."""
+    history = History.of(item)
+    is_only_shrunk = history.starts_in_shard and sum(isinstance(own, Warp) for own in history.operations) == 1
+    return history.original_size if is_only_shrunk and not history.unknown_step else None
 
 
 def _move_planes(name: str, planes: np.ndarray, back: Chain, fill: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 from datasets import ClassLabel, Features, Image, List
 
@@ -16,12 +17,23 @@ from hfvision.shards.schema import describe, described_metainfo
 _BEGIN, _END = "<!-- Written by hfvision, and replaced by each build. -->\n", "<!-- End of hfvision's part. -->\n"
 
 
+Columns = list[dict[str, Any]]
+"""Features in the Hub's notation."""
+
+_NUMBER = re.compile(r"u?int\d+|float\d+")
+
+
 class Card(NamedTuple):
     """What a user may have added to a card, such as a licence: YAML keys, and text before and after ours."""
 
     header: dict[str, Any]
     before: str = "\n"
     after: str = ""
+
+    @property
+    def columns(self) -> Columns | None:
+        info = self.header.get("dataset_info")
+        return info.get("features") if isinstance(info, dict) else None
 
 
 def read_card(path: Path) -> Card:
@@ -42,11 +54,9 @@ def parse_card(data: bytes | None, path: str) -> Card:
     return Card(header, before, rest.partition(_END)[2] if _END in rest else rest)
 
 
-def render_card(manifest: Manifest, features: Features, frames: int, earlier: Card) -> str:
-    """`frames` is the length of the longest clip."""
+def render_card(manifest: Manifest, columns: Columns, earlier: Card) -> str:
     splits = manifest.splits.items()
     sizes = [{"name": name, "num_bytes": split.bytes, "num_examples": split.rows} for name, split in splits]
-    columns = _yaml_fields(stock_features(features, manifest.format, frames))
     header: dict[str, Any] = {
         "dataset_info": {"features": columns, "splits": sizes, "description": describe(manifest.metainfo)}
     }
@@ -69,11 +79,36 @@ def render_card(manifest: Manifest, features: Features, frames: int, earlier: Ca
     )
 
 
-def has_features(card: Card, features: Features, container: Format, frames: int) -> bool:
-    """False only if the card lists other ones."""
-    columns = _yaml_fields(stock_features(features, container, frames))
-    info = card.header.get("dataset_info")
-    return not isinstance(info, dict) or info.get("features", columns) == columns
+def card_columns(features: Features, container: Format, frames: int) -> Columns:
+    """`frames` is the length of the longest clip."""
+    return _yaml_fields(stock_features(features, container, frames))
+
+
+def merged_columns(old: Columns, new: Columns) -> Columns:
+    """Columns to which `datasets` can cast shards that have either. Raises ValueError if there are none."""
+    merged = {column["name"]: column for column in old}
+    for column in new:
+        try:
+            merged[column["name"]] = _merged_type(merged.get(column["name"], column), column)
+        except ValueError as error:
+            raise ValueError(f"{column['name']!r} {error}") from None
+    return list(merged.values())
+
+
+def _merged_type(old: Any, new: Any) -> Any:
+    """Of two types, or of the same part of two. Classes are only ever added."""
+    is_unknown = [own == "null" or (isinstance(own, dict) and own.get("dtype") == "null") for own in (old, new)]
+    if old == new or any(is_unknown):
+        return new if is_unknown[0] else old
+    if isinstance(old, list) and isinstance(new, list):
+        return merged_columns(old, new)
+    if isinstance(old, str) and isinstance(new, str) and _NUMBER.fullmatch(old) and _NUMBER.fullmatch(new):
+        return np.promote_types(old, new).name
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
+        if "names" in old:
+            return max(old, new, key=lambda own: len(own["names"]))
+        return {part: _merged_type(old[part], new[part]) for part in old}
+    raise ValueError(f"is {str(old)[:80]} in some rows and {str(new)[:80]} in others")
 
 
 def contradiction(card: bytes | None, manifest: Manifest) -> str | None:

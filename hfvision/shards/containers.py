@@ -22,7 +22,7 @@ _TAR_MEMBERS = {"image": "jpg", "instance": "instance"}
 RowGroups = Iterable[list[Row]]
 
 
-def _tar_members(features: Features, frames: int) -> list[str]:
+def _tar_members(features: Mapping[str, Any], frames: int) -> list[str]:
     """The suffixes of a sample's images, in the order of their columns. A list has `frames` of them."""
     members = []
     for name in image_columns(features):
@@ -61,7 +61,7 @@ def stock_features(features: Features, container: Format, frames: int) -> Featur
     )
 
 
-def _to_batch(rows: list[Row], features: Features, schema: pa.Schema) -> pa.RecordBatch:
+def to_batch(rows: list[Row], features: Features, schema: pa.Schema) -> pa.RecordBatch:
     images, columns = image_columns(features), []
     for column in schema:
         values = [row.get(column.name) for row in rows]
@@ -86,7 +86,7 @@ def _write_arrow(path: Path, features: Features, groups: RowGroups) -> None:
     schema = features.arrow_schema
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
         for rows in groups:
-            writer.write_batch(_to_batch(rows, features, schema))
+            writer.write_batch(to_batch(rows, features, schema))
 
 
 def _write_parquet(path: Path, features: Features, groups: RowGroups) -> None:
@@ -94,7 +94,7 @@ def _write_parquet(path: Path, features: Features, groups: RowGroups) -> None:
     # Compressed pages would hide the images from the index, and images do not compress.
     with pq.ParquetWriter(path, schema, compression="none", use_dictionary=False, write_statistics=["key"]) as writer:
         for rows in groups:
-            writer.write_batch(_to_batch(rows, features, schema))
+            writer.write_batch(to_batch(rows, features, schema))
 
 
 def _write_tar(path: Path, features: Features, groups: RowGroups) -> None:
@@ -102,9 +102,10 @@ def _write_tar(path: Path, features: Features, groups: RowGroups) -> None:
     rows = (row for group in groups for row in group)
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
         for number, row in enumerate(rows):
-            suffixes = _tar_members(features, len(row.get("frames", ())))
-            members = dict(zip(suffixes, row_images(row, images), strict=True))
-            members["json"] = msgspec.json.encode({name: row[name] for name in features if name not in images})
+            present = {name: features[name] for name in images if row[name] is not None}
+            members = dict(zip(_tar_members(present, len(row.get("frames", ()))), row_images(row, images), strict=True))
+            others = {name: row[name] for name in features if name not in images}
+            members["json"] = msgspec.json.encode(others, enc_hook=lambda array: array.tolist())
             for suffix, data in members.items():
                 # Readers split a member's name at its first dot, so the row's own key cannot serve.
                 info = tarfile.TarInfo(f"{path.stem}-{number:06d}.{suffix}")

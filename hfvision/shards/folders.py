@@ -5,9 +5,10 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ import datasets
 import fsspec
 import numpy as np
 import pyarrow as pa
-from tqdm.auto import tqdm
 
 from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Bytes
 from hfvision.errors import DataError, ShardError
@@ -47,41 +47,68 @@ Parts = Callable[[slice], Bytes]
 """Gives a stretch of one file."""
 
 
+@dataclass
+class Access:
+    """How remote files are reached and kept."""
+
+    storage_options: dict[str, Any]
+    cache_dir: str | os.PathLike[str] | None
+    cache_bytes: int | None
+    timeout: float
+
+    @cached_property
+    def cache(self) -> Cache:
+        default = Path(datasets.config.HF_DATASETS_CACHE, "hfvision-shards")
+        return Cache(Path(default if self.cache_dir is None else self.cache_dir).expanduser(), self.cache_bytes)
+
+
 def open_folder(
     place: str | os.PathLike[str],
-    storage_options: dict[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     cache_bytes: float | str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> "LocalFolder | RemoteFolder":
     limit = None if cache_bytes is None else parse_size(cache_bytes, "cache_bytes")
+    access = Access(dict(storage_options or {}), cache_dir, limit, timeout)
+    if (path := local_path(place)) is not None:
+        return LocalFolder(path, access)
+    return RemoteFolder(Remote(os.fspath(place), access.storage_options, timeout), access)
+
+
+def local_path(place: str | os.PathLike[str]) -> Path | None:
     protocol, path = fsspec.core.split_protocol(os.fspath(place))
-    if protocol in (None, "file", "local"):
-        return LocalFolder(Path(path).expanduser())
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "hfvision-shards") if cache_dir is None else Path(cache_dir)
-    return RemoteFolder(Remote(os.fspath(place), storage_options or {}, timeout), Cache(folder.expanduser(), limit))
+    return Path(path).expanduser() if protocol in (None, "file", "local") else None
 
 
 class LocalFolder:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
+    def __init__(self, folder: Path, access: Access, remedy: str = STALE_SHARD_REMEDY) -> None:
+        self.path, self.access, self.remedy = folder.absolute(), access, remedy
 
     def __str__(self) -> str:
-        return str(self._folder)
+        return str(self.path)
 
     def manifest(self) -> Manifest:
-        if not (path := current_path(self._folder, MANIFEST_NAME)).is_file():
-            raise _no_build(self) if self._folder.exists() else DataError(f"{self} does not exist. {_HOW}")
-        card = current_path(self._folder, CARD_NAME)
+        if not (path := current_path(self.path, MANIFEST_NAME)).is_file():
+            raise _no_build(self) if self.path.exists() else DataError(f"{self} does not exist. {_HOW}")
+        card = current_path(self.path, CARD_NAME)
         return _checked_manifest(path.read_bytes(), str(path), lambda: card.read_bytes() if card.exists() else None)
 
     def map(self, file: StoredFile) -> pa.Buffer:
-        path = current_path(self._folder, file.path)
+        path = current_path(self.path, file.path)
         if not path.is_file():
-            raise ShardError(f"{path} is missing. {STALE_SHARD_REMEDY}")
+            raise ShardError(f"{path} is missing. {self.remedy}")
         with pa.memory_map(str(path)) as mapped:
-            _check_size(path, mapped.size(), file)
+            if (size := mapped.size()) != file.bytes:
+                raise ShardError(f"{path} has {size} bytes, but was written with {file.bytes}. {self.remedy}")
             return mapped.read_buffer()
+
+    def stamp(self, file: StoredFile) -> int | None:
+        """A number that changes with the file, or None if there is none."""
+        with suppress(FileNotFoundError):
+            status = (self.path / file.path).stat()
+            return hash((status.st_ino, status.st_size, status.st_ctime_ns))
+        return None
 
     def parts(self, file: StoredFile) -> Parts:
         data, is_cut = np.frombuffer(self.map(file), np.uint8), self.watch(file)
@@ -94,12 +121,12 @@ class LocalFolder:
         return part
 
     def watch(self, file: StoredFile) -> Callable[[], bool]:
-        return _watch(self._folder / file.path, current_path(self._folder, file.path), file)
+        return _watch(self.path / file.path, current_path(self.path, file.path), file)
 
 
 class RemoteFolder:
-    def __init__(self, remote: Remote, cache: Cache) -> None:
-        self.remote, self.cache = remote, cache
+    def __init__(self, remote: Remote, access: Access) -> None:
+        self.remote, self.access, self.cache = remote, access, access.cache
 
     def __str__(self) -> str:
         return str(self.remote)
@@ -234,36 +261,5 @@ def _has_ended(claim: Claim) -> bool:
     return not claim.is_held()
 
 
-def _check_size(path: Path | str, size: int, file: StoredFile) -> None:
-    if size != file.bytes:
-        raise ShardError(f"{path} has {size} bytes, but was written with {file.bytes}. {STALE_SHARD_REMEDY}")
-
-
 def _no_build(folder: object) -> DataError:
     return DataError(f"{folder} has no {MANIFEST_NAME}, so it holds no finished build. {_HOW}")
-
-
-def damaged_files(folder: LocalFolder | RemoteFolder, manifest: Manifest, progress: bool) -> Iterator[str]:
-    """A message for each file that is missing, cut or changed. Remote files are read anew, not from the cache."""
-    files = {file.path: file for file in manifest.files()}.values()
-    indexed = {shard.index.path: shard for split in manifest.splits.values() for shard in split.shards}
-    with tqdm(total=sum(file.bytes for file in files), unit="B", unit_scale=True, disable=not progress) as bar:
-        for file in files:
-            try:
-                _verify(folder, file, indexed.get(file.path))
-            except ShardError as error:
-                yield str(error)
-            bar.update(file.bytes)
-
-
-def _verify(folder: LocalFolder | RemoteFolder, file: StoredFile, indexed: Shard | None) -> None:
-    """`indexed` is the shard whose index the file is."""
-    if isinstance(folder, RemoteFolder):
-        with tempfile.TemporaryDirectory() as scratch:
-            copy = Path(scratch, "copy")
-            folder.remote.retrying(file.path, partial(folder.download, file, copy), Path(scratch))
-            data = pa.py_buffer(copy.read_bytes() if indexed else b"")
-    elif hashlib.sha256(data := folder.map(file)).hexdigest() != file.sha256:
-        raise ShardError(f"{folder}/{file.path} does not match its checksum. Copy or build the folder again.")
-    if indexed:
-        checked_index(data, indexed, folder)

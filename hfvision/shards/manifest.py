@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,26 +12,75 @@ import msgspec
 from hfvision.errors import DataError
 from hfvision.items.metainfo import Metainfo
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The highest that is read. A folder is written as version 1 unless a reader of that version would misread it."""
 MANIFEST_NAME = "hfvision.json"
 CARD_NAME = "README.md"
 INDEX_FOLDER = "index"
+APPENDED = "#appended"
+"""Among the options of a manifest's source, once rows from elsewhere have been added."""
 _CHECKSUM = "checksum"
 
 Format = Literal["arrow", "tar", "parquet"]
-ImageCodec = Literal["original", "tiled"]
+StoredCodec = Literal["original", "tiled"]
+ImageCodec = Literal["original", "png", "jpeg", "tiled"]
+"""All but the last keep the bytes of an image that was not changed, and are "original" to a reader."""
 
 
-class StoredFile(msgspec.Struct, frozen=True):
-    # The patterns keep a manifest from naming anything outside its folder, or outside the cache.
-    path: Annotated[str, msgspec.Meta(pattern=rf"^({INDEX_FOLDER}/)?\w+-\d+\.\w+\Z")]
+_OWN_PATH = re.compile(rf"({INDEX_FOLDER}/)?\w+-\d+\.\w+")
+
+
+class StoredFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    # The pattern keeps a manifest from naming anything outside the cache.
+    path: str
     bytes: Annotated[int, msgspec.Meta(ge=1)]
     sha256: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
+class Outside(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where a shard lies that `index` has left in place.
+
+    Attributes:
+        folder: An absolute path, or a URL.
+        relative: The way to a local `folder` from the manifest's, which holds when the two are moved together.
+        changed: The modification time of a local file when it was indexed, in nanoseconds.
+        is_foreign: Others wrote it, so its masks may be palette images, and have not been checked.
+        tiled: Its images are in the tiled codec.
+        unpacked, columns: Of a compressed file: these columns' images, row after row, into which the index points.
+    """
+
+    folder: str
+    relative: str | None = None
+    changed: int = 0
+    is_foreign: bool = False
+    tiled: bool = False
+    unpacked: StoredFile | None = None
+    columns: tuple[str, ...] = ()
+
+
 class Shard(StoredFile, frozen=True):
+    """`arrays` tells what an extra was that Arrow holds otherwise: such as "tensor float32", "raster" or "json"."""
+
     rows: Annotated[int, msgspec.Meta(ge=1)]
     index: StoredFile
+    arrays: tuple[tuple[str, str], ...] = ()
+    outside: Outside | None = None
+
+    def __post_init__(self) -> None:
+        """A build deletes the files of a manifest, so those must lie in its folder."""
+        if "/" in self.path or not all(_OWN_PATH.fullmatch(file.path) for file in self.own_files):
+            raise ValueError(f"{self.path!r} or {self.index.path!r} is not the name of a shard or an index")
+
+    @property
+    def is_own_index(self) -> bool:
+        return self.index.path == self.path
+
+    @property
+    def own_files(self) -> tuple[StoredFile, ...]:
+        """Those in the folder of the manifest."""
+        if self.outside is None:
+            return self, self.index
+        return () if self.is_own_index else (self.index,)
 
 
 class Split(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -69,11 +120,15 @@ class Manifest(_Versioned, frozen=True):
     source: Source
     metainfo: Metainfo
     splits: dict[Annotated[str, msgspec.Meta(pattern=r"^\w+\Z")], Split]  # they name files too
-    image_codec: ImageCodec = "original"
+    image_codec: StoredCodec = "original"
     skipped: tuple[Skipped, ...] = ()
 
+    def shards(self) -> list[Shard]:
+        return [shard for split in self.splits.values() for shard in split.shards]
+
     def files(self) -> list[StoredFile]:
-        return [file for split in self.splits.values() for shard in split.shards for file in (shard, shard.index)]
+        """Those in its own folder."""
+        return [file for shard in self.shards() for file in shard.own_files]
 
     def digest(self) -> str:
         """Changes whenever any row does."""
@@ -91,6 +146,21 @@ class Manifest(_Versioned, frozen=True):
 
 class DamagedManifestError(DataError):
     pass
+
+
+def format_version(metainfo: Metainfo, arrays: Iterable[tuple[str, str]], is_shrunk: bool) -> int:
+    """For shards of our own: 1, unless they hold something that the first release does not know."""
+    has_floats = any(form == "raster" for _, form in arrays)
+    return 2 if is_shrunk or has_floats or metainfo.task in ("multilabel", "regression") else 1
+
+
+def built_files(splits: Iterable[Split]) -> set[str]:
+    """The paths of those that lie in the manifest's folder."""
+    return {file.path for split in splits for shard in split.shards for file in shard.own_files}
+
+
+def stored_codec(codec: ImageCodec) -> StoredCodec:
+    return "tiled" if codec == "tiled" else "original"
 
 
 def _checksum(fields: dict[str, Any]) -> str:

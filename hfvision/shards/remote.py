@@ -47,15 +47,15 @@ class Remote:
     def __init__(self, url: str, options: dict[str, Any], timeout: float) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}.")
-        self._url, self._options, self._timeout = url, options, timeout
+        self.url, self._options, self._timeout = url, options, timeout
         self._connections: dict[int, tuple[Any, str]] = {}
         self._connection()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._url, self._options, self._timeout)
+        return type(self), (self.url, self._options, self._timeout)
 
     def __str__(self) -> str:
-        return shown_url(self._url)
+        return shown_url(self.url)
 
     def download(self, name: str, path: Path, most_bytes: int) -> None:
         """One try. It runs in a thread that can be left behind, since fsspec has no timeout for all its protocols."""
@@ -110,14 +110,14 @@ class Remote:
     def _connection(self) -> tuple[Any, str]:
         if (process := os.getpid()) not in self._connections:
             options = self._options
-            if self._url.startswith(("http://", "https://")):
+            if self.url.startswith(("http://", "https://")):
                 import aiohttp
 
                 # By default it cuts off any download after five minutes, and knows no proxy.
                 client = {"timeout": aiohttp.ClientTimeout(total=None, sock_read=self._timeout), "trust_env": True}
                 options = options | {"client_kwargs": client | options.get("client_kwargs", {})}
             try:
-                self._connections[process] = filesystem, _ = fsspec.core.url_to_fs(self._url, **options)
+                self._connections[process] = filesystem, _ = fsspec.core.url_to_fs(self.url, **options)
             except ImportError as error:
                 raise ValueError(f"{self} needs a package that is not installed. {error}") from None
             if not any(filesystem is known for known in _filesystems):

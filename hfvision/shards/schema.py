@@ -1,7 +1,7 @@
 """The columns of a row. Only built-in feature types, so that stock `datasets` reads them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from datasets import ClassLabel, Features, Image, List, Value
@@ -14,7 +14,16 @@ Row = dict[str, Any]
 CONTENT = "#content"
 """A column that sources work out: 63 bits of the checksum of each row's image file, or -1 where there is none."""
 
+SOURCE_SIZE = "source_size"
+"""The column with the height and width that an image had before `max_size`."""
+
 _METAINFO_MARK = "hfvision metainfo: "
+
+
+class Restored(NamedTuple):
+    """An extra in a row that has been read, as the array or tensor that it was when it was written."""
+
+    value: Any
 
 
 def image_features(**columns: Any) -> Features:
@@ -52,7 +61,7 @@ def corner_fields() -> dict[str, Any]:
     return {"corners": List(Value("float64"), length=8)}
 
 
-def image_columns(features: Features) -> list[str]:
+def image_columns(features: Mapping[str, Any]) -> list[str]:
     """The columns that hold an image, or a list of them."""
     return [name for name, feature in features.items() if isinstance(getattr(feature, "feature", feature), Image)]
 

@@ -13,10 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hfvision.errors import DataError
-from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME, Manifest, read_manifest
+from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME, Manifest, built_files, read_manifest
 
 STAGING = ".hfvision-build"
 _SHARD_NAME = re.compile(rf"\w+-\d[^/]*\.(arrow|tar|parquet)|{INDEX_FOLDER}/\w+-\d+\.idx")
+
+_locks: set[int] = set()
 
 
 def current_path(folder: Path, name: str) -> Path:
@@ -26,10 +28,11 @@ def current_path(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def staging_folder(folder: Path, resume: bool = False) -> Iterator[Path]:
+def staging_folder(folder: Path, resume: bool = False, has_shards: bool = True) -> Iterator[Path]:
     """A folder to write shards into. End with `commit`; otherwise `folder` stays as it was.
 
-    With `resume`, the files of an unfinished build stay in it for the next. Otherwise it starts empty.
+    With `resume`, the files of an unfinished build stay in it for the next. Otherwise it starts empty. Without
+    `has_shards`, only indexes will be written.
     """
     created = not folder.exists()
     if not created and not folder.is_dir():
@@ -40,7 +43,7 @@ def staging_folder(folder: Path, resume: bool = False) -> Iterator[Path]:
         _settle(folder, resume)  # whatever a killed build left
         earlier = earlier_manifest(folder)
         names = (path.relative_to(folder).as_posix() for p in ("*", f"{INDEX_FOLDER}/*") for path in folder.glob(p))
-        reject_foreign_files(str(folder), names, built_files(earlier))
+        reject_foreign_files(str(folder), names, paths_of(earlier), has_shards)
         staging.mkdir(exist_ok=True)
         try:
             yield staging
@@ -50,9 +53,9 @@ def staging_folder(folder: Path, resume: bool = False) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def commit(staging: Path, manifest: Manifest, card: str) -> None:
-    unfinished = f"{MANIFEST_NAME}.part"
-    for name, data in ((CARD_NAME, card.encode()), (unfinished, manifest.to_bytes())):
+def commit(staging: Path, manifest: Manifest, card: str | None) -> None:
+    unfinished, cards = f"{MANIFEST_NAME}.part", [] if card is None else [(CARD_NAME, card.encode())]
+    for name, data in (*cards, (unfinished, manifest.to_bytes())):
         with (staging / name).open("wb") as file:
             file.write(data)
             file.flush()
@@ -69,7 +72,7 @@ def _settle(folder: Path, resume: bool) -> None:
         for name in (*new, CARD_NAME):
             with suppress(FileNotFoundError):
                 (staging / name).replace(folder / name)
-        for name in built_files(earlier_manifest(folder)).difference(new):
+        for name in paths_of(earlier_manifest(folder)).difference(new):
             (folder / name).unlink(missing_ok=True)
         (staging / MANIFEST_NAME).replace(folder / MANIFEST_NAME)
     elif resume and any(path.is_file() for path in staging.rglob("*")):
@@ -82,13 +85,13 @@ def earlier_manifest(folder: Path) -> Manifest | None:
     return read_manifest(folder / MANIFEST_NAME) if (folder / MANIFEST_NAME).exists() else None
 
 
-def built_files(manifest: Manifest | None) -> set[str]:
-    return {file.path for file in manifest.files()} if manifest else set()
+def paths_of(manifest: Manifest | None) -> set[str]:
+    return built_files(manifest.splits.values() if manifest else ())
 
 
-def reject_foreign_files(folder: str, names: Iterable[str], ours: Collection[str]) -> None:
+def reject_foreign_files(folder: str, names: Iterable[str], ours: Collection[str], has_shards: bool = True) -> None:
     """Files that no build of ours wrote must not be overwritten, nor be taken for shards by stock readers."""
-    for name in sorted(names):
+    for name in sorted(name for name in names if has_shards or name.startswith(f"{INDEX_FOLDER}/")):
         if (name == CARD_NAME and not ours) or (_SHARD_NAME.fullmatch(name) and name not in ours):
             raise DataError(
                 f"{folder}/{name} is in the way, and is not from a finished hfvision build. Move it, or choose "
@@ -98,7 +101,7 @@ def reject_foreign_files(folder: str, names: Iterable[str], ours: Collection[str
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+    _locks.add(descriptor := os.open(folder, os.O_RDONLY))
     try:
         # Some cluster file systems have no locks. Building must still work there.
         with suppress(OSError):
@@ -110,4 +113,15 @@ def locked(folder: Path) -> Iterator[None]:
                 ) from None
         yield
     finally:
-        os.close(descriptor)
+        if descriptor in _locks:
+            _locks.remove(descriptor)
+            os.close(descriptor)
+
+
+def _drop_locks() -> None:
+    """A forked worker that outlives a killed writer must not keep the folder locked."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_drop_locks)

@@ -1,8 +1,11 @@
 """Random access to the rows of one split of a shard folder."""
 
 import hashlib
+import json
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,18 +14,23 @@ import pyarrow as pa
 
 from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Encoded
 from hfvision.errors import ShardError
+from hfvision.formats.records.semantic import MaskRules
+from hfvision.items.rasters import FloatRaster
 from hfvision.shards.cache import SOON
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, checked_index
 from hfvision.shards.index import Index
-from hfvision.shards.manifest import Shard
-from hfvision.shards.schema import Row, map_images
+from hfvision.shards.manifest import StoredFile
+from hfvision.shards.outside import Holders
+from hfvision.shards.schema import Restored, Row, map_images
 from hfvision.shards.split_names import choose_split
+from hfvision.sources.hf_datasets.images import ForeignMask
 
 # Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
 _OPEN_SHARDS = 2048
 _INDEXES_AT_ONCE = 16
 
-RemoteShard = tuple[RemoteFolder, Shard]
+RemoteShard = tuple[tuple[RemoteFolder, StoredFile], ...]
+"""Those of a shard's index and the shard itself that must be fetched, each with its folder."""
 
 
 class _OpenShard(NamedTuple):
@@ -41,11 +49,13 @@ class ShardReader:
         self.folder, self.split, self.shards = folder, split, manifest.splits[split].shards
         self.metainfo = manifest.split_metainfo(split)
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
+        self._holders = Holders(folder)
         self._tiled = manifest.image_codec == "tiled"
         self._opened: dict[int, _OpenShard] = {}
+        self._checked: dict[int, int | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": {}}
+        return vars(self) | {"_opened": {}, "_checked": {}}
 
     @property
     def identity(self) -> str:
@@ -53,42 +63,80 @@ class ShardReader:
         return hashlib.sha256("".join(shard.index.sha256 for shard in self.shards).encode()).hexdigest()
 
     def row(self, shard: int, number: int) -> Row:
-        """The row, from the index alone: the bytes of its images are not touched yet."""
+        """The row, from the index alone: the bytes of its images are not touched yet. It has no extra that is null."""
         index, part, path, _ = self._shard(shard)
-        row = index[number]
+        row, stored = index[number], self.shards[shard]
         name, size = f"Image {row['key']!r} in {path}", (row.get("height", 0), row.get("width", 0))
 
         def encoded(tiled: bool, place: dict[str, int]) -> Encoded:
             image = part(slice(place["offset"], place["offset"] + place["length"]))
             return Encoded(image, size, place["orientation"], name, place["xxh3"], tiled)
 
+        is_tiled = stored.outside.tiled if stored.outside else self._tiled
         for column in index.image_columns:
-            row[column] = map_images(partial(encoded, self._tiled and column != "frames"), row[column])
+            row[column] = map_images(partial(encoded, is_tiled and column != "frames"), row[column])
+        for column in index.nullable:
+            if row[column] is None and column != "label":
+                del row[column]
+        for column, form in stored.arrays:
+            if column in row:
+                row[column] = restored(row[column], form)
+        if stored.outside and stored.outside.is_foreign and "semantic" in row:
+            row["semantic"] = ForeignMask(row["semantic"], f"The mask of {name}", MaskRules(self.metainfo.classes))
         return row
 
     def column(self, shard: int, name: str) -> pa.Array:
-        """For a walk through all the shards, so the indexes that follow are fetched along with this one."""
-        if isinstance(self.folder, RemoteFolder) and not self.folder.cache.path(self.shards[shard].index).exists():
-            with ThreadPoolExecutor(_INDEXES_AT_ONCE) as pool:
-                following = (own.index for own in self.shards[shard : shard + _INDEXES_AT_ONCE])
-                list(pool.map(partial(self.folder.fetch, displace=SOON), following))
-        return self._shard(shard).rows.column(name)
+        return self._walked_to(shard).column(name)
+
+    def stored_column(self, shard: int, name: str) -> pa.Array | None:
+        index = self._walked_to(shard)
+        is_plain = name not in index.image_columns and (name, "json") not in self.shards[shard].arrays
+        return index.column(name) if name in index.schema.names and is_plain else None
+
+    def _walked_to(self, shard: int) -> Index:
+        """For a walk through all the shards, so the indexes that follow are fetched and checked along with this one."""
+        if shard not in self._checked:
+            following = range(len(self.shards))[shard : shard + _INDEXES_AT_ONCE]
+            with ThreadPoolExecutor(
+                _INDEXES_AT_ONCE if isinstance(self.folder, RemoteFolder) else os.cpu_count()
+            ) as pool:
+                list(pool.map(self._check_ahead, following))
+        return self._shard(shard).rows
+
+    def _check_ahead(self, number: int) -> None:
+        file, folder = self.shards[number].index, self._holders.of_index(self.shards[number])
+        with suppress(ShardError):  # it is told when that shard's turn comes
+            if isinstance(folder, LocalFolder):
+                self._checked_index(number)
+            elif not folder.cache.path(file).exists():
+                folder.fetch(file, displace=SOON)
+
+    def _checked_index(self, number: int) -> pa.Buffer:
+        """A local file is hashed once, for as long as it stays the same file."""
+        file, folder = self.shards[number].index, self._holders.of_index(self.shards[number])
+        stamp = folder.stamp(file) if isinstance(folder, LocalFolder) else None
+        index = folder.map(file)
+        if (stamp is None or self._checked.get(number) != stamp) and hashlib.sha256(index).hexdigest() != file.sha256:
+            if isinstance(folder, LocalFolder):
+                raise ShardError(f"{folder}/{file.path} does not match its checksum. {STALE_SHARD_REMEDY}")
+            folder.discard(file)
+            index = folder.map(file)
+        self._checked[number] = stamp
+        return index
 
     def remote_shard(self, shard: int) -> RemoteShard | None:
-        return (self.folder, self.shards[shard]) if isinstance(self.folder, RemoteFolder) else None
+        stored = self.shards[shard]
+        files = {stored.index.path: (self._holders.of_index(stored), stored.index)}
+        files.setdefault(stored.path, (self._holders.of(stored), stored))
+        return tuple((folder, file) for folder, file in files.values() if isinstance(folder, RemoteFolder)) or None
 
     def _shard(self, number: int) -> _OpenShard:
         opened = self._opened.get(number)
         return self._open(number) if opened is None or opened.index_is_cut() else opened
 
     def _open(self, number: int) -> _OpenShard:
-        shard, folder = self.shards[number], self.folder
-        parts, index = folder.parts(shard), folder.map(shard.index)
-        if hashlib.sha256(index).hexdigest() != shard.index.sha256:
-            if isinstance(folder, LocalFolder):
-                raise ShardError(f"{folder}/{shard.index.path} does not match its checksum. {STALE_SHARD_REMEDY}")
-            folder.discard(shard.index)
-            index = folder.map(shard.index)
+        shard, folder = self.shards[number], self._holders.of_index(self.shards[number])
+        parts, index = self._holders.parts(shard), self._checked_index(number)
         if isinstance(folder, RemoteFolder):
             # The map of an index that has left the cache would keep its disk space taken.
             oldest = list(self._opened)[:_INDEXES_AT_ONCE]
@@ -96,9 +144,24 @@ class ShardReader:
         if len(self._opened) >= _OPEN_SHARDS:
             self._close(list(self._opened)[:1])
         rows = checked_index(index, shard, folder)
-        opened = self._opened[number] = _OpenShard(rows, parts, f"{folder}/{shard.path}", folder.watch(shard.index))
+        path = f"{self._holders.of(shard)}/{shard.path}"
+        opened = self._opened[number] = _OpenShard(rows, parts, path, folder.watch(shard.index))
         return opened
 
     def _close(self, numbers: list[int]) -> None:
         for number in numbers:
             self._opened.pop(number, None)
+
+
+def restored(value: Any, form: str) -> Any:
+    """An extra as it was written. `form` is from `Shard.arrays`."""
+    kind, _, dtype = form.partition(" ")
+    if kind == "raster":
+        return FloatRaster(value)
+    if kind == "json":
+        return json.loads(value)
+    if kind == "array":
+        return Restored(np.array(value, dtype))
+    import torch
+
+    return Restored(torch.from_numpy(np.array(value, dtype)))

@@ -7,11 +7,11 @@ from typing import Any, cast
 from hfvision.errors import warn
 from hfvision.hashing import key_of
 from hfvision.items.metainfo import Metainfo
-from hfvision.streaming.classes import united
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.base import Stage
 from hfvision.streaming.stages.joining import Joined, Mixed
 from hfvision.streaming.stream import Stream, epochs_of, relabeled
+from hfvision.targets.classes import united
 from hfvision.targets.table import sample_kind, task_kind
 from hfvision.validation import at_least
 

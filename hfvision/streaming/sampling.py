@@ -1,28 +1,22 @@
 """Leaves samples out, or takes some more than once."""
 
-import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import xxhash
+import pyarrow as pa
 
-from hfvision.errors import name_sample, warn
-from hfvision.hashing import key_of, scramble
-from hfvision.shards.schema import CONTENT
-from hfvision.streaming.stages.base import Partition, Stage
+from hfvision.errors import warn
+from hfvision.streaming.stages.base import Stage
 from hfvision.streaming.stages.subsets import Subset
 from hfvision.targets.base import GONE, TargetKind
-from hfvision.targets.table import sample_info
+from hfvision.targets.object_facts import list_parts
 
 _TELLING_ROWS = 16
-# What tells Roboflow's augmented copies of a picture apart, and the tiles of which bags were stored.
-_COPY_MARKS = re.compile(r"\.rf\.[0-9a-f]{32}|@\d+,\d+,\d+x\d+$")
 
 
 def without_gone(stage: Stage) -> Stage:
     """Of a classification stream, the images whose class is still there."""
-    _require_index(stage, "select_classes")
+    require_index(stage, "select_classes")
     return Subset(stage, lambda block: stage.table(block, ["label"])["label"] != GONE)
 
 
@@ -45,114 +39,76 @@ def warn_if_sorted(stage: Stage, class_count: int, ranks: int = 1) -> None:
         )
 
 
-def filtered(stage: Stage, keep: Callable[[dict[str, Any]], Any]) -> Stage:
-    def is_kept(sample: Any) -> bool:
-        info = sample_info(sample)
-        try:
-            return bool(keep(info))
-        except Exception as error:
-            name_sample(error, sample.key, "filter")
-            raise
+class BlockClasses(NamedTuple):
+    """Sample i of a block has the `labels` from `offsets[i]` to before `offsets[i + 1]`, each once and rising."""
 
-    def pick(indexed: Stage) -> Stage:
-        _require_index(indexed, "filter")
-        return Subset(indexed, lambda block: np.array(list(map(is_kept, indexed.raw_items(block))), bool))
+    offsets: np.ndarray
+    labels: np.ndarray
 
-    return stage.push_down(pick)
+    def last_by(self, ranks: np.ndarray) -> np.ndarray:
+        """Each sample's class of the highest rank, or -1. `ranks` are a permutation, with an entry for each class."""
+        found, labelled = np.full(len(self.offsets) - 1, -1), np.flatnonzero(np.diff(self.offsets))
+        if len(labelled):
+            found[labelled] = ranks.argsort()[np.maximum.reduceat(ranks.take(self.labels), self.offsets[labelled])]
+        return found
 
 
-def split_by_key(stage: Stage, size: float | int, seed: int) -> tuple[Stage, Stage]:
-    """The rest, and the images whose keys have the lowest hashes. A float `size` is their share, an int their count."""
-    hashes: dict[Stage, list[np.ndarray]] = {}
-    for indexed, _ in stage.pushed_to():
-        _require_index(indexed, "hold_out")
-        hashes[indexed] = [_key_hashes(indexed.raw_items(block), seed) for block in range(len(indexed.block_sizes))]
-    every_block = [own for blocks in hashes.values() for own in blocks]
-    rising = np.unique(np.concatenate([np.zeros(0, np.uint64), *every_block]))
-    count = size if isinstance(size, int) else round(size * len(rising))
-    if not 0 < count < len(rising):
-        raise ValueError(f"hold_out({size}) of {len(rising)} images leaves one of the two parts empty.")
-    _warn_of_copies(hashes, rising[count])
-    rest = stage.push_down(lambda own: Subset(own, lambda block: hashes[own][block] >= rising[count]))
-    held = stage.push_down(lambda own: Subset(own, lambda block: hashes[own][block] < rising[count]))
-    return rest, held
+def block_classes(stage: Stage, block: int, kind: TargetKind, class_count: int) -> BlockClasses:
+    if kind.classifies == "image":
+        labels = stage.table(block, ["label"])["label"]
+        offsets, labels = np.concatenate(([0], (labels >= 0).cumsum())), labels[labels >= 0]
+    elif kind.classifies == "pixels" or not stage.block_sizes[block]:
+        present = [kind.labels(item.target) for item in stage.raw_items(block)]
+        offsets, labels = np.cumsum([0, *map(len, present)]), np.concatenate([np.zeros(0, np.int64), *present])
+    else:
+        offsets, values = list_parts(stage.facts(block, ["labels"])["labels"].cast(pa.list_(pa.int64())))
+        starts = np.arange(len(offsets)) * class_count
+        pairs = sorted_distinct(starts[:-1].repeat(np.diff(offsets)) + values.to_numpy(), starts[-1])
+        offsets = pairs.searchsorted(starts)
+        labels = pairs - starts[:-1].repeat(np.diff(offsets))
+    return BlockClasses(offsets.astype(np.int32), labels.astype(np.min_scalar_type(class_count)))
 
 
-def _warn_of_copies(hashes: dict[Stage, list[np.ndarray]], limit: np.uint64) -> None:
-    """The images whose keys have a hash below `limit` are held out."""
-    blocks = [(stage, block) for stage, own in hashes.items() for block in range(len(own))]
-    contents = np.concatenate([stage.table(block, [CONTENT])[CONTENT] for stage, block in blocks])
-    keys = np.concatenate([hashes[stage][block] for stage, block in blocks])
-    leaked = np.flatnonzero((keys < limit) & (contents >= 0) & np.isin(contents, contents[keys >= limit]))
-    if not len(leaked):
-        return
-    places = Partition(np.array([stage.block_sizes[block] for stage, block in blocks]))
-
-    def key_at(position: int) -> str:
-        number, row = places.find(position)
-        stage, block = blocks[number]
-        return stage.raw_item(stage.blocks.starts.item(block) + row, 0).source_key
-
-    copy = np.flatnonzero((contents == contents[leaked[0]]) & (keys >= limit))[0]
-    warn(
-        f"{len(np.unique(keys[leaked]))} held-out image(s) have a copy with the same bytes in the rest, such as "
-        f"{key_at(int(leaked[0]))!r} and {key_at(int(copy))!r}. `hfvision check` lists the copies. Keep one of each."
-    )
-
-
-def _key_hashes(samples: Iterator[Any], seed: int) -> np.ndarray:
-    """(N,) uint64, the same for all tiles and copies of an image."""
-    keys = (_COPY_MARKS.sub("", sample.source_key) for sample in samples)
-    digests = np.array([xxhash.xxh3_64_intdigest(key.encode()) for key in keys], np.uint64)
-    return scramble(digests ^ np.uint64(key_of(seed)))
+def sorted_distinct(numbers: np.ndarray, beyond: int = 2**64) -> np.ndarray:
+    """As np.unique, which is many times slower from NumPy 2.3 on. All numbers are below `beyond`."""
+    rising = np.sort(numbers.astype(np.int32) if beyond < 2**31 else numbers)
+    return rising[np.concatenate(([True], rising[1:] != rising[:-1]))[: len(rising)]]
 
 
 def balanced(stage: Stage, class_count: int, threshold: float | None, kind: TargetKind) -> Stage:
     """Repeat-factor sampling, with the classes counted over all the joined parts together."""
-    found: dict[Stage, list[tuple[np.ndarray, np.ndarray]]] = {}
+    found: dict[Stage, list[BlockClasses]] = {}
     counts, total = np.zeros(class_count, np.int64), 0
     for indexed, times in stage.pushed_to():
-        _require_index(indexed, "balance")
-        found[indexed] = [_class_pairs(indexed, block, kind) for block in range(len(indexed.block_sizes))]
+        require_index(indexed, "balance")
+        found[indexed] = [block_classes(indexed, block, kind, class_count) for block in range(len(indexed.block_sizes))]
         total += times * indexed.length
-        for _, labels in found[indexed]:
-            counts += times * np.bincount(labels, minlength=class_count)
+        for classes in found[indexed]:
+            counts += times * np.bincount(classes.labels, minlength=class_count)
     shares = counts / max(total, 1)
     wanted = shares.sum() / max(np.count_nonzero(counts), 1) if threshold is None else threshold
-    class_factors = np.sqrt(wanted / np.where(counts, shares, 1))
-    carried = np.full(class_count + 1, 0.5)
+    factors = np.sqrt(wanted / np.where(counts, shares, 1))
+    ranks, carried = factors.argsort(kind="stable").argsort(), np.full(class_count, 0.5)
 
     def pick(indexed: Stage) -> Stage:
-        sizes = indexed.block_sizes
-        return Subset(indexed, lambda block: _copies(sizes[block], *found[indexed][block], class_factors, carried))
+        return Subset(indexed, lambda block: _copies(found[indexed][block].last_by(ranks), factors, carried))
 
     return stage.push_down(pick)
 
 
-def _copies(size: int, rows: np.ndarray, labels: np.ndarray, factors: np.ndarray, carried: np.ndarray) -> np.ndarray:
+def _copies(rarest: np.ndarray, factors: np.ndarray, carried: np.ndarray) -> np.ndarray:
     """A sample gets the factor of its rarest class. What rounding leaves over goes to that class's next one."""
-    rising = factors[labels].argsort(kind="stable")
-    rarest = np.full(size, -1)
-    rarest[rows[rising]] = labels[rising]
-    copies = np.ones(size, np.int64)
-    for label in np.unique(labels[factors[labels] > 1]):
-        own = np.flatnonzero(rarest == label)
-        totals = carried[label] + factors[label] * np.arange(len(own) + 1)
-        copies[own], carried[label] = np.diff(np.floor(totals)), totals[-1] % 1
+    copies, rows = np.ones(len(rarest), np.int64), np.flatnonzero((rarest >= 0) & (factors[rarest] > 1))
+    rows = rows[rarest[rows].argsort(kind="stable")]
+    labels = rarest[rows]
+    earlier = np.arange(len(rows)) - labels.searchsorted(labels)
+    before, after = (carried[labels] + factors[labels] * count for count in (earlier, earlier + 1))
+    copies[rows] = np.floor(after) - np.floor(before)
+    is_last = np.diff(labels, append=-1) != 0
+    carried[labels[is_last]] = after[is_last] % 1
     return copies
 
 
-def _class_pairs(stage: Stage, block: int, kind: TargetKind) -> tuple[np.ndarray, np.ndarray]:
-    """A row and a label for each class that a sample of the block has."""
-    if kind.classifies == "image":
-        labels = stage.table(block, ["label"])["label"]
-        labelled = np.flatnonzero(labels >= 0)
-        return labelled.astype(np.int32), labels[labelled].astype(np.int32)
-    present = [np.unique(kind.labels(item.target)) for item in stage.raw_items(block)]
-    rows = np.arange(len(present), dtype=np.int32).repeat([len(labels) for labels in present])
-    return rows, np.concatenate([np.zeros(0), *present]).astype(np.int32)
-
-
-def _require_index(stage: Stage, method: str) -> None:
+def require_index(stage: Stage, method: str) -> None:
     if not stage.has_table or stage.is_transformed:
         raise ValueError(f"{method} works from the index, so it must come before map, bags or any hook.")

@@ -1,24 +1,28 @@
 """`Stream`: a description of samples that gives any of them on demand."""
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from hfvision.items.metainfo import Metainfo, with_classes
 from hfvision.items.tensors import to_numpy
 from hfvision.pipeline.functions import TransformLike, as_transform
-from hfvision.streaming.classes import selected
 from hfvision.streaming.epochs import Epochs
-from hfvision.streaming.sampling import balanced, filtered, split_by_key, warn_if_sorted, without_gone
+from hfvision.streaming.filtering import filtered
+from hfvision.streaming.holding_out import held_out
+from hfvision.streaming.retargeting import retargeted
+from hfvision.streaming.sampling import balanced, warn_if_sorted, without_gone
 from hfvision.streaming.stages.base import Stage
 from hfvision.streaming.stages.ordering import Repeated, shuffled
 from hfvision.streaming.stages.samples import Bagged, Mapped, Relabeled
 from hfvision.streaming.stages.subsets import Selection
 from hfvision.streaming.stages.tiles import Tiled
 from hfvision.targets.base import GONE, Relabeling
+from hfvision.targets.classes import mapped, selected
 from hfvision.targets.table import sample_info, task_kind
 from hfvision.tiling.rules import TileRules, Tiling, check_tileable
 from hfvision.validation import at_least, explains, share
@@ -60,17 +64,35 @@ class Stream:
         """
         return sample_info(self._epochs.raw_item(self._position(index), epoch=0))
 
-    def filter(self, keep: Callable[[dict[str, Any]], Any]) -> "Stream":
-        """The samples, images or tiles, for whose `info` the function is true. It is asked now, once for each."""
-        return self._over(filtered(self._stage, keep))
+    def filter(self, keep: Callable[[dict[str, Any]], Any] | pc.Expression) -> "Stream":
+        """The samples, images or tiles, for whose `info` the function or the pyarrow expression is true.
 
-    def hold_out(self, size: float | int, *, seed: int = 0) -> tuple["Stream", "Stream"]:
+        A function is asked now, once for each. An expression, such as `pyarrow.compute.field("width") > 400`, works on
+        whole columns and is much faster.
+        """
+        return self._over(filtered(self._stage, keep, self.metainfo))
+
+    def hold_out(
+        self,
+        size: float | int,
+        *,
+        seed: int = 0,
+        stratify: bool = False,
+        group: str | Callable[[dict[str, Any]], Any] | None = None,
+    ) -> tuple["Stream", "Stream"]:
         """`rest, held`: sets a random share of the images aside, such as 0.1, or a number of them.
 
         The same keys and `seed` give the same choice, in any order. An image's tiles and copies stay together.
+
+        Args:
+            stratify: Take that share of each class. An image counts for the rarest class that it has.
+            group: Keeps more images together, so the size is then met as nearly as whole groups allow. It is "content"
+                for images with the same bytes, the name of a field of `info`, or a function of `info`.
         """
         size = operator.index(size) if hasattr(size, "__index__") else share(size, "size")
-        rest, held = split_by_key(self._stage, size, operator.index(seed))
+        if not isinstance(stratify, bool) or not (group is None or isinstance(group, str) or callable(group)):
+            raise TypeError("stratify is True or False, and group is 'content', the name of a field, or a function.")
+        rest, held = held_out(self._stage, self.metainfo, size, operator.index(seed), stratify, group)
         return self._over(rest), self._over(held)
 
     def balance(self, threshold: float | None = None) -> "Stream":
@@ -92,6 +114,23 @@ class Stream:
         """
         return relabeled(self, selected(self.metainfo, names))
 
+    def map_classes(self, mapping: Mapping[str, str | None]) -> "Stream":
+        """Rename classes. Those that get one name are merged, and None leaves one out, as `select_classes` does.
+
+        Classes that `mapping` does not name stay. The labels keep their order.
+        """
+        return relabeled(self, mapped(self.metainfo, mapping), renamed=dict(mapping))
+
+    def with_targets(self, targets: Mapping[str, Any], *, classes: Sequence[str] | None = None) -> "Stream":
+        """Give the images with these keys other targets, such as corrections or pseudo-labels. It comes before `tile`.
+
+        Args:
+            targets: By key. Beside the items' own kind of target, one may be the name of a class, an (H, W) mask, or
+                a dict with `boxes`, `labels` from 0 and `scores`. If all images get one, they may be for another task.
+            classes: The name of each label, if they are not the stream's.
+        """
+        return self._over(*retargeted(self._stage, self.metainfo, targets, classes))
+
     def tile(
         self,
         size: int | Sequence[int] | str | None,
@@ -108,7 +147,8 @@ class Stream:
         Args:
             size, overlap: As for `prepare_sahi_split`.
             min_area_ratio: An object stays in a tile that has this share of its box's area.
-            keep_empty: The share of the tiles without objects that stay, chosen by `seed`, the same in all epochs.
+            keep_empty: The share of the tiles without objects that stay, chosen by `seed`, the same in all epochs. A
+                semantic mask without instances is decoded now, to find the tiles that have only background.
             include_whole: Add each image that has several tiles as one more sample.
             pad: Pad the tiles of an image that is smaller than a tile, right and bottom.
         """
@@ -226,11 +266,13 @@ def tiled(stream: Stream, rules: TileRules) -> Stream:
     return stream._over(stream._stage.push_down(tile))
 
 
-def relabeled(stream: Stream, metainfo: Metainfo, without: Collection[str] = ()) -> Stream:
+def relabeled(
+    stream: Stream, metainfo: Metainfo, without: Collection[str] = (), renamed: Mapping[str, str | None] = {}
+) -> Stream:
     """With the classes of `metainfo`, and without the named parts of its targets."""
     if not stream._kind.gives_items:
         raise ValueError("The classes of bags cannot be changed. Select or join before the bags are made.")
-    relabeling = Relabeling(stream.metainfo, metainfo, without)
+    relabeling = Relabeling(stream.metainfo, metainfo, without, renamed)
     drops_images = stream._kind.classifies == "image" and GONE in relabeling.labels
 
     def relabel(stage: Stage) -> Stage:

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from hfvision.codecs.encoded import Encoded
 from hfvision.errors import DataError
@@ -15,7 +17,7 @@ from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Pairs
 from hfvision.items.rasters import EncodedRaster, Raster
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import warp_raster
-from hfvision.shards.schema import Row
+from hfvision.shards.schema import SOURCE_SIZE, Restored, Row
 from hfvision.targets.batch_fields import BatchFields
 from hfvision.window import Size, Window
 
@@ -23,10 +25,18 @@ GONE = -1
 """The label of a class that a relabelling leaves out."""
 
 _NO_EXTRAS = Extras()
-KNOWN_COLUMNS = frozenset(("key", "image", "height", "width", "image_id", "objects", "semantic", "polygons"))
+KNOWN_COLUMNS = frozenset(
+    ("key", "image", "height", "width", "image_id", "objects", "semantic", "polygons", SOURCE_SIZE)
+)
+TILE_COLUMNS = ("source_key", "window")
 KNOWN_FIELDS = frozenset(("bbox", "category", "area", "iscrowd", "polygons", "rle", "keypoints", "corners"))
 # What new pixels get: no instance, and the colour of what is unlabelled.
 _FILLS = {"instance": 0, "color": 0}
+
+Facts = dict[str, pa.Array]
+"""Entries of `Stream.info` for many samples, as columns."""
+ReadColumn = Callable[[str], pa.Array | None]
+"""Gives a stored column of a shard, or None if it has none of that name, or only one of images."""
 
 _Sized = TypeVar("_Sized", Encoded, Raster)
 
@@ -46,15 +56,17 @@ class RowCounts(NamedTuple):
 
 
 class Relabeling:
-    """From the classes of `old` to those of `new`, going by their names.
+    """From the classes of `old` to those of `new`, going by their names, of which `renamed` changes some.
 
     `labels[i]` is the new label of old class i, or GONE. `without` names the parts of targets to leave out.
     """
 
-    def __init__(self, old: Metainfo, new: Metainfo, without: Collection[str] = ()) -> None:
-        self.old, self.new, self.without = old, new, without
-        label_of = {name: label for label, name in enumerate(new.classes)}
-        self.labels = np.array([label_of.get(name, GONE) for name in old.classes], np.int64)
+    def __init__(
+        self, old: Metainfo, new: Metainfo, without: Collection[str] = (), renamed: Mapping[str, str | None] = {}
+    ) -> None:
+        self.old, self.new, self.without, self.renamed = old, new, without, renamed
+        label_of: dict[str | None, int] = {name: label for label, name in enumerate(new.classes)}
+        self.labels = np.array([label_of.get(renamed.get(name, name), GONE) for name in old.classes], np.int64)
 
     @cached_property
     def pixel_table(self) -> np.ndarray:
@@ -71,12 +83,13 @@ class TargetKind:
     Attributes:
         item_class: The class of the samples.
         column: The column of a stored row that this kind cannot do without.
-        classifies: What the dataset's classes are given to. A target for objects or pixels has a `canvas_size`.
+        classifies: What the dataset's classes are given to. An image has one class, or any number as its tags. A
+            target for objects or pixels has a `canvas_size`.
     """
 
     item_class: type[Any]
     column: str
-    classifies: Literal["image", "objects", "pixels"] | None = None
+    classifies: Literal["image", "tags", "objects", "pixels"] | None = None
 
     @property
     def has_geometry(self) -> bool:
@@ -93,8 +106,14 @@ class TargetKind:
 
     def read_sample(self, row: Row, metainfo: Metainfo) -> Any:
         """`row` holds its lists of numbers as arrays, and its images as `Encoded` or as rasters."""
-        image, target = self.read_image(row), self.read_target(row, metainfo)
-        return self.item_class(image, target, key=row["key"], image_id=row.get("image_id"), metainfo=metainfo)
+        details = {"key": row["key"], "image_id": row.get("image_id"), "metainfo": metainfo}
+        if isinstance(row.get("window"), dict):
+            details |= {"source_key": row["source_key"], "window": Window(**row["window"])}
+            row = {name: value for name, value in row.items() if name not in TILE_COLUMNS}
+        target = self.read_target(row, metainfo)
+        if not hasattr(target, "extras") and (extras := stored_extras(row, metainfo, self.column)):
+            details["extras"] = {name: value for name, value in extras.items() if not isinstance(value, Raster)}
+        return self.item_class(self.read_image(row), target, **details)
 
     def read_raw(self, row: Row, metainfo: Metainfo) -> Any:
         """The sample for those who only look at it. It must be cheap."""
@@ -110,8 +129,22 @@ class TargetKind:
         """The reverse of `read_target`, but for the extras of the image."""
         raise NotImplementedError
 
+    def stored_rasters(self, item: Item[Any]) -> Row:
+        """The image and those of `columns` that are pictures, as rasters, so that a writer can keep their bytes."""
+        return {"image": item.lazy_image}
+
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         return RowCounts(totals={self.column: len(row[self.column])})
+
+    def facts(self, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
+        """For a whole shard at once. None unless the stored columns tell them all."""
+        facts = {name: fact for name in names if (fact := self._fact(read, name)) is not None}
+        return facts if len(facts) == len(names) else None
+
+    def _fact(self, read: ReadColumn, name: str) -> pa.Array | None:
+        if name != "source_key":
+            return read(name)
+        return read("key") if read("window") is None else pc.coalesce(read("source_key"), read("key"))
 
     # Geometry
 
@@ -162,12 +195,16 @@ class TargetKind:
         """The extras that belong to the whole image, with their rasters unread."""
         return self.extras(target).stored
 
+    def sample_extras(self, item: Item[Any]) -> dict[str, Any]:
+        """The same for an item, which may have some of its own."""
+        return {**item._extras, **self.image_extras(item.target)}
+
     def info(self, item: Any) -> dict[str, Any]:
         """See `Stream.info`."""
         facts = {"key": item.key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
         if item.window is not None:
             facts |= {"source_key": item.source_key, "window": item.window}
-        extras = self.image_extras(item.target)
+        extras = self.sample_extras(item)
         return facts | {name: value for name, value in extras.items() if not isinstance(value, Raster)}
 
     def drawn(self, target: Any, with_masks: bool = True) -> dict[str, Any]:
@@ -205,6 +242,8 @@ def stored_extras(row: Row, metainfo: Metainfo, *own_columns: str) -> dict[str, 
             extras[name] = stored_mask(name, row, metainfo)
         elif isinstance(value, np.ndarray):
             extras[name] = value.tolist()
+        elif isinstance(value, Restored):
+            extras[name] = value.value
     return extras
 
 

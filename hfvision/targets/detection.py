@@ -1,7 +1,7 @@
 """Objects with upright or rotated boxes, and maybe masks and keypoints."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,18 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, with_flat_boxes_widened
 from hfvision.render.object_warping import cut_objects, unwarp_objects, warp_objects
 from hfvision.shards.schema import Row
-from hfvision.targets.base import GONE, KNOWN_FIELDS, Relabeling, RowCounts, TargetKind, stored_extras
+from hfvision.targets.base import (
+    GONE,
+    KNOWN_FIELDS,
+    Facts,
+    ReadColumn,
+    Relabeling,
+    RowCounts,
+    TargetKind,
+    stored_extras,
+)
 from hfvision.targets.batch_fields import BatchFields, PendingArray, joined_extra
+from hfvision.targets.object_facts import OBJECT_FACTS, object_facts
 from hfvision.window import Size
 
 _SIZES = ("small", "medium", "large")
@@ -42,6 +52,9 @@ class Detection(TargetKind):
         sizes = np.bincount(np.digitize(objects["area"], _SIZE_LIMITS), minlength=len(_SIZES)).tolist()
         totals |= {f"object_sizes.{name}": count for name, count in zip(_SIZES, sizes, strict=True)}
         return RowCounts(set(labels), totals, {"objects": Counter(labels)})
+
+    def facts(self, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
+        return facts_with_objects(self, read, names, metainfo)
 
     def rendered(self, target: Objects) -> Objects:
         if target.shapes is None:
@@ -104,7 +117,7 @@ def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> d
     fields = {
         name: np.array(values, None if len(values) or isinstance(values, np.ndarray) else str)
         for name, values in objects.items()
-        if name not in KNOWN_FIELDS
+        if name not in KNOWN_FIELDS and values is not None
     }
     arguments = {
         "labels": objects["category"],
@@ -165,3 +178,10 @@ def object_batch_fields(targets: Sequence[Objects], canvas: Size) -> BatchFields
     if targets[0].shapes is not None:
         fields.objects["masks"] = PendingArray((sum(fields.counts), *canvas), np.dtype(np.uint8), paint_masks)
     return fields
+
+
+def facts_with_objects(kind: TargetKind, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
+    of_objects = OBJECT_FACTS.intersection(names) if read("objects") is not None else frozenset()
+    plain = TargetKind.facts(kind, read, set(names) - of_objects, metainfo)
+    objects = object_facts(read, of_objects) if of_objects and plain is not None else {}
+    return None if plain is None or objects is None else plain | objects

@@ -1,6 +1,6 @@
 """A class for each pixel, and maybe instances and outlines."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,21 @@ import numpy as np
 from hfvision.items.item import ImageWithMasks, Item
 from hfvision.items.metainfo import Metainfo, Pairs
 from hfvision.items.objects import Objects
-from hfvision.items.rasters import Raster, RenumberedRaster, present_values
+from hfvision.items.rasters import EncodedRaster, Raster, RenumberedRaster, present_values
 from hfvision.items.semantic import MaskTarget, Outline
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import warp_extras, warp_raster
 from hfvision.shards.schema import Row
-from hfvision.targets.base import Relabeling, RowCounts, TargetKind, stored_extras, stored_mask
+from hfvision.targets.base import GONE, Facts, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_mask
 from hfvision.targets.batch_fields import BatchFields, padded_planes
-from hfvision.targets.detection import Detection, object_batch_fields, object_info, objects_column, stored_boxes
+from hfvision.targets.detection import (
+    Detection,
+    facts_with_objects,
+    object_batch_fields,
+    object_info,
+    objects_column,
+    stored_boxes,
+)
 from hfvision.window import Size, Window
 
 _INSTANCES = Detection()
@@ -45,12 +52,20 @@ class Segmentation(TargetKind):
             row["polygons"] = {"label": [outline.label for outline in target.polygons], "points": points}
         return row
 
+    def stored_rasters(self, item: Item[MaskTarget]) -> Row:
+        lazy = item.target.lazy_semantic
+        semantic = lazy if isinstance(lazy, EncodedRaster) else lazy.with_values(item.target.semantic)
+        return super().stored_rasters(item) | {"semantic": semantic}
+
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         objects = _INSTANCES.count(row, metainfo) if "objects" in row else RowCounts()
         counts = np.bincount(stored_mask("semantic", row, metainfo).to_array().ravel())
         pixels = {label: counts.item(label) for label in np.flatnonzero(counts).tolist()}
         totals = {**objects.totals, "ignored_pixels": pixels.pop(metainfo.ignore_index, 0)}
         return RowCounts({*objects.labels, *pixels}, totals, {**objects.by_label, "pixels": pixels})
+
+    def facts(self, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
+        return facts_with_objects(self, read, names, metainfo)
 
     def warp(self, target: MaskTarget, chain: Chain) -> MaskTarget:
         return _moved(target, chain, lambda objects: _INSTANCES.warp(objects, chain))
@@ -78,13 +93,12 @@ class Segmentation(TargetKind):
         if not relabeling.old.classes:
             return target
         ignore, polygons = relabeling.new.ignore_index, target.polygons
-        gone = set(relabeling.old.classes) - set(relabeling.new.classes)
         instances = _instances(target, lambda objects: _INSTANCES.relabel(objects, relabeling))
         return target.replace(
             semantic=RenumberedRaster(target.lazy_semantic, relabeling.pixel_table, ignore),
             ignore_index=ignore,
             instances=None if "instances" in relabeling.without else instances,
-            polygons=polygons and [polygon for polygon in polygons if polygon.label.removesuffix("group") not in gone],
+            polygons=polygons and _relabeled_outlines(polygons, relabeling),
         )
 
     def image_extras(self, target: MaskTarget) -> dict[str, Any]:
@@ -112,6 +126,17 @@ class Segmentation(TargetKind):
 
 def _instances(target: MaskTarget, change: Callable[[Objects], Objects]) -> Objects | None:
     return None if target.instances is None else change(target.instances)
+
+
+def _relabeled_outlines(outlines: list[Outline], relabeling: Relabeling) -> list[Outline]:
+    """Cityscapes names a crowd of cars "cargroup"."""
+    gone = {name for name, label in zip(relabeling.old.classes, relabeling.labels, strict=True) if label == GONE}
+    named = ((outline, outline.label.removesuffix("group")) for outline in outlines)
+    return [
+        outline._replace(label=(relabeling.renamed.get(name) or name) + outline.label.removeprefix(name))
+        for outline, name in named
+        if name not in gone
+    ]
 
 
 def _moved(target: MaskTarget, chain: Chain, move_objects: Callable[[Objects], Objects]) -> MaskTarget:

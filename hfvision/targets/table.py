@@ -13,7 +13,7 @@ from hfvision.targets.bags import Bags
 from hfvision.targets.base import TargetKind
 from hfvision.targets.detection import Detection, RotatedDetection
 from hfvision.targets.segmentation import Segmentation
-from hfvision.targets.whole_image import Captioning, Classification, Video
+from hfvision.targets.whole_image import Captioning, Classification, Regression, Tagging, Video
 
 KINDS: dict[str, TargetKind] = {
     "detection": Detection(),
@@ -21,6 +21,8 @@ KINDS: dict[str, TargetKind] = {
     "segmentation": Segmentation(),
     "rotated_detection": RotatedDetection(),
     "captioning": Captioning(),
+    "multilabel": Tagging(),
+    "regression": Regression(),
     "video": Video(),
     "bags": Bags(),
 }
@@ -59,10 +61,6 @@ def with_target(item: Item[Any], target: Any) -> Item[Any]:
     return item.replace(target=target)
 
 
-def to_item(row: Row, metainfo: Metainfo) -> Any:
-    return task_kind(metainfo).read_sample(row, metainfo)
-
-
 def to_row(item: Item[Any]) -> Row:
     """A row in the conventions of the stored ones, with arrays for its images. Nothing in it is shared with tiles."""
     kind, image = sample_kind(item, "There is no row for"), np.require(item.image, requirements=("C", "W", "O"))
@@ -72,7 +70,7 @@ def to_row(item: Item[Any]) -> Row:
     if item.window is not None:
         row |= {"source_key": item.source_key, "window": item.window._asdict()}
     row |= kind.columns(item)
-    for name, value in kind.image_extras(item.target).items():
+    for name, value in kind.sample_extras(item).items():
         row.setdefault(name, value.to_plane().copy() if isinstance(value, Raster) else value)
     return row
 

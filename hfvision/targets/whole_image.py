@@ -1,15 +1,17 @@
-"""The kinds that have no places in the image: a label, captions, and the frames of a clip."""
+"""The kinds that have no places in the image: labels, numbers, captions, and the frames of a clip."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item, Label
+from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, ImageWithLabels, ImageWithValues, Item, Label
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.rasters import Frames, Raster
 from hfvision.shards.schema import Row
-from hfvision.targets.base import Relabeling, RowCounts, TargetKind, stored_extras, stored_image
+from hfvision.targets.base import GONE, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_image
 from hfvision.targets.batch_fields import BatchFields
 from hfvision.window import Size
 
@@ -33,6 +35,10 @@ class Classification(TargetKind):
         is_labelled = row["label"] is not None and row["label"] >= 0
         return RowCounts([row["label"]] if is_labelled else [], {"unlabelled": int(not is_labelled)})
 
+    def _fact(self, read: ReadColumn, name: str) -> pa.Array | None:
+        fact = super()._fact(read, name)
+        return pc.if_else(pc.less(fact, 0), None, fact) if name == "label" else fact
+
     def copy(self, target: Label | None) -> Label | None:
         return target
 
@@ -54,6 +60,71 @@ class Classification(TargetKind):
     def batch_fields(self, items: Sequence[Item[Any]], canvas: Size) -> BatchFields:
         labels = [NO_LABEL if item.target is None else item.target for item in items]
         return BatchFields({"labels": np.array(labels, np.int64)})
+
+
+class Tagging(TargetKind):
+    item_class = ImageWithLabels
+    column = "labels"
+    classifies = "tags"
+
+    def read_target(self, row: Row, metainfo: Metainfo) -> Any:
+        return row["labels"]
+
+    def columns(self, item: Item[Any]) -> Row:
+        return {"labels": item.target.tolist()}
+
+    def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
+        return RowCounts(np.unique(row["labels"]).tolist(), {"unlabelled": int(not len(row["labels"]))})
+
+    def labels(self, target: np.ndarray) -> np.ndarray:
+        return target
+
+    def relabel(self, target: np.ndarray, relabeling: Relabeling) -> np.ndarray:
+        labels = relabeling.labels[target]
+        return labels[labels != GONE]
+
+    def info(self, item: Item[Any]) -> dict[str, Any]:
+        classes = item.metainfo.classes if item.metainfo else ()
+        names = [classes[label] for label in item.target] if classes else []
+        return super().info(item) | {"labels": item.target, "classes": names}
+
+    def drawn(self, target: np.ndarray, with_masks: bool = True) -> dict[str, Any]:
+        return {"text": target.tolist()}
+
+    def batch_fields(self, items: Sequence[Item[Any]], canvas: Size) -> BatchFields:
+        if not (metainfo := items[0].metainfo) or not metainfo.classes:
+            raise ValueError("A batch of several labels an image has a column for each class. Give classes=.")
+        hot = np.zeros((len(items), len(metainfo.classes)), np.float32)
+        for own, item in zip(hot, items, strict=True):
+            own[item.target] = 1
+        return BatchFields({"labels": hot})
+
+
+class Regression(TargetKind):
+    item_class = ImageWithValues
+    column = "values"
+
+    def read_target(self, row: Row, metainfo: Metainfo) -> Any:
+        # JSON has null for NaN.
+        return np.array(row["values"], np.float32)
+
+    def columns(self, item: Item[Any]) -> Row:
+        return {"values": item.target.tolist()}
+
+    def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
+        return RowCounts(totals={"values": int(np.size(row["values"]))})
+
+    def info(self, item: Item[Any]) -> dict[str, Any]:
+        return super().info(item) | {"values": item.target.tolist()}
+
+    def drawn(self, target: np.ndarray, with_masks: bool = True) -> dict[str, Any]:
+        return {"text": np.array2string(target, precision=3, threshold=8)}
+
+    def parts(self, target: np.ndarray) -> tuple[str, ...]:
+        return (f"{len(target)} values" if target.ndim else "one value",)
+
+    def batch_fields(self, items: Sequence[Item[Any]], canvas: Size) -> BatchFields:
+        return BatchFields({"labels": np.stack([item.target for item in items])})
 
 
 class Captioning(TargetKind):
@@ -89,6 +160,9 @@ class Video(TargetKind):
     def columns(self, item: Item[Any]) -> Row:
         frames = item.image.copy()
         return {"image": frames[0], "frames": frames}
+
+    def stored_rasters(self, item: Any) -> Row:
+        return {"image": item.lazy_image.frames[0], "frames": list(item.lazy_image.frames)}
 
     def info(self, item: Item[Any]) -> dict[str, Any]:
         return super().info(item) | {"frames": item.lazy_image.shape[0]}

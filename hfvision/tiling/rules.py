@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from hfvision.hashing import key_of
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import objects_of
+from hfvision.items.semantic import MaskTarget
 from hfvision.pipeline import arguments
 from hfvision.render.object_warping import boxes_inside
 from hfvision.targets.table import task_kind
@@ -23,6 +25,7 @@ from hfvision.window import Size, Window
 # SAHI's automatic sizes: up to so many pixels, the short side has so many tiles without overlap, and they get this one.
 _AUTOMATIC = ((2**21, 1, 0.8), (2**24, 2, 0.4), (float("inf"), 4, 0.4))
 _NOT_WORTH_TILING = 2**19
+_BACKGROUND = re.compile(r"_*(back ?ground|bg|void|unlabell?ed|none|nothing|others?|clutter|0)_*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -96,22 +99,35 @@ class TileRules:
         return count + 1 if self.include_whole and count > 1 else count
 
     def kept_windows(self, item: Item[Any]) -> list[Window]:
-        if self.keep_empty == 1:
-            return self.windows(item.size)
-        if (objects := objects_of(item.target)) is None:
+        windows = self.windows(item.size)
+        return windows if self.keep_empty == 1 else [windows[number] for number in self.kept_numbers(item)]
+
+    def kept_numbers(self, item: Item[Any]) -> list[int]:
+        """The positions among `windows` of the tiles that stay."""
+        key, shows_something = key_of(operator.index(self.seed), checksum(item.key.encode())), self._test_of(item)
+        return [
+            number
+            for number, window in enumerate(self.windows(item.size))
+            if key_of(key, *window) < self.keep_empty * 2**64 or shows_something(window)
+        ]
+
+    def _test_of(self, item: Item[Any]) -> Callable[[Window], bool]:
+        """Objects decide where the target has a list of them, and otherwise a semantic mask does."""
+        if (objects := objects_of(item.target)) is not None:
+            return lambda window: bool(len(boxes_inside(objects.boxes, window, self.min_area_ratio)[0]))
+        if not isinstance(target := item.target, MaskTarget):
             raise ValueError(
                 f"keep_empty chooses among tiles without objects, but this {type(item).__name__} has no objects at "
-                "all. Leave it out."
+                "all, and no mask. Leave it out."
             )
-        key = key_of(operator.index(self.seed), checksum(item.key.encode()))
-        return [
-            window
-            for window in self.windows(item.size)
-            if key_of(key, *window) < self.keep_empty * 2**64
-            or len(boxes_inside(objects.boxes, window, self.min_area_ratio)[0])
-        ]
+        classes = item.metainfo.classes if item.metainfo else ()
+        background = 0 if not classes or _BACKGROUND.fullmatch(classes[0]) else target.ignore_index
+        labels = target.lazy_semantic.read_uncached()
+        is_shown = (labels != background) & (labels != target.ignore_index)
+        return lambda window: bool(is_shown[window.slices].any())
 
 
 def check_tileable(metainfo: Metainfo, result: str = "tiles") -> None:
-    if task_kind(metainfo).classifies is None:
+    classifies = task_kind(metainfo).classifies
+    if classifies is None or (classifies == "tags" and result == "bags"):
         raise ValueError(f"A dataset for {metainfo.task} gives no {result}.")

@@ -1,26 +1,22 @@
 """Stores bags with features in the place of their tiles."""
 
 import os
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from hfvision.bags.tensors import bag_features, bag_row
 from hfvision.errors import DataError
 from hfvision.evaluation.models import Model, evaluating
+from hfvision.formats.records.items import KeyedBag
 from hfvision.loading.loader import Loader
 from hfvision.loading.normalization import Normalize
-from hfvision.shards.card import read_card, render_card
-from hfvision.shards.manifest import CARD_NAME, FORMAT_VERSION, MANIFEST_NAME, Manifest, Source, Split, read_manifest
-from hfvision.shards.schema import Row
-from hfvision.shards.shard_writer import row_groups, write_shard
-from hfvision.shards.staging import commit, staging_folder
+from hfvision.shards.manifest import MANIFEST_NAME, read_manifest
 from hfvision.streaming.opening import stream as open_stream
 from hfvision.streaming.stream import Stream
 from hfvision.validation import at_least
+from hfvision.writing.items import write
 
 _SHARD_BYTES = 2**26
 
@@ -52,27 +48,20 @@ def embed_bags(
     if (folder / MANIFEST_NAME).exists() and read_manifest(folder / MANIFEST_NAME).metainfo.task != "bags":
         raise DataError(f"{folder} holds shards of images, which the bags would replace. Choose another folder.")
     loader = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)
-    with staging_folder(folder) as staging, evaluating(encoder, device, normalize) as encode:
-        card = read_card(folder / CARD_NAME)
-        rows = (
+    with evaluating(encoder, device, normalize) as encode:
+        embedded = (
             _embedded(bags.info(number)["key"], batch, encode, batch_size)
             for number, batch in enumerate(tqdm(loader, desc="embed_bags", unit=" bags", disable=not progress))
         )
-        features = bag_features(first := next(rows))
-        shards = tuple(
-            write_shard(staging, f"train-{number:05d}", "arrow", features, group)
-            for number, group in enumerate(row_groups(chain([first], rows), lambda row: row["X"].nbytes, _SHARD_BYTES))
-        )
-        manifest = Manifest(FORMAT_VERSION, "arrow", Source("bags", {}), bags.metainfo, {"train": Split(shards)})
-        commit(staging, manifest, render_card(manifest, features, 0, card))
+        write(embedded, folder, metainfo=bags.metainfo, shard_size=_SHARD_BYTES, progress=False)
     return open_stream(folder)
 
 
-def _embedded(key: str, batch: Any, encode: Model, batch_size: int) -> Row:
+def _embedded(key: str, batch: Any, encode: Model, batch_size: int) -> KeyedBag:
     bag = {name: value[0] for name, value in batch.items() if name not in ("mask", "valid")}
     parts = [encode(tiles) for tiles in bag["X"].split(batch_size)]
     if not all(map(torch.is_tensor, parts)) or sum(map(len, parts)) != len(bag["X"]):
         raise ValueError(f"The encoder must return a tensor with one row for each tile, but did not for {key!r}.")
     features = torch.cat([part.cpu() for part in parts]).float().reshape(len(bag["X"]), -1)
     # Copies, since the batch lies in memory that the Loader uses again.
-    return bag_row(key, {name: value.clone() for name, value in (bag | {"X": features}).items()})
+    return KeyedBag(key, {name: value.clone() for name, value in (bag | {"X": features}).items()})

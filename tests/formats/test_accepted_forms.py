@@ -97,7 +97,13 @@ def test_only_a_blank_mask_may_have_another_size(root):
 
 @pytest.mark.parametrize(
     ("images", "masks"),
-    [("{}", "{}annot"), ("{}_images", "{}_masks"), ("images_{}", "masks_{}"), ("{}/images/day", "{}/masks/day")],
+    [
+        ("{}", "{}annot"),
+        ("{}_images", "{}_masks"),
+        ("images_{}", "masks_{}"),
+        ("{}/images/day", "{}/masks/day"),
+        ("{}-org-img", "{}-label-img"),
+    ],
 )
 def test_masks_are_found_beside_their_images(root, images, masks):
     for label, split in enumerate(("train", "val"), 1):

@@ -3,6 +3,7 @@
 import io
 import json
 
+import imagecodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -156,6 +157,8 @@ LOSSES = {
     "palette.png": (encode(blocks([0, 1]), "PNG", "P", transparency=0), "transparency"),
     "deep.png": (encode(blocks([9, 4095], dtype=np.uint16), "PNG"), "more than 8 bits"),
     "deep.tif": (tiff(blocks([7000, 7150], dtype=np.uint16)), "more than 8 bits"),
+    "deep.ppm": (b"P6\n# a comment\n40 24\n4095\n" + bytes(40 * 24 * 6), "more than 8 bits"),
+    "deep.jp2": (imagecodecs.jpeg2k_encode(noise(0, 24, 40, 3).astype(np.uint16)), "more than 8 bits"),
     "bands.tif": (tiff(noise(0, 24, 40, 4), photometric="rgb", extrasamples=[0]), "more than three bands"),
     "pages.tif": (tiff(noise(0, 5, 24, 40), photometric="minisblack"), "several frames"),
 }
@@ -196,3 +199,26 @@ def test_a_sound_file_that_cannot_be_read_is_not_called_damaged(root, data, mess
     with pytest.raises(DataError, match=message) as caught:
         built("image_folder", root)
     assert "damaged" not in str(caught.value).replace(str(root), "")
+
+
+def test_the_hubs_table_beside_class_folders(root):
+    for seed, path in enumerate(["train/cat/a.png", "train/dog/b.png", "val/dog/c.png", "test/d.png"]):
+        photo(root / path, seed)
+    save(root / "train/metadata.jsonl", '{"file_name":"cat/a.png","label":0}\n{"file_name":"dog/b.png","label":1}')
+    save(root / "test/metadata.jsonl", '{"file_name": "d.png", "label": -1}')
+    streams, told = built("image_folder", root)
+    found = {
+        split: [stream.info(number)["classes"] for number in range(len(stream))] for split, stream in streams.items()
+    }
+    assert found == {"train": [["cat"], ["dog"]], "validation": [["dog"]], "test": [[]]} and not told
+
+
+def test_a_rotation_that_turns_no_box_does_not_after_an_export(root, tmp_path):
+    attributes = {"rotation": 45, "difficult": "false", "pose": 3}
+    write_lone(root, [{"segmentation": [[10, 5, 40, 5, 40, 25]], "attributes": attributes}])
+    shards = hfvision.build("coco_detection", root, tmp_path / "shards", progress=False)
+    for format in ("coco", "voc"):
+        with telling():
+            hfvision.export(shards, tmp_path / format, format, progress=False)
+        assert only_item(f"{format}_detection", tmp_path / format)[0].target.boxes.tolist() == [[10, 5, 40, 25]]
+    assert only_item("voc_detection", tmp_path / "voc")[0].target.extras["difficult"].tolist() == [0]

@@ -45,6 +45,7 @@ def test_categories_with_other_keypoints_share_one_list(tmp_path):
 def test_left_and_right_are_found_in_names():
     names = ["wristLeft", "wristRight", "l_ear", "r_ear", "LHip", "RHip", "leg", "reg", "left eye", "Right eye", "left"]
     assert sides_by_name(names)["flip_pairs"] == ((0, 1), (2, 3), (4, 5), (8, 9))
+    assert sides_by_name(["nose", "lshoulder", "rshoulder"])["flip_pairs"] == ((1, 2),)
 
 
 def test_voc_as_labelling_tools_save_it(tmp_path):

@@ -200,6 +200,7 @@ def test_class_names_stay_plain_text(tmp_path, container):
 @pytest.mark.parametrize("suffix", ["zip", "tar.gz"])
 def test_an_archive_that_grows_too_much_is_refused_before_it_is_unpacked(root, suffix, monkeypatch):
     monkeypatch.setattr(limits, "FREELY_INFLATED", 2**20)
+    monkeypatch.setattr(limits, "FREELY_INFLATED_TAR", 2**20)
     text, path = b'{"images": [' + b" " * 2**25, save(root / f"set.{suffix}", b"")
     if suffix == "zip":
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:

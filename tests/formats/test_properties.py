@@ -22,9 +22,9 @@ from hfvision.codecs.tiff import TiledTiff, encode_tiled
 from hfvision.formats.records.images import decoded_row
 from hfvision.formats.registry.source import SourceDataset
 from hfvision.items.rasters import EncodedRaster
+from hfvision.pipeline.history import stored_item
 from hfvision.shards.manifest import parse_manifest
 from hfvision.shards.schema import describe, image_columns, map_images
-from hfvision.targets.table import to_item
 from hfvision.window import Window
 from tests.support import formats
 from tests.support.images import HEIGHT, WIDTH, block_masks, encode, photo, save, texture
@@ -125,7 +125,7 @@ def use(contents, rows):
         json.dumps(row, allow_nan=False)
     for row in rows:
         encoded = {name: map_images(lambda data: Encoded.from_bytes(data, "image"), row[name]) for name in images}
-        item = to_item(row | encoded, contents.metainfo)
+        item = stored_item(row | encoded, contents.metainfo)
         assert item.image.shape[-3:] == (row["height"], row["width"], 3)
         if isinstance(item, hfvision.ImageWithBoxes | hfvision.ImageWithRotatedBoxes):
             assert np.isfinite(item.target.boxes).all()

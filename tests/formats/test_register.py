@@ -6,8 +6,10 @@ import hfvision
 from hfvision import DataError
 from hfvision.formats.registry.catalog import CATALOG
 from tests.support import formats
+from tests.support.hosts import assert_same_row
 from tests.support.images import blocks, encode, photo, save
 from tests.support.processes import run_python
+from tests.support.scenes import items_of_every_class
 from tests.support.truth import assert_item, load
 
 
@@ -92,3 +94,16 @@ def test_a_bad_sample_is_named(tmp_path, sample, message):
 def test_our_names_cannot_be_taken():
     with pytest.raises(ValueError, match="is taken"):
         hfvision.register("mnist", "image_folder")
+
+
+@pytest.mark.filterwarnings("ignore:.*reaches outside")
+@pytest.mark.parametrize("kind", items_of_every_class())
+def test_a_function_may_give_items(kind, root, tmp_path):
+    root.mkdir()
+    item = items_of_every_class(objects=1)[kind]
+    hfvision.register("items", lambda folder: [item, ("val", item.replace(key="other", image=255 - item.image))])
+    out = hfvision.build("items", root, tmp_path / "out", progress=False)
+    rows = datasets.load_dataset("hfvision/items", data_dir=str(root), cache_dir=str(tmp_path / "cache"))
+    for source in (out, rows):
+        assert_same_row(hfvision.stream(source, "train")[0], item)
+        assert [own.key for own in hfvision.stream(source, "validation")] == ["other"]

@@ -136,3 +136,40 @@ def test_a_training_image_in_a_held_out_folder_is_told(root):
     images = [{"id": 1, "file_name": "a.png"}, {"id": 2, "file_name": "holdout/b.png"}]
     save(root / "train.json", json.dumps({"images": images, "annotations": [], "categories": [{"id": 1, "name": "a"}]}))
     assert_told(built("coco_detection", root)[1], "b.png", "'holdout'")
+
+
+def write_table(root, name, header, *rows):
+    for row in rows:
+        photo(root / row.partition(",")[0], ord(row[0]))
+    save(root / name, "\n".join((header, *rows)))
+
+
+def test_a_guessed_column_does_not_overrule_the_split_of_a_file(root):
+    write_table(root, "train.csv", "file,label,is_valid", "a.png,ant,1", "b.png,bee,0")
+    write_table(root, "test.csv", "file,label,is_valid", "c.png,ant,0", "d.png,bee,1")
+    streams, told = built("image_folder", root)
+    assert [item.key for item in streams["test"]] == ["c.png", "d.png"]
+    assert_told(told, "'is_valid'")
+    assert sizes(built("image_folder", root, ann_file="train.csv")[0]) == {"train": 1, "validation": 1}
+
+
+@pytest.mark.parametrize("field", ["set,,test", "usage,Training,PublicTest", "part,train,dev", "is_test,0,1"])
+def test_a_field_that_may_name_a_split_is_told(tmp_path, field):
+    name, first, second = field.split(",")
+    write_table(tmp_path / "table", "labels.csv", f"file,label,{name}", f"a.png,ant,{first}", f"b.png,bee,{second}")
+    assert_told(built("image_folder", tmp_path / "table")[1], repr(name), "read as train")
+
+
+def test_a_coco_image_that_names_another_split_is_told(root):
+    assert_told(built("coco_detection", write_lone(root, image={"split": "test"}))[1], "'split'")
+
+
+def test_a_folder_around_everything_is_no_split(root):
+    assert not built("coco_detection", write_lone(root / "dev_kit").parent)[1]
+
+
+def test_the_yaml_file_of_another_tool_is_passed_over(root):
+    write_pairs(root, "yolo", "train", "a")
+    write_pairs(root, "yolo", "val", "b")
+    save(root / "params.yaml", "train: train/images")
+    assert sizes(built("yolo", root)[0]) == {"train": 1, "validation": 1}

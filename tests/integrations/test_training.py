@@ -83,3 +83,13 @@ def test_an_unshuffled_training_stream_is_told(stream, tmp_path):
     with telling() as told:
         trained(stream, tmp_path)
     assert_told(told, "not shuffled")
+
+
+def test_a_prepared_dataloader_leads_a_loop_that_also_reads_a_loader(stream):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+    model, leading = accelerator.prepare(Model(), torch.utils.data.DataLoader(range(6)))
+    loader, syncs = hfvision.Loader(stream, 5), []
+    for _ in zip(leading, (batch for _ in range(3) for batch in loader), strict=False):
+        with accelerator.accumulate(model):
+            syncs.append(accelerator.sync_gradients)
+    assert syncs == [False, False, False, True, False, True]

@@ -159,7 +159,7 @@ def test_every_read_is_foreseen(folder, remote, make):
     for position in range(0, stage.block_sizes.sum(), 3):
         name = stage.raw_item(position, 3).lazy_image.file.name
         open_now = [own for own in planned if own.start <= position < own.stop and position % own.lanes == own.phase]
-        assert "http" not in name or any(span.shard.path in name for span in open_now)
+        assert "http" not in name or any(span.files[-1][1].path in name for span in open_now)
         assert len(open_now) <= 16
 
 

@@ -1,7 +1,7 @@
 """The cases whose order and draws are recorded. A recording is never written again.
 
-order_1 holds those of the first release. `python -m tests.promises.draws` adds new cases to later_draws.json. Only
-public names are used here.
+order_1 holds those of the first release. `python -m tests.promises.draws` adds new cases to later_draws.json. The
+cases use only public names.
 """
 
 import json
@@ -14,6 +14,7 @@ import webdataset
 from torchvision.transforms import v2
 
 import hfvision
+import hfvision.loading.loader
 from hfvision import transforms as T
 
 FOLDER = Path(__file__).with_name("order_1")
@@ -157,6 +158,9 @@ STREAMS = {
     "toy_bags": lambda: hfvision.toy_bags(classes().shuffle(1).map(paint), ["owl"], 9, (2, 6), seed=3).shuffle(4),
     "at_epoch": lambda: classes().shuffle(7).repeat(2).map(stamp).at_epoch(4),
     "select": lambda: classes().shuffle(7).map(stamp).select([20, 3, 3, -1, 11, 0, 8]),
+    "map_classes": lambda: classes().shuffle(2).map_classes({"owl": "bird", "cat": None}).map(stamp),
+    "with_targets": lambda: classes().with_targets({classes()[3].key: "owl"}).balance().shuffle(2).map(stamp),
+    "hold_out by class": lambda: classes().hold_out(0.3, stratify=True, group="content")[1].shuffle(2).map(stamp),
     "select and shuffle": lambda: objects().tile(32).select(range(30, 2, -2)).shuffle(1, lanes=2).map(stamp),
 }
 
@@ -214,6 +218,7 @@ RECORDERS = {
 }
 
 if __name__ == "__main__":
+    hfvision.loading.loader._lanes_to_share = lambda stage: stage.lane_count  # as in the test
     later = json.loads(LATER.read_text())
     for kind, (cases, record) in RECORDERS.items():
         for name in sorted(cases.keys() - recorded(kind).keys()):

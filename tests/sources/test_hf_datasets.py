@@ -83,11 +83,11 @@ def test_optional_fields_and_masks_stay_with_their_objects():
         (lambda: foreign(objects=[{"bbox": [[9, 9, 4, 4]], "label": [0]}] * 3), {"box_format": "xyxy"}, "negative"),
         (lambda: foreign(objects=[{"bbox": [[1, 2, 3]], "label": [0]}] * 3), {"box_format": "xyxy"}, "four numbers"),
         (lambda: foreign(objects=[{"bbox": XYXY[0], "label": [0]}] * 3), {"box_format": "xyxy"}, "2 boxes, but 1"),
-        (lambda: foreign(label=[0.5] * 3), {}, "one integer or one name"),
+        (lambda: foreign(label=[b"x"] * 3), {}, "one integer or one name"),
         (lambda: foreign(label=[0] * 3), {"columns": {"label": "lable"}}, "Did you mean 'label'"),
         (lambda: foreign(label=[0] * 3).with_transform(dict), {}, "has a transform"),
         (lambda: with_masks([palette_png(blocks([0, 1]))] * 3), {}, "is 40x24, but its row says 90x50"),
-        (foreign, {}, "columns={'label': None}"),
+        (lambda: foreign(said=[["a"]] * 3), {}, "columns={'label': None}"),
     ],
 )
 def test_what_would_need_a_guess_is_refused(rows, layout, message):
@@ -95,6 +95,7 @@ def test_what_would_need_a_guess_is_refused(rows, layout, message):
         list(hfvision.stream(rows(), **layout))
 
 
+@pytest.mark.filterwarnings("ignore:.*Left out the columns objects")
 def test_columns_choose():
     rows = foreign_boxes(label=[0, 1, 0])
     assert [item.target for item in hfvision.stream(rows, columns={"label": "label"})] == [0, 1, 0]

@@ -179,14 +179,12 @@ def test_tiles_of_labelled_images_and_their_selection(tmp_path):
     ]
 
 
-def test_what_cannot_be_tiled_says_why(scenes, tmp_path):
-    formats.ade20k(tmp_path)
+def test_what_cannot_be_tiled_says_why(scenes):
     for call, message in (
         (lambda: scenes.map(T.Resize(9)).shuffle().tile(8), "before map"),
         (lambda: scenes.tile(64).tile(8), "comes once"),
         (lambda: scenes.tile(8, overlap=1), "overlap"),
         (lambda: scenes.tile(0), "size"),
-        (lambda: streams("ade20k", tmp_path)["train"].tile(8, keep_empty=0.5), "no objects at all"),
     ):
         with pytest.raises(ValueError, match=message):
             call()

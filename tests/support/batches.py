@@ -3,8 +3,9 @@
 import numpy as np
 
 import hfvision
+from hfvision import ImageWithLabel, Label, Metainfo
 from hfvision import transforms as T
-from tests.support.images import encode, noise, save
+from tests.support.images import encode, noise, save, texture
 
 AUGMENT = T.Compose([T.RandomResizedCrop((12, 18)), T.RandomHorizontalFlip(), T.ColorJitter(0.3, 0.3)])
 
@@ -45,3 +46,17 @@ def ranks(stream, world_size, global_batch_size, *arguments, **options):
 
 def keys(loader):
     return [key for batch in loader for key, valid in zip(batch.keys, batch.valid, strict=True) if valid]
+
+
+def animals(*names, prefix="a", **extras):
+    metainfo = Metainfo(task="classification", classes=tuple(dict.fromkeys(names)))
+    return [
+        ImageWithLabel(
+            texture(20, 30, n), Label(metainfo.classes.index(name), extras), key=f"{prefix}{n}", metainfo=metainfo
+        )
+        for n, name in enumerate(names)
+    ]
+
+
+def names(folder, split=None):
+    return [item.metainfo.classes[item.target] for item in hfvision.stream(folder, split)]

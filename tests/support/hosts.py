@@ -1,5 +1,7 @@
 """Datasets as others make them, and comparisons of what a host gives with what a stream does."""
 
+from functools import partial
+
 import datasets
 import numpy as np
 
@@ -43,3 +45,18 @@ def assert_same_items(found, expected):
 def draw(item, rng):
     """A step that paints its draw into the image."""
     return item.replace(image=rng.integers(256, size=item.image.shape, dtype=np.uint8))
+
+
+def assert_same_row(found, given):
+    """Of two items. Coordinates may be rounded, and `found` may have more."""
+    found, given = to_row(found), to_row(given)
+    if "objects" in given:
+        ours, theirs = found.pop("objects"), given.pop("objects")
+        for name, values in theirs.items():
+            same = (
+                np.testing.assert_equal
+                if name in ("rle", "polygons")
+                else partial(np.testing.assert_allclose, atol=1e-3)
+            )
+            same(ours[name], values)
+    np.testing.assert_equal({name: found[name] for name in given}, given)

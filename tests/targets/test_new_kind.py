@@ -7,9 +7,10 @@ import pytest
 
 import hfvision
 from hfvision import transforms as T
+from hfvision.pipeline.history import stored_item
 from hfvision.targets.base import TargetKind
 from hfvision.targets.batch_fields import BatchFields
-from hfvision.targets.table import KINDS, to_item, to_row
+from hfvision.targets.table import KINDS, to_row
 from tests.support.batches import build_classes
 
 
@@ -73,4 +74,4 @@ def test_it_is_cut_into_tiles(stream):
 
 def test_it_becomes_a_row_and_an_item_again(stream):
     row = to_row(stream[0]) | {"image": stream[0].lazy_image}
-    assert to_item(row, hfvision.Metainfo(task="counting")).target.xy.tolist() == [[4, 5], [25, 12]]
+    assert stored_item(row, hfvision.Metainfo(task="counting")).target.xy.tolist() == [[4, 5], [25, 12]]

@@ -8,9 +8,11 @@ import pytest
 import hfvision
 from hfvision import DataError
 from hfvision.formats.registry.catalog import CATALOG
-from hfvision.writing.building import job, on_ray
+from hfvision.writing import software
+from hfvision.writing.building import on_ray
 from tests.support.builds import SCRIPTS, contents
 from tests.support.coco import write_lone, write_official
+from tests.support.foreign_shards import write_tars
 from tests.support.images import photo, save
 from tests.support.ray_cluster import ray_cluster, ray_environment  # noqa: F401
 from tests.support.s3 import s3, s3_server  # noqa: F401
@@ -86,7 +88,7 @@ def test_a_node_that_does_not_see_the_target_is_refused(coco_dir):
 
 
 def test_a_node_with_other_code_is_refused(coco_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "code_digest", lambda: "newer")
+    monkeypatch.setattr(software, "code_digest", lambda: "newer")
     with pytest.raises(DataError, match="another version of hfvision"):
         build("coco_detection", coco_dir, tmp_path)
 
@@ -106,3 +108,15 @@ def test_the_example_script_joins_a_cluster_or_starts_one(coco_dir, tmp_path, ra
     assert result.returncode == 0, result.stderr
     assert ("Started a local Ray" in result.stderr) != joins
     assert contents(tmp_path / "ray") == contents(hfvision.build("coco_detection", coco_dir, tmp_path / "local"))
+
+
+@pytest.mark.filterwarnings("ignore:.*repeats an earlier object")
+def test_write_and_index_give_the_bytes_of_a_local_run(shard_dir, root, tmp_path, s3):  # noqa: F811
+    stream = hfvision.stream(shard_dir, "train").tile(40).map(lambda item: item.replace(image=255 - item.image))
+    write_tars(root, lambda number: {"cls": number})
+    for executor in ("local", "ray"):
+        hfvision.write(stream, tmp_path / executor / "written", executor=executor, progress=False)
+        hfvision.index(root, tmp_path / executor / "indexed", executor=executor, progress=False)
+    assert contents(tmp_path / "ray") == contents(tmp_path / "local") != {}
+    hfvision.write(stream, s3.url, executor="ray", storage_options=s3.options, progress=False)
+    assert s3.contents() == contents(tmp_path / "local/written")

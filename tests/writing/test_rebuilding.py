@@ -9,6 +9,7 @@ import pytest
 import hfvision
 from tests.support.builds import contents
 from tests.support.coco import write_lone
+from tests.support.images import photo
 from tests.support.told import assert_told, telling
 
 build = partial(hfvision.build, "coco_detection", shard_size=20_000, progress=False)
@@ -46,3 +47,13 @@ def test_a_split_that_the_source_no_longer_has_is_told(coco_dir, tmp_path):
     with telling() as told:
         build(write_lone(tmp_path / "data"), tmp_path / "out")
     assert_told(told, "replaced validation (6 rows)")
+
+
+def test_a_kept_split_whose_images_have_moved_is_told(root, tmp_path):
+    for number, path in enumerate(("train/cat/a", "train/cat/b", "val/cat/c", "val/cat/d")):
+        photo(root / f"{path}.jpg", number)
+    run = partial(hfvision.build, "image_folder", root, tmp_path / "out", progress=False)
+    run(), run(splits="train")
+    (root / "train/cat/a.jpg").rename(root / "val/cat/a.jpg"), (root / "val/cat/c.jpg").rename(root / "train/cat/c.jpg")
+    with pytest.warns(hfvision.DataWarning, match="validation split.*stays as it was built.*Build it again"):
+        run(splits="train")

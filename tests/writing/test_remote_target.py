@@ -14,9 +14,10 @@ import hfvision
 from hfvision import DataError
 from hfvision.cli import app
 from hfvision.writing.building import job
-from hfvision.writing.building.stores import Store
+from hfvision.writing.stores import Store
 from tests.support.builds import contents, watch_writes
 from tests.support.coco import write_official
+from tests.support.foreign_shards import write_tars
 from tests.support.images import save
 from tests.support.s3 import s3, s3_server  # noqa: F401
 
@@ -172,3 +173,15 @@ def test_secrets_stay_out_of_messages(memory, monkeypatch):
     for words in (["--storage-option", "hush"], ["--storage-option", "key=a", "secret=hush"]):
         result = CliRunner().invoke(app, ["build", "coco_detection", *words])
         assert result.exit_code == 1 and "Error" in result.stderr and "hush" not in result.stderr
+
+
+def test_tars_in_a_bucket_are_listed_and_indexed_into_it(bucket, root, tmp_path):
+    store = Store.remote(bucket.url, bucket.options)
+    for path in write_tars(root, lambda number: {"cls": number}).iterdir():
+        store.write(f"tars/{path.name}", path.read_bytes())
+    for source in ("tars", "tars/*.tar"):
+        out = hfvision.index(
+            f"{bucket.url}/{source}", f"{bucket.url}/out", storage_options=bucket.options, progress=False
+        )
+        stream = hfvision.stream(out, storage_options=bucket.options, cache_dir=tmp_path / "cache")
+        assert [(item.target, item.image.shape[0]) for item in stream] == [(n, 24 + n % 5) for n in range(12)]

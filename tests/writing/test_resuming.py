@@ -10,7 +10,7 @@ import hfvision
 from hfvision import DataError
 from hfvision.formats.files.file import File
 from hfvision.formats.registry.catalog import CATALOG
-from hfvision.writing.building import job
+from hfvision.writing import software
 from tests.support.builds import SCRIPTS, contents, watch_writes
 from tests.support.coco import edit_json, write_official
 from tests.support.images import photo, save
@@ -104,7 +104,7 @@ def test_another_shard_size_keeps_no_shard_with_other_rows(data, written):
 
 
 def test_other_code_keeps_nothing(data, written, monkeypatch):
-    monkeypatch.setattr(job, "code_digest", lambda: "newer")
+    monkeypatch.setattr(software, "code_digest", lambda: "newer")
     assert_resumes(data, written, TRAIN + VALIDATION)
 
 

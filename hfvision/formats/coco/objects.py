@@ -1,5 +1,6 @@
 """The annotations of one COCO file as the `objects` of rows."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from hfvision.shards.schema import Row
 from hfvision.window import Size
 
 _BYTES_PER_OBJECT = 100
+_NUMBER_OR_TEXT = re.compile(rb'\d|"\w')
 
 
 @dataclass
@@ -130,7 +132,7 @@ def rotation_and_rest(annotation: Annotation, extras: Extras) -> tuple[float, Ex
 
 
 def _has_segmentation(annotation: Annotation) -> bool:
-    return len(annotation.segmentation) > len("null")
+    return bool(_NUMBER_OR_TEXT.search(memoryview(annotation.segmentation)))
 
 
 def _warn_of_absent_masks(split: SplitFile) -> None:

@@ -19,6 +19,7 @@ from hfvision.formats.records.contents import Contents, Record
 from hfvision.formats.records.extra_fields import ExtraFields
 from hfvision.formats.records.findings import warn_or_note
 from hfvision.formats.records.images import ExifOrientation
+from hfvision.formats.records.leaks import warn_of_split_fields
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.schema import Row, corner_fields, image_features, keypoint_fields, mask_fields, object_features
 
@@ -40,6 +41,7 @@ def read_objects(
     keypoints = Keypoints(splits.values()) if detail == "keypoints" else None
     images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
     read = [splits[name] for name in images]
+    _warn_of_split_fields(splits)
     image_ids = id_type(image.id for split in read for image in split.document.images)
     object_ids = id_type(a.id for split in read for a in split.annotations if a.id is not None)
 
@@ -61,6 +63,11 @@ def read_objects(
     return Contents(features, metainfo, records, classes.deviating_ids(), left_out=tuple(splits.keys() - images.keys()))
 
 
+def _warn_of_split_fields(splits: dict[str, SplitFile]) -> None:
+    if train := splits.get("train"):
+        warn_of_split_fields(train.document.image_extras, train.file)
+
+
 def _image_fields(splits: Iterable[SplitFile], files: FileTree, taken: Collection[str] = ()) -> ExtraFields:
     return ExtraFields((extras for split in splits for extras in split.document.image_extras), files.root, taken)
 
@@ -77,6 +84,7 @@ def read_captions(
     images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
     ids = id_type(image.id for name in images for image in splits[name].document.images)
     image_fields = _image_fields(splits.values(), files)
+    _warn_of_split_fields(splits)
     for split in splits.values():
         if lost := {name for extras in split.document.annotation_extras for name in extras}:
             warn_or_note("left_out", split.file, f"Left out the captions' {', '.join(sorted(lost))} in {split.file}.")

@@ -113,7 +113,7 @@ class Archive:
                     inflated = decompress(counted)
                     while chunk := inflated.read(2**20):
                         out.write(chunk)
-                        _check_inflation(self.file.size, out.tell())
+                        _check_inflation(self.file.size, out.tell(), limits.FREELY_INFLATED_TAR)
                 Path(scratch, "part").replace(plain)
         return str(plain)
 
@@ -127,14 +127,16 @@ class _ZipMember:
         with _explained(f"{self.info.filename} in {self.archive.file}"):
             if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):  # zipfile sets these no bound
                 raise NotImplementedError("it is compressed with bzip2 or LZMA")
-            _check_inflation(min(self.info.compress_size, self.archive.file.size), self.info.file_size)
+            _check_inflation(
+                min(self.info.compress_size, self.archive.file.size), self.info.file_size, limits.FREELY_INFLATED
+            )
             with _open_zip(self.archive.source, self.archive.file.changed, os.getpid()).open(self.info) as member:
                 # Without a count, it would inflate all that there is, whatever size the archive has declared.
                 return member.read(self.info.file_size + 1)
 
 
-def _check_inflation(packed: int, unpacked: int) -> None:
-    if unpacked > max(packed * limits.INFLATION, limits.FREELY_INFLATED):
+def _check_inflation(packed: int, unpacked: int, free: int) -> None:
+    if unpacked > max(packed * limits.INFLATION, free):
         raise NotImplementedError(f"it grows beyond the limit of {limits.INFLATION} times its packed size")
 
 

@@ -10,7 +10,8 @@ YAML = 2**22
 
 # An archive's contents may be this many times as large as it is, or else this many bytes.
 INFLATION = 100
-FREELY_INFLATED = 2**26
+FREELY_INFLATED = 2**26  # a zip member, which goes into memory
+FREELY_INFLATED_TAR = 2**28  # it goes to disk
 
 XML_DEPTH = 100
 CLASSES = 1_000_000

@@ -81,7 +81,7 @@ def _reject_shards(files: FileTree, images: list[File]) -> None:
         if archive.endswith(".tar") and is_shard:
             raise DataError(
                 f"{archive} is a shard of a WebDataset, whose name is no class. Read such tars with "
-                "hfvision.webdataset_stage, or unpack them into a folder for each class."
+                "hfvision.index, or unpack them into a folder for each class."
             )
 
 

@@ -15,8 +15,9 @@ from hfvision.formats.matching.splits import USUAL_SPLITS, PathOption
 from hfvision.formats.records.class_names import Classes, given_classes, label_finder
 from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.extra_fields import ExtraFields
-from hfvision.formats.records.findings import read_valid
+from hfvision.formats.records.findings import read_valid, warn_or_note
 from hfvision.formats.records.images import ExifOrientation, Sample, fixed_columns, image_files, image_records
+from hfvision.formats.records.leaks import warn_of_split_fields
 from hfvision.formats.registry.declaration import Declaration
 from hfvision.items.metainfo import with_classes
 from hfvision.shards.schema import image_features
@@ -68,10 +69,8 @@ def _contents(
     files: FileTree, splits: dict[str, list[Labelled]], classes: tuple[str, ...], exif_orientation: ExifOrientation
 ) -> Contents:
     if not classes:
-        raise DataError(
-            f"No image in {files.root} has a class. Put the images into a folder for each class, or name a CSV file "
-            "with ann_file. Its header must name a column of files and one of labels."
-        )
+        _check_unlabelled(files)
+    warn_of_split_fields((entry.extras for entry in splits.get("train", ())), files.root)
     label_of = label_finder(classes)
     extra_fields = ExtraFields((entry.extras for own in splits.values() for entry in own), files.root)
 
@@ -90,6 +89,20 @@ def _contents(
     }
     features = image_features(label=ClassLabel(names=list(classes)), **extra_fields.features)
     return Contents(features, with_classes("classification", classes), image_records(samples, exif_orientation))
+
+
+def _check_unlabelled(files: FileTree) -> None:
+    """Images alone are a dataset for inference. Beside files that may label them, they are more likely misread."""
+    remedy = (
+        "Put the images into a folder for each class, or name a CSV file with ann_file. Its header must name a column "
+        "of files and one of labels."
+    )
+    if table := next((file for file in files if file.suffix in (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")), None):
+        raise DataError(f"No image in {files.root} has a class, and {table} was not read as their labels. {remedy}")
+    others = (file for file in files if file.suffix in (".json", ".xml", ".txt") and "readme" not in file.stem.lower())
+    if other := next(others, None):
+        message = f"No image in {files.root} has a class. If {other} annotates them, name its format instead."
+        warn_or_note("no_annotation", other, message)
 
 
 def _is_number(name: str) -> bool:

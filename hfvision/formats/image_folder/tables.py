@@ -1,7 +1,7 @@
 """Images that are labelled by a table: a CSV file, or the Hub's metadata.jsonl or metadata.parquet."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from hfvision.errors import DataError, choices
 from hfvision.formats.files.file import File
 from hfvision.formats.files.text import SPREADSHEET_ERROR, Line, Table, column_name, read_lines
 from hfvision.formats.files.tree import FileTree
-from hfvision.formats.image_folder.folders import Labelled
+from hfvision.formats.image_folder.folders import Labelled, from_folders
 from hfvision.formats.matching.lists import PairFinder, listed_splits
 from hfvision.formats.matching.pairing import Pair
 from hfvision.formats.matching.splits import PathOption, group_by_split, is_split_name, split_of, warn_if_merged
@@ -28,7 +28,7 @@ _TABLE_NAMES = re.compile(
     r"(metadata|labels|_classes|(train|training|val|valid|validation|test)(_labels)?)\.csv|metadata\.(jsonl|parquet)",
     re.IGNORECASE,
 )
-_VALIDATION_FLAGS = {"true": "validation", "1": "validation", "false": "train", "0": "train"}
+_VALIDATION_FLAGS = dict.fromkeys(("true", "1", "yes"), "validation") | dict.fromkeys(("false", "0", "no", ""), "train")
 
 _Row = dict[str, Any]
 
@@ -54,6 +54,11 @@ class _LabelTable:
         return not names.isdisjoint(self.header) or self._is_one_hot
 
     @property
+    def is_typed(self) -> bool:
+        """Whether it is one of the Hub's, which lie in the folder whose images they describe."""
+        return self._csv is None
+
+    @property
     def _is_one_hot(self) -> bool:
         """Roboflow's table has a column of 0 and 1 for each class."""
         is_roboflows = self.file.name.lower() == "_classes.csv" and "filename" in self.header
@@ -65,7 +70,7 @@ class _LabelTable:
         titles = enumerate(self._csv.titles if self._csv and self._is_one_hot else ())
         return {column: plain_name(title) for column, title in titles if self.header[column] not in ("", "filename")}
 
-    def entries(self, finder: PairFinder, seen: dict[File, Line]) -> list[tuple[str | None, Labelled]]:
+    def entries(self, finder: PairFinder, seen: dict[File, Line], is_alone: bool) -> list[tuple[str | None, Labelled]]:
         """Each with its split, if anything tells it. `seen` has the images that rows have named so far."""
         if self._csv and self._is_one_hot:
             rows = read_valid(self._csv.ragged(), self._from_one_hot, "bad_annotation", lambda row: row[0])
@@ -77,7 +82,10 @@ class _LabelTable:
             is_unlabelled = self.split in ("test", "unlabeled") and not self.has_labels
             names = self._column("file_column", _FILE_COLUMNS)
             labels = "" if is_unlabelled else self._column("label_column", _LABEL_COLUMNS)
-        splits = _split_column([row for _, row in rows], [name for name in self.header if name not in (names, labels)])
+        others = [name for name in self.header if name not in (names, labels)]
+        splits = _split_column([row for _, row in rows], others, self.split, is_alone)
+        # The Hub marks the rows of a test split so.
+        is_hidden = bool(labels) and all(str(row.get(labels)) == "-1" for _, row in rows)
 
         def read(line: Line, row: _Row) -> tuple[str | None, Labelled]:
             image = finder.find(str(row.get(names)), line, self.split).image
@@ -85,7 +93,7 @@ class _LabelTable:
                 raise DataError(
                     f"{line} names {image}, and so does {first}. Add the image that is meant, or keep one row."
                 )
-            label = _label(row.get(labels) if labels else None, line)
+            label = _label(row.get(labels) if labels and not is_hidden else None, line)
             extras = {name: value for name, value in row.items() if name not in (names, labels, splits, "")}
             split = _stated_split(row, splits, line) or self.split or split_of("/".join(_folders(image, label)))
             return split, Labelled(image, label, line, extras)
@@ -129,14 +137,50 @@ def from_tables(
             message = f"Left out {table.file}, since none of its columns is known as the label, so the folders count."
             warn_or_note("left_out", table.file, f"{message} To read it, name one with label_column.")
         return None
+    tables = tables if ann_file else _without_side_tables(tables)
     finder, seen = PairFinder(Pair(file, None, file.stem) for file in images), dict[File, Line]()
-    entries = [entry for table in tables for entry in table.entries(finder, seen)]
-    for image in (image for image in images if image not in seen):
+    entries = [entry for table in tables for entry in table.entries(finder, seen, len(tables) == 1)]
+    if not ann_file and all(table.is_typed for table in tables):
+        entries = _named_by_folders(entries) + _beyond_tables(files, images, tables, seen)
+    taken = {entry.image for _, entry in entries}
+    for image in (image for image in images if image not in taken and image not in seen):
         remark("no_annotation", image, f"{image} is in no row of the table, so a build leaves it out.")
     if not any(split for split, _ in entries):
         warn_if_merged({"/".join(_folders(entry.image, entry.label)) for _, entry in entries}, files.root)
     splits = group_by_split(entries, lambda entry: entry.image, "Name a file for each split with ann_file.")
     return splits, {name for table in tables for name in table.classes.values()}
+
+
+def _without_side_tables(tables: list[_LabelTable]) -> list[_LabelTable]:
+    """The Hub's table may hold only captions, or repeat a CSV file."""
+    has_csv = any(table.has_labels and not table.is_typed for table in tables)
+    kept = []
+    for table in tables:
+        if table.is_typed and (has_csv or not (table.has_labels or table.split in ("test", "unlabeled"))):
+            warn_or_note("left_out", table.file, f"Left out {table.file}, since another table has the labels.")
+        else:
+            kept.append(table)
+    return kept
+
+
+def _named_by_folders(entries: list[tuple[str | None, Labelled]]) -> list[tuple[str | None, Labelled]]:
+    """Labels that are numbers get the names of their folders, if each has one of its own."""
+    pairs = {(entry.label, entry.image.folder.rpartition("/")[2]) for _, entry in entries if entry.label}
+    names = {label: plain_name(folder) for label, folder in pairs if label.isdecimal() and not split_of(folder, True)}
+    if not 1 < len(pairs) == len(names) == len(set(names.values()) - {""}):
+        return entries
+    return [(split, entry._replace(label=names.get(entry.label or ""))) for split, entry in entries]
+
+
+def _beyond_tables(
+    files: FileTree, images: list[File], tables: list[_LabelTable], seen: Collection[File]
+) -> list[tuple[str | None, Labelled]]:
+    """The images of the splits that have no table, with the labels of their folders."""
+    covered = tuple(f"{table.file.folder}/".lstrip("/") for table in tables)
+    rest = {image for image in images if image not in seen and not image.path.startswith(covered)}
+    rest = {image for image in rest if split_of(image.folder)}
+    by_folders = from_folders(files, images) if rest else {}
+    return [(split, entry) for split, own in by_folders.items() for entry in own if entry.image in rest]
 
 
 def _typed_rows(file: File) -> Iterator[tuple[Line, _Row]]:
@@ -173,14 +217,17 @@ def _folders(image: File, label: str | None) -> list[str]:
     return [part for part in image.folder.split("/") if part != label]
 
 
-def _split_column(rows: list[_Row], names: list[str]) -> str | None:
-    """The column `split`, fastai's `is_valid`, or any other that has the names of several splits."""
-    for name in ("split", "is_valid"):
-        if name in names:
-            return name
+def _split_column(rows: list[_Row], names: list[str], table_split: str | None, is_alone: bool) -> str | None:
+    """The column `split`. Or, where nothing else tells the splits, fastai's `is_valid` or one that names several."""
+    if "split" in names:
+        return "split"
+    if not is_alone or table_split not in (None, "train"):
+        return None
     for name in names:
-        values = {str(row.get(name) or "") for row in rows} - {""}
-        if 1 < len(values) < 10 and len({split_of(value, alone=True) for value in values} - {None}) > 1:
+        values = {"" if row.get(name) is None else str(row[name]).lower() for row in rows}
+        if name == "is_valid" and values <= _VALIDATION_FLAGS.keys():
+            return name
+        if len(splits := {split_of(value, alone=True) for value in values}) > 1 and None not in splits:
             return name
     return None
 

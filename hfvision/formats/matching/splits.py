@@ -23,7 +23,7 @@ IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegima
 LABEL_FOLDERS = frozenset(
     ("labels", "label", "labeltxt", "annotations", "annotation", "annot", "ann", "ann_dir", "xmls", "xml")
 )
-MASK_FOLDERS = frozenset(("masks", "mask", "gt", "groundtruth", "ground_truth", "segmentationclass"))
+MASK_FOLDERS = frozenset(("masks", "mask", "segs", "gt", "groundtruth", "ground_truth", "segmentationclass"))
 ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
 
 _SPLIT, _ROLE = "|".join(SPLIT_WORDS), "|".join(ROLE_FOLDERS)
@@ -48,6 +48,11 @@ def role_and_rest(name: str) -> tuple[str, str]:
     for pattern in _SPLIT_AND_ROLE:
         if found := pattern.fullmatch(name):
             return found["role"], found["split"]
+    # As in train-label-img or images_prepped_train.
+    words = re.split("[ _-]", name)
+    roles = sorted((word for word in words if word in ROLE_FOLDERS), key=IMAGE_FOLDERS.__contains__)
+    if roles and len(words) == 3 and len(splits := [word for word in words if word in SPLIT_WORDS]) == 1:
+        return roles[0], splits[0]
     return "", name
 
 

@@ -42,6 +42,7 @@ class Contents:
         category_ids: The splits whose source numbers the classes otherwise than the metainfo says.
         frames: The length of the longest clip.
         left_out: The splits that have annotations but no images.
+        arrays: As in a manifest's shard.
     """
 
     features: Features
@@ -50,3 +51,4 @@ class Contents:
     category_ids: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     frames: int = 0
     left_out: tuple[str, ...] = ()
+    arrays: tuple[tuple[str, str], ...] = ()

@@ -12,7 +12,21 @@ from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS
 MOST_FIELDS = 200
 # What rows, targets and `Stream.info` use themselves.
 _TAKEN = {*KNOWN_COLUMNS, *KNOWN_FIELDS, "id", "boxes", "labels", "masks", "label", "captions", "frames"}
-_TAKEN |= {"classes", "window", "source_key", "instance", "color", "json", "__key__", "__url__", ""}
+# A `rotation` that turns no box must not do so after an export.
+_TAKEN |= {
+    "rotation",
+    "scores",
+    "values",
+    "classes",
+    "window",
+    "source_key",
+    "instance",
+    "color",
+    "json",
+    "__key__",
+    "__url__",
+    "",
+}
 _INT64 = range(-(2**63), 2**63)
 _WORDS = {"true": True, "false": False, "": None}
 

@@ -11,6 +11,7 @@ from hfvision.errors import DataError, Kind, Tally, warn
 Given = TypeVar("Given")
 Read = TypeVar("Read")
 Severity = Literal["error", "warning"]
+OnError = Literal["raise", "skip"]
 Purpose = Literal["skip", "check", "strict"]
 
 

@@ -1,16 +1,19 @@
 """Finds images of the training split that seem to be meant for validation or testing, whatever the format."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from hfvision.formats.files.file import File
 from hfvision.formats.matching.splits import HELD_OUT, split_of, words_of
 from hfvision.formats.records.contents import Contents, Record
-from hfvision.formats.records.findings import is_checking, remark
+from hfvision.formats.records.findings import is_checking, remark, warn_or_note
 
 # Too often meant otherwise to make a split of them.
-_DOUBTFUL_WORD = re.compile("dev|eval|evaluation|validate|hold|holdout|heldout|minival")
+_DOUBTFUL = re.compile(r"(\w+ )?(dev|eval|evaluation|validate|h[oe]ld ?out|minival)( (set|data|split|images?))?")
+_SPLIT_FLAG = re.compile(r"is_?(train|val|test|h[oe]ld)\w*", re.IGNORECASE)
+_MOST_SPLITS = 10
 
 
 def remark_on_leaks(contents: Contents) -> None:
@@ -30,6 +33,28 @@ def remark_on_leaks(contents: Contents) -> None:
             remark("unclear_split", file, message, "folder")
 
 
+def warn_of_split_fields(records: Iterable[Mapping[str, Any]], where: object) -> None:
+    """`records` are the further fields of the images that are read as train."""
+    values: dict[str, set[str]] = {}
+    for record in records:
+        for name, value in record.items():
+            if len(own := values.setdefault(name, set())) <= _MOST_SPLITS and isinstance(value, str | int):
+                own.add(str(value))
+    for name, own in values.items():
+        is_flag = len(own) > 1 and _SPLIT_FLAG.fullmatch(name)
+        has_words = any(len(words_of(value)) <= 2 and "." not in value and _tells_of_held_out(value) for value in own)
+        if len(own) <= _MOST_SPLITS and (is_flag or has_words):
+            message = (
+                f"Images of {where} are read as train, whatever their field {name!r} says: {', '.join(sorted(own))}. "
+                "If that tells their split, give each split a file of its own, or filter the stream by that field."
+            )
+            warn_or_note("unclear_split", where, message)
+
+
+def _tells_of_held_out(name: str) -> bool:
+    return split_of(name) in HELD_OUT or bool(_DOUBTFUL.fullmatch(" ".join(words_of(name))))
+
+
 def _files(records: Sequence[Record]) -> Iterator[File]:
     return (record.origin for record in records if isinstance(record.origin, File))
 
@@ -39,7 +64,7 @@ def _held_out_folder(path: str, classes: Collection[str]) -> str | None:
     for part in reversed(path.split("/")):
         if part in classes:
             continue
-        if split_of(part) in HELD_OUT or any(map(_DOUBTFUL_WORD.fullmatch, words_of(part))):
+        if _tells_of_held_out(part):
             return part
         if split_of(part):
             return None

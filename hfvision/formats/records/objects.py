@@ -20,7 +20,8 @@ from hfvision.window import Size
 
 Object = dict[str, Any]
 Coordinate = Annotated[float, msgspec.Meta(ge=-limits.COORDINATE, le=limits.COORDINATE)]
-_LEFT = re.compile(r"(?i:left)|(?<![A-Za-z])(?:l(?![A-Za-z])|L(?![a-z]))")
+_BODY_PART = "sho|elb|wri|hip|kne|ank|eye|ear|hand|foot|arm|leg|wing|heel|toe|paw|thigh|thumb"
+_LEFT = re.compile(rf"(?i:left)|(?<![A-Za-z])(?:l(?![A-Za-z])|L(?![a-z])|(?i:l(?={_BODY_PART})))")
 _FIELDS = tuple(object_features(["any"]))
 
 

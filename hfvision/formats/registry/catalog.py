@@ -35,7 +35,7 @@ def known_name(name: str) -> str:
 
 def register(
     name: str,
-    reader: str | Callable[..., Iterable[Mapping[str, Any]]],
+    reader: str | Callable[..., Iterable[Any]],
     *,
     data_dir: str | os.PathLike[str] | None = None,
     downloads: Mapping[str, str] | None = None,
@@ -46,7 +46,8 @@ def register(
     Args:
         reader: The name of a format, or a function from the dataset's folder (a Path) to its samples. A sample is a
             dict of `image` (a path), optionally `split`, and one of: `label`; `boxes` (xyxy) with `labels`;
-            `semantic` (the path of a mask); `captions`. A label is a name, or a position in `classes`.
+            `semantic` (the path of a mask); `captions`. A label is a name, or a position in `classes`. A sample
+            may also be any item, such as an `ImageWithBoxes`, or the pair `(split, item)`.
         data_dir: The folder to read unless the user gives one.
         downloads: For a format: the address of each file or archive, with its MD5, SHA-1 or SHA-256.
         options: Defaults for the reader's options, such as `classes`.

@@ -4,6 +4,7 @@ import inspect
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain, islice
 from typing import Annotated, Any
 
 import msgspec
@@ -18,6 +19,7 @@ from hfvision.formats.records.findings import Place, leaving_out
 from hfvision.formats.records.images import Sample, fixed_columns, image_records
 from hfvision.formats.records.objects import detection_contents, fixed_objects, upright
 from hfvision.formats.records.semantic import MaskRules, mask_sample
+from hfvision.formats.registry.listed_items import is_item, item_contents
 from hfvision.items.metainfo import with_classes
 from hfvision.shards.schema import image_features
 from hfvision.shards.split_names import standard_name
@@ -39,7 +41,7 @@ class _Given(msgspec.Struct, forbid_unknown_fields=True):
 class SampleReader:
     """Its options are `classes`, `palette` and the function's own parameters after the folder."""
 
-    def __init__(self, function: Callable[..., Iterable[Mapping[str, Any]]]) -> None:
+    def __init__(self, function: Callable[..., Iterable[Any]]) -> None:
         self._function = function
 
     @property
@@ -51,8 +53,18 @@ class SampleReader:
     def __call__(
         self, files: FileTree, *, classes: Classes = None, palette: Palette = None, **options: Any
     ) -> Contents:
-        given = {self._place(n): self._checked(n, s) for n, s in enumerate(self._function(files.root, **options))}
+        samples = iter(self._function(files.root, **options))
+        first = list(islice(samples, 1))
+        if first and is_item(first[0]):
+            names = given_classes(files, classes)
+            default = with_classes("", names, palette or ()) if names else None
+            return item_contents(chain(first, samples), self._name, default)
+        return self._from_dicts(files, chain(first, samples), classes, palette)
+
+    def _from_dicts(self, files: FileTree, samples: Iterable[Any], classes: Classes, palette: Palette) -> Contents:
+        given = {self._place(n): self._checked(n, s) for n, s in enumerate(samples)}
         kinds = {kind for sample in given.values() for kind in _KINDS if getattr(sample, kind) is not None}
+        kinds = kinds or ({"label"} if given else set())  # images alone
         if len(kinds) != 1:
             raise DataError(f"The samples of {self._name} must have one of {', '.join(_KINDS)}, not {sorted(kinds)}.")
         (kind,) = kinds

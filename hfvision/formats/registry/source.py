@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -70,6 +70,7 @@ class SourceDataset:
     def __post_init__(self) -> None:
         self._files: FileTree | None = None
         self._parsed: tuple[Contents, list[Finding]] | None = None
+        self.all_splits: Mapping[str, Sequence[Record]] = {}  # once it is read, with those that were not chosen
 
     @classmethod
     def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Options) -> "SourceDataset":
@@ -137,6 +138,7 @@ class SourceDataset:
 
     def _arranged(self, contents: Contents) -> Contents:
         splits = {name: contents.splits[name] for name in in_order(contents.splits) if contents.splits[name]}
+        self.all_splits = splits
         if self.shuffled:
             splits = {name: _shuffled(records) for name, records in splits.items()}
         where = self.data_dir or "its downloads"

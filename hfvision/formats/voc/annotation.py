@@ -100,7 +100,8 @@ def _object(element: ElementTree.Element, place: Place) -> VocObject:
         fields[flag] = value
     corners = tuple(number(text, f"{place}, <{path}>") for path, text in texts.items())
     extras = _extras(element)
-    rotation = number(str(extras.pop("rotation", "") or 0), f"{place}, rotation")
+    is_angle = isinstance(given := extras.get("rotation"), Cell) and type(given.typed()) in (int, float)
+    rotation = number(extras.pop("rotation"), f"{place}, rotation") if is_angle else 0.0
     return VocObject(place, name, corners, fields, extras, rotation)
 
 

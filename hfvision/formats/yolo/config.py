@@ -15,7 +15,7 @@ from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.image_finder import MAX_PARTS, folded
 from hfvision.formats.matching.pairing import Pair, Pairs
 from hfvision.formats.matching.split_lists import listed_if_there, read_lists, reporting_unlisted, split_lists
-from hfvision.formats.matching.splits import split_of
+from hfvision.formats.matching.splits import HELD_OUT, split_of
 from hfvision.formats.records.class_names import distinct_names
 from hfvision.formats.records.findings import warn_or_note
 from hfvision.formats.records.objects import sides_by_name
@@ -147,7 +147,7 @@ def find_config(files: FileTree, ann_file: str | None) -> Config | None:
     if ann_file:
         file = files.file_option("ann_file", ann_file)
         if not (config := _read(file)):
-            raise DataError(f"{file} has neither `names`, which lists the classes, nor `train`. Add them.")
+            raise DataError(f"{file} has neither `names`, which lists the classes, nor `train` and `val`. Add them.")
         return config
     candidates = (file for file in files if file.suffix in (".yaml", ".yml") and _may_be_config(file))
     found = {file: config for file in candidates if (config := _read(file))}
@@ -164,7 +164,9 @@ def _may_be_config(file: File) -> bool:
 def _read(file: File) -> Config | None:
     entries = read_yaml(file)
     entries = {key.lower(): value for key, value in entries.items()} if isinstance(entries, dict) else {}
-    has_paths = isinstance(entries.get("train"), str | list) and str(entries["train"]).lower() not in ("true", "false")
+    given = (key for key, value in entries.items() if isinstance(value, str | list))
+    splits = {split_of(key, alone=True) for key in given if str(entries[key]).lower() not in ("true", "false")}
+    has_paths = "train" in splits and ("nc" in entries or not splits.isdisjoint(HELD_OUT))
     return Config(file, entries) if "names" in entries or has_paths else None
 
 

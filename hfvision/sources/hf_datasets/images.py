@@ -11,7 +11,6 @@ from datasets import Image
 
 from hfvision.codecs.decoding import upright_pixels
 from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.headers import read_header
 from hfvision.errors import DataError
 from hfvision.formats.records.mask_files import picture_values
 from hfvision.formats.records.semantic import MaskRules
@@ -80,14 +79,15 @@ class ForeignMask(Raster):
 
     def __init__(self, value: Any, name: str, rules: MaskRules) -> None:
         self._name, self._classes, self.fill = name, len(rules.classes), rules.ignore_index
-        self._data = file_bytes(value, name)
+        self.file = value if isinstance(value, Encoded) else None
         self._values: np.ndarray | None = None
-        if self._data is None:
+        if self.file is None and (data := file_bytes(value, name)) is not None:
+            self.file = Encoded.from_bytes(data, name)
+        if self.file is None:
             self._values = self._checked(decoded_values(value, name))
             self.size = self._values.shape[0], self._values.shape[1]
         else:
-            header = read_header(self._data, name)
-            self.size, self._orientation = header.upright_size, header.orientation
+            self.size = self.file.size
 
     def read(self, window: Window) -> np.ndarray:
         self._values = self.read_uncached()
@@ -96,8 +96,8 @@ class ForeignMask(Raster):
     def read_uncached(self) -> np.ndarray:
         if self._values is not None:
             return self._values
-        assert self._data is not None
-        return self._checked(picture_values(self._data, self._name, self._orientation))
+        assert self.file is not None
+        return self._checked(picture_values(self.file.checked().tobytes(), self._name, self.file.orientation))
 
     def _checked(self, values: np.ndarray) -> np.ndarray:
         values = label_raster(one_plane(values, self._name), int(self.fill)).values

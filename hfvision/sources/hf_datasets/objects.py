@@ -29,8 +29,8 @@ def scalar_type(feature: Any) -> np.dtype | None:
 class ForeignObjects:
     """`fields` are the features of one object."""
 
-    def __init__(self, fields: Mapping[str, Any], layout: Layout, category: str, labels: Labels) -> None:
-        self._bbox, self._category, self._labels = layout.choose("bbox", fields), category, labels
+    def __init__(self, fields: Mapping[str, Any], layout: Layout, bbox: str, category: str, labels: Labels) -> None:
+        self._bbox, self._category, self._labels = bbox, category, labels
         if layout.box_format is None:
             raise DataError(
                 f"The boxes in {self._bbox!r} do not tell their format, and hfvision does not guess it. Give "
@@ -75,7 +75,7 @@ class ForeignObjects:
     def _by_field(self, value: Any, where: str) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             return {name: [own.get(name) for own in value or ()] for name in self._fields}
-        count = 0 if value[self._bbox] is None else len(value[self._bbox])
+        count = 0 if value.get(self._bbox) is None else len(value[self._bbox])
         given = {name: [None] * count if value.get(name) is None else value[name] for name in self._fields}
         for name, values in given.items():
             if len(values) != count:

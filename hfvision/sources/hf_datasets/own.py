@@ -12,8 +12,9 @@ from datasets import Features, Image
 from hfvision.codecs.encoded import Encoded
 from hfvision.errors import DataError
 from hfvision.items.metainfo import IGNORE_INDEX, Metainfo
-from hfvision.items.rasters import Raster, label_raster
+from hfvision.items.rasters import ArrayRaster, FloatRaster, Raster, label_raster
 from hfvision.shards.containers import tar_images
+from hfvision.shards.images import holds_floats
 from hfvision.shards.schema import Row, described_metainfo, image_columns, map_images
 from hfvision.sources.hf_datasets.images import decoded_values, file_bytes, one_plane, row_image
 from hfvision.targets.base import mask_fill
@@ -37,14 +38,20 @@ class OwnRows:
         for column, value in images.items():
             read = row_image if column in ("image", "frames") else partial(self._mask, column)
             row[column] = read(value, name) if column == "image" else map_images(partial(read, name=name), value)
-        return row
+        return {name: value for name, value in row.items() if value is not None or name == "label"}
 
     def column(self, name: str, read: Callable[[str], pa.Array]) -> pa.Array | None:
         return read(name) if self._images is not None else read("json").field(name)
 
+    def stored_column(self, name: str, features: Features, read: Callable[[str], pa.Array]) -> pa.Array | None:
+        return read(name) if self._images is not None and name in features and name not in self._images else None
+
     def _mask(self, column: str, value: Any, name: str) -> Encoded | Raster:
         if (data := file_bytes(value, name)) is not None:
-            return Encoded.from_bytes(data, name)
+            file = Encoded.from_bytes(data, name)
+            return FloatRaster(file) if holds_floats(data) else file
+        if getattr(value, "mode", None) == "F":
+            return ArrayRaster(np.asarray(value), "continuous")
         values, fill = decoded_values(value, name), mask_fill(column, self.metainfo)
         if fill > IGNORE_INDEX and values.dtype == np.uint8:
             raise DataError(f"{name} has a 16-bit mask, which was decoded to 8 bits. Leave the decoding to hfvision.")
@@ -76,6 +83,7 @@ def _class_names(columns: Mapping[str, Any], metainfo: Metainfo) -> tuple[str, .
     """None where the columns name none."""
     column = task_kind(metainfo).column
     feature = columns["objects"]["category"].feature if column == "objects" else columns[column]
+    feature = feature.feature if column == "labels" else feature
     return tuple(feature.names) if hasattr(feature, "names") else None
 
 

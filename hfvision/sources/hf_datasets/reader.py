@@ -17,12 +17,18 @@ from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.errors import DataError
 from hfvision.shards.arrow_rows import row_reader
 from hfvision.shards.schema import CONTENT, Row, describe, described_metainfo
-from hfvision.sources.hf_datasets.foreign import ForeignRows, read_column
+from hfvision.sources.hf_datasets.foreign import ForeignRows
 from hfvision.sources.hf_datasets.images import file_bytes
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.own import OwnRows, own_rows
+from hfvision.sources.hf_datasets.targets import read_column
 
 HostRows = OwnRows | ForeignRows
+HAS_TRANSFORM = (
+    "The dataset has a transform, which hfvision would not run, as it reads the stored rows. "
+    "Take the dataset without it, and give hfvision the transform."
+)
+
 _BATCH_ROWS = 1000
 _IMAGES_READ = 128
 _IMAGE_TYPE = Image().pa_type
@@ -39,10 +45,7 @@ class DatasetReader:
 
     def __init__(self, dataset: Dataset, layout: Layout, splits: Mapping[str, Dataset] | None = None) -> None:
         if dataset.format["type"] == "custom":
-            raise ValueError(
-                "The dataset has a transform, which hfvision would not run, as it reads the stored rows. "
-                "Take the dataset without it, and give hfvision the transform."
-            )
+            raise ValueError(HAS_TRANSFORM)
         together = list(splits.values()) if splits else [dataset]
         self._rows = host_rows(dataset.features, dataset.info.description or "", layout, together)
         self._dataset, self._layout = dataset.with_format("arrow"), layout
@@ -71,6 +74,9 @@ class DatasetReader:
             )
         stored = self._rows.column(name, partial(read_column, self._dataset))
         return self._from_rows[name] if stored is None else stored
+
+    def stored_column(self, shard: int, name: str) -> pa.Array | None:
+        return self._rows.stored_column(name, self._dataset.features, partial(read_column, self._dataset))
 
     def remote_shard(self, shard: int) -> None:
         return None

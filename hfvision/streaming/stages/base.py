@@ -6,19 +6,21 @@ through their parents more or less often than once an epoch.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from hfvision.items.item import Item
 from hfvision.pipeline.context import Context
-from hfvision.shards.folders import RemoteFolder
-from hfvision.shards.manifest import Shard
 from hfvision.sources.shard_reader import RemoteShard
 from hfvision.streaming.decode_cache import DecodeCache
+from hfvision.targets.base import Facts
+from hfvision.targets.table import sample_info
+from hfvision.window import Window
 
 UNLABELLED = -2
 """What a table has for an image without a label. A class that was left out is GONE, -1."""
@@ -63,8 +65,7 @@ class ShardSpan(NamedTuple):
     stop: int
     phase: int
     lanes: int
-    folder: RemoteFolder
-    shard: Shard
+    files: RemoteShard
 
     def moved(self, by: int) -> "ShardSpan":
         return self._replace(start=self.start + by, stop=self.stop + by, phase=(self.phase + by) % self.lanes)
@@ -162,6 +163,17 @@ class Stage:
         parent, block = self.locate_block(block)
         return parent.table(block, columns)
 
+    def facts(self, block: int, names: Collection[str]) -> Facts:
+        """Those of these entries of `Stream.info` that the samples of a block have. It needs `has_table`."""
+        parent, block = self.locate_block(block)
+        return parent.facts(block, names)
+
+    def facts_of_items(self, block: int, names: Collection[str]) -> Facts:
+        """The slow way to `facts`, for what no stored column tells."""
+        infos = [{"source_key": item.source_key} | sample_info(item) for item in self.raw_items(block)]
+        known = (name for name in names if any(name in info for info in infos))
+        return {name: pa.array([_plain(info.get(name)) for info in infos]) for name in known}
+
     def group_lengths(self, block: int) -> np.ndarray:
         """How many consecutive samples of a block each image gives. A shuffle keeps such a group of tiles together."""
         parent, block = self.locate_block(block)
@@ -198,7 +210,7 @@ class Stage:
             return
         for block, (start, size) in enumerate(zip(self.blocks.starts.tolist(), self.block_sizes.tolist(), strict=True)):
             if size and (shard := self.remote_shard(block)):
-                yield ShardSpan(start, start + size, 0, 1, *shard)
+                yield ShardSpan(start, start + size, 0, 1, shard)
 
     # Reordering
 
@@ -215,6 +227,13 @@ class Stage:
             return
         for parent in self.parents:
             yield from parent.pushed_to()
+
+    def sources(self) -> Iterator["Stage"]:
+        """The stages at the leaves of the tree."""
+        if not self.parents:
+            yield self
+        for parent in self.parents:
+            yield from parent.sources()
 
     @property
     def is_shuffled(self) -> bool:
@@ -242,3 +261,7 @@ class Stage:
     def with_shuffled_parents(self, shuffle: Callable[["Stage", int], "Stage"], seed: int) -> "Stage":
         """How a stage that contains a mix is shuffled, since the mix must keep its proportions."""
         return self.with_parents([shuffle(self.parent, seed)])
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value._asdict() if isinstance(value, Window) else value

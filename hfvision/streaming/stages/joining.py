@@ -133,7 +133,7 @@ class Mixed(Joined):
                 # A lane may be a turn or two ahead of the even pace, or behind it.
                 begin = max((span.start - lanes) * self.length // share, 0)
                 end = min((span.stop + lanes) * self.length // share, self.length)
-                yield ShardSpan(begin, end, (span.phase + start) % own_lanes, own_lanes, span.folder, span.shard)
+                yield ShardSpan(begin, end, (span.phase + start) % own_lanes, own_lanes, span.files)
 
     def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
         if any(share < part.length for share, part in zip(self.shares, self.parts, strict=True)):

@@ -63,7 +63,7 @@ class Shuffled(Stage):
     def spans(self, cycle: int) -> Iterator[ShardSpan]:
         for block, start, stop in self._order(cycle).spans():
             if shard := self.remote_shard(block):
-                yield ShardSpan(start, stop, start % self.lane_count, self.lane_count, *shard)
+                yield ShardSpan(start, stop, start % self.lane_count, self.lane_count, shard)
 
     def unshuffled(self) -> Stage:
         return self.parent.unshuffled()

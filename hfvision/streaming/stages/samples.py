@@ -1,23 +1,32 @@
 """The stages that make a sample of a row, or change each sample where it stands."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
 from hfvision.errors import name_sample
 from hfvision.items.item import Item
+from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline.context import Context
+from hfvision.pipeline.history import with_source_size
 from hfvision.pipeline.transform import Transform, run_transform
 from hfvision.sources import RowSource
 from hfvision.sources.shard_reader import RemoteShard
 from hfvision.streaming.stages.base import UNLABELLED, Stage, Table
-from hfvision.targets.base import Relabeling
+from hfvision.targets.base import GONE, Facts, Relabeling
+from hfvision.targets.object_facts import OBJECT_FACTS, list_parts, only_objects
 from hfvision.targets.table import sample_kind, task_kind
 
 if TYPE_CHECKING:
     from hfvision.tiling.bags import BagRules
+
+
+IMAGE_FACTS = frozenset(("key", "source_key", "image_id", "height", "width"))
+"""Those that do not depend on the target."""
 
 
 class Rows(Stage):
@@ -32,10 +41,12 @@ class Rows(Stage):
         return ["rows", self._source.identity]
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
-        return self._kind.read_sample(self._source.row(*self.blocks.find(position)), self._source.metainfo)
+        row = self._source.row(*self.blocks.find(position))
+        return with_source_size(self._kind.read_sample(row, self._source.metainfo), row)
 
     def raw_item(self, position: int, cycle: int) -> Any:
-        return self._kind.read_raw(self._source.row(*self.blocks.find(position)), self._source.metainfo)
+        row = self._source.row(*self.blocks.find(position))
+        return with_source_size(self._kind.read_raw(row, self._source.metainfo), row)
 
     def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
         source = self._source.identity
@@ -45,12 +56,16 @@ class Rows(Stage):
         stored = {name: self._source.column(block, name).fill_null(-1).to_numpy() for name in columns}
         return {name: np.where(values < 0, UNLABELLED, values) for name, values in stored.items()}
 
+    def facts(self, block: int, names: Collection[str]) -> Facts:
+        stored = self._kind.facts(partial(self._source.stored_column, block), names, self._source.metainfo)
+        return self.facts_of_items(block, names) if stored is None else stored
+
     def group_lengths(self, block: int) -> np.ndarray:
         return np.ones(self.block_sizes[block], np.int32)
 
-    @property
+    @cached_property
     def is_remote(self) -> bool:
-        return self._source.remote_shard(0) is not None
+        return any(map(self._source.remote_shard, range(len(self.block_sizes))))
 
     def remote_shard(self, block: int) -> RemoteShard | None:
         return self._source.remote_shard(block)
@@ -100,11 +115,67 @@ class Relabeled(_Changed):
             table["label"] = np.where(labels == UNLABELLED, labels, self.relabeling.labels[labels.clip(0)])
         return table
 
+    def facts(self, block: int, names: Collection[str]) -> Facts:
+        new_labels, classifies = self.relabeling.labels, task_kind(self.relabeling.new).classifies
+        if set(names) <= IMAGE_FACTS or not len(new_labels):
+            return self.parent.facts(block, names)
+        if classifies == "image":
+            facts = self.parent.facts(block, names)
+            return facts | {name: pa.array(new_labels).take(facts[name]) for name in facts.keys() & {"label"}}
+        facts = self.parent.facts(block, {*names, "labels"})
+        others = (facts[name] for name in facts.keys() - OBJECT_FACTS)
+        if classifies != "objects" or "labels" not in facts or any(pa.types.is_nested(own.type) for own in others):
+            return self.facts_of_items(block, names)
+        offsets, old = list_parts(facts["labels"])
+        labels = new_labels[old.cast(pa.int64()).to_numpy()]
+        facts["labels"] = pa.ListArray.from_arrays(offsets, labels)
+        facts |= only_objects({name: facts[name] for name in facts.keys() & OBJECT_FACTS}, labels != GONE)
+        return {name: values for name, values in facts.items() if name in names}
+
     def _relabeled(self, item: Item[Any]) -> Item[Any]:
         if item.metainfo and item.metainfo.classes != self.relabeling.old.classes:
             return item  # as it is before a transform that gives it these classes
         target = sample_kind(item).relabel(item.target, self.relabeling)
         return item.replace(target=target, metainfo=self.relabeling.new)
+
+
+@dataclass(eq=False)
+class Retargeted(_Changed):
+    """The images whose keys are in `targets` get those, and all get `metainfo`. `blocks_changed` hold such images."""
+
+    targets: Mapping[str, Any]
+    metainfo: Metainfo
+    blocks_changed: frozenset[int]
+
+    def item(self, position: int, cycle: int, context: Context) -> Any:
+        return self._changed(self.parent.item(position, cycle, context))
+
+    def raw_item(self, position: int, cycle: int) -> Any:
+        return self._changed(self.parent.raw_item(position, cycle))
+
+    def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
+        return ((origin, self._changed(item)) for origin, item in self.parent.whole_images())
+
+    def table(self, block: int, columns: Sequence[str]) -> Table:
+        table = self.parent.table(block, [name for name in columns if name != "label"])
+        if "label" in columns and self.block_sizes[block]:
+            table["label"] = self.facts(block, ["label"])["label"].cast(pa.int64()).fill_null(UNLABELLED).to_numpy()
+        return {name: table.get(name, np.zeros(0, np.int64)) for name in columns}
+
+    def facts(self, block: int, names: Collection[str]) -> Facts:
+        is_unchanged = block not in self.blocks_changed or set(names) <= IMAGE_FACTS
+        return self.parent.facts(block, names) if is_unchanged else self.facts_of_items(block, names)
+
+    def _changed(self, item: Item[Any]) -> Item[Any]:
+        if item.key not in self.targets:
+            return item.replace(metainfo=self.metainfo)
+        kind, target = task_kind(self.metainfo), self.targets[item.key]
+        extras = sample_kind(item).sample_extras(item)
+        if hasattr(target, "extras"):
+            target, extras = target.replace(extras=extras | target.extras.stored), {}
+        history = item.history and replace(item.history, flip_pairs=self.metainfo.flip_pairs)
+        details = item.details() | {"metainfo": self.metainfo, "extras": extras, "history": history}
+        return kind.item_class(item.lazy_image, target, **details)
 
 
 @dataclass(eq=False)

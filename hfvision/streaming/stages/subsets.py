@@ -1,7 +1,7 @@
 """The stages that keep some samples of a parent, which has the same order in every cycle."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,9 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.streaming.stages.base import Stage, Table
+from hfvision.targets.base import Facts
+
+_ROWS_FOR_AN_ITEM = 200  # about so many rows of a column take as long as one item
 
 
 class Subset(Stage):
@@ -34,6 +37,9 @@ class Subset(Stage):
 
     def table(self, block: int, columns: Sequence[str]) -> Table:
         return {name: values[self._rows[block]] for name, values in self.parent.table(block, columns).items()}
+
+    def facts(self, block: int, names: Collection[str]) -> Facts:
+        return {name: values.take(self._rows[block]) for name, values in self.parent.facts(block, names).items()}
 
     def group_lengths(self, block: int) -> np.ndarray:
         return np.diff(self._rows[block].searchsorted(self.parent.group_lengths(block).cumsum()), prepend=0)
@@ -80,6 +86,11 @@ class Selection(Stage):
     def table(self, block: int, columns: Sequence[str]) -> Table:
         return {name: values[self._rows(block)] for name, values in super().table(block, columns).items()}
 
+    def facts(self, block: int, names: Collection[str]) -> Facts:
+        if self.block_sizes[block] * _ROWS_FOR_AN_ITEM < self.parent.block_sizes[self._parent_blocks[block]]:
+            return self.facts_of_items(block, names)
+        return {name: values.take(self._rows(block)) for name, values in super().facts(block, names).items()}
+
     def group_lengths(self, block: int) -> np.ndarray:
         return _stretch_lengths(super().group_lengths(block).cumsum().searchsorted(self._rows(block), "right"))
 
@@ -109,5 +120,6 @@ def _stretch_lengths(numbers: np.ndarray) -> np.ndarray:
 
 
 def _images_in(subset: Stage) -> Iterator[tuple[Hashable, Item[Any]]]:
-    kept = {subset.raw_item(position, 0).source_key for position in range(subset.length)}
+    samples = (subset.raw_item(position, 0) for position in range(subset.length))
+    kept = {key for sample in samples for key in (sample.key, sample.source_key)}  # a stored tile is a whole image
     return ((origin, item) for origin, item in subset.parent.whole_images() if item.key in kept)

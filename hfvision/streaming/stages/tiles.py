@@ -1,20 +1,26 @@
 """The stage that makes a sample of each tile."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from hfvision.codecs.encoded import checksum
 from hfvision.hashing import key_of
 from hfvision.items.item import Item
+from hfvision.items.objects import BoxTarget, objects_of
 from hfvision.items.rasters import Raster
 from hfvision.pipeline.context import Context
 from hfvision.streaming.decode_cache import LABEL_PIXEL_BYTES, DecodeCache, DecodeRequest, SharedRaster, pixel_bytes
 from hfvision.streaming.stages.base import Partition, SharedDecoding, Stage, Table
+from hfvision.targets.base import Facts
+from hfvision.targets.object_facts import list_parts
 from hfvision.targets.table import sample_kind
+from hfvision.tiling.empty_tiles import kept_tiles
 from hfvision.tiling.rules import TileRules
 from hfvision.window import Window
 
@@ -33,6 +39,7 @@ class Tiled(Stage):
     def __init__(self, parent: Stage, rules: TileRules) -> None:
         self.parent, self._rules = parent, rules
         self._counts: list[np.ndarray] = []
+        self._kept: list[np.ndarray] = []  # with keep_empty, the number of each tile among all of its image's
         pixels, pixels_by_tile, largest = 0.0, 0.0, 0
         most_pixels, per_pixel = _cache_use(parent.raw_item(0, 0)) if parent.length else (0, 0)
         for block in range(len(parent.block_sizes)):
@@ -77,22 +84,51 @@ class Tiled(Stage):
     def table(self, block: int, columns: Sequence[str]) -> Table:
         return {name: values.repeat(self._counts[block]) for name, values in self.parent.table(block, columns).items()}
 
+    def facts(self, block: int, names: Collection[str]) -> Facts:
+        if not set(names) <= {"source_key", "image_id", "label"}:
+            return self.facts_of_items(block, names)
+        images = np.arange(len(self._counts[block])).repeat(self._counts[block])
+        of_images = {name: "key" if name == "source_key" else name for name in names}
+        facts = self.parent.facts(block, of_images.values())
+        return {name: facts[own].take(images) for name, own in of_images.items() if own in facts}
+
     def group_lengths(self, block: int) -> np.ndarray:
         return self._counts[block]
 
     def _find(self, position: int) -> tuple[int, int]:
         """The position of the tile's image in the parent, and the tile's number in that image."""
         block, position = self.blocks.find(position)
-        row, number = _remembered(self._groups, block, lambda: Partition(self._counts[block])).find(position)
+        row, number = self._group(block).find(position)
         return self.parent.blocks.starts.item(block) + row, number
 
     def _read_image(self, image: int) -> tuple[Item[Any], list[Window]]:
         item = self.parent.raw_item(image, 0)
-        return item, self._rules.kept_windows(item)
+        windows = self._rules.windows(item.size)
+        if not self._kept:
+            return item, windows
+        block, row = self.parent.blocks.find(image)
+        start = self._group(block).starts[row]
+        return item, [windows[number] for number in self._kept[block][start : start + self._counts[block][row]]]
+
+    def _group(self, block: int) -> Partition:
+        return _remembered(self._groups, block, lambda: Partition(self._counts[block]))
+
+    def _kept_tiles(self, block: int, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many tiles each image of a block keeps, and the numbers of them all."""
+        first = next(self.parent.raw_items(block), None)
+        if first is not None and isinstance(objects_of(first.target), BoxTarget):
+            facts = self.parent.facts(block, ("key", "boxes"))
+            offsets, boxes = list_parts(facts["boxes"].cast(pa.list_(pa.list_(pa.float32(), 4))))
+            keys = facts["key"].cast(pa.binary()).to_numpy(zero_copy_only=False)
+            return kept_tiles(self._rules, keys, sizes, boxes.flatten().to_numpy().reshape(-1, 4), offsets)
+        numbers = [self._rules.kept_numbers(item) for item in self.parent.raw_items(block)]
+        return np.array(list(map(len, numbers)), np.int32), np.fromiter(chain.from_iterable(numbers), np.int64)
 
     def _count_tiles(self, block: int, sizes: np.ndarray) -> np.ndarray:
         if self._rules.keep_empty < 1:
-            return np.array([len(self._rules.kept_windows(item)) for item in self.parent.raw_items(block)], np.int32)
+            counts, numbers = self._kept_tiles(block, sizes)
+            self._kept.append(numbers.astype(np.min_scalar_type(numbers.max(initial=0))))
+            return counts
         _, firsts, positions = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_index=True, return_inverse=True)
         counts = np.array([self._rules.count(size) for size in sizes[firsts].tolist()], np.int32)
         return counts[positions.ravel()]

@@ -6,30 +6,41 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+import msgspec
 from tqdm.auto import tqdm
 
 from hfvision.errors import DataError, Tally, warn
 from hfvision.formats.matching.splits import in_order
+from hfvision.formats.records.findings import OnError
+from hfvision.formats.registry.catalog import CATALOG, known_name
 from hfvision.formats.registry.source import SourceDataset
-from hfvision.shards.card import render_card
-from hfvision.shards.manifest import FORMAT_VERSION, MANIFEST_NAME, Format, ImageCodec, Manifest, Source, Split
+from hfvision.shards.card import card_columns, render_card
+from hfvision.shards.manifest import (
+    Format,
+    ImageCodec,
+    Manifest,
+    Source,
+    Split,
+    built_files,
+    format_version,
+    stored_codec,
+)
+from hfvision.shards.schema import SOURCE_SIZE
+from hfvision.shards.shard_writer import DEFAULT_SHARD_SIZE
 from hfvision.validation import at_least, one_of, parse_size
+from hfvision.writing.attempts import Attempt
 from hfvision.writing.building import on_ray
-from hfvision.writing.building.destinations import open_destination
 from hfvision.writing.building.earlier import Earlier, weigh_earlier
 from hfvision.writing.building.job import Advance, BuildJob, Written, listed, pointing_to_check
 from hfvision.writing.building.planning import PlannedShard, plan_shards
+from hfvision.writing.building.storing import Storing
+from hfvision.writing.destinations import open_destination, warn_of_skipped
+from hfvision.writing.parallel import Executor, check_executor, default_workers
+from hfvision.writing.shrinking import checked_max_size
 
-_MAX_DEFAULT_WORKERS = 8
 _SMALL_ROW_BYTES = 16_000
-
-
-DEFAULT_SHARD_SIZE = "256MB"
-
-Executor = Literal["local", "ray"]
-OnError = Literal["raise", "skip"]
 
 
 def build(
@@ -39,6 +50,7 @@ def build(
     format: Format = "arrow",
     *,
     image_codec: ImageCodec = "original",
+    max_size: int | None = None,
     splits: str | Iterable[str] | None = None,
     shuffle: bool = False,
     on_error: OnError = "raise",
@@ -59,7 +71,10 @@ def build(
         out: The folder or fsspec URL for the shards, `shards/NAME` by default. An earlier build in it is replaced.
         format: "arrow", "tar" or "parquet".
         image_codec: "original" keeps each file's bytes. "tiled" stores images and masks without loss, in blocks, of
-            which crops and tiles decode only those that they touch.
+            which crops and tiles decode only those that they touch. "png" and "jpeg" are for the images that
+            `max_size` shrinks, of which "original" keeps a JPEG a JPEG and makes any other a PNG.
+        max_size: Shrink each image whose longer side has more pixels, with its annotations. `to_original` and
+            COCO results still give the source's pixels.
         splits: The splits to build, and to download. All by default. Other splits that `out` has from the same
             source and settings stay.
         shuffle: Store the rows in a fixed random order, so that data that is sorted by class mixes well.
@@ -75,12 +90,13 @@ def build(
     """
     one_of(format, "format", Format)
     one_of(image_codec, "image_codec", ImageCodec)
-    one_of(executor, "executor", Executor)
+    check_executor(executor)
     one_of(on_error, "on_error", OnError)
     num_workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
-    if executor == "ray":
-        on_ray.require_ray()
     limit = parse_size(shard_size, "shard_size")
+    if max_size is not None and isinstance(name, str) and "max_size" in CATALOG[known_name(name)].option_types():
+        options, max_size = options | {"max_size": max_size}, None  # a registered function has its own use for it
+    storing = Storing(image_codec, checked_max_size(max_size))
     source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle, skips=on_error == "skip")
     if isinstance(splits, Mapping):
         raise TypeError("splits chooses among the dataset's own splits. To set a share aside, use Stream.hold_out.")
@@ -91,33 +107,39 @@ def build(
     source.find_files()  # a check is of no use for a folder that is not there
     with pointing_to_check(source):
         contents = source.contents
-    plan = plan_shards(contents, limit, format, image_codec)
+    plan = plan_shards(contents, limit, format, storing)
     write_shards = on_ray.write_shards if executor == "ray" else _write_in_threads
-    with destination.staging() as store:
-        earlier = weigh_earlier(destination, source, format, image_codec)
+    features = storing.features(contents.features)
+    columns = card_columns(features, format, contents.frames)
+    origin = Source(source.name, source.options | ({"max_size": storing.max_size} if storing.max_size else {}))
+    version = format_version(contents.metainfo, contents.arrays, is_shrunk=SOURCE_SIZE in features)
+    head = Manifest(version, format, origin, contents.metainfo, {}, stored_codec(image_codec))
+    with destination.staging(resume=True) as store:
+        earlier = weigh_earlier(destination, source, head, columns)
         destination.card()  # edits that cannot be kept must not show only at the end
-        job = BuildJob.of(source, format, image_codec, store)
+        job = BuildJob.of(source, format, storing, Attempt(store))
         total = sum(len(planned.rows) for planned in plan)
-        with job.running(plan):
+        with job.attempt.running(job.paths(plan).__contains__):
             with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
                 written = write_shards(job, plan, num_workers, bar.update)
-            manifest = _manifest(job, {planned: written[planned] for planned in plan}, earlier)
-            card = render_card(manifest, contents.features, contents.frames, destination.card())
-            destination.commit(manifest, card, earlier.splits, job.check_turn)
+            manifest = _manifest(head, source, {planned: written[planned] for planned in plan}, earlier)
+            card = render_card(manifest, columns, destination.card())
+            destination.commit(manifest, card, built_files(earlier.splits.values()), job.attempt.check_turn)
     if earlier.loss:
         warn(earlier.loss)
     remarks = Tally()
     for planned in plan:
         remarks.update(written[planned].remarks)
     remarks.warn()
-    if source.skips and (skipped := manifest.skipped):
-        where = f"{destination}/{MANIFEST_NAME}"
-        warn(f"Skipped for {len(skipped)} fault(s), listed in {where}. The first: {skipped[0].reason}")
+    if source.skips:
+        warn_of_skipped(manifest.skipped, destination)
     return destination.location
 
 
-def _manifest(job: BuildJob, written: dict[PlannedShard, Written], earlier: Earlier) -> Manifest:
-    source, contents = job.source, job.source.contents
+def _manifest(
+    head: Manifest, source: SourceDataset, written: dict[PlannedShard, Written], earlier: Earlier
+) -> Manifest:
+    contents = source.contents
     skipped = (*listed(source, source.skipped), *(entry for own in written.values() for entry in own.skipped))
     splits = {}
     for split in contents.splits:
@@ -128,8 +150,7 @@ def _manifest(job: BuildJob, written: dict[PlannedShard, Written], earlier: Earl
     splits |= earlier.splits
     splits = {name: splits[name] for name in in_order(splits)}
     skipped = tuple(dict.fromkeys((*skipped, *earlier.skipped))) if earlier.skipped else skipped
-    origin = Source(source.name, source.options)
-    return Manifest(FORMAT_VERSION, job.container, origin, contents.metainfo, splits, job.codec, skipped)
+    return msgspec.structs.replace(head, splits=splits, skipped=skipped)
 
 
 def _write_in_threads(
@@ -156,5 +177,5 @@ def _write_in_threads(
 def _default_workers(job: BuildJob) -> int:
     """The time of small rows is all in Python, where threads only hold each other up."""
     sizes = [record.nbytes for records in job.source.contents.splits.values() for record in records]
-    is_small = job.codec == "original" and sum(sizes) < _SMALL_ROW_BYTES * len(sizes)
-    return 1 if is_small else min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
+    is_small = job.storing.keeps_all_bytes and sum(sizes) < _SMALL_ROW_BYTES * len(sizes)
+    return 1 if is_small else default_workers()

@@ -1,15 +1,12 @@
 """Writes one planned shard, or keeps the one that an earlier attempt finished. Both executors run this."""
 
 import shlex
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from itertools import chain
 from typing import Self
 
-import cv2
 import msgspec
 import xxhash
 
@@ -18,15 +15,15 @@ from hfvision.formats.files.file import storable
 from hfvision.formats.records.contents import Record
 from hfvision.formats.records.findings import Finding, collecting, counting, leaving_out
 from hfvision.formats.records.images import decoded_row
-from hfvision.formats.registry.source import SourceDataset, code_digest
-from hfvision.shards.manifest import Format, ImageCodec, Shard, Skipped, StoredFile
+from hfvision.formats.registry.source import SourceDataset
+from hfvision.shards.manifest import Format, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row
-from hfvision.shards.shard_writer import shard_paths, stored_row, write_shard
+from hfvision.shards.shard_writer import shard_paths, write_shard
+from hfvision.writing.attempts import Attempt
 from hfvision.writing.building.planning import PlannedShard
-from hfvision.writing.building.stores import Store
-
-_ATTEMPT = "attempt"
-_LIBRARIES = ("datasets", "imagecodecs", "msgspec", "pillow", "pyarrow", "pycocotools", "tifffile")
+from hfvision.writing.building.storing import Storing
+from hfvision.writing.software import software
+from hfvision.writing.stores import Store
 
 Advance = Callable[[int], object]
 """Is told how many more rows are done. It may raise, to stop the work."""
@@ -53,56 +50,32 @@ class _Receipt(msgspec.Struct, frozen=True):
     written: Written
 
 
-def software() -> dict[str, str]:
-    """The code that the bytes of a shard depend on."""
-    return {"hfvision": code_digest(), "opencv": cv2.__version__} | {name: version(name) for name in _LIBRARIES}
-
-
 @dataclass(frozen=True)
 class BuildJob:
-    """One attempt at a build. It pickles small, and `store` holds its work."""
+    """One attempt at a build. It pickles small, and the attempt's store holds its work."""
 
     source: SourceDataset
     container: Format
-    codec: ImageCodec
-    store: Store
+    storing: Storing
+    attempt: Attempt
     settings: str
     fingerprint: str
-    attempt: str
 
     @classmethod
-    def of(cls, source: SourceDataset, container: Format, codec: ImageCodec, store: Store) -> Self:
-        features = source.contents.features.to_dict()
-        settings = (source.name, sorted(source.options.items()), features, container, codec, source.skips, software())
-        attempt = uuid.uuid4().hex
+    def of(cls, source: SourceDataset, container: Format, storing: Storing, attempt: Attempt) -> Self:
+        features, options = source.contents.features.to_dict(), sorted(source.options.items())
+        settings = (source.name, options, features, container, storing, source.skips, software())
         # A fingerprint that never matches has every kept shard compared row by row.
-        fingerprint = attempt if source.has_users_reader else source.fingerprint()
-        return cls(source, container, codec, store, _digest(settings), fingerprint, attempt)
+        fingerprint = attempt.name if source.has_users_reader else source.fingerprint()
+        return cls(source, container, storing, attempt, _digest(settings), fingerprint)
 
-    @contextmanager
-    def running(self, plan: Sequence[PlannedShard]) -> Iterator[None]:
-        """Marks the store as this attempt's, and clears it of what the plan has no use for."""
-        self.store.write(_ATTEMPT, self.attempt.encode())
-        try:
-            wanted = {path for p in plan for path in (_receipt_path(p), *shard_paths(p.name, self.container))}
-            for name in set(self.store.names()) - wanted - {_ATTEMPT}:
-                self.store.remove(name)
-            yield
-        finally:
-            self.remove_mark()
+    @property
+    def store(self) -> Store:
+        return self.attempt.store
 
-    def remove_mark(self) -> None:
-        with suppress(OSError):  # must not hide why the build failed
-            if self.sees_mark():
-                self.store.remove(_ATTEMPT)
-
-    def sees_mark(self) -> bool:
-        return self.store.read(_ATTEMPT) == self.attempt.encode()
-
-    def check_turn(self) -> None:
-        """Where there are no locks, the later of two builds goes on."""
-        if not self.sees_mark():
-            raise DataError(f"Another build has taken over {self.store.shown}. Wait for it, or choose another folder.")
+    def paths(self, plan: Sequence[PlannedShard]) -> set[str]:
+        """Those in the store that the plan has a use for."""
+        return {path for own in plan for path in (_receipt_path(own), *shard_paths(own.name, self.container))}
 
     def shard(self, planned: PlannedShard, advance: Advance) -> Written:
         if kept := self._kept(planned, advance):
@@ -111,12 +84,12 @@ class BuildJob:
         return self._write(planned, advance)
 
     def _write(self, planned: PlannedShard, advance: Advance) -> Written:
-        features, reading = self.source.contents.features, Reading(self.source)
+        features, reading = self.storing.features(self.source.contents.features), Reading(self.source)
 
         def rows() -> Iterator[Row]:
             count = 0
             for row in self._rows(planned, reading):
-                yield stored_row(row, features, self.codec)
+                yield self.storing.row(row, features)
                 advance(1)
                 count += 1
             advance(len(planned.rows) - count)
@@ -125,8 +98,9 @@ class BuildJob:
             shard, stored = None, rows()
             if first := next(stored, None):
                 shard = write_shard(scratch, planned.name, self.container, features, chain([first], stored))
+                shard = msgspec.structs.replace(shard, arrays=self.source.contents.arrays)
             written = reading.written(shard)
-            self.check_turn()
+            self.attempt.check_turn()
             self.store.remove(_receipt_path(planned))  # an old one must never vouch for the new files
             for file in written.files:
                 self.store.take(file.path, scratch / file.path)
@@ -148,7 +122,7 @@ class BuildJob:
                 advance(0)
             if reading.digest.hexdigest() != receipt.rows:
                 return None
-            self.check_turn()
+            self.attempt.check_turn()
             self._sign(planned, receipt.rows, written := reading.written(written.shard))
         return written
 

@@ -1,21 +1,18 @@
 """Writes shards as Ray tasks. Each worker process parses the source once, and compares it with the driver's."""
 
-import os
-import pickle
-import socket
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hfvision.errors import DataError, DataWarning
-from hfvision.writing.building.job import Advance, BuildJob, Written, software
+from hfvision.writing.building.job import Advance, BuildJob, Written
 from hfvision.writing.building.planning import PlannedShard
+from hfvision.writing.parallel import connected_to_ray, tasks_for_cluster, unpickled_on_node, wait_for_tasks
+from hfvision.writing.software import software, this_node
 
-_STOP_SECONDS = 30
 _SECONDS_BETWEEN_CHECKS = 2
 
 
@@ -27,13 +24,6 @@ class _RayJob(NamedTuple):
     data: str
 
 
-def require_ray() -> None:
-    try:
-        import ray  # noqa: F401
-    except ImportError:
-        raise ImportError("The executor 'ray' needs Ray: pip install 'hfvision[ray]'") from None
-
-
 def write_shards(
     job: BuildJob, plan: Sequence[PlannedShard], workers: int | None, advance: Advance
 ) -> dict[PlannedShard, Written]:
@@ -43,42 +33,22 @@ def write_shards(
     order = _RayJob(cloudpickle.dumps(job), tuple(software().items()), job.source.portable_fingerprint())
     waiting, shards = deque(plan), {}
     running: dict[Any, PlannedShard] = {}
-    with _connected():
+    with connected_to_ray():
         task, shared = ray.remote(_write_on_node), ray.put(order)
         try:
             while waiting or running:
-                # More tasks than cores keep them busy, and let a cluster that can grow see the demand.
-                limit = workers or 2 * int(ray.cluster_resources().get("CPU", 0)) + 1
-                while waiting and len(running) < limit:
+                while waiting and len(running) < (workers or tasks_for_cluster()):
                     planned = waiting.popleft()
                     running[task.remote(shared, planned)] = planned
                 (done,), _ = ray.wait(list(running))
                 planned = running.pop(done)
                 shards[planned] = ray.get(done)
                 advance(len(planned.rows))
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, DataError | OSError | ImportError):
-                raise error.cause from None
-            raise
         finally:
             if running:
-                # The tasks stop by themselves. ray.cancel can abort this process if it meets a task that is ending.
-                job.remove_mark()
-                ray.wait(list(running), num_returns=len(running), timeout=_STOP_SECONDS)
+                job.attempt.remove_mark()  # on which the tasks stop by themselves
+                wait_for_tasks(list(running))
     return shards
-
-
-@contextmanager
-def _connected() -> Iterator[None]:
-    """Leaves Ray as it found it."""
-    import ray
-
-    if ray.is_initialized():
-        yield
-        return
-    address = os.environ.get("RAY_ADDRESS")
-    with ray.init(address) if address else ray.init("local", include_dashboard=False):
-        yield
 
 
 def _write_on_node(order: _RayJob, planned: PlannedShard) -> Written:
@@ -92,7 +62,7 @@ def _stopping_without_mark(job: BuildJob) -> Advance:
     def advance(rows: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
-            job.check_turn()
+            job.attempt.check_turn()
             due = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
     return advance
@@ -100,14 +70,9 @@ def _stopping_without_mark(job: BuildJob) -> Advance:
 
 @lru_cache(1)
 def _checked_job(order: _RayJob) -> BuildJob:
-    node = f"The Ray node {socket.gethostname()}"
-    if other := sorted(name for name, _ in set(order.software) - set(software().items())):
-        raise DataError(f"{node} has another version of {', '.join(other)}. Install the same on every node.")
-    try:
-        job: BuildJob = pickle.loads(order.job)
-    except ImportError as error:
-        raise DataError(f"{node} lacks code that the build needs ({error}). Install it on every node.") from None
-    if not job.sees_mark():
+    node = this_node()
+    job: BuildJob = unpickled_on_node(order.job, order.software)
+    if not job.attempt.sees_mark():
         raise DataError(
             f"{node} does not see this build's {job.store.shown}. Build into object storage, or into a folder that "
             "every node has at that path, and run one build there at a time."

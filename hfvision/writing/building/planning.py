@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from hfvision.errors import DataError
 from hfvision.formats.records.contents import Contents
-from hfvision.shards.manifest import Format, ImageCodec
+from hfvision.shards.manifest import Format
 from hfvision.shards.schema import image_columns, row_images
-from hfvision.shards.shard_writer import stored_row
-
-_BYTES_PER_ROW: dict[Format, int] = {"arrow": 100, "parquet": 100, "tar": 2048}
+from hfvision.shards.shard_writer import BYTES_PER_ROW
+from hfvision.writing.building.storing import Storing
 
 
 class PlannedShard(NamedTuple):
@@ -20,12 +19,12 @@ class PlannedShard(NamedTuple):
     rows: range
 
 
-def plan_shards(contents: Contents, limit: int, container: Format, codec: ImageCodec) -> list[PlannedShard]:
-    growth, plan = _growth(contents, codec), []
+def plan_shards(contents: Contents, limit: int, container: Format, storing: Storing) -> list[PlannedShard]:
+    growth, plan = _growth(contents, storing), []
     for split, records in contents.splits.items():
         starts, size = [], limit
         for position, record in enumerate(records):
-            nbytes = round(record.nbytes * growth) + _BYTES_PER_ROW[container]
+            nbytes = round(record.nbytes * growth) + BYTES_PER_ROW[container]
             if size + nbytes > limit:
                 starts.append(position)
                 size = 0
@@ -35,13 +34,13 @@ def plan_shards(contents: Contents, limit: int, container: Format, codec: ImageC
     return plan
 
 
-def _growth(contents: Contents, codec: ImageCodec) -> float:
-    """One row of middling size tells how much larger the codec's rows are."""
-    if codec == "original":
+def _growth(contents: Contents, storing: Storing) -> float:
+    """One row of middling size tells how much larger or smaller the stored rows are."""
+    if storing.keeps_all_bytes:
         return 1.0
     by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
     for record in by_size[(len(by_size) - 1) // 2 :]:
         with suppress(DataError):  # its shard will tell
-            row = stored_row(record.load(), contents.features, codec)
+            row = storing.row(record.load(), contents.features)
             return sum(map(len, row_images(row, image_columns(contents.features)))) / max(record.nbytes, 1)
     return 1.0

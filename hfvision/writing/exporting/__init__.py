@@ -1,8 +1,9 @@
-"""Writes a shard folder as COCO, VOC or YOLO."""
+"""Writes a shard folder or a stream as COCO, VOC or YOLO."""
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -14,9 +15,11 @@ from hfvision.formats.matching.splits import split_of
 from hfvision.shards.folders import open_folder
 from hfvision.shards.staging import locked
 from hfvision.sources.shard_reader import ShardReader
+from hfvision.streaming.stream import Stream
 from hfvision.validation import one_of
 from hfvision.writing.exporting import coco, voc, yolo
 from hfvision.writing.exporting.splits import ExportedSplit, Losses
+from hfvision.writing.items import write
 
 ExportFormat = Literal["coco", "voc", "yolo"]
 
@@ -27,7 +30,7 @@ _MOVED_LAST = (coco.ANNOTATIONS, yolo.CONFIG)
 
 
 def export(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Stream | Mapping[str, Stream],
     out: str | os.PathLike[str],
     format: ExportFormat = "coco",
     *,
@@ -35,37 +38,49 @@ def export(
     storage_options: dict[str, Any] | None = None,
     progress: bool = True,
 ) -> Path:
-    """Write every image and object of a shard folder, or of its URL, into the new or empty local folder `out`.
+    """Write every image and object of `source` into the new or empty local folder `out`.
 
     What the format cannot hold is a `DataWarning`, or a `DataError` if it is the task itself.
 
     Args:
-        splits: All by default.
+        source: A shard folder or its URL, a stream, or a dict of streams by split. A stream's items are written as they
+            come out of it, and images that it has changed as PNG.
+        splits: All by default. For a stream, the name that it gets in place of "train".
         storage_options: For the fsspec filesystem of a URL.
     """
     one_of(format, "export format", _WRITERS)
-    if not isinstance(source, str | os.PathLike):
+    streams = [source] if not isinstance(source, Mapping) else list(source.values())
+    if not isinstance(source, str | os.PathLike) and not all(isinstance(own, Stream) for own in streams):
         raise TypeError(
-            f"export takes a shard folder or its URL, not a {type(source).__name__}. It writes the stored rows, "
-            "without a stream's filters and transforms. Give it the folder that hfvision.build wrote."
+            f"export takes a shard folder, a stream or a dict of streams, not a {type(source).__name__}. "
+            "Open a dataset with hfvision.stream, and store items with hfvision.write."
         )
     if "://" in os.fspath(out):
         raise ValueError("An export goes into a local folder, not to a URL. Upload it afterwards.")
-    folder = open_folder(source, storage_options)
-    stored = folder.manifest().splits
-    wanted = stored if splits is None else [splits] if isinstance(splits, str) else splits
-    readers = {reader.split: reader for reader in (ShardReader(folder, name) for name in wanted)}
-    if not readers:
-        raise ValueError(f"splits is empty. Choose from: {', '.join(stored)}.")
+    wanted = None if splits is None else [splits] if isinstance(splits, str) else list(splits)
+    if isinstance(source, Stream):
+        if wanted is not None and len(wanted) != 1:
+            raise ValueError("A stream is one split, so splits is its one name. For several, give a dict of streams.")
+        source = {wanted[0] if wanted else "train": source}
+
     target, losses = Path(out).expanduser(), Losses(format.upper())
-    total = sum(int(reader.shard_rows.sum()) for reader in readers.values())
-    with _staged(target) as staging, tqdm(total=total, unit="image", desc="Exporting", disable=not progress) as bar:
-        exported = [ExportedSplit(name, reader, losses, bar.update) for name, reader in readers.items()]
-        _WRITERS[format](exported, staging, losses)
+    with _staged(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
+        shown = "The stream" if isinstance(source, Mapping) else None
+        if isinstance(source, Mapping):
+            source = write(source, Path(scratch, "shards"), storage_options=storage_options, progress=progress)
+        folder = open_folder(source, storage_options)
+        stored = folder.manifest().splits
+        chosen = (ShardReader(folder, name) for name in (stored if wanted is None else wanted))
+        if not (readers := {reader.split: reader for reader in chosen}):
+            raise ValueError(f"splits is empty. Choose from: {', '.join(stored)}.")
+        total = sum(int(reader.shard_rows.sum()) for reader in readers.values())
+        with tqdm(total=total, unit="image", desc="Exporting", disable=not progress) as bar:
+            exported = [ExportedSplit(reader, shown or str(folder), losses, bar.update) for reader in readers.values()]
+            _WRITERS[format](exported, staging, losses)
     for name in readers:
         if split_of(name, alone=True) != name:
             losses.add("readers know no split of this name, so they must be pointed to its files", name)
-    losses.warn()
+    losses.tell()
     return target
 
 

@@ -36,13 +36,14 @@ def _write_split(split: ExportedSplit, out: Path, losses: Losses) -> None:
     of_objects = "person_keypoints" if metainfo.keypoint_names else "instances"
     kind = "captions" if metainfo.task == "captioning" else of_objects
     category_ids, object_ids = coco_fields.source_category_ids(metainfo), _ObjectIds(split, losses)
+    image_ids = _ImageIds(split, losses)
     head: Entry = {"info": {}, "licenses": []}
     if kind != "captions":
         head["categories"] = _categories(split, category_ids)
 
     def annotations() -> Iterator[Entry]:
         for number, row, path in split.written(out / "images" / split.word, FileNames()):
-            image_id = row.get("image_id", number)
+            image_id = image_ids.of(row, number)
             plain = {name: value for name, value in row.items() if isinstance(value, str | int | float)}
             extras = {
                 name: value
@@ -97,6 +98,20 @@ def _annotation(found: Object, row: Row, losses: Losses) -> Entry:
         losses.add(f"{', '.join(others)} become `attributes`, which COCO's readers ignore", row["key"])
         entry["attributes"] = others
     return entry
+
+
+class _ImageIds:
+    """The source's ids, unless some repeat, as after an append or a join. Then the images are numbered."""
+
+    def __init__(self, split: ExportedSplit, losses: Losses) -> None:
+        ids = [row.get("image_id", number) for number, row in enumerate(split.rows(), 1)]
+        self._losses, self._are_distinct = losses, len(set(ids)) == len(ids)
+
+    def of(self, row: Row, number: int) -> Id:
+        own = row.get("image_id", number)
+        if own != number and not self._are_distinct:
+            self._losses.add("the images are numbered anew, since some ids repeat", row["key"])
+        return own if self._are_distinct else number
 
 
 class _ObjectIds:

@@ -43,7 +43,7 @@ class Losses(Tally):
         if metainfo.category_ids or not is_counted(row) or row.get("image_id") not in (None, number):
             self.add("the source's ids of images, objects and categories are left out", row["key"])
 
-    def warn(self) -> None:
+    def tell(self) -> None:
         for what, (count, first) in self.cases.items():
             warn(f"In the {self._format} export, {what}: {count} case(s), such as {first!r}.")
 
@@ -55,11 +55,11 @@ def is_counted(row: Row) -> bool:
 
 
 class ExportedSplit:
-    """`word` is its name in the files."""
+    """`word` is its name in the files, and `source` names where it comes from."""
 
-    def __init__(self, name: str, reader: ShardReader, losses: Losses, advance: Callable[[], object]) -> None:
-        self.word, self.metainfo = "val" if name == "validation" else name, reader.metainfo
-        self._reader, self._losses, self._advance = reader, losses, advance
+    def __init__(self, reader: ShardReader, source: str, losses: Losses, advance: Callable[[], object]) -> None:
+        self.word, self.metainfo = "val" if reader.split == "validation" else reader.split, reader.metainfo
+        self._reader, self._source, self._losses, self._advance = reader, source, losses, advance
 
     def rows(self) -> Iterator[Row]:
         for shard, count in enumerate(self._reader.shard_rows.tolist()):
@@ -73,7 +73,7 @@ class ExportedSplit:
         if not any(column in first and column in own for column in columns):
             other = {"captioning": "Export it as coco.", "segmentation": "Export it as voc."}
             remedy = other.get(task, "Read the shards with datasets.load_dataset.")
-            raise DataError(f"{self._reader.folder} is a dataset for {task}, which {format} cannot hold. {remedy}")
+            raise DataError(f"{self._source} is a dataset for {task}, which {format} cannot hold. {remedy}")
 
     def written(self, folder: Path, names: FileNames) -> Iterator[tuple[int, Row, Path]]:
         """Writes the images into `folder`, and gives each row with its number from 1 and its file."""

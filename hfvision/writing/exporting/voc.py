@@ -81,9 +81,9 @@ def _xml(row: Row, objects: list[Object], image: Path, classes: list[str], losse
             losses.add("a crowd becomes a difficult object", row["key"])
         if min(left, top) < 0:
             losses.add("a box starts before the first pixel, where readers cut it off", row["key"])
-        if found.get("difficult", 0) > 1:
+        if (difficulty := _level(found.get("difficult"))) > 1:
             losses.add("a difficulty above 1 becomes 1", row["key"])
-        pose = found.get("pose") or "Unspecified"
+        pose = str(found.get("pose") or "Unspecified")
         if _escaped(pose) != pose:
             losses.add("control characters in a pose are escaped", row["key"])
         # VOC counts pixels from 1 and includes both ends, so only the minima change.
@@ -94,13 +94,18 @@ def _xml(row: Row, objects: list[Object], image: Path, classes: list[str], losse
         tags = {
             "name": classes[found["category"]],
             "pose": _escaped(pose),
-            "truncated": int(bool(found.get("truncated"))),
-            "difficult": int(bool(found.get("difficult") or found["iscrowd"])),
+            "truncated": int(bool(_level(found.get("truncated")))),
+            "difficult": int(bool(difficulty or found["iscrowd"])),
             "bndbox": corners,
         }
         _add(root, {"object": tags})
     ElementTree.indent(root)
     return ElementTree.tostring(root, "utf-8") + b"\n"
+
+
+def _level(flag: object) -> float:
+    """A labelling tool's attribute may be text, and is below 0 where an object lacks it."""
+    return max(flag, 0) if isinstance(flag, int | float) else int(str(flag).lower() in ("1", "true", "yes"))
 
 
 def _whole_pixels(start: float, length: float) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from hfvision.shards.remote import shown_url, url_secrets
 
+_CHANGE_MARKS = ("ETag", "etag", "Last-Modified", "LastModified", "mtime", "created", "blob_id")
 _NOT_SECRET = ("endpoint_url", "region_name")
 
 
@@ -49,6 +50,13 @@ class Store:
         with self._at(name) as path, suppress(FileNotFoundError):
             return self.filesystem.size(path)
         return None
+
+    def stamp(self, name: str) -> str:
+        """Changes when the file does. Empty if the storage does not tell."""
+        with self._at(name) as path:
+            info = self.filesystem.info(path)
+        marks = [info[mark] for mark in _CHANGE_MARKS if info.get(mark)]
+        return repr((info.get("size"), marks)) if marks else ""
 
     def names(self, depth: int | None = None) -> list[str]:
         with _explained(self.shown, self.secrets):

@@ -1,0 +1,171 @@
+"""Items as the rows of one dataset: of one kind, and with one numbering of their classes."""
+
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from hfvision.errors import DataError
+from hfvision.formats.records.inspection import inspect_objects
+from hfvision.items.item import Item
+from hfvision.items.metainfo import Metainfo, with_classes
+from hfvision.items.objects import objects_of
+from hfvision.items.rasters import Raster
+from hfvision.pipeline.history import source_size
+from hfvision.shards.images import encoded_row, raster_columns
+from hfvision.shards.manifest import ImageCodec
+from hfvision.shards.schema import SOURCE_SIZE, Row
+from hfvision.shards.shard_writer import row_bytes
+from hfvision.shards.spool import Spool
+from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind
+from hfvision.targets.classes import described_by, extended
+from hfvision.targets.table import sample_kind, task_kind
+
+_MOST_UNNAMED = 100_000
+
+
+class KeyedBag(NamedTuple):
+    """A bag does not know its key."""
+
+    key: str
+    bag: Any
+
+
+class EncodedRow(NamedTuple):
+    """`images` are the columns that hold the bytes of files, and `floats` those of them with continuous values."""
+
+    row: Row
+    images: list[str]
+    floats: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return row_bytes(self.images, self.row)
+
+
+class ItemRows:
+    """Items that name their classes are matched by those names. Others have the classes of `default`, if it has any.
+
+    Attributes:
+        metainfo: Of all items so far, beginning with `stored`, that of the rows which they join.
+        parts: Those that every target has.
+    """
+
+    def __init__(self, default: Metainfo | None, stored: Metainfo | None = None, parts: tuple[str, ...] | None = None):
+        self._default, self.metainfo, self.parts = default, stored, parts
+        self._latest: tuple[Metainfo | None, type] | None = None
+        self._own, self._relabeling = Metainfo(), list[Relabeling]()
+
+    def row(self, item: Any, number: int) -> Row:
+        """Its pictures are rasters. `number` is its position in the split, which names an item that has no key."""
+        if isinstance(item, KeyedBag):
+            return self._bag_row(*item)
+        kind, key = sample_kind(item, "There is no row for"), getattr(item, "key", "") or f"{number:08d}"
+        if not kind.gives_items:
+            return self._bag_row(key, item)
+        self._meet(item, key, kind)
+        self._check_labels(item, key, kind)
+        for relabeling in self._relabeling:
+            item = item.replace(target=kind.relabel(item.target, relabeling))
+        row: Row = {"key": key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
+        rasters = kind.stored_rasters(item)  # first, since reading the pixels forgets their files
+        row |= kind.columns(item) | rasters
+        if row.get("label") == -1:
+            row["label"] = None
+        if item.window is not None:
+            # It is an image of its own from now on, and COCO's files must tell it from its neighbours.
+            row |= {"image_id": number + 1, "source_key": item.source_key, "window": item.window._asdict()}
+        if size := source_size(item):
+            row[SOURCE_SIZE] = list(size)
+        if (objects := objects_of(item.target)) is not None:
+            fields = {name: value for name, value in objects.extras.stored.items() if isinstance(value, np.ndarray)}
+            _check_names(fields.keys() & {*KNOWN_FIELDS, "boxes", "labels"}, key)
+            row["objects"] |= fields
+            inspect_objects(row, lambda position: f"Object {position} of {key!r}")
+        extras = kind.sample_extras(item)
+        _check_names(extras.keys() & {*row, *KNOWN_COLUMNS, TILE_COLUMNS[1]}, key)
+        return row | {name: _storable(name, value, key) for name, value in extras.items()}
+
+    def _bag_row(self, key: str, bag: Any) -> Row:
+        from hfvision.bags.tensors import bag_row
+
+        own = msgspec.structs.replace(self._default or Metainfo(), task="bags")
+        if self.metainfo is not None and (self.metainfo.task, self.metainfo.classes) != ("bags", own.classes):
+            raise DataError(
+                f"{key!r} is a bag, but the rows before it are no bags of the same classes. Keep them apart."
+            )
+        self.metainfo, self.parts = own, ()
+        return bag_row(key, bag)
+
+    def _meet(self, item: Item[Any], key: str, kind: TargetKind) -> None:
+        parts = kind.parts(item.target)
+        if (item.metainfo, type(item)) != self._latest:
+            has_names = item.metainfo is not None and (item.metainfo.classes or self._default is None)
+            self._own = described_by(item, item.metainfo if has_names else self._default)
+            try:
+                for new in (described_by(item, self._default or self._own), self._own):
+                    self.metainfo = new if self.metainfo is None else extended(self.metainfo, new)
+            except ValueError as error:
+                raise DataError(f"{key!r} does not go with the rows before it: {error}. Keep them apart.") from None
+            assert self.metainfo
+            relabeling = Relabeling(self._own, self.metainfo)
+            is_same = relabeling.labels.tolist() == list(range(len(relabeling.labels)))
+            self._relabeling = [] if is_same and self._own.ignore_index == self.metainfo.ignore_index else [relabeling]
+            self._latest = item.metainfo, type(item)
+        self.parts = parts if self.parts is None else self.parts
+        if parts != self.parts:
+            mine, theirs = (" and ".join(own) or "no further part" for own in (parts, self.parts))
+            raise DataError(f"{key!r} has {mine}, but the rows before it have {theirs}. A batch needs them alike.")
+
+    def _check_labels(self, item: Item[Any], key: str, kind: TargetKind) -> None:
+        """Classes that nobody has named are named by their numbers."""
+        assert self.metainfo
+        if not kind.classifies or (kind.classifies == "pixels" and not self.metainfo.classes):
+            return
+        labels, classes = kind.labels(item.target), self._own.classes or self.metainfo.classes
+        if not len(stray := labels[(labels < 0) | (labels >= len(classes))]):
+            return
+        if self._own.classes or not are_numbers(classes) or not 0 <= stray.min() <= stray.max() < _MOST_UNNAMED:
+            raise DataError(
+                f"{key!r} has the label {stray[0]}, but labels count from 0 and {len(classes)} have a name. "
+                "Correct it, or give classes= a name for each."
+            )
+        more = with_classes(self.metainfo.task, map(str, range(stray.max() + 1)))
+        self.metainfo = msgspec.structs.replace(self.metainfo, classes=more.classes, palette=more.palette)
+
+    @property
+    def column(self) -> str:
+        assert self.metainfo
+        return task_kind(self.metainfo).column
+
+
+def are_numbers(classes: tuple[str, ...]) -> bool:
+    return all(name == str(label) for label, name in enumerate(classes))
+
+
+def _check_names(taken: set[str], key: str) -> None:
+    if taken:
+        raise DataError(f"{key!r} has an extra named {min(taken)!r}, as one of a row's own columns is. Rename it.")
+
+
+def _storable(name: str, value: Any, key: str) -> Any:
+    if not isinstance(value, Raster):
+        return value
+    if value.kind == "continuous" and value.channels > 1:  # stock readers know no such picture
+        return value.to_array()
+    if not re.fullmatch("[a-z0-9_]+", name):
+        raise DataError(f"The raster {name!r} of {key!r} names a file in a tar. Use small letters, digits and _.")
+    return value
+
+
+def encode(row: Row, codec: ImageCodec) -> EncodedRow:
+    """Of a row from `ItemRows`."""
+    images = raster_columns(row)
+    floats = [name for name in images if getattr(row[name], "kind", None) == "continuous"]
+    return EncodedRow(encoded_row(row, codec), images, floats)
+
+
+def spool_row(spool: Spool, encoded: EncodedRow) -> None:
+    spool.arrays |= dict.fromkeys(encoded.floats, "raster")
+    spool.add(encoded.row, encoded.images)

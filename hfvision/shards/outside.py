@@ -1,0 +1,137 @@
+"""Shards that lie outside the folder of their manifest: where they are now, and their images' bytes."""
+
+import hashlib
+import posixpath
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import numpy as np
+import pyarrow as pa
+
+from hfvision.errors import ShardError
+from hfvision.shards.cache import IN_USE
+from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, local_path
+from hfvision.shards.manifest import Outside, Shard, StoredFile
+from hfvision.shards.remote import Remote
+from hfvision.shards.tables import image_files, table_batches
+from hfvision.timing import timed
+
+Folder = LocalFolder | RemoteFolder
+
+_REMEDY = "If it was changed or moved since it was indexed, run hfvision.index again."
+_POLL_SECONDS = 0.02
+
+
+class Holders:
+    """Finds the folder that holds each shard of the manifest in `folder`."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._found: dict[tuple[str, str | None], Folder] = {}
+
+    def of(self, shard: Shard) -> Folder:
+        if (outside := shard.outside) is None:
+            return self._folder
+        if (place := (outside.folder, outside.relative)) not in self._found:
+            self._found[place] = self._find(outside, shard.path)
+        return self._found[place]
+
+    def of_index(self, shard: Shard) -> Folder:
+        return self.of(shard) if shard.is_own_index else self._folder
+
+    def parts(self, shard: Shard) -> Parts:
+        """Gives stretches of what the shard's index points into."""
+        holder = self.of(shard)
+        if shard.outside and isinstance(holder, LocalFolder):
+            _check_unchanged(holder, shard, shard.outside.changed)
+        if shard.outside and shard.outside.unpacked:
+            return partial(_UnpackedPart, holder, shard, shard.outside.unpacked)
+        return holder.parts(shard)
+
+    def _find(self, outside: Outside, name: str) -> Folder:
+        folder, access = self._folder, self._folder.access
+        if outside.relative is not None and isinstance(folder, LocalFolder):
+            if ((near := (folder.path / outside.relative).resolve()) / name).exists():
+                return LocalFolder(near, access, _REMEDY)
+        elif outside.relative is not None and isinstance(folder, RemoteFolder):
+            parts = urlsplit(folder.remote.url)
+            path = posixpath.normpath(posixpath.join(parts.path.lstrip("/"), outside.relative))
+            if not path.startswith(".."):
+                url = f"{parts.scheme}://{parts.netloc}/{'' if path == '.' else path}{parts.query and '?'}{parts.query}"
+                return RemoteFolder(Remote(url, access.storage_options, access.timeout), access)
+        if (local := local_path(outside.folder)) is not None:
+            return LocalFolder(local, access, _REMEDY)
+        options = access.storage_options if _shares_keys(folder, outside.folder) else {}
+        return RemoteFolder(Remote(outside.folder, options, access.timeout), access)
+
+
+def _shares_keys(folder: Folder, url: str) -> bool:
+    """The keys for a remote manifest go to no other kind of storage, and to no other web server."""
+    if isinstance(folder, LocalFolder):
+        return True
+    own, other = urlsplit(str(folder)), urlsplit(url)
+    return own.scheme == other.scheme and (own.netloc == other.netloc or not own.scheme.startswith("http"))
+
+
+def _check_unchanged(holder: LocalFolder, shard: Shard, changed: int) -> None:
+    """A file with another modification time may be a copy. It is hashed once, and the cache remembers that."""
+    data, status = holder.map(shard), (holder.path / shard.path).stat()
+    if status.st_mtime_ns == changed:
+        return
+    mark = holder.access.cache.folder / "checked" / f"{shard.sha256}-{status.st_ino}-{status.st_ctime_ns}"
+    if not mark.exists():
+        if hashlib.sha256(data).hexdigest() != shard.sha256:
+            raise ShardError(f"{holder}/{shard.path} does not match its checksum. {_REMEDY}")
+        with suppress(OSError):
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+
+
+class _UnpackedPart(NamedTuple):
+    """A shuffle reads a shard's rows in any order, so a compressed one is unpacked once, for all workers."""
+
+    holder: Folder
+    shard: Shard
+    file: StoredFile
+    place: slice
+
+    def fetch(self, anew: bool) -> np.ndarray:
+        cache = self.holder.access.cache
+        if anew:
+            cache.path(self.file).unlink(missing_ok=True)
+        while True:
+            with suppress(FileNotFoundError), pa.memory_map(str(cache.path(self.file))) as mapped:
+                if mapped.size() == self.file.bytes:
+                    cache.want(self.file, IN_USE, at_least=True)
+                    return np.frombuffer(mapped.read_buffer(), np.uint8)[self.place]
+            self._unpack()
+
+    @timed("fetch")
+    def _unpack(self) -> None:
+        cache = self.holder.access.cache
+        if self.file.bytes > cache.limit:
+            raise ValueError(
+                f"The cache of {cache.limit} bytes is too small: the images of {self.holder}/{self.shard.path}, which "
+                f"is compressed, need {self.file.bytes} bytes. Raise cache_bytes."
+            )
+        data = self.holder.map(self.shard)  # first, since a remote one needs room too
+        with cache.claim(self.file) as claim:
+            if claim and claim.ours:
+                self._write(data, claim.path)
+                cache.keep(self.file, claim)
+                return
+        time.sleep(_POLL_SECONDS)
+
+    def _write(self, data: pa.Buffer, path: Path) -> None:
+        assert self.shard.outside
+        name, columns = f"{self.holder}/{self.shard.path}", self.shard.outside.columns
+        with path.open("wb") as out:
+            for batch in table_batches(data, name, columns):
+                for files in zip(*(image_files(batch, column) for column in columns), strict=True):
+                    out.writelines(filter(None, files))
+            if out.tell() != self.file.bytes:
+                raise ShardError(f"{name} has other images than its index. {_REMEDY}")

@@ -1,0 +1,165 @@
+"""Which columns of a dataset that others made hold its image and its target."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from datasets import ClassLabel, Image, Value
+
+from hfvision.errors import DataError, choices, warn
+from hfvision.sources.hf_datasets.layout import Layout
+from hfvision.sources.hf_datasets.paths import JSON, feature_at, spread
+
+IMAGE_SUFFIX = re.compile(r"(^|\.)(jpe?g|png|webp|ppm|pgm|bmp|tiff?|gif|avif|jp2)$")
+TOP_LEVEL = ""
+"""As the column of objects: their boxes and classes are columns of their own."""
+
+_NAMES = {
+    "image": ("image", "img"),
+    "mask": ("mask", "semantic", "annotation", "segmentation", "segmentation_mask", "label", "labels", "seg"),
+    "label": ("label", "labels", "cls"),
+    "labels": ("labels", "label", "classes", "tags"),
+    "values": ("values", "value", "target", "targets", "label", "labels"),
+    "captions": ("captions", "caption", "txt", "text"),
+    "bbox": ("bbox", "bboxes", "box", "boxes"),
+    "category": ("category", "categories", "category_id", "label", "labels", "class", "class_id"),
+}
+_BESIDE_BOXES = ("area", "iscrowd", "segmentation")
+# What tells of the image alone, with the fields that img2dataset and timm write.
+_NO_TARGET = re.compile(
+    r"(json\.)?(__\w+__|key|(image_)?id|(original_)?(height|width)|url|file_?name|path"
+    r"|status|error_message|exif|sha256|md5)"
+)
+
+
+class Target(NamedTuple):
+    """`column` is None for images without labels."""
+
+    role: str
+    column: str | None
+
+
+def image_column(features: Mapping[str, Any], layout: Layout) -> str:
+    chosen = (layout.columns or {}).values()
+    images = [name for name, feature in features.items() if isinstance(feature, Image) and name not in chosen]
+    return choose(layout, "image", features, [name for name in images if _stem(name) not in _NAMES["mask"]] or images)
+
+
+def find_target(features: Mapping[str, Any], layout: Layout, image: str) -> Target:
+    stated = layout.columns or {}
+    if layout.chosen_targets:
+        (role,) = layout.chosen_targets
+        if role == "label" and stated[role] is None:
+            return Target(role, None)
+        return _by_type(Target(role, column := choose(layout, role, features)), feature_at(features, column))
+    if "bbox" in stated and feature_at(features, path := str(stated["bbox"])) is not None:
+        return Target("objects", TOP_LEVEL if path in features else path.rpartition(".")[0])
+    others = {name: feature for name, feature in features.items() if name != image}
+    fields = {name: feature for name, feature in spread(others).items() if name not in others}
+    boxes = {str(stated["bbox"])} if "bbox" in stated else set(_NAMES["bbox"])
+    # The first of these groups that has any decides, so a caption beside a class is an extra.
+    for found in (
+        _annotations(others, boxes),
+        _annotations(fields, boxes) + [Target("objects", TOP_LEVEL) for name in others if name in boxes][:1],
+        _named("labels", others, ("int", "uint", "string")) + _named("labels", fields, ("int", "uint", "string")),
+        _named("captions", others, ("string",))[:1] or _named("captions", fields, ("string",))[:1],
+        _named("values", others | fields, ("float",)),
+    ):
+        if len(found) == 1:
+            return _by_type(found[0], feature_at(features, found[0].column or ""))
+        if found:
+            ways = " or ".join(f"columns={dict([pair])}" for pair in found)
+            raise DataError(f"The dataset has several columns that could be the target. Choose with {ways}.")
+    return _unlabelled(spread(others))
+
+
+def _annotations(features: Mapping[str, Any], boxes: set[str]) -> list[Target]:
+    labels = [
+        name for name in features if _stem(name) in _NAMES["label"] and isinstance(features[name], ClassLabel | Value)
+    ]
+    return [
+        *(Target("objects", name) for name in features if object_fields(features[name]).keys() & boxes),
+        *(Target("mask", n) for n in features if _stem(n) in _NAMES["mask"] and isinstance(features[n], Image)),
+        *(Target("label", name) for name in labels or [n for n in features if isinstance(features[n], ClassLabel)]),
+    ]
+
+
+def _named(role: str, features: Mapping[str, Any], kinds: tuple[str, ...]) -> list[Target]:
+    """Those of the usual names that hold one of these kinds of value, or a list of them."""
+    names = sorted(
+        (name for name in features if _stem(name) in _NAMES[role]), key=lambda n: _NAMES[role].index(_stem(n))
+    )
+    if role == "labels":
+        names = [name for name in names if hasattr(features[name], "feature")]
+    return [Target(role, name) for name in names if _kind(features[name]).startswith(kinds)]
+
+
+def _by_type(target: Target, feature: Any) -> Target:
+    """A label that is a float is a value, and a list of classes is several labels."""
+    if target.role in ("label", "labels") and _kind(feature).startswith("float"):
+        return target._replace(role="values")
+    return target._replace(role="labels") if target.role == "label" and hasattr(feature, "feature") else target
+
+
+def _unlabelled(features: Mapping[str, Any]) -> Target:
+    doubtful = [name for name in features if not _NO_TARGET.fullmatch(name)]
+    message = (
+        f"None of the dataset's columns ({', '.join(doubtful)}) is known to hold a target. Name one, as in "
+        "columns={'label': NAME} or {'mask': NAME}, or take the images alone with columns={'label': None}."
+    )
+    if any(not isinstance(features[name], Value) for name in doubtful):
+        raise DataError(message)
+    if doubtful:
+        warn(f"The images have no labels. {message}")
+    return Target("label", None)
+
+
+def fields_of_objects(features: Mapping[str, Any], column: str, layout: Layout) -> dict[str, Any]:
+    """The features of one object. Beside other columns, only those that are known to belong to the boxes count."""
+    fields = object_fields(dict(features) if column == TOP_LEVEL else feature_at(features, column))
+    if column != TOP_LEVEL:
+        return fields
+    known = {*_NAMES["bbox"], *_NAMES["category"], *_BESIDE_BOXES, *(layout.columns or {}).values()}
+    return {name: feature for name, feature in fields.items() if name in known}
+
+
+def choose_field(layout: Layout, role: str, fields: Mapping[str, Any], column: str) -> str:
+    """As `choose`, for a field of the objects, which may be stated with the path that leads to them."""
+    if (stated := (layout.columns or {}).get(role)) and (name := stated.removeprefix(f"{column}.")) in fields:
+        return name
+    return choose(layout, role, fields)
+
+
+def choose(layout: Layout, role: str, among: Mapping[str, Any], otherwise: Sequence[str] = ()) -> str:
+    """The stated name for `role`, or else the only usual one, or else the only one of `otherwise`."""
+    if role in (layout.columns or ()):
+        if feature_at(among, name := str((layout.columns or {})[role])) is None:
+            raise DataError(f"The dataset has no {name!r} to take as {role}. {choices(name, spread(among))}")
+        return name
+    found = [name for name in among if _stem(name) in _NAMES[role]] or otherwise
+    if len(found) != 1:
+        problem = f"Each of {', '.join(found)} could be" if found else f"None of {', '.join(among)} is known as"
+        raise DataError(f"{problem} the dataset's {role}. Choose with columns={{{role!r}: NAME}}.")
+    return found[0]
+
+
+def object_fields(feature: Any) -> dict[str, Any]:
+    """The features of one object, from a dict of lists or a list of dicts. Empty for any other column."""
+    if isinstance(feature, dict):
+        return {name: field.feature for name, field in feature.items() if hasattr(field, "feature")}
+    one = getattr(feature, "feature", None)
+    return dict(one) if isinstance(one, dict) else {}
+
+
+def is_picture_name(name: str) -> bool:
+    return bool(IMAGE_SUFFIX.search(name)) or name in (*_NAMES["image"], *_NAMES["mask"])
+
+
+def _stem(name: str) -> str:
+    return IMAGE_SUFFIX.sub("", name.removeprefix(f"{JSON}."))
+
+
+def _kind(feature: Any) -> str:
+    """The dtype of a value, or of those in a list."""
+    one = getattr(feature, "feature", feature)
+    return one.dtype.removeprefix("large_") if isinstance(one, ClassLabel | Value) else ""

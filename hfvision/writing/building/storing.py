@@ -1,0 +1,44 @@
+"""How a build stores the images of its rows."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from datasets import Features, List, Value
+
+from hfvision.shards.images import check_sizes, encoded_row, file_raster
+from hfvision.shards.manifest import ImageCodec
+from hfvision.shards.schema import SOURCE_SIZE, Row, image_columns, map_images
+from hfvision.writing.shrinking import codec_for_shrunk, is_too_large, shrunk
+
+
+@dataclass(frozen=True)
+class Storing:
+    codec: ImageCodec
+    max_size: int | None
+
+    def __post_init__(self) -> None:
+        if self.codec in ("png", "jpeg") and self.max_size is None:
+            raise ValueError(
+                f"image_codec {self.codec!r} is for the images that max_size shrinks. Give that too, or choose from: "
+                "original, tiled."
+            )
+
+    @property
+    def keeps_all_bytes(self) -> bool:
+        return self.codec == "original" and self.max_size is None
+
+    def features(self, given: Features) -> Features:
+        return Features(given | {SOURCE_SIZE: List(Value("int32"))}) if self.max_size else given
+
+    def row(self, row: Row, features: Features) -> Row:
+        """With "tiled", the image is stored as upright RGB and its masks as they are, all without loss."""
+        images, codec = image_columns(features), self.codec
+        if self.max_size:
+            row[SOURCE_SIZE] = row.get(SOURCE_SIZE) or [row["height"], row["width"]]
+        if codec != "tiled" and not is_too_large(row, self.max_size):
+            check_sizes(row, images)
+            return row
+        row |= {name: map_images(partial(file_raster, name, row["key"]), row[name]) for name in images}
+        if self.max_size and is_too_large(row, self.max_size):
+            row, codec = shrunk(row, self.max_size), codec_for_shrunk(row["image"], codec)
+        return encoded_row(row, codec)

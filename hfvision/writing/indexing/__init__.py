@@ -1,0 +1,200 @@
+"""`index`: makes shards a stream where they lie, be they others' or those of several of our own folders."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from tqdm.auto import tqdm
+
+from hfvision.errors import DataError, warn
+from hfvision.formats.records.findings import OnError
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.index import Index
+from hfvision.shards.manifest import (
+    FORMAT_VERSION,
+    MANIFEST_NAME,
+    Manifest,
+    Shard,
+    Source,
+    Split,
+    StoredFile,
+    built_files,
+)
+from hfvision.shards.remote import url_secrets
+from hfvision.shards.shard_writer import shard_paths
+from hfvision.sources.hf_datasets.layout import Layout
+from hfvision.validation import at_least, one_of
+from hfvision.writing import adding
+from hfvision.writing.adding import Mode
+from hfvision.writing.attempts import Attempt
+from hfvision.writing.destinations import Destination, open_destination, warn_of_skipped
+from hfvision.writing.indexing.listing import SourceFile, source_files
+from hfvision.writing.indexing.numbering import joint_metainfo, renumbered_index
+from hfvision.writing.indexing.parts import SCANS, Part, Parts, scanned
+from hfvision.writing.indexing.scanning import Scanner
+from hfvision.writing.parallel import Executor, check_executor
+from hfvision.writing.stores import Store
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def index(
+    source: Files | Mapping[str, Files],
+    out: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    columns: Mapping[str, str | None] | None = None,
+    classes: Sequence[str] | None = None,
+    box_format: str | None = None,
+    normalized_boxes: bool = False,
+    mode: Mode = "overwrite",
+    on_error: OnError = "raise",
+    num_workers: int | None = None,
+    executor: Executor = "local",
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Path | str:
+    """Write indexes and a manifest with which `stream(out)` reads shards where they lie. No image is copied.
+
+    It returns `out`: a Path, or the URL if it is remote. Run again after an interruption, it keeps what it had read.
+
+    Args:
+        source: WebDataset tars, or Parquet or Arrow files: a folder, a file, a URL, a pattern such as
+            "tars/{000..999}.tar", a list of those, or a dict of them by split. Folders that hfvision wrote are joined.
+        out: A folder or an fsspec URL.
+        split: The name of the split. By default the files' names tell, or else it is "train". Where they tell of
+            several, only this one is taken.
+        columns, classes, box_format, normalized_boxes: As for `map_dataset`. A tar's columns are its members' suffixes.
+        mode: As for `write`. "append" passes over the files that `out` lists already.
+        on_error: "skip" leaves out the samples that cannot be read, and lists them in the manifest.
+        num_workers, executor: How many files are read at once, in threads or on Ray.
+        storage_options: For the file system of the URLs.
+    """
+    one_of(mode, "mode", Mode)
+    check_executor(executor)
+    workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
+    layout, options = Layout(box_format, normalized_boxes, columns, classes), dict(storage_options or {})
+    scanner = Scanner(layout, one_of(on_error, "on_error", OnError) == "skip", options)
+    is_remote = "://" in os.fspath(out)
+    destination = open_destination(out, options if is_remote else None, has_shards=False)
+    local = destination.location.absolute() if isinstance(destination.location, Path) else None
+    files = source_files(source, split, os.path.normpath(local) if local else os.fspath(out).rstrip("/"), options)
+    _check_arguments(files, layout, unused_options=bool(options) and not is_remote)
+
+    destination.check()
+    with destination.staging(resume=True) as store:
+        earlier, extended = destination.manifest(), adding.manifest_to_extend(destination, mode)
+        if earlier and any(shard.outside is None for shard in earlier.shards()):
+            raise DataError(f"{destination} holds shards of its own. Index into a folder that has none.")
+        with (attempt := Attempt(store)).running(lambda name: name.startswith(f"{SCANS}/")):
+            parts, files = Parts(local, options), _new_files(files, extended)
+            _gather(parts, files, scanner, attempt, executor, workers, progress)
+            found = _new_parts(parts.found, extended)
+            if not found and not extended:
+                reason = parts.skipped[0].reason if parts.skipped else "Check the files."
+                raise DataError(f"There is no sample to index in {files[0]} and the rest. {reason}")
+            final = _commit(found, parts, destination, attempt, earlier, extended)
+    parts.remarks.warn(listed_by=None)
+    if scanner.skips:
+        warn_of_skipped(parts.skipped, destination)
+    if loss := adding.loss(earlier, final, destination):
+        warn(loss)
+    return destination.location
+
+
+def _check_arguments(files: Sequence[SourceFile], layout: Layout, unused_options: bool) -> None:
+    if all(file.name == MANIFEST_NAME for file in files) and not layout.fits_our_rows:
+        raise ValueError("A shard folder describes itself. Leave out box_format, columns and classes.")
+    if unused_options and not any(file.is_remote for file in files):
+        raise ValueError("storage_options are for a URL such as s3://bucket/prefix, but all files are local.")
+    if secret := next((file for file in files if file.is_remote and url_secrets(file.folder)), None):
+        warn(f"The login or query in the address of {secret} is not stored. Give the stream storage_options for it.")
+
+
+def _new_files(files: list[SourceFile], extended: Manifest | None) -> list[SourceFile]:
+    listed = (
+        {f"{shard.outside.folder}/{shard.path}" for shard in extended.shards() if shard.outside} if extended else ()
+    )
+    return [file for file in files if str(file) not in listed]
+
+
+def _new_parts(parts: list[Part], extended: Manifest | None) -> list[Part]:
+    listed = {(shard.path, shard.sha256) for shard in extended.shards()} if extended else ()
+    return [part for part in parts if (part.shard.path, part.shard.sha256) not in listed]
+
+
+def _gather(
+    parts: Parts,
+    files: list[SourceFile],
+    scanner: Scanner,
+    attempt: Attempt,
+    executor: Executor,
+    workers: int | None,
+    progress: bool,
+) -> None:
+    foreign = [file for file in files if file.name != MANIFEST_NAME]
+    scans = scanned(foreign, scanner, attempt, executor, workers)
+    shown = tqdm(scans, total=len(foreign), desc="index", unit=" files", disable=not progress or not foreign)
+    results = {file: (receipt, read) for file, receipt, read in shown}
+    for file in files:
+        if file in results:
+            parts.add_scan(file, *results[file])
+        else:
+            parts.add_folder(file)
+
+
+def _commit(
+    found: list[Part],
+    parts: Parts,
+    destination: Destination,
+    attempt: Attempt,
+    earlier: Manifest | None,
+    extended: Manifest | None,
+) -> Manifest:
+    if extended and not found:
+        destination.commit(extended, None, built_files(extended.splits.values()), attempt.check_turn)
+        return extended
+    metainfo = joint_metainfo(found, extended.metainfo if extended else None)
+    splits, target_parts = _store_indexes(found, metainfo, attempt.store, extended)
+    new = Manifest(
+        FORMAT_VERSION, found[0].container, Source("indexed", {}), metainfo, splits, skipped=tuple(parts.skipped)
+    )
+    if extended:
+        adding.check_parts(destination, extended, target_parts)
+    final = adding.appended(extended, new) if extended else adding.with_other_splits(earlier, new)
+    kept = built_files(final.splits.values()) - built_files(splits.values())
+    destination.commit(final, None, kept, attempt.check_turn)
+    return final
+
+
+def _store_indexes(
+    parts: list[Part], metainfo: Metainfo, store: Store, extended: Manifest | None
+) -> tuple[dict[str, Split], tuple[str, ...]]:
+    """With what the targets have, as `stored_parts` tells it."""
+    names = {split: adding.shard_names(split, extended) for split in {part.split for part in parts}}
+    shards, first_keys, target_parts = defaultdict[str, list[Shard]](list), dict[tuple[str, str], str](), None
+    repeated = ""
+    for part in parts:
+        data = renumbered_index(part, part.read_index(), metainfo)
+        rows = Index(pa.py_buffer(data))
+        target_parts = adding.stored_parts(rows.schema) if target_parts is None else target_parts
+        adding.check_same_parts(target_parts, parts[0].name, adding.stored_parts(rows.schema), part.name)
+        key = rows.column("key")[0].as_py()
+        if (other := first_keys.setdefault((part.split, key), part.name)) != part.name:
+            repeated = repeated or f"{other} and {part.name} both begin with the key {key!r}"
+        if part.shard.is_own_index:  # bags, which have no images
+            shards[part.split].append(part.shard)
+            continue
+        store.write(path := shard_paths(next(names[part.split]), part.container)[1], data)
+        stored = StoredFile(path, len(data), hashlib.sha256(data).hexdigest())
+        shards[part.split].append(msgspec.structs.replace(part.shard, index=stored))
+    if repeated:
+        warn(f"{repeated}. hold_out, with_targets and skip_keys take the samples that share a key as one.")
+    firsts = {part.split: part.metainfo for part in reversed(parts)}
+    splits = {name: Split(tuple(own), adding.own_ids(metainfo, firsts[name])) for name, own in shards.items()}
+    return adding.ordered_splits(splits, metainfo), target_parts or ()

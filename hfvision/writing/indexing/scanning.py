@@ -1,0 +1,255 @@
+"""Reads one tar, Parquet or Arrow file that others wrote, and makes its index. No image is decoded."""
+
+import hashlib
+import mmap
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+from datasets import Features, Image, Value
+
+from hfvision.codecs.encoded import Encoded, checksum
+from hfvision.errors import DataError, ShardError, Tally
+from hfvision.formats.records.findings import counting, remark
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.arrow_rows import row_reader
+from hfvision.shards.folders import DEFAULT_TIMEOUT
+from hfvision.shards.index import PREFIX_BYTES, Locator, Sought, index_bytes
+from hfvision.shards.manifest import Skipped, StoredFile
+from hfvision.shards.remote import Remote
+from hfvision.shards.schema import Row
+from hfvision.shards.spool import Spool
+from hfvision.shards.tables import image_files, table_batches, table_schema
+from hfvision.sources.hf_datasets.foreign import ForeignRows
+from hfvision.sources.hf_datasets.layout import Layout
+from hfvision.sources.hf_datasets.roles import is_picture_name
+from hfvision.sources.hf_datasets.tar_samples import TarSamples, sample_features
+from hfvision.targets.table import task_kind
+from hfvision.writing.indexing.listing import SourceFile
+from hfvision.writing.indexing.tars import tar_samples
+
+_SAMPLES_SEEN = 200  # to find the roles of a tar's members
+_ANY_SIZE = 2**62
+_RELEASE_BYTES = 16 * 2**20
+
+_Entry = tuple[str, Callable[[], tuple[Mapping[str, Any], list[int]]]]
+"""A sample's name for messages, and what gives its values with the offsets of its image and its mask."""
+
+
+class Scan(msgspec.Struct, frozen=True):
+    """What a file holds. Its labels count the classes of `metainfo`.
+
+    Attributes:
+        names_unordered: Its classes are names that were numbered as they came.
+        changed, unpacked, columns: As in `Outside`.
+    """
+
+    file: StoredFile
+    rows: int
+    metainfo: Metainfo | None
+    skipped: tuple[Skipped, ...]
+    remarks: Tally
+    changed: int
+    names_unordered: bool = False
+    arrays: tuple[tuple[str, str], ...] = ()
+    unpacked: StoredFile | None = None
+    columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Scanner:
+    layout: Layout
+    skips: bool
+    storage_options: dict[str, Any]
+
+    def __call__(self, file: SourceFile) -> tuple[Scan, bytes]:
+        """With the bytes of the index, which are empty if it has no rows."""
+        with self._local(file) as path:
+            before = path.stat()
+            if not before.st_size:
+                raise ShardError(f"{file} is empty. Copy it again, or leave it out.")
+            with path.open("rb") as opened:
+                stored = StoredFile(file.name, before.st_size, hashlib.file_digest(opened, "sha256").hexdigest())
+            scan = Scan(stored, 0, None, (), Tally(), 0 if file.is_remote else before.st_mtime_ns)
+            result = (self._tar if file.container == "tar" else self._table)(path, str(file), scan)
+            if (after := path.stat()).st_mtime_ns != before.st_mtime_ns or after.st_size != before.st_size:
+                raise ShardError(f"{file} changed while it was read. Index it when it is finished.")
+            return result
+
+    @contextmanager
+    def _local(self, file: SourceFile) -> Iterator[Path]:
+        if not file.is_remote:
+            yield Path(file.folder, file.name)
+            return
+        remote = Remote(file.folder, self.storage_options, DEFAULT_TIMEOUT)
+        with tempfile.TemporaryDirectory(prefix="hfvision-") as scratch:
+            remote.retrying(
+                file.name, partial(remote.download, file.name, Path(scratch, "copy"), _ANY_SIZE), Path(scratch)
+            )
+            yield Path(scratch, "copy")
+
+    def _tar(self, path: Path, name: str, scan: Scan) -> tuple[Scan, bytes]:
+        samples, seen, first_error = TarSamples(self.layout), [], None
+        with closing(tar_samples(path, name)) as first:
+            for sample in islice(first, _SAMPLES_SEEN):
+                try:
+                    values = samples.values(sample.members, f"sample {sample.members['__key__']!r} of {name}")
+                    seen.append({own: b"" if isinstance(value, bytes) else value for own, value in values.items()})
+                except DataError as error:
+                    first_error = first_error or error
+        if first_error and not (seen and self.skips):
+            raise first_error
+        if not seen:
+            return scan, b""
+        rows = self._rows(sample_features(seen), samples.layout, name)
+
+        def read(members: dict[str, Any], offsets: dict[str, int], where: str) -> tuple[dict[str, Any], list[int]]:
+            pictures = samples.image_member(members, where), str(rows.target.column)
+            return samples.values(members, where), [offsets.get(own, 0) for own in pictures]
+
+        def entries() -> Iterator[_Entry]:
+            for members, offsets in tar_samples(path, name):
+                where = f"sample {members['__key__']!r} of {name}"
+                yield where, partial(read, members, offsets, where)
+
+        return self._indexed(rows, entries(), name, scan)
+
+    def _table(self, path: Path, name: str, scan: Scan) -> tuple[Scan, bytes]:
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = pa.py_buffer(mapped)
+        rows = self._rows(_table_features(table_schema(data, name)), self.layout, name)
+        is_mask = rows.metainfo.task == "segmentation"
+        columns = (rows.image_column, str(rows.target.column)) if is_mask else (rows.image_column,)
+        with suppress(_CompressedError):
+            return self._indexed(rows, _table_entries(data, name, columns, _InPlace(mapped, columns)), name, scan)
+        unpacked = _Unpacked(mapped)
+        scan, index = self._indexed(rows, _table_entries(data, name, columns, unpacked), name, scan)
+        return msgspec.structs.replace(scan, unpacked=unpacked.file(scan.file.path), columns=columns), index
+
+    @staticmethod
+    def _rows(features: Features, layout: Layout, name: str) -> ForeignRows:
+        try:
+            return ForeignRows(features, layout, grows=True, inspects_all=True)
+        except DataError as error:
+            raise DataError(f"{name}: {error}") from None
+
+    def _indexed(self, rows: ForeignRows, entries: Iterator[_Entry], name: str, scan: Scan) -> tuple[Scan, bytes]:
+        skipped, remarks = [], Tally()
+        with Spool(task_kind(rows.metainfo).column, takes_any_type=True) as spool, counting(remarks):
+            for where, read in entries:
+                try:
+                    values, offsets = read()
+                    row = _with_references(rows.row(values, where), offsets, where)
+                except DataError as error:
+                    if not self.skips:
+                        raise DataError(f"{error} With on_error='skip', such samples are left out.") from None
+                    skipped.append(Skipped(name, where.removesuffix(f" of {name}"), str(error)))
+                    continue
+                if rows.target.column and rows.target.value(values) is None:
+                    remark("no_annotation", name, f"The {where} has no {rows.target.column}, so it has no target.")
+                spool.add(row, ("image", "semantic"))
+            metainfo = rows.current_metainfo()
+            features = spool.features(metainfo)
+            return msgspec.structs.replace(
+                scan,
+                rows=len(spool),
+                metainfo=metainfo if len(spool) else None,
+                skipped=tuple(skipped),
+                remarks=remarks,
+                names_unordered=rows.target.labels.are_names,
+                arrays=tuple(sorted(spool.arrays.items())),
+            ), index_bytes(spool.rows(features), features) if len(spool) else b""
+
+
+def _with_references(row: Row, offsets: list[int], where: str) -> Row:
+    files = {"image": row["image"]} | ({"semantic": row["semantic"].file} if "semantic" in row else {})
+    for (column, file), offset in zip(files.items(), offsets, strict=False):
+        if not isinstance(file, Encoded):
+            raise DataError(f"The {column} in {where} is an array, and no image file. Copy it with hfvision.write.")
+        if file.size != files["image"].size:
+            raise DataError(
+                f"The mask in {where} has (height, width) {file.size}, and its image {files['image'].size}."
+            )
+        row[column] = offset, len(file.data), checksum(file.data.data), file.orientation
+    return row | ({"label": None} if row.get("label") == -1 else {})
+
+
+def _table_features(schema: pa.Schema) -> Features:
+    """Without the metadata of `datasets`, its images are still known by their two fields."""
+    features = Features.from_arrow_schema(schema)
+    for name, feature in features.items():
+        is_bytes = isinstance(feature, Value) and feature.dtype.endswith("binary")
+        if (isinstance(feature, dict) and feature.keys() == {"bytes", "path"}) or (is_bytes and is_picture_name(name)):
+            features[name] = Image()
+    return features
+
+
+def _table_entries(
+    data: pa.Buffer, name: str, columns: tuple[str, ...], offset_of: Callable[[str, bytes], int]
+) -> Iterator[_Entry]:
+    number = 0
+    for batch in table_batches(data, name):
+        others = batch.drop_columns(list(columns))
+        values = row_reader(others) if others.num_columns else [{}] * len(batch)
+        files = [image_files(batch, column) for column in columns]
+        for position, own in enumerate(zip(*files, strict=True)):
+            pictures = dict(zip(columns, own, strict=True))
+            offsets = [offset_of(column, file) if file else 0 for column, file in pictures.items()]
+            yield f"row {number} of {name}", partial(_table_entry, values[position], pictures, offsets, number, name)
+            number += 1
+
+
+def _table_entry(
+    values: Row, pictures: dict[str, bytes | None], offsets: list[int], number: int, name: str
+) -> tuple[Row, list[int]]:
+    if lacking := [column for column, file in pictures.items() if not file]:
+        raise DataError(
+            f"Row {number} of {name} has no bytes in {lacking[0]!r}, but at most the path of a file. Load the dataset "
+            "with `datasets`, and give that to hfvision.stream or hfvision.write."
+        )
+    return values | pictures, offsets
+
+
+class _CompressedError(Exception):
+    """An image's bytes are not in the file as they are."""
+
+
+class _InPlace:
+    """Gives the offset of each image in the file."""
+
+    def __init__(self, mapped: mmap.mmap, columns: tuple[str, ...]) -> None:
+        self._locators = {column: Locator(mapped) for column in columns}
+        self._known: dict[int, int] = {}
+
+    def __call__(self, column: str, file: bytes) -> int:
+        image = Sought(file[:PREFIX_BYTES], len(file), checksum(file), 1)
+        # Parquet stores an image that repeats only once.
+        if (offset := self._known.get(image.xxh3) or self._locators[column].find(image)) is None:
+            raise _CompressedError
+        self._known[image.xxh3] = offset
+        return offset
+
+
+class _Unpacked:
+    """Gives the offset of each image among all of them, one after another."""
+
+    def __init__(self, mapped: mmap.mmap) -> None:
+        self._mapped, self._digest, self._length = mapped, hashlib.sha256(), 0
+
+    def __call__(self, column: str, file: bytes) -> int:
+        if self._length // _RELEASE_BYTES != (self._length + len(file)) // _RELEASE_BYTES:
+            self._mapped.madvise(mmap.MADV_DONTNEED)  # or the whole file would count as this process's memory
+        self._digest.update(file)
+        self._length += len(file)
+        return self._length - len(file)
+
+    def file(self, name: str) -> StoredFile:
+        return StoredFile(f"{name}.images", self._length, self._digest.hexdigest())

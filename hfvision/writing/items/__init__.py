@@ -1,0 +1,185 @@
+"""`write`: stores items from any source as a shard folder."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from hfvision.errors import DataError, Tally, warn
+from hfvision.formats.records.items import EncodedRow, ItemRows
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.card import Columns, merged_columns, render_card
+from hfvision.shards.manifest import Format, ImageCodec, Manifest, Source, Split, built_files, stored_codec
+from hfvision.shards.shard_writer import DEFAULT_SHARD_SIZE
+from hfvision.shards.staging import paths_of
+from hfvision.sources.hf_datasets.layout import Layout
+from hfvision.streaming.stream import Stream
+from hfvision.validation import at_least, one_of, parse_size
+from hfvision.writing import adding
+from hfvision.writing.adding import Mode
+from hfvision.writing.attempts import Attempt
+from hfvision.writing.destinations import Destination, open_destination
+from hfvision.writing.items.encoding import Encoder, encoded_rows
+from hfvision.writing.items.sharding import Sharder
+from hfvision.writing.items.sources import SplitItems, split_items
+from hfvision.writing.parallel import Executor, check_executor
+from hfvision.writing.shrinking import checked_max_size
+
+
+def write(
+    source: Any,
+    out: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    mode: Mode = "overwrite",
+    format: Format | None = None,
+    image_codec: ImageCodec | None = None,
+    max_size: int | None = None,
+    shard_size: int | str = DEFAULT_SHARD_SIZE,
+    num_workers: int | None = None,
+    executor: Executor = "local",
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
+    metainfo: Metainfo | None = None,
+    classes: Sequence[str] | None = None,
+    columns: Mapping[str, str | None] | None = None,
+    box_format: str | None = None,
+    normalized_boxes: bool = False,
+) -> Path | str:
+    """Write items as shards, and return their folder: a Path, or the URL if it is remote.
+
+    If it is interrupted, the folder keeps what it had.
+
+    Args:
+        source: A stream, a `datasets` dataset, any iterable of items, a dict of those by split, or a shard folder.
+        out: A folder or an fsspec URL.
+        split: The name of the split, "train" by default. Of a source that has splits, the only one to write.
+        mode: "overwrite" replaces the splits that are written. Others stay if they have the same classes and settings.
+            "append" adds to the folder, and changes none of its shards. New classes follow the old ones.
+        format: "arrow", "tar" or "parquet". By default "arrow", or that of the folder which is appended to.
+        image_codec: For images that were changed, since the others keep their bytes: "png" (the default), "jpeg" at
+            quality 95, or "original", with which a JPEG that was only shrunk stays one. "tiled" is as for `build`.
+        max_size, shard_size: As for `build`.
+        num_workers, executor: The processes, here or on Ray, that make and encode the items of a stream. The bytes
+            written do not depend on them.
+        storage_options: For the file system of `out`, and of a source that is a URL.
+        metainfo: For items that have none.
+        classes: The name of each label, for such items or for a dataset.
+        columns, box_format, normalized_boxes: Describe a dataset that others made, as for `map_dataset`.
+    """
+    one_of(mode, "mode", Mode)
+    check_executor(executor)
+    settings = Settings(
+        None if format is None else one_of(format, "format", Format),
+        None if image_codec is None else one_of(image_codec, "image_codec", ImageCodec),
+        checked_max_size(max_size),
+        parse_size(shard_size, "shard_size"),
+        None if num_workers is None else at_least(0, num_workers, "num_workers"),
+        executor,
+        progress,
+    )
+    if not isinstance(metainfo, Metainfo | None):
+        raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
+    options = dict(storage_options or {})
+    only_source_is_remote = isinstance(source, str) and "://" in source and "://" not in os.fspath(out)
+    destination = open_destination(out, None if only_source_is_remote else options)
+    splits = split_items(source, split, Layout(box_format, normalized_boxes, columns, classes), metainfo, options)
+    if (executor == "ray" or (num_workers or 0) > 1) and not all(isinstance(s.items, Stream) for s in splits.values()):
+        warn("Only a stream is shared among workers. An iterable is read and written in this process.")
+    write_splits(splits, destination, mode, settings)
+    return destination.location
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `write`, checked."""
+
+    format: Format | None
+    codec: ImageCodec | None
+    max_size: int | None
+    shard_bytes: int
+    workers: int | None
+    executor: Executor
+    progress: bool
+
+    def beside(self, earlier: Manifest | None, where: Destination) -> tuple[Format, ImageCodec]:
+        """The container and the codec for rows that join those of `earlier`."""
+        if earlier is None:
+            return self.format or "arrow", self.codec or "png"
+        codec = self.codec or ("tiled" if earlier.image_codec == "tiled" else "png")
+        if self.format not in (None, earlier.format) or stored_codec(codec) != earlier.image_codec:
+            raise DataError(
+                f"{where} has {earlier.format} shards with the image codec {earlier.image_codec!r}, and appended ones "
+                "must be alike. Leave out format and image_codec."
+            )
+        return earlier.format, codec
+
+
+def write_splits(splits: Mapping[str, SplitItems], destination: Destination, mode: Mode, settings: Settings) -> None:
+    destination.check()
+    with destination.staging(resume=False) as store, (attempt := Attempt(store)).running():
+        extended, card = adding.manifest_to_extend(destination, mode), destination.card()
+        container, codec = settings.beside(extended, destination)
+        sharder = Sharder(attempt, container, settings.shard_bytes, (extended and card.columns) or [])
+        new = _write_shards(splits, sharder, codec, extended, settings)
+        earlier, columns = destination.manifest(), sharder.columns
+        if new is None:
+            if extended is None:
+                raise DataError(f"The source has no items, so nothing was written to {destination}.")
+            return
+        if extended:
+            adding.check_parts(destination, extended, sharder.parts)
+            final, kept = adding.appended(extended, new), paths_of(extended)
+        else:
+            final, columns = _with_other_splits(earlier, card.columns or [], new, columns)
+            kept = built_files(split for name, split in final.splits.items() if name not in new.splits)
+        is_whole = not any(shard.outside for shard in final.shards())  # or stock readers would see only a part
+        destination.commit(final, render_card(final, columns, card) if is_whole else None, kept, attempt.check_turn)
+    if loss := adding.loss(earlier, final, destination):
+        warn(loss)
+
+
+def _with_other_splits(
+    earlier: Manifest | None, old: Columns, new: Manifest, columns: Columns
+) -> tuple[Manifest, Columns]:
+    if (final := adding.with_other_splits(earlier, new)) is not new:
+        with suppress(ValueError):
+            return final, merged_columns(old, columns)
+    return new, columns
+
+
+def _write_shards(
+    splits: Mapping[str, SplitItems], sharder: Sharder, codec: ImageCodec, earlier: Manifest | None, settings: Settings
+) -> Manifest | None:
+    """The manifest of the new shards alone, with metainfo for the earlier ones too. None if there are no items."""
+    metainfo, parts, remarks, written = earlier.metainfo if earlier else None, None, Tally(), {}
+    lengths = [len(own.items) if isinstance(own.items, Sized) else None for own in splits.values()]
+    total = None if None in lengths else sum(filter(None, lengths))
+    with tqdm(total=total, desc="write", unit=" items", disable=not settings.progress) as bar:
+        for name, source in splits.items():
+            rows = ItemRows(source.metainfo, metainfo, parts)
+            first = earlier.splits[name].rows if earlier and name in earlier.splits else 0
+            encoder = Encoder(codec, settings.max_size, first)
+            with closing(encoded_rows(source, rows, encoder, remarks, settings.executor, settings.workers)) as encoded:
+                shards = tuple(sharder.shards(_counted(encoded, bar), rows, adding.shard_names(name, earlier)))
+            if shards and rows.metainfo:
+                metainfo, parts = rows.metainfo, rows.parts
+                written[name] = Split(shards, adding.own_ids(metainfo, source.metainfo or metainfo))
+    if metainfo is None or not written:
+        return None
+    if empty := [name for name in splits if name not in written]:
+        warn(f"The {' and '.join(empty)} split has no items, so it was not written.")
+    remarks.warn(listed_by=None)
+    origin = Source("written", {"max_size": settings.max_size} if settings.max_size else {})
+    stored = adding.ordered_splits(written, metainfo)
+    return Manifest(sharder.version, sharder.container, origin, metainfo, stored, stored_codec(codec))
+
+
+def _counted(rows: Iterator[EncodedRow], bar: tqdm) -> Iterator[EncodedRow]:
+    for row in rows:
+        bar.update()
+        yield row
