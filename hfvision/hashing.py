@@ -13,8 +13,8 @@ def scramble(value: Any) -> Any:
     return value ^ value >> 31
 
 
-def key_of(*numbers: int) -> int:
-    """A 64-bit key that differs for every sequence of numbers, but by chance."""
+def key_of(*numbers: Any) -> Any:
+    """A 64-bit key that differs for every sequence of numbers, but by chance. Arrays of uint64 give an array."""
     key = 0
     for number in numbers:
         key = scramble((key ^ number) + GOLDEN & MASK)

@@ -28,6 +28,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # What the examples say, and what a small machine without a GPU runs instead.
 STAND_INS = {'"cuda"': '"cpu"', "num_workers=8": "num_workers=1", "range(10)": "range(2)", "/scratch/": ""}
+COMMAND_STAND_INS = {"{000..999}": "{000..001}"}
 GIVEN = {}
 
 
@@ -147,6 +148,17 @@ def _():
     return {"item": shards("coco_detection", "coco", "coco")[0]}
 
 
+@given("writing.md")
+def _():
+    Path("tars").mkdir()
+    for number in range(2):
+        with webdataset.TarWriter(f"tars/{number:03d}.tar") as tar:
+            tar.write({"__key__": f"photo{number}", "jpg": texture(30, 50), "txt": "Stripes"})
+    stream = shards("coco_detection", "coco", "coco")
+    for number, part in enumerate(stream.hold_out(1)):
+        hfvision.write(part, f"shards/parts/{number}", progress=False)
+
+
 def common_names():
     return {
         "DataLoader": torch.utils.data.DataLoader,
@@ -172,6 +184,8 @@ def examples(page):
         elif block[1] == "sh":
             for command in block[2].replace("\\\n", "").splitlines():
                 if command.startswith("hfvision ") and not re.search(r"s3://|--executor ray", command):
+                    for said, run in COMMAND_STAND_INS.items():
+                        command = command.replace(said, run)
                     yield line, shlex.split(command, comments=True)[1:]
 
 

@@ -16,10 +16,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+
 from hfvision.shards.manifest import StoredFile
 
 # For how many seconds a copy counts as wanted.
 DONE, SOON, IN_USE, OPEN = 0, 10, 20, 30
+_WORTH_MAPPING = 2**19  # bytes; of a larger image often only a part is decoded
 _DEFAULT_LIMIT = 100 * 10**9
 _ENTRY = re.compile(r"[0-9a-f]{64}-(\d+)(\.\w+\.part)?")
 
@@ -69,6 +73,20 @@ class Cache:
         except FileNotFoundError:
             return False
         return True
+
+    def read(self, file: StoredFile, place: slice) -> np.ndarray | None:
+        """A stretch of the copy, as uint8. None if there is no whole copy.
+
+        A short one is read, since making and ending a map for each image slows all the work around it.
+        """
+        with suppress(FileNotFoundError), self.path(file).open("rb", buffering=0) as copy:
+            if os.fstat(copy.fileno()).st_size == file.bytes:
+                self.want(file, IN_USE, at_least=True)
+                if place.stop - place.start < _WORTH_MAPPING:
+                    return np.frombuffer(os.pread(copy.fileno(), place.stop - place.start, place.start), np.uint8)
+                with pa.memory_map(str(self.path(file))) as mapped:
+                    return np.frombuffer(mapped.read_buffer(), np.uint8)[place]
+        return None
 
     @contextmanager
     def claim(self, file: StoredFile, displace: float = math.inf) -> Iterator[Claim | None]:

@@ -217,7 +217,9 @@ class _RemotePart(NamedTuple):
     def fetch(self, anew: bool) -> np.ndarray:
         if anew:
             self.folder.discard(self.file)
-        return np.frombuffer(self.folder.map(self.file), np.uint8)[self.place]
+        while (data := self.folder.cache.read(self.file, self.place)) is None:
+            self.folder.map(self.file)  # which fetches it
+        return data
 
 
 def _checked_manifest(data: bytes, path: str, read_card: Callable[[], bytes | None]) -> Manifest:

@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 
 from hfvision.errors import ShardError
-from hfvision.shards.cache import IN_USE
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, local_path
 from hfvision.shards.manifest import Outside, Shard, StoredFile
 from hfvision.shards.remote import Remote
@@ -103,12 +102,9 @@ class _UnpackedPart(NamedTuple):
         cache = self.holder.access.cache
         if anew:
             cache.path(self.file).unlink(missing_ok=True)
-        while True:
-            with suppress(FileNotFoundError), pa.memory_map(str(cache.path(self.file))) as mapped:
-                if mapped.size() == self.file.bytes:
-                    cache.want(self.file, IN_USE, at_least=True)
-                    return np.frombuffer(mapped.read_buffer(), np.uint8)[self.place]
+        while (data := cache.read(self.file, self.place)) is None:
             self._unpack()
+        return data
 
     @timed("fetch")
     def _unpack(self) -> None:

@@ -40,6 +40,12 @@ class _OpenShard(NamedTuple):
     index_is_cut: Callable[[], bool]
 
 
+class _WalkedIndex(NamedTuple):
+    shard: int
+    rows: Index
+    is_cut: Callable[[], bool]
+
+
 class ShardReader:
     """`split` may be None if the folder has only one."""
 
@@ -53,9 +59,10 @@ class ShardReader:
         self._tiled = manifest.image_codec == "tiled"
         self._opened: dict[int, _OpenShard] = {}
         self._checked: dict[int, int | None] = {}
+        self._latest: _WalkedIndex | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": {}, "_checked": {}}
+        return vars(self) | {"_opened": {}, "_checked": {}, "_latest": None}
 
     @property
     def identity(self) -> str:
@@ -101,7 +108,14 @@ class ShardReader:
                 _INDEXES_AT_ONCE if isinstance(self.folder, RemoteFolder) else os.cpu_count()
             ) as pool:
                 list(pool.map(self._check_ahead, following))
-        return self._shard(shard).rows
+        if shard in self._opened:
+            return self._shard(shard).rows
+        # The shard itself is not needed, and to open thousands would take longer than to read their columns.
+        if self._latest is None or self._latest.shard != shard or self._latest.is_cut():
+            stored, folder = self.shards[shard], self._holders.of_index(self.shards[shard])
+            rows = checked_index(self._checked_index(shard), stored, folder)
+            self._latest = _WalkedIndex(shard, rows, folder.watch(stored.index))
+        return self._latest.rows
 
     def _check_ahead(self, number: int) -> None:
         file, folder = self.shards[number].index, self._holders.of_index(self.shards[number])

@@ -13,7 +13,7 @@ from hfvision.hashing import key_of, scramble
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.schema import CONTENT
 from hfvision.streaming.filtering import InfoFunction, asked_of_each
-from hfvision.streaming.sampling import block_classes, require_index, sorted_distinct
+from hfvision.streaming.sampling import BlockClasses, block_classes, require_index
 from hfvision.streaming.stages.base import Partition, Stage
 from hfvision.streaming.stages.subsets import Subset
 from hfvision.targets.table import sample_info, task_kind
@@ -29,15 +29,17 @@ def held_out(
     stage: Stage, metainfo: Metainfo, size: float | int, seed: int, stratify: bool, group: Group
 ) -> tuple[Stage, Stage]:
     """The rest, and what is held out. A float `size` is its share of the images, and an int their count."""
-    samples = _Samples(stage, seed, group)
-    rising = sorted_distinct(samples.images)
+    if stratify and not (metainfo.classes and task_kind(metainfo).classifies):
+        raise ValueError("stratify needs a stream of images or tiles with named classes.")
+    samples = _Samples(stage, seed, group, metainfo if stratify else None)
+    rising = _sorted_distinct(samples.images)
     count = size if isinstance(size, int) else round(size * len(rising))
     if not 0 < count < len(rising):
         raise ValueError(f"hold_out({size}) of {len(rising)} images leaves one of the two parts empty.")
     if group is None and not stratify:
         is_held = samples.images < rising[count]
     else:
-        strata = samples.rarest_classes(metainfo) if stratify else np.zeros(len(samples.images), np.int64)
+        strata = samples.rarest_classes(len(metainfo.classes)) if stratify else np.zeros(len(samples.images), np.int64)
         is_held = _by_groups(samples, strata, count)
     _warn_of_copies(samples, is_held)
     return samples.subset(~is_held), samples.subset(is_held)
@@ -52,7 +54,7 @@ class _Samples:
         groups: (N,) uint64, a hash that is the same for samples that must stay together, or None.
     """
 
-    def __init__(self, stage: Stage, seed: int, group: Group) -> None:
+    def __init__(self, stage: Stage, seed: int, group: Group, classes_of: Metainfo | None) -> None:
         self._stage, self._seed = stage, seed
         parts = dict.fromkeys(indexed for indexed, _ in stage.pushed_to())
         for indexed in parts:
@@ -60,7 +62,10 @@ class _Samples:
         self._blocks = [(own, block) for own in parts for block in np.flatnonzero(own.block_sizes).tolist()]
         self._places = Partition(np.array([own.block_sizes[block] for own, block in self._blocks], np.int64))
         images, contents, groups = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)], [np.zeros(0, np.uint64)]
+        self._classes: list[BlockClasses] = []
         for own, block in self._blocks:
+            if classes_of is not None:
+                self._classes.append(block_classes(own, block, task_kind(classes_of), len(classes_of.classes)))
             images.append(self._hashes(_without_copy_marks(own.facts(block, ["source_key"])["source_key"])))
             contents.append(own.table(block, [CONTENT])[CONTENT])
             if group is not None and group != "content":
@@ -76,12 +81,9 @@ class _Samples:
     def _seeded(self, digests: np.ndarray) -> np.ndarray:
         return scramble(digests ^ np.uint64(key_of(self._seed)))
 
-    def rarest_classes(self, metainfo: Metainfo) -> np.ndarray:
+    def rarest_classes(self, class_count: int) -> np.ndarray:
         """(N,): 0 for a sample without a class, and otherwise a number that is the higher the rarer its rarest is."""
-        kind, class_count = task_kind(metainfo), len(metainfo.classes)
-        if not class_count or not kind.classifies:
-            raise ValueError("stratify needs a stream of images or tiles with named classes.")
-        found = [block_classes(own, block, kind, class_count) for own, block in self._blocks]
+        found = self._classes
         counts = np.sum([np.bincount(classes.labels, minlength=class_count) for classes in found], axis=0)
         ranks = (-counts).argsort(kind="stable").argsort()
         return np.append(ranks + 1, 0)[np.concatenate([classes.last_by(ranks) for classes in found])]
@@ -98,7 +100,11 @@ class _Samples:
 
 def _without_copy_marks(keys: pa.Array) -> np.ndarray:
     """(N,) bytes."""
-    plain = keys.cast(pa.binary()).to_numpy(zero_copy_only=False)
+    keys = keys.cast(pa.binary())
+    plain = keys.to_numpy(zero_copy_only=False)
+    text = b"".join(bytes(buffer) for buffer in keys.buffers()[2:] if buffer)
+    if b"@" not in text and b".rf." not in text:
+        return plain
     for row in pc.indices_nonzero(pc.match_substring_regex(keys, _MAY_HAVE_MARKS)).to_pylist():
         plain[row] = _COPY_MARKS.sub("", plain[row].decode()).encode()
     return plain
@@ -125,20 +131,33 @@ def _name(value: Any) -> bytes:
 def _by_groups(samples: _Samples, strata: np.ndarray, count: int) -> np.ndarray:
     """(N,) bool. Whole groups are taken, from each stratum in proportion, until they have about `count` images."""
     hashes, image_of = np.unique(samples.images, return_inverse=True)
-    of_images = hashes if samples.groups is None else _joined_groups(image_of, samples.groups)
-    _, group_of, weights = np.unique(of_images, return_inverse=True, return_counts=True)
+    group_of, weights = image_of, np.ones(len(hashes), np.int64)
+    if samples.groups is not None:
+        of_images = _joined_groups(image_of, samples.groups)
+        _, group_of_image, weights = np.unique(of_images, return_inverse=True, return_counts=True)
+        group_of = group_of_image[image_of]
     if len(weights) < 2:
         raise ValueError("All images are in one group, so none can be held out. Give a group that tells them apart.")
-    group_of, group_strata = group_of[image_of], np.zeros(len(weights), np.int64)
+    group_strata = np.zeros(len(weights), np.int64)
     np.maximum.at(group_strata, group_of, strata)
     # A group's turn is how far through its stratum its middle is, where the groups are in the order of their hashes.
-    order, totals = group_strata.astype(np.int32).argsort(kind="stable"), np.bincount(group_strata, weights)
+    order, totals = (
+        group_strata.astype(np.min_scalar_type(strata.max())).argsort(kind="stable"),
+        np.bincount(group_strata, weights),
+    )
     turns, own = np.empty(len(weights)), group_strata[order]
     turns[order] = (weights[order].cumsum() - weights[order] / 2 - (totals.cumsum() - totals)[own]) / totals[own]
-    order = turns.argsort(kind="stable")
-    is_held = np.zeros(len(weights), bool)
-    is_held[order[: np.abs(weights[order].cumsum()[:-1] - count).argmin() + 1]] = True
-    return is_held[group_of]
+    return _first_groups(turns, weights, count)[group_of]
+
+
+def _first_groups(turns: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    """(G,) bool: the groups with the lowest turns whose weights come nearest to `count`, but not none or all."""
+    last = np.partition(turns.repeat(weights), count - 1)[count - 1]
+    is_held, tied = turns < last, np.flatnonzero(turns == last)
+    sums = weights[is_held].sum() + np.concatenate(([0], weights[tied].cumsum()))
+    misses = np.where((sums > 0) & (sums < weights.sum()), np.abs(sums - count), np.inf)
+    is_held[tied[: misses.argmin()]] = True
+    return is_held
 
 
 def _joined_groups(image_of: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -154,7 +173,7 @@ def _joined_groups(image_of: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 def _warn_of_copies(samples: _Samples, is_held: np.ndarray) -> None:
     contents = samples.contents
-    held, rest = (sorted_distinct(contents[side & (contents >= 0)]) for side in (is_held, ~is_held))
+    held, rest = (_sorted_distinct(contents[side & (contents >= 0)]) for side in (is_held, ~is_held))
     if not len(shared := np.intersect1d(held, rest, assume_unique=True)):
         return
     leaked = np.flatnonzero(is_held & np.isin(contents, shared))
@@ -164,3 +183,9 @@ def _warn_of_copies(samples: _Samples, is_held: np.ndarray) -> None:
         f"as {samples.key(int(leaked[0]))!r} and {samples.key(int(copy))!r}. Keep copies together with "
         "group='content'. `hfvision check` lists them."
     )
+
+
+def _sorted_distinct(numbers: np.ndarray) -> np.ndarray:
+    """As np.unique, which is many times slower from NumPy 2.3 on."""
+    rising = np.sort(numbers)
+    return rising[np.concatenate(([True], rising[1:] != rising[:-1]))[: len(rising)]]

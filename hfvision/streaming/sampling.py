@@ -40,7 +40,7 @@ def warn_if_sorted(stage: Stage, class_count: int, ranks: int = 1) -> None:
 
 
 class BlockClasses(NamedTuple):
-    """Sample i of a block has the `labels` from `offsets[i]` to before `offsets[i + 1]`, each once and rising."""
+    """Sample i of a block has the `labels` from `offsets[i]` to before `offsets[i + 1]`, each once."""
 
     offsets: np.ndarray
     labels: np.ndarray
@@ -61,18 +61,11 @@ def block_classes(stage: Stage, block: int, kind: TargetKind, class_count: int) 
         present = [kind.labels(item.target) for item in stage.raw_items(block)]
         offsets, labels = np.cumsum([0, *map(len, present)]), np.concatenate([np.zeros(0, np.int64), *present])
     else:
+        from hfvision.targets.box_kernels import distinct_labels
+
         offsets, values = list_parts(stage.facts(block, ["labels"])["labels"].cast(pa.list_(pa.int64())))
-        starts = np.arange(len(offsets)) * class_count
-        pairs = sorted_distinct(starts[:-1].repeat(np.diff(offsets)) + values.to_numpy(), starts[-1])
-        offsets = pairs.searchsorted(starts)
-        labels = pairs - starts[:-1].repeat(np.diff(offsets))
+        offsets, labels = distinct_labels(values.to_numpy(), offsets, class_count)
     return BlockClasses(offsets.astype(np.int32), labels.astype(np.min_scalar_type(class_count)))
-
-
-def sorted_distinct(numbers: np.ndarray, beyond: int = 2**64) -> np.ndarray:
-    """As np.unique, which is many times slower from NumPy 2.3 on. All numbers are below `beyond`."""
-    rising = np.sort(numbers.astype(np.int32) if beyond < 2**31 else numbers)
-    return rising[np.concatenate(([True], rising[1:] != rising[:-1]))[: len(rising)]]
 
 
 def balanced(stage: Stage, class_count: int, threshold: float | None, kind: TargetKind) -> Stage:

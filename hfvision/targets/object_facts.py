@@ -14,6 +14,8 @@ OBJECT_FACTS = frozenset(("boxes", *_STORED_NAMES))
 
 def object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None:
     """`names` are among OBJECT_FACTS. This chooses as `stored_boxes` does."""
+    from hfvision.targets.box_kernels import clipped_boxes
+
     objects, heights, widths = read("objects"), read("height"), read("width")
     if objects is None or heights is None or widths is None:
         return None
@@ -21,21 +23,24 @@ def object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None:
     if "corners" in fields or not fields >= {_STORED_NAMES.get(name, "bbox") for name in names}:
         return None
     offsets, stored = list_parts(objects.field("bbox"))
-    left, top, width, height = stored.flatten().to_numpy().reshape(-1, 4).T
-    edges = [left, top, left + width, top + height]
-    if "keypoints" in fields and len(left):
-        keypoints = objects.field("keypoints").flatten().flatten().to_numpy().reshape(len(left), -1, 3)
-        edges = list(with_flat_boxes_widened(np.column_stack(edges), keypoints).T)
-    # Rounding keeps the order of numbers, so it may come before the clipping, which is then faster.
-    clipped = np.array(edges, np.float32)
-    limits = np.array((widths.to_numpy(), heights.to_numpy()), np.float32).repeat(np.diff(offsets), axis=1)
-    np.minimum(np.maximum(clipped, 0, out=clipped).reshape(2, 2, -1), limits, out=clipped.reshape(2, 2, -1))
-    sides = np.maximum(clipped[2:] - clipped[:2], 0)
+    xywh = stored.flatten().to_numpy().reshape(-1, 4)
+    if "keypoints" in fields and len(xywh):
+        xywh = _widened(xywh, objects.field("keypoints").flatten().flatten().to_numpy().reshape(len(xywh), -1, 3))
+    clipped, has_area = clipped_boxes(xywh, offsets, heights.to_numpy(), widths.to_numpy())
+
     facts = {name: objects.field(_STORED_NAMES[name]) for name in names if name != "boxes"}
     if "boxes" in names:
-        boxes = pa.FixedSizeListArray.from_arrays(np.ascontiguousarray(clipped.T).ravel(), 4)
+        boxes = pa.FixedSizeListArray.from_arrays(clipped.ravel(), 4)
         facts["boxes"] = pa.ListArray.from_arrays(offsets, boxes)
-    return only_objects(facts, sides[0] * sides[1] > 0)
+    return only_objects(facts, has_area)
+
+
+def _widened(xywh: np.ndarray, keypoints: np.ndarray) -> np.ndarray:
+    """As `with_flat_boxes_widened`, for (N, 4) xywh boxes."""
+    corners = np.hstack((xywh[:, :2], xywh[:, :2] + xywh[:, 2:]), dtype=np.float64)
+    widened = with_flat_boxes_widened(corners, keypoints)
+    is_changed = (widened != corners).any(axis=1, keepdims=True)
+    return np.where(is_changed, np.hstack((widened[:, :2], widened[:, 2:] - widened[:, :2])), xywh)
 
 
 def list_parts(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:

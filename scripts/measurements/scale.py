@@ -1,6 +1,8 @@
 """Measure what a very large index costs, and how well data that is sorted by class is mixed."""
 
 import argparse
+import hashlib
+import io
 import multiprocessing
 import re
 import tempfile
@@ -12,10 +14,13 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import PIL.Image
+import pyarrow as pa
+import pyarrow.compute as pc
 
 import hfvision
 from hfvision import Loader
-from hfvision.shards.manifest import MANIFEST_NAME, Split, read_manifest
+from hfvision.shards.index import table_bytes
+from hfvision.shards.manifest import MANIFEST_NAME, Split, StoredFile, read_manifest
 from hfvision.streaming.stages.base import Stage
 from hfvision.streaming.stages.ordering import Shuffled
 
@@ -25,51 +30,70 @@ BATCH_SIZE = 64
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["start", "tile", "filter", "balance", "mixing"])
+    parser.add_argument("what", choices=["start", "chores", "mixing"])
     parser.add_argument("--shards", type=int, default=50_000, help=f"of {ROWS} samples each")
+    parser.add_argument("--boxes", type=int, default=7, help="in an average sample")
     arguments = parser.parse_args()
     if arguments.what == "mixing":
         print_mixing()
         return
     with tempfile.TemporaryDirectory() as scratch:
-        folder = generate(Path(scratch), arguments.shards)
+        folder = generate(Path(scratch), arguments.shards, arguments.boxes, distinct_keys=arguments.what == "chores")
         if arguments.what == "start":
             measure_start(folder)
         else:
             stream = hfvision.stream(folder)
-            methods: dict[str, Callable[[], hfvision.Stream]] = {
-                "tile": lambda: stream.tile(16),
-                "filter": lambda: stream.filter(lambda info: len(info["labels"]) > 1),
+            labels = pc.list_value_length(pc.field("labels"))
+            methods: dict[str, Callable[[], object]] = {
+                "filter by width": lambda: stream.filter(pc.field("width") > 30),
+                "filter by objects": lambda: stream.filter(labels > 1),
                 "balance": stream.balance,
+                "hold_out": lambda: stream.hold_out(0.2),
+                "hold_out by class": lambda: stream.hold_out(0.2, stratify=True),
+                "tile": lambda: stream.tile(24),
+                "tile with keep_empty": lambda: stream.tile(24, keep_empty=0.1),
             }
-            with measured(f"{arguments.what} of {len(stream):,} samples") as kept:
-                kept.append(methods[arguments.what]())
+            for name, method in methods.items():
+                with measured(f"{name}, of {len(stream):,} samples") as kept:
+                    kept.append(method())
 
 
-def generate(root: Path, count: int) -> Path:
-    """Every shard and index is a link to one real file."""
-
-    def samples(folder: Path) -> Iterator[dict]:
-        for row in range(ROWS):
-            yield {"image": "a.png", "boxes": [[1, 2, 9, 7]] * (row % 15), "labels": list("abcdefghijklmn"[: row % 15])}
-
-    (root / "data").mkdir()
-    PIL.Image.effect_noise((40, 24), 50).save(root / "data/a.png")
-    hfvision.register("scale", samples)
-    folder = Path(hfvision.build("scale", root / "data", root / "shards", progress=False))
+def generate(root: Path, count: int, mean_boxes: int, distinct_keys: bool) -> Path:
+    """Every shard is a link to one real file. So is every index, unless the keys must differ."""
+    PIL.Image.effect_noise((40, 24), 50).save(file := io.BytesIO(), "PNG")
+    boxes = np.array([[n % 30, 2, n % 30 + 8, 7] for n in range(2 * mean_boxes)])
+    counts = (row % (len(boxes) + 1) for row in range(ROWS))
+    targets = (hfvision.BoxTarget(boxes[:own], range(own), (24, 40)) for own in counts)
+    items = (hfvision.ImageWithBoxes(file.getvalue(), target) for target in targets)
+    folder = Path(hfvision.write(items, root / "shards", progress=False))
     manifest = read_manifest(folder / MANIFEST_NAME)
-    shards = list(manifest.splits["train"].shards)
-    for number in range(1, count):
+    (first,) = manifest.splits["train"].shards
+    rows, shards = pa.ipc.open_file(folder / first.index.path).read_all(), []
+    for number in range(1, count + 1):
         shard, index = (
-            msgspec.structs.replace(file, path=file.path.replace("00000", f"{number:05d}"))
-            for file in (shards[0], shards[0].index)
+            msgspec.structs.replace(own, path=own.path.replace("00000", f"{number:05d}"))
+            for own in (first, first.index)
         )
-        for link, real in ((shard, shards[0]), (index, shards[0].index)):
-            (folder / link.path).symlink_to(folder / real.path)
+        (folder / shard.path).symlink_to(folder / first.path)
+        if distinct_keys:
+            data = table_bytes(with_own_keys(rows, number))
+            (folder / index.path).write_bytes(data)
+            index = StoredFile(index.path, len(data), hashlib.sha256(data).hexdigest())
+        else:
+            (folder / index.path).symlink_to(folder / first.index.path)
         shards.append(msgspec.structs.replace(shard, index=index))
     manifest.splits["train"] = Split(tuple(shards))
     (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
     return folder
+
+
+def with_own_keys(rows: pa.Table, shard: int) -> pa.Table:
+    """And with its own checksums, so that no image counts as a copy."""
+    numbers = np.arange(shard * ROWS, (shard + 1) * ROWS)
+    image = rows["image"].combine_chunks()
+    fields = [pa.array(2 * numbers, pa.uint64()) if own.name == "xxh3" else image.field(own.name) for own in image.type]
+    rows = rows.set_column(0, "key", pa.array([f"{number:012d}.jpg" for number in numbers.tolist()]))
+    return rows.set_column(1, "image", pa.StructArray.from_arrays(fields, fields=list(image.type)))
 
 
 def measure_start(folder: Path) -> None:

@@ -1,7 +1,9 @@
 import gzip
 import io
 import os
+import runpy
 import shutil
+import sys
 import tarfile
 from functools import partial
 
@@ -20,7 +22,7 @@ from hfvision.cli import app
 from hfvision.items.rasters import EncodedRaster
 from hfvision.writing.indexing.scanning import Scanner
 from tests.support.batches import animals, names, ranks, steps
-from tests.support.builds import contents
+from tests.support.builds import SCRIPTS, contents
 from tests.support.foreign_shards import picture, table, write_parquet, write_tars
 from tests.support.hosts import assert_same_items
 from tests.support.images import encode, palette_png, texture
@@ -347,3 +349,19 @@ def test_an_index_is_copied_shown_and_exported(root, tmp_path):
     np.testing.assert_array_equal(PIL.Image.open(next(exported.rglob("s003.png"))), mask(3))
     for words in (["info"], ["show", f"--out={tmp_path / 'sheet.png'}"]):
         assert CliRunner().invoke(app, [*words, str(tmp_path / "out")]).exit_code == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*repeats an earlier object")
+def test_the_example_scripts(shard_dir, root, tmp_path, monkeypatch, capsys):
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        runpy.run_path(SCRIPTS / script)
+
+    run("index_shards.py", write_tars(root, with_class), tmp_path / "out")
+    assert "12 samples for classification. A batch has the shape (8, 3, 224, 224)" in capsys.readouterr().out
+    for task in range(2):
+        run("write_shards.py", shard_dir, tmp_path / "parts", "--tile=40", "--tasks=2", f"--task={task}")
+        run("write_shards.py", shard_dir, tmp_path / "one", "--tile=40", "--tasks=2", f"--task={task}", "--append")
+    joined = hfvision.stream(index(tmp_path / "parts/part-*", tmp_path / "all"))
+    assert [item.key for item in joined] == [item.key for item in hfvision.stream(tmp_path / "one")]
+    assert len(hfvision.coco_ground_truth(hfvision.stream(tmp_path / "one")).imgs) == len(joined) > 23

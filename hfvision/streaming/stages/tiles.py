@@ -20,7 +20,6 @@ from hfvision.streaming.stages.base import Partition, SharedDecoding, Stage, Tab
 from hfvision.targets.base import Facts
 from hfvision.targets.object_facts import list_parts
 from hfvision.targets.table import sample_kind
-from hfvision.tiling.empty_tiles import kept_tiles
 from hfvision.tiling.rules import TileRules
 from hfvision.window import Window
 
@@ -41,7 +40,9 @@ class Tiled(Stage):
         self._counts: list[np.ndarray] = []
         self._kept: list[np.ndarray] = []  # with keep_empty, the number of each tile among all of its image's
         pixels, pixels_by_tile, largest = 0.0, 0.0, 0
-        most_pixels, per_pixel = _cache_use(parent.raw_item(0, 0)) if parent.length else (0, 0)
+        first = parent.raw_item(0, 0) if parent.length else None
+        most_pixels, per_pixel = (0, 0) if first is None else _cache_use(first)
+        self._has_upright_boxes = first is not None and isinstance(objects_of(first.target), BoxTarget)
         for block in range(len(parent.block_sizes)):
             sizes = np.column_stack(list(parent.table(block, ("height", "width")).values())).astype(np.int64)
             counts, areas = self._count_tiles(block, sizes), sizes.prod(axis=1)
@@ -115,8 +116,9 @@ class Tiled(Stage):
 
     def _kept_tiles(self, block: int, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How many tiles each image of a block keeps, and the numbers of them all."""
-        first = next(self.parent.raw_items(block), None)
-        if first is not None and isinstance(objects_of(first.target), BoxTarget):
+        if len(sizes) and self._has_upright_boxes:
+            from hfvision.tiling.empty_tiles import kept_tiles
+
             facts = self.parent.facts(block, ("key", "boxes"))
             offsets, boxes = list_parts(facts["boxes"].cast(pa.list_(pa.list_(pa.float32(), 4))))
             keys = facts["key"].cast(pa.binary()).to_numpy(zero_copy_only=False)

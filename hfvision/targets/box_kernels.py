@@ -1,0 +1,41 @@
+"""Compiled loops over the boxes of a whole shard."""
+
+import numpy as np
+
+from hfvision.compiling import kernel
+
+
+@kernel
+def clipped_boxes(
+    xywh: np.ndarray, offsets: np.ndarray, heights: np.ndarray, widths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """(M, 4) float32 xyxy boxes within their images, and (M,) bool for those that have an area there.
+
+    Image i has the rows from `offsets[i]` to before `offsets[i + 1]` of the (M, 4) `xywh`.
+    """
+    boxes, has_area = np.empty((len(xywh), 4), np.float32), np.empty(len(xywh), np.bool_)
+    for image in range(len(heights)):
+        right, bottom = np.float64(widths[image]), np.float64(heights[image])
+        for row in range(offsets[image], offsets[image + 1]):
+            left, top = np.float64(xywh[row, 0]), np.float64(xywh[row, 1])
+            boxes[row, 0], boxes[row, 2] = min(max(left, 0.0), right), min(max(left + xywh[row, 2], 0.0), right)
+            boxes[row, 1], boxes[row, 3] = min(max(top, 0.0), bottom), min(max(top + xywh[row, 3], 0.0), bottom)
+            width, height = boxes[row, 2] - boxes[row, 0], boxes[row, 3] - boxes[row, 1]
+            has_area[row] = (width > 0) & (width * height > 0)
+    return boxes, has_area
+
+
+@kernel
+def distinct_labels(labels: np.ndarray, offsets: np.ndarray, class_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and the labels that are left when each image has each of its classes once."""
+    kept, new_offsets = np.empty(len(labels), np.int64), np.zeros(len(offsets), np.int64)
+    last_image, count = np.full(class_count, -1), 0
+    for image in range(len(offsets) - 1):
+        for label in labels[offsets[image] : offsets[image + 1]]:
+            if not 0 <= label < class_count:
+                raise ValueError("A label in the index is not among the classes. Build the shards again.")
+            kept[count] = label
+            count += last_image[label] != image
+            last_image[label] = image
+        new_offsets[image + 1] = count
+    return new_offsets, kept[:count]
