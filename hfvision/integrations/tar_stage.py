@@ -14,6 +14,7 @@ import fsspec
 import numpy as np
 import PIL.Image
 import pyarrow as pa
+from datasets import Features
 
 from hfvision.codecs.encoded import checksum
 from hfvision.codecs.headers import turn_upright
@@ -128,6 +129,7 @@ class _SamplesToItems:
         self._run, self._metainfo, self._reads_own, self._passes = run, metainfo, reads_own, 0
         self._samples = TarSamples(layout)
         self._rows: ForeignRows | None = None
+        self._features = Features()
 
     def __call__(self, samples: Iterable[Any]) -> Iterator[Item[Any]]:
         # A worker that persists counts its passes. One that does not starts from 0 again, but with a new seed.
@@ -147,7 +149,8 @@ class _SamplesToItems:
             self._run.metainfo(item.metainfo or Metainfo())  # refuses a task that has no tiles
             # The key and the shard tell ranks apart, which may have the same seeds.
             name = f"{str(url).rpartition('/')[2]} {item.key}"
-            yield from self._run.items(item, key_of(*this_pass, number, checksum(name.encode())), epoch=None)
+            seed = key_of(*this_pass, number, checksum(name.encode()))
+            yield from self._run.items(item, seed, epoch=None)
 
     def _own_item(self, sample: Mapping[str, Any], shard: TarShard | None) -> Item[Any]:
         url, where = sample.get("__url__"), _where(sample)
@@ -163,13 +166,15 @@ class _SamplesToItems:
         return stored_item(OwnRows(metainfo, None).row(_upright(sample, shard, where), where), metainfo)
 
     def _foreign_item(self, sample: Mapping[str, Any], following: "_Lookahead") -> Item[Any]:
-        values = self._samples.values(sample, _where(sample))
+        seen = [values := self._samples.values(sample, _where(sample))]
         if self._rows is None:
-            seen = [values]
             for later in following.peek(0 if "cls" in sample else _SAMPLES_SEEN):
                 with suppress(DataError):  # its turn will come
                     seen.append(self._samples.values(later, ""))
-            self._rows = ForeignRows(sample_features(seen), self._samples.layout)
+        # Any sample may bring a member or a field, or a float where the others have whole numbers.
+        features = sample_features(seen, self._features)
+        if self._rows is None or features != self._features:
+            self._rows, self._features = ForeignRows(features, self._samples.layout), features
         return stored_item(self._rows.row(values, _where(sample)), self._rows.metainfo)
 
 

@@ -15,7 +15,7 @@ from hfvision.items.tensors import to_numpy
 from hfvision.streaming.sampling import require_index
 from hfvision.streaming.stages.base import Stage
 from hfvision.streaming.stages.samples import Retargeted
-from hfvision.targets.classes import described_by
+from hfvision.targets.classes import described_by, with_more_ids
 from hfvision.targets.table import sample_kind, task_kind, with_target
 from hfvision.tiling.merging import as_objects
 
@@ -67,8 +67,10 @@ def _with_names(metainfo: Metainfo, classes: Sequence[str] | None, keeps_targets
     if keeps_targets and not follows:
         raise ValueError("Some images keep their targets, so `classes` must begin with the classes of the stream.")
     palette = with_classes(metainfo.task, names, metainfo.palette if follows else ()).palette
-    unknown = tuple(sorted({*metainfo.unknown, *["category_ids"] * bool(metainfo.category_ids)}))
-    facts = {"classes": names, "palette": palette, "category_ids": (), "label_map": None, "unknown": unknown}
+    ids = with_more_ids(metainfo.category_ids, len(names)) if follows and metainfo.category_ids else ()
+    lost = {"category_ids"} if metainfo.category_ids and not ids else set()
+    unknown = tuple(sorted({*metainfo.unknown, *lost}))
+    facts = {"classes": names, "palette": palette, "category_ids": ids, "label_map": None, "unknown": unknown}
     return msgspec.structs.replace(metainfo, **facts)
 
 

@@ -83,6 +83,9 @@ def extended(old: Metainfo, new: Metainfo) -> Metainfo:
         raise ValueError(f"they have more classes than the {old.ignore_index} that the stored masks can hold")
     if not added:
         return old
+    follows = new.classes[: len(old.classes)] == old.classes
+    if are_numbers(old.classes) != are_numbers(new.classes) and not follows:
+        raise ValueError("one names its classes, and the other only numbers them, which classes= would mend")
     ids = (*old.category_ids, *(new.category_ids[label] for label in added if new.category_ids))
     classes = (*old.classes, *(new.classes[label] for label in added))
     if len(set(ids)) != len(classes) and old.category_ids:
@@ -151,3 +154,8 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
         flip_pairs=first.flip_pairs,
         unknown=tuple(sorted(unknown)),
     )
+
+
+def are_numbers(classes: tuple[str, ...]) -> bool:
+    """Whether each class is named by its label, as those are that nobody has named."""
+    return all(name == str(label) for label, name in enumerate(classes))

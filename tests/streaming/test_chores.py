@@ -159,3 +159,9 @@ def test_a_batch_comes_again_and_skipped_keys_move_no_other_sample(pets, workers
     assert (again[1].images[2:] == spike.images[2:]).all()
     with pytest.warns(hfvision.DataWarning, match="'k999'"):
         make(skip_keys=["k999"])
+
+
+def test_a_class_that_with_targets_adds_leaves_the_others_their_ids(shard_dir):
+    stream = hfvision.stream(shard_dir, "train")
+    ids, more = stream.metainfo.category_ids, stream.with_targets({}, classes=[*stream.metainfo.classes, "new"])
+    assert more.metainfo.category_ids == (*ids, max(ids) + 1) and not more.metainfo.unknown

@@ -63,6 +63,7 @@ def stock_source(kind, root):
 def test_stock_shards_stream_in_place_and_resume_on_other_ranks(kind, over_http, root, tmp_path, monkeypatch):
     _, pattern = stock_source(kind, root)
     before = contents(root)
+    PIL.Image.init()  # which loads an image
     with serve(root) as server:
         with monkeypatch.context() as patch:
             patch.setattr(EncodedRaster, "read", None), patch.setattr(PIL.Image.Image, "load", None)
@@ -261,7 +262,9 @@ def test_bad_files(name, change, message, root, tmp_path):
     [
         ({"jpg": b"no image"}, "is not an image"),
         ({"jpg": None}, "no image.*--sort=name"),
-        ({"cls": b"cat"}, "no whole number"),
+        ({"cls": b"cat"}, "names and numbers are mixed"),
+        ({"txt": "a cat".encode("utf-16-le")}, "not UTF-8"),
+        ({"txt": "a café".encode("cp1252")}, "not UTF-8"),
         ({"json": b"{"}, "damaged"),
         ({"png": picture(0, "PNG")}, "several images"),
     ],
@@ -282,7 +285,8 @@ def test_a_bad_sample_is_named_or_skipped(members, message, root, tmp_path):
         (lambda n: {"cls": 1, "depth.png": picture(0, "PNG")}, "Left out the columns depth.png"),
         (lambda n: {"cls": 1, "json": {"landmarks": [1, 2]}}, "Left out the columns json.landmarks"),
         (lambda n: {"json": {"breed": "pug"}}, r"no labels.*json\.breed"),
-        (lambda n: {"cls": 1, "__key__": str(n % 4)}, "both begin with the key '0'"),
+        (lambda n: {"cls": 1, "__key__": str(2 if n == 9 else n)}, r"Row 2 of .*0\.tar and row 1 of .*2\.tar"),
+        (lambda n: {"json": {"labels": [n % 2, 1 - n % 2]}}, r"\[0, 1\] or \[1, 0\].*'values'"),
     ],
 )
 def test_what_is_not_read_as_it_may_be_meant_is_told(members, message, root, tmp_path):
@@ -336,7 +340,7 @@ def test_joined_objects_are_renumbered_and_masks_cannot_be(shard_dir, tmp_path):
     joined = hfvision.stream(index([tmp_path / "a", tmp_path / "b"], tmp_path / "out"))
     assert [item.target.labels.tolist() for item in joined] == [item.target.labels.tolist() for item in stream]
     item = hfvision.ImageWithMasks(texture(24, 40), hfvision.MaskTarget(mask(0)))
-    parts = [write([item], tmp_path / own[0], classes=own) for own in (PETS, PETS[::-1])]
+    parts = [write([item.replace(key=own[0])], tmp_path / own[0], classes=own) for own in (PETS, PETS[::-1])]
     with pytest.raises(DataError, match="cannot change its masks"):
         index(parts, tmp_path / "masks")
 
@@ -365,3 +369,75 @@ def test_the_example_scripts(shard_dir, root, tmp_path, monkeypatch, capsys):
     joined = hfvision.stream(index(tmp_path / "parts/part-*", tmp_path / "all"))
     assert [item.key for item in joined] == [item.key for item in hfvision.stream(tmp_path / "one")]
     assert len(hfvision.coco_ground_truth(hfvision.stream(tmp_path / "one")).imgs) == len(joined) > 23
+
+
+def test_numbers_do_not_join_names_as_new_classes(root, tmp_path):
+    out = index(write_tars(root / "a", with_class), tmp_path / "out", classes=PETS)
+    more = write_tars(root / "b", lambda n: {"cls": n % 2, "__key__": f"b{n}"}, count=4)
+    with pytest.raises(DataError, match=r"only numbers them.*classes="):
+        index(more, out, mode="append")
+    assert names(index(more, out, mode="append", classes=PETS))[12:] == PETS[:2] * 2
+    own = write(animals("owl", "cat"), tmp_path / "own")
+    with pytest.raises(DataError, match="only numbers them"):
+        write(table(4, label=[0, 1, 0, 1]), own, mode="append")
+
+
+@pytest.mark.parametrize("pattern", ["parts", "parts/*/*.tar"])
+def test_our_own_tars_are_joined_by_their_manifests(pattern, tmp_path):
+    write(animals("owl", "cat"), tmp_path / "parts/0", format="tar")
+    write(animals("ant", "owl", prefix="b"), tmp_path / "parts/1", format="tar", shard_size=1)
+    assert names(index(tmp_path / pattern, tmp_path / "out")) == ["owl", "cat", "ant", "owl"]
+    with pytest.raises(DataError, match="Give the folder"):
+        index(tmp_path / "parts/1/train-00000.tar", tmp_path / "one")
+
+
+def test_a_late_sample_may_bring_a_field_or_a_float(root, tmp_path):
+    def members(number):
+        late = {"weight": 0.5, "iscrowd": 1} if number == 210 else {"weight": 1}
+        return {"json": {"image_id": number + 7, "objects": [{"bbox": [1, 2, 9, 8], "category": 0} | late]}}
+
+    tar = write_tars(root, members, count=211, rows_a_shard=211) / "00000.tar"
+    staged = webdataset.WebDataset(str(tar), shardshuffle=False).compose(hfvision.webdataset_stage(box_format="xywh"))
+    for item in (stream_of(root, tmp_path, box_format="xywh")[210], list(staged)[210]):
+        assert (item.target.extras["weight"].tolist(), item.target.iscrowd.tolist(), item.image_id) == ([0.5], [1], 217)
+
+
+@pytest.mark.parametrize("columns", [None, {"bbox": "json.objects.bbox"}])
+def test_a_tar_without_any_object_is_like_the_others(columns, root, tmp_path):
+    found = [{"bbox": [1, 2, 9, 8], "category": "owl", "segmentation": [[1, 2, 10, 2, 10, 10]]}]
+    write_tars(root, lambda number: {"json": {"objects": found if 4 <= number < 8 else []}})
+    stream = stream_of(root, tmp_path, box_format="xywh", columns=columns)
+    assert [len(item.target.masks) for item in stream] == [0] * 4 + [1] * 4 + [0] * 4
+
+
+def test_text_members_as_editors_save_them(root, tmp_path):
+    text = b"\xef\xbb\xbfan owl\r\nat night\r\n"
+    write_tars(root, lambda number: {"cls": f"{PETS[number % 3]}\n".encode(), "id": b"n01", "txt": text})
+    stream = stream_of(root, tmp_path)
+    assert names(tmp_path / "out") == PETS * 4
+    assert (stream[0].extras["id"], stream[0].extras["txt"]) == ("n01", "an owl\nat night")
+
+
+def test_appending_refuses_a_listed_file_that_has_changed(root, tmp_path):
+    out = index(write_tars(root, with_class), tmp_path / "out")
+    os.utime(root / "00000.tar", (5, 5))
+    assert len(hfvision.stream(index(root, out, mode="append"))) == 12
+    write_tars(root, lambda number: {"cls": 2}, count=4)
+    with pytest.raises(DataError, match=r"00000\.tar has changed"):
+        index(root, out, mode="append")
+
+
+def test_images_that_share_an_id_are_numbered_anew(tmp_path):
+    def part(prefix, ids):
+        target = hfvision.BoxTarget([[1, 2, 9, 8]], [0], (24, 40))
+        return [hfvision.ImageWithBoxes(texture(24, 40), target, key=f"{prefix}{n}", image_id=n) for n in ids]
+
+    def ids(folder):
+        return list(hfvision.coco_ground_truth(hfvision.stream(folder)).imgs)
+
+    parts = [write(part(name, own), tmp_path / name) for name, own in (("a", [1, 4]), ("b", [9, 4, 10]), ("c", [2]))]
+    assert ids(index(parts[::2], tmp_path / "apart")) == [1, 4, 2]
+    with pytest.warns(DataWarning, match="image id 4.*numbered from 1"):
+        assert ids(index(parts, tmp_path / "joined")) == [1, 2, 3, 4, 5, 6]
+    with pytest.warns(DataWarning, match="image id 4.*numbered from 10"):
+        assert ids(write(part("b", [9, 4, 10]), parts[0], mode="append")) == [1, 4, 9, 10, 11]

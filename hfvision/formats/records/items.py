@@ -19,7 +19,7 @@ from hfvision.shards.schema import SOURCE_SIZE, Row
 from hfvision.shards.shard_writer import row_bytes
 from hfvision.shards.spool import Spool
 from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind
-from hfvision.targets.classes import described_by, extended
+from hfvision.targets.classes import are_numbers, described_by, extended
 from hfvision.targets.table import sample_kind, task_kind
 
 _MOST_UNNAMED = 100_000
@@ -138,10 +138,6 @@ class ItemRows:
     def column(self) -> str:
         assert self.metainfo
         return task_kind(self.metainfo).column
-
-
-def are_numbers(classes: tuple[str, ...]) -> bool:
-    return all(name == str(label) for label, name in enumerate(classes))
 
 
 def _check_names(taken: set[str], key: str) -> None:

@@ -27,6 +27,7 @@ from hfvision.targets.base import KNOWN_COLUMNS
 from hfvision.targets.table import task_kind
 
 _KEYS = ("key", "__key__", "image_id")
+_IMAGE_IDS = ("image_id", f"{JSON}.image_id")
 _RESERVED = KNOWN_COLUMNS | {"label", "window"}
 _GEOMETRY = re.compile(r"box|polygon|point|segment|mask|landmark|corner|contour|objects|annotations", re.IGNORECASE)
 _ROWS_INSPECTED = 100
@@ -57,7 +58,7 @@ class ForeignRows:
         sizes = (("height", "width"), (f"{JSON}.height", f"{JSON}.width")) if self.target.has_geometry else ()
         self._sizes = next((pair for pair in sizes if all(isinstance(columns.get(name), Value) for name in pair)), None)
 
-        used = {"__key__", "__url__", "__local_path__", "key", "image_id", "height", "width", self.image_column}
+        used = {"__key__", "__url__", "__local_path__", "key", *_IMAGE_IDS, "height", "width", self.image_column}
         self._extra_names: dict[str, str | None] = dict.fromkeys(used | self.target.used)
         self._columns = set(columns)
         lost = [name for name, own in columns.items() if name not in self._extra_names and not _is_extra(name, own)]
@@ -89,7 +90,8 @@ class ForeignRows:
                 f"The image in {where} is {width}x{height}, but its row says {stated[1]}x{stated[0]}. If the "
                 "annotations fit the image as it is, remove the columns height and width."
             )
-        row = {"key": key, "image": image, "height": height, "width": width, "image_id": values.get("image_id")}
+        image_id = next((own for name in _IMAGE_IDS if (own := value_at(values, name)) is not None), None)
+        row = {"key": key, "image": image, "height": height, "width": width, "image_id": image_id}
         row |= self.target.columns(self.target.value(values), image.size, where)
         if self._inspects_all:
             _inspect(row, given, where)

@@ -21,6 +21,7 @@ _NAMES = {
     "labels": ("labels", "label", "classes", "tags"),
     "values": ("values", "value", "target", "targets", "label", "labels"),
     "captions": ("captions", "caption", "txt", "text"),
+    "objects": ("objects", "annotations"),
     "bbox": ("bbox", "bboxes", "box", "boxes"),
     "category": ("category", "categories", "category_id", "label", "labels", "class", "class_id"),
 }
@@ -52,7 +53,10 @@ def find_target(features: Mapping[str, Any], layout: Layout, image: str) -> Targ
         if role == "label" and stated[role] is None:
             return Target(role, None)
         return _by_type(Target(role, column := choose(layout, role, features)), feature_at(features, column))
-    if "bbox" in stated and feature_at(features, path := str(stated["bbox"])) is not None:
+    path = str(stated.get("bbox"))
+    if "bbox" in stated and (
+        feature_at(features, path) is not None or _is_empty_list(feature_at(features, path.rpartition(".")[0]))
+    ):
         return Target("objects", TOP_LEVEL if path in features else path.rpartition(".")[0])
     others = {name: feature for name, feature in features.items() if name != image}
     fields = {name: feature for name, feature in spread(others).items() if name not in others}
@@ -79,6 +83,7 @@ def _annotations(features: Mapping[str, Any], boxes: set[str]) -> list[Target]:
     ]
     return [
         *(Target("objects", name) for name in features if object_fields(features[name]).keys() & boxes),
+        *(Target("objects", n) for n in features if _stem(n) in _NAMES["objects"] and _is_empty_list(features[n])),
         *(Target("mask", n) for n in features if _stem(n) in _NAMES["mask"] and isinstance(features[n], Image)),
         *(Target("label", name) for name in labels or [n for n in features if isinstance(features[n], ClassLabel)]),
     ]
@@ -116,6 +121,9 @@ def _unlabelled(features: Mapping[str, Any]) -> Target:
 
 def fields_of_objects(features: Mapping[str, Any], column: str, layout: Layout) -> dict[str, Any]:
     """The features of one object. Beside other columns, only those that are known to belong to the boxes count."""
+    if column != TOP_LEVEL and _is_empty_list(feature_at(features, column)):
+        stated = {role: (layout.columns or {}).get(role) or role for role in ("bbox", "category")}
+        return {name.removeprefix(f"{column}."): Value("null") for name in stated.values()}
     fields = object_fields(dict(features) if column == TOP_LEVEL else feature_at(features, column))
     if column != TOP_LEVEL:
         return fields
@@ -163,3 +171,8 @@ def _kind(feature: Any) -> str:
     """The dtype of a value, or of those in a list."""
     one = getattr(feature, "feature", feature)
     return one.dtype.removeprefix("large_") if isinstance(one, ClassLabel | Value) else ""
+
+
+def _is_empty_list(feature: Any) -> bool:
+    """As the objects are in a tar where no image has any."""
+    return hasattr(feature, "feature") and _kind(feature) == "null"

@@ -2,7 +2,9 @@
 
 import io
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +18,8 @@ from hfvision.sources.hf_datasets.roles import IMAGE_SUFFIX
 _IMAGE = "image"
 _NUMBERS = ("cls", "cls2", "class", "count", "index", "inx", "id")  # as for webdataset's decoder
 _TEXTS = ("txt", "text", "transcript")
-_SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string", bytes: "binary"}
+_PICTURE, _NULL, _BINARY = Image(), Value("null"), Value("binary")
+_SCALARS = {bool: Value("bool"), int: Value("int64"), float: Value("float64"), str: Value("string")}
 
 
 class TarSamples:
@@ -52,13 +55,13 @@ class TarSamples:
         return values | {_IMAGE: members[image]}
 
 
-def sample_features(samples: Sequence[Mapping[str, Any]]) -> Features:
-    """Of the values of some samples."""
-    features: dict[str, Any] = {}
+def sample_features(samples: Iterable[Mapping[str, Any]], known: Features | None = None) -> Features:
+    """Features that hold the values of all these samples, and whatever the `known` ones hold."""
+    features = dict(known or {})
     for values in samples:
         for name, value in values.items():
             is_picture = name == _IMAGE or IMAGE_SUFFIX.search(name)
-            features[name] = Image() if is_picture else _wider(features.get(name), feature_of(value))
+            features[name] = _PICTURE if is_picture else _wider(features.get(name), feature_of(value))
     return Features(features)
 
 
@@ -68,11 +71,11 @@ def feature_of(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: feature_of(own) for name, own in value.items()}
     if isinstance(value, list | tuple):
-        one = Value("null")
+        one = _NULL
         for own in value:
             one = _wider(one, feature_of(own))
         return List(one)
-    return Value("null" if value is None else _SCALARS.get(type(value), "binary"))
+    return _NULL if value is None else _SCALARS.get(type(value), _BINARY)
 
 
 def _wider(old: Any, new: Any) -> Any:
@@ -81,22 +84,38 @@ def _wider(old: Any, new: Any) -> Any:
     if isinstance(old, List) and isinstance(new, List):
         return List(_wider(old.feature, new.feature))
     kinds = getattr(old, "dtype", None), getattr(new, "dtype", None)
-    return new if old is None or kinds[0] == "null" or kinds == ("int64", "float64") else old
+    is_wider = kinds in (("bool", "int64"), ("bool", "float64"), ("int64", "float64"))
+    return new if old is None or kinds[0] == "null" or is_wider else old
 
 
 def _decoded(name: str, value: Any, where: str) -> Any:
     """What is not known to be harmless, such as a pickle, stays bytes."""
+    suffix = name.rpartition(".")[2]
+    if suffix in _TEXTS and isinstance(value, bytes | str):
+        return _text(value, name, where)
     if not isinstance(value, bytes):
         return value
-    suffix = name.rpartition(".")[2]
+    if suffix in _NUMBERS:
+        return _number_or_name(_text(value, name, where).strip())
     try:
         if suffix == "json":
             return json.loads(value)
-        if suffix == "npy":
-            return np.load(io.BytesIO(value), allow_pickle=False)
-        if suffix in _NUMBERS:
-            return int(value.decode("utf-8-sig"))
-        return value.decode("utf-8-sig") if suffix in _TEXTS else value
+        return np.load(io.BytesIO(value), allow_pickle=False) if suffix == "npy" else value
     except (ValueError, EOFError, RecursionError) as error:
-        what = f"{value!r:.40}, which is no whole number" if suffix in _NUMBERS else f"member damaged: {error}"
-        raise DataError(f"The {where} has the {name} {what}. Correct it.") from None
+        raise DataError(f"The {where} has the {name} member damaged: {error}. Correct it.") from None
+
+
+def _text(value: bytes | str, name: str, where: str) -> str:
+    """Without the byte-order mark and the last line's end, which editors add."""
+    with suppress(UnicodeDecodeError):
+        text = value.decode() if isinstance(value, bytes) else value
+        if "\0" not in text:  # or it is UTF-16, which would pass as UTF-8
+            return text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n")
+    raise DataError(f"The {where} has a {name} member that is not UTF-8 text. Save it as UTF-8.")
+
+
+def _number_or_name(text: str) -> float | str | None:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text) if re.fullmatch(r"[-+]?[\d.]+", text) else text or None
+    return text

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from datasets import Dataset, Features
+from datasets import Dataset, Features, Value
 
 from hfvision.errors import DataError, warn
 from hfvision.formats.records.mask_files import MASKS_PROBED, black_and_white, value_counts
@@ -65,6 +65,7 @@ class ForeignTarget:
     def _find_labels(self, path: str, name: str, in_lists: bool) -> Labels:
         kinds = [feature_at(own, path) for own in [split.features for split in self._splits] or [self._features]]
         kinds = [getattr(kind, "feature", kind) if in_lists else kind for kind in kinds]
+        kinds = [kind or Value("null") for kind in kinds]  # a field of objects where there are none
         scan = partial(_distinct, self._splits, path) if self._splits else None
         return find_labels(name, kinds, self._layout.classes, scan, self._grows)
 
@@ -88,6 +89,7 @@ class _Tags(ForeignTarget):
 
     def _prepare(self) -> None:
         self.labels = self._find_labels(str(self.column), str(self.column), in_lists=True)
+        self._lists_seen: set[tuple[int, ...]] = set()
 
     def columns(self, value: Any, size: Size, where: str) -> Row:
         labels = [self.labels(own, f"The {where}") for own in _listed(value)]
@@ -96,6 +98,13 @@ class _Tags(ForeignTarget):
                 f"The {where} has the labels {labels}, which look like a 0 or 1 for each class. Take them as they "
                 f"are with columns={{'values': {self.column!r}}}, or list the classes that the image has."
             )
+        if len(self._lists_seen) < 3:
+            self._lists_seen.add(() if any(isinstance(own, str) for own in _listed(value)) else tuple(labels))
+            if self._lists_seen == {(0, 1), (1, 0)}:
+                warn(
+                    f"The rows have [0, 1] or [1, 0] in {self.column!r}, which gives each image both classes. If that "
+                    f"is a 0 or 1 for each class, take them as they are with columns={{'values': {self.column!r}}}."
+                )
         return {"labels": np.unique(np.array(labels, np.int64))}
 
 

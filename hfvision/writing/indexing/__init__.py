@@ -1,40 +1,38 @@
 """`index`: makes shards a stream where they lie, be they others' or those of several of our own folders."""
 
-import hashlib
 import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import pyarrow as pa
 from tqdm.auto import tqdm
 
 from hfvision.errors import DataError, warn
 from hfvision.formats.records.findings import OnError
-from hfvision.items.metainfo import Metainfo
-from hfvision.shards.index import Index
+from hfvision.items.metainfo import Metainfo as Metainfo
+from hfvision.shards.index import Index as Index
 from hfvision.shards.manifest import (
     FORMAT_VERSION,
     MANIFEST_NAME,
     Manifest,
     Shard,
     Source,
-    Split,
-    StoredFile,
     built_files,
 )
+from hfvision.shards.manifest import Split as Split
+from hfvision.shards.manifest import StoredFile as StoredFile
 from hfvision.shards.remote import url_secrets
-from hfvision.shards.shard_writer import shard_paths
+from hfvision.shards.shard_writer import shard_paths as shard_paths
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.validation import at_least, one_of
 from hfvision.writing import adding
 from hfvision.writing.adding import Mode
 from hfvision.writing.attempts import Attempt
 from hfvision.writing.destinations import Destination, open_destination, warn_of_skipped
+from hfvision.writing.indexing.joining import stored_splits
 from hfvision.writing.indexing.listing import SourceFile, source_files
-from hfvision.writing.indexing.numbering import joint_metainfo, renumbered_index
+from hfvision.writing.indexing.numbering import joint_metainfo
+from hfvision.writing.indexing.numbering import renumbered_index as renumbered_index
 from hfvision.writing.indexing.parts import SCANS, Part, Parts, scanned
 from hfvision.writing.indexing.scanning import Scanner
 from hfvision.writing.parallel import Executor, check_executor
@@ -92,7 +90,7 @@ def index(
         if earlier and any(shard.outside is None for shard in earlier.shards()):
             raise DataError(f"{destination} holds shards of its own. Index into a folder that has none.")
         with (attempt := Attempt(store)).running(lambda name: name.startswith(f"{SCANS}/")):
-            parts, files = Parts(local, options), _new_files(files, extended)
+            parts, files = Parts(local, options), _new_files(files, extended, options)
             _gather(parts, files, scanner, attempt, executor, workers, progress)
             found = _new_parts(parts.found, extended)
             if not found and not extended:
@@ -116,16 +114,33 @@ def _check_arguments(files: Sequence[SourceFile], layout: Layout, unused_options
         warn(f"The login or query in the address of {secret} is not stored. Give the stream storage_options for it.")
 
 
-def _new_files(files: list[SourceFile], extended: Manifest | None) -> list[SourceFile]:
-    listed = (
-        {f"{shard.outside.folder}/{shard.path}" for shard in extended.shards() if shard.outside} if extended else ()
-    )
-    return [file for file in files if str(file) not in listed]
+def _listed_shards(extended: Manifest | None) -> dict[str, Shard]:
+    """By their addresses."""
+    shards = extended.shards() if extended else ()
+    return {f"{shard.outside.folder}/{shard.path}": shard for shard in shards if shard.outside}
+
+
+def _new_files(files: list[SourceFile], extended: Manifest | None, options: Mapping[str, Any]) -> list[SourceFile]:
+    """With those that are listed but seem to have changed."""
+    listed = _listed_shards(extended)
+    return [file for file in files if str(file) not in listed or not _seems_unchanged(file, listed[str(file)], options)]
+
+
+def _seems_unchanged(file: SourceFile, shard: Shard, options: Mapping[str, Any]) -> bool:
+    assert shard.outside
+    if file.is_remote:
+        return Store.remote(file.folder, options).size(file.name) in (None, shard.bytes)
+    status = Path(file.folder, file.name).stat()
+    return (status.st_size, status.st_mtime_ns) == (shard.bytes, shard.outside.changed)
 
 
 def _new_parts(parts: list[Part], extended: Manifest | None) -> list[Part]:
-    listed = {(shard.path, shard.sha256) for shard in extended.shards()} if extended else ()
-    return [part for part in parts if (part.shard.path, part.shard.sha256) not in listed]
+    listed = _listed_shards(extended)
+    for part in parts:
+        if listed.get(part.name, part.shard).sha256 != part.shard.sha256:
+            raise DataError(f"{part.name} has changed since it was indexed. Index all files again, without 'append'.")
+    known = {(shard.path, shard.sha256) for shard in listed.values()}
+    return [part for part in parts if (part.shard.path, part.shard.sha256) not in known]
 
 
 def _gather(
@@ -160,41 +175,11 @@ def _commit(
         destination.commit(extended, None, built_files(extended.splits.values()), attempt.check_turn)
         return extended
     metainfo = joint_metainfo(found, extended.metainfo if extended else None)
-    splits, target_parts = _store_indexes(found, metainfo, attempt.store, extended)
+    splits = stored_splits(found, metainfo, attempt.store, destination, extended)
     new = Manifest(
         FORMAT_VERSION, found[0].container, Source("indexed", {}), metainfo, splits, skipped=tuple(parts.skipped)
     )
-    if extended:
-        adding.check_parts(destination, extended, target_parts)
     final = adding.appended(extended, new) if extended else adding.with_other_splits(earlier, new)
     kept = built_files(final.splits.values()) - built_files(splits.values())
     destination.commit(final, None, kept, attempt.check_turn)
     return final
-
-
-def _store_indexes(
-    parts: list[Part], metainfo: Metainfo, store: Store, extended: Manifest | None
-) -> tuple[dict[str, Split], tuple[str, ...]]:
-    """With what the targets have, as `stored_parts` tells it."""
-    names = {split: adding.shard_names(split, extended) for split in {part.split for part in parts}}
-    shards, first_keys, target_parts = defaultdict[str, list[Shard]](list), dict[tuple[str, str], str](), None
-    repeated = ""
-    for part in parts:
-        data = renumbered_index(part, part.read_index(), metainfo)
-        rows = Index(pa.py_buffer(data))
-        target_parts = adding.stored_parts(rows.schema) if target_parts is None else target_parts
-        adding.check_same_parts(target_parts, parts[0].name, adding.stored_parts(rows.schema), part.name)
-        key = rows.column("key")[0].as_py()
-        if (other := first_keys.setdefault((part.split, key), part.name)) != part.name:
-            repeated = repeated or f"{other} and {part.name} both begin with the key {key!r}"
-        if part.shard.is_own_index:  # bags, which have no images
-            shards[part.split].append(part.shard)
-            continue
-        store.write(path := shard_paths(next(names[part.split]), part.container)[1], data)
-        stored = StoredFile(path, len(data), hashlib.sha256(data).hexdigest())
-        shards[part.split].append(msgspec.structs.replace(part.shard, index=stored))
-    if repeated:
-        warn(f"{repeated}. hold_out, with_targets and skip_keys take the samples that share a key as one.")
-    firsts = {part.split: part.metainfo for part in reversed(parts)}
-    splits = {name: Split(tuple(own), adding.own_ids(metainfo, firsts[name])) for name, own in shards.items()}
-    return adding.ordered_splits(splits, metainfo), target_parts or ()

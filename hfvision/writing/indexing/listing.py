@@ -75,7 +75,34 @@ def _listed(source: Any, out: str, options: Mapping[str, Any]) -> list[SourceFil
         raise TypeError("index takes a folder, a file, a pattern or a URL, or a list of those. For items, use write.")
     if not places:
         raise DataError("The list of files to index is empty.")
-    return [file for place in places for one in _expanded(os.fspath(place)) for file in _at(one, out, options)]
+    files = [file for place in places for one in _expanded(os.fspath(place)) for file in _at(one, out, options)]
+    return _with_whole_folders(files, options)
+
+
+def _with_whole_folders(files: list[SourceFile], options: Mapping[str, Any]) -> list[SourceFile]:
+    """Shards that hfvision wrote give way to their folder, since only its manifest tells what their labels mean."""
+    given = defaultdict[str, list[str]](list)
+    for file in files:
+        if file.name != MANIFEST_NAME:
+            given[file.folder].append(file.name)
+    whole: dict[SourceFile, SourceFile] = {}
+    for file in files:
+        if (names := given.pop(file.folder, None)) and (own := _own_shards(file, options)) & set(names):
+            if own != set(names):
+                raise DataError(
+                    f"{file} is a shard of a folder that hfvision wrote. Give the folder, and choose with split=."
+                )
+            whole[file] = SourceFile(file.folder, MANIFEST_NAME)
+    folders = {file.folder for file in whole}
+    return [whole.get(file, file) for file in files if file in whole or file.folder not in folders]
+
+
+def _own_shards(file: SourceFile, options: Mapping[str, Any]) -> set[str]:
+    """The names of those that hfvision wrote into the file's folder."""
+    with suppress(DataError, PermissionError):
+        manifest = open_folder(file.folder, options if file.is_remote else None).manifest()
+        return {shard.path for shard in manifest.shards() if shard.outside is None}
+    return set()
 
 
 def _expanded(place: str) -> Iterable[str]:

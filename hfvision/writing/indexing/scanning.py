@@ -4,10 +4,9 @@ import hashlib
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,6 @@ from hfvision.targets.table import task_kind
 from hfvision.writing.indexing.listing import SourceFile
 from hfvision.writing.indexing.tars import tar_samples
 
-_SAMPLES_SEEN = 200  # to find the roles of a tar's members
 _ANY_SIZE = 2**62
 _RELEASE_BYTES = 16 * 2**20
 
@@ -96,19 +94,11 @@ class Scanner:
             yield Path(scratch, "copy")
 
     def _tar(self, path: Path, name: str, scan: Scan) -> tuple[Scan, bytes]:
-        samples, seen, first_error = TarSamples(self.layout), [], None
-        with closing(tar_samples(path, name)) as first:
-            for sample in islice(first, _SAMPLES_SEEN):
-                try:
-                    values = samples.values(sample.members, f"sample {sample.members['__key__']!r} of {name}")
-                    seen.append({own: b"" if isinstance(value, bytes) else value for own, value in values.items()})
-                except DataError as error:
-                    first_error = first_error or error
-        if first_error and not (seen and self.skips):
-            raise first_error
-        if not seen:
+        samples = TarSamples(self.layout)
+        # Any sample may bring a member or a field, or a float where the others have whole numbers.
+        if not (features := sample_features(self._readable_values(samples, path, name))):
             return scan, b""
-        rows = self._rows(sample_features(seen), samples.layout, name)
+        rows = self._rows(features, samples.layout, name)
 
         def read(members: dict[str, Any], offsets: dict[str, int], where: str) -> tuple[dict[str, Any], list[int]]:
             pictures = samples.image_member(members, where), str(rows.target.column)
@@ -120,6 +110,17 @@ class Scanner:
                 yield where, partial(read, members, offsets, where)
 
         return self._indexed(rows, entries(), name, scan)
+
+    def _readable_values(self, samples: TarSamples, path: Path, name: str) -> Iterator[dict[str, Any]]:
+        first_error, has_any = None, False
+        for members, _ in tar_samples(path, name):
+            try:
+                yield samples.values(members, f"sample {members['__key__']!r} of {name}")
+                has_any = True
+            except DataError as error:
+                first_error = first_error or error
+        if first_error and not (has_any and self.skips):
+            raise first_error
 
     def _table(self, path: Path, name: str, scan: Scan) -> tuple[Scan, bytes]:
         with path.open("rb") as file:

@@ -23,6 +23,7 @@ from hfvision.writing import adding
 from hfvision.writing.adding import Mode
 from hfvision.writing.attempts import Attempt
 from hfvision.writing.destinations import Destination, open_destination
+from hfvision.writing.identities import AppendedIds, stored_indexes
 from hfvision.writing.items.encoding import Encoder, encoded_rows
 from hfvision.writing.items.sharding import Sharder
 from hfvision.writing.items.sources import SplitItems, split_items
@@ -125,7 +126,7 @@ def write_splits(splits: Mapping[str, SplitItems], destination: Destination, mod
         extended, card = adding.manifest_to_extend(destination, mode), destination.card()
         container, codec = settings.beside(extended, destination)
         sharder = Sharder(attempt, container, settings.shard_bytes, (extended and card.columns) or [])
-        new = _write_shards(splits, sharder, codec, extended, settings)
+        new = _write_shards(splits, sharder, codec, destination, extended, settings)
         earlier, columns = destination.manifest(), sharder.columns
         if new is None:
             if extended is None:
@@ -153,7 +154,12 @@ def _with_other_splits(
 
 
 def _write_shards(
-    splits: Mapping[str, SplitItems], sharder: Sharder, codec: ImageCodec, earlier: Manifest | None, settings: Settings
+    splits: Mapping[str, SplitItems],
+    sharder: Sharder,
+    codec: ImageCodec,
+    destination: Destination,
+    earlier: Manifest | None,
+    settings: Settings,
 ) -> Manifest | None:
     """The manifest of the new shards alone, with metainfo for the earlier ones too. None if there are no items."""
     metainfo, parts, remarks, written = earlier.metainfo if earlier else None, None, Tally(), {}
@@ -164,8 +170,9 @@ def _write_shards(
             rows = ItemRows(source.metainfo, metainfo, parts)
             first = earlier.splits[name].rows if earlier and name in earlier.splits else 0
             encoder = Encoder(codec, settings.max_size, first)
+            ids = AppendedIds(name, (index for _, index in stored_indexes(destination, earlier, name)))
             with closing(encoded_rows(source, rows, encoder, remarks, settings.executor, settings.workers)) as encoded:
-                shards = tuple(sharder.shards(_counted(encoded, bar), rows, adding.shard_names(name, earlier)))
+                shards = tuple(sharder.shards(_finished(encoded, ids, bar), rows, adding.shard_names(name, earlier)))
             if shards and rows.metainfo:
                 metainfo, parts = rows.metainfo, rows.parts
                 written[name] = Split(shards, adding.own_ids(metainfo, source.metainfo or metainfo))
@@ -179,7 +186,8 @@ def _write_shards(
     return Manifest(sharder.version, sharder.container, origin, metainfo, stored, stored_codec(codec))
 
 
-def _counted(rows: Iterator[EncodedRow], bar: tqdm) -> Iterator[EncodedRow]:
+def _finished(rows: Iterator[EncodedRow], ids: AppendedIds, bar: tqdm) -> Iterator[EncodedRow]:
     for row in rows:
+        ids.make_distinct(row.row)
         bar.update()
         yield row
