@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hfvision import ops, transforms
+from hfvision import ops, recipes, transforms
 from hfvision.checking import check
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks
 from hfvision.draw.sheets import draw_grid, draw_item
@@ -44,6 +44,8 @@ from hfvision.writing.items import write
 if TYPE_CHECKING:
     from hfvision.bags.spatial import build_adjacency, seq_to_spatial, spatial_to_seq
     from hfvision.bags.tensors import collate_bags
+    from hfvision.evaluation.coco_metric import CocoMetric
+    from hfvision.evaluation.mean_iou import MeanIoU
     from hfvision.evaluation.tiled import predict_tiled
     from hfvision.integrations.trainer import TrainerMixin
     from hfvision.loading.batch import Batch
@@ -56,6 +58,7 @@ __all__ = [
     "Batch",
     "BoxTarget",
     "Clip",
+    "CocoMetric",
     "DataError",
     "DataWarning",
     "ImageWithBoxes",
@@ -69,6 +72,7 @@ __all__ = [
     "Label",
     "Loader",
     "MaskTarget",
+    "MeanIoU",
     "Metainfo",
     "RotatedBoxTarget",
     "SahiSplit",
@@ -98,6 +102,7 @@ __all__ = [
     "ops",
     "predict_tiled",
     "prepare_sahi_split",
+    "recipes",
     "register",
     "seq_to_spatial",
     "spatial_to_seq",
@@ -117,6 +122,8 @@ _LAZY_MODULES = {
     "collate": "loading.collation",
     "Loader": "loading.loader",
     "TrainerMixin": "integrations.trainer",
+    "CocoMetric": "evaluation.coco_metric",
+    "MeanIoU": "evaluation.mean_iou",
     "predict_tiled": "evaluation.tiled",
     "embed_bags": "writing.embedding",
     "toy_bags": "streaming.toy_bags",

@@ -9,6 +9,7 @@ from pathlib import Path
 _CACHE = tempfile.mkdtemp(prefix="hfvision-tests-")
 atexit.register(shutil.rmtree, _CACHE, ignore_errors=True)
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=_CACHE)
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # Tests run side by side, where torch's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

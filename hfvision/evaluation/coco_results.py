@@ -1,6 +1,8 @@
 """A model's predictions as COCO's results."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,12 +23,12 @@ if TYPE_CHECKING:
     from hfvision.loading.batch import Batch
 
 
-class _Shown(NamedTuple):
+class Shown(NamedTuple):
     key: str
+    source_key: str
     image_id: Id | None
     history: History
     metainfo: Metainfo | None
-    valid: bool
 
 
 def coco_results(
@@ -42,60 +44,77 @@ def coco_results(
         first_label: The model's label for the first class: 1 for torchvision's detectors, and 0 for a model that was
             trained on `batch.targets`. It has no default, as the wrong one still gives scores.
     """
-    listed = _listed(samples)
-    if isinstance(predictions, Mapping | Objects) or len(predictions) != len(listed):
-        raise ValueError(f"coco_results takes a list with the predictions for each of the {len(listed)} images.")
     results: list[Entry] = []
-    for sample, found in zip(listed, predictions, strict=True):
-        if sample.valid:
-            try:
-                results += _results(sample, found, first_label)
-            except ValueError as error:
-                raise ValueError(f"The predictions for {sample.key!r}: {error}") from None
+    for sample, given in shown_samples(samples, predictions, "coco_results"):
+        with named_errors(sample):
+            ids, history = _category_ids(sample.metainfo), History.unpacked(sample.history.packed())
+            found = checked_predictions(given, history, range(first_label, first_label + len(ids)))
+            owner = {"image_id": coco_fields.image_id(sample.image_id, sample.source_key)}
+            for entry in result_entries(found, history):
+                results.append(owner | entry | {"category_id": ids[entry["category_id"] - first_label]})
     return results
 
 
-def _listed(samples: Any) -> list[_Shown]:
+def shown_samples(samples: Any, predictions: Sequence[Any], caller: str) -> list[tuple[Shown, Any]]:
+    """Each valid sample of a batch or of a list of items, with its predictions."""
     if hasattr(samples, "_origins"):
         metainfo, histories = samples._unpickled()
-        facts = zip(samples.source_keys, samples.image_ids, histories, samples.valid.tolist(), strict=True)
-        return [_Shown(key, own, history, metainfo, valid) for key, own, history, valid in facts]
-    items = [] if isinstance(samples, Item) else list(samples)
-    if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
-        raise TypeError("coco_results takes a batch or a list of items. For one item, give [item] and [predictions].")
-    return [_Shown(item.source_key, item.image_id, History.of(item), item.metainfo, True) for item in items]
+        facts = zip(samples.keys, samples.source_keys, samples.image_ids, histories, strict=True)
+        listed, valid = [Shown(*own, metainfo) for own in facts], samples.valid.tolist()
+    else:
+        items = [] if isinstance(samples, Item) else list(samples)
+        if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
+            raise TypeError(f"{caller} takes a batch or a list of items. For one item, give [item] and [predictions].")
+        listed = [Shown(item.key, item.source_key, item.image_id, History.of(item), item.metainfo) for item in items]
+        valid = [True] * len(listed)
+    if isinstance(predictions, Mapping | Objects) or len(predictions) != len(listed):
+        raise ValueError(f"{caller} takes a list with the predictions for each of the {len(listed)} images.")
+    return list(compress(zip(listed, predictions, strict=True), valid))
 
 
-def _results(sample: _Shown, predictions: Any, first_label: int) -> Iterator[Entry]:
-    history, size = History.unpacked(sample.history.packed()), sample.history.original_size
-    if not sample.metainfo or not sample.metainfo.classes:
+@contextmanager
+def named_errors(sample: Shown) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"The predictions for {sample.source_key!r}: {error}") from None
+
+
+def _category_ids(metainfo: Metainfo | None) -> Sequence[Id]:
+    if not metainfo or not metainfo.classes:
         raise ValueError("Its classes are not known. Take all samples of a batch from one stream.")
-    ids = coco_fields.distinct_category_ids(sample.metainfo)
-    if "category_ids" in sample.metainfo.unknown:
+    ids = coco_fields.distinct_category_ids(metainfo)
+    if "category_ids" in metainfo.unknown:
         warn(
             "The source's category ids are not known, since the dataset was joined, converted or made by others, so "
             "the results have the labels plus 1. Score them against coco_ground_truth, not against the source's file."
         )
+    return ids
+
+
+def checked_predictions(predictions: Any, history: History, labels: range) -> Objects:
     found = as_objects(predictions, history.size)
     if isinstance(predictions, Mapping) and "labels" not in predictions:
         raise ValueError("They have no `labels`. Add them.")
-    _check(found, history, range(first_label, first_label + len(ids)))
+    _check(found, history, labels)
+    return found
+
+
+def result_entries(found: Objects, history: History) -> list[Entry]:
+    """In the original picture's pixels, without `image_id`, and with the label as `category_id`."""
     if not len(found):
-        return
-    moved = history.to_original({"boxes": found.boxes, "keypoints": found.keypoints})
+        return []
+    moved, size = history.to_original({"boxes": found.boxes, "keypoints": found.keypoints}), history.original_size
     boxes = moved["boxes"] if found.boxes.shape[1] == 4 else rotated.upright_bounds(moved["boxes"])
+    entries = []
     for number, box in enumerate(coco_fields.xywh(clip_boxes(boxes, size))):
-        result = {
-            "image_id": coco_fields.image_id(sample.image_id, sample.key),
-            "category_id": ids[found.labels[number] - first_label],
-            "bbox": box,
-            "score": float(found.extras["scores"][number]),
-        }
+        entry = {"category_id": found.labels.item(number), "bbox": box, "score": float(found.extras["scores"][number])}
         if found.shapes is not None:
-            result["segmentation"] = coco_fields.run_lengths(_original_mask(found.shapes[number], history), size)
+            entry["segmentation"] = coco_fields.run_lengths(_original_mask(found.shapes[number], history), size)
         if found.keypoints is not None:
-            result["keypoints"] = moved["keypoints"][number].ravel().tolist()
-        yield result
+            entry["keypoints"] = moved["keypoints"][number].ravel().tolist()
+        entries.append(entry)
+    return entries
 
 
 def _check(found: Objects, history: History, labels: range) -> None:
@@ -104,7 +123,7 @@ def _check(found: Objects, history: History, labels: range) -> None:
     if stray := [label for label in found.labels.tolist() if label not in labels]:
         raise ValueError(
             f"The label {stray[0]} is not among the classes, {labels[0]} to {labels[-1]}. Check first_label: "
-            "torchvision's detectors count from 1, and hfvision's targets from 0."
+            "torchvision's detectors count from 1, and hfvision's targets and CocoMetric from 0."
         )
     for name, values in found.object_fields().items():
         if name in ("boxes", "scores", "keypoints") and not np.isfinite(values).all():

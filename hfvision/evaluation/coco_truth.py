@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from pycocotools.coco import COCO
@@ -35,7 +35,7 @@ def coco_ground_truth(stream: Stream) -> COCO:
         image_id = coco_fields.image_id(item.image_id, item.key)
         height, width = source_size(item) or item.size
         image = {"id": image_id, "file_name": item.key, "height": height, "width": width}
-        own = [entry | {"image_id": image_id, "category_id": ids[label]} for label, entry in _annotations(item)]
+        own = [entry | {"image_id": image_id, "category_id": ids[label]} for label, entry in annotations(item)]
         if (first := seen.setdefault(image_id, (origin, image, own))) != (origin, image, own):
             raise DataError(
                 f"{first[1]['file_name']!r} and {item.key!r} are different samples with the one image id "
@@ -43,25 +43,29 @@ def coco_ground_truth(stream: Stream) -> COCO:
             )
     if len({type(image_id) for image_id in seen}) > 1:
         raise DataError(f"Some image ids are numbers and some are text, which COCOeval confuses. {_APART}")
-    annotations = (entry for _, _, own in seen.values() for entry in own)
+    images, entries = [image for _, image, _ in seen.values()], (entry for *_, own in seen.values() for entry in own)
+    return indexed(images, entries, coco_fields.categories(stream.metainfo, ids))
+
+
+def indexed(images: list[Entry], entries: Iterable[Entry], categories: list[Entry]) -> COCO:
     truth = COCO()
     truth.dataset = {
         "info": {},
-        "images": [image for _, image, _ in seen.values()],
+        "images": images,
         # Numbered anew: COCOeval takes the id 0 for no match, and loses objects whose ids repeat.
-        "annotations": [entry | {"id": number} for number, entry in enumerate(annotations, 1)],
-        "categories": coco_fields.categories(stream.metainfo, ids),
+        "annotations": [entry | {"id": number} for number, entry in enumerate(entries, 1)],
+        "categories": categories,
     }
     with contextlib.redirect_stdout(io.StringIO()):
         truth.createIndex()
     return truth
 
 
-def _annotations(item: Item[Any]) -> Iterator[tuple[int, Entry]]:
+def annotations(item: Item[Any]) -> Iterator[tuple[int, Entry]]:
     """Each object's label, and its annotation without ids."""
     if (objects := objects_of(item.target)) is None:
         raise ValueError(f"COCO scores objects, and {item.key!r} has no instances. Build the dataset with them.")
-    if source_size(item):
+    if item.history is not None:
         objects = item.to_original(objects)
     if isinstance(objects, RotatedBoxTarget):
         objects = objects.to_upright()

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import datasets
 import numpy as np
 import PIL.Image
 
+from hfvision.errors import warn
 from hfvision.integrations.datasets_names import needing_internals
 from hfvision.integrations.host_pipeline import HostPipeline, TileSize
 from hfvision.items.item import Item
@@ -84,6 +86,11 @@ def map_dataset(
 
 
 def _mapped_iterable(dataset: datasets.IterableDataset, run: HostPipeline, layout: Layout) -> datasets.IterableDataset:
+    if run.mixes:
+        raise ValueError(
+            "An IterableDataset could not resume a pipeline that mixes samples, since their partners are gone. Load "
+            "without streaming=True, or use hfvision.stream on shards."
+        )
     rows = _iterable_rows(dataset, layout)
     with needing_internals("map_dataset of an IterableDataset"):
         from hfvision.integrations.datasets_iterable import map_iterable
@@ -139,10 +146,16 @@ class _RowsAtPositions:
         rows = []
         for position in batch[_POSITION]:
             context = Context(sample_rng(self.run.seed, epoch, position), epoch)
+            if self.run.mixes:
+                context = context._with_partners(partial(self._partner, position, context.rng))
             rows.append(to_row(self.run.transformed(self.items[position], context)))
         names = dict.fromkeys(name for row in rows for name in row)
         added = {name: values for name, values in batch.items() if name != _POSITION}
         return {name: [row.get(name) for row in rows] for name in names} | added
+
+    def _partner(self, position: int, rng: np.random.Generator) -> Item[Any]:
+        """Any other row."""
+        return self.items[(position + int(rng.integers(1, max(len(self.items), 2)))) % len(self.items)]
 
 
 class MappedDataset(datasets.Dataset):
@@ -195,7 +208,10 @@ def _writing_rows(method: Callable[..., Any]) -> Callable[..., Any]:
 def _staying_mapped(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def derive(self: MappedDataset, *arguments: Any, **options: Any) -> Any:
-        result = method(self, *arguments, **options)
+        result, rows = method(self, *arguments, **options), self.format["format_kwargs"].get("transform")
+        is_part = isinstance(result, dict) or len(result) < len(self)
+        if is_part and isinstance(rows, _RowsAtPositions) and rows.run.mixes:
+            warn("The rows that are left out still serve as partners in mixing. Choose the rows before map_dataset.")
         for part in result.values() if isinstance(result, dict) else [result]:
             part.__class__ = MappedDataset
         return result

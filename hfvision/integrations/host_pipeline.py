@@ -2,17 +2,24 @@
 
 import operator
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
+
+import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
+from hfvision.items.rasters import read_once
 from hfvision.pipeline.context import Context, sample_rng
 from hfvision.pipeline.functions import TransformLike, as_transform
 from hfvision.pipeline.transform import Transform, run_transform
 from hfvision.tiling.rules import TileRules, check_tileable
 from hfvision.tiling.slicing import decoded_once
+
+_RECENT_ITEMS = 64
 
 TileSize = int | Sequence[int] | str | None
 
@@ -37,10 +44,20 @@ class HostPipeline:
             check_tileable(before)
         return before if self.transform is None else self.transform._metainfo(before)
 
-    def items(self, item: Item[Any], reading_seed: int, epoch: int | None) -> Iterator[Item[Any]]:
+    @property
+    def mixes(self) -> bool:
+        return self.transform is not None and self.transform._mixes()
+
+    def items(
+        self, item: Item[Any], reading_seed: int, epoch: int | None, recent: "RecentItems | None" = None
+    ) -> Iterator[Item[Any]]:
         """What one image gives. `reading_seed` is a 64-bit number that differs each time the image is read."""
         for number, part in enumerate(self._tiles(item, self.tiles) if self.tiles else [item]):
-            yield self.transformed(part, Context(sample_rng(self.seed, reading_seed, number), epoch))
+            context = Context(sample_rng(self.seed, reading_seed, number), epoch)
+            if recent is not None and self.mixes:
+                part = recent.add(part)
+                context = context._with_partners(partial(recent.draw, context.rng))
+            yield self.transformed(part, context)
 
     def transformed(self, item: Item[Any], context: Context) -> Item[Any]:
         return item if self.transform is None else run_transform(self.transform, item, context)
@@ -50,6 +67,21 @@ class HostPipeline:
         windows = rules.kept_windows(item)
         item = decoded_once(item) if len(windows) > 1 else item
         return (rules.cut(item, window) for window in windows)
+
+
+class RecentItems:
+    """The partners of a pipeline that cannot look ahead: the last few items, each decoded once."""
+
+    def __init__(self) -> None:
+        self._items = deque[Item[Any]](maxlen=_RECENT_ITEMS)
+
+    def add(self, item: Item[Any]) -> Item[Any]:
+        self._items.append(item := item.replace(image=read_once(item.lazy_image)))
+        return item
+
+    def draw(self, rng: np.random.Generator) -> Item[Any]:
+        """Any but the latest, which is the one that is being mixed, unless there is no other."""
+        return self._items[rng.integers(max(len(self._items) - 1, 1))]
 
 
 def worker_info() -> Any:

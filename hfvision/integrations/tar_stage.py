@@ -20,7 +20,7 @@ from hfvision.codecs.encoded import checksum
 from hfvision.codecs.headers import turn_upright
 from hfvision.errors import DataError
 from hfvision.hashing import key_of
-from hfvision.integrations.host_pipeline import HostPipeline, TileSize, worker_info
+from hfvision.integrations.host_pipeline import HostPipeline, RecentItems, TileSize, worker_info
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline.functions import TransformLike
@@ -134,6 +134,7 @@ class _SamplesToItems:
     def __call__(self, samples: Iterable[Any]) -> Iterator[Item[Any]]:
         # A worker that persists counts its passes. One that does not starts from 0 again, but with a new seed.
         worker, shards, following = worker_info(), TarShards(), _Lookahead(samples)
+        recent = RecentItems()
         self._passes += 1
         this_pass = self._passes, worker.seed if worker else 0
         for number, sample in enumerate(following):
@@ -150,7 +151,7 @@ class _SamplesToItems:
             # The key and the shard tell ranks apart, which may have the same seeds.
             name = f"{str(url).rpartition('/')[2]} {item.key}"
             seed = key_of(*this_pass, number, checksum(name.encode()))
-            yield from self._run.items(item, seed, epoch=None)
+            yield from self._run.items(item, seed, epoch=None, recent=recent)
 
     def _own_item(self, sample: Mapping[str, Any], shard: TarShard | None) -> Item[Any]:
         url, where = sample.get("__url__"), _where(sample)

@@ -1,7 +1,7 @@
 """Lets `transformers.Trainer` train from a stream."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,20 +9,29 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from hfvision.errors import warn
+from hfvision.integrations.scoring import scorer_for
 from hfvision.loading.collation import collate
 from hfvision.loading.loader import Loader
 from hfvision.streaming.stream import epochs_of
+
+_EVALUATION_OPTIONS = {"pad_multiple", "on_error", "max_skipped"}
 
 
 class TrainerMixin:
     """Put it first: `class Trainer(hfvision.TrainerMixin, transformers.Trainer)`.
 
     The datasets are streams, and `processing_class` is the model's image processor. Training goes through a Loader,
-    and resumes without reading the batches that were done. Evaluation goes through the Trainer's own DataLoader.
-    A `data_collator` is given lists of items, in both.
+    and resumes without reading the batches that were done. Evaluation reports the figures of `CocoMetric` or `MeanIoU`
+    beside the loss, unless there is a `compute_metrics` or a `data_collator`. The latter is given lists of items.
+
+    Args:
+        loader_options: Further arguments for the training's Loader, such as `group_by`, `sizes` or `on_error`.
     """
 
-    def __init__(self, *args: Any, processing_class: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, processing_class: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        self._loader_options = dict(loader_options or {})
         self._default_collator = partial(_collate, processing_class)
         if len(args) < 3 and kwargs.get("data_collator") is None:
             kwargs["data_collator"] = self._default_collator
@@ -35,22 +44,42 @@ class TrainerMixin:
                 "Upgrade it, or set save_strategy='epoch'.",
                 stacklevel=2,
             )
-        loader = Loader(
-            self.train_dataset,
-            self._train_batch_size,
-            self.args.dataloader_num_workers,
-            device=self.args.device,
-            rank=self.args.process_index,
-            world_size=self.args.world_size,
-            drop_last=self.args.dataloader_drop_last,
-            prefetch_factor=self.args.dataloader_prefetch_factor or 2,
-            multiprocessing_context=getattr(self.args, "dataloader_multiprocessing_context", None),
-        )
+        options = {"drop_last": self.args.dataloader_drop_last} | self._loader_options
+        loader = self._loader(self.train_dataset, self._train_batch_size, options)
         wants_order = getattr(self.args, "train_sampling_strategy", None) == "sequential"
         if not (epochs_of(loader.stream).stage.is_shuffled or wants_order):
             warn("The training stream is not shuffled, and the Trainer does not shuffle it. Give it stream.shuffle().")
         collator = None if self.data_collator is self._default_collator else self.data_collator
+        if collator and (unused := self._loader_options.keys() - {"group_by", "drop_last"}):
+            raise ValueError(f"A data_collator makes the batches, so loader_options cannot have {min(unused)}.")
         return _Inputs(loader, self.processing_class, collator)
+
+    def evaluation_loop(self: Any, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+        evaluate, stream = super().evaluation_loop, getattr(dataloader, "dataset", None)  # type: ignore[misc]
+        is_ours = self.compute_metrics is None and self.data_collator is self._default_collator
+        scorer = scorer_for(stream, self.processing_class) if is_ours and description == "Evaluation" else None
+        if scorer and self.args.n_gpu > 1:
+            warn("With several GPUs in one process, evaluation reports only the loss. Start it with torchrun.")
+        if scorer is None or self.args.n_gpu > 1:
+            return evaluate(dataloader, description, *args, **kwargs)
+        options = {name: self._loader_options[name] for name in self._loader_options.keys() & _EVALUATION_OPTIONS}
+        inputs = _Inputs(self._loader(stream, self.args.eval_batch_size, options), self.processing_class, None)
+        with self.model.register_forward_hook(lambda model, given, outputs: scorer.update(inputs.latest, outputs)):
+            output = evaluate(inputs, description, *args, **kwargs)
+        prefix = kwargs.get("metric_key_prefix", "eval")
+        output.metrics.update({f"{prefix}_{name}": value for name, value in scorer.figures().items()})
+        return output
+
+    def _loader(self: Any, stream: Any, batch_size: int, options: Mapping[str, Any]) -> Loader:
+        from_arguments = {
+            "num_workers": self.args.dataloader_num_workers,
+            "device": self.args.device,
+            "rank": self.args.process_index,
+            "world_size": self.args.world_size,
+            "prefetch_factor": self.args.dataloader_prefetch_factor or 2,
+            "multiprocessing_context": getattr(self.args, "dataloader_multiprocessing_context", None),
+        }
+        return Loader(stream, batch_size, **from_arguments | dict(options))
 
     def get_resumed_dataloader(self, dataloader: "_Inputs", num_batches: int) -> "_Inputs":
         return replace(dataloader, done=num_batches)
@@ -64,6 +93,7 @@ class _Inputs:
     processor: Any
     collator: Callable[[list[Any]], Any] | None
     done: int = 0
+    latest: Any = None
 
     @property
     def dataset(self) -> Any:
@@ -76,15 +106,17 @@ class _Inputs:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if self.collator is None:
-            return (batch.to_transformers(self.processor) for batch in self.loader)
-        return self._collated(self.loader)
+        return map(self._converted, self.loader) if self.collator is None else self._collated(self.loader)
+
+    def _converted(self, batch: Any) -> dict[str, Any]:
+        self.latest = batch
+        return batch.to_transformers(self.processor)
 
     def _collated(self, loader: Loader) -> Iterator[dict[str, Any]]:
         """The same samples as the Loader gives. It has no place for a user's collator, so a DataLoader runs that."""
         schedule, items = loader._schedule(), loader.stream.at_epoch(loader.epoch)
         steps = range(loader.sampler.first_step, len(schedule))
-        positions = [[position % len(items) for position in schedule.positions(step)] for step in steps]
+        positions = [schedule.samples(step, loader.epoch) for step in steps]
         dataset: Any = items
         return iter(
             DataLoader(dataset, batch_sampler=positions, num_workers=loader._num_workers, collate_fn=self.collator)

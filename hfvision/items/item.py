@@ -138,7 +138,7 @@ class Item(Generic[Target]):
         """A copy with other values for some of the constructor's arguments."""
         return type(self)(**{**self.details(), "image": self.lazy_image, "target": self.lazy_target, **changes})
 
-    def _moved(self, image: Raster, target: Any, history: "History") -> Self:
+    def _moved(self, image: Raster, target: Any, history: "History | None") -> Self:
         """As `replace`, for values that a transform has made to fit."""
         item = object.__new__(type(self))
         item.__dict__ = self.__dict__ | {"lazy_image": image, "lazy_target": target, "history": history}
@@ -248,6 +248,10 @@ class ImageWithValues(Item[np.ndarray]):
         if values.ndim > 1 or values.dtype.kind not in "biuf":
             raise TypeError(f"The target of ImageWithValues is a number or a list of numbers, not {target!r:.80}.")
         return values.astype(np.float32)
+
+
+class ImageWithSoftLabels(ImageWithValues):
+    """What mixing makes of labelled images. The target is the (classes,) float32 share of each class."""
 
 
 class ImageWithCaptions(Item[list[str]]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,6 +30,8 @@ class Objects:
     """
 
     box_columns: ClassVar[tuple[str, ...]]
+    # (N,): the share of each box that crops and other images have left. It is 1 until one has.
+    _shown: Any = 1.0
 
     def __init__(
         self,
@@ -85,6 +87,7 @@ class Objects:
             labels=self.labels[kept],
             area=self.area[kept],
             iscrowd=self.iscrowd[kept],
+            _shown=self._shown[kept] if isinstance(self._shown, np.ndarray) else 1.0,
             shapes=None if self.shapes is None else tuple(self.shapes[i] for i in kept.tolist()),
             keypoints=None if self.keypoints is None else self.keypoints[kept],
             extras=Extras({k: v[kept] if isinstance(v, np.ndarray) else v for k, v in self.extras.stored.items()}),
@@ -125,7 +128,15 @@ class Objects:
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of the constructor's arguments."""
-        return type(self)(**self.arguments(**changes))
+        return self._as(type(self), **changes)
+
+    def _as(self, kind: type["AnyObjects"], **changes: Any) -> "AnyObjects":
+        target = kind(**self.arguments(**changes))
+        target._shown = self._shown if len(target) == len(self) else 1.0
+        return target
+
+
+AnyObjects = TypeVar("AnyObjects", bound=Objects)
 
 
 class BoxTarget(Objects):
@@ -135,7 +146,7 @@ class BoxTarget(Objects):
 
     def to_rotated(self) -> "RotatedBoxTarget":
         """The same objects, each with an angle of 0."""
-        return RotatedBoxTarget(**self.arguments(boxes=np.pad(self.boxes, ((0, 0), (0, 1)))))
+        return self._as(RotatedBoxTarget, boxes=np.pad(self.boxes, ((0, 0), (0, 1))))
 
 
 class RotatedBoxTarget(Objects):
@@ -150,7 +161,7 @@ class RotatedBoxTarget(Objects):
 
     def to_upright(self) -> BoxTarget:
         """The same objects, each with the upright box around its rotated one."""
-        return BoxTarget(**self.arguments(boxes=clip_boxes(rotated.upright_bounds(self.boxes), self.canvas_size)))
+        return self._as(BoxTarget, boxes=clip_boxes(rotated.upright_bounds(self.boxes), self.canvas_size))
 
 
 def objects_of(target: Any) -> Objects | None:

@@ -95,6 +95,9 @@ class DerivedRaster(Raster):
     def dtype(self) -> np.dtype:
         return self.source.dtype
 
+    def prepare(self) -> bool:
+        return self.source.prepare()
+
     def to_array(self) -> np.ndarray:
         out = np.empty(self.shape, self.dtype)
         self.write(out)
@@ -103,6 +106,20 @@ class DerivedRaster(Raster):
     def read(self, window: Window) -> np.ndarray:
         """A subclass implements either this or `write`."""
         return self.to_array()[window.slices]
+
+
+class _KeptRaster(DerivedRaster):
+    """`source`, which is read whole at the first use and then kept."""
+
+    def __init__(self, source: Raster) -> None:
+        super().__init__(source, source.size)
+
+    @lazy
+    def _values(self) -> np.ndarray:
+        return self.source.to_array()
+
+    def read(self, window: Window) -> np.ndarray:
+        return self._values[window.slices]
 
 
 class ArrayRaster(Raster):
@@ -219,6 +236,13 @@ class Frames(DerivedRaster):
 
     def with_values(self, values: np.ndarray) -> Raster:
         return Frames([self.source.with_values(frame) for frame in values])
+
+
+def read_once(raster: Raster) -> Raster:
+    """For a raster that several items will read."""
+    if isinstance(raster, Frames):
+        return Frames(list(map(read_once, raster.frames)))
+    return raster if raster.reads_windows else _KeptRaster(raster)
 
 
 def label_raster(values: ArrayLike, fill: int = IGNORE_INDEX) -> ArrayRaster:

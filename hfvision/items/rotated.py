@@ -6,6 +6,9 @@ import numpy as np
 
 from hfvision.window import Size
 
+AngleConvention = Literal["le90", "le135", "oc"]
+
+_LEAST_ANGLES = {"le90": -90, "le135": -45}
 _CORNER_SIGNS = np.array(((-1, -1), (1, -1), (1, 1), (-1, 1)), np.float64)
 
 
@@ -26,6 +29,20 @@ def upright_bounds(boxes: np.ndarray) -> np.ndarray:
     """The (N, 4) xyxy boxes around (N, 5) ones."""
     corners = to_corners(boxes)
     return np.concatenate((corners.min(axis=1), corners.max(axis=1)), axis=1)
+
+
+def in_convention(boxes: np.ndarray, convention: AngleConvention) -> np.ndarray:
+    """The same (N, 5) boxes, with their angles in the convention's range, and their sides swapped where it asks."""
+    centres, halves = (boxes[:, :2] + boxes[:, 2:4]) / 2, (boxes[:, 2:4] - boxes[:, :2]) / 2
+    degrees = boxes[:, 4].astype(np.float64).round(4)  # or a rounding error could end on the range's open end
+    swaps = (90 - degrees) % 180 >= 90 if convention == "oc" else halves[:, 0] < halves[:, 1]
+    degrees += 90 * swaps
+    if convention == "oc":
+        degrees = 90 - (90 - degrees) % 180
+    else:
+        degrees = _LEAST_ANGLES[convention] + (degrees - _LEAST_ANGLES[convention]) % 180
+    halves = np.where(swaps[:, None], halves[:, ::-1], halves)
+    return np.column_stack((centres - halves, centres + halves, degrees))
 
 
 def overlaps(first: np.ndarray, second: np.ndarray, metric: Literal["iou", "ios"]) -> np.ndarray:

@@ -10,6 +10,7 @@ import torch
 from hfvision.errors import warn
 from hfvision.items.metainfo import Metainfo
 from hfvision.loading.for_transformers import model_inputs
+from hfvision.loading.for_ultralytics import ultralytics_inputs
 from hfvision.pipeline.history import History
 from hfvision.window import Window
 
@@ -30,13 +31,14 @@ class Batch:
         valid: (B,) bool, False for samples that were added to keep ranks in step.
         semantic: (B, H, W) uint8, or int32 where labels exceed 255, padded with the ignore index. For segmentation.
         labels: (B,) int64, -1 where an image has no label. For several labels an image, (B, classes) float32 of 0
-            and 1. For regression, the (B,) or (B, D) float32 values.
+            and 1, or after mixing the share of each class. For regression, the (B,) or (B, D) float32 values.
         captions: The strings of each image. For captioning.
         source_keys, windows: For tiles, the key of the whole image and the tile's place in it.
         extras: Every extra of the samples, by name, but for the objects' numbers, which are in `targets`. Numbers,
             and arrays, tensors and lists of numbers, are one (B, ...) tensor where their shapes agree, and otherwise a
             list of tensors. A raster, such as a trimap, is (B, H, W), padded with its fill. Anything else is a list of
             the values. A list has None where a sample lacks the extra.
+        view_batches: After `Stream.views`, a Batch or a list of them for each name. All else is that of the first view.
     """
 
     images: torch.Tensor
@@ -53,6 +55,12 @@ class Batch:
     extras: dict[str, Any] = field(default_factory=dict)
     # The items' metainfo and histories, pickled: few batches are asked for them, and the training process is busy.
     _origins: bytes = b""
+    view_batches: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def views(self) -> dict[str, Any]:
+        """After `Stream.views`, the `images` of each view: a tensor, or a list of tensors, for each name."""
+        return _for_views(self.view_batches, lambda batch: batch.images)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -102,9 +110,21 @@ class Batch:
     def to_transformers(self, processor: Any) -> dict[str, Any]:
         """`pixel_values`, `labels` and maybe `pixel_mask`, as a plain dict for the model of this image processor.
 
-        The pixels are rescaled and normalised as the processor says, but not resized. Crowds are left out.
+        The pixels are rescaled and normalised as the processor says, but not resized. Crowds are left out. MaskFormer
+        and Mask2Former get `mask_labels` and `class_labels`: a mask for each class of a semantic mask, or else for each
+        object.
         """
         return model_inputs(self, processor)
+
+    def to_ultralytics(self, mask_ratio: int = 4) -> dict[str, Any]:
+        """The dict that Ultralytics' losses take, with uint8 `img` as its loader gives it. Crowds are left out.
+
+        It has `batch_idx` (N,), `cls` (N, 1) and `bboxes` (N, 4), as centres and sides in shares of the padded image,
+        with clockwise radians as a fifth column if they are rotated. Keypoints are shares too. `masks` is one plane
+        for each image, `mask_ratio` times smaller, with the number of each object from 1. For classification it has
+        `img`, from 0 to 1 unless the Loader normalises, and `cls` (B,).
+        """
+        return ultralytics_inputs(self, mask_ratio)
 
     def to_original(self, predictions: Sequence[Any]) -> list[Any]:
         """Map each image's predictions back to its picture as it was before any transform. See `Item.to_original`."""
@@ -118,13 +138,37 @@ class Batch:
         return metainfo, list(map(History.unpacked, histories))
 
     def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        change = _once_for_each(change)
+
         def changed(value: Any) -> Any:
             return change(value) if isinstance(value, torch.Tensor) else value
 
-        targets = [{name: change(value) for name, value in target.items()} for target in self.targets]
+        targets = [{name: changed(value) for name, value in target.items()} for target in self.targets]
         extras = {
             name: list(map(changed, value)) if isinstance(value, list) else changed(value)
             for name, value in self.extras.items()
         }
         tensors = {name: changed(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
-        return replace(self, targets=targets, extras=extras, **tensors)
+        views = _for_views(self.view_batches, lambda batch: batch._with_tensors(change))
+        return replace(self, targets=targets, extras=extras, view_batches=views, **tensors)
+
+    def _with_images(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        change = _once_for_each(change)
+        views = _for_views(self.view_batches, lambda batch: batch._with_images(change))
+        return replace(self, images=change(self.images), view_batches=views)
+
+
+def _for_views(batches: dict[str, Any], take: Callable[[Batch], Any]) -> dict[str, Any]:
+    return {name: list(map(take, own)) if isinstance(own, list) else take(own) for name, own in batches.items()}
+
+
+def _once_for_each(change: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
+    """A batch and its first view share their tensors, and go on doing so."""
+    changed: dict[int, torch.Tensor] = {}
+
+    def once(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in changed:
+            changed[id(tensor)] = change(tensor)
+        return changed[id(tensor)]
+
+    return once

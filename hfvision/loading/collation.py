@@ -3,6 +3,7 @@
 import math
 import pickle
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,9 +18,10 @@ from hfvision.pipeline.history import History
 from hfvision.targets.base import TargetKind
 from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, joined_extra
 from hfvision.targets.table import sample_kind
+from hfvision.targets.views import ViewSet
 from hfvision.timing import timed
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 Allocate = Callable[[int], np.ndarray]
 """Gives a uint8 buffer of that many bytes. It may hold an earlier batch."""
@@ -44,12 +46,14 @@ def collate(items: Sequence[Any]) -> Any:
 
 
 @timed("render")
-def pack(samples: Sequence[Any], allocate: Allocate) -> tuple[BatchFields, np.ndarray]:
+def pack(samples: Sequence[Any], allocate: Allocate, pad_multiple: int = 1) -> tuple[BatchFields, np.ndarray]:
     """The fields of the batch, and the buffer into which its large arrays have been written."""
     if not samples:
         raise ValueError("A batch needs at least one item.")
-    kind = sample_kind(samples[0], "A batch cannot be made of")
-    fields = _item_fields(samples, kind) if kind.gives_items else kind.batch_fields(samples, (0, 0))
+    return write_pending(_sample_fields(samples, pad_multiple), allocate)
+
+
+def write_pending(fields: BatchFields, allocate: Allocate) -> tuple[BatchFields, np.ndarray]:
     pending: list[tuple[PendingArray, _InBuffer]] = []
     nbytes = 0
 
@@ -59,7 +63,7 @@ def pack(samples: Sequence[Any], allocate: Allocate) -> tuple[BatchFields, np.nd
             return value
         place = _InBuffer(nbytes, value.shape, value.dtype.str)
         pending.append((value, place))
-        nbytes += math.ceil(math.prod(value.shape) * value.dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+        nbytes += math.ceil(math.prod(value.shape) * value.dtype.itemsize / ALIGNMENT) * ALIGNMENT
         return place
 
     fields = fields.map(reserve)
@@ -86,6 +90,8 @@ def assemble(fields: BatchFields, normalization: Normalization | None = None) ->
     """The batch, from fields that are tensors."""
     if fields.assemble is not None:
         return fields.assemble(fields.attributes, normalization)
+    if fields.views:
+        return _of_views(fields, normalization)
     attributes = fields.attributes
     images = attributes["images"].movedim(-1, -3)
     attributes["images"] = images if normalization is None else normalization(images)
@@ -97,10 +103,30 @@ def assemble(fields: BatchFields, normalization: Normalization | None = None) ->
     return Batch(**attributes, targets=targets or [{} for _ in attributes["keys"]], extras=fields.extras)
 
 
-def _item_fields(items: Sequence[Item[Any]], kind: TargetKind) -> BatchFields:
+def _of_views(fields: BatchFields, normalization: Normalization | None) -> Batch:
+    batches: dict[str, Any] = {}
+    for (name, number), own in fields.views.items():
+        own.attributes |= fields.attributes
+        batch = assemble(own, normalization)
+        batches[name] = batch if number is None else [*batches.get(name, ()), batch]
+    first = next(iter(batches.values()))
+    return replace(first[0] if isinstance(first, list) else first, view_batches=batches)
+
+
+def _sample_fields(samples: Sequence[Any], pad_multiple: int) -> BatchFields:
+    kind = sample_kind(samples[0], "A batch cannot be made of")
+    if kind.gives_items:
+        return _item_fields(samples, kind, pad_multiple)
+    if not isinstance(samples[0], ViewSet):
+        return kind.batch_fields(samples, (0, 0))
+    views = [sample.by_place() for sample in samples]
+    return BatchFields(views={place: _sample_fields([own[place] for own in views], pad_multiple) for place in views[0]})
+
+
+def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int) -> BatchFields:
     _check_alike(items, kind)
     first, sizes = items[0], np.array([item.size for item in items], np.int64)
-    height, width = sizes.max(axis=0).tolist()
+    height, width = (-(-side // pad_multiple) * pad_multiple for side in sizes.max(axis=0).tolist())
     fields = kind.batch_fields(items, (height, width))
     extras = [kind.sample_extras(item) for item in items]
     for name in dict.fromkeys(name for own in extras for name in own):

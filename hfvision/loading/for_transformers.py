@@ -1,5 +1,6 @@
 """A batch as the inputs of a model from `transformers`."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,18 +33,28 @@ def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
     if batch.images.dtype != torch.uint8:
         raise ValueError("The processor tells how to normalise. Make the Loader without normalize=.")
     inputs: dict[str, Any] = {"pixel_values": _pixel_values(batch.images, processor)}
-    sizes = batch.sizes.tolist()
-    if getattr(processor, "do_pad", False) and "pixel_mask" in processor.model_input_names:
-        inputs["pixel_mask"] = mask = batch.sizes.new_zeros((len(batch), *batch.images.shape[-2:]))
+    sizes, canvas = batch.sizes.tolist(), list(batch.images.shape[-2:])
+    predicts_masks = bool(re.search("Mask2?Former", type(processor).__name__))
+    has_pixel_mask = predicts_masks or (
+        getattr(processor, "do_pad", False) and "pixel_mask" in processor.model_input_names
+    )
+    is_padded = any(size != canvas for size in sizes)
+    if is_padded and not has_pixel_mask and batch.semantic is None:
+        raise ValueError(
+            f"The model of {type(processor).__name__} takes no padding, but the images have several sizes, or "
+            "pad_multiple has padded them. Resize or crop them to one."
+        )
+    if has_pixel_mask or is_padded:
+        mask = batch.sizes.new_zeros((len(batch), *canvas))
         for own, (height, width) in zip(mask, sizes, strict=True):
             own[:height, :width] = 1
         inputs["pixel_values"] *= mask[:, None]  # processors pad after they normalise
-    elif any(size != sizes[0] for size in sizes):
-        raise ValueError(
-            f"The model of {type(processor).__name__} takes no padding, but the images have several sizes. "
-            "Resize or crop them to one."
-        )
-    if batch.semantic is not None:
+        inputs |= {"pixel_mask": mask} if has_pixel_mask else {}
+    if batch.semantic is not None and getattr(processor, "do_reduce_labels", False):
+        _warn_unless_reduced(batch)
+    if predicts_masks:
+        inputs |= _mask_labels(batch)
+    elif batch.semantic is not None:
         inputs["labels"] = batch.semantic.long()
     elif batch.labels is not None:
         is_class = not batch.labels.is_floating_point()
@@ -55,6 +66,29 @@ def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
         originals = (history.original_size for history in histories)
         inputs["labels"] = list(map(_objects, batch.targets, sizes, originals, batch.image_ids))
     return inputs
+
+
+def _warn_unless_reduced(batch: "Batch") -> None:
+    if (metainfo := batch._unpickled()[0]) and not metainfo.reduce_zero_label:
+        warn(
+            "The processor has do_reduce_labels, but the stream's labels are taken as they are. To leave out class 0, "
+            "use select_classes. Otherwise set do_reduce_labels=False."
+        )
+
+
+def _mask_labels(batch: "Batch") -> dict[str, list[torch.Tensor]]:
+    """For each image, (N, H, W) float32 masks and their (N,) classes."""
+    if batch.semantic is not None:
+        present = zip(batch.semantic, batch._unpickled()[1], strict=True)
+        classes = [plane[plane != history.ignore_index].unique().long() for plane, history in present]
+        masks = [plane == own[:, None, None] for plane, own in zip(batch.semantic, classes, strict=True)]
+    elif "masks" in batch.targets[0]:
+        classes, masks = ([own[name][own["iscrowd"] == 0] for own in batch.targets] for name in ("labels", "masks"))
+    elif "boxes" in batch.targets[0]:
+        raise ValueError("This model trains on masks, and the objects have only boxes. Build them with their masks.")
+    else:
+        return {}
+    return {"mask_labels": [own.float() for own in masks], "class_labels": classes}
 
 
 def _fills_its_canvas(history: History) -> bool:

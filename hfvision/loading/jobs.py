@@ -12,8 +12,10 @@ import pyarrow.compute as pc
 
 from hfvision import timing
 from hfvision.errors import STOPPED, DataError, ShardError, warn
+from hfvision.items.item import Item
 from hfvision.items.rasters import Raster
-from hfvision.loading.collation import Allocate, collate, pack
+from hfvision.loading.collation import Allocate, collate
+from hfvision.loading.shaping import Shaping
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.base import Stage
 from hfvision.targets.batch_fields import BatchFields
@@ -34,77 +36,100 @@ class PackedBatch(NamedTuple):
     seconds: dict[timing.Work, float]
 
 
-@dataclass
-class BatchJob:
-    """Positions past the end of the stream start over. `following` are the rank's next ones, if tiles share images."""
+class BatchJob(NamedTuple):
+    """`valid` is (B,) bool, False for padding. `following` are the rank's next positions, if tiles share images."""
 
     epoch: int
+    step: int
     positions: Sequence[int]
-    skips: bool = False
+    valid: np.ndarray
     following: Sequence[int] = ()
-    skip_keys: frozenset[str] = frozenset()
 
-    def make(self, epochs: Epochs, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
+
+@dataclass(frozen=True)
+class BatchMaker:
+    """What makes all batches of a Loader. A worker gets it once."""
+
+    epochs: Epochs
+    shaping: Shaping
+    skips: bool
+    skip_keys: frozenset[str]
+
+    def make(self, job: BatchJob, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
         try:
-            return self._make(epochs, allocate)
+            return self._make(job, allocate)
         except StopIteration as error:  # from a user's function that runs only as the batch is rendered
             raise RuntimeError(STOPPED) from error
 
-    def _make(self, epochs: Epochs, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
-        positions = [position % epochs.stage.length for position in self.positions]
-        if not any(self._is_left_out(epochs, position) for position in positions):
+    def _make(self, job: BatchJob, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
+        if not any(self._is_left_out(position, job.epoch) for position in job.positions):
             try:
-                fields, buffer = pack(self._samples(epochs, positions), allocate)
-                return PackedBatch(fields, len(buffer), {}, timing.take_seconds()), buffer
+                return self._packed(job, self._samples(job), {}, allocate)
             except DataError as error:
                 if not self.skips or isinstance(error, ShardError):
                     raise
-        found = [self._valid_sample(epochs, position) for position in positions]
+        found = [self._valid_sample(position, job.epoch) for position in job.positions]
         skipped = {place: fault for place, (_, fault) in enumerate(found) if fault is not None}
-        fields, buffer = pack([sample for sample, _ in found], allocate)
+        return self._packed(job, [sample for sample, _ in found], skipped, allocate)
+
+    def _packed(
+        self, job: BatchJob, samples: list[Any], skipped: dict[int, str], allocate: Allocate
+    ) -> tuple[PackedBatch, np.ndarray]:
+        valid, epoch = job.valid.copy(), self.epochs.actual(job.epoch)
+        valid[list(skipped)] = False
+        fields, buffer = self.shaping.pack(samples, valid, allocate, self.epochs.seed, epoch, job.step)
+        fields.attributes["valid"] = valid
         return PackedBatch(fields, len(buffer), skipped, timing.take_seconds()), buffer
 
-    def _is_left_out(self, epochs: Epochs, position: int) -> bool:
+    def _is_left_out(self, position: int, epoch: int) -> bool:
         if not self.skip_keys:
             return False
         try:
-            sample = epochs.raw_item(position, self.epoch)
+            sample = self.epochs.raw_item(position, epoch)
         except DataError:  # the sample itself will tell
             return False
         return sample.key in self.skip_keys or sample.source_key in self.skip_keys
 
     @timing.timed("plan")
-    def decode_ahead(self, epochs: Epochs) -> None:
+    def decode_ahead(self, job: BatchJob) -> None:
         """Decode the images of these tiles that no other worker has begun and, rather than wait for the rest, those of
         the next batches."""
 
         def image(position: int) -> Raster:
-            return epochs.raw_item(position % epochs.stage.length, self.epoch).lazy_image
+            return self.epochs.raw_item(position, job.epoch).lazy_image
 
         with suppress(DataError):  # the batch that has the bad image reports it
-            awaited = [own for own in map(image, self.positions) if not own.prepare()]
-            for position in self.following:
+            awaited = [own for own in map(image, job.positions) if not own.prepare()]
+            for position in job.following:
                 awaited = [own for own in awaited if not own.prepare()]
                 if not awaited:
                     break
                 image(position).prepare()
 
     @timing.timed("plan")
-    def _samples(self, epochs: Epochs, positions: list[int]) -> list[Any]:
-        return [epochs.item(position, self.epoch) for position in positions]
+    def _samples(self, job: BatchJob) -> list[Any]:
+        samples = [self.epochs.item(position, job.epoch, skip_keys=self.skip_keys) for position in job.positions]
+        if self.epochs.stage.image_caches:
+            # Decodes what no other worker has begun, so that none waits for an image while it has another to decode.
+            for sample in samples:
+                if isinstance(sample, Item):
+                    sample.lazy_image.prepare()
+        return samples
 
-    def _valid_sample(self, epochs: Epochs, position: int) -> tuple[Any, str | None]:
+    def _valid_sample(self, position: int, epoch: int) -> tuple[Any, str | None]:
         """The sample and None. Or the first stand-in that can take its place, and the error that made it needed."""
-        fault, length = None, epochs.stage.length
-        places = ((position + distance) % length for distance in (0, *_stand_in_distances(epochs.stage.lane_count)))
+        fault, length = None, self.epochs.stage.length
+        places = (
+            (position + distance) % length for distance in (0, *_stand_in_distances(self.epochs.stage.lane_count))
+        )
         # Where many keys are left out, all of those may be.
         further = ((position + distance) % length for distance in range(1, length if self.skip_keys else 0))
         for place in chain(places, further):
-            if self._is_left_out(epochs, place):
+            if self._is_left_out(place, epoch):
                 fault = fault or ""
                 continue
             try:
-                sample = epochs.item(position, self.epoch, stand_in=place)
+                sample = self.epochs.item(position, epoch, place, self.skip_keys)
                 if self.skips:
                     collate([sample])
             except DataError as error:

@@ -1,9 +1,9 @@
 """`Loader`: the batches of a stream, epoch after epoch."""
 
 import operator
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from multiprocessing.context import BaseContext
 from time import perf_counter
@@ -17,10 +17,12 @@ import torch.distributed
 from hfvision import timing
 from hfvision.errors import DataError, warn
 from hfvision.loading.for_accelerate import accelerate_pass, warn_of_fast_schedulers
-from hfvision.loading.jobs import BatchJob, PackedBatch, checked_skip_keys
+from hfvision.loading.grouping import AspectGroups
+from hfvision.loading.jobs import BatchJob, BatchMaker, PackedBatch, checked_skip_keys
 from hfvision.loading.normalization import Normalization, Normalize
 from hfvision.loading.prefetching import Prefetcher, check_cache, own_spans
 from hfvision.loading.schedule import Schedule
+from hfvision.loading.shaping import Shaping
 from hfvision.loading.state import ORDER_VERSION, State, checked_state, details_digest, stream_digest
 from hfvision.loading.transfer import HostBatch, Transfer, checked_device
 from hfvision.loading.workers import BATCHES_AHEAD, Workers
@@ -66,6 +68,13 @@ class Loader:
         max_skipped: How many images may be skipped in a pass of this rank.
         skip_keys: The keys of images or tiles to leave out. Others stand in for them, and are False in `batch.valid`.
             All other samples keep their places and draws, so saved states stay valid.
+        group_by: With "aspect", the samples of a step have stored images of about one shape, and need little padding.
+        pad_multiple: Pad the batch's height and width on to a multiple of this.
+        sizes: Each step resizes its images to one of these, the same on all ranks. As for `T.Resize`, a size is the
+            short edge or (height, width). It adds no resampling to that of the stream's transforms.
+        batch_transform: A function of the batch, before `normalize` and `device`, which runs in the workers. It changes
+            the batch, or returns a batch or a dict of further extras. If it has parameters named `rng` and `epoch`, it
+            gets them. `rng` and the global generators are seeded for each step, alike on all ranks.
         prefetch_factor, persistent_workers, multiprocessing_context, timeout: As for torch's DataLoader.
     """
 
@@ -74,7 +83,7 @@ class Loader:
     @explains(
         shuffle="Give it stream.shuffle(seed=0), which has a new order in each epoch.",
         sampler="It serves each rank its share by itself. For sampling, see Stream.balance and Stream.filter.",
-        collate_fn="It collates by itself. For a function of your own, put the stream into torch's DataLoader.",
+        collate_fn="It collates by itself. Give batch_transform, or put the stream into torch's DataLoader.",
         pin_memory="With device='cuda' it pins and copies by itself.",
     )
     def __init__(
@@ -91,6 +100,10 @@ class Loader:
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: int = 100,
         skip_keys: Iterable[str] = (),
+        group_by: Literal["aspect"] | None = None,
+        pad_multiple: int = 1,
+        sizes: Iterable[int | Sequence[int]] | None = None,
+        batch_transform: Callable[..., Any] | None = None,
         prefetch_factor: int = 2,
         persistent_workers: bool = True,
         multiprocessing_context: str | BaseContext | None = None,
@@ -98,6 +111,8 @@ class Loader:
     ) -> None:
         one_of(on_error, "on_error", ("raise", "skip"))
         self._stream = _checked_stream(stream)
+        self._group_by = None if group_by is None else one_of(group_by, "group_by", ("aspect",))
+        self._shaping = Shaping.checked(pad_multiple, sizes, batch_transform)
         self.batch_size = at_least(1, batch_size, "batch_size")
         self.sampler = _Cursor()
         self._given_rank, self._drop_last = (rank, world_size), drop_last
@@ -167,8 +182,8 @@ class Loader:
         schedule = self._schedule()
         if not 0 <= operator.index(step) < len(schedule):
             raise IndexError(f"An epoch has the steps 0 to {len(schedule) - 1}, and no step {step}.")
-        job = _job(schedule, at_least(0, epoch, "epoch"), self._skips, self._skip_keys, False, step)
-        made = _host_batch(schedule, step, *job.make(epochs_of(self.stream), partial(np.empty, dtype=np.uint8)))
+        job = _job(schedule, at_least(0, epoch, "epoch"), False, step)
+        made = HostBatch(*self._maker().make(job, partial(np.empty, dtype=np.uint8)))
         ((batch, packed),) = Transfer(self._device, self._normalization).batches(iter([made]))
         self._report(packed, set())
         return batch
@@ -195,7 +210,12 @@ class Loader:
         rank, world_size = _rank(*self._given_rank)
         lanes = _lanes_to_share(epochs.stage)
         schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, lanes)
-        if schedule != self._latest_schedule:
+        if self._latest_schedule is None or schedule != self._latest_schedule:
+            self._shaping.check_stream(stream.metainfo)
+            if self._group_by:
+                if stream.metainfo.task == "bags":
+                    raise ValueError("group_by is for batches of images, not for bags. Leave it out.")
+                schedule = replace(schedule, groups=AspectGroups(epochs, schedule.step_size))
             if not len(schedule) and len(stream):
                 raise ValueError(
                     f"With drop_last, {len(stream)} samples do not fill one step of {schedule.step_size}. "
@@ -206,12 +226,16 @@ class Loader:
             if lanes > 1 and world_size > 1 and task_kind(stream.metainfo).classifies == "image":
                 warn_if_sorted(epochs.stage, len(stream.metainfo.classes), world_size)
             self._latest_schedule = schedule
-        return schedule
+        return self._latest_schedule
+
+    def _maker(self) -> BatchMaker:
+        return BatchMaker(epochs_of(self.stream), self._shaping, self._skips, self._skip_keys)
 
     def _state(self) -> State:
         seed, cursor = str(epochs_of(self.stream).seed), self.sampler
         digest, details = self._digests
-        return State(ORDER_VERSION, digest, seed, self._schedule().step_size, cursor.epoch, cursor.step, details)
+        place = self._schedule().step_size, cursor.epoch, cursor.step
+        return State(ORDER_VERSION, digest, seed, *place, details, self._group_by or "")
 
     @cached_property
     def _digests(self) -> tuple[str, str]:
@@ -251,17 +275,17 @@ class Loader:
                 warn(f"Skipped a sample. {fault}")
 
     def _host_batches(self, epoch: int, steps: range) -> Iterator[HostBatch]:
-        schedule, epochs = self._schedule(), epochs_of(self.stream)
+        schedule, epochs, maker = self._schedule(), epochs_of(self.stream), self._maker()
         decoding = epochs.stage.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
         # The workers hold this. If it held the Loader, they would outlive it until the next garbage collection.
-        jobs = map(partial(_job, schedule, epoch, self._skips, self._skip_keys, decodes_ahead), steps)
+        jobs = map(partial(_job, schedule, epoch, decodes_ahead), steps)
         with ExitStack() as stack:
             prefetcher = self._prefetcher(epoch) if epochs.stage.is_remote else None
-            workers, results = None, (job.make(epochs, partial(np.empty, dtype=np.uint8)) for job in jobs)
+            workers, results = None, (maker.make(job, partial(np.empty, dtype=np.uint8)) for job in jobs)
             if self._num_workers:
                 # A pass that starts while another is under way gets workers of its own.
-                workers = self._idle_workers or self._new_workers(epochs, batch_size=self.batch_size)
+                workers = self._idle_workers or self._new_workers(maker, batch_size=self.batch_size)
                 self._idle_workers = None
             packed_batches = workers.run(jobs) if workers else results
             if prefetcher:
@@ -272,7 +296,7 @@ class Loader:
                 for step, (packed, buffer) in enumerate(packed_batches, steps.start):
                     if prefetcher:
                         prefetcher.advance((step + 1) * schedule.step_size)
-                    yield _host_batch(schedule, step, packed, buffer)
+                    yield HostBatch(packed, buffer)
                 if steps and step != steps[-1]:
                     raise RuntimeError(f"The workers ended the epoch after {step + 1} of its {steps.stop} steps.")
         # After an error they are not kept, as one may have died.
@@ -289,7 +313,7 @@ class Loader:
 
 def _lanes_to_share(stage: Stage) -> int:
     """A rank keeps to some lanes only where that saves downloads or decoding, since its batches are less mixed then."""
-    return stage.lane_count if stage.is_remote or stage.shared_decoding else 1
+    return stage.lane_count if stage.is_remote or stage.shared_decoding or stage.mixes else 1
 
 
 def _checked_stream(stream: Stream) -> Stream:
@@ -301,21 +325,13 @@ def _checked_stream(stream: Stream) -> Stream:
     return stream
 
 
-def _host_batch(schedule: Schedule, step: int, packed: PackedBatch, buffer: np.ndarray) -> HostBatch:
-    valid = schedule.valid(step)
-    valid[list(packed.skipped)] = False
-    return HostBatch(packed, buffer, valid)
-
-
-def _job(
-    schedule: Schedule, epoch: int, skips: bool, skip_keys: frozenset[str], decodes_ahead: bool, step: int
-) -> BatchJob:
+def _job(schedule: Schedule, epoch: int, decodes_ahead: bool, step: int) -> BatchJob:
     following: list[int] = []
     if decodes_ahead:
         # A last job has none to follow, but still shares the decoding of its own.
         later_steps = range(step + 1, min(step + 1 + BATCHES_AHEAD, len(schedule))) or [step]
-        following = [position for later in later_steps for position in schedule.positions(later)]
-    return BatchJob(epoch, schedule.positions(step), skips, following, skip_keys)
+        following = [position for later in later_steps for position in schedule.samples(later, epoch)]
+    return BatchJob(epoch, step, schedule.samples(step, epoch), schedule.valid(step), following)
 
 
 def _rank(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +21,12 @@ _REFRESH_SECONDS = 2
 _ROOM_POLL_SECONDS = 0.2
 
 
-def own_spans(epochs: Epochs, epoch: int, schedules: Iterable[Schedule]) -> list[ShardSpan]:
+def own_spans(epochs: Epochs, epoch: int, schedules: Sequence[Schedule]) -> list[ShardSpan]:
     """Those in the lanes that any of these ranks reads, by their start."""
     phases = set[int]().union(*(schedule.phases() for schedule in schedules))
     everything, lanes = epochs.spans(epoch), epochs.stage.lane_count
+    if groups := schedules[0].groups:
+        everything = [span.widened(groups.window, groups.lanes, epochs.stage.length) for span in everything]
     read = {own: {phase % own for phase in phases} for own in {span.lanes for span in everything}}
     spans = (span for span in everything if lanes % span.lanes or span.phase in read[span.lanes])
     return sorted(spans, key=lambda span: span.start)

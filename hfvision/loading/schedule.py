@@ -1,10 +1,11 @@
 """Which positions of a stream make up each step of one rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 
+from hfvision.loading.grouping import AspectGroups
 from hfvision.streaming.order import lane_numbers
 
 
@@ -22,6 +23,7 @@ class Schedule:
     world_size: int
     drop_last: bool
     lanes: int = 1
+    groups: AspectGroups | None = field(default=None, compare=False)
 
     @property
     def step_size(self) -> int:
@@ -35,6 +37,11 @@ class Schedule:
         start = step * self.step_size
         count = min(self.batch_size, -(-(self.length - start) // self.world_size))
         return (start + _share(start % self.lanes, count, self.rank, self.world_size, self.lanes)).tolist()
+
+    def samples(self, step: int, epoch: int) -> list[int]:
+        """Where the stream has the samples of a step. Padding starts over."""
+        positions = [position % self.length for position in self.positions(step)]
+        return [self.groups.position(own, epoch) for own in positions] if self.groups else positions
 
     def valid(self, step: int) -> np.ndarray:
         """For each position of a step, whether it is no padding."""

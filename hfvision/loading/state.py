@@ -27,6 +27,7 @@ class State(_OrderVersion, omit_defaults=True):
     epoch: _Count
     step: _Count
     details: str = ""
+    group_by: str = ""
 
 
 def stream_digest(stream: Stream) -> str:
@@ -63,6 +64,8 @@ def checked_state(given: Mapping[str, Any], own: State, length: int) -> State:
             f"The state is from a global batch size of {state.global_batch_size}, and batch_size times the ranks is "
             f"{own.global_batch_size} here. Make them equal. {anew}"
         )
+    if state.step and state.group_by != own.group_by:
+        raise ValueError(f"The state is from a Loader with group_by={state.group_by or None!r}. Give that. {anew}")
     if state.step * state.global_batch_size >= max(length, 1):
         raise ValueError(f"The state's step, {state.step}, lies beyond the end of an epoch. {anew}")
     return state

@@ -16,11 +16,10 @@ from hfvision.timing import timed
 
 
 class HostBatch(NamedTuple):
-    """A batch in host memory. `valid` is (B,) bool."""
+    """A batch in host memory."""
 
     packed: PackedBatch
     buffer: np.ndarray
-    valid: np.ndarray
 
 
 class _InFlight(NamedTuple):
@@ -69,7 +68,6 @@ class Transfer:
 
         with nullcontext() if self._side is None else torch.cuda.stream(self._side):
             fields = to_tensors(batch.packed.fields, batch.buffer, move)
-            fields.attributes["valid"] = move(batch.valid)
         return _InFlight(batch.packed, fields, copies, None if self._side is None else self._side.record_event())
 
     @timed("transfer")

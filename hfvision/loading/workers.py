@@ -16,9 +16,8 @@ import torch.utils.data
 from hfvision import timing
 from hfvision.errors import warn
 from hfvision.forking import no_opencv_threads
-from hfvision.loading.jobs import BatchJob, PackedBatch
+from hfvision.loading.jobs import BatchJob, BatchMaker, PackedBatch
 from hfvision.loading.slots import SlotPool
-from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.shared_memory import SharedSlots
 
 BATCHES_AHEAD = 2
@@ -28,14 +27,14 @@ _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 
 @dataclass
 class _Worker(torch.utils.data.Dataset):
-    epochs: Epochs
+    maker: BatchMaker
     slots: SharedSlots
 
     def __getitem__(self, job_and_slot: tuple[BatchJob, int]) -> tuple[int, bytes]:
         job, slot = job_and_slot
         if job.following:
-            job.decode_ahead(self.epochs)
-        packed, _ = job.make(self.epochs, partial(self.slots.buffer, slot))
+            self.maker.decode_ahead(job)
+        packed, _ = self.maker.make(job, partial(self.slots.buffer, slot))
         # Here, since the DataLoader's queue would wait for ever after an extra that does not pickle.
         try:
             return slot, pickle.dumps(packed)
@@ -44,12 +43,13 @@ class _Worker(torch.utils.data.Dataset):
 
 
 def _without_unpicklable_extras(packed: PackedBatch) -> PackedBatch:
-    for name, value in list(packed.fields.extras.items()):
-        try:
-            pickle.dumps(value)
-        except _PICKLING_ERRORS as error:
-            warn(f"Left out the extra {name!r}, which cannot leave a worker: {error}. Make it a plain value.")
-            del packed.fields.extras[name]
+    for fields in (packed.fields, *packed.fields.views.values()):
+        for name, value in list(fields.extras.items()):
+            try:
+                pickle.dumps(value)
+            except _PICKLING_ERRORS as error:
+                warn(f"Left out the extra {name!r}, which cannot leave a worker: {error}. Make it a plain value.")
+                del fields.extras[name]
     return packed
 
 
@@ -71,16 +71,18 @@ class Workers:
     """A torch DataLoader with the memory that its workers write to. It serves one pass at a time."""
 
     def __init__(
-        self, epochs: Epochs, count: int, prefetch_factor: int, batch_size: int, **dataloader_options: Any
+        self, maker: BatchMaker, count: int, prefetch_factor: int, batch_size: int, **dataloader_options: Any
     ) -> None:
-        if shared := epochs.stage.shared_decoding:
+        for cache in maker.epochs.stage.image_caches:
+            cache.allow_images((count + 1) * batch_size)
+        if shared := maker.epochs.stage.shared_decoding:
             in_flight = (count * prefetch_factor + BATCHES_AHEAD) * batch_size
             for cache in shared.caches:
                 cache.allow_in_flight(in_flight * shared.sample_bytes)
         self._pool = SlotPool(in_flight=count * prefetch_factor)
         self._dispatcher = _Dispatcher(self._pool)
         self._dataloader = torch.utils.data.DataLoader(
-            _Worker(epochs, self._pool.slots),
+            _Worker(maker, self._pool.slots),
             batch_size=None,
             sampler=self._dispatcher,
             collate_fn=_unchanged,
@@ -100,7 +102,8 @@ class Workers:
             if not re.search("pickle|local object", str(error)):
                 raise
             raise pickle.PicklingError(
-                f"Workers that are not forked get the stream pickled, and a part of it cannot be: {error}. Write a "
+                "Workers that are not forked get the stream and any batch_transform pickled, and a part of it cannot "
+                f"be: {error}. Write a "
                 "lambda or an inner function as a function at the top level of a module, with functools.partial for "
                 "its arguments. Or use num_workers=0 or, on Linux, multiprocessing_context='fork'."
             ) from error

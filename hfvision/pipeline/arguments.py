@@ -29,6 +29,13 @@ def numbers(value: Any, name: str, lengths: Sequence[int]) -> tuple[float, ...]:
     return tuple(float(v) for v in values)
 
 
+def number(value: Any, name: str, lowest: float = -math.inf, highest: float = math.inf) -> float:
+    (own,) = numbers(value, name, (1,))
+    if not lowest <= own <= highest:
+        raise ValueError(f"{name} is a number from {lowest} to {highest}, not {value!r}.")
+    return own
+
+
 def sides(value: Any, name: str) -> tuple[int, ...]:
     """One length or two, in whole pixels."""
     values = _listed(value)

@@ -1,6 +1,7 @@
 """What a transform is told about the sample that it works on."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,19 @@ class Context:
 
     rng: np.random.Generator
     epoch: int | None
+    # Gives another sample to mix with, which has been through the steps so far.
+    _draw_partner: Callable[[], Any] | None = None
+    # For the stages of a stream: the sample's place in the epoch, and where decoded images are shared.
+    _place: Any = None
+    _decode_cache: Any = None
+
+    def _with_partners(self, draw: Callable[[], Any]) -> "Context":
+        return Context(self.rng, self.epoch, draw, self._place, self._decode_cache)
+
+    def _after(self, step: Callable[[Any, "Context"], Any]) -> "Context":
+        """The context of the step that follows this one."""
+        draw = self._draw_partner
+        return self if draw is None else self._with_partners(lambda: step(draw(), self))
 
 
 def sample_rng(seed: int, epoch: int, position: int) -> np.random.Generator:

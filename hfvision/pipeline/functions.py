@@ -17,7 +17,7 @@ AnyFunction = TypeVar("AnyFunction", bound=TransformLike)
 _GEOMETRIC_FUNCTIONS: list[TransformLike] = []
 _FOREIGN_REMEDIES = {
     "torchvision": "Use a transform from hfvision.transforms, or wrap this one in FromTorchvision(...).",
-    "albumentations": "Use a transform from hfvision.transforms, or call it inside a function from item to item.",
+    "albumentations": "Use a transform from hfvision.transforms, or wrap this one in FromAlbumentations(...).",
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -22,8 +23,8 @@ Part = Literal["item", "image", "target"]
 """What a user's function is given, and returns."""
 
 _SEEDS = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequence)
-# A subclass's own `__call__` has no parameter by which the epoch could reach ours.
-_epoch_of_call: ContextVar[int | None] = ContextVar("epoch", default=0)
+# A subclass's own `__call__` has no parameter by which the epoch and the partners could reach ours.
+_context_of_call: ContextVar[Context | None] = ContextVar("context", default=None)
 
 
 class Transform:
@@ -46,7 +47,8 @@ class Transform:
             )
         if isinstance(subject, Item):
             sample_kind(subject)  # rejects what it cannot serve, whatever the draw
-            return self._apply(subject, Context(np.random.default_rng(rng), _epoch_of_call.get()))
+            generator, outer = np.random.default_rng(rng), _context_of_call.get()
+            return self._apply(subject, Context(generator, 0) if outer is None else replace(outer, rng=generator))
         if kind := geometric_kind(subject):
             return self._given("target")(kind.item_class(_Blank(subject.canvas_size), subject), rng).target
         if isinstance(subject, np.ndarray):
@@ -79,11 +81,11 @@ class Transform:
     def _run(self, sample: Any, context: Context) -> Any:
         """As a part of a pipeline. A user's subclass may have a `__call__` of its own, which must run."""
         if not isinstance(sample, Item) or type(self).__call__ is not Transform.__call__:
-            token = _epoch_of_call.set(context.epoch)
+            token = _context_of_call.set(context)
             try:
                 return self(sample, context.rng)
             finally:
-                _epoch_of_call.reset(token)
+                _context_of_call.reset(token)
         sample_kind(sample)
         return self._apply(sample, context)
 
@@ -98,6 +100,10 @@ class Transform:
     def _geometric_name(self) -> str | None:
         """The name of a part of this transform that moves pixels."""
         return type(self).__name__ if self._moves_pixels else None
+
+    def _mixes(self, epoch: int | None = None) -> bool:
+        """Whether a part of it draws partners, in that epoch or else in any."""
+        return False
 
     def _metainfo(self, before: Metainfo) -> Metainfo:
         """That of the items that come out."""

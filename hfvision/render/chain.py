@@ -75,6 +75,7 @@ class Chain:
                 yield Warp(matrix, warp.size)
                 matrix, old_size = IDENTITY, warp.size
 
+    @lazy
     def new_pixels(self) -> list[tuple[FillArea, Fill]]:
         """For each warp that brings in new pixels, in order: where they are in the result, and its fill."""
         if not self.is_affine:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import cv2
+import imagecodecs
 import numpy as np
 
 from hfvision.items.rasters import DerivedRaster, Raster
@@ -85,3 +86,41 @@ class Border(Filter):
     def write(self, source: Raster, out: np.ndarray) -> None:
         left, top, right, bottom = self.pad.margins
         cv2.copyMakeBorder(source.to_array(), top, bottom, left, right, _BORDERS[self.pad.mode], dst=out)
+
+
+@dataclass(frozen=True)
+class Sharpness(Filter):
+    """A `factor` of 0 blurs, 1 changes nothing and 2 sharpens. The outermost pixels stay, as in Pillow."""
+
+    factor: float
+
+    def write(self, source: Raster, out: np.ndarray) -> None:
+        source.write(out)
+        weights = np.full((3, 3), (1 - self.factor) / 13, np.float32)
+        weights[1, 1] = self.factor + 5 * weights[0, 0]
+        out[1:-1, 1:-1] = cv2.filter2D(out, -1, weights).reshape(out.shape)[1:-1, 1:-1]
+
+
+@dataclass(frozen=True)
+class Noise(Filter):
+    """`mean` and `sigma` are in levels of 0 to 255."""
+
+    mean: float
+    sigma: float
+    seed: int
+
+    def write(self, source: Raster, out: np.ndarray) -> None:
+        values = np.random.default_rng(self.seed).standard_normal(out.shape, np.float32)
+        values *= self.sigma
+        values += source.to_array()
+        values += self.mean + 0.5
+        out[...] = values.clip(0, 255, out=values)
+
+
+@dataclass(frozen=True)
+class JpegLoss(Filter):
+    quality: int
+
+    def write(self, source: Raster, out: np.ndarray) -> None:
+        file = imagecodecs.jpeg8_encode(np.ascontiguousarray(source.to_array()), level=self.quality)
+        out[...] = imagecodecs.jpeg8_decode(file).reshape(out.shape)

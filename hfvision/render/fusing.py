@@ -11,10 +11,18 @@ from hfvision.render.matrices import footprint, invert, is_axis_aligned
 from hfvision.render.nonlinear import EdgePad
 from hfvision.render.recoloring import ColorOperation, recolor
 from hfvision.render.resampling import ANTIALIAS_FROM, resample
-from hfvision.render.warps import Warp, crop_to
+from hfvision.render.warps import LastResize, Warp, crop_to
 from hfvision.window import Window
 
 Operation = Warp | ColorOperation | Filter
+
+
+class Composite(Raster):
+    """A raster that is made of several others, and can pass a warp on to them."""
+
+    def write_warped(self, chain: Chain, out: np.ndarray) -> None:
+        """`chain` is affine."""
+        raise NotImplementedError
 
 
 class FusedRaster(DerivedRaster):
@@ -24,13 +32,14 @@ class FusedRaster(DerivedRaster):
         super().__init__(source, chain.size)
         self.chain, self.colors = chain, colors
 
-    def prepare(self) -> bool:
-        return self.source.prepare()
-
     def read(self, window: Window) -> np.ndarray:
-        if self.kind == "labels":
-            return warp_labels(self.source, self.chain.then(crop_to(window)))
-        return super().read(window)
+        if self.kind != "labels":
+            return super().read(window)
+        chain = self.chain.then(crop_to(window))
+        if not (isinstance(self.source, Composite) and chain.is_affine):
+            return warp_labels(self.source, chain)
+        self.source.write_warped(chain, out := np.empty((*window.size, self.channels), self.dtype))
+        return out
 
     def to_array(self) -> np.ndarray:
         return self.read(Window.whole(self.size)) if self.kind == "labels" else super().to_array()
@@ -38,9 +47,12 @@ class FusedRaster(DerivedRaster):
     def write(self, out: np.ndarray) -> None:
         if self.kind == "labels":
             out[...] = self.to_array()
+            return
+        if isinstance(self.source, Composite) and self.chain.is_affine:
+            self.source.write_warped(self.chain, out)
         else:
             resample(self.source, self.chain, out)
-            recolor(out, self.colors)
+        recolor(out, self.colors)
 
 
 class _RecoloredRaster(DerivedRaster):
@@ -76,6 +88,8 @@ def with_operation(image: Raster, operation: Operation) -> Raster:
 
 def _with_warp(fused: FusedRaster, warp: Warp) -> FusedRaster:
     chain = fused.chain
+    if isinstance(warp, LastResize):
+        return FusedRaster(fused.source, chain.then(warp), fused.colors)
     if _samples_alike(chain, warp):
         if not fused.colors:
             return FusedRaster(fused.source, chain.then(warp))

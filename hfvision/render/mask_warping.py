@@ -1,15 +1,15 @@
 """Masks under a chain of warps. Each is made once, at output size; an instance's only around its object."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
 
 from hfvision.items.masks import Patch, Polygons, Shape
 from hfvision.items.rasters import Raster
+from hfvision.lazy import lazy
 from hfvision.render.chain import Chain
-from hfvision.render.fill import FillArea
 from hfvision.render.matrices import (
     TOLERANCE,
     Matrix,
@@ -27,29 +27,44 @@ from hfvision.window import Size, Window
 _WORTH_TRANSPOSING = 32
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class _WarpedPatch(Patch):
-    """It knows where it came from, so that a step that only looked at the target costs no second resampling."""
+    """`source` under `chain`, drawn at its first use. A later warp starts from `source` again."""
 
     source: Shape
     chain: Chain
 
+    def __init__(self, source: Shape, chain: Chain) -> None:
+        vars(self).update(source=source, chain=chain)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WarpedPatch, (self.source, self.chain)
+
+    @lazy
+    def _drawn(self) -> Patch:
+        return _warp_shape(self.source, self.chain)
+
+    @property
+    def window(self) -> Window:
+        return self._drawn.window
+
+    @property
+    def pixels(self) -> np.ndarray:
+        return self._drawn.pixels
+
 
 def warp_shapes(shapes: Sequence[Shape], chain: Chain) -> list[Patch]:
     """The masks on the chain's last canvas, each in its smallest window."""
-    plans: dict[Chain | None, tuple[Chain, list[FillArea]]] = {}
+    whole_chains: dict[Chain | None, Chain] = {None: chain}
     patches: list[Patch] = []
     for given in shapes:
         shape, earlier = (given.source, given.chain) if isinstance(given, _WarpedPatch) else (given, None)
-        if earlier not in plans:
-            whole = chain if earlier is None else earlier.then(*chain.warps)
-            plans[earlier] = whole, [area for area, _ in whole.new_pixels()]
-        patch = _warp_shape(shape, *plans[earlier])
-        patches.append(_WarpedPatch(patch.window, patch.pixels, shape, plans[earlier][0]))
+        if earlier is not None and earlier not in whole_chains:
+            whole_chains[earlier] = earlier.then(*chain.warps)
+        patches.append(_WarpedPatch(shape, whole_chains[earlier]))
     return patches
 
 
-def _warp_shape(shape: Shape, chain: Chain, areas: list[FillArea]) -> Patch:
+def _warp_shape(shape: Shape, chain: Chain) -> Patch:
     matrix, canvas = chain.matrix, Window.whole(chain.size)
     if not chain.is_affine:
         patch = _remap_patch(shape.cut(chain.source_size, chain.source_window), chain)
@@ -57,7 +72,7 @@ def _warp_shape(shape: Shape, chain: Chain, areas: list[FillArea]) -> Patch:
         patch = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings)).drawn(chain.size)
     else:
         patch = _warp_patch(shape.cut(chain.source_size, chain.source_window), matrix, canvas)
-    for area in areas:
+    for area, _ in chain.new_pixels:
         area.fill(patch.pixels, 0, patch.window)
     return patch.trimmed()
 
@@ -109,6 +124,6 @@ def warp_labels(source: Raster, chain: Chain) -> np.ndarray:
         values = sample_nearest(values, chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
     else:
         values = take_pixels(values, chain.sources)
-    for area, _ in chain.new_pixels():
+    for area, _ in chain.new_pixels:
         area.fill(values, source.fill, Window.whole(chain.size))
     return np.atleast_3d(values)

@@ -42,10 +42,9 @@ def warp_objects(target: Objects, chain: Chain) -> Objects:
         indices, cut = np.flatnonzero(present), kept_share < 1 - 1e-6
         turned = not all(warp.is_affine and is_axis_aligned(warp.matrix) for warp in chain.warps)
         for i, patch in zip(indices, warp_shapes([shapes[i] for i in indices], chain), strict=True):
-            if not patch.window.is_empty:
-                if turned or cut[i]:
-                    area[i] = np.count_nonzero(patch.pixels)
-                    boxes[i] = patch.window.xyxy if upright else boxes[i]
+            if (turned or cut[i]) and not patch.window.is_empty:
+                area[i] = np.count_nonzero(patch.pixels)
+                boxes[i] = patch.window.xyxy if upright else boxes[i]
             elif cut[i] and not shapes[i].is_blank:
                 present[i] = False  # a corner of the box is left, but nothing of the object
             shapes[i] = patch
@@ -55,6 +54,7 @@ def warp_objects(target: Objects, chain: Chain) -> Objects:
         area=area.astype(np.float32),
         canvas_size=(int(chain.size[0]), int(chain.size[1])),
         shapes=shapes,
+        _shown=target._shown * kept_share,
         keypoints=None if keypoints is None else keypoints.astype(np.float32),
         extras=warp_extras(target.extras, chain),
     )[present]
@@ -194,6 +194,7 @@ def cut_objects(target: Objects, window: Window, chain: Chain, min_area_ratio: f
     return target._fitted(
         boxes=boxes.astype(np.float32),
         canvas_size=window.size,
+        _shown=target._shown * shares,
         area=area.astype(np.float32),
         shapes=None if masks is None else tuple(masks),
         keypoints=None if target.keypoints is None else move_keypoints(target.keypoints, (), chain).astype(np.float32),

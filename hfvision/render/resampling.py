@@ -47,21 +47,21 @@ def resample(source: Raster, chain: Chain, out: np.ndarray) -> None:
             _resize(pixels, matrix, interpolation, out[target.slices])
         else:
             _warp(pixels, matrix, interpolation, out)
-    for area, fill in chain.new_pixels():
-        area.fill(out, _fill_value(source, fill), Window.whole(chain.size))
+    for area, fill in chain.new_pixels:
+        area.fill(out, fill_value(source, fill), Window.whole(chain.size))
 
 
 def _copy(source: Raster, chain: Chain, fill: Fill, out: np.ndarray) -> None:
     """For crops, and pads that all have one `fill`."""
     window = chain.source_window
     if window.size != chain.size:
-        out[...] = _fill_value(source, fill)
+        out[...] = fill_value(source, fill)
     if not window.is_empty:
         top, left = window.top + int(chain.matrix.y0), window.left + int(chain.matrix.x0)
         source.read_into(window, out[top : top + window.height, left : left + window.width])
 
 
-def _fill_value(source: Raster, fill: Fill) -> float | Fill:
+def fill_value(source: Raster, fill: Fill) -> float | Fill:
     """One number where that will do, since NumPy fills with it many times faster."""
     if source.kind != "photo":
         return source.fill

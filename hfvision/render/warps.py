@@ -81,6 +81,10 @@ class Crop(Warp):
         return Window(window.top - int(self.matrix.y0), window.left - int(self.matrix.x0), window.height, window.width)
 
 
+class LastResize(Warp):
+    """A resize of the whole canvas that joins the resampling before it, and so comes before its colour operations."""
+
+
 def crop_to(window: Window, fill: Fill = (0, 0, 0)) -> Warp:
     """The window may reach beyond the canvas."""
     return Crop(scale_and_shift(1, 1, -window.left, -window.top), window.size, "bilinear", True, fill)

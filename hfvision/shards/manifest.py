@@ -151,7 +151,7 @@ class DamagedManifestError(DataError):
 def format_version(metainfo: Metainfo, arrays: Iterable[tuple[str, str]], is_shrunk: bool) -> int:
     """For shards of our own: 1, unless they hold something that the first release does not know."""
     has_floats = any(form == "raster" for _, form in arrays)
-    return 2 if is_shrunk or has_floats or metainfo.task in ("multilabel", "regression") else 1
+    return 2 if is_shrunk or has_floats or metainfo.task in ("multilabel", "regression", "soft_labels") else 1
 
 
 def built_files(splits: Iterable[Split]) -> set[str]:

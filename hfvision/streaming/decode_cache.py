@@ -1,6 +1,6 @@
-"""The images that are being tiled, decoded once for all the processes that read a stream.
+"""The images that several samples need, such as tiles or mosaics, decoded once for all processes.
 
-Neighbouring batches hold tiles of the same images and are made by different workers, so a cache in each would decode
+Neighbouring batches hold parts of the same images and are made by different workers, so a cache in each would decode
 every image once a worker. This one is shared memory under record locks, which end with a process that is killed.
 """
 
@@ -29,6 +29,7 @@ _ENTRY = np.dtype(
 )
 """`held` is the memory that a slot has touched, and `dtype` is NumPy's character code, or 0 until it has pixels."""
 LABEL_PIXEL_BYTES = 3
+_IMAGE_CACHE_BYTES = 10**9
 _MAPS_KEPT = 24
 _maps: dict[tuple[int, int], mmap.mmap] = {}
 # Record locks do not keep the threads of one process apart.
@@ -37,7 +38,7 @@ os.register_at_fork(after_in_child=_threads._at_fork_reinit)  # type: ignore[att
 
 
 class DecodeRequest(NamedTuple):
-    """`key` stands for the raster in one cycle, in which `uses` tiles of it are read. It is not 0."""
+    """`key` stands for the raster, which is read `uses` times. It is not 0."""
 
     key: int
     raster: Raster
@@ -52,8 +53,14 @@ def pixel_bytes(raster: Raster) -> int:
 class DecodeCache:
     """A slot is free once all its tiles were read. Beyond `limit` bytes, the one that waited longest is given up."""
 
-    def __init__(self, limit: int, files: tuple[SharedSlots, SharedSlots] | None = None, in_flight: int = 0) -> None:
-        self._in_flight = in_flight
+    def __init__(
+        self,
+        limit: int,
+        files: tuple[SharedSlots, SharedSlots] | None = None,
+        in_flight: int = 0,
+        most_images: int = _SLOTS,
+    ) -> None:
+        self._in_flight, self._most_images, self._pool = in_flight, most_images, most_images
         # The locks are on the table's file: closing a map of the pixels would end any that were on theirs.
         self.limit, (self._index, self._slots) = limit, files or (SharedSlots.create(1), SharedSlots.create(_SLOTS))
         self._table = self._index.buffer(0, _SLOTS * _ENTRY.itemsize).view(_ENTRY)
@@ -61,7 +68,17 @@ class DecodeCache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is shared with a worker that is being started. Any other copy has its own memory."""
-        return type(self), (self.limit, (self._index, self._slots) if get_spawning_popen() else None, self._in_flight)
+        files = (self._index, self._slots) if get_spawning_popen() else None
+        return type(self), (self.limit, files, self._in_flight, self._most_images)
+
+    @classmethod
+    def of_images(cls, count: int) -> "DecodeCache":
+        """For images whose uses are not counted. It keeps those that were used last."""
+        return cls(_IMAGE_CACHE_BYTES, most_images=count)
+
+    def allow_images(self, count: int) -> None:
+        """Keep that many more, for the batches that a Loader has in flight. The largest such figure counts."""
+        self._most_images = max(self._most_images, self._pool + count)
 
     def allow(self, nbytes: float) -> None:
         """Raise the limit to at least that. It holds for workers that start afterwards."""
@@ -147,7 +164,7 @@ class DecodeCache:
         used, spare = np.flatnonzero(held), self.limit + self._in_flight - int(held.sum())
         oldest = used[np.lexsort((table["last_use"][used], table["uses_left"][used] > 0))].tolist()
         done = int((table["uses_left"][used] <= 0).sum())
-        fresh = np.flatnonzero(held == 0)[:1].tolist()
+        fresh = np.flatnonzero(held[: self._most_images] == 0)[:1].tolist()
         choices = [*oldest[:done], *fresh, *oldest[done:]] if spare >= nbytes else [*oldest, *fresh]
         if (chosen := next(filter(self._try_lock, choices), None)) is None:
             return None
@@ -185,47 +202,6 @@ class DecodeCache:
 
     def _unlock(self, slot: int) -> None:
         fcntl.lockf(self._index.descriptor, fcntl.LOCK_UN, 1, slot)
-
-
-class SharedRaster(Raster):
-    """A whole raster of which only one tile's `window` is read. That is fetched once, and counts as one use."""
-
-    def __init__(self, cache: DecodeCache, request: DecodeRequest, window: Window) -> None:
-        source = request.raster
-        self.size, self.kind, self.fill = source.size, source.kind, source.fill
-        if source.kind != "labels":
-            self.channels, self.dtype = source.channels, source.dtype
-        self._cache, self._request, self._window = cache, request, window
-        self._pixels: np.ndarray | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A tile that is sent to another process takes its pixels along."""
-        self.read(self._window)
-        return vars(self) | {"_cache": None, "_request": None}
-
-    def read(self, window: Window) -> np.ndarray:
-        if self._pixels is None:
-            self._pixels = self._fetch(None)
-        inside = window.overlap(self._window)  # the dtype is found by reading some pixel
-        return self._pixels[:1, :1] if inside.is_empty else self._pixels[inside.relative_to(self._window).slices]
-
-    def read_into(self, window: Window, out: np.ndarray) -> None:
-        if self._pixels is None and window == self._window:
-            self._fetch(out)
-        else:
-            out[...] = self.read(window)
-
-    def prepare(self) -> bool:
-        return self._cache.prepare(self._request)
-
-    def _fetch(self, out: np.ndarray | None) -> np.ndarray:
-        """A source that reads windows gives them itself, unless a worker has prepared the whole image."""
-        source = self._request.raster
-        pixels = self._cache.read(self._request, self._window, out, decode=not source.reads_windows)
-        if pixels is None:
-            pixels = np.empty((*self._window.size, self.channels), self.dtype) if out is None else out
-            source.read_into(self._window, pixels)
-        return pixels
 
 
 def _drop_maps(owner: int) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hfvision.pipeline.context import Context, sample_rng
+from hfvision.streaming.partners import Place, partner_distances
 from hfvision.streaming.stages.base import ShardSpan, Stage
 
 
@@ -22,14 +23,22 @@ class Epochs:
     def actual(self, epoch: int) -> int:
         return epoch if self.fixed is None else self.fixed
 
-    def item(self, position: int, epoch: int, stand_in: int | None = None) -> Any:
+    def item(
+        self, position: int, epoch: int, stand_in: int | None = None, skip_keys: frozenset[str] = frozenset()
+    ) -> Any:
         """With `stand_in`, the sample at that position takes this one's place, and its draws."""
-        epoch = self.actual(epoch)
+        epoch, taken = self.actual(epoch), position if stand_in is None else stand_in
         context = Context(sample_rng(self.seed, epoch, self.stage.seed_position(position)), epoch)
-        return self.stage.item(position if stand_in is None else stand_in, epoch, context)
+        if self.stage.mixes:
+            context._place = Place(self.stage, taken, epoch, skip_keys)
+        return self.stage.item(taken, epoch, context)
 
     def raw_item(self, position: int, epoch: int) -> Any:
         return self.stage.raw_item(position, self.actual(epoch))
 
     def spans(self, epoch: int) -> list[ShardSpan]:
-        return list(self.stage.spans(self.actual(epoch)))
+        spans = list(self.stage.spans(self.actual(epoch)))
+        if not self.stage.mixes:
+            return spans
+        stride, count = partner_distances(self.stage)
+        return [span.widened(stride * count, stride, self.stage.length) for span in spans]

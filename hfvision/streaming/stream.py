@@ -10,14 +10,17 @@ import pyarrow.compute as pc
 
 from hfvision.items.metainfo import Metainfo, with_classes
 from hfvision.items.tensors import to_numpy
+from hfvision.pipeline import arguments
 from hfvision.pipeline.functions import TransformLike, as_transform
+from hfvision.pipeline.views import MakeViews, ViewSteps
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.filtering import filtered
 from hfvision.streaming.holding_out import held_out
 from hfvision.streaming.retargeting import retargeted
 from hfvision.streaming.sampling import balanced, warn_if_sorted, without_gone
 from hfvision.streaming.stages.base import Stage
-from hfvision.streaming.stages.ordering import Repeated, shuffled
+from hfvision.streaming.stages.objects import CropRules, ObjectCrops
+from hfvision.streaming.stages.ordering import Repeated, RepeatedTogether, shuffled
 from hfvision.streaming.stages.samples import Bagged, Mapped, Relabeled
 from hfvision.streaming.stages.subsets import Selection
 from hfvision.streaming.stages.tiles import Tiled
@@ -155,6 +158,33 @@ class Stream:
         rules = TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
         return tiled(self, rules)
 
+    def objects(self, size: int | Sequence[int], padding: float = 1.25, *, as_label: bool = False) -> "Stream":
+        """One sample for each object but crowds: the image around its box, scaled to `size` without distortion.
+
+        It comes before any transform, and decodes nothing. A sample's target has that one object.
+
+        Args:
+            size: One side, or (height, width).
+            padding: The crop is at least so many times as high and as wide as the box. Beyond the image it is black.
+            as_label: The target is the object's class, for classification.
+        """
+        (padding,) = arguments.numbers(padding, "padding", (1,))
+        if padding < 1:
+            raise ValueError(f"padding is a factor on the sides of a box, of 1 or more, not {padding!r}.")
+        if not self._kind.has_geometry:
+            raise ValueError(f"A dataset for {self.metainfo.task} has no objects.")
+        rules = CropRules(arguments.size(size), padding, as_label)
+        crops = self._stage.push_down(lambda stage: ObjectCrops(_whole_images(stage, "objects"), rules))
+        return self._over(crops, rules.metainfo(self.metainfo))
+
+    def views(self, views: ViewSteps) -> "Stream":
+        """Several differently transformed views of each sample, from one decoding. It comes after all other maps.
+
+        `views` has a transform, or a list of transforms, for each name. A sample is then a dict with an item or a list
+        of items for each name, and `batch.views` has a tensor or a list of tensors.
+        """
+        return self.map(MakeViews(views))
+
     def bags(
         self,
         size: int | Sequence[int],
@@ -188,12 +218,15 @@ class Stream:
         )
         return self._over(Bagged(self._stage, rules), with_classes("bags", bag_classes(self.metainfo)))
 
-    def map(self, transform: TransformLike) -> "Stream":
+    def map(self, transform: TransformLike | ViewSteps) -> "Stream":
         """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse.
 
         A function that has a parameter named `rng` gets the sample's NumPy generator, and one named `epoch` the epoch.
+        A dict of transforms makes `views`.
         """
-        checked = as_transform(transform)
+        if self.metainfo.task == "views":
+            raise ValueError("views comes after all other maps. Put the step before it, or into each view.")
+        checked = MakeViews(transform) if isinstance(transform, Mapping) else as_transform(transform)
         return self._over(Mapped(self._stage, checked), checked._metainfo(self.metainfo))
 
     @explains(buffer_size="It needs none, as it shuffles positions. Leave it out.")
@@ -211,9 +244,13 @@ class Stream:
             warn_if_sorted(stage, len(self.metainfo.classes))
         return Stream(replace(self._epochs, stage=stage, seed=seed), self.metainfo)
 
-    def repeat(self, n: int) -> "Stream":
-        """`n` copies in a row. Each copy draws afresh."""
-        return self._over(Repeated(self._stage, at_least(1, n, "n")))
+    def repeat(self, n: int, *, together: bool = False) -> "Stream":
+        """`n` copies of the stream in a row. Each copy of a sample draws afresh.
+
+        With `together`, the copies of each sample follow one another, also after a shuffle, and share one decoding.
+        That is repeated augmentation.
+        """
+        return self._over((RepeatedTogether if together else Repeated)(self._stage, at_least(1, n, "n")))
 
     def at_epoch(self, epoch: int) -> "Stream":
         """The stream with the order and the draws of that epoch: `stream.at_epoch(3)[i]` is what a Loader gives there.
@@ -257,13 +294,13 @@ def epochs_of(stream: Stream) -> Epochs:
 
 def tiled(stream: Stream, rules: TileRules) -> Stream:
     check_tileable(stream.metainfo)
+    return stream._over(stream._stage.push_down(lambda stage: Tiled(_whole_images(stage, "tile"), rules)))
 
-    def tile(stage: Stage) -> Stage:
-        if not stage.has_table or stage.is_transformed or stage.shared_decoding:
-            raise ValueError("tile finds its windows in the index, so it comes once, and before map or any hook.")
-        return Tiled(stage, rules)
 
-    return stream._over(stream._stage.push_down(tile))
+def _whole_images(stage: Stage, method: str) -> Stage:
+    if not stage.has_table or stage.is_transformed or stage.shared_decoding:
+        raise ValueError(f"{method} finds its windows in the index, so it comes once, and before map or any hook.")
+    return stage
 
 
 def relabeled(
@@ -271,7 +308,8 @@ def relabeled(
 ) -> Stream:
     """With the classes of `metainfo`, and without the named parts of its targets."""
     if not stream._kind.gives_items:
-        raise ValueError("The classes of bags cannot be changed. Select or join before the bags are made.")
+        task = stream.metainfo.task
+        raise ValueError(f"The classes of {task} cannot be changed. Select or join before the {task} are made.")
     relabeling = Relabeling(stream.metainfo, metainfo, without, renamed)
     drops_images = stream._kind.classifies == "image" and GONE in relabeling.labels
 

@@ -16,6 +16,7 @@ from hfvision.items.item import Item
 from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Pairs
 from hfvision.items.rasters import EncodedRaster, Raster
 from hfvision.render.chain import Chain
+from hfvision.render.collage import Layer
 from hfvision.render.fusing import warp_raster
 from hfvision.shards.schema import SOURCE_SIZE, Restored, Row
 from hfvision.targets.batch_fields import BatchFields
@@ -159,6 +160,14 @@ class TargetKind:
     def unwarp(self, target: Any, back: Chain, flip_pairs: Pairs, /) -> Any:
         """A prediction on the original canvas. `back` is the inverse of the item's warps."""
         return self.warp(target, back)
+
+    def join(self, targets: Sequence[Any], layers: Sequence[Layer]) -> Any:
+        """One target for several samples that lie on one canvas, each in its layer."""
+        raise NotImplementedError
+
+    @property
+    def can_join(self) -> bool:
+        return type(self).join is not TargetKind.join
 
     def map_rasters(self, target: Any, change: Callable[[str, Raster], Raster]) -> Any:
         """The target with each of its rasters changed. The function gets the raster's name too."""

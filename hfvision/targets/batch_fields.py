@@ -34,6 +34,7 @@ class BatchFields:
         objects: Each field of the objects of all samples, joined. It is cut up by `counts` into `batch.targets`.
         extras: Become `batch.extras`.
         assemble: For samples that are no items: makes their batch of the attributes and a normalisation.
+        views: For samples that are views: the fields of each, by its name and its place in a list, if it is in one.
     """
 
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -41,11 +42,13 @@ class BatchFields:
     counts: list[int] = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
     assemble: Callable[[dict[str, Any], Any], Any] | None = None
+    views: dict[tuple[str, int | None], "BatchFields"] = field(default_factory=dict)
 
     def map(self, change: Callable[[Any], Any]) -> "BatchFields":
         groups = (self.attributes, self.objects, self.extras)
         attributes, objects, extras = ({name: change(value) for name, value in group.items()} for group in groups)
-        return BatchFields(attributes, objects, self.counts, extras, self.assemble)
+        views = {place: own.map(change) for place, own in self.views.items()}
+        return BatchFields(attributes, objects, self.counts, extras, self.assemble, views)
 
 
 def padded_planes(planes: Sequence[np.ndarray], fills: Sequence[float], canvas: Size) -> PendingArray:

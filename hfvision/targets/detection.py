@@ -11,6 +11,7 @@ from hfvision.items.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
 from hfvision.items.masks import Polygons, Shape, as_patch, paint, run_length_string, stored_shape
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, with_flat_boxes_widened
+from hfvision.render.object_joining import join_objects
 from hfvision.render.object_warping import cut_objects, unwarp_objects, warp_objects
 from hfvision.shards.schema import Row
 from hfvision.targets.base import (
@@ -38,6 +39,7 @@ class Detection(TargetKind):
     warp = staticmethod(warp_objects)
     cut = staticmethod(cut_objects)
     unwarp = staticmethod(unwarp_objects)
+    join = staticmethod(join_objects)  # type: ignore[assignment]
 
     def read_target(self, row: Row, metainfo: Metainfo) -> Objects:
         return stored_boxes(row, metainfo, stored_extras(row, metainfo))

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from hfvision.errors import warn
 from hfvision.items.item import ImageWithMasks, Item
 from hfvision.items.metainfo import Metainfo, Pairs
 from hfvision.items.objects import Objects
 from hfvision.items.rasters import EncodedRaster, Raster, RenumberedRaster, present_values
 from hfvision.items.semantic import MaskTarget, Outline
 from hfvision.render.chain import Chain
+from hfvision.render.collage import Collage, Layer
 from hfvision.render.fusing import warp_extras, warp_raster
+from hfvision.render.object_joining import join_extras, join_objects
 from hfvision.shards.schema import Row
 from hfvision.targets.base import GONE, Facts, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_mask
 from hfvision.targets.batch_fields import BatchFields, padded_planes
@@ -75,6 +78,17 @@ class Segmentation(TargetKind):
 
     def unwarp(self, target: MaskTarget, back: Chain, flip_pairs: Pairs) -> MaskTarget:
         return _moved(target, back, lambda objects: _INSTANCES.unwarp(objects, back, flip_pairs))
+
+    def join(self, targets: Sequence[MaskTarget], layers: Sequence[Layer]) -> MaskTarget:
+        if any(target.polygons for target in targets):
+            warn("Left out the polygons of mixed samples, since outlines are not cut where another image begins.")
+        instances = [target.instances for target in targets if target.instances is not None]
+        return targets[0].replace(
+            semantic=Collage([target.lazy_semantic for target in targets], layers),
+            instances=join_objects(instances, layers) if instances else None,
+            polygons=None,
+            extras=join_extras([target.extras for target in targets], layers),
+        )
 
     def map_rasters(self, target: MaskTarget, change: Callable[[str, Raster], Raster]) -> MaskTarget:
         return super().map_rasters(target, change).replace(semantic=change("semantic", target.lazy_semantic))

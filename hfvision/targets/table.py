@@ -13,7 +13,8 @@ from hfvision.targets.bags import Bags
 from hfvision.targets.base import TargetKind
 from hfvision.targets.detection import Detection, RotatedDetection
 from hfvision.targets.segmentation import Segmentation
-from hfvision.targets.whole_image import Captioning, Classification, Regression, Tagging, Video
+from hfvision.targets.views import Views
+from hfvision.targets.whole_image import Captioning, Classification, Regression, SoftLabels, Tagging, Video
 
 KINDS: dict[str, TargetKind] = {
     "detection": Detection(),
@@ -22,8 +23,10 @@ KINDS: dict[str, TargetKind] = {
     "rotated_detection": RotatedDetection(),
     "captioning": Captioning(),
     "multilabel": Tagging(),
+    "soft_labels": SoftLabels(),
     "regression": Regression(),
     "video": Video(),
+    "views": Views(),
     "bags": Bags(),
 }
 

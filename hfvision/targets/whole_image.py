@@ -1,5 +1,6 @@
 """The kinds that have no places in the image: labels, numbers, captions, and the frames of a clip."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, ImageWithLabels, ImageWithValues, Item, Label
+from hfvision.items.item import (
+    Clip,
+    ImageWithCaptions,
+    ImageWithLabel,
+    ImageWithLabels,
+    ImageWithSoftLabels,
+    ImageWithValues,
+    Item,
+    Label,
+)
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.rasters import Frames, Raster
+from hfvision.render.collage import Layer
 from hfvision.shards.schema import Row
 from hfvision.targets.base import GONE, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_image
 from hfvision.targets.batch_fields import BatchFields
@@ -101,7 +112,7 @@ class Tagging(TargetKind):
 
 
 class Regression(TargetKind):
-    item_class = ImageWithValues
+    item_class: type[Any] = ImageWithValues
     column = "values"
 
     def read_target(self, row: Row, metainfo: Metainfo) -> Any:
@@ -125,6 +136,35 @@ class Regression(TargetKind):
 
     def batch_fields(self, items: Sequence[Item[Any]], canvas: Size) -> BatchFields:
         return BatchFields({"labels": np.stack([item.target for item in items])})
+
+    def join(self, targets: Sequence[np.ndarray], layers: Sequence[Layer]) -> np.ndarray:
+        """Their mean, weighted by how much of each image shows."""
+        weights = [
+            layer.opacity * math.prod(layer.window.size)
+            - sum(over.opacity * math.prod(over.window.overlap(layer.window).size) for over in layers[number + 1 :])
+            for number, layer in enumerate(layers)
+        ]
+        return np.average(targets, axis=0, weights=weights)
+
+
+class SoftLabels(Regression):
+    """What mixing makes of labels: a share for each class."""
+
+    item_class = ImageWithSoftLabels
+    classifies = "tags"
+
+    def labels(self, target: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(target)
+
+    def relabel(self, target: np.ndarray, relabeling: Relabeling) -> np.ndarray:
+        kept = relabeling.labels != GONE
+        return np.bincount(relabeling.labels[kept], target[kept], len(relabeling.new.classes))
+
+    def info(self, item: Item[Any]) -> dict[str, Any]:
+        return super().info(item) | {"labels": self.labels(item.target)}
+
+    def drawn(self, target: np.ndarray, with_masks: bool = True) -> dict[str, Any]:
+        return {"text": self.labels(target).tolist()}
 
 
 class Captioning(TargetKind):

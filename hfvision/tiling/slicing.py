@@ -1,5 +1,6 @@
 """The part of an item, or of a target, that lies in one window."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -39,3 +40,7 @@ def decoded_once(item: Item[Any]) -> Item[Any]:
     """The item for cutting several tiles from: decoded now, unless a tile can decode only its own part."""
     image = item.lazy_image
     return item if image.reads_windows else item.replace(image=image.with_values(image.to_array()))
+
+
+def is_tile_key(key: str) -> bool:
+    return bool(re.search(r"@\d+,\d+,\d+x\d+$", key))

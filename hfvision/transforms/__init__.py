@@ -9,34 +9,49 @@ from hfvision.pipeline.operations import AffineWarp, ColorFunction, ColorMatrix
 from hfvision.pipeline.transform import Geometric, Transform
 from hfvision.transforms import (
     affine,
+    albumentations_bridge,
     annotations,
     color,
     containers,
     cropping,
     distorting,
+    filtering,
     functional,
+    mixing,
     padding,
+    pillow_bridge,
+    policies,
     resizing,
     torchvision_bridge,
 )
 from hfvision.transforms.affine import *
+from hfvision.transforms.albumentations_bridge import *
 from hfvision.transforms.annotations import *
 from hfvision.transforms.color import *
 from hfvision.transforms.containers import *
 from hfvision.transforms.cropping import *
 from hfvision.transforms.distorting import *
+from hfvision.transforms.filtering import *
+from hfvision.transforms.mixing import *
 from hfvision.transforms.padding import *
+from hfvision.transforms.pillow_bridge import *
+from hfvision.transforms.policies import *
 from hfvision.transforms.resizing import *
 from hfvision.transforms.torchvision_bridge import *
 
 __all__ = ["AffineWarp", "ColorFunction", "ColorMatrix", "Context", "Geometric", "Transform", "functional"]
 __all__ += affine.__all__
+__all__ += albumentations_bridge.__all__
 __all__ += annotations.__all__
 __all__ += color.__all__
 __all__ += containers.__all__
 __all__ += cropping.__all__
 __all__ += distorting.__all__
+__all__ += filtering.__all__
+__all__ += mixing.__all__
 __all__ += padding.__all__
+__all__ += pillow_bridge.__all__
+__all__ += policies.__all__
 __all__ += resizing.__all__
 __all__ += torchvision_bridge.__all__
 
@@ -47,7 +62,6 @@ _REMEDIES = {
     ("ToDtype", "ConvertImageDtype"): "For floats from 0 to 1, give Loader(normalize=(0, 1)).",
     ("SanitizeBoundingBoxes", "ClampBoundingBoxes"): "Leave it out: every step clips boxes, and drops empty ones.",
     ("Lambda",): "Any function from item to item is a step as it is.",
-    ("MixUp", "CutMix"): "Apply torchvision's to batch.images and batch.labels.",
 }
 
 if not TYPE_CHECKING:  # or a type checker would let any name pass

@@ -14,13 +14,13 @@ from hfvision.pipeline.arguments import Color
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
-from hfvision.render.matrices import scale_and_shift
+from hfvision.render.matrices import Matrix, scale_and_shift
 from hfvision.render.warps import Warp
 from hfvision.targets.table import with_target
 from hfvision.validation import share
 from hfvision.window import Size
 
-__all__ = ["RandomAffine", "RandomHorizontalFlip", "RandomRotation", "RandomVerticalFlip"]
+__all__ = ["RandomAffine", "RandomHorizontalFlip", "RandomRotate90", "RandomRotation", "RandomVerticalFlip"]
 
 
 class RandomHorizontalFlip(Geometric):
@@ -41,6 +41,21 @@ class RandomVerticalFlip(Geometric):
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         return [Warp(scale_and_shift(1, -1, 0, item.size[0]), item.size)] if context.rng.random() < self.p else []
+
+
+class RandomRotate90(Geometric):
+    """With probability `p`, turn by 0, 90, 180 or 270 degrees. The canvas turns too, and no pixel is blended."""
+
+    def __init__(self, p: float = 1.0) -> None:
+        self.p = share(p, "p")
+
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        height, width = item.size
+        quarters = context.rng.integers(4) if context.rng.random() < self.p else 0
+        if quarters % 2:
+            matrix = Matrix(0, 1, 0, -1, 0, width) if quarters == 1 else Matrix(0, -1, height, 1, 0, 0)
+            return [Warp(matrix, (width, height))]
+        return [Warp(scale_and_shift(-1, -1, width, height), item.size)] if quarters else []
 
 
 class _AffineTransform(Geometric):

@@ -6,15 +6,18 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.items.metainfo import IGNORE_INDEX, TRIMAP, Metainfo
-from hfvision.items.objects import Objects, objects_of, with_objects
+from hfvision.items.objects import Objects, RotatedBoxTarget, objects_of, with_objects
 from hfvision.items.rasters import RenumberedRaster
+from hfvision.items.rotated import AngleConvention, in_convention
 from hfvision.items.semantic import MaskTarget
+from hfvision.pipeline import arguments
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Transform
 from hfvision.targets.detection import Detection
 from hfvision.targets.table import sample_kind, with_target
+from hfvision.validation import one_of, share
 
-__all__ = ["ClampKeyPoints", "PolygonsToMasks", "TrimapToMasks"]
+__all__ = ["ClampKeyPoints", "FilterObjects", "NormalizeAngles", "PolygonsToMasks", "TrimapToMasks"]
 
 _TRIMAP_LABELS = np.array([IGNORE_INDEX, 0, 1, 2, *[IGNORE_INDEX] * (2**16 - 4)], np.uint8)
 
@@ -54,6 +57,60 @@ class ClampKeyPoints(_OfObjects):
             return None
         height, width = objects.canvas_size
         return objects.replace(keypoints=objects.keypoints.clip(0, (width - 1, height - 1, np.inf)))
+
+
+class FilterObjects(_OfObjects):
+    """Leave out the objects that are too small, too thin or cut off too far, as they are after the steps so far.
+
+    Args:
+        min_size: The least width and height of a box, in pixels.
+        min_area_ratio: The least share of its box that crops, tiles and other images may have left of an object.
+        max_aspect_ratio: The most that a box's long side may be over its short one.
+        crowds: Whether crowds stay.
+    """
+
+    _needs = "objects"
+
+    def __init__(
+        self,
+        min_size: float = 1.0,
+        *,
+        min_area_ratio: float = 0.0,
+        max_aspect_ratio: float | None = None,
+        crowds: bool = True,
+    ) -> None:
+        self.min_size = arguments.number(min_size, "min_size", lowest=0)
+        self.min_area_ratio, self.crowds = share(min_area_ratio, "min_area_ratio"), crowds
+        self.max_aspect_ratio = (
+            None if max_aspect_ratio is None else arguments.number(max_aspect_ratio, "max_aspect_ratio", lowest=1)
+        )
+
+    def _change(self, objects: Objects) -> Objects:
+        short, long = np.sort(objects.boxes[:, 2:4] - objects.boxes[:, :2], axis=1).T
+        kept = (short >= self.min_size) & (objects._shown >= self.min_area_ratio - 1e-6)
+        if self.max_aspect_ratio:
+            kept &= long <= short * self.max_aspect_ratio
+        return objects[kept if self.crowds else kept & (objects.iscrowd == 0)]
+
+
+class NormalizeAngles(_OfObjects):
+    """Describe each rotated box by one convention. It covers the same pixels. Put it after all geometric steps.
+
+    Args:
+        convention: With "le90" the width is the long side, and the angle is from -90 to before 90 degrees. "le135" is
+            the same from -45 to before 135. With "oc" the angle is above 0 and up to 90, and either side may be longer.
+            Angles stay counter-clockwise.
+    """
+
+    _needs = "rotated boxes"
+
+    def __init__(self, convention: AngleConvention = "le90") -> None:
+        self.convention = one_of(convention, "convention", AngleConvention)
+
+    def _change(self, objects: Objects) -> Objects | None:
+        if not isinstance(objects, RotatedBoxTarget):
+            return None
+        return objects.replace(boxes=in_convention(objects.boxes, self.convention))
 
 
 class TrimapToMasks(Transform):

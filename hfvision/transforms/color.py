@@ -1,28 +1,32 @@
-"""Transforms that change the values of pixels, and leave the target alone."""
+"""Transforms that change the colours of pixels, and leave the target alone."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
+
+import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Transform
-from hfvision.render.filters import Blur, Channels, Erase, Filter
+from hfvision.render.filters import Channels, Filter
 from hfvision.render.recoloring import Brightness, ChannelOrder, ColorOperation, Contrast, Gamma, Hue, Saturation
-from hfvision.transforms.cropping import random_sides, random_window
-from hfvision.validation import one_of, share
+from hfvision.render.tones import Autocontrast, Equalize, HsvGains, Posterize, Solarize
+from hfvision.validation import at_least, one_of, share
 
 __all__ = [
     "ColorJitter",
-    "GaussianBlur",
     "Grayscale",
-    "RandomErasing",
+    "RandomAutocontrast",
+    "RandomEqualize",
     "RandomGamma",
     "RandomGrayscale",
+    "RandomHSV",
     "RandomPhotometricDistort",
+    "RandomPosterize",
+    "RandomSolarize",
 ]
 
-_ERASING_TRIES = 10
 
 Amount = float | Sequence[float] | None
 
@@ -113,45 +117,73 @@ class RandomGrayscale(Transform):
         return [Saturation(0)] if context.rng.random() < self.p else []
 
 
-class GaussianBlur(Transform):
-    """`kernel_size` is odd: one number, or along x and y. `sigma` is one number, or (min, max) of a random one."""
+class RandomHSV(Transform):
+    """YOLO's colour change, in one pass.
 
-    def __init__(self, kernel_size: int | Sequence[int], sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
-        sides = arguments.sides(kernel_size, "kernel_size")
-        if not all(side % 2 for side in sides):
-            raise ValueError(f"kernel_size must be odd, not {kernel_size!r}.")
-        self.kernel_size = sides[0], sides[-1]
-        self.sigma = arguments.positive_range((arguments.numbers(sigma, "sigma", (1, 2)) * 2)[:2], "sigma")
-
-    def plan(self, item: Item[Any], context: Context) -> list[Filter]:
-        sigma = context.rng.uniform(*self.sigma)
-        return [Blur(self.kernel_size, (sigma, sigma))]
-
-
-class RandomErasing(Transform):
-    """With probability `p`, paint over a rectangle with `value`: a grey level, an RGB colour, or "random" for noise.
-
-    It has a share of the area within `scale`, and a height over width within `ratio`. The target stays as it is.
+    Args:
+        hue: It turns by up to this share of the colour circle, either way.
+        saturation, value: Each is multiplied by a factor within 1 plus and minus this.
     """
 
-    def __init__(
-        self,
-        p: float = 0.5,
-        scale: Sequence[float] = (0.02, 0.33),
-        ratio: Sequence[float] = (0.3, 3.3),
-        value: int | Sequence[int] | Literal["random"] = 0,
-    ) -> None:
-        self.p = share(p, "p")
-        self.scale = arguments.value_range(scale, "scale", 0, 1)
-        self.ratio = arguments.positive_range(ratio, "ratio")
-        self.value = None if isinstance(value, str) and value == "random" else arguments.fill(value, "value")
+    def __init__(self, hue: float = 0.015, saturation: float = 0.7, value: float = 0.4) -> None:
+        self.hue, self.saturation, self.value = (
+            share(hue, "hue"),
+            share(saturation, "saturation"),
+            share(value, "value"),
+        )
+        HsvGains(0.0, 1.0, 1.0).apply(np.zeros((1, 1, 3), np.uint8))  # compiles it here, and not in every worker
 
-    def plan(self, item: Item[Any], context: Context) -> list[Filter]:
-        if context.rng.random() >= self.p:
-            return []
-        for _ in range(_ERASING_TRIES):
-            height, width = random_sides(item.size, self.scale, self.ratio, context.rng)
-            if height < item.size[0] and width < item.size[1]:
-                window = random_window((height, width), item.size, context.rng)
-                return [Erase(window, self.value or int(context.rng.integers(2**63)))]
-        return []
+    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
+        turns, saturation, value = (context.rng.uniform(-1, 1, 3) * (self.hue, self.saturation, self.value)).tolist()
+        return [HsvGains(turns, 1 + saturation, 1 + value)]
+
+
+class _Sometimes(Transform):
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = share(p, "p")
+
+    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
+        return [self._operation()] if context.rng.random() < self.p else []
+
+    def _operation(self) -> ColorOperation:
+        raise NotImplementedError
+
+
+class RandomSolarize(_Sometimes):
+    """With probability `p`, invert all values from `threshold` on, which is a level from 0 to 255."""
+
+    def __init__(self, threshold: float, p: float = 0.5) -> None:
+        self.threshold = arguments.number(threshold, "threshold", 0, 256)
+        if 0 < self.threshold < 1:
+            raise ValueError(
+                f"threshold is a level from 0 to 255, not a share such as {threshold}. Multiply it by 255."
+            )
+        super().__init__(p)
+
+    def _operation(self) -> ColorOperation:
+        return Solarize(self.threshold)
+
+
+class RandomPosterize(_Sometimes):
+    """With probability `p`, keep only the highest `bits` of each value's eight."""
+
+    def __init__(self, bits: int, p: float = 0.5) -> None:
+        self.bits = int(arguments.number(at_least(0, bits, "bits"), "bits", 0, 8))
+        super().__init__(p)
+
+    def _operation(self) -> ColorOperation:
+        return Posterize(self.bits)
+
+
+class RandomEqualize(_Sometimes):
+    """With probability `p`, flatten the histogram of each channel."""
+
+    def _operation(self) -> ColorOperation:
+        return Equalize()
+
+
+class RandomAutocontrast(_Sometimes):
+    """With probability `p`, stretch each channel so that it reaches from 0 to 255."""
+
+    def _operation(self) -> ColorOperation:
+        return Autocontrast()

@@ -1,10 +1,9 @@
 """Transforms that are made of other steps. A step is a transform, or any function from item to item."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
@@ -13,9 +12,9 @@ from hfvision.pipeline.context import Context
 from hfvision.pipeline.functions import TransformLike, as_transform
 from hfvision.pipeline.transform import Part, Transform, run_transform
 from hfvision.targets.table import sample_kind
-from hfvision.validation import share
+from hfvision.validation import at_least, share
 
-__all__ = ["Compose", "RandomApply", "RandomChoice", "RandomOrder"]
+__all__ = ["Compose", "During", "RandomApply", "RandomChoice", "RandomOrder"]
 
 
 class _Container(Transform):
@@ -24,13 +23,18 @@ class _Container(Transform):
             raise TypeError(f"{type(self).__name__} takes a list of steps, not a {type(transforms).__name__}.")
         self.transforms = [as_transform(transform) for transform in transforms]
 
-    def _chosen(self, rng: np.random.Generator) -> Iterable[Transform]:
+    def _chosen(self, context: Context) -> Iterable[Transform]:
         return self.transforms
 
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        for transform in self._chosen(context.rng):
+        for transform in self._chosen(context):
             item = self._after_each(run_transform(transform, item, context))
+            if context._draw_partner:
+                context = context._after(partial(run_transform, transform))
         return item
+
+    def _mixes(self, epoch: int | None = None) -> bool:
+        return any(transform._mixes(epoch) for transform in self.transforms)
 
     def _after_each(self, item: Item[Any]) -> Item[Any]:
         return item
@@ -76,7 +80,7 @@ class _Chooser(_Container):
     """Its steps do not all run, so one that changes the class of the items must not decide their class by chance."""
 
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        return super()._apply(self._converted(item), context)
+        return super()._apply(self._converted(item), context._after(lambda partner, _: self._converted(partner)))
 
 
 class RandomApply(_Chooser):
@@ -86,8 +90,43 @@ class RandomApply(_Chooser):
         super().__init__(transforms)
         self.p = share(p, "p")
 
-    def _chosen(self, rng: np.random.Generator) -> Iterable[Transform]:
-        return self.transforms if rng.random() < self.p else ()
+    def _chosen(self, context: Context) -> Iterable[Transform]:
+        return self.transforms if context.rng.random() < self.p else ()
+
+
+class During(_Chooser):
+    """Apply `step` in the given epochs, and `otherwise`, if there is one, in all others.
+
+    Args:
+        epochs: A range or a list of epochs, counted from 0. `range(90)` stops the step when epoch 90 begins.
+        step, otherwise: A step, or a list of steps.
+    """
+
+    def __init__(
+        self,
+        epochs: Collection[int],
+        step: TransformLike | Sequence[TransformLike],
+        otherwise: TransformLike | Sequence[TransformLike] | None = None,
+    ) -> None:
+        if not isinstance(epochs, Collection) or isinstance(epochs, str):
+            raise TypeError(f"epochs is a range or a list, such as range(90) for the first 90, not {epochs!r}.")
+        self.epochs = epochs if isinstance(epochs, range) else {at_least(0, epoch, "An epoch") for epoch in epochs}
+        branches = (step, [] if otherwise is None else otherwise)
+        super().__init__(Compose(branch) if isinstance(branch, Sequence) else branch for branch in branches)
+
+    def _chosen(self, context: Context) -> Iterable[Transform]:
+        if context.epoch is None:
+            raise TypeError(
+                "During needs the epoch, which a WebDataset pipeline does not know. Make a pipeline for each phase of "
+                "the training, or map it over hfvision.stream."
+            )
+        return (self._of_epoch(context.epoch),)
+
+    def _mixes(self, epoch: int | None = None) -> bool:
+        return super()._mixes() if epoch is None else self._of_epoch(epoch)._mixes(epoch)
+
+    def _of_epoch(self, epoch: int) -> Transform:
+        return self.transforms[0 if int(epoch) in self.epochs else 1]
 
 
 class RandomChoice(_Chooser):
@@ -100,12 +139,12 @@ class RandomChoice(_Chooser):
             raise ValueError(f"RandomChoice needs one or more steps, and weights from 0 that are not all 0, not {p}.")
         self.p = tuple(weight / sum(weights) for weight in weights)
 
-    def _chosen(self, rng: np.random.Generator) -> Iterable[Transform]:
-        return (self.transforms[rng.choice(len(self.p), p=self.p)],)
+    def _chosen(self, context: Context) -> Iterable[Transform]:
+        return (self.transforms[context.rng.choice(len(self.p), p=self.p)],)
 
 
 class RandomOrder(_Container):
     """Apply all the steps, in random order."""
 
-    def _chosen(self, rng: np.random.Generator) -> Iterable[Transform]:
-        return [self.transforms[i] for i in rng.permutation(len(self.transforms))]
+    def _chosen(self, context: Context) -> Iterable[Transform]:
+        return [self.transforms[i] for i in context.rng.permutation(len(self.transforms))]

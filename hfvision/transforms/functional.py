@@ -22,7 +22,7 @@ from hfvision.render.filters import Blur, Erase
 from hfvision.render.fusing import Operation
 from hfvision.render.geometry import PaddingMode
 from hfvision.render.warps import Warp, crop_to
-from hfvision.transforms import color, cropping, resizing
+from hfvision.transforms import color, cropping, filtering, resizing
 from hfvision.transforms.affine import (
     AffineDraw,
     RandomAffine,
@@ -263,7 +263,7 @@ def rgb_to_grayscale(subject: Any, num_output_channels: Literal[1, 3] = 1) -> An
 
 def gaussian_blur(subject: Any, kernel_size: Sides, sigma: float | Sequence[float] | None = None) -> Any:
     """Both are one number, or along x and y. By default `sigma` follows from the kernel's size."""
-    kernel = color.GaussianBlur(kernel_size).kernel_size
+    kernel = filtering.GaussianBlur(kernel_size).kernel_size
     sigmas = arguments.numbers([0.15 * side + 0.35 for side in kernel] if sigma is None else sigma, "sigma", (1, 2))
     arguments.positive_range((min(sigmas), max(sigmas)), "sigma")
     return _Fixed(Blur(kernel, (sigmas[0], sigmas[-1])))(subject)

@@ -3,30 +3,21 @@
 import copy
 from typing import Any
 
-import numpy as np
-
-from hfvision import ops
 from hfvision.errors import warn
-from hfvision.items import rotated
 from hfvision.items.item import Item, Label
-from hfvision.items.objects import Objects, box_areas, clip_boxes, objects_of, with_objects
-from hfvision.items.rasters import Raster
-from hfvision.items.semantic import MaskTarget, Outline
-from hfvision.items.tensors import to_numpy
+from hfvision.items.objects import Objects, objects_of, with_objects
+from hfvision.items.semantic import MaskTarget
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.history import History
 from hfvision.pipeline.operations import warn_if_sides_are_unknown
 from hfvision.pipeline.transform import Part, Transform
 from hfvision.pipeline.tv_tensors import pixels_of, to_tv_tensors
-from hfvision.render.object_warping import swap_sides
 from hfvision.targets.table import sample_kind
-from hfvision.window import Size
+from hfvision.transforms.motion import Motion, probes
 
 __all__ = ["FromTorchvision"]
 
 _STILL_MODULES = ("_color", "_misc", "_augment", "_container", "_meta", "_type_conversion")
-# torchvision fills a mask with 0, or with the image's fill. Coordinates are lifted above both to tell new pixels apart.
-_LIFT = 1000
 
 
 class FromTorchvision(Transform):
@@ -96,7 +87,7 @@ class FromTorchvision(Transform):
         if leaves_label:
             target = self._without_rasters(target, size != item.size)
         elif received and moving:
-            motion = _Motion(received, size)
+            motion = Motion(received | {name: received[name][0] for name in received.keys() & {"sources"}}, size)
             target = motion.moved(target)
             if motion.is_mirror:
                 warn_if_sides_are_unknown(item)
@@ -107,11 +98,11 @@ class FromTorchvision(Transform):
 
 
 def _send(item: Item[Any], moving: bool, sends_objects: bool) -> tuple[Any, dict[str, Any]]:
-    """Labels go as positions, to learn which objects stay. Masks go as one plane of coordinates for them all."""
+    """Labels go as positions, to learn which objects stay."""
     import torch
     from torchvision import tv_tensors
 
-    target, objects, (height, width) = item.target, objects_of(item.target), item.size
+    target, objects = item.target, objects_of(item.target)
     plain = item if objects is None else item.replace(target=with_objects(target, objects.replace(masks=None)))
     image, fields = to_tv_tensors(plain)
     sent: dict[str, Any] = {}
@@ -119,16 +110,13 @@ def _send(item: Item[Any], moving: bool, sends_objects: bool) -> tuple[Any, dict
         sent |= {"boxes": fields["boxes"], "labels": torch.arange(len(objects))}
     if not moving:
         return image, sent
-    has_masks = objects is not None and objects.shapes is not None
-    if has_masks or isinstance(target, MaskTarget) or sample_kind(item).extras(target).rasters():
-        # Three channels take an RGB fill. A first axis that is not as long as the labels is never filtered with them.
-        planes = np.indices((1, height, width), np.int32)[None, :, 0] + _LIFT
-        sent["sources"] = tv_tensors.Mask(planes.repeat(2 if objects is not None and len(objects) == 1 else 1, axis=0))
-    if objects is not None or isinstance(target, MaskTarget):
-        points = [np.array(((0, 0), (1, 0), (0, 1))) * (width / 4, height / 4) + (width / 3, height / 3)]
-        points += [] if objects is None or objects.keypoints is None else [objects.keypoints[..., :2].reshape(-1, 2)]
-        points += [outline.points for outline in getattr(target, "polygons", None) or ()]
-        sent["points"] = tv_tensors.KeyPoints(np.concatenate(points, dtype=np.float32), canvas_size=item.size)
+    found = probes(item)
+    if "sources" in found:
+        # A first axis that is not as long as the labels is never filtered with them.
+        copies = 2 if objects is not None and len(objects) == 1 else 1
+        sent["sources"] = tv_tensors.Mask(found["sources"][None].repeat(copies, axis=0))
+    if "points" in found:
+        sent["points"] = tv_tensors.KeyPoints(found["points"], canvas_size=item.size)
     return image, sent
 
 
@@ -136,68 +124,3 @@ def _kept(target: Any, received: dict[str, Any]) -> Any:
     objects = objects_of(target)
     assert objects is not None
     return with_objects(target, objects[received["labels"]])
-
-
-class _Motion:
-    """What a transform did to the things that `_send` gave it."""
-
-    def __init__(self, received: dict[str, Any], size: Size) -> None:
-        self._received, self._size = received, size
-        self._sources = to_numpy(received["sources"])[0] - _LIFT if "sources" in received else np.zeros((3, 0, 0), int)
-        points = to_numpy(received.get("points", np.zeros((3, 2)))).astype(np.float64)
-        self._axes, self._points = points[1:3] - points[0], points[3:]
-        self.is_mirror = np.linalg.det(self._axes) < 0
-
-    def moved(self, target: Any) -> Any:
-        extras = target.extras | {name: self._map(raster) for name, raster in target.extras.rasters().items()}
-        if isinstance(target, Label):
-            return target.replace(extras=extras)
-        if isinstance(target, Objects):
-            return self._objects(target.replace(extras=extras))
-        instances = None if target.instances is None else self._objects(target.instances)
-        polygons = target.polygons and [Outline(label, self._next(points)) for label, points in target.polygons]
-        return target.replace(
-            semantic=self._map(target.lazy_semantic), instances=instances, polygons=polygons, extras=extras
-        )
-
-    def _next(self, old: np.ndarray) -> np.ndarray:
-        """The moved points that follow, in the shape of the old ones."""
-        moved, self._points = np.split(self._points, [old.size // 2])
-        return moved.reshape(old.shape)
-
-    def _plane(self, values: np.ndarray, fill: float) -> np.ndarray:
-        moved = values[self._sources[1].clip(0), self._sources[2].clip(0)]
-        moved[self._sources[0] != 0] = fill
-        return moved
-
-    def _map(self, raster: Raster) -> Raster:
-        return raster.with_values(self._plane(raster.to_array(), raster.fill))
-
-    def _objects(self, objects: Objects) -> Objects:
-        last = np.subtract(self._size[::-1], 1)
-        if objects.keypoints is not None:
-            keypoints, points = objects.keypoints.copy(), self._next(objects.keypoints[..., :2])
-            # torchvision turns a point as a pixel's corner, so one on the edge may end up just beyond it.
-            inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
-            is_labelled = keypoints.any(axis=2, keepdims=True)
-            keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
-            keypoints[..., 2:] *= inside
-            objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if self.is_mirror else ()))
-        objects, boxes = objects[self._received["labels"]], to_numpy(ops.as_boxes(self._received["boxes"]))
-        boxes, shares = (
-            (clip_boxes(boxes, self._size), 1) if boxes.shape[1] == 4 else rotated.clip_rotated(boxes, self._size)
-        )
-        area = objects.area * box_areas(boxes) / np.maximum(box_areas(objects.boxes), 1e-12)
-        masks = None if objects.masks is None else np.zeros((len(objects), *self._size), np.uint8)
-        if masks is not None and objects.masks is not None:
-            bounds = boxes if boxes.shape[1] == 4 else rotated.upright_bounds(boxes)
-            refit = (bounds[:, :2] <= 0).any(axis=1) | (bounds[:, 2:] >= last + 1).any(axis=1)
-            refit |= abs(self._axes[0, 1]) + abs(self._axes[1, 0]) > 1e-3
-            for i, plane in enumerate(objects.masks):
-                masks[i] = self._plane(plane, 0)
-                if refit[i] and plane.any():
-                    area[i] = masks[i].sum()
-                    if boxes.shape[1] == 4 or not masks[i].any():
-                        boxes[i, :4] = ops.masks_to_boxes(masks[i : i + 1])[0]
-        moved = objects.replace(boxes=boxes, area=area, masks=masks, canvas_size=self._size)
-        return moved[box_areas(boxes) * shares > 0]

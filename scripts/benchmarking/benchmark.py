@@ -13,6 +13,7 @@ from pathlib import Path
 
 import contenders
 import digit_workload
+import mosaic_workload
 import photo_workloads
 import recipes
 import scene_workloads
@@ -28,6 +29,7 @@ WORKLOADS = {
     "light": (partial(photo_workloads.photos, recipes.LIGHT), "data_dir"),
     "heavy": (partial(photo_workloads.photos, recipes.HEAVY), "data_dir"),
     "instance": (partial(photo_workloads.photos, recipes.INSTANCE), "data_dir"),
+    "mosaic": (mosaic_workload.mosaic, "data_dir"),
     "cityscapes": (scene_workloads.cityscapes, "cityscapes_dir"),
     "tiles": (scene_workloads.tiles, "dota_dir"),
     "classification": (partial(photo_workloads.photos, recipes.CLASSIFICATION), "data_dir"),
@@ -36,7 +38,7 @@ WORKLOADS = {
 }
 PACKAGES = (
     *("opencv-python-headless", "torch", "torchvision", "datasets", "webdataset", "albumentations", "sahi"),
-    *("litdata", "nvidia-dali-cuda130"),
+    *("ultralytics", "litdata", "nvidia-dali-cuda130"),
 )
 
 

@@ -6,6 +6,7 @@ into shared memory, targets sent as small arrays, and workers that persist.
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -22,6 +23,8 @@ import torch
 import webdataset
 
 import hfvision
+
+warnings.filterwarnings("ignore", ".*names the same file")  # the workloads repeat their images
 
 SHARDS_PER_WORKER = 2
 device: str | None = None  # where the batches are wanted

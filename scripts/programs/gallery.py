@@ -1,6 +1,7 @@
 """Draw the transforms on one generated scene that has a semantic mask, boxes, instance masks and keypoints."""
 
 import sys
+import tempfile
 
 import cv2
 import numpy as np
@@ -45,6 +46,28 @@ SHOWN = {
     "Grayscale": T.Grayscale(),
     "GaussianBlur": T.GaussianBlur(13, 3),
     "RandomErasing": T.RandomErasing(1, (0.1, 0.15), value="random"),
+    "RandomHSV": T.RandomHSV(0.1),
+    "RandomSolarize": T.RandomSolarize(150, 1),
+    "RandomPosterize": T.RandomPosterize(2, 1),
+    "RandomEqualize": T.RandomEqualize(1),
+    "RandomAutocontrast": T.RandomAutocontrast(1),
+    "RandomAdjustSharpness": T.RandomAdjustSharpness(12, 1),
+    "GaussianNoise": T.GaussianNoise(),
+    "JPEG": T.JPEG(4),
+    "RandomRotate90": T.Compose([T.RandomRotate90(), T.Resize(None, max_size=220)]),
+    "RandAugment": T.RandAugment(4, 15),
+    "TrivialAugmentWide": T.TrivialAugmentWide(),
+    "FilterObjects(70)": T.FilterObjects(70),
+    "recipes.yolo, closed": hfvision.recipes.yolo(220, mosaic=0),
+    "recipes.rt_detr": hfvision.recipes.rt_detr(220),
+    "recipes.large_scale_jitter": hfvision.recipes.large_scale_jitter(220),
+}
+MIXING = {
+    "Mosaic": T.Mosaic((110, 140)),
+    "MixUp": T.MixUp(32),
+    "CutMix": T.CutMix(32),
+    "CopyPaste": T.CopyPaste(object_share=1),
+    "recipes.yolo": hfvision.recipes.yolo(220, degrees=10),
 }
 
 
@@ -69,6 +92,18 @@ def scene() -> hfvision.ImageWithMasks:
     return hfvision.ImageWithMasks(pixels.astype(np.uint8), target, metainfo=METAINFO)
 
 
+def mixed_cells() -> list[PIL.Image.Image]:
+    """The partners are the scene again, mirrored, moved and recoloured."""
+    vary = T.Compose(
+        [T.RandomHorizontalFlip(1), T.RandomResizedCrop((HEIGHT, WIDTH), (0.7, 1)), T.ColorJitter(hue=0.5)]
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        stream = hfvision.stream(
+            hfvision.write([scene(), *(vary(scene(), n) for n in range(3))], folder, progress=False)
+        )
+        return [cell(title, stream.map(transform)[0]) for title, transform in MIXING.items()]
+
+
 def cell(title: str, item: hfvision.ImageWithMasks) -> PIL.Image.Image:
     drawn = hfvision.draw_segmentation_masks(item, alpha=0.25)
     drawn = hfvision.draw_bounding_boxes(drawn, item.target, metainfo=METAINFO)
@@ -80,5 +115,5 @@ def cell(title: str, item: hfvision.ImageWithMasks) -> PIL.Image.Image:
 
 
 if __name__ == "__main__":
-    cells = [cell(title, transform(scene(), rng=3)) for title, transform in SHOWN.items()]
+    cells = [cell(title, transform(scene(), rng=3)) for title, transform in SHOWN.items()] + mixed_cells()
     PIL.Image.fromarray(hfvision.draw_grid(cells, columns=5, padding=6)).save(sys.argv[1], quality=82)

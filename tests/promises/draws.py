@@ -8,8 +8,10 @@ import json
 import zlib
 from pathlib import Path
 
+import albumentations as A
 import datasets
 import numpy as np
+import PIL.ImageOps
 import webdataset
 from torchvision.transforms import v2
 
@@ -73,6 +75,23 @@ TRANSFORMS = {
     "Resize": T.Resize(33),
     "ScaleJitter": T.ScaleJitter((40, 60), (0.5, 2)),
     "TrimapToMasks": T.TrimapToMasks(),
+    "During": T.During([0], T.RandomRotation(9), otherwise=T.Pad(1)),
+    "FilterObjects": T.FilterObjects(21),
+    "FromAlbumentations": T.FromAlbumentations(A.HorizontalFlip(p=1)),
+    "FromPIL": T.FromPIL(PIL.ImageOps.invert),
+    "GaussianNoise": T.GaussianNoise(0.1, 0.05),
+    "JPEG": T.JPEG((90, 100)),
+    "NormalizeAngles": T.Compose([T.RandomRotation(80, rotated_boxes=True), T.NormalizeAngles()]),
+    "RandAugment": T.RandAugment(3, 15),
+    "RandAugment of timm": T.RandAugment(4, 7, magnitude_std=0.5, policy="timm"),
+    "RandomAdjustSharpness": T.RandomAdjustSharpness(0),
+    "RandomAutocontrast": T.RandomAutocontrast(),
+    "RandomEqualize": T.RandomEqualize(),
+    "RandomHSV": T.RandomHSV(0.2),
+    "RandomPosterize": T.RandomPosterize(2),
+    "RandomRotate90": T.RandomRotate90(0.8),
+    "RandomSolarize": T.RandomSolarize(100),
+    "TrivialAugmentWide": T.TrivialAugmentWide(),
 }
 
 
@@ -118,8 +137,25 @@ def objects():
     return hfvision.stream(FOLDER / "objects")
 
 
+def with_box_masks():
+    def fill_boxes(item):
+        masks = np.zeros((len(item.target), *item.size), np.uint8)
+        for mask, (left, top, right, bottom) in zip(masks, item.target.boxes.astype(int), strict=True):
+            mask[top:bottom, left:right] = 1
+        return item.replace(target=item.target.replace(masks=masks))
+
+    return objects().map(fill_boxes)
+
+
 def classes():
     return hfvision.stream(FOLDER / "classes")
+
+
+def name_partners(item):
+    return item.replace(key="+".join([item.key, *item.extras.get("mixed_with", ())]))
+
+
+MIXING = {"Mosaic": T.Mosaic(32), "MixUp": T.MixUp(p=0.7), "CutMix": T.CutMix(), "CopyPaste": T.CopyPaste(0.7)}
 
 
 def is_wide(info):
@@ -161,6 +197,13 @@ STREAMS = {
     "map_classes": lambda: classes().shuffle(2).map_classes({"owl": "bird", "cat": None}).map(stamp),
     "with_targets": lambda: classes().with_targets({classes()[3].key: "owl"}).balance().shuffle(2).map(stamp),
     "hold_out by class": lambda: classes().hold_out(0.3, stratify=True, group="content")[1].shuffle(2).map(stamp),
+    "objects": lambda: objects().shuffle(2, lanes=3).objects((12, 8)).map(stamp),
+    "views": lambda: classes().shuffle(2).views({"a": [stamp, stamp], "b": stamp}),
+    "repeat together": lambda: classes().repeat(3, together=True).shuffle(2, lanes=2).map(stamp),
+    **{
+        f"map {name}": lambda step=step: with_box_masks().shuffle(3).map(step).map(name_partners).map(stamp)
+        for name, step in MIXING.items()
+    },
     "select and shuffle": lambda: objects().tile(32).select(range(30, 2, -2)).shuffle(1, lanes=2).map(stamp),
 }
 

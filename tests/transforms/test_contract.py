@@ -1,6 +1,8 @@
 import pickle
 
+import albumentations as A
 import numpy as np
+import PIL.ImageOps
 import pytest
 from torchvision.transforms import v2
 
@@ -45,6 +47,25 @@ TRANSFORMS = [
     T.RandomGrayscale(0.7),
     T.GaussianBlur((3, 5)),
     T.RandomErasing(0.8, value="random"),
+    T.RandomRotate90(),
+    T.RandomHSV(),
+    T.RandomSolarize(100, 0.8),
+    T.RandomPosterize(3, 0.8),
+    T.RandomEqualize(0.8),
+    T.Compose([T.ColorJitter((0.5, 0.5)), T.RandomAutocontrast(0.8)]),
+    T.RandomAutocontrast(0.8),
+    T.RandomAdjustSharpness(3, 0.8),
+    T.GaussianNoise(),
+    T.JPEG((5, 50)),
+    T.RandAugment(),
+    T.RandAugment(4, 7, magnitude_std=0.5, policy="timm"),
+    T.TrivialAugmentWide(),
+    T.FilterObjects(26),
+    T.NormalizeAngles("oc"),
+    T.During(range(3), T.Resize(20), otherwise=T.Pad(1)),
+    T.FromAlbumentations([A.Affine(rotate=(-20, 20), p=1), A.HorizontalFlip(), A.RandomBrightnessContrast()]),
+    T.FromAlbumentations(A.RandomGamma(p=1)),
+    T.FromPIL(PIL.ImageOps.invert),
     T.PolygonsToMasks(),
     T.TrimapToMasks(),
     T.ClampKeyPoints(),
@@ -55,6 +76,7 @@ TRANSFORMS = [
     T.RandomChoice([T.Resize(20), darken], [1, 2]),
     T.RandomOrder([T.CenterCrop(30), T.RandomRotation(20)]),
 ]
+MIXING = [T.Mosaic((31, 47)), T.MixUp(), T.CutMix(8), T.CopyPaste()]
 each_transform = pytest.mark.parametrize("transform", TRANSFORMS, ids=lambda transform: type(transform).__name__)
 each_kind = pytest.mark.parametrize("kind", items_of_every_class())
 
@@ -63,6 +85,10 @@ SERVES_ONLY = {
     T.RandomIoUCrop: WITH_OBJECTS,
     T.PolygonsToMasks: WITH_OBJECTS,
     T.ClampKeyPoints: WITH_OBJECTS,
+    T.FilterObjects: WITH_OBJECTS,
+    T.NormalizeAngles: {"rotated"},
+    T.FromAlbumentations: items_of_every_class().keys() - {"clip"},
+    T.FromPIL: items_of_every_class().keys() - {"clip"},
     T.TrimapToMasks: {"masks", "label"},
     T.RandomPerspective: items_of_every_class().keys() - {"rotated"},
     T.ElasticTransform: items_of_every_class().keys() - {"rotated"},
@@ -90,7 +116,7 @@ def snapshot(item):
 
 
 def test_every_public_transform_is_here():
-    assert {type(transform).__name__ for transform in TRANSFORMS} == public_transforms()
+    assert {type(transform).__name__ for transform in TRANSFORMS + MIXING} == public_transforms()
 
 
 @each_kind
@@ -106,7 +132,32 @@ def test_the_input_is_unchanged_and_a_seed_gives_one_result_also_after_pickling(
     copy = pickle.loads(pickle.dumps(transform))
     assert [snapshot(pickle.loads(pickle.dumps(copy(item, seed)))) for seed in range(5)] == results
     assert snapshot(item) == before
-    assert any(result != before for result in results) or isinstance(transform, T.PolygonsToMasks | T.ClampKeyPoints)
+    may_be_idle = isinstance(transform, T.PolygonsToMasks | T.ClampKeyPoints | T.RandomAutocontrast)
+    assert any(result != before for result in results) or may_be_idle
+
+
+@pytest.mark.filterwarnings("ignore:Left out the (extra 'trimap'|polygons)", "ignore:.*reaches outside")
+@pytest.mark.parametrize("kind", ["boxes", "rotated", "masks", "label", "captions"])
+@pytest.mark.parametrize("transform", MIXING, ids=lambda transform: type(transform).__name__)
+def test_a_mixing_step_keeps_the_contract_over_a_stream(transform, kind, tmp_path):
+    scenes = [items_of_every_class(size, count)[kind] for size, count in (((50, 70), 2), ((2, 301), 0), ((64, 40), 1))]
+    items = [item.replace(key=str(number)) for number, item in enumerate(scenes)]
+    classes = None if kind == "captions" else list(map("class {}".format, range(32)))
+    stream = hfvision.stream(hfvision.write(items, tmp_path / "out", classes=classes, progress=False))
+    mixed, before = stream.map(transform), [snapshot(item) for item in stream]
+    with pytest.raises(TypeError, match=type(transform).__name__):
+        transform(items[0], 0)
+    if kind == "captions" or (kind == "label" and isinstance(transform, T.CopyPaste)):
+        with pytest.raises(TypeError, match=type(transform).__name__):
+            mixed[0]
+        return
+    results = [snapshot(item) for epoch in range(3) for item in mixed.at_epoch(epoch)]
+    copy = pickle.loads(pickle.dumps(mixed))
+    assert [
+        snapshot(pickle.loads(pickle.dumps(item))) for epoch in range(3) for item in copy.at_epoch(epoch)
+    ] == results
+    assert [snapshot(item) for item in stream] == before
+    assert results[:3] not in (before, results[3:6]) or results[6:] not in (before, results[3:6])
 
 
 @each_transform
@@ -185,6 +236,14 @@ def test_steps_that_cannot_work_are_refused(step, message):
         (lambda: T.RandomChoice([T.Pad(1)], [1, 2]), "p takes 1"),
         (lambda: T.RandomZoomOut(side_range=(0.5, 2)), "side_range"),
         (lambda: T.ColorJitter(hue=0.6), "hue"),
+        (lambda: T.RandomHSV(15), "hue"),
+        (lambda: T.RandomSolarize(0.5), "Multiply it by 255"),
+        (lambda: T.RandomPosterize(9), "bits"),
+        (lambda: T.JPEG(0), "quality"),
+        (lambda: T.GaussianNoise(sigma=25), "sigma"),
+        (lambda: T.RandAugment(magnitude=15, policy="timm"), "magnitude"),
+        (lambda: T.FilterObjects(min_area_ratio=10), "min_area_ratio"),
+        (lambda: T.MixUp(0), "alpha"),
         (lambda: T.ColorJitter(brightness=float("nan")), "brightness"),
     ],
 )

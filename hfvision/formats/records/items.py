@@ -21,6 +21,7 @@ from hfvision.shards.spool import Spool
 from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind
 from hfvision.targets.classes import are_numbers, described_by, extended
 from hfvision.targets.table import sample_kind, task_kind
+from hfvision.targets.views import ViewSet
 
 _MOST_UNNAMED = 100_000
 
@@ -62,6 +63,8 @@ class ItemRows:
         if isinstance(item, KeyedBag):
             return self._bag_row(*item)
         kind, key = sample_kind(item, "There is no row for"), getattr(item, "key", "") or f"{number:08d}"
+        if isinstance(item, ViewSet):
+            raise TypeError("Views are not stored, since a row has one image. Write the stream before its views.")
         if not kind.gives_items:
             return self._bag_row(key, item)
         self._meet(item, key, kind)

@@ -70,6 +70,11 @@ class ShardSpan(NamedTuple):
     def moved(self, by: int) -> "ShardSpan":
         return self._replace(start=self.start + by, stop=self.stop + by, phase=(self.phase + by) % self.lanes)
 
+    def widened(self, by: int, stride: int, length: int) -> "ShardSpan":
+        """For samples that are also read at positions up to `by` away, in steps of `stride`, before `length`."""
+        lanes = 1 if stride % self.lanes else self.lanes
+        return ShardSpan(max(self.start - by, 0), min(self.stop + by, length), self.phase % lanes, lanes, self.files)
+
 
 class Stage:
     """The defaults suit a stage that has one parent, and leaves its samples where they are. A stage is never changed.
@@ -187,6 +192,16 @@ class Stage:
             return None
         image_bytes, sample_bytes, caches = zip(*tiled, strict=True)
         return SharedDecoding(max(image_bytes), max(sample_bytes), sum(caches, ()))
+
+    @cached_property
+    def mixes(self) -> bool:
+        """Whether some of its samples draw partners."""
+        return any(parent.mixes for parent in self.parents)
+
+    @cached_property
+    def image_caches(self) -> tuple[DecodeCache, ...]:
+        """Where whole images are kept that several samples need, as partners or as copies."""
+        return tuple(cache for parent in self.parents for cache in parent.image_caches)
 
     # Remote shards
 

@@ -1,13 +1,15 @@
 """The stages that give one parent's samples in another order, or several times."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from hfvision.hashing import key_of
+from hfvision.pipeline.context import Context
+from hfvision.streaming.decode_cache import DecodeCache
 from hfvision.streaming.order import GroupedOrder, Order
 from hfvision.streaming.stages.base import ShardSpan, Stage
 
@@ -112,3 +114,49 @@ class Repeated(Stage):
     def unshuffled_position(self, position: int, cycle: int) -> int:
         copy = position // self.parent.length
         return copy * self.parent.unshuffled_length + super().unshuffled_position(position, cycle)
+
+
+@dataclass(eq=False)
+class RepeatedTogether(Repeated):
+    """The copies of a sample follow one another, and share one decoding. A later shuffle keeps them together."""
+
+    has_table = False
+    contains_mix = True
+
+    def __post_init__(self) -> None:
+        self._cache = DecodeCache.of_images(self.times)
+
+    @property
+    def identity(self) -> list[Any]:
+        return ["repeat together", self.times, self.parent.identity]
+
+    @cached_property
+    def block_sizes(self) -> np.ndarray:
+        return self.parent.block_sizes * self.times
+
+    @cached_property
+    def lane_count(self) -> int:
+        return self.parent.lane_count * self.times
+
+    @cached_property
+    def image_caches(self) -> tuple[DecodeCache, ...]:
+        return *self.parent.image_caches, self._cache
+
+    def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
+        return self.parent, position // self.times, cycle
+
+    def item(self, position: int, cycle: int, context: Context) -> Any:
+        return super().item(position, cycle, replace(context, _decode_cache=context._decode_cache or self._cache))
+
+    def spans(self, cycle: int) -> Iterator[ShardSpan]:
+        times = self.times
+        for start, stop, phase, lanes, files in self.parent.spans(cycle):
+            for copy in range(times):
+                yield ShardSpan(start * times, stop * times, phase * times + copy, lanes * times, files)
+
+    def unshuffled(self) -> Stage:
+        return Repeated(self.parent.unshuffled(), self.times)
+
+    def unshuffled_position(self, position: int, cycle: int) -> int:
+        copy = position % self.times
+        return copy * self.parent.unshuffled_length + Stage.unshuffled_position(self, position, cycle)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from hfvision.codecs.encoded import checksum
 from hfvision.errors import name_sample
+from hfvision.hashing import key_of
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline.context import Context
@@ -16,6 +18,9 @@ from hfvision.pipeline.history import with_source_size
 from hfvision.pipeline.transform import Transform, run_transform
 from hfvision.sources import RowSource
 from hfvision.sources.shard_reader import RemoteShard
+from hfvision.streaming.decode_cache import DecodeCache
+from hfvision.streaming.partners import POOL, Partners
+from hfvision.streaming.shared_rasters import is_worth_sharing, with_shared_rasters
 from hfvision.streaming.stages.base import UNLABELLED, Stage, Table
 from hfvision.targets.base import GONE, Facts, Relabeling
 from hfvision.targets.object_facts import OBJECT_FACTS, list_parts, only_objects
@@ -42,7 +47,14 @@ class Rows(Stage):
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
         row = self._source.row(*self.blocks.find(position))
-        return with_source_size(self._kind.read_sample(row, self._source.metainfo), row)
+        sample = with_source_size(self._kind.read_sample(row, self._source.metainfo), row)
+        if context._decode_cache is None or not isinstance(sample, Item) or not is_worth_sharing(sample):
+            return sample
+        return with_shared_rasters(sample, context._decode_cache, key_of(self._cache_key, position))
+
+    @cached_property
+    def _cache_key(self) -> int:
+        return checksum(self._source.identity.encode())
 
     def raw_item(self, position: int, cycle: int) -> Any:
         row = self._source.row(*self.blocks.find(position))
@@ -86,8 +98,24 @@ class Mapped(_Changed):
     transform: Transform
     is_transformed = True
 
+    def __post_init__(self) -> None:
+        self._cache = DecodeCache.of_images(POOL + POOL // 4) if self.transform._mixes() else None
+
+    @cached_property
+    def mixes(self) -> bool:
+        return self._cache is not None or self.parent.mixes
+
+    @cached_property
+    def image_caches(self) -> tuple[DecodeCache, ...]:
+        return self.parent.image_caches + (() if self._cache is None else (self._cache,))
+
     def item(self, position: int, cycle: int, context: Context) -> Any:
-        sample = self.parent.item(position, cycle, context)
+        if self._cache is None or not self.transform._mixes(context.epoch):
+            sample = self.parent.item(position, cycle, context)
+        else:
+            context = replace(context, _decode_cache=context._decode_cache or self._cache)
+            sample = self.parent.item(position, cycle, context)
+            context = context._with_partners(Partners(self, position, cycle, context, sample))
         try:
             return run_transform(self.transform, sample, context)
         except Exception as error:

@@ -12,7 +12,6 @@ from hfvision.formats.records.items import EncodedRow, ItemRows, KeyedBag, encod
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.manifest import ImageCodec
 from hfvision.streaming.stream import Stream
-from hfvision.targets.table import task_kind
 from hfvision.writing.items.sources import SplitItems
 from hfvision.writing.parallel import Executor, default_workers, in_order
 from hfvision.writing.shrinking import codec_for_shrunk, is_too_large, shrunk
@@ -61,7 +60,7 @@ class _ChunkEncoder:
         return chunk.positions, encoded if rows.metainfo == chunk.metainfo else None, remarks
 
     def rows(self, rows: ItemRows, positions: range, remarks: Tally) -> Iterator[EncodedRow]:
-        are_bags = not task_kind(self.stream.metainfo).gives_items
+        are_bags = self.stream.metainfo.task == "bags"
         for position in positions:
             item = self.stream[position]
             item = KeyedBag(self.stream.info(position)["key"], item) if are_bags else item

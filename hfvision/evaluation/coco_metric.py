@@ -1,0 +1,172 @@
+"""`CocoMetric`: COCO's average precision for boxes, masks and keypoints."""
+
+import contextlib
+import copy
+import io
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from hfvision.errors import DataError
+from hfvision.evaluation.coco_fields import Entry
+from hfvision.evaluation.coco_results import checked_predictions, named_errors, result_entries, shown_samples
+from hfvision.evaluation.coco_truth import annotations, indexed
+from hfvision.evaluation.ranks import checked_stream, from_all_ranks, warn_of_unseen
+from hfvision.items.item import Item
+from hfvision.items.objects import Objects
+from hfvision.loading.batch import Batch
+from hfvision.pipeline.history import History
+from hfvision.render.object_joining import concatenated
+from hfvision.streaming.stream import Stream, epochs_of
+from hfvision.targets.table import task_kind
+from hfvision.tiling.merging import merge_predictions
+from hfvision.tiling.slicing import is_tile_key
+from hfvision.validation import at_least
+
+# COCOeval's name for each kind of score, the field that it needs, and how the names of its figures begin.
+_KINDS = (("bbox", "bbox", ""), ("segm", "segmentation", "mask_"), ("keypoints", "keypoints", "keypoint_"))
+_COCO_KEYPOINTS = 17
+
+
+class CocoMetric:
+    """Scores predictions against a stream's annotations, in the pixels of the original images, with pycocotools.
+
+    A stream of tiles is scored tile by tile. To score whole images, give the stream before `tile`: the predictions of
+    its tiles are then merged, as by `merge_predictions`. Rotated boxes count as the upright ones around them.
+
+    Args:
+        max_detections: How many predictions of a class count in an image. Keypoints have COCO's 20.
+        sigmas: How loosely each keypoint is placed. By default COCO's for 17 keypoints, and else 1 over their number.
+    """
+
+    def __init__(self, stream: Stream, *, max_detections: int = 100, sigmas: Sequence[float] | None = None) -> None:
+        metainfo = checked_stream(stream, "CocoMetric").metainfo
+        if not task_kind(metainfo).has_geometry or not metainfo.classes:
+            raise ValueError(
+                f"CocoMetric scores objects of named classes, and this stream for {metainfo.task} has none."
+            )
+        count = len(metainfo.keypoint_names)
+        if sigmas is not None and len(sigmas) != count:
+            raise ValueError(f"There are {len(sigmas)} sigmas, but the stream has {count} keypoints.")
+        self._sigmas = [1 / count] * count if sigmas is None and count not in (0, _COCO_KEYPOINTS) else sigmas
+        self._stage, self._classes = epochs_of(stream).stage, metainfo.classes
+        self._max_detections = at_least(1, max_detections, "max_detections")
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all predictions, as before the next validation."""
+        self._found: dict[Hashable, tuple[Hashable, list[Entry] | Objects]] = {}
+
+    def update(self, batch: Batch | Sequence[Item[Any]], predictions: Sequence[Any]) -> None:
+        """Samples that are False in `batch.valid` are left out, and one that comes again counts once.
+
+        Args:
+            predictions: For each sample, in its pixels in the batch: a dict with `boxes`, `scores`, `labels` from 0 and
+                maybe `masks` and `keypoints`, or a target with scores. See `coco_results`.
+        """
+        for sample, given in shown_samples(batch, predictions, "CocoMetric.update"):
+            own, whole = (sample.key, sample.image_id), (sample.source_key, sample.image_id)
+            if (name := own if own in self._truth else whole) not in self._truth:
+                raise ValueError(f"{sample.key!r} is no sample of the stream that this CocoMetric was made with.")
+            with named_errors(sample):
+                history = History.unpacked(sample.history.packed())
+                found = checked_predictions(given, history, range(len(self._classes)))
+                is_merged = name != own and is_tile_key(sample.key)
+                self._found[own] = name, history.to_original(found) if is_merged else result_entries(found, history)
+
+    def compute(self) -> dict[str, Any]:
+        """The figures, from 0 to 1. Under torch.distributed, every rank must call it.
+
+        For boxes they are `map`, `map_50`, `map_75`, `map_small`, `map_medium`, `map_large`, `mar` and `map_per_class`,
+        by name. If masks or keypoints are predicted and annotated, theirs begin with `mask_` and `keypoint_`. A figure
+        for which there is no true object is -1, as in pycocotools.
+        """
+        parts = defaultdict[Hashable, list[Any]](list)
+        for name, found in from_all_ranks(self._found, "CocoMetric").values():
+            parts[name].append(found)
+        warn_of_unseen("CocoMetric", len(parts), len(self._truth))
+        images, true, predicted = [], [], []
+        for number, name in enumerate((name for name in self._truth if name in parts), 1):
+            image, own = self._truth[name]
+            images.append(image | {"id": number})
+            true += [entry | {"image_id": number} for entry in own]
+            predicted += [entry | {"image_id": number} for entry in _joined(parts[name])]
+        figures: dict[str, Any] = {}
+        for kind, field, prefix in _KINDS:
+            if not prefix or all(any(field in entry for entry in own) for own in (true, predicted)):
+                own, found = self._scored(field, true, [entry for entry in predicted if field in entry])
+                figures |= {prefix + name: value for name, value in self._figures(kind, images, own, found).items()}
+        return figures
+
+    def _scored(self, field: str, true: list[Entry], found: list[Entry]) -> tuple[list[Entry], list[Entry]]:
+        """Without the entries that have the field, but nothing in it."""
+        if field == "segmentation" and self._stage.shared_decoding:  # a tile may have a corner of a box, and no pixel
+            true, found = ([own for own in entries if _has_pixels(own[field])] for entries in (true, found))
+        if field == "keypoints":  # unless the model tells no visibility at all
+            found = [own for own in found if any(own[field][2::3])] or found
+        # With a box, pycocotools would take the box's area for that of a mask or of keypoints.
+        kept = "image_id", "category_id", "score", field
+        return true, [{name: copy.copy(own[name]) for name in kept} for own in found]
+
+    @cached_property
+    def _truth(self) -> dict[Hashable, tuple[Entry, list[Entry]]]:
+        """The image and the annotations of each sample, by its key and its image's id."""
+        truth: dict[Hashable, tuple[Entry, list[Entry]]] = {}
+        for item in self._samples():
+            height, width = History.of(item).original_size
+            own = [entry | {"category_id": label} for label, entry in annotations(item)]
+            described = {"height": height, "width": width}, own
+            if truth.setdefault((item.key, item.image_id), described) != described:
+                raise DataError(f"Two different samples have the key {item.key!r}. Score each stream by itself.")
+        return truth
+
+    def _samples(self) -> Iterator[Item[Any]]:
+        if not self._stage.shared_decoding:
+            return (item for _, item in self._stage.whole_images())
+        stage = self._stage.unshuffled()
+        return (stage.raw_item(position, 0) for position in range(stage.length))
+
+    def _figures(self, kind: str, images: list[Entry], true: list[Entry], found: list[Entry]) -> dict[str, Any]:
+        categories = [{"id": label, "name": name} for label, name in enumerate(self._classes)]
+        truth = indexed(images, copy.deepcopy(true), categories)
+        with contextlib.redirect_stdout(io.StringIO()):
+            scoring = COCOeval(truth, truth.loadRes(found) if found else COCO(), kind)
+            scoring.params.maxDets = scoring.params.maxDets if kind == "keypoints" else [self._max_detections]
+            if self._sigmas is not None:
+                scoring.params.kpt_oks_sigmas = np.array(self._sigmas)
+            scoring.evaluate()
+            scoring.accumulate()
+        # The axes are the thresholds of overlap, the recalls, the classes and the sizes.
+        precision, sizes = scoring.eval["precision"][..., -1], scoring.params.areaRngLbl
+        return {
+            "map": _mean(precision[..., 0]),
+            "map_50": _mean(precision[0, ..., 0]),
+            "map_75": _mean(precision[5, ..., 0]),
+            **{f"map_{size}": _mean(precision[..., number]) for number, size in enumerate(sizes) if number},
+            "mar": _mean(scoring.eval["recall"][:, :, 0, -1]),
+            "map_per_class": {name: _mean(precision[:, :, label, 0]) for label, name in enumerate(self._classes)},
+        }
+
+
+def _joined(parts: Iterable[list[Entry] | Objects]) -> list[Entry]:
+    """The predictions for one image. Those of tiles are merged."""
+    entries = [entry for part in parts if isinstance(part, list) for entry in part]
+    if of_tiles := [part for part in parts if isinstance(part, Objects) and len(part)]:
+        merged = merge_predictions(concatenated(of_tiles))
+        entries += result_entries(merged, History(merged.canvas_size, merged.canvas_size))
+    return entries
+
+
+def _has_pixels(segmentation: Any) -> bool:
+    return isinstance(segmentation, list) or coco_mask.area(segmentation) > 0
+
+
+def _mean(values: np.ndarray) -> float:
+    known = values[values > -1]
+    return round(float(known.mean()), 12) if known.size else -1.0  # pycocotools divides by a count and an epsilon

@@ -1,0 +1,102 @@
+"""Items whose rasters are decoded once for all the samples and processes that need them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from hfvision.codecs.encoded import checksum
+from hfvision.hashing import key_of
+from hfvision.items.item import Item
+from hfvision.items.rasters import Frames, Raster
+from hfvision.streaming.decode_cache import DecodeCache, DecodeRequest
+from hfvision.targets.table import sample_kind
+from hfvision.window import Window
+
+# Overlapping tiles decode the same chunks of the tiled codec again and again. So workers decode an image of up to so
+# many pixels whole, and share it.
+SMALL_PIXELS = 2**22
+_TINY_PIXELS = 2**14  # decoded faster than fetched
+_UNCOUNTED = 2**62
+
+
+def is_worth_sharing(item: Item[Any]) -> bool:
+    return math.prod(item.size) > _TINY_PIXELS and not isinstance(item.lazy_image, Frames)
+
+
+def with_shared_rasters(
+    item: Item[Any], cache: DecodeCache, key: int, uses: int = _UNCOUNTED, window: Window | None = None
+) -> Item[Any]:
+    """`key` stands for the image. It is read `uses` times if that is known, and here only in any given `window`."""
+
+    def shared(name: str, source: Raster) -> Raster:
+        if source.reads_windows and (name != "image" or math.prod(item.size) > SMALL_PIXELS):
+            return source
+        request = DecodeRequest(key_of(key, checksum(name.encode())) or 1, source, uses)
+        return SharedRaster(cache, request) if window is None else _SharedWindow(cache, request, window)
+
+    target = sample_kind(item).map_rasters(item.target, shared)
+    return item._moved(shared("image", item.lazy_image), target, item.history)
+
+
+class SharedRaster(Raster):
+    """Each read copies a window from the cache, and counts as one use."""
+
+    def __init__(self, cache: DecodeCache, request: DecodeRequest) -> None:
+        source = request.raster
+        self.size, self.kind, self.fill = source.size, source.kind, source.fill
+        if source.kind != "labels":
+            self.channels, self.dtype = source.channels, source.dtype
+        self._cache, self._request = cache, request
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the source itself."""
+        return _same, (self._request.raster,)
+
+    def read(self, window: Window) -> np.ndarray:
+        return self._fetch(window, None)
+
+    def read_into(self, window: Window, out: np.ndarray) -> None:
+        self._fetch(window, out)
+
+    def prepare(self) -> bool:
+        return self._cache.prepare(self._request)
+
+    def _fetch(self, window: Window, out: np.ndarray | None) -> np.ndarray:
+        """A source that reads windows gives them itself, unless a worker has prepared the whole image."""
+        source = self._request.raster
+        pixels = self._cache.read(self._request, window, out, decode=not source.reads_windows)
+        if pixels is None:
+            pixels = np.empty((*window.size, self.channels), self.dtype) if out is None else out
+            source.read_into(window, pixels)
+        return pixels
+
+
+class _SharedWindow(SharedRaster):
+    """A whole raster of which only one tile's `window` is read. That is fetched once."""
+
+    def __init__(self, cache: DecodeCache, request: DecodeRequest, window: Window) -> None:
+        super().__init__(cache, request)
+        self._window = window
+        self._pixels: np.ndarray | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A tile that is sent to another process takes its pixels along."""
+        self.read(self._window)
+        return object.__new__, (_SharedWindow,), vars(self) | {"_cache": None, "_request": None}
+
+    def read(self, window: Window) -> np.ndarray:
+        if self._pixels is None:
+            self._pixels = self._fetch(self._window, None)
+        inside = window.overlap(self._window)  # the dtype is found by reading some pixel
+        return self._pixels[:1, :1] if inside.is_empty else self._pixels[inside.relative_to(self._window).slices]
+
+    def read_into(self, window: Window, out: np.ndarray) -> None:
+        if self._pixels is None and window == self._window:
+            self._fetch(window, out)
+        else:
+            out[...] = self.read(window)
+
+
+def _same(raster: Raster) -> Raster:
+    return raster

@@ -1,0 +1,116 @@
+"""An albumentations transform as a step."""
+
+import copy
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hfvision.items import rotated
+from hfvision.items.item import Item
+from hfvision.items.objects import RotatedBoxTarget, objects_of
+from hfvision.pipeline.context import Context
+from hfvision.pipeline.history import History
+from hfvision.pipeline.operations import warn_if_sides_are_unknown
+from hfvision.pipeline.seeding import seeded_globals
+from hfvision.pipeline.transform import Transform
+from hfvision.transforms.motion import Motion, probes
+
+__all__ = ["FromAlbumentations"]
+
+_BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
+_FAR_OUTSIDE = -1e4
+
+
+class FromAlbumentations(Transform):
+    """A transform of albumentations 2, or a list of them, as a step. It is not fused, and is seeded for each sample.
+
+    Targets follow as for `FromTorchvision`. A Compose needs no `bbox_params` or `keypoint_params`. If it has the first,
+    their limits, such as `min_visibility`, hold.
+    """
+
+    def __init__(self, transform: Any) -> None:
+        import albumentations
+
+        is_compose = type(transform) is albumentations.Compose
+        steps = transform.transforms if is_compose else transform if isinstance(transform, Sequence) else [transform]
+        if not all(isinstance(step, albumentations.BasicTransform | albumentations.BaseCompose) for step in steps):
+            raise TypeError(f"FromAlbumentations takes a transform of albumentations, or a list, not {transform!r}.")
+        self.transform, leaves = transform, list(steps)
+        for step in leaves:
+            leaves += getattr(step, "transforms", ())
+        still = albumentations.ImageOnlyTransform | albumentations.BaseCompose
+        self._moving = next((type(step).__name__ for step in leaves if not isinstance(step, still)), None)
+        stated = getattr(transform.processors.get("bboxes"), "params", None) if is_compose else None
+        limits = {name: getattr(stated, name) for name in _BOX_FILTERS if stated}
+        targets = {
+            "bbox_params": albumentations.BboxParams("pascal_voc", clip=True, **limits),
+            "keypoint_params": albumentations.KeypointParams("xy", remove_invisible=False),
+        }
+        chance = transform.p if is_compose else 1.0
+        self._for_images = albumentations.Compose(copy.deepcopy(steps), p=chance)
+        self._for_objects = albumentations.Compose(copy.deepcopy(steps), p=chance, **targets) if self._moving else None
+
+    def __repr__(self) -> str:
+        return f"FromAlbumentations({self.transform!r})"
+
+    def _geometric_name(self) -> str | None:
+        return self._moving
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        if len(item.lazy_image.shape) != 3:
+            raise TypeError(f"FromAlbumentations takes one image, and cannot serve a {type(item).__name__}.")
+        sent = _send(item) if self._moving else {}
+        steps = self._for_objects if self._for_objects and "keypoints" in sent else self._for_images
+        seed = int(context.rng.integers(2**63))
+        steps.set_random_state(np.random.default_rng(seed), random.Random(seed))
+        with seeded_globals(context.rng):
+            result = steps(image=item.image.copy(), **sent)
+        if not isinstance(pixels := result["image"], np.ndarray) or pixels.dtype != np.uint8:
+            raise TypeError(
+                "An item's image is uint8. Leave out Normalize and ToTensorV2, and give Loader(normalize=)."
+            )
+        if not self._moving:
+            return item.replace(image=pixels)
+        size, target = (pixels.shape[0], pixels.shape[1]), item.target
+        if sent:
+            motion = Motion(_received(item, sent, result), size)
+            target = motion.moved(target)
+            if motion.is_mirror:
+                warn_if_sides_are_unknown(item)
+        return item.replace(image=pixels, target=target, history=History.of(item).after_unknown(self._moving, size))
+
+
+def _numbered(rows: np.ndarray) -> np.ndarray:
+    """A further column goes through albumentations as it is, and so tells which rows stay."""
+    return np.column_stack((rows, np.arange(len(rows)))).astype(np.float32)
+
+
+def _send(item: Item[Any]) -> dict[str, np.ndarray]:
+    """Rotated boxes go as their corners, after the other points."""
+    found, objects = probes(item), objects_of(item.target)
+    sent = {"mask": np.dstack(list(found["sources"].astype(np.float32)))} if "sources" in found else {}
+    if "points" in found:
+        corners = objects.corners.reshape(-1, 2) - 0.5 if isinstance(objects, RotatedBoxTarget) else np.zeros((0, 2))
+        sent["keypoints"] = _numbered(np.concatenate((found["points"], corners)))
+        has_boxes = objects is not None and objects.boxes.shape[1] == 4
+        sent["bboxes"] = _numbered(objects.boxes if objects is not None and has_boxes else np.zeros((0, 4)))
+    return sent
+
+
+def _received(item: Item[Any], sent: dict[str, np.ndarray], result: dict[str, Any]) -> dict[str, Any]:
+    received = {"sources": np.moveaxis(np.rint(result["mask"]).astype(np.int32), 2, 0)} if "mask" in sent else {}
+    if "keypoints" not in sent:
+        return received
+    points, found = np.full((len(sent["keypoints"]), 2), _FAR_OUTSIDE), np.reshape(result["keypoints"], (-1, 3))
+    if len(found) > len(points):
+        raise ValueError("A reflecting border has repeated the objects. Give border_mode=cv2.BORDER_CONSTANT.")
+    points[found[:, 2].astype(np.intp)] = found[:, :2]
+    if isinstance(objects := objects_of(item.target), RotatedBoxTarget):
+        points, corners = np.split(points, [len(points) - 4 * len(objects)])
+        kept = np.flatnonzero((corners.reshape(-1, 8) != _FAR_OUTSIDE).all(axis=1))
+        boxes = rotated.from_corners(corners.reshape(-1, 4, 2)[kept] + 0.5)
+    else:
+        boxes, kept = np.split(np.reshape(result["bboxes"], (-1, 5)), [4], axis=1)
+    return received | {"points": points, "boxes": boxes, "labels": kept.ravel().astype(np.intp)}

@@ -1,0 +1,218 @@
+"""Transforms that mix a sample with partners: other samples of its stream, which have been through the same steps."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hfvision.errors import warn
+from hfvision.items.item import ImageWithLabel, ImageWithLabels, ImageWithSoftLabels, Item
+from hfvision.items.masks import Patch
+from hfvision.items.metainfo import Metainfo
+from hfvision.items.objects import objects_of, with_objects
+from hfvision.items.rasters import Raster
+from hfvision.pipeline import arguments
+from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.context import Context
+from hfvision.pipeline.history import History
+from hfvision.pipeline.operations import apply_operations
+from hfvision.pipeline.transform import Geometric, Part, Transform
+from hfvision.render import geometry
+from hfvision.render.collage import Collage, Layer
+from hfvision.render.warps import Fill, Warp, crop_to
+from hfvision.targets.table import sample_kind
+from hfvision.validation import share
+from hfvision.window import Size, Window
+
+__all__ = ["CopyPaste", "CutMix", "MixUp", "Mosaic"]
+
+MIXED_WITH = "mixed_with"
+"""The extra that lists the keys of a sample's partners."""
+
+
+class _Mixing(Geometric):
+    def _mixes(self, epoch: int | None = None) -> bool:
+        return True
+
+    def _given(self, part: Part) -> Transform:
+        raise ValueError(f"{type(self).__name__} changes both image and target. Give it as item_transform, or to map.")
+
+    def _metainfo(self, before: Metainfo) -> Metainfo:
+        has_labels = before.task in ("classification", "multilabel")
+        return msgspec.structs.replace(before, task="soft_labels") if has_labels else before
+
+    def _converted(self, item: Item[Any]) -> Item[Any]:
+        """Labels become a share for each class."""
+        if not isinstance(item, ImageWithLabel | ImageWithLabels):
+            return item
+        if not item.metainfo or not item.metainfo.classes:
+            raise TypeError(f"{type(self).__name__} needs to know the classes, which this {type(item).__name__} lacks.")
+        kind, shares = sample_kind(item), np.zeros(len(item.metainfo.classes), np.float32)
+        shares[kind.labels(item.target)] = 1
+        extras = kind.sample_extras(item)
+        for name in [name for name, value in extras.items() if isinstance(value, Raster)]:
+            warn(f"Left out the extra {name!r}, which cannot follow soft labels.")
+            del extras[name]
+        details: dict[str, Any] = item.details() | {"metainfo": self._metainfo(item.metainfo), "extras": extras}
+        return ImageWithSoftLabels(item.lazy_image, shares, **details)
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        item = self._converted(item)
+        if not sample_kind(item).can_join:
+            raise TypeError(f"{type(self).__name__} cannot mix the targets of {type(item).__name__}.")
+        if context._draw_partner is None:
+            raise TypeError(
+                f"{type(self).__name__} draws other samples from a stream, so it cannot serve one "
+                f"{type(item).__name__} alone, a bag's tiles, or be called inside a function. Use stream.map."
+            )
+        return self._mixed(item, context)
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        raise NotImplementedError
+
+    def _partner(self, item: Item[Any], context: Context) -> Item[Any]:
+        assert context._draw_partner is not None
+        partner = self._converted(context._draw_partner())
+        if _layout(partner) != _layout(item):
+            raise ValueError(
+                f"{type(self).__name__} cannot mix {item.key!r}, which is {' with '.join(_layout(item))}, and "
+                f"{partner.key!r}, which is {' with '.join(_layout(partner))}. Make them alike in the steps before."
+            )
+        return partner
+
+
+class Mosaic(_Mixing):
+    """Fit four images into `size`, and lay them around a random centre on a canvas of twice that.
+
+    Follow it with a warp and a crop, as `recipes.yolo` does: only what they leave is rendered.
+
+    Args:
+        size: One side, or (height, width).
+        center_range: Where the centre may lie, as shares of the canvas's sides.
+        fill: The grey level or RGB colour where no image is.
+    """
+
+    def __init__(
+        self, size: int | Sequence[int], *, center_range: Sequence[float] = (0.25, 0.75), fill: Color = 114
+    ) -> None:
+        self.size = arguments.size(size)
+        self.center_range = arguments.value_range(center_range, "center_range", 0, 1)
+        self.fill = arguments.fill(fill)
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        canvas = Window(0, 0, 2 * self.size[0], 2 * self.size[1])
+        row, column = (int(context.rng.uniform(*self.center_range) * side) for side in canvas.size)
+        parts, layers = [], []
+        for number, part in enumerate([item, *(self._partner(item, context) for _ in range(3))]):
+            fit = _scaled(part.size, min(self.size[0] / part.size[0], self.size[1] / part.size[1]))
+            is_below, is_right = divmod(number, 2)
+            place = Window(row - (not is_below) * fit.size[0], column - (not is_right) * fit.size[1], *fit.size)
+            parts.append(apply_operations(part, [fit, crop_to(canvas.relative_to(place), self.fill)]))
+            layers.append(Layer(place.overlap(canvas)))
+        mosaic = _joined(parts, layers, self.fill)
+        return mosaic._moved(mosaic.lazy_image, mosaic.target, History.of(item).after_unknown("Mosaic", canvas.size))
+
+
+class _Blending(_Mixing):
+    def __init__(self, alpha: float = 1.0, *, p: float = 1.0) -> None:
+        (self.alpha,) = arguments.numbers(alpha, "alpha", (1,))
+        if self.alpha <= 0:
+            raise ValueError(f"alpha must be above 0, not {alpha!r}. To mix less often, lower p.")
+        self.p = share(p, "p")
+
+
+class MixUp(_Blending):
+    """With probability `p`, blend the image with a partner's. Its own share is drawn from Beta(`alpha`, `alpha`).
+
+    Labels and values are blended too. The objects of both stay, and a semantic mask is that of the stronger image. A
+    partner of another size is scaled to cover the image, and cropped.
+    """
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        if context.rng.random() >= self.p:
+            return item
+        whole, opacity = Window.whole(item.size), min(1 - context.rng.beta(self.alpha, self.alpha), 1 - 1e-9)
+        partner = _covering(self._partner(item, context), item.size)
+        return _joined([item, partner], [Layer(whole), Layer(whole, opacity=opacity)])
+
+
+class CutMix(_Blending):
+    """With probability `p`, show a partner in a random rectangle, whose share is drawn from Beta(`alpha`, `alpha`).
+
+    Labels and values are blended by the areas that show. Objects are cut at the rectangle. A partner of another size
+    is scaled to cover the image, and cropped.
+    """
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        if context.rng.random() >= self.p:
+            return item
+        whole, factor = Window.whole(item.size), math.sqrt(context.rng.beta(self.alpha, self.alpha))
+        height, width = (int(side * factor) for side in item.size)
+        row, column = (int(context.rng.integers(side)) for side in item.size)
+        window = Window(row - height // 2, column - width // 2, height, width).overlap(whole)
+        if window.is_empty:
+            return item
+        partner = _covering(self._partner(item, context), item.size)
+        patch = apply_operations(partner, [crop_to(window), crop_to(whole.relative_to(window))])
+        return _joined([item, patch], [Layer(whole), Layer(window)])
+
+
+class CopyPaste(_Mixing):
+    """With probability `p`, paste objects of a partner along their masks, at the places that they have there.
+
+    They hide what they cover: masks and boxes shrink, keypoints become hidden, and objects that are covered go. A
+    partner of another size is scaled to cover the image, and cropped.
+
+    Args:
+        object_share: The chance of each object but crowds to be pasted. At least one is, if there is any.
+    """
+
+    def __init__(self, p: float = 1.0, *, object_share: float = 0.5) -> None:
+        self.p, self.object_share = share(p, "p"), share(object_share, "object_share")
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        if (own := objects_of(item.target)) is None or own.shapes is None:
+            raise TypeError(f"CopyPaste needs objects with masks, which this {type(item).__name__} does not have.")
+        if context.rng.random() >= self.p:
+            return item
+        partner = _covering(self._partner(item, context), item.size)
+        objects = objects_of(partner.target)
+        assert objects is not None
+        objects = objects[objects.iscrowd == 0]
+        lots = context.rng.random(len(objects))
+        objects = objects[lots <= max(self.object_share, lots.min(initial=1))]
+        objects = objects[np.array([not shape.is_blank for shape in objects.shapes or ()], bool)]
+        mask = Patch.union(objects.shapes or (), item.size)
+        if mask.window.is_empty:
+            return item
+        partner = partner.replace(target=with_objects(partner.target, objects))
+        return _joined([item, partner], [Layer(Window.whole(item.size)), Layer(mask.window, mask)])
+
+
+def _layout(item: Item[Any]) -> tuple[str, ...]:
+    return type(item).__name__, f"{item.lazy_image.channels} channels", *sample_kind(item).parts(item.target)
+
+
+def _scaled(size: Size, factor: float) -> Warp:
+    return geometry.resize(size, (round(size[0] * factor), round(size[1] * factor)), "bilinear", antialias=True)
+
+
+def _covering(item: Item[Any], size: Size) -> Item[Any]:
+    if item.size == size:
+        return item
+    resize = _scaled(item.size, max(size[0] / item.size[0], size[1] / item.size[1]))
+    return apply_operations(item, [resize, geometry.center_crop(resize.size, size)])
+
+
+def _joined(parts: Sequence[Item[Any]], layers: Sequence[Layer], background: Fill = (0, 0, 0)) -> Item[Any]:
+    """The first of the parts, which all have one size, with the images and targets of them all."""
+    first, partners = parts[0], list(parts[0]._extras.get(MIXED_WITH, ()))
+    for part in parts[1:]:
+        partners += [part.key, *part._extras.get(MIXED_WITH, ())]
+    return first.replace(
+        image=Collage([part.lazy_image for part in parts], layers, background),
+        target=sample_kind(first).join([part.target for part in parts], layers),
+        extras={**first._extras, MIXED_WITH: partners},
+    )

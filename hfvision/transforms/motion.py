@@ -1,0 +1,105 @@
+"""Moves a target as another library's transform has moved the image, by probes that went through it too."""
+
+from typing import Any
+
+import numpy as np
+
+from hfvision import ops
+from hfvision.items import rotated
+from hfvision.items.item import Item, Label
+from hfvision.items.objects import Objects, box_areas, clip_boxes, objects_of
+from hfvision.items.rasters import Raster
+from hfvision.items.semantic import MaskTarget, Outline
+from hfvision.items.tensors import to_numpy
+from hfvision.render.object_warping import swap_sides
+from hfvision.targets.table import sample_kind
+from hfvision.window import Size
+
+# Libraries fill a mask with 0, or with the image's fill. Coordinates are lifted above both to tell new pixels apart.
+_LIFT = 1000
+
+
+def probes(item: Item[Any]) -> dict[str, np.ndarray]:
+    """As far as the target needs them: `sources`, (3, H, W) int32, and `points`, (P, 2) float32 x, y.
+
+    `sources` is one plane of coordinates for all masks. It has three channels, since those take an RGB fill.
+    """
+    target, objects, (height, width) = item.target, objects_of(item.target), item.size
+    found = {}
+    has_masks = objects is not None and objects.shapes is not None
+    if has_masks or isinstance(target, MaskTarget) or sample_kind(item).extras(target).rasters():
+        found["sources"] = np.indices((1, height, width), np.int32)[:, 0] + _LIFT
+    if objects is not None or isinstance(target, MaskTarget):
+        points = [np.array(((0, 0), (1, 0), (0, 1))) * (width / 4, height / 4) + (width / 3, height / 3)]
+        points += [] if objects is None or objects.keypoints is None else [objects.keypoints[..., :2].reshape(-1, 2)]
+        points += [outline.points for outline in getattr(target, "polygons", None) or ()]
+        found["points"] = np.concatenate(points, dtype=np.float32)
+    return found
+
+
+class Motion:
+    """What a transform did to the `probes`.
+
+    `received` has those, and of the objects that stay their `boxes` and, as `labels`, their former positions.
+    """
+
+    def __init__(self, received: dict[str, Any], size: Size) -> None:
+        self._received, self._size = received, size
+        self._sources = to_numpy(received["sources"]) - _LIFT if "sources" in received else np.zeros((3, 0, 0), int)
+        points = to_numpy(received.get("points", np.zeros((3, 2)))).astype(np.float64)
+        self._axes, self._points = points[1:3] - points[0], points[3:]
+        self.is_mirror = np.linalg.det(self._axes) < 0
+
+    def moved(self, target: Any) -> Any:
+        extras = target.extras | {name: self._map(raster) for name, raster in target.extras.rasters().items()}
+        if isinstance(target, Label):
+            return target.replace(extras=extras)
+        if isinstance(target, Objects):
+            return self._objects(target.replace(extras=extras))
+        instances = None if target.instances is None else self._objects(target.instances)
+        polygons = target.polygons and [Outline(label, self._next(points)) for label, points in target.polygons]
+        return target.replace(
+            semantic=self._map(target.lazy_semantic), instances=instances, polygons=polygons, extras=extras
+        )
+
+    def _next(self, old: np.ndarray) -> np.ndarray:
+        """The moved points that follow, in the shape of the old ones."""
+        moved, self._points = np.split(self._points, [old.size // 2])
+        return moved.reshape(old.shape)
+
+    def _plane(self, values: np.ndarray, fill: float) -> np.ndarray:
+        moved = values[self._sources[1].clip(0), self._sources[2].clip(0)]
+        moved[self._sources[0] != 0] = fill
+        return moved
+
+    def _map(self, raster: Raster) -> Raster:
+        return raster.with_values(self._plane(raster.to_array(), raster.fill))
+
+    def _objects(self, objects: Objects) -> Objects:
+        last = np.subtract(self._size[::-1], 1)
+        if objects.keypoints is not None:
+            keypoints, points = objects.keypoints.copy(), self._next(objects.keypoints[..., :2])
+            # Libraries turn a point as a pixel's corner, so one on the edge may end up just beyond it.
+            inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
+            is_labelled = keypoints.any(axis=2, keepdims=True)
+            keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
+            keypoints[..., 2:] *= inside
+            objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if self.is_mirror else ()))
+        objects, boxes = objects[self._received["labels"]], to_numpy(ops.as_boxes(self._received["boxes"]))
+        boxes, shares = (
+            (clip_boxes(boxes, self._size), 1) if boxes.shape[1] == 4 else rotated.clip_rotated(boxes, self._size)
+        )
+        area = objects.area * box_areas(boxes) / np.maximum(box_areas(objects.boxes), 1e-12)
+        masks = None if objects.masks is None else np.zeros((len(objects), *self._size), np.uint8)
+        if masks is not None and objects.masks is not None:
+            bounds = boxes if boxes.shape[1] == 4 else rotated.upright_bounds(boxes)
+            refit = (bounds[:, :2] <= 0).any(axis=1) | (bounds[:, 2:] >= last + 1).any(axis=1)
+            refit |= abs(self._axes[0, 1]) + abs(self._axes[1, 0]) > 1e-3
+            for i, plane in enumerate(objects.masks):
+                masks[i] = self._plane(plane, 0)
+                if refit[i] and plane.any():
+                    area[i] = masks[i].sum()
+                    if boxes.shape[1] == 4 or not masks[i].any():
+                        boxes[i, :4] = ops.masks_to_boxes(masks[i : i + 1])[0]
+        moved = objects.replace(boxes=boxes, area=area, masks=masks, canvas_size=self._size)
+        return moved[box_areas(boxes) * shares > 0]

@@ -1,0 +1,138 @@
+"""Transforms that draw their own steps from a table. Geometric ones among those move every kind of target."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hfvision.items.item import Item
+from hfvision.pipeline import arguments
+from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.context import Context
+from hfvision.pipeline.transform import Geometric
+from hfvision.render import geometry
+from hfvision.render.filters import Sharpness
+from hfvision.render.fusing import Operation
+from hfvision.render.matrices import Matrix, scale_and_shift
+from hfvision.render.recoloring import Brightness, Contrast, Saturation
+from hfvision.render.tones import Autocontrast, Equalize, LiftShadows, Posterize, Solarize
+from hfvision.render.warps import Warp
+from hfvision.validation import at_least, one_of
+from hfvision.window import Size
+
+__all__ = ["RandAugment", "TrivialAugmentWide"]
+
+Policy = Literal["torchvision", "timm"]
+_Step = Callable[[float, Size], Operation | Matrix | None]
+"""From a strength between -1 and 1, and the canvas. A step that has no direction ignores the sign."""
+
+
+class _Limits(NamedTuple):
+    """What the steps do at full strength. `shift` gives pixels from the length of a side."""
+
+    shear: float
+    shift: Callable[[int], float]
+    degrees: float
+    enhancement: float
+
+
+def _common_steps(limits: _Limits) -> list[_Step]:
+    def factor(strength: float) -> float:
+        return 1 + strength * limits.enhancement
+
+    return [
+        lambda strength, size: Matrix(1, strength * limits.shear, 0, 0, 1, 0),
+        lambda strength, size: Matrix(1, 0, 0, strength * limits.shear, 1, 0),
+        lambda strength, size: scale_and_shift(shift_x=int(strength * limits.shift(size[1]))),
+        lambda strength, size: scale_and_shift(shift_y=int(strength * limits.shift(size[0]))),
+        lambda strength, size: geometry.affine_matrix(size, strength * limits.degrees, (0, 0), 1, (0, 0), None),
+        lambda strength, size: Brightness(factor(strength)),
+        lambda strength, size: Saturation(factor(strength)),
+        lambda strength, size: Contrast(factor(strength)),
+        lambda strength, size: Sharpness(factor(strength)),
+        lambda strength, size: Autocontrast(),
+        lambda strength, size: Equalize(),
+    ]
+
+
+def _torchvision_steps(limits: _Limits, bits_lost: int) -> list[_Step]:
+    return [
+        *_common_steps(limits),
+        lambda strength, size: Posterize(8 - round(abs(strength) * bits_lost)),
+        lambda strength, size: Solarize(255 * (1 - abs(strength))),
+        lambda strength, size: None,
+    ]
+
+
+_STEPS: dict[str, list[_Step]] = {
+    "torchvision": _torchvision_steps(_Limits(0.3, lambda side: side * 150 / 331, 30, 0.9), bits_lost=4),
+    "wide": _torchvision_steps(_Limits(0.99, lambda side: 32, 135, 0.99), bits_lost=6),
+    "timm": [
+        *_common_steps(_Limits(0.3, lambda side: side * 0.45, 30, 0.9)),
+        lambda strength, size: Posterize(4 - int(abs(strength) * 4)),
+        lambda strength, size: Solarize(256 - int(abs(strength) * 256)),
+        lambda strength, size: LiftShadows(int(abs(strength) * 110)),
+        lambda strength, size: Solarize(0),
+    ],
+}
+
+
+class _Policy(Geometric):
+    def __init__(self, num_magnitude_bins: int, interpolation: Any, fill: Color) -> None:
+        self.num_magnitude_bins = at_least(2, num_magnitude_bins, "num_magnitude_bins")
+        self.interpolation, self.fill = arguments.interpolation(interpolation), arguments.fill(fill)
+
+    def _drawn(self, table: str, magnitude: float, size: Size, rng: np.random.Generator) -> list[Operation]:
+        """One step of the table, in either direction."""
+        strength = math.copysign(min(max(magnitude / (self.num_magnitude_bins - 1), 0), 1), rng.random() - 0.5)
+        step = _STEPS[table][rng.integers(len(_STEPS[table]))](strength, size)
+        if isinstance(step, Matrix):
+            return [Warp(step, size, self.interpolation, fill=self.fill)]
+        return [] if step is None else [step]
+
+
+class RandAugment(_Policy):
+    """Apply `num_ops` steps of one strength, each drawn from shears, shifts, a turn and changes of colour.
+
+    Args:
+        magnitude: The strength, from 0 to `num_magnitude_bins` - 1.
+        num_magnitude_bins: 31 by default, and 11 for timm's policy.
+        fill: The grey level or RGB colour of new pixels.
+        magnitude_std: The deviation of Gaussian noise on the magnitude of each step.
+        policy: "timm" has the steps of timm's "inc1", and passes over each with probability 0.5.
+    """
+
+    def __init__(
+        self,
+        num_ops: int = 2,
+        magnitude: float = 9,
+        num_magnitude_bins: int | None = None,
+        interpolation: Any = "bilinear",
+        fill: Color = 0,
+        *,
+        magnitude_std: float = 0.0,
+        policy: Policy = "torchvision",
+    ) -> None:
+        self.num_ops, self.policy = at_least(1, num_ops, "num_ops"), one_of(policy, "policy", Policy)
+        usual_bins = 11 if policy == "timm" else 31
+        super().__init__(usual_bins if num_magnitude_bins is None else num_magnitude_bins, interpolation, fill)
+        self.magnitude = arguments.number(magnitude, "magnitude", 0, self.num_magnitude_bins - 1)
+        self.magnitude_std = arguments.number(magnitude_std, "magnitude_std", lowest=0)
+
+    def plan(self, item: Item[Any], context: Context) -> list[Operation]:
+        rng, operations = context.rng, list[Operation]()
+        for _ in range(self.num_ops):
+            if self.policy != "timm" or rng.random() < 0.5:
+                operations += self._drawn(self.policy, rng.normal(self.magnitude, self.magnitude_std), item.size, rng)
+        return operations
+
+
+class TrivialAugmentWide(_Policy):
+    """Apply one of RandAugment's steps, with a random strength from a wider range."""
+
+    def __init__(self, num_magnitude_bins: int = 31, interpolation: Any = "bilinear", fill: Color = 0) -> None:
+        super().__init__(num_magnitude_bins, interpolation, fill)
+
+    def plan(self, item: Item[Any], context: Context) -> list[Operation]:
+        return self._drawn("wide", int(context.rng.integers(self.num_magnitude_bins)), item.size, context.rng)
