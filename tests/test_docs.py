@@ -111,6 +111,12 @@ def _():
     return {"rows": rows, "urls": [str(path) for path in Path("shards/coco").glob("train-*.tar")]}
 
 
+@given("recipes.md")
+def _():
+    shards("coco_detection", "coco", "coco")
+    return {"torch": torch}
+
+
 @given("items.md")
 def _():
     items = list(items_of_every_class().values())

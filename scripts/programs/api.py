@@ -14,12 +14,12 @@ from hfvision.formats.records.findings import Finding
 
 ROOT = Path(__file__).parents[2]
 REFERENCE, PROMISED = ROOT / "docs/api.md", ROOT / "tests/promises/api.txt"
-MODULES = (hfvision, hfvision.transforms, hfvision.transforms.functional, hfvision.ops)
+MODULES = (hfvision, hfvision.transforms, hfvision.transforms.functional, hfvision.recipes, hfvision.ops)
 # These serve other modules of ours, or other libraries, and may change.
 INTERNAL = frozenset(
     (
         *("about", "arguments", "details", "object_fields", "between", "overlap", "relative_to", "whole", "is_empty"),
-        *("get_train_dataloader", "get_resumed_dataloader"),
+        *("get_train_dataloader", "get_resumed_dataloader", "evaluation_loop"),
     )
 )
 # Users get these, but never make one.

@@ -54,7 +54,7 @@ SHOWN = {
     "RandomAdjustSharpness": T.RandomAdjustSharpness(12, 1),
     "GaussianNoise": T.GaussianNoise(),
     "JPEG": T.JPEG(4),
-    "RandomRotate90": T.Compose([T.RandomRotate90(), T.Resize(None, max_size=220)]),
+    "RandomRotate90": T.RandomOrder([T.RandomRotate90(), T.Resize(None, max_size=220)]),
     "RandAugment": T.RandAugment(4, 15),
     "TrivialAugmentWide": T.TrivialAugmentWide(),
     "FilterObjects(70)": T.FilterObjects(70),
