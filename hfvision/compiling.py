@@ -11,10 +11,15 @@ import numba
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, fastmath: set[str] | bool = False) -> Function:
     """It is compiled at its first call. The code is kept beside the source or, if that is read-only, in ~/.cache."""
-    options = {"nogil": True, "error_model": "numpy"}
+    options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither place can be written
         return numba.njit(**options)(function)
+
+
+def pixel_kernel(function: Function) -> Function:
+    """A kernel whose floats are all finite, and may be multiplied and added in one step."""
+    return kernel(function, {"nnan", "ninf", "nsz", "contract"})

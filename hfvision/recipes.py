@@ -37,8 +37,8 @@ def yolo(
 
     It differs in that a mosaic's partners are the stream's recent samples, images are resampled once and smoothed where
     they shrink, `copy_paste` takes objects from another mosaic, and the rare blur, grey and CLAHE that Ultralytics adds
-    if albumentations is installed are left out. To validate, use `T.Resize(None, max_size=size)` with
-    `Loader(group_by="aspect", pad_multiple=32)`.
+    if albumentations is installed are left out. To validate, use `T.Resize(None, max_size=size)`,
+    `T.PadToSize(fill=114, multiple=32)` and `Loader(group_by="aspect")`. What the batch itself pads is black.
 
     Args:
         size: The side of the square images.

@@ -2,20 +2,22 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import wraps
 from time import perf_counter
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 Work = Literal["fetch", "plan", "decode", "render", "transfer"]
+Seconds = dict[Work | tuple[str], float]
+"""For each kind of work, and for each step of a transform, whose name is in a tuple."""
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
 class _Clock(threading.local):
     def __init__(self) -> None:
-        self.seconds: dict[Work, float] = defaultdict(float)
-        self.counted = 0.0
+        self.seconds: Seconds = defaultdict(float)
+        self.counted = self.in_steps = 0.0
 
 
 _clock = _Clock()
@@ -40,7 +42,19 @@ def timed(work: Work) -> Callable[[Callable[Parameters, Result]], Callable[Param
     return decorate
 
 
-def take_seconds() -> dict[Work, float]:
+def start_step() -> float:
+    return perf_counter() - _clock.in_steps
+
+
+def end_step(name: str | None, start: float) -> None:
+    """Counts a step's time, but for that of the steps which it runs. It counts as its kinds of work too."""
+    if name is not None:
+        own = perf_counter() - _clock.in_steps - start
+        _clock.seconds[name,] += own
+        _clock.in_steps += own
+
+
+def take_seconds() -> Seconds:
     """What this thread has counted since the last call."""
     seconds, _clock.seconds = _clock.seconds, defaultdict(float)
     return seconds
@@ -54,14 +68,18 @@ class Stats:
         self._counts = {"batches": 0, "samples": 0, "skipped": 0}
         self._waited = 0.0
         self._seconds = dict.fromkeys(get_args(Work), 0.0)
+        self._steps = defaultdict[str, float](float)
 
-    def add(self, samples: int, skipped: int, asked_at: float, *seconds: Mapping[Work, float]) -> None:
+    def add(self, samples: int, skipped: int, asked_at: float, *seconds: Seconds) -> None:
         self._ended = perf_counter()
         self._waited += self._ended - asked_at
         for name, count in (("batches", 1), ("samples", samples), ("skipped", skipped)):
             self._counts[name] += count
         for work, spent in (pair for part in seconds for pair in part.items()):
-            self._seconds[work] += spent
+            if isinstance(work, tuple):
+                self._steps[work[0]] += spent
+            else:
+                self._seconds[work] += spent
 
     def summary(self) -> dict[str, Any]:
         elapsed = self._ended - self._begun
@@ -71,5 +89,6 @@ class Stats:
             "wait_seconds": self._waited,
             "wait_share": self._waited / elapsed if elapsed else 0.0,
             **{f"{work}_seconds": spent for work, spent in self._seconds.items()},
+            "step_seconds": dict(self._steps),
             "slowest": max(self._seconds, key=self._seconds.__getitem__) if elapsed else None,
         }

@@ -25,7 +25,7 @@ def stream(shard_dir):
         ("Normalize", r"Loader\(normalize="),
         ("ToTensor", "Leave it out"),
         ("HorizontalFlip", "Did you mean 'RandomHorizontalFlip'"),
-        ("TrivialAugmentWide", "FromTorchvision"),
+        ("AugMix", "FromTorchvision"),
     ],
 )
 def test_a_transform_of_another_library(name, remedy):

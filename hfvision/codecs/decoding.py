@@ -27,6 +27,17 @@ def decode_photo(file: Encoded, rows: int) -> np.ndarray:
 
 
 @timed("decode")
+def decode_reduced(file: Encoded, rows: int, factor: int) -> np.ndarray:
+    """As `decode_photo`, for a JPEG that is reduced by that factor. Its sides are rounded up."""
+    height, width = (-(-side // factor) for side in file.size)
+    stored = decode_jpeg(file.checked(), rows if file.orientation <= 2 else max(height, width), factor)
+    pixels = None if stored is None else turn_upright(stored, file.orientation)
+    if pixels is None or pixels.shape[1] != width or not rows <= len(pixels) <= height:
+        raise file.damaged()
+    return pixels
+
+
+@timed("decode")
 def decode_labels(file: Encoded) -> np.ndarray:
     """The values of a mask as they are stored: (H, W, 1) uint8 or uint16, or (H, W, 3) colours."""
     data = file.checked()

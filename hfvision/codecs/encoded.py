@@ -1,13 +1,14 @@
 """The bytes of an image file, on their way from a row to a decoder."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
 from hfvision.codecs.headers import read_header
 from hfvision.errors import DataError
+from hfvision.hashing import GOLDEN, MASK
 from hfvision.window import Size
 
 checksum = xxhash.xxh3_64_intdigest
@@ -16,6 +17,14 @@ STALE_SHARD_REMEDY = "If the folder was built again, open the stream again. Othe
 
 class Fetchable(Protocol):
     def fetch(self, anew: bool) -> np.ndarray: ...
+
+
+class PixelStore(Protocol):
+    def find(self, key: int) -> np.ndarray | None: ...
+
+    def has_room(self, nbytes: int) -> bool: ...
+
+    def add(self, key: int, pixels: np.ndarray) -> None: ...
 
 
 Bytes = np.ndarray | Fetchable
@@ -27,7 +36,7 @@ class Encoded:
     """The bytes are not touched before they are decoded.
 
     `size` is that of the upright image, `orientation` is EXIF's, and `name` is for messages. `tiled` tells whether
-    the file is in the tiled codec, if that is known.
+    the file is in the tiled codec, if that is known. `store` keeps its pixels once they are decoded.
     """
 
     source: Bytes
@@ -36,6 +45,7 @@ class Encoded:
     name: str
     xxh3: int | None = None
     tiled: bool | None = None
+    store: PixelStore | None = None
 
     @property
     def data(self) -> np.ndarray:
@@ -65,3 +75,8 @@ class Encoded:
             f"{self.name} cannot be decoded: the image is cut off or damaged. "
             "Replace it in the source dataset, or take it out, and build again."
         ).about("unreadable_image")
+
+
+def pixel_key(xxh3: Any, variant: int) -> Any:
+    """Stands for one way to decode the file with that checksum. It is not 0. It takes uint64 arrays too."""
+    return xxh3 ^ (variant * GOLDEN & MASK) | 1 << 63

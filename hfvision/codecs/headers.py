@@ -6,6 +6,7 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 import PIL.Image
 from PIL.ExifTags import Base as Tag
@@ -128,11 +129,18 @@ def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """Stored (H, W, C) pixels as they are meant to be seen."""
     if orientation <= 1:
         return pixels
-    if orientation >= 5:
-        pixels = pixels.swapaxes(0, 1)
-    rows = -1 if orientation in (3, 4, 7, 8) else 1
-    columns = -1 if orientation in (2, 3, 6, 7) else 1
-    return np.ascontiguousarray(pixels[::rows, ::columns])
+    is_mirrored, is_upside_down = reversed_axes(orientation)
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
+        pixels = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
+        return np.ascontiguousarray(pixels[:: -1 if is_upside_down else 1, :: -1 if is_mirrored else 1])
+    # NumPy copies three bytes at a time, and takes longer than the decoder.
+    pixels = cv2.transpose(pixels) if orientation >= 5 else pixels
+    return pixels if orientation == 5 else cv2.flip(pixels, -1 if is_mirrored and is_upside_down else int(is_mirrored))
+
+
+def reversed_axes(orientation: int) -> tuple[bool, bool]:
+    """Whether the upright picture's x and y run against the stored rows or columns."""
+    return orientation in (2, 3, 6, 7), orientation in (3, 4, 7, 8)
 
 
 def strip_metadata(data: bytes, name: str) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import imagecodecs
 import numpy as np
+import simplejpeg
 
 JPEG_MAGIC = b"\xff\xd8\xff"
 END_OF_IMAGE = b"\xff\xd9"
@@ -29,21 +30,37 @@ def jpeg_segments(data: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
         start = end
 
 
-def decode_jpeg(data: np.ndarray, rows: int) -> np.ndarray | None:
+def decode_jpeg(data: np.ndarray, rows: int, reduced_by: int = 1) -> np.ndarray | None:
     """(H, W, 3) RGB with at least `rows` rows, or all. None for a file that needs a decoder for the general case.
 
-    The library cannot be told to stop, so it gets a copy of the file that declares a smaller height.
+    The library cannot be told to stop, so it gets a copy of the file that declares a smaller height. `reduced_by` is
+    1, 2, 4 or 8, for a file that `can_reduce`; `rows` then counts the reduced ones.
     """
     view = data.data
-    if view[-2:] != END_OF_IMAGE or (frame := _frame_header(view)) is None:
+    if (reduced_by == 1 and view[-2:] != END_OF_IMAGE) or (frame := _frame_header(view)) is None:
         return None
-    if rows + _SPARE_ROWS < int.from_bytes(view[frame + 5 : frame + 7]):
-        view = memoryview(bytearray(view))
-        view[frame + 5 : frame + 7] = (rows + _SPARE_ROWS).to_bytes(2)
+    height, width = (int.from_bytes(view[frame + start : frame + start + 2]) for start in (5, 7))
+    if (enough := (rows + _SPARE_ROWS) * reduced_by) < height:
+        view, height = memoryview(bytearray(view)), enough
+        view[frame + 5 : frame + 7] = height.to_bytes(2)
     try:
-        return imagecodecs.jpeg8_decode(view, outcolorspace="RGB")
-    except imagecodecs.Jpeg8Error:
+        if reduced_by == 1:
+            return imagecodecs.jpeg8_decode(view, outcolorspace="RGB")
+        least = {"min_height": -(-height // reduced_by), "min_width": -(-width // reduced_by)}
+        return simplejpeg.decode_jpeg(view, **least, strict=False)
+    except (imagecodecs.Jpeg8Error, ValueError):
         return None
+
+
+def can_reduce(data: np.ndarray) -> bool:
+    """Whether it is a baseline JPEG that is not cut off. Cameras put further data, such as a preview, after its end."""
+    view = data.data
+    if view[:3] != JPEG_MAGIC or _frame_header(view) is None:
+        return False
+    if view[-2:] == END_OF_IMAGE:
+        return True
+    scan = next((start for marker, start, _ in jpeg_segments(view) if marker == START_OF_SCAN), len(view))
+    return END_OF_IMAGE in view[scan:].tobytes()
 
 
 def _frame_header(view: memoryview) -> int | None:

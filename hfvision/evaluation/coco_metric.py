@@ -4,7 +4,7 @@ import contextlib
 import copy
 import io
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,17 +15,15 @@ from pycocotools.cocoeval import COCOeval
 
 from hfvision.errors import DataError
 from hfvision.evaluation.coco_fields import Entry
-from hfvision.evaluation.coco_results import checked_predictions, named_errors, result_entries, shown_samples
+from hfvision.evaluation.coco_results import Shown, checked_predictions, named_errors, result_entries, shown_samples
 from hfvision.evaluation.coco_truth import annotations, indexed
 from hfvision.evaluation.ranks import checked_stream, from_all_ranks, warn_of_unseen
+from hfvision.evaluation.stitching import TileResults, stitched
 from hfvision.items.item import Item
-from hfvision.items.objects import Objects
 from hfvision.loading.batch import Batch
 from hfvision.pipeline.history import History
-from hfvision.render.object_joining import concatenated
 from hfvision.streaming.stream import Stream, epochs_of
 from hfvision.targets.table import task_kind
-from hfvision.tiling.merging import merge_predictions
 from hfvision.tiling.slicing import is_tile_key
 from hfvision.validation import at_least
 
@@ -37,8 +35,8 @@ _COCO_KEYPOINTS = 17
 class CocoMetric:
     """Scores predictions against a stream's annotations, in the pixels of the original images, with pycocotools.
 
-    A stream of tiles is scored tile by tile. To score whole images, give the stream before `tile`: the predictions of
-    its tiles are then merged, as by `merge_predictions`. Rotated boxes count as the upright ones around them.
+    A stream of tiles is scored tile by tile. To score whole images, give the stream before `tile`: predictions that
+    agree where their tiles overlap are then joined. Rotated boxes count as the upright ones around them.
 
     Args:
         max_detections: How many predictions of a class count in an image. Keypoints have COCO's 20.
@@ -61,7 +59,7 @@ class CocoMetric:
 
     def reset(self) -> None:
         """Forget all predictions, as before the next validation."""
-        self._found: dict[Hashable, tuple[Hashable, list[Entry] | Objects]] = {}
+        self._found: dict[Hashable, tuple[Hashable, TileResults]] = {}
 
     def update(self, batch: Batch | Sequence[Item[Any]], predictions: Sequence[Any]) -> None:
         """Samples that are False in `batch.valid` are left out, and one that comes again counts once.
@@ -77,8 +75,7 @@ class CocoMetric:
             with named_errors(sample):
                 history = History.unpacked(sample.history.packed())
                 found = checked_predictions(given, history, range(len(self._classes)))
-                is_merged = name != own and is_tile_key(sample.key)
-                self._found[own] = name, history.to_original(found) if is_merged else result_entries(found, history)
+                self._found[own] = name, TileResults(self._bounds(sample, name), result_entries(found, history))
 
     def compute(self) -> dict[str, Any]:
         """The figures, from 0 to 1. Under torch.distributed, every rank must call it.
@@ -88,21 +85,28 @@ class CocoMetric:
         for which there is no true object is -1, as in pycocotools.
         """
         parts = defaultdict[Hashable, list[Any]](list)
-        for name, found in from_all_ranks(self._found, "CocoMetric").values():
-            parts[name].append(found)
+        for name, part in from_all_ranks(self._found, "CocoMetric").values():
+            parts[name].append(part)
         warn_of_unseen("CocoMetric", len(parts), len(self._truth))
         images, true, predicted = [], [], []
         for number, name in enumerate((name for name in self._truth if name in parts), 1):
             image, own = self._truth[name]
             images.append(image | {"id": number})
             true += [entry | {"image_id": number} for entry in own]
-            predicted += [entry | {"image_id": number} for entry in _joined(parts[name])]
+            predicted += [entry | {"image_id": number} for entry in stitched(parts[name])]
         figures: dict[str, Any] = {}
         for kind, field, prefix in _KINDS:
             if not prefix or all(any(field in entry for entry in own) for own in (true, predicted)):
                 own, found = self._scored(field, true, [entry for entry in predicted if field in entry])
                 figures |= {prefix + name: value for name, value in self._figures(kind, images, own, found).items()}
         return figures
+
+    def _bounds(self, sample: Shown, name: Hashable) -> Sequence[float]:
+        """Of a tile in its original image. The crop of an object has none, since it is joined with no other."""
+        image = self._truth[name][0]
+        if sample.window is None:
+            return 0, 0, image["width"], image["height"]
+        return [side * image["scale"] * is_tile_key(sample.key) for side in sample.window.xyxy]
 
     def _scored(self, field: str, true: list[Entry], found: list[Entry]) -> tuple[list[Entry], list[Entry]]:
         """Without the entries that have the field, but nothing in it."""
@@ -121,7 +125,7 @@ class CocoMetric:
         for item in self._samples():
             height, width = History.of(item).original_size
             own = [entry | {"category_id": label} for label, entry in annotations(item)]
-            described = {"height": height, "width": width}, own
+            described = {"height": height, "width": width, "scale": width / item.size[1]}, own
             if truth.setdefault((item.key, item.image_id), described) != described:
                 raise DataError(f"Two different samples have the key {item.key!r}. Score each stream by itself.")
         return truth
@@ -152,15 +156,6 @@ class CocoMetric:
             "mar": _mean(scoring.eval["recall"][:, :, 0, -1]),
             "map_per_class": {name: _mean(precision[:, :, label, 0]) for label, name in enumerate(self._classes)},
         }
-
-
-def _joined(parts: Iterable[list[Entry] | Objects]) -> list[Entry]:
-    """The predictions for one image. Those of tiles are merged."""
-    entries = [entry for part in parts if isinstance(part, list) for entry in part]
-    if of_tiles := [part for part in parts if isinstance(part, Objects) and len(part)]:
-        merged = merge_predictions(concatenated(of_tiles))
-        entries += result_entries(merged, History(merged.canvas_size, merged.canvas_size))
-    return entries
 
 
 def _has_pixels(segmentation: Any) -> bool:

@@ -18,6 +18,7 @@ from hfvision.items.objects import Objects, clip_boxes
 from hfvision.pipeline.history import History
 from hfvision.render.matrices import IDENTITY
 from hfvision.tiling.merging import as_objects, inverted_boxes
+from hfvision.window import Window
 
 if TYPE_CHECKING:
     from hfvision.loading.batch import Batch
@@ -27,6 +28,7 @@ class Shown(NamedTuple):
     key: str
     source_key: str
     image_id: Id | None
+    window: Window | None
     history: History
     metainfo: Metainfo | None
 
@@ -59,13 +61,16 @@ def shown_samples(samples: Any, predictions: Sequence[Any], caller: str) -> list
     """Each valid sample of a batch or of a list of items, with its predictions."""
     if hasattr(samples, "_origins"):
         metainfo, histories = samples._unpickled()
-        facts = zip(samples.keys, samples.source_keys, samples.image_ids, histories, strict=True)
+        facts = zip(samples.keys, samples.source_keys, samples.image_ids, samples.windows, histories, strict=True)
         listed, valid = [Shown(*own, metainfo) for own in facts], samples.valid.tolist()
     else:
         items = [] if isinstance(samples, Item) else list(samples)
         if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
             raise TypeError(f"{caller} takes a batch or a list of items. For one item, give [item] and [predictions].")
-        listed = [Shown(item.key, item.source_key, item.image_id, History.of(item), item.metainfo) for item in items]
+        listed = [
+            Shown(item.key, item.source_key, item.image_id, item.window, History.of(item), item.metainfo)
+            for item in items
+        ]
         valid = [True] * len(listed)
     if isinstance(predictions, Mapping | Objects) or len(predictions) != len(listed):
         raise ValueError(f"{caller} takes a list with the predictions for each of the {len(listed)} images.")

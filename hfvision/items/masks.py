@@ -126,6 +126,15 @@ def paint(shapes: Sequence[Shape], canvas: Size, planes: np.ndarray) -> None:
         plane[patch.window.slices] = patch.pixels
 
 
+def paint_bits(shapes: Sequence[Shape], canvas: Size, planes: np.ndarray) -> None:
+    """As `paint`, into planes whose rows have eight pixels to a byte."""
+    for shape, plane in zip(shapes, planes, strict=True):
+        patch = as_patch(shape, canvas)
+        first, skipped = divmod(patch.window.left, 8)
+        packed = np.packbits(np.pad(patch.pixels, ((0, 0), (skipped, 0))), axis=1)
+        plane[patch.window.slices[0], first : first + packed.shape[1]] = packed
+
+
 def as_patch(shape: Shape, canvas: Size) -> Patch:
     return shape.cut(canvas, Window.whole(canvas))
 

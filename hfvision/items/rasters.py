@@ -1,15 +1,17 @@
 """Rasters: grids of pixels whose size is known, and whose values are made only when they are read."""
 
+import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hfvision.codecs.decoding import decode_labels, decode_photo
-from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.headers import open_image
+from hfvision.codecs.decoding import decode_labels, decode_photo, decode_reduced
+from hfvision.codecs.encoded import Encoded, checksum, pixel_key
+from hfvision.codecs.headers import open_image, reversed_axes
+from hfvision.codecs.jpeg import can_reduce
 from hfvision.codecs.tiff import TiledTiff
 from hfvision.items.metainfo import IGNORE_INDEX
 from hfvision.lazy import lazy
@@ -20,6 +22,7 @@ RasterKind = Literal["photo", "continuous", "labels"]
 such as depth, are interpolated too. Labels are never blended."""
 
 _UINT8 = np.dtype(np.uint8)
+_LEAST_TO_REDUCE = 2**20  # pixels. A smaller JPEG spends its time on entropy decoding, which no scale shortens
 
 
 class Raster:
@@ -76,9 +79,25 @@ class Raster:
         """A raster of the same kind and fill that holds `values`."""
         return ArrayRaster(values, self.kind, self.fill)
 
+    def reduced(self, factor: int) -> "Reduced | None":
+        """If the decoder can make it 2, 4 or 8 times smaller, at less cost. That depends on the file alone."""
+        return None
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether `Stream.cache` has its pixels, or has room for them."""
+        return False
+
     def prepare(self) -> bool:
         """Do now what other processes may be waiting for. False if this one would have to wait for them."""
         return True
+
+
+class Reduced(NamedTuple):
+    """Its sides are rounded up. `margin` is how far it so reaches beyond the left and top, in the old pixels."""
+
+    raster: Raster
+    margin: tuple[int, int]
 
 
 class DerivedRaster(Raster):
@@ -149,6 +168,7 @@ class EncodedRaster(Raster):
     """An image file. A photo decodes to upright RGB. Labels are decoded once and kept, as a crop may look first."""
 
     _labels: np.ndarray | None = None
+    _reduced_by = 1
 
     def __init__(self, file: Encoded, kind: Literal["photo", "labels"] = "photo", fill: float = 0) -> None:
         self.file, self.size, self.kind, self.fill = file, file.size, kind, fill
@@ -160,28 +180,67 @@ class EncodedRaster(Raster):
     def _tiff(self) -> TiledTiff | None:
         return TiledTiff.open(self.file)
 
+    @lazy
+    def _key(self) -> int:
+        xxh3 = checksum(self.file.data.data) if self.file.xxh3 is None else self.file.xxh3
+        return pixel_key(xxh3, self._reduced_by if self.kind == "photo" else 0)
+
+    @property
+    def is_cached(self) -> bool:
+        store = self.file.store
+        return store is not None and (store.has_room(3 * math.prod(self.size)) or store.find(self._key) is not None)
+
+    def reduced(self, factor: int) -> Reduced | None:
+        if self.kind != "photo" or math.prod(self.size) < _LEAST_TO_REDUCE or not can_reduce(self.file.data):
+            return None
+        raster, (height, width) = EncodedRaster(self.file), self.size
+        raster.size, raster._reduced_by = (-(-height // factor), -(-width // factor)), factor
+        is_mirrored, is_upside_down = reversed_axes(self.file.orientation)
+        return Reduced(raster, (-width % factor * is_mirrored, -height % factor * is_upside_down))
+
     def read(self, window: Window) -> np.ndarray:
-        if self.reads_windows and self._tiff:
-            return self._tiff.read(window)
-        if self.kind == "photo":
-            return decode_photo(self.file, window.bottom)[window.slices]
+        if (cached := self._cached()) is not None:
+            return cached[window.slices]
+        if self.kind == "photo" or self.reads_windows:
+            return self._decoded(window)
         if self._labels is None:
             self._labels = decode_labels(self.file)
         return self._labels[window.slices]
 
     def read_into(self, window: Window, out: np.ndarray) -> None:
-        if self.reads_windows and self._tiff:
+        if self.reads_windows and self._tiff and not self.is_cached:
             self._tiff.read(window, out)
         else:
             out[...] = self.read(window)
 
+    def to_array(self) -> np.ndarray:
+        values = super().to_array()
+        return values if self.file.store is None else np.require(values, requirements="W")
+
     def read_uncached(self) -> np.ndarray:
-        return self.to_array() if self.kind == "photo" or self.reads_windows else decode_labels(self.file)
+        return self._decoded(Window.whole(self.size)) if (cached := self._cached()) is None else cached
 
     def with_values(self, values: np.ndarray) -> Raster:
         raster = ArrayRaster(values, self.kind, self.fill)
         raster.decoded_from = self
         return raster
+
+    def _decoded(self, window: Window) -> np.ndarray:
+        if self.reads_windows and self._tiff:
+            return self._tiff.read(window)
+        if self._reduced_by > 1:
+            return decode_reduced(self.file, window.bottom, self._reduced_by)[window.slices]
+        return (decode_photo(self.file, window.bottom) if self.kind == "photo" else decode_labels(self.file))[
+            window.slices
+        ]
+
+    def _cached(self) -> np.ndarray | None:
+        """All its pixels, if the file's store has them or has room for them."""
+        if (store := self.file.store) is None:
+            return None
+        if (pixels := store.find(self._key)) is None and store.has_room(3 * math.prod(self.size)):
+            store.add(self._key, pixels := self._decoded(Window.whole(self.size)))
+        return pixels
 
 
 class FloatRaster(Raster):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hfvision import timing
 from hfvision.loading.batch import Batch
 from hfvision.loading.collation import ALIGNMENT
 from hfvision.loading.normalization import Normalization
@@ -37,8 +38,10 @@ class _Place(NamedTuple):
 
 
 def transformed_fields(batch: Batch, function: Function, context: Context) -> BatchFields:
+    start = timing.start_step()
     with seeded_globals(context.rng):
         result = function._call(batch, context)
+    timing.end_step(function._name(), start)
     if isinstance(result, Mapping):
         result = replace(batch, extras={**batch.extras, **result})
     if not isinstance(result, Batch | None):

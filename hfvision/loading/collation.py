@@ -15,11 +15,15 @@ from hfvision.items.item import Item
 from hfvision.loading.batch import Batch
 from hfvision.loading.normalization import Normalization
 from hfvision.pipeline.history import History
+from hfvision.render.cpu import render_on_cpu
+from hfvision.render.lowering import draws_of, filled, is_rgb
+from hfvision.render.plans import Draw, Renderer, as_arrays
 from hfvision.targets.base import TargetKind
 from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, joined_extra
 from hfvision.targets.table import sample_kind
 from hfvision.targets.views import ViewSet
 from hfvision.timing import timed
+from hfvision.window import Size, Window
 
 ALIGNMENT = 64
 
@@ -39,21 +43,26 @@ class _InBuffer(NamedTuple):
         return buffer[self.offset : self.offset + nbytes].view(self.dtype).reshape(self.shape)
 
 
+class _Bits(NamedTuple):
+    """Masks on their way to a device, eight pixels of a row to a byte."""
+
+    packed: Any
+    width: int
+
+    def dense(self) -> torch.Tensor:
+        shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=self.packed.device)
+        return (self.packed[..., None] >> shifts).bitwise_and_(1).flatten(-2)[..., : self.width].contiguous()
+
+
 def collate(items: Sequence[Any]) -> Any:
     """A Batch of items, or a TensorDict of bags, as the `collate_fn` of a stock DataLoader."""
-    fields, buffer = pack(items, partial(np.empty, dtype=np.uint8))
+    fields, buffer = write_pending(sample_fields(items), partial(np.empty, dtype=np.uint8))
     return assemble(to_tensors(fields, buffer, torch.from_numpy))
 
 
 @timed("render")
-def pack(samples: Sequence[Any], allocate: Allocate, pad_multiple: int = 1) -> tuple[BatchFields, np.ndarray]:
+def write_pending(fields: BatchFields, allocate: Allocate, packs_bits: bool = False) -> tuple[BatchFields, np.ndarray]:
     """The fields of the batch, and the buffer into which its large arrays have been written."""
-    if not samples:
-        raise ValueError("A batch needs at least one item.")
-    return write_pending(_sample_fields(samples, pad_multiple), allocate)
-
-
-def write_pending(fields: BatchFields, allocate: Allocate) -> tuple[BatchFields, np.ndarray]:
     pending: list[tuple[PendingArray, _InBuffer]] = []
     nbytes = 0
 
@@ -61,10 +70,11 @@ def write_pending(fields: BatchFields, allocate: Allocate) -> tuple[BatchFields,
         nonlocal nbytes
         if not isinstance(value, PendingArray):
             return value
-        place = _InBuffer(nbytes, value.shape, value.dtype.str)
-        pending.append((value, place))
-        nbytes += math.ceil(math.prod(value.shape) * value.dtype.itemsize / ALIGNMENT) * ALIGNMENT
-        return place
+        array = value.as_bits if packs_bits and value.as_bits else value
+        place = _InBuffer(nbytes, array.shape, array.dtype.str)
+        pending.append((array, place))
+        nbytes += math.ceil(math.prod(array.shape) * array.dtype.itemsize / ALIGNMENT) * ALIGNMENT
+        return place if array is value else _Bits(place, value.shape[-1])
 
     fields = fields.map(reserve)
     buffer = allocate(nbytes)
@@ -79,6 +89,8 @@ def to_tensors(fields: BatchFields, buffer: np.ndarray, move: Callable[[np.ndarr
     def convert(value: Any) -> Any:
         if isinstance(value, _InBuffer):
             return move(value.view(buffer))
+        if isinstance(value, _Bits):
+            return value._replace(packed=move(value.packed.view(buffer)))
         if isinstance(value, RaggedArrays):
             return [None if array is None else move(array) for array in value.arrays]
         return move(value) if isinstance(value, np.ndarray) else value
@@ -98,7 +110,8 @@ def assemble(fields: BatchFields, normalization: Normalization | None = None) ->
     attributes.setdefault("valid", torch.from_numpy(np.ones(len(images), bool)))
     numbers = {name: value for name, value in fields.extras.items() if torch.is_tensor(value) and value.ndim == 1}
     columns = {name: values.unbind() for name, values in numbers.items()}
-    columns |= {name: joined.split_with_sizes(fields.counts) for name, joined in fields.objects.items()}
+    objects = {name: value.dense() if isinstance(value, _Bits) else value for name, value in fields.objects.items()}
+    columns |= {name: joined.split_with_sizes(fields.counts) for name, joined in objects.items()}
     targets = [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
     return Batch(**attributes, targets=targets or [{} for _ in attributes["keys"]], extras=fields.extras)
 
@@ -113,14 +126,17 @@ def _of_views(fields: BatchFields, normalization: Normalization | None) -> Batch
     return replace(first[0] if isinstance(first, list) else first, view_batches=batches)
 
 
-def _sample_fields(samples: Sequence[Any], pad_multiple: int) -> BatchFields:
+@timed("render")
+def sample_fields(samples: Sequence[Any], pad_multiple: int = 1) -> BatchFields:
+    if not samples:
+        raise ValueError("A batch needs at least one item.")
     kind = sample_kind(samples[0], "A batch cannot be made of")
     if kind.gives_items:
         return _item_fields(samples, kind, pad_multiple)
     if not isinstance(samples[0], ViewSet):
         return kind.batch_fields(samples, (0, 0))
     views = [sample.by_place() for sample in samples]
-    return BatchFields(views={place: _sample_fields([own[place] for own in views], pad_multiple) for place in views[0]})
+    return BatchFields(views={place: sample_fields([own[place] for own in views], pad_multiple) for place in views[0]})
 
 
 def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int) -> BatchFields:
@@ -148,8 +164,12 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
     return fields
 
 
-def _render_images(items: Sequence[Item[Any]], images: np.ndarray) -> None:
+def _render_images(items: Sequence[Item[Any]], images: np.ndarray, renderer: Renderer = render_on_cpu) -> None:
     canvas = images.shape[-3:-1]
+    if is_rgb(items[0].lazy_image):
+        draws = [_padding(item.size, canvas) + draws_of(item.lazy_image) for item in items]
+        renderer(as_arrays(draws, [item.key for item in items]), images)
+        return
     for item, image in zip(items, images, strict=True):
         rows, columns = item.size
         if (rows, columns) != canvas:
@@ -160,6 +180,11 @@ def _render_images(items: Sequence[Item[Any]], images: np.ndarray) -> None:
         except Exception as error:
             name_sample(error, item.key, "rendering")
             raise
+
+
+def _padding(size: Size, canvas: Size) -> list[Draw]:
+    areas = Window(0, size[1], size[0], canvas[1] - size[1]), Window(size[0], 0, canvas[0] - size[0], canvas[1])
+    return [filled(area, (0, 0, 0)) for area in areas if not area.is_empty]
 
 
 def _check_alike(items: Sequence[Item[Any]], kind: TargetKind) -> None:

@@ -14,8 +14,9 @@ from hfvision import timing
 from hfvision.errors import STOPPED, DataError, ShardError, warn
 from hfvision.items.item import Item
 from hfvision.items.rasters import Raster
-from hfvision.loading.collation import Allocate, collate
-from hfvision.loading.shaping import Shaping
+from hfvision.loading.collation import Allocate, collate, write_pending
+from hfvision.loading.shaping import Shaping, Step
+from hfvision.loading.tiny import TinyBatches
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.base import Stage
 from hfvision.targets.batch_fields import BatchFields
@@ -33,7 +34,7 @@ class PackedBatch(NamedTuple):
     fields: BatchFields
     nbytes: int
     skipped: dict[int, str]
-    seconds: dict[timing.Work, float]
+    seconds: timing.Seconds
 
 
 class BatchJob(NamedTuple):
@@ -48,12 +49,14 @@ class BatchJob(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchMaker:
-    """What makes all batches of a Loader. A worker gets it once."""
+    """What makes all batches of a Loader. A worker gets it once. With `packs_masks`, instance masks go as bits."""
 
     epochs: Epochs
     shaping: Shaping
     skips: bool
     skip_keys: frozenset[str]
+    tiny: TinyBatches | None
+    packs_masks: bool
 
     def make(self, job: BatchJob, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
         try:
@@ -64,7 +67,8 @@ class BatchMaker:
     def _make(self, job: BatchJob, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
         if not any(self._is_left_out(position, job.epoch) for position in job.positions):
             try:
-                return self._packed(job, self._samples(job), {}, allocate)
+                fields = self.tiny and self.tiny.fields(job.positions, job.epoch)
+                return self._packed(job, fields or self._samples(job), {}, allocate)
             except DataError as error:
                 if not self.skips or isinstance(error, ShardError):
                     raise
@@ -73,12 +77,13 @@ class BatchMaker:
         return self._packed(job, [sample for sample, _ in found], skipped, allocate)
 
     def _packed(
-        self, job: BatchJob, samples: list[Any], skipped: dict[int, str], allocate: Allocate
+        self, job: BatchJob, samples: list[Any] | BatchFields, skipped: dict[int, str], allocate: Allocate
     ) -> tuple[PackedBatch, np.ndarray]:
-        valid, epoch = job.valid.copy(), self.epochs.actual(job.epoch)
+        valid, step = job.valid.copy(), Step(self.epochs.seed, self.epochs.actual(job.epoch), job.step)
         valid[list(skipped)] = False
-        fields, buffer = self.shaping.pack(samples, valid, allocate, self.epochs.seed, epoch, job.step)
+        fields = self.shaping.fields(samples, step) if isinstance(samples, list) else samples
         fields.attributes["valid"] = valid
+        fields, buffer = write_pending(self.shaping.transformed(fields, step), allocate, self.packs_masks)
         return PackedBatch(fields, len(buffer), skipped, timing.take_seconds()), buffer
 
     def _is_left_out(self, position: int, epoch: int) -> bool:

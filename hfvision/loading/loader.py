@@ -24,6 +24,7 @@ from hfvision.loading.prefetching import Prefetcher, check_cache, own_spans
 from hfvision.loading.schedule import Schedule
 from hfvision.loading.shaping import Shaping
 from hfvision.loading.state import ORDER_VERSION, State, checked_state, details_digest, stream_digest
+from hfvision.loading.tiny import TinyBatches
 from hfvision.loading.transfer import HostBatch, Transfer, checked_device
 from hfvision.loading.workers import BATCHES_AHEAD, Workers
 from hfvision.streaming.sampling import warn_if_sorted
@@ -148,7 +149,8 @@ class Loader:
         if has_place and stream_digest(_checked_stream(stream)) != stream_digest(self._stream):
             self.sampler.first_step = self.sampler.step = 0
         self._stream, self._idle_workers, self._latest_schedule = _checked_stream(stream), None, None
-        vars(self).pop("_digests", None)
+        for name in ("_digests", "_maker"):
+            vars(self).pop(name, None)
 
     @property
     def epoch(self) -> int:
@@ -183,7 +185,7 @@ class Loader:
         if not 0 <= operator.index(step) < len(schedule):
             raise IndexError(f"An epoch has the steps 0 to {len(schedule) - 1}, and no step {step}.")
         job = _job(schedule, at_least(0, epoch, "epoch"), False, step)
-        made = HostBatch(*self._maker().make(job, partial(np.empty, dtype=np.uint8)))
+        made = HostBatch(*self._maker.make(job, partial(np.empty, dtype=np.uint8)))
         ((batch, packed),) = Transfer(self._device, self._normalization).batches(iter([made]))
         self._report(packed, set())
         return batch
@@ -228,8 +230,12 @@ class Loader:
             self._latest_schedule = schedule
         return self._latest_schedule
 
+    @cached_property
     def _maker(self) -> BatchMaker:
-        return BatchMaker(epochs_of(self.stream), self._shaping, self._skips, self._skip_keys)
+        epochs, may_be_tiny = epochs_of(self.stream), self._shaping.keeps_sizes and not self._skip_keys
+        tiny = TinyBatches.of(epochs, self.stream.metainfo) if may_be_tiny else None
+        leaves_host = self._device is not None and self._device.type != "cpu"
+        return BatchMaker(epochs, self._shaping, self._skips, self._skip_keys, tiny, packs_masks=leaves_host)
 
     def _state(self) -> State:
         seed, cursor = str(epochs_of(self.stream).seed), self.sampler
@@ -275,7 +281,7 @@ class Loader:
                 warn(f"Skipped a sample. {fault}")
 
     def _host_batches(self, epoch: int, steps: range) -> Iterator[HostBatch]:
-        schedule, epochs, maker = self._schedule(), epochs_of(self.stream), self._maker()
+        schedule, epochs, maker = self._schedule(), epochs_of(self.stream), self._maker
         decoding = epochs.stage.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
         # The workers hold this. If it held the Loader, they would outlive it until the next garbage collection.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from hfvision.hashing import key_of
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.loading.batch_transform import transformed_fields
-from hfvision.loading.collation import Allocate, assemble, pack, to_tensors, write_pending
+from hfvision.loading.collation import assemble, sample_fields, to_tensors, write_pending
 from hfvision.pipeline.context import Context, sample_rng
 from hfvision.pipeline.functions import Function
 from hfvision.pipeline.operations import apply_operations
@@ -24,6 +24,14 @@ from hfvision.transforms import Resize
 from hfvision.validation import at_least
 
 _SIZE_DRAWS, _TRANSFORM_DRAWS = 1, 2  # keep a step's generators apart from those of its samples
+
+
+class Step(NamedTuple):
+    """What a step's draws depend on. So they are the same on any number of ranks."""
+
+    seed: int
+    epoch: int
+    number: int
 
 
 @dataclass(frozen=True)
@@ -54,26 +62,23 @@ class Shaping:
         if metainfo.task == "views" and self.resizes:
             raise ValueError("sizes would give all views one size. Resize in each view's transform.")
 
-    def pack(
-        self, samples: Sequence[Any], valid: np.ndarray, allocate: Allocate, seed: int, epoch: int, step: int
-    ) -> tuple[BatchFields, np.ndarray]:
-        """As `pack`. The draws are those of the step, and so the same on any number of ranks."""
+    @property
+    def keeps_sizes(self) -> bool:
+        return self.pad_multiple == 1 and not self.resizes
+
+    def fields(self, samples: Sequence[Any], step: Step) -> BatchFields:
         if self.resizes:
-            resize = self.resizes[key_of(seed, _SIZE_DRAWS, epoch, step) % len(self.resizes)]
+            resize = self.resizes[key_of(step.seed, _SIZE_DRAWS, step.epoch, step.number) % len(self.resizes)]
             samples = [_resized(item, resize) for item in samples]
+        return sample_fields(samples, self.pad_multiple)
+
+    @timing.timed("render")
+    def transformed(self, fields: BatchFields, step: Step) -> BatchFields:
         if self.transform is None:
-            return pack(samples, allocate, self.pad_multiple)
-        fields = to_tensors(*pack(samples, partial(np.empty, dtype=np.uint8), self.pad_multiple), torch.from_numpy)
-        fields.attributes["valid"] = torch.from_numpy(valid)
-        context = Context(sample_rng(key_of(seed, _TRANSFORM_DRAWS), epoch, step), epoch)
-        return _transformed(fields, self.transform, context, allocate)
-
-
-@timing.timed("render")
-def _transformed(
-    fields: BatchFields, function: Function, context: Context, allocate: Allocate
-) -> tuple[BatchFields, np.ndarray]:
-    return write_pending(transformed_fields(assemble(fields), function, context), allocate)
+            return fields
+        batch = assemble(to_tensors(*write_pending(fields, partial(np.empty, dtype=np.uint8)), torch.from_numpy))
+        context = Context(sample_rng(key_of(step.seed, _TRANSFORM_DRAWS), step.epoch, step.number), step.epoch)
+        return transformed_fields(batch, self.transform, context)
 
 
 def _resized(item: Item[Any], resize: Resize) -> Item[Any]:

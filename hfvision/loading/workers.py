@@ -18,6 +18,7 @@ from hfvision.errors import warn
 from hfvision.forking import no_opencv_threads
 from hfvision.loading.jobs import BatchJob, BatchMaker, PackedBatch
 from hfvision.loading.slots import SlotPool
+from hfvision.render.cpu import load_kernels
 from hfvision.streaming.shared_memory import SharedSlots
 
 BATCHES_AHEAD = 2
@@ -73,6 +74,7 @@ class Workers:
     def __init__(
         self, maker: BatchMaker, count: int, prefetch_factor: int, batch_size: int, **dataloader_options: Any
     ) -> None:
+        load_kernels()
         for cache in maker.epochs.stage.image_caches:
             cache.allow_images((count + 1) * batch_size)
         if shared := maker.epochs.stage.shared_decoding:

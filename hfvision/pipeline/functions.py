@@ -82,6 +82,10 @@ class Function(Transform):
             return made.replace(history=History.of(item).after_unknown(repr(self), made.size))
         return made
 
+    def _name(self) -> str:
+        function = getattr(self.function, "func", self.function)
+        return getattr(function, "__name__", type(function).__name__)
+
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", repr(self.function))
 

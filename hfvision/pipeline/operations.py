@@ -17,7 +17,8 @@ from hfvision.pipeline.history import History
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import Operation, with_operation
 from hfvision.render.matrices import Matrix, determinant
-from hfvision.render.recoloring import ColorOperation, LinearColorOperation, MeanGray
+from hfvision.render.plans import MATRIX, ColorStep
+from hfvision.render.recoloring import ColorOperation
 from hfvision.render.warps import Warp
 from hfvision.targets.base import TargetKind
 from hfvision.targets.table import sample_kind
@@ -117,7 +118,7 @@ class AffineWarp(Warp):
         return Warp(self.inverse, old_size)
 
 
-class ColorMatrix(LinearColorOperation):
+class ColorMatrix(ColorOperation):
     """Mix the channels of each pixel. It is folded into one pass with the colour transforms around it.
 
     Args:
@@ -129,11 +130,10 @@ class ColorMatrix(LinearColorOperation):
         values = to_numpy(matrix).astype(np.float64)
         if values.shape not in ((3, 3), (3, 4)) or not np.isfinite(values).all():
             raise ValueError(f"matrix must hold finite numbers in shape (3, 3) or (3, 4), not {values.tolist()}.")
-        self._matrix = np.eye(4)
-        self._matrix[:3, : values.shape[1]] = values
+        self._values = np.pad(values, ((0, 0), (0, 4 - values.shape[1]))).ravel().tolist()
 
-    def matrix(self, mean_gray: MeanGray) -> np.ndarray:
-        return self._matrix
+    def step(self) -> ColorStep:
+        return ColorStep(MATRIX, self._values)
 
 
 class ColorFunction(ColorOperation):

@@ -1,6 +1,6 @@
 """The base class of all transforms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import PIL.Image
 
+from hfvision import timing
 from hfvision.codecs.decoding import upright_pixels
 from hfvision.errors import name_sample
 from hfvision.items.item import ImageWithLabel, Item
@@ -50,7 +51,7 @@ class Transform:
             generator, outer = np.random.default_rng(rng), _context_of_call.get()
             return self._apply(subject, Context(generator, 0) if outer is None else replace(outer, rng=generator))
         if kind := geometric_kind(subject):
-            return self._given("target")(kind.item_class(_Blank(subject.canvas_size), subject), rng).target
+            return self._given("target")(kind.item_class(Blank(subject.canvas_size), subject), rng).target
         if isinstance(subject, np.ndarray):
             image = self._given("image")(BareImage(subject, None), rng).image
             return image[..., 0] if subject.ndim == 2 and image.shape[2] == 1 else image
@@ -101,6 +102,17 @@ class Transform:
         """The name of a part of this transform that moves pixels."""
         return type(self).__name__ if self._moves_pixels else None
 
+    def _plans_from_size(self) -> bool:
+        """Whether, for a labelled image, it does no more than the `plan` of its `_steps`, which reads only the size."""
+        return self._is_ours() and type(self)._apply is Transform._apply
+
+    def _is_ours(self) -> bool:
+        return type(self).__module__.startswith("hfvision.transforms.")
+
+    def _steps(self, context: Context) -> Iterable["Transform"]:
+        """Those that are no containers. Each must be planned before the next is asked for, as both may draw."""
+        return (self,)
+
     def _mixes(self, epoch: int | None = None) -> bool:
         """Whether a part of it draws partners, in that epoch or else in any."""
         return False
@@ -108,6 +120,10 @@ class Transform:
     def _metainfo(self, before: Metainfo) -> Metainfo:
         """That of the items that come out."""
         return before
+
+    def _name(self) -> str | None:
+        """For `Loader.stats`. A container has none."""
+        return type(self).__name__
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -121,20 +137,23 @@ class Geometric(Transform):
 
 
 def run_transform(transform: Transform, sample: Any, context: Context) -> Any:
+    start = timing.start_step()
     try:
         return transform._run(sample, context)
     except Exception as error:
         if isinstance(sample, Item):
             name_sample(error, sample.key, transform)
         raise
+    finally:
+        timing.end_step(transform._name(), start)
 
 
 class BareImage(ImageWithLabel):
     """An image that was given without an item."""
 
 
-class _Blank(Raster):
-    """Stands in for the image of a target that was given alone."""
+class Blank(Raster):
+    """Stands in for an image whose pixels do not matter."""
 
     def __init__(self, size: Size) -> None:
         self.size = size

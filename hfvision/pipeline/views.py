@@ -37,6 +37,9 @@ class MakeViews(Transform):
                 views[name] = run_transform(steps, item, context)
         return views
 
+    def _name(self) -> None:
+        return None
+
     def _mixes(self, epoch: int | None = None) -> bool:
         lists = (steps if isinstance(steps, list) else [steps] for steps in self.views.values())
         return any(step._mixes(epoch) for steps in lists for step in steps)

@@ -80,13 +80,11 @@ class Chain:
         """For each warp that brings in new pixels, in order: where they are in the result, and its fill."""
         if not self.is_affine:
             return self._traced[1]
-        return [
-            (beyond(back, old_size, self.size), warp.fill) for warp, back, old_size in reversed(self._filling_warps)
-        ]
+        return [(beyond(back, old_size, self.size), warp.fill) for warp, back, old_size in reversed(self.filling_warps)]
 
     @property
     def has_new_pixels(self) -> bool:
-        return not self.is_affine or bool(self._filling_warps)
+        return not self.is_affine or bool(self.filling_warps)
 
     @property
     def sources(self) -> np.ndarray:
@@ -107,7 +105,7 @@ class Chain:
         return shifted(points, -corner[0], -corner[1]), areas[::-1]
 
     @lazy
-    def _filling_warps(self) -> list[tuple[Warp, Matrix, Size]]:
+    def filling_warps(self) -> list[tuple[Warp, Matrix, Size]]:
         """The warps that bring in new pixels, last first, each with the way back to its input and that input's size."""
         warps, back = [], IDENTITY
         for warp, old_size in self._backwards():

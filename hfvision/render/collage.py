@@ -11,9 +11,11 @@ from hfvision.items.rasters import Raster
 from hfvision.lazy import lazy
 from hfvision.render.chain import Chain
 from hfvision.render.fill import Frame, beyond
-from hfvision.render.fusing import Composite, warp_raster, with_operation
+from hfvision.render.fusing import Composite, FusedRaster, warp_raster, with_operation
+from hfvision.render.lowering import chain_clips, draws_of, filled, placed
 from hfvision.render.mask_warping import warp_shapes
 from hfvision.render.matrices import IDENTITY, enclosing_window, invert, map_bounds, moves_whole_pixels, scale_and_shift
+from hfvision.render.plans import Draw
 from hfvision.render.resampling import fill_value
 from hfvision.render.warps import Fill, Warp, crop_to
 from hfvision.window import Window
@@ -57,7 +59,23 @@ class Collage(Composite):
         return out
 
     def read_into(self, window: Window, out: np.ndarray) -> None:
-        self.write_warped(Chain(self.size, (crop_to(window),)), out)
+        FusedRaster(self, Chain(self.size, (crop_to(window),))).write(out)
+
+    @lazy
+    def draws(self) -> list[Draw] | None:
+        return self.warped_draws(Chain(self.size))
+
+    def warped_draws(self, chain: Chain) -> list[Draw] | None:
+        if any(layer.mask or layer.opacity < 1 for layer in self._layers):
+            return None
+        canvas, clips, back = Window.whole(chain.size), chain_clips(chain), invert(chain.matrix)
+        draws, limits = [filled(canvas, self._background, clips)], [(clip.back, clip.size) for clip in clips]
+        for raster, (window, _, _) in zip(self._rasters, self._layers, strict=True):
+            area = enclosing_window(map_bounds(chain.matrix, window.xyxy)).overlap(canvas)
+            if not (area.is_empty or window.is_empty):
+                own = [*limits, (scale_and_shift(1, 1, -window.left, -window.top) @ back, window.size)]
+                draws += [placed(draw, area, own) for draw in draws_of(self._warped(raster, chain, area))]
+        return draws
 
     def write_warped(self, chain: Chain, out: np.ndarray) -> None:
         out[...] = fill_value(self, self._background)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import product
 
 import cv2
 import imagecodecs
@@ -13,16 +14,24 @@ from hfvision.render.recoloring import GRAY_WEIGHTS
 from hfvision.render.warps import Fill
 from hfvision.window import Window
 
+_NOISE_BLOCK, _JPEG_BLOCK = 256, 16
 _BORDERS = {"edge": cv2.BORDER_REPLICATE, "reflect": cv2.BORDER_REFLECT_101, "symmetric": cv2.BORDER_REFLECT}
 
 
 class Filter(ABC):
+    """It keeps the size and the channels, unless `shape` says otherwise."""
+
     def shape(self, source: Raster) -> tuple[int, ...]:
         """(H, W, C) of the result."""
         return source.shape
 
+    def needed(self, window: Window) -> Window | None:
+        """What it reads, were the source endless, for a window of the result. None stands for all."""
+        return window
+
     @abstractmethod
-    def write(self, source: Raster, out: np.ndarray) -> None: ...
+    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        """A new array, from the (h, w, C) pixels in that window of the source."""
 
 
 class FilteredRaster(DerivedRaster):
@@ -31,8 +40,11 @@ class FilteredRaster(DerivedRaster):
         super().__init__(source, (height, width))
         self._operation = operation
 
-    def write(self, out: np.ndarray) -> None:
-        self._operation.write(self.source, out)
+    def read(self, window: Window) -> np.ndarray:
+        whole, wanted = Window.whole(self.source.size), self._operation.needed(window)
+        needed = whole if wanted is None else wanted.overlap(whole)
+        result = np.atleast_3d(self._operation.filtered(self.source.read(needed), needed))
+        return result[window.relative_to(needed).slices]
 
 
 @dataclass(frozen=True)
@@ -42,8 +54,11 @@ class Blur(Filter):
     kernel_size: tuple[int, int]
     sigma: tuple[float, float]
 
-    def write(self, source: Raster, out: np.ndarray) -> None:
-        cv2.GaussianBlur(source.to_array(), self.kernel_size, self.sigma[0], dst=out, sigmaY=self.sigma[1])
+    def needed(self, window: Window) -> Window:
+        return _grown(window, max(self.kernel_size) // 2)
+
+    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        return cv2.GaussianBlur(pixels, self.kernel_size, self.sigma[0], sigmaY=self.sigma[1])
 
 
 @dataclass(frozen=True)
@@ -53,13 +68,21 @@ class Erase(Filter):
     window: Window
     value: Fill | int
 
-    def write(self, source: Raster, out: np.ndarray) -> None:
-        source.write(out)
-        part = out[self.window.overlap(Window.whole(source.size)).slices]
+    def needed(self, window: Window) -> Window:
+        """With all of the rectangle if it has noise, which is drawn from its corner on."""
+        if not isinstance(self.value, int) or self.window.overlap(window).is_empty:
+            return window
+        lefts, tops, rights, bottoms = zip(window.xyxy, self.window.xyxy, strict=True)
+        return Window.between(min(lefts), min(tops), max(rights), max(bottoms))
+
+    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        out, inside = pixels.copy(), self.window.overlap(window)
+        part = out[:0] if inside.is_empty else out[inside.relative_to(window).slices]
         if isinstance(self.value, int):
             part[...] = np.random.default_rng(self.value).integers(256, size=part.shape, dtype=np.uint8)
         else:
-            part[...] = self.value[: source.channels]
+            part[...] = self.value[: pixels.shape[2]]
+        return out
 
 
 @dataclass(frozen=True)
@@ -71,9 +94,8 @@ class Channels(Filter):
     def shape(self, source: Raster) -> tuple[int, ...]:
         return *source.size, self.count
 
-    def write(self, source: Raster, out: np.ndarray) -> None:
-        pixels = source.to_array()
-        out[...] = pixels if source.channels == 1 else np.atleast_3d(cv2.transform(pixels, GRAY_WEIGHTS[None]))
+    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        return pixels.repeat(self.count, axis=2) if pixels.shape[2] == 1 else cv2.transform(pixels, GRAY_WEIGHTS[None])
 
 
 @dataclass(frozen=True)
@@ -83,9 +105,12 @@ class Border(Filter):
     def shape(self, source: Raster) -> tuple[int, ...]:
         return *self.pad.size, source.channels
 
-    def write(self, source: Raster, out: np.ndarray) -> None:
+    def needed(self, window: Window) -> None:
+        return None
+
+    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         left, top, right, bottom = self.pad.margins
-        cv2.copyMakeBorder(source.to_array(), top, bottom, left, right, _BORDERS[self.pad.mode], dst=out)
+        return cv2.copyMakeBorder(pixels, top, bottom, left, right, _BORDERS[self.pad.mode])
 
 
 @dataclass(frozen=True)
@@ -94,11 +119,14 @@ class Sharpness(Filter):
 
     factor: float
 
-    def write(self, source: Raster, out: np.ndarray) -> None:
-        source.write(out)
-        weights = np.full((3, 3), (1 - self.factor) / 13, np.float32)
+    def needed(self, window: Window) -> Window:
+        return _grown(window, 1)
+
+    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        out, weights = pixels.copy(), np.full((3, 3), (1 - self.factor) / 13, np.float32)
         weights[1, 1] = self.factor + 5 * weights[0, 0]
-        out[1:-1, 1:-1] = cv2.filter2D(out, -1, weights).reshape(out.shape)[1:-1, 1:-1]
+        out[1:-1, 1:-1] = cv2.filter2D(pixels, -1, weights).reshape(out.shape)[1:-1, 1:-1]
+        return out
 
 
 @dataclass(frozen=True)
@@ -109,18 +137,35 @@ class Noise(Filter):
     sigma: float
     seed: int
 
-    def write(self, source: Raster, out: np.ndarray) -> None:
-        values = np.random.default_rng(self.seed).standard_normal(out.shape, np.float32)
-        values *= self.sigma
-        values += source.to_array()
-        values += self.mean + 0.5
-        out[...] = values.clip(0, 255, out=values)
+    def needed(self, window: Window) -> Window:
+        return _on_grid(window, _NOISE_BLOCK)
+
+    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        """Each block of the image has a generator of its own, so that any part can be made alone."""
+        out = np.empty_like(pixels)
+        for top, left in product(range(0, window.height, _NOISE_BLOCK), range(0, window.width, _NOISE_BLOCK)):
+            block = Window(top, left, _NOISE_BLOCK, _NOISE_BLOCK).slices
+            rng = np.random.default_rng((self.seed, window.top + top, window.left + left))
+            noise = rng.standard_normal(pixels[block].shape, np.float32) * self.sigma + (self.mean + 0.5)
+            out[block] = (noise + pixels[block]).clip(0, 255)
+        return out
 
 
 @dataclass(frozen=True)
 class JpegLoss(Filter):
     quality: int
 
-    def write(self, source: Raster, out: np.ndarray) -> None:
-        file = imagecodecs.jpeg8_encode(np.ascontiguousarray(source.to_array()), level=self.quality)
-        out[...] = imagecodecs.jpeg8_decode(file).reshape(out.shape)
+    def needed(self, window: Window) -> Window:
+        return _on_grid(_grown(window, 2), _JPEG_BLOCK)  # colour is smoothed between blocks
+
+    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        return imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(np.ascontiguousarray(pixels), level=self.quality))
+
+
+def _grown(window: Window, by: int) -> Window:
+    return Window(window.top - by, window.left - by, window.height + 2 * by, window.width + 2 * by)
+
+
+def _on_grid(window: Window, side: int) -> Window:
+    left, top, right, bottom = window.xyxy
+    return Window.between(left - left % side, top - top % side, right + -right % side, bottom + -bottom % side)

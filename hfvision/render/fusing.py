@@ -4,42 +4,81 @@ import numpy as np
 
 from hfvision.items.extras import Extras
 from hfvision.items.rasters import DerivedRaster, Frames, Raster
+from hfvision.lazy import lazy
+from hfvision.render.antialiasing import ANTIALIAS_FROM
 from hfvision.render.chain import Chain
+from hfvision.render.cpu import render_on_cpu
 from hfvision.render.filters import Border, Filter, FilteredRaster
+from hfvision.render.lowering import Lowerable, can_lower, is_rgb, recolored, warped_draws
 from hfvision.render.mask_warping import warp_labels
 from hfvision.render.matrices import footprint, invert, is_axis_aligned
 from hfvision.render.nonlinear import EdgePad
-from hfvision.render.recoloring import ColorOperation, recolor
-from hfvision.render.resampling import ANTIALIAS_FROM, resample
+from hfvision.render.plans import Draw, as_arrays
+from hfvision.render.recoloring import ColorOperation, leading_steps, recolor
+from hfvision.render.resampling import resample
 from hfvision.render.warps import LastResize, Warp, crop_to
 from hfvision.window import Window
 
 Operation = Warp | ColorOperation | Filter
 
 
-class Composite(Raster):
+class Composite(Lowerable):
     """A raster that is made of several others, and can pass a warp on to them."""
 
     def write_warped(self, chain: Chain, out: np.ndarray) -> None:
         """`chain` is affine."""
         raise NotImplementedError
 
+    def warped_draws(self, chain: Chain) -> list[Draw] | None:
+        """The same for an RGB photo, if draws can make it."""
+        raise NotImplementedError
 
-class FusedRaster(DerivedRaster):
+
+class FusedRaster(DerivedRaster, Lowerable):
     """`source`, resampled once by `chain` as its kind demands, then recoloured."""
 
     def __init__(self, source: Raster, chain: Chain, colors: tuple[ColorOperation, ...] = ()) -> None:
         super().__init__(source, chain.size)
         self.chain, self.colors = chain, colors
 
+    @lazy
+    def _lowered(self) -> tuple[list[Draw] | None, tuple[ColorOperation, ...]]:
+        """With the colour operations that are left to do after the draws."""
+        source, chain = self.source, self.chain
+        if not (can_lower(chain) and is_rgb(source)):
+            return None, self.colors
+        if (
+            draws := source.warped_draws(chain) if isinstance(source, Composite) else warped_draws(source, chain)
+        ) is None:
+            return None, self.colors
+        steps = leading_steps(self.colors)
+        return recolored(draws, self.size, steps), self.colors[len(steps) :]
+
+    @lazy
+    def draws(self) -> list[Draw] | None:
+        return None if self._lowered[1] else self._lowered[0]
+
+    def prepare(self) -> bool:
+        if (draws := self._lowered[0]) is None:
+            return self.source.prepare()
+        are_ready = [draw.source.raster.prepare() for draw in draws if draw.source]
+        return all(are_ready)
+
     def read(self, window: Window) -> np.ndarray:
         if self.kind != "labels":
-            return super().read(window)
+            is_part = window.size != self.size and self._renders_parts()
+            part = FusedRaster(self.source, self.chain.then(crop_to(window)), self.colors) if is_part else None
+            return part.to_array() if part else super().read(window)
         chain = self.chain.then(crop_to(window))
         if not (isinstance(self.source, Composite) and chain.is_affine):
             return warp_labels(self.source, chain)
         self.source.write_warped(chain, out := np.empty((*window.size, self.channels), self.dtype))
         return out
+
+    def _renders_parts(self) -> bool:
+        """Whether a part that is rendered alone has the pixels that it has in the whole."""
+        is_smoothed = max(footprint(invert(self.chain.matrix))) >= ANTIALIAS_FROM
+        return can_lower(self.chain) and not is_smoothed and not any(color.needs_all for color in self.colors)
 
     def to_array(self) -> np.ndarray:
         return self.read(Window.whole(self.size)) if self.kind == "labels" else super().to_array()
@@ -48,11 +87,27 @@ class FusedRaster(DerivedRaster):
         if self.kind == "labels":
             out[...] = self.to_array()
             return
-        if isinstance(self.source, Composite) and self.chain.is_affine:
+        if self.channels == 1 and self.dtype == np.uint8 and leading_steps(self.colors):
+            # By another route, its roundings would differ from those of three equal channels.
+            out[...] = FusedRaster(_GrayAsRGB(self.source), self.chain, self.colors).to_array()[..., :1]
+            return
+        draws, colors = self._lowered
+        if draws:
+            render_on_cpu(as_arrays([draws]), out[None])
+        elif isinstance(self.source, Composite) and self.chain.is_affine:
             self.source.write_warped(self.chain, out)
         else:
             resample(self.source, self.chain, out)
-        recolor(out, self.colors)
+        recolor(out, colors)
+
+
+class _GrayAsRGB(DerivedRaster):
+    def __init__(self, source: Raster) -> None:
+        super().__init__(source, source.size)
+        self.channels = 3
+
+    def read(self, window: Window) -> np.ndarray:
+        return self.source.read(window).repeat(3, axis=2)
 
 
 class _RecoloredRaster(DerivedRaster):
@@ -63,9 +118,10 @@ class _RecoloredRaster(DerivedRaster):
         self._window, self._colors = window, colors
 
     def read(self, window: Window) -> np.ndarray:
-        pixels = self.source.read(self._window).copy()
+        needed = self._window if any(color.needs_all for color in self._colors) else window
+        pixels = self.source.read(needed).copy()
         recolor(pixels, self._colors)
-        return pixels[window.relative_to(self._window).slices]
+        return pixels[window.relative_to(needed).slices]
 
 
 def with_operation(image: Raster, operation: Operation) -> Raster:

@@ -24,11 +24,6 @@ def join_objects(parts: Sequence[Objects], layers: Sequence[Layer]) -> Objects:
         for earlier in range(number if layer.opacity == 1 else 0):
             if not layer.window.overlap(layers[earlier].window).is_empty:
                 parts[earlier] = _covered(parts[earlier], layer)
-    return concatenated(parts, layers)
-
-
-def concatenated(parts: Sequence[Objects], layers: Sequence[Layer] = ()) -> Objects:
-    """Of parts on one canvas. Their rasters need `layers`."""
     first, names = parts[0], ["boxes", "labels", "area", "iscrowd"]
     names += [] if first.keypoints is None else ["keypoints"]
     return first._fitted(

@@ -1,82 +1,87 @@
 """Colour operations, and their application with as few passes over the pixels as keeps their meaning."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import cv2
 import numpy as np
 
-GRAY_WEIGHTS = np.array((0.2989, 0.587, 0.114))
-_IDENTITY = np.eye(4)
-_TO_GRAY = np.block([[np.tile(GRAY_WEIGHTS, (3, 1)), np.zeros((3, 1))], [_IDENTITY[3]]])
-_TO_BLACK = np.diag((0.0, 0, 0, 1))
+from hfvision.render.cpu import render_on_cpu
+from hfvision.render.lowering import recolored
+from hfvision.render.plans import CONTRAST, HSV, MATRIX, ColorStep, Draw, as_arrays
+from hfvision.window import Window
 
-MeanGray = Callable[[], float]
+GRAY_WEIGHTS = np.array((0.2989, 0.587, 0.114))
+_RED, _GREEN, _BLUE = GRAY_WEIGHTS.tolist()
 
 
 class ColorOperation:
-    """Changes each pixel of a photo by itself. One that `is_smooth` gives much the same before and after resampling."""
+    """Changes each pixel of a photo by itself. One that `is_smooth` gives much the same before and after resampling.
+
+    A subclass implements `step` if a renderer can run it along with a warp, and else `apply`. One that
+    `needs_all` of the image depends on its mean or its histogram.
+    """
 
     is_smooth = True
+    needs_all = False
+
+    def step(self) -> ColorStep | None:
+        return None
 
     def apply(self, pixels: np.ndarray) -> None:
         """Change (H, W, C) uint8 pixels in place."""
         raise NotImplementedError
 
 
-class LinearColorOperation(ColorOperation):
-    """One that is a matrix, and is folded with its neighbours in the place of `apply`."""
-
-    def matrix(self, mean_gray: MeanGray) -> np.ndarray:
-        """(4, 4), on (r, g, b, 1)."""
-        raise NotImplementedError
-
-
-def _blend(factor: float, other: np.ndarray) -> np.ndarray:
-    """The (4, 4) matrix on (r, g, b, 1) that gives `factor` of a pixel and the rest of what `other` makes of it."""
-    return factor * _IDENTITY + (1 - factor) * other
+def _diagonal(factor: float, offset: float) -> tuple[float, ...]:
+    return factor, 0, 0, offset, 0, factor, 0, offset, 0, 0, factor, offset
 
 
 @dataclass(frozen=True)
-class Brightness(LinearColorOperation):
+class Brightness(ColorOperation):
     factor: float
 
-    def matrix(self, mean_gray: MeanGray) -> np.ndarray:
-        return _blend(self.factor, _TO_BLACK)
+    def step(self) -> ColorStep:
+        return ColorStep(MATRIX, _diagonal(self.factor, 0))
 
 
 @dataclass(frozen=True)
-class Saturation(LinearColorOperation):
+class Saturation(ColorOperation):
     factor: float
 
-    def matrix(self, mean_gray: MeanGray) -> np.ndarray:
-        return _blend(self.factor, _TO_GRAY)
+    def step(self) -> ColorStep:
+        own, red, green, blue = self.factor, *((1 - self.factor) * weight for weight in (_RED, _GREEN, _BLUE))
+        return ColorStep(MATRIX, (red + own, green, blue, 0, red, green + own, blue, 0, red, green, blue + own, 0))
 
 
 @dataclass(frozen=True)
-class Contrast(LinearColorOperation):
+class Contrast(ColorOperation):
     factor: float
+    needs_all = True
 
-    def matrix(self, mean_gray: MeanGray) -> np.ndarray:
-        to_mean = _TO_BLACK.copy()
-        to_mean[:3, 3] = mean_gray()
-        return _blend(self.factor, to_mean)
+    def step(self) -> ColorStep:
+        return ColorStep(CONTRAST, _diagonal(self.factor, 1 - self.factor))
 
 
 @dataclass(frozen=True)
 class Hue(ColorOperation):
-    """Turn the hue by `turns` of the colour circle."""
-
     turns: float
 
-    def apply(self, pixels: np.ndarray) -> None:
-        if pixels.shape[2] == 1 or not self.turns:
-            return
-        hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV_FULL)
-        # OpenCV's full circle has 256 steps on the way there and 255 on the way back.
-        turned = np.rint((np.arange(256) / 256 + self.turns) % 1 * 255).astype(np.uint8)
-        cv2.insertChannel(cv2.LUT(cv2.extractChannel(hsv, 0), turned), hsv, 0)
-        cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, dst=pixels)
+    def step(self) -> ColorStep:
+        return HSVShift(self.turns, 1, 1).step()
+
+
+@dataclass(frozen=True)
+class HSVShift(ColorOperation):
+    """Turn the hue by `turns` of the colour circle, and multiply saturation and value."""
+
+    turns: float
+    saturation: float
+    value: float
+
+    def step(self) -> ColorStep:
+        return ColorStep(HSV, (self.turns % 1 * 6, self.saturation, self.value, *[0] * 9))
 
 
 @dataclass(frozen=True)
@@ -90,44 +95,37 @@ class Gamma(ColorOperation):
 
 
 @dataclass(frozen=True)
-class ChannelOrder(LinearColorOperation):
+class ChannelOrder(ColorOperation):
     order: tuple[int, ...]
 
-    def matrix(self, mean_gray: MeanGray) -> np.ndarray:
-        return _IDENTITY[[*self.order, 3]]
+    def step(self) -> ColorStep:
+        return ColorStep(MATRIX, np.eye(4)[list(self.order)].ravel().tolist())
+
+
+def leading_steps(operations: Sequence[ColorOperation]) -> list[ColorStep]:
+    """Those of the operations before the first that has none."""
+    steps = []
+    for operation in operations:
+        if (step := operation.step()) is None:
+            break
+        steps.append(step)
+    return steps
 
 
 def recolor(pixels: np.ndarray, operations: Sequence[ColorOperation]) -> None:
-    """Apply `operations` in place to (H, W, C) uint8 pixels. Linear ones fold where no clamping falls between."""
-    pending = _IDENTITY
-
-    def mean_gray() -> float:
-        means = cv2.mean(pixels)
-        mean = (*(means[:3] if pixels.shape[2] == 3 else means[:1] * 3), 1)
-        return float(GRAY_WEIGHTS @ (pending @ mean)[:3])
-
-    for operation in operations:
-        if not isinstance(operation, LinearColorOperation) or _may_clamp(pending):
-            _apply_matrix(pixels, pending)
-            pending = _IDENTITY
-        if isinstance(operation, LinearColorOperation):
-            pending = operation.matrix(mean_gray) @ pending
+    """Apply `operations` in place to (H, W, C) uint8 pixels."""
+    for has_steps, run in groupby(operations, lambda operation: operation.step() is not None):
+        if has_steps:
+            _run_steps(pixels, leading_steps(list(run)))
         else:
-            operation.apply(pixels)
-    _apply_matrix(pixels, pending)
+            for operation in run:
+                operation.apply(pixels)
 
 
-def _may_clamp(matrix: np.ndarray) -> bool:
-    for *weights, offset in matrix[:3].tolist():
-        lowest = offset + 255 * sum(weight for weight in weights if weight < 0)
-        highest = offset + 255 * sum(weight for weight in weights if weight > 0)
-        if lowest < -0.5 or highest > 255.5:
-            return True
-    return False
-
-
-def _apply_matrix(pixels: np.ndarray, matrix: np.ndarray) -> None:
-    if matrix is _IDENTITY:
-        return
-    rows = matrix[:3] if pixels.shape[2] == 3 else np.array([[matrix[0, :3].sum(), matrix[0, 3]]])
-    cv2.transform(pixels, rows, dst=pixels)
+def _run_steps(pixels: np.ndarray, steps: list[ColorStep]) -> None:
+    """A grey image goes through them as three equal channels, and takes the first."""
+    size, colored = (pixels.shape[0], pixels.shape[1]), pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
+    draws = [draw for draw in recolored([Draw(Window.whole(size))], size, steps) if draw.colors]
+    render_on_cpu(as_arrays([draws]), colored[None])
+    if colored is not pixels:
+        pixels[...] = colored[..., :1]

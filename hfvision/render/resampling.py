@@ -1,4 +1,4 @@
-"""The one resampling of a photo or of continuous values, by the cheapest OpenCV kernel that fits its matrix."""
+"""The resampling of what is no RGB photo, or is not bilinear and affine, by the cheapest OpenCV kernel that fits."""
 
 import math
 
@@ -6,12 +6,12 @@ import cv2
 import numpy as np
 
 from hfvision.items.rasters import Raster
+from hfvision.render.antialiasing import prefilter, sampled_source
 from hfvision.render.chain import Chain
 from hfvision.render.matrices import (
     TOLERANCE,
     Matrix,
     enclosing_window,
-    footprint,
     invert,
     is_axis_aligned,
     map_bounds,
@@ -20,7 +20,6 @@ from hfvision.render.matrices import (
 from hfvision.render.warps import Fill, Interpolation, shifted
 from hfvision.window import Window
 
-ANTIALIAS_FROM = 2 - TOLERANCE
 _WARP_FLAGS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 _RESIZE_FLAGS = {**_WARP_FLAGS, "nearest": cv2.INTER_NEAREST_EXACT}
 _BORDER = 2  # as far as the widest kernel reaches
@@ -35,12 +34,14 @@ def resample(source: Raster, chain: Chain, out: np.ndarray) -> None:
     if window.is_empty:
         out[...] = 0
     else:
-        pixels, matrix = source.read(window), chain.matrix @ scale_and_shift(1, 1, window.left, window.top)
         sampler, shrunk_by = chain.sampler, (1, 1)
         interpolation = sampler.interpolation if sampler else "nearest"
-        if sampler and sampler.antialias and interpolation != "nearest":
-            pixels, shrunk_by = _prefilter(pixels, footprint(invert(matrix)))
-            matrix = matrix if shrunk_by == (1, 1) else matrix @ scale_and_shift(*shrunk_by)
+        antialias = bool(sampler and sampler.antialias) and interpolation != "nearest"
+        sampled, back = sampled_source(source, window, invert(chain.matrix), antialias, may_reduce=chain.is_affine)
+        pixels = sampled.raster.read(sampled.window)
+        if sampled.spans:
+            pixels, shrunk_by = prefilter(pixels, sampled.spans, sampled.reduced_by)
+        matrix = invert(back) @ scale_and_shift(*shrunk_by)
         if not chain.is_affine:
             _remap(pixels, chain.sources, shrunk_by, interpolation, out)
         elif target := _resize_target(pixels, matrix, out):
@@ -76,36 +77,6 @@ def warp_affine(
     cv2.warpAffine(
         pixels, back.array, (out.shape[1], out.shape[0]), dst=out, flags=flags | cv2.WARP_INVERSE_MAP, borderMode=border
     )
-
-
-def _prefilter(pixels: np.ndarray, spans: tuple[float, float]) -> tuple[np.ndarray, tuple[int, int]]:
-    """Remove detail that a strong reduction would turn into moire. `spans` are its factors along x and y.
-
-    Returns smaller pixels, and by how much they are. Halving is the only fast area filter in OpenCV. A three-tap
-    blur then adds what is missing to the variance of the triangle filter that torchvision and Pillow use.
-    """
-    if max(spans) < ANTIALIAS_FROM:
-        return pixels, (1, 1)
-    factors = [1, 1]
-    while True:
-        step_x, step_y = (2 if span / done >= ANTIALIAS_FROM else 1 for span, done in zip(spans, factors, strict=True))
-        if step_x == step_y == 1:
-            break
-        extra_rows, extra_columns = pixels.shape[0] % step_y, pixels.shape[1] % step_x
-        if extra_rows or extra_columns:
-            pixels = cv2.copyMakeBorder(pixels, 0, extra_rows, 0, extra_columns, cv2.BORDER_REPLICATE)
-        pixels = cv2.resize(pixels, (pixels.shape[1] // step_x, pixels.shape[0] // step_y))
-        factors = [factors[0] * step_x, factors[1] * step_y]
-    across, down = (_blur_kernel(span / factor, factor) for span, factor in zip(spans, factors, strict=True))
-    if across[0] or down[0]:
-        pixels = cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REPLICATE)
-    return np.atleast_3d(pixels), (factors[0], factors[1])
-
-
-def _blur_kernel(span: float, halved_by: int) -> np.ndarray:
-    wanted, from_halving, from_bilinear = span**2 / 6, (1 - halved_by**-2) / 12, 1 / 6
-    side = max(wanted - from_halving - from_bilinear, 0) / 2
-    return np.array((side, 1 - 2 * side, side), np.float32)
 
 
 def _resize_target(pixels: np.ndarray, matrix: Matrix, out: np.ndarray) -> Window | None:

@@ -1,4 +1,4 @@
-"""Colour operations that are no matrix: tables of levels, those that a histogram decides, and gains in HSV."""
+"""Colour operations that are tables of levels, fixed or made from a histogram."""
 
 from dataclasses import dataclass
 
@@ -51,6 +51,7 @@ class Posterize(_Table):
 
 class _ByHistogram(ColorOperation):
     is_smooth = False
+    needs_all = True
 
     def table(self, counts: np.ndarray) -> np.ndarray:
         """The (256,) new levels of one channel, from its (256,) histogram."""
@@ -74,24 +75,3 @@ class Equalize(_ByHistogram):
     def table(self, counts: np.ndarray) -> np.ndarray:
         step = counts[counts > 0][:-1].sum() // 255
         return (counts.cumsum() - counts + step // 2) // step if step else _LEVELS
-
-
-@dataclass(frozen=True)
-class HsvGains(ColorOperation):
-    """Turns the hue by `turns` of the colour circle, and multiplies saturation and value."""
-
-    turns: float
-    saturation: float
-    value: float
-
-    def apply(self, pixels: np.ndarray) -> None:
-        from hfvision.render.color_kernels import shift_hsv
-
-        if pixels.shape[2] == 1:
-            pixels[...] = cv2.convertScaleAbs(pixels, alpha=self.value).reshape(pixels.shape)
-            return
-        for part in [pixels] if pixels.flags.c_contiguous else pixels:
-            values = np.ascontiguousarray(part)
-            shift_hsv(values.reshape(-1), self.turns, self.saturation, self.value)
-            if values is not part:
-                part[...] = values

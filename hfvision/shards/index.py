@@ -58,6 +58,11 @@ class Index:
         batch = bisect_right(self._starts, row) - 1
         return self._rows[batch][row - self._starts[batch]]
 
+    def take(self, rows: np.ndarray) -> pa.Table:
+        """Of rising numbers."""
+        parts = zip(self._batches, self._starts, np.split(rows, rows.searchsorted(self._starts[1:-1])), strict=False)
+        return pa.Table.from_batches([batch.take(own - start) for batch, start, own in parts if len(own)])
+
     def column(self, name: str) -> pa.Array:
         if name == CONTENT and "image" not in self.image_columns:
             return pa.array(np.full(len(self), -1))

@@ -92,6 +92,10 @@ class ShardReader:
             row["semantic"] = ForeignMask(row["semantic"], f"The mask of {name}", MaskRules(self.metainfo.classes))
         return row
 
+    def take(self, shard: int, numbers: np.ndarray) -> pa.Table | None:
+        """The index's rows with these rising numbers. None if they have values that only `row` restores."""
+        return None if self.shards[shard].arrays else self._shard(shard).rows.take(numbers)
+
     def column(self, shard: int, name: str) -> pa.Array:
         return self._walked_to(shard).column(name)
 

@@ -28,7 +28,8 @@ class Epochs:
     ) -> Any:
         """With `stand_in`, the sample at that position takes this one's place, and its draws."""
         epoch, taken = self.actual(epoch), position if stand_in is None else stand_in
-        context = Context(sample_rng(self.seed, epoch, self.stage.seed_position(position)), epoch)
+        drawing = taken if self.stage.mixes else position  # or each stand-in might draw the same bad partner
+        context = Context(sample_rng(self.seed, epoch, self.stage.seed_position(drawing)), epoch)
         if self.stage.mixes:
             context._place = Place(self.stage, taken, epoch, skip_keys)
         return self.stage.item(taken, epoch, context)

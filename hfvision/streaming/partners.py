@@ -4,7 +4,8 @@ They are drawn from the positions of the epoch shortly before it, in its own lan
 same for any workers and ranks, their shards are open, and each image is needed by a few samples at about one time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -49,29 +50,42 @@ class Partners:
         if place is None or place.within(mapped) is None:
             place = Place(mapped, position, cycle)
         self._mapped, self._place, self._context = mapped, place, context
-        self._given, self._keys, self._unused = [(position, cycle)], {own.key}, self._candidates()
+        self._given, self._keys, self._unused = [(place, position, cycle)], {own.key}, self._candidates()
+        self._images = {own.source_key}
 
     def __call__(self) -> Item[Any]:
         for found in self._unused:
-            partner = self._mapped.parent.item(*found, self._context)
-            if partner.key not in self._keys:
+            if (partner := self._item(*found)).key not in self._keys:
                 self._given.append(found)
                 self._keys.add(partner.key)
+                self._images.add(partner.source_key)
                 return partner
-        again = self._given[self._context.rng.integers(len(self._given))]
-        return self._mapped.parent.item(*again, self._context)
+        return self._item(*self._given[self._context.rng.integers(len(self._given))])
 
-    def _candidates(self) -> Iterator[tuple[int, int]]:
+    def _item(self, place: Place, position: int, cycle: int) -> Item[Any]:
+        """With its own place, since it may draw partners too."""
+        return self._mapped.parent.item(position, cycle, replace(self._context, _place=place))
+
+    def _candidates(self) -> Iterator[tuple[Place, int, int]]:
         place = self._place
         stride, count = partner_distances(place.stage)
         # At the start of an epoch, those after it make up for the ones that are not there.
         before = range(place.position - stride, -1, -stride)
         positions = chain(before, range(place.position + stride, place.stage.length, stride))
         pool = self._context.rng.permutation(list(islice(positions, count))).tolist()
-        for position in islice(chain(pool, positions), _FARTHEST):
-            found = place._replace(position=position).within(self._mapped)
-            if found is not None and not (place.skip_keys and self._is_skipped(*found)):
+        of_same_images = []
+        for found in self._usable(pool):
+            if self._mapped.shared_decoding and self._mapped.raw_item(*found[1:]).source_key in self._images:
+                of_same_images.append(found)
+            else:
                 yield found
+        yield from chain(of_same_images, self._usable(islice(positions, _FARTHEST)))
+
+    def _usable(self, positions: Iterable[int]) -> Iterator[tuple[Place, int, int]]:
+        for position in positions:
+            place = self._place._replace(position=position)
+            if (found := place.within(self._mapped)) is not None and not (place.skip_keys and self._is_skipped(*found)):
+                yield place, *found
 
     def _is_skipped(self, position: int, cycle: int) -> bool:
         sample = self._mapped.raw_item(position, cycle)

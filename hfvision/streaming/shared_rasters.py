@@ -8,7 +8,7 @@ import numpy as np
 from hfvision.codecs.encoded import checksum
 from hfvision.hashing import key_of
 from hfvision.items.item import Item
-from hfvision.items.rasters import Frames, Raster
+from hfvision.items.rasters import Frames, Raster, Reduced
 from hfvision.streaming.decode_cache import DecodeCache, DecodeRequest
 from hfvision.targets.table import sample_kind
 from hfvision.window import Window
@@ -59,13 +59,26 @@ class SharedRaster(Raster):
     def read_into(self, window: Window, out: np.ndarray) -> None:
         self._fetch(window, out)
 
+    def to_array(self) -> np.ndarray:
+        return np.require(super().to_array(), requirements="W")
+
     def prepare(self) -> bool:
-        return self._cache.prepare(self._request)
+        return self._request.raster.is_cached or self._cache.prepare(self._request)
+
+    def reduced(self, factor: int) -> Reduced | None:
+        key, source, uses = self._request
+        if uses != _UNCOUNTED or (reduced := source.reduced(factor)) is None:
+            return None
+        return reduced._replace(
+            raster=SharedRaster(self._cache, DecodeRequest(key_of(key, factor), reduced.raster, uses))
+        )
 
     def _fetch(self, window: Window, out: np.ndarray | None) -> np.ndarray:
         """A source that reads windows gives them itself, unless a worker has prepared the whole image."""
         source = self._request.raster
-        pixels = self._cache.read(self._request, window, out, decode=not source.reads_windows)
+        if source.is_cached and out is None:
+            return source.read(window)
+        pixels = None if source.is_cached else self._cache.read(self._request, window, out, not source.reads_windows)
         if pixels is None:
             pixels = np.empty((*window.size, self.channels), self.dtype) if out is None else out
             source.read_into(window, pixels)
@@ -79,6 +92,9 @@ class _SharedWindow(SharedRaster):
         super().__init__(cache, request)
         self._window = window
         self._pixels: np.ndarray | None = None
+
+    def reduced(self, factor: int) -> None:
+        """Its image is decoded once, for all tiles."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A tile that is sent to another process takes its pixels along."""

@@ -1,8 +1,10 @@
 """`Stream`: a description of samples that gives any of them on demand."""
 
 import operator
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from hfvision.pipeline.views import MakeViews, ViewSteps
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.filtering import filtered
 from hfvision.streaming.holding_out import held_out
+from hfvision.streaming.pixel_cache import cache_for
 from hfvision.streaming.retargeting import retargeted
 from hfvision.streaming.sampling import balanced, warn_if_sorted, without_gone
 from hfvision.streaming.stages.base import Stage
@@ -28,7 +31,7 @@ from hfvision.targets.base import GONE, Relabeling
 from hfvision.targets.classes import mapped, selected
 from hfvision.targets.table import sample_info, task_kind
 from hfvision.tiling.rules import TileRules, Tiling, check_tileable
-from hfvision.validation import at_least, explains, share
+from hfvision.validation import at_least, explains, parse_size, share
 
 
 class Stream:
@@ -166,6 +169,7 @@ class Stream:
         Args:
             size: One side, or (height, width).
             padding: The crop is at least so many times as high and as wide as the box. Beyond the image it is black.
+                Later steps see only the crop, so give more where they zoom out or turn, and end with a CenterCrop.
             as_label: The target is the object's class, for classification.
         """
         (padding,) = arguments.numbers(padding, "padding", (1,))
@@ -252,6 +256,20 @@ class Stream:
         """
         return self._over((RepeatedTogether if together else Repeated)(self._stage, at_least(1, n, "n")))
 
+    def cache(self, limit: int | str = "4GB", *, folder: str | os.PathLike[str] | None = None) -> "Stream":
+        """Keep images and masks once they are decoded. The samples stay the same, and transforms still draw afresh.
+
+        The workers and ranks of a machine share the cache. It goes when the last of them ends, also if that is killed.
+
+        Args:
+            limit: The most that it takes, in bytes or as text such as "16GB". Further images are decoded each time.
+            folder: Keep it on the local disk of this folder, and not in memory.
+        """
+        place = None if folder is None else Path(folder).absolute()
+        if place:
+            place.mkdir(parents=True, exist_ok=True)
+        return self._over(self._stage.with_store(cache_for(self._stage, parse_size(limit, "limit"), place)))
+
     def at_epoch(self, epoch: int) -> "Stream":
         """The stream with the order and the draws of that epoch: `stream.at_epoch(3)[i]` is what a Loader gives there.
 
@@ -262,7 +280,8 @@ class Stream:
     def select(self, indices: Iterable[int]) -> "Stream":
         """The samples at these positions, in this order: `stream.select(indices)[i]` is `stream[indices[i]]`.
 
-        They are the same samples in every epoch, also after a shuffle, and their transforms draw afresh in each.
+        They are the same samples in every epoch, also after a shuffle, and their transforms draw afresh in each. A
+        step that mixes takes its partners from the selection, so its results differ.
         """
         given = to_numpy(indices) if hasattr(indices, "ndim") else np.array(list(indices))
         if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
@@ -311,9 +330,11 @@ def relabeled(
         task = stream.metainfo.task
         raise ValueError(f"The classes of {task} cannot be changed. Select or join before the {task} are made.")
     relabeling = Relabeling(stream.metainfo, metainfo, without, renamed)
-    drops_images = stream._kind.classifies == "image" and GONE in relabeling.labels
+    if stream.metainfo.task == "soft_labels" and GONE in relabeling.labels:
+        raise ValueError("Mixed images cannot lose a class. Choose the classes before the step that mixes.")
 
     def relabel(stage: Stage) -> Stage:
+        drops_images = (stream._kind.classifies == "image" or stage.gives_single_objects) and GONE in relabeling.labels
         return without_gone(Relabeled(stage, relabeling)) if drops_images else Relabeled(stage, relabeling)
 
     return stream._over(stream._stage.push_down(relabel), metainfo)

@@ -1,5 +1,6 @@
 """Bags that are drawn from the images of a classification stream."""
 
+import copy
 import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from hfvision.codecs.encoded import PixelStore
 from hfvision.hashing import key_of
 from hfvision.items.metainfo import with_classes
 from hfvision.pipeline import arguments
@@ -93,6 +95,11 @@ class ToyBags(Stage):
     @property
     def identity(self) -> list[Any]:
         return ["toy bags", *self._facts, self._instances.identity]
+
+    def with_store(self, store: PixelStore) -> Stage:
+        stage = copy.copy(self)
+        stage._instances = self._instances.with_store(store)
+        return stage
 
     @property
     def details(self) -> list[Any]:

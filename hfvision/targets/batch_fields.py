@@ -12,11 +12,15 @@ from hfvision.window import Size
 
 
 class PendingArray(NamedTuple):
-    """A large array of a batch. `write` is given its place in the batch's buffer, and must write all of it."""
+    """A large array of a batch. `write` is given its place in the batch's buffer, and must write all of it.
+
+    An array of 0 and 1 may offer itself `as_bits`, packed along its last axis.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     write: Callable[[np.ndarray], object]
+    as_bits: "PendingArray | None" = None
 
 
 class RaggedArrays(NamedTuple):

@@ -1,14 +1,15 @@
 """Objects with upright or rotated boxes, and maybe masks and keypoints."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hfvision.items import rotated
 from hfvision.items.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
-from hfvision.items.masks import Polygons, Shape, as_patch, paint, run_length_string, stored_shape
+from hfvision.items.masks import Polygons, Shape, as_patch, paint, paint_bits, run_length_string, stored_shape
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, with_flat_boxes_widened
 from hfvision.render.object_joining import join_objects
@@ -172,13 +173,15 @@ def object_batch_fields(targets: Sequence[Objects], canvas: Size) -> BatchFields
         else:
             fields.extras[name] = joined_extra([own.get(name) for own in given], canvas)
 
-    def paint_masks(out: np.ndarray) -> None:
+    def paint_masks(paint_planes: Callable[..., None], out: np.ndarray) -> None:
         out[...] = 0
         for target, planes in zip(targets, np.split(out, np.cumsum(fields.counts[:-1], dtype=int)), strict=True):
-            paint(target.shapes or (), target.canvas_size, planes)
+            paint_planes(target.shapes or (), target.canvas_size, planes)
 
     if targets[0].shapes is not None:
-        fields.objects["masks"] = PendingArray((sum(fields.counts), *canvas), np.dtype(np.uint8), paint_masks)
+        count, (height, width), dtype = sum(fields.counts), canvas, np.dtype(np.uint8)
+        as_bits = PendingArray((count, height, -(-width // 8)), dtype, partial(paint_masks, paint_bits))
+        fields.objects["masks"] = PendingArray((count, height, width), dtype, partial(paint_masks, paint), as_bits)
     return fields
 
 

@@ -70,6 +70,9 @@ class _AffineTransform(Geometric):
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         return super()._apply(self._converted(item), context)
 
+    def _plans_from_size(self) -> bool:
+        return self._is_ours()
+
     def _converted(self, item: Item[Any]) -> Item[Any]:
         if self.rotated_boxes and isinstance(item, ImageWithBoxes):
             item = with_target(item, item.target.to_rotated())

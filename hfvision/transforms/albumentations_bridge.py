@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from hfvision.items.item import Item
 from hfvision.items.objects import RotatedBoxTarget, objects_of
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.history import History
-from hfvision.pipeline.operations import warn_if_sides_are_unknown
+from hfvision.pipeline.operations import reject_rotated_boxes, warn_if_sides_are_unknown
 from hfvision.pipeline.seeding import seeded_globals
 from hfvision.pipeline.transform import Transform
 from hfvision.transforms.motion import Motion, probes
@@ -20,6 +21,8 @@ from hfvision.transforms.motion import Motion, probes
 __all__ = ["FromAlbumentations"]
 
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
+_READING_MASKS = ("CropNonEmptyMaskIfExists", "MaskDropout", "ConstrainedCoarseDropout")
+_NONLINEAR = re.compile("Elastic|Distortion|Perspective|Piecewise|ThinPlate|GridShuffle")
 _FAR_OUTSIDE = -1e4
 
 
@@ -40,6 +43,10 @@ class FromAlbumentations(Transform):
         self.transform, leaves = transform, list(steps)
         for step in leaves:
             leaves += getattr(step, "transforms", ())
+        names = [type(step).__name__ for step in leaves]
+        if reading := next((name for name in names if name in _READING_MASKS), None):
+            raise TypeError(f"{reading} reads the mask, which FromAlbumentations does not hand over. Leave it out.")
+        self._nonlinear = next((name for name in names if _NONLINEAR.search(name)), None)
         still = albumentations.ImageOnlyTransform | albumentations.BaseCompose
         self._moving = next((type(step).__name__ for step in leaves if not isinstance(step, still)), None)
         stated = getattr(transform.processors.get("bboxes"), "params", None) if is_compose else None
@@ -61,6 +68,8 @@ class FromAlbumentations(Transform):
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         if len(item.lazy_image.shape) != 3:
             raise TypeError(f"FromAlbumentations takes one image, and cannot serve a {type(item).__name__}.")
+        if self._nonlinear:
+            reject_rotated_boxes(item, self._nonlinear)
         sent = _send(item) if self._moving else {}
         steps = self._for_objects if self._for_objects and "keypoints" in sent else self._for_images
         seed = int(context.rng.integers(2**63))
@@ -75,7 +84,7 @@ class FromAlbumentations(Transform):
             return item.replace(image=pixels)
         size, target = (pixels.shape[0], pixels.shape[1]), item.target
         if sent:
-            motion = Motion(_received(item, sent, result), size)
+            motion = Motion(_received(item, sent, result), item.size, size)
             target = motion.moved(target)
             if motion.is_mirror:
                 warn_if_sides_are_unknown(item)
@@ -89,7 +98,7 @@ def _numbered(rows: np.ndarray) -> np.ndarray:
 
 def _send(item: Item[Any]) -> dict[str, np.ndarray]:
     """Rotated boxes go as their corners, after the other points."""
-    found, objects = probes(item), objects_of(item.target)
+    found, objects = probes(item, always_sources=True), objects_of(item.target)
     sent = {"mask": np.dstack(list(found["sources"].astype(np.float32)))} if "sources" in found else {}
     if "points" in found:
         corners = objects.corners.reshape(-1, 2) - 0.5 if isinstance(objects, RotatedBoxTarget) else np.zeros((0, 2))

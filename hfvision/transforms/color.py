@@ -3,15 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Transform
 from hfvision.render.filters import Channels, Filter
-from hfvision.render.recoloring import Brightness, ChannelOrder, ColorOperation, Contrast, Gamma, Hue, Saturation
-from hfvision.render.tones import Autocontrast, Equalize, HsvGains, Posterize, Solarize
+from hfvision.render.recoloring import (
+    Brightness,
+    ChannelOrder,
+    ColorOperation,
+    Contrast,
+    Gamma,
+    HSVShift,
+    Hue,
+    Saturation,
+)
+from hfvision.render.tones import Autocontrast, Equalize, Posterize, Solarize
 from hfvision.validation import at_least, one_of, share
 
 __all__ = [
@@ -131,11 +138,10 @@ class RandomHSV(Transform):
             share(saturation, "saturation"),
             share(value, "value"),
         )
-        HsvGains(0.0, 1.0, 1.0).apply(np.zeros((1, 1, 3), np.uint8))  # compiles it here, and not in every worker
 
     def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
         turns, saturation, value = (context.rng.uniform(-1, 1, 3) * (self.hue, self.saturation, self.value)).tolist()
-        return [HsvGains(turns, 1 + saturation, 1 + value)]
+        return [HSVShift(turns, 1 + saturation, 1 + value)]
 
 
 class _Sometimes(Transform):

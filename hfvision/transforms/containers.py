@@ -36,6 +36,16 @@ class _Container(Transform):
     def _mixes(self, epoch: int | None = None) -> bool:
         return any(transform._mixes(epoch) for transform in self.transforms)
 
+    def _plans_from_size(self) -> bool:
+        return self._is_ours() and all(transform._plans_from_size() for transform in self.transforms)
+
+    def _steps(self, context: Context) -> Iterable[Transform]:
+        for transform in self._chosen(context):
+            yield from transform._steps(context)
+
+    def _name(self) -> None:
+        return None
+
     def _after_each(self, item: Item[Any]) -> Item[Any]:
         return item
 
@@ -68,6 +78,9 @@ class Compose(_Container):
     def __init__(self, transforms: Iterable[TransformLike], *, fuse: bool = True) -> None:
         super().__init__(transforms)
         self.fuse = fuse
+
+    def _plans_from_size(self) -> bool:
+        return self.fuse and super()._plans_from_size()
 
     def _after_each(self, item: Item[Any]) -> Item[Any]:
         if self.fuse:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from hfvision.pipeline.operations import apply_operations
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
 from hfvision.render.geometry import PaddingMode
-from hfvision.render.warps import Warp, crop_to
+from hfvision.render.warps import Fill, Margins, Warp, crop_to
 from hfvision.targets.table import with_target
 from hfvision.validation import at_least, one_of
 from hfvision.window import Size, Window
@@ -81,39 +82,46 @@ class RandomCrop(Geometric):
             raise ValueError(f"cat_max_ratio is a share above 0 and up to 1, not {cat_max_ratio!r}.")
         self.cat_max_ratio, self.ignore_index = cat_max_ratio, ignore_index
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        balanced = self.cat_max_ratio < 1
-        if balanced and not isinstance(item, ImageWithMasks):
-            raise TypeError(f"cat_max_ratio needs a semantic mask, which a {type(item).__name__} does not have.")
-        pads = self._pads(item.size)
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        pads = _pads(item.size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
         canvas = pads[0].size if pads else item.size
         size = min(self.size[0], canvas[0]), min(self.size[1], canvas[1])
-        if size != self.size and not balanced:
+        if size != self.size and self.cat_max_ratio == 1:
             raise ValueError(
                 f"{item.key!r} has (height, width) {canvas}, too small for a crop of {self.size}. "
                 "Set pad_if_needed=True, or resize first."
             )
-        window = random_window(size, canvas, context.rng)
-        if not balanced:
-            return apply_operations(item, [*pads, crop_to(window)])
-        item = apply_operations(item, pads)
+        return [*pads, crop_to(random_window(size, canvas, context.rng))]
+
+    def _plans_from_size(self) -> bool:
+        return self._is_ours() and self.cat_max_ratio == 1
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        if self.cat_max_ratio == 1:
+            return super()._apply(item, context)
+        if not isinstance(item, ImageWithMasks):
+            raise TypeError(f"cat_max_ratio needs a semantic mask, which a {type(item).__name__} does not have.")
+        *pads, crop = self.plan(item, context)
+        item, window = apply_operations(item, pads), crop.source_window(Window.whole(crop.size))
         for _ in range(_TRIES):
             if self._is_balanced(item.target, window):
                 break
-            window = random_window(size, item.size, context.rng)
+            window = random_window(crop.size, item.size, context.rng)
         return apply_operations(item, [crop_to(window)])
-
-    def _pads(self, size: Size) -> list[Warp]:
-        left, top, right, bottom = self.padding
-        rows, columns = max(self.size[0] - size[0] - top - bottom, 0), max(self.size[1] - size[1] - left - right, 0)
-        margins = (left + columns, top + rows, right + columns, bottom + rows) if self.pad_if_needed else self.padding
-        return [geometry.pad(size, margins, self.fill, self.padding_mode)] if any(margins) else []
 
     def _is_balanced(self, target: MaskTarget, window: Window) -> bool:
         counts = np.bincount(target.lazy_semantic.read(window).ravel())
         ignored = target.ignore_index if self.ignore_index is None else self.ignore_index
         counts[ignored : ignored + 1] = 0
         return bool(np.count_nonzero(counts) > 1 and counts.max() / counts.sum() < self.cat_max_ratio)
+
+
+@lru_cache(64)
+def _pads(old: Size, new: Size, padding: Margins, if_needed: bool, fill: Fill, mode: PaddingMode) -> tuple[Warp, ...]:
+    left, top, right, bottom = padding
+    rows, columns = max(new[0] - old[0] - top - bottom, 0), max(new[1] - old[1] - left - right, 0)
+    margins = (left + columns, top + rows, right + columns, bottom + rows) if if_needed else padding
+    return (geometry.pad(old, margins, fill, mode),) if any(margins) else ()
 
 
 class RandomResizedCrop(Geometric):

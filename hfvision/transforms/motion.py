@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cv2
 import numpy as np
 
 from hfvision import ops
@@ -19,14 +20,14 @@ from hfvision.window import Size
 _LIFT = 1000
 
 
-def probes(item: Item[Any]) -> dict[str, np.ndarray]:
+def probes(item: Item[Any], always_sources: bool = False) -> dict[str, np.ndarray]:
     """As far as the target needs them: `sources`, (3, H, W) int32, and `points`, (P, 2) float32 x, y.
 
     `sources` is one plane of coordinates for all masks. It has three channels, since those take an RGB fill.
     """
     target, objects, (height, width) = item.target, objects_of(item.target), item.size
     found = {}
-    has_masks = objects is not None and objects.shapes is not None
+    has_masks = objects is not None and (always_sources or objects.shapes is not None or objects.keypoints is not None)
     if has_masks or isinstance(target, MaskTarget) or sample_kind(item).extras(target).rasters():
         found["sources"] = np.indices((1, height, width), np.int32)[:, 0] + _LIFT
     if objects is not None or isinstance(target, MaskTarget):
@@ -43,12 +44,13 @@ class Motion:
     `received` has those, and of the objects that stay their `boxes` and, as `labels`, their former positions.
     """
 
-    def __init__(self, received: dict[str, Any], size: Size) -> None:
+    def __init__(self, received: dict[str, Any], old_size: Size, size: Size) -> None:
         self._received, self._size = received, size
         self._sources = to_numpy(received["sources"]) - _LIFT if "sources" in received else np.zeros((3, 0, 0), int)
         points = to_numpy(received.get("points", np.zeros((3, 2)))).astype(np.float64)
         self._axes, self._points = points[1:3] - points[0], points[3:]
-        self.is_mirror = np.linalg.det(self._axes) < 0
+        growth = _growth(self._sources) or np.linalg.det(self._axes) * 16 / (old_size[0] * old_size[1])
+        self.is_mirror, self._growth = growth < 0, abs(growth)
 
     def moved(self, target: Any) -> Any:
         extras = target.extras | {name: self._map(raster) for name, raster in target.extras.rasters().items()}
@@ -81,6 +83,10 @@ class Motion:
             keypoints, points = objects.keypoints.copy(), self._next(objects.keypoints[..., :2])
             # Libraries turn a point as a pixel's corner, so one on the edge may end up just beyond it.
             inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
+            # One that a crop has taken may lie on the padding that came after.
+            is_shown = cv2.dilate((self._sources[0] == 0).view(np.uint8), np.ones((5, 5), np.uint8))
+            columns, rows = np.moveaxis(np.nan_to_num(points).round().clip(0, last).astype(np.intp), 2, 0)
+            inside &= is_shown[rows, columns, None] > 0
             is_labelled = keypoints.any(axis=2, keepdims=True)
             keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
             keypoints[..., 2:] *= inside
@@ -102,4 +108,15 @@ class Motion:
                     if boxes.shape[1] == 4 or not masks[i].any():
                         boxes[i, :4] = ops.masks_to_boxes(masks[i : i + 1])[0]
         moved = objects.replace(boxes=boxes, area=area, masks=masks, canvas_size=self._size)
+        whole_areas = np.maximum(box_areas(objects.boxes) * self._growth, 1e-12)
+        moved._shown = objects._shown * np.minimum(box_areas(boxes) / whole_areas, 1)
         return moved[box_areas(boxes) * shares > 0]
+
+
+def _growth(sources: np.ndarray) -> float:
+    """How areas have grown, by the affine map that fits best. It is negative for a mirror, and 0 if nothing tells."""
+    step = max(min(sources.shape[1:]) // 32, 1)
+    rows, columns = (own * step for own in np.nonzero(sources[0, ::step, ::step] == 0))
+    places = np.column_stack((rows, columns, np.ones(len(rows))))
+    fit, _, rank, _ = np.linalg.lstsq(places, sources[1:, rows, columns].T)
+    return 1 / shrinking if rank == 3 and abs(shrinking := float(np.linalg.det(fit[:2]))) > 1e-9 else 0

@@ -41,7 +41,7 @@ class FromTorchvision(Transform):
         adapted._image_only = part == "image"
         return adapted
 
-    def _steps(self) -> list[Any]:
+    def _parts(self) -> list[Any]:
         steps = [self.transform]
         for step in steps:
             steps += getattr(step, "transforms", ())
@@ -49,7 +49,7 @@ class FromTorchvision(Transform):
 
     def _geometric_name(self) -> str | None:
         """One of a kind that is not known to leave pixels in place counts too."""
-        for step in self._steps():
+        for step in self._parts():
             library, _, module = type(step).__module__.rpartition(".")
             if library != "torchvision.transforms.v2" or module not in _STILL_MODULES:
                 return type(step).__name__
@@ -60,7 +60,7 @@ class FromTorchvision(Transform):
         from torchvision.transforms import v2
 
         policies = v2.AutoAugment, v2.RandAugment, v2.TrivialAugmentWide, v2.AugMix
-        return any(isinstance(step, policies) for step in self._steps())
+        return any(isinstance(step, policies) for step in self._parts())
 
     def _without_rasters(self, label: Label, is_resized: bool) -> Label:
         """Those that a step for the image alone does not move. In the hook for the image, the target stays as it is."""
@@ -87,7 +87,9 @@ class FromTorchvision(Transform):
         if leaves_label:
             target = self._without_rasters(target, size != item.size)
         elif received and moving:
-            motion = Motion(received | {name: received[name][0] for name in received.keys() & {"sources"}}, size)
+            motion = Motion(
+                received | {name: received[name][0] for name in received.keys() & {"sources"}}, item.size, size
+            )
             target = motion.moved(target)
             if motion.is_mirror:
                 warn_if_sides_are_unknown(item)

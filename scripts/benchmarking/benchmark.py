@@ -19,6 +19,7 @@ import recipes
 import scene_workloads
 import torch
 from contenders import Epoch, Workload
+from memory import with_peak_bytes
 from training import report_on_device
 
 import hfvision
@@ -27,11 +28,14 @@ SETTLE_SECONDS = 0.3  # DALI goes on prefetching after its last batch, and must 
 # Each with the option that names its real data.
 WORKLOADS = {
     "light": (partial(photo_workloads.photos, recipes.LIGHT), "data_dir"),
+    "light-cached": (photo_workloads.decoded_photos, "data_dir"),
     "heavy": (partial(photo_workloads.photos, recipes.HEAVY), "data_dir"),
     "instance": (partial(photo_workloads.photos, recipes.INSTANCE), "data_dir"),
-    "mosaic": (mosaic_workload.mosaic, "data_dir"),
+    "mosaic": (partial(mosaic_workload.mosaic, False), "data_dir"),
+    "mosaic-cached": (partial(mosaic_workload.mosaic, True), "data_dir"),
     "cityscapes": (scene_workloads.cityscapes, "cityscapes_dir"),
     "tiles": (scene_workloads.tiles, "dota_dir"),
+    "photos": (photo_workloads.large_photos, "data_dir"),
     "classification": (partial(photo_workloads.photos, recipes.CLASSIFICATION), "data_dir"),
     "mnist": (digit_workload.digits, "mnist_dir"),
     "scaling": (photo_workloads.scaling, "data_dir"),
@@ -50,7 +54,10 @@ def main() -> None:
     parser.add_argument("--mnist-dir", type=Path, help="a folder with MNIST's test files, for mnist")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument(
-        "--samples", type=int, default=800, help="in one run, a tenth for cityscapes, 16 times for mnist"
+        "--samples",
+        type=int,
+        default=800,
+        help="in one run; fewer for cityscapes and photos, and more for mnist",
     )
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--device", help="such as cuda: measure batches on it, and a training step's wait for them")
@@ -82,7 +89,10 @@ def main() -> None:
 
 def report(workload: Workload, runs: int) -> dict[str, float]:
     epochs = workload.ours | workload.peers
-    outputs = {name: describe_output(name, epoch, workload) for name, epoch in epochs.items()}  # also warms up
+    outputs = {}
+    for name, epoch in epochs.items():  # also warms up
+        description, peak = with_peak_bytes(partial(describe_output, name, epoch, workload))
+        outputs[name] = f"{peak / 1e6:4.0f} MB, {description}"
     epochs |= workload.limits
     for epoch in workload.limits.values():
         seconds(epoch)

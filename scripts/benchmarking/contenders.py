@@ -9,6 +9,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -27,6 +28,7 @@ import hfvision
 warnings.filterwarnings("ignore", ".*names the same file")  # the workloads repeat their images
 
 SHARDS_PER_WORKER = 2
+DECODING_BATCH = 16
 device: str | None = None  # where the batches are wanted
 
 Epoch = Callable[[], Iterable]
@@ -100,6 +102,17 @@ def peer_epoch(samples: Iterable, batch_size: int, workers: int, collate: Callab
     return lambda: iter(loader)
 
 
+def decoding_alone(tar: Path, workers: int, members: Sequence[str] = ("jpg",)) -> Epoch:
+    """OpenCV decodes those members of each sample whole, and nothing is done with the pixels."""
+    return peer_epoch(tar_samples(tar).map(partial(_decode_and_drop, members)), DECODING_BATCH, workers, len)
+
+
+def made_at_first_use(make: Callable[[], Epoch]) -> Epoch:
+    """For a contender that loads all its pixels beforehand, so that they count as its memory."""
+    made = cache(make)
+    return lambda: made()()
+
+
 def tar_samples(folder: Path) -> webdataset.WebDataset:
     return webdataset.WebDataset(sorted(map(str, folder.glob("*.tar"))), shardshuffle=False)
 
@@ -111,6 +124,10 @@ def decode(data: bytes, flags: int = cv2.IMREAD_COLOR_RGB) -> np.ndarray:
 def collate_boxes(samples: Sequence[tuple]) -> tuple:
     images, *targets = zip(*samples, strict=True)
     return torch.utils.data.default_collate(images).permute(0, 3, 1, 2), *map(list, targets)
+
+
+def _decode_and_drop(members: Sequence[str], sample: dict) -> int:
+    return sum(len(decode(sample[member], cv2.IMREAD_UNCHANGED)) for member in members)
 
 
 def _one_thread(worker_id: int) -> None:

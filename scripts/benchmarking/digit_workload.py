@@ -15,7 +15,7 @@ import hfvision
 from hfvision import transforms as T
 
 SIDE, PADDING, BATCH_SIZE = 28, 4, 256
-DIGITS_PER_SAMPLE = 16  # a digit takes a fraction of the time of a photograph
+DIGITS_PER_SAMPLE = 64  # a digit takes a fraction of the time of a photograph
 
 
 def digits(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:

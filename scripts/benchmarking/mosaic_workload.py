@@ -1,5 +1,6 @@
 """Ultralytics' default recipe at 640, in batches of 16."""
 
+from functools import partial
 from pathlib import Path
 
 import contenders
@@ -12,17 +13,29 @@ import hfvision
 SIZE = 640
 
 
-def mosaic(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
+def mosaic(holds_pixels: bool, data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
     if data_dir is None:
         write_dataset(data_dir := folder / "shapes", {"train": 100})
-    rows = contenders.first_rows("coco_detection", data_dir, samples // BATCH_SIZE * BATCH_SIZE or BATCH_SIZE)
+    shards = contenders.SHARDS_PER_WORKER * workers
+    rows = contenders.first_rows("coco_detection", data_dir, samples // shards // BATCH_SIZE * BATCH_SIZE or BATCH_SIZE)
+    # A number after its end makes each file another. Else hfvision would decode and hold a repeated image once.
+    rows = [row | {"image": {"bytes": row["image"]["bytes"] + n.to_bytes(4)}} for n, row in enumerate(rows * shards)]
     contenders.write_coco(folder / "source", rows, copies=1)
-    shards = hfvision.build(
-        "coco_detection", folder / "source", folder / "ours", ann_file="one.json", shard_size="16MB", progress=False
+    build = partial(hfvision.build, "coco_detection", folder / "source", ann_file="one.json", progress=False)
+    stream = hfvision.stream(build(folder / "ours", shard_size="16MB"))
+    ours = (stream.cache() if holds_pixels else stream).shuffle(seed=0).map(hfvision.recipes.yolo(SIZE))
+
+    def peer() -> contenders.Epoch:
+        dataset = yolo_dataset(stream, folder / "yolo", SIZE, holds_pixels and "ram")
+        batches = contenders.peer_epoch(dataset, BATCH_SIZE, workers, dataset.collate_fn)
+        return lambda: ((batch["img"], [batch["bboxes"]]) for batch in batches())
+
+    return contenders.Workload(
+        {"hfvision" + ", cache" * holds_pixels: contenders.our_epoch(ours, BATCH_SIZE, workers)},
+        {"Ultralytics" + ', cache="ram"' * holds_pixels: contenders.made_at_first_use(peer)},
+        len(rows),
+        (SIZE, SIZE),
+        {}
+        if holds_pixels
+        else {"decoding alone": contenders.decoding_alone(build(folder / "tar", "tar", shard_size="4MB"), workers)},
     )
-    stream = hfvision.stream(shards)
-    dataset = yolo_dataset(stream, folder / "yolo", SIZE)
-    batches = contenders.peer_epoch(dataset, BATCH_SIZE, workers, dataset.collate_fn)
-    ours = contenders.our_epoch(stream.shuffle(seed=0).map(hfvision.recipes.yolo(SIZE)), BATCH_SIZE, workers)
-    peer = {"Ultralytics": lambda: ((batch["img"], [batch["bboxes"]]) for batch in batches())}
-    return contenders.Workload({"hfvision": ours}, peer, len(rows), (SIZE, SIZE))

@@ -1,9 +1,9 @@
-"""The workloads on COCO photographs, in batches of 16: light, heavy, instance and classification."""
+"""The workloads on COCO photographs, in batches of 16: light, heavy, instance, classification and their kin."""
 
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import contenders  # isort: skip - it sets what the peers read on import
@@ -17,11 +17,15 @@ from dali_peer import dali_epoch
 from pycocotools import mask as coco_mask
 from recipes import BATCH_SIZE, DEGREES, JITTER, LIGHT, Recipe
 from shapes import write_dataset
+from sheets import write_sheets
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import hfvision
 from hfvision import transforms as T
+
+SHEET_PHOTOS = 96
+SAMPLES_PER_SHEET = 4  # a large photograph takes more than ten times as long as a small one
 
 
 def photos(recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
@@ -44,8 +48,37 @@ def photos(recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, wo
     }
     if not recipe.masks:  # DALI makes dense masks only at the size of the source, as one plane for all objects
         peers["DALI, CPU pipeline"] = dali_epoch(recipe, folder / "source", rows * shards, workers)
-    limit = peer(contenders.tar_samples(tar).map(_decode_and_drop), collate=len)
-    return contenders.Workload(ours, peers, len(rows) * shards, recipe.size, {"decoding alone": limit})
+    limits = {"decoding alone": contenders.decoding_alone(tar, workers)}
+    return contenders.Workload(ours, peers, len(rows) * shards, recipe.size, limits)
+
+
+def decoded_photos(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
+    """The light workload, with both sides holding the decoded pixels."""
+    shards = contenders.SHARDS_PER_WORKER * workers
+    rows, build = _source(LIGHT, data_dir, folder, samples, shards)
+    stream = hfvision.stream(build(folder / "ours", ann_file="all.json", shard_size="16MB")).cache()
+
+    def peer() -> contenders.Epoch:
+        return contenders.peer_epoch(_Arrays(rows * shards), BATCH_SIZE, workers, contenders.collate_boxes)
+
+    return contenders.Workload(
+        {"hfvision, cache": contenders.our_epoch(_augmented(LIGHT, stream), BATCH_SIZE, workers)},
+        {"albumentations on arrays": contenders.made_at_first_use(peer)},
+        len(rows) * shards,
+        LIGHT.size,
+    )
+
+
+def large_photos(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
+    """The light workload on JPEGs of 12 megapixels."""
+    write_sheets(_rows(data_dir, folder, SHEET_PHOTOS), folder / "sheets")
+    workload = photos(LIGHT, folder / "sheets", folder, samples // SAMPLES_PER_SHEET, workers)
+    smaller = hfvision.build(
+        "coco_detection", folder / "source", folder / "smaller", ann_file="all.json", max_size=1280, progress=False
+    )
+    stream = _augmented(LIGHT, hfvision.stream(smaller))
+    workload.ours["hfvision, max_size=1280"] = contenders.our_epoch(stream, BATCH_SIZE, workers)
+    return workload
 
 
 def scaling(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
@@ -53,27 +86,26 @@ def scaling(data_dir: Path | None, folder: Path, samples: int, workers: int) -> 
     shards = contenders.SHARDS_PER_WORKER * workers
     rows, build = _source(LIGHT, data_dir, folder, samples, shards)
     stream = _with_hfvision(LIGHT, build, folder, "arrow")
-    decoded = contenders.tar_samples(
-        build(folder / "tar", "tar", ann_file=contenders.equal_parts(shards, "one.json"), shard_size="1TB")
-    )
-    decoded = decoded.map(_decode_and_drop)
+    tar = build(folder / "tar", "tar", ann_file=contenders.equal_parts(shards, "one.json"), shard_size="1TB")
     return contenders.Workload(
         {f"hfvision, {count} worker(s)": contenders.our_epoch(stream, BATCH_SIZE, count) for count in (1, workers)},
         {},
         len(rows) * shards,
         LIGHT.size,
-        {f"decoding, {n} worker(s)": contenders.peer_epoch(decoded, BATCH_SIZE, n, len) for n in (1, workers)},
+        {f"decoding, {n} worker(s)": contenders.decoding_alone(tar, n) for n in (1, workers)},
     )
+
+
+def _rows(data_dir: Path | None, folder: Path, count: int) -> list[dict]:
+    if data_dir is None:
+        write_dataset(data_dir := folder / "shapes", {"train": 100})
+    return contenders.first_rows("coco_segmentation", data_dir, count)
 
 
 def _source(
     recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, shards: int
 ) -> tuple[list[dict], partial]:
-    if data_dir is None:
-        write_dataset(data_dir := folder / "shapes", {"train": 100})
-    rows = contenders.first_rows(
-        "coco_segmentation", data_dir, samples // shards // BATCH_SIZE * BATCH_SIZE or BATCH_SIZE
-    )
+    rows = _rows(data_dir, folder, samples // shards // BATCH_SIZE * BATCH_SIZE or BATCH_SIZE)
     contenders.write_coco(folder / "source", rows, copies=shards, masks=recipe.masks)
     if recipe.boxes:
         name = "coco_segmentation" if recipe.masks else "coco_detection"
@@ -90,10 +122,14 @@ def _source(
 
 def _with_hfvision(recipe: Recipe, build: partial, folder: Path, container: str) -> hfvision.Stream:
     shards = build(folder / f"ours-{container}", container, ann_file="all.json", shard_size="16MB")
+    return _augmented(recipe, hfvision.stream(shards))
+
+
+def _augmented(recipe: Recipe, stream: hfvision.Stream) -> hfvision.Stream:
     steps = [T.RandomResizedCrop(recipe.size, recipe.scale), T.RandomHorizontalFlip()]
     if recipe.heavy:
         steps += [T.RandomRotation(DEGREES), T.ColorJitter(JITTER, JITTER, JITTER)]
-    return hfvision.stream(shards).shuffle(seed=0).map(T.Compose(steps))
+    return stream.shuffle(seed=0).map(T.Compose(steps))
 
 
 def _albumentations(recipe: Recipe) -> A.Compose:
@@ -182,5 +218,19 @@ class _TorchvisionSamples(torch.utils.data.IterableDataset):
             )
 
 
-def _decode_and_drop(sample: dict) -> int:
-    return len(contenders.decode(sample["jpg"]))
+class _Arrays(torch.utils.data.Dataset):
+    """Like hfvision's cache, it holds a repeated image once."""
+
+    def __init__(self, rows: list[dict]) -> None:
+        decode = cache(contenders.decode)
+        self._images = [decode(row["image"]["bytes"]) for row in rows]
+        self._boxes = [np.array(row["objects"]["bbox"], np.float32).reshape(-1, 4) for row in rows]
+        self._labels = [np.array(row["objects"]["category"], np.int64) for row in rows]
+        self._augment = _albumentations(LIGHT)
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, index: int) -> tuple:
+        result = self._augment(image=self._images[index], bboxes=self._boxes[index], labels=self._labels[index])
+        return torch.from_numpy(result["image"]), result["bboxes"], result["labels"]

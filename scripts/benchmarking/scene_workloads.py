@@ -59,6 +59,7 @@ def tiles(data_dir: Path | None, folder: Path, samples: int, workers: int) -> co
         },
         int(counts[len(rows) - 1]) * shards,
         (TILE, TILE),
+        {"decoding alone": contenders.decoding_alone(tar, workers)},
     )
 
 
@@ -125,6 +126,7 @@ def cityscapes(data_dir: Path | None, folder: Path, samples: int, workers: int) 
         {"webdataset + albumentations": contenders.peer_epoch(augmented, FRAME_BATCH, workers, _collate_frames)},
         count * shards,
         CROP,
+        {"decoding alone": contenders.decoding_alone(tar, workers, ("jpg", "semantic.png"))},
     )
 
 

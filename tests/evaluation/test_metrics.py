@@ -43,8 +43,10 @@ def test_perfect_predictions_score_1(name, stream):
     )
 
 
-def test_whole_images_are_scored_from_their_tiles_or_objects(stream):
-    assert scored(hfvision.CocoMetric(stream), stream.tile(64, 0.5))["mask_map"] > 0.98  # merging is a guess
+def test_whole_images_are_scored_from_their_tiles_or_objects(stream, shard_dir):
+    for whole in (stream, hfvision.stream(shard_dir, "train")):  # the second has objects that overlap
+        figures = scored(hfvision.CocoMetric(whole), whole.tile(32, 0.3, 0, include_whole=whole is stream))
+        assert (figures["map"], figures["mask_map"], figures.get("keypoint_map", 1)) == (1, 1, 1)
     assert scored(hfvision.CocoMetric(stream), PREPARED["objects"](stream))["keypoint_map"] == 1
 
 

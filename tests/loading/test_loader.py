@@ -3,6 +3,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -269,3 +270,17 @@ def test_a_lambda_for_spawned_workers_is_explained(shard_dir):
     stream = hfvision.stream(shard_dir, "val").map(lambda item: item)
     with pytest.raises(pickle.PicklingError, match="top level of a module"):
         list(hfvision.Loader(stream, 2, 1, multiprocessing_context="spawn"))
+
+
+def doze(item):
+    time.sleep(0.01)
+    return item
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_stats_name_each_step(shard_dir, workers):
+    loader = Loader(hfvision.stream(shard_dir, "validation").map(T.Compose([T.Resize(20), doze])), 3, workers)
+    list(loader)
+    seconds = loader.stats["step_seconds"]
+    assert seconds.keys() == {"Resize", "doze"}
+    assert 6 * 0.01 <= seconds["doze"] <= loader.stats["plan_seconds"]

@@ -4,10 +4,10 @@ import torch
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.render import fusing
 from tests.support.batches import keys, ranks, steps
 from tests.support.images import encode, noise
 from tests.support.painted import painted_stream
+from tests.support.passes import count_passes
 from tests.support.server import serve
 
 SHAPES = [(6, 8), (8, 6), (5, 9), (9, 6), (7, 7)]
@@ -61,10 +61,9 @@ def test_validation_is_sorted_by_shape_and_padded_to_a_multiple(stream):
 
 def test_a_step_has_one_size_on_all_ranks_from_one_resampling(stream, monkeypatch):
     mapped = stream.repeat(3).shuffle(1).map(T.Compose([T.RandomResizedCrop(90), T.ColorJitter(0.3)]))
-    calls, resample = [], fusing.resample
-    monkeypatch.setattr(fusing, "resample", lambda *given: calls.append(1) or resample(*given))
+    passes = count_passes(monkeypatch)
     first, second = (list(loader) for loader in ranks(mapped, 2, 4, sizes=[32, 48, (20, 30)]))
-    assert len(calls) == 40
+    assert passes["resampling"] == 40
     sizes = [[tuple(batch.images.shape[2:]) for batch in own] for own in (first, second)]
     assert sizes[0] == sizes[1] and set(sizes[0]) == {(32, 32), (48, 48), (20, 30)}
     assert steps(first, second) == steps(*ranks(mapped, 1, 4, 2, sizes=[32, 48, (20, 30)]))

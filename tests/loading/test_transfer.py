@@ -1,4 +1,5 @@
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,6 +7,8 @@ import torch
 
 import hfvision
 from hfvision import Loader
+from hfvision import transforms as T
+from hfvision.loading.collation import assemble, sample_fields, to_tensors, write_pending
 from tests.support.batches import AUGMENT, steps
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -94,3 +97,15 @@ def test_stats_tell_the_wait_and_the_work(shard_dir, workers):
     assert stats["plan_seconds"] >= 0.23 and 0.08 <= stats["wait_seconds"] <= stats["seconds"] - 0.02
     assert min(stats[f"{work}_seconds"] for work in ("decode", "render", "transfer")) > 0
     assert stats[f"{stats['slowest']}_seconds"] >= stats["plan_seconds"] and 0 < stats["wait_share"] < 1
+
+
+@pytest.mark.parametrize("width", [8, 21])
+def test_masks_that_travel_as_bits_arrive_whole(shard_dir, width):
+    stream = hfvision.stream(shard_dir, "train").map(T.RandomResizedCrop((12, width)))
+    items = [stream[number] for number in range(6)]
+    fields, buffer = write_pending(sample_fields(items), partial(np.empty, dtype=np.uint8), packs_bits=True)
+    assert len(buffer) < len(write_pending(sample_fields(items), partial(np.empty, dtype=np.uint8))[1])
+    batch = assemble(to_tensors(fields, buffer, torch.from_numpy))
+    assert any(item.target.masks.any() for item in items)
+    for item, target in zip(items, batch.targets, strict=True):
+        assert target["masks"].dtype == torch.uint8 and np.array_equal(target["masks"], item.target.masks)

@@ -1,8 +1,5 @@
 """A user's transforms, made of public names only, work and fuse as ours do."""
 
-from collections import Counter
-
-import cv2
 import numpy as np
 import pytest
 from torchvision.transforms import v2
@@ -11,6 +8,7 @@ import hfvision
 from hfvision import transforms as T
 from tests.support.batches import steps
 from tests.support.images import difference, texture
+from tests.support.passes import count_passes
 from tests.support.scenes import items_of_every_class
 
 SEPIA = np.array([[0.30, 0.55, 0.15], [0.25, 0.50, 0.12], [0.20, 0.40, 0.10]])
@@ -48,17 +46,7 @@ class Planned(T.Transform):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Counts OpenCV's passes over pixels."""
-    counts = Counter()
-
-    def counted(name, work):
-        kernel = getattr(cv2, name)
-        monkeypatch.setattr(cv2, name, lambda *args, **kwargs: counts.update([work]) or kernel(*args, **kwargs))
-
-    for name in ("resize", "warpAffine", "remap"):
-        counted(name, "resampling")
-    counted("transform", "colour")
-    return counts
+    return count_passes(monkeypatch)
 
 
 def test_they_fuse_with_ours_into_one_resampling_and_one_colour_pass(passes):

@@ -164,6 +164,7 @@ def is_wide(info):
 
 STREAMS = {
     "map": lambda: objects().map(stamp),
+    "cache": lambda: objects().shuffle(3).map(stamp).cache("1MB").map(stamp),
     "stream with hooks": lambda: hfvision.stream(
         FOLDER / "classes", transform=T.ColorJitter(0.3), item_transform=stamp
     ),

@@ -1,10 +1,10 @@
-import cv2
 import numpy as np
 import pytest
 
 from hfvision import transforms as T
 from hfvision.items.rasters import ArrayRaster
 from tests.support.images import difference, texture
+from tests.support.passes import count_passes
 from tests.support.scenes import item_of, random_steps, textured_item
 
 CENTRE_SQUARE = {"scale": (4, 4), "ratio": (1, 1)}  # no draw fits, so the largest central square is taken
@@ -24,16 +24,13 @@ def test_fused_equals_step_by_step():
 
 @pytest.mark.parametrize(("fuse", "expected"), [(True, 1), (False, 4)])
 def test_a_fused_run_is_resampled_once(monkeypatch, fuse, expected):
-    item, calls = item_of(texture(90, 140)), []
-    for name in ("resize", "warpAffine"):
-        kernel = getattr(cv2, name)
-        monkeypatch.setattr(cv2, name, lambda *a, kernel=kernel, **k: calls.append(a[0].shape) or kernel(*a, **k))
+    item, passes = item_of(texture(90, 140)), count_passes(monkeypatch)
     steps = [T.RandomResizedCrop(100, (0.5, 1)), T.RandomHorizontalFlip(1), T.RandomAffine(20), T.Resize(120)]
     assert T.Compose(steps, fuse=fuse)(item, 0).image.shape == (120, 120, 3)
-    assert len(calls) == expected
-    calls.clear()
+    assert passes["resampling"] == expected
+    passes.clear()
     assert T.Compose([steps[0], T.ColorJitter(0.3, 0.3), steps[2]])(item, 0).image.shape == (100, 100, 3)
-    assert len(calls) == 1
+    assert passes["resampling"] == 1
 
 
 def test_nothing_is_decoded_until_the_image_is_used():

@@ -19,7 +19,7 @@ from hfvision.codecs import decoding
 from hfvision.items.rasters import ArrayRaster
 from hfvision.streaming.decode_cache import DecodeCache, DecodeRequest
 from hfvision.streaming.order import GroupedOrder
-from hfvision.streaming.stages import tiles as tile_stage
+from hfvision.streaming.stages import parts
 from tests.support import formats
 from tests.support.batches import steps
 from tests.support.images import photo, texture
@@ -94,7 +94,7 @@ def test_an_image_is_decoded_at_most_twice_an_epoch_and_batches_mix(scenes, deco
 @pytest.mark.slow
 @pytest.mark.parametrize("lanes", [None, 128])
 def test_many_workers_and_large_batches_do_not_crowd_images_out(scenes, decodes, monkeypatch, lanes):
-    monkeypatch.setattr(tile_stage, "_LEAST_CACHE_BYTES", 0)
+    monkeypatch.setattr(parts, "_LEAST_CACHE_BYTES", 0)
     stream = scenes.tile(64).repeat(8).shuffle(lanes=lanes)
     assert sum(map(len, Loader(stream, 64, 8, **forked(8)))) == len(stream)
     assert 1 <= decodes() / (8 * len(scenes)) < 1.6

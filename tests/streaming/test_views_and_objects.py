@@ -61,6 +61,7 @@ def test_each_object_is_a_sample_in_the_middle_of_its_crop(stream, decodings):
         assert all(
             (crop.image[round(y), round(x)] == COLORS[whole.labels[0]]).all() for x, y, _ in crop.target.keypoints[0]
         )
+    assert [item.key for item in crops.select_classes(["colour 3"])] == ["image 1@1"]
     labelled = stream.shuffle(1).objects(16, as_label=True)
     decodings.clear()
     assert sorted(label for batch in hfvision.Loader(labelled, 4) for label in batch.labels.tolist()) == list(range(26))

@@ -14,10 +14,10 @@ from torchvision.transforms import v2
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.render import fusing
 from tests.support.batches import steps
 from tests.support.images import difference, encode, noise, texture
 from tests.support.painted import painted_image, painted_stream
+from tests.support.passes import count_passes
 from tests.support.scenes import item_of, items_of_every_class
 
 PIXELS = texture(40, 70) // 2 + np.array((10, 40, 90), np.uint8)
@@ -89,11 +89,10 @@ def test_the_policies_change_images_as_much_as_torchvisions(ours, theirs):
 
 
 def test_a_policy_of_warps_is_resampled_once(monkeypatch):
-    calls, resample = [], fusing.resample
-    monkeypatch.setattr(fusing, "resample", lambda *given: calls.append(1) or resample(*given))
+    passes = count_passes(monkeypatch)
     items = (T.Compose([T.Resize(50), T.RandAugment()])(painted_image(0), seed) for seed in range(50))
     item = next(own for own in items if all(hasattr(step, "inverse") for step in own.history.operations[1:3]))
-    assert item.image.shape[0] == 50 and len(calls) == 1
+    assert item.image.shape[0] == 50 and passes["resampling"] == 1
 
 
 def test_filter_objects():
@@ -156,3 +155,23 @@ def test_what_the_bridges_refuse():
     with pytest.raises(TypeError, match="Leave out Normalize"):
         T.FromAlbumentations(A.Normalize())(item)
     assert T.FromPIL(v1.RandomResizedCrop((9, 7)))(hfvision.ImageWithLabel(PIXELS, 1)).size == (9, 7)
+
+
+def test_the_bridges_tell_a_mirror_what_a_crop_took_and_what_it_left():
+    item = painted_image(0)
+    item = item.replace(target=item.target.replace(flip_pairs=[(0, 1)]))
+    width, filtered = item.size[1], T.FilterObjects(0, min_area_ratio=0.7)
+    expected = T.Compose(
+        [T.RandomHorizontalFlip(1), lambda own: T.functional.crop(own, 0, 0, item.size[0], width - 30), T.Pad(40)]
+    )(item)
+    steps = [A.HorizontalFlip(p=1), A.Crop(0, 0, width - 30, item.size[0]), A.Pad(40)]
+    found = T.FromAlbumentations(steps)(item)
+    assert found.target.keypoints[..., 2].tolist() == expected.target.keypoints[..., 2].tolist() == [[2, 0], [2, 2]]
+    assert filtered(found).target.labels.tolist() == filtered(expected).target.labels.tolist() == [1]
+    corner = [A.HorizontalFlip(p=1), A.Crop(0, 0, width, 22)]
+    plain, bent = (T.FromAlbumentations(corner + own)(item) for own in ([], [A.ElasticTransform(alpha=0, p=1)]))
+    assert bent.target.keypoints[..., 2].tolist() == plain.target.keypoints[..., 2].tolist()
+    with pytest.raises(TypeError, match="reads the mask"):
+        T.FromAlbumentations(A.MaskDropout())
+    with pytest.raises(TypeError, match="nonlinear"):
+        T.FromAlbumentations(A.ElasticTransform())(items_of_every_class()["rotated"])

@@ -140,7 +140,11 @@ def test_remote_shards_give_the_same_mosaics(stream, folder, tmp_path):
 
 
 def test_a_skipped_or_bad_image_is_no_partner(stream, tmp_path):
-    loader = hfvision.Loader(stream.map(T.Mosaic(32)), 4, skip_keys=["image 1"])
+    loader = hfvision.Loader(
+        hfvision.concat(stream.map(T.Mosaic(32)), stream.map(T.Mosaic(32))).shuffle().map(T.MixUp()),
+        4,
+        skip_keys=["image 1"],
+    )
     assert "image 1" not in {key for batch in loader for own in batch.extras["mixed_with"] for key in own}
     damaged = painted_stream(tmp_path / "out", 30)
     shard = next((tmp_path / "out").glob("*.arrow"))
@@ -148,9 +152,10 @@ def test_a_skipped_or_bad_image_is_no_partner(stream, tmp_path):
     data[data.index(b"IDAT") + 20] ^= 255
     shard.write_bytes(data)
     with pytest.warns(DataWarning, match="Skipped a sample"):
-        batches = list(hfvision.Loader(damaged.map(T.Mosaic(32)), 5, on_error="skip"))
+        loader = hfvision.Loader(damaged.shuffle().map(T.Mosaic(32)), 5, on_error="skip")
+        batches = [batch for _ in range(12) for batch in loader]
     shown = {key for batch in batches for own in [batch.keys, *batch.extras["mixed_with"]] for key in own}
-    assert "image 0" not in shown and 15 < sum(batch.valid.sum() for batch in batches) < 30
+    assert "image 0" not in shown and 200 < sum(batch.valid.sum() for batch in batches) < 348
 
 
 def test_there_is_no_way_back_from_a_mosaic_but_from_a_paste(stream):
@@ -171,3 +176,10 @@ def test_the_other_routes(stream, folder, tmp_path):
         hfvision.map_dataset(rows.to_iterable_dataset(), T.Mosaic(32))
     with pytest.raises(TypeError, match="During needs the epoch"):
         list(tars.compose(hfvision.webdataset_stage(T.During(range(2), T.Pad(1)))))
+
+
+def test_tiles_take_partners_from_other_images_and_mixed_labels_keep_their_classes(stream):
+    for item in stream.tile(64).shuffle().map(T.Mosaic(32)):
+        assert len({key.partition("@")[0] for key in [item.key, *item.extras["mixed_with"]]}) == 4
+    with pytest.raises(ValueError, match="before the step that mixes"):
+        stream.objects(8, as_label=True).map(T.MixUp()).select_classes(["colour 1"])

@@ -1,9 +1,8 @@
 """A named dataset with its options, and where its files come from."""
 
-import gc
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from hfvision.formats.records.leaks import remark_on_leaks
 from hfvision.formats.registry.catalog import CATALOG, known_name
 from hfvision.formats.registry.declaration import Declaration, Options
 from hfvision.formats.registry.samples import SampleReader
+from hfvision.garbage import no_garbage_collection
 from hfvision.shards.split_names import standard_name
 
 
@@ -32,18 +32,6 @@ def code_digest() -> str:
     for module in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(module.read_bytes())
     return digest.hexdigest()
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Reading makes millions of objects that all stay, and looking for cycles among them takes a third of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _shuffled(records: Sequence[Record]) -> list[Record]:
@@ -121,7 +109,7 @@ class SourceDataset:
     def _read(self) -> tuple[Contents, list[Finding]]:
         """Parses the files the first time."""
         if self._parsed is None:
-            with _no_garbage_collection(), counting(Tally()) as remarks, ExitStack() as stack:
+            with no_garbage_collection(), counting(Tally()) as remarks, ExitStack() as stack:
                 findings = stack.enter_context(collecting("skip")) if self.skips else []
                 self._parsed = self._arranged(self._parse()), findings
             remarks.warn()

@@ -5,6 +5,7 @@ A cycle is one go through a stage, and chooses its order. It equals the epoch, b
 through their parents more or less often than once an epoch.
 """
 
+import copy
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -14,8 +15,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from hfvision.codecs.encoded import PixelStore
 from hfvision.items.item import Item
 from hfvision.pipeline.context import Context
+from hfvision.pipeline.transform import Transform
 from hfvision.sources.shard_reader import RemoteShard
 from hfvision.streaming.decode_cache import DecodeCache
 from hfvision.targets.base import Facts
@@ -74,6 +77,24 @@ class ShardSpan(NamedTuple):
         """For samples that are also read at positions up to `by` away, in steps of `stride`, before `length`."""
         lanes = 1 if stride % self.lanes else self.lanes
         return ShardSpan(max(self.start - by, 0), min(self.stop + by, length), self.phase % lanes, lanes, self.files)
+
+
+class PlainRoute(NamedTuple):
+    """The way of a labelled image from a source to the end of a stream.
+
+    Attributes:
+        rows, take, store: The source's stage, what gives rows of a block from its index, and its cache if it has one.
+        reordering: The stages that move samples, last first.
+        transforms: They plan from an image's size alone.
+        labels: (classes,) int64: the label at the end for each stored one.
+    """
+
+    rows: "Stage"
+    take: Callable[[int, np.ndarray], pa.Table | None]
+    store: PixelStore | None
+    labels: np.ndarray
+    reordering: tuple["Stage", ...] = ()
+    transforms: tuple[Transform, ...] = ()
 
 
 class Stage:
@@ -193,6 +214,11 @@ class Stage:
         image_bytes, sample_bytes, caches = zip(*tiled, strict=True)
         return SharedDecoding(max(image_bytes), max(sample_bytes), sum(caches, ()))
 
+    @property
+    def gives_single_objects(self) -> bool:
+        """Whether each sample stands for one object, whose class is the `label` of its table."""
+        return bool(self.parents) and all(parent.gives_single_objects for parent in self.parents)
+
     @cached_property
     def mixes(self) -> bool:
         """Whether some of its samples draw partners."""
@@ -202,6 +228,18 @@ class Stage:
     def image_caches(self) -> tuple[DecodeCache, ...]:
         """Where whole images are kept that several samples need, as partners or as copies."""
         return tuple(cache for parent in self.parents for cache in parent.image_caches)
+
+    def with_store(self, store: PixelStore) -> "Stage":
+        """The same samples, whose images keep their decoded pixels there."""
+        stage = copy.copy(self)
+        stage.parent = self.parent.with_store(store)
+        return stage
+
+    def plain_route(self) -> "PlainRoute | None":
+        """None unless a whole batch can be made from the columns of an index. See `loading/tiny.py`."""
+        is_plain = len(self.parents) == 1 and type(self).item is Stage.item
+        route = self.parents[0].plain_route() if is_plain else None
+        return route and route._replace(reordering=(self, *route.reordering))
 
     # Remote shards
 

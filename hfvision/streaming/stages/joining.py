@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hfvision.codecs.encoded import PixelStore
 from hfvision.hashing import GOLDEN, key_of
 from hfvision.items.item import Item
 from hfvision.streaming.stages.base import Partition, ShardSpan, Stage
@@ -24,6 +25,9 @@ class Joined(Stage):
 
     def with_parents(self, parents: Sequence[Stage]) -> Stage:
         return self if tuple(parents) == self.parts else replace(self, parts=tuple(parents))
+
+    def with_store(self, store: PixelStore) -> Stage:
+        return self.with_parents([part.with_store(store) for part in self.parts])
 
     @property
     def identity(self) -> list[Any]:

@@ -36,6 +36,8 @@ class CropRules:
 
 
 class ObjectCrops(ImageParts):
+    gives_single_objects = True
+
     def __init__(self, parent: Stage, rules: CropRules) -> None:
         self._rules = rules
         if parent.length:

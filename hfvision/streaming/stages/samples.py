@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from hfvision.codecs.encoded import checksum
+from hfvision.codecs.encoded import Encoded, PixelStore, checksum
 from hfvision.errors import name_sample
 from hfvision.hashing import key_of
 from hfvision.items.item import Item
@@ -16,12 +16,13 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.history import with_source_size
 from hfvision.pipeline.transform import Transform, run_transform
+from hfvision.shards.schema import Row
 from hfvision.sources import RowSource
-from hfvision.sources.shard_reader import RemoteShard
+from hfvision.sources.shard_reader import RemoteShard, ShardReader
 from hfvision.streaming.decode_cache import DecodeCache
 from hfvision.streaming.partners import POOL, Partners
 from hfvision.streaming.shared_rasters import is_worth_sharing, with_shared_rasters
-from hfvision.streaming.stages.base import UNLABELLED, Stage, Table
+from hfvision.streaming.stages.base import UNLABELLED, PlainRoute, Stage, Table
 from hfvision.targets.base import GONE, Facts, Relabeling
 from hfvision.targets.object_facts import OBJECT_FACTS, list_parts, only_objects
 from hfvision.targets.table import sample_kind, task_kind
@@ -38,7 +39,8 @@ class Rows(Stage):
     stops_reordering = True
     parents = ()
 
-    def __init__(self, source: RowSource) -> None:
+    def __init__(self, source: RowSource, store: PixelStore | None = None) -> None:
+        self._store = store
         self._source, self._kind, self.block_sizes = source, task_kind(source.metainfo), source.shard_rows
 
     @property
@@ -46,18 +48,35 @@ class Rows(Stage):
         return ["rows", self._source.identity]
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
-        row = self._source.row(*self.blocks.find(position))
+        row = self._row(position)
         sample = with_source_size(self._kind.read_sample(row, self._source.metainfo), row)
         if context._decode_cache is None or not isinstance(sample, Item) or not is_worth_sharing(sample):
             return sample
         return with_shared_rasters(sample, context._decode_cache, key_of(self._cache_key, position))
+
+    def _row(self, position: int) -> Row:
+        row = self._source.row(*self.blocks.find(position))
+        for value in row.values() if self._store else ():
+            for file in value if isinstance(value, list) else (value,):
+                if isinstance(file, Encoded):
+                    file.store = self._store
+        return row
+
+    def with_store(self, store: PixelStore) -> Stage:
+        return Rows(self._source, store)
+
+    def plain_route(self) -> PlainRoute | None:
+        source = self._source
+        if source.metainfo.task != "classification" or not isinstance(source, ShardReader) or self.is_remote:
+            return None
+        return PlainRoute(self, source.take, self._store, np.arange(len(source.metainfo.classes)))
 
     @cached_property
     def _cache_key(self) -> int:
         return checksum(self._source.identity.encode())
 
     def raw_item(self, position: int, cycle: int) -> Any:
-        row = self._source.row(*self.blocks.find(position))
+        row = self._row(position)
         return with_source_size(self._kind.read_raw(row, self._source.metainfo), row)
 
     def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
@@ -109,6 +128,10 @@ class Mapped(_Changed):
     def image_caches(self) -> tuple[DecodeCache, ...]:
         return self.parent.image_caches + (() if self._cache is None else (self._cache,))
 
+    def plain_route(self) -> PlainRoute | None:
+        route = self.parent.plain_route() if self.transform._plans_from_size() else None
+        return route and route._replace(transforms=(*route.transforms, self.transform))
+
     def item(self, position: int, cycle: int, context: Context) -> Any:
         if self._cache is None or not self.transform._mixes(context.epoch):
             sample = self.parent.item(position, cycle, context)
@@ -127,6 +150,10 @@ class Mapped(_Changed):
 @dataclass(eq=False)
 class Relabeled(_Changed):
     relabeling: Relabeling
+
+    def plain_route(self) -> PlainRoute | None:
+        route = self.parent.plain_route()
+        return route and route._replace(labels=self.relabeling.labels[route.labels])
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
         return self._relabeled(self.parent.item(position, cycle, context))

@@ -16,6 +16,7 @@ from hfvision.formats.matching.splits import in_order
 from hfvision.formats.records.findings import OnError
 from hfvision.formats.registry.catalog import CATALOG, known_name
 from hfvision.formats.registry.source import SourceDataset
+from hfvision.garbage import no_garbage_collection, only_new_garbage_collected
 from hfvision.shards.card import card_columns, render_card
 from hfvision.shards.manifest import (
     Format,
@@ -105,16 +106,17 @@ def build(
     destination = open_destination(Path("shards", source.name) if out is None else out, storage_options)
     destination.check()  # before the source is downloaded and parsed
     source.find_files()  # a check is of no use for a folder that is not there
-    with pointing_to_check(source):
-        contents = source.contents
-    plan = plan_shards(contents, limit, format, storing)
+    with no_garbage_collection():
+        with pointing_to_check(source):
+            contents = source.contents
+        plan = plan_shards(contents, limit, format, storing)
     write_shards = on_ray.write_shards if executor == "ray" else _write_in_threads
     features = storing.features(contents.features)
     columns = card_columns(features, format, contents.frames)
     origin = Source(source.name, source.options | ({"max_size": storing.max_size} if storing.max_size else {}))
     version = format_version(contents.metainfo, contents.arrays, is_shrunk=SOURCE_SIZE in features)
     head = Manifest(version, format, origin, contents.metainfo, {}, stored_codec(image_codec))
-    with destination.staging(resume=True) as store:
+    with only_new_garbage_collected(), destination.staging(resume=True) as store:
         earlier = weigh_earlier(destination, source, head, columns)
         destination.card()  # edits that cannot be kept must not show only at the end
         job = BuildJob.of(source, format, storing, Attempt(store))

@@ -1,0 +1,61 @@
+"""Takes from a source the detail that a strong reduction cannot show: in the decoder where it can, else by a filter."""
+
+import math
+
+import cv2
+import numpy as np
+
+from hfvision.items.rasters import Raster
+from hfvision.render.matrices import TOLERANCE, Matrix, enclosing_window, footprint, map_bounds, scale_and_shift
+from hfvision.render.plans import Source
+from hfvision.window import Window
+
+ANTIALIAS_FROM = 2 - TOLERANCE
+_MOST_REDUCTION = 8
+
+
+def sampled_source(
+    raster: Raster, window: Window, back: Matrix, antialias: bool, may_reduce: bool = True
+) -> tuple[Source, Matrix]:
+    """What to read for a map `back` to the raster, of which `window` is used. With the map to the source's window."""
+    spans = footprint(back)
+    if not antialias or max(spans) < ANTIALIAS_FROM:
+        return Source(raster, window), scale_and_shift(1, 1, -window.left, -window.top) @ back
+    factor = min(2 ** int(math.log2(max(min(spans), 1) + TOLERANCE)), _MOST_REDUCTION)
+    if may_reduce and factor > 1 and (reduced := raster.reduced(factor)):
+        to_reduced = scale_and_shift(1 / factor, 1 / factor, reduced.margin[0] / factor, reduced.margin[1] / factor)
+        raster, window, back = reduced.raster, enclosing_window(map_bounds(to_reduced, window.xyxy)), to_reduced @ back
+    else:
+        factor = 1
+    return Source(raster, window, spans, factor), scale_and_shift(1, 1, -window.left, -window.top) @ back
+
+
+def prefilter(
+    pixels: np.ndarray, spans: tuple[float, float], reduced_by: int = 1
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """Remove detail that a strong reduction would turn into moire. `spans` are its factors along x and y.
+
+    The decoder may have `reduced_by` a part of that. Returns smaller pixels, and by how much they are. Halving
+    is the only fast area filter in OpenCV. A three-tap
+    blur then adds what is missing to the variance of the triangle filter that torchvision and Pillow use.
+    """
+    factors = [reduced_by, reduced_by]
+    while True:
+        step_x, step_y = (2 if span / done >= ANTIALIAS_FROM else 1 for span, done in zip(spans, factors, strict=True))
+        if step_x == step_y == 1:
+            break
+        extra_rows, extra_columns = pixels.shape[0] % step_y, pixels.shape[1] % step_x
+        if extra_rows or extra_columns:
+            pixels = cv2.copyMakeBorder(pixels, 0, extra_rows, 0, extra_columns, cv2.BORDER_REPLICATE)
+        pixels = cv2.resize(pixels, (pixels.shape[1] // step_x, pixels.shape[0] // step_y))
+        factors = [factors[0] * step_x, factors[1] * step_y]
+    across, down = (_blur_kernel(span / factor, factor) for span, factor in zip(spans, factors, strict=True))
+    if across[0] or down[0]:
+        pixels = cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REPLICATE)
+    return np.atleast_3d(pixels), (factors[0] // reduced_by, factors[1] // reduced_by)
+
+
+def _blur_kernel(span: float, halved_by: int) -> np.ndarray:
+    wanted, from_halving, from_bilinear = span**2 / 6, (1 - halved_by**-2) / 12, 1 / 6
+    side = max(wanted - from_halving - from_bilinear, 0) / 2
+    return np.array((side, 1 - 2 * side, side), np.float32)

@@ -1,0 +1,111 @@
+import colorsys
+import os
+import re
+import shutil
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+import hfvision
+from hfvision import transforms as T
+from hfvision.items.rasters import ArrayRaster
+from hfvision.render import filters
+from hfvision.render.cpu import render_on_cpu
+from hfvision.render.matrices import Matrix
+from hfvision.render.plans import Draw, Source, as_arrays
+from hfvision.render.recoloring import HSVShift, recolor
+from hfvision.window import Window
+from tests.support.images import difference, noise, texture
+from tests.support.processes import run_python
+from tests.support.scenes import item_of
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_draw_is_within_a_level_of_bilinear_sampling(seed):
+    rng = np.random.default_rng(seed)
+    pixels, (height, width) = noise(seed, *rng.choice([1, 2, 3, 17, 90], 2), 3), rng.integers(1, 70, 2).tolist()
+    back = rng.uniform(-1.5, 1.5, (2, 3)) * ((1, seed % 2, 20), (seed % 2, 1, 20))
+    source = Source(ArrayRaster(pixels), Window.whole(pixels.shape[:2]))
+    images = np.full((1, height + 2, width + 2, 3), 7, np.uint8)
+    render_on_cpu(as_arrays([[Draw(Window(1, 1, height, width), source, Matrix(*back.ravel()))]]), images)
+
+    rows, columns = np.indices((height, width)) + 0.5
+    places = np.tensordot(back, (columns, rows, np.ones_like(rows)), 1) - 0.5
+    weights = [
+        (1 - np.abs(own.clip(0, side - 1)[..., None] - np.arange(side))).clip(0)
+        for own, side in zip(places, pixels.shape[1::-1], strict=True)
+    ]
+    expected = np.full(images.shape[1:], 7.0)
+    expected[1:-1, 1:-1] = np.einsum("ijx,ijy,yxc->ijc", *weights, pixels, optimize=True)
+    assert difference(images[0], expected).max() < 0.51
+
+
+def test_hsv_is_that_of_colorsys():
+    pixels = noise(0, 30, 41, 3)
+    pixels[0], pixels[1, :, 1] = pixels[0, :, :1], pixels[1, :, 0]  # greys and ties
+    hsv = (colorsys.rgb_to_hsv(*pixel) for pixel in pixels.reshape(-1, 3).tolist())
+    expected = [colorsys.hsv_to_rgb((h - 0.2) % 1, min(s * 1.3, 1), min(v * 1.2, 255)) for h, s, v in hsv]
+    recolor(same := pixels.copy(), [HSVShift(0, 1, 1)])
+    assert np.array_equal(same, pixels)
+    recolor(pixels, [HSVShift(-0.2, 1.3, 1.2)])
+    assert difference(pixels.reshape(-1, 3), expected).max() < 0.51
+
+
+FILTERS = [
+    filters.Blur((5, 9), (1, 2)),
+    filters.Erase(Window(250, 260, 40, 50), 3),
+    filters.Erase(Window(250, 260, 40, 50), (1, 2, 3)),
+    filters.Channels(1),
+    filters.Sharpness(1.8),
+    filters.Noise(0, 9, 5),
+    filters.JpegLoss(40),
+]
+
+
+@pytest.mark.parametrize("operation", FILTERS, ids=lambda own: type(own).__name__)
+def test_a_filter_renders_only_its_window_and_as_in_the_whole(operation):
+    class Watched(ArrayRaster):
+        def read(self, window):
+            windows.append(window)
+            return super().read(window)
+
+    windows, filtered = [], filters.FilteredRaster(Watched(texture(601, 803)), operation)
+    whole = filtered.to_array()
+    for window in (Window(0, 0, 9, 30), Window(270, 281, 33, 70), Window(590, 770, 11, 33)):
+        assert np.array_equal(filtered.read(window), whole[window.slices])
+        assert max(windows[-1].size) <= 256
+
+
+def test_a_blur_before_a_crop_blurs_only_the_crop(monkeypatch):
+    shapes, blur = [], cv2.GaussianBlur
+    monkeypatch.setattr(cv2, "GaussianBlur", lambda *a, **k: shapes.append(a[0].shape) or blur(*a, **k))
+    image = T.Compose([T.GaussianBlur(5), T.CenterCrop((20, 30))])(item_of(texture(400, 500)), 0).image
+    assert (image.shape, shapes) == ((20, 30, 3), [(24, 34, 3)])
+
+
+@pytest.mark.slow
+def test_a_read_only_install_compiles_once_and_vectorises(tmp_path, monkeypatch):
+    install = shutil.copytree(
+        Path(hfvision.__file__).parent, tmp_path / "hfvision", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for folder in [install, *(path for path in install.rglob("*") if path.is_dir())]:
+        (folder / "__pycache__").touch()  # which stops root too, as permissions would not
+    monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path / "cache"))
+    monkeypatch.setenv("HOME", os.fspath(tmp_path))
+    code = """
+        import sys, hfvision
+        assert "numba" not in sys.modules
+        from hfvision.render import cpu, pixel_kernels as kernels
+        cpu.load_kernels()
+        print(hfvision.__file__, "compiled" if kernels.run_draws.stats.cache_misses else "loaded")
+        for name in ("_stretch_row", "_blend_rows", "_find_places", "_sample_places", "_mix", "_shift_hsv"):
+            for code in getattr(kernels, name).inspect_llvm().values():
+                print("kernel", name, code)
+    """
+    first, second = (run_python(tmp_path, code).stdout for _ in range(2))
+    assert first.startswith(f"{install}/__init__.py compiled") and second.startswith(f"{install}/__init__.py loaded")
+    kernels = first.split("\nkernel ")[1:]
+    assert len({own.split()[0] for own in kernels}) == 6
+    assert all(re.search(r"fmul [a-z ]*<\d+ x float>", own) for own in kernels)

@@ -1,0 +1,21 @@
+from collections import Counter
+
+from hfvision.render import fusing, pixel_kernels
+
+
+def count_passes(monkeypatch):
+    """A Counter of the passes over pixels from now on: "resampling" and "colour"."""
+    counts, resample, run_draws = Counter(), fusing.resample, pixel_kernels.run_draws
+
+    def counted_resample(*arguments):
+        counts.update(["resampling"])
+        resample(*arguments)
+
+    def counted_draws(draws, *arguments):
+        counts.update("resampling" for draw in draws if draw["source"] >= 0)
+        counts.update("colour" for draw in draws if draw["last_color"] > draw["first_color"])
+        run_draws(draws, *arguments)
+
+    monkeypatch.setattr(fusing, "resample", counted_resample)
+    monkeypatch.setattr(pixel_kernels, "run_draws", counted_draws)
+    return counts
