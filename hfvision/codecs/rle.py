@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
 from pycocotools import mask as coco_mask
 
@@ -58,9 +57,10 @@ def ring_runs(ring: np.ndarray, size: Size) -> np.ndarray:
 
 def filled(rings: Sequence[np.ndarray], size: Size) -> np.ndarray:
     """The (H, W) uint8 union of (K, 2) rings."""
+    from hfvision.codecs.rle_kernels import decoded
+
     codes = coco_mask.frPyObjects([ring.ravel() for ring in rings], *size)
-    runs = expand((codes[0] if len(codes) == 1 else coco_mask.merge(codes))["counts"])
-    return cv2.transpose((np.arange(len(runs), dtype=np.uint8) & 1).repeat(runs).reshape(size[::-1]))
+    return decoded(np.frombuffer((codes[0] if len(codes) == 1 else coco_mask.merge(codes))["counts"], np.uint8), *size)
 
 
 def extent(runs: np.ndarray, height: int) -> Window:

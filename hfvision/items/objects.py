@@ -83,7 +83,7 @@ class Objects:
             raise TypeError(f"An item's target is no dict, and an index selects objects. Write target.{index}.")
         kept = np.atleast_1d(np.arange(len(self))[to_numpy(index) if is_tensor(index) else index])  # type: ignore[index]
         return self._fitted(
-            boxes=self.boxes[kept],
+            boxes=self.boxes.take(kept, 0),
             labels=self.labels[kept],
             area=self.area[kept],
             iscrowd=self.iscrowd[kept],

@@ -18,7 +18,7 @@ from hfvision.errors import warn
 from hfvision.forking import no_opencv_threads
 from hfvision.loading.jobs import BatchJob, BatchMaker, PackedBatch
 from hfvision.loading.slots import SlotPool
-from hfvision.render.cpu import load_kernels
+from hfvision.render.warm_up import load_kernels
 from hfvision.streaming.shared_memory import SharedSlots
 
 BATCHES_AHEAD = 2

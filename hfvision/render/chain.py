@@ -7,7 +7,7 @@ import numpy as np
 
 from hfvision.lazy import lazy
 from hfvision.render.fill import FillArea, Scattered, beyond
-from hfvision.render.matrices import IDENTITY, TOLERANCE, Matrix, is_axis_aligned, map_bounds
+from hfvision.render.matrices import IDENTITY, TOLERANCE, Matrix, is_axis_aligned, map_bounds, scale_and_shift
 from hfvision.render.warps import Crop, Fill, Warp, pixel_centres, shifted
 from hfvision.window import Size, Window
 
@@ -81,6 +81,17 @@ class Chain:
         if not self.is_affine:
             return self._traced[1]
         return [(beyond(back, old_size, self.size), warp.fill) for warp, back, old_size in reversed(self.filling_warps)]
+
+    def new_pixels_in(self, window: Window) -> list[FillArea]:
+        """Those of the areas of `new_pixels` that may reach into the window."""
+        if not self.is_affine:
+            return [area for area, _ in self.new_pixels]
+        from_window = scale_and_shift(1, 1, window.left, window.top)
+        return [
+            self.new_pixels[number][0]
+            for number, (_, back, old_size) in enumerate(reversed(self.filling_warps))
+            if _overhangs(back @ from_window, window.size, old_size)
+        ]
 
     @property
     def has_new_pixels(self) -> bool:

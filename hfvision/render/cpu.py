@@ -1,15 +1,13 @@
 """The renderer that carries out plans on the processor."""
 
-from functools import cache
+import threading
 
 import numpy as np
 
 from hfvision.errors import name_sample
-from hfvision.items.rasters import ArrayRaster
 from hfvision.render.antialiasing import prefilter
 from hfvision.render.matrices import IDENTITY
-from hfvision.render.plans import Clip, Draw, Plans, Source, as_arrays
-from hfvision.window import Window
+from hfvision.render.plans import Plans, Source
 
 _LEAST_PIXELS = 3  # the kernels read eight bytes at a time
 
@@ -58,7 +56,7 @@ def _draw_source(source: Source, plans: Plans, draws: np.ndarray, images: np.nda
 
 
 def _run(plans: Plans, draws: np.ndarray, images: np.ndarray, pixels: np.ndarray, shrunk_by: tuple[int, int]) -> None:
-    from hfvision.render.pixel_kernels import run_draws
+    from hfvision.render.pixel_kernels import run_draws, scratch_rows
 
     height, width, _ = pixels.shape
     if pixels.strides[1:] != (3, 1) or pixels.strides[0] < 3 * width:
@@ -66,14 +64,5 @@ def _run(plans: Plans, draws: np.ndarray, images: np.ndarray, pixels: np.ndarray
     if height * width < _LEAST_PIXELS:
         pixels = np.concatenate((pixels,) * (_LEAST_PIXELS + 1))[_LEAST_PIXELS * height :]  # with room before it
     layout = images.ctypes.data, *images.strides[:2], pixels.ctypes.data, pixels.strides[0], height, width
-    run_draws(draws, plans.clips, plans.colors, layout, (1 / shrunk_by[0], 1 / shrunk_by[1]))
-
-
-@cache
-def load_kernels() -> None:
-    """Compiles them, or reads them from disk. Workers that are forked afterwards have them already."""
-    pixels = np.zeros((2, 2, 3), np.uint8)
-    draw = Draw(
-        Window(0, 0, 2, 2), Source(ArrayRaster(pixels), Window(0, 0, 2, 2)), clips=(Clip(IDENTITY, (2, 2), None),)
-    )
-    render_on_cpu(as_arrays([[draw]]), pixels[None].copy())
+    scratch = scratch_rows(max(images.shape[2], len(plans.clips)), threading.get_ident())
+    run_draws(draws, plans.clips, plans.colors, layout, (1 / shrunk_by[0], 1 / shrunk_by[1]), scratch)

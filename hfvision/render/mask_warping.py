@@ -72,8 +72,9 @@ def _warp_shape(shape: Shape, chain: Chain) -> Patch:
         patch = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings)).drawn(chain.size)
     else:
         patch = _warp_patch(shape.cut(chain.source_size, chain.source_window), matrix, canvas)
-    for area, _ in chain.new_pixels:
-        area.fill(patch.pixels, 0, patch.window)
+    if not patch.window.is_empty:
+        for area in chain.new_pixels_in(patch.window):
+            area.fill(patch.pixels, 0, patch.window)
     return patch.trimmed()
 
 

@@ -1,5 +1,6 @@
 """Objects under a chain of warps: their boxes, masks and keypoints together."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,12 @@ from hfvision.items.objects import Objects, box_areas, clip_boxes, with_flat_box
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import warp_extras
 from hfvision.render.mask_warping import warp_shapes
-from hfvision.render.matrices import Matrix, determinant, is_axis_aligned, map_points
+from hfvision.render.matrices import IDENTITY, Matrix, determinant, is_axis_aligned, map_points
 from hfvision.render.warps import Warp
 from hfvision.window import Window
 
 # In pixels. Boxes are float32, so one that ends on the edge of a crop may seem to reach this far into it.
 _SLIVER = 1e-3
-_SIDES = np.array(((-1.0, 0, 1, 0), (0, -1, 0, 1)))
 _OUTLINE = np.array([point for t in np.linspace(0, 1, 65) for point in ((t, 0), (t, 1), (0, t), (1, t))])
 
 
@@ -66,37 +66,30 @@ def move_boxes(boxes: np.ndarray, chain: Chain) -> _Moved:
 
 
 def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
-    boxes = boxes.astype(np.float64)
-    narrowest, kept_share, growth = np.full(len(boxes), np.inf), np.ones(len(boxes)), 1.0
-    for warp in chain.cuts():
+    boxes, growth = boxes.astype(np.float64, order="C"), 1.0
+    if chain.is_affine:
+        narrowest, kept_share = _move_and_clip(boxes, chain.cuts())
+        return _Moved(boxes, narrowest > _SLIVER, kept_share, abs(determinant(chain.matrix)))
+    present, kept_share = np.ones(len(boxes), bool), np.ones(len(boxes))
+    for warp in chain.warps:
         if warp.is_affine:
-            moved = _enclose_corners(boxes, warp.matrix)
             growth *= abs(determinant(warp.matrix))
         else:
-            moved = _enclose_outline(boxes, warp)
-            growth = growth * box_areas(moved) / np.maximum(box_areas(boxes), 1e-12)
-        boxes = clip_boxes(moved, warp.size)
-        widths, heights = _SIDES @ boxes.T
-        whole_widths, whole_heights = _SIDES @ moved.T
-        narrowest = np.minimum(narrowest, np.minimum(widths, heights))
-        kept_share = kept_share * widths * heights / np.maximum(whole_widths * whole_heights, 1e-12)
-    return _Moved(boxes, narrowest > _SLIVER, kept_share, growth)
+            areas, boxes = box_areas(boxes), _enclose_outline(boxes, warp)
+            growth = growth * box_areas(boxes) / np.maximum(areas, 1e-12)
+        narrowest, share = _move_and_clip(boxes, [warp if warp.is_affine else Warp(IDENTITY, warp.size)])
+        present, kept_share = present & (narrowest > _SLIVER), kept_share * share
+    return _Moved(boxes, present, kept_share, growth)
 
 
-def _enclose_corners(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
-    """The (N, 4) upright xyxy boxes around the mapped corners of (N, 4) boxes.
+def _move_and_clip(boxes: np.ndarray, warps: Iterable[Warp]) -> tuple[np.ndarray, np.ndarray]:
+    from hfvision.render.object_kernels import move_and_clip
 
-    Each new edge comes from one old edge along each axis, so this is one product.
-    """
-    rows = []
-    for per_x, per_y in ((matrix.xx, matrix.xy), (matrix.yx, matrix.yy)):
-        rows.append((max(per_x, 0), max(per_y, 0), min(per_x, 0), min(per_y, 0)))
-    weights = np.array([*rows, *(row[2:] + row[:2] for row in rows)], np.float64)
-    return boxes @ weights.T + np.array((matrix.x0, matrix.y0) * 2)
+    return move_and_clip(boxes, np.array([(*warp.matrix, *warp.size) for warp in warps], np.float64).reshape(-1, 8))
 
 
 def _enclose_outline(boxes: np.ndarray, warp: Warp) -> np.ndarray:
-    """As `_enclose_corners`, for a nonlinear warp."""
+    """The (N, 4) upright xyxy boxes around the outlines of (N, 4) boxes under a nonlinear warp."""
     if not len(boxes):
         return boxes
     points = warp.forward(boxes[:, None, :2] + _OUTLINE * (boxes[:, None, 2:] - boxes[:, None, :2]))

@@ -1,20 +1,28 @@
 """The compiled loops that draw RGB photos.
 
-A draw works row by row. It samples a row into three planes of floats, recolours those, and stores the bytes, so that
-each output pixel is written once. The inner loops have no branch and no scattered access, so LLVM vectorises them. The
-scattered loads have loops of their own, which fetch two neighbouring pixels as one word.
+A draw works row by row, so that a row is in the first cache from its sampling to its last colour step. An upright draw
+stretches each source row once, in 16-bit integers, and blends two of those. A turned draw and the colour steps work
+on three planes of floats. The inner loops have no branch and no scattered access, so LLVM vectorises them. The
+scattered loads stand apart, and fetch two neighbouring pixels as one word.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hfvision.compiling import pixel_kernel
 
 _TOLERANCE = 1e-6  # as in render/matrices.py
 _WORD_BYTES = 8
+_FIRST: Any = np.int64(0)  # for a literal 0, Numba would compile a function once more
+_LANES = 16  # floats in the widest vector. Loops run over whole vectors, since their remainders are slow
+# Stretched rows count 64ths of a level, and their weights 32768ths.
+_FRACTION_BITS, _WEIGHT_ONE = 6, 32767
 _ZERO, _HALF, _ONE, _TWO, _THREE, _FOUR, _SIX, _TOP, _TINY = np.array((0, 0.5, 1, 2, 3, 4, 6, 255, 1e-6), np.float32)
 # The kinds of colour step, as in render/plans.py.
 _MATRIX, _CONTRAST, _HSV = range(3)
@@ -28,6 +36,35 @@ class _Pixels(NamedTuple):
     height: int
     width: int
     last_word: int
+
+
+class _Scratch(NamedTuple):
+    """Room for rows of W pixels.
+
+    Attributes:
+        planes: (5, W) float32: red, green and blue, and the weights across and down.
+        offsets: (2, W) uint32: of each pixel's word in the source, and in `words`.
+        words: (2, W) uint64, from an upper and a lower source row.
+        stretched: (3, 4 W) int16: an even and an odd source row, and the weights. They have 3 values for a pixel.
+        fills: (4 W,) uint8: the colour of each clip.
+    """
+
+    planes: np.ndarray
+    offsets: np.ndarray
+    words: np.ndarray
+    stretched: np.ndarray
+    fills: np.ndarray
+
+
+_SCRATCH_ROWS = 18
+
+
+@lru_cache(16)
+def scratch_rows(longest_row: int, thread: int) -> np.ndarray:
+    """Rows of float32 for one thread, which each begin at a multiple of a vector's size."""
+    shape = _SCRATCH_ROWS, longest_row + -longest_row % _LANES
+    floats = np.zeros(shape[0] * shape[1] + _LANES, np.float32)
+    return floats[-floats.ctypes.data // floats.itemsize % _LANES :][: shape[0] * shape[1]].reshape(shape)
 
 
 @intrinsic
@@ -48,9 +85,54 @@ def _pointer(context: Any, address: Any) -> Any:
     return numba.types.CPointer(numba.uint8)(numba.int64), generate
 
 
+@intrinsic
+def _uncounted(context: Any, array: Any) -> Any:
+    """A view that does not keep its array alive. Slices of others count references, which slows a short row."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        view = context.make_array(array)(context, builder, arguments[0])
+        view.meminfo = view.meminfo.type(None)
+        return view._getvalue()
+
+    return array(array), generate
+
+
+@intrinsic
+def _stretch_four(context: Any, words: Any, weights: Any, out: Any) -> Any:
+    """Between the two pixels of each of four words, which LLVM does not vectorise by itself.
+
+    `weights` and `out` are the addresses of 16 int16 values, of which 12 count.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        narrow, wide = (ir.VectorType(ir.IntType(bits), 16) for bits in (16, 32))
+        joined = ir.VectorType(ir.IntType(64), 4)(None)
+        for number, word in enumerate(cgutils.unpack_tuple(builder, arguments[0])):
+            joined = builder.insert_element(joined, word, ir.IntType(32)(number))
+        levels = builder.bitcast(joined, ir.VectorType(ir.IntType(8), 32))
+        places = np.array([_WORD_BYTES * pixel + channel for pixel in range(4) for channel in range(3)] + [24] * 4)
+        left, right = (
+            builder.zext(builder.shuffle_vector(levels, levels, wide(own.tolist())), narrow)
+            for own in (places, places + 3)
+        )
+        weights_at, out_at = (builder.inttoptr(address, narrow.as_pointer()) for address in arguments[1:])
+        rise = builder.shl(builder.sub(right, left), narrow(_FRACTION_BITS + 1))
+        product = builder.mul(builder.sext(rise, wide), builder.sext(builder.load(weights_at, align=2), wide))
+        part = builder.trunc(builder.ashr(product, wide(16)), narrow)
+        builder.store(builder.add(builder.shl(left, narrow(_FRACTION_BITS)), part), out_at, align=2)
+        return context.get_dummy_value()
+
+    return numba.void(words, numba.int64, numba.int64), generate
+
+
 @pixel_kernel
 def run_draws(
-    draws: np.ndarray, clips: np.ndarray, colors: np.ndarray, layout: tuple[int, ...], scale: tuple[float, float]
+    draws: np.ndarray,
+    clips: np.ndarray,
+    colors: np.ndarray,
+    layout: tuple[int, ...],
+    scale: tuple[float, float],
+    rows: np.ndarray,
 ) -> None:
     """Of the arrays of `Plans`, for draws that have one source or none. The caller vouches for the addresses.
 
@@ -58,12 +140,17 @@ def run_draws(
         layout: The address of the images, with the bytes between images and between rows. Then the address of the
             source's pixels, the bytes between their rows, and their height and width.
         scale: Along x and y, of those pixels to the source's window. If it is not 1, a draw has all of that window.
+        rows: From `scratch_rows`.
     """
     out, image_stride, out_stride, source, stride, height, width = layout
-    longest = 0
-    for draw in draws:
-        longest = max(longest, draw.width, draw.last_clip - draw.first_clip)
-    planes, words = np.empty((11, longest), np.float32), np.empty((3, longest), np.uint64)
+    clips, colors, rows = _uncounted(clips), _uncounted(colors), _uncounted(rows)
+    scratch = _Scratch(
+        rows[:5],
+        rows[5:7].view(np.uint32),
+        rows[7:11].reshape(2, -1).view(np.uint64),
+        rows[11:17].reshape(3, -1).view(np.int16),
+        rows[17].view(np.uint8),
+    )
     for draw in draws:
         if scale == (1.0, 1.0):
             top, left, height, width = draw.window[0], draw.window[1], draw.window[2], draw.window[3]
@@ -73,7 +160,7 @@ def run_draws(
         pixels = _Pixels(start, stride, height, width, source + (layout[5] - 1) * stride + 3 * layout[6] - _WORD_BYTES)
         corner = out + draw.image * image_stride + draw.top * out_stride + 3 * draw.left
         own_clips, own_colors = clips[draw.first_clip : draw.last_clip], colors[draw.first_color : draw.last_color]
-        _draw(draw, own_clips, own_colors, pixels, scale, corner, out_stride, planes, words)
+        _draw(draw, own_clips, own_colors, pixels, scale, corner, out_stride, scratch)
 
 
 @pixel_kernel
@@ -85,47 +172,61 @@ def _draw(
     scale: tuple[float, float],
     corner: int,
     out_stride: int,
-    planes: np.ndarray,
-    words: np.ndarray,
+    scratch: _Scratch,
 ) -> None:
-    """`planes` has the row, the two source rows around it, and the weights. `words` has pixels and their offsets."""
+    planes, offsets = scratch.planes, scratch.offsets[0, : _whole_vectors(_FIRST, draw.width)[1]]
     mean = _mean_gray(corner, out_stride, draw) if len(colors) and colors[0].kind == _CONTRAST else 0.0
-    fills = np.empty(3 * len(clips), np.uint8)
     for number in range(len(clips)):
         for channel in range(3):
             planes[channel, number] = clips[number].fill[channel]
-    _finish(planes, 0, len(clips), colors, mean, fills)
+    _finish(planes, _FIRST, len(clips), colors, mean, scratch.fills)
 
     # From the centre of a pixel of the area to the index of a source pixel.
     xx, xy, yx, yy = draw.back[0] * scale[0], draw.back[1] * scale[0], draw.back[3] * scale[1], draw.back[4] * scale[1]
     x0, y0 = (xx + xy - 1) / 2 + draw.back[2] * scale[0], (yx + yy - 1) / 2 + draw.back[5] * scale[1]
-    is_upright = abs(xy) + abs(yx) < 1e-12
-    offsets = words[2].view(np.uint32)[: draw.width]
-    if is_upright and draw.source >= 0:
-        _find_columns(xx, x0, pixels.width, offsets, planes[9, : draw.width])
-    even_row = odd_row = -1  # the source rows that planes 3 to 5 and 6 to 8 hold
+    is_turned = abs(xy) + abs(yx) >= 1e-12 and draw.source >= 0
+    if draw.source >= 0 and not is_turned:
+        _find_columns(xx, x0, pixels.width, len(offsets), scratch)
+    even_row = odd_row = -1  # the source rows that have been stretched
 
     for row in range(draw.height):
         out = numba.carray(_pointer(corner + row * out_stride), 3 * int(draw.width))
-        start, stop = _clipped(clips, fills, draw, row, out)
+        start, stop = _clipped(clips, scratch.fills, draw, row, out)
         if start >= stop:
             continue
-        if draw.source < 0:
-            _load(out[3 * start : 3 * stop], planes, start)
-        elif is_upright:
+        span = out[3 * start : 3 * stop]
+        if is_turned:
+            first, last = _whole_vectors(start, stop)
+            line = x0 + xy * row + xx * first, y0 + yy * row + yx * first, xx, yx
+            _find_places(pixels, line, offsets[first:last], planes)
+            _sample_places(pixels, offsets[first:last], first, planes, scratch.words)
+            if len(colors):  # so that the result is that of recolouring the stored image
+                _round(planes, first, last)
+            _finish(planes, start, stop, colors, mean, span)
+            continue
+        if draw.source >= 0:
             y = min(max(y0 + yy * row, 0.0), pixels.height - 1.0)
             upper = int(y)
             lower = upper + 1 if y > upper else upper
             for needed in range(upper, lower + 1):
                 if needed != even_row and needed != odd_row:
-                    _stretch_row(pixels, needed, offsets, planes, words)
+                    _stretch_row(pixels, needed, len(offsets), scratch)
                     even_row, odd_row = (even_row, needed) if needed % 2 else (needed, odd_row)
-            _blend_rows(planes, 3 + upper % 2 * 3, 3 + lower % 2 * 3, np.float32(y - upper), start, stop)
-        else:
-            line = x0 + xy * row + xx * start, y0 + yy * row + yx * start, xx, yx
-            _find_places(pixels, line, offsets[start:stop], planes)
-            _sample_places(pixels, offsets[start:stop], start, planes, words)
-        _finish(planes, start, stop, colors, mean, out[3 * start : 3 * stop])
+            above, below = scratch.stretched[upper % 2, 3 * start :], scratch.stretched[lower % 2, 3 * start :]
+            _blend_rows(above, below, np.int16((y - upper) * _WEIGHT_ONE + 0.5), span)
+        if len(colors):
+            _load(span, planes, start)
+            _finish(planes, start, stop, colors, mean, span)
+
+
+@pixel_kernel
+def _address(array: np.ndarray) -> Any:
+    return np.int64(array.ctypes.data)
+
+
+@pixel_kernel
+def _whole_vectors(start: int, stop: int) -> tuple[int, int]:
+    return start - start % _LANES, stop + -stop % _LANES
 
 
 @pixel_kernel
@@ -190,31 +291,33 @@ def _fetch(pixels: _Pixels, base: int, offsets: np.ndarray, words: np.ndarray) -
 
 
 @pixel_kernel
-def _find_columns(scale: float, first: float, width: int, offsets: np.ndarray, weights: np.ndarray) -> None:
-    for pixel in range(len(offsets)):
+def _find_columns(scale: float, first: float, width: int, count: int, scratch: _Scratch) -> None:
+    for pixel in range(count):
         x = min(max(first + scale * pixel, 0.0), width - 1.0)
-        offsets[pixel], weights[pixel] = 3 * np.int32(x), x - np.int32(x)
+        scratch.offsets[0, pixel], scratch.offsets[1, pixel] = 3 * np.int32(x), _WORD_BYTES * pixel
+        scratch.stretched[2, 3 * pixel : 3 * pixel + 3] = np.int16((x - np.int32(x)) * _WEIGHT_ONE + 0.5)
 
 
 @pixel_kernel
-def _stretch_row(pixels: _Pixels, row: int, offsets: np.ndarray, planes: np.ndarray, words: np.ndarray) -> None:
-    halves, weights, first = words[0].view(np.uint32), planes[9], 3 + row % 2 * 3
-    red, green, blue = planes[first], planes[first + 1], planes[first + 2]
-    _fetch(pixels, row * pixels.stride, offsets, words[0])
-    for pixel in range(len(offsets)):
-        red[pixel], green[pixel], blue[pixel] = _between(halves[2 * pixel], halves[2 * pixel + 1], weights[pixel])
+def _stretch_row(pixels: _Pixels, row: int, count: int, scratch: _Scratch) -> None:
+    base, offsets = pixels.address + row * pixels.stride, scratch.offsets[0]
+    if base + 3 * pixels.width > pixels.last_word:
+        _fetch(pixels, row * pixels.stride, offsets[:count], scratch.words[0])
+        base, offsets = _address(scratch.words), scratch.offsets[1]
+    weights, out = _address(scratch.stretched[2]), _address(scratch.stretched[row % 2])
+    for group in range(count // 4):
+        pixel = 4 * group
+        first, second = _word_at(base + offsets[pixel]), _word_at(base + offsets[pixel + 1])
+        third, fourth = _word_at(base + offsets[pixel + 2]), _word_at(base + offsets[pixel + 3])
+        _stretch_four((first, second, third, fourth), weights + 6 * pixel, out + 6 * pixel)
 
 
 @pixel_kernel
-def _blend_rows(planes: np.ndarray, upper: int, lower: int, weight: np.float32, start: int, stop: int) -> None:
-    for channel in range(3):
-        out, above, below = (
-            planes[channel, start:stop],
-            planes[upper + channel, start:],
-            planes[lower + channel, start:],
-        )
-        for pixel in range(len(out)):
-            out[pixel] = above[pixel] + (below[pixel] - above[pixel]) * weight
+def _blend_rows(above: np.ndarray, below: np.ndarray, weight: np.int16, out: np.ndarray) -> None:
+    half = (1 << _FRACTION_BITS - 1) + 1  # with what the two products lose on average
+    for number in range(len(out)):
+        part = np.int16(np.int32(np.int16(2 * (below[number] - above[number])) * weight) >> 16)
+        out[number] = np.int16(above[number] + part + half) >> _FRACTION_BITS
 
 
 @pixel_kernel
@@ -222,7 +325,7 @@ def _find_places(pixels: _Pixels, line: tuple[float, ...], offsets: np.ndarray, 
     """For a line of the source that is not level. `line` has its first x and y, and their steps."""
     x0, y0, dx, dy = np.float32(line[0]), np.float32(line[1]), np.float32(line[2]), np.float32(line[3])
     right, bottom, last_row = np.float32(pixels.width - 1), np.float32(pixels.height - 1), max(pixels.height - 2, 0)
-    across, down, stride, highest = planes[9], planes[10], np.uint32(pixels.stride), np.float32(last_row)
+    across, down, stride, highest = planes[3], planes[4], np.uint32(pixels.stride), np.float32(last_row)
     for pixel in range(len(offsets)):
         steps = np.float32(np.int32(pixel))
         x, y = min(max(x0 + dx * steps, _ZERO), right), min(max(y0 + dy * steps, _ZERO), bottom)
@@ -233,9 +336,9 @@ def _find_places(pixels: _Pixels, line: tuple[float, ...], offsets: np.ndarray, 
 
 @pixel_kernel
 def _sample_places(pixels: _Pixels, offsets: np.ndarray, start: int, planes: np.ndarray, words: np.ndarray) -> None:
-    _fetch(pixels, 0, offsets, words[0])
+    _fetch(pixels, _FIRST, offsets, words[0])
     _fetch(pixels, pixels.stride if pixels.height > 1 else 0, offsets, words[1])
-    above, below, across, down = words[0].view(np.uint32), words[1].view(np.uint32), planes[9], planes[10]
+    above, below, across, down = words[0].view(np.uint32), words[1].view(np.uint32), planes[3], planes[4]
     red, green, blue = planes[0, start:], planes[1, start:], planes[2, start:]
     for pixel in range(len(offsets)):
         upper = _between(above[2 * pixel], above[2 * pixel + 1], across[pixel])
@@ -243,6 +346,14 @@ def _sample_places(pixels: _Pixels, offsets: np.ndarray, start: int, planes: np.
         red[pixel] = upper[0] + (lower[0] - upper[0]) * down[pixel]
         green[pixel] = upper[1] + (lower[1] - upper[1]) * down[pixel]
         blue[pixel] = upper[2] + (lower[2] - upper[2]) * down[pixel]
+
+
+@pixel_kernel
+def _round(planes: np.ndarray, start: int, stop: int) -> None:
+    for channel in range(3):
+        plane = planes[channel, start:stop]
+        for pixel in range(len(plane)):
+            plane[pixel] = np.floor(plane[pixel] + _HALF)
 
 
 @pixel_kernel
@@ -255,17 +366,15 @@ def _load(values: np.ndarray, planes: np.ndarray, start: int) -> None:
 @pixel_kernel
 def _finish(planes: np.ndarray, start: int, stop: int, colors: np.ndarray, mean: float, out: np.ndarray) -> None:
     """Recolours a span of the row, and stores it as bytes."""
-    red, green, blue = planes[0, start:stop], planes[1, start:stop], planes[2, start:stop]
+    first, last = _whole_vectors(start, stop)
+    red, green, blue = planes[0, first:last], planes[1, first:last], planes[2, first:last]
     for number in range(len(colors)):
         step = colors[number]
-        if not number:  # so that the result is that of recolouring the stored image
-            for plane in (red, green, blue):
-                for pixel in range(len(plane)):
-                    plane[pixel] = np.floor(plane[pixel] + _HALF)
         if step.kind == _HSV:
             _shift_hsv(red, green, blue, step.values[0], step.values[1], step.values[2])
         else:
             _mix(red, green, blue, step.values, np.float32(mean if step.kind == _CONTRAST else 1))
+    red, green, blue = planes[0, start:stop], planes[1, start:stop], planes[2, start:stop]
     for pixel in range(len(red)):
         out[3 * pixel], out[3 * pixel + 1] = np.int32(red[pixel] + _HALF), np.int32(green[pixel] + _HALF)
         out[3 * pixel + 2] = np.int32(blue[pixel] + _HALF)

@@ -1,8 +1,10 @@
 """Transforms that are made of other steps. A step is a transform, or any function from item to item."""
 
 import copy
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from hfvision.items.item import Item
@@ -153,7 +155,9 @@ class RandomChoice(_Chooser):
         self.p = tuple(weight / sum(weights) for weight in weights)
 
     def _chosen(self, context: Context) -> Iterable[Transform]:
-        return (self.transforms[context.rng.choice(len(self.p), p=self.p)],)
+        # The draw of Generator.choice, which spends most of its time on checks.
+        ends = list(accumulate(self.p))
+        return (self.transforms[bisect_right(ends, context.rng.random(), key=lambda end: end / ends[-1])],)
 
 
 class RandomOrder(_Container):

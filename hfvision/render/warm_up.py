@@ -1,0 +1,24 @@
+"""Has the kernels ready before workers start."""
+
+from functools import cache
+
+import numpy as np
+
+from hfvision.codecs import rle
+from hfvision.items.rasters import ArrayRaster
+from hfvision.render.chain import Chain
+from hfvision.render.cpu import render_on_cpu
+from hfvision.render.matrices import IDENTITY
+from hfvision.render.object_warping import move_boxes
+from hfvision.render.plans import Clip, Draw, Source, as_arrays
+from hfvision.window import Window
+
+
+@cache
+def load_kernels() -> None:
+    """Compiles them, or reads them from disk. Forked workers then have them already, and others find them there."""
+    pixels, whole = np.zeros((2, 2, 3), np.uint8), Window(0, 0, 2, 2)
+    draw = Draw(whole, Source(ArrayRaster(pixels), whole), clips=(Clip(IDENTITY, whole.size, None),))
+    render_on_cpu(as_arrays([[draw]]), pixels[None].copy())
+    move_boxes(np.zeros((1, 4)), Chain(whole.size))
+    rle.filled([np.zeros((3, 2))], whole.size)
