@@ -1,7 +1,8 @@
 """Batches of tiny labelled images, such as MNIST's, whose time would all go into Python objects.
 
 No item is made. The columns come from the index, the pixels from a cache, and one call renders them all. Each sample
-still has its own generator and asks each transform for its plan, so the batch is the one that its items would give.
+has the draws of its own generator, so the batch is the one that its items would give. Where the transforms make only
+a few choices, as crops and flips do, those are drawn for the whole batch, and each plan is made once.
 """
 
 import math
@@ -18,7 +19,7 @@ from hfvision.codecs.encoded import pixel_key
 from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.rasters import ArrayRaster, Raster
-from hfvision.pipeline.context import Context, sample_rng
+from hfvision.pipeline.context import Context, sample_rng, seed_words
 from hfvision.pipeline.history import History, PackedHistory
 from hfvision.pipeline.transform import Blank
 from hfvision.render.cpu import render_on_cpu
@@ -27,10 +28,12 @@ from hfvision.render.lowering import draws_of
 from hfvision.render.plans import CLIP, COLOR, DRAW, Plans, Source, as_arrays
 from hfvision.render.warps import Crop, Warp
 from hfvision.streaming.epochs import Epochs
+from hfvision.streaming.order import permute_all
 from hfvision.streaming.pixel_cache import PixelCache, private_cache
 from hfvision.streaming.stages.base import PlainRoute
 from hfvision.targets.base import KNOWN_COLUMNS, TILE_COLUMNS
 from hfvision.targets.batch_fields import BatchFields, PendingArray, joined_extra
+from hfvision.transforms.containers import Compose
 from hfvision.window import Size, Window
 
 _MOST_PIXELS = 96 * 96
@@ -56,6 +59,9 @@ class TinyBatches:
         self._epochs, self._metainfo, self._route, self._size = epochs, metainfo, route, size
         self._cache, self._rows = cache, route.rows.with_store(cache)
         self._plans: dict[Hashable, _Plan] = {}
+        # So that their kernels are compiled here, and not in each worker.
+        permute_all(np.zeros(1, np.int64), np.ones(1, np.int64), np.zeros(1, np.uint64))
+        _first_uniforms(0, 0, [0], 1)
 
     @classmethod
     def of(cls, epochs: Epochs, metainfo: Metainfo) -> "TinyBatches | None":
@@ -69,11 +75,13 @@ class TinyBatches:
     def fields(self, positions: Sequence[int], epoch: int) -> BatchFields | None:
         """None if these samples need their items after all, as they do where sizes differ."""
         epoch = self._epochs.actual(epoch)
-        stored = np.array([self._stored_position(position, epoch) for position in positions])
+        stored, cycles = np.array(positions), np.full(len(positions), epoch)
+        for stage in self._route.reordering:
+            stored, cycles = stage.locate_all(stored, cycles)
         if (rows := self._index_rows(stored)) is None:
             return None
         try:
-            plans = [self._plan(position, epoch) for position in positions]
+            plans = self._all_plans(self._epochs.stage.seed_position(np.array(positions)).tolist(), epoch)
         except ValueError:  # the sample's item will tell of it, with its key
             return None
         if len({plan.shape for plan in plans}) > 1:
@@ -93,11 +101,6 @@ class TinyBatches:
         }
         names = (name for name in rows.column_names if name not in _OWN_COLUMNS)
         return BatchFields(attributes, extras={name: joined_extra(rows[name].to_pylist(), (0, 0)) for name in names})
-
-    def _stored_position(self, position: int, cycle: int) -> int:
-        for stage in self._route.reordering:
-            _, position, cycle = stage.locate(position, cycle)
-        return position
 
     def _index_rows(self, stored: np.ndarray) -> pa.Table | None:
         """None unless all have the one size, and no other extras than single numbers and text."""
@@ -119,8 +122,20 @@ class TinyBatches:
         sides = zip(("height", "width"), self._size, strict=True)
         return rows if all((rows[name].to_numpy() == side).all() for name, side in sides) else None
 
-    def _plan(self, position: int, epoch: int) -> _Plan:
-        context = Context(sample_rng(self._epochs.seed, epoch, self._epochs.stage.seed_position(position)), epoch)
+    def _all_plans(self, seed_positions: list[int], epoch: int) -> list[_Plan]:
+        if (found := Compose(self._route.transforms)._choices(self._size)) is None:
+            return [self._plan(position, epoch) for position in seed_positions]
+        uniforms = _first_uniforms(self._epochs.seed, epoch, seed_positions, len(found[0]))
+        chosen = [choice(own).tolist() for choice, own in zip(found[0], uniforms, strict=True)]
+        plans = []
+        for position, *choices in zip(seed_positions, *chosen, strict=True):
+            if (plan := self._plans.get(key := ("choices", *choices))) is None:
+                plan = self._plans[key] = self._plan(position, epoch)
+            plans.append(plan)
+        return plans
+
+    def _plan(self, seed_position: int, epoch: int) -> _Plan:
+        context = Context(sample_rng(self._epochs.seed, epoch, seed_position), epoch)
         item, operations, key = _stand_in(self._size, 3), list[Operation](), list[Hashable]()
         for transform in self._route.transforms:
             for step in transform._steps(context):
@@ -154,6 +169,12 @@ class TinyBatches:
         for number, plan in enumerate(plans):
             if not plan.draws:
                 _applied(ArrayRaster(pixels[number]), plan.operations).write(images[number])
+
+
+def _first_uniforms(seed: int, epoch: int, seed_positions: list[int], count: int) -> np.ndarray:
+    from hfvision.streaming.batch_kernels import first_uniforms
+
+    return first_uniforms(seed_words(seed, epoch, seed_positions), count)
 
 
 @lru_cache(256)

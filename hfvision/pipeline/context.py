@@ -1,7 +1,7 @@
 """What a transform is told about the sample that it works on."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,16 @@ def sample_rng(seed: int, epoch: int, position: int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(_Seed(_NUMBERS.pack(seed % 2**64, epoch, position))))  # type: ignore[arg-type]
 
 
+def seed_words(seed: int, epoch: int, positions: Iterable[int]) -> np.ndarray:
+    """(B, 4) uint64, from which the generators of those samples start."""
+    states = (_state(_NUMBERS.pack(seed % 2**64, epoch, position)) for position in positions)
+    return np.frombuffer(b"".join(states), np.uint64).reshape(-1, 4)
+
+
+def _state(numbers: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(numbers) + xxhash.xxh3_128_digest(numbers, 1)
+
+
 class _Seed(ISpawnableSeedSequence):
     """NumPy's own seeding takes as long as all the rest of a small sample's planning."""
 
@@ -49,8 +59,7 @@ class _Seed(ISpawnableSeedSequence):
         self._numbers, self._spawned = numbers, 0
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
-        state = xxhash.xxh3_128_digest(self._numbers) + xxhash.xxh3_128_digest(self._numbers, 1)
-        return np.frombuffer(state, dtype, n_words)
+        return np.frombuffer(_state(self._numbers), dtype, n_words)
 
     def spawn(self, n_children: int) -> list[Any]:
         first, self._spawned = self._spawned, self._spawned + n_children

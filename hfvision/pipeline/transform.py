@@ -1,6 +1,6 @@
 """The base class of all transforms."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -26,6 +26,10 @@ Part = Literal["item", "image", "target"]
 _SEEDS = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequence)
 # A subclass's own `__call__` has no parameter by which the epoch and the partners could reach ours.
 _context_of_call: ContextVar[Context | None] = ContextVar("context", default=None)
+
+
+Choice = Callable[[np.ndarray], np.ndarray]
+"""From (B,) uniform numbers to as many integers."""
 
 
 class Transform:
@@ -105,6 +109,13 @@ class Transform:
     def _plans_from_size(self) -> bool:
         """Whether, for a labelled image, it does no more than the `plan` of its `_steps`, which reads only the size."""
         return self._is_ours() and type(self)._apply is Transform._apply
+
+    def _choices(self, size: Size) -> tuple[list[Choice], Size] | None:
+        """For a step that `_plans_from_size` and only draws a fixed number of uniform numbers: what it makes of each.
+
+        Samples with the same choices have the same plan. The size after the step is the same for all.
+        """
+        return None
 
     def _is_ours(self) -> bool:
         return type(self).__module__.startswith("hfvision.transforms.")

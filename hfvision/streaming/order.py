@@ -26,7 +26,7 @@ def permute(position: int, size: int, key: int) -> int:
     """Where a random permutation of range(size), chosen by `key`, sends `position`: a Feistel network on a square."""
     if size == 1:
         return 0
-    side = max(math.isqrt(size - 1) + 1, _LEAST_SIDE)
+    side = _side(size)
     while True:  # the square is a little larger than the range: walk on until back inside
         left, right = divmod(position, side)
         for factor in _ROUND_FACTORS:
@@ -35,6 +35,21 @@ def permute(position: int, size: int, key: int) -> int:
         position = left * side + right
         if position < size:
             return position
+
+
+@lru_cache(1024)
+def _side(size: int) -> int:
+    return max(math.isqrt(size - 1) + 1, _LEAST_SIDE)
+
+
+def permute_all(positions: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """`permute` for each of (B,) int64 positions and sizes, and uint64 keys."""
+    from hfvision.streaming.batch_kernels import permuted
+
+    sides = np.fromiter(map(_side, sizes.tolist()), np.uint64, len(sizes))
+    factors = np.array((*_ROUND_FACTORS, GOLDEN), np.uint64)
+    permuted(places := positions.astype(np.uint64), sizes.astype(np.uint64), sides, keys, factors)
+    return places.astype(np.int64)
 
 
 @cache
@@ -55,6 +70,7 @@ class Order:
         self._shuffled_ends = sizes[self._shards].cumsum()
         ends, total = self._shuffled_ends.tolist(), int(sizes.sum())
         self._window_edges = [0, *ends[_SHARDS_PER_WINDOW - 1 : -1 : _SHARDS_PER_WINDOW], total]
+        self._edge_array = np.array(self._window_edges)
         counts = (total - np.arange(lanes) + lanes - 1) // lanes
         by_lane = counts[lane_numbers(lanes).argsort()]
         stops = by_lane.cumsum()[lane_numbers(lanes)]
@@ -70,6 +86,20 @@ class Order:
             key = key_of(self._key, _WITHIN_WINDOW, start)
             self._latest_windows[phase] = start, stop, key
         return self._sample(start, stop - start, place - start, key)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """The same as indexing by each of (B,) int64 positions."""
+        (lane_starts, lane_stops), edges = np.array(self._lane_edges)[positions % self._lanes].T, self._edge_array
+        places = lane_starts + positions // self._lanes
+        windows = edges.searchsorted(places, "right")
+        starts, stops = np.maximum(edges[windows - 1], lane_starts), np.minimum(edges[windows], lane_stops)
+        keys = key_of(self._key, _WITHIN_WINDOW, starts.astype(np.uint64))
+        places = starts + permute_all(places - starts, stops - starts, keys)
+        ranks = self._shuffled_ends.searchsorted(places, "right")
+        shards, ends = self._shards[ranks], self._shuffled_ends[ranks]
+        sizes, keys = self._sizes[shards], key_of(self._key, _WITHIN_SHARD, shards.astype(np.uint64))
+        rows, is_whole = places - (ends - sizes), (starts <= ends - sizes) & (ends <= stops)
+        return self._starts[shards] + np.where(is_whole, rows, permute_all(rows, sizes, keys))
 
     def spans(self) -> Iterator[tuple[int, int, int]]:
         """Each opening of a shard: the shard, the first position of its window, and the one after the last."""
@@ -113,6 +143,9 @@ class GroupedOrder(Order):
         super().__init__(sizes, lanes, key)
         self._group_lengths = group_lengths
         self._groups = lru_cache(2 * lanes)(self._shuffled_groups)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        return np.array([self[position] for position in positions.tolist()])
 
     def _sample(self, start: int, count: int, offset: int, key: int) -> int:
         ends, parts = self._groups(start, count, key)

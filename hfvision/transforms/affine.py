@@ -12,7 +12,7 @@ from hfvision.items.objects import BoxTarget
 from hfvision.pipeline import arguments
 from hfvision.pipeline.arguments import Color
 from hfvision.pipeline.context import Context
-from hfvision.pipeline.transform import Geometric
+from hfvision.pipeline.transform import Choice, Geometric
 from hfvision.render import geometry
 from hfvision.render.matrices import Matrix, scale_and_shift
 from hfvision.render.warps import Warp
@@ -32,6 +32,9 @@ class RandomHorizontalFlip(Geometric):
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         return [Warp(scale_and_shift(-1, 1, item.size[1], 0), item.size)] if context.rng.random() < self.p else []
 
+    def _choices(self, size: Size) -> tuple[list[Choice], Size]:
+        return [lambda uniforms: uniforms < self.p], size
+
 
 class RandomVerticalFlip(Geometric):
     """Mirror top and bottom with probability `p`."""
@@ -41,6 +44,9 @@ class RandomVerticalFlip(Geometric):
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         return [Warp(scale_and_shift(1, -1, 0, item.size[0]), item.size)] if context.rng.random() < self.p else []
+
+    def _choices(self, size: Size) -> tuple[list[Choice], Size]:
+        return [lambda uniforms: uniforms < self.p], size
 
 
 class RandomRotate90(Geometric):

@@ -12,9 +12,10 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline import arguments
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.functions import TransformLike, as_transform
-from hfvision.pipeline.transform import Part, Transform, run_transform
+from hfvision.pipeline.transform import Choice, Part, Transform, run_transform
 from hfvision.targets.table import sample_kind
 from hfvision.validation import at_least, share
+from hfvision.window import Size
 
 __all__ = ["Compose", "During", "RandomApply", "RandomChoice", "RandomOrder"]
 
@@ -83,6 +84,14 @@ class Compose(_Container):
 
     def _plans_from_size(self) -> bool:
         return self.fuse and super()._plans_from_size()
+
+    def _choices(self, size: Size) -> tuple[list[Choice], Size] | None:
+        choices: list[Choice] = []
+        for transform in self.transforms:
+            if (own := transform._choices(size)) is None:
+                return None
+            choices, size = choices + own[0], own[1]
+        return choices, size
 
     def _after_each(self, item: Item[Any]) -> Item[Any]:
         if self.fuse:

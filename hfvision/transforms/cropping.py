@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from hfvision.pipeline import arguments
 from hfvision.pipeline.arguments import Color
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.operations import apply_operations
-from hfvision.pipeline.transform import Geometric
+from hfvision.pipeline.transform import Choice, Geometric
 from hfvision.render import geometry
 from hfvision.render.geometry import PaddingMode
 from hfvision.render.warps import Fill, Margins, Warp, crop_to
@@ -32,6 +32,10 @@ _MAX_IOU_ROUNDS = 50
 
 def random_window(size: Size, canvas: Size, rng: np.random.Generator) -> Window:
     return Window(int(rng.random() * (canvas[0] - size[0] + 1)), int(rng.random() * (canvas[1] - size[1] + 1)), *size)
+
+
+def _one_of(count: int, uniforms: np.ndarray) -> np.ndarray:
+    return (uniforms * count).astype(np.int64)
 
 
 class CenterCrop(Geometric):
@@ -95,6 +99,11 @@ class RandomCrop(Geometric):
 
     def _plans_from_size(self) -> bool:
         return self._is_ours() and self.cat_max_ratio == 1
+
+    def _choices(self, size: Size) -> tuple[list[Choice], Size]:
+        pads = _pads(size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
+        counts = np.subtract(pads[0].size if pads else size, self.size) + 1
+        return [partial(_one_of, count) for count in counts], self.size
 
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         if self.cat_max_ratio == 1:

@@ -5,7 +5,10 @@ import torch
 import hfvision
 from hfvision import Loader
 from hfvision import transforms as T
+from hfvision.pipeline.context import sample_rng, seed_words
+from hfvision.streaming.batch_kernels import first_uniforms
 from hfvision.streaming.epochs import Epochs
+from hfvision.streaming.order import Order
 from tests.support.batches import AUGMENT, animals, build_classes
 
 PIPELINES = {
@@ -13,6 +16,9 @@ PIPELINES = {
     "a padded crop": lambda stream: stream.shuffle(3).map(T.Compose([T.RandomCrop(20, 4), T.RandomHorizontalFlip()])),
     "a resized crop and colours": lambda stream: stream.map(AUGMENT).repeat(2).shuffle(1),
     "a rotation": lambda stream: stream.map(T.RandomRotation(30, fill=9)).shuffle(1).map(T.RandomErasing(1)),
+    "few choices": lambda stream: (
+        stream.shuffle(2).repeat(9).map(T.RandomVerticalFlip(0.3)).map(T.RandomCrop((19, 28)))
+    ),
     "grey": lambda stream: stream.shuffle(1).map(T.Grayscale()),
     "chosen classes": lambda stream: stream.select_classes(["owl", "cat"]).balance().shuffle(2).map(AUGMENT),
     "a held part": lambda stream: stream.hold_out(7)[1].cache("1MB").map(T.Resize((7, 9))),
@@ -51,3 +57,18 @@ def test_extras_and_an_image_of_another_size(tmp_path):
     for start, batch in zip((0, 4), Loader(stream, 4, 2), strict=True):
         assert_same(batch, hfvision.collate([stream[start + number] for number in range(4)]))
         assert batch.extras["site"] == ["north"] * 4
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_order_of_many_positions_is_that_of_each(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(rng.choice([2, 40, 5000, 10**10]), size=rng.integers(1, 30)) + seed % 2
+    sizes[0] += 1
+    order = Order(sizes, int(rng.integers(1, 20)), int(rng.integers(2**64, dtype=np.uint64)))
+    positions = rng.integers(sizes.sum(), size=200)
+    assert order.take(positions).tolist() == [order[position] for position in positions.tolist()]
+
+
+def test_the_draws_of_many_samples_are_those_of_each():
+    expected = [sample_rng(2**63 + 5, 7, position).random(4) for position in range(300)]
+    assert np.array_equal(first_uniforms(seed_words(2**63 + 5, 7, range(300)), 4).T, expected)

@@ -137,6 +137,11 @@ class Stage:
         """The parent that has this sample, with the position and the cycle there."""
         return self.parent, position, cycle
 
+    def locate_all(self, positions: np.ndarray, cycles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`locate` for (B,) int64 arrays, in a stage with one parent."""
+        _, places, own_cycles = zip(*map(self.locate, positions.tolist(), cycles.tolist()), strict=True)
+        return np.array(places), np.array(own_cycles)
+
     def item(self, position: int, cycle: int, context: Context) -> Any:
         parent, position, cycle = self.locate(position, cycle)
         return parent.item(position, cycle, context)

@@ -62,6 +62,12 @@ class Shuffled(Stage):
     def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
         return self.parent, self._order(cycle)[position], cycle
 
+    def locate_all(self, positions: np.ndarray, cycles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        places = np.empty_like(positions)
+        for cycle in np.unique(cycles).tolist():
+            places[cycles == cycle] = self._order(cycle).take(positions[cycles == cycle])
+        return places, cycles
+
     def spans(self, cycle: int) -> Iterator[ShardSpan]:
         for block, start, stop in self._order(cycle).spans():
             if shard := self.remote_shard(block):
