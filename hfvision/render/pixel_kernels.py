@@ -185,7 +185,9 @@ def _draw(
     xx, xy, yx, yy = draw.back[0] * scale[0], draw.back[1] * scale[0], draw.back[3] * scale[1], draw.back[4] * scale[1]
     x0, y0 = (xx + xy - 1) / 2 + draw.back[2] * scale[0], (yx + yy - 1) / 2 + draw.back[5] * scale[1]
     is_turned = abs(xy) + abs(yx) >= 1e-12 and draw.source >= 0
-    if draw.source >= 0 and not is_turned:
+    is_copy = draw.source >= 0 and not is_turned and _is_shift(xx, x0, draw.width, pixels.width)
+    is_copy = is_copy and _is_shift(yy, y0, draw.height, pixels.height)
+    if draw.source >= 0 and not (is_turned or is_copy):
         _find_columns(xx, x0, pixels.width, len(offsets), scratch)
     even_row = odd_row = -1  # the source rows that have been stretched
 
@@ -204,7 +206,11 @@ def _draw(
                 _round(planes, first, last)
             _finish(planes, start, stop, colors, mean, span)
             continue
-        if draw.source >= 0:
+        if is_copy:
+            own = _pointer(pixels.address + (int(y0) + row) * pixels.stride + 3 * (int(x0) + start))
+            for number in range(len(span)):
+                span[number] = own[number]
+        elif draw.source >= 0:
             y = min(max(y0 + yy * row, 0.0), pixels.height - 1.0)
             upper = int(y)
             lower = upper + 1 if y > upper else upper
@@ -217,6 +223,12 @@ def _draw(
         if len(colors):
             _load(span, planes, start)
             _finish(planes, start, stop, colors, mean, span)
+
+
+@pixel_kernel
+def _is_shift(scale: float, first: float, count: int, limit: int) -> bool:
+    """Along one axis: whether `count` pixels are neighbouring pixels of the source."""
+    return scale == 1 and first == np.floor(first) and 0 <= first <= limit - count
 
 
 @pixel_kernel

@@ -25,7 +25,8 @@ import webdataset
 
 import hfvision
 
-warnings.filterwarnings("ignore", ".*names the same file")  # the workloads repeat their images
+# The workloads repeat their images, and export them without their ids.
+warnings.filterwarnings("ignore", ".*names the same file|.*listed more than once|In the YOLO export")
 
 SHARDS_PER_WORKER = 2
 DECODING_BATCH = 16

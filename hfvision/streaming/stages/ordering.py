@@ -102,9 +102,12 @@ class Repeated(Stage):
     def block_sizes(self) -> np.ndarray:
         return np.tile(self.parent.block_sizes, self.times)
 
-    def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
+    def locate(self, position: Any, cycle: Any) -> tuple[Stage, Any, Any]:
         copy, position = divmod(position, self.parent.length)
         return self.parent, position, cycle * self.times + copy
+
+    def locate_all(self, positions: np.ndarray, cycles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.locate(positions, cycles)[1:]
 
     def locate_block(self, block: int) -> tuple[Stage, int]:
         return self.parent, block % len(self.parent.block_sizes)
