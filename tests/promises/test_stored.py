@@ -1,4 +1,4 @@
-"""Shards and loader states of the first release open, whole, in every later one."""
+"""Shards and loader states of a release open, whole, in every later one."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision.cli import app
+from tests.promises import stored_2
 from tests.promises.stored import FOLDER, batches, contents, loader
 from tests.support.coco import edit_json
 
@@ -18,6 +19,13 @@ EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 def test_a_folder_of_format_1_opens_whole(name):
     assert contents(FOLDER / name) == EXPECTED["contents"][name]
     assert CliRunner().invoke(app, ["verify", str(FOLDER / name)]).exit_code == 0
+
+
+@pytest.mark.parametrize("name", stored_2.NAMES)
+def test_a_folder_of_format_2_opens_whole(name):
+    expected = json.loads((stored_2.FOLDER / "expected.json").read_text())
+    assert stored_2.contents(stored_2.FOLDER / name) == expected[name]
+    assert CliRunner().invoke(app, ["verify", str(stored_2.FOLDER / name)]).exit_code == 0
 
 
 @pytest.mark.parametrize("run", EXPECTED["runs"])
