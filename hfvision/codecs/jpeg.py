@@ -7,6 +7,7 @@ import numpy as np
 import simplejpeg
 
 JPEG_MAGIC = b"\xff\xd8\xff"
+_USUAL_SUBSAMPLINGS = "444", "422", "420", "Gray"  # others lose colour when they are reduced
 END_OF_IMAGE = b"\xff\xd9"
 APP1, START_OF_SCAN = 0xE1, 0xDA
 _BASELINE = (0xC0, 0xC1)
@@ -53,9 +54,14 @@ def decode_jpeg(data: np.ndarray, rows: int, reduced_by: int = 1) -> np.ndarray 
 
 
 def can_reduce(data: np.ndarray) -> bool:
-    """Whether it is a baseline JPEG that is not cut off. Cameras put further data, such as a preview, after its end."""
+    """Whether it is a usual baseline JPEG that is not cut off. Cameras may put a preview after its end."""
     view = data.data
     if view[:3] != JPEG_MAGIC or _frame_header(view) is None:
+        return False
+    try:
+        if simplejpeg.decode_jpeg_header(view)[3] not in _USUAL_SUBSAMPLINGS:
+            return False
+    except (ValueError, KeyError):  # it refuses harmless oddities that the other decoders pass over
         return False
     if view[-2:] == END_OF_IMAGE:
         return True

@@ -59,6 +59,7 @@ class TinyBatches:
         self._epochs, self._metainfo, self._route, self._size = epochs, metainfo, route, size
         self._cache, self._rows = cache, route.rows.with_store(cache)
         self._plans: dict[Hashable, _Plan] = {}
+        self._epoch_of_plans = 0
         # So that their kernels are compiled here, and not in each worker.
         permute_all(np.zeros(1, np.int64), np.ones(1, np.int64), np.zeros(1, np.uint64))
         _first_uniforms(0, 0, [0], 1)
@@ -123,6 +124,8 @@ class TinyBatches:
         return rows if all((rows[name].to_numpy() == side).all() for name, side in sides) else None
 
     def _all_plans(self, seed_positions: list[int], epoch: int) -> list[_Plan]:
+        if epoch != self._epoch_of_plans:  # a transform may have been changed in between
+            self._plans, self._epoch_of_plans = {}, epoch
         if (found := Compose(self._route.transforms)._choices(self._size)) is None:
             return [self._plan(position, epoch) for position in seed_positions]
         uniforms = _first_uniforms(self._epochs.seed, epoch, seed_positions, len(found[0]))

@@ -59,7 +59,10 @@ class Collage(Composite):
         return out
 
     def read_into(self, window: Window, out: np.ndarray) -> None:
-        FusedRaster(self, Chain(self.size, (crop_to(window),))).write(out)
+        if self.kind != "labels" and window.size != self.size:
+            out[...] = self.to_array()[window.slices]  # a layer that is smoothed would have other pixels in a part
+        else:
+            FusedRaster(self, Chain(self.size, (crop_to(window),))).write(out)
 
     @lazy
     def draws(self) -> list[Draw] | None:

@@ -159,7 +159,8 @@ class JpegLoss(Filter):
         return _on_grid(_grown(window, 2), _JPEG_BLOCK)  # colour is smoothed between blocks
 
     def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
-        return imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(np.ascontiguousarray(pixels), level=self.quality))
+        plain = np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        return imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(plain, level=self.quality))
 
 
 def _grown(window: Window, by: int) -> Window:

@@ -77,8 +77,8 @@ class FusedRaster(DerivedRaster, Lowerable):
 
     def _renders_parts(self) -> bool:
         """Whether a part that is rendered alone has the pixels that it has in the whole."""
-        is_smoothed = max(footprint(invert(self.chain.matrix))) >= ANTIALIAS_FROM
-        return can_lower(self.chain) and not is_smoothed and not any(color.needs_all for color in self.colors)
+        may_smooth = isinstance(self.source, Composite) or max(footprint(invert(self.chain.matrix))) >= ANTIALIAS_FROM
+        return can_lower(self.chain) and not may_smooth and not any(color.needs_all for color in self.colors)
 
     def to_array(self) -> np.ndarray:
         return self.read(Window.whole(self.size)) if self.kind == "labels" else super().to_array()

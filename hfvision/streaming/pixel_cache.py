@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import mmap
 import os
+import sys
 import threading
 import uuid
 import weakref
@@ -63,6 +64,8 @@ class PixelCache:
         # A row may have masks or frames, and an image several scales.
         self._slots = max(min(max(8 * rows, 2**18), int(self._limit * _MOST_SHARE_FOR_TABLE) // _ROW_BYTES), 1)
         self._file, self._start = file, (self._slots + 1) * _ROW_BYTES
+        if self._folder:
+            self._reserve_table()
         mapped = mmap.mmap(file.descriptor, self._limit)
         self._numbers = memoryview(mapped)[: self._start].cast("Q")
         self._bytes = np.frombuffer(memoryview(mapped).toreadonly(), np.uint8)
@@ -111,6 +114,15 @@ class PixelCache:
             for column, value in zip(_COLUMNS[1:], (offset, *pixels.shape, pixels.itemsize), strict=True):
                 numbers[row + column] = value
             numbers[row + _KEY] = key  # last, since it tells readers that the rest is there
+
+    def _reserve_table(self) -> None:
+        """To touch a mapped page for which a full disk has no room would end the process."""
+        try:
+            if sys.platform == "linux":
+                os.posix_fallocate(self._file.descriptor, 0, self._start)
+        except OSError as error:
+            message = f"{self._folder} cannot hold a cache: {error.strerror}. Free some space, or give another folder."
+            raise OSError(error.errno, message) from error
 
     def _row(self, key: int) -> int:
         """Where among the table's numbers the key is, or would be put."""

@@ -72,3 +72,11 @@ def test_the_order_of_many_positions_is_that_of_each(seed):
 def test_the_draws_of_many_samples_are_those_of_each():
     expected = [sample_rng(2**63 + 5, 7, position).random(4) for position in range(300)]
     assert np.array_equal(first_uniforms(seed_words(2**63 + 5, 7, range(300)), 4).T, expected)
+
+
+def test_a_transform_that_is_changed_between_epochs(tmp_path):
+    crop = T.RandomCrop((20, 30), 1)
+    stream = hfvision.stream(build_classes(tmp_path, {"cat": 12})).map(crop)
+    list(loader := Loader(stream, 12))
+    crop.fill = 255, 255, 255
+    assert_same(next(iter(loader)), hfvision.collate(list(stream.at_epoch(1))))

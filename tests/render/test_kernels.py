@@ -121,3 +121,16 @@ def test_run_lengths_are_decoded_as_by_pycocotools():
         mask = ((changes.cumsum() + rng.integers(2)) % 2).astype(np.uint8).reshape(width, height).T
         counts = np.frombuffer(coco_mask.encode(mask)["counts"], np.uint8)
         assert np.array_equal(decoded(counts, height, width), mask)
+
+
+def test_jpeg_loss_of_a_grey_image():
+    grey = T.Grayscale()(texture(30, 50))
+    for found in (T.Compose([T.Grayscale(), T.JPEG(90)])(texture(30, 50), 0), T.JPEG(90)(grey[..., 0], 0)):
+        assert 0 < difference(np.atleast_3d(found), grey).mean() < 3
+
+
+@pytest.mark.parametrize("step", [T.RandomHSV(), T.GaussianBlur(3)])
+def test_a_part_of_a_smoothed_mosaic_is_as_in_the_whole(shard_dir, step):
+    mosaics = hfvision.stream(shard_dir, "validation").map(T.Compose([T.Mosaic(17), step]))
+    for whole, part in zip(mosaics, mosaics.map(T.CenterCrop(16)), strict=True):
+        assert np.array_equal(part.image, whole.image[9:25, 9:25])

@@ -56,7 +56,7 @@ def test_fine_detail_gives_no_more_moire_than_after_a_whole_decoding(tmp_path, s
 
 def test_the_route_does_not_depend_on_the_cache(tmp_path, factors):
     stream, _ = stream_of(tmp_path, texture(*SIZE))
-    cached, resize = stream.cache("20MB"), T.Resize(200)
+    cached, resize = stream.cache("20MB", folder=tmp_path), T.Resize(200)
     assert cached[0].image.shape[:2] == SIZE
     expected = resize(stream[0]).image
     assert all(np.array_equal(resize(cached[0]).image, expected) for _ in range(2))
@@ -68,3 +68,10 @@ def test_other_kinds_of_jpeg(tmp_path, options):
     stream, _ = stream_of(tmp_path, texture(*SIZE, grain=40), **options)
     expected = by_torchvision(stream[0].image, (200, 260))
     assert difference(T.Resize((200, 260))(stream[0]).image, expected).mean() < 1.2
+
+
+@pytest.mark.parametrize("oddity", [(b"\xff\xdb", b"\0\0\0\xff\xdb"), (b"JFIF\0\x01", b"JFIF\0\x03")])
+def test_a_harmless_oddity_in_the_header(oddity):
+    data = encode(texture(*SIZE, grain=40))
+    odd, clean = (T.Resize(224)(hfvision.ImageWithLabel(own, 0)).image for own in (data.replace(*oddity, 1), data))
+    assert difference(odd, clean).mean() < 1.5

@@ -1,3 +1,5 @@
+import errno
+import os
 import signal
 
 import numpy as np
@@ -52,7 +54,7 @@ def test_what_workers_decoded_is_not_decoded_again(tmp_path, decodings, on_disk)
 
 
 def test_the_part_that_fits_is_kept(tmp_path, decodings):
-    cached = scene_stream(tmp_path, [(100, 120)] * 10).cache(4 * 36_000 + 10_000)
+    cached = scene_stream(tmp_path, [(100, 120)] * 10).cache(4 * 36_000 + 10_000, folder=tmp_path)
     loader = Loader(cached.shuffle(), 2)
     counts = []
     for _ in range(3):
@@ -113,3 +115,17 @@ def test_a_killed_run_leaves_nothing(shard_dir, tmp_path, decodings):
     assert not list((tmp_path / "cache").iterdir())
     list(Loader(hfvision.stream(shard_dir, "train").cache("8MB", folder=tmp_path / "cache"), 4))
     assert len(decodings) == 23
+
+
+def test_a_full_disk(shard_dir, tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    stream = hfvision.stream(shard_dir, "validation")
+    cached = stream.cache("1MB", folder=tmp_path)
+    monkeypatch.setattr(os, "pwrite", refuse)
+    with pytest.warns(hfvision.DataWarning, match="No space left"):
+        assert steps(Loader(cached, 4)) == steps(Loader(stream, 4))
+    monkeypatch.setattr(os, "posix_fallocate", refuse)
+    with pytest.raises(OSError, match="cannot hold a cache: No space left"):
+        stream.cache("2MB", folder=tmp_path)
