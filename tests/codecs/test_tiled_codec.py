@@ -110,7 +110,7 @@ def test_our_limit_is_refused_from_the_header(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("side", "codec", "most"), [(8000, "original", 600), (20000, "tiled", 500)])
-def test_large_scenes_stream_in_bounded_memory(tmp_path, side, codec, most):
+def test_large_scenes_stream_in_bounded_memory(tmp_path, monkeypatch, side, codec, most):
     """The peak of all resident memory above that after the imports, which is more than the private part."""
 
     def stripes(size, number):
@@ -138,5 +138,7 @@ def test_large_scenes_stream_in_bounded_memory(tmp_path, side, codec, most):
             pixels += sum(int(target["masks"].sum()) for target in batch.targets)
         print(tiles, pixels, megabytes("VmHWM") - before)
     """
+    # Else glibc keeps up to 200 MB of freed buffers, more in one run than in the next.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(10**6))
     tiles, pixels, peak = map(int, run_python(tmp_path, code, out).stdout.split())
     assert (tiles, pixels > 100_000, peak < most) == (len(hfvision.prepare_sahi_split((side, side))), True, True)

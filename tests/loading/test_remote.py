@@ -167,7 +167,7 @@ def test_shards_are_fetched_before_they_are_asked_for(server, remote):
     batches = iter(Loader(remote(), 4))
     next(batches)
     for _ in range(600):
-        if "/train-00002.arrow" in fetched(server):
+        if {"/train-00001.arrow", "/train-00002.arrow"} <= set(fetched(server)):
             break
         time.sleep(0.05)
     assert sorted(fetched(server)) == [f"/train-0000{number}.arrow" for number in range(3)]
