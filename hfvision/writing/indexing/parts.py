@@ -124,6 +124,8 @@ def scanned(
                 waiting.append(file)
     if not waiting:
         return
+    if workers is None and executor == "local" and not any(file.is_remote for file in waiting):
+        workers = 1  # with no download to wait for, threads only contend for the interpreter
     with closing(in_order(scanner, waiting, "ray" if executor == "ray" else "threads", workers)) as results:
         for file, (scan, index) in zip(waiting, results, strict=True):
             attempt.check_turn()
