@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_OBJECTS_PER_COLLECTION = 100_000
+
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
@@ -21,9 +23,12 @@ def no_garbage_collection() -> Iterator[None]:
 
 @contextmanager
 def only_new_garbage_collected() -> Iterator[None]:
-    """The collector passes over the objects that exist now."""
+    """The collector passes over the objects that exist now, and runs seldom."""
+    thresholds = gc.get_threshold()
     gc.freeze()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_PER_COLLECTION), *thresholds[1:])
     try:
         yield
     finally:
+        gc.set_threshold(*thresholds)
         gc.unfreeze()
