@@ -18,12 +18,8 @@ from hfvision.window import Size
 
 def decode_photo(file: Encoded, rows: int) -> np.ndarray:
     """(H, W, 3) uint8 upright RGB, with at least the first `rows` rows."""
-    height, width = file.size
     stored = _decode(file.checked(), file.size, rows if file.orientation <= 2 else None, file.name)
-    pixels = None if stored is None else turn_upright(stored, file.orientation)
-    if pixels is None or pixels.shape[1] != width or not rows <= len(pixels) <= height:
-        raise file.damaged()
-    return pixels
+    return _checked_upright(stored, file, file.size, rows)
 
 
 @timed("decode")
@@ -31,6 +27,11 @@ def decode_reduced(file: Encoded, rows: int, factor: int) -> np.ndarray:
     """As `decode_photo`, for a JPEG that is reduced by that factor. Its sides are rounded up."""
     height, width = (-(-side // factor) for side in file.size)
     stored = decode_jpeg(file.checked(), rows if file.orientation <= 2 else max(height, width), factor)
+    return _checked_upright(stored, file, (height, width), rows)
+
+
+def _checked_upright(stored: np.ndarray | None, file: Encoded, size: Size, rows: int) -> np.ndarray:
+    height, width = size
     pixels = None if stored is None else turn_upright(stored, file.orientation)
     if pixels is None or pixels.shape[1] != width or not rows <= len(pixels) <= height:
         raise file.damaged()

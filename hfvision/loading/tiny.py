@@ -18,12 +18,12 @@ from hfvision import timing
 from hfvision.codecs.encoded import pixel_key
 from hfvision.items.item import ImageWithLabel, Item
 from hfvision.items.metainfo import Metainfo
-from hfvision.items.rasters import ArrayRaster, Raster
+from hfvision.items.rasters import ArrayRaster
 from hfvision.pipeline.context import Context, sample_rng, seed_words
 from hfvision.pipeline.history import History, PackedHistory
 from hfvision.pipeline.transform import Blank
 from hfvision.render.cpu import render_on_cpu
-from hfvision.render.fusing import Operation, with_operation
+from hfvision.render.fusing import Operation, with_operation, with_operations
 from hfvision.render.lowering import draws_of
 from hfvision.render.plans import CLIP, COLOR, DRAW, Plans, Source, as_arrays
 from hfvision.render.warps import Crop, Warp
@@ -171,7 +171,7 @@ class TinyBatches:
             render_on_cpu(_joined(plans, pixels), images)
         for number, plan in enumerate(plans):
             if not plan.draws:
-                _applied(ArrayRaster(pixels[number]), plan.operations).write(images[number])
+                with_operations(ArrayRaster(pixels[number]), plan.operations).write(images[number])
 
 
 def _first_uniforms(seed: int, epoch: int, seed_positions: list[int], count: int) -> np.ndarray:
@@ -187,15 +187,9 @@ def _stand_in(size: Size, channels: int) -> Item[Any]:
     return ImageWithLabel(image, None)
 
 
-def _applied(image: Raster, operations: Sequence[Operation]) -> Raster:
-    for operation in operations:
-        image = with_operation(image, operation)
-    return image
-
-
 def _lowered(size: Size, operations: Sequence[Operation]) -> _Plan:
     source = _stand_in(size, 3).lazy_image
-    image = _applied(source, operations)
+    image = with_operations(source, operations)
     plan = _Plan(operations, image.shape, History(size, image.size, tuple(operations)).packed())
     if image.channels != 3:
         return plan

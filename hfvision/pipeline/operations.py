@@ -15,7 +15,7 @@ from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.pipeline import arguments
 from hfvision.pipeline.history import History
 from hfvision.render.chain import Chain
-from hfvision.render.fusing import Operation, with_operation
+from hfvision.render.fusing import Operation, with_operations
 from hfvision.render.matrices import Matrix, determinant
 from hfvision.render.plans import MATRIX, ColorStep
 from hfvision.render.recoloring import ColorOperation
@@ -35,9 +35,7 @@ def apply_operations(item: Item[Any], operations: Iterable[Operation]) -> Item[A
     operations = tuple(operations)
     if not operations:
         return item
-    image = item.lazy_image
-    for operation in operations:
-        image = with_operation(image, operation)
+    image = with_operations(item.lazy_image, operations)
     warps = tuple([operation.for_targets for operation in operations if isinstance(operation, Warp)])
     target = _warped_target(item, warps) if warps else item.lazy_target
     return item._moved(image, target, History.of(item).then(operations, image.size))

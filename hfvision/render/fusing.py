@@ -1,5 +1,7 @@
 """Gathers the operations on a raster, so that it is resampled once when its pixels are wanted."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from hfvision.items.extras import Extras
@@ -140,6 +142,12 @@ def with_operation(image: Raster, operation: Operation) -> Raster:
     if isinstance(operation, Filter):
         return FilteredRaster(image, operation)
     return FusedRaster(fused.source, fused.chain, (*fused.colors, operation))
+
+
+def with_operations(image: Raster, operations: Iterable[Operation]) -> Raster:
+    for operation in operations:
+        image = with_operation(image, operation)
+    return image
 
 
 def _with_warp(fused: FusedRaster, warp: Warp) -> FusedRaster:
