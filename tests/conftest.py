@@ -2,6 +2,7 @@ import atexit
 import multiprocessing
 import os
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from pathlib import Path
 _CACHE = tempfile.mkdtemp(prefix="hfvision-tests-")
 atexit.register(shutil.rmtree, _CACHE, ignore_errors=True)
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=_CACHE)
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_XET="1")
 # Tests run side by side, where torch's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
@@ -24,6 +25,19 @@ if os.environ.get("HFVISION_TEST_START_METHOD"):
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def only_this_machine(monkeypatch):
+    """A test whose mock does not hold must fail, and not reach the real service."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **keywords):
+        if host not in (None, "", "127.0.0.1", "::1", "localhost", socket.gethostname()):
+            pytest.fail(f"The test tried to reach {host}.")
+        return look_up(host, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
 
 
 @pytest.fixture(scope="session")

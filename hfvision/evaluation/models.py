@@ -17,7 +17,7 @@ def evaluating(model: Model, device: torch.device | str | None, normalize: Norma
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     if device is None:
         device = next((parameter.device for module in modules for parameter in module.parameters()), "cpu")
-    normalization, modes = Normalization(normalize or (0, 1), torch.device(device)), [m.training for m in modules]
+    normalization, modes = Normalization(normalize or (0, 1)), [m.training for m in modules]
     for module in modules[:1]:
         module.eval()
     try:

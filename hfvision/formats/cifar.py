@@ -80,7 +80,9 @@ def _unpickle(file: File, *keys: str) -> list[np.ndarray]:
 
 
 def _declare(count: Literal[10, 100], checksum: str) -> Declaration:
-    download = Download(f"https://www.cs.toronto.edu/~kriz/cifar-{count}-binary.tar.gz", checksum, ("train", "test"))
+    sites = "https://www.cs.toronto.edu/~kriz", "https://cave.cs.toronto.edu/kriz"
+    url, mirror = (f"{site}/cifar-{count}-binary.tar.gz" for site in sites)
+    download = Download(url, checksum, ("train", "test"), mirrors=(mirror,))
     return Declaration(partial(read, count), "label", [download], own_names=f"cifar-{count}-.*")
 
 

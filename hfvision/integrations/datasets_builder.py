@@ -35,9 +35,11 @@ class Hfvision(datasets.GeneratorBasedBuilder):
             raise DataError(f"hfvision/{catalog_name} takes data_dir, not data_files.")
         options = _config_options(catalog_name, arguments.get("config_name"), options) | options
         self.source = source or SourceDataset.open(catalog_name, arguments.pop("data_dir", None), options)
-        if source is None and arguments.get("cache_dir"):
-            downloads = Path(arguments["cache_dir"], datasets.config.DOWNLOADED_DATASETS_DIR).expanduser()
-            self.source.fetcher.config.cache_dir = downloads
+        if source is None:
+            config = self.source.fetcher.config
+            config.token, config.storage_options = arguments.get("token"), dict(arguments.get("storage_options") or {})
+            if arguments.get("cache_dir"):
+                config.cache_dir = Path(arguments["cache_dir"], datasets.config.DOWNLOADED_DATASETS_DIR).expanduser()
         self._arguments, self._preparation = arguments, dict[str, Any]()
         self._streamed_remarks: Tally | None = None
         # The hash names the cache folder, so changed files are never served from an old one.
@@ -76,8 +78,11 @@ class Hfvision(datasets.GeneratorBasedBuilder):
         text = str(list(split.values()) if isinstance(split, dict) else split or "all")
         words = set(re.findall(r"[A-Za-z]\w*", re.sub(r"\(pct\w+\)|NamedSplit|ReadInstruction", "", text)))
         source = self.source.only(self.source.downloadable_splits if "all" in words else words)
-        config = (self._preparation.get("download_config") or source.fetcher.config).copy()
-        config.cache_dir = config.cache_dir or source.fetcher.config.cache_dir
+        own = source.fetcher.config
+        config = (self._preparation.get("download_config") or own).copy()
+        config.cache_dir = config.cache_dir or own.cache_dir
+        config.token = own.token if config.token is None else config.token
+        config.storage_options = config.storage_options | own.storage_options
         config.force_download |= self._preparation.get("download_mode") == datasets.DownloadMode.FORCE_REDOWNLOAD
         source.fetcher = replace(source.fetcher, in_place=in_place, config=config)
         return Hfvision(source.name, source, **self._arguments)

@@ -10,7 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import numpy as np
 import PIL.Image
 import pyarrow as pa
@@ -32,6 +31,7 @@ from hfvision.sources.hf_datasets.images import decoded_values
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.own import OwnRows
 from hfvision.sources.hf_datasets.tar_samples import TarSamples, sample_features
+from hfvision.storage.store import Store
 from hfvision.tiling.rules import TileRules, Tiling
 
 _SHARDS_KEPT = 1024
@@ -40,14 +40,15 @@ _SAMPLES_SEEN = 16  # to find the roles of the members
 
 
 class TarShard:
-    def __init__(self, folder: str, shard: Shard, metainfo: Metainfo) -> None:
-        self._folder, self._shard, self.metainfo = folder, shard, metainfo
+    def __init__(self, store: Store, shard: Shard, metainfo: Metainfo) -> None:
+        self.store, self.shard, self.metainfo = store, shard, metainfo
 
     @cached_property
     def orientations(self) -> np.ndarray:
         """(rows,) uint8: the EXIF orientation of each image."""
-        with fsspec.open(self._folder + self._shard.index.path) as file:
-            return Index(pa.py_buffer(file.read())).column("image").field("orientation").to_numpy().copy()
+        if (data := self.store.read(self.shard.index.path)) is None:
+            raise DataError(f"{self.store}/{self.shard.index.path} is missing. Copy or build the folder again.")
+        return Index(pa.py_buffer(data)).column("image").field("orientation").to_numpy().copy()
 
 
 class TarShards:
@@ -63,29 +64,31 @@ class TarShards:
         folder = url.removesuffix(name)
         if url.startswith("pipe:") or name not in (listed := self._listed(folder)):
             return None
-        shard, metainfo = listed[name]
-        files, path = fsspec.url_to_fs(url)
-        size = Path(local_path).stat().st_size if local_path else files.size(path)
+        found, shard = listed[name], listed[name].shard
+        size = Path(local_path).stat().st_size if local_path else found.store.size(name)
         # Python's tarfile ends quietly at a cut between two members, or inside a header.
         if size not in (None, shard.bytes):
             raise DataError(
                 f"{local_path or url} has {size} bytes, but was written with {shard.bytes}. Copy or build it again."
             )
-        return TarShard(folder, shard, metainfo)
+        return TarShard(found.store, shard, found.metainfo)  # a new one, so that its orientations are not kept for ever
 
 
-def _listed_shards(folder: str) -> dict[str, tuple[Shard, Metainfo]]:
+def _listed_shards(folder: str) -> dict[str, TarShard]:
     try:
-        files, path = fsspec.url_to_fs(folder + MANIFEST_NAME)
-    except (ValueError, ImportError):  # a scheme that only webdataset opens
+        store = Store.at(folder)
+    except ValueError:  # a scheme that only webdataset opens
         return {}
-    if not files.exists(path):
+    data = None
+    with suppress(PermissionError):  # buckets refuse what they do not have
+        data = store.read(MANIFEST_NAME)
+    if data is None:
         return {}
-    manifest = parse_manifest(files.cat_file(path), folder + MANIFEST_NAME)
-    listed: dict[str, tuple[Shard, Metainfo]] = {}
+    manifest = parse_manifest(data, f"{store}/{MANIFEST_NAME}")
+    listed: dict[str, TarShard] = {}
     for name, split in manifest.splits.items():
         metainfo = manifest.split_metainfo(name)
-        listed |= {shard.path: (shard, metainfo) for shard in split.shards if not shard.outside}
+        listed |= {shard.path: TarShard(store, shard, metainfo) for shard in split.shards if not shard.outside}
     return listed
 
 

@@ -1,5 +1,6 @@
 """Lets `transformers.Trainer` train from a stream."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -71,11 +72,13 @@ class TrainerMixin:
         return output
 
     def _loader(self: Any, stream: Any, batch_size: int, options: Mapping[str, Any]) -> Loader:
+        # Processes that split a model or a sample are neighbours, and must get the same batch, as with Accelerate.
+        together = math.prod(getattr(self, size, lambda: 1)() for size in ("get_tp_size", "get_cp_size"))
         from_arguments = {
             "num_workers": self.args.dataloader_num_workers,
             "device": self.args.device,
-            "rank": self.args.process_index,
-            "world_size": self.args.world_size,
+            "rank": self.args.process_index // together,
+            "world_size": self.args.world_size // together,
             "prefetch_factor": self.args.dataloader_prefetch_factor or 2,
             "multiprocessing_context": getattr(self.args, "dataloader_multiprocessing_context", None),
         }

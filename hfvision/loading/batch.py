@@ -9,6 +9,7 @@ import torch
 
 from hfvision.errors import warn
 from hfvision.items.metainfo import Metainfo
+from hfvision.loading.devices import host_values, moved, single_objects
 from hfvision.loading.for_transformers import model_inputs
 from hfvision.loading.for_ultralytics import ultralytics_inputs
 from hfvision.pipeline.history import History
@@ -69,9 +70,9 @@ class Batch:
         return f"<Batch: images {tuple(self.images.shape)} {self.images.dtype} on {self.images.device}>"
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        """A batch with all its tensors on that device."""
+        """A batch with all its tensors on that device. For MPS, float64 extras become float32."""
         device = torch.device(device)
-        return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._with_tensors(lambda tensor: moved(tensor, device, non_blocking))
 
     def pin_memory(self) -> "Batch":
         """Called by a stock DataLoader with `pin_memory=True`."""
@@ -92,16 +93,18 @@ class Batch:
             raise ValueError(
                 "to_torchvision is for upright boxes. Use batch.images with its labels, semantic or targets."
             )
-        if crowds is None and torch.cat([target["iscrowd"] for target in self.targets]).any():
+        if crowds is None and any(host_values(target["iscrowd"]).any() for target in self.targets):
             warn(
                 "The batch has crowds, on which torchvision's models train as on single objects. Leave them out with "
                 "to_torchvision(crowds=False), or keep them with crowds=True."
             )
         images, targets = [], []
-        for image, target, (height, width) in zip(self.images, self.targets, self.sizes.tolist(), strict=True):
+        for image, target, (height, width) in zip(
+            self.images, self.targets, host_values(self.sizes).tolist(), strict=True
+        ):
             images.append(image[:, :height, :width] / 255)
             if crowds is not None and not crowds:
-                single = target["iscrowd"] == 0
+                single = single_objects(target)
                 target = {name: values[single] if values.ndim else values for name, values in target.items()}
             masks = {"masks": target["masks"][:, :height, :width]} if "masks" in target else {}
             targets.append(target | masks | {"labels": target["labels"] + 1})

@@ -1,12 +1,14 @@
 """A batch as the inputs of a model from `transformers`."""
 
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from hfvision.errors import warn
+from hfvision.loading.devices import beside, host_values, single_objects
 from hfvision.pipeline.history import History
 from hfvision.render.matrices import map_bounds
 
@@ -33,7 +35,7 @@ def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
     if batch.images.dtype != torch.uint8:
         raise ValueError("The processor tells how to normalise. Make the Loader without normalize=.")
     inputs: dict[str, Any] = {"pixel_values": _pixel_values(batch.images, processor)}
-    sizes, canvas = batch.sizes.tolist(), list(batch.images.shape[-2:])
+    sizes, canvas = host_values(batch.sizes).tolist(), list(batch.images.shape[-2:])
     predicts_masks = bool(re.search("Mask2?Former", type(processor).__name__))
     has_pixel_mask = predicts_masks or (
         getattr(processor, "do_pad", False) and "pixel_mask" in processor.model_input_names
@@ -45,9 +47,11 @@ def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
             "pad_multiple has padded them. Resize or crop them to one."
         )
     if has_pixel_mask or is_padded:
-        mask = batch.sizes.new_zeros((len(batch), *canvas))
-        for own, (height, width) in zip(mask, sizes, strict=True):
-            own[:height, :width] = 1
+        rows, columns = (
+            torch.arange(side, device=batch.sizes.device) < batch.sizes[:, axis, None]
+            for axis, side in enumerate(canvas)
+        )
+        mask = (rows[:, :, None] & columns[:, None]).long()
         inputs["pixel_values"] *= mask[:, None]  # processors pad after they normalise
         inputs |= {"pixel_mask": mask} if has_pixel_mask else {}
     if batch.semantic is not None and getattr(processor, "do_reduce_labels", False):
@@ -79,16 +83,26 @@ def _warn_unless_reduced(batch: "Batch") -> None:
 def _mask_labels(batch: "Batch") -> dict[str, list[torch.Tensor]]:
     """For each image, (N, H, W) float32 masks and their (N,) classes."""
     if batch.semantic is not None:
-        present = zip(batch.semantic, batch._unpickled()[1], strict=True)
-        classes = [plane[plane != history.ignore_index].unique().long() for plane, history in present]
+        classes = _present_classes(batch.semantic, [history.ignore_index for history in batch._unpickled()[1]])
         masks = [plane == own[:, None, None] for plane, own in zip(batch.semantic, classes, strict=True)]
     elif "masks" in batch.targets[0]:
-        classes, masks = ([own[name][own["iscrowd"] == 0] for own in batch.targets] for name in ("labels", "masks"))
+        kept = [(target, single_objects(target)) for target in batch.targets]
+        classes, masks = ([target[name][single] for target, single in kept] for name in ("labels", "masks"))
     elif "boxes" in batch.targets[0]:
         raise ValueError("This model trains on masks, and the objects have only boxes. Build them with their masks.")
     else:
         return {}
     return {"mask_labels": [own.float() for own in masks], "class_labels": classes}
+
+
+def _present_classes(semantic: torch.Tensor, ignored: list[Any]) -> list[torch.Tensor]:
+    """The (N,) int64 labels in each of (B, H, W) masks. Their number decides shapes, so this must wait for a GPU."""
+    if semantic.dtype == torch.uint8:
+        is_there = torch.zeros((len(semantic), 256), dtype=torch.bool, device=semantic.device)
+        found = [own.nonzero()[:, 0] for own in is_there.scatter_(1, semantic.flatten(1).long(), True).cpu()]
+    else:
+        found = [plane.unique().cpu() for plane in semantic]
+    return [beside(semantic, own[own != ignore], torch.int64) for own, ignore in zip(found, ignored, strict=True)]
 
 
 def _fills_its_canvas(history: History) -> bool:
@@ -107,7 +121,7 @@ def _pixel_values(images: torch.Tensor, processor: Any) -> torch.Tensor:
     if processor.do_rescale:
         values *= processor.rescale_factor
     if getattr(processor, "do_normalize", False):
-        mean, std = (values.new_tensor(own).reshape(-1, 1, 1) for own in (processor.image_mean, processor.image_std))
+        mean, std = (beside(values, own).reshape(-1, 1, 1) for own in (processor.image_mean, processor.image_std))
         values = (values - mean) / std
     return values
 
@@ -116,7 +130,7 @@ def _objects(target: dict[str, torch.Tensor], size: list[int], original: tuple[i
     """Boxes are centres and sides, as shares of the image without its padding, which is what DETR predicts."""
     if target["boxes"].shape[1] != 4:
         raise ValueError("The detectors of transformers take upright boxes. Use target.to_upright() first.")
-    kept, whole = target["iscrowd"] == 0, target["labels"].new_tensor
+    kept, whole = single_objects(target), partial(beside, target["labels"])
     corners = target["boxes"][kept].reshape(-1, 2, 2) / whole(size[::-1])
     return {
         "class_labels": target["labels"][kept],

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hfvision.loading.devices import beside, single_objects
 from hfvision.validation import at_least
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def ultralytics_inputs(batch: "Batch", mask_ratio: int) -> dict[str, Any]:
         raise ValueError("Ultralytics' trainer divides by 255 itself. Make the Loader without normalize=.")
     targets = [_single_objects(target, at_least(1, mask_ratio, "mask_ratio")) for target in batch.targets]
     boxes, labels = (torch.cat([target[name] for target in targets]) for name in ("boxes", "labels"))
-    sides = boxes.new_tensor(batch.images.shape[:-3:-1])
+    sides = beside(boxes, batch.images.shape[:-3:-1])
     centres_and_sides = (boxes[:, :2] + boxes[:, 2:4]) / 2 / sides, (boxes[:, 2:4] - boxes[:, :2]) / sides
     inputs: dict[str, Any] = {
         "img": batch.images,
@@ -44,7 +45,7 @@ def ultralytics_inputs(batch: "Batch", mask_ratio: int) -> dict[str, Any]:
 def _single_objects(target: _Target, mask_ratio: int) -> _Target:
     """With shrunk masks, the largest first, so that small objects are drawn over large ones."""
     fields: _Target = {name: target[name] for name in ("boxes", "labels", "keypoints") if name in target}
-    kept = (target["iscrowd"] == 0).nonzero()[:, 0]
+    kept = torch.arange(len(target["labels"]), device=target["labels"].device)[single_objects(target)]
     if "masks" in target:
         height, width = (side // mask_ratio for side in target["masks"].shape[1:])
         centres = slice(mask_ratio // 2, None, mask_ratio)

@@ -17,6 +17,7 @@ from hfvision.items.rasters import Raster
 from hfvision.loading.collation import Allocate, collate, write_pending
 from hfvision.loading.shaping import Shaping, Step
 from hfvision.loading.tiny import TinyBatches
+from hfvision.shards.sparse import reading_by_range
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.base import Stage
 from hfvision.targets.batch_fields import BatchFields
@@ -57,10 +58,14 @@ class BatchMaker:
     skip_keys: frozenset[str]
     tiny: TinyBatches | None
     packs_masks: bool
+    sparse_shards: frozenset[str]
 
     def make(self, job: BatchJob, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
         try:
-            return self._make(job, allocate)
+            with reading_by_range(self.sparse_shards):
+                if job.following:
+                    self._decode_ahead(job)
+                return self._make(job, allocate)
         except StopIteration as error:  # from a user's function that runs only as the batch is rendered
             raise RuntimeError(STOPPED) from error
 
@@ -96,7 +101,7 @@ class BatchMaker:
         return sample.key in self.skip_keys or sample.source_key in self.skip_keys
 
     @timing.timed("plan")
-    def decode_ahead(self, job: BatchJob) -> None:
+    def _decode_ahead(self, job: BatchJob) -> None:
         """Decode the images of these tiles that no other worker has begun and, rather than wait for the rest, those of
         the next batches."""
 

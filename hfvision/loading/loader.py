@@ -1,6 +1,7 @@
 """`Loader`: the batches of a stream, epoch after epoch."""
 
 import operator
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
@@ -12,20 +13,21 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 import torch
-import torch.distributed
 
 from hfvision import timing
 from hfvision.errors import DataError, warn
+from hfvision.loading.cluster import find_ranks
+from hfvision.loading.devices import checked_device
 from hfvision.loading.for_accelerate import accelerate_pass, warn_of_fast_schedulers
 from hfvision.loading.grouping import AspectGroups
 from hfvision.loading.jobs import BatchJob, BatchMaker, PackedBatch, checked_skip_keys
 from hfvision.loading.normalization import Normalization, Normalize
-from hfvision.loading.prefetching import Prefetcher, check_cache, own_spans
+from hfvision.loading.prefetching import Prefetcher, check_cache, own_spans, sparse_shards
 from hfvision.loading.schedule import Schedule
 from hfvision.loading.shaping import Shaping
 from hfvision.loading.state import ORDER_VERSION, State, checked_state, details_digest, stream_digest
 from hfvision.loading.tiny import TinyBatches
-from hfvision.loading.transfer import HostBatch, Transfer, checked_device
+from hfvision.loading.transfer import HostBatch, Transfer
 from hfvision.loading.workers import BATCHES_AHEAD, Workers
 from hfvision.streaming.sampling import warn_if_sorted
 from hfvision.streaming.stages.base import Stage
@@ -60,9 +62,10 @@ class Loader:
         stream: From `hfvision.stream`.
         batch_size: For this rank.
         num_workers: Processes that make batches; with 0 they are made in this one.
-        device: Where the batches' tensors go.
+        device: Where the batches' tensors go. "cuda" is the device that is current when a pass begins.
         normalize: (mean, std) for each channel, on a scale of 0 to 1. Images then are float32, converted on `device`.
-        rank, world_size: Unless given, from `torch.distributed` as it is when the Loader is used.
+        rank, world_size: Unless given, from `torch.distributed` as it is when the Loader is used, or else from the
+            variables RANK and WORLD_SIZE.
         drop_last: Leave out the last step if it is not full. Otherwise its batch is smaller, and where the ranks
             cannot have equal shares, samples are added and marked in `batch.valid`.
         on_error: With "skip", another sample stands in for one that cannot be read, and is False in `batch.valid`.
@@ -120,7 +123,7 @@ class Loader:
         self._latest_schedule: Schedule | None = None
         self._schedule()  # so that a mistake in its arguments shows now
         self._device = checked_device(device)
-        self._normalization = None if normalize is None else Normalization(normalize, self._device)
+        self._normalization = None if normalize is None else Normalization(normalize)
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._new_workers = partial(
             Workers,
@@ -200,6 +203,8 @@ class Loader:
         steps = range(self.sampler.first_step, len(schedule))
         if schedule.world_size > 1 and not self._has_begun:
             warn_of_fast_schedulers(schedule.world_size)
+        if not self._has_begun and (doubt := find_ranks(*self._given_rank).doubt):
+            warnings.warn(doubt, stacklevel=2)
         self._has_begun = True
         with accelerate_pass(schedule) as progress, closing(self._batches(self.epoch, steps)) as batches:
             for step, batch in enumerate(batches, steps.start):
@@ -209,7 +214,7 @@ class Loader:
     def _schedule(self) -> Schedule:
         """Asked anew each time, since frameworks form their process group only after the Loader is made."""
         stream, epochs = self.stream, epochs_of(self.stream)
-        rank, world_size = _rank(*self._given_rank)
+        rank, world_size, _ = find_ranks(*self._given_rank)
         lanes = _lanes_to_share(epochs.stage)
         schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, lanes)
         if self._latest_schedule is None or schedule != self._latest_schedule:
@@ -224,9 +229,13 @@ class Loader:
                     "Use a smaller batch_size, or stream.repeat."
                 )
             if epochs.stage.is_remote:
+                schedule = replace(schedule, sparse_shards=sparse_shards(epochs, schedule))
                 check_cache(epochs, schedule)
             if lanes > 1 and world_size > 1 and task_kind(stream.metainfo).classifies == "image":
                 warn_if_sorted(epochs.stage, len(stream.metainfo.classes), world_size)
+            if self._latest_schedule and schedule.sparse_shards != self._latest_schedule.sparse_shards:
+                self._idle_workers = None
+                vars(self).pop("_maker", None)
             self._latest_schedule = schedule
         return self._latest_schedule
 
@@ -235,7 +244,8 @@ class Loader:
         epochs, may_be_tiny = epochs_of(self.stream), self._shaping.keeps_sizes and not self._skip_keys
         tiny = TinyBatches.of(epochs, self.stream.metainfo) if may_be_tiny else None
         leaves_host = self._device is not None and self._device.type != "cpu"
-        return BatchMaker(epochs, self._shaping, self._skips, self._skip_keys, tiny, packs_masks=leaves_host)
+        sparse = self._schedule().sparse_shards
+        return BatchMaker(epochs, self._shaping, self._skips, self._skip_keys, tiny, leaves_host, sparse)
 
     def _state(self) -> State:
         seed, cursor = str(epochs_of(self.stream).seed), self.sampler
@@ -338,14 +348,3 @@ def _job(schedule: Schedule, epoch: int, decodes_ahead: bool, step: int) -> Batc
         later_steps = range(step + 1, min(step + 1 + BATCHES_AHEAD, len(schedule))) or [step]
         following = [position for later in later_steps for position in schedule.samples(later, epoch)]
     return BatchJob(epoch, step, schedule.samples(step, epoch), schedule.valid(step), following)
-
-
-def _rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is None and world_size is None:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)
-    if rank is None and world_size == 1:
-        return 0, 1
-    if rank is None or world_size is None or not 0 <= rank < world_size:
-        raise ValueError(f"Give both rank and world_size, with 0 <= rank < world_size, not {rank} and {world_size}.")
-    return rank, world_size

@@ -1,6 +1,5 @@
 """Fetches remote shards ahead of the workers, and tells the cache which ones are done with."""
 
-import os
 import threading
 import time
 from collections import Counter, defaultdict
@@ -10,8 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from hfvision.errors import warn
+from hfvision.loading.cluster import ranks_per_machine
 from hfvision.loading.schedule import Schedule
-from hfvision.shards.cache import DONE, IN_USE, OPEN, SOON, Cache
+from hfvision.shards.manifest import Shard
+from hfvision.storage.cache import DONE, IN_USE, OPEN, SOON, Cache
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.base import ShardSpan
 
@@ -19,22 +20,41 @@ _THREADS = 4
 _LEAST_AHEAD = 2
 _REFRESH_SECONDS = 2
 _ROOM_POLL_SECONDS = 0.2
+_MOST_SPARSE_SHARE = 0.5
+
+
+def sparse_shards(epochs: Epochs, schedule: Schedule) -> frozenset[str]:
+    """The checksums of the shards of which this machine reads half or less. Spans overstate that, never understate it.
+
+    A shuffle gives a machine other rows in each epoch, so there only the rows count that the stream leaves out.
+    """
+    stage, share = epochs.stage, 1.0
+    if stage.lane_count == 1 and not stage.is_shuffled and not stage.mixes:
+        share = ranks_per_machine(schedule.world_size) / schedule.world_size
+    reads: dict[str, float] = defaultdict(float)
+    for span in epochs.spans(0):
+        shard = span.files[-1][1]
+        if isinstance(shard, Shard) and not shard.is_own_index and not (shard.outside and shard.outside.unpacked):
+            reads[shard.sha256] += (span.stop - span.start) / span.lanes / shard.rows
+    return frozenset(name for name, read in reads.items() if read * share <= _MOST_SPARSE_SHARE)
 
 
 def own_spans(epochs: Epochs, epoch: int, schedules: Sequence[Schedule]) -> list[ShardSpan]:
-    """Those in the lanes that any of these ranks reads, by their start."""
+    """Those in the lanes that any of these ranks reads, by their start. Of a sparse shard, only the index counts."""
     phases = set[int]().union(*(schedule.phases() for schedule in schedules))
     everything, lanes = epochs.spans(epoch), epochs.stage.lane_count
     if groups := schedules[0].groups:
         everything = [span.widened(groups.window, groups.lanes, epochs.stage.length) for span in everything]
     read = {own: {phase % own for phase in phases} for own in {span.lanes for span in everything}}
     spans = (span for span in everything if lanes % span.lanes or span.phase in read[span.lanes])
-    return sorted(spans, key=lambda span: span.start)
+    sparse = schedules[0].sparse_shards
+    fetched = (span._replace(files=span.files[:-1]) if span.files[-1][1].sha256 in sparse else span for span in spans)
+    return sorted((span for span in fetched if span.files), key=lambda span: span.start)
 
 
 def check_cache(epochs: Epochs, schedule: Schedule) -> None:
     """Refuses a cache that cannot hold the shards that this machine's ranks have open at one time."""
-    local = min(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), schedule.world_size)
+    local = ranks_per_machine(schedule.world_size)
     first = schedule.rank - schedule.rank % local
     ranks = [replace(schedule, rank=rank) for rank in range(first, min(first + local, schedule.world_size))]
     by_cache: dict[Path, list[ShardSpan]] = defaultdict(list)
@@ -50,7 +70,8 @@ def check_cache(epochs: Epochs, schedule: Schedule) -> None:
                 f"open at a time, and has {limit}. Raise cache_bytes, open fewer with shuffle(lanes=), or build "
                 "smaller shards."
             )
-    if schedule.rank == 0 and schedule.world_size // local > schedule.lanes:
+    reads_whole_shards = any(isinstance(span.files[-1][1], Shard) for own in by_cache.values() for span in own)
+    if schedule.rank == 0 and schedule.world_size // local > schedule.lanes and reads_whole_shards:
         warn(
             f"The {schedule.world_size // local} machines share {schedule.lanes} lane(s), so each fetches more than "
             "its share of the shards. Use shuffle(lanes=) with at least one lane a machine."

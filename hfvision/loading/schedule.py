@@ -15,6 +15,7 @@ class Schedule:
 
     So its samples do not depend on how many ranks share them, and a rank keeps to the same few lanes of a shuffle, next
     to those of its neighbours. Positions from `length` on are padding, added only so that all ranks get equally many.
+    `sparse_shards` are the checksums of the remote shards that this machine reads by range.
     """
 
     length: int
@@ -24,6 +25,7 @@ class Schedule:
     drop_last: bool
     lanes: int = 1
     groups: AspectGroups | None = field(default=None, compare=False)
+    sparse_shards: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def step_size(self) -> int:

@@ -1,18 +1,22 @@
 """Takes batches to their device, each while the one before it is being trained on."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from hfvision.loading.collation import assemble, to_tensors
+from hfvision.loading.devices import moved
 from hfvision.loading.jobs import PackedBatch
 from hfvision.loading.normalization import Normalization
 from hfvision.targets.batch_fields import BatchFields
 from hfvision.timing import timed
+
+Started = TypeVar("Started")
 
 
 class HostBatch(NamedTuple):
@@ -31,16 +35,11 @@ class _InFlight(NamedTuple):
     arrival: Any
 
 
-def checked_device(device: torch.device | str | int | None) -> torch.device | None:
-    if device is not None and (isinstance(device, int) or "cuda" in str(device)) and not torch.cuda.is_available():
-        raise ValueError(f"device is {device!r}, but torch finds no CUDA device. Leave it out, or give 'cpu'.")
-    return None if device is None else torch.device(device)
-
-
 class Transfer:
     """For CUDA, arrays are copied into pinned memory, and go from there on a side stream.
 
     So a worker's buffer is free at once, and torch's allocator reuses no pinned block before its copy has finished.
+    A thread of its own does that, since to pin a large batch takes as long as a small training step.
     """
 
     def __init__(self, device: torch.device | None, normalization: Normalization | None) -> None:
@@ -51,9 +50,20 @@ class Transfer:
         self._side = _side_stream(device) if is_cuda else None
 
     def batches(self, on_host: Iterator[HostBatch]) -> Iterator[tuple[Any, PackedBatch]]:
-        in_flight = map(self._start, on_host)
-        for started in in_flight if self._device is None else _one_ahead(in_flight):
-            yield self._finish(started), started.packed
+        if self._device is None or self._device.type == "cpu":
+            in_flight = map(self._start, on_host)
+            for started in in_flight if self._device is None else _one_ahead(in_flight):
+                yield self._finish(started), started.packed
+            return
+        with ThreadPoolExecutor(1, "hfvision-transfer", self._choose_device) as thread:
+            for future in _one_ahead(thread.submit(self._start, batch) for batch in on_host):
+                started = _awaited(future)
+                yield self._finish(started), started.packed
+
+    def _choose_device(self) -> None:
+        """A new thread begins on the first GPU, and would take memory there to pin."""
+        if self._side is not None:
+            torch.cuda.set_device(self._device)
 
     @timed("transfer")
     def _start(self, batch: HostBatch) -> _InFlight:
@@ -61,9 +71,11 @@ class Transfer:
 
         def move(array: np.ndarray) -> torch.Tensor:
             tensor = torch.from_numpy(array)
+            if self._device is None:
+                return tensor
             if self._side is None:
-                return tensor if self._device is None else tensor.to(self._device)
-            copies.append(tensor.pin_memory().to(self._device, non_blocking=True))
+                return moved(tensor, self._device)
+            copies.append(moved(tensor.pin_memory(), self._device, non_blocking=True))
             return copies[-1]
 
         with nullcontext() if self._side is None else torch.cuda.stream(self._side):
@@ -86,7 +98,12 @@ def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _one_ahead(in_flight: Iterator[_InFlight]) -> Iterator[_InFlight]:
+@timed("transfer")
+def _awaited(future: Future[_InFlight]) -> _InFlight:
+    return future.result()
+
+
+def _one_ahead(in_flight: Iterator[Started]) -> Iterator[Started]:
     """An error comes in its turn, after the batch before it."""
     current = next(in_flight, None)
     while current is not None:

@@ -33,8 +33,6 @@ class _Worker(torch.utils.data.Dataset):
 
     def __getitem__(self, job_and_slot: tuple[BatchJob, int]) -> tuple[int, bytes]:
         job, slot = job_and_slot
-        if job.following:
-            self.maker.decode_ahead(job)
         packed, _ = self.maker.make(job, partial(self.slots.buffer, slot))
         # Here, since the DataLoader's queue would wait for ever after an extra that does not pickle.
         try:

@@ -3,23 +3,20 @@
 import hashlib
 import math
 import os
-import tempfile
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-import fsspec
 import numpy as np
 import pyarrow as pa
 
 from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Bytes
 from hfvision.errors import DataError, ShardError
-from hfvision.shards.cache import IN_USE, Cache, Claim
 from hfvision.shards.card import contradiction
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import (
@@ -33,18 +30,22 @@ from hfvision.shards.manifest import (
     has_checksum,
     parse_manifest,
 )
-from hfvision.shards.remote import DamagedError, Remote
+from hfvision.shards.sparse import announced_part
 from hfvision.shards.staging import current_path
+from hfvision.storage.cache import IN_USE, Cache, Claim
+from hfvision.storage.clients import Transfer
+from hfvision.storage.disks import on_local_disk
+from hfvision.storage.faults import DISK_FULL, DamagedError, MissingError
+from hfvision.storage.store import DEFAULT_TIMEOUT, Store
+from hfvision.storage.urls import local_path
 from hfvision.timing import timed
 from hfvision.validation import parse_size
 
-DEFAULT_TIMEOUT = 60.0
-_MAX_MANIFEST_BYTES = 2**30
 _POLL_SECONDS = 0.02
 _HOW = "Make shards with `hfvision build NAME --data-dir DIR --out FOLDER`, and name that folder."
 
-Parts = Callable[[slice], Bytes]
-"""Gives a stretch of one file."""
+Parts = Callable[[slice, int], Bytes]
+"""Gives the stretch of one file that has this XXH3 checksum."""
 
 
 @dataclass
@@ -58,8 +59,10 @@ class Access:
 
     @cached_property
     def cache(self) -> Cache:
-        default = Path(datasets.config.HF_DATASETS_CACHE, "hfvision-shards")
-        return Cache(Path(default if self.cache_dir is None else self.cache_dir).expanduser(), self.cache_bytes)
+        if self.cache_dir is not None:
+            return Cache(Path(self.cache_dir).expanduser(), self.cache_bytes)
+        default = Path(datasets.config.HF_DATASETS_CACHE, "hfvision-shards").expanduser()
+        return Cache(on_local_disk(default), self.cache_bytes)
 
 
 def open_folder(
@@ -73,12 +76,7 @@ def open_folder(
     access = Access(dict(storage_options or {}), cache_dir, limit, timeout)
     if (path := local_path(place)) is not None:
         return LocalFolder(path, access)
-    return RemoteFolder(Remote(os.fspath(place), access.storage_options, timeout), access)
-
-
-def local_path(place: str | os.PathLike[str]) -> Path | None:
-    protocol, path = fsspec.core.split_protocol(os.fspath(place))
-    return Path(path).expanduser() if protocol in (None, "file", "local") else None
+    return RemoteFolder(Store.at(os.fspath(place), access.storage_options, timeout), access)
 
 
 class LocalFolder:
@@ -113,7 +111,7 @@ class LocalFolder:
     def parts(self, file: StoredFile) -> Parts:
         data, is_cut = np.frombuffer(self.map(file), np.uint8), self.watch(file)
 
-        def part(place: slice) -> np.ndarray:
+        def part(place: slice, xxh3: int) -> np.ndarray:
             if is_cut():
                 self.map(file)  # which tells of it
             return data[place]
@@ -125,37 +123,32 @@ class LocalFolder:
 
 
 class RemoteFolder:
-    def __init__(self, remote: Remote, access: Access) -> None:
-        self.remote, self.access, self.cache = remote, access, access.cache
+    def __init__(self, store: Store, access: Access) -> None:
+        self.store, self.access, self.cache = store, access, access.cache
 
     def __str__(self) -> str:
-        return str(self.remote)
+        return str(self.store)
 
     def manifest(self) -> Manifest:
-        """One that seems damaged is fetched once more, since that may have happened on its way."""
-        read_card = partial(self._read, CARD_NAME)
+        """From here on the folder is read at the revision of this manifest, if its storage has revisions.
+
+        A manifest that seems damaged is fetched once more, since that may have happened on its way.
+        """
+        self.store = self.store.pinned(MANIFEST_NAME)
+
+        def read_card() -> bytes | None:
+            with suppress(PermissionError):  # buckets refuse what they do not have
+                return self.store.read(CARD_NAME)
+            return None
 
         def fetch() -> Manifest:
-            if (data := self._read(MANIFEST_NAME)) is None:
+            if (data := self.store.read(MANIFEST_NAME)) is None:
                 raise _no_build(self)
             return _checked_manifest(data, f"{self}/{MANIFEST_NAME}", read_card)
 
         with suppress(DamagedManifestError):
             return fetch()
         return fetch()
-
-    def _read(self, name: str) -> bytes | None:
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, name)
-            try:
-                self.remote.retrying(name, partial(self.remote.download, name, path, _MAX_MANIFEST_BYTES), path.parent)
-            except ShardError:
-                return None
-            except PermissionError:  # buckets refuse what they do not have
-                if name == MANIFEST_NAME:
-                    raise
-                return None
-            return path.read_bytes()
 
     def watch(self, file: StoredFile) -> Callable[[], bool]:
         return _watch(self.cache.path(file), self.cache.path(file), file)
@@ -171,7 +164,7 @@ class RemoteFolder:
 
     def parts(self, file: StoredFile) -> Parts:
         """They are fetched when they are read, and mapped only for so long: a map would keep the disk space taken."""
-        return partial(_RemotePart, self, file)
+        return lambda place, xxh3: announced_part(RemotePart(self, file, place), xxh3)
 
     @timed("fetch")
     def fetch(self, file: StoredFile, displace: float = math.inf) -> bool:
@@ -181,35 +174,47 @@ class RemoteFolder:
                 f"The cache of {self.cache.limit} bytes is too small: {self}/{file.path} alone needs {file.bytes} "
                 "bytes. Raise cache_bytes, or build smaller shards."
             )
-        return self.remote.retrying(file.path, partial(self._try_fetch, file, displace), self.cache.folder)
-
-    def discard(self, file: StoredFile) -> None:
-        """A copy was right when it arrived, so one that is damaged now is worth fetching again."""
-        self.cache.path(file).unlink(missing_ok=True)
-
-    def _try_fetch(self, file: StoredFile, displace: float) -> bool:
+        waits = True
         while True:
-            with self.cache.claim(file, displace) as claim:
+            # A file is not found where the cache's folder was removed meanwhile.
+            with self.explaining(file), suppress(FileNotFoundError), self.cache.claim(file, displace, waits) as claim:
                 if claim is None:
                     return self.cache.path(file).exists()
                 if claim.ours:
                     self.download(file, claim.path)
                     self.cache.keep(file, claim)
                     return True
-            self.remote.watch(claim.path, partial(_has_ended, claim))
+                waits = _ends_in_time(claim, self.access.timeout)
+
+    def discard(self, file: StoredFile) -> None:
+        """A copy was right when it arrived, so one that is damaged now is worth fetching again."""
+        self.cache.path(file).unlink(missing_ok=True)
 
     def download(self, file: StoredFile, path: Path) -> None:
-        """One try, after which `path` has the right bytes."""
-        self.remote.download(file.path, path, file.bytes)
-        with path.open("rb") as copy:
-            if (size := path.stat().st_size) != file.bytes:
-                raise DamagedError(f"has {size} bytes, but was written with {file.bytes}")
-            if hashlib.file_digest(copy, "sha256").hexdigest() != file.sha256:
-                raise DamagedError("does not match its checksum")
-            os.fsync(copy.fileno())  # on disk before its name vouches for it
+        with self.explaining(file):
+            self.store.download(file.path, Transfer(path, file.bytes, is_verified=True), partial(_check_copy, file))
+
+    @contextmanager
+    def explaining(self, file: StoredFile) -> Iterator[None]:
+        try:
+            yield
+        except MissingError:
+            raise ShardError(
+                f"{self}/{file.path} is missing. Check the address, or build or upload it again."
+            ) from None
+        except DamagedError as error:
+            remedy = "If it was built again, open the stream again. Otherwise upload it again."
+            raise ShardError(f"{error}. {remedy}") from None
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+            raise OSError(
+                f"The disk of {self.cache.folder} is full ({error}), so {self}/{file.path} cannot be cached. "
+                "Free some room, lower cache_bytes, or choose another cache_dir."
+            ) from None
 
 
-class _RemotePart(NamedTuple):
+class RemotePart(NamedTuple):
     folder: RemoteFolder
     file: StoredFile
     place: slice
@@ -258,9 +263,24 @@ def checked_index(data: pa.Buffer, shard: Shard, folder: object) -> Index:
     return index
 
 
-def _has_ended(claim: Claim) -> bool:
-    time.sleep(_POLL_SECONDS)
-    return not claim.is_held()
+def _check_copy(file: StoredFile, path: Path) -> None:
+    with path.open("rb") as copy:
+        if (size := path.stat().st_size) != file.bytes:
+            raise DamagedError(f"has {size} bytes, but was written with {file.bytes}")
+        if hashlib.file_digest(copy, "sha256").hexdigest() != file.sha256:
+            raise DamagedError("does not match its checksum")
+        os.fsync(copy.fileno())  # on disk before its name vouches for it
+
+
+def _ends_in_time(claim: Claim, timeout: float) -> bool:
+    """Waits for another process's download. False if that writes nothing for so long, as when its job is suspended."""
+    begun = time.time()
+    with suppress(FileNotFoundError):
+        while claim.is_held():
+            if time.time() - max(claim.path.stat().st_mtime, begun) > timeout:
+                return False
+            time.sleep(_POLL_SECONDS)
+    return True
 
 
 def _no_build(folder: object) -> DataError:

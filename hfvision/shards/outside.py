@@ -4,7 +4,6 @@ import hashlib
 import posixpath
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -13,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from hfvision.errors import ShardError
-from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, local_path
+from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
 from hfvision.shards.manifest import Outside, Shard, StoredFile
-from hfvision.shards.remote import Remote
 from hfvision.shards.tables import image_files, table_batches
+from hfvision.storage.store import Store
+from hfvision.storage.urls import local_path
 from hfvision.timing import timed
 
 Folder = LocalFolder | RemoteFolder
@@ -48,7 +48,8 @@ class Holders:
         if shard.outside and isinstance(holder, LocalFolder):
             _check_unchanged(holder, shard, shard.outside.changed)
         if shard.outside and shard.outside.unpacked:
-            return partial(_UnpackedPart, holder, shard, shard.outside.unpacked)
+            unpacked = shard.outside.unpacked
+            return lambda place, xxh3: _UnpackedPart(holder, shard, unpacked, place)
         return holder.parts(shard)
 
     def _find(self, outside: Outside, name: str) -> Folder:
@@ -57,15 +58,15 @@ class Holders:
             if ((near := (folder.path / outside.relative).resolve()) / name).exists():
                 return LocalFolder(near, access, _REMEDY)
         elif outside.relative is not None and isinstance(folder, RemoteFolder):
-            parts = urlsplit(folder.remote.url)
+            parts = urlsplit(folder.store.url)
             path = posixpath.normpath(posixpath.join(parts.path.lstrip("/"), outside.relative))
             if not path.startswith(".."):
                 url = f"{parts.scheme}://{parts.netloc}/{'' if path == '.' else path}{parts.query and '?'}{parts.query}"
-                return RemoteFolder(Remote(url, access.storage_options, access.timeout), access)
+                return RemoteFolder(Store.at(url, access.storage_options, access.timeout), access)
         if (local := local_path(outside.folder)) is not None:
             return LocalFolder(local, access, _REMEDY)
         options = access.storage_options if _shares_keys(folder, outside.folder) else {}
-        return RemoteFolder(Remote(outside.folder, options, access.timeout), access)
+        return RemoteFolder(Store.at(outside.folder, options, access.timeout), access)
 
 
 def _shares_keys(folder: Folder, url: str) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from hfvision.errors import DataError
 from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME, Manifest, built_files, read_manifest
+from hfvision.storage.locks import try_flock
 
 STAGING = ".hfvision-build"
 _SHARD_NAME = re.compile(rf"\w+-\d[^/]*\.(arrow|tar|parquet)|{INDEX_FOLDER}/\w+-\d+\.idx")
@@ -103,14 +104,12 @@ def reject_foreign_files(folder: str, names: Iterable[str], ours: Collection[str
 def locked(folder: Path) -> Iterator[None]:
     _locks.add(descriptor := os.open(folder, os.O_RDONLY))
     try:
-        # Some cluster file systems have no locks. Building must still work there.
-        with suppress(OSError):
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise DataError(
-                    f"Another build or export is writing to {folder}. Wait for it, or choose another."
-                ) from None
+        try:
+            try_flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # where there are no locks, building must still work
+        except BlockingIOError:
+            raise DataError(
+                f"Another build or export is writing to {folder}. Wait for it, or choose another."
+            ) from None
         yield
     finally:
         if descriptor in _locks:

@@ -3,7 +3,6 @@
 import hashlib
 import tempfile
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -41,7 +40,7 @@ def _verify(folder: Folder, file: StoredFile, indexed: Shard | None) -> None:
     if isinstance(folder, RemoteFolder):
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, "copy")
-            folder.remote.retrying(file.path, partial(folder.download, file, copy), Path(scratch))
+            folder.download(file, copy)
             data = pa.py_buffer(copy.read_bytes() if indexed else b"")
     elif hashlib.sha256(data := folder.map(file)).hexdigest() != file.sha256:
         raise ShardError(f"{folder}/{file.path} does not match its checksum. {folder.remedy}")

@@ -16,7 +16,6 @@ from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Encoded
 from hfvision.errors import ShardError
 from hfvision.formats.records.semantic import MaskRules
 from hfvision.items.rasters import FloatRaster
-from hfvision.shards.cache import SOON
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, checked_index
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import StoredFile
@@ -24,6 +23,7 @@ from hfvision.shards.outside import Holders
 from hfvision.shards.schema import Restored, Row, map_images
 from hfvision.shards.split_names import choose_split
 from hfvision.sources.hf_datasets.images import ForeignMask
+from hfvision.storage.cache import SOON
 
 # Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
 _OPEN_SHARDS = 2048
@@ -76,7 +76,7 @@ class ShardReader:
         name, size = f"Image {row['key']!r} in {path}", (row.get("height", 0), row.get("width", 0))
 
         def encoded(tiled: bool, place: dict[str, int]) -> Encoded:
-            image = part(slice(place["offset"], place["offset"] + place["length"]))
+            image = part(slice(place["offset"], place["offset"] + place["length"]), place["xxh3"])
             return Encoded(image, size, place["orientation"], name, place["xxh3"], tiled)
 
         is_tiled = stored.outside.tiled if stored.outside else self._tiled

@@ -24,6 +24,7 @@ from hfvision.window import Window
 
 _SLOTS = 4096
 _TABLE = _SLOTS
+_MOST_FILES = 48
 _ENTRY = np.dtype(
     [("key", "u8"), ("uses_left", "i8"), ("last_use", "i8"), ("held", "i8"), ("channels", "i4"), ("dtype", "i4")]
 )
@@ -62,8 +63,11 @@ class DecodeCache:
     ) -> None:
         self._in_flight, self._most_images, self._pool = in_flight, most_images, most_images
         # The locks are on the table's file: closing a map of the pixels would end any that were on theirs.
-        self.limit, (self._index, self._slots) = limit, files or (SharedSlots.create(1), SharedSlots.create(_SLOTS))
-        self._table = self._index.buffer(0, _SLOTS * _ENTRY.itemsize).view(_ENTRY)
+        self.limit, (self._index, self._slots) = (
+            limit,
+            files or (SharedSlots.create(1), SharedSlots.create(_SLOTS, _MOST_FILES)),
+        )
+        self._table = self._index.buffer(0, self._slots.count * _ENTRY.itemsize).view(_ENTRY)
         weakref.finalize(self, _drop_maps, id(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -187,7 +191,7 @@ class DecodeCache:
 
     @contextmanager
     def _locked(self, slot: int, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-        fcntl.lockf(self._index.descriptor, mode, 1, slot)
+        fcntl.lockf(self._index.descriptors[0], mode, 1, slot)
         try:
             yield
         finally:
@@ -195,13 +199,13 @@ class DecodeCache:
 
     def _try_lock(self, slot: int) -> bool:
         try:
-            fcntl.lockf(self._index.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
+            fcntl.lockf(self._index.descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def _unlock(self, slot: int) -> None:
-        fcntl.lockf(self._index.descriptor, fcntl.LOCK_UN, 1, slot)
+        fcntl.lockf(self._index.descriptors[0], fcntl.LOCK_UN, 1, slot)
 
 
 def _drop_maps(owner: int) -> None:

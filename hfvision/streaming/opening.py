@@ -9,12 +9,13 @@ import datasets
 from hfvision.items.metainfo import Metainfo
 from hfvision.pipeline.functions import TransformLike, as_transform
 from hfvision.pipeline.transform import Part, Transform
-from hfvision.shards.folders import DEFAULT_TIMEOUT, open_folder
+from hfvision.shards.folders import open_folder
 from hfvision.shards.split_names import choose_split
 from hfvision.sources import RowSource
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.reader import DatasetReader
 from hfvision.sources.shard_reader import ShardReader
+from hfvision.storage.store import DEFAULT_TIMEOUT
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.samples import Rows
 from hfvision.streaming.stream import Stream
@@ -45,7 +46,8 @@ def stream(
 
     Args:
         storage_options: For the fsspec filesystem of a URL.
-        cache_dir: Where remote shards are kept, for all processes that name it. In the cache of `datasets` by default.
+        cache_dir: Where remote shards are kept, for all processes that name it. By default in the cache of `datasets`
+            or, if that is on a network file system, under TMPDIR.
         cache_bytes: Its limit, in bytes or such as "50GB". By default half the free disk, up to 100 GB.
         timeout: The seconds after which a server that sends nothing is an error.
         box_format, normalized_boxes, columns, classes: Describe a dataset that others made, as for `map_dataset`.

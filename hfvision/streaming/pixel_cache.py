@@ -24,7 +24,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hfvision.errors import warn
-from hfvision.streaming.shared_memory import MachineFile
+from hfvision.streaming.machine_file import MachineFile
+from hfvision.streaming.shared_memory import file_size_limit
 from hfvision.streaming.stages.base import Stage
 
 # The table's first row has the bytes used, the rows used, and whether the storage is full.
@@ -41,6 +42,8 @@ _open_caches: "weakref.WeakValueDictionary[tuple[Any, ...], PixelCache]" = weakr
 def cache_for(stage: Stage, limit: int, folder: Path | None) -> "PixelCache":
     """All streams of the same sources have the same one."""
     sources = {str(source.identity): source.length for source in stage.sources()}
+    if limit > file_size_limit():
+        warn(f"The cache ends at {file_size_limit():,} bytes, since `ulimit -f` allows no larger file. Raise that.")
     identity = hashlib.sha256("".join(sorted(sources)).encode()).hexdigest()
     return shared_cache(identity, sum(sources.values()), max(limit, mmap.PAGESIZE), str(folder) if folder else None)
 
@@ -52,7 +55,7 @@ def private_cache(rows: int, limit: int) -> "PixelCache":
 
 def shared_cache(identity: str, rows: int, limit: int, folder: str | None) -> "PixelCache":
     """That of any other process of this user which asks with the same arguments, or else a new one."""
-    arguments = identity, rows, limit, folder
+    arguments = identity, rows, (limit := min(limit, file_size_limit())), folder
     if (cache := _open_caches.get(arguments)) is None:
         cache = _open_caches[arguments] = PixelCache(arguments, MachineFile.open(repr(arguments), limit, folder))
     return cache

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from hfvision.errors import DataError
-from hfvision.writing.stores import Store
+from hfvision.storage.store import Store
 
 _MARK = "attempt"
 
@@ -39,4 +39,4 @@ class Attempt:
     def check_turn(self) -> None:
         """Where there are no locks, the later of two attempts goes on."""
         if not self.sees_mark():
-            raise DataError(f"Another build has taken over {self.store.shown}. Wait for it, or choose another folder.")
+            raise DataError(f"Another build has taken over {self.store}. Wait for it, or choose another folder.")

@@ -5,6 +5,8 @@ import hashlib
 import io
 import multiprocessing
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -26,11 +28,17 @@ from hfvision.streaming.stages.ordering import Shuffled
 
 ROWS = 2000
 BATCH_SIZE = 64
+SERVER = """
+from http.server import SimpleHTTPRequestHandler as Handler, ThreadingHTTPServer as Server
+Handler.protocol_version, Handler.disable_nagle_algorithm, Server.request_queue_size = "HTTP/1.1", True, 64
+print((server := Server(("127.0.0.1", 0), Handler)).server_port)
+server.serve_forever()
+"""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["start", "chores", "mixing"])
+    parser.add_argument("what", choices=["start", "chores", "mixing", "remote"])
     parser.add_argument("--shards", type=int, default=50_000, help=f"of {ROWS} samples each")
     parser.add_argument("--boxes", type=int, default=7, help="in an average sample")
     arguments = parser.parse_args()
@@ -38,9 +46,11 @@ def main() -> None:
         print_mixing()
         return
     with tempfile.TemporaryDirectory() as scratch:
-        folder = generate(Path(scratch), arguments.shards, arguments.boxes, distinct_keys=arguments.what == "chores")
+        folder = generate(Path(scratch), arguments.shards, arguments.boxes, distinct_keys=arguments.what != "start")
         if arguments.what == "start":
             measure_start(folder)
+        elif arguments.what == "remote":
+            measure_remote(folder)
         else:
             stream = hfvision.stream(folder)
             labels = pc.list_value_length(pc.field("labels"))
@@ -109,6 +119,19 @@ def measure_start(folder: Path) -> None:
         kept.append(resumed := loader())
         resumed.load_state_dict(state)
         next(iter(resumed))
+
+
+def measure_remote(folder: Path) -> None:
+    """The server is another process on this machine."""
+    command = [sys.executable, "-u", "-c", SERVER]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+        try:
+            url = f"http://127.0.0.1:{server.stdout.readline().strip()}"
+            with measured("open, tile, shuffle and the first batch") as kept:
+                tiles = hfvision.stream(url, cache_dir=folder.parent / "cache").tile(24).shuffle()
+                kept.append(next(iter(Loader(tiles, BATCH_SIZE))))
+        finally:
+            server.kill()
 
 
 @contextmanager

@@ -1,10 +1,14 @@
 """Downloads from a mirror on loopback, which serves generated files under the official paths."""
 
 import hashlib
+import random
+import re
 import shutil
 import tarfile
+import time
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import datasets
@@ -15,9 +19,11 @@ from typer.testing import CliRunner
 import hfvision
 from hfvision import DataError
 from hfvision.cli import app
-from hfvision.formats.files.downloads import is_checksum
+from hfvision.formats.files.downloads import Download, Fetcher, is_checksum
 from hfvision.formats.registry.catalog import CATALOG
+from hfvision.storage.store import Store
 from tests.support import formats
+from tests.support.hub import READ_TOKEN, commit_id, serve_hub
 from tests.support.images import noise, save
 from tests.support.server import serve
 from tests.support.truth import assert_streams
@@ -176,3 +182,82 @@ def test_a_registered_dataset_downloads(mirror, tmp_path, monkeypatch):
     )
     loaded = datasets.load_dataset("hfvision/ships")
     assert_streams({split: hfvision.stream(rows) for split, rows in loaded.items()}, truth)
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("hfvision.storage.store.time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: None))
+
+
+def fetch(url, checksum, mirrors=(), **settings):
+    fetcher = Fetcher(config=datasets.DownloadConfig(**settings))
+    (file,) = fetcher.tree([Download(url, hashlib.md5(checksum).hexdigest(), mirrors=mirrors)], None)
+    return file.read()
+
+
+def test_a_download_has_no_total_limit(mirror):
+    timeout = Store.at(mirror.url)._client().filesystem.client_kwargs["timeout"]
+    assert timeout.total is None and timeout.sock_read == 20
+
+
+def test_the_next_run_goes_on_where_a_failed_download_ended(mirror, tmp_path, no_pauses):
+    save(tmp_path / "site/big.bin", data := noise(0, 400_000).tobytes())
+    mirror.fault = lambda path: 503 if mirror.cut else "cut"
+    with pytest.raises(DataError, match="HTTP 503"):
+        fetch(f"{mirror.url}/big.bin", data)
+    mirror.fault = lambda path: None
+    assert fetch(f"{mirror.url}/big.bin", data) == data and mirror.sent == [("/big.bin", 200_000)]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"headers": {"Key": "k"}}, {"http": {"headers": {"Key": "k"}}, "s3": {"anon": True}}]
+)
+def test_storage_options_reach_the_server(publish, mirror, options, streaming):
+    publish("mnist")
+    datasets.load_dataset("hfvision/mnist", split="test", streaming=streaming, storage_options=options)
+    assert [headers["Key"] for _, _, headers in mirror.asked] == ["k", "k"]
+
+
+def test_mirrors_are_tried_in_turn(publish, mirror, tmp_path):
+    save(tmp_path / "site/wrong/a.bin", b"other")
+    save(tmp_path / "site/right/a.bin", b"data")
+    gone, *mirrors = (f"{mirror.url}/{folder}/a.bin" for folder in ("gone", "wrong", "right"))
+    assert fetch(gone, b"data", mirrors) == b"data"
+    mirror.asked.clear()
+    assert fetch(gone, b"data", mirrors) == b"data" and not mirror.asked
+    publish("mnist")
+    for given in (f"{mirror.url}/gone {mirror.url}", str(tmp_path / "site")):
+        assert len(datasets.load_dataset("hfvision/mnist", split="test", mirror=given)) == 2
+    assert CATALOG["cifar10"].files({})[0].mirrors == ("https://cave.cs.toronto.edu/kriz/cifar-10-binary.tar.gz",)
+
+
+def test_a_file_from_the_hub_is_pinned_replaced_if_wrong_and_there_when_offline(mirror, monkeypatch):
+    assert all(re.search("/resolve/[0-9a-f]{40}/", file.url) for file in CATALOG["eurosat"].files({}))
+    url = f"https://huggingface.co/datasets/owner/name/resolve/{commit_id(0)}/a.bin"
+    with serve_hub(monkeypatch) as hub:
+        hub.commits["owner/name"] = [{"a.bin": b"\0bad"}, {"a.bin": b"\0later"}]
+        with pytest.raises(DataError, match="has the checksum"):
+            fetch(url, b"\0good", token=READ_TOKEN)
+        hub.commits["owner/name"][0]["a.bin"] = b"\0good"
+        assert fetch(url, b"\0good", token=READ_TOKEN) == b"\0good"
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert fetch(url, b"\0good") == b"\0good"
+    with pytest.raises(DataError, match="HF_HUB_OFFLINE is set"):
+        fetch(url.replace("a.bin", "b.bin"), b"")
+
+
+@pytest.mark.parametrize(("kept", "most_requests"), [(2**27, 13), (2**20, 310)])
+def test_a_remote_zip_in_shuffled_order_is_read_about_once(
+    mirror, tmp_path, monkeypatch, no_pauses, kept, most_requests
+):
+    monkeypatch.setattr("hfvision.storage.ranges._KEPT_BYTES", kept)
+    members = {f"{number}.bin": noise(number, 8000).tobytes() for number in range(300)}
+    (tmp_path / "site").mkdir()
+    with zipfile.ZipFile(tmp_path / "site/a.zip", "w") as archive:
+        list(map(archive.writestr, members, members.values()))
+    mirror.fault = lambda path: 429 if len(mirror.asked) == 5 else None
+    files = list(Fetcher(in_place=True).tree([Download(f"{mirror.url}/a.zip", None)], None))
+    random.Random(0).shuffle(files)
+    assert {file.name: file.read() for file in files} == members
+    assert len(mirror.sent) <= most_requests and sum(count for _, count in mirror.sent) < 1.2 * 300 * 8000

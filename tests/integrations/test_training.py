@@ -7,7 +7,7 @@ from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
 
 import hfvision
-from tests.support.batches import build_classes
+from tests.support.batches import build_classes, keys
 from tests.support.told import assert_told, telling
 
 pytestmark = pytest.mark.slow
@@ -93,3 +93,16 @@ def test_a_prepared_dataloader_leads_a_loop_that_also_reads_a_loader(stream):
         with accelerator.accumulate(model):
             syncs.append(accelerator.sync_gradients)
     assert syncs == [False, False, False, True, False, True]
+
+
+@pytest.mark.parametrize("size", ["get_tp_size", "get_cp_size"])
+def test_processes_that_split_a_model_get_the_same_batches(stream, tmp_path, monkeypatch, size):
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, per_device_train_batch_size=2)
+    processor = transformers.ViTImageProcessor()
+    trainer = Trainer(Model(), arguments, train_dataset=stream.shuffle(), processing_class=processor)
+    monkeypatch.setattr(trainer, size, lambda: 2)
+    monkeypatch.setattr(transformers.TrainingArguments, "world_size", 4)
+    for process in range(4):
+        monkeypatch.setattr(transformers.TrainingArguments, "process_index", process)
+        expected = hfvision.Loader(stream.shuffle(), 2, rank=process // 2, world_size=2)
+        assert keys(trainer.get_train_dataloader().loader) == keys(expected)

@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 import hfvision
 from hfvision import DataError, DataWarning, Loader
 from hfvision.cli import app
+from hfvision.shards.manifest import StoredFile
+from hfvision.storage.cache import Cache
 from hfvision.streaming.stream import epochs_of
 from tests.support.batches import AUGMENT, build_classes, keys, ranks, steps
 from tests.support.processes import run_python
@@ -227,8 +229,13 @@ def test_a_wrong_address_is_explained(server, tmp_path):
 def test_what_a_kill_or_a_cut_left_in_the_cache_is_replaced(remote, tmp_path):
     image = remote()[0].image
     copy = max((tmp_path / "cache").iterdir(), key=os.path.getsize)
+    shard = StoredFile("shard", copy.stat().st_size, copy.name[:64])
     os.truncate(copy, 10)
-    copy.with_suffix(".dead.part").write_bytes(b"half")
+    if (child := os.fork()) == 0:
+        with Cache(copy.parent, None).claim(shard):
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert list(copy.parent.glob("*.part"))
     assert (remote()[0].image == image).all() and not list(copy.parent.glob("*.part"))
 
 
@@ -262,3 +269,52 @@ def test_a_full_cache_disk_is_named(server, tmp_path):
         list(loader)
     """
     assert search(r"disk of \S+/cache is full", run_python(tmp_path, code, server.url, check=False).stderr)
+
+
+def image_bytes(server):
+    return sum(count for path, count in server.sent if "/train-" in path and "/index/" not in path)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_an_unshuffled_evaluation_reads_only_its_share_and_only_once(tmp_path, container, workers):
+    folder = build_classes(tmp_path, {"cat": 40, "dog": 24}, rows_a_shard=32, format=container)
+    options = {"num_workers": workers, "rank": 2, "world_size": 4}
+    expected = steps(Loader(hfvision.stream(folder), 4, **options))
+    with serve(folder) as server:
+        loader = Loader(hfvision.stream(server.url, cache_dir=tmp_path / "cache"), 4, **options)
+        assert [steps(loader), steps(loader)] == [expected] * 2
+    whole = sum(path.stat().st_size for path in folder.glob("train-*"))
+    assert 0.15 < image_bytes(server) / whole < 0.3
+    assert sum(path.endswith(container) for path, _ in server.sent) <= 4 + 2  # a batch may span two shards
+
+
+def test_a_few_rows_of_each_shard_are_read_by_range_if_the_server_allows(folder, server, remote):
+    def few(stream):
+        return steps(Loader(stream.filter(lambda info: info["key"].endswith("5.png")).shuffle(lanes=2), 4))
+
+    expected = few(hfvision.stream(folder))
+    assert few(remote()) == expected and image_bytes(server) < size_of(folder) * 0.12
+    server.ranges = False
+    assert few(remote("whole")) == expected
+
+
+def test_a_range_that_is_wrong_is_never_used(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "shards")
+    with serve(copy) as server:
+        loader = Loader(hfvision.stream(server.url, cache_dir=tmp_path / "cache", timeout=3), 2, rank=0, world_size=4)
+        expected = steps([next(iter(loader))])
+        for piece in (tmp_path / "cache").glob("*-*"):
+            piece.write_bytes(piece.read_bytes()[::-1])
+        loader = Loader(hfvision.stream(server.url, cache_dir=tmp_path / "cache", timeout=3), 2, rank=0, world_size=4)
+        assert steps([next(iter(loader))]) == expected
+        shutil.copy(copy / "train-00002.arrow", copy / "train-00001.arrow")
+        with pytest.raises(DataError, match=r"train-00001\.arrow (does not match|has)"):
+            list(loader)
+
+
+def test_slurm_tells_the_machines(remote, monkeypatch):
+    with pytest.warns(DataWarning, match="32 machines share 4 lane"):
+        Loader(remote().shuffle(lanes=4), 4, rank=0, world_size=32)
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "8(x4)")
+    with pytest.warns(DataWarning, match="4 machines share 2 lane"):
+        Loader(remote().shuffle(lanes=2), 4, rank=0, world_size=32)

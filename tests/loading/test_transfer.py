@@ -1,14 +1,18 @@
+import threading
 import time
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import hfvision
 from hfvision import Loader
 from hfvision import transforms as T
+from hfvision.loading import devices, transfer
 from hfvision.loading.collation import assemble, sample_fields, to_tensors, write_pending
+from hfvision.loading.normalization import Normalization
 from tests.support.batches import AUGMENT, steps
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -45,7 +49,7 @@ def with_extras(item):
 
 
 def tensors_in(value):
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         return [own for part in (value.values() if isinstance(value, dict) else value) for own in tensors_in(part)]
     return [value] if torch.is_tensor(value) else []
 
@@ -109,3 +113,72 @@ def test_masks_that_travel_as_bits_arrive_whole(shard_dir, width):
     assert any(item.target.masks.any() for item in items)
     for item, target in zip(items, batch.targets, strict=True):
         assert target["masks"].dtype == torch.uint8 and np.array_equal(target["masks"], item.target.masks)
+
+
+def test_the_constructor_leaves_cuda_alone(stream, monkeypatch):
+    def started(*_):
+        raise AssertionError("CUDA was started")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    for name in ("is_available", "_lazy_init", "current_device"):
+        monkeypatch.setattr(torch.cuda, name, started)
+    loader = Loader(stream, 4, device="cuda", normalize=NORMALIZE)
+    with pytest.raises(AssertionError, match="CUDA was started"):
+        next(iter(loader))
+
+
+def test_one_normalization_serves_any_device():
+    normalization, images = Normalization(NORMALIZE), torch.zeros((1, 3, 2, 4), dtype=torch.uint8)
+    assert normalization(images.to("meta")).is_meta and normalization(images)[0, :, 0, 0].tolist() == [-4, -2.5, -2]
+
+
+def test_copies_to_a_device_are_made_off_the_training_thread(stream, monkeypatch):
+    threads = set()
+    monkeypatch.setattr(transfer, "moved", lambda *given: threads.add(threading.get_ident()) or devices.moved(*given))
+    assert [batch.keys for batch in Loader(stream, 4, device="meta")] == [batch.keys for batch in Loader(stream, 4)]
+    assert len(threads) == 1 and threading.get_ident() not in threads
+
+
+class NoBlockingCopies(torch.overrides.TorchFunctionMode):
+    """The meta device has no values, so whatever would read a GPU's fails there. This finds the other direction."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords := keywords or {}))
+        is_upload = function.__name__ == "to" and arguments[0].is_cpu and not keywords.get("non_blocking")
+        assert not ((is_upload or function.__name__ in ("new_tensor", "tensor", "as_tensor")) and result.is_meta)
+        return result
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda batch: batch.to_transformers(transformers.DetrImageProcessor()),
+        lambda batch: batch.to_transformers(transformers.Mask2FormerImageProcessor()),
+        lambda batch: batch.to_torchvision(crowds=False),
+        lambda batch: batch.to_ultralytics(),
+    ],
+)
+def test_model_inputs_are_made_without_waiting_for_the_device(shard_dir, convert):
+    stream = hfvision.stream(shard_dir, "train")
+    on_host = next(iter(Loader(stream, 8)))
+    assert any(target["iscrowd"].any() for target in on_host.targets)
+    for batch in (next(iter(Loader(stream, 8, device="meta"))), on_host.to("meta")):
+        with NoBlockingCopies():
+            found = tensors_in(convert(batch))
+        assert [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in tensors_in(convert(on_host))]
+
+
+def test_a_tensor_that_was_changed_on_its_device_is_read_from_there():
+    tensor = devices.moved(torch.arange(6), torch.device("meta"))
+    assert devices.host_values(tensor[2:5]).tolist() == [2, 3, 4]
+    tensor[3:].zero_()
+    with pytest.raises(NotImplementedError, match="meta"):
+        devices.host_values(tensor[2:5])
+
+
+def test_a_device_without_float64_gets_float32(stream, monkeypatch):
+    on_host = next(iter(Loader(stream.map(with_extras), 4)))
+    assert on_host.extras["weight"].dtype == on_host.to("meta").extras["weight"].dtype == torch.float64
+    monkeypatch.setattr(devices, "_WITHOUT_FLOAT64", {"meta"})
+    for batch in (next(iter(Loader(stream.map(with_extras), 4, device="meta"))), on_host.to("meta")):
+        assert torch.float64 not in {tensor.dtype for tensor in tensors_in(vars(batch))}

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import hfvision
 from hfvision import DataError
 from hfvision.cli import app
+from hfvision.storage.store import Store
 from hfvision.writing.building import job
-from hfvision.writing.stores import Store
 from tests.support.builds import contents, watch_writes
 from tests.support.coco import write_official
 from tests.support.foreign_shards import write_tars
@@ -176,7 +176,7 @@ def test_secrets_stay_out_of_messages(memory, monkeypatch):
 
 
 def test_tars_in_a_bucket_are_listed_and_indexed_into_it(bucket, root, tmp_path):
-    store = Store.remote(bucket.url, bucket.options)
+    store = Store.at(bucket.url, bucket.options)
     for path in write_tars(root, lambda number: {"cls": number}).iterdir():
         store.write(f"tars/{path.name}", path.read_bytes())
     for source in ("tars", "tars/*.tar"):

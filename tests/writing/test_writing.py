@@ -20,7 +20,7 @@ import hfvision
 from hfvision import BoxTarget, DataError, DataWarning, ImageWithBoxes, ImageWithLabel, Label, Metainfo
 from hfvision import transforms as T
 from hfvision.shards.manifest import read_manifest
-from hfvision.writing.stores import Store
+from hfvision.storage.store import Store
 from tests.support.batches import animals, names
 from tests.support.builds import contents
 from tests.support.hosts import NAMES, XYXY, assert_same_items, assert_same_row, draw, foreign, foreign_boxes
@@ -245,10 +245,10 @@ def test_a_killed_append_loses_nothing_and_leaves_no_worker(tmp_path):
 
 def test_an_append_to_object_storage_may_fail_at_any_request(monkeypatch):
     monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
-    at = Store._at
+    at = Store.request
     for failing in itertools.count():
         monkeypatch.setattr(MemoryFileSystem, "store", {})
-        monkeypatch.setattr(Store, "_at", at)
+        monkeypatch.setattr(Store, "request", at)
         write(animals("cat", "owl"), "memory://out")
         requests = itertools.count()
 
@@ -257,12 +257,12 @@ def test_an_append_to_object_storage_may_fail_at_any_request(monkeypatch):
                 raise KeyboardInterrupt
             return at(*arguments)
 
-        monkeypatch.setattr(Store, "_at", fail)
+        monkeypatch.setattr(Store, "request", fail)
         try:
             write(animals("ant", prefix="b"), "memory://out", mode="append")
             break
         except KeyboardInterrupt:
-            monkeypatch.setattr(Store, "_at", at)
+            monkeypatch.setattr(Store, "request", at)
             assert (found := names("memory://out")) in (["cat", "owl"], ["cat", "owl", "ant"])
             write(animals("bee", prefix="c"), "memory://out", mode="append")
             assert names("memory://out") == [*found, "bee"]

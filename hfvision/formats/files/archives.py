@@ -15,10 +15,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
-import fsspec
 import xxhash
 from tqdm.auto import tqdm
 
@@ -26,6 +25,8 @@ from hfvision.errors import DataError
 from hfvision.formats.files import limits
 from hfvision.formats.files.file import File, Member, Span, is_clutter, split_path, storable
 from hfvision.formats.records.findings import warn_or_note
+from hfvision.storage.ranges import RangeFile
+from hfvision.storage.store import Store
 
 _ARCHIVE = re.compile(r"(.+?)\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -33,16 +34,24 @@ _DAMAGE = (
     *(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile),
     *(struct.error, ValueError, OverflowError),
 )
-_REMOTE_BLOCK_BYTES = 2**18
+_LOCAL_HEADER_BYTES = 512  # without the name; only the header itself tells the length of its extra fields
 _PEEK_BYTES = 2**25
+
+
+class RemoteZip(NamedTuple):
+    """One that is read at its address."""
+
+    store: Store
+    name: str
+    size: int
 
 
 @dataclass(frozen=True)
 class Archive:
-    """`file` is the archive as the user knows it. `source` is its path on disk or, for a zip, maybe an address."""
+    """`file` is the archive as the user knows it. `source` is its path on disk, unless it is a remote zip."""
 
     file: File
-    source: str
+    source: str | RemoteZip
 
     @property
     def stem(self) -> str:
@@ -64,7 +73,7 @@ class Archive:
             if self.file.suffix in (".zip", ".tar"):
                 yield from ((member.path, member.size) for member in self.members())
                 return
-            with tarfile.open(self.source) as tar:
+            with tarfile.open(str(self.source)) as tar:
                 for info in tar:
                     if info.isfile() and (path := _plain_path(info.name)):
                         yield path, info.size
@@ -96,6 +105,7 @@ class Archive:
 
     def _plain_tar(self) -> str:
         """A compressed tar cannot be read out of order, so it is decompressed once, into the cache of `datasets`."""
+        assert isinstance(self.source, str)
         start = Span(self.source, 0, 8).read()
         decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
         if decompress is None:
@@ -130,7 +140,14 @@ class _ZipMember:
             _check_inflation(
                 min(self.info.compress_size, self.archive.file.size), self.info.file_size, limits.FREELY_INFLATED
             )
-            with _open_zip(self.archive.source, self.archive.file.changed, os.getpid()).open(self.info) as member:
+            archive, start = (
+                _open_zip(self.archive.source, self.archive.file.changed, os.getpid()),
+                self.info.header_offset,
+            )
+            if isinstance(archive.fp, RangeFile):
+                header = _LOCAL_HEADER_BYTES + len(self.info.filename.encode())
+                archive.fp.announce(start, start + header + self.info.compress_size)
+            with archive.open(self.info) as member:
                 # Without a count, it would inflate all that there is, whatever size the archive has declared.
                 return member.read(self.info.file_size + 1)
 
@@ -146,12 +163,9 @@ def archive_stem(name: str) -> str | None:
 
 
 @lru_cache(16)
-def _open_zip(source: str, changed: tuple[int, int], process: int) -> zipfile.ZipFile:
+def _open_zip(source: str | RemoteZip, changed: tuple[int, int], process: int) -> zipfile.ZipFile:
     """One for each process, since forked ones would share its position."""
-    if "://" not in source:
-        return zipfile.ZipFile(source)
-    filesystem, path = fsspec.url_to_fs(source, client_kwargs={"trust_env": True})
-    return zipfile.ZipFile(filesystem.open(path, block_size=_REMOTE_BLOCK_BYTES))
+    return zipfile.ZipFile(source if isinstance(source, str) else RangeFile(*source))
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:

@@ -1,20 +1,28 @@
-"""Fetches a dataset's official files through `datasets`' download manager, and verifies them."""
+"""Fetches a dataset's official files into the cache of `datasets`, and verifies them."""
 
 import hashlib
-import os
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import datasets
-import fsspec
+from tqdm.auto import tqdm
 
 from hfvision.errors import DataError
-from hfvision.formats.files.archives import Archive, archive_stem
+from hfvision.formats.files.archives import Archive, RemoteZip, archive_stem
 from hfvision.formats.files.file import File, Span
 from hfvision.formats.files.tree import FileTree, local_file
+from hfvision.storage.clients import Transfer
+from hfvision.storage.faults import DamagedError, OfflineError
+from hfvision.storage.hub import as_hub_url
+from hfvision.storage.locks import locked
+from hfvision.storage.of_datasets import options_for
+from hfvision.storage.store import Store
+from hfvision.storage.urls import joined, local_path, shown_url
 
 MIRROR_VARIABLE = "HFVISION_MIRROR"
 HUB = "https://huggingface.co/datasets"
@@ -22,17 +30,25 @@ _HASHES = {32: "md5", 40: "sha1", 64: "sha256"}
 
 
 class Download(NamedTuple):
-    """`checksum` is an MD5, SHA-1 or SHA-256 in hex. `name` is for an address whose end does not tell the format."""
+    """One official file.
+
+    Attributes:
+        checksum: An MD5, SHA-1 or SHA-256 in hex.
+        name: For an address whose end does not tell the format.
+        mirrors: Further addresses of the file, which are tried in turn if `url` fails.
+    """
 
     url: str
     checksum: str | None
     splits: tuple[str, ...] = ()
     name: str = ""
+    mirrors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Fetcher:
-    """With `in_place`, a zip that is not in the cache is read at its address, a member at a time."""
+    """`mirror` has the user's hosts, parted by spaces. With `in_place`, a zip that is not in the cache is read at its
+    address, a member at a time."""
 
     mirror: str | None = None
     in_place: bool = False
@@ -46,75 +62,111 @@ class Fetcher:
                 if archive_stem(file.name):
                     archives.append(Archive(file, source))
                 else:
-                    files.append(replace(file, member=Span(source, 0, file.size)))
+                    files.append(replace(file, member=Span(str(source), 0, file.size)))
         return FileTree(self._cache, files, archives, splits)
 
     @property
     def _cache(self) -> Path:
         return Path(self.config.cache_dir or datasets.config.DOWNLOADED_DATASETS_PATH)
 
-    def _fetch(self, download: Download) -> tuple[File, str]:
+    def _fetch(self, download: Download) -> tuple[File, str | RemoteZip]:
         """The file under its address, and where its bytes are."""
-        url, path = download.url, urlsplit(download.url).path
+        path, urls = urlsplit(download.url).path, [download.url, *download.mirrors]
         if self.mirror:
-            url = self.mirror.rstrip("/") + path
-        name = download.name or path.rpartition("/")[2]
-        in_place = self.in_place and name.endswith(".zip") and not self._is_cached(url)
-        config = self.config.copy()
-        config.cache_dir, config.use_etag, config.download_desc = self._cache, False, name
-        try:
-            if in_place and (size := _size_if_seekable(url)):
-                return File(name, url, size, (0, 0)), url
-            local = Path(datasets.DownloadManager(download_config=config).download(url))
-        except Exception as error:  # each protocol's library has errors of its own
-            raise DataError(
-                f"{url} could not be downloaded ({type(error).__name__}: {error}). Try again, name a mirror with the "
-                f"option mirror or {MIRROR_VARIABLE}, or get the file yourself and give its folder as data_dir."
-            ) from error
-        self._verify(local, url, (download.checksum or "").lower())
-        return replace(local_file(name, local), location=url), str(local)
+            hosts = [self.mirror] if local_path(self.mirror) else self.mirror.split()
+            urls = [joined(host, path.lstrip("/")) for host in hosts]
+        name, checksum = download.name or path.rpartition("/")[2], (download.checksum or "").lower()
+        failures = []
+        for url in sorted(urls, key=lambda url: not self._kept(url)):
+            try:
+                if self.in_place and name.endswith(".zip") and (remote := self._in_place(url)):
+                    return File(name, shown_url(url), remote.size, (0, 0)), remote
+                local = self._local_copy(url, name, checksum)
+                return replace(local_file(name, local), location=shown_url(url)), str(local)
+            except DamagedError as error:
+                failures.append(f"{error}: it is cut off, damaged or another file.")
+            except (OSError, ValueError) as error:
+                failures.append(f"{shown_url(url)} could not be downloaded: {error}")
+        raise DataError(
+            f"{' '.join(failures)} Try again, name a mirror with the option mirror or {MIRROR_VARIABLE}, or get the "
+            "file yourself and give its folder as data_dir."
+        )
 
-    def _receipt(self, url: str) -> Path:
-        """Holds the path of the file that was fetched from `url` and, on a second line, how it was when verified."""
-        return self._cache / f"{hashlib.sha256(url.encode()).hexdigest()}.verified"
+    def _in_place(self, url: str) -> RemoteZip | None:
+        if self._kept(url) or local_path(url):
+            return None
+        store, name = self._store(url)
+        size, _, has_ranges = store.info(name)
+        return RemoteZip(store, name, size) if size and has_ranges else None
 
-    def _is_cached(self, url: str) -> bool:
-        return self._receipt(url).exists() and Path(self._receipt(url).read_text().partition("\n")[0]).is_file()
+    def _local_copy(self, url: str, name: str, checksum: str) -> Path:
+        """It is hashed once, since that takes a minute for the largest files."""
+        own, receipt = self._own_path(url), self._own_path(url).with_suffix(".verified")
+        kept = None if self.config.force_download else self._kept(url)
+        if kept and receipt.exists() and receipt.read_text() == _state(kept, checksum):
+            return kept
+        self._cache.mkdir(parents=True, exist_ok=True)
+        with locked(own.with_suffix(".downloading")):
+            if given := local_path(url):
+                _check(checksum, copy := given.absolute(), f"{url} ")
+            elif not self.config.force_download and (kept := self._kept(url)) and _is_right(checksum, kept):
+                copy = kept
+            else:
+                self._download(url, copy := own, name, checksum)
+            receipt.write_text(_state(copy, checksum))
+        return copy
 
-    def _verify(self, path: Path, url: str, checksum: str) -> None:
-        """Once for each file, since hashing takes a minute for the largest. An empty `checksum` accepts any."""
-        receipt, status = self._receipt(url), path.stat()
-        state = f"{path}\n{status.st_size} {status.st_mtime_ns} {checksum}"
-        if receipt.exists() and receipt.read_text() == state:
-            return
-        if checksum and (found := _file_checksum(path, _HASHES[len(checksum)])) != checksum:
-            if path.is_relative_to(self._cache):
-                path.unlink(missing_ok=True)
-            raise DataError(
-                f"{url} has the checksum {found}, not {checksum}: it is cut off, damaged or another file. Try again "
-                "or use another mirror. If you trust the file, get it yourself and give its folder as data_dir."
-            )
-        receipt.parent.mkdir(parents=True, exist_ok=True)
-        receipt.write_text(state)
+    def _download(self, url: str, path: Path, shown_name: str, checksum: str) -> None:
+        """The unfinished file stays if it fails, and the next run goes on from there if a checksum can vouch for it."""
+        (store, name), unfinished = self._store(url), path.with_suffix(".incomplete")
+        path.unlink(missing_ok=True)
+        if self.config.force_download:
+            unfinished.unlink(missing_ok=True)
+        is_quiet = self.config.disable_tqdm or not datasets.is_progress_bar_enabled()
+        with tqdm(desc=shown_name, unit="B", unit_scale=True, delay=1, disable=is_quiet) as bar:
 
+            def report(nbytes: int, size: int | None) -> None:
+                bar.total = size
+                bar.update(nbytes - bar.n)
 
-def _file_checksum(path: Path, algorithm: str) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, algorithm).hexdigest()
+            store.download(name, Transfer(unfinished, None, bool(checksum), report), partial(_check, checksum))
+        unfinished.replace(path)
+
+    def _store(self, url: str) -> tuple[Store, str]:
+        if datasets.config.HF_HUB_OFFLINE:
+            raise OSError(f"it is not in {self._cache}, and {OfflineError()}.")
+        return Store.of_file(as_hub_url(url), options_for(as_hub_url(url), self.config))
+
+    def _own_path(self, url: str) -> Path:
+        """As `datasets` names the copy of a URL."""
+        return self._cache / hashlib.sha256(url.encode()).hexdigest()
+
+    def _kept(self, url: str) -> Path | None:
+        """A receipt has the path of the copy and, on a second line, how that was when it was verified."""
+        copy = self._own_path(url)
+        with suppress(FileNotFoundError):
+            copy = Path(copy.with_suffix(".verified").read_text().partition("\n")[0])
+        return copy if copy.is_file() else None
 
 
 def is_checksum(text: str) -> bool:
     return len(text) in _HASHES and not text.lower().strip("0123456789abcdef")
 
 
-def _size_if_seekable(url: str) -> int | None:
-    if datasets.config.HF_HUB_OFFLINE or not url.startswith("http"):
-        return None
-    filesystem, path = fsspec.url_to_fs(url, client_kwargs={"trust_env": True})
-    with filesystem.open(path, block_size=1) as file:
-        try:
-            file.seek(-1, os.SEEK_END)
-            file.read(1)
-        except ValueError:  # the server does not give parts of files
-            return None
-        return file.size
+def _state(path: Path, checksum: str) -> str:
+    status = path.stat()
+    return f"{path}\n{status.st_size} {status.st_mtime_ns} {checksum}"
+
+
+def _check(checksum: str, path: Path, subject: str = "") -> None:
+    """An empty `checksum` accepts any file."""
+    with path.open("rb") as file:
+        if checksum and (found := hashlib.file_digest(file, _HASHES[len(checksum)]).hexdigest()) != checksum:
+            raise DamagedError(f"{subject}has the checksum {found}, not {checksum}")
+
+
+def _is_right(checksum: str, path: Path) -> bool:
+    with suppress(DamagedError):
+        _check(checksum, path)
+        return True
+    return False

@@ -86,6 +86,8 @@ class File:
         try:
             return self.member.read() if self.member else Path(self.location).read_bytes()
         except OSError as error:
+            if error.errno is None:  # of a remote archive, and no fault of this file
+                raise
             raise DataError(f"{self} cannot be read: {error.strerror}. Check the file and its permissions.") from None
 
     def array(self) -> np.ndarray:

@@ -117,13 +117,14 @@ def _class_names(splits: dict[str, list[Labelled]], listed: set[str]) -> tuple[s
     return tuple(sorted(names, key=int if numbers else str))
 
 
+_RGB_REVISION, _REVISION = "c877bcd43f099cd0196738f714544e355477f3fd", "1ce6f1bfb56db63fd91b6ecc466ea67f2509774c"
 _EUROSAT = [
-    Download(f"{HUB}/torchgeo/eurosat/resolve/main/{name}", checksum, splits)
-    for name, checksum, splits in (
-        ("EuroSAT.zip", "c8fa014336c82ac7804f0398fcb19387", USUAL_SPLITS),
-        ("eurosat-train.txt", "908f142e73d6acdf3f482c5e80d851b1", ("train",)),
-        ("eurosat-val.txt", "95de90f2aa998f70a3b2416bfe0687b4", ("validation",)),
-        ("eurosat-test.txt", "7ae5ab94471417b6e315763121e67c5f", ("test",)),
+    Download(f"{HUB}/torchgeo/eurosat/resolve/{revision}/{name}", checksum, splits)
+    for revision, name, checksum, splits in (
+        (_RGB_REVISION, "EuroSAT.zip", "c8fa014336c82ac7804f0398fcb19387", USUAL_SPLITS),
+        (_REVISION, "eurosat-train.txt", "908f142e73d6acdf3f482c5e80d851b1", ("train",)),
+        (_REVISION, "eurosat-val.txt", "95de90f2aa998f70a3b2416bfe0687b4", ("validation",)),
+        (_REVISION, "eurosat-test.txt", "7ae5ab94471417b6e315763121e67c5f", ("test",)),
     )
 ]
 

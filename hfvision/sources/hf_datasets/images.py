@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
-import pyarrow as pa
-from datasets import Image
 
 from hfvision.codecs.decoding import upright_pixels
 from hfvision.codecs.encoded import Encoded
@@ -16,6 +14,7 @@ from hfvision.formats.records.mask_files import picture_values
 from hfvision.formats.records.semantic import MaskRules
 from hfvision.items.rasters import ArrayRaster, Raster, label_raster, present_values
 from hfvision.items.tensors import is_tensor, to_numpy
+from hfvision.storage.of_datasets import read_image_at
 from hfvision.window import Window
 
 
@@ -28,10 +27,7 @@ def file_bytes(value: Any, name: str) -> bytes | None:
     if not isinstance(value, str):
         return value if isinstance(value, bytes) else None
     try:
-        if "://" not in value:
-            return Path(value).read_bytes()
-        # The public way to read as `datasets` does, from an archive, a server or the Hub.
-        return Image().embed_storage(pa.array([{"bytes": None, "path": value}], Image().pa_type))[0]["bytes"].as_py()
+        return read_image_at(value) if "://" in value else Path(value).read_bytes()
     except OSError as error:
         raise DataError(f"{name} cannot be read from {value}: {error}. Put the file back, or take it out.") from None
 

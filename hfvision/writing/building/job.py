@@ -19,11 +19,11 @@ from hfvision.formats.registry.source import SourceDataset
 from hfvision.shards.manifest import Format, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row
 from hfvision.shards.shard_writer import shard_paths, write_shard
+from hfvision.storage.store import Store
 from hfvision.writing.attempts import Attempt
 from hfvision.writing.building.planning import PlannedShard
 from hfvision.writing.building.storing import Storing
 from hfvision.writing.software import software
-from hfvision.writing.stores import Store
 
 Advance = Callable[[int], object]
 """Is told how many more rows are done. It may raise, to stop the work."""

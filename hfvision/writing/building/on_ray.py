@@ -74,7 +74,7 @@ def _checked_job(order: _RayJob) -> BuildJob:
     job: BuildJob = unpickled_on_node(order.job, order.software)
     if not job.attempt.sees_mark():
         raise DataError(
-            f"{node} does not see this build's {job.store.shown}. Build into object storage, or into a folder that "
+            f"{node} does not see this build's {job.store}. Build into object storage, or into a folder that "
             "every node has at that path, and run one build there at a time."
         )
     where = job.source.data_dir or "the downloads"

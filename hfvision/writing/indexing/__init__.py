@@ -21,9 +21,10 @@ from hfvision.shards.manifest import (
 )
 from hfvision.shards.manifest import Split as Split
 from hfvision.shards.manifest import StoredFile as StoredFile
-from hfvision.shards.remote import url_secrets
 from hfvision.shards.shard_writer import shard_paths as shard_paths
 from hfvision.sources.hf_datasets.layout import Layout
+from hfvision.storage.store import Store
+from hfvision.storage.urls import url_secrets
 from hfvision.validation import at_least, one_of
 from hfvision.writing import adding
 from hfvision.writing.adding import Mode
@@ -36,7 +37,6 @@ from hfvision.writing.indexing.numbering import renumbered_index as renumbered_i
 from hfvision.writing.indexing.parts import SCANS, Part, Parts, scanned
 from hfvision.writing.indexing.scanning import Scanner
 from hfvision.writing.parallel import Executor, check_executor
-from hfvision.writing.stores import Store
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -129,7 +129,7 @@ def _new_files(files: list[SourceFile], extended: Manifest | None, options: Mapp
 def _seems_unchanged(file: SourceFile, shard: Shard, options: Mapping[str, Any]) -> bool:
     assert shard.outside
     if file.is_remote:
-        return Store.remote(file.folder, options).size(file.name) in (None, shard.bytes)
+        return Store.at(file.folder, options).size(file.name) in (None, shard.bytes)
     status = Path(file.folder, file.name).stat()
     return (status.st_size, status.st_mtime_ns) == (shard.bytes, shard.outside.changed)
 

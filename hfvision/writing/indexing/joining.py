@@ -12,11 +12,11 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.shards.index import Index, table_bytes
 from hfvision.shards.manifest import Manifest, Shard, Split, StoredFile
 from hfvision.shards.shard_writer import shard_paths
+from hfvision.storage.store import Store
 from hfvision.writing import adding, identities
 from hfvision.writing.destinations import Destination
 from hfvision.writing.indexing.numbering import renumbered_index
 from hfvision.writing.indexing.parts import Part
-from hfvision.writing.stores import Store
 
 
 def stored_splits(

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from braceexpand import braceexpand
 
 from hfvision.errors import DataError
-from hfvision.shards.folders import local_path, open_folder
+from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import MANIFEST_NAME, Format
-from hfvision.shards.remote import shown_url
 from hfvision.shards.split_names import SPLIT_WORDS, choose_split
+from hfvision.storage.store import Store
+from hfvision.storage.urls import local_path, shown_url
 from hfvision.writing.adding import checked_split
-from hfvision.writing.stores import Store
 
 _CONTAINERS: dict[str, Format] = {".tar": "tar", ".parquet": "parquet", ".arrow": "arrow"}
 _COMPRESSED_TAR = re.compile(r"\.(tar\.(gz|bz2|xz|zstd?|lz4)|t[gbx]z2?)$", re.IGNORECASE)
@@ -132,7 +132,7 @@ def _at_url(place: str, out: str, options: Mapping[str, Any]) -> list[SourceFile
     address, mark, query = place.partition("?")
     folder, _, name = address.rstrip("/").rpartition("/")
     if "*" in name:
-        names = Store.remote(folder + mark + query, options).names(depth=1)
+        names = Store.at(folder + mark + query, options).names(depth=1)
         return _among(folder, mark + query, [own for own in names if Path(own).match(name)])
     if Path(name).suffix.lower() in _CONTAINERS or _COMPRESSED_TAR.search(name):
         return [_file(folder, name, mark + query)]
@@ -140,7 +140,7 @@ def _at_url(place: str, out: str, options: Mapping[str, Any]) -> list[SourceFile
         with suppress(DataError, PermissionError):
             open_folder(place, options).manifest()
             return [SourceFile(place, MANIFEST_NAME)]
-    return _among(address.rstrip("/"), mark + query, Store.remote(place, options).names())
+    return _among(address.rstrip("/"), mark + query, Store.at(place, options).names())
 
 
 def _among(root: str, query: str, names: Iterable[str]) -> list[SourceFile]:

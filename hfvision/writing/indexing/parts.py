@@ -18,12 +18,12 @@ from hfvision.shards.folders import LocalFolder, open_folder
 from hfvision.shards.manifest import Format, Outside, Shard, Skipped, StoredFile
 from hfvision.shards.outside import Folder, Holders
 from hfvision.shards.split_names import choose_split
+from hfvision.storage.store import Store
 from hfvision.writing.attempts import Attempt
 from hfvision.writing.indexing.listing import SourceFile
 from hfvision.writing.indexing.scanning import Scan, Scanner
 from hfvision.writing.parallel import Executor, in_order
 from hfvision.writing.software import software
-from hfvision.writing.stores import Store
 
 SCANS = "scans"
 """The folder in the store where the indexes wait, with their receipts."""
@@ -141,8 +141,8 @@ def _stamp(options: Mapping[str, Any], file: SourceFile) -> object:
         status = Path(file.folder, file.name).stat()
         return status.st_size, status.st_mtime_ns
     with suppress(OSError):  # the download will tell
-        if stamp := Store.remote(file.folder, options).stamp(file.name):
-            return stamp
+        if (info := Store.at(file.folder, options).info(file.name)).marks:
+            return info.size, info.marks
     return uuid.uuid4()
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import mmap
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,10 +18,8 @@ from hfvision.errors import DataError, ShardError, Tally
 from hfvision.formats.records.findings import counting, remark
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.arrow_rows import row_reader
-from hfvision.shards.folders import DEFAULT_TIMEOUT
 from hfvision.shards.index import PREFIX_BYTES, Locator, Sought, index_bytes
 from hfvision.shards.manifest import Skipped, StoredFile
-from hfvision.shards.remote import Remote
 from hfvision.shards.schema import Row
 from hfvision.shards.spool import Spool
 from hfvision.shards.tables import image_files, table_batches, table_schema
@@ -30,11 +27,13 @@ from hfvision.sources.hf_datasets.foreign import ForeignRows
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.roles import is_picture_name
 from hfvision.sources.hf_datasets.tar_samples import TarSamples, sample_features
+from hfvision.storage.clients import Transfer
+from hfvision.storage.faults import MissingError
+from hfvision.storage.store import Store
 from hfvision.targets.table import task_kind
 from hfvision.writing.indexing.listing import SourceFile
 from hfvision.writing.indexing.tars import tar_samples
 
-_ANY_SIZE = 2**62
 _RELEASE_BYTES = 16 * 2**20
 
 _Entry = tuple[str, Callable[[], tuple[Mapping[str, Any], list[int]]]]
@@ -86,12 +85,13 @@ class Scanner:
         if not file.is_remote:
             yield Path(file.folder, file.name)
             return
-        remote = Remote(file.folder, self.storage_options, DEFAULT_TIMEOUT)
-        with tempfile.TemporaryDirectory(prefix="hfvision-") as scratch:
-            remote.retrying(
-                file.name, partial(remote.download, file.name, Path(scratch, "copy"), _ANY_SIZE), Path(scratch)
-            )
-            yield Path(scratch, "copy")
+        store = Store.at(file.folder, self.storage_options)
+        with store.scratch() as scratch:
+            try:
+                store.download(file.name, Transfer(scratch / "copy"))
+            except MissingError as error:
+                raise ShardError(str(error)) from None
+            yield scratch / "copy"
 
     def _tar(self, path: Path, name: str, scan: Scan) -> tuple[Scan, bytes]:
         samples = TarSamples(self.layout)

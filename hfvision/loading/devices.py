@@ -1,0 +1,48 @@
+"""Moves small tensors between the host and a device without making either wait for the other."""
+
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_WITHOUT_FLOAT64 = {"mps"}
+_MOST_REMEMBERED_NUMBERS = 2**16
+_on_host: Any = WeakTensorKeyDictionary()
+
+
+def checked_device(device: torch.device | str | int | None) -> torch.device | None:
+    """It must not start CUDA, as `torch.cuda.is_available` does: a launcher may still fork."""
+    if device is not None and (isinstance(device, int) or "cuda" in str(device)) and not torch.cuda.device_count():
+        raise ValueError(f"device is {device!r}, but torch finds no CUDA device. Leave it out, or give 'cpu'.")
+    return None if device is None else torch.device(device)
+
+
+def moved(tensor: torch.Tensor, device: torch.device, non_blocking: bool = False) -> torch.Tensor:
+    """The tensor on that device. Small ones of whole numbers are remembered, for `host_values`."""
+    if tensor.dtype == torch.float64 and device.type in _WITHOUT_FLOAT64:
+        tensor = tensor.float()
+    copy = tensor.to(device, non_blocking=non_blocking)
+    is_small = tensor.numel() <= _MOST_REMEMBERED_NUMBERS and not tensor.is_floating_point() and tensor.ndim <= 2
+    if is_small and tensor.is_cpu and not copy.is_cpu and copy.is_contiguous() and not copy.is_inference():
+        _on_host[copy] = tensor.clone(memory_format=torch.contiguous_format), copy._version
+    return copy
+
+
+def host_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor on the CPU. To read one from a GPU waits for all the work before it, so a remembered copy is used."""
+    base = tensor if tensor._base is None else tensor._base
+    values, version = (None, None) if tensor.is_cpu else _on_host.get(base, (None, None))
+    if values is None or base._version != version or base.dtype != tensor.dtype:
+        return tensor.cpu()
+    return values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def beside(tensor: torch.Tensor, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`values` on the device of `tensor`, and by default of its dtype. `new_tensor` would wait for a GPU."""
+    return torch.as_tensor(values, dtype=dtype or tensor.dtype).to(tensor.device, non_blocking=True)
+
+
+def single_objects(target: dict[str, torch.Tensor]) -> slice | torch.Tensor:
+    """An index of the objects that are no crowds."""
+    is_crowd = host_values(target["iscrowd"]) != 0
+    return beside(target["iscrowd"], (~is_crowd).nonzero()[:, 0], torch.int64) if is_crowd.any() else slice(None)

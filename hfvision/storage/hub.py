@@ -1,0 +1,162 @@
+"""A folder of a repository on the Hugging Face Hub, through huggingface_hub's own session, backoff and uploads.
+
+Its fsspec file system is not used: that lists a folder before it reads a file, keeps the listing, and makes a commit of
+every write. The Hub limits both listings and commits.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff
+
+from hfvision.storage.faults import OfflineError, StatusError
+from hfvision.storage.web import Response, WebClient
+
+_ADDRESS = re.compile(
+    r"hf://(?:(?P<kind>dataset|space|model)s/)?(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/\w+|[^/]+))?(?:/+(?P<folder>.*?))?/*"
+)
+_RESOLVE = re.compile(r"https://(?:huggingface|hf)\.co/((?:datasets/|spaces/)?[^/]+/[^/]+)/resolve/([^/]+)/([^?]+).*")
+_FORBIDDEN = 403
+
+
+class _Address(NamedTuple):
+    kind: str
+    repository: str
+    revision: str
+    folder: str
+
+
+def is_repository(url: str) -> bool:
+    """The Hub's buckets are plain object storage."""
+    return url.startswith("hf://") and not url.startswith("hf://buckets/")
+
+
+def as_hub_url(url: str) -> str:
+    """The hf:// form of a file's address on huggingface.co, with which tokens and HF_ENDPOINT apply. Others stay."""
+    return f"hf://{found[1]}@{found[2]}/{unquote(found[3])}" if (found := _RESOLVE.fullmatch(url)) else url
+
+
+class HubClient(WebClient):
+    """Its options are `token`, `endpoint` and `revision`."""
+
+    tries = 2
+    refusal_remedy = (
+        "Check the name and the revision. For a private or gated repository, or to write, log in with `hf auth login` "
+        "or set HF_TOKEN."
+    )
+
+    def __init__(self, url: str, options: Mapping[str, Any], silence: float) -> None:
+        found = _ADDRESS.fullmatch(url)
+        if not found or found["repository"].startswith("datasets/"):
+            raise ValueError("an address on the Hub is hf://datasets/OWNER/NAME, maybe with @REVISION and /FOLDER")
+        if unknown := options.keys() - {"token", "endpoint", "revision", "block_size", "expand_info"}:
+            raise ValueError(f"the Hub takes the options token, endpoint and revision, not {min(unknown)}")
+        revision = options.get("revision") or unquote(found["revision"] or "main")
+        self._address = _Address(found["kind"] or "model", found["repository"], revision, found["folder"] or "")
+        self._api = huggingface_hub.HfApi(options.get("endpoint"), options.get("token"), library_name="hfvision")
+        self._silence = silence
+        self._signed: dict[str, str] = {}
+
+    def path(self, name: str) -> str:
+        return f"{self._address.folder}/{name}".lstrip("/")
+
+    def version(self, name: str) -> str | None:
+        with self._stream("HEAD", self._url(name), self._login(), follow_redirects=False) as response:
+            return response.headers.get("X-Repo-Commit")
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        """The Hub sends each request on to a signed address, where further ones do not count against its limit."""
+        try:
+            return super().read_range(name, start, stop)
+        except StatusError as error:
+            if error.status != _FORBIDDEN or self._signed.pop(name, None) is None:
+                raise
+        return super().read_range(name, start, stop)  # the signature had expired
+
+    def names(self, depth: int | None) -> list[str]:
+        return [name for name in self.sizes() if depth is None or name.count("/") < depth]
+
+    def sizes(self) -> dict[str, int]:
+        """Of all files in the folder and beneath it."""
+        kind, repository, revision, folder = self._address
+        with suppress(errors.EntryNotFoundError), _offline_as_error():
+            tree = self._api.list_repo_tree(
+                repository, folder or None, recursive=True, revision=revision, repo_type=kind
+            )
+            files = (entry for entry in tree if isinstance(entry, huggingface_hub.RepoFile))
+            return {file.path.removeprefix(self.path("")): file.size for file in files}
+        return {}
+
+    def prepare_commits(self) -> bool:
+        """Makes sure that the token may write, which takes no commit. True if the repository had to be created."""
+        kind, repository, revision, _ = self._address
+        with _offline_as_error():
+            if is_new := not self._api.repo_exists(repository, repo_type=kind):
+                self._api.create_repo(repository, repo_type=kind, private=True)
+            probe = huggingface_hub.CommitOperationAdd(self.path("probe.txt"), b"probe")
+            self._api.preupload_lfs_files(repository, [probe], repo_type=kind, revision=revision)
+        return is_new
+
+    def upload(self, files: Mapping[str, Path]) -> None:
+        """Sends their bytes, which nobody sees before a commit names them. The Hub skips those that it has."""
+        kind, repository, revision, _ = self._address
+        added = [huggingface_hub.CommitOperationAdd(self.path(name), file) for name, file in files.items()]
+        self._api.preupload_lfs_files(repository, added, repo_type=kind, revision=revision)
+
+    def commit(self, files: Mapping[str, Path | bytes], removed: Collection[str], message: str) -> None:
+        """It may be repeated, as after an answer that was lost."""
+        kind, repository, revision, _ = self._address
+        present = self.sizes().keys() & set(removed) if removed else ()
+        operations: list[Any] = [huggingface_hub.CommitOperationDelete(self.path(name)) for name in sorted(present)]
+        operations += [huggingface_hub.CommitOperationAdd(self.path(name), file) for name, file in files.items()]
+        self._api.create_commit(repository, operations, commit_message=message, repo_type=kind, revision=revision)
+
+    def _error(self, got: Response) -> OSError:
+        """Only EntryNotFound means a missing file. A repository that may not be read is answered 401 or 404."""
+        code = got.headers.get("X-Error-Code", "")
+        if code == "EntryNotFound":
+            return FileNotFoundError()
+        return StatusError(got.status, got.headers.get("X-Error-Message") or code or got.reason, got.headers)
+
+    @contextmanager
+    def _request(self, name: str, headers: dict[str, str]) -> Iterator[Response]:
+        is_part = bool(re.fullmatch(r"bytes=\d+-\d+", headers.get("Range", "")))
+        signed = self._signed.get(name) if is_part else None
+        with self._stream("GET", signed or self._url(name), headers | ({} if signed else self._login())) as response:
+            if is_part and response.history and response.is_success and response.url.query:
+                self._signed[name] = str(response.url)
+            yield Response(response.status_code, response.reason_phrase, response.headers, response.iter_bytes())
+
+    @contextmanager
+    def _stream(self, method: Any, url: str, headers: dict[str, str], **settings: Any) -> Iterator[Any]:
+        pauses = {"base_wait_time": self._silence / 20, "max_wait_time": self._silence / 2}
+        with (
+            _offline_as_error(),
+            http_stream_backoff(method, url, headers=headers, timeout=self._silence, **pauses | settings) as response,
+        ):
+            yield response
+
+    def _url(self, name: str) -> str:
+        kind, repository, revision, _ = self._address
+        endpoint = self._api.endpoint
+        return huggingface_hub.hf_hub_url(
+            repository, self.path(name), repo_type=kind, revision=revision, endpoint=endpoint
+        )
+
+    def _login(self) -> dict[str, str]:
+        return build_hf_headers(token=self._api.token, library_name="hfvision")
+
+
+@contextmanager
+def _offline_as_error() -> Iterator[None]:
+    try:
+        yield
+    except errors.OfflineModeIsEnabled:
+        raise OfflineError from None

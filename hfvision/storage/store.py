@@ -1,0 +1,235 @@
+"""`Store`: a folder, on this machine or at a URL, with one rule for retrying and one for messages."""
+
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from hfvision.storage import faults
+from hfvision.storage.clients import Client, GoogleClient, Info, LocalClient, S3Client, Transfer
+from hfvision.storage.faults import DamagedError, MissingError, MissingPackageError, NoRangesError
+from hfvision.storage.hub import HubClient, is_repository
+from hfvision.storage.urls import folder_and_name, joined, local_path, redacted, shown_url
+from hfvision.storage.web import WebClient
+
+DEFAULT_TIMEOUT = 60.0
+_SILENCES_PER_TIMEOUT = 3
+_LONGEST_PAUSE = 600  # seconds
+_MOST_ASKED_PAUSES = 10
+_CLIENTS: dict[str, type[Client]] = {
+    **dict.fromkeys(("http", "https"), WebClient),
+    **dict.fromkeys(("s3", "s3a"), S3Client),
+    **dict.fromkeys(("gs", "gcs"), GoogleClient),
+}
+_jitter = random.SystemRandom()  # a user's seed must neither steer it nor be used up
+
+Result = TypeVar("Result")
+
+
+class Store:
+    """Names are relative to it, with forward slashes. Its messages hold no secret of the URL or of the options.
+
+    A request is tried again after longer and longer pauses, until nothing has arrived for about `timeout` seconds.
+    Each process makes a client of its own, so none that was made before a fork is used after it.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float, shown: str) -> None:
+        if not timeout > 0:
+            raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}.")
+        self.url, self.timeout, self._options, self._shown = url, timeout, dict(options), shown
+        self._clients: dict[int, Client] = {}
+
+    @classmethod
+    def local(cls, folder: Path) -> Self:
+        return cls(folder.absolute().as_posix(), {}, DEFAULT_TIMEOUT, str(folder))
+
+    @classmethod
+    def at(cls, place: str, options: Mapping[str, Any] | None = None, timeout: float = DEFAULT_TIMEOUT) -> Self:
+        """A protocol that is unknown or not installed is refused here. `options` are for its fsspec file system."""
+        if (folder := local_path(place)) is not None:
+            return cls.local(folder)
+        store = cls(place, options or {}, timeout, shown_url(place))
+        store._client()
+        return store
+
+    @classmethod
+    def of_file(cls, place: str, options: Mapping[str, Any] | None = None) -> tuple[Self, str]:
+        """The folder of a file, and its name there."""
+        if (path := local_path(place)) is not None:
+            return cls.local(path.parent), path.name
+        folder, name = folder_and_name(place)
+        return cls.at(folder, options), name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.url, self._options, self.timeout, self._shown)
+
+    def __str__(self) -> str:
+        return self._shown
+
+    def __truediv__(self, name: str) -> Self:
+        url = f"{self.url}/{name}" if self.is_local else joined(self.url, name)
+        return type(self)(url, self._options, self.timeout, f"{self}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return self.url.startswith("/")
+
+    def pinned(self, name: str) -> Self:
+        """The folder as it is now, whatever is committed later, if its storage has revisions. `name` is in it."""
+        version = self.request(name, lambda client: client.version(name))
+        return type(self)(self.url, self._options | {"revision": version}, self.timeout, str(self)) if version else self
+
+    def read(self, name: str) -> bytes | None:
+        with suppress(MissingError):
+            return self.request(name, lambda client: client.read(name))
+        return None
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        """Raises NoRangesError if the server gives only whole files."""
+
+        def read(client: Client) -> bytes:
+            if len(data := client.read_range(name, start, stop)) != stop - start:
+                raise DamagedError(f"ends before byte {stop}")
+            return data
+
+        return self.request(name, read) if stop > start else b""
+
+    def download(self, name: str, transfer: Transfer, check: Callable[[Path], None] | None = None) -> None:
+        """Fills `transfer.path`. `check` raises DamagedError for a wrong file, which then gets one more try."""
+
+        def download(client: Client) -> None:
+            try:
+                client.download(name, transfer)
+                if check:
+                    check(transfer.path)
+            except DamagedError:
+                os.truncate(transfer.path, 0)
+                raise
+
+        self.request(name, download, transfer)
+
+    def info(self, name: str) -> Info:
+        return self.request(name, lambda client: client.info(name))
+
+    def size(self, name: str) -> int | None:
+        with suppress(MissingError):
+            return self.info(name).size
+        return None
+
+    def names(self, depth: int | None = None) -> list[str]:
+        return self.request("", lambda client: client.names(depth))
+
+    def write(self, name: str, data: bytes) -> None:
+        self.request(name, lambda client: client.write(name, data))
+
+    def take(self, name: str, file: Path) -> None:
+        """Store a file from `scratch`."""
+        self.request(name, lambda client: client.take(name, file))
+
+    def copy(self, source: str, name: str) -> None:
+        def copy(client: Client) -> None:
+            try:
+                client.copy(source, name)
+            except NotImplementedError:  # SFTP and FTP servers do not copy
+                with self.scratch() as scratch:
+                    client.download(source, Transfer(scratch / "file"))
+                    client.take(name, scratch / "file")
+
+        self.request(name, copy)
+
+    def remove(self, name: str) -> None:
+        with suppress(MissingError):
+            self.request(name, lambda client: client.remove(name))
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty local folder. In a local store it lies inside, so that its files need only be renamed."""
+        with tempfile.TemporaryDirectory(prefix="hfvision-", dir=self.url if self.is_local else None) as folder:
+            yield Path(folder)
+
+    def request(self, name: str, send: Callable[[Any], Result], transfer: Transfer | None = None) -> Result:
+        """`send` is given this process's client. A download that gets further than before starts its tries anew."""
+        client, patience = self._client(), _Patience(self.timeout)
+        while True:
+            furthest = transfer.furthest if transfer else 0
+            try:
+                return send(client)
+            except Exception as error:  # each protocol's library has errors of its own
+                if isinstance(error, NoRangesError) or (transfer and _is_of_the_disk(error, transfer.path)):
+                    raise
+                if transfer and transfer.furthest > furthest and not isinstance(error, DamagedError):
+                    patience = _Patience(self.timeout)
+                if (pause := patience.pause_after(error, client.tries)) is None:
+                    raise self._explained(error, name, client) from None
+            time.sleep(pause)
+
+    def _explained(self, error: Exception, name: str, client: Client) -> Exception:
+        where = f"{self}/{name}".removesuffix("/")
+        cause = redacted(faults.described(error), "" if self.is_local else self.url, self._options).rstrip(".")
+        if isinstance(error, DamagedError):
+            return DamagedError(f"{where} {error}")
+        if isinstance(error, FileNotFoundError):
+            return MissingError(f"{where} is missing. Check the address, and that the bucket or folder exists.")
+        if self.is_local:
+            return OSError(f"{where} cannot be used ({cause}). Check the permissions and the free space.")
+        if faults.is_refusal(error):
+            return PermissionError(f"{where} was refused: {cause}. {client.refusal_remedy}")
+        if isinstance(error, faults.OfflineError):
+            return ConnectionError(f"{where} cannot be reached, since {cause}. Unset it.")
+        if not faults.may_pass(error):
+            return OSError(f"{where} cannot be used ({cause}). {client.refusal_remedy}")
+        return ConnectionError(
+            f"{where} could not be fetched or stored in several tries: {cause}. "
+            "Check the server and the network, or raise the stream's timeout."
+        )
+
+    def _client(self) -> Client:
+        if (process := os.getpid()) not in self._clients:
+            protocol = self.url.partition("://")[0].lower()
+            kind = LocalClient if self.is_local else HubClient if is_repository(self.url) else _CLIENTS.get(protocol)
+            try:
+                client = (kind or Client)(self.url, self._options, self.timeout / _SILENCES_PER_TIMEOUT)
+            except ImportError as error:
+                remedy = {S3Client: "pip install 'hfvision[s3]'", GoogleClient: "pip install gcsfs"}.get(kind, error)  # type: ignore[arg-type]
+                raise MissingPackageError(f"{self} needs a package that is not installed: {remedy}") from None
+            except Exception as error:
+                kind_of_error = ValueError if isinstance(error, ValueError | TypeError) else OSError
+                cause = redacted(str(error), self.url, self._options).rstrip(".")
+                raise kind_of_error(f"{self} cannot be used: {cause}. {Client.refusal_remedy}") from None
+            self._clients[process] = client
+        return self._clients[process]
+
+
+class _Patience:
+    """Counts the failures of one request."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._since = timeout, time.monotonic()
+        self._failures = self._damaged = self._asked = 0
+
+    def pause_after(self, error: Exception, tries: int) -> float | None:
+        """The seconds before the next try, or None if there is to be none."""
+        if isinstance(error, DamagedError):
+            self._damaged += 1
+            return 0 if self._damaged == 1 else None
+        if isinstance(error, FileNotFoundError) or not faults.may_pass(error):
+            return None
+        asked = faults.asked_pause(error)
+        if asked is not None and asked <= _LONGEST_PAUSE and self._asked < _MOST_ASKED_PAUSES:
+            self._asked += 1
+            self._since = time.monotonic() + asked
+            return asked + _jitter.uniform(0, self._timeout / 60)
+        self._failures += 1
+        if self._failures >= tries or time.monotonic() - self._since > self._timeout:
+            return None
+        # The pauses add up to a quarter of the timeout, and to all of it where the server is asked too much.
+        whole = self._timeout / (1 if faults.status_of(error) == faults.TOO_MANY_REQUESTS else 4)
+        return whole * 2.0 ** (self._failures - Client.tries) * _jitter.uniform(0.8, 1)
+
+
+def _is_of_the_disk(error: Exception, path: Path) -> bool:
+    return isinstance(error, OSError) and (error.errno in faults.DISK_FULL or str(error.filename) == str(path))
