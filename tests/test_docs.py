@@ -130,6 +130,11 @@ def _():
     }
 
 
+@given("storage.md")
+def _(server):
+    shards("coco_detection", "coco", "coco")
+
+
 @given("streaming.md")
 def _():
     return {"stream": shards("coco_detection", "coco", "coco")}

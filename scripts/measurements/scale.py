@@ -127,9 +127,9 @@ def measure_remote(folder: Path) -> None:
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         try:
             url = f"http://127.0.0.1:{server.stdout.readline().strip()}"
-            with measured("open, tile, shuffle and the first batch") as kept:
+            with measured("open, tile, shuffle and make a Loader") as kept:
                 tiles = hfvision.stream(url, cache_dir=folder.parent / "cache").tile(24).shuffle()
-                kept.append(next(iter(Loader(tiles, BATCH_SIZE))))
+                kept.append(Loader(tiles, BATCH_SIZE))
         finally:
             server.kill()
 
