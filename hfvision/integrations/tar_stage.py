@@ -76,7 +76,7 @@ class TarShards:
 
 def _listed_shards(folder: str) -> dict[str, TarShard]:
     try:
-        store = Store.at(folder)
+        store = Store.at(re.sub("^file:(?!//)", "", folder))  # as webdataset takes it
     except ValueError:  # a scheme that only webdataset opens
         return {}
     data = None

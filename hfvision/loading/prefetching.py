@@ -32,11 +32,15 @@ def sparse_shards(epochs: Epochs, schedule: Schedule) -> frozenset[str]:
     if stage.lane_count == 1 and not stage.is_shuffled and not stage.mixes:
         share = ranks_per_machine(schedule.world_size) / schedule.world_size
     reads: dict[str, float] = defaultdict(float)
+    places = {}
     for span in epochs.spans(0):
-        shard = span.files[-1][1]
+        folder, shard = span.files[-1]
         if isinstance(shard, Shard) and not shard.is_own_index and not (shard.outside and shard.outside.unpacked):
             reads[shard.sha256] += (span.stop - span.start) / span.lanes / shard.rows
-    return frozenset(name for name, read in reads.items() if read * share <= _MOST_SPARSE_SHARE)
+            places[shard.sha256] = folder, shard
+    sparse = {name: places[name] for name, read in reads.items() if read * share <= _MOST_SPARSE_SHARE}
+    has_ranges = {folder: folder.has_ranges(shard) for folder, shard in dict(sparse.values()).items()}
+    return frozenset(name for name, (folder, _) in sparse.items() if has_ranges[folder])
 
 
 def own_spans(epochs: Epochs, epoch: int, schedules: Sequence[Schedule]) -> list[ShardSpan]:

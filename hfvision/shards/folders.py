@@ -125,6 +125,7 @@ class LocalFolder:
 class RemoteFolder:
     def __init__(self, store: Store, access: Access) -> None:
         self.store, self.access, self.cache = store, access, access.cache
+        self._has_ranges: bool | None = None
 
     def __str__(self) -> str:
         return str(self.store)
@@ -152,6 +153,15 @@ class RemoteFolder:
 
     def watch(self, file: StoredFile) -> Callable[[], bool]:
         return _watch(self.cache.path(file), self.cache.path(file), file)
+
+    def has_ranges(self, file: StoredFile) -> bool:
+        """Asks for one byte of the file, unless the cache has it. Any other fault is told when the file is read."""
+        if self._has_ranges is None and not self.cache.path(file).exists():
+            try:
+                self._has_ranges = self.store.info(file.path).has_ranges
+            except OSError:
+                self._has_ranges = False
+        return self._has_ranges is not False
 
     def map(self, file: StoredFile) -> pa.Buffer:
         while True:

@@ -66,7 +66,8 @@ class Holders:
         if (local := local_path(outside.folder)) is not None:
             return LocalFolder(local, access, _REMEDY)
         options = access.storage_options if _shares_keys(folder, outside.folder) else {}
-        return RemoteFolder(Store.at(outside.folder, options, access.timeout), access)
+        pin = folder.store.pin_for(outside.folder) if isinstance(folder, RemoteFolder) else {}
+        return RemoteFolder(Store.at(outside.folder, options | pin, access.timeout), access)
 
 
 def _shares_keys(folder: Folder, url: str) -> bool:

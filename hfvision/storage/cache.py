@@ -32,6 +32,7 @@ _DEFAULT_LIMIT = 100 * 10**9
 _ENTRY = re.compile(r"[0-9a-f]{64}-(\d+)(\.\w+\.part)?")
 _LEDGER = "hfvision.ledger"
 _MOST_TIME_FOR_LISTING = 0.1  # a share of all time
+_SLOW_LISTING = 0.25  # seconds
 _THIS_MACHINE = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
 
 
@@ -50,10 +51,14 @@ class _Copy(NamedTuple):
 
 
 class _Ledger(msgspec.Struct):
-    """`bytes` counts the unfinished files, which are `parts`, in full. It is too high after files were removed."""
+    """`bytes` counts the unfinished files, which are `parts`, in full. It is too high after files were removed.
+
+    Before `next_listing`, in seconds since 1970, no process lists the folder for a copy that it can do without.
+    """
 
     bytes: int
     parts: list[str]
+    next_listing: float = 0
 
 
 class Claim(NamedTuple):
@@ -131,7 +136,7 @@ class Cache:
                 name, claim = self.path(file).name, None
                 if waits and (other := next((part for part in ledger.parts if part.startswith(f"{name}.")), None)):
                     claim = Claim(self.folder / other, ours=False)
-                elif not self._has_whole(file) and self._make_room(ledger, file.bytes, time.time() + displace):
+                elif not self._has_whole(file) and self._make_room(ledger, file.bytes, displace):
                     claim = Claim(self.folder / f"{name}.{_THIS_MACHINE}_{secrets.token_hex(4)}.part", ours=True)
                     stack.enter_context(locked(claim.path))
                     stack.callback(claim.path.unlink, missing_ok=True)
@@ -151,12 +156,14 @@ class Cache:
             return self.path(file).stat().st_size == file.bytes
         return False
 
-    def _make_room(self, ledger: _Ledger, nbytes: int, before: float) -> bool:
+    def _make_room(self, ledger: _Ledger, nbytes: int, displace: float) -> bool:
         """A large folder is listed seldom, and meanwhile the last listing tells which copies are the oldest."""
-        if ledger.bytes + nbytes > self.limit and time.monotonic() >= self._next_listing:
-            ledger.bytes, ledger.parts = msgspec.structs.astuple(self._listed())
+        now = time.time()
+        may_list = now >= self._next_listing and (displace != DONE or now >= ledger.next_listing)
+        if ledger.bytes + nbytes > self.limit and may_list:
+            ledger.bytes, ledger.parts, ledger.next_listing = msgspec.structs.astuple(self._listed())
         spare, excess = [], ledger.bytes + nbytes - self.limit
-        while excess > 0 and self._oldest and self._oldest[0].until < before:
+        while excess > 0 and self._oldest and self._oldest[0].until < now + displace:
             copy = self._oldest.popleft()
             with suppress(FileNotFoundError):
                 if (self.folder / copy.name).stat().st_mtime <= copy.until:
@@ -175,7 +182,7 @@ class Cache:
 
         In a folder like /tmp, only its owner can remove a file, so each user has the whole limit.
         """
-        begun, ledger, copies = time.monotonic(), _Ledger(0, []), []
+        begun, ledger, copies = time.time(), _Ledger(0, []), []
         is_sticky = bool(self.folder.stat().st_mode & 0o1000)
         for entry in list(os.scandir(self.folder)):
             if match := _ENTRY.fullmatch(entry.name):
@@ -190,7 +197,8 @@ class Cache:
                         ledger.bytes += size
                         copies.append(_Copy(status.st_mtime, size, entry.name))
         self._oldest = deque(sorted(copies))
-        self._next_listing = begun + (time.monotonic() - begun) / _MOST_TIME_FOR_LISTING
+        self._next_listing = begun + (seconds := time.time() - begun) / _MOST_TIME_FOR_LISTING
+        ledger.next_listing = self._next_listing if seconds > _SLOW_LISTING else 0
         return ledger
 
     @contextmanager

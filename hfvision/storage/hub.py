@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, http_stream_backoff
+from huggingface_hub.utils import build_hf_headers, get_session, http_stream_backoff
 
 from hfvision.storage.faults import OfflineError, StatusError
 from hfvision.storage.web import Response, WebClient
@@ -24,6 +24,16 @@ _ADDRESS = re.compile(
 )
 _RESOLVE = re.compile(r"https://(?:huggingface|hf)\.co/((?:datasets/|spaces/)?[^/]+/[^/]+)/resolve/([^/]+)/([^?]+).*")
 _FORBIDDEN = 403
+_MOST_RENAMES = 5
+# They tune the caches of the Hub's fsspec file system, and there are no such caches here.
+_OF_THE_FILE_SYSTEM = (
+    "block_size",
+    "expand_info",
+    "use_listings_cache",
+    "listings_expiry_time",
+    "max_paths",
+    "skip_instance_cache",
+)
 
 
 class _Address(NamedTuple):
@@ -43,6 +53,12 @@ def as_hub_url(url: str) -> str:
     return f"hf://{found[1]}@{found[2]}/{unquote(found[3])}" if (found := _RESOLVE.fullmatch(url)) else url
 
 
+def is_same_revision(url: str, other: str) -> bool:
+    """Whether both name one revision of one repository."""
+    first, second = _ADDRESS.fullmatch(url), _ADDRESS.fullmatch(other)
+    return bool(first and second and first.groups()[:3] == second.groups()[:3])
+
+
 class HubClient(WebClient):
     """Its options are `token`, `endpoint` and `revision`."""
 
@@ -56,29 +72,37 @@ class HubClient(WebClient):
         found = _ADDRESS.fullmatch(url)
         if not found or found["repository"].startswith("datasets/"):
             raise ValueError("an address on the Hub is hf://datasets/OWNER/NAME, maybe with @REVISION and /FOLDER")
-        if unknown := options.keys() - {"token", "endpoint", "revision", "block_size", "expand_info"}:
+        if unknown := options.keys() - {"token", "endpoint", "revision", *_OF_THE_FILE_SYSTEM}:
             raise ValueError(f"the Hub takes the options token, endpoint and revision, not {min(unknown)}")
         revision = options.get("revision") or unquote(found["revision"] or "main")
         self._address = _Address(found["kind"] or "model", found["repository"], revision, found["folder"] or "")
         self._api = huggingface_hub.HfApi(options.get("endpoint"), options.get("token"), library_name="hfvision")
         self._silence = silence
-        self._signed: dict[str, str] = {}
+        self._signed: dict[str, str | None] = {}
 
     def path(self, name: str) -> str:
         return f"{self._address.folder}/{name}".lstrip("/")
 
     def version(self, name: str) -> str | None:
-        with self._stream("HEAD", self._url(name), self._login(), follow_redirects=False) as response:
-            return response.headers.get("X-Repo-Commit")
+        """A repository that was renamed redirects to its new name."""
+        url = self._url(name)
+        for _ in range(_MOST_RENAMES):
+            with self._stream("HEAD", url, self._login(), follow_redirects=False) as response:
+                commit, moved_to = response.headers.get("X-Repo-Commit"), response.headers.get("Location", "")
+            if commit or not re.match("/[^/]", moved_to):
+                break
+            url = urljoin(url, moved_to)
+        return commit
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
         """The Hub sends each request on to a signed address, where further ones do not count against its limit."""
         try:
             return super().read_range(name, start, stop)
         except StatusError as error:
-            if error.status != _FORBIDDEN or self._signed.pop(name, None) is None:
+            if error.status != _FORBIDDEN or name not in self._signed:
                 raise
-        return super().read_range(name, start, stop)  # the signature had expired
+        self._signed[name] = None  # it has expired, which other threads may yet have to learn
+        return super().read_range(name, start, stop)
 
     def names(self, depth: int | None) -> list[str]:
         return [name for name in self.sizes() if depth is None or name.count("/") < depth]
@@ -129,7 +153,11 @@ class HubClient(WebClient):
     def _request(self, name: str, headers: dict[str, str]) -> Iterator[Response]:
         is_part = bool(re.fullmatch(r"bytes=\d+-\d+", headers.get("Range", "")))
         signed = self._signed.get(name) if is_part else None
-        with self._stream("GET", signed or self._url(name), headers | ({} if signed else self._login())) as response:
+        if signed:  # not through the library's backoff, which would log the signature
+            stream = get_session().stream("GET", signed, headers=headers, timeout=self._silence)
+        else:
+            stream = self._stream("GET", self._url(name), headers | self._login())
+        with stream as response:
             if is_part and response.history and response.is_success and response.url.query:
                 self._signed[name] = str(response.url)
             yield Response(response.status_code, response.reason_phrase, response.headers, response.iter_bytes())

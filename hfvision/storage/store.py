@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from hfvision.storage import faults
 from hfvision.storage.clients import Client, GoogleClient, Info, LocalClient, S3Client, Transfer
 from hfvision.storage.faults import DamagedError, MissingError, MissingPackageError, NoRangesError
-from hfvision.storage.hub import HubClient, is_repository
+from hfvision.storage.hub import HubClient, is_repository, is_same_revision
 from hfvision.storage.urls import folder_and_name, joined, local_path, redacted, shown_url
 from hfvision.storage.web import WebClient
 
@@ -82,6 +82,11 @@ class Store:
         """The folder as it is now, whatever is committed later, if its storage has revisions. `name` is in it."""
         version = self.request(name, lambda client: client.version(name))
         return type(self)(self.url, self._options | {"revision": version}, self.timeout, str(self)) if version else self
+
+    def pin_for(self, url: str) -> dict[str, Any]:
+        """The options with which another folder of the same repository is read at the revision of this one."""
+        is_pinned = "revision" in self._options and is_same_revision(self.url, url)
+        return {"revision": self._options["revision"]} if is_pinned else {}
 
     def read(self, name: str) -> bytes | None:
         with suppress(MissingError):

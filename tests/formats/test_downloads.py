@@ -261,3 +261,21 @@ def test_a_remote_zip_in_shuffled_order_is_read_about_once(
     random.Random(0).shuffle(files)
     assert {file.name: file.read() for file in files} == members
     assert len(mirror.sent) <= most_requests and sum(count for _, count in mirror.sent) < 1.2 * 300 * 8000
+
+
+def test_a_good_copy_outlives_a_failed_download_and_a_move_of_the_cache(tmp_path, monkeypatch):
+    def fetch(**settings):
+        download = Download(f"{server.url}/a.bin", hashlib.md5(b"data").hexdigest())
+        (file,) = Fetcher(config=datasets.DownloadConfig(**settings)).tree([download], None)
+        return file.read()
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    save(tmp_path / "site/a.bin", b"data")
+    with serve(tmp_path / "site") as server:
+        fetch(cache_dir=tmp_path / "one")
+        server.fault = lambda path: 404
+        with pytest.raises((DataError, OSError), match="missing"):
+            fetch(cache_dir=tmp_path / "one", force_download=True)
+    shutil.move(tmp_path / "one", tmp_path / "two")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert fetch(cache_dir=tmp_path / "two") == b"data"

@@ -296,6 +296,8 @@ def test_a_few_rows_of_each_shard_are_read_by_range_if_the_server_allows(folder,
     assert few(remote()) == expected and image_bytes(server) < size_of(folder) * 0.12
     server.ranges = False
     assert few(remote("whole")) == expected
+    with pytest.raises(ValueError, match="too small"):
+        few(remote("small", cache_bytes=size_of(folder) // 20))
 
 
 def test_a_range_that_is_wrong_is_never_used(folder, tmp_path):

@@ -4,8 +4,10 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -137,3 +139,21 @@ def test_the_default_place_is_on_a_local_disk(folder, tmp_path, monkeypatch, hom
         hfvision.stream(server.url)[0]
     (ledger,) = tmp_path.rglob("hfvision.ledger")
     assert ledger.parent.parent.name == ("tmp" if moves else "my home")
+
+
+def test_new_processes_do_not_each_list_a_full_cache_for_an_image(tmp_path, monkeypatch):
+    def image(number):
+        return SimpleNamespace(sha256=f"{number:064x}", bytes=10)
+
+    def slow_listing(folder):
+        listings.append(folder)
+        time.sleep(0.5)
+        return scandir(folder)
+
+    for number in range(3):
+        Cache(tmp_path, 30).add(image(number), bytes(10))
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", slow_listing)
+    for number in range(3, 8):
+        Cache(tmp_path, 30).add(image(number), bytes(10))
+    assert len(listings) <= 1

@@ -1,3 +1,4 @@
+import logging
 import time
 from functools import partial
 
@@ -182,8 +183,10 @@ def test_ranges_go_to_the_signed_address_until_it_expires(hub, folder, published
     found = [next(batches) for _ in range(6)]
     hub.signature = "second"
     assert steps([*found, *batches]) == expected
-    assert sum(path.endswith(".arrow") for _, path, _ in hub.asked) == 6 + 1
-    assert sum(".arrow?" in path for path, _ in hub.sent) == 24
+    assert (
+        sum(path.endswith(".arrow") for _, path, _ in hub.asked) == 1 + 6 + 1
+    )  # the test for ranges, each shard, and the renewal
+    assert sum(".arrow?" in path for path, _ in hub.sent) == 1 + 24  # the first tests for ranges
 
 
 def test_official_addresses_become_hub_urls():
@@ -192,3 +195,40 @@ def test_official_addresses_become_hub_urls():
         == "hf://datasets/a/b@c1/d/e f.zip"
     )
     assert as_hub_url("https://example.com/datasets/a/b/resolve/c1/d.zip").startswith("https://example.com")
+
+
+def test_all_ranges_of_a_batch_outlive_their_signature(hub, tmp_path, caplog):
+    hub.commits["owner/name"] = [contents(build_classes(tmp_path, {"cat": 200, "dog": 200}, rows_a_shard=400))]
+    items = hfvision.stream(URL, storage_options=hub.options, cache_dir=tmp_path / "cache")
+    batches = iter(Loader(items.filter(lambda info: info["key"].endswith("5.png")).shuffle(), 8))
+    next(batches)
+    hub.signature = "second"
+    next(batches)
+    faults = [503]
+    hub.fault = lambda path: faults.pop() if faults and "signature" in path else None
+    logging.getLogger("huggingface_hub").addHandler(caplog.handler)
+    try:
+        assert len(list(batches)) == 3
+    finally:
+        logging.getLogger("huggingface_hub").removeHandler(caplog.handler)
+    assert not faults
+    assert "signature" not in caplog.text
+
+
+def test_options_for_the_caches_of_fsspec_are_taken(hub, published):
+    assert len(published(URL, storage_options=hub.options | {"use_listings_cache": False}))
+
+
+def test_a_renamed_repository_is_read_at_one_commit(hub, folder, tmp_path):
+    hub.commits["owner/name"], hub.renamed = [contents(folder)], {"owner/old": "owner/name"}
+    items = hfvision.stream("hf://datasets/owner/old", storage_options=hub.options, cache_dir=tmp_path / "cache")
+    hub.commits["owner/name"].append({})
+    assert sum(map(len, Loader(items, 8))) == len(items)
+
+
+def test_indexed_shards_of_the_same_repository_are_read_at_one_commit(hub, folder, tmp_path):
+    build(hub, folder, f"{URL}/data", format="tar")
+    hfvision.index(f"{URL}/data/*.tar", f"{URL}/index", storage_options=hub.options, progress=False)
+    items = hfvision.stream(f"{URL}/index", storage_options=hub.options, cache_dir=tmp_path / "cache")
+    hub.commits["owner/name"].append({})
+    assert sum(map(len, Loader(items, 8))) == len(items)

@@ -12,6 +12,7 @@ import pytest
 
 import hfvision
 from hfvision import Loader
+from hfvision.integrations.tar_stage import TarShards
 from hfvision.storage import clients, ranges
 from hfvision.storage.clients import Transfer
 from hfvision.storage.faults import NoRangesError, StatusError, asked_pause
@@ -151,3 +152,8 @@ def test_google_storage_serves_forked_workers_without_grpc(tmp_path, monkeypatch
         assert steps(Loader(stream, 4, 2, timeout=60)) == steps(Loader(hfvision.stream(folder), 4))
     kinds = {type(filesystem).__module__ for filesystem in clients._filesystems.values()}
     assert {kind for kind in kinds if kind.startswith("gcsfs")} == {"gcsfs.core"}
+
+
+def test_a_tar_at_a_file_url_of_webdataset_finds_its_manifest(tmp_path):
+    folder = build_classes(tmp_path, {"cat": 4, "dog": 4}, format="tar")
+    assert TarShards().find(f"file:{folder}/train-00000.tar", None).metainfo.classes == ("cat", "dog")

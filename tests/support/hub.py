@@ -25,6 +25,7 @@ def serve_hub(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     state = new_state()
     state.commits, state.blobs, state.signature, state.ignored = {}, {}, "first", ()
+    state.renamed = {}
     handlers = (type(kind.__name__, (kind,), {"state": state}) for kind in (_Api, _Storage))
     with running(next(handlers), state) as state.url, running(next(handlers), state) as state.storage:
         # As HF_ENDPOINT sets them.
@@ -86,6 +87,8 @@ class _Api(Handler):
         if address.path.endswith(".git/info/lfs/objects/batch"):
             return self.lfs_batch()
         found = re.fullmatch(rf"(?:/api)?/datasets/{_REPOSITORY}(?:/([\w-]+)/([^/]+)(?:/(.*))?)?", address.path)
+        if found and found[1] in self.state.renamed:
+            return self.reply(307, b"", {"Location": self.path.replace(found[1], self.state.renamed[found[1]])})
         if not found or found[1] not in self.state.commits:
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         self.name, self.commits = found[1], self.state.commits[found[1]]

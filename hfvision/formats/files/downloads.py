@@ -119,9 +119,8 @@ class Fetcher:
     def _download(self, url: str, path: Path, shown_name: str, checksum: str) -> None:
         """The unfinished file stays if it fails, and the next run goes on from there if a checksum can vouch for it."""
         (store, name), unfinished = self._store(url), path.with_suffix(".incomplete")
-        path.unlink(missing_ok=True)
-        if self.config.force_download:
-            unfinished.unlink(missing_ok=True)
+        # Unless the download is forced, a copy that is there has failed its checksum.
+        (unfinished if self.config.force_download else path).unlink(missing_ok=True)
         is_quiet = self.config.disable_tqdm or not datasets.is_progress_bar_enabled()
         with tqdm(desc=shown_name, unit="B", unit_scale=True, delay=1, disable=is_quiet) as bar:
 
@@ -143,10 +142,10 @@ class Fetcher:
 
     def _kept(self, url: str) -> Path | None:
         """A receipt has the path of the copy and, on a second line, how that was when it was verified."""
-        copy = self._own_path(url)
+        copies = [own := self._own_path(url)]
         with suppress(FileNotFoundError):
-            copy = Path(copy.with_suffix(".verified").read_text().partition("\n")[0])
-        return copy if copy.is_file() else None
+            copies.append(Path(own.with_suffix(".verified").read_text().partition("\n")[0]))
+        return next((copy for copy in reversed(copies) if copy.is_file()), None)
 
 
 def is_checksum(text: str) -> bool:
