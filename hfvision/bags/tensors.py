@@ -1,9 +1,10 @@
 """Bags as tensors: padded into a batch, and as the rows of shards."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 
 from hfvision.shards.schema import Row
 
@@ -64,7 +65,9 @@ def assemble_bags(
         if fields["X"].ndim < 4:
             raise ValueError("normalize is for images, but these bags hold features.")
         fields["X"] = normalize(fields["X"])
-    return TensorDict(fields, batch_size=[len(fields["mask"])])
+    keys: Any = fields.pop("keys", None)
+    batch = TensorDict(fields, batch_size=[len(fields["mask"])])
+    return batch if keys is None else batch.set("keys", NonTensorStack(*keys))
 
 
 def bag_row(key: str, bag: Mapping[str, torch.Tensor]) -> Row:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.opening import encoded_file
 from hfvision.formats.records.contents import Contents, Record
 from hfvision.formats.records.findings import Finding, Purpose, collecting, leaving_out
 from hfvision.formats.records.images import decoded_row
@@ -22,7 +22,7 @@ class Checked(NamedTuple):
 
 def check_record(contents: Contents, purpose: Purpose, record: Record) -> Checked:
     with collecting(purpose) as findings, leaving_out("bad_annotation", record.place(None)):
-        row = decoded_row(record)
+        row = decoded_row(record, contents.metainfo)
         pictures = row_images(row, ["frames" if "frames" in image_columns(contents.features) else "image"])
         return Checked(findings, xxhash.xxh3_128_digest(b"".join(pictures)), _is_bare(row, contents))
     return Checked(findings)
@@ -31,6 +31,6 @@ def check_record(contents: Contents, purpose: Purpose, record: Record) -> Checke
 def _is_bare(row: Row, contents: Contents) -> bool:
     kind = task_kind(contents.metainfo)
     if isinstance(row[kind.column], bytes):
-        row = row | {kind.column: Encoded.from_bytes(row[kind.column], row["key"])}
+        row = row | {kind.column: encoded_file(row[kind.column], row["key"])}
     counts = kind.count(row, contents.metainfo)
     return not counts.labels and not counts.totals.get(kind.column)

@@ -29,6 +29,8 @@ from hfvision.writing import building, exporting, indexing
 from hfvision.writing.adding import Mode
 from hfvision.writing.parallel import Executor
 
+PixelsOption = Annotated[str | None, typer.Option(metavar="[rgb|native]", help="native: keep all bands and bits.")]
+
 
 def build(
     context: typer.Context,
@@ -40,6 +42,10 @@ def build(
         ImageCodec, typer.Option(help="tiled: lossless blocks, for crops of large images.")
     ] = "original",
     max_size: Annotated[int | None, typer.Option(help="Shrink images to this many pixels on the longer side.")] = None,
+    pixels: PixelsOption = None,
+    in_place: Annotated[
+        bool | None, typer.Option(help="Leave TIFFs where they are.  [default: slides and the largest]")
+    ] = None,
     split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
     mirror: Annotated[str | None, typer.Option(help="Download from here in place of the official host.")] = None,
     shuffle: Annotated[bool, typer.Option(help="Store the rows in a fixed random order.")] = False,
@@ -66,6 +72,8 @@ def build(
             format,
             image_codec=image_codec,
             max_size=max_size,
+            pixels=pixels,  # type: ignore[arg-type]
+            in_place=in_place,
             splits=split or None,
             shuffle=shuffle,
             on_error=on_error,
@@ -81,7 +89,9 @@ def build(
 
 
 def index(
-    source: Annotated[list[str], typer.Argument(help="Tars, Parquet or Arrow: folders, files, URLs or patterns.")],
+    source: Annotated[
+        list[str], typer.Argument(help="Tars, Parquet, Arrow or TIFFs: folders, files, URLs or patterns.")
+    ],
     out: Annotated[str, typer.Option(help="The folder or URL for the indexes and the manifest.")],
     split: Annotated[str | None, typer.Option(help="The split's name.  [default: as the files are named]")] = None,
     column: Annotated[
@@ -91,6 +101,7 @@ def index(
     classes: Annotated[list[str] | None, typer.Option(help="The name of each label in turn, or a JSON list.")] = None,
     box_format: Annotated[str | None, typer.Option(help="xywh, xyxy or cxcywh.")] = None,
     normalized_boxes: Annotated[bool, typer.Option(help="The boxes run from 0 to 1.")] = False,
+    pixels: PixelsOption = None,
     mode: Annotated[Mode, typer.Option(help="append: add the files that are not listed yet.")] = "overwrite",
     on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
     num_workers: Annotated[int | None, typer.Option(help="How many files are read at once.")] = None,
@@ -112,6 +123,7 @@ def index(
             classes=json.loads(classes[0]) if classes and classes[0].startswith("[") else classes or None,
             box_format=box_format,
             normalized_boxes=normalized_boxes,
+            pixels=pixels,  # type: ignore[arg-type]
             mode=mode,
             on_error=on_error,
             num_workers=num_workers,

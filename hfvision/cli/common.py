@@ -10,9 +10,8 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from hfvision.codecs.encoded import Encoded
 from hfvision.errors import DataError, DataWarning, printable
-from hfvision.formats.records.contents import Record
+from hfvision.formats.records.contents import Contents, Record
 from hfvision.formats.registry.catalog import CATALOG, NAMESPACE, known_name
 from hfvision.formats.registry.source import SourceDataset
 from hfvision.items.metainfo import Metainfo
@@ -20,6 +19,7 @@ from hfvision.shards.folders import open_folder
 from hfvision.shards.schema import Row, image_columns, map_images
 from hfvision.sources.shard_reader import ShardReader
 from hfvision.streaming.stages.base import Partition
+from hfvision.targets.base import column_raster
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A dataset or format from `hfvision list`.")]
 DataDir = Annotated[Path | None, typer.Option(help="The dataset's folder. Without it, it is downloaded.")]
@@ -91,7 +91,7 @@ def plain_messages() -> Iterator[None]:
 
 
 class SplitRows(NamedTuple):
-    """`row` reads the one at a position, with its images as `Encoded`. `nbytes` is an estimate for a source."""
+    """`row` reads the one at a position, with its images unread. `nbytes` is an estimate for a source."""
 
     metainfo: Metainfo
     length: int
@@ -106,7 +106,7 @@ def open_splits(
     if data_dir is not None:
         dataset = SourceDataset.open(source, data_dir, dataset_options(source, words))
         contents = (dataset.only(splits) if splits else dataset).contents
-        load = partial(_loaded, image_columns(contents.features))
+        load = partial(_loaded, contents)
         return {
             name: SplitRows(contents.metainfo, len(own), sum(record.nbytes for record in own), partial(load, own))
             for name, own in contents.splits.items()
@@ -120,10 +120,12 @@ def open_splits(
     return {reader.split: _of_shards(reader) for reader in readers}
 
 
-def _loaded(columns: list[str], records: Sequence[Record], position: int) -> Row:
+def _loaded(contents: Contents, records: Sequence[Record], position: int) -> Row:
     row = records[position].load()
-    encoded = partial(Encoded.from_bytes, name=f"An image of {row['key']!r}")
-    return row | {column: map_images(encoded, row[column]) for column in columns}
+    for column in image_columns(contents.features):
+        read = partial(column_raster, column, name=f"An image of {row['key']!r}", metainfo=contents.metainfo)
+        row[column] = map_images(read, row[column])
+    return row
 
 
 def _of_shards(reader: ShardReader) -> SplitRows:

@@ -9,6 +9,7 @@ import numpy as np
 import typer
 from tqdm import tqdm
 
+from hfvision.cli.bands import BandStatistics
 from hfvision.cli.common import FolderOrName, Progress, SourceDir, StorageOptions, open_splits, plain_messages
 from hfvision.errors import printable
 from hfvision.items.metainfo import Metainfo
@@ -47,10 +48,13 @@ def info(
 
 
 def _statistics(rows: Iterable[Row], metainfo: Metainfo) -> dict[str, Any]:
-    """Plain values, as docs/commands.md lists them. Of all pixels, only semantic masks are decoded."""
+    """Plain values, as docs/commands.md lists them. Only semantic masks and native images are decoded."""
     kind, totals, sides = task_kind(metainfo), Counter[str](), defaultdict[str, list[int]](list)
     by_label = defaultdict[str, Counter[int]](Counter, samples=Counter())
+    bands = BandStatistics()
     for row in rows:
+        if metainfo.pixels == "native":
+            bands.add(kind.read_image(row, metainfo), row["key"])
         if "image" in row:
             sides["width"].append(row["width"])
             sides["height"].append(row["height"])
@@ -71,15 +75,19 @@ def _statistics(rows: Iterable[Row], metainfo: Metainfo) -> dict[str, Any]:
         | {measure: counts[label] for measure, counts in by_label.items()}
         for label in sorted({*names, *by_label["samples"]})
     ]
-    return facts
+    return facts | bands.facts()
 
 
 def _lines(split: str, facts: dict[str, Any]) -> Iterator[str]:
     yield f"{split}: {facts['samples']:,} samples, {tqdm.format_sizeof(facts['bytes'], 'B')}"
     for name, value in facts.items():
-        if name not in ("samples", "bytes", "classes"):
+        if name not in ("samples", "bytes", "classes", "dtype", "bands"):
             text = ", ".join(f"{k} {n:,}" for k, n in value.items()) if isinstance(value, dict) else f"{value:,}"
             yield f"  {name.replace('_', ' '):16} {text}"
+    if "bands" in facts:
+        yield f"  {facts['dtype'] + ' band':16}" + "".join(f"{name:>14}" for name in facts["bands"][0])
+        for number, band in enumerate(facts["bands"]):
+            yield f"  {number:<16}" + "".join(f"{'-':>14}" if own is None else f"{own:>14.7g}" for own in band.values())
     if used := [own for own in facts["classes"] if own["samples"]]:
         yield from _class_table(used)
     if unused := [own["name"] for own in facts["classes"] if not own["samples"]]:

@@ -1,5 +1,6 @@
 """`hfvision show`."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +24,7 @@ from hfvision.draw.sheets import contact_sheet
 from hfvision.errors import printable
 from hfvision.items.item import Clip, Item
 from hfvision.pipeline.history import stored_item
+from hfvision.streaming.stages.base import Partition
 from hfvision.targets.table import task_kind
 from hfvision.tiling.rules import Tiling, check_tileable
 from hfvision.tiling.slicing import slice_item
@@ -41,20 +43,25 @@ def show(
     seed: Annotated[int, typer.Option(min=0, help="Chooses the samples and their augmentation.")] = 0,
     tile: Annotated[int | None, typer.Option(min=1, metavar="PIXELS", help="Show tiles of this side.")] = None,
     augment: Annotated[bool, typer.Option(help="Flip, turn, scale, shift and recolour at random.")] = False,
+    bands: Annotated[str | None, typer.Option(metavar="3,2,1", help="One or three bands, counted from 0.")] = None,
     storage_option: StorageOptions = None,
     progress: Progress = True,
 ) -> None:
     """Write a contact sheet of random samples with their annotations. Only their images are read.
+
+    Native pixels are stretched, each band from its 2nd to its 98th percentile.
 
     Give a shard folder, or NAME --data-dir DIR with the dataset's own options as for `build`.
     """
     with plain_messages():
         if out.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
             raise ValueError(f"--out is a picture that ends in .png, .jpg or .webp, not {str(out)!r}.")
+        if bands is not None and not re.fullmatch(r"\d+(, ?\d+, ?\d+)?", bands):
+            raise ValueError(f"--bands is one or three numbers that count from 0, such as 3,2,1, not {bands!r}.")
         splits = open_splits(source, data_dir, context.args, [split] if split else [], storage_option or [])
         name, rows = next(iter(splits.items()))
         rng = np.random.default_rng(seed)
-        items = _chosen(rows, count, tile, rng)
+        items = _chosen(rows, count, tile, [int(band) for band in bands.split(",")] if bands else None, rng)
         shown = tqdm(items, "Drawing", unit="sample", leave=False, delay=0.5, disable=not progress)
         sheet = contact_sheet((_fitted(item, augment, rng) for item in shown), _CELL)
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -62,16 +69,21 @@ def show(
     typer.echo(printable(f"Wrote {out}: {len(items)} {'tile' if tile else 'sample'}(s) of {name}"))
 
 
-def _chosen(rows: SplitRows, count: int, tile: int | None, rng: np.random.Generator) -> list[Item[Any]]:
+def _chosen(
+    rows: SplitRows, count: int, tile: int | None, bands: list[int] | None, rng: np.random.Generator
+) -> list[Item[Any]]:
     if not task_kind(rows.metainfo).gives_items:
         raise ValueError("Bags of features have no pictures. Show the dataset that they were made from.")
     if tile:
         check_tileable(rows.metainfo)
     items = [stored_item(rows.row(position), rows.metainfo) for position in _some(rows.length, count, rng)]
+    if bands:
+        items = [item.replace(image=item.lazy_image.with_bands(bands)) for item in items]
     if not tile:
         return items
-    tiles = [(item, window) for item in items for window in Tiling.checked(tile, _OVERLAP).windows(item.size)]
-    return [slice_item(*tiles[number], _MIN_AREA_RATIO) for number in _some(len(tiles), count, rng)]
+    grids = [Tiling.checked(tile, _OVERLAP).windows(item.size) for item in items]
+    places = map(Partition(np.array(list(map(len, grids)))).find, _some(sum(map(len, grids)), count, rng))
+    return [slice_item(items[image], grids[image][number], _MIN_AREA_RATIO) for image, number in places]
 
 
 def _some(length: int, count: int, rng: np.random.Generator) -> Iterator[int]:
@@ -83,7 +95,8 @@ def _fitted(item: Item[Any], augment: bool, rng: np.random.Generator) -> Item[An
     steps: list[T.Transform] = []
     if augment:
         turn = T.RandomAffine(15, translate=(0.1, 0.1), scale=(0.8, 1.3))
-        steps += [T.RandomHorizontalFlip(), turn, T.ColorJitter(0.3, 0.3, 0.3)]
+        steps += [T.RandomHorizontalFlip(), turn]
+        steps += [T.ColorJitter(0.3, 0.3, 0.3)] if item.lazy_image.kind == "photo" else []
     if not isinstance(item, Clip):
         height, width = (max(round(side * _CELL / max(item.size)), 1) for side in item.size)
         steps.append(T.Resize((height, width)))

@@ -1,12 +1,12 @@
 """The bytes of an image file, on their way from a row to a decoder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
-from hfvision.codecs.headers import read_header
 from hfvision.errors import DataError
 from hfvision.hashing import GOLDEN, MASK
 from hfvision.window import Size
@@ -37,6 +37,9 @@ class Encoded:
 
     `size` is that of the upright image, `orientation` is EXIF's, and `name` is for messages. `tiled` tells whether
     the file is in the tiled codec, if that is known. `store` keeps its pixels once they are decoded.
+
+    With `by_region`, it may be another's tiled TIFF, or a link to one. `open_store` gives the folder and the name for
+    a link's address, with the keys for it.
     """
 
     source: Bytes
@@ -46,6 +49,8 @@ class Encoded:
     xxh3: int | None = None
     tiled: bool | None = None
     store: PixelStore | None = None
+    by_region: bool = False
+    open_store: Callable[[str], tuple[Any, str]] | None = None
 
     @property
     def data(self) -> np.ndarray:
@@ -54,11 +59,6 @@ class Encoded:
     def renewed(self) -> np.ndarray:
         """The same, but not from a cache."""
         return self.source if isinstance(self.source, np.ndarray) else self.source.fetch(anew=True)
-
-    @classmethod
-    def from_bytes(cls, data: bytes, name: str) -> "Encoded":
-        header = read_header(data, name)
-        return cls(np.frombuffer(data, np.uint8), header.upright_size, header.orientation, name)
 
     def checked(self) -> np.ndarray:
         """The bytes, if they match their checksum. A cached copy that does not is fetched once more."""

@@ -12,15 +12,17 @@ import PIL.Image
 from PIL.ExifTags import Base as Tag
 
 from hfvision.codecs.jpeg import APP1, JPEG_MAGIC, START_OF_SCAN, jpeg_segments
+from hfvision.codecs.links import LINK_MAGIC
 from hfvision.codecs.png import PNG_MAGIC, png_chunks
 from hfvision.errors import DataError
 from hfvision.window import Size
 
 UNREADABLE = 0
+KEEP_NATIVE = 'To keep its pixels as they are, give pixels="native" (--pixels native)'
 MAX_PIXELS = 2**30  # OpenCV decodes no more
 MAX_SIDE = 1_000_000  # nor does libpng
 _PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
-_TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _OTHER_KINDS = (
     *((4, b"ftyp" + brand, "HEIF") for brand in (b"heic", b"heix", b"mif1", b"msf1")),
     (128, b"DICM", "DICOM"),
@@ -77,21 +79,23 @@ def _why_unreadable(data: bytes) -> str:
     for offset, magic, kind in _OTHER_KINDS:
         if data[offset : offset + len(magic)] == magic:
             return f"is a {kind} file, which is not read. Convert it to PNG or JPEG."
-    if data.startswith(_TIFF_MAGICS):
+    if data.startswith(TIFF_MAGICS):
         import tifffile
 
         with suppress(Exception), tifffile.TiffFile(io.BytesIO(data)) as tiff:
             page = tiff.pages.first
             if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) <= len(data):
                 return (
-                    f"is a TIFF with {page.samplesperpixel} band(s) of {page.dtype}, which is not read. "
-                    "Save the three bands that you want as 8-bit RGB."
+                    f"is a TIFF with {page.samplesperpixel} band(s) of {page.dtype}, which is not read as 8-bit RGB. "
+                    f"{KEEP_NATIVE}."
                 )
     return f"is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset."
 
 
 def read_orientation(data: bytes, name: str) -> int:
     """Of a file that is known to be an image. Most have no metadata, which is quicker to see than their header."""
+    if data.startswith((*TIFF_MAGICS, LINK_MAGIC)):
+        return 1
     if data.startswith(PNG_MAGIC) and not any(mark in data for mark in _PNG_METADATA_MARKS):
         return 1
     if data.startswith(JPEG_MAGIC) and all(marker != APP1 for marker, _, _ in jpeg_segments(data)):
@@ -102,7 +106,7 @@ def read_orientation(data: bytes, name: str) -> int:
 def check_size(size: Size, name: str) -> None:
     if math.prod(size) > MAX_PIXELS or max(size) > MAX_SIDE:
         limit = f"{MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
-        message = f"{name} is {size[1]}x{size[0]}, and the limit is {limit}. Cut it into parts."
+        message = f"{name} is {size[1]}x{size[0]}, and the limit is {limit}. Save it as a tiled TIFF, which has none."
         raise DataError(message).about("unreadable_image", name)
 
 

@@ -6,9 +6,11 @@ import re
 import PIL.Image
 from PIL.ExifTags import Base as Tag
 
-from hfvision.codecs.headers import open_image
+from hfvision.codecs.headers import KEEP_NATIVE, open_image
 from hfvision.codecs.jpeg import JPEG_MAGIC
 from hfvision.codecs.png import PNG_MAGIC, png_chunks
+from hfvision.codecs.regions import TiffImage, held_tiff, rgb_tiff
+from hfvision.codecs.tiff import tiff_summary
 from hfvision.errors import DataError
 
 _PNG_BITS, _PNG_COLOR_TYPE, _PNG_HAS_ALPHA = 24, 25, 4
@@ -17,24 +19,52 @@ _JPEG_2000_BITS = re.compile(rb"(?s)(?:\0\0\0\x0cjP  .*?)?\xff\x4f\xff\x51.{38}(
 _TIFF_ALPHA = (1, 2)
 _MOST_PIXELS_DECODED = 2**26
 
-_DEPTH = "has more than 8 bits a channel, of which only the highest 8 are read. Stretch it to 8 bits"
-_BANDS = "has more than three bands, of which only the first three are read. Save the three that you want as RGB"
+_DEPTH = f"has more than 8 bits a channel, of which only the highest 8 are read. {KEEP_NATIVE}"
+_BANDS = f"has more than three bands, of which only the first three are read. {KEEP_NATIVE}"
 _TRANSPARENCY = (
     "has transparency, which is not read, so the colours that it hides will show. Put the picture on a background"
 )
+_DEEP_PPM = "has more than 8 bits a channel, which are not read from a colour PPM. Save it as PNG or TIFF"
 _FRAMES = "has several frames or pages, of which only the first is read. Save each as a file"
 
 
-def file_losses(data: bytes, name: str) -> list[str]:
+def file_losses(data: bytes, name: str, is_native: bool = False) -> list[str]:
     """Each loss with its remedy, as words that follow the file's name. The header must be readable."""
     if data.startswith(JPEG_MAGIC):
         return []
+    summary = tiff_summary(data)
+    if summary and (is_native or summary.is_tiled) and (tiff := _opened(data, name, is_native)):
+        losses = tiff_losses(tiff, is_native)
+        if _BANDS not in losses:
+            return losses
+        with open_image(data) as image:  # which tells an opaque alpha band from others
+            return [loss for loss in picture_losses(image, name) if loss != _FRAMES or tiff.has_other_images]
     is_png = data.startswith(PNG_MAGIC)
     depth = [_DEPTH] if _is_deep(data) else []
     if is_png and not _may_be_transparent_or_animated(data):
-        return depth
+        return [] if is_native else depth
     with open_image(data) as image:
-        return list(dict.fromkeys(depth + picture_losses(image, name)))
+        if not is_native:
+            return list(dict.fromkeys(depth + picture_losses(image, name)))
+        is_cut = depth and image.format == "PPM" and image.mode == "RGB"
+        return [_DEEP_PPM] if is_cut else [_FRAMES] if image.format != "MPO" and _has_frames(image) else []
+
+
+def tiff_losses(tiff: TiffImage, is_native: bool) -> list[str]:
+    """The same for a TIFF that is read by region."""
+    lost = {
+        _DEPTH: not is_native and tiff.dtype.itemsize > 1,
+        _BANDS: not is_native and tiff.bands > 3,
+        _FRAMES: tiff.has_other_images,
+    }
+    return [loss for loss, is_lost in lost.items() if is_lost]
+
+
+def _opened(data: bytes, name: str, is_native: bool) -> TiffImage | None:
+    """None for one that only Pillow can show as RGB."""
+    if is_native:
+        return held_tiff(data, name)
+    return rgb_tiff(data, name)
 
 
 def _is_deep(data: bytes) -> bool:
@@ -65,7 +95,7 @@ def picture_losses(image: PIL.Image.Image, name: str) -> list[str]:
 
 
 def no_fixed_range(name: str) -> DataError:
-    message = f"{name} has signed, 32-bit or floating-point pixels, which have no fixed range. Stretch it to 8 bits."
+    message = f"{name} has signed, 32-bit or floating-point pixels, which have no fixed range. {KEEP_NATIVE}."
     return DataError(message).about("unreadable_image", name)
 
 

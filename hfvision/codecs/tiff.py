@@ -4,19 +4,22 @@ import io
 import math
 import struct
 from collections.abc import Iterator
-from typing import Self
+from itertools import product
+from typing import Any, NamedTuple, Self
 
 import imagecodecs
 import numpy as np
 import zstandard
 
 from hfvision.codecs.encoded import Encoded, checksum
+from hfvision.codecs.headers import TIFF_MAGICS
+from hfvision.codecs.places import Place
 from hfvision.timing import timed
-from hfvision.window import Window
+from hfvision.window import Size, Window
 
 CHUNK_SIDE = 128
 _MAGIC = b"II*\0"
-_ZSTD, _HORIZONTAL_DIFFERENCES = 50000, 2
+_ZSTD, _DEFLATE, _HORIZONTAL_DIFFERENCES = 50000, 8, 2
 # Short matches save next to nothing in a photograph's differences, and take nearly half of the time to decode them.
 _ZSTD_PARAMETERS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, chain_log=6, search_log=1, window_log=17
@@ -24,39 +27,80 @@ _ZSTD_PARAMETERS = zstandard.ZstdCompressionParameters(
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _SAMPLES, _PREDICTOR = 256, 257, 258, 259, 277, 317
 _CHUNK_WIDTH, _CHUNK_HEIGHT, _OFFSETS, _LENGTHS = 322, 323, 324, 325
 # A private tag with the low half of each chunk's XXH3, since checking the whole file would touch all of it.
-_CHECKSUMS = 65117
+CHECKSUMS_TAG = 65117
+NODATA_TAG = 42113
+_MOST_INTERLEAVED_BANDS = 3
 _TAG_TYPES = {3: "<u2", 4: "<u4"}
 
 
-def encode_tiled(pixels: np.ndarray) -> bytes:
-    """Of (H, W, 3) uint8 RGB, or (H, W, 1) uint8 or uint16."""
+def encode_tiled(pixels: np.ndarray, nodata: float | None = None, place: Place | None = None) -> bytes:
+    """Of (H, W, C) pixels. More than three bands are stored one after another, so that each can be read alone."""
+    is_planar, has_differences = pixels.shape[2] > _MOST_INTERLEAVED_BANDS, pixels.dtype.kind != "f"
+    chunks, compressor = [], zstandard.ZstdCompressor(compression_params=_ZSTD_PARAMETERS)
+    for plane in np.moveaxis(pixels, 2, 0) if is_planar else [pixels]:
+        for top, left in product(range(0, plane.shape[0], CHUNK_SIDE), range(0, plane.shape[1], CHUNK_SIDE)):
+            part, chunk = plane[top : top + CHUNK_SIDE, left : left + CHUNK_SIDE], _empty_chunk(plane)
+            chunk[: part.shape[0], : part.shape[1]] = part
+            if has_differences:
+                chunk[:, 1:] = np.diff(chunk, axis=1)
+            chunks.append(compressor.compress(chunk.tobytes()))
+    checksums = [checksum(chunk) & 0xFFFFFFFF for chunk in chunks]
+    stored, settings = _arranged(pixels, nodata, place)
+    settings["extratags"].append((CHECKSUMS_TAG, "I", len(checksums), checksums, True))
+    settings |= {"shape": stored.shape, "dtype": stored.dtype, "tile": (CHUNK_SIDE, CHUNK_SIDE)}
+    return _written(iter(chunks), _ZSTD, has_differences, settings)
+
+
+def encode_tiff(pixels: np.ndarray, nodata: float | None, place: Place | None) -> bytes:
+    """The same in strips, with a compression that every reader of TIFF knows."""
+    stored, settings = _arranged(pixels, nodata, place)
+    return _written(stored, _DEFLATE, pixels.dtype.kind != "f", settings)
+
+
+def _arranged(pixels: np.ndarray, nodata: float | None, place: Place | None) -> tuple[np.ndarray, dict[str, Any]]:
+    """The pixels with their axes as tifffile takes them, and the settings that describe them."""
+    settings = place.tiff_settings() if place else {"extratags": []}
+    if nodata is not None:
+        settings["extratags"].append((NODATA_TAG, "s", 0, repr(nodata), True))
+    settings["photometric"] = "rgb" if pixels.shape[2] == 3 and pixels.dtype == np.uint8 else "minisblack"
+    if pixels.shape[2] > _MOST_INTERLEAVED_BANDS:
+        return np.moveaxis(pixels, 2, 0), settings | {"planarconfig": "separate"}
+    return (pixels[..., 0], settings) if pixels.shape[2] == 1 else (pixels, settings | {"planarconfig": "contig"})
+
+
+def _written(data: Any, compression: int, has_differences: bool, settings: dict[str, Any]) -> bytes:
     import tifffile
 
-    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-    chunks, compressor = [], zstandard.ZstdCompressor(compression_params=_ZSTD_PARAMETERS)
-    for top in range(0, pixels.shape[0], CHUNK_SIDE):
-        for left in range(0, pixels.shape[1], CHUNK_SIDE):
-            part, chunk = pixels[top : top + CHUNK_SIDE, left : left + CHUNK_SIDE], _empty_chunk(pixels)
-            chunk[: part.shape[0], : part.shape[1]] = part
-            chunk[:, 1:] = np.diff(chunk, axis=1)
-            chunks.append(compressor.compress(chunk.tobytes()))
-    file, checksums = io.BytesIO(), [checksum(chunk) & 0xFFFFFFFF for chunk in chunks]
-    tifffile.imwrite(
-        file,
-        iter(chunks),
-        shape=pixels.shape,
-        dtype=pixels.dtype,
-        byteorder="<",
-        bigtiff=False,
-        photometric="rgb" if pixels.ndim == 3 else "minisblack",
-        tile=(CHUNK_SIDE, CHUNK_SIDE),
-        compression=_ZSTD,
-        predictor=_HORIZONTAL_DIFFERENCES,
-        metadata=None,
-        software=False,
-        extratags=[(_CHECKSUMS, "I", len(checksums), checksums, True)],
-    )
+    plain = {"byteorder": "<", "bigtiff": False, "metadata": None, "software": False}
+    predictor = _HORIZONTAL_DIFFERENCES if has_differences else None
+    tifffile.imwrite(file := io.BytesIO(), data, compression=compression, predictor=predictor, **plain, **settings)
     return file.getvalue()
+
+
+class TiffSummary(NamedTuple):
+    size: Size
+    is_tiled: bool
+    is_ours: bool
+
+
+def tiff_summary(data: bytes | memoryview) -> TiffSummary | None:
+    """From the first page's list of tags alone, which is quick. None for what is no TIFF, or a damaged one."""
+    if (magic := bytes(data[:4])) not in TIFF_MAGICS:
+        return None
+    order, is_big = "<" if magic.startswith(b"II") else ">", b"+" in magic
+    offset, count, width = ("Q", "Q", 8) if is_big else ("I", "H", 4)
+    try:
+        (start,) = struct.unpack_from(order + offset, data, width)
+        (entries,) = struct.unpack_from(order + count, data, start)
+        start, entry = start + struct.calcsize(count), struct.Struct(f"{order}HH{offset}{width}s")
+        listed = entry.iter_unpack(data[start : start + entries * entry.size])
+        tags = {
+            tag: struct.unpack_from(order + {3: "H", 4: "I"}.get(kind, offset), value)[0]
+            for tag, kind, _, value in listed
+        }
+        return TiffSummary((tags[_HEIGHT], tags[_WIDTH]), _CHUNK_WIDTH in tags, CHECKSUMS_TAG in tags)
+    except (struct.error, KeyError, OverflowError):
+        return None
 
 
 def _empty_chunk(like: np.ndarray) -> np.ndarray:
@@ -64,11 +108,11 @@ def _empty_chunk(like: np.ndarray) -> np.ndarray:
 
 
 class TiledTiff:
-    """Reads windows of a file from `encode_tiled`. Opening one with tifffile would cost more than decoding a crop."""
+    """Reads windows of a photo or a mask from `encode_tiled`. To open it with tifffile costs more than a crop."""
 
     def __init__(self, file: Encoded, tags: dict[int, np.ndarray]) -> None:
         self._file, self._across = file, -(-file.size[1] // CHUNK_SIDE)
-        self._places = np.column_stack((tags[_OFFSETS], tags[_LENGTHS], tags[_CHECKSUMS]))
+        self._places = np.column_stack((tags[_OFFSETS], tags[_LENGTHS], tags[CHECKSUMS_TAG]))
         self._dtype, self._channels = np.dtype(f"u{tags[_BITS].item(0) // 8}"), tags[_SAMPLES].item(0)
 
     @classmethod
@@ -83,7 +127,7 @@ class TiledTiff:
                 tags[tag].item(0) for tag in (_HEIGHT, _WIDTH, _CHUNK_HEIGHT, _CHUNK_WIDTH, _COMPRESSION, _PREDICTOR)
             ]
             count = -(-file.size[0] // CHUNK_SIDE) * -(-file.size[1] // CHUNK_SIDE)
-            complete = all(len(tags[tag]) == count for tag in (_OFFSETS, _LENGTHS, _CHECKSUMS))
+            complete = all(len(tags[tag]) == count for tag in (_OFFSETS, _LENGTHS, CHECKSUMS_TAG))
             ours = layout == [*file.size, CHUNK_SIDE, CHUNK_SIDE, _ZSTD, _HORIZONTAL_DIFFERENCES]
             return cls(file, tags) if ours and complete else None
         except (KeyError, IndexError, TypeError, ValueError, struct.error):
@@ -94,9 +138,9 @@ class TiledTiff:
         """(h, w, C), in `out` if that is given."""
         out = np.empty((*window.size, self._channels), self._dtype) if out is None else out
         stored, decompress = self._file.data.data, zstandard.ZstdDecompressor().decompress
-        shape, columns = (CHUNK_SIDE, CHUNK_SIDE, self._channels), list(_spans(window.left, window.right))
+        shape, columns = (CHUNK_SIDE, CHUNK_SIDE, self._channels), list(chunk_spans(window.left, window.right))
         nbytes = math.prod(shape) * self._dtype.itemsize
-        for row, inner_rows, outer_rows in _spans(window.top, window.bottom):
+        for row, inner_rows, outer_rows in chunk_spans(window.top, window.bottom):
             for column, inner_columns, outer_columns in columns:
                 offset, length, expected = self._places[row * self._across + column].tolist()
                 if checksum(data := stored[offset : offset + length]) & 0xFFFFFFFF != expected:
@@ -113,11 +157,11 @@ class TiledTiff:
         return out
 
 
-def _spans(start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
+def chunk_spans(start: int, stop: int, side: int = CHUNK_SIDE) -> Iterator[tuple[int, slice, slice]]:
     """Along one axis: each chunk's number, the part of it that lies from `start` to `stop`, and where it lies there."""
-    for number in range(start // CHUNK_SIDE, (stop - 1) // CHUNK_SIDE + 1) if start < stop else ():
-        edge = number * CHUNK_SIDE
-        first, last = max(edge, start), min(edge + CHUNK_SIDE, stop)
+    for number in range(start // side, (stop - 1) // side + 1) if start < stop else ():
+        edge = number * side
+        first, last = max(edge, start), min(edge + side, stop)
         yield number, slice(first - edge, last - edge), slice(first - start, last - start)
 
 

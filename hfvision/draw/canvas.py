@@ -18,14 +18,20 @@ Colors = str | Color | Sequence[str | Color] | None
 
 
 def drawable_pixels(image: Any) -> np.ndarray:
-    """A new (H, W, 3) uint8 array, of an item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image."""
+    """A new (H, W, 3) uint8 array, of an item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image.
+
+    Native pixels are stretched.
+    """
     if isinstance(image, PIL.Image.Image):
         return upright_pixels(image)
     if isinstance(image, Clip) or not (isinstance(image, Item | np.ndarray) or is_tensor(image)):
         raise TypeError(f"There is no drawing on a {type(image).__name__}. Give an item with one image, or an image.")
     pixels = image.image if isinstance(image, Item) else to_numpy(image)
     pixels = np.moveaxis(pixels, 0, 2) if is_tensor(image) and pixels.ndim == 3 else np.atleast_3d(pixels)
-    if pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
+    is_native = isinstance(image, Item) and image.lazy_image.kind == "bands"
+    if is_native or (pixels.dtype in (np.uint16, np.int16) and pixels.ndim == 3):
+        pixels = stretched(pixels, image.nodata if isinstance(image, Item) else None)
+    elif pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
         pixels = np.rint(pixels * 255).astype(np.uint8)
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,)):
         raise ValueError(
@@ -33,6 +39,16 @@ def drawable_pixels(image: Any) -> np.ndarray:
             f"{pixels.shape}. Use it as it was before normalising."
         )
     return np.array(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), order="C")
+
+
+def stretched(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
+    """The first three bands, or else the first, as uint8. Each runs from its 2nd to its 98th percentile."""
+    values = pixels[..., : 3 if pixels.shape[2] >= 3 else 1].astype(np.float32)
+    is_valid = np.isfinite(values) & (values != nodata)
+    for band, valid in zip(np.moveaxis(values, 2, 0), np.moveaxis(is_valid, 2, 0), strict=True):
+        low, high = np.percentile(band[valid], (2, 98)) if valid.any() else (0, 1)
+        band[valid] = (band[valid] - low) / (high - low or 1)
+    return np.rint(np.where(is_valid, values.clip(0, 1), 0) * 255).astype(np.uint8)
 
 
 def fields_of(image: Any, given: Any, name: str) -> dict[str, Any]:

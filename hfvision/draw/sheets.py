@@ -38,7 +38,7 @@ def draw_item(item: Item[Any]) -> np.ndarray:
     text = fields.pop("text") if isinstance(fields.get("text"), int | str | list) else None
     if isinstance(text, list):
         text = ", ".join(class_name(label, metainfo_of(item, None)) for label in text) or None
-    return _annotated(item.image, fields, text, metainfo_of(item, None))
+    return _annotated(item, fields, text, metainfo_of(item, None))
 
 
 def _annotated(image: Any, fields: dict[str, Any], text: int | str | None, metainfo: Metainfo) -> np.ndarray:

@@ -12,12 +12,14 @@ Model = Callable[[torch.Tensor], Any]
 
 
 @contextmanager
-def evaluating(model: Model, device: torch.device | str | None, normalize: Normalize | None) -> Iterator[Model]:
-    """The model in evaluation mode and without gradients, taking images that are uint8 or from 0 to 1."""
+def evaluating(
+    model: Model, device: torch.device | str | None, normalize: Normalize | None, native: bool
+) -> Iterator[Model]:
+    """The model in evaluation mode and without gradients, taking images as `Normalization` does."""
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     if device is None:
         device = next((parameter.device for module in modules for parameter in module.parameters()), "cpu")
-    normalization, modes = Normalization(normalize or (0, 1)), [m.training for m in modules]
+    normalization, modes = Normalization(normalize or (0, 1), native), [m.training for m in modules]
     for module in modules[:1]:
         module.eval()
     try:

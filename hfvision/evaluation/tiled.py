@@ -10,13 +10,18 @@ from hfvision.draw.canvas import drawable_pixels
 from hfvision.errors import guess, warn
 from hfvision.evaluation.models import Model, evaluating
 from hfvision.items.item import ImageWithLabel, Item
+from hfvision.items.linked import is_tiff_name, link_to
 from hfvision.items.objects import Objects
+from hfvision.items.tensors import to_numpy
 from hfvision.loading.collation import collate
 from hfvision.loading.normalization import Normalize
-from hfvision.tiling.merging import Blend, Stitcher, as_objects
+from hfvision.streaming.opening import stream
+from hfvision.tiling.levels import at_level
+from hfvision.tiling.merging import as_objects
 from hfvision.tiling.rules import Tiling
 from hfvision.tiling.slicing import decoded_once, slice_item
 from hfvision.tiling.split import prepare_sahi_split
+from hfvision.tiling.stitching import Blend, Stitcher
 from hfvision.transforms.padding import Letterbox
 from hfvision.validation import at_least, one_of
 
@@ -34,18 +39,27 @@ def predict_tiled(
     device: torch.device | str | None = None,
     normalize: Normalize | None = None,
     blend: Blend = "gaussian",
+    stride: int = 1,
+    level: int = 0,
     **merge_options: Any,
 ) -> Objects | np.ndarray:
-    """For a detector, a target with `scores`. For a segmenter, (C, H, W) float32 logits.
+    """For a detector, a target with `scores`. For a segmenter or a classifier, (C, H, W) float32 logits.
+
+    One batch of tiles is in memory at a time. Logits of more than 256 MB are mapped from a temporary file.
 
     Args:
-        model: Takes (B, C, h, w) float32 tiles from 0 to 1, all of `size`. Returns a dict of `boxes`, `scores` and
-            maybe `labels`, `masks` and `keypoints` for each; or (B, C, h, w) logits, alone or as `out` or `logits`.
-        image: An item, an (H, W, C) array, a (C, H, W) tensor, a Pillow image or the bytes of a file.
+        model: Takes (B, C, h, w) float32 tiles, all of `size`: from 0 to 1 for uint8, and otherwise in the image's own
+            units. Returns a dict of `boxes`, `scores` and maybe `labels`, `masks` and `keypoints` for each; or
+            (B, C, h, w) or (B, C) logits, alone or as `out` or `logits`.
+        image: An item, an (H, W, C) array, a (C, H, W) tensor, a Pillow image, the bytes of a file, or the path or URL
+            of a TIFF. That is read as RGB if it is 8-bit RGB or grey, and otherwise with its own bands.
         include_whole: Also show a detector the whole image, shrunk to one tile, for objects that no tile holds.
         device: That of the model's parameters by default.
         normalize: (mean, std), as for the Loader.
         blend: How logits are weighted where tiles overlap.
+        stride: Give one value of the logits for each square of so many pixels: their mean. It is not the step from tile
+            to tile, which `overlap` sets.
+        level: Predict on this level of a pyramidal TIFF. Logits are for its pixels, and boxes for those of level 0.
         merge_options: Those of `merge_predictions`.
     """
     one_of(blend, "blend", Blend)
@@ -53,35 +67,47 @@ def predict_tiled(
         raise TypeError(
             f"predict_tiled has no argument {min(unknown)!r}. {guess(min(unknown), _MERGE_OPTIONS)}".strip()
         )
-    raster = (image if isinstance(image, Item) else ImageWithLabel(_channels_last(image), None)).lazy_image
-    item = decoded_once(ImageWithLabel(raster, None))
+    stride, batch_size = at_least(1, stride, "stride"), at_least(1, batch_size, "batch_size")
+    source = ImageWithLabel(_raster_of(image), None)
+    item = decoded_once(at_level(source, at_least(0, level, "level")))
     split, tile_size = prepare_sahi_split(item, size, overlap), Tiling.checked(size, overlap).tile_size(item.size)
-    tiles = [slice_item(item, window, 0, tile_size) for window in split.crop_windows]
     found: list[Objects] = []
     stitcher = None
-    with evaluating(model, device, normalize) as run:
-        for start in range(0, len(tiles), at_least(1, batch_size, "batch_size")):
-            part = tiles[start : start + batch_size]
-            for result, window in zip(_results(run, part), split.crop_windows[start:], strict=False):
+    with evaluating(model, device, normalize, native=item.lazy_image.kind != "photo") as run:
+        for start in range(0, len(split), batch_size):
+            windows = split.crop_windows[start : start + batch_size]
+            tiles = [slice_item(item, window, 0, tile_size) for window in windows]
+            for result, window in zip(_results(run, tiles), windows, strict=True):
                 if isinstance(result, Mapping | Objects):
+                    if stride > 1:
+                        raise ValueError(
+                            "stride is for logits, and this is a detector. For the step between tiles, give overlap."
+                        )
                     found.append(as_objects(result, window.size))
                 else:
-                    stitcher = stitcher or Stitcher(item.size, tile_size, blend)
+                    stitcher = stitcher or Stitcher(item.size, tile_size, split.crop_windows, blend, stride)
                     stitcher.add(result, window)
         if stitcher:
             if unused := [*merge_options, *["include_whole"] * include_whole]:
                 warn(f"{' and '.join(unused)} of predict_tiled are for detectors, and have no effect on logits.")
             return stitcher.result()
         whole = None
-        if include_whole and len(tiles) > 1:
-            small = Letterbox(tile_size, fill=0, position="top_left")(item)
+        if include_whole and len(split) > 1:
+            small = Letterbox(tile_size, fill=0, position="top_left")(item.replace(history=None))
             whole = small.to_original(as_objects(_results(run, [small])[0], tile_size))
-    return split.merge(found, whole, **merge_options)
+    merged = split.merge(found, whole, **merge_options)
+    return item.to_original(merged) if level else merged
 
 
-def _channels_last(image: Any) -> Any:
+def _raster_of(image: Any) -> Any:
+    if is_tiff_name(image):
+        raster = stream(image, pixels="native")[0].lazy_image
+        is_photo = raster.dtype == np.uint8 and raster.channels in (1, 3) and link_to(image)[1].rgb_bands
+        return stream(image)[0].lazy_image if is_photo else raster
     if not torch.is_tensor(image):
-        return image
+        return image.lazy_image if isinstance(image, Item) else image
+    if image.ndim == 3 and (len(image) not in (1, 3) or image.dtype in (torch.uint16, torch.int16)):
+        return to_numpy(image.movedim(0, -1))
     return drawable_pixels(image)[..., : len(image) if image.ndim == 3 else 1]
 
 

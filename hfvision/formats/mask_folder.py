@@ -1,9 +1,9 @@
 """A folder of images and a folder of masks, paired by name."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Annotated
 
 import msgspec
@@ -20,9 +20,12 @@ from hfvision.formats.records.class_names import Classes, Palette, distinct_name
 from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.findings import reject, warn_or_note
 from hfvision.formats.records.images import ExifOrientation, image_files
+from hfvision.formats.records.in_place import stays_in_place
 from hfvision.formats.records.mask_files import MASKS_PROBED, black_and_white, read_picture, value_counts
+from hfvision.formats.records.raster_folders import RasterFolders, Rasters
 from hfvision.formats.records.semantic import MaskRules, semantic_contents
 from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import RasterRole
 
 _Value = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
 _ROBOFLOW_SUFFIX = "_mask.png"
@@ -42,6 +45,8 @@ def read(
     label_map: dict[_Value, _Value] | None = None,
     ignore_index: _Value | None = None,
     threshold: Annotated[int, msgspec.Meta(ge=1, le=255)] | None = None,
+    rasters: Rasters = None,
+    raster_kinds: dict[str, RasterRole] | None = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     names = given_classes(files, classes, "class_names.txt", "classes.txt") or _roboflow_classes(files)
@@ -55,20 +60,34 @@ def read(
     if palette and len(palette) != len(names):
         raise DataError(f"palette has {len(palette)} colours for {len(names)} classes. Give one for each of `classes`.")
     rules = MaskRules(names, tuple(palette or ()), reduce_zero_label, label_map, ignore_index, threshold)
-    pairs = find_masks(files, img_dir, ann_dir, img_suffix, seg_map_suffix)
+    folders = RasterFolders(files.with_outside(), rasters, raster_kinds or {})
+    pairs = find_masks(files, img_dir, ann_dir, img_suffix, seg_map_suffix, folders)
     splits = following_loose_lists(files, pairs).annotated() if ann_file is None else _listed(files, pairs, ann_file)
     if label_map is None and ignore_index is None and not palette:
         masks = (pair.annotation for found in splits.values() for pair in found if pair.annotation)
         _warn_of_lost_foreground(masks, rules)
-    return semantic_contents(splits, rules, exif_orientation)
+    return semantic_contents(splits, rules, exif_orientation, folders)
 
 
 def find_masks(
-    files: FileTree, img_dir: PathOption, ann_dir: PathOption, img_suffix: str | None, seg_map_suffix: str | None
+    files: FileTree,
+    img_dir: PathOption,
+    ann_dir: PathOption,
+    img_suffix: str | None,
+    seg_map_suffix: str | None,
+    rasters: RasterFolders | None = None,
 ) -> Pairs:
+    def without_rasters(pick: Callable[[list[File], bool], Stems], listed: list[File], is_named: bool) -> Stems:
+        return pick([file for file in listed if not rasters.holds(file)] if rasters else listed, is_named)
+
     one_folder = img_dir is not None and img_dir == ann_dir
     masks = partial(_masks, seg_map_suffix or (".png" if one_folder else None), img_suffix)
-    pairs = find_pairs(files, {"img_dir": img_dir, "ann_dir": ann_dir}, partial(_images, img_suffix), masks)
+    pairs = find_pairs(
+        files,
+        {"img_dir": img_dir, "ann_dir": ann_dir},
+        partial(without_rasters, partial(_images, img_suffix)),
+        partial(without_rasters, masks),
+    )
     if not any(pair.annotation for pair in pairs):
         raise DataError(
             f"No image in {files.root} has a mask of its name. Name the two folders with img_dir and ann_dir, and "
@@ -128,7 +147,7 @@ def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
 
 def _warn_of_lost_foreground(masks: Iterable[File], rules: MaskRules) -> None:
     probed, counts, problem = list(islice(masks, MASKS_PROBED)), [], ""
-    for file in probed:
+    for file in filterfalse(stays_in_place, probed):
         with suppress(DataError):  # its row will tell
             counts.append(value_counts(read_picture(file, brightness=rules.threshold is not None)))
     if rules.threshold is not None:

@@ -23,6 +23,7 @@ from hfvision.sources.hf_datasets.own import OwnRows
 from hfvision.sources.hf_datasets.reader import HAS_TRANSFORM, HostRows, host_rows
 from hfvision.streaming.opening import stream
 from hfvision.streaming.stream import Stream, tiled
+from hfvision.targets.base import role_of_column
 from hfvision.targets.table import to_row
 from hfvision.tiling.rules import TileRules, Tiling
 
@@ -121,7 +122,7 @@ def dataset_items(dataset: Any, layout: Layout) -> tuple[Iterator[Item[Any]], Me
 def _mapped_item(values: dict[str, Any], metainfo: Metainfo, number: int) -> Item[Any]:
     if "frames" in values:
         values = values | {"frames": list(values["frames"])}
-    pictures = [name for name, value in values.items() if name == "frames" or _is_picture(value)]
+    pictures = [name for name, value in values.items() if role_of_column(name, metainfo) or _is_picture(value)]
     return stored_item(OwnRows(metainfo, pictures).row(values, f"row {number}"), metainfo)
 
 
@@ -178,9 +179,14 @@ class MappedDataset(datasets.Dataset):
 
 def _stored(dataset: datasets.Dataset) -> datasets.Dataset:
     """The rows themselves, in memory, with their pictures as PNG."""
+    metainfo = described_metainfo(dataset.info.description or "")
 
     def encoded(value: Any) -> Any:
         is_picture = _is_picture(value)
+        if isinstance(value, np.ndarray) and value.ndim == 3 and metainfo and metainfo.pixels == "native":
+            raise ValueError(
+                "These pixels are native, which a Pillow image cannot hold. Store them with hfvision.write."
+            )
         if is_picture and value.ndim == 4:
             return list(map(encoded, value))
         return PIL.Image.fromarray(value[..., 0] if value.shape[2:] == (1,) else value) if is_picture else value

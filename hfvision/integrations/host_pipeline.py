@@ -76,7 +76,9 @@ class RecentItems:
         self._items = deque[Item[Any]](maxlen=_RECENT_ITEMS)
 
     def add(self, item: Item[Any]) -> Item[Any]:
-        self._items.append(item := item.replace(image=read_once(item.lazy_image)))
+        self._items.append(
+            item := item.replace(image=read_once(item.lazy_image))._with_rasters(lambda _, own: read_once(own))
+        )
         return item
 
     def draw(self, rng: np.random.Generator) -> Item[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hfvision.items.further_rasters import array_raster, is_depth, storable_values
 from hfvision.items.rasters import ArrayRaster, Raster, label_raster
 from hfvision.window import Size
 
@@ -43,15 +44,17 @@ class Extras(Mapping[str, Any]):
     def on_canvas(self, canvas: Size, objects: int | None = None) -> "Extras":
         """With arrays of the canvas's shape taken as rasters, unless they have one entry for each of `objects`."""
         rasters = {
-            name: _as_raster(value)
+            name: _as_raster(name, value)
             for name, value in self.stored.items()
             if isinstance(value, np.ndarray) and value.shape[:2] == canvas and len(value) != objects
         }
         return self | rasters if rasters else self
 
 
-def _as_raster(values: np.ndarray) -> Raster:
-    """Floats, such as depth or weights, are interpolated and padded with 0. Integers are labels."""
+def _as_raster(name: str, values: np.ndarray) -> Raster:
+    """Depth and other floats are interpolated and padded with 0. Other integers are labels."""
+    if is_depth(name) and values.ndim == 2:
+        return array_raster(storable_values(values, name), "depth")
     if values.dtype.kind == "f" and values.ndim <= 3:
         return ArrayRaster(values.astype(np.float32, copy=False), "continuous")
     return label_raster(values)

@@ -4,18 +4,23 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar
 
 import numpy as np
 import PIL.Image
 
 from hfvision.codecs.decoding import upright_pixels
-from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.native import native_pixels
+from hfvision.codecs.opening import encoded_file
+from hfvision.codecs.places import Georeference
 from hfvision.errors import name_sample
 from hfvision.items.extras import Extras
+from hfvision.items.further_rasters import array_raster, file_raster, likely_role, storable_values
+from hfvision.items.linked import is_tiff_name, link_to, linked_file
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget, RotatedBoxTarget
-from hfvision.items.rasters import ArrayRaster, EncodedRaster, Frames, Raster
+from hfvision.items.rasters import ArrayRaster, Frames, Raster, image_raster
 from hfvision.items.semantic import MaskTarget
 from hfvision.items.tensors import to_numpy
 from hfvision.window import Size, Window
@@ -58,7 +63,8 @@ class Item(Generic[Target]):
     """One sample, and the base of every class of item. It unpacks as `image, target = item`.
 
     Args:
-        image: An (H, W, C) uint8 array (not copied), a Pillow image, or the bytes of an image file.
+        image: An (H, W, C) array of uint8, uint16, int16 or float32 (not copied), a Pillow image, the bytes of an image
+            file, or the Path of a TIFF, which is then read in place. Files are read as `metainfo.pixels` says.
         target: What the item's class calls for.
         key: Names the sample within its split.
         image_id: The source's id for the image.
@@ -66,15 +72,18 @@ class Item(Generic[Target]):
         history: Set by transforms.
         source_key, window: For a tile, the key of the whole image and the tile's place in it.
         extras: Further fields, for an item whose target has no place for them. They do not follow the transforms.
+        rasters: Further arrays of the image's size, (H, W) or (H, W, C), by name. They follow its geometry.
+        nodata: The value of the pixels of an array that hold nothing. A file states its own.
     """
 
     target_type: ClassVar[type] = object
     _extras: Mapping[str, Any] = {}
+    _rasters: Mapping[str, Raster] = {}
     _pixels: np.ndarray | None = None
 
     def __init__(
         self,
-        image: np.ndarray | PIL.Image.Image | bytes | Raster,
+        image: np.ndarray | PIL.Image.Image | bytes | Path | Raster,
         target: Target | Deferred[Target],
         *,
         key: str = "",
@@ -84,6 +93,8 @@ class Item(Generic[Target]):
         source_key: str | None = None,
         window: Window | None = None,
         extras: Mapping[str, Any] | None = None,
+        rasters: Mapping[str, Any] | None = None,
+        nodata: float | None = None,
     ) -> None:
         if extras:
             self._extras = dict(extras)
@@ -92,7 +103,9 @@ class Item(Generic[Target]):
         self.metainfo = metainfo
         self.history = history
         self._source_key, self.window = source_key, window
-        self.lazy_image = _as_raster(image, key)
+        self.lazy_image = _as_raster(image, key, metainfo, nodata)
+        if rasters:
+            self._rasters = {name: self._further_raster(name, value) for name, value in Extras(rasters).stored.items()}
         self.lazy_target = target if isinstance(target, Deferred) else self._checked(target)
         if (canvas := getattr(target, "canvas_size", self.size)) != self.size:
             raise ValueError(
@@ -112,7 +125,7 @@ class Item(Generic[Target]):
 
     @property
     def image(self) -> np.ndarray:
-        """(H, W, C) uint8 RGB, made on first use. Later transforms start from these pixels."""
+        """(H, W, C), made on first use: uint8 RGB unless its pixels are native. Later transforms start from these."""
         if self._pixels is None:
             try:
                 self._pixels = self.lazy_image.to_array()
@@ -134,9 +147,66 @@ class Item(Generic[Target]):
         """The item's own further fields, with those of its target."""
         return Extras(self._extras) | getattr(self.target, "extras", {})
 
+    @property
+    def rasters(self) -> Extras:
+        """Its further rasters, and any among its target's extras, by name: (H, W) or (H, W, C), made on first use."""
+        return Extras(self.extras.rasters()) | self._rasters
+
+    @property
+    def nodata(self) -> float | None:
+        """The value of the image's pixels that hold nothing, if it has one."""
+        return self.lazy_image.nodata
+
+    @property
+    def level_sizes(self) -> list[Size]:
+        """(height, width) at each level of its file, from level 0. After a transform there is only that one."""
+        return [self.size, *(level.size for level in self.lazy_image.levels)]
+
+    @property
+    def georeference(self) -> Georeference | None:
+        """Where the image lies as it is now. None unless it is from a GeoTIFF, and only affine steps have moved it."""
+        return place.georeference if (place := self.lazy_image.place) else None
+
+    @property
+    def microns_per_pixel(self) -> tuple[float, float] | None:
+        """The width and the height of one of its pixels as they are now, if its file tells."""
+        return place.microns if (place := self.lazy_image.place) else None
+
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some of the constructor's arguments."""
+        if isinstance(image := changes.get("image"), np.ndarray) and not isinstance(self.lazy_image, Frames):
+            is_in_place = image.shape[:2] == self.size and changes.get("history", self.history) is self.history
+            changes["image"] = self._successor(image, changes.pop("nodata", None), is_in_place)
         return type(self)(**{**self.details(), "image": self.lazy_image, "target": self.lazy_target, **changes})
+
+    def _successor(self, values: np.ndarray, nodata: float | None, is_in_place: bool) -> Raster:
+        old = self.lazy_image
+        if old.kind == "photo" and nodata is None and not (self.metainfo and self.metainfo.pixels == "native"):
+            # Floats from 0 to 255, say, would be normalised as if they ran from 0 to 1.
+            return ArrayRaster(values, place=old.place if is_in_place else None)
+        nodata = old.nodata if nodata is None and values.dtype == old.dtype else nodata
+        return image_raster(values, nodata, old.place if is_in_place else None)
+
+    def _further_raster(self, name: str, value: Any) -> Raster:
+        if not isinstance(raster := value, Raster):
+            values, image = storable_values(to_numpy(value), name), self.lazy_image
+            role = dict(self.metainfo.rasters if self.metainfo else ()).get(name)
+            layout = np.atleast_3d(values).shape[2], values.dtype
+            role = role or likely_role(name, layout, (image.channels, image.dtype))
+            raster = array_raster(values, role, image.nodata if values.dtype == image.dtype else None)
+        if raster.size != self.size:
+            raise ValueError(
+                f"Item {self.key!r}: the image has (height, width) {self.size}, "
+                f"but its raster {name!r} has {raster.size}. "
+                "Change both with one of hfvision's transforms."
+            )
+        return raster
+
+    def _with_rasters(self, change: Callable[[str, Raster], Raster]) -> Self:
+        """For an item that has just been made: changes each of its own further rasters, and gives the item."""
+        if self._rasters:
+            self._rasters = {name: change(name, raster) for name, raster in self._rasters.items()}
+        return self
 
     def _moved(self, image: Raster, target: Any, history: "History | None") -> Self:
         """As `replace`, for values that a transform has made to fit."""
@@ -148,7 +218,8 @@ class Item(Generic[Target]):
     def details(self) -> dict[str, Any]:
         """The constructor's arguments beside image and target."""
         names = {"key": self.key, "source_key": self._source_key, "image_id": self.image_id}
-        extras = {"extras": self._extras} if self._extras else {}
+        extras: dict[str, Any] = {"extras": self._extras} if self._extras else {}
+        extras |= {"rasters": self._rasters} if self._rasters else {}
         return names | {"metainfo": self.metainfo, "history": self.history, "window": self.window} | extras
 
     def to_original(self, predictions: Any) -> Any:
@@ -267,7 +338,8 @@ class Clip(Item[None]):
 
     def __init__(self, image: Any, target: None = None, **details: Any) -> None:
         if not isinstance(image, Frames):
-            image = Frames([_as_raster(frame, details.get("key", "")) for frame in image])
+            facts = details.get("key", ""), details.get("metainfo"), details.pop("nodata", None)
+            image = Frames([_as_raster(frame, *facts) for frame in image])
         super().__init__(image, target, **details)
 
     @property
@@ -276,13 +348,21 @@ class Clip(Item[None]):
         return self.image
 
 
-def _as_raster(image: object, key: str) -> Raster:
+def _as_raster(image: object, key: str, metainfo: Metainfo | None, nodata: float | None) -> Raster:
+    if isinstance(image, np.ndarray):
+        return image_raster(image, nodata)
+    if nodata is not None:
+        raise TypeError(f"Item {key!r}: nodata is for an image that is given as an array.")
     if isinstance(image, Raster):
         return image
-    if isinstance(image, np.ndarray):
-        return ArrayRaster(image)
+    pixels = metainfo.pixels if metainfo else "rgb"
     if isinstance(image, PIL.Image.Image):
-        return ArrayRaster(upright_pixels(image))
+        return image_raster(native_pixels(image)) if pixels == "native" else ArrayRaster(upright_pixels(image))
     if isinstance(image, bytes):
-        return EncodedRaster(Encoded.from_bytes(image, f"The image of item {key!r}"))
-    raise TypeError(f"An image is a NumPy array, a Pillow image or the bytes of a file, not {type(image).__name__}.")
+        return file_raster(encoded_file(image, f"The image of item {key!r}", pixels == "native"), "image", pixels)
+    if isinstance(image, Path) and is_tiff_name(image):
+        return file_raster(linked_file(link_to(image)[0]), "image", pixels)
+    raise TypeError(
+        "An image is a NumPy array, a Pillow image, the bytes of a file or the Path of a TIFF, not "
+        f"{type(image).__name__}."
+    )

@@ -2,12 +2,14 @@
 
 import colorsys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 Color = tuple[int, int, int]
 Pairs = tuple[tuple[int, int], ...]
+Pixels = Literal["rgb", "native"]
+RasterRole = Literal["image", "continuous", "depth", "labels"]
 
 IGNORE_INDEX = 255
 
@@ -26,6 +28,8 @@ class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             that change places in a mirror. All count from 0.
         unknown: Those of "category_ids" and "flip_pairs" that are empty because they were lost or never stated,
             and not because there are none. Whatever needs them warns.
+        pixels: How images are read: as 8-bit RGB, or with the bands and the dtype that their files have.
+        rasters: The name and the kind of each further raster: "image", "continuous", "depth" or "labels".
     """
 
     task: str = "detection"
@@ -39,6 +43,8 @@ class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     skeleton: Pairs = ()
     flip_pairs: Pairs = ()
     unknown: tuple[str, ...] = ()
+    pixels: Pixels = "rgb"
+    rasters: tuple[tuple[str, RasterRole], ...] = ()
 
 
 TRIMAP = Metainfo(
@@ -55,6 +61,15 @@ def with_classes(task: str, classes: Iterable[str], palette: Iterable[Color] = (
     names, given = tuple(classes), tuple(palette)
     colors = tuple(given[label] if label < len(given) else distinct_color(label) for label in range(len(names)))
     return Metainfo(task=task, classes=names, palette=colors, **facts)
+
+
+def with_pixels(metainfo: Metainfo, pixels: Pixels | None, source: object) -> Metainfo:
+    """For reading the stored rows of `source`. Files that were stored for RGB still have all that they had."""
+    if pixels == "rgb" and metainfo.pixels == "native":
+        raise ValueError(
+            f'{source} has native pixels. For 8-bit RGB, choose three with bands= and map Rescale(dtype="uint8").'
+        )
+    return metainfo if pixels is None else msgspec.structs.replace(metainfo, pixels=pixels)
 
 
 def hex_colors(text: str) -> tuple[Color, ...]:

@@ -1,7 +1,8 @@
 """Rasters: grids of pixels whose size is known, and whose values are made only when they are read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import cv2
@@ -10,18 +11,24 @@ from numpy.typing import ArrayLike
 
 from hfvision.codecs.decoding import decode_labels, decode_photo, decode_reduced
 from hfvision.codecs.encoded import Encoded, checksum, pixel_key
-from hfvision.codecs.headers import open_image, reversed_axes
+from hfvision.codecs.headers import TIFF_MAGICS, reversed_axes
 from hfvision.codecs.jpeg import can_reduce
+from hfvision.codecs.places import Place
+from hfvision.codecs.regions import DTYPES, held_tiff
 from hfvision.codecs.tiff import TiledTiff
+from hfvision.errors import DataError
 from hfvision.items.metainfo import IGNORE_INDEX
 from hfvision.lazy import lazy
 from hfvision.window import Size, Window
 
-RasterKind = Literal["photo", "continuous", "labels"]
-"""A photo is uint8 with one or three channels. It is interpolated, and it alone can be recoloured. Continuous values,
-such as depth, are interpolated too. Labels are never blended."""
+RasterKind = Literal["photo", "bands", "continuous", "labels"]
+"""An image is a photo if it is uint8 with one or three channels and has no no-data value, and otherwise it is bands.
+Only a photo can be recoloured. Images and continuous values, such as depth, are interpolated. Labels are never
+blended."""
+IMAGE_KINDS = ("photo", "bands")
 
 _UINT8 = np.dtype(np.uint8)
+_STRIP_PIXELS, _STRIP_ROWS = 2**22, 256
 _LEAST_TO_REDUCE = 2**20  # pixels. A smaller JPEG spends its time on entropy decoding, which no scale shortens
 
 
@@ -29,13 +36,19 @@ class Raster:
     """(H, W, C) values. A subclass sets `size` and implements `read`.
 
     Attributes:
-        fill: The value of the pixels that a transform adds. A photo takes the transform's own fill.
+        fill: The value of the pixels that a transform adds. Some images take the transform's own fill.
+        nodata: The value of the pixels that hold nothing, and are never blended with others. NaN is always such a one.
+        place: Where it lies on the ground or on a slide.
+        levels: Smaller copies that its file holds, the largest first. Each covers all of it.
         reads_windows: Whether reading a window costs only that window.
     """
 
     size: Size
     kind: RasterKind = "photo"
     fill: float = 0
+    nodata: float | None = None
+    place: Place | None = None
+    levels: Sequence["Raster"] = ()
     reads_windows = False
 
     @lazy
@@ -77,7 +90,17 @@ class Raster:
 
     def with_values(self, values: np.ndarray) -> "Raster":
         """A raster of the same kind and fill that holds `values`."""
-        return ArrayRaster(values, self.kind, self.fill)
+        return ArrayRaster(values, self.kind, self.fill, self.nodata, self.place)
+
+    def with_bands(self, bands: Sequence[int]) -> "Raster":
+        """An image with only these of its bands, in this order."""
+        return _ChosenBands(self, bands)
+
+    def strips(self) -> Iterator[np.ndarray]:
+        """All its values, from the top. They come in parts if it is large, and can be read so."""
+        height, width = self.size
+        rows = max(_STRIP_PIXELS // width // _STRIP_ROWS, 1) * _STRIP_ROWS if self.reads_windows else height
+        return (self.read(Window(top, 0, min(rows, height - top), width)) for top in range(0, height, rows))
 
     def reduced(self, factor: int) -> "Reduced | None":
         """If the decoder can make it 2, 4 or 8 times smaller, at less cost. That depends on the file alone."""
@@ -114,6 +137,15 @@ class DerivedRaster(Raster):
     def dtype(self) -> np.dtype:
         return self.source.dtype
 
+    @lazy
+    def nodata(self) -> float | None:
+        return self.source.nodata
+
+    @lazy
+    def place(self) -> Place | None:
+        """A subclass that moves pixels has its own."""
+        return self.source.place
+
     def prepare(self) -> bool:
         return self.source.prepare()
 
@@ -141,6 +173,16 @@ class _KeptRaster(DerivedRaster):
         return self._values[window.slices]
 
 
+class _ChosenBands(DerivedRaster):
+    def __init__(self, source: Raster, bands: Sequence[int]) -> None:
+        super().__init__(source, source.size)
+        self._bands, self.channels = checked_bands(bands, source.channels, "The image"), len(bands)
+        self.kind, self.reads_windows = image_kind(len(bands), source.dtype, source.nodata), source.reads_windows
+
+    def read(self, window: Window) -> np.ndarray:
+        return self.source.read(window).take(self._bands, axis=2)
+
+
 class ArrayRaster(Raster):
     """`values` are (H, W, C) or (H, W). They are not copied if they are contiguous.
 
@@ -148,13 +190,21 @@ class ArrayRaster(Raster):
     """
 
     reads_windows = True
-    decoded_from: "EncodedRaster | None" = None
+    decoded_from: Raster | None = None
 
-    def __init__(self, values: np.ndarray, kind: RasterKind = "photo", fill: float = 0) -> None:
+    def __init__(
+        self,
+        values: np.ndarray,
+        kind: RasterKind = "photo",
+        fill: float = 0,
+        nodata: float | None = None,
+        place: Place | None = None,
+    ) -> None:
         values = values[..., None] if values.ndim == 2 else values
         if kind == "photo" and (values.dtype != _UINT8 or values.shape[2:] not in ((1,), (3,)) or not values.size):
             raise ValueError(f"An image is uint8 with shape (H, W, 3) or (H, W, 1), not {values.dtype} {values.shape}.")
         self.values, self.kind, self.fill = np.ascontiguousarray(values), kind, fill
+        self.nodata, self.place = nodata, place
         self.size, self.channels, self.dtype = (values.shape[0], values.shape[1]), values.shape[2], values.dtype
 
     def read(self, window: Window) -> np.ndarray:
@@ -179,6 +229,10 @@ class EncodedRaster(Raster):
     @lazy
     def _tiff(self) -> TiledTiff | None:
         return TiledTiff.open(self.file)
+
+    @lazy
+    def place(self) -> Place | None:
+        return tiff_place(self.file) if self.kind == "photo" else None
 
     @lazy
     def _key(self) -> int:
@@ -221,7 +275,7 @@ class EncodedRaster(Raster):
         return self._decoded(Window.whole(self.size)) if (cached := self._cached()) is None else cached
 
     def with_values(self, values: np.ndarray) -> Raster:
-        raster = ArrayRaster(values, self.kind, self.fill)
+        raster = ArrayRaster(values, self.kind, self.fill, None, self.place)
         raster.decoded_from = self
         return raster
 
@@ -241,19 +295,6 @@ class EncodedRaster(Raster):
         if (pixels := store.find(self._key)) is None and store.has_room(3 * math.prod(self.size)):
             store.add(self._key, pixels := self._decoded(Window.whole(self.size)))
         return pixels
-
-
-class FloatRaster(Raster):
-    """One channel of continuous float32 values in a TIFF file."""
-
-    kind = "continuous"
-
-    def __init__(self, file: Encoded) -> None:
-        self.file, self.size, self.channels, self.dtype = file, file.size, 1, np.dtype(np.float32)
-
-    def read(self, window: Window) -> np.ndarray:
-        with open_image(self.file.checked().data) as image:
-            return np.asarray(image)[..., None][window.slices]
 
 
 class RenumberedRaster(Raster):
@@ -295,6 +336,55 @@ class Frames(DerivedRaster):
 
     def with_values(self, values: np.ndarray) -> Raster:
         return Frames([self.source.with_values(frame) for frame in values])
+
+    def with_bands(self, bands: Sequence[int]) -> Raster:
+        return Frames([frame.with_bands(bands) for frame in self.frames])
+
+
+def image_kind(channels: int, dtype: np.dtype, nodata: float | None) -> RasterKind:
+    return "photo" if dtype == _UINT8 and channels in (1, 3) and nodata is None else "bands"
+
+
+def image_raster(values: np.ndarray, nodata: float | None = None, place: Place | None = None) -> ArrayRaster:
+    """Of a user's (H, W, C) or (H, W) array."""
+    if values.dtype not in DTYPES or values.ndim not in (2, 3) or not values.size:
+        raise ValueError(
+            f"An image is uint8, uint16, int16 or float32 with shape (H, W, C), not {values.dtype} {values.shape}."
+        )
+    height, width, channels = np.atleast_3d(values).shape
+    if height != width and height <= 16 < channels:
+        raise ValueError(f"An image has shape (H, W, C), not {values.shape}. Give np.moveaxis(image, 0, -1).")
+    limits = None if values.dtype.kind == "f" else np.iinfo(values.dtype)
+    if nodata is not None and limits and (not limits.min <= nodata <= limits.max or nodata % 1):
+        raise ValueError(f"No pixel of {values.dtype} can have the no-data value {nodata}.")
+    nodata = None if nodata is None else values.dtype.type(nodata).item()
+    return ArrayRaster(values, image_kind(channels, values.dtype, nodata), nodata or 0, nodata, place)
+
+
+def checked_bands(bands: Sequence[int], count: int, name: str) -> list[int]:
+    if max(bands) >= count:
+        raise ValueError(
+            f"{name} is read with {count} band(s), which count from 0, so it has no band {max(bands)}. If its file has "
+            'more, give pixels="native".'
+        )
+    return list(bands)
+
+
+def missing_values(values: np.ndarray, nodata: float | None) -> np.ndarray | None:
+    """Which of the values are no-data. None if none is."""
+    missing = np.isnan(values) if values.dtype.kind == "f" else None
+    if nodata is not None:
+        missing = values == nodata if missing is None else missing | (values == nodata)
+    return missing if missing is not None and missing.any() else None
+
+
+def tiff_place(file: Encoded) -> Place | None:
+    """Of a file that is read as RGB, and whole."""
+    if file.data[:4].tobytes() in TIFF_MAGICS:
+        with suppress(DataError):
+            tiff = held_tiff(file.data.data, file.name)
+            return tiff.place if tiff.is_upright else None
+    return None
 
 
 def read_once(raster: Raster) -> Raster:

@@ -21,8 +21,8 @@ class Batch:
     """B samples. Images of unequal size are padded with zeros on the right and at the bottom, and so are masks.
 
     Attributes:
-        images: (B, C, H, W), or (B, T, C, H, W) for clips; channels-last in memory. uint8, or float32 if the Loader
-            normalises.
+        images: (B, C, H, W), or (B, T, C, H, W) for clips; channels-last in memory. uint8 or the dtype of native
+            pixels, or float32 if the Loader normalises.
         targets: For each image a dict of tensors: the extras that are one number and, if the items have them, `boxes`
             (N, 4) float32 xyxy or (N, 5) xyxyr in pixels, `labels` (N,) int64 from 0, `area`, `iscrowd`, `masks`
             (N, H, W) uint8, `keypoints` (N, K, 3) and the objects' other numbers.
@@ -40,6 +40,8 @@ class Batch:
             list of tensors. A raster, such as a trimap, is (B, H, W), padded with its fill. Anything else is a list of
             the values. A list has None where a sample lacks the extra.
         view_batches: After `Stream.views`, a Batch or a list of them for each name. All else is that of the first view.
+        rasters: The items' rasters by name. A second image is like `images`, and is normalised too. Any other is
+            (B, H, W), or (B, C, H, W) if it has several bands, with int32 for uint16.
     """
 
     images: torch.Tensor
@@ -57,6 +59,8 @@ class Batch:
     # The items' metainfo and histories, pickled: few batches are asked for them, and the training process is busy.
     _origins: bytes = b""
     view_batches: dict[str, Any] = field(default_factory=dict)
+    rasters: dict[str, torch.Tensor] = field(default_factory=dict)
+    _second_images: Sequence[str] = ()
 
     @property
     def views(self) -> dict[str, Any]:
@@ -88,7 +92,9 @@ class Batch:
                 warning.
         """
         if self.images.dtype != torch.uint8:
-            raise ValueError("torchvision's detectors normalise by themselves. Make the Loader without normalize=.")
+            raise ValueError(
+                "to_torchvision takes uint8 images, as those models normalise. Make the Loader without normalize=."
+            )
         if "boxes" not in self.targets[0] or self.targets[0]["boxes"].shape[1] != 4:
             raise ValueError(
                 "to_torchvision is for upright boxes. Use batch.images with its labels, semantic or targets."
@@ -153,12 +159,14 @@ class Batch:
         }
         tensors = {name: changed(value) for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
         views = _for_views(self.view_batches, lambda batch: batch._with_tensors(change))
-        return replace(self, targets=targets, extras=extras, view_batches=views, **tensors)
+        rasters = {name: change(values) for name, values in self.rasters.items()}
+        return replace(self, targets=targets, extras=extras, view_batches=views, rasters=rasters, **tensors)
 
     def _with_images(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         change = _once_for_each(change)
         views = _for_views(self.view_batches, lambda batch: batch._with_images(change))
-        return replace(self, images=change(self.images), view_batches=views)
+        rasters = {name: change(own) if name in self._second_images else own for name, own in self.rasters.items()}
+        return replace(self, images=change(self.images), view_batches=views, rasters=rasters)
 
 
 def _for_views(batches: dict[str, Any], take: Callable[[Batch], Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch
 
 from hfvision.errors import name_sample
 from hfvision.items.item import Item
+from hfvision.items.rasters import IMAGE_KINDS, Raster
 from hfvision.loading.batch import Batch
 from hfvision.loading.normalization import Normalization
 from hfvision.pipeline.history import History
@@ -19,7 +20,7 @@ from hfvision.render.cpu import render_on_cpu
 from hfvision.render.lowering import draws_of, filled, is_rgb
 from hfvision.render.plans import Draw, Renderer, as_arrays
 from hfvision.targets.base import TargetKind
-from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, joined_extra
+from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, joined_extra, padded_planes
 from hfvision.targets.table import sample_kind
 from hfvision.targets.views import ViewSet
 from hfvision.timing import timed
@@ -107,13 +108,22 @@ def assemble(fields: BatchFields, normalization: Normalization | None = None) ->
     attributes = fields.attributes
     images = attributes["images"].movedim(-1, -3)
     attributes["images"] = images if normalization is None else normalization(images)
+    rasters = {name: values.movedim(-1, -3) if values.ndim > 3 else values for name, values in fields.rasters.items()}
+    if normalization is not None:
+        rasters |= {name: normalization(rasters[name]) for name in attributes.get("_second_images", ())}
+    of_targets = {name: fields.extras[name] for name in attributes.pop("_raster_extras", ())}
     attributes.setdefault("valid", torch.from_numpy(np.ones(len(images), bool)))
     numbers = {name: value for name, value in fields.extras.items() if torch.is_tensor(value) and value.ndim == 1}
     columns = {name: values.unbind() for name, values in numbers.items()}
     objects = {name: value.dense() if isinstance(value, _Bits) else value for name, value in fields.objects.items()}
     columns |= {name: joined.split_with_sizes(fields.counts) for name, joined in objects.items()}
     targets = [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
-    return Batch(**attributes, targets=targets or [{} for _ in attributes["keys"]], extras=fields.extras)
+    return Batch(
+        **attributes,
+        targets=targets or [{} for _ in attributes["keys"]],
+        extras=fields.extras,
+        rasters=of_targets | rasters,
+    )
 
 
 def _of_views(fields: BatchFields, normalization: Normalization | None) -> Batch:
@@ -149,11 +159,18 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
         fields.extras[f"image_{name}" if name in fields.extras else name] = joined_extra(
             [own.get(name) for own in extras], (height, width)
         )
+    if extras[0] and (names := [name for name, value in extras[0].items() if isinstance(value, Raster)]):
+        fields.attributes["_raster_extras"] = [name for name in names if isinstance(fields.extras[name], PendingArray)]
+    if first._rasters:
+        fields.rasters = {name: _raster_field(items, name, (height, width)) for name in first._rasters}
+        fields.attributes["_second_images"] = [name for name, own in first._rasters.items() if own.kind in IMAGE_KINDS]
     metainfo = first.metainfo if [item.metainfo for item in items].count(first.metainfo) == len(items) else None
     *frames, _, _, channels = first.lazy_image.shape
     shape = len(items), *frames, height, width, channels
     fields.attributes |= {
-        "images": PendingArray(shape, first.lazy_image.dtype, partial(_render_images, items)),
+        "images": PendingArray(
+            shape, first.lazy_image.dtype, partial(_render_images, items, [item.lazy_image for item in items])
+        ),
         "keys": [item.key for item in items],
         "image_ids": [item.image_id for item in items],
         "sizes": sizes,
@@ -164,19 +181,28 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
     return fields
 
 
-def _render_images(items: Sequence[Item[Any]], images: np.ndarray, renderer: Renderer = render_on_cpu) -> None:
+def _raster_field(items: Sequence[Item[Any]], name: str, canvas: Size) -> PendingArray:
+    rasters = [item._rasters[name] for item in items]
+    if (first := rasters[0]).kind not in IMAGE_KINDS:
+        return padded_planes([raster.to_plane() for raster in rasters], [raster.fill for raster in rasters], canvas)
+    return PendingArray((len(items), *canvas, first.channels), first.dtype, partial(_render_images, items, rasters))
+
+
+def _render_images(
+    items: Sequence[Item[Any]], rasters: Sequence[Raster], images: np.ndarray, renderer: Renderer = render_on_cpu
+) -> None:
     canvas = images.shape[-3:-1]
-    if is_rgb(items[0].lazy_image):
-        draws = [_padding(item.size, canvas) + draws_of(item.lazy_image) for item in items]
+    if all(map(is_rgb, rasters)):
+        draws = [_padding(raster.size, canvas) + draws_of(raster) for raster in rasters]
         renderer(as_arrays(draws, [item.key for item in items]), images)
         return
-    for item, image in zip(items, images, strict=True):
+    for item, raster, image in zip(items, rasters, images, strict=True):
         rows, columns = item.size
         if (rows, columns) != canvas:
-            image[..., :rows, columns:, :] = image[..., rows:, :, :] = item.lazy_image.fill
+            image[..., :rows, columns:, :] = image[..., rows:, :, :] = raster.fill
             image = image[..., :rows, :columns, :]
         try:
-            item.lazy_image.write(image)
+            raster.write(image)
         except Exception as error:
             name_sample(error, item.key, "rendering")
             raise
@@ -199,7 +225,16 @@ def _check_alike(items: Sequence[Item[Any]], kind: TargetKind) -> None:
 
 def _layout(item: Item[Any], kind: TargetKind) -> tuple[Any, ...]:
     shape = item.lazy_image.shape
-    return shape[-1], shape[:-3], item.lazy_image.dtype, kind.parts(item.target)
+    return shape[-1], shape[:-3], item.lazy_image.dtype, kind.parts(item.target) + _raster_parts(item)
+
+
+def _raster_parts(item: Item[Any]) -> tuple[str, ...]:
+    if not item._rasters:
+        return ()
+    return tuple(
+        f"the raster {name!r} with {own.channels} channels{f' of {own.dtype}' if own.kind in IMAGE_KINDS else ''}"
+        for name, own in sorted(item._rasters.items())
+    )
 
 
 def _described(item: Item[Any]) -> str:

@@ -78,16 +78,27 @@ class BatchMaker:
                 if not self.skips or isinstance(error, ShardError):
                     raise
         found = [self._valid_sample(position, job.epoch) for position in job.positions]
-        skipped = {place: fault for place, (_, fault) in enumerate(found) if fault is not None}
-        return self._packed(job, [sample for sample, _ in found], skipped, allocate)
+        skipped = {place: fault for place, (_, fault, _) in enumerate(found) if fault is not None}
+        samples, _, places = zip(*found, strict=True)
+        return self._packed(job, list(samples), skipped, allocate, places)
 
     def _packed(
-        self, job: BatchJob, samples: list[Any] | BatchFields, skipped: dict[int, str], allocate: Allocate
+        self,
+        job: BatchJob,
+        samples: list[Any] | BatchFields,
+        skipped: dict[int, str],
+        allocate: Allocate,
+        places: Sequence[int] = (),
     ) -> tuple[PackedBatch, np.ndarray]:
+        """`places` are the positions that the samples are from, if some stand in for others."""
         valid, step = job.valid.copy(), Step(self.epochs.seed, self.epochs.actual(job.epoch), job.step)
         valid[list(skipped)] = False
         fields = self.shaping.fields(samples, step) if isinstance(samples, list) else samples
         fields.attributes["valid"] = valid
+        if fields.assemble is not None:  # a bag does not know its key
+            fields.attributes["keys"] = [
+                self.epochs.raw_item(place, job.epoch).key for place in places or job.positions
+            ]
         fields, buffer = write_pending(self.shaping.transformed(fields, step), allocate, self.packs_masks)
         return PackedBatch(fields, len(buffer), skipped, timing.take_seconds()), buffer
 
@@ -126,8 +137,8 @@ class BatchMaker:
                     sample.lazy_image.prepare()
         return samples
 
-    def _valid_sample(self, position: int, epoch: int) -> tuple[Any, str | None]:
-        """The sample and None. Or the first stand-in that can take its place, and the error that made it needed."""
+    def _valid_sample(self, position: int, epoch: int) -> tuple[Any, str | None, int]:
+        """The sample, None and its position. Or the same of the first stand-in, with the error that made it needed."""
         fault, length = None, self.epochs.stage.length
         places = (
             (position + distance) % length for distance in (0, *_stand_in_distances(self.epochs.stage.lane_count))
@@ -147,7 +158,7 @@ class BatchMaker:
                     raise
                 fault = fault or str(error)
             else:
-                return sample, fault
+                return sample, fault, place
         if not fault:
             raise ValueError("skip_keys leaves out every sample of the stream. Keep some.")
         raise DataError(f"{fault} The {_STAND_INS} samples that could stand in for it cannot be read either.")

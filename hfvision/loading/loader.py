@@ -123,7 +123,9 @@ class Loader:
         self._latest_schedule: Schedule | None = None
         self._schedule()  # so that a mistake in its arguments shows now
         self._device = checked_device(device)
-        self._normalization = None if normalize is None else Normalization(normalize)
+        self._normalization = (
+            None if normalize is None else Normalization(normalize, stream.metainfo.pixels == "native")
+        )
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._new_workers = partial(
             Workers,

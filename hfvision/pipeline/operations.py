@@ -11,14 +11,16 @@ from numpy.typing import ArrayLike
 from hfvision.errors import warn
 from hfvision.items.item import Deferred, Item
 from hfvision.items.objects import RotatedBoxTarget, objects_of
+from hfvision.items.rasters import IMAGE_KINDS, Raster
 from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.pipeline import arguments
 from hfvision.pipeline.history import History
 from hfvision.render.chain import Chain
-from hfvision.render.fusing import Operation, with_operations
+from hfvision.render.fusing import Operation, warp_raster, with_operations
 from hfvision.render.matrices import Matrix, determinant
 from hfvision.render.plans import MATRIX, ColorStep
 from hfvision.render.recoloring import ColorOperation
+from hfvision.render.rescaling import Rescaling
 from hfvision.render.warps import Warp
 from hfvision.targets.base import TargetKind
 from hfvision.targets.table import sample_kind
@@ -38,7 +40,16 @@ def apply_operations(item: Item[Any], operations: Iterable[Operation]) -> Item[A
     image = with_operations(item.lazy_image, operations)
     warps = tuple([operation.for_targets for operation in operations if isinstance(operation, Warp)])
     target = _warped_target(item, warps) if warps else item.lazy_target
-    return item._moved(image, target, History.of(item).then(operations, image.size))
+    moved = item._moved(image, target, History.of(item).then(operations, image.size))
+    return moved._with_rasters(lambda _, raster: followed(raster, operations)) if item._rasters else moved
+
+
+def followed(raster: Raster, operations: Sequence[Operation]) -> Raster:
+    """A further raster after the image's operations. A second image is also padded and rescaled as the first is."""
+    if raster.kind in IMAGE_KINDS:
+        return with_operations(raster, (own for own in operations if isinstance(own, Warp | Rescaling)))
+    warps = tuple(own.for_targets for own in operations if isinstance(own, Warp))
+    return warp_raster(raster, Chain(raster.size, warps)) if warps else raster
 
 
 def _warped_target(item: Item[Any], warps: tuple[Warp, ...]) -> Any:

@@ -16,7 +16,7 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.rasters import Raster
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.operations import apply_operations
-from hfvision.render.fusing import Operation
+from hfvision.render.fusing import NoPhotoError, Operation
 from hfvision.targets.table import geometric_kind, sample_kind
 from hfvision.window import Size, Window
 
@@ -67,7 +67,7 @@ class Transform:
             return subject.map(self)
         raise TypeError(
             f"hfvision's transforms cannot serve a {type(subject).__name__}. They take an item, a target, an "
-            "(H, W, C) uint8 array, a Pillow image or a stream."
+            "(H, W, C) array, a Pillow image or a stream."
         )
 
     def plan(self, item: Item[Any], context: Context) -> Sequence[Operation]:
@@ -81,7 +81,10 @@ class Transform:
         operations = self.plan(item, context)
         if not isinstance(operations, list | tuple):
             raise TypeError(f"{type(self).__name__}.plan must return a list of operations, not {operations!r}.")
-        return apply_operations(item, operations)
+        try:
+            return apply_operations(item, operations)
+        except NoPhotoError:
+            raise NoPhotoError(type(self).__name__, item.lazy_image) from None
 
     def _run(self, sample: Any, context: Context) -> Any:
         """As a part of a pipeline. A user's subclass may have a `__call__` of its own, which must run."""

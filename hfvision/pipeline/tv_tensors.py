@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hfvision import ops
 from hfvision.items.item import Clip, ImageWithCaptions, ImageWithLabel, Item, Label
@@ -46,7 +47,8 @@ def to_tv_tensors(item: Item[Any]) -> tuple[Any, Any]:
 
 def from_tv_tensors(image: Any, target: Any = None, **details: Any) -> Item[Any]:
     """The reverse of `to_tv_tensors`, for boxes of any format. `details` are the item's `key`, `metainfo` and so on."""
-    pixels = pixels_of(image)
+    is_native = getattr(details.get("metainfo"), "pixels", None) == "native"
+    pixels = pixels_of(image, to_numpy(image).dtype if is_native else np.uint8)
     if pixels.ndim == 4:
         return Clip(pixels, **details)
     if not isinstance(target, Mapping):
@@ -70,9 +72,11 @@ def from_tv_tensors(image: Any, target: Any = None, **details: Any) -> Item[Any]
     return with_target(item, objects)
 
 
-def pixels_of(image: Any) -> np.ndarray:
+def pixels_of(image: Any, dtype: DTypeLike = np.uint8) -> np.ndarray:
     if hasattr(image, "getbands"):
         return np.atleast_3d(np.array(image))
-    if (pixels := to_numpy(image)).dtype != np.uint8:
-        raise TypeError(f"An item's image is uint8, not {pixels.dtype}. For floats, use Loader(normalize=...).")
+    if (pixels := to_numpy(image)).dtype != dtype:
+        raise TypeError(
+            f"The item's image is {np.dtype(dtype)}, not {pixels.dtype}. For floats, use Loader(normalize=...)."
+        )
     return np.moveaxis(pixels, -3, -1)

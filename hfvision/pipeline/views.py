@@ -29,6 +29,7 @@ class MakeViews(Transform):
 
     def _run(self, sample: Item[Any], context: Context) -> ViewSet:
         item = sample._moved(read_once(sample.lazy_image), sample.lazy_target, sample.history)
+        item = item._with_rasters(lambda _, raster: read_once(raster))
         views = ViewSet()
         for name, steps in self.views.items():
             if isinstance(steps, list):

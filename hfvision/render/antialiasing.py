@@ -21,6 +21,10 @@ def sampled_source(
     spans = footprint(back)
     if not antialias or max(spans) < ANTIALIAS_FROM:
         return Source(raster, window), scale_and_shift(1, 1, -window.left, -window.top) @ back
+    if may_reduce and raster.levels and (level := _fitting_level(raster, min(spans))):
+        to_level = scale_and_shift(level.size[1] / raster.size[1], level.size[0] / raster.size[0])
+        window = enclosing_window(map_bounds(to_level, window.xyxy)).overlap(Window.whole(level.size))
+        return sampled_source(level, window, to_level @ back, antialias, may_reduce=False)
     factor = min(2 ** int(math.log2(max(min(spans), 1) + TOLERANCE)), _MOST_REDUCTION)
     if may_reduce and factor > 1 and (reduced := raster.reduced(factor)):
         to_reduced = scale_and_shift(1 / factor, 1 / factor, reduced.margin[0] / factor, reduced.margin[1] / factor)
@@ -28,6 +32,14 @@ def sampled_source(
     else:
         factor = 1
     return Source(raster, window, spans, factor), scale_and_shift(1, 1, -window.left, -window.top) @ back
+
+
+def _fitting_level(raster: Raster, reduction: float) -> Raster | None:
+    """The smallest that has as much detail as shows. A level's sides are rounded, so it may lack a pixel."""
+    height, width = (side / reduction - 1 for side in raster.size)
+    return next(
+        (level for level in reversed(raster.levels) if level.size[0] >= height and level.size[1] >= width), None
+    )
 
 
 def prefilter(

@@ -7,8 +7,9 @@ import cv2
 import numpy as np
 
 from hfvision.items.masks import Patch
-from hfvision.items.rasters import Raster
+from hfvision.items.rasters import IMAGE_KINDS, Raster, missing_values
 from hfvision.lazy import lazy
+from hfvision.render.blending import as_valid
 from hfvision.render.chain import Chain
 from hfvision.render.fill import Frame, beyond
 from hfvision.render.fusing import Composite, FusedRaster, warp_raster, with_operation
@@ -35,7 +36,7 @@ class Layer(NamedTuple):
 class Collage(Composite):
     """`rasters` all have the canvas's size. Where no layer shows, a photo has `background`.
 
-    Only photos are blended. Of other rasters, the one that has the larger part in the blend is taken.
+    Only images are blended. Of other rasters, the one that has the larger part in the blend is taken.
     """
 
     def __init__(self, rasters: Sequence[Raster], layers: Sequence[Layer], background: Fill = (0, 0, 0)) -> None:
@@ -49,6 +50,10 @@ class Collage(Composite):
     @lazy
     def dtype(self) -> np.dtype:
         return np.result_type(*(raster.dtype for raster in self._rasters))
+
+    @lazy
+    def nodata(self) -> float | None:
+        return self._rasters[0].nodata
 
     def prepare(self) -> bool:
         are_ready = [raster.prepare() for raster in self._rasters]
@@ -83,7 +88,7 @@ class Collage(Composite):
     def write_warped(self, chain: Chain, out: np.ndarray) -> None:
         out[...] = fill_value(self, self._background)
         for raster, layer in zip(self._rasters, self._layers, strict=True):
-            if self.kind == "photo":
+            if self.kind in IMAGE_KINDS:
                 self._write_layer(raster, layer, chain, out)
             elif layer.opacity > 0.5:
                 self._write_layer(raster, layer._replace(opacity=1.0), chain, out)
@@ -95,11 +100,15 @@ class Collage(Composite):
         if window.is_empty:
             return
         part, raster = out[window.slices], self._warped(raster, chain, window)
-        if layer.opacity < 1:
+        if layer.opacity < 1 and self.kind == "bands":
+            _blend_bands(part, raster.to_array(), layer.opacity, self.nodata)
+        elif layer.opacity < 1:
             # A layer that is blended covers the canvas, so the chain's own fill is all that is not shown.
             cv2.addWeighted(part, 1 - layer.opacity, raster.to_array(), layer.opacity, 0, dst=part)
         elif shown is None:
             raster.write(part)
+        elif self.channels > 4:
+            np.copyto(part, raster.to_array(), where=shown[..., None].astype(bool))
         else:
             cv2.copyTo(raster.to_array().astype(part.dtype, copy=False), shown, part)
 
@@ -113,7 +122,9 @@ class Collage(Composite):
         else:
             sampling = (sampler.interpolation, sampler.antialias) if sampler else ("bilinear", True)
             warp = Warp(matrix, window.size, *sampling, self._background)
-        return with_operation(raster, warp) if self.kind == "photo" else warp_raster(raster, Chain(self.size, (warp,)))
+        return (
+            with_operation(raster, warp) if self.kind in IMAGE_KINDS else warp_raster(raster, Chain(self.size, (warp,)))
+        )
 
 
 def _shown_pixels(layer: Layer, chain: Chain) -> tuple[Window, np.ndarray | None]:
@@ -131,3 +142,11 @@ def _shown_pixels(layer: Layer, chain: Chain) -> tuple[Window, np.ndarray | None
         return around, 1 - outside.mask
     top, left, height, width = outside.inside
     return Window(top + around.top, left + around.left, height, width).overlap(around), None
+
+
+def _blend_bands(under: np.ndarray, over: np.ndarray, opacity: float, nodata: float | None) -> None:
+    """Into `under`. What either lacks is no-data."""
+    gaps = [gap for own in (under, over) if (gap := missing_values(own, nodata)) is not None]
+    under[...] = as_valid(under * np.float32(1 - opacity) + over * np.float32(opacity), under.dtype, nodata)
+    for gap in gaps:
+        under[gap] = np.nan if nodata is None else nodata

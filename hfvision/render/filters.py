@@ -8,7 +8,10 @@ import cv2
 import imagecodecs
 import numpy as np
 
-from hfvision.items.rasters import DerivedRaster, Raster
+from hfvision.codecs.places import Place
+from hfvision.items.rasters import DerivedRaster, Raster, missing_values
+from hfvision.lazy import lazy
+from hfvision.render.blending import run_on_bands
 from hfvision.render.nonlinear import EdgePad
 from hfvision.render.recoloring import GRAY_WEIGHTS
 from hfvision.render.warps import Fill
@@ -19,7 +22,9 @@ _BORDERS = {"edge": cv2.BORDER_REPLICATE, "reflect": cv2.BORDER_REFLECT_101, "sy
 
 
 class Filter(ABC):
-    """It keeps the size and the channels, unless `shape` says otherwise."""
+    """It keeps the size and the channels, unless `shape` says otherwise. Most are only for photos."""
+
+    takes_bands = False
 
     def shape(self, source: Raster) -> tuple[int, ...]:
         """(H, W, C) of the result."""
@@ -28,6 +33,13 @@ class Filter(ABC):
     def needed(self, window: Window) -> Window | None:
         """What it reads, were the source endless, for a window of the result. None stands for all."""
         return window
+
+    def applied_to(self, source: Raster) -> Raster:
+        return FilteredRaster(source, self)
+
+    def filtered_bands(self, pixels: np.ndarray, window: Window, nodata: float | None) -> np.ndarray:
+        """As `filtered`, for an image that is no photo."""
+        return self.filtered(pixels, window)
 
     @abstractmethod
     def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
@@ -43,8 +55,11 @@ class FilteredRaster(DerivedRaster):
     def read(self, window: Window) -> np.ndarray:
         whole, wanted = Window.whole(self.source.size), self._operation.needed(window)
         needed = whole if wanted is None else wanted.overlap(whole)
-        result = np.atleast_3d(self._operation.filtered(self.source.read(needed), needed))
-        return result[window.relative_to(needed).slices]
+        if self.source.kind == "photo":
+            result = self._operation.filtered(self.source.read(needed), needed)
+        else:
+            result = self._operation.filtered_bands(self.source.read(needed), needed, self.source.nodata)
+        return np.atleast_3d(result)[window.relative_to(needed).slices]
 
 
 @dataclass(frozen=True)
@@ -53,12 +68,23 @@ class Blur(Filter):
 
     kernel_size: tuple[int, int]
     sigma: tuple[float, float]
+    takes_bands = True
 
     def needed(self, window: Window) -> Window:
         return _grown(window, max(self.kernel_size) // 2)
 
     def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         return cv2.GaussianBlur(pixels, self.kernel_size, self.sigma[0], sigmaY=self.sigma[1])
+
+    def filtered_bands(self, pixels: np.ndarray, window: Window, nodata: float | None) -> np.ndarray:
+        def blur(given: np.ndarray, out: np.ndarray) -> None:
+            out[...] = np.atleast_3d(self.filtered(given, window))
+
+        run_on_bands(blur, pixels, nodata, out := np.empty_like(pixels), blends=True)
+        if (missing := missing_values(pixels, nodata)) is not None:
+            # Nothing has moved, so no-data stays just where it was, and a lone valid pixel keeps its value.
+            np.copyto(out, pixels, where=missing | np.isnan(out) | (out == nodata))
+        return out
 
 
 @dataclass(frozen=True)
@@ -81,8 +107,13 @@ class Erase(Filter):
         if isinstance(self.value, int):
             part[...] = np.random.default_rng(self.value).integers(256, size=part.shape, dtype=np.uint8)
         else:
-            part[...] = self.value[: pixels.shape[2]]
+            part[...] = self.value if pixels.shape[2] == 3 else self.value[0]
         return out
+
+    @property
+    def takes_bands(self) -> bool:  # type: ignore[override]
+        """Noise and colours are for photos."""
+        return not isinstance(self.value, int) and len(set(self.value)) == 1
 
 
 @dataclass(frozen=True)
@@ -108,9 +139,19 @@ class Border(Filter):
     def needed(self, window: Window) -> None:
         return None
 
+    def applied_to(self, source: Raster) -> Raster:
+        return _BorderedRaster(source, self)
+
     def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         left, top, right, bottom = self.pad.margins
         return cv2.copyMakeBorder(pixels, top, bottom, left, right, _BORDERS[self.pad.mode])
+
+
+class _BorderedRaster(FilteredRaster):
+    @lazy
+    def place(self) -> Place | None:
+        assert isinstance(self._operation, Border)
+        return self.source.place and self.source.place.moved(self._operation.pad.inverse)
 
 
 @dataclass(frozen=True)

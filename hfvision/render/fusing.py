@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from hfvision.codecs.places import Place
 from hfvision.items.extras import Extras
 from hfvision.items.rasters import DerivedRaster, Frames, Raster
 from hfvision.lazy import lazy
 from hfvision.render.antialiasing import ANTIALIAS_FROM
 from hfvision.render.chain import Chain
 from hfvision.render.cpu import render_on_cpu
-from hfvision.render.filters import Border, Filter, FilteredRaster
+from hfvision.render.filters import Border, Filter
 from hfvision.render.lowering import Lowerable, can_lower, is_rgb, recolored, warped_draws
 from hfvision.render.mask_warping import warp_labels
 from hfvision.render.matrices import footprint, invert, is_axis_aligned
@@ -22,6 +23,19 @@ from hfvision.render.warps import LastResize, Warp, crop_to
 from hfvision.window import Window
 
 Operation = Warp | ColorOperation | Filter
+
+
+class NoPhotoError(TypeError):
+    """`NoPhotoError(step, image)`, or of a message."""
+
+    def __init__(self, step: str, image: Raster | None = None) -> None:
+        if image is not None:
+            nodata = "" if image.nodata is None else f" and the no-data value {image.nodata}"
+            step += (
+                f" is for 8-bit photos, and this image has {image.channels} band(s) of {image.dtype}{nodata}. Leave it "
+                'out, or make a photo of one or three bands first, with Rescale(low, high, dtype="uint8").'
+            )
+        super().__init__(step)
 
 
 class Composite(Lowerable):
@@ -57,6 +71,12 @@ class FusedRaster(DerivedRaster, Lowerable):
         return recolored(draws, self.size, steps), self.colors[len(steps) :]
 
     @lazy
+    def place(self) -> Place | None:
+        if self.source.place is None or not all(warp.for_targets.is_affine for warp in self.chain.warps):
+            return None
+        return self.source.place.moved(invert(self.chain.matrix))
+
+    @lazy
     def draws(self) -> list[Draw] | None:
         return None if self._lowered[1] else self._lowered[0]
 
@@ -89,7 +109,7 @@ class FusedRaster(DerivedRaster, Lowerable):
         if self.kind == "labels":
             out[...] = self.to_array()
             return
-        if self.channels == 1 and self.dtype == np.uint8 and leading_steps(self.colors):
+        if self.channels == 1 and self.kind == "photo" and leading_steps(self.colors):
             # By another route, its roundings would differ from those of three equal channels.
             out[...] = FusedRaster(_GrayAsRGB(self.source), self.chain, self.colors).to_array()[..., :1]
             return
@@ -133,14 +153,14 @@ def with_operation(image: Raster, operation: Operation) -> Raster:
     fused = image if isinstance(image, FusedRaster) else FusedRaster(image, Chain(image.size))
     if isinstance(operation, Warp):
         if isinstance(operation, EdgePad) and not fused.chain.sampler:
-            return FilteredRaster(image, Border(operation))  # far cheaper than following each pixel, and as exact
+            return Border(operation).applied_to(image)  # far cheaper than following each pixel, and as exact
         return _with_warp(fused, operation)
     if not isinstance(operation, ColorOperation | Filter):
         raise TypeError(f"A plan holds AffineWarp, ColorMatrix or ColorFunction, not a {type(operation).__name__}.")
-    if image.kind != "photo":
-        raise TypeError(f"{type(operation).__name__} is for photos, and this image holds {image.kind} values.")
+    if image.kind != "photo" and not (isinstance(operation, Filter) and operation.takes_bands):
+        raise NoPhotoError(type(operation).__name__, image)
     if isinstance(operation, Filter):
-        return FilteredRaster(image, operation)
+        return operation.applied_to(image)
     return FusedRaster(fused.source, fused.chain, (*fused.colors, operation))
 
 

@@ -1,12 +1,14 @@
 """The resampling of what is no RGB photo, or is not bilinear and affine, by the cheapest OpenCV kernel that fits."""
 
 import math
+from functools import partial
 
 import cv2
 import numpy as np
 
 from hfvision.items.rasters import Raster
 from hfvision.render.antialiasing import prefilter, sampled_source
+from hfvision.render.blending import run_on_bands
 from hfvision.render.chain import Chain
 from hfvision.render.matrices import (
     TOLERANCE,
@@ -17,6 +19,7 @@ from hfvision.render.matrices import (
     map_bounds,
     scale_and_shift,
 )
+from hfvision.render.plans import Source
 from hfvision.render.warps import Fill, Interpolation, shifted
 from hfvision.window import Window
 
@@ -34,22 +37,32 @@ def resample(source: Raster, chain: Chain, out: np.ndarray) -> None:
     if window.is_empty:
         out[...] = 0
     else:
-        sampler, shrunk_by = chain.sampler, (1, 1)
+        sampler = chain.sampler
         interpolation = sampler.interpolation if sampler else "nearest"
         antialias = bool(sampler and sampler.antialias) and interpolation != "nearest"
         sampled, back = sampled_source(source, window, invert(chain.matrix), antialias, may_reduce=chain.is_affine)
-        pixels = sampled.raster.read(sampled.window)
-        if sampled.spans:
-            pixels, shrunk_by = prefilter(pixels, sampled.spans, sampled.reduced_by)
-        matrix = invert(back) @ scale_and_shift(*shrunk_by)
-        if not chain.is_affine:
-            _remap(pixels, chain.sources, shrunk_by, interpolation, out)
-        elif target := _resize_target(pixels, matrix, out):
-            _resize(pixels, matrix, interpolation, out[target.slices])
+        pixels, kernel = sampled.raster.read(sampled.window), partial(_sample, sampled, back, chain, interpolation)
+        if source.kind == "photo":
+            kernel(pixels, out)
         else:
-            _warp(pixels, matrix, interpolation, out)
+            run_on_bands(kernel, pixels, source.nodata, out, blends=interpolation != "nearest")
     for area, fill in chain.new_pixels:
         area.fill(out, fill_value(source, fill), Window.whole(chain.size))
+
+
+def _sample(
+    sampled: Source, back: Matrix, chain: Chain, interpolation: Interpolation, pixels: np.ndarray, out: np.ndarray
+) -> None:
+    shrunk_by = 1, 1
+    if sampled.spans:
+        pixels, shrunk_by = prefilter(pixels, sampled.spans, sampled.reduced_by)
+    matrix = invert(back) @ scale_and_shift(*shrunk_by)
+    if not chain.is_affine:
+        _remap(pixels, chain.sources, shrunk_by, interpolation, out)
+    elif target := _resize_target(pixels, matrix, out):
+        _resize(pixels, matrix, interpolation, out[target.slices])
+    else:
+        _warp(pixels, matrix, interpolation, out)
 
 
 def _copy(source: Raster, chain: Chain, fill: Fill, out: np.ndarray) -> None:
@@ -63,10 +76,17 @@ def _copy(source: Raster, chain: Chain, fill: Fill, out: np.ndarray) -> None:
 
 
 def fill_value(source: Raster, fill: Fill) -> float | Fill:
-    """One number where that will do, since NumPy fills with it many times faster."""
-    if source.kind != "photo":
+    """A transform's fill is for images of whole numbers that have no no-data value.
+
+    It is one number where that will do, since NumPy fills with it many times faster.
+    """
+    if source.kind != "photo" and (source.kind != "bands" or source.nodata is not None or source.dtype.kind == "f"):
         return source.fill
-    return int(fill[0]) if source.channels == 1 or fill[0] == fill[1] == fill[2] else fill
+    if source.channels == 1 or fill[0] == fill[1] == fill[2]:
+        return int(fill[0])
+    if source.channels != 3:
+        raise ValueError(f"An image of {source.channels} bands takes one number as its fill, not the colour {fill}.")
+    return fill
 
 
 def warp_affine(

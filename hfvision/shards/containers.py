@@ -53,7 +53,7 @@ def stock_features(features: Features, container: Format, frames: int) -> Featur
     images = image_columns(features)
     return Features(
         {
-            **{member: Image() for member in _tar_members(features, frames)},
+            **{member: Image(decode=features["image"].decode) for member in _tar_members(features, frames)},
             "json": {name: feature for name, feature in features.items() if name not in images},
             "__key__": Value("string"),
             "__url__": Value("string"),

@@ -59,12 +59,17 @@ class Outside(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Shard(StoredFile, frozen=True):
-    """`arrays` tells what an extra was that Arrow holds otherwise: such as "tensor float32", "raster" or "json"."""
+    """`arrays` tells what an extra was that Arrow holds otherwise: such as "tensor float32", "raster" or "json".
+
+    `by_region` are the columns in which some image is another's tiled TIFF, or a link to one.
+    """
 
     rows: Annotated[int, msgspec.Meta(ge=1)]
     index: StoredFile
     arrays: tuple[tuple[str, str], ...] = ()
     outside: Outside | None = None
+    by_region: tuple[str, ...] = ()
+    has_links: bool = False
 
     def __post_init__(self) -> None:
         """A build deletes the files of a manifest, so those must lie in its folder."""
@@ -148,10 +153,11 @@ class DamagedManifestError(DataError):
     pass
 
 
-def format_version(metainfo: Metainfo, arrays: Iterable[tuple[str, str]], is_shrunk: bool) -> int:
+def format_version(metainfo: Metainfo, shards: Iterable[Shard], is_shrunk: bool) -> int:
     """For shards of our own: 1, unless they hold something that the first release does not know."""
-    has_floats = any(form == "raster" for _, form in arrays)
-    return 2 if is_shrunk or has_floats or metainfo.task in ("multilabel", "regression", "soft_labels") else 1
+    has_new_images = metainfo.pixels != "rgb" or metainfo.rasters or is_shrunk
+    has_new_files = any(shard.has_links or "raster" in dict(shard.arrays).values() for shard in shards)
+    return 2 if has_new_images or has_new_files or metainfo.task in ("multilabel", "regression", "soft_labels") else 1
 
 
 def built_files(splits: Iterable[Split]) -> set[str]:

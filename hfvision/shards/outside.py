@@ -16,7 +16,7 @@ from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
 from hfvision.shards.manifest import Outside, Shard, StoredFile
 from hfvision.shards.tables import image_files, table_batches
 from hfvision.storage.store import Store
-from hfvision.storage.urls import local_path
+from hfvision.storage.urls import folder_and_name, local_path
 from hfvision.timing import timed
 
 Folder = LocalFolder | RemoteFolder
@@ -31,6 +31,7 @@ class Holders:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._found: dict[tuple[str, str | None], Folder] = {}
+        self._stores: dict[str, Store] = {}
 
     def of(self, shard: Shard) -> Folder:
         if (outside := shard.outside) is None:
@@ -41,6 +42,17 @@ class Holders:
 
     def of_index(self, shard: Shard) -> Folder:
         return self.of(shard) if shard.is_own_index else self._folder
+
+    def of_link(self, url: str) -> tuple[Store, str]:
+        """The folder of a linked file, and its name there."""
+        if local_path(url):
+            return Store.of_file(url)
+        place, name = folder_and_name(url)
+        if place not in self._stores:
+            access = self._folder.access
+            options = access.storage_options if _shares_keys(self._folder, url) else {}
+            self._stores[place] = Store.at(place, options, access.timeout)
+        return self._stores[place], name
 
     def parts(self, shard: Shard) -> Parts:
         """Gives stretches of what the shard's index points into."""

@@ -66,6 +66,14 @@ def image_columns(features: Mapping[str, Any]) -> list[str]:
     return [name for name, feature in features.items() if isinstance(getattr(feature, "feature", feature), Image)]
 
 
+def for_stock_readers(features: Features, metainfo: Metainfo) -> Features:
+    """Native images reach them as bytes, since Pillow would cut most of those to 8-bit RGB without a word."""
+    if metainfo.pixels != "native":
+        return features
+    names = {"image", *dict(metainfo.rasters)}
+    return Features({name: Image(decode=False) if name in names else own for name, own in features.items()})
+
+
 def map_images(change: Callable[[Any], Any], value: Any) -> Any:
     """The value of an image column, with `change` applied to its image or to each of its images."""
     if isinstance(value, list):

@@ -10,7 +10,10 @@ from pathlib import Path
 
 import numpy as np
 from datasets import Features
+from msgspec.structs import replace
 
+from hfvision.codecs.links import is_link
+from hfvision.codecs.opening import has_regions
 from hfvision.shards.containers import WRITERS
 from hfvision.shards.index import IndexWriter
 from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, StoredFile
@@ -34,12 +37,16 @@ def write_shard(folder: Path, name: str, container: Format, features: Features, 
     """Write `rows` to `folder` as the shard `name`, such as "train-00000". Arrow without images is its own index."""
     shard_path, index_path = shard_paths(name, container)
     count, images = 0, image_columns(features)
+    linked_by_column: dict[str, bool] = {}
 
     def groups(index: IndexWriter | None) -> Iterator[list[Row]]:
         nonlocal count
         for group in row_groups(rows, partial(row_bytes, images), _GROUP_BYTES):
             if index is not None:
                 index.add(group)
+            for column in images:
+                for data in filter(has_regions, (own for row in group for own in row_images(row, [column]))):
+                    linked_by_column[column] = linked_by_column.get(column, False) or is_link(data)
             count += len(group)
             yield group
 
@@ -54,7 +61,8 @@ def write_shard(folder: Path, name: str, container: Format, features: Features, 
         with (folder / shard_path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as shard:
             index.write(folder / index_path, shard)
     stored = seal(folder, shard_path)
-    return Shard(stored.path, stored.bytes, stored.sha256, count, seal(folder, index_path))
+    written = Shard(stored.path, stored.bytes, stored.sha256, count, seal(folder, index_path))
+    return replace(written, by_region=tuple(sorted(linked_by_column)), has_links=any(linked_by_column.values()))
 
 
 def row_bytes(images: list[str], row: Row) -> int:

@@ -21,6 +21,7 @@ from hfvision.shards.schema import (
     SOURCE_SIZE,
     Row,
     corner_fields,
+    for_stock_readers,
     image_features,
     keypoint_fields,
     mask_fields,
@@ -102,7 +103,7 @@ class Spool:
             columns["objects"] = object_features(metainfo.classes, fields=fields | own)
             if self._column == "semantic" and not metainfo.classes:
                 columns["objects"]["category"] = List(Value("int64"))
-        return image_features(**columns)
+        return for_stock_readers(image_features(**columns), metainfo)
 
     def row(self, number: int, features: Features) -> Row:
         """With None for what it lacks. Threads and forked processes may read at once."""

@@ -15,12 +15,14 @@ import pyarrow as pa
 from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Encoded
 from hfvision.errors import ShardError
 from hfvision.formats.records.semantic import MaskRules
-from hfvision.items.rasters import FloatRaster
+from hfvision.items.file_raster import FileRaster
+from hfvision.items.further_rasters import is_depth
+from hfvision.items.metainfo import Pixels, with_pixels
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, checked_index
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import StoredFile
 from hfvision.shards.outside import Holders
-from hfvision.shards.schema import Restored, Row, map_images
+from hfvision.shards.schema import Restored, Row, map_images, row_images
 from hfvision.shards.split_names import choose_split
 from hfvision.sources.hf_datasets.images import ForeignMask
 from hfvision.storage.cache import SOON
@@ -47,13 +49,13 @@ class _WalkedIndex(NamedTuple):
 
 
 class ShardReader:
-    """`split` may be None if the folder has only one."""
+    """`split` may be None if the folder has only one. Without `pixels`, images are read as the folder says."""
 
-    def __init__(self, folder: LocalFolder | RemoteFolder, split: str | None) -> None:
+    def __init__(self, folder: LocalFolder | RemoteFolder, split: str | None, pixels: Pixels | None = None) -> None:
         manifest = folder.manifest()
         split = choose_split(split, list(manifest.splits), str(folder))
         self.folder, self.split, self.shards = folder, split, manifest.splits[split].shards
-        self.metainfo = manifest.split_metainfo(split)
+        self.metainfo = with_pixels(manifest.split_metainfo(split), pixels, folder)
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
         self._holders = Holders(folder)
         self._tiled = manifest.image_codec == "tiled"
@@ -82,19 +84,23 @@ class ShardReader:
         is_tiled = stored.outside.tiled if stored.outside else self._tiled
         for column in index.image_columns:
             row[column] = map_images(partial(encoded, is_tiled and column != "frames"), row[column])
+        for file in row_images(row, stored.by_region) if stored.by_region else ():
+            file.by_region, file.open_store = True, self._holders.of_link
         for column in index.nullable:
             if row[column] is None and column != "label":
                 del row[column]
         for column, form in stored.arrays:
             if column in row:
-                row[column] = restored(row[column], form)
+                row[column] = restored(column, row[column], form)
         if stored.outside and stored.outside.is_foreign and "semantic" in row:
             row["semantic"] = ForeignMask(row["semantic"], f"The mask of {name}", MaskRules(self.metainfo.classes))
         return row
 
     def take(self, shard: int, numbers: np.ndarray) -> pa.Table | None:
         """The index's rows with these rising numbers. None if they have values that only `row` restores."""
-        return None if self.shards[shard].arrays else self._shard(shard).rows.take(numbers)
+        return (
+            None if self.shards[shard].arrays or self.shards[shard].by_region else self._shard(shard).rows.take(numbers)
+        )
 
     def column(self, shard: int, name: str) -> pa.Array:
         return self._walked_to(shard).column(name)
@@ -171,11 +177,11 @@ class ShardReader:
             self._opened.pop(number, None)
 
 
-def restored(value: Any, form: str) -> Any:
+def restored(column: str, value: Any, form: str) -> Any:
     """An extra as it was written. `form` is from `Shard.arrays`."""
     kind, _, dtype = form.partition(" ")
     if kind == "raster":
-        return FloatRaster(value)
+        return FileRaster(value, "depth" if is_depth(column) else "continuous")
     if kind == "json":
         return json.loads(value)
     if kind == "array":

@@ -88,3 +88,7 @@ class RangeFile(io.RawIOBase):
         while len(self._blocks) * _BLOCK_BYTES > _KEPT_BYTES:
             self._blocks.popitem(last=False)
         return joined
+
+    def close(self) -> None:
+        self._blocks.clear()
+        super().close()

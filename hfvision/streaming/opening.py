@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
 
-from hfvision.items.metainfo import Metainfo
+from hfvision.items.linked import is_tiff_name
+from hfvision.items.metainfo import Metainfo, Pixels
 from hfvision.pipeline.functions import TransformLike, as_transform
 from hfvision.pipeline.transform import Part, Transform
 from hfvision.shards.folders import open_folder
@@ -15,6 +18,7 @@ from hfvision.sources import RowSource
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.reader import DatasetReader
 from hfvision.sources.shard_reader import ShardReader
+from hfvision.sources.tiff_files import TiffFiles
 from hfvision.storage.store import DEFAULT_TIMEOUT
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.samples import Rows
@@ -24,7 +28,7 @@ from hfvision.transforms.torchvision_bridge import FromTorchvision
 
 
 def stream(
-    source: str | os.PathLike[str] | datasets.Dataset | datasets.DatasetDict,
+    source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | datasets.Dataset | datasets.DatasetDict,
     split: str | None = None,
     *,
     transform: TransformLike | None = None,
@@ -38,10 +42,14 @@ def stream(
     normalized_boxes: bool = False,
     columns: Mapping[str, str | None] | None = None,
     classes: Sequence[str] | None = None,
+    pixels: Pixels | None = None,
+    bands: Sequence[int] | None = None,
 ) -> Stream:
     """The items of a shard folder, its URL, or a dataset from `load_dataset`. `split` is needed if there are several.
 
-    The three hooks run in this order. A function in them gets the (H, W, C) uint8 image, the target, or the whole item,
+    The path or URL of a TIFF or a slide, or a list of those, gives unlabelled images that are read in place.
+
+    The three hooks run in this order. A function in them gets the (H, W, C) image, the target, or the whole item,
     and returns the same kind. Steps that move pixels belong in `item_transform` wherever the target has geometry.
 
     Args:
@@ -51,11 +59,15 @@ def stream(
         cache_bytes: Its limit, in bytes or such as "50GB". By default half the free disk, up to 100 GB.
         timeout: The seconds after which a server that sends nothing is an error.
         box_format, normalized_boxes, columns, classes: Describe a dataset that others made, as for `map_dataset`.
+        pixels: "native" reads images with their own bands and dtype. The default is as they were built, or RGB.
+        bands: Keep only these, counted from 0, in this order. Where a file stores bands apart, no other is decoded.
     """
-    layout = Layout(box_format=box_format, normalized_boxes=normalized_boxes, columns=columns, classes=classes)
+    layout = Layout(
+        box_format=box_format, normalized_boxes=normalized_boxes, columns=columns, classes=classes, pixels=pixels
+    )
     access = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_bytes": cache_bytes}
     rows = _open_source(source, split, layout, timeout=timeout, **access)
-    items = Stream(Epochs(Rows(rows)), rows.metainfo)
+    items = Stream(Epochs(Rows(rows, bands=_checked_bands(bands, rows.metainfo))), rows.metainfo)
     hooks: tuple[tuple[str, Part, TransformLike | None], ...] = (
         ("transform", "image", transform),
         ("target_transform", "target", target_transform),
@@ -64,6 +76,23 @@ def stream(
         if given is not None:
             items = items.map(_for_part(name, part, given, rows.metainfo))
     return items if item_transform is None else items.map(item_transform)
+
+
+def are_tiffs(source: object) -> bool:
+    if isinstance(source, list | tuple):
+        return bool(source) and all(map(is_tiff_name, source))
+    return isinstance(source, str | os.PathLike) and is_tiff_name(source) and not Path(source).is_dir()
+
+
+def _checked_bands(bands: Sequence[int] | None, metainfo: Metainfo) -> tuple[int, ...] | None:
+    if bands is None:
+        return None
+    chosen = np.asarray(bands)
+    if chosen.ndim != 1 or not chosen.size or chosen.dtype.kind not in "iu" or chosen.min() < 0:
+        raise ValueError(f"bands is a list of numbers that count from 0, such as [3, 2, 1], not {bands!r}.")
+    if not task_kind(metainfo).gives_items:
+        raise ValueError(f"bands is for images, and this is a dataset of {metainfo.task}.")
+    return tuple(chosen.tolist())
 
 
 def _for_part(hook: str, part: Part, given: TransformLike, metainfo: Metainfo) -> Transform:
@@ -80,10 +109,15 @@ def _for_part(hook: str, part: Part, given: TransformLike, metainfo: Metainfo) -
 
 def _open_source(source: Any, split: str | None, layout: Layout, **access: Any) -> RowSource:
     """`layout` is for a dataset that others made, and `access` for `open_folder`."""
+    if are_tiffs(source):
+        if split is not None or not layout.fits_our_rows:
+            raise ValueError("TIFFs have no splits and no labels. Give them some with with_targets.")
+        places = source if isinstance(source, list | tuple) else [source]
+        return TiffFiles(places, layout.pixels or "rgb", access["storage_options"] or {}, access["timeout"])
     if isinstance(source, str | os.PathLike):
         if not layout.fits_our_rows:
             raise ValueError("A shard folder describes itself. Leave out box_format, columns and classes.")
-        return ShardReader(open_folder(source, **access), split)
+        return ShardReader(open_folder(source, **access), split, layout.pixels)
     if isinstance(source, datasets.DatasetDict):
         return DatasetReader(source[choose_split(split, list(source), "The dataset")], layout, source)
     if isinstance(source, datasets.Dataset):
@@ -91,6 +125,6 @@ def _open_source(source: Any, split: str | None, layout: Layout, **access: Any) 
             choose_split(split, [str(source.split)], "The dataset")
         return DatasetReader(source, layout)
     raise TypeError(
-        f"A stream reads a shard folder or a datasets.Dataset, not a {type(source).__name__}. "
+        f"A stream reads a shard folder, TIFFs or a datasets.Dataset, not a {type(source).__name__}. "
         "It needs random access: load without streaming=True, build shards, or use hfvision.map_dataset."
     )

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from hfvision.codecs.encoded import checksum
+from hfvision.codecs.places import Place
 from hfvision.hashing import key_of
 from hfvision.items.item import Item
 from hfvision.items.rasters import Frames, Raster, Reduced
+from hfvision.lazy import lazy
 from hfvision.streaming.decode_cache import DecodeCache, DecodeRequest
 from hfvision.targets.table import sample_kind
 from hfvision.window import Window
@@ -30,13 +32,13 @@ def with_shared_rasters(
     """`key` stands for the image. It is read `uses` times if that is known, and here only in any given `window`."""
 
     def shared(name: str, source: Raster) -> Raster:
-        if source.reads_windows and (name != "image" or math.prod(item.size) > SMALL_PIXELS):
+        if source.reads_windows and (name != "image" or math.prod(item.size) > SMALL_PIXELS or source.levels):
             return source
         request = DecodeRequest(key_of(key, checksum(name.encode())) or 1, source, uses)
         return SharedRaster(cache, request) if window is None else _SharedWindow(cache, request, window)
 
     target = sample_kind(item).map_rasters(item.target, shared)
-    return item._moved(shared("image", item.lazy_image), target, item.history)
+    return item._moved(shared("image", item.lazy_image), target, item.history)._with_rasters(shared)
 
 
 class SharedRaster(Raster):
@@ -44,10 +46,14 @@ class SharedRaster(Raster):
 
     def __init__(self, cache: DecodeCache, request: DecodeRequest) -> None:
         source = request.raster
-        self.size, self.kind, self.fill = source.size, source.kind, source.fill
+        self.size, self.kind, self.fill, self.nodata = source.size, source.kind, source.fill, source.nodata
         if source.kind != "labels":
             self.channels, self.dtype = source.channels, source.dtype
         self._cache, self._request = cache, request
+
+    @lazy
+    def place(self) -> Place | None:
+        return self._request.raster.place
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the source itself."""
@@ -99,7 +105,7 @@ class _SharedWindow(SharedRaster):
     def __reduce__(self) -> tuple[Any, ...]:
         """A tile that is sent to another process takes its pixels along."""
         self.read(self._window)
-        return object.__new__, (_SharedWindow,), vars(self) | {"_cache": None, "_request": None}
+        return object.__new__, (_SharedWindow,), vars(self) | {"_cache": None, "_request": None, "place": self.place}
 
     def read(self, window: Window) -> np.ndarray:
         if self._pixels is None:

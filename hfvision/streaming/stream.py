@@ -147,6 +147,7 @@ class Stream:
         include_whole: bool = False,
         pad: bool = False,
         seed: int = 0,
+        level: int = 0,
     ) -> "Stream":
         """One sample for each of SAHI's tiles of each image. It comes before any transform, and decodes nothing.
 
@@ -157,8 +158,11 @@ class Stream:
                 semantic mask without instances is decoded now, to find the tiles that have only background.
             include_whole: Add each image that has several tiles as one more sample.
             pad: Pad the tiles of an image that is smaller than a tile, right and bottom.
+            level: Cut the tiles from this level of a pyramidal TIFF. `size` is in its pixels, and a tile's `window` in
+                those of level 0.
         """
-        rules = TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
+        level = at_least(0, level, "level")
+        rules = TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed, level)
         return tiled(self, rules)
 
     def objects(self, size: int | Sequence[int], padding: float = 1.25, *, as_label: bool = False) -> "Stream":
@@ -199,14 +203,15 @@ class Stream:
         min_area_ratio: float = 0.1,
         transform: TransformLike | None = None,
         dist_thr: float | None = None,
+        level: int = 0,
     ) -> "Stream":
         """Each image as a bag of its tiles: a TensorDict of `X`, `Y`, `coords` and, from annotations, `y_inst`.
 
         Args:
-            size, overlap, min_area_ratio: As for `tile`.
+            size, overlap, min_area_ratio, level: As for `tile`.
             max_instances: Draw at most so many tiles, afresh in each epoch.
-            keep: Leaves out background: a function of a tile's (h, w, C) uint8 pixels, or the least share of its
-                pixels that are neither white nor black.
+            keep: Leaves out background: a function of a tile's (h, w, C) pixels, or the least share of its
+                pixels that are neither white, black nor no-data. With a share, a pyramid's coarse level is tried first.
             transform: For each tile.
             dist_thr: Add `adj`, which joins the tiles that are at most so many rows and columns apart.
         """
@@ -218,9 +223,17 @@ class Stream:
         most = None if max_instances is None else at_least(1, max_instances, "max_instances")
         each_tile = None if transform is None else as_transform(transform)
         rules = BagRules(
-            Tiling.checked(size, overlap), most, keep, share(min_area_ratio, "min_area_ratio"), each_tile, dist_thr
+            Tiling.checked(size, overlap),
+            most,
+            keep,
+            share(min_area_ratio, "min_area_ratio"),
+            each_tile,
+            dist_thr,
+            at_least(0, level, "level"),
         )
-        return self._over(Bagged(self._stage, rules), with_classes("bags", bag_classes(self.metainfo)))
+        return self._over(
+            Bagged(self._stage, rules), with_classes("bags", bag_classes(self.metainfo), pixels=self.metainfo.pixels)
+        )
 
     def map(self, transform: TransformLike | ViewSteps) -> "Stream":
         """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse.

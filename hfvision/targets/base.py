@@ -10,14 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.opening import encoded_file
 from hfvision.errors import DataError
 from hfvision.items.extras import Extras
+from hfvision.items.file_raster import FileRaster
+from hfvision.items.further_rasters import file_raster, is_depth
 from hfvision.items.item import Item
-from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Pairs
+from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Pairs, RasterRole
 from hfvision.items.rasters import EncodedRaster, Raster
 from hfvision.render.chain import Chain
 from hfvision.render.collage import Layer
 from hfvision.render.fusing import warp_raster
+from hfvision.shards.images import holds_floats
 from hfvision.shards.schema import SOURCE_SIZE, Restored, Row
 from hfvision.targets.batch_fields import BatchFields
 from hfvision.window import Size, Window
@@ -39,7 +43,7 @@ Facts = dict[str, pa.Array]
 ReadColumn = Callable[[str], pa.Array | None]
 """Gives a stored column of a shard, or None if it has none of that name, or only one of images."""
 
-_Sized = TypeVar("_Sized", Encoded, Raster)
+_Sized = TypeVar("_Sized", bound=Encoded | Raster)
 
 
 class RowCounts(NamedTuple):
@@ -111,17 +115,20 @@ class TargetKind:
         if isinstance(row.get("window"), dict):
             details |= {"source_key": row["source_key"], "window": Window(**row["window"])}
             row = {name: value for name, value in row.items() if name not in TILE_COLUMNS}
+        if metainfo.rasters:
+            details["rasters"] = {name: stored_image(row[name], row, metainfo, role) for name, role in metainfo.rasters}
+            row = {name: value for name, value in row.items() if name not in details["rasters"]}
         target = self.read_target(row, metainfo)
         if not hasattr(target, "extras") and (extras := stored_extras(row, metainfo, self.column)):
             details["extras"] = {name: value for name, value in extras.items() if not isinstance(value, Raster)}
-        return self.item_class(self.read_image(row), target, **details)
+        return self.item_class(self.read_image(row, metainfo), target, **details)
 
     def read_raw(self, row: Row, metainfo: Metainfo) -> Any:
         """The sample for those who only look at it. It must be cheap."""
         return self.read_sample(row, metainfo)
 
-    def read_image(self, row: Row) -> Raster:
-        return stored_image(row["image"], row)
+    def read_image(self, row: Row, metainfo: Metainfo) -> Raster:
+        return stored_image(row["image"], row, metainfo)
 
     def read_target(self, row: Row, metainfo: Metainfo) -> Any:
         raise NotImplementedError
@@ -229,13 +236,39 @@ class TargetKind:
         return BatchFields()
 
 
-def stored_image(image: Encoded | Raster, row: Row) -> Raster:
-    return EncodedRaster(_fitting(image, row)) if isinstance(image, Encoded) else _fitting(image, row)
+def stored_image(image: Encoded | Raster, row: Row, metainfo: Metainfo, role: RasterRole = "image") -> Raster:
+    """Or a further raster."""
+    fitting = _fitting(image, row)
+    return file_raster(fitting, role, metainfo.pixels) if isinstance(fitting, Encoded) else fitting
 
 
 def stored_mask(column: str, row: Row, metainfo: Metainfo) -> Raster:
     mask = _fitting(row[column], row)
-    return EncodedRaster(mask, "labels", mask_fill(column, metainfo)) if isinstance(mask, Encoded) else mask
+    return mask_raster(column, mask, metainfo) if isinstance(mask, Encoded) else mask
+
+
+def mask_raster(column: str, file: Encoded, metainfo: Metainfo) -> Raster:
+    """Of a column of a target."""
+    if is_depth(column):
+        return FileRaster(file, "depth")
+    if not file.by_region:
+        return EncodedRaster(file, "labels", mask_fill(column, metainfo))
+    raster = FileRaster(file, "labels")
+    raster.fill = mask_fill(column, metainfo)
+    return raster
+
+
+def role_of_column(column: str, metainfo: Metainfo) -> RasterRole | None:
+    """None for a column of a target."""
+    return "image" if column in ("image", "frames") else dict(metainfo.rasters).get(column)
+
+
+def column_raster(column: str, data: bytes, name: str, metainfo: Metainfo) -> Raster:
+    """Of the bytes of a file in any column of images."""
+    role = role_of_column(column, metainfo)
+    role = role or ("depth" if is_depth(column) else "continuous" if holds_floats(data) else None)
+    file = encoded_file(data, name, is_native=role is not None and (role != "image" or metainfo.pixels == "native"))
+    return file_raster(file, role, metainfo.pixels) if role else mask_raster(column, file, metainfo)
 
 
 def mask_fill(column: str, metainfo: Metainfo) -> int:

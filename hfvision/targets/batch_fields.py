@@ -37,6 +37,7 @@ class BatchFields:
         attributes: Become those of the batch, such as `semantic`.
         objects: Each field of the objects of all samples, joined. It is cut up by `counts` into `batch.targets`.
         extras: Become `batch.extras`.
+        rasters: Become `batch.rasters`.
         assemble: For samples that are no items: makes their batch of the attributes and a normalisation.
         views: For samples that are views: the fields of each, by its name and its place in a list, if it is in one.
     """
@@ -47,12 +48,13 @@ class BatchFields:
     extras: dict[str, Any] = field(default_factory=dict)
     assemble: Callable[[dict[str, Any], Any], Any] | None = None
     views: dict[tuple[str, int | None], "BatchFields"] = field(default_factory=dict)
+    rasters: dict[str, Any] = field(default_factory=dict)
 
     def map(self, change: Callable[[Any], Any]) -> "BatchFields":
-        groups = (self.attributes, self.objects, self.extras)
-        attributes, objects, extras = ({name: change(value) for name, value in group.items()} for group in groups)
+        groups = (self.attributes, self.objects, self.extras, self.rasters)
+        attributes, objects, extras, rasters = ({name: change(value) for name, value in own.items()} for own in groups)
         views = {place: own.map(change) for place, own in self.views.items()}
-        return BatchFields(attributes, objects, self.counts, extras, self.assemble, views)
+        return BatchFields(attributes, objects, self.counts, extras, self.assemble, views, rasters)
 
 
 def padded_planes(planes: Sequence[np.ndarray], fills: Sequence[float], canvas: Size) -> PendingArray:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from hfvision.errors import choices
+from hfvision.items.further_rasters import role_of
 from hfvision.items.item import Item
 from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, with_classes
 from hfvision.items.objects import objects_of
@@ -73,6 +74,10 @@ def extended(old: Metainfo, new: Metainfo) -> Metainfo:
         raise ValueError(f"they are for {old.task} and for {new.task}")
     if (len(old.keypoint_names), old.flip_pairs) != (len(new.keypoint_names), new.flip_pairs):
         raise ValueError("they have other keypoints")
+    if old.pixels != new.pixels:
+        raise ValueError(f"they have pixels={old.pixels!r} and pixels={new.pixels!r}")
+    if dict(old.rasters) != dict(new.rasters):
+        raise ValueError(f"they have the rasters {dict(old.rasters)} and {dict(new.rasters)}")
     classifies, known = task_kind(old).classifies, set(old.classes)
     added = [label for label, name in enumerate(new.classes) if name not in known]
     if classifies == "pixels" and bool(old.classes) != bool(new.classes):
@@ -109,13 +114,14 @@ def with_more_ids(ids: tuple[int | str, ...], count: int) -> tuple[int | str, ..
 
 
 def described_by(item: Item[Any], metainfo: Metainfo | None) -> Metainfo:
-    """`metainfo`, with what it lacks or has wrong of the task, the ignore index and the keypoints of this item."""
+    """`metainfo`, with what it lacks or has wrong of the task, ignore index, keypoints and rasters of this item."""
     kind, objects = sample_kind(item, "There is no row for"), objects_of(item.target)
     facts: dict[str, Any] = {"task": next(task for task, own in KINDS.items() if own is kind)}
     if metainfo is not None and KINDS.get(metainfo.task) is kind:
         facts["task"] = metainfo.task
     metainfo = metainfo or Metainfo()
     facts["ignore_index"] = getattr(item.target, "ignore_index", metainfo.ignore_index)
+    facts["rasters"] = tuple((name, role_of(raster)) for name, raster in sorted(item._rasters.items()))
     facts["palette"] = with_classes("", metainfo.classes, metainfo.palette).palette
     count = 0 if objects is None or objects.keypoints is None else objects.keypoints.shape[1]
     if count != len(metainfo.keypoint_names):
@@ -133,6 +139,8 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
             raise ValueError(f"Stream 0 is for {first.task} and stream {number} for {part.task}. Join one kind.")
         if (part.keypoint_names, part.flip_pairs) != (first.keypoint_names, first.flip_pairs):
             raise ValueError(f"Streams 0 and {number} have other keypoints, so they cannot be joined.")
+        if dict(part.rasters) != dict(first.rasters):
+            raise ValueError(f"Streams 0 and {number} have other further rasters, so they cannot be joined.")
         if bool(part.classes) != bool(first.classes):
             raise ValueError(f"Only one of streams 0 and {number} names its classes. Build both with `classes`.")
     if all(part == first for part in parts):
@@ -153,6 +161,8 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
         skeleton=first.skeleton,
         flip_pairs=first.flip_pairs,
         unknown=tuple(sorted(unknown)),
+        pixels="native" if any(part.pixels == "native" for part in parts) else "rgb",
+        rasters=first.rasters,
     )
 
 

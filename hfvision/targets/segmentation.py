@@ -1,5 +1,6 @@
 """A class for each pixel, and maybe instances and outlines."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -62,8 +63,10 @@ class Segmentation(TargetKind):
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         objects = _INSTANCES.count(row, metainfo) if "objects" in row else RowCounts()
-        counts = np.bincount(stored_mask("semantic", row, metainfo).to_array().ravel())
-        pixels = {label: counts.item(label) for label in np.flatnonzero(counts).tolist()}
+        pixels = Counter[int]()
+        for strip in stored_mask("semantic", row, metainfo).strips():
+            counts = np.bincount(strip.ravel())
+            pixels.update({label: counts.item(label) for label in np.flatnonzero(counts).tolist()})
         totals = {**objects.totals, "ignored_pixels": pixels.pop(metainfo.ignore_index, 0)}
         return RowCounts({*objects.labels, *pixels}, totals, {**objects.by_label, "pixels": pixels})
 

@@ -73,7 +73,7 @@ def to_row(item: Item[Any]) -> Row:
     if item.window is not None:
         row |= {"source_key": item.source_key, "window": item.window._asdict()}
     row |= kind.columns(item)
-    for name, value in kind.sample_extras(item).items():
+    for name, value in (kind.sample_extras(item) | dict(item._rasters)).items():
         row.setdefault(name, value.to_plane().copy() if isinstance(value, Raster) else value)
     return row
 

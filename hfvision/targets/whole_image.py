@@ -191,8 +191,8 @@ class Video(TargetKind):
     item_class = Clip
     column = "frames"
 
-    def read_image(self, row: Row) -> Raster:
-        return Frames([stored_image(frame, row) for frame in row["frames"]])
+    def read_image(self, row: Row, metainfo: Metainfo) -> Raster:
+        return Frames([stored_image(frame, row, metainfo) for frame in row["frames"]])
 
     def read_target(self, row: Row, metainfo: Metainfo) -> None:
         return None

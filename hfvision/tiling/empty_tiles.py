@@ -37,7 +37,7 @@ def kept_tiles(
 @lru_cache(4096)
 def _windows(rules: TileRules, size: Size) -> np.ndarray:
     """(T, 4) top, left, height, width."""
-    return np.array(rules.windows(size), np.int64)
+    return np.array(list(rules.windows(size)), np.int64)
 
 
 def _stay_by_chance(rules: TileRules, keys: Sequence[bytes], windows: np.ndarray) -> np.ndarray:

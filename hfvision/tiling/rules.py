@@ -18,6 +18,7 @@ from hfvision.items.semantic import MaskTarget
 from hfvision.pipeline import arguments
 from hfvision.render.object_warping import boxes_inside
 from hfvision.targets.table import task_kind
+from hfvision.tiling.levels import at_level, level_size, scaled_window
 from hfvision.tiling.slicing import slice_item
 from hfvision.validation import share
 from hfvision.window import Size, Window
@@ -25,7 +26,24 @@ from hfvision.window import Size, Window
 # SAHI's automatic sizes: up to so many pixels, the short side has so many tiles without overlap, and they get this one.
 _AUTOMATIC = ((2**21, 1, 0.8), (2**24, 2, 0.4), (float("inf"), 4, 0.4))
 _NOT_WORTH_TILING = 2**19
+_MOST_MASK_PIXELS = 2**26
 _BACKGROUND = re.compile(r"_*(back ?ground|bg|void|unlabell?ed|none|nothing|others?|clutter|0)_*", re.IGNORECASE)
+
+
+class Grid(Sequence[Window]):
+    """Windows of one size, row by row, and then any `further` ones. A slide has too many to make them all."""
+
+    def __init__(self, tops: list[int], lefts: list[int], size: Size, further: tuple[Window, ...] = ()) -> None:
+        self.tops, self.lefts, self.size, self._further = tops, lefts, size, further
+
+    def __len__(self) -> int:
+        return len(self.tops) * len(self.lefts) + len(self._further)
+
+    def __getitem__(self, number: int) -> Window:  # type: ignore[override]
+        row, column = divmod(number, len(self.lefts))
+        if row >= len(self.tops):
+            return self._further[number - len(self.tops) * len(self.lefts)]
+        return Window(self.tops[row], self.lefts[column], *self.size)
 
 
 @dataclass(frozen=True)
@@ -56,11 +74,11 @@ class Tiling:
         )
         return tops, lefts
 
-    def windows(self, image: Size) -> list[Window]:
+    def windows(self, image: Size) -> Grid:
         """Row by row. An image that is smaller than a tile gives a smaller one."""
         (tops, lefts), (height, width) = self.starts(image), self.tile_size(image)
         size = min(height, image[0]), min(width, image[1])
-        return [Window(top, left, *size) for top in tops.tolist() for left in lefts.tolist()]
+        return Grid(tops.tolist(), lefts.tolist(), size)
 
     def _for(self, image: Size) -> tuple[Size, tuple[float, float]]:
         height, width = image
@@ -81,34 +99,35 @@ class TileRules:
     include_whole: bool
     pad: bool
     seed: int
+    level: int = 0
 
     def __post_init__(self) -> None:
         share(self.min_area_ratio, "min_area_ratio")
         share(self.keep_empty, "keep_empty")
 
     def cut(self, item: Item[Any], window: Window) -> Item[Any]:
-        return slice_item(item, window, self.min_area_ratio, self.tiling.tile_size(item.size) if self.pad else None)
+        """`window` is in the pixels of the level. The tile is named for its place at level 0."""
+        shown = at_level(item, self.level)
+        pad_to = self.tiling.tile_size(shown.size) if self.pad else None
+        return slice_item(shown, window, self.min_area_ratio, pad_to, scaled_window(window, shown.size, item.size))
 
-    def windows(self, size: Size) -> list[Window]:
-        windows = self.tiling.windows(size)
-        return [*windows, Window.whole(size)] if self.include_whole and len(windows) > 1 else windows
+    def windows(self, size: Size) -> Grid:
+        grid = self.tiling.windows(size)
+        has_whole = self.include_whole and len(grid) > 1
+        return Grid(grid.tops, grid.lefts, grid.size, (Window.whole(size),)) if has_whole else grid
 
-    def count(self, size: Size) -> int:
-        """`len(windows(size))`, without making them."""
-        count = math.prod(map(len, self.tiling.starts(size)))
-        return count + 1 if self.include_whole and count > 1 else count
-
-    def kept_windows(self, item: Item[Any]) -> list[Window]:
-        windows = self.windows(item.size)
+    def kept_windows(self, item: Item[Any]) -> Sequence[Window]:
+        windows = self.windows(level_size(item, self.level))
         return windows if self.keep_empty == 1 else [windows[number] for number in self.kept_numbers(item)]
 
     def kept_numbers(self, item: Item[Any]) -> list[int]:
         """The positions among `windows` of the tiles that stay."""
         key, shows_something = key_of(operator.index(self.seed), checksum(item.key.encode())), self._test_of(item)
+        size = level_size(item, self.level)
         return [
             number
-            for number, window in enumerate(self.windows(item.size))
-            if key_of(key, *window) < self.keep_empty * 2**64 or shows_something(window)
+            for number, window in enumerate(self.windows(size))
+            if key_of(key, *window) < self.keep_empty * 2**64 or shows_something(scaled_window(window, size, item.size))
         ]
 
     def _test_of(self, item: Item[Any]) -> Callable[[Window], bool]:
@@ -122,8 +141,14 @@ class TileRules:
             )
         classes = item.metainfo.classes if item.metainfo else ()
         background = 0 if not classes or _BACKGROUND.fullmatch(classes[0]) else target.ignore_index
-        labels = target.lazy_semantic.read_uncached()
-        is_shown = (labels != background) & (labels != target.ignore_index)
+        semantic, ignored = target.lazy_semantic, target.ignore_index
+
+        def shown(labels: np.ndarray) -> np.ndarray:
+            return (labels != background) & (labels != ignored)
+
+        if semantic.reads_windows and math.prod(semantic.size) > _MOST_MASK_PIXELS:
+            return lambda window: bool(shown(semantic.read(window)).any())
+        is_shown = shown(semantic.read_uncached())
         return lambda window: bool(is_shown[window.slices].any())
 
 

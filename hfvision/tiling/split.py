@@ -12,9 +12,10 @@ from hfvision.items.objects import Objects
 from hfvision.items.tensors import is_tensor, like
 from hfvision.pipeline import arguments
 from hfvision.targets.table import geometric_kind
-from hfvision.tiling.merging import Blend, Stitcher, as_objects, merge_predictions, shifted_together
+from hfvision.tiling.merging import as_objects, merge_predictions, shifted_together
 from hfvision.tiling.rules import Tiling
 from hfvision.tiling.slicing import decoded_once, slice_item, slice_target
+from hfvision.tiling.stitching import Blend, Stitcher
 from hfvision.validation import share
 from hfvision.window import Size, Window
 
@@ -69,7 +70,7 @@ class SahiSplit:
     def stitch(self, logits: Any, blend: Blend = "gaussian") -> Any:
         """The (C, H, W) float32 logits of the image, from the (C, h, w) of each tile. Smaller ones are enlarged."""
         self._check_count(logits)
-        stitcher = Stitcher(self.image_size, self.crop_windows[0].size, blend)
+        stitcher = Stitcher(self.image_size, self.crop_windows[0].size, self.crop_windows, blend)
         for own, window in zip(logits, self.crop_windows, strict=True):
             stitcher.add(own, window)
         return like(logits[0], stitcher.result())

@@ -21,6 +21,7 @@ from hfvision.transforms import (
     padding,
     pillow_bridge,
     policies,
+    rescaling,
     resizing,
     torchvision_bridge,
 )
@@ -36,6 +37,7 @@ from hfvision.transforms.mixing import *
 from hfvision.transforms.padding import *
 from hfvision.transforms.pillow_bridge import *
 from hfvision.transforms.policies import *
+from hfvision.transforms.rescaling import *
 from hfvision.transforms.resizing import *
 from hfvision.transforms.torchvision_bridge import *
 
@@ -52,6 +54,7 @@ __all__ += mixing.__all__
 __all__ += padding.__all__
 __all__ += pillow_bridge.__all__
 __all__ += policies.__all__
+__all__ += rescaling.__all__
 __all__ += resizing.__all__
 __all__ += torchvision_bridge.__all__
 

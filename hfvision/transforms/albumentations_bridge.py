@@ -76,19 +76,21 @@ class FromAlbumentations(Transform):
         steps.set_random_state(np.random.default_rng(seed), random.Random(seed))
         with seeded_globals(context.rng):
             result = steps(image=item.image.copy(), **sent)
-        if not isinstance(pixels := result["image"], np.ndarray) or pixels.dtype != np.uint8:
+        if not isinstance(pixels := result["image"], np.ndarray) or pixels.dtype != item.image.dtype:
             raise TypeError(
-                "An item's image is uint8. Leave out Normalize and ToTensorV2, and give Loader(normalize=)."
+                f"The item's image is {item.image.dtype}. Leave out Normalize and ToTensorV2, "
+                "and give Loader(normalize=)."
             )
         if not self._moving:
             return item.replace(image=pixels)
-        size, target = (pixels.shape[0], pixels.shape[1]), item.target
+        size, target, rasters = (pixels.shape[0], pixels.shape[1]), item.target, item._rasters
         if sent:
             motion = Motion(_received(item, sent, result), item.size, size)
-            target = motion.moved(target)
+            target, rasters = motion.moved(target), motion.moved_rasters(item)
             if motion.is_mirror:
                 warn_if_sides_are_unknown(item)
-        return item.replace(image=pixels, target=target, history=History.of(item).after_unknown(self._moving, size))
+        history = History.of(item).after_unknown(self._moving, size)
+        return item.replace(image=pixels, target=target, history=history, rasters=rasters)
 
 
 def _numbered(rows: np.ndarray) -> np.ndarray:

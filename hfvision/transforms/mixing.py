@@ -192,7 +192,10 @@ class CopyPaste(_Mixing):
 
 
 def _layout(item: Item[Any]) -> tuple[str, ...]:
-    return type(item).__name__, f"{item.lazy_image.channels} channels", *sample_kind(item).parts(item.target)
+    image = item.lazy_image
+    values = "" if image.kind == "photo" else f" of {image.dtype} and the no-data value {image.nodata}"
+    rasters = (f"the raster {name!r}" for name in sorted(item._rasters))
+    return type(item).__name__, f"{image.channels} channels{values}", *sample_kind(item).parts(item.target), *rasters
 
 
 def _scaled(size: Size, factor: float) -> Warp:
@@ -215,4 +218,5 @@ def _joined(parts: Sequence[Item[Any]], layers: Sequence[Layer], background: Fil
         image=Collage([part.lazy_image for part in parts], layers, background),
         target=sample_kind(first).join([part.target for part in parts], layers),
         extras={**first._extras, MIXED_WITH: partners},
+        rasters={name: Collage([part._rasters[name] for part in parts], layers, background) for name in first._rasters},
     )

@@ -9,7 +9,7 @@ from hfvision import ops
 from hfvision.items import rotated
 from hfvision.items.item import Item, Label
 from hfvision.items.objects import Objects, box_areas, clip_boxes, objects_of
-from hfvision.items.rasters import Raster
+from hfvision.items.rasters import ArrayRaster, Raster
 from hfvision.items.semantic import MaskTarget, Outline
 from hfvision.items.tensors import to_numpy
 from hfvision.render.object_warping import swap_sides
@@ -28,7 +28,7 @@ def probes(item: Item[Any], always_sources: bool = False) -> dict[str, np.ndarra
     target, objects, (height, width) = item.target, objects_of(item.target), item.size
     found = {}
     has_masks = objects is not None and (always_sources or objects.shapes is not None or objects.keypoints is not None)
-    if has_masks or isinstance(target, MaskTarget) or sample_kind(item).extras(target).rasters():
+    if has_masks or item._rasters or isinstance(target, MaskTarget) or sample_kind(item).extras(target).rasters():
         found["sources"] = np.indices((1, height, width), np.int32)[:, 0] + _LIFT
     if objects is not None or isinstance(target, MaskTarget):
         points = [np.array(((0, 0), (1, 0), (0, 1))) * (width / 4, height / 4) + (width / 3, height / 3)]
@@ -52,7 +52,12 @@ class Motion:
         growth = _growth(self._sources) or np.linalg.det(self._axes) * 16 / (old_size[0] * old_size[1])
         self.is_mirror, self._growth = growth < 0, abs(growth)
 
+    def moved_rasters(self, item: Item[Any]) -> dict[str, Raster]:
+        return {name: self._map(raster) for name, raster in item._rasters.items()}
+
     def moved(self, target: Any) -> Any:
+        if not hasattr(target, "extras"):
+            return target
         extras = target.extras | {name: self._map(raster) for name, raster in target.extras.rasters().items()}
         if isinstance(target, Label):
             return target.replace(extras=extras)
@@ -75,7 +80,7 @@ class Motion:
         return moved
 
     def _map(self, raster: Raster) -> Raster:
-        return raster.with_values(self._plane(raster.to_array(), raster.fill))
+        return ArrayRaster(self._plane(raster.to_array(), raster.fill), raster.kind, raster.fill, raster.nodata)
 
     def _objects(self, objects: Objects) -> Objects:
         last = np.subtract(self._size[::-1], 1)

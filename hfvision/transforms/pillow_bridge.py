@@ -12,6 +12,7 @@ from hfvision.pipeline.context import Context
 from hfvision.pipeline.history import History
 from hfvision.pipeline.seeding import seeded_globals
 from hfvision.pipeline.transform import Transform
+from hfvision.render.fusing import NoPhotoError
 from hfvision.targets.table import sample_kind
 
 __all__ = ["FromPIL"]
@@ -42,6 +43,8 @@ class FromPIL(Transform):
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         if len(item.lazy_image.shape) != 3:
             raise TypeError(f"FromPIL takes one image, and cannot serve a {type(item).__name__}.")
+        if item.lazy_image.kind != "photo":
+            raise NoPhotoError("FromPIL", item.lazy_image)
         with seeded_globals(context.rng):
             made = self.function(PIL.Image.fromarray(item.image[..., 0] if item.image.shape[2] == 1 else item.image))
         if not isinstance(made, PIL.Image.Image):
@@ -54,9 +57,10 @@ class FromPIL(Transform):
         if not (self._moving or size != item.size):
             return item.replace(image=pixels)
         name = self._moving or "The function"
-        if sample_kind(item).has_geometry:
+        if sample_kind(item).has_geometry or item._rasters:
             raise TypeError(
-                f"{name} moves pixels, but FromPIL cannot move the target of a {type(item).__name__}. "
+                f"{name} moves pixels, "
+                f"but FromPIL cannot move the {'rasters' if item._rasters else 'target'} of a {type(item).__name__}. "
                 "Use one of hfvision's transforms, FromTorchvision or FromAlbumentations."
             )
         return item.replace(image=pixels, history=History.of(item).after_unknown(name, size))

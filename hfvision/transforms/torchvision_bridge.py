@@ -77,12 +77,14 @@ class FromTorchvision(Transform):
         moving, target = self._geometric_name(), item.target
         if moving and sample_kind(item).has_geometry and not isinstance(target, Objects | MaskTarget):
             raise TypeError(f"torchvision's {moving} cannot move the target of a {type(item).__name__}.")
-        leaves_label = isinstance(target, Label) and self._takes_only_images()
+        if moving and item._rasters and self._takes_only_images():
+            raise TypeError(f"torchvision's {moving} cannot move the raster {min(item._rasters)!r}. Use hfvision's.")
+        rasters, leaves_label = item._rasters, isinstance(target, Label) and self._takes_only_images()
         image, sent = _send(item, bool(moving) and not leaves_label, sends_objects=not self._image_only)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
             image, received = self.transform(image, sent) if sent else (self.transform(image), {})
-        pixels = pixels_of(image)
+        pixels = pixels_of(image, item.lazy_image.dtype)
         size = pixels.shape[-3], pixels.shape[-2]
         if leaves_label:
             target = self._without_rasters(target, size != item.size)
@@ -90,13 +92,13 @@ class FromTorchvision(Transform):
             motion = Motion(
                 received | {name: received[name][0] for name in received.keys() & {"sources"}}, item.size, size
             )
-            target = motion.moved(target)
+            target, rasters = motion.moved(target), motion.moved_rasters(item)
             if motion.is_mirror:
                 warn_if_sides_are_unknown(item)
         elif received:
             target = _kept(target, received)
         history = History.of(item).after_unknown(moving, size) if moving else item.history
-        return item.replace(image=pixels, target=target, history=history)
+        return item.replace(image=pixels, target=target, history=history, rasters=rasters)
 
 
 def _send(item: Item[Any], moving: bool, sends_objects: bool) -> tuple[Any, dict[str, Any]]:

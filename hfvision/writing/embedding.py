@@ -48,17 +48,17 @@ def embed_bags(
     if (folder / MANIFEST_NAME).exists() and read_manifest(folder / MANIFEST_NAME).metainfo.task != "bags":
         raise DataError(f"{folder} holds shards of images, which the bags would replace. Choose another folder.")
     loader = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)
-    with evaluating(encoder, device, normalize) as encode:
+    with evaluating(encoder, device, normalize, bags.metainfo.pixels == "native") as encode:
         embedded = (
-            _embedded(bags.info(number)["key"], batch, encode, batch_size)
-            for number, batch in enumerate(tqdm(loader, desc="embed_bags", unit=" bags", disable=not progress))
+            _embedded(batch["keys"][0], batch, encode, batch_size)
+            for batch in tqdm(loader, desc="embed_bags", unit=" bags", disable=not progress)
         )
         write(embedded, folder, metainfo=bags.metainfo, shard_size=_SHARD_BYTES, progress=False)
     return open_stream(folder)
 
 
 def _embedded(key: str, batch: Any, encode: Model, batch_size: int) -> KeyedBag:
-    bag = {name: value[0] for name, value in batch.items() if name not in ("mask", "valid")}
+    bag = {name: value[0] for name, value in batch.items() if name not in ("mask", "valid", "keys")}
     parts = [encode(tiles) for tiles in bag["X"].split(batch_size)]
     if not all(map(torch.is_tensor, parts)) or sum(map(len, parts)) != len(bag["X"]):
         raise ValueError(f"The encoder must return a tensor with one row for each tile, but did not for {key!r}.")

@@ -17,6 +17,7 @@ import mosaic_workload
 import photo_workloads
 import recipes
 import scene_workloads
+import slide_workload
 import torch
 from contenders import Epoch, Workload
 from memory import with_peak_bytes
@@ -35,6 +36,7 @@ WORKLOADS = {
     "mosaic-cached": (partial(mosaic_workload.mosaic, True), "data_dir"),
     "cityscapes": (scene_workloads.cityscapes, "cityscapes_dir"),
     "tiles": (scene_workloads.tiles, "dota_dir"),
+    "slides": (slide_workload.slides, "data_dir"),
     "photos": (photo_workloads.large_photos, "data_dir"),
     "classification": (partial(photo_workloads.photos, recipes.CLASSIFICATION), "data_dir"),
     "mnist": (digit_workload.digits, "mnist_dir"),
@@ -42,7 +44,7 @@ WORKLOADS = {
 }
 PACKAGES = (
     *("opencv-python-headless", "torch", "torchvision", "datasets", "webdataset", "albumentations", "sahi"),
-    *("ultralytics", "litdata", "nvidia-dali-cuda130"),
+    *("ultralytics", "litdata", "nvidia-dali-cuda130", "openslide-bin", "rasterio"),
 )
 
 

@@ -145,18 +145,18 @@ def _collate_frames(samples: Sequence[tuple]) -> tuple[torch.Tensor, torch.Tenso
 def _generated_scene() -> dict:
     corners = np.random.default_rng(0).uniform(0, 1100, (300, 2)).round()
     objects = {"bbox": [[x, y, 30, 18] for x, y in corners.tolist()], "category": [0] * len(corners)}
-    return {"image": _png(_grainy((1200, 1150))), "height": 1200, "width": 1150, "objects": objects}
+    return {"image": _png(grainy((1200, 1150))), "height": 1200, "width": 1150, "objects": objects}
 
 
 def _generated_frame() -> dict:
     regions = np.random.default_rng(0).integers(19, size=(8, 16), dtype=np.uint8)
     return {
-        "image": _png(_grainy(FRAME)),
+        "image": _png(grainy(FRAME)),
         "semantic": _png(cv2.resize(regions, FRAME[::-1], interpolation=cv2.INTER_NEAREST)),
     }
 
 
-def _grainy(size: tuple[int, int]) -> np.ndarray:
+def grainy(size: tuple[int, int]) -> np.ndarray:
     rng = np.random.default_rng(0)
     return cv2.resize(rng.integers(248, size=(40, 40, 3), dtype=np.uint8), size[::-1]) + rng.integers(
         8, size=(*size, 3), dtype=np.uint8

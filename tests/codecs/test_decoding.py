@@ -6,8 +6,8 @@ import PIL.ImageOps
 import pytest
 
 from hfvision import DataError
-from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.headers import read_header, strip_metadata
+from hfvision.codecs.opening import encoded_file
 from hfvision.items.rasters import EncodedRaster
 from tests.support.images import difference, encode, texture
 
@@ -15,7 +15,7 @@ PIXELS = texture(40, 100)
 
 
 def decode(data):
-    return EncodedRaster(Encoded.from_bytes(data, "x.jpg")).to_array()
+    return EncodedRaster(encoded_file(data, "x.jpg")).to_array()
 
 
 @pytest.mark.parametrize(

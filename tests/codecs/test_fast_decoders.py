@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hfvision import DataError
-from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.jpeg import decode_jpeg
+from hfvision.codecs.opening import encoded_file
 from hfvision.codecs.png import decode_png
 from hfvision.items.rasters import EncodedRaster
 from hfvision.window import Window
@@ -39,7 +39,7 @@ OTHERS = {
 
 
 def picture(data):
-    return EncodedRaster(Encoded.from_bytes(data, "a"))
+    return EncodedRaster(encoded_file(data, "a"))
 
 
 @pytest.mark.parametrize("kind", FILES | OTHERS)

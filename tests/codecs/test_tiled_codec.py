@@ -13,7 +13,7 @@ import tifffile
 import hfvision
 from hfvision import DataError, Window
 from hfvision import transforms as T
-from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.opening import encoded_file
 from hfvision.codecs.tiff import TiledTiff, encode_tiled
 from tests.support import formats
 from tests.support.coco import write_lone
@@ -30,7 +30,7 @@ def test_any_window_is_exact_and_other_readers_agree(pixels):
     data, rng = encode_tiled(pixels), np.random.default_rng(0)
     assert np.array_equal(PIL.Image.open(io.BytesIO(data)), pixels)
     assert np.array_equal(tifffile.imread(io.BytesIO(data)), pixels)
-    blocks = TiledTiff.open(Encoded.from_bytes(data, "x"))
+    blocks = TiledTiff.open(encoded_file(data, "x"))
     for _ in range(30):
         (top, bottom), (left, right) = (np.sort(rng.integers(side, size=2)).tolist() for side in pixels.shape[:2])
         window = Window.between(left, top, right + 1, bottom + 1)

@@ -18,6 +18,7 @@ from hfvision import DataError
 from hfvision.codecs import rle
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.headers import read_header, strip_metadata
+from hfvision.codecs.opening import encoded_file
 from hfvision.codecs.tiff import TiledTiff, encode_tiled
 from hfvision.formats.records.images import decoded_row
 from hfvision.formats.registry.source import SourceDataset
@@ -124,7 +125,7 @@ def use(contents, rows):
     for row in pa.RecordBatch.from_pylist(rows, schema).to_pylist():
         json.dumps(row, allow_nan=False)
     for row in rows:
-        encoded = {name: map_images(lambda data: Encoded.from_bytes(data, "image"), row[name]) for name in images}
+        encoded = {name: map_images(lambda data: encoded_file(data, "image"), row[name]) for name in images}
         item = stored_item(row | encoded, contents.metainfo)
         assert item.image.shape[-3:] == (row["height"], row["width"], 3)
         if isinstance(item, hfvision.ImageWithBoxes | hfvision.ImageWithRotatedBoxes):
@@ -176,11 +177,11 @@ def test_stripping_damaged_exif_keeps_the_pixels(codec):
     pixels = texture(8, 12)
     good = encode(pixels, codec, orientation=6)
     exif = good[good.index(b"MM\0*") :][:26]
-    expected = EncodedRaster(Encoded.from_bytes(encode(pixels, codec), "plain")).to_array()
+    expected = EncodedRaster(encoded_file(encode(pixels, codec), "plain")).to_array()
     for random in randoms(150):
         stripped = strip_metadata(good.replace(exif, damage_bytes(exif, random).ljust(26)[:26]), "image")
         assert read_header(stripped, "image").orientation == 1
-        np.testing.assert_array_equal(EncodedRaster(Encoded.from_bytes(stripped, "image")).to_array(), expected)
+        np.testing.assert_array_equal(EncodedRaster(encoded_file(stripped, "image")).to_array(), expected)
         with suppress(DataError):
             assert len(strip_metadata(data := damage_bytes(good, random), "image")) <= len(data)
 

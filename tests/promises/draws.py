@@ -89,6 +89,7 @@ TRANSFORMS = {
     "RandomEqualize": T.RandomEqualize(),
     "RandomHSV": T.RandomHSV(0.2),
     "RandomPosterize": T.RandomPosterize(2),
+    "Rescale": T.Rescale(20, 200, dtype="uint8"),
     "RandomRotate90": T.RandomRotate90(0.8),
     "RandomSolarize": T.RandomSolarize(100),
     "TrivialAugmentWide": T.TrivialAugmentWide(),

@@ -48,6 +48,7 @@ TRANSFORMS = [
     T.GaussianBlur((3, 5)),
     T.RandomErasing(0.8, value="random"),
     T.RandomRotate90(),
+    T.Rescale(20, 200, dtype="uint8"),
     T.RandomHSV(),
     T.RandomSolarize(100, 0.8),
     T.RandomPosterize(3, 0.8),

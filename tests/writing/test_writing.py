@@ -266,6 +266,7 @@ def test_an_append_to_object_storage_may_fail_at_any_request(monkeypatch):
             assert (found := names("memory://out")) in (["cat", "owl"], ["cat", "owl", "ant"])
             write(animals("bee", prefix="c"), "memory://out", mode="append")
             assert names("memory://out") == [*found, "bee"]
+    monkeypatch.setattr(Store, "request", at)
     assert failing > 10 and names("memory://out") == ["cat", "owl", "ant"]
 
 

@@ -1,5 +1,7 @@
 """Images that are labelled by the folders that they lie in, or by a table."""
 
+from dataclasses import replace
+
 from datasets import ClassLabel
 
 from hfvision.errors import DataError
@@ -17,8 +19,10 @@ from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.extra_fields import ExtraFields
 from hfvision.formats.records.findings import read_valid, warn_or_note
 from hfvision.formats.records.images import ExifOrientation, Sample, fixed_columns, image_files, image_records
+from hfvision.formats.records.in_place import image_options
 from hfvision.formats.records.leaks import warn_of_split_fields
-from hfvision.formats.registry.declaration import Declaration
+from hfvision.formats.registry.declaration import Declaration, Options
+from hfvision.items.linked import TIFF_SUFFIXES
 from hfvision.items.metainfo import with_classes
 from hfvision.shards.schema import image_features
 from hfvision.shards.split_names import standard_name
@@ -51,12 +55,20 @@ def _by_loose_lists(files: FileTree, entries: list[Labelled]) -> dict[str, list[
 
 
 def read_eurosat(files: FileTree) -> Contents:
-    """It has no official splits. Where the usual lists lie beside it, they count."""
-    images = [file for file in image_files(files) if file.suffix not in (".tif", ".tiff")]
+    """Its native pixels are 13 bands. It has no official splits. Where the usual lists lie beside it, they count."""
+    is_native = image_options().pixels == "native"
+    images = [file for file in image_files(files) if (file.suffix in TIFF_SUFFIXES) == is_native]
+    if not images and is_native:
+        raise DataError(f'{files.root} holds no TIFFs. Add EuroSATallBands.zip, or leave out pixels="native".')
     if not images:
-        raise DataError(f"{files.root} holds no JPEG images. Use EuroSAT's RGB version: the 13 bands cannot be read.")
+        raise DataError(f'{files.root} holds no JPEG images. For the TIFFs with all 13 bands, give pixels="native".')
     everything = [entry for entries in from_folders(files, images).values() for entry in entries]
-    by_image, finder = {entry.image: entry for entry in everything}, PairFinder(Pair(f, None, f.stem) for f in images)
+    # The lists name the JPEGs.
+    by_image = {
+        replace(entry.image, path=f"{entry.image.folder}/{entry.image.stem}.jpg") if is_native else entry.image: entry
+        for entry in everything
+    }
+    finder = PairFinder(Pair(file, None, file.stem) for file in by_image)
     splits = {
         standard_name(name): [by_image[pair.image] for _, pair in finder.listed(file)]
         for name in ("train", "val", "test")
@@ -118,18 +130,23 @@ def _class_names(splits: dict[str, list[Labelled]], listed: set[str]) -> tuple[s
 
 
 _RGB_REVISION, _REVISION = "c877bcd43f099cd0196738f714544e355477f3fd", "1ce6f1bfb56db63fd91b6ecc466ea67f2509774c"
-_EUROSAT = [
-    Download(f"{HUB}/torchgeo/eurosat/resolve/{revision}/{name}", checksum, splits)
-    for revision, name, checksum, splits in (
-        (_RGB_REVISION, "EuroSAT.zip", "c8fa014336c82ac7804f0398fcb19387", USUAL_SPLITS),
-        (_REVISION, "eurosat-train.txt", "908f142e73d6acdf3f482c5e80d851b1", ("train",)),
-        (_REVISION, "eurosat-val.txt", "95de90f2aa998f70a3b2416bfe0687b4", ("validation",)),
-        (_REVISION, "eurosat-test.txt", "7ae5ab94471417b6e315763121e67c5f", ("test",)),
-    )
-]
+_RGB = _RGB_REVISION, "EuroSAT.zip", "c8fa014336c82ac7804f0398fcb19387", USUAL_SPLITS
+_ALL_BANDS = _REVISION, "EuroSATallBands.zip", "5ac12b3b2557aa56e1826e981e8e200e", USUAL_SPLITS
+_LISTS = (
+    (_REVISION, "eurosat-train.txt", "908f142e73d6acdf3f482c5e80d851b1", ("train",)),
+    (_REVISION, "eurosat-val.txt", "95de90f2aa998f70a3b2416bfe0687b4", ("validation",)),
+    (_REVISION, "eurosat-test.txt", "7ae5ab94471417b6e315763121e67c5f", ("test",)),
+)
+
+
+def _eurosat_files(options: Options) -> list[Download]:
+    return [
+        Download(f"{HUB}/torchgeo/eurosat/resolve/{revision}/{name}", checksum, splits)
+        for revision, name, checksum, splits in (_ALL_BANDS if options.get("pixels") == "native" else _RGB, *_LISTS)
+    ]
 
 
 DATASETS = {
     "image_folder": Declaration(read_folder, "label"),
-    "eurosat": Declaration(read_eurosat, "label", _EUROSAT, own_names=r"2750|eurosat(?!-.*txt).*"),
+    "eurosat": Declaration(read_eurosat, "label", _eurosat_files, own_names=r"2750|ds|eurosat(?!-.*txt).*"),
 }

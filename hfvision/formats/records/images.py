@@ -9,16 +9,21 @@ from typing import Any, Literal, NamedTuple
 import cv2
 import numpy as np
 
-from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.headers import UNREADABLE, read_header, strip_metadata
+from hfvision.codecs.headers import UNREADABLE, Header, read_header, strip_metadata
 from hfvision.codecs.jpeg import JPEG_MAGIC, ends_early
-from hfvision.codecs.losses import file_losses
+from hfvision.codecs.links import is_link
+from hfvision.codecs.losses import file_losses, tiff_losses
+from hfvision.codecs.opening import encoded_file, file_header
 from hfvision.codecs.png import PNG_MAGIC
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
 from hfvision.formats.records.contents import Record
 from hfvision.formats.records.findings import Place, remark
-from hfvision.items.rasters import EncodedRaster
+from hfvision.formats.records.in_place import image_options, stays_in_place
+from hfvision.items.file_raster import not_rgb
+from hfvision.items.further_rasters import file_raster
+from hfvision.items.linked import link_to
+from hfvision.items.metainfo import Metainfo
 from hfvision.shards.schema import Row
 from hfvision.window import Size
 
@@ -26,9 +31,9 @@ ExifOrientation = Literal["auto", "apply", "ignore"]
 """Whether annotations belong to the upright picture ("apply"), to the stored one, or as the declared size shows."""
 
 _ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")
-_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|ppm|pgm|jp2|mpo)")
+_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|btf|svs|webp|avif|ppm|pgm|jp2|mpo)")
 _UNREAD_SUFFIXES = re.compile(
-    r"\.(hei[cf]|hif|jxl|j2k|jpx|exr|hdr|psd|tga|pcx|pbm|pnm|dib|svg|dcm|dicom|nii|svs|ndpi|mrxs|czi|fits"
+    r"\.(hei[cf]|hif|jxl|j2k|jpx|exr|hdr|psd|tga|pcx|pbm|pnm|dib|svg|dcm|dicom|nii|ndpi|mrxs|czi|fits"
     r"|dng|cr[23]|nef|arw|orf|rw2|raf)"
 )
 
@@ -100,7 +105,7 @@ def image_records(
 
 def _row(sample: Sample, key: str, identity: Row, exif_orientation: ExifOrientation) -> Row:
     declared = sample.declared
-    if declared is None and sample.mask:
+    if declared is None and sample.mask and not stays_in_place(sample.mask):
         try:
             declared = read_header(sample.mask.read(), str(sample.mask)).upright_size
         except DataError as error:
@@ -116,10 +121,8 @@ def image_row(
 
     `declared` is the size that the annotations are for. With `declared_in`, it is an error if the image has another.
     """
-    data = file.read()
-    header = read_header(data, str(file))
-    for loss in file_losses(data, str(file)):
-        remark("lost_pixels", file, f"{file} {loss}.", loss)
+    is_native = image_options().pixels == "native"
+    data, header = stored_file(file, is_native)
     size = header.upright_size
     as_stored = exif_orientation == "ignore" or (exif_orientation == "auto" and size != declared == header.stored_size)
     if header.orientation == UNREADABLE or (header.orientation != 1 and as_stored):
@@ -131,26 +134,46 @@ def image_row(
             "may not fit. Use the image that was annotated, or correct the size and the coordinates."
         ).about("size_mismatch", file)
     if not data.endswith(_ENDINGS) and data.startswith((JPEG_MAGIC, PNG_MAGIC)):
-        _decode(data, file)  # it may be cut off, or only have something appended
+        _decode(data, file, is_native)  # it may be cut off, or only have something appended
     return {"key": key, "image": data, "height": size[0], "width": size[1]}
 
 
-def decoded_row(record: Record) -> Row:
-    """The row, once its image has proved to decode."""
+def stored_file(file: File, is_native: bool) -> tuple[bytes, Header]:
+    """The bytes that stand for an image in a row: its own, or a link. It remarks on what will not be read of it."""
+    if stays_in_place(file):
+        link, tiff = link_to(file.location)
+        if not is_native and not tiff.rgb_bands:
+            raise not_rgb(tiff, file)
+        data, header, losses = link.to_bytes(), Header(tiff.sizes[0], 1), tiff_losses(tiff, is_native)
+    else:
+        data = file.read()
+        header, losses = file_header(data, str(file), is_native), file_losses(data, str(file), is_native)
+    for loss in losses:
+        remark("lost_pixels", file, f"{file} {loss}.", loss)
+    return data, header
+
+
+def decoded_row(record: Record, metainfo: Metainfo) -> Row:
+    """The row, once its image and its further rasters have proved to decode."""
     row = record.read()
-    _decode(row["image"], record.origin)
+    _decode(row["image"], record.origin, metainfo.pixels == "native")
+    for name, role in metainfo.rasters:
+        _decode(row[name], f"The {name} of {record.origin}", role != "image" or metainfo.pixels == "native")
     return row
 
 
-def _decode(data: bytes, name: object) -> None:
-    file = Encoded.from_bytes(data, str(name))
+def _decode(data: bytes, name: object, is_native: bool) -> None:
+    """Of a linked file only the smallest level is decoded."""
+    file = encoded_file(data, str(name), is_native)
     try:
-        pixels = EncodedRaster(file).to_array()
+        raster = file_raster(file, "image", "native" if is_native else "rgb")
+        for strip in (raster.levels[-1] if is_link(data) and raster.levels else raster).strips():
+            pixels = strip
     except MemoryError:
         raise
     except Exception:  # the decoders raise nearly anything at damaged pixels
         raise file.damaged() from None
-    if data.startswith(JPEG_MAGIC) and ends_early(data, pixels):
+    if data.startswith(JPEG_MAGIC) and ends_early(data, np.broadcast_to(pixels, (*file.size, 3))):
         raise file.damaged()
 
 

@@ -1,21 +1,24 @@
 """Items as the rows of one dataset: of one kind, and with one numbering of their classes."""
 
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from hfvision.codecs.headers import KEEP_NATIVE
 from hfvision.errors import DataError
 from hfvision.formats.records.inspection import inspect_objects
+from hfvision.items.file_raster import FileRaster
 from hfvision.items.item import Item
-from hfvision.items.metainfo import Metainfo, with_classes
+from hfvision.items.metainfo import Metainfo, Pixels, with_classes
 from hfvision.items.objects import objects_of
-from hfvision.items.rasters import Raster
+from hfvision.items.rasters import ArrayRaster, Raster
 from hfvision.pipeline.history import source_size
-from hfvision.shards.images import encoded_row, raster_columns
+from hfvision.shards.images import encoded_row, raster_columns, unchanged_file
 from hfvision.shards.manifest import ImageCodec
-from hfvision.shards.schema import SOURCE_SIZE, Row
+from hfvision.shards.schema import SOURCE_SIZE, Row, map_images
 from hfvision.shards.shard_writer import row_bytes
 from hfvision.shards.spool import Spool
 from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind
@@ -51,11 +54,18 @@ class ItemRows:
     Attributes:
         metainfo: Of all items so far, beginning with `stored`, that of the rows which they join.
         parts: Those that every target has.
+        pixels: How the rows will be read. Without it, as the first item's metainfo says.
     """
 
-    def __init__(self, default: Metainfo | None, stored: Metainfo | None = None, parts: tuple[str, ...] | None = None):
-        self._default, self.metainfo, self.parts = default, stored, parts
-        self._latest: tuple[Metainfo | None, type] | None = None
+    def __init__(
+        self,
+        default: Metainfo | None,
+        pixels: Pixels | None,
+        stored: Metainfo | None = None,
+        parts: tuple[str, ...] | None = None,
+    ) -> None:
+        self._default, self.metainfo, self.parts, self.pixels = default, stored, parts, pixels
+        self._latest: tuple[Any, ...] | None = None
         self._own, self._relabeling = Metainfo(), list[Relabeling]()
 
     def row(self, item: Any, number: int) -> Row:
@@ -73,6 +83,7 @@ class ItemRows:
             item = item.replace(target=kind.relabel(item.target, relabeling))
         row: Row = {"key": key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
         rasters = kind.stored_rasters(item)  # first, since reading the pixels forgets their files
+        rasters = {name: map_images(partial(self._as_read, key), own) for name, own in rasters.items()}
         row |= kind.columns(item) | rasters
         if row.get("label") == -1:
             row["label"] = None
@@ -87,13 +98,38 @@ class ItemRows:
             row["objects"] |= fields
             inspect_objects(row, lambda position: f"Object {position} of {key!r}")
         extras = kind.sample_extras(item)
-        _check_names(extras.keys() & {*row, *KNOWN_COLUMNS, TILE_COLUMNS[1]}, key)
+        _check_names(
+            {*extras, *item._rasters} & {*row, *KNOWN_COLUMNS, TILE_COLUMNS[1]} | extras.keys() & item._rasters.keys(),
+            key,
+        )
+        row |= {_raster_name(name, key): self._as_read(key, raster) for name, raster in item._rasters.items()}
         return row | {name: _storable(name, value, key) for name, value in extras.items()}
+
+    def encoded(self, row: Row, codec: ImageCodec) -> EncodedRow:
+        """Of a row that it has made."""
+        assert self.metainfo
+        images, further = raster_columns(row), dict(self.metainfo.rasters)
+        floats = [name for name in images if getattr(row[name], "kind", None) == "continuous" and name not in further]
+        return EncodedRow(encoded_row(row, codec, self.metainfo.pixels), images, floats)
+
+    def _as_read(self, key: str, raster: Raster) -> Raster:
+        """An image as it will be read. A file that was opened as RGB may have more."""
+        if self.pixels == "native":
+            source = unchanged_file(raster) if raster.kind == "photo" else None
+            return FileRaster(source.file, "native") if source else raster
+        if raster.kind == "bands":
+            raise DataError(
+                f"{key!r} has {raster.channels} band(s) of {raster.dtype}, or no-data, so it is no 8-bit RGB. "
+                f"{KEEP_NATIVE}."
+            )
+        if isinstance(raster, FileRaster) and raster.reading == "native":
+            return ArrayRaster(raster.to_array())
+        return raster
 
     def _bag_row(self, key: str, bag: Any) -> Row:
         from hfvision.bags.tensors import bag_row
 
-        own = msgspec.structs.replace(self._default or Metainfo(), task="bags")
+        own = msgspec.structs.replace(self._default or Metainfo(), task="bags", pixels="rgb")
         if self.metainfo is not None and (self.metainfo.task, self.metainfo.classes) != ("bags", own.classes):
             raise DataError(
                 f"{key!r} is a bag, but the rows before it are no bags of the same classes. Keep them apart."
@@ -103,11 +139,13 @@ class ItemRows:
 
     def _meet(self, item: Item[Any], key: str, kind: TargetKind) -> None:
         parts = kind.parts(item.target)
-        if (item.metainfo, type(item)) != self._latest:
+        if (latest := (item.metainfo, type(item), list(item._rasters))) != self._latest:
             has_names = item.metainfo is not None and (item.metainfo.classes or self._default is None)
+            self.pixels = self.pixels or (self.metainfo or item.metainfo or self._default or Metainfo()).pixels
             self._own = described_by(item, item.metainfo if has_names else self._default)
             try:
-                for new in (described_by(item, self._default or self._own), self._own):
+                for described in (described_by(item, self._default or self._own), self._own):
+                    new = msgspec.structs.replace(described, pixels=self.pixels)
                     self.metainfo = new if self.metainfo is None else extended(self.metainfo, new)
             except ValueError as error:
                 raise DataError(f"{key!r} does not go with the rows before it: {error}. Keep them apart.") from None
@@ -115,7 +153,7 @@ class ItemRows:
             relabeling = Relabeling(self._own, self.metainfo)
             is_same = relabeling.labels.tolist() == list(range(len(relabeling.labels)))
             self._relabeling = [] if is_same and self._own.ignore_index == self.metainfo.ignore_index else [relabeling]
-            self._latest = item.metainfo, type(item)
+            self._latest = latest
         self.parts = parts if self.parts is None else self.parts
         if parts != self.parts:
             mine, theirs = (" and ".join(own) or "no further part" for own in (parts, self.parts))
@@ -153,16 +191,14 @@ def _storable(name: str, value: Any, key: str) -> Any:
         return value
     if value.kind == "continuous" and value.channels > 1:  # stock readers know no such picture
         return value.to_array()
-    if not re.fullmatch("[a-z0-9_]+", name):
-        raise DataError(f"The raster {name!r} of {key!r} names a file in a tar. Use small letters, digits and _.")
+    _raster_name(name, key)
     return value
 
 
-def encode(row: Row, codec: ImageCodec) -> EncodedRow:
-    """Of a row from `ItemRows`."""
-    images = raster_columns(row)
-    floats = [name for name in images if getattr(row[name], "kind", None) == "continuous"]
-    return EncodedRow(encoded_row(row, codec), images, floats)
+def _raster_name(name: str, key: str) -> str:
+    if not re.fullmatch("[a-z0-9_]+", name):
+        raise DataError(f"The raster {name!r} of {key!r} names a file in a tar. Use small letters, digits and _.")
+    return name
 
 
 def spool_row(spool: Spool, encoded: EncodedRow) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import msgspec
 import numpy as np
 from datasets import Image
 
@@ -11,8 +12,12 @@ from hfvision.errors import DataError
 from hfvision.formats.files.file import File
 from hfvision.formats.matching.pairing import Pair
 from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import read_valid
 from hfvision.formats.records.images import ExifOrientation, Sample, encode_png, image_records
+from hfvision.formats.records.in_place import stays_in_place
 from hfvision.formats.records.mask_files import VALUES, read_mask, read_picture
+from hfvision.formats.records.raster_folders import RasterFolders
+from hfvision.items.linked import TIFF_SUFFIXES, link_to
 from hfvision.items.metainfo import IGNORE_INDEX, Color, Metainfo, with_classes
 from hfvision.items.rasters import present_values, renumber
 from hfvision.shards.schema import Row, image_features
@@ -74,6 +79,13 @@ class MaskRules:
         narrow = max(int(labels.max()), self.ignore_index) < 2**8
         return renumber(values, self._table.astype(np.uint8) if narrow else self._table)
 
+    def byte_labels(self) -> tuple[int, ...]:
+        """The label of each value of a uint8 mask, or -1 where it has none."""
+        if self.threshold is not None:
+            return tuple(int(value >= self.threshold) for value in range(2**8))
+        count = len(self.classes) or 2**8
+        return tuple(own if own < count or own == self.ignore_index else -1 for own in self._table[: 2**8].tolist())
+
     @cached_property
     def _colors(self) -> dict[Color, int]:
         """The source value that each colour of the palette stands for."""
@@ -85,11 +97,35 @@ def mask_sample(image: File, mask: File, rules: MaskRules) -> Sample:
 
 
 def _semantic_column(image: File, mask: File, rules: MaskRules, size: Size) -> Row:
-    return {"semantic": encode_png(rules.labels(mask, size, image))}
+    link = _linked_mask(mask, rules, size) if stays_in_place(image) and mask.suffix in TIFF_SUFFIXES else None
+    return {"semantic": link or encode_png(rules.labels(mask, size, image))}
 
 
-def semantic_contents(splits: dict[str, list[Pair]], rules: MaskRules, exif_orientation: ExifOrientation) -> Contents:
+def _linked_mask(mask: File, rules: MaskRules, size: Size) -> bytes | None:
+    """None unless it is a tiled TIFF of that size with one band of uint8. Its values are checked as they are read."""
+    if mask.member is not None or rules.ignore_index != IGNORE_INDEX:
+        return None
+    link, tiff = link_to(mask.location)
+    if (tiff.is_tiled, tiff.sizes[0], tiff.bands, tiff.dtype) != (True, size, 1, np.uint8):
+        return None
+    return msgspec.structs.replace(link, labels=rules.byte_labels()).to_bytes()
+
+
+def semantic_contents(
+    splits: dict[str, list[Pair]],
+    rules: MaskRules,
+    exif_orientation: ExifOrientation,
+    rasters: RasterFolders | None = None,
+) -> Contents:
+    def sample(pair: Pair) -> Sample:
+        assert pair.annotation
+        plain = mask_sample(pair.image, pair.annotation, rules)
+        return rasters.added_to(plain, pair.stem) if rasters else plain
+
     samples = {
-        split: [mask_sample(image, mask, rules) for image, mask, _ in pairs if mask] for split, pairs in splits.items()
+        split: read_valid((pair for pair in pairs if pair.annotation), sample, "missing_image", lambda pair: pair.image)
+        for split, pairs in splits.items()
     }
-    return Contents(image_features(semantic=Image()), rules.metainfo(), image_records(samples, exif_orientation))
+    metainfo = msgspec.structs.replace(rules.metainfo(), rasters=rasters.roles() if rasters else ())
+    features = image_features(semantic=Image(), **{name: Image() for name, _ in metainfo.rasters})
+    return Contents(features, metainfo, image_records(samples, exif_orientation))

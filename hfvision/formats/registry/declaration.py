@@ -13,6 +13,7 @@ from hfvision.errors import DataError, choices
 from hfvision.formats.files.downloads import Download
 from hfvision.formats.matching.splits import in_order
 from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.in_place import ImageOptions
 
 Options = Mapping[str, Any]
 
@@ -54,9 +55,17 @@ class Declaration:
             p.name: Any if p.annotation is p.empty else p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY
         }
 
+    def own_options(self, options: Options) -> dict[str, Any]:
+        """Those for `read`."""
+        return {name: value for name, value in options.items() if name in self.option_types()}
+
+    def image_options(self, options: Options) -> ImageOptions:
+        """A user's function that has a parameter of such a name has its own use for it."""
+        return ImageOptions(**{name: value for name, value in options.items() if name not in self.option_types()})
+
     def checked_options(self, name: str, options: Options) -> dict[str, Any]:
         """The options as their types. They may come as text, from the command line."""
-        types, checked = self.option_types(), {}
+        types, checked = ImageOptions.__annotations__ | self.option_types(), {}
         for option, value in options.items():
             if option not in types:
                 raise DataError(f"{name} has no option {option!r}. {choices(option, types)}")

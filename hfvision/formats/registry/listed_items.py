@@ -9,7 +9,8 @@ from hfvision.errors import DataError, Tally
 from hfvision.formats.matching.splits import is_split_name
 from hfvision.formats.records.contents import Contents, Record
 from hfvision.formats.records.findings import Place, counting, leaving_out
-from hfvision.formats.records.items import ItemRows, encode, spool_row
+from hfvision.formats.records.in_place import image_options
+from hfvision.formats.records.items import ItemRows, spool_row
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.split_names import standard_name
@@ -23,7 +24,7 @@ def is_item(sample: object) -> bool:
 
 def item_contents(samples: Iterable[Any], function: str, default: Metainfo | None) -> Contents:
     """The rows wait in a temporary file, as the function may make images that lie nowhere else."""
-    rows, spool, numbers = ItemRows(default), None, defaultdict[str, list[int]](list)
+    rows, spool, numbers = ItemRows(default, image_options().pixels), None, defaultdict[str, list[int]](list)
     for number, sample in enumerate(samples):
         if not is_item(sample):
             raise DataError(f"Sample {number} of {function} is a {type(sample).__name__}. Give items throughout.")
@@ -32,7 +33,7 @@ def item_contents(samples: Iterable[Any], function: str, default: Metainfo | Non
             raise DataError(f"Sample {number} of {function} needs a split of letters and digits, not {split!r}.")
         own = numbers[standard_name(split)]
         with leaving_out("bad_annotation", Place(function, f"sample {number}")), counting(Tally()):  # told when read
-            encoded = encode(rows.row(item, len(own)), "png")
+            encoded = rows.encoded(rows.row(item, len(own)), "png")
             spool = Spool(rows.column) if spool is None else spool
             spool_row(spool, encoded)
             own.append(len(spool) - 1)

@@ -4,10 +4,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
+import msgspec
 import xxhash
 
 from hfvision.errors import DataError, Tally, choices
@@ -18,11 +20,13 @@ from hfvision.formats.records.class_names import warn_of_lookalikes
 from hfvision.formats.records.contents import Contents, Record
 from hfvision.formats.records.findings import Finding, collecting, counting, warn_or_note
 from hfvision.formats.records.images import remark_on_unread_images
+from hfvision.formats.records.in_place import ImageOptions, loaded_with, reading_with
 from hfvision.formats.records.leaks import remark_on_leaks
 from hfvision.formats.registry.catalog import CATALOG, known_name
 from hfvision.formats.registry.declaration import Declaration, Options
 from hfvision.formats.registry.samples import SampleReader
 from hfvision.garbage import no_garbage_collection
+from hfvision.shards.schema import for_stock_readers
 from hfvision.shards.split_names import standard_name
 
 
@@ -36,6 +40,15 @@ def code_digest() -> str:
 
 def _shuffled(records: Sequence[Record]) -> list[Record]:
     return [records[n] for n in sorted(range(len(records)), key=lambda n: xxhash.xxh3_64_intdigest(n.to_bytes(8)))]
+
+
+def _with_image_options(contents: Contents, options: ImageOptions) -> Contents:
+    splits = {
+        name: [record._replace(load=partial(loaded_with, options, record.load)) for record in records]
+        for name, records in contents.splits.items()
+    }
+    metainfo = msgspec.structs.replace(contents.metainfo, pixels=options.pixels)
+    return replace(contents, features=for_stock_readers(contents.features, metainfo), metainfo=metainfo, splits=splits)
 
 
 @dataclass
@@ -120,7 +133,9 @@ class SourceDataset:
         with counting(Tally()) as unread:
             remark_on_unread_images(files)
         unread.warn()  # at once, since it may explain why the reader finds nothing
-        contents = self.declaration.read(files, **self.options)
+        with reading_with(images := self.declaration.image_options(self.options)):
+            contents = self.declaration.read(files, **self.declaration.own_options(self.options))
+        contents = contents if images == ImageOptions() else _with_image_options(contents, images)
         remark_on_leaks(contents)
         return contents
 

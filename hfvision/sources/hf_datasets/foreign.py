@@ -11,6 +11,7 @@ import pyarrow as pa
 from datasets import ClassLabel, Dataset, Features, Value
 
 from hfvision.codecs.encoded import Encoded, checksum
+from hfvision.codecs.links import is_link
 from hfvision.codecs.losses import file_losses, picture_losses
 from hfvision.errors import DataError, FirstCases, warn
 from hfvision.formats.records.findings import counting, remark
@@ -50,6 +51,7 @@ class ForeignRows:
         inspects_all: bool = False,
     ) -> None:
         self.image_column, self._earlier = image_column(features, layout), earlier
+        self._pixels = layout.pixels or (earlier.pixels if earlier else "rgb")
         found = find_target(features, layout, self.image_column)
         self.target = foreign_target(found, features, layout, splits, grows)
         self._keys = (choose(layout, "key", features),) if "key" in (layout.columns or ()) else _KEYS
@@ -68,7 +70,7 @@ class ForeignRows:
 
     def current_metainfo(self) -> Metainfo:
         """With the classes that have come so far."""
-        metainfo = self.target.metainfo
+        metainfo = msgspec.structs.replace(self.target.metainfo, pixels=self._pixels)
         if metainfo.task != "detection":
             return metainfo
         return msgspec.structs.replace(metainfo, **_source_ids(metainfo.classes, self._earlier))
@@ -77,7 +79,7 @@ class ForeignRows:
         key = next((str(own) for name in self._keys if (own := value_at(values, name)) is not None), None)
         where = where if key is None or repr(key) in where else f"{where} ({key!r})"
         given = value_at(values, self.image_column)
-        image = row_image(given, f"The image in {where}")
+        image = row_image(given, f"The image in {where}", self._pixels)
         if key is None:
             # Unlike a row number, this is the same after a shuffle, and where the dataset can only be iterated.
             key = f"{checksum((image.data if isinstance(image, Encoded) else image.to_array()).data):016x}"
@@ -94,11 +96,11 @@ class ForeignRows:
         row = {"key": key, "image": image, "height": height, "width": width, "image_id": image_id}
         row |= self.target.columns(self.target.value(values), image.size, where)
         if self._inspects_all:
-            _inspect(row, given, where)
+            _inspect(row, given, where, self._pixels == "native")
         elif self._inspected < _ROWS_INSPECTED:  # only these, since rows are read again in every epoch
             self._inspected += 1
             with counting(self._remarks):
-                _inspect(row, given, where)
+                _inspect(row, given, where, self._pixels == "native")
         for name, value in spread(values).items():
             if own := self._extra_name(name, value):
                 row[own] = _plain(value)
@@ -157,11 +159,11 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
-def _inspect(row: Row, image: Any, where: str) -> None:
+def _inspect(row: Row, image: Any, where: str, is_native: bool) -> None:
     """As a build does."""
     name = f"The image in {where}"
     data = row["image"].data.tobytes() if isinstance(row["image"], Encoded) else None
-    losses = picture_losses(image, name) if isinstance(image, PIL.Image.Image) else []
-    for loss in file_losses(data, name) if data else losses:
+    losses = picture_losses(image, name) if isinstance(image, PIL.Image.Image) and not is_native else []
+    for loss in file_losses(data, name, is_native) if data and not is_link(data) else losses:
         remark("lost_pixels", name, f"{name} {loss}.", loss)
     inspect_objects(row, lambda number: f"Object {number} in {where}")

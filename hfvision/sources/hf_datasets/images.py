@@ -9,10 +9,14 @@ import PIL.ImageOps
 
 from hfvision.codecs.decoding import upright_pixels
 from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.native import native_pixels
+from hfvision.codecs.opening import encoded_file
 from hfvision.errors import DataError
 from hfvision.formats.records.mask_files import picture_values
 from hfvision.formats.records.semantic import MaskRules
-from hfvision.items.rasters import ArrayRaster, Raster, label_raster, present_values
+from hfvision.items.further_rasters import storable_values
+from hfvision.items.metainfo import Pixels
+from hfvision.items.rasters import ArrayRaster, Raster, image_raster, label_raster, present_values
 from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.storage.of_datasets import read_image_at
 from hfvision.window import Window
@@ -32,12 +36,21 @@ def file_bytes(value: Any, name: str) -> bytes | None:
         raise DataError(f"{name} cannot be read from {value}: {error}. Put the file back, or take it out.") from None
 
 
-def row_image(value: Any, name: str) -> Encoded | Raster:
+def row_image(value: Any, name: str, pixels: Pixels) -> Encoded | Raster:
     if (data := file_bytes(value, name)) is not None:
-        return Encoded.from_bytes(data, name)
+        return encoded_file(data, name, pixels == "native")
+    if pixels == "native":
+        return image_raster(native_values(value, name))
     if isinstance(value, PIL.Image.Image):
         return ArrayRaster(upright_pixels(value))
     return ArrayRaster(np.atleast_3d(decoded_values(value, name))[..., :3])
+
+
+def native_values(value: Any, name: str) -> np.ndarray:
+    """(H, W) or (H, W, C), as they are. A tensor has its channels first."""
+    if isinstance(value, PIL.Image.Image):
+        return native_pixels(value)
+    return storable_values(to_numpy(value.movedim(0, -1) if is_tensor(value) and value.ndim == 3 else value), name)
 
 
 def decoded_values(value: Any, name: str) -> np.ndarray:
@@ -78,7 +91,7 @@ class ForeignMask(Raster):
         self.file = value if isinstance(value, Encoded) else None
         self._values: np.ndarray | None = None
         if self.file is None and (data := file_bytes(value, name)) is not None:
-            self.file = Encoded.from_bytes(data, name)
+            self.file = encoded_file(data, name)
         if self.file is None:
             self._values = self._checked(decoded_values(value, name))
             self.size = self._values.shape[0], self._values.shape[1]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hfvision.errors import choices
+from hfvision.items.metainfo import Pixels
 from hfvision.validation import one_of
 
 BOX_FORMATS = ("xywh", "xyxy", "cxcywh")
@@ -13,14 +14,17 @@ _ROLES = ("image", *TARGETS, "bbox", "category", "key")
 
 @dataclass(frozen=True)
 class Layout:
-    """The arguments of the same names of `hfvision.map_dataset`."""
+    """The arguments of the same names of `hfvision.stream`."""
 
     box_format: str | None = None
     normalized_boxes: bool = False
     columns: Mapping[str, str | None] | None = None
     classes: Sequence[str] | None = None
+    pixels: Pixels | None = None
 
     def __post_init__(self) -> None:
+        if self.pixels is not None:
+            one_of(self.pixels, "pixels", Pixels)
         if self.box_format is not None:
             one_of(self.box_format, "box_format", BOX_FORMATS)
         for role in self.columns or ():

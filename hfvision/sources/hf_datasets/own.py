@@ -11,13 +11,13 @@ from datasets import Features, Image
 
 from hfvision.codecs.encoded import Encoded
 from hfvision.errors import DataError
-from hfvision.items.metainfo import IGNORE_INDEX, Metainfo
-from hfvision.items.rasters import ArrayRaster, FloatRaster, Raster, label_raster
+from hfvision.items.further_rasters import array_raster, is_depth
+from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Pixels, with_pixels
+from hfvision.items.rasters import Raster, label_raster
 from hfvision.shards.containers import tar_images
-from hfvision.shards.images import holds_floats
 from hfvision.shards.schema import Row, described_metainfo, image_columns, map_images
-from hfvision.sources.hf_datasets.images import decoded_values, file_bytes, one_plane, row_image
-from hfvision.targets.base import mask_fill
+from hfvision.sources.hf_datasets.images import decoded_values, file_bytes, native_values, one_plane, row_image
+from hfvision.targets.base import column_raster, mask_fill, role_of_column
 from hfvision.targets.table import KINDS, task_kind
 
 
@@ -36,8 +36,8 @@ class OwnRows:
             raise DataError(f"{where} lacks {min(missing)!r}, which {self.metainfo.task} needs. Keep all its parts.")
         name = f"Image {row['key']!r} in {where}"
         for column, value in images.items():
-            read = row_image if column in ("image", "frames") else partial(self._mask, column)
-            row[column] = read(value, name) if column == "image" else map_images(partial(read, name=name), value)
+            read = partial(self._picture, column, name=name)
+            row[column] = read(value) if column == "image" else map_images(read, value)
         return {name: value for name, value in row.items() if value is not None or name == "label"}
 
     def column(self, name: str, read: Callable[[str], pa.Array]) -> pa.Array | None:
@@ -46,12 +46,13 @@ class OwnRows:
     def stored_column(self, name: str, features: Features, read: Callable[[str], pa.Array]) -> pa.Array | None:
         return read(name) if self._images is not None and name in features and name not in self._images else None
 
-    def _mask(self, column: str, value: Any, name: str) -> Encoded | Raster:
+    def _picture(self, column: str, value: Any, name: str) -> Encoded | Raster:
+        if (role := role_of_column(column, self.metainfo)) == "image":
+            return row_image(value, name, self.metainfo.pixels)
         if (data := file_bytes(value, name)) is not None:
-            file = Encoded.from_bytes(data, name)
-            return FloatRaster(file) if holds_floats(data) else file
-        if getattr(value, "mode", None) == "F":
-            return ArrayRaster(np.asarray(value), "continuous")
+            return column_raster(column, data, name, self.metainfo)
+        if role or is_depth(column) or getattr(value, "mode", None) == "F":
+            return array_raster(native_values(value, name), role or ("depth" if is_depth(column) else "continuous"))
         values, fill = decoded_values(value, name), mask_fill(column, self.metainfo)
         if fill > IGNORE_INDEX and values.dtype == np.uint8:
             raise DataError(f"{name} has a 16-bit mask, which was decoded to 8 bits. Leave the decoding to hfvision.")
@@ -59,7 +60,7 @@ class OwnRows:
         return label_raster(values[..., :3] if has_colors else one_plane(values, name), fill)
 
 
-def own_rows(features: Features, description: str) -> OwnRows | None:
+def own_rows(features: Features, description: str, pixels: Pixels | None = None) -> OwnRows | None:
     """None for a dataset that lacks our metainfo or our columns."""
     metainfo = described_metainfo(description)
     if metainfo is None or metainfo.task not in KINDS or not task_kind(metainfo).gives_items:
@@ -72,11 +73,11 @@ def own_rows(features: Features, description: str) -> OwnRows | None:
         raise DataError(
             "The dataset's classes were changed after hfvision loaded it. Take the original, or give classes=."
         )
-    return OwnRows(metainfo, None if in_tar else image_columns(features))
+    return OwnRows(with_pixels(metainfo, pixels, "The dataset"), None if in_tar else image_columns(features))
 
 
 def _needed(metainfo: Metainfo) -> set[str]:
-    return {"key", "image", "height", "width", task_kind(metainfo).column}
+    return {"key", "image", "height", "width", task_kind(metainfo).column, *dict(metainfo.rasters)}
 
 
 def _class_names(columns: Mapping[str, Any], metainfo: Metainfo) -> tuple[str, ...] | None:

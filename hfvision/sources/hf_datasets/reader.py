@@ -36,7 +36,7 @@ _IMAGE_TYPE = Image().pa_type
 
 def host_rows(features: Features, description: str, layout: Layout, splits: Sequence[Dataset] = ()) -> HostRows:
     """Who states a layout for one of our datasets has changed it, so it is then read as anybody's."""
-    own = own_rows(features, description) if layout.fits_our_rows else None
+    own = own_rows(features, description, layout.pixels) if layout.fits_our_rows else None
     return own or ForeignRows(features, layout, splits, described_metainfo(description))
 
 

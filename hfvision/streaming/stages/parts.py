@@ -61,6 +61,10 @@ class ImageParts(Stage):
     def _cut(self, item: Item[Any], part: Any) -> Item[Any]:
         raise NotImplementedError
 
+    def _shown(self, part: Any) -> Window | None:
+        """The only pixels of the image that the part reads, if those are known."""
+        return None
+
     def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
         return self.parent, self._find(position)[0], cycle
 
@@ -71,8 +75,7 @@ class ImageParts(Stage):
         image, number = self._find(position)
         item, parts = _remembered(self._images, (image, cycle), partial(self._read_image, image))
         if len(parts) > 1:
-            window = parts[number] if isinstance(parts[number], Window) else None
-            item = with_shared_rasters(item, self._cache, key_of(image, cycle), len(parts), window)
+            item = with_shared_rasters(item, self._cache, key_of(image, cycle), len(parts), self._shown(parts[number]))
         else:
             self._images.pop((image, cycle))
         return self._cut(item, parts[number])

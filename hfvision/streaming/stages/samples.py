@@ -39,8 +39,10 @@ class Rows(Stage):
     stops_reordering = True
     parents = ()
 
-    def __init__(self, source: RowSource, store: PixelStore | None = None) -> None:
-        self._store = store
+    def __init__(
+        self, source: RowSource, store: PixelStore | None = None, bands: tuple[int, ...] | None = None
+    ) -> None:
+        self._store, self._bands = store, bands
         self._source, self._kind, self.block_sizes = source, task_kind(source.metainfo), source.shard_rows
 
     @property
@@ -49,7 +51,7 @@ class Rows(Stage):
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
         row = self._row(position)
-        sample = with_source_size(self._kind.read_sample(row, self._source.metainfo), row)
+        sample = self._finished(self._kind.read_sample(row, self._source.metainfo), row)
         if context._decode_cache is None or not isinstance(sample, Item) or not is_worth_sharing(sample):
             return sample
         return with_shared_rasters(sample, context._decode_cache, key_of(self._cache_key, position))
@@ -62,22 +64,32 @@ class Rows(Stage):
                     file.store = self._store
         return row
 
+    def _finished(self, sample: Any, row: Row) -> Any:
+        """A second image gets the same choice of bands."""
+        if (bands := self._bands) is not None:
+            roles = dict(self._source.metainfo.rasters)
+            sample.lazy_image = sample.lazy_image.with_bands(bands)
+            sample._with_rasters(lambda name, raster: raster.with_bands(bands) if roles[name] == "image" else raster)
+        return with_source_size(sample, row)
+
     def with_store(self, store: PixelStore) -> Stage:
-        return Rows(self._source, store)
+        return Rows(self._source, store, self._bands)
 
     def plain_route(self) -> PlainRoute | None:
         source = self._source
         if source.metainfo.task != "classification" or not isinstance(source, ShardReader) or self.is_remote:
             return None
+        if self._bands or source.metainfo.pixels != "rgb" or source.metainfo.rasters:
+            return None
         return PlainRoute(self, source.take, self._store, np.arange(len(source.metainfo.classes)))
 
     @cached_property
     def _cache_key(self) -> int:
-        return checksum(self._source.identity.encode())
+        return checksum(f"{self._source.identity} {self._source.metainfo.pixels} {self._bands}".encode())
 
     def raw_item(self, position: int, cycle: int) -> Any:
         row = self._row(position)
-        return with_source_size(self._kind.read_raw(row, self._source.metainfo), row)
+        return self._finished(self._kind.read_raw(row, self._source.metainfo), row)
 
     def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
         source = self._source.identity
@@ -242,7 +254,7 @@ class Bagged(_Changed):
 
     @property
     def identity(self) -> list[Any]:
-        return ["bags", self.rules.tiling.size, self.parent.identity]
+        return ["bags", self.rules.tiling.size, *filter(None, [self.rules.level]), self.parent.identity]
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
         item = self.parent.item(position, cycle, context)

@@ -1,5 +1,6 @@
 """The stage that makes a sample of each tile."""
 
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,6 +12,7 @@ from hfvision.items.objects import BoxTarget, objects_of
 from hfvision.streaming.stages.base import Stage
 from hfvision.streaming.stages.parts import ImageParts
 from hfvision.targets.object_facts import list_parts
+from hfvision.tiling.levels import level_size
 from hfvision.tiling.rules import TileRules
 from hfvision.window import Window
 
@@ -29,13 +31,23 @@ class Tiled(ImageParts):
     def identity(self) -> list[Any]:
         rules = self._rules
         numbers = *rules.tiling.overlap, rules.min_area_ratio, rules.keep_empty, rules.include_whole, rules.pad
-        return ["tile", rules.tiling.size, [float(n) for n in numbers], str(rules.seed), self.parent.identity]
+        return [
+            "tile",
+            rules.tiling.size,
+            [float(n) for n in numbers],
+            str(rules.seed),
+            *filter(None, [rules.level]),
+            self.parent.identity,
+        ]
 
     def _cut(self, item: Item[Any], part: Window) -> Item[Any]:
         return self._rules.cut(item, part)
 
-    def _parts(self, image: int, item: Item[Any]) -> list[Window]:
-        windows = self._rules.windows(item.size)
+    def _shown(self, part: Window) -> Window | None:
+        return None if self._rules.level else part
+
+    def _parts(self, image: int, item: Item[Any]) -> Sequence[Window]:
+        windows = self._rules.windows(level_size(item, self._rules.level))
         if not self._kept:
             return windows
         block, row = self.parent.blocks.find(image)
@@ -44,7 +56,7 @@ class Tiled(ImageParts):
 
     def _kept_tiles(self, block: int, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How many tiles each image of a block keeps, and the numbers of them all."""
-        if len(sizes) and self._has_upright_boxes:
+        if len(sizes) and self._has_upright_boxes and not self._rules.level:
             from hfvision.tiling.empty_tiles import kept_tiles
 
             facts = self.parent.facts(block, ("key", "boxes"))
@@ -59,6 +71,8 @@ class Tiled(ImageParts):
             counts, numbers = self._kept_tiles(block, sizes)
             self._kept.append(numbers.astype(np.min_scalar_type(numbers.max(initial=0))))
             return counts
+        if self._rules.level and len(sizes):
+            sizes = np.array([level_size(item, self._rules.level) for item in self.parent.raw_items(block)])
         _, firsts, positions = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_index=True, return_inverse=True)
-        counts = np.array([self._rules.count(size) for size in sizes[firsts].tolist()], np.int32)
+        counts = np.array([len(self._rules.windows(size)) for size in sizes[firsts].tolist()], np.int32)
         return counts[positions.ravel()]

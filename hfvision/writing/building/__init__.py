@@ -17,6 +17,7 @@ from hfvision.formats.records.findings import OnError
 from hfvision.formats.registry.catalog import CATALOG, known_name
 from hfvision.formats.registry.source import SourceDataset
 from hfvision.garbage import no_garbage_collection, only_new_garbage_collected
+from hfvision.items.metainfo import Pixels
 from hfvision.shards.card import card_columns, render_card
 from hfvision.shards.manifest import (
     Format,
@@ -52,6 +53,8 @@ def build(
     *,
     image_codec: ImageCodec = "original",
     max_size: int | None = None,
+    pixels: Pixels | None = None,
+    in_place: bool | None = None,
     splits: str | Iterable[str] | None = None,
     shuffle: bool = False,
     on_error: OnError = "raise",
@@ -76,6 +79,9 @@ def build(
             `max_size` shrinks, of which "original" keeps a JPEG a JPEG and makes any other a PNG.
         max_size: Shrink each image whose longer side has more pixels, with its annotations. `to_original` and
             COCO results still give the source's pixels.
+        pixels: "native" keeps each image's own bands and dtype. By default images are read as 8-bit RGB.
+        in_place: Whether TIFFs stay where they are, so that the shards hold only their paths. By default slides do,
+            and tiled TIFFs that no shard can hold.
         splits: The splits to build, and to download. All by default. Other splits that `out` has from the same
             source and settings stay.
         shuffle: Store the rows in a fixed random order, so that data that is sorted by class mixes well.
@@ -97,6 +103,7 @@ def build(
     limit = parse_size(shard_size, "shard_size")
     if max_size is not None and isinstance(name, str) and "max_size" in CATALOG[known_name(name)].option_types():
         options, max_size = options | {"max_size": max_size}, None  # a registered function has its own use for it
+    options |= {name: value for name, value in (("pixels", pixels), ("in_place", in_place)) if value is not None}
     storing = Storing(image_codec, checked_max_size(max_size))
     source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle, skips=on_error == "skip")
     if isinstance(splits, Mapping):
@@ -114,8 +121,14 @@ def build(
     features = storing.features(contents.features)
     columns = card_columns(features, format, contents.frames)
     origin = Source(source.name, source.options | ({"max_size": storing.max_size} if storing.max_size else {}))
-    version = format_version(contents.metainfo, contents.arrays, is_shrunk=SOURCE_SIZE in features)
-    head = Manifest(version, format, origin, contents.metainfo, {}, stored_codec(image_codec))
+    head = Manifest(
+        format_version(contents.metainfo, (), SOURCE_SIZE in features),
+        format,
+        origin,
+        contents.metainfo,
+        {},
+        stored_codec(image_codec),
+    )
     with only_new_garbage_collected(), destination.staging(resume=True) as store:
         earlier = weigh_earlier(destination, source, head, columns)
         destination.card()  # edits that cannot be kept must not show only at the end
@@ -152,7 +165,9 @@ def _manifest(
     splits |= earlier.splits
     splits = {name: splits[name] for name in in_order(splits)}
     skipped = tuple(dict.fromkeys((*skipped, *earlier.skipped))) if earlier.skipped else skipped
-    return msgspec.structs.replace(head, splits=splits, skipped=skipped)
+    manifest = msgspec.structs.replace(head, splits=splits, skipped=skipped)
+    version = format_version(head.metainfo, manifest.shards(), is_shrunk=False)
+    return msgspec.structs.replace(manifest, format_version=max(version, head.format_version))
 
 
 def _write_in_threads(

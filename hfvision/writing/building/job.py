@@ -89,7 +89,7 @@ class BuildJob:
         def rows() -> Iterator[Row]:
             count = 0
             for row in self._rows(planned, reading):
-                yield self.storing.row(row, features)
+                yield self.storing.row(row, features, self.source.contents.metainfo)
                 advance(1)
                 count += 1
             advance(len(planned.rows) - count)
@@ -172,7 +172,7 @@ class Reading:
             with pointing_to_check(self._source), leaving_out("bad_annotation", None):
                 return record.read()
         with collecting("skip") as findings, leaving_out("bad_annotation", record.place(None)):
-            return decoded_row(record)
+            return decoded_row(record, self._source.contents.metainfo)
         self.skipped += listed(self._source, findings)
         return None
 

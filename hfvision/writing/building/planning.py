@@ -41,6 +41,6 @@ def _growth(contents: Contents, storing: Storing) -> float:
     by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
     for record in by_size[(len(by_size) - 1) // 2 :]:
         with suppress(DataError):  # its shard will tell
-            row = storing.row(record.load(), contents.features)
+            row = storing.row(record.load(), contents.features, contents.metainfo)
             return sum(map(len, row_images(row, image_columns(contents.features)))) / max(record.nbytes, 1)
     return 1.0

@@ -5,9 +5,11 @@ from functools import partial
 
 from datasets import Features, List, Value
 
-from hfvision.shards.images import check_sizes, encoded_row, file_raster
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.images import check_sizes, encoded_row
 from hfvision.shards.manifest import ImageCodec
 from hfvision.shards.schema import SOURCE_SIZE, Row, image_columns, map_images
+from hfvision.targets.base import column_raster
 from hfvision.writing.shrinking import codec_for_shrunk, is_too_large, shrunk
 
 
@@ -30,15 +32,17 @@ class Storing:
     def features(self, given: Features) -> Features:
         return Features(given | {SOURCE_SIZE: List(Value("int32"))}) if self.max_size else given
 
-    def row(self, row: Row, features: Features) -> Row:
-        """With "tiled", the image is stored as upright RGB and its masks as they are, all without loss."""
+    def row(self, row: Row, features: Features, metainfo: Metainfo) -> Row:
+        """With "tiled", the images are stored upright and as they are read, all without loss."""
         images, codec = image_columns(features), self.codec
         if self.max_size:
             row[SOURCE_SIZE] = row.get(SOURCE_SIZE) or [row["height"], row["width"]]
         if codec != "tiled" and not is_too_large(row, self.max_size):
             check_sizes(row, images)
             return row
-        row |= {name: map_images(partial(file_raster, name, row["key"]), row[name]) for name in images}
+        for column in images:
+            read = partial(column_raster, column, name=f"The {column} of {row['key']!r}", metainfo=metainfo)
+            row[column] = map_images(read, row[column])
         if self.max_size and is_too_large(row, self.max_size):
             row, codec = shrunk(row, self.max_size), codec_for_shrunk(row["image"], codec)
-        return encoded_row(row, codec)
+        return encoded_row(row, codec, metainfo.pixels)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from hfvision.codecs.headers import open_image
+from hfvision.codecs.headers import TIFF_MAGICS, open_image
+from hfvision.codecs.links import is_link
 from hfvision.errors import DataError, Tally, warn
 from hfvision.formats.records.images import encode_png
 from hfvision.items.masks import Shape, stored_shape
@@ -79,7 +80,7 @@ class ExportedSplit:
         """Writes the images into `folder`, and gives each row with its number from 1 and its file."""
         folder.mkdir(parents=True, exist_ok=True)
         for number, row in enumerate(self.rows(), 1):
-            data, codec = _image_file(row)
+            data, codec = _image_file(row, self.metainfo)
             path = folder / names.new(row["key"], codec)
             if path.name != row["key"]:
                 self._losses.add("an image is renamed, for a safe and distinct name with the right suffix", row["key"])
@@ -88,10 +89,16 @@ class ExportedSplit:
             self._advance()
 
 
-def _image_file(row: Row) -> tuple[bytes, str]:
+def _image_file(row: Row, metainfo: Metainfo) -> tuple[bytes, str]:
     """The stored bytes and Pillow's name of their format. What few tools read becomes PNG."""
     image = row["image"]
-    if not image.tiled:
+    if image.by_region and is_link(image.checked().data):
+        raise DataError(
+            f"{image.name} is read in place, and is not copied. Write its tiles as shards, and export those."
+        )
+    if (metainfo.pixels == "native" or image.by_region) and image.data[:4].tobytes() in TIFF_MAGICS:
+        return image.checked().tobytes(), "TIFF"
+    if not image.tiled or metainfo.pixels == "native":
         data = image.checked().tobytes()
         with open_image(data) as opened:
             if opened.format and opened.format in SUFFIXES:

@@ -1,6 +1,7 @@
 """`index`: makes shards a stream where they lie, be they others' or those of several of our own folders."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ from tqdm.auto import tqdm
 
 from hfvision.errors import DataError, warn
 from hfvision.formats.records.findings import OnError
+from hfvision.items.linked import is_tiff_name
 from hfvision.items.metainfo import Metainfo as Metainfo
+from hfvision.items.metainfo import Pixels
 from hfvision.shards.index import Index as Index
 from hfvision.shards.manifest import (
     FORMAT_VERSION,
@@ -24,7 +27,8 @@ from hfvision.shards.manifest import StoredFile as StoredFile
 from hfvision.shards.shard_writer import shard_paths as shard_paths
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.storage.store import Store
-from hfvision.storage.urls import url_secrets
+from hfvision.storage.urls import joined, url_secrets
+from hfvision.streaming.opening import stream
 from hfvision.validation import at_least, one_of
 from hfvision.writing import adding
 from hfvision.writing.adding import Mode
@@ -36,6 +40,7 @@ from hfvision.writing.indexing.numbering import joint_metainfo
 from hfvision.writing.indexing.numbering import renumbered_index as renumbered_index
 from hfvision.writing.indexing.parts import SCANS, Part, Parts, scanned
 from hfvision.writing.indexing.scanning import Scanner
+from hfvision.writing.items import write
 from hfvision.writing.parallel import Executor, check_executor
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -50,6 +55,7 @@ def index(
     classes: Sequence[str] | None = None,
     box_format: str | None = None,
     normalized_boxes: bool = False,
+    pixels: Pixels | None = None,
     mode: Mode = "overwrite",
     on_error: OnError = "raise",
     num_workers: int | None = None,
@@ -64,10 +70,12 @@ def index(
     Args:
         source: WebDataset tars, or Parquet or Arrow files: a folder, a file, a URL, a pattern such as
             "tars/{000..999}.tar", a list of those, or a dict of them by split. Folders that hfvision wrote are joined.
+            TIFFs and slides become unlabelled images.
         out: A folder or an fsspec URL.
         split: The name of the split. By default the files' names tell, or else it is "train". Where they tell of
             several, only this one is taken.
         columns, classes, box_format, normalized_boxes: As for `map_dataset`. A tar's columns are its members' suffixes.
+        pixels: As for `build`.
         mode: As for `write`. "append" passes over the files that `out` lists already.
         on_error: "skip" leaves out the samples that cannot be read, and lists them in the manifest.
         num_workers, executor: How many files are read at once, in threads or on Ray.
@@ -76,13 +84,15 @@ def index(
     one_of(mode, "mode", Mode)
     check_executor(executor)
     workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
-    layout, options = Layout(box_format, normalized_boxes, columns, classes), dict(storage_options or {})
+    layout, options = Layout(box_format, normalized_boxes, columns, classes, pixels), dict(storage_options or {})
     scanner = Scanner(layout, one_of(on_error, "on_error", OnError) == "skip", options)
     is_remote = "://" in os.fspath(out)
     destination = open_destination(out, options if is_remote else None, has_shards=False)
     local = destination.location.absolute() if isinstance(destination.location, Path) else None
     files = source_files(source, split, os.path.normpath(local) if local else os.fspath(out).rstrip("/"), options)
     _check_arguments(files, layout, unused_options=bool(options) and not is_remote)
+    if any(is_tiff_name(file.name) for file in files):
+        return _index_tiffs(files, out, layout, mode, scanner, progress)
 
     destination.check()
     with destination.staging(resume=True) as store:
@@ -106,12 +116,35 @@ def index(
 
 
 def _check_arguments(files: Sequence[SourceFile], layout: Layout, unused_options: bool) -> None:
-    if all(file.name == MANIFEST_NAME for file in files) and not layout.fits_our_rows:
-        raise ValueError("A shard folder describes itself. Leave out box_format, columns and classes.")
+    if all(file.name == MANIFEST_NAME for file in files) and (layout.pixels or not layout.fits_our_rows):
+        raise ValueError("A shard folder describes itself. Leave out box_format, columns, classes and pixels.")
     if unused_options and not any(file.is_remote for file in files):
         raise ValueError("storage_options are for a URL such as s3://bucket/prefix, but all files are local.")
     if secret := next((file for file in files if file.is_remote and url_secrets(file.folder)), None):
         warn(f"The login or query in the address of {secret} is not stored. Give the stream storage_options for it.")
+
+
+def _index_tiffs(
+    files: Sequence[SourceFile],
+    out: str | os.PathLike[str],
+    layout: Layout,
+    mode: Mode,
+    scanner: Scanner,
+    progress: bool,
+) -> Path | str:
+    """They become shards of links."""
+    if other := next((file for file in files if not is_tiff_name(file.name)), None):
+        raise DataError(f"{other} is no TIFF, and other files are. Index the two kinds into two folders.")
+    if mode != "overwrite" or scanner.skips:
+        raise ValueError("mode and on_error are not for TIFFs. Give new ones to write(files, out, mode='append').")
+    places = defaultdict(list)
+    for file in files:
+        places[file.split].append(joined(file.folder, file.name) if file.is_remote else Path(file.folder, file.name))
+    options = scanner.storage_options
+    splits = {name: stream(own, storage_options=options, **vars(layout)) for name, own in places.items()}
+    return write(
+        splits, out, num_workers=0, storage_options=options if "://" in os.fspath(out) else None, progress=progress
+    )
 
 
 def _listed_shards(extended: Manifest | None) -> dict[str, Shard]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from braceexpand import braceexpand
 
 from hfvision.errors import DataError
+from hfvision.items.linked import is_tiff_name
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import MANIFEST_NAME, Format
 from hfvision.shards.split_names import SPLIT_WORDS, choose_split
@@ -134,7 +135,7 @@ def _at_url(place: str, out: str, options: Mapping[str, Any]) -> list[SourceFile
     if "*" in name:
         names = Store.at(folder + mark + query, options).names(depth=1)
         return _among(folder, mark + query, [own for own in names if Path(own).match(name)])
-    if Path(name).suffix.lower() in _CONTAINERS or _COMPRESSED_TAR.search(name):
+    if Path(name).suffix.lower() in _CONTAINERS or _COMPRESSED_TAR.search(name) or is_tiff_name(name):
         return [_file(folder, name, mark + query)]
     if address.rstrip("/") != out:
         with suppress(DataError, PermissionError):
@@ -153,11 +154,12 @@ def _among(root: str, query: str, names: Iterable[str]) -> list[SourceFile]:
             raise refuse_compressed(f"{shown}/{name}")
     # img2dataset writes a table of the same fields beside each tar.
     beside_tars = {f"{stem}.parquet" for stem in tars}
-    names = [name for name in names if Path(name).suffix.lower() in _CONTAINERS and name not in beside_tars]
-    if len(kinds := sorted({Path(name).suffix.lower() for name in names})) != 1:
+    shards = [name for name in names if Path(name).suffix.lower() in _CONTAINERS and name not in beside_tars]
+    names = shards or list(filter(is_tiff_name, names))
+    if len(kinds := sorted({Path(name).suffix.lower() for name in shards})) > 1 or not names:
         has = f"both {' and '.join(kinds)} files. Choose, as in '{shown}/*{kinds[0]}'" if kinds else ""
         raise DataError(
-            f"{shown} has {has or 'no .tar, .parquet or .arrow file. For other files, use hfvision.build'}."
+            f"{shown} has {has or 'no .tar, .parquet, .arrow or TIFF file. For other files, use hfvision.build'}."
         )
     files, folders = [], defaultdict(set)
     for name in names:

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from hfvision.errors import DataError, Tally, warn
 from hfvision.formats.records.items import EncodedRow, ItemRows
-from hfvision.items.metainfo import Metainfo
+from hfvision.items.metainfo import Metainfo, Pixels
 from hfvision.shards.card import Columns, merged_columns, render_card
 from hfvision.shards.manifest import Format, ImageCodec, Manifest, Source, Split, built_files, stored_codec
 from hfvision.shards.shard_writer import DEFAULT_SHARD_SIZE
@@ -50,6 +50,7 @@ def write(
     columns: Mapping[str, str | None] | None = None,
     box_format: str | None = None,
     normalized_boxes: bool = False,
+    pixels: Pixels | None = None,
 ) -> Path | str:
     """Write items as shards, and return their folder: a Path, or the URL if it is remote.
 
@@ -71,6 +72,8 @@ def write(
         metainfo: For items that have none.
         classes: The name of each label, for such items or for a dataset.
         columns, box_format, normalized_boxes: Describe a dataset that others made, as for `map_dataset`.
+        pixels: "native" keeps the images' own bands and dtype. By default that is so only if the source's metainfo or
+            the folder that is appended to says it. A TIFF that is read in place stays there.
     """
     one_of(mode, "mode", Mode)
     check_executor(executor)
@@ -82,13 +85,16 @@ def write(
         None if num_workers is None else at_least(0, num_workers, "num_workers"),
         executor,
         progress,
+        None if pixels is None else one_of(pixels, "pixels", Pixels),
     )
     if not isinstance(metainfo, Metainfo | None):
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
     options = dict(storage_options or {})
     only_source_is_remote = isinstance(source, str) and "://" in source and "://" not in os.fspath(out)
     destination = open_destination(out, None if only_source_is_remote else options)
-    splits = split_items(source, split, Layout(box_format, normalized_boxes, columns, classes), metainfo, options)
+    splits = split_items(
+        source, split, Layout(box_format, normalized_boxes, columns, classes, pixels), metainfo, options
+    )
     if (executor == "ray" or (num_workers or 0) > 1) and not all(isinstance(s.items, Stream) for s in splits.values()):
         warn("Only a stream is shared among workers. An iterable is read and written in this process.")
     write_splits(splits, destination, mode, settings)
@@ -106,6 +112,7 @@ class Settings:
     workers: int | None
     executor: Executor
     progress: bool
+    pixels: Pixels | None
 
     def beside(self, earlier: Manifest | None, where: Destination) -> tuple[Format, ImageCodec]:
         """The container and the codec for rows that join those of `earlier`."""
@@ -167,7 +174,7 @@ def _write_shards(
     total = None if None in lengths else sum(filter(None, lengths))
     with tqdm(total=total, desc="write", unit=" items", disable=not settings.progress) as bar:
         for name, source in splits.items():
-            rows = ItemRows(source.metainfo, metainfo, parts)
+            rows = ItemRows(source.metainfo, settings.pixels, metainfo, parts)
             first = earlier.splits[name].rows if earlier and name in earlier.splits else 0
             encoder = Encoder(codec, settings.max_size, first)
             ids = AppendedIds(name, (index for _, index in stored_indexes(destination, earlier, name)))

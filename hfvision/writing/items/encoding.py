@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from hfvision.errors import Tally
 from hfvision.formats.records.findings import counting
-from hfvision.formats.records.items import EncodedRow, ItemRows, KeyedBag, encode
+from hfvision.formats.records.items import EncodedRow, ItemRows, KeyedBag
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.manifest import ImageCodec
 from hfvision.streaming.stream import Stream
@@ -37,7 +37,7 @@ class Encoder:
             raise ValueError("max_size is for images, and these are bags. Leave it out.")
         if self.max_size and is_too_large(row, self.max_size):
             row, codec = shrunk(row, self.max_size), codec_for_shrunk(row["image"], codec)
-        return encode(row, codec)
+        return rows.encoded(row, codec)
 
 
 class _Chunk(NamedTuple):
@@ -55,7 +55,10 @@ class _ChunkEncoder:
 
     def __call__(self, chunk: _Chunk) -> tuple[range, list[EncodedRow] | None, Tally]:
         """There are no rows if the items have brought new classes, since those must be numbered in one place."""
-        rows, remarks = ItemRows(self.stream.metainfo, chunk.metainfo, chunk.parts), Tally()
+        rows, remarks = (
+            ItemRows(self.stream.metainfo, None, chunk.metainfo, chunk.parts),
+            Tally(),
+        )
         encoded = list(self.rows(rows, chunk.positions, remarks))
         return chunk.positions, encoded if rows.metainfo == chunk.metainfo else None, remarks
 

@@ -45,10 +45,11 @@ class Sharder:
                 self.columns = merged_columns(self.columns, card_columns(features, self.container, spool.frames))
             except ValueError as error:
                 raise DataError(f"The column {error}, such as those of {name}. Give it one type throughout.") from None
-            self.version = max(self.version, format_version(rows.metainfo, arrays, SOURCE_SIZE in features))
             self.parts = stored_parts(features.arrow_schema)
             shard = write_shard(scratch, name, self.container, features, spool.rows(features))
             self.attempt.check_turn()
             for path in {file.path for file in shard.own_files}:
                 self.attempt.store.take(path, scratch / path)
-        return msgspec.structs.replace(shard, arrays=arrays)
+        shard = msgspec.structs.replace(shard, arrays=arrays)
+        self.version = max(self.version, format_version(rows.metainfo, [shard], SOURCE_SIZE in features))
+        return shard

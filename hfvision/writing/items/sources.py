@@ -13,7 +13,7 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.shards.folders import open_folder
 from hfvision.shards.split_names import choose_split
 from hfvision.sources.hf_datasets.layout import Layout
-from hfvision.streaming.opening import stream
+from hfvision.streaming.opening import are_tiffs, stream
 from hfvision.streaming.stream import Stream
 from hfvision.writing.adding import checked_split
 
@@ -29,6 +29,8 @@ def split_items(
     source: Any, split: str | None, layout: Layout, metainfo: Metainfo | None, storage_options: dict[str, Any] | None
 ) -> dict[str, SplitItems]:
     """Of a source that has splits, `split` chooses one. For any other it is the name."""
+    if are_tiffs(source):
+        source, layout = stream(source, storage_options=storage_options, **vars(layout)), Layout()
     if isinstance(source, str | os.PathLike):
         names = open_folder(source, storage_options).manifest().splits if split is None else [split]
         parts: Mapping[Any, Any] = {

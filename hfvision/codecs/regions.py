@@ -1,0 +1,215 @@
+"""Any TIFF as it is stored, window by window: its bands, its levels, and only the chunks that a window touches."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import IO, Any
+
+import cv2
+import numpy as np
+import pyarrow as pa
+
+from hfvision.codecs.encoded import checksum
+from hfvision.codecs.places import read_place
+from hfvision.codecs.tiff import CHECKSUMS_TAG, NODATA_TAG, chunk_spans, tiff_summary
+from hfvision.errors import DataError
+from hfvision.timing import timed
+from hfvision.window import Size, Window
+
+DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
+_BLACK_IS_ZERO, _RGB, _YCBCR = 1, 2, 6
+_JPEG, _APERIO_YCBCR = (6, 7), 33003
+_ORIENTATION, _TILE_OFFSETS, _TILE_LENGTHS, _ASSOCIATED_ALPHA = 274, 324, 325, 1
+_CHROMA_STEP = 46  # the byte of a JPEG 2000 stream that tells whether colour is subsampled
+_CHUNKS_AT_ONCE = 256
+
+ReadRanges = Callable[[list[tuple[int, int]]], Sequence[Any]]
+"""Gives the bytes of a file from each start to before each stop."""
+
+
+class DamagedChunkError(Exception):
+    pass
+
+
+class _Level:
+    """The pages of one resolution. A plane is what one chunk has of a pixel: all bands of a page, or one of them."""
+
+    def __init__(self, pages: Sequence[Any]) -> None:
+        first = pages[0].keyframe
+        planes_a_page, _, height, width, self._bands_a_plane = first.shaped
+        self.size: Size = height, width
+        self.bands = len(pages) * planes_a_page * self._bands_a_plane
+        self._chunk = (first.tilelength, first.tilewidth) if first.is_tiled else (first.rowsperstrip, width)
+        grid = -(-height // self._chunk[0]), -(-width // self._chunk[1])
+        shape = len(pages) * planes_a_page, *grid
+        self._starts = np.array([page.dataoffsets for page in pages], np.int64).reshape(shape)
+        self.stops = self._starts + np.array([page.databytecounts for page in pages], np.int64).reshape(shape)
+        self._planes_a_page, self._compression = planes_a_page, first.compression
+        self._decode, self._header = first.decode, first.jpegheader
+        self._tables = [page.jpegtables for page in pages]
+        checksums = first.tags.valueof(CHECKSUMS_TAG)
+        self.checksums = None if checksums is None else np.array(checksums).reshape(shape)
+        for page in pages:  # as Python's numbers they take megabytes for each slide that is open
+            page.dataoffsets = page.databytecounts = ()
+        for code in (_TILE_OFFSETS, _TILE_LENGTHS):
+            if code in first.tags:
+                del first.tags[code]
+
+    def read(self, window: Window, bands: Sequence[int], ranges: ReadRanges, out: np.ndarray, blank: float) -> None:
+        columns = list(chunk_spans(window.left, window.right, self._chunk[1]))
+        chunks = [
+            ((plane, row, column), (inner_rows, inner_columns, inner), (outer_rows, outer_columns, outer))
+            for plane, inner, outer in self._planes(bands)
+            for row, inner_rows, outer_rows in chunk_spans(window.top, window.bottom, self._chunk[0])
+            for column, inner_columns, outer_columns in columns
+        ]
+        for first in range(0, len(chunks), _CHUNKS_AT_ONCE):
+            some = chunks[first : first + _CHUNKS_AT_ONCE]
+            stored = ranges([(self._starts.item(at), self.stops.item(at)) for at, _, _ in some])
+            for (at, inner, outer), data in zip(some, stored, strict=True):
+                # A sparse file leaves out the chunks that have nothing.
+                out[outer] = self._pixels(at, data)[inner] if self.stops[at] > self._starts[at] else blank
+
+    def _planes(self, bands: Sequence[int]) -> list[tuple[int, Any, Any]]:
+        """Each plane that is needed, with the bands that are taken from it and their places in the result."""
+        found: dict[int, list[tuple[int, int]]] = {}
+        for place, band in enumerate(bands):
+            found.setdefault(band // self._bands_a_plane, []).append((band % self._bands_a_plane, place))
+        return [(plane, *map(_as_index, zip(*pairs, strict=True))) for plane, pairs in found.items()]  # type: ignore[misc]
+
+    @timed("decode")
+    def _pixels(self, at: tuple[int, int, int], data: Any) -> np.ndarray:
+        if self.checksums is not None and checksum(data) & 0xFFFFFFFF != self.checksums[at]:
+            raise DamagedChunkError("a chunk does not match its checksum")
+        page, plane = divmod(at[0], self._planes_a_page)
+        number = (plane * self.stops.shape[1] + at[1]) * self.stops.shape[2] + at[2]
+        try:
+            pixels = self._decode(bytes(data), number, jpegtables=self._tables[page], jpegheader=self._header)[0][0]
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has errors of its own
+            raise DamagedChunkError(str(error)) from None
+        if self._compression == _APERIO_YCBCR and data[_CHROMA_STEP] == 1:  # the codec converts only subsampled colour
+            return cv2.cvtColor(np.ascontiguousarray(pixels[..., (0, 2, 1)]), cv2.COLOR_YCrCb2RGB)
+        return pixels
+
+
+def _as_index(numbers: Sequence[int]) -> slice | list[int]:
+    """A slice where one will do, since it copies nothing."""
+    is_run = list(numbers) == list(range(numbers[0], numbers[0] + len(numbers)))
+    return slice(numbers[0], numbers[0] + len(numbers)) if is_run else list(numbers)
+
+
+class TiffImage:
+    """The first image of a TIFF of `nbytes`. `file` is read only here, and `name` is for messages.
+
+    Attributes:
+        sizes: Of each level, the largest first.
+        rgb_bands: The bands that show as red, green and blue, or None if more than that is needed to show it.
+        has_other_images: Beside its levels, a slide's label and a mask of valid pixels.
+        fingerprint: Changes with the length of any chunk.
+    """
+
+    def __init__(self, file: IO[bytes], nbytes: int, name: str) -> None:
+        import tifffile
+
+        try:
+            with tifffile.TiffFile(file, _multifile=False) as tiff:
+                self._parse(tiff, name)
+        except (DataError, MemoryError, ConnectionError, PermissionError):
+            raise
+        except Exception as error:  # tifffile raises nearly anything at a damaged file
+            raise _unread(name, f"is no TIFF, or is damaged ({error}). Replace it, or take it out") from None
+        if max(int(level.stops.max()) for level in self._levels) > nbytes:
+            raise _unread(name, f"is cut off after {nbytes:,} bytes. Copy it again, or take it out")
+
+    def _parse(self, tiff: Any, name: str) -> None:
+        import tifffile
+
+        series, page = tiff.series[0], tiff.series[0].keyframe
+        _check_axes(series, name)
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            raise _unread(name, f"has the compression {page.compression!r}, which is not read. Save it with another")
+        self._levels = [_Level(list(level.pages)) for level in series.levels]
+        self.sizes, self.bands = [level.size for level in self._levels], self._levels[0].bands
+        self.dtype = checked_dtype(page.dtype, name)
+        self.is_tiled, self.has_checksums = page.is_tiled, self._levels[0].checksums is not None
+        self.nodata = _nodata(page.tags.valueof(NODATA_TAG), self.dtype)
+        self.is_upright = page.tags.valueof(_ORIENTATION, 1) == 1
+        self.place, self.rgb_bands = read_place(page.tags), _rgb_bands(page, self.bands) if self.is_upright else None
+        others = (own.keyframe for own in tiff.series[1:] if not tiff.is_svs)
+        self.has_other_images = any(not (own.is_reduced or own.is_mask) for own in others)
+        self.fingerprint = checksum(self._levels[0].stops.data)
+        if page.photometric == _YCBCR and page.compression not in (*_JPEG, _APERIO_YCBCR):
+            raise _unread(name, "holds YCbCr colours outside of JPEG, which are not read. Save it as RGB")
+
+    def read(self, level: int, window: Window, bands: Sequence[int], ranges: ReadRanges) -> np.ndarray:
+        """(h, w, len(bands)). `window` is in the pixels of that level. Raises DamagedChunkError."""
+        out = np.empty((*window.size, len(bands)), self.dtype)
+        try:
+            self._levels[level].read(window, bands, ranges, out, self.nodata or 0)
+        except (ValueError, IndexError) as error:
+            if isinstance(error, DataError):
+                raise
+            raise DamagedChunkError("a chunk has another shape than the file states") from None
+        return out
+
+
+def held_tiff(data: bytes | memoryview, name: str) -> TiffImage:
+    return TiffImage(pa.BufferReader(pa.py_buffer(data)), len(data), name)
+
+
+def rgb_tiff(data: bytes | memoryview, name: str) -> TiffImage | None:
+    """None unless it is a tiled TIFF whose regions can be shown as RGB. Any other file is decoded whole."""
+    if (summary := tiff_summary(data)) and summary.is_tiled:
+        with suppress(DataError):
+            return tiff if (tiff := held_tiff(data, name)).rgb_bands else None
+    return None
+
+
+def checked_dtype(dtype: Any, name: str) -> np.dtype:
+    own = np.dtype(np.uint8 if dtype == np.bool_ else dtype).newbyteorder("=")
+    if own not in DTYPES:
+        raise _unread(name, f"has pixels of {own}, which are not read. Save it as uint8, uint16, int16 or float32")
+    return own
+
+
+def _unread(name: str, problem: str) -> DataError:
+    return DataError(f"{name} {problem}.").about("unreadable_image", name)
+
+
+def _check_axes(series: Any, name: str) -> None:
+    """Pages count as bands, unless the file calls them slices or times."""
+    page, axes = series.keyframe, dict(zip(series.axes, series.shape, strict=True))
+    if page.imagedepth > 1 or any(axes.get(axis, 1) > 1 for axis in "ZT"):
+        raise _unread(name, f"is a stack with the axes {series.axes}, which is not read. Save each slice as a file")
+    if "C" not in axes and len(series.pages) > min(page.imagelength, page.imagewidth):
+        raise _unread(
+            name,
+            f"has {len(series.pages)} pages of {page.imagewidth}x{page.imagelength}, as tifffile writes an (H, W, C) "
+            "array unless it is told otherwise. Write it with photometric='minisblack', planarconfig='contig'",
+        )
+
+
+def _nodata(text: Any, dtype: np.dtype) -> float | None:
+    """As GDAL states it. None if no pixel can have that value."""
+    with suppress(ValueError, TypeError):
+        value = float(str(text).replace(",", "."))
+        if dtype.kind == "f":
+            most = float(np.finfo(dtype).max)
+            return float(dtype.type(min(max(value, -most), most))) if math.isfinite(value) else value
+        if value.is_integer() and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            return int(value)
+    return None
+
+
+def _rgb_bands(page: Any, bands: int) -> tuple[int, ...] | None:
+    is_plain = (
+        page.bitspersample in (8, 16)
+        and page.dtype.kind == "u"
+        and _ASSOCIATED_ALPHA not in page.extrasamples
+        and bands == page.samplesperpixel
+    )
+    if is_plain and page.photometric in (_RGB, _YCBCR) and bands in (3, 4):
+        return 0, 1, 2
+    return (0, 0, 0) if is_plain and page.photometric == _BLACK_IS_ZERO and bands == 1 else None
