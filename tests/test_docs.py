@@ -8,6 +8,7 @@ import socket
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 import torch
 import webdataset
@@ -19,15 +20,22 @@ from hfvision.cli import app
 from hfvision.formats.registry.catalog import CATALOG
 from tests.support.coco import write_official
 from tests.support.formats import dota, image_folder, voc_xml
-from tests.support.images import photo, save, texture
+from tests.support.images import encode, photo, save, texture
 from tests.support.scenes import items_of_every_class
 from tests.support.server import serve
+from tests.support.tiffs import save_geotiff, save_pyramid, slide_levels, values
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # What the examples say, and what a small machine without a GPU runs instead.
-STAND_INS = {'"cuda"': '"cpu"', "num_workers=8": "num_workers=1", "range(10)": "range(2)", "/scratch/": ""}
+STAND_INS = {
+    '"cuda"': '"cpu"',
+    "num_workers=8": "num_workers=1",
+    "range(10)": "range(2)",
+    "/scratch/": "",
+    "pretrained=True": "pretrained=False",
+}
 COMMAND_STAND_INS = {"{000..999}": "{000..001}"}
 GIVEN = {}
 
@@ -76,6 +84,23 @@ def _():
     shards("image_folder", "slides", "slides")
     encoder = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
     return {"encoder": encoder, "model": lambda features, mask: (features * mask[..., None]).sum(1)}
+
+
+@given("bands.md")
+def _():
+    for number in range(2):
+        mask = encode(np.tri(80, 150, number, np.uint8), "PNG")
+        save_geotiff(Path(f"scenes/train/images/{number}.tif"), values(number, 80, 150, 13))
+        save(Path(f"scenes/train/masks/{number}.png"), mask)
+        save(Path(f"changes/train/label/{number}.png"), mask)
+        for date in "AB":
+            save(Path(f"changes/train/{date}/{number}.png"), encode(texture(80, 150), "PNG"))
+
+
+@given("slides.md")
+def _():
+    for number in range(4):
+        save_pyramid(Path(f"slides/{('normal', 'tumour')[number % 2]}/{number}.svs"), slide_levels(), "svs")
 
 
 @given("checking.md")

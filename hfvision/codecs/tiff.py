@@ -35,6 +35,7 @@ _TAG_TYPES = {3: "<u2", 4: "<u4"}
 
 def encode_tiled(pixels: np.ndarray, nodata: float | None = None, place: Place | None = None) -> bytes:
     """Of (H, W, C) pixels. More than three bands are stored one after another, so that each can be read alone."""
+    pixels = np.atleast_3d(pixels)
     is_planar, has_differences = pixels.shape[2] > _MOST_INTERLEAVED_BANDS, pixels.dtype.kind != "f"
     chunks, compressor = [], zstandard.ZstdCompressor(compression_params=_ZSTD_PARAMETERS)
     for plane in np.moveaxis(pixels, 2, 0) if is_planar else [pixels]:

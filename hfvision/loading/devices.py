@@ -39,8 +39,8 @@ def host_values(tensor: torch.Tensor) -> torch.Tensor:
 
 def beside(tensor: torch.Tensor, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
     """`values` on the device of `tensor`, and by default of its dtype. `new_tensor` would wait for a GPU."""
-    # Only CUDA has read the source by the time that it returns.
-    return torch.as_tensor(values, dtype=dtype or tensor.dtype).to(tensor.device, non_blocking=tensor.is_cuda)
+    # MPS would read the source after it has been freed.
+    return torch.as_tensor(values, dtype=dtype or tensor.dtype).to(tensor.device, non_blocking=not tensor.is_mps)
 
 
 def single_objects(target: dict[str, torch.Tensor]) -> slice | torch.Tensor:

@@ -293,7 +293,7 @@ class Loader:
                 warn(f"Skipped a sample. {fault}")
 
     def _host_batches(self, epoch: int, steps: range) -> Iterator[HostBatch]:
-        schedule, epochs, maker = self._schedule(), epochs_of(self.stream), self._maker
+        stream, schedule, epochs, maker = self.stream, self._schedule(), epochs_of(self.stream), self._maker
         decoding = epochs.stage.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
         # The workers hold this. If it held the Loader, they would outlive it until the next garbage collection.
@@ -318,7 +318,7 @@ class Loader:
                 if steps and step != steps[-1]:
                     raise RuntimeError(f"The workers ended the epoch after {step + 1} of its {steps.stop} steps.")
         # After an error they are not kept, as one may have died.
-        if self._persistent and epochs is epochs_of(self.stream):
+        if self._persistent and stream is self.stream:
             self._idle_workers = workers
 
     def _prefetcher(self, epoch: int) -> Prefetcher:

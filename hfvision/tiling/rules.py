@@ -107,9 +107,12 @@ class TileRules:
 
     def cut(self, item: Item[Any], window: Window) -> Item[Any]:
         """`window` is in the pixels of the level. The tile is named for its place at level 0."""
-        shown = at_level(item, self.level)
+        shown, place = item, window
+        if self.level:
+            shown = at_level(item, self.level)
+            place = scaled_window(window, shown.size, item.size)
         pad_to = self.tiling.tile_size(shown.size) if self.pad else None
-        return slice_item(shown, window, self.min_area_ratio, pad_to, scaled_window(window, shown.size, item.size))
+        return slice_item(shown, window, self.min_area_ratio, pad_to, place)
 
     def windows(self, size: Size) -> Grid:
         grid = self.tiling.windows(size)

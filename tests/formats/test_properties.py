@@ -114,7 +114,8 @@ def flickr_table(root):
 
 def rows_of(name, root, **options):
     contents = SourceDataset.open(name, root, options).contents
-    return contents, [decoded_row(record) for records in contents.splits.values() for record in records]
+    records = (record for own in contents.splits.values() for record in own)
+    return contents, [decoded_row(record, contents.metainfo) for record in records]
 
 
 def use(contents, rows):

@@ -66,7 +66,7 @@ def test_tiles_the_shared_cache_and_batches_keep_the_values(bands, dtype):
 
 def test_colour_is_only_for_photos_and_a_batch_has_one_dtype():
     item = item_of(np.zeros((5, 7, 3), np.uint16))
-    with pytest.raises(TypeError, match="is for photos"):
+    with pytest.raises(TypeError, match="is for 8-bit photos"):
         T.ColorJitter(0.5)(item)
     with pytest.raises(ValueError, match="3 channels of uint16"):
         hfvision.collate([item, ImageWithLabel(texture(5, 7), 0)])

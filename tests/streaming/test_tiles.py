@@ -196,7 +196,7 @@ def test_the_cache_keeps_to_its_limit_and_gives_the_right_pixels():
     for number in rng.integers(20, size=300).tolist():
         request = DecodeRequest(number + 1, ArrayRaster(images[number]), 1000)
         assert np.array_equal(cache.read(request, Window(5, 9, 20, 30)), images[number][5:25, 9:39])
-        assert os.fstat(cache._slots.descriptor).st_blocks * 512 < 2_100_000
+        assert sum(os.fstat(own).st_blocks for own in cache._slots.descriptors) * 512 < 2_100_000
 
 
 def test_a_decoder_that_dies_holds_nobody_up():
