@@ -107,7 +107,7 @@ class TiffImage:
         sizes: Of each level, the largest first.
         rgb_bands: The bands that show as red, green and blue, or None if more than that is needed to show it.
         has_other_images: Beside its levels, a slide's label and a mask of valid pixels.
-        fingerprint: Changes with the length of any chunk.
+        fingerprint: Changes with the length of any chunk, and with its place.
     """
 
     def __init__(self, file: IO[bytes], nbytes: int, name: str) -> None:
@@ -139,7 +139,8 @@ class TiffImage:
         self.place, self.rgb_bands = read_place(page.tags), _rgb_bands(page, self.bands) if self.is_upright else None
         others = (own.keyframe for own in tiff.series[1:] if not tiff.is_svs)
         self.has_other_images = any(not (own.is_reduced or own.is_mask) for own in others)
-        self.fingerprint = checksum(self._levels[0].stops.data)
+        self.fingerprint = checksum(self._levels[0].stops.tobytes() + repr(self.place).encode())
+        self.is_compressed = page.compression != 1
         if page.photometric == _YCBCR and page.compression not in (*_JPEG, _APERIO_YCBCR):
             raise _unread(name, "holds YCbCr colours outside of JPEG, which are not read. Save it as RGB")
 

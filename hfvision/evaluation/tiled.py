@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from hfvision.draw.canvas import drawable_pixels
 from hfvision.errors import guess, warn
 from hfvision.evaluation.models import Model, evaluating
 from hfvision.items.item import ImageWithLabel, Item
@@ -106,9 +105,7 @@ def _raster_of(image: Any) -> Any:
         return stream(image)[0].lazy_image if is_photo else raster
     if not torch.is_tensor(image):
         return image.lazy_image if isinstance(image, Item) else image
-    if image.ndim == 3 and (len(image) not in (1, 3) or image.dtype in (torch.uint16, torch.int16)):
-        return to_numpy(image.movedim(0, -1))
-    return drawable_pixels(image)[..., : len(image) if image.ndim == 3 else 1]
+    return to_numpy((image.float() if image.is_floating_point() else image).movedim(0, -1 if image.ndim == 3 else 0))
 
 
 def _results(run: Model, tiles: list[Item[Any]]) -> Any:

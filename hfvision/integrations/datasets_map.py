@@ -111,6 +111,8 @@ def dataset_items(dataset: Any, layout: Layout) -> tuple[Iterator[Item[Any]], Me
         described_metainfo(dataset.info.description or ""),
     )
     if metainfo and (isinstance(dataset, MappedDataset) or (is_iterable and not dataset.features)):
+        if metainfo.pixels == "native" or metainfo.rasters:
+            warn("The rows of map_dataset have no no-data value and no georeference. To keep them, write a stream.")
         return (_mapped_item(values, metainfo, number) for number, values in enumerate(dataset)), metainfo
     if not is_iterable:
         raise ValueError(HAS_TRANSFORM)

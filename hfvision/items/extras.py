@@ -53,7 +53,7 @@ class Extras(Mapping[str, Any]):
 
 def _as_raster(name: str, values: np.ndarray) -> Raster:
     """Depth and other floats are interpolated and padded with 0. Other integers are labels."""
-    if is_depth(name) and values.ndim == 2:
+    if is_depth(name) and values.ndim == 2 and values.dtype.kind != "b":
         return array_raster(storable_values(values, name), "depth")
     if values.dtype.kind == "f" and values.ndim <= 3:
         return ArrayRaster(values.astype(np.float32, copy=False), "continuous")

@@ -15,7 +15,16 @@ from hfvision.codecs.places import Place
 from hfvision.codecs.regions import DamagedChunkError, TiffImage, held_tiff, rgb_tiff
 from hfvision.errors import DataError
 from hfvision.items.linked import LinkedFile
-from hfvision.items.rasters import ArrayRaster, Raster, RasterKind, checked_bands, image_kind, tiff_place
+from hfvision.items.rasters import (
+    ArrayRaster,
+    Raster,
+    RasterKind,
+    checked_bands,
+    image_kind,
+    present_values,
+    renumber,
+    tiff_place,
+)
 from hfvision.lazy import lazy
 from hfvision.storage.store import Store
 from hfvision.window import Window
@@ -36,7 +45,7 @@ class FileRaster(Raster):
 
     @property
     def is_whole_file(self) -> bool:
-        return self._chosen is None and not self._level and not (self.link and self.link.labels)
+        return self._chosen is None and not self._level
 
     @lazy
     def link(self) -> Link | None:
@@ -210,13 +219,12 @@ class FileRaster(Raster):
 
     @staticmethod
     def _renumbered(values: np.ndarray, link: Link) -> np.ndarray:
-        labels = np.array(link.labels, np.int16)[values]
-        if labels.min(initial=0) < 0:
+        if stray := [value for value in present_values(values).tolist() if link.labels[value] < 0]:
             raise DataError(
-                f"{link.url} has the value {values[labels < 0][0]}, which is none of the classes nor the ignore index. "
+                f"{link.url} has the value {stray[0]}, which is none of the classes nor the ignore index. "
                 "Check classes, reduce_zero_label and label_map, and build again."
             ).about("mask_value")
-        return labels.astype(np.uint8)
+        return renumber(values, np.array(link.labels).astype(np.uint8))
 
 
 def not_rgb(tiff: TiffImage, name: object) -> DataError:

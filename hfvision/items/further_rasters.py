@@ -10,19 +10,23 @@ from hfvision.items.file_raster import FileRaster
 from hfvision.items.metainfo import Pixels, RasterRole
 from hfvision.items.rasters import IMAGE_KINDS, ArrayRaster, EncodedRaster, Raster, image_raster
 
+_NO_IMAGE = re.compile(r"weight|mask|label|valid|class|(^|_)ids?$", re.IGNORECASE)
+
 Layout = tuple[int, np.dtype]
 """The number of bands, and their dtype."""
 
 
 def is_depth(name: str) -> bool:
-    return bool(re.search("depth|disparity", name, re.IGNORECASE))
+    return bool(re.fullmatch(r"(\w+_)?(depth|disparity)(s|_?map)?", name, re.IGNORECASE))
 
 
 def likely_role(name: str, own: Layout, of_image: Layout) -> RasterRole:
     """Whole numbers in one band may be ids, so they are not blended."""
-    if own[0] > 1:
-        return "image" if own == of_image else "continuous"
-    return "depth" if is_depth(name) else "continuous" if own[1].kind == "f" else "labels"
+    if own[0] == 1 and is_depth(name):
+        return "depth"
+    if own == of_image and (own[0] > 1 or not _NO_IMAGE.search(name)):
+        return "image"
+    return "continuous" if own[0] > 1 or own[1].kind == "f" else "labels"
 
 
 def role_of(raster: Raster) -> RasterRole:
@@ -46,9 +50,11 @@ def storable_values(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def array_raster(values: np.ndarray, role: RasterRole, nodata: float | None = None) -> Raster:
-    """`nodata` is that of the item's image."""
+    """`nodata` is that of the item's image. It also holds for a raster of measurements in which it occurs."""
     if role == "image":
         return image_raster(values, nodata)
+    if role != "labels" and nodata and (values == nodata).any():
+        return ArrayRaster(values, "continuous", nodata, nodata)
     return ArrayRaster(values, "labels" if role == "labels" else "continuous", 0, 0 if role == "depth" else None)
 
 

@@ -184,7 +184,7 @@ class Item(Generic[Target]):
         if old.kind == "photo" and nodata is None and not (self.metainfo and self.metainfo.pixels == "native"):
             # Floats from 0 to 255, say, would be normalised as if they ran from 0 to 1.
             return ArrayRaster(values, place=old.place if is_in_place else None)
-        nodata = old.nodata if nodata is None and values.dtype == old.dtype else nodata
+        nodata = old.nodata if nodata is None and np.can_cast(old.dtype, values.dtype) else nodata
         return image_raster(values, nodata, old.place if is_in_place else None)
 
     def _further_raster(self, name: str, value: Any) -> Raster:
@@ -193,7 +193,9 @@ class Item(Generic[Target]):
             role = dict(self.metainfo.rasters if self.metainfo else ()).get(name)
             layout = np.atleast_3d(values).shape[2], values.dtype
             role = role or likely_role(name, layout, (image.channels, image.dtype))
-            raster = array_raster(values, role, image.nodata if values.dtype == image.dtype else None)
+            raster = array_raster(
+                values, role, image.nodata if role != "image" or values.dtype == image.dtype else None
+            )
         if raster.size != self.size:
             raise ValueError(
                 f"Item {self.key!r}: the image has (height, width) {self.size}, "

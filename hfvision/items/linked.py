@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.codecs.links import Link
 from hfvision.codecs.regions import TiffImage
 from hfvision.errors import DataError, ShardError
@@ -19,6 +19,7 @@ from hfvision.timing import timed
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".svs")
 _FILES_KEPT = 128
+_SAMPLES, _SAMPLE_BYTES = 8, 4096
 _parsed: dict[tuple[Any, ...], TiffImage] = {}
 _lock = threading.Lock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
@@ -71,12 +72,18 @@ class LinkedFile:
     def _parse(self) -> TiffImage:
         if self._path:
             with self._path.open("rb") as file:
-                return TiffImage(file, os.fstat(file.fileno()).st_size, str(self))
-        size, _, has_ranges = self._store.info(self._name)
-        if size is None or not has_ranges:
-            raise ShardError(f"The server of {self} gives no ranges, so it cannot be read in place. Download it.")
-        with RangeFile(self._store, self._name, size) as remote:
-            return TiffImage(remote, size, str(self))  # type: ignore[arg-type]
+                tiff = TiffImage(file, size := os.fstat(file.fileno()).st_size, str(self))
+        else:
+            size, _, has_ranges = self._store.info(self._name)  # type: ignore[assignment]
+            if size is None or not has_ranges:
+                raise ShardError(f"The server of {self} gives no ranges, so it cannot be read in place. Download it.")
+            with RangeFile(self._store, self._name, size) as remote:
+                tiff = TiffImage(remote, size, str(self))  # type: ignore[arg-type]
+        if not tiff.is_compressed:  # its chunks have the same lengths whatever they show
+            starts = (size * number // _SAMPLES for number in range(_SAMPLES))
+            samples = self.ranges([(start, min(start + _SAMPLE_BYTES, size)) for start in starts])
+            tiff.fingerprint = checksum(b"".join(samples), tiff.fingerprint)
+        return tiff
 
 
 def link_to(place: str | os.PathLike[str], open_store: OpenStore = Store.of_file) -> tuple[Link, TiffImage]:

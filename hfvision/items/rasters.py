@@ -164,6 +164,7 @@ class _KeptRaster(DerivedRaster):
 
     def __init__(self, source: Raster) -> None:
         super().__init__(source, source.size)
+        self.levels = source.levels
 
     @lazy
     def _values(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Masks under a chain of warps. Each is made once, at output size; an instance's only around its object."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,9 +23,11 @@ from hfvision.render.matrices import (
     scale_and_shift,
 )
 from hfvision.render.resampling import take_pixels, warp_affine
+from hfvision.render.warps import crop_to
 from hfvision.window import Size, Window
 
 _WORTH_TRANSPOSING = 32
+_MOST_PIXELS_AT_ONCE = 2**24
 
 
 class _WarpedPatch(Patch):
@@ -119,6 +122,13 @@ def warp_labels(source: Raster, chain: Chain) -> np.ndarray:
     part = chain.source_window
     if part.is_empty:
         return np.full((*chain.size, source.channels), source.fill, source.dtype)
+    if (
+        math.prod(part.size) > _MOST_PIXELS_AT_ONCE
+        and source.reads_windows
+        and chain.is_affine
+        and chain.size != (1, 1)
+    ):
+        return _in_halves(source, chain)
     values = source.read(part)
     values = values[..., 0] if values.shape[2] == 1 else values  # a plane has faster kernels
     if chain.is_affine:
@@ -128,3 +138,15 @@ def warp_labels(source: Raster, chain: Chain) -> np.ndarray:
     for area, _ in chain.new_pixels:
         area.fill(values, source.fill, Window.whole(chain.size))
     return np.atleast_3d(values)
+
+
+def _in_halves(source: Raster, chain: Chain) -> np.ndarray:
+    """For a slide's mask. Its own levels are not used, since many tools make those by blending labels."""
+    (height, width), is_tall = chain.size, chain.size[0] >= chain.size[1]
+    first = Window(0, 0, height // 2, width) if is_tall else Window(0, 0, height, width // 2)
+    second = (
+        Window.between(0, first.bottom, width, height) if is_tall else Window.between(first.right, 0, width, height)
+    )
+    return np.concatenate(
+        [warp_labels(source, chain.then(crop_to(half))) for half in (first, second)], int(not is_tall)
+    )

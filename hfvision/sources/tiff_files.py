@@ -32,8 +32,9 @@ class TiffFiles:
     ) -> None:
         self.metainfo, self.shard_rows = Metainfo(task="classification", pixels=pixels), np.array([len(places)])
         urls = [os.fspath(place) for place in places if not local_path(place)]
-        folders = {folder_and_name(url)[0] for url in urls}
-        self._stores = {shown_url(folder): Store.at(folder, options, timeout) for folder in folders}
+        stores = {folder: Store.at(folder, options, timeout) for folder in {folder_and_name(url)[0] for url in urls}}
+        # A link has no query, while each signed address has one of its own.
+        self._stores = {shown_url(url): stores[folder_and_name(url)[0]] for url in urls}
         losses = Tally()
         with ThreadPoolExecutor(_FILES_AT_ONCE if urls else 1) as pool:
             self._links = list(pool.map(partial(self._link, losses), places))
@@ -71,8 +72,7 @@ class TiffFiles:
     def _open_store(self, url: str) -> tuple[Store, str]:
         if local_path(url):
             return Store.of_file(url)
-        folder, name = folder_and_name(url)
-        return self._stores[shown_url(folder)], name
+        return self._stores[shown_url(url)], folder_and_name(url)[1]
 
     def _link(self, losses: Tally, place: str | os.PathLike[str]) -> Link:
         link, tiff = link_to(place, self._open_store)

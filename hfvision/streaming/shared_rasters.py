@@ -1,6 +1,7 @@
 """Items whose rasters are decoded once for all the samples and processes that need them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,10 @@ class SharedRaster(Raster):
     def place(self) -> Place | None:
         return self._request.raster.place
 
+    @lazy
+    def levels(self) -> Sequence[Raster]:
+        return self._request.raster.levels
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the source itself."""
         return _same, (self._request.raster,)
@@ -105,7 +110,11 @@ class _SharedWindow(SharedRaster):
     def __reduce__(self) -> tuple[Any, ...]:
         """A tile that is sent to another process takes its pixels along."""
         self.read(self._window)
-        return object.__new__, (_SharedWindow,), vars(self) | {"_cache": None, "_request": None, "place": self.place}
+        return (
+            object.__new__,
+            (_SharedWindow,),
+            vars(self) | {"_cache": None, "_request": None, "place": self.place, "levels": self.levels},
+        )
 
     def read(self, window: Window) -> np.ndarray:
         if self._pixels is None:

@@ -231,9 +231,11 @@ class Stream:
             dist_thr,
             at_least(0, level, "level"),
         )
-        return self._over(
-            Bagged(self._stage, rules), with_classes("bags", bag_classes(self.metainfo), pixels=self.metainfo.pixels)
-        )
+        # Tiles of uint8 run from 0 to 1 in a bag, as those of a photo do.
+        is_native = self.metainfo.pixels == "native" and len(self) > 0
+        has_own_units = is_native and self._epochs.raw_item(0, 0).lazy_image.dtype != np.uint8
+        metainfo = with_classes("bags", bag_classes(self.metainfo), pixels="native" if has_own_units else "rgb")
+        return self._over(Bagged(self._stage, rules), metainfo)
 
     def map(self, transform: TransformLike | ViewSteps) -> "Stream":
         """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse.

@@ -137,9 +137,9 @@ class TargetKind:
         """The reverse of `read_target`, but for the extras of the image."""
         raise NotImplementedError
 
-    def stored_rasters(self, item: Item[Any]) -> Row:
-        """The image and those of `columns` that are pictures, as rasters, so that a writer can keep their bytes."""
-        return {"image": item.lazy_image}
+    def stored_columns(self, item: Item[Any]) -> Row:
+        """The image and `columns`, with pictures as rasters, so that a writer can keep their bytes."""
+        return self.columns(item) | {"image": item.lazy_image}
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         return RowCounts(totals={self.column: len(row[self.column])})

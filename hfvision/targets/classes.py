@@ -121,7 +121,10 @@ def described_by(item: Item[Any], metainfo: Metainfo | None) -> Metainfo:
         facts["task"] = metainfo.task
     metainfo = metainfo or Metainfo()
     facts["ignore_index"] = getattr(item.target, "ignore_index", metainfo.ignore_index)
-    facts["rasters"] = tuple((name, role_of(raster)) for name, raster in sorted(item._rasters.items()))
+    roles = dict(item.metainfo.rasters if item.metainfo else ())
+    facts["rasters"] = tuple(
+        (name, roles.get(name) or role_of(raster)) for name, raster in sorted(item._rasters.items())
+    )
     facts["palette"] = with_classes("", metainfo.classes, metainfo.palette).palette
     count = 0 if objects is None or objects.keypoints is None else objects.keypoints.shape[1]
     if count != len(metainfo.keypoint_names):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hfvision.errors import warn
+from hfvision.items.file_raster import FileRaster
 from hfvision.items.item import ImageWithMasks, Item
 from hfvision.items.metainfo import Metainfo, Pairs
 from hfvision.items.objects import Objects
@@ -48,18 +49,20 @@ class Segmentation(TargetKind):
         )
 
     def columns(self, item: Item[MaskTarget]) -> Row:
-        target = item.target
+        return self._columns(item.target, item.target.semantic.copy())
+
+    def _columns(self, target: MaskTarget, semantic: np.ndarray | Raster) -> Row:
         row: Row = {} if target.instances is None else {"objects": objects_column(target.instances)}
-        row["semantic"] = target.semantic.copy()
+        row["semantic"] = semantic
         if target.polygons is not None:
             points = [outline.points.ravel().tolist() for outline in target.polygons]
             row["polygons"] = {"label": [outline.label for outline in target.polygons], "points": points}
         return row
 
-    def stored_rasters(self, item: Item[MaskTarget]) -> Row:
+    def stored_columns(self, item: Item[MaskTarget]) -> Row:
         lazy = item.target.lazy_semantic
-        semantic = lazy if isinstance(lazy, EncodedRaster) else lazy.with_values(item.target.semantic)
-        return super().stored_rasters(item) | {"semantic": semantic}
+        semantic = lazy if isinstance(lazy, EncodedRaster | FileRaster) else lazy.with_values(item.target.semantic)
+        return self._columns(item.target, semantic) | {"image": item.lazy_image}
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         objects = _INSTANCES.count(row, metainfo) if "objects" in row else RowCounts()
@@ -103,7 +106,9 @@ class Segmentation(TargetKind):
         return target.replace(instances=_instances(target, _INSTANCES.copy))
 
     def labels(self, target: MaskTarget) -> np.ndarray:
-        values = present_values(target.semantic)
+        lazy = target.lazy_semantic
+        parts = lazy.strips() if lazy.reads_windows else [target.semantic]
+        values = np.unique(np.concatenate([present_values(part) for part in parts]))
         return values[values != target.ignore_index]
 
     def relabel(self, target: MaskTarget, relabeling: Relabeling) -> MaskTarget:

@@ -201,7 +201,7 @@ class Video(TargetKind):
         frames = item.image.copy()
         return {"image": frames[0], "frames": frames}
 
-    def stored_rasters(self, item: Any) -> Row:
+    def stored_columns(self, item: Any) -> Row:
         return {"image": item.lazy_image.frames[0], "frames": list(item.lazy_image.frames)}
 
     def info(self, item: Item[Any]) -> dict[str, Any]:

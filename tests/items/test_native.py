@@ -174,7 +174,8 @@ def test_index_and_the_hosts_keep_native_pixels(tmp_path):
     foreign.cast_column("image", datasets.Image(decode=False)).to_parquet(tmp_path / "own.parquet")
     indexed = hfvision.index(tmp_path / "own.parquet", tmp_path / "index", pixels="native", progress=False)
     mapped = hfvision.map_dataset(loaded, T.RandomHorizontalFlip(0))
-    again = hfvision.write(mapped, tmp_path / "again", progress=False)
+    with pytest.warns(DataWarning, match="no no-data value"):
+        again = hfvision.write(mapped, tmp_path / "again", progress=False)
     stock = datasets.load_dataset(str(again), cache_dir=tmp_path / "c")["train"]
     for source in (loaded, indexed, again, stock):
         assert all(np.array_equal(item.image, images[item.key]) for item in hfvision.stream(source))
@@ -266,3 +267,19 @@ def test_arrays_that_are_no_images_are_refused():
         photo.replace(image=photo.image.astype(np.float32))
     native = photo.replace(metainfo=Metainfo(pixels="native"))
     assert native.replace(image=photo.image.astype(np.float32)).image.dtype == np.float32
+
+
+def test_joined_streams_are_written_as_they_are_read(tmp_path):
+    save(tmp_path / "data/a/1.png", encode(noise(0, 8, 9), "PNG"))
+    native = hfvision.write(
+        [ImageWithLabel(noise(1, 8, 9, 3), 0, key="b")], tmp_path / "b", pixels="native", classes=["a"]
+    )
+    joined = hfvision.concat(hfvision.stream(build(tmp_path)), hfvision.stream(native))
+    written = hfvision.stream(hfvision.write(joined, tmp_path / "c", progress=False))
+    np.testing.assert_equal([item.image for item in written], [item.image for item in joined])
+
+
+def test_bags_of_bytes_are_normalised_on_a_scale_of_one(tmp_path):
+    scenes(tmp_path, 4, "uint8")
+    with pytest.raises(ValueError, match="scale of 0 to 1"):
+        Loader(hfvision.stream(build(tmp_path, pixels="native")).bags(64), 1, normalize=(128, 64))

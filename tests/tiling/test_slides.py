@@ -14,6 +14,8 @@ import hfvision
 from hfvision import BoxTarget, DataError, ImageWithBoxes, Loader, Window
 from hfvision import transforms as T
 from hfvision.codecs import regions
+from hfvision.items import file_raster, rasters
+from hfvision.render import mask_warping
 from tests.support.processes import run_python
 from tests.support.server import serve
 from tests.support.tiffs import save_geotiff, save_huge_pyramid, save_pyramid, slide_levels, values
@@ -218,3 +220,40 @@ def test_tiles_and_predictions_of_a_huge_file_take_little_memory(tmp_path):
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     """
     assert int(run_python(tmp_path, code).stdout) < 200_000
+
+
+def test_a_large_mask_is_sampled_in_parts_and_stays_in_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(mask_warping, "_MOST_PIXELS_AT_ONCE", 50_000)
+    monkeypatch.setattr(file_raster, "MAX_PIXELS", 1500 * 256)
+    monkeypatch.setattr(rasters, "_STRIP_PIXELS", 1)
+    save_pyramid(tmp_path / "data/images/1.svs", LEVELS, "svs")
+    save_pyramid(tmp_path / "data/masks/1.tif", [mask := LEVELS[0][..., 0] % 3])
+    built = hfvision.stream(build(tmp_path, "segmentation_folder", classes=list("abc"), image_codec="tiled"))
+    (item,) = hfvision.stream(hfvision.write(built.balance(), tmp_path / "copy", progress=False))
+    assert shard_bytes(tmp_path / "copy") < 9000
+    assert np.array_equal(T.Resize((220, 300))(item).target.semantic, mask[2::5, 2::5])
+
+
+def test_a_striped_file_has_levels_and_is_known_by_its_pixels(tmp_path):
+    path = save_geotiff(tmp_path / "1.tif", pixels := values(0, 200, 300, 2))
+    folder = hfvision.write(path, tmp_path / "out", pixels="native", progress=False)
+    save_geotiff(path, pixels[::-1])
+    with pytest.raises(DataError, match="has changed"):
+        _ = hfvision.stream(folder)[0].image
+    with rasterio.open(path, "r+") as file:
+        file.build_overviews([2])
+        expected = np.moveaxis(file.read(out_shape=(2, 100, 150)), 0, -1)
+    assert np.array_equal(hfvision.stream(path, pixels="native").tile(64, level=1)[0].image, expected[:64, :64])
+
+
+def test_each_file_is_asked_for_with_its_own_signature(tmp_path):
+    for number in (1, 2):
+        save_pyramid(tmp_path / f"{number}.tif", LEVELS[1:])
+    with serve(tmp_path) as server:
+        list(Loader(hfvision.stream([f"{server.url}/{number}.tif?sig={number}" for number in (1, 2)]), 2))
+    assert {path for path, _ in server.sent} == {"/1.tif?sig=1", "/2.tif?sig=2"}
+
+
+def test_predict_tiled_keeps_the_values_of_a_float_tensor():
+    image = torch.rand(3, 40, 50) / 50 - 0.01
+    assert np.allclose(hfvision.predict_tiled(lambda tiles: tiles, image, 32), image, atol=1e-6)

@@ -202,3 +202,25 @@ def test_segmentation_folder_reads_the_folders_beside_the_images(tmp_path, codec
     (place["B"] / "val_1.bmp").unlink()
     with pytest.raises(DataError, match=r"val_1\.png has no file of its name in a folder 'B'"):
         hfvision.build(*arguments, progress=False, **options)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "float32"])
+def test_a_second_date_of_one_band_is_an_image(dtype):
+    pixels = values(0, 8, 9, 1, dtype)
+    item = T.Rescale(0, 9000)(ImageWithLabel(pixels, 0, rasters={"after": pixels, "weights": pixels}))
+    assert np.array_equal(item.rasters["after"], item.image[..., 0])
+    assert np.array_equal(item.rasters["weights"], pixels[..., 0])
+
+
+def test_no_data_holds_for_measurements_and_through_a_wider_dtype():
+    heights = np.full((8, 9), 100, np.float32)
+    heights[:, :4] = -9999
+    item = ImageWithLabel(values(0, 8, 9, 2, "int16"), 0, nodata=-9999, rasters={"dem": heights})
+    assert set(np.unique(T.Resize(21)(item).rasters["dem"]).round()) == {-9999, 100}
+    assert item.replace(image=item.image.astype(np.float32)).nodata == -9999
+
+
+def test_classes_of_depth_stay_labels():
+    bins = np.tri(8, 9, dtype=np.uint8) * 8 + 2
+    moved = T.Compose([T.Resize(21), T.Pad(1)])(MaskTarget(bins, extras={"depth_bins": bins}))
+    assert np.unique(moved.extras["depth_bins"]).tolist() == [2, 10, 255]

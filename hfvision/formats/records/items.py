@@ -65,6 +65,7 @@ class ItemRows:
         parts: tuple[str, ...] | None = None,
     ) -> None:
         self._default, self.metainfo, self.parts, self.pixels = default, stored, parts, pixels
+        self._reopens = pixels == "native"
         self._latest: tuple[Any, ...] | None = None
         self._own, self._relabeling = Metainfo(), list[Relabeling]()
 
@@ -82,9 +83,8 @@ class ItemRows:
         for relabeling in self._relabeling:
             item = item.replace(target=kind.relabel(item.target, relabeling))
         row: Row = {"key": key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
-        rasters = kind.stored_rasters(item)  # first, since reading the pixels forgets their files
-        rasters = {name: map_images(partial(self._as_read, key), own) for name, own in rasters.items()}
-        row |= kind.columns(item) | rasters
+        row |= kind.stored_columns(item)
+        row |= {name: map_images(partial(self._as_read, key), row[name]) for name in raster_columns(row)}
         if row.get("label") == -1:
             row["label"] = None
         if item.window is not None:
@@ -113,10 +113,12 @@ class ItemRows:
         return EncodedRow(encoded_row(row, codec, self.metainfo.pixels), images, floats)
 
     def _as_read(self, key: str, raster: Raster) -> Raster:
-        """An image as it will be read. A file that was opened as RGB may have more."""
+        """An image as it will be read. A file that was opened as RGB is opened again if the user asks."""
         if self.pixels == "native":
             source = unchanged_file(raster) if raster.kind == "photo" else None
-            return FileRaster(source.file, "native") if source else raster
+            native = FileRaster(source.file, "native") if source else raster
+            is_same = (native.kind, native.shape) == (raster.kind, raster.shape)
+            return native if self._reopens or is_same else ArrayRaster(raster.to_array(), place=raster.place)
         if raster.kind == "bands":
             raise DataError(
                 f"{key!r} has {raster.channels} band(s) of {raster.dtype}, or no-data, so it is no 8-bit RGB. "

@@ -69,11 +69,9 @@ class RasterFolders:
         for image, files in self._tried:
             for name in files.keys() - self._kinds.keys():
                 with suppress(DataError), counting(Tally()):  # its row will tell
-                    own, is_native = _layout(files[name]), image_options().pixels == "native"
-                    is_photo = not is_native and own[0] in (3, 4) and own[1] == np.uint8
-                    self._kinds[name] = (
-                        "image" if is_photo else likely_role(name, own, _layout(image) if is_native else (0, own[1]))
-                    )
+                    own, is_rgb = _layout(files[name]), image_options().pixels == "rgb"
+                    is_photo = is_rgb and own[0] in (3, 4) and own[1] == np.uint8
+                    self._kinds[name] = "image" if is_photo else likely_role(name, own, _layout(image))
         return tuple((name, self._kinds.get(name, "continuous")) for name in sorted(self._folders))
 
     def _find(self, image: File, stem: str, folder: str) -> File:

@@ -176,7 +176,7 @@ def _write_shards(
         for name, source in splits.items():
             rows = ItemRows(source.metainfo, settings.pixels, metainfo, parts)
             first = earlier.splits[name].rows if earlier and name in earlier.splits else 0
-            encoder = Encoder(codec, settings.max_size, first)
+            encoder = Encoder(codec, settings.max_size, first, settings.pixels)
             ids = AppendedIds(name, (index for _, index in stored_indexes(destination, earlier, name)))
             with closing(encoded_rows(source, rows, encoder, remarks, settings.executor, settings.workers)) as encoded:
                 shards = tuple(sharder.shards(_finished(encoded, ids, bar), rows, adding.shard_names(name, earlier)))

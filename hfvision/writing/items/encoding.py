@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from hfvision.errors import Tally
 from hfvision.formats.records.findings import counting
 from hfvision.formats.records.items import EncodedRow, ItemRows, KeyedBag
-from hfvision.items.metainfo import Metainfo
+from hfvision.items.metainfo import Metainfo, Pixels
 from hfvision.shards.manifest import ImageCodec
 from hfvision.streaming.stream import Stream
 from hfvision.writing.items.sources import SplitItems
@@ -29,6 +29,7 @@ class Encoder:
     codec: ImageCodec
     max_size: int | None
     first: int
+    pixels: Pixels | None
 
     def row(self, rows: ItemRows, item: Any, position: int, remarks: Tally) -> EncodedRow:
         with counting(remarks):
@@ -56,7 +57,7 @@ class _ChunkEncoder:
     def __call__(self, chunk: _Chunk) -> tuple[range, list[EncodedRow] | None, Tally]:
         """There are no rows if the items have brought new classes, since those must be numbered in one place."""
         rows, remarks = (
-            ItemRows(self.stream.metainfo, None, chunk.metainfo, chunk.parts),
+            ItemRows(self.stream.metainfo, self.encoder.pixels, chunk.metainfo, chunk.parts),
             Tally(),
         )
         encoded = list(self.rows(rows, chunk.positions, remarks))
