@@ -21,7 +21,7 @@ _Seen = dict[bytes | str, tuple[str, Record]]
 
 
 def check(
-    name: str,
+    name: str = "auto",
     data_dir: str | os.PathLike[str] | None = None,
     *,
     strict: bool = False,

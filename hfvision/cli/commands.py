@@ -16,6 +16,7 @@ from hfvision.cli.common import (
     ShardFolder,
     StorageOptions,
     dataset_options,
+    name_and_words,
     parsed_storage_options,
     plain_messages,
 )
@@ -34,7 +35,7 @@ PixelsOption = Annotated[str | None, typer.Option(metavar="[rgb|native]", help="
 
 def build(
     context: typer.Context,
-    name: Name,
+    name: Name = "auto",
     data_dir: DataDir = None,
     out: Annotated[str | None, typer.Option(help="The folder or URL for the shards.  [default: shards/NAME]")] = None,
     format: Annotated[Format, typer.Option(help="The container.")] = "arrow",
@@ -63,7 +64,8 @@ def build(
     too, or given as JSON, as are true, false and null.
     """
     with plain_messages():
-        options = dataset_options(name, context.args)
+        name, words = name_and_words(name, context.args)
+        options = dataset_options(name, words)
         storage_options = parsed_storage_options(storage_option or [])
         folder = building.build(
             name,
@@ -145,7 +147,7 @@ def _summarize(folder: Path | str, storage_options: dict[str, Any]) -> None:
 
 def check(
     context: typer.Context,
-    name: Name,
+    name: Name = "auto",
     data_dir: DataDir = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too, and demand all VOC fields.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print all findings as JSON.")] = False,
@@ -158,7 +160,8 @@ def check(
     --strict any findings.
     """
     with plain_messages():
-        options = dataset_options(name, context.args)
+        name, words = name_and_words(name, context.args)
+        options = dataset_options(name, words)
         report = checking.check(name, data_dir, strict=strict, progress=progress, **options)
     most = None if everything else SHOWN_OF_A_KIND
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else as_text(report, most))
@@ -185,7 +188,7 @@ def export(
     storage_option: StorageOptions = None,
     progress: Progress = True,
 ) -> None:
-    """Write a shard folder as COCO, VOC or YOLO. Warnings name what the format cannot hold."""
+    """Write a shard folder as COCO, VOC, YOLO, DOTA or class folders. Warnings name what the format cannot hold."""
     with plain_messages():
         options = parsed_storage_options(storage_option or [])
         written = exporting.export(

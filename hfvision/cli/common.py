@@ -12,7 +12,7 @@ import typer
 
 from hfvision.errors import DataError, DataWarning, printable
 from hfvision.formats.records.contents import Contents, Record
-from hfvision.formats.registry.catalog import CATALOG, NAMESPACE, known_name
+from hfvision.formats.registry.catalog import AUTO, CATALOG, NAMESPACE, known_name
 from hfvision.formats.registry.source import SourceDataset
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.folders import open_folder
@@ -21,7 +21,7 @@ from hfvision.sources.shard_reader import ShardReader
 from hfvision.streaming.stages.base import Partition
 from hfvision.targets.base import column_raster
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="A dataset or format from `hfvision list`.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A dataset or format from `hfvision list`, or auto.")]
 DataDir = Annotated[Path | None, typer.Option(help="The dataset's folder. Without it, it is downloaded.")]
 ShardFolder = Annotated[str, typer.Argument(metavar="FOLDER", help="A shard folder, or its URL.")]
 StorageOptions = Annotated[
@@ -48,6 +48,11 @@ def parsed_storage_options(pairs: list[str]) -> dict[str, Any]:
     return options
 
 
+def name_and_words(first: str, words: list[str]) -> tuple[str, list[str]]:
+    """Without a NAME, the first of the dataset's own options has been taken for it."""
+    return ("auto", [first, *words]) if first.startswith("--") else (first, words)
+
+
 def dataset_options(name: str, words: list[str]) -> dict[str, Any]:
     """From `--some-option value` and `--some-option=value`. Values of the form KEY=VALUE make a dict."""
     given: dict[str, list[str]] = {}
@@ -61,7 +66,8 @@ def dataset_options(name: str, words: list[str]) -> dict[str, Any]:
             raise ValueError(f"{flag} is unknown, or lacks its value. See --help.")
         given.setdefault(flag[2:].replace("-", "_"), []).append(value)
     options = {option: _option_value(values) for option, values in given.items()}
-    CATALOG[known_name(name)].checked_options(name, options)  # before one of them can clash with an argument of ours
+    if (declaration := CATALOG[known_name(name)]) is not AUTO:
+        declaration.checked_options(name, options)  # before one of them can clash with an argument of ours
     return options
 
 
@@ -103,6 +109,7 @@ def open_splits(
     source: str, data_dir: Path | None, words: list[str], splits: Sequence[str], storage_options: list[str]
 ) -> dict[str, SplitRows]:
     """The given splits, or all. `words` are the dataset's own options. No image is read yet."""
+    source, words = name_and_words(source, words)
     if data_dir is not None:
         dataset = SourceDataset.open(source, data_dir, dataset_options(source, words))
         contents = (dataset.only(splits) if splits else dataset).contents

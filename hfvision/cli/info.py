@@ -21,7 +21,7 @@ _BAR_WIDTH = 24
 
 def info(
     context: typer.Context,
-    source: FolderOrName,
+    source: FolderOrName = "auto",
     data_dir: SourceDir = None,
     split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,

@@ -35,7 +35,7 @@ _OVERLAP, _MIN_AREA_RATIO = 0.2, 0.1  # as in Stream.tile
 
 def show(
     context: typer.Context,
-    source: FolderOrName,
+    source: FolderOrName = "auto",
     data_dir: SourceDir = None,
     out: Annotated[Path, typer.Option(help="The picture to write: .png, .jpg or .webp.")] = Path("sheet.png"),
     split: Annotated[str | None, typer.Option(help="The split.  [default: the first]")] = None,

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from hfvision.formats.files.downloads import Download
+from hfvision.formats.files.listing import dataset_with
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.mask_folder import find_masks
 from hfvision.formats.matching.splits import PathOption, split_of
@@ -64,4 +65,8 @@ def read(files: FileTree, *, img_dir: PathOption = None, ann_dir: PathOption = N
     )
 
 
-DATASETS = {"ade20k": Declaration(read, "semantic", _DOWNLOADS, own_names="ADEChallengeData2016.*")}
+DATASETS = {
+    "ade20k": Declaration(
+        read, "semantic", _DOWNLOADS, own_names="ADEChallengeData2016.*", sniff=dataset_with("/adechallengedata2016/")
+    )
+}

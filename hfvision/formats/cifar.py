@@ -9,6 +9,7 @@ from datasets import ClassLabel
 from hfvision.errors import DataError
 from hfvision.formats.files.downloads import Download
 from hfvision.formats.files.file import File, only
+from hfvision.formats.files.listing import dataset_with
 from hfvision.formats.files.pickles import unpickle
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.records.class_names import distinct_names, read_class_names
@@ -26,6 +27,7 @@ _BATCHES = {
 }
 # Each column with what the Python version calls its labels, in the order of a binary record's first bytes.
 _COLUMNS = {10: {"label": "label"}, 100: {"coarse_label": "coarse_label", "label": "fine_label"}}
+_MARKS = {10: r"/(data_batch_\d|test_batch)(\.bin)?$", 100: r"/cifar-100-\w+/|/fine_label_names\.txt$"}
 
 
 def read(count: Literal[10, 100], files: FileTree) -> Contents:
@@ -83,7 +85,9 @@ def _declare(count: Literal[10, 100], checksum: str) -> Declaration:
     sites = "https://www.cs.toronto.edu/~kriz", "https://cave.cs.toronto.edu/kriz"
     url, mirror = (f"{site}/cifar-{count}-binary.tar.gz" for site in sites)
     download = Download(url, checksum, ("train", "test"), mirrors=(mirror,))
-    return Declaration(partial(read, count), "label", [download], own_names=f"cifar-{count}-.*")
+    return Declaration(
+        partial(read, count), "label", [download], own_names=f"cifar-{count}-.*", sniff=dataset_with(_MARKS[count])
+    )
 
 
 DATASETS = {

@@ -11,6 +11,7 @@ from datasets import Image, List, Value
 from hfvision.errors import DataError
 from hfvision.formats.files import limits
 from hfvision.formats.files.file import File
+from hfvision.formats.files.listing import dataset_with
 from hfvision.formats.files.text import read_text
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.splits import USUAL_SPLITS, group_by_split, split_of
@@ -57,6 +58,7 @@ _RULES = MaskRules(
     label_map={label_id: _TRAIN_IDS.get(label_id, IGNORE_INDEX) for label_id in range(_LABEL_IDS)},
 )
 _ENDINGS = {"semantic": "labelIds.png", "instance": "instanceIds.png", "polygon": "polygons.json", "color": "color.png"}
+_TRAIN_IDS_ENDING, _TRAIN_IDS_RULES = "labelTrainIds.png", MaskRules(_RULES.classes, _RULES.palette)
 _IMAGE_ENDING = "_leftimg8bit.png"
 _UNANNOTATED_SPLITS = {"fine": ("train_extra", "demo"), "coarse": ("test", "demo")}
 
@@ -86,7 +88,7 @@ def read(
     splits, left_out = {}, _splits_without_images(by_name, {split for split, _ in images}, mode)
     wanted = [entry for entry in images if entry[0] not in _UNANNOTATED_SPLITS[mode]]
     for split, found in group_by_split(wanted, str, "Move it into the folder of a split.").items():
-        names = [{kind: _name(image, mode, kind) for kind in sorted(kinds)} for image in found]
+        names = [{kind: _name(image, mode, kind, by_name) for kind in sorted(kinds)} for image in found]
         if split == "test" and not any(name["semantic"].lower() in by_name for name in names):
             warn_or_note("left_out", files.root, f"Left out the test split of {files.root}, which has no masks.")
             left_out.append(split)
@@ -107,9 +109,9 @@ def read(
 
 def _splits_without_images(by_name: dict[str, File], with_images: set[str | None], mode: str) -> list[str]:
     """A whole split may not have been fetched, as train_extra often is not. Single images that lack are an error."""
-    ending, absent = f"_gt{mode}_labelids.png", {}
+    ending, absent = re.compile(rf"_gt{mode}_label(train)?ids\.png$"), {}
     for name, mask in by_name.items():
-        if name.endswith(ending) and name.removesuffix(ending) + _IMAGE_ENDING not in by_name:
+        if ending.search(name) and ending.sub(_IMAGE_ENDING, name) not in by_name:
             if (split := _split(mask)) is None or split in with_images:
                 reject(
                     "missing_image", mask, f"{mask} has no image of its name. Unpack the images again, or take it out."
@@ -130,8 +132,11 @@ def _split(image: File) -> str | None:
     return next(filter(None, (split_of(part, alone=True) for part in reversed(image.folder.split("/")))), None)
 
 
-def _name(image: File, mode: str, kind: str) -> str:
-    return f"{image.name[: -len(_IMAGE_ENDING)]}_gt{mode.title()}_{_ENDINGS[kind]}"
+def _name(image: File, mode: str, kind: str, by_name: dict[str, File]) -> str:
+    """Train ids serve where a folder has no label ids."""
+    start = f"{image.name[: -len(_IMAGE_ENDING)]}_gt{mode.title()}_"
+    name, other = start + _ENDINGS[kind], start + _TRAIN_IDS_ENDING
+    return other if kind == "semantic" and name.lower() not in by_name and other.lower() in by_name else name
 
 
 def _sample(image: File, names: dict[str, str], by_name: dict[str, File]) -> Sample:
@@ -145,7 +150,12 @@ def _sample(image: File, names: dict[str, str], by_name: dict[str, File]) -> Sam
 
 
 def _columns(image: File, annotations: dict[str, File], size: Size) -> Row:
-    row: Row = {"semantic": encode_png(_RULES.labels(annotations["semantic"], size, image))}
+    has_train_ids = annotations["semantic"].name.lower().endswith(_TRAIN_IDS_ENDING.lower())
+    row: Row = {
+        "semantic": encode_png(
+            (_TRAIN_IDS_RULES if has_train_ids else _RULES).labels(annotations["semantic"], size, image)
+        )
+    }
     if file := annotations.get("instance"):
         ids = read_mask(file, size, image).astype(np.uint16)
         row |= {"instance": encode_png(ids)} | object_column(list(instance_objects(ids, _instance)), mask_fields())
@@ -193,5 +203,6 @@ DATASETS = {
         "gtFine_trainvaltest.zip into one folder, unpacked or not. For mode='coarse', add gtCoarse.zip and "
         "leftImg8bit_trainextra.zip.",
         config_option="mode",
+        sniff=dataset_with(r"_leftimg8bit\.png$", "_gt(fine|coarse)_"),
     )
 }

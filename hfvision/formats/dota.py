@@ -6,6 +6,7 @@ from datasets import Value
 
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
+from hfvision.formats.files.listing import Fit, Listing
 from hfvision.formats.files.text import Line, number, read_label_lines, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.label_files import find_label_files
@@ -47,8 +48,7 @@ def read(
     label_files = (pair.annotation for pairs in splits.values() for pair in pairs)
     objects = dict(read_valid(label_files, lambda file: (file, _objects(file)), "bad_annotation"))
     used = {name for found in objects.values() for _, _, name, _ in found}
-    official = next((_CLASSES[:count] for count in _CLASSES_BY_VERSION if used <= set(_CLASSES[:count])), None)
-    names = given_classes(files, classes) or official or tuple(sorted(used))
+    names = given_classes(files, classes) or found_classes(used)
     label_of = label_finder(names)
 
     def stored(found: _Object) -> Object:
@@ -64,6 +64,12 @@ def read(
         for split, pairs in splits.items()
     }
     return detection_contents(with_classes("rotated_detection", names), samples, exif_orientation, _FIELDS)
+
+
+def found_classes(used: set[str]) -> tuple[str, ...]:
+    """Those of the first version that has all these names, or else the names sorted."""
+    official = (_CLASSES[:count] for count in _CLASSES_BY_VERSION if used <= set(_CLASSES[:count]))
+    return next(official, tuple(sorted(used)))
 
 
 def _objects(file: File | None) -> list[_Object]:
@@ -83,11 +89,16 @@ def _object(line: Line) -> _Object:
     return line, [number(cell, line) for cell in cells[:8]], plain_name(name), difficult
 
 
+def sniff(listing: Listing) -> Fit:
+    return Fit.FORMAT.when(listing.shows(".txt", r"^[ \t]*(-?[\d.]+[ \t]+){8}[^\W\d]"))
+
+
 DATASETS = {
     "dota": Declaration(
         read,
         "rotated boxes",
         splits=USUAL_SPLITS,
+        sniff=sniff,
         how_to_get="Get it from https://captain-whu.github.io/DOTA/, and give each split a folder with "
         "images and labelTxt.",
     ),

@@ -8,6 +8,7 @@ from datasets import ClassLabel, Value
 
 from hfvision.errors import DataError, choices
 from hfvision.formats.files.file import File, only
+from hfvision.formats.files.listing import Fit, Listing
 from hfvision.formats.files.text import Line, Table, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.splits import split_of
@@ -81,11 +82,16 @@ def _row(key: str, pixels: str, line: Line, columns: Row) -> Row:
     return pixel_row(key, values.astype(np.uint8).reshape(_SIDE, _SIDE)) | columns
 
 
+def sniff(listing: Listing) -> Fit:
+    return Fit.DATASET.when(listing.shows(".csv", r"\bpixels\b", r"(\d{1,3} ){200}"))
+
+
 DATASETS = {
     "fer2013": Declaration(
         read,
         "label",
         splits=("train", "test"),
+        sniff=sniff,
         how_to_get="Log in at Kaggle, open the competition "
         "challenges-in-representation-learning-facial-expression-recognition-challenge, and put fer2013.tar.gz, "
         "icml_face_data.csv, or train.csv with test.csv into a folder.",

@@ -11,6 +11,7 @@ from datasets import List, Value
 
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File, only
+from hfvision.formats.files.listing import dataset_with
 from hfvision.formats.files.text import Line, read_lines, read_text
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.image_finder import ImageFinder
@@ -196,6 +197,7 @@ DATASETS = {
     "flickr8k": Declaration(
         partial(read, "flickr8k"),
         "captions",
+        sniff=dataset_with(r"flicke?r_?8k", r"\.token|/captions\.txt$|/dataset_flickr8k\.json$"),
         splits=USUAL_SPLITS,
         how_to_get="Ask the University of Illinois for it through its form, and put Flickr8k_Dataset.zip and "
         "Flickr8k_text.zip into one folder, unpacked or not.",
@@ -203,6 +205,7 @@ DATASETS = {
     "flickr30k": Declaration(
         partial(read, "flickr30k"),
         "captions",
+        sniff=dataset_with("flickr30k", r"\.token|/(captions\.txt|results\.csv|dataset_flickr30k\.json)$"),
         splits=USUAL_SPLITS,
         how_to_get="Ask the University of Illinois for it through its form, and put flickr30k-images.tar.gz and its "
         "captions into one folder. For the usual splits, add dataset_flickr30k.json from "

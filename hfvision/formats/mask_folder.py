@@ -10,6 +10,7 @@ import msgspec
 
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
+from hfvision.formats.files.listing import Fit, Listing
 from hfvision.formats.files.text import Table, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.lists import PairFinder, listed_splits
@@ -162,4 +163,10 @@ def _warn_of_lost_foreground(masks: Iterable[File], rules: MaskRules) -> None:
         warn_or_note("mask_value", probed[0], f"{probed[0]} and the masks after it {problem}")
 
 
-DATASETS = {"segmentation_folder": Declaration(read, "semantic")}
+def sniff(listing: Listing) -> Fit:
+    images = image_files(listing.files)
+    masks = _masks(None, None, images, False)
+    return Fit.MASKS.when(0 < len(masks) < len(images))
+
+
+DATASETS = {"segmentation_folder": Declaration(read, "semantic", sniff=sniff)}

@@ -14,6 +14,7 @@ from hfvision.errors import DataError
 from hfvision.formats.files import limits
 from hfvision.formats.files.downloads import Download
 from hfvision.formats.files.file import File, only
+from hfvision.formats.files.listing import Fit, Listing
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.records.class_names import listed_names
 from hfvision.formats.records.contents import Contents
@@ -92,6 +93,18 @@ def _array(stream: io.BufferedIOBase, file: File) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
+def _sniff(kin: str, listing: Listing) -> Fit:
+    """Files in a folder that names no kin fit them all."""
+    files = listing.files
+    return Fit.DATASET.when(
+        any(_NAME.fullmatch(file.name) and _plain_kin(files, file) in (None, kin) for file in files)
+    )
+
+
+def _plain_kin(files: FileTree, file: File) -> str | None:
+    return "" if _kin(files, file) is None and files.root.name.lower() == "mnist" else _kin(files, file)
+
+
 def _declare(kin: str, classes: str, site: str, checksums: str) -> Declaration:
     """`checksums` are those of the images and the labels of train, and then of test."""
     names = [
@@ -103,7 +116,11 @@ def _declare(kin: str, classes: str, site: str, checksums: str) -> Declaration:
         Download(f"{site}/{name}", md5, (split,)) for (name, split), md5 in zip(names, checksums.split(), strict=True)
     ]
     return Declaration(
-        partial(read, kin, listed_names(classes)), "label", downloads, own_names=r".*mnist.*|(train|t10k)-.*"
+        partial(read, kin, listed_names(classes)),
+        "label",
+        downloads,
+        own_names=r".*mnist.*|(train|t10k)-.*",
+        sniff=partial(_sniff, kin),
     )
 
 

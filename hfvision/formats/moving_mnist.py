@@ -10,6 +10,7 @@ from datasets import Image, List
 from hfvision.errors import DataError
 from hfvision.formats.files.downloads import Download
 from hfvision.formats.files.file import File, only
+from hfvision.formats.files.listing import dataset_with
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.records.contents import Contents, Record
 from hfvision.formats.records.findings import Place
@@ -73,4 +74,12 @@ def _downloads(options: Options) -> list[Download]:
     return [Download(url, "be083ec986bfe91a449d63653c411eb2", ("train",) if whole_clips else ("train", "test"))]
 
 
-DATASETS = {"moving_mnist": Declaration(read, "clips", _downloads, own_names="MovingMNIST|mnist_test_seq.npy")}
+DATASETS = {
+    "moving_mnist": Declaration(
+        read,
+        "clips",
+        _downloads,
+        own_names="MovingMNIST|mnist_test_seq.npy",
+        sniff=dataset_with(r"/mnist_test_seq\.npy$"),
+    )
+}

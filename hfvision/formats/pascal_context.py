@@ -3,6 +3,7 @@
 from typing import Literal
 
 from hfvision.formats.ade20k import PALETTE
+from hfvision.formats.files.listing import dataset_with
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.records.class_names import listed_names
 from hfvision.formats.records.contents import Contents
@@ -40,6 +41,7 @@ DATASETS = {
         how_to_get="Its masks are no download: convert trainval_merged.json with MMSegmentation's pascal_context.py, "
         "which writes SegmentationClassContext and ImageSets/SegmentationContext into VOCdevkit/VOC2010.",
         config_option="num_classes",
+        sniff=dataset_with("/segmentationclasscontext/"),
         own_names=OWN_NAMES,
     )
 }

@@ -8,6 +8,7 @@ from datasets import ClassLabel, Image, Value
 from hfvision.errors import DataError
 from hfvision.formats.files.downloads import Download
 from hfvision.formats.files.file import File, only
+from hfvision.formats.files.listing import dataset_with
 from hfvision.formats.files.text import Line, read_lines, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.image_finder import folded, path_parts
@@ -123,6 +124,11 @@ def _columns(labels: Row, image: File, trimap: File, head: File | None, target_t
 
 DATASETS = {
     "oxford_pet": Declaration(
-        read, "label, semantic, boxes", _DOWNLOADS, config_option="target_type", own_names="oxford-iiit-pet"
+        read,
+        "label, semantic, boxes",
+        _DOWNLOADS,
+        config_option="target_type",
+        own_names="oxford-iiit-pet",
+        sniff=dataset_with("/trimaps/", r"/(trainval|test)\.txt$"),
     )
 }

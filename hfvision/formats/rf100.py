@@ -17,6 +17,7 @@ from hfvision.formats.coco.readers import read_objects
 from hfvision.formats.files import limits
 from hfvision.formats.files.downloads import HUB, Download
 from hfvision.formats.files.file import Bytes, File
+from hfvision.formats.files.listing import Fit, Listing
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.splits import USUAL_SPLITS, group_by_split, split_of
 from hfvision.formats.records.class_names import distinct_names
@@ -167,6 +168,11 @@ _PEIXOS = [
 ]
 
 
+def sniff(listing: Listing) -> Fit:
+    """A Parquet file ends with the names of its columns."""
+    return Fit.FORMAT.when(listing.shows(".parquet", "objects", "bbox", "category"))
+
+
 DATASETS = {
     "rf100": Declaration(
         read,
@@ -176,6 +182,7 @@ DATASETS = {
         how_to_get=f"To download one instead, give its name as the config or as `dataset`: {', '.join(_OFFICIAL)}.",
         config_option="dataset",
         configs=tuple(_OFFICIAL),
+        sniff=sniff,
     ),
     "rf100_peixos": Declaration(partial(read_objects, "masks"), "boxes, masks", _PEIXOS),
 }

@@ -8,6 +8,7 @@ from datasets import ClassLabel
 from hfvision.errors import DataError
 from hfvision.formats.files.downloads import Download
 from hfvision.formats.files.file import File, only
+from hfvision.formats.files.listing import dataset_with
 from hfvision.formats.files.text import read_lines, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.records.class_names import given_classes
@@ -67,4 +68,8 @@ _DOWNLOADS = [
 ]
 
 
-DATASETS = {"stl10": Declaration(read, "label", _DOWNLOADS, own_names="stl10.*")}
+DATASETS = {
+    "stl10": Declaration(
+        read, "label", _DOWNLOADS, own_names="stl10.*", sniff=dataset_with(r"/(train|test|unlabeled)_x\.bin$")
+    )
+}

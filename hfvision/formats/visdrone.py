@@ -6,6 +6,7 @@ from datasets import Value
 
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
+from hfvision.formats.files.listing import Fit, Listing
 from hfvision.formats.files.text import Line, number, read_label_lines, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.label_files import find_label_files
@@ -58,11 +59,16 @@ def _object(line: Line) -> Object:
     return upright(box, category, iscrowd=iscrowd, truncation=truncation, occlusion=occlusion)
 
 
+def sniff(listing: Listing) -> Fit:
+    return Fit.FORMAT.when(listing.shows(".txt", r"\A\s*(-?[\d.]+, ?){7}-?\d+,?\s*$"))
+
+
 DATASETS = {
     "visdrone": Declaration(
         read,
         "boxes",
         splits=USUAL_SPLITS,
+        sniff=sniff,
         how_to_get="Get VisDrone2019-DET-train.zip and the other splits from "
         "https://github.com/VisDrone/VisDrone-Dataset, and put them into one folder, unpacked or not.",
     ),

@@ -28,6 +28,7 @@ class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             that change places in a mirror. All count from 0.
         unknown: Those of "category_ids" and "flip_pairs" that are empty because they were lost or never stated,
             and not because there are none. Whatever needs them warns.
+        things: In a panoptic dataset, the classes whose segments are objects. The others are stuff.
         pixels: How images are read: as 8-bit RGB, or with the bands and the dtype that their files have.
         rasters: The name and the kind of each further raster: "image", "continuous", "depth" or "labels".
     """
@@ -43,6 +44,7 @@ class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     skeleton: Pairs = ()
     flip_pairs: Pairs = ()
     unknown: tuple[str, ...] = ()
+    things: tuple[str, ...] = ()
     pixels: Pixels = "rgb"
     rasters: tuple[tuple[str, RasterRole], ...] = ()
 

@@ -121,7 +121,7 @@ class Batch:
 
         The pixels are rescaled and normalised as the processor says, but not resized. Crowds are left out. MaskFormer
         and Mask2Former get `mask_labels` and `class_labels`: a mask for each class of a semantic mask, or else for each
-        object.
+        object. A panoptic dataset gives one for each object and one for each class of stuff.
         """
         return model_inputs(self, processor)
 

@@ -83,11 +83,19 @@ def _warn_unless_reduced(batch: "Batch") -> None:
 def _mask_labels(batch: "Batch") -> dict[str, list[torch.Tensor]]:
     """For each image, (N, H, W) float32 masks and their (N,) classes."""
     if batch.semantic is not None:
-        classes = _present_classes(batch.semantic, [history.ignore_index for history in batch._unpickled()[1]])
+        metainfo, histories = batch._unpickled()
+        things = (
+            [metainfo.classes.index(name) for name in metainfo.things]
+            if metainfo and "masks" in batch.targets[0]
+            else []
+        )
+        classes = _present_classes(batch.semantic, [[history.ignore_index, *things] for history in histories])
         masks = [plane == own[:, None, None] for plane, own in zip(batch.semantic, classes, strict=True)]
+        if things:
+            classes = list(map(torch.cat, zip(_of_single_objects(batch, "labels"), classes, strict=True)))
+            masks = list(map(torch.cat, zip(_of_single_objects(batch, "masks"), masks, strict=True)))
     elif "masks" in batch.targets[0]:
-        kept = [(target, single_objects(target)) for target in batch.targets]
-        classes, masks = ([target[name][single] for target, single in kept] for name in ("labels", "masks"))
+        classes, masks = _of_single_objects(batch, "labels"), _of_single_objects(batch, "masks")
     elif "boxes" in batch.targets[0]:
         raise ValueError("This model trains on masks, and the objects have only boxes. Build them with their masks.")
     else:
@@ -95,14 +103,21 @@ def _mask_labels(batch: "Batch") -> dict[str, list[torch.Tensor]]:
     return {"mask_labels": [own.float() for own in masks], "class_labels": classes}
 
 
-def _present_classes(semantic: torch.Tensor, ignored: list[Any]) -> list[torch.Tensor]:
+def _of_single_objects(batch: "Batch", field: str) -> list[torch.Tensor]:
+    return [target[field][single_objects(target)] for target in batch.targets]
+
+
+def _present_classes(semantic: torch.Tensor, ignored: list[list[int]]) -> list[torch.Tensor]:
     """The (N,) int64 labels in each of (B, H, W) masks. Their number decides shapes, so this must wait for a GPU."""
     if semantic.dtype == torch.uint8:
         is_there = torch.zeros((len(semantic), 256), dtype=torch.bool, device=semantic.device)
         found = [own.nonzero()[:, 0] for own in is_there.scatter_(1, semantic.flatten(1).long(), True).cpu()]
     else:
         found = [plane.unique().cpu() for plane in semantic]
-    return [beside(semantic, own[own != ignore], torch.int64) for own, ignore in zip(found, ignored, strict=True)]
+    return [
+        beside(semantic, own[~torch.isin(own, torch.tensor(ignore))], torch.int64)
+        for own, ignore in zip(found, ignored, strict=True)
+    ]
 
 
 def _fills_its_canvas(history: History) -> bool:

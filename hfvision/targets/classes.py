@@ -60,6 +60,7 @@ def _renumbered(metainfo: Metainfo, names: tuple[str, ...], renamed: Mapping[str
         metainfo,
         classes=names,
         palette=tuple(metainfo.palette[label] for label in kept),
+        things=tuple(name for name in names if name in {renamed.get(old, old) for old in metainfo.things}),
         category_ids=tuple(metainfo.category_ids[label] for label in kept if metainfo.category_ids),
         label_map={source: new_label.get(label, metainfo.ignore_index) for source, label in label_map.items()},
     )
@@ -103,6 +104,7 @@ def extended(old: Metainfo, new: Metainfo) -> Metainfo:
         classes=classes,
         palette=with_classes(old.task, classes, palette).palette,
         category_ids=ids if has_ids else (),
+        things=tuple(dict.fromkeys((*old.things, *new.things))),
         unknown=tuple(sorted({*old.unknown, *lost})),
     )
 
@@ -166,6 +168,7 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
         unknown=tuple(sorted(unknown)),
         pixels="native" if any(part.pixels == "native" for part in parts) else "rgb",
         rasters=first.rasters,
+        things=tuple(dict.fromkeys(name for part in parts for name in part.things)),
     )
 
 

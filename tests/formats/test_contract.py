@@ -16,7 +16,9 @@ from typer.testing import CliRunner
 import hfvision
 from hfvision import transforms as T
 from hfvision.cli import app
+from hfvision.formats.files.tree import FileTree
 from hfvision.formats.registry.catalog import DATASETS
+from hfvision.formats.registry.recognising import recognised
 from tests.support.formats import WRITERS
 from tests.support.images import save
 from tests.support.processes import run_python
@@ -137,6 +139,12 @@ def test_stock_readers_read_every_dataset_without_hfvision(made, tmp_path):
             first_frames = [item.image.reshape(-1, *item.size, 3)[0] for item in hfvision.stream(folder, split)]
             assert sums == [int(frame.sum()) for frame in first_frames]
         assert json.loads(line).keys() == truth.splits.keys()
+
+
+@each_name
+def test_auto_knows_the_format(made, name):
+    usual = {"rf100_peixos": "coco_segmentation"}
+    assert usual.get(name, name) in recognised(FileTree.scan(made[name][0]))
 
 
 @each_name

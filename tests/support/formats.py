@@ -411,3 +411,149 @@ def visdrone(root):
         "extras": {"truncation": [0, 1], "occlusion": [0, 2]},
     }
     return Truth(hfvision.ImageWithBoxes, {"validation": [sample]})
+
+
+def block_ring(number):
+    left, top, right, bottom = block_box(number)
+    return [[left, top], [right, top], [right, bottom], [left, bottom]]
+
+
+def owl_and_hen(root, path="{split}/a{seed}.jpg", masks=True):
+    """Writes an image for each split, on which the annotations are to show an owl on block 0 and a hen on block 1."""
+    facts = {"boxes": [block_box(0), block_box(1)], "names": ["owl", "hen"]} | (
+        {"masks": block_masks(0, 1)} if masks else {}
+    )
+    splits = {"train": "train", "validation": "val"}.items()
+    return Truth(
+        hfvision.ImageWithBoxes,
+        {
+            split: [{"image": photo(root / path.format(split=word, seed=seed), seed)} | facts]
+            for seed, (split, word) in enumerate(splits)
+        },
+    )
+
+
+def labelme_json(*shapes, **more):
+    """A shape is a label, a shape_type, points and maybe further fields."""
+    shapes = [
+        {"label": label, "points": points, "shape_type": kind, **dict(*own)} for label, kind, points, *own in shapes
+    ]
+    return json.dumps(
+        {"version": "5.4.1", "flags": {}, "shapes": shapes, "imageHeight": HEIGHT, "imageWidth": WIDTH} | more
+    )
+
+
+@writes("labelme")
+def labelme(root):
+    for seed, word in enumerate(("train", "val")):
+        shapes = ("owl", "rectangle", block_ring(0)[::-2]), ("hen", "polygon", block_ring(1))
+        save(root / f"{word}/a{seed}.json", labelme_json(*shapes, imagePath=f"..\\{word}\\a{seed}.jpg"))
+    return owl_and_hen(root)
+
+
+@writes("cvat")
+def cvat(root):
+    shapes = '<box label="owl" xtl="2" ytl="1" xbr="9" ybr="6"/>'
+    shapes += '<mask label="hen" rle="0, 49" left="11" top="3" width="7" height="7"/>'
+    images = (
+        f'<image id="{seed}" name="a{seed}.jpg" subset="{word}" width="{WIDTH}" height="{HEIGHT}">{shapes}</image>'
+        for seed, word in enumerate(("Train", "Validation"))
+    )
+    save(root / "annotations.xml", f"<annotations><version>1.1</version>\n{chr(10).join(images)}\n</annotations>")
+    return owl_and_hen(root, "images/a{seed}.jpg")
+
+
+def studio_result(name, **value):
+    return {"id": name, "from_name": "label", "original_width": WIDTH, "original_height": HEIGHT, "value": value}
+
+
+def percent(points):
+    return (np.multiply(points, 100) / (WIDTH, HEIGHT)).tolist()
+
+
+@writes("label_studio")
+def label_studio(root):
+    (x, y), (width, height) = percent([(2, 1), (7, 5)])
+    results = [
+        studio_result("p", x=x, y=y, width=width, height=height, rotation=0, rectanglelabels=["owl"]),
+        studio_result("q", points=percent(block_ring(1)), polygonlabels=["hen"]),
+    ]
+    for seed, word in enumerate(("train", "val")):
+        task = {
+            "id": seed,
+            "data": {"image": f"/data/upload/3/0a1b2c3d-a{seed}.jpg"},
+            "annotations": [{"result": results}],
+        }
+        save(root / f"{word}.json", json.dumps([task]))
+    return owl_and_hen(root, "images/a{seed}.jpg")
+
+
+@writes("box_csv")
+def box_csv(root):
+    for seed, word in enumerate(("train", "val")):
+        rows = (f"a{seed}.jpg,{WIDTH},{HEIGHT},{rest}\n" for rest in ("owl,2,1,9,6", "hen,11,3,18,10"))
+        save(root / f"{word}/_annotations.csv", "filename,width,height,class,xmin,ymin,xmax,ymax\n" + "".join(rows))
+    return owl_and_hen(root, masks=False)
+
+
+@writes("kitti")
+def kitti(root):
+    for seed, word in enumerate(("train", "val")):
+        rows = (
+            f"{start} 1.5 1.6 3.9 -2.7 1.7 13.2 -1.57\n"
+            for start in ("owl 0.00 0 -1.5 2 1 9 6", "hen 0.25 2 1.8 11 3 18 10")
+        )
+        save(root / f"{word}/label_2/a{seed}.txt", "".join(rows))
+        save(root / f"{word}/calib/a{seed}.txt", "P0: 7.2e+02 0 6.0e+02\n")
+    return owl_and_hen(root, "{split}/image_2/a{seed}.png", masks=False)
+
+
+@writes("lvis")
+def lvis(root):
+    for seed, word in enumerate(("train", "val")):
+        image = {
+            "id": seed,
+            "coco_url": f"http://host.example/{word}2017/a{seed}.jpg",
+            "height": HEIGHT,
+            "width": WIDTH,
+        }
+        document = {
+            "images": [image | {"neg_category_ids": [9], "not_exhaustive_category_ids": [3, 5]}],
+            "annotations": [
+                {
+                    "id": own + 1,
+                    "image_id": seed,
+                    "category_id": category,
+                    "segmentation": [np.ravel(block_ring(own)).tolist()],
+                }
+                for own, category in enumerate((5, 3))
+            ],
+            "categories": [{"id": number, "name": name} for number, name in ((3, "hen"), (5, "owl"), (9, "yak"))],
+        }
+        save(root / f"lvis_v1_{word}.json", json.dumps(document))
+    return owl_and_hen(root, "{split}2017/a{seed}.jpg")
+
+
+@writes("coco_panoptic")
+def coco_panoptic(root):
+    """Two of the ids differ only beyond 16 bits."""
+    truth, ids = owl_and_hen(root, "{split}2017/a{seed}.jpg"), blocks([300, 7, 7 + 2**16, 0], dtype=np.int32)
+    segments = [
+        {"id": own, "category_id": category, "iscrowd": 0} for own, category in ((300, 90), (7, 5), (7 + 2**16, 3))
+    ]
+    for seed, word in enumerate(("train", "val")):
+        document = {
+            "images": [{"id": seed, "file_name": f"a{seed}.jpg"}],
+            "annotations": [{"image_id": seed, "file_name": f"a{seed}.png", "segments_info": segments}],
+            "categories": [
+                {"id": own, "name": name, "isthing": int(own < 90)}
+                for own, name in ((3, "hen"), (5, "owl"), (90, "sky"))
+            ],
+        }
+        save(root / f"annotations/panoptic_{word}2017.json", json.dumps(document))
+        colors = np.dstack([ids >> shift & 255 for shift in (0, 8, 16)]).astype(np.uint8)
+        save(root / f"annotations/panoptic_{word}2017/a{seed}.png", encode(colors, "PNG"))
+    return Truth(
+        hfvision.ImageWithMasks,
+        {split: [own | {"semantic": blocks([2, 1, 0, 255])}] for split, (own,) in truth.splits.items()},
+    )

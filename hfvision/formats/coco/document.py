@@ -77,6 +77,7 @@ class Category(msgspec.Struct):
     color: msgspec.Raw = NULL
     keypoints: Any = None
     skeleton: Any = None
+    isthing: Any = None
 
 
 class Document(msgspec.Struct):

@@ -23,12 +23,18 @@ from hfvision.formats.matching.splits import PathOption, by_split, group_by_spli
 from hfvision.formats.records.findings import Place, collecting, leaving_out, reject, warn_or_note
 from hfvision.shards.split_names import SPLIT_WORDS
 
-Kind = Literal["instances", "person_keypoints", "captions"]
+Kind = Literal["instances", "person_keypoints", "captions", "panoptic"]
 Year = Literal[2014, 2017] | None
 
-_MARKS = {"instances": "a category_id", "person_keypoints": "keypoints", "captions": "a caption"}
+_MARKS = {
+    "instances": "a category_id",
+    "person_keypoints": "keypoints",
+    "captions": "a caption",
+    "panoptic": "segments_info",
+}
 _OFFICIAL = re.compile(r"(instances|captions|person_keypoints|panoptic|stuff|image_info)_([a-z-]+)(\d{4})")
 _USUAL = re.compile(rf"(instances|captions|person_keypoints|panoptic|stuff)_(default|{'|'.join(SPLIT_WORDS)})\d*")
+_LVIS = re.compile(r"lvis_v[\d.]+_\w+")
 _ANN_FILE_REMEDY = (
     'Choose with ann_file (--ann-file): one file, or one a split as in {"train": ..., "validation": ...}.'
 )
@@ -126,6 +132,10 @@ def _named_split(file: File) -> str | None:
     return split_of(f"{file.folder}/{file.stem}")
 
 
+def _is_official(file: File) -> bool:
+    return bool(_OFFICIAL.fullmatch(file.stem) or _LVIS.fullmatch(file.stem))
+
+
 def _may_hold(stem: str, kind: Kind, year: int | None) -> bool:
     if not (official := _OFFICIAL.fullmatch(stem)):
         return True
@@ -136,6 +146,9 @@ def _holds(document: Document, kind: Kind) -> bool:
     annotations = document.annotations or ()
     if not annotations:
         return True
+    is_panoptic = bool(document.annotation_extras) and "segments_info" in document.annotation_extras[0]
+    if is_panoptic or kind == "panoptic":
+        return is_panoptic and kind == "panoptic"
     if kind == "person_keypoints":
         return any(len(annotation.keypoints) > len("null") for annotation in annotations)
     return (annotations[0].caption is not None) if kind == "captions" else not _is_caption(annotations[0])
@@ -176,7 +189,7 @@ def find_images(
         folder = folders.get(name)
         images, missing = _match(split, finders[folder], near=split.file.folder if folder is None else "")
         explain = partial(_missing, split, len(missing), finders[folder], folder or str(files.root))
-        if missing and not (all_wanted or any(images) or not _OFFICIAL.fullmatch(split.file.stem)):
+        if missing and not (all_wanted or any(images) or not _is_official(split.file)):
             absent[name] = explain(missing[0])
             continue
         for number in missing:

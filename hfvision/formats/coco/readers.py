@@ -13,6 +13,7 @@ from hfvision.formats.coco.entries import Entry, entries, id_type
 from hfvision.formats.coco.keypoints import Keypoints
 from hfvision.formats.coco.layout import SplitFile, Year, find_images, find_splits
 from hfvision.formats.coco.objects import ObjectReader, rotation_and_rest
+from hfvision.formats.files.file import File
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.splits import PathOption
 from hfvision.formats.records.contents import Contents, Record
@@ -37,9 +38,23 @@ def read_objects(
 ) -> Contents:
     """`detail` is what an object has beside its box."""
     splits = find_splits(files, ann_file, "person_keypoints" if detail == "keypoints" else "instances", year)
+    images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
+    return object_contents(detail, files, splits, images, exif_orientation, rotated_boxes, ignore_iscrowd)
+
+
+def object_contents(
+    detail: Literal["boxes", "masks", "keypoints"],
+    files: FileTree,
+    splits: dict[str, SplitFile],
+    images: dict[str, list[File | None]],
+    exif_orientation: ExifOrientation,
+    rotated_boxes: bool = False,
+    ignore_iscrowd: bool = False,
+    id_lists: Collection[str] = (),
+) -> Contents:
+    """`id_lists` are the fields of images that list category ids."""
     classes = unify_classes(splits)
     keypoints = Keypoints(splits.values()) if detail == "keypoints" else None
-    images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
     read = [splits[name] for name in images]
     _warn_of_split_fields(splits)
     image_ids = id_type(image.id for split in read for image in split.document.images)
@@ -47,7 +62,7 @@ def read_objects(
 
     with_extras = (zip(split.annotations, split.document.annotation_extras, strict=False) for split in read)
     extra_fields = ExtraFields((rotation_and_rest(*pair)[1] for pairs in with_extras for pair in pairs), files.root)
-    image_fields = _image_fields(read, files, extra_fields.features)
+    image_fields = image_fields_of(read, files, extra_fields.features, id_lists)
     fields = keypoint_fields(len(keypoints)) if keypoints else mask_fields() if detail == "masks" else {}
     metainfo = keypoints.described(classes.metainfo) if keypoints else classes.metainfo
     if rotated_boxes:
@@ -68,8 +83,12 @@ def _warn_of_split_fields(splits: dict[str, SplitFile]) -> None:
         warn_of_split_fields(train.document.image_extras, train.file)
 
 
-def _image_fields(splits: Iterable[SplitFile], files: FileTree, taken: Collection[str] = ()) -> ExtraFields:
-    return ExtraFields((extras for split in splits for extras in split.document.image_extras), files.root, taken)
+def image_fields_of(
+    splits: Iterable[SplitFile], files: FileTree, taken: Collection[str] = (), id_lists: Collection[str] = ()
+) -> ExtraFields:
+    return ExtraFields(
+        (extras for split in splits for extras in split.document.image_extras), files.root, taken, id_lists
+    )
 
 
 def read_captions(
@@ -83,7 +102,7 @@ def read_captions(
     splits = find_splits(files, ann_file, "captions", year)
     images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
     ids = id_type(image.id for name in images for image in splits[name].document.images)
-    image_fields = _image_fields(splits.values(), files)
+    image_fields = image_fields_of(splits.values(), files)
     _warn_of_split_fields(splits)
     for split in splits.values():
         if lost := {name for extras in split.document.annotation_extras for name in extras}:

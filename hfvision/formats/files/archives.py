@@ -151,6 +151,14 @@ class _ZipMember:
                 # Without a count, it would inflate all that there is, whatever size the archive has declared.
                 return member.read(self.info.file_size + 1)
 
+    def excerpts(self, length: int) -> list[bytes]:
+        if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+            return [b""]
+        with _explained(f"{self.info.filename} in {self.archive.file}"):
+            archive = _open_zip(self.archive.source, self.archive.file.changed, os.getpid())
+            with archive.open(self.info) as member:
+                return [member.read(3 * length)]
+
 
 def _check_inflation(packed: int, unpacked: int, free: int) -> None:
     if unpacked > max(packed * limits.INFLATION, free):

@@ -18,6 +18,8 @@ class Member(Protocol):
 
     def read(self) -> bytes: ...
 
+    def excerpts(self, length: int) -> list[bytes]: ...
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -32,6 +34,13 @@ class Span:
             file.seek(self.offset)
             return file.read(self.size)
 
+    def excerpts(self, length: int) -> list[bytes]:
+        """Its start, its middle and its end."""
+        if self.size <= 3 * length:
+            return [self.read()]
+        starts = 0, (self.size - length) // 2, self.size - length
+        return [Span(self.path, self.offset + start, length).read() for start in starts]
+
 
 @dataclass(frozen=True, slots=True)
 class Bytes:
@@ -39,6 +48,9 @@ class Bytes:
 
     def read(self) -> bytes:
         return self.data
+
+    def excerpts(self, length: int) -> list[bytes]:
+        return [self.data[: 3 * length]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +101,10 @@ class File:
             if error.errno is None:  # of a remote archive, and no fault of this file
                 raise
             raise DataError(f"{self} cannot be read: {error.strerror}. Check the file and its permissions.") from None
+
+    def excerpts(self, length: int) -> list[bytes]:
+        """Three times that many of its bytes, the first among them, from wherever they are cheap to read."""
+        return (self.member or Span(self.location, 0, self.size)).excerpts(length)
 
     def array(self) -> np.ndarray:
         """The bytes as a read-only uint8 array, mapped where they lie on disk as they are."""

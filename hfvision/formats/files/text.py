@@ -142,6 +142,10 @@ class Table:
         next(rows, None)
         return rows
 
+    def without_header(self) -> Iterator[tuple[Line, list[str]]]:
+        """All rows, of a table whose first is none."""
+        return self._rows()
+
     def _rows(self) -> Iterator[tuple[Line, list[str]]]:
         lines = (f"{line}\n" for line in (*self._lines, ""))
         reader, start = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True), 1

@@ -26,12 +26,17 @@ _NO_IMAGES = re.compile(r"\.(txt|csv|tsv|jsonl?|xml|ya?ml|md|html?|pdf|py|ipynb|
 
 
 class Labelled(NamedTuple):
-    """An image, the name of its class if it has one, the place that says so, and the other cells of its row."""
+    """An image, the names of its classes, the place that says so, and the other cells of its row."""
 
     image: File
-    label: str | None
+    labels: tuple[str, ...]
     place: object
     extras: Mapping[str, Any] = {}
+
+    @property
+    def label(self) -> str | None:
+        """If it has just one."""
+        return self.labels[0] if len(self.labels) == 1 else None
 
 
 def from_folders(files: FileTree, images: list[File]) -> dict[str, list[Labelled]]:
@@ -125,8 +130,8 @@ def _by_top_folder(paths: list[tuple[list[str], File]]) -> tuple[str, _Tops]:
 def _with_classes(tops: _Tops, known: set[str]) -> list[Labelled]:
     """A lone folder such as test/images holds unlabelled images, unless it is `known` as a class."""
     if len(tops) == 1 and (top := next(iter(tops))) not in known and (top in ("", *IMAGE_FOLDERS) or split_of(top)):
-        return [Labelled(file, None, file) for _, file in tops[top]]
+        return [Labelled(file, (), file) for _, file in tops[top]]
     if loose := tops.get(""):
         message = f"Left out {len(loose)} image(s) that lie beside the folders of the classes, such as {loose[0][1]}."
         warn_or_note("left_out", loose[0][1], message)
-    return [Labelled(file, plain_name(top), file) for top in sorted(tops) if top for _, file in tops[top]]
+    return [Labelled(file, (plain_name(top),), file) for top in sorted(tops) if top for _, file in tops[top]]

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from datasets import ClassLabel
-
 from hfvision.errors import DataError
 from hfvision.formats.files.downloads import HUB, Download
 from hfvision.formats.files.file import File, only
+from hfvision.formats.files.listing import Fit, Listing, dataset_with
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.image_folder.folders import Labelled, from_folders
-from hfvision.formats.image_folder.tables import from_tables
+from hfvision.formats.image_folder.label_lists import from_lists, with_imagenet_labels
+from hfvision.formats.image_folder.tables import TableOptions, from_tables
 from hfvision.formats.matching.lists import PairFinder
 from hfvision.formats.matching.pairing import Pair
 from hfvision.formats.matching.split_lists import splits_from_loose_lists
@@ -18,13 +18,12 @@ from hfvision.formats.records.class_names import Classes, given_classes, label_f
 from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.extra_fields import ExtraFields
 from hfvision.formats.records.findings import read_valid, warn_or_note
-from hfvision.formats.records.images import ExifOrientation, Sample, fixed_columns, image_files, image_records
+from hfvision.formats.records.images import ExifOrientation, Sample, fixed_columns, image_files
 from hfvision.formats.records.in_place import image_options
+from hfvision.formats.records.labels import labelled_contents, target_column
 from hfvision.formats.records.leaks import warn_of_split_fields
 from hfvision.formats.registry.declaration import Declaration, Options
 from hfvision.items.linked import TIFF_SUFFIXES
-from hfvision.items.metainfo import with_classes
-from hfvision.shards.schema import image_features
 from hfvision.shards.split_names import standard_name
 
 
@@ -33,18 +32,25 @@ def read_folder(
     *,
     ann_file: PathOption = None,
     file_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | list[str] | None = None,
+    label_separator: str | None = None,
+    multilabel: bool = False,
     classes: Classes = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     images = image_files(files)
-    splits, listed = from_tables(files, images, ann_file, file_column, label_column) or (
-        from_folders(files, images),
-        set(),
-    )
+    options = TableOptions(file_column, label_column, label_separator, multilabel)
+    # A table of a usual name outranks a list of one.
+    lists = from_lists(files, images, ann_file) if ann_file and not (file_column or label_column) else None
+    tables = None if lists else from_tables(files, images, ann_file, options)
+    if not tables and (lists := lists or from_lists(files, images, None)):
+        names = given_classes(files, classes, "classes.txt") or _class_names(lists, set())
+        return _contents(files, lists, names, exif_orientation, multilabel)
+    splits, listed = tables or (with_imagenet_labels(files, from_folders(files, images)), set())
     if list(splits) == ["train"] and ann_file is None:
         splits = _by_loose_lists(files, splits["train"]) or splits
-    return _contents(files, splits, given_classes(files, classes) or _class_names(splits, listed), exif_orientation)
+    names = given_classes(files, classes) or _class_names(splits, listed)
+    return _contents(files, splits, names, exif_orientation, multilabel or isinstance(label_column, list))
 
 
 def _by_loose_lists(files: FileTree, entries: list[Labelled]) -> dict[str, list[Labelled]]:
@@ -78,7 +84,11 @@ def read_eurosat(files: FileTree) -> Contents:
 
 
 def _contents(
-    files: FileTree, splits: dict[str, list[Labelled]], classes: tuple[str, ...], exif_orientation: ExifOrientation
+    files: FileTree,
+    splits: dict[str, list[Labelled]],
+    classes: tuple[str, ...],
+    exif_orientation: ExifOrientation,
+    multilabel: bool = False,
 ) -> Contents:
     if not classes:
         _check_unlabelled(files)
@@ -86,21 +96,19 @@ def _contents(
     label_of = label_finder(classes)
     extra_fields = ExtraFields((entry.extras for own in splits.values() for entry in own), files.root)
 
-    def label(name: str | None, place: object) -> int | None:
-        if name is None:
-            return None
+    multilabel = multilabel or any(len(entry.labels) > 1 for own in splits.values() for entry in own)
+
+    def label(name: str, place: object) -> int:
         return label_of(int(name) if _is_number(name) and name not in classes else name, place)
 
     def sample(entry: Labelled) -> Sample:
-        return Sample(
-            entry.image, fixed_columns(label=label(entry.label, entry.place), **extra_fields.of(entry.extras))
-        )
+        target = target_column((label(name, entry.place) for name in entry.labels), multilabel)
+        return Sample(entry.image, fixed_columns(**target, **extra_fields.of(entry.extras)))
 
     samples = {
         split: read_valid(own, sample, "bad_annotation", lambda entry: entry.place) for split, own in splits.items()
     }
-    features = image_features(label=ClassLabel(names=list(classes)), **extra_fields.features)
-    return Contents(features, with_classes("classification", classes), image_records(samples, exif_orientation))
+    return labelled_contents(classes, multilabel, samples, extra_fields.features, exif_orientation)
 
 
 def _check_unlabelled(files: FileTree) -> None:
@@ -123,8 +131,8 @@ def _is_number(name: str) -> bool:
 
 def _class_names(splits: dict[str, list[Labelled]], listed: set[str]) -> tuple[str, ...]:
     """Sorted as text, as torchvision's ImageFolder does. A table's numbers are sorted as numbers."""
-    entries = [entry for found in splits.values() for entry in found if entry.label is not None]
-    names = listed | {entry.label for entry in entries if entry.label is not None}
+    entries = [entry for found in splits.values() for entry in found if entry.labels]
+    names = listed | {label for entry in entries for label in entry.labels}
     numbers = all(map(_is_number, names)) and not any(isinstance(entry.place, File) for entry in entries)
     return tuple(sorted(names, key=int if numbers else str))
 
@@ -146,7 +154,17 @@ def _eurosat_files(options: Options) -> list[Download]:
     ]
 
 
+def _sniff(listing: Listing) -> Fit:
+    return Fit.IMAGES.when(image_files(listing.files))
+
+
 DATASETS = {
-    "image_folder": Declaration(read_folder, "label"),
-    "eurosat": Declaration(read_eurosat, "label", _eurosat_files, own_names=r"2750|ds|eurosat(?!-.*txt).*"),
+    "image_folder": Declaration(read_folder, "label, labels", sniff=_sniff),
+    "eurosat": Declaration(
+        read_eurosat,
+        "label",
+        _eurosat_files,
+        own_names=r"2750|ds|eurosat(?!-.*txt).*",
+        sniff=dataset_with(r"/2750/|/sentinel_2/tif/|/eurosat-train\.txt$"),
+    ),
 }

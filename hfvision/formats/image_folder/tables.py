@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import pyarrow as pa
@@ -23,7 +23,7 @@ from hfvision.formats.records.findings import read_valid, remark, warn_or_note
 from hfvision.shards.split_names import standard_name
 
 _FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_name", "path", "filepath", "image_id", "id")
-_LABEL_COLUMNS = ("label", "class", "category", "class_name", "target")
+_LABEL_COLUMNS = ("label", "class", "category", "class_name", "target", "labels")
 _TABLE_NAMES = re.compile(
     r"(metadata|labels|_classes|(train|training|val|valid|validation|test)(_labels)?)\.csv|metadata\.(jsonl|parquet)",
     re.IGNORECASE,
@@ -33,12 +33,23 @@ _VALIDATION_FLAGS = dict.fromkeys(("true", "1", "yes"), "validation") | dict.fro
 _Row = dict[str, Any]
 
 
+class TableOptions(NamedTuple):
+    """A list as `label_column` names columns of 0 and 1, one for each class."""
+
+    file_column: str | None
+    label_column: str | list[str] | None
+    label_separator: str | None
+    multilabel: bool
+
+
 class _LabelTable:
     """Its rows are by `column_name`. `split` is the one that the user or its path gives it."""
 
-    def __init__(self, file: File, split: str | None, file_column: str | None, label_column: str | None) -> None:
-        self.file, self.split = file, split
-        self._chosen = {"file_column": file_column, "label_column": label_column}
+    def __init__(self, file: File, split: str | None, options: TableOptions) -> None:
+        self.file, self.split, self._options = file, split, options
+        self._flags = options.label_column if isinstance(options.label_column, list) else []
+        label_column = self._flags[0] if self._flags else options.label_column or None
+        self._chosen = {"file_column": options.file_column, "label_column": cast(str | None, label_column)}
         self._csv: Table | None = None
         if file.suffix in (".jsonl", ".parquet"):
             self._rows = [(line, {column_name(k): v for k, v in row.items()}) for line, row in _typed_rows(file)]
@@ -82,21 +93,27 @@ class _LabelTable:
             is_unlabelled = self.split in ("test", "unlabeled") and not self.has_labels
             names = self._column("file_column", _FILE_COLUMNS)
             labels = "" if is_unlabelled else self._column("label_column", _LABEL_COLUMNS)
-        others = [name for name in self.header if name not in (names, labels)]
+        flags = {column_name(name): plain_name(name) for name in self._flags if labels}
+        if lacking := flags.keys() - set(self.header):
+            raise DataError(f"{self.file} has no column {min(lacking)!r}. {choices(min(lacking), self.header)}")
+        others = [name for name in self.header if name not in (names, labels, *flags)]
         splits = _split_column([row for _, row in rows], others, self.split, is_alone)
         # The Hub marks the rows of a test split so.
         is_hidden = bool(labels) and all(str(row.get(labels)) == "-1" for _, row in rows)
 
         def read(line: Line, row: _Row) -> tuple[str | None, Labelled]:
             image = finder.find(str(row.get(names)), line, self.split).image
-            if (first := seen.setdefault(image, line)) != line:
+            if (first := seen.setdefault(image, line)) != line and not self._options.multilabel:
                 raise DataError(
-                    f"{line} names {image}, and so does {first}. Add the image that is meant, or keep one row."
+                    f"{line} names {image}, and so does {first}. Add the image that is meant, or keep one row. If each "
+                    "row adds a label, set multilabel=True."
                 )
-            label = _label(row.get(labels) if labels and not is_hidden else None, line)
-            extras = {name: value for name, value in row.items() if name not in (names, labels, splits, "")}
-            split = _stated_split(row, splits, line) or self.split or split_of("/".join(_folders(image, label)))
-            return split, Labelled(image, label, line, extras)
+            value = _flagged(row, flags, line) if flags else row.get(labels) if labels and not is_hidden else None
+            extras = {name: value for name, value in row.items() if name not in (names, labels, splits, "", *flags)}
+            entry = Labelled(image, _labels(value, self._options.label_separator, line), line, extras)
+            return _stated_split(row, splits, line) or self.split or split_of(
+                "/".join(_folders(image, entry.label))
+            ), entry
 
         return read_valid(rows, lambda row: read(*row), "bad_annotation", lambda row: row[0])
 
@@ -120,7 +137,7 @@ class _LabelTable:
 
 
 def from_tables(
-    files: FileTree, images: list[File], ann_file: PathOption, file_column: str | None, label_column: str | None
+    files: FileTree, images: list[File], ann_file: PathOption, options: TableOptions
 ) -> tuple[dict[str, list[Labelled]], set[str]] | None:
     """The splits, and the classes that the tables list apart from their rows. None if no table has labels."""
     if isinstance(ann_file, dict):
@@ -129,10 +146,10 @@ def from_tables(
         usual = (file for file in files if _TABLE_NAMES.fullmatch(file.name))
         chosen = [files.file_option("ann_file", ann_file)] if ann_file else usual
         found = {file: split_of(f"{file.folder}/{file.stem}") for file in chosen}
-    tables = [_LabelTable(file, split, file_column, label_column) for file, split in found.items()]
-    if not tables and (option := "file_column" if file_column else label_column and "label_column"):
+    tables = [_LabelTable(file, split, options) for file, split in found.items()]
+    if not tables and (option := next((name for name in options._fields[:3] if getattr(options, name)), None)):
         raise DataError(f"{option} is given, but {files.root} holds no table of a usual name. Name it with ann_file.")
-    if not (ann_file or label_column or any(table.has_labels for table in tables)):
+    if not (ann_file or options.label_column or any(table.has_labels for table in tables)):
         for table in tables:
             message = f"Left out {table.file}, since none of its columns is known as the label, so the folders count."
             warn_or_note("left_out", table.file, f"{message} To read it, name one with label_column.")
@@ -140,6 +157,7 @@ def from_tables(
     tables = tables if ann_file else _without_side_tables(tables)
     finder, seen = PairFinder(Pair(file, None, file.stem) for file in images), dict[File, Line]()
     entries = [entry for table in tables for entry in table.entries(finder, seen, len(tables) == 1)]
+    entries = _merged(entries) if options.multilabel else entries
     if not ann_file and all(table.is_typed for table in tables):
         entries = _named_by_folders(entries) + _beyond_tables(files, images, tables, seen)
     taken = {entry.image for _, entry in entries}
@@ -148,7 +166,17 @@ def from_tables(
     if not any(split for split, _ in entries):
         warn_if_merged({"/".join(_folders(entry.image, entry.label)) for _, entry in entries}, files.root)
     splits = group_by_split(entries, lambda entry: entry.image, "Name a file for each split with ann_file.")
-    return splits, {name for table in tables for name in table.classes.values()}
+    flags = map(plain_name, options.label_column) if isinstance(options.label_column, list) else ()
+    return splits, {*flags, *(name for table in tables for name in table.classes.values())}
+
+
+def _merged(entries: list[tuple[str | None, Labelled]]) -> list[tuple[str | None, Labelled]]:
+    """One entry for the rows of each image, with the other cells of the first."""
+    merged: dict[tuple[str | None, File], Labelled] = {}
+    for split, entry in entries:
+        first = merged.setdefault((split, entry.image), entry)
+        merged[split, entry.image] = first._replace(labels=tuple(dict.fromkeys((*first.labels, *entry.labels))))
+    return [(split, entry) for (split, _), entry in merged.items()]
 
 
 def _without_side_tables(tables: list[_LabelTable]) -> list[_LabelTable]:
@@ -167,9 +195,11 @@ def _named_by_folders(entries: list[tuple[str | None, Labelled]]) -> list[tuple[
     """Labels that are numbers get the names of their folders, if each has one of its own."""
     pairs = {(entry.label, entry.image.folder.rpartition("/")[2]) for _, entry in entries if entry.label}
     names = {label: plain_name(folder) for label, folder in pairs if label.isdecimal() and not split_of(folder, True)}
-    if not 1 < len(pairs) == len(names) == len(set(names.values()) - {""}):
+    if any(len(entry.labels) > 1 for _, entry in entries) or not 1 < len(pairs) == len(names) == len(
+        set(names.values()) - {""}
+    ):
         return entries
-    return [(split, entry._replace(label=names.get(entry.label or ""))) for split, entry in entries]
+    return [(split, entry._replace(labels=tuple(names[own] for own in entry.labels))) for split, entry in entries]
 
 
 def _beyond_tables(
@@ -200,17 +230,23 @@ def _json_row(line: Line) -> tuple[Line, _Row]:
         raise DataError(f"{line} is not one JSON object: {error}. Correct it, or take it out.") from None
 
 
-def _label(value: Any, line: Line) -> str | None:
-    if isinstance(value, list) and len(value) < 2:
-        value = value[0] if value else None
-    if isinstance(value, list | dict):
-        raise DataError(
-            f"{line} has several labels, {value}, and an image can have one. Keep one, or take the row out."
-        )
-    label = "" if value is None else re.sub(r"^(\d+)\.0+$", r"\1", plain_name(value))
-    if SPREADSHEET_ERROR.fullmatch(label):
-        raise DataError(f"{line} has a spreadsheet's error value, {label}, as its label. Correct it.")
-    return label or None
+def _flagged(row: _Row, flags: dict[str, str], line: Line) -> list[str]:
+    given = {name: row.get(column) for column, name in flags.items()}
+    values = {name: value.typed() if isinstance(value, Cell) else value for name, value in given.items()}
+    if odd := [name for name, value in values.items() if value not in (0, 1)]:
+        raise DataError(f"{line} has {given[odd[0]]!r} for {odd[0]!r}, not 0 or 1. Correct it.")
+    return [name for name, value in values.items() if value]
+
+
+def _labels(value: Any, separator: str | None, line: Line) -> tuple[str, ...]:
+    values = value.split(separator) if separator and isinstance(value, str) else value
+    values = values if isinstance(values, list) else [] if values is None else [values]
+    if any(isinstance(own, list | dict) for own in values):
+        raise DataError(f"{line} has {value} as its label, and not a name or a list of names. Correct it.")
+    labels = [re.sub(r"^(\d+)\.0+$", r"\1", plain_name(own)) for own in values if own is not None]
+    if errors := list(filter(SPREADSHEET_ERROR.fullmatch, labels)):
+        raise DataError(f"{line} has a spreadsheet's error value, {errors[0]}, as its label. Correct it.")
+    return tuple(dict.fromkeys(filter(None, labels)))
 
 
 def _folders(image: File, label: str | None) -> list[str]:

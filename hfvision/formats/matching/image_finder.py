@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File, split_path
@@ -26,10 +26,11 @@ class ImageFinder:
 
     def __init__(self, files: Iterable[File]) -> None:
         self._by_name: dict[str, list[File]] = defaultdict(list)
-        folders = set()
+        folders, self._suffixes = set(), set[str]()
         for file in files:
             self._by_name[folded(file.name).strip()].append(file)
             folders.add(file.folder)
+            self._suffixes.add(file.suffix)
         self._folder_names = {folded(folder.rpartition("/")[2]) for folder in folders}
         self._by_ending: dict[str, dict[tuple[str, ...], list[File]]] = {}
 
@@ -58,6 +59,28 @@ class ImageFinder:
         if len(files) > 1:
             raise DataError(f"{name!r} could be {' or '.join(map(str, files[:5]))}")
         return files[0] if files else None
+
+    def find_any_suffix(self, name: str, near: str, split: str | None) -> File | None:
+        """The same for a name that may lack its suffix."""
+        if file := self.find(name, near, split):
+            return file
+        files = [file for suffix in sorted(self._suffixes) if (file := self.find(name + suffix, near, split))]
+        if len(files) > 1:
+            raise DataError(f"{name!r} could be {' or '.join(map(str, files[:5]))}")
+        return files[0] if files else None
+
+    def required(self, names: Sequence[str], near: str, split: str | None, place: object) -> File:
+        """The file of the first of these names that has one. They stand at `place`."""
+        try:
+            file = next(filter(None, (self.find_any_suffix(name, near, split) for name in names)), None)
+        except DataError as error:
+            raise DataError(f"{place}: {error}. Name the folder with image_dir.").about("missing_image") from None
+        if file is None:
+            raise DataError(
+                f"{place} names {names[0]!r}, but there is no such image. Add it, take the entry out, or name the "
+                "images' folder with image_dir."
+            ).about("missing_image")
+        return file
 
     def _closest(self, parts: list[str], split: str | None) -> list[File]:
         """Of the files that may be meant, those whose paths share the most parts with the end of `parts`.

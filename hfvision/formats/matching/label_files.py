@@ -1,5 +1,7 @@
 """Finds the text file of each image, for the formats that have one line an object."""
 
+from collections.abc import Collection
+
 from hfvision.errors import DataError
 from hfvision.formats.files.file import File
 from hfvision.formats.files.tree import FileTree
@@ -11,7 +13,10 @@ from hfvision.formats.records.images import image_files
 _NO_LABELS = ("classes", "class_names", "labels", "readme", "license")
 
 
-def find_label_files(files: FileTree, image_dir: PathOption, ann_dir: PathOption) -> Pairs:
+def find_label_files(
+    files: FileTree, image_dir: PathOption, ann_dir: PathOption, other_folders: Collection[str] = ()
+) -> Pairs:
+    """`other_folders` have text files of the images' names that are no labels."""
     image_stems = {folded(file.stem) for file in image_files(files)}
 
     def images(found: list[File], folder_is_named: bool) -> Stems:
@@ -20,7 +25,7 @@ def find_label_files(files: FileTree, image_dir: PathOption, ann_dir: PathOption
         return plain_stems(found if folder_is_named else usual or found)
 
     def is_label(file: File, folder_is_named: bool) -> bool:
-        if file.folder_name == "meta":  # DOTA v2 has the origin of each image there
+        if file.folder_name in ("meta", *other_folders):  # DOTA v2 has the origin of each image there
             return False
         if folded(file.stem) in image_stems:
             return True

@@ -19,9 +19,9 @@ PathOption = str | dict[str, str] | None
 USUAL_SPLITS = ("train", "validation", "test")
 HELD_OUT = ("validation", "test")
 
-IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegimages"))
+IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegimages", "image_2"))
 LABEL_FOLDERS = frozenset(
-    ("labels", "label", "labeltxt", "annotations", "annotation", "annot", "ann", "ann_dir", "xmls", "xml")
+    ("labels", "label", "labeltxt", "annotations", "annotation", "annot", "ann", "ann_dir", "xmls", "xml", "label_2")
 )
 MASK_FOLDERS = frozenset(("masks", "mask", "segs", "gt", "groundtruth", "ground_truth", "segmentationclass"))
 ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS

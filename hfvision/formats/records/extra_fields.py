@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
-from datasets import Value
+from datasets import List, Value
 
+from hfvision.formats.files.documents import converted
 from hfvision.formats.records.findings import warn_or_note
 from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS
 
@@ -55,6 +56,8 @@ class _Column(NamedTuple):
             value = value.typed()
         if value is None:
             return self.fill
+        if self.dtype == "ids":
+            return converted(value, list[int], self.source)
         if self.dtype == "string" and not isinstance(value, str):
             return msgspec.json.encode(value).decode()
         return type(self.fill)(value)
@@ -64,9 +67,16 @@ class ExtraFields:
     """Each field gets the narrowest type that holds all its values: a flag, a whole number, a number or text.
 
     Lists and dicts become JSON text. A name that is taken, by us or in `taken`, gets "source_" before it.
+    The fields `id_lists` stay lists of whole numbers.
     """
 
-    def __init__(self, records: Iterable[Mapping[str, Any]], where: object, taken: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        records: Iterable[Mapping[str, Any]],
+        where: object,
+        taken: Collection[str] = (),
+        id_lists: Collection[str] = (),
+    ) -> None:
         kinds: dict[str, set[str]] = {}
         for record in records:
             for name, value in record.items():
@@ -82,11 +92,14 @@ class ExtraFields:
             name = source
             while name in _TAKEN or name in taken or (name != source and name in kinds):
                 name = f"source_{name}"
-            self._columns[name] = _column(source, kinds[source])
+            self._columns[name] = _Column(source, "ids", []) if source in id_lists else _column(source, kinds[source])
 
     @property
-    def features(self) -> dict[str, Value]:
-        return {name: Value(column.dtype) for name, column in self._columns.items()}
+    def features(self) -> dict[str, Any]:
+        return {
+            name: List(Value("int64")) if column.dtype == "ids" else Value(column.dtype)
+            for name, column in self._columns.items()
+        }
 
     def of(self, record: Mapping[str, Any]) -> dict[str, Any]:
         return {name: column.stored(record.get(column.source)) for name, column in self._columns.items()}

@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
     Attributes:
         declared, declared_in: The size that the annotations state, and where.
-        annotation: The file that has its objects.
+        annotation, places: The file that has its objects, or the place of each.
         mask: A file whose size tells which way up the annotations see the image.
         extra_bytes: About the size of the other columns.
     """
@@ -55,13 +55,20 @@ class Sample(NamedTuple):
     mask: File | None = None
     extra_bytes: int = 0
     annotation: File | None = None
+    places: Sequence[object] = ()
 
-    def object_place(self, number: int) -> Place:
+    def object_place(self, number: int) -> object:
+        if self.places:
+            return self.places[number]
         return Place(self.annotation or self.mask or self.image, f"object {number + 1}")
 
 
 def image_files(files: Iterable[File]) -> list[File]:
     return [file for file in files if _SUFFIXES.fullmatch(file.suffix)]
+
+
+def is_image_name(name: str) -> bool:
+    return bool(_SUFFIXES.fullmatch(f".{name.rpartition('.')[2].lower()}"))
 
 
 def is_unread_image(file: File) -> bool:

@@ -22,7 +22,9 @@ DATASETS: dict[str, Declaration] = {
     if module.name not in formats.SHARED
     for name, declaration in importlib.import_module(f"{formats.__name__}.{module.name}").DATASETS.items()
 }
-CATALOG = dict(DATASETS)
+AUTO = Declaration(lambda files: NotImplemented, "any, as the files show")
+"""Stands for the dataset that fits a folder, which takes its place before anything is read."""
+CATALOG = DATASETS | {"auto": AUTO}
 
 
 def known_name(name: str) -> str:
@@ -58,6 +60,8 @@ def register(
     if downloads and (callable(reader) or not all(map(is_checksum, downloads.values()))):
         raise ValueError("downloads maps addresses to checksums in hex, and goes with the name of a format.")
     base = Declaration(SampleReader(reader), "own") if callable(reader) else CATALOG[known_name(reader)]
+    if base is AUTO:
+        raise ValueError("register takes the name of one format. `hfvision check --data-dir DIR` tells which it is.")
     CATALOG[name] = replace(
         Declaration(partial(base.read, **base.checked_options(name, options)), base.task),
         downloads=[Download(url, checksum) for url, checksum in (downloads or {}).items()],

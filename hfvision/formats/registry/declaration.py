@@ -11,6 +11,7 @@ import msgspec
 
 from hfvision.errors import DataError, choices
 from hfvision.formats.files.downloads import Download
+from hfvision.formats.files.listing import Fit, Listing
 from hfvision.formats.matching.splits import in_order
 from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.in_place import ImageOptions
@@ -31,6 +32,8 @@ class Declaration:
         config_option, configs: The option that a config name of `load_dataset` sets, and its usual values.
         own_names: A pattern for the official folders and archives, to find them among those of other datasets.
         data_dir: The folder to read unless the user gives one.
+        sniff: Tells how well a folder fits.
+        format: Is shared by the names that read other parts of the same files. "auto" takes the first that fits.
     """
 
     read: Callable[..., Contents]
@@ -42,6 +45,8 @@ class Declaration:
     configs: tuple[str, ...] = ()
     own_names: str = ""
     data_dir: str | None = None
+    sniff: Callable[[Listing], Fit] | None = None
+    format: str = ""
 
     def files(self, options: Options) -> Sequence[Download]:
         return self.downloads(options) if callable(self.downloads) else self.downloads

@@ -1,6 +1,7 @@
 """A named dataset with its options, and where its files come from."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
@@ -12,7 +13,7 @@ import datasets
 import msgspec
 import xxhash
 
-from hfvision.errors import DataError, Tally, choices
+from hfvision.errors import DataError, Tally, choices, printable
 from hfvision.formats.files.downloads import MIRROR_VARIABLE, Fetcher
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.splits import in_order
@@ -22,8 +23,9 @@ from hfvision.formats.records.findings import Finding, collecting, counting, war
 from hfvision.formats.records.images import remark_on_unread_images
 from hfvision.formats.records.in_place import ImageOptions, loaded_with, reading_with
 from hfvision.formats.records.leaks import remark_on_leaks
-from hfvision.formats.registry.catalog import CATALOG, known_name
+from hfvision.formats.registry.catalog import AUTO, CATALOG, known_name
 from hfvision.formats.registry.declaration import Declaration, Options
+from hfvision.formats.registry.recognising import other_format, recognised
 from hfvision.formats.registry.samples import SampleReader
 from hfvision.garbage import no_garbage_collection
 from hfvision.shards.schema import for_stock_readers
@@ -40,6 +42,18 @@ def code_digest() -> str:
 
 def _shuffled(records: Sequence[Record]) -> list[Record]:
     return [records[n] for n in sorted(range(len(records)), key=lambda n: xxhash.xxh3_64_intdigest(n.to_bytes(8)))]
+
+
+def _recognised_name(data_dir: str | os.PathLike[str] | None) -> str:
+    if data_dir is None:
+        raise DataError(
+            "Give data_dir (--data-dir), the folder that holds the dataset, or the name of one to download."
+        )
+    with collecting("check"):  # the reader will tell of the folder's flaws
+        name, *others = recognised(FileTree.scan(Path(data_dir).expanduser().absolute()))
+    more = f" For its other annotations, name {' or '.join(others)}." if others else ""
+    print(printable(f"Reading {data_dir} as {name}.{more}"), file=sys.stderr)
+    return name
 
 
 def _with_image_options(contents: Contents, options: ImageOptions) -> Contents:
@@ -82,6 +96,8 @@ class SourceDataset:
                 "hfvision.stream reads a datasets.Dataset as it is, and hfvision.register names a reader of your own."
             )
         name = known_name(name)
+        if CATALOG[name] is AUTO:
+            name = _recognised_name(data_dir)
         declaration = CATALOG[name]
         checked = declaration.checked_options(name, {k: v for k, v in options.items() if k != "mirror"})
         data_dir = declaration.data_dir if data_dir is None else data_dir
@@ -124,9 +140,22 @@ class SourceDataset:
         if self._parsed is None:
             with no_garbage_collection(), counting(Tally()) as remarks, ExitStack() as stack:
                 findings = stack.enter_context(collecting("skip")) if self.skips else []
-                self._parsed = self._arranged(self._parse()), findings
+                try:
+                    self._parsed = self._arranged(self._parse()), findings
+                except DataError as error:
+                    raise self.with_other_format(error) from None
             remarks.warn()
         return self._parsed
+
+    def with_other_format(self, error: DataError) -> DataError:
+        """The same error, which also names the format of the files if that is another."""
+        if (
+            self._files is not None
+            and self.data_dir
+            and (hint := other_format(self.name, self._files)) not in str(error)
+        ):
+            error.args = (f"{error}{hint}",)
+        return error
 
     def _parse(self) -> Contents:
         files = self.find_files()

@@ -3,6 +3,7 @@
 from functools import partial
 
 from hfvision.formats.files.downloads import Download
+from hfvision.formats.files.listing import Fit, Listing
 from hfvision.formats.registry.declaration import Declaration, Options
 from hfvision.formats.voc.detection import read_detection
 from hfvision.formats.voc.segmentation import read_segmentation
@@ -27,9 +28,17 @@ def _downloads(options: Options) -> list[Download]:
     return [trainval, test] if year == 2007 else [trainval]
 
 
-_declare = partial(Declaration, downloads=_downloads, config_option="year", own_names=OWN_NAMES)
+def _sniff_boxes(listing: Listing) -> Fit:
+    return Fit.FORMAT.when(listing.shows(".xml", r"<annotation[\s>]"))
+
+
+def _sniff_masks(listing: Listing) -> Fit:
+    return Fit.FORMAT.when(listing.has(r"/segmentationclass(png)?/"))
+
+
+_declare = partial(Declaration, downloads=_downloads, config_option="year", own_names=OWN_NAMES, format="VOC")
 
 DATASETS = {
-    "voc_detection": _declare(read_detection, "boxes"),
-    "voc_segmentation": _declare(read_segmentation, "semantic, masks"),
+    "voc_detection": _declare(read_detection, "boxes", sniff=_sniff_boxes),
+    "voc_segmentation": _declare(read_segmentation, "semantic, masks", sniff=_sniff_masks),
 }

@@ -2,14 +2,13 @@
 
 import re
 import xml.etree.ElementTree as ElementTree
-from typing import Any, Literal, NamedTuple, NoReturn
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from typing import Any, Literal, NamedTuple
+from xml.etree.ElementTree import Element
 
 from datasets import Value
 
 from hfvision.errors import DataError
-from hfvision.formats.files import limits
+from hfvision.formats.files.documents import read_xml
 from hfvision.formats.files.file import File
 from hfvision.formats.files.text import number, whole_number
 from hfvision.formats.matching.image_finder import folded, path_parts
@@ -149,28 +148,3 @@ def _check_fields(parent: Element, place: Place, fields: dict[str, tuple[str, st
             is_error = strict or (path == "segmented" and text.lower() not in ("0.0", "1.0", "true", "false"))
             message = f"{place}: <{path}> is {meaning}, not {text[:40]!r}. Correct it."
             note("voc_structure", place, message, "error" if is_error else "warning")
-
-
-def read_xml(file: File) -> Element:
-    data = file.read(limits.ONE_IMAGES_ANNOTATION).lstrip(b" \t\r\n")
-    builder, parser = TreeBuilder(), expat.ParserCreate(namespace_separator="}")
-    open_tags: list[str] = []
-
-    def start(tag: str, attributes: object) -> None:
-        open_tags.append(tag.rpartition("}")[2].lower())
-        if len(open_tags) > limits.XML_DEPTH:
-            raise ValueError(f"it is nested more than {limits.XML_DEPTH} deep")
-        builder.start(open_tags[-1], {})
-
-    def reject_entity(name: str, *_: object) -> NoReturn:
-        raise ValueError(f"it has the entity {name[:40]!r}, and only XML's own are read")
-
-    parser.buffer_text = parser.specified_attributes = True
-    parser.StartElementHandler, parser.EndElementHandler = start, lambda _: builder.end(open_tags.pop())
-    parser.CharacterDataHandler = builder.data
-    parser.EntityDeclHandler = parser.SkippedEntityHandler = reject_entity
-    try:
-        parser.Parse(data, True)
-    except (expat.ExpatError, ValueError, LookupError) as error:
-        raise DataError(f"{file} is not valid XML: {error}. Repair it or export it again, as UTF-8.") from None
-    return builder.close()

@@ -46,7 +46,7 @@ _SMALL_ROW_BYTES = 16_000
 
 
 def build(
-    name: str,
+    name: str = "auto",
     data_dir: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     format: Format = "arrow",
@@ -70,7 +70,7 @@ def build(
     A build that is interrupted leaves the earlier one in place. Run it again, and it keeps the shards it had finished.
 
     Args:
-        name: The dataset or format, such as "coco_detection".
+        name: The dataset or format, such as "coco_detection". "auto" finds it from the files, and prints it.
         data_dir: The folder with the dataset's files, unpacked or not. Without it, the official ones are downloaded.
         out: The folder or fsspec URL for the shards, `shards/NAME` by default. An earlier build in it is replaced.
         format: "arrow", "tar" or "parquet".

@@ -1,4 +1,4 @@
-"""Writes a shard folder or a stream as COCO, VOC or YOLO."""
+"""Writes a shard folder or a stream as COCO, VOC, YOLO, DOTA or class folders."""
 
 import os
 import shutil
@@ -17,13 +17,19 @@ from hfvision.shards.staging import locked
 from hfvision.sources.shard_reader import ShardReader
 from hfvision.streaming.stream import Stream
 from hfvision.validation import one_of
-from hfvision.writing.exporting import coco, voc, yolo
+from hfvision.writing.exporting import class_folders, coco, dota, voc, yolo
 from hfvision.writing.exporting.splits import ExportedSplit, Losses
 from hfvision.writing.items import write
 
-ExportFormat = Literal["coco", "voc", "yolo"]
+ExportFormat = Literal["coco", "voc", "yolo", "dota", "image_folder"]
 
-_WRITERS = {"coco": coco.write, "voc": voc.write, "yolo": yolo.write}
+_WRITERS = {
+    "coco": coco.write,
+    "voc": voc.write,
+    "yolo": yolo.write,
+    "dota": dota.write,
+    "image_folder": class_folders.write,
+}
 _UNFINISHED = ".hfvision-export"
 _MOVING = ".moving"  # lists what is being moved up
 _MOVED_LAST = (coco.ANNOTATIONS, yolo.CONFIG)
@@ -63,7 +69,7 @@ def export(
             raise ValueError("A stream is one split, so splits is its one name. For several, give a dict of streams.")
         source = {wanted[0] if wanted else "train": source}
 
-    target, losses = Path(out).expanduser(), Losses(format.upper())
+    target, losses = Path(out).expanduser(), Losses(format if format == "image_folder" else format.upper())
     with _staged(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
         shown = "The stream" if isinstance(source, Mapping) else None
         if isinstance(source, Mapping):

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 from hfvision.formats.matching.image_finder import folded
 
@@ -45,6 +46,16 @@ class FileNames:
             stem = f"{base}_{self._uses[folded(base)] + 1}"
         self._taken.update(spellings)
         return stem + suffix
+
+
+def folder_names(names: Iterable[str]) -> list[str]:
+    """Each name itself, if it is plain and no other is spelt so in another letter case."""
+    taken: dict[str, str] = {}
+    for name in map(_safe, names):
+        while folded(name) in taken:
+            name += "_"
+        taken[folded(name)] = name
+    return list(taken.values())
 
 
 def _safe(stem: str) -> str:

@@ -72,7 +72,11 @@ class ExportedSplit:
         kind = task_kind(self.metainfo)
         own = (kind.column, "objects") if kind.has_geometry else (kind.column,)
         if not any(column in first and column in own for column in columns):
-            other = {"captioning": "Export it as coco.", "segmentation": "Export it as voc."}
+            other = {
+                "captioning": "Export it as coco.",
+                "segmentation": "Export it as voc.",
+                "classification": "Export it as image_folder.",
+            }
             remedy = other.get(task, "Read the shards with datasets.load_dataset.")
             raise DataError(f"{self._source} is a dataset for {task}, which {format} cannot hold. {remedy}")
 

@@ -1,0 +1,102 @@
+"""KITTI's 2D boxes. What it says of an object in three dimensions stays in the object's fields."""
+
+from datasets import Value
+
+from hfvision.errors import DataError
+from hfvision.formats.files.file import File
+from hfvision.formats.files.listing import Fit, Listing
+from hfvision.formats.files.text import Line, number, read_label_lines, whole_number
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.label_files import find_label_files
+from hfvision.formats.matching.pairing import Pair
+from hfvision.formats.matching.split_lists import following_loose_lists
+from hfvision.formats.matching.splits import PathOption
+from hfvision.formats.records.class_names import Classes, given_classes, label_finder, plain_name
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.findings import read_all_valid, read_valid
+from hfvision.formats.records.images import ExifOrientation, Sample
+from hfvision.formats.records.objects import Object, detection_contents, fixed_objects, upright
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.metainfo import with_classes
+
+_DONT_CARE = "DontCare"
+_CLASSES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc", _DONT_CARE)
+_IN_SPACE = ("height_3d", "width_3d", "length_3d", "x_3d", "y_3d", "z_3d", "rotation_y")
+_NUMBERS = 7 + len(_IN_SPACE)
+_FIELDS = {"truncated": Value("float64"), "occluded": Value("int8")} | dict.fromkeys(
+    ("alpha", *_IN_SPACE), Value("float64")
+)
+
+_Object = tuple[Line, str, Object]
+
+
+def read(
+    files: FileTree,
+    *,
+    image_dir: PathOption = None,
+    ann_dir: PathOption = None,
+    classes: Classes = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir, ("calib", "planes")))
+    splits = pairs.annotated(keep_unlabelled_splits=True)
+    label_files = (pair.annotation for pairs in splits.values() for pair in pairs)
+    objects = dict(read_valid(label_files, lambda file: (file, _objects(file)), "bad_annotation"))
+    used = {name for found in objects.values() for _, name, _ in found}
+    names = given_classes(files, classes) or (_CLASSES if used <= set(_CLASSES) else tuple(sorted(used)))
+    has_scores = any("score" in own for found in objects.values() for _, _, own in found)
+    label_of, fields = label_finder(names), _FIELDS | ({"score": Value("float64")} if has_scores else {})
+
+    def stored(found: _Object) -> Object:
+        line, name, values = found
+        return {"score": -1.0} | values | {"category": label_of(name, line)}
+
+    def sample(pair: Pair) -> Sample:
+        own = objects[pair.annotation]
+        columns = fixed_objects(read_all_valid(own, stored, lambda found: found[0]), fields)
+        return Sample(pair.image, columns, places=[line for line, _, _ in own])
+
+    samples = {
+        split: read_valid((pair for pair in pairs if pair.annotation in objects), sample, "bad_annotation")
+        for split, pairs in splits.items()
+    }
+    return detection_contents(with_classes("detection", names), samples, exif_orientation, fields)
+
+
+def _objects(file: File | None) -> list[_Object]:
+    return read_all_valid(read_label_lines(file), _object)
+
+
+def _object(line: Line) -> _Object:
+    """DontCare marks what evaluation leaves out, as a crowd does."""
+    name, *cells = line.text.split()
+    if len(cells) not in (_NUMBERS, _NUMBERS + 1):
+        raise DataError(
+            f"{line} has {len(cells)} values after its class, not {_NUMBERS}, or those and a score. Correct it."
+        )
+    truncated, _, alpha, *box = (number(cell, line) for cell in cells[:7])
+    fields = dict(zip((*_IN_SPACE, "score"), (number(cell, line) for cell in cells[7:]), strict=False))
+    if (occluded := whole_number(cells[1], line)) not in range(-1, 4):
+        raise DataError(
+            f"{line}: its third value tells how much is hidden, from -1 to 3, and is {occluded}. Correct it."
+        )
+    name, iscrowd = plain_name(name.strip("\"'")), int(name.lower() == _DONT_CARE.lower())
+    return line, name, upright(box, 0, iscrowd=iscrowd, truncated=truncated, occluded=occluded, alpha=alpha, **fields)
+
+
+def sniff(listing: Listing) -> Fit:
+    return Fit.FORMAT.when(
+        listing.shows(".txt", rf"\A\s*[^\W\d][\w-]*([ \t]+-?[\d.]+(e-?\d+)?){{{_NUMBERS},{_NUMBERS + 1}}}\s*$")
+    )
+
+
+DATASETS = {
+    "kitti": Declaration(
+        read,
+        "boxes",
+        splits=("train", "test"),
+        how_to_get="Log in at https://www.cvlibs.net/datasets/kitti/, and put data_object_image_2.zip and "
+        "data_object_label_2.zip into one folder, unpacked or not.",
+        sniff=sniff,
+    )
+}

@@ -1,0 +1,223 @@
+"""LabelMe's and X-AnyLabeling's files: one JSON file of shapes for each image."""
+
+import base64
+import binascii
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hfvision.codecs.headers import read_header
+from hfvision.errors import DataError
+from hfvision.formats.files import limits
+from hfvision.formats.files.documents import converted, read_json
+from hfvision.formats.files.file import File, split_path
+from hfvision.formats.files.listing import Fit, Listing, excerpt, has_all
+from hfvision.formats.files.tree import FileTree
+from hfvision.formats.matching.documents import searched_files
+from hfvision.formats.matching.image_finder import ImageFinder
+from hfvision.formats.matching.pairing import Pair, Pairs
+from hfvision.formats.matching.split_lists import following_loose_lists
+from hfvision.formats.matching.splits import split_of
+from hfvision.formats.records import figures
+from hfvision.formats.records.class_names import Classes, given_classes, plain_name
+from hfvision.formats.records.contents import Contents
+from hfvision.formats.records.drawings import Drawing, Drawings, LabelType, remark_on_unannotated
+from hfvision.formats.records.figures import Figure, Kind
+from hfvision.formats.records.findings import Place, read_all_valid, read_valid, remark
+from hfvision.formats.records.images import ExifOrientation, image_files
+from hfvision.formats.records.mask_files import picture_values
+from hfvision.formats.records.objects import Coordinate
+from hfvision.formats.registry.declaration import Declaration
+from hfvision.items.masks import Patch
+from hfvision.window import Size
+
+_MARK = r'"(shapes|imagePath|shape_type)"\s*:'
+_IGNORED, _BACKGROUND = "__ignore__", "_background_"
+_STROKE = 10  # the width of a line, and of a point, in LabelMe's own masks
+_KINDS: dict[str, Kind] = {
+    "polygon": "polygon",
+    "quadrilateral": "polygon",
+    "circle": "polygon",
+    "rectangle": "box",
+    "mask": "mask",
+    "rotation": "turned_box",
+    "oriented_rectangle": "turned_box",
+    "line": "line",
+    "linestrip": "line",
+    "point": "dots",
+    "points": "dots",
+    "cuboid": "box",
+}
+_POINT_COUNTS = {"rectangle": (2, 4), "circle": (2,), "mask": (2,), "rotation": (4,), "oriented_rectangle": (4,)}
+_NO_ATTRIBUTES = ("version", "shapes", "imagePath", "imageData", "imageHeight", "imageWidth", "lineColor", "fillColor")
+_NO_SHAPE_ATTRIBUTES = ("label", "points", "shape_type", "mask", "direction", "line_color", "fill_color", "locked")
+
+
+class _Shape(msgspec.Struct):
+    label: str | int
+    points: list[tuple[Coordinate, Coordinate]]
+    shape_type: str | None = None
+    group_id: int | str | None = None
+    mask: str | None = None
+
+
+class _Document(msgspec.Struct, rename="camel"):
+    shapes: list[Any]
+    flags: dict[str, Any] | None = None
+    image_path: str | None = None
+    image_data: str | None = None
+    image_height: int | None = None
+    image_width: int | None = None
+
+
+@dataclass(frozen=True)
+class _EmbeddedImage:
+    """It is decoded from its file again, so that the images of a dataset are never all in memory."""
+
+    file: File
+
+    def read(self) -> bytes:
+        return _decoded(read_json(self.file, limits.TEXT)["imageData"], f"The imageData of {self.file}")
+
+    def excerpts(self, length: int) -> list[bytes]:
+        return [self.read()[:length]]
+
+
+def read(
+    files: FileTree,
+    *,
+    image_dir: str | None = None,
+    classes: Classes = None,
+    label_type: LabelType = None,
+    rotated_boxes: bool | None = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    images = image_files(searched_files(files, image_dir))
+    stems = {image.stem for image in images}
+    found = [file for file in files if file.suffix == ".json" and (file.stem in stems or has_all(excerpt(file), _MARK))]
+    if not found:
+        raise DataError(f"{files.root} holds no .json file with shapes. Check data_dir.")
+    drawings = read_valid(found, partial(_drawing, files, ImageFinder(images)), "bad_annotation")
+    beside = {drawing.image.folder for drawing in drawings}
+    remark_on_unannotated((image for image in images if image.folder in beside), drawings, ".json file")
+    by_image = {drawing.image: drawing for drawing in drawings}
+    pairs = Pairs([(own.split, Pair(own.image, own.image, own.image.stem)) for own in drawings], [], files.root)
+    if (listed := following_loose_lists(files, pairs)) is not pairs:
+        drawings = [by_image[pair.image]._replace(split=split) for split, pair in listed.found]
+    used = {label for own in drawings for label in (*own.tags, *(figure.label for figure in own.figures))}
+    has_figures = label_type != "tags" and any(own.figures for own in drawings)
+    usual = given_classes(files, None, "labels.txt" if has_figures else "flags.txt") if classes is None else ()
+    names = [name for name in usual if name != _BACKGROUND or name in used]
+    return Drawings(files.root, drawings, names).contents(
+        given_classes(files, classes), label_type, rotated_boxes, exif_orientation
+    )
+
+
+def _drawing(files: FileTree, finder: ImageFinder, file: File) -> Drawing:
+    given = read_json(file, limits.TEXT)
+    document = converted(given, _Document, file)
+    placed = [(Place(file, f"shape {number}"), shape) for number, shape in enumerate(document.shapes, 1)]
+    shapes = read_all_valid(placed, lambda pair: _figure(*pair), lambda pair: pair[0])
+    for figure in shapes:
+        if figure.label == _IGNORED:
+            remark("left_out", figure.place, f"{figure.place} is labelled {_IGNORED}, so it is no object.", _IGNORED)
+    kept = list(_with_poses([figure for figure in shapes if figure.label != _IGNORED]))
+    tags = [plain_name(name) for name, is_set in (document.flags or {}).items() if is_set is True and name != _IGNORED]
+    size = (document.image_height, document.image_width) if document.image_height and document.image_width else None
+    attributes = _attributes(given, (*_NO_ATTRIBUTES, "flags"))
+    attributes |= {name: value for name, value in (document.flags or {}).items() if not isinstance(value, bool)}
+    return Drawing(_image(finder, file, document), file, kept, tags, attributes, files.split_of(file.folder), size)
+
+
+def _image(finder: ImageFinder, file: File, document: _Document) -> File:
+    """An image within the file is the one that was drawn on. Files are often renamed in pairs, so their stem counts."""
+    named, split = document.image_path or file.stem, split_of(file.folder)
+    if not document.image_data:
+        beside = finder.find_any_suffix(f"{file.folder}/{file.stem}", file.folder, split)
+        if (
+            beside
+            and beside.folder == file.folder
+            and beside.stem != "".join(split_path(named)[-1:]).rpartition(".")[0]
+        ):
+            return beside
+        return finder.required([named, file.stem], file.folder, split, file)
+    name = file.stem + (File("".join(split_path(named)[-1:]), "", 0, file.changed).suffix or ".png")
+    path, location = (own.removesuffix(file.name) + name for own in (file.path, file.location))
+    return replace(
+        file, path=path, location=location, size=len(document.image_data) * 3 // 4, member=_EmbeddedImage(file)
+    )
+
+
+def _figure(place: Place, given: Any) -> Figure:
+    shape = converted(given, _Shape, place)
+    name, points = (shape.shape_type or "polygon").lower(), shape.points
+    if name not in _KINDS:
+        raise DataError(f"{place} has the shape_type {name!r}, which is none of {', '.join(_KINDS)}. Take it out.")
+    if not points or len(points) not in _POINT_COUNTS.get(name, (len(points),)) or not plain_name(shape.label):
+        raise DataError(
+            f"{place} is a {name} with {len(points)} point(s) and the label {shape.label!r}. Draw it again."
+        )
+    xs, ys = zip(*points, strict=True)
+    outline: Any = points
+    if name == "cuboid":
+        remark("bad_annotation", place, f"{place} is a cuboid, and becomes the box around it.", name)
+    if _KINDS[name] == "box":
+        outline = figures.corners(min(xs), min(ys), max(xs), max(ys))
+    elif name == "circle":
+        outline = figures.ellipse(xs[0], ys[0], radius := math.dist(*points), radius)
+    elif name == "mask":
+        outline = partial(_mask, shape.mask or "", int(min(xs)), int(min(ys)), place)
+    attributes = _attributes(given, _NO_SHAPE_ATTRIBUTES)
+    return Figure(_KINDS[name], plain_name(shape.label), outline, place, shape.group_id, attributes, width=_STROKE)
+
+
+def _with_poses(shapes: Sequence[Figure]) -> Iterator[Figure]:
+    """A point in the group of a larger shape is a keypoint of that, and its label the keypoint's name."""
+    owners = {figure.group: figure for figure in reversed(shapes) if figure.kind != "dots" and figure.group is not None}
+    seen = set()
+    for figure in shapes:
+        if figure.kind != "dots" or len(figure.outline) > 1 or (owner := owners.get(figure.group)) is None:
+            yield figure
+            continue
+        if (figure.group, figure.label) in seen:
+            raise DataError(
+                f"{figure.place} repeats the point {figure.label!r} of its group. Rename it, or take it out."
+            )
+        seen.add((figure.group, figure.label))
+        keypoints = {figure.label: (*figure.outline[0], 1 if figure.attributes.get("difficult") is True else 2)}
+        yield Figure("pose", owner.label, keypoints, figure.place, figure.group, keypoint_names=[figure.label])
+
+
+def _attributes(given: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    attributes: dict[str, Any] = {}
+    for name, value in given.items():
+        if name in ("flags", "attributes") and name not in known and isinstance(value, dict):
+            attributes |= value
+        elif name not in known and value not in (None, "", [], {}):
+            attributes[name] = value
+    return attributes
+
+
+def _mask(text: str, left: int, top: int, place: Place, size: Size) -> Patch:
+    data, name = _decoded(text, f"The mask of {place}"), f"The mask of {place}"
+    pixels = picture_values(data, name, read_header(data, name).orientation)
+    return figures.placed_mask(np.atleast_3d(pixels).max(axis=2), left, top, size)
+
+
+def _decoded(text: str, name: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except (binascii.Error, ValueError) as error:
+        raise DataError(f"{name} is not valid base64: {error}. Save the file again in the tool.") from None
+
+
+def sniff(listing: Listing) -> Fit:
+    return Fit.FORMAT.when(listing.shows(".json", _MARK))
+
+
+DATASETS = {"labelme": Declaration(read, "boxes, masks, keypoints, rotated boxes, labels", sniff=sniff)}
