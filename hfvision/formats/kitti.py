@@ -1,5 +1,7 @@
 """KITTI's 2D boxes. What it says of an object in three dimensions stays in the object's fields."""
 
+import re
+
 from datasets import Value
 
 from hfvision.errors import DataError
@@ -21,6 +23,7 @@ from hfvision.items.metainfo import with_classes
 
 _DONT_CARE = "DontCare"
 _CLASSES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc", _DONT_CARE)
+_NUMBER = re.compile(r"[-+.]*\d")
 _IN_SPACE = ("height_3d", "width_3d", "length_3d", "x_3d", "y_3d", "z_3d", "rotation_y")
 _NUMBERS = 7 + len(_IN_SPACE)
 _FIELDS = {"truncated": Value("float64"), "occluded": Value("int8")} | dict.fromkeys(
@@ -69,7 +72,9 @@ def _objects(file: File | None) -> list[_Object]:
 
 def _object(line: Line) -> _Object:
     """DontCare marks what evaluation leaves out, as a crowd does."""
-    name, *cells = line.text.split()
+    words = line.text.split()
+    count = next((count for count, word in enumerate(words) if count and _NUMBER.match(word)), 1)
+    name, cells = " ".join(words[:count]), words[count:]
     if len(cells) not in (_NUMBERS, _NUMBERS + 1):
         raise DataError(
             f"{line} has {len(cells)} values after its class, not {_NUMBERS}, or those and a score. Correct it."
@@ -86,7 +91,7 @@ def _object(line: Line) -> _Object:
 
 def sniff(listing: Listing) -> Fit:
     return Fit.FORMAT.when(
-        listing.shows(".txt", rf"\A\s*[^\W\d][\w-]*([ \t]+-?[\d.]+(e-?\d+)?){{{_NUMBERS},{_NUMBERS + 1}}}\s*$")
+        listing.shows(".txt", rf"\A\s*[^\W\d][\w -]*?([ \t]+-?[\d.]+(e-?\d+)?){{{_NUMBERS},{_NUMBERS + 1}}}\s*$")
     )
 
 

@@ -1,10 +1,12 @@
 """Small files that ask for much, and names that point elsewhere."""
 
+import cProfile
 import gzip
 import io
 import json
 import os
 import pickle
+import pstats
 import re
 import struct
 import tarfile
@@ -20,6 +22,7 @@ import hfvision
 from hfvision import DataError
 from hfvision.formats.files import limits
 from hfvision.formats.matching import image_finder
+from hfvision.formats.registry.source import SourceDataset
 from hfvision.shards.manifest import parse_manifest
 from tests.support import formats
 from tests.support.images import encode, noise, photo, save
@@ -30,6 +33,10 @@ DEEP = "[" * 1_000_000 + "]" * 1_000_000
 TOO_DEEP = "(recursion|Stack overflow)"  # Python's words; the second from 3.14
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))
 ENTITIES = '<!ENTITY a0 "x">' + "".join(f'<!ENTITY a{i + 1} "&a{i};&a{i};">' for i in range(40))
+HUGE_CVAT_MASK = (
+    f'<annotations><image name="a0.jpg"><mask label="a" rle="0, {10**12}" left="0" top="0" width="{10**6}" '
+    f'height="{10**6}"/></image></annotations>'
+)
 COCO = "instances_train2017.json"
 
 
@@ -91,6 +98,17 @@ def excesses():
             gzip.compress(formats.idx_bytes(noise(0, 1, 1, 1).repeat(2**24 + 1, 0))),
             "16,777,216",
         ),
+        ("labelme", "a0.json", 2**30 + 1, "limit for such a file is 1,073,741,824"),
+        ("cvat", "*.xml", 2**30 + 1, "limit for such a file is 1,073,741,824"),
+        ("label_studio", "train.json", 2**30 + 1, "limit for such a file is 1,073,741,824"),
+        ("box_csv", "train/*.csv", 2**30 + 1, "limit for such a file is 1,073,741,824"),
+        ("kitti", "train/label_2/*", 2**26 + 1, "limit for such a file is 67,108,864"),
+        ("labelme", "a0.json", f'{{"shapes": {DEEP}}}', TOO_DEEP),
+        ("label_studio", "train.json", f'[{{"lead_time": {DEEP}}}]', TOO_DEEP),
+        ("cvat", "*.xml", "<annotations>" * 100_000, "nested more than 100"),
+        ("cvat", "*.xml", f"<!DOCTYPE a [{ENTITIES}]><annotations>&a40;</annotations>", "entity 'a0'"),
+        ("cvat", "*.xml", HUGE_CVAT_MASK, "runs cover 1000000000000 pixels"),
+        ("labelme", "a0.json", formats.labelme_json(("a", "line", [[0, 0], [1e9, 5]])), "1000000"),
         ("cifar10", "test_batch", b"\x80\x02]r\xff\xff\xff\x7f.", "too many values"),
         ("cifar10", "test_batch", b"\x80\x04\x8e" + (2**40).to_bytes(8, "little"), "expected 1099511627776 bytes"),
         ("cifar10", "test_batch", shared_lists(), "one list in several places"),
@@ -226,3 +244,52 @@ def test_finding_an_image_does_not_look_at_all_its_namesakes(root, monkeypatch):
     save(root / COCO, json.dumps({"images": images, "annotations": [], "categories": [{"id": 1, "name": "a"}]}))
     assert len(built("coco_detection", root)[0]["train"]) == 100
     assert 100 <= len(looks) <= 500
+
+
+def calls_to_read(name, root):
+    profile = cProfile.Profile()
+    profile.runcall(
+        lambda: [own.load() for split in SourceDataset.open(name, root, {}).contents.splits.values() for own in split]
+    )
+    return pstats.Stats(profile).total_calls
+
+
+def many_boxes(name, root, images, boxes):
+    stems, box = (
+        [f"a{number}" for number in range(images)],
+        formats.studio_result(None, x=5, y=5, width=9, height=9, labels=["a"]),
+    )
+    tags = '<box label="a" xtl="2" ytl="1" xbr="9" ybr="6"/>' * boxes
+    files = {
+        "labelme": {
+            f"{stem}.json": formats.labelme_json(*[("a", "polygon", formats.block_ring(0))] * boxes) for stem in stems
+        },
+        "cvat": {
+            "all.xml": "<annotations>"
+            + "".join(f'<image name="{stem}.png">{tags}</image>' for stem in stems)
+            + "</annotations>"
+        },
+        "label_studio": {
+            "all.json": json.dumps(
+                [{"data": {"image": f"{stem}.png"}, "annotations": [{"result": [box] * boxes}]} for stem in stems]
+            )
+        },
+        "box_csv": {"all.csv": "".join(f"{stem}.png,2,1,9,6,a\n" * boxes for stem in stems)},
+        "kitti": {f"{stem}.txt": "Car 0 0 0 2 1 9 6 1 1 1 1 1 1 1\n" * boxes for stem in stems},
+    }
+    for path, text in files[name].items():
+        save(root / path, text)
+    for stem in stems:
+        photo(root / f"{stem}.png", 0)
+    return root
+
+
+@pytest.mark.parametrize("name", ["labelme", "cvat", "label_studio", "box_csv", "kitti"])
+@pytest.mark.parametrize(
+    "sizes", [((30, 1), (30, 1), (240, 1)), ((1, 100), (1, 100), (1, 800))], ids=["images", "objects"]
+)
+def test_work_grows_in_step_with_the_annotations(tmp_path, name, sizes):
+    _, small, large = (
+        calls_to_read(name, many_boxes(name, tmp_path / str(run), *size)) for run, size in enumerate(sizes)
+    )
+    assert 2 * small < large < 9 * small

@@ -1,0 +1,108 @@
+"""Boxes and labels that come as rows of text."""
+
+import numpy as np
+import pytest
+
+from hfvision import DataError
+from tests.support.images import block_box, photo, save
+from tests.support.told import built, only_item
+from tests.support.truth import labelled
+
+USUAL = "filename,class,xmin,ymin,xmax,ymax"
+
+
+def box_item(root, text, **options):
+    photo(root / "a.png", 0)
+    save(root / "boxes.csv", text)
+    return only_item("box_csv", root, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("a.png,2,1,9,6,owl", {}),
+        (f"{USUAL.upper()}\r\na.png,owl,2,1,9,6\r\n", {}),
+        (f"My boxes\n\n{USUAL}\na.png,owl,2,1,9,6".replace(",", ";"), {}),
+        (f"{USUAL}\na.png,owl,2,1,9,6".replace(",", "\t"), {}),
+        (f"ImageID,LabelName,XMin,XMax,YMin,YMax\na,owl,0.05,0.225,{1 / 24},0.25", {}),
+        ("image,label,x,y,width,height\na.png,owl,2,1,7,5", {"box_format": "xywh"}),
+        ("image,label,x,y,w,h\na.png,owl,5.5,3.5,7,5", {"box_format": "cxcywh"}),
+        (
+            'shot,kind,where\na.png,owl,"[2, 1, 9, 6]"',
+            {"columns": {"image": "shot", "label": "kind", "bbox": "where"}, "box_format": "xyxy"},
+        ),
+        ("owl,a.png,1,2,6,9", {"columns": ["label", "image", "ymin", "xmin", "ymax", "xmax"]}),
+        (f"{USUAL}\na.png,owl,0.05,{1 / 24},0.225,0.25", {"normalized_boxes": True}),
+    ],
+)
+def test_every_layout_gives_the_same_box(root, text, options):
+    item = box_item(root, text, **options)
+    np.testing.assert_allclose(item.target.boxes, [block_box(0)], atol=1e-4)
+    assert item.metainfo.classes == ("owl",)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("image,label,x,y,w,h\na.png,owl,2,1,7,5", "box_format"),
+        (f"{USUAL}\na.png,owl,0.1,0.1,0.2,0.3", "normalized_boxes"),
+        (f"{USUAL}\na.png,owl,2,,9,6", "line 2"),
+    ],
+)
+def test_an_unclear_table_is_refused(root, text, message):
+    with pytest.raises(DataError, match=rf"boxes\.csv.*{message}"):
+        box_item(root, text)
+
+
+def test_kitti_has_crowds_where_it_does_not_care_and_names_of_several_words(root):
+    photo(root / "image_2/a.png", 0)
+    rest = "-1 -1 -10 2 1 9 6 -1 -1 -1 -1000 -1000 -1000 -10"
+    save(root / "label_2/a.txt", f"DontCare {rest}\nbarn owl {rest}\n")
+    item, _ = only_item("kitti", root)
+    assert (item.metainfo.classes, item.target.iscrowd.tolist()) == (("DontCare", "barn owl"), [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("train.txt", "a.png 0 2\nb.png 1", {"classes": ["hen", "owl", "yak"]}),
+        ("labels.csv", "file,label\na.png,hen yak\nb.png,owl", {"label_separator": " "}),
+        ("labels.csv", "file,label\na.png,hen\nb.png,owl\na.png,yak", {"multilabel": True}),
+        ("labels.csv", "file,hen,owl,yak\na.png,1,0,1\nb.png,0,1,0", {"label_column": ["hen", "owl", "yak"]}),
+        (
+            "metadata.jsonl",
+            '{"file_name": "a.png", "labels": ["yak", "hen"]}\n{"file_name": "b.png", "labels": ["owl"]}',
+            {},
+        ),
+    ],
+)
+def test_several_labels_for_an_image(root, name, text, options):
+    photo(root / "a.png", 0), photo(root / "b.png", 1), save(root / name, text)
+    stream = built("image_folder", root, **options)[0]["train"]
+    assert [list(stream.info(index)["classes"]) for index in range(2)] == [["hen", "yak"], ["owl"]]
+
+
+def test_lists_of_path_and_label(root):
+    photo(root / "all/a b.png", 0), photo(root / "all/c.png", 1)
+    save(root / "train.txt", "all/a b.png barn owl\r\n"), save(root / "val.txt", "all\\c.png\then")
+    found = labelled("image_folder", root)
+    assert {split: [own[1:] for own in rows] for split, rows in found.items()} == {
+        "train": [("barn owl",)],
+        "validation": [("hen",)],
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("val/val_annotations.txt", "val_0.JPEG\tn02000002\t0\t3\t9\t8\n"),
+        ("LOC_val_solution.csv", "ImageId,PredictionString\nval_0,n02000002 0 3 9 8\n"),
+    ],
+)
+def test_the_validation_images_of_imagenet_get_their_labels(root, name, text):
+    for seed, path in enumerate(
+        ("train/n01000001/images/a.JPEG", "train/n02000002/images/b.JPEG", "val/images/val_0.JPEG")
+    ):
+        photo(root / path, seed)
+    save(root / name, text)
+    assert [own[1] for own in labelled("image_folder", root)["validation"]] == ["n02000002"]

@@ -1,0 +1,42 @@
+"""Export to DOTA and to class folders."""
+
+import numpy as np
+import torchvision
+
+import hfvision
+from tests.support import formats
+from tests.support.images import block_box, photo
+from tests.support.told import built, telling
+from tests.support.truth import assert_streams
+
+
+def exported(name, root, format, **options):
+    shards = hfvision.build(name, root, root.with_name("shards"), progress=False, **options)
+    with telling() as told:
+        return hfvision.export(shards, root.with_name("out"), format, progress=False), told
+
+
+def test_dota_is_read_back_as_it_was(root):
+    truth = formats.WRITERS["dota"](root)
+    assert_streams(built("dota", exported("dota", root, "dota")[0])[0], truth)
+
+
+def test_upright_boxes_become_their_corners(root):
+    formats.box_csv(root)
+    left, top, right, bottom = map(float, block_box(0))
+    first = (exported("box_csv", root, "dota")[0] / "val/labelTxt/a1.txt").read_text().splitlines()[0]
+    assert first == f"{left} {top} {right} {top} {right} {bottom} {left} {bottom} owl 0"
+
+
+def test_torchvision_reads_the_class_folders(root):
+    pixels = [photo(root / f"train/{name}/a.png", seed) for seed, name in enumerate(("hen", "owl"))]
+    found = torchvision.datasets.ImageFolder(exported("image_folder", root, "image_folder")[0] / "train")
+    assert (found.classes, found.targets) == (["hen", "owl"], [0, 1])
+    assert all(np.array_equal(image, own) for (image, _), own in zip(found, pixels, strict=True))
+
+
+def test_a_class_cannot_name_a_folder_outside(root):
+    photo(root / "0/a.png", 0), photo(root / "1/b.png", 1)
+    out, told = exported("image_folder", root, "image_folder", classes=["../up", ".."])
+    assert [path.parent.parent for path in out.parent.rglob("*.png") if root not in path.parents] == [out / "train"] * 2
+    assert any("renamed" in text for text in told)
