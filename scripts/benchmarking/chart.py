@@ -1,4 +1,4 @@
-"""Draws docs/speed.png from the file that `scripts/benchmark --json` writes."""
+"""Draws docs/images/speed.png from the file that `scripts/benchmark --json` writes."""
 
 import json
 import sys
@@ -18,4 +18,4 @@ for (name, rates), panel in zip(results.items(), panels[:, 0], strict=True):
     panel.set(xticks=[], xlim=(0, 1.1 * max(rates.values())), frame_on=False)
     panel.tick_params(length=0, labelsize=8)
     panel.invert_yaxis()
-figure.savefig(Path(__file__).parents[2] / "docs/speed.png", dpi=100)
+figure.savefig(Path(__file__).parents[2] / "docs/images/speed.png", dpi=100)

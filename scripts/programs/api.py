@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the public names, and adds new ones to the list that every later release must keep."""
+"""Adds new public names to the list that every later release must keep."""
 
 import inspect
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from hfvision.cli import app
 from hfvision.formats.records.findings import Finding
 
 ROOT = Path(__file__).parents[2]
-REFERENCE, PROMISED = ROOT / "docs/api.md", ROOT / "tests/promises/api.txt"
+PROMISED = ROOT / "tests/promises/api.txt"
 MODULES = (hfvision, hfvision.transforms, hfvision.transforms.functional, hfvision.recipes, hfvision.ops)
 # These serve other modules of ours, or other libraries, and may change.
 INTERNAL = frozenset(
@@ -27,7 +27,6 @@ RESULTS = {"Stream", "Batch", "SahiSplit", "Context"}
 # Users make these, and need none of their members.
 OPERATIONS = {"AffineWarp", "ColorFunction", "ColorMatrix"}
 UNNAMED_RESULTS = {"Report": Report, "Finding": Finding}
-SHARED = ("Item.", "Objects.")
 
 
 def entries(module: Any) -> Iterator[tuple[str, Any]]:
@@ -82,27 +81,6 @@ def promises() -> set[str]:
     return lines
 
 
-def reference() -> str:
-    lines = [
-        "# API reference\n",
-        "The public names, with the first lines of each one's help; `help(...)` has the rest. Other pages have the",
-        "attributes of [items](items.md) and [batches](streaming.md#the-loader). `Item` stands for every class of",
-        "item, and `Objects` for both kinds of box target.",
-        "`python scripts/programs/api.py` writes this page.",
-    ]
-    for module in MODULES:
-        rows = {}
-        for name, value in entries(module):
-            own, code = parameters(name, value), getattr(value, "fget", getattr(value, "func", value))
-            name = code.__qualname__ if code.__qualname__.startswith(SHARED) else name
-            shown = name + ("" if own is None else str(inspect.Signature(own)))
-            summary = " ".join(value.__doc__.partition("\n\n")[0].split())
-            rows[name] = f"| `{shown}` | {summary} |"
-        lines += [f"\n## {module.__name__}\n", "| Name | |", "|---|---|", *(rows[name] for name in sorted(rows))]
-    return "\n".join(lines) + "\n"
-
-
 if __name__ == "__main__":
-    REFERENCE.write_text(reference())
     kept = set(PROMISED.read_text().splitlines()) if PROMISED.exists() else set()
     PROMISED.write_text("".join(f"{line}\n" for line in sorted(kept | promises())))

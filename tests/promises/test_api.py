@@ -10,7 +10,6 @@ def test_every_promised_name_parameter_and_flag_is_still_there():
     assert sorted(set(API["PROMISED"].read_text().splitlines()) - API["promises"]()) == []
 
 
-def test_nothing_becomes_public_by_accident_and_the_reference_is_current():
+def test_nothing_becomes_public_by_accident():
     remedy = "If this is meant, run: python scripts/programs/api.py"
     assert sorted(API["promises"]() - set(API["PROMISED"].read_text().splitlines())) == [], remedy
-    assert API["REFERENCE"].read_text() == API["reference"](), remedy
