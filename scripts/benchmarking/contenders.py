@@ -1,7 +1,10 @@
 """What the benchmark's workloads share.
 
 The peers get their best set-up: OpenCV decoding, one thread a worker, channels left last, images stacked straight
-into shared memory, targets sent as small arrays, and workers that persist.
+into shared memory, targets sent as small arrays, and workers that persist. They do not shuffle. DALI has two threads
+and decodes only the crop; NumPy moves its boxes, and it does not run the instance workload. Outside the cached
+workloads and mnist, no contender keeps decoded pixels, but for a mosaic's recent partners. A peer that takes twice as
+long as the fastest is timed once.
 """
 
 import json

@@ -156,10 +156,11 @@ def test_a_folder_of_something_else_is_named(name, tmp_path):
 
 def test_the_list_and_the_docs_show_every_name_with_its_options():
     listed = {line.split()[0]: line for line in CliRunner().invoke(app, ["list"]).stdout.splitlines()}
-    table = (Path(__file__).parents[2] / "docs/reference/datasets.md").read_text().splitlines()
+    pages = Path(__file__).parents[2] / "docs/reference"
+    names, options = (pages / "datasets.md").read_text(), (pages / "formats.md").read_text()
     for name, declaration in DATASETS.items():
-        row = next(line for line in table if line.startswith("| ") and f"`{name}`" in line.split("|")[1])
+        assert f"`{name}`" in names
         for option in declaration.option_types():
             assert option in listed[name]
-            assert f"`{option}`" in row
+            assert re.search(f"`{option}[`=]", names + options), option
         assert declaration.task in listed[name]

@@ -1,4 +1,4 @@
-"""How much a dataset's files may ask of the machine. docs/reference/limits.md has the same figures."""
+"""How much a dataset's files may ask of the machine. docs/reference/limits.md has the main figures."""
 
 # Bytes of one file
 COCO_JSON = 2**34  # Objects365's largest has about 6 GB

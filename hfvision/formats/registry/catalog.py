@@ -46,13 +46,22 @@ def register(
     """Make `name` work in `load_dataset("hfvision/NAME")` and `hfvision.build`. A second call replaces the first.
 
     Args:
+        name: The new name, of letters, digits, _ and -. It lasts as long as this process.
         reader: The name of a format, or a function from the dataset's folder (a Path) to its samples. A sample is a
             dict of `image` (a path), optionally `split`, and one of: `label`; `boxes` (xyxy) with `labels`;
             `semantic` (the path of a mask); `captions`. A label is a name, or a position in `classes`. A sample
-            may also be any item, such as an `ImageWithBoxes`, or the pair `(split, item)`.
+            may also be any item, such as an `ImageWithBoxes`, or the pair `(split, item)`. Items wait in a temporary
+            file, so `hfvision.write` suits large data better.
         data_dir: The folder to read unless the user gives one.
         downloads: For a format: the address of each file or archive, with its MD5, SHA-1 or SHA-256.
-        options: Defaults for the reader's options, such as `classes`.
+        **options: Defaults for the reader's options. Those of a function are `classes`, `palette` and its own further
+            parameters.
+
+    Example:
+        ```python
+        hfvision.register("my_coco", "coco_detection", data_dir="coco")
+        rows = load_dataset("hfvision/my_coco", split="train")
+        ```
     """
     name = name.removeprefix(NAMESPACE)
     if name in DATASETS or not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
