@@ -28,11 +28,26 @@ def check(
     progress: bool = True,
     **options: Any,
 ) -> Report:
-    """Read a dataset as a build would, decode every image, and report all that is wrong or suspect.
+    """Read a dataset as a build would, decode every image, and report everything that is wrong or suspect.
 
     Args:
-        name, data_dir, options: As for `build`.
-        strict: Warnings fail the check too, and VOC files need every field of the format.
+        name: The dataset or format, such as "coco_detection". "auto" recognises it from the files.
+        data_dir: The folder with the dataset's files. Without it, the official files are downloaded.
+        strict: Whether warnings fail the check too. VOC files then also need positive whole coordinates, an object, and
+            the fields `folder`, `filename`, `path`, `source/database`, `size` with its `depth`, `segmented`, `pose`,
+            `truncated` and `difficult`.
+        progress: Whether to show a progress bar.
+        **options: The dataset's own options, such as `ann_file`.
+
+    Returns:
+        A report with all findings. Print it to see them grouped by kind.
+
+    Example:
+        ```python
+        report = hfvision.check(data_dir="coco")
+        if not report.ok:
+            print(report)
+        ```
     """
     source = SourceDataset.open(name, data_dir, options)
     if source.data_dir is None or not source.data_dir.is_dir():
@@ -48,7 +63,7 @@ def check(
 
 
 def _once_each(findings: list[Finding]) -> tuple[Finding, ...]:
-    """A flaw may be seen both in its file and in its row. Then the error counts, or else the first."""
+    """Drop duplicates, since a flaw may be found in both its file and its row. An error outranks a warning."""
     firsts: dict[object, Finding] = {}
     for finding in findings:
         is_of_a_box = finding.kind == "box_outside" and finding.record

@@ -12,7 +12,13 @@ SHOWN_OF_A_KIND = 10
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`images` has the number of images of each split. Printing it gives the findings, grouped by their kind."""
+    """The result of `check`. Printing it shows up to ten findings of each kind.
+
+    Attributes:
+        findings: All errors and warnings.
+        images: The number of images in each split.
+        strict: Whether warnings fail the check too.
+    """
 
     findings: tuple[Finding, ...]
     images: dict[str, int]
@@ -25,7 +31,7 @@ class Report:
 
     @property
     def warnings(self) -> list[Finding]:
-        """What is suspect, but can be read."""
+        """The findings about data that is readable but suspect."""
         return [finding for finding in self.findings if finding.severity == "warning"]
 
     @property
@@ -34,7 +40,7 @@ class Report:
         return not (self.findings if self.strict else self.errors)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, as `hfvision check --json` prints them."""
+        """Return `ok`, `images`, `errors` and `warnings` as plain values, as `hfvision check --json` prints them."""
         errors, warnings = ([asdict(finding) for finding in found] for found in (self.errors, self.warnings))
         return {"ok": self.ok, "images": self.images, "errors": errors, "warnings": warnings}
 
@@ -43,7 +49,7 @@ class Report:
 
 
 def as_text(report: Report, most: int | None) -> str:
-    """With at most so many findings of each kind."""
+    """Format a report, with at most `most` findings of each kind."""
     groups, lines = defaultdict(list), []
     for finding in (*report.errors, *report.warnings):
         groups[finding.severity, finding.kind].append(finding.message)

@@ -48,7 +48,7 @@ def info(
 
 
 def _statistics(rows: Iterable[Row], metainfo: Metainfo) -> dict[str, Any]:
-    """Plain values, as docs/commands.md lists them. Only semantic masks and native images are decoded."""
+    """The figures in docs/reference/commands.md. Only semantic masks and native images are decoded."""
     kind, totals, sides = task_kind(metainfo), Counter[str](), defaultdict[str, list[int]](list)
     by_label = defaultdict[str, Counter[int]](Counter, samples=Counter())
     bands = BandStatistics()

@@ -96,7 +96,7 @@ def merged_columns(old: Columns, new: Columns) -> Columns:
 
 
 def _merged_type(old: Any, new: Any) -> Any:
-    """Of two types, or of the same part of two. Classes are only ever added."""
+    """A feature type that holds the values of both types. Classes are only ever added."""
     is_unknown = [own == "null" or (isinstance(own, dict) and own.get("dtype") == "null") for own in (old, new)]
     if old == new or any(is_unknown):
         return new if is_unknown[0] else old
@@ -112,7 +112,7 @@ def _merged_type(old: Any, new: Any) -> Any:
 
 
 def contradiction(card: bytes | None, manifest: Manifest) -> str | None:
-    """What the card that was written with a manifest says otherwise. A card that users have replaced tells nothing."""
+    """How the card disagrees with its manifest. None if they agree, or if a user has replaced the card."""
     try:
         header = parse_card(card, CARD_NAME).header
         metainfo = described_metainfo(header["dataset_info"]["description"])
@@ -125,7 +125,7 @@ def contradiction(card: bytes | None, manifest: Manifest) -> str | None:
 
 
 def _yaml_fields(features: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """In the Hub's notation. `datasets` has only a private writer of it, which a build must not depend on."""
+    """The features in the Hub's YAML notation. `datasets` has only a private function for this."""
     return [{"name": name, **_yaml_type(feature)} for name, feature in features.items()]
 
 

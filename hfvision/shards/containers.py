@@ -73,7 +73,7 @@ def to_batch(rows: list[Row], features: Features, schema: pa.Schema) -> pa.Recor
 
 
 def _array_column(arrays: list[Any]) -> pa.Array:
-    """Of arrays that differ only in their length, without a Python object for each number."""
+    """An Arrow column of arrays that differ only in length, built without a Python object per number."""
     column = pa.array(np.concatenate([array.ravel() for array in arrays]))
     for length in reversed(arrays[0].shape[1:]):
         column = pa.FixedSizeListArray.from_arrays(column, length)

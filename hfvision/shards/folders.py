@@ -113,7 +113,7 @@ class LocalFolder:
 
         def part(place: slice, xxh3: int) -> np.ndarray:
             if is_cut():
-                self.map(file)  # which tells of it
+                self.map(file)  # raises the proper error
             return data[place]
 
         return part
@@ -173,7 +173,7 @@ class RemoteFolder:
                 time.sleep(_POLL_SECONDS)  # other downloads have all the room, and will end
 
     def parts(self, file: StoredFile) -> Parts:
-        """They are fetched when they are read, and mapped only for so long: a map would keep the disk space taken."""
+        """Lazy parts of a file. Each is mapped only while it is read, since a mapping would pin its disk space."""
         return lambda place, xxh3: announced_part(RemotePart(self, file, place), xxh3)
 
     @timed("fetch")
@@ -279,7 +279,7 @@ def _check_copy(file: StoredFile, path: Path) -> None:
             raise DamagedError(f"has {size} bytes, but was written with {file.bytes}")
         if hashlib.file_digest(copy, "sha256").hexdigest() != file.sha256:
             raise DamagedError("does not match its checksum")
-        os.fsync(copy.fileno())  # on disk before its name vouches for it
+        os.fsync(copy.fileno())  # flush first, since the final name marks it as complete
 
 
 def _ends_in_time(claim: Claim, timeout: float) -> bool:

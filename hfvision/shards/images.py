@@ -30,7 +30,7 @@ def holds_floats(data: bytes) -> bool:
 
 
 def encoded_row(row: Row, codec: ImageCodec, pixels: Pixels) -> Row:
-    """With the bytes of a file for each raster. Only photos can be lossy, and the frames of a clip are never tiled."""
+    """The row with each raster encoded as a file. Only photos can be lossy, and clip frames are never tiled."""
     for name in raster_columns(row):
         own = "png" if name == "frames" and codec == "tiled" else codec
         row[name] = map_images(partial(_encode, own, pixels, f"The {name} of {row['key']!r}"), row[name])

@@ -59,7 +59,7 @@ class Index:
         return self._rows[batch][row - self._starts[batch]]
 
     def take(self, rows: np.ndarray) -> pa.Table:
-        """Of rising numbers."""
+        """The rows with these numbers, which must be in ascending order."""
         parts = zip(self._batches, self._starts, np.split(rows, rows.searchsorted(self._starts[1:-1])), strict=False)
         return pa.Table.from_batches([batch.take(own - start) for batch, start, own in parts if len(own)])
 
@@ -133,7 +133,7 @@ def index_bytes(rows: Iterator[Row], features: Features) -> bytes:
 
 
 def table_bytes(table: pa.Table) -> bytes:
-    """As an Arrow file with few batches, since a reader prepares each."""
+    """Serialise an index as an Arrow file. It has few batches, because each one costs a reader time."""
     with pa.ipc.new_file(file := pa.BufferOutputStream(), table.schema) as writer:
         step = max(1, len(table) * _BATCH_BYTES // max(table.nbytes, 1))
         for start in range(0, len(table), step):

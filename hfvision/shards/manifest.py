@@ -82,7 +82,7 @@ class Shard(StoredFile, frozen=True):
 
     @property
     def own_files(self) -> tuple[StoredFile, ...]:
-        """Those in the folder of the manifest."""
+        """The files of this shard that lie in the manifest's folder."""
         if self.outside is None:
             return self, self.index
         return () if self.is_own_index else (self.index,)
@@ -132,11 +132,11 @@ class Manifest(_Versioned, frozen=True):
         return [shard for split in self.splits.values() for shard in split.shards]
 
     def files(self) -> list[StoredFile]:
-        """Those in its own folder."""
+        """The shards and indexes that lie in the manifest's own folder."""
         return [file for shard in self.shards() for file in shard.own_files]
 
     def digest(self) -> str:
-        """Changes whenever any row does."""
+        """A hash that changes whenever any row changes."""
         return hashlib.sha256("".join(file.sha256 for file in self.files()).encode()).hexdigest()
 
     def split_metainfo(self, split: str) -> Metainfo:
@@ -144,7 +144,7 @@ class Manifest(_Versioned, frozen=True):
         return self.metainfo if ids is None else msgspec.structs.replace(self.metainfo, category_ids=ids)
 
     def to_bytes(self) -> bytes:
-        """With a checksum of all the rest, which readers of the first release pass over."""
+        """The manifest as JSON, with a checksum of its other fields. Version 0.1.0 ignores that field."""
         fields = msgspec.json.decode(msgspec.json.encode(self))
         return msgspec.json.format(msgspec.json.encode(fields | {_CHECKSUM: _checksum(fields)})) + b"\n"
 
@@ -154,7 +154,7 @@ class DamagedManifestError(DataError):
 
 
 def format_version(metainfo: Metainfo, shards: Iterable[Shard], is_shrunk: bool) -> int:
-    """For shards of our own: 1, unless they hold something that the first release does not know."""
+    """The format version to write: 1, unless the shards hold something that version 0.1.0 cannot read."""
     has_new_images = metainfo.pixels != "rgb" or metainfo.rasters or is_shrunk
     has_new_files = any(shard.has_links or "raster" in dict(shard.arrays).values() for shard in shards)
     return 2 if has_new_images or has_new_files or metainfo.task in ("multilabel", "regression", "soft_labels") else 1
@@ -170,13 +170,13 @@ def stored_codec(codec: ImageCodec) -> StoredCodec:
 
 
 def _checksum(fields: dict[str, Any]) -> str:
-    """Of the values, so that a tool may change the layout of the text, or its line ends."""
+    """Hash the manifest's values, not its text, so that tools may reformat it or change its line ends."""
     covered = {name: value for name, value in fields.items() if name != _CHECKSUM}
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 
 
 def has_checksum(data: bytes) -> bool:
-    """The first release wrote none."""
+    """Whether a manifest has a checksum. Version 0.1.0 wrote none."""
     return _CHECKSUM in msgspec.json.decode(data, type=dict[str, msgspec.Raw])
 
 

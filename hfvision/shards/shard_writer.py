@@ -29,7 +29,7 @@ _GROUP_ROWS = 1000
 
 
 def shard_paths(name: str, container: Format) -> tuple[str, str]:
-    """Of the shard and of its index."""
+    """The paths of a shard and of its index."""
     return f"{name}.{container}", f"{INDEX_FOLDER}/{name}.idx"
 
 
@@ -86,5 +86,5 @@ def row_groups(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) ->
 def seal(folder: Path, path: str) -> StoredFile:
     with (folder / path).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-        os.fsync(file.fileno())  # on disk before a manifest vouches for it
+        os.fsync(file.fileno())  # flush it before a manifest lists it
         return StoredFile(path, file.tell(), digest)

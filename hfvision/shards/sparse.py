@@ -82,7 +82,7 @@ _batch = ContextVar[_Batch | None]("batch", default=None)
 
 @contextmanager
 def reading_by_range(shards: Collection[str]) -> Iterator[None]:
-    """For the making of one batch. `shards` are SHA-256 checksums."""
+    """While one batch is made, read these shards by range. `shards` are their SHA-256 checksums."""
     token = _batch.set(batch := _Batch(shards))
     try:
         yield

@@ -106,7 +106,7 @@ class Spool:
         return for_stock_readers(image_features(**columns), metainfo)
 
     def row(self, number: int, features: Features) -> Row:
-        """With None for what it lacks. Threads and forked processes may read at once."""
+        """Read a row back, with None for the columns that it lacks. Threads and forked processes may read at once."""
         start, stop = self.ends[number : number + 2]
         with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
             row = dict.fromkeys(features) | pickle.loads(mapped[start:stop])

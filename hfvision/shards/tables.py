@@ -18,7 +18,7 @@ def table_schema(data: pa.Buffer, name: str) -> pa.Schema:
 
 
 def table_batches(data: pa.Buffer, name: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """They have at least these columns."""
+    """The record batches of a Parquet or Arrow file. Each has at least the given columns."""
     with _explained(name):
         if _starts_with(data, b"PAR1"):
             file = pq.ParquetFile(data, buffer_size=_READ_BYTES, pre_buffer=False)
@@ -33,7 +33,7 @@ def table_batches(data: pa.Buffer, name: str, columns: Sequence[str] | None = No
 
 
 def image_files(batch: pa.RecordBatch, column: str) -> list[bytes | None]:
-    """Of a column of bytes, or of `datasets.Image`."""
+    """The image files in a column of bytes or of `datasets.Image`."""
     return [value["bytes"] if isinstance(value, dict) else value for value in batch[column].to_pylist()]
 
 

@@ -111,7 +111,7 @@ class ShardReader:
         return index.column(name) if name in index.schema.names and is_plain else None
 
     def _walked_to(self, shard: int) -> Index:
-        """For a walk through all the shards, so the indexes that follow are fetched and checked along with this one."""
+        """A shard's index during a pass over all shards. The next indexes are fetched and checked along with it."""
         if shard not in self._checked:
             following = range(len(self.shards))[shard : shard + _INDEXES_AT_ONCE]
             with ThreadPoolExecutor(
@@ -129,7 +129,7 @@ class ShardReader:
 
     def _check_ahead(self, number: int) -> None:
         file, folder = self.shards[number].index, self._holders.of_index(self.shards[number])
-        with suppress(ShardError):  # it is told when that shard's turn comes
+        with suppress(ShardError):  # the error is raised when that shard is read
             if isinstance(folder, LocalFolder):
                 self._checked_index(number)
             elif not folder.cache.path(file).exists():

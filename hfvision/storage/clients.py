@@ -73,7 +73,7 @@ class Client:
         return joined(self._root, name)
 
     def version(self, name: str) -> str | None:
-        """What names the folder as it is now, where the storage keeps earlier states. `name` is a file in it."""
+        """The folder's current revision, if the storage has revisions. `name` is any file in the folder."""
         return None
 
     def download(self, name: str, transfer: Transfer) -> None:

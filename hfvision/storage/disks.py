@@ -27,7 +27,7 @@ def on_local_disk(folder: Path) -> Path:
 
 
 def _file_system(folder: Path) -> str:
-    """Its type as Linux names it. Empty on other systems."""
+    """The type of the folder's file system, as Linux names it. Empty on other systems."""
     lines = _MOUNTS.read_text(errors="replace").splitlines() if _MOUNTS.exists() else []
     kinds = {Path(point.replace(r"\040", " ")): kind for _, point, kind, *_ in map(str.split, lines)}
     real = folder.resolve()

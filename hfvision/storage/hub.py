@@ -60,7 +60,7 @@ def is_same_revision(url: str, other: str) -> bool:
 
 
 class HubClient(WebClient):
-    """Its options are `token`, `endpoint` and `revision`."""
+    """A client for a repository on the Hub. Its options are `token`, `endpoint` and `revision`."""
 
     tries = 2
     refusal_remedy = (
@@ -108,7 +108,7 @@ class HubClient(WebClient):
         return [name for name in self.sizes() if depth is None or name.count("/") < depth]
 
     def sizes(self) -> dict[str, int]:
-        """Of all files in the folder and beneath it."""
+        """The size of every file in the folder and its subfolders."""
         kind, repository, revision, folder = self._address
         with suppress(errors.EntryNotFoundError), _offline_as_error():
             tree = self._api.list_repo_tree(
@@ -135,7 +135,7 @@ class HubClient(WebClient):
         self._api.preupload_lfs_files(repository, added, repo_type=kind, revision=revision)
 
     def commit(self, files: Mapping[str, Path | bytes], removed: Collection[str], message: str) -> None:
-        """It may be repeated, as after an answer that was lost."""
+        """Commit the files and removals. This is safe to repeat, for example after a lost response."""
         kind, repository, revision, _ = self._address
         present = self.sizes().keys() & set(removed) if removed else ()
         operations: list[Any] = [huggingface_hub.CommitOperationDelete(self.path(name)) for name in sorted(present)]

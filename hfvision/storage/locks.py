@@ -39,7 +39,7 @@ def is_locked(path: Path) -> bool:
 
 
 def try_flock(descriptor: int, mode: int) -> bool:
-    """False on a file system without flock, as Lustre is by default. It raises BlockingIOError as flock does."""
+    """Call flock. Returns False where it is unsupported, as on Lustre by default. May raise BlockingIOError."""
     try:
         fcntl.flock(descriptor, mode)
     except BlockingIOError:

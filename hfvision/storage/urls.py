@@ -15,7 +15,7 @@ _NOT_SECRET = ("endpoint", "endpoint_url", "region_name")
 
 
 def local_path(place: str | os.PathLike[str]) -> Path | None:
-    """None for a URL, unless that is a file:// URL."""
+    """The local path of a path or a file:// URL. None for any other URL."""
     protocol, path = fsspec.core.split_protocol(os.fspath(place))
     return Path(path).expanduser() if protocol in (None, "file", "local") else None
 
@@ -42,7 +42,7 @@ def folder_and_name(url: str) -> tuple[str, str]:
 
 
 def shown_url(url: str) -> str:
-    """Without its login and its query, either of which may be a token."""
+    """The URL for messages: without its login and its query, either of which may be a token."""
     return _QUERY.sub("", _LOGIN.sub("", url)).rstrip("/")
 
 

@@ -31,7 +31,7 @@ class Response(NamedTuple):
 
     @property
     def size(self) -> int | None:
-        """Of the whole file."""
+        """The size of the whole file, even if the response holds only a range."""
         if self.status in (_PARTIAL, _BEYOND_THE_END):
             told = self.headers.get("Content-Range", "").rpartition("/")[2]
         else:
@@ -41,7 +41,7 @@ class Response(NamedTuple):
 
     @property
     def version(self) -> str | None:
-        """As If-Range takes it, which refuses a weak ETag."""
+        """The file's version for an If-Range header, which does not accept a weak ETag."""
         etag = self.headers.get("ETag", "")
         return etag if etag.startswith('"') else self.headers.get("Last-Modified")
 
@@ -56,7 +56,7 @@ class WebClient(Client):
         return fsspec.filesystem("http", **options | {"client_kwargs": client | options.get("client_kwargs", {})}), url
 
     def download(self, name: str, transfer: Transfer) -> None:
-        """It goes on from the bytes that `transfer.path` has, if a change of the file would be noticed."""
+        """Download a file. A partial `transfer.path` is continued only if a change of the file would be noticed."""
         with transfer.path.open("ab", buffering=0) as file:
             offset = file.tell() if transfer.is_verified or transfer.version else 0
             headers = {"Range": f"bytes={offset}-"} if offset else {}
@@ -93,7 +93,7 @@ class WebClient(Client):
             return _body(got, stop - start)
 
     def info(self, name: str) -> Info:
-        """By a GET of one byte, since a signed address is not valid for HEAD."""
+        """Look up a file with a GET of one byte, since a signed URL is not valid for HEAD."""
         with self._get(name, {"Range": "bytes=0-0"}) as got:
             if got.status == _PARTIAL:
                 _body(got, 1)  # so that the connection can be used again

@@ -30,7 +30,7 @@ def checked_split(name: object) -> str:
 
 
 def manifest_to_extend(destination: Destination, mode: Mode) -> Manifest | None:
-    """None unless rows are appended to a folder that has some."""
+    """The manifest that rows are appended to. None in overwrite mode, or if the folder has no rows."""
     if mode != "append" or (manifest := destination.manifest()) is None:
         return None
     if missing := next((file for file in manifest.files() if not destination.holds(file)), None):
@@ -39,7 +39,7 @@ def manifest_to_extend(destination: Destination, mode: Mode) -> Manifest | None:
 
 
 def shard_names(split: str, earlier: Manifest | None) -> Iterator[str]:
-    """They go on from those that the split has."""
+    """Names for new shards, numbered on from those that the split already has."""
     paths = built_files([earlier.splits[split]] if earlier and split in earlier.splits else [])
     first = 1 + max((int(re.findall(r"-(\d+)\.", path)[-1]) for path in paths), default=-1)
     return (f"{split}-{number:05d}" for number in itertools.count(first))
@@ -98,7 +98,7 @@ def own_ids(metainfo: Metainfo, of_split: Metainfo) -> Ids | None:
 
 
 def with_other_splits(earlier: Manifest | None, new: Manifest) -> Manifest:
-    """With the splits of `earlier` that `new` lacks, if one manifest can describe them all."""
+    """`new` plus the splits that only `earlier` has, if one manifest can describe them all."""
     if earlier is None or _described(earlier) != _described(new) or not (earlier.splits.keys() - new.splits.keys()):
         return new
     return msgspec.structs.replace(
@@ -115,7 +115,7 @@ def _described(manifest: Manifest) -> Sequence[object]:
 
 
 def loss(earlier: Manifest | None, final: Manifest, destination: Destination) -> str:
-    """Tells of the splits that are gone. Empty if there are none."""
+    """A warning that names the splits which were replaced. Empty if there are none."""
     gone = {name: split for name, split in (earlier.splits if earlier else {}).items() if name not in final.splits}
     listed = " and ".join(f"{name} ({split.rows} rows)" for name, split in gone.items())
     return listed and (

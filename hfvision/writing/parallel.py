@@ -193,7 +193,7 @@ def unpickled_on_node(pickled: bytes, drivers_software: tuple[tuple[str, str], .
 
 
 def _with_warnings(function: Callable[[Any], Any], task: Any) -> tuple[Any, list[str]]:
-    """Those about the data must reach the user's process, and its filters."""
+    """Run a task and return its data warnings too, so that the user's process can issue and filter them."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
         result = function(task)

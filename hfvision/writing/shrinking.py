@@ -70,7 +70,7 @@ def _scaled_objects(objects: dict[str, Any], scale: np.ndarray, chain: Chain) ->
 
 
 def _scaled(flat: Any, scale: np.ndarray, centres: bool = False) -> list[float]:
-    """Of x, y numbers. Those of outlines name the centres of pixels."""
+    """Scale flat x, y coordinates. With `centres`, they refer to the centres of pixels."""
     shift = 0.5 * centres
     return ((np.asarray(flat, np.float64) + shift) * np.resize(scale, len(flat)) - shift).tolist()
 

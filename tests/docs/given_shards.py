@@ -6,32 +6,50 @@ import webdataset
 
 import hfvision
 from tests.docs.given import given, shards, write_bccd
+from tests.support.coco import write_official
 from tests.support.images import texture
 
 
-@given("checking.md")
-def _():
-    write_bccd()
-
-
-@given("export.md")
-def _():
-    write_bccd()
-    shards("coco_detection", "coco", "coco")
-    shards("voc_detection", "BCCD", "voc")
-
-
-@given("storage.md")
-def _(server):
-    shards("coco_detection", "coco", "coco")
-
-
-@given("writing.md")
-def _():
-    Path("tars").mkdir()
+def write_tars(folder, **members):
+    Path(folder).mkdir()
     for number in range(2):
-        with webdataset.TarWriter(f"tars/{number:03d}.tar") as tar:
-            tar.write({"__key__": f"photo{number}", "jpg": texture(30, 50), "txt": "Stripes"})
-    stream = shards("coco_detection", "coco", "coco")
-    for number, part in enumerate(stream.hold_out(1)):
+        with webdataset.TarWriter(f"{folder}/{number:03d}.tar") as tar:
+            tar.write({"__key__": f"photo{number}", "jpg": texture(30, 50 + number), **members})
+
+
+def coco_shards():
+    shards("coco_detection", "coco", "coco")
+
+
+for page in ("guides/export.md", "guides/remote-storage.md", "hfvision.export", "hfvision.write"):
+    given(page)(coco_shards)
+
+given("guides/check.md")(write_bccd)
+
+
+@given("guides/build.md")
+def _():
+    write_official(Path("download"))
+
+
+@given("guides/write.md")
+def _():
+    for number, part in enumerate(shards("coco_detection", "coco", "coco").hold_out(1)):
         hfvision.write(part, f"shards/parts/{number}", progress=False)
+
+
+@given("guides/from-webdataset.md")
+def _():
+    write_tars("tars", cls=1)
+    write_tars("photos", json={"species": "owl"})
+    write_tars("scenes", json={"boxes": [[2, 2, 20, 20]], "names": ["owl"]})
+
+
+@given("hfvision.index")
+def _():
+    write_tars("tars", txt="Stripes")
+
+
+@given("reference/shard-format.md")
+def _():
+    shards("coco_detection", "coco", "coco", format="tar")

@@ -27,7 +27,15 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """`record` is such as "line 3", or empty for a whole file. `message` names both, and the remedy."""
+    """One fault that `check` found.
+
+    Attributes:
+        severity: "error" or "warning".
+        kind: The kind of fault, such as "missing_image" or "box_outside".
+        file: The file that has the fault.
+        record: The place in the file, such as "line 3". It is empty if the fault concerns the whole file.
+        message: A description that names the file, the record and the remedy.
+    """
 
     severity: Severity
     kind: Kind

@@ -69,7 +69,7 @@ class ForeignRows:
         self.metainfo = self.current_metainfo()
 
     def current_metainfo(self) -> Metainfo:
-        """With the classes that have come so far."""
+        """The metainfo, with the classes that have been seen so far."""
         metainfo = msgspec.structs.replace(self.target.metainfo, pixels=self._pixels)
         if metainfo.task != "detection":
             return metainfo
@@ -125,7 +125,7 @@ class ForeignRows:
             )
 
     def column(self, name: str, read: Callable[[str], pa.Array]) -> pa.Array | None:
-        """None if it is known only from the rows."""
+        """A whole column, or None if its values can be found only by reading each row."""
         if name == "label" and isinstance(target := self.target, LabelTarget) and target.column:
             values = enumerate(read(target.column).to_pylist())
             return pa.array([target.label(value, f"row {number}") for number, value in values], pa.int64())
@@ -160,7 +160,7 @@ def _plain(value: Any) -> Any:
 
 
 def _inspect(row: Row, image: Any, where: str, is_native: bool) -> None:
-    """As a build does."""
+    """Look for the flaws in a row that a build would warn of."""
     name = f"The image in {where}"
     data = row["image"].data.tobytes() if isinstance(row["image"], Encoded) else None
     losses = picture_losses(image, name) if isinstance(image, PIL.Image.Image) and not is_native else []

@@ -23,7 +23,7 @@ from hfvision.window import Window
 
 
 def file_bytes(value: Any, name: str) -> bytes | None:
-    """None for an image that is decoded already."""
+    """The bytes of an image's file, or None if the image is already decoded."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if value is None:

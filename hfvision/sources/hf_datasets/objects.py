@@ -19,7 +19,7 @@ _LARGEST_SHARE = 2
 
 
 def scalar_type(feature: Any) -> np.dtype | None:
-    """Of one number or one string. Anything else might be geometry, which a transform would leave behind."""
+    """The dtype of a number or string field. Other fields might be geometry, which transforms would not move."""
     kind = feature.dtype if isinstance(feature, ClassLabel | Value) else ""
     if kind.endswith("string"):
         return np.dtype(str)
@@ -52,7 +52,7 @@ class ForeignObjects:
             warn(f"Left out the objects' {', '.join(sorted(lost))}: only single numbers and text become extras.")
 
     def __call__(self, value: Any, size: Size, where: str) -> dict[str, Any]:
-        """As our rows hold them, with xywh boxes in pixels."""
+        """Convert a row's objects to hfvision's columns, with xywh boxes in pixels."""
         given = self._by_field(value, where)
         boxes = self._boxes(given[self._bbox], size, where)
         objects: dict[str, Any] = {

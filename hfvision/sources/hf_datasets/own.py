@@ -61,7 +61,7 @@ class OwnRows:
 
 
 def own_rows(features: Features, description: str, pixels: Pixels | None = None) -> OwnRows | None:
-    """None for a dataset that lacks our metainfo or our columns."""
+    """A reader for rows that hfvision made, or None if the dataset lacks hfvision's metainfo or columns."""
     metainfo = described_metainfo(description)
     if metainfo is None or metainfo.task not in KINDS or not task_kind(metainfo).gives_items:
         return None
@@ -81,7 +81,7 @@ def _needed(metainfo: Metainfo) -> set[str]:
 
 
 def _class_names(columns: Mapping[str, Any], metainfo: Metainfo) -> tuple[str, ...] | None:
-    """None where the columns name none."""
+    """The class names in the columns' features, or None if they have none."""
     column = task_kind(metainfo).column
     feature = columns["objects"]["category"].feature if column == "objects" else columns[column]
     feature = feature.feature if column == "labels" else feature

@@ -18,7 +18,7 @@ def spread(columns: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def feature_at(feature: Any, path: str) -> Any:
-    """None if there is none."""
+    """The feature at a dotted path, or None if there is none."""
     if hasattr(feature, "feature"):
         inner = feature_at(feature.feature, path)
         return None if inner is None else List(inner)
@@ -31,7 +31,7 @@ def feature_at(feature: Any, path: str) -> Any:
 
 
 def value_at(value: Any, path: str) -> Any:
-    """None if there is none."""
+    """The value at a dotted path, or None if there is none."""
     if isinstance(value, list):
         return [value_at(own, path) for own in value]
     if not isinstance(value, Mapping):

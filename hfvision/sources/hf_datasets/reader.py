@@ -35,7 +35,7 @@ _IMAGE_TYPE = Image().pa_type
 
 
 def host_rows(features: Features, description: str, layout: Layout, splits: Sequence[Dataset] = ()) -> HostRows:
-    """Who states a layout for one of our datasets has changed it, so it is then read as anybody's."""
+    """A user who states a layout for one of our datasets has changed it, so it is read as a foreign one."""
     own = own_rows(features, description, layout.pixels) if layout.fits_our_rows else None
     return own or ForeignRows(features, layout, splits, described_metainfo(description))
 
@@ -83,7 +83,7 @@ class DatasetReader:
 
     @cached_property
     def _from_rows(self) -> dict[str, pa.Array]:
-        """For images with no size columns, or no label column. One pass reads the header of each."""
+        """Compute the size and label columns that the dataset lacks, in one pass over the image headers."""
         names, facts = ("height", "width", "label"), np.empty((3, len(self._dataset)), np.int64)
         for number in range(len(self._dataset)):
             row = self.row(0, number)

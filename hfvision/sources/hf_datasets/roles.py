@@ -174,5 +174,5 @@ def _kind(feature: Any) -> str:
 
 
 def _is_empty_list(feature: Any) -> bool:
-    """As the objects are in a tar where no image has any."""
+    """Whether a feature is an untyped list, as the objects are in a tar where no image has any."""
     return hasattr(feature, "feature") and _kind(feature) == "null"

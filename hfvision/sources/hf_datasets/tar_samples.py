@@ -66,7 +66,7 @@ def sample_features(samples: Iterable[Mapping[str, Any]], known: Features | None
 
 
 def feature_of(value: Any) -> Any:
-    """Near enough to tell a column's role."""
+    """An approximate feature type of a value, which is enough to find its column's role."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {name: feature_of(own) for name, own in value.items()}
@@ -89,7 +89,7 @@ def _wider(old: Any, new: Any) -> Any:
 
 
 def _decoded(name: str, value: Any, where: str) -> Any:
-    """What is not known to be harmless, such as a pickle, stays bytes."""
+    """Decode a tar member. A member that may be unsafe to decode, such as a pickle, stays bytes."""
     suffix = name.rpartition(".")[2]
     if suffix in _TEXTS and isinstance(value, bytes | str):
         return _text(value, name, where)
@@ -106,7 +106,7 @@ def _decoded(name: str, value: Any, where: str) -> Any:
 
 
 def _text(value: bytes | str, name: str, where: str) -> str:
-    """Without the byte-order mark and the last line's end, which editors add."""
+    """Decode text, without the byte-order mark and the final newline that editors add."""
     with suppress(UnicodeDecodeError):
         text = value.decode() if isinstance(value, bytes) else value
         if "\0" not in text:  # or it is UTF-16, which would pass as UTF-8

@@ -212,7 +212,7 @@ def _distinct(splits: Sequence[Dataset], path: str) -> list[set[Any]]:
 def _warn_if_black_and_white(dataset: Dataset, column: Any, class_count: int) -> None:
     counts = []
     for value in dataset.with_format("arrow").select_columns(column)[:MASKS_PROBED][column].to_pylist():
-        with suppress(ValueError):  # its row will tell
+        with suppress(ValueError):  # the error is raised when its row is read
             given = np.array(value) if isinstance(value, list) else value
             counts.append(value_counts(ForeignMask(given, column, MaskRules()).to_plane()))
     if how := black_and_white(counts, class_count):

@@ -65,35 +65,54 @@ def build(
     progress: bool = True,
     **options: Any,
 ) -> Path | str:
-    """Write a dataset as shards, and return their folder: a Path, or the URL if it is remote.
+    """Write a dataset's files as shards.
 
-    A build that is interrupted leaves the earlier one in place. Run it again, and it keeps the shards it had finished.
+    An interrupted build leaves the earlier one in place. When you run it again, it keeps the shards that it finished.
+    For one version of pyarrow and `datasets`, the same input gives the same bytes, whatever the executor, the number
+    of workers, the destination or the interruptions.
 
     Args:
-        name: The dataset or format, such as "coco_detection". "auto" finds it from the files, and prints it.
-        data_dir: The folder with the dataset's files, unpacked or not. Without it, the official ones are downloaded.
+        name: The dataset or format, such as "coco_detection". "auto" recognises it from the files, and prints it.
+        data_dir: The folder with the dataset's files, unpacked or not. Without it, the official files are downloaded.
         out: The folder or fsspec URL for the shards, `shards/NAME` by default. An earlier build in it is replaced.
-        format: "arrow", "tar" or "parquet".
-        image_codec: "original" keeps each file's bytes. "tiled" stores images and masks without loss, in blocks, of
-            which crops and tiles decode only those that they touch. "png" and "jpeg" are for the images that
-            `max_size` shrinks, of which "original" keeps a JPEG a JPEG and makes any other a PNG.
-        max_size: Shrink each image whose longer side has more pixels, with its annotations. `to_original` and
-            COCO results still give the source's pixels.
+            Other files stay, and so does what you added to the dataset card. A trial write checks a bucket and its
+            keys before the source is read.
+        format: The container: "arrow", "tar" or "parquet". hfvision reads all three in the same way.
+        image_codec: "original" keeps each file's bytes. "tiled" stores images and masks losslessly in blocks, so that
+            crops and tiles decode only the blocks that they touch. "png" and "jpeg" choose the codec of the images
+            that `max_size` shrinks. With "original", a shrunk JPEG stays a JPEG, at quality 95, and any other shrunk
+            image becomes a PNG.
+        max_size: The longest side to store, in pixels. Larger images are shrunk with their boxes, masks and keypoints,
+            and smaller ones keep their bytes. `to_original`, `coco_results` and `coco_ground_truth` still use the
+            source's pixels, but an export has the shrunk images.
         pixels: "native" keeps each image's own bands and dtype. By default images are read as 8-bit RGB.
-        in_place: Whether TIFFs stay where they are, so that the shards hold only their paths. By default slides do,
-            and tiled TIFFs that no shard can hold.
-        splits: The splits to build, and to download. All by default. Other splits that `out` has from the same
-            source and settings stay.
-        shuffle: Store the rows in a fixed random order, so that data that is sorted by class mixes well.
-        on_error: "skip" leaves out the images that cannot be read, or whose annotations cannot, and lists them in the
-            manifest. It decodes every image.
-        shard_size: About how large a shard gets: bytes, or text such as "500MB" or "1GiB".
-        num_workers: How many shards are written at once. The bytes written do not depend on it.
-        executor: "local" writes in threads. "ray" writes on the connected Ray cluster, else on that of RAY_ADDRESS,
-            else on one that it starts here. The bytes are the same.
-        storage_options: For the file system of a URL in `out`, such as its keys.
+        in_place: Whether TIFFs stay where they are, so that the shards hold only their paths. By default this applies
+            to slides, and to tiled TIFFs that are too large for a shard.
+        splits: The splits to download and build, all by default. Other splits in `out` stay if they have the same
+            dataset name, options, format, classes and columns. A warning names any that are replaced, or whose images
+            have changed in the source.
+        shuffle: Whether to store the rows in a fixed random order, so that data that is sorted by class mixes well.
+        on_error: "raise" stops at the first unreadable record. "skip" decodes every image, leaves out those whose
+            pixels or annotations cannot be read, and lists each under `skipped` in the manifest, with its `file`,
+            `record` and `reason`.
+        shard_size: The approximate size of a shard: bytes, or text such as "500MB" or "1GiB". A shard holds at least
+            one row.
+        num_workers: How many shards are written at once. The default is the number of cores, up to 8, or 1 for rows
+            under 16 kB. On Ray it is the cluster's CPUs.
+        executor: "local" writes in threads. "ray" uses the connected Ray cluster, else that of `RAY_ADDRESS`, else one
+            that it starts and stops on this machine.
+        storage_options: Options for the file system of a URL in `out`, such as its keys.
         progress: Whether to show a progress bar.
-        options: The dataset's own, such as `ann_file`.
+        **options: The dataset's own options, such as `ann_file`. `hfvision list` shows them.
+
+    Returns:
+        The shard folder: a `Path`, or the URL if it is remote.
+
+    Example:
+        ```python
+        folder = hfvision.build(data_dir="coco", out="shards/coco", max_size=1280)
+        stream = hfvision.stream(folder, "train")
+        ```
     """
     one_of(format, "format", Format)
     one_of(image_codec, "image_codec", ImageCodec)
@@ -112,7 +131,7 @@ def build(
         source = source.only([splits] if isinstance(splits, str) else splits)
     destination = open_destination(Path("shards", source.name) if out is None else out, storage_options)
     destination.check()  # before the source is downloaded and parsed
-    source.find_files()  # a check is of no use for a folder that is not there
+    source.find_files()  # outside pointing_to_check: `check` cannot help with a missing folder
     with no_garbage_collection():
         with pointing_to_check(source):
             contents = source.contents
@@ -131,7 +150,7 @@ def build(
     )
     with only_new_garbage_collected(), destination.staging(resume=True) as store:
         earlier = weigh_earlier(destination, source, head, columns)
-        destination.card()  # edits that cannot be kept must not show only at the end
+        destination.card()  # fail early if the user's edits to the card cannot be kept
         job = BuildJob.of(source, format, storing, Attempt(store))
         total = sum(len(planned.rows) for planned in plan)
         with job.attempt.running(job.paths(plan).__contains__):

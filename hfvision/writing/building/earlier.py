@@ -86,7 +86,7 @@ def _staleness(
 
 
 def _has_keys(destination: Destination, split: Split, records: Sequence[Record], skipped: int) -> bool:
-    """Tries some of the records."""
+    """Whether the stored split still has the keys of a sample of the source's records."""
     sought = set()
     for record in records[:: -(-len(records) // _RECORDS_TRIED)]:
         with suppress(DataError):

@@ -74,7 +74,7 @@ class BuildJob:
         return self.attempt.store
 
     def paths(self, plan: Sequence[PlannedShard]) -> set[str]:
-        """Those in the store that the plan has a use for."""
+        """The paths in the store that the planned shards use. Other files there are stale."""
         return {path for own in plan for path in (_receipt_path(own), *shard_paths(own.name, self.container))}
 
     def shard(self, planned: PlannedShard, advance: Advance) -> Written:
@@ -101,7 +101,7 @@ class BuildJob:
                 shard = msgspec.structs.replace(shard, arrays=self.source.contents.arrays)
             written = reading.written(shard)
             self.attempt.check_turn()
-            self.store.remove(_receipt_path(planned))  # an old one must never vouch for the new files
+            self.store.remove(_receipt_path(planned))  # an old receipt must not mark the new files as finished
             for file in written.files:
                 self.store.take(file.path, scratch / file.path)
         self._sign(planned, reading.digest.hexdigest(), written)
@@ -178,7 +178,7 @@ class Reading:
 
 
 def listed(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
-    """Without the folder of the data, which is of no use where the shards go."""
+    """The manifest's entries for findings. The data folder is cut from paths, since shards travel elsewhere."""
     root = f"{source.find_files().root}/"
 
     def relative(text: str) -> str:

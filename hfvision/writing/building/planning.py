@@ -40,7 +40,7 @@ def _growth(contents: Contents, storing: Storing) -> float:
         return 1.0
     by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
     for record in by_size[(len(by_size) - 1) // 2 :]:
-        with suppress(DataError):  # its shard will tell
+        with suppress(DataError):  # the error is raised when its shard is written
             row = storing.row(record.load(), contents.features, contents.metainfo)
             return sum(map(len, row_images(row, image_columns(contents.features)))) / max(record.nbytes, 1)
     return 1.0

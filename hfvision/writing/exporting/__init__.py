@@ -44,15 +44,29 @@ def export(
     storage_options: dict[str, Any] | None = None,
     progress: bool = True,
 ) -> Path:
-    """Write every image and object of `source` into the new or empty local folder `out`.
+    """Write shards or streams as COCO, VOC, YOLO, DOTA or class folders.
 
-    What the format cannot hold is a `DataWarning`, or a `DataError` if it is the task itself.
+    Each kind of data that the format cannot hold gives one `DataWarning`. A task that it cannot hold is a `DataError`.
+    Files appear in `out` once all are written. A failed export removes its files, and the next export removes those
+    that a killed one left.
 
     Args:
-        source: A shard folder or its URL, a stream, or a dict of streams by split. A stream's items are written as they
-            come out of it, and images that it has changed as PNG.
-        splits: All by default. For a stream, the name that it gets in place of "train".
-        storage_options: For the fsspec filesystem of a URL.
+        source: A shard folder or its URL, a stream, or a dict of streams by split. A stream is exported with its
+            transforms applied, and changed images become PNGs. It is first written as shards inside `out`, which
+            therefore needs room for it twice.
+        out: A new or empty local folder.
+        format: "coco", "voc", "yolo", "dota" or "image_folder".
+        splits: The splits to export, all by default. For a single stream, its name in place of "train".
+        storage_options: Options for the file system of a URL in `source`.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The folder `out`.
+
+    Example:
+        ```python
+        hfvision.export("shards/coco", "exported", format="coco", splits="train")
+        ```
     """
     one_of(format, "export format", _WRITERS)
     streams = [source] if not isinstance(source, Mapping) else list(source.values())
@@ -116,7 +130,7 @@ def _staged(out: Path) -> Iterator[Path]:
 
 
 def _remove_unfinished(out: Path) -> None:
-    """What a killed export left. Anything else in the folder is the user's."""
+    """Remove what a killed export left. Any other file belongs to the user, and is an error."""
     moving = out / _UNFINISHED / _MOVING
     ours = {_UNFINISHED, *(moving.read_text().split("\n") if moving.exists() else ())}
     entries = sorted(out.iterdir(), key=lambda entry: entry.name == _UNFINISHED)

@@ -49,7 +49,7 @@ class FileNames:
 
 
 def folder_names(names: Iterable[str]) -> list[str]:
-    """Each name itself, if it is plain and no other is spelt so in another letter case."""
+    """Safe folder names. A name is changed only if it is unsafe, or differs from another only in case."""
     taken: dict[str, str] = {}
     for name in map(_safe, names):
         while folded(name) in taken:

@@ -30,7 +30,7 @@ class Losses(Tally):
         self._format = format
 
     def add_others(self, row: Row, columns: Collection[str], fields: Collection[str]) -> None:
-        """For all that the row has beyond the usual and the given columns and object fields."""
+        """Record as lost every column and object field of the row that is neither standard nor listed."""
         for name in row:
             if name not in _COLUMNS and name not in columns:
                 self.add(f"the column {name!r} is left out", row["key"])
@@ -40,7 +40,7 @@ class Losses(Tally):
                 self.add(f"the objects' field {name!r} is left out", row["key"])
 
     def add_ids(self, row: Row, number: int, metainfo: Metainfo) -> None:
-        """For a format without ids. Those that only count the images and their objects are no loss."""
+        """Record the row's ids as lost, unless they merely count the images and their objects."""
         if metainfo.category_ids or not is_counted(row) or row.get("image_id") not in (None, number):
             self.add("the source's ids of images, objects and categories are left out", row["key"])
 

@@ -53,7 +53,7 @@ def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
 
 
 def _class_names(metainfo: Metainfo, losses: Losses) -> list[str]:
-    """As both XML and a list of lines can hold them."""
+    """The class names, escaped so that both XML and a text file of lines can hold them."""
     skipped = ("__ignore__",) if metainfo.task == "segmentation" else ("__ignore__", "_background_")
     names: list[str] = []
     for name in metainfo.classes:

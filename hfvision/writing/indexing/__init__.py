@@ -63,23 +63,51 @@ def index(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Path | str:
-    """Write indexes and a manifest with which `stream(out)` reads shards where they lie. No image is copied.
+    """Index existing tars, Parquet or Arrow files, so that `stream(out)` reads them where they lie.
 
-    It returns `out`: a Path, or the URL if it is remote. Run again after an interruption, it keeps what it had read.
+    `out` gets only indexes and a manifest, so the source may be read-only. Every file is read in full for its
+    checksums and field types, and a remote file is downloaded under `TMPDIR` for that. Only the headers of images are
+    parsed, so damaged pixels and stray mask values show up when they are decoded. After an interruption, run it again:
+    it keeps the results for unchanged files, unless their server reports no modification time.
+
+    Compressed tars are refused, because their images cannot be reached directly. The images of a compressed Parquet or
+    Arrow file are unpacked into the stream's cache when it is first read, and count against `cache_bytes`.
+
+    The manifest stores each file's address and its path relative to `out`, so a source and its index can be moved or
+    uploaded together. It stores no login or query of a URL; give the stream `storage_options` for those. A stream
+    raises an error that names any file that has changed since. A file with only a new modification time is hashed once.
 
     Args:
-        source: WebDataset tars, or Parquet or Arrow files: a folder, a file, a URL, a pattern such as
-            "tars/{000..999}.tar", a list of those, or a dict of them by split. Folders that hfvision wrote are joined.
+        source: WebDataset tars, or Parquet or Arrow files as `datasets` writes them: a folder, a file, a URL, a pattern
+            with braces or `*`, a list of those, or a dict of them by split. Folders that hfvision wrote are joined.
             TIFFs and slides become unlabelled images.
         out: A folder or an fsspec URL.
-        split: The name of the split. By default the files' names tell, or else it is "train". Where they tell of
-            several, only this one is taken.
-        columns, classes, box_format, normalized_boxes: As for `map_dataset`. A tar's columns are its members' suffixes.
-        pixels: As for `build`.
-        mode: As for `write`. "append" passes over the files that `out` lists already.
+        split: The name of the split. By default it comes from the names of the files or their folders, as in
+            "train-00000-of-00004.parquet", or else it is "train". If the names show several splits, this chooses one.
+        columns: Which column has which role, such as `{"label": "json.species"}`. A tar's columns are its members'
+            suffixes and the fields of its `json` member. The usual names are found without it.
+        classes: The name of each label, from 0. Without it, class names are sorted over all files, and class numbers
+            stay as they are.
+        box_format: "xywh", "xyxy" or "cxcywh". It is never guessed.
+        normalized_boxes: Whether the boxes run from 0 to 1.
+        pixels: "native" keeps each image's own bands and dtype. By default images are read as 8-bit RGB.
+        mode: "overwrite" replaces the splits that are indexed. "append" adds the files that `out` does not list yet,
+            and refuses a listed file that has changed.
         on_error: "skip" leaves out the samples that cannot be read, and lists them in the manifest.
-        num_workers, executor: How many files are read at once, in threads or on Ray.
-        storage_options: For the file system of the URLs.
+        num_workers: How many files are read at once. Local files take one thread by default, because threads do not
+            speed up the parsing of headers.
+        executor: "local" reads in threads, and "ray" on a Ray cluster.
+        storage_options: Options for the file system of the URLs.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        `out`: a `Path`, or the URL if it is remote.
+
+    Example:
+        ```python
+        folder = hfvision.index("tars/*.tar", "shards/web", columns={"captions": "txt"})
+        stream = hfvision.stream(folder).shuffle(seed=0)
+        ```
     """
     one_of(mode, "mode", Mode)
     check_executor(executor)
@@ -132,7 +160,7 @@ def _index_tiffs(
     scanner: Scanner,
     progress: bool,
 ) -> Path | str:
-    """They become shards of links."""
+    """Write shards that hold links to the TIFFs, which stay where they are."""
     if other := next((file for file in files if not is_tiff_name(file.name)), None):
         raise DataError(f"{other} is no TIFF, and other files are. Index the two kinds into two folders.")
     if mode != "overwrite" or scanner.skips:
@@ -148,13 +176,13 @@ def _index_tiffs(
 
 
 def _listed_shards(extended: Manifest | None) -> dict[str, Shard]:
-    """By their addresses."""
+    """The indexed files that the manifest already lists, by their addresses."""
     shards = extended.shards() if extended else ()
     return {f"{shard.outside.folder}/{shard.path}": shard for shard in shards if shard.outside}
 
 
 def _new_files(files: list[SourceFile], extended: Manifest | None, options: Mapping[str, Any]) -> list[SourceFile]:
-    """With those that are listed but seem to have changed."""
+    """The files to scan: those that are not listed yet, and listed ones that seem to have changed."""
     listed = _listed_shards(extended)
     return [file for file in files if str(file) not in listed or not _seems_unchanged(file, listed[str(file)], options)]
 

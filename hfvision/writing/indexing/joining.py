@@ -72,7 +72,7 @@ def _like(data: bytes, name: str, model_name: str, model: pa.Schema) -> bytes:
 
 
 def _first_new_id(split: str, parts: Sequence[Part], stored: Iterator[tuple[str, Index]]) -> int | None:
-    """None if the parts can keep their image ids. It warns of ids and keys that two shards have."""
+    """The id from which images are renumbered, or None if they keep theirs. Warns of repeated ids and keys."""
     earlier = [(name, identities.image_ids(index), identities.key_hashes(index)) for name, index in stored]
     added = [(name, identities.image_ids(index), identities.key_hashes(index)) for name, index in _indexes(parts)]
     names, ids, keys = zip(*earlier, *added, strict=True)

@@ -50,7 +50,7 @@ class Receipt(msgspec.Struct, frozen=True):
 
 
 class Parts:
-    """Gathers them. `out` is the local folder of the new manifest, if it is one."""
+    """Collects the shards to index. `out` is the folder of the new manifest, if that is local."""
 
     def __init__(self, out: Path | None, storage_options: Mapping[str, Any]) -> None:
         self._out, self._options = out, storage_options
@@ -59,7 +59,7 @@ class Parts:
         self.remarks = Tally()
 
     def add_folder(self, source: SourceFile) -> None:
-        """Of a folder that hfvision wrote. Its one split takes any name that is given."""
+        """Add the shards of a folder that hfvision wrote. If it has one split, that can be renamed."""
         folder = open_folder(source.folder, self._options if source.is_remote else None)
         manifest, holders = folder.manifest(), Holders(folder)
         names = {name: name for name in manifest.splits}
@@ -112,7 +112,7 @@ def _checked(folder: Folder, file: StoredFile) -> bytes:
 def scanned(
     files: Sequence[SourceFile], scanner: Scanner, attempt: Attempt, executor: Executor, workers: int | None
 ) -> Iterator[tuple[SourceFile, Receipt, Callable[[], bytes]]]:
-    """In any order. What an earlier attempt has found in a file stays, if the file is unchanged."""
+    """Scan the files, in any order. An earlier attempt's result is reused if its file is unchanged."""
     store, settings = attempt.store, repr((scanner.layout, scanner.skips, software()))
     names, waiting = {}, []
     with closing(in_order(partial(_stamp, scanner.storage_options), files, "threads", _STAMPS_AT_ONCE)) as stamps:
@@ -136,11 +136,11 @@ def scanned(
 
 
 def _stamp(options: Mapping[str, Any], file: SourceFile) -> object:
-    """Changes with the file. It is new each time for a server that tells no time of change."""
+    """A value that changes with the file. It is new on each call if the server reports no modification time."""
     if not file.is_remote:
         status = Path(file.folder, file.name).stat()
         return status.st_size, status.st_mtime_ns
-    with suppress(OSError):  # the download will tell
+    with suppress(OSError):  # the download reports the error
         if (info := Store.at(file.folder, options).info(file.name)).marks:
             return info.size, info.marks
     return uuid.uuid4()

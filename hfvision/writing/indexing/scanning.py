@@ -67,7 +67,7 @@ class Scanner:
     storage_options: dict[str, Any]
 
     def __call__(self, file: SourceFile) -> tuple[Scan, bytes]:
-        """With the bytes of the index, which are empty if it has no rows."""
+        """Scan a file, and return the result with the bytes of its index, which are empty if it has no rows."""
         with self._local(file) as path:
             before = path.stat()
             if not before.st_size:

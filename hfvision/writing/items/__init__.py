@@ -1,16 +1,17 @@
 """`write`: stores items from any source as a shard folder."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tqdm.auto import tqdm
 
 from hfvision.errors import DataError, Tally, warn
 from hfvision.formats.records.items import EncodedRow, ItemRows
+from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo, Pixels
 from hfvision.shards.card import Columns, merged_columns, render_card
 from hfvision.shards.manifest import Format, ImageCodec, Manifest, Source, Split, built_files, stored_codec
@@ -30,9 +31,14 @@ from hfvision.writing.items.sources import SplitItems, split_items
 from hfvision.writing.parallel import Executor, check_executor
 from hfvision.writing.shrinking import checked_max_size
 
+if TYPE_CHECKING:
+    import datasets
+
+Writable: TypeAlias = "Stream | datasets.Dataset | datasets.IterableDataset | Iterable[Item[Any]]"
+
 
 def write(
-    source: Any,
+    source: "Writable | Mapping[str, Writable] | str | os.PathLike[str] | Sequence[str | os.PathLike[str]]",
     out: str | os.PathLike[str],
     split: str | None = None,
     *,
@@ -52,28 +58,54 @@ def write(
     normalized_boxes: bool = False,
     pixels: Pixels | None = None,
 ) -> Path | str:
-    """Write items as shards, and return their folder: a Path, or the URL if it is remote.
+    """Write a stream, a dataset or items as shards.
 
-    If it is interrupted, the folder keeps what it had.
+    A write that fails or is killed leaves the folder as it was. Unlike a build it then starts afresh, because a source
+    may give other items the second time.
+
+    An item without a key is named by its position, and objects without an `id` are numbered from 1. A tile becomes an
+    image with its own `image_id`, and keeps its `source_key` and `window`. Extras may be numbers, text, arrays,
+    tensors, rasters, and lists or dicts of those. Each extra has one type in all rows, so a dict gets None for a key
+    that only other rows have. An extra that is None is not stored.
+
+    To append, the task, the keypoints and the presence of masks must agree with the folder. Classes are matched by
+    name, so labels that are only numbers need `classes` to join named ones. New classes follow the old ones, and get
+    unused category ids if they bring none. From the first image id that the split already has, the new rows are
+    renumbered, with a warning.
 
     Args:
         source: A stream, a `datasets` dataset, any iterable of items, a dict of those by split, or a shard folder.
         out: A folder or an fsspec URL.
-        split: The name of the split, "train" by default. Of a source that has splits, the only one to write.
-        mode: "overwrite" replaces the splits that are written. Others stay if they have the same classes and settings.
-            "append" adds to the folder, and changes none of its shards. New classes follow the old ones.
-        format: "arrow", "tar" or "parquet". By default "arrow", or that of the folder which is appended to.
-        image_codec: For images that were changed, since the others keep their bytes: "png" (the default), "jpeg" at
-            quality 95, or "original", with which a JPEG that was only shrunk stays one. "tiled" is as for `build`.
-        max_size, shard_size: As for `build`.
-        num_workers, executor: The processes, here or on Ray, that make and encode the items of a stream. The bytes
-            written do not depend on them.
-        storage_options: For the file system of `out`, and of a source that is a URL.
-        metainfo: For items that have none.
-        classes: The name of each label, for such items or for a dataset.
-        columns, box_format, normalized_boxes: Describe a dataset that others made, as for `map_dataset`.
-        pixels: "native" keeps the images' own bands and dtype. By default that is so only if the source's metainfo or
-            the folder that is appended to says it. A TIFF that is read in place stays there.
+        split: The name of the split, "train" by default. If the source has splits, the only one to write.
+        mode: "overwrite" replaces the splits that are written. Other splits stay if they have the same classes and
+            settings, and a warning names any that go. "append" adds rows or a split, and changes no existing shard.
+        format: "arrow", "tar" or "parquet". The default is "arrow", or the format of the folder that is appended to.
+        image_codec: The codec of images that were changed; the others keep their bytes. It is "png" (the default),
+            "jpeg" at quality 95, or "original", with which a JPEG that was only shrunk stays a JPEG. "tiled" applies
+            to all images, as in `build`. Masks are always lossless.
+        max_size: The longest side to store, in pixels, as in `build`.
+        shard_size: The approximate size of a shard: bytes, or text such as "500MB".
+        num_workers: How many workers transform and encode a stream's items. On Linux the default is the number of
+            cores, up to 8. The bytes written do not depend on it. Other iterables are read in the calling process.
+        executor: "local" uses forked processes. "ray" uses Ray tasks, whose nodes must reach the stream's shards.
+        storage_options: Options for the file system of `out`, and of a source that is a URL.
+        progress: Whether to show a progress bar.
+        metainfo: The metainfo for items that have none.
+        classes: The name of each label, for such items or for a dataset. Without names, a class is named by its number.
+        columns: Which column of a `datasets` dataset has which role, such as `{"mask": "annotation"}`.
+        box_format: The format of that dataset's boxes: "xywh", "xyxy" or "cxcywh".
+        normalized_boxes: Whether that dataset's boxes run from 0 to 1.
+        pixels: "native" keeps the images' own bands and dtype. The default follows the source's metainfo, or the folder
+            that is appended to. A TIFF that is read in place stays where it is.
+
+    Returns:
+        The shard folder: a `Path`, or the URL if it is remote.
+
+    Example:
+        ```python
+        tiles = hfvision.stream("shards/coco", "train").tile(512)
+        hfvision.write(tiles, "shards/tiles", image_codec="jpeg")
+        ```
     """
     one_of(mode, "mode", Mode)
     check_executor(executor)

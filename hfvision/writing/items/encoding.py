@@ -74,7 +74,7 @@ class _ChunkEncoder:
 def encoded_rows(
     source: SplitItems, rows: ItemRows, encoder: Encoder, remarks: Tally, executor: Executor, workers: int | None
 ) -> Generator[EncodedRow, None, None]:
-    """In the source's order, and the same for any workers. `rows` learns the metainfo as they come."""
+    """Yield encoded rows in the source's order, whatever the workers. `rows` collects the metainfo meanwhile."""
     if not isinstance(stream := source.items, Stream):
         yield from (encoder.row(rows, item, position, remarks) for position, item in enumerate(stream))
         return
