@@ -39,7 +39,10 @@ _SAMPLE_NOTE = "Raised for the sample"
 
 
 class DataError(ValueError):
-    """Input that cannot be read without guessing. The message names the file, the record and the remedy."""
+    """Raised for input that cannot be read without guessing.
+
+    It is a `ValueError`. The message names the file, the record and the remedy.
+    """
 
     kind: Kind | None = None
     place: object = None
@@ -56,7 +59,7 @@ class ShardError(DataError):
 
 
 class DataWarning(UserWarning):
-    """Input that was read, but has a flaw or was read only in part."""
+    """Issued for input that was read, but has a flaw or was read only in part."""
 
 
 def warn(message: str) -> None:
@@ -87,7 +90,7 @@ class Tally:
 
 
 class FirstCases(Tally):
-    """For rows that are streamed, where there is no end at which to give a count."""
+    """Warns at the first case of each topic, since a stream has no end at which to report a count."""
 
     def add(self, topic: str, case: str, count: int = 1) -> None:
         if topic not in self.cases:
@@ -96,7 +99,7 @@ class FirstCases(Tally):
 
 
 def guess(wrong: str, known: Iterable[str]) -> str:
-    """Empty if no name is close."""
+    """Return a "Did you mean" sentence, or an empty string if no known name is close."""
     return "".join(f"Did you mean {close!r}? " for close in difflib.get_close_matches(wrong, list(known), n=1))
 
 

@@ -1,17 +1,19 @@
-"""Operations on boxes. torchvision does whatever it can, and is loaded on first use.
+"""Operations on upright and rotated boxes.
 
-Boxes are (N, 4) xyxy or (N, 5) xyxyr, as arrays, tensors or targets. Tensors give tensors, on their device, and all
-else gives arrays. Gradients flow through upright boxes only.
+Boxes are (N, 4) xyxy or (N, 5) xyxyr, given as arrays, tensors or targets. Tensors give tensors on the same device,
+and everything else gives NumPy arrays. Upright boxes go to torchvision, which is imported on first use, and gradients
+flow through them. Rotated boxes, and `box_ios`, are computed on the CPU without gradients.
 """
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from hfvision.items import rotated
 from hfvision.items.objects import Objects
 from hfvision.items.semantic import MaskTarget
-from hfvision.items.tensors import is_tensor, like, to_numpy
+from hfvision.items.tensors import Array, is_tensor, like, to_numpy
 from hfvision.validation import one_of
 from hfvision.window import Size
 
@@ -34,6 +36,8 @@ __all__ = [
     "sigmoid_focal_loss",
 ]
 
+Values: TypeAlias = "Array | Sequence[Any]"
+Boxes: TypeAlias = "Values | Objects | MaskTarget"
 Reduction = Literal["none", "mean", "sum"]
 _SHAPES = {
     "xyxy": (4,),
@@ -47,12 +51,23 @@ _SHAPES = {
 }
 
 
-def box_convert(boxes: Any, in_fmt: str | None = None, out_fmt: str = "xyxy") -> Any:
-    """Between torchvision's xyxy, xywh, cxcywh, xywhr, cxcywhr and xyxyxyxy, and our xyxyr and (N, 4, 2) corners.
+def box_convert(boxes: Boxes, in_fmt: str | None = None, out_fmt: str = "xyxy") -> Array:
+    """Convert boxes from one format to another.
 
-    `in_fmt` is by default that of torchvision's BoundingBoxes, or else xyxy or xyxyr. An upright box gets an angle of
-    0, a rotated one becomes the upright box around it, and any four corners become the smallest rotated box
-    around them.
+    An upright box gets an angle of 0, a rotated box becomes the upright box around it, and four arbitrary corners
+    become the smallest rotated box around them.
+
+    Args:
+        boxes: N boxes in the format `in_fmt`, or a target.
+        in_fmt: "xyxy", "xywh" or "cxcywh" for (N, 4); "xyxyr", "xywhr" or "cxcywhr" for (N, 5) with degrees last;
+            "xyxyxyxy" for (N, 8); or "corners" for (N, 4, 2). The default is the format of torchvision's
+            `BoundingBoxes`, and otherwise "xyxy" or "xyxyr" by the number of columns.
+        out_fmt: One of the same formats.
+
+    Example:
+        ```python
+        hfvision.ops.box_convert([[10, 5, 30, 20]], "xywh", "xyxy")  # [[10, 5, 40, 25]]
+        ```
     """
     values = _values(boxes)
     in_fmt, out_fmt = (one_of(name.lower(), "box format", _SHAPES) for name in (in_fmt or _format_of(values), out_fmt))
@@ -80,23 +95,37 @@ def _from_xyxyr(boxes: np.ndarray, form: str) -> np.ndarray:
     if form in ("corners", "xyxyxyxy"):
         return rotated.to_corners(boxes).reshape(-1, *_SHAPES[form])
     if _SHAPES[form] == (4,):
-        return box_convert(rotated.upright_bounds(boxes), "xyxy", form)
+        return to_numpy(box_convert(rotated.upright_bounds(boxes), "xyxy", form))
     if form == "xyxyr":
         return boxes
     centred = np.column_stack((box_convert(boxes[:, :4], "xyxy", "cxcywh"), boxes[:, 4]))
     return _torchvision("box_convert", centred, in_fmt="cxcywhr", out_fmt=form)
 
 
-def box_area(boxes: Any) -> Any:
-    """(N,), in square pixels."""
+def box_area(boxes: Boxes) -> Array:
+    """Return the (N,) areas of boxes, in square pixels.
+
+    Args:
+        boxes: (N, 4) xyxy or (N, 5) xyxyr boxes, or a target.
+    """
     return _torchvision("box_area", as_boxes(boxes)[:, :4])
 
 
-def clip_boxes_to_image(boxes: Any, size: Size | None = None) -> Any:
-    """To (height, width). A target gives a target, and needs no size. A rotated box keeps its angle."""
-    if size is None and not isinstance(boxes, Objects):
+def clip_boxes_to_image(boxes: Boxes, size: Size | None = None) -> "Array | Objects":
+    """Clip boxes to the image. A rotated box keeps its angle.
+
+    Args:
+        boxes: (N, 4) xyxy or (N, 5) xyxyr boxes, or a target.
+        size: The image's (height, width). A target needs none.
+
+    Returns:
+        Boxes of the same shape, or a target if one was given.
+    """
+    if not size and isinstance(boxes, Objects):
+        size = boxes.canvas_size
+    if size is None:
         raise ValueError("clip_boxes_to_image needs the image's (height, width), unless it is given a target.")
-    values, size = as_boxes(boxes), size or boxes.canvas_size
+    values = as_boxes(boxes)
     if values.shape[1] == 4:
         clipped = _torchvision("clip_boxes_to_image", values, size=size)
     else:
@@ -106,15 +135,23 @@ def clip_boxes_to_image(boxes: Any, size: Size | None = None) -> Any:
     return boxes.replace(boxes=clipped) if isinstance(boxes, Objects) else clipped
 
 
-def remove_small_boxes(boxes: Any, min_size: float) -> Any:
-    """The positions of the boxes whose sides are both at least `min_size`. Index a target with them."""
+def remove_small_boxes(boxes: Boxes, min_size: float) -> Array:
+    """Return the int64 indices of the boxes whose sides are both at least `min_size`.
+
+    Args:
+        boxes: (N, 4) xyxy or (N, 5) xyxyr boxes, or a target.
+        min_size: The shortest side to keep, in pixels.
+    """
     return _torchvision("remove_small_boxes", as_boxes(boxes)[:, :4], min_size=min_size)
 
 
-def masks_to_boxes(masks: Any) -> Any:
-    """The (N, 4) boxes that enclose (N, H, W) masks, or a target's; zeros for an empty mask.
+def masks_to_boxes(masks: "Values | Objects | MaskTarget") -> Array:
+    """Return the (N, 4) float32 xyxy boxes that enclose masks. An empty mask gets zeros.
 
-    Pixel i spans i to i + 1, so the maxima are 1 more than torchvision's.
+    Pixel i spans i to i + 1, so x2 and y2 are 1 more than torchvision's.
+
+    Args:
+        masks: (N, H, W) masks, or a target that has them.
     """
     given = masks.masks if isinstance(masks, Objects | MaskTarget) else masks
     if given is None or (planes := to_numpy(given) != 0).ndim != 3:
@@ -124,16 +161,31 @@ def masks_to_boxes(masks: Any) -> Any:
     return like(given, boxes)
 
 
-def box_iou(boxes1: Any, boxes2: Any) -> Any:
-    """(N, M) intersection over union."""
+def box_iou(boxes1: Boxes, boxes2: Boxes) -> Array:
+    """Return the (N, M) intersection over union of every pair of boxes.
+
+    Args:
+        boxes1: (N, 4) xyxy or (N, 5) xyxyr boxes, or a target.
+        boxes2: M boxes of either kind, or a target.
+
+    Example:
+        ```python
+        hfvision.ops.box_iou([[0, 0, 10, 10]], [[0, 0, 10, 5]])  # [[0.5]]
+        ```
+    """
     first, second = as_boxes(boxes1), as_boxes(boxes2)
     if first.shape[1] == second.shape[1] == 4:
         return _torchvision("box_iou", first, second)
     return _overlap(first, second, "iou")
 
 
-def box_ios(boxes1: Any, boxes2: Any) -> Any:
-    """(N, M) intersection over the smaller area, which is 1 for a fragment of a box."""
+def box_ios(boxes1: Boxes, boxes2: Boxes) -> Array:
+    """Return the (N, M) intersection over the smaller area. It is 1 where one box lies inside the other.
+
+    Args:
+        boxes1: (N, 4) xyxy or (N, 5) xyxyr boxes, or a target.
+        boxes2: M boxes of either kind, or a target.
+    """
     return _overlap(as_boxes(boxes1), as_boxes(boxes2), "ios")
 
 
@@ -142,50 +194,109 @@ def _overlap(boxes1: Any, boxes2: Any, metric: Literal["iou", "ios"]) -> Any:
     return like(boxes1 if is_tensor(boxes1) else boxes2, rotated.overlaps(first, second, metric).astype(np.float32))
 
 
-def generalized_box_iou(boxes1: Any, boxes2: Any) -> Any:
-    """(N, M), of upright boxes."""
+def generalized_box_iou(boxes1: Boxes, boxes2: Boxes) -> Array:
+    """Return the (N, M) generalized IoU (GIoU) of every pair of upright boxes.
+
+    Args:
+        boxes1: (N, 4) xyxy boxes, or a target.
+        boxes2: (M, 4) xyxy boxes, or a target.
+    """
     return _of_upright("generalized_box_iou", boxes1, boxes2)
 
 
-def distance_box_iou(boxes1: Any, boxes2: Any, eps: float = 1e-7) -> Any:
-    """(N, M), of upright boxes."""
+def distance_box_iou(boxes1: Boxes, boxes2: Boxes, eps: float = 1e-7) -> Array:
+    """Return the (N, M) distance IoU (DIoU) of every pair of upright boxes.
+
+    Args:
+        boxes1: (N, 4) xyxy boxes, or a target.
+        boxes2: (M, 4) xyxy boxes, or a target.
+        eps: A small number that prevents division by zero.
+    """
     return _of_upright("distance_box_iou", boxes1, boxes2, eps=eps)
 
 
-def complete_box_iou(boxes1: Any, boxes2: Any, eps: float = 1e-7) -> Any:
-    """(N, M), of upright boxes."""
+def complete_box_iou(boxes1: Boxes, boxes2: Boxes, eps: float = 1e-7) -> Array:
+    """Return the (N, M) complete IoU (CIoU) of every pair of upright boxes.
+
+    Args:
+        boxes1: (N, 4) xyxy boxes, or a target.
+        boxes2: (M, 4) xyxy boxes, or a target.
+        eps: A small number that prevents division by zero.
+    """
     return _of_upright("complete_box_iou", boxes1, boxes2, eps=eps)
 
 
-def generalized_box_iou_loss(boxes1: Any, boxes2: Any, reduction: Reduction = "none", eps: float = 1e-7) -> Any:
-    """(N,) before the reduction, of N pairs of upright boxes."""
+def generalized_box_iou_loss(boxes1: Boxes, boxes2: Boxes, reduction: Reduction = "none", eps: float = 1e-7) -> Array:
+    """Return the generalized IoU (GIoU) loss of N pairs of upright boxes.
+
+    Args:
+        boxes1: (N, 4) xyxy boxes, or a target.
+        boxes2: The (N, 4) boxes that they are compared with, row by row.
+        reduction: "none" returns each loss. "mean" and "sum" return one number.
+        eps: A small number that prevents division by zero.
+    """
     return _of_upright("generalized_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
 
 
-def distance_box_iou_loss(boxes1: Any, boxes2: Any, reduction: Reduction = "none", eps: float = 1e-7) -> Any:
-    """(N,) before the reduction, of N pairs of upright boxes."""
+def distance_box_iou_loss(boxes1: Boxes, boxes2: Boxes, reduction: Reduction = "none", eps: float = 1e-7) -> Array:
+    """Return the distance IoU (DIoU) loss of N pairs of upright boxes.
+
+    Args:
+        boxes1: (N, 4) xyxy boxes, or a target.
+        boxes2: The (N, 4) boxes that they are compared with, row by row.
+        reduction: "none" returns each loss. "mean" and "sum" return one number.
+        eps: A small number that prevents division by zero.
+    """
     return _of_upright("distance_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
 
 
-def complete_box_iou_loss(boxes1: Any, boxes2: Any, reduction: Reduction = "none", eps: float = 1e-7) -> Any:
-    """(N,) before the reduction, of N pairs of upright boxes."""
+def complete_box_iou_loss(boxes1: Boxes, boxes2: Boxes, reduction: Reduction = "none", eps: float = 1e-7) -> Array:
+    """Return the complete IoU (CIoU) loss of N pairs of upright boxes.
+
+    Args:
+        boxes1: (N, 4) xyxy boxes, or a target.
+        boxes2: The (N, 4) boxes that they are compared with, row by row.
+        reduction: "none" returns each loss. "mean" and "sum" return one number.
+        eps: A small number that prevents division by zero.
+    """
     return _of_upright("complete_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
 
 
 def sigmoid_focal_loss(
-    inputs: Any, targets: Any, alpha: float = 0.25, gamma: float = 2, reduction: Reduction = "none"
-) -> Any:
-    """Of logits, and targets of 0 and 1 in the same shape."""
+    inputs: Values, targets: Values, alpha: float = 0.25, gamma: float = 2, reduction: Reduction = "none"
+) -> Array:
+    """Return the focal loss that RetinaNet uses.
+
+    Args:
+        inputs: Logits of any shape.
+        targets: 0 or 1 for each logit.
+        alpha: The weight of positive examples, from 0 to 1. A negative value turns weighting off.
+        gamma: The exponent that lowers the loss of easy examples.
+        reduction: "none" returns each loss. "mean" and "sum" return one number.
+    """
     return _torchvision("sigmoid_focal_loss", inputs, targets, alpha=alpha, gamma=gamma, reduction=reduction)
 
 
-def nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
-    """The positions of the boxes that no better one overlaps by more than the threshold, best first."""
+def nms(boxes: Boxes, scores: Values, iou_threshold: float) -> Array:
+    """Apply non-maximum suppression, and return the int64 indices of the kept boxes, best first.
+
+    Args:
+        boxes: (N, 4) xyxy or (N, 5) xyxyr boxes, or a target.
+        scores: (N,) confidences.
+        iou_threshold: A box is dropped if its IoU with a better kept box exceeds this.
+    """
     return batched_nms(boxes, scores, np.zeros(len(scores), np.int64), iou_threshold)
 
 
-def batched_nms(boxes: Any, scores: Any, idxs: Any = None, iou_threshold: float = 0.5) -> Any:
-    """As `nms`, among the boxes of each of the (N,) groups `idxs`. For a target they are its labels by default."""
+def batched_nms(boxes: Boxes, scores: Values, idxs: "Values | None" = None, iou_threshold: float = 0.5) -> Array:
+    """Apply non-maximum suppression within each group, and return the int64 indices of the kept boxes, best first.
+
+    Args:
+        boxes: (N, 4) xyxy or (N, 5) xyxyr boxes, or a target.
+        scores: (N,) confidences.
+        idxs: The (N,) group of each box, usually its class. For a target the default is its labels.
+        iou_threshold: A box is dropped if its IoU with a better kept box of its group exceeds this.
+    """
     values = as_boxes(boxes)
     groups = boxes.labels if idxs is None and isinstance(boxes, Objects) else idxs
     if groups is None or not len(values) == len(scores) == len(groups):

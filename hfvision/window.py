@@ -4,12 +4,19 @@ from typing import NamedTuple, Self
 
 Size = tuple[int, int]
 """(height, width) in pixels."""
-# Windows are made by the dozen for each sample. This skips a named tuple's own constructor, which is written in Python.
+# Each sample needs dozens of windows, so they bypass the named tuple's slow constructor, which is written in Python.
 _new = tuple.__new__
 
 
 class Window(NamedTuple):
-    """A rectangle of whole pixels, counted from 0."""
+    """A rectangle of whole pixels, such as a tile's place in its image.
+
+    Args:
+        top: The first row, counted from 0.
+        left: The first column, counted from 0.
+        height: The number of rows.
+        width: The number of columns.
+    """
 
     top: int
     left: int
@@ -27,22 +34,22 @@ class Window(NamedTuple):
 
     @property
     def bottom(self) -> int:
-        """The first row below it."""
+        """The first row below the window."""
         return self.top + self.height
 
     @property
     def right(self) -> int:
-        """The first column to the right of it."""
+        """The first column to the right of the window."""
         return self.left + self.width
 
     @property
     def size(self) -> Size:
-        """(height, width)."""
+        """The window's (height, width)."""
         return self.height, self.width
 
     @property
     def xyxy(self) -> tuple[int, int, int, int]:
-        """(left, top, right, bottom)."""
+        """The window as a box: (left, top, right, bottom)."""
         top, left, height, width = self
         return left, top, left + width, top + height
 
@@ -52,7 +59,7 @@ class Window(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, slice]:
-        """Rows and columns, as in `image[window.slices]`."""
+        """The slices of rows and columns, for use as `image[window.slices]`."""
         top, left, height, width = self
         return slice(top, top + height), slice(left, left + width)
 

@@ -8,9 +8,16 @@ _CHUNK = 1024
 
 
 def seq_to_spatial(X: torch.Tensor, coords: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-    """(B, N, ...) instances at their (B, N, k) integer coordinates, in a zeroed grid (B, S1, ..., Sk, ...).
+    """Place the instances of a batch of bags on a grid.
 
-    Padding is left out by `mask`. Without one, the first instance of a cell holds it, and padding comes last.
+    Args:
+        X: (B, N, ...) instances.
+        coords: Their (B, N, k) integer coordinates, from 0.
+        mask: (B, N), with 0 for padding, which is left out. Without a mask, the first instance of each cell is used, so
+            padding never overwrites a real instance.
+
+    Returns:
+        A (B, S1, ..., Sk, ...) tensor, with zeros in the empty cells. For tiles, that is (B, rows, columns, ...).
     """
     bags, numbers, cells = _real_cells(X.shape[:2], coords, mask)
     shape = (len(X), *(cells.amax(dim=0) + 1).tolist()) if len(cells) else (len(X), *[0] * coords.shape[2])
@@ -21,7 +28,16 @@ def seq_to_spatial(X: torch.Tensor, coords: torch.Tensor, mask: torch.Tensor | N
 
 
 def spatial_to_seq(X: torch.Tensor, coords: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-    """The reverse of `seq_to_spatial`: (B, N, ...), with zeros where `mask` is 0."""
+    """Read the instances of a batch of bags from a grid. This reverses `seq_to_spatial`.
+
+    Args:
+        X: The (B, S1, ..., Sk, ...) grid.
+        coords: The (B, N, k) integer coordinates of the instances, from 0.
+        mask: (B, N), with 0 for padding.
+
+    Returns:
+        A (B, N, ...) tensor, with zeros where `mask` is 0.
+    """
     bags, numbers, cells = _real_cells((len(X), *coords.shape[1:2]), coords, mask)
     sequences = X.new_zeros((*coords.shape[:2], *X.shape[1 + coords.shape[2] :]))
     return sequences.index_put((bags, numbers), X[bags, *cells.T])
@@ -45,12 +61,16 @@ def build_adjacency(
     add_self_loops: bool = False,
     sparse: bool | None = None,
 ) -> torch.Tensor:
-    """The (N, N) float32 graph of the (N, k) coordinates that are at most `dist_thr` apart.
+    """Return the (N, N) float32 adjacency matrix that joins instances which lie close together.
 
     Args:
-        dist_thr: 1.5 by default, which on a grid gives eight neighbours; or 3 `sigma`.
-        sigma: Weigh an edge of length d by exp(-d² / (2 sigma²)), not by 1.
-        sparse: By default for more than 1,024 instances. No dense matrix is made on the way.
+        coords: The (N, k) coordinates of the instances.
+        dist_thr: The greatest distance of an edge, in the units of `coords`. On a grid, 1 joins four neighbours and 1.5
+            joins eight. The default is 1.5, or 3 * `sigma` if that is given.
+        sigma: If given, an edge of length d has the weight exp(-d² / (2 sigma²)) instead of 1.
+        add_self_loops: Whether each instance is joined to itself.
+        sparse: Whether to return a sparse COO tensor, for which no dense matrix is ever made. The default is sparse for
+            more than 1,024 instances.
     """
     points = torch.as_tensor(coords).double()
     reach = dist_thr if dist_thr is not None else 1.5 if sigma is None else 3 * sigma

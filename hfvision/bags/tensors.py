@@ -12,10 +12,17 @@ DENSE_UP_TO = 1024  # instances; the adjacency matrix of a larger bag is sparse
 
 
 def collate_bags(bags: Sequence[Mapping[str, torch.Tensor]], sparse: bool | None = None) -> TensorDict:
-    """Each field gets a first axis of B, and is padded with zeros to the N instances of the largest bag.
+    """Stack bags into a batch, padding each with zeros to the N instances of the largest.
 
-    `mask` is added: (B, N) uint8, 1 for real instances. `adj` becomes (B, N, N); sparse if `sparse`, or by default if
-    any bag's is.
+    `hfvision.collate` calls this function for bags.
+
+    Args:
+        bags: Mappings with the same fields, among them `X`, which has one row for each instance.
+        sparse: Whether the (B, N, N) `adj` is a sparse tensor. By default it is sparse if any bag's is.
+
+    Returns:
+        A `TensorDict` in which each field has a first axis of B. It also has `mask`: (B, N) uint8, with 1 for real
+        instances.
     """
     fields = [set(bag.keys()) for bag in bags]
     if not bags or "X" not in fields[0] or any(names != fields[0] for names in fields):

@@ -33,13 +33,18 @@ Bytes = np.ndarray | Fetchable
 
 @dataclass(eq=False, slots=True)
 class Encoded:
-    """The bytes are not touched before they are decoded.
+    """An encoded image file. Its bytes are not read until it is decoded.
 
-    `size` is that of the upright image, `orientation` is EXIF's, and `name` is for messages. `tiled` tells whether
-    the file is in the tiled codec, if that is known. `store` keeps its pixels once they are decoded.
-
-    With `by_region`, it may be another's tiled TIFF, or a link to one. `open_store` gives the folder and the name for
-    a link's address, with the keys for it.
+    Attributes:
+        source: The bytes, or an object that fetches them.
+        size: The (height, width) of the upright image.
+        orientation: The EXIF orientation.
+        name: Names the file in messages.
+        xxh3: The checksum of the bytes, if known.
+        tiled: Whether the file is in the tiled codec, if known.
+        store: Keeps the pixels once they are decoded.
+        by_region: Whether the file may be a tiled TIFF from another writer, or a link to one.
+        open_store: Maps a link's address to its folder, opened with the right credentials, and the file's name.
     """
 
     source: Bytes
@@ -57,7 +62,7 @@ class Encoded:
         return self.source if isinstance(self.source, np.ndarray) else self.source.fetch(anew=False)
 
     def renewed(self) -> np.ndarray:
-        """The same, but not from a cache."""
+        """Fetch the bytes again, bypassing the cache."""
         return self.source if isinstance(self.source, np.ndarray) else self.source.fetch(anew=True)
 
     def checked(self) -> np.ndarray:
@@ -78,5 +83,5 @@ class Encoded:
 
 
 def pixel_key(xxh3: Any, variant: int) -> Any:
-    """Stands for one way to decode the file with that checksum. It is not 0. It takes uint64 arrays too."""
+    """Return a nonzero cache key for one way of decoding the file with this checksum. Accepts uint64 arrays too."""
     return xxh3 ^ (variant * GOLDEN & MASK) | 1 << 63

@@ -19,8 +19,8 @@ from hfvision.window import Size
 
 UNREADABLE = 0
 KEEP_NATIVE = 'To keep its pixels as they are, give pixels="native" (--pixels native)'
-MAX_PIXELS = 2**30  # OpenCV decodes no more
-MAX_SIDE = 1_000_000  # nor does libpng
+MAX_PIXELS = 2**30  # OpenCV's limit
+MAX_SIDE = 1_000_000  # libpng's limit
 _PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _OTHER_KINDS = (
@@ -123,8 +123,8 @@ def _orientation(image: PIL.Image.Image, data: bytes) -> int:
         orientation = exif.get(Tag.Orientation, 1)
         if orientation not in range(2, 9):
             return 1
-        exif.tobytes()  # `datasets` writes the tags back as it turns the picture, which broken ones do not survive
-    except Exception:  # likewise at damaged tags
+        exif.tobytes()  # `datasets` rewrites the tags when it rotates an image, so check that this works
+    except Exception:  # Pillow raises many kinds of error for damaged tags
         return UNREADABLE
     return int(orientation)
 

@@ -15,7 +15,7 @@ from hfvision.errors import DataError
 
 _PNG_BITS, _PNG_COLOR_TYPE, _PNG_HAS_ALPHA = 24, 25, 4
 _PPM_HEADER = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d{1,9})){3}\s")
-_JPEG_2000_BITS = re.compile(rb"(?s)(?:\0\0\0\x0cjP  .*?)?\xff\x4f\xff\x51.{38}(.)")  # one less than there are
+_JPEG_2000_BITS = re.compile(rb"(?s)(?:\0\0\0\x0cjP  .*?)?\xff\x4f\xff\x51.{38}(.)")  # stored as bits - 1
 _TIFF_ALPHA = (1, 2)
 _MOST_PIXELS_DECODED = 2**26
 
@@ -114,7 +114,7 @@ def _is_transparent(image: PIL.Image.Image) -> bool:
         return True
     try:
         alpha = (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A")
-    except Exception:  # damaged pixels, of which the decoder will tell
+    except Exception:  # the decoder reports damaged pixels later
         return False
     return alpha.getextrema() != (255, 255)
 
@@ -122,5 +122,5 @@ def _is_transparent(image: PIL.Image.Image) -> bool:
 def _has_frames(image: PIL.Image.Image) -> bool:
     try:
         return bool(getattr(image, "is_animated", False))
-    except Exception:  # likewise
+    except Exception:  # the decoder reports damaged pixels later
         return False

@@ -11,7 +11,7 @@ _HEADER = struct.Struct(">12x4sIIBBxxB")
 _CHUNK = struct.Struct(">I4s")
 _CHANNELS = {0: 1, 2: 3}
 _SUB_FILTER = 1
-_MOST_BYTES = 2**26  # this way holds up to four copies of the pixels
+_MOST_BYTES = 2**26  # the fast path holds up to four copies of the pixels, so it is for small images
 
 
 def png_chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, int, int]]:

@@ -49,7 +49,7 @@ class _Level:
         self._tables = [page.jpegtables for page in pages]
         checksums = first.tags.valueof(CHECKSUMS_TAG)
         self.checksums = None if checksums is None else np.array(checksums).reshape(shape)
-        for page in pages:  # as Python's numbers they take megabytes for each slide that is open
+        for page in pages:  # offsets kept as Python ints would take megabytes for each open slide
             page.dataoffsets = page.databytecounts = ()
         for code in (_TILE_OFFSETS, _TILE_LENGTHS):
             if code in first.tags:

@@ -20,7 +20,7 @@ from hfvision.window import Size, Window
 CHUNK_SIDE = 128
 _MAGIC = b"II*\0"
 _ZSTD, _DEFLATE, _HORIZONTAL_DIFFERENCES = 50000, 8, 2
-# Short matches save next to nothing in a photograph's differences, and take nearly half of the time to decode them.
+# Short matches barely shrink a photograph's pixel differences, yet they take nearly half of the decoding time.
 _ZSTD_PARAMETERS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, chain_log=6, search_log=1, window_log=17
 )

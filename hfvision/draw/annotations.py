@@ -4,8 +4,8 @@ Its first argument is an item, whose own fields, class names and palette are use
 draw instead: a model's dict, a target, or the plain array or tensor.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import cv2
 import numpy as np
@@ -14,6 +14,7 @@ import PIL.ImageDraw
 
 from hfvision.draw.canvas import (
     Colors,
+    Drawable,
     chosen_colors,
     class_color,
     class_name,
@@ -26,14 +27,19 @@ from hfvision.draw.fonts import legible
 from hfvision.errors import warn
 from hfvision.items import rotated
 from hfvision.items.metainfo import Color, Metainfo, distinct_color
+from hfvision.items.objects import Objects
+from hfvision.items.semantic import MaskTarget
 from hfvision.items.tensors import to_numpy
+from hfvision.ops import Values
+
+Annotations: TypeAlias = "Values | Objects | MaskTarget | Mapping[str, Any]"
 
 
 def draw_bounding_boxes(
-    image: Any,
-    boxes: Any = None,
-    labels: Any = None,
-    scores: Any = None,
+    image: Drawable,
+    boxes: "Annotations | None" = None,
+    labels: "Values | None" = None,
+    scores: "Values | None" = None,
     *,
     metainfo: Metainfo | None = None,
     colors: Colors = None,
@@ -43,17 +49,35 @@ def draw_bounding_boxes(
     min_score: float | None = None,
     first_label: int = 0,
 ) -> np.ndarray:
-    """Boxes are (N, 4) xyxy, or (N, 5) xyxyr, which are drawn as polygons.
+    """Draw upright or rotated boxes, with their class names and scores.
 
     Args:
-        labels: Classes, which `metainfo` names, or texts.
-        width, font_size: In pixels; by the image's size unless given. A font size of 0 leaves the texts out.
-        min_score: Leave out the boxes that score less.
-        first_label: The label of the first class: 1 for what torchvision's detectors give.
+        image: An item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image. Floats run from 0 to 1.
+        boxes: (N, 4) xyxy or (N, 5) xyxyr boxes, a target, or a model's dict with `boxes` and optionally `labels` and
+            `scores`. The default is the item's own target.
+        labels: (N,) classes or texts. They replace those in `boxes`.
+        scores: (N,) confidences. They replace those in `boxes`.
+        metainfo: Gives the class names and colours. The default is the item's own.
+        colors: One colour, or one for each box. A colour is (red, green, blue) from 0 to 255, or a CSS name.
+        width: The line width in pixels. The default grows with the image.
+        fill: Whether to tint the inside of each box.
+        font_size: The text size in pixels, or 0 for no text. The default grows with the line width.
+        min_score: Boxes that score less are not drawn.
+        first_label: The label of the first class. Give 1 for the output of torchvision's detectors.
+
+    Returns:
+        A new (H, W, 3) uint8 array.
+
+    Example:
+        ```python
+        blank = np.zeros((100, 200, 3), np.uint8)
+        picture = hfvision.draw_bounding_boxes(blank, [[20, 30, 90, 80]], labels=["cat"], colors="orange")
+        ```
     """
     pixels, fields, metainfo = drawable_pixels(image), fields_of(image, boxes, "boxes"), metainfo_of(image, metainfo)
     values = fields["boxes"]
-    labels, scores = (fields.get(k) if v is None else to_numpy(v) for k, v in (("labels", labels), ("scores", scores)))
+    labels = fields.get("labels") if labels is None else to_numpy(labels)
+    scores = fields.get("scores") if scores is None else to_numpy(scores)
     if values.shape[1:] not in ((4,), (5,)) or any(v is not None and len(v) != len(values) for v in (labels, scores)):
         raise ValueError(f"Boxes are (N, 4) or (N, 5), with N labels and scores if any. These are {values.shape}.")
     classes: list[Any] = [None] * len(values) if labels is None else labels.tolist()
@@ -96,15 +120,26 @@ def write_tag(pen: PIL.ImageDraw.ImageDraw, corner: Sequence[float], text: str, 
 
 
 def draw_segmentation_masks(
-    image: Any, masks: Any = None, *, metainfo: Metainfo | None = None, colors: Colors = None, alpha: float = 0.5
+    image: Drawable,
+    masks: "Annotations | None" = None,
+    *,
+    metainfo: Metainfo | None = None,
+    colors: Colors = None,
+    alpha: float = 0.5,
 ) -> np.ndarray:
-    """A semantic mask gets its classes' colours, and each instance a colour of its own.
+    """Draw masks. A semantic mask gets the colours of its classes, and each instance gets a colour of its own.
 
     Args:
-        masks: (H, W) labels; (C, h, w) float logits, which are enlarged to the image; (N, H, W) 0 and 1 of
-            instances; or Mask R-CNN's (N, 1, H, W) probabilities. A dict has them as `semantic` and `masks`.
-        colors: For the instances, or by label if there are none.
-        alpha: How much the colours cover the image, from 0 to 1.
+        image: An item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image. Floats run from 0 to 1.
+        masks: (H, W) labels; (C, h, w) float logits, which are resized to the image; (N, H, W) instance masks of 0 and
+            1; Mask R-CNN's (N, 1, H, W) probabilities; a target; or a dict with `semantic` or `masks`. The default is
+            the item's own target.
+        metainfo: Gives the class colours and the ignore index. The default is the item's own.
+        colors: One colour, or one for each instance. Without instances, there is one for each class.
+        alpha: The opacity of the colours, from 0 to 1.
+
+    Returns:
+        A new (H, W, 3) uint8 array.
     """
     pixels, fields, metainfo = drawable_pixels(image), fields_of(image, masks, "masks"), metainfo_of(image, metainfo)
     semantic, instances = fields.get("semantic"), fields.get("masks")
@@ -127,7 +162,7 @@ def draw_segmentation_masks(
 
 
 def _is_semantic(masks: np.ndarray) -> bool:
-    """For masks that came without a name."""
+    """Guess whether a bare array holds a semantic mask or instances."""
     if masks.ndim == 4:
         return len(masks) == 1 and masks.shape[1] > 1
     return masks.ndim == 2 or (masks.dtype.kind == "f" and not np.isin(masks, (0, 1)).all())
@@ -152,8 +187,8 @@ def _fitted(planes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
 
 
 def draw_keypoints(
-    image: Any,
-    keypoints: Any = None,
+    image: Drawable,
+    keypoints: "Annotations | None" = None,
     *,
     metainfo: Metainfo | None = None,
     connectivity: Sequence[Sequence[int]] | None = None,
@@ -161,9 +196,20 @@ def draw_keypoints(
     radius: int | None = None,
     width: int | None = None,
 ) -> np.ndarray:
-    """Keypoints are (N, K, 2), or (N, K, 3) with those of visibility 0 left out.
+    """Draw keypoints and the skeleton that joins them.
 
-    `connectivity` is the pairs to join, and by default the metainfo's skeleton. `colors` are by keypoint.
+    Args:
+        image: An item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image. Floats run from 0 to 1.
+        keypoints: (N, K, 2) x and y, (N, K, 3) with visibility, a target, or a dict with `keypoints`. Points of
+            visibility 0 are not drawn. The default is the item's own target.
+        metainfo: Gives the skeleton. The default is the item's own.
+        connectivity: The pairs of keypoints to join, counted from 0. They replace the skeleton.
+        colors: One colour, or one for each of the K keypoints.
+        radius: The radius of a point in pixels. The default grows with the line width.
+        width: The line width in pixels. The default grows with the image.
+
+    Returns:
+        A new (H, W, 3) uint8 array.
     """
     pixels, points = drawable_pixels(image), fields_of(image, keypoints, "keypoints")["keypoints"]
     if points.ndim != 3 or points.shape[2] not in (2, 3):

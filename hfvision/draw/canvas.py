@@ -1,7 +1,7 @@
 """What the drawing functions share: the picture to draw on, and the names and colours of classes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import PIL.Image
@@ -10,11 +10,12 @@ import PIL.ImageColor
 from hfvision.codecs.decoding import upright_pixels
 from hfvision.items.item import Clip, Item
 from hfvision.items.metainfo import Color, Metainfo, distinct_color
-from hfvision.items.tensors import is_tensor, to_numpy
+from hfvision.items.tensors import Array, is_tensor, to_numpy
 from hfvision.ops import as_boxes
 from hfvision.targets.table import geometric_kind
 
 Colors = str | Color | Sequence[str | Color] | None
+Drawable: TypeAlias = "Item[Any] | Array | PIL.Image.Image"
 
 
 def drawable_pixels(image: Any) -> np.ndarray:

@@ -4,14 +4,14 @@ import io
 import math
 import textwrap
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
 
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks, write_tag
-from hfvision.draw.canvas import class_color, class_name, drawable_pixels, line_width, metainfo_of
+from hfvision.draw.canvas import Drawable, class_color, class_name, drawable_pixels, line_width, metainfo_of
 from hfvision.draw.fonts import legible
 from hfvision.errors import printable
 from hfvision.items.item import Clip, ImageWithCaptions, Item
@@ -19,15 +19,25 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.semantic import MaskTarget
 from hfvision.targets.table import find_kind
 
+if TYPE_CHECKING:
+    from hfvision.loading.batch import Batch
+
 _SMALLEST_SIDE, _LARGEST_PREVIEW = 128, 1024
 _FONT_SIZE, _LINE_HEIGHT, _LETTER_WIDTH = 12, 16, 6.5
 _LEGEND_LINES = 8
 
 
 def draw_item(item: Item[Any]) -> np.ndarray:
-    """(H, W, 3) uint8: masks, boxes and keypoints; a label or the first caption as text; a clip's frames in a grid.
+    """Draw an item with all its annotations, using its own class names and colours.
 
-    An image too small for its text is enlarged.
+    Masks, boxes and keypoints are drawn on the image. A label or the first caption is written on it, and an image that
+    is too small for the text is enlarged. The frames of a clip are laid out in a grid.
+
+    Args:
+        item: An item of any class.
+
+    Returns:
+        A new (H, W, 3) uint8 array.
     """
     if not isinstance(item, Item):
         raise TypeError(f"draw_item takes an item, not a {type(item).__name__}.")
@@ -58,16 +68,24 @@ def _annotated(image: Any, fields: dict[str, Any], text: int | str | None, metai
 
 
 def draw_grid(
-    images: Iterable[Any] | Any,
+    images: "Iterable[Drawable] | Batch",
     columns: int | None = None,
     *,
     metainfo: Metainfo | None = None,
     padding: int = 2,
     fill: int = 255,
 ) -> np.ndarray:
-    """(H, W, 3) uint8: items with their annotations, plain images, or a batch, whose classes `metainfo` names.
+    """Draw several images side by side. Every cell is as large as the largest image.
 
-    Cells are as large as the largest picture, with `padding` pixels of the grey level `fill` around them.
+    Args:
+        images: Items, which are drawn with their annotations; plain images; or a `Batch` that is not normalised.
+        columns: The number of columns. The default makes the grid about square.
+        metainfo: Gives the class names and colours for a batch.
+        padding: The gap around each cell, in pixels.
+        fill: The grey level of the gaps, from 0 to 255.
+
+    Returns:
+        A new (H, W, 3) uint8 array.
     """
     if hasattr(images, "targets") and hasattr(images, "sizes"):
         pictures = [_of_batch(images, number, metainfo_of(None, metainfo)) for number in range(len(images.sizes))]

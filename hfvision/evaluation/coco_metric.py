@@ -24,6 +24,7 @@ from hfvision.loading.batch import Batch
 from hfvision.pipeline.history import History
 from hfvision.streaming.stream import Stream, epochs_of
 from hfvision.targets.table import task_kind
+from hfvision.tiling.merging import Prediction
 from hfvision.tiling.slicing import is_tile_key
 from hfvision.validation import at_least
 
@@ -33,14 +34,26 @@ _COCO_KEYPOINTS = 17
 
 
 class CocoMetric:
-    """Scores predictions against a stream's annotations, in the pixels of the original images, with pycocotools.
+    """COCO's average precision for boxes, masks and keypoints, computed by pycocotools.
 
-    A stream of tiles is scored tile by tile. To score whole images, give the stream before `tile`: predictions that
-    agree where their tiles overlap are then joined. Rotated boxes count as the upright ones around them.
+    Predictions are mapped back to the original images and scored against the stream's annotations. A rotated box is
+    scored as the upright box around it.
 
     Args:
-        max_detections: How many predictions of a class count in an image. Keypoints have COCO's 20.
-        sigmas: How loosely each keypoint is placed. By default COCO's for 17 keypoints, and else 1 over their number.
+        stream: The validation stream. A stream of tiles is scored tile by tile. To score whole images from batches of
+            tiles, give the stream before `tile`.
+        max_detections: The number of predictions of each class that count in an image. Keypoints always use COCO's 20.
+        sigmas: The tolerance of each keypoint. The default is COCO's for 17 keypoints, and otherwise 1 / K.
+
+    Example:
+        ```python
+        validation = hfvision.stream(hfvision.build("coco_detection", "coco", "shards/coco"), "validation")
+        metric = hfvision.CocoMetric(validation)
+        for item in validation:
+            perfect = {"boxes": item.target.boxes, "labels": item.target.labels, "scores": np.ones(len(item.target))}
+            metric.update([item], [perfect])
+        print(metric.compute()["map"])
+        ```
     """
 
     def __init__(self, stream: Stream, *, max_detections: int = 100, sigmas: Sequence[float] | None = None) -> None:
@@ -58,15 +71,19 @@ class CocoMetric:
         self.reset()
 
     def reset(self) -> None:
-        """Forget all predictions, as before the next validation."""
+        """Forget all predictions. Call this before the next validation."""
         self._found: dict[Hashable, tuple[Hashable, TileResults]] = {}
 
-    def update(self, batch: Batch | Sequence[Item[Any]], predictions: Sequence[Any]) -> None:
-        """Samples that are False in `batch.valid` are left out, and one that comes again counts once.
+    def update(self, batch: Batch | Sequence[Item[Any]], predictions: Sequence[Prediction]) -> None:
+        """Add the predictions for one batch.
+
+        Samples that are False in `batch.valid` are left out. A sample that comes twice counts once.
 
         Args:
-            predictions: For each sample, in its pixels in the batch: a dict with `boxes`, `scores`, `labels` from 0 and
-                maybe `masks` and `keypoints`, or a target with scores. See `coco_results`.
+            batch: The batch, or the list of items, that the model saw.
+            predictions: For each sample, in the pixels that the model saw: a target with scores, or a dict with
+                `boxes`, `scores`, `labels` from 0 and optionally `masks` and `keypoints`. `coco_results` gives the
+                shapes.
         """
         for sample, given in shown_samples(batch, predictions, "CocoMetric.update"):
             own, whole = (sample.key, sample.image_id), (sample.source_key, sample.image_id)
@@ -78,11 +95,15 @@ class CocoMetric:
                 self._found[own] = name, TileResults(self._bounds(sample, name), result_entries(found, history))
 
     def compute(self) -> dict[str, Any]:
-        """The figures, from 0 to 1. Under torch.distributed, every rank must call it.
+        """Compute the scores of all ranks together. Under `torch.distributed`, every rank must call this.
 
-        For boxes they are `map`, `map_50`, `map_75`, `map_small`, `map_medium`, `map_large`, `mar` and `map_per_class`,
-        by name. If masks or keypoints are predicted and annotated, theirs begin with `mask_` and `keypoint_`. A figure
-        for which there is no true object is -1, as in pycocotools.
+        If some samples of the stream were not seen, the others are scored and a warning is issued.
+
+        Returns:
+            A dict with `map`, `map_50`, `map_75`, `map_small`, `map_medium`, `map_large` and `mar`, each from 0 to 1,
+            and `map_per_class`, a dict by class name. If masks or keypoints are both predicted and annotated, their
+            scores are added with the prefixes `mask_` and `keypoint_`. A score without any true object is -1, as in
+            pycocotools.
         """
         parts = defaultdict[Hashable, list[Any]](list)
         for name, part in from_all_ranks(self._found, "CocoMetric").values():
@@ -102,14 +123,14 @@ class CocoMetric:
         return figures
 
     def _bounds(self, sample: Shown, name: Hashable) -> Sequence[float]:
-        """Of a tile in its original image. The crop of an object has none, since it is joined with no other."""
+        """The tile's xyxy in its original image. An object crop gets empty bounds, so it is never joined to another."""
         image = self._truth[name][0]
         if sample.window is None:
             return 0, 0, image["width"], image["height"]
         return [side * image["scale"] * is_tile_key(sample.key) for side in sample.window.xyxy]
 
     def _scored(self, field: str, true: list[Entry], found: list[Entry]) -> tuple[list[Entry], list[Entry]]:
-        """Without the entries that have the field, but nothing in it."""
+        """Drop the entries whose mask or keypoints are empty, and keep only the fields that pycocotools needs."""
         if field == "segmentation" and self._stage.shared_decoding:  # a tile may have a corner of a box, and no pixel
             true, found = ([own for own in entries if _has_pixels(own[field])] for entries in (true, found))
         if field == "keypoints":  # unless the model tells no visibility at all

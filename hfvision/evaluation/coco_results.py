@@ -17,7 +17,7 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import Objects, clip_boxes
 from hfvision.pipeline.history import History
 from hfvision.render.matrices import IDENTITY
-from hfvision.tiling.merging import as_objects, inverted_boxes
+from hfvision.tiling.merging import Prediction, as_objects, inverted_boxes
 from hfvision.window import Window
 
 if TYPE_CHECKING:
@@ -34,17 +34,25 @@ class Shown(NamedTuple):
 
 
 def coco_results(
-    samples: "Batch | Sequence[Item[Any]]", predictions: Sequence[Any], *, first_label: int
+    samples: "Batch | Sequence[Item[Any]]", predictions: Sequence[Prediction], *, first_label: int
 ) -> list[Entry]:
-    """Plain dicts for `COCO.loadRes` or a JSON file, with the source's ids and in the original picture's pixels.
+    """Convert predictions to COCO's results format, in the original images' pixels and with the source's ids.
+
+    Predictions for tiles are moved into the whole image but not merged, and those of a repeated image appear twice. For
+    large images, pass the result of `predict_tiled`.
 
     Args:
-        samples: The batch or the items that the model saw. Samples that are False in `batch.valid` are left out.
-        predictions: For each sample, on its canvas: a target with scores, or a dict of tensors or arrays with `boxes`
-            (N, 4) xyxy or (N, 5) xyxyr, `labels` and `scores` (N,), and maybe `keypoints` (N, K, 2 or 3) and `masks`
-            (N, H, W) or (N, 1, H, W), which count from 0.5.
+        samples: The batch, or the list of items, that the model saw. Samples that are False in `batch.valid` are left
+            out, so the results of all ranks can be concatenated.
+        predictions: For each sample, in the pixels that the model saw: a target with scores, or a dict of tensors or
+            arrays. The dict has `boxes` ((N, 4) xyxy or (N, 5) xyxyr), `labels` (N,) and `scores` (N,), and optionally
+            `keypoints` (N, K, 2 or 3) and `masks` ((N, H, W) or (N, 1, H, W)). Masks are thresholded at 0.5, so logits
+            need a sigmoid. An inverted box is an error.
         first_label: The model's label for the first class: 1 for torchvision's detectors, and 0 for a model that was
-            trained on `batch.targets`. It has no default, as the wrong one still gives scores.
+            trained on `batch.targets`. It has no default, because the wrong value can still give scores.
+
+    Returns:
+        Plain dicts for `COCO.loadRes` or a JSON file. `coco_ground_truth` describes their ids.
     """
     results: list[Entry] = []
     for sample, given in shown_samples(samples, predictions, "coco_results"):
@@ -140,7 +148,7 @@ def _check(found: Objects, history: History, labels: range) -> None:
 
 
 def _original_mask(shape: Shape, history: History) -> Shape:
-    """One mask at a time is dense, and none where nothing moved, as on a large image that was predicted in tiles."""
+    """Map a mask to the original image. If no transform moved it, it stays compressed to save memory."""
     if history.size == history.original_size and all(
         warp.is_affine and warp.matrix == IDENTITY for warp in history.operations
     ):

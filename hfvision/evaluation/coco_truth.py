@@ -20,10 +20,22 @@ _APART = "Score each stream by itself, or give the images distinct ids of one ki
 
 
 def coco_ground_truth(stream: Stream) -> COCO:
-    """Each image of the stream once, whole and before any transform, with the ids that `coco_results` gives.
+    """Return a stream's annotations as a `pycocotools.coco.COCO`, without decoding any image.
 
-    Filters, classes and new targets hold, and `max_size` is undone. Rotated boxes become the upright ones around
-    them. Nothing is decoded.
+    Each image appears once, whole and untransformed, however the stream is shuffled, repeated or tiled. `filter`,
+    `select_classes`, `map_classes` and `with_targets` apply, and a filter on tiles keeps the images that still have a
+    tile. A build's `max_size` is undone.
+
+    The objects are those of the items: they are clipped to the image, those without area are dropped, and rotated boxes
+    become the upright boxes around them. VOC's difficult objects count like any other.
+
+    An image has the source's id, a number or a text, or its key if there is none. A category has the source's id, or
+    its label plus 1 if there is none. There is a warning if two classes share an id. `coco_results` also warns if ids
+    may have been lost, as in joined streams whose classes or ids differ and in datasets without hfvision's metainfo.
+
+    Args:
+        stream: A stream with objects. Joined streams whose image ids clash, or mix numbers and text, are rejected:
+            score each by itself. A `mix` whose epoch leaves images out is rejected too.
     """
     if not isinstance(stream, Stream):
         raise TypeError(f"coco_ground_truth takes a stream, from hfvision.stream, not a {type(stream).__name__}.")

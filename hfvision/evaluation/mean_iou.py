@@ -1,20 +1,25 @@
 """`MeanIoU`: the score of semantic masks."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from hfvision.evaluation.ranks import checked_stream, from_all_ranks, warn_of_unseen
+from hfvision.items.tensors import Array
 from hfvision.loading.batch import Batch
 from hfvision.streaming.stream import Stream, epochs_of
 
 
 class MeanIoU:
-    """Scores predicted classes against the semantic masks of the batches, in the batches' own pixels.
+    """The mean intersection over union of semantic masks.
 
-    Padding and pixels with the ignore index do not count. Where tiles overlap, a pixel counts once for each tile.
+    Predictions are scored against the masks in the batches, at the batches' resolution. Padding and pixels with the
+    ignore index do not count. Where tiles overlap, a pixel counts once for each tile.
+
+    Args:
+        stream: The validation stream, which must have semantic masks and named classes.
     """
 
     def __init__(self, stream: Stream) -> None:
@@ -27,15 +32,19 @@ class MeanIoU:
         self.reset()
 
     def reset(self) -> None:
-        """Forget all predictions, as before the next validation."""
+        """Forget all predictions. Call this before the next validation."""
         self._counts: dict[Hashable, np.ndarray] = {}
 
-    def update(self, batch: Batch, predictions: Any) -> None:
-        """Samples that are False in `batch.valid` are left out, and one that comes again counts once.
+    def update(self, batch: Batch, predictions: "Array | Sequence[Array]") -> None:
+        """Add the predictions for one batch.
+
+        Samples that are False in `batch.valid` are left out. A sample that comes twice counts once.
 
         Args:
-            predictions: (B, H, W) labels from 0, or (B, classes, h, w) logits, which are resized to the batch. Or a
-                list with one of those for each image, which may also have the image's size before padding.
+            batch: The batch that the model saw.
+            predictions: (B, H, W) integer labels from 0, or (B, classes, h, w) float logits, which are resized to the
+                batch. A list with an entry for each image works too, and its entries may have the image's size before
+                padding.
         """
         if not isinstance(batch, Batch) or batch.semantic is None:
             raise TypeError("MeanIoU.update takes a batch with semantic masks, and then the predictions.")
@@ -50,9 +59,11 @@ class MeanIoU:
                 raise ValueError(f"The predictions for {key!r}: {error}") from None
 
     def compute(self) -> dict[str, Any]:
-        """`miou`, `pixel_accuracy` and `iou_per_class`, by name. Under torch.distributed, every rank must call it.
+        """Compute the scores of all ranks together. Under `torch.distributed`, every rank must call this.
 
-        A class that is neither in the masks nor predicted has NaN, and is not in the mean.
+        Returns:
+            A dict with `miou` and `pixel_accuracy`, each from 0 to 1, and `iou_per_class`, a dict by class name. A
+            class that is neither annotated nor predicted has NaN and is left out of the mean.
         """
         counts = from_all_ranks(self._counts, "MeanIoU")
         warn_of_unseen("MeanIoU", len(counts), self._total)

@@ -18,7 +18,7 @@ def checked_stream(stream: Any, metric: str) -> Stream:
 
 
 def from_all_ranks(own: Mapping[Hashable, Value], metric: str) -> dict[Hashable, Value]:
-    """Every rank must call it."""
+    """Gather the entries of all ranks into one dict. This is a collective call, so every rank must make it."""
     parts: list[Any] = [own]
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         parts *= torch.distributed.get_world_size()

@@ -1,9 +1,11 @@
 """Runs a model over a large image, in batches of tiles."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 
 from hfvision.errors import guess, warn
@@ -29,7 +31,7 @@ _MERGE_OPTIONS = ("method", "metric", "threshold", "class_agnostic")
 
 def predict_tiled(
     model: Model,
-    image: Any,
+    image: Item[Any] | np.ndarray | torch.Tensor | PIL.Image.Image | bytes | str | os.PathLike[str],
     size: int | Sequence[int] | str | None = (512, 512),
     overlap: float | Sequence[float] = 0.2,
     *,
@@ -42,24 +44,45 @@ def predict_tiled(
     level: int = 0,
     **merge_options: Any,
 ) -> Objects | np.ndarray:
-    """For a detector, a target with `scores`. For a segmenter or a classifier, (C, H, W) float32 logits.
+    """Run a model over a large image tile by tile, and combine the results.
 
-    One batch of tiles is in memory at a time. Logits of more than 256 MB are mapped from a temporary file.
+    The model runs in evaluation mode and without gradients. One batch of tiles is in memory at a time. Logits of more
+    than 256 MB are mapped from a temporary file.
 
     Args:
-        model: Takes (B, C, h, w) float32 tiles, all of `size`: from 0 to 1 for uint8, and otherwise in the image's own
-            units. Returns a dict of `boxes`, `scores` and maybe `labels`, `masks` and `keypoints` for each; or
-            (B, C, h, w) or (B, C) logits, alone or as `out` or `logits`.
+        model: Takes (B, C, h, w) float32 tiles, which run from 0 to 1 for a uint8 image and otherwise keep the image's
+            units. A detector returns a dict for each tile, with `boxes` (xyxy or xyxyr), `scores` and optionally
+            `labels`, `masks` and `keypoints`. A segmenter returns (B, C, h, w) logits at any resolution, and a
+            classifier (B, C) logits. Logits may also be the `out` or `logits` entry of a dict.
         image: An item, an (H, W, C) array, a (C, H, W) tensor, a Pillow image, the bytes of a file, or the path or URL
-            of a TIFF. That is read as RGB if it is 8-bit RGB or grey, and otherwise with its own bands.
-        include_whole: Also show a detector the whole image, shrunk to one tile, for objects that no tile holds.
-        device: That of the model's parameters by default.
-        normalize: (mean, std), as for the Loader.
-        blend: How logits are weighted where tiles overlap.
-        stride: Give one value of the logits for each square of so many pixels: their mean. It is not the step from tile
-            to tile, which `overlap` sets.
-        level: Predict on this level of a pyramidal TIFF. Logits are for its pixels, and boxes for those of level 0.
-        merge_options: Those of `merge_predictions`.
+            of a TIFF. An 8-bit RGB or grey TIFF is read as RGB, and any other with its own bands.
+        size: The size of a tile in pixels, as one number or (height, width). With None or "auto", SAHI's rule chooses
+            the size and the overlap from the image's size.
+        overlap: The share of a tile that its neighbour covers, from 0 to below 1. Give one number, or (vertical,
+            horizontal).
+        batch_size: The number of tiles that the model gets at once.
+        include_whole: Whether a detector also sees the whole image, shrunk to one tile, to find objects that are larger
+            than a tile.
+        device: Where the tiles are sent. The default is the device of the model's parameters.
+        normalize: (mean, std), as for the `Loader`.
+        blend: How overlapping logits are weighted. "gaussian" favours the middle of each tile, and "mean" weights all
+            pixels equally.
+        stride: The logits are averaged over squares of this many pixels a side. This is not the step between tiles,
+            which `overlap` sets.
+        level: The pyramid level of a TIFF to predict on. Logits are in that level's pixels, and boxes in those of level
+            0.
+        **merge_options: `method`, `metric`, `threshold` and `class_agnostic`, as for `merge_predictions`.
+
+    Returns:
+        For a detector, a target with `scores`, best first, whose masks stay compressed until they are read. For a
+        segmenter or a classifier, a (C, H / stride, W / stride) float32 array of logits.
+
+    Example:
+        ```python
+        segmenter = torch.nn.Conv2d(3, 5, kernel_size=1)
+        logits = hfvision.predict_tiled(segmenter, np.zeros((600, 900, 3), np.uint8), size=256)
+        logits.shape  # (5, 600, 900)
+        ```
     """
     one_of(blend, "blend", Blend)
     if unknown := merge_options.keys() - _MERGE_OPTIONS:

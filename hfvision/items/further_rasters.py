@@ -21,7 +21,7 @@ def is_depth(name: str) -> bool:
 
 
 def likely_role(name: str, own: Layout, of_image: Layout) -> RasterRole:
-    """Whole numbers in one band may be ids, so they are not blended."""
+    """Guess a raster's kind from its name and layout. One band of integers may hold ids, so it counts as labels."""
     if own[0] == 1 and is_depth(name):
         return "depth"
     if own == of_image and (own[0] > 1 or not _NO_IMAGE.search(name)):
@@ -36,7 +36,7 @@ def role_of(raster: Raster) -> RasterRole:
 
 
 def storable_values(values: np.ndarray, name: str) -> np.ndarray:
-    """With one of the dtypes that an image may have."""
+    """Convert the values to one of the dtypes that an image may have."""
     if values.ndim not in (2, 3) or values.dtype.kind not in "biuf" or not values.size:
         raise ValueError(
             f"The raster {name!r} is numbers of shape (H, W) or (H, W, C), not {values.dtype} {values.shape}."
@@ -59,7 +59,7 @@ def array_raster(values: np.ndarray, role: RasterRole, nodata: float | None = No
 
 
 def file_raster(file: Encoded, role: RasterRole, pixels: Pixels) -> Raster:
-    """Also of an item's own image."""
+    """Wrap an encoded file as a raster of the given kind. The item's own image has the kind "image"."""
     if role != "image":
         return FileRaster(file, role)
     return FileRaster(file, pixels) if pixels == "native" or file.by_region else EncodedRaster(file)

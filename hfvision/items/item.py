@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar
@@ -29,10 +29,16 @@ if TYPE_CHECKING:
     from hfvision.pipeline.history import History
 
 Target = TypeVar("Target")
+Predictions = TypeVar("Predictions")
 
 
 class Label(int):
-    """A class, counted from 0. It is an int that also carries the dataset's further fields, as `extras`."""
+    """A class index that also carries further fields. It is an `int` in every other respect.
+
+    Args:
+        label: The class, counted from 0.
+        extras: Further fields by name. They are kept as the attribute `extras`.
+    """
 
     extras: Extras
 
@@ -43,11 +49,15 @@ class Label(int):
 
     @property
     def label(self) -> int:
-        """As a plain int."""
+        """The class as a plain `int`."""
         return int(self)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with another `label` or other `extras`."""
+        """Return a copy with some fields changed.
+
+        Args:
+            **changes: New values for any of the constructor's arguments, such as `label`.
+        """
         return type(self)(**{"label": self.label, "extras": self.extras, **changes})
 
 
@@ -60,20 +70,26 @@ class Deferred(Generic[Target]):
 
 
 class Item(Generic[Target]):
-    """One sample, and the base of every class of item. It unpacks as `image, target = item`.
+    """One sample: an image, its target and its name. It unpacks as `image, target = item`.
+
+    This is the base class. Make one of its subclasses, such as `ImageWithBoxes`, whose name tells the task.
 
     Args:
-        image: An (H, W, C) array of uint8, uint16, int16 or float32 (not copied), a Pillow image, the bytes of an image
-            file, or the Path of a TIFF, which is then read in place. Files are read as `metainfo.pixels` says.
-        target: What the item's class calls for.
-        key: Names the sample within its split.
-        image_id: The source's id for the image.
-        metainfo: Class names and colours, and the skeleton of keypoints.
-        history: Set by transforms.
-        source_key, window: For a tile, the key of the whole image and the tile's place in it.
-        extras: Further fields, for an item whose target has no place for them. They do not follow the transforms.
-        rasters: Further arrays of the image's size, (H, W) or (H, W, C), by name. They follow its geometry.
-        nodata: The value of the pixels of an array that hold nothing. A file states its own.
+        image: An (H, W, C) array of uint8, uint16, int16 or float32, a Pillow image, the bytes of an image file, or the
+            `Path` of a TIFF, which is then read in place. Files are read as `metainfo.pixels` says. Pillow images and
+            files are turned upright by their EXIF data. An array is not copied, and a transformed item reads it only
+            when its pixels are used, so do not write to it before then.
+        target: The annotations, of the type that the subclass calls for.
+        key: A name that is unique within the split.
+        image_id: The id that the source dataset gives to the image.
+        metainfo: The class names, the colours and the skeleton of the keypoints.
+        history: The geometric transforms so far, which `to_original` undoes. Transforms set it.
+        source_key: For a tile, the key of the whole image.
+        window: For a tile, its place in the whole image, in pixels.
+        extras: Further fields, for an item whose target has no place for them. Transforms do not change them.
+        rasters: Further arrays of the image's size, (H, W) or (H, W, C), by name. Geometric transforms move them with
+            the image.
+        nodata: The value that marks missing pixels, for an image that is given as an array. A file states its own.
     """
 
     target_type: ClassVar[type] = object
@@ -115,17 +131,20 @@ class Item(Generic[Target]):
 
     @property
     def source_key(self) -> str:
-        """For a tile, the key of the whole image. Otherwise the item's own."""
+        """The key of the whole image if this item is a tile, and otherwise the item's own key."""
         return self.key if self._source_key is None else self._source_key
 
     @property
     def size(self) -> Size:
-        """(height, width), known without decoding."""
+        """The image's (height, width) in pixels. Reading it decodes nothing."""
         return self.lazy_image.size
 
     @property
     def image(self) -> np.ndarray:
-        """(H, W, C), made on first use: uint8 RGB unless its pixels are native. Later transforms start from these."""
+        """The (H, W, C) pixels: uint8 RGB, or the file's own bands and dtype with `pixels="native"`.
+
+        They are decoded and transformed on first use. Later transforms start from these pixels.
+        """
         if self._pixels is None:
             try:
                 self._pixels = self.lazy_image.to_array()
@@ -137,43 +156,55 @@ class Item(Generic[Target]):
 
     @property
     def target(self) -> Target:
-        """Of the kind that the item's class calls for, moved by the transforms on first use."""
+        """The annotations. Transforms are applied to them on first use."""
         if isinstance(self.lazy_target, Deferred):
             self.lazy_target = self.lazy_target.resolve()
         return self.lazy_target
 
     @property
     def extras(self) -> Extras:
-        """The item's own further fields, with those of its target."""
+        """A read-only mapping of the item's further fields together with those of its target."""
         return Extras(self._extras) | getattr(self.target, "extras", {})
 
     @property
     def rasters(self) -> Extras:
-        """Its further rasters, and any among its target's extras, by name: (H, W) or (H, W, C), made on first use."""
+        """The further rasters by name, including those among the target's extras.
+
+        Each is an (H, W) or (H, W, C) array, which is decoded on first use.
+        """
         return Extras(self.extras.rasters()) | self._rasters
 
     @property
     def nodata(self) -> float | None:
-        """The value of the image's pixels that hold nothing, if it has one."""
+        """The pixel value that marks missing data, or None."""
         return self.lazy_image.nodata
 
     @property
     def level_sizes(self) -> list[Size]:
-        """(height, width) at each level of its file, from level 0. After a transform there is only that one."""
+        """The (height, width) of each pyramid level, from level 0. A transformed item has only one level."""
         return [self.size, *(level.size for level in self.lazy_image.levels)]
 
     @property
     def georeference(self) -> Georeference | None:
-        """Where the image lies as it is now. None unless it is from a GeoTIFF, and only affine steps have moved it."""
+        """The image's place on the ground, as a named tuple `(crs, transform)`, or None.
+
+        `crs` is a text such as "EPSG:32633", or None if the file has no EPSG code. `transform` has the six numbers that
+        `rasterio.Affine` takes. The georeference comes from a GeoTIFF and follows tiles and affine transforms. It is
+        None after any other transform that moves pixels.
+        """
         return place.georeference if (place := self.lazy_image.place) else None
 
     @property
     def microns_per_pixel(self) -> tuple[float, float] | None:
-        """The width and the height of one of its pixels as they are now, if its file tells."""
+        """The (width, height) of one pixel in micrometres, after any scaling, or None if the file does not state it."""
         return place.microns if (place := self.lazy_image.place) else None
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other values for some of the constructor's arguments."""
+        """Return a copy with some fields changed.
+
+        Args:
+            **changes: New values for any of the constructor's arguments, such as `image` or `target`.
+        """
         if isinstance(image := changes.get("image"), np.ndarray) and not isinstance(self.lazy_image, Frames):
             is_in_place = image.shape[:2] == self.size and changes.get("history", self.history) is self.history
             changes["image"] = self._successor(image, changes.pop("nodata", None), is_in_place)
@@ -182,7 +213,7 @@ class Item(Generic[Target]):
     def _successor(self, values: np.ndarray, nodata: float | None, is_in_place: bool) -> Raster:
         old = self.lazy_image
         if old.kind == "photo" and nodata is None and not (self.metainfo and self.metainfo.pixels == "native"):
-            # Floats from 0 to 255, say, would be normalised as if they ran from 0 to 1.
+            # The result stays an 8-bit photo, since floats from 0 to 255 would be normalised as if they ran to 1.
             return ArrayRaster(values, place=old.place if is_in_place else None)
         nodata = old.nodata if nodata is None and np.can_cast(old.dtype, values.dtype) else nodata
         return image_raster(values, nodata, old.place if is_in_place else None)
@@ -224,11 +255,15 @@ class Item(Generic[Target]):
         extras |= {"rasters": self._rasters} if self._rasters else {}
         return names | {"metainfo": self.metainfo, "history": self.history, "window": self.window} | extras
 
-    def to_original(self, predictions: Any) -> Any:
-        """Map what a model found in this image back to the picture as it was before any transform.
+    def to_original(self, predictions: Predictions) -> Predictions:
+        """Map predictions from this item's pixels to those of the image before any tiling or transform.
 
-        `predictions` is (N, 4) xyxy or (N, 5) xyxyr boxes, a target, or a dict in which `boxes`, `masks`, `keypoints`
-        and `semantic` are mapped and all else stays. Arrays give arrays and tensors tensors, in the same order.
+        Args:
+            predictions: (N, 4) xyxy or (N, 5) xyxyr boxes, a target, or a dict. In a dict, `boxes`, `masks`,
+                `keypoints` and `semantic` are mapped and the other entries are kept.
+
+        Returns:
+            The predictions in the same form and order. Arrays give arrays, and tensors give tensors.
         """
         if self.history is not None and self.history.size != self.size:
             raise ValueError(
@@ -258,25 +293,88 @@ class Item(Generic[Target]):
 
 
 class ImageWithBoxes(Item[BoxTarget]):
-    """For detection, instance segmentation and keypoints."""
+    """An item for detection, instance segmentation and keypoints.
+
+    Args:
+        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
+        target: A `BoxTarget` whose `canvas_size` is the image's size.
+        key: A name that is unique within the split.
+        image_id: The id that the source dataset gives to the image.
+        metainfo: The class names and other facts of the dataset.
+        history: The geometric transforms so far. Transforms set it.
+        source_key: For a tile, the key of the whole image.
+        window: For a tile, its place in the whole image.
+        extras: Further fields, which transforms do not change.
+        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
+        nodata: The value that marks missing pixels in an array.
+
+    Example:
+        ```python
+        target = hfvision.BoxTarget([[10, 5, 40, 25]], labels=[0], canvas_size=(40, 100))
+        item = hfvision.ImageWithBoxes(np.zeros((40, 100, 3), np.uint8), target, key="first")
+        T.RandomHorizontalFlip(p=1)(item).target.boxes  # [[60, 5, 90, 25]]
+        ```
+    """
 
     target_type = BoxTarget
 
 
 class ImageWithRotatedBoxes(Item[RotatedBoxTarget]):
-    """For the detection of oriented objects."""
+    """An item for the detection of oriented objects.
+
+    Args:
+        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
+        target: A `RotatedBoxTarget` whose `canvas_size` is the image's size.
+        key: A name that is unique within the split.
+        image_id: The id that the source dataset gives to the image.
+        metainfo: The class names and other facts of the dataset.
+        history: The geometric transforms so far. Transforms set it.
+        source_key: For a tile, the key of the whole image.
+        window: For a tile, its place in the whole image.
+        extras: Further fields, which transforms do not change.
+        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
+        nodata: The value that marks missing pixels in an array.
+    """
 
     target_type = RotatedBoxTarget
 
 
 class ImageWithMasks(Item[MaskTarget]):
-    """For semantic segmentation, with or without instances."""
+    """An item for semantic segmentation, with or without instances.
+
+    Args:
+        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
+        target: A `MaskTarget` of the image's size.
+        key: A name that is unique within the split.
+        image_id: The id that the source dataset gives to the image.
+        metainfo: The class names and other facts of the dataset.
+        history: The geometric transforms so far. Transforms set it.
+        source_key: For a tile, the key of the whole image.
+        window: For a tile, its place in the whole image.
+        extras: Further fields, which transforms do not change.
+        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
+        nodata: The value that marks missing pixels in an array.
+    """
 
     target_type = MaskTarget
 
 
 class ImageWithLabel(Item[Label | None]):
-    """For classification. The target is a class, or None where the image has no label."""
+    """An item for classification.
+
+    Args:
+        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
+        target: The class from 0, as an `int` or a `Label`, or None for an unlabelled image.
+        key: A name that is unique within the split.
+        image_id: The id that the source dataset gives to the image.
+        metainfo: The class names and other facts of the dataset.
+        history: The geometric transforms so far. Transforms set it.
+        source_key: For a tile, the key of the whole image.
+        window: For a tile, its place in the whole image.
+        extras: Further fields, which transforms do not change.
+        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
+        nodata: The value that marks missing pixels in an array.
+    """
 
     target_type = Label
 
@@ -287,7 +385,7 @@ class ImageWithLabel(Item[Label | None]):
         super()._checked(label)
         if not label.extras:
             return label
-        # The class holds whatever a function does to the image. A raster that no longer fits does not.
+        # The label stays valid when a function resizes the image, but a raster of the old size must be dropped.
         extras = label.extras.on_canvas(self.size)
         misfits = [name for name, raster in extras.rasters().items() if raster.size != self.size]
         for name in misfits:
@@ -300,7 +398,21 @@ class ImageWithLabel(Item[Label | None]):
 
 
 class ImageWithLabels(Item[np.ndarray]):
-    """For multi-label classification. The target is the (N,) int64 classes that the image has, rising."""
+    """An item for multi-label classification.
+
+    Args:
+        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
+        target: The classes that the image has, from 0. They are kept as a sorted (N,) int64 array.
+        key: A name that is unique within the split.
+        image_id: The id that the source dataset gives to the image.
+        metainfo: The class names and other facts of the dataset.
+        history: The geometric transforms so far. Transforms set it.
+        source_key: For a tile, the key of the whole image.
+        window: For a tile, its place in the whole image.
+        extras: Further fields, which transforms do not change.
+        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
+        nodata: The value that marks missing pixels in an array.
+    """
 
     target_type = np.ndarray
 
@@ -312,7 +424,21 @@ class ImageWithLabels(Item[np.ndarray]):
 
 
 class ImageWithValues(Item[np.ndarray]):
-    """For regression. The target is a float32 array: one number, of shape (), or (D,) numbers."""
+    """An item for regression.
+
+    Args:
+        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
+        target: One number or D numbers. They are kept as a float32 array of shape () or (D,).
+        key: A name that is unique within the split.
+        image_id: The id that the source dataset gives to the image.
+        metainfo: The class names and other facts of the dataset.
+        history: The geometric transforms so far. Transforms set it.
+        source_key: For a tile, the key of the whole image.
+        window: For a tile, its place in the whole image.
+        extras: Further fields, which transforms do not change.
+        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
+        nodata: The value that marks missing pixels in an array.
+    """
 
     target_type = np.ndarray
 
@@ -328,17 +454,42 @@ class ImageWithSoftLabels(ImageWithValues):
 
 
 class ImageWithCaptions(Item[list[str]]):
-    """For captioning. The target is a list of strings."""
+    """An item for captioning.
+
+    Args:
+        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
+        target: A list of strings.
+        key: A name that is unique within the split.
+        image_id: The id that the source dataset gives to the image.
+        metainfo: The class names and other facts of the dataset.
+        history: The geometric transforms so far. Transforms set it.
+        source_key: For a tile, the key of the whole image.
+        window: For a tile, its place in the whole image.
+        extras: Further fields, which transforms do not change.
+        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
+        nodata: The value that marks missing pixels in an array.
+    """
 
     target_type = list
 
 
 class Clip(Item[None]):
-    """Frames that all get the same draw of each transform. `image` is (T, H, W, C), and there is no target."""
+    """A sequence of frames. A random transform draws its parameters once and applies them to every frame.
+
+    Args:
+        image: A (T, H, W, C) array, or a list of images of one size.
+        target: Always None, as a clip has no annotations.
+        **details: The keyword arguments of `Item`, such as `key`.
+    """
 
     target_type = type(None)
 
-    def __init__(self, image: Any, target: None = None, **details: Any) -> None:
+    def __init__(
+        self,
+        image: np.ndarray | Iterable[np.ndarray | PIL.Image.Image | bytes | Path | Raster] | Frames,
+        target: None = None,
+        **details: Any,
+    ) -> None:
         if not isinstance(image, Frames):
             facts = details.get("key", ""), details.get("metainfo"), details.pop("nodata", None)
             image = Frames([_as_raster(frame, *facts) for frame in image])
@@ -346,7 +497,7 @@ class Clip(Item[None]):
 
     @property
     def frames(self) -> np.ndarray:
-        """(T, H, W, C) uint8, the same as `image`."""
+        """The (T, H, W, C) frames. This is the same array as `image`."""
         return self.image
 
 

@@ -15,22 +15,34 @@ IGNORE_INDEX = 255
 
 
 class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Facts that travel with the data.
+    """What a dataset's labels mean. Streams, items and shards all carry it.
 
-    Attributes:
-        task: Decides the class of the items.
-        classes, palette: Label i is `classes[i]`, drawn in `palette[i]` (RGB, 0 to 255).
+    It is immutable. Each argument is kept as an attribute of the same name.
+
+    Args:
+        task: The task, such as "detection", "segmentation" or "classification". It decides the class of the items.
+        classes: The class names. Label i is `classes[i]`.
+        palette: The RGB colour of each class, from 0 to 255.
         category_ids: The id that the source files give to each class.
-        reduce_zero_label, label_map: How the source's values became these labels, in that order. Both have been
-            applied already; they are here to be read.
-        ignore_index: The value of pixels that belong to no class.
-        keypoint_names, skeleton, flip_pairs: The keypoints, the pairs that are joined in a drawing, and the pairs
-            that change places in a mirror. All count from 0.
-        unknown: Those of "category_ids" and "flip_pairs" that are empty because they were lost or never stated,
-            and not because there are none. Whatever needs them warns.
-        things: In a panoptic dataset, the classes whose segments are objects. The others are stuff.
-        pixels: How images are read: as 8-bit RGB, or with the bands and the dtype that their files have.
-        rasters: The name and the kind of each further raster: "image", "continuous", "depth" or "labels".
+        reduce_zero_label: Whether the source's value 0 was ignored and the other values were lowered by 1. This has
+            already been applied to the labels.
+        label_map: The mapping of values that was applied after `reduce_zero_label`, or None.
+        ignore_index: The value of mask pixels that have no class.
+        keypoint_names: The name of each keypoint.
+        skeleton: The pairs of keypoints that a drawing joins, counted from 0.
+        flip_pairs: The pairs of keypoints that a flip swaps, counted from 0.
+        unknown: Lists "category_ids" or "flip_pairs" if that field is empty because it was lost or never stated. Code
+            that needs the field then warns.
+        things: In a panoptic dataset, the names of the classes whose segments are objects. The other classes are stuff,
+            such as sky or road.
+        pixels: "rgb" reads images as 8-bit RGB. "native" keeps the bands and the dtype of their files.
+        rasters: Pairs of a further raster's name and its kind: "image", "continuous", "depth" or "labels".
+
+    Example:
+        ```python
+        metainfo = hfvision.Metainfo(task="classification", classes=("cat", "dog"))
+        item = hfvision.ImageWithLabel(np.zeros((32, 32, 3), np.uint8), 1, metainfo=metainfo)
+        ```
     """
 
     task: str = "detection"

@@ -15,19 +15,7 @@ from hfvision.window import Size
 
 
 class Objects:
-    """The N objects of one image. `target[index]` selects objects, with all their fields together.
-
-    Attributes:
-        boxes: (N, 4) or (N, 5) float32, in pixels; pixel i spans i to i + 1.
-        labels: (N,) int64, from 0.
-        canvas_size: (height, width) of the image.
-        area: (N,) float32 in pixels; that of the box unless given.
-        iscrowd: (N,) int64, 0 or 1.
-        keypoints: (N, K, 3) float32 x, y, visibility, or None. (x, y) is the centre of pixel (x, y). Visibility is 0
-            for a point that is unlabelled or off the canvas, 1 for a hidden one and 2 for a visible one.
-        flip_pairs: The keypoints that change places in a mirror.
-        extras: Further fields. A NumPy array has one entry per object; any other value belongs to the image.
-    """
+    """The base of `BoxTarget` and `RotatedBoxTarget`, which describe the fields."""
 
     box_columns: ClassVar[tuple[str, ...]]
     # (N,): the share of each box that crops and other images have left. It is 1 until one has.
@@ -75,7 +63,7 @@ class Objects:
 
     @property
     def scores(self) -> np.ndarray | None:
-        """(N,) for predictions, which have them among their extras."""
+        """The (N,) confidence of predictions, taken from `extras["scores"]`, or None for annotations."""
         return self.extras.get("scores")
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Self:
@@ -106,7 +94,10 @@ class Objects:
 
     @cached_property
     def masks(self) -> np.ndarray | None:
-        """(N, H, W) uint8, 0 or 1, or None. Made dense on first use, and read-only."""
+        """The (N, H, W) uint8 instance masks of 0 and 1, or None.
+
+        They stay compressed until first use. The array is read-only: change it with `target.replace(masks=...)`.
+        """
         if self.shapes is None:
             return None
         planes = np.zeros((len(self), *self.canvas_size), np.uint8)
@@ -127,7 +118,11 @@ class Objects:
         return {name: getattr(self, name) for name in names} | {"masks": self.shapes} | changes
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other values for some of the constructor's arguments."""
+        """Return a copy with some fields changed.
+
+        Args:
+            **changes: New values for any of the constructor's arguments, such as `boxes` or `masks`.
+        """
         return self._as(type(self), **changes)
 
     def _as(self, kind: type["AnyObjects"], **changes: Any) -> "AnyObjects":
@@ -140,27 +135,70 @@ AnyObjects = TypeVar("AnyObjects", bound=Objects)
 
 
 class BoxTarget(Objects):
-    """Objects with upright (N, 4) xyxy boxes."""
+    """The objects of one image, with upright boxes and optional masks and keypoints.
+
+    `len(target)` is the number of objects, N. `target[index]` selects objects with all their fields, by a number, a
+    slice, positions or a boolean mask. Each argument is kept as an attribute of the same name.
+
+    Args:
+        boxes: (N, 4) float32 x1, y1, x2, y2 in pixels. Pixel i spans the coordinates i to i + 1.
+        labels: (N,) int64 classes, from 0.
+        canvas_size: The image's (height, width).
+        area: (N,) float32 areas in square pixels. The default is the area of each box.
+        iscrowd: (N,) int64, with 1 for a region that holds a crowd of objects. The default is 0.
+        masks: (N, H, W) instance masks of 0 and 1.
+        keypoints: (N, K, 3) float32 x, y and visibility, or (N, K, 2) if all are visible. (x, y) is the centre of pixel
+            (x, y). Visibility is 0 for a point that is unlabelled or outside the image, 1 for a hidden point and 2 for
+            a visible one.
+        flip_pairs: The pairs of keypoints that a flip swaps, such as the left and right eye. There are none by default.
+        extras: Further fields by name. A NumPy array has one entry per object, unless it has the image's height and
+            width, which makes it a raster. Any other value belongs to the whole image.
+
+    Example:
+        ```python
+        target = hfvision.BoxTarget([[10, 5, 40, 25], [0, 0, 4, 4]], labels=[0, 1], canvas_size=(40, 100))
+        large = target[target.area > 100]
+        ```
+    """
 
     box_columns = ("x1", "y1", "x2", "y2")
 
     def to_rotated(self) -> "RotatedBoxTarget":
-        """The same objects, each with an angle of 0."""
+        """Return the same objects as a `RotatedBoxTarget`, each with an angle of 0."""
         return self._as(RotatedBoxTarget, boxes=np.pad(self.boxes, ((0, 0), (0, 1))))
 
 
 class RotatedBoxTarget(Objects):
-    """Objects with (N, 5) xyxyr boxes: the box before turning, then degrees counter-clockwise about its centre."""
+    """The objects of one image, with rotated boxes.
+
+    `len(target)` is the number of objects, N. `target[index]` selects objects with all their fields, by a number, a
+    slice, positions or a boolean mask. Each argument is kept as an attribute of the same name.
+
+    Args:
+        boxes: (N, 5) float32 xyxyr: x1, y1, x2, y2 of the box before it is turned, in pixels, and then its angle in
+            degrees counter-clockwise about its centre. Pixel i spans the coordinates i to i + 1.
+        labels: (N,) int64 classes, from 0.
+        canvas_size: The image's (height, width).
+        area: (N,) float32 areas in square pixels. The default is the area of each box.
+        iscrowd: (N,) int64, with 1 for a region that holds a crowd of objects. The default is 0.
+        masks: (N, H, W) instance masks of 0 and 1.
+        keypoints: (N, K, 3) float32 x, y and visibility, or (N, K, 2) if all are visible. (x, y) is the centre of pixel
+            (x, y). Visibility is 0 for a point that is unlabelled or outside the image, 1 for a hidden point and 2 for
+            a visible one.
+        flip_pairs: The pairs of keypoints that a flip swaps, such as the left and right eye. There are none by default.
+        extras: Further fields by name. A NumPy array has one entry per object, unless it has the image's height and
+            width, which makes it a raster. Any other value belongs to the whole image.
+    """
 
     box_columns = ("x1", "y1", "x2", "y2", "degrees")
 
     @property
     def corners(self) -> np.ndarray:
-        """(N, 4, 2) float32 x, y: clockwise, from the corner that was top left before turning."""
+        """The (N, 4, 2) float32 x and y of the corners, clockwise from the one that was top left before turning."""
         return rotated.to_corners(self.boxes).astype(np.float32)
 
     def to_upright(self) -> BoxTarget:
-        """The same objects, each with the upright box around its rotated one."""
+        """Return the same objects as a `BoxTarget`, with the enclosing upright boxes clipped to the image."""
         return self._as(BoxTarget, boxes=clip_boxes(rotated.upright_bounds(self.boxes), self.canvas_size))
 
 

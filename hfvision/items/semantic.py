@@ -21,17 +21,27 @@ class Outline(NamedTuple):
 
 
 def _of_instances(name: str) -> property:
-    return property(lambda target: getattr(target.instances, name, None), doc=f"`instances.{name}`, or None.")
+    return property(lambda target: getattr(target.instances, name, None), doc=f"The `{name}` of `instances`, or None.")
 
 
 class MaskTarget:
-    """A class for each pixel.
+    """The target of semantic segmentation: a class for each pixel, and optionally the instances.
 
-    Attributes:
-        ignore_index: The value of pixels of no class, those that a transform adds among them.
-        instances: The objects, or None. `boxes`, `labels`, `iscrowd` and `masks` are theirs.
-        polygons: Outlines in painting order, or None. They move with the image, and are not cut at its edges.
-        extras: Further fields. An array of the canvas's shape follows the transforms.
+    Each argument is kept as an attribute of the same name.
+
+    Args:
+        semantic: (H, W) integer classes, from 0.
+        ignore_index: The value of pixels that have no class. Pixels that a transform adds get it too.
+        instances: A `BoxTarget` with the objects, or None. `boxes`, `labels`, `iscrowd` and `masks` are read from it.
+        polygons: Pairs of a label's name and (K, 2) x and y, in painting order. They move with the image and are not
+            clipped at its edges.
+        extras: Further fields by name. An array of the image's height and width moves with the image.
+
+    Example:
+        ```python
+        target = hfvision.MaskTarget(np.array([[0, 0, 2], [0, 255, 2]]))
+        planes, classes = target.class_masks()  # shape (2, 2, 3), and [0, 2]
+        ```
     """
 
     def __init__(
@@ -63,20 +73,31 @@ class MaskTarget:
 
     @cached_property
     def semantic(self) -> np.ndarray:
-        """(H, W) uint8, or uint16 where labels exceed 255. Decoded on first use, and read-only."""
+        """The read-only (H, W) classes, decoded on first use: uint8, or uint16 if labels exceed 255."""
         values = self.lazy_semantic.to_plane().view()
         values.flags.writeable = False  # an edit would not reach the form that transforms read
         return values
 
     def class_masks(self, classes: Iterable[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """(K, H, W) uint8 planes of 0 and 1, and their (K,) int64 classes: the given ones, or all that are present."""
+        """Split the mask into one binary mask for each class.
+
+        Args:
+            classes: The classes to return. The default is every class that is present.
+
+        Returns:
+            (K, H, W) uint8 masks of 0 and 1, and their (K,) int64 classes.
+        """
         if classes is None:
             classes = (label for label in np.unique(self.semantic) if label != self.ignore_index)
         labels = np.fromiter(classes, np.int64)
         return (self.semantic == labels[:, None, None]).view(np.uint8), labels
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other values for some of the constructor's arguments."""
+        """Return a copy with some fields changed.
+
+        Args:
+            **changes: New values for any of the constructor's arguments, such as `semantic`.
+        """
         fields = {name: getattr(self, name) for name in ("ignore_index", "instances", "polygons", "extras")}
         return type(self)(**{**fields, "semantic": self.lazy_semantic, **changes})
 

@@ -1,9 +1,14 @@
 """Takes tensors where arrays are meant, without loading torch for those who have none."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+Array: TypeAlias = "np.ndarray | torch.Tensor"
 
 
 def is_tensor(value: Any) -> bool:

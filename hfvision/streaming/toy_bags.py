@@ -32,12 +32,21 @@ def toy_bags(
     pos_class_prob: float = 0.5,
     seed: int = 0,
 ) -> Stream:
-    """Bags of the images of a classification stream. A bag is positive if it holds an image of one of `obj_labels`.
+    """Draw bags from the images of a classification stream, to try multiple-instance learning.
+
+    A bag is positive if it holds an image of one of `obj_labels`. It has the same members in every epoch.
 
     Args:
-        obj_labels: Labels, or names of classes.
-        bag_size: One number, or (min, max) with the max left out.
-        pos_class_prob: The exact share of positive bags. Fewer than half of such a bag's images are positive, or one.
+        stream: A classification stream whose images have one size.
+        obj_labels: The positive classes, as labels or names.
+        num_bags: The number of bags.
+        bag_size: The number of images in a bag, or a range (min, max) that excludes max.
+        pos_class_prob: The exact share of positive bags. In such a bag, at least one image is positive, and otherwise
+            fewer than half are.
+        seed: Chooses the members.
+
+    Returns:
+        A stream of bags, each with `X` (N, C, H, W) float32, `y_inst` (N,) and the label `Y`, which is 0 or 1.
     """
     if task_kind(stream.metainfo).classifies != "image":
         raise ValueError(f"Toy bags are made of a classification stream, not of one for {stream.metainfo.task}.")

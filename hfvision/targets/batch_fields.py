@@ -67,7 +67,7 @@ def padded_planes(planes: Sequence[np.ndarray], fills: Sequence[float], canvas: 
             own[:rows, columns:] = own[rows:] = fill
 
     dtype = np.result_type(*{plane.dtype for plane in planes})
-    # torch can do next to nothing with uint16.
+    # torch supports few operations on uint16.
     dtype = np.dtype(np.int32) if dtype == np.uint16 else dtype
     return PendingArray((len(planes), *canvas, *planes[0].shape[2:]), dtype, write)
 

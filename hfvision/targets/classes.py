@@ -21,7 +21,7 @@ def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
         raise TypeError(f"select_classes takes a list of names: select_classes([{names!r}]).")
     if isinstance(names, Mapping):
         raise TypeError("select_classes takes a list of names. It does not rename classes: give a dict to map_classes.")
-    # A set has another order in each process.
+    # A set's order differs between processes, so it cannot decide the labels.
     order = {name: label for label, name in enumerate(metainfo.classes)}
     names = tuple(sorted(names, key=lambda name: order.get(name, 0)) if isinstance(names, set | frozenset) else names)
     if not metainfo.classes:
@@ -55,12 +55,15 @@ def _renumbered(metainfo: Metainfo, names: tuple[str, ...], renamed: Mapping[str
     new_label = {old: new for old, new in enumerate(labels) if new != GONE}
     heirs = sorted(new_label, key=lambda old: (metainfo.classes[old] == names[new_label[old]], -old))
     kept = [old for _, old in sorted({new_label[old]: old for old in heirs}.items())]
+    # A thing that is merged with stuff becomes stuff, since its objects no longer cover the class.
+    things = {renamed.get(old, old) for old in metainfo.things}
+    stuff = {renamed.get(old, old) for old in metainfo.classes if old not in metainfo.things}
     label_map = {label: label for label in range(len(metainfo.classes))} | (metainfo.label_map or {})
     return msgspec.structs.replace(
         metainfo,
         classes=names,
         palette=tuple(metainfo.palette[label] for label in kept),
-        things=tuple(name for name in names if name in {renamed.get(old, old) for old in metainfo.things}),
+        things=tuple(name for name in names if name in things - stuff),
         category_ids=tuple(metainfo.category_ids[label] for label in kept if metainfo.category_ids),
         label_map={source: new_label.get(label, metainfo.ignore_index) for source, label in label_map.items()},
     )

@@ -17,6 +17,8 @@ from hfvision.window import Size, Window
 
 Method = Literal["nms", "nmm", "greedy_nmm"]
 Metric = Literal["iou", "ios"]
+Prediction = Objects | Mapping[str, Any]
+"""What a detector finds in one image: a target with scores, or a dict of arrays or tensors."""
 
 
 def as_objects(predictions: Any, canvas: Size) -> Objects:
@@ -67,7 +69,7 @@ def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas
             patch = shape.cut(part.canvas_size, Window.whole(window.size))
             masks.append(Patch(patch.window.relative_to(Window(-window.top, -window.left, 0, 0)), patch.pixels))
     together = type(first)(
-        ops.clip_boxes_to_image(np.concatenate(boxes), canvas),
+        to_numpy(ops.clip_boxes_to_image(np.concatenate(boxes), canvas)),
         np.concatenate([part.labels for part, _ in found]),
         canvas,
         masks=None if first.shapes is None else masks,
@@ -78,24 +80,37 @@ def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas
 
 
 def merge_predictions(
-    predictions: Any,
+    predictions: Prediction,
     image_size: Size | None = None,
     method: Method = "greedy_nmm",
     metric: Metric = "ios",
     threshold: float = 0.5,
     class_agnostic: bool = False,
 ) -> Objects:
-    """Merge predictions that are on one image already. Gives a target with `scores`, best first.
+    """Merge duplicate predictions in one image, with the same results as SAHI 0.12.
+
+    Predictions are matched by their boxes, even if they have masks. A merged rotated box keeps the angle of its best
+    member.
 
     Args:
-        predictions: A target, or a dict of `boxes` (xyxy or xyxyr), `scores`, and maybe `labels`, `masks` and
-            `keypoints`.
-        image_size: (height, width). A target, or masks, tell it.
-        method: With "nms" the best box deletes its matches. With "greedy_nmm" it grows to enclose them, and takes
-            their masks. With "nmm" it also takes its matches' matches.
-        metric: Intersection over union, or over the smaller area, which also catches a part that a tile cut off.
-        threshold: Boxes match from this value on.
+        predictions: A target with scores, or a dict with `boxes` ((N, 4) xyxy or (N, 5) xyxyr), `scores` and optionally
+            `labels`, `masks` and `keypoints`, all in the whole image's pixels.
+        image_size: The image's (height, width). It is not needed for a target or for a dict with masks.
+        method: With "nms", the best box deletes its matches. With "greedy_nmm", it grows to enclose them and takes
+            their masks. With "nmm", it also takes the matches of its matches.
+        metric: "iou" is intersection over union. "ios" is intersection over the smaller area, which also matches a part
+            that a tile cut off.
+        threshold: Two boxes match if the metric is at least this value.
         class_agnostic: Whether boxes of different classes can match.
+
+    Returns:
+        A `BoxTarget` or `RotatedBoxTarget` with `scores`, best first.
+
+    Example:
+        ```python
+        found = {"boxes": np.array([[0, 0, 50, 40], [30, 0, 60, 40]]), "scores": np.array([0.9, 0.6])}
+        hfvision.merge_predictions(found, image_size=(100, 100)).boxes  # [[0, 0, 60, 40]]
+        ```
     """
     method = one_of(method.lower(), "method", Method)
     metric = one_of(metric.lower(), "metric", Metric)

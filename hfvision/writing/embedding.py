@@ -32,15 +32,22 @@ def embed_bags(
     normalize: Normalize | None = None,
     progress: bool = True,
 ) -> Stream:
-    """Store each bag with its tiles replaced by their features, and give them as a stream, as `stream(out)` does.
+    """Run an encoder over the tiles of each bag, and store the features as shards.
+
+    The bags of epoch 0 are stored. The `datasets` library can read the shards without hfvision.
 
     Args:
-        encoder: From (N, C, h, w) float32 tiles to (N, D) features. It runs in this process, in evaluation mode.
-        out: A folder. Bags that are in it are replaced.
-        batch_size: How many tiles the encoder gets at once.
-        num_workers: Processes that cut the tiles.
-        device: That of the encoder's parameters by default.
-        normalize: (mean, std), as for the Loader. Otherwise tiles run from 0 to 1.
+        bags: A stream of bags, as `Stream.bags` returns it.
+        encoder: Maps (N, C, h, w) float32 tiles to (N, D) features. It runs in this process, in evaluation mode.
+        out: The output folder. Bags that are already in it are replaced, and a folder of image shards is rejected.
+        batch_size: The number of tiles that the encoder gets at once.
+        num_workers: The number of processes that cut the tiles.
+        device: Where the tiles are sent. The default is the device of the encoder's parameters.
+        normalize: (mean, std), as for the `Loader`. Without it, uint8 tiles run from 0 to 1.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The stream of stored bags, whose `X` is (N, D) float32. `hfvision.stream(out)` opens it again.
     """
     if not isinstance(bags, Stream) or bags.metainfo.task != "bags" or not len(bags):
         raise ValueError("embed_bags takes a stream of one or more bags, such as stream.bags(256).")
