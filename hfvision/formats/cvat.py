@@ -194,7 +194,9 @@ def _figure(place: Place, shape: Element, owner: Element) -> Figure:
     attributes |= {"track_id": Cell(owner.get("id", ""))} if owner is not shape else {}
     group = None if owner.get("group_id", "0") == "0" else owner.attrib["group_id"]
     attributes |= _attributes(owner) | _attributes(shape) | ({"group_id": Cell(group)} if group else {})
-    return Figure(kind, _label(owner, place), outline, place, group, attributes, names)
+    # A track or a skeleton is a whole object, even in a group with others of its class.
+    is_part = owner is shape and kind != "pose"
+    return Figure(kind, _label(owner, place), outline, place, group if is_part else None, attributes, names)
 
 
 def _is_outside(shape: Element) -> bool:

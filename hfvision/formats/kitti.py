@@ -79,6 +79,8 @@ def _object(line: Line) -> _Object:
         raise DataError(
             f"{line} has {len(cells)} values after its class, not {_NUMBERS}, or those and a score. Correct it."
         )
+    if len(cells) > _NUMBERS and cells[0].isdecimal() and "." in cells[1] and "." not in cells[2]:
+        raise DataError(f"{line}: the class may be {name!r} or '{name} {cells[0]}'. Write its name without a space.")
     truncated, _, alpha, *box = (number(cell, line) for cell in cells[:7])
     fields = dict(zip((*_IN_SPACE, "score"), (number(cell, line) for cell in cells[7:]), strict=False))
     if (occluded := whole_number(cells[1], line)) not in range(-1, 4):

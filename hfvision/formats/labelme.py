@@ -179,16 +179,10 @@ def _figure(place: Place, given: Any) -> Figure:
 def _with_poses(shapes: Sequence[Figure]) -> Iterator[Figure]:
     """A point in the group of a larger shape is a keypoint of that, and its label the keypoint's name."""
     owners = {figure.group: figure for figure in reversed(shapes) if figure.kind != "dots" and figure.group is not None}
-    seen = set()
     for figure in shapes:
         if figure.kind != "dots" or len(figure.outline) > 1 or (owner := owners.get(figure.group)) is None:
             yield figure
             continue
-        if (figure.group, figure.label) in seen:
-            raise DataError(
-                f"{figure.place} repeats the point {figure.label!r} of its group. Rename it, or take it out."
-            )
-        seen.add((figure.group, figure.label))
         keypoints = {figure.label: (*figure.outline[0], 1 if figure.attributes.get("difficult") is True else 2)}
         yield Figure("pose", owner.label, keypoints, figure.place, figure.group, keypoint_names=[figure.label])
 

@@ -91,9 +91,11 @@ def _mask_labels(batch: "Batch") -> dict[str, list[torch.Tensor]]:
         )
         classes = _present_classes(batch.semantic, [[history.ignore_index, *things] for history in histories])
         masks = [plane == own[:, None, None] for plane, own in zip(batch.semantic, classes, strict=True)]
-        if things:
-            classes = list(map(torch.cat, zip(_of_single_objects(batch, "labels"), classes, strict=True)))
-            masks = list(map(torch.cat, zip(_of_single_objects(batch, "masks"), masks, strict=True)))
+        for number, target in enumerate(batch.targets if things else ()):
+            labels, own = (target[field][single_objects(target)] for field in ("labels", "masks"))
+            is_thing = torch.isin(labels, labels.new_tensor(things))
+            classes[number] = torch.cat((labels[is_thing], classes[number]))
+            masks[number] = torch.cat((own[is_thing], masks[number]))
     elif "masks" in batch.targets[0]:
         classes, masks = _of_single_objects(batch, "labels"), _of_single_objects(batch, "masks")
     elif "boxes" in batch.targets[0]:

@@ -141,8 +141,8 @@ def test_roboflows_table_of_zeros_and_ones(root, text):
     stream = built("image_folder", root)[0]["train"]
     assert (stream.metainfo.classes, [item.target for item in stream]) == (("Ant", "Bee", "Fly"), [1, 0])
     save(root / "train/_classes.csv", "filename, Ant, Bee\na.jpg, 1, 1\nb.jpg, 1, 0\n")
-    with pytest.raises(DataError, match="line 2 has several labels"):
-        built("image_folder", root)
+    stream = built("image_folder", root)[0]["train"]
+    assert [list(stream.info(index)["classes"]) for index in range(2)] == [["Ant", "Bee"], ["Ant"]]
 
 
 def tiff(pixels, **options):

@@ -21,6 +21,8 @@ def box_item(root, text, **options):
     ("text", "options"),
     [
         ("a.png,2,1,9,6,owl", {}),
+        ("a.png,2e0,1,9,6,owl,", {}),
+        ("image,note,xmin,ymin,xmax,ymax\na.png,dim,2,1,9,6", {"classes": ["owl"]}),
         (f"{USUAL.upper()}\r\na.png,owl,2,1,9,6\r\n", {}),
         (f"My boxes\n\n{USUAL}\na.png,owl,2,1,9,6".replace(",", ";"), {}),
         (f"{USUAL}\na.png,owl,2,1,9,6".replace(",", "\t"), {}),
@@ -47,6 +49,9 @@ def test_every_layout_gives_the_same_box(root, text, options):
         ("image,label,x,y,w,h\na.png,owl,2,1,7,5", "box_format"),
         (f"{USUAL}\na.png,owl,0.1,0.1,0.2,0.3", "normalized_boxes"),
         (f"{USUAL}\na.png,owl,2,,9,6", "line 2"),
+        ("image,species,xmin,ymin,xmax,ymax\na.png,owl,2,1,9,6", "'label': 'species'"),
+        ("a.png,0,2,1,9,6", "the first or the last"),
+        ("image,label,x1,y1,x2,y2,x3,y3,x4,y4\na.png,owl,2,1,9,1,9,6,2,6", "four corners"),
     ],
 )
 def test_an_unclear_table_is_refused(root, text, message):
@@ -65,14 +70,14 @@ def test_kitti_has_crowds_where_it_does_not_care_and_names_of_several_words(root
 @pytest.mark.parametrize(
     ("name", "text", "options"),
     [
-        ("train.txt", "a.png 0 2\nb.png 1", {"classes": ["hen", "owl", "yak"]}),
+        ("train.txt", "a.png 0 2\nb.png 1", {"classes": ["hen", "owl", "yak"], "multilabel": True}),
         ("labels.csv", "file,label\na.png,hen yak\nb.png,owl", {"label_separator": " "}),
         ("labels.csv", "file,label\na.png,hen\nb.png,owl\na.png,yak", {"multilabel": True}),
         ("labels.csv", "file,hen,owl,yak\na.png,1,0,1\nb.png,0,1,0", {"label_column": ["hen", "owl", "yak"]}),
         (
             "metadata.jsonl",
             '{"file_name": "a.png", "labels": ["yak", "hen"]}\n{"file_name": "b.png", "labels": ["owl"]}',
-            {},
+            {"label_column": "labels"},
         ),
     ],
 )
@@ -106,3 +111,37 @@ def test_the_validation_images_of_imagenet_get_their_labels(root, name, text):
         photo(root / path, seed)
     save(root / name, text)
     assert [own[1] for own in labelled("image_folder", root)["validation"]] == ["n02000002"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("image_list.txt", "hen/a.png 40 24"),
+        ("test.txt", "hen/a.png 0"),
+        ("metadata.csv", "file_name,labels\nhen/a.png,big"),
+    ],
+)
+def test_class_folders_outrank_what_only_may_be_labels(root, name, text):
+    photo(root / "hen/a.png", 0), photo(root / "owl/b.png", 1), save(root / name, text)
+    streams, told = built("image_folder", root)
+    assert sorted(own.info(i)["classes"][0] for own in streams.values() for i in range(len(own))) == ["hen", "owl"]
+    assert any(name in text for text in told)
+
+
+@pytest.mark.parametrize(("line", "options"), [("a.png 2,1,9,6,0", {}), ("a.png 0 1 0", {"multilabel": True})])
+def test_boxes_and_flags_in_a_list_are_not_taken_for_classes(root, line, options):
+    photo(root / "a.png", 0), save(root / "train.txt", line)
+    with pytest.raises(DataError, match=r"train\.txt, line 1"):
+        built("image_folder", root, **options)
+
+
+def test_a_list_may_have_a_header_and_hidden_labels(root):
+    photo(root / "a.png", 0), photo(root / "b.png", 1)
+    save(root / "train.txt", "filename label\na.png 0"), save(root / "test.txt", "b.png -1")
+    assert labelled("image_folder", root) == {"train": [("a.png", "0")], "test": [("b.png",)]}
+
+
+def test_a_kitti_class_that_ends_in_a_number_is_not_taken_for_a_score(root):
+    photo(root / "a.png", 0), save(root / "a.txt", "Class 1 0.00 0 -1.5 2 1 9 6 1 1 1 1 1 1 1")
+    with pytest.raises(DataError, match="'Class 1'"):
+        built("kitti", root)

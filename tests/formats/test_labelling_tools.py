@@ -177,3 +177,22 @@ def test_label_studio_counts_neither_predictions_nor_cancelled_annotations(root)
     item, told = only_item("label_studio", root)
     assert item.metainfo.classes == ("owl",)
     assert_told(told, "no submitted annotation")
+
+
+def test_grouped_skeletons_stay_two_objects(root):
+    skeletons = (
+        f'<skeleton label="owl" group_id="1"><points label="beak" points="{x},2"/>'
+        '<points label="tail" points="20,6"/></skeleton>'
+        for x in (4, 7)
+    )
+    assert from_cvat(root, "".join(skeletons))[0].target.keypoints[:, 0, 0].tolist() == [4, 7]
+
+
+def test_label_studio_refuses_what_it_would_lose(root):
+    box = studio_result("p", x=5, y=25, width=50, height=50, rectanglelabels=["owl"])
+    eyes = (studio_result(name, x=10, y=50, keypointlabels=["eye"]) | {"parentID": "p"} for name in "qr")
+    with pytest.raises(DataError, match="region r repeats the keypoint 'eye'"):
+        from_studio(root, box, *eyes)
+    with pytest.raises(DataError, match="regions on left, right"):
+        from_studio(root, box | {"to_name": "left"}, box | {"id": "q", "to_name": "right"})
+    assert_told(from_studio(root, box | {"original_width": HEIGHT, "original_height": WIDTH})[1], "drawn on 24x40")

@@ -72,6 +72,7 @@ class TestLists:
         ("path", "text", "reason"),
         [("splits/val.txt", "b\n", "Move the lists"), ("val.txt", "b.jpg 1\n", "'b.jpg 1'"), ("val.txt", "", "empty")],
     )
+    @pytest.mark.filterwarnings("ignore:The classes are the folders")
     def test_one_that_is_not_read_gives_a_warning(self, name, tmp_path, path, text, reason):
         write(tmp_path, name)
         save(tmp_path / path, text)

@@ -10,6 +10,7 @@ from hfvision.formats.files.tree import FileTree
 from hfvision.formats.registry.recognising import recognised
 from tests.support import formats
 from tests.support.images import photo, save
+from tests.support.told import assert_told, built
 from tests.support.truth import assert_streams, streams
 
 
@@ -53,3 +54,17 @@ def test_a_sniff_reads_a_few_kilobytes_of_a_few_files(root, monkeypatch):
     )
     assert recognised(FileTree.scan(root)) == ["labelme"]
     assert len(lengths) <= 12 and 0 < max(lengths) <= 16_384
+
+
+def test_image_folder_names_the_format_that_it_passes_over(root):
+    photo(root / "a.png", 0), save(root / "a.json", formats.labelme_json())
+    assert_told(built("image_folder", root)[1], "look like labelme")
+
+
+def test_the_real_excerpts_are_recognised(real_data):
+    expected = {name: name for name in ("dota", "eurosat", "fer2013", "flickr8k", "mnist", "oxford_pet", "visdrone")}
+    expected |= dict.fromkeys(("coco2017", "coco_compressed_rle", "roboflow_coco_chess"), "coco_detection")
+    expected |= dict.fromkeys(("voc2012", "labelimg_bccd", "roboflow_voc_driving"), "voc_detection")
+    expected |= dict.fromkeys(("rf100_yolo_bone_fracture", "roboflow_yolo_coco128"), "yolo")
+    expected["labelme_voc_seg"] = "voc_segmentation"
+    assert {folder: recognised(FileTree.scan(real_data / folder))[0] for folder in expected} == expected

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hfvision.errors import DataError
@@ -30,7 +31,7 @@ _SUFFIXES = (".csv", ".tsv")
 _CELL = r"""(^|[,;\t|]) *"?({})"? *([,;\t|]|$)"""
 _FIRST_COORDINATES = (name.replace("_", "[_ ]") for role in ("xmin", "cx", "x", "bbox") for name in ROLES[role])
 _HEADER = _CELL.format("|".join(_FIRST_COORDINATES))
-_HEADERLESS = r"""^[^\n]+\.\w{3,4}"?( *[,;\t|] *"?-?[\d.]+"?){4} *[,;\t|][^,;\t|\n]+$"""
+_HEADERLESS = r"""^[^\n]+\.\w{3,4}"?( *[,;\t|] *"?-?[\d.]+(e[-+]?\d+)?"?){4} *[,;\t|][^,;\t|\n]+[,;\t|]?$"""
 _ONE_CLASS = "object"
 
 
@@ -56,12 +57,13 @@ class _BoxTable:
         table = Table(file, {*KNOWN, *map(column_name, chosen.values())})
         if isinstance(columns, list) or not is_header(table.header, chosen):
             header = list(map(column_name, columns)) if isinstance(columns, list) else RETINANET
-            rows = _without_header(Table(file, ()), header)
+            rows = _without_header(Table(file, ()), header, is_named=isinstance(columns, list))
         else:
             header, rows = table.header, iter(table)
         self.layout = find_layout(header, chosen, box_format, file)
         for name in filter(None, self.layout.used):
             table.has(name)  # which refuses a column that is there twice
+        self.others = [name for name in header if name not in self.layout.used and name != "split"]
         self.is_open_images = {"imageid", "labelname"} <= set(header)
         self.images: dict[str, _Rows] = {}
         for line, row in rows:
@@ -98,6 +100,12 @@ def read(
     for file, split in _without_whole(found).items():
         with leaving_out("unreadable_dataset", file, whole_file=True):
             tables.append(_BoxTable(file, split, columns, box_format))
+    given = given_classes(files, classes)
+    if len(given) != 1 and (table := next((own for own in tables if own.others and not own.layout.label), None)):
+        raise DataError(
+            f"{table.file} has no known column of classes. If it is among {', '.join(table.others)}, name it, as in "
+            f"columns={{'label': {table.others[0]!r}}}. If all boxes have one class, give its name with `classes`."
+        )
     images = image_files(searched_files(files, image_dir))
     listed = (own for table in tables for own in table.images.values())
     entries = list(
@@ -105,12 +113,14 @@ def read(
             None, read_valid(listed, partial(_entry, ImageFinder(images)), "bad_annotation", lambda own: own.rows[0][0])
         )
     )
-    _check_images(entries, images)
+    named = {Path(name).stem for table in tables for name in table.images}
+    _check_images(entries, [image for image in images if image.stem not in named])
     boxes = [box for entry in entries for box in entry.boxes]
     in_shares = {table: _has_shares(table, entries, normalized_boxes) for table in tables}
     titles = _open_images_titles(files) if any(table.is_open_images for table in tables) else {}
+    titles |= {_ONE_CLASS: given[0]} if len(given) == 1 and not any(table.layout.label for table in tables) else {}
     used = {titles.get(box.label, box.label) for box in boxes}
-    names = given_classes(files, classes) or _listed_classes(files, titles, used) or tuple(sorted(used, key=_natural))
+    names = given or _listed_classes(files, titles, used) or tuple(sorted(used, key=_natural))
     label_of, extras = label_finder(names), ExtraFields((box.extras for box in boxes), files.root)
 
     def stored(table: _BoxTable, size: Size, box: _Box) -> Object:
@@ -189,19 +199,26 @@ def _without_whole(found: dict[File, str | None]) -> dict[File, str | None]:
     return {file: found[file] and split for split, own in groups.items() for file in own}
 
 
-def _without_header(table: Table, header: list[str]) -> Iterator[tuple[Line, dict[str, str]]]:
-    for line, cells in table.without_header():
+def _without_header(table: Table, header: list[str], is_named: bool) -> Iterator[tuple[Line, dict[str, str]]]:
+    """Unless the user has named the columns, they are RetinaNet's."""
+
+    def row(given: tuple[Line, list[str]]) -> tuple[Line, dict[str, str]]:
+        line, cells = given
+        remedy = (
+            f"A table with no known header has {', '.join(header)}. Correct it, or name the columns with `columns`."
+        )
         if (
             any(cells[len(header) :])
             or 1 < len(cells) < len(header)
             or (len(cells) == 1 and not is_image_name(cells[0]))
         ):
-            raise DataError(
-                f"{line} has {len(cells)} cell(s), but a table with no known header has {', '.join(header)}. "
-                "Correct it, "
-                "or name the columns with `columns`."
-            )
-        yield line, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+            raise DataError(f"{line} has {len(cells)} cell(s). {remedy}")
+        named = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+        if not is_named and re.fullmatch(r"[\d.]+", named["label"]):
+            raise DataError(f"{line} has five numbers, so the class may be the first or the last. {remedy}")
+        return line, named
+
+    return iter(read_valid(table.without_header(), row, "bad_annotation", lambda given: given[0]))
 
 
 def _has_shares(table: _BoxTable, entries: list[_Entry], stated: bool | None) -> bool:

@@ -23,7 +23,18 @@ ROLES = {
         "file",
         "frame",
     ),
-    "label": ("class", "label", "labelname", "class_name", "category", "name", "class_id", "category_id"),
+    "label": (
+        "class",
+        "label",
+        "labelname",
+        "label_name",
+        "class_name",
+        "classname",
+        "category",
+        "name",
+        "class_id",
+        "category_id",
+    ),
     "xmin": ("xmin", "x_min", "x1", "left", "xtl"),
     "ymin": ("ymin", "y_min", "y1", "top", "ytl"),
     "xmax": ("xmax", "x_max", "x2", "right", "xbr"),
@@ -69,6 +80,10 @@ def is_header(names: Sequence[str], chosen: Mapping[str, str]) -> bool:
 
 def find_layout(header: Sequence[str], chosen: Mapping[str, str], box_format: BoxFormat | None, file: object) -> Layout:
     found = _roles(header, chosen, file)
+    if "x3" in header and "xmax" not in chosen:
+        raise DataError(
+            f"{file} has four corners for each object. Use the format dota, or name two corners with columns."
+        )
     if not {"xmax", "bbox", "w"} & found.keys() and {"width", "height"} <= found.keys():  # then they are the box's
         found["w"], found["h"] = found.pop("width"), found.pop("height")
     roles, stated = next((own for own in _BOXES if set(own[0]) <= found.keys()), ((), None))

@@ -9,6 +9,7 @@ from hfvision.formats.files.listing import excerpt
 from hfvision.formats.files.text import Line, Table, read_lines, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.image_folder.folders import Labelled
+from hfvision.formats.image_folder.tables import TableOptions
 from hfvision.formats.matching.image_finder import folded
 from hfvision.formats.matching.lists import PairFinder
 from hfvision.formats.matching.pairing import Pair
@@ -19,35 +20,61 @@ from hfvision.formats.records.findings import read_valid, remark
 _LINE = re.compile(
     r"""["']?(.+?\.(?:jpe?g|png|bmp|gif|tiff?|webp|ppm|pgm|jp2))["']?(?:[\s,;]+(.*?)[\s,;]*)?""", re.IGNORECASE
 )
+_HEADER = re.compile(r"(file|image|img|path)\w*[\s,;]+(label|class|category|target)\w*", re.IGNORECASE)
 _NUMBERS = re.compile(r"\d+([\s,;]+\d+)*")
 _LIST_NAME = re.compile(r"(train|training|val|valid|validation|test)([_-]?(list|labels?|images))?|labels|image_?list")
 
 
-def from_lists(files: FileTree, images: list[File], ann_file: PathOption) -> dict[str, list[Labelled]] | None:
-    """None unless there are text files whose lines have an image's name and its labels."""
+def find_lists(files: FileTree, ann_file: PathOption) -> dict[File, str]:
+    """The text files whose lines have an image's name and its labels, each with its split or ""."""
     if isinstance(ann_file, dict):
         lists = {files.file_option("ann_file", path): split for split, path in by_split("ann_file", ann_file).items()}
     else:
         usual = [file for file in files if file.suffix == ".txt" and _LIST_NAME.fullmatch(file.stem.lower())]
         chosen = [files.file_option("ann_file", ann_file)] if ann_file else [own for own in usual if _names_images(own)]
         lists = {file: split_of(f"{file.folder}/{file.stem}") or "" for file in chosen}
-    if not any(file.suffix == ".txt" and _names_images(file, with_labels=True) for file in lists):
-        return None
+    return lists if any(file.suffix == ".txt" and _names_images(file, with_labels=True) for file in lists) else {}
+
+
+def from_lists(lists: dict[File, str], images: list[File], options: TableOptions) -> dict[str, list[Labelled]]:
     finder, seen = PairFinder(Pair(file, None, file.stem) for file in images), dict[File, Line]()
 
     def entry(line: Line) -> tuple[str | None, Labelled]:
         if not (found := _LINE.fullmatch(line.text)):
             raise DataError(f"{line} is not the name of an image and its label. Correct it, or take it out.")
-        image, text = finder.find(found[1], line, lists[line.file] or None).image, found[2] or ""
+        image = finder.find(found[1], line, lists[line.file] or None).image
         if (first := seen.setdefault(image, line)) != line:
             raise DataError(f"{line} names {image}, and so does {first}. Keep one line, with all its labels.")
-        labels = re.split(r"[\s,;]+", text) if _NUMBERS.fullmatch(text) else [plain_name(text.strip("\"'"))]
-        return lists[line.file] or split_of(image.folder), Labelled(image, tuple(filter(None, labels)), line)
+        labels = _labels((found[2] or "").strip("\"'"), options, line)
+        return lists[line.file] or split_of(image.folder), Labelled(image, labels, line)
 
-    entries = read_valid((line for file in lists for line in read_lines(file)), entry, "bad_annotation")
+    lines = (line for file in lists for line in read_lines(file) if not _HEADER.fullmatch(line.text))
+    entries = read_valid(lines, entry, "bad_annotation")
     for image in (image for image in images if image not in seen):
         remark("no_annotation", image, f"{image} is in no list, so a build leaves it out.")
     return group_by_split(entries, lambda own: own.image, "Name a file for each split with ann_file.")
+
+
+def _labels(text: str, options: TableOptions, line: Line) -> tuple[str, ...]:
+    """-1 stands for a hidden label. Several numbers may also be a size, a box or flags, so the user must say."""
+    if text in ("", "-1"):
+        return ()
+    if options.label_separator:
+        return tuple(filter(None, map(plain_name, text.split(options.label_separator))))
+    if not _NUMBERS.fullmatch(text):
+        if re.search(r"[,;|]", text):
+            remark(
+                "bad_annotation",
+                line,
+                f"{line}: {text!r} is read as one class. If it is several, give label_separator.",
+            )
+        return (plain_name(text),)
+    labels = tuple(re.split(r"[\s,;]+", text))
+    if len(labels) > 1 and not options.multilabel:
+        raise DataError(f"{line} has {len(labels)} numbers. If each is a class of the image, set multilabel=True.")
+    if len(set(labels)) < len(labels):
+        raise DataError(f"{line} repeats a number. If these are flags, use a CSV file with label_column=[...].")
+    return labels
 
 
 def _names_images(file: File, with_labels: bool = False) -> bool:

@@ -8,7 +8,7 @@ from hfvision.formats.files.file import File, only
 from hfvision.formats.files.listing import Fit, Listing, dataset_with
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.image_folder.folders import Labelled, from_folders
-from hfvision.formats.image_folder.label_lists import from_lists, with_imagenet_labels
+from hfvision.formats.image_folder.label_lists import find_lists, from_lists, with_imagenet_labels
 from hfvision.formats.image_folder.tables import TableOptions, from_tables
 from hfvision.formats.matching.lists import PairFinder
 from hfvision.formats.matching.pairing import Pair
@@ -17,7 +17,7 @@ from hfvision.formats.matching.splits import USUAL_SPLITS, PathOption
 from hfvision.formats.records.class_names import Classes, given_classes, label_finder
 from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.extra_fields import ExtraFields
-from hfvision.formats.records.findings import read_valid, warn_or_note
+from hfvision.formats.records.findings import collecting, read_valid, warn_or_note
 from hfvision.formats.records.images import ExifOrientation, Sample, fixed_columns, image_files
 from hfvision.formats.records.in_place import image_options
 from hfvision.formats.records.labels import labelled_contents, target_column
@@ -40,17 +40,33 @@ def read_folder(
 ) -> Contents:
     images = image_files(files)
     options = TableOptions(file_column, label_column, label_separator, multilabel)
-    # A table of a usual name outranks a list of one.
-    lists = from_lists(files, images, ann_file) if ann_file and not (file_column or label_column) else None
-    tables = None if lists else from_tables(files, images, ann_file, options)
-    if not tables and (lists := lists or from_lists(files, images, None)):
-        names = given_classes(files, classes, "classes.txt") or _class_names(lists, set())
-        return _contents(files, lists, names, exif_orientation, multilabel)
+    lists = {} if file_column or label_column else find_lists(files, ann_file)
+    # A list that the user has not named yields to a table and to folders of classes.
+    tables = None if lists and ann_file else from_tables(files, images, ann_file, options)
+    if lists and not tables and (ann_file or not _has_class_folders(files, images)):
+        splits = from_lists(lists, images, options)
+        names = given_classes(files, classes, "classes.txt") or _class_names(splits, set())
+        return _contents(files, splits, names, exif_orientation, multilabel)
+    if not tables and label_separator:
+        raise DataError(
+            f"label_separator is given, but no table or list is read in {files.root}. Name it with ann_file."
+        )
+    for file in () if tables else lists:
+        message = f"The classes are the folders' names, not the labels in {file}. To use those, name it with ann_file."
+        warn_or_note("left_out", file, message)
     splits, listed = tables or (with_imagenet_labels(files, from_folders(files, images)), set())
     if list(splits) == ["train"] and ann_file is None:
         splits = _by_loose_lists(files, splits["train"]) or splits
     names = given_classes(files, classes) or _class_names(splits, listed)
     return _contents(files, splits, names, exif_orientation, multilabel or isinstance(label_column, list))
+
+
+def _has_class_folders(files: FileTree, images: list[File]) -> bool:
+    with collecting("check"):  # their flaws are told only if they are used
+        try:
+            return len({entry.labels for own in from_folders(files, images).values() for entry in own} - {()}) > 1
+        except DataError:
+            return False
 
 
 def _by_loose_lists(files: FileTree, entries: list[Labelled]) -> dict[str, list[Labelled]]:
@@ -113,6 +129,9 @@ def _contents(
 
 def _check_unlabelled(files: FileTree) -> None:
     """Images alone are a dataset for inference. Beside files that may label them, they are more likely misread."""
+    # The catalog imports this module.
+    from hfvision.formats.registry.recognising import other_format
+
     remedy = (
         "Put the images into a folder for each class, or name a CSV file with ann_file. Its header must name a column "
         "of files and one of labels."
@@ -122,7 +141,7 @@ def _check_unlabelled(files: FileTree) -> None:
     others = (file for file in files if file.suffix in (".json", ".xml", ".txt") and "readme" not in file.stem.lower())
     if other := next(others, None):
         message = f"No image in {files.root} has a class. If {other} annotates them, name its format instead."
-        warn_or_note("no_annotation", other, message)
+        warn_or_note("no_annotation", other, message + other_format("image_folder", files))
 
 
 def _is_number(name: str) -> bool:

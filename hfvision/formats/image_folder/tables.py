@@ -23,7 +23,7 @@ from hfvision.formats.records.findings import read_valid, remark, warn_or_note
 from hfvision.shards.split_names import standard_name
 
 _FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_name", "path", "filepath", "image_id", "id")
-_LABEL_COLUMNS = ("label", "class", "category", "class_name", "target", "labels")
+_LABEL_COLUMNS = ("label", "class", "category", "class_name", "target")
 _TABLE_NAMES = re.compile(
     r"(metadata|labels|_classes|(train|training|val|valid|validation|test)(_labels)?)\.csv|metadata\.(jsonl|parquet)",
     re.IGNORECASE,
@@ -147,7 +147,9 @@ def from_tables(
         chosen = [files.file_option("ann_file", ann_file)] if ann_file else usual
         found = {file: split_of(f"{file.folder}/{file.stem}") for file in chosen}
     tables = [_LabelTable(file, split, options) for file, split in found.items()]
-    if not tables and (option := next((name for name in options._fields[:3] if getattr(options, name)), None)):
+    if not tables and (
+        option := next((name for name in ("file_column", "label_column") if getattr(options, name)), None)
+    ):
         raise DataError(f"{option} is given, but {files.root} holds no table of a usual name. Name it with ann_file.")
     if not (ann_file or options.label_column or any(table.has_labels for table in tables)):
         for table in tables:

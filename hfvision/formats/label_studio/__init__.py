@@ -68,6 +68,11 @@ def read(
         with leaving_out("unreadable_dataset", file, whole_file=True):
             reader = partial(_drawing, finder, image_field, split)
             drawings += filter(None, read_valid(_tasks(file), reader, "bad_annotation", lambda own: own[0]))
+    if not classes and not any(own.figures or own.tags for own in drawings):
+        raise DataError(
+            f"Nothing is labelled in {next(iter(documents))}. If it has choices, export it as JSON: in JSON-MIN they "
+            "look like the task's data."
+        )
     return Drawings(files.root, drawings).contents(
         given_classes(files, classes), label_type, rotated_boxes, exif_orientation
     )
@@ -136,6 +141,12 @@ def _drawing(
     field = image_field or _image_field(task.data, place)
     if not isinstance(task.data.get(field), str):
         raise DataError(f"{place} has no text in its data under {field!r}. {choices(field, task.data)}")
+    drawn_on = {own.to_name for own in chosen.result if own.to_name and GEOMETRY & own.value.keys()}
+    if len(drawn_on) > 1 or drawn_on & (task.data.keys() - {field}):
+        raise DataError(
+            f"{place} has regions on {', '.join(sorted(drawn_on))}, but only its image {field!r} is read. "
+            "Choose it with image_field, and keep the regions of one image in each task."
+        )
     name = _file_name(task.data[field])
     image = finder.required([name, _UPLOAD_PREFIX.sub("", name)], place.file.folder, split, place)  # type: ignore[attr-defined]
     marked = read_results(chosen.result, place)

@@ -26,6 +26,7 @@ class Result(msgspec.Struct, rename={"parent": "parentID"}):
     type: str = ""
     id: str | int | None = None
     from_name: str = ""
+    to_name: str = ""
     parent: str | int | None = None
     original_height: float | None = None
     original_width: float | None = None

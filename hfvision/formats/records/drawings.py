@@ -1,5 +1,6 @@
 """What a labelling tool has for each image, as a dataset: figures become objects, and tags the image's labels."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -167,6 +168,12 @@ class _ObjectReader(NamedTuple):
         )
 
     def _columns(self, drawing: Drawing, objects: list[list[Figure]], size: Size) -> Row:
+        if (stated := drawing.declared) and not math.isclose(stated[0] * size[1], stated[1] * size[0], rel_tol=0.05):
+            message = (
+                f"{drawing.place} was drawn on {stated[1]}x{stated[0]}, but {drawing.image} is {size[1]}x{size[0]}."
+            )
+            remark("size_mismatch", drawing.place, f"{message} Check that it is the image that was annotated.")
+
         def read(figures: list[Figure]) -> Object:
             attributes = {name: value for figure in reversed(figures) for name, value in figure.attributes.items()}
             label = self.label_of(figures[0].label, figures[0].place)

@@ -10,6 +10,7 @@ import PIL.Image
 import PIL.ImageDraw
 
 from hfvision.errors import DataError
+from hfvision.formats.records.findings import remark
 from hfvision.formats.records.objects import Object, check_outline, outlined, upright
 from hfvision.items.masks import Patch, Polygons, Shape, run_length_string
 from hfvision.render.matrices import enclosing_window
@@ -71,7 +72,7 @@ def figures_object(
 ) -> Object:
     """With those of `polygons`, `rle`, `corners` and `keypoints` that are among `fields`."""
     shapes = [(figure, figure.at(size)) for figure in figures if figure.kind != "pose"]
-    keypoints = {name: own for figure in figures if figure.kind == "pose" for name, own in figure.at(size).items()}
+    keypoints = _joined_keypoints([figure for figure in figures if figure.kind == "pose"], size)
     masks = [_shape(figure, outline, size) for figure, outline in shapes]
     points = [
         point for (figure, outline), mask in zip(shapes, masks, strict=True) for point in _extent(figure, outline, mask)
@@ -98,6 +99,17 @@ def figures_object(
     return found
 
 
+def _joined_keypoints(poses: Sequence[Figure], size: Size) -> Keypoints:
+    joined: dict[str, tuple[float, float, int]] = {}
+    for pose in poses:
+        if repeated := joined.keys() & (own := pose.at(size)).keys():
+            raise DataError(
+                f"{pose.place} repeats the keypoint {min(repeated)!r} of its group. Rename it, or ungroup it."
+            )
+        joined |= own
+    return joined
+
+
 def _shape(figure: Figure, outline: Any, size: Size) -> Shape:
     if figure.kind == "mask":
         return outline
@@ -108,6 +120,8 @@ def _shape(figure: Figure, outline: Any, size: Size) -> Shape:
         raise DataError(f"{figure.place}: {error}. Correct it, or take it out.").about("bad_polygon") from None
     if not flat:
         raise DataError(f"{figure.place} has no points. Draw it again, or take it out.")
+    if figure.kind == "polygon" and len(outline) < 3:
+        remark("bad_polygon", figure.place, f"{figure.place} has fewer than three points, so its mask is empty.")
     return _stroked(figure, outline, size) if figure.kind in ("line", "dots") else Polygons.from_coco([flat])
 
 
