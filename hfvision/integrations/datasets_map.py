@@ -33,7 +33,7 @@ _ROWS_SEEN = 16  # to find the columns of a dataset that declares none
 
 
 def map_dataset(
-    dataset: Any,
+    dataset: datasets.Dataset | datasets.DatasetDict | datasets.IterableDataset | datasets.IterableDatasetDict,
     pipeline: TransformLike | None = None,
     *,
     tile: TileSize = None,
@@ -47,22 +47,54 @@ def map_dataset(
     normalized_boxes: bool = False,
     columns: Mapping[str, str | None] | None = None,
     classes: Sequence[str] | None = None,
-) -> Any:
-    """A lazy Dataset, IterableDataset or dict of either, as was given, whose rows are tiled and then transformed.
+) -> datasets.Dataset | datasets.DatasetDict | datasets.IterableDataset | datasets.IterableDatasetDict:
+    """Tile and transform a dataset from `datasets` lazily, and get the same kind of dataset back.
 
-    Its rows have the columns of a shard, with `image` as an (H, W, C) uint8 array and `bbox` as xywh in pixels.
-    Call its `set_epoch` before each epoch, or every epoch has the same draws.
+    Call the result's `set_epoch` before each epoch, or every epoch has the same draws. The result does not declare its
+    features, so take class names from the source. `hfvision.write` stores it without holding it in memory.
+
+    A mapped `Dataset` stores only positions, and makes its rows in a transform:
+
+    - `shuffle`, `select` and similar methods keep that transform, and `with_format` removes it.
+    - `to_parquet`, `save_to_disk` and the other writers first render all rows in memory, with pictures as PNG.
+    - `concatenate_datasets` and `interleave_datasets` give a dataset that writes only positions, so join first.
+    - Transforms that mix images choose among all rows, so split first. An `IterableDataset` refuses them, since it
+    could not resume exactly.
+
+    Do not make the source with `to_iterable_dataset`, which drops hfvision's metainfo, and with it keypoints and
+    rotated boxes. Load it with `streaming=True`.
 
     Args:
-        pipeline: A transform, or a function from item to item.
-        tile: The size of the tiles, or "auto". The next five arguments are those of `Stream.tile`.
-        seed: Of the draws, and of `keep_empty`.
-        box_format: "xywh", "xyxy" or "cxcywh". Needed for the boxes of a dataset that others made.
+        dataset: A `Dataset`, an `IterableDataset`, or a dict of either.
+        pipeline: A transform, or a function from item to item. It runs after tiling.
+        tile: The side of a tile, (height, width) or "auto". None keeps the images whole. For labelled images, and
+            without `height` and `width` columns, each image's header is read first.
+        overlap: The share of a tile that its neighbour covers. This and the next four are as for `Stream.tile`.
+        min_area_ratio: An object stays in a tile that holds this share of its box's area.
+        keep_empty: The chance that a tile without objects stays.
+        include_whole: Add each image that has several tiles as one more sample.
+        pad: Pad an image that is smaller than a tile.
+        seed: Seeds the transforms and `keep_empty`.
+        box_format: "xywh", "xyxy" or "cxcywh". It is needed for the boxes of a dataset that hfvision did not make, and
+            is never guessed.
         normalized_boxes: Whether those boxes run from 0 to 1.
-        columns: Names the column for "image", for "key", and for one of "objects", "mask", "label", "labels", "values"
-            and "captions", and the objects' field for "bbox" and "category", where these are not plain. A name may be
-            a path into a column, such as "json.label".
-        classes: The name of each label, from 0.
+        columns: The column for a role, where its name does not tell, such as `{"mask": "annotation"}`. The roles are
+            "image", "key", and one of "objects", "mask", "label", "labels", "values" and "captions". "bbox" and
+            "category" name fields of the objects. A name may be a path into a column, such as "json.label". `{"label":
+            None}` takes the images alone.
+        classes: The name of each label, from 0. Without it, integer labels stay as they are, and names are sorted over
+            all splits of a `DatasetDict`. So give it when you pass one split alone.
+
+    Returns:
+        A dataset whose rows have the columns of a shard, with `bbox` as xywh in pixels. `image` is an (H, W, C) uint8
+        array, and `semantic` an (H, W) array. A tile also has `source_key` and `window`.
+
+    Example:
+        ```python
+        rows = datasets.load_dataset("hfvision/coco_detection", data_dir="coco", split="train")
+        mapped = hfvision.map_dataset(rows, T.Letterbox(64))
+        assert mapped[0]["image"].shape == (64, 64, 3)
+        ```
     """
     tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
     run = HostPipeline.checked(pipeline, tiles, is_tiled=tile is not None)

@@ -1,4 +1,4 @@
-"""Tiles and transforms for samples that a host hands over one by one."""
+"""Tiles and transforms for samples that `datasets` or WebDataset hands over one by one."""
 
 import operator
 import sys
@@ -39,7 +39,7 @@ class HostPipeline:
         return cls(transform, tiles if is_tiled else None, operator.index(tiles.seed))
 
     def metainfo(self, before: Metainfo) -> Metainfo:
-        """That of the items that come out."""
+        """The metainfo of the items that come out."""
         if self.tiles:
             check_tileable(before)
         return before if self.transform is None else self.transform._metainfo(before)
@@ -87,6 +87,6 @@ class RecentItems:
 
 
 def worker_info() -> Any:
-    """torch's, in a worker of a DataLoader, and otherwise None."""
+    """torch's `get_worker_info()`, without importing torch. It is None outside a DataLoader's worker."""
     data = sys.modules.get("torch.utils.data")
     return data and data.get_worker_info()

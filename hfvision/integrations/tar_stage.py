@@ -52,7 +52,7 @@ class TarShard:
 
 
 class TarShards:
-    """Serves one pass, so that the next sees a folder that was built again."""
+    """Finds the manifest entry of each tar. Each pass makes a new one, so that it notices a rebuilt folder."""
 
     def __init__(self) -> None:
         self._listed = lru_cache(_SHARDS_KEPT)(_listed_shards)
@@ -108,13 +108,31 @@ def webdataset_stage(
     columns: Mapping[str, str | None] | None = None,
     classes: Sequence[str] | None = None,
 ) -> Callable[[Iterable[Any]], Iterator[Item[Any]]]:
-    """A stage for `WebDataset.compose` that turns samples, raw or decoded, into tiled and transformed items.
+    """Make a stage for `WebDataset.compose` that turns samples into tiled and transformed items.
 
-    It reads hfvision's tars, and others' as `hfvision.index` does. Each pass draws afresh.
+    It reads hfvision's tars, and any others as `hfvision.index` does. Shuffle the samples before the stage. They may be
+    raw or decoded, but raw is faster, since an image is then decoded only as far as needed.
+
+    Each pass draws afresh. The stage does not know the epoch, so a function's `epoch` parameter needs a default.
+    Transforms that mix images choose among the worker's last 64 samples.
+
+    The `hfvision.json` beside hfvision's own tars gives their metainfo and sizes. Without it, a truncated tar may end
+    quietly, and an image that webdataset decoded to an array is not turned upright by EXIF.
 
     Args:
-        metainfo: For hfvision's tars where no manifest is beside them. For others' it gives the class names.
-            The other arguments are those of `map_dataset`.
+        pipeline: A transform, or a function from item to item.
+        tile: The side of a tile, (height, width) or "auto". None keeps the images whole.
+        overlap: The share of a tile that its neighbour covers. This and the next four are as for `Stream.tile`.
+        min_area_ratio: An object stays in a tile that holds this share of its box's area.
+        keep_empty: The chance that a tile without objects stays.
+        include_whole: Add each image that has several tiles as one more sample.
+        pad: Pad an image that is smaller than a tile.
+        seed: Seeds the transforms and `keep_empty`.
+        metainfo: For hfvision's tars that have no `hfvision.json` beside them. For other tars it gives the class names.
+        box_format: "xywh", "xyxy" or "cxcywh". It is needed for the boxes of tars that hfvision did not write.
+        normalized_boxes: Whether those boxes run from 0 to 1.
+        columns: Which member, or field of the `json` member, holds what, as for `map_dataset`.
+        classes: The name of each label, from 0.
     """
     if not isinstance(metainfo, Metainfo | None):
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
@@ -126,7 +144,7 @@ def webdataset_stage(
 
 
 class _SamplesToItems:
-    """Without `reads_own`, the user has stated a layout, so all samples are read as anybody's."""
+    """The stage itself. `reads_own` is False if the user named columns, and then even our tars are read by those."""
 
     def __init__(self, run: HostPipeline, metainfo: Metainfo | None, layout: Layout, reads_own: bool) -> None:
         self._run, self._metainfo, self._reads_own, self._passes = run, metainfo, reads_own, 0

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
@@ -15,22 +15,36 @@ from hfvision.loading.collation import collate
 from hfvision.loading.loader import Loader
 from hfvision.streaming.stream import epochs_of
 
+if TYPE_CHECKING:
+    from transformers import BaseImageProcessor
+
 _EVALUATION_OPTIONS = {"pad_multiple", "on_error", "max_skipped"}
 
 
 class TrainerMixin:
-    """Put it first: `class Trainer(hfvision.TrainerMixin, transformers.Trainer)`.
+    """Lets `transformers.Trainer` take streams as its datasets. List it first among the base classes.
 
-    The datasets are streams, and `processing_class` is the model's image processor. Training goes through a Loader,
-    and resumes without reading the batches that were done. Evaluation reports the figures of `CocoMetric` or `MeanIoU`
-    beside the loss, unless there is a `compute_metrics` or a `data_collator`. The latter is given lists of items.
+    Training goes through a Loader, and resuming jumps straight to the next batch. Resuming inside an epoch needs
+    transformers 5.27 or later, and earlier versions give a warning. Shuffle the training stream yourself. Processes
+    that split a model by tensor or context parallelism get the same batches.
+
+    Evaluation reports the scores of `CocoMetric` or `MeanIoU` beside the loss, such as `eval_map` or `eval_miou`,
+    through the processor's own post-processing. It does not if you give `compute_metrics` or a `data_collator`. A
+    `data_collator` gets lists of items, and makes training go through a stock DataLoader.
 
     Args:
-        loader_options: Further arguments for the training's Loader, such as `group_by`, `sizes` or `on_error`.
+        *args: The positional arguments of `Trainer`.
+        processing_class: The model's image processor.
+        loader_options: Further arguments for the training's Loader, such as `{"group_by": "aspect"}`.
+        **kwargs: The other arguments of `Trainer`.
     """
 
     def __init__(
-        self, *args: Any, processing_class: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
+        self,
+        *args: object,
+        processing_class: "BaseImageProcessor",
+        loader_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
         self._loader_options = dict(loader_options or {})
         self._default_collator = partial(_collate, processing_class)
@@ -90,7 +104,7 @@ class TrainerMixin:
 
 @dataclass
 class _Inputs:
-    """It is no DataLoader, so Accelerate does not split it among the ranks a second time."""
+    """The model's inputs for each step. It is not a DataLoader, so Accelerate does not split it among ranks again."""
 
     loader: Loader
     processor: Any
@@ -116,7 +130,7 @@ class _Inputs:
         return batch.to_transformers(self.processor)
 
     def _collated(self, loader: Loader) -> Iterator[dict[str, Any]]:
-        """The same samples as the Loader gives. It has no place for a user's collator, so a DataLoader runs that."""
+        """The Loader's samples, batched by a stock DataLoader, since the Loader cannot run a user's collator."""
         schedule, items = loader._schedule(), loader.stream.at_epoch(loader.epoch)
         steps = range(loader.sampler.first_step, len(schedule))
         positions = [schedule.samples(step, loader.epoch) for step in steps]

@@ -2,10 +2,10 @@
 
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from hfvision.targets.table import sample_kind
 from hfvision.targets.views import ViewSet
 from hfvision.timing import timed
 from hfvision.window import Size, Window
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 ALIGNMENT = 64
 
@@ -55,8 +58,21 @@ class _Bits(NamedTuple):
         return (self.packed[..., None] >> shifts).bitwise_and_(1).flatten(-2)[..., : self.width].contiguous()
 
 
-def collate(items: Sequence[Any]) -> Any:
-    """A Batch of items, or a TensorDict of bags, as the `collate_fn` of a stock DataLoader."""
+def collate(items: "Sequence[Item[Any] | Mapping[str, Any] | TensorDict]") -> "Batch | TensorDict":
+    """Make a batch of samples. It serves as the `collate_fn` of a stock DataLoader.
+
+    Args:
+        items: Items of one class with the same channels and dtype, whose sizes may differ. Or views, or bags.
+
+    Returns:
+        A `Batch` on the CPU, or a TensorDict for bags.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train")
+        batch = hfvision.collate([stream[0], stream[1]])
+        ```
+    """
     fields, buffer = write_pending(sample_fields(items), partial(np.empty, dtype=np.uint8))
     return assemble(to_tensors(fields, buffer, torch.from_numpy))
 

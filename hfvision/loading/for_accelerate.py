@@ -1,4 +1,4 @@
-"""What Accelerate expects of a loader that it has prepared. It leaves ours alone, as that is no DataLoader."""
+"""What Accelerate expects of a prepared loader. It does not prepare ours, which is not a DataLoader."""
 
 import gc
 import sys

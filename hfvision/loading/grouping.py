@@ -38,7 +38,7 @@ class AspectGroups:
         self._aspects = lru_cache(4 * stage.lane_count + 64)(_aspects)
 
     def position(self, position: int, epoch: int) -> int:
-        """That of the stream's sample which comes at this one."""
+        """The position in the stream of the sample that grouping moves to `position`."""
         if position >= self._end:
             return position
         start, epoch = position - position % self.window, self._epochs.actual(epoch)

@@ -27,9 +27,9 @@ _STAND_INS_FROM_THE_LANE = 7
 
 
 class PackedBatch(NamedTuple):
-    """A batch without its buffer of `nbytes`. `skipped` has the error of each replaced sample, by its place.
+    """A batch without its buffer, which has `nbytes`.
 
-    That is empty for one that was left out by its key.
+    `skipped` has the error of each replaced sample, by its place in the batch. It is "" for one of `skip_keys`.
     """
 
     fields: BatchFields
@@ -93,9 +93,10 @@ class BatchMaker:
         """`places` are the positions that the samples are from, if some stand in for others."""
         valid, step = job.valid.copy(), Step(self.epochs.seed, self.epochs.actual(job.epoch), job.step)
         valid[list(skipped)] = False
+        # Tiny images arrive as finished fields. All other samples still have to be collated.
         fields = self.shaping.fields(samples, step) if isinstance(samples, list) else samples
         fields.attributes["valid"] = valid
-        if fields.assemble is not None:  # a bag does not know its key
+        if fields.assemble is not None:  # a batch of bags, which do not carry their keys
             fields.attributes["keys"] = [
                 self.epochs.raw_item(place, job.epoch).key for place in places or job.positions
             ]
@@ -107,14 +108,16 @@ class BatchMaker:
             return False
         try:
             sample = self.epochs.raw_item(position, epoch)
-        except DataError:  # the sample itself will tell
+        except DataError:  # reading the sample will raise it again
             return False
         return sample.key in self.skip_keys or sample.source_key in self.skip_keys
 
     @timing.timed("plan")
     def _decode_ahead(self, job: BatchJob) -> None:
-        """Decode the images of these tiles that no other worker has begun and, rather than wait for the rest, those of
-        the next batches."""
+        """Decode the images of these tiles that no other worker has begun.
+
+        While other workers finish the rest, decode the images of the next batches instead of waiting.
+        """
 
         def image(position: int) -> Raster:
             return self.epochs.raw_item(position, job.epoch).lazy_image
@@ -138,12 +141,12 @@ class BatchMaker:
         return samples
 
     def _valid_sample(self, position: int, epoch: int) -> tuple[Any, str | None, int]:
-        """The sample, None and its position. Or the same of the first stand-in, with the error that made it needed."""
+        """Return (sample, error, position). If the sample is unusable, these are its replacement and the reason."""
         fault, length = None, self.epochs.stage.length
         places = (
             (position + distance) % length for distance in (0, *_stand_in_distances(self.epochs.stage.lane_count))
         )
-        # Where many keys are left out, all of those may be.
+        # With many skip_keys, all those candidates may be left out too, so every other position is tried next.
         further = ((position + distance) % length for distance in range(1, length if self.skip_keys else 0))
         for place in chain(places, further):
             if self._is_left_out(place, epoch):
@@ -165,7 +168,11 @@ class BatchMaker:
 
 
 def _stand_in_distances(lanes: int) -> Iterator[int]:
-    """They double with every second try. The first keep to the sample's lane, whose shards are open."""
+    """How far from a bad sample to look for a replacement.
+
+    The distance doubles with every second try, to get past a run of bad samples. The first tries are multiples of
+    `lanes`, so they stay in the sample's lane, whose shards are already open.
+    """
     for number in range(_STAND_INS):
         distance = lanes * 2 ** (number // 2)
         if number >= _STAND_INS_FROM_THE_LANE:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from multiprocessing.context import BaseContext
 from time import perf_counter
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 import numpy as np
@@ -36,10 +36,15 @@ from hfvision.targets.table import task_kind
 from hfvision.timing import Stats
 from hfvision.validation import at_least, explains, one_of
 
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+    from hfvision.loading.batch import Batch
+
 
 @dataclass
 class _Cursor:
-    """Stands where training frameworks look for a DistributedSampler.
+    """The Loader's place. It is exposed as `sampler`, because frameworks call `loader.sampler.set_epoch`.
 
     A pass over `epoch` begins at `first_step`, and `step` is the next one that the user gets.
     """
@@ -54,35 +59,60 @@ class _Cursor:
 
 
 class Loader:
-    """Iterates over the batches of one epoch, and moves to the next epoch after a full pass.
+    """Makes batches of a stream, in place of torch's DataLoader. Each full pass over it is the next epoch.
 
-    The batches do not depend on the number of workers. They may be kept: memory is reused only once nothing shows it.
+    It yields a `Batch`, or a TensorDict for bags, and `len(loader)` is the number of steps in a whole epoch. A pass
+    that is broken off does not count, so the next pass repeats it. The batches do not depend on the number of workers,
+    and you may keep them.
+
+    Workers that are not forked, as on macOS and from Python 3.14, get the stream by pickle. Its functions must then be
+    importable, which rules out lambdas, and a script needs `if __name__ == "__main__":`.
 
     Args:
-        stream: From `hfvision.stream`.
-        batch_size: For this rank.
-        num_workers: Processes that make batches; with 0 they are made in this one.
-        device: Where the batches' tensors go. "cuda" is the device that is current when a pass begins.
-        normalize: (mean, std) for each channel, on a scale of 0 to 1. Images then are float32, converted on `device`.
-        rank, world_size: Unless given, from `torch.distributed` as it is when the Loader is used, or else from the
-            variables RANK and WORLD_SIZE.
-        drop_last: Leave out the last step if it is not full. Otherwise its batch is smaller, and where the ranks
-            cannot have equal shares, samples are added and marked in `batch.valid`.
-        on_error: With "skip", another sample stands in for one that cannot be read, and is False in `batch.valid`.
-        max_skipped: How many images may be skipped in a pass of this rank.
-        skip_keys: The keys of images or tiles to leave out. Others stand in for them, and are False in `batch.valid`.
-            All other samples keep their places and draws, so saved states stay valid.
-        group_by: With "aspect", the samples of a step have stored images of about one shape, and need little padding.
-        pad_multiple: Pad the batch's height and width on to a multiple of this.
-        sizes: Each step resizes its images to one of these, the same on all ranks. As for `T.Resize`, a size is the
-            short edge or (height, width). It adds no resampling to that of the stream's transforms.
-        batch_transform: A function of the batch, before `normalize` and `device`, which runs in the workers. It changes
-            the batch, or returns a batch or a dict of further extras. If it has parameters named `rng` and `epoch`, it
-            gets them. `rng` and the global generators are seeded for each step, alike on all ranks.
-        prefetch_factor, persistent_workers, multiprocessing_context, timeout: As for torch's DataLoader.
+        stream: The samples, from `hfvision.stream`.
+        batch_size: The number of samples in a batch of this rank.
+        num_workers: The number of processes that make batches. With 0, this process makes them.
+        device: Where the batches' tensors go. "cuda" is the device that is current when a pass begins. Making the
+            Loader does not start CUDA. On MPS, float64 extras become float32.
+        normalize: (mean, std), each one number or one for each channel. They are on a scale of 0 to 1 for uint8 images,
+            and in the image's own units for other dtypes. Images become float32 after they have reached `device`.
+        rank: This process's rank. The default comes from `torch.distributed` when a pass begins, or else, with a
+            warning, from the variable `RANK`.
+        world_size: The number of ranks, found in the same way. Give it together with `rank`, or give 1 alone to get all
+            the data.
+        drop_last: Leave out the last step if it is not full. Otherwise its batch is smaller, and if the ranks cannot
+            have equal shares, it is padded with samples that are False in `batch.valid`.
+        on_error: With "skip", another sample replaces one that cannot be read, and is False in `batch.valid`.
+        max_skipped: How many images one rank may skip in one pass. One more is an error.
+        skip_keys: The keys of images or tiles to leave out. An image's key covers its tiles. Other samples replace
+            them, and are False in `batch.valid`. The rest keep their places and draws, so saved states stay valid.
+        group_by: With "aspect", a step has images of similar shape, which need little padding. Each stretch of about
+            4,096 samples is sorted by stored width over height, and its steps are shuffled if the stream is. Without a
+            shuffle, this is rectangular validation.
+        pad_multiple: Pad the batch's height and width to a multiple of this many pixels.
+        sizes: Each step resizes its images to one of these sizes, the same on all ranks. As for `T.Resize`, a size is
+            the short edge or (height, width). The resize is merged into the stream's last geometric transforms, so it
+            comes before any colour transforms that follow those.
+        batch_transform: A function of the batch, which runs in the workers before `device` and `normalize` apply. It
+            may change the batch in place, return a batch, or return a dict of further extras. It gets `rng` and `epoch`
+            if it has parameters of those names. `rng` and the global generators are seeded for each step, alike on all
+            ranks, so make draws for single samples in `Stream.map`.
+        prefetch_factor: The number of batches that each worker makes ahead.
+        persistent_workers: Keep the workers from one pass to the next.
+        multiprocessing_context: How workers start, such as "fork" or "spawn". The default is Python's.
+        timeout: The seconds to wait for a worker's batch before that is an error. 0 waits without limit.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train").shuffle(seed=0).map(T.Letterbox(64))
+        loader = hfvision.Loader(stream, batch_size=2, normalize=(0.45, 0.225))
+        for epoch in range(2):
+            for batch in loader:
+                print(batch.images.shape, batch.targets[0]["boxes"])
+        ```
     """
 
-    batch_sampler = None  # Lightning asks whatever has a sampler for this too
+    batch_sampler = None  # Lightning reads this from any loader that has a `sampler`
 
     @explains(
         shuffle="Give it stream.shuffle(seed=0), which has a new order in each epoch.",
@@ -145,7 +175,11 @@ class Loader:
 
     @property
     def stream(self) -> Stream:
-        """Another may be assigned, for the next pass. The place in the epoch is kept if its samples are the same."""
+        """The stream that is loaded.
+
+        You may assign another, which counts from the next pass. The place in the epoch is kept if its samples are the
+        same.
+        """
         return self._stream
 
     @stream.setter
@@ -163,20 +197,62 @@ class Loader:
         return self.sampler.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Setting the epoch that a loaded state is in keeps the place in it."""
+        """Choose the epoch that the next pass gives.
+
+        Args:
+            epoch: The epoch, counted from 0. If a loaded state is already in that epoch, its place there is kept.
+        """
         self.sampler.set_epoch(epoch)
 
     @property
     def stats(self) -> dict[str, Any]:
-        """Of the latest pass: its counts, how long it waited for batches, and the seconds of each kind of work."""
+        """Counts and timings of the latest pass, so far.
+
+        - `batches`, `samples` and `skipped` are counts, and `seconds` is the time since the pass began.
+        - `wait_seconds` is how long the training loop waited for batches, and `wait_share` is its share of `seconds`.
+        - `fetch_seconds` is the wait for remote shards. It and the next three are summed over the workers.
+        - `plan_seconds` covers reading annotations, drawing random parameters and running your functions.
+        - `decode_seconds` covers decoding images and masks.
+        - `render_seconds` covers warping, colours, targets and `batch_transform`.
+        - `transfer_seconds` covers making tensors and starting copies, in the training process.
+        - `slowest` names the largest of those five, such as "decode".
+        - `step_seconds` has the time of each transform, by name. A transform that reads `item.image` is charged for
+        producing those pixels. The pixel work of fused transforms counts only in `render_seconds`.
+        """
         return self._stats.summary()
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the run stands after the batches received so far. It is plain JSON, and the same on all ranks."""
+        """Return the place of the run after the batches that you have received.
+
+        Returns:
+            A dict that fits in 200 bytes of JSON and is the same on all ranks. Its `epoch` and `step` name the next
+            batch.
+
+        Example:
+            ```python
+            stream = hfvision.stream("shards/coco", "train").shuffle(seed=0)
+            loader = hfvision.Loader(stream, batch_size=2)
+            first = next(iter(loader))
+
+            resumed = hfvision.Loader(stream, batch_size=2)
+            resumed.load_state_dict(loader.state_dict())
+            assert next(iter(resumed)).keys == loader.batch_at(epoch=0, step=1).keys
+            ```
+        """
         return msgspec.to_builtins(self._state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass gives the rest of the state's epoch. The global batch size and the stream must be the same."""
+        """Resume from a saved state, so that the next pass gives the rest of its epoch.
+
+        The workers, the ranks, the transforms and the location of the shards may have changed.
+
+        Args:
+            state: A result of `state_dict`.
+
+        Raises:
+            ValueError: If the data, the seed or the sampling differ. Inside an epoch, the global batch size and
+                `group_by` must be the same too.
+        """
         loaded = checked_state(state, self._state(), len(self.stream))
         epoch, step = loaded.epoch, loaded.step
         if 0 < len(self) <= step:  # only a last step was left, which drop_last now leaves out
@@ -184,8 +260,13 @@ class Loader:
         self._open_passes.clear()
         self.sampler.epoch, self.sampler.first_step, self.sampler.step = epoch, step, step
 
-    def batch_at(self, epoch: int, step: int) -> Any:
-        """The batch that this rank gets at that step, counted from 0. It is made here, and the Loader stays put."""
+    def batch_at(self, epoch: int, step: int) -> "Batch | TensorDict":
+        """Make the batch that this rank gets at one step, with the same pixels, without changing the Loader's place.
+
+        Args:
+            epoch: The epoch, counted from 0.
+            step: The step in that epoch, counted from 0.
+        """
         schedule = self._schedule()
         if not 0 <= operator.index(step) < len(schedule):
             raise IndexError(f"An epoch has the steps 0 to {len(schedule) - 1}, and no step {step}.")
@@ -200,7 +281,7 @@ class Loader:
         return len(self._schedule())
 
     def __iter__(self) -> Iterator[Any]:
-        # The epoch counts as it is at the first batch: a resumed Lightning run sets it after making the iterator.
+        # As a generator, this reads the epoch at the first batch. A resumed Lightning run sets it after iter().
         schedule = self._schedule()
         steps = range(self.sampler.first_step, len(schedule))
         if schedule.world_size > 1 and not self._has_begun:
@@ -214,7 +295,7 @@ class Loader:
                 yield batch
 
     def _schedule(self) -> Schedule:
-        """Asked anew each time, since frameworks form their process group only after the Loader is made."""
+        """This rank's steps. The ranks are looked up each time, since a framework may form its process group late."""
         stream, epochs = self.stream, epochs_of(self.stream)
         rank, world_size, _ = find_ranks(*self._given_rank)
         lanes = _lanes_to_share(epochs.stage)
@@ -264,6 +345,7 @@ class Loader:
         faults, asked_at = set[str](), perf_counter()
         timing.take_seconds()
         arrived = Transfer(self._device, self._normalization).batches(self._host_batches(epoch, steps))
+        # Passes can be nested, as by next(iter(loader)) inside a loop. `_open_passes` has the place of each.
         this_pass = object()
         try:
             for step, (batch, packed) in enumerate(arrived, steps.start):
@@ -271,20 +353,20 @@ class Loader:
                 self._open_passes[this_pass] = epoch, step + 1
                 if self.epoch == epoch:
                     self.sampler.step = step + 1
-                    # With the last batch, not after it: frameworks that know len() never ask for one more.
+                    # Advance before yielding the last batch, since frameworks that know len() never ask for one more.
                     if step == steps[-1]:
                         self.set_epoch(epoch + 1)
                 stats.add(len(batch), len(packed.skipped), asked_at, packed.seconds, timing.take_seconds())
                 yield batch
                 asked_at, self._stats = perf_counter(), stats
         finally:
-            # A peek at the first batch from inside a loop must not set that loop's place back.
+            # When an inner pass ends, return to the furthest open pass, so that a saved state has the loop's place.
             self._open_passes.pop(this_pass, None)
             further = (step for own, step in self._open_passes.values() if own == self.epoch)
             self.sampler.step = max([self.sampler.step, *further])
 
     def _report(self, packed: PackedBatch, faults: set[str]) -> None:
-        """The tiles of a bad image have one message, and count once."""
+        """Warn once for each skipped image. The tiles of a bad image share one message, so they count once."""
         for fault in packed.skipped.values():
             if fault and fault not in faults:
                 faults.add(fault)
@@ -296,7 +378,7 @@ class Loader:
         stream, schedule, epochs, maker = self.stream, self._schedule(), epochs_of(self.stream), self._maker
         decoding = epochs.stage.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
-        # The workers hold this. If it held the Loader, they would outlive it until the next garbage collection.
+        # `jobs` must not refer to the Loader: the workers keep it, and that cycle would delay their shutdown.
         jobs = map(partial(_job, schedule, epoch, decodes_ahead), steps)
         with ExitStack() as stack:
             prefetcher = self._prefetcher(epoch) if epochs.stage.is_remote else None
@@ -317,12 +399,12 @@ class Loader:
                     yield HostBatch(packed, buffer)
                 if steps and step != steps[-1]:
                     raise RuntimeError(f"The workers ended the epoch after {step + 1} of its {steps.stop} steps.")
-        # After an error they are not kept, as one may have died.
+        # An error skips this, so workers are not reused when one of them may have died.
         if self._persistent and stream is self.stream:
             self._idle_workers = workers
 
     def _prefetcher(self, epoch: int) -> Prefetcher:
-        """It looks into the next epoch too, so that this one's end does not stall the training."""
+        """Plan the downloads of this epoch and the next, so that training does not stall between them."""
         epochs, schedule = epochs_of(self.stream), self._schedule()
         following = [span.moved(len(self.stream)) for span in own_spans(epochs, epoch + 1, [schedule])]
         planned = own_spans(epochs, epoch, [schedule]) + following
@@ -330,7 +412,10 @@ class Loader:
 
 
 def _lanes_to_share(stage: Stage) -> int:
-    """A rank keeps to some lanes only where that saves downloads or decoding, since its batches are less mixed then."""
+    """How many lanes are divided among the ranks, or 1 if every rank reads from all of them.
+
+    Lanes of its own make a rank's batches less mixed, so it gets them only where that saves downloads or decoding.
+    """
     return stage.lane_count if stage.is_remote or stage.shared_decoding or stage.mixes else 1
 
 
@@ -346,7 +431,7 @@ def _checked_stream(stream: Stream) -> Stream:
 def _job(schedule: Schedule, epoch: int, decodes_ahead: bool, step: int) -> BatchJob:
     following: list[int] = []
     if decodes_ahead:
-        # A last job has none to follow, but still shares the decoding of its own.
+        # The last step lists itself, because an empty `following` would turn off the shared decoding.
         later_steps = range(step + 1, min(step + 1 + BATCHES_AHEAD, len(schedule))) or [step]
         following = [position for later in later_steps for position in schedule.samples(later, epoch)]
     return BatchJob(epoch, step, schedule.samples(step, epoch), schedule.valid(step), following)

@@ -41,7 +41,7 @@ class Schedule:
         return (start + _share(start % self.lanes, count, self.rank, self.world_size, self.lanes)).tolist()
 
     def samples(self, step: int, epoch: int) -> list[int]:
-        """Where the stream has the samples of a step. Padding starts over."""
+        """The stream's positions for the samples of a step. Padding wraps around to the start of the stream."""
         positions = [position % self.length for position in self.positions(step)]
         return [self.groups.position(own, epoch) for own in positions] if self.groups else positions
 
@@ -51,7 +51,7 @@ class Schedule:
         return np.ones(self.batch_size, bool) if is_full else np.less(self.positions(step), self.length)
 
     def phases(self) -> set[int]:
-        """What is left of this rank's positions in full steps when they are divided by `lanes`."""
+        """The remainders, modulo `lanes`, of the positions that this rank takes in full steps."""
         firsts = {step * self.step_size % self.lanes for step in range(min(self.lanes, len(self)))}
         shares = (first + _share(first, self.batch_size, self.rank, self.world_size, self.lanes) for first in firsts)
         return {phase for share in shares for phase in (share % self.lanes).tolist()}

@@ -28,7 +28,7 @@ class _Fork:
 
 
 class SlotPool:
-    """It lives in the training process. A slot is not used while a tensor shows it, there or in a fork of it."""
+    """Tracks the shared buffers in the training process. None is reused while a tensor views it, even in a fork."""
 
     def __init__(self, in_flight: int) -> None:
         self._count = in_flight + _MAX_HELD + 1

@@ -83,7 +83,7 @@ class TinyBatches:
             return None
         try:
             plans = self._all_plans(self._epochs.stage.seed_position(np.array(positions)).tolist(), epoch)
-        except ValueError:  # the sample's item will tell of it, with its key
+        except ValueError:  # the usual route raises it again, with the sample's key
             return None
         if len({plan.shape for plan in plans}) > 1:
             return None

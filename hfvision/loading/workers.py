@@ -34,7 +34,7 @@ class _Worker(torch.utils.data.Dataset):
     def __getitem__(self, job_and_slot: tuple[BatchJob, int]) -> tuple[int, bytes]:
         job, slot = job_and_slot
         packed, _ = self.maker.make(job, partial(self.slots.buffer, slot))
-        # Here, since the DataLoader's queue would wait for ever after an extra that does not pickle.
+        # Pickle here: if the DataLoader's queue failed to pickle an extra, the training process would wait for ever.
         try:
             return slot, pickle.dumps(packed)
         except _PICKLING_ERRORS:
@@ -129,7 +129,7 @@ def _start_worker(worker_id: int) -> None:
     # A batch of small samples is many objects. Each collection would walk through all that the imports made, too.
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    timing.take_seconds()  # a fork has brought the parent's
+    timing.take_seconds()  # discard the timings that the fork copied from the parent
     # glibc hands freed image buffers back to the system, and faults them in again for the next image, unless it has
     # seen a larger block freed. It learns from blocks of up to 32 MiB.
     np.empty(31 * 2**20, np.uint8)

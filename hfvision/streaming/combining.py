@@ -17,10 +17,18 @@ from hfvision.validation import at_least
 
 
 def concat(*streams: Stream | Sequence[Stream]) -> Stream:
-    """One stream after another, given one by one or as a list. Classes are matched by name.
+    """Join streams, one after another.
 
-    The first stream keeps its labels, and classes that it lacks are numbered on from there. Instance masks stay only
-    if all have them.
+    Classes are matched by name. The first stream keeps its labels, and the classes that it lacks get the next numbers.
+    Instance masks stay only if all streams have them.
+
+    Args:
+        *streams: The streams, one by one or as a list.
+
+    Example:
+        ```python
+        both = hfvision.concat(hfvision.stream("shards/coco", "train"), hfvision.stream("shards/coco", "validation"))
+        ```
     """
     parts = _listed(streams)
     stages, metainfo = _alike(parts, "concat")
@@ -32,14 +40,23 @@ def mix(
     weights: Sequence[float] | None = None,
     length: int | None = None,
 ) -> Stream:
-    """Streams interleaved in fixed proportions: `mix([a, b], [3, 1])`, or `mix(a, b, weights=[3, 1])`.
+    """Interleave streams in fixed proportions.
 
-    A stream that runs out starts over, and one that does not goes on in the next epoch. Classes are matched as in
-    `concat`. Shuffle the streams, or the mix.
+    A stream that runs out starts over, and one that does not run out continues in the next epoch. Classes are matched
+    as in `concat`. Shuffle either the streams or the mix.
 
     Args:
-        weights: Each stream's share of the samples, on any scale. Equal by default.
-        length: The samples in an epoch. By default, as many as the streams have together.
+        *streams: The streams, as in `mix(a, b, weights=[3, 1])`, or a list of them and a list of weights, as in
+            `mix([a, b], [3, 1])`.
+        weights: Each stream's share of the samples, on any scale. The shares are rounded to whole samples, and are
+            equal by default.
+        length: The number of samples in an epoch. The default is as many as the streams have together.
+
+    Example:
+        ```python
+        a, b = hfvision.stream("shards/coco", "train"), hfvision.stream("shards/coco", "validation")
+        mixed = hfvision.mix([a, b], [3, 1], length=100).shuffle(seed=0)
+        ```
     """
     parts = _listed(streams)
     if weights is None and len(streams) == 2 and not isinstance(parts[-1], Stream):

@@ -1,4 +1,4 @@
-"""A stream as the Loader and the rest of the package see it: with an epoch for every question."""
+"""The internal side of a stream, where each lookup takes the epoch as an argument."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -45,22 +45,41 @@ def stream(
     pixels: Pixels | None = None,
     bands: Sequence[int] | None = None,
 ) -> Stream:
-    """The items of a shard folder, its URL, or a dataset from `load_dataset`. `split` is needed if there are several.
+    """Open one split of a dataset as a `Stream` of items.
 
-    The path or URL of a TIFF or a slide, or a list of those, gives unlabelled images that are read in place.
-
-    The three hooks run in this order. A function in them gets the (H, W, C) image, the target, or the whole item,
-    and returns the same kind. Steps that move pixels belong in `item_transform` wherever the target has geometry.
+    `transform`, `target_transform` and `item_transform` run in that order. Each may be a transform, or a function that
+    returns the same kind of value as it gets. If the target has geometry, such as boxes or masks, only `item_transform`
+    may move pixels. hfvision refuses its own geometric transforms elsewhere, but in a function of yours it can notice
+    only a change of size.
 
     Args:
-        storage_options: For the fsspec filesystem of a URL.
-        cache_dir: Where remote shards are kept, for all processes that name it. By default in the cache of `datasets`
-            or, if that is on a network file system, under TMPDIR.
-        cache_bytes: Its limit, in bytes or such as "50GB". By default half the free disk, up to 100 GB.
-        timeout: The seconds after which a server that sends nothing is an error.
-        box_format, normalized_boxes, columns, classes: Describe a dataset that others made, as for `map_dataset`.
-        pixels: "native" reads images with their own bands and dtype. The default is as they were built, or RGB.
-        bands: Keep only these, counted from 0, in this order. Where a file stores bands apart, no other is decoded.
+        source: A shard folder, its URL, or a `Dataset` or `DatasetDict` from `datasets`. The path or URL of a TIFF or a
+            slide, or a list of those, gives unlabelled images that are read in place.
+        split: The name of the split. It is needed only if there are several.
+        transform: For the (H, W, C) image alone. It may also be a torchvision v2 transform.
+        target_transform: For the target alone.
+        item_transform: For the whole item, like `Stream.map`.
+        storage_options: Options for the fsspec file system of a URL, such as credentials.
+        cache_dir: The local folder for remote shards, shared by all processes that name it. The default is
+            `hfvision-shards` in the cache of `datasets` or, if that is on a network file system, a folder under
+            `TMPDIR` or `/var/tmp`.
+        cache_bytes: The limit of that folder, in bytes or as text such as "50GB". The default is half the free disk, up
+            to 100 GB.
+        timeout: The seconds for which a server may send nothing before that is an error.
+        box_format: "xywh", "xyxy" or "cxcywh". It is needed for the boxes of a `Dataset` that hfvision did not make.
+        normalized_boxes: Whether those boxes run from 0 to 1.
+        columns: Which column of such a dataset holds what, as for `map_dataset`.
+        classes: The name of each label of such a dataset, from 0.
+        pixels: "native" reads images with their own bands and dtype, and "rgb" as 8-bit RGB. The default is as the
+            shards were built, or else RGB.
+        bands: Keep only these bands, counted from 0, in this order. If a file stores its bands apart, the others are
+            not decoded.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train", item_transform=T.Resize(64))
+        print(len(stream), stream.metainfo.classes, stream[0].target.boxes)
+        ```
     """
     layout = Layout(
         box_format=box_format, normalized_boxes=normalized_boxes, columns=columns, classes=classes, pixels=pixels

@@ -35,10 +35,18 @@ from hfvision.validation import at_least, explains, parse_size, share
 
 
 class Stream:
-    """An immutable, map-style dataset of items. Make one with `hfvision.stream`; its methods return new ones.
+    """An immutable, map-style dataset of items. Make one with `hfvision.stream`.
 
-    The order and every random draw depend only on seed, epoch and position. Indexing and iterating give epoch 0.
-    `hfvision.Loader` moves on through the epochs, and `at_epoch` gives any of them.
+    A stream supports `len()`, indexing and iteration, and its methods return new streams. The order and every random
+    draw depend only on the seed, the epoch and the position. Indexing and iterating give epoch 0. `hfvision.Loader`
+    advances through the epochs, and `at_epoch` gives any of them.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train")
+        image, target = stream[0]
+        augmented = stream.shuffle(seed=0).map(T.RandomHorizontalFlip())
+        ```
     """
 
     def __init__(self, epochs: Epochs, metainfo: Metainfo) -> None:
@@ -63,18 +71,33 @@ class Stream:
         return f"<Stream of {len(self)} items, {len(self.metainfo.classes)} classes>"
 
     def info(self, index: int) -> dict[str, Any]:
-        """Facts about sample `index` as it is before any transform, with nothing decoded.
+        """Describe one sample as it is before any transform, without decoding it.
 
-        They are `key`, `image_id`, `height`, `width`, the dataset's own fields and, where they apply, `label`,
-        `classes` (names), `captions`, `frames` (a count) and the objects' arrays such as `boxes` and `labels`.
+        Args:
+            index: The sample's position. A negative one counts from the end.
+
+        Returns:
+            A dict of `key`, `image_id`, `height` and `width` in pixels, and the dataset's own fields. Where they apply,
+            it also has `label`, `classes` (names), `captions`, `frames` (a count) and the objects' arrays, such as
+            `boxes` (N, 4) and `labels` (N,).
         """
         return sample_info(self._epochs.raw_item(self._position(index), epoch=0))
 
     def filter(self, keep: Callable[[dict[str, Any]], Any] | pc.Expression) -> "Stream":
-        """The samples, images or tiles, for whose `info` the function or the pyarrow expression is true.
+        """Keep the images or tiles that meet a condition. Call it before `map`.
 
-        A function is asked now, once for each. An expression, such as `pyarrow.compute.field("width") > 400`, works on
-        whole columns and is much faster.
+        Args:
+            keep: A function of a sample's `info`, or a pyarrow expression over the same names. A function is called
+                now, once for each sample. An expression works on whole columns and is much faster.
+
+        Example:
+            ```python
+            import pyarrow.compute as pc
+
+            stream = hfvision.stream("shards/coco", "train")
+            people = stream.filter(lambda info: "person" in info["classes"])
+            wide = stream.filter(pc.field("width") > 60)
+            ```
         """
         return self._over(filtered(self._stage, keep, self.metainfo))
 
@@ -86,14 +109,27 @@ class Stream:
         stratify: bool = False,
         group: str | Callable[[dict[str, Any]], Any] | None = None,
     ) -> tuple["Stream", "Stream"]:
-        """`rest, held`: sets a random share of the images aside, such as 0.1, or a number of them.
+        """Set random images aside, for validation or as a subset. Call it before `map` and `mix`.
 
-        The same keys and `seed` give the same choice, in any order. An image's tiles and copies stay together.
+        The same keys and `seed` give the same choice, in any order and after a rebuild. If images are added or removed,
+        a few others change sides. The tiles of an image stay together. So do Roboflow's augmented copies of an image,
+        which count as one. There is a warning if images with the same bytes end up on both sides.
 
         Args:
+            size: A share of the images, such as 0.1, or a number of them, such as 500.
+            seed: Chooses the images.
             stratify: Take that share of each class. An image counts for the rarest class that it has.
-            group: Keeps more images together, so the size is then met as nearly as whole groups allow. It is "content"
-                for images with the same bytes, the name of a field of `info`, or a function of `info`.
+            group: Keeps related images on one side. Give "content" for images with the same bytes, the name of a field
+                of `info` such as "patient", or a function of `info`. `size` is then met as nearly as whole groups
+                allow.
+
+        Returns:
+            The remaining stream and the held-out stream, in that order.
+
+        Example:
+            ```python
+            train, validation = hfvision.stream("shards/coco", "train").hold_out(0.25)
+            ```
         """
         size = operator.index(size) if hasattr(size, "__index__") else share(size, "size")
         if not isinstance(stratify, bool) or not (group is None or isinstance(group, str) or callable(group)):
@@ -102,10 +138,15 @@ class Stream:
         return self._over(rest), self._over(held)
 
     def balance(self, threshold: float | None = None) -> "Stream":
-        """Repeat the samples of rare classes, as LVIS does. Semantic masks are decoded now, to find their classes.
+        """Repeat the samples of rare classes, by the repeat-factor sampling of LVIS. Call it before `map` and `mix`.
 
-        A class that a share f of the samples have gets the factor sqrt(`threshold` / f), or 1 if that is less, and a
-        sample gets that of its rarest class. `threshold` is the mean of the classes' shares by default.
+        A class that appears in a share f of the samples gets the factor max(1, sqrt(`threshold` / f)). Each sample is
+        repeated by the largest factor among its classes, rounded the same way in every epoch. Semantic masks are
+        decoded now, to find their classes.
+
+        Args:
+            threshold: Classes in a smaller share of the samples than this are repeated. It is above 0 and up to 1. The
+                default is the mean of the classes' shares. LVIS uses 0.001.
         """
         if not self.metainfo.classes or not self._kind.classifies:
             raise ValueError("balance needs a stream of images or tiles with named classes.")
@@ -114,26 +155,46 @@ class Stream:
         return self._over(balanced(self._stage, len(self.metainfo.classes), threshold, self._kind))
 
     def select_classes(self, names: Iterable[str]) -> "Stream":
-        """Keep these classes, numbered in this order.
+        """Keep only some classes, and number them anew.
 
-        Other objects go, other pixels get the ignore index, and in classification other images go.
+        Objects of other classes are dropped, and their pixels in a semantic mask get the ignore index. In
+        classification, the images of other classes are dropped, so call it before `map` there.
+
+        Args:
+            names: The classes to keep. The first gets label 0.
         """
         return relabeled(self, selected(self.metainfo, names))
 
     def map_classes(self, mapping: Mapping[str, str | None]) -> "Stream":
-        """Rename classes. Those that get one name are merged, and None leaves one out, as `select_classes` does.
+        """Rename, merge or drop classes. The labels keep their order.
 
-        Classes that `mapping` does not name stay. The labels keep their order.
+        Args:
+            mapping: The new name for each old one, such as `{"car": "vehicle", "truck": "vehicle", "kite": None}`.
+                Classes that get the same name are merged. None drops a class, as `select_classes` does. Classes that
+                are not listed stay.
         """
         return relabeled(self, mapped(self.metainfo, mapping), renamed=dict(mapping))
 
     def with_targets(self, targets: Mapping[str, Any], *, classes: Sequence[str] | None = None) -> "Stream":
-        """Give the images with these keys other targets, such as corrections or pseudo-labels. It comes before `tile`.
+        """Replace the targets of some images, with corrections or pseudo-labels for example. Call it before `tile`.
+
+        No file is changed. To make the new targets last, pass the result to `hfvision.write`.
 
         Args:
-            targets: By key. Beside the items' own kind of target, one may be the name of a class, an (H, W) mask, or
-                a dict with `boxes`, `labels` from 0 and `scores`. If all images get one, they may be for another task.
-            classes: The name of each label, if they are not the stream's.
+            targets: The new target for each image's key. Besides a target of the items' own kind, it may be the name of
+                a class, an (H, W) mask, or a model's dict with `boxes` (N, 4) xyxy in pixels, `labels` (N,) from 0 and
+                `scores` (N,). If every image gets one, they may be for another task.
+            classes: The name of each label, if these differ from the stream's. Where some images keep their targets,
+                the list must begin with the stream's classes.
+
+        Example:
+            ```python
+            stream = hfvision.stream("shards/coco", "train")
+            targets = {}
+            for item in stream:
+                targets[item.key] = {"boxes": np.array([[2, 2, 20, 20]]), "labels": [0], "scores": [0.9]}
+            pseudo_labelled = stream.with_targets(targets)
+            ```
         """
         return self._over(*retargeted(self._stage, self.metainfo, targets, classes))
 
@@ -149,32 +210,57 @@ class Stream:
         seed: int = 0,
         level: int = 0,
     ) -> "Stream":
-        """One sample for each of SAHI's tiles of each image. It comes before any transform, and decodes nothing.
+        """Make one sample of each tile of each image. Call it before any transform.
+
+        The windows are SAHI's: they run row by row, and the last of each row and column is moved back to end with the
+        image. They are found from the stored sizes, so `len()` is exact and no image is decoded.
+
+        A tile has its own `key`, the image's key as `source_key`, and its `window`. `to_original` maps predictions back
+        to the whole image. Masks are cropped, boxes are clipped, a rotated box keeps its angle, and keypoints outside
+        the tile get visibility 0.
 
         Args:
-            size, overlap: As for `prepare_sahi_split`.
-            min_area_ratio: An object stays in a tile that has this share of its box's area.
-            keep_empty: The share of the tiles without objects that stay, chosen by `seed`, the same in all epochs. A
-                semantic mask without instances is decoded now, to find the tiles that have only background.
+            size: The side of a tile, or (height, width), in pixels. None or "auto" takes SAHI's size and overlap for
+                each image.
+            overlap: The share of a tile that its neighbour covers, from 0 to below 1, as for `prepare_sahi_split`.
+            min_area_ratio: An object stays in a tile that holds this share of its box's area. Only the box decides, so
+                the mask of a kept object may be empty.
+            keep_empty: The chance that a tile without objects stays. The choice is the same in every epoch. Below 1,
+                all boxes are read now, and semantic masks without instances are decoded now. A tile of such a mask is
+                empty if it has only ignored pixels and background. The background is class 0, if that has no name or
+                one such as "background", "void" or "other".
             include_whole: Add each image that has several tiles as one more sample.
-            pad: Pad the tiles of an image that is smaller than a tile, right and bottom.
-            level: Cut the tiles from this level of a pyramidal TIFF. `size` is in its pixels, and a tile's `window` in
-                those of level 0.
+            pad: Pad an image that is smaller than a tile to the tile's size, on the right and at the bottom.
+            seed: Chooses the empty tiles that stay.
+            level: Cut the tiles from this level of a pyramidal TIFF. `size` and the annotations are in the pixels of
+                that level, while `window` and `to_original` use those of level 0.
+
+        Example:
+            ```python
+            tiles = hfvision.stream("shards/coco", "train").tile(32, overlap=0.25, keep_empty=0.5)
+            print(tiles[0].source_key, tiles[0].window)
+            ```
         """
         level = at_least(0, level, "level")
         rules = TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed, level)
         return tiled(self, rules)
 
     def objects(self, size: int | Sequence[int], padding: float = 1.25, *, as_label: bool = False) -> "Stream":
-        """One sample for each object but crowds: the image around its box, scaled to `size` without distortion.
+        """Make one sample of each object, for top-down pose estimation or to classify crops.
 
-        It comes before any transform, and decodes nothing. A sample's target has that one object.
+        A sample shows the image around the object's box, scaled to `size` without distortion, and its target has that
+        one object. Crowds are left out. Call it before any transform. An image is decoded once for all its objects.
 
         Args:
-            size: One side, or (height, width).
-            padding: The crop is at least so many times as high and as wide as the box. Beyond the image it is black.
-                Later steps see only the crop, so give more where they zoom out or turn, and end with a CenterCrop.
-            as_label: The target is the object's class, for classification.
+            size: The side of a crop, or (height, width), in pixels.
+            padding: The crop is at least this many times as high and as wide as the box. Beyond the image it is black.
+                Later transforms see only the crop, so if they zoom out or rotate, pad more and end with `CenterCrop`.
+            as_label: Make the object's class the target, for classification.
+
+        Example:
+            ```python
+            crops = hfvision.stream("shards/coco", "train").objects((256, 192), as_label=True)
+            ```
         """
         (padding,) = arguments.numbers(padding, "padding", (1,))
         if padding < 1:
@@ -186,10 +272,21 @@ class Stream:
         return self._over(crops, rules.metainfo(self.metainfo))
 
     def views(self, views: ViewSteps) -> "Stream":
-        """Several differently transformed views of each sample, from one decoding. It comes after all other maps.
+        """Make several differently transformed views of each sample, from one decoding. Call it after all other maps.
 
-        `views` has a transform, or a list of transforms, for each name. A sample is then a dict with an item or a list
-        of items for each name, and `batch.views` has a tensor or a list of tensors.
+        Args:
+            views: A transform, or a list of transforms, for each name.
+
+        Returns:
+            A stream whose samples are dicts, with an item or a list of items for each name. `batch.views` then has a
+            tensor or a list of tensors for each name.
+
+        Example:
+            ```python
+            views = {"global": T.RandomResizedCrop(224), "local": [T.RandomResizedCrop(96)] * 8}
+            loader = hfvision.Loader(hfvision.stream("shards/coco", "train").views(views), batch_size=4)
+            assert next(iter(loader)).views["local"][0].shape == (4, 3, 96, 96)
+            ```
         """
         return self.map(MakeViews(views))
 
@@ -205,15 +302,36 @@ class Stream:
         dist_thr: float | None = None,
         level: int = 0,
     ) -> "Stream":
-        """Each image as a bag of its tiles: a TensorDict of `X`, `Y`, `coords` and, from annotations, `y_inst`.
+        """Turn each image into a bag of its tiles, for multiple-instance learning.
+
+        A `map` before this transforms the whole image, and a function that is mapped after it gets the bag. A bag holds
+        all its tiles in memory, at 12 bytes for an RGB pixel, so very large images need `max_instances`.
 
         Args:
-            size, overlap, min_area_ratio, level: As for `tile`.
-            max_instances: Draw at most so many tiles, afresh in each epoch.
-            keep: Leaves out background: a function of a tile's (h, w, C) pixels, or the least share of its
-                pixels that are neither white, black nor no-data. With a share, a pyramid's coarse level is tried first.
-            transform: For each tile.
-            dist_thr: Add `adj`, which joins the tiles that are at most so many rows and columns apart.
+            size: The side of a tile, or (height, width), in pixels. A smaller image is padded.
+            max_instances: Keep at most this many tiles, drawn afresh in each epoch.
+            keep: Leaves out background tiles. It is a function of a tile's (h, w, C) pixels, or the least share of its
+                pixels that are neither white, black nor no-data. With a share, a pyramid's coarse level first rules out
+                the tiles that have less than half of it, so these are never decoded. If no tile is left, the first one
+                stays.
+            overlap: The share of a tile that its neighbour covers, from 0 to below 1.
+            min_area_ratio: An object counts for a tile that holds this share of its box's area.
+            transform: A transform for each tile.
+            dist_thr: Add the adjacency matrix `adj`, which joins tiles up to this distance, measured in rows and
+                columns. 1 joins four neighbours, and 1.5 joins eight.
+            level: Cut the tiles from this level of a pyramidal TIFF, as in `tile`.
+
+        Returns:
+            A stream of TensorDicts in torchmil's layout. `X` is (N, C, h, w) float32, from 0 to 1 for uint8 images.
+            `coords` is (N, 2), each tile's row and column. With annotations, `y_inst` is (N,): the largest class in a
+            tile's mask, or the largest label of its objects plus 1, with 0 for none. `Y` is the image's label (-1 if it
+            has none), or else the largest of `y_inst`. `adj` is (N, N), and sparse above 1,024 tiles.
+
+        Example:
+            ```python
+            bags = hfvision.stream("shards/coco", "train").bags(16, max_instances=4)
+            assert bags[0]["X"].shape == (4, 3, 16, 16)
+            ```
         """
         from hfvision.tiling.bags import BagRules, bag_classes
 
@@ -231,17 +349,28 @@ class Stream:
             dist_thr,
             at_least(0, level, "level"),
         )
-        # Tiles of uint8 run from 0 to 1 in a bag, as those of a photo do.
+        # A bag scales all uint8 tiles to 0..1, even native ones. Only other dtypes keep their own units.
         is_native = self.metainfo.pixels == "native" and len(self) > 0
         has_own_units = is_native and self._epochs.raw_item(0, 0).lazy_image.dtype != np.uint8
         metainfo = with_classes("bags", bag_classes(self.metainfo), pixels="native" if has_own_units else "rgb")
         return self._over(Bagged(self._stage, rules), metainfo)
 
     def map(self, transform: TransformLike | ViewSteps) -> "Stream":
-        """Apply a transform, or any function from item to item. Transforms of consecutive maps fuse.
+        """Transform each sample when it is read. The transforms of consecutive maps share one resampling.
 
-        A function that has a parameter named `rng` gets the sample's NumPy generator, and one named `epoch` the epoch.
-        A dict of transforms makes `views`.
+        Args:
+            transform: A transform, or any function from item to item. If the function has a parameter named `rng`, it
+                gets the sample's NumPy generator, and one named `epoch` gets the epoch. A dict of transforms is the
+                same as `views`.
+
+        Example:
+            ```python
+            def sometimes_invert(item, rng):
+                return item.replace(image=255 - item.image) if rng.random() < 0.5 else item
+
+
+            stream = hfvision.stream("shards/coco", "train").map(T.Resize(64)).map(sometimes_invert)
+            ```
         """
         if self.metainfo.task == "views":
             raise ValueError("views comes after all other maps. Put the step before it, or into each view.")
@@ -250,11 +379,17 @@ class Stream:
 
     @explains(buffer_size="It needs none, as it shuffles positions. Leave it out.")
     def shuffle(self, seed: int = 0, *, lanes: int | None = None) -> "Stream":
-        """Give each epoch its own order. `seed` also seeds the transforms, before and after the shuffle.
+        """Give each epoch its own order.
 
-        The epoch takes from `lanes` places in the data in turn, with two shards open in each. More lanes mix better,
-        and a machine reads only its share of the shards if it has lanes of its own. There are 16 by default, 32
-        from 512 shards and 64 from 1,024. A lane of tiles keeps one image decoded, so very large images get fewer.
+        The shards are shuffled and dealt into lanes, which are sequences of shards that the epoch reads side by side.
+        Each lane has two shards open at a time.
+
+        Args:
+            seed: Decides the order. It also seeds the transforms before and after the shuffle, whose seed is otherwise
+                0.
+            lanes: The number of lanes. More lanes mix better, and a machine reads only its share of remote shards if it
+                has lanes of its own. The default is 16, or 32 from 512 shards and 64 from 1,024. For tiles, each lane
+                holds one decoded image, so the default is reduced, to 2 at least, to stay under 600 MB.
         """
         seed = operator.index(seed)
         lanes = None if lanes is None else at_least(1, lanes, "lanes")
@@ -264,20 +399,32 @@ class Stream:
         return Stream(replace(self._epochs, stage=stage, seed=seed), self.metainfo)
 
     def repeat(self, n: int, *, together: bool = False) -> "Stream":
-        """`n` copies of the stream in a row. Each copy of a sample draws afresh.
+        """Repeat the stream. Each copy of a sample gets its own random draws.
 
-        With `together`, the copies of each sample follow one another, also after a shuffle, and share one decoding.
-        That is repeated augmentation.
+        A `shuffle` after this mixes the copies. After a `shuffle`, each copy is a pass of its own.
+
+        Args:
+            n: The number of copies.
+            together: Put the copies of each sample next to one another, also after a shuffle, so that they share one
+                decoding and fall into one step or two. This is repeated augmentation. The Loader's `group_by`, or a
+                shuffle after a later `select` or `concat`, separates the copies again.
         """
         return self._over((RepeatedTogether if together else Repeated)(self._stage, at_least(1, n, "n")))
 
     def cache(self, limit: int | str = "4GB", *, folder: str | os.PathLike[str] | None = None) -> "Stream":
-        """Keep images and masks once they are decoded. The samples stay the same, and transforms still draw afresh.
+        """Keep images and masks once they are decoded, so that later epochs do not decode them again.
 
-        The workers and ranks of a machine share the cache. It goes when the last of them ends, also if that is killed.
+        Transforms still draw afresh, wherever `cache` stands among the other methods. Batches and saved states are the
+        same with it and without. Remote shards are still downloaded, into a cache of their own.
+
+        The workers of a Loader share the cache. On Linux, so do one user's ranks that have the same shards, `limit` and
+        `folder`, unless they run in separate containers. The system frees it when the last of these processes ends or
+        is killed, so it does not last from one run to the next.
 
         Args:
-            limit: The most that it takes, in bytes or as text such as "16GB". Further images are decoded each time.
+            limit: The most that it takes, in bytes or as text such as "16GB". An RGB image takes 3 bytes a pixel, and
+                space is taken only as the cache fills. Nothing is evicted: if a third of the images fit, a third of the
+                decoding is saved.
             folder: Keep it on the local disk of this folder, and not in memory.
         """
         place = None if folder is None else Path(folder).absolute()
@@ -286,17 +433,25 @@ class Stream:
         return self._over(self._stage.with_store(cache_for(self._stage, parse_size(limit, "limit"), place)))
 
     def at_epoch(self, epoch: int) -> "Stream":
-        """The stream with the order and the draws of that epoch: `stream.at_epoch(3)[i]` is what a Loader gives there.
+        """Fix the stream at the order and the random draws of one epoch.
 
-        Make one for each epoch of a stock DataLoader. A Loader over the result gives that one epoch in every pass.
+        `stream.at_epoch(3)[i]` is the sample that a Loader has at position `i` of epoch 3. Use it to give a stock
+        DataLoader a new epoch. Streams made from the result stay at that epoch, and a Loader repeats it in every pass.
+
+        Args:
+            epoch: The epoch, counted from 0.
         """
         return Stream(replace(self._epochs, fixed=at_least(0, epoch, "epoch")), self.metainfo)
 
     def select(self, indices: Iterable[int]) -> "Stream":
-        """The samples at these positions, in this order: `stream.select(indices)[i]` is `stream[indices[i]]`.
+        """Keep the samples at some positions, so that `stream.select(indices)[i]` is `stream[indices[i]]`.
 
         They are the same samples in every epoch, also after a shuffle, and their transforms draw afresh in each. A
-        step that mixes takes its partners from the selection, so its results differ.
+        transform that mixes images, such as `Mosaic`, takes the other images from the selection, so its results differ.
+
+        Args:
+            indices: The positions, in the order wanted. A position that is given twice has the same draws both times,
+                unless a `shuffle` follows.
         """
         given = to_numpy(indices) if hasattr(indices, "ndim") else np.array(list(indices))
         if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
@@ -322,7 +477,7 @@ class Stream:
 
 
 def epochs_of(stream: Stream) -> Epochs:
-    """The one way into a stream for other modules. It is no method, since those are public."""
+    """Give other modules the stream's internals. This is a function because a method would look public."""
     return stream._epochs
 
 
@@ -340,7 +495,7 @@ def _whole_images(stage: Stage, method: str) -> Stage:
 def relabeled(
     stream: Stream, metainfo: Metainfo, without: Collection[str] = (), renamed: Mapping[str, str | None] = {}
 ) -> Stream:
-    """With the classes of `metainfo`, and without the named parts of its targets."""
+    """The stream with the classes of `metainfo`, and without the parts of its targets that `without` names."""
     if not stream._kind.gives_items:
         task = stream.metainfo.task
         raise ValueError(f"The classes of {task} cannot be changed. Select or join before the {task} are made.")
