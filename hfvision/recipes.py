@@ -33,19 +33,37 @@ def yolo(
     flipud: float = 0.0,
     min_area_ratio: float = 0.1,
 ) -> T.Transform:
-    """Ultralytics' training augmentation: mosaic, a random warp, flips and HSV. Use `batch.to_ultralytics()`.
+    """Ultralytics' training augmentation: mosaic, a random affine warp, flips and HSV changes.
 
-    It differs in that a mosaic's partners are the stream's recent samples, images are resampled once and smoothed where
-    they shrink, `copy_paste` takes objects from another mosaic, and the rare blur, grey and CLAHE that Ultralytics adds
-    if albumentations is installed are left out. To validate, use `T.Resize(None, max_size=size)`,
-    `T.PadToSize(fill=114, multiple=32)` and `Loader(group_by="aspect")`. What the batch itself pads is black.
+    Pass the batches on with `batch.to_ultralytics()`. To validate, use `T.Resize(None, max_size=size)`,
+    `T.PadToSize(fill=114, multiple=32)` and `Loader(group_by="aspect")`. Any padding that the batch itself adds is
+    black.
+
+    The recipe differs from Ultralytics in four ways. A mosaic takes its other images from the stream's recent samples.
+    Images are resampled once, and smoothed where they shrink. `copy_paste` takes objects from another mosaic. The rare
+    blur, grey and CLAHE that Ultralytics adds when albumentations is installed are left out.
 
     Args:
-        size: The side of the square images.
-        close_at: The epoch from which no images are mixed. Ultralytics closes 10 epochs before the end.
-        mosaic, mixup, copy_paste, fliplr, flipud: Probabilities.
-        degrees, translate, scale, shear, hsv: Ultralytics' arguments of those names.
-        min_area_ratio: As for `T.FilterObjects`. Ultralytics takes 0.01 when it trains on masks.
+        size: The side of the square images, in pixels.
+        close_at: The first epoch in which no images are mixed. Ultralytics stops mixing 10 epochs before the end.
+        mosaic: The probability of a mosaic.
+        mixup: The probability of MixUp.
+        copy_paste: The probability of pasting objects from another sample. It needs instance masks.
+        degrees: The largest rotation in either direction, in degrees.
+        translate: The largest shift, as a fraction of `size`.
+        scale: The scale factor is drawn from 1 - `scale` to 1 + `scale`.
+        shear: The largest shear along x and y, in degrees.
+        hsv: Ultralytics' `hsv_h`, `hsv_s` and `hsv_v`.
+        fliplr: The probability of a horizontal flip.
+        flipud: The probability of a vertical flip.
+        min_area_ratio: The smallest fraction of its box that a cut object must keep. Ultralytics uses 0.01 when it
+            trains on masks.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train").shuffle(seed=0).map(hfvision.recipes.yolo(640, close_at=90))
+        next(iter(stream)).size  # (640, 640)
+        ```
     """
 
     def warp(shift: float) -> T.Transform:
@@ -69,10 +87,15 @@ def yolo(
 
 
 def rt_detr(size: int = 640, *, stop_at: int | None = 71) -> T.Transform:
-    """RT-DETR's and D-FINE's augmentation: colour, zoom-out and IoU crop until epoch `stop_at`, a flip and a resize.
+    """RT-DETR's and D-FINE's augmentation: colour changes, zoom-out, an IoU crop, a flip and a resize.
 
-    For their changing sizes, give `Loader(sizes=range(480, 801, 32))`; the originals list 640 three times, and end
-    that at `stop_at` too, for which you make a new Loader. They take images from 0 to 1: `normalize=(0, 1)`.
+    The models take images from 0 to 1, so use `Loader(normalize=(0, 1))`. For multi-scale training, add
+    `sizes=range(480, 801, 32)`. The originals list 640 three times among their sizes, and stop varying the size at
+    `stop_at`. To do the same, make a new Loader at that epoch. Crowds are dropped.
+
+    Args:
+        size: The side of the square images, in pixels.
+        stop_at: The first epoch without the colour changes, zoom-out and crop. With None, they never stop.
     """
     strong = T.Compose([T.RandomPhotometricDistort(), T.RandomZoomOut(), T.RandomApply([T.RandomIoUCrop()], 0.8)])
     return T.Compose(
@@ -87,10 +110,14 @@ def rt_detr(size: int = 640, *, stop_at: int | None = 71) -> T.Transform:
 
 
 def mask_rcnn(min_size: int | Sequence[int] = (640, 672, 704, 736, 768, 800), max_size: int = 1333) -> T.Transform:
-    """detectron2's augmentation for the R-CNNs: one of several short edges, and a flip. Crowds are left out.
+    """detectron2's augmentation for R-CNN models: a random short edge and a flip.
 
-    Give `Loader(group_by="aspect", pad_multiple=32)`. Images are RGB, where detectron2's own weights expect BGR, and
-    images without objects stay unless you filter them out.
+    Use it with `Loader(group_by="aspect", pad_multiple=32)`. Images are RGB, whereas detectron2's own weights expect
+    BGR. Crowds are dropped. Images without objects stay unless you filter them out.
+
+    Args:
+        min_size: The length of the short edge in pixels, or the lengths to draw from.
+        max_size: The limit on the long edge, in pixels.
     """
     return T.Compose(
         [T.RandomShortestSize(min_size, max_size), T.RandomHorizontalFlip(), T.FilterObjects(0, crowds=False)]
@@ -100,10 +127,15 @@ def mask_rcnn(min_size: int | Sequence[int] = (640, 672, 704, 736, 768, 800), ma
 def large_scale_jitter(
     size: int = 1024, scale: Sequence[float] = (0.1, 2.0), *, copy_paste: float = 0.0
 ) -> T.Transform:
-    """The large-scale jitter of Simple Copy-Paste, ViTDet and Mask2Former: a flip, a random scale, and a fixed crop.
+    """The augmentation of Simple Copy-Paste, ViTDet and Mask2Former: a flip, a random scale and a crop.
 
-    What lacks is padded with grey, right and bottom. Crowds are left out. `copy_paste` is the probability of pasting
-    objects from another sample, which the paper always does and detectron2 never. It needs no Loader options.
+    An image that is too small is padded with grey on the right and at the bottom. Crowds are dropped. The recipe needs
+    no Loader options.
+
+    Args:
+        size: The side of the square images, in pixels.
+        scale: The range of the factor that scales the image after it is fitted into `size`, as (min, max).
+        copy_paste: The probability of pasting objects from another sample. The paper uses 1, and detectron2 uses 0.
     """
     steps = [T.RandomHorizontalFlip(), T.ScaleJitter(size, scale), T.PadToSize(size, fill=128), T.RandomCrop(size)]
     return T.Compose([*steps, *([T.CopyPaste(copy_paste)] if copy_paste else []), T.FilterObjects(0, crowds=False)])
@@ -116,11 +148,17 @@ def mmseg(
     *,
     cat_max_ratio: float = 0.75,
 ) -> T.Transform:
-    """MMSegmentation's augmentation for ADE20K: a random scale, a crop that no class fills, a flip, and colour.
+    """MMSegmentation's augmentation for ADE20K: a random scale, a class-balanced crop, a flip and colour changes.
 
-    `scale` is the longest and the shortest edge that an image is fitted into before a factor from `ratio_range`. For
-    Cityscapes, give `mmseg((512, 1024), (2048, 1024))`. Brightness is a factor here, and not an offset of up to 32
-    levels, and padding has the mean colour. Give `Loader(normalize=)` with ImageNet's mean and deviation.
+    For Cityscapes, use `mmseg((512, 1024), (2048, 1024))`. Give `Loader(normalize=)` ImageNet's mean and standard
+    deviation. Unlike in the original, brightness changes by a factor rather than an offset of up to 32 levels, and
+    padding has the mean colour.
+
+    Args:
+        crop_size: The (height, width) of the result in pixels, or one number for a square.
+        scale: The long and the short edge that the image is first fitted into, in pixels.
+        ratio_range: The range of the factor that then scales the image, as (min, max).
+        cat_max_ratio: The fraction of a crop's labelled pixels that no class should reach. See `RandomCrop`.
     """
     factors = np.linspace(min(ratio_range), max(ratio_range), _MMSEG_SCALES).tolist()
     return T.Compose(
@@ -154,16 +192,29 @@ def timm(
     mixup: float = 0.0,
     cutmix: float = 0.0,
 ) -> T.Transform:
-    """timm's `create_transform(is_training=True)`, with its Mixup. Give `Loader(normalize=)` the model's mean and std.
+    """timm's `create_transform(is_training=True)`, together with its Mixup.
 
-    It differs in that each sample draws its own partner and share, as in Mixup's mode "elem", erased pixels get uniform
-    noise, and labels are not smoothed: leave that to the loss. For repeated augmentation, use
-    `stream.repeat(3, together=True)`.
+    Give `Loader(normalize=)` the model's mean and standard deviation. For repeated augmentation, use `stream.repeat(3,
+    together=True)`.
+
+    The recipe differs from timm in three ways. Each sample draws its own second image and weight, as in Mixup's mode
+    "elem". Erased pixels get uniform noise. Labels are not smoothed, so leave that to the loss.
 
     Args:
-        auto_augment: RandAugment as timm spells it, such as "rand-m9-mstd0.5-inc1". It replaces the colour jitter.
+        size: The (height, width) of the result in pixels, or one number for a square.
+        scale: The range of the crop's area, as (min, max) fractions of the image's area.
+        hflip: The probability of a horizontal flip.
+        color_jitter: The strength of the jitter in brightness, contrast and saturation.
+        auto_augment: RandAugment in timm's notation, such as "rand-m9-mstd0.5-inc1". It replaces the colour jitter.
+        interpolation: "nearest", "bilinear" or "bicubic".
         re_prob: The probability of random erasing.
-        mixup, cutmix: Their alphas. With both, each sample takes one by a coin. `batch.labels` is then (B, classes).
+        mixup: MixUp's alpha, or 0 for none. With MixUp or CutMix, `batch.labels` is (B, classes) float32.
+        cutmix: CutMix's alpha, or 0 for none. With both, each sample gets one of the two at random.
+
+    Example:
+        ```python
+        hfvision.recipes.timm(224, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25)(image).shape  # (224, 224, 3)
+        ```
     """
     blends: list[T.Transform] = [T.MixUp(mixup)] if mixup else []
     blends += [T.CutMix(cutmix)] if cutmix else []
@@ -206,10 +257,25 @@ def dino(
     global_scale: Sequence[float] = (0.4, 1.0),
     local_scale: Sequence[float] = (0.05, 0.4),
 ) -> dict[str, list[T.Transform]]:
-    """DINO's two large and eight small views, for `stream.views`. They come as `batch.views["global"]` and "local".
+    """DINO's multi-crop augmentation: two large views and several small ones of each image.
 
-    The blur is a true Gaussian, where Pillow's is made of box blurs. Give `Loader(normalize=)` with ImageNet's mean and
-    deviation.
+    Give `Loader(normalize=)` ImageNet's mean and standard deviation. The blur is a true Gaussian, whereas Pillow
+    approximates one with box blurs.
+
+    Args:
+        size: The side of the large views, in pixels.
+        local_size: The side of the small views, in pixels.
+        local_crops: The number of small views.
+        global_scale: The range of a large view's area, as (min, max) fractions of the image's area.
+        local_scale: The same range for a small view.
+
+    Returns:
+        The argument for `stream.views`. The views arrive as `batch.views["global"]` and `batch.views["local"]`.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train").views(hfvision.recipes.dino())
+        ```
     """
 
     def view(side: int, scale: Sequence[float], blur: float, solarize: float = 0.0) -> T.Transform:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,6 +14,8 @@ Range = tuple[float, float]
 Sides = int | Sequence[int]
 Color = int | Sequence[int] | None
 """A grey level or (red, green, blue), as users give it."""
+InterpolationLike = str | int | Enum
+"""A name such as "bilinear", torchvision's InterpolationMode, or Pillow's constant."""
 
 
 def _listed(value: Any) -> tuple[Any, ...]:

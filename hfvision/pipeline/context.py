@@ -14,7 +14,7 @@ _NUMBERS = struct.Struct("<3Q")
 
 @dataclass(slots=True)
 class Context:
-    """What `Transform.plan` is given beside the item.
+    """The random generator and the epoch that `Transform.plan` gets for one sample.
 
     Attributes:
         rng: The sample's NumPy generator. A transform that draws only from it resumes exactly.
@@ -53,7 +53,7 @@ def _state(numbers: bytes) -> bytes:
 
 
 class _Seed(ISpawnableSeedSequence):
-    """NumPy's own seeding takes as long as all the rest of a small sample's planning."""
+    """A cheap replacement for NumPy's SeedSequence, which takes as long as planning a small sample."""
 
     def __init__(self, numbers: bytes) -> None:
         self._numbers, self._spawned = numbers, 0

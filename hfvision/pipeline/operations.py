@@ -1,4 +1,4 @@
-"""Adds operations to an item, and has those that a user's transform may plan, which check their arguments."""
+"""Applies operations to an item, and defines the public operations for users' transforms."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -14,6 +14,7 @@ from hfvision.items.objects import RotatedBoxTarget, objects_of
 from hfvision.items.rasters import IMAGE_KINDS, Raster
 from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.pipeline import arguments
+from hfvision.pipeline.arguments import InterpolationLike
 from hfvision.pipeline.history import History
 from hfvision.render.chain import Chain
 from hfvision.render.fusing import Operation, warp_raster, with_operations
@@ -97,22 +98,25 @@ def reject_rotated_boxes(item: Item[Any], name: str) -> None:
 
 
 class AffineWarp(Warp):
-    """Map the image and its target onto a new canvas. It fuses with the geometric transforms around it.
+    """An operation for `Transform.plan` that maps the image and its target onto a new canvas.
+
+    It shares one resampling with the geometric transforms around it.
 
     Args:
-        matrix: (2, 3), or (3, 3) that ends in (0, 0, 1). It takes the old (x, y, 1) to the new (x, y), in pixels.
-            Pixel i spans i to i + 1, so a mirror is [[-1, 0, width], [0, 1, 0]].
-        size: (height, width) of the new canvas. What falls outside it is cut off.
-        interpolation: "nearest", "bilinear" or "bicubic", for the image.
-        antialias: Whether the image is smoothed where it shrinks by 2x or more.
-        fill: The grey level or RGB colour of the image's new pixels.
+        matrix: A (2, 3) matrix, or a (3, 3) one whose last row is (0, 0, 1). It takes the old (x, y, 1) to the new (x,
+            y), in pixels. Pixel i spans i to i + 1, so a mirror is `[[-1, 0, width], [0, 1, 0]]`.
+        size: The (height, width) of the new canvas. Whatever lands outside it is cut off.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
     """
 
     def __init__(
         self,
         matrix: ArrayLike,
         size: int | Sequence[int],
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         antialias: bool = True,
         fill: arguments.Color = 0,
     ) -> None:
@@ -128,11 +132,13 @@ class AffineWarp(Warp):
 
 
 class ColorMatrix(ColorOperation):
-    """Mix the channels of each pixel. It is folded into one pass with the colour transforms around it.
+    """An operation for `Transform.plan` that mixes the channels of each pixel.
+
+    It shares one pass over the pixels with the colour transforms around it.
 
     Args:
-        matrix: (3, 3), which takes (red, green, blue) to the new values; or (3, 4), with offsets in levels of 0 to 255
-            as its last column. Results are rounded and clamped. A grey image takes the first row.
+        matrix: A (3, 3) matrix that takes (red, green, blue) to the new values, or a (3, 4) one whose last column holds
+            offsets on the scale of 0 to 255. Results are rounded and clamped. A grey image uses the first row.
     """
 
     def __init__(self, matrix: ArrayLike) -> None:
@@ -146,11 +152,13 @@ class ColorMatrix(ColorOperation):
 
 
 class ColorFunction(ColorOperation):
-    """Change each pixel by a function of its own value. It runs when the image is rendered, and only on what shows.
+    """An operation for `Transform.plan` that changes each pixel by a function of its own value.
+
+    The function runs when the pixels are computed, and only on the part of the image that is visible by then.
 
     Args:
-        function: From (h, w, C) uint8 pixels to the same shape and dtype. It may be given any part of the image, so
-            it must not look at a pixel's neighbours or place. It must draw nothing: draw in `plan`.
+        function: A function from (h, w, C) uint8 pixels to the same shape and dtype. It may get any part of the image,
+            so it must not depend on a pixel's neighbours or position. Draw random numbers in `plan`, not here.
     """
 
     is_smooth = False

@@ -24,7 +24,7 @@ Part = Literal["item", "image", "target"]
 """What a user's function is given, and returns."""
 
 _SEEDS = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequence)
-# A subclass's own `__call__` has no parameter by which the epoch and the partners could reach ours.
+# Carries the epoch and the mixing partners past a subclass's `__call__`, which has no parameter for them.
 _context_of_call: ContextVar[Context | None] = ContextVar("context", default=None)
 
 
@@ -33,9 +33,25 @@ Choice = Callable[[np.ndarray], np.ndarray]
 
 
 class Transform:
-    """Turns an item into a new one, and leaves its input as it was. For one of your own, subclass it and write `plan`.
+    """The base class of all transforms. To write your own, subclass it and define `plan`.
 
-    A transform only plans. Pixels and targets are worked out when they are first used, for all planned steps at once.
+    Call a transform as `transform(subject, rng=None)`. The subject is an item, a target, an (H, W, C) array, a Pillow
+    image or a stream. The result is of the same kind, and the input is left unchanged. `rng` is a seed or a NumPy
+    generator; without it, every call draws anew.
+
+    A transform only records what is to be done. The pixels and the target are computed when they are first used, for
+    all recorded steps at once.
+
+    Example:
+        ```python
+        class RandomWarmth(T.Transform):
+            def plan(self, item, context):
+                warmth = context.rng.uniform(0, 0.2)
+                return [T.ColorMatrix(np.diag([1 + warmth, 1, 1 - warmth]))]
+
+
+        warmer = RandomWarmth()(image, rng=0)
+        ```
     """
 
     _moves_pixels: ClassVar[bool] = False
@@ -71,9 +87,16 @@ class Transform:
         )
 
     def plan(self, item: Item[Any], context: Context) -> Sequence[Operation]:
-        """The operations for one item, in order: any of `AffineWarp`, `ColorMatrix` and `ColorFunction`, or none.
+        """Choose what to do to one item.
 
-        Draw from `context.rng`. Reading `item.size` is free, and reading `item.image` renders what was planned so far.
+        Args:
+            item: The item after the earlier steps. Reading `item.size` costs nothing, while reading `item.image`
+                computes the pixels of those steps.
+            context: The sample's random generator and epoch. Draw only from `context.rng`, so that runs can be
+                repeated.
+
+        Returns:
+            A list of `AffineWarp`, `ColorMatrix` and `ColorFunction` operations, in order. It may be empty.
         """
         raise NotImplementedError(f"{type(self).__name__} must have a method plan(self, item, context).")
 
@@ -110,13 +133,14 @@ class Transform:
         return type(self).__name__ if self._moves_pixels else None
 
     def _plans_from_size(self) -> bool:
-        """Whether, for a labelled image, it does no more than the `plan` of its `_steps`, which reads only the size."""
+        """Whether the image's size is all that its steps need to plan for a labelled image."""
         return self._is_ours() and type(self)._apply is Transform._apply
 
     def _choices(self, size: Size) -> tuple[list[Choice], Size] | None:
-        """For a step that `_plans_from_size` and only draws a fixed number of uniform numbers: what it makes of each.
+        """One function for each uniform number that the step draws, giving the discrete choice made from it.
 
-        Samples with the same choices have the same plan. The size after the step is the same for all.
+        Samples with the same choices have the same plan. The size after the step is the same for all. It is
+        None unless the step `_plans_from_size` and always draws the same count of uniform numbers.
         """
         return None
 
@@ -124,7 +148,7 @@ class Transform:
         return type(self).__module__.startswith("hfvision.transforms.")
 
     def _steps(self, context: Context) -> Iterable["Transform"]:
-        """Those that are no containers. Each must be planned before the next is asked for, as both may draw."""
+        """The leaf steps. Plan each one before asking for the next, since containers draw random numbers too."""
         return (self,)
 
     def _mixes(self, epoch: int | None = None) -> bool:
@@ -132,7 +156,7 @@ class Transform:
         return False
 
     def _metainfo(self, before: Metainfo) -> Metainfo:
-        """That of the items that come out."""
+        """The metainfo of the items that this transform returns."""
         return before
 
     def _name(self) -> str | None:
@@ -145,7 +169,21 @@ class Transform:
 
 
 class Geometric(Transform):
-    """The base of a transform that moves pixels. It is rejected where only the image or only the target may change."""
+    """The base class for a transform that moves pixels.
+
+    It works like `Transform`, but raises an error in a hook that may change only the image or only the target.
+
+    Example:
+        ```python
+        class RandomShift(T.Geometric):
+            def plan(self, item, context):
+                x, y = context.rng.integers(-20, 21, size=2)
+                return [T.AffineWarp([[1, 0, x], [0, 1, y]], size=item.size)]
+
+
+        shifted = RandomShift()(image, rng=0)
+        ```
+    """
 
     _moves_pixels = True
 

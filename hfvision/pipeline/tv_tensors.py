@@ -1,7 +1,7 @@
 """Items to and from torchvision's tv_tensors. torch is loaded on first use."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,12 +14,32 @@ from hfvision.items.semantic import MaskTarget
 from hfvision.items.tensors import to_numpy
 from hfvision.targets.table import with_target
 
+if TYPE_CHECKING:
+    import PIL.Image
+    import torch
 
-def to_tv_tensors(item: Item[Any]) -> tuple[Any, Any]:
-    """An Image (C, H, W) or Video, and the target as torchvision's v2 transforms take it.
 
-    That is a label or captions as they are, and otherwise a dict of `boxes` (XYXY, or CXCYWHR if rotated), `labels`,
-    `area`, `iscrowd`, `masks`, `keypoints` (N, K, 2) with `visibility` (N, K), and `semantic`, as far as they apply.
+def to_tv_tensors(item: Item[Any]) -> "tuple[torch.Tensor, Any]":
+    """Convert an item to the image and target that torchvision's v2 transforms take.
+
+    Extras and polygons are left behind. To keep them, run the transform through `transforms.FromTorchvision`.
+
+    Args:
+        item: The item to convert.
+
+    Returns:
+        An `Image` (C, H, W) or a `Video` (T, C, H, W), and the target. Labels and captions stay as they are. Any other
+        target becomes a dict with those of these entries that apply: `boxes` (XYXY, or CXCYWHR if rotated), `labels`,
+        `area`, `iscrowd`, `masks` (N, H, W), `keypoints` (N, K, 2), `visibility` (N, K) and `semantic` (H, W).
+
+    Example:
+        ```python
+        from torchvision.transforms import v2
+
+        item = hfvision.ImageWithBoxes(image, hfvision.BoxTarget([[10, 5, 40, 25]], [0], image.shape[:2]))
+        pixels, target = v2.RandomHorizontalFlip(1)(*hfvision.to_tv_tensors(item))
+        flipped = hfvision.from_tv_tensors(pixels, target)
+        ```
     """
     import torch
     from torchvision import tv_tensors
@@ -45,8 +65,20 @@ def to_tv_tensors(item: Item[Any]) -> tuple[Any, Any]:
     return image, fields
 
 
-def from_tv_tensors(image: Any, target: Any = None, **details: Any) -> Item[Any]:
-    """The reverse of `to_tv_tensors`, for boxes of any format. `details` are the item's `key`, `metainfo` and so on."""
+def from_tv_tensors(
+    image: "torch.Tensor | PIL.Image.Image", target: Mapping[str, Any] | int | list[str] | None = None, **details: Any
+) -> Item[Any]:
+    """Make an item from a torchvision image and target. This is the reverse of `to_tv_tensors`.
+
+    Args:
+        image: A uint8 tensor of shape (C, H, W), or (T, C, H, W) for a clip, or a Pillow image.
+        target: A label, a list of captions, or a dict as `to_tv_tensors` returns it. `BoundingBoxes` may have any
+            format.
+        **details: Further fields of the item, such as `key` and `metainfo`.
+
+    Returns:
+        An item of the class that fits the target.
+    """
     is_native = getattr(details.get("metainfo"), "pixels", None) == "native"
     pixels = pixels_of(image, to_numpy(image).dtype if is_native else np.uint8)
     if pixels.ndim == 4:

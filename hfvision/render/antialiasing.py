@@ -35,7 +35,7 @@ def sampled_source(
 
 
 def _fitting_level(raster: Raster, reduction: float) -> Raster | None:
-    """The smallest that has as much detail as shows. A level's sides are rounded, so it may lack a pixel."""
+    """The smallest pyramid level with enough detail. Its sides are rounded, so it may be a pixel short."""
     height, width = (side / reduction - 1 for side in raster.size)
     return next(
         (level for level in reversed(raster.levels) if level.size[0] >= height and level.size[1] >= width), None

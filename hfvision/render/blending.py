@@ -33,7 +33,7 @@ def _result(kernel: Kernel, pixels: np.ndarray, dtype: np.dtype | type, like: np
 
 
 def as_valid(values: np.ndarray, dtype: np.dtype, nodata: float | None) -> np.ndarray:
-    """float32 values as `dtype`. One that would pass for no-data takes the nearest other value, as in GDAL."""
+    """Casts float32 values to `dtype`. A valid value that equals no-data moves to the next one, as in GDAL."""
     if dtype.kind == "f":
         if nodata is not None:  # next to 0 lie numbers that are slow to compute with
             values[values == nodata] = np.nextafter(np.float32(nodata), 0) if nodata else np.finfo(dtype).tiny

@@ -16,7 +16,7 @@ class Chain:
     """Warps applied one after another to a canvas of `source_size`. It is never changed.
 
     Attributes:
-        size: That of the last canvas.
+        size: The size of the last canvas.
         matrix: Exact for an affine chain. For another it tells the scale, and whether it mirrors.
         sampler: The warp whose interpolation the chain uses: the first that resamples.
     """
@@ -104,7 +104,7 @@ class Chain:
 
     @lazy
     def _traced(self) -> tuple[np.ndarray, list[tuple[FillArea, Fill]]]:
-        """Follows every pixel back through the warps, which is what a chain that is no matrix needs."""
+        """Follows every pixel back through the warps, since no single matrix describes a nonlinear chain."""
         points, areas = pixel_centres(self.size), list[tuple[FillArea, Fill]]()
         for warp, (height, width) in self._backwards():
             points = warp.backward(points)

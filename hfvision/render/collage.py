@@ -145,7 +145,7 @@ def _shown_pixels(layer: Layer, chain: Chain) -> tuple[Window, np.ndarray | None
 
 
 def _blend_bands(under: np.ndarray, over: np.ndarray, opacity: float, nodata: float | None) -> None:
-    """Into `under`. What either lacks is no-data."""
+    """Blends into `under`. A pixel that is no-data in either image stays no-data."""
     gaps = [gap for own in (under, over) if (gap := missing_values(own, nodata)) is not None]
     under[...] = as_valid(under * np.float32(1 - opacity) + over * np.float32(opacity), under.dtype, nodata)
     for gap in gaps:

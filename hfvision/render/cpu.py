@@ -37,7 +37,7 @@ def render_on_cpu(plans: Plans, images: np.ndarray) -> None:
 
 
 def _draw_source(source: Source, plans: Plans, draws: np.ndarray, images: np.ndarray) -> None:
-    """The last of the draws has that source."""
+    """Runs the draws, of which the last one reads the given source."""
     image, _, top, left, height, width, first_clip, last_clip, first_color, last_color, _, back = draws[-1].item()
     is_plain = (first_clip, first_color) == (last_clip, last_color) and tuple(back) == IDENTITY
     if is_plain and (height, width) == source.window.size and draws["source"][:-1].max(initial=-1) < 0:

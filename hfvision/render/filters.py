@@ -31,7 +31,7 @@ class Filter(ABC):
         return source.shape
 
     def needed(self, window: Window) -> Window | None:
-        """What it reads, were the source endless, for a window of the result. None stands for all."""
+        """The source window that a window of the result needs, unclipped. None means the whole source."""
         return window
 
     def applied_to(self, source: Raster) -> Raster:

@@ -26,7 +26,7 @@ Operation = Warp | ColorOperation | Filter
 
 
 class NoPhotoError(TypeError):
-    """`NoPhotoError(step, image)`, or of a message."""
+    """A step that needs a photo got another kind of image. It takes (step, image), or a message."""
 
     def __init__(self, step: str, image: Raster | None = None) -> None:
         if image is not None:
@@ -110,7 +110,7 @@ class FusedRaster(DerivedRaster, Lowerable):
             out[...] = self.to_array()
             return
         if self.channels == 1 and self.kind == "photo" and leading_steps(self.colors):
-            # By another route, its roundings would differ from those of three equal channels.
+            # A grey image takes this route too, so that it is rounded as three equal channels would be.
             out[...] = FusedRaster(_GrayAsRGB(self.source), self.chain, self.colors).to_array()[..., :1]
             return
         draws, colors = self._lowered

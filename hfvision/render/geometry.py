@@ -22,7 +22,7 @@ def resize(old: Size, new: Size, interpolation: Interpolation, antialias: bool) 
 
 
 def center_crop(old: Size, new: Size) -> Warp:
-    """What lacks is padded, with the odd pixel on the right and at the bottom."""
+    """A canvas that is too small is padded, with any odd pixel on the right and at the bottom."""
     top, left = (
         round((has - wants) / 2) if has >= wants else -((wants - has) // 2) for has, wants in zip(old, new, strict=True)
     )

@@ -26,7 +26,7 @@ def is_rgb(raster: Raster) -> bool:
 
 
 def draws_of(raster: Raster) -> list[Draw]:
-    """Of an RGB photo."""
+    """The draws that make an RGB photo."""
     whole = Window.whole(raster.size)
     return (isinstance(raster, Lowerable) and raster.draws) or [Draw(whole, Source(raster, whole))]
 

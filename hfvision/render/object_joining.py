@@ -49,7 +49,7 @@ def join_extras(parts: Sequence[Extras], layers: Sequence[Layer], of_objects: bo
 
 
 def _covered(objects: Objects, layer: Layer) -> Objects:
-    """An object without a mask counts as its whole box. One of which nothing is left goes."""
+    """Hides what a layer covers, and drops fully covered objects. An object without a mask counts as its box."""
     cover = layer.mask or Patch(layer.window, np.ones(layer.window.size, np.uint8))
     canvas, is_upright = objects.canvas_size, objects.boxes.shape[1] == 4
     corners = rotated.to_corners(np.pad(objects.boxes, ((0, 0), (0, int(is_upright)))))

@@ -1,4 +1,4 @@
-"""The compiled loops over one image's objects. NumPy takes longer to begin each of its steps than these take in all."""
+"""Compiled loops over one image's objects. The arrays are so small that NumPy's call overhead would dominate."""
 
 import numpy as np
 

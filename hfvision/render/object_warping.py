@@ -61,7 +61,7 @@ def warp_objects(target: Objects, chain: Chain) -> Objects:
 
 
 def move_boxes(boxes: np.ndarray, chain: Chain) -> _Moved:
-    """Of (N, 4) xyxy or (N, 5) xyxyr boxes."""
+    """Warps (N, 4) xyxy or (N, 5) xyxyr boxes."""
     return _move_upright(boxes, chain) if boxes.shape[1] == 4 else _move_rotated(boxes, chain)
 
 
@@ -112,7 +112,7 @@ def _map_rotated(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
     tall = boxes[:, 3] - boxes[:, 1] > boxes[:, 2] - boxes[:, 0] + _SLIVER
     side = np.where(tall[:, None], corners[:, 3], corners[:, 1]) - corners[:, 0]
     direction = np.degrees(np.arctan2(-side[:, 1], side[:, 0])) + 90 * tall
-    # Of the angles that give this direction, the nearest: so turns add up, and a mirror makes r into -r.
+    # Pick the equivalent angle nearest to the old one, so that rotations add up and a mirror turns r into -r.
     before, period = (boxes[:, 4], 360) if determinant(matrix) > 0 else (-boxes[:, 4], 180)
     return rotated.enclosing_at(corners, before + (direction - before + period / 2) % period - period / 2)
 
@@ -142,7 +142,7 @@ def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
 
 
 def move_keypoints(keypoints: np.ndarray, flip_pairs: Pairs, chain: Chain) -> np.ndarray:
-    """Of (N, K, 3) keypoints. One that is unlabelled, and so all zeros, stays that way."""
+    """Warps (N, K, 3) keypoints. An unlabelled keypoint stays all zeros."""
     keypoints = keypoints.astype(np.float64)
     points, visibility = keypoints[..., :2] + 0.5, keypoints[..., 2]
     unlabelled = ~keypoints.any(axis=2, keepdims=True)

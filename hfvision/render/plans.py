@@ -20,7 +20,7 @@ _NO_WINDOW = Window(0, 0, 0, 0)
 
 
 class ColorStep(NamedTuple):
-    """Its result is clamped. It has 12 `values`.
+    """One colour change, described by 12 `values`. Its result is clamped.
 
     Those of a MATRIX are its (3, 4) entries. CONTRAST is a matrix whose last column counts the mean grey of the area,
     and so is the first step of a draw without a source. HSV has the turn in sixths of the circle, and the gains of
@@ -72,7 +72,7 @@ COLOR = np.dtype([("kind", "i4"), ("values", "f4", 12)], align=True)
 
 
 class Plans(NamedTuple):
-    """Of a batch. Each of the `draws` names its stretches of `clips` and `colors`, and its source or -1.
+    """The rendering work of a batch. Each draw holds its ranges in `clips` and `colors`, and its source or -1.
 
     Sources are used in their order. A draw's `window` is its own part of its source's, as top, left, height and width.
     `keys` name the images in messages.
@@ -90,7 +90,7 @@ Renderer = Callable[[Plans, np.ndarray], None]
 
 
 def as_arrays(images: Sequence[Sequence[Draw]], keys: Sequence[str] = ()) -> Plans:
-    """Of the draws of each image."""
+    """Packs the draws of each image into the arrays that a renderer takes."""
     sources, draws, clips, colors = list[Source](), [], list[tuple[object, ...]](), list[tuple[object, ...]]()
     for image, own in enumerate(images):
         for area, source, back, own_clips, own_colors in own:

@@ -103,7 +103,7 @@ class ChannelOrder(ColorOperation):
 
 
 def leading_steps(operations: Sequence[ColorOperation]) -> list[ColorStep]:
-    """Those of the operations before the first that has none."""
+    """The kernel steps of the leading operations, up to the first operation that has no such step."""
     steps = []
     for operation in operations:
         if (step := operation.step()) is None:

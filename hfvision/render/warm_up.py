@@ -16,7 +16,7 @@ from hfvision.window import Window
 
 @cache
 def load_kernels() -> None:
-    """Compiles them, or reads them from disk. Forked workers then have them already, and others find them there."""
+    """Compiles the kernels or loads them from disk. Forked workers inherit them, and others use the disk cache."""
     pixels, whole = np.zeros((2, 2, 3), np.uint8), Window(0, 0, 2, 2)
     draw = Draw(whole, Source(ArrayRaster(pixels), whole), clips=(Clip(IDENTITY, whole.size, None),))
     render_on_cpu(as_arrays([[draw]]), pixels[None].copy())

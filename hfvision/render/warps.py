@@ -67,7 +67,7 @@ class Warp:
         return replace(self, matrix=self.inverse, size=old_size)
 
     def source_window(self, window: Window) -> Window:
-        """The pixels of the old canvas, were it endless, that those in `window` of the new one are made from."""
+        """The window of the old canvas that `window` of the new one is sampled from, without clipping."""
         margin = _KERNEL_REACH[self.interpolation] * math.ceil(max(footprint(self.inverse))) if self.resamples else 0
         return enclosing_window(map_bounds(self.inverse, window.xyxy), margin)
 
@@ -98,5 +98,5 @@ def pixel_centres(size: Size) -> np.ndarray:
 
 
 def shifted(points: np.ndarray, x: float, y: float) -> np.ndarray:
-    """Of (H, W, 2) float32 points. NumPy is slow to broadcast along so short an axis."""
+    """Shifts (H, W, 2) float32 points without NumPy's broadcasting, which is slow along so short an axis."""
     return cv2.transform(points, scale_and_shift(1, 1, x, y).array)

@@ -10,7 +10,7 @@ from hfvision.items.item import ImageWithBoxes, ImageWithMasks, Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.objects import BoxTarget
 from hfvision.pipeline import arguments
-from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.arguments import Color, InterpolationLike
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Choice, Geometric
 from hfvision.render import geometry
@@ -24,7 +24,13 @@ __all__ = ["RandomAffine", "RandomHorizontalFlip", "RandomRotate90", "RandomRota
 
 
 class RandomHorizontalFlip(Geometric):
-    """Mirror left and right with probability `p`."""
+    """Mirror the image and its target from left to right, at random.
+
+    Left and right keypoints swap places, as the target's `flip_pairs` say.
+
+    Args:
+        p: The probability of applying the transform.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = share(p, "p")
@@ -37,7 +43,11 @@ class RandomHorizontalFlip(Geometric):
 
 
 class RandomVerticalFlip(Geometric):
-    """Mirror top and bottom with probability `p`."""
+    """Mirror the image and its target from top to bottom, at random.
+
+    Args:
+        p: The probability of applying the transform.
+    """
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = share(p, "p")
@@ -50,7 +60,13 @@ class RandomVerticalFlip(Geometric):
 
 
 class RandomRotate90(Geometric):
-    """With probability `p`, turn by 0, 90, 180 or 270 degrees. The canvas turns too, and no pixel is blended."""
+    """Rotate by 0, 90, 180 or 270 degrees, chosen at random.
+
+    The canvas rotates too, so no pixel is lost or interpolated.
+
+    Args:
+        p: The probability of applying the transform.
+    """
 
     def __init__(self, p: float = 1.0) -> None:
         self.p = share(p, "p")
@@ -67,7 +83,9 @@ class RandomRotate90(Geometric):
 class _AffineTransform(Geometric):
     """With `rotated_boxes`, boxes turn with the image. Otherwise they stay upright, and enclose their object."""
 
-    def __init__(self, interpolation: Any, fill: Any, center: Sequence[float] | None, rotated_boxes: bool) -> None:
+    def __init__(
+        self, interpolation: InterpolationLike, fill: Any, center: Sequence[float] | None, rotated_boxes: bool
+    ) -> None:
         self.interpolation = arguments.interpolation(interpolation)
         self.fill = arguments.fill(fill)
         self.center = arguments.point(center, "center")
@@ -93,20 +111,29 @@ class _AffineTransform(Geometric):
 
 
 class RandomRotation(_AffineTransform):
-    """Turn about `center`.
+    """Rotate by a random angle.
 
     Args:
-        degrees: (min, max) or plus and minus one number. Positive is counter-clockwise.
-        expand: Enlarge the canvas so that nothing is cut off.
-        center: (x, y) in pixels; the middle of the canvas by default.
-        fill: The grey level or RGB colour of new pixels.
-        rotated_boxes: Let boxes turn too, which makes the item an ImageWithRotatedBoxes.
+        degrees: The range of angles as (min, max), or one number d for (-d, d). Positive is counter-clockwise.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        expand: Whether to enlarge the canvas so that nothing is cut off.
+        center: The centre of rotation as (x, y), in pixels. The default is the middle of the image.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        rotated_boxes: Whether boxes rotate with the image, which turns an `ImageWithBoxes` into an
+            `ImageWithRotatedBoxes`. Otherwise they stay upright and enclose their object.
+
+    Example:
+        ```python
+        item = hfvision.ImageWithBoxes(image, hfvision.BoxTarget([[200, 200, 300, 250]], [0], image.shape[:2]))
+        T.RandomRotation(30, rotated_boxes=True)(item, rng=0).target.boxes  # (1, 5): xyxy and degrees
+        ```
     """
 
     def __init__(
         self,
         degrees: float | Sequence[float],
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         expand: bool = False,
         center: Sequence[float] | None = None,
         fill: Color = 0,
@@ -130,14 +157,20 @@ class AffineDraw(NamedTuple):
 
 
 class RandomAffine(_AffineTransform):
-    """Shear, scale and turn about `center`, then shift. The canvas keeps its size.
+    """Shear, scale, rotate and then shift by random amounts. The canvas keeps its size.
 
     Args:
-        degrees: (min, max) or plus and minus one number. Positive is clockwise, as in torchvision's RandomAffine.
-        translate: The largest shift along x and y, as shares of the width and height.
-        scale: (min, max).
-        shear: Degrees along x, given as `degrees` is, or (x min, x max, y min, y max).
-        fill, center, rotated_boxes: As for RandomRotation.
+        degrees: The range of angles as (min, max), or one number d for (-d, d). Positive is clockwise, as in
+            torchvision's `RandomAffine`.
+        translate: The largest shifts along x and y, as fractions of the width and height.
+        scale: The range of the scale factor, as (min, max).
+        shear: The range of the shear along x in degrees, given like `degrees`, or (x min, x max, y min, y max).
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        center: The centre of rotation as (x, y), in pixels. The default is the middle of the image.
+        rotated_boxes: Whether boxes rotate with the image, which turns an `ImageWithBoxes` into an
+            `ImageWithRotatedBoxes`. Otherwise they stay upright and enclose their object.
     """
 
     def __init__(
@@ -146,7 +179,7 @@ class RandomAffine(_AffineTransform):
         translate: Sequence[float] | None = None,
         scale: Sequence[float] | None = None,
         shear: float | Sequence[float] | None = None,
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         fill: Color = 0,
         center: Sequence[float] | None = None,
         *,

@@ -4,7 +4,7 @@ import copy
 import random
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from hfvision.pipeline.seeding import seeded_globals
 from hfvision.pipeline.transform import Transform
 from hfvision.transforms.motion import Motion, probes
 
+if TYPE_CHECKING:
+    from albumentations import BaseCompose, BasicTransform
+
 __all__ = ["FromAlbumentations"]
 
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
@@ -27,13 +30,25 @@ _FAR_OUTSIDE = -1e4
 
 
 class FromAlbumentations(Transform):
-    """A transform of albumentations 2, or a list of them, as a step. It is not fused, and is seeded for each sample.
+    """Run a transform of albumentations 2 as a step, seeded for each sample and not fused.
 
-    Targets follow as for `FromTorchvision`. A Compose needs no `bbox_params` or `keypoint_params`. If it has the first,
-    their limits, such as `min_visibility`, hold.
+    Targets follow the same rules as under `FromTorchvision`. The image must keep its dtype, so leave out `Normalize`
+    and `ToTensorV2`. Transforms that read the mask raise an error, and so does a reflecting border that repeats
+    objects.
+
+    Args:
+        transform: An albumentations transform, or a list of them. A `Compose` needs no `bbox_params` or
+            `keypoint_params`. If it has `bbox_params`, their limits, such as `min_visibility`, apply.
+
+    Example:
+        ```python
+        import albumentations as A
+
+        fogged = T.FromAlbumentations([A.RandomFog(p=0.3), A.CLAHE()])(image, rng=0)
+        ```
     """
 
-    def __init__(self, transform: Any) -> None:
+    def __init__(self, transform: "BasicTransform | BaseCompose | Sequence[BasicTransform | BaseCompose]") -> None:
         import albumentations
 
         is_compose = type(transform) is albumentations.Compose
@@ -94,7 +109,7 @@ class FromAlbumentations(Transform):
 
 
 def _numbered(rows: np.ndarray) -> np.ndarray:
-    """A further column goes through albumentations as it is, and so tells which rows stay."""
+    """Appends each row's index, which albumentations passes through, to show which rows survive."""
     return np.column_stack((rows, np.arange(len(rows)))).astype(np.float32)
 
 

@@ -60,13 +60,18 @@ class ClampKeyPoints(_OfObjects):
 
 
 class FilterObjects(_OfObjects):
-    """Leave out the objects that are too small, too thin or cut off too far, as they are after the steps so far.
+    """Drop objects that the earlier steps have left too small, too thin or too heavily cut.
 
     Args:
-        min_size: The least width and height of a box, in pixels.
-        min_area_ratio: The least share of its box that crops, tiles and other images may have left of an object.
-        max_aspect_ratio: The most that a box's long side may be over its short one.
-        crowds: Whether crowds stay.
+        min_size: The smallest width and height of a box, in pixels.
+        min_area_ratio: The smallest fraction of an object's box that must be left after crops, tiling and mixing.
+        max_aspect_ratio: The largest ratio of a box's long side to its short side. None sets no limit.
+        crowds: Whether to keep objects that are marked `iscrowd`.
+
+    Example:
+        ```python
+        augment = T.Compose([T.RandomCrop(256), T.FilterObjects(4, min_area_ratio=0.3, crowds=False)])
+        ```
     """
 
     _needs = "objects"
@@ -94,12 +99,14 @@ class FilterObjects(_OfObjects):
 
 
 class NormalizeAngles(_OfObjects):
-    """Describe each rotated box by one convention. It covers the same pixels. Put it after all geometric steps.
+    """Rewrite rotated boxes in one angle convention, without changing the pixels that they cover.
+
+    Put it after all geometric steps. Angles stay counter-clockwise.
 
     Args:
-        convention: With "le90" the width is the long side, and the angle is from -90 to before 90 degrees. "le135" is
-            the same from -45 to before 135. With "oc" the angle is above 0 and up to 90, and either side may be longer.
-            Angles stay counter-clockwise.
+        convention: With "le90", the width is the long side and the angle lies in [-90, 90) degrees. With "le135", the
+            width is the long side and the angle lies in [-45, 135). With "oc", the angle lies in (0, 90] and either
+            side may be the longer one.
     """
 
     _needs = "rotated boxes"

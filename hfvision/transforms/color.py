@@ -41,8 +41,19 @@ Amount = float | Sequence[float] | None
 class ColorJitter(Transform):
     """Change brightness, contrast, saturation and hue by random amounts, in random order.
 
-    The first three are factors: (min, max), or 1 plus and minus one number. `hue` is a share of the colour circle:
-    (min, max) within -0.5 to 0.5, or plus and minus one number.
+    A property whose argument is None stays as it is.
+
+    Args:
+        brightness: The range of the brightness factor as (min, max), or one number b for (1 - b, 1 + b).
+        contrast: The range of the contrast factor, given like `brightness`.
+        saturation: The range of the saturation factor, given like `brightness`.
+        hue: The range of the hue shift as (min, max), or one number h for (-h, h). The shift is a fraction of the
+            colour circle, from -0.5 to 0.5.
+
+    Example:
+        ```python
+        jittered = T.ColorJitter(brightness=0.4, hue=0.05)(image, rng=0)
+        ```
     """
 
     def __init__(
@@ -66,9 +77,16 @@ def _factors(amount: Amount, name: str) -> arguments.Range:
 
 
 class RandomPhotometricDistort(ColorJitter):
-    """SSD's colour changes. Each happens with probability `p`, and so does a shuffle of the channels.
+    """Apply SSD's random colour changes and channel shuffle.
 
-    Contrast comes before saturation and hue or after them, by a coin. The arguments are (min, max), as in ColorJitter.
+    Half the time contrast changes before saturation and hue, and otherwise after them.
+
+    Args:
+        brightness: The range of the brightness factor, as (min, max).
+        contrast: The range of the contrast factor, as (min, max).
+        saturation: The range of the saturation factor, as (min, max).
+        hue: The range of the hue shift, as (min, max) fractions of the colour circle.
+        p: The probability of each of the four changes, and of shuffling the channels.
     """
 
     def __init__(
@@ -92,7 +110,12 @@ class RandomPhotometricDistort(ColorJitter):
 
 
 class RandomGamma(Transform):
-    """Raise each value, on a scale of 0 to 1, to a random power within `gamma`, and multiply it by `gain`."""
+    """Raise each value, on a scale of 0 to 1, to a random power.
+
+    Args:
+        gamma: The range of the power, as (min, max). A power above 1 darkens the image.
+        gain: The factor that multiplies the result.
+    """
 
     def __init__(self, gamma: Sequence[float] = (0.8, 1.25), gain: float = 1.0) -> None:
         self.gamma = arguments.value_range(gamma, "gamma", lowest=0)
@@ -103,7 +126,11 @@ class RandomGamma(Transform):
 
 
 class Grayscale(Transform):
-    """Make the image grey, with one channel or three equal ones."""
+    """Convert the image to grey.
+
+    Args:
+        num_output_channels: 1 for a single channel, or 3 for three equal ones.
+    """
 
     def __init__(self, num_output_channels: Literal[1, 3] = 1) -> None:
         self.num_output_channels = one_of(num_output_channels, "num_output_channels", Literal[1, 3])
@@ -115,7 +142,11 @@ class Grayscale(Transform):
 
 
 class RandomGrayscale(Transform):
-    """Make the image grey with probability `p`. It keeps its channels."""
+    """Convert the image to grey at random, keeping its number of channels.
+
+    Args:
+        p: The probability of applying the transform.
+    """
 
     def __init__(self, p: float = 0.1) -> None:
         self.p = share(p, "p")
@@ -125,11 +156,12 @@ class RandomGrayscale(Transform):
 
 
 class RandomHSV(Transform):
-    """YOLO's colour change, in one pass.
+    """Apply YOLO's random change of hue, saturation and value, in one pass over the pixels.
 
     Args:
-        hue: It turns by up to this share of the colour circle, either way.
-        saturation, value: Each is multiplied by a factor within 1 plus and minus this.
+        hue: The largest hue shift in either direction, as a fraction of the colour circle.
+        saturation: Saturation is multiplied by a factor from 1 - `saturation` to 1 + `saturation`.
+        value: Value is multiplied by a factor from 1 - `value` to 1 + `value`.
     """
 
     def __init__(self, hue: float = 0.015, saturation: float = 0.7, value: float = 0.4) -> None:
@@ -156,7 +188,12 @@ class _Sometimes(Transform):
 
 
 class RandomSolarize(_Sometimes):
-    """With probability `p`, invert all values from `threshold` on, which is a level from 0 to 255."""
+    """Invert the bright values of the image, at random.
+
+    Args:
+        threshold: The lowest value that is inverted, from 0 to 255.
+        p: The probability of applying the transform.
+    """
 
     def __init__(self, threshold: float, p: float = 0.5) -> None:
         self.threshold = arguments.number(threshold, "threshold", 0, 256)
@@ -171,7 +208,12 @@ class RandomSolarize(_Sometimes):
 
 
 class RandomPosterize(_Sometimes):
-    """With probability `p`, keep only the highest `bits` of each value's eight."""
+    """Reduce the bit depth of each channel, at random.
+
+    Args:
+        bits: How many of the 8 bits to keep, starting with the highest.
+        p: The probability of applying the transform.
+    """
 
     def __init__(self, bits: int, p: float = 0.5) -> None:
         self.bits = int(arguments.number(at_least(0, bits, "bits"), "bits", 0, 8))
@@ -182,14 +224,22 @@ class RandomPosterize(_Sometimes):
 
 
 class RandomEqualize(_Sometimes):
-    """With probability `p`, flatten the histogram of each channel."""
+    """Equalise the histogram of each channel, at random.
+
+    Args:
+        p: The probability of applying the transform.
+    """
 
     def _operation(self) -> ColorOperation:
         return Equalize()
 
 
 class RandomAutocontrast(_Sometimes):
-    """With probability `p`, stretch each channel so that it reaches from 0 to 255."""
+    """Stretch each channel to the full range of 0 to 255, at random.
+
+    Args:
+        p: The probability of applying the transform.
+    """
 
     def _operation(self) -> ColorOperation:
         return Autocontrast()

@@ -72,10 +72,20 @@ class _Container(Transform):
 
 
 class Compose(_Container):
-    """Apply the steps in turn.
+    """Apply several steps, one after another.
 
-    With `fuse=False` every step is rendered before the next begins: slower and blurrier, and the reference that
-    fused results are tested against.
+    Args:
+        transforms: The steps. Each is a transform, or a function from item to item.
+        fuse: Whether consecutive steps share one resampling of the image. With False, the image is computed after every
+            step, which is slower and blurrier.
+
+    Example:
+        ```python
+        from hfvision import transforms as T
+
+        augment = T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ColorJitter(0.3)])
+        augment(image, rng=0).shape  # (224, 224, 3)
+        ```
     """
 
     def __init__(self, transforms: Iterable[TransformLike], *, fuse: bool = True) -> None:
@@ -101,14 +111,24 @@ class Compose(_Container):
 
 
 class _Chooser(_Container):
-    """Its steps do not all run, so one that changes the class of the items must not decide their class by chance."""
+    """Runs only some of its steps. Items are converted first, so that their class does not depend on the draw."""
 
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         return super()._apply(self._converted(item), context._after(lambda partner, _: self._converted(partner)))
 
 
 class RandomApply(_Chooser):
-    """Apply all the steps with probability `p`, or none."""
+    """Apply either all of the steps or none of them, at random.
+
+    Args:
+        transforms: The steps. Each is a transform, or a function from item to item.
+        p: The probability of applying the steps.
+
+    Example:
+        ```python
+        sometimes_blurred = T.RandomApply([T.GaussianBlur(5)], p=0.2)(image)
+        ```
+    """
 
     def __init__(self, transforms: Iterable[TransformLike], p: float = 0.5) -> None:
         super().__init__(transforms)
@@ -119,11 +139,20 @@ class RandomApply(_Chooser):
 
 
 class During(_Chooser):
-    """Apply `step` in the given epochs, and `otherwise`, if there is one, in all others.
+    """Apply a step only in some epochs.
+
+    Each sample carries its epoch, so the switch works with persistent workers, after resuming, and under `Trainer` and
+    Lightning. A WebDataset pipeline has no epochs, and raises an error.
 
     Args:
         epochs: A range or a list of epochs, counted from 0. `range(90)` stops the step when epoch 90 begins.
-        step, otherwise: A step, or a list of steps.
+        step: The step, or list of steps, for those epochs.
+        otherwise: The step, or list of steps, for all other epochs.
+
+    Example:
+        ```python
+        step = T.During(range(90), T.Mosaic(320), otherwise=T.Letterbox(640))
+        ```
     """
 
     def __init__(
@@ -154,7 +183,12 @@ class During(_Chooser):
 
 
 class RandomChoice(_Chooser):
-    """Apply one of the steps. `p` has their weights, which are equal by default."""
+    """Apply one of the steps, chosen at random.
+
+    Args:
+        transforms: The steps. Each is a transform, or a function from item to item.
+        p: One weight for each step. The weights are equal by default, and need not add up to 1.
+    """
 
     def __init__(self, transforms: Iterable[TransformLike], p: Sequence[float] | None = None) -> None:
         super().__init__(transforms)
@@ -164,13 +198,17 @@ class RandomChoice(_Chooser):
         self.p = tuple(weight / sum(weights) for weight in weights)
 
     def _chosen(self, context: Context) -> Iterable[Transform]:
-        # The draw of Generator.choice, which spends most of its time on checks.
+        # Gives the same result as Generator.choice, without its slow argument checks.
         ends = list(accumulate(self.p))
         return (self.transforms[bisect_right(ends, context.rng.random(), key=lambda end: end / ends[-1])],)
 
 
 class RandomOrder(_Container):
-    """Apply all the steps, in random order."""
+    """Apply all of the steps, in random order.
+
+    Args:
+        transforms: The steps. Each is a transform, or a function from item to item.
+    """
 
     def _chosen(self, context: Context) -> Iterable[Transform]:
         return [self.transforms[i] for i in context.rng.permutation(len(self.transforms))]

@@ -13,7 +13,7 @@ from hfvision.items.item import ImageWithMasks, Item
 from hfvision.items.objects import box_areas, objects_of, with_objects
 from hfvision.items.semantic import MaskTarget
 from hfvision.pipeline import arguments
-from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.arguments import Color, InterpolationLike
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.operations import apply_operations
 from hfvision.pipeline.transform import Choice, Geometric
@@ -39,7 +39,11 @@ def _one_of(count: int, uniforms: np.ndarray) -> np.ndarray:
 
 
 class CenterCrop(Geometric):
-    """Crop the middle. An image that is smaller than `size`, (height, width), is padded with black."""
+    """Crop the centre of the image. An image that is too small is padded with black.
+
+    Args:
+        size: The (height, width) of the result in pixels, or one number for a square.
+    """
 
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = arguments.size(size)
@@ -49,15 +53,26 @@ class CenterCrop(Geometric):
 
 
 class RandomCrop(Geometric):
-    """Crop `size`, (height, width), at a random place.
+    """Crop at a random position.
 
     Args:
-        padding, fill, padding_mode: Pad first, as `Pad` does.
-        pad_if_needed: Pad an image that is too small, on both sides by what it lacks. Otherwise that is an error.
-        cat_max_ratio: Below 1, try ten times for a crop of two or more classes, of which none has this share of the
-            labelled pixels; then take an eleventh as it comes. As in MMSegmentation, an image that is too small then
-            gives a smaller crop.
-        ignore_index: The value that does not count as a class for that; the target's own by default.
+        size: The (height, width) of the result in pixels, or one number for a square.
+        padding: The pixels to add before cropping, given as for `Pad`.
+        pad_if_needed: Whether to pad an image that is too small, on both sides by the missing amount. Otherwise such an
+            image raises an error.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
+            the image without and with its outer pixels.
+        cat_max_ratio: A value below 1 selects MMSegmentation's crop for semantic masks. It tries ten times to find a
+            crop with two or more classes, in which no class has this fraction of the labelled pixels, and then accepts
+            an eleventh crop unchecked. It reads only the mask. An image that is too small then gives a smaller crop,
+            which `PadToSize` can fill.
+        ignore_index: The mask value that `cat_max_ratio` does not count as a class. The default is the target's own.
+
+    Example:
+        ```python
+        T.RandomCrop((256, 320), pad_if_needed=True)(image).shape  # (256, 320, 3)
+        ```
     """
 
     def __init__(
@@ -134,9 +149,20 @@ def _pads(old: Size, new: Size, padding: Margins, if_needed: bool, fill: Fill, m
 
 
 class RandomResizedCrop(Geometric):
-    """Crop a random part and resize it to `size`.
+    """Crop a random part of the image and resize it.
 
-    The part has a share of the area within `scale`, and a width over height within `ratio`.
+    Args:
+        size: The (height, width) of the result in pixels, or one number for a square.
+        scale: The range of the crop's area, as (min, max) fractions of the image's area.
+        ratio: The range of the crop's width divided by its height, as (min, max).
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+
+    Example:
+        ```python
+        T.RandomResizedCrop(224, scale=(0.5, 1.0))(image).shape  # (224, 224, 3)
+        ```
     """
 
     def __init__(
@@ -144,7 +170,7 @@ class RandomResizedCrop(Geometric):
         size: int | Sequence[int],
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         antialias: bool = True,
     ) -> None:
         self.size = arguments.size(size)
@@ -172,17 +198,23 @@ class RandomResizedCrop(Geometric):
 def random_sides(
     canvas: Size, scale: arguments.Range, ratio: arguments.Range, rng: np.random.Generator
 ) -> tuple[int, int]:
-    """Of a rectangle with a share of the canvas's area within `scale`, and a first side over its second in `ratio`."""
+    """Draws a rectangle's two sides. `scale` bounds its fraction of the area, and `ratio` first over second side."""
     area = canvas[0] * canvas[1] * (scale[0] + (scale[1] - scale[0]) * rng.random())
     quotient = ratio[0] * (ratio[1] / ratio[0]) ** rng.random()
     return round(math.sqrt(area * quotient)), round(math.sqrt(area / quotient))
 
 
 class RandomIoUCrop(Geometric):
-    """SSD's crop. Only the objects whose centre is inside stay.
+    """Apply SSD's random crop, and drop the objects whose centre lies outside it.
 
-    One of `sampler_options` is drawn: the IoU that the crop must have with some object, or from 1 on no crop at all.
-    The crop's sides are shares of the image's, from `min_scale` to `max_scale`.
+    Args:
+        min_scale: The smallest side of the crop, as a fraction of the image's side.
+        max_scale: The largest side of the crop, as a fraction of the image's side.
+        min_aspect_ratio: The smallest width of the crop divided by its height.
+        max_aspect_ratio: The largest width of the crop divided by its height.
+        sampler_options: IoU thresholds, of which one is drawn. The crop must reach that IoU with at least one object,
+            and a threshold of 1 or more means no crop. The default is 0, 0.1, 0.3, 0.5, 0.7, 0.9 and 1.
+        trials: How many crops to try before drawing another threshold.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
-from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.arguments import Color, InterpolationLike
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.operations import reject_rotated_boxes
 from hfvision.pipeline.transform import Geometric
@@ -24,13 +24,23 @@ _INWARDS = np.array(((1, 1), (-1, 1), (-1, -1), (1, -1)))
 
 
 class RandomPerspective(Geometric):
-    """With probability `p`, move each corner inwards by up to `distortion_scale` of half the width and height."""
+    """Distort the perspective by moving each corner of the image inwards by a random amount.
+
+    Rotated boxes raise an error, because they would no longer be rectangles.
+
+    Args:
+        distortion_scale: The largest move of a corner, as a fraction of half the width and half the height.
+        p: The probability of applying the transform.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+    """
 
     def __init__(
         self,
         distortion_scale: float = 0.5,
         p: float = 0.5,
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         fill: Color = 0,
     ) -> None:
         self.distortion_scale = share(distortion_scale, "distortion_scale")
@@ -52,13 +62,23 @@ class RandomPerspective(Geometric):
 
 
 class ElasticTransform(Geometric):
-    """Move each pixel by smooth noise. `alpha` is its strength and `sigma` its smoothness: one number, or x and y."""
+    """Displace the pixels by a smooth random field.
+
+    Rotated boxes raise an error, because they would no longer be rectangles.
+
+    Args:
+        alpha: The strength of the displacement, on torchvision's scale: one number, or (x, y).
+        sigma: The standard deviation of the Gaussian that smooths the field, in pixels: one number, or (x, y).
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+    """
 
     def __init__(
         self,
         alpha: float | Sequence[float] = 50.0,
         sigma: float | Sequence[float] = 5.0,
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         fill: Color = 0,
     ) -> None:
         self.alpha = (arguments.numbers(alpha, "alpha", (1, 2)) * 2)[:2]

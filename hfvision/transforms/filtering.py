@@ -17,7 +17,12 @@ _ERASING_TRIES = 10
 
 
 class GaussianBlur(Transform):
-    """`kernel_size` is odd: one number, or along x and y. `sigma` is one number, or (min, max) of a random one."""
+    """Blur the image with a Gaussian kernel.
+
+    Args:
+        kernel_size: The odd size of the kernel in pixels: one number, or (x, y).
+        sigma: The standard deviation in pixels: one number, or (min, max) to draw it at random.
+    """
 
     def __init__(self, kernel_size: int | Sequence[int], sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
         sides = arguments.sides(kernel_size, "kernel_size")
@@ -32,9 +37,13 @@ class GaussianBlur(Transform):
 
 
 class RandomErasing(Transform):
-    """With probability `p`, paint over a rectangle with `value`: a grey level, an RGB colour, or "random" for noise.
+    """Paint over a random rectangle of the image. The target stays as it is.
 
-    It has a share of the area within `scale`, and a height over width within `ratio`. The target stays as it is.
+    Args:
+        p: The probability of applying the transform.
+        scale: The range of the rectangle's area, as (min, max) fractions of the image's area.
+        ratio: The range of the rectangle's height divided by its width, as (min, max).
+        value: A grey level or (red, green, blue) from 0 to 255, or "random" for uniform noise in that range.
     """
 
     def __init__(
@@ -61,7 +70,12 @@ class RandomErasing(Transform):
 
 
 class RandomAdjustSharpness(Transform):
-    """With probability `p`, blur the image (at a `sharpness_factor` of 0), leave it (1) or sharpen it (2)."""
+    """Sharpen or soften the image, at random.
+
+    Args:
+        sharpness_factor: 0 blurs the image, 1 leaves it unchanged and 2 sharpens it.
+        p: The probability of applying the transform.
+    """
 
     def __init__(self, sharpness_factor: float, p: float = 0.5) -> None:
         self.sharpness_factor = arguments.number(sharpness_factor, "sharpness_factor", lowest=0)
@@ -72,7 +86,12 @@ class RandomAdjustSharpness(Transform):
 
 
 class GaussianNoise(Transform):
-    """Add noise to each value, and clamp the sum. `mean` and `sigma` are on a scale of 0 to 1."""
+    """Add Gaussian noise to each value, and clamp the result.
+
+    Args:
+        mean: The mean of the noise, on a scale where white is 1.
+        sigma: The standard deviation of the noise, on the same scale.
+    """
 
     def __init__(self, mean: float = 0.0, sigma: float = 0.1) -> None:
         self.mean, self.sigma = arguments.number(mean, "mean", -1, 1), arguments.number(sigma, "sigma", 0, 1)
@@ -82,7 +101,11 @@ class GaussianNoise(Transform):
 
 
 class JPEG(Transform):
-    """Compress the image and decode it again. `quality` is from 1 to 100: one number, or (min, max) of a random one."""
+    """Add compression artefacts by encoding the image as a JPEG and decoding it again.
+
+    Args:
+        quality: The JPEG quality from 1 to 100: one number, or (min, max) to draw it at random.
+    """
 
     def __init__(self, quality: int | Sequence[int]) -> None:
         low, high = arguments.value_range((arguments.numbers(quality, "quality", (1, 2)) * 2)[:2], "quality", 1, 100)

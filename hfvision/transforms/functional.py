@@ -5,14 +5,15 @@ Each takes an item, a target alone or a bare image, and gives the same kind. On 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hfvision.items.item import Item
 from hfvision.items.tensors import to_numpy
 from hfvision.pipeline import arguments
-from hfvision.pipeline.arguments import Color, Sides
+from hfvision.pipeline.arguments import Color, InterpolationLike, Sides
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.functions import moves_pixels
 from hfvision.pipeline.operations import reject_rotated_boxes
@@ -60,6 +61,9 @@ __all__ = [
     "vflip",
 ]
 
+Subject = TypeVar("Subject")
+"""An item, a target, an (H, W, C) array or a Pillow image."""
+
 
 class _Fixed(Transform):
     def __init__(self, *operations: Operation) -> None:
@@ -89,73 +93,147 @@ class _Affine(RandomAffine):
 
 @moves_pixels
 def resize(
-    subject: Any,
+    subject: Subject,
     size: Sides | None,
-    interpolation: Any = "bilinear",
+    interpolation: InterpolationLike = "bilinear",
     max_size: int | None = None,
     antialias: bool = True,
-) -> Any:
-    """To (height, width), or by the short edge. With `size=None`, the long edge becomes `max_size`."""
+) -> Subject:
+    """Resize to a fixed size, or by the short or long edge.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        size: (height, width) in pixels, or one number for the short edge, which keeps the aspect ratio. With None, the
+            long edge becomes `max_size`.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        max_size: The limit on the long edge in pixels, when `size` is one number or None.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+
+    Example:
+        ```python
+        from hfvision.transforms import functional as F
+
+        F.resize(image, (240, 320)).shape  # (240, 320, 3)
+        ```
+    """
     return resizing.Resize(size, interpolation, max_size, antialias)(subject)
 
 
 @moves_pixels
-def crop(subject: Any, top: int, left: int, height: int, width: int) -> Any:
-    """In whole pixels from 0. What lies beyond the canvas is padded."""
+def crop(subject: Subject, top: int, left: int, height: int, width: int) -> Subject:
+    """Crop a rectangle. Any part of it that lies outside the image is padded with black.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        top: The rectangle's first row, counted from 0.
+        left: The rectangle's first column, counted from 0.
+        height: The rectangle's height in pixels.
+        width: The rectangle's width in pixels.
+    """
     return _Fixed(crop_to(_window(top, left, height, width)))(subject)
 
 
 @moves_pixels
-def center_crop(subject: Any, output_size: Sides) -> Any:
-    """To (height, width). What lacks is padded."""
+def center_crop(subject: Subject, output_size: Sides) -> Subject:
+    """Crop the centre. An image that is too small is padded with black.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        output_size: The (height, width) of the result in pixels, or one number for a square.
+    """
     return cropping.CenterCrop(output_size)(subject)
 
 
 @moves_pixels
 def resized_crop(
-    subject: Any,
+    subject: Subject,
     top: int,
     left: int,
     height: int,
     width: int,
     size: Sides,
-    interpolation: Any = "bilinear",
+    interpolation: InterpolationLike = "bilinear",
     antialias: bool = True,
-) -> Any:
-    """`crop`, then `resize`."""
+) -> Subject:
+    """Crop a rectangle and resize it.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        top: The rectangle's first row, counted from 0.
+        left: The rectangle's first column, counted from 0.
+        height: The rectangle's height in pixels.
+        width: The rectangle's width in pixels.
+        size: The (height, width) of the result in pixels, or one number for its short edge.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+    """
     cut = _Fixed(crop_to(_window(top, left, height, width)))
     return Compose([cut, resizing.Resize(size, interpolation, antialias=antialias)])(subject)
 
 
 @moves_pixels
-def pad(subject: Any, padding: Sides, fill: Color = 0, padding_mode: PaddingMode = "constant") -> Any:
-    """`padding` is one number, (left and right, top and bottom), or (left, top, right, bottom)."""
+def pad(subject: Subject, padding: Sides, fill: Color = 0, padding_mode: PaddingMode = "constant") -> Subject:
+    """Add a border around the image.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        padding: The border in pixels: one number, (left and right, top and bottom), or (left, top, right, bottom).
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
+            the image without and with its outer pixels.
+    """
     return Pad(padding, fill, padding_mode)(subject)
 
 
 @moves_pixels
 def pad_to_size(
-    subject: Any, size: Sides = 1, *, fill: Color = 0, padding_mode: PaddingMode = "constant", **options: Any
-) -> Any:
-    """With the options of PadToSize."""
+    subject: Subject, size: Sides = 1, *, fill: Color = 0, padding_mode: PaddingMode = "constant", **options: Any
+) -> Subject:
+    """Pad to a minimum size.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        size: The minimum (height, width) in pixels, or one number for a square.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
+            the image without and with its outer pixels.
+        **options: `position` and `multiple`, as for `PadToSize`.
+    """
     return PadToSize(size, fill=fill, padding_mode=padding_mode, **options)(subject)
 
 
 @moves_pixels
-def letterbox(subject: Any, size: Sides, *, fill: Color = 114, **options: Any) -> Any:
-    """With the options of Letterbox."""
+def letterbox(subject: Subject, size: Sides, *, fill: Color = 114, **options: Any) -> Subject:
+    """Resize to fit a canvas without changing the aspect ratio, and pad the rest.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        size: The (height, width) of the result in pixels, or one number for a square.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        **options: `position`, `enlarge`, `interpolation` and `antialias`, as for `Letterbox`.
+    """
     return Letterbox(size, fill=fill, **options)(subject)
 
 
 @moves_pixels
-def hflip(subject: Any) -> Any:
-    """Mirror left and right."""
+def hflip(subject: Subject) -> Subject:
+    """Mirror from left to right. `horizontal_flip` is another name for it.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+    """
     return RandomHorizontalFlip(1)(subject)
 
 
 @moves_pixels
-def vflip(subject: Any) -> Any:
-    """Mirror top and bottom."""
+def vflip(subject: Subject) -> Subject:
+    """Mirror from top to bottom. `vertical_flip` is another name for it.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+    """
     return RandomVerticalFlip(1)(subject)
 
 
@@ -164,33 +242,66 @@ horizontal_flip, vertical_flip = hflip, vflip
 
 @moves_pixels
 def rotate(
-    subject: Any,
+    subject: Subject,
     angle: float,
-    interpolation: Any = "bilinear",
+    interpolation: InterpolationLike = "bilinear",
     expand: bool = False,
     center: Sequence[float] | None = None,
     fill: Color = 0,
     *,
     rotated_boxes: bool = False,
-) -> Any:
-    """`angle` is in degrees, counter-clockwise."""
+) -> Subject:
+    """Rotate by an angle.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        angle: The angle in degrees, counter-clockwise.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        expand: Whether to enlarge the canvas so that nothing is cut off.
+        center: The centre of rotation as (x, y), in pixels. The default is the middle of the image.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        rotated_boxes: Whether boxes rotate with the image, which turns an `ImageWithBoxes` into an
+            `ImageWithRotatedBoxes`. Otherwise they stay upright and enclose their object.
+
+    Example:
+        ```python
+        from hfvision.transforms import functional as F
+
+        rotated = F.rotate(image, 30, expand=True, fill=114)
+        ```
+    """
     return RandomRotation((angle, angle), interpolation, expand, center, fill, rotated_boxes=rotated_boxes)(subject)
 
 
 @moves_pixels
 def affine(
-    subject: Any,
+    subject: Subject,
     angle: float = 0,
     translate: Sequence[float] = (0, 0),
     scale: float = 1,
     shear: float | Sequence[float] = 0,
-    interpolation: Any = "bilinear",
+    interpolation: InterpolationLike = "bilinear",
     fill: Color = 0,
     center: Sequence[float] | None = None,
     *,
     rotated_boxes: bool = False,
-) -> Any:
-    """`angle` is in degrees, clockwise. `translate` is x, y in pixels; `shear` is in degrees along x, or x and y."""
+) -> Subject:
+    """Shear, scale, rotate and then shift. The canvas keeps its size.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        angle: The angle in degrees, clockwise.
+        translate: The shift as (x, y), in pixels.
+        scale: The scale factor.
+        shear: The shear in degrees: one number for x, or (x, y).
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        center: The centre of rotation as (x, y), in pixels. The default is the middle of the image.
+        rotated_boxes: Whether boxes rotate with the image, which turns an `ImageWithBoxes` into an
+            `ImageWithRotatedBoxes`. Otherwise they stay upright and enclose their object.
+    """
     (degrees,), (x, y) = arguments.numbers(angle, "angle", (1,)), arguments.numbers(translate, "translate", (2,))
     shears = (*arguments.numbers(shear, "shear", (1, 2)), 0.0)
     draw = AffineDraw(degrees, (x, y), scale, (shears[0], shears[1]))
@@ -199,9 +310,22 @@ def affine(
 
 @moves_pixels
 def perspective(
-    subject: Any, startpoints: Any, endpoints: Any, interpolation: Any = "bilinear", fill: Color = 0
-) -> Any:
-    """Take four x, y points to four others."""
+    subject: Subject,
+    startpoints: ArrayLike,
+    endpoints: ArrayLike,
+    interpolation: InterpolationLike = "bilinear",
+    fill: Color = 0,
+) -> Subject:
+    """Apply the perspective map that takes four points to four others. Rotated boxes raise an error.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        startpoints: (4, 2) x, y points in the input, in pixels.
+        endpoints: (4, 2) x, y points at which they land.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+    """
     starts, ends = to_numpy(startpoints), to_numpy(endpoints)
     sampling = arguments.interpolation(interpolation), arguments.fill(fill)
 
@@ -217,8 +341,19 @@ def perspective(
 
 
 @moves_pixels
-def elastic(subject: Any, displacement: Any, interpolation: Any = "bilinear", fill: Color = 0) -> Any:
-    """`displacement` is (1, H, W, 2) x, y: where each pixel comes from, in units of half the width and height."""
+def elastic(
+    subject: Subject, displacement: ArrayLike, interpolation: InterpolationLike = "bilinear", fill: Color = 0
+) -> Subject:
+    """Displace the pixels by a given field. Rotated boxes raise an error.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        displacement: A (1, H, W, 2) or (H, W, 2) array or tensor. It holds the x, y offset from each pixel to its
+            source, in units of half the width and half the height.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+    """
     field = to_numpy(displacement)
     sampling = arguments.interpolation(interpolation), arguments.fill(fill)
 
@@ -231,46 +366,92 @@ def elastic(subject: Any, displacement: Any, interpolation: Any = "bilinear", fi
     return _Nonlinear("elastic", make)(subject)
 
 
-def adjust_brightness(subject: Any, brightness_factor: float) -> Any:
-    """A factor of 0 gives black, and 1 changes nothing."""
+def adjust_brightness(subject: Subject, brightness_factor: float) -> Subject:
+    """Scale the brightness.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        brightness_factor: 0 gives black, 1 changes nothing and 2 doubles each value.
+    """
     return color.ColorJitter(brightness=(brightness_factor,) * 2)(subject)
 
 
-def adjust_contrast(subject: Any, contrast_factor: float) -> Any:
-    """A factor of 0 gives the mean grey, and 1 changes nothing."""
+def adjust_contrast(subject: Subject, contrast_factor: float) -> Subject:
+    """Scale the contrast.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        contrast_factor: 0 gives the image's mean grey, 1 changes nothing and 2 doubles the contrast.
+    """
     return color.ColorJitter(contrast=(contrast_factor,) * 2)(subject)
 
 
-def adjust_saturation(subject: Any, saturation_factor: float) -> Any:
-    """A factor of 0 takes all colour out, and 1 changes nothing."""
+def adjust_saturation(subject: Subject, saturation_factor: float) -> Subject:
+    """Scale the saturation.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        saturation_factor: 0 gives a grey image, 1 changes nothing and 2 doubles the saturation.
+    """
     return color.ColorJitter(saturation=(saturation_factor,) * 2)(subject)
 
 
-def adjust_hue(subject: Any, hue_factor: float) -> Any:
-    """By a share of the colour circle, from -0.5 to 0.5."""
+def adjust_hue(subject: Subject, hue_factor: float) -> Subject:
+    """Shift the hue.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        hue_factor: The shift as a fraction of the colour circle, from -0.5 to 0.5.
+    """
     return color.ColorJitter(hue=(hue_factor,) * 2)(subject)
 
 
-def adjust_gamma(subject: Any, gamma: float, gain: float = 1) -> Any:
-    """Raise each value, on a scale of 0 to 1, to the power `gamma`, and multiply it by `gain`."""
+def adjust_gamma(subject: Subject, gamma: float, gain: float = 1) -> Subject:
+    """Raise each value, on a scale of 0 to 1, to a power.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        gamma: The power. A power above 1 darkens the image.
+        gain: The factor that multiplies the result.
+    """
     return color.RandomGamma((gamma, gamma), gain)(subject)
 
 
-def rgb_to_grayscale(subject: Any, num_output_channels: Literal[1, 3] = 1) -> Any:
-    """With one channel, or three equal ones."""
+def rgb_to_grayscale(subject: Subject, num_output_channels: Literal[1, 3] = 1) -> Subject:
+    """Convert the image to grey.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        num_output_channels: 1 for a single channel, or 3 for three equal ones.
+    """
     return color.Grayscale(num_output_channels)(subject)
 
 
-def gaussian_blur(subject: Any, kernel_size: Sides, sigma: float | Sequence[float] | None = None) -> Any:
-    """Both are one number, or along x and y. By default `sigma` follows from the kernel's size."""
+def gaussian_blur(subject: Subject, kernel_size: Sides, sigma: float | Sequence[float] | None = None) -> Subject:
+    """Blur the image with a Gaussian kernel.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        kernel_size: The odd size of the kernel in pixels: one number, or (x, y).
+        sigma: The standard deviation in pixels: one number, or (x, y). The default is 0.15 * `kernel_size` + 0.35.
+    """
     kernel = filtering.GaussianBlur(kernel_size).kernel_size
     sigmas = arguments.numbers([0.15 * side + 0.35 for side in kernel] if sigma is None else sigma, "sigma", (1, 2))
     arguments.positive_range((min(sigmas), max(sigmas)), "sigma")
     return _Fixed(Blur(kernel, (sigmas[0], sigmas[-1])))(subject)
 
 
-def erase(subject: Any, i: int, j: int, h: int, w: int, v: Color = 0) -> Any:
-    """Paint the `h` rows from `i` and the `w` columns from `j` with a grey level or an RGB colour."""
+def erase(subject: Subject, i: int, j: int, h: int, w: int, v: Color = 0) -> Subject:
+    """Paint over a rectangle of the image. The target stays as it is.
+
+    Args:
+        subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
+        i: The rectangle's first row, counted from 0.
+        j: The rectangle's first column, counted from 0.
+        h: The rectangle's height in pixels.
+        w: The rectangle's width in pixels.
+        v: A grey level or (red, green, blue), from 0 to 255.
+    """
     return _Fixed(Erase(_window(i, j, h, w), arguments.fill(v, "v")))(subject)
 
 

@@ -84,14 +84,22 @@ class _Mixing(Geometric):
 
 
 class Mosaic(_Mixing):
-    """Fit four images into `size`, and lay them around a random centre on a canvas of twice that.
+    """Arrange the image and three other samples of the stream around a random centre.
 
-    Follow it with a warp and a crop, as `recipes.yolo` does: only what they leave is rendered.
+    Each image is fitted into `size`, and the canvas is twice as high and wide. Follow it with a warp and a crop, as
+    `recipes.yolo` does: only the pixels that they keep are computed.
 
     Args:
-        size: One side, or (height, width).
-        center_range: Where the centre may lie, as shares of the canvas's sides.
-        fill: The grey level or RGB colour where no image is.
+        size: The (height, width) in pixels that each image is fitted into, or one number for a square.
+        center_range: The range of the centre's position, as (min, max) fractions of the canvas's sides.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train").shuffle(seed=0).map(T.Mosaic(320))
+        item = next(iter(stream))
+        item.size, item.extras["mixed_with"]  # (640, 640), and the keys of the other three
+        ```
     """
 
     def __init__(
@@ -124,10 +132,14 @@ class _Blending(_Mixing):
 
 
 class MixUp(_Blending):
-    """With probability `p`, blend the image with a partner's. Its own share is drawn from Beta(`alpha`, `alpha`).
+    """Blend the image with another sample of the stream.
 
-    Labels and values are blended too. The objects of both stay, and a semantic mask is that of the stronger image. A
-    partner of another size is scaled to cover the image, and cropped.
+    Labels and regression values are blended too. The objects of both images stay, and a semantic mask comes from the
+    image with the larger weight. If the other image has another size, it is scaled to cover this one and cropped.
+
+    Args:
+        alpha: The image's own weight is drawn from Beta(`alpha`, `alpha`).
+        p: The probability of applying the transform.
     """
 
     def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
@@ -139,10 +151,14 @@ class MixUp(_Blending):
 
 
 class CutMix(_Blending):
-    """With probability `p`, show a partner in a random rectangle, whose share is drawn from Beta(`alpha`, `alpha`).
+    """Replace a random rectangle of the image with that part of another sample of the stream.
 
-    Labels and values are blended by the areas that show. Objects are cut at the rectangle. A partner of another size
-    is scaled to cover the image, and cropped.
+    Labels and regression values are blended by the visible areas. Objects are cut at the rectangle's edge. If the other
+    image has another size, it is scaled to cover this one and cropped.
+
+    Args:
+        alpha: The rectangle's fraction of the area is drawn from Beta(`alpha`, `alpha`).
+        p: The probability of applying the transform.
     """
 
     def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
@@ -160,13 +176,16 @@ class CutMix(_Blending):
 
 
 class CopyPaste(_Mixing):
-    """With probability `p`, paste objects of a partner along their masks, at the places that they have there.
+    """Paste objects from another sample of the stream, cut out along their masks.
 
-    They hide what they cover: masks and boxes shrink, keypoints become hidden, and objects that are covered go. A
-    partner of another size is scaled to cover the image, and cropped.
+    The objects keep their positions and hide what they cover: masks and boxes shrink, covered keypoints become hidden,
+    and fully covered objects are dropped. If the other image has another size, it is scaled to cover this one and
+    cropped.
 
     Args:
-        object_share: The chance of each object but crowds to be pasted. At least one is, if there is any.
+        p: The probability of applying the transform.
+        object_share: The probability that each object is pasted. At least one is pasted, if there is any. Crowds never
+            are.
     """
 
     def __init__(self, p: float = 1.0, *, object_share: float = 0.5) -> None:

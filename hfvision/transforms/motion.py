@@ -1,4 +1,8 @@
-"""Moves a target as another library's transform has moved the image, by probes that went through it too."""
+"""Moves a target to follow another library's transform.
+
+Probes, which are a grid of coordinates and some points, go through that transform with the image, and show where the
+pixels went.
+"""
 
 from typing import Any
 
@@ -21,7 +25,7 @@ _LIFT = 1000
 
 
 def probes(item: Item[Any], always_sources: bool = False) -> dict[str, np.ndarray]:
-    """As far as the target needs them: `sources`, (3, H, W) int32, and `points`, (P, 2) float32 x, y.
+    """The probes that the target needs: `sources`, (3, H, W) int32, and `points`, (P, 2) float32 x, y.
 
     `sources` is one plane of coordinates for all masks. It has three channels, since those take an RGB fill.
     """
@@ -41,7 +45,7 @@ def probes(item: Item[Any], always_sources: bool = False) -> dict[str, np.ndarra
 class Motion:
     """What a transform did to the `probes`.
 
-    `received` has those, and of the objects that stay their `boxes` and, as `labels`, their former positions.
+    `received` holds the transformed probes, the surviving `boxes`, and their former indices as `labels`.
     """
 
     def __init__(self, received: dict[str, Any], old_size: Size, size: Size) -> None:
@@ -70,7 +74,7 @@ class Motion:
         )
 
     def _next(self, old: np.ndarray) -> np.ndarray:
-        """The moved points that follow, in the shape of the old ones."""
+        """Takes the next moved points off the queue, in the shape of `old`."""
         moved, self._points = np.split(self._points, [old.size // 2])
         return moved.reshape(old.shape)
 
@@ -88,7 +92,7 @@ class Motion:
             keypoints, points = objects.keypoints.copy(), self._next(objects.keypoints[..., :2])
             # Libraries turn a point as a pixel's corner, so one on the edge may end up just beyond it.
             inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
-            # One that a crop has taken may lie on the padding that came after.
+            # A keypoint that was cropped away may land on later padding, where it must stay invisible.
             is_shown = cv2.dilate((self._sources[0] == 0).view(np.uint8), np.ones((5, 5), np.uint8))
             columns, rows = np.moveaxis(np.nan_to_num(points).round().clip(0, last).astype(np.intp), 2, 0)
             inside &= is_shown[rows, columns, None] > 0

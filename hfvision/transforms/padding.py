@@ -7,7 +7,7 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
-from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.arguments import Color, InterpolationLike
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
@@ -22,7 +22,14 @@ Position = Literal["top_left", "center", "random"]
 
 
 class Pad(Geometric):
-    """`padding` is one number, (left and right, top and bottom), or (left, top, right, bottom)."""
+    """Add a border around the image.
+
+    Args:
+        padding: The border in pixels: one number, (left and right, top and bottom), or (left, top, right, bottom).
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
+            the image without and with its outer pixels.
+    """
 
     def __init__(self, padding: int | Sequence[int], fill: Color = 0, padding_mode: PaddingMode = "constant") -> None:
         self.padding = arguments.padding(padding)
@@ -34,7 +41,16 @@ class Pad(Geometric):
 
 
 class PadToSize(Geometric):
-    """Pad to at least `size`, (height, width), and on to a multiple of `multiple`. `position` is the image's."""
+    """Pad the image to a minimum size, and then up to a multiple.
+
+    Args:
+        size: The minimum (height, width) in pixels, or one number for a square.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
+            the image without and with its outer pixels.
+        position: Where the image lies on the new canvas: "top_left", "center" or "random".
+        multiple: The height and width are rounded up to a multiple of this number.
+    """
 
     def __init__(
         self,
@@ -60,7 +76,22 @@ class PadToSize(Geometric):
 
 
 class Letterbox(Geometric):
-    """Fit the image into `size`, (height, width), keeping its shape, and pad the rest."""
+    """Resize the image to fit a canvas without changing its aspect ratio, and pad the rest.
+
+    Args:
+        size: The (height, width) of the result in pixels, or one number for a square.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        position: Where the image lies on the new canvas: "top_left", "center" or "random".
+        enlarge: Whether an image that is smaller than the canvas is scaled up.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+
+    Example:
+        ```python
+        T.Letterbox(640)(image).shape  # (640, 640, 3)
+        ```
+    """
 
     def __init__(
         self,
@@ -69,7 +100,7 @@ class Letterbox(Geometric):
         fill: Color = 114,
         position: Position = "center",
         enlarge: bool = True,
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         antialias: bool = True,
     ) -> None:
         self.size = arguments.size(size)
@@ -89,7 +120,13 @@ class Letterbox(Geometric):
 
 
 class RandomZoomOut(Geometric):
-    """With probability `p`, put the image anywhere on a canvas whose sides are larger by a factor in `side_range`."""
+    """Place the image at a random position on a larger canvas.
+
+    Args:
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        side_range: The range of the factor by which the canvas's sides grow, as (min, max), from 1 up.
+        p: The probability of applying the transform.
+    """
 
     def __init__(self, fill: Color = 0, side_range: Sequence[float] = (1.0, 4.0), p: float = 0.5) -> None:
         self.fill = arguments.fill(fill)

@@ -21,10 +21,21 @@ _GEOMETRIC = re.compile(r"\w*(Flip|Rotat|Affine|Perspective|Elastic|Crop|Resize|
 
 
 class FromPIL(Transform):
-    """A function from a Pillow image to a Pillow image as a step, such as one of timm's. It is not fused.
+    """Run a function of Pillow images, such as one of timm's, as a step. It is not fused.
 
-    The global generators of Python, NumPy and torch are seeded for each sample while it runs. The target stays as it
-    is, so the function may move pixels only where the target has no places in the image.
+    The global generators of Python, NumPy and torch are seeded for each sample while the function runs. The target
+    cannot follow the pixels. If the target has geometry, a function therefore raises an error when it changes the size
+    or when its name says that it moves pixels, as "RandomFlip" does.
+
+    Args:
+        function: A function that takes a Pillow image and returns one.
+
+    Example:
+        ```python
+        import PIL.ImageOps
+
+        inverted = T.FromPIL(PIL.ImageOps.invert)(image)
+        ```
     """
 
     def __init__(self, function: Callable[[PIL.Image.Image], PIL.Image.Image]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
-from hfvision.pipeline.arguments import Color
+from hfvision.pipeline.arguments import Color, InterpolationLike
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
@@ -79,7 +79,7 @@ _STEPS: dict[str, list[_Step]] = {
 
 
 class _Policy(Geometric):
-    def __init__(self, num_magnitude_bins: int, interpolation: Any, fill: Color) -> None:
+    def __init__(self, num_magnitude_bins: int, interpolation: InterpolationLike, fill: Color) -> None:
         self.num_magnitude_bins = at_least(2, num_magnitude_bins, "num_magnitude_bins")
         self.interpolation, self.fill = arguments.interpolation(interpolation), arguments.fill(fill)
 
@@ -93,14 +93,20 @@ class _Policy(Geometric):
 
 
 class RandAugment(_Policy):
-    """Apply `num_ops` steps of one strength, each drawn from shears, shifts, a turn and changes of colour.
+    """Apply several operations of one strength, drawn from shears, shifts, a rotation and colour changes.
+
+    Unlike torchvision's, it moves boxes, masks and keypoints with the image.
 
     Args:
+        num_ops: How many operations to draw.
         magnitude: The strength, from 0 to `num_magnitude_bins` - 1.
-        num_magnitude_bins: 31 by default, and 11 for timm's policy.
-        fill: The grey level or RGB colour of new pixels.
-        magnitude_std: The deviation of Gaussian noise on the magnitude of each step.
-        policy: "timm" has the steps of timm's "inc1", and passes over each with probability 0.5.
+        num_magnitude_bins: The number of strength levels. The default is 31, or 11 with timm's policy.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        magnitude_std: The standard deviation of Gaussian noise that is added to each operation's magnitude.
+        policy: "torchvision" draws from torchvision's operations. "timm" draws from those of timm's "inc1", and skips
+            each drawn operation with probability 0.5.
     """
 
     def __init__(
@@ -108,7 +114,7 @@ class RandAugment(_Policy):
         num_ops: int = 2,
         magnitude: float = 9,
         num_magnitude_bins: int | None = None,
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         fill: Color = 0,
         *,
         magnitude_std: float = 0.0,
@@ -129,9 +135,20 @@ class RandAugment(_Policy):
 
 
 class TrivialAugmentWide(_Policy):
-    """Apply one of RandAugment's steps, with a random strength from a wider range."""
+    """Apply one of RandAugment's operations, with a random strength from a wider range.
 
-    def __init__(self, num_magnitude_bins: int = 31, interpolation: Any = "bilinear", fill: Color = 0) -> None:
+    Unlike torchvision's, it moves boxes, masks and keypoints with the image.
+
+    Args:
+        num_magnitude_bins: The number of strength levels to draw from.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+    """
+
+    def __init__(
+        self, num_magnitude_bins: int = 31, interpolation: InterpolationLike = "bilinear", fill: Color = 0
+    ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill)
 
     def plan(self, item: Item[Any], context: Context) -> list[Operation]:

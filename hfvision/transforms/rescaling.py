@@ -15,12 +15,14 @@ __all__ = ["Rescale"]
 
 
 class Rescale(Transform):
-    """Take the values from `low` to `high` to the range 0 to 1. No-data and NaN become 0.
+    """Map pixel values from `low` to `high` linearly onto 0 to 1. No-data and NaN become 0.
 
     Args:
-        low, high: In the image's own units: one number, or one for each band.
-        clip: Whether values beyond them become 0 and 1.
-        dtype: "uint8" gives 0 to 255. With one or three bands that is a photo, which the colour steps take.
+        low: The value that becomes 0, in the image's own units: one number, or one for each band.
+        high: The value that becomes 1, given like `low`.
+        clip: Whether values outside the range become 0 and 1.
+        dtype: The type of the result. "uint8" gives 0 to 255; with one or three bands, the colour transforms accept
+            that result.
     """
 
     def __init__(

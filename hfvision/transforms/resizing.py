@@ -7,6 +7,7 @@ import numpy as np
 
 from hfvision.items.item import Item
 from hfvision.pipeline import arguments
+from hfvision.pipeline.arguments import InterpolationLike
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.transform import Geometric
 from hfvision.render import geometry
@@ -18,7 +19,7 @@ __all__ = ["RandomResize", "RandomShortestSize", "Resize", "ScaleJitter"]
 
 
 class _Resizing(Geometric):
-    def __init__(self, interpolation: Any, antialias: bool) -> None:
+    def __init__(self, interpolation: InterpolationLike, antialias: bool) -> None:
         self.interpolation = arguments.interpolation(interpolation)
         self.antialias = antialias
 
@@ -30,15 +31,28 @@ class _Resizing(Geometric):
 
 
 class Resize(_Resizing):
-    """Resize to (height, width), or so that the short edge has one given length.
+    """Resize the image to a fixed size, or by its short or long edge.
 
-    `max_size` limits the long edge in the second case. With `size=None` the long edge becomes `max_size`.
+    Args:
+        size: (height, width) in pixels, or one number for the short edge, which keeps the aspect ratio. With None, the
+            long edge becomes `max_size`.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        max_size: The limit on the long edge in pixels, when `size` is one number or None.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+
+    Example:
+        ```python
+        T.Resize((240, 320))(image)  # exactly 240 by 320
+        T.Resize(800, max_size=1333)(image)  # a short edge of 800, unless the long one would pass 1333
+        T.Resize(None, max_size=640)(image)  # a long edge of 640
+        ```
     """
 
     def __init__(
         self,
         size: int | Sequence[int] | None,
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         max_size: int | None = None,
         antialias: bool = True,
     ) -> None:
@@ -57,9 +71,19 @@ class Resize(_Resizing):
 
 
 class RandomResize(_Resizing):
-    """Resize so that the short edge has a random length from `min_size` up to, but without, `max_size`."""
+    """Resize the image so that its short edge has a random length.
 
-    def __init__(self, min_size: int, max_size: int, interpolation: Any = "bilinear", antialias: bool = True) -> None:
+    Args:
+        min_size: The smallest length of the short edge, in pixels.
+        max_size: The exclusive upper bound on the short edge, in pixels.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+    """
+
+    def __init__(
+        self, min_size: int, max_size: int, interpolation: InterpolationLike = "bilinear", antialias: bool = True
+    ) -> None:
         self.min_size, self.max_size = arguments.sides((min_size, max_size), "(min_size, max_size)")
         super().__init__(interpolation, antialias)
         if min_size >= max_size:
@@ -70,13 +94,21 @@ class RandomResize(_Resizing):
 
 
 class RandomShortestSize(_Resizing):
-    """Resize so that the short edge has one of the lengths in `min_size`, and the long one at most `max_size`."""
+    """Resize the image so that its short edge has one of several lengths.
+
+    Args:
+        min_size: The length of the short edge in pixels, or the lengths to draw from.
+        max_size: The limit on the long edge, in pixels.
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+    """
 
     def __init__(
         self,
         min_size: int | Sequence[int],
         max_size: int | None = None,
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         antialias: bool = True,
     ) -> None:
         lengths = min_size if isinstance(min_size, Sequence) and min_size else [min_size]
@@ -89,13 +121,21 @@ class RandomShortestSize(_Resizing):
 
 
 class ScaleJitter(_Resizing):
-    """Fit the image into `target_size`, (height, width), then scale it by a random factor within `scale_range`."""
+    """Fit the image into a size, keeping its aspect ratio, and then scale it by a random factor.
+
+    Args:
+        target_size: (height, width) in pixels, or one number for a square. torchvision takes (width, height) here.
+        scale_range: The range of the factor, as (min, max).
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+    """
 
     def __init__(
         self,
         target_size: int | Sequence[int],
         scale_range: Sequence[float] = (0.1, 2.0),
-        interpolation: Any = "bilinear",
+        interpolation: InterpolationLike = "bilinear",
         antialias: bool = True,
     ) -> None:
         self.target_size = arguments.size(target_size)

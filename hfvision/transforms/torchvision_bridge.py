@@ -1,7 +1,7 @@
 """A torchvision v2 transform as a step."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hfvision.errors import warn
 from hfvision.items.item import Item, Label
@@ -15,21 +15,39 @@ from hfvision.pipeline.tv_tensors import pixels_of, to_tv_tensors
 from hfvision.targets.table import sample_kind
 from hfvision.transforms.motion import Motion, probes
 
+if TYPE_CHECKING:
+    from torchvision.transforms import v2
+
 __all__ = ["FromTorchvision"]
 
 _STILL_MODULES = ("_color", "_misc", "_augment", "_container", "_meta", "_type_conversion")
 
 
 class FromTorchvision(Transform):
-    """A torchvision v2 transform as a step. It is not fused, and its draws are seeded as ours are.
+    """Run a torchvision v2 transform as a step, seeded for each sample and not fused.
 
-    New pixels of a semantic mask get the ignore index, boxes are fitted to turned or cut masks, vanished objects are
-    dropped, keypoints off the canvas get visibility 0, and a mirror swaps left and right.
+    Targets follow hfvision's rules: new pixels of a semantic mask get the ignore index, boxes are fitted to rotated or
+    cut masks, vanished objects are dropped, keypoints off the canvas get visibility 0, and a mirror swaps left and
+    right keypoints.
+
+    torchvision still decides where a mask is sampled and where a keypoint lands, which differs from hfvision by up to
+    half a source pixel, and which labels its edge padding mirrors.
+
+    Args:
+        transform: A transform from `torchvision.transforms.v2`. It must keep the image's dtype, so leave out `ToDtype`
+            and `Normalize`.
+
+    Example:
+        ```python
+        from torchvision.transforms import v2
+
+        inverted = T.FromTorchvision(v2.RandomInvert(p=0.5))(image, rng=0)
+        ```
     """
 
     _image_only = False
 
-    def __init__(self, transform: Any) -> None:
+    def __init__(self, transform: "v2.Transform") -> None:
         from torchvision.transforms import v2
 
         if not isinstance(transform, v2.Transform):
@@ -48,7 +66,7 @@ class FromTorchvision(Transform):
         return steps
 
     def _geometric_name(self) -> str | None:
-        """One of a kind that is not known to leave pixels in place counts too."""
+        """A transform counts as geometric unless it is known to leave pixels in place."""
         for step in self._parts():
             library, _, module = type(step).__module__.rpartition(".")
             if library != "torchvision.transforms.v2" or module not in _STILL_MODULES:
@@ -63,7 +81,7 @@ class FromTorchvision(Transform):
         return any(isinstance(step, policies) for step in self._parts())
 
     def _without_rasters(self, label: Label, is_resized: bool) -> Label:
-        """Those that a step for the image alone does not move. In the hook for the image, the target stays as it is."""
+        """Drops the rasters that an image-only policy cannot move. The image hook keeps them if the size stays."""
         rasters = label.extras.rasters()
         if not rasters or (self._image_only and not is_resized):
             return label
@@ -102,7 +120,7 @@ class FromTorchvision(Transform):
 
 
 def _send(item: Item[Any], moving: bool, sends_objects: bool) -> tuple[Any, dict[str, Any]]:
-    """Labels go as positions, to learn which objects stay."""
+    """The inputs for torchvision. Each object's index stands in for its label, to show which objects survive."""
     import torch
     from torchvision import tv_tensors
 
@@ -116,7 +134,7 @@ def _send(item: Item[Any], moving: bool, sends_objects: bool) -> tuple[Any, dict
         return image, sent
     found = probes(item)
     if "sources" in found:
-        # A first axis that is not as long as the labels is never filtered with them.
+        # torchvision filters masks along with the labels if their lengths match, so make the lengths differ.
         copies = 2 if objects is not None and len(objects) == 1 else 1
         sent["sources"] = tv_tensors.Mask(found["sources"][None].repeat(copies, axis=0))
     if "points" in found:
