@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from hfvision.errors import DataError
 from hfvision.window import Size, Window
@@ -21,6 +20,8 @@ def _check_size(size: Size) -> None:
 
 def compress(runs: Sequence[int], size: Size) -> str:
     """Run lengths as COCO's string."""
+    from pycocotools import mask as coco_mask
+
     _check_size(size)
     # pycocotools allots six bytes a run, which very long runs overflow. Added runs that take one byte make room.
     padded = list(runs)
@@ -51,12 +52,16 @@ def expand(counts: str | bytes) -> np.ndarray:
 
 def ring_runs(ring: np.ndarray, size: Size) -> np.ndarray:
     """The run lengths of one (K, 2) ring of x, y points, K >= 3, exactly as pycocotools fills it."""
+    from pycocotools import mask as coco_mask
+
     _check_size(size)
     return expand(coco_mask.frPyObjects([ring.ravel()], *size)[0]["counts"])
 
 
 def filled(rings: Sequence[np.ndarray], size: Size) -> np.ndarray:
     """The (H, W) uint8 union of (K, 2) rings."""
+    from pycocotools import mask as coco_mask
+
     from hfvision.codecs.rle_kernels import decoded
 
     codes = coco_mask.frPyObjects([ring.ravel() for ring in rings], *size)

@@ -3,9 +3,7 @@
 import contextlib
 import io
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
-
-from pycocotools.coco import COCO
+from typing import TYPE_CHECKING, Any
 
 from hfvision.errors import DataError
 from hfvision.evaluation import coco_fields
@@ -16,10 +14,13 @@ from hfvision.pipeline.history import source_size
 from hfvision.streaming.stream import Stream, epochs_of
 from hfvision.targets.table import task_kind
 
+if TYPE_CHECKING:
+    from pycocotools.coco import COCO
+
 _APART = "Score each stream by itself, or give the images distinct ids of one kind."
 
 
-def coco_ground_truth(stream: Stream) -> COCO:
+def coco_ground_truth(stream: Stream) -> "COCO":
     """Return a stream's annotations as a `pycocotools.coco.COCO`, without decoding any image.
 
     Each image appears once, whole and untransformed, however the stream is shuffled, repeated or tiled. `filter`,
@@ -59,7 +60,9 @@ def coco_ground_truth(stream: Stream) -> COCO:
     return indexed(images, entries, coco_fields.categories(stream.metainfo, ids))
 
 
-def indexed(images: list[Entry], entries: Iterable[Entry], categories: list[Entry]) -> COCO:
+def indexed(images: list[Entry], entries: Iterable[Entry], categories: list[Entry]) -> "COCO":
+    from pycocotools.coco import COCO
+
     truth = COCO()
     truth.dataset = {
         "info": {},

@@ -95,6 +95,20 @@ def test_import_order_does_not_matter_and_torch_is_not_loaded(coco_dir, tmp_path
     assert run_python(tmp_path, code, coco_dir).stdout.split() == ["[]", "23"]
 
 
+def test_the_import_and_the_help_load_no_dependency_of_a_single_feature(tmp_path):
+    code = """
+        import sys
+        import datasets
+        before = set(sys.modules)
+        from hfvision.cli import app
+        app(["--help"], standalone_mode=False)
+        print("loaded:", *sys.modules.keys() - before)
+    """
+    loaded = set(run_python(tmp_path, code).stdout.rpartition("loaded:")[2].split())
+    unwanted = "braceexpand llvmlite numba pycocotools ray tensordict tifffile torch torchvision webdataset"
+    assert "hfvision" in loaded and not loaded.intersection(unwanted.split())
+
+
 def test_streaming_a_dataset_follows_its_selection_and_refuses_resized_images(coco_dir):
     rows = load(coco_dir, split="train").select([7, 2])
     assert [item.image_id for item in hfvision.stream(rows)] == [8, 3]

@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from braceexpand import braceexpand
-
 from hfvision.errors import DataError
 from hfvision.items.linked import is_tiff_name
 from hfvision.shards.folders import open_folder
@@ -107,6 +105,8 @@ def _own_shards(file: SourceFile, options: Mapping[str, Any]) -> set[str]:
 
 
 def _expanded(place: str) -> Iterable[str]:
+    from braceexpand import braceexpand
+
     path = local_path(place)
     return [place] if path and path.exists() else braceexpand(place, escape=False)
 
