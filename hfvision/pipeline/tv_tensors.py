@@ -84,7 +84,8 @@ def from_tv_tensors(
     if pixels.ndim == 4:
         return Clip(pixels, **details)
     if not isinstance(target, Mapping):
-        return (ImageWithCaptions if isinstance(target, list) else ImageWithLabel)(pixels, target, **details)
+        item_class: type[Item[Any]] = ImageWithCaptions if isinstance(target, list) else ImageWithLabel
+        return item_class(pixels, target, **details)
     item, objects = ImageWithLabel(pixels, None, **details), None
     if "boxes" in target:
         boxes = to_numpy(ops.as_boxes(target["boxes"]))

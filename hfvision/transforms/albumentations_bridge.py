@@ -51,8 +51,9 @@ class FromAlbumentations(Transform):
     def __init__(self, transform: "BasicTransform | BaseCompose | Sequence[BasicTransform | BaseCompose]") -> None:
         import albumentations
 
-        is_compose = type(transform) is albumentations.Compose
-        steps = transform.transforms if is_compose else transform if isinstance(transform, Sequence) else [transform]
+        compose: Any = transform if type(transform) is albumentations.Compose else None
+        is_compose = compose is not None
+        steps = compose.transforms if is_compose else transform if isinstance(transform, Sequence) else [transform]
         if not all(isinstance(step, albumentations.BasicTransform | albumentations.BaseCompose) for step in steps):
             raise TypeError(f"FromAlbumentations takes a transform of albumentations, or a list, not {transform!r}.")
         self.transform, leaves = transform, list(steps)
@@ -64,13 +65,13 @@ class FromAlbumentations(Transform):
         self._nonlinear = next((name for name in names if _NONLINEAR.search(name)), None)
         still = albumentations.ImageOnlyTransform | albumentations.BaseCompose
         self._moving = next((type(step).__name__ for step in leaves if not isinstance(step, still)), None)
-        stated = getattr(transform.processors.get("bboxes"), "params", None) if is_compose else None
+        stated = getattr(compose.processors.get("bboxes"), "params", None) if is_compose else None
         limits = {name: getattr(stated, name) for name in _BOX_FILTERS if stated}
         targets = {
             "bbox_params": albumentations.BboxParams("pascal_voc", clip=True, **limits),
             "keypoint_params": albumentations.KeypointParams("xy", remove_invisible=False),
         }
-        chance = transform.p if is_compose else 1.0
+        chance = compose.p if is_compose else 1.0
         self._for_images = albumentations.Compose(copy.deepcopy(steps), p=chance)
         self._for_objects = albumentations.Compose(copy.deepcopy(steps), p=chance, **targets) if self._moving else None
 
