@@ -11,7 +11,7 @@ _new = tuple.__new__
 class Window(NamedTuple):
     """A rectangle of whole pixels, such as a tile's place in its image.
 
-    Args:
+    Attributes:
         top: The first row, counted from 0.
         left: The first column, counted from 0.
         height: The number of rows.

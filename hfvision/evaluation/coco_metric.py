@@ -44,6 +44,7 @@ class CocoMetric:
             tiles, give the stream before `tile`.
         max_detections: The number of predictions of each class that count in an image. Keypoints always use COCO's 20.
         sigmas: The tolerance of each keypoint. The default is COCO's for 17 keypoints, and otherwise 1 / K.
+        first_label: The model's label for the first class: 1 for torchvision's detectors.
 
     Example:
         ```python
@@ -56,7 +57,9 @@ class CocoMetric:
         ```
     """
 
-    def __init__(self, stream: Stream, *, max_detections: int = 100, sigmas: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, stream: Stream, *, max_detections: int = 100, sigmas: Sequence[float] | None = None, first_label: int = 0
+    ) -> None:
         metainfo = checked_stream(stream, "CocoMetric").metainfo
         if not task_kind(metainfo).has_geometry or not metainfo.classes:
             raise ValueError(
@@ -68,6 +71,7 @@ class CocoMetric:
         self._sigmas = [1 / count] * count if sigmas is None and count not in (0, _COCO_KEYPOINTS) else sigmas
         self._stage, self._classes = epochs_of(stream).stage, metainfo.classes
         self._max_detections = at_least(1, max_detections, "max_detections")
+        self._labels = range(first_label, first_label + len(self._classes))
         self.reset()
 
     def reset(self) -> None:
@@ -82,7 +86,7 @@ class CocoMetric:
         Args:
             batch: The batch, or the list of items, that the model saw.
             predictions: For each sample, in the pixels that the model saw: a target with scores, or a dict with
-                `boxes`, `scores`, `labels` from 0 and optionally `masks` and `keypoints`. `coco_results` gives the
+                `boxes`, `scores`, `labels` and optionally `masks` and `keypoints`. `coco_results` gives the
                 shapes.
         """
         for sample, given in shown_samples(batch, predictions, "CocoMetric.update"):
@@ -91,8 +95,11 @@ class CocoMetric:
                 raise ValueError(f"{sample.key!r} is no sample of the stream that this CocoMetric was made with.")
             with named_errors(sample):
                 history = History.unpacked(sample.history.packed())
-                found = checked_predictions(given, history, range(len(self._classes)))
-                self._found[own] = name, TileResults(self._bounds(sample, name), result_entries(found, history))
+                found = checked_predictions(given, history, self._labels)
+                entries = result_entries(found, history)
+                for entry in entries:
+                    entry["category_id"] -= self._labels.start
+                self._found[own] = name, TileResults(self._bounds(sample, name), entries)
 
     def compute(self) -> dict[str, Any]:
         """Compute the scores of all ranks together. Under `torch.distributed`, every rank must call this.

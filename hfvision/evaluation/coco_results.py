@@ -136,7 +136,7 @@ def _check(found: Objects, history: History, labels: range) -> None:
     if stray := [label for label in found.labels.tolist() if label not in labels]:
         raise ValueError(
             f"The label {stray[0]} is not among the classes, {labels[0]} to {labels[-1]}. Check first_label: "
-            "torchvision's detectors count from 1, and hfvision's targets and CocoMetric from 0."
+            "torchvision's detectors count from 1, and hfvision's targets from 0."
         )
     for name, values in found.object_fields().items():
         if name in ("boxes", "scores", "keypoints") and not np.isfinite(values).all():

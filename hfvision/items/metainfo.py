@@ -17,9 +17,9 @@ IGNORE_INDEX = 255
 class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a dataset's labels mean. Streams, items and shards all carry it.
 
-    It is immutable. Each argument is kept as an attribute of the same name.
+    It is immutable. Each attribute is also a keyword argument.
 
-    Args:
+    Attributes:
         task: The task, such as "detection", "segmentation" or "classification". It decides the class of the items.
         classes: The class names. Label i is `classes[i]`.
         palette: The RGB colour of each class, from 0 to 255.

@@ -8,9 +8,11 @@ import hfvision
 from hfvision import DataWarning
 from hfvision import transforms as T
 from tests.support.batches import ranks
+from tests.support.formats import box_csv
 from tests.support.painted import painted_stream, perfect
 from tests.support.processes import torchrun
 from tests.support.scoring import average_precision
+from tests.support.told import built
 
 PREPARED = {
     "letterbox": lambda stream: stream.map(T.Letterbox((256, 320))),
@@ -124,3 +126,11 @@ torch.distributed.destroy_process_group()
     assert torchrun(2, script, tmp_path).wait(200) == 0
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first == second and first[0] == pytest.approx(14 / 26) and sum(own == 1 for own in first[1].values()) == 14
+
+
+def test_a_model_may_count_its_classes_from_one(root):
+    box_csv(root)
+    stream = built("box_csv", root)[0]["train"]
+    metric, target = hfvision.CocoMetric(stream, first_label=1), stream[0].target
+    metric.update([stream[0]], [{"boxes": target.boxes, "labels": target.labels + 1, "scores": [0.9, 0.8]}])
+    assert metric.compute()["map"] == 1

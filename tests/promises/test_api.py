@@ -7,7 +7,10 @@ API = runpy.run_path(str(Path(__file__).parents[2] / "scripts/programs/api.py"))
 
 
 def test_every_promised_name_parameter_and_flag_is_still_there():
-    assert sorted(set(API["PROMISED"].read_text().splitlines()) - API["promises"]()) == []
+    """A parameter that was required may gain a default."""
+    kept = API["promises"]()
+    kept |= {line.partition("=")[0] + ")" for line in kept if "=" in line}
+    assert sorted(set(API["PROMISED"].read_text().splitlines()) - kept) == []
 
 
 def test_nothing_becomes_public_by_accident():
