@@ -11,7 +11,7 @@ each_name = pytest.mark.parametrize("name", PUBLIC)
 
 
 def parameters(name):
-    return API["parameters"](name.removeprefix("hfvision."), PUBLIC[name]) or ()
+    return API["parameters"](name.removeprefix("hfvision.").removeprefix("transforms."), PUBLIC[name]) or ()
 
 
 @each_name
