@@ -1,13 +1,13 @@
-"""Build shards, stream them through workers into a few steps of a small detector, and draw a batch."""
+"""Build shards, stream them through workers into a few steps of a small detector, and draw some samples."""
 
 import argparse
 import sys
 from itertools import islice
 from pathlib import Path
 
-import PIL.Image
 import torch
-from shapes import write_dataset
+from harbours import write_harbours
+from poster import draw_poster
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
@@ -20,7 +20,7 @@ BATCH_SIZE = 4
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
-    parser.add_argument("--data-dir", type=Path, help="a COCO-format folder (default: generated shapes)")
+    parser.add_argument("--data-dir", type=Path, help="a COCO-format folder (default: generated images)")
     parser.add_argument("--split", default="train")
     parser.add_argument("--out", type=Path, default=Path("shards/demo"), help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=10)
@@ -29,8 +29,9 @@ def main() -> None:
     data_dir = arguments.data_dir
     if data_dir is None:
         data_dir = arguments.out / "source"
-        write_dataset(data_dir, {"train": 64, "valid": 8})
-    shards = hfvision.build("coco_detection", data_dir=data_dir, out=arguments.out / "shards")
+        write_harbours(data_dir / "train", count=32, size=(480, 816), objects=8)
+        write_harbours(data_dir / "test", count=1, size=(1800, 3060), objects=48, seed=6)
+    shards = hfvision.build("coco_segmentation", data_dir=data_dir, out=arguments.out / "shards")
 
     augment = T.Compose(
         [
@@ -40,13 +41,14 @@ def main() -> None:
             T.ColorJitter(0.3, 0.3, 0.3),
         ]
     )
-    stream = hfvision.stream(shards, split=arguments.split).shuffle(seed=0).repeat(max(arguments.steps, 1) * BATCH_SIZE)
-    loader = hfvision.Loader(stream.map(augment), batch_size=BATCH_SIZE, num_workers=2)
-
+    stream = hfvision.stream(shards, split=arguments.split)
+    scenes = stream if arguments.data_dir else hfvision.stream(shards, split="test")
     picture = arguments.out / "batch.png"
-    PIL.Image.fromarray(hfvision.draw_grid(next(iter(loader)), metainfo=stream.metainfo)).save(picture)
-    train(loader, len(stream.metainfo.classes), arguments.steps)
-    print(f"The shards are in {shards}, and a picture of the first batch is {picture}")
+    draw_poster(stream, scenes).save(picture)
+
+    samples = stream.shuffle(seed=0).repeat(max(arguments.steps, 1) * BATCH_SIZE).map(augment)
+    train(hfvision.Loader(samples, batch_size=BATCH_SIZE, num_workers=2), len(stream.metainfo.classes), arguments.steps)
+    print(f"The shards are in {shards}, and a picture of some samples is {picture}")
 
 
 def train(loader: hfvision.Loader, classes: int, steps: int) -> None:
