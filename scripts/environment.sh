@@ -3,7 +3,7 @@
 #
 #   PYTHON              the interpreter to make .venv from
 #   HFVISION_INSTALLER  uv or pip; by default uv where it is installed
-#   HFVISION_CPU=1      install PyTorch without CUDA; delete .venv first to change an existing installation
+#   UV_TORCH_BACKEND    cpu makes uv install PyTorch without CUDA; delete .venv first to change an existing installation
 root=$(CDPATH= cd -- "$(dirname -- "$0")/.." && pwd)
 
 find_python() {
@@ -47,11 +47,7 @@ install_project() {
     installer=$(find_installer)
     echo "Installing into $venv with $installer."
     [ -x "$venv/bin/pip" ] || make_environment
-    if [ "${HFVISION_CPU:-}" = 1 ]; then
-        install_packages --index-url https://download.pytorch.org/whl/cpu torch torchvision
-    else
-        echo "On Linux, PyTorch comes with several GB of CUDA libraries. To leave them out, set HFVISION_CPU=1."
-    fi
+    echo "On Linux, PyTorch comes with several GB of CUDA libraries. With uv, UV_TORCH_BACKEND=cpu leaves them out."
     install_packages --editable "$root${1:+[$1]}"
     if [ -n "$1" ]; then
         install_packages --no-deps sahi==0.12.8 ultralytics==8.4.190

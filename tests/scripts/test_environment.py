@@ -48,14 +48,8 @@ def test_it_installs_once_and_shows_progress(project, has_uv, choice, command):
         (project / "bin/uv").unlink()
     result, (install,) = start(project, HFVISION_INSTALLER=choice)
     assert result.returncode == 0 and install.startswith(command)
-    assert not result.stdout and "progress" in result.stderr and "HFVISION_CPU=1" in result.stderr
+    assert not result.stdout and "progress" in result.stderr and "UV_TORCH_BACKEND=cpu" in result.stderr
     assert start(project)[1] == []
-
-
-@pytest.mark.parametrize("installer", ["uv", "pip"])
-def test_pytorch_for_the_cpu_is_installed_before_the_project(project, installer):
-    _, (first, second) = start(project, HFVISION_CPU="1", HFVISION_INSTALLER=installer)
-    assert first.endswith("/cpu torch torchvision") and "--editable" in second and "--index-url" not in second
 
 
 @pytest.mark.parametrize("installer", ["uv", "pip"])
