@@ -60,4 +60,4 @@ class _Band:
     def facts(self) -> dict[str, Any]:
         values = self._low, self._high, self._mean, math.sqrt(self._squares / max(self._count, 1))
         named = dict(zip(("min", "max", "mean", "std"), values if self._count else [None] * 4, strict=True))
-        return named | {"nodata": self._missing}
+        return named | {"nodata_pixels": self._missing}

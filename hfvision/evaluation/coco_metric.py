@@ -13,7 +13,7 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from hfvision.errors import DataError
+from hfvision.errors import DataError, warn
 from hfvision.evaluation.coco_fields import Entry
 from hfvision.evaluation.coco_results import Shown, checked_predictions, named_errors, result_entries, shown_samples
 from hfvision.evaluation.coco_truth import annotations, indexed
@@ -122,6 +122,10 @@ class CocoMetric:
             images.append(image | {"id": number})
             true += [entry | {"image_id": number} for entry in own]
             predicted += [entry | {"image_id": number} for entry in stitched(parts[name])]
+        if true and not predicted:
+            warn(
+                "CocoMetric got no prediction at all, so every score is 0. Train longer, or lower the score threshold."
+            )
         figures: dict[str, Any] = {}
         for kind, field, prefix in _KINDS:
             if not prefix or all(any(field in entry for entry in own) for own in (true, predicted)):

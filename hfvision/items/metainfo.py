@@ -1,6 +1,7 @@
 """What the labels of a dataset mean."""
 
 import colorsys
+import sys
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -59,6 +60,10 @@ class Metainfo(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     things: tuple[str, ...] = ()
     pixels: Pixels = "rgb"
     rasters: tuple[tuple[str, RasterRole], ...] = ()
+
+    def __post_init__(self) -> None:
+        # msgspec omits a default only if it is the same object, and an unpickled copy must give the same JSON.
+        msgspec.structs.force_setattr(self, "pixels", sys.intern(self.pixels))
 
 
 TRIMAP = Metainfo(

@@ -22,7 +22,7 @@ STAND_INS = {
     "num_workers=8": "num_workers=1",
     "range(10)": "range(2)",
     "/scratch/": "",
-    'weights_backbone="DEFAULT"': "weights_backbone=None, rpn_post_nms_top_n_train=20",
+    'weights_backbone="DEFAULT"': "weights_backbone=None",
     "pretrained=True": "pretrained=False",
 }
 COMMAND_STAND_INS = {"{000..999}": "{000..001}"}

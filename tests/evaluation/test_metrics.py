@@ -78,7 +78,10 @@ def test_nothing_found_some_unseen_and_strangers(stream):
     with pytest.raises(ValueError, match="no sample"):
         metric.compute()
     metric.update(batch, [{"boxes": np.zeros((0, 4)), "scores": [], "labels": []}])
-    with pytest.warns(DataWarning, match="1 of the stream's 8"):
+    with (
+        pytest.warns(DataWarning, match="1 of the stream's 8"),
+        pytest.warns(DataWarning, match="no prediction at all"),
+    ):
         assert metric.compute()["map"] == 0
     with pytest.raises(ValueError, match="'image 9' is no sample"):
         metric.update(other := hfvision.collate([stream[9]]), perfect(other))

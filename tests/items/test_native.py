@@ -216,7 +216,7 @@ def test_info_and_show(tmp_path):
             "max": band.max(),
             "mean": band.mean(),
             "std": band.std(),
-            "nodata": band.mask.sum(),
+            "nodata_pixels": band.mask.sum(),
         }
         assert facts["dtype"] == "int16" and facts["bands"][2] == pytest.approx(expected)
     assert "int16 band" in CliRunner().invoke(app, ["info", folder]).stdout

@@ -40,3 +40,13 @@ def test_a_class_cannot_name_a_folder_outside(root):
     out, told = exported("image_folder", root, "image_folder", classes=["../up", ".."])
     assert [path.parent.parent for path in out.parent.rglob("*.png") if root not in path.parents] == [out / "train"] * 2
     assert any("renamed" in text for text in told)
+
+
+def test_a_stream_is_written_and_exported_under_the_name_of_its_split(root, tmp_path):
+    truth = formats.box_csv(root)
+    streams = built("box_csv", root)[0]
+    for stream in streams.values():
+        hfvision.write(stream.shuffle(), tmp_path / "again", progress=False)
+    assert_streams({split: hfvision.stream(tmp_path / "again", split) for split in streams}, truth)
+    with telling():
+        assert (hfvision.export(streams["validation"], tmp_path / "out", "dota", progress=False) / "val").is_dir()

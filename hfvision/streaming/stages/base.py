@@ -293,6 +293,10 @@ class Stage:
         for parent in self.parents:
             yield from parent.sources()
 
+    def split_names(self) -> set[str | None]:
+        """The splits that the samples were stored in. None stands for a source without one."""
+        return {name for parent in self.parents for name in parent.split_names()} or {None}
+
     @property
     def is_shuffled(self) -> bool:
         return bool(self.parents) and all(parent.is_shuffled for parent in self.parents)

@@ -49,6 +49,9 @@ class Rows(Stage):
     def identity(self) -> list[Any]:
         return ["rows", self._source.identity]
 
+    def split_names(self) -> set[str | None]:
+        return {getattr(self._source, "split", None)}
+
     def item(self, position: int, cycle: int, context: Context) -> Any:
         row = self._row(position)
         sample = self._finished(self._kind.read_sample(row, self._source.metainfo), row)

@@ -20,6 +20,7 @@ from hfvision.validation import one_of
 from hfvision.writing.exporting import class_folders, coco, dota, voc, yolo
 from hfvision.writing.exporting.splits import ExportedSplit, Losses
 from hfvision.writing.items import write
+from hfvision.writing.items.sources import usual_split
 
 ExportFormat = Literal["coco", "voc", "yolo", "dota", "image_folder"]
 
@@ -56,7 +57,7 @@ def export(
             therefore needs room for it twice.
         out: A new or empty local folder.
         format: "coco", "voc", "yolo", "dota" or "image_folder".
-        splits: The splits to export, all by default. For a single stream, its name in place of "train".
+        splits: The splits to export, all by default. For a single stream, a new name for its split.
         storage_options: Options for the file system of a URL in `source`.
         progress: Whether to show a progress bar.
 
@@ -81,7 +82,7 @@ def export(
     if isinstance(source, Stream):
         if wanted is not None and len(wanted) != 1:
             raise ValueError("A stream is one split, so splits is its one name. For several, give a dict of streams.")
-        source = {wanted[0] if wanted else "train": source}
+        source = {wanted[0] if wanted else usual_split(source): source}
 
     target, losses = Path(out).expanduser(), Losses(format if format == "image_folder" else format.upper())
     with _staged(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:

@@ -76,14 +76,15 @@ def write(
     Args:
         source: A stream, a `datasets` dataset, any iterable of items, a dict of those by split, or a shard folder.
         out: A folder or an fsspec URL.
-        split: The name of the split, "train" by default. If the source has splits, the only one to write.
+        split: The name of the split. The default is the split that a stream was opened from, or else "train". If the
+            source has several splits, this chooses the only one to write.
         mode: "overwrite" replaces the splits that are written. Other splits stay if they have the same classes and
             settings, and a warning names any that go. "append" adds rows or a split, and changes no existing shard.
         format: "arrow", "tar" or "parquet". The default is "arrow", or the format of the folder that is appended to.
         image_codec: The codec of images that were changed; the others keep their bytes. It is "png" (the default),
             "jpeg" at quality 95, or "original", with which a JPEG that was only shrunk stays a JPEG. "tiled" applies
             to all images, as in `build`. Masks are always lossless.
-        max_size: The longest side to store, in pixels, as in `build`.
+        max_size: The longest side to store, in pixels. Shrunk JPEGs stay JPEGs only with `image_codec="original"`.
         shard_size: The approximate size of a shard: bytes, or text such as "500MB".
         num_workers: How many workers transform and encode a stream's items. On Linux the default is the number of
             cores, up to 8. The bytes written do not depend on it. Other iterables are read in the calling process.

@@ -14,7 +14,7 @@ from hfvision.shards.folders import open_folder
 from hfvision.shards.split_names import choose_split
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.streaming.opening import are_tiffs, stream
-from hfvision.streaming.stream import Stream
+from hfvision.streaming.stream import Stream, epochs_of
 from hfvision.writing.adding import checked_split
 
 
@@ -43,11 +43,17 @@ def split_items(
     elif isinstance(source, Mapping):
         parts = source if split is None else {split: source[choose_split(split, list(source), "The source")]}
     else:
-        parts = {"train" if split is None else split: source}
+        parts = {usual_split(source) if split is None else split: source}
     items = {checked_split(name): _items_of(part, layout, metainfo) for name, part in parts.items()}
     if not parts or len(items) < len(parts):
         raise ValueError(f"write needs one or more splits, each under one name, not {list(parts)}.")
     return items
+
+
+def usual_split(source: object) -> str:
+    """A stream keeps the name of its split, so that one of validation images never replaces `train`."""
+    names = epochs_of(source).stage.split_names() if isinstance(source, Stream) else set()
+    return (len(names) == 1 and names.pop()) or "train"
 
 
 def _items_of(source: Any, layout: Layout, metainfo: Metainfo | None) -> SplitItems:
