@@ -305,7 +305,10 @@ def test_a_range_that_is_wrong_is_never_used(folder, tmp_path):
     with serve(copy) as server:
         loader = Loader(hfvision.stream(server.url, cache_dir=tmp_path / "cache", timeout=3), 2, rank=0, world_size=4)
         expected = steps([next(iter(loader))])
-        for piece in (tmp_path / "cache").glob("*-*"):
+        # A download ahead may still be under way, and rename its file at any moment.
+        pieces = [piece for piece in (tmp_path / "cache").glob("*-*") if piece.suffix != ".part"]
+        assert pieces
+        for piece in pieces:
             piece.write_bytes(piece.read_bytes()[::-1])
         loader = Loader(hfvision.stream(server.url, cache_dir=tmp_path / "cache", timeout=3), 2, rank=0, world_size=4)
         assert steps([next(iter(loader))]) == expected
