@@ -96,9 +96,7 @@ class CocoMetric:
             with named_errors(sample):
                 history = History.unpacked(sample.history.packed())
                 found = checked_predictions(given, history, self._labels)
-                entries = result_entries(found, history)
-                for entry in entries:
-                    entry["category_id"] -= self._labels.start
+                entries = result_entries(found, history, self._labels.start)
                 self._found[own] = name, TileResults(self._bounds(sample, name), entries)
 
     def compute(self) -> dict[str, Any]:

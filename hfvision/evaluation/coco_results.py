@@ -60,8 +60,8 @@ def coco_results(
             ids, history = _category_ids(sample.metainfo), History.unpacked(sample.history.packed())
             found = checked_predictions(given, history, range(first_label, first_label + len(ids)))
             owner = {"image_id": coco_fields.image_id(sample.image_id, sample.source_key)}
-            for entry in result_entries(found, history):
-                results.append(owner | entry | {"category_id": ids[entry["category_id"] - first_label]})
+            for entry in result_entries(found, history, first_label):
+                results.append(owner | entry | {"category_id": ids[entry["category_id"]]})
     return results
 
 
@@ -113,15 +113,16 @@ def checked_predictions(predictions: Any, history: History, labels: range) -> Ob
     return found
 
 
-def result_entries(found: Objects, history: History) -> list[Entry]:
-    """In the original picture's pixels, without `image_id`, and with the label as `category_id`."""
+def result_entries(found: Objects, history: History, first_label: int) -> list[Entry]:
+    """In the original picture's pixels, without `image_id`, and with the label from 0 as `category_id`."""
     if not len(found):
         return []
     moved, size = history.to_original({"boxes": found.boxes, "keypoints": found.keypoints}), history.original_size
     boxes = moved["boxes"] if found.boxes.shape[1] == 4 else rotated.upright_bounds(moved["boxes"])
     entries = []
     for number, box in enumerate(coco_fields.xywh(clip_boxes(boxes, size))):
-        entry = {"category_id": found.labels.item(number), "bbox": box, "score": float(found.extras["scores"][number])}
+        label = found.labels.item(number) - first_label
+        entry = {"category_id": label, "bbox": box, "score": float(found.extras["scores"][number])}
         if found.shapes is not None:
             entry["segmentation"] = coco_fields.run_lengths(_original_mask(found.shapes[number], history), size)
         if found.keypoints is not None:

@@ -75,6 +75,11 @@ class _Export:
     def __init__(self, file: File, root: Element, split: str | None, is_chosen: bool, finder: ImageFinder) -> None:
         self._file, self._root, self._split, self._is_chosen, self._finder = file, root, split, is_chosen, finder
         self._subset = (root.findtext("meta/task/subset") or root.findtext("meta/job/subset") or "").strip()
+        # These are looked up once, since each search passes over all tracks.
+        self._sizes = root.findall("meta/original_size") or root.findall("meta/*/original_size")
+        self._is_project = root.find("meta/project") is not None
+        step = re.search(r"step=(\d+)", root.findtext("meta/*/frame_filter") or "")
+        self._step = int(step[1]) if step else 1
 
     def images(self) -> list[Drawing]:
         placed = [(Place(self._file, f"image {own.get('name')!r}"), own) for own in self._root.findall("image")]
@@ -126,8 +131,7 @@ class _Export:
             ).about("missing_image")
         drawn = read_all_valid(shapes, lambda own: _figure(*own), lambda own: own[0])
         # A project's videos may have several sizes.
-        sizes = self._root.findall("meta/original_size") or self._root.findall("meta/*/original_size")
-        size = _size(sizes[0].findtext, place) if len(sizes) == 1 else None
+        size = _size(self._sizes[0].findtext, place) if len(self._sizes) == 1 else None
         return Drawing(image, place, drawn, (), {"frame": frame}, self._split_of(subset, place), size)
 
     def _find_frame(self, subset: str, frame: int) -> File | None:
@@ -146,14 +150,12 @@ class _Export:
 
     def _remark_on_gaps(self, track: Element) -> None:
         """CVAT writes every frame of a track, but other tools may write only the key frames."""
-        stated = re.search(r"step=(\d+)", self._root.findtext("meta/*/frame_filter") or "")
         place = Place(self._file, f"track {track.get('id')}")
         shapes = sorted(
             (whole_number(own.get("frame", ""), place), _is_outside(own)) for own in track if own.tag != "attribute"
         )
-        step = int(stated[1]) if stated else 1
-        if self._root.find("meta/project") is None and any(
-            not is_out and end - start > step for (start, is_out), (end, _) in pairwise(shapes)
+        if not self._is_project and any(
+            not is_out and end - start > self._step for (start, is_out), (end, _) in pairwise(shapes)
         ):
             remark("no_annotation", place, f"{place} skips frames, which are not interpolated. Export it again.", "gap")
 

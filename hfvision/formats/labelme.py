@@ -198,7 +198,8 @@ def _attributes(given: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
 
 
 def _mask(text: str, left: int, top: int, place: Place, size: Size) -> Patch:
-    data, name = _decoded(text, f"The mask of {place}"), f"The mask of {place}"
+    name = f"The mask of {place}"
+    data = _decoded(text, name)
     pixels = picture_values(data, name, read_header(data, name).orientation)
     return figures.placed_mask(np.atleast_3d(pixels).max(axis=2), left, top, size)
 

@@ -97,9 +97,9 @@ def _columns(entry: Entry, size: Size, finder: ImageFinder, labels: Mapping[Id, 
     if len(entry.numbers) > 1 or (split.annotations and not entry.numbers):
         place = split.image_place(entry.position)
         raise DataError(f"{place} has {len(entry.numbers)} annotations, not one. Correct that, or take the image out.")
-    semantic = np.full(size, metainfo.ignore_index, np.min_scalar_type(metainfo.ignore_index))
+    dtype = np.min_scalar_type(metainfo.ignore_index)
     if not entry.numbers:  # of a test split
-        return {"semantic": encode_png(semantic)} | object_column([], mask_fields())
+        return {"semantic": encode_png(np.full(size, metainfo.ignore_index, dtype))} | object_column([], mask_fields())
     place, extras = split.place(entry.numbers[0]), split.document.annotation_extras
     annotation = converted(extras[entry.numbers[0]] if extras else {}, _Annotation, place)
     file = finder.required(
@@ -118,7 +118,7 @@ def _columns(entry: Entry, size: Size, finder: ImageFinder, labels: Mapping[Id, 
     if unknown := [own.category_id for own in segments.values() if plain_id(own.category_id) not in labels]:
         raise DataError(f"{place} has category_id {unknown[0]!r}, which is not in categories. Add that category.")
     label_of = {number: labels[plain_id(segment.category_id)] for number, segment in segments.items()}
-    table = np.array([label_of.get(number, metainfo.ignore_index) for number in present.tolist()], semantic.dtype)
+    table = np.array([label_of.get(number, metainfo.ignore_index) for number in present.tolist()], dtype)
 
     def thing(number: int) -> Object | None:
         is_thing = number in label_of and metainfo.classes[label_of[number]] in metainfo.things

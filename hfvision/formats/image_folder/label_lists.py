@@ -11,9 +11,9 @@ from hfvision.formats.files.tree import FileTree
 from hfvision.formats.image_folder.folders import Labelled
 from hfvision.formats.image_folder.tables import TableOptions
 from hfvision.formats.matching.image_finder import folded
-from hfvision.formats.matching.lists import PairFinder
+from hfvision.formats.matching.lists import PairFinder, listed_splits
 from hfvision.formats.matching.pairing import Pair
-from hfvision.formats.matching.splits import PathOption, by_split, group_by_split, split_of
+from hfvision.formats.matching.splits import PathOption, group_by_split, split_of
 from hfvision.formats.records.class_names import plain_name
 from hfvision.formats.records.findings import read_valid, remark
 
@@ -28,7 +28,7 @@ _LIST_NAME = re.compile(r"(train|training|val|valid|validation|test)([_-]?(list|
 def find_lists(files: FileTree, ann_file: PathOption) -> dict[File, str]:
     """The text files whose lines have an image's name and its labels, each with its split or ""."""
     if isinstance(ann_file, dict):
-        lists = {files.file_option("ann_file", path): split for split, path in by_split("ann_file", ann_file).items()}
+        lists = {file: split for split, file in listed_splits(files, "ann_file", ann_file).items()}
     else:
         usual = [file for file in files if file.suffix == ".txt" and _LIST_NAME.fullmatch(file.stem.lower())]
         chosen = [files.file_option("ann_file", ann_file)] if ann_file else [own for own in usual if _names_images(own)]

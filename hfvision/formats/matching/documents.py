@@ -6,7 +6,8 @@ from hfvision.errors import DataError
 from hfvision.formats.files.file import File
 from hfvision.formats.files.listing import excerpt
 from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.splits import PathOption, by_split
+from hfvision.formats.matching.lists import listed_splits
+from hfvision.formats.matching.splits import PathOption
 
 
 def find_documents(
@@ -14,7 +15,7 @@ def find_documents(
 ) -> dict[File, str | None]:
     """Each with the split that the user or its path gives it. `fits` is asked about the excerpt of each candidate."""
     if isinstance(ann_file, dict):
-        return {files.file_option("ann_file", path): split for split, path in by_split("ann_file", ann_file).items()}
+        return {file: split for split, file in listed_splits(files, "ann_file", ann_file).items()}
     if ann_file is not None:
         found: Iterable[File] = [files.file_option("ann_file", ann_file)]
     elif not (found := [file for file in files if file.suffix in suffixes and fits(excerpt(file))]):
