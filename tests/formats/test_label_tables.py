@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from hfvision import DataError
+from hfvision.formats.files import limits
 from tests.support.images import block_box, photo, save
-from tests.support.told import built, only_item
+from tests.support.told import assert_told, built, only_item, sizes
 from tests.support.truth import labelled
 
 USUAL = "filename,class,xmin,ymin,xmax,ymax"
@@ -22,6 +23,7 @@ def box_item(root, text, **options):
     [
         ("a.png,2,1,9,6,owl", {}),
         ("a.png,2e0,1,9,6,owl,", {}),
+        ("a.png,2,1,7,5,owl", {"box_format": "xywh"}),
         ("image,note,xmin,ymin,xmax,ymax\na.png,dim,2,1,9,6", {"classes": ["owl"]}),
         (f"{USUAL.upper()}\r\na.png,owl,2,1,9,6\r\n", {}),
         (f"My boxes\n\n{USUAL}\na.png,owl,2,1,9,6".replace(",", ";"), {}),
@@ -51,12 +53,60 @@ def test_every_layout_gives_the_same_box(root, text, options):
         (f"{USUAL}\na.png,owl,2,,9,6", "line 2"),
         ("image,species,xmin,ymin,xmax,ymax\na.png,owl,2,1,9,6", "'label': 'species'"),
         ("a.png,0,2,1,9,6", "the first or the last"),
+        ("a.png,2,1,7,5,owl\na.png,20,9,7,5,owl", "line 2.*box_format"),
         ("image,label,x1,y1,x2,y2,x3,y3,x4,y4\na.png,owl,2,1,9,1,9,6,2,6", "four corners"),
     ],
 )
 def test_an_unclear_table_is_refused(root, text, message):
     with pytest.raises(DataError, match=rf"boxes\.csv.*{message}"):
         box_item(root, text)
+
+
+def test_a_column_that_classes_the_boxes_differently_is_told_of(root):
+    text = "file,class,category,xmin,ymin,xmax,ymax\na.png,bird,owl,2,1,9,6\na.png,{},hen,3,1,9,6"
+    photo(root / "a.png", 0), save(root / "boxes.csv", text.format("bird"))
+    assert_told(only_item("box_csv", root)[1], "'class' and 'category'", "columns=")
+    item, told = only_item("box_csv", root, columns={"label": "category"})
+    assert (item.metainfo.classes, told) == (("hen", "owl"), [])
+    save(root / "boxes.csv", text.format("fowl"))
+    assert only_item("box_csv", root)[1] == []
+
+
+def test_a_table_of_labels_tells_of_such_a_column_too(root):
+    photo(root / "a.png", 0), photo(root / "b.png", 1)
+    save(root / "labels.csv", "file,label,category\na.png,owl,bird\nb.png,hen,bird")
+    assert_told(built("image_folder", root)[1], "'label' and 'category'", "label_column")
+    assert built("image_folder", root, label_column="label")[1] == []
+
+
+def open_images_table(*names):
+    return "ImageID,LabelName,XMin,XMax,YMin,YMax\n" + "".join(f"{name},/m/02,0.1,0.5,0.25,0.75\n" for name in names)
+
+
+def test_names_beside_the_ids_of_open_images_are_the_classes(root):
+    text = "ImageID,LabelName,XMin,XMax,YMin,YMax,ClassName\na,/m/02,0.1,0.5,0.25,0.75,Owl"
+    assert box_item(root, text).metainfo.classes == ("Owl",)
+
+
+def test_open_images_as_fiftyone_fetches_it(root):
+    for seed, (split, name) in enumerate((("train", "a"), ("validation", "b"))):
+        photo(root / f"{split}/data/{name}.jpg", seed)
+        save(root / f"{split}/labels/detections.csv", open_images_table("x", "x", name, "y"))
+        save(root / f"{split}/metadata/classes.csv", "/m/01,Hen\n/m/02,Barn owl\n")
+    streams, told = built("auto", root)
+    assert sizes(streams) == {"train": 1, "validation": 1}
+    item = streams["validation"][0]
+    assert (item.metainfo.classes, item.target.labels.tolist()) == (("Hen", "Barn owl"), [1])
+    np.testing.assert_allclose(item.target.boxes, [[4, 6, 20, 18]], atol=1e-4)
+    assert len(told) == 2 and all("line 2 names 'x'" in text and "3 such row(s)" in text for text in told)
+
+
+def test_open_images_is_limited_by_the_rows_that_are_kept(root, monkeypatch):
+    monkeypatch.setattr(limits, "TEXT", 100)
+    monkeypatch.setattr(limits, "OPEN_IMAGES_BOXES", 1)
+    assert len(box_item(root, open_images_table("a", *range(50))).target.boxes) == 1
+    with pytest.raises(DataError, match=r"boxes\.csv, line 3.*more than 1 boxes"):
+        box_item(root, open_images_table("a", "a"))
 
 
 def test_kitti_has_crowds_where_it_does_not_care_and_names_of_several_words(root):

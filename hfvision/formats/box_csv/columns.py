@@ -26,10 +26,10 @@ ROLES = {
     "label": (
         "class",
         "label",
+        "classname",  # where it stands beside Open Images' ids, it has the names
         "labelname",
         "label_name",
         "class_name",
-        "classname",
         "category",
         "name",
         "class_id",
@@ -96,8 +96,7 @@ def find_layout(header: Sequence[str], chosen: Mapping[str, str], box_format: Bo
     if not (box_format := box_format or stated):
         raise DataError(
             f"{file}: {', '.join(box)} may be two corners, a corner with a size, or a centre with a size. "
-            "Say which with "
-            "box_format: xyxy, xywh or cxcywh."
+            "Say which with box_format: xyxy, xywh or cxcywh."
         )
     size = (found["height"], found["width"]) if {"width", "height"} <= found.keys() else ()
     return Layout(found["image"], found.get("label"), box, box_format, size)

@@ -1,9 +1,12 @@
 """One file of a dataset, on disk or inside an archive."""
 
+import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import numpy as np
 
@@ -90,13 +93,20 @@ class File:
         return self.name[: len(self.name) - len(self.suffix)]
 
     def read(self, limit: int = limits.ANY_FILE) -> bytes:
+        with self.open(limit) as file:
+            return file.read()
+
+    @contextmanager
+    def open(self, limit: int = limits.ANY_FILE) -> Iterator[BinaryIO]:
+        """A member of an archive is read into memory at once."""
         if self.size > limit:
             raise DataError(
                 f"{self} has {self.size:,} bytes, and the limit for such a file is {limit:,}. "
                 "Split it or, if it is no part of the dataset, move it away."
             )
         try:
-            return self.member.read() if self.member else Path(self.location).read_bytes()
+            with io.BytesIO(self.member.read()) if self.member else Path(self.location).open("rb") as file:
+                yield file
         except OSError as error:
             if error.errno is None:  # of a remote archive, and no fault of this file
                 raise

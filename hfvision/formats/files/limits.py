@@ -5,6 +5,7 @@ COCO_JSON = 2**34  # Objects365's largest has about 6 GB
 ANY_FILE = 2**31 - 1  # Arrow holds no longer value
 PACKED_ARRAY = 2**32
 TEXT = 2**30
+OPEN_IMAGES_TABLE = 2**32  # that of the training boxes has 2.2 GB, and only the rows of present images are kept
 ONE_IMAGES_ANNOTATION = 2**26
 YAML = 2**22
 
@@ -14,6 +15,7 @@ FREELY_INFLATED = 2**26  # a zip member, which goes into memory
 FREELY_INFLATED_TAR = 2**28  # it goes to disk
 
 XML_DEPTH = 100
+OPEN_IMAGES_BOXES = 8_000_000
 CLASSES = 1_000_000
 KEYPOINTS = 10_000
 PACKED_IMAGES = 2**24

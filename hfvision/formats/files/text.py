@@ -16,6 +16,7 @@ from hfvision.formats.records.findings import reject, warn_or_note
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 SPREADSHEET_ERROR = re.compile(r"#(?:[A-Z¡¿][A-Z_/0-9Ø]+[!?]|N/?[ADV]\b|#{4,}(?=[,;\t ]+[-\d]|$))")
 """Such as #DIV/0!, #N/A or the #### of a narrow column, in the commonest languages."""
@@ -38,13 +39,22 @@ class Line(NamedTuple):
 
 
 def read_text(file: File, limit: int = limits.TEXT) -> str:
-    try:
-        text = file.read(limit).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(f"{file}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
+    return _checked(file.read(limit).decode("utf-8-sig", "surrogateescape"), file, 1)
+
+
+def _stream_lines(file: File, limit: int) -> Iterator[str]:
+    """Any line end becomes \\n. The file is not held in memory."""
+    with file.open(limit) as data, io.TextIOWrapper(data, "utf-8-sig", "surrogateescape") as text:
+        for number, line in enumerate(text, 1):
+            yield _checked(line, file, number)
+
+
+def _checked(text: str, file: File, first_line: int) -> str:
+    if not text.isascii() and (byte := _UNDECODED_BYTE.search(text)):
+        line = first_line + text.count("\n", 0, byte.start())
+        raise DataError(f"{file}, line {line}, is not UTF-8 text. Save the file as UTF-8.")
     if "\0" in text:  # as in UTF-16 with no byte-order mark, which would pass as UTF-8
-        line = text.count("\n", 0, text.index("\0")) + 1
+        line = first_line + text.count("\n", 0, text.index("\0"))
         raise DataError(f"{file}, line {line}, has a NUL byte, so it is not plain UTF-8 text. Save the file as UTF-8.")
     return text
 
@@ -98,30 +108,26 @@ class Table:
     The header is the early line with the most of the `expected` columns, so a title may stand above it.
     """
 
-    def __init__(self, file: File, expected: Collection[str]) -> None:
-        self.file = file
-        self._lines = read_text(file).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-        stated = self._lines[0].lower().partition("sep=")[2][:1] if self._lines[0].lower().startswith("sep=") else ""
-        if stated:  # Excel's way to name the delimiter
-            self._lines[0] = ""
-        start = self._header_line(set(expected))
-        self._delimiter = stated or _delimiter(self._lines[start])
-        self._remove_titles(start)
+    def __init__(self, file: File, expected: Collection[str], limit: int = limits.TEXT) -> None:
+        self.file, self._limit = file, limit
+        written = ((number, line) for number, line in enumerate(_stream_lines(file, limit), 1) if _cells(line))
+        early, stated = dict(islice(written, _TITLE_LINES + 1)), ""
+        if early.get(1, "").lower().startswith("sep="):  # Excel's way to name the delimiter
+            stated = early.pop(1)[4:5].strip("\n")
+        expected = set(expected)
+        self._start = max(early, key=lambda number: len(expected.intersection(_cells(early[number]))), default=1)
+        self._delimiter = stated or _delimiter(early.get(self._start, ""))
+        self._warn_of_titles(early)
         self.titles = next(self._rows(), (None, []))[1]
         self.header = list(map(column_name, self.titles))
         self._repeated = {name for name, count in Counter(self.header).items() if name and count > 1}
 
-    def _header_line(self, expected: set[str]) -> int:
-        written = islice((number for number, line in enumerate(self._lines) if _cells(line)), _TITLE_LINES)
-        return max(written, key=lambda number: len(expected.intersection(_cells(self._lines[number]))), default=0)
-
-    def _remove_titles(self, start: int) -> None:
-        width = len(_cells(self._lines[start]))
-        if full := [number for number in range(start) if len(_cells(self._lines[number])) >= max(width, 2)]:
-            line = Line(self.file, full[0] + 1, "")
+    def _warn_of_titles(self, early: dict[int, str]) -> None:
+        width = max(len(_cells(early.get(self._start, ""))), 2)
+        if full := [number for number, line in early.items() if number < self._start and len(_cells(line)) >= width]:
+            line = Line(self.file, full[0], "")
             message = f"Left out {len(full)} row(s) above the header as a title, such as {line}."
             warn_or_note("left_out", line, f"{message} If they are data, move the header to the top.")
-        self._lines[:start] = [""] * start
 
     def has(self, column: str) -> bool:
         if column in self._repeated:
@@ -147,14 +153,20 @@ class Table:
         return self._rows()
 
     def _rows(self) -> Iterator[tuple[Line, list[str]]]:
-        lines = (f"{line}\n" for line in (*self._lines, ""))
-        reader, start = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True), 1
+        has_ended = False
+
+        def lines() -> Iterator[str]:
+            nonlocal has_ended
+            yield from islice(_stream_lines(self.file, self._limit), self._start - 1, None)
+            has_ended = True
+
+        reader, start = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True), self._start
         try:
             for cells in reader:
                 if any(cells := [cell.strip() for cell in cells]):
-                    if reader.line_num > len(self._lines):  # only an open quotation reaches the added line
+                    if has_ended:  # the reader looks beyond a row's line only within a quotation
                         raise csv.Error("a quotation is never closed")
                     yield Line(self.file, start, ""), cells
-                start = reader.line_num + 1
+                start = self._start + reader.line_num
         except csv.Error as error:
             raise DataError(f"{self.file}, line {start}: {error}. Check its quotation marks.") from None

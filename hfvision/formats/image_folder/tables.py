@@ -17,7 +17,7 @@ from hfvision.formats.image_folder.folders import Labelled, from_folders
 from hfvision.formats.matching.lists import PairFinder, listed_splits
 from hfvision.formats.matching.pairing import Pair
 from hfvision.formats.matching.splits import PathOption, group_by_split, is_split_name, split_of, warn_if_merged
-from hfvision.formats.records.class_names import plain_name
+from hfvision.formats.records.class_names import plain_name, warn_of_rival_columns
 from hfvision.formats.records.extra_fields import Cell
 from hfvision.formats.records.findings import read_valid, remark, warn_or_note
 from hfvision.shards.split_names import standard_name
@@ -97,6 +97,9 @@ class _LabelTable:
         if lacking := flags.keys() - set(self.header):
             raise DataError(f"{self.file} has no column {min(lacking)!r}. {choices(min(lacking), self.header)}")
         others = [name for name in self.header if name not in (names, labels, *flags)]
+        if labels and not self._chosen["label_column"] and not self._is_one_hot:
+            rivals = [name for name in _LABEL_COLUMNS if name in others]
+            warn_of_rival_columns([row for _, row in rows], labels, rivals, self.file, "label_column")
         splits = _split_column([row for _, row in rows], others, self.split, is_alone)
         # The Hub marks the rows of a test split so.
         is_hidden = bool(labels) and all(str(row.get(labels)) == "-1" for _, row in rows)

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated
 
 import msgspec
@@ -102,3 +102,17 @@ def label_finder(classes: tuple[str, ...]) -> Callable[[str | int, object], int]
         return label
 
     return label_of
+
+
+def warn_of_rival_columns(
+    rows: Sequence[Mapping[str, object]], taken: str, rivals: Iterable[str], file: object, option: str
+) -> None:
+    """For a table with several columns that are named as classes usually are.
+
+    One that only spells the same classes another way, as numbers beside names, leaves nothing to choose.
+    """
+    for rival in rivals:
+        pairs = {(str(row.get(taken)), str(row.get(rival))) for row in rows}
+        if any(len(set(values)) < len(pairs) for values in zip(*pairs, strict=True)):
+            message = f"The columns {taken!r} and {rival!r} of {file} give different classes, and {taken!r} is taken."
+            warn_or_note("bad_annotation", file, f"{message} Choose one with {option}.")
