@@ -30,7 +30,8 @@ _CHUNK_WIDTH, _CHUNK_HEIGHT, _OFFSETS, _LENGTHS = 322, 323, 324, 325
 CHECKSUMS_TAG = 65117
 NODATA_TAG = 42113
 _MOST_INTERLEAVED_BANDS = 3
-_TAG_TYPES = {3: "<u2", 4: "<u4"}
+_INTEGER_BYTES = {3: 2, 4: 4, 16: 8}  # by the type of a tag
+_DAMAGED_TAGS = (KeyError, IndexError, TypeError, ValueError, OverflowError, struct.error)
 
 
 def encode_tiled(pixels: np.ndarray, nodata: float | None = None, place: Place | None = None) -> bytes:
@@ -86,22 +87,30 @@ class TiffSummary(NamedTuple):
 
 def tiff_summary(data: bytes | memoryview) -> TiffSummary | None:
     """From the first page's list of tags alone, which is quick. None for what is no TIFF, or a damaged one."""
-    if (magic := bytes(data[:4])) not in TIFF_MAGICS:
+    if bytes(data[:4]) not in TIFF_MAGICS:
         return None
-    order, is_big = "<" if magic.startswith(b"II") else ">", b"+" in magic
-    offset, count, width = ("Q", "Q", 8) if is_big else ("I", "H", 4)
     try:
-        (start,) = struct.unpack_from(order + offset, data, width)
-        (entries,) = struct.unpack_from(order + count, data, start)
-        start, entry = start + struct.calcsize(count), struct.Struct(f"{order}HH{offset}{width}s")
-        listed = entry.iter_unpack(data[start : start + entries * entry.size])
-        tags = {
-            tag: struct.unpack_from(order + {3: "H", 4: "I"}.get(kind, offset), value)[0]
-            for tag, kind, _, value in listed
-        }
-        return TiffSummary((tags[_HEIGHT], tags[_WIDTH]), _CHUNK_WIDTH in tags, CHECKSUMS_TAG in tags)
-    except (struct.error, KeyError, OverflowError):
+        tags = _integer_tags(data)
+        height, width = (np.frombuffer(data, *tags[tag]).item(0) for tag in (_HEIGHT, _WIDTH))
+    except _DAMAGED_TAGS:
         return None
+    return TiffSummary((height, width), _CHUNK_WIDTH in tags, CHECKSUMS_TAG in tags)
+
+
+def _integer_tags(data: bytes | memoryview) -> dict[int, tuple[str, int, int]]:
+    """The dtype, the count and the offset of the values of each such tag of the first page."""
+    order, is_big = "<" if data[:2] == b"II" else ">", b"+" in bytes(data[:4])
+    offset_code, count_code, offset_bytes = ("Q", "Q", 8) if is_big else ("I", "H", 4)
+    (start,) = struct.unpack_from(order + offset_code, data, offset_bytes)
+    (entries,) = struct.unpack_from(order + count_code, data, start)
+    start, entry = start + struct.calcsize(count_code), struct.Struct(f"{order}HH2{offset_code}")
+    tags = {}
+    for end in range(start + entry.size, start + (entries + 1) * entry.size, entry.size):
+        tag, kind, count, offset = entry.unpack_from(data, end - entry.size)
+        if width := _INTEGER_BYTES.get(kind):
+            is_inline = count * width <= offset_bytes
+            tags[tag] = f"{order}u{width}", count, end - offset_bytes if is_inline else offset
+    return tags
 
 
 def _empty_chunk(like: np.ndarray) -> np.ndarray:
@@ -123,7 +132,7 @@ class TiledTiff:
         if data[:4].tobytes() != _MAGIC:
             return None
         try:
-            tags = _read_tags(data)
+            tags = {tag: np.frombuffer(data.data, *place) for tag, place in _integer_tags(data.data).items()}
             layout = [
                 tags[tag].item(0) for tag in (_HEIGHT, _WIDTH, _CHUNK_HEIGHT, _CHUNK_WIDTH, _COMPRESSION, _PREDICTOR)
             ]
@@ -131,7 +140,7 @@ class TiledTiff:
             complete = all(len(tags[tag]) == count for tag in (_OFFSETS, _LENGTHS, CHECKSUMS_TAG))
             ours = layout == [*file.size, CHUNK_SIDE, CHUNK_SIDE, _ZSTD, _HORIZONTAL_DIFFERENCES]
             return cls(file, tags) if ours and complete else None
-        except (KeyError, IndexError, TypeError, ValueError, struct.error):
+        except _DAMAGED_TAGS:
             return None
 
     @timed("decode")
@@ -164,15 +173,3 @@ def chunk_spans(start: int, stop: int, side: int = CHUNK_SIDE) -> Iterator[tuple
         edge = number * side
         first, last = max(edge, start), min(edge + side, stop)
         yield number, slice(first - edge, last - edge), slice(first - start, last - start)
-
-
-def _read_tags(data: np.ndarray) -> dict[int, np.ndarray]:
-    """The tags of the first image that are lists of integers."""
-    (start,) = struct.unpack_from("<I", data.data, 4)
-    tags = {}
-    for entry in range(start + 2, start + 2 + 12 * struct.unpack_from("<H", data.data, start)[0], 12):
-        tag, kind, count, offset = struct.unpack_from("<HHII", data.data, entry)
-        if kind in _TAG_TYPES:
-            inline = count * np.dtype(_TAG_TYPES[kind]).itemsize <= 4
-            tags[tag] = np.frombuffer(data.data, _TAG_TYPES[kind], count, entry + 8 if inline else offset)
-    return tags
