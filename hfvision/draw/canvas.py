@@ -37,7 +37,7 @@ def drawable_pixels(image: Any) -> np.ndarray:
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,)):
         raise ValueError(
             f"An image to draw on has 1 or 3 channels of uint8, or of floats from 0 to 1, not {pixels.dtype} "
-            f"{pixels.shape}. Use it as it was before normalising."
+            f"{pixels.shape}. Use it as it was before normalising, or draw its item."
         )
     return np.array(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), order="C")
 

@@ -11,12 +11,13 @@ import PIL.Image
 import PIL.ImageDraw
 
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks, write_tag
-from hfvision.draw.canvas import Drawable, class_color, class_name, drawable_pixels, line_width, metainfo_of
+from hfvision.draw.canvas import Drawable, class_color, class_name, drawable_pixels, line_width, metainfo_of, stretched
 from hfvision.draw.fonts import legible
 from hfvision.errors import printable
 from hfvision.items.item import Clip, ImageWithCaptions, Item
 from hfvision.items.metainfo import Metainfo
 from hfvision.items.semantic import MaskTarget
+from hfvision.items.tensors import to_numpy
 from hfvision.targets.table import find_kind
 
 if TYPE_CHECKING:
@@ -108,6 +109,8 @@ def _of_batch(batch: Any, number: int, metainfo: Metainfo) -> np.ndarray:
     image, fields = batch.images[number][..., :height, :width], dict(batch.targets[number])
     if image.ndim == 4:
         return draw_grid(image, columns=min(len(image), 10))
+    if len(image) not in (1, 3):
+        image = stretched(np.moveaxis(to_numpy(image), 0, 2), None)
     fields |= {} if batch.semantic is None else {"semantic": batch.semantic[number]}
     fields |= {name: fields[name][..., :height, :width] for name in ("masks", "semantic") if name in fields}
     label = None if batch.labels is None or batch.labels[number] < 0 else int(batch.labels[number])

@@ -81,6 +81,12 @@ def test_an_item_shows_itself_alone_and_in_a_batch(kind):
     assert np.array_equal(draw_grid(hfvision.collate([item, item])), draw_grid([item, item]))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+def test_a_batch_of_four_bands_is_stretched_as_its_items_are(dtype):
+    item = hfvision.ImageWithLabel(np.random.default_rng(0).integers(200, size=(5, 7, 4)).astype(dtype), None)
+    assert np.array_equal(draw_grid(hfvision.collate([item])), draw_grid([item]))
+
+
 def test_a_grid_of_unequal_pictures():
     sheet = draw_grid([black(2, 3) + 1, black(4, 1) + 2, black(1, 1) + 3], columns=2, padding=1, fill=9)[..., 0]
     assert (sheet.shape, sheet[1].tolist(), sheet[6, :3].tolist()) == ((11, 9), [9, 1, 1, 1, 9, 2, 9, 9, 9], [9, 3, 9])
