@@ -30,7 +30,7 @@ _CHUNK_WIDTH, _CHUNK_HEIGHT, _OFFSETS, _LENGTHS = 322, 323, 324, 325
 CHECKSUMS_TAG = 65117
 NODATA_TAG = 42113
 _MOST_INTERLEAVED_BANDS = 3
-_INTEGER_BYTES = {3: 2, 4: 4, 16: 8}  # by the type of a tag
+_INTEGER_BYTES = {3: 2, 4: 4, 9: 4, 16: 8}  # by the type of a tag
 _DAMAGED_TAGS = (KeyError, IndexError, TypeError, ValueError, OverflowError, struct.error)
 
 

@@ -90,7 +90,9 @@ def _object(line: Line) -> _Object:
 
 
 def sniff(listing: Listing) -> Fit:
-    return Fit.FORMAT.when(listing.shows(".txt", r"^[ \t]*(-?[\d.]+[ \t]+){8}[^\W\d]"))
+    """Where the classes are numbers, only the folder's name tells the rows from YOLO's."""
+    class_start = r"\S" if listing.has("/labeltxt/") else r"[^\W\d]"
+    return Fit.FORMAT.when(listing.shows(".txt", rf"^[ \t]*(-?[\d.]+[ \t]+){{8}}{class_start}"))
 
 
 DATASETS = {

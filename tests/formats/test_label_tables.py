@@ -92,6 +92,7 @@ def test_open_images_as_fiftyone_fetches_it(root):
     for seed, (split, name) in enumerate((("train", "a"), ("validation", "b"))):
         photo(root / f"{split}/data/{name}.jpg", seed)
         save(root / f"{split}/labels/detections.csv", open_images_table("x", "x", name, "y"))
+        save(root / f"{split}/labels/points.csv", f"ImageId,X,Y,Label\n{name},0.5,0.5,/m/02\n")
         save(root / f"{split}/metadata/classes.csv", "/m/01,Hen\n/m/02,Barn owl\n")
     streams, told = built("auto", root)
     assert sizes(streams) == {"train": 1, "validation": 1}
@@ -107,6 +108,69 @@ def test_open_images_is_limited_by_the_rows_that_are_kept(root, monkeypatch):
     assert len(box_item(root, open_images_table("a", *range(50))).target.boxes) == 1
     with pytest.raises(DataError, match=r"boxes\.csv, line 3.*more than 1 boxes"):
         box_item(root, open_images_table("a", "a"))
+
+
+@pytest.mark.parametrize("title", ["Classes", "Classes, all of them"])
+@pytest.mark.parametrize(
+    ("table", "name", "rows"),
+    [
+        (open_images_table("a"), "class-descriptions-boxable.csv", "/m/01;yak\n/m/02;owl"),
+        ("a.png,2,1,9,6,owl", "classes.csv", "owl;1\nyak;0"),
+    ],
+)
+def test_a_list_of_classes_may_have_a_title_and_another_separator(root, title, table, name, rows):
+    save(root / name, f"{title}\n{rows}")
+    item = box_item(root, table)
+    assert (item.metainfo.classes, item.target.labels.tolist()) == (("yak", "owl"), [1])
+
+
+@pytest.mark.parametrize(
+    ("table", "rows", "lacking"),
+    [(open_images_table("a"), "/m/01,yak", "/m/02"), ("a.png,2,1,9,6,owl", "yak,0", "owl")],
+)
+def test_a_list_that_lacks_a_class_is_told_of(root, table, rows, lacking):
+    photo(root / "a.png", 0), save(root / "boxes.csv", table), save(root / "classes.csv", rows)
+    assert_told(only_item("box_csv", root)[1], repr(lacking))
+
+
+def test_groups_are_crowds_however_they_are_spelt(root):
+    header, row = "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\n", "a,owl,0.1,0.5,0.25,0.75,{}\n"
+    item = box_item(root, header + "".join(map(row.format, ("1", "1.0", "True", "0", "-1", ""))))
+    assert item.target.iscrowd.tolist() == [1, 1, 1, 0, 0, 0]
+    with pytest.raises(DataError, match="line 2 has the IsGroupOf 'some'"):
+        box_item(root, header + row.format("some"))
+
+
+@pytest.mark.parametrize(("column", "values"), [("set", ("train", "val")), ("is_valid", ("False", "True"))])
+def test_a_table_of_boxes_follows_its_column_of_splits(root, column, values):
+    photo(root / "a.png", 0), photo(root / "b.png", 1)
+    save(root / "boxes.csv", f"{USUAL},{column}\na.png,owl,2,1,9,6,{values[0]}\nb.png,owl,2,1,9,6,{values[1]}")
+    streams, _ = built("box_csv", root)
+    assert {split: [item.key for item in own] for split, own in streams.items()} == {
+        "train": ["a.png"],
+        "validation": ["b.png"],
+    }
+
+
+def test_a_class_named_like_a_column_makes_no_header(root):
+    photo(root / "a.png", 0), save(root / "boxes.csv", "a.png,2,1,9,6,owl\na.png,3,1,9,6,box")
+    item, told = only_item("box_csv", root)
+    assert (item.target.labels.tolist(), told) == ([1, 0], [])
+
+
+def test_a_label_named_like_a_coordinate_makes_no_table_of_boxes(root):
+    photo(root / "a.png", 0), photo(root / "b.png", 1)
+    save(root / "labels.csv", "filename,label,category\na.png,left,\nb.png,right,")
+    streams, told = built("auto", root)
+    assert ([item.target for item in streams["train"]], told) == ([0, 1], [])
+
+
+def test_skipping_is_not_advised_for_a_table_that_is_not_utf8(root):
+    photo(root / "a.png", 0)
+    (root / "boxes.csv").write_bytes(b"a.png,2,1,9,6,owl\n" * 30 + b"a.png,2,1,9,6,h\xe9n")
+    with pytest.raises(DataError, match="line 31, is not UTF-8") as raised:
+        built("box_csv", root)
+    assert "skip" not in str(raised.value).replace(str(root), "")
 
 
 def test_kitti_has_crowds_where_it_does_not_care_and_names_of_several_words(root):

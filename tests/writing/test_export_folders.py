@@ -28,6 +28,12 @@ def test_upright_boxes_become_their_corners(root):
     assert first == f"{left} {top} {right} {top} {right} {bottom} {left} {bottom} owl 0"
 
 
+def test_dota_with_numbers_for_classes_is_recognised(root):
+    photo(root / "a.png", 0), (root / "boxes.csv").write_text("file,class,xmin,ymin,xmax,ymax\na.png,7,2,1,9,6")
+    stream = built("auto", exported("box_csv", root, "dota")[0])[0]["train"]
+    assert (stream.metainfo.classes, len(stream[0].target.corners)) == (("7",), 1)
+
+
 def test_torchvision_reads_the_class_folders(root):
     pixels = [photo(root / f"train/{name}/a.png", seed) for seed, name in enumerate(("hen", "owl"))]
     found = torchvision.datasets.ImageFolder(exported("image_folder", root, "image_folder")[0] / "train")

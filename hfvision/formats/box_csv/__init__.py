@@ -7,31 +7,28 @@ from typing import NamedTuple
 
 from hfvision.errors import DataError
 from hfvision.formats.box_csv import open_images
-from hfvision.formats.box_csv.columns import ROLES, BoxFormat, Columns
+from hfvision.formats.box_csv.columns import BoxFormat, Columns, is_header_of_boxes
 from hfvision.formats.box_csv.table import ONE_CLASS, Box, BoxTable, ImageRows
 from hfvision.formats.files.file import File
 from hfvision.formats.files.listing import Fit, Listing, has_all
-from hfvision.formats.files.text import Line, whole_number
+from hfvision.formats.files.text import Line, header_cells, whole_number
 from hfvision.formats.files.tree import FileTree
 from hfvision.formats.matching.documents import find_documents, searched_files
 from hfvision.formats.matching.image_finder import ImageFinder
-from hfvision.formats.matching.splits import PathOption, group_by_split, is_split_name, split_of, warn_if_merged
+from hfvision.formats.matching.split_columns import stated_split
+from hfvision.formats.matching.splits import PathOption, group_by_split, split_of, warn_if_merged
 from hfvision.formats.records.class_names import Classes, given_classes, label_finder, plain_name
 from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.extra_fields import ExtraFields
-from hfvision.formats.records.findings import leaving_out, read_all_valid, read_valid, remark
+from hfvision.formats.records.findings import leaving_out, read_all_valid, read_valid, remark, warn_or_note
 from hfvision.formats.records.images import ExifOrientation, Sample, image_files
 from hfvision.formats.records.objects import Object, detection_contents, object_column, upright
 from hfvision.formats.registry.declaration import Declaration
 from hfvision.items.metainfo import with_classes
 from hfvision.shards.schema import Row
-from hfvision.shards.split_names import standard_name
 from hfvision.window import Size
 
 _SUFFIXES = (".csv", ".tsv")
-_CELL = r"""(^|[,;\t|]) *"?({})"? *([,;\t|]|$)"""
-_FIRST_COORDINATES = (name.replace("_", "[_ ]") for role in ("xmin", "cx", "x", "bbox") for name in ROLES[role])
-_HEADER = _CELL.format("|".join(_FIRST_COORDINATES))
 _HEADERLESS = r"""^[^\n]+\.\w{3,4}"?( *[,;\t|] *"?-?[\d.]+(e[-+]?\d+)?"?){4} *[,;\t|][^,;\t|\n]+[,;\t|]?$"""
 
 
@@ -50,7 +47,7 @@ def read(
     images, tables = image_files(searched_files(files, image_dir)), []
     for file, split in _without_whole(found).items():
         with leaving_out("unreadable_dataset", file, whole_file=True):
-            tables.append(BoxTable(file, split, columns, box_format, images))
+            tables.append(BoxTable(file, split, columns, box_format, images, is_alone=len(found) == 1))
     given = given_classes(files, classes)
     if len(given) != 1 and (table := next((own for own in tables if own.others and not own.layout.label), None)):
         raise DataError(
@@ -111,12 +108,8 @@ class _Entry(NamedTuple):
 def _entry(finder: ImageFinder, listed: ImageRows) -> _Entry | None:
     table, name, rows = listed
     line, first = rows[0]
-    if len(stated := {standard_name(row.get("split", "")) for _, row in rows}) > 1 or not is_split_name(
-        min(stated) or "none"
-    ):
-        raise DataError(
-            f"{line}: the rows of {name!r} have the split(s) {sorted(stated)}. Give them one, of letters and digits."
-        )
+    if len(stated := {stated_split(row, table.split_column, own_line) for own_line, row in rows}) > 1:
+        raise DataError(f"{line}: the rows of {name!r} have the splits {sorted(stated)}. Give them one.")
     split = stated.pop() or table.split
     if table.is_open_images and not finder.find_any_suffix(name, table.file.folder, split):
         remark("missing_image", line, f"{line} names {name!r}, which this split lacks, so a build leaves it out.")
@@ -182,11 +175,16 @@ def _corners(numbers: tuple[float, ...], box_format: BoxFormat, size: Size) -> t
 def _listed_classes(files: FileTree, titles: dict[str, str], used: set[str]) -> tuple[str, ...]:
     """Those of Open Images, or of RetinaNet's table of names and labels, if that has all which are used."""
     if titles:
-        return (*titles.values(), *sorted(used - set(titles.values())))
+        if unlisted := sorted(used - set(titles.values())):
+            message = f"The list of classes in {files.root} lacks {len(unlisted)}, such as {unlisted[0]!r}."
+            warn_or_note("bad_annotation", files.root, f"{message} They come last, named as the table has them.")
+        return (*titles.values(), *unlisted)
     for file in (file for file in files if re.fullmatch(r"class(es|2id|_?map(ping)?)\.csv", file.name.lower())):
         labels = {plain_name(name): label for name, label in open_images.first_two_cells(file) if label.isdecimal()}
         if used <= labels.keys():
             return tuple(sorted(labels, key=lambda name: int(labels[name])))
+        message = f"{file} gives no label for the class {min(used - labels.keys())!r}, so its order is not followed."
+        warn_or_note("left_out", file, f"{message} Add a row with that name and a number.")
     return ()
 
 
@@ -195,9 +193,7 @@ def _natural(name: str) -> tuple[int, str]:
 
 
 def _fits(text: str) -> bool:
-    return has_all(text, _HEADER, _CELL.format("|".join(ROLES["image"]).replace("_", "[_ ]"))) or has_all(
-        text, _HEADERLESS
-    )
+    return any(is_header_of_boxes(header_cells(line)) for line in text.splitlines()) or has_all(text, _HEADERLESS)
 
 
 def sniff(listing: Listing) -> Fit:

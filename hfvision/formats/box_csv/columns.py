@@ -1,6 +1,6 @@
 """Which columns of a table of boxes hold what, and how its coordinates are meant."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from hfvision.errors import DataError, choices
@@ -74,8 +74,11 @@ class Layout(NamedTuple):
         return {self.image, self.label, *self.box, *self.size, ""}
 
 
-def is_header(names: Sequence[str], chosen: Mapping[str, str]) -> bool:
-    return len({*KNOWN, *map(column_name, chosen.values())}.intersection(names)) >= 2
+def is_header_of_boxes(names: Collection[str]) -> bool:
+    """Three coordinates are enough, so that a table that lacks the fourth is refused rather than passed over."""
+    roles = {role for role, usual in ROLES.items() if any(name in names for name in usual)}
+    has_box = bool(roles & {"xmin", "cx", "x"}) and len(roles - {"image", "label"}) >= 3
+    return "image" in roles and (has_box or "bbox" in roles)
 
 
 def find_layout(header: Sequence[str], chosen: Mapping[str, str], box_format: BoxFormat | None, file: object) -> Layout:

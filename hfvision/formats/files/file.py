@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -111,6 +111,10 @@ class File:
             if error.errno is None:  # of a remote archive, and no fault of this file
                 raise
             raise DataError(f"{self} cannot be read: {error.strerror}. Check the file and its permissions.") from None
+
+    def rereadable(self, limit: int) -> "File":
+        """The same file, cheap to open again: a member of an archive keeps its bytes."""
+        return replace(self, member=Bytes(self.read(limit))) if self.member else self
 
     def excerpts(self, length: int) -> list[bytes]:
         """Three times that many of its bytes, the first among them, from wherever they are cheap to read."""

@@ -5,7 +5,7 @@ import io
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Reversible
 from itertools import islice
 from typing import NamedTuple
 
@@ -96,7 +96,13 @@ def _delimiter(line: str) -> str:
     return max(_DELIMITERS, key=line.count)
 
 
-def _cells(line: str) -> list[str]:
+def _commonest_delimiter(lines: Reversible[str]) -> str:
+    """In a tie the later line wins, since the first may be a title."""
+    found = Counter(_delimiter(line) for line in reversed(lines) if _delimiter(line) in line)
+    return max(found, key=lambda delimiter: found[delimiter], default=",")
+
+
+def header_cells(line: str) -> list[str]:
     """Those that are not empty, as names of columns. Good enough to tell a header from a title."""
     line = re.sub(r'"([^"]*)"', lambda quoted: re.sub(f"[{_DELIMITERS}]", " ", quoted[1]), line)
     return list(filter(None, map(column_name, line.split(_delimiter(line)))))
@@ -105,26 +111,34 @@ def _cells(line: str) -> list[str]:
 class Table:
     """A CSV file. Iterating gives each row's place and cells. `header` is `titles` in lower case, with _ for spaces.
 
-    The header is the early line with the most of the `expected` columns, so a title may stand above it.
+    The header is the early line with the most of the `expected` columns, so a title may stand above it. If no line has
+    at least `fewest` of them, it is the first.
     """
 
-    def __init__(self, file: File, expected: Collection[str], limit: int = limits.TEXT) -> None:
-        self.file, self._limit = file, limit
-        written = ((number, line) for number, line in enumerate(_stream_lines(file, limit), 1) if _cells(line))
-        early, stated = dict(islice(written, _TITLE_LINES + 1)), ""
+    def __init__(self, file: File, expected: Collection[str], limit: int = limits.TEXT, fewest: int = 1) -> None:
+        self.file, self._source, self._limit = file, file.rereadable(limit), limit
+        lines = enumerate(_stream_lines(self._source, limit), 1)
+        early = dict(islice(((number, line) for number, line in lines if header_cells(line)), _TITLE_LINES + 1))
+        first, stated = 1, ""
         if early.get(1, "").lower().startswith("sep="):  # Excel's way to name the delimiter
-            stated = early.pop(1)[4:5].strip("\n")
-        expected = set(expected)
-        self._start = max(early, key=lambda number: len(expected.intersection(_cells(early[number]))), default=1)
-        self._delimiter = stated or _delimiter(early.get(self._start, ""))
+            first, stated = 2, early.pop(1)[4:5].strip("\n")
+        counts = {number: len(set(expected).intersection(header_cells(line))) for number, line in early.items()}
+        if max(counts.values(), default=0) >= fewest:
+            self._start = max(counts, key=lambda number: counts[number])
+            self._delimiter = stated or _delimiter(early[self._start])
+        else:
+            self._start = min(early, default=first)
+            self._delimiter = stated or _commonest_delimiter(early.values())
         self._warn_of_titles(early)
         self.titles = next(self._rows(), (None, []))[1]
         self.header = list(map(column_name, self.titles))
         self._repeated = {name for name, count in Counter(self.header).items() if name and count > 1}
 
     def _warn_of_titles(self, early: dict[int, str]) -> None:
-        width = max(len(_cells(early.get(self._start, ""))), 2)
-        if full := [number for number, line in early.items() if number < self._start and len(_cells(line)) >= width]:
+        width = max(len(header_cells(early.get(self._start, ""))), 2)
+        if full := [
+            number for number, line in early.items() if number < self._start and len(header_cells(line)) >= width
+        ]:
             line = Line(self.file, full[0], "")
             message = f"Left out {len(full)} row(s) above the header as a title, such as {line}."
             warn_or_note("left_out", line, f"{message} If they are data, move the header to the top.")
@@ -157,7 +171,7 @@ class Table:
 
         def lines() -> Iterator[str]:
             nonlocal has_ended
-            yield from islice(_stream_lines(self.file, self._limit), self._start - 1, None)
+            yield from islice(_stream_lines(self._source, self._limit), self._start - 1, None)
             has_ended = True
 
         reader, start = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True), self._start

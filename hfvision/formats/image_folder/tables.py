@@ -16,11 +16,11 @@ from hfvision.formats.files.tree import FileTree
 from hfvision.formats.image_folder.folders import Labelled, from_folders
 from hfvision.formats.matching.lists import PairFinder, listed_splits
 from hfvision.formats.matching.pairing import Pair
-from hfvision.formats.matching.splits import PathOption, group_by_split, is_split_name, split_of, warn_if_merged
+from hfvision.formats.matching.split_columns import split_column, stated_split
+from hfvision.formats.matching.splits import PathOption, group_by_split, split_of, warn_if_merged
 from hfvision.formats.records.class_names import plain_name, warn_of_rival_columns
 from hfvision.formats.records.extra_fields import Cell
 from hfvision.formats.records.findings import read_valid, remark, warn_or_note
-from hfvision.shards.split_names import standard_name
 
 _FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_name", "path", "filepath", "image_id", "id")
 _LABEL_COLUMNS = ("label", "class", "category", "class_name", "target")
@@ -28,7 +28,6 @@ _TABLE_NAMES = re.compile(
     r"(metadata|labels|_classes|(train|training|val|valid|validation|test)(_labels)?)\.csv|metadata\.(jsonl|parquet)",
     re.IGNORECASE,
 )
-_VALIDATION_FLAGS = dict.fromkeys(("true", "1", "yes"), "validation") | dict.fromkeys(("false", "0", "no", ""), "train")
 
 _Row = dict[str, Any]
 
@@ -100,7 +99,7 @@ class _LabelTable:
         if labels and not self._chosen["label_column"] and not self._is_one_hot:
             rivals = [name for name in _LABEL_COLUMNS if name in others]
             warn_of_rival_columns([row for _, row in rows], labels, rivals, self.file, "label_column")
-        splits = _split_column([row for _, row in rows], others, self.split, is_alone)
+        splits = split_column([row for _, row in rows], others, self.split, is_alone)
         # The Hub marks the rows of a test split so.
         is_hidden = bool(labels) and all(str(row.get(labels)) == "-1" for _, row in rows)
 
@@ -114,7 +113,7 @@ class _LabelTable:
             value = _flagged(row, flags, line) if flags else row.get(labels) if labels and not is_hidden else None
             extras = {name: value for name, value in row.items() if name not in (names, labels, splits, "", *flags)}
             entry = Labelled(image, _labels(value, self._options.label_separator, line), line, extras)
-            return _stated_split(row, splits, line) or self.split or split_of(
+            return stated_split(row, splits, line) or self.split or split_of(
                 "/".join(_folders(image, entry.label))
             ), entry
 
@@ -256,26 +255,3 @@ def _labels(value: Any, separator: str | None, line: Line) -> tuple[str, ...]:
 
 def _folders(image: File, label: str | None) -> list[str]:
     return [part for part in image.folder.split("/") if part != label]
-
-
-def _split_column(rows: list[_Row], names: list[str], table_split: str | None, is_alone: bool) -> str | None:
-    """The column `split`. Or, where nothing else tells the splits, fastai's `is_valid` or one that names several."""
-    if "split" in names:
-        return "split"
-    if not is_alone or table_split not in (None, "train"):
-        return None
-    for name in names:
-        values = {"" if row.get(name) is None else str(row[name]).lower() for row in rows}
-        if name == "is_valid" and values <= _VALIDATION_FLAGS.keys():
-            return name
-        if len(splits := {split_of(value, alone=True) for value in values}) > 1 and None not in splits:
-            return name
-    return None
-
-
-def _stated_split(row: _Row, column: str | None, line: Line) -> str:
-    text = "" if column is None or row.get(column) is None else str(row[column]).lower()
-    split = _VALIDATION_FLAGS.get(text, text) if column == "is_valid" else standard_name(text)
-    if split and not is_split_name(split):
-        raise DataError(f"{line} has the split {split!r}. Use letters, digits and _.")
-    return split

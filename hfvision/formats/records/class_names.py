@@ -112,7 +112,7 @@ def warn_of_rival_columns(
     One that only spells the same classes another way, as numbers beside names, leaves nothing to choose.
     """
     for rival in rivals:
-        pairs = {(str(row.get(taken)), str(row.get(rival))) for row in rows}
+        pairs = {(str(row.get(taken)), str(row.get(rival))) for row in rows if row.get(rival) not in ("", None)}
         if any(len(set(values)) < len(pairs) for values in zip(*pairs, strict=True)):
             message = f"The columns {taken!r} and {rival!r} of {file} give different classes, and {taken!r} is taken."
             warn_or_note("bad_annotation", file, f"{message} Choose one with {option}.")

@@ -115,8 +115,9 @@ def read_valid(
 ) -> list[Read]:
     """What can be read."""
     if not purpose():
+        entries = list(given)  # an error in this concerns no single entry, so skipping would not help
         with leaving_out(kind, None):  # only marks the error
-            return list(map(read, given))
+            return list(map(read, entries))
     results = []
     for entry in given:
         with leaving_out(kind, place(entry)):
