@@ -165,6 +165,14 @@ def test_a_label_named_like_a_coordinate_makes_no_table_of_boxes(root):
     assert ([item.target for item in streams["train"]], told) == ([0, 1], [])
 
 
+@pytest.mark.parametrize("first", ["", "sep=,\n"])
+def test_the_header_is_among_the_first_twenty_lines(root, first):
+    rows = f"{USUAL}\na.png,owl,2,1,9,6"
+    assert len(box_item(root, first + "Notes\n" * 19 + rows).target.boxes) == 1
+    with pytest.raises(DataError, match="no known header"):
+        box_item(root, first + "Notes\n" * 20 + rows)
+
+
 def test_skipping_is_not_advised_for_a_table_that_is_not_utf8(root):
     photo(root / "a.png", 0)
     (root / "boxes.csv").write_bytes(b"a.png,2,1,9,6,owl\n" * 30 + b"a.png,2,1,9,6,h\xe9n")

@@ -1,12 +1,11 @@
 """Tables with a row for each box: those of TensorFlow, RetinaNet, Roboflow and Open Images, and any other."""
 
-import re
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from hfvision.errors import DataError
-from hfvision.formats.box_csv import open_images
+from hfvision.formats.box_csv.class_lists import listed_classes, open_images_titles
 from hfvision.formats.box_csv.columns import BoxFormat, Columns, is_header_of_boxes
 from hfvision.formats.box_csv.table import ONE_CLASS, Box, BoxTable, ImageRows
 from hfvision.formats.files.file import File
@@ -17,10 +16,10 @@ from hfvision.formats.matching.documents import find_documents, searched_files
 from hfvision.formats.matching.image_finder import ImageFinder
 from hfvision.formats.matching.split_columns import stated_split
 from hfvision.formats.matching.splits import PathOption, group_by_split, split_of, warn_if_merged
-from hfvision.formats.records.class_names import Classes, given_classes, label_finder, plain_name
+from hfvision.formats.records.class_names import Classes, given_classes, label_finder
 from hfvision.formats.records.contents import Contents
 from hfvision.formats.records.extra_fields import ExtraFields
-from hfvision.formats.records.findings import leaving_out, read_all_valid, read_valid, remark, warn_or_note
+from hfvision.formats.records.findings import leaving_out, read_all_valid, read_valid, remark
 from hfvision.formats.records.images import ExifOrientation, Sample, image_files
 from hfvision.formats.records.objects import Object, detection_contents, object_column, upright
 from hfvision.formats.registry.declaration import Declaration
@@ -65,10 +64,10 @@ def read(
     boxes = [box for entry in entries for box in entry.boxes]
     _check_corners(entries)
     in_shares = {table: _has_shares(table, entries, normalized_boxes) for table in tables}
-    titles = open_images.class_titles(files) if any(table.is_open_images for table in tables) else {}
+    titles = open_images_titles(files) if any(table.is_open_images for table in tables) else {}
     titles |= {ONE_CLASS: given[0]} if len(given) == 1 and not any(table.layout.label for table in tables) else {}
     used = {titles.get(box.label, box.label) for box in boxes}
-    names = given or _listed_classes(files, titles, used) or tuple(sorted(used, key=_natural))
+    names = given or listed_classes(files, titles, used) or tuple(sorted(used, key=_natural))
     label_of, extras = label_finder(names), ExtraFields((box.extras for box in boxes), files.root)
 
     def stored(table: BoxTable, size: Size, box: Box) -> Object:
@@ -170,22 +169,6 @@ def _corners(numbers: tuple[float, ...], box_format: BoxFormat, size: Size) -> t
     if box_format == "cxcywh":
         x, y = x - third / 2, y - fourth / 2
     return (x, y, third, fourth) if box_format == "xyxy" else (x, y, x + third, y + fourth)
-
-
-def _listed_classes(files: FileTree, titles: dict[str, str], used: set[str]) -> tuple[str, ...]:
-    """Those of Open Images, or of RetinaNet's table of names and labels, if that has all which are used."""
-    if titles:
-        if unlisted := sorted(used - set(titles.values())):
-            message = f"The list of classes in {files.root} lacks {len(unlisted)}, such as {unlisted[0]!r}."
-            warn_or_note("bad_annotation", files.root, f"{message} They come last, named as the table has them.")
-        return (*titles.values(), *unlisted)
-    for file in (file for file in files if re.fullmatch(r"class(es|2id|_?map(ping)?)\.csv", file.name.lower())):
-        labels = {plain_name(name): label for name, label in open_images.first_two_cells(file) if label.isdecimal()}
-        if used <= labels.keys():
-            return tuple(sorted(labels, key=lambda name: int(labels[name])))
-        message = f"{file} gives no label for the class {min(used - labels.keys())!r}, so its order is not followed."
-        warn_or_note("left_out", file, f"{message} Add a row with that name and a number.")
-    return ()
 
 
 def _natural(name: str) -> tuple[int, str]:

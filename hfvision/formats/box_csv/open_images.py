@@ -1,16 +1,14 @@
-"""Open Images: its tables list millions of images, of which people fetch some, and name classes by ids."""
+"""Open Images: its tables list millions of images, of which people fetch some."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby
 
 from hfvision.errors import DataError
 from hfvision.formats.files import limits
-from hfvision.formats.files.file import File, only
+from hfvision.formats.files.file import File
 from hfvision.formats.files.listing import excerpt, has_all
-from hfvision.formats.files.text import Line, Table
-from hfvision.formats.files.tree import FileTree
+from hfvision.formats.files.text import Line
 from hfvision.formats.matching.image_finder import path_parts
-from hfvision.formats.records.class_names import distinct_names
 from hfvision.formats.records.findings import warn_or_note
 
 PlacedRow = tuple[Line, dict[str, str]]
@@ -46,21 +44,3 @@ def rows_of_present(rows: Iterable[PlacedRow], column: str, images: Iterable[Fil
         line, name = first_absent
         message = f"{line} names {name!r}, which is not there. A build leaves out this table's {absent:,} such row(s)."
         warn_or_note("missing_image", line, message)
-
-
-def class_titles(files: FileTree) -> dict[str, str]:
-    """The name of each class, by its id such as /m/01g317. The list of the classes that have boxes comes first.
-
-    FiftyOne saves that list as classes.csv, once for each split.
-    """
-    found = [file for file in files if "class-descriptions" in file.name.lower() and file.suffix == ".csv"]
-    found = [file for file in found if "boxable" in file.name.lower()] or found or files.named("classes.csv")
-    lists = {tuple(pair for pair in first_two_cells(file) if pair[0].startswith("/")): file for file in found}
-    lists.pop((), None)
-    file = only(list(lists.values()), "the names of the classes", "Keep one.")
-    pairs = next(iter(lists), ())
-    return dict(zip((own for own, _ in pairs), distinct_names((name or own for own, name in pairs), file), strict=True))
-
-
-def first_two_cells(file: File) -> list[tuple[str, str]]:
-    return [(cells[0], cells[1] if len(cells) > 1 else "") for _, cells in Table(file, ()).without_header()]

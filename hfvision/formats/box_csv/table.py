@@ -90,9 +90,9 @@ class BoxTable:
 
 def _is_group(cell: Cell, line: Line) -> int:
     """Open Images writes -1 where it is not known."""
-    if cell and cell.typed() not in (-1, 0, 1):
+    if (value := cell.typed()) not in (None, -1, 0, 1):
         raise DataError(f"{line} has the IsGroupOf {cell!r}, which is not 0, 1 or -1. Correct it.")
-    return int(cell.typed() == 1)
+    return int(value == 1)
 
 
 def _without_header(table: Table, header: list[str], is_named: bool) -> Iterator[tuple[Line, dict[str, str]]]:

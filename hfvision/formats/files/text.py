@@ -39,24 +39,33 @@ class Line(NamedTuple):
 
 
 def read_text(file: File, limit: int = limits.TEXT) -> str:
-    return _checked(file.read(limit).decode("utf-8-sig", "surrogateescape"), file, 1)
+    try:
+        text = file.read(limit).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise _not_utf8(file, error.object.count(b"\n", 0, error.start) + 1) from None
+    if "\0" in text:
+        raise _has_nul(file, text.count("\n", 0, text.index("\0")) + 1)
+    return text
 
 
 def _stream_lines(file: File, limit: int) -> Iterator[str]:
-    """Any line end becomes \\n. The file is not held in memory."""
+    """Bad bytes are escaped, since a strict decoder reads ahead and cannot tell their line."""
     with file.open(limit) as data, io.TextIOWrapper(data, "utf-8-sig", "surrogateescape") as text:
         for number, line in enumerate(text, 1):
-            yield _checked(line, file, number)
+            if not line.isascii() and _UNDECODED_BYTE.search(line):
+                raise _not_utf8(file, number)
+            if "\0" in line:
+                raise _has_nul(file, number)
+            yield line
 
 
-def _checked(text: str, file: File, first_line: int) -> str:
-    if not text.isascii() and (byte := _UNDECODED_BYTE.search(text)):
-        line = first_line + text.count("\n", 0, byte.start())
-        raise DataError(f"{file}, line {line}, is not UTF-8 text. Save the file as UTF-8.")
-    if "\0" in text:  # as in UTF-16 with no byte-order mark, which would pass as UTF-8
-        line = first_line + text.count("\n", 0, text.index("\0"))
-        raise DataError(f"{file}, line {line}, has a NUL byte, so it is not plain UTF-8 text. Save the file as UTF-8.")
-    return text
+def _not_utf8(file: File, line: int) -> DataError:
+    return DataError(f"{file}, line {line}, is not UTF-8 text. Save the file as UTF-8.")
+
+
+def _has_nul(file: File, line: int) -> DataError:
+    """As UTF-16 with no byte-order mark has, which would pass as UTF-8."""
+    return DataError(f"{file}, line {line}, has a NUL byte, so it is not plain UTF-8 text. Save the file as UTF-8.")
 
 
 def read_lines(file: File, limit: int = limits.TEXT, comment: re.Pattern[str] = _COMMENT) -> list[Line]:
@@ -122,6 +131,7 @@ class Table:
         first, stated = 1, ""
         if early.get(1, "").lower().startswith("sep="):  # Excel's way to name the delimiter
             first, stated = 2, early.pop(1)[4:5].strip("\n")
+        early = dict(islice(early.items(), _TITLE_LINES))
         counts = {number: len(set(expected).intersection(header_cells(line))) for number, line in early.items()}
         if max(counts.values(), default=0) >= fewest:
             self._start = max(counts, key=lambda number: counts[number])
@@ -136,9 +146,8 @@ class Table:
 
     def _warn_of_titles(self, early: dict[int, str]) -> None:
         width = max(len(header_cells(early.get(self._start, ""))), 2)
-        if full := [
-            number for number, line in early.items() if number < self._start and len(header_cells(line)) >= width
-        ]:
+        above = (number for number in early if number < self._start)
+        if full := [number for number in above if len(header_cells(early[number])) >= width]:
             line = Line(self.file, full[0], "")
             message = f"Left out {len(full)} row(s) above the header as a title, such as {line}."
             warn_or_note("left_out", line, f"{message} If they are data, move the header to the top.")

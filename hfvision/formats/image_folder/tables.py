@@ -96,10 +96,11 @@ class _LabelTable:
         if lacking := flags.keys() - set(self.header):
             raise DataError(f"{self.file} has no column {min(lacking)!r}. {choices(min(lacking), self.header)}")
         others = [name for name in self.header if name not in (names, labels, *flags)]
+        cells = [row for _, row in rows]
         if labels and not self._chosen["label_column"] and not self._is_one_hot:
             rivals = [name for name in _LABEL_COLUMNS if name in others]
-            warn_of_rival_columns([row for _, row in rows], labels, rivals, self.file, "label_column")
-        splits = split_column([row for _, row in rows], others, self.split, is_alone)
+            warn_of_rival_columns(cells, labels, rivals, self.file, "label_column")
+        splits = split_column(cells, others, self.split, is_alone)
         # The Hub marks the rows of a test split so.
         is_hidden = bool(labels) and all(str(row.get(labels)) == "-1" for _, row in rows)
 
