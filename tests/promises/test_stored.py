@@ -8,11 +8,12 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision.cli import app
-from tests.promises import stored_2
+from tests.promises import states, stored_2
 from tests.promises.stored import FOLDER, batches, contents, loader
 from tests.support.coco import edit_json
 
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+STATES = json.loads(states.FILE.read_text())
 
 
 @pytest.mark.parametrize("name", ["arrow", "tar", "parquet", "tiled", "bags"])
@@ -33,6 +34,13 @@ def test_a_state_of_order_1_goes_on_with_the_same_batches(run):
     resumed = loader(run)
     resumed.load_state_dict(EXPECTED["runs"][run]["state"])
     assert batches(resumed) == EXPECTED["runs"][run]["rest"] != []
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_state_of_version_0_2_0_goes_on_with_the_same_samples_and_draws(name):
+    resumed = states.loader(name)
+    resumed.load_state_dict(STATES[name]["state"])
+    assert states.rest(resumed) == STATES[name]["rest"]
 
 
 def test_a_folder_of_a_newer_format_is_refused(tmp_path):
