@@ -27,7 +27,7 @@ def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
     if not metainfo.classes:
         raise ValueError("This stream has no class names to select from. For masks, build with the option `classes`.")
     for name in names:
-        if name not in metainfo.classes:
+        if not isinstance(name, str) or name not in order:
             raise ValueError(f"There is no class {name!r}. {choices(str(name), metainfo.classes)}")
     if not names or max(Counter(names).values()) > 1:
         raise ValueError(f"select_classes takes one or more classes, each once, not {list(names)}.")
@@ -38,8 +38,9 @@ def mapped(metainfo: Metainfo, renamed: Mapping[str, str | None]) -> Metainfo:
     """The metainfo in which each class has its new name, or is gone. Those of one name are merged."""
     if not isinstance(renamed, Mapping):
         raise TypeError("map_classes takes a dict from old names to new ones, with None for a class to leave out.")
+    known = set(metainfo.classes)
     for old, new in renamed.items():
-        if old not in metainfo.classes:
+        if old not in known:
             raise ValueError(f"There is no class {old!r}. {choices(str(old), metainfo.classes)}")
         if new is not None and not (isinstance(new, str) and new):
             raise TypeError(f"The new name of {old!r} is text, or None to leave it out, not {new!r}.")
@@ -56,14 +57,14 @@ def _renumbered(metainfo: Metainfo, names: tuple[str, ...], renamed: Mapping[str
     heirs = sorted(new_label, key=lambda old: (metainfo.classes[old] == names[new_label[old]], -old))
     kept = [old for _, old in sorted({new_label[old]: old for old in heirs}.items())]
     # A thing that is merged with stuff becomes stuff, since its objects no longer cover the class.
-    things = {renamed.get(old, old) for old in metainfo.things}
-    stuff = {renamed.get(old, old) for old in metainfo.classes if old not in metainfo.things}
+    stuff = {renamed.get(old, old) for old in set(metainfo.classes).difference(metainfo.things)}
+    things = {renamed.get(old, old) for old in metainfo.things} - stuff
     label_map = {label: label for label in range(len(metainfo.classes))} | (metainfo.label_map or {})
     return msgspec.structs.replace(
         metainfo,
         classes=names,
         palette=tuple(metainfo.palette[label] for label in kept),
-        things=tuple(name for name in names if name in things - stuff),
+        things=tuple(name for name in names if name in things),
         category_ids=tuple(metainfo.category_ids[label] for label in kept if metainfo.category_ids),
         label_map={source: new_label.get(label, metainfo.ignore_index) for source, label in label_map.items()},
     )

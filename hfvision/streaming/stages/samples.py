@@ -52,6 +52,10 @@ class Rows(Stage):
     def split_names(self) -> set[str | None]:
         return {getattr(self._source, "split", None)}
 
+    @property
+    def has_generated_keys(self) -> bool:
+        return getattr(self._source, "has_generated_keys", False)
+
     def item(self, position: int, cycle: int, context: Context) -> Any:
         row = self._row(position)
         sample = self._finished(self._kind.read_sample(row, self._source.metainfo), row)
@@ -203,7 +207,8 @@ class Relabeled(_Changed):
         return {name: values for name, values in facts.items() if name in names}
 
     def _relabeled(self, item: Item[Any]) -> Item[Any]:
-        if item.metainfo and item.metainfo.classes != self.relabeling.old.classes:
+        classes = self.relabeling.old.classes
+        if item.metainfo and item.metainfo.classes is not classes and item.metainfo.classes != classes:
             return item  # as it is before a transform that gives it these classes
         target = sample_kind(item).relabel(item.target, self.relabeling)
         return item.replace(target=target, metainfo=self.relabeling.new)
