@@ -114,7 +114,7 @@ __all__ = [
     "write",
 ]
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # These need torch, which takes seconds to load and is of no use to a build.
 _LAZY_MODULES = {

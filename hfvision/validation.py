@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, get_args
 
-from hfvision.errors import choices
+from hfvision.errors import DataError, choices, printable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -53,3 +53,9 @@ def parse_size(size: float | str, name: str) -> int:
         if count := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
             return count
     raise ValueError(f"{name} is a positive number of bytes, or text such as '500MB', not {size!r}.")
+
+
+def check_utf_8(path: object) -> None:
+    """Raise for a path that a manifest or a link could not hold."""
+    if re.search("[\\udc80-\\udcff]", str(path)):
+        raise DataError(f"The path {printable(path)} is not UTF-8, so it cannot be stored. Rename it.")

@@ -26,5 +26,6 @@ tiles = images.select(range(arguments.task, len(images), arguments.tasks)).tile(
 if arguments.append:
     out = hfvision.write(tiles, arguments.out, arguments.split, mode="append")
 else:
-    out = hfvision.write(tiles, f"{arguments.out}/part-{arguments.task:04d}", arguments.split)
+    part = f"{arguments.out}/part-{arguments.task:04d}"
+    out = hfvision.write(tiles, part, arguments.split, mode="overwrite")  # so that a task can run again
 print(f"Wrote {len(tiles)} tiles to {out}")

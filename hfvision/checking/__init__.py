@@ -2,21 +2,18 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from hfvision.checking.records import Checked, check_record
+from hfvision.checking.records import check_record
 from hfvision.checking.report import Report
 from hfvision.formats.records.contents import Contents, Record
 from hfvision.formats.records.findings import Finding, Purpose, collecting, leaving_out, note
 from hfvision.formats.registry.source import SourceDataset
+from hfvision.parallel import parallel_map
 
-_RECORDS_AT_ONCE = 256
-_MAX_THREADS = 8
 _Seen = dict[bytes | str, tuple[str, Record]]
 
 
@@ -77,19 +74,14 @@ def _check_splits(contents: Contents, purpose: Purpose, findings: list[Finding],
     seen: _Seen = {}
     for split, records in contents.splits.items():
         bare: dict[bool, list[Record]] = defaultdict(list)
-        for record, checked in zip(records, _checked(records, contents, purpose), strict=True):
+        results = parallel_map(partial(check_record, contents, purpose), records)
+        for record, checked in zip(records, results, strict=True):
             bar.update()
             findings += checked.findings
             if checked.digest:
                 bare[checked.is_bare].append(record)
                 _report_twin(split, record, checked.digest, seen)
         _report_bare(split, bare[True], whole_split=not bare[False])
-
-
-def _checked(records: Sequence[Record], contents: Contents, purpose: Purpose) -> Iterator[Checked]:
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        for start in range(0, len(records), _RECORDS_AT_ONCE):
-            yield from pool.map(partial(check_record, contents, purpose), records[start : start + _RECORDS_AT_ONCE])
 
 
 def _report_twin(split: str, record: Record, digest: bytes, seen: _Seen) -> None:

@@ -22,13 +22,13 @@ from hfvision.cli.common import (
 )
 from hfvision.formats.records.findings import OnError
 from hfvision.formats.registry.catalog import CATALOG
+from hfvision.parallel import Executor
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import Format, ImageCodec
 from hfvision.shards.shard_writer import DEFAULT_SHARD_SIZE
 from hfvision.shards.verifying import damaged_files, listed_files
 from hfvision.writing import building, exporting, indexing
-from hfvision.writing.adding import Mode
-from hfvision.writing.parallel import Executor
+from hfvision.writing.transaction import Mode
 
 PixelsOption = Annotated[str | None, typer.Option(metavar="[rgb|native]", help="native: keep all bands and bits.")]
 
@@ -38,10 +38,11 @@ def build(
     name: Name = "auto",
     data_dir: DataDir = None,
     out: Annotated[str | None, typer.Option(help="The folder or URL for the shards.  [default: shards/NAME]")] = None,
-    format: Annotated[Format, typer.Option(help="The container.")] = "arrow",
+    format: Annotated[Format | None, typer.Option(help="The container.  [default: arrow]")] = None,
+    overwrite: Annotated[bool, typer.Option(help="Replace rows that this build cannot make again.")] = False,
     image_codec: Annotated[
-        ImageCodec, typer.Option(help="tiled: lossless blocks, for crops of large images.")
-    ] = "original",
+        ImageCodec | None, typer.Option(help="tiled: lossless blocks, for crops of large images.  [default: original]")
+    ] = None,
     max_size: Annotated[int | None, typer.Option(help="Shrink images to this many pixels on the longer side.")] = None,
     pixels: PixelsOption = None,
     in_place: Annotated[
@@ -72,6 +73,7 @@ def build(
             data_dir,
             out,
             format,
+            overwrite=overwrite,
             image_codec=image_codec,
             max_size=max_size,
             pixels=pixels,  # type: ignore[arg-type]
@@ -104,7 +106,9 @@ def index(
     box_format: Annotated[str | None, typer.Option(help="xywh, xyxy or cxcywh.")] = None,
     normalized_boxes: Annotated[bool, typer.Option(help="The boxes run from 0 to 1.")] = False,
     pixels: PixelsOption = None,
-    mode: Annotated[Mode, typer.Option(help="append: add the files that are not listed yet.")] = "overwrite",
+    mode: Annotated[
+        Mode | None, typer.Option(help="append: add the unlisted files. overwrite: list only these.")
+    ] = None,
     on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
     num_workers: Annotated[int | None, typer.Option(help="How many files are read at once.")] = None,
     executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",

@@ -85,13 +85,13 @@ def read(
     images = [(_split(file), file) for file in by_name.values() if file.name.lower().endswith(_IMAGE_ENDING)]
     if not images:
         raise DataError(f"{files.root} holds no *_leftImg8bit.png. Put leftImg8bit_trainvaltest.zip there.")
-    splits, left_out = {}, _splits_without_images(by_name, {split for split, _ in images}, mode)
+    _check_masks_without_images(by_name, {split for split, _ in images}, mode)
+    splits = {}
     wanted = [entry for entry in images if entry[0] not in _UNANNOTATED_SPLITS[mode]]
     for split, found in group_by_split(wanted, str, "Move it into the folder of a split.").items():
         names = [{kind: _name(image, mode, kind, by_name) for kind in sorted(kinds)} for image in found]
         if split == "test" and not any(name["semantic"].lower() in by_name for name in names):
             warn_or_note("left_out", files.root, f"Left out the test split of {files.root}, which has no masks.")
-            left_out.append(split)
             continue
         named = zip(found, names, strict=True)
         splits[split] = read_valid(named, lambda pair: _sample(*pair, by_name), "no_annotation", lambda pair: pair[0])
@@ -104,10 +104,10 @@ def read(
     if "color" in kinds:
         columns["color"] = Image()
     records = image_records(splits, with_ids="instance" in kinds)
-    return Contents(image_features(**columns), _RULES.metainfo(), records, left_out=tuple(left_out))
+    return Contents(image_features(**columns), _RULES.metainfo(), records)
 
 
-def _splits_without_images(by_name: dict[str, File], with_images: set[str | None], mode: str) -> list[str]:
+def _check_masks_without_images(by_name: dict[str, File], with_images: set[str | None], mode: str) -> None:
     """A whole split may not have been fetched, as train_extra often is not. Single images that lack are an error."""
     ending, absent = re.compile(rf"_gt{mode}_label(train)?ids\.png$"), {}
     for name, mask in by_name.items():
@@ -122,7 +122,6 @@ def _splits_without_images(by_name: dict[str, File], with_images: set[str | None
         warn_or_note(
             "left_out", mask, f"Left out the {split} split, which has masks such as {mask} but none of its images."
         )
-    return list(absent)
 
 
 def _split(image: File) -> str | None:

@@ -136,8 +136,11 @@ def _iterable_rows(dataset: datasets.IterableDataset, layout: Layout) -> HostRow
     return host_rows(features, dataset.info.description or "", layout)
 
 
-def dataset_items(dataset: Any, layout: Layout) -> tuple[Iterator[Item[Any]], Metainfo]:
-    """One pass over a dataset that no stream can read: an IterableDataset, or one from `map_dataset`."""
+def dataset_items(dataset: Any, layout: Layout) -> tuple[Iterator[Item[Any]], Metainfo, bool]:
+    """Make one pass over a dataset that no stream can read: an IterableDataset, or one from `map_dataset`.
+
+    Returns the items, their metainfo, and whether their keys are generated.
+    """
     is_iterable, metainfo = (
         isinstance(dataset, datasets.IterableDataset),
         described_metainfo(dataset.info.description or ""),
@@ -145,12 +148,13 @@ def dataset_items(dataset: Any, layout: Layout) -> tuple[Iterator[Item[Any]], Me
     if metainfo and (isinstance(dataset, MappedDataset) or (is_iterable and not dataset.features)):
         if metainfo.pixels == "native" or metainfo.rasters:
             warn("The rows of map_dataset have no no-data value and no georeference. To keep them, write a stream.")
-        return (_mapped_item(values, metainfo, number) for number, values in enumerate(dataset)), metainfo
+        return (_mapped_item(values, metainfo, number) for number, values in enumerate(dataset)), metainfo, False
     if not is_iterable:
         raise ValueError(HAS_TRANSFORM)
     rows, source = _iterable_rows(dataset, layout), (dataset.decode(False) if dataset.features else dataset)
     numbered = enumerate(source.with_format(None))
-    return (stored_item(rows.row(values, f"row {number}"), rows.metainfo) for number, values in numbered), rows.metainfo
+    items = (stored_item(rows.row(values, f"row {number}"), rows.metainfo) for number, values in numbered)
+    return items, rows.metainfo, getattr(rows, "has_generated_keys", False)
 
 
 def _mapped_item(values: dict[str, Any], metainfo: Metainfo, number: int) -> Item[Any]:

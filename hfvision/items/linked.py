@@ -16,6 +16,7 @@ from hfvision.storage.ranges import RangeFile, read_ranges
 from hfvision.storage.store import Store
 from hfvision.storage.urls import local_path, shown_url
 from hfvision.timing import timed
+from hfvision.validation import check_utf_8
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".svs")
 _FILES_KEPT = 128
@@ -92,6 +93,7 @@ def link_to(place: str | os.PathLike[str], open_store: OpenStore = Store.of_file
     if path and not path.is_file():
         raise DataError(f"{path} is no file. Check the path.")
     url = str(path.absolute()) if path else shown_url(os.fspath(place))
+    check_utf_8(url)
     tiff = LinkedFile(*open_store(url if path else os.fspath(place))).tiff()
     return Link(url, *tiff.sizes[0], tiff.fingerprint), tiff
 

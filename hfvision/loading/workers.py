@@ -15,9 +15,9 @@ import torch.utils.data
 
 from hfvision import timing
 from hfvision.errors import warn
-from hfvision.forking import no_opencv_threads
 from hfvision.loading.jobs import BatchJob, BatchMaker, PackedBatch
 from hfvision.loading.slots import SlotPool
+from hfvision.parallel import no_opencv_threads
 from hfvision.render.warm_up import load_kernels
 from hfvision.streaming.shared_memory import SharedSlots
 

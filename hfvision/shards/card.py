@@ -1,8 +1,7 @@
 """The dataset card, which makes a shard folder a dataset repository for stock `datasets`."""
 
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,8 @@ from datasets import ClassLabel, Features, Image, List
 from hfvision.errors import DataError
 from hfvision.shards.containers import stock_features
 from hfvision.shards.manifest import CARD_NAME, Format, Manifest
-from hfvision.shards.schema import describe, described_metainfo
+from hfvision.shards.schema import described_metainfo, with_metainfo, with_replaced
+from hfvision.shards.yaml_edits import edit_yaml
 
 _BEGIN, _END = "<!-- Written by hfvision, and replaced by each build. -->\n", "<!-- End of hfvision's part. -->\n"
 
@@ -20,24 +20,21 @@ _BEGIN, _END = "<!-- Written by hfvision, and replaced by each build. -->\n", "<
 Columns = list[dict[str, Any]]
 """Features in the Hub's notation."""
 
+_DIGEST = re.compile(r" ?sha256:[0-9a-f]{64}")
 _NUMBER = re.compile(r"u?int\d+|float\d+")
 
 
 class Card(NamedTuple):
-    """What a user may have added to a card, such as a licence: YAML keys, and text before and after ours."""
+    """A card as its user left it: the YAML header with its text, and the text before and after ours."""
 
     header: dict[str, Any]
+    header_text: str = ""
     before: str = "\n"
     after: str = ""
 
     @property
     def columns(self) -> Columns | None:
-        info = self.header.get("dataset_info")
-        return info.get("features") if isinstance(info, dict) else None
-
-
-def read_card(path: Path) -> Card:
-    return parse_card(path.read_bytes() if path.exists() else None, str(path))
+        return _default_entry(self.header.get("dataset_info")).get("features")
 
 
 def parse_card(data: bytes | None, path: str) -> Card:
@@ -51,32 +48,54 @@ def parse_card(data: bytes | None, path: str) -> Card:
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise DataError(f"{path} has edits that cannot be kept: {error}. Correct the file, or delete it.") from None
     before, _, rest = parts[2].partition(_BEGIN)
-    return Card(header, before, rest.partition(_END)[2] if _END in rest else rest)
+    return Card(header, parts[1] or "", before, rest.partition(_END)[2] if _END in rest else rest)
 
 
 def render_card(manifest: Manifest, columns: Columns, earlier: Card) -> str:
     splits = manifest.splits.items()
     sizes = [{"name": name, "num_bytes": split.bytes, "num_examples": split.rows} for name, split in splits]
-    header: dict[str, Any] = {
-        "dataset_info": {"features": columns, "splits": sizes, "description": describe(manifest.metainfo)}
+    info, config = (_default_entry(earlier.header.get(name)) for name in ("dataset_info", "configs"))
+    description = with_metainfo(str(info.get("description") or ""), manifest.metainfo)
+    info = info | {"features": columns, "splits": sizes, "description": description}
+    # `datasets` would serve a rebuilt folder's old rows from its cache if nothing in the config changed.
+    description = f"{_DIGEST.sub('', str(config.get('description') or ''))} sha256:{manifest.digest()}".strip()
+    files = [{"split": name, "path": f"{name}-[0-9]*.{manifest.format}"} for name in manifest.splits]
+    config = config | {"config_name": "default", "description": description, "data_files": files}
+    header = earlier.header | {
+        "dataset_info": _with_default_entry(earlier.header.get("dataset_info"), info),
+        "configs": _with_default_entry(earlier.header.get("configs") or [], config),
     }
-    header["configs"] = [
-        {
-            "config_name": "default",
-            # `datasets` would serve a rebuilt folder's old rows from its cache if nothing here changed.
-            "description": f"sha256:{manifest.digest()}",
-            "data_files": [{"split": name, "path": f"{name}-[0-9]*.{manifest.format}"} for name in manifest.splits],
-        }
-    ]
     table = "".join(f"| {name} | {split.rows} | {len(split.shards)} | {split.bytes} |\n" for name, split in splits)
-    # Sorted keys would change the meaning: `datasets` takes a feature's type from its first key.
     return (
-        f"---\n{yaml.safe_dump(earlier.header | header, sort_keys=False)}---\n{earlier.before}{_BEGIN}"
+        f"---\n{edit_yaml(earlier.header_text, header)}---\n{earlier.before}{_BEGIN}"
         f"# {manifest.source.name}\n\n"
         f"{manifest.format.capitalize()} shards built by hfvision. Read them with `datasets.load_dataset(folder)` "
         "or `hfvision.stream(folder)`.\nThe images and annotations keep the terms of their source.\n\n"
         f"| Split | Rows | Shards | Bytes |\n|---|---|---|---|\n{table}\n{_END}{earlier.after}"
     )
+
+
+def _default_entry(entries: Any) -> dict[str, Any]:
+    """Find the part of `dataset_info` or `configs` that is about our shards. A list has one for each config."""
+    if isinstance(entries, list):
+        named = (entry for entry in entries if isinstance(entry, dict))
+        return next((entry for entry in named if entry.get("config_name", "default") == "default"), {})
+    return entries if isinstance(entries, dict) else {}
+
+
+def _with_default_entry(entries: Any, new: dict[str, Any]) -> Any:
+    if not isinstance(entries, list):
+        return new
+    old = _default_entry(entries)
+    return (
+        [new if entry is old else entry for entry in entries] if old else [*entries, {"config_name": "default"} | new]
+    )
+
+
+def with_class_labels(columns: Columns, old: Sequence[str], new: Sequence[str]) -> Columns:
+    """Give the class labels that have the `old` names the `new` ones."""
+    labels = (_yaml_type(ClassLabel(names=list(names)))["dtype"] for names in (old, new))
+    return with_replaced(columns, *labels)
 
 
 def card_columns(features: Features, container: Format, frames: int) -> Columns:

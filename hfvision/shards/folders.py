@@ -31,7 +31,7 @@ from hfvision.shards.manifest import (
     parse_manifest,
 )
 from hfvision.shards.sparse import announced_part
-from hfvision.shards.staging import current_path
+from hfvision.shards.staging import REMOTE_STAGING, current_path
 from hfvision.storage.cache import IN_USE, Cache, Claim
 from hfvision.storage.clients import Transfer
 from hfvision.storage.disks import on_local_disk
@@ -126,6 +126,7 @@ class RemoteFolder:
     def __init__(self, store: Store, access: Access) -> None:
         self.store, self.access, self.cache = store, access, access.cache
         self._has_ranges: bool | None = None
+        self._is_staged = False
 
     def __str__(self) -> str:
         return str(self.store)
@@ -137,15 +138,18 @@ class RemoteFolder:
         """
         self.store = self.store.pinned(MANIFEST_NAME)
 
-        def read_card() -> bytes | None:
+        def read_optional(name: str) -> bytes | None:
             with suppress(PermissionError):  # buckets refuse what they do not have
-                return self.store.read(CARD_NAME)
+                return self.store.read(name)
             return None
 
         def fetch() -> Manifest:
             if (data := self.store.read(MANIFEST_NAME)) is None:
-                raise _no_build(self)
-            return _checked_manifest(data, f"{self}/{MANIFEST_NAME}", read_card)
+                # A commit is under way or was cut short, if its files are still staged.
+                if (data := read_optional(f"{REMOTE_STAGING}/{MANIFEST_NAME}")) is None:
+                    raise _no_build(self)
+                self._is_staged, self._has_ranges = True, False
+            return _checked_manifest(data, f"{self}/{MANIFEST_NAME}", partial(read_optional, CARD_NAME))
 
         with suppress(DamagedManifestError):
             return fetch()
@@ -202,7 +206,9 @@ class RemoteFolder:
 
     def download(self, file: StoredFile, path: Path) -> None:
         with self.explaining(file):
-            self.store.download(file.path, Transfer(path, file.bytes, is_verified=True), partial(_check_copy, file))
+            staged = f"{REMOTE_STAGING}/{file.path}"
+            name = staged if self._is_staged and self.store.size(staged) == file.bytes else file.path
+            self.store.download(name, Transfer(path, file.bytes, is_verified=True), partial(_check_copy, file))
 
     @contextmanager
     def explaining(self, file: StoredFile) -> Iterator[None]:

@@ -17,8 +17,7 @@ FORMAT_VERSION = 2
 MANIFEST_NAME = "hfvision.json"
 CARD_NAME = "README.md"
 INDEX_FOLDER = "index"
-APPENDED = "#appended"
-"""Among the options of a manifest's source, once rows from elsewhere have been added."""
+_APPENDED = "#appended"  # among the source's options, where version 0.2.0 has added rows from elsewhere
 _CHECKSUM = "checksum"
 
 Format = Literal["arrow", "tar", "parquet"]
@@ -61,7 +60,8 @@ class Outside(msgspec.Struct, frozen=True, omit_defaults=True):
 class Shard(StoredFile, frozen=True):
     """`arrays` tells what an extra was that Arrow holds otherwise: such as "tensor float32", "raster" or "json".
 
-    `by_region` are the columns in which some image is another's tiled TIFF, or a link to one.
+    `by_region` are the columns in which some image is another's tiled TIFF, or a link to one. `key_range` and
+    `id_range` are the lowest and the highest key and image id, so that an append need not read every index.
     """
 
     rows: Annotated[int, msgspec.Meta(ge=1)]
@@ -70,6 +70,8 @@ class Shard(StoredFile, frozen=True):
     outside: Outside | None = None
     by_region: tuple[str, ...] = ()
     has_links: bool = False
+    key_range: tuple[str, str] | None = None
+    id_range: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         """A build deletes the files of a manifest, so those must lie in its folder."""
@@ -88,11 +90,20 @@ class Shard(StoredFile, frozen=True):
         return () if self.is_own_index else (self.index,)
 
 
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What made a split: a dataset's name, with digests of its folder's path and of its options, where known."""
+
+    name: str
+    folder: str = ""
+    options: str = ""
+
+
 class Split(msgspec.Struct, frozen=True, omit_defaults=True):
     """`category_ids` is set where this split's source numbers the classes otherwise than the metainfo says."""
 
     shards: tuple[Shard, ...]
     category_ids: tuple[int | str, ...] | None = None
+    origin: Origin | None = None
 
     @property
     def rows(self) -> int:
@@ -158,6 +169,15 @@ def format_version(metainfo: Metainfo, shards: Iterable[Shard], is_shrunk: bool)
     has_new_images = metainfo.pixels != "rgb" or metainfo.rasters or is_shrunk
     has_new_files = any(shard.has_links or "raster" in dict(shard.arrays).values() for shard in shards)
     return 2 if has_new_images or has_new_files or metainfo.task in ("multilabel", "regression", "soft_labels") else 1
+
+
+def with_origins(manifest: Manifest) -> Manifest:
+    """Give each split an origin. Before version 0.3.0 there was only the source of the whole folder."""
+    origin = Origin("written" if _APPENDED in manifest.source.options else manifest.source.name)
+    splits = {
+        name: msgspec.structs.replace(split, origin=split.origin or origin) for name, split in manifest.splits.items()
+    }
+    return msgspec.structs.replace(manifest, splits=splits)
 
 
 def built_files(splits: Iterable[Split]) -> set[str]:

@@ -74,6 +74,22 @@ def for_stock_readers(features: Features, metainfo: Metainfo) -> Features:
     return Features({name: Image(decode=False) if name in names else own for name, own in features.items()})
 
 
+def with_class_names(features: Any, old: Sequence[str], new: Sequence[str]) -> Any:
+    """Replace the names of the class labels that have the `old` ones, in features as `Features.to_dict` gives them."""
+    return with_replaced(
+        features, *(Features(label=ClassLabel(names=list(names))).to_dict()["label"] for names in (old, new))
+    )
+
+
+def with_replaced(nested: Any, old: Any, new: Any) -> Any:
+    """Replace each value that equals `old`, at any depth of dicts and lists."""
+    if nested == old:
+        return new
+    if isinstance(nested, dict):
+        return {name: with_replaced(value, old, new) for name, value in nested.items()}
+    return [with_replaced(value, old, new) for value in nested] if isinstance(nested, list) else nested
+
+
 def map_images(change: Callable[[Any], Any], value: Any) -> Any:
     """The value of an image column, with `change` applied to its image or to each of its images."""
     if isinstance(value, list):
@@ -90,6 +106,13 @@ def row_images(row: Row, columns: Sequence[str]) -> list[Any]:
 def describe(metainfo: Metainfo) -> str:
     """Metainfo as a dataset's description: the one free field that `datasets` keeps through maps and saves."""
     return _METAINFO_MARK + msgspec.json.encode(metainfo).decode()
+
+
+def with_metainfo(description: str, metainfo: Metainfo) -> str:
+    """Put metainfo into a description, in the place of any that it has. The rest of the text stays."""
+    before, mark, rest = description.partition(_METAINFO_MARK)
+    before += "\n" if before and not mark and not before.endswith("\n") else ""
+    return before + describe(metainfo) + "".join(rest.partition("\n")[1:])
 
 
 def described_metainfo(description: str) -> Metainfo | None:

@@ -19,7 +19,7 @@ from hfvision.shards.index import IndexWriter
 from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, StoredFile
 from hfvision.shards.schema import Row, image_columns, row_images
 
-DEFAULT_SHARD_SIZE = "256MB"
+DEFAULT_SHARD_SIZE, DEFAULT_SHARD_BYTES = "256MB", 256 * 10**6
 BYTES_PER_ROW: dict[Format, int] = {"arrow": 100, "parquet": 100, "tar": 2048}
 """About what a container adds."""
 

@@ -8,7 +8,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME, Man
 from hfvision.storage.locks import try_flock
 
 STAGING = ".hfvision-build"
+REMOTE_STAGING = f"{STAGING}/work"
 _SHARD_NAME = re.compile(rf"\w+-\d[^/]*\.(arrow|tar|parquet)|{INDEX_FOLDER}/\w+-\d+\.idx")
 
 _locks: set[int] = set()
@@ -29,11 +30,11 @@ def current_path(folder: Path, name: str) -> Path:
 
 
 @contextmanager
-def staging_folder(folder: Path, resume: bool = False, has_shards: bool = True) -> Iterator[Path]:
-    """A folder to write shards into. End with `commit`; otherwise `folder` stays as it was.
+def staging_folder(folder: Path, keeps_files: Callable[[], bool], has_shards: bool = True) -> Iterator[Path]:
+    """Lock `folder`, and yield a folder to write shards into. End with `commit`; otherwise `folder` stays as it was.
 
-    With `resume`, the files of an unfinished build stay in it for the next. Otherwise it starts empty. Without
-    `has_shards`, only indexes will be written.
+    The files of an unfinished build are still there. After an error, `keeps_files` tells whether they stay for the
+    next. Without `has_shards`, only indexes will be written.
     """
     created = not folder.exists()
     if not created and not folder.is_dir():
@@ -41,15 +42,17 @@ def staging_folder(folder: Path, resume: bool = False, has_shards: bool = True) 
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
         staging = folder / STAGING
-        _settle(folder, resume)  # whatever a killed build left
+        _settle(folder, resume=True)  # whatever a killed build left
         earlier = earlier_manifest(folder)
         names = (path.relative_to(folder).as_posix() for p in ("*", f"{INDEX_FOLDER}/*") for path in folder.glob(p))
         reject_foreign_files(str(folder), names, paths_of(earlier), has_shards)
         staging.mkdir(exist_ok=True)
+        has_failed = True
         try:
             yield staging
+            has_failed = False
         finally:
-            _settle(folder, resume)
+            _settle(folder, resume=has_failed and keeps_files())
             if created and not any(folder.iterdir()):
                 folder.rmdir()
 

@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +16,7 @@ from hfvision.formats.records.semantic import MaskRules
 from hfvision.items.file_raster import FileRaster
 from hfvision.items.further_rasters import is_depth
 from hfvision.items.metainfo import Pixels, with_pixels
+from hfvision.parallel import parallel_map
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, checked_index
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import StoredFile
@@ -114,10 +113,8 @@ class ShardReader:
         """A shard's index during a pass over all shards. The next indexes are fetched and checked along with it."""
         if shard not in self._checked:
             following = range(len(self.shards))[shard : shard + _INDEXES_AT_ONCE]
-            with ThreadPoolExecutor(
-                _INDEXES_AT_ONCE if isinstance(self.folder, RemoteFolder) else os.cpu_count()
-            ) as pool:
-                list(pool.map(self._check_ahead, following))
+            workers = _INDEXES_AT_ONCE if isinstance(self.folder, RemoteFolder) else None
+            list(parallel_map(self._check_ahead, following, workers))
         if shard in self._opened:
             return self._shard(shard).rows
         # The shard itself is not needed, and to open thousands would take longer than to read their columns.

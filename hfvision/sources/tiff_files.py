@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from hfvision.errors import DataError, Tally
 from hfvision.items.file_raster import not_rgb
 from hfvision.items.linked import link_to, linked_file
 from hfvision.items.metainfo import Metainfo, Pixels
+from hfvision.parallel import parallel_map
 from hfvision.shards.schema import CONTENT, Row
 from hfvision.storage.store import Store
 from hfvision.storage.urls import folder_and_name, local_path, shown_url
@@ -36,8 +36,7 @@ class TiffFiles:
         # A link has no query, while each signed address has one of its own.
         self._stores = {shown_url(url): stores[folder_and_name(url)[0]] for url in urls}
         losses = Tally()
-        with ThreadPoolExecutor(_FILES_AT_ONCE if urls else 1) as pool:
-            self._links = list(pool.map(partial(self._link, losses), places))
+        self._links = list(parallel_map(partial(self._link, losses), places, _FILES_AT_ONCE if urls else 1))
         losses.warn(listed_by=None)
         names = [link.url.rpartition("/")[2] for link in self._links]
         uses = Counter(names)

@@ -4,9 +4,9 @@ import io
 import os
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from hfvision.parallel import parallel_map
 from hfvision.storage.store import Store
 
 _BLOCK_BYTES = 2**18
@@ -31,8 +31,9 @@ def read_ranges(wanted: Sequence[tuple[Store, str, Range]]) -> list[memoryview]:
         else:
             requests.append((store, name, [start, stop]))
         served_by[number] = len(requests) - 1
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        bodies = list(pool.map(lambda request: request[0].read_range(request[1], *request[2]), requests))
+    bodies = list(
+        parallel_map(lambda request: request[0].read_range(request[1], *request[2]), requests, _REQUESTS_AT_ONCE)
+    )
     parts = []
     for number, (_, _, (start, stop)) in enumerate(wanted):
         first = requests[served_by[number]][2][0]

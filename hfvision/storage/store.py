@@ -199,7 +199,7 @@ class Store:
             try:
                 client = (kind or Client)(self.url, self._options, self.timeout / _SILENCES_PER_TIMEOUT)
             except ImportError as error:
-                remedy = {S3Client: "pip install 'hfvision[s3]'", GoogleClient: "pip install gcsfs"}.get(kind, error)  # type: ignore[arg-type]
+                remedy = {S3Client: "pip install s3fs", GoogleClient: "pip install gcsfs"}.get(kind, error)  # type: ignore[arg-type]
                 raise MissingPackageError(f"{self} needs a package that is not installed: {remedy}") from None
             except Exception as error:
                 kind_of_error = ValueError if isinstance(error, ValueError | TypeError) else OSError

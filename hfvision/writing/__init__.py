@@ -1,1 +1,1 @@
-"""Everything that writes a dataset: builds, exports and embedded bags."""
+"""Everything that writes a dataset. `build`, `write` and `index` give tasks to one transaction."""

@@ -12,11 +12,12 @@ from hfvision.evaluation.models import Model, evaluating
 from hfvision.formats.records.items import KeyedBag
 from hfvision.loading.loader import Loader
 from hfvision.loading.normalization import Normalize
-from hfvision.shards.manifest import MANIFEST_NAME, read_manifest
+from hfvision.shards.staging import earlier_manifest
 from hfvision.streaming.opening import stream as open_stream
 from hfvision.streaming.stream import Stream
 from hfvision.validation import at_least
 from hfvision.writing.items import write
+from hfvision.writing.transaction import Mode
 
 _SHARD_BYTES = 2**26
 
@@ -26,6 +27,7 @@ def embed_bags(
     encoder: Model,
     out: str | os.PathLike[str],
     *,
+    mode: Mode | None = None,
     batch_size: int = 256,
     num_workers: int = 0,
     device: torch.device | str | None = None,
@@ -39,7 +41,8 @@ def embed_bags(
     Args:
         bags: A stream of bags, as `Stream.bags` returns it.
         encoder: Maps (N, C, h, w) float32 tiles to (N, D) features. It runs in this process, in evaluation mode.
-        out: The output folder. Bags that are already in it are replaced, and a folder of image shards is rejected.
+        out: The output folder. A folder of image shards is refused.
+        mode: As in `write`: "overwrite" or "append", if `out` has bags in the "train" split already.
         batch_size: The number of tiles that the encoder gets at once.
         num_workers: The number of processes that cut the tiles.
         device: Where the tiles are sent. The default is the device of the encoder's parameters.
@@ -52,7 +55,7 @@ def embed_bags(
     if not isinstance(bags, Stream) or bags.metainfo.task != "bags" or not len(bags):
         raise ValueError("embed_bags takes a stream of one or more bags, such as stream.bags(256).")
     folder, batch_size = Path(out).expanduser(), at_least(1, batch_size, "batch_size")
-    if (folder / MANIFEST_NAME).exists() and read_manifest(folder / MANIFEST_NAME).metainfo.task != "bags":
+    if (earlier := earlier_manifest(folder)) and earlier.metainfo.task != "bags":
         raise DataError(f"{folder} holds shards of images, which the bags would replace. Choose another folder.")
     loader = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)
     with evaluating(encoder, device, normalize, bags.metainfo.pixels == "native") as encode:
@@ -60,7 +63,7 @@ def embed_bags(
             _embedded(batch["keys"][0], batch, encode, batch_size)
             for batch in tqdm(loader, desc="embed_bags", unit=" bags", disable=not progress)
         )
-        write(embedded, folder, metainfo=bags.metainfo, shard_size=_SHARD_BYTES, progress=False)
+        write(embedded, folder, "train", mode=mode, metainfo=bags.metainfo, shard_size=_SHARD_BYTES, progress=False)
     return open_stream(folder)
 
 

@@ -27,11 +27,12 @@ def main() -> None:
     arguments = parser.parse_args()
 
     data_dir = arguments.data_dir
+    out = arguments.out / (f"shards-{data_dir.resolve().name}" if data_dir else "shards")
     if data_dir is None:
         data_dir = arguments.out / "source"
         write_harbours(data_dir / "train", count=32, size=(480, 816), objects=8)
         write_harbours(data_dir / "test", count=1, size=(1800, 3060), objects=48, seed=6)
-    shards = hfvision.build("coco_segmentation", data_dir=data_dir, out=arguments.out / "shards")
+    shards = hfvision.build("coco_segmentation", data_dir=data_dir, out=out)
 
     augment = T.Compose(
         [

@@ -98,9 +98,8 @@ def mixed_cells() -> list[PIL.Image.Image]:
         [T.RandomHorizontalFlip(1), T.RandomResizedCrop((HEIGHT, WIDTH), (0.7, 1)), T.ColorJitter(hue=0.5)]
     )
     with tempfile.TemporaryDirectory() as folder:
-        stream = hfvision.stream(
-            hfvision.write([scene(), *(vary(scene(), n) for n in range(3))], folder, progress=False)
-        )
+        scenes = [scene(), *(vary(scene(), n).replace(key=str(n)) for n in range(3))]
+        stream = hfvision.stream(hfvision.write(scenes, folder, progress=False))
         return [cell(title, stream.map(transform)[0]) for title, transform in MIXING.items()]
 
 

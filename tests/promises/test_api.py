@@ -1,4 +1,4 @@
-"""A line of api.txt is never changed or taken out: programs rely on it."""
+"""A line of api.txt is changed or taken out only with an upgrade step in CHANGELOG.md: programs rely on it."""
 
 import runpy
 from pathlib import Path

@@ -37,7 +37,7 @@ def test_a_changed_cut_or_missing_file_is_named(shards, pattern):
 
 def test_an_open_stream_does_not_mix_two_builds(tmp_path):
     stream = hfvision.stream(hfvision.build("coco_detection", write_lone(tmp_path / "a"), tmp_path / "shards"))
-    hfvision.build("coco_detection", write_lone(tmp_path / "b", [{"id": 8}]), tmp_path / "shards")
+    hfvision.build("coco_detection", write_lone(tmp_path / "b", [{"id": 8}]), tmp_path / "shards", overwrite=True)
     with pytest.raises(DataError, match="built again"):
         stream[0]
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hfvision.writing.building import job
+from hfvision.writing import tasks
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
@@ -13,7 +13,7 @@ def contents(folder):
 
 def watch_writes(monkeypatch, stop_at=None):
     """The names of the shards that this process writes from now on. The first try at `stop_at` is a Ctrl-C."""
-    written, stops, write_shard = [], {stop_at}, job.write_shard
+    written, stops, write_shard = [], {stop_at}, tasks.write_shard
 
     def write(folder, name, *arguments):
         if name in stops:
@@ -23,5 +23,5 @@ def watch_writes(monkeypatch, stop_at=None):
         written.append(name)
         return shard
 
-    monkeypatch.setattr(job, "write_shard", write)
+    monkeypatch.setattr(tasks, "write_shard", write)
     return written

@@ -2,6 +2,7 @@ import hashlib
 import json
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -9,7 +10,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError
-from hfvision.shards.staging import staging_folder
+from hfvision.shards.staging import locked
 from tests.support.builds import contents
 from tests.support.coco import write_official
 from tests.support.images import save
@@ -36,10 +37,12 @@ def test_the_manifest_describes_every_file_and_shards_keep_to_their_size(coco_di
 
 
 def test_the_same_input_gives_the_same_bytes(coco_dir, container, tmp_path):
+    build = partial(hfvision.build, "coco_segmentation", format=container, shard_size=9000)
+    first = contents(build(coco_dir, tmp_path / "a", num_workers=1))
+    assert first == contents(build(coco_dir, tmp_path / "b", num_workers=4))
     copy = shutil.copytree(coco_dir, tmp_path / "copy", copy_function=shutil.copyfile)
-    first = hfvision.build("coco_segmentation", coco_dir, tmp_path / "a", container, shard_size=9000, num_workers=1)
-    second = hfvision.build("coco_segmentation", copy, tmp_path / "b", container, shard_size=9000, num_workers=4)
-    assert contents(first) == contents(second)
+    differing = dict(contents(build(copy, tmp_path / "c")).items() - first.items())
+    assert differing.keys() == {"hfvision.json"} and b"copy" not in differing["hfvision.json"]  # by the origin alone
 
 
 def test_a_rebuild_removes_the_old_shards_and_nothing_else(coco_dir, tmp_path):
@@ -82,7 +85,7 @@ def test_a_build_killed_at_any_step_leaves_one_whole_build(tmp_path):
             def dying(function):
                 return lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == at else function(*args)
             os.fsync, os.replace = dying(os.fsync), dying(os.replace)
-            hfvision.build("coco_detection", "new", out, num_workers=1, progress=False)
+            hfvision.build("coco_detection", "new", out, overwrite=True, num_workers=1, progress=False)
             os._exit(0)
 
         for at in range(100):
@@ -109,12 +112,12 @@ def test_a_build_killed_at_any_step_leaves_one_whole_build(tmp_path):
             with pytest.raises(FileNotFoundError):
                 datasets.load_dataset(str(first))
         for folder in (rebuilt, first):
-            assert contents(hfvision.build("coco_detection", tmp_path / "new", folder)) == contents(new)
+            assert contents(hfvision.build("coco_detection", tmp_path / "new", folder, overwrite=True)) == contents(new)
     assert outcomes == sorted(outcomes) and set(outcomes) == {False, True}
 
 
 def test_two_builds_do_not_share_a_folder(coco_dir, tmp_path):
-    with staging_folder(tmp_path), pytest.raises(DataError, match="Another build"):
+    with locked(tmp_path), pytest.raises(DataError, match="Another build"):
         hfvision.build("coco_detection", coco_dir, tmp_path)
 
 
@@ -144,16 +147,15 @@ def test_missing_images_do_not_cost_the_shards_of_their_split(tmp_path):
     data = write_official(tmp_path / "data")
     out = hfvision.build("coco_detection", data, tmp_path / "out")
     shutil.rmtree(data / "val2017")
-    with pytest.warns(hfvision.DataWarning), pytest.raises(hfvision.DataError, match="validation split, whose images"):
+    with pytest.warns(hfvision.DataWarning), pytest.warns(hfvision.DataWarning, match="validation split .* stays"):
         hfvision.build("coco_detection", data, out)
     assert len(hfvision.stream(out, "validation")) == 3
 
 
-@pytest.mark.filterwarnings("ignore:.*This build replaced")
 def test_a_rebuild_keeps_what_the_user_added_to_the_card(coco_dir, tmp_path):
     card = hfvision.build("coco_detection", coco_dir, tmp_path) / "README.md"
     card.write_text(card.read_text().replace("---\n", "---\nlicense: mit\n", 1) + "\nPlease cite us.\n")
-    text = (hfvision.build("coco_segmentation", coco_dir, tmp_path) / "README.md").read_text()
+    text = (hfvision.build("coco_segmentation", coco_dir, tmp_path, overwrite=True) / "README.md").read_text()
     assert text.startswith("---\nlicense: mit\n")
     assert text.endswith("\nPlease cite us.\n")
     assert (text.count("# coco_segmentation"), text.count("coco_detection")) == (1, 0)

@@ -198,7 +198,8 @@ def test_a_hub_repository_with_an_unlabelled_split_and_boxes_as_columns(root, tm
 def test_the_image_may_change_its_suffix_and_repeat(root, tmp_path):
     write_tars(root, lambda number: {"jpg": None, "png": picture(0, "PNG")} if number % 2 else {})
     assert [item.size for item in stream_of(root, tmp_path)][:3] == [(24, 40), (24, 40), (26, 38)]
-    stream = stream_of(write_parquet(tmp_path / "same", table(2).select([0, 1, 0, 0]), shards=1), tmp_path)
+    stream = stream_of(write_parquet(tmp_path / "same", table(2).select([0, 1, 0, 0]), shards=1), tmp_path / "b")
+    assert [item.key.partition("#")[2] for item in stream] == ["", "", "2", "3"]
     assert [item.image.shape[0] for item in stream] == [24, 25, 24, 24]
 
 
@@ -285,7 +286,6 @@ def test_a_bad_sample_is_named_or_skipped(members, message, root, tmp_path):
         (lambda n: {"cls": 1, "depth.png": picture(0, "PNG")}, "Left out the columns depth.png"),
         (lambda n: {"cls": 1, "json": {"landmarks": [1, 2]}}, "Left out the columns json.landmarks"),
         (lambda n: {"json": {"breed": "pug"}}, r"no labels.*json\.breed"),
-        (lambda n: {"cls": 1, "__key__": str(2 if n == 9 else n)}, r"Row 2 of .*0\.tar and row 1 of .*2\.tar"),
         (lambda n: {"json": {"labels": [n % 2, 1 - n % 2]}}, r"\[0, 1\] or \[1, 0\].*'values'"),
     ],
 )
@@ -341,7 +341,7 @@ def test_joined_objects_are_renumbered_and_masks_cannot_be(shard_dir, tmp_path):
     assert [item.target.labels.tolist() for item in joined] == [item.target.labels.tolist() for item in stream]
     item = hfvision.ImageWithMasks(texture(24, 40), hfvision.MaskTarget(mask(0)))
     parts = [write([item.replace(key=own[0])], tmp_path / own[0], classes=own) for own in (PETS, PETS[::-1])]
-    with pytest.raises(DataError, match="cannot change its masks"):
+    with pytest.raises(DataError, match="its masks or bags are stored as they are"):
         index(parts, tmp_path / "masks")
 
 

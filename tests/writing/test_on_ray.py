@@ -6,10 +6,9 @@ from functools import partial
 import pytest
 
 import hfvision
-from hfvision import DataError
+from hfvision import DataError, software
 from hfvision.formats.registry.catalog import CATALOG
-from hfvision.writing import software
-from hfvision.writing.building import on_ray
+from hfvision.writing.transaction import Transaction
 from tests.support.builds import SCRIPTS, contents
 from tests.support.coco import write_lone, write_official
 from tests.support.foreign_shards import write_tars
@@ -75,8 +74,8 @@ def test_a_workers_warning_reaches_the_user(tmp_path):
     ],
 )
 def test_a_node_with_other_data_is_refused(tmp_path, monkeypatch, change, message):
-    data, write_shards = write_official(tmp_path / "data"), on_ray.write_shards
-    monkeypatch.setattr(on_ray, "write_shards", lambda *arguments: (change(data), write_shards(*arguments))[1])
+    data, run = write_official(tmp_path / "data"), Transaction.run
+    monkeypatch.setattr(Transaction, "run", lambda *arguments: (change(data), run(*arguments))[1])
     with pytest.raises(DataError, match=f"The Ray node .* {message}"):
         build("coco_detection", data, tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -93,9 +92,9 @@ def test_a_node_with_other_code_is_refused(coco_dir, tmp_path, monkeypatch):
         build("coco_detection", coco_dir, tmp_path)
 
 
-def test_without_ray_the_extra_is_named(tmp_path, monkeypatch):
+def test_without_ray_the_package_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ImportError, match=r"hfvision\[ray\]"):
+    with pytest.raises(ImportError, match="pip install ray"):
         build("coco_detection", "absent", tmp_path)
 
 

@@ -1,6 +1,9 @@
 """A build into a folder that holds one."""
 
+import json
+import shutil
 from functools import partial
+from pathlib import Path
 
 import datasets
 import fsspec
@@ -8,9 +11,7 @@ import pytest
 
 import hfvision
 from tests.support.builds import contents
-from tests.support.coco import write_lone
-from tests.support.images import photo
-from tests.support.told import assert_told, telling
+from tests.support.images import photo, texture
 
 build = partial(hfvision.build, "coco_detection", shard_size=20_000, progress=False)
 
@@ -31,22 +32,75 @@ def test_a_remote_folder_keeps_its_other_splits(coco_dir, tmp_path):
     assert found == contents(build(coco_dir, tmp_path / "whole"))
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"), [({"format": "tar"}, "another format"), ({"ignore_iscrowd": True}, "other options")]
-)
-def test_a_build_that_cannot_keep_a_split_says_so(coco_dir, tmp_path, options, reason):
-    build(coco_dir, tmp_path)
-    with telling() as told:
-        build(coco_dir, tmp_path, splits=["validation"], **options)
-    assert_told(told, "replaced train (23 rows)", reason)
-    assert not list(tmp_path.rglob("train-*"))
+def pets(folder, *paths):
+    for path in paths:
+        photo(folder / f"{path}.jpg", sum(path.rpartition("/")[2].encode()))
+    return folder
 
 
-def test_a_split_that_the_source_no_longer_has_is_told(coco_dir, tmp_path):
-    build(coco_dir, tmp_path / "out")
-    with telling() as told:
-        build(write_lone(tmp_path / "data"), tmp_path / "out")
-    assert_told(told, "replaced validation (6 rows)")
+def keys(folder):
+    splits = json.loads((folder / "hfvision.json").read_text())["splits"]
+    return {name: sorted(Path(item.key).stem for item in hfvision.stream(folder, name)) for name in splits}
+
+
+build_pets = partial(hfvision.build, "image_folder", progress=False)
+
+
+def test_a_build_of_one_split_keeps_the_container_and_the_codec(coco_dir, tmp_path):
+    before = contents(build(coco_dir, tmp_path, "tar", image_codec="tiled"))
+    assert contents(build(coco_dir, tmp_path, splits=["validation"])) == before
+    for options in ({"format": "arrow"}, {"image_codec": "original"}):
+        with pytest.raises(hfvision.DataError, match="tar shards with the image codec 'tiled'"):
+            build(coco_dir, tmp_path, splits=["validation"], overwrite=True, **options)
+    assert contents(tmp_path) == before
+
+
+def test_a_changed_source_is_built_again_in_any_way(root, tmp_path):
+    out = build_pets(pets(root, "cat/a", "cat/b", "dog/c"), tmp_path / "out")
+    (root / "cat/a.jpg").unlink(), pets(root, "ant/d")
+    assert keys(build_pets(root, out, "tar", max_size=8)) == {"train": ["b", "c", "d"]}
+
+
+def test_another_folder_replaces_only_rows_that_it_has_too(tmp_path):
+    out = build_pets(pets(tmp_path / "first", "cat/a", "dog/b"), tmp_path / "out")
+    before = contents(out)
+    for name, paths in {"fewer": ["cat/a"], "others": ["cat/c", "dog/d"], "relabelled": ["dog/a", "cat/b"]}.items():
+        with pytest.raises(hfvision.DataError, match=r"train \(2 rows\).*--overwrite"):
+            build_pets(pets(tmp_path / name, *paths), out)
+    assert contents(out) == before
+    assert keys(build_pets(pets(tmp_path / "moved", "cat/a", "dog/b", "dog/c"), out)) == {"train": ["a", "b", "c"]}
+
+
+def test_a_folder_of_the_last_release_is_built_again_only_from_its_own_images(root, tmp_path):
+    out = build_pets(pets(root, "cat/a", "dog/b"), tmp_path / "out")
+    manifest = json.loads((out / "hfvision.json").read_text())
+    del manifest["checksum"], manifest["splits"]["train"]["origin"]
+    (out / "hfvision.json").write_text(json.dumps(manifest))
+    with pytest.raises(hfvision.DataError, match="cannot make again"):
+        build_pets(pets(tmp_path / "other", "cat/c", "dog/d"), out)
+    assert keys(build_pets(pets(root, "ant/c"), out)) == {"train": ["a", "b", "c"]}
+
+
+def test_a_split_that_the_source_has_lost_stays_and_one_that_it_has_renamed_goes(root, tmp_path):
+    out = build_pets(pets(root, "train/cat/a", "val/cat/b", "test/cat/c"), tmp_path / "out")
+    shutil.rmtree(root / "test"), (root / "val").rename(root / "test")
+    assert keys(build_pets(root, out)) == {"train": ["a"], "test": ["b"]}
+    shutil.rmtree(root / "test")
+    with pytest.warns(hfvision.DataWarning, match="test split .* stays as it was built"):
+        assert keys(build_pets(root, out)) == {"train": ["a"], "test": ["b"]}
+
+
+def test_a_built_split_joins_a_written_one_by_the_names_of_its_classes(root, tmp_path, container):
+    item = hfvision.ImageWithLabel(texture(6, 9), 1, key="w")
+    out = hfvision.write([item], tmp_path / "out", "test", classes=["dog", "owl"], format=container, progress=False)
+    build_pets(pets(root, "cat/a", "dog/b"), out)
+    train = hfvision.stream(out, "train")
+    assert train.metainfo.classes == ("dog", "owl", "cat") and [int(item.target) for item in train] == [2, 0]
+    assert [item.image.shape for item in train] == [
+        item.image.shape for item in hfvision.stream(build_pets(root, tmp_path / "b"))
+    ]
+    rows = datasets.load_dataset(str(out), cache_dir=tmp_path / "cache")["train"]
+    assert [row.get("json", row)["label"] for row in rows] == [2, 0]
 
 
 def test_a_kept_split_whose_images_have_moved_is_told(root, tmp_path):

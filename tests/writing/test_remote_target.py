@@ -14,7 +14,7 @@ import hfvision
 from hfvision import DataError
 from hfvision.cli import app
 from hfvision.storage.store import Store
-from hfvision.writing.building import job
+from hfvision.writing import tasks
 from tests.support.builds import contents, watch_writes
 from tests.support.coco import write_official
 from tests.support.foreign_shards import write_tars
@@ -71,7 +71,7 @@ def test_a_failed_rebuild_leaves_the_earlier_one_then_resumes_and_leaves_no_stal
     assert bucket.contents() == local | {"notes.txt": b"mine", "README.md": local["README.md"] + b"Cite us.\n"}
 
 
-def test_a_rebuild_cut_off_at_any_request_is_whole_or_has_no_manifest(memory, tmp_path, monkeypatch):
+def test_a_rebuild_cut_off_at_any_request_is_read_as_the_old_or_the_new(memory, tmp_path, monkeypatch):
     old = contents(build(write_official(tmp_path / "old", 2, 1), tmp_path / "old_shards", shard_size=1))
     new = contents(build(write_official(tmp_path / "new", 3, 1, seed=4), tmp_path / "new_shards"))
     written, outcomes = watch_writes(monkeypatch), set()
@@ -92,15 +92,17 @@ def test_a_rebuild_cut_off_at_any_request_is_whole_or_has_no_manifest(memory, tm
             for name in ("write", "take", "copy", "remove"):
                 patch.setattr(Store, name, cut_off(getattr(Store, name), calls, at))
             try:
-                build(tmp_path / "new", "memory://out")
+                build(tmp_path / "new", "memory://out", overwrite=True)
                 break
             except OSError as error:
                 assert str(error) == "cut off"
         seen = {name: data for name, data in memory().items() if name[0] != "."}
         outcome = [old, new].index(seen) if "hfvision.json" in seen else None
         outcomes.add(outcome)
+        stream = hfvision.stream("memory://out", "train", cache_dir=tmp_path / f"cache{at}")
+        assert len([item.image for item in stream]) == (2 if outcome == 0 else 3)
         written.clear()
-        build(tmp_path / "new", "memory://out")
+        build(tmp_path / "new", "memory://out", overwrite=True)
         assert memory() == new
         assert outcome is not None or not written
     assert outcomes == {0, None, 1}
@@ -115,14 +117,14 @@ def test_other_peoples_files_are_not_overwritten(coco_dir, bucket, name):
 
 
 def test_of_two_builds_the_later_goes_on(coco_dir, memory, tmp_path, monkeypatch):
-    write_shard = job.write_shard
+    write_shard = tasks.write_shard
 
     def overtaken(*arguments):
-        monkeypatch.setattr(job, "write_shard", write_shard)
+        monkeypatch.setattr(tasks, "write_shard", write_shard)
         build(coco_dir, "memory://out", "tar")
         return write_shard(*arguments)
 
-    monkeypatch.setattr(job, "write_shard", overtaken)
+    monkeypatch.setattr(tasks, "write_shard", overtaken)
     with pytest.raises(DataError, match="Another build has taken over"):
         build(coco_dir, "memory://out")
     assert memory() == contents(build(coco_dir, tmp_path, "tar"))
@@ -154,10 +156,10 @@ def test_an_unusable_url_is_named_before_the_source_is_read(out, message):
         build("absent", out)
 
 
-def test_without_s3fs_the_extra_is_named(monkeypatch):
+def test_without_s3fs_the_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
-    with pytest.raises(ImportError, match=r"hfvision\[s3\]"):
+    with pytest.raises(ImportError, match="pip install s3fs"):
         build("absent", "s3://a/b")
 
 

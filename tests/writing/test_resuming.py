@@ -7,10 +7,9 @@ import datasets
 import pytest
 
 import hfvision
-from hfvision import DataError
+from hfvision import DataError, software
 from hfvision.formats.files.file import File
 from hfvision.formats.registry.catalog import CATALOG
-from hfvision.writing import software
 from tests.support.builds import SCRIPTS, contents, watch_writes
 from tests.support.coco import edit_json, write_official
 from tests.support.images import photo, save

@@ -70,7 +70,7 @@ def test_extras_keep_their_types(container, tmp_path):
         "flow": np.linspace(0, 9, 1200, dtype=np.float32).reshape(20, 30, 2),
     }
     first, second = hfvision.stream(
-        write([*animals("cat", **extras), *animals("cat")], tmp_path / "out", format=container)
+        write([*animals("cat", **extras), animals("cat")[0].replace(key="b")], tmp_path / "out", format=container)
     )
     assert first.extras.keys() == extras.keys() and not second.extras
     for name, value in extras.items():
@@ -111,12 +111,12 @@ def test_workers_are_other_processes_and_their_warnings_errors_and_new_classes_a
         return item.replace(target=Label(0, {"process": os.getpid()}), metainfo=metainfo)
 
     with pytest.warns(DataWarning, match="odd"):
-        out = write(stream.map(relabel), tmp_path / "out", num_workers=2)
+        out = write(stream.map(relabel), tmp_path / "out", num_workers=2, shard_size=9000)
     assert names(out) == [f"group {n // 10}" for n in range(40)]
     assert {item.extras["process"] for item in hfvision.stream(out)} - {os.getpid()}
     before = contents(out)
     with pytest.raises(ZeroDivisionError):
-        write(stream.map(lambda item: 1 / (item.key != "a30") and item), out, num_workers=2)
+        write(stream.map(lambda item: 1 / (item.key != "a30") and item), out, mode="overwrite", num_workers=2)
     assert contents(out) == before
 
 
@@ -168,7 +168,7 @@ def test_append_adds_rows_classes_columns_and_splits_and_touches_no_shard(contai
     assert [item.extras.get("age") for item in hfvision.stream(out, "train")] == [None, None, 3, 3]
 
 
-def test_append_to_a_build_keeps_its_ids_and_a_new_build_tells_of_the_loss(coco_dir, tmp_path):
+def test_append_to_a_build_keeps_its_ids_and_a_new_build_is_refused(coco_dir, tmp_path):
     build = partial(hfvision.build, "coco_detection", coco_dir, tmp_path, progress=False)
     old = hfvision.stream(build(), "train").metainfo
     item = ImageWithBoxes(PIXELS, BoxTarget([[1, 2, 9, 7]], [0], (20, 30)), key="new", image_id=99_999)
@@ -176,8 +176,9 @@ def test_append_to_a_build_keeps_its_ids_and_a_new_build_tells_of_the_loss(coco_
     stream = hfvision.stream(tmp_path, "train")
     assert stream.metainfo.category_ids[:-1] == old.category_ids and stream.info(-1)["classes"] == ["yak"]
     assert len(set(stream.metainfo.category_ids)) == len(old.classes) + 1
-    with pytest.warns(DataWarning, match=r"replaced train \(24 rows\).*appended rows"):
+    with pytest.raises(DataError, match=r"train \(24 rows\).*overwrite=True"):
         build()
+    assert len(hfvision.stream(build(overwrite=True), "train")) == 23
 
 
 BOXES = BoxTarget([[1, 2, 9, 7]], [0], (20, 30))
@@ -202,15 +203,14 @@ def test_an_append_that_does_not_fit_changes_nothing(items, options, message, tm
     assert contents(tmp_path) == before
 
 
-def test_overwriting_keeps_other_splits_that_fit_and_tells_of_those_that_do_not(tmp_path):
+def test_overwriting_keeps_the_other_splits(tmp_path):
     write({"train": animals("cat", "owl"), "test": animals("cat", "owl", "owl")}, tmp_path)
-    write(hfvision.stream(tmp_path, "train").select([1]), tmp_path)
+    write(hfvision.stream(tmp_path, "train").select([1]), tmp_path, mode="overwrite")
     assert (names(tmp_path, "train"), names(tmp_path, "test")) == (["owl"], ["cat", "owl", "owl"])
-    with pytest.warns(DataWarning, match=r"replaced test \(3 rows\).*mode='append'"):
-        write(animals("ant"), tmp_path)
-    with pytest.raises(DataError, match="no items"):
-        write([], tmp_path)
-    assert names(tmp_path) == ["ant"] and len(contents(tmp_path)) == 4
+    write(animals("ant"), tmp_path, "train", mode="overwrite")
+    with pytest.raises(DataError, match="no items for train"):
+        write({"train": [], "validation": animals("cat")}, tmp_path, mode="overwrite")
+    assert (names(tmp_path, "train"), names(tmp_path, "test")) == (["ant"], ["cat", "owl", "owl"])
 
 
 KILLED = """
@@ -232,7 +232,7 @@ def test_a_killed_append_loses_nothing_and_leaves_no_worker(tmp_path):
         workers = psutil.Process(process.pid).children()
         process.kill()
     assert before.items() <= contents(tmp_path).items() and len(names(tmp_path)) == 40
-    write(animals("c"), tmp_path, mode="append")
+    write([animals("c")[0].replace(key="last")], tmp_path, mode="append")
     assert names(tmp_path) == [*"ab" * 20, "c"] and len(contents(tmp_path)) == 6
 
     def runs(worker):

@@ -77,7 +77,7 @@ def read_panoptic(
     }
     objects = object_features(metainfo.classes, fields=mask_fields())
     features = image_features(image_id=Value(ids), semantic=Image(), objects=objects, **image_fields.features)
-    return Contents(features, metainfo, records, classes.deviating_ids(), left_out=tuple(splits.keys() - images.keys()))
+    return Contents(features, metainfo, records, classes.deviating_ids())
 
 
 def _things(

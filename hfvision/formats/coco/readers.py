@@ -75,7 +75,7 @@ def object_contents(
         for name, image_files in images.items()
     }
     features = image_features(image_id=Value(image_ids), objects=objects, **image_fields.features)
-    return Contents(features, metainfo, records, classes.deviating_ids(), left_out=tuple(splits.keys() - images.keys()))
+    return Contents(features, metainfo, records, classes.deviating_ids())
 
 
 def _warn_of_split_fields(splits: dict[str, SplitFile]) -> None:
@@ -120,4 +120,4 @@ def read_captions(
         for name, image_files in images.items()
     }
     features = image_features(image_id=Value(ids), captions=List(Value("string")), **image_fields.features)
-    return Contents(features, Metainfo(task="captioning"), records, left_out=tuple(splits.keys() - images.keys()))
+    return Contents(features, Metainfo(task="captioning"), records)

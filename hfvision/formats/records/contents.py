@@ -41,7 +41,6 @@ class Contents:
     Attributes:
         category_ids: The splits whose source numbers the classes otherwise than the metainfo says.
         frames: The length of the longest clip.
-        left_out: The splits that have annotations but no images.
         arrays: As in a manifest's shard.
     """
 
@@ -50,5 +49,4 @@ class Contents:
     splits: Mapping[str, Sequence[Record]]
     category_ids: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     frames: int = 0
-    left_out: tuple[str, ...] = ()
     arrays: tuple[tuple[str, str], ...] = ()

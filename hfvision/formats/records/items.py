@@ -1,5 +1,6 @@
 """Items as the rows of one dataset: of one kind, and with one numbering of their classes."""
 
+import os
 import re
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from hfvision.codecs.headers import KEEP_NATIVE
 from hfvision.errors import DataError
+from hfvision.formats.files.file import storable
 from hfvision.formats.records.inspection import inspect_objects
 from hfvision.items.file_raster import FileRaster
 from hfvision.items.item import Item
@@ -64,16 +66,25 @@ class ItemRows:
         stored: Metainfo | None = None,
         parts: tuple[str, ...] | None = None,
     ) -> None:
-        self._default, self.metainfo, self.parts, self.pixels = default, stored, parts, pixels
+        self._default, self._metainfo, self.parts, self.pixels = default, stored, parts, pixels
+        self._unnamed = 0  # how many classes are known to be named by their numbers
         self._reopens = pixels == "native"
         self._latest: tuple[Any, ...] | None = None
         self._own, self._relabeling = Metainfo(), list[Relabeling]()
 
+    @property
+    def metainfo(self) -> Metainfo | None:
+        """Unnamed classes are listed only now, since rising labels would otherwise list them anew for each item."""
+        if self._metainfo and self._unnamed > len(self._metainfo.classes):
+            more = with_classes(self._metainfo.task, map(str, range(self._unnamed)))
+            self._metainfo = msgspec.structs.replace(self._metainfo, classes=more.classes, palette=more.palette)
+        return self._metainfo
+
     def row(self, item: Any, number: int) -> Row:
         """Its pictures are rasters. `number` is its position in the split, which names an item that has no key."""
         if isinstance(item, KeyedBag):
-            return self._bag_row(*item)
-        kind, key = sample_kind(item, "There is no row for"), getattr(item, "key", "") or f"{number:08d}"
+            return self._bag_row(given_key(item), item.bag)
+        kind, key = sample_kind(item, "There is no row for"), given_key(item) or f"{number:08d}"
         if isinstance(item, ViewSet):
             raise TypeError("Views are not stored, since a row has one image. Write the stream before its views.")
         if not kind.gives_items:
@@ -89,7 +100,7 @@ class ItemRows:
             row["label"] = None
         if item.window is not None:
             # It is an image of its own from now on, and COCO's files must tell it from its neighbours.
-            row |= {"image_id": number + 1, "source_key": item.source_key, "window": item.window._asdict()}
+            row |= {"image_id": number + 1, "source_key": _as_text(item.source_key), "window": item.window._asdict()}
         if size := source_size(item):
             row[SOURCE_SIZE] = list(size)
         if (objects := objects_of(item.target)) is not None:
@@ -107,10 +118,10 @@ class ItemRows:
 
     def encoded(self, row: Row, codec: ImageCodec) -> EncodedRow:
         """Of a row that it has made."""
-        assert self.metainfo
-        images, further = raster_columns(row), dict(self.metainfo.rasters)
+        assert self._metainfo
+        images, further = raster_columns(row), dict(self._metainfo.rasters)
         floats = [name for name in images if getattr(row[name], "kind", None) == "continuous" and name not in further]
-        return EncodedRow(encoded_row(row, codec, self.metainfo.pixels), images, floats)
+        return EncodedRow(encoded_row(row, codec, self._metainfo.pixels), images, floats)
 
     def _as_read(self, key: str, raster: Raster) -> Raster:
         """An image as it will be read. A file that was opened as RGB is opened again if the user asks."""
@@ -136,7 +147,7 @@ class ItemRows:
             raise DataError(
                 f"{key!r} is a bag, but the rows before it are no bags of the same classes. Keep them apart."
             )
-        self.metainfo, self.parts = own, ()
+        self._metainfo, self.parts = own, ()
         return bag_row(key, bag)
 
     def _meet(self, item: Item[Any], key: str, kind: TargetKind) -> None:
@@ -148,14 +159,14 @@ class ItemRows:
             try:
                 for described in (described_by(item, self._default or self._own), self._own):
                     new = msgspec.structs.replace(described, pixels=self.pixels)
-                    self.metainfo = new if self.metainfo is None else extended(self.metainfo, new)
+                    self._metainfo = new if self.metainfo is None else extended(self.metainfo, new)
             except ValueError as error:
                 raise DataError(f"{key!r} does not go with the rows before it: {error}. Keep them apart.") from None
             assert self.metainfo
             relabeling = Relabeling(self._own, self.metainfo)
             is_same = relabeling.labels.tolist() == list(range(len(relabeling.labels)))
             self._relabeling = [] if is_same and self._own.ignore_index == self.metainfo.ignore_index else [relabeling]
-            self._latest = latest
+            self._latest, self._unnamed = latest, 0
         self.parts = parts if self.parts is None else self.parts
         if parts != self.parts:
             mine, theirs = (" and ".join(own) or "no further part" for own in (parts, self.parts))
@@ -163,24 +174,33 @@ class ItemRows:
 
     def _check_labels(self, item: Item[Any], key: str, kind: TargetKind) -> None:
         """Classes that nobody has named are named by their numbers."""
-        assert self.metainfo
-        if not kind.classifies or (kind.classifies == "pixels" and not self.metainfo.classes):
+        assert self._metainfo
+        if not kind.classifies or (kind.classifies == "pixels" and not self._metainfo.classes):
             return
-        labels, classes = kind.labels(item.target), self._own.classes or self.metainfo.classes
-        if not len(stray := labels[(labels < 0) | (labels >= len(classes))]):
+        labels, classes = kind.labels(item.target), self._own.classes or self._metainfo.classes
+        if not len(stray := labels[(labels < 0) | (labels >= max(len(classes), self._unnamed))]):
             return
-        if self._own.classes or not are_numbers(classes) or not 0 <= stray.min() <= stray.max() < _MOST_UNNAMED:
+        are_unnamed = not self._own.classes and (self._unnamed or are_numbers(classes))
+        if not are_unnamed or not 0 <= stray.min() <= stray.max() < _MOST_UNNAMED:
             raise DataError(
                 f"{key!r} has the label {stray[0]}, but labels count from 0 and {len(classes)} have a name. "
                 "Correct it, or give classes= a name for each."
             )
-        more = with_classes(self.metainfo.task, map(str, range(stray.max() + 1)))
-        self.metainfo = msgspec.structs.replace(self.metainfo, classes=more.classes, palette=more.palette)
+        self._unnamed = int(stray.max()) + 1
 
     @property
     def column(self) -> str:
         assert self.metainfo
         return task_kind(self.metainfo).column
+
+
+def given_key(item: Any) -> str:
+    """Return an item's key as it is stored, or "" if it has none."""
+    return "" if (key := getattr(item, "key", None)) is None else _as_text(key)
+
+
+def _as_text(key: object) -> str:
+    return storable(os.fsdecode(key) if isinstance(key, bytes | os.PathLike) else str(key))
 
 
 def _check_names(taken: set[str], key: str) -> None:
@@ -190,7 +210,7 @@ def _check_names(taken: set[str], key: str) -> None:
 
 def _storable(name: str, value: Any, key: str) -> Any:
     if not isinstance(value, Raster):
-        return value
+        return storable(value) if isinstance(value, str) else value
     if value.kind == "continuous" and value.channels > 1:  # stock readers know no such picture
         return value.to_array()
     _raster_name(name, key)

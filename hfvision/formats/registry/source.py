@@ -30,14 +30,7 @@ from hfvision.formats.registry.samples import SampleReader
 from hfvision.garbage import no_garbage_collection
 from hfvision.shards.schema import for_stock_readers
 from hfvision.shards.split_names import standard_name
-
-
-def code_digest() -> str:
-    """Changes with any module of hfvision."""
-    digest = xxhash.xxh3_128()
-    for module in sorted(Path(__file__).parents[2].rglob("*.py")):
-        digest.update(module.read_bytes())
-    return digest.hexdigest()
+from hfvision.software import code_digest
 
 
 def _shuffled(records: Sequence[Record]) -> list[Record]:

@@ -14,13 +14,14 @@ from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.codecs.links import is_link
 from hfvision.codecs.losses import file_losses, picture_losses
 from hfvision.errors import DataError, FirstCases, warn
+from hfvision.formats.files.file import storable
 from hfvision.formats.records.findings import counting, remark
 from hfvision.formats.records.inspection import inspect_objects
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.schema import Row
 from hfvision.sources.hf_datasets.images import row_image
 from hfvision.sources.hf_datasets.layout import Layout
-from hfvision.sources.hf_datasets.paths import JSON, spread, value_at
+from hfvision.sources.hf_datasets.paths import JSON, feature_at, spread, value_at
 from hfvision.sources.hf_datasets.roles import choose, find_target, image_column
 from hfvision.sources.hf_datasets.tar_samples import feature_of
 from hfvision.sources.hf_datasets.targets import LabelTarget, foreign_target
@@ -54,7 +55,10 @@ class ForeignRows:
         self._pixels = layout.pixels or (earlier.pixels if earlier else "rgb")
         found = find_target(features, layout, self.image_column)
         self.target = foreign_target(found, features, layout, splits, grows)
-        self._keys = (choose(layout, "key", features),) if "key" in (layout.columns or ()) else _KEYS
+        self._keys: tuple[str, ...] = _KEYS
+        if layout.columns and "key" in layout.columns:
+            self._keys = () if layout.columns["key"] is None else (choose(layout, "key", features),)
+        self.has_generated_keys = all(feature_at(features, name) is None for name in self._keys)
         columns = spread(features)
         # A label holds at any size, and such datasets often list the size from before they were shrunk.
         sizes = (("height", "width"), (f"{JSON}.height", f"{JSON}.width")) if self.target.has_geometry else ()
@@ -76,7 +80,7 @@ class ForeignRows:
         return msgspec.structs.replace(metainfo, **_source_ids(metainfo.classes, self._earlier))
 
     def row(self, values: Mapping[str, Any], where: str) -> Row:
-        key = next((str(own) for name in self._keys if (own := value_at(values, name)) is not None), None)
+        key = next((storable(str(own)) for name in self._keys if (own := value_at(values, name)) is not None), None)
         where = where if key is None or repr(key) in where else f"{where} ({key!r})"
         given = value_at(values, self.image_column)
         image = row_image(given, f"The image in {where}", self._pixels)

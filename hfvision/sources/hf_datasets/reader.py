@@ -50,6 +50,7 @@ class DatasetReader:
         self._rows = host_rows(dataset.features, dataset.info.description or "", layout, together)
         self._dataset, self._layout = dataset.with_format("arrow"), layout
         self.metainfo = self._rows.metainfo
+        self.has_generated_keys = isinstance(self._rows, ForeignRows) and self._rows.has_generated_keys
         self.shard_rows = np.array([len(dataset)], np.int64)
 
     @cached_property

@@ -298,6 +298,11 @@ class Stage:
         return {name for parent in self.parents for name in parent.split_names()} or {None}
 
     @property
+    def has_generated_keys(self) -> bool:
+        """Whether the source has no keys, so that each sample is named by its image, and equal images alike."""
+        return bool(self.parents) and all(parent.has_generated_keys for parent in self.parents)
+
+    @property
     def is_shuffled(self) -> bool:
         return bool(self.parents) and all(parent.is_shuffled for parent in self.parents)
 

@@ -1,9 +1,7 @@
 """Builds a shard folder from a dataset's own files."""
 
 import os
-import threading
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,37 +9,26 @@ from typing import Any
 import msgspec
 from tqdm.auto import tqdm
 
-from hfvision.errors import DataError, Tally, warn
-from hfvision.formats.matching.splits import in_order
+from hfvision.errors import DataError, warn
 from hfvision.formats.records.findings import OnError
 from hfvision.formats.registry.catalog import CATALOG, known_name
 from hfvision.formats.registry.source import SourceDataset
 from hfvision.garbage import no_garbage_collection, only_new_garbage_collected
 from hfvision.items.metainfo import Pixels
-from hfvision.shards.card import card_columns, render_card
-from hfvision.shards.manifest import (
-    Format,
-    ImageCodec,
-    Manifest,
-    Source,
-    Split,
-    built_files,
-    format_version,
-    stored_codec,
-)
-from hfvision.shards.schema import SOURCE_SIZE
+from hfvision.parallel import Executor, check_executor, default_workers
+from hfvision.shards.manifest import Format, ImageCodec, Source, stored_codec
 from hfvision.shards.shard_writer import DEFAULT_SHARD_SIZE
 from hfvision.validation import at_least, one_of, parse_size
-from hfvision.writing.attempts import Attempt
-from hfvision.writing.building import on_ray
-from hfvision.writing.building.earlier import Earlier, weigh_earlier
-from hfvision.writing.building.job import Advance, BuildJob, Written, listed, pointing_to_check
-from hfvision.writing.building.planning import PlannedShard, plan_shards
+from hfvision.writing.building.job import BuildJob, listed, pointing_to_check
+from hfvision.writing.building.planning import plan_shards
+from hfvision.writing.building.rebuilding import Rebuild, origin_of
 from hfvision.writing.building.storing import Storing
 from hfvision.writing.destinations import open_destination, warn_of_skipped
-from hfvision.writing.parallel import Executor, check_executor, default_workers
+from hfvision.writing.joining import join_metainfo, new_labels
 from hfvision.writing.shrinking import checked_max_size
+from hfvision.writing.transaction import Transaction, open_transaction
 
+_REMEDY = "Choose another folder with out, or replace those rows with overwrite=True (--overwrite)."
 _SMALL_ROW_BYTES = 16_000
 
 
@@ -49,9 +36,10 @@ def build(
     name: str = "auto",
     data_dir: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
-    format: Format = "arrow",
+    format: Format | None = None,
     *,
-    image_codec: ImageCodec = "original",
+    overwrite: bool = False,
+    image_codec: ImageCodec | None = None,
     max_size: int | None = None,
     pixels: Pixels | None = None,
     in_place: bool | None = None,
@@ -74,23 +62,25 @@ def build(
     Args:
         name: The dataset or format, such as "coco_detection". "auto" recognises it from the files, and prints it.
         data_dir: The folder with the dataset's files, unpacked or not. Without it, the official files are downloaded.
-        out: The folder or fsspec URL for the shards, `shards/NAME` by default. An earlier build in it is replaced.
-            Other files stay, and so does what you added to the dataset card. A trial write checks a bucket and its
-            keys before the source is read.
-        format: The container: "arrow", "tar" or "parquet". hfvision reads all three in the same way.
-        image_codec: "original" keeps each file's bytes. "tiled" stores images and masks losslessly in blocks, so that
-            crops and tiles decode only the blocks that they touch. "png" and "jpeg" choose the codec of the images
-            that `max_size` shrinks. With "original", a shrunk JPEG stays a JPEG, at quality 95, and any other shrunk
-            image becomes a PNG.
+        out: The folder or fsspec URL for the shards, `shards/NAME` by default. The splits of an earlier build from
+            this source are replaced. Other splits and files stay, and so does what you added to the dataset card. A
+            trial write checks a bucket and its keys before the source is read.
+        format: The container: "arrow", "tar" or "parquet". hfvision reads all three in the same way. The default is
+            "arrow", or the container of the splits that stay.
+        overwrite: Whether to replace splits whose rows this build cannot make again, such as appended rows or those of
+            another dataset. Without it, such a build is refused.
+        image_codec: "original" keeps each file's bytes, and is the default unless tiled splits stay. "tiled" stores
+            images and masks losslessly in blocks, so that crops and tiles decode only the blocks that they touch.
+            "png" and "jpeg" choose the codec of the images that `max_size` shrinks. With "original", a shrunk JPEG
+            stays a JPEG, at quality 95, and any other shrunk image becomes a PNG.
         max_size: The longest side to store, in pixels. Larger images are shrunk with their boxes, masks and keypoints,
             and smaller ones keep their bytes. `to_original`, `coco_results` and `coco_ground_truth` still use the
             source's pixels, but an export has the shrunk images.
         pixels: "native" keeps each image's own bands and dtype. By default images are read as 8-bit RGB.
         in_place: Whether TIFFs stay where they are, so that the shards hold only their paths. By default this applies
             to slides, and to tiled TIFFs that are too large for a shard.
-        splits: The splits to download and build, all by default. Other splits in `out` stay if they have the same
-            dataset name, options, format, classes and columns. A warning names any that are replaced, or whose images
-            have changed in the source.
+        splits: The splits to download and build, all by default. Other splits in `out` stay, and classes are matched
+            with theirs by name. A warning names any whose images have changed in the source.
         shuffle: Whether to store the rows in a fixed random order, so that data that is sorted by class mixes well.
         on_error: "raise" stops at the first unreadable record. "skip" decodes every image, leaves out those whose
             pixels or annotations cannot be read, and lists each under `skipped` in the manifest, with its `file`,
@@ -114,8 +104,8 @@ def build(
         stream = hfvision.stream(folder, "train")
         ```
     """
-    one_of(format, "format", Format)
-    one_of(image_codec, "image_codec", ImageCodec)
+    one_of(format or "arrow", "format", Format)
+    one_of(image_codec or "original", "image_codec", ImageCodec)
     check_executor(executor)
     one_of(on_error, "on_error", OnError)
     num_workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
@@ -123,7 +113,7 @@ def build(
     if max_size is not None and isinstance(name, str) and "max_size" in CATALOG[known_name(name)].option_types():
         options, max_size = options | {"max_size": max_size}, None  # a registered function has its own use for it
     options |= {name: value for name, value in (("pixels", pixels), ("in_place", in_place)) if value is not None}
-    storing = Storing(image_codec, checked_max_size(max_size))
+    storing = Storing(image_codec or "original", checked_max_size(max_size))
     source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle, skips=on_error == "skip")
     if isinstance(splits, Mapping):
         raise TypeError("splits chooses among the dataset's own splits. To set a share aside, use Stream.hold_out.")
@@ -132,86 +122,66 @@ def build(
     destination = open_destination(Path("shards", source.name) if out is None else out, storage_options)
     destination.check()  # before the source is downloaded and parsed
     source.find_files()  # outside pointing_to_check: `check` cannot help with a missing folder
-    with no_garbage_collection():
-        with pointing_to_check(source):
-            contents = source.contents
-        plan = plan_shards(contents, limit, format, storing)
-    write_shards = on_ray.write_shards if executor == "ray" else _write_in_threads
-    features = storing.features(contents.features)
-    columns = card_columns(features, format, contents.frames)
-    origin = Source(source.name, source.options | ({"max_size": storing.max_size} if storing.max_size else {}))
-    head = Manifest(
-        format_version(contents.metainfo, (), SOURCE_SIZE in features),
-        format,
-        origin,
-        contents.metainfo,
-        {},
-        stored_codec(image_codec),
-    )
-    with only_new_garbage_collected(), destination.staging(resume=True) as store:
-        earlier = weigh_earlier(destination, source, head, columns)
-        destination.card()  # fail early if the user's edits to the card cannot be kept
-        job = BuildJob.of(source, format, storing, Attempt(store))
-        total = sum(len(planned.rows) for planned in plan)
-        with job.attempt.running(job.paths(plan).__contains__):
-            with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
-                written = write_shards(job, plan, num_workers, bar.update)
-            manifest = _manifest(head, source, {planned: written[planned] for planned in plan}, earlier)
-            card = render_card(manifest, columns, destination.card())
-            destination.commit(manifest, card, built_files(earlier.splits.values()), job.attempt.check_turn)
-    if earlier.loss:
-        warn(earlier.loss)
-    remarks = Tally()
-    for planned in plan:
-        remarks.update(written[planned].remarks)
-    remarks.warn()
+    with no_garbage_collection(), pointing_to_check(source):
+        contents = source.contents
+    with only_new_garbage_collected(), open_transaction(destination) as transaction:
+        stale = _claim_splits(transaction, source, storing, overwrite)
+        transaction.store_as(format, image_codec and stored_codec(image_codec), like=transaction.kept)
+        storing = replace(storing, codec="tiled") if transaction.codec == "tiled" else storing
+        tasks = plan_shards(contents, limit, transaction.container, storing)
+        job = BuildJob(source, transaction.container, storing, executor == "ray")
+        transaction.start(resumable=tasks)
+        transaction.skipped += listed(source, source.skipped)
+        workers = num_workers or (None if executor == "ray" else _default_workers(source, storing))
+        total = sum(len(task.rows) for task in tasks)
+        with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
+            # Reading, hashing and writing release the GIL, and with threads a script needs no `__main__` guard.
+            parts = transaction.run(job, tasks, workers, "ray" if executor == "ray" else "threads", bar)
+        _check_readable(transaction, source, {part.split for part in parts})
+        ids = {name: contents.category_ids.get(name) or contents.metainfo.category_ids for name in contents.splits}
+        transaction.commit(
+            parts,
+            Source(source.name, source.options | ({"max_size": storing.max_size} if storing.max_size else {})),
+            origin_of(source),
+            {name: msgspec.structs.replace(contents.metainfo, category_ids=ids[name]) for name in ids},
+        )
+    for message in stale:
+        warn(message)
+    transaction.remarks.warn()
     if source.skips:
-        warn_of_skipped(manifest.skipped, destination)
+        warn_of_skipped(transaction.skipped, destination)
     return destination.location
 
 
-def _manifest(
-    head: Manifest, source: SourceDataset, written: dict[PlannedShard, Written], earlier: Earlier
-) -> Manifest:
-    contents = source.contents
-    skipped = (*listed(source, source.skipped), *(entry for own in written.values() for entry in own.skipped))
-    splits = {}
-    for split in contents.splits:
-        if shards := tuple(own.shard for planned, own in written.items() if own.shard and planned.split == split):
-            splits[split] = Split(shards, contents.category_ids.get(split))
-    if not splits:
-        raise DataError(f"Not one image of {source.name} can be read. The first fault: {skipped[0].reason}")
-    splits |= earlier.splits
-    splits = {name: splits[name] for name in in_order(splits)}
-    skipped = tuple(dict.fromkeys((*skipped, *earlier.skipped))) if earlier.skipped else skipped
-    manifest = msgspec.structs.replace(head, splits=splits, skipped=skipped)
-    version = format_version(head.metainfo, manifest.shards(), is_shrunk=False)
-    return msgspec.structs.replace(manifest, format_version=max(version, head.format_version))
+def _claim_splits(transaction: Transaction, source: SourceDataset, storing: Storing, overwrite: bool) -> list[str]:
+    """Claim the splits that the build replaces, and return warnings about those that stay."""
+    stored, contents, destination = transaction.stored_splits, source.contents, transaction.destination
+    if transaction.earlier and transaction.earlier.image_codec == "tiled":
+        storing = replace(storing, codec="tiled")  # rows are compared as they are stored
+    rebuild = Rebuild(source, storing, destination)
+    names = {*contents.splits, *(name for name, split in stored.items() if rebuild.has_moved(name, split))}
+    transaction.claim(
+        names, "overwrite" if overwrite else None, lambda name: rebuild.makes_again(stored[name]), _REMEDY
+    )
+    if (kept := transaction.kept) is None:
+        return []
+    others = f"the {' and '.join(kept.splits)} split in {destination}"
+    new_labels(contents.metainfo, join_metainfo(kept.metainfo, contents.metainfo, source.name, others), source.name)
+    return list(
+        filter(None, (rebuild.staleness(name, split, len(kept.skipped)) for name, split in kept.splits.items()))
+    )
 
 
-def _write_in_threads(
-    job: BuildJob, plan: Sequence[PlannedShard], workers: int | None, advance: Advance
-) -> dict[PlannedShard, Written]:
-    """Reading, hashing and writing release the GIL, and with threads a script needs no `__main__` guard."""
-    stopped, counting = threading.Event(), threading.Lock()
-
-    def advance_or_stop(rows: int) -> None:
-        if stopped.is_set():
-            raise CancelledError
-        with counting:
-            advance(rows)
-
-    pool = ThreadPoolExecutor(workers or _default_workers(job))
-    try:
-        futures = {pool.submit(job.shard, planned, advance_or_stop): planned for planned in plan}
-        return {futures[future]: future.result() for future in as_completed(futures)}
-    finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
+def _check_readable(transaction: Transaction, source: SourceDataset, written: set[str]) -> None:
+    """Raise if all images were skipped, or all of a split that the folder has."""
+    emptied = [name for name in source.contents.splits if name not in written and name in transaction.stored_splits]
+    if emptied or not written:
+        what = f"the {emptied[0]} split of {source.name}" if written else source.name
+        raise DataError(f"Not one image of {what} can be read. The first fault: {transaction.skipped[0].reason}")
 
 
-def _default_workers(job: BuildJob) -> int:
+def _default_workers(source: SourceDataset, storing: Storing) -> int:
     """The time of small rows is all in Python, where threads only hold each other up."""
-    sizes = [record.nbytes for records in job.source.contents.splits.values() for record in records]
-    is_small = job.storing.keeps_all_bytes and sum(sizes) < _SMALL_ROW_BYTES * len(sizes)
+    sizes = [record.nbytes for records in source.contents.splits.values() for record in records]
+    is_small = storing.keeps_all_bytes and sum(sizes) < _SMALL_ROW_BYTES * len(sizes)
     return 1 if is_small else default_workers()

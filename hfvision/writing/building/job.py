@@ -1,149 +1,88 @@
-"""Writes one planned shard, or keeps the one that an earlier attempt finished. Both executors run this."""
+"""The tasks of `build`: each writes one planned shard from the source's records."""
 
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import uuid
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain
-from typing import Self
 
 import msgspec
 import xxhash
 
-from hfvision.errors import DataError, Tally
+from hfvision.errors import DataError, DataWarning, Tally
 from hfvision.formats.files.file import storable
 from hfvision.formats.records.contents import Record
 from hfvision.formats.records.findings import Finding, collecting, counting, leaving_out
 from hfvision.formats.records.images import decoded_row
 from hfvision.formats.registry.source import SourceDataset
-from hfvision.shards.manifest import Format, Shard, Skipped, StoredFile
+from hfvision.parallel import this_node
+from hfvision.shards.manifest import Format, Skipped
 from hfvision.shards.schema import Row
-from hfvision.shards.shard_writer import shard_paths, write_shard
-from hfvision.storage.store import Store
-from hfvision.writing.attempts import Attempt
-from hfvision.writing.building.planning import PlannedShard
+from hfvision.software import software_versions
 from hfvision.writing.building.storing import Storing
-from hfvision.writing.software import software
-
-Advance = Callable[[int], object]
-"""Is told how many more rows are done. It may raise, to stop the work."""
+from hfvision.writing.tasks import Job, Part, Result, Schema, Staging, Task
 
 
-class Written(msgspec.Struct, frozen=True):
-    """There is no `shard` if all its rows were skipped. `remarks` are on the flaws of its rows."""
+class BuildJob(Job):
+    """It pickles small, and the source is parsed again where it arrives."""
 
-    shard: Shard | None
-    skipped: tuple[Skipped, ...]
-    remarks: Tally
-
-    @property
-    def files(self) -> tuple[StoredFile, ...]:
-        return (self.shard, self.shard.index) if self.shard else ()
-
-
-class _Receipt(msgspec.Struct, frozen=True):
-    """Written once a shard is stored. `settings` is a digest of how it was made, and the next two of from what."""
-
-    settings: str
-    inputs: str
-    rows: str
-    written: Written
-
-
-@dataclass(frozen=True)
-class BuildJob:
-    """One attempt at a build. It pickles small, and the attempt's store holds its work."""
-
-    source: SourceDataset
-    container: Format
-    storing: Storing
-    attempt: Attempt
-    settings: str
-    fingerprint: str
-
-    @classmethod
-    def of(cls, source: SourceDataset, container: Format, storing: Storing, attempt: Attempt) -> Self:
+    def __init__(self, source: SourceDataset, container: Format, storing: Storing, is_on_ray: bool) -> None:
+        self._source, self._container, self._storing = source, container, storing
         features, options = source.contents.features.to_dict(), sorted(source.options.items())
-        settings = (source.name, options, features, container, storing, source.skips, software())
+        self.settings = _digest((source.name, options, features, container, storing, source.skips, software_versions()))
         # A fingerprint that never matches has every kept shard compared row by row.
-        fingerprint = attempt.name if source.has_users_reader else source.fingerprint()
-        return cls(source, container, storing, attempt, _digest(settings), fingerprint)
+        self._fingerprint = uuid.uuid4().hex if source.has_users_reader else source.fingerprint()
+        self._portable_fingerprint = source.portable_fingerprint() if is_on_ray else ""
 
-    @property
-    def store(self) -> Store:
-        return self.attempt.store
+    def stamp(self, task: Task) -> str:
+        return _digest((self._fingerprint, task.rows))
 
-    def paths(self, plan: Sequence[PlannedShard]) -> set[str]:
-        """The paths in the store that the planned shards use. Other files there are stale."""
-        return {path for own in plan for path in (_receipt_path(own), *shard_paths(own.name, self.container))}
-
-    def shard(self, planned: PlannedShard, advance: Advance) -> Written:
-        if kept := self._kept(planned, advance):
-            advance(len(planned.rows))
-            return kept
-        return self._write(planned, advance)
-
-    def _write(self, planned: PlannedShard, advance: Advance) -> Written:
-        features, reading = self.storing.features(self.source.contents.features), Reading(self.source)
-
-        def rows() -> Iterator[Row]:
-            count = 0
-            for row in self._rows(planned, reading):
-                yield self.storing.row(row, features, self.source.contents.metainfo)
-                advance(1)
-                count += 1
-            advance(len(planned.rows) - count)
-
-        with self.store.scratch() as scratch:
-            shard, stored = None, rows()
-            if first := next(stored, None):
-                shard = write_shard(scratch, planned.name, self.container, features, chain([first], stored))
-                shard = msgspec.structs.replace(shard, arrays=self.source.contents.arrays)
-            written = reading.written(shard)
-            self.attempt.check_turn()
-            self.store.remove(_receipt_path(planned))  # an old receipt must not mark the new files as finished
-            for file in written.files:
-                self.store.take(file.path, scratch / file.path)
-        self._sign(planned, reading.digest.hexdigest(), written)
-        return written
-
-    def _kept(self, planned: PlannedShard, advance: Advance) -> Written | None:
-        try:
-            receipt = msgspec.json.decode(self.store.read(_receipt_path(planned)) or b"", type=_Receipt)
-        except msgspec.DecodeError:  # there is none, or a kill cut it off
-            return None
-        written = receipt.written
-        if receipt.settings != self.settings or any(self.store.size(f.path) != f.bytes for f in written.files):
-            return None
-        if receipt.inputs != self._inputs(planned):
+    def run(self, task: Task, staging: Staging, earlier: Result | None) -> Result:
+        contents, reading = self._source.contents, Reading(self._source)
+        features = self._storing.features(contents.features)
+        schema = Schema(contents.metainfo, features.to_dict(), contents.frames)
+        if earlier:
             # Often one bad file was mended. Any file may bear on any row, so only the rows tell if it did on these.
-            reading = Reading(self.source)
-            for _ in self._rows(planned, reading):
-                advance(0)
-            if reading.digest.hexdigest() != receipt.rows:
-                return None
-            self.attempt.check_turn()
-            self._sign(planned, receipt.rows, written := reading.written(written.shard))
-        return written
+            for _ in self._rows(task, reading):
+                staging.advance(0)
+            if reading.digest.hexdigest() == earlier.digest:
+                staging.advance(len(task.rows))
+                return reading.result(msgspec.structs.replace(part, schema=schema) for part in earlier.parts)
+            reading = Reading(self._source)
 
-    def _rows(self, planned: PlannedShard, reading: "Reading") -> Iterator[Row]:
-        records = self.source.contents.splits[planned.split]
-        return reading.rows(records[position] for position in planned.rows)
+        def stored_rows() -> Iterator[Row]:
+            count = 0
+            for row in self._rows(task, reading):
+                yield self._storing.row(row, features, contents.metainfo)
+                staging.advance(1)
+                count += 1
+            staging.advance(len(task.rows) - count)
 
-    def _sign(self, planned: PlannedShard, rows: str, written: Written) -> None:
-        receipt = _Receipt(self.settings, self._inputs(planned), rows, written)
-        self.store.write(_receipt_path(planned), msgspec.json.encode(receipt))
+        if (first := next(rows := stored_rows(), None)) is None:
+            return reading.result([])
+        shard, summary = staging.add_shard(task.name, self._container, features, chain([first], rows))
+        shard = msgspec.structs.replace(shard, arrays=contents.arrays)
+        return reading.result([Part(task.split, shard, schema, summary, not self._source.has_users_reader)])
 
-    def _inputs(self, planned: PlannedShard) -> str:
-        return _digest((self.fingerprint, planned.rows))
+    def check_node(self) -> None:
+        remedy = "Every node needs the same files at the same path, with the same modification times."
+        try:
+            with warnings.catch_warnings(action="ignore", category=DataWarning):  # the driver has given them
+                fingerprint = self._source.portable_fingerprint()
+        except (DataError, OSError) as error:
+            raise DataError(f"{this_node()} cannot read the data: {error} {remedy}") from None
+        if fingerprint != self._portable_fingerprint:
+            where = self._source.data_dir or "the downloads"
+            raise DataError(f"{this_node()} sees other data in {where} than the driver. {remedy}")
 
-
-def _receipt_path(planned: PlannedShard) -> str:
-    return f"{planned.name}.receipt"
+    def _rows(self, task: Task, reading: "Reading") -> Iterator[Row]:
+        records = self._source.contents.splits[task.split]
+        return reading.rows(records[position] for position in task.rows)
 
 
 def _digest(facts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(facts).encode())
+    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
 
 
 class Reading:
@@ -163,8 +102,8 @@ class Reading:
                 self.digest.update(msgspec.msgpack.encode(row, enc_hook=lambda array: array.tolist()))
                 yield row
 
-    def written(self, shard: Shard | None) -> Written:
-        return Written(shard, tuple(self.skipped), self.remarks)
+    def result(self, parts: Iterable[Part]) -> Result:
+        return Result(tuple(parts), tuple(self.skipped), self.remarks, self.digest.hexdigest())
 
     def _row(self, record: Record) -> Row | None:
         """If the source skips, each image is decoded to be sure of it."""

@@ -1,7 +1,6 @@
 """Cuts splits into shards before any row is read, so that shards can be written apart and in any order."""
 
 from contextlib import suppress
-from typing import NamedTuple
 
 from hfvision.errors import DataError
 from hfvision.formats.records.contents import Contents
@@ -9,17 +8,10 @@ from hfvision.shards.manifest import Format
 from hfvision.shards.schema import image_columns, row_images
 from hfvision.shards.shard_writer import BYTES_PER_ROW
 from hfvision.writing.building.storing import Storing
+from hfvision.writing.tasks import Task
 
 
-class PlannedShard(NamedTuple):
-    """`rows` are positions among the records of the split."""
-
-    name: str
-    split: str
-    rows: range
-
-
-def plan_shards(contents: Contents, limit: int, container: Format, storing: Storing) -> list[PlannedShard]:
+def plan_shards(contents: Contents, limit: int, container: Format, storing: Storing) -> list[Task]:
     growth, plan = _growth(contents, storing), []
     for split, records in contents.splits.items():
         starts, size = [], limit
@@ -30,7 +22,7 @@ def plan_shards(contents: Contents, limit: int, container: Format, storing: Stor
                 size = 0
             size += nbytes
         for number, ends in enumerate(zip(starts, [*starts[1:], len(records)], strict=True)):
-            plan.append(PlannedShard(f"{split}-{number:05d}", split, range(*ends)))
+            plan.append(Task(f"{split}-{number:05d}", split, range(*ends)))
     return plan
 
 

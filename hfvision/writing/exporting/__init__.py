@@ -14,13 +14,15 @@ from hfvision.errors import DataError
 from hfvision.formats.matching.splits import split_of
 from hfvision.shards.folders import open_folder
 from hfvision.shards.staging import locked
+from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.shard_reader import ShardReader
 from hfvision.streaming.stream import Stream
 from hfvision.validation import one_of
+from hfvision.writing.destinations import open_destination
 from hfvision.writing.exporting import class_folders, coco, dota, voc, yolo
 from hfvision.writing.exporting.splits import ExportedSplit, Losses
-from hfvision.writing.items import write
-from hfvision.writing.items.sources import usual_split
+from hfvision.writing.items import Settings, write_splits
+from hfvision.writing.items.sources import split_items, stored_split
 
 ExportFormat = Literal["coco", "voc", "yolo", "dota", "image_folder"]
 
@@ -82,13 +84,17 @@ def export(
     if isinstance(source, Stream):
         if wanted is not None and len(wanted) != 1:
             raise ValueError("A stream is one split, so splits is its one name. For several, give a dict of streams.")
-        source = {wanted[0] if wanted else usual_split(source): source}
+        source = {wanted[0] if wanted else stored_split(source) or "train": source}
 
     target, losses = Path(out).expanduser(), Losses(format if format == "image_folder" else format.upper())
     with _staged(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
         shown = "The stream" if isinstance(source, Mapping) else None
         if isinstance(source, Mapping):
-            source = write(source, Path(scratch, "shards"), storage_options=storage_options, progress=progress)
+            splits_items = split_items(source, None, Layout(), None, None)
+            # An export may repeat an image, as in a stream that is balanced.
+            repeatable = {name: items._replace(has_generated_keys=True) for name, items in splits_items.items()}
+            source = Path(scratch, "shards")
+            write_splits(repeatable, open_destination(source, storage_options), None, Settings(progress=progress))
         folder = open_folder(source, storage_options)
         stored = folder.manifest().splits
         chosen = (ShardReader(folder, name) for name in (stored if wanted is None else wanted))

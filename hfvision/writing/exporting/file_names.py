@@ -34,6 +34,7 @@ class FileNames:
 
     def new(self, key: str, codec: str) -> str:
         """The key itself, if it is a plain and unused name with a suffix of `codec`."""
+        key = re.sub(r"#\d+$", "", key)  # a repeat is numbered below
         stem, dot, ending = key.rpartition(".")
         if (suffix := dot + ending).lower() not in _ANY_SUFFIX:
             stem = key

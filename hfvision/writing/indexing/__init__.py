@@ -2,46 +2,37 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from hfvision.codecs.links import is_link, parse_link
 from hfvision.errors import DataError, warn
 from hfvision.formats.records.findings import OnError
 from hfvision.items.linked import is_tiff_name
-from hfvision.items.metainfo import Metainfo as Metainfo
 from hfvision.items.metainfo import Pixels
-from hfvision.shards.index import Index as Index
-from hfvision.shards.manifest import (
-    FORMAT_VERSION,
-    MANIFEST_NAME,
-    Manifest,
-    Shard,
-    Source,
-    built_files,
-)
-from hfvision.shards.manifest import Split as Split
-from hfvision.shards.manifest import StoredFile as StoredFile
-from hfvision.shards.shard_writer import shard_paths as shard_paths
+from hfvision.parallel import Executor, check_executor
+from hfvision.shards.manifest import MANIFEST_NAME, Origin, Shard, Source
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.storage.store import Store
-from hfvision.storage.urls import joined, url_secrets
+from hfvision.storage.urls import joined, local_path, url_secrets
 from hfvision.streaming.opening import stream
 from hfvision.validation import at_least, one_of
-from hfvision.writing import adding
-from hfvision.writing.adding import Mode
-from hfvision.writing.attempts import Attempt
-from hfvision.writing.destinations import Destination, open_destination, warn_of_skipped
-from hfvision.writing.indexing.joining import stored_splits
+from hfvision.writing.destinations import open_destination, warn_of_skipped
+from hfvision.writing.indexing.job import IndexJob, folder_tasks, index_task
 from hfvision.writing.indexing.listing import SourceFile, source_files
-from hfvision.writing.indexing.numbering import joint_metainfo
-from hfvision.writing.indexing.numbering import renumbered_index as renumbered_index
-from hfvision.writing.indexing.parts import SCANS, Part, Parts, scanned
 from hfvision.writing.indexing.scanning import Scanner
-from hfvision.writing.items import write
-from hfvision.writing.parallel import Executor, check_executor
+from hfvision.writing.items import Settings, write_splits
+from hfvision.writing.items.sources import SplitItems
+from hfvision.writing.tasks import Part, Task
+from hfvision.writing.transaction import Mode, Transaction, open_transaction
+
+_REMEDY = "Give mode='append' to add these files, or mode='overwrite' to list only them. Or name another split."
+_LINK_COLUMNS = {"key", "image", "height", "width", "label"}
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -56,7 +47,7 @@ def index(
     box_format: str | None = None,
     normalized_boxes: bool = False,
     pixels: Pixels | None = None,
-    mode: Mode = "overwrite",
+    mode: Mode | None = None,
     on_error: OnError = "raise",
     num_workers: int | None = None,
     executor: Executor = "local",
@@ -85,14 +76,15 @@ def index(
         split: The name of the split. By default it comes from the names of the files or their folders, as in
             "train-00000-of-00004.parquet", or else it is "train". If the names show several splits, this chooses one.
         columns: Which column has which role, such as `{"label": "json.species"}`. A tar's columns are its members'
-            suffixes and the fields of its `json` member. The usual names are found without it.
+            suffixes and the fields of its `json` member. The usual names are found without it. A key that repeats in
+            a split is refused, and `{"key": None}` names each sample by its image instead.
         classes: The name of each label, from 0. Without it, class names are sorted over all files, and class numbers
             stay as they are.
         box_format: "xywh", "xyxy" or "cxcywh". It is never guessed.
         normalized_boxes: Whether the boxes run from 0 to 1.
         pixels: "native" keeps each image's own bands and dtype. By default images are read as 8-bit RGB.
-        mode: "overwrite" replaces the splits that are indexed. "append" adds the files that `out` does not list yet,
-            and refuses a listed file that has changed.
+        mode: By default a split is indexed anew, unless that would drop a file which still exists. "overwrite" allows
+            that. "append" adds the files that `out` does not list yet, and refuses a listed file that has changed.
         on_error: "skip" leaves out the samples that cannot be read, and lists them in the manifest.
         num_workers: How many files are read at once. Local files take one thread by default, because threads do not
             speed up the parsing of headers.
@@ -109,7 +101,7 @@ def index(
         stream = hfvision.stream(folder).shuffle(seed=0)
         ```
     """
-    one_of(mode, "mode", Mode)
+    one_of(mode or "append", "mode", Mode)
     check_executor(executor)
     workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
     layout, options = Layout(box_format, normalized_boxes, columns, classes, pixels), dict(storage_options or {})
@@ -120,26 +112,40 @@ def index(
     files = source_files(source, split, os.path.normpath(local) if local else os.fspath(out).rstrip("/"), options)
     _check_arguments(files, layout, unused_options=bool(options) and not is_remote)
     if any(is_tiff_name(file.name) for file in files):
-        return _index_tiffs(files, out, layout, mode, scanner, progress)
+        can_make_again = partial(_has_only_links_to, _addresses(files), options)
+        write_splits(
+            _tiff_splits(files, scanner, mode),
+            open_destination(out, destination.options),
+            mode,
+            Settings(workers=0, progress=progress),
+            can_make_again,
+        )
+        return destination.location
 
+    tasks = [task for file in files for task in _tasks_of(file, options)]
     destination.check()
-    with destination.staging(resume=True) as store:
-        earlier, extended = destination.manifest(), adding.manifest_to_extend(destination, mode)
-        if earlier and any(shard.outside is None for shard in earlier.shards()):
-            raise DataError(f"{destination} holds shards of its own. Index into a folder that has none.")
-        with (attempt := Attempt(store)).running(lambda name: name.startswith(f"{SCANS}/")):
-            parts, files = Parts(local, options), _new_files(files, extended, options)
-            _gather(parts, files, scanner, attempt, executor, workers, progress)
-            found = _new_parts(parts.found, extended)
-            if not found and not extended:
-                reason = parts.skipped[0].reason if parts.skipped else "Check the files."
-                raise DataError(f"There is no sample to index in {files[0]} and the rest. {reason}")
-            final = _commit(found, parts, destination, attempt, earlier, extended)
-    parts.remarks.warn(listed_by=None)
+    with open_transaction(destination) as transaction:
+        listed = _claim_splits(transaction, tasks, mode, options)
+        new = [task for task in tasks if not _seems_unchanged(task.source, listed.get(str(task.source)), options)]
+        if workers is None and executor == "local" and not any(file.is_remote for file in files):
+            workers = 1  # with no download to wait for, threads only contend for the interpreter
+        transaction.start(resumable=new)
+        with tqdm(total=len(new), desc="index", unit=" files", disable=not progress or not new) as bar:
+            found = transaction.run(
+                IndexJob(scanner, local), new, workers, "ray" if executor == "ray" else "threads", bar
+            )
+        parts = _unlisted(found, listed)
+        given = {part.split: part.schema.metainfo for part in reversed(parts)}
+        emptied = [task for task in tasks if task.split not in given and task.split in transaction.stored_splits]
+        if (not parts and not listed) or (emptied and mode != "append"):
+            reason = transaction.skipped[0].reason if transaction.skipped else "Check the files."
+            raise DataError(f"There is no sample to index in {(emptied or tasks)[0].source} and the rest. {reason}")
+        if parts:
+            transaction.container = tasks[0].source.container
+            transaction.commit(parts, Source("indexed", {}), Origin("indexed"), given)
+    transaction.remarks.warn(listed_by=None)
     if scanner.skips:
-        warn_of_skipped(parts.skipped, destination)
-    if loss := adding.loss(earlier, final, destination):
-        warn(loss)
+        warn_of_skipped(transaction.skipped, destination)
     return destination.location
 
 
@@ -152,95 +158,87 @@ def _check_arguments(files: Sequence[SourceFile], layout: Layout, unused_options
         warn(f"The login or query in the address of {secret} is not stored. Give the stream storage_options for it.")
 
 
-def _index_tiffs(
-    files: Sequence[SourceFile],
-    out: str | os.PathLike[str],
-    layout: Layout,
-    mode: Mode,
-    scanner: Scanner,
-    progress: bool,
-) -> Path | str:
-    """Write shards that hold links to the TIFFs, which stay where they are."""
+def _tiff_splits(files: Sequence[SourceFile], scanner: Scanner, mode: Mode | None) -> dict[str, SplitItems]:
+    """Open TIFFs as streams, whose shards will hold links to them."""
     if other := next((file for file in files if not is_tiff_name(file.name)), None):
         raise DataError(f"{other} is no TIFF, and other files are. Index the two kinds into two folders.")
-    if mode != "overwrite" or scanner.skips:
-        raise ValueError("mode and on_error are not for TIFFs. Give new ones to write(files, out, mode='append').")
+    if mode == "append" or scanner.skips:
+        raise ValueError("'append' and on_error are not for TIFFs. Give new ones to write(files, out, mode='append').")
     places = defaultdict(list)
     for file in files:
         places[file.split].append(joined(file.folder, file.name) if file.is_remote else Path(file.folder, file.name))
-    options = scanner.storage_options
-    splits = {name: stream(own, storage_options=options, **vars(layout)) for name, own in places.items()}
-    return write(
-        splits, out, num_workers=0, storage_options=options if "://" in os.fspath(out) else None, progress=progress
-    )
+    options = {"storage_options": scanner.storage_options, **vars(scanner.layout)}
+    streams = {name: stream(tiffs, **options) for name, tiffs in places.items()}
+    return {name: SplitItems(tiffs, tiffs.metainfo) for name, tiffs in streams.items()}
 
 
-def _listed_shards(extended: Manifest | None) -> dict[str, Shard]:
-    """The indexed files that the manifest already lists, by their addresses."""
-    shards = extended.shards() if extended else ()
-    return {f"{shard.outside.folder}/{shard.path}": shard for shard in shards if shard.outside}
+def _has_only_links_to(given: set[str], options: Mapping[str, Any], transaction: Transaction, split: str) -> bool:
+    """Tell whether a stored split has nothing but links to TIFFs that are given again or gone."""
+    for shard in transaction.stored_splits[split].shards:
+        index = transaction.destination.index(shard) if shard.has_links and not shard.outside else None
+        if index is None or set(index.schema.names) != _LINK_COLUMNS or index.column("label").null_count < shard.rows:
+            return False
+        data = memoryview(transaction.destination.map(shard))
+        for image in index.column("image").to_pylist():
+            link = data[image["offset"] : image["offset"] + image["length"]].cast("B")
+            if not is_link(link) or not _is_given_or_gone(parse_link(link, shard.path).url, given, options):
+                return False
+    return True
 
 
-def _new_files(files: list[SourceFile], extended: Manifest | None, options: Mapping[str, Any]) -> list[SourceFile]:
-    """The files to scan: those that are not listed yet, and listed ones that seem to have changed."""
-    listed = _listed_shards(extended)
-    return [file for file in files if str(file) not in listed or not _seems_unchanged(file, listed[str(file)], options)]
+def _tasks_of(file: SourceFile, options: dict[str, Any]) -> Iterable[Task]:
+    return folder_tasks(file, options) if file.name == MANIFEST_NAME else [index_task(file, file.split)]
 
 
-def _seems_unchanged(file: SourceFile, shard: Shard, options: Mapping[str, Any]) -> bool:
+def _claim_splits(
+    transaction: Transaction, tasks: Sequence[Task], mode: Mode | None, options: Mapping[str, Any]
+) -> dict[str, Shard]:
+    """Claim the tasks' splits. Returns the shards that are appended to, by their addresses."""
+    stored, given = transaction.stored_splits, _addresses(task.source for task in tasks)
+    if any(shard.outside is None for split in stored.values() for shard in split.shards):
+        raise DataError(f"{transaction.destination} holds shards of its own. Index into a folder that has none.")
+
+    def can_make_again(split: str) -> bool:
+        return all(_is_given_or_gone(_address(shard), given, options) for shard in stored[split].shards)
+
+    transaction.claim({task.split for task in tasks}, mode, can_make_again, _REMEDY)
+    return {_address(shard): shard for split in stored.values() for shard in split.shards if mode == "append"}
+
+
+def _address(shard: Shard) -> str:
     assert shard.outside
+    return f"{shard.outside.folder}/{shard.path}"
+
+
+def _addresses(files: Iterable[object]) -> set[str]:
+    return {_resolved(str(file)) for file in files}
+
+
+def _resolved(address: str) -> str:
+    return str(path.resolve()) if (path := local_path(address)) else address
+
+
+def _is_given_or_gone(address: str, given: set[str], options: Mapping[str, Any]) -> bool:
+    if _resolved(address) in given:
+        return True
+    with suppress(OSError, ImportError):  # a file that cannot be reached may well exist
+        store, name = Store.of_file(address, options)
+        return store.size(name) is None
+    return False
+
+
+def _seems_unchanged(file: object, listed: Shard | None, options: Mapping[str, Any]) -> bool:
+    if not isinstance(file, SourceFile) or listed is None or listed.outside is None:
+        return False
     if file.is_remote:
-        return Store.at(file.folder, options).size(file.name) in (None, shard.bytes)
+        return Store.at(file.folder, options).size(file.name) in (None, listed.bytes)
     status = Path(file.folder, file.name).stat()
-    return (status.st_size, status.st_mtime_ns) == (shard.bytes, shard.outside.changed)
+    return (status.st_size, status.st_mtime_ns) == (listed.bytes, listed.outside.changed)
 
 
-def _new_parts(parts: list[Part], extended: Manifest | None) -> list[Part]:
-    listed = _listed_shards(extended)
+def _unlisted(parts: list[Part], listed: dict[str, Shard]) -> list[Part]:
     for part in parts:
-        if listed.get(part.name, part.shard).sha256 != part.shard.sha256:
-            raise DataError(f"{part.name} has changed since it was indexed. Index all files again, without 'append'.")
+        if listed.get(str(part), part.shard).sha256 != part.shard.sha256:
+            raise DataError(f"{part} has changed since it was indexed. Index all files again, without 'append'.")
     known = {(shard.path, shard.sha256) for shard in listed.values()}
     return [part for part in parts if (part.shard.path, part.shard.sha256) not in known]
-
-
-def _gather(
-    parts: Parts,
-    files: list[SourceFile],
-    scanner: Scanner,
-    attempt: Attempt,
-    executor: Executor,
-    workers: int | None,
-    progress: bool,
-) -> None:
-    foreign = [file for file in files if file.name != MANIFEST_NAME]
-    scans = scanned(foreign, scanner, attempt, executor, workers)
-    shown = tqdm(scans, total=len(foreign), desc="index", unit=" files", disable=not progress or not foreign)
-    results = {file: (receipt, read) for file, receipt, read in shown}
-    for file in files:
-        if file in results:
-            parts.add_scan(file, *results[file])
-        else:
-            parts.add_folder(file)
-
-
-def _commit(
-    found: list[Part],
-    parts: Parts,
-    destination: Destination,
-    attempt: Attempt,
-    earlier: Manifest | None,
-    extended: Manifest | None,
-) -> Manifest:
-    if extended and not found:
-        destination.commit(extended, None, built_files(extended.splits.values()), attempt.check_turn)
-        return extended
-    metainfo = joint_metainfo(found, extended.metainfo if extended else None)
-    splits = stored_splits(found, metainfo, attempt.store, destination, extended)
-    new = Manifest(
-        FORMAT_VERSION, found[0].container, Source("indexed", {}), metainfo, splits, skipped=tuple(parts.skipped)
-    )
-    final = adding.appended(extended, new) if extended else adding.with_other_splits(earlier, new)
-    kept = built_files(final.splits.values()) - built_files(splits.values())
-    destination.commit(final, None, kept, attempt.check_turn)
-    return final

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hfvision.errors import DataError
+from hfvision.formats.matching.splits import checked_split
 from hfvision.items.linked import is_tiff_name
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import MANIFEST_NAME, Format
 from hfvision.shards.split_names import SPLIT_WORDS, choose_split
 from hfvision.storage.store import Store
 from hfvision.storage.urls import local_path, shown_url
-from hfvision.writing.adding import checked_split
+from hfvision.validation import check_utf_8
 
 _CONTAINERS: dict[str, Format] = {".tar": "tar", ".parquet": "parquet", ".arrow": "arrow"}
 _COMPRESSED_TAR = re.compile(r"\.(tar\.(gz|bz2|xz|zstd?|lz4)|t[gbx]z2?)$", re.IGNORECASE)
@@ -58,6 +59,7 @@ def source_files(source: Any, split: str | None, out: str, options: Mapping[str,
         if (place := tuple(file if file.name == MANIFEST_NAME else file[:2])) in seen:
             raise DataError(f"{file} is given twice, so its samples would count twice. Give it once.")
         seen.add(place)
+        check_utf_8(file)
     return files
 
 

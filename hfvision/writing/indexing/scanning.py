@@ -4,7 +4,7 @@ import hashlib
 import mmap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,9 @@ from datasets import Features, Image, Value
 from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.errors import DataError, ShardError, Tally
 from hfvision.formats.records.findings import counting, remark
-from hfvision.items.metainfo import Metainfo
 from hfvision.shards.arrow_rows import row_reader
 from hfvision.shards.index import PREFIX_BYTES, Locator, Sought, index_bytes
-from hfvision.shards.manifest import Skipped, StoredFile
+from hfvision.shards.manifest import Outside, Skipped, StoredFile
 from hfvision.shards.schema import Row
 from hfvision.shards.spool import Spool
 from hfvision.shards.tables import image_files, table_batches, table_schema
@@ -33,6 +32,7 @@ from hfvision.storage.store import Store
 from hfvision.targets.table import task_kind
 from hfvision.writing.indexing.listing import SourceFile
 from hfvision.writing.indexing.tars import tar_samples
+from hfvision.writing.tasks import Schema
 
 _RELEASE_BYTES = 16 * 2**20
 
@@ -40,24 +40,18 @@ _Entry = tuple[str, Callable[[], tuple[Mapping[str, Any], list[int]]]]
 """A sample's name for messages, and what gives its values with the offsets of its image and its mask."""
 
 
-class Scan(msgspec.Struct, frozen=True):
-    """What a file holds. Its labels count the classes of `metainfo`.
-
-    Attributes:
-        names_unordered: Its classes are names that were numbered as they came.
-        changed, unpacked, columns: As in `Outside`.
-    """
+@dataclass
+class Scan:
+    """What a file holds. `index` is empty if it has no rows, and `arrays` are as in `Shard`."""
 
     file: StoredFile
-    rows: int
-    metainfo: Metainfo | None
-    skipped: tuple[Skipped, ...]
-    remarks: Tally
-    changed: int
-    names_unordered: bool = False
+    outside: Outside
+    index: bytes = b""
+    schema: Schema | None = None
     arrays: tuple[tuple[str, str], ...] = ()
-    unpacked: StoredFile | None = None
-    columns: tuple[str, ...] = ()
+    has_generated_keys: bool = False
+    skipped: tuple[Skipped, ...] = ()
+    remarks: Tally = field(default_factory=Tally)
 
 
 @dataclass(frozen=True)
@@ -66,15 +60,14 @@ class Scanner:
     skips: bool
     storage_options: dict[str, Any]
 
-    def __call__(self, file: SourceFile) -> tuple[Scan, bytes]:
-        """Scan a file, and return the result with the bytes of its index, which are empty if it has no rows."""
+    def __call__(self, file: SourceFile) -> Scan:
         with self._local(file) as path:
             before = path.stat()
             if not before.st_size:
                 raise ShardError(f"{file} is empty. Copy it again, or leave it out.")
             with path.open("rb") as opened:
                 stored = StoredFile(file.name, before.st_size, hashlib.file_digest(opened, "sha256").hexdigest())
-            scan = Scan(stored, 0, None, (), Tally(), 0 if file.is_remote else before.st_mtime_ns)
+            scan = Scan(stored, Outside("", changed=0 if file.is_remote else before.st_mtime_ns, is_foreign=True))
             result = (self._tar if file.container == "tar" else self._table)(path, str(file), scan)
             if (after := path.stat()).st_mtime_ns != before.st_mtime_ns or after.st_size != before.st_size:
                 raise ShardError(f"{file} changed while it was read. Index it when it is finished.")
@@ -93,11 +86,11 @@ class Scanner:
                 raise ShardError(str(error)) from None
             yield scratch / "copy"
 
-    def _tar(self, path: Path, name: str, scan: Scan) -> tuple[Scan, bytes]:
+    def _tar(self, path: Path, name: str, scan: Scan) -> Scan:
         samples = TarSamples(self.layout)
         # Any sample may bring a member or a field, or a float where the others have whole numbers.
         if not (features := sample_features(self._readable_values(samples, path, name))):
-            return scan, b""
+            return scan
         rows = self._rows(features, samples.layout, name)
 
         def read(members: dict[str, Any], offsets: dict[str, int], where: str) -> tuple[dict[str, Any], list[int]]:
@@ -122,7 +115,7 @@ class Scanner:
         if first_error and not (has_any and self.skips):
             raise first_error
 
-    def _table(self, path: Path, name: str, scan: Scan) -> tuple[Scan, bytes]:
+    def _table(self, path: Path, name: str, scan: Scan) -> Scan:
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         data = pa.py_buffer(mapped)
@@ -132,8 +125,9 @@ class Scanner:
         with suppress(_CompressedError):
             return self._indexed(rows, _table_entries(data, name, columns, _InPlace(mapped, columns)), name, scan)
         unpacked = _Unpacked(mapped)
-        scan, index = self._indexed(rows, _table_entries(data, name, columns, unpacked), name, scan)
-        return msgspec.structs.replace(scan, unpacked=unpacked.file(scan.file.path), columns=columns), index
+        scan = self._indexed(rows, _table_entries(data, name, columns, unpacked), name, scan)
+        scan.outside = msgspec.structs.replace(scan.outside, unpacked=unpacked.file(scan.file.path), columns=columns)
+        return scan
 
     @staticmethod
     def _rows(features: Features, layout: Layout, name: str) -> ForeignRows:
@@ -142,7 +136,7 @@ class Scanner:
         except DataError as error:
             raise DataError(f"{name}: {error}") from None
 
-    def _indexed(self, rows: ForeignRows, entries: Iterator[_Entry], name: str, scan: Scan) -> tuple[Scan, bytes]:
+    def _indexed(self, rows: ForeignRows, entries: Iterator[_Entry], name: str, scan: Scan) -> Scan:
         skipped, remarks = [], Tally()
         with Spool(task_kind(rows.metainfo).column, takes_any_type=True) as spool, counting(remarks):
             for where, read in entries:
@@ -157,17 +151,10 @@ class Scanner:
                 if rows.target.column and rows.target.value(values) is None:
                     remark("no_annotation", name, f"The {where} has no {rows.target.column}, so it has no target.")
                 spool.add(row, ("image", "semantic"))
-            metainfo = rows.current_metainfo()
-            features = spool.features(metainfo)
-            return msgspec.structs.replace(
-                scan,
-                rows=len(spool),
-                metainfo=metainfo if len(spool) else None,
-                skipped=tuple(skipped),
-                remarks=remarks,
-                names_unordered=rows.target.labels.are_names,
-                arrays=tuple(sorted(spool.arrays.items())),
-            ), index_bytes(spool.rows(features), features) if len(spool) else b""
+            schema = Schema(rows.current_metainfo(), has_unordered_classes=rows.target.labels.are_names)
+            features, arrays = spool.features(schema.metainfo), tuple(sorted(spool.arrays.items()))
+            index = index_bytes(spool.rows(features), features) if len(spool) else b""
+        return Scan(scan.file, scan.outside, index, schema, arrays, rows.has_generated_keys, tuple(skipped), remarks)
 
 
 def _with_references(row: Row, offsets: list[int], where: str) -> Row:

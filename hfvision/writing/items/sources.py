@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import datasets
 import msgspec
 
+from hfvision.formats.matching.splits import checked_split
 from hfvision.integrations.datasets_map import dataset_items
 from hfvision.items.item import Item
 from hfvision.items.metainfo import Metainfo
@@ -15,14 +16,15 @@ from hfvision.shards.split_names import choose_split
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.streaming.opening import are_tiffs, stream
 from hfvision.streaming.stream import Stream, epochs_of
-from hfvision.writing.adding import checked_split
 
 
 class SplitItems(NamedTuple):
-    """`metainfo` is for the items that have none of their own."""
+    """`metainfo` is for the items that have none of their own. Without `is_named`, the split's name is a default."""
 
     items: Stream | Iterable[Any]
     metainfo: Metainfo | None
+    has_generated_keys: bool = False
+    is_named: bool = True
 
 
 def split_items(
@@ -42,18 +44,20 @@ def split_items(
         layout = Layout()
     elif isinstance(source, Mapping):
         parts = source if split is None else {split: source[choose_split(split, list(source), "The source")]}
+    elif split is None and (split := stored_split(source)) is None:
+        return {"train": _items_of(source, layout, metainfo)._replace(is_named=False)}
     else:
-        parts = {usual_split(source) if split is None else split: source}
+        parts = {split: source}
     items = {checked_split(name): _items_of(part, layout, metainfo) for name, part in parts.items()}
     if not parts or len(items) < len(parts):
         raise ValueError(f"write needs one or more splits, each under one name, not {list(parts)}.")
     return items
 
 
-def usual_split(source: object) -> str:
-    """A stream keeps the name of its split, so that one of validation images never replaces `train`."""
+def stored_split(source: object) -> str | None:
+    """Find the split that a stream was opened from, so that validation images are not written as `train`."""
     names = epochs_of(source).stage.split_names() if isinstance(source, Stream) else set()
-    return (len(names) == 1 and names.pop()) or "train"
+    return names.pop() if len(names) == 1 else None
 
 
 def _items_of(source: Any, layout: Layout, metainfo: Metainfo | None) -> SplitItems:
@@ -68,7 +72,7 @@ def _items_of(source: Any, layout: Layout, metainfo: Metainfo | None) -> SplitIt
         _refuse_metainfo(metainfo)
         if layout.classes is not None:
             raise ValueError("A stream has its own classes. Change them with its map_classes or select_classes.")
-        return SplitItems(source, source.metainfo)
+        return SplitItems(source, source.metainfo, epochs_of(source).stage.has_generated_keys)
     if isinstance(source, Item | str | bytes | os.PathLike) or not isinstance(source, Iterable):
         raise TypeError(
             f"write takes a stream, a dataset, a shard folder or an iterable of items, not a {type(source).__name__}."

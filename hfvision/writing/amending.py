@@ -1,0 +1,113 @@
+"""Changes the labels, keys or ids of a staged shard. Images are copied as they are."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from datasets import Features, Value
+from msgspec.structs import replace
+
+from hfvision.errors import DataError
+from hfvision.items.metainfo import Metainfo
+from hfvision.shards.index import Index, table_bytes
+from hfvision.shards.manifest import Format, StoredFile
+from hfvision.shards.schema import Row, map_images, with_class_names
+from hfvision.shards.shard_writer import shard_paths
+from hfvision.shards.summary import NO_ID, summarize
+from hfvision.storage.clients import Transfer
+from hfvision.targets.object_facts import list_parts
+from hfvision.targets.table import task_kind
+from hfvision.writing.tasks import Part, Schema, Staging
+
+_ROWS_AT_ONCE = 1000
+
+
+class Amendment(NamedTuple):
+    """What changes in a part. None stands for no change.
+
+    Attributes:
+        name: The stem of the part's files in the folder.
+        labels: The new label of each old one.
+        repeats: (rows,) how often each key has come before. A repeat gets a suffix such as "#2".
+        ids: (rows,) image ids.
+        objects: For an index without any object, the type of the other shards' objects.
+    """
+
+    part: Part
+    name: str
+    labels: np.ndarray | None
+    repeats: np.ndarray | None
+    ids: np.ndarray | None
+    objects: pa.DataType | None
+
+    @property
+    def changes_rows(self) -> bool:
+        return any(change is not None for change in (self.labels, self.repeats, self.ids, self.objects))
+
+
+def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Amendment) -> Part:
+    """Store a part under its final name. Of a shard outside the folder, only the index changes."""
+    part, store = amendment.part, staging.store
+    if not amendment.changes_rows and (part.shard.outside is None or part.shard.is_own_index):
+        return part
+    if part.shard.is_own_index:
+        raise DataError(f"The bags of {part} have keys that others have too. Write them with distinct keys.")
+    data = store.read(part.shard.index.path) or b""
+    if amendment.changes_rows:
+        data = table_bytes(_amended_table(pa.ipc.open_file(data).read_all(), amendment, task_kind(metainfo).column))
+    index = Index(pa.py_buffer(data))
+    if part.shard.outside:
+        stored = StoredFile(shard_paths(amendment.name, container)[1], len(data), hashlib.sha256(data).hexdigest())
+        store.write(stored.path, data)
+        return replace(part, shard=replace(part.shard, index=stored), summary=summarize(index))
+
+    features = Features.from_dict(
+        with_class_names(part.schema.features, part.schema.metainfo.classes, metainfo.classes)
+    )
+    if amendment.ids is not None:
+        features["image_id"] = Value("int64")
+    with store.scratch() as scratch:
+        store.download(part.shard.path, Transfer(scratch / "shard"))
+        with (scratch / "shard").open("rb") as file:
+            shard, summary = staging.add_shard(amendment.name, container, features, _rows(data, index, file))
+    schema = Schema(metainfo, features.to_dict(), part.schema.frames)
+    return replace(part, shard=replace(shard, arrays=part.shard.arrays), schema=schema, summary=summary)
+
+
+def _rows(data: bytes, index: Index, shard: IO[bytes]) -> Iterator[Row]:
+    def read_image(reference: dict[str, Any]) -> bytes:
+        shard.seek(reference["offset"])
+        return shard.read(reference["length"])
+
+    for batch in pa.ipc.open_file(data).read_all().to_batches(_ROWS_AT_ONCE):
+        for row in batch.to_pylist():
+            yield row | {name: map_images(read_image, row[name]) for name in index.image_columns}
+
+
+def _amended_table(table: pa.Table, amendment: Amendment, target: str) -> pa.Table:
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    if amendment.labels is not None:
+        columns[target] = pa.chunked_array(
+            _relabeled(chunk, pa.array(amendment.labels)) for chunk in table[target].chunks
+        )
+    if amendment.repeats is not None:
+        keys = zip(table["key"].to_pylist(), amendment.repeats.tolist(), strict=True)
+        columns["key"] = pa.array([f"{key}#{count + 1}" if count else key for key, count in keys])
+    if amendment.ids is not None:
+        columns["image_id"] = pa.array(amendment.ids, mask=amendment.ids == NO_ID)
+    if (kind := amendment.objects) is not None:
+        columns["objects"] = pa.repeat(pa.scalar({field.name: [] for field in kind}, kind), len(table))
+    return pa.table(columns)
+
+
+def _relabeled(values: pa.Array, labels: pa.Array) -> pa.Array:
+    if pa.types.is_struct(values.type):
+        fields = {field.name: values.field(field.name) for field in values.type}
+        fields["category"] = _relabeled(fields["category"], labels)
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    if pa.types.is_list(values.type):
+        offsets, flat = list_parts(values)
+        return pa.ListArray.from_arrays(offsets, _relabeled(flat, labels))
+    return labels.take(values)

@@ -1,0 +1,165 @@
+"""Decides what must change in new shards so that they fit each other and the rows that stay."""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hfvision.errors import DataError, warn
+from hfvision.items.metainfo import Metainfo, with_classes
+from hfvision.shards.index import Index
+from hfvision.shards.manifest import Shard
+from hfvision.shards.summary import NO_ID, summarize
+from hfvision.targets.base import Relabeling
+from hfvision.targets.classes import extended
+from hfvision.targets.table import task_kind
+from hfvision.writing.tasks import Part
+
+_REPEATED_KEY_REMEDY = (
+    "Keys are unique in a split. Leave out the repeats or rename them. To have keys made, give write items with "
+    "key='', or give index columns={'key': None}."
+)
+
+
+def join_metainfo(stored: Metainfo | None, new: Metainfo, name: object, others: object) -> Metainfo:
+    """Match classes by name. The stored ones keep their labels."""
+    try:
+        return new if stored is None else extended(stored, new)
+    except ValueError as error:
+        raise DataError(
+            f"{name} does not go with {others}: {error}. Keep them in two folders, or name the target with columns=."
+        ) from None
+
+
+def joint_metainfo(stored: Metainfo | None, parts: Sequence[Part]) -> Metainfo:
+    """Join the metainfo of all parts. Classes that were found among the values are sorted, after any stored ones."""
+    found = sorted(
+        {name for part in parts if part.schema.has_unordered_classes for name in part.schema.metainfo.classes}
+    )
+    joint = stored
+    for part in parts:
+        metainfo = part.schema.metainfo
+        if part.schema.has_unordered_classes and (joint is None or not set(metainfo.classes) <= set(joint.classes)):
+            metainfo = msgspec.structs.replace(metainfo, classes=tuple(found), palette=with_classes("", found).palette)
+        joint = join_metainfo(joint, metainfo, part, "the folder" if stored else parts[0])
+    assert joint
+    # msgspec leaves out a default only if it is the very same object, which one from a worker is not.
+    return msgspec.structs.replace(joint, task=sys.intern(joint.task), pixels=sys.intern(joint.pixels))
+
+
+def new_labels(old: Metainfo, joint: Metainfo, name: object) -> np.ndarray | None:
+    """Return the joint label of each old one, or None if they are the same."""
+    labels = Relabeling(old, joint).labels
+    if np.array_equal(labels, np.arange(len(labels))) and old.ignore_index == joint.ignore_index:
+        return None
+    if task_kind(joint).classifies not in ("image", "tags", "objects"):
+        raise DataError(
+            f"{name} numbers its classes otherwise than the rest, and its masks or bags are stored as they are. "
+            "Give all parts the same classes, or copy them with hfvision.write(hfvision.concat(...))."
+        )
+    return labels
+
+
+def check_target_parts(parts: tuple[str, ...], name: object, others: tuple[str, ...], others_name: object) -> None:
+    """Raise unless two shards have targets alike, as a batch needs."""
+    if parts != others:
+        first, second = (" and ".join(words) or "no objects" for words in (parts, others))
+        raise DataError(f"There are {first} in {name}, but {second} in {others_name}. Keep them in two folders.")
+
+
+def split_category_ids(source: Metainfo, joint: Metainfo) -> tuple[int | str, ...] | None:
+    """Return the source's id for each joint class, or None if the joint metainfo has those already."""
+    known = dict(zip(source.classes, source.category_ids, strict=False))
+    if known.items() <= dict(zip(joint.classes, joint.category_ids, strict=False)).items():
+        return None
+    unused = itertools.count(max((value for value in known.values() if isinstance(value, int)), default=0) + 1)
+    return tuple(known[name] if name in known else next(unused) for name in joint.classes)
+
+
+class StoredRows:
+    """The keys and ids that a split has already. Only the indexes whose ranges meet those of new shards are read."""
+
+    def __init__(self, shards: Sequence[Shard], parts: Sequence[Part], open_index: Callable[[Shard], Index]) -> None:
+        keys = _span([part.summary.key_range for part in parts])
+        ids = _span([part.summary.id_range for part in parts])
+        read = [
+            summarize(open_index(shard))
+            for shard in shards
+            if shard.key_range is None or _meet(shard.key_range, keys) or _meet(shard.id_range, ids)
+        ]
+        self.keys = np.concatenate([np.empty(0, np.uint64), *(shard.keys for shard in read)])
+        self.ids = np.concatenate([np.empty(0, np.int64), *(shard.ids for shard in read)])
+        self.highest_id = max(
+            [int(self.ids.max(initial=0)), *(shard.id_range[1] for shard in shards if shard.id_range)]
+        )
+
+
+def _span(ranges: Sequence[tuple[Any, Any] | None]) -> tuple[Any, Any] | None:
+    ends = [end for known in ranges if known for end in known]
+    return (min(ends), max(ends)) if ends else None
+
+
+def _meet(first: tuple[Any, Any] | None, second: tuple[Any, Any] | None) -> bool:
+    return bool(first and second and first[0] <= second[1] and second[0] <= first[1])
+
+
+def key_repeats(parts: Sequence[Part], stored: StoredRows, key_of: Callable[[Part, int], str]) -> list[np.ndarray]:
+    """Count for each row how often its key has come before. Only a generated key may have."""
+    keys = np.concatenate([part.summary.keys for part in parts])
+    repeats = _by_part(_count_earlier_uses(stored.keys, keys), parts)
+    for part, counts in zip(parts, repeats, strict=True):
+        if counts.any() and not part.has_generated_keys:
+            row = int(counts.nonzero()[0][0])
+            hashed = part.summary.keys[row]
+            first = next(other for other in parts if hashed in other.summary.keys)
+            where = f"the stored {part.split} split" if hashed in stored.keys else f"an earlier row of {first}"
+            raise DataError(
+                f"Row {row} of {part} has the key {key_of(part, row)!r}, as {where} has. {_REPEATED_KEY_REMEDY}"
+            )
+    return repeats
+
+
+def distinct_ids(parts: Sequence[Part], stored: StoredRows) -> list[np.ndarray]:
+    """Return the image ids of each part, with new ones from the first that is taken.
+
+    Indexed files number their images apart from each other, so if any two clash, all are renumbered.
+    """
+    given, are_indexed = [part.summary.ids for part in parts], parts[0].shard.outside is not None
+    if (clash := _first_clash(stored.ids, given, are_indexed)) is None:
+        return given
+    ids, start = np.concatenate(given), 0 if are_indexed else clash
+    first = max(stored.highest_id, int(ids[:start].max(initial=NO_ID))) + 1
+    if not all(part.summary.are_tiles for part in parts):  # the ids of tiles are ours anyway
+        warn(
+            f"Two images of the {parts[0].split} split had the image id {ids[clash]}, so the added images are "
+            f"numbered from {first}. Score them against coco_ground_truth, not against the source's file."
+        )
+    ids[start:] = first + np.arange(len(ids) - start)
+    return _by_part(ids, parts)
+
+
+def _count_earlier_uses(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Count, for each new value, how often it occurs among the stored ones and the new ones before it."""
+    values = np.concatenate([stored, new])
+    order = np.argsort(values, kind="stable")
+    uses = np.empty(len(values), np.int64)
+    uses[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
+    return uses[len(stored) :]
+
+
+def _first_clash(stored: np.ndarray, parts: Sequence[np.ndarray], among_parts: bool) -> int | None:
+    """Find the first new row whose id is stored already, or with `among_parts` is in an earlier part."""
+    ids = np.concatenate(parts)
+    clashes = np.isin(ids, stored)
+    if among_parts:
+        within_parts = np.concatenate([_count_earlier_uses(stored[:0], part) for part in parts])
+        clashes |= _count_earlier_uses(stored[:0], ids) > within_parts
+    clashes &= ids != NO_ID
+    return int(clashes.argmax()) if clashes.any() else None
+
+
+def _by_part(values: np.ndarray, parts: Sequence[Part]) -> list[np.ndarray]:
+    return np.split(values, np.cumsum([part.shard.rows for part in parts])[:-1])
