@@ -1,7 +1,7 @@
 """The dataset card, which makes a shard folder a dataset repository for stock `datasets`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ from datasets import ClassLabel, Features, Image, List
 
 from hfvision.errors import DataError
 from hfvision.shards.containers import stock_features
+from hfvision.shards.index import Index
 from hfvision.shards.manifest import CARD_NAME, Format, Manifest
-from hfvision.shards.schema import described_metainfo, with_metainfo, with_replaced
+from hfvision.shards.schema import described_metainfo, for_stock_readers, with_metainfo, with_replaced
 from hfvision.shards.yaml_edits import edit_yaml
 
 _BEGIN, _END = "<!-- Written by hfvision, and replaced by each build. -->\n", "<!-- End of hfvision's part. -->\n"
@@ -103,6 +104,22 @@ def card_columns(features: Features, container: Format, frames: int) -> Columns:
     return _yaml_fields(stock_features(features, container, frames))
 
 
+def indexed_columns(indexes: Iterable[Index], manifest: Manifest) -> Columns:
+    """Work the columns of shards out from their indexes, for a folder whose card is gone."""
+    columns: Columns = []
+    label = ClassLabel(names=list(manifest.metainfo.classes))
+    for index in indexes:
+        features = Features.from_arrow_schema(index.schema)
+        features |= {name: List(Image()) if name == "frames" else Image() for name in index.image_columns}
+        features |= {name: kind for name, kind in (("label", label), ("labels", List(label))) if name in features}
+        if "objects" in features and label.names:
+            features["objects"]["category"] = List(label)
+        frames = int(np.max(index.column("frames").value_lengths())) if "frames" in index.image_columns else 0
+        features = for_stock_readers(features, manifest.metainfo)
+        columns = merged_columns(columns, card_columns(features, manifest.format, frames))
+    return columns
+
+
 def merged_columns(old: Columns, new: Columns) -> Columns:
     """Columns to which `datasets` can cast shards that have either. Raises ValueError if there are none."""
     merged = {column["name"]: column for column in old}
@@ -119,6 +136,8 @@ def _merged_type(old: Any, new: Any) -> Any:
     is_unknown = [own == "null" or (isinstance(own, dict) and own.get("dtype") == "null") for own in (old, new)]
     if old == new or any(is_unknown):
         return new if is_unknown[0] else old
+    if old == "int64" and isinstance(new, dict) and "class_label" in new:  # an index knows no names
+        return new
     if isinstance(old, list) and isinstance(new, list):
         return merged_columns(old, new)
     if isinstance(old, str) and isinstance(new, str) and _NUMBER.fullmatch(old) and _NUMBER.fullmatch(new):

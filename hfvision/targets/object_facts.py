@@ -59,3 +59,15 @@ def only_objects(facts: Facts, kept: np.ndarray) -> Facts:
         name: pa.ListArray.from_arrays(before[offsets], values.filter(kept))
         for name, (offsets, values) in parts.items()
     }
+
+
+def relabel_column(values: pa.Array, labels: np.ndarray) -> pa.Array:
+    """Replace each label v by `labels[v]`, in a stored column of labels, of lists of them, or of objects."""
+    if pa.types.is_struct(values.type):
+        fields = {field.name: values.field(field.name) for field in values.type}
+        fields["category"] = relabel_column(fields["category"], labels)
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    if pa.types.is_list(values.type):
+        offsets, flat = list_parts(values)
+        return pa.ListArray.from_arrays(offsets, relabel_column(flat, labels))
+    return pa.array(labels).take(values)

@@ -17,7 +17,7 @@ from hfvision.shards.schema import Row, map_images, with_class_names
 from hfvision.shards.shard_writer import shard_paths
 from hfvision.shards.summary import NO_ID, summarize
 from hfvision.storage.clients import Transfer
-from hfvision.targets.object_facts import list_parts
+from hfvision.targets.object_facts import relabel_column
 from hfvision.targets.table import task_kind
 from hfvision.writing.tasks import Part, Schema, Staging
 
@@ -30,21 +30,20 @@ class Amendment(NamedTuple):
     Attributes:
         name: The stem of the part's files in the folder.
         labels: The new label of each old one.
-        repeats: (rows,) how often each key has come before. A repeat gets a suffix such as "#2".
-        ids: (rows,) image ids.
+        keys, ids: The key and the image id of each row.
         objects: For an index without any object, the type of the other shards' objects.
     """
 
     part: Part
     name: str
     labels: np.ndarray | None
-    repeats: np.ndarray | None
+    keys: list[str] | None
     ids: np.ndarray | None
     objects: pa.DataType | None
 
     @property
     def changes_rows(self) -> bool:
-        return any(change is not None for change in (self.labels, self.repeats, self.ids, self.objects))
+        return any(change is not None for change in (self.labels, self.keys, self.ids, self.objects))
 
 
 def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Amendment) -> Part:
@@ -89,25 +88,11 @@ def _rows(data: bytes, index: Index, shard: IO[bytes]) -> Iterator[Row]:
 def _amended_table(table: pa.Table, amendment: Amendment, target: str) -> pa.Table:
     columns = dict(zip(table.column_names, table.columns, strict=True))
     if amendment.labels is not None:
-        columns[target] = pa.chunked_array(
-            _relabeled(chunk, pa.array(amendment.labels)) for chunk in table[target].chunks
-        )
-    if amendment.repeats is not None:
-        keys = zip(table["key"].to_pylist(), amendment.repeats.tolist(), strict=True)
-        columns["key"] = pa.array([f"{key}#{count + 1}" if count else key for key, count in keys])
+        columns[target] = pa.chunked_array(relabel_column(chunk, amendment.labels) for chunk in table[target].chunks)
+    if amendment.keys is not None:
+        columns["key"] = pa.array(amendment.keys)
     if amendment.ids is not None:
         columns["image_id"] = pa.array(amendment.ids, mask=amendment.ids == NO_ID)
     if (kind := amendment.objects) is not None:
         columns["objects"] = pa.repeat(pa.scalar({field.name: [] for field in kind}, kind), len(table))
     return pa.table(columns)
-
-
-def _relabeled(values: pa.Array, labels: pa.Array) -> pa.Array:
-    if pa.types.is_struct(values.type):
-        fields = {field.name: values.field(field.name) for field in values.type}
-        fields["category"] = _relabeled(fields["category"], labels)
-        return pa.StructArray.from_arrays(list(fields.values()), list(fields))
-    if pa.types.is_list(values.type):
-        offsets, flat = list_parts(values)
-        return pa.ListArray.from_arrays(offsets, _relabeled(flat, labels))
-    return labels.take(values)

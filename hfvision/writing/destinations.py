@@ -13,7 +13,6 @@ from typing import Any
 
 import datasets
 import msgspec
-import pyarrow as pa
 
 from hfvision.errors import DataError, warn
 from hfvision.parallel import parallel_map
@@ -82,11 +81,11 @@ class Destination:
     def holds(self, file: StoredFile) -> bool:
         return self._store.size(file.path) == file.bytes
 
-    def map(self, file: StoredFile) -> pa.Buffer:
-        return open_folder(self.location, self.options).map(file)
+    def holders(self) -> Holders:
+        return Holders(open_folder(self.location, self.options))
 
     def index(self, shard: Shard) -> Index:
-        return Index(Holders(open_folder(self.location, self.options)).of_index(shard).map(shard.index))
+        return Index(self.holders().of_index(shard).map(shard.index))
 
 
 class LocalDestination(Destination):
@@ -150,6 +149,8 @@ class RemoteDestination(Destination):
     def commit(self, manifest: Manifest, card: str | None, staged: set[str], check_turn: Callable[[], None]) -> None:
         check_turn()
         store, new, earlier = self._store, paths_of(manifest), self.manifest()
+        if lost := staged.difference((store / REMOTE_STAGING).names()):
+            raise DataError(f"{self}/{REMOTE_STAGING}/{min(lost)} has gone, so nothing was changed. Write again.")
         store.write(_CLAIM, msgspec.json.encode(sorted(self._checked_own_files() | new)))
         if card is not None:
             store.write(f"{REMOTE_STAGING}/{CARD_NAME}", card.encode())

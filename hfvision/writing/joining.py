@@ -2,12 +2,13 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from hfvision.codecs.encoded import checksum
 from hfvision.errors import DataError, warn
 from hfvision.items.metainfo import Metainfo, with_classes
 from hfvision.shards.index import Index
@@ -18,7 +19,9 @@ from hfvision.targets.classes import extended
 from hfvision.targets.table import task_kind
 from hfvision.writing.tasks import Part
 
-_REPEATED_KEY_REMEDY = (
+Keys = list[str] | None
+
+_REPEAT_REMEDY = (
     "Keys are unique in a split. Leave out the repeats or rename them. To have keys made, give write items with "
     "key='', or give index columns={'key': None}."
 )
@@ -83,7 +86,8 @@ class StoredRows:
     """The keys and ids that a split has already. Only the indexes whose ranges meet those of new shards are read."""
 
     def __init__(self, shards: Sequence[Shard], parts: Sequence[Part], open_index: Callable[[Shard], Index]) -> None:
-        keys = _span([part.summary.key_range for part in parts])
+        # A suffix such as "#2" sorts before "$".
+        keys = _span([(part.summary.key_range[0], part.summary.key_range[1] + "$") for part in parts])
         ids = _span([part.summary.id_range for part in parts])
         read = [
             summarize(open_index(shard))
@@ -106,20 +110,23 @@ def _meet(first: tuple[Any, Any] | None, second: tuple[Any, Any] | None) -> bool
     return bool(first and second and first[0] <= second[1] and second[0] <= first[1])
 
 
-def key_repeats(parts: Sequence[Part], stored: StoredRows, key_of: Callable[[Part, int], str]) -> list[np.ndarray]:
-    """Count for each row how often its key has come before. Only a generated key may have."""
-    keys = np.concatenate([part.summary.keys for part in parts])
-    repeats = _by_part(_count_earlier_uses(stored.keys, keys), parts)
-    for part, counts in zip(parts, repeats, strict=True):
-        if counts.any() and not part.has_generated_keys:
-            row = int(counts.nonzero()[0][0])
-            hashed = part.summary.keys[row]
-            first = next(other for other in parts if hashed in other.summary.keys)
-            where = f"the stored {part.split} split" if hashed in stored.keys else f"an earlier row of {first}"
-            raise DataError(
-                f"Row {row} of {part} has the key {key_of(part, row)!r}, as {where} has. {_REPEATED_KEY_REMEDY}"
-            )
-    return repeats
+def distinct_keys(parts: Sequence[Part], stored: StoredRows, index_of: Callable[[Part], Index]) -> Iterator[Keys]:
+    """Yield new keys for each part that needs them. A generated key that repeats gets a suffix such as "#2"."""
+    hashes = np.concatenate([part.summary.keys for part in parts])
+    repeats = _count_earlier_uses(stored.keys, hashes)
+    taken = {*stored.keys.tolist(), *hashes.tolist()} if repeats.any() else set()
+    for part, counts in zip(parts, _by_part(repeats, parts), strict=True):
+        keys = index_of(part).column("key").to_pylist() if counts.any() else []
+        for row in counts.nonzero()[0].tolist():
+            if not part.has_generated_keys:
+                first = next(other for other in parts if part.summary.keys[row] in other.summary.keys)
+                is_stored = part.summary.keys[row] in stored.keys
+                where = f"the stored {part.split} split" if is_stored else f"an earlier row of {first}"
+                raise DataError(f"Row {row} of {part} has the key {keys[row]!r}, as {where} has. {_REPEAT_REMEDY}")
+            numbered = (f"{keys[row]}#{number}" for number in itertools.count(counts[row] + 1))
+            keys[row] = next(key for key in numbered if checksum(key.encode()) not in taken)
+            taken.add(checksum(keys[row].encode()))
+        yield keys or None
 
 
 def distinct_ids(parts: Sequence[Part], stored: StoredRows) -> list[np.ndarray]:

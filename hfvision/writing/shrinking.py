@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hfvision.codecs.jpeg import JPEG_MAGIC
+from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.items.masks import RunLengths, run_length_string
 from hfvision.items.rasters import ArrayRaster, Raster
 from hfvision.pipeline.history import shrinking

@@ -19,7 +19,7 @@ from hfvision.errors import DataError, Tally
 from hfvision.formats.matching.splits import in_order
 from hfvision.items.metainfo import Metainfo
 from hfvision.parallel import Backend, parallel_map
-from hfvision.shards.card import Columns, card_columns, merged_columns, render_card, with_class_labels
+from hfvision.shards.card import Columns, card_columns, indexed_columns, merged_columns, render_card, with_class_labels
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import (
     FORMAT_VERSION,
@@ -79,7 +79,7 @@ class Transaction:
         self.codec: StoredCodec = "original"
         self.can_resume, self.skipped, self.remarks = True, list[Skipped](), Tally()
         self._parts: list[Part] = []
-        self._backend: Backend = "threads"
+        self._is_on_ray = False
 
     @property
     def stored_splits(self) -> dict[str, Split]:
@@ -126,14 +126,14 @@ class Transaction:
 
     def run(self, job: Job, tasks: Sequence[Task], workers: int | None, backend: Backend, bar: tqdm) -> list[Part]:
         """Run tasks, and return the shards that they have staged."""
-        counting, before, self._backend = threading.Lock(), len(self._parts), backend
+        counting, before, self._is_on_ray = threading.Lock(), len(self._parts), backend == "ray"
 
         def count(rows: int) -> None:
             with counting:
                 bar.update(rows)
 
         is_here = backend == "threads" or (backend == "processes" and workers == 1)
-        runner = TaskRunner(job, copy_with(self._staging, on_rows=count if is_here else None), backend == "ray")
+        runner = TaskRunner(job, copy_with(self._staging, on_rows=count if is_here else None), self._is_on_ray)
         results = parallel_map(runner, tasks, workers, backend, self._staging.stop)
         for task, result in zip(tasks, results, strict=True):
             bar.update(0 if is_here else len(task.rows))
@@ -159,8 +159,12 @@ class Transaction:
                 splits[name] = Split((*before.shards, *shards), before.category_ids, WRITTEN)
             else:
                 splits[name] = Split(shards, joining.split_category_ids(given[name], metainfo), origin)
+        staying = [*(kept.shards() if kept else ()), *(part.shard for part in parts if part.is_in_place)]
         manifest = Manifest(
-            max(kept.format_version if kept else 1, *(_format_version(part, metainfo) for part in parts)),
+            max(
+                self.earlier.format_version if self.earlier and staying else 1,
+                *(_format_version(part, metainfo) for part in parts),
+            ),
             kept.format if kept else self.container,
             kept.source if kept else source,
             metainfo,
@@ -170,7 +174,7 @@ class Transaction:
         )
         card = None
         if not any(shard.outside for shard in manifest.shards()):  # or stock readers would see only a part
-            card = render_card(manifest, self._columns(parts, metainfo), self.destination.card())
+            card = render_card(manifest, self._columns(staying, parts, metainfo), self.destination.card())
         if self.destination.manifest() != self._found:
             raise DataError(f"Another build has changed {self.destination} meanwhile. Run this one again.")
         staged = {file.path for part in parts if not part.is_in_place for file in part.shard.own_files}
@@ -180,16 +184,16 @@ class Transaction:
         amendments = list(self._amendments(parts, metainfo))
         copies_images = any(one.changes_rows and one.part.shard.outside is None for one in amendments)
         work = partial(amend, self._staging, self.container, metainfo)
-        return list(parallel_map(work, amendments, None, self._backend if copies_images else "threads"))
+        return list(parallel_map(work, amendments, None, "ray" if copies_images and self._is_on_ray else "threads"))
 
     def _amendments(self, parts: Sequence[Part], metainfo: Metainfo) -> Iterator[Amendment]:
         model_name, model = self._model(parts)
         for split, members in _by_split(parts).items():
             shards = self.kept.splits[split].shards if self.kept and split in self.kept.splits else ()
             stored = joining.StoredRows(shards, members, self.destination.index)
-            repeats = joining.key_repeats(members, stored, lambda part, row: self._index(part)[row]["key"])
+            all_keys = joining.distinct_keys(members, stored, self._index)
             numbers = itertools.count(self.first_number(split))
-            for part, counts, ids in zip(members, repeats, joining.distinct_ids(members, stored), strict=True):
+            for part, keys, ids in zip(members, all_keys, joining.distinct_ids(members, stored), strict=True):
                 takes_objects = part.shard.outside and part.summary.has_no_object and "objects" in model.names
                 if not takes_objects:
                     joining.check_target_parts(target_parts(model), model_name, part.summary.target_parts, part)
@@ -197,7 +201,7 @@ class Transaction:
                     part,
                     f"{split}-{next(numbers):05d}" if part.shard.outside else Path(part.shard.path).stem,
                     joining.new_labels(part.schema.metainfo, metainfo, part),
-                    counts if counts.any() else None,
+                    keys,
                     None if np.array_equal(ids, part.summary.ids) else ids,
                     model.field("objects").type if takes_objects else None,
                 )
@@ -214,10 +218,11 @@ class Transaction:
             return self.destination.index(part.shard)
         return Index(pa.py_buffer(self._staging.store.read(part.shard.index.path)))
 
-    def _columns(self, parts: Sequence[Part], metainfo: Metainfo) -> Columns:
+    def _columns(self, staying: Sequence[Shard], parts: Sequence[Part], metainfo: Metainfo) -> Columns:
         columns: Columns = []
-        if self.earlier and (self.kept or any(part.is_in_place for part in parts)):
-            columns = self.destination.card().columns or []
+        if self.earlier and staying:
+            indexes = map(self.destination.index, staying)
+            columns = self.destination.card().columns or indexed_columns(indexes, self.earlier)
             columns = with_class_labels(columns, self.earlier.metainfo.classes, metainfo.classes)
         for part in {id(part.schema): part for part in parts}.values():
             if part.schema.features:

@@ -11,6 +11,7 @@ import pytest
 
 import hfvision
 from tests.support.builds import contents
+from tests.support.coco import write_official
 from tests.support.images import photo, texture
 
 build = partial(hfvision.build, "coco_detection", shard_size=20_000, progress=False)
@@ -64,11 +65,22 @@ def test_a_changed_source_is_built_again_in_any_way(root, tmp_path):
 def test_another_folder_replaces_only_rows_that_it_has_too(tmp_path):
     out = build_pets(pets(tmp_path / "first", "cat/a", "dog/b"), tmp_path / "out")
     before = contents(out)
-    for name, paths in {"fewer": ["cat/a"], "others": ["cat/c", "dog/d"], "relabelled": ["dog/a", "cat/b"]}.items():
+    for name, paths in {"fewer": ["cat/a"], "others": ["cat/c", "dog/d"], "renamed": ["ant/a", "bee/b"]}.items():
         with pytest.raises(hfvision.DataError, match=r"train \(2 rows\).*--overwrite"):
             build_pets(pets(tmp_path / name, *paths), out)
     assert contents(out) == before
     assert keys(build_pets(pets(tmp_path / "moved", "cat/a", "dog/b", "dog/c"), out)) == {"train": ["a", "b", "c"]}
+
+
+def test_other_annotations_of_the_same_images_replace_nothing(tmp_path):
+    data, out = write_official(tmp_path / "data"), tmp_path / "out"
+    document = json.loads((data / "annotations/instances_val2017.json").read_text())
+    (data / "pseudo.json").write_text(json.dumps(document | {"annotations": document["annotations"][1:]}))
+    run = partial(build, data, out, image_dir="val2017")
+    run(ann_file={"validation": "annotations/instances_val2017.json"})
+    with pytest.raises(hfvision.DataError, match="cannot make again"):
+        run(ann_file={"validation": "pseudo.json"})
+    assert keys(run(ann_file={"pseudo": "pseudo.json"})).keys() == {"validation", "pseudo"}
 
 
 def test_a_folder_of_the_last_release_is_built_again_only_from_its_own_images(root, tmp_path):
@@ -76,8 +88,9 @@ def test_a_folder_of_the_last_release_is_built_again_only_from_its_own_images(ro
     manifest = json.loads((out / "hfvision.json").read_text())
     del manifest["checksum"], manifest["splits"]["train"]["origin"]
     (out / "hfvision.json").write_text(json.dumps(manifest))
-    with pytest.raises(hfvision.DataError, match="cannot make again"):
-        build_pets(pets(tmp_path / "other", "cat/c", "dog/d"), out)
+    for name, paths in {"others": ["cat/c", "dog/d"], "relabelled": ["dog/a", "cat/b"]}.items():
+        with pytest.raises(hfvision.DataError, match="cannot make again"):
+            build_pets(pets(tmp_path / name, *paths), out)
     assert keys(build_pets(pets(root, "ant/c"), out)) == {"train": ["a", "b", "c"]}
 
 

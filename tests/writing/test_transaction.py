@@ -344,3 +344,40 @@ def test_a_new_split_keeps_its_own_category_ids(tmp_path):
     write(hfvision.stream(write(scene(("dog", "owl"), (7, 1)), tmp_path / "other")), tmp_path / "out", "test")
     assert hfvision.stream(tmp_path / "out", "test").metainfo.category_ids == (8, 7, 1)
     assert hfvision.stream(tmp_path / "out", "train").metainfo.category_ids == (1, 2, 3)
+
+
+def test_generated_keys_stay_distinct_over_many_appends(tmp_path):
+    for _ in range(4):
+        write(table(1, label=[0]), tmp_path / "a", mode="append")
+    assert [item.key.partition("#")[2] for item in hfvision.stream(tmp_path / "a")] == ["", "2", "3", "4"]
+    blank = ImageWithLabel(texture(9, 14), 0)
+    write(hfvision.stream(write([blank] * 3, tmp_path / "b")).select([1, 2]), tmp_path / "b", mode="overwrite")
+    assert len({item.key for item in hfvision.stream(write([blank], tmp_path / "b", mode="append"))}) == 3
+
+
+def test_a_file_that_moved_along_with_its_index_is_not_taken_for_gone(tmp_path):
+    write_tars(tmp_path / "old/tars", lambda number: {"cls": 0}, 8)
+    index(tmp_path / "old/tars/00000.tar", tmp_path / "old/index")
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    with pytest.raises(DataError, match="cannot make again"):
+        index(new / "tars/00001.tar", new / "index")
+    assert len(hfvision.stream(index(new / "tars", new / "index"))) == 8
+
+
+def test_a_deleted_card_is_written_again_with_the_columns_of_all_splits(tmp_path, container):
+    (write(animals("cat", site="north"), tmp_path / "out", format=container) / "README.md").unlink()
+    rows = datasets.load_dataset(str(write(animals("owl"), tmp_path / "out", "test")), cache_dir=tmp_path / "cache")
+    found = [rows[name][0].get("json", rows[name][0]) for name in ("train", "test")]
+    assert [(row["label"], row["site"]) for row in found] == [(0, "north"), (1, None)]
+
+
+def test_a_correction_keeps_the_format_version_of_the_shards_that_stay(coco_dir, tmp_path):
+    out = hfvision.build("coco_detection", coco_dir, tmp_path, max_size=20, splits="train", progress=False)
+    write(hfvision.stream(out), out, mode="overwrite")
+    assert json.loads((out / "hfvision.json").read_text())["format_version"] == 2
+
+
+def test_a_stream_is_written_into_memory_whatever_the_workers(tmp_path):
+    stream = hfvision.stream(write(animals("cat", "dog", "owl"), tmp_path))
+    url = write(stream, f"memory://{tmp_path.name}", shard_size=1, num_workers=2)
+    assert names(url) == ["cat", "dog", "owl"]

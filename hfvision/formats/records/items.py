@@ -67,6 +67,7 @@ class ItemRows:
         parts: tuple[str, ...] | None = None,
     ) -> None:
         self._default, self._metainfo, self.parts, self.pixels = default, stored, parts, pixels
+        self.has_given_keys = False
         self._unnamed = 0  # how many classes are known to be named by their numbers
         self._reopens = pixels == "native"
         self._latest: tuple[Any, ...] | None = None
@@ -82,6 +83,7 @@ class ItemRows:
 
     def row(self, item: Any, number: int) -> Row:
         """Its pictures are rasters. `number` is its position in the split, which names an item that has no key."""
+        self.has_given_keys |= bool(given_key(item))
         if isinstance(item, KeyedBag):
             return self._bag_row(given_key(item), item.bag)
         kind, key = sample_kind(item, "There is no row for"), given_key(item) or f"{number:08d}"

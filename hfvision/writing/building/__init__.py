@@ -156,9 +156,11 @@ def build(
 def _claim_splits(transaction: Transaction, source: SourceDataset, storing: Storing, overwrite: bool) -> list[str]:
     """Claim the splits that the build replaces, and return warnings about those that stay."""
     stored, contents, destination = transaction.stored_splits, source.contents, transaction.destination
-    if transaction.earlier and transaction.earlier.image_codec == "tiled":
+    if transaction.earlier is None:
+        return []
+    if transaction.earlier.image_codec == "tiled":
         storing = replace(storing, codec="tiled")  # rows are compared as they are stored
-    rebuild = Rebuild(source, storing, destination)
+    rebuild = Rebuild(source, storing, destination, transaction.earlier.metainfo)
     names = {*contents.splits, *(name for name, split in stored.items() if rebuild.has_moved(name, split))}
     transaction.claim(
         names, "overwrite" if overwrite else None, lambda name: rebuild.makes_again(stored[name]), _REMEDY

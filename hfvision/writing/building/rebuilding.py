@@ -14,8 +14,12 @@ from hfvision.errors import DataError, Tally
 from hfvision.formats.records.contents import Record
 from hfvision.formats.records.findings import counting
 from hfvision.formats.registry.source import SourceDataset
+from hfvision.items.metainfo import Metainfo
 from hfvision.parallel import parallel_map
+from hfvision.shards.index import Index
 from hfvision.shards.manifest import Origin, Split
+from hfvision.targets.base import Relabeling
+from hfvision.targets.object_facts import relabel_column
 from hfvision.targets.table import task_kind
 from hfvision.writing.building.storing import Storing
 from hfvision.writing.destinations import Destination
@@ -34,30 +38,26 @@ def origin_of(source: SourceDataset) -> Origin:
 class Rebuild:
     """Compares a source with the splits that `destination` has."""
 
-    def __init__(self, source: SourceDataset, storing: Storing, destination: Destination) -> None:
-        self._source, self._storing, self._destination = source, storing, destination
+    def __init__(self, source: SourceDataset, storing: Storing, destination: Destination, stored: Metainfo) -> None:
+        self._source, self._storing, self._destination, self._stored = source, storing, destination, stored
         self._origin = origin_of(source)
         self._made: dict[tuple[str, ...], set[int]] = {}
 
     def makes_again(self, split: Split) -> bool:
-        """Tell whether the split is of this source, or else has only rows that this source gives too."""
+        """Tell whether the split is of this source, or else has only images and targets that this source gives too."""
         assert split.origin
+        contents, kind = self._source.contents, task_kind(self._source.contents.metainfo)
         if split.origin == self._origin or split.origin.name != self._origin.name:
             return split.origin == self._origin
-        if split.rows > sum(map(len, self._source.contents.splits.values())):
+        if kind.classifies == "pixels" and self._stored.classes != contents.metainfo.classes:
             return False
-        # Another folder may hold other annotations for the same images.
-        is_elsewhere = split.origin.folder not in ("", self._origin.folder)
-        target = task_kind(self._source.contents.metainfo).column
-        return self._share_made(split, ("image", target) if is_elsewhere else ("image",)) == 1
+        is_enough = split.rows <= sum(map(len, contents.splits.values()))
+        return is_enough and self._share_made(split, ("image", kind.column)) == 1
 
     def has_moved(self, name: str, split: Split) -> bool:
         """Tell whether the source has no such split now, and most of its images are in those that are built."""
-        assert split.origin
-        is_ours = split.origin.name == self._origin.name and name not in self._source.all_splits
-        if not is_ours or self._source.splits is not None:
-            return False
-        return self._share_made(split, ("image",)) > 0.5 if split.origin == self._origin else self.makes_again(split)
+        is_lost = split.origin == self._origin and self._source.splits is None and name not in self._source.all_splits
+        return is_lost and self._share_made(split, ("image",)) > 0.5
 
     def staleness(self, name: str, split: Split, skipped: int) -> str | None:
         """Warn of a split that stays, if the source has other images for it. They may have moved to another split."""
@@ -91,14 +91,16 @@ class Rebuild:
         for shard in split.shards:
             with suppress(DataError, KeyError, pa.ArrowException):  # the index is lost, or has other columns
                 index = self._destination.index(shard)
-                values = (index.column(name) for name in columns)
-                plain = (
-                    one.field("xxh3") if name in index.image_columns else one
-                    for name, one in zip(columns, values, strict=True)
-                )
-                rows = zip(*(column.to_pylist() for column in plain), strict=True)
+                rows = zip(*(self._stored_values(index, name).to_pylist() for name in columns), strict=True)
                 found += sum(_digest(row) in self._made[columns] for row in rows)
         return found / split.rows
+
+    def _stored_values(self, index: Index, name: str) -> pa.Array:
+        values, metainfo = index.column(name), self._source.contents.metainfo
+        if name in index.image_columns:
+            return values.field("xxh3")
+        has_labels = task_kind(metainfo).classifies is not None
+        return relabel_column(values, Relabeling(self._stored, metainfo).labels) if has_labels else values
 
     def _digest_of_record(self, columns: tuple[str, ...], record: Record) -> int:
         contents = self._source.contents

@@ -178,7 +178,7 @@ def _has_only_links_to(given: set[str], options: Mapping[str, Any], transaction:
         index = transaction.destination.index(shard) if shard.has_links and not shard.outside else None
         if index is None or set(index.schema.names) != _LINK_COLUMNS or index.column("label").null_count < shard.rows:
             return False
-        data = memoryview(transaction.destination.map(shard))
+        data = memoryview(transaction.destination.holders().of(shard).map(shard))
         for image in index.column("image").to_pylist():
             link = data[image["offset"] : image["offset"] + image["length"]].cast("B")
             if not is_link(link) or not _is_given_or_gone(parse_link(link, shard.path).url, given, options):
@@ -199,15 +199,13 @@ def _claim_splits(
         raise DataError(f"{transaction.destination} holds shards of its own. Index into a folder that has none.")
 
     def can_make_again(split: str) -> bool:
-        return all(_is_given_or_gone(_address(shard), given, options) for shard in stored[split].shards)
+        holders = transaction.destination.holders()  # they follow files that were moved along with the index
+        addresses = (f"{holders.of(shard)}/{shard.path}" for shard in stored[split].shards)
+        return all(_is_given_or_gone(address, given, options) for address in addresses)
 
     transaction.claim({task.split for task in tasks}, mode, can_make_again, _REMEDY)
-    return {_address(shard): shard for split in stored.values() for shard in split.shards if mode == "append"}
-
-
-def _address(shard: Shard) -> str:
-    assert shard.outside
-    return f"{shard.outside.folder}/{shard.path}"
+    shards = transaction.kept.shards() if transaction.kept and mode == "append" else []
+    return {f"{shard.outside.folder}/{shard.path}": shard for shard in shards if shard.outside}
 
 
 def _addresses(files: Iterable[object]) -> set[str]:

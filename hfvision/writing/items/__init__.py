@@ -219,7 +219,7 @@ def _write_split(
         tasks = [Task(f"{name}-{shard:05d}", name, rows) for shard, rows in blocks]
     if settings.executor == "ray":
         return transaction.run(job, tasks, settings.workers or None, "ray", bar)
-    workers = settings.workers
+    workers = 1 if str(transaction.destination).startswith("memory://") else settings.workers  # no fork shares that
     if workers is None:
         workers = default_workers() if sys.platform == "linux" else 1  # forks are safe only there
     return transaction.run(job, tasks, max(1, min(workers, len(tasks))), "processes", bar)

@@ -79,7 +79,7 @@ class WriteJob(Job):
             shard, summary = staging.add_shard(task.name, self.container, features, spool.rows(features))
         shard = msgspec.structs.replace(shard, arrays=tuple(sorted(spool.arrays.items())))
         schema = Schema(rows.metainfo, features.to_dict(), spool.frames)
-        return Part(task.split, shard, schema, summary, self.source.has_generated_keys)
+        return Part(task.split, shard, schema, summary, self.source.has_generated_keys or not rows.has_given_keys)
 
 
 class IterableJob(WriteJob):
