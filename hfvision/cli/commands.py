@@ -28,9 +28,12 @@ from hfvision.shards.manifest import Format, ImageCodec
 from hfvision.shards.shard_writer import DEFAULT_SHARD_SIZE
 from hfvision.shards.verifying import damaged_files, listed_files
 from hfvision.writing import building, exporting, indexing
+from hfvision.writing.seek_tables import add_seek_tables
 from hfvision.writing.transaction import Mode
 
 PixelsOption = Annotated[str | None, typer.Option(metavar="[rgb|native]", help="native: keep all bands and bits.")]
+
+SeekTables = Annotated[bool, typer.Option(help="Make the tables with which JPEGs are decoded by region.")]
 
 
 def build(
@@ -53,6 +56,7 @@ def build(
     shuffle: Annotated[bool, typer.Option(help="Store the rows in a fixed random order.")] = False,
     on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
     shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = DEFAULT_SHARD_SIZE,
+    seek_tables: SeekTables = True,
     num_workers: Annotated[int | None, typer.Option(help="How many shards are written at once.")] = None,
     executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
     storage_option: StorageOptions = None,
@@ -82,6 +86,7 @@ def build(
             shuffle=shuffle,
             on_error=on_error,
             shard_size=shard_size,
+            seek_tables=seek_tables,
             num_workers=num_workers,
             executor=executor,
             storage_options=storage_options,
@@ -110,6 +115,7 @@ def index(
         Mode | None, typer.Option(help="append: add the unlisted files. overwrite: list only these.")
     ] = None,
     on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
+    seek_tables: SeekTables = True,
     num_workers: Annotated[int | None, typer.Option(help="How many files are read at once.")] = None,
     executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
     storage_option: StorageOptions = None,
@@ -132,12 +138,25 @@ def index(
             pixels=pixels,  # type: ignore[arg-type]
             mode=mode,
             on_error=on_error,
+            seek_tables=seek_tables,
             num_workers=num_workers,
             executor=executor,
             storage_options=storage_options,
             progress=progress,
         )
         _summarize(folder, storage_options)
+
+
+def seek_tables(
+    folder: Annotated[str, typer.Argument(help="A shard folder or its URL.")],
+    num_workers: Annotated[int | None, typer.Option(min=1, help="How many shards are read at once.")] = None,
+    storage_option: StorageOptions = None,
+    progress: Progress = True,
+) -> None:
+    """Add the tables with which JPEGs are decoded by region. Shards, batches and saved states stay as they are."""
+    with plain_messages():
+        count = add_seek_tables(folder, num_workers, parsed_storage_options(storage_option or []), progress)
+    typer.echo(f"Added seek tables to {count} shard(s).")
 
 
 def _summarize(folder: Path | str, storage_options: dict[str, Any]) -> None:

@@ -8,7 +8,8 @@ import PIL.ImageOps
 
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.headers import MAX_PIXELS, turn_upright
-from hfvision.codecs.jpeg import JPEG_MAGIC, decode_jpeg
+from hfvision.codecs.jpeg.libjpeg import decode_jpeg
+from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.codecs.losses import no_fixed_range
 from hfvision.codecs.png import PNG_MAGIC, decode_png
 from hfvision.errors import DataError

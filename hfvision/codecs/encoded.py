@@ -27,6 +27,10 @@ class PixelStore(Protocol):
     def add(self, key: int, pixels: np.ndarray) -> None: ...
 
 
+class SeekTables(Protocol):
+    def find(self, xxh3: int) -> np.ndarray | None: ...
+
+
 Bytes = np.ndarray | Fetchable
 """A uint8 array, often a view of a mapped shard, or what fetches it."""
 
@@ -45,6 +49,8 @@ class Encoded:
         store: Keeps the pixels once they are decoded.
         by_region: Whether the file may be a tiled TIFF from another writer, or a link to one.
         open_store: Maps a link's address to its folder, opened with the right credentials, and the file's name.
+        seek_tables: Where its seek table is, if it is a JPEG that has one.
+        is_checked: Its bytes have matched their checksum, so a further tile of it need not read them all.
     """
 
     source: Bytes
@@ -56,6 +62,16 @@ class Encoded:
     store: PixelStore | None = None
     by_region: bool = False
     open_store: Callable[[str], tuple[Any, str]] | None = None
+    seek_tables: SeekTables | None = None
+    is_checked: bool = False
+    _seek_table: np.ndarray | None = None
+
+    @property
+    def seek_table(self) -> np.ndarray | None:
+        """Its table, which is looked for once."""
+        if self.seek_tables is not None and self.xxh3 is not None:
+            self._seek_table, self.seek_tables = self.seek_tables.find(self.xxh3), None
+        return self._seek_table
 
     @property
     def data(self) -> np.ndarray:
@@ -68,11 +84,11 @@ class Encoded:
     def checked(self) -> np.ndarray:
         """The bytes, if they match their checksum. A cached copy that does not is fetched once more."""
         data = self.data
-        if self.xxh3 is None or checksum(data.data) == self.xxh3:
-            return data
-        data = self.renewed()
-        if checksum(data.data) != self.xxh3:
-            raise DataError(f"{self.name} does not match its checksum. {STALE_SHARD_REMEDY}")
+        if self.xxh3 is not None and checksum(data.data) != self.xxh3:
+            data = self.renewed()
+            if checksum(data.data) != self.xxh3:
+                raise DataError(f"{self.name} does not match its checksum. {STALE_SHARD_REMEDY}")
+        self.is_checked = True
         return data
 
     def damaged(self) -> DataError:

@@ -7,7 +7,7 @@ import PIL.Image
 from PIL.ExifTags import Base as Tag
 
 from hfvision.codecs.headers import KEEP_NATIVE, open_image
-from hfvision.codecs.jpeg import JPEG_MAGIC
+from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.codecs.png import PNG_MAGIC, png_chunks
 from hfvision.codecs.regions import TiffImage, held_tiff, rgb_tiff
 from hfvision.codecs.tiff import tiff_summary

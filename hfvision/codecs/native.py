@@ -8,7 +8,7 @@ import PIL.ImageOps
 from hfvision.codecs.decoding import decode_photo
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.headers import open_image, turn_upright
-from hfvision.codecs.jpeg import JPEG_MAGIC
+from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.codecs.png import PNG_MAGIC
 from hfvision.codecs.regions import checked_dtype
 from hfvision.errors import DataError

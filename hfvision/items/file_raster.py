@@ -9,6 +9,7 @@ import numpy as np
 from hfvision.codecs.decoding import decode_photo
 from hfvision.codecs.encoded import Encoded, checksum, pixel_key
 from hfvision.codecs.headers import KEEP_NATIVE, MAX_PIXELS, TIFF_MAGICS
+from hfvision.codecs.jpeg.seek_tables import decode_region
 from hfvision.codecs.links import Link, is_link, parse_link
 from hfvision.codecs.native import decode_native, plain_layout
 from hfvision.codecs.places import Place
@@ -77,6 +78,10 @@ class FileRaster(Raster):
     @lazy
     def reads_windows(self) -> bool:
         return bool(self._tiff and self._tiff.is_tiled)
+
+    @property
+    def seeks(self) -> bool:
+        return self.reading in ("rgb", "native") and self.file.seek_table is not None
 
     @lazy
     def place(self) -> Place | None:
@@ -184,6 +189,9 @@ class FileRaster(Raster):
         return pixel_key(xxh3, checksum(repr((self.reading, self._chosen, self._level)).encode()))
 
     def _decoded(self, window: Window) -> np.ndarray:
+        if self.seeks:
+            pixels = decode_region(self.file, window)
+            return pixels if self._bands == range(3) else pixels.take(self._bands, axis=2)
         if (tiff := self._tiff) is None:
             return self._picture[window.slices] if self._chosen is None else self._picture[*window.slices, self._bands]
         if math.prod(window.size) > MAX_PIXELS:

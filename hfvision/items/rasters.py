@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from hfvision.codecs.decoding import decode_labels, decode_photo, decode_reduced
 from hfvision.codecs.encoded import Encoded, checksum, pixel_key
 from hfvision.codecs.headers import TIFF_MAGICS, reversed_axes
-from hfvision.codecs.jpeg import can_reduce
+from hfvision.codecs.jpeg.libjpeg import can_reduce
+from hfvision.codecs.jpeg.seek_tables import decode_region
 from hfvision.codecs.places import Place
 from hfvision.codecs.regions import DTYPES, held_tiff
 from hfvision.codecs.tiff import TiledTiff
@@ -30,6 +31,10 @@ IMAGE_KINDS = ("photo", "bands")
 _UINT8 = np.dtype(np.uint8)
 _STRIP_PIXELS, _STRIP_ROWS = 2**22, 256
 _LEAST_TO_REDUCE = 2**20  # pixels. A smaller JPEG spends its time on entropy decoding, which no scale shortens
+LARGE_PIXELS = 2**22
+"""The tiles of a larger image are read one by one if they can be. A smaller one may be decoded whole, and shared."""
+_PIXELS_PER_READ = 30_000  # to begin a JPEG's window takes as long as to decode this many
+_MOST_SHARE_BY_WINDOW = 1.3  # a whole image must also be kept and copied from
 
 
 class Raster:
@@ -111,6 +116,15 @@ class Raster:
         """Whether `Stream.cache` has its pixels, or has room for them."""
         return False
 
+    @property
+    def seeks(self) -> bool:
+        """Whether it is a JPEG with a seek table, so that a window costs only its own part. Asking loads the table."""
+        return False
+
+    def is_cheaper_by_window(self, reads: float, pixels: float) -> bool:
+        """Tell whether to decode that many windows, of that many `pixels` in all, rather than the whole image once."""
+        return reads * _PIXELS_PER_READ + pixels <= _MOST_SHARE_BY_WINDOW * math.prod(self.size) and self.seeks
+
     def prepare(self) -> bool:
         """Do now what other processes may be waiting for. False if this one would have to wait for them."""
         return True
@@ -160,17 +174,20 @@ class DerivedRaster(Raster):
 
 
 class _KeptRaster(DerivedRaster):
-    """`source`, which is read whole at the first use and then kept."""
+    """`source`, which is read whole and then kept, unless `reads` more windows like the one at hand cost less."""
 
-    def __init__(self, source: Raster) -> None:
+    def __init__(self, source: Raster, reads: float) -> None:
         super().__init__(source, source.size)
-        self.levels = source.levels
+        self.levels, self._reads = source.levels, reads
 
     @lazy
     def _values(self) -> np.ndarray:
         return self.source.to_array()
 
     def read(self, window: Window) -> np.ndarray:
+        reads, self._reads = self._reads, max(self._reads - 1, 0)
+        if "_values" not in vars(self) and self.source.is_cheaper_by_window(reads, reads * math.prod(window.size)):
+            return self.source.read(window)
         return self._values[window.slices]
 
 
@@ -179,6 +196,10 @@ class _ChosenBands(DerivedRaster):
         super().__init__(source, source.size)
         self._bands, self.channels = checked_bands(bands, source.channels, "The image"), len(bands)
         self.kind, self.reads_windows = image_kind(len(bands), source.dtype, source.nodata), source.reads_windows
+
+    @property
+    def seeks(self) -> bool:
+        return self.source.seeks
 
     def read(self, window: Window) -> np.ndarray:
         return self.source.read(window).take(self._bands, axis=2)
@@ -245,6 +266,10 @@ class EncodedRaster(Raster):
         store = self.file.store
         return store is not None and (store.has_room(3 * math.prod(self.size)) or store.find(self._key) is not None)
 
+    @property
+    def seeks(self) -> bool:
+        return self.kind == "photo" and self.file.seek_table is not None
+
     def reduced(self, factor: int) -> Reduced | None:
         if self.kind != "photo" or math.prod(self.size) < _LEAST_TO_REDUCE or not can_reduce(self.file.data):
             return None
@@ -265,8 +290,10 @@ class EncodedRaster(Raster):
     def read_into(self, window: Window, out: np.ndarray) -> None:
         if self.reads_windows and self._tiff and not self.is_cached:
             self._tiff.read(window, out)
-        else:
+        elif self.is_cached or not self.seeks:
             out[...] = self.read(window)
+        elif (pixels := decode_region(self.file, window, self._reduced_by, out)) is not out:
+            out[...] = pixels
 
     def to_array(self) -> np.ndarray:
         values = super().to_array()
@@ -283,6 +310,8 @@ class EncodedRaster(Raster):
     def _decoded(self, window: Window) -> np.ndarray:
         if self.reads_windows and self._tiff:
             return self._tiff.read(window)
+        if self.seeks:
+            return decode_region(self.file, window, self._reduced_by)
         if self._reduced_by > 1:
             return decode_reduced(self.file, window.bottom, self._reduced_by)[window.slices]
         return (decode_photo(self.file, window.bottom) if self.kind == "photo" else decode_labels(self.file))[
@@ -388,11 +417,11 @@ def tiff_place(file: Encoded) -> Place | None:
     return None
 
 
-def read_once(raster: Raster) -> Raster:
-    """For a raster that several items will read."""
+def read_once(raster: Raster, reads: float = math.inf) -> Raster:
+    """Wrap a raster that several items will read, `reads` times in all. With 0, a JPEG that seeks is never kept."""
     if isinstance(raster, Frames):
-        return Frames(list(map(read_once, raster.frames)))
-    return raster if raster.reads_windows else _KeptRaster(raster)
+        return Frames([read_once(frame, reads) for frame in raster.frames])
+    return raster if raster.reads_windows else _KeptRaster(raster, reads)
 
 
 def label_raster(values: ArrayLike, fill: int = IGNORE_INDEX) -> ArrayRaster:

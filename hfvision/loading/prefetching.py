@@ -52,7 +52,7 @@ def own_spans(epochs: Epochs, epoch: int, schedules: Sequence[Schedule]) -> list
     read = {own: {phase % own for phase in phases} for own in {span.lanes for span in everything}}
     spans = (span for span in everything if lanes % span.lanes or span.phase in read[span.lanes])
     sparse = schedules[0].sparse_shards
-    fetched = (span._replace(files=span.files[:-1]) if span.files[-1][1].sha256 in sparse else span for span in spans)
+    fetched = (span._replace(files=span.files[-2:-1]) if span.files[-1][1].sha256 in sparse else span for span in spans)
     return sorted((span for span in fetched if span.files), key=lambda span: span.start)
 
 

@@ -28,8 +28,9 @@ class MakeViews(Transform):
         }
 
     def _run(self, sample: Item[Any], context: Context) -> ViewSet:
-        item = sample._moved(read_once(sample.lazy_image), sample.lazy_target, sample.history)
-        item = item._with_rasters(lambda _, raster: read_once(raster))
+        reads = sum(len(steps) if isinstance(steps, list) else 1 for steps in self.views.values())
+        item = sample._moved(read_once(sample.lazy_image, reads), sample.lazy_target, sample.history)
+        item = item._with_rasters(lambda _, raster: read_once(raster, reads))
         views = ViewSet()
         for name, steps in self.views.items():
             if isinstance(steps, list):

@@ -62,6 +62,7 @@ class Shard(StoredFile, frozen=True):
 
     `by_region` are the columns in which some image is another's tiled TIFF, or a link to one. `key_range` and
     `id_range` are the lowest and the highest key and image id, so that an append need not read every index.
+    `seek_tables` lies beside the index, if the shard has JPEGs that can be decoded by region.
     """
 
     rows: Annotated[int, msgspec.Meta(ge=1)]
@@ -72,6 +73,7 @@ class Shard(StoredFile, frozen=True):
     has_links: bool = False
     key_range: tuple[str, str] | None = None
     id_range: tuple[int, int] | None = None
+    seek_tables: StoredFile | None = None
 
     def __post_init__(self) -> None:
         """A build deletes the files of a manifest, so those must lie in its folder."""
@@ -85,9 +87,10 @@ class Shard(StoredFile, frozen=True):
     @property
     def own_files(self) -> tuple[StoredFile, ...]:
         """The files of this shard that lie in the manifest's folder."""
+        tables = (self.seek_tables,) if self.seek_tables else ()
         if self.outside is None:
-            return self, self.index
-        return () if self.is_own_index else (self.index,)
+            return self, self.index, *tables
+        return tables if self.is_own_index else (self.index, *tables)
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -143,12 +146,13 @@ class Manifest(_Versioned, frozen=True):
         return [shard for split in self.splits.values() for shard in split.shards]
 
     def files(self) -> list[StoredFile]:
-        """The shards and indexes that lie in the manifest's own folder."""
+        """The shards, indexes and seek tables that lie in the manifest's own folder."""
         return [file for shard in self.shards() for file in shard.own_files]
 
     def digest(self) -> str:
         """A hash that changes whenever any row changes."""
-        return hashlib.sha256("".join(file.sha256 for file in self.files()).encode()).hexdigest()
+        files = (file for shard in self.shards() for file in shard.own_files if file is not shard.seek_tables)
+        return hashlib.sha256("".join(file.sha256 for file in files).encode()).hexdigest()
 
     def split_metainfo(self, split: str) -> Metainfo:
         ids = self.splits[split].category_ids

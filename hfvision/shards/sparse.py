@@ -92,6 +92,10 @@ def reading_by_range(shards: Collection[str]) -> Iterator[None]:
         batch.waiting.clear()
 
 
+def is_read_by_range(part: object) -> bool:
+    return isinstance(part, _SparsePart)
+
+
 def announced_part(part: "RemotePart", xxh3: int) -> Fetchable:
     """The part itself, unless its shard is to be read by range and the cache does not have all of it."""
     batch, (folder, file, place) = _batch.get(), part

@@ -21,6 +21,8 @@ def listed_files(folder: Folder, manifest: Manifest) -> list[tuple[Folder, Store
         if not shard.is_own_index:
             files.append((holders.of(shard), shard, None))
         files.append((holders.of_index(shard), shard.index, shard))
+        if shard.seek_tables:
+            files.append((folder, shard.seek_tables, None))
     return files
 
 

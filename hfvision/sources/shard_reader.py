@@ -16,12 +16,15 @@ from hfvision.formats.records.semantic import MaskRules
 from hfvision.items.file_raster import FileRaster
 from hfvision.items.further_rasters import is_depth
 from hfvision.items.metainfo import Pixels, with_pixels
+from hfvision.items.rasters import LARGE_PIXELS
 from hfvision.parallel import parallel_map
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, checked_index
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import StoredFile
 from hfvision.shards.outside import Holders
 from hfvision.shards.schema import Restored, Row, map_images, row_images
+from hfvision.shards.seek_file import SeekFile
+from hfvision.shards.sparse import is_read_by_range
 from hfvision.shards.split_names import choose_split
 from hfvision.sources.hf_datasets.images import ForeignMask
 from hfvision.storage.cache import SOON
@@ -31,7 +34,7 @@ _OPEN_SHARDS = 2048
 _INDEXES_AT_ONCE = 16
 
 RemoteShard = tuple[tuple[RemoteFolder, StoredFile], ...]
-"""Those of a shard's index and the shard itself that must be fetched, each with its folder."""
+"""Those of a shard's seek tables, its index and the shard itself that must be fetched, each with its folder."""
 
 
 class _OpenShard(NamedTuple):
@@ -39,6 +42,7 @@ class _OpenShard(NamedTuple):
     parts: Parts
     path: str
     index_is_cut: Callable[[], bool]
+    seek_file: SeekFile | None
 
 
 class _WalkedIndex(NamedTuple):
@@ -72,13 +76,15 @@ class ShardReader:
 
     def row(self, shard: int, number: int) -> Row:
         """The row, from the index alone: the bytes of its images are not touched yet. It has no extra that is null."""
-        index, part, path, _ = self._shard(shard)
+        index, part, path, _, seek_file = self._shard(shard)
         row, stored = index[number], self.shards[shard]
         name, size = f"Image {row['key']!r} in {path}", (row.get("height", 0), row.get("width", 0))
 
         def encoded(tiled: bool, place: dict[str, int]) -> Encoded:
             image = part(slice(place["offset"], place["offset"] + place["length"]), place["xxh3"])
-            return Encoded(image, size, place["orientation"], name, place["xxh3"], tiled)
+            # A machine that reads few images of a shard would fetch more bytes of tables than it saves time.
+            tables = None if is_read_by_range(image) and size[0] * size[1] <= LARGE_PIXELS else seek_file
+            return Encoded(image, size, place["orientation"], name, place["xxh3"], tiled, seek_tables=tables)
 
         is_tiled = stored.outside.tiled if stored.outside else self._tiled
         for column in index.image_columns:
@@ -147,7 +153,9 @@ class ShardReader:
 
     def remote_shard(self, shard: int) -> RemoteShard | None:
         stored = self.shards[shard]
-        files = {stored.index.path: (self._holders.of_index(stored), stored.index)}
+        files = {
+            file.path: (self._holders.of_index(stored), file) for file in (stored.seek_tables, stored.index) if file
+        }
         files.setdefault(stored.path, (self._holders.of(stored), stored))
         return tuple((folder, file) for folder, file in files.values() if isinstance(folder, RemoteFolder)) or None
 
@@ -166,7 +174,8 @@ class ShardReader:
             self._close(list(self._opened)[:1])
         rows = checked_index(index, shard, folder)
         path = f"{self._holders.of(shard)}/{shard.path}"
-        opened = self._opened[number] = _OpenShard(rows, parts, path, folder.watch(shard.index))
+        seek_file = SeekFile(folder, shard.seek_tables) if shard.seek_tables else None
+        opened = self._opened[number] = _OpenShard(rows, parts, path, folder.watch(shard.index), seek_file)
         return opened
 
     def _close(self, numbers: list[int]) -> None:

@@ -39,11 +39,12 @@ os.register_at_fork(after_in_child=_threads._at_fork_reinit)  # type: ignore[att
 
 
 class DecodeRequest(NamedTuple):
-    """`key` stands for the raster, which is read `uses` times. It is not 0."""
+    """`key` stands for the raster, and is not 0. The raster is read `uses` times, for `pixels` in all."""
 
     key: int
     raster: Raster
     uses: int
+    pixels: float = math.inf
 
 
 def pixel_bytes(raster: Raster) -> int:

@@ -10,15 +10,12 @@ from hfvision.codecs.encoded import checksum
 from hfvision.codecs.places import Place
 from hfvision.hashing import key_of
 from hfvision.items.item import Item
-from hfvision.items.rasters import Frames, Raster, Reduced
+from hfvision.items.rasters import LARGE_PIXELS, Frames, Raster, Reduced
 from hfvision.lazy import lazy
 from hfvision.streaming.decode_cache import DecodeCache, DecodeRequest
 from hfvision.targets.table import sample_kind
 from hfvision.window import Window
 
-# Overlapping tiles decode the same chunks of the tiled codec again and again. So workers decode an image of up to so
-# many pixels whole, and share it.
-SMALL_PIXELS = 2**22
 _TINY_PIXELS = 2**14  # decoded faster than fetched
 _UNCOUNTED = 2**62
 
@@ -28,14 +25,23 @@ def is_worth_sharing(item: Item[Any]) -> bool:
 
 
 def with_shared_rasters(
-    item: Item[Any], cache: DecodeCache, key: int, uses: int = _UNCOUNTED, window: Window | None = None
+    item: Item[Any],
+    cache: DecodeCache,
+    key: int,
+    uses: int = _UNCOUNTED,
+    pixels: float = math.inf,
+    window: Window | None = None,
 ) -> Item[Any]:
-    """`key` stands for the image. It is read `uses` times if that is known, and here only in any given `window`."""
+    """Wrap an item's rasters. `key` stands for the image, which is here read only in any given `window`.
+
+    If that is known, it is read `uses` times, for that many `pixels` in all.
+    """
 
     def shared(name: str, source: Raster) -> Raster:
-        if source.reads_windows and (name != "image" or math.prod(item.size) > SMALL_PIXELS or source.levels):
+        # Overlapping tiles would decode the same chunks of the tiled codec again and again.
+        if source.reads_windows and (name != "image" or math.prod(item.size) > LARGE_PIXELS or source.levels):
             return source
-        request = DecodeRequest(key_of(key, checksum(name.encode())) or 1, source, uses)
+        request = DecodeRequest(key_of(key, checksum(name.encode())) or 1, source, uses, pixels)
         return SharedRaster(cache, request) if window is None else _SharedWindow(cache, request, window)
 
     target = sample_kind(item).map_rasters(item.target, shared)
@@ -60,6 +66,14 @@ class SharedRaster(Raster):
     def levels(self) -> Sequence[Raster]:
         return self._request.raster.levels
 
+    @property
+    def _is_read_directly(self) -> bool:
+        """Whether the cache is of no use. This is asked late, since it loads the seek table of a JPEG."""
+        _, source, uses, pixels = self._request
+        if source.is_cached:
+            return True
+        return source.seeks if math.prod(self.size) > LARGE_PIXELS else source.is_cheaper_by_window(uses, pixels)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets the source itself."""
         return _same, (self._request.raster,)
@@ -74,22 +88,22 @@ class SharedRaster(Raster):
         return np.require(super().to_array(), requirements="W")
 
     def prepare(self) -> bool:
-        return self._request.raster.is_cached or self._cache.prepare(self._request)
+        return self._is_read_directly or self._cache.prepare(self._request)
 
     def reduced(self, factor: int) -> Reduced | None:
-        key, source, uses = self._request
+        key, source, uses, pixels = self._request
         if uses != _UNCOUNTED or (reduced := source.reduced(factor)) is None:
             return None
         return reduced._replace(
-            raster=SharedRaster(self._cache, DecodeRequest(key_of(key, factor), reduced.raster, uses))
+            raster=SharedRaster(self._cache, DecodeRequest(key_of(key, factor), reduced.raster, uses, pixels))
         )
 
     def _fetch(self, window: Window, out: np.ndarray | None) -> np.ndarray:
         """A source that reads windows gives them itself, unless a worker has prepared the whole image."""
-        source = self._request.raster
-        if source.is_cached and out is None:
+        source, is_direct = self._request.raster, self._is_read_directly
+        if is_direct and out is None:
             return source.read(window)
-        pixels = None if source.is_cached else self._cache.read(self._request, window, out, not source.reads_windows)
+        pixels = None if is_direct else self._cache.read(self._request, window, out, not source.reads_windows)
         if pixels is None:
             pixels = np.empty((*window.size, self.channels), self.dtype) if out is None else out
             source.read_into(window, pixels)

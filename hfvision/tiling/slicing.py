@@ -1,11 +1,12 @@
 """The part of an item, or of a target, that lies in one window."""
 
+import math
 import re
 from functools import partial
 from typing import Any
 
 from hfvision.items.item import Deferred, Item
-from hfvision.items.rasters import read_once
+from hfvision.items.rasters import LARGE_PIXELS, read_once
 from hfvision.pipeline.history import History
 from hfvision.pipeline.operations import apply_operations, followed
 from hfvision.render import geometry
@@ -47,8 +48,11 @@ def slice_item(
 def decoded_once(item: Item[Any]) -> Item[Any]:
     """The item for cutting several tiles from: decoded now, unless a tile can decode only its own part."""
     image = item.lazy_image
-    kept = item.replace(image=image if image.reads_windows else image.with_values(image.to_array()))
-    return kept._with_rasters(lambda _, raster: read_once(raster))
+    if math.prod(image.size) > LARGE_PIXELS and image.seeks:
+        image = read_once(image, reads=0)
+    elif not image.reads_windows:
+        image = image.with_values(image.to_array())
+    return item.replace(image=image)._with_rasters(lambda _, raster: read_once(raster))
 
 
 def is_tile_key(key: str) -> bool:

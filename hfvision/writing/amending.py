@@ -1,6 +1,5 @@
 """Changes the labels, keys or ids of a staged shard. Images are copied as they are."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 from hfvision.errors import DataError
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.index import Index, table_bytes
-from hfvision.shards.manifest import Format, StoredFile
+from hfvision.shards.manifest import Format
 from hfvision.shards.schema import Row, map_images, with_class_names
 from hfvision.shards.shard_writer import shard_paths
 from hfvision.shards.summary import NO_ID, summarize
@@ -58,9 +57,9 @@ def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Am
         data = table_bytes(_amended_table(pa.ipc.open_file(data).read_all(), amendment, task_kind(metainfo).column))
     index = Index(pa.py_buffer(data))
     if part.shard.outside:
-        stored = StoredFile(shard_paths(amendment.name, container)[1], len(data), hashlib.sha256(data).hexdigest())
-        store.write(stored.path, data)
-        return replace(part, shard=replace(part.shard, index=stored), summary=summarize(index))
+        stored, tables = staging.add_file(shard_paths(amendment.name, container)[1], data), part.shard.seek_tables
+        tables = tables and staging.add_seek_file(amendment.name, store.read(tables.path) or b"")
+        return replace(part, shard=replace(part.shard, index=stored, seek_tables=tables), summary=summarize(index))
 
     features = Features.from_dict(
         with_class_names(part.schema.features, part.schema.metainfo.classes, metainfo.classes)

@@ -17,9 +17,10 @@ from hfvision.errors import DataError, Tally
 from hfvision.items.metainfo import Metainfo
 from hfvision.parallel import this_node
 from hfvision.shards.index import Index
-from hfvision.shards.manifest import Format, Shard, Skipped
-from hfvision.shards.schema import Row
-from hfvision.shards.shard_writer import write_shard
+from hfvision.shards.manifest import Format, Shard, Skipped, StoredFile
+from hfvision.shards.schema import Row, image_columns, row_images
+from hfvision.shards.seek_file import SeekFileWriter
+from hfvision.shards.shard_writer import seal, seek_path, write_shard
 from hfvision.shards.summary import Summary, summarize
 from hfvision.storage.store import Store
 
@@ -90,6 +91,7 @@ class Staging:
     """The store of one attempt at writing. Its mark there tells tasks that they are still wanted."""
 
     store: Store
+    makes_seek_tables: bool
     attempt: str = field(default_factory=lambda: uuid.uuid4().hex)
     on_rows: Callable[[int], object] | None = None
     _next_check: float = 0
@@ -123,15 +125,33 @@ class Staging:
             self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
     def add_shard(self, name: str, container: Format, features: Features, rows: Iterable[Row]) -> tuple[Shard, Summary]:
+        tables, images = SeekFileWriter(), image_columns(features) if self.makes_seek_tables else []
+
+        def with_tables(row: Row) -> Row:
+            for data in row_images(row, images):
+                tables.add(data, f"The image of {row['key']!r}")
+            return row
+
         with self.store.scratch() as scratch:
-            shard = write_shard(scratch, name, container, features, rows)
+            shard = write_shard(scratch, name, container, features, map(with_tables, rows))
             with pa.memory_map(str(scratch / shard.index.path)) as index:
                 summary = summarize(Index(index.read_buffer()))
             self.check_turn()
             self.store.remove(f"{name}.receipt")  # an old receipt must not vouch for the new files
             for path in {shard.path, shard.index.path}:
                 self.store.take(path, scratch / path)
-        return shard, summary
+        return msgspec.structs.replace(shard, seek_tables=self.add_seek_file(name, tables.to_bytes())), summary
+
+    def add_file(self, path: str, data: bytes) -> StoredFile:
+        with self.store.scratch() as scratch:
+            (scratch / "file").write_bytes(data)
+            stored = msgspec.structs.replace(seal(scratch, "file"), path=path)
+            self.check_turn()
+            self.store.take(path, scratch / "file")
+        return stored
+
+    def add_seek_file(self, name: str, data: bytes) -> StoredFile | None:
+        return self.add_file(seek_path(name), data) if data else None
 
 
 class Job:
@@ -170,10 +190,12 @@ class TaskRunner:
             return receipt.result
         result = self.job.run(task, self.staging, receipt.result if receipt else None)
         self.staging.check_turn()
-        self.staging.store.write(
-            f"{task.name}.receipt", msgspec.json.encode(_Receipt(self.job.settings, stamp, result))
-        )
+        self.staging.store.write(f"{task.name}.receipt", msgspec.json.encode(_Receipt(self._settings, stamp, result)))
         return result
+
+    @property
+    def _settings(self) -> str:
+        return f"{self.job.settings} {self.staging.makes_seek_tables}"
 
     def _check_node(self) -> None:
         if not self.staging.is_marked():
@@ -189,7 +211,7 @@ class TaskRunner:
             receipt = msgspec.json.decode(self.staging.store.read(f"{task.name}.receipt") or b"", type=_Receipt)
         except msgspec.DecodeError:  # there is none, or a kill cut it off
             return None
-        is_valid = receipt.settings == self.job.settings and all(map(self._is_whole, receipt.result.parts))
+        is_valid = receipt.settings == self._settings and all(map(self._is_whole, receipt.result.parts))
         return receipt if is_valid else None
 
     def _is_whole(self, part: Part) -> bool:

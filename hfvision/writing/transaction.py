@@ -50,11 +50,11 @@ WRITTEN = Origin("written")
 
 
 @contextmanager
-def open_transaction(destination: Destination) -> Iterator["Transaction"]:
+def open_transaction(destination: Destination, seek_tables: bool = True) -> Iterator["Transaction"]:
     """Lock a folder and finish any commit that was cut short. Without `Transaction.commit` it stays as it was."""
     transaction = None
     with destination.staging(keeps_files=lambda: transaction is None or transaction.can_resume) as store:
-        transaction = Transaction(destination, staging := Staging(store))
+        transaction = Transaction(destination, staging := Staging(store, seek_tables))
         try:
             yield transaction
         finally:
@@ -72,7 +72,7 @@ class Transaction:
     """
 
     def __init__(self, destination: Destination, staging: Staging) -> None:
-        self.destination, self._staging = destination, staging
+        self.destination, self.staging = destination, staging
         self._found = destination.manifest()
         self.earlier = self.kept = self._found and with_origins(self._found)
         self.container: Format = "arrow"
@@ -122,7 +122,7 @@ class Transaction:
         """Take the staging store over. The results of `resumable` tasks stay from and for other attempts."""
         self.destination.card()  # fails before the work if the user's edits cannot be kept
         self.can_resume = resumable is not None
-        self._staging.start({task.name for task in resumable or ()})
+        self.staging.start({task.name for task in resumable or ()})
 
     def run(self, job: Job, tasks: Sequence[Task], workers: int | None, backend: Backend, bar: tqdm) -> list[Part]:
         """Run tasks, and return the shards that they have staged."""
@@ -133,8 +133,8 @@ class Transaction:
                 bar.update(rows)
 
         is_here = backend == "threads" or (backend == "processes" and workers == 1)
-        runner = TaskRunner(job, copy_with(self._staging, on_rows=count if is_here else None), self._is_on_ray)
-        results = parallel_map(runner, tasks, workers, backend, self._staging.stop)
+        runner = TaskRunner(job, copy_with(self.staging, on_rows=count if is_here else None), self._is_on_ray)
+        results = parallel_map(runner, tasks, workers, backend, self.staging.stop)
         for task, result in zip(tasks, results, strict=True):
             bar.update(0 if is_here else len(task.rows))
             self._add(result)
@@ -175,15 +175,18 @@ class Transaction:
         card = None
         if not any(shard.outside for shard in manifest.shards()):  # or stock readers would see only a part
             card = render_card(manifest, self._columns(staying, parts, metainfo), self.destination.card())
+        staged = {file.path for part in parts if not part.is_in_place for file in part.shard.own_files}
+        self.commit_manifest(manifest, card, staged)
+
+    def commit_manifest(self, manifest: Manifest, card: str | None, staged: set[str]) -> None:
         if self.destination.manifest() != self._found:
             raise DataError(f"Another build has changed {self.destination} meanwhile. Run this one again.")
-        staged = {file.path for part in parts if not part.is_in_place for file in part.shard.own_files}
-        self.destination.commit(manifest, card, staged, self._staging.check_turn)
+        self.destination.commit(manifest, card, staged, self.staging.check_turn)
 
     def _joined(self, parts: Sequence[Part], metainfo: Metainfo) -> list[Part]:
         amendments = list(self._amendments(parts, metainfo))
         copies_images = any(one.changes_rows and one.part.shard.outside is None for one in amendments)
-        work = partial(amend, self._staging, self.container, metainfo)
+        work = partial(amend, self.staging, self.container, metainfo)
         return list(parallel_map(work, amendments, None, "ray" if copies_images and self._is_on_ray else "threads"))
 
     def _amendments(self, parts: Sequence[Part], metainfo: Metainfo) -> Iterator[Amendment]:
@@ -216,7 +219,7 @@ class Transaction:
     def _index(self, part: Part) -> Index:
         if part.is_in_place or not part.shard.own_files:
             return self.destination.index(part.shard)
-        return Index(pa.py_buffer(self._staging.store.read(part.shard.index.path)))
+        return Index(pa.py_buffer(self.staging.store.read(part.shard.index.path)))
 
     def _columns(self, staying: Sequence[Shard], parts: Sequence[Part], metainfo: Metainfo) -> Columns:
         columns: Columns = []

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from contenders import Epoch
 from nvidia.dali import fn, pipeline_def
-from recipes import BATCH_SIZE, DEGREES, JITTER, Recipe
+from recipes import BATCH_SIZE, DEGREES, JITTER, Recipe, box_corners, moved_boxes
 
 
 def dali_epoch(recipe: Recipe, source: Path, rows: list[dict], threads: int) -> Epoch:
     """Row i has the file i.jpg, counted round and round. DALI hands its draws over, and NumPy moves the boxes."""
     count = len(list(source.glob("*.jpg")))
     files = [str(source / f"{number % count}.jpg") for number in range(len(rows))]
-    corners = [np.array(row["objects"]["bbox"], np.float32).reshape(-1, 2, 2).cumsum(axis=1) for row in rows]
+    corners = list(map(box_corners, rows))
 
     @pipeline_def(batch_size=BATCH_SIZE, num_threads=threads, device_id=None, seed=0)
     def pipeline() -> tuple:
@@ -40,26 +40,7 @@ def dali_epoch(recipe: Recipe, source: Path, rows: list[dict], threads: int) -> 
         for _ in range(len(rows) // BATCH_SIZE):
             images, numbers, *draws = running.run()
             each = zip(numbers.as_array()[:, 0], *(draw.as_array() for draw in draws), strict=True)
-            boxes = [_moved(corners[number], recipe.size, *own) if recipe.boxes else () for number, *own in each]
+            boxes = [moved_boxes(corners[number], recipe.size, *own) if recipe.boxes else () for number, *own in each]
             yield torch.from_numpy(np.asarray(images.as_tensor())).permute(0, 3, 1, 2), boxes
 
     return epoch
-
-
-def _moved(
-    corners: np.ndarray, size: tuple[int, int], start: np.ndarray, shape: np.ndarray, mirrored: int, degrees: float
-) -> np.ndarray:
-    """From (N, 2, 2) corners in the source to the (M, 4) boxes that stay."""
-    limit = np.array(size[::-1])
-    corners = ((corners - start[::-1]) / shape[::-1]).clip(0, 1)
-    corners = corners[(corners[:, 1] > corners[:, 0]).all(axis=1)]
-    centres, halves = (
-        (corners.mean(axis=1) - 0.5) * (1 - 2 * mirrored, 1) * limit,
-        (corners[:, 1] - corners[:, 0]) / 2 * limit,
-    )
-    if degrees:
-        cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
-        turn = np.array(((cos, -sin), (sin, cos)))
-        centres, halves = centres @ turn, halves @ np.abs(turn)
-    boxes = np.hstack([(centres + side * halves + limit / 2).clip(0, limit) for side in (-1, 1)])
-    return boxes[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)]

@@ -14,12 +14,14 @@ import litdata
 import numpy as np
 import torch
 from dali_peer import dali_epoch
+from opencv_peer import opencv_epoch
 from pycocotools import mask as coco_mask
-from recipes import BATCH_SIZE, DEGREES, JITTER, LIGHT, Recipe
+from recipes import BATCH_SIZE, CLASSIFICATION, DEGREES, JITTER, LIGHT, Recipe
 from shapes import write_dataset
 from sheets import write_sheets
 from torchvision import tv_tensors
 from torchvision.transforms import v2
+from turboloader_peer import turboloader_epoch
 
 import hfvision
 from hfvision import transforms as T
@@ -48,6 +50,9 @@ def photos(recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, wo
     }
     if not recipe.masks:  # DALI makes dense masks only at the size of the source, as one plane for all objects
         peers["DALI, CPU pipeline"] = dali_epoch(recipe, folder / "source", rows * shards, workers)
+        peers["OpenCV by hand"] = opencv_epoch(recipe, rows * shards, workers)
+    if recipe == CLASSIFICATION:
+        peers["TurboLoader"] = turboloader_epoch(rows * shards, folder / "turboloader.tar", workers)
     limits = {"decoding alone": contenders.decoding_alone(tar, workers)}
     return contenders.Workload(ours, peers, len(rows) * shards, recipe.size, limits)
 
@@ -63,7 +68,10 @@ def decoded_photos(data_dir: Path | None, folder: Path, samples: int, workers: i
 
     return contenders.Workload(
         {"hfvision, cache": contenders.our_epoch(_augmented(LIGHT, stream), BATCH_SIZE, workers)},
-        {"albumentations on arrays": contenders.made_at_first_use(peer)},
+        {
+            "albumentations on arrays": contenders.made_at_first_use(peer),
+            "OpenCV by hand, on arrays": opencv_epoch(LIGHT, rows * shards, workers, keeps_pixels=True),
+        },
         len(rows) * shards,
         LIGHT.size,
     )

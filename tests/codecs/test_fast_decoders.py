@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hfvision import DataError
-from hfvision.codecs.jpeg import decode_jpeg
+from hfvision.codecs.jpeg.libjpeg import decode_jpeg
 from hfvision.codecs.opening import encoded_file
 from hfvision.codecs.png import decode_png
 from hfvision.items.rasters import EncodedRaster

@@ -10,7 +10,9 @@ import cv2
 import numpy as np
 
 from hfvision.codecs.headers import UNREADABLE, Header, read_header, strip_metadata
-from hfvision.codecs.jpeg import JPEG_MAGIC, ends_early
+from hfvision.codecs.jpeg.libjpeg import ends_early
+from hfvision.codecs.jpeg.seek_tables import make_seek_table
+from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.codecs.links import is_link
 from hfvision.codecs.losses import file_losses, tiff_losses
 from hfvision.codecs.opening import encoded_file, file_header
@@ -171,16 +173,18 @@ def decoded_row(record: Record, metainfo: Metainfo) -> Row:
 
 def _decode(data: bytes, name: object, is_native: bool) -> None:
     """Of a linked file only the smallest level is decoded."""
+    if make_seek_table(data, str(name)):  # its walk proves more than decoding would
+        return
     file = encoded_file(data, str(name), is_native)
     try:
         raster = file_raster(file, "image", "native" if is_native else "rgb")
-        for strip in (raster.levels[-1] if is_link(data) and raster.levels else raster).strips():
-            pixels = strip
+        for _ in (raster.levels[-1] if is_link(data) and raster.levels else raster).strips():
+            pass
     except MemoryError:
         raise
     except Exception:  # the decoders raise nearly anything at damaged pixels
         raise file.damaged() from None
-    if data.startswith(JPEG_MAGIC) and ends_early(data, np.broadcast_to(pixels, (*file.size, 3))):
+    if data.startswith(JPEG_MAGIC) and ends_early(data):
         raise file.damaged()
 
 

@@ -1,5 +1,6 @@
 """The stage that makes a sample of each object."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,12 @@ class ObjectCrops(ImageParts):
 
     def _parts(self, image: int, item: Item[Any]) -> list[int]:
         return np.flatnonzero(_objects(item).iscrowd == 0).tolist()
+
+    def _pixels_read(self, item: Item[Any], parts: Sequence[int]) -> float:
+        (height, width), boxes = self._rules.size, _objects(item).boxes[list(parts)]
+        bounds = boxes if boxes.shape[1] == 4 else rotated.upright_bounds(boxes)
+        scales = ((bounds[:, 2:] - bounds[:, :2]) / (width, height)).max(axis=1) * self._rules.padding
+        return float(np.minimum(scales**2 * height * width, math.prod(item.size)).sum())
 
     def _cut(self, item: Item[Any], part: int) -> Item[Any]:
         (height, width), own = self._rules.size, _objects(item)[part]

@@ -9,9 +9,10 @@ import numpy as np
 
 from hfvision.hashing import key_of
 from hfvision.items.item import Item
+from hfvision.items.rasters import LARGE_PIXELS
 from hfvision.pipeline.context import Context
 from hfvision.streaming.decode_cache import LABEL_PIXEL_BYTES, DecodeCache, pixel_bytes
-from hfvision.streaming.shared_rasters import SMALL_PIXELS, with_shared_rasters
+from hfvision.streaming.shared_rasters import with_shared_rasters
 from hfvision.streaming.stages.base import Partition, SharedDecoding, Stage, Table
 from hfvision.targets.base import Facts
 from hfvision.targets.table import sample_kind
@@ -45,7 +46,7 @@ class ImageParts(Stage):
         share = per_pixel / max(self.length, 1)
         self.shared_decoding = SharedDecoding(pixels_by_part * share, pixels * share, (self._cache,))
         self._groups: dict[int, Partition] = {}
-        self._images: dict[tuple[int, int], tuple[Item[Any], Sequence[Any]]] = {}
+        self._images: dict[tuple[int, int], tuple[Item[Any], Sequence[Any], float]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_groups": {}, "_images": {}}
@@ -61,6 +62,10 @@ class ImageParts(Stage):
     def _cut(self, item: Item[Any], part: Any) -> Item[Any]:
         raise NotImplementedError
 
+    def _pixels_read(self, item: Item[Any], parts: Sequence[Any]) -> float:
+        """Estimate how many pixels of the image all its parts read together."""
+        raise NotImplementedError
+
     def _shown(self, part: Any) -> Window | None:
         """The only pixels of the image that the part reads, if those are known."""
         return None
@@ -73,9 +78,10 @@ class ImageParts(Stage):
 
     def raw_item(self, position: int, cycle: int) -> Item[Any]:
         image, number = self._find(position)
-        item, parts = _remembered(self._images, (image, cycle), partial(self._read_image, image))
+        item, parts, pixels = _remembered(self._images, (image, cycle), partial(self._read_image, image))
         if len(parts) > 1:
-            item = with_shared_rasters(item, self._cache, key_of(image, cycle), len(parts), self._shown(parts[number]))
+            key, window = key_of(image, cycle), self._shown(parts[number])
+            item = with_shared_rasters(item, self._cache, key, len(parts), pixels, window)
         else:
             self._images.pop((image, cycle))
         return self._cut(item, parts[number])
@@ -100,18 +106,22 @@ class ImageParts(Stage):
         row, number = self._group(block).find(position)
         return self.parent.blocks.starts.item(block) + row, number
 
-    def _read_image(self, image: int) -> tuple[Item[Any], Sequence[Any]]:
+    def _read_image(self, image: int) -> tuple[Item[Any], Sequence[Any], float]:
         item = self.parent.raw_item(image, 0)
-        return item, self._parts(image, item)
+        parts = self._parts(image, item)
+        return item, parts, self._pixels_read(item, parts)
 
     def _group(self, block: int) -> Partition:
         return _remembered(self._groups, block, lambda: Partition(self._counts[block]))
 
 
 def _cache_use(item: Item[Any]) -> tuple[float, int]:
-    """For images like this one: the most pixels of one that is cached, and the bytes of a pixel with its mask."""
+    """For images like this one: the most pixels of one that is cached, and the bytes of a pixel with its mask.
+
+    The order of a shuffle depends on this, so it must not depend on seek tables.
+    """
     mask_bytes = LABEL_PIXEL_BYTES if sample_kind(item).classifies == "pixels" else 0
-    return SMALL_PIXELS if item.lazy_image.reads_windows else math.inf, pixel_bytes(item.lazy_image) + mask_bytes
+    return LARGE_PIXELS if item.lazy_image.reads_windows else math.inf, pixel_bytes(item.lazy_image) + mask_bytes
 
 
 def _remembered(memory: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:

@@ -1,5 +1,6 @@
 """The stage that makes a sample of each tile."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -42,6 +43,9 @@ class Tiled(ImageParts):
 
     def _cut(self, item: Item[Any], part: Window) -> Item[Any]:
         return self._rules.cut(item, part)
+
+    def _pixels_read(self, item: Item[Any], parts: Sequence[Window]) -> float:
+        return (len(parts) - 1) * math.prod(parts[0].size) + math.prod(parts[-1].size)  # the last may be all of it
 
     def _shown(self, part: Window) -> Window | None:
         return None if self._rules.level else part

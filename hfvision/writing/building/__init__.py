@@ -46,6 +46,7 @@ def build(
     splits: str | Iterable[str] | None = None,
     shuffle: bool = False,
     on_error: OnError = "raise",
+    seek_tables: bool = True,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     num_workers: int | None = None,
     executor: Executor = "local",
@@ -85,6 +86,8 @@ def build(
         on_error: "raise" stops at the first unreadable record. "skip" decodes every image, leaves out those whose
             pixels or annotations cannot be read, and lists each under `skipped` in the manifest, with its `file`,
             `record` and `reason`.
+        seek_tables: Whether to make the seek tables with which JPEGs are decoded by region. They add under 5% to the
+            JPEGs' bytes. Making them also finds the JPEGs that are cut off.
         shard_size: The approximate size of a shard: bytes, or text such as "500MB" or "1GiB". A shard holds at least
             one row.
         num_workers: How many shards are written at once. The default is the number of cores, up to 8, or 1 for rows
@@ -124,7 +127,7 @@ def build(
     source.find_files()  # outside pointing_to_check: `check` cannot help with a missing folder
     with no_garbage_collection(), pointing_to_check(source):
         contents = source.contents
-    with only_new_garbage_collected(), open_transaction(destination) as transaction:
+    with only_new_garbage_collected(), open_transaction(destination, seek_tables) as transaction:
         stale = _claim_splits(transaction, source, storing, overwrite)
         transaction.store_as(format, image_codec and stored_codec(image_codec), like=transaction.kept)
         storing = replace(storing, codec="tiled") if transaction.codec == "tiled" else storing

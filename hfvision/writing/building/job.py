@@ -10,6 +10,7 @@ from itertools import chain
 import msgspec
 import xxhash
 
+from hfvision.codecs.jpeg.seek_tables import CutOffError
 from hfvision.errors import DataError, DataWarning, Tally
 from hfvision.formats.files.file import storable
 from hfvision.formats.records.contents import Record
@@ -61,7 +62,12 @@ class BuildJob(Job):
 
         if (first := next(rows := stored_rows(), None)) is None:
             return reading.result([])
-        shard, summary = staging.add_shard(task.name, self._container, features, chain([first], rows))
+        try:
+            shard, summary = staging.add_shard(task.name, self._container, features, chain([first], rows))
+        except CutOffError as error:
+            error.skippable = True
+            with pointing_to_check(self._source):
+                raise
         shard = msgspec.structs.replace(shard, arrays=contents.arrays)
         return reading.result([Part(task.split, shard, schema, summary, not self._source.has_users_reader)])
 

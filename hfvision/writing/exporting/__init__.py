@@ -94,7 +94,12 @@ def export(
             # An export may repeat an image, as in a stream that is balanced.
             repeatable = {name: items._replace(has_generated_keys=True) for name, items in splits_items.items()}
             source = Path(scratch, "shards")
-            write_splits(repeatable, open_destination(source, storage_options), None, Settings(progress=progress))
+            write_splits(
+                repeatable,
+                open_destination(source, storage_options),
+                None,
+                Settings(progress=progress, seek_tables=False),
+            )
         folder = open_folder(source, storage_options)
         stored = folder.manifest().splits
         chosen = (ShardReader(folder, name) for name in (stored if wanted is None else wanted))

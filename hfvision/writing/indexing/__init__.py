@@ -49,6 +49,7 @@ def index(
     pixels: Pixels | None = None,
     mode: Mode | None = None,
     on_error: OnError = "raise",
+    seek_tables: bool = True,
     num_workers: int | None = None,
     executor: Executor = "local",
     storage_options: Mapping[str, Any] | None = None,
@@ -57,8 +58,8 @@ def index(
     """Index existing tars, Parquet or Arrow files, so that `stream(out)` reads them where they lie.
 
     `out` gets only indexes and a manifest, so the source may be read-only. Every file is read in full for its
-    checksums and field types, and a remote file is downloaded under `TMPDIR` for that. Only the headers of images are
-    parsed, so damaged pixels and stray mask values show up when they are decoded. After an interruption, run it again:
+    checksums and field types, and a remote file is downloaded under `TMPDIR` for that. No image is
+    decoded, so damaged pixels and stray mask values show up when they are decoded. After an interruption, run it again:
     it keeps the results for unchanged files, unless their server reports no modification time.
 
     Compressed tars are refused, because their images cannot be reached directly. The images of a compressed Parquet or
@@ -86,8 +87,10 @@ def index(
         mode: By default a split is indexed anew, unless that would drop a file which still exists. "overwrite" allows
             that. "append" adds the files that `out` does not list yet, and refuses a listed file that has changed.
         on_error: "skip" leaves out the samples that cannot be read, and lists them in the manifest.
-        num_workers: How many files are read at once. Local files take one thread by default, because threads do not
-            speed up the parsing of headers.
+        seek_tables: Whether to make the seek tables with which JPEGs are decoded by region. They add under 5% to the
+            JPEGs' bytes. Making them also finds the JPEGs that are cut off.
+        num_workers: How many files are read at once. The default is the number of cores, up to 8. For local files
+            without seek tables it is 1, because threads do not speed up the parsing of headers.
         executor: "local" reads in threads, and "ray" on a Ray cluster.
         storage_options: Options for the file system of the URLs.
         progress: Whether to show a progress bar.
@@ -105,7 +108,7 @@ def index(
     check_executor(executor)
     workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
     layout, options = Layout(box_format, normalized_boxes, columns, classes, pixels), dict(storage_options or {})
-    scanner = Scanner(layout, one_of(on_error, "on_error", OnError) == "skip", options)
+    scanner = Scanner(layout, one_of(on_error, "on_error", OnError) == "skip", options, seek_tables)
     is_remote = "://" in os.fspath(out)
     destination = open_destination(out, options if is_remote else None, has_shards=False)
     local = destination.location.absolute() if isinstance(destination.location, Path) else None
@@ -124,10 +127,10 @@ def index(
 
     tasks = [task for file in files for task in _tasks_of(file, options)]
     destination.check()
-    with open_transaction(destination) as transaction:
+    with open_transaction(destination, seek_tables) as transaction:
         listed = _claim_splits(transaction, tasks, mode, options)
         new = [task for task in tasks if not _seems_unchanged(task.source, listed.get(str(task.source)), options)]
-        if workers is None and executor == "local" and not any(file.is_remote for file in files):
+        if workers is None and executor == "local" and not seek_tables and not any(file.is_remote for file in files):
             workers = 1  # with no download to wait for, threads only contend for the interpreter
         transaction.start(resumable=new)
         with tqdm(total=len(new), desc="index", unit=" files", disable=not progress or not new) as bar:

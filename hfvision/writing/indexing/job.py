@@ -19,7 +19,7 @@ from hfvision.errors import ShardError
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.folders import LocalFolder, open_folder
 from hfvision.shards.index import Index
-from hfvision.shards.manifest import Format, Outside, Shard, Skipped, StoredFile
+from hfvision.shards.manifest import Format, Outside, Shard, Skipped
 from hfvision.shards.outside import Folder, Holders
 from hfvision.shards.shard_writer import shard_paths
 from hfvision.shards.split_names import choose_split
@@ -113,8 +113,9 @@ class IndexJob(Job):
             scan.remarks.add("empty", f"{file} has no samples.")
             return Result((), scan.skipped, scan.remarks)
         outside = self._placed(scan.outside, str(file).removesuffix(f"/{file.name}"))
-        index, stored = Index(pa.py_buffer(scan.index)), _stage_index(task, scan.index, staging)
+        index, stored = Index(pa.py_buffer(scan.index)), staging.add_file(_index_path(task), scan.index)
         shard = Shard(file.name, scan.file.bytes, scan.file.sha256, len(index), stored, scan.arrays, outside)
+        shard = replace(shard, seek_tables=staging.add_seek_file(task.name, scan.seek_tables))
         part = Part(task.split, shard, scan.schema, summarize(index), scan.has_generated_keys)
         return Result((part,), scan.skipped, scan.remarks)
 
@@ -129,8 +130,10 @@ class IndexJob(Job):
         index = Index(data)
         has_position_keys = all(map(_POSITION_KEY.fullmatch, index.column("key").to_pylist()))
         is_generated = has_position_keys and not shard.outside.is_foreign
-        stored = shard.index if shard.is_own_index else _stage_index(task, data.to_pybytes(), staging)
+        stored = shard.index if shard.is_own_index else staging.add_file(_index_path(task), data.to_pybytes())
+        tables = joined.index_holder.map(shard.seek_tables) if shard.seek_tables and staging.makes_seek_tables else b""
         shard = replace(shard, index=stored, outside=self._placed(shard.outside, str(joined.holder)))
+        shard = replace(shard, seek_tables=staging.add_seek_file(task.name, bytes(tables)))
         part = Part(task.split, shard, Schema(joined.metainfo), summarize(index), is_generated)
         return Result((part,), joined.skipped)
 
@@ -140,8 +143,5 @@ class IndexJob(Job):
         return replace(outside, folder=folder, relative=relative)
 
 
-def _stage_index(task: Task, index: bytes, staging: Staging) -> StoredFile:
-    stored = StoredFile(shard_paths(task.name, "arrow")[1], len(index), hashlib.sha256(index).hexdigest())
-    staging.check_turn()
-    staging.store.write(stored.path, index)
-    return stored
+def _index_path(task: Task) -> str:
+    return shard_paths(task.name, "arrow")[1]

@@ -20,6 +20,7 @@ from hfvision.shards.arrow_rows import row_reader
 from hfvision.shards.index import PREFIX_BYTES, Locator, Sought, index_bytes
 from hfvision.shards.manifest import Outside, Skipped, StoredFile
 from hfvision.shards.schema import Row
+from hfvision.shards.seek_file import SeekFileWriter
 from hfvision.shards.spool import Spool
 from hfvision.shards.tables import image_files, table_batches, table_schema
 from hfvision.sources.hf_datasets.foreign import ForeignRows
@@ -52,6 +53,7 @@ class Scan:
     has_generated_keys: bool = False
     skipped: tuple[Skipped, ...] = ()
     remarks: Tally = field(default_factory=Tally)
+    seek_tables: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Scanner:
     layout: Layout
     skips: bool
     storage_options: dict[str, Any]
+    makes_seek_tables: bool
 
     def __call__(self, file: SourceFile) -> Scan:
         with self._local(file) as path:
@@ -137,12 +140,15 @@ class Scanner:
             raise DataError(f"{name}: {error}") from None
 
     def _indexed(self, rows: ForeignRows, entries: Iterator[_Entry], name: str, scan: Scan) -> Scan:
-        skipped, remarks = [], Tally()
+        skipped, remarks, tables = [], Tally(), SeekFileWriter()
         with Spool(task_kind(rows.metainfo).column, takes_any_type=True) as spool, counting(remarks):
             for where, read in entries:
                 try:
                     values, offsets = read()
-                    row = _with_references(rows.row(values, where), offsets, where)
+                    row = rows.row(values, where)
+                    if self.makes_seek_tables and isinstance(row["image"], Encoded):
+                        tables.add(row["image"].data.data, f"The image in {where}")
+                    row = _with_references(row, offsets, where)
                 except DataError as error:
                     if not self.skips:
                         raise DataError(f"{error} With on_error='skip', such samples are left out.") from None
@@ -154,7 +160,8 @@ class Scanner:
             schema = Schema(rows.current_metainfo(), has_unordered_classes=rows.target.labels.are_names)
             features, arrays = spool.features(schema.metainfo), tuple(sorted(spool.arrays.items()))
             index = index_bytes(spool.rows(features), features) if len(spool) else b""
-        return Scan(scan.file, scan.outside, index, schema, arrays, rows.has_generated_keys, tuple(skipped), remarks)
+        found = index, schema, arrays, rows.has_generated_keys, tuple(skipped), remarks, tables.to_bytes()
+        return Scan(scan.file, scan.outside, *found)
 
 
 def _with_references(row: Row, offsets: list[int], where: str) -> Row:

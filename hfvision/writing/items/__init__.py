@@ -45,6 +45,7 @@ def write(
     format: Format | None = None,
     image_codec: ImageCodec | None = None,
     max_size: int | None = None,
+    seek_tables: bool = True,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     num_workers: int | None = None,
     executor: Executor = "local",
@@ -86,6 +87,8 @@ def write(
             "jpeg" at quality 95, or "original", with which a JPEG that was only shrunk stays a JPEG. "tiled" applies
             to all images, as in `build`. Masks are always lossless.
         max_size: The longest side to store, in pixels. Shrunk JPEGs stay JPEGs only with `image_codec="original"`.
+        seek_tables: Whether to make the seek tables with which JPEGs are decoded by region. They add under 5% to the
+            JPEGs' bytes. Making them also finds the JPEGs that are cut off.
         shard_size: The approximate size of a shard: bytes, or text such as "500MB". A stream is cut by the size of a
             few of its rows, and into up to 8 smaller shards if each then has 8 MB or 512 rows.
         num_workers: How many shards of a stream are written at once. On Linux the default is the number of cores, up
@@ -121,6 +124,7 @@ def write(
         executor,
         progress,
         None if pixels is None else one_of(pixels, "pixels", Pixels),
+        seek_tables,
     )
     if not isinstance(metainfo, Metainfo | None):
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
@@ -148,6 +152,7 @@ class Settings:
     executor: Executor = "local"
     progress: bool = True
     pixels: Pixels | None = None
+    seek_tables: bool = True
 
 
 def write_splits(
@@ -158,7 +163,7 @@ def write_splits(
     can_make_again: Callable[[Transaction, str], bool] = lambda transaction, name: False,
 ) -> None:
     destination.check()
-    with open_transaction(destination) as transaction:
+    with open_transaction(destination, settings.seek_tables) as transaction:
         stored = transaction.stored_splits
         if (
             mode == "overwrite"

@@ -1,34 +1,21 @@
-"""JPEG files: their segments, and decoding the usual kind only as far down as it is needed."""
-
-from collections.abc import Iterator
+"""Decodes a JPEG with libjpeg-turbo, and the usual kind only as far down as it is needed."""
 
 import imagecodecs
 import numpy as np
 import simplejpeg
 
-JPEG_MAGIC = b"\xff\xd8\xff"
+from hfvision.codecs.jpeg.segments import (
+    END_OF_IMAGE,
+    JPEG_MAGIC,
+    OTHER_SEGMENTS,
+    SEQUENTIAL_FRAMES,
+    START_OF_SCAN,
+    jpeg_segments,
+)
+
 _USUAL_SUBSAMPLINGS = "444", "422", "420", "Gray"  # others lose colour when they are reduced
-END_OF_IMAGE = b"\xff\xd9"
-APP1, START_OF_SCAN = 0xE1, 0xDA
-_BASELINE = (0xC0, 0xC1)
-_NO_FRAME_HEADER = (0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0))
 # Colour is smoothed between rows, so the last row of a shortened image would differ.
 _SPARE_ROWS = 2
-
-
-def jpeg_segments(data: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
-    """The marker of each segment with where it starts and ends, up to and with the start of the first scan."""
-    start = 2
-    while start + 4 <= len(data):
-        marker = data[start + 1]
-        if data[start] != 0xFF or marker in (0x00, 0xFF):  # padding between segments
-            start += 1
-            continue
-        end = start + 2 + (data[start + 2] << 8 | data[start + 3])
-        yield marker, start, end
-        if marker == START_OF_SCAN:
-            return
-        start = end
 
 
 def decode_jpeg(data: np.ndarray, rows: int, reduced_by: int = 1) -> np.ndarray | None:
@@ -72,22 +59,18 @@ def can_reduce(data: np.ndarray) -> bool:
 def _frame_header(view: memoryview) -> int | None:
     """Where it begins, if it is that of a baseline file of 8 bits, with one or three components."""
     for marker, start, _ in jpeg_segments(view):
-        if marker not in _NO_FRAME_HEADER:
-            is_baseline = marker in _BASELINE and start + 10 < len(view)
+        if marker not in OTHER_SEGMENTS:
+            is_baseline = marker in SEQUENTIAL_FRAMES and start + 10 < len(view)
             return start if is_baseline and view[start + 4] == 8 and view[start + 9] in (1, 3) else None
     return None
 
 
-def ends_early(data: bytes, pixels: np.ndarray) -> bool:
-    """Whether the file has its end marker before all of its scan. `pixels` are those that it decodes to.
+def ends_early(data: bytes) -> bool:
+    """Tell whether a file that has no seek table, such as a progressive one, has its end marker within its scan.
 
     Decoders only warn of that, and make the rest grey. They pass over bytes that follow a whole scan, so a scan is
     short if bytes that are put before the marker change the picture.
     """
-    is_baseline = _frame_header(memoryview(data)) is not None
-    corners = pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
-    if is_baseline and not (corners == 128).all(axis=1).any():
-        return False
     scan = next((start for marker, start, _ in jpeg_segments(data) if marker == START_OF_SCAN), len(data))
     if (end := data.find(END_OF_IMAGE, scan)) < 0:
         return False

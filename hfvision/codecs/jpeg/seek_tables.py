@@ -1,0 +1,51 @@
+"""The seek table of a JPEG file, as the rest of hfvision uses it. The kernels load only when a JPEG needs them."""
+
+import numpy as np
+
+from hfvision.codecs.encoded import Encoded
+from hfvision.codecs.headers import reversed_axes, turn_upright
+from hfvision.codecs.jpeg.segments import read_baseline
+from hfvision.errors import DataError
+from hfvision.timing import timed
+from hfvision.window import Window
+
+
+class CutOffError(DataError):
+    """A JPEG's scan ends before its last MCU. Decoders only warn of that, and make the rest grey."""
+
+
+def make_seek_table(data: bytes | memoryview, name: str) -> bytes | None:
+    """Make a file's table, or return None if it is no JPEG that can have one. Raises if its scan is cut off."""
+    if (header := read_baseline(data)) is None:
+        return None
+    from hfvision.codecs.jpeg import regions, walk
+
+    outcome, table = regions.walk_file(np.frombuffer(data, np.uint8), header)
+    if outcome == walk.CUT_OFF:
+        message = f"{name} is cut off or damaged: its data ends before its last pixels. Replace it, or take it out."
+        raise CutOffError(message).about("unreadable_image")
+    return table if outcome == walk.WHOLE else None
+
+
+@timed("decode")
+def decode_region(file: Encoded, window: Window, reduced_by: int = 1, out: np.ndarray | None = None) -> np.ndarray:
+    """Decode a window of the upright image, from a file that has a seek table. Returns (h, w, 3) uint8 RGB.
+
+    The image is first reduced by 1, 2, 4 or 8, with its sides rounded up. The result is `out` if that was of use.
+    """
+    from hfvision.codecs.jpeg.regions import decode_into
+
+    if window.is_empty:
+        return np.empty((*window.size, 3), np.uint8)
+    data = file.data if file.is_checked else file.checked()
+    if file.orientation > 1:
+        height, width = (-(-side // reduced_by) for side in file.size)
+        is_mirrored, is_upside_down = reversed_axes(file.orientation)
+        top = height - window.bottom if is_upside_down else window.top
+        left = width - window.right if is_mirrored else window.left
+        window = Window(top, left, *window.size) if file.orientation < 5 else Window(left, top, *window.size[::-1])
+    if out is None or file.orientation > 1 or out.strides[1:] != (3, 1) or out.dtype != np.uint8:
+        out = np.empty((window.height, window.width, 3), np.uint8)
+    if file.seek_table is None or not decode_into(data, file.seek_table, window, reduced_by, out):
+        raise file.damaged()
+    return turn_upright(out, file.orientation)

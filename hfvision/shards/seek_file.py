@@ -1,0 +1,89 @@
+"""The file beside a shard's index that holds the seek tables of its JPEGs, found by the images' checksums.
+
+It has, as little-endian uint64: the number of tables, the checksums in ascending order, and where each record starts
+and the last one ends. A record is a table after its own checksum, which is seeded with that of the image.
+"""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from hfvision.codecs.encoded import checksum
+from hfvision.codecs.jpeg.seek_tables import make_seek_table
+from hfvision.errors import ShardError, warn
+from hfvision.shards.folders import Parts
+from hfvision.shards.manifest import StoredFile
+from hfvision.shards.outside import Folder
+
+_WORD = 8
+_LEAST_FILE_BYTES = 4096  # libjpeg-turbo is done with a smaller file before a table is found
+_MOST_SHARE = 0.049
+
+
+class SeekFileWriter:
+    """Collects the tables of one shard."""
+
+    def __init__(self) -> None:
+        self._records: dict[int, bytes] = {}
+
+    def add(self, data: bytes | memoryview, name: str) -> None:
+        """Keep the table of an image, if it has one that is worth its bytes. Raises if the image is cut off."""
+        table = make_seek_table(data, name)
+        if table and len(data) >= _LEAST_FILE_BYTES and len(table) + 5 * _WORD <= _MOST_SHARE * len(data):
+            xxh3 = checksum(data)
+            self._records[xxh3] = _seal(table, xxh3) + table
+
+    def to_bytes(self) -> bytes:
+        """Return the file, which is empty if there is no table."""
+        checksums = sorted(self._records)
+        records = [self._records[xxh3] for xxh3 in checksums]
+        starts = np.cumsum([_WORD * (2 * len(records) + 2), *map(len, records)]).tolist()
+        return b"".join([np.array([len(records), *checksums, *starts], "<u8").tobytes(), *records]) if records else b""
+
+
+class SeekFile:
+    """Finds tables. The file is not opened before one is wanted."""
+
+    def __init__(self, folder: Folder, file: StoredFile) -> None:
+        self._folder, self._file = folder, file
+        self._parts: Parts | None = None
+        self._count, self._is_damaged = 0, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SeekFile, (self._folder, self._file)
+
+    def find(self, xxh3: int) -> np.ndarray | None:
+        """Return an image's table, if it has one. A fault in the file costs only speed, so it is a warning."""
+        try:
+            return None if self._is_damaged else self._find(xxh3)
+        except ShardError:
+            self._is_damaged = True
+            warn(
+                f"{self._folder}/{self._file.path} is missing or damaged, so its JPEGs are decoded more slowly. "
+                "`hfvision seek-tables` makes it again."
+            )
+            return None
+
+    def _find(self, xxh3: int) -> np.ndarray | None:
+        self._count = count = self._count or int.from_bytes(self._read(0, _WORD), "little")
+        directory = self._read(_WORD, _WORD * (2 * count + 2)).view("<u8")
+        number = int(directory[:count].searchsorted(np.uint64(xxh3)))
+        if number == count or directory.item(number) != xxh3:
+            return None
+        record = self._read(directory.item(count + number), directory.item(count + number + 1)).tobytes()
+        table = np.frombuffer(record, np.uint8)[_WORD:]  # a copy, which cannot change while a kernel reads it
+        if record[:_WORD] != _seal(table.data, xxh3):
+            raise ShardError
+        return table
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        if not 0 <= start < stop <= self._file.bytes:
+            raise ShardError
+        self._parts = self._parts or self._folder.parts(self._file)
+        part = self._parts(slice(start, stop), 0)
+        return part if isinstance(part, np.ndarray) else part.fetch(anew=False)
+
+
+def _seal(table: bytes | memoryview, xxh3: int) -> bytes:
+    return xxhash.xxh3_64_digest(table, seed=xxh3)
