@@ -37,7 +37,7 @@ def decode_window(
     buffers: tuple[np.ndarray, ...],
     needed: np.ndarray,
 ) -> int:
-    """Write RGB rows from `first_row` on. `place` is the window's top, left, height and width, and the image's reduction.
+    """Write RGB rows from `first_row` on. `place` is the window's top, left, height and width, and the reduction.
 
     Returns DONE; REFUSED if the table fits neither the file nor the window; or NEEDS_ROOM if one of the BUFFERS has
     fewer bytes than `needed` then says.
