@@ -207,3 +207,15 @@ def stack_array(context: Any, rows: Any, columns: Any) -> Any:
         return array._getvalue()
 
     return kind(rows, columns), generate
+
+
+@intrinsic
+def never_inline(context: Any) -> Any:
+    """Keep the calling function apart from its own callers, so that its loop has all registers to itself."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.function.attributes.discard("alwaysinline")
+        builder.function.attributes.add("noinline")
+        return context.get_dummy_value()
+
+    return numba.void(), generate

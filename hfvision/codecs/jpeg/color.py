@@ -33,13 +33,14 @@ def _load_samples(address: Scalar, count: int) -> Vector:
 
 def _scaled(samples: Vector, factor: int) -> Vector:
     """Multiply by `factor` / 65536 and round, in steps that fit 16 bits."""
-    return ((samples + samples).resize(32) * factor >> 16).resize(16) + 1 >> 1
+    return ((((samples + samples).resize(32) * factor) >> 16).resize(16) + 1) >> 1
 
 
 @vector_function
 def _convert(luma: Scalar, blue: Scalar, red: Scalar, out: Scalar) -> None:
+    """Apply the weights of JFIF, in 65536ths. Whole multiples are added apart, so that the rest fits 16 bits."""
     y, cb, cr = _load_samples(luma, PIXELS), _load_samples(blue, PIXELS) - 128, _load_samples(red, PIXELS) - 128
-    green = (cb.resize(32) * -22554 + cr.resize(32) * 18734 + 32768 >> 16).resize(16) - cr
+    green = ((cb.resize(32) * -22554 + cr.resize(32) * 18734 + 32768) >> 16).resize(16) - cr
     differences = cr + _scaled(cr, 26345), green, cb + cb + _scaled(cb, -14942)
     out.store(interleave(*((y + difference).clamp(0, 255).resize(8) for difference in differences)))
 
@@ -51,9 +52,9 @@ def _upsample(near: Scalar, far: Scalar, reach: Scalar, left_bias: Scalar, right
     left, middle, right = (
         _load_samples(near + reach * side, count) * 3 + _load_samples(far + reach * side, count) for side in (-1, 0, 1)
     )
-    even = middle * 3 + left + left_bias.repeat(16, count) >> 4
-    odd = middle * 3 + right + right_bias.repeat(16, count) >> 4
-    out.store(even | odd << 8)
+    even = (middle * 3 + left + left_bias.repeat(16, count)) >> 4
+    odd = (middle * 3 + right + right_bias.repeat(16, count)) >> 4
+    out.store(even | (odd << 8))
 
 
 @pasted

@@ -24,7 +24,7 @@ from hfvision.vectors import (
 )
 
 _SHORT_BITS = 10
-_LONG_ENTRIES = 1 << 16 - _SHORT_BITS
+_LONG_ENTRIES = 1 << (16 - _SHORT_BITS)
 TABLE_ENTRIES = 1 << _SHORT_BITS
 _MOST_TABLES = 6
 # The 256 codes of a table have at most 129 different first bits if they are long.
@@ -33,7 +33,7 @@ FIRST_LONG_ENTRY = _MOST_TABLES * TABLE_ENTRIES
 
 _MOST_VALUE_BITS = 11
 MOST_BLOCK_BYTES = 64 * (16 + _MOST_VALUE_BITS) // 8
-NO_CODE = 1 | 64 << 8
+NO_CODE = 1 | (64 << 8)
 """Where the bits are no code. It still takes a bit, and advances beyond the block, so any data leads to an end."""
 
 _EACH_BYTE = 0x0101_0101_0101_0101
@@ -56,7 +56,7 @@ def add_table(table: int, stop: int, is_ac: bool, lookup: int, first: int, free:
     stop = min(stop, symbols + 256)
     _fill(lookup, first, TABLE_ENTRIES, NO_CODE)
     for length in range(1, 17):
-        span = 1 << 16 - length
+        span = 1 << (16 - length)
         for _ in range(load8(table + length)):
             if symbols >= stop or code + span >= 1 << 16 or (load8(symbols) > 15 and not is_ac):
                 return -1
@@ -86,8 +86,8 @@ def _entry(symbol: int, length: int, is_ac: bool) -> int:
     if size > _MOST_VALUE_BITS:
         return NO_CODE
     if is_ac and size == 0 and zeros != 15:
-        return length | 1 << 8 | 63 << 24
-    return length + size | zeros + 1 << 8 | size << 16
+        return length | (1 << 8) | (63 << 24)
+    return (length + size) | ((zeros + 1) << 8) | (size << 16)
 
 
 @inlined
@@ -99,18 +99,18 @@ def peek(position: int) -> int:
 @inlined
 def find_entry(lookup: int, table: int, word: int) -> int:
     """Look up the code that `word` begins with. `table` is the first entry of its table."""
-    entry = load32(lookup + 4 * (table + (word >> 64 - _SHORT_BITS & TABLE_ENTRIES - 1)))
+    entry = load32(lookup + 4 * (table + ((word >> (64 - _SHORT_BITS)) & (TABLE_ENTRIES - 1))))
     if rarely(entry & 255 == 0):
-        entry = load32(lookup + 4 * ((entry >> 8) + (word >> 48 & _LONG_ENTRIES - 1)))
+        entry = load32(lookup + 4 * ((entry >> 8) + ((word >> 48) & (_LONG_ENTRIES - 1))))
     return entry
 
 
 @inlined
 def read_symbol(entry: int, word: int, coefficient: int) -> tuple[int, int, int, int]:
     """Return a symbol's bits, the word after it, the coefficient that it sets, and that one's value as uint16."""
-    word, first = rotate_left(word, entry), 1 << (entry >> 16 & 63)
-    value = load16(address_of(_VALUES) + 2 * (word & first - 1 | first))
-    return entry & 255, word, coefficient + (entry >> 8 & 255) | entry >> 24, value
+    word, first = rotate_left(word, entry), 1 << ((entry >> 16) & 63)
+    value = load16(address_of(_VALUES) + 2 * ((word & (first - 1)) | first))
+    return entry & 255, word, (coefficient + ((entry >> 8) & 255)) | (entry >> 24), value
 
 
 @inlined
@@ -123,7 +123,7 @@ def unstuff(source: int, stop: int, out: int) -> tuple[int, int]:
         if source + 8 <= stop:
             word = load64(source)
             store64(out, word)
-            full_bytes = ~word - _EACH_BYTE & word & _HIGH_BITS
+            full_bytes = (~word - _EACH_BYTE) & word & _HIGH_BITS  # its lowest bit marks the first 255
             if full_bytes == 0:
                 source += 8
                 out += 8

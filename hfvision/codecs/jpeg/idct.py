@@ -45,12 +45,13 @@ _BITS_BETWEEN_PASSES = 2
 def _samples(pairs: Sequence[Vector], side: int, shift: int, added: int) -> list[Vector]:
     """Transform along one axis, round away `shift` bits, and add a constant."""
     first, second = [], []
+    sign = -1 if side == 2 else 1
+    bias = (1 << (shift - 1)) + (added << shift)
     for weights in _WEIGHTS[side]:
         mean, curve, low, high = (pair.dot_pairs(*weight) for pair, weight in zip(pairs, weights, strict=True))
-        sign, bias = -1 if side == 2 else 1, (1 << shift - 1) + (added << shift)
         even, odd = mean * sign + bias + curve, (low + high) * sign
-        first.append(even + odd >> shift)
-        second.append(even - odd >> shift)
+        first.append((even + odd) >> shift)
+        second.append((even - odd) >> shift)
     return first + second[::-1]
 
 
@@ -61,16 +62,15 @@ def _pair(first: Vector, second: Vector) -> Vector:
 
 
 def _dequantized(batch: Scalar, steps: Scalar, pair: int) -> Vector:
-    return (batch + _PAIR_BYTES * pair).load(16, 2 * BLOCKS) * (steps + 4 * pair).load(32, 1).take([0] * BLOCKS).view(
-        16
-    )
+    two_steps = (steps + 4 * pair).load(32, 1).take([0] * BLOCKS).view(16)
+    return (batch + _PAIR_BYTES * pair).load(16, 2 * BLOCKS) * two_steps
 
 
 def _store_row(samples: Sequence[Vector], out: Scalar) -> None:
     """Store one row of pixels of each block, side by side. `samples` has a vector for each column."""
     words, bits = [sample.clamp(0, 255) for sample in samples], 8
     while len(words) > 1 and bits < 32:
-        words, bits = [low | high << bits for low, high in zip(words[::2], words[1::2], strict=True)], 2 * bits
+        words, bits = [low | (high << bits) for low, high in zip(words[::2], words[1::2], strict=True)], 2 * bits
     out.store(interleave(*words) if len(words) > 1 else words[0].resize(bits))
 
 
@@ -104,4 +104,4 @@ inverse_dct_8, inverse_dct_4, inverse_dct_2 = map(_inverse_dct, (8, 4, 2))
 
 @vector_function
 def inverse_dct_1(batch: Scalar, steps: Scalar, out: Scalar) -> None:
-    _store_row([(_dequantized(batch, steps, 0).dot_pairs(1, 0) + 4 >> 3) + 128], out)
+    _store_row([((_dequantized(batch, steps, 0).dot_pairs(1, 0) + 4) >> 3) + 128], out)

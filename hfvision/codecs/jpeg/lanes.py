@@ -1,11 +1,11 @@
 """Decodes rows of MCUs into planes of Y, Cb and Cr, three rows side by side.
 
 In a Huffman stream each symbol waits for the one before. A seek table makes each row a stream of its own, so the
-processor can overlap three of them, in a loop with no branch that depends on the data. Each of those lanes decodes a
-group of eight MCUs, has it transformed, and goes on with the next.
+processor can overlap three of them, in a loop with hardly a branch that depends on the data. Each of those lanes
+decodes a group of eight MCUs, has it transformed, and goes on with the next.
 
-Nothing is trusted but the header. Each symbol advances a lane by a coefficient or more and by 27 bits at most, so a
-group ends whatever the bits are, and the buffers have room for the furthest that it can get.
+The data and the entries may be anything. Each symbol advances a lane by a coefficient or more and by 27 bits at most,
+so a group ends whatever the bits are, and the buffers have room for the furthest that it can get.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from hfvision.codecs.jpeg.huffman import MOST_BLOCK_BYTES, find_entry, peek, rea
 from hfvision.codecs.jpeg.idct import BATCH_BYTES, inverse_dct_1, inverse_dct_2, inverse_dct_4, inverse_dct_8
 from hfvision.codecs.jpeg.table import ENTRY_BYTES, HEAD_BYTES, Scan, component_of
 from hfvision.compiling import inlined, pasted
-from hfvision.vectors import address_of, load16, load32, rarely, stack_array, store16, store32, store64
+from hfvision.vectors import address_of, load16, load32, never_inline, rarely, stack_array, store16, store32, store64
 
 LANES = 3
 GROUP = idct.BLOCKS
@@ -79,7 +79,7 @@ def lay_out_group(scan: Scan, selectors: np.ndarray, layout: int) -> None:
             slot = (block // scan.across * GROUP + mcu) * scan.across + block % scan.across
         start, first = layout + 4 * 64 * (number + 1), slot // GROUP * BATCH_BYTES + 4 * (slot % GROUP)
         store16(start - 2, selectors[component, 0])
-        fields = first | selectors[component, 1] << 16
+        fields = first | (selectors[component, 1] << 16)
         for coefficient in range(64):
             store32(start + 4 * coefficient, fields + idct.BYTE_OFFSETS[coefficient])
 
@@ -116,6 +116,7 @@ def decode_planes(
 @inlined
 def _decode_symbols(lanes: np.ndarray, lookup: int, layout: int, groups: int) -> None:
     """Decode in all lanes until one of them reaches its end."""
+    never_inline()  # within the whole kernel it takes up to twice as long
     p0, p1, p2 = lanes[0, _POSITION], lanes[1, _POSITION], lanes[2, _POSITION]
     c0, c1, c2 = lanes[0, _COEFFICIENT], lanes[1, _COEFFICIENT], lanes[2, _COEFFICIENT]
     end0, end1, end2 = lanes[0, _END], lanes[1, _END], lanes[2, _END]
@@ -187,7 +188,7 @@ def _end_stretch(lane: np.ndarray, scan: Scan, region: Region, group: int, layou
             store16(address, lane[component])
     lane[_COLUMN] = lane[_NEXT_COLUMN]
     if (lane[_ROW] * scan.columns + lane[_COLUMN]) % scan.restart_interval == 0:
-        lane[_POSITION] = lane[_POSITION] + 7 & ~7
+        lane[_POSITION] = (lane[_POSITION] + 7) & ~7
         lane[_DC] = lane[_DC + 1] = lane[_DC + 2] = 0
 
 
@@ -200,6 +201,8 @@ def _end_group(lane: np.ndarray, scan: Scan, region: Region, planes: Planes, gro
         if component == 0:
             plane, stride, side = planes.luma, planes.luma_stride, planes.luma_side
             y, x = row * scan.down + batch // scan.across, number * scan.across + batch % scan.across
+            if x * GROUP >= (region.right - region.left) * scan.across:
+                continue
         else:
             plane = planes.blue if component == 1 else planes.red
             stride, side, y, x = planes.chroma_stride, planes.chroma_side, row, number

@@ -1,5 +1,6 @@
 """Calls the kernels with arguments that they can trust, and with their buffers."""
 
+import struct
 import threading
 
 import numpy as np
@@ -40,6 +41,11 @@ def walk_file(data: np.ndarray, header: Baseline) -> tuple[int, bytes]:
         return UNUSUAL, b""
     table, bits = empty_table(header, len(data)), allocate(len(data) - header.start + MOST_BLOCK_BYTES + 16)
     return walk_scan(_read_only(data), header.start, _read_only(table), allocate(LOOKUP_BYTES), bits), table.tobytes()
+
+
+def image_size(table: np.ndarray) -> tuple[int, ...]:
+    """Return the stored (height, width) that a table is for, with which its head begins."""
+    return struct.unpack("<2H", table[:4].tobytes().ljust(4))
 
 
 def decode_into(data: np.ndarray, table: np.ndarray, window: Window, reduced_by: int, out: np.ndarray) -> bool:

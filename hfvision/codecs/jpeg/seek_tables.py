@@ -33,11 +33,13 @@ def decode_region(file: Encoded, window: Window, reduced_by: int = 1, out: np.nd
 
     The image is first reduced by 1, 2, 4 or 8, with its sides rounded up. The result is `out` if that was of use.
     """
-    from hfvision.codecs.jpeg.regions import decode_into
+    from hfvision.codecs.jpeg import regions
 
     if window.is_empty:
         return np.empty((*window.size, 3), np.uint8)
-    data = file.data if file.is_checked else file.checked()
+    data, table = file.data if file.is_checked else file.checked(), file.seek_table
+    if table is None or regions.image_size(table) != (file.size if file.orientation < 5 else file.size[::-1]):
+        raise file.damaged()
     if file.orientation > 1:
         height, width = (-(-side // reduced_by) for side in file.size)
         is_mirrored, is_upside_down = reversed_axes(file.orientation)
@@ -46,6 +48,6 @@ def decode_region(file: Encoded, window: Window, reduced_by: int = 1, out: np.nd
         window = Window(top, left, *window.size) if file.orientation < 5 else Window(left, top, *window.size[::-1])
     if out is None or file.orientation > 1 or out.strides[1:] != (3, 1) or out.dtype != np.uint8:
         out = np.empty((window.height, window.width, 3), np.uint8)
-    if file.seek_table is None or not decode_into(data, file.seek_table, window, reduced_by, out):
+    if not regions.decode_into(data, table, window, reduced_by, out):
         raise file.damaged()
     return turn_upright(out, file.orientation)

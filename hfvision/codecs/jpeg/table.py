@@ -20,7 +20,8 @@ HEAD_BYTES = _HEAD.size
 ENTRY_BYTES = 10
 _TABLE_OFFSETS = 14  # where they are in the head
 _LEAST_SPACING_PIXELS = 32
-_SHARE_OF_FILE = 0.04
+_SHARE_OF_FILE = 0.048
+_FIXED_BYTES = 110  # the head, the last entry, and what a file of tables adds
 
 
 class Scan(NamedTuple):
@@ -41,7 +42,7 @@ class Scan(NamedTuple):
 def empty_table(header: Baseline, file_bytes: int) -> np.ndarray:
     """Make a table with its head, and with room for as many entries as the file is worth."""
     rows, columns = -(-header.height // (8 * header.down)), -(-header.width // (8 * header.across))
-    per_row = max(int(_SHARE_OF_FILE * file_bytes) // (ENTRY_BYTES * rows), 1)
+    per_row = max(int(_SHARE_OF_FILE * file_bytes - _FIXED_BYTES) // (ENTRY_BYTES * rows), 1)
     spacing = max(-(-columns // per_row), _LEAST_SPACING_PIXELS // (8 * header.across))
     offsets = [offset for component in (header.tables * 3)[:3] for offset in component]
     table = np.zeros(HEAD_BYTES + ENTRY_BYTES * (rows * -(-columns // spacing) + 1), np.uint8)
@@ -79,14 +80,8 @@ def read_tables(data: np.ndarray, table: np.ndarray, lookup: int, selectors: np.
     free = int(FIRST_LONG_ENTRY)  # or Numba would compile add_table for that constant too
     for component in range(3):
         offsets = address_of(table) + _TABLE_OFFSETS + 12 * component
-        start = address_of(data) + load32(offsets) + 1
-        size = 1 + (load8(start - 1) >> 4 & 1) if load32(offsets) < len(data) else 2
-        if load32(offsets) + 1 + 64 * size > len(data):
+        if not _read_steps(data, load32(offsets), steps[component]):
             return False
-        for number in range(64):
-            steps[component, number] = load8(start + size * number) * (size - 1) << 8 | load8(
-                start + size * number + size - 1
-            )
         for is_ac in range(2):
             offset = load32(offsets + 4 + 4 * is_ac)
             if component and offset == load32(offsets - 8 + 4 * is_ac):  # which saves room in the processor's cache
@@ -98,4 +93,19 @@ def read_tables(data: np.ndarray, table: np.ndarray, lookup: int, selectors: np.
             free = add_table(address_of(data) + offset, address_of(data) + len(data), is_ac == 1, lookup, first, free)
             if free < 0:
                 return False
+    return True
+
+
+@inlined
+def _read_steps(data: np.ndarray, offset: int, steps: np.ndarray) -> bool:
+    """Read a quantisation table, whose first byte tells whether a step has two bytes."""
+    start = address_of(data) + offset + 1
+    is_wide = offset >= len(data) or load8(start - 1) >= 16
+    if offset + 1 + (128 if is_wide else 64) > len(data):
+        return False
+    for number in range(64):
+        if is_wide:
+            steps[number] = 256 * load8(start + 2 * number) + load8(start + 2 * number + 1)
+        else:
+            steps[number] = load8(start + number)
     return True

@@ -34,7 +34,7 @@ def walk_scan(data: np.ndarray, scan_start: int, table: np.ndarray, lookup: np.n
             if left_in_interval == 0:
                 if restarts >= 0 and _marker_at(marker, stop) != _FIRST_RESTART + restarts % 8:
                     return CUT_OFF if marker + 1 >= stop or _marker_at(marker, stop) == _END_OF_IMAGE else UNUSUAL
-                if position + 7 >> 3 != end:
+                if (position + 7) >> 3 != end:
                     return UNUSUAL
                 source, counted, position = marker + 2, start, 8 * start
                 marker, end = unstuff(source, stop, start)
@@ -91,7 +91,7 @@ def _squared(value: int) -> int:
 @inlined
 def _signed(value: int) -> int:
     """Read the low 16 bits as int16."""
-    return value << 48 >> 48
+    return (value << 48) >> 48
 
 
 @inlined

@@ -80,10 +80,9 @@ def decode_window(
     selectors, zigzag_steps = stack_array(3, 2), stack_array(3, 64)
     if not read_tables(data, table, memory.lookup, selectors, zigzag_steps):
         return REFUSED
-    for number in range(3 * 64):
-        store16(
-            memory.steps + 2 * (number // 64 * 64 + idct.PLACES[number % 64]), zigzag_steps[number // 64, number % 64]
-        )
+    for component in range(3):
+        for number in range(64):
+            store16(memory.steps + 128 * component + 2 * idct.PLACES[number], zigzag_steps[component, number])
     lay_out_group(scan, selectors, memory.layout)
     blue = address_of(samples) + luma_bytes
     planes = Planes(address_of(samples), blue, blue + chroma_bytes, luma_stride, chroma_stride, sides[0], sides[1])
