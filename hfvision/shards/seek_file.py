@@ -4,17 +4,21 @@ It has, as little-endian uint64: the number of tables, the checksums in ascendin
 and the last one ends. A record is a table after its own checksum, which is seeded with that of the image.
 """
 
+import hashlib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from hfvision.codecs.encoded import checksum
-from hfvision.codecs.jpeg.seek_tables import make_seek_table
-from hfvision.errors import ShardError, warn
+from hfvision.codecs.encoded import Encoded, checksum
+from hfvision.codecs.jpeg.seek_tables import CutOffError, make_seek_table
+from hfvision.errors import ShardError, Tally, warn
 from hfvision.shards.folders import Parts
-from hfvision.shards.manifest import StoredFile
-from hfvision.shards.outside import Folder
+from hfvision.shards.index import Index
+from hfvision.shards.manifest import Shard, StoredFile
+from hfvision.shards.outside import Folder, Holders
+from hfvision.shards.schema import row_images
 
 _WORD = 8
 _LEAST_FILE_BYTES = 4096  # libjpeg-turbo is done with a smaller file before a table is found
@@ -42,6 +46,30 @@ class SeekFileWriter:
         return b"".join([np.array([len(records), *checksums, *starts], "<u8").tobytes(), *records]) if records else b""
 
 
+def read_seek_file(shard: Shard, folder: Folder) -> bytes:
+    """Return a shard's whole file of tables, or nothing if it has none or that is missing or damaged."""
+    with suppress(ShardError, PermissionError):
+        if (file := shard.seek_tables) and hashlib.sha256(data := folder.map(file)).hexdigest() == file.sha256:
+            return data.to_pybytes()
+    return b""
+
+
+def seek_file_of(shard: Shard, holders: Holders, remarks: Tally) -> bytes:
+    """Make the file for a stored shard. An image that is cut off is in the shard either way, so it gets a remark."""
+    index, part = Index(holders.of_index(shard).map(shard.index)), holders.parts(shard)
+    tables = SeekFileWriter()
+    for number in range(len(index)):
+        row = index[number]
+        name = f"Image {row['key']!r} in {shard.path}"
+        for place in row_images(row, index.image_columns):
+            source = part(slice(place["offset"], place["offset"] + place["length"]), place["xxh3"])
+            try:
+                tables.add(Encoded(source, (0, 0), 1, name, place["xxh3"]).checked().data, name)
+            except CutOffError as error:
+                remarks.add("cut off", str(error))
+    return tables.to_bytes()
+
+
 class SeekFile:
     """Finds tables. The file is not opened before one is wanted."""
 
@@ -57,7 +85,7 @@ class SeekFile:
         """Return an image's table, if it has one. A fault in the file costs only speed, so it is a warning."""
         try:
             return None if self._is_damaged else self._find(xxh3)
-        except ShardError:
+        except (ShardError, PermissionError):  # buckets refuse what they do not have
             self._is_damaged = True
             warn(
                 f"{self._folder}/{self._file.path} is missing or damaged, so its JPEGs are decoded more slowly. "

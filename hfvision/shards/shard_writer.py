@@ -33,10 +33,6 @@ def shard_paths(name: str, container: Format) -> tuple[str, str]:
     return f"{name}.{container}", f"{INDEX_FOLDER}/{name}.idx"
 
 
-def seek_path(name: str) -> str:
-    return f"{INDEX_FOLDER}/{name}.seek"
-
-
 def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
     """Write `rows` to `folder` as the shard `name`, such as "train-00000". Arrow without images is its own index."""
     shard_path, index_path = shard_paths(name, container)

@@ -13,7 +13,6 @@ from hfvision.items.metainfo import Metainfo
 from hfvision.shards.index import Index, table_bytes
 from hfvision.shards.manifest import Format
 from hfvision.shards.schema import Row, map_images, with_class_names
-from hfvision.shards.shard_writer import shard_paths
 from hfvision.shards.summary import NO_ID, summarize
 from hfvision.storage.clients import Transfer
 from hfvision.targets.object_facts import relabel_column
@@ -57,7 +56,7 @@ def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Am
         data = table_bytes(_amended_table(pa.ipc.open_file(data).read_all(), amendment, task_kind(metainfo).column))
     index = Index(pa.py_buffer(data))
     if part.shard.outside:
-        stored, tables = staging.add_file(shard_paths(amendment.name, container)[1], data), part.shard.seek_tables
+        stored, tables = staging.add_index(amendment.name, data), part.shard.seek_tables
         tables = tables and staging.add_seek_file(amendment.name, store.read(tables.path) or b"")
         return replace(part, shard=replace(part.shard, index=stored, seek_tables=tables), summary=summarize(index))
 

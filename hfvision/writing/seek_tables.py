@@ -1,9 +1,7 @@
 """Adds seek tables to the shards of a folder that lack them."""
 
-import hashlib
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 from tqdm.auto import tqdm
 
-from hfvision.codecs.encoded import Encoded
-from hfvision.errors import DataError, ShardError, Tally
+from hfvision.errors import DataError, Tally
 from hfvision.parallel import parallel_map
 from hfvision.shards.manifest import Shard
-from hfvision.shards.schema import row_images
-from hfvision.shards.seek_file import SeekFileWriter
+from hfvision.shards.seek_file import read_seek_file, seek_file_of
 from hfvision.writing.destinations import open_destination
 from hfvision.writing.transaction import Transaction, open_transaction
 
@@ -45,18 +41,8 @@ def add_seek_tables(
 
 
 def _with_tables(transaction: Transaction, remarks: Tally, shard: Shard) -> Shard:
-    holders, tables = transaction.destination.holders(), SeekFileWriter()
-    with suppress(ShardError):
-        if (file := shard.seek_tables) and hashlib.sha256(holders.of_index(shard).map(file)).hexdigest() == file.sha256:
-            return shard
-    index, part = transaction.destination.index(shard), holders.parts(shard)
-    for row in map(index.__getitem__, range(len(index))):
-        name = f"Image {row['key']!r} in {shard.path}"
-        for place in row_images(row, index.image_columns):
-            source = part(slice(place["offset"], place["offset"] + place["length"]), place["xxh3"])
-            data = Encoded(source, (0, 0), 1, name, place["xxh3"]).checked()
-            try:
-                tables.add(data.data, name)
-            except DataError as error:  # it is in the shard either way
-                remarks.add("cut off", str(error))
-    return replace(shard, seek_tables=transaction.staging.add_seek_file(Path(shard.index.path).stem, tables.to_bytes()))
+    holders = transaction.destination.holders()
+    if read_seek_file(shard, holders.of_index(shard)):
+        return shard
+    data = seek_file_of(shard, holders, remarks)
+    return replace(shard, seek_tables=transaction.staging.add_seek_file(Path(shard.index.path).stem, data))

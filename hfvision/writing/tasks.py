@@ -17,10 +17,10 @@ from hfvision.errors import DataError, Tally
 from hfvision.items.metainfo import Metainfo
 from hfvision.parallel import this_node
 from hfvision.shards.index import Index
-from hfvision.shards.manifest import Format, Shard, Skipped, StoredFile
+from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row, image_columns, row_images
 from hfvision.shards.seek_file import SeekFileWriter
-from hfvision.shards.shard_writer import seal, seek_path, write_shard
+from hfvision.shards.shard_writer import seal, write_shard
 from hfvision.shards.summary import Summary, summarize
 from hfvision.storage.store import Store
 
@@ -142,16 +142,19 @@ class Staging:
                 self.store.take(path, scratch / path)
         return msgspec.structs.replace(shard, seek_tables=self.add_seek_file(name, tables.to_bytes())), summary
 
-    def add_file(self, path: str, data: bytes) -> StoredFile:
+    def add_index(self, name: str, data: bytes) -> StoredFile:
+        return self._add_file(f"{INDEX_FOLDER}/{name}.idx", data)
+
+    def add_seek_file(self, name: str, data: bytes) -> StoredFile | None:
+        return self._add_file(f"{INDEX_FOLDER}/{name}.seek", data) if data else None
+
+    def _add_file(self, path: str, data: bytes) -> StoredFile:
         with self.store.scratch() as scratch:
             (scratch / "file").write_bytes(data)
             stored = msgspec.structs.replace(seal(scratch, "file"), path=path)
             self.check_turn()
             self.store.take(path, scratch / "file")
         return stored
-
-    def add_seek_file(self, name: str, data: bytes) -> StoredFile | None:
-        return self.add_file(seek_path(name), data) if data else None
 
 
 class Job:

@@ -41,7 +41,7 @@ from hfvision.targets.classes import with_more_ids
 from hfvision.writing import joining
 from hfvision.writing.amending import Amendment, amend
 from hfvision.writing.destinations import REQUESTS_AT_ONCE, Destination
-from hfvision.writing.tasks import Job, Part, Result, Staging, Task, TaskRunner
+from hfvision.writing.tasks import Job, Part, Staging, Task, TaskRunner
 
 Mode = Literal["overwrite", "append"]
 
@@ -78,7 +78,6 @@ class Transaction:
         self.container: Format = "arrow"
         self.codec: StoredCodec = "original"
         self.can_resume, self.skipped, self.remarks = True, list[Skipped](), Tally()
-        self._parts: list[Part] = []
         self._is_on_ray = False
 
     @property
@@ -98,10 +97,8 @@ class Transaction:
         files = self.kept.files() if self.kept else []
         for file, is_held in zip(files, parallel_map(self.destination.holds, files, REQUESTS_AT_ONCE), strict=True):
             if not is_held:
-                raise DataError(
-                    f"{self.destination}/{file.path} is missing or cut, so nothing is added beside it. Put it back, "
-                    "or replace its split too."
-                )
+                fix = "Run hfvision seek-tables" if file.path.endswith(".seek") else "Put it back, or replace its split"
+                raise DataError(f"{self.destination}/{file.path} is missing or cut, so nothing is added. {fix}.")
 
     def store_as(self, container: Format | None, codec: StoredCodec | None, like: Manifest | None) -> None:
         """Choose how new shards are stored. What is not given is as in `like`."""
@@ -126,7 +123,7 @@ class Transaction:
 
     def run(self, job: Job, tasks: Sequence[Task], workers: int | None, backend: Backend, bar: tqdm) -> list[Part]:
         """Run tasks, and return the shards that they have staged."""
-        counting, before, self._is_on_ray = threading.Lock(), len(self._parts), backend == "ray"
+        counting, parts, self._is_on_ray = threading.Lock(), list[Part](), backend == "ray"
 
         def count(rows: int) -> None:
             with counting:
@@ -137,15 +134,12 @@ class Transaction:
         results = parallel_map(runner, tasks, workers, backend, self.staging.stop)
         for task, result in zip(tasks, results, strict=True):
             bar.update(0 if is_here else len(task.rows))
-            self._add(result)
-        return self._parts[before:]
-
-    def _add(self, result: Result) -> None:
-        self.skipped += result.skipped
-        self.remarks.update(result.remarks)
-        for part in result.parts:
-            is_alike = self._parts and self._parts[-1].schema == part.schema  # then one copy will do
-            self._parts.append(replace(part, schema=self._parts[-1].schema) if is_alike else part)
+            self.skipped += result.skipped
+            self.remarks.update(result.remarks)
+            for part in result.parts:
+                is_alike = parts and parts[-1].schema == part.schema  # then one copy will do
+                parts.append(replace(part, schema=parts[-1].schema) if is_alike else part)
+        return parts
 
     def commit(self, parts: Sequence[Part], source: Source, origin: Origin, given: Mapping[str, Metainfo]) -> None:
         """Put `parts` into the folder. `given` has each split's metainfo at its source, for the category ids."""
@@ -160,11 +154,9 @@ class Transaction:
             else:
                 splits[name] = Split(shards, joining.split_category_ids(given[name], metainfo), origin)
         staying = [*(kept.shards() if kept else ()), *(part.shard for part in parts if part.is_in_place)]
+        version = self.earlier.format_version if self.earlier and staying else 1
         manifest = Manifest(
-            max(
-                self.earlier.format_version if self.earlier and staying else 1,
-                *(_format_version(part, metainfo) for part in parts),
-            ),
+            max(version, *(_format_version(part, metainfo) for part in parts)),
             kept.format if kept else self.container,
             kept.source if kept else source,
             metainfo,
@@ -250,9 +242,8 @@ def _listed_shard(part: Part) -> Shard:
 
 
 def _format_version(part: Part, metainfo: Metainfo) -> int:
-    if part.shard.outside:
-        return FORMAT_VERSION
-    return format_version(metainfo, [part.shard], SOURCE_SIZE in (part.schema.features or ()))
+    is_shrunk = SOURCE_SIZE in (part.schema.features or ())
+    return FORMAT_VERSION if part.shard.outside else format_version(metainfo, [part.shard], is_shrunk)
 
 
 def _with_all_ids(split: Split, metainfo: Metainfo) -> Split:

@@ -165,6 +165,7 @@ def test_a_damaged_file_of_tables_changes_no_pixel_and_is_made_again(folders, tm
         with warnings.catch_warnings(action="ignore", category=DataWarning):
             assert np.array_equal(hfvision.stream(copy)[0].image, expected)
     assert CliRunner().invoke(app, ["verify", str(copy)]).exit_code == 1
+    assert "1 shard" in add_tables(hfvision.index(copy, tmp_path / "joined"))  # which did not take the damage over
     assert "1 shard" in add_tables(copy) and contents(copy) == contents(folders[0])
 
 
@@ -207,11 +208,19 @@ def test_remote_shards_are_decoded_by_region(folders, tmp_path, windows):
     assert len(windows) == 4
 
 
+def test_a_server_that_refuses_the_tables_still_gives_the_images(folders, tmp_path):
+    with serve(folders[0]) as server, pytest.warns(DataWarning, match="seek is missing or damaged"):
+        server.fault = lambda path: 403 if ".seek" in path else None
+        image = hfvision.stream(server.url, cache_dir=tmp_path)[0].image
+    assert np.array_equal(image, hfvision.stream(folders[1])[0].image)
+
+
 def test_a_jpeg_that_ends_within_its_scan_is_refused(root, tmp_path):
     cut = picture(1)[:6000] + b"\xff\xd9"
     save(root / "cat/whole.jpg", picture(0)), save(root / "cat/cut.jpg", cut)
-    with pytest.raises(DataError, match=r"'cut\.jpg' is cut off.*--on-error skip"):
-        hfvision.build("image_folder", root, tmp_path / "out")
+    for options in ({}, {"max_size": 100}, {"image_codec": "tiled"}):
+        with pytest.raises(DataError, match=r"'cut\.jpg' is cut off.*--on-error skip"):
+            hfvision.build("image_folder", root, tmp_path / "out", **options)
     with pytest.warns(DataWarning, match="Skipped for 1"):
         assert len(hfvision.stream(hfvision.build("image_folder", root, tmp_path / "out", on_error="skip"))) == 1
     with pytest.raises(DataError, match=r"'s001'.* is cut off.*on_error='skip'"):

@@ -14,6 +14,7 @@ from hfvision.codecs.jpeg.segments import (
 )
 
 _USUAL_SUBSAMPLINGS = "444", "422", "420", "Gray"  # others lose colour when they are reduced
+_ARITHMETIC_FRAMES = {0xC9, 0xCA}  # whose scans may leave out the zeros at their end
 # Colour is smoothed between rows, so the last row of a shortened image would differ.
 _SPARE_ROWS = 2
 
@@ -71,8 +72,8 @@ def ends_early(data: bytes) -> bool:
     Decoders only warn of that, and make the rest grey. They pass over bytes that follow a whole scan, so a scan is
     short if bytes that are put before the marker change the picture.
     """
-    scan = next((start for marker, start, _ in jpeg_segments(data) if marker == START_OF_SCAN), len(data))
-    if (end := data.find(END_OF_IMAGE, scan)) < 0:
+    starts = {marker: start for marker, start, _ in jpeg_segments(data)}
+    if (end := data.find(END_OF_IMAGE, starts.get(START_OF_SCAN, len(data)))) < 0 or starts.keys() & _ARITHMETIC_FRAMES:
         return False
     padded = data[:end] + bytes(range(1, 255)) + END_OF_IMAGE
     try:

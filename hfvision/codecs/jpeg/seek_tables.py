@@ -13,6 +13,8 @@ from hfvision.window import Window
 class CutOffError(DataError):
     """A JPEG's scan ends before its last MCU. Decoders only warn of that, and make the rest grey."""
 
+    skippable = True
+
 
 def make_seek_table(data: bytes | memoryview, name: str) -> bytes | None:
     """Make a file's table, or return None if it is no JPEG that can have one. Raises if its scan is cut off."""

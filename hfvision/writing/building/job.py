@@ -60,12 +60,11 @@ class BuildJob(Job):
                 count += 1
             staging.advance(len(task.rows) - count)
 
-        if (first := next(rows := stored_rows(), None)) is None:
-            return reading.result([])
         try:
+            if (first := next(rows := stored_rows(), None)) is None:
+                return reading.result([])
             shard, summary = staging.add_shard(task.name, self._container, features, chain([first], rows))
-        except CutOffError as error:
-            error.skippable = True
+        except CutOffError:
             with pointing_to_check(self._source):
                 raise
         shard = msgspec.structs.replace(shard, arrays=contents.arrays)

@@ -5,6 +5,7 @@ from functools import partial
 
 from datasets import Features, List, Value
 
+from hfvision.codecs.jpeg.seek_tables import make_seek_table
 from hfvision.items.metainfo import Metainfo
 from hfvision.shards.images import check_sizes, encoded_row
 from hfvision.shards.manifest import ImageCodec
@@ -40,6 +41,7 @@ class Storing:
         if codec != "tiled" and not is_too_large(row, self.max_size):
             check_sizes(row, images)
             return row
+        make_seek_table(row["image"], f"The image of {row['key']!r}")  # raises if grey would be stored for a lost part
         for column in images:
             read = partial(column_raster, column, name=f"The {column} of {row['key']!r}", metainfo=metainfo)
             row[column] = map_images(read, row[column])

@@ -21,7 +21,7 @@ from hfvision.shards.folders import LocalFolder, open_folder
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import Format, Outside, Shard, Skipped
 from hfvision.shards.outside import Folder, Holders
-from hfvision.shards.shard_writer import shard_paths
+from hfvision.shards.seek_file import read_seek_file
 from hfvision.shards.split_names import choose_split
 from hfvision.shards.summary import summarize
 from hfvision.software import software_versions
@@ -113,7 +113,7 @@ class IndexJob(Job):
             scan.remarks.add("empty", f"{file} has no samples.")
             return Result((), scan.skipped, scan.remarks)
         outside = self._placed(scan.outside, str(file).removesuffix(f"/{file.name}"))
-        index, stored = Index(pa.py_buffer(scan.index)), staging.add_file(_index_path(task), scan.index)
+        index, stored = Index(pa.py_buffer(scan.index)), staging.add_index(task.name, scan.index)
         shard = Shard(file.name, scan.file.bytes, scan.file.sha256, len(index), stored, scan.arrays, outside)
         shard = replace(shard, seek_tables=staging.add_seek_file(task.name, scan.seek_tables))
         part = Part(task.split, shard, scan.schema, summarize(index), scan.has_generated_keys)
@@ -130,10 +130,10 @@ class IndexJob(Job):
         index = Index(data)
         has_position_keys = all(map(_POSITION_KEY.fullmatch, index.column("key").to_pylist()))
         is_generated = has_position_keys and not shard.outside.is_foreign
-        stored = shard.index if shard.is_own_index else staging.add_file(_index_path(task), data.to_pybytes())
-        tables = joined.index_holder.map(shard.seek_tables) if shard.seek_tables and staging.makes_seek_tables else b""
+        stored = shard.index if shard.is_own_index else staging.add_index(task.name, data.to_pybytes())
+        tables = read_seek_file(shard, joined.index_holder) if staging.makes_seek_tables else b""
         shard = replace(shard, index=stored, outside=self._placed(shard.outside, str(joined.holder)))
-        shard = replace(shard, seek_tables=staging.add_seek_file(task.name, bytes(tables)))
+        shard = replace(shard, seek_tables=staging.add_seek_file(task.name, tables))
         part = Part(task.split, shard, Schema(joined.metainfo), summarize(index), is_generated)
         return Result((part,), joined.skipped)
 
@@ -141,7 +141,3 @@ class IndexJob(Job):
         out = None if "://" in folder else self.out
         relative = os.path.relpath(Path(folder).resolve(), out.resolve()) if out else None
         return replace(outside, folder=folder, relative=relative)
-
-
-def _index_path(task: Task) -> str:
-    return shard_paths(task.name, "arrow")[1]

@@ -15,6 +15,7 @@ from hfvision.items.linked import is_tiff_name
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import MANIFEST_NAME, Format
 from hfvision.shards.split_names import SPLIT_WORDS, choose_split
+from hfvision.sources.tar_files import refuse_compressed
 from hfvision.storage.store import Store
 from hfvision.storage.urls import local_path, shown_url
 from hfvision.validation import check_utf_8
@@ -61,13 +62,6 @@ def source_files(source: Any, split: str | None, out: str, options: Mapping[str,
         seen.add(place)
         check_utf_8(file)
     return files
-
-
-def refuse_compressed(name: object) -> DataError:
-    return DataError(
-        f"{name} is a compressed tar, in which no image can be reached without reading all before it. Decompress it, "
-        "as with gunzip or unzstd, and index the plain .tar. Images take hardly more room that way."
-    )
 
 
 def _listed(source: Any, out: str, options: Mapping[str, Any]) -> list[SourceFile]:

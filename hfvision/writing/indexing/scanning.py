@@ -27,12 +27,12 @@ from hfvision.sources.hf_datasets.foreign import ForeignRows
 from hfvision.sources.hf_datasets.layout import Layout
 from hfvision.sources.hf_datasets.roles import is_picture_name
 from hfvision.sources.hf_datasets.tar_samples import TarSamples, sample_features
+from hfvision.sources.tar_files import tar_samples
 from hfvision.storage.clients import Transfer
 from hfvision.storage.faults import MissingError
 from hfvision.storage.store import Store
 from hfvision.targets.table import task_kind
 from hfvision.writing.indexing.listing import SourceFile
-from hfvision.writing.indexing.tars import tar_samples
 from hfvision.writing.tasks import Schema
 
 _RELEASE_BYTES = 16 * 2**20

@@ -6,8 +6,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from hfvision.errors import ShardError
-from hfvision.writing.indexing.listing import refuse_compressed
+from hfvision.errors import DataError, ShardError
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")
 _MEMBER = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)")  # webdataset's rule: the key ends at the name's first dot
@@ -37,6 +36,13 @@ def tar_samples(path: Path, name: str) -> Generator[TarSample, None, None]:
         sample.members[suffix], sample.offsets[suffix] = data, info.offset_data
     if sample:
         yield sample
+
+
+def refuse_compressed(name: object) -> DataError:
+    return DataError(
+        f"{name} is a compressed tar, in which no image can be reached without reading all before it. Decompress it, "
+        "as with gunzip or unzstd, and index the plain .tar. Images take hardly more room that way."
+    )
 
 
 def _files(path: Path, name: str) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
