@@ -43,6 +43,7 @@ def parse_card(data: bytes | None, path: str) -> Card:
         return Card({})
     try:
         text = re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
+        text = re.sub(r"^(---|<!--.*-->)[ \t]+$", r"\1", text, flags=re.MULTILINE)
         parts = re.fullmatch(r"(?:---\n(.*?)^---\n)?(.*)", text, re.DOTALL | re.MULTILINE)
         assert parts
         header = dict(yaml.safe_load(parts[1] or "") or {})

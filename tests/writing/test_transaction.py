@@ -381,3 +381,11 @@ def test_a_stream_is_written_into_memory_whatever_the_workers(tmp_path):
     stream = hfvision.stream(write(animals("cat", "dog", "owl"), tmp_path))
     url = write(stream, f"memory://{tmp_path.name}", shard_size=1, num_workers=2)
     assert names(url) == ["cat", "dog", "owl"]
+
+
+def test_a_card_with_spaces_at_the_ends_of_its_lines_keeps_its_header(tmp_path):
+    card = write(animals("cat"), tmp_path) / "README.md"
+    card.write_text(card.read_text().replace("---\n", "---\nlicense: mit\n", 1).replace("\n", "  \n"))
+    write(animals("dog", prefix="b"), tmp_path, mode="append")
+    header = yaml.safe_load(card.read_text().split("---\n")[1])
+    assert header["license"] == "mit" and card.read_text().count("Written by hfvision") == 1
