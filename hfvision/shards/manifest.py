@@ -94,7 +94,7 @@ class Shard(StoredFile, frozen=True):
 
 
 class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What made a split: a dataset's name, with digests of its folder's path and of its options, where known."""
+    """What made a split: a dataset's name, with digests of the paths that it read and of its options, where known."""
 
     name: str
     folder: str = ""

@@ -112,7 +112,7 @@ def test_a_scan_that_lacks_any_of_its_bytes_is_cut_off(restarts):
     data = encode(PIXELS[:20, :40].copy(), restart_marker_blocks=restarts)
     for end in range(read_baseline(data).start, len(data) - 2):
         for ending in (b"", b"\xff\xd9"):
-            with pytest.raises(CutOffError, match=r"a\.jpg is cut off"):
+            with pytest.raises(CutOffError, match=r"a\.jpg .* is cut off"):
                 make_seek_table(data[:end].removesuffix(b"\xff") + ending, "a.jpg")
     assert make_seek_table(data + b"a preview", "a.jpg")
 

@@ -26,8 +26,13 @@ def by_torchvision(pixels, size):
 
 @pytest.fixture
 def factors(monkeypatch):
-    found, decode = [], rasters.decode_reduced
-    monkeypatch.setattr(rasters, "decode_reduced", lambda *given: found.append(given[2]) or decode(*given))
+    found, decode = [], rasters.decode_region
+
+    def noting(file, window, reduced_by, *out):
+        found.extend([reduced_by] * (reduced_by > 1))
+        return decode(file, window, reduced_by, *out)
+
+    monkeypatch.setattr(rasters, "decode_region", noting)
     return found
 
 

@@ -219,7 +219,7 @@ def test_a_jpeg_that_ends_within_its_scan_is_refused(root, tmp_path):
     cut = picture(1)[:6000] + b"\xff\xd9"
     save(root / "cat/whole.jpg", picture(0)), save(root / "cat/cut.jpg", cut)
     for options in ({}, {"max_size": 100}, {"image_codec": "tiled"}):
-        with pytest.raises(DataError, match=r"'cut\.jpg' is cut off.*--on-error skip"):
+        with pytest.raises(DataError, match=r"'cut\.jpg' .* is cut off.*--on-error skip"):
             hfvision.build("image_folder", root, tmp_path / "out", **options)
     with pytest.warns(DataWarning, match="Skipped for 1"):
         assert len(hfvision.stream(hfvision.build("image_folder", root, tmp_path / "out", on_error="skip"))) == 1

@@ -24,7 +24,7 @@ def make_seek_table(data: bytes | memoryview, name: str) -> bytes | None:
 
     outcome, table = regions.walk_file(np.frombuffer(data, np.uint8), header)
     if outcome == walk.CUT_OFF:
-        message = f"{name} is cut off or damaged: its data ends before its last pixels. Replace it, or take it out."
+        message = f"{name} cannot be decoded: it is cut off before its last pixels. Replace it, or take it out."
         raise CutOffError(message).about("unreadable_image")
     return table if outcome == walk.WHOLE else None
 

@@ -31,7 +31,8 @@ _STORAGE_OPTIONS = ("pixels", "in_place")
 def origin_of(source: SourceDataset) -> Origin:
     """Name a source. The path is hashed, since shards travel to people who need not know it."""
     options = sorted((name, value) for name, value in source.options.items() if name not in _STORAGE_OPTIONS)
-    folder = source.data_dir and source.data_dir.resolve()
+    files = [option for option in options if option[0].endswith(("_file", "_dir"))]
+    folder = source.data_dir and source.data_dir.resolve(), files
     return Origin(source.name, *(xxhash.xxh3_64_hexdigest(ascii(fact).encode()) for fact in (folder, options)))
 
 
@@ -49,10 +50,10 @@ class Rebuild:
         contents, kind = self._source.contents, task_kind(self._source.contents.metainfo)
         if split.origin == self._origin or split.origin.name != self._origin.name:
             return split.origin == self._origin
-        if kind.classifies == "pixels" and self._stored.classes != contents.metainfo.classes:
-            return False
-        is_enough = split.rows <= sum(map(len, contents.splits.values()))
-        return is_enough and self._share_made(split, ("image", kind.column)) == 1
+        if split.origin.folder == self._origin.folder:  # the same files, read in another way
+            return self._share_made(split, ("image",)) == 1
+        names_masks_alike = kind.classifies != "pixels" or self._stored.classes == contents.metainfo.classes
+        return names_masks_alike and self._share_made(split, ("image", kind.column)) == 1
 
     def has_moved(self, name: str, split: Split) -> bool:
         """Tell whether the source has no such split now, and most of its images are in those that are built."""
@@ -104,7 +105,7 @@ class Rebuild:
 
     def _digest_of_record(self, columns: tuple[str, ...], record: Record) -> int:
         contents = self._source.contents
-        with suppress(DataError), counting(Tally()):  # flaws are told when the shard is written
+        with suppress(*[DataError] * self._source.skips), counting(Tally()):  # flaws are told as shards are written
             row = self._storing.row(record.load(), contents.features, contents.metainfo)
             return _digest(
                 checksum(row[name])
