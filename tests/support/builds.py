@@ -1,7 +1,9 @@
 """For tests of building."""
 
+import itertools
 from pathlib import Path
 
+from hfvision.storage.store import Store
 from hfvision.writing import tasks
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -25,3 +27,19 @@ def watch_writes(monkeypatch, stop_at=None):
 
     monkeypatch.setattr(tasks, "write_shard", write)
     return written
+
+
+def cut_off_requests(monkeypatch, at):
+    """Make every request that changes a store fail, from the one with the number `at` on."""
+    calls = itertools.count()
+
+    def cut_off(method):
+        def request(*arguments):
+            if next(calls) >= at:
+                raise OSError("cut off")
+            method(*arguments)
+
+        return request
+
+    for name in ("write", "take", "copy", "remove"):
+        monkeypatch.setattr(Store, name, cut_off(getattr(Store, name)))

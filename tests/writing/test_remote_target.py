@@ -15,7 +15,7 @@ from hfvision import DataError
 from hfvision.cli import app
 from hfvision.storage.store import Store
 from hfvision.writing import tasks
-from tests.support.builds import contents, watch_writes
+from tests.support.builds import contents, cut_off_requests, watch_writes
 from tests.support.coco import write_official
 from tests.support.foreign_shards import write_tars
 from tests.support.images import save
@@ -76,21 +76,11 @@ def test_a_rebuild_cut_off_at_any_request_is_read_as_the_old_or_the_new(memory, 
     new = contents(build(write_official(tmp_path / "new", 3, 1, seed=4), tmp_path / "new_shards"))
     written, outcomes = watch_writes(monkeypatch), set()
 
-    def cut_off(method, calls, at):
-        def request(*arguments):
-            if next(calls) >= at:
-                raise OSError("cut off")
-            method(*arguments)
-
-        return request
-
     for at in itertools.count():
         MemoryFileSystem.store.clear()
         fsspec.filesystem("memory").pipe({f"/out/{name}": data for name, data in old.items()})
         with monkeypatch.context() as patch:
-            calls = itertools.count()
-            for name in ("write", "take", "copy", "remove"):
-                patch.setattr(Store, name, cut_off(getattr(Store, name), calls, at))
+            cut_off_requests(patch, at)
             try:
                 build(tmp_path / "new", "memory://out", overwrite=True)
                 break

@@ -19,11 +19,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 import hfvision
 from hfvision import BoxTarget, DataError, ImageWithBoxes, ImageWithLabel, Metainfo
 from hfvision.formats.records import items as item_rows
-from hfvision.storage.store import Store
 from hfvision.writing import tasks
 from hfvision.writing.destinations import Destination
 from tests.support.batches import animals, names
-from tests.support.builds import contents, watch_writes
+from tests.support.builds import contents, cut_off_requests, watch_writes
 from tests.support.foreign_shards import table, write_tars
 from tests.support.images import photo, texture
 
@@ -255,24 +254,16 @@ def test_a_remote_correction_cut_off_at_any_request_leaves_the_old_rows_or_the_n
     old, outcomes = contents(write(animals("cat", "dog", "owl"), tmp_path / "old", shard_size=1)), set()
     url = f"memory://{tmp_path.name}"
 
-    def cut_off(method, calls, at, *arguments):
-        if next(calls) >= at:
-            raise OSError("cut off")
-        method(*arguments)
-
     for at in itertools.count():
         MemoryFileSystem.store.clear()
         fsspec.filesystem("memory").pipe({f"{url}/{name}": data for name, data in old.items()})
         with monkeypatch.context() as patch:
-            calls = itertools.count()
-            for name in ("write", "take", "copy", "remove"):
-                cut = partial(cut_off, getattr(Store, name), calls, at)
-                patch.setattr(Store, name, lambda *arguments, cut=cut: cut(*arguments))
+            cut_off_requests(patch, at)
             try:
                 write(hfvision.stream(url).with_targets({"a1": "owl"}), url, mode="overwrite", num_workers=0)
                 break
-            except OSError:
-                pass
+            except OSError as error:
+                assert str(error) == "cut off"
         stream = hfvision.stream(url, cache_dir=tmp_path / str(at))
         outcomes.add(seen := tuple(item.metainfo.classes[item.target] for item in stream if item.image.any()))
         write(animals("ant", prefix="b"), url, mode="append")
