@@ -19,6 +19,7 @@ import pytest  # noqa: E402
 
 import hfvision  # noqa: E402
 from tests.support.coco import write_official  # noqa: E402
+from tests.support.gpu import emulated_launch, needs_cuda, skip_without_emulator  # noqa: E402
 
 if os.environ.get("HFVISION_TEST_START_METHOD"):
     multiprocessing.set_start_method(os.environ["HFVISION_TEST_START_METHOD"], force=True)
@@ -69,3 +70,14 @@ def root(tmp_path):
 @pytest.fixture(params=["arrow", "tar", "parquet"])
 def container(request):
     return request.param
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=needs_cuda)])
+def gpu(request, monkeypatch):
+    """The name of a device on which `render="device"` runs the kernels."""
+    if request.param == "cuda":
+        return "cuda"
+    skip_without_emulator()
+    monkeypatch.setattr("hfvision.render.gpu.kernels.launch", emulated_launch)
+    monkeypatch.setattr("hfvision.loading.loader.renders_on_gpu", lambda render, device: render == "device")
+    return "cpu"

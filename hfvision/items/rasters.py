@@ -13,7 +13,7 @@ from hfvision.codecs.decoding import decode_labels, decode_photo, decode_reduced
 from hfvision.codecs.encoded import Encoded, checksum, pixel_key
 from hfvision.codecs.headers import TIFF_MAGICS, reversed_axes
 from hfvision.codecs.jpeg.libjpeg import can_reduce
-from hfvision.codecs.jpeg.seek_tables import decode_region
+from hfvision.codecs.jpeg.seek_tables import SeekableJpeg, decode_region
 from hfvision.codecs.places import Place
 from hfvision.codecs.regions import DTYPES, held_tiff
 from hfvision.codecs.tiff import TiledTiff
@@ -121,6 +121,11 @@ class Raster:
         """Whether it is a JPEG with a seek table, so that a window costs only its own part. Asking loads the table."""
         return False
 
+    @property
+    def seekable_jpeg(self) -> SeekableJpeg | None:
+        """The file from which a GPU can decode its windows, unless `Stream.cache` holds their pixels."""
+        return None
+
     def is_cheaper_by_window(self, reads: float, pixels: float) -> bool:
         """Tell whether to decode that many windows, of that many `pixels` in all, rather than the whole image once."""
         return reads * _PIXELS_PER_READ + pixels <= _MOST_SHARE_BY_WINDOW * math.prod(self.size) and self.seeks
@@ -183,6 +188,10 @@ class _KeptRaster(DerivedRaster):
     @lazy
     def _values(self) -> np.ndarray:
         return self.source.to_array()
+
+    @property
+    def seekable_jpeg(self) -> SeekableJpeg | None:
+        return self.source.seekable_jpeg
 
     def read(self, window: Window) -> np.ndarray:
         reads, self._reads = self._reads, max(self._reads - 1, 0)
@@ -269,6 +278,10 @@ class EncodedRaster(Raster):
     @property
     def seeks(self) -> bool:
         return self.kind == "photo" and self.file.seek_table is not None
+
+    @property
+    def seekable_jpeg(self) -> SeekableJpeg | None:
+        return SeekableJpeg(self.file, self._reduced_by) if self.seeks and not self.is_cached else None
 
     def reduced(self, factor: int) -> Reduced | None:
         if self.kind != "photo" or math.prod(self.size) < _LEAST_TO_REDUCE or not can_reduce(self.file.data):

@@ -17,8 +17,9 @@ from hfvision.loading.batch import Batch
 from hfvision.loading.normalization import Normalization
 from hfvision.pipeline.history import History
 from hfvision.render.cpu import render_on_cpu
+from hfvision.render.gpu.packing import GpuPlans, pack_plans
 from hfvision.render.lowering import draws_of, filled, is_rgb
-from hfvision.render.plans import Draw, Renderer, as_arrays
+from hfvision.render.plans import Draw, Plans, as_arrays
 from hfvision.targets.base import TargetKind
 from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, joined_extra, padded_planes
 from hfvision.targets.table import sample_kind
@@ -78,25 +79,36 @@ def collate(items: "Sequence[Item[Any] | Mapping[str, Any] | TensorDict]") -> "B
 
 
 @timed("render")
-def write_pending(fields: BatchFields, allocate: Allocate, packs_bits: bool = False) -> tuple[BatchFields, np.ndarray]:
-    """The fields of the batch, and the buffer into which its large arrays have been written."""
+def write_pending(
+    fields: BatchFields, allocate: Allocate, packs_bits: bool = False, packs_plans: bool = False
+) -> tuple[BatchFields, np.ndarray]:
+    """Write a batch's large arrays into one buffer, and return that with the fields that refer to it.
+
+    For a device, masks may be packed as bits, and images may be left as plans.
+    """
     pending: list[tuple[PendingArray, _InBuffer]] = []
     nbytes = 0
 
-    def reserve(value: Any) -> Any:
+    def place(array: PendingArray) -> _InBuffer:
         nonlocal nbytes
+        pending.append((array, _InBuffer(nbytes, array.shape, array.dtype.str)))
+        nbytes += math.ceil(math.prod(array.shape) * array.dtype.itemsize / ALIGNMENT) * ALIGNMENT
+        return pending[-1][1]
+
+    def reserve(value: Any) -> Any:
         if not isinstance(value, PendingArray):
             return value
-        array = value.as_bits if packs_bits and value.as_bits else value
-        place = _InBuffer(nbytes, array.shape, array.dtype.str)
-        pending.append((array, place))
-        nbytes += math.ceil(math.prod(array.shape) * array.dtype.itemsize / ALIGNMENT) * ALIGNMENT
-        return place if array is value else _Bits(place, value.shape[-1])
+        if packs_bits and value.as_bits:
+            return _Bits(place(value.as_bits), value.shape[-1])
+        if packs_plans and value.plans:
+            plans = pack_plans(value.plans(), value.shape)
+            return plans._replace(sent=place(PendingArray((plans.sent.nbytes,), np.dtype(np.uint8), plans.sent.write)))
+        return place(value)
 
     fields = fields.map(reserve)
     buffer = allocate(nbytes)
-    for array, place in pending:
-        array.write(place.view(buffer))
+    for array, in_buffer in pending:
+        array.write(in_buffer.view(buffer))
     return fields, buffer
 
 
@@ -108,6 +120,8 @@ def to_tensors(fields: BatchFields, buffer: np.ndarray, move: Callable[[np.ndarr
             return move(value.view(buffer))
         if isinstance(value, _Bits):
             return value._replace(packed=move(value.packed.view(buffer)))
+        if isinstance(value, GpuPlans):
+            return value._replace(sent=move(value.sent.view(buffer)))
         if isinstance(value, RaggedArrays):
             return [None if array is None else move(array) for array in value.arrays]
         return move(value) if isinstance(value, np.ndarray) else value
@@ -181,12 +195,8 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
         fields.rasters = {name: _raster_field(items, name, (height, width)) for name in first._rasters}
         fields.attributes["_second_images"] = [name for name, own in first._rasters.items() if own.kind in IMAGE_KINDS]
     metainfo = first.metainfo if [item.metainfo for item in items].count(first.metainfo) == len(items) else None
-    *frames, _, _, channels = first.lazy_image.shape
-    shape = len(items), *frames, height, width, channels
     fields.attributes |= {
-        "images": PendingArray(
-            shape, first.lazy_image.dtype, partial(_render_images, items, [item.lazy_image for item in items])
-        ),
+        "images": _image_field(items, [item.lazy_image for item in items], (height, width)),
         "keys": [item.key for item in items],
         "image_ids": [item.image_id for item in items],
         "sizes": sizes,
@@ -199,19 +209,26 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
 
 def _raster_field(items: Sequence[Item[Any]], name: str, canvas: Size) -> PendingArray:
     rasters = [item._rasters[name] for item in items]
-    if (first := rasters[0]).kind not in IMAGE_KINDS:
+    if rasters[0].kind not in IMAGE_KINDS:
         return padded_planes([raster.to_plane() for raster in rasters], [raster.fill for raster in rasters], canvas)
-    return PendingArray((len(items), *canvas, first.channels), first.dtype, partial(_render_images, items, rasters))
+    return _image_field(items, rasters, canvas)
 
 
-def _render_images(
-    items: Sequence[Item[Any]], rasters: Sequence[Raster], images: np.ndarray, renderer: Renderer = render_on_cpu
-) -> None:
-    canvas = images.shape[-3:-1]
-    if all(map(is_rgb, rasters)):
+def _image_field(items: Sequence[Item[Any]], rasters: Sequence[Raster], canvas: Size) -> PendingArray:
+    *frames, _, _, channels = rasters[0].shape
+    shape, dtype = (len(items), *frames, *canvas, channels), rasters[0].dtype
+    if not all(map(is_rgb, rasters)):
+        return PendingArray(shape, dtype, partial(_write_images, items, rasters))
+
+    def plans() -> Plans:
         draws = [_padding(raster.size, canvas) + draws_of(raster) for raster in rasters]
-        renderer(as_arrays(draws, [item.key for item in items]), images)
-        return
+        return as_arrays(draws, [item.key for item in items])
+
+    return PendingArray(shape, dtype, lambda images: render_on_cpu(plans(), images), plans=plans)
+
+
+def _write_images(items: Sequence[Item[Any]], rasters: Sequence[Raster], images: np.ndarray) -> None:
+    canvas = images.shape[-3:-1]
     for item, raster, image in zip(items, rasters, images, strict=True):
         rows, columns = item.size
         if (rows, columns) != canvas:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from hfvision.validation import one_of
+
 _WITHOUT_FLOAT64 = {"mps"}
 _MOST_REMEMBERED_NUMBERS = 2**16
 _on_host: Any = WeakTensorKeyDictionary()
@@ -15,6 +17,15 @@ def checked_device(device: torch.device | str | int | None) -> torch.device | No
     if device is not None and (isinstance(device, int) or "cuda" in str(device)) and not torch.cuda.device_count():
         raise ValueError(f"device is {device!r}, but torch finds no CUDA device. Leave it out, or give 'cpu'.")
     return None if device is None else torch.device(device)
+
+
+def renders_on_gpu(render: str, device: torch.device | None) -> bool:
+    """Check the Loader's `render`, and tell whether it asks for CUDA kernels that its device can run."""
+    if one_of(render, "render", ("workers", "device")) == "workers":
+        return False
+    if device is None:
+        raise ValueError("render='device' needs to know the device. Give device='cuda' too.")
+    return device.type == "cuda" and torch.version.hip is None
 
 
 def moved(tensor: torch.Tensor, device: torch.device, non_blocking: bool = False) -> torch.Tensor:

@@ -17,6 +17,7 @@ from hfvision.items.rasters import Raster
 from hfvision.loading.collation import Allocate, collate, write_pending
 from hfvision.loading.shaping import Shaping, Step
 from hfvision.loading.tiny import TinyBatches
+from hfvision.render.lowering import draws_of, is_rgb
 from hfvision.shards.sparse import reading_by_range
 from hfvision.streaming.epochs import Epochs
 from hfvision.streaming.stages.base import Stage
@@ -50,7 +51,10 @@ class BatchJob(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchMaker:
-    """What makes all batches of a Loader. A worker gets it once. With `packs_masks`, instance masks go as bits."""
+    """What makes all batches of a Loader. A worker gets it once.
+
+    With `packs_masks`, instance masks go as bits. With `packs_plans`, RGB images go as plans for a GPU.
+    """
 
     epochs: Epochs
     shaping: Shaping
@@ -58,6 +62,7 @@ class BatchMaker:
     skip_keys: frozenset[str]
     tiny: TinyBatches | None
     packs_masks: bool
+    packs_plans: bool
     sparse_shards: frozenset[str]
 
     def make(self, job: BatchJob, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
@@ -100,7 +105,8 @@ class BatchMaker:
             fields.attributes["keys"] = [
                 self.epochs.raw_item(place, job.epoch).key for place in places or job.positions
             ]
-        fields, buffer = write_pending(self.shaping.transformed(fields, step), allocate, self.packs_masks)
+        fields = self.shaping.transformed(fields, step)
+        fields, buffer = write_pending(fields, allocate, self.packs_masks, self.packs_plans)
         return PackedBatch(fields, len(buffer), skipped, timing.take_seconds()), buffer
 
     def _is_left_out(self, position: int, epoch: int) -> bool:
@@ -123,12 +129,20 @@ class BatchMaker:
             return self.epochs.raw_item(position, job.epoch).lazy_image
 
         with suppress(DataError):  # the batch that has the bad image reports it
-            awaited = [own for own in map(image, job.positions) if not own.prepare()]
+            awaited = [own for own in map(image, job.positions) if not self._prepare(own)]
             for position in job.following:
-                awaited = [own for own in awaited if not own.prepare()]
+                awaited = [own for own in awaited if not self._prepare(own)]
                 if not awaited:
                     break
-                image(position).prepare()
+                self._prepare(image(position))
+
+    def _prepare(self, image: Raster) -> bool:
+        """Call `Raster.prepare`, but leave to the GPU the JPEGs that it will decode."""
+        if not (self.packs_plans and is_rgb(image)):
+            return image.prepare()
+        sources = [draw.source.raster for draw in draws_of(image) if draw.source]
+        are_ready = [source.prepare() for source in sources if source.seekable_jpeg is None]
+        return all(are_ready)
 
     @timing.timed("plan")
     def _samples(self, job: BatchJob) -> list[Any]:
@@ -137,7 +151,7 @@ class BatchMaker:
             # Decodes what no other worker has begun, so that none waits for an image while it has another to decode.
             for sample in samples:
                 if isinstance(sample, Item):
-                    sample.lazy_image.prepare()
+                    self._prepare(sample.lazy_image)
         return samples
 
     def _valid_sample(self, position: int, epoch: int) -> tuple[Any, str | None, int]:

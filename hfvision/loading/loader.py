@@ -17,7 +17,7 @@ import torch
 from hfvision import timing
 from hfvision.errors import DataError, warn
 from hfvision.loading.cluster import find_ranks
-from hfvision.loading.devices import checked_device
+from hfvision.loading.devices import checked_device, renders_on_gpu
 from hfvision.loading.for_accelerate import accelerate_pass, warn_of_fast_schedulers
 from hfvision.loading.grouping import AspectGroups
 from hfvision.loading.jobs import BatchJob, BatchMaker, PackedBatch, checked_skip_keys
@@ -74,6 +74,9 @@ class Loader:
         num_workers: The number of processes that make batches. With 0, this process makes them.
         device: Where the batches' tensors go. "cuda" is the device that is current when a pass begins. Making the
             Loader does not start CUDA. On MPS, float64 extras become float32.
+        render: With "device", an NVIDIA GPU decodes the JPEGs, and warps and recolours the images, so that a few
+            workers are enough. What it cannot do is left to the workers, as is everything on other devices. Only the
+            pixels may differ, in their rounding.
         normalize: (mean, std), each one number or one for each channel. They are on a scale of 0 to 1 for uint8 images,
             and in the image's own units for other dtypes. Images become float32 after they have reached `device`.
         rank: This process's rank. The default comes from `torch.distributed` when a pass begins, or else, with a
@@ -127,6 +130,7 @@ class Loader:
         num_workers: int = 0,
         *,
         device: torch.device | str | int | None = None,
+        render: Literal["workers", "device"] = "workers",
         normalize: Normalize | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -153,6 +157,7 @@ class Loader:
         self._latest_schedule: Schedule | None = None
         self._schedule()  # so that a mistake in its arguments shows now
         self._device = checked_device(device)
+        self._renders_on_gpu = renders_on_gpu(render, self._device)
         self._normalization = (
             None if normalize is None else Normalization(normalize, stream.metainfo.pixels == "native")
         )
@@ -328,7 +333,8 @@ class Loader:
         tiny = TinyBatches.of(epochs, self.stream.metainfo) if may_be_tiny else None
         leaves_host = self._device is not None and self._device.type != "cpu"
         sparse = self._schedule().sparse_shards
-        return BatchMaker(epochs, self._shaping, self._skips, self._skip_keys, tiny, leaves_host, sparse)
+        packs_plans = self._renders_on_gpu and self._shaping.transform is None  # which needs the pixels
+        return BatchMaker(epochs, self._shaping, self._skips, self._skip_keys, tiny, leaves_host, packs_plans, sparse)
 
     def _state(self) -> State:
         seed, cursor = str(epochs_of(self.stream).seed), self.sampler

@@ -13,6 +13,7 @@ from hfvision.loading.collation import assemble, to_tensors
 from hfvision.loading.devices import moved
 from hfvision.loading.jobs import PackedBatch
 from hfvision.loading.normalization import Normalization
+from hfvision.render.gpu.packing import GpuPlans
 from hfvision.targets.batch_fields import BatchFields
 from hfvision.timing import timed
 
@@ -78,8 +79,16 @@ class Transfer:
             copies.append(moved(tensor.pin_memory(), self._device, non_blocking=True))
             return copies[-1]
 
+        def rendered(value: Any) -> Any:
+            if not isinstance(value, GpuPlans):
+                return value
+            from hfvision.render.gpu.renderer import render_on_gpu
+
+            copies.append(render_on_gpu(value))
+            return copies[-1]
+
         with nullcontext() if self._side is None else torch.cuda.stream(self._side):
-            fields = to_tensors(batch.packed.fields, batch.buffer, move)
+            fields = to_tensors(batch.packed.fields, batch.buffer, move).map(rendered)
         return _InFlight(batch.packed, fields, copies, None if self._side is None else self._side.record_event())
 
     @timed("transfer")

@@ -18,7 +18,7 @@ from hfvision.errors import warn
 from hfvision.loading.jobs import BatchJob, BatchMaker, PackedBatch
 from hfvision.loading.slots import SlotPool
 from hfvision.parallel import no_opencv_threads
-from hfvision.render.warm_up import load_kernels
+from hfvision.render.warm_up import load_kernels, load_packing_kernel
 from hfvision.streaming.shared_memory import SharedSlots
 
 BATCHES_AHEAD = 2
@@ -73,6 +73,8 @@ class Workers:
         self, maker: BatchMaker, count: int, prefetch_factor: int, batch_size: int, **dataloader_options: Any
     ) -> None:
         load_kernels()
+        if maker.packs_plans:
+            load_packing_kernel()
         for cache in maker.epochs.stage.image_caches:
             cache.allow_images((count + 1) * batch_size)
         if shared := maker.epochs.stage.shared_decoding:

@@ -42,32 +42,34 @@ def _fitting_level(raster: Raster, reduction: float) -> Raster | None:
     )
 
 
+def smoothing(spans: tuple[float, float], reduced_by: int) -> tuple[tuple[int, int], tuple[float, float]]:
+    """Choose the filter for a reduction by `spans`, of which the decoder has made a part. All are along x and y.
+
+    Returns the powers of two by which to shrink, and the outer weights of a three-tap blur that follows. The blur adds
+    what is missing to the variance of the triangle filter that torchvision and Pillow use.
+    """
+    shrink, blur = [1, 1], [0.0, 0.0]
+    for axis, span in enumerate(spans):
+        while span / (reduced_by * shrink[axis]) >= ANTIALIAS_FROM:
+            shrink[axis] *= 2
+        factor = reduced_by * shrink[axis]
+        wanted, from_halving, from_bilinear = (span / factor) ** 2 / 6, (1 - factor**-2) / 12, 1 / 6
+        blur[axis] = max(wanted - from_halving - from_bilinear, 0) / 2
+    return (shrink[0], shrink[1]), (blur[0], blur[1])
+
+
 def prefilter(
     pixels: np.ndarray, spans: tuple[float, float], reduced_by: int = 1
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """Remove detail that a strong reduction would turn into moire. `spans` are its factors along x and y.
-
-    The decoder may have `reduced_by` a part of that. Returns smaller pixels, and by how much they are. Halving
-    is the only fast area filter in OpenCV. A three-tap
-    blur then adds what is missing to the variance of the triangle filter that torchvision and Pillow use.
-    """
-    factors = [reduced_by, reduced_by]
-    while True:
-        step_x, step_y = (2 if span / done >= ANTIALIAS_FROM else 1 for span, done in zip(spans, factors, strict=True))
-        if step_x == step_y == 1:
-            break
+    """Remove detail that a strong reduction would turn into moire. Returns smaller pixels, and by how much they are."""
+    shrink, blur = smoothing(spans, reduced_by)
+    for halvings in range(max(shrink).bit_length() - 1):  # halving is the only fast area filter in OpenCV
+        step_x, step_y = (2 if factor >> halvings > 1 else 1 for factor in shrink)
         extra_rows, extra_columns = pixels.shape[0] % step_y, pixels.shape[1] % step_x
         if extra_rows or extra_columns:
             pixels = cv2.copyMakeBorder(pixels, 0, extra_rows, 0, extra_columns, cv2.BORDER_REPLICATE)
         pixels = cv2.resize(pixels, (pixels.shape[1] // step_x, pixels.shape[0] // step_y))
-        factors = [factors[0] * step_x, factors[1] * step_y]
-    across, down = (_blur_kernel(span / factor, factor) for span, factor in zip(spans, factors, strict=True))
-    if across[0] or down[0]:
+    if any(blur):
+        across, down = (np.array((side, 1 - 2 * side, side), np.float32) for side in blur)
         pixels = cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REPLICATE)
-    return np.atleast_3d(pixels), (factors[0] // reduced_by, factors[1] // reduced_by)
-
-
-def _blur_kernel(span: float, halved_by: int) -> np.ndarray:
-    wanted, from_halving, from_bilinear = span**2 / 6, (1 - halved_by**-2) / 12, 1 / 6
-    side = max(wanted - from_halving - from_bilinear, 0) / 2
-    return np.array((side, 1 - 2 * side, side), np.float32)
+    return np.atleast_3d(pixels), shrink

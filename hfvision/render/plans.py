@@ -5,7 +5,7 @@ recolours what it has sampled, and stores it. An image that is made in any other
 the source of one draw that only copies.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,10 +83,6 @@ class Plans(NamedTuple):
     clips: np.ndarray
     colors: np.ndarray
     keys: Sequence[str] = ()
-
-
-Renderer = Callable[[Plans, np.ndarray], None]
-"""Carries out plans in a (B, H, W, 3) uint8 array."""
 
 
 def as_arrays(images: Sequence[Sequence[Draw]], keys: Sequence[str] = ()) -> Plans:

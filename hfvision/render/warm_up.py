@@ -32,3 +32,12 @@ def _load_jpeg_kernels() -> None:
 
     nothing = np.zeros(0, np.uint8)  # which is refused, by the kernel itself
     decode_into(nothing, nothing, Window(0, 0, 1, 1), 1, np.empty((1, 1, 3), np.uint8))
+
+
+@cache
+def load_packing_kernel() -> None:
+    """Do the same for the kernel that packs JPEGs for a GPU."""
+    from hfvision.codecs.jpeg.regions import pack
+
+    nothing = np.zeros(0, np.uint8)
+    pack(nothing, nothing, Window(0, 0, 1, 1), 1)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hfvision.codecs.encoded import checksum
+from hfvision.codecs.jpeg.seek_tables import SeekableJpeg
 from hfvision.codecs.places import Place
 from hfvision.hashing import key_of
 from hfvision.items.item import Item
@@ -67,6 +68,10 @@ class SharedRaster(Raster):
         return self._request.raster.levels
 
     @property
+    def seekable_jpeg(self) -> SeekableJpeg | None:
+        return self._request.raster.seekable_jpeg
+
+    @property
     def _is_read_directly(self) -> bool:
         """Whether the cache is of no use. This is asked late, since it loads the seek table of a JPEG."""
         _, source, uses, pixels = self._request
@@ -117,6 +122,10 @@ class _SharedWindow(SharedRaster):
         super().__init__(cache, request)
         self._window = window
         self._pixels: np.ndarray | None = None
+
+    @property
+    def seekable_jpeg(self) -> SeekableJpeg | None:
+        return super().seekable_jpeg if self._pixels is None else None
 
     def reduced(self, factor: int) -> None:
         """Its image is decoded once, for all tiles."""

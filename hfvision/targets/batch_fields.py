@@ -8,19 +8,22 @@ import numpy as np
 
 from hfvision.items.rasters import Raster
 from hfvision.items.tensors import is_tensor, to_numpy
+from hfvision.render.plans import Plans
 from hfvision.window import Size
 
 
 class PendingArray(NamedTuple):
     """A large array of a batch. `write` is given its place in the batch's buffer, and must write all of it.
 
-    An array of 0 and 1 may offer itself `as_bits`, packed along its last axis.
+    An array of 0 and 1 may offer itself `as_bits`, packed along its last axis. RGB images may offer their `plans`,
+    for a GPU to carry out.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     write: Callable[[np.ndarray], object]
     as_bits: "PendingArray | None" = None
+    plans: Callable[[], Plans] | None = None
 
 
 class RaggedArrays(NamedTuple):

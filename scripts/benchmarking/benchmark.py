@@ -11,7 +11,6 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-import contenders
 import digit_workload
 import mosaic_workload
 import photo_workloads
@@ -21,7 +20,6 @@ import slide_workload
 import torch
 from contenders import Epoch, Workload
 from memory import with_peak_bytes
-from training import report_on_device
 
 import hfvision
 
@@ -62,7 +60,6 @@ def main() -> None:
         help="in one run; fewer for cityscapes and photos, and more for mnist",
     )
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--device", help="such as cuda: measure batches on it, and a training step's wait for them")
     parser.add_argument("--json", type=Path, help="a file for the median rates")
     parser.add_argument("--workers", type=int, default=2)
     arguments = parser.parse_args()
@@ -71,7 +68,7 @@ def main() -> None:
 
     print(f"{os.cpu_count()} cores, {arguments.workers} workers, median of {arguments.runs} runs (lowest to highest)")
     print(", ".join(f"{package} {version(package)}" for package in PACKAGES))
-    contenders.device, results = arguments.device, {}
+    results = {}
     for name in arguments.workloads:
         make, option = WORKLOADS[name]
         data_dir = getattr(arguments, option)
@@ -81,10 +78,7 @@ def main() -> None:
         )
         with tempfile.TemporaryDirectory() as folder:
             workload = make(data_dir, Path(folder), arguments.samples, arguments.workers)
-            if arguments.device:
-                report_on_device(workload, torch.device(arguments.device), arguments.runs)
-            else:
-                results[name] = report(workload, arguments.runs)
+            results[name] = report(workload, arguments.runs)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2))
 

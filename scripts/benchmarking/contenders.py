@@ -33,7 +33,6 @@ warnings.filterwarnings("ignore", ".*names the same file|.*listed more than once
 
 SHARDS_PER_WORKER = 2
 DECODING_BATCH = 16
-device: str | None = None  # where the batches are wanted
 
 Epoch = Callable[[], Iterable]
 """Gives batches that start with uint8 (B, 3, H, W) images, and then have the boxes or the semantic mask of each."""
@@ -54,6 +53,11 @@ def first_rows(name: str, data_dir: Path, count: int) -> list[dict]:
     """From all splits, and again from the start if there are too few. Images stay bytes."""
     splits = datasets.load_dataset(f"hfvision/{name}", data_dir=str(data_dir), streaming=True)
     return list(islice(cycle(row for split in splits.values() for row in split.decode(False)), max(count, 1)))
+
+
+def distinct_files(rows: list[dict]) -> list[dict]:
+    """Put a number after the end of each image. Else hfvision would decode and hold a repeated one once."""
+    return [row | {"image": {"bytes": row["image"]["bytes"] + number.to_bytes(4)}} for number, row in enumerate(rows)]
 
 
 def write_coco(source: Path, rows: list[dict], copies: int, masks: bool = False) -> None:
@@ -86,21 +90,21 @@ def equal_parts(count: int, ann_file: str) -> dict[str, str]:
     return {f"part{number}": ann_file for number in range(count)}
 
 
-def our_epoch(stream: hfvision.Stream, batch_size: int, workers: int) -> Epoch:
-    loader = hfvision.Loader(stream, batch_size, workers, device=device)
+def our_epoch(stream: hfvision.Stream, batch_size: int, workers: int, **options: str) -> Epoch:
+    loader = hfvision.Loader(stream, batch_size, workers, **options)
     return lambda: (
         (b.images, [t.get("boxes", ()) for t in b.targets] if b.semantic is None else b.semantic) for b in loader
     )
 
 
-def peer_epoch(samples: Iterable, batch_size: int, workers: int, collate: Callable) -> Epoch:
+def peer_epoch(samples: Iterable, batch_size: int, workers: int, collate: Callable, pinned: bool = False) -> Epoch:
     loader = torch.utils.data.DataLoader(
         samples,
         batch_size,
         num_workers=workers,
         collate_fn=collate,
         persistent_workers=True,
-        pin_memory=str(device).startswith("cuda"),
+        pin_memory=pinned,
         worker_init_fn=_one_thread,
     )
     return lambda: iter(loader)

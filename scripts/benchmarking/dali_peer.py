@@ -1,27 +1,29 @@
-"""NVIDIA DALI's CPU pipeline, which decodes only the crop. It has threads in place of workers."""
+"""NVIDIA DALI, which decodes only the crop, on the CPU or with nvJPEG. It has threads in place of workers."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 from contenders import Epoch
 from nvidia.dali import fn, pipeline_def
 from recipes import BATCH_SIZE, DEGREES, JITTER, Recipe, box_corners, moved_boxes
 
+HARDWARE_SHARE = 0.65  # of the images, for the JPEG engines that some GPUs have
 
-def dali_epoch(recipe: Recipe, source: Path, rows: list[dict], threads: int) -> Epoch:
+
+def dali_epoch(recipe: Recipe, source: Path, rows: list[dict], threads: int, on_gpu: bool = False) -> Epoch:
     """Row i has the file i.jpg, counted round and round. DALI hands its draws over, and NumPy moves the boxes."""
     count = len(list(source.glob("*.jpg")))
     files = [str(source / f"{number % count}.jpg") for number in range(len(rows))]
-    corners = list(map(box_corners, rows))
+    corners = list(map(box_corners, rows)) if recipe.boxes else []
+    decoder = {"device": "mixed", "hw_decoder_load": HARDWARE_SHARE} if on_gpu else {}
 
-    @pipeline_def(batch_size=BATCH_SIZE, num_threads=threads, device_id=None, seed=0)
+    @pipeline_def(batch_size=BATCH_SIZE, num_threads=threads, device_id=0 if on_gpu else None, seed=0)
     def pipeline() -> tuple:
         data, numbers = fn.readers.file(files=files, labels=list(range(len(files))))
         start, shape = fn.random_crop_generator(fn.peek_image_shape(data), random_area=recipe.scale)
         images = fn.decoders.image_slice(
-            data, start, shape, axes=[0, 1], normalized_anchor=False, normalized_shape=False
+            data, start, shape, axes=[0, 1], normalized_anchor=False, normalized_shape=False, **decoder
         )
         mirrored, degrees = fn.random.coin_flip(), fn.random.uniform(range=(-DEGREES, DEGREES)) * recipe.heavy
         # A negative size flips.
@@ -41,6 +43,6 @@ def dali_epoch(recipe: Recipe, source: Path, rows: list[dict], threads: int) -> 
             images, numbers, *draws = running.run()
             each = zip(numbers.as_array()[:, 0], *(draw.as_array() for draw in draws), strict=True)
             boxes = [moved_boxes(corners[number], recipe.size, *own) if recipe.boxes else () for number, *own in each]
-            yield torch.from_numpy(np.asarray(images.as_tensor())).permute(0, 3, 1, 2), boxes
+            yield torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2), boxes
 
     return epoch

@@ -18,8 +18,7 @@ def mosaic(holds_pixels: bool, data_dir: Path | None, folder: Path, samples: int
         write_dataset(data_dir := folder / "shapes", {"train": 100})
     shards = contenders.SHARDS_PER_WORKER * workers
     rows = contenders.first_rows("coco_detection", data_dir, samples // shards // BATCH_SIZE * BATCH_SIZE or BATCH_SIZE)
-    # A number after its end makes each file another. Else hfvision would decode and hold a repeated image once.
-    rows = [row | {"image": {"bytes": row["image"]["bytes"] + n.to_bytes(4)}} for n, row in enumerate(rows * shards)]
+    rows = contenders.distinct_files(rows * shards)
     contenders.write_coco(folder / "source", rows, copies=1)
     build = partial(hfvision.build, "coco_detection", folder / "source", ann_file="one.json", progress=False)
     stream = hfvision.stream(build(folder / "ours", shard_size="16MB"))

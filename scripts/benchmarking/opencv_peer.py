@@ -20,13 +20,16 @@ REDUCED = {2: cv2.IMREAD_REDUCED_COLOR_2, 4: cv2.IMREAD_REDUCED_COLOR_4, 8: cv2.
 LEAST_PIXELS_TO_REDUCE = 2**20
 
 
-def opencv_epoch(recipe: Recipe, rows: list[dict], threads: int, keeps_pixels: bool = False) -> Epoch:
+def opencv_epoch(
+    recipe: Recipe, rows: list[dict], threads: int, keeps_pixels: bool = False, pinned: bool = False
+) -> Epoch:
     corners, decoded = list(map(box_corners, rows)), cache(decode)
     seeds = np.random.SeedSequence(0)
 
     def make_batch(first: int, seed: np.random.SeedSequence) -> tuple:
-        rng, images, boxes = np.random.default_rng(seed), np.empty((BATCH_SIZE, *recipe.size, 3), np.uint8), []
-        for number, out in enumerate(images, first):
+        rng, boxes = np.random.default_rng(seed), []
+        images = torch.empty((BATCH_SIZE, *recipe.size, 3), dtype=torch.uint8, pin_memory=pinned)
+        for number, out in enumerate(images.numpy(), first):
             row = rows[number]
             start, shape = _random_crop(rng, row["height"], row["width"], recipe.scale)
             mirrored, degrees = int(rng.integers(2)), rng.uniform(-DEGREES, DEGREES) if recipe.heavy else 0
@@ -40,14 +43,16 @@ def opencv_epoch(recipe: Recipe, rows: list[dict], threads: int, keeps_pixels: b
             boxes.append(
                 moved_boxes(corners[number], recipe.size, start, shape, mirrored, degrees) if recipe.boxes else ()
             )
-        return torch.from_numpy(images).permute(0, 3, 1, 2), boxes
+        return images.permute(0, 3, 1, 2), boxes
 
     def epoch() -> Iterator[tuple]:
         firsts, before = range(0, len(rows), BATCH_SIZE), cv2.getNumThreads()
         cv2.setNumThreads(1)
-        with ThreadPoolExecutor(threads) as pool:
-            yield from pool.map(make_batch, firsts, seeds.spawn(len(firsts)))
-        cv2.setNumThreads(before)
+        try:
+            with ThreadPoolExecutor(threads) as pool:
+                yield from pool.map(make_batch, firsts, seeds.spawn(len(firsts)))
+        finally:
+            cv2.setNumThreads(before)
 
     return epoch
 

@@ -1,6 +1,5 @@
 """The workloads on COCO photographs, in batches of 16: light, heavy, instance, classification and their kin."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -8,23 +7,21 @@ from pathlib import Path
 
 import contenders  # isort: skip - it sets what the peers read on import
 
-import albumentations as A
 import datasets
 import litdata
 import numpy as np
 import torch
+from albumentations_peer import albumentations_sample, albumentations_steps, dense_masks
 from dali_peer import dali_epoch
 from opencv_peer import opencv_epoch
-from pycocotools import mask as coco_mask
+from photo_shards import augmented, photo_rows, photo_source
 from recipes import BATCH_SIZE, CLASSIFICATION, DEGREES, JITTER, LIGHT, Recipe
-from shapes import write_dataset
 from sheets import write_sheets
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 from turboloader_peer import turboloader_epoch
 
 import hfvision
-from hfvision import transforms as T
 
 SHEET_PHOTOS = 96
 SAMPLES_PER_SHEET = 4  # a large photograph takes more than ten times as long as a small one
@@ -32,7 +29,7 @@ SAMPLES_PER_SHEET = 4  # a large photograph takes more than ten times as long as
 
 def photos(recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
     shards = contenders.SHARDS_PER_WORKER * workers
-    rows, build = _source(recipe, data_dir, folder, samples, shards)
+    rows, build = photo_source(recipe, data_dir, folder, samples, shards)
     tar, arrow = (
         build(folder / c, c, ann_file=contenders.equal_parts(shards, "one.json"), shard_size="1TB")
         for c in ("tar", "arrow")
@@ -42,7 +39,7 @@ def photos(recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, wo
         for c in (("arrow", "tar", "parquet") if recipe == LIGHT else ("arrow",))
     }
     peer = partial(contenders.peer_epoch, batch_size=BATCH_SIZE, workers=workers, collate=contenders.collate_boxes)
-    augment = partial(_albumentations_sample, recipe, _albumentations(recipe))
+    augment = partial(albumentations_sample, recipe, albumentations_steps(recipe))
     peers = {
         "webdataset + albumentations": peer(contenders.tar_samples(tar).map(augment)),
         "litdata + albumentations": peer(_litdata_samples(tar, folder / "litdata", len(rows), augment)),
@@ -60,14 +57,14 @@ def photos(recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, wo
 def decoded_photos(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
     """The light workload, with both sides holding the decoded pixels."""
     shards = contenders.SHARDS_PER_WORKER * workers
-    rows, build = _source(LIGHT, data_dir, folder, samples, shards)
+    rows, build = photo_source(LIGHT, data_dir, folder, samples, shards)
     stream = hfvision.stream(build(folder / "ours", ann_file="all.json", shard_size="16MB")).cache()
 
     def peer() -> contenders.Epoch:
         return contenders.peer_epoch(_Arrays(rows * shards), BATCH_SIZE, workers, contenders.collate_boxes)
 
     return contenders.Workload(
-        {"hfvision, cache": contenders.our_epoch(_augmented(LIGHT, stream), BATCH_SIZE, workers)},
+        {"hfvision, cache": contenders.our_epoch(augmented(LIGHT, stream), BATCH_SIZE, workers)},
         {
             "albumentations on arrays": contenders.made_at_first_use(peer),
             "OpenCV by hand, on arrays": opencv_epoch(LIGHT, rows * shards, workers, keeps_pixels=True),
@@ -79,12 +76,12 @@ def decoded_photos(data_dir: Path | None, folder: Path, samples: int, workers: i
 
 def large_photos(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
     """The light workload on JPEGs of 12 megapixels."""
-    write_sheets(_rows(data_dir, folder, SHEET_PHOTOS), folder / "sheets")
+    write_sheets(photo_rows(data_dir, folder, SHEET_PHOTOS), folder / "sheets")
     workload = photos(LIGHT, folder / "sheets", folder, samples // SAMPLES_PER_SHEET, workers)
     smaller = hfvision.build(
         "coco_detection", folder / "source", folder / "smaller", ann_file="all.json", max_size=1280, progress=False
     )
-    stream = _augmented(LIGHT, hfvision.stream(smaller))
+    stream = augmented(LIGHT, hfvision.stream(smaller))
     workload.ours["hfvision, max_size=1280"] = contenders.our_epoch(stream, BATCH_SIZE, workers)
     return workload
 
@@ -92,7 +89,7 @@ def large_photos(data_dir: Path | None, folder: Path, samples: int, workers: int
 def scaling(data_dir: Path | None, folder: Path, samples: int, workers: int) -> contenders.Workload:
     """The light workload and bare decoding, each with one worker and with all."""
     shards = contenders.SHARDS_PER_WORKER * workers
-    rows, build = _source(LIGHT, data_dir, folder, samples, shards)
+    rows, build = photo_source(LIGHT, data_dir, folder, samples, shards)
     stream = _with_hfvision(LIGHT, build, folder, "arrow")
     tar = build(folder / "tar", "tar", ann_file=contenders.equal_parts(shards, "one.json"), shard_size="1TB")
     return contenders.Workload(
@@ -104,74 +101,9 @@ def scaling(data_dir: Path | None, folder: Path, samples: int, workers: int) -> 
     )
 
 
-def _rows(data_dir: Path | None, folder: Path, count: int) -> list[dict]:
-    if data_dir is None:
-        write_dataset(data_dir := folder / "shapes", {"train": 100})
-    return contenders.first_rows("coco_segmentation", data_dir, count)
-
-
-def _source(
-    recipe: Recipe, data_dir: Path | None, folder: Path, samples: int, shards: int
-) -> tuple[list[dict], partial]:
-    rows = _rows(data_dir, folder, samples // shards // BATCH_SIZE * BATCH_SIZE or BATCH_SIZE)
-    contenders.write_coco(folder / "source", rows, copies=shards, masks=recipe.masks)
-    if recipe.boxes:
-        name = "coco_segmentation" if recipe.masks else "coco_detection"
-        return rows, partial(hfvision.build, name, folder / "source", progress=False)
-
-    def labelled(source: Path, ann_file: str | dict) -> Iterator[dict]:
-        for split, file in (ann_file if isinstance(ann_file, dict) else {"train": ann_file}).items():
-            for image in json.loads((source / file).read_text())["images"]:
-                yield {"image": image["file_name"], "label": "abc"[image["id"] % 3], "split": split}
-
-    hfvision.register("labelled_photos", labelled)
-    return rows, partial(hfvision.build, "labelled_photos", folder / "source", progress=False)
-
-
 def _with_hfvision(recipe: Recipe, build: partial, folder: Path, container: str) -> hfvision.Stream:
     shards = build(folder / f"ours-{container}", container, ann_file="all.json", shard_size="16MB")
-    return _augmented(recipe, hfvision.stream(shards))
-
-
-def _augmented(recipe: Recipe, stream: hfvision.Stream) -> hfvision.Stream:
-    steps = [T.RandomResizedCrop(recipe.size, recipe.scale), T.RandomHorizontalFlip()]
-    if recipe.heavy:
-        steps += [T.RandomRotation(DEGREES), T.ColorJitter(JITTER, JITTER, JITTER)]
-    return stream.shuffle(seed=0).map(T.Compose(steps))
-
-
-def _albumentations(recipe: Recipe) -> A.Compose:
-    steps = [A.RandomResizedCrop(recipe.size, recipe.scale), A.HorizontalFlip()]
-    if recipe.heavy:
-        steps += [A.Rotate(DEGREES, p=1), A.ColorJitter(JITTER, JITTER, JITTER, hue=0, p=1)]
-    boxes = A.BboxParams("coco", ["labels"], clip=True, filter_invalid_bboxes=True)
-    return A.Compose(steps, bbox_params=boxes if recipe.boxes else None)
-
-
-def _albumentations_sample(recipe: Recipe, augment: A.Compose, sample: dict) -> tuple:
-    image, row = contenders.decode(sample["jpg"]), json.loads(sample["json"])
-    if not recipe.boxes:
-        return torch.from_numpy(augment(image=image)["image"]), (), row["label"]
-    objects = row["objects"]
-    boxes, labels = np.array(objects["bbox"], np.float32).reshape(-1, 4), np.array(objects["category"], np.int64)
-    if not recipe.masks:
-        result = augment(image=image, bboxes=boxes, labels=labels)
-        return torch.from_numpy(result["image"]), result["bboxes"], result["labels"]
-    planes = {"masks": _dense_masks(row)} if len(boxes) else {}
-    result = augment(image=image, bboxes=boxes, labels=np.arange(len(boxes)), **planes)
-    kept = np.asarray(result["labels"], np.int64)
-    masks = np.asarray(result["masks"])[kept] if len(kept) else np.zeros((0, *recipe.size), np.uint8)
-    return torch.from_numpy(result["image"]), result["bboxes"], labels[kept], torch.from_numpy(masks)
-
-
-def _dense_masks(row: dict) -> np.ndarray:
-    """(N, H, W) uint8."""
-    size, objects = (row["height"], row["width"]), row["objects"]
-    codes = [
-        {"counts": counts, "size": size} if counts else coco_mask.merge(coco_mask.frPyObjects(rings, *size))
-        for rings, counts in zip(objects["polygons"], objects["rle"], strict=True)
-    ]
-    return np.ascontiguousarray(coco_mask.decode(codes).transpose(2, 0, 1)) if codes else np.zeros((0, *size), np.uint8)
+    return augmented(recipe, hfvision.stream(shards))
 
 
 def _litdata_samples(tar: Path, folder: Path, chunk_size: int, augment: partial) -> Iterable:
@@ -215,7 +147,7 @@ class _TorchvisionSamples(torch.utils.data.IterableDataset):
                 "labels": torch.tensor(row["objects"]["category"], dtype=torch.int64),
             }
             if self.recipe.masks:
-                target["masks"] = tv_tensors.Mask(_dense_masks(row))
+                target["masks"] = tv_tensors.Mask(dense_masks(row))
             image, target = self.augment(image, target)
             masks = [target["masks"].as_subclass(torch.Tensor)] if self.recipe.masks else []
             yield (
@@ -234,7 +166,7 @@ class _Arrays(torch.utils.data.Dataset):
         self._images = [decode(row["image"]["bytes"]) for row in rows]
         self._boxes = [np.array(row["objects"]["bbox"], np.float32).reshape(-1, 4) for row in rows]
         self._labels = [np.array(row["objects"]["category"], np.int64) for row in rows]
-        self._augment = _albumentations(LIGHT)
+        self._augment = albumentations_steps(LIGHT)
 
     def __len__(self) -> int:
         return len(self._images)

@@ -1,50 +1,72 @@
-"""Images a second on a device, and the share of a real training step that is spent waiting for them."""
+"""Training steps of real models on a GPU, and how long each waits for its batch."""
 
-import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import ultralytics_peer  # noqa: F401  # isort: skip - it keeps Ultralytics offline
 
 import torch
-from contenders import Epoch, Workload
 from torchvision.models import resnet50
+from ultralytics.cfg import get_cfg
+from ultralytics.nn.tasks import DetectionModel
+
+import hfvision
+
+Step = Callable[[hfvision.Batch], None]
+WARM_UP_STEPS = 8
 
 
-def report_on_device(workload: Workload, device: torch.device, runs: int) -> None:
-    model = resnet50(num_classes=2).to(device, memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+class Training(NamedTuple):
+    """`waiting` is the share of the time between the end of a step and the next batch being ready on the GPU."""
 
-    def train(images: torch.Tensor) -> None:
-        with torch.autocast(device.type, torch.bfloat16):
-            loss = model(images / 255).float().logsumexp(dim=1).mean()
+    images_a_second: float
+    waiting: float
+
+
+def resnet_step(classes: int) -> Step:
+    model = resnet50(num_classes=classes).to("cuda", memory_format=torch.channels_last)
+    return _step(model, lambda batch: torch.nn.functional.cross_entropy(model(batch.images), batch.labels))
+
+
+def yolo_step(classes: int) -> Step:
+    model = DetectionModel("yolo11n.yaml", nc=classes, verbose=False).to("cuda", memory_format=torch.channels_last)
+    model.args = get_cfg()
+
+    def loss(batch: hfvision.Batch) -> torch.Tensor:
+        inputs = batch.to_ultralytics()
+        return model(inputs | {"img": inputs["img"] / 255})[0].sum()
+
+    return _step(model, loss)
+
+
+def _step(model: torch.nn.Module, loss: Callable[[hfvision.Batch], torch.Tensor]) -> Step:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
+
+    def step(batch: hfvision.Batch) -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            value = loss(batch)
         optimizer.zero_grad()
-        loss.backward()
+        value.backward()
         optimizer.step()
 
-    epochs, results = workload.ours | workload.peers, {}
-    for _ in range(runs + 1):
-        for name, epoch in epochs.items():
-            alone, (whole, waiting) = _run(epoch, device, len)[0], _run(epoch, device, train)
-            results.setdefault(name, []).append((workload.samples / alone, workload.samples / whole, waiting / whole))
-    for name, (_, *measured) in results.items():  # the first run warms up
-        alone, training, share = map(statistics.median, zip(*measured, strict=True))
-        print(f"  {name:36} {alone:6.0f}/s; with a ResNet-50 step {training:6.0f}/s, waiting {share:.0%}", flush=True)
+    return step
 
 
-def _run(epoch: Epoch, device: torch.device, step: Callable[[torch.Tensor], object]) -> tuple[float, float]:
-    """The seconds of an epoch, and those in which the device had no batch to work on."""
-    computing = torch.get_device_module(device).current_stream
-    start = asked = time.perf_counter()
-    waiting = 0.0
-    for images, *_ in epoch():
-        images = images.to(device, non_blocking=True)
-        _wait_for(computing(device))
-        waiting += time.perf_counter() - asked
-        step(images)
-        _wait_for(computing(device))
-        asked = time.perf_counter()
-    return asked - start, waiting
-
-
-def _wait_for(stream: object) -> None:
-    if isinstance(stream, torch.cuda.Stream):
+def train(batches: Iterable[hfvision.Batch], step: Step, steps: int) -> Training:
+    """Each step ends by waiting for the GPU, as one that logs its loss does. So no work of the Loader is hidden."""
+    stream, ends, waits = torch.cuda.current_stream(), [time.perf_counter()], []
+    for batch in islice(batches, WARM_UP_STEPS + steps):
         stream.synchronize()
+        waits.append(time.perf_counter() - ends[-1])
+        step(batch)
+        stream.synchronize()
+        ends.append(time.perf_counter())
+    seconds = ends[-1] - ends[WARM_UP_STEPS]
+    return Training(steps * len(batch) / seconds, sum(waits[WARM_UP_STEPS:]) / seconds)
+
+
+def train_without_loading(loader: hfvision.Loader, step: Step, steps: int) -> Training:
+    """Go round a few batches that stay on the GPU."""
+    return train(cycle(list(islice(loader, WARM_UP_STEPS))), step, steps)

@@ -14,8 +14,8 @@ from hfvision.loading import devices, transfer
 from hfvision.loading.collation import assemble, sample_fields, to_tensors, write_pending
 from hfvision.loading.normalization import Normalization
 from tests.support.batches import AUGMENT, steps
+from tests.support.gpu import needs_cuda
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 NORMALIZE = (0.4, 0.5, 0.6), (0.1, 0.2, 0.3)
 
 
@@ -32,15 +32,57 @@ def test_batches_arrive_whole_and_stay_so(stream, device):
 
 
 @needs_cuda
-def test_a_busy_device_gets_each_batch_before_its_memory_is_reused(stream):
-    sums, busy = [], torch.rand(4096, 4096, device="cuda")
-    for batch in Loader(stream, 4, 2, device="cuda", normalize=NORMALIZE):
-        busy @ busy @ busy
-        sums.append(batch.images.sum() + sum(target["masks"].sum() for target in batch.targets))
-    expected = [
-        b.images.sum() + sum(t["masks"].sum() for t in b.targets) for b in Loader(stream, 4, normalize=NORMALIZE)
-    ]
-    torch.testing.assert_close(torch.stack(sums).cpu(), torch.stack(expected), rtol=1e-4, atol=0.1)
+@pytest.mark.parametrize("render", ["workers", "device"])
+def test_a_busy_device_gets_each_batch_before_its_memory_is_reused(shard_dir, render):
+    stream = hfvision.stream(shard_dir, "train").repeat(20).shuffle().map(T.RandomResizedCrop((300, 500)))
+
+    def tensors(batch):
+        return [batch.images, *(torch.cat([target[name] for target in batch.targets]) for name in ("masks", "boxes"))]
+
+    expected = [[part.cpu() for part in tensors(batch)] for batch in Loader(stream, 4, device="cuda", render=render)]
+    found, matrix = [], torch.rand(4096, 4096, device="cuda")
+    for batch in Loader(stream, 4, 2, device="cuda", render=render):
+        for _ in range(8):  # the host runs far ahead of these, and drops each batch before the GPU has read it
+            matrix @ matrix
+        found.append([part.clone() for part in tensors(batch)])
+    assert not torch.cuda.current_stream().query()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
+
+
+@needs_cuda
+@pytest.mark.parametrize("render", ["workers", "device"])
+@pytest.mark.parametrize("normalize", [None, NORMALIZE])
+def test_no_step_waits_for_the_gpu(stream, render, normalize):
+    loader, matrix = Loader(stream, 8, 2, device="cuda", render=render, normalize=normalize), torch.rand(8192, 8192)
+    processor, matrix = transformers.DetrImageProcessor(), matrix.cuda()
+
+    def run_an_epoch():
+        for batch in loader:
+            if normalize is None:
+                batch.to_ultralytics(), batch.to_torchvision(crowds=False), batch.to_transformers(processor)
+
+    run_an_epoch()  # loading kernels and taking new memory may wait
+    for _ in range(100):
+        matrix @ matrix
+    busy = torch.cuda.current_stream().record_event()
+    run_an_epoch()
+    assert not busy.query()
+
+
+@needs_cuda
+def test_workers_can_be_forked_while_batches_are_on_their_way(stream):
+    options = {"device": "cuda", "persistent_workers": False}
+    for batch, expected in zip(Loader(stream, 32, 2, **options), Loader(stream, 32), strict=True):
+        inner = next(iter(Loader(stream, 32, 1, **options)))
+        assert steps([batch.to("cpu")]) == steps([expected]) and inner.images.is_cuda
+
+
+def test_rendering_on_a_device_needs_a_device_and_is_left_to_the_workers_without_cuda(stream):
+    with pytest.raises(ValueError, match="Give device='cuda'"):
+        Loader(stream, 4, render="device")
+    with pytest.raises(ValueError, match="render"):
+        Loader(stream, 4, device="cpu", render="gpu")
+    assert steps(Loader(stream, 4, device="cpu", render="device")) == steps(Loader(stream, 4))
 
 
 def with_extras(item):

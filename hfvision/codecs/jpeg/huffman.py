@@ -23,9 +23,9 @@ from hfvision.vectors import (
     trailing_zeros,
 )
 
-_SHORT_BITS = 10
-_LONG_ENTRIES = 1 << (16 - _SHORT_BITS)
-TABLE_ENTRIES = 1 << _SHORT_BITS
+SHORT_BITS = 10
+_LONG_ENTRIES = 1 << (16 - SHORT_BITS)
+TABLE_ENTRIES = 1 << SHORT_BITS
 _MOST_TABLES = 6
 # The 256 codes of a table have at most 129 different first bits if they are long.
 LOOKUP_BYTES = 4 * _MOST_TABLES * (TABLE_ENTRIES + 129 * _LONG_ENTRIES)
@@ -62,7 +62,7 @@ def add_table(table: int, stop: int, is_ac: bool, lookup: int, first: int, free:
                 return -1
             entry, prefix = _entry(load8(symbols), length, is_ac), first + code // _LONG_ENTRIES
             start, count = prefix, span // _LONG_ENTRIES
-            if length > _SHORT_BITS:
+            if length > SHORT_BITS:
                 if code % _LONG_ENTRIES == 0:
                     store32(lookup + 4 * prefix, free << 8)
                     _fill(lookup, free, _LONG_ENTRIES, NO_CODE)
@@ -99,7 +99,7 @@ def peek(position: int) -> int:
 @inlined
 def find_entry(lookup: int, table: int, word: int) -> int:
     """Look up the code that `word` begins with. `table` is the first entry of its table."""
-    entry = load32(lookup + 4 * (table + ((word >> (64 - _SHORT_BITS)) & (TABLE_ENTRIES - 1))))
+    entry = load32(lookup + 4 * (table + ((word >> (64 - SHORT_BITS)) & (TABLE_ENTRIES - 1))))
     if rarely(entry & 255 == 0):
         entry = load32(lookup + 4 * ((entry >> 8) + ((word >> 48) & (_LONG_ENTRIES - 1))))
     return entry

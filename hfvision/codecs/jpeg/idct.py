@@ -17,9 +17,9 @@ _PAIR_BYTES = 4 * BLOCKS
 _ROW_WORDS = 4 * _PAIR_BYTES // 8
 _PAIRS = (0, 4), (2, 6), (1, 3), (5, 7)
 
-_ZIGZAG = sorted(np.ndindex(8, 8), key=lambda place: (sum(place), place[1 - sum(place) % 2]))
+ZIGZAG = sorted(np.ndindex(8, 8), key=lambda place: (sum(place), place[1 - sum(place) % 2]))
 _ORDER = [frequency for pair in _PAIRS for frequency in pair]
-PLACES = np.array([8 * _ORDER.index(column) + _ORDER.index(row) for row, column in _ZIGZAG])
+PLACES = np.array([8 * _ORDER.index(column) + _ORDER.index(row) for row, column in ZIGZAG])
 """Where each coefficient of the file's zigzag order lies among a block's 64: by column and row, each in pairs."""
 BYTE_OFFSETS = (_PAIR_BYTES * (PLACES // 2) + 2 * (PLACES % 2)).astype(np.int32)
 """The same for the first block of a batch, which is (32 pairs, BLOCKS, 2) int16."""
@@ -38,8 +38,16 @@ _WEIGHTS = {
     ),
     2: (((-32768, 0), (0, 0), (-29692, 10426), (-6967, 5906)),),  # negated, since 32768 is no int16
 }
-_WEIGHT_BITS = {8: 13, 4: 14, 2: 15}
+WEIGHT_BITS = {8: 13, 4: 14, 2: 15, 1: 13}
 _BITS_BETWEEN_PASSES = 2
+
+
+def weight_matrix(side: int) -> list[list[int]]:
+    """Return the weights of the eight frequencies for each of `side` samples."""
+    if side == 1:
+        return [[1 << WEIGHT_BITS[1]] + [0] * 7]
+    first_half = np.reshape(_WEIGHTS[side], (-1, 8))[:, np.argsort(_ORDER)] * (-1 if side == 2 else 1)
+    return np.vstack((first_half, first_half[::-1] * ((1, -1) * 4))).tolist()
 
 
 def _samples(pairs: Sequence[Vector], side: int, shift: int, added: int) -> list[Vector]:
@@ -80,14 +88,14 @@ def _inverse_dct(side: int) -> Callable[[int, int, int, int], None]:
     @vector_function
     def transform_two_columns(batch: Scalar, steps: Scalar, out: Scalar) -> None:
         columns = [[_dequantized(batch, steps, 4 * column + pair) for pair in range(4)] for column in range(2)]
-        first, second = (_samples(pairs, side, _WEIGHT_BITS[side] - _BITS_BETWEEN_PASSES, 0) for pairs in columns)
+        first, second = (_samples(pairs, side, WEIGHT_BITS[side] - _BITS_BETWEEN_PASSES, 0) for pairs in columns)
         for y in range(side):
             (out + 4 * _PAIR_BYTES * y).store(_pair(first[y], second[y]))
 
     @vector_function
     def transform_row(row: Scalar, out: Scalar) -> None:
         pairs = [(row + _PAIR_BYTES * pair).load(16, 2 * BLOCKS) for pair in range(4)]
-        _store_row(_samples(pairs, side, _WEIGHT_BITS[side] + _BITS_BETWEEN_PASSES + 3, 128), out)
+        _store_row(_samples(pairs, side, WEIGHT_BITS[side] + _BITS_BETWEEN_PASSES + 3, 128), out)
 
     def transform(batch: int, steps: int, out: int, stride: int) -> None:
         rows = address_of(stack_array(8, _ROW_WORDS))

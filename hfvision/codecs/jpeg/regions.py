@@ -2,12 +2,14 @@
 
 import struct
 import threading
+from typing import NamedTuple
 
 import numpy as np
 
 from hfvision.codecs.jpeg.huffman import LOOKUP_BYTES, MOST_BLOCK_BYTES
+from hfvision.codecs.jpeg.packing import HEAD, SEGMENT, most_packed_bytes, pack_window
 from hfvision.codecs.jpeg.segments import Baseline
-from hfvision.codecs.jpeg.table import empty_table
+from hfvision.codecs.jpeg.table import ENTRY_BYTES, empty_table
 from hfvision.codecs.jpeg.walk import UNUSUAL, walk_scan
 from hfvision.codecs.jpeg.window import BUFFERS, DONE, NEEDS_ROOM, decode_window
 from hfvision.window import Window
@@ -69,6 +71,25 @@ def decode_into(data: np.ndarray, table: np.ndarray, window: Window, reduced_by:
         if outcome != DONE:
             return False
     return True
+
+
+class PackedWindow(NamedTuple):
+    """The bytes that a GPU decodes, with the threads and the bytes of planes that this takes."""
+
+    data: np.ndarray
+    segments: int
+    plane_bytes: int
+
+
+def pack(data: np.ndarray, table: np.ndarray, window: Window, reduced_by: int) -> PackedWindow | None:
+    """Pack the window that `decode_into` would decode. Returns None if the table does not fit."""
+    top, left, height, width = map(int, window)
+    if min(top, left, height - 1, width - 1) < 0 or reduced_by not in (1, 2, 4, 8):
+        raise ValueError(f"{window}, reduced by {reduced_by}, cannot be decoded.")
+    out = allocate(most_packed_bytes(data, table))
+    heads, segments = np.ndarray(1, HEAD, out), np.ndarray(len(table) // ENTRY_BYTES, SEGMENT, out, HEAD.itemsize)
+    nbytes = pack_window(_read_only(data), _read_only(table), (top, left, height, width, reduced_by), heads, segments)
+    return PackedWindow(out[:nbytes], int(heads["segments"][0]), int(heads["plane_bytes"][0])) if nbytes else None
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -71,8 +71,8 @@ def component_of(scan: Scan, block: int) -> int:
 
 
 @inlined
-def read_tables(data: np.ndarray, table: np.ndarray, lookup: int, selectors: np.ndarray, steps: np.ndarray) -> bool:
-    """Read the file's tables from where the head says. False if one is wrong, or lies outside the file.
+def read_tables(data: np.ndarray, table: np.ndarray, lookup: int, selectors: np.ndarray, steps: np.ndarray) -> int:
+    """Read the file's tables from where the head says. Returns the entries of `lookup`, or 0 if a table is wrong.
 
     The Huffman tables go into `lookup`, and the first entry of each component's DC and AC table into the (3, 2)
     `selectors`. `steps` gets the (3, 64) quantisation steps, in zigzag order.
@@ -81,7 +81,7 @@ def read_tables(data: np.ndarray, table: np.ndarray, lookup: int, selectors: np.
     for component in range(3):
         offsets = address_of(table) + _TABLE_OFFSETS + 12 * component
         if not _read_steps(data, load32(offsets), steps[component]):
-            return False
+            return 0
         for is_ac in range(2):
             offset = load32(offsets + 4 + 4 * is_ac)
             if component and offset == load32(offsets - 8 + 4 * is_ac):  # which saves room in the processor's cache
@@ -89,11 +89,11 @@ def read_tables(data: np.ndarray, table: np.ndarray, lookup: int, selectors: np.
                 continue
             selectors[component, is_ac] = first = (2 * component + is_ac) * TABLE_ENTRIES
             if offset + 17 > len(data):
-                return False
+                return 0
             free = add_table(address_of(data) + offset, address_of(data) + len(data), is_ac == 1, lookup, first, free)
             if free < 0:
-                return False
-    return True
+                return 0
+    return free
 
 
 @inlined

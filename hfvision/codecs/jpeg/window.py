@@ -46,10 +46,9 @@ def decode_window(
         return REFUSED
     scan, is_sound = read_scan(table)
     window, reduced_by = Window(place[0], place[1], place[2], place[3]), place[4]
-    height, width = -(-scan.height // reduced_by), -(-scan.width // reduced_by)
-    if not is_sound or window.top + window.height > height or window.left + window.width > width:
+    if not is_sound or not fits(scan, window, reduced_by):
         return REFUSED
-    region, inside, chroma, sides = _locate(scan, window, reduced_by)
+    region, inside, chroma, sides = locate(scan, window, reduced_by)
 
     rows, columns = region.bottom - region.top, region.right - region.left
     padded_columns = columns + -columns % GROUP
@@ -92,7 +91,14 @@ def decode_window(
 
 
 @inlined
-def _locate(scan: Scan, window: Window, reduced_by: int) -> tuple[Region, Window, Chroma, tuple[int, int]]:
+def fits(scan: Scan, window: Window, reduced_by: int) -> bool:
+    """Tell whether a window ends within the reduced image."""
+    height, width = -(-scan.height // reduced_by), -(-scan.width // reduced_by)
+    return window.top + window.height <= height and window.left + window.width <= width
+
+
+@inlined
+def locate(scan: Scan, window: Window, reduced_by: int) -> tuple[Region, Window, Chroma, tuple[int, int]]:
     """Find a window's MCUs, its place in them, how chroma covers them, and the sides of a luma and a chroma block."""
     side = 8 // reduced_by
     # libjpeg reduces 4:2:0 chroma by half as much, so that it need not be upsampled.
