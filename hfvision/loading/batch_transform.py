@@ -13,7 +13,7 @@ import torch
 from hfvision import timing
 from hfvision.loading.batch import Batch
 from hfvision.loading.collation import ALIGNMENT
-from hfvision.loading.normalization import Normalization
+from hfvision.loading.normalization import Normalizer
 from hfvision.pipeline.context import Context
 from hfvision.pipeline.functions import Function
 from hfvision.pipeline.seeding import seeded_globals
@@ -93,6 +93,6 @@ class _Unpacker(pickle.Unpickler):
         return self._tensors.setdefault(repr(place), _Place(*place).view(self._buffers[place[0]]))
 
 
-def _unpacked(data: bytes, buffers: dict[str, torch.Tensor], normalization: Normalization | None) -> Batch:
+def _unpacked(data: bytes, buffers: dict[str, torch.Tensor], normalization: Normalizer | None) -> Batch:
     batch = _Unpacker(data, buffers).load()
     return batch if normalization is None else batch._with_images(normalization)

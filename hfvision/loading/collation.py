@@ -14,7 +14,7 @@ from hfvision.errors import name_sample
 from hfvision.items.item import Item
 from hfvision.items.rasters import IMAGE_KINDS, Raster
 from hfvision.loading.batch import Batch
-from hfvision.loading.normalization import Normalization
+from hfvision.loading.normalization import Normalizer
 from hfvision.pipeline.history import History
 from hfvision.render.cpu import render_on_cpu
 from hfvision.render.gpu.packing import GpuPlans, pack_plans
@@ -48,7 +48,7 @@ class _InBuffer(NamedTuple):
         return buffer[self.offset : self.offset + nbytes].view(self.dtype).reshape(self.shape)
 
 
-class _Bits(NamedTuple):
+class PackedMasks(NamedTuple):
     """Masks on their way to a device, eight pixels of a row to a byte."""
 
     packed: Any
@@ -99,7 +99,7 @@ def write_pending(
         if not isinstance(value, PendingArray):
             return value
         if packs_bits and value.as_bits:
-            return _Bits(place(value.as_bits), value.shape[-1])
+            return PackedMasks(place(value.as_bits), value.shape[-1])
         if packs_plans and value.plans:
             plans = pack_plans(value.plans(), value.shape)
             return plans._replace(sent=place(PendingArray((plans.sent.nbytes,), np.dtype(np.uint8), plans.sent.write)))
@@ -118,7 +118,7 @@ def to_tensors(fields: BatchFields, buffer: np.ndarray, move: Callable[[np.ndarr
     def convert(value: Any) -> Any:
         if isinstance(value, _InBuffer):
             return move(value.view(buffer))
-        if isinstance(value, _Bits):
+        if isinstance(value, PackedMasks):
             return value._replace(packed=move(value.packed.view(buffer)))
         if isinstance(value, GpuPlans):
             return value._replace(sent=move(value.sent.view(buffer)))
@@ -129,7 +129,7 @@ def to_tensors(fields: BatchFields, buffer: np.ndarray, move: Callable[[np.ndarr
     return fields.map(convert)
 
 
-def assemble(fields: BatchFields, normalization: Normalization | None = None) -> Any:
+def assemble(fields: BatchFields, normalization: Normalizer | None = None) -> Any:
     """The batch, from fields that are tensors."""
     if fields.assemble is not None:
         return fields.assemble(fields.attributes, normalization)
@@ -142,11 +142,11 @@ def assemble(fields: BatchFields, normalization: Normalization | None = None) ->
     if normalization is not None:
         rasters |= {name: normalization(rasters[name]) for name in attributes.get("_second_images", ())}
     of_targets = {name: fields.extras[name] for name in attributes.pop("_raster_extras", ())}
-    attributes.setdefault("valid", torch.from_numpy(np.ones(len(images), bool)))
+    if "valid" not in attributes:
+        attributes["valid"] = torch.ones(len(images), dtype=torch.bool, device=images.device)
     numbers = {name: value for name, value in fields.extras.items() if torch.is_tensor(value) and value.ndim == 1}
     columns = {name: values.unbind() for name, values in numbers.items()}
-    objects = {name: value.dense() if isinstance(value, _Bits) else value for name, value in fields.objects.items()}
-    columns |= {name: joined.split_with_sizes(fields.counts) for name, joined in objects.items()}
+    columns |= {name: joined.split_with_sizes(fields.counts) for name, joined in fields.objects.items()}
     targets = [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
     return Batch(
         **attributes,
@@ -156,7 +156,7 @@ def assemble(fields: BatchFields, normalization: Normalization | None = None) ->
     )
 
 
-def _of_views(fields: BatchFields, normalization: Normalization | None) -> Batch:
+def _of_views(fields: BatchFields, normalization: Normalizer | None) -> Batch:
     batches: dict[str, Any] = {}
     for (name, number), own in fields.views.items():
         own.attributes |= fields.attributes

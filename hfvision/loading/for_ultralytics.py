@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from hfvision.loading.devices import beside, single_objects
@@ -28,7 +29,7 @@ def ultralytics_inputs(batch: "Batch", mask_ratio: int) -> dict[str, Any]:
     inputs: dict[str, Any] = {
         "img": batch.images,
         "im_file": batch.keys,
-        "batch_idx": torch.cat([boxes.new_full((len(own["boxes"]),), number) for number, own in enumerate(targets)]),
+        "batch_idx": beside(boxes, np.repeat(range(len(targets)), [len(target["boxes"]) for target in targets])),
         "cls": labels.float()[:, None],
         "bboxes": _turned_as_ultralytics(boxes, sides) if boxes.shape[1] == 5 else torch.cat(centres_and_sides, dim=1),
     }
@@ -45,8 +46,9 @@ def ultralytics_inputs(batch: "Batch", mask_ratio: int) -> dict[str, Any]:
 def _single_objects(target: _Target, mask_ratio: int) -> _Target:
     """With shrunk masks, the largest first, so that small objects are drawn over large ones."""
     fields: _Target = {name: target[name] for name in ("boxes", "labels", "keypoints") if name in target}
-    kept = torch.arange(len(target["labels"]), device=target["labels"].device)[single_objects(target)]
+    kept = single_objects(target)
     if "masks" in target:
+        kept = torch.arange(len(target["labels"]), device=target["labels"].device)[kept]
         height, width = (side // mask_ratio for side in target["masks"].shape[1:])
         centres = slice(mask_ratio // 2, None, mask_ratio)
         fields["masks"] = target["masks"][:, centres, centres][:, :height, :width]

@@ -165,6 +165,7 @@ class Loader:
         self._new_workers = partial(
             Workers,
             count=self._num_workers,
+            device=self._device,
             prefetch_factor=at_least(1, prefetch_factor, "prefetch_factor"),
             persistent_workers=persistent_workers,
             multiprocessing_context=multiprocessing_context,
@@ -277,7 +278,7 @@ class Loader:
             raise IndexError(f"An epoch has the steps 0 to {len(schedule) - 1}, and no step {step}.")
         job = _job(schedule, at_least(0, epoch, "epoch"), False, step)
         made = HostBatch(*self._maker.make(job, partial(np.empty, dtype=np.uint8)))
-        ((batch, packed),) = Transfer(self._device, self._normalization).batches(iter([made]))
+        ((batch, packed),) = Transfer(self._device, self._normalization).batches(iter([made]), from_workers=False)
         self._report(packed, set())
         return batch
 
@@ -350,7 +351,8 @@ class Loader:
         stats = self._stats = Stats()
         faults, asked_at = set[str](), perf_counter()
         timing.take_seconds()
-        arrived = Transfer(self._device, self._normalization).batches(self._host_batches(epoch, steps))
+        transfer = Transfer(self._device, self._normalization)
+        arrived = transfer.batches(self._host_batches(epoch, steps), from_workers=self._num_workers > 0)
         # Passes can be nested, as by next(iter(loader)) inside a loop. `_open_passes` has the place of each.
         this_pass = object()
         try:

@@ -1,6 +1,6 @@
 """Images as the floats that a model takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -8,6 +8,7 @@ from hfvision.loading.devices import beside
 
 Normalize = tuple[float | Sequence[float], float | Sequence[float]]
 """(mean, std) for each channel: on a scale of 0 to 1 for uint8, and otherwise in the images' own units."""
+Normalizer = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Normalization:
@@ -40,11 +41,8 @@ class Normalization:
         if images.dtype == torch.uint8:
             self._check_scale()
         scale = self._scale / 255 if images.dtype == torch.uint8 else self._scale
-        return (
-            images.to(torch.float32, copy=True)
-            .mul_(beside(images, scale, torch.float32))
-            .add_(beside(images, self._shift, torch.float32))
-        )
+        values = images.to(torch.float32, copy=True)
+        return torch.addcmul(beside(values, self._shift), values, beside(values, scale), out=values)
 
     def _check_scale(self) -> None:
         if not self._suits_bytes:

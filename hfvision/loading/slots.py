@@ -5,7 +5,9 @@ import weakref
 from contextlib import suppress
 
 import numpy as np
+import torch
 
+from hfvision.loading.pinning import PinnedSlots
 from hfvision.streaming.shared_memory import SharedSlots
 
 # The batch in use and the one before it, which a loop variable holds while the next is fetched, and one more.
@@ -30,9 +32,11 @@ class _Fork:
 class SlotPool:
     """Tracks the shared buffers in the training process. None is reused while a tensor views it, even in a fork."""
 
-    def __init__(self, in_flight: int) -> None:
+    def __init__(self, in_flight: int, device: torch.device | None = None) -> None:
+        """Make the buffers, which are pinned if the batches go to a CUDA `device`."""
         self._count = in_flight + _MAX_HELD + 1
         self.slots = SharedSlots.create(self._count)
+        self._pinned = PinnedSlots(self.slots, device) if device is not None and device.type == "cuda" else None
         self._with_workers: set[int] = set()
         self._lent: dict[int, weakref.ref[np.ndarray]] = {}
         self._forked: list[tuple[_Fork, set[int]]] = []
@@ -48,6 +52,8 @@ class SlotPool:
     def receive(self, slot: int, nbytes: int) -> np.ndarray:
         """What a worker wrote. It is a copy if the user is collecting batches, so that slots never run out."""
         self._with_workers.remove(slot)
+        if self._pinned:
+            self._pinned.pin(slot, nbytes)
         buffer = self.slots.buffer(slot, nbytes)
         if len(self._held()) >= _MAX_HELD or len(self._lent) >= _MAX_LENT:
             return buffer.copy()
@@ -59,9 +65,9 @@ class SlotPool:
         self._with_workers.clear()
 
     def keep_for(self, fork: _Fork) -> None:
-        self._held()
-        if self._lent:
-            self._forked.append((fork, set(self._lent)))
+        """Keep the slots that a child will see. The thread that sends batches to a device may be using the pool."""
+        if lent := {slot for slot, buffer in list(self._lent.items()) if buffer() is not None}:
+            self._forked.append((fork, lent))
 
     def _held(self) -> set[int]:
         """Also forgets the slots that have been given back."""

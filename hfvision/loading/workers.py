@@ -70,7 +70,13 @@ class Workers:
     """A torch DataLoader with the memory that its workers write to. It serves one pass at a time."""
 
     def __init__(
-        self, maker: BatchMaker, count: int, prefetch_factor: int, batch_size: int, **dataloader_options: Any
+        self,
+        maker: BatchMaker,
+        count: int,
+        prefetch_factor: int,
+        batch_size: int,
+        device: torch.device | None,
+        **dataloader_options: Any,
     ) -> None:
         load_kernels()
         if maker.packs_plans:
@@ -81,7 +87,7 @@ class Workers:
             in_flight = (count * prefetch_factor + BATCHES_AHEAD) * batch_size
             for cache in shared.caches:
                 cache.allow_in_flight(in_flight * shared.sample_bytes)
-        self._pool = SlotPool(in_flight=count * prefetch_factor)
+        self._pool = SlotPool(count * prefetch_factor, device)
         self._dispatcher = _Dispatcher(self._pool)
         self._dataloader = torch.utils.data.DataLoader(
             _Worker(maker, self._pool.slots),

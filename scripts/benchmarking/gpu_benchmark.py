@@ -111,16 +111,23 @@ def _peers(recipe: Recipe, rows: list[dict], source: Path, tar: Path) -> Contend
 
 def report_rates(makers: Contenders, workers: int, runs: int, seconds: float) -> None:
     epochs = {name: make(workers) for name, make in makers.items()}
+    levels = {name: mean_level(epoch, workers) for name, epoch in epochs.items()}  # which also warms up
     rates: dict[str, list[float]] = {name: [] for name in epochs}
     for _ in range(runs):
         for name, epoch in epochs.items():
             rates[name].append(images_a_second(epoch, workers, seconds))
     for name, values in rates.items():
         spread = f"({min(values):5.0f} to {max(values):5.0f})"
-        level = statistics.mean(images.cuda().float().mean().item() for images, *_ in islice(epochs[name](), 12))
         print(
-            f"  {workers:2} workers, {name:30} {statistics.median(values):6.0f} {spread}  level {level:.0f}", flush=True
+            f"  {workers:2} workers, {name:30} {statistics.median(values):6.0f} {spread}  level {levels[name]:.0f}",
+            flush=True,
         )
+
+
+def mean_level(epoch: Epoch, workers: int) -> float:
+    """Return the mean pixel of the first batches, which shows that the contenders do the same work."""
+    batches = islice(epoch(), 16 + 2 * workers)
+    return statistics.mean(images.cuda().float().mean().item() for images, *_ in batches)
 
 
 def images_a_second(epoch: Epoch, workers: int, seconds: float) -> float:

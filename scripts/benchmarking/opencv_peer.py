@@ -5,9 +5,11 @@ scale where the crop allows it.
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import islice
 
 import cv2
 import numpy as np
@@ -50,7 +52,12 @@ def opencv_epoch(
         cv2.setNumThreads(1)
         try:
             with ThreadPoolExecutor(threads) as pool:
-                yield from pool.map(make_batch, firsts, seeds.spawn(len(firsts)))
+                futures = (pool.submit(make_batch, first, *seeds.spawn(1)) for first in firsts)
+                begun = deque(islice(futures, 2 * threads))  # as many as the other contenders make ahead
+                while begun:
+                    batch = begun.popleft().result()
+                    begun.extend(islice(futures, 1))
+                    yield batch
         finally:
             cv2.setNumThreads(before)
 

@@ -1,6 +1,7 @@
 import threading
 import time
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -11,9 +12,13 @@ import hfvision
 from hfvision import Loader
 from hfvision import transforms as T
 from hfvision.loading import devices, transfer
-from hfvision.loading.collation import assemble, sample_fields, to_tensors, write_pending
+from hfvision.loading.collation import sample_fields, write_pending
+from hfvision.loading.jobs import PackedBatch
 from hfvision.loading.normalization import Normalization
-from tests.support.batches import AUGMENT, steps
+from hfvision.loading.pinning import PinnedSlots
+from hfvision.loading.transfer import HostBatch, Transfer
+from hfvision.streaming.shared_memory import SharedSlots
+from tests.support.batches import AUGMENT, keys, steps
 from tests.support.gpu import needs_cuda
 
 NORMALIZE = (0.4, 0.5, 0.6), (0.1, 0.2, 0.3)
@@ -52,6 +57,7 @@ def test_a_busy_device_gets_each_batch_before_its_memory_is_reused(shard_dir, re
 @needs_cuda
 @pytest.mark.parametrize("render", ["workers", "device"])
 @pytest.mark.parametrize("normalize", [None, NORMALIZE])
+@pytest.mark.filterwarnings("ignore:These images were padded")
 def test_no_step_waits_for_the_gpu(stream, render, normalize):
     loader, matrix = Loader(stream, 8, 2, device="cuda", render=render, normalize=normalize), torch.rand(8192, 8192)
     processor, matrix = transformers.DetrImageProcessor(), matrix.cuda()
@@ -75,6 +81,40 @@ def test_workers_can_be_forked_while_batches_are_on_their_way(stream):
     for batch, expected in zip(Loader(stream, 32, 2, **options), Loader(stream, 32), strict=True):
         inner = next(iter(Loader(stream, 32, 1, **options)))
         assert steps([batch.to("cpu")]) == steps([expected]) and inner.images.is_cuda
+
+
+@needs_cuda
+def test_buffers_are_pinned_as_they_grow_and_a_refusal_harms_nothing():
+    slots = SharedSlots.create(2)
+    pinned, rival = PinnedSlots(slots, torch.device("cuda")), PinnedSlots(slots, torch.device("cuda"))
+    for nbytes in (1000, 50_000, 9_000_000):
+        pinned.pin(1, nbytes)
+        assert torch.from_numpy(slots.buffer(1, nbytes)[-1:]).is_pinned()
+    rival.pin(1, 1000)  # CUDA refuses to pin memory twice
+    assert (torch.ones(3, device="cuda") * 2).sum() == 6
+    del pinned
+    assert not torch.from_numpy(slots.buffer(1, 1000)).is_pinned()
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_cuda)])
+def test_a_worker_s_error_comes_in_its_turn_and_the_workers_outlive_a_broken_pass(stream, device):
+    bad_key = Loader(stream, 1).batch_at(0, 4).keys[0]
+    expected = list(takewhile(bad_key.__ne__, keys(Loader(stream, 1))))
+    loader, found = Loader(stream.map(partial(fail_at, bad_key)), 1, 2, device=device), []
+    next(iter(loader))
+    workers = loader._idle_workers
+    next(iter(loader))
+    assert workers is not None and loader._idle_workers is workers
+    with pytest.raises(OSError, match="a bad one"):
+        for batch in loader:
+            found += batch.keys
+    assert found == expected
+
+
+def fail_at(key, item):
+    if item.key == key:
+        raise OSError("a bad one")
+    return item
 
 
 def test_rendering_on_a_device_needs_a_device_and_is_left_to_the_workers_without_cuda(stream):
@@ -114,7 +154,7 @@ def test_with_a_device_the_next_batch_is_begun_early_and_its_error_comes_in_its_
             raise OSError("the third")
         return item
 
-    batches = iter(Loader(stream.map(fail_in_the_third_batch), 4, device="cpu"))
+    batches = iter(Loader(stream.map(fail_in_the_third_batch), 4, device="meta"))
     assert (next(batches).keys, len(made)) == (made[:4], 8)
     assert (next(batches).keys, len(made)) == (made[4:8], 9)
     with pytest.raises(OSError, match="the third"):
@@ -151,7 +191,7 @@ def test_masks_that_travel_as_bits_arrive_whole(shard_dir, width):
     items = [stream[number] for number in range(6)]
     fields, buffer = write_pending(sample_fields(items), partial(np.empty, dtype=np.uint8), packs_bits=True)
     assert len(buffer) < len(write_pending(sample_fields(items), partial(np.empty, dtype=np.uint8))[1])
-    batch = assemble(to_tensors(fields, buffer, torch.from_numpy))
+    ((batch, _),) = Transfer(None, None).batches(iter([HostBatch(PackedBatch(fields, 0, {}, {}), buffer)]), False)
     assert any(item.target.masks.any() for item in items)
     for item, target in zip(items, batch.targets, strict=True):
         assert target["masks"].dtype == torch.uint8 and np.array_equal(target["masks"], item.target.masks)
@@ -175,9 +215,13 @@ def test_one_normalization_serves_any_device():
 
 
 def test_copies_to_a_device_are_made_off_the_training_thread(stream, monkeypatch):
-    threads = set()
-    monkeypatch.setattr(transfer, "moved", lambda *given: threads.add(threading.get_ident()) or devices.moved(*given))
-    assert [batch.keys for batch in Loader(stream, 4, device="meta")] == [batch.keys for batch in Loader(stream, 4)]
+    threads, expected = set(), [batch.keys for batch in Loader(stream, 4)]
+    monkeypatch.setattr(
+        transfer,
+        "moved",
+        lambda *given, **options: threads.add(threading.get_ident()) or devices.moved(*given, **options),
+    )
+    assert [batch.keys for batch in Loader(stream, 4, device="meta")] == expected
     assert len(threads) == 1 and threading.get_ident() not in threads
 
 
