@@ -57,7 +57,7 @@ def decoded(rng, data, table, size, reduced_by):
     return (out, window) if is_done else None
 
 
-def one_case(rng, data, header, table):
+def one_case(rng, data, header, table, decoded):
     if rng.random() < 0.5:  # a table that is not the file's
         other = damaged(rng, data, header.start) if rng.random() < 0.5 else data
         forged = damaged(rng, table, HEAD_BYTES) if other is data or rng.random() < 0.5 else table
@@ -75,7 +75,7 @@ def one_case(rng, data, header, table):
     return "damaged, and as libjpeg-turbo has it"
 
 
-def main(seed, cases, short=0):
+def main(seed, cases, short=0, decoded=decoded):
     rng, outcomes = np.random.default_rng(seed), Counter()
     regions.allocate = lambda nbytes: guarded(rng, rng.bytes(1) * nbytes, min(short, nbytes))
     regions.empty_table = lambda *arguments: guarded(rng, empty_table(*arguments))
@@ -83,7 +83,7 @@ def main(seed, cases, short=0):
         data = random_jpeg(rng, (50, 200))
         header = read_baseline(data)
         table = regions.walk_file(guarded(rng, data), header)[1]
-        outcomes.update(one_case(rng, data, header, table) for _ in range(CASES_PER_FILE))
+        outcomes.update(one_case(rng, data, header, table, decoded) for _ in range(CASES_PER_FILE))
     print(json.dumps(outcomes))
 
 

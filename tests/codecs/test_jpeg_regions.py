@@ -1,11 +1,7 @@
 """The decoder of JPEG regions, against libjpeg-turbo."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -18,15 +14,9 @@ from hfvision.window import Window
 from tests.support.images import encode, texture
 from tests.support.jpegs import SAMPLINGS, crafted_jpeg, random_jpeg, random_window, reference
 from tests.support.mutations import ROUNDS, SEED
+from tests.support.processes import python
 
 PIXELS = texture(70, 110)
-
-
-def python(*arguments, **variables):
-    command, root = [sys.executable, *map(str, arguments)], Path(__file__).parents[2]
-    return subprocess.run(
-        command, capture_output=True, text=True, cwd=root, env=os.environ | variables, timeout=240 * ROUNDS
-    )
 
 
 def assert_crops_are_exact(rng, data, table):
@@ -119,7 +109,7 @@ def test_a_scan_that_lacks_any_of_its_bytes_is_cut_off(restarts):
 
 @pytest.mark.slow
 def test_no_damage_makes_it_leave_its_buffers_or_differ_from_libjpeg_turbo():
-    result = python("-m", "tests.codecs.guarded_jpeg", SEED, 5000 * ROUNDS)
+    result = python("-m", "tests.codecs.guarded_jpeg", SEED, 5000 * ROUNDS, timeout=240 * ROUNDS)
     assert result.returncode == 0, result.stderr
     outcomes = json.loads(result.stdout)
     assert len(outcomes) == 6 and min(outcomes.values()) > 50

@@ -1,4 +1,5 @@
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from hfvision.items import rasters
 from hfvision.render.gpu.packing import pack_plans
 from hfvision.render.plans import Draw, Source, as_arrays
 from hfvision.window import Window
+from tests.support.gpu import skip_without_emulator
 from tests.support.images import difference, encode, save, texture
 from tests.support.jpegs import random_jpeg, random_window, reference
+from tests.support.processes import python
 from tests.transforms.test_contract import TRANSFORMS
 
 FOR_OTHER_TARGETS = T.NormalizeAngles, T.TrimapToMasks, T.ClampKeyPoints
@@ -197,6 +200,16 @@ def test_real_photographs(real_data, tmp_path, gpu):
         assert_alike(found, expected, most=0)
     for found, expected in pairs(stream.map(T.RandomResizedCrop(224)), gpu, 8):
         assert_alike(found, expected)
+
+
+@pytest.mark.slow
+def test_no_damage_makes_the_kernels_leave_their_buffers():
+    skip_without_emulator()
+    result = python("-m", "tests.render.guarded_gpu", 0, 2000)
+    assert result.returncode == 0, result.stderr
+    outcomes = json.loads(result.stdout)
+    assert len(outcomes) == 6 and min(outcomes.values()) > 20
+    assert python("-m", "tests.render.guarded_gpu", 0, 100, 16).returncode == -signal.SIGSEGV
 
 
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)])

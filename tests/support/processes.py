@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 
 def run_python(folder, code, *arguments, check=True):
@@ -21,3 +22,11 @@ def torchrun(ranks, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", *place, *arguments]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     return subprocess.Popen(list(map(str, command)), env=environment)
+
+
+def python(*arguments, timeout=240, **variables):
+    """Run a new interpreter in the project's folder, with further environment variables."""
+    command, root = [sys.executable, *map(str, arguments)], Path(__file__).parents[2]
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=root, env=os.environ | variables, timeout=timeout
+    )
