@@ -393,8 +393,9 @@ class Loader:
             workers, results = None, (maker.make(job, partial(np.empty, dtype=np.uint8)) for job in jobs)
             if self._num_workers:
                 # A pass that starts while another is under way gets workers of its own.
-                workers = self._idle_workers or self._new_workers(maker, batch_size=self.batch_size)
-                self._idle_workers = None
+                workers, self._idle_workers = self._idle_workers, None
+                if workers is None or not workers.are_alive():
+                    workers = self._new_workers(maker, batch_size=self.batch_size)
             packed_batches = workers.run(jobs) if workers else results
             if prefetcher:
                 stack.callback(prefetcher.close)

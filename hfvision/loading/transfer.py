@@ -1,9 +1,12 @@
 """Makes batches of what the workers have packed, and takes them to their device ahead of the training step."""
 
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import atexit
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import cache
+from itertools import islice
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +20,7 @@ from hfvision.loading.normalization import Normalization
 from hfvision.render.gpu.packing import GpuPlans
 
 _BATCHES_AHEAD = 2
+_SECONDS_TO_STOP = 1
 
 
 class HostBatch(NamedTuple):
@@ -33,6 +37,52 @@ class _Sent(NamedTuple):
     packed: PackedBatch
     tensors: list[torch.Tensor]
     ready: Any = None
+
+
+class _SendingThread:
+    """Fetches and sends a batch for each request. Unlike an executor, it can be left while it waits for a worker."""
+
+    def __init__(self, begin: Callable[[], None], send: Callable[[HostBatch], _Sent]) -> None:
+        self._requests = SimpleQueue[Iterator[HostBatch] | Exception | None]()
+        self._results = SimpleQueue[_Sent | BaseException | None]()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._serve, args=(begin, send), name="hfvision-transfer", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # Python aborts if it ends while a thread is inside torch
+
+    def request(self, on_host: Iterator[HostBatch]) -> None:
+        self._requests.put(on_host)
+
+    def request_from_here(self, on_host: Iterator[HostBatch]) -> None:
+        """Fetch the next batch in the calling thread, and have only the sending done in the other."""
+        try:
+            self._requests.put(iter(list(islice(on_host, 1))))
+        except Exception as error:
+            self._requests.put(error)
+
+    def result(self) -> _Sent | None:
+        """Wait for the answer to the oldest request, which is None after the last batch."""
+        if isinstance(result := self._results.get(), BaseException):
+            raise result
+        return result
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._is_closed = True
+        self._requests.put(None)
+        if self._thread is not threading.current_thread():  # where the garbage collector may end a pass
+            self._thread.join(_SECONDS_TO_STOP)
+
+    def _serve(self, begin: Callable[[], None], send: Callable[[HostBatch], _Sent]) -> None:
+        try:
+            begin()
+            while (request := self._requests.get()) is not None and not self._is_closed:
+                if isinstance(request, Exception):
+                    raise request
+                batch = next(request, None)
+                self._results.put(None if batch is None or self._is_closed else send(batch))
+        except BaseException as error:
+            self._results.put(error)
 
 
 class Transfer:
@@ -54,24 +104,17 @@ class Transfer:
             for batch in on_host:
                 yield self._build(batch, []), batch.packed
             return
-        with ThreadPoolExecutor(1, "hfvision-transfer", self._choose_stream) as thread:
-
-            def send_next(in_thread: bool) -> Future[_Sent | None]:
-                if in_thread:
-                    return thread.submit(lambda: self._send(next(on_host, None)))
-                try:
-                    return thread.submit(self._send, next(on_host, None))
-                except Exception as error:
-                    failed = Future[_Sent | None]()
-                    failed.set_exception(error)
-                    return failed
-
+        with closing(_SendingThread(self._choose_stream, self._send)) as thread:
             # The training thread forks the workers. Without any, it runs the user's functions too.
-            futures = deque([send_next(in_thread=False)])
-            futures.extend(send_next(in_thread=True) for _ in range(_BATCHES_AHEAD - 1 if from_workers else 0))
-            while (sent := futures.popleft().result()) is not None:
+            thread.request_from_here(on_host)
+            for _ in range(_BATCHES_AHEAD - 1 if from_workers else 0):
+                thread.request(on_host)
+            while (sent := thread.result()) is not None:
                 self._hand_over(sent)
-                futures.append(send_next(from_workers))
+                if from_workers:
+                    thread.request(on_host)
+                else:
+                    thread.request_from_here(on_host)
                 yield sent.batch, sent.packed
 
     def _choose_stream(self) -> None:
@@ -79,9 +122,7 @@ class Transfer:
             torch.cuda.set_device(self._device)
             torch.cuda.set_stream(_side_stream(self._device))
 
-    def _send(self, host_batch: HostBatch | None) -> _Sent | None:
-        if host_batch is None:
-            return None
+    def _send(self, host_batch: HostBatch) -> _Sent:
         tensors: list[torch.Tensor] = []
         batch = self._build(host_batch, tensors)
         ready = _side_stream(self._device).record_event() if self._is_cuda else None

@@ -1,6 +1,7 @@
 """Worker processes that render batches into shared buffers, which are used again and again."""
 
 import gc
+import multiprocessing
 import pickle
 import re
 import traceback
@@ -89,6 +90,7 @@ class Workers:
                 cache.allow_in_flight(in_flight * shared.sample_bytes)
         self._pool = SlotPool(count * prefetch_factor, device)
         self._dispatcher = _Dispatcher(self._pool)
+        self._processes: set[multiprocessing.process.BaseProcess] = set()
         self._dataloader = torch.utils.data.DataLoader(
             _Worker(maker, self._pool.slots),
             batch_size=None,
@@ -103,9 +105,10 @@ class Workers:
     def run(self, jobs: Iterable[BatchJob]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
         """The batches of `jobs`, in their order. The workers have started when this returns."""
         self._dispatcher.jobs = jobs
+        others = set(multiprocessing.active_children())
         try:
             with no_opencv_threads():
-                return self._received(iter(self._dataloader))
+                results = iter(self._dataloader)
         except _PICKLING_ERRORS as error:
             if not re.search("pickle|local object", str(error)):
                 raise
@@ -115,6 +118,12 @@ class Workers:
                 "lambda or an inner function as a function at the top level of a module, with functools.partial for "
                 "its arguments. Or use num_workers=0 or, on Linux, multiprocessing_context='fork'."
             ) from error
+        self._processes |= set(multiprocessing.active_children()) - others
+        return self._received(results)
+
+    def are_alive(self) -> bool:
+        """Tell whether they can serve another pass. They may have been killed, or shut down with a dropped pass."""
+        return all(process.is_alive() for process in self._processes)
 
     def _received(self, results: Iterator[tuple[int, bytes]]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
         try:

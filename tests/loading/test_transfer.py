@@ -1,3 +1,5 @@
+import gc
+import multiprocessing
 import threading
 import time
 from functools import partial
@@ -109,6 +111,32 @@ def test_a_worker_s_error_comes_in_its_turn_and_the_workers_outlive_a_broken_pas
         for batch in loader:
             found += batch.keys
     assert found == expected
+
+
+def test_a_pass_can_be_left_while_a_worker_is_stuck(stream):
+    released, first = multiprocessing.Event(), Loader(stream, 1).batch_at(0, 0).keys[0]
+    has_given_up = multiprocessing.Event()
+
+    def stuck(item):
+        if item.key != first and not released.wait(30):
+            has_given_up.set()
+        return item
+
+    next(iter(Loader(stream.map(stuck), 1, 1, device="meta", multiprocessing_context="fork")))
+    assert not has_given_up.is_set()
+    released.set()
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_the_pass_after_one_that_was_collected_as_garbage_is_whole(stream, device):
+    loader = Loader(stream, 4, 1, device=device)
+    cycle = [iter(loader)]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    assert [batch.keys for batch in loader] == [batch.keys for batch in Loader(stream, 4)]
 
 
 def fail_at(key, item):

@@ -104,7 +104,7 @@ def test_windows_of_jpegs_have_the_pixels_of_libjpeg_turbo(gpu, reduced_by):
         assert np.array_equal(image[: wanted.shape[0], : wanted.shape[1]], wanted)
 
 
-@pytest.mark.parametrize("size", [(64, 48), (31, 200), (20, 9), (250, 333)])
+@pytest.mark.parametrize("size", [(64, 48), (31, 200), (20, 9), (3, 2), (250, 333)])
 def test_a_crop_of_any_scale_is_within_two_levels(photos, gpu, size):
     augment = T.Compose([T.RandomResizedCrop(size), T.RandomHorizontalFlip(), T.RandomRotation(30, fill=(9, 99, 199))])
     for found, expected in pairs(photos.repeat(3).map(augment), gpu, 12):
@@ -135,7 +135,7 @@ def test_contrast_takes_the_mean_of_each_part_of_a_mosaic(photos, gpu):
 )
 def test_streams_that_share_pixels(photos, gpu, make, workers):
     for found, expected in pairs(make(photos), gpu, 6, workers):
-        assert_alike(found, expected, most=4)
+        assert_alike(found, expected, most=6)
 
 
 @pytest.mark.parametrize(

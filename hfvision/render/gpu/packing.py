@@ -12,6 +12,7 @@ from hfvision.render.plans import CONTRAST, Plans, Source
 
 _ALIGNMENT = 16
 _NO_JPEG = -1
+_MOST_SHRINKING = 256  # pixels that go into one, which a single thread of the GPU sums
 
 SOURCE = np.dtype(
     [
@@ -106,19 +107,18 @@ def pack_plans(plans: Plans, shape: tuple[int, ...]) -> GpuPlans:
 
 def _pack_source(source: Source, sent: Layout, scratch: Layout) -> tuple[tuple[float, ...], int]:
     """Return a source's SOURCE record and the count of its segments. What is no JPEG with a seek table is read here."""
-    if (jpeg := source.raster.seekable_jpeg) is None:
-        values, shrink = source.raster.read(source.window), (1, 1)
+    shrink, blur = smoothing(source.spans, source.reduced_by) if source.spans else ((1, 1), (0.0, 0.0))
+    if (jpeg := source.raster.seekable_jpeg) is None or shrink[0] * shrink[1] > _MOST_SHRINKING:
+        values = source.raster.read(source.window)
         if source.spans:
-            values, shrink = prefilter(values, source.spans, source.reduced_by)
+            values, _ = prefilter(values, source.spans, source.reduced_by)
         return (_NO_JPEG, 0, 0, sent.add(values), 0, 0, *values.shape[:2], False, False, False, *shrink, 0, 0), 0
 
     packed = pack_region(jpeg.file, source.window, jpeg.reduced_by)
     height, width = decoded_size = source.window.size
     planes = scratch.reserve(packed.plane_bytes)
     pixels = decoded = scratch.reserve(3 * height * width)
-    shrink, blur = (1, 1), (0.0, 0.0)
     if source.spans:
-        shrink, blur = smoothing(source.spans, source.reduced_by)
         height, width = -(-height // shrink[1]), -(-width // shrink[0])
         pixels = scratch.reserve(3 * height * width)
     turn = jpeg.file.orientation >= 5, *reversed_axes(jpeg.file.orientation)
