@@ -4,17 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hfvision import ops, recipes, transforms
-from hfvision.checking import check
-from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks
-from hfvision.draw.sheets import draw_grid, draw_item
-from hfvision.errors import DataError, DataWarning
-from hfvision.evaluation.coco_results import coco_results
-from hfvision.evaluation.coco_truth import coco_ground_truth
-from hfvision.formats.registry.catalog import register
-from hfvision.integrations import datasets_names
-from hfvision.integrations.datasets_map import map_dataset
-from hfvision.integrations.tar_stage import webdataset_stage
-from hfvision.items.item import (
+from hfvision.checks import check
+from hfvision.data.item import (
     Clip,
     ImageWithBoxes,
     ImageWithCaptions,
@@ -26,33 +17,38 @@ from hfvision.items.item import (
     Item,
     Label,
 )
-from hfvision.items.metainfo import Metainfo
-from hfvision.items.objects import BoxTarget, RotatedBoxTarget
-from hfvision.items.semantic import MaskTarget
-from hfvision.pipeline.tv_tensors import from_tv_tensors, to_tv_tensors
-from hfvision.streaming.combining import concat, mix
-from hfvision.streaming.opening import stream
-from hfvision.streaming.stream import Stream
-from hfvision.tiling.merging import merge_predictions
-from hfvision.tiling.split import SahiSplit, prepare_sahi_split
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.targets import BoxTarget, MaskTarget, RotatedBoxTarget
+from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks
+from hfvision.draw.sheets import draw_grid, draw_item
+from hfvision.errors import DataError, DataWarning
+from hfvision.formats.registry import register
+from hfvision.integrations import datasets_names
+from hfvision.integrations.datasets_map import map_dataset
+from hfvision.integrations.webdataset_stage import webdataset_stage
+from hfvision.metrics.coco_json import coco_ground_truth, coco_results
+from hfvision.streams.constructors import concat, mix, stream
+from hfvision.streams.stream import Stream
+from hfvision.tiling.merge import merge_predictions
+from hfvision.tiling.sahi_split import SahiSplit, prepare_sahi_split
+from hfvision.transforms.tv_tensors import from_tv_tensors, to_tv_tensors
 from hfvision.window import Window
-from hfvision.writing.building import build
-from hfvision.writing.exporting import export
-from hfvision.writing.indexing import index
-from hfvision.writing.items import write
+from hfvision.writer.build import build
+from hfvision.writer.export import export
+from hfvision.writer.index import index
+from hfvision.writer.write import write
 
 if TYPE_CHECKING:
-    from hfvision.bags.spatial import build_adjacency, seq_to_spatial, spatial_to_seq
-    from hfvision.bags.tensors import collate_bags
-    from hfvision.evaluation.coco_metric import CocoMetric
-    from hfvision.evaluation.mean_iou import MeanIoU
-    from hfvision.evaluation.tiled import predict_tiled
+    from hfvision.bags import build_adjacency, collate_bags, seq_to_spatial, spatial_to_seq
     from hfvision.integrations.trainer import TrainerMixin
-    from hfvision.loading.batch import Batch
-    from hfvision.loading.collation import collate
-    from hfvision.loading.loader import Loader
-    from hfvision.streaming.toy_bags import toy_bags
-    from hfvision.writing.embedding import embed_bags
+    from hfvision.loader.batch import Batch
+    from hfvision.loader.collate import collate
+    from hfvision.loader.loader import Loader
+    from hfvision.metrics.coco_metric import CocoMetric
+    from hfvision.metrics.mean_iou import MeanIoU
+    from hfvision.metrics.predict_tiled import predict_tiled
+    from hfvision.streams.toy_bags import toy_bags
+    from hfvision.writer.embed_bags import embed_bags
 
 __all__ = [
     "Batch",
@@ -118,19 +114,19 @@ __version__ = "0.3.0"
 
 # These need torch, which takes seconds to load and is of no use to a build.
 _LAZY_MODULES = {
-    "Batch": "loading.batch",
-    "collate": "loading.collation",
-    "Loader": "loading.loader",
+    "Batch": "loader.batch",
+    "collate": "loader.collate",
+    "Loader": "loader.loader",
     "TrainerMixin": "integrations.trainer",
-    "CocoMetric": "evaluation.coco_metric",
-    "MeanIoU": "evaluation.mean_iou",
-    "predict_tiled": "evaluation.tiled",
-    "embed_bags": "writing.embedding",
-    "toy_bags": "streaming.toy_bags",
-    "collate_bags": "bags.tensors",
-    "build_adjacency": "bags.spatial",
-    "seq_to_spatial": "bags.spatial",
-    "spatial_to_seq": "bags.spatial",
+    "CocoMetric": "metrics.coco_metric",
+    "MeanIoU": "metrics.mean_iou",
+    "predict_tiled": "metrics.predict_tiled",
+    "embed_bags": "writer.embed_bags",
+    "toy_bags": "streams.toy_bags",
+    "collate_bags": "bags",
+    "build_adjacency": "bags",
+    "seq_to_spatial": "bags",
+    "spatial_to_seq": "bags",
 }
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-Kind = Literal[
+FaultKind = Literal[
     "unreadable_dataset",
     "missing_image",
     "unreadable_image",
@@ -44,11 +44,11 @@ class DataError(ValueError):
     It is a `ValueError`. The message names the file, the record and the remedy.
     """
 
-    kind: Kind | None = None
+    kind: FaultKind | None = None
     place: object = None
     skippable = False  # whether a build with on_error="skip" gets past it
 
-    def about(self, kind: Kind, place: object = None) -> Self:
+    def about(self, kind: FaultKind, place: object = None) -> Self:
         """Tells a check what kind of fault this is, and in which file."""
         self.kind, self.place = kind, None if place is None else str(place)
         return self

@@ -10,10 +10,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from hfvision.items import rotated
-from hfvision.items.objects import Objects
-from hfvision.items.semantic import MaskTarget
-from hfvision.items.tensors import Array, is_tensor, like, to_numpy
+from hfvision.data import rotated_boxes
+from hfvision.data.targets import MaskTarget, Objects
+from hfvision.utils import Array, is_tensor, like, to_numpy
 from hfvision.validation import one_of
 from hfvision.window import Size
 
@@ -82,7 +81,7 @@ def box_convert(boxes: Boxes, in_fmt: str | None = None, out_fmt: str = "xyxy") 
 
 def _to_xyxyr(boxes: np.ndarray, form: str) -> np.ndarray:
     if form in ("corners", "xyxyxyxy"):
-        return rotated.from_corners(boxes.reshape(-1, 4, 2))
+        return rotated_boxes.from_corners(boxes.reshape(-1, 4, 2))
     if _SHAPES[form] == (4,):
         return np.pad(box_convert(boxes, form, "xyxy"), ((0, 0), (0, 1)))
     if form == "xyxyr":
@@ -93,9 +92,9 @@ def _to_xyxyr(boxes: np.ndarray, form: str) -> np.ndarray:
 
 def _from_xyxyr(boxes: np.ndarray, form: str) -> np.ndarray:
     if form in ("corners", "xyxyxyxy"):
-        return rotated.to_corners(boxes).reshape(-1, *_SHAPES[form])
+        return rotated_boxes.to_corners(boxes).reshape(-1, *_SHAPES[form])
     if _SHAPES[form] == (4,):
-        return to_numpy(box_convert(rotated.upright_bounds(boxes), "xyxy", form))
+        return to_numpy(box_convert(rotated_boxes.upright_bounds(boxes), "xyxy", form))
     if form == "xyxyr":
         return boxes
     centred = np.column_stack((box_convert(boxes[:, :4], "xyxy", "cxcywh"), boxes[:, 4]))
@@ -129,7 +128,7 @@ def clip_boxes_to_image(boxes: Boxes, size: Size | None = None) -> "Array | Obje
     if values.shape[1] == 4:
         clipped = _torchvision("clip_boxes_to_image", values, size=size)
     else:
-        turned, shares = rotated.clip_rotated(to_numpy(values), size)
+        turned, shares = rotated_boxes.clip_rotated(to_numpy(values), size)
         turned[shares == 0, :4] = 0
         clipped = like(values, turned.astype(np.float32))
     return boxes.replace(boxes=clipped) if isinstance(boxes, Objects) else clipped
@@ -191,7 +190,9 @@ def box_ios(boxes1: Boxes, boxes2: Boxes) -> Array:
 
 def _overlap(boxes1: Any, boxes2: Any, metric: Literal["iou", "ios"]) -> Any:
     first, second = (_to_xyxyr(to_numpy(b).astype(np.float64), "xyxyr"[: b.shape[1]]) for b in (boxes1, boxes2))
-    return like(boxes1 if is_tensor(boxes1) else boxes2, rotated.overlaps(first, second, metric).astype(np.float32))
+    return like(
+        boxes1 if is_tensor(boxes1) else boxes2, rotated_boxes.overlaps(first, second, metric).astype(np.float32)
+    )
 
 
 def generalized_box_iou(boxes1: Boxes, boxes2: Boxes) -> Array:
@@ -311,7 +312,7 @@ def batched_nms(boxes: Boxes, scores: Values, idxs: "Values | None" = None, iou_
         best, waiting = waiting[0], waiting[1:]
         kept.append(best)
         rivals = np.flatnonzero(groups[waiting] == groups[best])
-        ious = rotated.overlaps(turned[[best]], turned[waiting[rivals]], "iou")[0]
+        ious = rotated_boxes.overlaps(turned[[best]], turned[waiting[rivals]], "iou")[0]
         waiting = np.delete(waiting, rivals[ious > iou_threshold])
     return like(values if is_tensor(values) else scores, np.array(kept, np.int64))
 

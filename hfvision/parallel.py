@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import cv2
 
 from hfvision.errors import DataError, DataWarning, warn
-from hfvision.software import software_versions
+from hfvision.utils import software_versions
 from hfvision.validation import one_of
 
 Executor = Literal["local", "ray"]

@@ -78,6 +78,6 @@ def gpu(request, monkeypatch):
     if request.param == "cuda":
         return "cuda"
     skip_without_emulator()
-    monkeypatch.setattr("hfvision.render.gpu.kernels.launch", emulated_launch)
-    monkeypatch.setattr("hfvision.loading.loader.renders_on_gpu", lambda render, device: render == "device")
+    monkeypatch.setattr("hfvision.render.gpu.renderer.launch", emulated_launch)
+    monkeypatch.setattr("hfvision.loader.loader.renders_on_gpu", lambda render, device: render == "device")
     return "cpu"

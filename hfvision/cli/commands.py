@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 from tqdm import tqdm
 
-from hfvision import checking
-from hfvision.checking.report import SHOWN_OF_A_KIND, as_text
+from hfvision import checks
+from hfvision.checks import SHOWN_OF_A_KIND, as_text, damaged_files, listed_files
 from hfvision.cli.common import (
     DataDir,
     Name,
-    Progress,
+    ProgressOption,
     ShardFolder,
     StorageOptions,
     dataset_options,
@@ -20,20 +20,21 @@ from hfvision.cli.common import (
     parsed_storage_options,
     plain_messages,
 )
-from hfvision.formats.records.findings import OnError
-from hfvision.formats.registry.catalog import CATALOG
+from hfvision.formats.common.report import OnError
+from hfvision.formats.registry import CATALOG
 from hfvision.parallel import Executor
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import Format, ImageCodec
-from hfvision.shards.shard_writer import DEFAULT_SHARD_SIZE
-from hfvision.shards.verifying import damaged_files, listed_files
-from hfvision.writing import building, exporting, indexing
-from hfvision.writing.seek_tables import add_seek_tables
-from hfvision.writing.transaction import Mode
+from hfvision.shards.writer import DEFAULT_SHARD_SIZE
+from hfvision.writer import build as building
+from hfvision.writer import export as exporting
+from hfvision.writer import index as indexing
+from hfvision.writer.seek_tables import add_seek_tables
+from hfvision.writer.transaction import Mode
 
 PixelsOption = Annotated[str | None, typer.Option(metavar="[rgb|native]", help="native: keep all bands and bits.")]
 
-SeekTables = Annotated[bool, typer.Option(help="Make the tables with which JPEGs are decoded by region.")]
+SeekTablesOption = Annotated[bool, typer.Option(help="Make the tables with which JPEGs are decoded by region.")]
 
 
 def build(
@@ -56,11 +57,11 @@ def build(
     shuffle: Annotated[bool, typer.Option(help="Store the rows in a fixed random order.")] = False,
     on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
     shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = DEFAULT_SHARD_SIZE,
-    seek_tables: SeekTables = True,
+    seek_tables: SeekTablesOption = True,
     num_workers: Annotated[int | None, typer.Option(help="How many shards are written at once.")] = None,
     executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
     storage_option: StorageOptions = None,
-    progress: Progress = True,
+    progress: ProgressOption = True,
 ) -> None:
     """Write a dataset as shards, with their index, manifest and dataset card.
 
@@ -115,11 +116,11 @@ def index(
         Mode | None, typer.Option(help="append: add the unlisted files. overwrite: list only these.")
     ] = None,
     on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
-    seek_tables: SeekTables = True,
+    seek_tables: SeekTablesOption = True,
     num_workers: Annotated[int | None, typer.Option(help="How many files are read at once.")] = None,
     executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
     storage_option: StorageOptions = None,
-    progress: Progress = True,
+    progress: ProgressOption = True,
 ) -> None:
     """Make others' shards a stream where they lie, or join shard folders. No image is copied."""
     with plain_messages():
@@ -151,7 +152,7 @@ def seek_tables(
     folder: Annotated[str, typer.Argument(help="A shard folder or its URL.")],
     num_workers: Annotated[int | None, typer.Option(min=1, help="How many shards are read at once.")] = None,
     storage_option: StorageOptions = None,
-    progress: Progress = True,
+    progress: ProgressOption = True,
 ) -> None:
     """Add the tables with which JPEGs are decoded by region. Shards, batches and saved states stay as they are."""
     with plain_messages():
@@ -175,7 +176,7 @@ def check(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too, and demand all VOC fields.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print all findings as JSON.")] = False,
     everything: Annotated[bool, typer.Option("--all", help=f"Print more than {SHOWN_OF_A_KIND} of a kind.")] = False,
-    progress: Progress = True,
+    progress: ProgressOption = True,
 ) -> None:
     """Report all that is wrong or suspect in a dataset's own files. Every image is decoded.
 
@@ -185,7 +186,7 @@ def check(
     with plain_messages():
         name, words = name_and_words(name, context.args)
         options = dataset_options(name, words)
-        report = checking.check(name, data_dir, strict=strict, progress=progress, **options)
+        report = checks.check(name, data_dir, strict=strict, progress=progress, **options)
     most = None if everything else SHOWN_OF_A_KIND
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else as_text(report, most))
     raise typer.Exit(0 if report.ok else 1)
@@ -209,7 +210,7 @@ def export(
     format: Annotated[exporting.ExportFormat, typer.Option(help="The format of the annotations.")] = "coco",
     split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
     storage_option: StorageOptions = None,
-    progress: Progress = True,
+    progress: ProgressOption = True,
 ) -> None:
     """Write a shard folder as COCO, VOC, YOLO, DOTA or class folders. Warnings name what the format cannot hold."""
     with plain_messages():
@@ -220,7 +221,7 @@ def export(
     typer.echo(f"Wrote {written}")
 
 
-def verify(folder: ShardFolder, storage_option: StorageOptions = None, progress: Progress = True) -> None:
+def verify(folder: ShardFolder, storage_option: StorageOptions = None, progress: ProgressOption = True) -> None:
     """Check the size and the checksum of every file of a shard folder. The exit code is 1 if any is damaged."""
     with plain_messages():
         shards = open_folder(folder, parsed_storage_options(storage_option or []))

@@ -10,15 +10,14 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, DataWarning, printable
-from hfvision.formats.records.contents import Contents, Record
-from hfvision.formats.registry.catalog import AUTO, CATALOG, NAMESPACE, known_name
-from hfvision.formats.registry.source import SourceDataset
-from hfvision.items.metainfo import Metainfo
+from hfvision.formats.common.records import Contents, Record
+from hfvision.formats.registry import AUTO, CATALOG, NAMESPACE, SourceDataset, known_name
 from hfvision.shards.folders import open_folder
 from hfvision.shards.schema import Row, image_columns, map_images
-from hfvision.sources.shard_reader import ShardReader
-from hfvision.streaming.stages.base import Partition
+from hfvision.streams.sources.shard_reader import ShardReader
+from hfvision.streams.stages.base import Partition
 from hfvision.targets.base import column_raster
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A dataset or format from `hfvision list`, or auto.")]
@@ -27,7 +26,7 @@ ShardFolder = Annotated[str, typer.Argument(metavar="FOLDER", help="A shard fold
 StorageOptions = Annotated[
     list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the file system of a URL. May be repeated.")
 ]
-Progress = Annotated[bool, typer.Option(help="Show a progress bar.")]
+ProgressOption = Annotated[bool, typer.Option(help="Show a progress bar.")]
 FolderOrName = Annotated[
     str, typer.Argument(metavar="FOLDER|NAME", help="A shard folder or its URL, or a name from `hfvision list`.")
 ]

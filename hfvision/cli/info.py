@@ -1,6 +1,7 @@
-"""`hfvision info`."""
+"""`hfvision info`: a dataset's counts, and the range, mean and deviation of its bands."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
@@ -9,14 +10,68 @@ import numpy as np
 import typer
 from tqdm import tqdm
 
-from hfvision.cli.bands import BandStatistics
-from hfvision.cli.common import FolderOrName, Progress, SourceDir, StorageOptions, open_splits, plain_messages
-from hfvision.errors import printable
-from hfvision.items.metainfo import Metainfo
+from hfvision.cli.common import FolderOrName, ProgressOption, SourceDir, StorageOptions, open_splits, plain_messages
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.raster import Raster
+from hfvision.errors import DataError, printable
 from hfvision.shards.schema import Row
-from hfvision.targets.table import task_kind
+from hfvision.targets.registry import task_kind
+
+_MOST_PIXELS = 2**28
 
 _BAR_WIDTH = 24
+
+
+class BandStatistics:
+    """Of all values but no-data. A larger pyramid counts by its largest level of up to 2**28 pixels."""
+
+    def __init__(self) -> None:
+        self._layout: tuple[int, np.dtype] | None = None
+        self._bands: list[_Band] = []
+
+    def add(self, image: Raster, key: str) -> None:
+        if self._layout is None:
+            self._layout, self._bands = (image.channels, image.dtype), [_Band() for _ in range(image.channels)]
+        if (image.channels, image.dtype) != self._layout:
+            raise DataError(
+                f"{key!r} has {image.channels} band(s) of {image.dtype}, "
+                f"but the images before it have {self._layout[0]} "
+                f"of {self._layout[1]}. A batch needs them alike: keep them apart."
+            )
+        levels = [image, *image.levels]
+        level = next((own for own in levels if math.prod(own.size) <= _MOST_PIXELS), levels[-1])
+        for strip in level.strips():
+            for band, values in zip(self._bands, strip.reshape(-1, image.channels).T, strict=True):
+                band.add(values[np.isfinite(values) & (values != image.nodata)], len(values))
+
+    def facts(self) -> dict[str, Any]:
+        return {"dtype": str(self._layout[1]), "bands": [band.facts() for band in self._bands]} if self._layout else {}
+
+
+class _Band:
+    def __init__(self) -> None:
+        self._count = self._missing = 0
+        self._mean = self._squares = 0.0
+        self._low, self._high = math.inf, -math.inf
+
+    def add(self, valid: np.ndarray, total: int) -> None:
+        self._missing += total - len(valid)
+        if not len(valid):
+            return
+        # Means and sums of squared deviations are joined, since plain sums of squares lose digits.
+        count, step = self._count + len(valid), float(valid.mean(dtype=np.float64)) - self._mean
+        self._squares += float(valid.var(dtype=np.float64)) * len(valid) + step**2 * self._count * len(valid) / count
+        self._mean += step * len(valid) / count
+        self._count, self._low, self._high = (
+            count,
+            min(self._low, valid.min().item()),
+            max(self._high, valid.max().item()),
+        )
+
+    def facts(self) -> dict[str, Any]:
+        values = self._low, self._high, self._mean, math.sqrt(self._squares / max(self._count, 1))
+        named = dict(zip(("min", "max", "mean", "std"), values if self._count else [None] * 4, strict=True))
+        return named | {"nodata_pixels": self._missing}
 
 
 def info(
@@ -26,7 +81,7 @@ def info(
     split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     storage_option: StorageOptions = None,
-    progress: Progress = True,
+    progress: ProgressOption = True,
 ) -> None:
     """Print the splits, their sizes, and the distribution of classes and of object sizes.
 

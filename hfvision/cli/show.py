@@ -13,21 +13,20 @@ from tqdm import tqdm
 from hfvision import transforms as T
 from hfvision.cli.common import (
     FolderOrName,
-    Progress,
+    ProgressOption,
     SourceDir,
     SplitRows,
     StorageOptions,
     open_splits,
     plain_messages,
 )
+from hfvision.data.item import Clip, Item
 from hfvision.draw.sheets import contact_sheet
 from hfvision.errors import printable
-from hfvision.items.item import Clip, Item
-from hfvision.pipeline.history import stored_item
-from hfvision.streaming.stages.base import Partition
-from hfvision.targets.table import task_kind
-from hfvision.tiling.rules import Tiling, check_tileable
-from hfvision.tiling.slicing import slice_item
+from hfvision.streams.stages.base import Partition
+from hfvision.targets.registry import task_kind
+from hfvision.tiling.rules import Tiling, check_tileable, slice_item
+from hfvision.transforms.history import stored_item
 
 _CELL = 400
 _OVERLAP, _MIN_AREA_RATIO = 0.2, 0.1  # as in Stream.tile
@@ -45,7 +44,7 @@ def show(
     augment: Annotated[bool, typer.Option(help="Flip, turn, scale, shift and recolour at random.")] = False,
     bands: Annotated[str | None, typer.Option(metavar="3,2,1", help="One or three bands, counted from 0.")] = None,
     storage_option: StorageOptions = None,
-    progress: Progress = True,
+    progress: ProgressOption = True,
 ) -> None:
     """Write a contact sheet of random samples with their annotations. Only their images are read.
 

@@ -1,18 +1,48 @@
-"""The bytes of an image file, on their way from a row to a decoder."""
+"""The bytes of an image file, or the link to a TIFF that stays where it is, on their way to a decoder."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 import xxhash
 
 from hfvision.errors import DataError
-from hfvision.hashing import GOLDEN, MASK
+from hfvision.utils import GOLDEN, MASK
 from hfvision.window import Size
+
+LINK_MAGIC = b"hfvision link\n"
 
 checksum = xxhash.xxh3_64_intdigest
 STALE_SHARD_REMEDY = "If the folder was built again, open the stream again. Otherwise copy or build the folder again."
+
+
+class Link(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`url` is an absolute path, or a URL without its secrets. `fingerprint` is that of its `TiffImage`.
+
+    Of a uint8 mask, `labels` has the label for each value, or -1 where there is none.
+    """
+
+    url: str
+    height: int
+    width: int
+    fingerprint: int
+    labels: tuple[int, ...] = ()
+
+    def to_bytes(self) -> bytes:
+        return LINK_MAGIC + msgspec.json.encode(self)
+
+
+def is_link(data: bytes | memoryview) -> bool:
+    return data[: len(LINK_MAGIC)] == LINK_MAGIC
+
+
+def parse_link(data: bytes | memoryview, name: str) -> Link:
+    try:
+        return msgspec.json.decode(data[len(LINK_MAGIC) :], type=Link)
+    except msgspec.DecodeError as error:
+        raise DataError(f"{name} is a damaged link to a file: {error}. Build the shards again.") from None
 
 
 class Fetchable(Protocol):

@@ -11,8 +11,8 @@ import numpy as np
 import PIL.Image
 from PIL.ExifTags import Base as Tag
 
+from hfvision.codecs.encoded import LINK_MAGIC
 from hfvision.codecs.jpeg.segments import APP1, JPEG_MAGIC, START_OF_SCAN, jpeg_segments
-from hfvision.codecs.links import LINK_MAGIC
 from hfvision.codecs.png import PNG_MAGIC, png_chunks
 from hfvision.errors import DataError
 from hfvision.window import Size

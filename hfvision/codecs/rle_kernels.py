@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hfvision.compiling import kernel
+from hfvision.numba_tools import kernel
 
 _DIGIT_BITS, _FIRST_DIGIT, _DIGIT, _MORE, _NEGATIVE = 5, 48, 0x1F, 0x20, 0x10
 

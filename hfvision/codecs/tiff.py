@@ -1,175 +1,216 @@
-"""The tiled codec: lossless TIFF in zstd-compressed chunks, of which a window decodes only those that it touches."""
+"""Any TIFF as it is stored, window by window: its bands, its levels, and only the chunks that a window touches."""
 
-import io
 import math
-import struct
-from collections.abc import Iterator
-from itertools import product
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import IO, Any
 
-import imagecodecs
+import cv2
 import numpy as np
-import zstandard
+import pyarrow as pa
 
-from hfvision.codecs.encoded import Encoded, checksum
-from hfvision.codecs.headers import TIFF_MAGICS
-from hfvision.codecs.places import Place
+from hfvision.codecs.encoded import checksum
+from hfvision.codecs.geo_info import read_place
+from hfvision.codecs.tiled_codec import CHECKSUMS_TAG, NODATA_TAG, chunk_spans, tiff_summary
+from hfvision.errors import DataError
 from hfvision.timing import timed
 from hfvision.window import Size, Window
 
-CHUNK_SIDE = 128
-_MAGIC = b"II*\0"
-_ZSTD, _DEFLATE, _HORIZONTAL_DIFFERENCES = 50000, 8, 2
-# Short matches barely shrink a photograph's pixel differences, yet they take nearly half of the decoding time.
-_ZSTD_PARAMETERS = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, chain_log=6, search_log=1, window_log=17
-)
-_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _SAMPLES, _PREDICTOR = 256, 257, 258, 259, 277, 317
-_CHUNK_WIDTH, _CHUNK_HEIGHT, _OFFSETS, _LENGTHS = 322, 323, 324, 325
-# A private tag with the low half of each chunk's XXH3, since checking the whole file would touch all of it.
-CHECKSUMS_TAG = 65117
-NODATA_TAG = 42113
-_MOST_INTERLEAVED_BANDS = 3
-_INTEGER_BYTES = {3: 2, 4: 4, 9: 4, 16: 8}  # by the type of a tag
-_DAMAGED_TAGS = (KeyError, IndexError, TypeError, ValueError, OverflowError, struct.error)
+DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
+_BLACK_IS_ZERO, _RGB, _YCBCR = 1, 2, 6
+_JPEG, _APERIO_YCBCR = (6, 7), 33003
+_ORIENTATION, _TILE_OFFSETS, _TILE_LENGTHS, _ASSOCIATED_ALPHA = 274, 324, 325, 1
+_CHROMA_STEP = 46  # the byte of a JPEG 2000 stream that tells whether colour is subsampled
+_CHUNKS_AT_ONCE = 256
+
+ReadRanges = Callable[[list[tuple[int, int]]], Sequence[Any]]
+"""Gives the bytes of a file from each start to before each stop."""
 
 
-def encode_tiled(pixels: np.ndarray, nodata: float | None = None, place: Place | None = None) -> bytes:
-    """Of (H, W, C) pixels. More than three bands are stored one after another, so that each can be read alone."""
-    pixels = np.atleast_3d(pixels)
-    is_planar, has_differences = pixels.shape[2] > _MOST_INTERLEAVED_BANDS, pixels.dtype.kind != "f"
-    chunks, compressor = [], zstandard.ZstdCompressor(compression_params=_ZSTD_PARAMETERS)
-    for plane in np.moveaxis(pixels, 2, 0) if is_planar else [pixels]:
-        for top, left in product(range(0, plane.shape[0], CHUNK_SIDE), range(0, plane.shape[1], CHUNK_SIDE)):
-            part, chunk = plane[top : top + CHUNK_SIDE, left : left + CHUNK_SIDE], _empty_chunk(plane)
-            chunk[: part.shape[0], : part.shape[1]] = part
-            if has_differences:
-                chunk[:, 1:] = np.diff(chunk, axis=1)
-            chunks.append(compressor.compress(chunk.tobytes()))
-    checksums = [checksum(chunk) & 0xFFFFFFFF for chunk in chunks]
-    stored, settings = _arranged(pixels, nodata, place)
-    settings["extratags"].append((CHECKSUMS_TAG, "I", len(checksums), checksums, True))
-    settings |= {"shape": stored.shape, "dtype": stored.dtype, "tile": (CHUNK_SIDE, CHUNK_SIDE)}
-    return _written(iter(chunks), _ZSTD, has_differences, settings)
+class DamagedChunkError(Exception):
+    pass
 
 
-def encode_tiff(pixels: np.ndarray, nodata: float | None, place: Place | None) -> bytes:
-    """The same in strips, with a compression that every reader of TIFF knows."""
-    stored, settings = _arranged(pixels, nodata, place)
-    return _written(stored, _DEFLATE, pixels.dtype.kind != "f", settings)
+class _Level:
+    """The pages of one resolution. A plane is what one chunk has of a pixel: all bands of a page, or one of them."""
 
+    def __init__(self, pages: Sequence[Any]) -> None:
+        first = pages[0].keyframe
+        planes_a_page, _, height, width, self._bands_a_plane = first.shaped
+        self.size: Size = height, width
+        self.bands = len(pages) * planes_a_page * self._bands_a_plane
+        self._chunk = (first.tilelength, first.tilewidth) if first.is_tiled else (first.rowsperstrip, width)
+        grid = -(-height // self._chunk[0]), -(-width // self._chunk[1])
+        shape = len(pages) * planes_a_page, *grid
+        self._starts = np.array([page.dataoffsets for page in pages], np.int64).reshape(shape)
+        self.stops = self._starts + np.array([page.databytecounts for page in pages], np.int64).reshape(shape)
+        self._planes_a_page, self._compression = planes_a_page, first.compression
+        self._decode, self._header = first.decode, first.jpegheader
+        self._tables = [page.jpegtables for page in pages]
+        checksums = first.tags.valueof(CHECKSUMS_TAG)
+        self.checksums = None if checksums is None else np.array(checksums).reshape(shape)
+        for page in pages:  # offsets kept as Python ints would take megabytes for each open slide
+            page.dataoffsets = page.databytecounts = ()
+        for code in (_TILE_OFFSETS, _TILE_LENGTHS):
+            if code in first.tags:
+                del first.tags[code]
 
-def _arranged(pixels: np.ndarray, nodata: float | None, place: Place | None) -> tuple[np.ndarray, dict[str, Any]]:
-    """The pixels with their axes as tifffile takes them, and the settings that describe them."""
-    settings = place.tiff_settings() if place else {"extratags": []}
-    if nodata is not None:
-        settings["extratags"].append((NODATA_TAG, "s", 0, repr(nodata), True))
-    settings["photometric"] = "rgb" if pixels.shape[2] == 3 and pixels.dtype == np.uint8 else "minisblack"
-    if pixels.shape[2] > _MOST_INTERLEAVED_BANDS:
-        return np.moveaxis(pixels, 2, 0), settings | {"planarconfig": "separate"}
-    return (pixels[..., 0], settings) if pixels.shape[2] == 1 else (pixels, settings | {"planarconfig": "contig"})
+    def read(self, window: Window, bands: Sequence[int], ranges: ReadRanges, out: np.ndarray, blank: float) -> None:
+        columns = list(chunk_spans(window.left, window.right, self._chunk[1]))
+        chunks = [
+            ((plane, row, column), (inner_rows, inner_columns, inner), (outer_rows, outer_columns, outer))
+            for plane, inner, outer in self._planes(bands)
+            for row, inner_rows, outer_rows in chunk_spans(window.top, window.bottom, self._chunk[0])
+            for column, inner_columns, outer_columns in columns
+        ]
+        for first in range(0, len(chunks), _CHUNKS_AT_ONCE):
+            some = chunks[first : first + _CHUNKS_AT_ONCE]
+            stored = ranges([(self._starts.item(at), self.stops.item(at)) for at, _, _ in some])
+            for (at, inner, outer), data in zip(some, stored, strict=True):
+                # A sparse file leaves out the chunks that have nothing.
+                out[outer] = self._pixels(at, data)[inner] if self.stops[at] > self._starts[at] else blank
 
-
-def _written(data: Any, compression: int, has_differences: bool, settings: dict[str, Any]) -> bytes:
-    import tifffile
-
-    plain = {"byteorder": "<", "bigtiff": False, "metadata": None, "software": False}
-    predictor = _HORIZONTAL_DIFFERENCES if has_differences else None
-    tifffile.imwrite(file := io.BytesIO(), data, compression=compression, predictor=predictor, **plain, **settings)
-    return file.getvalue()
-
-
-class TiffSummary(NamedTuple):
-    size: Size
-    is_tiled: bool
-    is_ours: bool
-
-
-def tiff_summary(data: bytes | memoryview) -> TiffSummary | None:
-    """From the first page's list of tags alone, which is quick. None for what is no TIFF, or a damaged one."""
-    if bytes(data[:4]) not in TIFF_MAGICS:
-        return None
-    try:
-        tags = _integer_tags(data)
-        height, width = (np.frombuffer(data, *tags[tag]).item(0) for tag in (_HEIGHT, _WIDTH))
-    except _DAMAGED_TAGS:
-        return None
-    return TiffSummary((height, width), _CHUNK_WIDTH in tags, CHECKSUMS_TAG in tags)
-
-
-def _integer_tags(data: bytes | memoryview) -> dict[int, tuple[str, int, int]]:
-    """The dtype, the count and the offset of the values of each such tag of the first page."""
-    order, is_big = "<" if data[:2] == b"II" else ">", b"+" in bytes(data[:4])
-    offset_code, count_code, offset_bytes = ("Q", "Q", 8) if is_big else ("I", "H", 4)
-    (start,) = struct.unpack_from(order + offset_code, data, offset_bytes)
-    (entries,) = struct.unpack_from(order + count_code, data, start)
-    start, entry = start + struct.calcsize(count_code), struct.Struct(f"{order}HH2{offset_code}")
-    tags = {}
-    for end in range(start + entry.size, start + (entries + 1) * entry.size, entry.size):
-        tag, kind, count, offset = entry.unpack_from(data, end - entry.size)
-        if width := _INTEGER_BYTES.get(kind):
-            is_inline = count * width <= offset_bytes
-            tags[tag] = f"{order}u{width}", count, end - offset_bytes if is_inline else offset
-    return tags
-
-
-def _empty_chunk(like: np.ndarray) -> np.ndarray:
-    return np.zeros((CHUNK_SIDE, CHUNK_SIDE, *like.shape[2:]), like.dtype)
-
-
-class TiledTiff:
-    """Reads windows of a photo or a mask from `encode_tiled`. To open it with tifffile costs more than a crop."""
-
-    def __init__(self, file: Encoded, tags: dict[int, np.ndarray]) -> None:
-        self._file, self._across = file, -(-file.size[1] // CHUNK_SIDE)
-        self._places = np.column_stack((tags[_OFFSETS], tags[_LENGTHS], tags[CHECKSUMS_TAG]))
-        self._dtype, self._channels = np.dtype(f"u{tags[_BITS].item(0) // 8}"), tags[_SAMPLES].item(0)
-
-    @classmethod
-    def open(cls, file: Encoded) -> Self | None:
-        """None for any other file."""
-        data = file.data
-        if data[:4].tobytes() != _MAGIC:
-            return None
-        try:
-            tags = {tag: np.frombuffer(data.data, *place) for tag, place in _integer_tags(data.data).items()}
-            layout = [
-                tags[tag].item(0) for tag in (_HEIGHT, _WIDTH, _CHUNK_HEIGHT, _CHUNK_WIDTH, _COMPRESSION, _PREDICTOR)
-            ]
-            count = -(-file.size[0] // CHUNK_SIDE) * -(-file.size[1] // CHUNK_SIDE)
-            complete = all(len(tags[tag]) == count for tag in (_OFFSETS, _LENGTHS, CHECKSUMS_TAG))
-            ours = layout == [*file.size, CHUNK_SIDE, CHUNK_SIDE, _ZSTD, _HORIZONTAL_DIFFERENCES]
-            return cls(file, tags) if ours and complete else None
-        except _DAMAGED_TAGS:
-            return None
+    def _planes(self, bands: Sequence[int]) -> list[tuple[int, Any, Any]]:
+        """Each plane that is needed, with the bands that are taken from it and their places in the result."""
+        found: dict[int, list[tuple[int, int]]] = {}
+        for place, band in enumerate(bands):
+            found.setdefault(band // self._bands_a_plane, []).append((band % self._bands_a_plane, place))
+        return [(plane, *map(_as_index, zip(*pairs, strict=True))) for plane, pairs in found.items()]  # type: ignore[misc]
 
     @timed("decode")
-    def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
-        """(h, w, C), in `out` if that is given."""
-        out = np.empty((*window.size, self._channels), self._dtype) if out is None else out
-        stored, decompress = self._file.data.data, zstandard.ZstdDecompressor().decompress
-        shape, columns = (CHUNK_SIDE, CHUNK_SIDE, self._channels), list(chunk_spans(window.left, window.right))
-        nbytes = math.prod(shape) * self._dtype.itemsize
-        for row, inner_rows, outer_rows in chunk_spans(window.top, window.bottom):
-            for column, inner_columns, outer_columns in columns:
-                offset, length, expected = self._places[row * self._across + column].tolist()
-                if checksum(data := stored[offset : offset + length]) & 0xFFFFFFFF != expected:
-                    stored = self._file.renewed().data
-                    if checksum(data := stored[offset : offset + length]) & 0xFFFFFFFF != expected:
-                        raise self._file.damaged()
-                if len(chunk := decompress(data)) != nbytes:
-                    raise self._file.damaged()
-                differences = np.ndarray(shape, self._dtype, chunk)[inner_rows, : inner_columns.stop]
-                if inner_columns.start:
-                    out[outer_rows, outer_columns] = imagecodecs.delta_decode(differences, axis=1)[:, inner_columns]
-                else:
-                    imagecodecs.delta_decode(differences, axis=1, out=out[outer_rows, outer_columns])
+    def _pixels(self, at: tuple[int, int, int], data: Any) -> np.ndarray:
+        if self.checksums is not None and checksum(data) & 0xFFFFFFFF != self.checksums[at]:
+            raise DamagedChunkError("a chunk does not match its checksum")
+        page, plane = divmod(at[0], self._planes_a_page)
+        number = (plane * self.stops.shape[1] + at[1]) * self.stops.shape[2] + at[2]
+        try:
+            pixels = self._decode(bytes(data), number, jpegtables=self._tables[page], jpegheader=self._header)[0][0]
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has errors of its own
+            raise DamagedChunkError(str(error)) from None
+        if self._compression == _APERIO_YCBCR and data[_CHROMA_STEP] == 1:  # the codec converts only subsampled colour
+            return cv2.cvtColor(np.ascontiguousarray(pixels[..., (0, 2, 1)]), cv2.COLOR_YCrCb2RGB)
+        return pixels
+
+
+def _as_index(numbers: Sequence[int]) -> slice | list[int]:
+    """A slice where one will do, since it copies nothing."""
+    is_run = list(numbers) == list(range(numbers[0], numbers[0] + len(numbers)))
+    return slice(numbers[0], numbers[0] + len(numbers)) if is_run else list(numbers)
+
+
+class TiffImage:
+    """The first image of a TIFF of `nbytes`. `file` is read only here, and `name` is for messages.
+
+    Attributes:
+        sizes: Of each level, the largest first.
+        rgb_bands: The bands that show as red, green and blue, or None if more than that is needed to show it.
+        has_other_images: Beside its levels, a slide's label and a mask of valid pixels.
+        fingerprint: Changes with the length of any chunk, and with its place.
+    """
+
+    def __init__(self, file: IO[bytes], nbytes: int, name: str) -> None:
+        import tifffile
+
+        try:
+            with tifffile.TiffFile(file, _multifile=False) as tiff:
+                self._parse(tiff, name)
+        except (DataError, MemoryError, ConnectionError, PermissionError):
+            raise
+        except Exception as error:  # tifffile raises nearly anything at a damaged file
+            raise _unread(name, f"is no TIFF, or is damaged ({error}). Replace it, or take it out") from None
+        if max(int(level.stops.max()) for level in self._levels) > nbytes:
+            raise _unread(name, f"is cut off after {nbytes:,} bytes. Copy it again, or take it out")
+
+    def _parse(self, tiff: Any, name: str) -> None:
+        import tifffile
+
+        series, page = tiff.series[0], tiff.series[0].keyframe
+        _check_axes(series, name)
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            raise _unread(name, f"has the compression {page.compression!r}, which is not read. Save it with another")
+        self._levels = [_Level(list(level.pages)) for level in series.levels]
+        self.sizes, self.bands = [level.size for level in self._levels], self._levels[0].bands
+        self.dtype = checked_dtype(page.dtype, name)
+        self.is_tiled, self.has_checksums = page.is_tiled, self._levels[0].checksums is not None
+        self.nodata = _nodata(page.tags.valueof(NODATA_TAG), self.dtype)
+        self.is_upright = page.tags.valueof(_ORIENTATION, 1) == 1
+        self.place, self.rgb_bands = read_place(page.tags), _rgb_bands(page, self.bands) if self.is_upright else None
+        others = (own.keyframe for own in tiff.series[1:] if not tiff.is_svs)
+        self.has_other_images = any(not (own.is_reduced or own.is_mask) for own in others)
+        self.fingerprint = checksum(self._levels[0].stops.tobytes() + repr(self.place).encode())
+        self.is_compressed = page.compression != 1
+        if page.photometric == _YCBCR and page.compression not in (*_JPEG, _APERIO_YCBCR):
+            raise _unread(name, "holds YCbCr colours outside of JPEG, which are not read. Save it as RGB")
+
+    def read(self, level: int, window: Window, bands: Sequence[int], ranges: ReadRanges) -> np.ndarray:
+        """(h, w, len(bands)). `window` is in the pixels of that level. Raises DamagedChunkError."""
+        out = np.empty((*window.size, len(bands)), self.dtype)
+        try:
+            self._levels[level].read(window, bands, ranges, out, self.nodata or 0)
+        except (ValueError, IndexError) as error:
+            if isinstance(error, DataError):
+                raise
+            raise DamagedChunkError("a chunk has another shape than the file states") from None
         return out
 
 
-def chunk_spans(start: int, stop: int, side: int = CHUNK_SIDE) -> Iterator[tuple[int, slice, slice]]:
-    """Along one axis: each chunk's number, the part of it that lies from `start` to `stop`, and where it lies there."""
-    for number in range(start // side, (stop - 1) // side + 1) if start < stop else ():
-        edge = number * side
-        first, last = max(edge, start), min(edge + side, stop)
-        yield number, slice(first - edge, last - edge), slice(first - start, last - start)
+def held_tiff(data: bytes | memoryview, name: str) -> TiffImage:
+    return TiffImage(pa.BufferReader(pa.py_buffer(data)), len(data), name)
+
+
+def rgb_tiff(data: bytes | memoryview, name: str) -> TiffImage | None:
+    """None unless it is a tiled TIFF whose regions can be shown as RGB. Any other file is decoded whole."""
+    if (summary := tiff_summary(data)) and summary.is_tiled:
+        with suppress(DataError):
+            return tiff if (tiff := held_tiff(data, name)).rgb_bands else None
+    return None
+
+
+def checked_dtype(dtype: Any, name: str) -> np.dtype:
+    own = np.dtype(np.uint8 if dtype == np.bool_ else dtype).newbyteorder("=")
+    if own not in DTYPES:
+        raise _unread(name, f"has pixels of {own}, which are not read. Save it as uint8, uint16, int16 or float32")
+    return own
+
+
+def _unread(name: str, problem: str) -> DataError:
+    return DataError(f"{name} {problem}.").about("unreadable_image", name)
+
+
+def _check_axes(series: Any, name: str) -> None:
+    """Pages count as bands, unless the file calls them slices or times."""
+    page, axes = series.keyframe, dict(zip(series.axes, series.shape, strict=True))
+    if page.imagedepth > 1 or any(axes.get(axis, 1) > 1 for axis in "ZT"):
+        raise _unread(name, f"is a stack with the axes {series.axes}, which is not read. Save each slice as a file")
+    if "C" not in axes and len(series.pages) > min(page.imagelength, page.imagewidth):
+        raise _unread(
+            name,
+            f"has {len(series.pages)} pages of {page.imagewidth}x{page.imagelength}, as tifffile writes an (H, W, C) "
+            "array unless it is told otherwise. Write it with photometric='minisblack', planarconfig='contig'",
+        )
+
+
+def _nodata(text: Any, dtype: np.dtype) -> float | None:
+    """As GDAL states it. None if no pixel can have that value."""
+    with suppress(ValueError, TypeError):
+        value = float(str(text).replace(",", "."))
+        if dtype.kind == "f":
+            most = float(np.finfo(dtype).max)
+            return float(dtype.type(min(max(value, -most), most))) if math.isfinite(value) else value
+        if value.is_integer() and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            return int(value)
+    return None
+
+
+def _rgb_bands(page: Any, bands: int) -> tuple[int, ...] | None:
+    is_plain = (
+        page.bitspersample in (8, 16)
+        and page.dtype.kind == "u"
+        and _ASSOCIATED_ALPHA not in page.extrasamples
+        and bands == page.samplesperpixel
+    )
+    if is_plain and page.photometric in (_RGB, _YCBCR) and bands in (3, 4):
+        return 0, 1, 2
+    return (0, 0, 0) if is_plain and page.photometric == _BLACK_IS_ZERO and bands == 1 else None

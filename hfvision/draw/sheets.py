@@ -10,18 +10,29 @@ import numpy as np
 import PIL.Image
 import PIL.ImageDraw
 
-from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks, write_tag
-from hfvision.draw.canvas import Drawable, class_color, class_name, drawable_pixels, line_width, metainfo_of, stretched
-from hfvision.draw.fonts import legible
+from hfvision.data.item import Clip, ImageWithCaptions, Item
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.targets import MaskTarget
+from hfvision.draw.annotations import (
+    Drawable,
+    class_color,
+    class_name,
+    draw_bounding_boxes,
+    draw_keypoints,
+    draw_segmentation_masks,
+    drawable_pixels,
+    legible,
+    line_width,
+    metainfo_of,
+    stretched,
+    write_tag,
+)
 from hfvision.errors import printable
-from hfvision.items.item import Clip, ImageWithCaptions, Item
-from hfvision.items.metainfo import Metainfo
-from hfvision.items.semantic import MaskTarget
-from hfvision.items.tensors import to_numpy
-from hfvision.targets.table import find_kind
+from hfvision.targets.registry import find_kind
+from hfvision.utils import to_numpy
 
 if TYPE_CHECKING:
-    from hfvision.loading.batch import Batch
+    from hfvision.loader.batch import Batch
 
 _SMALLEST_SIDE, _LARGEST_PREVIEW = 128, 1024
 _FONT_SIZE, _LINE_HEIGHT, _LETTER_WIDTH = 12, 16, 6.5

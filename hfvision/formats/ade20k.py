@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from hfvision.formats.files.downloads import Download
-from hfvision.formats.files.listing import dataset_with
-from hfvision.formats.files.tree import FileTree
+from hfvision.data.metainfo import hex_colors
+from hfvision.formats.common.class_names import listed_names
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.downloads import Download
+from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.masks import MaskRules, semantic_contents
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.splits import PathOption, split_of
 from hfvision.formats.mask_folder import find_masks
-from hfvision.formats.matching.splits import PathOption, split_of
-from hfvision.formats.records.class_names import listed_names
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.semantic import MaskRules, semantic_contents
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import hex_colors
 
 # The first of each class's names in objectInfo150.txt.
 _CLASSES = listed_names(

@@ -6,17 +6,16 @@ from typing import Literal
 import numpy as np
 from datasets import ClassLabel
 
+from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
-from hfvision.formats.files.downloads import Download
-from hfvision.formats.files.file import File, only
-from hfvision.formats.files.listing import dataset_with
-from hfvision.formats.files.pickles import unpickle
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.records.class_names import distinct_names, read_class_names
-from hfvision.formats.records.contents import Contents, Record
-from hfvision.formats.records.packed import checked_labels, pixel_records, whole_records
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import with_classes
+from hfvision.formats.common.class_names import distinct_names, read_class_names
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.downloads import Download
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.images import checked_labels, pixel_records, whole_records
+from hfvision.formats.common.parsers import unpickle
+from hfvision.formats.common.records import Contents, Record
 from hfvision.shards.schema import image_features
 
 _SIDE = 32

@@ -8,25 +8,23 @@ import msgspec
 import numpy as np
 from datasets import Image, List, Value
 
+from hfvision.data.metainfo import IGNORE_INDEX, hex_colors
 from hfvision.errors import DataError
-from hfvision.formats.files import limits
-from hfvision.formats.files.file import File
-from hfvision.formats.files.listing import dataset_with
-from hfvision.formats.files.text import read_text
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.splits import USUAL_SPLITS, group_by_split, split_of
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.findings import read_valid, reject, warn_or_note
-from hfvision.formats.records.images import Sample, encode_png, image_records
-from hfvision.formats.records.mask_files import read_mask, read_picture
-from hfvision.formats.records.objects import Coordinate, Object, check_outline, instance_objects, object_column
-from hfvision.formats.records.semantic import MaskRules
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import IGNORE_INDEX, hex_colors
+from hfvision.formats.common import limits
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.images import Sample, encode_png, image_records
+from hfvision.formats.common.masks import MaskRules, read_mask, read_picture
+from hfvision.formats.common.objects import Coordinate, ObjectFields, check_outline, instance_objects, object_column
+from hfvision.formats.common.parsers import read_text
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import read_valid, reject, warn_or_note
+from hfvision.formats.common.splits import USUAL_SPLITS, group_by_split, split_of
 from hfvision.shards.schema import Row, image_features, mask_fields, object_features
 from hfvision.window import Size
 
-TargetType = Literal["semantic", "instance", "polygon", "color"]
+CityscapesTarget = Literal["semantic", "instance", "polygon", "color"]
 
 # The label id, name and colour of each train id.
 _CLASSES = (
@@ -77,7 +75,7 @@ def read(
     files: FileTree,
     *,
     mode: Literal["fine", "coarse"] = "fine",
-    target_type: TargetType | list[TargetType] = "semantic",
+    target_type: CityscapesTarget | list[CityscapesTarget] = "semantic",
 ) -> Contents:
     """Rows always have the semantic mask. `target_type` adds to it."""
     kinds: set[str] = {"semantic", *([target_type] if isinstance(target_type, str) else target_type)}
@@ -165,7 +163,7 @@ def _columns(image: File, annotations: dict[str, File], size: Size) -> Row:
     return row
 
 
-def _instance(value: int) -> Object | None:
+def _instance(value: int) -> ObjectFields | None:
     """A bare label id is stuff or a group. Caravans and trailers have instances, but no train id."""
     label_id = value // _IDS_PER_LABEL or value
     if label_id < _FIRST_THING or label_id not in _TRAIN_IDS:

@@ -10,32 +10,38 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from hfvision.data.masks import Patch
 from hfvision.errors import DataError
-from hfvision.formats.files import limits
-from hfvision.formats.files.documents import read_xml
-from hfvision.formats.files.file import File
-from hfvision.formats.files.listing import Fit, Listing, has_all
-from hfvision.formats.files.text import number, whole_number
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.documents import find_documents, searched_files
-from hfvision.formats.matching.image_finder import ImageFinder
-from hfvision.formats.matching.splits import PathOption, is_split_name
-from hfvision.formats.records import figures
-from hfvision.formats.records.class_names import Classes, given_classes, plain_name
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.drawings import Drawing, Drawings, LabelType
-from hfvision.formats.records.extra_fields import Cell
-from hfvision.formats.records.figures import Figure, Kind
-from hfvision.formats.records.findings import Place, leaving_out, read_all_valid, read_valid, remark
-from hfvision.formats.records.images import ExifOrientation, image_files
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.masks import Patch
-from hfvision.shards.split_names import standard_name
+from hfvision.formats.common import limits
+from hfvision.formats.common.class_names import ClassesOption, given_classes, plain_name
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing, has_all
+from hfvision.formats.common.images import ExifOrientation, image_files
+from hfvision.formats.common.objects import Cell
+from hfvision.formats.common.pairs import ImageFinder
+from hfvision.formats.common.parsers import number, read_xml, whole_number
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import Location, leaving_out, read_all_valid, read_valid, remark
+from hfvision.formats.common.shapes import (
+    Drawing,
+    Drawings,
+    Figure,
+    LabelType,
+    ShapeKind,
+    corners,
+    ellipse,
+    placed_mask,
+    turned,
+)
+from hfvision.formats.common.split_lists import find_documents, searched_files
+from hfvision.formats.common.splits import PathOption, is_split_name
+from hfvision.shards.schema import standard_name
 from hfvision.window import Size
 
 _MARK = r"<annotations[\s>]"
 _FRAME = re.compile(r"frame_(\d+)", re.IGNORECASE)
-_KINDS: dict[str, Kind] = {"polygon": "polygon", "polyline": "line", "points": "dots"}
+_KINDS: dict[str, ShapeKind] = {"polygon": "polygon", "polyline": "line", "points": "dots"}
 
 
 def read(
@@ -43,7 +49,7 @@ def read(
     *,
     ann_file: PathOption = None,
     image_dir: str | None = None,
-    classes: Classes = None,
+    classes: ClassesOption = None,
     label_type: LabelType = None,
     rotated_boxes: bool | None = None,
     exif_orientation: ExifOrientation = "auto",
@@ -82,16 +88,16 @@ class _Export:
         self._step = int(step[1]) if step else 1
 
     def images(self) -> list[Drawing]:
-        placed = [(Place(self._file, f"image {own.get('name')!r}"), own) for own in self._root.findall("image")]
+        placed = [(Location(self._file, f"image {own.get('name')!r}"), own) for own in self._root.findall("image")]
         return read_valid(placed, lambda pair: self._image(*pair), "bad_annotation", lambda pair: pair[0])
 
     def frames(self, images: list[File]) -> list[Drawing]:
         """Each frame in a folder of the tracks' frames is a sample, also if it shows no track."""
-        shapes: dict[tuple[str, int], list[tuple[Place, Element, Element]]] = defaultdict(list)
+        shapes: dict[tuple[str, int], list[tuple[Location, Element, Element]]] = defaultdict(list)
         for track in self._root.findall("track"):
             self._remark_on_gaps(track)
             for shape in (shape for shape in track if shape.tag != "attribute" and not _is_outside(shape)):
-                place = Place(self._file, f"track {track.get('id')}, frame {shape.get('frame')}")
+                place = Location(self._file, f"track {track.get('id')}, frame {shape.get('frame')}")
                 shapes[track.get("subset", self._subset), whole_number(shape.get("frame", ""), place)].append(
                     (place, shape, track)
                 )
@@ -110,19 +116,19 @@ class _Export:
                 )
         return sorted(drawings, key=lambda drawing: drawing.image.path)
 
-    def _image(self, place: Place, element: Element) -> Drawing:
+    def _image(self, place: Location, element: Element) -> Drawing:
         name, subset = element.get("name", ""), element.get("subset", self._subset)
         split = self._split_of(subset, place)
         image = self._finder.required([name], f"{self._file.folder}/images/{subset}".strip("/"), split, place)
         tags = [own for own in element if own.tag == "tag"]
         shapes = [own for own in element if own.tag != "tag" and not _is_outside(own)]
-        placed = [(Place(self._file, f"{place.record}, shape {count}"), own) for count, own in enumerate(shapes, 1)]
+        placed = [(Location(self._file, f"{place.record}, shape {count}"), own) for count, own in enumerate(shapes, 1)]
         drawn = read_all_valid(placed, lambda pair: _figure(*pair, pair[1]), lambda pair: pair[0])
         attributes = {name: value for tag in tags for name, value in _attributes(tag).items()}
         labels = [_label(tag, place) for tag in tags]
         return Drawing(image, place, drawn, labels, attributes, split, _size(element.get, place))
 
-    def _frame(self, subset: str, frame: int, shapes: list[tuple[Place, Element, Element]]) -> Drawing:
+    def _frame(self, subset: str, frame: int, shapes: list[tuple[Location, Element, Element]]) -> Drawing:
         place = shapes[0][0]
         if (image := self._find_frame(subset, frame)) is None:
             raise DataError(
@@ -150,7 +156,7 @@ class _Export:
 
     def _remark_on_gaps(self, track: Element) -> None:
         """CVAT writes every frame of a track, but other tools may write only the key frames."""
-        place = Place(self._file, f"track {track.get('id')}")
+        place = Location(self._file, f"track {track.get('id')}")
         shapes = sorted(
             (whole_number(own.get("frame", ""), place), _is_outside(own)) for own in track if own.tag != "attribute"
         )
@@ -160,21 +166,21 @@ class _Export:
             remark("no_annotation", place, f"{place} skips frames, which are not interpolated. Export it again.", "gap")
 
 
-def _figure(place: Place, shape: Element, owner: Element) -> Figure:
+def _figure(place: Location, shape: Element, owner: Element) -> Figure:
     """`owner` has the label and the group: it is the shape itself, or its track."""
 
     def numbers(*names: str) -> list[float]:
         return [number(shape.get(name, ""), f"{place}, {name}") for name in names]
 
     degrees, names = number(shape.get("rotation", "0"), place) % 360, []
-    kind: Kind
+    kind: ShapeKind
     outline: Any
     if shape.tag == "box":
         left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
-        kind, outline = "turned_box" if degrees else "box", figures.corners(left, top, right, bottom)
-        outline = figures.turned(outline, degrees, (left + right) / 2, (top + bottom) / 2) if degrees else outline
+        kind, outline = "turned_box" if degrees else "box", corners(left, top, right, bottom)
+        outline = turned(outline, degrees, (left + right) / 2, (top + bottom) / 2) if degrees else outline
     elif shape.tag == "ellipse":
-        kind, outline = "polygon", figures.ellipse(*numbers("cx", "cy", "rx", "ry"), degrees)  # type: ignore[call-arg]
+        kind, outline = "polygon", ellipse(*numbers("cx", "cy", "rx", "ry"), degrees)  # type: ignore[call-arg]
     elif shape.tag == "mask":
         kind, outline = "mask", partial(_mask, dict(shape.attrib), place)
     elif shape.tag == "skeleton":
@@ -185,7 +191,7 @@ def _figure(place: Place, shape: Element, owner: Element) -> Figure:
         xs, ys = (
             numbers(*(f"{axis}{corner}{face}" for corner in ("tl", "bl", "tr", "br") for face in "12")) for axis in "xy"
         )
-        kind, outline = "box", figures.corners(min(xs), min(ys), max(xs), max(ys))
+        kind, outline = "box", corners(min(xs), min(ys), max(xs), max(ys))
     elif shape.tag in _KINDS:
         kind, outline = _KINDS[shape.tag], _points(shape, place)
     else:
@@ -206,7 +212,7 @@ def _is_outside(shape: Element) -> bool:
     return shape.get("outside") == "1" or (bool(points) and all(map(_is_outside, points)))
 
 
-def _label(element: Element, place: Place) -> str:
+def _label(element: Element, place: Location) -> str:
     if not (label := plain_name(element.get("label", ""))):
         raise DataError(f"{place} has a <{element.tag}> without a label. Give it one, or take it out.")
     return label
@@ -216,23 +222,23 @@ def _attributes(element: Element) -> dict[str, Cell]:
     return {own.get("name", ""): Cell((own.text or "").strip()) for own in element.findall("attribute")}
 
 
-def _size(get: Any, place: Place) -> Size | None:
+def _size(get: Any, place: Location) -> Size | None:
     height, width = (whole_number(get(name) or "0", f"{place}, {name}") for name in ("height", "width"))
     return (height, width) if height and width else None
 
 
-def _points(shape: Element, place: Place) -> list[tuple[float, float]]:
+def _points(shape: Element, place: Location) -> list[tuple[float, float]]:
     pairs = [pair.split(",") for pair in shape.get("points", "").strip().rstrip(";").split(";")]
     if any(len(pair) != 2 for pair in pairs):
         raise DataError(f"{place}: its points are not x,y;x,y. Correct it, or take it out.")
     return [(number(x, place), number(y, place)) for x, y in pairs]
 
 
-def _keypoint(point: Element, place: Place) -> tuple[float, float, int]:
+def _keypoint(point: Element, place: Location) -> tuple[float, float, int]:
     return *_points(point, place)[0], 0 if _is_outside(point) else 1 if point.get("occluded") == "1" else 2
 
 
-def _mask(fields: dict[str, str], place: Place, size: Size) -> Patch:
+def _mask(fields: dict[str, str], place: Location, size: Size) -> Patch:
     """Its runs go row by row through its box, and begin with the background."""
     left, top, width, height = (
         whole_number(fields.get(name, ""), f"{place}, {name}") for name in ("left", "top", "width", "height")
@@ -241,9 +247,7 @@ def _mask(fields: dict[str, str], place: Place, size: Size) -> Patch:
     if min(*runs, width, height) < 0 or sum(runs) != width * height or width * height > 4 * size[0] * size[1]:
         message = f"{place}: its runs cover {sum(runs)} pixels, but its box is {width}x{height}"
         raise DataError(f"{message} on an image of {size[1]}x{size[0]}. Export it again.").about("bad_mask")
-    return figures.placed_mask(
-        (np.arange(len(runs)) % 2).astype(np.uint8).repeat(runs).reshape(height, width), left, top, size
-    )
+    return placed_mask((np.arange(len(runs)) % 2).astype(np.uint8).repeat(runs).reshape(height, width), left, top, size)
 
 
 def _bones(svg: str) -> Iterator[tuple[str, str]]:

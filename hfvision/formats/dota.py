@@ -4,22 +4,20 @@ import re
 
 from datasets import Value
 
+from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
-from hfvision.formats.files.file import File
-from hfvision.formats.files.listing import Fit, Listing
-from hfvision.formats.files.text import Line, number, read_label_lines, whole_number
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.label_files import find_label_files
-from hfvision.formats.matching.pairing import Pair
-from hfvision.formats.matching.split_lists import following_loose_lists
-from hfvision.formats.matching.splits import USUAL_SPLITS, PathOption
-from hfvision.formats.records.class_names import Classes, given_classes, label_finder, plain_name
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.findings import read_all_valid, read_valid
-from hfvision.formats.records.images import ExifOrientation, Sample
-from hfvision.formats.records.objects import Object, detection_contents, fixed_objects, outlined
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import with_classes
+from hfvision.formats.common.class_names import ClassesOption, given_classes, label_finder, plain_name
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.images import ExifOrientation, Sample, find_label_files
+from hfvision.formats.common.objects import ObjectFields, detection_contents, fixed_objects, outlined
+from hfvision.formats.common.pairs import Pair
+from hfvision.formats.common.parsers import Line, number, read_label_lines, whole_number
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import read_all_valid, read_valid
+from hfvision.formats.common.split_lists import following_loose_lists
+from hfvision.formats.common.splits import USUAL_SPLITS, PathOption
 from hfvision.shards.schema import corner_fields
 
 _CLASSES = (
@@ -32,7 +30,7 @@ _HEADERS = ("imagesource", "gsd", "acquisition")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
 _FIELDS = {**corner_fields(), "difficult": Value("int8")}
 
-_Object = tuple[Line, list[float], str, int]
+_DotaObject = tuple[Line, list[float], str, int]
 
 
 def read(
@@ -40,7 +38,7 @@ def read(
     *,
     image_dir: PathOption = None,
     ann_dir: PathOption = None,
-    classes: Classes = None,
+    classes: ClassesOption = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
@@ -51,7 +49,7 @@ def read(
     names = given_classes(files, classes) or found_classes(used)
     label_of = label_finder(names)
 
-    def stored(found: _Object) -> Object:
+    def stored(found: _DotaObject) -> ObjectFields:
         line, corners, name, difficult = found
         return outlined(corners, label_of(name, line), corners=corners, difficult=difficult)
 
@@ -72,12 +70,12 @@ def found_classes(used: set[str]) -> tuple[str, ...]:
     return next(official, tuple(sorted(used)))
 
 
-def _objects(file: File | None) -> list[_Object]:
+def _objects(file: File | None) -> list[_DotaObject]:
     lines = read_label_lines(file)
     return read_all_valid((line for line in lines if not line.text.lower().startswith(_HEADERS)), _object)
 
 
-def _object(line: Line) -> _Object:
+def _object(line: Line) -> _DotaObject:
     cells = [cell.strip('"') for cell in line.text.split()]
     if len(cells) < 9:
         raise DataError(f"{line} has {len(cells)} values, not 8 coordinates and a class. Correct it, or take it out.")

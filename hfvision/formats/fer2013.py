@@ -6,17 +6,16 @@ from functools import partial
 import numpy as np
 from datasets import ClassLabel, Value
 
+from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError, choices
-from hfvision.formats.files.file import File, only
-from hfvision.formats.files.listing import Fit, Listing
-from hfvision.formats.files.text import Line, Table, whole_number
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.splits import split_of
-from hfvision.formats.records.contents import Contents, Record
-from hfvision.formats.records.findings import leaving_out
-from hfvision.formats.records.images import pixel_row
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import with_classes
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.images import pixel_row
+from hfvision.formats.common.parsers import CsvTable, Line, whole_number
+from hfvision.formats.common.records import Contents, Record
+from hfvision.formats.common.report import leaving_out
+from hfvision.formats.common.splits import split_of
 from hfvision.shards.schema import Row, image_features
 
 _CLASSES = ("Angry", "Disgust", "Fear", "Happy", "Sad", "Surprise", "Neutral")
@@ -33,7 +32,7 @@ _LAYOUTS = (("fer2013.csv",), ("icml_face_data.csv",), ("train.csv", "test.csv")
 def read(files: FileTree) -> Contents:
     splits: dict[str, list[Record]] = defaultdict(list)
     for file in _find(files):
-        table = Table(file, ("emotion", "pixels"))
+        table = CsvTable(file, ("emotion", "pixels"))
         split = split_of(file.stem) or "train"
         if not table.has("pixels") or (not table.has("emotion") and split != "test"):
             raise DataError(f"{file} needs a first line that names the columns emotion and pixels. Add it.")

@@ -9,20 +9,18 @@ from typing import NamedTuple
 import msgspec
 from datasets import List, Value
 
+from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
-from hfvision.formats.files.file import File, only
-from hfvision.formats.files.listing import dataset_with
-from hfvision.formats.files.text import Line, read_lines, read_text
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.image_finder import ImageFinder
-from hfvision.formats.matching.splits import USUAL_SPLITS, group_by_split, is_split_name
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.findings import Place, leaving_out, note, read_valid, reject, remark
-from hfvision.formats.records.images import Sample, image_files, image_records
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import Metainfo
-from hfvision.shards.schema import Row, image_features
-from hfvision.shards.split_names import standard_name
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.images import Sample, image_files, image_records
+from hfvision.formats.common.pairs import ImageFinder
+from hfvision.formats.common.parsers import Line, read_lines, read_text
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import Location, leaving_out, note, read_valid, reject, remark
+from hfvision.formats.common.splits import USUAL_SPLITS, group_by_split, is_split_name
+from hfvision.shards.schema import Row, image_features, standard_name
 from hfvision.window import Size
 
 _TOKEN_LINE = re.compile(r"(.+?\.\w+)#\d+\s+(.*)")
@@ -144,7 +142,7 @@ def _from_json(file: File) -> Iterator[_Caption]:
     except (msgspec.DecodeError, RecursionError) as error:
         raise DataError(f"{file} is cut off, or is not in Karpathy's format: {error}. Get it again.") from None
     for number, image in enumerate(images):
-        place, split = Place(file, f"images[{number}]"), standard_name(image.split.strip())
+        place, split = Location(file, f"images[{number}]"), standard_name(image.split.strip())
         if not is_split_name(split):  # it will name files
             reject("bad_annotation", place, f"{place} has the split {split[:40]!r}. Use letters, digits and _.")
             continue

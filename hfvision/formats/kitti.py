@@ -4,22 +4,20 @@ import re
 
 from datasets import Value
 
+from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
-from hfvision.formats.files.file import File
-from hfvision.formats.files.listing import Fit, Listing
-from hfvision.formats.files.text import Line, number, read_label_lines, whole_number
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.label_files import find_label_files
-from hfvision.formats.matching.pairing import Pair
-from hfvision.formats.matching.split_lists import following_loose_lists
-from hfvision.formats.matching.splits import PathOption
-from hfvision.formats.records.class_names import Classes, given_classes, label_finder, plain_name
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.findings import read_all_valid, read_valid
-from hfvision.formats.records.images import ExifOrientation, Sample
-from hfvision.formats.records.objects import Object, detection_contents, fixed_objects, upright
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import with_classes
+from hfvision.formats.common.class_names import ClassesOption, given_classes, label_finder, plain_name
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.images import ExifOrientation, Sample, find_label_files
+from hfvision.formats.common.objects import ObjectFields, detection_contents, fixed_objects, upright
+from hfvision.formats.common.pairs import Pair
+from hfvision.formats.common.parsers import Line, number, read_label_lines, whole_number
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import read_all_valid, read_valid
+from hfvision.formats.common.split_lists import following_loose_lists
+from hfvision.formats.common.splits import PathOption
 
 _DONT_CARE = "DontCare"
 _CLASSES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc", _DONT_CARE)
@@ -30,7 +28,7 @@ _FIELDS = {"truncated": Value("float64"), "occluded": Value("int8")} | dict.from
     ("alpha", *_IN_SPACE), Value("float64")
 )
 
-_Object = tuple[Line, str, Object]
+_KittiObject = tuple[Line, str, ObjectFields]
 
 
 def read(
@@ -38,7 +36,7 @@ def read(
     *,
     image_dir: PathOption = None,
     ann_dir: PathOption = None,
-    classes: Classes = None,
+    classes: ClassesOption = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir, ("calib", "planes")))
@@ -50,7 +48,7 @@ def read(
     has_scores = any("score" in own for found in objects.values() for _, _, own in found)
     label_of, fields = label_finder(names), _FIELDS | ({"score": Value("float64")} if has_scores else {})
 
-    def stored(found: _Object) -> Object:
+    def stored(found: _KittiObject) -> ObjectFields:
         line, name, values = found
         return {"score": -1.0} | values | {"category": label_of(name, line)}
 
@@ -66,11 +64,11 @@ def read(
     return detection_contents(with_classes("detection", names), samples, exif_orientation, fields)
 
 
-def _objects(file: File | None) -> list[_Object]:
+def _objects(file: File | None) -> list[_KittiObject]:
     return read_all_valid(read_label_lines(file), _object)
 
 
-def _object(line: Line) -> _Object:
+def _object(line: Line) -> _KittiObject:
     """DontCare marks what evaluation leaves out, as a crowd does."""
     words = line.text.split()
     count = next((count for count, word in enumerate(words) if count and _NUMBER.match(word)), 1)

@@ -12,34 +12,39 @@ import msgspec
 import numpy as np
 
 from hfvision.codecs.headers import read_header
+from hfvision.data.masks import Patch
 from hfvision.errors import DataError
-from hfvision.formats.files import limits
-from hfvision.formats.files.documents import converted, read_json
-from hfvision.formats.files.file import File, split_path
-from hfvision.formats.files.listing import Fit, Listing, excerpt, has_all
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.documents import searched_files
-from hfvision.formats.matching.image_finder import ImageFinder
-from hfvision.formats.matching.pairing import Pair, Pairs
-from hfvision.formats.matching.split_lists import following_loose_lists
-from hfvision.formats.matching.splits import split_of
-from hfvision.formats.records import figures
-from hfvision.formats.records.class_names import Classes, given_classes, plain_name
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.drawings import Drawing, Drawings, LabelType, remark_on_unannotated
-from hfvision.formats.records.figures import Figure, Kind
-from hfvision.formats.records.findings import Place, read_all_valid, read_valid, remark
-from hfvision.formats.records.images import ExifOrientation, image_files
-from hfvision.formats.records.mask_files import picture_values
-from hfvision.formats.records.objects import Coordinate
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.masks import Patch
+from hfvision.formats.common import limits
+from hfvision.formats.common.class_names import ClassesOption, given_classes, plain_name
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File, split_path
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, has_all
+from hfvision.formats.common.images import ExifOrientation, image_files
+from hfvision.formats.common.masks import picture_values
+from hfvision.formats.common.objects import Coordinate
+from hfvision.formats.common.pairs import FilePairs, ImageFinder, Pair
+from hfvision.formats.common.parsers import converted, read_json
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import Location, read_all_valid, read_valid, remark
+from hfvision.formats.common.shapes import (
+    Drawing,
+    Drawings,
+    Figure,
+    LabelType,
+    ShapeKind,
+    corners,
+    ellipse,
+    placed_mask,
+    remark_on_unannotated,
+)
+from hfvision.formats.common.split_lists import following_loose_lists, searched_files
+from hfvision.formats.common.splits import split_of
 from hfvision.window import Size
 
 _MARK = r'"(shapes|imagePath|shape_type)"\s*:'
 _IGNORED, _BACKGROUND = "__ignore__", "_background_"
 _STROKE = 10  # the width of a line, and of a point, in LabelMe's own masks
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, ShapeKind] = {
     "polygon": "polygon",
     "quadrilateral": "polygon",
     "circle": "polygon",
@@ -58,7 +63,7 @@ _NO_ATTRIBUTES = ("version", "shapes", "imagePath", "imageData", "imageHeight", 
 _NO_SHAPE_ATTRIBUTES = ("label", "points", "shape_type", "mask", "direction", "line_color", "fill_color", "locked")
 
 
-class _Shape(msgspec.Struct):
+class _LabelMeShape(msgspec.Struct):
     label: str | int
     points: list[tuple[Coordinate, Coordinate]]
     shape_type: str | None = None
@@ -66,7 +71,7 @@ class _Shape(msgspec.Struct):
     mask: str | None = None
 
 
-class _Document(msgspec.Struct, rename="camel"):
+class _LabelMeFile(msgspec.Struct, rename="camel"):
     shapes: list[Any]
     flags: dict[str, Any] | None = None
     image_path: str | None = None
@@ -92,7 +97,7 @@ def read(
     files: FileTree,
     *,
     image_dir: str | None = None,
-    classes: Classes = None,
+    classes: ClassesOption = None,
     label_type: LabelType = None,
     rotated_boxes: bool | None = None,
     exif_orientation: ExifOrientation = "auto",
@@ -106,7 +111,7 @@ def read(
     beside = {drawing.image.folder for drawing in drawings}
     remark_on_unannotated((image for image in images if image.folder in beside), drawings, ".json file")
     by_image = {drawing.image: drawing for drawing in drawings}
-    pairs = Pairs([(own.split, Pair(own.image, own.image, own.image.stem)) for own in drawings], [], files.root)
+    pairs = FilePairs([(own.split, Pair(own.image, own.image, own.image.stem)) for own in drawings], [], files.root)
     if (listed := following_loose_lists(files, pairs)) is not pairs:
         drawings = [by_image[pair.image]._replace(split=split) for split, pair in listed.found]
     used = {label for own in drawings for label in (*own.tags, *(figure.label for figure in own.figures))}
@@ -120,8 +125,8 @@ def read(
 
 def _drawing(files: FileTree, finder: ImageFinder, file: File) -> Drawing:
     given = read_json(file, limits.TEXT)
-    document = converted(given, _Document, file)
-    placed = [(Place(file, f"shape {number}"), shape) for number, shape in enumerate(document.shapes, 1)]
+    document = converted(given, _LabelMeFile, file)
+    placed = [(Location(file, f"shape {number}"), shape) for number, shape in enumerate(document.shapes, 1)]
     shapes = read_all_valid(placed, lambda pair: _figure(*pair), lambda pair: pair[0])
     for figure in shapes:
         if figure.label == _IGNORED:
@@ -134,7 +139,7 @@ def _drawing(files: FileTree, finder: ImageFinder, file: File) -> Drawing:
     return Drawing(_image(finder, file, document), file, kept, tags, attributes, files.split_of(file.folder), size)
 
 
-def _image(finder: ImageFinder, file: File, document: _Document) -> File:
+def _image(finder: ImageFinder, file: File, document: _LabelMeFile) -> File:
     """An image within the file is the one that was drawn on. Files are often renamed in pairs, so their stem counts."""
     named, split = document.image_path or file.stem, split_of(file.folder)
     if not document.image_data:
@@ -153,8 +158,8 @@ def _image(finder: ImageFinder, file: File, document: _Document) -> File:
     )
 
 
-def _figure(place: Place, given: Any) -> Figure:
-    shape = converted(given, _Shape, place)
+def _figure(place: Location, given: Any) -> Figure:
+    shape = converted(given, _LabelMeShape, place)
     name, points = (shape.shape_type or "polygon").lower(), shape.points
     if name not in _KINDS:
         raise DataError(f"{place} has the shape_type {name!r}, which is none of {', '.join(_KINDS)}. Take it out.")
@@ -167,9 +172,9 @@ def _figure(place: Place, given: Any) -> Figure:
     if name == "cuboid":
         remark("bad_annotation", place, f"{place} is a cuboid, and becomes the box around it.", name)
     if _KINDS[name] == "box":
-        outline = figures.corners(min(xs), min(ys), max(xs), max(ys))
+        outline = corners(min(xs), min(ys), max(xs), max(ys))
     elif name == "circle":
-        outline = figures.ellipse(xs[0], ys[0], radius := math.dist(*points), radius)
+        outline = ellipse(xs[0], ys[0], radius := math.dist(*points), radius)
     elif name == "mask":
         outline = partial(_mask, shape.mask or "", int(min(xs)), int(min(ys)), place)
     attributes = _attributes(given, _NO_SHAPE_ATTRIBUTES)
@@ -197,11 +202,11 @@ def _attributes(given: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
     return attributes
 
 
-def _mask(text: str, left: int, top: int, place: Place, size: Size) -> Patch:
+def _mask(text: str, left: int, top: int, place: Location, size: Size) -> Patch:
     name = f"The mask of {place}"
     data = _decoded(text, name)
     pixels = picture_values(data, name, read_header(data, name).orientation)
-    return figures.placed_mask(np.atleast_3d(pixels).max(axis=2), left, top, size)
+    return placed_mask(np.atleast_3d(pixels).max(axis=2), left, top, size)
 
 
 def _decoded(text: str, name: str) -> bytes:

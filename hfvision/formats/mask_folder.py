@@ -8,25 +8,29 @@ from typing import Annotated
 
 import msgspec
 
+from hfvision.data.metainfo import RasterRole
 from hfvision.errors import DataError
-from hfvision.formats.files.file import File
-from hfvision.formats.files.listing import Fit, Listing
-from hfvision.formats.files.text import Table, whole_number
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.lists import PairFinder, listed_splits
-from hfvision.formats.matching.pairing import Pair, Pairs, Stems, find_pairs, plain_stems
-from hfvision.formats.matching.split_lists import following_loose_lists
-from hfvision.formats.matching.splits import IMAGE_FOLDERS, LABEL_FOLDERS, MASK_FOLDERS, PathOption, lies_in
-from hfvision.formats.records.class_names import Classes, Palette, distinct_names, given_classes
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.findings import reject, warn_or_note
-from hfvision.formats.records.images import ExifOrientation, image_files
-from hfvision.formats.records.in_place import stays_in_place
-from hfvision.formats.records.mask_files import MASKS_PROBED, black_and_white, read_picture, value_counts
-from hfvision.formats.records.raster_folders import RasterFolders, Rasters
-from hfvision.formats.records.semantic import MaskRules, semantic_contents
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import RasterRole
+from hfvision.formats.common.class_names import ClassesOption, Palette, distinct_names, given_classes
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.images import ExifOrientation, image_files, stays_in_place
+from hfvision.formats.common.masks import (
+    MASKS_PROBED,
+    MaskRules,
+    RasterFolders,
+    Rasters,
+    black_and_white,
+    read_picture,
+    semantic_contents,
+    value_counts,
+)
+from hfvision.formats.common.pairs import FilePairs, Pair, Stems, find_pairs, plain_stems
+from hfvision.formats.common.parsers import CsvTable, whole_number
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import reject, warn_or_note
+from hfvision.formats.common.split_lists import PairFinder, following_loose_lists, listed_splits
+from hfvision.formats.common.splits import IMAGE_FOLDERS, LABEL_FOLDERS, MASK_FOLDERS, PathOption, lies_in
 
 _Value = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
 _ROBOFLOW_SUFFIX = "_mask.png"
@@ -40,7 +44,7 @@ def read(
     img_suffix: str | None = None,
     seg_map_suffix: str | None = None,
     ann_file: PathOption = None,
-    classes: Classes = None,
+    classes: ClassesOption = None,
     palette: Palette = None,
     reduce_zero_label: bool = False,
     label_map: dict[_Value, _Value] | None = None,
@@ -77,7 +81,7 @@ def find_masks(
     img_suffix: str | None,
     seg_map_suffix: str | None,
     rasters: RasterFolders | None = None,
-) -> Pairs:
+) -> FilePairs:
     def without_rasters(pick: Callable[[list[File], bool], Stems], listed: list[File], is_named: bool) -> Stems:
         return pick([file for file in listed if not rasters.holds(file)] if rasters else listed, is_named)
 
@@ -123,7 +127,7 @@ def _with_suffix(files: list[File], suffix: str | None) -> Stems:
     return {file: file.name[: -len(suffix)] for file in files if file.name.lower().endswith(suffix.lower())}
 
 
-def _listed(files: FileTree, pairs: Pairs, ann_file: str | dict[str, str]) -> dict[str, list[Pair]]:
+def _listed(files: FileTree, pairs: FilePairs, ann_file: str | dict[str, str]) -> dict[str, list[Pair]]:
     finder, splits = PairFinder(pairs), {}
     for split, file in listed_splits(files, "ann_file", ann_file).items():
         listed = finder.listed(file)
@@ -138,7 +142,7 @@ def _listed(files: FileTree, pairs: Pairs, ann_file: str | dict[str, str]) -> di
 def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
     """From its rows of pixel value and class."""
     for file in files.named("_classes.csv"):
-        if (table := Table(file, ("pixel_value", "class"))).header == ["pixel_value", "class"]:
+        if (table := CsvTable(file, ("pixel_value", "class"))).header == ["pixel_value", "class"]:
             names = {whole_number(row["pixel_value"], line): row["class"] for line, row in table}
             if not all(0 <= value < 2**16 for value in names):
                 raise DataError(f"{file} has a pixel value outside 0 to 65535. Correct it.")

@@ -10,17 +10,16 @@ from functools import partial
 import numpy as np
 from datasets import ClassLabel
 
+from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
-from hfvision.formats.files import limits
-from hfvision.formats.files.downloads import Download
-from hfvision.formats.files.file import File, only
-from hfvision.formats.files.listing import Fit, Listing
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.records.class_names import listed_names
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.packed import check_counts, checked_labels, pixel_records
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import with_classes
+from hfvision.formats.common import limits
+from hfvision.formats.common.class_names import listed_names
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.downloads import Download
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.images import check_counts, checked_labels, pixel_records
+from hfvision.formats.common.records import Contents
 from hfvision.shards.schema import image_features
 
 _NAME = re.compile(r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?", re.IGNORECASE)

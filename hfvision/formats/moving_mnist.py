@@ -7,17 +7,15 @@ from functools import partial
 import numpy as np
 from datasets import Image, List
 
+from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
-from hfvision.formats.files.downloads import Download
-from hfvision.formats.files.file import File, only
-from hfvision.formats.files.listing import dataset_with
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.records.contents import Contents, Record
-from hfvision.formats.records.findings import Place
-from hfvision.formats.records.images import encode_png, pixel_row
-from hfvision.formats.records.packed import check_counts
-from hfvision.formats.registry.declaration import Declaration, Options
-from hfvision.items.metainfo import Metainfo
+from hfvision.formats.common.declaration import Declaration, Options
+from hfvision.formats.common.downloads import Download
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.images import check_counts, encode_png, pixel_row
+from hfvision.formats.common.records import Contents, Record
+from hfvision.formats.common.report import Location
 from hfvision.shards.schema import Row, image_features
 
 _HEADER_BYTES = 2**12
@@ -35,7 +33,7 @@ def read(files: FileTree, *, split_ratio: int | None = 10) -> Contents:
     splits = {
         # The frames are mostly black, and shrink to about a tenth.
         split: [
-            Record(part[:, 0].size // 10, partial(_row, file.stem, part, clip), Place(file, f"clip {clip}"))
+            Record(part[:, 0].size // 10, partial(_row, file.stem, part, clip), Location(file, f"clip {clip}"))
             for clip in range(part.shape[1])
         ]
         for split, part in parts.items()

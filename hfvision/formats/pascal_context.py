@@ -3,16 +3,13 @@
 from typing import Literal
 
 from hfvision.formats.ade20k import PALETTE
-from hfvision.formats.files.listing import dataset_with
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.records.class_names import listed_names
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.images import ExifOrientation
-from hfvision.formats.records.semantic import MaskRules, semantic_contents
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.formats.voc import OWN_NAMES
-from hfvision.formats.voc.layout import of_year
-from hfvision.formats.voc.segmentation import find_masks
+from hfvision.formats.common.class_names import listed_names
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.images import ExifOrientation
+from hfvision.formats.common.masks import MaskRules, semantic_contents
+from hfvision.formats.common.records import Contents
+from hfvision.formats.voc import OWN_NAMES, find_masks, of_year
 
 _CLASSES = listed_names(
     """

@@ -5,27 +5,25 @@ from typing import Literal
 
 from datasets import ClassLabel, Image, Value
 
+from hfvision.data.metainfo import TRIMAP, with_classes
 from hfvision.errors import DataError
-from hfvision.formats.files.downloads import Download
-from hfvision.formats.files.file import File, only
-from hfvision.formats.files.listing import dataset_with
-from hfvision.formats.files.text import Line, read_lines, whole_number
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.image_finder import folded, path_parts
-from hfvision.formats.records.class_names import listed_names
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.findings import read_valid, warn_or_note
-from hfvision.formats.records.images import Sample, encode_png, image_files, image_records
-from hfvision.formats.records.mask_files import read_mask
-from hfvision.formats.records.objects import object_column
-from hfvision.formats.records.semantic import MaskRules
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.formats.voc.annotation import FIELDS, read_annotation
-from hfvision.items.metainfo import TRIMAP, with_classes
+from hfvision.formats.common.class_names import listed_names
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.downloads import Download
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.images import Sample, encode_png, image_files, image_records
+from hfvision.formats.common.masks import MaskRules, read_mask
+from hfvision.formats.common.objects import object_column
+from hfvision.formats.common.pairs import folded, path_parts
+from hfvision.formats.common.parsers import Line, read_lines, whole_number
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import read_valid, warn_or_note
+from hfvision.formats.voc import FIELDS, read_annotation
 from hfvision.shards.schema import Row, image_features, object_features
 from hfvision.window import Size
 
-TargetType = Literal["category", "binary-category", "segmentation", "detection"]
+PetTarget = Literal["category", "binary-category", "segmentation", "detection"]
 
 _SPECIES = ("Cat", "Dog")
 _TRIMAP = MaskRules(TRIMAP.classes, TRIMAP.palette, reduce_zero_label=True)
@@ -52,7 +50,7 @@ _DOWNLOADS = [
 ]
 
 
-def read(files: FileTree, *, target_type: TargetType = "category") -> Contents:
+def read(files: FileTree, *, target_type: PetTarget = "category") -> Contents:
     found = {
         "image": {folded(file.stem): file for file in image_files(files) if file.folder_name == "images"},
         "trimap": {folded(file.stem): file for file in image_files(files) if file.folder_name == "trimaps"},
@@ -91,7 +89,7 @@ def _stem(line: Line) -> str:
     return "".join(path_parts(line.text.split()[0].strip('"'))[-1:]).removesuffix(".jpg")
 
 
-def _sample(line: Line, found: dict[str, dict[str, File]], target_type: TargetType) -> Sample:
+def _sample(line: Line, found: dict[str, dict[str, File]], target_type: PetTarget) -> Sample:
     stem, (name, *cells) = _stem(line), line.text.split()
     numbers = [whole_number(cell, line) - 1 for cell in cells]
     if len(numbers) != 3 or numbers[0] not in range(len(_BREEDS)) or numbers[1] not in range(len(_SPECIES)):
@@ -109,7 +107,7 @@ def _sample(line: Line, found: dict[str, dict[str, File]], target_type: TargetTy
     return Sample(image, columns, mask=trimap, extra_bytes=trimap.size, annotation=found["head"].get(stem))
 
 
-def _columns(labels: Row, image: File, trimap: File, head: File | None, target_type: TargetType, size: Size) -> Row:
+def _columns(labels: Row, image: File, trimap: File, head: File | None, target_type: PetTarget, size: Size) -> Row:
     row = labels | {"trimap": encode_png(read_mask(trimap, size, image))}
     semantic = _TRIMAP.labels(trimap, size, image)  # for its check of the values too
     if target_type == "segmentation":

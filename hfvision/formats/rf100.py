@@ -12,21 +12,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError, choices
-from hfvision.formats.coco.readers import read_objects
-from hfvision.formats.files import limits
-from hfvision.formats.files.downloads import HUB, Download
-from hfvision.formats.files.file import Bytes, File
-from hfvision.formats.files.listing import Fit, Listing
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.splits import USUAL_SPLITS, group_by_split, split_of
-from hfvision.formats.records.class_names import distinct_names
-from hfvision.formats.records.contents import Contents, Record
-from hfvision.formats.records.findings import Place
-from hfvision.formats.records.images import image_row
-from hfvision.formats.records.objects import object_column, upright
-from hfvision.formats.registry.declaration import Declaration, Options
-from hfvision.items.metainfo import with_classes
+from hfvision.formats.coco import read_objects
+from hfvision.formats.common import limits
+from hfvision.formats.common.class_names import distinct_names
+from hfvision.formats.common.declaration import Declaration, Options
+from hfvision.formats.common.downloads import HUB, Download
+from hfvision.formats.common.file import File, MemoryFile
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.images import image_row
+from hfvision.formats.common.objects import object_column, upright
+from hfvision.formats.common.records import Contents, Record
+from hfvision.formats.common.report import Location
+from hfvision.formats.common.splits import USUAL_SPLITS, group_by_split, split_of
 from hfvision.shards.schema import Row, image_features, object_features
 
 _GROUPS_KEPT = 16
@@ -115,7 +114,7 @@ def _records(file: File, labels: dict[int, int], groups: Any) -> list[Record]:
         raise DataError(f"{file} announces more rows than it can hold. Get the file again.")
     places = [(g, row) for g in range(metadata.num_row_groups) for row in range(metadata.row_group(g).num_rows)]
     return [
-        Record(file.size // len(places), partial(_row, file, n, *place, labels, groups), Place(file, f"row {n}"))
+        Record(file.size // len(places), partial(_row, file, n, *place, labels, groups), Location(file, f"row {n}"))
         for n, place in enumerate(places)
     ]
 
@@ -131,7 +130,7 @@ def _converted(source: Row, file: File, place: str, labels: dict[int, int]) -> R
     key = (source["image"].get("path") or f"{source['image_id']}.jpg").rpartition("/")[2]
     declared = (source["height"], source["width"]) if source.get("height") and source.get("width") else None
     row = image_row(
-        File(key, f"The image in {place}", len(data), file.changed, Bytes(data)), key, "auto", declared, place
+        File(key, f"The image in {place}", len(data), file.changed, MemoryFile(data)), key, "auto", declared, place
     )
     stored = []
     for i, (box, category) in enumerate(zip(objects["bbox"], objects["category"], strict=True)):

@@ -4,20 +4,18 @@ from functools import partial
 
 from datasets import Value
 
+from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
-from hfvision.formats.files.file import File
-from hfvision.formats.files.listing import Fit, Listing
-from hfvision.formats.files.text import Line, number, read_label_lines, whole_number
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.label_files import find_label_files
-from hfvision.formats.matching.split_lists import following_loose_lists
-from hfvision.formats.matching.splits import USUAL_SPLITS, PathOption
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.records.findings import read_all_valid, remark
-from hfvision.formats.records.images import Sample
-from hfvision.formats.records.objects import Object, detection_contents, object_column, upright
-from hfvision.formats.registry.declaration import Declaration
-from hfvision.items.metainfo import with_classes
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.images import Sample, find_label_files
+from hfvision.formats.common.objects import ObjectFields, detection_contents, object_column, upright
+from hfvision.formats.common.parsers import Line, number, read_label_lines, whole_number
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import read_all_valid, remark
+from hfvision.formats.common.split_lists import following_loose_lists
+from hfvision.formats.common.splits import USUAL_SPLITS, PathOption
 from hfvision.shards.schema import Row
 from hfvision.window import Size
 
@@ -43,7 +41,7 @@ def _columns(file: File | None, size: Size) -> Row:
     return object_column(read_all_valid(read_label_lines(file), _object), _FIELDS)
 
 
-def _object(line: Line) -> Object:
+def _object(line: Line) -> ObjectFields:
     """A score of 0 marks what evaluation leaves out, as a crowd does."""
     cells = line.text.rstrip(", ").split(",")  # some official rows end in a comma
     if len(cells) != 8:

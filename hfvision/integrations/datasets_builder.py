@@ -13,9 +13,8 @@ import msgspec
 from datasets.exceptions import DatasetGenerationError
 
 from hfvision.errors import DataError, FirstCases, Tally
-from hfvision.formats.records.findings import counting
-from hfvision.formats.registry.catalog import CATALOG
-from hfvision.formats.registry.source import SourceDataset
+from hfvision.formats.common.report import counting
+from hfvision.formats.registry import CATALOG, SourceDataset
 from hfvision.shards.schema import Row, describe
 
 # `datasets` deals whole parts to processes, workers and nodes, and shuffles their order when it streams.

@@ -9,12 +9,12 @@ import datasets
 from datasets.iterable_dataset import _BaseExamplesIterable
 
 from hfvision.codecs.encoded import checksum
-from hfvision.hashing import key_of
-from hfvision.integrations.host_pipeline import HostPipeline, worker_info
-from hfvision.pipeline.history import stored_item
+from hfvision.integrations.sample_pipeline import HostPipeline, worker_info
 from hfvision.shards.schema import describe
-from hfvision.sources.hf_datasets.reader import HostRows
-from hfvision.targets.table import to_row
+from hfvision.streams.sources.dataset_reader import HostRows
+from hfvision.targets.registry import to_row
+from hfvision.transforms.history import stored_item
+from hfvision.utils import key_of
 
 _SAMPLE = "hfvision_sample"
 _KEYS_KEPT = 100_000

@@ -9,23 +9,23 @@ import datasets
 import numpy as np
 import PIL.Image
 
+from hfvision.data.item import Item
+from hfvision.data.metainfo import Metainfo
 from hfvision.errors import warn
 from hfvision.integrations.datasets_names import needing_internals
-from hfvision.integrations.host_pipeline import HostPipeline, TileSize
-from hfvision.items.item import Item
-from hfvision.items.metainfo import Metainfo
-from hfvision.pipeline.context import Context, sample_rng
-from hfvision.pipeline.functions import TransformLike
-from hfvision.pipeline.history import stored_item
+from hfvision.integrations.sample_pipeline import HostPipeline, TileSize
 from hfvision.shards.schema import describe, described_metainfo
-from hfvision.sources.hf_datasets.layout import Layout
-from hfvision.sources.hf_datasets.own import OwnRows
-from hfvision.sources.hf_datasets.reader import HAS_TRANSFORM, HostRows, host_rows
-from hfvision.streaming.opening import stream
-from hfvision.streaming.stream import Stream, tiled
+from hfvision.streams.constructors import stream
+from hfvision.streams.sources.columns import ColumnOptions
+from hfvision.streams.sources.dataset_reader import HAS_TRANSFORM, HostRows, host_rows
+from hfvision.streams.sources.dataset_rows import OwnRows
+from hfvision.streams.stream import Stream, tiled
 from hfvision.targets.base import role_of_column
-from hfvision.targets.table import to_row
+from hfvision.targets.registry import to_row
 from hfvision.tiling.rules import TileRules, Tiling
+from hfvision.transforms.base import Context, sample_rng
+from hfvision.transforms.containers import TransformLike
+from hfvision.transforms.history import stored_item
 
 _POSITION = "hfvision_position"
 _ROWS_AT_ONCE = 100
@@ -98,7 +98,7 @@ def map_dataset(
     """
     tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
     run = HostPipeline.checked(pipeline, tiles, is_tiled=tile is not None)
-    layout = Layout(box_format, normalized_boxes, columns, classes)
+    layout = ColumnOptions(box_format, normalized_boxes, columns, classes)
 
     def mapped(split: str | None) -> MappedDataset:
         items = stream(dataset, split, **vars(layout))
@@ -118,7 +118,9 @@ def map_dataset(
     raise TypeError(f"map_dataset takes a dataset from `datasets`, not a {type(dataset).__name__}.")
 
 
-def _mapped_iterable(dataset: datasets.IterableDataset, run: HostPipeline, layout: Layout) -> datasets.IterableDataset:
+def _mapped_iterable(
+    dataset: datasets.IterableDataset, run: HostPipeline, layout: ColumnOptions
+) -> datasets.IterableDataset:
     if run.mixes:
         raise ValueError(
             "An IterableDataset could not resume a pipeline that mixes samples, since their partners are gone. Load "
@@ -131,12 +133,12 @@ def _mapped_iterable(dataset: datasets.IterableDataset, run: HostPipeline, layou
         return map_iterable(dataset, rows, run)
 
 
-def _iterable_rows(dataset: datasets.IterableDataset, layout: Layout) -> HostRows:
+def _iterable_rows(dataset: datasets.IterableDataset, layout: ColumnOptions) -> HostRows:
     features = dataset.features or datasets.Dataset.from_list(list(dataset.with_format(None).take(_ROWS_SEEN))).features
     return host_rows(features, dataset.info.description or "", layout)
 
 
-def dataset_items(dataset: Any, layout: Layout) -> tuple[Iterator[Item[Any]], Metainfo, bool]:
+def dataset_items(dataset: Any, layout: ColumnOptions) -> tuple[Iterator[Item[Any]], Metainfo, bool]:
     """Make one pass over a dataset that no stream can read: an IterableDataset, or one from `map_dataset`.
 
     Returns the items, their metainfo, and whether their keys are generated.

@@ -10,7 +10,7 @@ from typing import Any
 
 import datasets
 
-from hfvision.formats.registry.catalog import CATALOG, NAMESPACE, known_name
+from hfvision.formats.registry import CATALOG, NAMESPACE, known_name
 
 _BUILDER_MODULE = "hfvision.integrations.datasets_builder"
 

@@ -1,4 +1,4 @@
-"""Lets `transformers.Trainer` train from a stream."""
+"""Lets `transformers.Trainer` train from a stream, and scores its model's outputs."""
 
 import math
 import warnings
@@ -7,18 +7,75 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import DataLoader
 
+from hfvision import ops
 from hfvision.errors import warn
-from hfvision.integrations.scoring import scorer_for
-from hfvision.loading.collation import collate
-from hfvision.loading.loader import Loader
-from hfvision.streaming.stream import epochs_of
+from hfvision.loader.batch import Batch
+from hfvision.loader.collate import collate
+from hfvision.loader.loader import Loader
+from hfvision.metrics.coco_metric import CocoMetric
+from hfvision.metrics.mean_iou import MeanIoU
+from hfvision.streams.stream import Stream, epochs_of
 
 if TYPE_CHECKING:
     from transformers import BaseImageProcessor
 
+
 _EVALUATION_OPTIONS = {"pad_multiple", "on_error", "max_skipped"}
+
+
+@dataclass
+class Scorer:
+    metric: CocoMetric | MeanIoU
+    processor: Any
+    predictions: Callable[[Any, Batch, Any], Any]
+
+    def update(self, batch: Batch, outputs: Any) -> None:
+        self.metric.update(batch, self.predictions(self.processor, batch, outputs))
+
+    def figures(self) -> dict[str, float]:
+        """Those that are one number, as the Trainer logs nothing else."""
+        return {name: value for name, value in self.metric.compute().items() if isinstance(value, float)}
+
+
+def scorer_for(stream: Any, processor: Any) -> Scorer | None:
+    """None if the stream and the model are for a task that has no metric here."""
+    if not isinstance(stream, Stream) or not stream.metainfo.classes:
+        return None
+    processor, task = getattr(processor, "image_processor", processor), stream.metainfo.task
+    if task == "segmentation" and hasattr(processor, "post_process_semantic_segmentation"):
+        return Scorer(MeanIoU(stream), processor, _semantic_masks)
+    if task == "detection" and hasattr(processor, "post_process_object_detection"):
+        return Scorer(CocoMetric(stream), processor, _boxes)
+    if task == "detection" and hasattr(processor, "post_process_instance_segmentation"):
+        return Scorer(CocoMetric(stream), processor, _instances)
+    return None
+
+
+def _padded_sizes(batch: Batch) -> list[tuple[int, ...]]:
+    return [tuple(batch.images.shape[-2:])] * len(batch)
+
+
+def _semantic_masks(processor: Any, batch: Batch, outputs: Any) -> Any:
+    return processor.post_process_semantic_segmentation(outputs, target_sizes=_padded_sizes(batch))
+
+
+def _boxes(processor: Any, batch: Batch, outputs: Any) -> Any:
+    return processor.post_process_object_detection(outputs, threshold=0.0, target_sizes=batch.sizes.tolist())
+
+
+def _instances(processor: Any, batch: Batch, outputs: Any) -> list[dict[str, Any]]:
+    sizes, predictions = _padded_sizes(batch), []
+    for found in processor.post_process_instance_segmentation(
+        outputs, 0.0, target_sizes=sizes, return_binary_maps=True
+    ):
+        facts = found["segments_info"]
+        masks = found["segmentation"].cpu() > 0 if facts else torch.zeros((0, *sizes[0]), dtype=torch.bool)
+        labels, scores = [own["label_id"] for own in facts], [own["score"] for own in facts]
+        predictions.append({"boxes": ops.masks_to_boxes(masks), "masks": masks, "labels": labels, "scores": scores})
+    return predictions
 
 
 class TrainerMixin:

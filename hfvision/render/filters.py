@@ -8,13 +8,12 @@ import cv2
 import imagecodecs
 import numpy as np
 
-from hfvision.codecs.places import Place
-from hfvision.items.rasters import DerivedRaster, Raster, missing_values
-from hfvision.lazy import lazy
-from hfvision.render.blending import run_on_bands
-from hfvision.render.nonlinear import EdgePad
-from hfvision.render.recoloring import GRAY_WEIGHTS
-from hfvision.render.warps import Fill
+from hfvision.codecs.geo_info import GeoInfo
+from hfvision.data.raster import DerivedRaster, Raster, image_kind, missing_values
+from hfvision.render.colors import GRAY_WEIGHTS
+from hfvision.render.opencv import as_valid, run_on_bands
+from hfvision.render.warps import EdgePad, Fill
+from hfvision.utils import lazy
 from hfvision.window import Window
 
 _NOISE_BLOCK, _JPEG_BLOCK = 256, 16
@@ -149,7 +148,7 @@ class Border(Filter):
 
 class _BorderedRaster(FilteredRaster):
     @lazy
-    def place(self) -> Place | None:
+    def place(self) -> GeoInfo | None:
         assert isinstance(self._operation, Border)
         return self.source.place and self.source.place.moved(self._operation.pad.inverse)
 
@@ -211,3 +210,43 @@ def _grown(window: Window, by: int) -> Window:
 def _on_grid(window: Window, side: int) -> Window:
     left, top, right, bottom = window.xyxy
     return Window.between(left - left % side, top - top % side, right + -right % side, bottom + -bottom % side)
+
+
+@dataclass(frozen=True)
+class Rescaling(Filter):
+    """`low` and `high` have one value, or one for each band. See `transforms.Rescale`."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    clip: bool
+    dtype: np.dtype
+    takes_bands = True
+
+    def applied_to(self, source: Raster) -> Raster:
+        if (count := max(len(self.low), len(self.high))) not in (1, source.channels):
+            raise ValueError(f"Rescale has values for {count} bands, but the image has {source.channels}.")
+        raster = FilteredRaster(source, self)
+        raster.dtype, raster.fill = self.dtype, 0
+        raster.nodata = 0 if self.dtype.kind == "f" and source.nodata is not None else None
+        raster.kind = image_kind(source.channels, self.dtype, raster.nodata)
+        return raster
+
+    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        return self.filtered_bands(pixels, window, None)
+
+    def filtered_bands(self, pixels: np.ndarray, window: Window, nodata: float | None) -> np.ndarray:
+        low, high = np.array(self.low, np.float32), np.array(self.high, np.float32)
+        values = pixels.astype(np.float32)
+        if (missing := missing_values(pixels, nodata)) is not None:
+            values[missing] = 0
+        values -= low
+        values /= high - low
+        if self.clip:
+            values.clip(0, 1, out=values)
+        if self.dtype.kind == "f":
+            values = as_valid(values, self.dtype, None if nodata is None else 0)
+        else:
+            values = as_valid(values * 255, self.dtype, None)
+        if missing is not None:
+            values[missing] = 0
+        return values

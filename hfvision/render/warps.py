@@ -1,14 +1,18 @@
-"""The geometric operation. Coordinates are continuous: pixel i spans i to i + 1."""
+"""Geometric operations: affine and nonlinear warps, and the warp of each geometric transform.
+
+The geometric operation. Coordinates are continuous: pixel i spans i to i + 1.
+"""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import cv2
 import numpy as np
 
-from hfvision.lazy import lazy
 from hfvision.render.matrices import (
+    IDENTITY,
     Matrix,
     enclosing_window,
     footprint,
@@ -18,6 +22,7 @@ from hfvision.render.matrices import (
     moves_whole_pixels,
     scale_and_shift,
 )
+from hfvision.utils import lazy
 from hfvision.window import Size, Window
 
 Interpolation = Literal["nearest", "bilinear", "bicubic"]
@@ -26,6 +31,12 @@ Margins = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""
 
 _KERNEL_REACH = {"nearest": 0, "bilinear": 1, "bicubic": 2}
+
+EdgeMode = Literal["edge", "reflect", "symmetric"]
+_INVERSION_ROUNDS = 12
+
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+Point = Sequence[float]
 
 
 @dataclass(eq=False)
@@ -100,3 +111,163 @@ def pixel_centres(size: Size) -> np.ndarray:
 def shifted(points: np.ndarray, x: float, y: float) -> np.ndarray:
     """Shifts (H, W, 2) float32 points without NumPy's broadcasting, which is slow along so short an axis."""
     return cv2.transform(points, scale_and_shift(1, 1, x, y).array)
+
+
+@dataclass(eq=False, kw_only=True)
+class Perspective(Warp):
+    """`homography` is (3, 3) and maps forwards, with a positive third coordinate all over the canvas."""
+
+    is_affine: ClassVar[bool] = False
+    homography: np.ndarray
+
+    def forward(self, points: np.ndarray) -> np.ndarray:
+        mapped = points @ self.homography[:, :2].T + self.homography[:, 2]
+        return mapped[..., :2] / np.maximum(mapped[..., 2:], 1e-9)
+
+    def backward(self, points: np.ndarray) -> np.ndarray:
+        return cv2.perspectiveTransform(points, np.linalg.inv(self.homography))
+
+    def inverted(self, old_size: Size) -> Warp:
+        return replace(self, matrix=self.inverse, size=old_size, homography=np.linalg.inv(self.homography))
+
+
+@dataclass(eq=False, kw_only=True)
+class Displacement(Warp):
+    """Each pixel shows what lay an offset away. `make_offsets` gives them all, as (H, W, 2) float32 x, y."""
+
+    is_affine: ClassVar[bool] = False
+    make_offsets: Callable[[], np.ndarray]
+    undoes: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_offsets"}
+
+    def forward(self, points: np.ndarray) -> np.ndarray:
+        # OpenCV takes fewer than 2^15 rows and columns.
+        rows = np.resize(points.astype(np.float32), (-(-points.size // 512) or 1, 256, 2))
+        moved = self._pull(rows) if self.undoes else self._push(rows)
+        return moved.ravel()[: points.size].reshape(points.shape).astype(np.float64)
+
+    def backward(self, points: np.ndarray) -> np.ndarray:
+        return self._push(points) if self.undoes else self._pull(points)
+
+    def inverted(self, old_size: Size) -> Warp:
+        return replace(self, undoes=not self.undoes)
+
+    @lazy
+    def _offsets(self) -> np.ndarray:
+        return self.make_offsets()
+
+    def _offsets_at(self, points: np.ndarray) -> np.ndarray:
+        indices = shifted(points, -0.5, -0.5)
+        return cv2.remap(self._offsets, indices, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+
+    def _pull(self, points: np.ndarray) -> np.ndarray:
+        return points + self._offsets_at(points)
+
+    def _push(self, points: np.ndarray) -> np.ndarray:
+        """The points that `_pull` takes to these. Damped steps settle even where the field is steep."""
+        found = points - self._offsets_at(points)
+        for _ in range(_INVERSION_ROUNDS):
+            found += 0.7 * (points - self._pull(found))
+        return found
+
+
+@dataclass(eq=False, kw_only=True)
+class EdgePad(Warp):
+    """Padding with the image's own pixels. To a target they are new pixels like any other."""
+
+    is_affine: ClassVar[bool] = False
+    margins: Margins
+    mode: EdgeMode
+
+    @lazy
+    def resamples(self) -> bool:
+        return False
+
+    @property
+    def for_targets(self) -> Warp:
+        return Warp(self.matrix, self.size)
+
+    def backward(self, points: np.ndarray) -> np.ndarray:
+        left, top, right, bottom = self.margins
+        points = shifted(points, -left, -top)
+        for axis, length in enumerate((self.size[1] - left - right, self.size[0] - top - bottom)):
+            # "reflect" mirrors about the centres of the outer pixels, and "symmetric" about their edges.
+            low, high = (0, length) if self.mode == "symmetric" else (0.5, length - 0.5)
+            values = points[..., axis]
+            if self.mode != "edge" and high > low:
+                values = high - np.abs((values - low) % (2 * (high - low)) - (high - low))
+            points[..., axis] = values.clip(0.5, length - 0.5)
+        return points
+
+
+def resize(old: Size, new: Size, interpolation: Interpolation, antialias: bool) -> Warp:
+    height, width = max(new[0], 1), max(new[1], 1)
+    return Warp(scale_and_shift(width / old[1], height / old[0]), (height, width), interpolation, antialias)
+
+
+def center_crop(old: Size, new: Size) -> Warp:
+    """A canvas that is too small is padded, with any odd pixel on the right and at the bottom."""
+    top, left = (
+        round((has - wants) / 2) if has >= wants else -((wants - has) // 2) for has, wants in zip(old, new, strict=True)
+    )
+    return crop_to(Window(top, left, *new))
+
+
+def pad(old: Size, margins: Margins, fill: Fill, mode: PaddingMode = "constant") -> Warp:
+    left, top, right, bottom = margins
+    warp = crop_to(Window(-top, -left, old[0] + top + bottom, old[1] + left + right), fill)
+    if mode == "constant" or not any(margins):
+        return warp
+    return EdgePad(warp.matrix, warp.size, margins=margins, mode=mode)
+
+
+def affine_matrix(
+    size: Size, angle: float, translate: Point, scale: float, shear: Point, center: Point | None
+) -> Matrix:
+    """Shear, scale and turn clockwise about `center`, then shift. Angles are in degrees."""
+    x, y = center or (size[1] / 2, size[0] / 2)
+    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    slant_x, slant_y = (math.tan(math.radians(degrees)) for degrees in shear)
+    turn = Matrix(cos, -sin, 0, sin, cos, 0)
+    shear_x_then_y = Matrix(1, -slant_x, 0, -slant_y, 1 + slant_x * slant_y, 0)
+    place = scale_and_shift(scale, scale, x + translate[0], y + translate[1])
+    return place @ turn @ shear_x_then_y @ scale_and_shift(1, 1, -x, -y)
+
+
+def rotate(
+    size: Size, angle: float, expand: bool, center: Point | None, interpolation: Interpolation, fill: Fill
+) -> Warp:
+    """Counter-clockwise. With `expand` the canvas grows about its middle, and `center` makes no difference."""
+    matrix = affine_matrix(size, -angle, (0, 0), 1, (0, 0), None if expand else center)
+    if not expand:
+        return Warp(matrix, size, interpolation, fill=fill)
+    left, top, right, bottom = (round(edge, 4) for edge in map_bounds(matrix, (0, 0, size[1], size[0])))
+    height, width = math.ceil(bottom) - math.floor(top), math.ceil(right) - math.floor(left)
+    if angle % 90 == 0:
+        height, width = round(bottom - top), round(right - left)
+    centring = scale_and_shift(1, 1, (width - size[1]) / 2, (height - size[0]) / 2)
+    return Warp(centring @ matrix, (height, width), interpolation, fill=fill)
+
+
+def perspective(
+    size: Size, starts: np.ndarray, ends: np.ndarray, interpolation: Interpolation, fill: Fill
+) -> Warp | None:
+    """Takes four (4, 2) x, y points to four others. None if that would fold the canvas over, or flatten it."""
+    homography = cv2.getPerspectiveTransform(starts.astype(np.float32), ends.astype(np.float32))
+    corners = np.array([(x, y, 1) for x in (0, size[1]) for y in (0, size[0])])
+    centre = corners.mean(axis=0)
+    if not (depth := homography[2] @ centre) or (corners @ homography[2] / depth).min() < 1e-6:
+        return None
+    homography = homography / depth
+    lands = (homography @ centre)[:2]
+    slope = homography[:2, :2] - np.outer(lands, homography[2, :2])
+    if not abs(np.linalg.det(slope)) > 1e-9:
+        return None
+    tangent = Matrix(*np.column_stack((slope, lands - slope @ centre[:2])).ravel().tolist())
+    return Perspective(tangent, size, interpolation, fill=fill, homography=homography)
+
+
+def displace(size: Size, make_offsets: Callable[[], np.ndarray], interpolation: Interpolation, fill: Fill) -> Warp:
+    return Displacement(IDENTITY, size, interpolation, fill=fill, make_offsets=make_offsets)

@@ -1,7 +1,10 @@
 """The dataset card, which makes a shard folder a dataset repository for stock `datasets`."""
 
+import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +16,76 @@ from hfvision.shards.containers import stock_features
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import CARD_NAME, Format, Manifest
 from hfvision.shards.schema import described_metainfo, for_stock_readers, with_metainfo, with_replaced
-from hfvision.shards.yaml_edits import edit_yaml
 
 _BEGIN, _END = "<!-- Written by hfvision, and replaced by each build. -->\n", "<!-- End of hfvision's part. -->\n"
 
 
-Columns = list[dict[str, Any]]
+CardFeatures = list[dict[str, Any]]
 """Features in the Hub's notation."""
 
 _DIGEST = re.compile(r" ?sha256:[0-9a-f]{64}")
 _NUMBER = re.compile(r"u?int\d+|float\d+")
+
+
+class _Edit(NamedTuple):
+    start: int
+    stop: int
+    text: str
+
+
+def edit_yaml(text: str, new: dict[str, Any]) -> str:
+    """Return `text` with as few changes as make it load as `new`."""
+    old, root = yaml.safe_load(text), yaml.compose(text)
+    if root and text != _block(old):
+        edited = text
+        for edit in reversed(list(_edits(text, root, old, new))):
+            edited = edited[: edit.start] + edit.text + edited[edit.stop :]
+        with suppress(yaml.YAMLError):  # anchors can tie a value to one that changes
+            if yaml.safe_load(edited) == new:
+                return edited
+    return "".join(re.findall(r"^ *#.*\n", text, re.MULTILINE)) + _block(new)
+
+
+def _edits(text: str, node: yaml.Node, old: Any, new: Any) -> Iterator[_Edit]:
+    """Yield the edits in the order of the text."""
+    if old == new:
+        return
+    start, stop, indent = node.start_mark.index, _end(text, node), " " * node.start_mark.column
+    if not _is_block(node) or not isinstance(new, dict | list) or not new:
+        gap = "  " if start == stop or _is_block(node) else ""
+        yield _Edit(start, stop, gap + json.dumps(new, ensure_ascii=False))  # JSON is YAML on one line
+        return
+    added: Any
+    if isinstance(old, dict) and isinstance(new, dict) and old.keys() <= new.keys() and len(old) == len(node.value):
+        for (_, child), name in zip(node.value, old, strict=True):
+            yield from _edits(text, child, old[name], new[name])
+        added = {name: value for name, value in new.items() if name not in old}
+    elif isinstance(old, list) and isinstance(new, list) and len(old) <= len(new):
+        for child, before, after in zip(node.value, old, new, strict=False):
+            yield from _edits(text, child, before, after)
+        added = new[len(old) :]
+    else:
+        yield _Edit(start, stop, textwrap.indent(_block(new), indent).strip())
+        return
+    if added:
+        next_line = text.index("\n", stop) + 1
+        yield _Edit(next_line, next_line, textwrap.indent(_block(added), indent))
+
+
+def _end(text: str, node: yaml.Node) -> int:
+    """Find where a node's last value ends. Its own end mark lies beyond the comments that follow."""
+    while _is_block(node):
+        node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
+    return max(node.start_mark.index, len(text[: node.end_mark.index].rstrip()))
+
+
+def _is_block(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.CollectionNode) and not node.flow_style
+
+
+def _block(value: Any) -> str:
+    # Sorted keys would change the meaning: `datasets` takes a feature's type from its first key.
+    return yaml.safe_dump(value, sort_keys=False)
 
 
 class Card(NamedTuple):
@@ -34,7 +97,7 @@ class Card(NamedTuple):
     after: str = ""
 
     @property
-    def columns(self) -> Columns | None:
+    def columns(self) -> CardFeatures | None:
         return _default_entry(self.header.get("dataset_info")).get("features")
 
 
@@ -53,7 +116,7 @@ def parse_card(data: bytes | None, path: str) -> Card:
     return Card(header, parts[1] or "", before, rest.partition(_END)[2] if _END in rest else rest)
 
 
-def render_card(manifest: Manifest, columns: Columns, earlier: Card) -> str:
+def render_card(manifest: Manifest, columns: CardFeatures, earlier: Card) -> str:
     splits = manifest.splits.items()
     sizes = [{"name": name, "num_bytes": split.bytes, "num_examples": split.rows} for name, split in splits]
     info, config = (_default_entry(earlier.header.get(name)) for name in ("dataset_info", "configs"))
@@ -94,20 +157,20 @@ def _with_default_entry(entries: Any, new: dict[str, Any]) -> Any:
     )
 
 
-def with_class_labels(columns: Columns, old: Sequence[str], new: Sequence[str]) -> Columns:
+def with_class_labels(columns: CardFeatures, old: Sequence[str], new: Sequence[str]) -> CardFeatures:
     """Give the class labels that have the `old` names the `new` ones."""
     labels = (_yaml_type(ClassLabel(names=list(names)))["dtype"] for names in (old, new))
     return with_replaced(columns, *labels)
 
 
-def card_columns(features: Features, container: Format, frames: int) -> Columns:
+def card_columns(features: Features, container: Format, frames: int) -> CardFeatures:
     """`frames` is the length of the longest clip."""
     return _yaml_fields(stock_features(features, container, frames))
 
 
-def indexed_columns(indexes: Iterable[Index], manifest: Manifest) -> Columns:
+def indexed_columns(indexes: Iterable[Index], manifest: Manifest) -> CardFeatures:
     """Work the columns of shards out from their indexes, for a folder whose card is gone."""
-    columns: Columns = []
+    columns: CardFeatures = []
     label = ClassLabel(names=list(manifest.metainfo.classes))
     for index in indexes:
         features = Features.from_arrow_schema(index.schema)
@@ -121,7 +184,7 @@ def indexed_columns(indexes: Iterable[Index], manifest: Manifest) -> Columns:
     return columns
 
 
-def merged_columns(old: Columns, new: Columns) -> Columns:
+def merged_columns(old: CardFeatures, new: CardFeatures) -> CardFeatures:
     """Columns to which `datasets` can cast shards that have either. Raises ValueError if there are none."""
     merged = {column["name"]: column for column in old}
     for column in new:

@@ -5,23 +5,25 @@ All containers are read through it, so they are equally fast, and annotations ar
 
 import mmap
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 from datasets import Features, Image
 
 from hfvision.codecs.encoded import checksum
 from hfvision.codecs.headers import read_orientation
-from hfvision.lazy import lazy
-from hfvision.shards.arrow_rows import row_reader
 from hfvision.shards.containers import to_batch
 from hfvision.shards.schema import CONTENT, Row, image_columns, map_images
+from hfvision.utils import lazy
 
 IMAGE_REFERENCE = pa.struct(
     {"offset": pa.int64(), "length": pa.int64(), "xxh3": pa.uint64(), "orientation": pa.uint8()}
@@ -29,6 +31,50 @@ IMAGE_REFERENCE = pa.struct(
 PREFIX_BYTES = 64
 _BATCH_BYTES = 16 * 2**20
 _ROWS_AT_ONCE = 1000
+
+
+NO_ID = np.iinfo(np.int64).min
+_TARGET_PARTS = {"bbox": "objects", "rle": "masks", "keypoints": "keypoints"}
+
+
+def row_reader(batch: pa.RecordBatch) -> Any:
+    """Indexing it gives a row as a dict, in which lists of numbers are read-only NumPy views."""
+    return _reader(batch.to_struct_array())
+
+
+class _Column:
+    """Indexing by a function of the position; a slice gives a list."""
+
+    def __init__(self, read: Callable[[int], Any]) -> None:
+        self._read = read
+
+    def __getitem__(self, position: int | slice) -> Any:
+        if isinstance(position, slice):
+            return [self._read(i) for i in range(position.start, position.stop)]
+        return self._read(position)
+
+
+def _reader(array: pa.Array) -> Any:
+    """Something to index and slice in place of `array`. Arrow's own conversion makes an object of every number."""
+    kind = array.type
+    if not array.null_count:
+        if pa.types.is_struct(kind):
+            fields = {field.name: _scalars(array.field(i)) for i, field in enumerate(kind)}
+            return _Column(lambda row: {name: read(row) for name, read in fields.items()})
+        if pa.types.is_list(kind):
+            offsets, values = array.offsets.to_numpy(), _reader(array.values)
+            return _Column(lambda row: values[offsets[row] : offsets[row + 1]])
+        if pa.types.is_fixed_size_list(kind) and isinstance(values := _reader(array.flatten()), np.ndarray):
+            return values.reshape(len(array), kind.list_size, *values.shape[1:])
+        if pa.types.is_primitive(kind):
+            return array.to_numpy(zero_copy_only=False)
+    return _Column(lambda row: array[row].as_py())
+
+
+def _scalars(array: pa.Array) -> Callable[[int], Any]:
+    """Reads one entry at a time, and gives a single number as a Python number."""
+    values = _reader(array)
+    return values.item if isinstance(values, np.ndarray) and values.ndim == 1 else values.__getitem__
 
 
 class Index:
@@ -168,3 +214,52 @@ class Locator:
                     return offset
                 offset += 1
         return None
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """Takes 16 bytes a row. The ranges are as in `Shard`.
+
+    Attributes:
+        target_parts: In words, what the targets have beyond the least that their task needs.
+        has_no_object: There is a column of objects, and it is empty in every row.
+    """
+
+    key_bytes: bytes
+    id_bytes: bytes
+    key_range: tuple[str, str]
+    id_range: tuple[int, int] | None
+    are_tiles: bool
+    target_parts: tuple[str, ...]
+    has_no_object: bool
+
+    @property
+    def keys(self) -> np.ndarray:
+        """(rows,) uint64 hashes."""
+        return np.frombuffer(self.key_bytes, np.uint64)
+
+    @property
+    def ids(self) -> np.ndarray:
+        """(rows,) int64: the id under which each image with objects is scored. NO_ID for text and for none."""
+        return np.frombuffer(self.id_bytes, np.int64)
+
+
+def summarize(index: Index) -> Summary:
+    keys, names = index.column("key"), index.schema.names
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, keys.cast(pa.binary()).to_pylist()), np.uint64, len(index))
+    ids = np.full(len(index), NO_ID)
+    if {"image_id", "objects"} <= set(names) and pa.types.is_integer(index.schema.field("image_id").type):
+        ids = index.column("image_id").cast(pa.int64()).fill_null(NO_ID).to_numpy()
+    return Summary(
+        hashes.tobytes(),
+        ids.tobytes(),
+        (pc.min(keys).as_py(), pc.max(keys).as_py()),
+        (int(ids[ids != NO_ID].min()), int(ids.max())) if ids.max() != NO_ID else None,
+        "window" in names,
+        target_parts(index.schema),
+        "objects" in names and not len(index.column("objects").field("bbox").flatten()),
+    )
+
+
+def target_parts(schema: pa.Schema) -> tuple[str, ...]:
+    fields = {field.name for field in schema.field("objects").type} if "objects" in schema.names else set()
+    return tuple(word for name, word in _TARGET_PARTS.items() if name in fields)

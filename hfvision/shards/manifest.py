@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
-from hfvision.items.metainfo import Metainfo
 
 FORMAT_VERSION = 2
 """The highest that is read. A folder is written as version 1 unless a reader of that version would misread it."""

@@ -1,4 +1,7 @@
-"""The columns of a row. Only built-in feature types, so that stock `datasets` reads them."""
+"""The columns of a row, and the names that splits are stored under.
+
+The columns of a row. Only built-in feature types, so that stock `datasets` reads them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,7 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 from datasets import ClassLabel, Features, Image, List, Value
 
-from hfvision.items.metainfo import Metainfo
+from hfvision.data.metainfo import Metainfo
+from hfvision.errors import DataError, choices
 
 Row = dict[str, Any]
 """One sample, by column. An image is the bytes of its file while it is written, and `Encoded` when it is read."""
@@ -18,6 +22,19 @@ SOURCE_SIZE = "source_size"
 """The column with the height and width that an image had before `max_size`."""
 
 _METAINFO_MARK = "hfvision metainfo: "
+
+SPLIT_WORDS = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+    "trainval": "trainval",
+    "unlabeled": "unlabeled",
+    "unlabelled": "unlabeled",
+}
 
 
 class Restored(NamedTuple):
@@ -120,3 +137,18 @@ def described_metainfo(description: str) -> Metainfo | None:
     if description.count(_METAINFO_MARK) != 1:
         return None
     return msgspec.json.decode(description.partition(_METAINFO_MARK)[2].partition("\n")[0], type=Metainfo)
+
+
+def standard_name(split: str) -> str:
+    """A split as the user names it: "val" and "valid" are "validation"."""
+    return SPLIT_WORDS.get(split.lower(), split)
+
+
+def choose_split(split: str | None, splits: list[str], where: str) -> str:
+    if split is None and len(splits) == 1:
+        return splits[0]
+    if split is None:
+        raise DataError(f"{where} has the splits {', '.join(splits)}. Choose one with split=.")
+    if (name := str(split) if split in splits else standard_name(str(split))) not in splits:
+        raise DataError(f"{where} has no split {str(split)!r}. {choices(str(split), splits)}")
+    return name

@@ -14,10 +14,10 @@ import xxhash
 from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.codecs.jpeg.seek_tables import CutOffError, make_seek_table
 from hfvision.errors import ShardError, Tally, warn
+from hfvision.shards.external import Folder, ShardLocator
 from hfvision.shards.folders import Parts
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import Shard, StoredFile
-from hfvision.shards.outside import Folder, Holders
 from hfvision.shards.schema import row_images
 
 _WORD = 8
@@ -54,7 +54,7 @@ def read_seek_file(shard: Shard, folder: Folder) -> bytes:
     return b""
 
 
-def seek_file_of(shard: Shard, holders: Holders, remarks: Tally) -> bytes:
+def seek_file_of(shard: Shard, holders: ShardLocator, remarks: Tally) -> bytes:
     """Make the file for a stored shard. An image that is cut off is in the shard either way, so it gets a remark."""
     index, part = Index(holders.of_index(shard).map(shard.index)), holders.parts(shard)
     tables = SeekFileWriter()

@@ -14,9 +14,8 @@ import numpy as np
 import pyarrow as pa
 from datasets import ClassLabel, Features, Image, List, Value
 
+from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
-from hfvision.items.metainfo import Metainfo
-from hfvision.items.tensors import is_tensor, to_numpy
 from hfvision.shards.schema import (
     SOURCE_SIZE,
     Row,
@@ -27,6 +26,7 @@ from hfvision.shards.schema import (
     mask_fields,
     object_features,
 )
+from hfvision.utils import is_tensor, to_numpy
 
 _SCALARS = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), bytes: pa.binary()}
 _OUTLINES = {"label": List(Value("string")), "points": List(List(Value("float64")))}

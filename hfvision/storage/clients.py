@@ -1,19 +1,101 @@
-"""Single requests through a protocol's fsspec library, which does its own transfers and has its own timeouts."""
+"""Single requests to a web server or through a protocol's fsspec library, and the ways in which they fail."""
 
+import errno
 import os
-from collections.abc import Callable, Mapping
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import fsspec
+from fsspec.asyn import sync
 
-from hfvision.storage.faults import DamagedError
 from hfvision.storage.urls import joined
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+TOO_MANY_REQUESTS = 429
+_REFUSALS = frozenset(range(400, 500)) - {408, TOO_MANY_REQUESTS}
 
 _CHANGE_MARKS = ("ETag", "etag", "LastModified", "mtime", "created", "blob_id")
 # A forked worker must not close the connections that it inherited, as dropping their filesystem would.
 _filesystems: dict[int, Any] = {}
+
+
+CHUNK_BYTES = 2**20
+_MOST_READ_BYTES = 2**30
+_PARTIAL, _NOT_FOUND, _BEYOND_THE_END = 206, 404, 416
+
+
+class MissingError(FileNotFoundError):
+    """The storage has no such file."""
+
+
+class DamagedError(OSError):
+    """What arrived is not what was expected. The message follows the file's name, as in "has 5 bytes"."""
+
+
+class NoRangesError(OSError):
+    """The server gives only whole files."""
+
+
+class MissingPackageError(ImportError, ValueError):
+    """The library of a protocol is not installed."""
+
+
+class OfflineError(ConnectionError):
+    def __init__(self) -> None:
+        super().__init__("HF_HUB_OFFLINE is set")
+
+
+class StatusError(OSError):
+    """An HTTP answer that is no success."""
+
+    def __init__(self, status: int, reason: str, headers: Mapping[str, str]) -> None:
+        super().__init__(f"HTTP {status} {reason}")
+        self.status, self.headers = status, headers
+
+
+def status_of(error: Exception) -> int | None:
+    """The HTTP status, where aiohttp, gcsfs or huggingface_hub keeps it."""
+    places = (error, "status"), (error, "code"), (getattr(error, "response", None), "status_code")
+    return next((found for owner, name in places if isinstance(found := getattr(owner, name, None), int)), None)
+
+
+def is_refusal(error: Exception) -> bool:
+    is_forbidden = str(error).startswith("Forbidden:")  # gcsfs has no class for it
+    lacks_keys = type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError")
+    return isinstance(error, PermissionError) or status_of(error) in _REFUSALS or is_forbidden or lacks_keys
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether another try could succeed."""
+    is_mistake = isinstance(error, TypeError | ValueError | NotImplementedError | OfflineError)
+    return not (is_mistake or is_refusal(error) or getattr(error, "errno", None) == errno.EINVAL)
+
+
+def asked_pause(error: Exception) -> float | None:
+    """The seconds that a server asks us to wait, by Retry-After or by the Hub's RateLimit."""
+    headers: Any = getattr(getattr(error, "response", error), "headers", None) or {}
+    if status_of(error) == TOO_MANY_REQUESTS and (reset := re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))):
+        return float(reset[1])
+    if (asked := headers.get("Retry-After", "").strip()).isdecimal():
+        return float(asked)
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(asked).timestamp() - time.time(), 0)
+    return None
+
+
+def described(error: Exception) -> str:
+    if isinstance(error, StatusError | OfflineError):
+        return str(error)
+    if "timeout" in type(error).__name__.lower():
+        return f"the server stalled ({type(error).__name__})"
+    return f"{type(error).__name__}: {error}"
 
 
 class Info(NamedTuple):
@@ -25,7 +107,7 @@ class Info(NamedTuple):
 
 
 @dataclass
-class Transfer:
+class DownloadState:
     """One download into `path`, over all its tries.
 
     Attributes:
@@ -76,9 +158,9 @@ class Client:
         """The folder's current revision, if the storage has revisions. `name` is any file in the folder."""
         return None
 
-    def download(self, name: str, transfer: Transfer) -> None:
+    def download(self, name: str, transfer: DownloadState) -> None:
         self.filesystem.invalidate_cache()
-        self.filesystem.get_file(self.path(name), str(transfer.path), callback=_Progress(transfer))
+        self.filesystem.get_file(self.path(name), str(transfer.path), callback=_DownloadCallback(transfer))
 
     def read(self, name: str) -> bytes:
         self.filesystem.invalidate_cache()  # other machines write here too
@@ -137,10 +219,13 @@ class S3Client(Client):
         self._ranges_at_once = options.get("max_concurrency", 1)
         return fsspec.url_to_fs(url, **options | {"config_kwargs": config | (options.get("config_kwargs") or {})})
 
-    def download(self, name: str, transfer: Transfer) -> None:
+    def download(self, name: str, transfer: DownloadState) -> None:
         # With several ranges at once, s3fs holds up to 500 MB in memory, and does not resume one that is cut.
         self.filesystem.get_file(
-            self.path(name), str(transfer.path), callback=_Progress(transfer), max_concurrency=self._ranges_at_once
+            self.path(name),
+            str(transfer.path),
+            callback=_DownloadCallback(transfer),
+            max_concurrency=self._ranges_at_once,
         )
 
 
@@ -162,10 +247,132 @@ class GoogleClient(Client):
         return GCSFileSystem(**options), url.partition("://")[2]
 
 
-class _Progress(fsspec.Callback):
-    def __init__(self, transfer: Transfer) -> None:
+class _DownloadCallback(fsspec.Callback):
+    def __init__(self, transfer: DownloadState) -> None:
         super().__init__()
         self._transfer = transfer
 
     def call(self, *_: Any, **__: Any) -> None:
         self._transfer.reached(self.value, self.size)
+
+
+class Response(NamedTuple):
+    status: int
+    reason: str
+    headers: Mapping[str, str]
+    chunks: Iterator[bytes]
+
+    @property
+    def start(self) -> int:
+        """Where in the file the body begins."""
+        found = re.match(r"bytes (\d+)-", self.headers.get("Content-Range", ""))
+        return int(found[1]) if found and self.status == _PARTIAL else 0
+
+    @property
+    def size(self) -> int | None:
+        """The size of the whole file, even if the response holds only a range."""
+        if self.status in (_PARTIAL, _BEYOND_THE_END):
+            told = self.headers.get("Content-Range", "").rpartition("/")[2]
+        else:
+            is_plain = self.headers.get("Content-Encoding", "identity") == "identity"
+            told = self.headers.get("Content-Length", "") if is_plain else ""
+        return int(told) if told.isdecimal() else None
+
+    @property
+    def version(self) -> str | None:
+        """The file's version for an If-Range header, which does not accept a weak ETag."""
+        etag = self.headers.get("ETag", "")
+        return etag if etag.startswith('"') else self.headers.get("Last-Modified")
+
+
+class WebClient(Client):
+    def _connect(self, url: str, options: dict[str, Any], silence: float) -> tuple[Any, str]:
+        import aiohttp
+
+        # By default it cuts off any download after five minutes, and knows no proxy.
+        timeout = aiohttp.ClientTimeout(None, sock_read=silence, sock_connect=silence)
+        client = {"timeout": timeout, "trust_env": True, "read_bufsize": CHUNK_BYTES}
+        return fsspec.filesystem("http", **options | {"client_kwargs": client | options.get("client_kwargs", {})}), url
+
+    def download(self, name: str, transfer: DownloadState) -> None:
+        """Download a file. A partial `transfer.path` is continued only if a change of the file would be noticed."""
+        with transfer.path.open("ab", buffering=0) as file:
+            offset = file.tell() if transfer.is_verified or transfer.version else 0
+            headers = {"Range": f"bytes={offset}-"} if offset else {}
+            with self._get(
+                name, headers | ({"If-Range": transfer.version} if offset and transfer.version else {})
+            ) as got:
+                if got.status == _BEYOND_THE_END:
+                    if got.size == offset:
+                        return
+                    file.truncate(0)
+                    raise ConnectionError("the file has become shorter")
+                if got.start not in (0, offset):
+                    file.truncate(0)
+                    raise ConnectionError("the server sent another range than the one asked for")
+                file.truncate(offset := got.start)
+                transfer.version = got.version
+                for chunk in got.chunks:
+                    transfer.reached(offset := offset + len(chunk), got.size)
+                    while chunk:
+                        chunk = chunk[file.write(chunk) :]
+                if got.size not in (None, offset):
+                    raise ConnectionError(f"the connection ended after {offset} of {got.size} bytes")
+
+    def read(self, name: str) -> bytes:
+        with self._get(name, {}) as got:
+            return _body(got, _MOST_READ_BYTES)
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        with self._get(name, {"Range": f"bytes={start}-{stop - 1}"}) as got:
+            if got.status == _BEYOND_THE_END:
+                return b""
+            if got.status != _PARTIAL or got.start != start:
+                raise NoRangesError
+            return _body(got, stop - start)
+
+    def info(self, name: str) -> Info:
+        """Look up a file with a GET of one byte, since a signed URL is not valid for HEAD."""
+        with self._get(name, {"Range": "bytes=0-0"}) as got:
+            if got.status == _PARTIAL:
+                _body(got, 1)  # so that the connection can be used again
+            marks = tuple(filter(None, map(got.headers.get, ("ETag", "Last-Modified"))))
+            return Info(got.size, marks, got.status == _PARTIAL)
+
+    @contextmanager
+    def _get(self, name: str, headers: dict[str, str]) -> Iterator[Response]:
+        # The offsets of a range are those of the bytes as they are sent.
+        with self._request(name, {"Accept-Encoding": "identity"} | headers) as got:
+            if got.status >= 300 and not (got.status == _BEYOND_THE_END and "Range" in headers):
+                raise self._error(got)
+            yield got
+
+    def _error(self, got: Response) -> OSError:
+        return FileNotFoundError() if got.status == _NOT_FOUND else StatusError(got.status, got.reason, got.headers)
+
+    def _request(self, name: str, headers: dict[str, str]) -> AbstractContextManager[Response]:
+        return _aiohttp_response(self.filesystem, self.path(name), headers)
+
+
+@contextmanager
+def _aiohttp_response(filesystem: Any, url: str, headers: dict[str, str]) -> Iterator[Response]:
+    settings = filesystem.kwargs | {"headers": filesystem.kwargs.get("headers", {}) | headers}
+
+    async def get() -> Any:
+        return await (await filesystem.set_session()).get(filesystem.encode_url(url), **settings)
+
+    response = sync(filesystem.loop, get)
+    try:
+        chunks = iter(partial(sync, filesystem.loop, response.content.readany), b"")
+        yield Response(response.status, response.reason or "", response.headers, chunks)
+    finally:
+        filesystem.loop.call_soon_threadsafe(response.release)  # which hangs up on a body that was not read
+
+
+def _body(got: Response, most_bytes: int) -> bytes:
+    body = bytearray()
+    for chunk in got.chunks:
+        body += chunk
+        if len(body) > most_bytes:
+            raise DamagedError(f"has more than {most_bytes} bytes")
+    return bytes(body)

@@ -1,4 +1,4 @@
-"""A folder of a repository on the Hugging Face Hub, through huggingface_hub's own session, backoff and uploads.
+"""A folder of a repository on the Hugging Face Hub, and URLs as the `datasets` library reaches them.
 
 Its fsspec file system is not used: that lists a folder before it reads a file, keeps the listing, and makes a commit of
 every write. The Hub limits both listings and commits.
@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
+import datasets
 import huggingface_hub
+import pyarrow as pa
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, get_session, http_stream_backoff
 
-from hfvision.storage.faults import OfflineError, StatusError
-from hfvision.storage.web import Response, WebClient
+from hfvision.storage.clients import OfflineError, Response, StatusError, WebClient
+from hfvision.storage.urls import is_protocol
 
 _ADDRESS = re.compile(
     r"hf://(?:(?P<kind>dataset|space|model)s/)?(?P<repository>[^/@]+/[^/@]+)"
@@ -188,3 +190,19 @@ def _offline_as_error() -> Iterator[None]:
         yield
     except errors.OfflineModeIsEnabled:
         raise OfflineError from None
+
+
+def options_for(url: str, config: datasets.DownloadConfig) -> dict[str, Any]:
+    """Its `storage_options` are those of one file system, or a dict of them by protocol."""
+    given, protocol = config.storage_options, url.partition("://")[0]
+    options = given.get(protocol, {name: value for name, value in given.items() if not is_protocol(name)})
+    if is_repository(url):
+        own = given.get(protocol, {})
+        return {**own, "token": config.token if own.get("token") is None else own["token"]}
+    return dict(options)
+
+
+def read_image_at(url: str) -> bytes:
+    """The file that a row of a dataset names, in an archive, on a server or on the Hub."""
+    image = datasets.Image()
+    return image.embed_storage(pa.array([{"bytes": None, "path": url}], image.pa_type))[0]["bytes"].as_py()

@@ -1,20 +1,33 @@
 """`Store`: a folder, on this machine or at a URL, with one rule for retrying and one for messages."""
 
+import io
 import os
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from hfvision.storage import faults
-from hfvision.storage.clients import Client, GoogleClient, Info, LocalClient, S3Client, Transfer
-from hfvision.storage.faults import DamagedError, MissingError, MissingPackageError, NoRangesError
+from hfvision.parallel import parallel_map
+from hfvision.storage import clients
+from hfvision.storage.clients import (
+    Client,
+    DamagedError,
+    DownloadState,
+    GoogleClient,
+    Info,
+    LocalClient,
+    MissingError,
+    MissingPackageError,
+    NoRangesError,
+    S3Client,
+    WebClient,
+)
 from hfvision.storage.hub import HubClient, is_repository, is_same_revision
 from hfvision.storage.urls import folder_and_name, joined, local_path, redacted, shown_url
-from hfvision.storage.web import WebClient
 
 DEFAULT_TIMEOUT = 60.0
 _SILENCES_PER_TIMEOUT = 3
@@ -28,6 +41,16 @@ _CLIENTS: dict[str, type[Client]] = {
 _jitter = random.SystemRandom()  # a user's seed must neither steer it nor be used up
 
 Result = TypeVar("Result")
+
+
+_BLOCK_BYTES = 2**18
+_KEPT_BYTES = 2**27
+_MOST_BRIDGED_BYTES = 2**14
+_MOST_REQUEST_BYTES = 2**24
+_REQUESTS_AT_ONCE = 8
+
+ByteRange = tuple[int, int]
+"""From the first byte to before the second."""
 
 
 class Store:
@@ -103,7 +126,7 @@ class Store:
 
         return self.request(name, read) if stop > start else b""
 
-    def download(self, name: str, transfer: Transfer, check: Callable[[Path], None] | None = None) -> None:
+    def download(self, name: str, transfer: DownloadState, check: Callable[[Path], None] | None = None) -> None:
         """Fills `transfer.path`. `check` raises DamagedError for a wrong file, which then gets one more try."""
 
         def download(client: Client) -> None:
@@ -141,7 +164,7 @@ class Store:
                 client.copy(source, name)
             except NotImplementedError:  # SFTP and FTP servers do not copy
                 with self.scratch() as scratch:
-                    client.download(source, Transfer(scratch / "file"))
+                    client.download(source, DownloadState(scratch / "file"))
                     client.take(name, scratch / "file")
 
         self.request(name, copy)
@@ -156,7 +179,7 @@ class Store:
         with tempfile.TemporaryDirectory(prefix="hfvision-", dir=self.url if self.is_local else None) as folder:
             yield Path(folder)
 
-    def request(self, name: str, send: Callable[[Any], Result], transfer: Transfer | None = None) -> Result:
+    def request(self, name: str, send: Callable[[Any], Result], transfer: DownloadState | None = None) -> Result:
         """`send` is given this process's client. A download that gets further than before starts its tries anew."""
         client, patience = self._client(), _Patience(self.timeout)
         while True:
@@ -174,18 +197,18 @@ class Store:
 
     def _explained(self, error: Exception, name: str, client: Client) -> Exception:
         where = f"{self}/{name}".removesuffix("/")
-        cause = redacted(faults.described(error), "" if self.is_local else self.url, self._options).rstrip(".")
+        cause = redacted(clients.described(error), "" if self.is_local else self.url, self._options).rstrip(".")
         if isinstance(error, DamagedError):
             return DamagedError(f"{where} {error}")
         if isinstance(error, FileNotFoundError):
             return MissingError(f"{where} is missing. Check the address, and that the bucket or folder exists.")
         if self.is_local:
             return OSError(f"{where} cannot be used ({cause}). Check the permissions and the free space.")
-        if faults.is_refusal(error):
+        if clients.is_refusal(error):
             return PermissionError(f"{where} was refused: {cause}. {client.refusal_remedy}")
-        if isinstance(error, faults.OfflineError):
+        if isinstance(error, clients.OfflineError):
             return ConnectionError(f"{where} cannot be reached, since {cause}. Unset it.")
-        if not faults.may_pass(error):
+        if not clients.may_pass(error):
             return OSError(f"{where} cannot be used ({cause}). {client.refusal_remedy}")
         return ConnectionError(
             f"{where} could not be fetched or stored in several tries: {cause}. "
@@ -221,9 +244,9 @@ class _Patience:
         if isinstance(error, DamagedError):
             self._damaged += 1
             return 0 if self._damaged == 1 else None
-        if isinstance(error, FileNotFoundError) or not faults.may_pass(error):
+        if isinstance(error, FileNotFoundError) or not clients.may_pass(error):
             return None
-        asked = faults.asked_pause(error)
+        asked = clients.asked_pause(error)
         if asked is not None and asked <= _LONGEST_PAUSE and self._asked < _MOST_ASKED_PAUSES:
             self._asked += 1
             self._since = time.monotonic() + asked
@@ -232,9 +255,85 @@ class _Patience:
         if self._failures >= tries or time.monotonic() - self._since > self._timeout:
             return None
         # The pauses add up to a quarter of the timeout, and to all of it where the server is asked too much.
-        whole = self._timeout / (1 if faults.status_of(error) == faults.TOO_MANY_REQUESTS else 4)
+        whole = self._timeout / (1 if clients.status_of(error) == clients.TOO_MANY_REQUESTS else 4)
         return whole * 2.0 ** (self._failures - Client.tries) * _jitter.uniform(0.8, 1)
 
 
 def _is_of_the_disk(error: Exception, path: Path) -> bool:
-    return isinstance(error, OSError) and (error.errno in faults.DISK_FULL or str(error.filename) == str(path))
+    return isinstance(error, OSError) and (error.errno in clients.DISK_FULL or str(error.filename) == str(path))
+
+
+def read_ranges(wanted: Sequence[tuple[Store, str, ByteRange]]) -> list[memoryview]:
+    """The bytes of each. Neighbours in one file share a request, and the requests run side by side."""
+    requests: list[tuple[Store, str, list[int]]] = []
+    served_by = {}
+    for number, (store, name, (start, stop)) in sorted(enumerate(wanted), key=lambda own: (id(own[1][0]), own[1][1:])):
+        span = requests[-1][2] if requests and requests[-1][:2] == (store, name) else None
+        # To bridge a gap is worth it for a header, and not for an image that another machine reads.
+        if span and start - span[1] <= min(_MOST_BRIDGED_BYTES, stop - start) and stop - span[0] <= _MOST_REQUEST_BYTES:
+            span[1] = max(span[1], stop)
+        else:
+            requests.append((store, name, [start, stop]))
+        served_by[number] = len(requests) - 1
+    bodies = list(
+        parallel_map(lambda request: request[0].read_range(request[1], *request[2]), requests, _REQUESTS_AT_ONCE)
+    )
+    parts = []
+    for number, (_, _, (start, stop)) in enumerate(wanted):
+        first = requests[served_by[number]][2][0]
+        parts.append(memoryview(bodies[served_by[number]])[start - first : stop - first])
+    return parts
+
+
+class RangeFile(io.RawIOBase):
+    """A remote file for a parser that seeks. It is read in blocks, of which the latest 128 MB are kept."""
+
+    def __init__(self, store: Store, name: str, size: int) -> None:
+        self._store, self.name, self._size, self._position = store, name, size, 0
+        self._blocks: OrderedDict[int, bytes] = OrderedDict()
+        self._announced = 0, b""
+
+    def announce(self, start: int, stop: int) -> None:
+        """The next reads are within this range. In a file too large to keep, whole blocks around it would be wasted."""
+        if self._size > _KEPT_BYTES:
+            self._announced = start, self._store.read_range(self.name, start, min(stop, self._size))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer).cast("B")
+        start, stop = self._position, min(self._position + len(out), self._size)
+        if stop <= start:
+            return 0
+        first, data = self._announced
+        if not first <= start <= stop <= first + len(data):
+            numbers = range(start // _BLOCK_BYTES, (stop - 1) // _BLOCK_BYTES + 1)
+            first, data = numbers.start * _BLOCK_BYTES, self._joined(numbers)
+        out[: stop - start] = memoryview(data)[start - first : stop - first]
+        self._position = stop
+        return stop - start
+
+    def _joined(self, numbers: range) -> bytes:
+        if missing := [number for number in numbers if number not in self._blocks]:
+            stop = min((missing[-1] + 1) * _BLOCK_BYTES, self._size)
+            data = self._store.read_range(self.name, missing[0] * _BLOCK_BYTES, stop)
+            for number, offset in enumerate(range(0, len(data), _BLOCK_BYTES), missing[0]):
+                self._blocks[number] = data[offset : offset + _BLOCK_BYTES]
+        for number in numbers:
+            self._blocks.move_to_end(number)
+        joined = b"".join(self._blocks[number] for number in numbers)
+        while len(self._blocks) * _BLOCK_BYTES > _KEPT_BYTES:
+            self._blocks.popitem(last=False)
+        return joined
+
+    def close(self) -> None:
+        self._blocks.clear()
+        super().close()

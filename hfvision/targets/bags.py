@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hfvision.items.metainfo import Metainfo
+from hfvision.data.metainfo import Metainfo
 from hfvision.shards.schema import Row
 from hfvision.targets.base import RowCounts, TargetKind
 from hfvision.targets.batch_fields import BatchFields, PendingArray
@@ -33,7 +33,7 @@ class Bags(TargetKind):
         return isinstance(sample, BagFacts) or (isinstance(sample, Mapping) and "X" in list(sample.keys()))
 
     def read_sample(self, row: Row, metainfo: Metainfo) -> Any:
-        from hfvision.bags.tensors import row_bag
+        from hfvision.bags import row_bag
 
         return row_bag(row)
 
@@ -49,7 +49,7 @@ class Bags(TargetKind):
 
     def batch_fields(self, items: Sequence[Any], canvas: Size) -> BatchFields:
         """A sparse field travels as its indices and its values."""
-        from hfvision.bags.tensors import assemble_bags, collate_bags
+        from hfvision.bags import assemble_bags, collate_bags
 
         arrays, sparse_shapes = {}, {}
         for name, value in collate_bags(items).items():

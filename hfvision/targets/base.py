@@ -9,20 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hfvision.codecs.decode import encoded_file
 from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.opening import encoded_file
+from hfvision.data.extras import Extras, file_raster, is_depth
+from hfvision.data.file_raster import FileRaster
+from hfvision.data.item import Item
+from hfvision.data.metainfo import IGNORE_INDEX, FlipPairs, Metainfo, RasterRole
+from hfvision.data.raster import EncodedRaster, Raster
 from hfvision.errors import DataError
-from hfvision.items.extras import Extras
-from hfvision.items.file_raster import FileRaster
-from hfvision.items.further_rasters import file_raster, is_depth
-from hfvision.items.item import Item
-from hfvision.items.metainfo import IGNORE_INDEX, Metainfo, Pairs, RasterRole
-from hfvision.items.rasters import EncodedRaster, Raster
 from hfvision.render.chain import Chain
 from hfvision.render.collage import Layer
-from hfvision.render.fusing import warp_raster
-from hfvision.shards.images import holds_floats
+from hfvision.render.fused_raster import warp_raster
 from hfvision.shards.schema import SOURCE_SIZE, Restored, Row
+from hfvision.shards.writer import holds_floats
 from hfvision.targets.batch_fields import BatchFields
 from hfvision.window import Size, Window
 
@@ -164,7 +163,7 @@ class TargetKind:
         """The target of a tile. `chain` crops to `window`, and an object needs that share of its area inside."""
         return self.warp(target, chain)
 
-    def unwarp(self, target: Any, back: Chain, flip_pairs: Pairs, /) -> Any:
+    def unwarp(self, target: Any, back: Chain, flip_pairs: FlipPairs, /) -> Any:
         """A prediction on the original canvas. `back` is the inverse of the item's warps."""
         return self.warp(target, back)
 

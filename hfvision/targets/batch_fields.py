@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hfvision.items.rasters import Raster
-from hfvision.items.tensors import is_tensor, to_numpy
-from hfvision.render.plans import Plans
+from hfvision.data.raster import Raster
+from hfvision.render.batch_plan import Plans
+from hfvision.utils import is_tensor, to_numpy
 from hfvision.window import Size
 
 

@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from hfvision.items import rotated
-from hfvision.items.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
-from hfvision.items.masks import Polygons, Shape, as_patch, paint, paint_bits, run_length_string, stored_shape
-from hfvision.items.metainfo import Metainfo
-from hfvision.items.objects import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, with_flat_boxes_widened
-from hfvision.render.object_joining import join_objects
-from hfvision.render.object_warping import cut_objects, unwarp_objects, warp_objects
+from hfvision.data import rotated_boxes
+from hfvision.data.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
+from hfvision.data.masks import CompactMask, Polygons, as_patch, paint, paint_bits, run_length_string, stored_shape
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, with_flat_boxes_widened
+from hfvision.render.collage import join_objects
+from hfvision.render.objects import cut_objects, unwarp_objects, warp_objects
 from hfvision.shards.schema import Row
 from hfvision.targets.base import (
     GONE,
@@ -26,11 +27,74 @@ from hfvision.targets.base import (
     stored_extras,
 )
 from hfvision.targets.batch_fields import BatchFields, PendingArray, joined_extra
-from hfvision.targets.object_facts import OBJECT_FACTS, object_facts
 from hfvision.window import Size
+
+_STORED_NAMES = {"labels": "category", "area": "area", "iscrowd": "iscrowd", "id": "id"}
+OBJECT_FACTS = frozenset(("boxes", *_STORED_NAMES))
 
 _SIZES = ("small", "medium", "large")
 _SIZE_LIMITS = (32**2, 96**2)  # COCO's, in pixels of area
+
+
+def object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None:
+    """`names` are among OBJECT_FACTS. This chooses as `stored_boxes` does."""
+    from hfvision.render.box_kernels import clipped_boxes
+
+    objects, heights, widths = read("objects"), read("height"), read("width")
+    if objects is None or heights is None or widths is None:
+        return None
+    fields = {field.name for field in objects.type}
+    if "corners" in fields or not fields >= {_STORED_NAMES.get(name, "bbox") for name in names}:
+        return None
+    offsets, stored = list_parts(objects.field("bbox"))
+    xywh = stored.flatten().to_numpy().reshape(-1, 4)
+    if "keypoints" in fields and len(xywh):
+        xywh = _widened(xywh, objects.field("keypoints").flatten().flatten().to_numpy().reshape(len(xywh), -1, 3))
+    clipped, has_area = clipped_boxes(xywh, offsets, heights.to_numpy(), widths.to_numpy())
+
+    facts = {name: objects.field(_STORED_NAMES[name]) for name in names if name != "boxes"}
+    if "boxes" in names:
+        boxes = pa.FixedSizeListArray.from_arrays(clipped.ravel(), 4)
+        facts["boxes"] = pa.ListArray.from_arrays(offsets, boxes)
+    return only_objects(facts, has_area)
+
+
+def _widened(xywh: np.ndarray, keypoints: np.ndarray) -> np.ndarray:
+    """As `with_flat_boxes_widened`, for (N, 4) xywh boxes."""
+    corners = np.hstack((xywh[:, :2], xywh[:, :2] + xywh[:, 2:]), dtype=np.float64)
+    widened = with_flat_boxes_widened(corners, keypoints)
+    is_changed = (widened != corners).any(axis=1, keepdims=True)
+    return np.where(is_changed, np.hstack((widened[:, :2], widened[:, 2:] - widened[:, :2])), xywh)
+
+
+def list_parts(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Of N lists: the (N + 1,) offsets from 0, and all their values."""
+    offsets = lists.offsets.to_numpy()
+    return offsets - offsets[0], lists.flatten()
+
+
+def only_objects(facts: Facts, kept: np.ndarray) -> Facts:
+    """`kept` has a flag for each object of all the samples. Each of the `facts` has a list for each sample."""
+    if kept.all():
+        return facts
+    before = np.concatenate(([0], kept.cumsum())).astype(np.int32)
+    parts = {name: list_parts(lists) for name, lists in facts.items()}
+    return {
+        name: pa.ListArray.from_arrays(before[offsets], values.filter(kept))
+        for name, (offsets, values) in parts.items()
+    }
+
+
+def relabel_column(values: pa.Array, labels: np.ndarray) -> pa.Array:
+    """Replace each label v by `labels[v]`, in a stored column of labels, of lists of them, or of objects."""
+    if pa.types.is_struct(values.type):
+        fields = {field.name: values.field(field.name) for field in values.type}
+        fields["category"] = relabel_column(fields["category"], labels)
+        return pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    if pa.types.is_list(values.type):
+        offsets, flat = list_parts(values)
+        return pa.ListArray.from_arrays(offsets, relabel_column(flat, labels))
+    return pa.array(labels).take(values)
 
 
 class Detection(TargetKind):
@@ -96,8 +160,8 @@ class RotatedDetection(Detection):
     item_class = ImageWithRotatedBoxes
 
     def read_target(self, row: Row, metainfo: Metainfo) -> Objects:
-        boxes = rotated.from_corners(np.reshape(row["objects"]["corners"], (-1, 4, 2)))
-        boxes, shares = rotated.clip_rotated(boxes, (row["height"], row["width"]))
+        boxes = rotated_boxes.from_corners(np.reshape(row["objects"]["corners"], (-1, 4, 2)))
+        boxes, shares = rotated_boxes.clip_rotated(boxes, (row["height"], row["width"]))
         target = RotatedBoxTarget(boxes, **_object_arguments(row, metainfo, stored_extras(row, metainfo)))
         return target[(shares > 0) & (target.boxes[:, 2:4] - target.boxes[:, :2] > 1e-3).all(axis=1)]
 
@@ -141,7 +205,7 @@ def objects_column(target: Objects) -> dict[str, list[Any]]:
     fields = target.object_fields()
     boxes, fields["category"] = fields.pop("boxes").astype(np.float64), fields.pop("labels")
     if isinstance(target, RotatedBoxTarget):
-        fields["corners"], boxes = rotated.to_corners(boxes).reshape(-1, 8), rotated.upright_bounds(boxes)
+        fields["corners"], boxes = rotated_boxes.to_corners(boxes).reshape(-1, 8), rotated_boxes.upright_bounds(boxes)
     fields["bbox"] = np.hstack((boxes[:, :2], boxes[:, 2:] - boxes[:, :2]))
     if target.keypoints is not None:
         fields["keypoints"] = target.keypoints.reshape(len(target), 3 * target.keypoints.shape[1])
@@ -152,7 +216,7 @@ def objects_column(target: Objects) -> dict[str, list[Any]]:
     return objects
 
 
-def _mask(shape: Shape, canvas: Size) -> tuple[list[list[float]], str]:
+def _mask(shape: CompactMask, canvas: Size) -> tuple[list[list[float]], str]:
     if isinstance(shape, Polygons):
         return [ring.ravel().tolist() for ring in shape.rings], ""
     return [], run_length_string(shape, canvas)

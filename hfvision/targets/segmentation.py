@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from hfvision.data.file_raster import FileRaster
+from hfvision.data.item import ImageWithMasks, Item
+from hfvision.data.metainfo import FlipPairs, Metainfo
+from hfvision.data.raster import EncodedRaster, Raster, RenumberedRaster, present_values
+from hfvision.data.targets import MaskTarget, Objects, Outline
 from hfvision.errors import warn
-from hfvision.items.file_raster import FileRaster
-from hfvision.items.item import ImageWithMasks, Item
-from hfvision.items.metainfo import Metainfo, Pairs
-from hfvision.items.objects import Objects
-from hfvision.items.rasters import EncodedRaster, Raster, RenumberedRaster, present_values
-from hfvision.items.semantic import MaskTarget, Outline
 from hfvision.render.chain import Chain
-from hfvision.render.collage import Collage, Layer
-from hfvision.render.fusing import warp_extras, warp_raster
-from hfvision.render.object_joining import join_extras, join_objects
+from hfvision.render.collage import Collage, Layer, join_extras, join_objects
+from hfvision.render.fused_raster import warp_extras, warp_raster
 from hfvision.shards.schema import Row
 from hfvision.targets.base import GONE, Facts, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_mask
 from hfvision.targets.batch_fields import BatchFields, padded_planes
@@ -82,7 +80,7 @@ class Segmentation(TargetKind):
     def cut(self, target: MaskTarget, window: Window, chain: Chain, min_area_ratio: float) -> MaskTarget:
         return _moved(target, chain, lambda objects: _INSTANCES.cut(objects, window, chain, min_area_ratio))
 
-    def unwarp(self, target: MaskTarget, back: Chain, flip_pairs: Pairs) -> MaskTarget:
+    def unwarp(self, target: MaskTarget, back: Chain, flip_pairs: FlipPairs) -> MaskTarget:
         return _moved(target, back, lambda objects: _INSTANCES.unwarp(objects, back, flip_pairs))
 
     def join(self, targets: Sequence[MaskTarget], layers: Sequence[Layer]) -> MaskTarget:

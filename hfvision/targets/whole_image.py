@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hfvision.items.item import (
+from hfvision.data.item import (
     Clip,
     ImageWithCaptions,
     ImageWithLabel,
@@ -18,8 +18,8 @@ from hfvision.items.item import (
     Item,
     Label,
 )
-from hfvision.items.metainfo import Metainfo
-from hfvision.items.rasters import Frames, Raster
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.raster import Frames, Raster
 from hfvision.render.collage import Layer
 from hfvision.shards.schema import Row
 from hfvision.targets.base import GONE, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_image

@@ -1,25 +1,37 @@
-"""Which tiles an image gives. They lie at the places that SAHI gives them."""
+"""Which tiles an image gives, at the places that SAHI gives them, and the part of an item that lies in each.
+
+Which tiles an image gives. They lie at the places that SAHI gives them.
+"""
 
 import math
 import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
 
+from hfvision import utils
 from hfvision.codecs.encoded import checksum
-from hfvision.hashing import key_of
-from hfvision.items.item import Item
-from hfvision.items.metainfo import Metainfo
-from hfvision.items.objects import objects_of
-from hfvision.items.semantic import MaskTarget
-from hfvision.pipeline import arguments
-from hfvision.render.object_warping import boxes_inside
-from hfvision.targets.table import task_kind
-from hfvision.tiling.levels import at_level, level_size, scaled_window
-from hfvision.tiling.slicing import slice_item
+from hfvision.data.item import Deferred, Item
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.raster import LARGE_PIXELS, read_once
+from hfvision.data.targets import MaskTarget, objects_of
+from hfvision.numba_tools import kernel
+from hfvision.render import warps
+from hfvision.render.chain import Chain
+from hfvision.render.fused_raster import with_operation
+from hfvision.render.matrices import enclosing_window, map_bounds, scale_and_shift
+from hfvision.render.objects import boxes_inside
+from hfvision.render.warps import crop_to
+from hfvision.targets.base import TargetKind
+from hfvision.targets.registry import sample_kind, task_kind
+from hfvision.transforms import arguments
+from hfvision.transforms.history import History, shrinking
+from hfvision.transforms.operations import apply_operations, followed
+from hfvision.utils import key_of
 from hfvision.validation import share
 from hfvision.window import Size, Window
 
@@ -28,6 +40,75 @@ _AUTOMATIC = ((2**21, 1, 0.8), (2**24, 2, 0.4), (float("inf"), 4, 0.4))
 _NOT_WORTH_TILING = 2**19
 _MOST_MASK_PIXELS = 2**26
 _BACKGROUND = re.compile(r"_*(back ?ground|bg|void|unlabell?ed|none|nothing|others?|clutter|0)_*", re.IGNORECASE)
+
+
+def level_size(item: Item[Any], level: int) -> Size:
+    if not level:
+        return item.size
+    if level >= len(sizes := item.level_sizes):
+        listed = ", ".join(f"{width}x{height}" for height, width in sizes)
+        raise ValueError(
+            f"{item.key!r} has no level {level}. Its levels, from 0, are {listed}. Only a pyramidal TIFF has several, "
+            "before any transform."
+        )
+    return sizes[level]
+
+
+def at_level(item: Item[Any], level: int) -> Item[Any]:
+    """With the level's own pixels, and with its target and its rasters scaled to fit."""
+    if not level:
+        return item
+    shrunk = apply_operations(item, [shrinking(item.size, level_size(item, level))])
+    return shrunk._moved(item.lazy_image.levels[level - 1], shrunk.lazy_target, shrunk.history)
+
+
+def scaled_window(window: Window, size: Size, other: Size) -> Window:
+    """The pixels of a level of the size `other` that hold this window of a level of `size`."""
+    if size == other:
+        return window
+    bounds = map_bounds(scale_and_shift(other[1] / size[1], other[0] / size[0]), window.xyxy)
+    return enclosing_window(bounds).overlap(Window.whole(other))
+
+
+def slice_target(kind: TargetKind, target: Any, window: Window, canvas: Size, min_area_ratio: float) -> Any:
+    return kind.cut(target, window, Chain(canvas, (crop_to(window),)), min_area_ratio)
+
+
+def slice_item(
+    item: Item[Any], window: Window, min_area_ratio: float, pad_to: Size | None = None, place: Window | None = None
+) -> Item[Any]:
+    """Nothing is read yet. With `pad_to`, a smaller tile is padded to that size, right and bottom.
+
+    `place` is the window by which the tile is known, if that is another.
+    """
+    place = place or window
+    crop, kind = crop_to(window), sample_kind(item, "There are no tiles of")
+    cut = partial(slice_target, kind, item.target, window, item.size, min_area_ratio)
+    tile = item.replace(
+        image=with_operation(item.lazy_image, crop),
+        target=Deferred(window.size, cut) if kind.has_geometry else cut(),
+        key=f"{item.key}@{place.top},{place.left},{place.height}x{place.width}",
+        source_key=item.key,
+        window=place,
+        history=History.of(item).then((crop,), window.size),
+        rasters={name: followed(raster, (crop,)) for name, raster in item._rasters.items()},
+    )
+    margins = (0, 0, max(pad_to[1] - window.width, 0), max(pad_to[0] - window.height, 0)) if pad_to else (0, 0, 0, 0)
+    return apply_operations(tile, [warps.pad(window.size, margins, (0, 0, 0))] if any(margins) else [])
+
+
+def decoded_once(item: Item[Any]) -> Item[Any]:
+    """The item for cutting several tiles from: decoded now, unless a tile can decode only its own part."""
+    image = item.lazy_image
+    if math.prod(image.size) > LARGE_PIXELS and image.seeks:
+        image = read_once(image, reads=0)
+    elif not image.reads_windows:
+        image = image.with_values(image.to_array())
+    return item.replace(image=image)._with_rasters(lambda _, raster: read_once(raster))
+
+
+def is_tile_key(key: str) -> bool:
+    return bool(re.search(r"@\d+,\d+,\d+x\d+$", key))
 
 
 class Grid(Sequence[Window]):
@@ -159,3 +240,56 @@ def check_tileable(metainfo: Metainfo, result: str = "tiles") -> None:
     classifies = task_kind(metainfo).classifies
     if classifies is None or (classifies == "tags" and result == "bags"):
         raise ValueError(f"A dataset for {metainfo.task} gives no {result}.")
+
+
+def kept_tiles(
+    rules: TileRules, keys: Sequence[bytes], sizes: np.ndarray, boxes: np.ndarray, offsets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `TileRules.kept_numbers`: how many tiles each of N images keeps, and the numbers of them all.
+
+    `sizes` is (N, 2). Image i has the upright boxes from `offsets[i]` to before `offsets[i + 1]` of the (M, 4) `boxes`.
+    """
+    distinct, kinds = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_inverse=True)
+    listed = [_windows(rules, divmod(size, 2**32)) for size in distinct.tolist()]
+    lengths = np.array(list(map(len, listed)))
+    counts = lengths[kinds]
+    images = np.arange(len(sizes)).repeat(counts)
+    numbers = np.arange(len(images)) - (counts.cumsum() - counts)[images]
+    windows = np.vstack(listed).take((lengths.cumsum() - lengths)[kinds][images] + numbers, axis=0)
+    is_kept = _have_objects(windows, images, boxes, offsets, float(rules.min_area_ratio))
+    if rules.keep_empty:
+        empty = np.flatnonzero(~is_kept)
+        is_kept[empty] = _stay_by_chance(rules, [keys[image] for image in images[empty].tolist()], windows[empty])
+    return np.bincount(images[is_kept], minlength=len(sizes)).astype(np.int32), numbers[is_kept]
+
+
+@lru_cache(4096)
+def _windows(rules: TileRules, size: Size) -> np.ndarray:
+    """(T, 4) top, left, height, width."""
+    return np.array(list(rules.windows(size)), np.int64)
+
+
+def _stay_by_chance(rules: TileRules, keys: Sequence[bytes], windows: np.ndarray) -> np.ndarray:
+    """Of T tiles, each with the key of its image."""
+    checksums = np.fromiter(map(checksum, keys), np.uint64, len(keys))
+    of_images = utils.key_of(operator.index(rules.seed), checksums)
+    return utils.key_of(of_images, *windows.T.astype(np.uint64)) < np.uint64(np.ceil(rules.keep_empty * 2**64))
+
+
+@kernel
+def _have_objects(
+    windows: np.ndarray, images: np.ndarray, boxes: np.ndarray, offsets: np.ndarray, min_area_ratio: float
+) -> np.ndarray:
+    """(T,) bool: whether `boxes_inside` would find an object in each tile."""
+    found = np.zeros(len(windows), np.bool_)
+    for tile in range(len(windows)):
+        top, left, height, width = windows[tile, 0], windows[tile, 1], windows[tile, 2], windows[tile, 3]
+        for box in range(offsets[images[tile]], offsets[images[tile] + 1]):
+            x1, y1 = np.float64(boxes[box, 0]), np.float64(boxes[box, 1])
+            x2, y2 = np.float64(boxes[box, 2]), np.float64(boxes[box, 3])
+            inside_width, inside_height = min(x2, left + width) - max(x1, left), min(y2, top + height) - max(y1, top)
+            share = inside_width * inside_height / max((x2 - x1) * (y2 - y1), 1e-12)
+            if min(inside_width, inside_height) > 1e-3 and share >= min_area_ratio - 1e-7:
+                found[tile] = True
+                break
+    return found

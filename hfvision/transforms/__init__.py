@@ -4,59 +4,46 @@
 from typing import TYPE_CHECKING
 
 from hfvision.errors import guess
-from hfvision.pipeline.context import Context
-from hfvision.pipeline.operations import AffineWarp, ColorFunction, ColorMatrix
-from hfvision.pipeline.transform import Geometric, Transform
 from hfvision.transforms import (
-    affine,
-    albumentations_bridge,
+    adapters,
     annotations,
+    auto_augment,
     color,
     containers,
-    cropping,
-    distorting,
-    filtering,
+    crop,
+    filters,
     functional,
-    mixing,
-    padding,
-    pillow_bridge,
-    policies,
-    rescaling,
-    resizing,
-    torchvision_bridge,
+    mix,
+    pad,
+    resize,
+    warp,
 )
-from hfvision.transforms.affine import *
-from hfvision.transforms.albumentations_bridge import *
+from hfvision.transforms.adapters import *
 from hfvision.transforms.annotations import *
+from hfvision.transforms.auto_augment import *
+from hfvision.transforms.base import Context, Geometric, Transform
 from hfvision.transforms.color import *
 from hfvision.transforms.containers import *
-from hfvision.transforms.cropping import *
-from hfvision.transforms.distorting import *
-from hfvision.transforms.filtering import *
-from hfvision.transforms.mixing import *
-from hfvision.transforms.padding import *
-from hfvision.transforms.pillow_bridge import *
-from hfvision.transforms.policies import *
-from hfvision.transforms.rescaling import *
-from hfvision.transforms.resizing import *
-from hfvision.transforms.torchvision_bridge import *
+from hfvision.transforms.crop import *
+from hfvision.transforms.filters import *
+from hfvision.transforms.mix import *
+from hfvision.transforms.operations import AffineWarp, ColorFunction, ColorMatrix
+from hfvision.transforms.pad import *
+from hfvision.transforms.resize import *
+from hfvision.transforms.warp import *
 
 __all__ = ["AffineWarp", "ColorFunction", "ColorMatrix", "Context", "Geometric", "Transform", "functional"]
-__all__ += affine.__all__
-__all__ += albumentations_bridge.__all__
+__all__ += adapters.__all__
 __all__ += annotations.__all__
+__all__ += auto_augment.__all__
 __all__ += color.__all__
 __all__ += containers.__all__
-__all__ += cropping.__all__
-__all__ += distorting.__all__
-__all__ += filtering.__all__
-__all__ += mixing.__all__
-__all__ += padding.__all__
-__all__ += pillow_bridge.__all__
-__all__ += policies.__all__
-__all__ += rescaling.__all__
-__all__ += resizing.__all__
-__all__ += torchvision_bridge.__all__
+__all__ += crop.__all__
+__all__ += filters.__all__
+__all__ += mix.__all__
+__all__ += pad.__all__
+__all__ += resize.__all__
+__all__ += warp.__all__
 
 # What to write for a transform that other libraries have.
 _REMEDIES = {

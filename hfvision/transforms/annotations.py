@@ -4,17 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from hfvision.items.item import Item
-from hfvision.items.metainfo import IGNORE_INDEX, TRIMAP, Metainfo
-from hfvision.items.objects import Objects, RotatedBoxTarget, objects_of, with_objects
-from hfvision.items.rasters import RenumberedRaster
-from hfvision.items.rotated import AngleConvention, in_convention
-from hfvision.items.semantic import MaskTarget
-from hfvision.pipeline import arguments
-from hfvision.pipeline.context import Context
-from hfvision.pipeline.transform import Transform
+from hfvision.data.item import Item
+from hfvision.data.metainfo import IGNORE_INDEX, TRIMAP, Metainfo
+from hfvision.data.raster import RenumberedRaster
+from hfvision.data.rotated_boxes import AngleConvention, in_convention
+from hfvision.data.targets import MaskTarget, Objects, RotatedBoxTarget, objects_of, with_objects
 from hfvision.targets.detection import Detection
-from hfvision.targets.table import sample_kind, with_target
+from hfvision.targets.registry import sample_kind, with_target
+from hfvision.transforms import arguments
+from hfvision.transforms.base import Context, Transform
 from hfvision.validation import one_of, share
 
 __all__ = ["ClampKeyPoints", "FilterObjects", "NormalizeAngles", "PolygonsToMasks", "TrimapToMasks"]

@@ -10,29 +10,21 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hfvision.items.item import Item
-from hfvision.items.tensors import to_numpy
-from hfvision.pipeline import arguments
-from hfvision.pipeline.arguments import Color, InterpolationLike, Sides
-from hfvision.pipeline.context import Context
-from hfvision.pipeline.functions import moves_pixels
-from hfvision.pipeline.operations import reject_rotated_boxes
-from hfvision.pipeline.transform import Geometric, Transform
-from hfvision.render import geometry
+from hfvision.data.item import Item
+from hfvision.render import warps
 from hfvision.render.filters import Blur, Erase
-from hfvision.render.fusing import Operation
-from hfvision.render.geometry import PaddingMode
-from hfvision.render.warps import Warp, crop_to
-from hfvision.transforms import color, cropping, filtering, resizing
-from hfvision.transforms.affine import (
-    AffineDraw,
-    RandomAffine,
-    RandomHorizontalFlip,
-    RandomRotation,
-    RandomVerticalFlip,
-)
-from hfvision.transforms.containers import Compose
-from hfvision.transforms.padding import Letterbox, Pad, PadToSize
+from hfvision.render.fused_raster import Operation
+from hfvision.render.warps import PaddingMode, Warp, crop_to
+from hfvision.transforms import arguments, color, filters
+from hfvision.transforms.arguments import FillArgument, InterpolationLike, Sides
+from hfvision.transforms.base import Context, Geometric, Transform
+from hfvision.transforms.containers import Compose, moves_pixels
+from hfvision.transforms.crop import CenterCrop
+from hfvision.transforms.operations import reject_rotated_boxes
+from hfvision.transforms.pad import Letterbox, Pad, PadToSize
+from hfvision.transforms.resize import Resize
+from hfvision.transforms.warp import AffineDraw, RandomAffine, RandomHorizontalFlip, RandomRotation, RandomVerticalFlip
+from hfvision.utils import to_numpy
 from hfvision.window import Size, Window
 
 __all__ = [
@@ -117,7 +109,7 @@ def resize(
         F.resize(image, (240, 320)).shape  # (240, 320, 3)
         ```
     """
-    return resizing.Resize(size, interpolation, max_size, antialias)(subject)
+    return Resize(size, interpolation, max_size, antialias)(subject)
 
 
 @moves_pixels
@@ -142,7 +134,7 @@ def center_crop(subject: Subject, output_size: Sides) -> Subject:
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         output_size: The (height, width) of the result in pixels, or one number for a square.
     """
-    return cropping.CenterCrop(output_size)(subject)
+    return CenterCrop(output_size)(subject)
 
 
 @moves_pixels
@@ -170,11 +162,11 @@ def resized_crop(
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
     """
     cut = _Fixed(crop_to(_window(top, left, height, width)))
-    return Compose([cut, resizing.Resize(size, interpolation, antialias=antialias)])(subject)
+    return Compose([cut, Resize(size, interpolation, antialias=antialias)])(subject)
 
 
 @moves_pixels
-def pad(subject: Subject, padding: Sides, fill: Color = 0, padding_mode: PaddingMode = "constant") -> Subject:
+def pad(subject: Subject, padding: Sides, fill: FillArgument = 0, padding_mode: PaddingMode = "constant") -> Subject:
     """Add a border around the image.
 
     Args:
@@ -189,7 +181,7 @@ def pad(subject: Subject, padding: Sides, fill: Color = 0, padding_mode: Padding
 
 @moves_pixels
 def pad_to_size(
-    subject: Subject, size: Sides = 1, *, fill: Color = 0, padding_mode: PaddingMode = "constant", **options: Any
+    subject: Subject, size: Sides = 1, *, fill: FillArgument = 0, padding_mode: PaddingMode = "constant", **options: Any
 ) -> Subject:
     """Pad to a minimum size.
 
@@ -205,7 +197,7 @@ def pad_to_size(
 
 
 @moves_pixels
-def letterbox(subject: Subject, size: Sides, *, fill: Color = 114, **options: Any) -> Subject:
+def letterbox(subject: Subject, size: Sides, *, fill: FillArgument = 114, **options: Any) -> Subject:
     """Resize to fit a canvas without changing the aspect ratio, and pad the rest.
 
     Args:
@@ -247,7 +239,7 @@ def rotate(
     interpolation: InterpolationLike = "bilinear",
     expand: bool = False,
     center: Sequence[float] | None = None,
-    fill: Color = 0,
+    fill: FillArgument = 0,
     *,
     rotated_boxes: bool = False,
 ) -> Subject:
@@ -282,7 +274,7 @@ def affine(
     scale: float = 1,
     shear: float | Sequence[float] = 0,
     interpolation: InterpolationLike = "bilinear",
-    fill: Color = 0,
+    fill: FillArgument = 0,
     center: Sequence[float] | None = None,
     *,
     rotated_boxes: bool = False,
@@ -314,7 +306,7 @@ def perspective(
     startpoints: ArrayLike,
     endpoints: ArrayLike,
     interpolation: InterpolationLike = "bilinear",
-    fill: Color = 0,
+    fill: FillArgument = 0,
 ) -> Subject:
     """Apply the perspective map that takes four points to four others. Rotated boxes raise an error.
 
@@ -330,7 +322,7 @@ def perspective(
     sampling = arguments.interpolation(interpolation), arguments.fill(fill)
 
     def make(size: Size) -> Warp:
-        warp = geometry.perspective(size, starts, ends, *sampling) if starts.shape == ends.shape == (4, 2) else None
+        warp = warps.perspective(size, starts, ends, *sampling) if starts.shape == ends.shape == (4, 2) else None
         if warp is None:
             raise ValueError(
                 "startpoints and endpoints must be four x, y corners each, of shapes that do not fold over."
@@ -342,7 +334,7 @@ def perspective(
 
 @moves_pixels
 def elastic(
-    subject: Subject, displacement: ArrayLike, interpolation: InterpolationLike = "bilinear", fill: Color = 0
+    subject: Subject, displacement: ArrayLike, interpolation: InterpolationLike = "bilinear", fill: FillArgument = 0
 ) -> Subject:
     """Displace the pixels by a given field. Rotated boxes raise an error.
 
@@ -361,7 +353,7 @@ def elastic(
         if field.shape not in ((1, *size, 2), (*size, 2)):
             raise ValueError(f"displacement must have shape {(1, *size, 2)}, not {field.shape}.")
         offsets = (field.reshape(*size, 2) * (size[1] / 2, size[0] / 2)).astype(np.float32)
-        return geometry.displace(size, partial(np.asarray, offsets), *sampling)
+        return warps.displace(size, partial(np.asarray, offsets), *sampling)
 
     return _Nonlinear("elastic", make)(subject)
 
@@ -435,13 +427,13 @@ def gaussian_blur(subject: Subject, kernel_size: Sides, sigma: float | Sequence[
         kernel_size: The odd size of the kernel in pixels: one number, or (x, y).
         sigma: The standard deviation in pixels: one number, or (x, y). The default is 0.15 * `kernel_size` + 0.35.
     """
-    kernel = filtering.GaussianBlur(kernel_size).kernel_size
+    kernel = filters.GaussianBlur(kernel_size).kernel_size
     sigmas = arguments.numbers([0.15 * side + 0.35 for side in kernel] if sigma is None else sigma, "sigma", (1, 2))
     arguments.positive_range((min(sigmas), max(sigmas)), "sigma")
     return _Fixed(Blur(kernel, (sigmas[0], sigmas[-1])))(subject)
 
 
-def erase(subject: Subject, i: int, j: int, h: int, w: int, v: Color = 0) -> Subject:
+def erase(subject: Subject, i: int, j: int, h: int, w: int, v: FillArgument = 0) -> Subject:
     """Paint over a rectangle of the image. The target stays as it is.
 
     Args:

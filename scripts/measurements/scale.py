@@ -23,8 +23,8 @@ import hfvision
 from hfvision import Loader
 from hfvision.shards.index import table_bytes
 from hfvision.shards.manifest import MANIFEST_NAME, Split, StoredFile, read_manifest
-from hfvision.streaming.stages.base import Stage
-from hfvision.streaming.stages.ordering import Shuffled
+from hfvision.streams.stages.base import Stage
+from hfvision.streams.stages.select import Shuffled
 
 ROWS = 2000
 BATCH_SIZE = 64

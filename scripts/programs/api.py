@@ -8,9 +8,9 @@ from typing import Any
 import typer
 
 import hfvision
-from hfvision.checking.report import Report
+from hfvision.checks import Report
 from hfvision.cli import app
-from hfvision.formats.records.findings import Finding
+from hfvision.formats.common.report import Finding
 
 ROOT = Path(__file__).parents[2]
 PROMISED = ROOT / "tests/promises/api.txt"

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import hfvision
 from hfvision.cli import app
-from hfvision.formats.files.file import File
+from hfvision.formats.common.file import File
 from tests.support.coco import write_lone
 from tests.support.formats import WRITERS
 

@@ -12,7 +12,8 @@ from collections import Counter
 
 import numpy as np
 
-from hfvision.codecs.jpeg import regions, walk
+from hfvision.codecs.jpeg import regions
+from hfvision.codecs.jpeg import table as walk
 from hfvision.codecs.jpeg.segments import read_baseline
 from hfvision.codecs.jpeg.table import HEAD_BYTES, empty_table
 from tests.support.jpegs import random_jpeg, random_window, reference

@@ -6,9 +6,9 @@ import PIL.ImageOps
 import pytest
 
 from hfvision import DataError
+from hfvision.codecs.decode import encoded_file
 from hfvision.codecs.headers import read_header, strip_metadata
-from hfvision.codecs.opening import encoded_file
-from hfvision.items.rasters import EncodedRaster
+from hfvision.data.raster import EncodedRaster
 from tests.support.images import difference, encode, texture
 
 PIXELS = texture(40, 100)

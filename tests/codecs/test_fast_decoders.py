@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hfvision import DataError
+from hfvision.codecs.decode import encoded_file
 from hfvision.codecs.jpeg.libjpeg import decode_jpeg
-from hfvision.codecs.opening import encoded_file
 from hfvision.codecs.png import decode_png
-from hfvision.items.rasters import EncodedRaster
+from hfvision.data.raster import EncodedRaster
 from hfvision.window import Window
 from tests.support.images import encode, texture
 

@@ -13,8 +13,8 @@ import tifffile
 import hfvision
 from hfvision import DataError, Window
 from hfvision import transforms as T
-from hfvision.codecs.opening import encoded_file
-from hfvision.codecs.tiff import TiledTiff, encode_tiled
+from hfvision.codecs.decode import encoded_file
+from hfvision.codecs.tiled_codec import TiledTiff, encode_tiled
 from tests.support import formats
 from tests.support.coco import write_lone
 from tests.support.images import encode, noise, texture

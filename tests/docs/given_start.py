@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hfvision.formats.registry.catalog import CATALOG
+from hfvision.formats.registry import CATALOG
 from tests.docs.given import given, write_bccd
 from tests.support.formats import box_csv, labelme_json
 from tests.support.images import photo, save

@@ -126,5 +126,5 @@ def test_a_letter_beyond_ascii_is_no_empty_box(has_system_fonts, monkeypatch):
         return np.asarray(draw_item(hfvision.ImageWithBoxes(black(), target, metainfo=metainfo))).tobytes()
 
     if not has_system_fonts:
-        monkeypatch.setattr("hfvision.draw.fonts._SYSTEM_FONTS", ())
+        monkeypatch.setattr("hfvision.draw.annotations._SYSTEM_FONTS", ())
     assert len({drawn(name) for name in "éñ猫犬"}) == 4

@@ -16,9 +16,8 @@ from typer.testing import CliRunner
 import hfvision
 from hfvision import transforms as T
 from hfvision.cli import app
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.registry.catalog import DATASETS
-from hfvision.formats.registry.recognising import recognised
+from hfvision.formats.common.file_tree import FileTree
+from hfvision.formats.registry import DATASETS, recognised
 from tests.support.formats import WRITERS
 from tests.support.images import save
 from tests.support.processes import run_python

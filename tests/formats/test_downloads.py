@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 import hfvision
 from hfvision import DataError
 from hfvision.cli import app
-from hfvision.formats.files.downloads import Download, Fetcher, is_checksum
-from hfvision.formats.registry.catalog import CATALOG
+from hfvision.formats.common.downloads import Download, Fetcher, is_checksum
+from hfvision.formats.registry import CATALOG
 from hfvision.storage.store import Store
 from tests.support import formats
 from tests.support.hub import READ_TOKEN, commit_id, serve_hub
@@ -251,7 +251,7 @@ def test_a_file_from_the_hub_is_pinned_replaced_if_wrong_and_there_when_offline(
 def test_a_remote_zip_in_shuffled_order_is_read_about_once(
     mirror, tmp_path, monkeypatch, no_pauses, kept, most_requests
 ):
-    monkeypatch.setattr("hfvision.storage.ranges._KEPT_BYTES", kept)
+    monkeypatch.setattr("hfvision.storage.store._KEPT_BYTES", kept)
     members = {f"{number}.bin": noise(number, 8000).tobytes() for number in range(300)}
     (tmp_path / "site").mkdir()
     with zipfile.ZipFile(tmp_path / "site/a.zip", "w") as archive:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hfvision import DataError
-from hfvision.formats.files import limits
+from hfvision.formats.common import limits
 from tests.support.images import block_box, photo, save
 from tests.support.told import assert_told, built, only_item, sizes
 from tests.support.truth import labelled

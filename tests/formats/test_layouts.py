@@ -7,7 +7,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError, DataWarning
-from hfvision.formats.records.objects import sides_by_name
+from hfvision.formats.common.objects import sides_by_name
 from tests.support import formats
 from tests.support.formats import voc_xml
 from tests.support.images import block_box, block_masks, blocks, encode, photo, save, texture

@@ -20,9 +20,8 @@ import pytest
 
 import hfvision
 from hfvision import DataError
-from hfvision.formats.files import limits
-from hfvision.formats.matching import image_finder
-from hfvision.formats.registry.source import SourceDataset
+from hfvision.formats.common import limits, pairs
+from hfvision.formats.registry import SourceDataset
 from hfvision.shards.manifest import parse_manifest
 from tests.support import formats
 from tests.support.images import encode, noise, photo, save
@@ -236,8 +235,8 @@ def test_an_archive_that_grows_too_much_is_refused_before_it_is_unpacked(root, s
 
 
 def test_finding_an_image_does_not_look_at_all_its_namesakes(root, monkeypatch):
-    looks, shared_ending = [], image_finder._shared_ending
-    monkeypatch.setattr(image_finder, "_shared_ending", lambda *a: looks.append(a) or shared_ending(*a))
+    looks, shared_ending = [], pairs._shared_ending
+    monkeypatch.setattr(pairs, "_shared_ending", lambda *a: looks.append(a) or shared_ending(*a))
     images = [{"id": number, "file_name": f"seq{number:03d}/1.png"} for number in range(100)]
     for image in images:
         photo(root / "images" / image["file_name"], 0)

@@ -16,16 +16,16 @@ from pycocotools import mask as coco_mask
 import hfvision
 from hfvision import DataError
 from hfvision.codecs import rle
+from hfvision.codecs.decode import encoded_file
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.headers import read_header, strip_metadata
-from hfvision.codecs.opening import encoded_file
-from hfvision.codecs.tiff import TiledTiff, encode_tiled
-from hfvision.formats.records.images import decoded_row
-from hfvision.formats.registry.source import SourceDataset
-from hfvision.items.rasters import EncodedRaster
-from hfvision.pipeline.history import stored_item
+from hfvision.codecs.tiled_codec import TiledTiff, encode_tiled
+from hfvision.data.raster import EncodedRaster
+from hfvision.formats.common.images import decoded_row
+from hfvision.formats.registry import SourceDataset
 from hfvision.shards.manifest import parse_manifest
 from hfvision.shards.schema import describe, image_columns, map_images
+from hfvision.transforms.history import stored_item
 from hfvision.window import Window
 from tests.support import formats
 from tests.support.images import HEIGHT, WIDTH, block_masks, encode, photo, save, texture

@@ -5,9 +5,9 @@ from typer.testing import CliRunner
 import hfvision
 from hfvision import DataError
 from hfvision.cli import app
-from hfvision.formats.files.file import File
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.registry.recognising import recognised
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree
+from hfvision.formats.registry import recognised
 from tests.support import formats
 from tests.support.images import photo, save
 from tests.support.told import assert_told, built

@@ -4,7 +4,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError
-from hfvision.formats.registry.catalog import CATALOG
+from hfvision.formats.registry import CATALOG
 from tests.support import formats
 from tests.support.hosts import assert_same_row
 from tests.support.images import blocks, encode, photo, save

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import hfvision
 from hfvision import DataError
 from hfvision import transforms as T
-from hfvision.targets.table import to_row
+from hfvision.targets.registry import to_row
 from tests.support.coco import load, write_lone
 from tests.support.formats import WRITERS
 from tests.support.hosts import NAMES, assert_same_items, assert_same_rows, draw, foreign, foreign_boxes, pixels

@@ -16,7 +16,7 @@ import webdataset
 from torchvision.transforms import v2
 
 import hfvision
-import hfvision.loading.loader
+import hfvision.loader.loader
 from hfvision import transforms as T
 
 FOLDER = Path(__file__).with_name("order_1")
@@ -263,7 +263,7 @@ RECORDERS = {
 }
 
 if __name__ == "__main__":
-    hfvision.loading.loader._lanes_to_share = lambda stage: stage.lane_count  # as in the test
+    hfvision.loader.loader._lanes_to_share = lambda stage: stage.lane_count  # as in the test
     later = json.loads(LATER.read_text())
     for kind, (cases, record) in RECORDERS.items():
         for name in sorted(cases.keys() - recorded(kind).keys()):

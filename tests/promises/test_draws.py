@@ -21,7 +21,7 @@ def test_a_transform_draws_as_it_did(name):
 @pytest.mark.parametrize("name", STREAMS)
 def test_a_stream_has_the_order_the_draws_and_the_state_that_it_had(name, monkeypatch):
     # The recorded ranks share each step by lane, as they do over remote shards. The next test covers local ones.
-    monkeypatch.setattr("hfvision.loading.loader._lanes_to_share", lambda stage: stage.lane_count)
+    monkeypatch.setattr("hfvision.loader.loader._lanes_to_share", lambda stage: stage.lane_count)
     found = run(STREAMS[name]())
     found["state"].pop("details", None)  # the first release had none
     assert found == recorded("streams")[name]
@@ -34,7 +34,7 @@ def test_a_step_has_the_same_samples_and_draws_however_the_ranks_share_it(name, 
         return [sorted([*first.keys, *second.keys]) for first, second in zip(*loaders, strict=True)]
 
     mixed = steps()
-    monkeypatch.setattr("hfvision.loading.loader._lanes_to_share", lambda stage: stage.lane_count)
+    monkeypatch.setattr("hfvision.loader.loader._lanes_to_share", lambda stage: stage.lane_count)
     assert steps() == mixed
 
 

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from hfvision.codecs.jpeg import regions
-from hfvision.render.gpu import kernels, packing, renderer
-from hfvision.render.plans import Draw, Source, as_arrays
+from hfvision.render.batch_plan import RenderCommand, RenderSource, as_arrays
+from hfvision.render.gpu import packing, renderer
+from hfvision.render.gpu import renderer as kernels
 from hfvision.window import Window
 from tests.codecs.guarded_jpeg import guarded, main
 from tests.support.gpu import emulated_launch
@@ -31,7 +32,7 @@ def decoded(short, rng, data, table, size, reduced_by):
     packing.pack_region = lambda *arguments: packed
     renderer.torch = SimpleNamespace(empty=empty, uint8=None)
     jpeg = SimpleNamespace(file=SimpleNamespace(orientation=1), reduced_by=reduced_by)
-    draw = Draw(Window.whole(window.size), Source(SimpleNamespace(seekable_jpeg=jpeg), window))
+    draw = RenderCommand(Window.whole(window.size), RenderSource(SimpleNamespace(seekable_jpeg=jpeg), window))
     plans = packing.pack_plans(as_arrays([[draw]]), (1, *window.size, 3))
     plans.sent.write((sent := empty(plans.sent.nbytes)).numpy())
     return renderer.render_on_gpu(plans._replace(sent=sent)).numpy()[0], window

@@ -11,9 +11,9 @@ from hfvision import transforms as T
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.jpeg.seek_tables import make_seek_table
 from hfvision.codecs.jpeg.segments import read_baseline
-from hfvision.items import rasters
+from hfvision.data import raster as rasters
+from hfvision.render.batch_plan import RenderCommand, RenderSource, as_arrays
 from hfvision.render.gpu.packing import pack_plans
-from hfvision.render.plans import Draw, Source, as_arrays
 from hfvision.window import Window
 from tests.support.gpu import skip_without_emulator
 from tests.support.images import difference, encode, save, texture
@@ -85,7 +85,9 @@ def decoded(sources, device):
     from hfvision.render.gpu.renderer import render_on_gpu
 
     shape = len(sources), *np.max([source.window.size for source in sources], axis=0).tolist(), 3
-    plans = pack_plans(as_arrays([[Draw(Window.whole(source.window.size), source)] for source in sources]), shape)
+    plans = pack_plans(
+        as_arrays([[RenderCommand(Window.whole(source.window.size), source)] for source in sources]), shape
+    )
     plans.sent.write(sent := np.empty(plans.sent.nbytes, np.uint8))
     return render_on_gpu(plans._replace(sent=torch.from_numpy(sent).to(device))).cpu().numpy()
 
@@ -98,7 +100,7 @@ def test_windows_of_jpegs_have_the_pixels_of_libjpeg_turbo(gpu, reduced_by):
             continue
         raster, whole = raster_of(data, table, reduced_by), reference(data, reduced_by)
         if whole.shape[:2] == raster.size:  # Pillow chooses another scale for a very small file
-            sources.append(Source(raster, window := random_window(rng, raster.size)))
+            sources.append(RenderSource(raster, window := random_window(rng, raster.size)))
             expected.append(whole[window.slices])
     for image, wanted in zip(decoded(sources, gpu), expected, strict=True):
         assert np.array_equal(image[: wanted.shape[0], : wanted.shape[1]], wanted)
@@ -215,6 +217,6 @@ def test_no_damage_makes_the_kernels_leave_their_buffers():
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0)])
 def test_the_kernels_compile_for_a_gpu(capability):
     pytest.importorskip("cuda.bindings")
-    from hfvision.render.gpu.kernels import compile_kernels
+    from hfvision.render.gpu.renderer import compile_kernels
 
     assert b"decode_segments" in compile_kernels(capability)

@@ -12,12 +12,12 @@ from pycocotools import mask as coco_mask
 import hfvision
 from hfvision import transforms as T
 from hfvision.codecs.rle_kernels import decoded
-from hfvision.items.rasters import ArrayRaster
+from hfvision.data.raster import ArrayRaster
 from hfvision.render import filters
-from hfvision.render.cpu import render_on_cpu
+from hfvision.render.batch_plan import RenderCommand, RenderSource, as_arrays
+from hfvision.render.colors import HSVShift, recolor
 from hfvision.render.matrices import Matrix
-from hfvision.render.plans import Draw, Source, as_arrays
-from hfvision.render.recoloring import HSVShift, recolor
+from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.window import Window
 from tests.support.images import difference, noise, texture
 from tests.support.processes import run_python
@@ -29,9 +29,9 @@ def test_a_draw_is_within_a_level_of_bilinear_sampling(seed):
     rng = np.random.default_rng(seed)
     pixels, (height, width) = noise(seed, *rng.choice([1, 2, 3, 17, 90], 2), 3), rng.integers(1, 70, 2).tolist()
     back = rng.uniform(-1.5, 1.5, (2, 3)) * ((1, seed % 2, 20), (seed % 2, 1, 20))
-    source = Source(ArrayRaster(pixels), Window.whole(pixels.shape[:2]))
+    source = RenderSource(ArrayRaster(pixels), Window.whole(pixels.shape[:2]))
     images = np.full((1, height + 2, width + 2, 3), 7, np.uint8)
-    render_on_cpu(as_arrays([[Draw(Window(1, 1, height, width), source, Matrix(*back.ravel()))]]), images)
+    render_on_cpu(as_arrays([[RenderCommand(Window(1, 1, height, width), source, Matrix(*back.ravel()))]]), images)
 
     rows, columns = np.indices((height, width)) + 0.5
     places = np.tensordot(back, (columns, rows, np.ones_like(rows)), 1) - 0.5
@@ -99,8 +99,9 @@ def test_a_read_only_install_compiles_once_and_vectorises(tmp_path, monkeypatch)
     code = """
         import sys, hfvision
         assert "numba" not in sys.modules
-        from hfvision.render import warm_up, pixel_kernels as kernels
-        warm_up.load_kernels()
+        from hfvision.loader import workers
+        from hfvision.render import numba_kernels as kernels
+        workers.load_kernels()
         print(hfvision.__file__, "compiled" if kernels.run_draws.stats.cache_misses else "loaded")
         for name in ("_stretch_row", "_blend_rows", "_find_places", "_sample_places", "_mix", "_shift_hsv"):
             for code in getattr(kernels, name).inspect_llvm().values():

@@ -4,7 +4,7 @@ import pytest
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.items.masks import Polygons
+from hfvision.data.masks import Polygons
 from tests.support.scenes import item_of, painted_item, random_steps
 
 CENTRE_CROP = T.RandomResizedCrop(40, scale=(4, 4), ratio=(1, 1))  # of a 40x100 canvas, columns 30 to 70

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hfvision import transforms as T
-from hfvision.items.rasters import ArrayRaster
+from hfvision.data.raster import ArrayRaster
 from tests.support.images import difference, texture
 from tests.support.passes import count_passes
 from tests.support.scenes import item_of, random_steps, textured_item

@@ -5,7 +5,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError, Loader
-from hfvision.shards import index, shard_writer
+from hfvision.shards import index, writer
 from tests.support.batches import steps
 from tests.support.coco import edit_json, write_lone
 
@@ -69,7 +69,7 @@ def test_a_wrong_folder_or_split_is_explained(shard_dir, coco_dir):
 
 def test_an_index_of_several_batches_gives_the_same_rows(coco_dir, shard_dir, tmp_path, monkeypatch):
     monkeypatch.setattr(index, "_BATCH_BYTES", 1500)
-    monkeypatch.setattr(shard_writer, "_GROUP_ROWS", 3)
+    monkeypatch.setattr(writer, "_GROUP_ROWS", 3)
     folder = hfvision.build("coco_segmentation", coco_dir, tmp_path / "out", progress=False)
     assert pa.ipc.open_file(folder / "index/train-00000.idx").num_record_batches > 2
     parted, whole = (Loader(hfvision.stream(own, "train").tile(40), 5) for own in (folder, shard_dir))

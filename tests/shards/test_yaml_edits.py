@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from hfvision.shards.yaml_edits import edit_yaml
+from hfvision.shards.card import edit_yaml
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ import hfvision
 from hfvision import Loader
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import StoredFile
-from hfvision.storage import cache as caching
-from hfvision.storage import disks, locks
-from hfvision.storage.cache import OPEN, Cache
+from hfvision.storage import disk_cache, locks
+from hfvision.storage import disk_cache as caching
+from hfvision.storage.disk_cache import OPEN, Cache
 from tests.support.batches import build_classes, steps
 from tests.support.server import serve
 
@@ -132,7 +132,7 @@ def test_the_default_place_is_on_a_local_disk(folder, tmp_path, monkeypatch, hom
     (tmp_path / "tmp").mkdir()
     mounts = f"a / nfs rw 0 0\nb {tmp_path}/my\\040home {home} rw 0 0\nc {tmp_path}/tmp {temporary} rw 0 0\n"
     (tmp_path / "mounts").write_text(mounts)
-    monkeypatch.setattr(disks, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr(disk_cache, "_MOUNTS", tmp_path / "mounts")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "my home")
     with serve(folder) as server:

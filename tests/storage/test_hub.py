@@ -8,7 +8,7 @@ import pytest
 import hfvision
 from hfvision import DataError, Loader
 from hfvision.storage.hub import as_hub_url
-from hfvision.writing import destinations
+from hfvision.writer import destinations
 from tests.support.batches import animals, build_classes, steps
 from tests.support.builds import contents, watch_writes
 from tests.support.hub import READ_TOKEN, WRITE_TOKEN, commit_id, serve_hub

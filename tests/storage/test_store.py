@@ -12,12 +12,11 @@ import pytest
 
 import hfvision
 from hfvision import Loader
-from hfvision.integrations.tar_stage import TarShards
-from hfvision.storage import clients, ranges
-from hfvision.storage.clients import Transfer
-from hfvision.storage.faults import NoRangesError, StatusError, asked_pause
-from hfvision.storage.ranges import RangeFile, read_ranges
-from hfvision.storage.store import Store
+from hfvision.integrations.webdataset_stage import TarShards
+from hfvision.storage import clients
+from hfvision.storage import store as ranges
+from hfvision.storage.clients import DownloadState, NoRangesError, StatusError, asked_pause
+from hfvision.storage.store import RangeFile, Store, read_ranges
 from tests.support.batches import build_classes, steps
 from tests.support.s3 import no_aws_settings  # noqa: F401
 from tests.support.server import Handler, new_state, running, serve
@@ -42,7 +41,7 @@ def store(request, server, no_aws_settings):  # noqa: F811
 
 
 def downloaded(store, tmp_path):
-    store.download("file", Transfer(tmp_path / "copy"))
+    store.download("file", DownloadState(tmp_path / "copy"))
     return (tmp_path / "copy").read_bytes()
 
 

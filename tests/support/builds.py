@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 
 from hfvision.storage.store import Store
-from hfvision.writing import tasks
+from hfvision.writer import tasks
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 

@@ -30,7 +30,7 @@ extern "C" void run(void (*kernel)({", ".join(["long"] * _MOST_ARGUMENTS)}), lon
 
 @cache
 def _library():
-    from hfvision.render.gpu.kernels import source_code
+    from hfvision.render.gpu.renderer import source_code
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernels.so"

@@ -5,7 +5,7 @@ from functools import partial
 import datasets
 import numpy as np
 
-from hfvision.targets.table import to_row
+from hfvision.targets.registry import to_row
 from tests.support.images import encode, texture
 
 SIZES = (50, 90), (70, 40), (30, 44)

@@ -1,11 +1,11 @@
 from collections import Counter
 
-from hfvision.render import fusing, pixel_kernels
+from hfvision.render import fused_raster, numba_kernels
 
 
 def count_passes(monkeypatch):
     """A Counter of the passes over pixels from now on: "resampling" and "colour"."""
-    counts, resample, run_draws = Counter(), fusing.resample, pixel_kernels.run_draws
+    counts, resample, run_draws = Counter(), fused_raster.resample, numba_kernels.run_draws
 
     def counted_resample(*arguments):
         counts.update(["resampling"])
@@ -16,6 +16,6 @@ def count_passes(monkeypatch):
         counts.update("colour" for draw in draws if draw["last_color"] > draw["first_color"])
         run_draws(draws, *arguments)
 
-    monkeypatch.setattr(fusing, "resample", counted_resample)
-    monkeypatch.setattr(pixel_kernels, "run_draws", counted_draws)
+    monkeypatch.setattr(fused_raster, "resample", counted_resample)
+    monkeypatch.setattr(numba_kernels, "run_draws", counted_draws)
     return counts

@@ -5,7 +5,7 @@ import numpy as np
 import hfvision
 from hfvision import BoxTarget, ImageWithBoxes
 from hfvision import transforms as T
-from hfvision.items.masks import Polygons, RunLengths
+from hfvision.data.masks import Polygons, RunLengths
 from tests.support.coco import string_rle
 from tests.support.images import texture
 

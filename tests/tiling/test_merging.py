@@ -8,7 +8,7 @@ from sahi.prediction import ObjectPrediction
 
 import hfvision
 from hfvision import merge_predictions, predict_tiled, prepare_sahi_split
-from hfvision.tiling import merging
+from hfvision.tiling import merge
 from hfvision.transforms import functional as F
 from tests.support.images import texture
 
@@ -150,13 +150,13 @@ def test_a_torchvision_detector_runs_as_it_is():
 
 @pytest.mark.parametrize("method", SAHI)
 def test_a_box_is_compared_with_its_neighbours_alone_and_the_result_is_the_same(method, monkeypatch):
-    rng, compared, overlaps = np.random.default_rng(0), [], merging._overlaps
+    rng, compared, overlaps = np.random.default_rng(0), [], merge._overlaps
     starts = rng.uniform(0, 800, (1500, 2))
     boxes = np.hstack((starts, starts + rng.uniform(4, 30, (1500, 2))))
     boxes[:3, 2:] += 400
     predictions = {"boxes": boxes, "scores": rng.uniform(0, 1, 1500) ** 0.5, "labels": np.zeros(1500, int)}
-    monkeypatch.setattr(merging, "_overlaps", lambda *a: compared.append(len(a[1])) or overlaps(*a))
+    monkeypatch.setattr(merge, "_overlaps", lambda *a: compared.append(len(a[1])) or overlaps(*a))
     merged = merge_predictions(predictions, method=method)
     assert sum(compared) < 30 * len(boxes) and len(merged) < len(boxes)
-    monkeypatch.setattr(merging.Neighbours, "of", lambda self, number: np.arange(len(boxes)))
+    monkeypatch.setattr(merge.Neighbours, "of", lambda self, number: np.arange(len(boxes)))
     assert np.array_equal(merge_predictions(predictions, method=method).boxes, merged.boxes)

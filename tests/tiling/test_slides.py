@@ -13,9 +13,9 @@ import torch
 import hfvision
 from hfvision import BoxTarget, DataError, ImageWithBoxes, Loader, Window
 from hfvision import transforms as T
-from hfvision.codecs import regions
-from hfvision.items import file_raster, rasters
-from hfvision.render import mask_warping
+from hfvision.codecs import tiff
+from hfvision.data import file_raster, raster
+from hfvision.render import masks
 from tests.support.processes import run_python
 from tests.support.server import serve
 from tests.support.tiffs import save_geotiff, save_huge_pyramid, save_pyramid, slide_levels, values
@@ -26,10 +26,8 @@ LEVELS = slide_levels()
 @pytest.fixture
 def decoded(monkeypatch):
     """The width of the level of each chunk that is decoded."""
-    widths, decode = [], regions._Level._pixels
-    monkeypatch.setattr(
-        regions._Level, "_pixels", lambda self, *rest: widths.append(self.size[1]) or decode(self, *rest)
-    )
+    widths, decode = [], tiff._Level._pixels
+    monkeypatch.setattr(tiff._Level, "_pixels", lambda self, *rest: widths.append(self.size[1]) or decode(self, *rest))
     return widths
 
 
@@ -223,9 +221,9 @@ def test_tiles_and_predictions_of_a_huge_file_take_little_memory(tmp_path):
 
 
 def test_a_large_mask_is_sampled_in_parts_and_stays_in_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(mask_warping, "_MOST_PIXELS_AT_ONCE", 50_000)
+    monkeypatch.setattr(masks, "_MOST_PIXELS_AT_ONCE", 50_000)
     monkeypatch.setattr(file_raster, "MAX_PIXELS", 1500 * 256)
-    monkeypatch.setattr(rasters, "_STRIP_PIXELS", 1)
+    monkeypatch.setattr(raster, "_STRIP_PIXELS", 1)
     save_pyramid(tmp_path / "data/images/1.svs", LEVELS, "svs")
     save_pyramid(tmp_path / "data/masks/1.tif", [mask := LEVELS[0][..., 0] % 3])
     built = hfvision.stream(build(tmp_path, "segmentation_folder", classes=list("abc"), image_codec="tiled"))

@@ -9,7 +9,7 @@ from sahi.slicing import get_slice_bboxes
 
 import hfvision
 from hfvision import prepare_sahi_split
-from hfvision.items.masks import Polygons, RunLengths
+from hfvision.data.masks import Polygons, RunLengths
 from tests.support.coco import string_rle
 from tests.support.images import texture
 from tests.support.scenes import item_of, items_of_every_class

@@ -6,7 +6,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
 from hfvision import transforms as T
-from hfvision.render.recoloring import Brightness, Contrast, Hue, Saturation
+from hfvision.render.colors import Brightness, Contrast, Hue, Saturation
 from tests.support.images import difference, texture
 from tests.support.scenes import item_of, random_steps, textured_item
 

@@ -8,8 +8,8 @@ from torchvision.transforms import v2
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.items.item import Item
-from hfvision.items.objects import objects_of
+from hfvision.data.item import Item
+from hfvision.data.targets import objects_of
 from tests.support.images import texture
 from tests.support.scenes import item_of, items_of_every_class, public_transforms
 

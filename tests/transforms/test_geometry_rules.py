@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 import hfvision
 from hfvision import ops
 from hfvision import transforms as T
-from hfvision.items.rasters import ArrayRaster
+from hfvision.data.raster import ArrayRaster
 from hfvision.transforms import functional as F
 from tests.support.images import texture
 from tests.support.scenes import item_of, items_of_every_class, painted_item

@@ -7,9 +7,9 @@ the entries of longer codes instead.
 
 import numpy as np
 
-from hfvision.compiling import inlined
-from hfvision.vectors import (
+from hfvision.numba_tools import (
     address_of,
+    inlined,
     load8,
     load16,
     load32,

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hfvision.compiling import pasted
-from hfvision.vectors import Scalar, Vector, address_of, interleave, stack_array, vector_function
+from hfvision.numba_tools import Scalar, Vector, address_of, interleave, pasted, stack_array, vector_function
 
 BLOCKS = 8
 BATCH_BYTES = 64 * BLOCKS * 2

@@ -32,13 +32,14 @@ def make_seek_table(data: bytes | memoryview, name: str) -> bytes | None:
     """Make a file's table, or return None if it is no JPEG that can have one. Raises if its scan is cut off."""
     if (header := read_baseline(data)) is None:
         return None
-    from hfvision.codecs.jpeg import regions, walk
+    from hfvision.codecs.jpeg import regions
+    from hfvision.codecs.jpeg.table import CUT_OFF, WHOLE
 
     outcome, table = regions.walk_file(np.frombuffer(data, np.uint8), header)
-    if outcome == walk.CUT_OFF:
+    if outcome == CUT_OFF:
         message = f"{name} cannot be decoded: it is cut off before its last pixels. Replace it, or take it out."
         raise CutOffError(message).about("unreadable_image")
-    return table if outcome == walk.WHOLE else None
+    return table if outcome == WHOLE else None
 
 
 @timed("decode")

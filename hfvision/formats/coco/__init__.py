@@ -1,15 +1,49 @@
-"""The COCO format."""
+"""The COCO format: its objects, captions and panoptic files as rows, and LVIS."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
+from typing import Annotated, Literal
 
-from hfvision.formats.coco.lvis import is_lvis, read_lvis
-from hfvision.formats.coco.panoptic import read_panoptic
-from hfvision.formats.coco.readers import read_captions, read_objects
-from hfvision.formats.files.downloads import Download
-from hfvision.formats.files.listing import Fit, Listing, has_all
-from hfvision.formats.records.contents import Contents
-from hfvision.formats.registry.declaration import Declaration, Options
+import msgspec
+import numpy as np
+from datasets import Image, List, Value
+
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.raster import present_values
+from hfvision.errors import DataError
+from hfvision.formats.coco.document import CocoId, plain_id
+from hfvision.formats.coco.layout import (
+    CocoYear,
+    ImageEntry,
+    SplitFile,
+    entries,
+    find_images,
+    find_splits,
+    id_type,
+    unify_classes,
+)
+from hfvision.formats.coco.objects import KeypointSlots, ObjectReader, rotation_and_rest
+from hfvision.formats.common.declaration import Declaration, Options
+from hfvision.formats.common.downloads import Download
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, has_all
+from hfvision.formats.common.images import ExifOrientation, encode_png
+from hfvision.formats.common.masks import MaskRules, read_picture
+from hfvision.formats.common.objects import ExtraFields, ObjectFields, instance_objects, object_column
+from hfvision.formats.common.pairs import ImageFinder
+from hfvision.formats.common.parsers import converted
+from hfvision.formats.common.records import Contents, Record, warn_of_split_fields
+from hfvision.formats.common.report import remark, warn_or_note
+from hfvision.formats.common.splits import MASK_FOLDERS, PathOption, lies_in
+from hfvision.shards.schema import Row, corner_fields, image_features, keypoint_fields, mask_fields, object_features
+from hfvision.window import Size
+
+_ID_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
+_NAME_OF_2014 = re.compile(r"^COCO_[a-z]+2014_")
+
+_VOID = 0
+_BYTES_PER_ROW = 10_000
 
 # The MD5s of the annotations, the training images and the validation images.
 _CHECKSUMS = {
@@ -24,6 +58,227 @@ _MARKS = {
     "panoptic": r'"segments_info"',
 }
 _ANY_COCO = r'"(file_name|coco_url|supercategory)"\s*:|"licenses"\s*:\s*\['
+
+
+def read_objects(
+    detail: Literal["boxes", "masks", "keypoints"],
+    files: FileTree,
+    *,
+    year: CocoYear = None,
+    ann_file: PathOption = None,
+    image_dir: PathOption = None,
+    exif_orientation: ExifOrientation = "auto",
+    rotated_boxes: bool = False,
+    ignore_iscrowd: bool = False,
+) -> Contents:
+    """`detail` is what an object has beside its box."""
+    splits = find_splits(files, ann_file, "person_keypoints" if detail == "keypoints" else "instances", year)
+    images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
+    return object_contents(detail, files, splits, images, exif_orientation, rotated_boxes, ignore_iscrowd)
+
+
+def object_contents(
+    detail: Literal["boxes", "masks", "keypoints"],
+    files: FileTree,
+    splits: dict[str, SplitFile],
+    images: dict[str, list[File | None]],
+    exif_orientation: ExifOrientation,
+    rotated_boxes: bool = False,
+    ignore_iscrowd: bool = False,
+    id_lists: Collection[str] = (),
+) -> Contents:
+    """`id_lists` are the fields of images that list category ids."""
+    classes = unify_classes(splits)
+    keypoints = KeypointSlots(splits.values()) if detail == "keypoints" else None
+    read = [splits[name] for name in images]
+    _warn_of_split_fields(splits)
+    image_ids = id_type(image.id for split in read for image in split.document.images)
+    object_ids = id_type(a.id for split in read for a in split.annotations if a.id is not None)
+
+    with_extras = (zip(split.annotations, split.document.annotation_extras, strict=False) for split in read)
+    extra_fields = ExtraFields((rotation_and_rest(*pair)[1] for pairs in with_extras for pair in pairs), files.root)
+    image_fields = image_fields_of(read, files, extra_fields.features, id_lists)
+    fields = keypoint_fields(len(keypoints)) if keypoints else mask_fields() if detail == "masks" else {}
+    metainfo = keypoints.described(classes.metainfo) if keypoints else classes.metainfo
+    if rotated_boxes:
+        fields, metainfo = fields | corner_fields(), msgspec.structs.replace(metainfo, task="rotated_detection")
+    objects = object_features(metainfo.classes, object_ids, fields | extra_fields.features)
+
+    settings = (tuple(objects), extra_fields, image_fields, image_ids, object_ids, exif_orientation, ignore_iscrowd)
+    records = {
+        name: ObjectReader(splits[name], classes.labels[name], keypoints, *settings).records(image_files)
+        for name, image_files in images.items()
+    }
+    features = image_features(image_id=Value(image_ids), objects=objects, **image_fields.features)
+    return Contents(features, metainfo, records, classes.deviating_ids())
+
+
+def _warn_of_split_fields(splits: dict[str, SplitFile]) -> None:
+    if train := splits.get("train"):
+        warn_of_split_fields(train.document.image_extras, train.file)
+
+
+def image_fields_of(
+    splits: Iterable[SplitFile], files: FileTree, taken: Collection[str] = (), id_lists: Collection[str] = ()
+) -> ExtraFields:
+    return ExtraFields(
+        (extras for split in splits for extras in split.document.image_extras), files.root, taken, id_lists
+    )
+
+
+def read_captions(
+    files: FileTree,
+    *,
+    year: CocoYear = None,
+    ann_file: PathOption = None,
+    image_dir: PathOption = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    splits = find_splits(files, ann_file, "captions", year)
+    images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
+    ids = id_type(image.id for name in images for image in splits[name].document.images)
+    image_fields = image_fields_of(splits.values(), files)
+    _warn_of_split_fields(splits)
+    for split in splits.values():
+        if lost := {name for extras in split.document.annotation_extras for name in extras}:
+            warn_or_note("left_out", split.file, f"Left out the captions' {', '.join(sorted(lost))} in {split.file}.")
+
+    def row(entry: ImageEntry) -> Row:
+        captions = [entry.split.annotations[number].caption for number in entry.numbers]
+        if None in captions:
+            place = entry.split.place(entry.numbers[captions.index(None)])
+            raise DataError(f"{place} has no caption. Add one, or name the file of captions with ann_file.")
+        return entry.row(exif_orientation, ids, image_fields) | {"captions": captions}
+
+    records = {
+        name: [Record(entry.file.size, partial(row, entry), entry.file) for entry in entries(splits[name], image_files)]
+        for name, image_files in images.items()
+    }
+    features = image_features(image_id=Value(ids), captions=List(Value("string")), **image_fields.features)
+    return Contents(features, Metainfo(task="captioning"), records)
+
+
+def is_lvis(name: str, text: str) -> bool:
+    """Of a file with that excerpt."""
+    return name.lower().startswith("lvis") or has_all(text, '"neg_category_ids"|"instance_count"')
+
+
+def read_lvis(
+    files: FileTree,
+    *,
+    ann_file: PathOption = None,
+    image_dir: PathOption = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    """COCO's own annotations often lie beside it, and so do its lists of test images and its smaller minival."""
+    own = [file for file in files if file.suffix == ".json" and is_lvis(file.name, excerpt(file))]
+    chosen = [file for file in own if not re.search("minival|image_info", file.stem)] or own
+    splits = find_splits(
+        files if ann_file or not own else FileTree(files.root, chosen, ()), ann_file, "instances", None
+    )
+    names = {file.name for file in files}
+    for image in (image for split in splits.values() for image in split.document.images):
+        if image.file_name not in names:  # version 0.5 has the names of 2014 for the images of 2017
+            image.file_name = _NAME_OF_2014.sub("", image.file_name)
+    images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
+    return object_contents("masks", files, splits, images, exif_orientation, id_lists=_ID_LISTS)
+
+
+class _Segment(msgspec.Struct):
+    id: Annotated[int, msgspec.Meta(ge=0, lt=2**24)]
+    category_id: int | str
+    iscrowd: bool | int = 0
+
+
+class _PanopticAnnotation(msgspec.Struct):
+    file_name: str
+    segments_info: list[_Segment]
+
+
+def read_panoptic(
+    files: FileTree,
+    *,
+    ann_file: PathOption = None,
+    image_dir: PathOption = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    splits = find_splits(files, ann_file, "panoptic", None)
+    classes, stems = unify_classes(splits), {split.file.stem for split in splits.values()}
+    pictures = [file for file in files.with_outside() if file.suffix == ".png"]
+    # Masks lie in a folder that has the name of their file. Images may be PNGs of the same names.
+    masks = [file for file in pictures if stems & set(file.folder.split("/")) or lies_in(MASK_FOLDERS, file)]
+    rest = files if image_dir else FileTree(files.root, set(files).difference(masks), ())
+    images = find_images(rest, splits, image_dir, all_wanted=ann_file is not None)
+    ids = id_type(image.id for name in images for image in splits[name].document.images)
+    image_fields, finder = image_fields_of(splits.values(), files), ImageFinder(masks or pictures)
+    facts = {"things": _things(splits, classes.labels, classes.metainfo), "task": "segmentation"}
+    ignore_index = MaskRules(classes.metainfo.classes).ignore_index
+    metainfo = msgspec.structs.replace(classes.metainfo, ignore_index=ignore_index, **facts)
+
+    def row(split: str, entry: ImageEntry) -> Row:
+        own = entry.row(exif_orientation, ids, image_fields)
+        return own | _columns(entry, (own["height"], own["width"]), finder, classes.labels[split], metainfo)
+
+    records = {
+        name: [
+            Record(entry.file.size + _BYTES_PER_ROW, partial(row, name, entry), entry.file)
+            for entry in entries(splits[name], own)
+        ]
+        for name, own in images.items()
+    }
+    objects = object_features(metainfo.classes, fields=mask_fields())
+    features = image_features(image_id=Value(ids), semantic=Image(), objects=objects, **image_fields.features)
+    return Contents(features, metainfo, records, classes.deviating_ids())
+
+
+def _things(
+    splits: Mapping[str, SplitFile], labels: Mapping[str, Mapping[CocoId, int]], metainfo: Metainfo
+) -> tuple[str, ...]:
+    things = set()
+    for name, split in splits.items():
+        for category in split.document.categories or ():
+            if category.isthing not in (0, 1):
+                raise DataError(f"{split.file}: the category {category.name!r} needs an isthing of 0 or 1. Add it.")
+            things |= {labels[name].get(plain_id(category.id))} if category.isthing else set()
+    return tuple(name for label, name in enumerate(metainfo.classes) if label in things)
+
+
+def _columns(
+    entry: ImageEntry, size: Size, finder: ImageFinder, labels: Mapping[CocoId, int], metainfo: Metainfo
+) -> Row:
+    split = entry.split
+    if len(entry.numbers) > 1 or (split.annotations and not entry.numbers):
+        place = split.image_place(entry.position)
+        raise DataError(f"{place} has {len(entry.numbers)} annotations, not one. Correct that, or take the image out.")
+    dtype = np.min_scalar_type(metainfo.ignore_index)
+    if not entry.numbers:  # of a test split
+        return {"semantic": encode_png(np.full(size, metainfo.ignore_index, dtype))} | object_column([], mask_fields())
+    place, extras = split.place(entry.numbers[0]), split.document.annotation_extras
+    annotation = converted(extras[entry.numbers[0]] if extras else {}, _PanopticAnnotation, place)
+    file = finder.required(
+        [f"{split.file.stem}/{annotation.file_name}", annotation.file_name], split.file.folder, split.named_split, place
+    )
+    colors = read_picture(file, size, entry.file)
+    ids = colors if colors.ndim == 2 else colors.astype(np.int32) @ np.array((1, 2**8, 2**16), np.int32)
+    segments, present = {segment.id: segment for segment in annotation.segments_info}, present_values(ids)
+    if stray := set(present.tolist()) - segments.keys() - {_VOID}:
+        message = f"{file} has the segment {min(stray)}, which {place} does not list. Use the mask that belongs to it."
+        raise DataError(message).about("mask_value", file)
+    if len(segments) < len(annotation.segments_info):
+        raise DataError(f"{place} lists one id for several segments. Give each its own.")
+    for absent in segments.keys() - set(present.tolist()):
+        remark("bad_mask", place, f"{place} lists the segment {absent}, which {file} does not have.")
+    if unknown := [own.category_id for own in segments.values() if plain_id(own.category_id) not in labels]:
+        raise DataError(f"{place} has category_id {unknown[0]!r}, which is not in categories. Add that category.")
+    label_of = {number: labels[plain_id(segment.category_id)] for number, segment in segments.items()}
+    table = np.array([label_of.get(number, metainfo.ignore_index) for number in present.tolist()], dtype)
+
+    def thing(number: int) -> ObjectFields | None:
+        is_thing = number in label_of and metainfo.classes[label_of[number]] in metainfo.things
+        return {"category": label_of[number], "iscrowd": int(bool(segments[number].iscrowd))} if is_thing else None
+
+    objects = object_column(list(instance_objects(ids, thing)), mask_fields())
+    return {"semantic": encode_png(table[present.searchsorted(ids)])} | objects
 
 
 def _downloads(options: Options) -> list[Download]:

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from hfvision.errors import DataError
-from hfvision.formats.files import limits
-from hfvision.formats.files.file import File
-from hfvision.formats.records.findings import Place, reject
+from hfvision.formats.common import limits
+from hfvision.formats.common.file import File
+from hfvision.formats.common.report import Location, reject
 
-Id = int | str
+CocoId = int | str
 _LooseId = int | float | str
-Extras = Mapping[str, Any]
+UnknownFields = Mapping[str, Any]
 NULL = msgspec.Raw(b"null")
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -80,14 +80,14 @@ class Category(msgspec.Struct):
     isthing: Any = None
 
 
-class Document(msgspec.Struct):
+class CocoFile(msgspec.Struct):
     """The `extras` are the fields that COCO does not define, for each entry in turn. They are empty if none has any."""
 
     images: list[Image]
     annotations: list[Annotation] | None = None
     categories: list[Category] | None = None
-    image_extras: Sequence[Extras] = ()
-    annotation_extras: Sequence[Extras] = ()
+    image_extras: Sequence[UnknownFields] = ()
+    annotation_extras: Sequence[UnknownFields] = ()
 
 
 class _PlainDocument(msgspec.Struct):
@@ -102,13 +102,13 @@ class _RawDocument(msgspec.Struct):
     categories: list[Category] | None = None
 
 
-class _Keys(msgspec.Struct):
+class _TopLevelKeys(msgspec.Struct):
     images: msgspec.Raw = msgspec.Raw()
     annotations: msgspec.Raw = msgspec.Raw()
     categories: msgspec.Raw = msgspec.Raw()
 
 
-class _RawExtras(Sequence[Extras]):
+class _RawExtras(Sequence[UnknownFields]):
     """Parsed anew when asked for, since a dict for each of millions of annotations would take gigabytes."""
 
     def __init__(self, records: list[msgspec.Raw], known: Collection[str]) -> None:
@@ -130,7 +130,7 @@ class _RawExtras(Sequence[Extras]):
         return extras
 
 
-def plain_id(value: _LooseId | None) -> Id:
+def plain_id(value: _LooseId | None) -> CocoId:
     """7, 7.0 and "7" are one id. What is no 64-bit integer is text."""
     if type(value) is not int:
         text = str(value).strip()
@@ -140,14 +140,14 @@ def plain_id(value: _LooseId | None) -> Id:
     return value if -(2**63) <= value < 2**63 else str(value)
 
 
-def read_document(file: File, *, required: bool) -> Document | None:
+def read_document(file: File, *, required: bool) -> CocoFile | None:
     """None if the file is JSON of another kind and not `required`."""
     data = file.read(limits.COCO_JSON).removeprefix(codecs.BOM_UTF8)
     try:
         try:
             # Not strict, so that 12.0 and "12" pass as 12.
             plain = msgspec.json.decode(data, type=_PlainDocument, strict=False)
-            return Document(plain.images, plain.annotations, plain.categories)
+            return CocoFile(plain.images, plain.annotations, plain.categories)
         except msgspec.ValidationError:
             if _looks_like_coco(data):
                 return _record_by_record(file, data)
@@ -161,7 +161,7 @@ def read_document(file: File, *, required: bool) -> Document | None:
     return None
 
 
-def _record_by_record(file: File, data: bytes) -> Document:
+def _record_by_record(file: File, data: bytes) -> CocoFile:
     """For a file with fields of its own, or with faults."""
     try:
         raw = msgspec.json.decode(data, type=_RawDocument, strict=False)
@@ -172,7 +172,7 @@ def _record_by_record(file: File, data: bytes) -> Document:
         try:
             return msgspec.json.decode(record, type=_OpenImage if name == "images" else _OpenAnnotation, strict=False)
         except msgspec.ValidationError as error:
-            place = Place(file, f"{name}[{number}]")
+            place = Location(file, f"{name}[{number}]")
             reject("bad_annotation", place, f"{place} is not valid COCO: {error}. Correct that record.")
         fields = msgspec.json.decode(record)
         known = fields.get("id" if name == "images" else "image_id") if isinstance(fields, dict) else None
@@ -180,7 +180,7 @@ def _record_by_record(file: File, data: bytes) -> Document:
         return UnreadableImage(image_id, "") if name == "images" else UnreadableAnnotation(image_id)
 
     annotations = [read("annotations", *entry) for entry in enumerate(raw.annotations or ())]
-    return Document(
+    return CocoFile(
         [read("images", *entry) for entry in enumerate(raw.images)],
         None if raw.annotations is None else annotations,
         raw.categories,
@@ -190,8 +190,8 @@ def _record_by_record(file: File, data: bytes) -> Document:
 
 
 def _looks_like_coco(data: bytes) -> bool:
-    keys = msgspec.json.decode(data, type=_Keys | list[msgspec.Raw] | str | float | bool | None)
-    if not isinstance(keys, _Keys):
+    keys = msgspec.json.decode(data, type=_TopLevelKeys | list[msgspec.Raw] | str | float | bool | None)
+    if not isinstance(keys, _TopLevelKeys):
         return False
     # The official lists of test images may have nothing else.
     return sum(bool(len(raw)) for raw in msgspec.structs.astuple(keys)) >= 2 or b'"file_name"' in bytes(keys.images)

@@ -1,30 +1,48 @@
-"""Finds the annotation file of each split, and the image file of each entry in it."""
+"""Finds the annotation file of each split and the file of each image, and numbers the classes of them all."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import msgspec
+
+from hfvision.data.metainfo import Color, Metainfo, distinct_color
 from hfvision.errors import DataError
 from hfvision.formats.coco.document import (
     Annotation,
-    Document,
-    Id,
+    Category,
+    CocoFile,
+    CocoId,
     Image,
+    UnreadableAnnotation,
     UnreadableImage,
     plain_id,
     read_document,
 )
-from hfvision.formats.files.file import File, only
-from hfvision.formats.files.tree import FileTree
-from hfvision.formats.matching.image_finder import ImageFinder
-from hfvision.formats.matching.splits import PathOption, by_split, group_by_split, in_order, split_of, warn_if_merged
-from hfvision.formats.records.findings import Place, collecting, leaving_out, reject, warn_or_note
-from hfvision.shards.split_names import SPLIT_WORDS
+from hfvision.formats.common.class_names import ColorLevel, plain_name
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree
+from hfvision.formats.common.images import ExifOrientation, image_row
+from hfvision.formats.common.objects import ExtraFields
+from hfvision.formats.common.pairs import ImageFinder
+from hfvision.formats.common.report import (
+    Location,
+    collecting,
+    is_checking,
+    leaving_out,
+    note,
+    reject,
+    remark,
+    warn_or_note,
+)
+from hfvision.formats.common.splits import PathOption, by_split, group_by_split, in_order, split_of, warn_if_merged
+from hfvision.shards.schema import SPLIT_WORDS, Row
 
-Kind = Literal["instances", "person_keypoints", "captions", "panoptic"]
-Year = Literal[2014, 2017] | None
+AnnotationKind = Literal["instances", "person_keypoints", "captions", "panoptic"]
+CocoYear = Literal[2014, 2017] | None
 
 _MARKS = {
     "instances": "a category_id",
@@ -45,24 +63,24 @@ class SplitFile:
     """`named_split` is the split that the file's name or the user gives it, if any."""
 
     file: File
-    document: Document
+    document: CocoFile
     named_split: str | None
 
     @property
     def annotations(self) -> list[Annotation]:
         return self.document.annotations or []
 
-    def place(self, number: int) -> Place:
-        return Place(self.file, f"annotations[{number}] (id {self.annotations[number].id!r})")
+    def place(self, number: int) -> Location:
+        return Location(self.file, f"annotations[{number}] (id {self.annotations[number].id!r})")
 
-    def image_place(self, number: int) -> Place:
-        return Place(self.file, f"images[{number}] (id {self.document.images[number].id!r})")
+    def image_place(self, number: int) -> Location:
+        return Location(self.file, f"images[{number}] (id {self.document.images[number].id!r})")
 
-    def uses(self, category_id: Id) -> bool:
+    def uses(self, category_id: CocoId) -> bool:
         return any(plain_id(annotation.category_id) == category_id for annotation in self.annotations)
 
 
-def find_splits(files: FileTree, ann_file: PathOption, kind: Kind, year: int | None) -> dict[str, SplitFile]:
+def find_splits(files: FileTree, ann_file: PathOption, kind: AnnotationKind, year: int | None) -> dict[str, SplitFile]:
     if isinstance(ann_file, dict):
         splits = {name: _chosen(files, path, name) for name, path in by_split("ann_file", ann_file).items()}
     elif ann_file is not None:
@@ -72,7 +90,7 @@ def find_splits(files: FileTree, ann_file: PathOption, kind: Kind, year: int | N
     return {name: splits[name] for name in in_order(splits)}
 
 
-def _split_file(file: File, document: Document, split: str | None = None) -> SplitFile:
+def _split_file(file: File, document: CocoFile, split: str | None = None) -> SplitFile:
     return SplitFile(file, document, _named_split(file) or split)
 
 
@@ -83,7 +101,7 @@ def _chosen(files: FileTree, path: str, split: str | None = None) -> SplitFile:
     return _split_file(file, document, split if split and split_of(split) else None)
 
 
-def _discover(files: FileTree, kind: Kind, year: int | None) -> list[SplitFile]:
+def _discover(files: FileTree, kind: AnnotationKind, year: int | None) -> list[SplitFile]:
     """Official files are told apart by their names, so that none is parsed in vain; others by what they hold."""
     candidates = [file for file in files if file.suffix == ".json" and _may_hold(file.stem, kind, year)]
     found = []
@@ -103,7 +121,7 @@ def _discover(files: FileTree, kind: Kind, year: int | None) -> list[SplitFile]:
     return found
 
 
-def _without_strangers(candidates: list[File], kind: Kind) -> Iterator[File]:
+def _without_strangers(candidates: list[File], kind: AnnotationKind) -> Iterator[File]:
     """A file that is named as COCO names them, such as instances_train.json, outranks others of its split.
 
     Beside one, a file that is no JSON at all does not refuse the dataset either, unless it may be another split.
@@ -136,13 +154,13 @@ def _is_official(file: File) -> bool:
     return bool(_OFFICIAL.fullmatch(file.stem) or _LVIS.fullmatch(file.stem))
 
 
-def _may_hold(stem: str, kind: Kind, year: int | None) -> bool:
+def _may_hold(stem: str, kind: AnnotationKind, year: int | None) -> bool:
     if not (official := _OFFICIAL.fullmatch(stem)):
         return True
     return official[1] in (kind, "image_info") and official[2] != "test-dev" and year in (None, int(official[3]))
 
 
-def _holds(document: Document, kind: Kind) -> bool:
+def _holds(document: CocoFile, kind: AnnotationKind) -> bool:
     annotations = document.annotations or ()
     if not annotations:
         return True
@@ -242,3 +260,190 @@ def _missing(split: SplitFile, count: int, finder: ImageFinder, searched: str, n
         + (f"{namesakes[0]} has that name, but seems to belong to another folder or split. " if namesakes else "")
         + "Add the image, take its entry out, or name the images' folder with image_dir (--image-dir)."
     )
+
+
+@dataclass(frozen=True)
+class CocoClasses:
+    """`labels` maps each split's category ids to labels."""
+
+    metainfo: Metainfo
+    labels: dict[str, dict[CocoId, int]]
+
+    def deviating_ids(self) -> dict[str, tuple[CocoId, ...]]:
+        """The category ids by label, for the splits that have other ones than the metainfo."""
+        usual, deviating = self.metainfo.category_ids, {}
+        for split, labels in self.labels.items():
+            own = {label: category_id for category_id, label in labels.items()}
+            if (ids := tuple(own.get(label, default) for label, default in enumerate(usual))) != usual:
+                deviating[split] = ids
+        return deviating
+
+
+def unify_classes(splits: Mapping[str, SplitFile]) -> CocoClasses:
+    """Classes are matched by name, since exports often number each split anew, and ordered by their first id."""
+    for split in splits.values():
+        _add_absent_categories(split)
+    named = _by_name(splits)
+    placeholders = _placeholders(splits, named)
+    first: dict[str, Category] = {}
+    for categories in named.values():
+        for name, category in categories.items():
+            if name not in placeholders:
+                first.setdefault(name, category)
+    ids = {name: plain_id(category.id) for name, category in first.items()}
+    names = sorted(first, key=lambda name: (isinstance(ids[name], str), ids[name], name))
+    label_of = {name: label for label, name in enumerate(names)}
+    metainfo = Metainfo(
+        classes=tuple(names),
+        palette=tuple(_color(first[name], label) for name, label in label_of.items()),
+        category_ids=tuple(ids[name] for name in names),
+    )
+    labels = {
+        split: {plain_id(category.id): label_of[name] for name, category in categories.items() if name in label_of}
+        for split, categories in named.items()
+    }
+    return CocoClasses(metainfo, labels)
+
+
+def _add_absent_categories(split: SplitFile) -> None:
+    """MMPose needs no list of them."""
+    if split.document.categories is None:
+        ids = dict.fromkeys(plain_id(a.category_id) for a in split.annotations if a.category_id is not None)
+        split.document.categories = [Category(category_id) for category_id in ids]
+
+
+def _by_id(split: SplitFile) -> dict[CocoId, Category]:
+    by_id: dict[CocoId, Category] = {}
+    for number, category in enumerate(split.document.categories or ()):
+        other = by_id.setdefault(plain_id(category.id), category)
+        if not _stated_name(category):
+            message = f"{split.file}: categories[{number}] has no name, so it is called {_name(category)!r}."
+            remark("similar_classes", split.file, message, "no name")
+        if _name(other) != _name(category):
+            raise DataError(
+                f"{split.file}: categories[{number}] has id {category.id!r} for {category.name!r}, which is also "
+                f"the id of {other.name!r}. Give each category its own id."
+            )
+    return by_id
+
+
+def _by_name(splits: Mapping[str, SplitFile]) -> dict[str, dict[str, Category]]:
+    """A name that several categories share, in any split, gets their ids added in all, as in "crane (134)"."""
+    kept, shared = {}, set()
+    for name, split in splits.items():
+        by_id = _by_id(split)
+        counts = Counter(_name(category) for category in by_id.values())
+        # An unused Roboflow parent often has the name of its only child, who keeps it.
+        kept[name] = {
+            i: c for i, c in by_id.items() if counts[_name(c)] == 1 or not _is_parent(c, split) or split.uses(i)
+        }
+        shared |= {text for text, count in Counter(map(_name, kept[name].values())).items() if count > 1}
+    return {
+        name: {f"{_name(c)} ({i})" if _name(c) in shared else _name(c): c for i, c in categories.items()}
+        for name, categories in kept.items()
+    }
+
+
+def _placeholders(splits: Mapping[str, SplitFile], named: dict[str, dict[str, Category]]) -> set[str]:
+    """Roboflow lists a parent of all classes as a category. It is a class only if it has annotations."""
+    parents = {name for split in splits for name, c in named[split].items() if _is_parent(c, splits[split])}
+    return {
+        name
+        for name in parents
+        if not any(name in named[split] and splits[split].uses(plain_id(named[split][name].id)) for split in splits)
+    }
+
+
+def _is_parent(category: Category, split: SplitFile) -> bool:
+    others = split.document.categories or ()
+    return category.supercategory == "none" and any(other.supercategory == category.name for other in others)
+
+
+def _stated_name(category: Category) -> str:
+    return "" if category.name is None else plain_name(category.name)
+
+
+def _name(category: Category) -> str:
+    return _stated_name(category) or f"class_{plain_id(category.id)}"
+
+
+def _color(category: Category, label: int) -> Color:
+    try:
+        return msgspec.json.decode(category.color, type=tuple[ColorLevel, ColorLevel, ColorLevel])
+    except ValueError:
+        return distinct_color(label)
+
+
+class ImageEntry(NamedTuple):
+    """`numbers` are the positions of the image's annotations. Their own ids are not relied on: they often repeat."""
+
+    split: SplitFile
+    image: Image
+    file: File
+    key: str
+    numbers: list[int]
+    position: int
+
+    def object_place(self, number: int) -> Location:
+        return self.split.place(self.numbers[number])
+
+    def row(self, exif_orientation: ExifOrientation, id_type: str, extra_fields: ExtraFields) -> Row:
+        image = self.image
+        declared = (image.height, image.width) if image.height and image.width else None
+        row = image_row(self.file, self.key, exif_orientation, declared, f"{self.split.file} (image id {image.id!r})")
+        extras = self.split.document.image_extras
+        return (
+            row | {"image_id": stored_id(image.id, id_type)} | extra_fields.of(extras[self.position] if extras else {})
+        )
+
+
+def id_type(ids: Iterable[int | float | str]) -> str:
+    return "int64" if all(isinstance(plain_id(value), int) for value in ids) else "string"
+
+
+def stored_id(value: int | float | str, id_type: str) -> CocoId:
+    return str(value) if id_type == "string" else plain_id(value)
+
+
+def entries(split: SplitFile, files: list[File | None]) -> Iterator[ImageEntry]:
+    images, groups, spoilt = split.document.images, dict[CocoId, list[int]](), set[CocoId]()
+    ids = [plain_id(image.id) for image in images]
+    for number, image_id in enumerate(ids):
+        if image_id in groups:
+            place, name = split.image_place(number), images[number].file_name
+            problem = f"{place}, {name!r}, repeats the id of another image, so annotations cannot be told apart"
+            reject("repeated_id", place, f"{problem}. Give each image its own id.")
+            spoilt.add(image_id)
+        groups[image_id] = []
+    for number, annotation in enumerate(split.annotations):
+        if type(annotation) is UnreadableAnnotation:
+            spoilt.add(plain_id(annotation.image_id))
+        elif (group := groups.get(plain_id(annotation.image_id))) is not None:
+            group.append(number)
+        else:
+            problem = f"{split.place(number)} has image_id {annotation.image_id!r}, which is not in images"
+            reject("missing_image", split.place(number), f"{problem}. Add that image, or take the annotation out.")
+    if is_checking():
+        _note_repeated_ids(split)
+    uses = Counter(image.file_name for image in images)
+    _remark_on_repeated_files(split)
+    for position, (image, image_id, file) in enumerate(zip(images, ids, files, strict=True)):
+        if file is not None and image_id not in spoilt:
+            key = image.file_name if uses[image.file_name] == 1 else f"{image.file_name}#{image.id}"
+            yield ImageEntry(split, image, file, key, groups[image_id], position)
+
+
+def _note_repeated_ids(split: SplitFile) -> None:
+    firsts: dict[CocoId, int] = {}
+    for number, annotation in enumerate(split.annotations):
+        if annotation.id is not None and (first := firsts.setdefault(plain_id(annotation.id), number)) != number:
+            problem = f"{split.place(number)} repeats the id of annotations[{first}]"
+            note("repeated_id", split.place(number), f"{problem}. Both are read, but pycocotools would lose one.")
+
+
+def _remark_on_repeated_files(split: SplitFile) -> None:
+    names: dict[str, int] = {}
+    for number, image in enumerate(split.document.images):
+        if image.file_name and (first := names.setdefault(image.file_name, number)) != number:
+            place = split.image_place(number)
+            remark("repeated_id", place, f"{place} names the same file as images[{first}]. Merge the two.")

@@ -1,29 +1,207 @@
-"""The annotations of one COCO file as the `objects` of rows."""
+"""The annotations of one COCO file, with their masks and keypoints, as the `objects` of rows."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
+import numpy as np
+
+from hfvision.codecs import rle
+from hfvision.data.masks import Polygons, as_patch, stored_shape
+from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
-from hfvision.formats.coco.document import Annotation, Extras, Id, plain_id
-from hfvision.formats.coco.entries import Entry, entries, stored_id
-from hfvision.formats.coco.keypoints import Keypoints
-from hfvision.formats.coco.layout import SplitFile
-from hfvision.formats.coco.segmentation import SegmentationError, parse_segmentation
-from hfvision.formats.files import limits
-from hfvision.formats.files.file import File
-from hfvision.formats.records.contents import Record
-from hfvision.formats.records.extra_fields import Cell, ExtraFields
-from hfvision.formats.records.findings import purpose, read_all_valid, read_valid, remark, warn_or_note
-from hfvision.formats.records.images import ExifOrientation
-from hfvision.formats.records.objects import Object, turned
+from hfvision.formats.coco.document import Annotation, Category, CocoId, UnknownFields, plain_id
+from hfvision.formats.coco.layout import ImageEntry, SplitFile, entries, stored_id
+from hfvision.formats.common import limits
+from hfvision.formats.common.file import File
+from hfvision.formats.common.images import ExifOrientation
+from hfvision.formats.common.objects import (
+    Cell,
+    Coordinate,
+    ExtraFields,
+    ObjectFields,
+    check_outline,
+    sides_by_name,
+    turned,
+    visibilities,
+)
+from hfvision.formats.common.records import Record
+from hfvision.formats.common.report import purpose, read_all_valid, read_valid, remark, warn_or_note
 from hfvision.shards.schema import Row
 from hfvision.window import Size
 
+_Number = Annotated[float, msgspec.Meta(gt=-limits.NUMBER, lt=limits.NUMBER)]
+_KEYPOINTS_DECODER = msgspec.json.Decoder(list[_Number | list[_Number]] | None, strict=False)
+
 _BYTES_PER_OBJECT = 100
 _NUMBER_OR_TEXT = re.compile(rb'\d|"\w')
+
+
+class SegmentationError(ValueError):
+    pass
+
+
+class _Rle(msgspec.Struct):
+    counts: list[Annotated[int, msgspec.Meta(ge=0)]] | str
+    size: tuple[int, int] | None = None
+
+
+_SEGMENTATION_DECODER = msgspec.json.Decoder(list[list[Coordinate] | Coordinate] | _Rle | None, strict=False)
+
+
+class StoredMask(NamedTuple):
+    """Rings of flat x, y numbers or a compressed RLE string. Both are empty where the object has no mask."""
+
+    polygons: list[list[float]]
+    rle: str
+
+    def measure(self, size: Size) -> tuple[tuple[float, ...], float] | None:
+        """The xywh box and the area, or None if there is no mask."""
+        shape = stored_shape(self.polygons, self.rle)
+        if isinstance(shape, Polygons) and shape.is_blank:
+            return None
+        patch = as_patch(shape, size)
+        left, top, right, bottom = patch.window.xyxy
+        if isinstance(shape, Polygons):
+            points = np.concatenate(shape.rings)
+            (left, top), (right, bottom) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+        return (left, top, right - left, bottom - top), float(np.count_nonzero(patch.pixels))
+
+
+def parse_segmentation(raw: msgspec.Raw, size: Size) -> StoredMask:
+    """Raises SegmentationError, saying what is wrong, for one that does not fit an image of `size`."""
+    try:
+        value = _SEGMENTATION_DECODER.decode(raw)
+    except msgspec.ValidationError as error:
+        raise SegmentationError(f"its segmentation is neither polygons nor RLE ({error})") from None
+    if isinstance(value, _Rle):
+        return StoredMask([], _counts(value, size))
+    rings = [ring for ring in value or () if isinstance(ring, list)]
+    if value and len(rings) != len(value):
+        if rings:
+            raise SegmentationError("its segmentation mixes rings with single numbers")
+        rings = [value]  # one ring without the list around it
+    if any(len(ring) % 2 for ring in rings):
+        raise SegmentationError("a ring of its polygon has an odd count of numbers, so they are no x, y pairs")
+    try:
+        check_outline(rings)
+    except ValueError as error:
+        raise SegmentationError(str(error)) from None
+    return StoredMask(rings, "")
+
+
+def _counts(mask: _Rle, size: Size) -> str:
+    if mask.size not in (None, size):
+        raise SegmentationError(
+            f"its RLE has the size {list(mask.size)}, but the image has [height, width] {list(size)}"
+        )
+    if len(mask.counts) > limits.RLE_LENGTH:
+        raise SegmentationError(f"its RLE is {len(mask.counts):,} long, and the limit is {limits.RLE_LENGTH:,}")
+    try:
+        runs = rle.expand(mask.counts).tolist() if isinstance(mask.counts, str) else mask.counts
+    except ValueError as error:
+        raise SegmentationError(f"its RLE cannot be read: {error}") from None
+    if min(runs, default=0) < 0:
+        raise SegmentationError("its RLE has a run of negative length")
+    if sum(runs) != size[0] * size[1]:
+        raise SegmentationError(f"the runs of its RLE cover {sum(runs)} pixels, but the image has {size[0] * size[1]}")
+    return mask.counts if isinstance(mask.counts, str) else rle.compress(runs, size)
+
+
+class KeypointSlots:
+    """Categories that name the same keypoint share its slot. An object has visibility 0 in the others' slots."""
+
+    def __init__(self, splits: Iterable[SplitFile]) -> None:
+        self._slots: dict[str, int] = {}
+        self._skeleton: dict[tuple[int, int], None] = {}
+        self._of_category: dict[tuple[object, CocoId], list[int]] = {}
+        for split in splits:
+            counts = _usual_counts(split)
+            for category in split.document.categories or ():
+                category_id = plain_id(category.id)
+                self._of_category[split.file, category_id] = self._add(split, category, counts.get(category_id))
+        if not self._slots:
+            raise DataError(
+                f"No annotation in {', '.join(dict.fromkeys(str(file) for file, _ in self._of_category))} has "
+                "keypoints. Use coco_detection."
+            )
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def described(self, metainfo: Metainfo) -> Metainfo:
+        names = tuple(self._slots)
+        facts = {"keypoint_names": names, "skeleton": tuple(self._skeleton)} | sides_by_name(names)
+        return msgspec.structs.replace(metainfo, **facts)
+
+    def of(self, split: SplitFile, number: int) -> list[float]:
+        """Flat x, y, visibility of an annotation. Raises ValueError, saying what is wrong."""
+        annotation = split.annotations[number]
+        slots = self._of_category[split.file, plain_id(annotation.category_id)]
+        values, flat = _values(annotation), [0.0] * (3 * len(self))
+        if values and len(values) != 3 * len(slots):
+            raise ValueError(
+                f"its keypoints must be x, y and a visibility for each of its category's {len(slots)}, "
+                f"not these {len(values)} numbers"
+            )
+        values[2::3] = visibilities(values[2::3], split.place(number))
+        for position, slot in enumerate(slots if values else ()):
+            flat[3 * slot : 3 * slot + 3] = values[3 * position : 3 * position + 3]
+        return flat
+
+    def _add(self, split: SplitFile, category: Category, count: int | None) -> list[int]:
+        """`count` is how many keypoints its annotations have. Their names and skeleton are not relied on."""
+        subject = f"{split.file}: the category {category.name!r}"
+        names = _names(category.keypoints, count, subject, split.file)
+        slots = [self._slots.setdefault(name, len(self._slots)) for name in names]
+        if len(self._slots) > limits.KEYPOINTS:
+            raise DataError(f"{split.file} names more than the limit of {limits.KEYPOINTS:,} keypoints. Correct it.")
+        given = category.skeleton if isinstance(category.skeleton, list) else []
+        bones = [bone for bone in map(_bone, given) if bone]
+        first = 0 if any(0 in bone for bone in bones) else 1  # COCO counts from 1, some tools from 0
+        bones = [(start - first, end - first) for start, end in bones if max(start, end) - first < len(slots)]
+        if len(bones) < len(given) or (category.skeleton and not given):
+            message = f"{subject} has entries in its skeleton that are no pairs of its keypoints. They are not drawn."
+            remark("bad_annotation", split.file, message, "skeleton")
+        self._skeleton |= dict.fromkeys((slots[start], slots[end]) for start, end in bones)
+        return slots
+
+
+def _values(annotation: Annotation) -> list[float]:
+    """Flat, also where the file has a list for each keypoint."""
+    values = _KEYPOINTS_DECODER.decode(annotation.keypoints) or []
+    return [number for value in values for number in (value if isinstance(value, list) else (value,))]
+
+
+def _usual_counts(split: SplitFile) -> dict[CocoId, int]:
+    """For each category, how many keypoints most of its annotations have. Commas are quicker to count than numbers."""
+    commas = ((plain_id(a.category_id), bytes(a.keypoints).count(b",")) for a in split.annotations)
+    counts = Counter((category, (count + 1) // 3) for category, count in commas if count % 3 == 2)
+    return dict(key for key, _ in reversed(counts.most_common()))
+
+
+def _names(given: Any, count: int | None, subject: str, file: object) -> list[str]:
+    names = [str(name).strip() for name in given] if isinstance(given, list) else []
+    if count not in (None, len(names)):
+        message = f"{subject} names {len(names)} keypoints, but its annotations have {count}, so they are numbered."
+        remark("bad_annotation", file, f"{message} Name each.", "keypoint names")
+        return list(map(str, range(count or 0)))
+    if repeated := {name for name, uses in Counter(names).items() if uses > 1}:
+        message = f"{subject} has several keypoints named {min(repeated)!r}, so their numbers are added."
+        remark("bad_annotation", file, message, "repeated keypoint names")
+    return [f"{name} ({slot})" if name in repeated else name for slot, name in enumerate(names)]
+
+
+def _bone(entry: Any) -> tuple[int, int] | None:
+    try:
+        start, end = msgspec.convert(entry, tuple[int, int], strict=False)
+    except msgspec.ValidationError:
+        return None
+    return (start, end) if min(start, end) >= 0 else None
 
 
 @dataclass
@@ -31,8 +209,8 @@ class ObjectReader:
     """`fields` are those of an object in a row. `extra_fields` and `image_fields` are what COCO does not define."""
 
     split: SplitFile
-    labels: dict[Id, int]
-    keypoints: Keypoints | None
+    labels: dict[CocoId, int]
+    keypoints: KeypointSlots | None
     fields: tuple[str, ...]
     extra_fields: ExtraFields
     image_fields: ExtraFields
@@ -66,10 +244,10 @@ class ObjectReader:
             )
         return label
 
-    def _row(self, entry: Entry) -> Row:
+    def _row(self, entry: ImageEntry) -> Row:
         row = entry.row(self.exif_orientation, self.image_id_type, self.image_fields)
 
-        def read(number: int) -> Object:
+        def read(number: int) -> ObjectFields:
             label = self._label(number)
             try:
                 return self._object(number, (row["height"], row["width"])) | {"category": label}
@@ -80,10 +258,10 @@ class ObjectReader:
         objects = read_all_valid(entry.numbers, read, self.split.place)
         return row | {"objects": {field: [values[field] for values in objects] for field in self.fields}}
 
-    def _object(self, number: int, size: Size) -> Object:
+    def _object(self, number: int, size: Size) -> ObjectFields:
         annotation = self.split.annotations[number]
         bbox, area = annotation.bbox, annotation.area
-        found: Object = {"keypoints": self.keypoints.of(self.split, number)} if self.keypoints else {}
+        found: ObjectFields = {"keypoints": self.keypoints.of(self.split, number)} if self.keypoints else {}
         if "polygons" in self.fields or not bbox or area is None:
             segmentation = parse_segmentation(annotation.segmentation, size)
             found |= segmentation._asdict()
@@ -122,7 +300,7 @@ class ObjectReader:
         return min(xs), min(ys), max(xs) - min(xs) + bool(labelled), max(ys) - min(ys) + bool(labelled)
 
 
-def rotation_and_rest(annotation: Annotation, extras: Extras) -> tuple[float, Extras]:
+def rotation_and_rest(annotation: Annotation, extras: UnknownFields) -> tuple[float, UnknownFields]:
     """The degrees by which CVAT has a box turned, and the other extras. A segmentation has been turned already."""
     given: Any = extras.get("rotation")
     degrees = Cell(given).typed() if isinstance(given, str) else given

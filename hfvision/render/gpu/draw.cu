@@ -1,4 +1,4 @@
-// Carries out the draws of render/plans.py. render/pixel_kernels.py does the same on the processor.
+// Carries out the draws of render/batch_plan.py. render/numba_kernels.py does the same on the processor.
 
 struct Rgb {
     float red, green, blue;
@@ -28,7 +28,7 @@ __device__ int unshrunk(int index, int tap, int factor, int count) {
     return index;
 }
 
-// One thread makes one pixel of a source that is shrunk and blurred, as `prefilter` does in render/antialiasing.py.
+// One thread makes one pixel of a source that is shrunk and blurred, as `prefilter` does in render/batch_plan.py.
 KERNEL smooth_sources(i64 blocks_per_item, const Source* sources, u8* scratch) {
     const Task task = task_of(blocks_per_item);
     const Source& source = sources[task.item];

@@ -148,7 +148,7 @@ __device__ int chroma_at(const JpegHead& head, Plane plane, int y, int x) {
     return (3 * (3 * near[column] + far[column]) + 3 * near[other_column] + far[other_column] + bias) >> 4;
 }
 
-// Multiplies by `factor` / 65536, and rounds as codecs/jpeg/color.py does.
+// Multiplies by `factor` / 65536, and rounds as codecs/jpeg/window.py does.
 __device__ int scaled(int value, int factor) { return ((2 * value * factor >> 16) + 1) >> 1; }
 
 // One thread makes one upright RGB pixel of one source.

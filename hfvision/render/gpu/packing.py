@@ -7,8 +7,7 @@ import numpy as np
 from hfvision.codecs.headers import reversed_axes
 from hfvision.codecs.jpeg.seek_tables import pack_region
 from hfvision.errors import name_sample
-from hfvision.render.antialiasing import prefilter, smoothing
-from hfvision.render.plans import CONTRAST, Plans, Source
+from hfvision.render.batch_plan import CONTRAST, Plans, RenderSource, prefilter, smoothing
 
 _ALIGNMENT = 16
 _NO_JPEG = -1
@@ -53,7 +52,7 @@ class GpuPlans(NamedTuple):
     most_smoothed: int
 
 
-class Layout:
+class BufferLayout:
     """Lays out a buffer that does not exist yet, with aligned offsets."""
 
     def __init__(self) -> None:
@@ -76,8 +75,8 @@ class Layout:
 
 
 def pack_plans(plans: Plans, shape: tuple[int, ...]) -> GpuPlans:
-    """Pack plans for (B, H, W, 3) images. Their `sent` is a `Layout`. Each draw must show all of its source."""
-    sent, scratch, records, most_segments = Layout(), Layout(), [], 0
+    """Pack plans for (B, H, W, 3) images. Their `sent` is a `BufferLayout`. Each draw must show all of its source."""
+    sent, scratch, records, most_segments = BufferLayout(), BufferLayout(), [], 0
     for number, source in enumerate(plans.sources):
         try:
             record, segments = _pack_source(source, sent, scratch)
@@ -105,7 +104,7 @@ def pack_plans(plans: Plans, shape: tuple[int, ...]) -> GpuPlans:
     )
 
 
-def _pack_source(source: Source, sent: Layout, scratch: Layout) -> tuple[tuple[float, ...], int]:
+def _pack_source(source: RenderSource, sent: BufferLayout, scratch: BufferLayout) -> tuple[tuple[float, ...], int]:
     """Return a source's SOURCE record and the count of its segments. What is no JPEG with a seek table is read here."""
     shrink, blur = smoothing(source.spans, source.reduced_by) if source.spans else ((1, 1), (0.0, 0.0))
     if (jpeg := source.raster.seekable_jpeg) is None or shrink[0] * shrink[1] > _MOST_SHRINKING:

@@ -1,1 +1,0 @@
-"""Bags for multiple-instance learning. A bag is a TensorDict, laid out as torchmil's are."""

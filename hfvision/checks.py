@@ -1,0 +1,232 @@
+"""`check` finds all the faults of a dataset in one pass, and `verify` checks every byte of a shard folder."""
+
+import hashlib
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import xxhash
+from tqdm.auto import tqdm
+
+from hfvision.codecs.decode import encoded_file
+from hfvision.errors import ShardError, printable
+from hfvision.formats.common.images import decoded_row
+from hfvision.formats.common.records import Contents, Record
+from hfvision.formats.common.report import Finding, Purpose, collecting, leaving_out, note
+from hfvision.formats.registry import SourceDataset
+from hfvision.parallel import parallel_map
+from hfvision.shards.external import Folder, ShardLocator
+from hfvision.shards.folders import RemoteFolder, checked_index
+from hfvision.shards.manifest import Manifest, Shard, StoredFile
+from hfvision.shards.schema import Row, image_columns, row_images
+from hfvision.targets.registry import task_kind
+
+SHOWN_OF_A_KIND = 10
+
+_Seen = dict[bytes | str, tuple[str, Record]]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `check`. Printing it shows up to ten findings of each kind.
+
+    Attributes:
+        findings: All errors and warnings.
+        images: The number of images in each split.
+        strict: Whether warnings fail the check too.
+    """
+
+    findings: tuple[Finding, ...]
+    images: dict[str, int]
+    strict: bool
+
+    @property
+    def errors(self) -> list[Finding]:
+        """The faults that stop a build, or lose an annotation."""
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """The findings about data that is readable but suspect."""
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error and, in a strict check, no warning."""
+        return not (self.findings if self.strict else self.errors)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return `ok`, `images`, `errors` and `warnings` as plain values, as `hfvision check --json` prints them."""
+        errors, warnings = ([asdict(finding) for finding in found] for found in (self.errors, self.warnings))
+        return {"ok": self.ok, "images": self.images, "errors": errors, "warnings": warnings}
+
+    def __repr__(self) -> str:
+        return as_text(self, SHOWN_OF_A_KIND)
+
+
+def as_text(report: Report, most: int | None) -> str:
+    """Format a report, with at most `most` findings of each kind."""
+    groups, lines = defaultdict(list), []
+    for finding in (*report.errors, *report.warnings):
+        groups[finding.severity, finding.kind].append(finding.message)
+    for (severity, kind), messages in groups.items():
+        shown = messages[:most]
+        lines += [f"{severity.capitalize()}: {kind.replace('_', ' ')} ({len(messages)})"]
+        lines += [f"  {printable(message)}" for message in shown]
+        if len(shown) < len(messages):
+            lines.append(f"  ... and {len(messages) - len(shown)} more, which --all shows.")
+    counts = ", ".join(f"{split} {count}" for split, count in report.images.items()) or "none"
+    return "\n".join([*lines, f"{len(report.errors)} error(s), {len(report.warnings)} warning(s). Images: {counts}."])
+
+
+class Checked(NamedTuple):
+    """`digest` is of the row's image, and empty if the row cannot be read. A bare row has no annotation."""
+
+    findings: list[Finding]
+    digest: bytes = b""
+    is_bare: bool = False
+
+
+def check_record(contents: Contents, purpose: Purpose, record: Record) -> Checked:
+    with collecting(purpose) as findings, leaving_out("bad_annotation", record.place(None)):
+        row = decoded_row(record, contents.metainfo)
+        pictures = row_images(row, ["frames" if "frames" in image_columns(contents.features) else "image"])
+        return Checked(findings, xxhash.xxh3_128_digest(b"".join(pictures)), _is_bare(row, contents))
+    return Checked(findings)
+
+
+def _is_bare(row: Row, contents: Contents) -> bool:
+    kind = task_kind(contents.metainfo)
+    if isinstance(row[kind.column], bytes):
+        row = row | {kind.column: encoded_file(row[kind.column], row["key"])}
+    counts = kind.count(row, contents.metainfo)
+    return not counts.labels and not counts.totals.get(kind.column)
+
+
+def check(
+    name: str = "auto",
+    data_dir: str | os.PathLike[str] | None = None,
+    *,
+    strict: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Report:
+    """Read a dataset as a build would, decode every image, and report everything that is wrong or suspect.
+
+    Args:
+        name: The dataset or format, such as "coco_detection". "auto" recognises it from the files.
+        data_dir: The folder with the dataset's files. Without it, the official files are downloaded.
+        strict: Whether warnings fail the check too. VOC files then also need positive whole coordinates, an object, and
+            the fields `folder`, `filename`, `path`, `source/database`, `size` with its `depth`, `segmented`, `pose`,
+            `truncated` and `difficult`.
+        progress: Whether to show a progress bar.
+        **options: The dataset's own options, such as `ann_file`.
+
+    Returns:
+        A report with all findings. Print it to see them grouped by kind.
+
+    Example:
+        ```python
+        report = hfvision.check(data_dir="coco")
+        if not report.ok:
+            print(report)
+        ```
+    """
+    source = SourceDataset.open(name, data_dir, options)
+    if source.data_dir is None or not source.data_dir.is_dir():
+        source.find_files()  # a folder that is not there is the caller's fault, and no finding
+    purpose: Purpose = "strict" if strict else "check"
+    images = {}
+    with collecting(purpose) as findings, leaving_out("unreadable_dataset", source.data_dir or source.name):
+        contents = source.contents
+        images = {split: len(records) for split, records in contents.splits.items()}
+        with tqdm(total=sum(images.values()), desc=source.name, unit=" images", disable=not progress) as bar:
+            _check_splits(contents, purpose, findings, bar)
+    return Report(_once_each(findings), images, strict)
+
+
+def _once_each(findings: list[Finding]) -> tuple[Finding, ...]:
+    """Drop duplicates, since a flaw may be found in both its file and its row. An error outranks a warning."""
+    firsts: dict[object, Finding] = {}
+    for finding in findings:
+        is_of_a_box = finding.kind == "box_outside" and finding.record
+        key = (finding.file, finding.record, finding.kind if is_of_a_box else finding.message)
+        if firsts.setdefault(key, finding).severity == "warning" and finding.severity == "error":
+            firsts[key] = finding
+    return tuple(firsts.values())
+
+
+def _check_splits(contents: Contents, purpose: Purpose, findings: list[Finding], bar: tqdm) -> None:
+    seen: _Seen = {}
+    for split, records in contents.splits.items():
+        bare: dict[bool, list[Record]] = defaultdict(list)
+        results = parallel_map(partial(check_record, contents, purpose), records)
+        for record, checked in zip(records, results, strict=True):
+            bar.update()
+            findings += checked.findings
+            if checked.digest:
+                bare[checked.is_bare].append(record)
+                _report_twin(split, record, checked.digest, seen)
+        _report_bare(split, bare[True], whole_split=not bare[False])
+
+
+def _report_twin(split: str, record: Record, digest: bytes, seen: _Seen) -> None:
+    """Roboflow's altered copies of an image keep its name before ".rf.", and belong into one split."""
+    place = record.place(None)
+    stem, is_roboflows, _ = getattr(place, "name", "").partition(".rf.")
+    for key, relation in ((digest, "is the same image as"), (is_roboflows and stem, "seems to be a copy of")):
+        if key and (first := seen.setdefault(key, (split, record)))[0] != split:
+            message = f"{place} in {split} {relation} {first[1].place(None)} in {first[0]}. Keep one of them."
+            note("image_in_two_splits", place, message)
+            return
+    if (original := seen[digest][1].place(None)) != place:
+        note("repeated_image", place, f"{place} is the same image as {original}, also in {split}. Keep one of them.")
+
+
+def _report_bare(split: str, records: list[Record], whole_split: bool) -> None:
+    if whole_split and split in ("test", "unlabeled"):
+        return  # such a split is often published without its annotations
+    for place in (record.place(None) for record in records):
+        note("no_annotation", place, f"{place} has no annotation. If it shows something, annotate it or take it out.")
+
+
+def listed_files(folder: Folder, manifest: Manifest) -> list[tuple[Folder, StoredFile, Shard | None]]:
+    """Each file with the folder that holds it, and with the shard whose index it is."""
+    holders, files = ShardLocator(folder), list[tuple[Folder, StoredFile, Shard | None]]()
+    for shard in manifest.shards():
+        if not shard.is_own_index:
+            files.append((holders.of(shard), shard, None))
+        files.append((holders.of_index(shard), shard.index, shard))
+        if shard.seek_tables:
+            files.append((folder, shard.seek_tables, None))
+    return files
+
+
+def damaged_files(folder: Folder, manifest: Manifest, progress: bool) -> Iterator[str]:
+    """A message for each file that is missing, cut or changed. Remote files are read anew, not from the cache."""
+    files = listed_files(folder, manifest)
+    with tqdm(total=sum(file.bytes for _, file, _ in files), unit="B", unit_scale=True, disable=not progress) as bar:
+        for holder, file, indexed in files:
+            try:
+                _verify(holder, file, indexed)
+            except ShardError as error:
+                yield str(error)
+            bar.update(file.bytes)
+
+
+def _verify(folder: Folder, file: StoredFile, indexed: Shard | None) -> None:
+    if isinstance(folder, RemoteFolder):
+        with tempfile.TemporaryDirectory() as scratch:
+            copy = Path(scratch, "copy")
+            folder.download(file, copy)
+            data = pa.py_buffer(copy.read_bytes() if indexed else b"")
+    elif hashlib.sha256(data := folder.map(file)).hexdigest() != file.sha256:
+        raise ShardError(f"{folder}/{file.path} does not match its checksum. {folder.remedy}")
+    if indexed:
+        checked_index(data, indexed, folder)

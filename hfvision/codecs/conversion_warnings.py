@@ -1,0 +1,126 @@
+"""What an image file holds beyond one picture of 8-bit RGB, and so loses when it is decoded as that."""
+
+import math
+import re
+
+import PIL.Image
+from PIL.ExifTags import Base as Tag
+
+from hfvision.codecs.headers import KEEP_NATIVE, open_image
+from hfvision.codecs.jpeg.segments import JPEG_MAGIC
+from hfvision.codecs.png import PNG_MAGIC, png_chunks
+from hfvision.codecs.tiff import TiffImage, held_tiff, rgb_tiff
+from hfvision.codecs.tiled_codec import tiff_summary
+from hfvision.errors import DataError
+
+_PNG_BITS, _PNG_COLOR_TYPE, _PNG_HAS_ALPHA = 24, 25, 4
+_PPM_HEADER = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d{1,9})){3}\s")
+_JPEG_2000_BITS = re.compile(rb"(?s)(?:\0\0\0\x0cjP  .*?)?\xff\x4f\xff\x51.{38}(.)")  # stored as bits - 1
+_TIFF_ALPHA = (1, 2)
+_MOST_PIXELS_DECODED = 2**26
+
+_DEPTH = f"has more than 8 bits a channel, of which only the highest 8 are read. {KEEP_NATIVE}"
+_BANDS = f"has more than three bands, of which only the first three are read. {KEEP_NATIVE}"
+_TRANSPARENCY = (
+    "has transparency, which is not read, so the colours that it hides will show. Put the picture on a background"
+)
+_DEEP_PPM = "has more than 8 bits a channel, which are not read from a colour PPM. Save it as PNG or TIFF"
+_FRAMES = "has several frames or pages, of which only the first is read. Save each as a file"
+
+
+def file_losses(data: bytes, name: str, is_native: bool = False) -> list[str]:
+    """Each loss with its remedy, as words that follow the file's name. The header must be readable."""
+    if data.startswith(JPEG_MAGIC):
+        return []
+    summary = tiff_summary(data)
+    if summary and (is_native or summary.is_tiled) and (tiff := _opened(data, name, is_native)):
+        losses = tiff_losses(tiff, is_native)
+        if _BANDS not in losses:
+            return losses
+        with open_image(data) as image:  # which tells an opaque alpha band from others
+            return [loss for loss in picture_losses(image, name) if loss != _FRAMES or tiff.has_other_images]
+    is_png = data.startswith(PNG_MAGIC)
+    depth = [_DEPTH] if _is_deep(data) else []
+    if is_png and not _may_be_transparent_or_animated(data):
+        return [] if is_native else depth
+    with open_image(data) as image:
+        if not is_native:
+            return list(dict.fromkeys(depth + picture_losses(image, name)))
+        is_cut = depth and image.format == "PPM" and image.mode == "RGB"
+        return [_DEEP_PPM] if is_cut else [_FRAMES] if image.format != "MPO" and _has_frames(image) else []
+
+
+def tiff_losses(tiff: TiffImage, is_native: bool) -> list[str]:
+    """The same for a TIFF that is read by region."""
+    lost = {
+        _DEPTH: not is_native and tiff.dtype.itemsize > 1,
+        _BANDS: not is_native and tiff.bands > 3,
+        _FRAMES: tiff.has_other_images,
+    }
+    return [loss for loss, is_lost in lost.items() if is_lost]
+
+
+def _opened(data: bytes, name: str, is_native: bool) -> TiffImage | None:
+    """None for one that only Pillow can show as RGB."""
+    if is_native:
+        return held_tiff(data, name)
+    return rgb_tiff(data, name)
+
+
+def _is_deep(data: bytes) -> bool:
+    """For the formats whose colours Pillow shows as 8 bits, whatever they have."""
+    if data.startswith(PNG_MAGIC):
+        return data[_PNG_BITS] > 8
+    if highest := _PPM_HEADER.match(data):
+        return int(highest[1]) > 255
+    bits = _JPEG_2000_BITS.match(data, 0, 2**16)
+    return bool(bits and bits[1][0] % 128 >= 8)
+
+
+def picture_losses(image: PIL.Image.Image, name: str) -> list[str]:
+    """Raises DataError for a picture that cannot be read as 8 bits at all."""
+    if image.mode in ("I", "F"):
+        raise no_fixed_range(name)
+    tags, losses = getattr(image, "tag_v2", {}), []
+    if image.mode.startswith("I;16") or max(tags.get(Tag.BitsPerSample, (8,))) > 8:
+        losses.append(_DEPTH)
+    has_further_band = tags.get(Tag.SamplesPerPixel, 1) > 3 and image.mode != "CMYK"
+    if has_further_band and tags.get(Tag.ExtraSamples, ()) not in [(kind,) for kind in _TIFF_ALPHA]:
+        losses.append(_BANDS)
+    elif image.has_transparency_data and _is_transparent(image):
+        losses.append(_TRANSPARENCY)
+    if image.format != "MPO" and _has_frames(image):
+        losses.append(_FRAMES)
+    return losses
+
+
+def no_fixed_range(name: str) -> DataError:
+    message = f"{name} has signed, 32-bit or floating-point pixels, which have no fixed range. {KEEP_NATIVE}."
+    return DataError(message).about("unreadable_image", name)
+
+
+def _may_be_transparent_or_animated(png: bytes) -> bool:
+    if png[_PNG_COLOR_TYPE] & _PNG_HAS_ALPHA:
+        return True
+    for name, _, _ in png_chunks(png):
+        if name in (b"tRNS", b"acTL", b"IDAT"):
+            return name != b"IDAT"
+    return False
+
+
+def _is_transparent(image: PIL.Image.Image) -> bool:
+    """Screenshots and many exports have an alpha channel that is opaque all over."""
+    if math.prod(image.size) > _MOST_PIXELS_DECODED:
+        return True
+    try:
+        alpha = (image if "A" in image.getbands() else image.convert("RGBA")).getchannel("A")
+    except Exception:  # the decoder reports damaged pixels later
+        return False
+    return alpha.getextrema() != (255, 255)
+
+
+def _has_frames(image: PIL.Image.Image) -> bool:
+    try:
+        return bool(getattr(image, "is_animated", False))
+    except Exception:  # the decoder reports damaged pixels later
+        return False

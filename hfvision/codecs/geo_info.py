@@ -1,0 +1,126 @@
+"""Where an image lies on the ground, and how large its pixels are on a slide, as a TIFF's tags tell."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_DESCRIPTION, _X_RESOLUTION, _Y_RESOLUTION, _RESOLUTION_UNIT = 270, 282, 283, 296
+_PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION = 33550, 33922, 34264
+_KEY_TAGS = {34735: "H", 34736: "d", 34737: "s"}
+_MODEL_TYPE, _RASTER_TYPE, _GEOGRAPHIC_CRS, _PROJECTED_CRS = 1024, 1025, 2048, 3072
+_IS_GEOGRAPHIC, _PIXEL_IS_POINT, _USER_DEFINED, _CENTIMETER = 2, 2, 32767, 3
+_MICRONS_IN = {"nm": 1e-3, "\u00b5m": 1.0, "\u03bcm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4}
+
+GeoTransform = tuple[float, ...]
+"""(a, b, c, d, e, f), which takes (x, y) to (a * x + b * y + c, d * x + e * y + f)."""
+
+
+class Georeference(NamedTuple):
+    """An image's place on the ground.
+
+    Attributes:
+        crs: Such as "EPSG:32618". None if the file's system has no EPSG code.
+        transform: (a, b, c, d, e, f), as `rasterio.Affine` takes them. The point (x, y) of the image, in which pixel i
+            spans i to i + 1, lies at (a * x + b * y + c, d * x + e * y + f).
+    """
+
+    crs: str | None
+    transform: GeoTransform
+
+
+class GeoInfo(NamedTuple):
+    """`key_tags` are GeoTIFF's description of the coordinate system, and `microns` a pixel's width and height."""
+
+    transform: GeoTransform | None
+    key_tags: tuple[tuple[int, Any], ...]
+    microns: tuple[float, float] | None
+
+    @property
+    def georeference(self) -> Georeference | None:
+        keys = _keys(self.key_tags)
+        code = keys.get(_GEOGRAPHIC_CRS if keys.get(_MODEL_TYPE) == _IS_GEOGRAPHIC else _PROJECTED_CRS, 0)
+        crs = f"EPSG:{code}" if 0 < code < _USER_DEFINED else None
+        return None if self.transform is None else Georeference(crs, self.transform)
+
+    def moved(self, back: Sequence[float]) -> "GeoInfo":
+        """That of an image whose points `back`, an affine map, takes to those of this one."""
+        transform, microns = self.transform and _composed(self.transform, back), self.microns
+        if microns:
+            (width, height), (a, b, _, d, e, _) = microns, back
+            microns = math.hypot(a * width, d * height), math.hypot(b * width, e * height)
+        return GeoInfo(transform, self.key_tags, microns)
+
+    def tiff_settings(self) -> dict[str, Any]:
+        """The arguments with which tifffile writes it."""
+        settings: dict[str, Any] = {"extratags": []}
+        if self.microns:
+            settings |= {"resolution": [1e4 / side for side in self.microns], "resolutionunit": _CENTIMETER}
+        if self.transform:
+            a, b, c, d, e, f = _composed(self.transform, _shift(_corner_offset(self.key_tags)))
+            tags = [(code, _KEY_TAGS[code], len(value), value, True) for code, value in self.key_tags]
+            matrix = a, b, 0, c, d, e, 0, f, 0, 0, 0, 0, 0, 0, 0, 1
+            settings["extratags"] = [(_TRANSFORMATION, "d", len(matrix), matrix, True), *tags]
+        return settings
+
+
+def read_place(tags: Any) -> GeoInfo | None:
+    """Of the tags of a page that tifffile has parsed."""
+    key_tags = tuple((code, _as_stored(tags[code].value)) for code in _KEY_TAGS if code in tags)
+    transform, microns = _transform(tags), _microns(tags)
+    transform = transform and _composed(transform, _shift(-_corner_offset(key_tags)))
+    return GeoInfo(transform, key_tags, microns) if transform or microns else None
+
+
+def _as_stored(value: Any) -> Any:
+    if isinstance(value, str | bytes):
+        return value.encode() if isinstance(value, str) else value
+    return tuple(np.ravel(value).tolist())
+
+
+def _transform(tags: Any) -> GeoTransform | None:
+    """Ground control points without a scale give none."""
+    if len(matrix := np.ravel(tags.valueof(_TRANSFORMATION, ()))) == 16:
+        return tuple(matrix[[0, 1, 3, 4, 5, 7]].tolist())
+    scale, ties = (np.ravel(tags.valueof(code, ())).tolist() for code in (_PIXEL_SCALE, _TIE_POINTS))
+    if len(scale) < 2 or len(ties) < 6:
+        return None
+    column, row, _, x, y = ties[:5]
+    return scale[0], 0.0, x - column * scale[0], 0.0, -scale[1], y + row * scale[1]
+
+
+def _microns(tags: Any) -> tuple[float, float] | None:
+    """From Aperio's or OME's description, or else from a resolution in centimetres. One in inches is for printing."""
+    description = str(tags.valueof(_DESCRIPTION, ""))
+    if found := re.search(r"\|\s*MPP = (\d+(?:[.,]\d+)?)", description):
+        return (side := float(found[1].replace(",", "."))), side
+    sides = [re.search(rf'PhysicalSize{axis}="([\d.eE+-]+)"', description) for axis in "XY"]
+    if sides[0] and sides[1]:
+        unit = re.search('PhysicalSizeXUnit="([^"]+)"', description)
+        factor = _MICRONS_IN.get(unit[1].replace("&#181;", "u")) if unit else 1.0
+        return (float(sides[0][1]) * factor, float(sides[1][1]) * factor) if factor else None
+    across, down = (tags.valueof(code, (0, 0)) for code in (_X_RESOLUTION, _Y_RESOLUTION))
+    if tags.valueof(_RESOLUTION_UNIT) == _CENTIMETER and all((*across, *down)):
+        return 1e4 * across[1] / across[0], 1e4 * down[1] / down[0]
+    return None
+
+
+def _keys(key_tags: tuple[tuple[int, Any], ...]) -> dict[int, int]:
+    """Those whose value is one short number. Each entry is a key, the tag that holds its value, a count and a value."""
+    numbers = dict(key_tags).get(min(_KEY_TAGS), ())
+    return {numbers[at]: numbers[at + 3] for at in range(4, len(numbers) - 3, 4) if numbers[at + 1] == 0}
+
+
+def _corner_offset(key_tags: tuple[tuple[int, Any], ...]) -> float:
+    """Some files state the place of a pixel's centre."""
+    return 0.5 if _keys(key_tags).get(_RASTER_TYPE) == _PIXEL_IS_POINT else 0.0
+
+
+def _shift(by: float) -> GeoTransform:
+    return 1, 0, by, 0, 1, by
+
+
+def _composed(second: Sequence[float], first: Sequence[float]) -> GeoTransform:
+    return tuple((np.reshape(second, (2, 3)) @ np.reshape((*first, 0, 0, 1), (3, 3))).ravel().tolist())

@@ -1,0 +1,156 @@
+"""The mask of one object, in the three compact forms that it takes before it is made dense."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hfvision.codecs import rle
+from hfvision.window import Size, Window
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Patch:
+    """The uint8 0/1 `pixels` inside `window`; everything outside it is 0."""
+
+    window: Window
+    pixels: np.ndarray
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(Window(0, 0, 0, 0), np.zeros((0, 0), np.uint8))
+
+    @classmethod
+    def from_dense(cls, plane: np.ndarray) -> "Patch":
+        return cls(Window(0, 0, *plane.shape), (plane != 0).view(np.uint8)).trimmed()
+
+    @staticmethod
+    def union(shapes: Sequence["CompactMask"], canvas: Size) -> "Patch":
+        patches = [patch for shape in shapes if not (patch := as_patch(shape, canvas)).window.is_empty]
+        return _overlaid(patches)
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.pixels.any()
+
+    def trimmed(self) -> "Patch":
+        """The same mask in the smallest window."""
+        if self.window.is_empty:
+            return self
+        left, top, width, height = cv2.boundingRect(self.pixels)
+        window = Window(self.window.top + top, self.window.left + left, height, width)
+        return Patch(window, self.pixels[top : top + height, left : left + width].copy())
+
+    def cut(self, canvas: Size, window: Window) -> "Patch":
+        inside = self.window.overlap(window)
+        return Patch.empty() if inside.is_empty else Patch(inside, self.pixels[inside.relative_to(self.window).slices])
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RunLengths:
+    """COCO's compressed RLE string for the whole canvas."""
+
+    counts: str
+
+    @property
+    def is_blank(self) -> bool:
+        return not rle.expand(self.counts)[1::2].any()
+
+    def cut(self, canvas: Size, window: Window) -> Patch:
+        return _unite([rle.expand(self.counts)], canvas, window)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Polygons:
+    """The union of rings, each a (K, 2) float64 array of x, y points."""
+
+    rings: tuple[np.ndarray, ...]
+
+    @classmethod
+    def from_coco(cls, rings: Iterable[ArrayLike]) -> Self:
+        """From flat x, y lists. A ring of one or two points encloses nothing and is left out."""
+        points = (np.array(ring, np.float64).reshape(-1, 2) for ring in rings)
+        return cls(tuple(ring for ring in points if len(ring) >= 3))
+
+    @property
+    def is_blank(self) -> bool:
+        return not self.rings
+
+    def cut(self, canvas: Size, window: Window) -> Patch:
+        # Filled on the whole canvas, as run lengths: pycocotools gives other pixels for a shifted ring.
+        return _unite([rle.ring_runs(ring, canvas) for ring in self.rings], canvas, window)
+
+    def drawn(self, canvas: Size) -> Patch:
+        """For rings that have been resampled, and so have no pixels to keep to. Only their box is filled."""
+        if not self.rings:
+            return Patch.empty()
+        points = np.concatenate(self.rings)
+        (left, top), (right, bottom) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+        around = Window.between(math.floor(left) - 1, math.floor(top) - 1, math.ceil(right) + 1, math.ceil(bottom) + 1)
+        if (window := around.overlap(Window.whole(canvas))).is_empty:
+            return Patch.empty()
+        return Patch(window, rle.filled([ring - (window.left, window.top) for ring in self.rings], window.size))
+
+
+CompactMask = Patch | RunLengths | Polygons
+
+
+def _unite(parts: Sequence[np.ndarray], canvas: Size, window: Window) -> Patch:
+    """The part inside `window` of the union of masks given as run lengths."""
+    height = canvas[0]
+    extents = [(runs, rle.extent(runs, height).overlap(window)) for runs in parts]
+    return _overlaid(
+        [Patch(extent, rle.pixels(runs, height, extent)) for runs, extent in extents if not extent.is_empty]
+    )
+
+
+def _overlaid(patches: Sequence[Patch]) -> Patch:
+    if not patches:
+        return Patch.empty()
+    lefts, tops, rights, bottoms = zip(*(patch.window.xyxy for patch in patches), strict=True)
+    around = Window.between(min(lefts), min(tops), max(rights), max(bottoms))
+    pixels = np.zeros(around.size, np.uint8)
+    for patch in patches:
+        pixels[patch.window.relative_to(around).slices] |= patch.pixels
+    return Patch(around, pixels)
+
+
+def paint(shapes: Sequence[CompactMask], canvas: Size, planes: np.ndarray) -> None:
+    """Write N masks into zeroed uint8 `planes` (N, H, W), which may be larger than the canvas."""
+    for shape, plane in zip(shapes, planes, strict=True):
+        patch = as_patch(shape, canvas)
+        plane[patch.window.slices] = patch.pixels
+
+
+def paint_bits(shapes: Sequence[CompactMask], canvas: Size, planes: np.ndarray) -> None:
+    """As `paint`, into planes whose rows have eight pixels to a byte."""
+    for shape, plane in zip(shapes, planes, strict=True):
+        patch = as_patch(shape, canvas)
+        first, skipped = divmod(patch.window.left, 8)
+        packed = np.packbits(np.pad(patch.pixels, ((0, 0), (skipped, 0))), axis=1)
+        plane[patch.window.slices[0], first : first + packed.shape[1]] = packed
+
+
+def as_patch(shape: CompactMask, canvas: Size) -> Patch:
+    return shape.cut(canvas, Window.whole(canvas))
+
+
+def stored_shape(rings: Iterable[ArrayLike], counts: str) -> Polygons | RunLengths:
+    """Of the `polygons` and the `rle` that a row has for one object."""
+    return RunLengths(counts) if counts else Polygons.from_coco(rings)
+
+
+def run_length_string(shape: CompactMask, size: Size) -> str:
+    """COCO's compressed RLE. Only the columns that the object touches are ever dense."""
+    if isinstance(shape, RunLengths):
+        return shape.counts
+    (height, width), patch = size, as_patch(shape, size)
+    columns = np.zeros((patch.window.width, height), np.int8)
+    columns[:, patch.window.slices[0]] = patch.pixels.T
+    edges = np.flatnonzero(np.diff(columns.ravel(), prepend=np.int8(0), append=np.int8(0))) + patch.window.left * height
+    runs = np.diff(edges[edges < height * width], prepend=0, append=height * width)
+    return rle.compress(runs.tolist(), size)

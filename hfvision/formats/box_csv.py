@@ -1,0 +1,480 @@
+"""Tables with a row for each box: those of TensorFlow, RetinaNet, Roboflow and Open Images, and any other."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from hfvision.data.metainfo import with_classes
+from hfvision.errors import DataError, choices
+from hfvision.formats.common import limits
+from hfvision.formats.common.class_names import (
+    ClassesOption,
+    distinct_names,
+    given_classes,
+    label_finder,
+    plain_name,
+    warn_of_rival_columns,
+)
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, has_all
+from hfvision.formats.common.images import ExifOrientation, Sample, image_files, is_image_name
+from hfvision.formats.common.objects import Cell, ExtraFields, ObjectFields, detection_contents, object_column, upright
+from hfvision.formats.common.pairs import ImageFinder, path_parts
+from hfvision.formats.common.parsers import (
+    SPREADSHEET_ERROR,
+    CsvTable,
+    Line,
+    column_name,
+    header_cells,
+    number,
+    whole_number,
+)
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import leaving_out, read_all_valid, read_valid, remark, warn_or_note
+from hfvision.formats.common.split_lists import find_documents, searched_files, split_column, stated_split
+from hfvision.formats.common.splits import PathOption, group_by_split, split_of, warn_if_merged
+from hfvision.shards.schema import Row
+from hfvision.window import Size
+
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+ColumnsOption = dict[str, str] | list[str] | None
+"""The column for some of `ROLES`, or the names of all columns of a table that has no header."""
+
+ROLES = {
+    "image": (
+        "filename",
+        "file_name",
+        "image",
+        "imageid",
+        "image_id",
+        "image_name",
+        "image_path",
+        "path",
+        "file",
+        "frame",
+    ),
+    "label": (
+        "class",
+        "label",
+        "classname",  # where it stands beside Open Images' ids, it has the names
+        "labelname",
+        "label_name",
+        "class_name",
+        "category",
+        "name",
+        "class_id",
+        "category_id",
+    ),
+    "xmin": ("xmin", "x_min", "x1", "left", "xtl"),
+    "ymin": ("ymin", "y_min", "y1", "top", "ytl"),
+    "xmax": ("xmax", "x_max", "x2", "right", "xbr"),
+    "ymax": ("ymax", "y_max", "y2", "bottom", "ybr"),
+    "cx": ("cx", "x_center", "center_x", "xc"),
+    "cy": ("cy", "y_center", "center_y", "yc"),
+    "x": ("x", "bbox_x"),
+    "y": ("y", "bbox_y"),
+    "w": ("w", "bbox_width", "bbox_w", "box_width"),
+    "h": ("h", "bbox_height", "bbox_h", "box_height"),
+    "bbox": ("bbox", "box"),
+    "width": ("width", "image_width", "img_width"),
+    "height": ("height", "image_height", "img_height"),
+}
+KNOWN = frozenset(name for names in ROLES.values() for name in names)
+RETINANET = ["image", "xmin", "ymin", "xmax", "ymax", "label"]
+_BOXES: tuple[tuple[tuple[str, ...], BoxFormat | None], ...] = (
+    (("xmin", "ymin", "xmax", "ymax"), "xyxy"),
+    (("cx", "cy", "w", "h"), "cxcywh"),
+    (("xmin", "ymin", "w", "h"), "xywh"),
+    (("x", "y", "w", "h"), None),
+    (("bbox",), None),
+)
+
+ONE_CLASS = "object"
+_FEWEST_KNOWN_COLUMNS = 2  # of a header; a row may have a class such as "box"
+
+PlacedRow = tuple[Line, dict[str, str]]
+_COLUMNS = ("imageid", "labelname")
+
+_SUFFIXES = (".csv", ".tsv")
+_HEADERLESS = r"""^[^\n]+\.\w{3,4}"?( *[,;\t|] *"?-?[\d.]+(e[-+]?\d+)?"?){4} *[,;\t|][^,;\t|\n]+[,;\t|]?$"""
+
+
+class BoxColumns(NamedTuple):
+    """The names of columns. `box` are four, or one that lists four numbers. `size` are the image's height and width."""
+
+    image: str
+    label: str | None
+    box: tuple[str, ...]
+    box_format: BoxFormat
+    size: tuple[str, ...]
+
+    @property
+    def used(self) -> set[str | None]:
+        return {self.image, self.label, *self.box, *self.size, ""}
+
+
+def is_header_of_boxes(names: Collection[str]) -> bool:
+    """Three coordinates are enough, so that a table that lacks the fourth is refused rather than passed over."""
+    roles = {role for role, usual in ROLES.items() if any(name in names for name in usual)}
+    has_box = bool(roles & {"xmin", "cx", "x"}) and len(roles - {"image", "label"}) >= 3
+    return "image" in roles and (has_box or "bbox" in roles)
+
+
+def find_layout(
+    header: Sequence[str], chosen: Mapping[str, str], box_format: BoxFormat | None, file: object
+) -> BoxColumns:
+    found = _roles(header, chosen, file)
+    if "x3" in header and "xmax" not in chosen:
+        raise DataError(
+            f"{file} has four corners for each object. Use the format dota, or name two corners with columns."
+        )
+    if not {"xmax", "bbox", "w"} & found.keys() and {"width", "height"} <= found.keys():  # then they are the box's
+        found["w"], found["h"] = found.pop("width"), found.pop("height")
+    roles, stated = next((own for own in _BOXES if set(own[0]) <= found.keys()), ((), None))
+    if not roles or "image" not in found:
+        raise DataError(
+            f"{file} has the columns {', '.join(header)}, among which no {'box' if not roles else 'image'} is known. "
+            "Name them with columns, as in {'image': 'photo', 'label': 'kind', 'xmin': 'a', ...}."
+        )
+    box = tuple(found[role] for role in roles)
+    if not (box_format := box_format or stated):
+        raise DataError(
+            f"{file}: {', '.join(box)} may be two corners, a corner with a size, or a centre with a size. "
+            "Say which with box_format: xyxy, xywh or cxcywh."
+        )
+    size = (found["height"], found["width"]) if {"width", "height"} <= found.keys() else ()
+    return BoxColumns(found["image"], found.get("label"), box, box_format, size)
+
+
+def _roles(header: Sequence[str], chosen: Mapping[str, str], file: object) -> dict[str, str]:
+    named = {role: column_name(name) for role, name in chosen.items()}
+    for role, name in named.items():
+        if role not in ROLES:
+            raise DataError(f"columns has the key {role!r}, which is no role. {choices(role, ROLES)}")
+        if name not in header:
+            raise DataError(f"{file} has no column {name!r}. {choices(name, header)}")
+    free = set(header) - set(named.values())
+    usual = {role: next((name for name in names if name in free), None) for role, names in ROLES.items()}
+    return {role: name for role, name in usual.items() if name} | named
+
+
+def listed_classes(files: FileTree, titles: dict[str, str], used: set[str]) -> tuple[str, ...]:
+    """Those of Open Images, or of RetinaNet's table of names and labels, if that has all which are used."""
+    if titles:
+        if unlisted := sorted(used - set(titles.values())):
+            message = f"The list of classes in {files.root} lacks {len(unlisted)}, such as {unlisted[0]!r}."
+            warn_or_note("bad_annotation", files.root, f"{message} They come last, named as the table has them.")
+        return (*titles.values(), *unlisted)
+    for file in (file for file in files if re.fullmatch(r"class(es|2id|_?map(ping)?)\.csv", file.name.lower())):
+        labels = {plain_name(name): label for name, label in _first_two_cells(file) if label.isdecimal()}
+        if used <= labels.keys():
+            return tuple(sorted(labels, key=lambda name: int(labels[name])))
+        message = f"{file} gives no label for the class {min(used - labels.keys())!r}, so its order is not followed."
+        warn_or_note("left_out", file, f"{message} Add a row with that name and a number.")
+    return ()
+
+
+def open_images_titles(files: FileTree) -> dict[str, str]:
+    """The name of each class, by its id such as /m/01g317. The list of the classes that have boxes comes first.
+
+    FiftyOne saves that list as classes.csv, once for each split.
+    """
+    found = [file for file in files if "class-descriptions" in file.name.lower() and file.suffix == ".csv"]
+    found = [file for file in found if "boxable" in file.name.lower()] or found or files.named("classes.csv")
+    lists = {tuple(pair for pair in _first_two_cells(file) if pair[0].startswith("/")): file for file in found}
+    lists.pop((), None)
+    file = only(list(lists.values()), "the names of the classes", "Keep one.")
+    pairs = next(iter(lists), ())
+    return dict(zip((own for own, _ in pairs), distinct_names((name or own for own, name in pairs), file), strict=True))
+
+
+def _first_two_cells(file: File) -> list[tuple[str, str]]:
+    return [(cells[0], cells[1] if len(cells) > 1 else "") for _, cells in CsvTable(file, ()).without_header()]
+
+
+class Box(NamedTuple):
+    line: Line
+    label: str
+    numbers: tuple[float, ...]
+    iscrowd: int
+    extras: dict[str, Any]
+
+
+class ImageRows(NamedTuple):
+    """Those that name one image."""
+
+    table: "BoxTable"
+    name: str
+    rows: list[tuple[Line, dict[str, str]]]
+
+
+class BoxTable:
+    """`is_assumed` tells that neither a header nor the user has said how its coordinates are meant."""
+
+    def __init__(
+        self,
+        file: File,
+        split: str | None,
+        columns: ColumnsOption,
+        box_format: BoxFormat | None,
+        images: Sequence[File],
+        is_alone: bool,
+    ) -> None:
+        self.file, self.split, chosen = file, split, columns if isinstance(columns, dict) else {}
+        known = set() if isinstance(columns, list) else {*KNOWN, *map(column_name, chosen.values())}
+        table = CsvTable(file, known, size_limit(file), _FEWEST_KNOWN_COLUMNS)
+        if len(known.intersection(table.header)) < _FEWEST_KNOWN_COLUMNS:
+            header = list(map(column_name, columns)) if isinstance(columns, list) else RETINANET
+            rows = _without_header(table, header, is_named=isinstance(columns, list))
+        else:
+            header, rows = table.header, iter(table)
+        self.is_assumed = header is RETINANET and box_format is None
+        self.layout = find_layout(header, chosen, box_format, file)
+        for name in filter(None, self.layout.used):
+            table.has(name)  # which refuses a column that is there twice
+        self.is_open_images = has_its_columns(header)
+        if self.is_open_images:
+            rows = rows_of_present(rows, self.layout.image, images)
+        self.images: dict[str, ImageRows] = {}
+        for line, row in rows:
+            name = row[self.layout.image]
+            self.images.setdefault(name, ImageRows(self, name, [])).rows.append((line, row))
+        kept = [row for own in self.images.values() for _, row in own.rows]
+        unused = [name for name in header if name not in self.layout.used]
+        self.split_column = split_column(kept, unused, split, is_alone)
+        self.others = [name for name in unused if name != self.split_column]
+        if "label" not in chosen and self.layout.label:
+            rivals = [name for name in ROLES["label"] if name in self.others]
+            warn_of_rival_columns(kept, self.layout.label, rivals, file, "columns={'label': ...}")
+
+    def box(self, line: Line, row: dict[str, str]) -> Box | None:
+        """None for a row that only names an image, which then shows nothing."""
+        layout = self.layout
+        cells, label = [row[name] for name in layout.box], row[layout.label] if layout.label else ONE_CLASS
+        if not any(cells) and not (layout.label and label):
+            return None
+        cells = re.split(r"\s*[,;\s]\s*", cells[0].strip("[]() ")) if len(cells) == 1 else cells
+        if len(cells) != 4 or not plain_name(label) or SPREADSHEET_ERROR.fullmatch(label):
+            raise DataError(f"{line} must have four coordinates and a class, or none of them. Correct it.")
+        extras = {name: Cell(row[name]) for name in self.others}
+        iscrowd = _is_group(extras.pop("isgroupof"), line) if self.is_open_images and "isgroupof" in extras else 0
+        return Box(line, plain_name(label), tuple(number(cell, line) for cell in cells), iscrowd, extras)
+
+
+def _is_group(cell: Cell, line: Line) -> int:
+    """Open Images writes -1 where it is not known."""
+    if (value := cell.typed()) not in (None, -1, 0, 1):
+        raise DataError(f"{line} has the IsGroupOf {cell!r}, which is not 0, 1 or -1. Correct it.")
+    return int(value == 1)
+
+
+def _without_header(table: CsvTable, header: list[str], is_named: bool) -> Iterator[tuple[Line, dict[str, str]]]:
+    """Unless the user has named the columns, they are RetinaNet's."""
+
+    def row(given: tuple[Line, list[str]]) -> tuple[Line, dict[str, str]]:
+        line, cells = given
+        remedy = (
+            f"A table with no known header has {', '.join(header)}. Correct it, or name the columns with `columns`."
+        )
+        if (
+            any(cells[len(header) :])
+            or 1 < len(cells) < len(header)
+            or (len(cells) == 1 and not is_image_name(cells[0]))
+        ):
+            raise DataError(f"{line} has {len(cells)} cell(s). {remedy}")
+        named = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+        if not is_named and re.fullmatch(r"[\d.]+", named["label"]):
+            raise DataError(f"{line} has five numbers, so the class may be the first or the last. {remedy}")
+        return line, named
+
+    return iter(read_valid(table.without_header(), row, "bad_annotation", lambda given: given[0]))
+
+
+def has_its_columns(header: Collection[str]) -> bool:
+    return set(_COLUMNS) <= set(header)
+
+
+def size_limit(file: File) -> int:
+    """In bytes, for a table of boxes in any layout."""
+    return limits.OPEN_IMAGES_TABLE if has_all(excerpt(file), *_COLUMNS) else limits.TEXT
+
+
+def rows_of_present(rows: Iterable[PlacedRow], column: str, images: Iterable[File]) -> Iterator[PlacedRow]:
+    """Leave out the rows whose `column` names none of the images, with one warning for them all."""
+    names = {part for image in images for name in (image.name, image.stem) for part in path_parts(name)}
+    kept, absent, first_absent = 0, 0, None
+    for name, own in groupby(rows, lambda row: row[1][column]):
+        is_present = not names.isdisjoint(path_parts(name)[-1:])
+        for line, row in own:
+            if not is_present:
+                absent, first_absent = absent + 1, first_absent or (line, name)
+                continue
+            if (kept := kept + 1) > limits.OPEN_IMAGES_BOXES:
+                raise DataError(
+                    f"{line}: the images that are there have more than {limits.OPEN_IMAGES_BOXES:,} boxes, which is "
+                    "the limit. Build a part of them at a time with image_dir, and join the folders with index."
+                )
+            yield line, row
+    if first_absent:
+        line, name = first_absent
+        message = f"{line} names {name!r}, which is not there. A build leaves out this table's {absent:,} such row(s)."
+        warn_or_note("missing_image", line, message)
+
+
+def read(
+    files: FileTree,
+    *,
+    ann_file: PathOption = None,
+    image_dir: str | None = None,
+    columns: ColumnsOption = None,
+    box_format: BoxFormat | None = None,
+    normalized_boxes: bool | None = None,
+    classes: ClassesOption = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    found = find_documents(files, ann_file, _SUFFIXES, lambda text: columns or _fits(text), "CSV file of boxes")
+    images, tables = image_files(searched_files(files, image_dir)), []
+    for file, split in _without_whole(found).items():
+        with leaving_out("unreadable_dataset", file, whole_file=True):
+            tables.append(BoxTable(file, split, columns, box_format, images, is_alone=len(found) == 1))
+    given = given_classes(files, classes)
+    if len(given) != 1 and (table := next((own for own in tables if own.others and not own.layout.label), None)):
+        raise DataError(
+            f"{table.file} has no known column of classes. If it is among {', '.join(table.others)}, name it, as in "
+            f"columns={{'label': {table.others[0]!r}}}. If all boxes have one class, give its name with `classes`."
+        )
+    listed = (own for table in tables for own in table.images.values())
+    entries = list(
+        filter(
+            None, read_valid(listed, partial(_entry, ImageFinder(images)), "bad_annotation", lambda own: own.rows[0][0])
+        )
+    )
+    named = {Path(name).stem for table in tables for name in table.images}
+    _check_images(entries, [image for image in images if image.stem not in named])
+    boxes = [box for entry in entries for box in entry.boxes]
+    _check_corners(entries)
+    in_shares = {table: _has_shares(table, entries, normalized_boxes) for table in tables}
+    titles = open_images_titles(files) if any(table.is_open_images for table in tables) else {}
+    titles |= {ONE_CLASS: given[0]} if len(given) == 1 and not any(table.layout.label for table in tables) else {}
+    used = {titles.get(box.label, box.label) for box in boxes}
+    names = given or listed_classes(files, titles, used) or tuple(sorted(used, key=_natural))
+    label_of, extras = label_finder(names), ExtraFields((box.extras for box in boxes), files.root)
+
+    def stored(table: BoxTable, size: Size, box: Box) -> ObjectFields:
+        xyxy = _corners(box.numbers, table.layout.box_format, size if in_shares[table] else (1, 1))
+        label = label_of(titles.get(box.label, box.label), box.line)
+        return upright(xyxy, label, iscrowd=box.iscrowd, **extras.of(box.extras))
+
+    def columns_of(entry: _ImageBoxes, size: Size) -> Row:
+        return object_column(
+            read_all_valid(entry.boxes, partial(stored, entry.table, size), lambda box: box.line), extras.features
+        )
+
+    if not any(entry.split for entry in entries):
+        warn_if_merged({entry.image.folder for entry in entries}, files.root)
+    splits = group_by_split(
+        ((own.split, own) for own in entries), lambda own: own.line, "Name each split's file with ann_file."
+    )
+    samples = {
+        split: [
+            Sample(e.image, partial(columns_of, e), e.size, str(e.line), places=[box.line for box in e.boxes])
+            for e in own
+        ]
+        for split, own in splits.items()
+    }
+    return detection_contents(with_classes("detection", names), samples, exif_orientation, extras.features)
+
+
+class _ImageBoxes(NamedTuple):
+    table: BoxTable
+    line: Line
+    image: File
+    split: str | None
+    size: Size | None
+    boxes: list[Box]
+
+
+def _entry(finder: ImageFinder, listed: ImageRows) -> _ImageBoxes | None:
+    table, name, rows = listed
+    line, first = rows[0]
+    if len(stated := {stated_split(row, table.split_column, own_line) for own_line, row in rows}) > 1:
+        raise DataError(f"{line}: the rows of {name!r} have the splits {sorted(stated)}. Give them one.")
+    split = stated.pop() or table.split
+    if table.is_open_images and not finder.find_any_suffix(name, table.file.folder, split):
+        remark("missing_image", line, f"{line} names {name!r}, which this split lacks, so a build leaves it out.")
+        return None
+    image = finder.required([name], table.file.folder, split, line)
+    height, width = [whole_number(first[column] or "0", line) for column in table.layout.size] or (0, 0)
+    boxes = list(filter(None, read_all_valid(rows, lambda row: table.box(*row), lambda row: row[0])))
+    return _ImageBoxes(
+        table, line, image, split or split_of(image.folder), (height, width) if height and width else None, boxes
+    )
+
+
+def _check_images(entries: list[_ImageBoxes], images: list[File]) -> None:
+    firsts: dict[tuple[File, str | None], _ImageBoxes] = {}
+    for entry in entries:
+        if (first := firsts.setdefault((entry.image, entry.split), entry)) is not entry:
+            raise DataError(
+                f"{entry.image} is named by {first.line} and by {entry.line}. Name it one way, in one table."
+            )
+    taken = {image for image, _ in firsts}
+    for image in (image for image in images if image not in taken):
+        remark("no_annotation", image, f"{image} is in no row of a table, so a build leaves it out.")
+
+
+def _without_whole(found: dict[File, str | None]) -> dict[File, str | None]:
+    """A table of all rows often lies beside those of the splits."""
+    groups = group_by_split(
+        ((split, file) for file, split in found.items()), str, "Name each split's file with ann_file."
+    )
+    return {file: found[file] and split for split, own in groups.items() for file in own}
+
+
+def _check_corners(entries: list[_ImageBoxes]) -> None:
+    """A table without a header may hold sizes. Taken for corners, those soon give an inverted box."""
+    for box in (box for entry in entries if entry.table.is_assumed for box in entry.boxes):
+        left, top, right, bottom = box.numbers
+        if right < left or bottom < top:
+            raise DataError(
+                f"{box.line}: the box is inverted if its numbers are two corners, so the last two may be a size. "
+                "Say which they are with box_format: xyxy, xywh or cxcywh."
+            )
+
+
+def _has_shares(table: BoxTable, entries: list[_ImageBoxes], stated: bool | None) -> bool:
+    if stated is not None or table.is_open_images:
+        return stated is not False
+    numbers = [own for entry in entries if entry.table is table for box in entry.boxes for own in box.numbers]
+    if numbers and max(numbers) < 2 and any(own % 1 for own in numbers):
+        raise DataError(
+            f"No coordinate in {table.file} reaches 2, so they may be shares of the image's sides. Say so with "
+            "normalized_boxes=True, or give False for pixels."
+        )
+    return False
+
+
+def _corners(numbers: tuple[float, ...], box_format: BoxFormat, size: Size) -> tuple[float, ...]:
+    x, y, third, fourth = (own * side for own, side in zip(numbers, size[::-1] * 2, strict=True))
+    if box_format == "cxcywh":
+        x, y = x - third / 2, y - fourth / 2
+    return (x, y, third, fourth) if box_format == "xyxy" else (x, y, x + third, y + fourth)
+
+
+def _natural(name: str) -> tuple[int, str]:
+    return len(name) if name.isdecimal() else 2**31, name
+
+
+def _fits(text: str) -> bool:
+    return any(is_header_of_boxes(header_cells(line)) for line in text.splitlines()) or has_all(text, _HEADERLESS)
+
+
+def sniff(listing: Listing) -> Fit:
+    return Fit.FORMAT.when(any(_fits(text) for suffix in _SUFFIXES for _, text in listing.excerpts(suffix)))
+
+
+DATASETS = {"box_csv": Declaration(read, "boxes", sniff=sniff)}

@@ -1,0 +1,118 @@
+"""The classes of a dataset, as an option or a file lists them."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated
+
+import msgspec
+
+from hfvision.errors import DataError, choices
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree
+from hfvision.formats.common.parsers import read_lines
+from hfvision.formats.common.report import remark, warn_or_note
+
+ColorLevel = Annotated[int, msgspec.Meta(ge=0, le=255)]
+Palette = list[tuple[ColorLevel, ColorLevel, ColorLevel]] | None
+ClassesOption = list[str] | str | None
+"""The names in the order of their labels, or the path of a file with one a line."""
+
+
+def listed_names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(","))
+
+
+def plain_name(name: object) -> str:
+    """macOS spells accents otherwise than other systems do, and pasted names bring no-break spaces."""
+    return unicodedata.normalize("NFC", str(name)).replace("\N{NO-BREAK SPACE}", " ").strip()
+
+
+def warn_of_lookalikes(classes: Iterable[str], where: object) -> None:
+    """Names that differ only in letter case, spacing or a full stop are most often one class, typed twice."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        key = re.sub(r"[\s_-]|\.$", "", unicodedata.normalize("NFKC", name).casefold())
+        if len(key) > 2 and seen.setdefault(key, name) != name:
+            message = f"{where} has the classes {seen[key]!r} and {name!r}. If they are one, spell it one way."
+            warn_or_note("similar_classes", where, message)
+
+
+def distinct_names(names: Iterable[object], place: object) -> tuple[str, ...]:
+    """Of a file's classes, whose labels are their positions. One with no name, or with a taken one, gets another."""
+    plain = [plain_name(name) for name in names]
+    given, distinct = set(plain), dict[str, None]()
+    for label, name in enumerate(plain):
+        if not name or name in distinct:
+            problem = f"the name {name!r} of an earlier one" if name else "no name"
+            name = f"{name} ({label})" if name else f"class_{label}"
+            while name in given or name in distinct:
+                name += "_"
+            remark("similar_classes", place, f"{place}: class {label} has {problem}, so it is called {name!r}.")
+        distinct[name] = None
+    return tuple(distinct)
+
+
+def _stated_names(names: Iterable[object]) -> tuple[str, ...]:
+    plain = tuple(map(plain_name, names))
+    for name, count in Counter(plain).items():
+        if not name:
+            raise DataError(f"classes has a class with no name, at position {plain.index(name)} from 0. Name it.")
+        if count > 1:
+            raise DataError(f"classes has the class {name!r} {count} times. Give each class a name of its own.")
+    return plain
+
+
+def read_class_names(file: File) -> tuple[str, ...]:
+    """labelme's lists start with an entry for what is ignored, which is no class."""
+    lines = [line for line in read_lines(file, comment=re.compile("# ")) if line.text != "__ignore__"]
+    for line in (line for line in lines if line.text.startswith("#")):
+        raise DataError(
+            f"{line}: {line.text[:40]!r} may be a class or a comment, and later labels depend on which. "
+            "Start a comment with '# ', or give `classes` as a list."
+        )
+    return distinct_names((line.text for line in lines), file)
+
+
+def given_classes(files: FileTree, classes: ClassesOption, *usual_files: str) -> tuple[str, ...]:
+    """From the option or else from a file with one of the usual names. Empty if there is neither."""
+    if isinstance(classes, str):
+        try:
+            file = files.file_option("classes", classes)
+        except DataError as error:
+            raise DataError(f"{error} For the names themselves, give a list: --classes cat --classes dog.") from None
+        return read_class_names(file)
+    if classes is not None:
+        return _stated_names(classes)
+    lists = {read_class_names(file): file for file in files.named(*usual_files)}
+    if len(lists) > 1:
+        raise DataError(f"{' and '.join(map(str, lists.values()))} list other classes. Name one with `classes`.")
+    return next(iter(lists), ())
+
+
+def label_finder(classes: tuple[str, ...]) -> Callable[[str | int, object], int]:
+    """Gives the label of a name or number that stands at some place."""
+    labels: dict[str | int, int] = {key: label for label, name in enumerate(classes) for key in (name, label)}
+
+    def label_of(name: str | int, place: object) -> int:
+        if (label := labels.get(name if isinstance(name, int) else plain_name(name))) is None:
+            known = f"There are {len(classes)}, from 0." if isinstance(name, int) else choices(name, classes[:100])
+            raise DataError(f"{place}: {name!r} is not among the classes. Correct it, or give `classes`. {known}")
+        return label
+
+    return label_of
+
+
+def warn_of_rival_columns(
+    rows: Sequence[Mapping[str, object]], taken: str, rivals: Iterable[str], file: object, option: str
+) -> None:
+    """For a table with several columns that are named as classes usually are.
+
+    One that only spells the same classes another way, as numbers beside names, leaves nothing to choose.
+    """
+    for rival in rivals:
+        pairs = {(str(row.get(taken)), str(row.get(rival))) for row in rows if row.get(rival) not in ("", None)}
+        if any(len(set(values)) < len(pairs) for values in zip(*pairs, strict=True)):
+            message = f"The columns {taken!r} and {rival!r} of {file} give different classes, and {taken!r} is taken."
+            warn_or_note("bad_annotation", file, f"{message} Choose one with {option}.")

@@ -1,0 +1,148 @@
+"""Datasets that a user's function gives, as dicts or as items."""
+
+import inspect
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import chain, islice
+from typing import Annotated, Any
+
+import msgspec
+from datasets import ClassLabel, Image, List, Value
+
+from hfvision.data.item import Item
+from hfvision.data.metainfo import Metainfo, with_classes
+from hfvision.errors import DataError, Tally
+from hfvision.formats.common.class_names import ClassesOption, Palette, given_classes, label_finder
+from hfvision.formats.common.file_tree import FileTree
+from hfvision.formats.common.images import Sample, fixed_columns, image_options, image_records
+from hfvision.formats.common.item_rows import ItemRows, spool_row
+from hfvision.formats.common.masks import MaskRules, mask_sample
+from hfvision.formats.common.objects import detection_contents, fixed_objects, upright
+from hfvision.formats.common.records import Contents, Record
+from hfvision.formats.common.report import Location, counting, leaving_out
+from hfvision.formats.common.splits import is_split_name
+from hfvision.shards.schema import image_features, standard_name
+from hfvision.shards.spool import Spool
+
+_Finite = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+_KINDS = ("label", "boxes", "semantic", "captions")
+
+
+def is_item(sample: object) -> bool:
+    """An item, or the name of a split with one."""
+    return isinstance(sample[-1] if isinstance(sample, tuple) and len(sample) == 2 else sample, Item)
+
+
+def item_contents(samples: Iterable[Any], function: str, default: Metainfo | None) -> Contents:
+    """The rows wait in a temporary file, as the function may make images that lie nowhere else."""
+    rows, spool, numbers = ItemRows(default, image_options().pixels), None, defaultdict[str, list[int]](list)
+    for number, sample in enumerate(samples):
+        if not is_item(sample):
+            raise DataError(f"Sample {number} of {function} is a {type(sample).__name__}. Give items throughout.")
+        split, item = sample if isinstance(sample, tuple) else ("train", sample)
+        if not isinstance(split, str) or not is_split_name(split):
+            raise DataError(f"Sample {number} of {function} needs a split of letters and digits, not {split!r}.")
+        own = numbers[standard_name(split)]
+        with leaving_out("bad_annotation", Location(function, f"sample {number}")), counting(Tally()):  # told when read
+            encoded = rows.encoded(rows.row(item, len(own)), "png")
+            spool = Spool(rows.column) if spool is None else spool
+            spool_row(spool, encoded)
+            own.append(len(spool) - 1)
+    if spool is None or rows.metainfo is None:
+        raise DataError(f"{function} gives no item that can be read.")
+    features, ends = spool.features(rows.metainfo), spool.ends
+    splits = {
+        name: [Record(ends[n + 1] - ends[n], partial(spool.row, n, features), f"Sample {n} of {function}") for n in own]
+        for name, own in numbers.items()
+    }
+    return Contents(features, rows.metainfo, splits, frames=spool.frames, arrays=tuple(sorted(spool.arrays.items())))
+
+
+class _Given(msgspec.Struct, forbid_unknown_fields=True):
+    image: str
+    split: str = "train"
+    label: int | str | None = None
+    boxes: list[tuple[_Finite, _Finite, _Finite, _Finite]] | None = None
+    labels: list[int | str] = []
+    semantic: str | None = None
+    captions: list[str] | None = None
+
+
+class SampleReader:
+    """Its options are `classes`, `palette` and the function's own parameters after the folder."""
+
+    def __init__(self, function: Callable[..., Iterable[Any]]) -> None:
+        self._function = function
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        files, *ours, _ = inspect.signature(self.__call__).parameters.values()
+        _, *theirs = inspect.signature(self._function, eval_str=True).parameters.values()
+        return inspect.Signature([files, *ours, *(p.replace(kind=p.KEYWORD_ONLY) for p in theirs)])
+
+    def __call__(
+        self, files: FileTree, *, classes: ClassesOption = None, palette: Palette = None, **options: Any
+    ) -> Contents:
+        samples = iter(self._function(files.root, **options))
+        first = list(islice(samples, 1))
+        if first and is_item(first[0]):
+            names = given_classes(files, classes)
+            default = with_classes("", names, palette or ()) if names else None
+            return item_contents(chain(first, samples), self._name, default)
+        return self._from_dicts(files, chain(first, samples), classes, palette)
+
+    def _from_dicts(
+        self, files: FileTree, samples: Iterable[Any], classes: ClassesOption, palette: Palette
+    ) -> Contents:
+        given = {self._place(n): self._checked(n, s) for n, s in enumerate(samples)}
+        kinds = {kind for sample in given.values() for kind in _KINDS if getattr(sample, kind) is not None}
+        kinds = kinds or ({"label"} if given else set())  # images alone
+        if len(kinds) != 1:
+            raise DataError(f"The samples of {self._name} must have one of {', '.join(_KINDS)}, not {sorted(kinds)}.")
+        (kind,) = kinds
+        used = {label for sample in given.values() for label in (sample.label, *sample.labels) if label is not None}
+        names = given_classes(files, classes) or tuple(sorted(label for label in used if isinstance(label, str)))
+        label_of, rules = label_finder(names), MaskRules(names, tuple(palette or ()))
+        splits: dict[str, list[Sample]] = defaultdict(list)
+        for place, sample in given.items():
+            with leaving_out("bad_annotation", Location(files.root, place)):
+                image = files.file_option(f"{place}: image", sample.image)
+                if kind == "semantic":
+                    made = mask_sample(image, files.file_option(f"{place}: semantic", sample.semantic or ""), rules)
+                elif kind == "boxes":
+                    pairs = zip(sample.boxes or (), sample.labels, strict=True)
+                    made = Sample(image, fixed_objects([upright(box, label_of(label, place)) for box, label in pairs]))
+                else:
+                    label = None if sample.label is None else label_of(sample.label, place)
+                    made = Sample(image, fixed_columns(**{kind: label if kind == "label" else sample.captions or []}))
+                splits[standard_name(sample.split)].append(made)
+        if kind == "boxes":
+            return detection_contents(with_classes("detection", names, palette or ()), splits)
+        metainfo, feature = {
+            "semantic": (rules.metainfo(), Image()),
+            "label": (with_classes("classification", names, palette or ()), ClassLabel(names=list(names))),
+            "captions": (with_classes("captioning", ()), List(Value("string"))),
+        }[kind]
+        return Contents(image_features(**{kind: feature}), metainfo, image_records(splits))
+
+    @property
+    def _name(self) -> str:
+        return getattr(self._function, "__name__", repr(self._function))
+
+    def _place(self, number: int) -> str:
+        return f"Sample {number} of {self._name}"
+
+    def _checked(self, number: int, sample: Mapping[str, Any]) -> _Given:
+        try:
+            given = msgspec.convert(msgspec.to_builtins(sample, enc_hook=_plain), _Given)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise DataError(f"{self._place(number)}: {error}. See help(hfvision.register).") from None
+        if len(given.boxes or ()) != len(given.labels) or not is_split_name(given.split):
+            raise DataError(f"{self._place(number)} needs one label for each box, and a split of letters and digits.")
+        return given
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)

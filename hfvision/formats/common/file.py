@@ -1,0 +1,150 @@
+"""One file of a dataset, on disk or inside an archive."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+import numpy as np
+
+from hfvision.errors import DataError
+from hfvision.formats.common import limits
+
+_CLUTTER = frozenset(("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir"))
+
+
+class Member(Protocol):
+    """The bytes of a file that does not lie at its `location`."""
+
+    def read(self) -> bytes: ...
+
+    def excerpts(self, length: int) -> list[bytes]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of a file on disk."""
+
+    path: str
+    offset: int
+    size: int
+
+    def read(self) -> bytes:
+        with Path(self.path).open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+    def excerpts(self, length: int) -> list[bytes]:
+        """Its start, its middle and its end."""
+        if self.size <= 3 * length:
+            return [self.read()]
+        starts = 0, (self.size - length) // 2, self.size - length
+        return [Span(self.path, self.offset + start, length).read() for start in starts]
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryFile:
+    data: bytes
+
+    def read(self) -> bytes:
+        return self.data
+
+    def excerpts(self, length: int) -> list[bytes]:
+        return [self.data[: 3 * length]]
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """`path` is relative to the tree, with forward slashes. `location` is where the user finds the file."""
+
+    path: str
+    location: str
+    size: int
+    changed: tuple[int, int]
+    member: Member | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return self.location
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def folder(self) -> str:
+        return self.path.rpartition("/")[0]
+
+    @property
+    def folder_name(self) -> str:
+        """The innermost folder, in lower case."""
+        return self.folder.rpartition("/")[2].lower()
+
+    @property
+    def suffix(self) -> str:
+        """In lower case, with its dot."""
+        stem, dot, suffix = self.name.rpartition(".")
+        return dot + suffix.lower() if stem else ""
+
+    @property
+    def stem(self) -> str:
+        return self.name[: len(self.name) - len(self.suffix)]
+
+    def read(self, limit: int = limits.ANY_FILE) -> bytes:
+        with self.open(limit) as file:
+            return file.read()
+
+    @contextmanager
+    def open(self, limit: int = limits.ANY_FILE) -> Iterator[BinaryIO]:
+        """A member of an archive is read into memory at once."""
+        if self.size > limit:
+            raise DataError(
+                f"{self} has {self.size:,} bytes, and the limit for such a file is {limit:,}. "
+                "Split it or, if it is no part of the dataset, move it away."
+            )
+        try:
+            with io.BytesIO(self.member.read()) if self.member else Path(self.location).open("rb") as file:
+                yield file
+        except OSError as error:
+            if error.errno is None:  # of a remote archive, and no fault of this file
+                raise
+            raise DataError(f"{self} cannot be read: {error.strerror}. Check the file and its permissions.") from None
+
+    def rereadable(self, limit: int) -> "File":
+        """The same file, cheap to open again: a member of an archive keeps its bytes."""
+        return replace(self, member=MemoryFile(self.read(limit))) if self.member else self
+
+    def excerpts(self, length: int) -> list[bytes]:
+        """Three times that many of its bytes, the first among them, from wherever they are cheap to read."""
+        return (self.member or Span(self.location, 0, self.size)).excerpts(length)
+
+    def array(self) -> np.ndarray:
+        """The bytes as a read-only uint8 array, mapped where they lie on disk as they are."""
+        span = self.member or Span(self.location, 0, self.size)
+        if isinstance(span, Span) and span.size:
+            return np.asarray(np.memmap(span.path, np.uint8, "r", span.offset, (span.size,)))
+        return np.frombuffer(self.read(limits.PACKED_ARRAY), np.uint8)
+
+
+def storable(name: str) -> str:
+    """The bytes of a file's name that are not UTF-8 become such as %E9, so that different names stay different."""
+    return name if name.isascii() else re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 255:X}", name)
+
+
+def split_path(path: str) -> list[str]:
+    """Of a path from any system, without the parts that would lead upwards."""
+    return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+
+
+def is_clutter(name: str) -> bool:
+    """For the name of one file or folder."""
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def only(found: list[File], what: str, remedy: str = "Set data_dir to the folder of one.") -> File | None:
+    """The one file, if any, where several would be ambiguous."""
+    if len(found) > 1:
+        raise DataError(f"Several files could be {what}: {', '.join(map(str, found[:5]))}. {remedy}")
+    return found[0] if found else None

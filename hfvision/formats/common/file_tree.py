@@ -1,0 +1,446 @@
+"""The files of a dataset, in folders and archives, and the listing by which a format recognises its own.
+
+The files inside zip and tar archives. No member is ever written out under its own name.
+
+The files of a dataset. Builders read only what is listed here, so no annotation can lead outside the folder.
+"""
+
+import bz2
+import gzip
+import lzma
+import os
+import re
+import struct
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import lru_cache, partial
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import datasets
+import xxhash
+from tqdm.auto import tqdm
+
+from hfvision.errors import DataError
+from hfvision.formats.common import limits
+from hfvision.formats.common.file import File, Member, Span, is_clutter, split_path, storable
+from hfvision.formats.common.report import warn_or_note
+from hfvision.formats.common.splits import split_of
+from hfvision.storage.store import RangeFile, Store
+
+_ARCHIVE = re.compile(r"(.+?)\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)", re.IGNORECASE)
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_DAMAGE = (
+    *(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile),
+    *(struct.error, ValueError, OverflowError),
+)
+_LOCAL_HEADER_BYTES = 512  # without the name; only the header itself tells the length of its extra fields
+_PEEK_BYTES = 2**25
+
+_IN_EVERY_ARCHIVE = re.compile(r"(^|/)(readme|licen|class)[^/]*$|\.(ya?ml|names)$", re.IGNORECASE)
+
+
+_EXCERPT_BYTES = 2048
+_FILES_READ = 12  # of each suffix
+
+
+class RemoteZip(NamedTuple):
+    """One that is read at its address."""
+
+    store: Store
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Archive:
+    """`file` is the archive as the user knows it. `source` is its path on disk, unless it is a remote zip."""
+
+    file: File
+    source: str | RemoteZip
+
+    @property
+    def stem(self) -> str:
+        return archive_stem(self.file.name) or self.file.name
+
+    def members(self) -> list[File]:
+        """With their paths inside the archive."""
+        with _explained(str(self.file)):
+            found = list(self._zip_members() if self.file.suffix == ".zip" else self._tar_members())
+        return [
+            File(path, f"{self.file}/{path}", size, self.file.changed, member)
+            for name, size, member in found
+            if (path := _plain_path(name))
+        ]
+
+    def first_members(self) -> Iterator[tuple[str, int]]:
+        """The paths and sizes of all members or, where they must be decompressed to tell, of the first few."""
+        with _explained(str(self.file)):
+            if self.file.suffix in (".zip", ".tar"):
+                yield from ((member.path, member.size) for member in self.members())
+                return
+            with tarfile.open(str(self.source)) as tar:
+                for info in tar:
+                    if info.isfile() and (path := _plain_path(info.name)):
+                        yield path, info.size
+                    if info.offset_data + info.size > _PEEK_BYTES:
+                        return
+
+    def _zip_members(self) -> Iterator[tuple[str, int, Member]]:
+        for info in _open_zip(self.source, self.file.changed, os.getpid()).infolist():
+            if not info.filename.endswith("/"):
+                yield _zip_name(info), info.file_size, _ZipMember(self, info)
+
+    def _tar_members(self) -> Iterator[tuple[str, int, Member]]:
+        path, spans, unread = self._plain_tar(), {}, []
+        with tarfile.open(path, "r:") as tar:
+            for info in tar:
+                if info.isreg() and not info.issparse():
+                    spans[info.name] = Span(path, info.offset_data, info.size)
+                elif info.islnk() and info.linkname in spans:
+                    spans[info.name] = spans[info.linkname]
+                elif (info.issym() or info.issparse()) and _plain_path(info.name):
+                    unread.append(info.name)
+            # tarfile ends quietly where an archive is cut between two members.
+            if Span(path, tar.offset, tarfile.BLOCKSIZE).read() != bytes(tarfile.BLOCKSIZE):
+                raise EOFError("its end is missing")
+        if unread:
+            message = f"Left out {len(unread)} link(s) or sparse file(s) in {self.file}, such as {unread[0]!r}."
+            warn_or_note("left_out", self.file, f"{message} To read them, unpack it first.")
+        return ((name, span.size, span) for name, span in spans.items())
+
+    def _plain_tar(self) -> str:
+        """A compressed tar cannot be read out of order, so it is decompressed once, into the cache of `datasets`."""
+        assert isinstance(self.source, str)
+        start = Span(self.source, 0, 8).read()
+        decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+        if decompress is None:
+            return self.source
+        folder = Path(datasets.config.EXTRACTED_DATASETS_PATH)
+        identity = repr((self.source, self.file.size, self.file.changed))
+        plain = folder / f"{xxhash.xxh3_128_hexdigest(identity.encode())}.tar"
+        if not plain.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch, Path(self.source).open("rb") as raw:
+                with (
+                    tqdm.wrapattr(raw, "read", self.file.size, desc=self.file.name, delay=1) as counted,
+                    Path(scratch, "part").open("wb") as out,
+                ):
+                    inflated = decompress(counted)
+                    while chunk := inflated.read(2**20):
+                        out.write(chunk)
+                        _check_inflation(self.file.size, out.tell(), limits.FREELY_INFLATED_TAR)
+                Path(scratch, "part").replace(plain)
+        return str(plain)
+
+
+@dataclass(frozen=True, slots=True)
+class _ZipMember:
+    archive: Archive
+    info: zipfile.ZipInfo
+
+    def read(self) -> bytes:
+        with _explained(f"{self.info.filename} in {self.archive.file}"):
+            if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):  # zipfile sets these no bound
+                raise NotImplementedError("it is compressed with bzip2 or LZMA")
+            _check_inflation(
+                min(self.info.compress_size, self.archive.file.size), self.info.file_size, limits.FREELY_INFLATED
+            )
+            archive, start = (
+                _open_zip(self.archive.source, self.archive.file.changed, os.getpid()),
+                self.info.header_offset,
+            )
+            if isinstance(archive.fp, RangeFile):
+                header = _LOCAL_HEADER_BYTES + len(self.info.filename.encode())
+                archive.fp.announce(start, start + header + self.info.compress_size)
+            with archive.open(self.info) as member:
+                # Without a count, it would inflate all that there is, whatever size the archive has declared.
+                return member.read(self.info.file_size + 1)
+
+    def excerpts(self, length: int) -> list[bytes]:
+        if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+            return [b""]
+        with _explained(f"{self.info.filename} in {self.archive.file}"):
+            archive = _open_zip(self.archive.source, self.archive.file.changed, os.getpid())
+            with archive.open(self.info) as member:
+                return [member.read(3 * length)]
+
+
+def _check_inflation(packed: int, unpacked: int, free: int) -> None:
+    if unpacked > max(packed * limits.INFLATION, free):
+        raise NotImplementedError(f"it grows beyond the limit of {limits.INFLATION} times its packed size")
+
+
+def archive_stem(name: str) -> str | None:
+    """The name without its suffixes, or None if it is not that of an archive."""
+    return match[1] if (match := _ARCHIVE.fullmatch(name)) else None
+
+
+@lru_cache(16)
+def _open_zip(source: str | RemoteZip, changed: tuple[int, int], process: int) -> zipfile.ZipFile:
+    """One for each process, since forked ones would share its position."""
+    return zipfile.ZipFile(source if isinstance(source, str) else RangeFile(*source))
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """macOS and Info-ZIP write UTF-8 names without the flag that says so."""
+    flagged = info.flag_bits & 0x800
+    return info.filename if flagged else info.filename.encode("cp437").decode(errors="surrogateescape")
+
+
+def _plain_path(name: str) -> str:
+    """Empty for clutter."""
+    parts = split_path(name)
+    return "" if any(map(is_clutter, parts)) else storable("/".join(parts))
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (*_DAMAGE, OSError) as error:
+        if not isinstance(error, _DAMAGE) and str(error) != "Invalid data stream":  # bz2 has no error of its own
+            raise
+        raise DataError(f"{name} is cut off or damaged: {error}. Get the archive again, or move it away.") from None
+    except (NotImplementedError, RuntimeError) as error:  # a password, or a rare kind of compression
+        raise DataError(f"{name} cannot be read in its archive: {error}. Unpack it first.") from None
+
+
+class SubFolder(NamedTuple):
+    """`files` have paths relative to the folder. `path` is its own within the tree, or its name if it is outside."""
+
+    path: str
+    files: list[File]
+
+
+class FileTree:
+    """Files in the order of their paths, without hidden ones and other clutter. Archives appear as if unpacked.
+
+    `root` is where options' relative paths start. Files were fetched for `splits` only, if that is given.
+    """
+
+    def __init__(
+        self, root: Path, files: Iterable[File], archives: Iterable[Archive], splits: Collection[str] | None = None
+    ) -> None:
+        self.root, self._splits = root, splits
+        self._files = {file.path: file for file in files}
+        for archive in archives:
+            self._files = {file.path: file for file in self._placed(archive)} | self._files
+        self._files = dict(sorted(self._files.items()))
+        self._outside: list[File] = []
+
+    @classmethod
+    def scan(cls, root: Path, own: str = "") -> Self:
+        """`root` is a folder or one archive.
+
+        Where names in it match the pattern `own`, its other folders and archives are left alone, as other datasets.
+        """
+        if root.is_file() and archive_stem(root.name):
+            return cls(root, Archive(local_file(root.name, root), str(root)).members(), ())
+        if not root.is_dir():
+            problem = "is a file, not a folder" if root.exists() else "does not exist"
+            raise DataError(f"{root} {problem}. Set data_dir (--data-dir) to the folder that holds the dataset.")
+        ours = {path.name for path in root.iterdir() if own and re.fullmatch(own, path.name, re.IGNORECASE)}
+        others = {path.name for path in root.iterdir() if ours and (path.is_dir() or archive_stem(path.name))} - ours
+        found = list(_walk(str(root), "", (), others))
+        loose = [file for file in found if not archive_stem(file.name)]
+        archives = sorted((Archive(f, f.location) for f in found if archive_stem(f.name)), key=lambda a: a.file.path)
+        return cls(root, loose, _still_packed(archives, loose))
+
+    def __iter__(self) -> Iterator[File]:
+        return iter(self._files.values())
+
+    def named(self, *names: str) -> list[File]:
+        """The files that have one of these lower-case names, in any folder and letter case."""
+        return [file for file in self if file.name.lower() in names]
+
+    def wants(self, split: str | None) -> bool:
+        return self._splits is None or split is None or split in self._splits
+
+    def split_of(self, path: str) -> str | None:
+        """The split that a path within the tree names or, failing that, the tree's own folder if it is just that."""
+        return split_of(path) or split_of(self.root.name, alone=True)
+
+    def file_option(self, option: str, value: str) -> File:
+        """The file that the user names in an option."""
+        if file := self._files.get(Path(value).as_posix()):
+            return file
+        path = self._named_path(option, value)
+        if not path.is_file():
+            raise DataError(f"{option} must name a file, but {path} is a folder.")
+        self._outside.append(local_file(self._path_within(path), path))
+        return self._outside[-1]
+
+    def folder_option(self, option: str, value: str) -> SubFolder:
+        """The folder that the user names in an option."""
+        prefix = Path(value).as_posix() + "/"
+        if inside := [replace(file, path=file.path[len(prefix) :]) for file in self if file.path.startswith(prefix)]:
+            return SubFolder(prefix[:-1], inside)
+        path = self._named_path(option, value)
+        if not path.is_dir() and not archive_stem(path.name):
+            raise DataError(f"{option} must name a folder, but {path} is a file.")
+        files = list(FileTree.scan(path))
+        self._outside.extend(files)
+        return SubFolder(self._path_within(path), files)
+
+    def with_outside(self) -> list[File]:
+        """Every file that a builder may have read: the tree's, and those that options named."""
+        return [*self, *self._outside]
+
+    def fingerprint(self) -> str:
+        """Changes when any file that a builder may have read does."""
+        digest = xxhash.xxh3_128()
+        for file in self.with_outside():
+            digest.update(repr((file.location, file.size, file.changed)).encode())
+        return digest.hexdigest()
+
+    def _named_path(self, option: str, value: str) -> Path:
+        """An option's path is relative to the dataset's folder or, failing that, to the working directory."""
+        for path in (self.root / Path(value).expanduser(), Path(value).absolute()):
+            if path.exists():
+                return path
+        raise DataError(f"{option}={value!r} does not exist. Give a path inside {self.root}, or an absolute one.")
+
+    def _path_within(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else path.name
+
+    def _placed(self, archive: Archive) -> list[File]:
+        """An archive of one folder appears beside itself. Others, and one whose name alone tells the split, get a
+        folder of that name."""
+        members, beside = archive.members(), f"{archive.file.folder}/".lstrip("/")
+        tops = {member.path.partition("/")[0] if member.folder else "" for member in members}
+        adds_split = split_of(archive.stem) not in (None, "trainval") and not any(map(split_of, tops))
+        clashes = any(self._files.get(beside + member.path, member).size != member.size for member in members)
+        prefix = f"{beside}{archive.stem}/" if len(tops) > 1 or "" in tops or adds_split or clashes else beside
+        return [replace(member, path=prefix + member.path) for member in members]
+
+
+def local_file(path: str, location: str | Path, status: os.stat_result | None = None) -> File:
+    status = status or Path(location).stat()
+    return File(storable(path), str(location), status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+
+
+def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:
+    """Downloads are often kept beside what was unpacked from them. Then the unpacked files count, edits and all."""
+    if not archives or not loose:
+        return archives
+    by_ending = defaultdict(list)
+    for file in loose:
+        parts = file.path.split("/")
+        for start in range(len(parts)):
+            by_ending["/".join(parts[start:])].append(file)
+
+    def is_loose(archive: Archive, path: str, size: int) -> bool:
+        """Where the archive would put it, or with the same size under some other folder."""
+        beside, split = f"{archive.file.folder}/".lstrip("/"), split_of(f"{archive.stem}/{path}")
+        return any(
+            file.path == f"{beside}{archive.stem}/{path}"
+            or (
+                split_of(file.path) in (None, split, split_of(path))
+                and (file.size == size or file.path == beside + path)
+            )
+            for file in by_ending.get(path, ())
+        )
+
+    packed = []
+    for archive in archives:
+        members = [(path, size) for path, size in archive.first_members() if not _IN_EVERY_ARCHIVE.search(path)]
+        absent = [path for path, size in members if not is_loose(archive, path, size)]
+        if len(absent) == len(members):
+            packed.append(archive)
+        elif absent:
+            warn_or_note(
+                "left_out",
+                archive.file,
+                f"{archive.file} has been unpacked, so only the unpacked files are read, but {absent[0]} and "
+                f"{len(absent) - 1} more are not among them. Unpack it again or, if that is meant, move it away.",
+            )
+    return packed
+
+
+def _walk(folder: str, prefix: str, above: tuple[str, ...], skipped: Collection[str] = ()) -> Iterator[File]:
+    """Follows links, since datasets are often put together from them, but not in circles."""
+    real = os.path.realpath(folder)
+    if any(Path(ancestor).is_relative_to(real) for ancestor in above):
+        return
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        if above and Path(folder).name == "lost+found":
+            return
+        raise DataError(f"{folder} cannot be listed: {error.strerror}. Check its permissions.") from None
+    for entry in entries:
+        if is_clutter(entry.name) or entry.name in skipped:
+            continue
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+        elif entry.is_file():
+            yield local_file(prefix + entry.name, entry.path, entry.stat())
+
+
+class Fit(IntEnum):
+    """How well a reader fits a folder. A dataset such as Oxford Pet outranks the format that its boxes are in."""
+
+    NONE = 0
+    IMAGES = 1
+    MASKS = 2
+    FORMAT = 3
+    DATASET = 4
+
+    def when(self, condition: object) -> "Fit":
+        return self if condition else Fit.NONE
+
+
+class Listing:
+    def __init__(self, files: FileTree) -> None:
+        self.files = files
+        self._paths = "\n".join(f"/{file.path}" for file in files).lower()
+        self._excerpts: dict[str, list[tuple[File, str]]] = {}
+
+    def has(self, pattern: str) -> bool:
+        """Whether it occurs in a path, which is in lower case and begins with a slash."""
+        return bool(re.search(pattern, self._paths, re.MULTILINE))
+
+    def shows(self, suffix: str, *patterns: str) -> bool:
+        """Whether the excerpts of one file with that suffix have all the patterns."""
+        return any(has_all(text, *patterns) for _, text in self.excerpts(suffix))
+
+    def excerpts(self, suffix: str) -> list[tuple[File, str]]:
+        """Of a few files that are not empty, from as many folders as there are."""
+        if suffix not in self._excerpts:
+            by_folder = defaultdict(list)
+            for file in self.files:
+                if file.suffix == suffix and file.size:
+                    by_folder[file.folder].append(file)
+            in_turn = filter(None, chain.from_iterable(zip_longest(*by_folder.values())))
+            self._excerpts[suffix] = [(file, excerpt(file)) for file in islice(in_turn, _FILES_READ)]
+        return self._excerpts[suffix]
+
+
+def excerpt(file: File) -> str:
+    """Parts of a text file, from its start on. Empty if it cannot be read, of which a reader will tell."""
+    with suppress(DataError, OSError):
+        text = b"\n".join(file.excerpts(_EXCERPT_BYTES)).decode("utf-8-sig", errors="replace")
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+    return ""
+
+
+def has_all(text: str, *patterns: str) -> bool:
+    return all(re.search(pattern, text, re.MULTILINE | re.IGNORECASE) for pattern in patterns)
+
+
+def dataset_with(*patterns: str) -> Callable[[Listing], Fit]:
+    """The sniff of a dataset that is known by its paths, which have each of these patterns."""
+    return partial(_has_paths, patterns)
+
+
+def _has_paths(patterns: tuple[str, ...], listing: Listing) -> Fit:
+    return Fit.DATASET.when(all(map(listing.has, patterns)))

@@ -1,0 +1,228 @@
+"""Items as the rows of one dataset: of one kind, and with one numbering of their classes."""
+
+import os
+import re
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from hfvision.codecs.headers import KEEP_NATIVE
+from hfvision.data.file_raster import FileRaster
+from hfvision.data.item import Item
+from hfvision.data.metainfo import Metainfo, Pixels, with_classes
+from hfvision.data.raster import ArrayRaster, Raster
+from hfvision.data.targets import objects_of
+from hfvision.errors import DataError
+from hfvision.formats.common.file import storable
+from hfvision.formats.common.report import inspect_objects
+from hfvision.shards.manifest import ImageCodec
+from hfvision.shards.schema import SOURCE_SIZE, Row, map_images
+from hfvision.shards.spool import Spool
+from hfvision.shards.writer import encoded_row, raster_columns, row_bytes, unchanged_file
+from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind
+from hfvision.targets.class_maps import are_numbers, described_by, extended
+from hfvision.targets.registry import ViewSet, sample_kind, task_kind
+from hfvision.transforms.history import source_size
+
+_MOST_UNNAMED = 100_000
+
+
+class KeyedBag(NamedTuple):
+    """A bag does not know its key."""
+
+    key: str
+    bag: Any
+
+
+class EncodedRow(NamedTuple):
+    """`images` are the columns that hold the bytes of files, and `floats` those of them with continuous values."""
+
+    row: Row
+    images: list[str]
+    floats: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return row_bytes(self.images, self.row)
+
+
+class ItemRows:
+    """Items that name their classes are matched by those names. Others have the classes of `default`, if it has any.
+
+    Attributes:
+        metainfo: Of all items so far, beginning with `stored`, that of the rows which they join.
+        parts: Those that every target has.
+        pixels: How the rows will be read. Without it, as the first item's metainfo says.
+    """
+
+    def __init__(
+        self,
+        default: Metainfo | None,
+        pixels: Pixels | None,
+        stored: Metainfo | None = None,
+        parts: tuple[str, ...] | None = None,
+    ) -> None:
+        self._default, self._metainfo, self.parts, self.pixels = default, stored, parts, pixels
+        self.has_given_keys = False
+        self._unnamed = 0  # how many classes are known to be named by their numbers
+        self._reopens = pixels == "native"
+        self._latest: tuple[Any, ...] | None = None
+        self._own, self._relabeling = Metainfo(), list[Relabeling]()
+
+    @property
+    def metainfo(self) -> Metainfo | None:
+        """Unnamed classes are listed only now, since rising labels would otherwise list them anew for each item."""
+        if self._metainfo and self._unnamed > len(self._metainfo.classes):
+            more = with_classes(self._metainfo.task, map(str, range(self._unnamed)))
+            self._metainfo = msgspec.structs.replace(self._metainfo, classes=more.classes, palette=more.palette)
+        return self._metainfo
+
+    def row(self, item: Any, number: int) -> Row:
+        """Its pictures are rasters. `number` is its position in the split, which names an item that has no key."""
+        self.has_given_keys |= bool(given_key(item))
+        if isinstance(item, KeyedBag):
+            return self._bag_row(given_key(item), item.bag)
+        kind, key = sample_kind(item, "There is no row for"), given_key(item) or f"{number:08d}"
+        if isinstance(item, ViewSet):
+            raise TypeError("Views are not stored, since a row has one image. Write the stream before its views.")
+        if not kind.gives_items:
+            return self._bag_row(key, item)
+        self._meet(item, key, kind)
+        self._check_labels(item, key, kind)
+        for relabeling in self._relabeling:
+            item = item.replace(target=kind.relabel(item.target, relabeling))
+        row: Row = {"key": key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
+        row |= kind.stored_columns(item)
+        row |= {name: map_images(partial(self._as_read, key), row[name]) for name in raster_columns(row)}
+        if row.get("label") == -1:
+            row["label"] = None
+        if item.window is not None:
+            # It is an image of its own from now on, and COCO's files must tell it from its neighbours.
+            row |= {"image_id": number + 1, "source_key": _as_text(item.source_key), "window": item.window._asdict()}
+        if size := source_size(item):
+            row[SOURCE_SIZE] = list(size)
+        if (objects := objects_of(item.target)) is not None:
+            fields = {name: value for name, value in objects.extras.stored.items() if isinstance(value, np.ndarray)}
+            _check_names(fields.keys() & {*KNOWN_FIELDS, "boxes", "labels"}, key)
+            row["objects"] |= fields
+            inspect_objects(row, lambda position: f"Object {position} of {key!r}")
+        extras = kind.sample_extras(item)
+        _check_names(
+            {*extras, *item._rasters} & {*row, *KNOWN_COLUMNS, TILE_COLUMNS[1]} | extras.keys() & item._rasters.keys(),
+            key,
+        )
+        row |= {_raster_name(name, key): self._as_read(key, raster) for name, raster in item._rasters.items()}
+        return row | {name: _storable(name, value, key) for name, value in extras.items()}
+
+    def encoded(self, row: Row, codec: ImageCodec) -> EncodedRow:
+        """Of a row that it has made."""
+        assert self._metainfo
+        images, further = raster_columns(row), dict(self._metainfo.rasters)
+        floats = [name for name in images if getattr(row[name], "kind", None) == "continuous" and name not in further]
+        return EncodedRow(encoded_row(row, codec, self._metainfo.pixels), images, floats)
+
+    def _as_read(self, key: str, raster: Raster) -> Raster:
+        """An image as it will be read. A file that was opened as RGB is opened again if the user asks."""
+        if self.pixels == "native":
+            source = unchanged_file(raster) if raster.kind == "photo" else None
+            native = FileRaster(source.file, "native") if source else raster
+            is_same = (native.kind, native.shape) == (raster.kind, raster.shape)
+            return native if self._reopens or is_same else ArrayRaster(raster.to_array(), place=raster.place)
+        if raster.kind == "bands":
+            raise DataError(
+                f"{key!r} has {raster.channels} band(s) of {raster.dtype}, or no-data, so it is no 8-bit RGB. "
+                f"{KEEP_NATIVE}."
+            )
+        if isinstance(raster, FileRaster) and raster.reading == "native":
+            return ArrayRaster(raster.to_array())
+        return raster
+
+    def _bag_row(self, key: str, bag: Any) -> Row:
+        from hfvision.bags import bag_row
+
+        own = msgspec.structs.replace(self._default or Metainfo(), task="bags", pixels="rgb")
+        if self.metainfo is not None and (self.metainfo.task, self.metainfo.classes) != ("bags", own.classes):
+            raise DataError(
+                f"{key!r} is a bag, but the rows before it are no bags of the same classes. Keep them apart."
+            )
+        self._metainfo, self.parts = own, ()
+        return bag_row(key, bag)
+
+    def _meet(self, item: Item[Any], key: str, kind: TargetKind) -> None:
+        parts = kind.parts(item.target)
+        if (latest := (item.metainfo, type(item), list(item._rasters))) != self._latest:
+            has_names = item.metainfo is not None and (item.metainfo.classes or self._default is None)
+            self.pixels = self.pixels or (self.metainfo or item.metainfo or self._default or Metainfo()).pixels
+            self._own = described_by(item, item.metainfo if has_names else self._default)
+            try:
+                for described in (described_by(item, self._default or self._own), self._own):
+                    new = msgspec.structs.replace(described, pixels=self.pixels)
+                    self._metainfo = new if self.metainfo is None else extended(self.metainfo, new)
+            except ValueError as error:
+                raise DataError(f"{key!r} does not go with the rows before it: {error}. Keep them apart.") from None
+            assert self.metainfo
+            relabeling = Relabeling(self._own, self.metainfo)
+            is_same = relabeling.labels.tolist() == list(range(len(relabeling.labels)))
+            self._relabeling = [] if is_same and self._own.ignore_index == self.metainfo.ignore_index else [relabeling]
+            self._latest, self._unnamed = latest, 0
+        self.parts = parts if self.parts is None else self.parts
+        if parts != self.parts:
+            mine, theirs = (" and ".join(own) or "no further part" for own in (parts, self.parts))
+            raise DataError(f"{key!r} has {mine}, but the rows before it have {theirs}. A batch needs them alike.")
+
+    def _check_labels(self, item: Item[Any], key: str, kind: TargetKind) -> None:
+        """Classes that nobody has named are named by their numbers."""
+        assert self._metainfo
+        if not kind.classifies or (kind.classifies == "pixels" and not self._metainfo.classes):
+            return
+        labels, classes = kind.labels(item.target), self._own.classes or self._metainfo.classes
+        if not len(stray := labels[(labels < 0) | (labels >= max(len(classes), self._unnamed))]):
+            return
+        are_unnamed = not self._own.classes and (self._unnamed or are_numbers(classes))
+        if not are_unnamed or not 0 <= stray.min() <= stray.max() < _MOST_UNNAMED:
+            raise DataError(
+                f"{key!r} has the label {stray[0]}, but labels count from 0 and {len(classes)} have a name. "
+                "Correct it, or give classes= a name for each."
+            )
+        self._unnamed = int(stray.max()) + 1
+
+    @property
+    def column(self) -> str:
+        assert self.metainfo
+        return task_kind(self.metainfo).column
+
+
+def given_key(item: Any) -> str:
+    """Return an item's key as it is stored, or "" if it has none."""
+    return "" if (key := getattr(item, "key", None)) is None else _as_text(key)
+
+
+def _as_text(key: object) -> str:
+    return storable(os.fsdecode(key) if isinstance(key, bytes | os.PathLike) else str(key))
+
+
+def _check_names(taken: set[str], key: str) -> None:
+    if taken:
+        raise DataError(f"{key!r} has an extra named {min(taken)!r}, as one of a row's own columns is. Rename it.")
+
+
+def _storable(name: str, value: Any, key: str) -> Any:
+    if not isinstance(value, Raster):
+        return storable(value) if isinstance(value, str) else value
+    if value.kind == "continuous" and value.channels > 1:  # stock readers know no such picture
+        return value.to_array()
+    _raster_name(name, key)
+    return value
+
+
+def _raster_name(name: str, key: str) -> str:
+    if not re.fullmatch("[a-z0-9_]+", name):
+        raise DataError(f"The raster {name!r} of {key!r} names a file in a tar. Use small letters, digits and _.")
+    return name
+
+
+def spool_row(spool: Spool, encoded: EncodedRow) -> None:
+    spool.arrays |= dict.fromkeys(encoded.floats, "raster")
+    spool.add(encoded.row, encoded.images)

@@ -1,0 +1,288 @@
+"""Finds the image that an annotation names, and pairs images with the annotation files of the same name."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hfvision.errors import DataError, warn
+from hfvision.formats.common.file import File, split_path
+from hfvision.formats.common.file_tree import FileTree, SubFolder
+from hfvision.formats.common.report import is_checking, note, purpose, reject
+from hfvision.formats.common.splits import PathOption, by_split, group_by_split, role_and_rest, split_of, warn_if_merged
+from hfvision.shards.schema import standard_name
+
+MAX_PARTS = 100  # each ending of a path is tried
+
+# VOC has these beside SegmentationClass, so they must not count as further folders of masks.
+_VOC_FOLDERS = ("segmentationobject", "segmentationclasspng", "segmentationclasscontext")
+
+Stems = dict[File, str]
+"""Files, each with the part of its name that it shares with its partner."""
+
+
+def folded(text: str) -> str:
+    # Windows and macOS ignore letter case, and macOS stores accents apart from their letters.
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def path_parts(name: str) -> list[str]:
+    """Without the spaces around each part, which tables and lists do not keep."""
+    return [part.strip() for part in split_path(folded(name))[-MAX_PARTS:]]
+
+
+class ImageFinder:
+    """Annotation tools write names such as `..\\label\\12.jpg` or `/home/user/images/a.jpg`: only their ends hold."""
+
+    def __init__(self, files: Iterable[File]) -> None:
+        self._by_name: dict[str, list[File]] = defaultdict(list)
+        folders, self._suffixes = set(), set[str]()
+        for file in files:
+            self._by_name[folded(file.name).strip()].append(file)
+            folders.add(file.folder)
+            self._suffixes.add(file.suffix)
+        self._folder_names = {folded(folder.rpartition("/")[2]) for folder in folders}
+        self._by_ending: dict[str, dict[tuple[str, ...], list[File]]] = {}
+
+    def namesakes(self, name: str) -> list[File]:
+        parts = path_parts(name)
+        return self._by_name.get(parts[-1], []) if parts else []
+
+    def find(self, name: str, near: str, split: str | None) -> File | None:
+        """The file that `name` means in an annotation of `split` that lies in the folder `near`.
+
+        Raises DataError, without saying where the name stands, if several files fit equally well.
+        """
+        parts = path_parts(name)
+        files = self._closest(parts, split)
+        preferences: tuple[Callable[[File], int], ...] = (
+            lambda file: split is not None and split_of(file.folder) == split,
+            lambda file: path_parts(file.path) == path_parts(near) + parts,
+            lambda file: file.path.startswith(f"{near}/"),
+            lambda file: split_path(name)[-1] == file.name,
+            lambda file: name.strip().endswith(file.name),
+        )
+        for rank in preferences:
+            if len(files) > 1:
+                best = max(map(rank, files))
+                files = [file for file in files if rank(file) == best]
+        if len(files) > 1:
+            raise DataError(f"{name!r} could be {' or '.join(map(str, files[:5]))}")
+        return files[0] if files else None
+
+    def find_any_suffix(self, name: str, near: str, split: str | None) -> File | None:
+        """The same for a name that may lack its suffix."""
+        if file := self.find(name, near, split):
+            return file
+        files = [file for suffix in sorted(self._suffixes) if (file := self.find(name + suffix, near, split))]
+        if len(files) > 1:
+            raise DataError(f"{name!r} could be {' or '.join(map(str, files[:5]))}")
+        return files[0] if files else None
+
+    def required(self, names: Sequence[str], near: str, split: str | None, place: object) -> File:
+        """The file of the first of these names that has one. They stand at `place`."""
+        try:
+            file = next(filter(None, (self.find_any_suffix(name, near, split) for name in names)), None)
+        except DataError as error:
+            raise DataError(f"{place}: {error}. Name the folder with image_dir.").about("missing_image") from None
+        if file is None:
+            raise DataError(
+                f"{place} names {names[0]!r}, but there is no such image. Add it, take the entry out, or name the "
+                "images' folder with image_dir."
+            ).about("missing_image")
+        return file
+
+    def _closest(self, parts: list[str], split: str | None) -> list[File]:
+        """Of the files that may be meant, those whose paths share the most parts with the end of `parts`.
+
+        A missing image must not be replaced by its namesake from another folder or split.
+        """
+        least = 2 if len(parts) > 1 and parts[-2] in self._folder_names else 1
+        for depth in range(len(parts), least - 1, -1):
+            ending = self._ending_in(parts[-depth:])
+            if files := [file for file in ending if self._fits_split(file, parts, split)]:
+                return files
+        return []
+
+    def _ending_in(self, parts: list[str]) -> list[File]:
+        """Frames of videos have the same few names in thousands of folders, so those are indexed by their endings."""
+        namesakes = self._by_name.get(parts[-1], [])
+        if len(parts) == 1 or len(namesakes) < 2:
+            return [file for file in namesakes if _shared_ending(parts, file) == len(parts)]
+        if parts[-1] not in self._by_ending:
+            endings = self._by_ending[parts[-1]] = defaultdict(list)
+            for file in namesakes:
+                own = path_parts(file.path)
+                for start in range(len(own) - 1):
+                    endings[*own[start:]].append(file)
+        return self._by_ending[parts[-1]].get(tuple(parts), [])
+
+    def _fits_split(self, file: File, parts: list[str], split: str | None) -> bool:
+        depth = _shared_ending(parts, file)
+        spelt_out = split_of("/".join(parts[-depth:-1]))
+        return split is None or split_of(file.folder) in (None, split, "trainval", spelt_out)
+
+
+def _shared_ending(parts: list[str], file: File) -> int:
+    """How many parts at the end of the two paths are the same."""
+    if len(parts) == 1:
+        return 1
+    pairs = list(zip(reversed(parts), reversed(path_parts(file.path)), strict=False))
+    return next((depth for depth, (ours, theirs) in enumerate(pairs) if ours != theirs), len(pairs))
+
+
+class Pair(NamedTuple):
+    image: File
+    annotation: File | None
+    stem: str
+
+
+@dataclass
+class FilePairs:
+    """`found` has each pair with the split that its path names, if any. `orphans` are annotations with no image."""
+
+    found: list[tuple[str | None, Pair]]
+    orphans: list[File]
+    root: object
+
+    def __iter__(self) -> Iterator[Pair]:
+        return (pair for _, pair in self.found)
+
+    @property
+    def splits(self) -> dict[str, list[Pair]]:
+        """Where there are splits, a loose picture with no annotation is no sample."""
+        has_splits = any(split for split, _ in self.found)
+        if not has_splits:
+            warn_if_merged({pair.image.folder for pair in self if pair.annotation}, self.root)
+        samples = [(split, pair) for split, pair in self.found if split or pair.annotation or not has_splits]
+        return group_by_split(samples, lambda pair: pair.image, "Move it into the folder of a split.")
+
+    def orphan_message(self) -> str:
+        return (
+            f"{self.orphans[0]} has no image of its name (nor have {len(self.orphans) - 1} more files). "
+            "Add the image, take the file out, or name the folders of the images and of the annotations."
+        )
+
+    def log_orphans(self) -> None:
+        for file in self.orphans if purpose() else ():
+            reject("missing_image", file, f"{file} has no image of its name. Add the image, or take the file out.")
+
+    def annotated(self, keep_unlabelled_splits: bool = False) -> dict[str, list[Pair]]:
+        """Without the images that nobody annotated, since they would teach that they show nothing."""
+        if self.orphans and not purpose():
+            reject("missing_image", self.orphans[0], self.orphan_message())
+        self.log_orphans()
+        kept, left_out = {}, []
+        for split, pairs in self.splits.items():
+            if keep_unlabelled_splits and split == "test" and not any(pair.annotation for pair in pairs):
+                kept[split] = pairs
+                continue
+            left_out += [pair.image for pair in pairs if not pair.annotation]
+            if annotated := [pair for pair in pairs if pair.annotation]:
+                kept[split] = annotated
+        for image in left_out:
+            note("no_annotation", image, f"{image} has no annotation file, so a build leaves it out.")
+        if left_out and not is_checking():
+            warn(f"Left out {len(left_out)} image(s) that have no annotation file, such as {left_out[0]}.")
+        return kept
+
+
+def plain_stems(files: Iterable[File]) -> Stems:
+    return {file: file.stem for file in files}
+
+
+def match(images: Stems, annotations: Stems) -> dict[File, File]:
+    """Two files are partners if their paths differ only in folders such as `images` and `labels`.
+
+    Otherwise they are if no other file has their stem and they do not lie in different splits.
+    """
+    partners: dict[File, File] = {}
+    for own_images, own_annotations in _at_one_address(images, annotations):
+        if len(own_images + own_annotations) > 2:
+            raise DataError(_unclear(own_images + own_annotations))
+        partners[own_images[0]] = own_annotations[0]
+    by_stem = _grouped(images, lambda file, stem: folded(stem))
+    for stem, found in _grouped(annotations, lambda file, stem: folded(stem)).items():
+        if len(found) == 1 and len(namesakes := by_stem.get(stem, [])) == 1:
+            splits = {split_of(namesakes[0].folder), split_of(found[0].folder)}
+            if len(splits - {None}) < 2:
+                partners[namesakes[0]] = found[0]
+    return partners
+
+
+def _without_rivals(images: Stems, annotations: Stems) -> tuple[Stems, Stems]:
+    """So that a check or a build that skips gets past files that `match` would refuse."""
+    unclear = set()
+    for own_images, own_annotations in _at_one_address(images, annotations):
+        if len(rivals := own_images + own_annotations) > 2:
+            reject("missing_image", own_annotations[0], _unclear(rivals))
+            unclear.update(rivals)
+    return (
+        {file: stem for file, stem in images.items() if file not in unclear},
+        {file: stem for file, stem in annotations.items() if file not in unclear},
+    )
+
+
+def _at_one_address(images: Stems, annotations: Stems) -> list[tuple[list[File], list[File]]]:
+    by_address = _grouped(images, _address)
+    return [(by_address[key], own) for key, own in _grouped(annotations, _address).items() if key in by_address]
+
+
+def _unclear(rivals: list[File]) -> str:
+    return (
+        f"It is not clear which of {', '.join(map(str, rivals))} belong together. "
+        "Keep one image and one annotation file of that name, or name their folders."
+    )
+
+
+def _address(file: File, stem: str) -> tuple[str, ...]:
+    parts = (role_and_rest(part)[1] for part in folded(file.folder).split("/") if part not in _VOC_FOLDERS)
+    return *map(standard_name, filter(None, parts)), folded(stem)
+
+
+def _grouped(stems: Stems, key: Callable[[File, str], object]) -> dict[object, list[File]]:
+    groups = defaultdict(list)
+    for file, stem in stems.items():
+        groups[key(file, stem)].append(file)
+    return groups
+
+
+def find_pairs(
+    files: FileTree,
+    folders: dict[str, PathOption],
+    images_among: Callable[[list[File], bool], Stems],
+    annotations_among: Callable[[list[File], bool], Stems],
+) -> FilePairs:
+    """`folders` has the two options that name the images' and the annotations' folder, in that order.
+
+    The two functions pick their files from a list, and are told whether the user named its folder.
+    """
+    per_split = {name: by_split(name, value) for name, value in folders.items() if isinstance(value, dict)}
+    if len({frozenset(paths) for paths in per_split.values()}) > 1:
+        raise DataError(f"{' and '.join(folders)} must name the same splits.")
+    found: list[tuple[str | None, Pair]] = []
+    orphans: list[File] = []
+    for split in next(iter(per_split.values()), [None]):
+        named = {name: per_split[name][split] if split and name in per_split else folders[name] for name in folders}
+        image_folder, label_folder = (
+            files.folder_option(name, path) if isinstance(path, str) else SubFolder("", list(files))
+            for name, path in named.items()
+        )
+        image_path, label_path = named.values()
+        annotations = annotations_among(label_folder.files, label_path is not None)
+        taken = {file.location for file in annotations}
+        images = images_among([f for f in image_folder.files if f.location not in taken], image_path is not None)
+        if purpose():
+            images, annotations = _without_rivals(images, annotations)
+        partners = match(images, annotations)
+        if len(per_split) != 1:  # with one folder for all splits, each leaves the others' files over
+            used = set(partners.values())
+            orphans += [file for file in annotations if file not in used]
+        for image, stem in images.items():
+            partner = partners.get(image)
+            told = split_of(f"{label_folder.path}/{partner.folder}") if partner else None
+            if partner or len(per_split) != 1 or next(iter(folders)) in per_split:
+                own_split = split or told or files.split_of(f"{image_folder.path}/{image.folder}")
+                found.append((own_split, Pair(image, partner, stem)))
+    return FilePairs(found, orphans, files.root)

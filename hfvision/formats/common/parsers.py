@@ -1,0 +1,318 @@
+"""Parses annotation files: lines of text, CSV, XML, JSON, and pickles of plain data.
+
+Pickled dicts of lists and integer arrays. Nothing that a file names is imported or run.
+"""
+
+import codecs
+import csv
+import io
+import math
+import pickle
+import pickletools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Reversible
+from itertools import islice
+from typing import Any, NamedTuple, NoReturn
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+import msgspec
+import numpy as np
+
+from hfvision.errors import DataError
+from hfvision.formats.common import limits
+from hfvision.formats.common.file import File
+from hfvision.formats.common.report import reject, warn_or_note
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 20
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+
+SPREADSHEET_ERROR = re.compile(r"#(?:[A-Z¡¿][A-Z_/0-9Ø]+[!?]|N/?[ADV]\b|#{4,}(?=[,;\t ]+[-\d]|$))")
+"""Such as #DIV/0!, #N/A or the #### of a narrow column, in the commonest languages."""
+_COMMENT = re.compile(rf"(?!{SPREADSHEET_ERROR.pattern}(?<!#$))#(?!\S*\.(?i:jpe?g|png|bmp|tiff?|webp)\b)")
+
+_PLAIN = ("STRING", "UNICODE", "BYTES", "GLOBAL", "REDUCE")
+_MAX_TUPLES = 60_000  # one for each name of a file, in some protocols
+
+
+class Line(NamedTuple):
+    """A line without the space around it. It prints as its place."""
+
+    file: File
+    number: int
+    text: str
+
+    @property
+    def record(self) -> str:
+        return f"line {self.number}"
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.record}"
+
+
+def read_text(file: File, limit: int = limits.TEXT) -> str:
+    try:
+        text = file.read(limit).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise _not_utf8(file, error.object.count(b"\n", 0, error.start) + 1) from None
+    if "\0" in text:
+        raise _has_nul(file, text.count("\n", 0, text.index("\0")) + 1)
+    return text
+
+
+def _stream_lines(file: File, limit: int) -> Iterator[str]:
+    """Bad bytes are escaped, since a strict decoder reads ahead and cannot tell their line."""
+    with file.open(limit) as data, io.TextIOWrapper(data, "utf-8-sig", "surrogateescape") as text:
+        for number, line in enumerate(text, 1):
+            if not line.isascii() and _UNDECODED_BYTE.search(line):
+                raise _not_utf8(file, number)
+            if "\0" in line:
+                raise _has_nul(file, number)
+            yield line
+
+
+def _not_utf8(file: File, line: int) -> DataError:
+    return DataError(f"{file}, line {line}, is not UTF-8 text. Save the file as UTF-8.")
+
+
+def _has_nul(file: File, line: int) -> DataError:
+    """As UTF-16 with no byte-order mark has, which would pass as UTF-8."""
+    return DataError(f"{file}, line {line}, has a NUL byte, so it is not plain UTF-8 text. Save the file as UTF-8.")
+
+
+def read_lines(file: File, limit: int = limits.TEXT, comment: re.Pattern[str] = _COMMENT) -> list[Line]:
+    """Without blank lines and comments, which begin with a # that is no part of an error value or an image's name."""
+    # Files that were joined have byte-order marks within.
+    texts = (text.lstrip("\ufeff").strip() for text in io.StringIO(read_text(file, limit), newline=None))
+    return [Line(file, number, text) for number, text in enumerate(texts, 1) if text and not comment.match(text)]
+
+
+def read_label_lines(file: File | None) -> list[Line]:
+    """Of the file with one image's objects, if it has one."""
+    return read_lines(file, limits.ONE_IMAGES_ANNOTATION) if file else []
+
+
+def number(text: str, place: object) -> float:
+    try:
+        value = float(text.strip().strip("\"'"))
+    except ValueError:
+        value = math.nan
+    if not abs(value) < limits.NUMBER or "_" in text:
+        raise DataError(f"{place}: {text[:40]!r} is not a number, written with a decimal point. Correct it.")
+    return value
+
+
+def whole_number(text: str, place: object) -> int:
+    """12.0 passes as 12."""
+    if not (value := number(text, place)).is_integer():
+        raise DataError(f"{place}: {text[:40]!r} is not a whole number. Correct it.")
+    return int(value)
+
+
+def column_name(text: str) -> str:
+    return "_".join(text.lower().split())
+
+
+def _delimiter(line: str) -> str:
+    return max(_DELIMITERS, key=line.count)
+
+
+def _commonest_delimiter(lines: Reversible[str]) -> str:
+    """In a tie the later line wins, since the first may be a title."""
+    found = Counter(_delimiter(line) for line in reversed(lines) if _delimiter(line) in line)
+    return max(found, key=lambda delimiter: found[delimiter], default=",")
+
+
+def header_cells(line: str) -> list[str]:
+    """Those that are not empty, as names of columns. Good enough to tell a header from a title."""
+    line = re.sub(r'"([^"]*)"', lambda quoted: re.sub(f"[{_DELIMITERS}]", " ", quoted[1]), line)
+    return list(filter(None, map(column_name, line.split(_delimiter(line)))))
+
+
+class CsvTable:
+    """A CSV file. Iterating gives each row's place and cells. `header` is `titles` in lower case, with _ for spaces.
+
+    The header is the early line with the most of the `expected` columns, so a title may stand above it. If no line has
+    at least `fewest` of them, it is the first.
+    """
+
+    def __init__(self, file: File, expected: Collection[str], limit: int = limits.TEXT, fewest: int = 1) -> None:
+        self.file, self._source, self._limit = file, file.rereadable(limit), limit
+        lines = enumerate(_stream_lines(self._source, limit), 1)
+        early = dict(islice(((number, line) for number, line in lines if header_cells(line)), _TITLE_LINES + 1))
+        first, stated = 1, ""
+        if early.get(1, "").lower().startswith("sep="):  # Excel's way to name the delimiter
+            first, stated = 2, early.pop(1)[4:5].strip("\n")
+        early = dict(islice(early.items(), _TITLE_LINES))
+        counts = {number: len(set(expected).intersection(header_cells(line))) for number, line in early.items()}
+        if max(counts.values(), default=0) >= fewest:
+            self._start = max(counts, key=lambda number: counts[number])
+            self._delimiter = stated or _delimiter(early[self._start])
+        else:
+            self._start = min(early, default=first)
+            self._delimiter = stated or _commonest_delimiter(early.values())
+        self._warn_of_titles(early)
+        self.titles = next(self._rows(), (None, []))[1]
+        self.header = list(map(column_name, self.titles))
+        self._repeated = {name for name, count in Counter(self.header).items() if name and count > 1}
+
+    def _warn_of_titles(self, early: dict[int, str]) -> None:
+        width = max(len(header_cells(early.get(self._start, ""))), 2)
+        above = (number for number in early if number < self._start)
+        if full := [number for number in above if len(header_cells(early[number])) >= width]:
+            line = Line(self.file, full[0], "")
+            message = f"Left out {len(full)} row(s) above the header as a title, such as {line}."
+            warn_or_note("left_out", line, f"{message} If they are data, move the header to the top.")
+
+    def has(self, column: str) -> bool:
+        if column in self._repeated:
+            raise DataError(f"{self.file} has several columns named {column!r}. Rename all but one.")
+        return column in self.header
+
+    def __iter__(self) -> Iterator[tuple[Line, dict[str, str]]]:
+        for line, cells in self.ragged():
+            if len(cells) < len(self.header) - self.header.count("") or any(cells[len(self.header) :]):
+                problem = f"{line} has {len(cells)} cells, but the header has {len(self.header)}"
+                reject("bad_annotation", line, f"{problem}. The file may be cut off. Correct the row, or take it out.")
+                continue
+            yield line, dict.fromkeys(self.header, "") | dict(zip(self.header, cells, strict=False))
+
+    def ragged(self) -> Iterator[tuple[Line, list[str]]]:
+        """The rows after the header, whatever their length."""
+        rows = self._rows()
+        next(rows, None)
+        return rows
+
+    def without_header(self) -> Iterator[tuple[Line, list[str]]]:
+        """All rows, of a table whose first is none."""
+        return self._rows()
+
+    def _rows(self) -> Iterator[tuple[Line, list[str]]]:
+        has_ended = False
+
+        def lines() -> Iterator[str]:
+            nonlocal has_ended
+            yield from islice(_stream_lines(self._source, self._limit), self._start - 1, None)
+            has_ended = True
+
+        reader, start = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True), self._start
+        try:
+            for cells in reader:
+                if any(cells := [cell.strip() for cell in cells]):
+                    if has_ended:  # the reader looks beyond a row's line only within a quotation
+                        raise csv.Error("a quotation is never closed")
+                    yield Line(self.file, start, ""), cells
+                start = self._start + reader.line_num
+        except csv.Error as error:
+            raise DataError(f"{self.file}, line {start}: {error}. Check its quotation marks.") from None
+
+
+def read_xml(file: File, limit: int = limits.ONE_IMAGES_ANNOTATION) -> Element:
+    """Its tags are in lower case, and without their namespaces."""
+    data = file.read(limit).lstrip(b" \t\r\n")
+    builder, parser = TreeBuilder(), expat.ParserCreate(namespace_separator="}")
+    open_tags: list[str] = []
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        open_tags.append(tag.rpartition("}")[2].lower())
+        if len(open_tags) > limits.XML_DEPTH:
+            raise ValueError(f"it is nested more than {limits.XML_DEPTH} deep")
+        builder.start(open_tags[-1], {name.lower(): value for name, value in attributes.items()})
+
+    def reject_entity(name: str, *_: object) -> NoReturn:
+        raise ValueError(f"it has the entity {name[:40]!r}, and only XML's own are read")
+
+    parser.buffer_text = parser.specified_attributes = True
+    parser.StartElementHandler, parser.EndElementHandler = start, lambda _: builder.end(open_tags.pop())
+    parser.CharacterDataHandler = builder.data
+    parser.EntityDeclHandler = parser.SkippedEntityHandler = reject_entity
+    try:
+        parser.Parse(data, True)
+    except (expat.ExpatError, ValueError, LookupError) as error:
+        raise DataError(f"{file} is not valid XML: {error}. Repair it or export it again, as UTF-8.") from None
+    return builder.close()
+
+
+def read_json(file: File, limit: int) -> Any:
+    try:
+        return msgspec.json.decode(file.read(limit).removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DataError(f"{file} is not valid JSON: {error}. Repair it or export it again, as UTF-8.") from None
+
+
+def converted(value: Any, kind: Any, place: object) -> Any:
+    """A part of a JSON file as that type. "12" passes as 12."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{place}: {error}. Correct it, or take it out.") from None
+
+
+class _Call:
+    """Stands for whatever a pickle would call to make an array: it only takes note of the arguments."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments, self.state = arguments, ()
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def array(self) -> np.ndarray:
+        if self.state:
+            _, shape, dtype, fortran, data = self.state
+        else:  # protocol 5
+            data, dtype, shape, order = self.arguments
+            fortran = order == "F"
+        data = data.arguments[0].encode("latin1") if isinstance(data, _Call) else data
+        kind = np.dtype(_text(dtype.state[1]) + _text(dtype.arguments[0]))
+        if kind.kind not in "iu":
+            raise ValueError(f"it holds an array of {kind}")
+        return np.frombuffer(data, kind).reshape(shape, order="F" if fortran else "C")
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        of_numpy = module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype")
+        if not of_numpy and (module, name) != ("_codecs", "encode"):
+            raise pickle.UnpicklingError(f"it would run {module}.{name}")
+        return lambda *arguments: _Call(*arguments)  # not the class, which the pickle could alter
+
+
+def unpickle(data: bytes, *keys: str) -> list[np.ndarray]:
+    """Those entries, as arrays of integers or of strings. A damaged pickle can raise nearly anything."""
+    _check_steps(data)
+    entries = {_text(key): value for key, value in _Unpickler(io.BytesIO(data), encoding="bytes").load().items()}
+    return [_array(entries[key]) for key in keys]
+
+
+def _check_steps(data: bytes) -> None:
+    """The unpickler would allocate whatever a count says, and lists that share lists can be endless."""
+    reusable: dict[Any, bool] = {}
+    previous, tuples = "", 0
+    for step, (operation, argument, _) in enumerate(pickletools.genops(data)):
+        name = operation.name
+        tuples += name.startswith("TUPLE")
+        if step > limits.PICKLE_STEPS or tuples > _MAX_TUPLES or (name.endswith("PUT") and int(argument or 0) > step):
+            raise ValueError("it has or announces too many values")
+        if name.endswith(("PUT", "MEMOIZE")):
+            reusable[len(reusable) if argument is None else argument] = any(word in previous for word in _PLAIN)
+        elif name == "DUP" or (name.endswith("GET") and not reusable.get(argument)):
+            raise ValueError("it uses one list in several places")
+        previous = previous if name == "FRAME" else name
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, _Call):
+        return value.array()
+    if all(type(entry) is int for entry in value):
+        return np.array(value, np.int64)
+    return np.array([_text(entry) for entry in value], object)
+
+
+def _text(value: Any) -> str:
+    value = value.arguments[0] if isinstance(value, _Call) else value
+    if not isinstance(value, bytes | str):
+        raise ValueError(f"it has a {type(value).__name__} in the place of a name")
+    return value.decode("latin1") if isinstance(value, bytes) else value.encode().decode()  # no lone surrogate

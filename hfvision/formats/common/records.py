@@ -1,0 +1,116 @@
+"""What a reader makes of a dataset's files: its records, and the check that no split leaks into another."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+from datasets import Features
+
+from hfvision.data.metainfo import Metainfo
+from hfvision.formats.common.file import File
+from hfvision.formats.common.report import inspect_objects, inspect_scale, is_checking, remark, warn_or_note
+from hfvision.formats.common.splits import HELD_OUT, split_of, words_of
+from hfvision.shards.schema import Row
+
+# Too often meant otherwise to make a split of them.
+_DOUBTFUL = re.compile(r"(\w+ )?(dev|eval|evaluation|validate|h[oe]ld ?out|minival)( (set|data|split|images?))?")
+_SPLIT_FLAG = re.compile(r"is_?(train|val|test|h[oe]ld)\w*", re.IGNORECASE)
+_MOST_SPLITS = 10
+
+
+class Record(NamedTuple):
+    """A row that has not been read yet. `nbytes` is about its size, from which shards are planned.
+
+    `origin` is its image file or its place in a file, and `object_place` tells where each of its objects stands.
+    """
+
+    nbytes: int
+    load: Callable[[], Row]
+    origin: object
+    object_place: Callable[[int], object] | None = None
+
+    def read(self) -> Row:
+        """The row, with a remark on each flaw of its objects."""
+        row = self.load()
+        inspect_objects(row, self.place)
+        inspect_scale(row, self.place)
+        return row
+
+    def place(self, number: int | None) -> object:
+        """Of the object with that number from 0, or of the whole row."""
+        return self.origin if number is None or self.object_place is None else self.object_place(number)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A dataset's columns, its metainfo, and the records of each split.
+
+    Attributes:
+        category_ids: The splits whose source numbers the classes otherwise than the metainfo says.
+        frames: The length of the longest clip.
+        arrays: As in a manifest's shard.
+    """
+
+    features: Features
+    metainfo: Metainfo
+    splits: Mapping[str, Sequence[Record]]
+    category_ids: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
+    frames: int = 0
+    arrays: tuple[tuple[str, str], ...] = ()
+
+
+def remark_on_leaks(contents: Contents) -> None:
+    classes = frozenset(contents.metainfo.classes)
+    held_out_folder = cache(lambda folder: _held_out_folder(folder, classes))
+    held = {file: split for split in HELD_OUT for file in _files(contents.splits.get(split, ()))}
+    for file in _files(contents.splits.get("train", ())):
+        if file in held:
+            if not is_checking():  # a check compares the bytes of all images
+                message = f"{file} is listed for training and for {held[file]}. Take it out of one."
+                remark("image_in_two_splits", file, message)
+        elif folder := held_out_folder(file.folder):
+            message = (
+                f"{file} is read as training data, though it lies under {folder!r}. To hold it out, give it a split "
+                "of its own. Otherwise rename that folder."
+            )
+            remark("unclear_split", file, message, "folder")
+
+
+def warn_of_split_fields(records: Iterable[Mapping[str, Any]], where: object) -> None:
+    """`records` are the further fields of the images that are read as train."""
+    values: dict[str, set[str]] = {}
+    for record in records:
+        for name, value in record.items():
+            if len(own := values.setdefault(name, set())) <= _MOST_SPLITS and isinstance(value, str | int):
+                own.add(str(value))
+    for name, own in values.items():
+        is_flag = len(own) > 1 and _SPLIT_FLAG.fullmatch(name)
+        has_words = any(len(words_of(value)) <= 2 and "." not in value and _tells_of_held_out(value) for value in own)
+        if len(own) <= _MOST_SPLITS and (is_flag or has_words):
+            message = (
+                f"Images of {where} are read as train, whatever their field {name!r} says: {', '.join(sorted(own))}. "
+                "If that tells their split, give each split a file of its own, or filter the stream by that field."
+            )
+            warn_or_note("unclear_split", where, message)
+
+
+def _tells_of_held_out(name: str) -> bool:
+    return split_of(name) in HELD_OUT or bool(_DOUBTFUL.fullmatch(" ".join(words_of(name))))
+
+
+def _files(records: Sequence[Record]) -> Iterator[File]:
+    return (record.origin for record in records if isinstance(record.origin, File))
+
+
+def _held_out_folder(path: str, classes: Collection[str]) -> str | None:
+    """The innermost part of the path that tells anything, if that tells of held-out data."""
+    for part in reversed(path.split("/")):
+        if part in classes:
+            continue
+        if _tells_of_held_out(part):
+            return part
+        if split_of(part):
+            return None
+    return None

@@ -1,0 +1,208 @@
+"""Lists and tables that name images, and the splits that those give."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from hfvision.errors import DataError
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree, excerpt
+from hfvision.formats.common.pairs import FilePairs, Pair, path_parts
+from hfvision.formats.common.parsers import Line, read_lines
+from hfvision.formats.common.report import read_valid, warn_or_note
+from hfvision.formats.common.splits import (
+    HELD_OUT,
+    ROLE_FOLDERS,
+    PathOption,
+    by_split,
+    group_by_split,
+    is_split_name,
+    split_of,
+)
+from hfvision.shards.schema import standard_name
+
+Lists = list[tuple[str, File]]
+"""Each file with its split."""
+
+_LIST_WORD = re.compile(r"[_-]?(list|ids|files|images|set|split)$", re.IGNORECASE)
+
+_VALIDATION_FLAGS = dict.fromkeys(("true", "1", "yes"), "validation") | dict.fromkeys(("false", "0", "no", ""), "train")
+
+
+def listed_splits(files: FileTree, option: str, lists: str | dict[str, str]) -> dict[str, File]:
+    """The lists of images that the user names: one a split, or one whose name may tell its split."""
+    if isinstance(lists, dict):
+        return {split: files.file_option(option, path) for split, path in by_split(option, lists).items()}
+    file = files.file_option(option, lists)
+    return {(split_of(file.stem) or "train").replace("trainval", "train"): file}
+
+
+class PairFinder:
+    """Finds the pair that a line names: by its stem, its file name, or the end of its path."""
+
+    def __init__(self, pairs: Iterable[Pair]) -> None:
+        self._by_ending: dict[tuple[str, ...], list[Pair]] = defaultdict(list)
+        self._folders: set[str] = set()
+        for pair in pairs:
+            folders = path_parts(pair.image.folder)
+            self._folders.update(folders)
+            for name in {*path_parts(pair.stem), *path_parts(pair.image.name)}:
+                for start in range(len(folders) + 1):
+                    self._by_ending[*folders[start:], name].append(pair)
+
+    def listed(self, file: File) -> list[tuple[Line, Pair]]:
+        split = split_of(file.stem)
+        return read_valid(read_lines(file), lambda line: (line, self.find(line.text, line, split)), "missing_image")
+
+    def candidates(self, name: str, near: str) -> list[Pair]:
+        """Those that share the longest end with `name`, which is first taken as a path from the folder `near`."""
+        parts = path_parts(name.strip("\"'"))
+        if near and (beside := self._by_ending.get((*path_parts(near), *parts))):
+            return beside
+        for start in range(len(parts)):
+            if found := self._by_ending.get(tuple(parts[start:])):
+                return [pair for pair in found if not start or self._may_be(pair, parts[start - 1], len(parts) - start)]
+        return []
+
+    def find(self, name: str, line: Line, split: str | None = None) -> Pair:
+        found = self.candidates(name, line.file.folder)
+        if len(found) > 1:
+            found = [pair for pair in found if pair.image.name == pair.image.name.strip()] or found
+            whole = [pair for pair in found if len(path_parts(pair.image.path)) == len(path_parts(name))]
+            found = [pair for pair in found if split and split_of(pair.image.folder) == split] or whole or found
+        if not found:
+            message = f"{line} names {name!r}, but there is no such image. Add it, or take the line out."
+            raise DataError(message).about("missing_image")
+        if len(found) > 1:
+            rivals = " or ".join(str(pair.image) for pair in found[:5])
+            raise DataError(f"{line}: {name!r} could be {rivals}. Write the folder before the name.")
+        return found[0]
+
+    def _may_be(self, pair: Pair, named: str, shared: int) -> bool:
+        """The paths agree in their last `shared` parts, before which the list has the folder `named`.
+
+        That may be another machine's folder, but a missing image must not be replaced by a namesake.
+        """
+        own = path_parts(pair.image.path)[:-shared]
+        if not own or named in ROLE_FOLDERS:
+            return True
+        if named in self._folders or split_of(named) not in (None, split_of(pair.image.folder)):
+            return False
+        return shared > 1 or own[-1] in ROLE_FOLDERS
+
+
+def split_lists(files: FileTree) -> Lists:
+    """Files such as train.txt and val_list.txt."""
+    texts = (file for file in files if file.suffix == ".txt")
+    return [(split, file) for file in texts if (split := split_of(_LIST_WORD.sub("", file.stem), alone=True))]
+
+
+def read_lists(lists: Lists, pairs: list[Pair], remedy: str) -> dict[str, list[Pair]]:
+    """Empty if the lists name none of the images. `remedy` is for two lists of one split."""
+    splits = {}
+    for split, rivals in group_by_split(lists, str, "").items():
+        only(rivals, f"the list of the {split} split", remedy)
+        splits[split] = listed_if_there(rivals[0], pairs)
+    return splits if any(splits.values()) else {}
+
+
+def splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, list[Pair]]:
+    """For images that would all be trained on: from the lists beside or above them, if there are any.
+
+    Without a list for training, that split has the images that no other has.
+    """
+    stems, folders = {pair.stem for pair in pairs}, {f"{pair.image.folder}/" for pair in pairs}
+    lists = [(split, file) for split, file in split_lists(files) if file.stem not in stems]
+    near = [
+        (split, file)
+        for split, file in lists
+        if not file.folder or all(folder.startswith(f"{file.folder}/") for folder in folders)
+    ]
+    has_train = any(split == "train" for split, _ in near)
+    named = near if has_train else [(split.replace("trainval", "train"), file) for split, file in near]
+    splits = {split: listed for split, listed in read_lists(named, pairs, "Keep one.").items() if listed}
+    if unread := [(split, file) for split, file in lists if split in HELD_OUT and split not in splits]:
+        _warn_of_unread(unread[0][1], unread[0] in near, files)
+    if not splits:
+        return {}
+    held = {pair.image for split, listed in splits.items() if split != "train" for pair in listed}
+    if not has_train:
+        splits["train"] = [pair for pair in splits.get("train", pairs) if pair.image not in held]
+    return reporting_unlisted(splits, pairs, files.root)
+
+
+def _warn_of_unread(file: File, is_near: bool, files: FileTree) -> None:
+    if not is_near:
+        reason = f"it does not lie beside or above the images. Move the lists into {files.root}"
+    elif first := next(iter(read_lines(file)), None):
+        reason = f"it names none of the images, as in {first.text[:80]!r}. Write only an image's name on each line"
+    else:
+        reason = "it is empty. Fill it, or take it out"
+    warn_or_note("left_out", file, f"{file} is not read as a split, since {reason}.")
+
+
+def following_loose_lists(files: FileTree, pairs: FilePairs) -> FilePairs:
+    """As they are if their folders hold some images out already."""
+    if any(split in HELD_OUT for split, _ in pairs.found):
+        return pairs
+    splits = splits_from_loose_lists(files, list(pairs))
+    found: list[tuple[str | None, Pair]] = [(split, pair) for split, own in splits.items() for pair in own]
+    return replace(pairs, found=found) if splits else pairs
+
+
+def listed_if_there(file: File, pairs: list[Pair]) -> list[Pair]:
+    """Empty if not one of the list's images is there, as with a test split that was not fetched."""
+    finder = PairFinder(pairs)
+    is_there = any(finder.candidates(line.text, file.folder) for line in read_lines(file))
+    return [pair for _, pair in finder.listed(file)] if is_there else []
+
+
+def reporting_unlisted(splits: dict[str, list[Pair]], pairs: list[Pair], where: object) -> dict[str, list[Pair]]:
+    listed = {pair.image for found in splits.values() for pair in found}
+    if splits and (rest := [pair.image for pair in pairs if pair.annotation and pair.image not in listed]):
+        message = f"Left out {len(rest)} labelled image(s) that are in no split of {where}, such as {rest[0]}."
+        warn_or_note("left_out", where, message)
+    return splits
+
+
+def split_column(
+    rows: Sequence[Mapping[str, object]], names: list[str], table_split: str | None, is_alone: bool
+) -> str | None:
+    """The column `split`. Or, where nothing else tells the splits, fastai's `is_valid` or one that names several."""
+    if "split" in names:
+        return "split"
+    if not is_alone or table_split not in (None, "train"):
+        return None
+    for name in names:
+        values = {"" if row.get(name) is None else str(row[name]).lower() for row in rows}
+        if name == "is_valid" and values <= _VALIDATION_FLAGS.keys():
+            return name
+        if len(splits := {split_of(value, alone=True) for value in values}) > 1 and None not in splits:
+            return name
+    return None
+
+
+def stated_split(row: Mapping[str, object], column: str | None, line: Line) -> str:
+    text = "" if column is None or row.get(column) is None else str(row[column]).lower()
+    split = _VALIDATION_FLAGS.get(text, text) if column == "is_valid" else standard_name(text)
+    if split and not is_split_name(split):
+        raise DataError(f"{line} has the split {split!r}. Use letters, digits and _.")
+    return split
+
+
+def find_documents(
+    files: FileTree, ann_file: PathOption, suffixes: Collection[str], fits: Callable[[str], object], what: str
+) -> dict[File, str | None]:
+    """Each with the split that the user or its path gives it. `fits` is asked about the excerpt of each candidate."""
+    if isinstance(ann_file, dict):
+        return {file: split for split, file in listed_splits(files, "ann_file", ann_file).items()}
+    if ann_file is not None:
+        found: Iterable[File] = [files.file_option("ann_file", ann_file)]
+    elif not (found := [file for file in files if file.suffix in suffixes and fits(excerpt(file))]):
+        raise DataError(f"{files.root} holds no {what}. Check data_dir, or name the file with ann_file.")
+    return {file: files.split_of(f"{file.folder}/{file.stem}") for file in found}
+
+
+def searched_files(files: FileTree, image_dir: str | None) -> Iterable[File]:
+    return files if image_dir is None else files.folder_option("image_dir", image_dir).files

@@ -1,0 +1,147 @@
+"""Which split a file or folder belongs to, going by its name."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from itertools import zip_longest
+from typing import TypeVar
+
+from hfvision.errors import DataError
+from hfvision.formats.common.file import File
+from hfvision.formats.common.report import warn_or_note
+from hfvision.shards.schema import SPLIT_WORDS, standard_name
+
+Entry = TypeVar("Entry")
+PathOption = str | dict[str, str] | None
+"""One path, or one for each split."""
+
+USUAL_SPLITS = ("train", "validation", "test")
+HELD_OUT = ("validation", "test")
+
+IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "img_dir", "jpegimages", "image_2"))
+LABEL_FOLDERS = frozenset(
+    ("labels", "label", "labeltxt", "annotations", "annotation", "annot", "ann", "ann_dir", "xmls", "xml", "label_2")
+)
+MASK_FOLDERS = frozenset(("masks", "mask", "segs", "gt", "groundtruth", "ground_truth", "segmentationclass"))
+ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
+
+_SPLIT, _ROLE = "|".join(SPLIT_WORDS), "|".join(ROLE_FOLDERS)
+_JOINED_WORD = re.compile(rf"(?P<split>{_SPLIT})(?:{_ROLE}|set|data|dataset|split|list)?")
+_SPLIT_AND_ROLE = (
+    re.compile(rf"(?P<split>(?:{_SPLIT})\d*)[ _-]?(?P<role>{_ROLE})"),
+    re.compile(rf"(?P<role>{_ROLE})[ _-]?(?P<split>(?:{_SPLIT})\d*)"),
+)
+_MOST_SPLITS = 10
+
+
+def words_of(name: str) -> list[str]:
+    """In lower case. They end at capitals, digits and punctuation."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+@lru_cache(4096)
+def role_and_rest(name: str) -> tuple[str, str]:
+    """Of a folder's name in lower case. "masks" gives ("masks", ""), and "train_masks" gives ("masks", "train")."""
+    if name in ROLE_FOLDERS:
+        return name, ""
+    for pattern in _SPLIT_AND_ROLE:
+        if found := pattern.fullmatch(name):
+            return found["role"], found["split"]
+    # As in train-label-img or images_prepped_train.
+    words = re.split("[ _-]", name)
+    roles = sorted((word for word in words if word in ROLE_FOLDERS), key=IMAGE_FOLDERS.__contains__)
+    if roles and len(words) == 3 and len(splits := [word for word in words if word in SPLIT_WORDS]) == 1:
+        return roles[0], splits[0]
+    return "", name
+
+
+def lies_in(roles: frozenset[str], file: File) -> bool:
+    """Whether any folder above the file is named for one of these roles."""
+    return any(role_and_rest(part)[0] in roles for part in file.folder.lower().split("/"))
+
+
+@lru_cache(4096)
+def split_of(path: str, alone: bool = False) -> str | None:
+    """The split that the innermost telling part of `path` names, as in "images/val2017" or "testset".
+
+    With `alone`, `path` must be the split's word and nothing else.
+    """
+    if alone:
+        return SPLIT_WORDS.get(path.lower())
+    for part in reversed(path.split("/")):
+        named = {SPLIT_WORDS[found["split"]] for word in words_of(part) if (found := _JOINED_WORD.fullmatch(word))}
+        if named == {"train", "validation"}:
+            return "trainval"
+        if len(named) == 1:
+            return named.pop()
+    return None
+
+
+def by_split(option: str, paths: Mapping[str, str]) -> dict[str, str]:
+    """An option that gives one path for each split, under the standard names."""
+    named = {standard_name(split): path for split, path in paths.items()}
+    if len(named) != len(paths) or not named or not all(map(is_split_name, named)):
+        raise DataError(
+            f"{option} needs distinct split names of letters, digits and _, other than 'all', not {list(paths)}."
+        )
+    return named
+
+
+def group_by_split(
+    entries: Iterable[tuple[str | None, Entry]], name_of: Callable[[Entry], object], remedy: str
+) -> dict[str, list[Entry]]:
+    """`trainval` counts only where there is no `train`, and data with no splits is `train`."""
+    groups: dict[str | None, list[Entry]] = defaultdict(list)
+    for split, entry in entries:
+        groups[split].append(entry)
+    whole, unnamed = groups.pop("trainval", []), groups.pop(None, [])
+    if whole and "train" not in groups:
+        groups["train"] = whole
+        if "validation" in groups:
+            message = (
+                f"{name_of(whole[0])} is read as train, since there is no other, but may hold the validation data."
+            )
+            warn_or_note("unclear_split", name_of(whole[0]), f"{message} Add a train split without that data.")
+    names = ", ".join(str(name_of(entry)) for entry in unnamed[:5])
+    if len(unnamed) > 5:
+        names += f" and {len(unnamed) - 5} more"
+    if unnamed and not groups:
+        groups["train"] = unnamed
+    elif unnamed and "train" in groups:
+        warn_or_note("left_out", name_of(unnamed[0]), f"Left out {names}: the name tells no split. {remedy}")
+    elif unnamed:
+        raise DataError(f"The name of {names} tells no split, unlike the others. {remedy}")
+    return {split: groups[split] for split in in_order(filter(None, groups))}
+
+
+def warn_if_merged(folders: Iterable[str], where: object) -> None:
+    """For the folders of images that are all read as train because nothing names a split."""
+    paths = {tuple(part for part in folder.split("/") if part.lower() not in ROLE_FOLDERS) for folder in folders}
+    for names in map(set, zip_longest(*paths, fillvalue="")):
+        if len(names - {""}) > _MOST_SPLITS:
+            return
+        if len(names - {""}) > 1:
+            message = (
+                f"The folders {', '.join(sorted(names - {''}))} in {where} are all read as train, since no name "
+                "tells a split. If some are held out, name them val or test. If none is, put them into a folder named "
+                "train."
+            )
+            warn_or_note("unclear_split", where, message)
+            return
+
+
+def is_split_name(name: str) -> bool:
+    """Whether it can name shard files, and a split in `datasets`."""
+    return bool(re.fullmatch(r"\w+", name, re.ASCII)) and name != "all"
+
+
+def checked_split(name: object) -> str:
+    if not is_split_name(str(name)):
+        raise ValueError(f"A split is named with letters, digits and _, not {name!r}.")
+    return standard_name(str(name))
+
+
+def in_order(splits: Iterable[str]) -> list[str]:
+    places = {name: place for place, name in enumerate(USUAL_SPLITS)}
+    return sorted(splits, key=lambda name: (places.get(name, len(places)), name))

@@ -1,0 +1,130 @@
+"""Images that are labelled by the folders that they lie in."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hfvision.errors import DataError
+from hfvision.formats.common.class_names import plain_name
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree
+from hfvision.formats.common.images import is_unread_image
+from hfvision.formats.common.report import remark, warn_or_note
+from hfvision.formats.common.splits import IMAGE_FOLDERS, group_by_split, is_split_name, split_of
+
+_Tops = dict[str, list[tuple[list[str], File]]]
+"""Files by the first folder of their paths, each with the rest of its path."""
+
+_NO_IMAGES = re.compile(r"\.(txt|csv|tsv|jsonl?|xml|ya?ml|md|html?|pdf|py|ipynb|mat|ini|cache|parquet|xlsx?|url)")
+
+
+class Labelled(NamedTuple):
+    """An image, the names of its classes, the place that says so, and the other cells of its row."""
+
+    image: File
+    labels: tuple[str, ...]
+    place: object
+    extras: Mapping[str, Any] = {}
+
+    @property
+    def label(self) -> str | None:
+        """If it has just one."""
+        return self.labels[0] if len(self.labels) == 1 else None
+
+
+def from_folders(files: FileTree, images: list[File]) -> dict[str, list[Labelled]]:
+    _reject_shards(files, images)
+    _remark_on_other_files(files, images)
+    wrapper, tops = _by_top_folder([(file.path.split("/"), file) for file in images])
+    if _are_splits(tops):
+        inside = {top: _by_top_folder(paths)[1] for top, paths in tops.items()}
+        classes = {name for folders in inside.values() if len(folders) > 1 for name in folders if name}
+        entries = [
+            (split_of(top) or (top if is_split_name(top) else None), entry)
+            for top, folders in inside.items()
+            for entry in _with_classes(folders, classes)
+        ]
+    else:
+        whole = (files.split_of(wrapper) or "").replace("trainval", "train")
+        below = {file: _split_below_class(parts) for paths in tops.values() for parts, file in paths}
+        if not whole and not any(below.values()):
+            _warn_if_classes_are_below(tops, files)
+        entries = [(whole or below[entry.image], entry) for entry in _with_classes(tops, set())]
+    return group_by_split(entries, lambda entry: entry.image, "Move it into the folder of a split.")
+
+
+def _split_below_class(parts: list[str]) -> str | None:
+    """As in cat/train/1.jpg."""
+    return next(filter(None, (split_of(part, alone=True) for part in parts[:-1])), None)
+
+
+def _warn_if_classes_are_below(tops: _Tops, files: FileTree) -> None:
+    """As in a/cat, a/dog, b/cat and b/dog, where a and b may be splits."""
+    inner = [{parts[0] for parts, _ in paths if len(parts) > 1} - IMAGE_FOLDERS for top, paths in tops.items() if top]
+    if len(inner) > 1 and len(shared := inner[0].intersection(*inner)) > 1:
+        message = (
+            f"The folders {', '.join(sorted(tops)[:5])} in {files.root} are read as classes of one split, though each "
+            f"holds {', '.join(sorted(shared)[:5])}. If those are the classes, name the outer folders "
+            "train, val or test."
+        )
+        warn_or_note("unclear_split", files.root, message)
+
+
+def _reject_shards(files: FileTree, images: list[File]) -> None:
+    """An archive of images counts as a folder, so a WebDataset's tars would become its classes."""
+    labelled = {(file.folder, file.stem) for file in files if file.suffix in (".cls", ".json", ".txt")}
+    for image in images:
+        archive = image.location.removesuffix(f"/{image.name}")
+        is_shard = (image.folder, image.stem) in labelled or re.search(r"(?<![^/_-])0{3,}\d\.tar$", archive)
+        if archive.endswith(".tar") and is_shard:
+            raise DataError(
+                f"{archive} is a shard of a WebDataset, whose name is no class. Read such tars with "
+                "hfvision.index, or unpack them into a folder for each class."
+            )
+
+
+def _remark_on_other_files(files: FileTree, images: list[File]) -> None:
+    """Pictures from the web come with any suffix, or with none."""
+    folders, taken = {image.folder for image in images} - {""}, set(images)
+    for file in files:
+        if (
+            file.folder in folders
+            and file not in taken
+            and not (_NO_IMAGES.fullmatch(file.suffix) or is_unread_image(file))
+        ):
+            message = f"{file} is left out, since its suffix is not that of an image. If it is one, rename it."
+            remark("left_out", file, message, "suffix")
+
+
+def _are_splits(tops: _Tops) -> bool:
+    """A folder named train or test_tube is a class if it holds images, and lies among other classes."""
+    named, others = [top for top in tops if split_of(top)], [top for top in tops if top and not split_of(top)]
+    above_folders = any(all(len(parts) > 1 for parts, _ in tops[top]) for top in named)
+    if above_folders and others and len(named) == 1:
+        raise DataError(
+            f"{tops[named[0]][0][1]} lies under {named[0]}, which may be a split or a class like {others[0]}. "
+            "Move what is no split out of data_dir, or put all classes into one folder named train."
+        )
+    return above_folders or bool(named and not others)
+
+
+def _by_top_folder(paths: list[tuple[list[str], File]]) -> tuple[str, _Tops]:
+    """The folders around everything, and what is below those."""
+    wrapper = []
+    while paths and all(len(parts) > 2 and parts[0] == paths[0][0][0] for parts, _ in paths):
+        wrapper.append(paths[0][0][0])
+        paths = [(parts[1:], file) for parts, file in paths]
+    tops: _Tops = {}
+    for parts, file in paths:
+        tops.setdefault(parts[0] if len(parts) > 1 else "", []).append((parts[1:], file))
+    return "/".join(wrapper), tops
+
+
+def _with_classes(tops: _Tops, known: set[str]) -> list[Labelled]:
+    """A lone folder such as test/images holds unlabelled images, unless it is `known` as a class."""
+    if len(tops) == 1 and (top := next(iter(tops))) not in known and (top in ("", *IMAGE_FOLDERS) or split_of(top)):
+        return [Labelled(file, (), file) for _, file in tops[top]]
+    if loose := tops.get(""):
+        message = f"Left out {len(loose)} image(s) that lie beside the folders of the classes, such as {loose[0][1]}."
+        warn_or_note("left_out", loose[0][1], message)
+    return [Labelled(file, (plain_name(top),), file) for top in sorted(tops) if top for _, file in tops[top]]

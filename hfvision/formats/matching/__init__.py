@@ -1,1 +1,0 @@
-"""Which annotation belongs to which image, and which image to which split."""

@@ -1,1 +1,0 @@
-"""The names of the datasets, with their options and downloads."""

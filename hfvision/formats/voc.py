@@ -1,0 +1,462 @@
+"""The Pascal VOC format: its folders and lists, its XML files of boxes, and its masks."""
+
+import re
+import xml.etree.ElementTree as ElementTree
+from functools import partial
+from typing import Any, Literal, NamedTuple
+from xml.etree.ElementTree import Element
+
+import msgspec
+import numpy as np
+from datasets import Image, Value
+
+from hfvision.data.metainfo import IGNORE_INDEX, Color, Metainfo, with_classes
+from hfvision.errors import DataError
+from hfvision.formats.common.class_names import (
+    ClassesOption,
+    Palette,
+    distinct_names,
+    given_classes,
+    label_finder,
+    plain_name,
+)
+from hfvision.formats.common.declaration import Declaration, Options
+from hfvision.formats.common.downloads import Download
+from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.images import ExifOrientation, Sample, encode_png, image_files, image_records
+from hfvision.formats.common.masks import MaskRules, read_mask, semantic_contents
+from hfvision.formats.common.objects import (
+    Cell,
+    ExtraFields,
+    ObjectFields,
+    detection_contents,
+    fixed_objects,
+    instance_objects,
+    object_column,
+    turned,
+    upright,
+)
+from hfvision.formats.common.pairs import Pair, Stems, find_pairs, folded, match, path_parts, plain_stems
+from hfvision.formats.common.parsers import Line, number, read_lines, read_xml, whole_number
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import (
+    Location,
+    is_checking,
+    note,
+    purpose,
+    read_all_valid,
+    read_valid,
+    reject,
+    remark,
+    warn_or_note,
+)
+from hfvision.formats.common.split_lists import PairFinder, following_loose_lists
+from hfvision.formats.common.splits import group_by_split, split_of
+from hfvision.shards.schema import Row, corner_fields, image_features, mask_fields, object_features
+from hfvision.window import Size
+
+VocYear = Literal[2007, 2008, 2009, 2010, 2011, 2012] | None
+
+CLASSES = (
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable", "dog"),
+    *("horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
+)
+_YEAR_FOLDER = re.compile(r"(?:^|/)VOC(20\d\d)(?=/|$)", re.IGNORECASE)
+_NO_PHOTOS = re.compile(r"segmentation(class|object)|(segmentation|visuali[sz]ation)[^/]*$", re.IGNORECASE)
+
+FirstPixel = Literal[0, 1]
+FIELDS = {"difficult": Value("int8"), "truncated": Value("int8"), "pose": Value("string")}
+_FLAGS = {"": 0, "0": 0, "0.0": 0, "false": 0, "no": 0, "unspecified": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
+_FLAG, _COUNT, _TEXT = ("[01]", "0 or 1"), (r"0*[1-9]\d*", "a positive whole number"), (".*", "text")
+_FILE_FIELDS = {
+    **dict.fromkeys(("folder", "filename", "path", "source/database"), _TEXT),
+    **dict.fromkeys(("size/width", "size/height", "size/depth"), _COUNT),
+    "segmented": _FLAG,
+}
+_CORNERS = ("bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
+_OBJECT_FIELDS = {"name": _TEXT, "pose": _TEXT, "truncated": _FLAG, "difficult": _FLAG}
+# Official files lack some of the others.
+_EXPECTED = ("filename", "size/width", "size/height")
+
+
+OWN_NAMES = r"VOC(devkit|trainval|test|20\d\d).*"
+_RELEASES = {
+    2007: ("06-Nov-2007", "c52e279531787c972589f7e41ab4ae64"),
+    2008: ("14-Jul-2008", "2629fa636546599198acfcfbfcf1904a"),
+    2009: ("11-May-2009", "a3e00b113cfcfebf17e343f59da3caa1"),
+    2010: ("03-May-2010", "da459979d0c395079b5c75ee67908abb"),
+    2011: ("25-May-2011", "6c3384ef61512963050cb5d687e5bf1e"),
+    2012: ("11-May-2012", "6cd6e144f989b92b3379bac3b3de84fd"),
+}
+
+
+def color(label: int) -> Color:
+    """The colour map of VOC's masks: the bits of the label, dealt to the channels from the top."""
+    red, green, blue = (sum((label >> 3 * bit + channel & 1) << 7 - bit for bit in range(8)) for channel in range(3))
+    return red, green, blue
+
+
+def of_year(files: FileTree, year: int | None) -> tuple[list[File], bool]:
+    """The files without those of other years, and whether they lie in a folder such as VOC2012."""
+    years = {folder: _year(f"{files.root.name}/{folder}") for folder in {file.folder for file in files}}
+    found = sorted(set(filter(None, years.values())))
+    if found and (year not in found if year else len(found) > 1):
+        raise DataError(f"{files.root} holds VOC {' and '.join(map(str, found))}. Choose among them with year.")
+    return [file for file in files if not year or years[file.folder] in (None, year)], bool(found)
+
+
+def _year(folder: str) -> int | None:
+    years = _YEAR_FOLDER.findall(folder)
+    return int(years[-1]) if years else None
+
+
+def find_splits(
+    tree: FileTree, files: list[File], annotations: list[File], list_folder: str, unlabelled_test: bool
+) -> dict[str, list[Pair]]:
+    """By the lists in ImageSets/`list_folder` if there are any, and else by the folders or by lists beside them.
+
+    With `unlabelled_test`, test images need no annotation. Otherwise a test split with none is left out.
+    """
+    images = _photos(files)
+    texts = [file for file in files if file.suffix == ".txt" and file.folder_name in (list_folder, "imagesets")]
+    lists = [(split, file) for file in texts if (split := split_of(file.stem, alone=True))]
+    if not lists:
+        if len(texts) > 1:
+            message = (
+                f"The lists {', '.join(map(str, texts[:5]))} are not read as splits, since no name is that of one."
+            )
+            warn_or_note("unclear_split", texts[0], f"{message} Name them train.txt, val.txt or test.txt.")
+        folders = dict.fromkeys(("image_dir", "ann_dir"))
+        by_name = find_pairs(tree, folders, lambda *_: images, lambda *_: plain_stems(annotations))
+        return following_loose_lists(tree, by_name).annotated()
+    splits = {}
+    for split, rivals in group_by_split(lists, str, "").items():
+        only(rivals, f"the list of the {split} split")
+        if not tree.wants(split):
+            continue
+        root = re.split("(?i)imagesets/", rivals[0].path)[0]
+        pairs = _listed(rivals[0], images, [file for file in annotations if file.path.startswith(root)], root)
+        if split != "test" or any(pair.annotation for pair in pairs.values()):
+            for line, pair in list(pairs.items()):
+                if not pair.annotation and not (split == "test" and unlabelled_test):
+                    message = f"{line} names {pair.stem!r}, which has no annotation file. Add it, or take the line out."
+                    reject("no_annotation", line, message)
+                    del pairs[line]
+        elif not unlabelled_test:
+            continue
+        splits[split] = list(pairs.values())
+    listed = {pair.annotation for pairs in splits.values() for pair in pairs}
+    if all(tree.wants(split) for split, _ in lists) and (rest := [file for file in annotations if file not in listed]):
+        message = (
+            f"{len(rest)} annotation file(s) are in no list of a split, so a build leaves them out: {rest[0]}, ..."
+        )
+        warn_or_note("left_out", rest[0], message)
+    return splits
+
+
+def _photos(files: list[File]) -> Stems:
+    images = [file for file in image_files(files) if not _NO_PHOTOS.search(file.folder)]
+    return plain_stems([file for file in images if "jpegimages/" in file.path.lower()] or images)
+
+
+def _listed(list_file: File, images: Stems, annotations: list[File], root: str) -> dict[Line, Pair]:
+    near = {file: stem for file, stem in images.items() if file.path.startswith(root)}
+    partners = match(near, plain_stems(annotations))
+    finder = PairFinder(Pair(image, partners.get(image), stem) for image, stem in near.items())
+    return dict(read_valid(read_lines(list_file), lambda line: (line, finder.find(line.text, line)), "missing_image"))
+
+
+class VocObject(NamedTuple):
+    """`extras` are its other tags, and CVAT's attributes. Of those, `rotation` is in degrees clockwise."""
+
+    place: Location
+    name: str
+    corners: tuple[float, ...]
+    fields: dict[str, int | str]
+    extras: dict[str, Any]
+    rotation: float
+
+    def stored(self, category: int, origin: FirstPixel) -> ObjectFields:
+        """VOC counts pixels from 1 and includes both ends, so only the minima change."""
+        left, top, right, bottom = self.corners
+        if origin:
+            box = f"{self.place}: the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g})"
+            if left == right or top == bottom:
+                note("box_empty", self.place, f"{box} is empty, or one pixel across. Correct it, or take it out.")
+            if min(right, bottom) < 0:  # wholly outside, and a floor would turn it inside out
+                return upright((left - 1, top - 1, right, bottom), category, **self.fields)
+            if min(left, top) < 0:
+                remark("box_outside", self.place, f"{box} reaches outside the image, so it is clipped.")
+            left, top = max(left - 1, 0), max(top - 1, 0)
+        return upright((left, top, right, bottom), category, **self.fields)
+
+
+class VocFile(NamedTuple):
+    """`size` is None where the file gives none, or 0."""
+
+    size: Size | None
+    database: str
+    objects: list[VocObject]
+
+
+def read_annotation(file: File) -> VocFile:
+    root = read_xml(file)
+    if root.tag != "annotation":
+        message = f"{file} starts with <{root.tag}>, not <annotation>. Export it in the VOC format, or move it."
+        raise DataError(message).about("voc_structure")
+    for wrapper in root.findall("*//object/.."):
+        message = f"{file} has objects inside <{wrapper.tag}>. Put them directly into <annotation>."
+        raise DataError(message).about("voc_structure")
+    if is_checking():
+        check_structure(root, file)
+    height, width = (whole_number(_text(root, f"size/{tag}") or "0", f"{file}, <{tag}>") for tag in ("height", "width"))
+    # Direct children only: a person's <part> has a name and a box too.
+    placed = ((element, Location(file, f"object {i}")) for i, element in enumerate(root.findall("object"), 1))
+    objects = read_all_valid(placed, lambda pair: _object(*pair), lambda pair: pair[1])
+    return VocFile((height, width) if height and width else None, _text(root, "source/database"), objects)
+
+
+def _object(element: ElementTree.Element, place: Location) -> VocObject:
+    texts = {
+        path: _text(element, path) for path in ("name", "bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
+    }
+    if lacking := [path for path, text in texts.items() if not text]:
+        raise DataError(f"{place} lacks <{lacking[0]}>. Add it, or take the object out.")
+    if repeated := [path for path in texts if len(element.findall(path)) > 1]:
+        raise DataError(f"{place} has <{repeated[0]}> more than once. Write one <object> for each name and box.")
+    name = plain_name(texts.pop("name"))
+    fields: dict[str, int | str] = {"pose": _text(element, "pose") or "Unspecified"}
+    for flag in ("difficult", "truncated"):
+        if (value := _FLAGS.get(_text(element, flag).lower())) is None:
+            raise DataError(f"{place}: <{flag}> is 0 or 1, not {_text(element, flag)!r}. Correct it.")
+        fields[flag] = value
+    corners = tuple(number(text, f"{place}, <{path}>") for path, text in texts.items())
+    extras = _extras(element)
+    is_angle = isinstance(given := extras.get("rotation"), Cell) and type(given.typed()) in (int, float)
+    rotation = number(extras.pop("rotation"), f"{place}, rotation") if is_angle else 0.0
+    return VocObject(place, name, corners, fields, extras, rotation)
+
+
+def _extras(element: Element) -> dict[str, Any]:
+    others = (child for child in element if child.tag not in (*_OBJECT_FIELDS, "bndbox", "part", "attributes"))
+    extras = {child.tag: _nested(child) if len(child) else Cell((child.text or "").strip()) for child in others}
+    for attribute in element.findall("attributes/attribute"):
+        extras[_text(attribute, "name")] = Cell(_text(attribute, "value"))
+    return extras
+
+
+def _nested(element: Element) -> Any:
+    if not len(element):
+        return (element.text or "").strip()
+    if len({child.tag for child in element}) < len(element):
+        return [{child.tag: _nested(child)} for child in element]
+    return {child.tag: _nested(child) for child in element}
+
+
+def _text(element: ElementTree.Element, path: str) -> str:
+    return (element.findtext(path) or "").strip()
+
+
+def check_structure(root: Element, file: File) -> None:
+    strict = purpose() == "strict"
+    _check_fields(root, Location(file), _FILE_FIELDS, strict)
+    named = "".join(path_parts((root.findtext("filename") or "").strip())[-1:])
+    if named and folded(file.stem) not in (named, named.rpartition(".")[0]):
+        message = f"{file} has the <filename> {named!r}, but is paired with the image of its own name. Correct one."
+        note("voc_structure", file, message)
+    objects = root.findall("object")
+    if strict and not objects:
+        note("voc_structure", file, f"{file} has no <object>. Add one, or take the file out.", "error")
+    for position, element in enumerate(objects, 1):
+        fields = _OBJECT_FIELDS | dict.fromkeys(_CORNERS, _COUNT if strict else _TEXT)
+        _check_fields(element, Location(file, f"object {position}"), fields, strict)
+
+
+def _check_fields(parent: Element, place: Location, fields: dict[str, tuple[str, str]], strict: bool) -> None:
+    for path, (pattern, meaning) in fields.items():
+        text = (parent.findtext(path) or "").strip()
+        if not text and (strict or path in _EXPECTED):
+            note("voc_structure", place, f"{place} lacks <{path}>. Add it.", "error" if strict else "warning")
+        elif text and not re.fullmatch(pattern, text, re.DOTALL | re.ASCII):
+            is_error = strict or (path == "segmented" and text.lower() not in ("0.0", "1.0", "true", "false"))
+            message = f"{place}: <{path}> is {meaning}, not {text[:40]!r}. Correct it."
+            note("voc_structure", place, message, "error" if is_error else "warning")
+
+
+_UNLABELLED = VocFile(None, "", [])
+
+
+def read_detection(
+    files: FileTree,
+    *,
+    year: VocYear = None,
+    classes: ClassesOption = None,
+    origin: FirstPixel = 1,
+    exif_orientation: ExifOrientation = "auto",
+    rotated_boxes: bool = False,
+) -> Contents:
+    found, official_folder = of_year(files, year)
+    xmls = [file for file in found if file.suffix == ".xml"]
+    if not xmls:
+        raise DataError(f"{files.root} holds no VOC annotation file (.xml). Check data_dir.")
+    splits = find_splits(files, found, xmls, "main", unlabelled_test=True)
+    paired = (pair.annotation for pairs in splits.values() for pair in pairs if pair.annotation)
+    annotations = dict(read_valid(paired, lambda xml: (xml, read_annotation(xml)), "bad_annotation"))
+    metainfo = _metainfo(files, classes, annotations, official_folder)
+    label_of = label_finder(metainfo.classes)
+    extras = (found.extras for annotation in annotations.values() for found in annotation.objects)
+    extra_fields = ExtraFields(extras, files.root, taken=FIELDS)
+    fields = FIELDS | extra_fields.features
+    if rotated_boxes:
+        fields, metainfo = fields | corner_fields(), msgspec.structs.replace(metainfo, task="rotated_detection")
+
+    def stored(found: VocObject) -> ObjectFields:
+        values = found.stored(label_of(found.name, found.place), origin) | extra_fields.of(found.extras)
+        return turned(values, found.rotation, found.place, rotated_boxes) if found.rotation or rotated_boxes else values
+
+    def sample(pair: Pair) -> Sample:
+        xml = pair.annotation
+        size, _, found = annotations[xml] if xml else _UNLABELLED
+        objects = read_all_valid(found, stored, lambda o: o.place)
+        return Sample(pair.image, fixed_objects(objects, fields), size, str(xml), annotation=xml)
+
+    samples = {
+        split: read_valid(
+            (p for p in pairs if not p.annotation or p.annotation in annotations), sample, "bad_annotation"
+        )
+        for split, pairs in splits.items()
+    }
+    return detection_contents(metainfo, samples, exif_orientation, fields)
+
+
+def _metainfo(
+    files: FileTree, classes: ClassesOption, annotations: dict[File, VocFile], official_folder: bool
+) -> Metainfo:
+    """The listed classes; or VOC's twenty, also for an excerpt; or the names that occur, sorted."""
+    names = tuple(name for name in given_classes(files, classes, "class_names.txt") if name != "_background_")
+    used = {found.name for annotation in annotations.values() for found in annotation.objects}
+    official = official_folder or any(a.database.startswith("The VOC") for a in annotations.values())
+    if not names and official and used <= set(CLASSES):
+        return with_classes("detection", CLASSES, map(color, range(1, len(CLASSES) + 1)))
+    return with_classes("detection", names or sorted(used))
+
+
+def read_segmentation(
+    files: FileTree,
+    *,
+    year: VocYear = None,
+    classes: ClassesOption = None,
+    palette: Palette = None,
+    instances: bool = True,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    found, official_folder = of_year(files, year)
+    splits = find_masks(files, found, "SegmentationClass", "segmentation")
+    rules = _rules(files, classes, palette, official_folder)
+    object_masks = _images_under(found, "segmentationobject") if instances else []
+    if not object_masks:
+        return semantic_contents(splits, rules, exif_orientation)
+    masks = {pair.annotation: pair.stem for pairs in splits.values() for pair in pairs if pair.annotation}
+    partners = match(masks, plain_stems(object_masks))
+    if lacking := [mask for mask in masks if mask not in partners]:
+        warn_or_note(
+            "no_annotation",
+            lacking[0],
+            f"{len(lacking)} of {len(masks)} class masks, such as {lacking[0]}, have no object mask, so their images "
+            "have no instances. For class masks alone, set instances=False.",
+        )
+
+    def sample(image: File, mask: File) -> Sample:
+        columns = partial(_columns, image, mask, partners.get(mask), rules)
+        return Sample(image, columns, mask=mask, extra_bytes=3 * mask.size)
+
+    samples = {split: [sample(image, mask) for image, mask, _ in pairs if mask] for split, pairs in splits.items()}
+    objects = object_features(rules.classes, fields=mask_fields())
+    features = image_features(image_id=Value("int64"), semantic=Image(), instance=Image(), objects=objects)
+    return Contents(features, rules.metainfo(), image_records(samples, exif_orientation, with_ids=True))
+
+
+def find_masks(tree: FileTree, files: list[File], folder: str, list_folder: str) -> dict[str, list[Pair]]:
+    masks = _images_under(files, folder.lower(), f"{folder.lower()}png")
+    if not masks:
+        raise DataError(f"{tree.root} holds no masks in a folder {folder}. Check data_dir, or use segmentation_folder.")
+    return find_splits(tree, files, masks, list_folder, unlabelled_test=False)
+
+
+def _images_under(files: list[File], *folders: str) -> list[File]:
+    return [file for file in image_files(files) if not set(folders).isdisjoint(file.folder.lower().split("/"))]
+
+
+def _rules(files: FileTree, classes: ClassesOption, palette: Palette, official_folder: bool) -> MaskRules:
+    names, colors = given_classes(files, classes, "class_names.txt"), tuple(palette or ())
+    if not names and (label_map := only(files.named("labelmap.txt"), "the list of classes")):
+        names, listed_colors = _read_label_map(label_map)
+        colors = colors or listed_colors
+    if not names and not official_folder:
+        warn_or_note(
+            "mask_value",
+            files.root,
+            f"{files.root} has no class_names.txt, so its masks are taken to have VOC's classes. "
+            "If not, give `classes`.",
+        )
+    names = names or ("background", *CLASSES)
+    return MaskRules(names, colors or tuple(map(color, range(len(names)))))
+
+
+def _read_label_map(file: File) -> tuple[tuple[str, ...], tuple[Color, ...]]:
+    """CVAT's lines of name:red,green,blue:parts:actions."""
+    names, colors = [], []
+    for line in read_lines(file):
+        name, levels, *_ = (*line.text.split(":"), "")
+        if levels.count(",") != 2:
+            raise DataError(f"{line} is not of the form name:red,green,blue. Correct it, or give `classes`.")
+        red, green, blue = (whole_number(level, line) for level in levels.split(","))
+        if not 0 <= min(red, green, blue) <= max(red, green, blue) <= 255:
+            raise DataError(f"{line} has a colour outside 0 to 255. Correct it.")
+        names.append(name)
+        colors.append((red, green, blue))
+    return distinct_names(names, file), tuple(colors)
+
+
+def _columns(image: File, mask: File, object_mask: File | None, rules: MaskRules, size: Size) -> Row:
+    """An object has the class that most of its pixels have. Without an object mask, all is void."""
+    semantic, ids = rules.labels(mask, size, image), np.full(size, IGNORE_INDEX, np.uint16)
+    if object_mask:
+        ids[:] = read_mask(object_mask, size, image, _OBJECT_COLORS)
+
+    def describe(value: int) -> ObjectFields | None:
+        labels = semantic[(ids == value) & (semantic != rules.ignore_index)]
+        is_object = len(labels) and value not in (0, IGNORE_INDEX)
+        return {"category": int(np.bincount(labels).argmax())} if is_object else None
+
+    objects = object_column(list(instance_objects(ids, describe)), mask_fields())
+    return {"semantic": encode_png(semantic), "instance": encode_png(ids)} | objects
+
+
+_OBJECT_COLORS = {color(value): value for value in range(256)}
+
+
+def _downloads(options: Options) -> list[Download]:
+    """Only the test images of 2007 come without a login."""
+    year = options.get("year") or 2012
+    (date, checksum), site = _RELEASES[year], f"https://thor.robots.ox.ac.uk/pascal/VOC/voc{year}"
+    test = Download(f"{site}/VOCtest_06-Nov-2007.tar", "b6e924de25625d8de591ea690078ad9f", ("test",))
+    trainval = Download(f"{site}/VOCtrainval_{date}.tar", checksum, ("train", "validation"))
+    return [trainval, test] if year == 2007 else [trainval]
+
+
+def _sniff_boxes(listing: Listing) -> Fit:
+    return Fit.FORMAT.when(listing.shows(".xml", r"<annotation[\s>]"))
+
+
+def _sniff_masks(listing: Listing) -> Fit:
+    return Fit.FORMAT.when(listing.has(r"/segmentationclass(png)?/"))
+
+
+_declare = partial(Declaration, downloads=_downloads, config_option="year", own_names=OWN_NAMES, format="VOC")
+
+DATASETS = {
+    "voc_detection": _declare(read_detection, "boxes", sniff=_sniff_boxes),
+    "voc_segmentation": _declare(read_segmentation, "semantic, masks", sniff=_sniff_masks),
+}

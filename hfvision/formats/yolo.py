@@ -1,0 +1,443 @@
+"""The YOLO format: a YAML file of classes and splits, and a text file of objects for each image."""
+
+import re
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import yaml
+from datasets import Value
+
+from hfvision.data.metainfo import with_classes
+from hfvision.errors import DataError, warn
+from hfvision.formats.common import limits
+from hfvision.formats.common.class_names import ClassesOption, distinct_names, given_classes
+from hfvision.formats.common.declaration import Declaration
+from hfvision.formats.common.file import File, only, split_path
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.images import ExifOrientation, Sample, find_label_files
+from hfvision.formats.common.objects import (
+    ObjectFields,
+    check_outline,
+    detection_contents,
+    object_column,
+    outlined,
+    sides_by_name,
+    upright,
+    visibilities,
+)
+from hfvision.formats.common.pairs import MAX_PARTS, FilePairs, Pair, folded
+from hfvision.formats.common.parsers import Line, number, read_label_lines, read_text, whole_number
+from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import purpose, read_all_valid, warn_or_note
+from hfvision.formats.common.split_lists import listed_if_there, read_lists, reporting_unlisted, split_lists
+from hfvision.formats.common.splits import HELD_OUT, PathOption, split_of
+from hfvision.shards.schema import Row, corner_fields, keypoint_fields, mask_fields
+from hfvision.window import Size
+
+_PASTED_SPACE = re.compile("^[ \xa0]+|(?<=:)\xa0", re.MULTILINE)
+_CONFIG_KEY = re.compile(rb"names|train", re.IGNORECASE)
+_MAX_DEPTH = 100
+
+STAND_INS = "stand_ins"
+"""Lists the keys that an export has only because Ultralytics needs them. They repeat another split."""
+
+YoloLabelType = Literal["box", "polygon", "oriented", "pose"]
+_EXPECTED = {"box": "4, or x, y pairs", "polygon": "4, or 3 or more x, y pairs", "oriented": "8"}
+_SLACK = 0.01
+_LAST_COLUMNS = {"track_id": Value("int64"), "score": Value("float64")}
+
+
+class Config(NamedTuple):
+    """All values of `entries` are text, so that classes such as `no`, `on` or `007` stay as they are written."""
+
+    file: File
+    entries: dict[str, Any]
+
+    def classes(self) -> tuple[str, ...]:
+        """Empty if the file tells neither their names nor their number."""
+        count = whole_number(str(self.entries["nc"]), f"{self.file}, nc") if self.entries.get("nc") else None
+        names = self.entries.get("names")
+        if names in (None, "", "null", "~"):
+            if (count or 0) > limits.CLASSES:
+                raise DataError(f"{self.file} has nc: {count}, and the limit is {limits.CLASSES:,}. Correct it.")
+            return tuple(f"class_{label}" for label in range(count or 0))
+        if isinstance(names, dict):
+            by_label = {whole_number(label, f"{self.file}, names"): name for label, name in names.items()}
+            names = [by_label.get(label) for label in range(len(names))]
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise DataError(
+                f"{self.file}: names must list the classes, or number them from 0 without gaps. Correct it."
+            )
+        if count not in (None, len(names)):
+            raise DataError(f"{self.file} has nc: {self.entries['nc']}, but {len(names)} names. Correct one of them.")
+        return distinct_names(names, self.file)
+
+    def keypoint_facts(self, count: int) -> dict[str, Any]:
+        """For the metainfo. A flaw in them refuses nothing, since the labels can be read without."""
+        listed = self.entries.get("kpt_names")
+        lists = [own for own in listed.values() if isinstance(own, list)] if isinstance(listed, dict) else []
+        names = tuple(map(str, lists[0])) if lists and all(own == lists[0] for own in lists) else ()
+        if len(set(names)) != count or len(names) != count:
+            if listed:
+                message = f"Left out kpt_names of {self.file}, which is not one list of {count} names for all classes."
+                warn_or_note("left_out", self.file, message)
+            names = tuple(map(str, range(count)))
+        pairs = self._flip_pairs(count)
+        if pairs is None:
+            return {"keypoint_names": names} | sides_by_name(names)
+        return {"keypoint_names": names, "flip_pairs": pairs}
+
+    def _flip_pairs(self, count: int) -> tuple[tuple[int, int], ...] | None:
+        if not self.entries.get("flip_idx"):
+            return None
+        with suppress(DataError):
+            mirrored, slots = self.numbers("flip_idx"), list(range(count))
+            if sorted(mirrored) == slots and [mirrored[slot] for slot in mirrored] == slots:
+                return tuple((slot, other) for slot, other in enumerate(mirrored) if slot < other)
+        problem = f"flip_idx must have each number from 0 to {count - 1} once, and swap them in pairs"
+        warn_or_note("bad_annotation", self.file, f"{self.file}: {problem}. It is left out.")
+        return None
+
+    @property
+    def split_paths(self) -> dict[str, list[str]]:
+        paths: dict[str, list[str]] = defaultdict(list)
+        for key, given in self.entries.items():
+            if key in self.entries.get(STAND_INS, ()):
+                continue
+            if (split := split_of(key, alone=True)) and given not in ("", "null", "~", []):
+                paths[split] += map(str, given if isinstance(given, list) else [given])
+        return paths
+
+    def numbers(self, key: str) -> list[int]:
+        if not isinstance(texts := self.entries.get(key) or [], list):
+            raise DataError(f"{self.file}: {key} must be a list of numbers, in square brackets. Correct it.")
+        return [whole_number(str(text), f"{self.file}, {key}") for text in texts]
+
+    def splits(self, files: FileTree, pairs: FilePairs) -> dict[str, list[Pair]]:
+        """Empty if none of the file's paths leads to images. Those in its own folder count, if there are any."""
+        home = f"{self.file.folder}/".lstrip("/")
+        near = [pair for pair in pairs if pair.image.path.startswith(home)]
+        home, near = (home, near) if near else ("", list(pairs))
+        splits: dict[str, list[Pair]] = {}
+        absent = []
+        for split, paths in self.split_paths.items():
+            found = [self._at(path, home, files, near) for path in paths]
+            if all(found):
+                splits[split] = [pair for listed in found for pair in listed]
+            elif any(found):
+                raise DataError(f"{self.file}: there are no images at {paths[found.index([])]}. Correct the path.")
+            else:
+                absent.append(f"{split}: {', '.join(paths)}")
+        if splits and absent:
+            message = f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}."
+            warn_or_note("left_out", self.file, message)
+        return reporting_unlisted(splits, near, self.file)
+
+    def _at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
+        """The paths come from other machines, so the longest end that exists here counts."""
+        parts = split_path(path)[-MAX_PARTS:]
+        for end in ("/".join(parts[start:]) for start in range(len(parts))):
+            if split_of(end) != split_of("/".join(parts[-2:])) and "/" not in end:
+                break  # what is left, such as "images", would be every split's
+            end = folded(end)
+            lists = [f for f in files if f.path.startswith(home) and f"/{folded(f.path)}".endswith(f"/{end}")]
+            if listed := only([f for f in lists if folded(f.path) == folded(home) + end] or lists, f"the list {end}"):
+                return listed_if_there(listed, pairs)
+            by_start = defaultdict(list)
+            for pair in pairs:
+                start, found, _ = f"/{folded(pair.image.path.removeprefix(home))}".partition(f"/{end}/")
+                if found:
+                    by_start[start].append(pair)
+            if by_start:
+                rivals = [own[0].image for start, own in by_start.items() if not start or "" not in by_start]
+                only(rivals, f"in the folder {path} of {self.file}", "Write more of the path.")
+                return by_start.get("") or next(iter(by_start.values()))
+        return []
+
+
+def darknet_splits(files: FileTree, pairs: FilePairs) -> dict[str, list[Pair]]:
+    """From lists such as train.txt and valid.txt, which are all that Darknet has."""
+    splits = read_lists(split_lists(files), list(pairs), "Name the right ones in a YAML file.")
+    return reporting_unlisted(splits, list(pairs), files.root)
+
+
+def find_config(files: FileTree, ann_file: str | None) -> Config | None:
+    """Other YAML files, such as those of a training run, are passed over."""
+    if ann_file:
+        file = files.file_option("ann_file", ann_file)
+        if not (config := _read(file)):
+            raise DataError(f"{file} has neither `names`, which lists the classes, nor `train` and `val`. Add them.")
+        return config
+    candidates = (file for file in files if file.suffix in (".yaml", ".yml") and _may_be_config(file))
+    found = {file: config for file in candidates if (config := _read(file))}
+    named = [file for file, config in found.items() if "names" in config.entries]
+    chosen = only(named or list(found), "the dataset's YAML file", "Name one with ann_file.")
+    return found[chosen] if chosen else None
+
+
+def _may_be_config(file: File) -> bool:
+    """So that a file for another tool need not even be valid."""
+    return file.size > limits.YAML or bool(_CONFIG_KEY.search(file.read().replace(b"\0", b"")))
+
+
+def _read(file: File) -> Config | None:
+    entries = read_yaml(file)
+    entries = {key.lower(): value for key, value in entries.items()} if isinstance(entries, dict) else {}
+    given = (key for key, value in entries.items() if isinstance(value, str | list))
+    splits = {split_of(key, alone=True) for key in given if str(entries[key]).lower() not in ("true", "false")}
+    has_paths = "train" in splits and ("nc" in entries or not splits.isdisjoint(HELD_OUT))
+    return Config(file, entries) if "names" in entries or has_paths else None
+
+
+class _UniqueKeys(yaml.BaseLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """PyYAML would keep the last of two classes with one number."""
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+            seen.add(key.value)
+        return mapping
+
+
+def read_yaml(file: File) -> Any:
+    text = _PASTED_SPACE.sub(lambda space: " " * len(space[0]), read_text(file, limits.YAML))
+    try:
+        document = yaml.load(text, _UniqueKeys)
+        _check_size(document)
+    except RecursionError:
+        raise DataError(f"{file} is not valid YAML: it is nested more than {_MAX_DEPTH} deep. Correct it.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>",', "in").split())
+        raise DataError(f"{file} is not valid YAML: {problem}. Correct it.") from None
+    return document
+
+
+def _check_size(document: Any) -> None:
+    """Aliases cost nothing to load, but a few lines of them can stand for billions of values."""
+    waiting, size = [(document, 0)], 0
+    while waiting:
+        value, depth = waiting.pop()
+        size += 1 + len(value or "")
+        if depth > _MAX_DEPTH:
+            raise RecursionError
+        if size > 2 * limits.YAML:
+            raise ValueError(f"with its aliases written out, it is beyond the limit of {limits.YAML:,} bytes")
+        if isinstance(value, str):
+            value.encode()  # an escape such as \ud800 is no character
+        elif value:
+            waiting += [(part, depth + 1) for part in ([*value, *value.values()] if isinstance(value, dict) else value)]
+
+
+def make_parser(
+    files: list[File], label_type: YoloLabelType | None, classes: int, points: int, numbers: int
+) -> "Parser":
+    """Looks through all files first, since one row does not tell what its numbers are."""
+    parser = Parser(label_type or ("pose" if points else "box"), classes, points, numbers)
+    by_count: dict[int, Line] = {}
+    longer: list[Line] = []
+    are_whole = True
+    for file in files:
+        with suppress(DataError):  # its row will tell
+            lines = read_label_lines(file)
+            has_last_column = parser.has_last_column(lines)
+            by_count |= {len(line.text.split()) - 1 - has_last_column: line for line in lines}
+            if has_last_column:
+                are_whole &= all(number(line.text.split()[-1], line).is_integer() for line in lines)
+                longer.append(lines[0])
+    if longer:
+        parser = replace(parser, last_column="track_id" if are_whole else "score")
+        message = (
+            f"The rows of {len(longer)} label file(s) have one number more than their shapes need, such as "
+            f"{longer[0]}. The last is read as the objects' {parser.last_column}. If it is another, take it out."
+        )
+        warn_or_note("bad_annotation", longer[0], message)
+    return parser if label_type or points else replace(parser, label_type=_detect(by_count))
+
+
+def _detect(by_count: dict[int, Line]) -> YoloLabelType:
+    """`by_count` has a row for each count of coordinates."""
+    if set(by_count) - {4} == {8}:
+        raise DataError(
+            f"{by_count[8]} and the other rows have four corners, which may be oriented boxes or polygons. "
+            "Say which with label_type='oriented' or 'polygon'."
+        )
+    if not any(count >= 6 and count % 2 == 0 for count in by_count):
+        return "box"
+    if 4 in by_count:
+        message = f"{by_count[4]} and others are boxes among polygons, so their masks are empty."
+        warn_or_note("bad_polygon", by_count[4], f"{message} Or set label_type='box'.")
+    return "polygon"
+
+
+@dataclass(frozen=True)
+class Parser:
+    """A pose has `points` keypoints of `numbers` numbers each. `last_column` names what some rows have after that."""
+
+    label_type: YoloLabelType
+    classes: int
+    points: int
+    numbers: int
+    last_column: str | None = None
+
+    @property
+    def fields(self) -> Row:
+        fields = {"polygon": mask_fields(), "oriented": corner_fields(), "pose": keypoint_fields(self.points)}
+        last = {self.last_column: _LAST_COLUMNS[self.last_column]} if self.last_column else {}
+        return fields.get(self.label_type, {}) | last
+
+    def has_last_column(self, lines: list[Line]) -> bool:
+        """Ultralytics ends each row of its predictions in a confidence or a track id. In a few rows, it is a fault."""
+        counts = {len(line.text.split()) - 1 for line in lines}
+        return bool(counts) and all(self._fits(count - 1) and not self._fits(count) for count in counts)
+
+    def columns(self, file: File | None, size: Size) -> Row:
+        lines = read_label_lines(file)
+        has_last_column = self.has_last_column(lines)
+        return object_column(read_all_valid(lines, lambda line: self._object(line, size, has_last_column)), self.fields)
+
+    def _object(self, line: Line, size: Size, has_last_column: bool) -> ObjectFields:
+        first, *cells = line.text.split()
+        if (label := whole_number(first, line)) not in range(self.classes):
+            raise DataError(
+                f"{line} has the class {label}, but the names run from 0 to {self.classes - 1}. Correct it."
+            )
+        last = number(cells.pop(), line) if has_last_column else -1.0
+        if not self._fits(len(cells)):
+            expected = _EXPECTED.get(self.label_type, 4 + self.points * self.numbers)
+            raise DataError(f"{line} has {len(cells)} numbers after its class, not {expected}. Correct it.")
+        shape = self._shape(np.array([number(cell, line) for cell in cells]), label, line, size)
+        return shape | {"track_id": int(last), "score": last}
+
+    def _shape(self, values: np.ndarray, label: int, line: Line, size: Size) -> ObjectFields:
+        if len(values) > 4 and not self._is_pose(len(values)):
+            ring = self._in_pixels(values, line, size).ravel().tolist()
+            try:
+                check_outline([ring])
+            except ValueError as error:
+                raise DataError(f"{line}: {error}. Correct it.").about("bad_polygon") from None
+            return outlined(ring, label, polygons=[ring], rle="", corners=ring)
+        centre, sides = self._in_pixels(values[:4], line, size)
+        box = upright([*(centre - sides / 2), *(centre + sides / 2)], label, polygons=[], rle="")
+        return box | {"keypoints": self._keypoints(values[4:], line, size)} if self.label_type == "pose" else box
+
+    def _is_pose(self, count: int) -> bool:
+        return self.label_type in ("pose", "box") and bool(self.points) and count == 4 + self.points * self.numbers
+
+    def _fits(self, count: int) -> bool:
+        if self.label_type == "pose" or self._is_pose(count):
+            return self._is_pose(count)
+        return count == 8 if self.label_type == "oriented" else count >= 4 and count % 2 == 0
+
+    def _keypoints(self, values: np.ndarray, line: Line, size: Size) -> list[float]:
+        """Without a visibility, a keypoint is unlabelled if it is at 0, 0 or has a negative coordinate."""
+        rows = values.reshape(self.points, self.numbers)
+        if self.numbers == 3:
+            visibility = np.array(visibilities(rows[:, 2].tolist(), line))
+        else:
+            visibility = np.where(rows.any(axis=1) & (rows >= 0).all(axis=1), 2.0, 0.0)
+        points = self._in_pixels(np.where(visibility[:, None] > 0, rows[:, :2], 0), line, size)
+        return np.column_stack((points, visibility)).ravel().tolist()
+
+    def _in_pixels(self, shares: np.ndarray, line: Line, size: Size) -> np.ndarray:
+        """(K, 2) x, y. The corners of a turned box may well lie outside the image."""
+        slack = 1 if self.label_type == "oriented" else _SLACK
+        if shares.min() < -slack or shares.max() > 1 + slack:
+            message = f"{line} has coordinates outside 0 to 1. Divide pixels by the image's width and height."
+            raise DataError(message).about("box_outside")
+        return shares.reshape(-1, 2) * size[::-1]
+
+
+def read(
+    files: FileTree,
+    *,
+    label_type: YoloLabelType | None = None,
+    ann_file: str | None = None,
+    classes: ClassesOption = None,
+    image_dir: PathOption = None,
+    ann_dir: PathOption = None,
+    exif_orientation: ExifOrientation = "auto",
+) -> Contents:
+    config = find_config(files, ann_file)
+    names = _classes(files, config, classes)
+    pairs = find_label_files(files, image_dir, ann_dir)
+    pairs.log_orphans()
+    if pairs.orphans and not purpose():
+        warn(pairs.orphan_message())
+    splits = _splits(files, config, pairs, image_dir)
+    _warn_if_mostly_unlabelled(splits)
+    points, numbers = _keypoint_shape(config)
+    if label_type == "pose" and not points:
+        raise DataError("label_type='pose' needs kpt_shape in the dataset's YAML file. Add it.")
+    label_files = [pair.annotation for found in splits.values() for pair in found if pair.annotation]
+    parser = make_parser(label_files, label_type, len(names), points, numbers)
+    facts = config.keypoint_facts(points) if config and parser.label_type == "pose" else {}
+    metainfo = with_classes("rotated_detection" if label_type == "oriented" else "detection", names, (), **facts)
+    samples = {
+        split: [Sample(p.image, partial(parser.columns, p.annotation), annotation=p.annotation) for p in found]
+        for split, found in splits.items()
+    }
+    return detection_contents(metainfo, samples, exif_orientation, parser.fields)
+
+
+def _classes(files: FileTree, config: Config | None, classes: ClassesOption) -> tuple[str, ...]:
+    if config and classes is None and config.entries.get("names"):
+        return config.classes()
+    names = given_classes(files, classes, "classes.txt", "obj.names", "_darknet.labels")
+    if not (names := names or (config.classes() if config else ())):
+        raise DataError(
+            f"{files.root} holds no YAML file with `names`, and no classes.txt. Add one, or give `classes`."
+        )
+    return names
+
+
+def _splits(files: FileTree, config: Config | None, pairs: FilePairs, image_dir: PathOption) -> dict[str, list[Pair]]:
+    """From the YAML file, or else from Darknet's lists, or else from the folders."""
+    if config and not image_dir and (listed := config.splits(files, pairs)):
+        return listed
+    splits = ({} if image_dir else darknet_splits(files, pairs)) or pairs.splits
+    has_unnamed_images = any(split is None for split, _ in pairs.found)
+    if config and has_unnamed_images and (lost := config.split_paths.keys() - splits.keys() - {"train"}):
+        reason = "image_dir is given" if image_dir else "there are no images at its paths"
+        message = (
+            f"The splits of {config.file} are set aside, since {reason}, so train may hold its {min(lost)} images."
+        )
+        remedy = "Give image_dir a folder for each split." if image_dir else "Correct the paths."
+        warn_or_note("unclear_split", config.file, f"{message} {remedy}")
+    return splits
+
+
+def _warn_if_mostly_unlabelled(splits: dict[str, list[Pair]]) -> None:
+    """A few images without a label file are backgrounds, and a test split often has no labels."""
+    for split, pairs in splits.items():
+        bare = [pair.image for pair in pairs if not pair.annotation]
+        if split != "test" and len(bare) > max(len(pairs) / 2, 1):
+            message = (
+                f"{len(bare)} of the {len(pairs)} images of {split} have no label file, such as {bare[0]}, so they "
+                "count as showing no object. Add the files, empty for a background, or take the images out."
+            )
+            warn_or_note("no_annotation", bare[0], message)
+
+
+def _keypoint_shape(config: Config | None) -> tuple[int, int]:
+    if not config or not (shape := config.numbers("kpt_shape")):
+        return 0, 0
+    if len(shape) != 2 or not 1 <= shape[0] <= limits.KEYPOINTS or shape[1] not in (2, 3):
+        raise DataError(
+            f"{config.file}: kpt_shape is [1 to {limits.KEYPOINTS} keypoints, 2 or 3], not {shape}. Correct it."
+        )
+    return shape[0], shape[1]
+
+
+def sniff(listing: Listing) -> Fit:
+    """A label and four or more shares of the image's sides."""
+    return Fit.FORMAT.when(listing.shows(".txt", r"\A\s*\d+(\.0+)?([ \t]+-?([01]?\.\d+|[01]|[\d.]+e-\d+)){4}(\s|$)"))
+
+
+DATASETS = {
+    "yolo": Declaration(read, "boxes, masks, keypoints, rotated boxes", config_option="label_type", sniff=sniff)
+}

@@ -1,0 +1,234 @@
+"""`webdataset_stage`: tiles and transforms inside a WebDataset pipeline."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+from datasets import Features
+
+from hfvision.codecs.encoded import checksum
+from hfvision.codecs.headers import turn_upright
+from hfvision.data.item import Item
+from hfvision.data.metainfo import Metainfo
+from hfvision.errors import DataError
+from hfvision.integrations.sample_pipeline import HostPipeline, RecentItems, TileSize, worker_info
+from hfvision.shards.index import Index
+from hfvision.shards.manifest import MANIFEST_NAME, Shard, parse_manifest
+from hfvision.storage.store import Store
+from hfvision.streams.sources.columns import ColumnOptions
+from hfvision.streams.sources.dataset_rows import ForeignRows, OwnRows, TarSamples, sample_features
+from hfvision.streams.sources.image_values import decoded_values
+from hfvision.tiling.rules import TileRules, Tiling
+from hfvision.transforms.containers import TransformLike
+from hfvision.transforms.history import stored_item
+from hfvision.utils import key_of
+
+_SHARDS_KEPT = 1024
+_OUR_JSON = re.compile(rb'\{"key":"(?:[^"\\]|\\.)*","height":\d+,"width":')
+_SAMPLES_SEEN = 16  # to find the roles of the members
+
+
+class TarShard:
+    def __init__(self, store: Store, shard: Shard, metainfo: Metainfo) -> None:
+        self.store, self.shard, self.metainfo = store, shard, metainfo
+
+    @cached_property
+    def orientations(self) -> np.ndarray:
+        """(rows,) uint8: the EXIF orientation of each image."""
+        if (data := self.store.read(self.shard.index.path)) is None:
+            raise DataError(f"{self.store}/{self.shard.index.path} is missing. Copy or build the folder again.")
+        return Index(pa.py_buffer(data)).column("image").field("orientation").to_numpy().copy()
+
+
+class TarShards:
+    """Finds the manifest entry of each tar. Each pass makes a new one, so that it notices a rebuilt folder."""
+
+    def __init__(self) -> None:
+        self._listed = lru_cache(_SHARDS_KEPT)(_listed_shards)
+        self.find = lru_cache(_SHARDS_KEPT)(self._find)
+
+    def _find(self, url: str, local_path: str | None) -> TarShard | None:
+        """None if no manifest lists it. `local_path` is the file that webdataset really reads, if there is one."""
+        name = url.rpartition("/")[2]
+        folder = url.removesuffix(name)
+        if url.startswith("pipe:") or name not in (listed := self._listed(folder)):
+            return None
+        found, shard = listed[name], listed[name].shard
+        size = Path(local_path).stat().st_size if local_path else found.store.size(name)
+        # Python's tarfile ends quietly at a cut between two members, or inside a header.
+        if size not in (None, shard.bytes):
+            raise DataError(
+                f"{local_path or url} has {size} bytes, but was written with {shard.bytes}. Copy or build it again."
+            )
+        return TarShard(found.store, shard, found.metainfo)  # a new one, so that its orientations are not kept for ever
+
+
+def _listed_shards(folder: str) -> dict[str, TarShard]:
+    try:
+        store = Store.at(re.sub("^file:(?!//)", "", folder))  # as webdataset takes it
+    except ValueError:  # a scheme that only webdataset opens
+        return {}
+    data = None
+    with suppress(PermissionError):  # buckets refuse what they do not have
+        data = store.read(MANIFEST_NAME)
+    if data is None:
+        return {}
+    manifest = parse_manifest(data, f"{store}/{MANIFEST_NAME}")
+    listed: dict[str, TarShard] = {}
+    for name, split in manifest.splits.items():
+        metainfo = manifest.split_metainfo(name)
+        listed |= {shard.path: TarShard(store, shard, metainfo) for shard in split.shards if not shard.outside}
+    return listed
+
+
+def webdataset_stage(
+    pipeline: TransformLike | None = None,
+    *,
+    tile: TileSize = None,
+    overlap: float | Sequence[float] = 0.2,
+    min_area_ratio: float = 0.1,
+    keep_empty: float = 1.0,
+    include_whole: bool = False,
+    pad: bool = False,
+    seed: int = 0,
+    metainfo: Metainfo | None = None,
+    box_format: str | None = None,
+    normalized_boxes: bool = False,
+    columns: Mapping[str, str | None] | None = None,
+    classes: Sequence[str] | None = None,
+) -> Callable[[Iterable[Any]], Iterator[Item[Any]]]:
+    """Make a stage for `WebDataset.compose` that turns samples into tiled and transformed items.
+
+    It reads hfvision's tars, and any others as `hfvision.index` does. Shuffle the samples before the stage. They may be
+    raw or decoded, but raw is faster, since an image is then decoded only as far as needed.
+
+    Each pass draws afresh. The stage does not know the epoch, so a function's `epoch` parameter needs a default.
+    Transforms that mix images choose among the worker's last 64 samples.
+
+    The `hfvision.json` beside hfvision's own tars gives their metainfo and sizes. Without it, a truncated tar may end
+    quietly, and an image that webdataset decoded to an array is not turned upright by EXIF.
+
+    Args:
+        pipeline: A transform, or a function from item to item.
+        tile: The side of a tile, (height, width) or "auto". None keeps the images whole.
+        overlap: The share of a tile that its neighbour covers. This and the next four are as for `Stream.tile`.
+        min_area_ratio: An object stays in a tile that holds this share of its box's area.
+        keep_empty: The chance that a tile without objects stays.
+        include_whole: Add each image that has several tiles as one more sample.
+        pad: Pad an image that is smaller than a tile.
+        seed: Seeds the transforms and `keep_empty`.
+        metainfo: For hfvision's tars that have no `hfvision.json` beside them. For other tars it gives the class names.
+        box_format: "xywh", "xyxy" or "cxcywh". It is needed for the boxes of tars that hfvision did not write.
+        normalized_boxes: Whether those boxes run from 0 to 1.
+        columns: Which member, or field of the `json` member, holds what, as for `map_dataset`.
+        classes: The name of each label, from 0.
+    """
+    if not isinstance(metainfo, Metainfo | None):
+        raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
+    tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
+    run = HostPipeline.checked(pipeline, tiles, is_tiled=tile is not None)
+    names = metainfo.classes if classes is None and metainfo and metainfo.classes else classes
+    stated = ColumnOptions(box_format, normalized_boxes, columns, classes)
+    return _SamplesToItems(run, metainfo, replace(stated, classes=names), stated.fits_our_rows)
+
+
+class _SamplesToItems:
+    """The stage itself. `reads_own` is False if the user named columns, and then even our tars are read by those."""
+
+    def __init__(self, run: HostPipeline, metainfo: Metainfo | None, layout: ColumnOptions, reads_own: bool) -> None:
+        self._run, self._metainfo, self._reads_own, self._passes = run, metainfo, reads_own, 0
+        self._samples = TarSamples(layout)
+        self._rows: ForeignRows | None = None
+        self._features = Features()
+
+    def __call__(self, samples: Iterable[Any]) -> Iterator[Item[Any]]:
+        # A worker that persists counts its passes. One that does not starts from 0 again, but with a new seed.
+        worker, shards, following = worker_info(), TarShards(), _Lookahead(samples)
+        recent = RecentItems()
+        self._passes += 1
+        this_pass = self._passes, worker.seed if worker else 0
+        for number, sample in enumerate(following):
+            if not isinstance(sample, Mapping):
+                raise TypeError(
+                    f"webdataset_stage takes samples as dicts, not as {type(sample).__name__}. "
+                    "Put it before to_tuple and batched."
+                )
+            url = sample.get("__url__")
+            shard = None if url is None else shards.find(str(url), sample.get("__local_path__"))
+            is_own = self._reads_own and (shard is not None or _looks_like_ours(sample))
+            item = self._own_item(sample, shard) if is_own else self._foreign_item(sample, following)
+            self._run.metainfo(item.metainfo or Metainfo())  # refuses a task that has no tiles
+            # The key and the shard tell ranks apart, which may have the same seeds.
+            name = f"{str(url).rpartition('/')[2]} {item.key}"
+            seed = key_of(*this_pass, number, checksum(name.encode()))
+            yield from self._run.items(item, seed, epoch=None, recent=recent)
+
+    def _own_item(self, sample: Mapping[str, Any], shard: TarShard | None) -> Item[Any]:
+        url, where = sample.get("__url__"), _where(sample)
+        if (metainfo := shard.metainfo if shard else self._metainfo) is None:
+            raise DataError(
+                f"No {MANIFEST_NAME} beside {url} lists it, though hfvision seems to have built it. Put the manifest "
+                "there, or give metainfo=. For any other tar, name its target with columns=."
+            )
+        if self._metainfo not in (None, metainfo):
+            raise DataError(f"The manifest of {url} has other metainfo than was given. Leave metainfo= out.")
+        if missing := {"jpg", "json"} - sample.keys():
+            raise DataError(f"The {where} has no {min(missing)} member. Keep all members, under their names.")
+        return stored_item(OwnRows(metainfo, None).row(_upright(sample, shard, where), where), metainfo)
+
+    def _foreign_item(self, sample: Mapping[str, Any], following: "_Lookahead") -> Item[Any]:
+        seen = [values := self._samples.values(sample, _where(sample))]
+        if self._rows is None:
+            for later in following.peek(0 if "cls" in sample else _SAMPLES_SEEN):
+                with suppress(DataError):  # its turn will come
+                    seen.append(self._samples.values(later, ""))
+        # Any sample may bring a member or a field, or a float where the others have whole numbers.
+        features = sample_features(seen, self._features)
+        if self._rows is None or features != self._features:
+            self._rows, self._features = ForeignRows(features, self._samples.layout), features
+        return stored_item(self._rows.row(values, _where(sample)), self._rows.metainfo)
+
+
+class _Lookahead:
+    def __init__(self, samples: Iterable[Any]) -> None:
+        self._rest, self._taken = iter(samples), deque[Any]()
+
+    def __iter__(self) -> Iterator[Any]:
+        for sample in self._rest:
+            yield sample
+            while self._taken:
+                yield self._taken.popleft()
+
+    def peek(self, count: int) -> list[Any]:
+        self._taken.extend(islice(self._rest, count))
+        return list(self._taken)
+
+
+def _where(sample: Mapping[str, Any]) -> str:
+    return f"sample {sample.get('__key__')!r} of {sample.get('__url__')}"
+
+
+def _looks_like_ours(sample: Mapping[str, Any]) -> bool:
+    """Our JSON begins with the key and the size."""
+    if "cls" in sample or (member := sample.get("json")) is None:
+        return False
+    if isinstance(member, Mapping):
+        return list(member)[:3] == ["key", "height", "width"]
+    return isinstance(member, bytes) and bool(_OUR_JSON.match(member))
+
+
+def _upright(sample: Mapping[str, Any], shard: TarShard | None, where: str) -> Mapping[str, Any]:
+    """webdataset decodes to arrays with no regard to EXIF, but the annotations belong to the upright picture."""
+    if shard is None or isinstance(sample["jpg"], bytes | PIL.Image.Image):
+        return sample
+    orientation = shard.orientations[int(sample["__key__"].rpartition("-")[2])]
+    return {**sample, "jpg": turn_upright(decoded_values(sample["jpg"], f"The image in {where}"), orientation)}

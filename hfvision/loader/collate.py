@@ -1,0 +1,274 @@
+"""Renders samples into one buffer, and makes a batch of that buffer. The two may be in different processes."""
+
+import math
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hfvision.data.item import Item
+from hfvision.data.raster import IMAGE_KINDS, Raster
+from hfvision.errors import name_sample
+from hfvision.loader.batch import Batch
+from hfvision.loader.device import Normalizer
+from hfvision.render.batch_plan import Plans, RenderCommand, as_arrays, draws_of, filled, is_rgb
+from hfvision.render.gpu.packing import GpuPlans, pack_plans
+from hfvision.render.numba_renderer import render_on_cpu
+from hfvision.targets.base import TargetKind
+from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, joined_extra, padded_planes
+from hfvision.targets.registry import ViewSet, sample_kind
+from hfvision.timing import timed
+from hfvision.transforms.history import History
+from hfvision.window import Size, Window
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+ALIGNMENT = 64
+
+Allocate = Callable[[int], np.ndarray]
+"""Gives a uint8 buffer of that many bytes. It may hold an earlier batch."""
+
+
+class _InBuffer(NamedTuple):
+    """Stands for a large array, so that the fields of a batch are small enough to pickle."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def view(self, buffer: np.ndarray) -> np.ndarray:
+        nbytes = math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return buffer[self.offset : self.offset + nbytes].view(self.dtype).reshape(self.shape)
+
+
+class PackedMasks(NamedTuple):
+    """Masks on their way to a device, eight pixels of a row to a byte."""
+
+    packed: Any
+    width: int
+
+    def dense(self) -> torch.Tensor:
+        shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=self.packed.device)
+        return (self.packed[..., None] >> shifts).bitwise_and_(1).flatten(-2)[..., : self.width].contiguous()
+
+
+def collate(items: "Sequence[Item[Any] | Mapping[str, Any] | TensorDict]") -> "Batch | TensorDict":
+    """Make a batch of samples. It serves as the `collate_fn` of a stock DataLoader.
+
+    Args:
+        items: Items of one class with the same channels and dtype, whose sizes may differ. Or views, or bags.
+
+    Returns:
+        A `Batch` on the CPU, or a TensorDict for bags.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train")
+        batch = hfvision.collate([stream[0], stream[1]])
+        ```
+    """
+    fields, buffer = write_pending(sample_fields(items), partial(np.empty, dtype=np.uint8))
+    return assemble(to_tensors(fields, buffer, torch.from_numpy))
+
+
+@timed("render")
+def write_pending(
+    fields: BatchFields, allocate: Allocate, packs_bits: bool = False, packs_plans: bool = False
+) -> tuple[BatchFields, np.ndarray]:
+    """Write a batch's large arrays into one buffer, and return that with the fields that refer to it.
+
+    For a device, masks may be packed as bits, and images may be left as plans.
+    """
+    pending: list[tuple[PendingArray, _InBuffer]] = []
+    nbytes = 0
+
+    def place(array: PendingArray) -> _InBuffer:
+        nonlocal nbytes
+        pending.append((array, _InBuffer(nbytes, array.shape, array.dtype.str)))
+        nbytes += math.ceil(math.prod(array.shape) * array.dtype.itemsize / ALIGNMENT) * ALIGNMENT
+        return pending[-1][1]
+
+    def reserve(value: Any) -> Any:
+        if not isinstance(value, PendingArray):
+            return value
+        if packs_bits and value.as_bits:
+            return PackedMasks(place(value.as_bits), value.shape[-1])
+        if packs_plans and value.plans:
+            plans = pack_plans(value.plans(), value.shape)
+            return plans._replace(sent=place(PendingArray((plans.sent.nbytes,), np.dtype(np.uint8), plans.sent.write)))
+        return place(value)
+
+    fields = fields.map(reserve)
+    buffer = allocate(nbytes)
+    for array, in_buffer in pending:
+        array.write(in_buffer.view(buffer))
+    return fields, buffer
+
+
+def to_tensors(fields: BatchFields, buffer: np.ndarray, move: Callable[[np.ndarray], torch.Tensor]) -> BatchFields:
+    """`move` makes a tensor on the batch's device. If it copies nothing, the large ones keep `buffer` alive."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, _InBuffer):
+            return move(value.view(buffer))
+        if isinstance(value, PackedMasks):
+            return value._replace(packed=move(value.packed.view(buffer)))
+        if isinstance(value, GpuPlans):
+            return value._replace(sent=move(value.sent.view(buffer)))
+        if isinstance(value, RaggedArrays):
+            return [None if array is None else move(array) for array in value.arrays]
+        return move(value) if isinstance(value, np.ndarray) else value
+
+    return fields.map(convert)
+
+
+def assemble(fields: BatchFields, normalization: Normalizer | None = None) -> Any:
+    """The batch, from fields that are tensors."""
+    if fields.assemble is not None:
+        return fields.assemble(fields.attributes, normalization)
+    if fields.views:
+        return _of_views(fields, normalization)
+    attributes = fields.attributes
+    images = attributes["images"].movedim(-1, -3)
+    attributes["images"] = images if normalization is None else normalization(images)
+    rasters = {name: values.movedim(-1, -3) if values.ndim > 3 else values for name, values in fields.rasters.items()}
+    if normalization is not None:
+        rasters |= {name: normalization(rasters[name]) for name in attributes.get("_second_images", ())}
+    of_targets = {name: fields.extras[name] for name in attributes.pop("_raster_extras", ())}
+    if "valid" not in attributes:
+        attributes["valid"] = torch.ones(len(images), dtype=torch.bool, device=images.device)
+    numbers = {name: value for name, value in fields.extras.items() if torch.is_tensor(value) and value.ndim == 1}
+    columns = {name: values.unbind() for name, values in numbers.items()}
+    columns |= {name: joined.split_with_sizes(fields.counts) for name, joined in fields.objects.items()}
+    targets = [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
+    return Batch(
+        **attributes,
+        targets=targets or [{} for _ in attributes["keys"]],
+        extras=fields.extras,
+        rasters=of_targets | rasters,
+    )
+
+
+def _of_views(fields: BatchFields, normalization: Normalizer | None) -> Batch:
+    batches: dict[str, Any] = {}
+    for (name, number), own in fields.views.items():
+        own.attributes |= fields.attributes
+        batch = assemble(own, normalization)
+        batches[name] = batch if number is None else [*batches.get(name, ()), batch]
+    first = next(iter(batches.values()))
+    return replace(first[0] if isinstance(first, list) else first, view_batches=batches)
+
+
+@timed("render")
+def sample_fields(samples: Sequence[Any], pad_multiple: int = 1) -> BatchFields:
+    if not samples:
+        raise ValueError("A batch needs at least one item.")
+    kind = sample_kind(samples[0], "A batch cannot be made of")
+    if kind.gives_items:
+        return _item_fields(samples, kind, pad_multiple)
+    if not isinstance(samples[0], ViewSet):
+        return kind.batch_fields(samples, (0, 0))
+    views = [sample.by_place() for sample in samples]
+    return BatchFields(views={place: sample_fields([own[place] for own in views], pad_multiple) for place in views[0]})
+
+
+def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int) -> BatchFields:
+    _check_alike(items, kind)
+    first, sizes = items[0], np.array([item.size for item in items], np.int64)
+    height, width = (-(-side // pad_multiple) * pad_multiple for side in sizes.max(axis=0).tolist())
+    fields = kind.batch_fields(items, (height, width))
+    extras = [kind.sample_extras(item) for item in items]
+    for name in dict.fromkeys(name for own in extras for name in own):
+        fields.extras[f"image_{name}" if name in fields.extras else name] = joined_extra(
+            [own.get(name) for own in extras], (height, width)
+        )
+    if extras[0] and (names := [name for name, value in extras[0].items() if isinstance(value, Raster)]):
+        fields.attributes["_raster_extras"] = [name for name in names if isinstance(fields.extras[name], PendingArray)]
+    if first._rasters:
+        fields.rasters = {name: _raster_field(items, name, (height, width)) for name in first._rasters}
+        fields.attributes["_second_images"] = [name for name, own in first._rasters.items() if own.kind in IMAGE_KINDS]
+    metainfo = first.metainfo if [item.metainfo for item in items].count(first.metainfo) == len(items) else None
+    fields.attributes |= {
+        "images": _image_field(items, [item.lazy_image for item in items], (height, width)),
+        "keys": [item.key for item in items],
+        "image_ids": [item.image_id for item in items],
+        "sizes": sizes,
+        "source_keys": [item.source_key for item in items],
+        "windows": [item.window for item in items],
+        "_origins": pickle.dumps((metainfo, [History.of(item).packed() for item in items])),
+    }
+    return fields
+
+
+def _raster_field(items: Sequence[Item[Any]], name: str, canvas: Size) -> PendingArray:
+    rasters = [item._rasters[name] for item in items]
+    if rasters[0].kind not in IMAGE_KINDS:
+        return padded_planes([raster.to_plane() for raster in rasters], [raster.fill for raster in rasters], canvas)
+    return _image_field(items, rasters, canvas)
+
+
+def _image_field(items: Sequence[Item[Any]], rasters: Sequence[Raster], canvas: Size) -> PendingArray:
+    *frames, _, _, channels = rasters[0].shape
+    shape, dtype = (len(items), *frames, *canvas, channels), rasters[0].dtype
+    if not all(map(is_rgb, rasters)):
+        return PendingArray(shape, dtype, partial(_write_images, items, rasters))
+
+    def plans() -> Plans:
+        draws = [_padding(raster.size, canvas) + draws_of(raster) for raster in rasters]
+        return as_arrays(draws, [item.key for item in items])
+
+    return PendingArray(shape, dtype, lambda images: render_on_cpu(plans(), images), plans=plans)
+
+
+def _write_images(items: Sequence[Item[Any]], rasters: Sequence[Raster], images: np.ndarray) -> None:
+    canvas = images.shape[-3:-1]
+    for item, raster, image in zip(items, rasters, images, strict=True):
+        rows, columns = item.size
+        if (rows, columns) != canvas:
+            image[..., :rows, columns:, :] = image[..., rows:, :, :] = raster.fill
+            image = image[..., :rows, :columns, :]
+        try:
+            raster.write(image)
+        except Exception as error:
+            name_sample(error, item.key, "rendering")
+            raise
+
+
+def _padding(size: Size, canvas: Size) -> list[RenderCommand]:
+    areas = Window(0, size[1], size[0], canvas[1] - size[1]), Window(size[0], 0, canvas[0] - size[0], canvas[1])
+    return [filled(area, (0, 0, 0)) for area in areas if not area.is_empty]
+
+
+def _check_alike(items: Sequence[Item[Any]], kind: TargetKind) -> None:
+    first = _layout(items[0], kind)
+    for item in items:
+        if type(item) is not type(items[0]) or _layout(item, kind) != first:
+            raise ValueError(
+                f"The items of a batch must be alike, but {items[0].key!r} is {_described(items[0])} "
+                f"and {item.key!r} is {_described(item)}."
+            )
+
+
+def _layout(item: Item[Any], kind: TargetKind) -> tuple[Any, ...]:
+    shape = item.lazy_image.shape
+    return shape[-1], shape[:-3], item.lazy_image.dtype, kind.parts(item.target) + _raster_parts(item)
+
+
+def _raster_parts(item: Item[Any]) -> tuple[str, ...]:
+    if not item._rasters:
+        return ()
+    return tuple(
+        f"the raster {name!r} with {own.channels} channels{f' of {own.dtype}' if own.kind in IMAGE_KINDS else ''}"
+        for name, own in sorted(item._rasters.items())
+    )
+
+
+def _described(item: Item[Any]) -> str:
+    channels, frames, dtype, target = _layout(item, sample_kind(item, "A batch cannot be made of"))
+    pixels = f"{channels} channels" if dtype == np.uint8 else f"{channels} channels of {dtype}"
+    return f"{type(item).__name__} with {', '.join([pixels, *(f'{count} frames' for count in frames), *target])}"

@@ -1,0 +1,442 @@
+"""`Loader`: the batches of a stream, epoch after epoch."""
+
+import operator
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from multiprocessing.context import BaseContext
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+import numpy as np
+import torch
+
+from hfvision import timing
+from hfvision.errors import DataError, warn
+from hfvision.loader.batch_maker import BatchJob, BatchMaker, CollateOptions, PackedBatch, checked_skip_keys
+from hfvision.loader.device import Normalization, Normalize, checked_device, renders_on_gpu
+from hfvision.loader.distributed import accelerate_pass, find_ranks, warn_of_fast_schedulers
+from hfvision.loader.prefetch import Prefetcher, check_cache, own_spans, sparse_shards
+from hfvision.loader.schedule import AspectGroups, Schedule
+from hfvision.loader.small_images import TinyBatches
+from hfvision.loader.state import ORDER_VERSION, State, checked_state, details_digest, stream_digest
+from hfvision.loader.transfer import HostBatch, Transfer
+from hfvision.loader.workers import BATCHES_AHEAD, Workers
+from hfvision.streams.sampling import warn_if_sorted
+from hfvision.streams.stages.base import Stage
+from hfvision.streams.stream import Stream, epochs_of
+from hfvision.targets.registry import task_kind
+from hfvision.timing import Stats
+from hfvision.validation import at_least, explains, one_of
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+    from hfvision.loader.batch import Batch
+
+
+@dataclass
+class _Cursor:
+    """The Loader's place. It is exposed as `sampler`, because frameworks call `loader.sampler.set_epoch`.
+
+    A pass over `epoch` begins at `first_step`, and `step` is the next one that the user gets.
+    """
+
+    epoch: int = 0
+    first_step: int = 0
+    step: int = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        if at_least(0, epoch, "epoch") != self.epoch:
+            self.epoch, self.first_step, self.step = int(epoch), 0, 0
+
+
+class Loader:
+    """Makes batches of a stream, in place of torch's DataLoader. Each full pass over it is the next epoch.
+
+    It yields a `Batch`, or a TensorDict for bags, and `len(loader)` is the number of steps in a whole epoch. A pass
+    that is broken off does not count, so the next pass repeats it. The batches do not depend on the number of workers,
+    and you may keep them.
+
+    Workers that are not forked, as on macOS and from Python 3.14, get the stream by pickle. Its functions must then be
+    importable, which rules out lambdas, and a script needs `if __name__ == "__main__":`.
+
+    Args:
+        stream: The samples, from `hfvision.stream`.
+        batch_size: The number of samples in a batch of this rank.
+        num_workers: The number of processes that make batches. With 0, this process makes them.
+        device: Where the batches' tensors go. "cuda" is the device that is current when a pass begins. Making the
+            Loader does not start CUDA. On MPS, float64 extras become float32.
+        render: With "device", an NVIDIA GPU decodes the JPEGs, and warps and recolours the images, so that a few
+            workers are enough. What it cannot do is left to the workers, as is everything on other devices. Only the
+            pixels may differ, in their rounding.
+        normalize: (mean, std), each one number or one for each channel. They are on a scale of 0 to 1 for uint8 images,
+            and in the image's own units for other dtypes. Images become float32 after they have reached `device`.
+        rank: This process's rank. The default comes from `torch.distributed` when a pass begins, or else, with a
+            warning, from the variable `RANK`.
+        world_size: The number of ranks, found in the same way. Give it together with `rank`, or give 1 alone to get all
+            the data.
+        drop_last: Leave out the last step if it is not full. Otherwise its batch is smaller, and if the ranks cannot
+            have equal shares, it is padded with samples that are False in `batch.valid`.
+        on_error: With "skip", another sample replaces one that cannot be read, and is False in `batch.valid`.
+        max_skipped: How many images one rank may skip in one pass. One more is an error.
+        skip_keys: The keys of images or tiles to leave out. An image's key covers its tiles. Other samples replace
+            them, and are False in `batch.valid`. The rest keep their places and draws, so saved states stay valid.
+        group_by: With "aspect", a step has images of similar shape, which need little padding. Each stretch of about
+            4,096 samples is sorted by stored width over height, and its steps are shuffled if the stream is. Without a
+            shuffle, this is rectangular validation.
+        pad_multiple: Pad the batch's height and width to a multiple of this many pixels.
+        sizes: Each step resizes its images to one of these sizes, the same on all ranks. As for `T.Resize`, a size is
+            the short edge or (height, width). The resize is merged into the stream's last geometric transforms, so it
+            comes before any colour transforms that follow those.
+        batch_transform: A function of the batch, which runs in the workers before `device` and `normalize` apply. It
+            may change the batch in place, return a batch, or return a dict of further extras. It gets `rng` and `epoch`
+            if it has parameters of those names. `rng` and the global generators are seeded for each step, alike on all
+            ranks, so make draws for single samples in `Stream.map`.
+        prefetch_factor: The number of batches that each worker makes ahead.
+        persistent_workers: Keep the workers from one pass to the next.
+        multiprocessing_context: How workers start, such as "fork" or "spawn". The default is Python's.
+        timeout: The seconds to wait for a worker's batch before that is an error. 0 waits without limit.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train").shuffle(seed=0).map(T.Letterbox(64))
+        loader = hfvision.Loader(stream, batch_size=2, normalize=(0.45, 0.225))
+        for epoch in range(2):
+            for batch in loader:
+                print(batch.images.shape, batch.targets[0]["boxes"])
+        ```
+    """
+
+    batch_sampler = None  # Lightning reads this from any loader that has a `sampler`
+
+    @explains(
+        shuffle="Give it stream.shuffle(seed=0), which has a new order in each epoch.",
+        sampler="It serves each rank its share by itself. For sampling, see Stream.balance and Stream.filter.",
+        collate_fn="It collates by itself. Give batch_transform, or put the stream into torch's DataLoader.",
+        pin_memory="With device='cuda' it pins and copies by itself.",
+    )
+    def __init__(
+        self,
+        stream: Stream,
+        batch_size: int,
+        num_workers: int = 0,
+        *,
+        device: torch.device | str | int | None = None,
+        render: Literal["workers", "device"] = "workers",
+        normalize: Normalize | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: int = 100,
+        skip_keys: Iterable[str] = (),
+        group_by: Literal["aspect"] | None = None,
+        pad_multiple: int = 1,
+        sizes: Iterable[int | Sequence[int]] | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        prefetch_factor: int = 2,
+        persistent_workers: bool = True,
+        multiprocessing_context: str | BaseContext | None = None,
+        timeout: float = 0,
+    ) -> None:
+        one_of(on_error, "on_error", ("raise", "skip"))
+        self._stream = _checked_stream(stream)
+        self._group_by = None if group_by is None else one_of(group_by, "group_by", ("aspect",))
+        self._shaping = CollateOptions.checked(pad_multiple, sizes, batch_transform)
+        self.batch_size = at_least(1, batch_size, "batch_size")
+        self.sampler = _Cursor()
+        self._given_rank, self._drop_last = (rank, world_size), drop_last
+        self._latest_schedule: Schedule | None = None
+        self._schedule()  # so that a mistake in its arguments shows now
+        self._device = checked_device(device)
+        self._renders_on_gpu = renders_on_gpu(render, self._device)
+        self._normalization = (
+            None if normalize is None else Normalization(normalize, stream.metainfo.pixels == "native")
+        )
+        self._num_workers = at_least(0, num_workers, "num_workers")
+        self._new_workers = partial(
+            Workers,
+            count=self._num_workers,
+            device=self._device,
+            prefetch_factor=at_least(1, prefetch_factor, "prefetch_factor"),
+            persistent_workers=persistent_workers,
+            multiprocessing_context=multiprocessing_context,
+            timeout=timeout,
+        )
+        self._persistent = persistent_workers
+        self._idle_workers: Workers | None = None
+        self._steps_in_flight = self._num_workers * prefetch_factor + 1
+        self._skips, self._max_skipped = on_error == "skip", at_least(0, max_skipped, "max_skipped")
+        self._skip_keys = checked_skip_keys(skip_keys, epochs_of(stream).stage)
+        self._stats, self._has_begun = Stats(), False
+        self._open_passes: dict[object, tuple[int, int]] = {}
+
+    @property
+    def stream(self) -> Stream:
+        """The stream that is loaded.
+
+        You may assign another, which counts from the next pass. The place in the epoch is kept if its samples are the
+        same.
+        """
+        return self._stream
+
+    @stream.setter
+    def stream(self, stream: Stream) -> None:
+        has_place = "sampler" in vars(self) and self.sampler.step  # a subclass may assign one before __init__
+        if has_place and stream_digest(_checked_stream(stream)) != stream_digest(self._stream):
+            self.sampler.first_step = self.sampler.step = 0
+        self._stream, self._idle_workers, self._latest_schedule = _checked_stream(stream), None, None
+        for name in ("_digests", "_maker"):
+            vars(self).pop(name, None)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass gives."""
+        return self.sampler.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that the next pass gives.
+
+        Args:
+            epoch: The epoch, counted from 0. If a loaded state is already in that epoch, its place there is kept.
+        """
+        self.sampler.set_epoch(epoch)
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """Counts and timings of the latest pass, so far.
+
+        - `batches`, `samples` and `skipped` are counts, and `seconds` is the time since the pass began.
+        - `wait_seconds` is how long the training loop waited for batches, and `wait_share` is its share of `seconds`.
+        - `fetch_seconds` is the wait for remote shards. It and the next three are summed over the workers.
+        - `plan_seconds` covers reading annotations, drawing random parameters and running your functions.
+        - `decode_seconds` covers decoding images and masks.
+        - `render_seconds` covers warping, colours, targets and `batch_transform`.
+        - `transfer_seconds` covers making tensors and starting copies, in the training process.
+        - `slowest` names the largest of those five, such as "decode".
+        - `step_seconds` has the time of each transform, by name. A transform that reads `item.image` is charged for
+        producing those pixels. The pixel work of fused transforms counts only in `render_seconds`.
+        """
+        return self._stats.summary()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place of the run after the batches that you have received.
+
+        Returns:
+            A dict that fits in 200 bytes of JSON and is the same on all ranks. Its `epoch` and `step` name the next
+            batch.
+
+        Example:
+            ```python
+            stream = hfvision.stream("shards/coco", "train").shuffle(seed=0)
+            loader = hfvision.Loader(stream, batch_size=2)
+            first = next(iter(loader))
+
+            resumed = hfvision.Loader(stream, batch_size=2)
+            resumed.load_state_dict(loader.state_dict())
+            assert next(iter(resumed)).keys == loader.batch_at(epoch=0, step=1).keys
+            ```
+        """
+        return msgspec.to_builtins(self._state())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a saved state, so that the next pass gives the rest of its epoch.
+
+        The workers, the ranks, the transforms and the location of the shards may have changed.
+
+        Args:
+            state: A result of `state_dict`.
+
+        Raises:
+            ValueError: If the data, the seed or the sampling differ. Inside an epoch, the global batch size and
+                `group_by` must be the same too.
+        """
+        loaded = checked_state(state, self._state(), len(self.stream))
+        epoch, step = loaded.epoch, loaded.step
+        if 0 < len(self) <= step:  # only a last step was left, which drop_last now leaves out
+            epoch, step = epoch + 1, 0
+        self._open_passes.clear()
+        self.sampler.epoch, self.sampler.first_step, self.sampler.step = epoch, step, step
+
+    def batch_at(self, epoch: int, step: int) -> "Batch | TensorDict":
+        """Make the batch that this rank gets at one step, with the same pixels, without changing the Loader's place.
+
+        Args:
+            epoch: The epoch, counted from 0.
+            step: The step in that epoch, counted from 0.
+        """
+        schedule = self._schedule()
+        if not 0 <= operator.index(step) < len(schedule):
+            raise IndexError(f"An epoch has the steps 0 to {len(schedule) - 1}, and no step {step}.")
+        job = _job(schedule, at_least(0, epoch, "epoch"), False, step)
+        made = HostBatch(*self._maker.make(job, partial(np.empty, dtype=np.uint8)))
+        ((batch, packed),) = Transfer(self._device, self._normalization).batches(iter([made]), from_workers=False)
+        self._report(packed, set())
+        return batch
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch."""
+        return len(self._schedule())
+
+    def __iter__(self) -> Iterator[Any]:
+        # As a generator, this reads the epoch at the first batch. A resumed Lightning run sets it after iter().
+        schedule = self._schedule()
+        steps = range(self.sampler.first_step, len(schedule))
+        if schedule.world_size > 1 and not self._has_begun:
+            warn_of_fast_schedulers(schedule.world_size)
+        if not self._has_begun and (doubt := find_ranks(*self._given_rank).doubt):
+            warnings.warn(doubt, stacklevel=2)
+        self._has_begun = True
+        with accelerate_pass(schedule) as progress, closing(self._batches(self.epoch, steps)) as batches:
+            for step, batch in enumerate(batches, steps.start):
+                progress.end_of_dataloader = step == steps[-1]
+                yield batch
+
+    def _schedule(self) -> Schedule:
+        """This rank's steps. The ranks are looked up each time, since a framework may form its process group late."""
+        stream, epochs = self.stream, epochs_of(self.stream)
+        rank, world_size, _ = find_ranks(*self._given_rank)
+        lanes = _lanes_to_share(epochs.stage)
+        schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, lanes)
+        if self._latest_schedule is None or schedule != self._latest_schedule:
+            self._shaping.check_stream(stream.metainfo)
+            if self._group_by:
+                if stream.metainfo.task == "bags":
+                    raise ValueError("group_by is for batches of images, not for bags. Leave it out.")
+                schedule = replace(schedule, groups=AspectGroups(epochs, schedule.step_size))
+            if not len(schedule) and len(stream):
+                raise ValueError(
+                    f"With drop_last, {len(stream)} samples do not fill one step of {schedule.step_size}. "
+                    "Use a smaller batch_size, or stream.repeat."
+                )
+            if epochs.stage.is_remote:
+                schedule = replace(schedule, sparse_shards=sparse_shards(epochs, schedule))
+                check_cache(epochs, schedule)
+            if lanes > 1 and world_size > 1 and task_kind(stream.metainfo).classifies == "image":
+                warn_if_sorted(epochs.stage, len(stream.metainfo.classes), world_size)
+            if self._latest_schedule and schedule.sparse_shards != self._latest_schedule.sparse_shards:
+                self._idle_workers = None
+                vars(self).pop("_maker", None)
+            self._latest_schedule = schedule
+        return self._latest_schedule
+
+    @cached_property
+    def _maker(self) -> BatchMaker:
+        epochs, may_be_tiny = epochs_of(self.stream), self._shaping.keeps_sizes and not self._skip_keys
+        tiny = TinyBatches.of(epochs, self.stream.metainfo) if may_be_tiny else None
+        leaves_host = self._device is not None and self._device.type != "cpu"
+        sparse = self._schedule().sparse_shards
+        packs_plans = self._renders_on_gpu and self._shaping.transform is None  # which needs the pixels
+        return BatchMaker(epochs, self._shaping, self._skips, self._skip_keys, tiny, leaves_host, packs_plans, sparse)
+
+    def _state(self) -> State:
+        seed, cursor = str(epochs_of(self.stream).seed), self.sampler
+        digest, details = self._digests
+        place = self._schedule().step_size, cursor.epoch, cursor.step
+        return State(ORDER_VERSION, digest, seed, *place, details, self._group_by or "")
+
+    @cached_property
+    def _digests(self) -> tuple[str, str]:
+        return stream_digest(self.stream), details_digest(self.stream)
+
+    def _batches(self, epoch: int, steps: range) -> Generator[Any, None, None]:
+        stats = self._stats = Stats()
+        faults, asked_at = set[str](), perf_counter()
+        timing.take_seconds()
+        transfer = Transfer(self._device, self._normalization)
+        arrived = transfer.batches(self._host_batches(epoch, steps), from_workers=self._num_workers > 0)
+        # Passes can be nested, as by next(iter(loader)) inside a loop. `_open_passes` has the place of each.
+        this_pass = object()
+        try:
+            for step, (batch, packed) in enumerate(arrived, steps.start):
+                self._report(packed, faults)
+                self._open_passes[this_pass] = epoch, step + 1
+                if self.epoch == epoch:
+                    self.sampler.step = step + 1
+                    # Advance before yielding the last batch, since frameworks that know len() never ask for one more.
+                    if step == steps[-1]:
+                        self.set_epoch(epoch + 1)
+                stats.add(len(batch), len(packed.skipped), asked_at, packed.seconds, timing.take_seconds())
+                yield batch
+                asked_at, self._stats = perf_counter(), stats
+        finally:
+            # When an inner pass ends, return to the furthest open pass, so that a saved state has the loop's place.
+            self._open_passes.pop(this_pass, None)
+            further = (step for own, step in self._open_passes.values() if own == self.epoch)
+            self.sampler.step = max([self.sampler.step, *further])
+
+    def _report(self, packed: PackedBatch, faults: set[str]) -> None:
+        """Warn once for each skipped image. The tiles of a bad image share one message, so they count once."""
+        for fault in packed.skipped.values():
+            if fault and fault not in faults:
+                faults.add(fault)
+                if len(faults) > self._max_skipped:
+                    raise DataError(f"More than max_skipped={self._max_skipped} images are bad. The last one: {fault}")
+                warn(f"Skipped a sample. {fault}")
+
+    def _host_batches(self, epoch: int, steps: range) -> Iterator[HostBatch]:
+        stream, schedule, epochs, maker = self.stream, self._schedule(), epochs_of(self.stream), self._maker
+        decoding = epochs.stage.shared_decoding
+        decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
+        # `jobs` must not refer to the Loader: the workers keep it, and that cycle would delay their shutdown.
+        jobs = map(partial(_job, schedule, epoch, decodes_ahead), steps)
+        with ExitStack() as stack:
+            prefetcher = self._prefetcher(epoch) if epochs.stage.is_remote else None
+            workers, results = None, (maker.make(job, partial(np.empty, dtype=np.uint8)) for job in jobs)
+            if self._num_workers:
+                # A pass that starts while another is under way gets workers of its own.
+                workers, self._idle_workers = self._idle_workers, None
+                if workers is None or not workers.are_alive():
+                    workers = self._new_workers(maker, batch_size=self.batch_size)
+            packed_batches = workers.run(jobs) if workers else results
+            if prefetcher:
+                stack.callback(prefetcher.close)
+                prefetcher.start(steps.start * schedule.step_size)
+            with suppress(GeneratorExit):
+                step = steps.start - 1
+                for step, (packed, buffer) in enumerate(packed_batches, steps.start):
+                    if prefetcher:
+                        prefetcher.advance((step + 1) * schedule.step_size)
+                    yield HostBatch(packed, buffer)
+                if steps and step != steps[-1]:
+                    raise RuntimeError(f"The workers ended the epoch after {step + 1} of its {steps.stop} steps.")
+        # An error skips this, so workers are not reused when one of them may have died.
+        if self._persistent and stream is self.stream:
+            self._idle_workers = workers
+
+    def _prefetcher(self, epoch: int) -> Prefetcher:
+        """Plan the downloads of this epoch and the next, so that training does not stall between them."""
+        epochs, schedule = epochs_of(self.stream), self._schedule()
+        following = [span.moved(len(self.stream)) for span in own_spans(epochs, epoch + 1, [schedule])]
+        planned = own_spans(epochs, epoch, [schedule]) + following
+        return Prefetcher(planned, len(self.stream), self._steps_in_flight * schedule.step_size)
+
+
+def _lanes_to_share(stage: Stage) -> int:
+    """How many lanes are divided among the ranks, or 1 if every rank reads from all of them.
+
+    Lanes of its own make a rank's batches less mixed, so it gets them only where that saves downloads or decoding.
+    """
+    return stage.lane_count if stage.is_remote or stage.shared_decoding or stage.mixes else 1
+
+
+def _checked_stream(stream: Stream) -> Stream:
+    if not isinstance(stream, Stream):
+        raise TypeError(
+            f"A Loader takes a Stream, not a {type(stream).__name__}. Pass hfvision.stream(source), "
+            "or a part of it from its select, hold_out or filter."
+        )
+    return stream
+
+
+def _job(schedule: Schedule, epoch: int, decodes_ahead: bool, step: int) -> BatchJob:
+    following: list[int] = []
+    if decodes_ahead:
+        # The last step lists itself, because an empty `following` would turn off the shared decoding.
+        later_steps = range(step + 1, min(step + 1 + BATCHES_AHEAD, len(schedule))) or [step]
+        following = [position for later in later_steps for position in schedule.samples(later, epoch)]
+    return BatchJob(epoch, step, schedule.samples(step, epoch), schedule.valid(step), following)

@@ -1,0 +1,178 @@
+"""Fetches remote shards ahead of the workers, and tells the cache which ones are done with."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from hfvision.errors import warn
+from hfvision.loader.distributed import ranks_per_machine
+from hfvision.loader.schedule import Schedule
+from hfvision.shards.manifest import Shard
+from hfvision.storage.disk_cache import DONE, IN_USE, OPEN, SOON, Cache
+from hfvision.streams.stages.base import ShardSpan
+from hfvision.streams.stream import SeededDataset
+
+_THREADS = 4
+_LEAST_AHEAD = 2
+_REFRESH_SECONDS = 2
+_ROOM_POLL_SECONDS = 0.2
+_MOST_SPARSE_SHARE = 0.5
+
+
+def sparse_shards(epochs: SeededDataset, schedule: Schedule) -> frozenset[str]:
+    """The checksums of the shards of which this machine reads half or less. Spans overstate that, never understate it.
+
+    A shuffle gives a machine other rows in each epoch, so there only the rows count that the stream leaves out.
+    """
+    stage, share = epochs.stage, 1.0
+    if stage.lane_count == 1 and not stage.is_shuffled and not stage.mixes:
+        share = ranks_per_machine(schedule.world_size) / schedule.world_size
+    reads: dict[str, float] = defaultdict(float)
+    places = {}
+    for span in epochs.spans(0):
+        folder, shard = span.files[-1]
+        if isinstance(shard, Shard) and not shard.is_own_index and not (shard.outside and shard.outside.unpacked):
+            reads[shard.sha256] += (span.stop - span.start) / span.lanes / shard.rows
+            places[shard.sha256] = folder, shard
+    sparse = {name: places[name] for name, read in reads.items() if read * share <= _MOST_SPARSE_SHARE}
+    has_ranges = {folder: folder.has_ranges(shard) for folder, shard in dict(sparse.values()).items()}
+    return frozenset(name for name, (folder, _) in sparse.items() if has_ranges[folder])
+
+
+def own_spans(epochs: SeededDataset, epoch: int, schedules: Sequence[Schedule]) -> list[ShardSpan]:
+    """Those in the lanes that any of these ranks reads, by their start. Of a sparse shard, only the index counts."""
+    phases = set[int]().union(*(schedule.phases() for schedule in schedules))
+    everything, lanes = epochs.spans(epoch), epochs.stage.lane_count
+    if groups := schedules[0].groups:
+        everything = [span.widened(groups.window, groups.lanes, epochs.stage.length) for span in everything]
+    read = {own: {phase % own for phase in phases} for own in {span.lanes for span in everything}}
+    spans = (span for span in everything if lanes % span.lanes or span.phase in read[span.lanes])
+    sparse = schedules[0].sparse_shards
+    fetched = (span._replace(files=span.files[-2:-1]) if span.files[-1][1].sha256 in sparse else span for span in spans)
+    return sorted((span for span in fetched if span.files), key=lambda span: span.start)
+
+
+def check_cache(epochs: SeededDataset, schedule: Schedule) -> None:
+    """Refuses a cache that cannot hold the shards that this machine's ranks have open at one time."""
+    local = ranks_per_machine(schedule.world_size)
+    first = schedule.rank - schedule.rank % local
+    ranks = [replace(schedule, rank=rank) for rank in range(first, min(first + local, schedule.world_size))]
+    by_cache: dict[Path, list[ShardSpan]] = defaultdict(list)
+    for span in own_spans(epochs, 0, ranks):
+        by_cache[_cache(span).folder].append(span)
+    for folder, own in by_cache.items():
+        count, needed = _most_open(own)
+        if needed > (limit := min(_cache(span).limit for span in own)):
+            # Another epoch opens other shards together, so the size that is named holds for any.
+            largest = max(map(_bytes, epochs.spans(0)))
+            raise ValueError(
+                f"The cache in {folder} is too small. It needs {count * largest} bytes for the {count} shards that are "
+                f"open at a time, and has {limit}. Raise cache_bytes, open fewer with shuffle(lanes=), or build "
+                "smaller shards."
+            )
+    reads_whole_shards = any(isinstance(span.files[-1][1], Shard) for own in by_cache.values() for span in own)
+    if schedule.rank == 0 and schedule.world_size // local > schedule.lanes and reads_whole_shards:
+        warn(
+            f"The {schedule.world_size // local} machines share {schedule.lanes} lane(s), so each fetches more than "
+            "its share of the shards. Use shuffle(lanes=) with at least one lane a machine."
+        )
+
+
+def _most_open(own: list[ShardSpan]) -> tuple[int, int]:
+    """The most shards at one time, and the most bytes."""
+    users, nbytes, most = Counter[str](), 0, (0, 0)
+    changes = [(span.start, 1, span) for span in own] + [(span.stop, -1, span) for span in own]
+    for _, change, span in sorted(changes, key=lambda event: event[:2]):
+        was_open = users[name := span.files[-1][1].sha256] > 0
+        users[name] += change
+        nbytes += ((users[name] > 0) - was_open) * _bytes(span)
+        if not users[name]:
+            del users[name]
+        most = max(most[0], len(users)), max(most[1], nbytes)
+    return most
+
+
+def _cache(span: ShardSpan) -> Cache:
+    return span.files[0][0].cache
+
+
+def _bytes(span: ShardSpan) -> int:
+    """A compressed shard is unpacked beside its copy."""
+    outside = getattr(span.files[-1][1], "outside", None)
+    return sum(file.bytes for _, file in span.files) + (outside.unpacked.bytes if outside and outside.unpacked else 0)
+
+
+class Prefetcher:
+    """Runs in the training process for one pass. It only helps: a worker fetches what is missing, and reports faults.
+
+    It keeps about as many shards ahead as are open, where the cache has room for them.
+    """
+
+    def __init__(self, planned: list[ShardSpan], length: int, in_flight: int) -> None:
+        """`planned` is sorted by start. The workers are up to `in_flight` positions ahead, and stop at `length`."""
+        self._planned, self._length, self._in_flight = planned, length, in_flight
+        self._next = 0
+        self._wanted: dict[int, int] = {}
+        self._tried: set[int] = set()
+        self._changed = threading.Condition()
+        self._refreshed, self._closed = 0.0, False
+
+    def advance(self, position: int) -> None:
+        """All before `position` has been received."""
+        planned, front = self._planned, min(position + self._in_flight, self._length)
+        begun = [number for number in self._wanted if number < self._next]
+        while self._next < len(planned) and planned[self._next].start < front:
+            begun.append(self._next)
+            self._next += 1
+        wanted = {n: OPEN if planned[n].stop >= front else IN_USE for n in begun if planned[n].stop > position}
+        ahead = range(self._next, len(planned))[: max(len(wanted), _LEAST_AHEAD)]
+        wanted |= dict.fromkeys(ahead, SOON)
+        with self._changed:
+            before, self._wanted = self._wanted, wanted
+            if wanted != before or time.monotonic() - self._refreshed > _REFRESH_SECONDS:
+                self._mark(dict.fromkeys(before.keys() - wanted.keys(), DONE) | wanted)
+                self._changed.notify_all()
+
+    def start(self, position: int) -> None:
+        """Only once the workers are there, since a fork must not copy threads that are at work."""
+        self.advance(position)
+        for _ in range(_THREADS):
+            threading.Thread(target=self._run, name="hfvision-prefetch", daemon=True).start()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._mark({number: min(seconds, SOON) for number, seconds in self._wanted.items()})
+            self._changed.notify_all()
+
+    def _mark(self, wanted: dict[int, int]) -> None:
+        self._refreshed = time.monotonic()
+        # Two spans may be of one shard. The longer wish is made last, and holds.
+        for number, seconds in sorted(wanted.items(), key=lambda pair: pair[1]):
+            for folder, file in self._planned[number].files:
+                folder.cache.want(file, seconds)
+
+    def _run(self) -> None:
+        while (number := self._take()) is not None:
+            span, had_room = self._planned[number], True
+            displace = DONE if self._wanted.get(number, SOON) == SOON else SOON
+            with suppress(OSError, ValueError):
+                had_room = all(folder.fetch(file, displace) for folder, file in span.files)
+            with self._changed:
+                self._mark(self._wanted)
+                if not had_room:
+                    self._changed.wait(_ROOM_POLL_SECONDS)
+                    self._tried.discard(number)
+
+    def _take(self) -> int | None:
+        with self._changed:
+            while not self._closed:
+                if (number := next((n for n in self._wanted if n not in self._tried), None)) is not None:
+                    self._tried.add(number)
+                    return number
+                self._changed.wait()
+        return None

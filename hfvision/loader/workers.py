@@ -1,0 +1,318 @@
+"""Worker processes, and the shared buffers that they write batches into.
+
+Pins the workers' buffers, so that a GPU copies straight from them. A pinned copy would take six times as long.
+"""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import re
+import traceback
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+import torch.utils.data
+
+from hfvision import timing
+from hfvision.codecs import rle
+from hfvision.data.raster import ArrayRaster
+from hfvision.errors import warn
+from hfvision.loader.batch_maker import BatchJob, BatchMaker, PackedBatch
+from hfvision.parallel import no_opencv_threads
+from hfvision.render.batch_plan import ClipRect, RenderCommand, RenderSource, as_arrays
+from hfvision.render.chain import Chain
+from hfvision.render.matrices import IDENTITY
+from hfvision.render.numba_renderer import render_on_cpu
+from hfvision.render.objects import move_boxes
+from hfvision.streams.shared_memory import SharedSlots
+from hfvision.utils import no_garbage_collection
+from hfvision.window import Window
+
+_ROOM_TO_GROW = 1.25
+_FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
+
+# The batch in use and the one before it, which a loop variable holds while the next is fetched, and one more.
+_MAX_LENT = 3
+_MAX_HELD = 2 * _MAX_LENT  # with those that only forked processes may still show
+
+BATCHES_AHEAD = 2
+_OBJECTS_PER_COLLECTION = 20_000
+_PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
+
+
+@cache
+@no_garbage_collection()  # which would take a third of the time
+def load_kernels() -> None:
+    """Compiles the kernels or loads them from disk. Forked workers inherit them, and others use the disk cache."""
+    pixels, whole = np.zeros((2, 2, 3), np.uint8), Window(0, 0, 2, 2)
+    draw = RenderCommand(whole, RenderSource(ArrayRaster(pixels), whole), clips=(ClipRect(IDENTITY, whole.size, None),))
+    render_on_cpu(as_arrays([[draw]]), pixels[None].copy())
+    move_boxes(np.zeros((1, 4)), Chain(whole.size))
+    _load_jpeg_kernels()
+    rle.filled([np.zeros((3, 2))], whole.size)
+
+
+def _load_jpeg_kernels() -> None:
+    from hfvision.codecs.jpeg.regions import decode_into
+
+    nothing = np.zeros(0, np.uint8)  # which is refused, by the kernel itself
+    decode_into(nothing, nothing, Window(0, 0, 1, 1), 1, np.empty((1, 1, 3), np.uint8))
+
+
+@cache
+def load_packing_kernel() -> None:
+    """Do the same for the kernel that packs JPEGs for a GPU."""
+    from hfvision.codecs.jpeg.regions import pack
+
+    nothing = np.zeros(0, np.uint8)
+    pack(nothing, nothing, Window(0, 0, 1, 1), 1)
+
+
+class PinnedSlots:
+    """Pins as much of each slot as is used, for as long as this object lives."""
+
+    def __init__(self, slots: SharedSlots, device: torch.device) -> None:
+        self._slots, self._device = slots, device
+        self._pinned: dict[int, np.ndarray] = {}
+        self._is_refused = False
+        weakref.finalize(self, _unpin_all, self._pinned, device, os.getpid()).atexit = False
+
+    def pin(self, slot: int, nbytes: int) -> None:
+        """Pin the start of a slot. Where the system refuses, copies from it are only slower."""
+        if self._is_refused or nbytes <= len(self._pinned.get(slot, ())):
+            return
+        buffer = self._slots.buffer(slot, min(int(_ROOM_TO_GROW * nbytes), self._slots.slot_bytes))
+        with torch.cuda.device(self._device):
+            if slot in self._pinned:
+                _unpin(self._pinned.pop(slot))
+            status = torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, len(buffer), _FOR_ALL_GPUS)
+            if int(status):
+                self._is_refused = True
+                with suppress(RuntimeError):  # CUDA reports the failure once more, to the next kernel
+                    torch.ones(1, device=self._device)
+            else:
+                self._pinned[slot] = buffer
+
+
+def _unpin(buffer: np.ndarray) -> None:
+    torch.cuda.cudart().cudaHostUnregister(buffer.ctypes.data)
+
+
+def _unpin_all(pinned: dict[int, np.ndarray], device: torch.device, process: int) -> None:
+    if pinned and os.getpid() == process:
+        with torch.cuda.device(device):
+            for buffer in pinned.values():
+                _unpin(buffer)
+
+
+class _Fork:
+    """A child that is being forked. It inherits one end of a pipe, and so the other end tells when it has ended."""
+
+    def __init__(self) -> None:
+        self._read_end, self.write_end = os.pipe()
+        os.set_blocking(self._read_end, False)
+        weakref.finalize(self, os.close, self._read_end)
+
+    def has_ended(self) -> bool:
+        with suppress(BlockingIOError):
+            return not os.read(self._read_end, 1)
+        return False
+
+
+class SlotPool:
+    """Tracks the shared buffers in the training process. None is reused while a tensor views it, even in a fork."""
+
+    def __init__(self, in_flight: int, device: torch.device | None = None) -> None:
+        """Make the buffers, which are pinned if the batches go to a CUDA `device`."""
+        self._count = in_flight + _MAX_HELD + 1
+        self.slots = SharedSlots.create(self._count)
+        self._pinned = PinnedSlots(self.slots, device) if device is not None and device.type == "cuda" else None
+        self._with_workers: set[int] = set()
+        self._lent: dict[int, weakref.ref[np.ndarray]] = {}
+        self._forked: list[tuple[_Fork, set[int]]] = []
+        _pools.add(self)
+
+    def reserve(self) -> int:
+        """A slot for a worker. The lowest, so that as few as possible ever take memory."""
+        taken = self._with_workers | self._held()
+        slot = next(slot for slot in range(self._count) if slot not in taken)
+        self._with_workers.add(slot)
+        return slot
+
+    def receive(self, slot: int, nbytes: int) -> np.ndarray:
+        """What a worker wrote. It is a copy if the user is collecting batches, so that slots never run out."""
+        self._with_workers.remove(slot)
+        if self._pinned:
+            self._pinned.pin(slot, nbytes)
+        buffer = self.slots.buffer(slot, nbytes)
+        if len(self._held()) >= _MAX_HELD or len(self._lent) >= _MAX_LENT:
+            return buffer.copy()
+        self._lent[slot] = weakref.ref(buffer)  # every view, and every tensor made of one, holds this array
+        return buffer
+
+    def recall(self) -> None:
+        """Take back the slots of an unfinished pass, once its workers have stopped writing."""
+        self._with_workers.clear()
+
+    def keep_for(self, fork: _Fork) -> None:
+        """Keep the slots that a child will see. The thread that sends batches to a device may be using the pool."""
+        if lent := {slot for slot, buffer in list(self._lent.items()) if buffer() is not None}:
+            self._forked.append((fork, lent))
+
+    def _held(self) -> set[int]:
+        """Also forgets the slots that have been given back."""
+        self._lent = {slot: buffer for slot, buffer in self._lent.items() if buffer() is not None}
+        self._forked = [(fork, slots) for fork, slots in self._forked if not fork.has_ended()]
+        return set(self._lent).union(*(slots for _, slots in self._forked))
+
+
+_pools: weakref.WeakSet[SlotPool] = weakref.WeakSet()
+_forking: list[_Fork] = []
+
+
+def _before_fork() -> None:
+    if pools := list(_pools):
+        _forking.append(fork := _Fork())
+        for pool in pools:
+            pool.keep_for(fork)
+
+
+def _after_fork_in_parent() -> None:
+    if _forking:
+        os.close(_forking.pop().write_end)
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_forking.clear)
+
+
+@dataclass
+class _Worker(torch.utils.data.Dataset):
+    maker: BatchMaker
+    slots: SharedSlots
+
+    def __getitem__(self, job_and_slot: tuple[BatchJob, int]) -> tuple[int, bytes]:
+        job, slot = job_and_slot
+        packed, _ = self.maker.make(job, partial(self.slots.buffer, slot))
+        # Pickle here: if the DataLoader's queue failed to pickle an extra, the training process would wait for ever.
+        try:
+            return slot, pickle.dumps(packed)
+        except _PICKLING_ERRORS:
+            return slot, pickle.dumps(_without_unpicklable_extras(packed))
+
+
+def _without_unpicklable_extras(packed: PackedBatch) -> PackedBatch:
+    for fields in (packed.fields, *packed.fields.views.values()):
+        for name, value in list(fields.extras.items()):
+            try:
+                pickle.dumps(value)
+            except _PICKLING_ERRORS as error:
+                warn(f"Left out the extra {name!r}, which cannot leave a worker: {error}. Make it a plain value.")
+                del fields.extras[name]
+    return packed
+
+
+@dataclass
+class _Dispatcher:
+    """The DataLoader's sampler: it runs in the training process, a few jobs ahead of the results."""
+
+    pool: SlotPool
+    jobs: Iterable[BatchJob] = ()
+
+    def __iter__(self) -> Iterator[tuple[BatchJob, int]]:
+        # The DataLoader asks for a first job only after its workers have finished those of the pass before.
+        self.pool.recall()
+        for job in self.jobs:
+            yield job, self.pool.reserve()
+
+
+class Workers:
+    """A torch DataLoader with the memory that its workers write to. It serves one pass at a time."""
+
+    def __init__(
+        self,
+        maker: BatchMaker,
+        count: int,
+        prefetch_factor: int,
+        batch_size: int,
+        device: torch.device | None,
+        **dataloader_options: Any,
+    ) -> None:
+        load_kernels()
+        if maker.packs_plans:
+            load_packing_kernel()
+        for image_cache in maker.epochs.stage.image_caches:
+            image_cache.allow_images((count + 1) * batch_size)
+        if shared := maker.epochs.stage.shared_decoding:
+            in_flight = (count * prefetch_factor + BATCHES_AHEAD) * batch_size
+            for image_cache in shared.caches:
+                image_cache.allow_in_flight(in_flight * shared.sample_bytes)
+        self._pool = SlotPool(count * prefetch_factor, device)
+        self._dispatcher = _Dispatcher(self._pool)
+        self._processes: set[multiprocessing.process.BaseProcess] = set()
+        self._dataloader = torch.utils.data.DataLoader(
+            _Worker(maker, self._pool.slots),
+            batch_size=None,
+            sampler=self._dispatcher,
+            collate_fn=_unchanged,
+            num_workers=count,
+            prefetch_factor=prefetch_factor,
+            worker_init_fn=_start_worker,
+            **dataloader_options,
+        )
+
+    def run(self, jobs: Iterable[BatchJob]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
+        """The batches of `jobs`, in their order. The workers have started when this returns."""
+        self._dispatcher.jobs = jobs
+        others = set(multiprocessing.active_children())
+        try:
+            with no_opencv_threads():
+                results = iter(self._dataloader)
+        except _PICKLING_ERRORS as error:
+            if not re.search("pickle|local object", str(error)):
+                raise
+            raise pickle.PicklingError(
+                "Workers that are not forked get the stream and any batch_transform pickled, and a part of it cannot "
+                f"be: {error}. Write a "
+                "lambda or an inner function as a function at the top level of a module, with functools.partial for "
+                "its arguments. Or use num_workers=0 or, on Linux, multiprocessing_context='fork'."
+            ) from error
+        self._processes |= set(multiprocessing.active_children()) - others
+        return self._received(results)
+
+    def are_alive(self) -> bool:
+        """Tell whether they can serve another pass. They may have been killed, or shut down with a dropped pass."""
+        return all(process.is_alive() for process in self._processes)
+
+    def _received(self, results: Iterator[tuple[int, bytes]]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
+        try:
+            for slot, pickled in results:
+                packed = pickle.loads(pickled)
+                yield packed, self._pool.receive(slot, packed.nbytes)
+        except Exception as error:
+            # The workers end with the last reference. Left to the garbage collector, that takes 5 s for each.
+            traceback.clear_frames(error.__traceback__)
+            del results, self._dataloader
+            raise
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+def _start_worker(worker_id: int) -> None:
+    cv2.setNumThreads(1)
+    # A batch of small samples is many objects. Each collection would walk through all that the imports made, too.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    timing.take_seconds()  # discard the timings that the fork copied from the parent
+    # glibc hands freed image buffers back to the system, and faults them in again for the next image, unless it has
+    # seen a larger block freed. It learns from blocks of up to 32 MiB.
+    np.empty(31 * 2**20, np.uint8)

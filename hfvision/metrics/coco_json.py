@@ -1,0 +1,296 @@
+"""Predictions and annotations in COCO's spelling, on which results, ground truth and exports must agree."""
+
+import contextlib
+import io
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import compress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from hfvision.data import rotated_boxes
+from hfvision.data.item import Item
+from hfvision.data.masks import CompactMask, Patch, Polygons, paint, run_length_string
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.targets import Objects, RotatedBoxTarget, clip_boxes, objects_of
+from hfvision.errors import DataError, warn
+from hfvision.render.matrices import IDENTITY
+from hfvision.streams.stream import Stream, epochs_of
+from hfvision.targets.registry import task_kind
+from hfvision.tiling.merge import Prediction, as_objects, inverted_boxes
+from hfvision.transforms.history import History, source_size
+from hfvision.window import Size, Window
+
+if TYPE_CHECKING:
+    from pycocotools.coco import COCO
+
+    from hfvision.loader.batch import Batch
+
+
+Id = int | str
+JsonObject = dict[str, Any]
+
+_APART = "Score each stream by itself, or give the images distinct ids of one kind."
+
+
+def source_category_ids(metainfo: Metainfo) -> list[Id]:
+    """For each label: the source's id, or else the label plus 1."""
+    ids = list(metainfo.category_ids or range(1, len(metainfo.classes) + 1))
+    # COCOeval turns a mix of numbers and text into text, and then finds nothing under the numbers.
+    return [str(own) for own in ids] if any(isinstance(own, str) for own in ids) else ids
+
+
+def distinct_category_ids(metainfo: Metainfo) -> Sequence[Id]:
+    """Where splits number the classes differently, a class that one lacks may have the id of another."""
+    ids = source_category_ids(metainfo)
+    if len(set(ids)) == len(ids):
+        return ids
+    warn(
+        "Two classes have one category id in this split, so the ids are the labels plus 1. Score against "
+        "coco_ground_truth, or keep only this split's classes with select_classes."
+    )
+    return range(1, len(ids) + 1)
+
+
+def categories(metainfo: Metainfo, ids: Sequence[Id]) -> list[JsonObject]:
+    skeleton = [[start + 1, end + 1] for start, end in metainfo.skeleton]
+    pose = {"keypoints": list(metainfo.keypoint_names), "skeleton": skeleton} if metainfo.keypoint_names else {}
+    return [{"id": own, "name": name} | pose for own, name in zip(ids, metainfo.classes, strict=True)]
+
+
+def keypoint_entries(keypoints: Any) -> JsonObject:
+    """Of one object's x, y, visibility numbers, flat or (K, 3)."""
+    points = np.reshape(keypoints, (-1, 3)).tolist()
+    flat = [number for x, y, visibility in points for number in (x, y, math.ceil(visibility))]
+    return {"keypoints": flat, "num_keypoints": sum(visibility > 0 for _, _, visibility in points)}
+
+
+def segmentation(shape: CompactMask, size: Size) -> list[list[float]] | JsonObject:
+    """Polygons stay polygons. An empty mask is RLE, since pycocotools fails on an empty list."""
+    if isinstance(shape, Polygons) and shape.rings:
+        return [ring.ravel().tolist() for ring in shape.rings]
+    return run_lengths(shape, size)
+
+
+def run_lengths(shape: CompactMask, size: Size) -> JsonObject:
+    return {"size": list(size), "counts": run_length_string(shape, size)}
+
+
+def xywh(boxes: np.ndarray) -> list[list[float]]:
+    """Of (N, 4) xyxy boxes."""
+    return [[left, top, right - left, bottom - top] for left, top, right, bottom in boxes.tolist()]
+
+
+def image_id(given: Any, key: str) -> Id:
+    """A source without ids has its keys for them."""
+    return key if given is None else np.asarray(given).item()
+
+
+class Shown(NamedTuple):
+    key: str
+    source_key: str
+    image_id: Id | None
+    window: Window | None
+    history: History
+    metainfo: Metainfo | None
+
+
+def coco_results(
+    samples: "Batch | Sequence[Item[Any]]", predictions: Sequence[Prediction], *, first_label: int
+) -> list[JsonObject]:
+    """Convert predictions to COCO's results format, in the original images' pixels and with the source's ids.
+
+    Predictions for tiles are moved into the whole image but not merged, and those of a repeated image appear twice. For
+    large images, pass the result of `predict_tiled`.
+
+    Args:
+        samples: The batch, or the list of items, that the model saw. Samples that are False in `batch.valid` are left
+            out, so the results of all ranks can be concatenated.
+        predictions: For each sample, in the pixels that the model saw: a target with scores, or a dict of tensors or
+            arrays. The dict has `boxes` ((N, 4) xyxy or (N, 5) xyxyr), `labels` (N,) and `scores` (N,), and optionally
+            `keypoints` (N, K, 2 or 3) and `masks` ((N, H, W) or (N, 1, H, W)). Masks are thresholded at 0.5, so logits
+            need a sigmoid. An inverted box is an error.
+        first_label: The model's label for the first class: 1 for torchvision's detectors, and 0 for a model that was
+            trained on `batch.targets`. It has no default, because the wrong value can still give scores.
+
+    Returns:
+        Plain dicts for `COCO.loadRes` or a JSON file. `coco_ground_truth` describes their ids.
+    """
+    results: list[JsonObject] = []
+    for sample, given in shown_samples(samples, predictions, "coco_results"):
+        with named_errors(sample):
+            ids, history = _category_ids(sample.metainfo), History.unpacked(sample.history.packed())
+            found = checked_predictions(given, history, range(first_label, first_label + len(ids)))
+            owner = {"image_id": image_id(sample.image_id, sample.source_key)}
+            for entry in result_entries(found, history, first_label):
+                results.append(owner | entry | {"category_id": ids[entry["category_id"]]})
+    return results
+
+
+def shown_samples(samples: Any, predictions: Sequence[Any], caller: str) -> list[tuple[Shown, Any]]:
+    """Each valid sample of a batch or of a list of items, with its predictions."""
+    if hasattr(samples, "_origins"):
+        metainfo, histories = samples._unpickled()
+        facts = zip(samples.keys, samples.source_keys, samples.image_ids, samples.windows, histories, strict=True)
+        listed, valid = [Shown(*own, metainfo) for own in facts], samples.valid.tolist()
+    else:
+        items = [] if isinstance(samples, Item) else list(samples)
+        if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
+            raise TypeError(f"{caller} takes a batch or a list of items. For one item, give [item] and [predictions].")
+        listed = [
+            Shown(item.key, item.source_key, item.image_id, item.window, History.of(item), item.metainfo)
+            for item in items
+        ]
+        valid = [True] * len(listed)
+    if isinstance(predictions, Mapping | Objects) or len(predictions) != len(listed):
+        raise ValueError(f"{caller} takes a list with the predictions for each of the {len(listed)} images.")
+    return list(compress(zip(listed, predictions, strict=True), valid))
+
+
+@contextmanager
+def named_errors(sample: Shown) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"The predictions for {sample.source_key!r}: {error}") from None
+
+
+def _category_ids(metainfo: Metainfo | None) -> Sequence[Id]:
+    if not metainfo or not metainfo.classes:
+        raise ValueError("Its classes are not known. Take all samples of a batch from one stream.")
+    ids = distinct_category_ids(metainfo)
+    if "category_ids" in metainfo.unknown:
+        warn(
+            "The source's category ids are not known, since the dataset was joined, converted or made by others, so "
+            "the results have the labels plus 1. Score them against coco_ground_truth, not against the source's file."
+        )
+    return ids
+
+
+def checked_predictions(predictions: Any, history: History, labels: range) -> Objects:
+    found = as_objects(predictions, history.size)
+    if isinstance(predictions, Mapping) and "labels" not in predictions:
+        raise ValueError("They have no `labels`. Add them.")
+    _check(found, history, labels)
+    return found
+
+
+def result_entries(found: Objects, history: History, first_label: int) -> list[JsonObject]:
+    """In the original picture's pixels, without `image_id`, and with the label from 0 as `category_id`."""
+    if not len(found):
+        return []
+    moved, size = history.to_original({"boxes": found.boxes, "keypoints": found.keypoints}), history.original_size
+    boxes = moved["boxes"] if found.boxes.shape[1] == 4 else rotated_boxes.upright_bounds(moved["boxes"])
+    entries = []
+    for number, box in enumerate(xywh(clip_boxes(boxes, size))):
+        label = found.labels.item(number) - first_label
+        entry = {"category_id": label, "bbox": box, "score": float(found.extras["scores"][number])}
+        if found.shapes is not None:
+            entry["segmentation"] = run_lengths(_original_mask(found.shapes[number], history), size)
+        if found.keypoints is not None:
+            entry["keypoints"] = moved["keypoints"][number].ravel().tolist()
+        entries.append(entry)
+    return entries
+
+
+def _check(found: Objects, history: History, labels: range) -> None:
+    if found.canvas_size != history.size:
+        raise ValueError(f"They are on a canvas of {found.canvas_size}, but the sample has {history.size}.")
+    if stray := [label for label in found.labels.tolist() if label not in labels]:
+        raise ValueError(
+            f"The label {stray[0]} is not among the classes, {labels[0]} to {labels[-1]}. Check first_label: "
+            "torchvision's detectors count from 1, and hfvision's targets from 0."
+        )
+    for name, values in found.object_fields().items():
+        if name in ("boxes", "scores", "keypoints") and not np.isfinite(values).all():
+            raise ValueError(f"Their {name} hold NaN or infinity. Check the model.")
+    if len(inverted := inverted_boxes(found)):
+        raise ValueError(
+            f"The box {inverted[0].tolist()} is inverted. Boxes are two corners, x1, y1, x2, y2: convert them."
+        )
+
+
+def _original_mask(shape: CompactMask, history: History) -> CompactMask:
+    """Map a mask to the original image. If no transform moved it, it stays compressed to save memory."""
+    if history.size == history.original_size and all(
+        warp.is_affine and warp.matrix == IDENTITY for warp in history.operations
+    ):
+        return shape
+    planes = np.zeros((1, *history.size), np.uint8)
+    paint([shape], history.size, planes)
+    return Patch.from_dense(history.to_original({"masks": planes})["masks"][0])
+
+
+def coco_ground_truth(stream: Stream) -> "COCO":
+    """Return a stream's annotations as a `pycocotools.coco.COCO`, without decoding any image.
+
+    Each image appears once, whole and untransformed, however the stream is shuffled, repeated or tiled. `filter`,
+    `select_classes`, `map_classes` and `with_targets` apply, and a filter on tiles keeps the images that still have a
+    tile. A build's `max_size` is undone.
+
+    The objects are those of the items: they are clipped to the image, those without area are dropped, and rotated boxes
+    become the upright boxes around them. VOC's difficult objects count like any other.
+
+    An image has the source's id, a number or a text, or its key if there is none. A category has the source's id, or
+    its label plus 1 if there is none. There is a warning if two classes share an id. `coco_results` also warns if ids
+    may have been lost, as in joined streams whose classes or ids differ and in datasets without hfvision's metainfo.
+
+    Args:
+        stream: A stream with objects. Joined streams whose image ids clash, or mix numbers and text, are rejected:
+            score each by itself. A `mix` whose epoch leaves images out is rejected too.
+    """
+    if not isinstance(stream, Stream):
+        raise TypeError(f"coco_ground_truth takes a stream, from hfvision.stream, not a {type(stream).__name__}.")
+    if not task_kind(stream.metainfo).has_geometry:
+        raise ValueError(f"COCO scores objects, and a stream for {stream.metainfo.task} has none.")
+    ids = distinct_category_ids(stream.metainfo)
+    seen: dict[Id, tuple[Hashable, JsonObject, list[JsonObject]]] = {}
+    for origin, item in epochs_of(stream).stage.whole_images():
+        coco_id = image_id(item.image_id, item.key)
+        height, width = source_size(item) or item.size
+        image = {"id": coco_id, "file_name": item.key, "height": height, "width": width}
+        own = [entry | {"image_id": coco_id, "category_id": ids[label]} for label, entry in annotations(item)]
+        if (first := seen.setdefault(coco_id, (origin, image, own))) != (origin, image, own):
+            raise DataError(
+                f"{first[1]['file_name']!r} and {item.key!r} are different samples with the one image id "
+                f"{coco_id!r}, so predictions could not be told apart. {_APART}"
+            )
+    if len({type(image_id) for image_id in seen}) > 1:
+        raise DataError(f"Some image ids are numbers and some are text, which COCOeval confuses. {_APART}")
+    images, entries = [image for _, image, _ in seen.values()], (entry for *_, own in seen.values() for entry in own)
+    return indexed(images, entries, categories(stream.metainfo, ids))
+
+
+def indexed(images: list[JsonObject], entries: Iterable[JsonObject], categories: list[JsonObject]) -> "COCO":
+    from pycocotools.coco import COCO
+
+    truth = COCO()
+    truth.dataset = {
+        "info": {},
+        "images": images,
+        # Numbered anew: COCOeval takes the id 0 for no match, and loses objects whose ids repeat.
+        "annotations": [entry | {"id": number} for number, entry in enumerate(entries, 1)],
+        "categories": categories,
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth.createIndex()
+    return truth
+
+
+def annotations(item: Item[Any]) -> Iterator[tuple[int, JsonObject]]:
+    """Each object's label, and its annotation without ids."""
+    if (objects := objects_of(item.target)) is None:
+        raise ValueError(f"COCO scores objects, and {item.key!r} has no instances. Build the dataset with them.")
+    if item.history is not None:
+        objects = item.to_original(objects)
+    if isinstance(objects, RotatedBoxTarget):
+        objects = objects.to_upright()
+    for number, box in enumerate(xywh(objects.boxes)):
+        entry: JsonObject = {"bbox": box, "area": objects.area.item(number), "iscrowd": objects.iscrowd.item(number)}
+        if objects.shapes is not None:
+            entry["segmentation"] = segmentation(objects.shapes[number], objects.canvas_size)
+        if objects.keypoints is not None:
+            entry |= keypoint_entries(objects.keypoints[number])
+        yield objects.labels.item(number), entry

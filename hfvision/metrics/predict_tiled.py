@@ -1,0 +1,158 @@
+"""Runs a model over a large image, in batches of tiles."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from hfvision.data.file_raster import is_tiff_name, link_to
+from hfvision.data.item import ImageWithLabel, Item
+from hfvision.data.targets import Objects
+from hfvision.errors import guess, warn
+from hfvision.loader.collate import collate
+from hfvision.loader.device import Normalization, Normalize
+from hfvision.streams.constructors import stream
+from hfvision.tiling.merge import Blend, Stitcher, as_objects
+from hfvision.tiling.rules import Tiling, at_level, decoded_once, slice_item
+from hfvision.tiling.sahi_split import prepare_sahi_split
+from hfvision.transforms.pad import Letterbox
+from hfvision.utils import to_numpy
+from hfvision.validation import at_least, one_of
+
+Model = Callable[[torch.Tensor], Any]
+
+_MERGE_OPTIONS = ("method", "metric", "threshold", "class_agnostic")
+
+
+@contextmanager
+def evaluating(
+    model: Model, device: torch.device | str | None, normalize: Normalize | None, native: bool
+) -> Iterator[Model]:
+    """The model in evaluation mode and without gradients, taking images as `Normalization` does."""
+    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    if device is None:
+        device = next((parameter.device for module in modules for parameter in module.parameters()), "cpu")
+    normalization, modes = Normalization(normalize or (0, 1), native), [m.training for m in modules]
+    for module in modules[:1]:
+        module.eval()
+    try:
+        with torch.no_grad():
+            yield lambda images: model(normalization(images.to(device)))
+    finally:
+        for module, training in zip(modules, modes, strict=True):
+            module.training = training
+
+
+def predict_tiled(
+    model: Model,
+    image: Item[Any] | np.ndarray | torch.Tensor | PIL.Image.Image | bytes | str | os.PathLike[str],
+    size: int | Sequence[int] | str | None = (512, 512),
+    overlap: float | Sequence[float] = 0.2,
+    *,
+    batch_size: int = 8,
+    include_whole: bool = False,
+    device: torch.device | str | None = None,
+    normalize: Normalize | None = None,
+    blend: Blend = "gaussian",
+    stride: int = 1,
+    level: int = 0,
+    **merge_options: Any,
+) -> Objects | np.ndarray:
+    """Run a model over a large image tile by tile, and combine the results.
+
+    The model runs in evaluation mode and without gradients. One batch of tiles is in memory at a time. Logits of more
+    than 256 MB are mapped from a temporary file.
+
+    Args:
+        model: Takes (B, C, h, w) float32 tiles, which run from 0 to 1 for a uint8 image and otherwise keep the image's
+            units. A detector returns a dict for each tile, with `boxes` (xyxy or xyxyr), `scores` and optionally
+            `labels`, `masks` and `keypoints`. A segmenter returns (B, C, h, w) logits at any resolution, and a
+            classifier (B, C) logits. Logits may also be the `out` or `logits` entry of a dict.
+        image: An item, an (H, W, C) array, a (C, H, W) tensor, a Pillow image, the bytes of a file, or the path or URL
+            of a TIFF. An 8-bit RGB or grey TIFF is read as RGB, and any other with its own bands.
+        size: The size of a tile in pixels, as one number or (height, width). With None or "auto", SAHI's rule chooses
+            the size and the overlap from the image's size.
+        overlap: The share of a tile that its neighbour covers, from 0 to below 1. Give one number, or (vertical,
+            horizontal).
+        batch_size: The number of tiles that the model gets at once.
+        include_whole: Whether a detector also sees the whole image, shrunk to one tile, to find objects that are larger
+            than a tile.
+        device: Where the tiles are sent. The default is the device of the model's parameters.
+        normalize: (mean, std), as for the `Loader`.
+        blend: How overlapping logits are weighted. "gaussian" favours the middle of each tile, and "mean" weights all
+            pixels equally.
+        stride: The logits are averaged over squares of this many pixels a side. This is not the step between tiles,
+            which `overlap` sets.
+        level: The pyramid level of a TIFF to predict on. Logits are in that level's pixels, and boxes in those of level
+            0.
+        **merge_options: `method`, `metric`, `threshold` and `class_agnostic`, as for `merge_predictions`.
+
+    Returns:
+        For a detector, a target with `scores`, best first, whose masks stay compressed until they are read. For a
+        segmenter or a classifier, a (C, H / stride, W / stride) float32 array of logits.
+
+    Example:
+        ```python
+        segmenter = torch.nn.Conv2d(3, 5, kernel_size=1)
+        logits = hfvision.predict_tiled(segmenter, np.zeros((600, 900, 3), np.uint8), size=256)
+        logits.shape  # (5, 600, 900)
+        ```
+    """
+    one_of(blend, "blend", Blend)
+    if unknown := merge_options.keys() - _MERGE_OPTIONS:
+        raise TypeError(
+            f"predict_tiled has no argument {min(unknown)!r}. {guess(min(unknown), _MERGE_OPTIONS)}".strip()
+        )
+    stride, batch_size = at_least(1, stride, "stride"), at_least(1, batch_size, "batch_size")
+    source = ImageWithLabel(_raster_of(image), None)
+    item = decoded_once(at_level(source, at_least(0, level, "level")))
+    split, tile_size = prepare_sahi_split(item, size, overlap), Tiling.checked(size, overlap).tile_size(item.size)
+    found: list[Objects] = []
+    stitcher = None
+    with evaluating(model, device, normalize, native=item.lazy_image.kind != "photo") as run:
+        for start in range(0, len(split), batch_size):
+            windows = split.crop_windows[start : start + batch_size]
+            tiles = [slice_item(item, window, 0, tile_size) for window in windows]
+            for result, window in zip(_results(run, tiles), windows, strict=True):
+                if isinstance(result, Mapping | Objects):
+                    if stride > 1:
+                        raise ValueError(
+                            "stride is for logits, and this is a detector. For the step between tiles, give overlap."
+                        )
+                    found.append(as_objects(result, window.size))
+                else:
+                    stitcher = stitcher or Stitcher(item.size, tile_size, split.crop_windows, blend, stride)
+                    stitcher.add(result, window)
+        if stitcher:
+            if unused := [*merge_options, *["include_whole"] * include_whole]:
+                warn(f"{' and '.join(unused)} of predict_tiled are for detectors, and have no effect on logits.")
+            return stitcher.result()
+        whole = None
+        if include_whole and len(split) > 1:
+            small = Letterbox(tile_size, fill=0, position="top_left")(item.replace(history=None))
+            whole = small.to_original(as_objects(_results(run, [small])[0], tile_size))
+    merged = split.merge(found, whole, **merge_options)
+    return item.to_original(merged) if level else merged
+
+
+def _raster_of(image: Any) -> Any:
+    if is_tiff_name(image):
+        raster = stream(image, pixels="native")[0].lazy_image
+        is_photo = raster.dtype == np.uint8 and raster.channels in (1, 3) and link_to(image)[1].rgb_bands
+        return stream(image)[0].lazy_image if is_photo else raster
+    if not torch.is_tensor(image):
+        return image.lazy_image if isinstance(image, Item) else image
+    return to_numpy((image.float() if image.is_floating_point() else image).movedim(0, -1 if image.ndim == 3 else 0))
+
+
+def _results(run: Model, tiles: list[Item[Any]]) -> Any:
+    results = run(collate(tiles).images)
+    if isinstance(results, Mapping):
+        results = results.get("out", results.get("logits"))
+    if not hasattr(results, "__len__") or len(results) != len(tiles):
+        raise ValueError("The model must return a list with a dict of boxes and scores for each tile, or their logits.")
+    return results

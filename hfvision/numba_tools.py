@@ -1,0 +1,273 @@
+"""Decorators that compile kernels with Numba, and the raw memory access and vectors that kernels use.
+
+Loops that Numba compiles. It takes half a second to load, so a module of kernels is imported only when it is used.
+
+Numba notices a change only in a kernel's own file. So a kernel calls no function of another module, unless it is a
+`package_kernel`.
+
+Raw memory and vectors of integers for kernels. Numba widens all arithmetic to 64 bits, at a third of the speed.
+
+The code is plain LLVM, so it is right on any processor that Numba supports, all of which are little-endian. Nothing
+here checks an address.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import xxhash
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_INT64 = ir.IntType(64)
+
+
+def kernel(function: Function, fastmath: set[str] | bool = False, **more_options: Any) -> Function:
+    """It is compiled at its first call. The code is kept beside the source or, if that is read-only, in ~/.cache."""
+    options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath, **more_options}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # neither place can be written
+        return numba.njit(**options)(function)
+
+
+def package_kernel(function: Function) -> Function:
+    """Make a kernel that may call functions of its own package and of this module, and is compiled anew if any changes.
+
+    It allocates nothing, so no references to arrays are counted.
+    """
+    function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename).parent)}"  # which names its cache
+    return kernel(function, _nrt=False)
+
+
+def inlined(function: Function) -> Function:
+    """Make a function that only a `package_kernel` calls, and that becomes a part of it."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(error_model="numpy", forceinline=True, **options)(function)
+
+
+def pasted(function: Function) -> Function:
+    """Make a function with much vector code. Unlike an `inlined` one, it is not first compiled by itself."""
+    return numba.njit(error_model="numpy", inline="always")(function)
+
+
+@cache
+def _source_digest(package: Path) -> str:
+    modules = [*sorted(package.glob("*.py")), Path(__file__)]
+    return xxhash.xxh32_hexdigest(b"".join(module.read_bytes() for module in modules))
+
+
+def pixel_kernel(function: Function) -> Function:
+    """A kernel whose floats are all finite, and may be multiplied and added in one step."""
+    return kernel(function, {"nnan", "ninf", "nsz", "contract"})
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Signed integers of one width. An operator writes the instruction that computes it, and wraps on overflow."""
+
+    builder: Any
+    value: Any
+
+    def __add__(self, other: "Vector | int") -> "Vector":
+        return self._apply(self.builder.add, other)
+
+    def __sub__(self, other: "Vector | int") -> "Vector":
+        return self._apply(self.builder.sub, other)
+
+    def __mul__(self, other: "Vector | int") -> "Vector":
+        return self._apply(self.builder.mul, other)
+
+    def __or__(self, other: "Vector | int") -> "Vector":
+        return self._apply(self.builder.or_, other)
+
+    def __lshift__(self, bits: int) -> "Vector":
+        return self._apply(self.builder.shl, bits)
+
+    def __rshift__(self, bits: int) -> "Vector":
+        return self._apply(self.builder.ashr, bits)
+
+    def clamp(self, low: int, high: int) -> "Vector":
+        value = self.value
+        for comparison, limit in (("<", self._constant(low)), (">", self._constant(high))):
+            value = self.builder.select(self.builder.icmp_signed(comparison, value, limit), limit, value)
+        return Vector(self.builder, value)
+
+    def resize(self, bits: int, is_signed: bool = True) -> "Vector":
+        """Give each element another width."""
+        extend = self.builder.sext if is_signed else self.builder.zext
+        convert = self.builder.trunc if bits < self.value.type.element.width else extend
+        return Vector(self.builder, convert(self.value, ir.VectorType(ir.IntType(bits), self.value.type.count)))
+
+    def dot_pairs(self, first: int, second: int) -> "Vector":
+        """Weigh and add each two neighbours of int16, into half as many int32. Many processors do so in one step."""
+        wide, count = self.resize(32), self.value.type.count
+        products = wide * Vector(self.builder, wide.value.type([first, second] * (count // 2)))
+        return products.take(range(0, count, 2)) + products.take(range(1, count, 2))
+
+    def view(self, bits: int) -> "Vector":
+        """Read the same bytes as elements of another width."""
+        count = self.value.type.count * self.value.type.element.width // bits
+        return Vector(self.builder, self.builder.bitcast(self.value, ir.VectorType(ir.IntType(bits), count)))
+
+    def take(self, positions: Sequence[int], other: "Vector | None" = None) -> "Vector":
+        """Pick elements, counting on into those of `other`."""
+        mask = ir.VectorType(ir.IntType(32), len(positions))(list(positions))
+        return Vector(self.builder, self.builder.shuffle_vector(self.value, (other or self).value, mask))
+
+    def _constant(self, number: int) -> Any:
+        return self.value.type([number] * self.value.type.count)
+
+    def _apply(self, instruction: Callable[[Any, Any], Any], other: "Vector | int") -> "Vector":
+        operand = other.value if isinstance(other, Vector) else self._constant(other)
+        return Vector(self.builder, instruction(self.value, operand))
+
+
+def interleave(*vectors: Vector) -> Vector:
+    """Join two or three vectors into one that has an element of each in turn."""
+    count, last = vectors[0].value.type.count, vectors[-1]
+    both = range(2 * count)
+    order = [number * count + position for position in range(count) for number in range(len(vectors))]
+    return vectors[0].take(both, vectors[1]).take(order, last.take(both))
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """An int64 argument of a vector function: an address in bytes, a stride or a number."""
+
+    builder: Any
+    value: Any
+
+    def __add__(self, other: "Scalar | int") -> "Scalar":
+        operand = other.value if isinstance(other, Scalar) else _INT64(other)
+        return Scalar(self.builder, self.builder.add(self.value, operand))
+
+    def __mul__(self, factor: int) -> "Scalar":
+        return Scalar(self.builder, self.builder.mul(self.value, _INT64(factor)))
+
+    def repeat(self, bits: int, count: int) -> Vector:
+        single = self.builder.bitcast(self.value, ir.VectorType(_INT64, 1))
+        return Vector(self.builder, single).resize(bits).take([0] * count)
+
+    def load(self, bits: int, count: int) -> Vector:
+        pointer = self.builder.inttoptr(self.value, ir.VectorType(ir.IntType(bits), count).as_pointer())
+        return Vector(self.builder, self.builder.load(pointer, align=1))
+
+    def store(self, vector: Vector) -> None:
+        self.builder.store(vector.value, self.builder.inttoptr(self.value, vector.value.type.as_pointer()), align=1)
+
+
+def vector_function(function: Callable[..., None]) -> Callable[..., None]:
+    """Make a function of `Scalar`s callable from kernels, with integers. It runs once, as they are compiled."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        function(*(Scalar(builder, argument) for argument in arguments))
+        return context.get_dummy_value()
+
+    def typed(context: Any, *arguments: Any) -> Any:
+        return numba.void(*[numba.int64] * len(arguments)), generate
+
+    parameters = inspect.signature(function).parameters.values()
+    first = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    typed.__signature__ = inspect.Signature([first, *parameters])  # type: ignore[attr-defined]
+    return intrinsic(typed)
+
+
+def _loader(bits: int) -> Callable[[int], int]:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], ir.IntType(bits).as_pointer())
+        return builder.zext(builder.load(pointer, align=1), _INT64)
+
+    return intrinsic(lambda context, address: (numba.int64(numba.int64), generate))
+
+
+def _storer(bits: int) -> Callable[[int, int], None]:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], ir.IntType(bits).as_pointer())
+        builder.store(builder.trunc(arguments[1], ir.IntType(bits)), pointer, align=1)
+        return context.get_dummy_value()
+
+    return intrinsic(lambda context, address, value: (numba.void(numba.int64, numba.int64), generate))
+
+
+load8, load16, load32, load64 = map(_loader, (8, 16, 32, 64))
+"""Read an unsigned number at an address, as int64."""
+store8, store16, store32, store64 = map(_storer, (8, 16, 32, 64))
+
+
+@intrinsic
+def swap_bytes(context: Any, word: Any) -> Any:
+    return numba.int64(numba.int64), lambda context, builder, signature, arguments: builder.bswap(arguments[0])
+
+
+@intrinsic
+def trailing_zeros(context: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return numba.int64(numba.int64), generate
+
+
+@intrinsic
+def rotate_left(context: Any, word: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        shift = builder.module.declare_intrinsic("llvm.fshl", [_INT64], ir.FunctionType(_INT64, [_INT64] * 3))
+        return builder.call(shift, [arguments[0], *arguments])
+
+    return numba.int64(numba.int64, numba.int64), generate
+
+
+@intrinsic
+def address_of(context: Any, array: Any) -> Any:
+    """Return the address of an array's first element. The caller must keep the array alive."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, arguments[0]).data, _INT64)
+
+    return numba.int64(array), generate
+
+
+@intrinsic
+def rarely(context: Any, condition: Any) -> Any:
+    """Return the condition, and have the compiler move the code that it guards out of the way."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flag = ir.IntType(1)
+        expect = builder.module.declare_intrinsic("llvm.expect", [flag], ir.FunctionType(flag, [flag, flag]))
+        return builder.call(expect, [arguments[0], flag(0)])
+
+    return numba.boolean(numba.boolean), generate
+
+
+@intrinsic(prefer_literal=True)
+def stack_array(context: Any, rows: Any, columns: Any) -> Any:
+    """Make a small (rows, columns) int64 array of a constant shape, unset, that lasts until the caller returns."""
+    kind = numba.int64[:, ::1]
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(kind)(context, builder)
+        data = cgutils.alloca_once(builder, _INT64, rows.literal_value * columns.literal_value)
+        strides = [_INT64(8 * columns.literal_value), _INT64(8)]
+        context.populate_array(array, data=data, shape=list(arguments), strides=strides, itemsize=8, meminfo=None)
+        return array._getvalue()
+
+    return kind(rows, columns), generate
+
+
+@intrinsic
+def never_inline(context: Any) -> Any:
+    """Keep the calling function apart from its own callers, so that its loop has all registers to itself."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.function.attributes.discard("alwaysinline")
+        builder.function.attributes.add("noinline")
+        return context.get_dummy_value()
+
+    return numba.void(), generate

@@ -1,0 +1,247 @@
+"""Turns a raster's warps and colour operations into render commands, and packs those of a batch into arrays.
+
+What is to be rendered, as plain arrays. This is the seam between planning and a renderer.
+
+An RGB image is made by one or more draws, in order. A draw samples a source bilinearly into an area of the image,
+recolours what it has sampled, and stores it. An image that is made in any other way, such as a blurred one, is itself
+the source of one draw that only copies.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from hfvision.data.raster import Raster
+from hfvision.render.chain import Chain
+from hfvision.render.matrices import (
+    IDENTITY,
+    TOLERANCE,
+    Matrix,
+    enclosing_window,
+    footprint,
+    invert,
+    map_bounds,
+    scale_and_shift,
+)
+from hfvision.render.warps import Fill
+from hfvision.window import Size, Window
+
+MATRIX, CONTRAST, HSV = range(3)
+_NO_WINDOW = Window(0, 0, 0, 0)
+
+_NUMBERS = "image", "source", "top", "left", "height", "width", "first_clip", "last_clip", "first_color", "last_color"
+
+COMMAND = np.dtype([*((name, "i8") for name in _NUMBERS), ("window", "i8", 4), ("back", "f8", 6)], align=True)
+
+CLIP_RECT = np.dtype(
+    [("back", "f8", 6), ("height", "i8"), ("width", "i8"), ("is_filled", "?"), ("fill", "u1", 3)], True
+)
+
+COLOR = np.dtype([("kind", "i4"), ("values", "f4", 12)], align=True)
+
+ANTIALIAS_FROM = 2 - TOLERANCE
+_MOST_REDUCTION = 8
+
+_NOTHING = 0, 0
+
+
+class ColorStep(NamedTuple):
+    """One colour change, described by 12 `values`. Its result is clamped.
+
+    Those of a MATRIX are its (3, 4) entries. CONTRAST is a matrix whose last column counts the mean grey of the area,
+    and so is the first step of a draw without a source. HSV has the turn in sixths of the circle, and the gains of
+    saturation and value.
+    """
+
+    kind: int
+    values: Sequence[float]
+
+
+class ClipRect(NamedTuple):
+    """Takes from a draw the pixels whose centres `back` maps outside `size`. They get any `fill`, recoloured."""
+
+    back: Matrix
+    size: Size
+    fill: Fill | None
+
+
+class RenderSource(NamedTuple):
+    """The `window` of a raster. A draw repeats the pixels at its edge.
+
+    It is first smoothed if it has `spans`: along x and y, how many pixels go into one of the image. Those are pixels
+    of the original, if the raster is that `reduced_by` some factor.
+    """
+
+    raster: Raster
+    window: Window
+    spans: tuple[float, float] | None = None
+    reduced_by: int = 1
+
+
+class RenderCommand(NamedTuple):
+    """Coordinates count from the corner of `area`. `back` maps them to those in the source's window.
+
+    Each clip works on what those before it have left. Without a source, the rest is recoloured in place.
+    """
+
+    area: Window
+    source: RenderSource | None = None
+    back: Matrix = IDENTITY
+    clips: tuple[ClipRect, ...] = ()
+    colors: tuple[ColorStep, ...] = ()
+
+
+class Plans(NamedTuple):
+    """The rendering work of a batch. Each draw holds its ranges in `clips` and `colors`, and its source or -1.
+
+    Sources are used in their order. A draw's `window` is its own part of its source's, as top, left, height and width.
+    `keys` name the images in messages.
+    """
+
+    sources: Sequence[RenderSource]
+    draws: np.ndarray
+    clips: np.ndarray
+    colors: np.ndarray
+    keys: Sequence[str] = ()
+
+
+def as_arrays(images: Sequence[Sequence[RenderCommand]], keys: Sequence[str] = ()) -> Plans:
+    """Packs the draws of each image into the arrays that a renderer takes."""
+    sources, draws, clips, colors = list[RenderSource](), [], list[tuple[object, ...]](), list[tuple[object, ...]]()
+    for image, own in enumerate(images):
+        for area, source, back, own_clips, own_colors in own:
+            stretches = len(clips), len(clips) + len(own_clips), len(colors), len(colors) + len(own_colors)
+            window = (0, 0, *source.window.size) if source else _NO_WINDOW
+            draws.append((image, len(sources) if source else -1, *area, *stretches, window, back))
+            sources += [source] if source else []
+            clips += [(clip.back, *clip.size, clip.fill is not None, clip.fill or (0, 0, 0)) for clip in own_clips]
+            colors += map(tuple, own_colors)
+    return Plans(sources, np.array(draws, COMMAND), np.array(clips, CLIP_RECT), np.array(colors, COLOR), keys)
+
+
+def sampled_source(
+    raster: Raster, window: Window, back: Matrix, antialias: bool, may_reduce: bool = True
+) -> tuple[RenderSource, Matrix]:
+    """What to read for a map `back` to the raster, of which `window` is used. With the map to the source's window."""
+    spans = footprint(back)
+    if not antialias or max(spans) < ANTIALIAS_FROM:
+        return RenderSource(raster, window), scale_and_shift(1, 1, -window.left, -window.top) @ back
+    if may_reduce and raster.levels and (level := _fitting_level(raster, min(spans))):
+        to_level = scale_and_shift(level.size[1] / raster.size[1], level.size[0] / raster.size[0])
+        window = enclosing_window(map_bounds(to_level, window.xyxy)).overlap(Window.whole(level.size))
+        return sampled_source(level, window, to_level @ back, antialias, may_reduce=False)
+    factor = min(2 ** int(math.log2(max(min(spans), 1) + TOLERANCE)), _MOST_REDUCTION)
+    if may_reduce and factor > 1 and (reduced := raster.reduced(factor)):
+        to_reduced = scale_and_shift(1 / factor, 1 / factor, reduced.margin[0] / factor, reduced.margin[1] / factor)
+        raster, window, back = reduced.raster, enclosing_window(map_bounds(to_reduced, window.xyxy)), to_reduced @ back
+    else:
+        factor = 1
+    return RenderSource(raster, window, spans, factor), scale_and_shift(1, 1, -window.left, -window.top) @ back
+
+
+def _fitting_level(raster: Raster, reduction: float) -> Raster | None:
+    """The smallest pyramid level with enough detail. Its sides are rounded, so it may be a pixel short."""
+    height, width = (side / reduction - 1 for side in raster.size)
+    return next(
+        (level for level in reversed(raster.levels) if level.size[0] >= height and level.size[1] >= width), None
+    )
+
+
+def smoothing(spans: tuple[float, float], reduced_by: int) -> tuple[tuple[int, int], tuple[float, float]]:
+    """Choose the filter for a reduction by `spans`, of which the decoder has made a part. All are along x and y.
+
+    Returns the powers of two by which to shrink, and the outer weights of a three-tap blur that follows. The blur adds
+    what is missing to the variance of the triangle filter that torchvision and Pillow use.
+    """
+    shrink, blur = [1, 1], [0.0, 0.0]
+    for axis, span in enumerate(spans):
+        while span / (reduced_by * shrink[axis]) >= ANTIALIAS_FROM:
+            shrink[axis] *= 2
+        factor = reduced_by * shrink[axis]
+        wanted, from_halving, from_bilinear = (span / factor) ** 2 / 6, (1 - factor**-2) / 12, 1 / 6
+        blur[axis] = max(wanted - from_halving - from_bilinear, 0) / 2
+    return (shrink[0], shrink[1]), (blur[0], blur[1])
+
+
+def prefilter(
+    pixels: np.ndarray, spans: tuple[float, float], reduced_by: int = 1
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """Remove detail that a strong reduction would turn into moire. Returns smaller pixels, and by how much they are."""
+    shrink, blur = smoothing(spans, reduced_by)
+    for halvings in range(max(shrink).bit_length() - 1):  # halving is the only fast area filter in OpenCV
+        step_x, step_y = (2 if factor >> halvings > 1 else 1 for factor in shrink)
+        extra_rows, extra_columns = pixels.shape[0] % step_y, pixels.shape[1] % step_x
+        if extra_rows or extra_columns:
+            pixels = cv2.copyMakeBorder(pixels, 0, extra_rows, 0, extra_columns, cv2.BORDER_REPLICATE)
+        pixels = cv2.resize(pixels, (pixels.shape[1] // step_x, pixels.shape[0] // step_y))
+    if any(blur):
+        across, down = (np.array((side, 1 - 2 * side, side), np.float32) for side in blur)
+        pixels = cv2.sepFilter2D(pixels, -1, across, down, borderType=cv2.BORDER_REPLICATE)
+    return np.atleast_3d(pixels), shrink
+
+
+class Lowerable(Raster):
+    """A raster that may be made by draws."""
+
+    draws: list[RenderCommand] | None
+
+
+def is_rgb(raster: Raster) -> bool:
+    return raster.kind == "photo" and raster.shape[2:] == (3,) and raster.dtype == np.uint8
+
+
+def draws_of(raster: Raster) -> list[RenderCommand]:
+    """The draws that make an RGB photo."""
+    whole = Window.whole(raster.size)
+    return (isinstance(raster, Lowerable) and raster.draws) or [RenderCommand(whole, RenderSource(raster, whole))]
+
+
+def can_lower(chain: Chain) -> bool:
+    return chain.is_affine and (chain.sampler is None or chain.sampler.interpolation == "bilinear")
+
+
+def filled(area: Window, fill: Fill, clips: tuple[ClipRect, ...] = ()) -> RenderCommand:
+    """What the `clips` leave of the area gets one colour."""
+    return RenderCommand(area, clips=(*clips, ClipRect(IDENTITY, _NOTHING, fill)))
+
+
+def chain_clips(chain: Chain) -> tuple[ClipRect, ...]:
+    return tuple(ClipRect(back, old_size, warp.fill) for warp, back, old_size in chain.filling_warps)
+
+
+def warped_draws(source: Raster, chain: Chain) -> list[RenderCommand]:
+    window, whole, clips = chain.source_window, Window.whole(chain.size), chain_clips(chain)
+    if window.is_empty:
+        return [filled(whole, (0, 0, 0), clips)]
+    if chain.only_shifts:  # the source can write itself into its place
+        area = Window(window.top + int(chain.matrix.y0), window.left + int(chain.matrix.x0), *window.size)
+        return [filled(whole, (0, 0, 0), clips)] * (area != whole) + [RenderCommand(area, RenderSource(source, window))]
+    antialias = chain.sampler is not None and chain.sampler.antialias
+    return [RenderCommand(whole, *sampled_source(source, window, invert(chain.matrix), antialias), clips)]
+
+
+def placed(draw: RenderCommand, area: Window, limits: Sequence[tuple[Matrix, Size]]) -> RenderCommand:
+    """A draw of a raster that lies at `area` in another, whose coordinates each of the `limits` maps into its size."""
+    own = Window(draw.area.top + area.top, draw.area.left + area.left, draw.area.height, draw.area.width)
+    from_own = scale_and_shift(1, 1, own.left, own.top)
+    clips = (*(ClipRect(back @ from_own, size, None) for back, size in limits), *draw.clips)
+    return RenderCommand(own, draw.source, draw.back, clips, draw.colors)
+
+
+def recolored(draws: list[RenderCommand], size: Size, steps: Sequence[ColorStep]) -> list[RenderCommand]:
+    """The steps join the draws as far as they can. Contrast needs the image so far, and so begins a new draw."""
+    if not steps:
+        return draws
+    starts = [number for number, step in enumerate(steps) if step.kind == CONTRAST]
+    if starts[:1] != [0] and any(map(_is_in_place, draws)):
+        starts.insert(0, 0)
+    first, *later = (tuple(steps[start:stop]) for start, stop in zip([0, *starts], [*starts, len(steps)], strict=True))
+    joined = [RenderCommand(area, source, back, clips, own + first) for area, source, back, clips, own in draws]
+    return joined + [RenderCommand(Window.whole(size), colors=own) for own in later]
+
+
+def _is_in_place(draw: RenderCommand) -> bool:
+    return draw.source is None and not (draw.clips and draw.clips[-1].size == _NOTHING)

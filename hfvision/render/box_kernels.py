@@ -1,0 +1,71 @@
+"""Compiled loops over the boxes of one image, or of a whole shard.
+
+Compiled loops over one image's objects. The arrays are so small that NumPy's call overhead would dominate.
+"""
+
+import numpy as np
+
+from hfvision.numba_tools import kernel
+
+
+@kernel
+def move_and_clip(boxes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Changes (N, 4) float64 xyxy boxes in place: each step encloses their mapped corners, and clips that.
+
+    A step is a row of the six entries of a matrix, then the height and width of its canvas. Returns the shortest side
+    that each box has had, and the share of it that the clips have left.
+    """
+    narrowest, kept_share = np.full(len(boxes), np.inf), np.ones(len(boxes))
+    for number in range(len(boxes)):
+        left, top, right, bottom = boxes[number, 0], boxes[number, 1], boxes[number, 2], boxes[number, 3]
+        for step in range(len(steps)):
+            xx, xy, x0, yx, yy, y0, height, width = steps[step]
+            left, top, right, bottom = (
+                xx * (left if xx > 0 else right) + xy * (top if xy > 0 else bottom) + x0,
+                yx * (left if yx > 0 else right) + yy * (top if yy > 0 else bottom) + y0,
+                xx * (right if xx > 0 else left) + xy * (bottom if xy > 0 else top) + x0,
+                yx * (right if yx > 0 else left) + yy * (bottom if yy > 0 else top) + y0,
+            )
+            whole_area = max((right - left) * (bottom - top), 1e-12)
+            left, right = np.minimum(np.maximum(left, 0.0), width), np.minimum(np.maximum(right, 0.0), width)
+            top, bottom = np.minimum(np.maximum(top, 0.0), height), np.minimum(np.maximum(bottom, 0.0), height)
+            narrowest[number] = np.minimum(narrowest[number], np.minimum(right - left, bottom - top))
+            kept_share[number] *= (right - left) * (bottom - top) / whole_area
+        boxes[number, 0], boxes[number, 1], boxes[number, 2], boxes[number, 3] = left, top, right, bottom
+    return narrowest, kept_share
+
+
+@kernel
+def clipped_boxes(
+    xywh: np.ndarray, offsets: np.ndarray, heights: np.ndarray, widths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """(M, 4) float32 xyxy boxes within their images, and (M,) bool for those that have an area there.
+
+    Image i has the rows from `offsets[i]` to before `offsets[i + 1]` of the (M, 4) `xywh`.
+    """
+    boxes, has_area = np.empty((len(xywh), 4), np.float32), np.empty(len(xywh), np.bool_)
+    for image in range(len(heights)):
+        right, bottom = np.float64(widths[image]), np.float64(heights[image])
+        for row in range(offsets[image], offsets[image + 1]):
+            left, top = np.float64(xywh[row, 0]), np.float64(xywh[row, 1])
+            boxes[row, 0], boxes[row, 2] = min(max(left, 0.0), right), min(max(left + xywh[row, 2], 0.0), right)
+            boxes[row, 1], boxes[row, 3] = min(max(top, 0.0), bottom), min(max(top + xywh[row, 3], 0.0), bottom)
+            width, height = boxes[row, 2] - boxes[row, 0], boxes[row, 3] - boxes[row, 1]
+            has_area[row] = (width > 0) & (width * height > 0)
+    return boxes, has_area
+
+
+@kernel
+def distinct_labels(labels: np.ndarray, offsets: np.ndarray, class_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and the labels that are left when each image has each of its classes once."""
+    kept, new_offsets = np.empty(len(labels), np.int64), np.zeros(len(offsets), np.int64)
+    last_image, count = np.full(class_count, -1), 0
+    for image in range(len(offsets) - 1):
+        for label in labels[offsets[image] : offsets[image + 1]]:
+            if not 0 <= label < class_count:
+                raise ValueError("A label in the index is not among the classes. Build the shards again.")
+            kept[count] = label
+            count += last_image[label] != image
+            last_image[label] = image
+        new_offsets[image + 1] = count
+    return new_offsets, kept[:count]

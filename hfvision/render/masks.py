@@ -1,0 +1,152 @@
+"""Masks under a chain of warps. Each is made once, at output size; an instance's only around its object."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from hfvision.data.masks import CompactMask, Patch, Polygons
+from hfvision.data.raster import Raster
+from hfvision.render.chain import Chain
+from hfvision.render.matrices import (
+    TOLERANCE,
+    Matrix,
+    enclosing_window,
+    invert,
+    is_axis_aligned,
+    map_bounds,
+    map_points,
+    moves_whole_pixels,
+    scale_and_shift,
+)
+from hfvision.render.opencv import take_pixels, warp_affine
+from hfvision.render.warps import crop_to
+from hfvision.utils import lazy
+from hfvision.window import Size, Window
+
+_WORTH_TRANSPOSING = 32
+_MOST_PIXELS_AT_ONCE = 2**24
+
+
+class _WarpedPatch(Patch):
+    """`source` under `chain`, drawn at its first use. A later warp starts from `source` again."""
+
+    source: CompactMask
+    chain: Chain
+
+    def __init__(self, source: CompactMask, chain: Chain) -> None:
+        vars(self).update(source=source, chain=chain)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WarpedPatch, (self.source, self.chain)
+
+    @lazy
+    def _drawn(self) -> Patch:
+        return _warp_shape(self.source, self.chain)
+
+    @property
+    def window(self) -> Window:
+        return self._drawn.window
+
+    @property
+    def pixels(self) -> np.ndarray:
+        return self._drawn.pixels
+
+
+def warp_shapes(shapes: Sequence[CompactMask], chain: Chain) -> list[Patch]:
+    """The masks on the chain's last canvas, each in its smallest window."""
+    whole_chains: dict[Chain | None, Chain] = {None: chain}
+    patches: list[Patch] = []
+    for given in shapes:
+        shape, earlier = (given.source, given.chain) if isinstance(given, _WarpedPatch) else (given, None)
+        if earlier is not None and earlier not in whole_chains:
+            whole_chains[earlier] = earlier.then(*chain.warps)
+        patches.append(_WarpedPatch(shape, whole_chains[earlier]))
+    return patches
+
+
+def _warp_shape(shape: CompactMask, chain: Chain) -> Patch:
+    matrix, canvas = chain.matrix, Window.whole(chain.size)
+    if not chain.is_affine:
+        patch = _remap_patch(shape.cut(chain.source_size, chain.source_window), chain)
+    elif isinstance(shape, Polygons) and not moves_whole_pixels(matrix):
+        patch = Polygons(tuple(map_points(matrix, ring) for ring in shape.rings)).drawn(chain.size)
+    else:
+        patch = _warp_patch(shape.cut(chain.source_size, chain.source_window), matrix, canvas)
+    if not patch.window.is_empty:
+        for area in chain.new_pixels_in(patch.window):
+            area.fill(patch.pixels, 0, patch.window)
+    return patch.trimmed()
+
+
+def _remap_patch(patch: Patch, chain: Chain) -> Patch:
+    if patch.window.is_empty:
+        return Patch.empty()
+    plane = np.zeros(chain.source_window.size, np.uint8)
+    plane[patch.window.relative_to(chain.source_window).slices] = patch.pixels
+    return Patch(Window.whole(chain.size), take_pixels(plane, chain.sources))
+
+
+def _warp_patch(patch: Patch, matrix: Matrix, canvas: Window) -> Patch:
+    window = enclosing_window(map_bounds(matrix, patch.window.xyxy)).overlap(canvas)
+    if patch.window.is_empty or window.is_empty:
+        return Patch.empty()
+    local = scale_and_shift(1, 1, -window.left, -window.top) @ matrix
+    local = local @ scale_and_shift(1, 1, patch.window.left, patch.window.top)
+    # With a rim of zeros, which is what the pixels beyond the patch take.
+    return Patch(window, sample_nearest(np.pad(patch.pixels, 1), local @ scale_and_shift(1, 1, -1, -1), window.size))
+
+
+def sample_nearest(plane: np.ndarray, matrix: Matrix, size: Size) -> np.ndarray:
+    """A plane warped to `size`: each pixel takes the value under its centre, or else the nearest on the edge."""
+    if not is_axis_aligned(matrix):
+        out = np.empty((*size, *plane.shape[2:]), plane.dtype)
+        warp_affine(plane, matrix, cv2.INTER_NEAREST, out, cv2.BORDER_REPLICATE)
+        return out
+    # By index, since OpenCV rounds a centre that falls on an edge now up, now down.
+    back = invert(matrix)
+    rows, columns = (
+        np.floor(scale * np.arange(0.5, length) + shift + TOLERANCE).astype(np.intp)
+        for scale, shift, length in ((back.yy, back.y0, size[0]), (back.xx, back.x0, size[1]))
+    )
+    if plane.ndim == 3 or len(rows) < _WORTH_TRANSPOSING:
+        return plane.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
+    # NumPy takes whole rows at once, but columns value by value.
+    return cv2.transpose(cv2.transpose(plane.take(rows, 0, mode="clip")).take(columns, 0, mode="clip"))
+
+
+def warp_labels(source: Raster, chain: Chain) -> np.ndarray:
+    """The (H, W, C) values of `source` on the chain's last canvas. No two of them are blended."""
+    part = chain.source_window
+    if part.is_empty:
+        return np.full((*chain.size, source.channels), source.fill, source.dtype)
+    if (
+        math.prod(part.size) > _MOST_PIXELS_AT_ONCE
+        and source.reads_windows
+        and chain.is_affine
+        and chain.size != (1, 1)
+    ):
+        return _in_halves(source, chain)
+    values = source.read(part)
+    values = values[..., 0] if values.shape[2] == 1 else values  # a plane has faster kernels
+    if chain.is_affine:
+        values = sample_nearest(values, chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
+    else:
+        values = take_pixels(values, chain.sources)
+    for area, _ in chain.new_pixels:
+        area.fill(values, source.fill, Window.whole(chain.size))
+    return np.atleast_3d(values)
+
+
+def _in_halves(source: Raster, chain: Chain) -> np.ndarray:
+    """For a slide's mask. Its own levels are not used, since many tools make those by blending labels."""
+    (height, width), is_tall = chain.size, chain.size[0] >= chain.size[1]
+    first = Window(0, 0, height // 2, width) if is_tall else Window(0, 0, height, width // 2)
+    second = (
+        Window.between(0, first.bottom, width, height) if is_tall else Window.between(first.right, 0, width, height)
+    )
+    return np.concatenate(
+        [warp_labels(source, chain.then(crop_to(half))) for half in (first, second)], int(not is_tall)
+    )

@@ -1,0 +1,67 @@
+"""The renderer that carries out plans on the processor."""
+
+import threading
+
+import numpy as np
+
+from hfvision.errors import name_sample
+from hfvision.render.batch_plan import Plans, RenderSource, prefilter
+from hfvision.render.matrices import IDENTITY
+
+_LEAST_PIXELS = 3  # the kernels read eight bytes at a time
+
+
+def render_on_cpu(plans: Plans, images: np.ndarray) -> None:
+    """Each source is drawn as soon as it is read, while its pixels are in the processor's cache."""
+    if images.dtype != np.uint8 or images.shape[3] != 3:
+        raise ValueError(f"Plans are for RGB photos, not for {images.dtype} {images.shape}.")
+    if images.strides[2:] != (3, 1) or not images.flags.writeable:
+        render_on_cpu(plans, copy := np.array(images, order="C"))
+        images[...] = copy
+        return
+    first, numbers = 0, plans.draws["source"].tolist()
+    lasts = {source: number + 1 for number, source in enumerate(numbers)}
+    for number, source in enumerate(plans.sources):
+        if number not in lasts:
+            continue
+        draws, first = plans.draws[first : lasts[number]], lasts[number]
+        try:
+            _draw_source(source, plans, draws, images)
+        except Exception as error:
+            if plans.keys:
+                name_sample(error, plans.keys[draws["image"][-1]], "rendering")
+            raise
+    if first < len(numbers):
+        _run(plans, plans.draws[first:], images, images[0], (1, 1))
+
+
+def _draw_source(source: RenderSource, plans: Plans, draws: np.ndarray, images: np.ndarray) -> None:
+    """Runs the draws, of which the last one reads the given source."""
+    image, _, top, left, height, width, first_clip, last_clip, first_color, last_color, _, back = draws[-1].item()
+    is_plain = (first_clip, first_color) == (last_clip, last_color) and tuple(back) == IDENTITY
+    if is_plain and (height, width) == source.window.size and draws["source"][:-1].max(initial=-1) < 0:
+        if len(draws) > 1:
+            _run(plans, draws[:-1], images, images[0], (1, 1))
+        area = images[image, top : top + height, left : left + width]
+        if source.window.size == source.raster.size:
+            source.raster.write(area)
+        else:
+            source.raster.read_into(source.window, area)
+        return
+    pixels, shrunk_by = source.raster.read(source.window), (1, 1)
+    if source.spans:
+        pixels, shrunk_by = prefilter(pixels, source.spans, source.reduced_by)
+    _run(plans, draws, images, pixels, shrunk_by)
+
+
+def _run(plans: Plans, draws: np.ndarray, images: np.ndarray, pixels: np.ndarray, shrunk_by: tuple[int, int]) -> None:
+    from hfvision.render.numba_kernels import run_draws, scratch_rows
+
+    height, width, _ = pixels.shape
+    if pixels.strides[1:] != (3, 1) or pixels.strides[0] < 3 * width:
+        pixels = np.array(pixels, order="C")
+    if height * width < _LEAST_PIXELS:
+        pixels = np.concatenate((pixels,) * (_LEAST_PIXELS + 1))[_LEAST_PIXELS * height :]  # with room before it
+    layout = images.ctypes.data, *images.strides[:2], pixels.ctypes.data, pixels.strides[0], height, width
+    scratch = scratch_rows(max(images.shape[2], len(plans.clips)), threading.get_ident())
+    run_draws(draws, plans.clips, plans.colors, layout, (1 / shrunk_by[0], 1 / shrunk_by[1]), scratch)

@@ -1,0 +1,205 @@
+"""Objects under a chain of warps: their boxes, masks and keypoints together."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hfvision.data import rotated_boxes
+from hfvision.data.masks import CompactMask, Patch
+from hfvision.data.metainfo import FlipPairs
+from hfvision.data.targets import Objects, box_areas, clip_boxes, with_flat_boxes_widened
+from hfvision.render.chain import Chain
+from hfvision.render.fused_raster import warp_extras
+from hfvision.render.masks import warp_shapes
+from hfvision.render.matrices import IDENTITY, Matrix, determinant, is_axis_aligned, map_points
+from hfvision.render.warps import Warp
+from hfvision.window import Window
+
+# In pixels. Boxes are float32, so one that ends on the edge of a crop may seem to reach this far into it.
+_SLIVER = 1e-3
+_OUTLINE = np.array([point for t in np.linspace(0, 1, 65) for point in ((t, 0), (t, 1), (0, t), (1, t))])
+
+
+class _Moved(NamedTuple):
+    """For each object: its box, whether any of it is left, the share of it that is, and how its area was scaled."""
+
+    boxes: np.ndarray
+    present: np.ndarray
+    kept_share: Any
+    growth: Any
+
+
+def warp_objects(target: Objects, chain: Chain) -> Objects:
+    """Boxes are clipped after each step that cuts the canvas. Masks take the whole chain at once."""
+    upright = target.boxes.shape[1] == 4
+    boxes, present, kept_share, growth = move_boxes(with_flat_boxes_widened(target.boxes, target.keypoints), chain)
+    area = target.area * growth * kept_share
+
+    shapes: list[CompactMask] | None = None
+    if target.shapes is not None:
+        shapes = list(target.shapes)
+        indices, cut = np.flatnonzero(present), kept_share < 1 - 1e-6
+        turned = not all(warp.is_affine and is_axis_aligned(warp.matrix) for warp in chain.warps)
+        for i, patch in zip(indices, warp_shapes([shapes[i] for i in indices], chain), strict=True):
+            if (turned or cut[i]) and not patch.window.is_empty:
+                area[i] = np.count_nonzero(patch.pixels)
+                boxes[i] = patch.window.xyxy if upright else boxes[i]
+            elif cut[i] and not shapes[i].is_blank:
+                present[i] = False  # a corner of the box is left, but nothing of the object
+            shapes[i] = patch
+    keypoints = None if target.keypoints is None else move_keypoints(target.keypoints, target.flip_pairs, chain)
+    return target._fitted(
+        boxes=boxes.astype(np.float32),
+        area=area.astype(np.float32),
+        canvas_size=(int(chain.size[0]), int(chain.size[1])),
+        shapes=shapes,
+        _shown=target._shown * kept_share,
+        keypoints=None if keypoints is None else keypoints.astype(np.float32),
+        extras=warp_extras(target.extras, chain),
+    )[present]
+
+
+def move_boxes(boxes: np.ndarray, chain: Chain) -> _Moved:
+    """Warps (N, 4) xyxy or (N, 5) xyxyr boxes."""
+    return _move_upright(boxes, chain) if boxes.shape[1] == 4 else _move_rotated(boxes, chain)
+
+
+def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
+    boxes, growth = boxes.astype(np.float64, order="C"), 1.0
+    if chain.is_affine:
+        narrowest, kept_share = _move_and_clip(boxes, chain.cuts())
+        return _Moved(boxes, narrowest > _SLIVER, kept_share, abs(determinant(chain.matrix)))
+    present, kept_share = np.ones(len(boxes), bool), np.ones(len(boxes))
+    for warp in chain.warps:
+        if warp.is_affine:
+            growth *= abs(determinant(warp.matrix))
+        else:
+            areas, boxes = box_areas(boxes), _enclose_outline(boxes, warp)
+            growth = growth * box_areas(boxes) / np.maximum(areas, 1e-12)
+        narrowest, share = _move_and_clip(boxes, [warp if warp.is_affine else Warp(IDENTITY, warp.size)])
+        present, kept_share = present & (narrowest > _SLIVER), kept_share * share
+    return _Moved(boxes, present, kept_share, growth)
+
+
+def _move_and_clip(boxes: np.ndarray, warps: Iterable[Warp]) -> tuple[np.ndarray, np.ndarray]:
+    from hfvision.render.box_kernels import move_and_clip
+
+    return move_and_clip(boxes, np.array([(*warp.matrix, *warp.size) for warp in warps], np.float64).reshape(-1, 8))
+
+
+def _enclose_outline(boxes: np.ndarray, warp: Warp) -> np.ndarray:
+    """The (N, 4) upright xyxy boxes around the outlines of (N, 4) boxes under a nonlinear warp."""
+    if not len(boxes):
+        return boxes
+    points = warp.forward(boxes[:, None, :2] + _OUTLINE * (boxes[:, None, 2:] - boxes[:, None, :2]))
+    return np.concatenate((points.min(axis=1), points.max(axis=1)), axis=1).astype(np.float64)
+
+
+def _move_rotated(boxes: np.ndarray, chain: Chain) -> _Moved:
+    present, kept_share, growth = np.ones(len(boxes), bool), np.ones(len(boxes)), np.ones(len(boxes))
+    for warp in chain.warps:
+        boxes, shares = rotated_boxes.clip_rotated(_map_rotated(boxes, warp.matrix), warp.size)
+        present &= (shares > 0) & (boxes[:, 2:4] - boxes[:, :2] > _SLIVER).all(axis=1)
+        kept_share *= shares
+        growth *= abs(determinant(warp.matrix))
+    return _Moved(boxes, present, kept_share, growth)
+
+
+def _map_rotated(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
+    """Unequal scaling and shear make a parallelogram. The new box lies along its long side, and encloses it."""
+    corners = map_points(matrix, rotated_boxes.to_corners(boxes))
+    tall = boxes[:, 3] - boxes[:, 1] > boxes[:, 2] - boxes[:, 0] + _SLIVER
+    side = np.where(tall[:, None], corners[:, 3], corners[:, 1]) - corners[:, 0]
+    direction = np.degrees(np.arctan2(-side[:, 1], side[:, 0])) + 90 * tall
+    # Pick the equivalent angle nearest to the old one, so that rotations add up and a mirror turns r into -r.
+    before, period = (boxes[:, 4], 360) if determinant(matrix) > 0 else (-boxes[:, 4], 180)
+    return rotated_boxes.enclosing_at(corners, before + (direction - before + period / 2) % period - period / 2)
+
+
+def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
+    """The (N, 5) boxes that the inverse of `back` would have made these of. Enclosing twice would inflate them."""
+    if not back.is_affine:
+        raise ValueError("Rotated boxes have no way back through a perspective or elastic step.")
+    warp, boxes = Warp(back.matrix, back.size), boxes.astype(np.float64)
+    result, corners = _map_rotated(boxes, warp.matrix), rotated_boxes.to_corners(boxes)
+    sides = corners[:, (1, 3)] - corners[:, :1]
+    for i in np.flatnonzero(box_areas(boxes) > 0):
+        for axis in np.argsort(-np.hypot(*sides[i].T)):
+            along, across = sides[i, axis] @ warp.matrix.linear, sides[i, 1 - axis] @ warp.matrix.linear
+            direction = along / np.hypot(*along)
+            normal = np.array((-direction[1], direction[0]))
+            thickness, slant = abs(across @ normal), normal @ warp.inverse.linear @ sides[i, axis]
+            length = np.hypot(*along) * (1 - thickness * abs(slant) / (sides[i, axis] @ sides[i, axis]))
+            if length >= thickness - _SLIVER:
+                angle = np.degrees(np.arctan2(-direction[1], direction[0])) + 90 * axis
+                centre = warp.forward(corners[i].mean(axis=0))
+                halves = np.array((thickness, length) if axis else (length, thickness)) / 2
+                result[i, :4] = *(centre - halves), *(centre + halves)
+                result[i, 4] += (angle - result[i, 4] + 90) % 180 - 90
+                break
+    return rotated_boxes.clip_rotated(result, back.size)[0]
+
+
+def move_keypoints(keypoints: np.ndarray, flip_pairs: FlipPairs, chain: Chain) -> np.ndarray:
+    """Warps (N, K, 3) keypoints. An unlabelled keypoint stays all zeros."""
+    keypoints = keypoints.astype(np.float64)
+    points, visibility = keypoints[..., :2] + 0.5, keypoints[..., 2]
+    unlabelled = ~keypoints.any(axis=2, keepdims=True)
+    for warp in chain.cuts() if points.size else ():
+        points = warp.forward(points)
+        visibility[((points < 0) | (points >= warp.size[::-1])).any(axis=2)] = 0
+    keypoints[..., :2] = np.where(unlabelled, 0, points - 0.5)
+    return swap_sides(keypoints, flip_pairs) if determinant(chain.matrix) < 0 else keypoints
+
+
+def swap_sides(keypoints: np.ndarray, flip_pairs: FlipPairs) -> np.ndarray:
+    order = np.arange(keypoints.shape[1])
+    for left, right in flip_pairs:
+        order[left], order[right] = right, left
+    return keypoints[:, order]
+
+
+def boxes_inside(boxes: np.ndarray, window: Window, min_area_ratio: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of (N, 4) or (N, 5) boxes that have enough inside: their positions, what is inside, and its share of each."""
+    boxes = boxes.astype(np.float64)
+    boxes[:, :4] -= (window.left, window.top) * 2
+    if boxes.shape[1] == 5:
+        inside, shares = rotated_boxes.clip_rotated(boxes, window.size)
+    else:
+        inside = clip_boxes(boxes, window.size)
+        shares = box_areas(inside) / np.maximum(box_areas(boxes), 1e-12)
+    has_area = (np.minimum(inside[:, 2] - inside[:, 0], inside[:, 3] - inside[:, 1]) > 1e-3) & (shares > 0)
+    kept = np.flatnonzero(has_area & (shares >= min_area_ratio - 1e-7))
+    return kept, inside[kept], shares[kept]
+
+
+def cut_objects(target: Objects, window: Window, chain: Chain, min_area_ratio: float) -> Objects:
+    """The box alone decides, so that a dataset gives the same tiles with and without its masks."""
+    kept, boxes, shares = boxes_inside(with_flat_boxes_widened(target.boxes, target.keypoints), window, min_area_ratio)
+    target = target[kept]
+    area, masks = target.area * shares, None
+    if target.shapes is not None:
+        patches = [shape.cut(target.canvas_size, window) for shape in target.shapes]
+        masks = [p if p.window.is_empty else Patch(p.window.relative_to(window), p.pixels) for p in patches]
+        for i in np.flatnonzero(shares < 1):
+            area[i] = area[i] if target.shapes[i].is_blank else np.count_nonzero(masks[i].pixels)
+    return target._fitted(
+        boxes=boxes.astype(np.float32),
+        canvas_size=window.size,
+        _shown=target._shown * shares,
+        area=area.astype(np.float32),
+        shapes=None if masks is None else tuple(masks),
+        keypoints=None if target.keypoints is None else move_keypoints(target.keypoints, (), chain).astype(np.float32),
+        extras=warp_extras(target.extras, chain),
+    )
+
+
+def unwarp_objects(objects: Objects, back: Chain, flip_pairs: FlipPairs) -> Objects:
+    """Predictions on the original canvas. `back` is the inverse of the warps, and `flip_pairs` are the item's."""
+    numbered = objects.extras | {"_row": np.arange(len(objects))}
+    moved = warp_objects(objects.replace(flip_pairs=objects.flip_pairs or flip_pairs, extras=numbered), back)
+    extras = dict(moved.extras.stored)
+    rows = extras.pop("_row")
+    boxes = moved.boxes if objects.boxes.shape[1] == 4 else unmove_rotated(objects.boxes[rows], back)
+    return moved.replace(boxes=boxes, extras=extras)

@@ -1,0 +1,193 @@
+"""Shards that lie outside the folder of their manifest: where they are now, and their images' bytes."""
+
+import hashlib
+import posixpath
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hfvision.errors import ShardError
+from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
+from hfvision.shards.manifest import Outside, Shard, StoredFile
+from hfvision.storage.store import Store
+from hfvision.storage.urls import folder_and_name, local_path
+from hfvision.timing import timed
+
+_ROWS_AT_ONCE = 32
+_READ_BYTES = 2**20
+
+Folder = LocalFolder | RemoteFolder
+
+_REMEDY = "If it was changed or moved since it was indexed, run hfvision.index again."
+_POLL_SECONDS = 0.02
+
+
+def table_schema(data: pa.Buffer, name: str) -> pa.Schema:
+    with _explained(name):
+        return pq.read_schema(data) if _starts_with(data, b"PAR1") else _arrow_reader(data).schema
+
+
+def table_batches(data: pa.Buffer, name: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+    """The record batches of a Parquet or Arrow file. Each has at least the given columns."""
+    with _explained(name):
+        if _starts_with(data, b"PAR1"):
+            file = pq.ParquetFile(data, buffer_size=_READ_BYTES, pre_buffer=False)
+            for group in range(file.num_row_groups):
+                yield from file.iter_batches(_ROWS_AT_ONCE, [group], columns and list(columns), use_threads=False)
+            return
+        reader = _arrow_reader(data)
+        for batch in (
+            map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
+        ):
+            yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))
+
+
+def image_files(batch: pa.RecordBatch, column: str) -> list[bytes | None]:
+    """The image files in a column of bytes or of `datasets.Image`."""
+    return [value["bytes"] if isinstance(value, dict) else value for value in batch[column].to_pylist()]
+
+
+def _arrow_reader(data: pa.Buffer) -> pa.RecordBatchReader:
+    """`datasets` saves the stream format, and other tools the file format."""
+    return pa.ipc.open_file(data) if _starts_with(data, b"ARROW1") else pa.ipc.open_stream(data)
+
+
+def _starts_with(data: pa.Buffer, magic: bytes) -> bool:
+    return data[: len(magic)].to_pybytes() == magic
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        raise ShardError(f"{name} is no Parquet or Arrow file, or is damaged: {error}. Copy it again.") from None
+
+
+class ShardLocator:
+    """Finds the folder that holds each shard of the manifest in `folder`."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._found: dict[tuple[str, str | None], Folder] = {}
+        self._stores: dict[str, Store] = {}
+
+    def of(self, shard: Shard) -> Folder:
+        if (outside := shard.outside) is None:
+            return self._folder
+        if (place := (outside.folder, outside.relative)) not in self._found:
+            self._found[place] = self._find(outside, shard.path)
+        return self._found[place]
+
+    def of_index(self, shard: Shard) -> Folder:
+        return self.of(shard) if shard.is_own_index else self._folder
+
+    def of_link(self, url: str) -> tuple[Store, str]:
+        """The folder of a linked file, and its name there."""
+        if local_path(url):
+            return Store.of_file(url)
+        place, name = folder_and_name(url)
+        if place not in self._stores:
+            access = self._folder.access
+            options = access.storage_options if _shares_keys(self._folder, url) else {}
+            self._stores[place] = Store.at(place, options, access.timeout)
+        return self._stores[place], name
+
+    def parts(self, shard: Shard) -> Parts:
+        """Gives stretches of what the shard's index points into."""
+        holder = self.of(shard)
+        if shard.outside and isinstance(holder, LocalFolder):
+            _check_unchanged(holder, shard, shard.outside.changed)
+        if shard.outside and shard.outside.unpacked:
+            unpacked = shard.outside.unpacked
+            return lambda place, xxh3: _UnpackedPart(holder, shard, unpacked, place)
+        return holder.parts(shard)
+
+    def _find(self, outside: Outside, name: str) -> Folder:
+        folder, access = self._folder, self._folder.access
+        if outside.relative is not None and isinstance(folder, LocalFolder):
+            if ((near := (folder.path / outside.relative).resolve()) / name).exists():
+                return LocalFolder(near, access, _REMEDY)
+        elif outside.relative is not None and isinstance(folder, RemoteFolder):
+            parts = urlsplit(folder.store.url)
+            path = posixpath.normpath(posixpath.join(parts.path.lstrip("/"), outside.relative))
+            if not path.startswith(".."):
+                url = f"{parts.scheme}://{parts.netloc}/{'' if path == '.' else path}{parts.query and '?'}{parts.query}"
+                return RemoteFolder(Store.at(url, access.storage_options, access.timeout), access)
+        if (local := local_path(outside.folder)) is not None:
+            return LocalFolder(local, access, _REMEDY)
+        options = access.storage_options if _shares_keys(folder, outside.folder) else {}
+        pin = folder.store.pin_for(outside.folder) if isinstance(folder, RemoteFolder) else {}
+        return RemoteFolder(Store.at(outside.folder, options | pin, access.timeout), access)
+
+
+def _shares_keys(folder: Folder, url: str) -> bool:
+    """The keys for a remote manifest go to no other kind of storage, and to no other web server."""
+    if isinstance(folder, LocalFolder):
+        return True
+    own, other = urlsplit(str(folder)), urlsplit(url)
+    return own.scheme == other.scheme and (own.netloc == other.netloc or not own.scheme.startswith("http"))
+
+
+def _check_unchanged(holder: LocalFolder, shard: Shard, changed: int) -> None:
+    """A file with another modification time may be a copy. It is hashed once, and the cache remembers that."""
+    data, status = holder.map(shard), (holder.path / shard.path).stat()
+    if status.st_mtime_ns == changed:
+        return
+    mark = holder.access.cache.folder / "checked" / f"{shard.sha256}-{status.st_ino}-{status.st_ctime_ns}"
+    if not mark.exists():
+        if hashlib.sha256(data).hexdigest() != shard.sha256:
+            raise ShardError(f"{holder}/{shard.path} does not match its checksum. {_REMEDY}")
+        with suppress(OSError):
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+
+
+class _UnpackedPart(NamedTuple):
+    """A shuffle reads a shard's rows in any order, so a compressed one is unpacked once, for all workers."""
+
+    holder: Folder
+    shard: Shard
+    file: StoredFile
+    place: slice
+
+    def fetch(self, anew: bool) -> np.ndarray:
+        cache = self.holder.access.cache
+        if anew:
+            cache.path(self.file).unlink(missing_ok=True)
+        while (data := cache.read(self.file, self.place)) is None:
+            self._unpack()
+        return data
+
+    @timed("fetch")
+    def _unpack(self) -> None:
+        cache = self.holder.access.cache
+        if self.file.bytes > cache.limit:
+            raise ValueError(
+                f"The cache of {cache.limit} bytes is too small: the images of {self.holder}/{self.shard.path}, which "
+                f"is compressed, need {self.file.bytes} bytes. Raise cache_bytes."
+            )
+        data = self.holder.map(self.shard)  # first, since a remote one needs room too
+        with cache.claim(self.file) as claim:
+            if claim and claim.ours:
+                self._write(data, claim.path)
+                cache.keep(self.file, claim)
+                return
+        time.sleep(_POLL_SECONDS)
+
+    def _write(self, data: pa.Buffer, path: Path) -> None:
+        assert self.shard.outside
+        name, columns = f"{self.holder}/{self.shard.path}", self.shard.outside.columns
+        with path.open("wb") as out:
+            for batch in table_batches(data, name, columns):
+                for files in zip(*(image_files(batch, column) for column in columns), strict=True):
+                    out.writelines(filter(None, files))
+            if out.tell() != self.file.bytes:
+                raise ShardError(f"{name} has other images than its index. {_REMEDY}")

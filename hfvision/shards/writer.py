@@ -1,0 +1,175 @@
+"""Writes one shard with its index, and encodes the images of its rows."""
+
+import hashlib
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import cv2
+import numpy as np
+from datasets import Features
+from msgspec.structs import replace
+
+from hfvision.codecs.decode import has_regions
+from hfvision.codecs.encoded import is_link
+from hfvision.codecs.tiff import held_tiff
+from hfvision.codecs.tiled_codec import encode_tiff, encode_tiled, tiff_summary
+from hfvision.data.file_raster import FileRaster
+from hfvision.data.metainfo import Pixels
+from hfvision.data.raster import ArrayRaster, EncodedRaster, Raster
+from hfvision.errors import DataError
+from hfvision.shards.containers import WRITERS
+from hfvision.shards.index import IndexWriter
+from hfvision.shards.manifest import INDEX_FOLDER, Format, ImageCodec, Shard, StoredFile
+from hfvision.shards.schema import Row, image_columns, map_images, row_images
+
+MAX_IMAGE_BYTES = 2**31 - 2**25  # Arrow and Parquet count the bytes of a group of rows in 31 bits
+_JPEG_SETTINGS = (cv2.IMWRITE_JPEG_QUALITY, 95, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444)
+_MAX_JPEG_SIDE = 65_500
+
+DEFAULT_SHARD_SIZE, DEFAULT_SHARD_BYTES = "256MB", 256 * 10**6
+BYTES_PER_ROW: dict[Format, int] = {"arrow": 100, "parquet": 100, "tar": 2048}
+"""About what a container adds."""
+
+# Stock readers hold one group of rows in memory at a time, and so does the writer.
+_GROUP_BYTES = 16 * 2**20
+_GROUP_ROWS = 1000
+
+
+def raster_columns(row: Row) -> list[str]:
+    firsts = {name: value[0] if isinstance(value, list) and value else value for name, value in row.items()}
+    return [name for name, first in firsts.items() if isinstance(first, Raster)]
+
+
+def holds_floats(data: bytes) -> bool:
+    """Whether a raster's file is one that `encoded_row` makes of continuous values."""
+    return data.startswith(b"II*\0") and held_tiff(data, "A raster").dtype.kind == "f"
+
+
+def encoded_row(row: Row, codec: ImageCodec, pixels: Pixels) -> Row:
+    """The row with each raster encoded as a file. Only photos can be lossy, and clip frames are never tiled."""
+    for name in raster_columns(row):
+        own = "png" if name == "frames" and codec == "tiled" else codec
+        row[name] = map_images(partial(_encode, own, pixels, f"The {name} of {row['key']!r}"), row[name])
+    return row
+
+
+def unchanged_file(raster: Raster) -> EncodedRaster | FileRaster | None:
+    """The file that has just these values, if the raster knows one."""
+    if isinstance(raster, ArrayRaster) and raster.decoded_from and (source := unchanged_file(raster.decoded_from)):
+        is_same = np.array_equal(source.read_uncached(), raster.values, equal_nan=raster.dtype.kind == "f")
+        return source if is_same else None
+    if isinstance(raster, FileRaster):
+        return raster if raster.is_whole_file else None
+    return raster if isinstance(raster, EncodedRaster) else None
+
+
+def _encode(codec: ImageCodec, pixels: Pixels, name: str, raster: Raster) -> bytes:
+    is_photo, is_native = raster.kind == "photo", pixels == "native"
+    if (source := unchanged_file(raster)) and _may_stay(source, codec):
+        data = source.file.checked().tobytes()
+    elif codec == "tiled" and (raster.kind != "continuous" or not _is_one_float(raster)):
+        values = raster.to_array()
+        values = values.repeat(3, axis=2) if is_photo and not is_native and values.shape[2] == 1 else values
+        data = encode_tiled(values, raster.nodata, raster.place)
+    elif not _fits_png(raster) or (is_photo and is_native and raster.place):
+        data = encode_tiff(raster.to_array(), raster.nodata, raster.place)
+    elif codec == "jpeg" and is_photo and not source and max(raster.size) <= _MAX_JPEG_SIDE:
+        data = cv2.imencode(".jpg", raster.to_array()[..., ::-1], _JPEG_SETTINGS)[1].tobytes()
+    else:
+        data = cv2.imencode(".png", raster.to_array()[..., ::-1])[1].tobytes()
+    if len(data) > MAX_IMAGE_BYTES:
+        raise too_large(name)
+    return data
+
+
+def _may_stay(source: EncodedRaster | FileRaster, codec: ImageCodec) -> bool:
+    """Whether its bytes suit that codec."""
+    if isinstance(source, EncodedRaster):
+        return source.reads_windows == (codec == "tiled")
+    summary = tiff_summary(source.file.data.data)
+    return bool(source.link) or bool(summary and summary.is_ours) == (codec == "tiled")
+
+
+def _fits_png(raster: Raster) -> bool:
+    return raster.kind in ("photo", "labels") and raster.dtype.kind == "u" and raster.channels in (1, 3)
+
+
+def _is_one_float(raster: Raster) -> bool:
+    """Such a raster stays a TIFF that Pillow reads, since that is how a host's rows tell it from a mask."""
+    return raster.channels == 1 and raster.dtype.kind == "f"
+
+
+def check_sizes(row: Row, columns: list[str]) -> None:
+    for name in columns:
+        if isinstance(row[name], bytes) and len(row[name]) > MAX_IMAGE_BYTES:
+            raise too_large(f"The {name} of {row['key']!r}")
+
+
+def too_large(name: str) -> DataError:
+    return DataError(f"{name} takes over 2 GB, which no shard holds. Save it as a tiled TIFF, to be read in place.")
+
+
+def shard_paths(name: str, container: Format) -> tuple[str, str]:
+    """The paths of a shard and of its index."""
+    return f"{name}.{container}", f"{INDEX_FOLDER}/{name}.idx"
+
+
+def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
+    """Write `rows` to `folder` as the shard `name`, such as "train-00000". Arrow without images is its own index."""
+    shard_path, index_path = shard_paths(name, container)
+    count, images = 0, image_columns(features)
+    linked_by_column: dict[str, bool] = {}
+
+    def groups(index: IndexWriter | None) -> Iterator[list[Row]]:
+        nonlocal count
+        for group in row_groups(rows, partial(row_bytes, images), _GROUP_BYTES):
+            if index is not None:
+                index.add(group)
+            for column in images:
+                for data in filter(has_regions, (own for row in group for own in row_images(row, [column]))):
+                    linked_by_column[column] = linked_by_column.get(column, False) or is_link(data)
+            count += len(group)
+            yield group
+
+    if container == "arrow" and not images:
+        WRITERS[container](folder / shard_path, features, groups(None))
+        stored = seal(folder, shard_path)
+        return Shard(stored.path, stored.bytes, stored.sha256, count, stored)
+    (folder / INDEX_FOLDER).mkdir(exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        index = IndexWriter(features, scratch)
+        WRITERS[container](folder / shard_path, features, groups(index))
+        with (folder / shard_path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as shard:
+            index.write(folder / index_path, shard)
+    stored = seal(folder, shard_path)
+    written = Shard(stored.path, stored.bytes, stored.sha256, count, seal(folder, index_path))
+    return replace(written, by_region=tuple(sorted(linked_by_column)), has_links=any(linked_by_column.values()))
+
+
+def row_bytes(images: list[str], row: Row) -> int:
+    arrays = () if images else (value.nbytes for value in row.values() if isinstance(value, np.ndarray))
+    return sum(map(len, row_images(row, images))) + sum(arrays)
+
+
+def row_groups(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) -> Iterator[list[Row]]:
+    """A group ends with the row that brings it to `limit` bytes."""
+    group: list[Row] = []
+    size = 0
+    for row in rows:
+        group.append(row)
+        if (size := size + nbytes(row)) >= limit or len(group) == _GROUP_ROWS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def seal(folder: Path, path: str) -> StoredFile:
+    with (folder / path).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        os.fsync(file.fileno())  # flush it before a manifest lists it
+        return StoredFile(path, file.tell(), digest)

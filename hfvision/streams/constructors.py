@@ -1,0 +1,238 @@
+"""`stream`, which opens a source, and `concat` and `mix`, which make one stream of several."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import datasets
+import numpy as np
+
+from hfvision.data.file_raster import is_tiff_name
+from hfvision.data.metainfo import Metainfo, Pixels
+from hfvision.errors import warn
+from hfvision.shards.folders import open_folder
+from hfvision.shards.schema import choose_split
+from hfvision.storage.store import DEFAULT_TIMEOUT
+from hfvision.streams.sources.columns import ColumnOptions
+from hfvision.streams.sources.dataset_reader import DatasetReader
+from hfvision.streams.sources.loose_files import TiffFiles
+from hfvision.streams.sources.shard_reader import RowSource, ShardReader
+from hfvision.streams.stages.base import Stage
+from hfvision.streams.stages.combine import Concatenated, Mixed
+from hfvision.streams.stages.map import Rows
+from hfvision.streams.stream import SeededDataset, Stream, epochs_of, relabeled
+from hfvision.targets.class_maps import united
+from hfvision.targets.registry import sample_kind, task_kind
+from hfvision.transforms.adapters import FromTorchvision
+from hfvision.transforms.base import ItemPart, Transform
+from hfvision.transforms.containers import TransformLike, as_transform
+from hfvision.utils import key_of
+from hfvision.validation import at_least
+
+
+def stream(
+    source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | datasets.Dataset | datasets.DatasetDict,
+    split: str | None = None,
+    *,
+    transform: TransformLike | None = None,
+    target_transform: TransformLike | None = None,
+    item_transform: TransformLike | None = None,
+    storage_options: dict[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int | str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    box_format: str | None = None,
+    normalized_boxes: bool = False,
+    columns: Mapping[str, str | None] | None = None,
+    classes: Sequence[str] | None = None,
+    pixels: Pixels | None = None,
+    bands: Sequence[int] | None = None,
+) -> Stream:
+    """Open one split of a dataset as a `Stream` of items.
+
+    `transform`, `target_transform` and `item_transform` run in that order. Each may be a transform, or a function that
+    returns the same kind of value as it gets. If the target has geometry, such as boxes or masks, only `item_transform`
+    may move pixels. hfvision refuses its own geometric transforms elsewhere, but in a function of yours it can notice
+    only a change of size.
+
+    Args:
+        source: A shard folder, its URL, or a `Dataset` or `DatasetDict` from `datasets`. The path or URL of a TIFF or a
+            slide, or a list of those, gives unlabelled images that are read in place.
+        split: The name of the split. It is needed only if there are several.
+        transform: For the (H, W, C) image alone. It may also be a torchvision v2 transform.
+        target_transform: For the target alone.
+        item_transform: For the whole item, like `Stream.map`.
+        storage_options: Options for the fsspec file system of a URL, such as credentials.
+        cache_dir: The local folder for remote shards, shared by all processes that name it. The default is
+            `hfvision-shards` in the cache of `datasets` or, if that is on a network file system, a folder under
+            `TMPDIR` or `/var/tmp`.
+        cache_bytes: The limit of that folder, in bytes or as text such as "50GB". The default is half the free disk, up
+            to 100 GB.
+        timeout: The seconds for which a server may send nothing before that is an error.
+        box_format: "xywh", "xyxy" or "cxcywh". It is needed for the boxes of a `Dataset` that hfvision did not make.
+        normalized_boxes: Whether those boxes run from 0 to 1.
+        columns: Which column of such a dataset holds what, as for `map_dataset`.
+        classes: The name of each label of such a dataset, from 0.
+        pixels: "native" reads images with their own bands and dtype, and "rgb" as 8-bit RGB. The default is as the
+            shards were built, or else RGB.
+        bands: Keep only these bands, counted from 0, in this order. If a file stores its bands apart, the others are
+            not decoded.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train", item_transform=T.Resize(64))
+        print(len(stream), stream.metainfo.classes, stream[0].target.boxes)
+        ```
+    """
+    layout = ColumnOptions(
+        box_format=box_format, normalized_boxes=normalized_boxes, columns=columns, classes=classes, pixels=pixels
+    )
+    access = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_bytes": cache_bytes}
+    rows = _open_source(source, split, layout, timeout=timeout, **access)
+    items = Stream(SeededDataset(Rows(rows, bands=_checked_bands(bands, rows.metainfo))), rows.metainfo)
+    hooks: tuple[tuple[str, ItemPart, TransformLike | None], ...] = (
+        ("transform", "image", transform),
+        ("target_transform", "target", target_transform),
+    )
+    for name, part, given in hooks:
+        if given is not None:
+            items = items.map(_for_part(name, part, given, rows.metainfo))
+    return items if item_transform is None else items.map(item_transform)
+
+
+def are_tiffs(source: object) -> bool:
+    if isinstance(source, list | tuple):
+        return bool(source) and all(map(is_tiff_name, source))
+    return isinstance(source, str | os.PathLike) and is_tiff_name(source) and not Path(source).is_dir()
+
+
+def _checked_bands(bands: Sequence[int] | None, metainfo: Metainfo) -> tuple[int, ...] | None:
+    if bands is None:
+        return None
+    chosen = np.asarray(bands)
+    if chosen.ndim != 1 or not chosen.size or chosen.dtype.kind not in "iu" or chosen.min() < 0:
+        raise ValueError(f"bands is a list of numbers that count from 0, such as [3, 2, 1], not {bands!r}.")
+    if not task_kind(metainfo).gives_items:
+        raise ValueError(f"bands is for images, and this is a dataset of {metainfo.task}.")
+    return tuple(chosen.tolist())
+
+
+def _for_part(hook: str, part: ItemPart, given: TransformLike, metainfo: Metainfo) -> Transform:
+    from_torchvision = part == "image" and type(given).__module__.startswith("torchvision.")
+    transform = FromTorchvision(given) if from_torchvision else as_transform(given)
+    if (moving := transform._geometric_name()) and (part == "target" or task_kind(metainfo).has_geometry):
+        wrapped = " in FromTorchvision(...)" if from_torchvision else ""
+        raise ValueError(
+            f"{hook} changes only the {part}, so {moving} would move image and target apart. "
+            f"Give it{wrapped} as item_transform, which moves them together."
+        )
+    return transform._given(part)
+
+
+def _open_source(source: Any, split: str | None, layout: ColumnOptions, **access: Any) -> RowSource:
+    """`layout` is for a dataset that others made, and `access` for `open_folder`."""
+    if are_tiffs(source):
+        if split is not None or not layout.fits_our_rows:
+            raise ValueError("TIFFs have no splits and no labels. Give them some with with_targets.")
+        places = source if isinstance(source, list | tuple) else [source]
+        return TiffFiles(places, layout.pixels or "rgb", access["storage_options"] or {}, access["timeout"])
+    if isinstance(source, str | os.PathLike):
+        if not layout.fits_our_rows:
+            raise ValueError("A shard folder describes itself. Leave out box_format, columns and classes.")
+        return ShardReader(open_folder(source, **access), split, layout.pixels)
+    if isinstance(source, datasets.DatasetDict):
+        return DatasetReader(source[choose_split(split, list(source), "The dataset")], layout, source)
+    if isinstance(source, datasets.Dataset):
+        if split is not None:
+            choose_split(split, [str(source.split)], "The dataset")
+        return DatasetReader(source, layout)
+    raise TypeError(
+        f"A stream reads a shard folder, TIFFs or a datasets.Dataset, not a {type(source).__name__}. "
+        "It needs random access: load without streaming=True, build shards, or use hfvision.map_dataset."
+    )
+
+
+def concat(*streams: Stream | Sequence[Stream]) -> Stream:
+    """Join streams, one after another.
+
+    Classes are matched by name. The first stream keeps its labels, and the classes that it lacks get the next numbers.
+    Instance masks stay only if all streams have them.
+
+    Args:
+        *streams: The streams, one by one or as a list.
+
+    Example:
+        ```python
+        both = hfvision.concat(hfvision.stream("shards/coco", "train"), hfvision.stream("shards/coco", "validation"))
+        ```
+    """
+    parts = _listed(streams)
+    stages, metainfo = _alike(parts, "concat")
+    return Stream(_epochs(Concatenated(stages), parts), metainfo)
+
+
+def mix(
+    *streams: Stream | Sequence[Stream] | Sequence[float],
+    weights: Sequence[float] | None = None,
+    length: int | None = None,
+) -> Stream:
+    """Interleave streams in fixed proportions.
+
+    A stream that runs out starts over, and one that does not run out continues in the next epoch. Classes are matched
+    as in `concat`. Shuffle either the streams or the mix.
+
+    Args:
+        *streams: The streams, as in `mix(a, b, weights=[3, 1])`, or a list of them and a list of weights, as in
+            `mix([a, b], [3, 1])`.
+        weights: Each stream's share of the samples, on any scale. The shares are rounded to whole samples, and are
+            equal by default.
+        length: The number of samples in an epoch. The default is as many as the streams have together.
+
+    Example:
+        ```python
+        a, b = hfvision.stream("shards/coco", "train"), hfvision.stream("shards/coco", "validation")
+        mixed = hfvision.mix([a, b], [3, 1], length=100).shuffle(seed=0)
+        ```
+    """
+    parts = _listed(streams)
+    if weights is None and len(streams) == 2 and not isinstance(parts[-1], Stream):
+        parts, weights = _listed(streams[:1]), cast(Sequence[float], streams[1])
+    stages, metainfo = _alike(parts, "mix")
+    shares = (1.0,) * len(stages) if weights is None else tuple(map(float, weights))
+    if len(shares) != len(stages) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+        raise ValueError(f"weights are {len(stages)} numbers of 0 or more, one a stream and not all 0, not {weights}.")
+    mixed = Mixed(stages, shares, None if length is None else at_least(1, length, "length"))
+    for number, (share, count) in enumerate(zip(shares, mixed.shares, strict=True)):
+        if share and not count:
+            warn(f"The share of stream {number} rounds to no sample in an epoch. Raise its weight, or the length.")
+    return Stream(_epochs(mixed, parts), metainfo)
+
+
+def _listed(streams: Sequence[Any]) -> list[Any]:
+    return [part for given in streams for part in (given if isinstance(given, list | tuple) else [given])]
+
+
+def _alike(parts: list[Any], function: str) -> tuple[tuple[Stage, ...], Metainfo]:
+    """The streams' stages with one numbering of classes, and their metainfo."""
+    if not parts or not all(isinstance(part, Stream) for part in parts):
+        raise TypeError(f"{function} takes one or more streams, from hfvision.stream.")
+    metainfo = united([part.metainfo for part in parts])
+    kind, without = task_kind(metainfo), set[str]()
+    if kind.gives_items and (firsts := [epochs_of(part).raw_item(0, 0) for part in parts if len(part)]):
+        have = [set(sample_kind(item).parts(item.target)) for item in firsts]
+        without = set.union(*have) - set.intersection(*have)
+    if without:
+        warn(f"Only some of the joined streams have {min(without)}, so the joined one has none.")
+    alike = (
+        part if part.metainfo == metainfo and not without else relabeled(part, metainfo, without) for part in parts
+    )
+    return tuple(epochs_of(part).stage for part in alike), metainfo
+
+
+def _epochs(joined: Stage, parts: list[Stream]) -> SeededDataset:
+    own = list(map(epochs_of, parts))
+    if len({epochs.fixed for epochs in own}) > 1:
+        raise ValueError("These streams are at different epochs. Join them first, and call at_epoch on the result.")
+    return SeededDataset(joined, key_of(*(epochs.seed for epochs in own)), own[0].fixed)

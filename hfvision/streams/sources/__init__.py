@@ -1,0 +1,1 @@
+"""The rows that a stream reads: those of shards, of `datasets` and of loose files."""

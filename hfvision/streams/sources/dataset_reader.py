@@ -1,0 +1,137 @@
+"""Random access to the rows of a `datasets` dataset, and a digest of them that ignores where they are stored."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from datasets import Dataset, Features, Image
+
+from hfvision.codecs.encoded import Encoded, checksum
+from hfvision.errors import DataError
+from hfvision.shards.index import row_reader
+from hfvision.shards.schema import CONTENT, Row, describe, described_metainfo
+from hfvision.streams.sources.columns import ColumnOptions
+from hfvision.streams.sources.dataset_rows import ForeignRows, OwnRows, own_rows
+from hfvision.streams.sources.image_values import file_bytes
+from hfvision.streams.sources.target_columns import read_column
+
+HostRows = OwnRows | ForeignRows
+HAS_TRANSFORM = (
+    "The dataset has a transform, which hfvision would not run, as it reads the stored rows. "
+    "Take the dataset without it, and give hfvision the transform."
+)
+
+_BATCH_ROWS = 1000
+_IMAGES_READ = 128
+_IMAGE_TYPE = Image().pa_type
+
+
+def host_rows(features: Features, description: str, layout: ColumnOptions, splits: Sequence[Dataset] = ()) -> HostRows:
+    """A user who states a layout for one of our datasets has changed it, so it is read as a foreign one."""
+    own = own_rows(features, description, layout.pixels) if layout.fits_our_rows else None
+    return own or ForeignRows(features, layout, splits, described_metainfo(description))
+
+
+class DatasetReader:
+    """`splits` are those of the DatasetDict that `dataset` is in."""
+
+    def __init__(self, dataset: Dataset, layout: ColumnOptions, splits: Mapping[str, Dataset] | None = None) -> None:
+        if dataset.format["type"] == "custom":
+            raise ValueError(HAS_TRANSFORM)
+        together = list(splits.values()) if splits else [dataset]
+        self._rows = host_rows(dataset.features, dataset.info.description or "", layout, together)
+        self._dataset, self._layout = dataset.with_format("arrow"), layout
+        self.metainfo = self._rows.metainfo
+        self.has_generated_keys = isinstance(self._rows, ForeignRows) and self._rows.has_generated_keys
+        self.shard_rows = np.array([len(dataset)], np.int64)
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for the same rows in the same order, wherever they are stored."""
+        layout = self._layout
+        stated = layout.box_format or "xywh", layout.normalized_boxes, sorted((layout.columns or {}).items())
+        metainfo = self.metainfo
+        if isinstance(self._rows, ForeignRows):  # the first release knew neither, and its states must stay valid
+            metainfo = msgspec.structs.replace(metainfo, category_ids=(), unknown=())
+        return dataset_digest(self._dataset, f"{describe(metainfo)} {stated}")
+
+    def row(self, shard: int, number: int) -> Row:
+        (batch,) = (batch for batch in self._dataset[number].to_batches() if len(batch))
+        return self._rows.row(row_reader(batch)[0], f"row {number}")
+
+    def column(self, shard: int, name: str) -> pa.Array:
+        if name == CONTENT:
+            images = (self.row(0, number)["image"] for number in range(len(self._dataset)))
+            return pa.array(
+                [checksum(own.data.data) >> 1 if isinstance(own, Encoded) else -1 for own in images], pa.int64()
+            )
+        stored = self._rows.column(name, partial(read_column, self._dataset))
+        return self._from_rows[name] if stored is None else stored
+
+    def stored_column(self, shard: int, name: str) -> pa.Array | None:
+        return self._rows.stored_column(name, self._dataset.features, partial(read_column, self._dataset))
+
+    def remote_shard(self, shard: int) -> None:
+        return None
+
+    @cached_property
+    def _from_rows(self) -> dict[str, pa.Array]:
+        """Compute the size and label columns that the dataset lacks, in one pass over the image headers."""
+        names, facts = ("height", "width", "label"), np.empty((3, len(self._dataset)), np.int64)
+        for number in range(len(self._dataset)):
+            row = self.row(0, number)
+            facts[:, number] = [row.get(name, -1) for name in names]
+        return dict(zip(names, map(pa.array, facts), strict=True))
+
+
+def dataset_digest(dataset: Dataset, meaning: str) -> str:
+    """Of all annotations, the length of every image file, and the bytes of the images of some rows.
+
+    `dataset` has the Arrow format. `meaning` is whatever else decides how its rows are read.
+    """
+    digest, step = xxhash.xxh3_128(f"{len(dataset)} {meaning}".encode()), -(-len(dataset) // _IMAGES_READ)
+    for start in range(0, len(dataset), _BATCH_ROWS):
+        table = dataset[start : start + _BATCH_ROWS]
+        for name in sorted(set(table.column_names) - {"__url__"}):
+            digest.update(name.encode())
+            if table[name].type == _IMAGE_TYPE:
+                for number in range(-start % step, len(table), step):
+                    image = table[name][number].as_py()
+                    with suppress(DataError):  # a Loader may be skipping it
+                        digest.update((image and file_bytes(image, f"An image in row {start + number}")) or b"")
+            _add(digest, table[name])
+    return digest.hexdigest()
+
+
+def _add(digest: Any, values: pa.ChunkedArray) -> None:
+    """Works on whole chunks, so that no image is copied and no number becomes a Python object."""
+    kind = values.type
+    digest.update(values.is_null().to_numpy().tobytes())
+    if kind == _IMAGE_TYPE:
+        data, paths = values.flatten()
+        lengths = zip(pc.binary_length(data).to_pylist(), paths.to_pylist(), strict=True)
+        digest.update(repr([length or _file_length(path) for length, path in lengths]).encode())
+    elif pa.types.is_struct(kind):
+        for field in values.flatten():
+            _add(digest, field)
+    elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        _add(digest, pc.list_value_length(values))
+        _add(digest, pc.list_flatten(values))
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        digest.update(np.ascontiguousarray(values.drop_null().to_numpy()).tobytes())
+    else:
+        digest.update(repr(values.to_pylist()).encode())
+
+
+def _file_length(path: str | None) -> int | str | None:
+    """The name has to do for a file in an archive or on a server."""
+    if path is None:
+        return None
+    return Path(path).stat().st_size if Path(path).is_file() else path.partition("::")[0].rpartition("/")[2]

@@ -1,0 +1,370 @@
+"""Turns the rows of `datasets` and the samples of WebDataset into hfvision's rows, whoever wrote them."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+from datasets import ClassLabel, Dataset, Features, Image, List, Value
+
+from hfvision.codecs.conversion_warnings import file_losses, picture_losses
+from hfvision.codecs.encoded import Encoded, checksum, is_link
+from hfvision.data.extras import array_raster, is_depth
+from hfvision.data.metainfo import IGNORE_INDEX, Metainfo, Pixels, with_pixels
+from hfvision.data.raster import Raster, label_raster
+from hfvision.errors import DataError, FirstCases, warn
+from hfvision.formats.common.file import storable
+from hfvision.formats.common.report import counting, inspect_objects, remark
+from hfvision.shards.containers import tar_images
+from hfvision.shards.schema import Row, described_metainfo, image_columns, map_images
+from hfvision.streams.sources.columns import (
+    IMAGE_SUFFIX,
+    JSON,
+    ColumnOptions,
+    choose,
+    feature_at,
+    find_target,
+    image_column,
+    spread,
+    value_at,
+)
+from hfvision.streams.sources.image_values import decoded_values, file_bytes, native_values, one_plane, row_image
+from hfvision.streams.sources.target_columns import LabelTarget, foreign_target
+from hfvision.targets.base import KNOWN_COLUMNS, column_raster, mask_fill, role_of_column
+from hfvision.targets.registry import KINDS, task_kind
+
+_IMAGE = "image"
+_NUMBERS = ("cls", "cls2", "class", "count", "index", "inx", "id")  # as for webdataset's decoder
+_TEXTS = ("txt", "text", "transcript")
+_PICTURE, _NULL, _BINARY = Image(), Value("null"), Value("binary")
+_SCALARS = {bool: Value("bool"), int: Value("int64"), float: Value("float64"), str: Value("string")}
+
+_KEYS = ("key", "__key__", "image_id")
+_IMAGE_IDS = ("image_id", f"{JSON}.image_id")
+_RESERVED = KNOWN_COLUMNS | {"label", "window"}
+_GEOMETRY = re.compile(r"box|polygon|point|segment|mask|landmark|corner|contour|objects|annotations", re.IGNORECASE)
+_ROWS_INSPECTED = 100
+
+
+class TarSamples:
+    """The member that is the image becomes the column "image", since its suffix may change from sample to sample.
+
+    Attributes:
+        layout: The user's, for those columns.
+    """
+
+    def __init__(self, layout: ColumnOptions) -> None:
+        stated = dict(layout.columns or {})
+        self._images = str(stated.pop(_IMAGE)).split(";") if _IMAGE in stated else []
+        self._others, self.layout = set(stated.values()), replace(layout, columns=stated)
+
+    def image_member(self, members: Mapping[str, Any], where: str) -> str:
+        pictures = [name for name in members if IMAGE_SUFFIX.search(name) and name not in self._others]
+        usual = [name for name in pictures if IMAGE_SUFFIX.sub("", name) in ("", "image", "img")]
+        found = [name for name in self._images if name in members][:1] if self._images else usual or pictures
+        if len(found) == 1:
+            return found[0]
+        listed = ", ".join(name for name in members if not name.startswith("__"))
+        if found:
+            example = f"columns={{'image': {found[0]!r}}}, or {{'image': {found[0]!r}, 'mask': {found[1]!r}}}"
+            raise DataError(f"The {where} has the members {listed}, and so several images. Choose, as in {example}.")
+        raise DataError(
+            f"The {where} has the members {listed}, and no {' or '.join(self._images) or 'image'}. The members of a "
+            "sample must follow one another in the tar, as after `tar --sort=name`."
+        )
+
+    def values(self, members: Mapping[str, Any], where: str) -> dict[str, Any]:
+        image = self.image_member(members, where)
+        values = {name: _decoded(name, value, where) for name, value in members.items() if name != image}
+        return values | {_IMAGE: members[image]}
+
+
+def sample_features(samples: Iterable[Mapping[str, Any]], known: Features | None = None) -> Features:
+    """Features that hold the values of all these samples, and whatever the `known` ones hold."""
+    features = dict(known or {})
+    for values in samples:
+        for name, value in values.items():
+            is_picture = name == _IMAGE or IMAGE_SUFFIX.search(name)
+            features[name] = _PICTURE if is_picture else _wider(features.get(name), feature_of(value))
+    return Features(features)
+
+
+def feature_of(value: Any) -> Any:
+    """An approximate feature type of a value, which is enough to find its column's role."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {name: feature_of(own) for name, own in value.items()}
+    if isinstance(value, list | tuple):
+        one = _NULL
+        for own in value:
+            one = _wider(one, feature_of(own))
+        return List(one)
+    return _NULL if value is None else _SCALARS.get(type(value), _BINARY)
+
+
+def _wider(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {name: _wider(old.get(name), own) for name, own in new.items()}
+    if isinstance(old, List) and isinstance(new, List):
+        return List(_wider(old.feature, new.feature))
+    kinds = getattr(old, "dtype", None), getattr(new, "dtype", None)
+    is_wider = kinds in (("bool", "int64"), ("bool", "float64"), ("int64", "float64"))
+    return new if old is None or kinds[0] == "null" or is_wider else old
+
+
+def _decoded(name: str, value: Any, where: str) -> Any:
+    """Decode a tar member. A member that may be unsafe to decode, such as a pickle, stays bytes."""
+    suffix = name.rpartition(".")[2]
+    if suffix in _TEXTS and isinstance(value, bytes | str):
+        return _text(value, name, where)
+    if not isinstance(value, bytes):
+        return value
+    if suffix in _NUMBERS:
+        return _number_or_name(_text(value, name, where).strip())
+    try:
+        if suffix == "json":
+            return json.loads(value)
+        return np.load(io.BytesIO(value), allow_pickle=False) if suffix == "npy" else value
+    except (ValueError, EOFError, RecursionError) as error:
+        raise DataError(f"The {where} has the {name} member damaged: {error}. Correct it.") from None
+
+
+def _text(value: bytes | str, name: str, where: str) -> str:
+    """Decode text, without the byte-order mark and the final newline that editors add."""
+    with suppress(UnicodeDecodeError):
+        text = value.decode() if isinstance(value, bytes) else value
+        if "\0" not in text:  # or it is UTF-16, which would pass as UTF-8
+            return text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip("\n")
+    raise DataError(f"The {where} has a {name} member that is not UTF-8 text. Save it as UTF-8.")
+
+
+def _number_or_name(text: str) -> float | str | None:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text) if re.fullmatch(r"[-+]?[\d.]+", text) else text or None
+    return text
+
+
+class ForeignRows:
+    """`splits` and `grows` are as for `ForeignTarget`.
+
+    `earlier` is the metainfo of one of our datasets whose columns have been changed. With `inspects_all`, every
+    row gets remarks, which the caller counts.
+    """
+
+    def __init__(
+        self,
+        features: Features,
+        layout: ColumnOptions,
+        splits: Sequence[Dataset] = (),
+        earlier: Metainfo | None = None,
+        grows: bool = False,
+        inspects_all: bool = False,
+    ) -> None:
+        self.image_column, self._earlier = image_column(features, layout), earlier
+        self._pixels = layout.pixels or (earlier.pixels if earlier else "rgb")
+        found = find_target(features, layout, self.image_column)
+        self.target = foreign_target(found, features, layout, splits, grows)
+        self._keys: tuple[str, ...] = _KEYS
+        if layout.columns and "key" in layout.columns:
+            self._keys = () if layout.columns["key"] is None else (choose(layout, "key", features),)
+        self.has_generated_keys = all(feature_at(features, name) is None for name in self._keys)
+        columns = spread(features)
+        # A label holds at any size, and such datasets often list the size from before they were shrunk.
+        sizes = (("height", "width"), (f"{JSON}.height", f"{JSON}.width")) if self.target.has_geometry else ()
+        self._sizes = next((pair for pair in sizes if all(isinstance(columns.get(name), Value) for name in pair)), None)
+
+        used = {"__key__", "__url__", "__local_path__", "key", *_IMAGE_IDS, "height", "width", self.image_column}
+        self._extra_names: dict[str, str | None] = dict.fromkeys(used | self.target.used)
+        self._columns = set(columns)
+        lost = [name for name, own in columns.items() if name not in self._extra_names and not _is_extra(name, own)]
+        self._leave_out(lost)
+        self._remarks, self._inspected, self._inspects_all = FirstCases(), 0, inspects_all
+        self.metainfo = self.current_metainfo()
+
+    def current_metainfo(self) -> Metainfo:
+        """The metainfo, with the classes that have been seen so far."""
+        metainfo = msgspec.structs.replace(self.target.metainfo, pixels=self._pixels)
+        if metainfo.task != "detection":
+            return metainfo
+        return msgspec.structs.replace(metainfo, **_source_ids(metainfo.classes, self._earlier))
+
+    def row(self, values: Mapping[str, Any], where: str) -> Row:
+        key = next((storable(str(own)) for name in self._keys if (own := value_at(values, name)) is not None), None)
+        where = where if key is None or repr(key) in where else f"{where} ({key!r})"
+        given = value_at(values, self.image_column)
+        image = row_image(given, f"The image in {where}", self._pixels)
+        if key is None:
+            # Unlike a row number, this is the same after a shuffle, and where the dataset can only be iterated.
+            key = f"{checksum((image.data if isinstance(image, Encoded) else image.to_array()).data):016x}"
+        height, width = image.size
+        if self._sizes and (stated := tuple(value_at(values, name) for name in self._sizes)) not in (
+            image.size,
+            (None, None),
+        ):
+            raise DataError(
+                f"The image in {where} is {width}x{height}, but its row says {stated[1]}x{stated[0]}. If the "
+                "annotations fit the image as it is, remove the columns height and width."
+            )
+        image_id = next((own for name in _IMAGE_IDS if (own := value_at(values, name)) is not None), None)
+        row = {"key": key, "image": image, "height": height, "width": width, "image_id": image_id}
+        row |= self.target.columns(self.target.value(values), image.size, where)
+        if self._inspects_all:
+            _inspect(row, given, where, self._pixels == "native")
+        elif self._inspected < _ROWS_INSPECTED:  # only these, since rows are read again in every epoch
+            self._inspected += 1
+            with counting(self._remarks):
+                _inspect(row, given, where, self._pixels == "native")
+        for name, value in spread(values).items():
+            if own := self._extra_name(name, value):
+                row[own] = _plain(value)
+        return row
+
+    def _extra_name(self, name: str, value: Any) -> str | None:
+        """A field of the JSON member goes by its own name, if that is free. A tar's samples may bring new ones."""
+        if name not in self._extra_names:
+            short, reserved = name.removeprefix(f"{JSON}."), _RESERVED | {task_kind(self.metainfo).column}
+            own = short if short not in reserved and (short == name or short not in self._columns) else name
+            self._extra_names[name] = own if own not in reserved else f"source_{own}"
+            if name not in self._columns and not _is_extra(name, feature_of(value)):
+                self._leave_out([name])
+        return self._extra_names[name]
+
+    def _leave_out(self, names: list[str]) -> None:
+        self._extra_names |= dict.fromkeys(names)
+        if names:
+            warn(
+                f"Left out the columns {', '.join(names)}: files, and what may be places in the image, do not become "
+                "extras, since they would not follow the transforms."
+            )
+
+    def column(self, name: str, read: Callable[[str], pa.Array]) -> pa.Array | None:
+        """A whole column, or None if its values can be found only by reading each row."""
+        if name == "label" and isinstance(target := self.target, LabelTarget) and target.column:
+            values = enumerate(read(target.column).to_pylist())
+            return pa.array([target.label(value, f"row {number}") for number, value in values], pa.int64())
+        return read(name) if self._sizes and name in self._sizes else None
+
+    def stored_column(self, name: str, features: Features, read: Callable[[str], pa.Array]) -> pa.Array | None:
+        return read(name) if name in features and self._extra_name(name, None) == name else None
+
+
+def _source_ids(classes: Sequence[str], earlier: Metainfo | None) -> dict[str, Any]:
+    if earlier and earlier.classes == tuple(classes):
+        return {"category_ids": earlier.category_ids, "unknown": tuple(set(earlier.unknown) & {"category_ids"})}
+    return {"unknown": ("category_ids",)}
+
+
+def _is_extra(name: str, feature: Any) -> bool:
+    if isinstance(feature, ClassLabel | Value):
+        return not feature.dtype.endswith("binary")
+    if _GEOMETRY.search(name):
+        return False
+    if isinstance(feature, dict):
+        return all(_is_extra(field, own) for field, own in feature.items())
+    return _is_extra(name, feature.feature) if hasattr(feature, "feature") else hasattr(feature, "shape")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(own) for name, own in value.items()}
+    if isinstance(value, list):
+        return [_plain(own) for own in value]
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _inspect(row: Row, image: Any, where: str, is_native: bool) -> None:
+    """Look for the flaws in a row that a build would warn of."""
+    name = f"The image in {where}"
+    data = row["image"].data.tobytes() if isinstance(row["image"], Encoded) else None
+    losses = picture_losses(image, name) if isinstance(image, PIL.Image.Image) and not is_native else []
+    for loss in file_losses(data, name, is_native) if data and not is_link(data) else losses:
+        remark("lost_pixels", name, f"{name} {loss}.", loss)
+    inspect_objects(row, lambda number: f"Object {number} in {where}")
+
+
+class OwnRows:
+    """`images` are the columns that hold them. None stands for a tar's members, where the rest is in `json`."""
+
+    def __init__(self, metainfo: Metainfo, images: Sequence[str] | None) -> None:
+        self.metainfo, self._images = metainfo, images
+
+    def row(self, values: Mapping[str, Any], where: str) -> Row:
+        if self._images is None:
+            row, images = _json_columns(values["json"], where), tar_images(values)
+        else:
+            row, images = dict(values), {name: values[name] for name in self._images}
+        if missing := _needed(self.metainfo) - row.keys() - images.keys():
+            raise DataError(f"{where} lacks {min(missing)!r}, which {self.metainfo.task} needs. Keep all its parts.")
+        name = f"Image {row['key']!r} in {where}"
+        for column, value in images.items():
+            read = partial(self._picture, column, name=name)
+            row[column] = read(value) if column == "image" else map_images(read, value)
+        return {name: value for name, value in row.items() if value is not None or name == "label"}
+
+    def column(self, name: str, read: Callable[[str], pa.Array]) -> pa.Array | None:
+        return read(name) if self._images is not None else read("json").field(name)
+
+    def stored_column(self, name: str, features: Features, read: Callable[[str], pa.Array]) -> pa.Array | None:
+        return read(name) if self._images is not None and name in features and name not in self._images else None
+
+    def _picture(self, column: str, value: Any, name: str) -> Encoded | Raster:
+        if (role := role_of_column(column, self.metainfo)) == "image":
+            return row_image(value, name, self.metainfo.pixels)
+        if (data := file_bytes(value, name)) is not None:
+            return column_raster(column, data, name, self.metainfo)
+        if role or is_depth(column) or getattr(value, "mode", None) == "F":
+            return array_raster(native_values(value, name), role or ("depth" if is_depth(column) else "continuous"))
+        values, fill = decoded_values(value, name), mask_fill(column, self.metainfo)
+        if fill > IGNORE_INDEX and values.dtype == np.uint8:
+            raise DataError(f"{name} has a 16-bit mask, which was decoded to 8 bits. Leave the decoding to hfvision.")
+        has_colors = column == "color" and values.ndim == 3
+        return label_raster(values[..., :3] if has_colors else one_plane(values, name), fill)
+
+
+def own_rows(features: Features, description: str, pixels: Pixels | None = None) -> OwnRows | None:
+    """A reader for rows that hfvision made, or None if the dataset lacks hfvision's metainfo or columns."""
+    metainfo = described_metainfo(description)
+    if metainfo is None or metainfo.task not in KINDS or not task_kind(metainfo).gives_items:
+        return None
+    in_tar = "jpg" in features and isinstance(features.get("json"), dict)
+    columns = features["json"] | tar_images(features) if in_tar else features
+    if _needed(metainfo) - columns.keys() or not isinstance(columns["image"], Image):
+        return None
+    if _class_names(columns, metainfo) not in (None, metainfo.classes):
+        raise DataError(
+            "The dataset's classes were changed after hfvision loaded it. Take the original, or give classes=."
+        )
+    return OwnRows(with_pixels(metainfo, pixels, "The dataset"), None if in_tar else image_columns(features))
+
+
+def _needed(metainfo: Metainfo) -> set[str]:
+    return {"key", "image", "height", "width", task_kind(metainfo).column, *dict(metainfo.rasters)}
+
+
+def _class_names(columns: Mapping[str, Any], metainfo: Metainfo) -> tuple[str, ...] | None:
+    """The class names in the columns' features, or None if they have none."""
+    column = task_kind(metainfo).column
+    feature = columns["objects"]["category"].feature if column == "objects" else columns[column]
+    feature = feature.feature if column == "labels" else feature
+    return tuple(feature.names) if hasattr(feature, "names") else None
+
+
+def _json_columns(member: Any, where: str) -> Row:
+    try:
+        row = msgspec.json.decode(member, type=dict) if isinstance(member, bytes) else dict(member)
+    except msgspec.DecodeError as error:
+        raise DataError(f"{where} has a damaged json member: {error}. Copy or build the shard again.") from None
+    if "objects" in row:
+        # JSON gives an empty list no type, and a batch has only the fields that are numbers in all of its items.
+        empty = np.zeros(0, np.int64)
+        row["objects"] = {name: values if len(values) else empty for name, values in row["objects"].items()}
+    return row

@@ -1,0 +1,211 @@
+"""Random access to the rows of one split of a shard folder."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Encoded
+from hfvision.data.extras import is_depth
+from hfvision.data.file_raster import FileRaster
+from hfvision.data.metainfo import Metainfo, Pixels, with_pixels
+from hfvision.data.raster import LARGE_PIXELS
+from hfvision.errors import ShardError
+from hfvision.formats.common.masks import MaskRules
+from hfvision.parallel import parallel_map
+from hfvision.shards.external import ShardLocator
+from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, checked_index, is_read_by_range
+from hfvision.shards.index import Index
+from hfvision.shards.manifest import StoredFile
+from hfvision.shards.schema import Restored, Row, choose_split, map_images, row_images
+from hfvision.shards.seek_file import SeekFile
+from hfvision.storage.disk_cache import SOON
+from hfvision.streams.sources.image_values import ForeignMask
+
+# Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
+_OPEN_SHARDS = 2048
+_INDEXES_AT_ONCE = 16
+
+RemoteShard = tuple[tuple[RemoteFolder, StoredFile], ...]
+"""Those of a shard's seek tables, its index and the shard itself that must be fetched, each with its folder."""
+
+
+class _OpenShard(NamedTuple):
+    rows: Index
+    parts: Parts
+    path: str
+    index_is_cut: Callable[[], bool]
+    seek_file: SeekFile | None
+
+
+class _WalkedIndex(NamedTuple):
+    shard: int
+    rows: Index
+    is_cut: Callable[[], bool]
+
+
+class ShardReader:
+    """`split` may be None if the folder has only one. Without `pixels`, images are read as the folder says."""
+
+    def __init__(self, folder: LocalFolder | RemoteFolder, split: str | None, pixels: Pixels | None = None) -> None:
+        manifest = folder.manifest()
+        split = choose_split(split, list(manifest.splits), str(folder))
+        self.folder, self.split, self.shards = folder, split, manifest.splits[split].shards
+        self.metainfo = with_pixels(manifest.split_metainfo(split), pixels, folder)
+        self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
+        self._holders = ShardLocator(folder)
+        self._tiled = manifest.image_codec == "tiled"
+        self._opened: dict[int, _OpenShard] = {}
+        self._checked: dict[int, int | None] = {}
+        self._latest: _WalkedIndex | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}, "_checked": {}, "_latest": None}
+
+    @property
+    def identity(self) -> str:
+        """The same wherever the folder lies. An index has the checksums of its images."""
+        return hashlib.sha256("".join(shard.index.sha256 for shard in self.shards).encode()).hexdigest()
+
+    def row(self, shard: int, number: int) -> Row:
+        """The row, from the index alone: the bytes of its images are not touched yet. It has no extra that is null."""
+        index, part, path, _, seek_file = self._shard(shard)
+        row, stored = index[number], self.shards[shard]
+        name, size = f"Image {row['key']!r} in {path}", (row.get("height", 0), row.get("width", 0))
+
+        def encoded(tiled: bool, place: dict[str, int]) -> Encoded:
+            image = part(slice(place["offset"], place["offset"] + place["length"]), place["xxh3"])
+            # A machine that reads few images of a shard would fetch more bytes of tables than it saves time.
+            tables = None if is_read_by_range(image) and size[0] * size[1] <= LARGE_PIXELS else seek_file
+            return Encoded(image, size, place["orientation"], name, place["xxh3"], tiled, seek_tables=tables)
+
+        is_tiled = stored.outside.tiled if stored.outside else self._tiled
+        for column in index.image_columns:
+            row[column] = map_images(partial(encoded, is_tiled and column != "frames"), row[column])
+        for file in row_images(row, stored.by_region) if stored.by_region else ():
+            file.by_region, file.open_store = True, self._holders.of_link
+        for column in index.nullable:
+            if row[column] is None and column != "label":
+                del row[column]
+        for column, form in stored.arrays:
+            if column in row:
+                row[column] = restored(column, row[column], form)
+        if stored.outside and stored.outside.is_foreign and "semantic" in row:
+            row["semantic"] = ForeignMask(row["semantic"], f"The mask of {name}", MaskRules(self.metainfo.classes))
+        return row
+
+    def take(self, shard: int, numbers: np.ndarray) -> pa.Table | None:
+        """The index's rows with these rising numbers. None if they have values that only `row` restores."""
+        return (
+            None if self.shards[shard].arrays or self.shards[shard].by_region else self._shard(shard).rows.take(numbers)
+        )
+
+    def column(self, shard: int, name: str) -> pa.Array:
+        return self._walked_to(shard).column(name)
+
+    def stored_column(self, shard: int, name: str) -> pa.Array | None:
+        index = self._walked_to(shard)
+        is_plain = name not in index.image_columns and (name, "json") not in self.shards[shard].arrays
+        return index.column(name) if name in index.schema.names and is_plain else None
+
+    def _walked_to(self, shard: int) -> Index:
+        """A shard's index during a pass over all shards. The next indexes are fetched and checked along with it."""
+        if shard not in self._checked:
+            following = range(len(self.shards))[shard : shard + _INDEXES_AT_ONCE]
+            workers = _INDEXES_AT_ONCE if isinstance(self.folder, RemoteFolder) else None
+            list(parallel_map(self._check_ahead, following, workers))
+        if shard in self._opened:
+            return self._shard(shard).rows
+        # The shard itself is not needed, and to open thousands would take longer than to read their columns.
+        if self._latest is None or self._latest.shard != shard or self._latest.is_cut():
+            stored, folder = self.shards[shard], self._holders.of_index(self.shards[shard])
+            rows = checked_index(self._checked_index(shard), stored, folder)
+            self._latest = _WalkedIndex(shard, rows, folder.watch(stored.index))
+        return self._latest.rows
+
+    def _check_ahead(self, number: int) -> None:
+        file, folder = self.shards[number].index, self._holders.of_index(self.shards[number])
+        with suppress(ShardError):  # the error is raised when that shard is read
+            if isinstance(folder, LocalFolder):
+                self._checked_index(number)
+            elif not folder.cache.path(file).exists():
+                folder.fetch(file, displace=SOON)
+
+    def _checked_index(self, number: int) -> pa.Buffer:
+        """A local file is hashed once, for as long as it stays the same file."""
+        file, folder = self.shards[number].index, self._holders.of_index(self.shards[number])
+        stamp = folder.stamp(file) if isinstance(folder, LocalFolder) else None
+        index = folder.map(file)
+        if (stamp is None or self._checked.get(number) != stamp) and hashlib.sha256(index).hexdigest() != file.sha256:
+            if isinstance(folder, LocalFolder):
+                raise ShardError(f"{folder}/{file.path} does not match its checksum. {STALE_SHARD_REMEDY}")
+            folder.discard(file)
+            index = folder.map(file)
+        self._checked[number] = stamp
+        return index
+
+    def remote_shard(self, shard: int) -> RemoteShard | None:
+        stored = self.shards[shard]
+        files = {
+            file.path: (self._holders.of_index(stored), file) for file in (stored.seek_tables, stored.index) if file
+        }
+        files.setdefault(stored.path, (self._holders.of(stored), stored))
+        return tuple((folder, file) for folder, file in files.values() if isinstance(folder, RemoteFolder)) or None
+
+    def _shard(self, number: int) -> _OpenShard:
+        opened = self._opened.get(number)
+        return self._open(number) if opened is None or opened.index_is_cut() else opened
+
+    def _open(self, number: int) -> _OpenShard:
+        shard, folder = self.shards[number], self._holders.of_index(self.shards[number])
+        parts, index = self._holders.parts(shard), self._checked_index(number)
+        if isinstance(folder, RemoteFolder):
+            # The map of an index that has left the cache would keep its disk space taken.
+            oldest = list(self._opened)[:_INDEXES_AT_ONCE]
+            self._close([known for known in oldest if not folder.cache.path(self.shards[known].index).exists()])
+        if len(self._opened) >= _OPEN_SHARDS:
+            self._close(list(self._opened)[:1])
+        rows = checked_index(index, shard, folder)
+        path = f"{self._holders.of(shard)}/{shard.path}"
+        seek_file = SeekFile(folder, shard.seek_tables) if shard.seek_tables else None
+        opened = self._opened[number] = _OpenShard(rows, parts, path, folder.watch(shard.index), seek_file)
+        return opened
+
+    def _close(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._opened.pop(number, None)
+
+
+def restored(column: str, value: Any, form: str) -> Any:
+    """An extra as it was written. `form` is from `Shard.arrays`."""
+    kind, _, dtype = form.partition(" ")
+    if kind == "raster":
+        return FileRaster(value, "depth" if is_depth(column) else "continuous")
+    if kind == "json":
+        return json.loads(value)
+    if kind == "array":
+        return Restored(np.array(value, dtype))
+    import torch
+
+    return Restored(torch.from_numpy(np.array(value, dtype)))
+
+
+class RowSource(Protocol):
+    metainfo: Metainfo
+    shard_rows: np.ndarray
+
+    @property
+    def identity(self) -> str: ...
+
+    def row(self, shard: int, number: int) -> Row: ...
+
+    def column(self, shard: int, name: str) -> pa.Array: ...
+
+    def stored_column(self, shard: int, name: str) -> pa.Array | None: ...
+
+    def remote_shard(self, shard: int) -> RemoteShard | None: ...

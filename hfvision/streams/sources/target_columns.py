@@ -1,0 +1,430 @@
+"""Turns the values of a column that others made into the target of a row, with one numbering of classes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from datasets import ClassLabel, Dataset, Features, Value
+
+from hfvision.data.metainfo import Metainfo, with_classes
+from hfvision.errors import DataError, choices, warn
+from hfvision.formats.coco.objects import StoredMask, parse_segmentation
+from hfvision.formats.common.masks import MASKS_PROBED, MaskRules, black_and_white, value_counts
+from hfvision.shards.schema import Row, image_features, object_features
+from hfvision.streams.sources.columns import (
+    BOX_FORMATS,
+    TOP_LEVEL,
+    ColumnOptions,
+    TargetColumn,
+    choose_field,
+    feature_at,
+    fields_of_objects,
+    value_at,
+)
+from hfvision.streams.sources.image_values import ForeignMask
+from hfvision.targets.base import KNOWN_FIELDS
+from hfvision.window import Size
+
+_MOST_UNNAMED = 100_000
+
+LabelScanner = Callable[[], Sequence[set[Any]]]
+"""Gives the distinct values of each split."""
+
+# A normalised box may reach somewhat beyond its image.
+_LARGEST_SHARE = 2
+
+
+class Labels:
+    """Turns a name, or a number from 0, into a label. Without `classes`, any such number is one.
+
+    With `grows`, each new name becomes a class, and each number up to the highest.
+    """
+
+    def __init__(self, classes: Iterable[str], grows: bool = False) -> None:
+        self.classes, self._grows = list(classes), grows
+        self._of_name = {name: label for label, name in enumerate(self.classes)}
+        self.are_names = False
+
+    def __call__(self, value: Any, where: str) -> int:
+        if self._grows:
+            self._grow(value, where)
+        if isinstance(value, str):
+            if value not in self._of_name:
+                raise DataError(
+                    f"{where} has the class {value!r}, which classes= lacks. {choices(value, self.classes)}"
+                )
+            return self._of_name[value]
+        if not hasattr(value, "__index__") or value < 0 or (self.classes and value >= len(self.classes)):
+            raise DataError(
+                f"{where} has the class {value}, but labels count from 0 and {len(self.classes)} have a name. "
+                "Correct the row, or give classes= a name for each number."
+            )
+        return int(value)
+
+    def _grow(self, value: Any, where: str) -> None:
+        if self.classes and self.are_names != isinstance(value, str):
+            raise DataError(f"{where} has the class {value!r}, so names and numbers are mixed. Give classes=.")
+        self.are_names = isinstance(value, str)
+        if isinstance(value, str) and value not in self._of_name:
+            self._of_name[value] = len(self.classes)
+            self.classes.append(value)
+        elif hasattr(value, "__index__") and value >= _MOST_UNNAMED:
+            raise DataError(f"{where} has the class {value}, which is too high for a label. Number them from 0.")
+        elif hasattr(value, "__index__"):
+            self.classes += map(str, range(len(self.classes), value + 1))
+
+
+def find_labels(
+    name: str, features: Sequence[Any], stated: Sequence[str] | None, scan: LabelScanner | None, grows: bool
+) -> Labels:
+    """`features` has that of the column or field `name` in each split. What can only be iterated has no `scan`."""
+    feature = features[0]
+    if any(isinstance(own, ClassLabel) for own in features):
+        if len({tuple(getattr(own, "names", ())) for own in features}) > 1:
+            raise DataError(f"The splits number the classes of {name!r} differently. Give them the same ClassLabel.")
+        if stated is not None and len(stated) != len(feature.names):
+            raise DataError(f"classes has {len(stated)} names, but {name!r} has {len(feature.names)}. Name each.")
+        if stated is not None and set(stated) == set(feature.names) and list(stated) != feature.names:
+            raise DataError(f"classes renames the labels of {name!r} in turn. To reorder them, use select_classes.")
+        return Labels(feature.names if stated is None else stated)
+    kind = str(getattr(feature, "dtype", "")) if not hasattr(feature, "feature") else "list"
+    if not kind.startswith(("int", "uint", "bool", "null")) and not kind.endswith("string"):
+        raise DataError(f"{name!r} holds {feature}, but a class is one integer or one name. Cast it, or use columns=.")
+    if stated is not None:
+        return Labels(stated)
+    if grows:
+        return Labels((), grows=True)
+    if scan is None:
+        if kind.endswith("string"):
+            raise DataError(f"{name!r} holds names, and an iterable cannot be searched for all of them. Give classes=.")
+        return Labels(())
+    splits = scan()
+    values = sorted(set().union(*splits) - {None})
+    if not kind.endswith("string"):
+        if (highest := max(values, default=-1)) >= _MOST_UNNAMED:
+            raise DataError(f"{name!r} has the class {highest}, which is too high for a label. Number them from 0.")
+        return Labels(map(str, range(highest + 1)))
+    if len(splits) == 1:
+        warn(
+            f"The names in {name!r} are numbered from this split alone, so another split may get other labels. "
+            "Give classes=, or the whole DatasetDict."
+        )
+    return Labels(values)
+
+
+def scalar_type(feature: Any) -> np.dtype | None:
+    """The dtype of a number or string field. Other fields might be geometry, which transforms would not move."""
+    kind = feature.dtype if isinstance(feature, ClassLabel | Value) else ""
+    if kind.endswith("string"):
+        return np.dtype(str)
+    return np.dtype(kind) if kind.startswith(("int", "uint", "float", "bool")) else None
+
+
+class ForeignObjects:
+    """`fields` are the features of one object."""
+
+    def __init__(
+        self, fields: Mapping[str, Any], layout: ColumnOptions, bbox: str, category: str, labels: Labels
+    ) -> None:
+        self._bbox, self._category, self._labels = bbox, category, labels
+        if layout.box_format is None:
+            raise DataError(
+                f"The boxes in {self._bbox!r} do not tell their format, and hfvision does not guess it. Give "
+                f"box_format={' or '.join(map(repr, BOX_FORMATS))}, and normalized_boxes=True if they run from 0 to 1."
+            )
+        self._format, self._normalized = layout.box_format, layout.normalized_boxes
+        self._others = {
+            name: kind
+            for name, feature in fields.items()
+            if name not in KNOWN_FIELDS | {category, "segmentation"} and (kind := scalar_type(feature)) is not None
+        }
+        self._masks = [name for name in ("segmentation", "rle", "polygons") if name in fields]
+        # An area beside normalised boxes may be in either unit.
+        self._has_area = "area" in fields and not self._normalized
+        self._fields = [self._bbox, category, *self._others, *self._masks, *fields.keys() & {"area", "iscrowd"}]
+        if lost := fields.keys() & {"keypoints", "corners"}:
+            warn(f"The objects' {min(lost)} are left out: they are read only from a dataset with hfvision's metainfo.")
+        if lost := fields.keys() - self._fields - {"keypoints", "corners", "area"}:
+            warn(f"Left out the objects' {', '.join(sorted(lost))}: only single numbers and text become extras.")
+
+    def __call__(self, value: Any, size: Size, where: str) -> dict[str, Any]:
+        """Convert a row's objects to hfvision's columns, with xywh boxes in pixels."""
+        given = self._by_field(value, where)
+        boxes = self._boxes(given[self._bbox], size, where)
+        objects: dict[str, Any] = {
+            "bbox": boxes,
+            "category": [self._labels(own, where) for own in given[self._category]],
+            "iscrowd": [int(own or 0) for own in given.get("iscrowd", [0] * len(boxes))],
+        }
+        areas = list(given["area"]) if self._has_area else [None] * len(boxes)
+        if self._masks:
+            masks = [_mask(forms, size, where) for forms in zip(*(given[name] for name in self._masks), strict=True)]
+            objects |= {"polygons": [mask.polygons for mask in masks], "rle": [mask.rle for mask in masks]}
+            for number, mask in enumerate(masks):
+                if areas[number] is None and (measured := mask.measure(size)):
+                    areas[number] = measured[1]
+        objects["area"] = [box[2] * box[3] if area is None else area for area, box in zip(areas, boxes, strict=True)]
+        for name, kind in self._others.items():
+            objects[name] = np.array(given[name], object if any(own is None for own in given[name]) else kind)
+        return objects
+
+    def _by_field(self, value: Any, where: str) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            return {name: [own.get(name) for own in value or ()] for name in self._fields}
+        count = 0 if value.get(self._bbox) is None else len(value[self._bbox])
+        given = {name: [None] * count if value.get(name) is None else value[name] for name in self._fields}
+        for name, values in given.items():
+            if len(values) != count:
+                raise DataError(f"{where} has {count} boxes, but {len(values)} of {name!r}. Correct the row.")
+        return given
+
+    def _boxes(self, values: Any, size: Size, where: str) -> np.ndarray:
+        try:
+            given = np.array(values, np.float64).reshape(len(values), 4)
+        except (TypeError, ValueError):
+            given = np.full((1, 4), np.nan)
+        if not np.isfinite(given).all():
+            raise DataError(f"{where} has a box that is not four numbers, among {values}. Correct the row.")
+        if self._normalized and (given > _LARGEST_SHARE).any():
+            raise DataError(f"{where} has boxes that reach {given.max()}, so they are not normalised. Leave that out.")
+        if not self._normalized and (given <= 1).all() and (given % 1).any():
+            warn("All boxes of a row lie within one pixel. If they run from 0 to 1, give normalized_boxes=True.")
+        boxes = given * (size[::-1] * 2 if self._normalized else 1)
+        if self._format == "xyxy":
+            boxes[:, 2:] -= boxes[:, :2]
+        elif self._format == "cxcywh":
+            boxes[:, :2] -= boxes[:, 2:] / 2
+        if (inverted := (boxes[:, 2:] < 0).any(axis=1)).any():
+            raise DataError(
+                f"{where} has the box {given[inverted][0].tolist()}, which as {self._format} has a negative size. "
+                "Check box_format, or correct the row."
+            )
+        return boxes
+
+
+def _mask(forms: tuple[Any, ...], size: Size, where: str) -> StoredMask:
+    """From the first of an object's fields that is not empty. Text is COCO's RLE string, or else JSON."""
+    value = next((form for form in forms if form is not None and len(form)), None)
+    if isinstance(value, str):
+        try:
+            value = msgspec.json.decode(value, type=list | dict | None)
+        except msgspec.DecodeError:
+            value = {"counts": value}
+    try:
+        return parse_segmentation(msgspec.Raw(msgspec.json.encode(value, enc_hook=lambda array: array.tolist())), size)
+    except ValueError as error:
+        raise DataError(f"{where} has an object that cannot be read: {error}. Correct the row.") from None
+
+
+class ForeignTarget:
+    """`splits` are all that must share one numbering of the classes. What can only be iterated has none to search.
+
+    With `grows`, names of classes are then numbered as they come.
+
+    Attributes:
+        used: The columns and paths that it reads.
+    """
+
+    task: str
+    has_geometry = False
+
+    def __init__(
+        self, column: str | None, features: Features, layout: ColumnOptions, splits: Sequence[Dataset], grows: bool
+    ) -> None:
+        self.column, self._features, self._layout, self._grows = column, features, layout, grows
+        self.used = {column} if column else set()
+        # A test split may have no annotations.
+        self._splits = [
+            own for own in splits if column == TOP_LEVEL or feature_at(own.features, column or "") is not None
+        ]
+        self.labels = Labels(layout.classes or ())
+        self._prepare()
+
+    def _prepare(self) -> None:
+        if self._layout.classes is not None:
+            raise ValueError(f"{self.column!r} is read for {self.task}, which has no classes. Leave out classes=.")
+
+    @property
+    def metainfo(self) -> Metainfo:
+        return with_classes(self.task, self.labels.classes)
+
+    def value(self, values: Mapping[str, Any]) -> Any:
+        return None if self.column is None else value_at(values, self.column)
+
+    def columns(self, value: Any, size: Size, where: str) -> Row:
+        raise NotImplementedError
+
+    def _find_labels(self, path: str, name: str, in_lists: bool) -> Labels:
+        kinds = [feature_at(own, path) for own in [split.features for split in self._splits] or [self._features]]
+        kinds = [getattr(kind, "feature", kind) if in_lists else kind for kind in kinds]
+        kinds = [kind or Value("null") for kind in kinds]  # a field of objects where there are none
+        scan = partial(_distinct, self._splits, path) if self._splits else None
+        return find_labels(name, kinds, self._layout.classes, scan, self._grows)
+
+
+class LabelTarget(ForeignTarget):
+    task = "classification"
+
+    def _prepare(self) -> None:
+        if self.column:
+            self.labels = self._find_labels(self.column, self.column, in_lists=False)
+
+    def columns(self, value: Any, size: Size, where: str) -> Row:
+        return {"label": self.label(value, where)}
+
+    def label(self, value: Any, where: str) -> int:
+        return -1 if value is None or (isinstance(value, int) and value == -1) else self.labels(value, f"The {where}")
+
+
+class _Tags(ForeignTarget):
+    task = "multilabel"
+
+    def _prepare(self) -> None:
+        self.labels = self._find_labels(str(self.column), str(self.column), in_lists=True)
+        self._lists_seen: set[tuple[int, ...]] = set()
+
+    def columns(self, value: Any, size: Size, where: str) -> Row:
+        labels = [self.labels(own, f"The {where}") for own in _listed(value)]
+        if len(labels) > len(set(labels)) and not isinstance(value[0], str) and max(labels) <= 1:
+            raise DataError(
+                f"The {where} has the labels {labels}, which look like a 0 or 1 for each class. Take them as they "
+                f"are with columns={{'values': {self.column!r}}}, or list the classes that the image has."
+            )
+        if len(self._lists_seen) < 3:
+            self._lists_seen.add(() if any(isinstance(own, str) for own in _listed(value)) else tuple(labels))
+            if self._lists_seen == {(0, 1), (1, 0)}:
+                warn(
+                    f"The rows have [0, 1] or [1, 0] in {self.column!r}, which gives each image both classes. If that "
+                    f"is a 0 or 1 for each class, take them as they are with columns={{'values': {self.column!r}}}."
+                )
+        return {"labels": np.unique(np.array(labels, np.int64))}
+
+
+class _Values(ForeignTarget):
+    task = "regression"
+
+    def columns(self, value: Any, size: Size, where: str) -> Row:
+        with suppress(TypeError, ValueError):
+            if value is not None and (values := np.array(value, np.float32)).ndim <= 1:
+                return {"values": values}
+        raise DataError(f"The {where} has {value!r:.80} as {self.column}, which is no number nor a list. Correct it.")
+
+
+class _Captions(ForeignTarget):
+    task = "captioning"
+
+    def columns(self, value: Any, size: Size, where: str) -> Row:
+        if not all(isinstance(own, str) for own in _listed(value)):
+            raise DataError(
+                f"The {where} has {value!r:.80} as {self.column}, which is no text. Name the text in it, as in "
+                f"columns={{'captions': '{self.column}.NAME'}}."
+            )
+        return {"captions": _listed(value)}
+
+
+class _Masks(ForeignTarget):
+    has_geometry = True
+
+    def _prepare(self) -> None:
+        self._rules = MaskRules(tuple(self._layout.classes or ()))
+        if self._splits and self._rules.ignore_index == 255:
+            _warn_if_black_and_white(self._splits[0], str(self.column), len(self._rules.classes))
+
+    @property
+    def metainfo(self) -> Metainfo:
+        return self._rules.metainfo()
+
+    def columns(self, value: Any, size: Size, where: str) -> Row:
+        return {"semantic": ForeignMask(value, f"The mask in {where}", self._rules)}
+
+
+class _ObjectsColumn(ForeignTarget):
+    task = "detection"
+    has_geometry = True
+
+    def _prepare(self) -> None:
+        column, layout = str(self.column), self._layout
+        if not (fields := fields_of_objects(self._features, column, layout)):
+            raise DataError(f"{column!r} is neither a dict of lists nor a list of dicts, so it holds no objects.")
+        if layout.box_format is None and _has_our_columns(self._features):
+            layout = replace(layout, box_format="xywh")
+        bbox, category = (choose_field(layout, role, fields, column) for role in ("bbox", "category"))
+        prefix = "" if column == TOP_LEVEL else f"{column}."
+        self.used |= {prefix + name for name in fields}
+        self.labels = self._find_labels(prefix + category, category, in_lists=True)
+        self._objects = ForeignObjects(fields, layout, bbox, category, self.labels)
+
+    def value(self, values: Mapping[str, Any]) -> Any:
+        return values if self.column == TOP_LEVEL else super().value(values)
+
+    def columns(self, value: Any, size: Size, where: str) -> Row:
+        return {"objects": self._objects(value, size, f"The {where}")}
+
+
+def foreign_target(
+    target: TargetColumn, features: Features, layout: ColumnOptions, splits: Sequence[Dataset], grows: bool
+) -> ForeignTarget:
+    kinds: dict[str, type[ForeignTarget]] = {
+        "label": LabelTarget,
+        "labels": _Tags,
+        "values": _Values,
+        "captions": _Captions,
+        "mask": _Masks,
+        "objects": _ObjectsColumn,
+    }
+    return kinds[target.role](target.column, features, layout, splits, grows)
+
+
+def read_column(dataset: Dataset, path: str) -> pa.Array:
+    """The lists on the way to a field are flattened."""
+    name = next(own for own in sorted(dataset.column_names, key=len, reverse=True) if f"{path}.".startswith(f"{own}."))
+    values = dataset.with_format("arrow").select_columns(name)[:][name].combine_chunks()
+    for field in filter(None, path.removeprefix(name).split(".")):
+        while not pa.types.is_struct(values.type):
+            values = values.flatten()
+        values = values.flatten()[values.type.get_field_index(field)]
+    return values
+
+
+def _listed(value: Any) -> list[Any]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _distinct(splits: Sequence[Dataset], path: str) -> list[set[Any]]:
+    found = []
+    for split in splits:
+        values = read_column(split, path)
+        while pa.types.is_nested(values.type):
+            values = values.flatten()
+        found.append(set(values.unique().to_pylist()))
+    return found
+
+
+def _warn_if_black_and_white(dataset: Dataset, column: Any, class_count: int) -> None:
+    counts = []
+    for value in dataset.with_format("arrow").select_columns(column)[:MASKS_PROBED][column].to_pylist():
+        with suppress(ValueError):  # the error is raised when its row is read
+            given = np.array(value) if isinstance(value, list) else value
+            counts.append(value_counts(ForeignMask(given, column, MaskRules()).to_plane()))
+    if how := black_and_white(counts, class_count):
+        warn(
+            f"The first masks in {column!r} {how}, and 255 marks pixels of no class. If white is the foreground, make "
+            f"it 1: dataset.map(lambda row: {{{column!r}: row[{column!r}].convert('L').point(lambda v: v > 127)}})."
+        )
+
+
+def _has_our_columns(features: Features) -> bool:
+    """`to_iterable_dataset` drops the metainfo, but our exact schema still states the format of its boxes."""
+    ours, objects = image_features(), features.get("objects")
+    fields = {name: field for name, field in object_features(["any"]).items() if name not in ("id", "category")}
+    return (
+        all(features.get(name) == ours[name] for name in ("key", "height", "width"))
+        and isinstance(objects, dict)
+        and all(objects.get(name) == field for name, field in fields.items())
+    )

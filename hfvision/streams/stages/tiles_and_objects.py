@@ -1,0 +1,289 @@
+"""The stages that make a sample of each tile or object of an image, which is decoded once for them all."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from hfvision.data import rotated_boxes
+from hfvision.data.item import ImageWithBoxes, ImageWithLabel, ImageWithRotatedBoxes, Item, Label
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.raster import LARGE_PIXELS
+from hfvision.data.targets import BoxTarget, Objects, objects_of
+from hfvision.render.matrices import enclosing_window, scale_and_shift
+from hfvision.render.warps import Warp
+from hfvision.streams.decode_cache import LABEL_PIXEL_BYTES, DecodeCache, pixel_bytes, with_shared_rasters
+from hfvision.streams.stages.base import Partition, SharedDecoding, Stage, StoredColumns
+from hfvision.targets.base import Facts
+from hfvision.targets.detection import list_parts
+from hfvision.targets.registry import sample_kind
+from hfvision.tiling.rules import TileRules, level_size
+from hfvision.transforms.base import Context
+from hfvision.transforms.operations import apply_operations
+from hfvision.utils import key_of
+from hfvision.window import Size, Window
+
+_IMAGES_KEPT = 96
+_LEAST_CACHE_BYTES = 256 * 10**6
+
+
+class ImageParts(Stage):
+    """`parent` has one untransformed sample an image, in the same order in every cycle."""
+
+    stops_reordering = True
+    facts_of_image: Collection[str] = ("source_key", "image_id")
+
+    def __init__(self, parent: Stage) -> None:
+        self.parent = parent
+        self._counts: list[np.ndarray] = []
+        pixels, pixels_by_part, largest = 0.0, 0.0, 0
+        most_pixels, per_pixel = _cache_use(parent.raw_item(0, 0)) if parent.length else (0, 0)
+        for block in range(len(parent.block_sizes)):
+            sizes = np.column_stack(list(parent.table(block, ("height", "width")).values())).astype(np.int64)
+            counts, areas = self._count_parts(block, sizes), sizes.prod(axis=1)
+            areas[areas > most_pixels] = 0
+            pixels += float(areas[counts > 0].sum())
+            pixels_by_part += float(areas @ counts)
+            largest = max(largest, int(areas.max(initial=0)))
+            self._counts.append(counts)
+        self.block_sizes = np.array([counts.sum() for counts in self._counts], np.int64)
+        self._cache = DecodeCache(limit=max(4 * largest * per_pixel, _LEAST_CACHE_BYTES))
+        share = per_pixel / max(self.length, 1)
+        self.shared_decoding = SharedDecoding(pixels_by_part * share, pixels * share, (self._cache,))
+        self._groups: dict[int, Partition] = {}
+        self._images: dict[tuple[int, int], tuple[Item[Any], Sequence[Any], float]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_groups": {}, "_images": {}}
+
+    def _count_parts(self, block: int, sizes: np.ndarray) -> np.ndarray:
+        """(N,) int32 for the images of a block, which have the (N, 2) sizes. It is called for each block in turn."""
+        raise NotImplementedError
+
+    def _parts(self, image: int, item: Item[Any]) -> Sequence[Any]:
+        """What `_cut` needs for each part of the image at that position of the parent."""
+        raise NotImplementedError
+
+    def _cut(self, item: Item[Any], part: Any) -> Item[Any]:
+        raise NotImplementedError
+
+    def _pixels_read(self, item: Item[Any], parts: Sequence[Any]) -> float:
+        """Estimate how many pixels of the image all its parts read together."""
+        raise NotImplementedError
+
+    def _shown(self, part: Any) -> Window | None:
+        """The only pixels of the image that the part reads, if those are known."""
+        return None
+
+    def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
+        return self.parent, self._find(position)[0], cycle
+
+    def item(self, position: int, cycle: int, context: Context) -> Item[Any]:
+        return self.raw_item(position, cycle)
+
+    def raw_item(self, position: int, cycle: int) -> Item[Any]:
+        image, number = self._find(position)
+        item, parts, pixels = _remembered(self._images, (image, cycle), partial(self._read_image, image))
+        if len(parts) > 1:
+            key, window = key_of(image, cycle), self._shown(parts[number])
+            item = with_shared_rasters(item, self._cache, key, len(parts), pixels, window)
+        else:
+            self._images.pop((image, cycle))
+        return self._cut(item, parts[number])
+
+    def table(self, block: int, columns: Sequence[str]) -> StoredColumns:
+        return {name: values.repeat(self._counts[block]) for name, values in self.parent.table(block, columns).items()}
+
+    def facts(self, block: int, names: Collection[str]) -> Facts:
+        if not all(name in self.facts_of_image for name in names):
+            return self.facts_of_items(block, names)
+        images = np.arange(len(self._counts[block])).repeat(self._counts[block])
+        of_images = {name: "key" if name == "source_key" else name for name in names}
+        facts = self.parent.facts(block, of_images.values())
+        return {name: facts[own].take(images) for name, own in of_images.items() if own in facts}
+
+    def group_lengths(self, block: int) -> np.ndarray:
+        return self._counts[block]
+
+    def _find(self, position: int) -> tuple[int, int]:
+        """The position of the part's image in the parent, and the part's number in that image."""
+        block, position = self.blocks.find(position)
+        row, number = self._group(block).find(position)
+        return self.parent.blocks.starts.item(block) + row, number
+
+    def _read_image(self, image: int) -> tuple[Item[Any], Sequence[Any], float]:
+        item = self.parent.raw_item(image, 0)
+        parts = self._parts(image, item)
+        return item, parts, self._pixels_read(item, parts)
+
+    def _group(self, block: int) -> Partition:
+        return _remembered(self._groups, block, lambda: Partition(self._counts[block]))
+
+
+def _cache_use(item: Item[Any]) -> tuple[float, int]:
+    """For images like this one: the most pixels of one that is cached, and the bytes of a pixel with its mask.
+
+    The order of a shuffle depends on this, so it must not depend on seek tables.
+    """
+    mask_bytes = LABEL_PIXEL_BYTES if sample_kind(item).classifies == "pixels" else 0
+    return LARGE_PIXELS if item.lazy_image.reads_windows else math.inf, pixel_bytes(item.lazy_image) + mask_bytes
+
+
+def _remembered(memory: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
+    """The last few are kept, in a dict that is ordered by use."""
+    memory[key] = memory.pop(key) if key in memory else make()
+    if len(memory) > _IMAGES_KEPT:
+        del memory[next(iter(memory))]
+    return memory[key]
+
+
+class Tiled(ImageParts):
+    facts_of_image = ("source_key", "image_id", "label")
+
+    def __init__(self, parent: Stage, rules: TileRules) -> None:
+        self._rules = rules
+        self._kept: list[np.ndarray] = []  # with keep_empty, the number of each tile among all of its image's
+        first = parent.raw_item(0, 0) if parent.length else None
+        self._has_upright_boxes = first is not None and isinstance(objects_of(first.target), BoxTarget)
+        super().__init__(parent)
+
+    @property
+    def identity(self) -> list[Any]:
+        rules = self._rules
+        numbers = *rules.tiling.overlap, rules.min_area_ratio, rules.keep_empty, rules.include_whole, rules.pad
+        return [
+            "tile",
+            rules.tiling.size,
+            [float(n) for n in numbers],
+            str(rules.seed),
+            *filter(None, [rules.level]),
+            self.parent.identity,
+        ]
+
+    def _cut(self, item: Item[Any], part: Window) -> Item[Any]:
+        return self._rules.cut(item, part)
+
+    def _pixels_read(self, item: Item[Any], parts: Sequence[Window]) -> float:
+        return (len(parts) - 1) * math.prod(parts[0].size) + math.prod(parts[-1].size)  # the last may be all of it
+
+    def _shown(self, part: Window) -> Window | None:
+        return None if self._rules.level else part
+
+    def _parts(self, image: int, item: Item[Any]) -> Sequence[Window]:
+        windows = self._rules.windows(level_size(item, self._rules.level))
+        if not self._kept:
+            return windows
+        block, row = self.parent.blocks.find(image)
+        start = self._group(block).starts[row]
+        return [windows[number] for number in self._kept[block][start : start + self._counts[block][row]]]
+
+    def _kept_tiles(self, block: int, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many tiles each image of a block keeps, and the numbers of them all."""
+        if len(sizes) and self._has_upright_boxes and not self._rules.level:
+            from hfvision.tiling.rules import kept_tiles
+
+            facts = self.parent.facts(block, ("key", "boxes"))
+            offsets, boxes = list_parts(facts["boxes"].cast(pa.list_(pa.list_(pa.float32(), 4))))
+            keys = facts["key"].cast(pa.binary()).to_numpy(zero_copy_only=False)
+            return kept_tiles(self._rules, keys, sizes, boxes.flatten().to_numpy().reshape(-1, 4), offsets)
+        numbers = [self._rules.kept_numbers(item) for item in self.parent.raw_items(block)]
+        return np.array(list(map(len, numbers)), np.int32), np.fromiter(chain.from_iterable(numbers), np.int64)
+
+    def _count_parts(self, block: int, sizes: np.ndarray) -> np.ndarray:
+        if self._rules.keep_empty < 1:
+            counts, numbers = self._kept_tiles(block, sizes)
+            self._kept.append(numbers.astype(np.min_scalar_type(numbers.max(initial=0))))
+            return counts
+        if self._rules.level and len(sizes):
+            sizes = np.array([level_size(item, self._rules.level) for item in self.parent.raw_items(block)])
+        _, firsts, positions = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_index=True, return_inverse=True)
+        counts = np.array([len(self._rules.windows(size)) for size in sizes[firsts].tolist()], np.int32)
+        return counts[positions.ravel()]
+
+
+@dataclass(frozen=True)
+class CropRules:
+    """The arguments of `Stream.objects`."""
+
+    size: Size
+    padding: float
+    as_label: bool
+
+    def metainfo(self, before: Metainfo) -> Metainfo:
+        task = "classification" if self.as_label else "detection" if before.task == "segmentation" else before.task
+        return before if task == before.task else msgspec.structs.replace(before, task=task)
+
+
+class ObjectCrops(ImageParts):
+    gives_single_objects = True
+
+    def __init__(self, parent: Stage, rules: CropRules) -> None:
+        self._rules = rules
+        if parent.length:
+            _objects(parent.raw_item(0, 0))
+        super().__init__(parent)
+
+    @property
+    def identity(self) -> list[Any]:
+        return ["objects", self._rules.size, self._rules.padding, self.parent.identity]
+
+    def table(self, block: int, columns: Sequence[str]) -> StoredColumns:
+        table = super().table(block, [name for name in columns if name != "label"])
+        if "label" in columns:
+            table["label"] = self._listed(block, "labels")[1][self._listed(block, "iscrowd")[1] == 0]
+        return {name: table[name] for name in columns}
+
+    def _count_parts(self, block: int, sizes: np.ndarray) -> np.ndarray:
+        offsets, iscrowd = self._listed(block, "iscrowd")
+        return np.diff(np.concatenate(([0], (iscrowd == 0).cumsum()))[offsets]).astype(np.int32)
+
+    def _listed(self, block: int, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The offsets of the images of a block, and that field of all their objects."""
+        lists = self.parent.facts(block, [name])[name] if self.parent.block_sizes[block] else pa.array([])
+        offsets, values = list_parts(lists.cast(pa.list_(pa.int64())))
+        return offsets, values.to_numpy()
+
+    def _parts(self, image: int, item: Item[Any]) -> list[int]:
+        return np.flatnonzero(_objects(item).iscrowd == 0).tolist()
+
+    def _pixels_read(self, item: Item[Any], parts: Sequence[int]) -> float:
+        (height, width), boxes = self._rules.size, _objects(item).boxes[list(parts)]
+        bounds = boxes if boxes.shape[1] == 4 else rotated_boxes.upright_bounds(boxes)
+        scales = ((bounds[:, 2:] - bounds[:, :2]) / (width, height)).max(axis=1) * self._rules.padding
+        return float(np.minimum(scales**2 * height * width, math.prod(item.size)).sum())
+
+    def _cut(self, item: Item[Any], part: int) -> Item[Any]:
+        (height, width), own = self._rules.size, _objects(item)[part]
+        is_upright = own.boxes.shape[1] == 4
+        left, top, right, bottom = (own.boxes if is_upright else rotated_boxes.upright_bounds(own.boxes))[0].tolist()
+        scale = min(width / (right - left), height / (bottom - top)) / self._rules.padding
+        left, top = (left + right - width / scale) / 2, (top + bottom - height / scale) / 2
+        around = enclosing_window((left, top, left + width / scale, top + height / scale))
+        details: dict[str, Any] = item.details() | {
+            "key": f"{item.key}@{part}",
+            "source_key": item.key,
+            "window": around.overlap(Window.whole(item.size)),
+            "metainfo": item.metainfo and self._rules.metainfo(item.metainfo),
+        }
+        extras = sample_kind(item).image_extras(item.target)
+        if self._rules.as_label:
+            fields = {name: value[0].tolist() for name, value in own.object_fields().items() if name in own.extras}
+            crop: Item[Any] = ImageWithLabel(item.lazy_image, Label(own.labels[0], extras | fields), **details)
+        else:
+            target: Any = own.replace(extras=own.extras | extras)
+            crop = (ImageWithBoxes if is_upright else ImageWithRotatedBoxes)(item.lazy_image, target, **details)
+        return apply_operations(
+            crop, [Warp(scale_and_shift(scale, scale, -left * scale, -top * scale), (height, width))]
+        )
+
+
+def _objects(item: Item[Any]) -> Objects:
+    if (objects := objects_of(item.target)) is None:
+        raise ValueError(f"objects needs images with boxes, and {item.key!r} has none.")
+    return objects

@@ -1,0 +1,543 @@
+"""`Stream`: a description of samples that gives any of them on demand."""
+
+import operator
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from hfvision.data.metainfo import Metainfo, with_classes
+from hfvision.streams.hold_out import held_out
+from hfvision.streams.pixel_cache import cache_for
+from hfvision.streams.retarget import retargeted
+from hfvision.streams.sampling import balanced, filtered, warn_if_sorted, without_gone
+from hfvision.streams.stages.base import ShardSpan, Stage
+from hfvision.streams.stages.map import Bagged, Mapped, Relabeled, StreamPosition, partner_distances
+from hfvision.streams.stages.select import Repeated, RepeatedTogether, Selection, shuffled
+from hfvision.streams.stages.tiles_and_objects import CropRules, ObjectCrops, Tiled
+from hfvision.targets.base import GONE, Relabeling
+from hfvision.targets.class_maps import mapped, selected
+from hfvision.targets.registry import sample_info, task_kind
+from hfvision.tiling.rules import TileRules, Tiling, check_tileable
+from hfvision.transforms import arguments
+from hfvision.transforms.base import Context, sample_rng
+from hfvision.transforms.containers import MakeViews, TransformLike, ViewSteps, as_transform
+from hfvision.utils import to_numpy
+from hfvision.validation import at_least, explains, parse_size, share
+
+
+@dataclass(frozen=True)
+class SeededDataset:
+    """`fixed` is the epoch that stands for every other, after `Stream.at_epoch`."""
+
+    stage: Stage
+    seed: int = 0
+    fixed: int | None = None
+
+    @property
+    def identity(self) -> list[Any]:
+        return self.stage.identity if self.fixed is None else ["at epoch", self.fixed, self.stage.identity]
+
+    def actual(self, epoch: int) -> int:
+        return epoch if self.fixed is None else self.fixed
+
+    def item(
+        self, position: int, epoch: int, stand_in: int | None = None, skip_keys: frozenset[str] = frozenset()
+    ) -> Any:
+        """With `stand_in`, the sample at that position takes this one's place, and its draws."""
+        epoch, taken = self.actual(epoch), position if stand_in is None else stand_in
+        drawing = taken if self.stage.mixes else position  # or each stand-in might draw the same bad partner
+        context = Context(sample_rng(self.seed, epoch, self.stage.seed_position(drawing)), epoch)
+        if self.stage.mixes:
+            context._place = StreamPosition(self.stage, taken, epoch, skip_keys)
+        return self.stage.item(taken, epoch, context)
+
+    def raw_item(self, position: int, epoch: int) -> Any:
+        return self.stage.raw_item(position, self.actual(epoch))
+
+    def spans(self, epoch: int) -> list[ShardSpan]:
+        spans = list(self.stage.spans(self.actual(epoch)))
+        if not self.stage.mixes:
+            return spans
+        stride, count = partner_distances(self.stage)
+        return [span.widened(stride * count, stride, self.stage.length) for span in spans]
+
+
+class Stream:
+    """An immutable, map-style dataset of items. Make one with `hfvision.stream`.
+
+    A stream supports `len()`, indexing and iteration, and its methods return new streams. The order and every random
+    draw depend only on the seed, the epoch and the position. Indexing and iterating give epoch 0. `hfvision.Loader`
+    advances through the epochs, and `at_epoch` gives any of them.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train")
+        image, target = stream[0]
+        augmented = stream.shuffle(seed=0).map(T.RandomHorizontalFlip())
+        ```
+    """
+
+    def __init__(self, epochs: SeededDataset, metainfo: Metainfo) -> None:
+        self._epochs, self._stage, self._metainfo, self._kind = epochs, epochs.stage, metainfo, task_kind(metainfo)
+        self._length = epochs.stage.length
+
+    @property
+    def metainfo(self) -> Metainfo:
+        """The task, classes and palette of the items that come out."""
+        return self._metainfo
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return self._epochs.item(self._position(index), epoch=0)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Stream of {len(self)} items, {len(self.metainfo.classes)} classes>"
+
+    def info(self, index: int) -> dict[str, Any]:
+        """Describe one sample as it is before any transform, without decoding it.
+
+        Args:
+            index: The sample's position. A negative one counts from the end.
+
+        Returns:
+            A dict of `key`, `image_id`, `height` and `width` in pixels, and the dataset's own fields. Where they apply,
+            it also has `label`, `classes` (names), `captions`, `frames` (a count) and the objects' arrays, such as
+            `boxes` (N, 4) and `labels` (N,).
+        """
+        return sample_info(self._epochs.raw_item(self._position(index), epoch=0))
+
+    def filter(self, keep: Callable[[dict[str, Any]], Any] | pc.Expression) -> "Stream":
+        """Keep the images or tiles that meet a condition. Call it before `map`.
+
+        Args:
+            keep: A function of a sample's `info`, or a pyarrow expression over the same names. A function is called
+                now, once for each sample. An expression works on whole columns and is much faster.
+
+        Example:
+            ```python
+            import pyarrow.compute as pc
+
+            stream = hfvision.stream("shards/coco", "train")
+            people = stream.filter(lambda info: "person" in info["classes"])
+            wide = stream.filter(pc.field("width") > 60)
+            ```
+        """
+        return self._over(filtered(self._stage, keep, self.metainfo))
+
+    def hold_out(
+        self,
+        size: float | int,
+        *,
+        seed: int = 0,
+        stratify: bool = False,
+        group: str | Callable[[dict[str, Any]], Any] | None = None,
+    ) -> tuple["Stream", "Stream"]:
+        """Set random images aside, for validation or as a subset. Call it before `map` and `mix`.
+
+        The same keys and `seed` give the same choice, in any order and after a rebuild. If images are added or removed,
+        a few others change sides. The tiles of an image stay together. So do Roboflow's augmented copies of an image,
+        which count as one. There is a warning if images with the same bytes end up on both sides.
+
+        Args:
+            size: A share of the images, such as 0.1, or a number of them, such as 500.
+            seed: Chooses the images.
+            stratify: Take that share of each class. An image counts for the rarest class that it has.
+            group: Keeps related images on one side. Give "content" for images with the same bytes, the name of a field
+                of `info` such as "patient", or a function of `info`. `size` is then met as nearly as whole groups
+                allow.
+
+        Returns:
+            The remaining stream and the held-out stream, in that order.
+
+        Example:
+            ```python
+            train, validation = hfvision.stream("shards/coco", "train").hold_out(0.25)
+            ```
+        """
+        size = operator.index(size) if hasattr(size, "__index__") else share(size, "size")
+        if not isinstance(stratify, bool) or not (group is None or isinstance(group, str) or callable(group)):
+            raise TypeError("stratify is True or False, and group is 'content', the name of a field, or a function.")
+        rest, held = held_out(self._stage, self.metainfo, size, operator.index(seed), stratify, group)
+        return self._over(rest), self._over(held)
+
+    def balance(self, threshold: float | None = None) -> "Stream":
+        """Repeat the samples of rare classes, by the repeat-factor sampling of LVIS. Call it before `map` and `mix`.
+
+        A class that appears in a share f of the samples gets the factor max(1, sqrt(`threshold` / f)). Each sample is
+        repeated by the largest factor among its classes, rounded the same way in every epoch. Semantic masks are
+        decoded now, to find their classes.
+
+        Args:
+            threshold: Classes in a smaller share of the samples than this are repeated. It is above 0 and up to 1. The
+                default is the mean of the classes' shares. LVIS uses 0.001.
+        """
+        if not self.metainfo.classes or not self._kind.classifies:
+            raise ValueError("balance needs a stream of images or tiles with named classes.")
+        if threshold is not None and not 0 < threshold <= 1:
+            raise ValueError(f"threshold is a share of the samples, above 0 and up to 1, not {threshold!r}.")
+        return self._over(balanced(self._stage, len(self.metainfo.classes), threshold, self._kind))
+
+    def select_classes(self, names: Iterable[str]) -> "Stream":
+        """Keep only some classes, and number them anew.
+
+        Objects of other classes are dropped, and their pixels in a semantic mask get the ignore index. In
+        classification, the images of other classes are dropped, so call it before `map` there.
+
+        Args:
+            names: The classes to keep. The first gets label 0.
+        """
+        return relabeled(self, selected(self.metainfo, names))
+
+    def map_classes(self, mapping: Mapping[str, str | None]) -> "Stream":
+        """Rename, merge or drop classes. The labels keep their order.
+
+        Args:
+            mapping: The new name for each old one, such as `{"car": "vehicle", "truck": "vehicle", "kite": None}`.
+                Classes that get the same name are merged. None drops a class, as `select_classes` does. Classes that
+                are not listed stay.
+        """
+        return relabeled(self, mapped(self.metainfo, mapping), renamed=dict(mapping))
+
+    def with_targets(self, targets: Mapping[str, Any], *, classes: Sequence[str] | None = None) -> "Stream":
+        """Replace the targets of some images, with corrections or pseudo-labels for example. Call it before `tile`.
+
+        No file is changed. To make the new targets last, pass the result to `hfvision.write`.
+
+        Args:
+            targets: The new target for each image's key. Besides a target of the items' own kind, it may be the name of
+                a class, an (H, W) mask, or a model's dict with `boxes` (N, 4) xyxy in pixels, `labels` (N,) from 0 and
+                `scores` (N,). If every image gets one, they may be for another task.
+            classes: The name of each label, if these differ from the stream's. Where some images keep their targets,
+                the list must begin with the stream's classes.
+
+        Example:
+            ```python
+            stream = hfvision.stream("shards/coco", "train")
+            targets = {}
+            for item in stream:
+                targets[item.key] = {"boxes": np.array([[2, 2, 20, 20]]), "labels": [0], "scores": [0.9]}
+            pseudo_labelled = stream.with_targets(targets)
+            ```
+        """
+        return self._over(*retargeted(self._stage, self.metainfo, targets, classes))
+
+    def tile(
+        self,
+        size: int | Sequence[int] | str | None,
+        overlap: float | Sequence[float] = 0.2,
+        min_area_ratio: float = 0.1,
+        keep_empty: float = 1.0,
+        *,
+        include_whole: bool = False,
+        pad: bool = False,
+        seed: int = 0,
+        level: int = 0,
+    ) -> "Stream":
+        """Make one sample of each tile of each image. Call it before any transform.
+
+        The windows are SAHI's: they run row by row, and the last of each row and column is moved back to end with the
+        image. They are found from the stored sizes, so `len()` is exact and no image is decoded.
+
+        A tile has its own `key`, the image's key as `source_key`, and its `window`. `to_original` maps predictions back
+        to the whole image. Masks are cropped, boxes are clipped, a rotated box keeps its angle, and keypoints outside
+        the tile get visibility 0.
+
+        Args:
+            size: The side of a tile, or (height, width), in pixels. None or "auto" takes SAHI's size and overlap for
+                each image.
+            overlap: The share of a tile that its neighbour covers, from 0 to below 1, as for `prepare_sahi_split`.
+            min_area_ratio: An object stays in a tile that holds this share of its box's area. Only the box decides, so
+                the mask of a kept object may be empty.
+            keep_empty: The chance that a tile without objects stays. The choice is the same in every epoch. Below 1,
+                all boxes are read now, and semantic masks without instances are decoded now. A tile of such a mask is
+                empty if it has only ignored pixels and background. The background is class 0, if that has no name or
+                one such as "background", "void" or "other".
+            include_whole: Add each image that has several tiles as one more sample.
+            pad: Pad an image that is smaller than a tile to the tile's size, on the right and at the bottom.
+            seed: Chooses the empty tiles that stay.
+            level: Cut the tiles from this level of a pyramidal TIFF. `size` and the annotations are in the pixels of
+                that level, while `window` and `to_original` use those of level 0.
+
+        Example:
+            ```python
+            tiles = hfvision.stream("shards/coco", "train").tile(32, overlap=0.25, keep_empty=0.5)
+            print(tiles[0].source_key, tiles[0].window)
+            ```
+        """
+        level = at_least(0, level, "level")
+        rules = TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed, level)
+        return tiled(self, rules)
+
+    def objects(self, size: int | Sequence[int], padding: float = 1.25, *, as_label: bool = False) -> "Stream":
+        """Make one sample of each object, for top-down pose estimation or to classify crops.
+
+        A sample shows the image around the object's box, scaled to `size` without distortion, and its target has that
+        one object. Crowds are left out. Call it before any transform. An image is decoded once for all its objects.
+
+        Args:
+            size: The side of a crop, or (height, width), in pixels.
+            padding: The crop is at least this many times as high and as wide as the box. Beyond the image it is black.
+                Later transforms see only the crop, so if they zoom out or rotate, pad more and end with `CenterCrop`.
+            as_label: Make the object's class the target, for classification.
+
+        Example:
+            ```python
+            crops = hfvision.stream("shards/coco", "train").objects((256, 192), as_label=True)
+            ```
+        """
+        (padding,) = arguments.numbers(padding, "padding", (1,))
+        if padding < 1:
+            raise ValueError(f"padding is a factor on the sides of a box, of 1 or more, not {padding!r}.")
+        if not self._kind.has_geometry:
+            raise ValueError(f"A dataset for {self.metainfo.task} has no objects.")
+        rules = CropRules(arguments.size(size), padding, as_label)
+        crops = self._stage.push_down(lambda stage: ObjectCrops(_whole_images(stage, "objects"), rules))
+        return self._over(crops, rules.metainfo(self.metainfo))
+
+    def views(self, views: ViewSteps) -> "Stream":
+        """Make several differently transformed views of each sample, from one decoding. Call it after all other maps.
+
+        Args:
+            views: A transform, or a list of transforms, for each name.
+
+        Returns:
+            A stream whose samples are dicts, with an item or a list of items for each name. `batch.views` then has a
+            tensor or a list of tensors for each name.
+
+        Example:
+            ```python
+            views = {"global": T.RandomResizedCrop(224), "local": [T.RandomResizedCrop(96)] * 8}
+            loader = hfvision.Loader(hfvision.stream("shards/coco", "train").views(views), batch_size=4)
+            assert next(iter(loader)).views["local"][0].shape == (4, 3, 96, 96)
+            ```
+        """
+        return self.map(MakeViews(views))
+
+    def bags(
+        self,
+        size: int | Sequence[int],
+        max_instances: int | None = None,
+        keep: Callable[[np.ndarray], bool] | float | None = None,
+        *,
+        overlap: float | Sequence[float] = 0,
+        min_area_ratio: float = 0.1,
+        transform: TransformLike | None = None,
+        dist_thr: float | None = None,
+        level: int = 0,
+    ) -> "Stream":
+        """Turn each image into a bag of its tiles, for multiple-instance learning.
+
+        A `map` before this transforms the whole image, and a function that is mapped after it gets the bag. A bag holds
+        all its tiles in memory, at 12 bytes for an RGB pixel, so very large images need `max_instances`.
+
+        Args:
+            size: The side of a tile, or (height, width), in pixels. A smaller image is padded.
+            max_instances: Keep at most this many tiles, drawn afresh in each epoch.
+            keep: Leaves out background tiles. It is a function of a tile's (h, w, C) pixels, or the least share of its
+                pixels that are neither white, black nor no-data. With a share, a pyramid's coarse level first rules out
+                the tiles that have less than half of it, so these are never decoded. If no tile is left, the first one
+                stays.
+            overlap: The share of a tile that its neighbour covers, from 0 to below 1.
+            min_area_ratio: An object counts for a tile that holds this share of its box's area.
+            transform: A transform for each tile.
+            dist_thr: Add the adjacency matrix `adj`, which joins tiles up to this distance, measured in rows and
+                columns. 1 joins four neighbours, and 1.5 joins eight.
+            level: Cut the tiles from this level of a pyramidal TIFF, as in `tile`.
+
+        Returns:
+            A stream of TensorDicts in torchmil's layout. `X` is (N, C, h, w) float32, from 0 to 1 for uint8 images.
+            `coords` is (N, 2), each tile's row and column. With annotations, `y_inst` is (N,): the largest class in a
+            tile's mask, or the largest label of its objects plus 1, with 0 for none. `Y` is the image's label (-1 if it
+            has none), or else the largest of `y_inst`. `adj` is (N, N), and sparse above 1,024 tiles.
+
+        Example:
+            ```python
+            bags = hfvision.stream("shards/coco", "train").bags(16, max_instances=4)
+            assert bags[0]["X"].shape == (4, 3, 16, 16)
+            ```
+        """
+        from hfvision.tiling.bags import BagRules, bag_classes
+
+        check_tileable(self.metainfo, "bags")
+        if not (keep is None or callable(keep) or 0 <= keep <= 1):
+            raise ValueError(f"keep is a function of a tile's pixels, or a share from 0 to 1, not {keep!r}.")
+        most = None if max_instances is None else at_least(1, max_instances, "max_instances")
+        each_tile = None if transform is None else as_transform(transform)
+        rules = BagRules(
+            Tiling.checked(size, overlap),
+            most,
+            keep,
+            share(min_area_ratio, "min_area_ratio"),
+            each_tile,
+            dist_thr,
+            at_least(0, level, "level"),
+        )
+        # A bag scales all uint8 tiles to 0..1, even native ones. Only other dtypes keep their own units.
+        is_native = self.metainfo.pixels == "native" and len(self) > 0
+        has_own_units = is_native and self._epochs.raw_item(0, 0).lazy_image.dtype != np.uint8
+        metainfo = with_classes("bags", bag_classes(self.metainfo), pixels="native" if has_own_units else "rgb")
+        return self._over(Bagged(self._stage, rules), metainfo)
+
+    def map(self, transform: TransformLike | ViewSteps) -> "Stream":
+        """Transform each sample when it is read. The transforms of consecutive maps share one resampling.
+
+        Args:
+            transform: A transform, or any function from item to item. If the function has a parameter named `rng`, it
+                gets the sample's NumPy generator, and one named `epoch` gets the epoch. A dict of transforms is the
+                same as `views`.
+
+        Example:
+            ```python
+            def sometimes_invert(item, rng):
+                return item.replace(image=255 - item.image) if rng.random() < 0.5 else item
+
+
+            stream = hfvision.stream("shards/coco", "train").map(T.Resize(64)).map(sometimes_invert)
+            ```
+        """
+        if self.metainfo.task == "views":
+            raise ValueError("views comes after all other maps. Put the step before it, or into each view.")
+        checked = MakeViews(transform) if isinstance(transform, Mapping) else as_transform(transform)
+        return self._over(Mapped(self._stage, checked), checked._metainfo(self.metainfo))
+
+    @explains(buffer_size="It needs none, as it shuffles positions. Leave it out.")
+    def shuffle(self, seed: int = 0, *, lanes: int | None = None) -> "Stream":
+        """Give each epoch its own order.
+
+        The shards are shuffled and dealt into lanes, which are sequences of shards that the epoch reads side by side.
+        Each lane has two shards open at a time.
+
+        Args:
+            seed: Decides the order. It also seeds the transforms before and after the shuffle, whose seed is otherwise
+                0.
+            lanes: The number of lanes. More lanes mix better, and a machine reads only its share of remote shards if it
+                has lanes of its own. The default is 16, or 32 from 512 shards and 64 from 1,024. For tiles, each lane
+                holds one decoded image, so the default is reduced, to 2 at least, to stay under 600 MB.
+        """
+        seed = operator.index(seed)
+        lanes = None if lanes is None else at_least(1, lanes, "lanes")
+        stage = shuffled(self._stage, seed, lanes)
+        if lanes is None and self._kind.classifies == "image":
+            warn_if_sorted(stage, len(self.metainfo.classes))
+        return Stream(replace(self._epochs, stage=stage, seed=seed), self.metainfo)
+
+    def repeat(self, n: int, *, together: bool = False) -> "Stream":
+        """Repeat the stream. Each copy of a sample gets its own random draws.
+
+        A `shuffle` after this mixes the copies. After a `shuffle`, each copy is a pass of its own.
+
+        Args:
+            n: The number of copies.
+            together: Put the copies of each sample next to one another, also after a shuffle, so that they share one
+                decoding and fall into one step or two. This is repeated augmentation. The Loader's `group_by`, or a
+                shuffle after a later `select` or `concat`, separates the copies again.
+        """
+        return self._over((RepeatedTogether if together else Repeated)(self._stage, at_least(1, n, "n")))
+
+    def cache(self, limit: int | str = "4GB", *, folder: str | os.PathLike[str] | None = None) -> "Stream":
+        """Keep images and masks once they are decoded, so that later epochs do not decode them again.
+
+        Transforms still draw afresh, wherever `cache` stands among the other methods. Batches and saved states are the
+        same with it and without. Remote shards are still downloaded, into a cache of their own.
+
+        The workers of a Loader share the cache. On Linux, so do one user's ranks that have the same shards, `limit` and
+        `folder`, unless they run in separate containers. The system frees it when the last of these processes ends or
+        is killed, so it does not last from one run to the next.
+
+        Args:
+            limit: The most that it takes, in bytes or as text such as "16GB". An RGB image takes 3 bytes a pixel, and
+                space is taken only as the cache fills. Nothing is evicted: if a third of the images fit, a third of the
+                decoding is saved.
+            folder: Keep it on the local disk of this folder, and not in memory.
+        """
+        place = None if folder is None else Path(folder).absolute()
+        if place:
+            place.mkdir(parents=True, exist_ok=True)
+        return self._over(self._stage.with_store(cache_for(self._stage, parse_size(limit, "limit"), place)))
+
+    def at_epoch(self, epoch: int) -> "Stream":
+        """Fix the stream at the order and the random draws of one epoch.
+
+        `stream.at_epoch(3)[i]` is the sample that a Loader has at position `i` of epoch 3. Use it to give a stock
+        DataLoader a new epoch. Streams made from the result stay at that epoch, and a Loader repeats it in every pass.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
+        return Stream(replace(self._epochs, fixed=at_least(0, epoch, "epoch")), self.metainfo)
+
+    def select(self, indices: Iterable[int]) -> "Stream":
+        """Keep the samples at some positions, so that `stream.select(indices)[i]` is `stream[indices[i]]`.
+
+        They are the same samples in every epoch, also after a shuffle, and their transforms draw afresh in each. A
+        transform that mixes images, such as `Mosaic`, takes the other images from the selection, so its results differ.
+
+        Args:
+            indices: The positions, in the order wanted. A position that is given twice has the same draws both times,
+                unless a `shuffle` follows.
+        """
+        given = to_numpy(indices) if hasattr(indices, "ndim") else np.array(list(indices))
+        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+            raise TypeError(
+                f"select takes a list of whole numbers, not {given.dtype} of shape {given.shape}. "
+                "For a mask, give np.flatnonzero(mask)."
+            )
+        if len(beyond := given[(given < -len(self)) | (given >= len(self))]):
+            raise IndexError(f"There is no item {beyond[0]} in a stream of {len(self)}.")
+        positions = given.astype(np.int64) % max(len(self), 1)
+        return self._over(Selection.of(self._stage, positions, self._epochs.actual(0)))
+
+    def _over(self, stage: Stage, metainfo: Metainfo | None = None) -> "Stream":
+        return Stream(replace(self._epochs, stage=stage), metainfo or self.metainfo)
+
+    def _position(self, index: int) -> int:
+        if isinstance(index, slice):
+            raise TypeError("A stream takes one position, no slice. For a part of it, use select, hold_out or filter.")
+        position = operator.index(index)
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"There is no item {position} in a stream of {len(self)}.")
+        return position % len(self)
+
+
+def epochs_of(stream: Stream) -> SeededDataset:
+    """Give other modules the stream's internals. This is a function because a method would look public."""
+    return stream._epochs
+
+
+def tiled(stream: Stream, rules: TileRules) -> Stream:
+    check_tileable(stream.metainfo)
+    return stream._over(stream._stage.push_down(lambda stage: Tiled(_whole_images(stage, "tile"), rules)))
+
+
+def _whole_images(stage: Stage, method: str) -> Stage:
+    if not stage.has_table or stage.is_transformed or stage.shared_decoding:
+        raise ValueError(f"{method} finds its windows in the index, so it comes once, and before map or any hook.")
+    return stage
+
+
+def relabeled(
+    stream: Stream, metainfo: Metainfo, without: Collection[str] = (), renamed: Mapping[str, str | None] = {}
+) -> Stream:
+    """The stream with the classes of `metainfo`, and without the parts of its targets that `without` names."""
+    if not stream._kind.gives_items:
+        task = stream.metainfo.task
+        raise ValueError(f"The classes of {task} cannot be changed. Select or join before the {task} are made.")
+    relabeling = Relabeling(stream.metainfo, metainfo, without, renamed)
+    if stream.metainfo.task == "soft_labels" and GONE in relabeling.labels:
+        raise ValueError("Mixed images cannot lose a class. Choose the classes before the step that mixes.")
+
+    def relabel(stage: Stage) -> Stage:
+        drops_images = (stream._kind.classifies == "image" or stage.gives_single_objects) and GONE in relabeling.labels
+        return without_gone(Relabeled(stage, relabeling)) if drops_images else Relabeled(stage, relabeling)
+
+    return stream._over(stream._stage.push_down(relabel), metainfo)

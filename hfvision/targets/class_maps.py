@@ -1,0 +1,181 @@
+"""Metainfo whose classes are chosen, renamed, or joined with others in one numbering."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from hfvision.data.extras import role_of
+from hfvision.data.item import Item
+from hfvision.data.metainfo import IGNORE_INDEX, Metainfo, with_classes
+from hfvision.data.targets import objects_of
+from hfvision.errors import choices
+from hfvision.targets.base import GONE, Relabeling
+from hfvision.targets.registry import KINDS, sample_kind, task_kind
+
+
+def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
+    """The metainfo with only these classes, in this order."""
+    if isinstance(names, str):
+        raise TypeError(f"select_classes takes a list of names: select_classes([{names!r}]).")
+    if isinstance(names, Mapping):
+        raise TypeError("select_classes takes a list of names. It does not rename classes: give a dict to map_classes.")
+    # A set's order differs between processes, so it cannot decide the labels.
+    order = {name: label for label, name in enumerate(metainfo.classes)}
+    names = tuple(sorted(names, key=lambda name: order.get(name, 0)) if isinstance(names, set | frozenset) else names)
+    if not metainfo.classes:
+        raise ValueError("This stream has no class names to select from. For masks, build with the option `classes`.")
+    for name in names:
+        if not isinstance(name, str) or name not in order:
+            raise ValueError(f"There is no class {name!r}. {choices(str(name), metainfo.classes)}")
+    if not names or max(Counter(names).values()) > 1:
+        raise ValueError(f"select_classes takes one or more classes, each once, not {list(names)}.")
+    return _renumbered(metainfo, names, {})
+
+
+def mapped(metainfo: Metainfo, renamed: Mapping[str, str | None]) -> Metainfo:
+    """The metainfo in which each class has its new name, or is gone. Those of one name are merged."""
+    if not isinstance(renamed, Mapping):
+        raise TypeError("map_classes takes a dict from old names to new ones, with None for a class to leave out.")
+    known = set(metainfo.classes)
+    for old, new in renamed.items():
+        if old not in known:
+            raise ValueError(f"There is no class {old!r}. {choices(str(old), metainfo.classes)}")
+        if new is not None and not (isinstance(new, str) and new):
+            raise TypeError(f"The new name of {old!r} is text, or None to leave it out, not {new!r}.")
+    names = dict.fromkeys(name for old in metainfo.classes if (name := renamed.get(old, old)))
+    if not names:
+        raise ValueError("map_classes leaves no class. Keep one or more.")
+    return _renumbered(metainfo, tuple(names), renamed)
+
+
+def _renumbered(metainfo: Metainfo, names: tuple[str, ...], renamed: Mapping[str, str | None]) -> Metainfo:
+    """A class has the colour and the id of the old one of its name, or else of the first that was renamed to it."""
+    labels = Relabeling(metainfo, Metainfo(classes=names), renamed=renamed).labels.tolist()
+    new_label = {old: new for old, new in enumerate(labels) if new != GONE}
+    heirs = sorted(new_label, key=lambda old: (metainfo.classes[old] == names[new_label[old]], -old))
+    kept = [old for _, old in sorted({new_label[old]: old for old in heirs}.items())]
+    # A thing that is merged with stuff becomes stuff, since its objects no longer cover the class.
+    stuff = {renamed.get(old, old) for old in set(metainfo.classes).difference(metainfo.things)}
+    things = {renamed.get(old, old) for old in metainfo.things} - stuff
+    label_map = {label: label for label in range(len(metainfo.classes))} | (metainfo.label_map or {})
+    return msgspec.structs.replace(
+        metainfo,
+        classes=names,
+        palette=tuple(metainfo.palette[label] for label in kept),
+        things=tuple(name for name in names if name in things),
+        category_ids=tuple(metainfo.category_ids[label] for label in kept if metainfo.category_ids),
+        label_map={source: new_label.get(label, metainfo.ignore_index) for source, label in label_map.items()},
+    )
+
+
+def extended(old: Metainfo, new: Metainfo) -> Metainfo:
+    """For rows that join stored ones: the old classes keep their labels, and new ones follow.
+
+    Raises ValueError if one metainfo cannot describe both.
+    """
+    if old.task != new.task:
+        raise ValueError(f"they are for {old.task} and for {new.task}")
+    if (len(old.keypoint_names), old.flip_pairs) != (len(new.keypoint_names), new.flip_pairs):
+        raise ValueError("they have other keypoints")
+    if old.pixels != new.pixels:
+        raise ValueError(f"they have pixels={old.pixels!r} and pixels={new.pixels!r}")
+    if dict(old.rasters) != dict(new.rasters):
+        raise ValueError(f"they have the rasters {dict(old.rasters)} and {dict(new.rasters)}")
+    classifies, known = task_kind(old).classifies, set(old.classes)
+    added = [label for label, name in enumerate(new.classes) if name not in known]
+    if classifies == "pixels" and bool(old.classes) != bool(new.classes):
+        raise ValueError("only one of them names its classes")
+    if classifies == "pixels" and not old.classes and old.ignore_index != new.ignore_index:
+        raise ValueError(f"they have the ignore indexes {old.ignore_index} and {new.ignore_index}")
+    if classifies == "pixels" and len(known) + len(added) > old.ignore_index:
+        raise ValueError(f"they have more classes than the {old.ignore_index} that the stored masks can hold")
+    if not added:
+        return old
+    follows = new.classes[: len(old.classes)] == old.classes
+    if are_numbers(old.classes) != are_numbers(new.classes) and not follows:
+        raise ValueError("one names its classes, and the other only numbers them, which classes= would mend")
+    ids = (*old.category_ids, *(new.category_ids[label] for label in added if new.category_ids))
+    classes = (*old.classes, *(new.classes[label] for label in added))
+    if len(set(ids)) != len(classes) and old.category_ids:
+        ids = with_more_ids(old.category_ids, len(classes))
+    has_ids = len(set(ids)) == len(classes)
+    lost = {"category_ids"} if ids and not has_ids else set()
+    palette = (*old.palette, *(new.palette[label] for label in added if label < len(new.palette)))
+    return msgspec.structs.replace(
+        old,
+        classes=classes,
+        palette=with_classes(old.task, classes, palette).palette,
+        category_ids=ids if has_ids else (),
+        things=tuple(dict.fromkeys((*old.things, *new.things))),
+        unknown=tuple(sorted({*old.unknown, *lost})),
+    )
+
+
+def with_more_ids(ids: tuple[int | str, ...], count: int) -> tuple[int | str, ...]:
+    """The classes that have an id keep it, and the others get the numbers that follow."""
+    highest = max((own for own in ids if isinstance(own, int)), default=0)
+    return (*ids, *range(highest + 1, highest + 1 + count - len(ids)))
+
+
+def described_by(item: Item[Any], metainfo: Metainfo | None) -> Metainfo:
+    """`metainfo`, with what it lacks or has wrong of the task, ignore index, keypoints and rasters of this item."""
+    kind, objects = sample_kind(item, "There is no row for"), objects_of(item.target)
+    facts: dict[str, Any] = {"task": next(task for task, own in KINDS.items() if own is kind)}
+    if metainfo is not None and KINDS.get(metainfo.task) is kind:
+        facts["task"] = metainfo.task
+    metainfo = metainfo or Metainfo()
+    facts["ignore_index"] = getattr(item.target, "ignore_index", metainfo.ignore_index)
+    roles = dict(item.metainfo.rasters if item.metainfo else ())
+    facts["rasters"] = tuple(
+        (name, roles.get(name) or role_of(raster)) for name, raster in sorted(item._rasters.items())
+    )
+    facts["palette"] = with_classes("", metainfo.classes, metainfo.palette).palette
+    count = 0 if objects is None or objects.keypoints is None else objects.keypoints.shape[1]
+    if count != len(metainfo.keypoint_names):
+        facts |= {"keypoint_names": tuple(map(str, range(count))), "skeleton": (), "flip_pairs": ()}
+    if count and objects is not None and objects.flip_pairs:
+        facts["flip_pairs"] = objects.flip_pairs
+    return msgspec.structs.replace(metainfo, **facts)
+
+
+def united(parts: Sequence[Metainfo]) -> Metainfo:
+    """Classes are matched by name, and numbered in the order in which they first appear."""
+    first = parts[0]
+    for number, part in enumerate(parts):
+        if part.task != first.task:
+            raise ValueError(f"Stream 0 is for {first.task} and stream {number} for {part.task}. Join one kind.")
+        if (part.keypoint_names, part.flip_pairs) != (first.keypoint_names, first.flip_pairs):
+            raise ValueError(f"Streams 0 and {number} have other keypoints, so they cannot be joined.")
+        if dict(part.rasters) != dict(first.rasters):
+            raise ValueError(f"Streams 0 and {number} have other further rasters, so they cannot be joined.")
+        if bool(part.classes) != bool(first.classes):
+            raise ValueError(f"Only one of streams 0 and {number} names its classes. Build both with `classes`.")
+    if all(part == first for part in parts):
+        return first
+    colors: dict[str, Any] = {}
+    for part in parts:
+        colors |= {name: color for name, color in zip(part.classes, part.palette, strict=True) if name not in colors}
+    many = task_kind(first).classifies == "pixels" and len(colors) > IGNORE_INDEX
+    unknown = {fact for part in parts for fact in part.unknown}
+    # Source ids and maps differ from part to part, so the whole has none.
+    unknown |= {"category_ids"} if any(part.category_ids for part in parts) else set()
+    return with_classes(
+        first.task,
+        colors,
+        colors.values(),
+        ignore_index=2**16 - 1 if many else max(part.ignore_index for part in parts),
+        keypoint_names=first.keypoint_names,
+        skeleton=first.skeleton,
+        flip_pairs=first.flip_pairs,
+        unknown=tuple(sorted(unknown)),
+        pixels="native" if any(part.pixels == "native" for part in parts) else "rgb",
+        rasters=first.rasters,
+        things=tuple(dict.fromkeys(name for part in parts for name in part.things)),
+    )
+
+
+def are_numbers(classes: tuple[str, ...]) -> bool:
+    """Whether each class is named by its label, as those are that nobody has named."""
+    return all(name == str(label) for label, name in enumerate(classes))

@@ -1,0 +1,99 @@
+"""The kind of target for each task, and the ways to find it.
+
+Several views of one image. Such a sample is a dict of items, and no item itself.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from hfvision.data.item import Item
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.raster import Raster
+from hfvision.errors import DataError, choices
+from hfvision.shards.schema import Row
+from hfvision.targets.bags import Bags
+from hfvision.targets.base import TargetKind
+from hfvision.targets.detection import Detection, RotatedDetection
+from hfvision.targets.segmentation import Segmentation
+from hfvision.targets.whole_image import Captioning, Classification, Regression, SoftLabels, Tagging, Video
+
+
+class ViewSet(dict[str, Item[Any] | list[Item[Any]]]):
+    """By name, an item or a list of items."""
+
+    def by_place(self) -> dict[tuple[str, int | None], Item[Any]]:
+        """Each item by its name and, if it is in a list, its place there."""
+        listed = {name: dict(enumerate(own)) if isinstance(own, list) else {None: own} for name, own in self.items()}
+        return {(name, number): item for name, own in listed.items() for number, item in own.items()}
+
+
+class Views(TargetKind):
+    item_class = ViewSet
+    column = "image"
+
+
+KINDS: dict[str, TargetKind] = {
+    "detection": Detection(),
+    "classification": Classification(),
+    "segmentation": Segmentation(),
+    "rotated_detection": RotatedDetection(),
+    "captioning": Captioning(),
+    "multilabel": Tagging(),
+    "soft_labels": SoftLabels(),
+    "regression": Regression(),
+    "video": Video(),
+    "views": Views(),
+    "bags": Bags(),
+}
+
+
+def task_kind(metainfo: Metainfo) -> TargetKind:
+    if metainfo.task not in KINDS:
+        raise DataError(f"This hfvision knows no task {metainfo.task!r}. Upgrade it. {choices(metainfo.task, KINDS)}")
+    return KINDS[metainfo.task]
+
+
+def find_kind(sample: object) -> TargetKind | None:
+    for kind in KINDS.values():
+        if kind.owns(sample):
+            return kind
+    return None
+
+
+def sample_kind(sample: object, refusal: str = "hfvision's transforms cannot serve") -> TargetKind:
+    if kind := find_kind(sample):
+        return kind
+    known = ", ".join(kind.item_class.__name__ for kind in KINDS.values() if kind.gives_items)
+    raise TypeError(f"{refusal} a {type(sample).__name__}. Use one of these items: {known}.")
+
+
+def geometric_kind(target: object) -> TargetKind | None:
+    """Of a target that is given without its item. None unless it has places in the image."""
+    kinds = (kind for kind in KINDS.values() if kind.has_geometry)
+    return next((kind for kind in kinds if isinstance(target, kind.item_class.target_type)), None)
+
+
+def with_target(item: Item[Any], target: Any) -> Item[Any]:
+    """The item with another target, and of the class that this target calls for."""
+    if not isinstance(target, item.target_type) and (kind := geometric_kind(target)):
+        return kind.item_class(item.lazy_image, target, **item.details())
+    return item.replace(target=target)
+
+
+def to_row(item: Item[Any]) -> Row:
+    """A row in the conventions of the stored ones, with arrays for its images. Nothing in it is shared with tiles."""
+    kind, image = sample_kind(item, "There is no row for"), np.require(item.image, requirements=("C", "W", "O"))
+    row: Row = {"key": item.key, "image": image, "height": item.size[0], "width": item.size[1]}
+    if item.image_id is not None:
+        row["image_id"] = item.image_id
+    if item.window is not None:
+        row |= {"source_key": item.source_key, "window": item.window._asdict()}
+    row |= kind.columns(item)
+    for name, value in (kind.sample_extras(item) | dict(item._rasters)).items():
+        row.setdefault(name, value.to_plane().copy() if isinstance(value, Raster) else value)
+    return row
+
+
+def sample_info(sample: object) -> dict[str, Any]:
+    return sample_kind(sample).info(sample)

@@ -1,0 +1,289 @@
+"""Brings the predictions of overlapping tiles together: boxes by SAHI's rules, and logits by blending."""
+
+import math
+import mmap
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+
+from hfvision import ops
+from hfvision.data import rotated_boxes
+from hfvision.data.masks import Patch
+from hfvision.data.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas
+from hfvision.errors import warn
+from hfvision.utils import to_numpy
+from hfvision.validation import one_of
+from hfvision.window import Size, Window
+
+_MOST_CELLS = 64
+
+Method = Literal["nms", "nmm", "greedy_nmm"]
+Metric = Literal["iou", "ios"]
+Prediction = Objects | Mapping[str, Any]
+"""What a detector finds in one image: a target with scores, or a dict of arrays or tensors."""
+
+Blend = Literal["gaussian", "mean"]
+_MOST_BYTES_IN_MEMORY = 2**28
+_BYTES_AT_ONCE = 2**25
+
+
+class Neighbours:
+    """A grid over (N, 4) xyxy boxes. The few that cover many of its cells count as near to all."""
+
+    def __init__(self, boxes: np.ndarray) -> None:
+        boxes = np.nan_to_num(boxes.astype(np.float64)).clip(-1e12, 1e12)
+        sides = (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
+        cell_side = 2 * np.quantile(sides[sides > 0], 0.75) if (sides > 0).any() else 1.0
+        cells = np.floor(boxes / cell_side).clip(-1e9, 1e9).astype(np.int64)
+        is_large = (cells[:, 2:] - cells[:, :2] + 1).clip(1).prod(axis=1) > _MOST_CELLS
+        self._cells, self._is_large = cells.tolist(), is_large.tolist()
+        self._large = np.flatnonzero(is_large)
+        members = defaultdict(list)
+        for number in np.flatnonzero(~is_large).tolist():
+            for cell in self._covered(number):
+                members[cell].append(number)
+        self._members = {cell: np.array(numbers) for cell, numbers in members.items()}
+
+    def of(self, number: int) -> np.ndarray:
+        """The rising positions of some boxes, among which are all that overlap this one."""
+        if self._is_large[number]:
+            return np.arange(len(self._cells))
+        return np.unique(np.concatenate([self._large, *(self._members[cell] for cell in self._covered(number))]))
+
+    def _covered(self, number: int) -> "product[tuple[int, int]]":
+        left, top, right, bottom = self._cells[number]
+        return product(range(left, right + 1), range(top, bottom + 1))
+
+
+def as_objects(predictions: Any, canvas: Size) -> Objects:
+    """A target with scores as it is, or a model's dict of `boxes`, `scores`, and maybe `labels`, `masks`, `keypoints`.
+
+    Masks are (N, H, W) or (N, 1, H, W), may have padding, and count from 0.5.
+    """
+    if isinstance(predictions, Objects) and predictions.scores is not None:
+        return predictions
+    if not isinstance(predictions, Mapping) or "scores" not in predictions or "boxes" not in predictions:
+        raise ValueError(
+            f"Predictions are a dict with `boxes` and `scores`, or a target with scores, not {predictions!r:.80}."
+        )
+    given = {name: value for name, value in predictions.items() if value is not None}
+    fields: dict[str, Any] = {name: to_numpy(given[name]) for name in ("masks", "keypoints") if name in given}
+    boxes, scores = to_numpy(given["boxes"]), to_numpy(given["scores"]).astype(np.float32)
+    if "masks" in fields:
+        planes = fields["masks"][:, 0] if fields["masks"].ndim == 4 else fields["masks"]
+        fields["masks"] = planes[:, : canvas[0], : canvas[1]] > 0.5 if len(boxes) else []
+    labels = to_numpy(given["labels"]) if "labels" in given else np.zeros(len(boxes))
+    kind = RotatedBoxTarget if boxes.shape[1:] == (5,) else BoxTarget
+    return kind(boxes, labels, canvas, extras={"scores": scores}, **fields)
+
+
+def inverted_boxes(found: Objects) -> np.ndarray:
+    return found.boxes[(found.boxes[:, 2:4] < found.boxes[:, :2]).any(axis=1)]
+
+
+def _warn_of_inverted(found: Objects) -> None:
+    if len(inverted_boxes(found)):
+        warn("Some predicted boxes are inverted, and match no other. Boxes are two corners, x1, y1, x2, y2.")
+
+
+def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas: Size) -> Objects:
+    """The objects of all tiles in one target, clipped to the image. Masks stay as small as their objects."""
+    placed = list(zip(parts, windows, strict=True))
+    found = [(part, window) for part, window in placed if len(part)] or placed[:1]
+    if len({(type(part), part.shapes is None, part.keypoints is None) for part, _ in found}) > 1:
+        raise ValueError("The predictions of all tiles must have the same fields, and one kind of box.")
+    first, boxes, keypoints, masks = found[0][0], [], [], []
+    for part, window in found:
+        _warn_of_inverted(part)
+        boxes.append(part.boxes + np.array((*(window.left, window.top) * 2, 0), np.float32)[: part.boxes.shape[1]])
+        if part.keypoints is not None:
+            is_labelled = part.keypoints.any(axis=2, keepdims=True)
+            keypoints.append(part.keypoints + np.array((window.left, window.top, 0)) * is_labelled)
+        for shape in part.shapes or ():
+            patch = shape.cut(part.canvas_size, Window.whole(window.size))
+            masks.append(Patch(patch.window.relative_to(Window(-window.top, -window.left, 0, 0)), patch.pixels))
+    together = type(first)(
+        to_numpy(ops.clip_boxes_to_image(np.concatenate(boxes), canvas)),
+        np.concatenate([part.labels for part, _ in found]),
+        canvas,
+        masks=None if first.shapes is None else masks,
+        keypoints=np.concatenate(keypoints) if keypoints else None,
+        extras={"scores": np.concatenate([part.extras["scores"] for part, _ in found])},
+    )
+    return together[box_areas(together.boxes) > 0]
+
+
+def merge_predictions(
+    predictions: Prediction,
+    image_size: Size | None = None,
+    method: Method = "greedy_nmm",
+    metric: Metric = "ios",
+    threshold: float = 0.5,
+    class_agnostic: bool = False,
+) -> Objects:
+    """Merge duplicate predictions in one image, with the same results as SAHI 0.12.
+
+    Predictions are matched by their boxes, even if they have masks. A merged rotated box keeps the angle of its best
+    member.
+
+    Args:
+        predictions: A target with scores, or a dict with `boxes` ((N, 4) xyxy or (N, 5) xyxyr), `scores` and optionally
+            `labels`, `masks` and `keypoints`, all in the whole image's pixels.
+        image_size: The image's (height, width). It is not needed for a target or for a dict with masks.
+        method: With "nms", the best box deletes its matches. With "greedy_nmm", it grows to enclose them and takes
+            their masks. With "nmm", it also takes the matches of its matches.
+        metric: "iou" is intersection over union. "ios" is intersection over the smaller area, which also matches a part
+            that a tile cut off.
+        threshold: Two boxes match if the metric is at least this value.
+        class_agnostic: Whether boxes of different classes can match.
+
+    Returns:
+        A `BoxTarget` or `RotatedBoxTarget` with `scores`, best first.
+
+    Example:
+        ```python
+        found = {"boxes": np.array([[0, 0, 50, 40], [30, 0, 60, 40]]), "scores": np.array([0.9, 0.6])}
+        hfvision.merge_predictions(found, image_size=(100, 100)).boxes  # [[0, 0, 60, 40]]
+        ```
+    """
+    method = one_of(method.lower(), "method", Method)
+    metric = one_of(metric.lower(), "metric", Metric)
+    if not 0 < threshold <= 1:
+        raise ValueError(f"threshold is a share above 0 and up to 1, not {threshold!r}.")
+    if image_size is None and isinstance(predictions, Mapping):
+        image_size = predictions["masks"].shape[-2:] if "masks" in predictions else (0, 0)
+    found = as_objects(predictions, image_size or (0, 0))
+    _warn_of_inverted(found)
+    groups = _groups(found, method, metric, threshold, class_agnostic)
+    merged = found[np.array(list(groups), np.intp)]
+    if method == "nms":
+        return merged
+    boxes, shapes, scores = merged.boxes, list(merged.shapes or ()), found.extras["scores"]
+    for number, (keeper, members) in enumerate(groups.items()):
+        for member in members:
+            # As in SAHI, a member that does not match the grown box any more is dropped.
+            if _overlaps(boxes[number], found.boxes[[member]], metric)[0] >= threshold:
+                boxes[number] = _enclosing(boxes[number], found.boxes[member])
+                if scores[member] == scores[keeper]:
+                    merged.labels[number] = found.labels[member]
+                if found.shapes is not None:
+                    shapes[number] = Patch.union([shapes[number], found.shapes[member]], found.canvas_size)
+    return merged.replace(area=None, masks=None if found.shapes is None else shapes)
+
+
+def _groups(
+    found: Objects, method: Method, metric: Metric, threshold: float, class_agnostic: bool
+) -> dict[int, list[int]]:
+    """Each box that stays, best first, with those that it claims."""
+    boxes, scores = found.boxes, found.extras["scores"]
+    order = np.lexsort((*boxes[:, 3::-1].T, -scores))
+    keepers, groups = np.full(len(boxes), -1), dict[int, list[int]]()
+    ranks, neighbours = (
+        order.argsort(),
+        Neighbours(boxes if boxes.shape[1] == 4 else rotated_boxes.upright_bounds(boxes)),
+    )
+    for best in order.tolist():
+        if keepers[best] < 0:
+            keepers[best], groups[best] = best, []
+        elif method != "nmm":
+            continue
+        near = neighbours.of(best)
+        free = near[keepers[near] < 0]
+        free = free if method == "nmm" else free[ranks[free].argsort()]
+        free = free if class_agnostic else free[found.labels[free] == found.labels[best]]
+        if method == "nmm":  # in SAHI's, a box claims no other of its own score but a copy of itself
+            free = free[(scores[free] < scores[best]) | (boxes[free] == boxes[best]).all(axis=1)]
+        claimed = free[_overlaps(boxes[best], boxes[free], metric) >= threshold]
+        keepers[claimed] = keepers[best]
+        groups[keepers.item(best)] += claimed.tolist()
+    return groups
+
+
+def _overlaps(box: np.ndarray, others: np.ndarray, metric: Metric) -> np.ndarray:
+    if len(box) == 5:
+        return rotated_boxes.overlaps(box[None], others, metric)[0]
+    shared = box_areas(np.hstack((np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:]))))
+    own, theirs = box_areas(box[None]), box_areas(others)
+    return shared / np.maximum(own + theirs - shared if metric == "iou" else np.minimum(own, theirs), 1e-12)
+
+
+def _enclosing(box: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """A rotated box keeps its angle."""
+    if len(box) == 5:
+        return rotated_boxes.enclosing_at(rotated_boxes.to_corners(np.stack((box, other))).reshape(1, 8, 2), box[4:])[0]
+    return np.concatenate((np.minimum(box[:2], other[:2]), np.maximum(box[2:], other[2:])))
+
+
+class Stitcher:
+    """A weighted mean of tiles. "gaussian" trusts a tile's middle most, where the model saw the most context.
+
+    Each value of the result is the mean over a square of `stride` pixels. A large result lies in a temporary file.
+    """
+
+    def __init__(self, canvas: Size, tile: Size, windows: Sequence[Window], blend: Blend, stride: int = 1) -> None:
+        self._size, self._stride = (-(-canvas[0] // stride), -(-canvas[1] // stride)), stride
+        sharpness = 6 if one_of(blend, "blend", Blend) == "gaussian" else 0
+        profiles = [np.exp(-0.5 * (np.arange(0.5, side) / side - 0.5) ** 2 * sharpness**2) for side in tile]
+        self._weights = np.outer(*profiles).astype(np.float32)
+        # The weights of all tiles on each row and column, so that overlaps do not outweigh the rest of a square.
+        self._totals = [np.zeros(length + side, np.float32) for length, side in zip(canvas, tile, strict=True)]
+        for axis, (total, profile) in enumerate(zip(self._totals, profiles, strict=True)):
+            for start in {window[axis] for window in windows}:
+                total[start : start + len(profile)] += profile
+        self._sums = np.zeros((0, *self._size), np.float32)  # the last plane has the weights
+        self._mapped: mmap.mmap | None = None
+
+    def add(self, logits: Any, window: Window) -> None:
+        """(C, h, w) logits that cover the tile at any resolution, or (C,). Padding beyond `window` is left out."""
+        planes, (height, width) = to_numpy(logits).astype(np.float32), self._weights.shape
+        planes = planes[:, None, None] if planes.ndim == 1 else planes
+        if planes.ndim != 3 or len(self._sums) not in (0, len(planes) + 1):
+            raise ValueError(f"The logits of each tile are (C, h, w) or (C,) with the same C, not {planes.shape}.")
+        if not len(self._sums):
+            self._allocate((len(planes) + 1, *self._size))
+        for total, plane in zip(self._sums, planes, strict=False):
+            self._add(total, cv2.resize(plane, (width, height)) * self._weights, window)
+        self._add(self._sums[-1], self._weights, window)
+
+    def result(self) -> np.ndarray:
+        """(C, H, W) float32."""
+        rows = max(_BYTES_AT_ONCE // self._sums[:, 0].nbytes, 1)
+        for top in range(0, self._size[0], rows):
+            self._sums[:-1, top : top + rows] /= self._sums[-1, top : top + rows]
+            self._release()
+        return self._sums[:-1]
+
+    def _add(self, total: np.ndarray, weighted: np.ndarray, window: Window) -> None:
+        cells, stride = weighted[: window.height, : window.width], self._stride
+        for axis, start in enumerate(window[:2] if stride > 1 else ()):
+            cells = cells / np.expand_dims(self._totals[axis][start : start + cells.shape[axis]], 1 - axis)
+            edges = np.arange(-(start % stride), cells.shape[axis], stride)
+            cells = np.add.reduceat(cells, edges.clip(0), axis)
+        total[Window(window.top // stride, window.left // stride, *cells.shape).slices] += cells
+        self._release()
+
+    def _allocate(self, shape: tuple[int, ...]) -> None:
+        if (nbytes := 4 * math.prod(shape)) <= _MOST_BYTES_IN_MEMORY:
+            self._sums = np.zeros(shape, np.float32)
+            return
+        if nbytes > (free := shutil.disk_usage(tempfile.gettempdir()).free):
+            raise OSError(
+                f"The logits need {nbytes:,} bytes, and {tempfile.gettempdir()} has {free:,}. "
+                "Give a larger stride= or a "
+                "coarser level=, or set TMPDIR."
+            )
+        with tempfile.TemporaryFile() as file:
+            file.truncate(nbytes)
+            self._mapped = mmap.mmap(file.fileno(), nbytes)
+        self._sums = np.ndarray(shape, np.float32, self._mapped)
+
+    def _release(self) -> None:
+        """The file keeps what was written, which then does not count as this process's memory."""
+        if self._mapped is not None:
+            self._mapped.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,150 @@
+"""`SahiSplit`: the tiles of images of one size."""
+
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+import PIL.Image
+
+from hfvision.data.item import Item
+from hfvision.data.targets import MaskTarget, Objects
+from hfvision.targets.registry import geometric_kind
+from hfvision.tiling.merge import Blend, Prediction, Stitcher, as_objects, merge_predictions, shifted_together
+from hfvision.tiling.rules import Tiling, decoded_once, slice_item, slice_target
+from hfvision.transforms import arguments
+from hfvision.utils import Array, is_tensor, like
+from hfvision.validation import share
+from hfvision.window import Size, Window
+
+Subject: TypeAlias = "Item[Any] | Objects | MaskTarget | Array | PIL.Image.Image"
+
+
+@dataclass(frozen=True)
+class SahiSplit:
+    """The tiles for images of one size, as `prepare_sahi_split` returns them. `len(split)` is their number.
+
+    One split serves every image of its size, and rejects images of another size.
+
+    Attributes:
+        image_size: The (height, width) of the images.
+        crop_windows: The `Window` of each tile, row by row. All windows have the same size.
+    """
+
+    image_size: Size
+    crop_windows: tuple[Window, ...]
+
+    def __len__(self) -> int:
+        return len(self.crop_windows)
+
+    def crop(self, subject: Subject, min_area_ratio: float = 0.1) -> "Array | list[Any]":
+        """Cut an image, a target or an item into tiles.
+
+        Args:
+            subject: An (H, W, C) array, a Pillow image, a (C, H, W) tensor, a target or an item.
+            min_area_ratio: An object stays in a tile if at least this share of its box's area is inside.
+
+        Returns:
+            An (N, h, w, C) array for an array or a Pillow image, an (N, C, h, w) tensor for a tensor, and otherwise a
+            list of N targets or items.
+        """
+        share(min_area_ratio, "min_area_ratio")
+        if (size := _size_of(subject)) != self.image_size:
+            raise ValueError(
+                f"This split is for images of (height, width) {self.image_size}, not {size}. "
+                "Make one for each size with prepare_sahi_split."
+            )
+        if isinstance(subject, Item):
+            whole = decoded_once(subject)
+            return [slice_item(whole, window, min_area_ratio) for window in self.crop_windows]
+        if kind := geometric_kind(subject):
+            return [slice_target(kind, subject, window, size, min_area_ratio) for window in self.crop_windows]
+        if is_tensor(subject):
+            import torch
+
+            tensor = cast(torch.Tensor, subject)
+            return torch.stack([tensor[..., *window.slices] for window in self.crop_windows])
+        pixels = np.asarray(subject)
+        return np.stack([pixels[window.slices] for window in self.crop_windows])
+
+    __call__ = crop
+
+    def merge(self, predictions: Sequence[Prediction], whole: Prediction | None = None, **options: Any) -> Objects:
+        """Move each tile's detections into the whole image, and merge the duplicates.
+
+        Args:
+            predictions: For each tile, in its own pixels, a target with scores or a dict with `boxes`, `scores` and
+                optionally `labels`, `masks` and `keypoints`.
+            whole: Further predictions that were made on the whole image, in its pixels.
+            **options: `method`, `metric`, `threshold` and `class_agnostic`, as for `merge_predictions`.
+
+        Returns:
+            A target with `scores`, best first.
+        """
+        self._check_count(predictions)
+        given = [*predictions, *([] if whole is None else [whole])]
+        windows = [*self.crop_windows, Window.whole(self.image_size)][: len(given)]
+        parts = [as_objects(own, window.size) for own, window in zip(given, windows, strict=True)]
+        return merge_predictions(shifted_together(parts, windows, self.image_size), **options)
+
+    def stitch(self, logits: "Array | Sequence[Array]", blend: Blend = "gaussian") -> Array:
+        """Blend the logits of the tiles into the (C, H, W) float32 logits of the whole image.
+
+        Args:
+            logits: The (C, h, w) logits of each tile, as a list or a stack. Logits smaller than a tile are enlarged.
+            blend: How overlapping tiles are weighted. "gaussian" favours the middle of each tile, and "mean" weights
+                all pixels equally.
+        """
+        self._check_count(logits)
+        stitcher = Stitcher(self.image_size, self.crop_windows[0].size, self.crop_windows, blend)
+        for own, window in zip(logits, self.crop_windows, strict=True):
+            stitcher.add(own, window)
+        return like(logits[0], stitcher.result())
+
+    def _check_count(self, results: Sized) -> None:
+        if isinstance(results, dict) or len(results) != len(self):
+            raise ValueError(f"There are {len(self)} tiles, and each needs its own result, in a list or a stack.")
+
+
+def prepare_sahi_split(
+    image_or_size: "Subject | Sequence[int]",
+    size: int | Sequence[int] | str | None = (512, 512),
+    overlap: float | Sequence[float] = 0.2,
+) -> SahiSplit:
+    """Compute the tiles of an image, for cutting it and for putting predictions together again.
+
+    The windows are those of `sahi.slicing.get_slice_bboxes`. They run row by row, and the last one of each row and
+    column is moved back to end with the image.
+
+    Args:
+        image_or_size: An image, an item, a target, or a (height, width).
+        size: The size of a tile in pixels, as one number or (height, width). With None or "auto", SAHI's rule chooses
+            the size and the overlap from the image's size.
+        overlap: The share of a tile that its neighbour covers, from 0 to below 1. Give one number, or (vertical,
+            horizontal).
+
+    Example:
+        ```python
+        scene = np.zeros((600, 900, 3), np.uint8)
+        split = hfvision.prepare_sahi_split(scene, size=512, overlap=0.2)
+        split.crop(scene).shape  # (4, 512, 512, 3)
+        ```
+    """
+    image_size = arguments.size(image_or_size) if isinstance(image_or_size, Sequence) else _size_of(image_or_size)
+    return SahiSplit(image_size, tuple(Tiling.checked(size, overlap).windows(image_size)))
+
+
+def _size_of(subject: Any) -> Size:
+    if isinstance(subject, Item):
+        return subject.size
+    if geometric_kind(subject):
+        return subject.canvas_size
+    if isinstance(subject, PIL.Image.Image):
+        return subject.height, subject.width
+    if (isinstance(subject, np.ndarray) or is_tensor(subject)) and subject.ndim in (2, 3):
+        height, width = subject.shape[-2:] if is_tensor(subject) else subject.shape[:2]
+        return height, width
+    raise TypeError(
+        f"There are no tiles of a {type(subject).__name__}. Give an item, a target, an (H, W, C) array, a (C, H, W) "
+        "tensor or a Pillow image."
+    )

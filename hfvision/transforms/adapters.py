@@ -1,0 +1,463 @@
+"""Runs a transform of albumentations or torchvision, or a function of Pillow images, as a step.
+
+Probes, which are a grid of coordinates and some points, go through that transform with the image, and show where the
+pixels went.
+"""
+
+import copy
+import random
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import cv2
+import numpy as np
+import PIL.Image
+
+from hfvision import ops
+from hfvision.codecs.decode import upright_pixels
+from hfvision.data import rotated_boxes
+from hfvision.data.item import Item, Label
+from hfvision.data.raster import ArrayRaster, Raster
+from hfvision.data.targets import (
+    MaskTarget,
+    Objects,
+    Outline,
+    RotatedBoxTarget,
+    box_areas,
+    clip_boxes,
+    objects_of,
+    with_objects,
+)
+from hfvision.errors import warn
+from hfvision.render.fused_raster import NoPhotoError
+from hfvision.render.objects import swap_sides
+from hfvision.targets.registry import sample_kind
+from hfvision.transforms.base import Context, ItemPart, Transform, seeded_globals
+from hfvision.transforms.history import History
+from hfvision.transforms.operations import reject_rotated_boxes, warn_if_sides_are_unknown
+from hfvision.transforms.tv_tensors import pixels_of, to_tv_tensors
+from hfvision.utils import to_numpy
+from hfvision.window import Size
+
+if TYPE_CHECKING:
+    from albumentations import BaseCompose, BasicTransform
+    from torchvision.transforms import v2
+
+__all__ = ["FromAlbumentations", "FromPIL", "FromTorchvision"]
+
+
+# Libraries fill a mask with 0, or with the image's fill. Coordinates are lifted above both to tell new pixels apart.
+_LIFT = 1000
+
+_BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
+_READING_MASKS = ("CropNonEmptyMaskIfExists", "MaskDropout", "ConstrainedCoarseDropout")
+_NONLINEAR = re.compile("Elastic|Distortion|Perspective|Piecewise|ThinPlate|GridShuffle")
+_FAR_OUTSIDE = -1e4
+
+_STILL_MODULES = ("_color", "_misc", "_augment", "_container", "_meta", "_type_conversion")
+
+_GEOMETRIC = re.compile(r"\w*(Flip|Rotat|Affine|Perspective|Elastic|Crop|Resize|Augment|AugMix|mirror|flip)\w*")
+
+
+def probes(item: Item[Any], always_sources: bool = False) -> dict[str, np.ndarray]:
+    """The probes that the target needs: `sources`, (3, H, W) int32, and `points`, (P, 2) float32 x, y.
+
+    `sources` is one plane of coordinates for all masks. It has three channels, since those take an RGB fill.
+    """
+    target, objects, (height, width) = item.target, objects_of(item.target), item.size
+    found = {}
+    has_masks = objects is not None and (always_sources or objects.shapes is not None or objects.keypoints is not None)
+    if has_masks or item._rasters or isinstance(target, MaskTarget) or sample_kind(item).extras(target).rasters():
+        found["sources"] = np.indices((1, height, width), np.int32)[:, 0] + _LIFT
+    if objects is not None or isinstance(target, MaskTarget):
+        points = [np.array(((0, 0), (1, 0), (0, 1))) * (width / 4, height / 4) + (width / 3, height / 3)]
+        points += [] if objects is None or objects.keypoints is None else [objects.keypoints[..., :2].reshape(-1, 2)]
+        points += [outline.points for outline in getattr(target, "polygons", None) or ()]
+        found["points"] = np.concatenate(points, dtype=np.float32)
+    return found
+
+
+class Motion:
+    """What a transform did to the `probes`.
+
+    `received` holds the transformed probes, the surviving `boxes`, and their former indices as `labels`.
+    """
+
+    def __init__(self, received: dict[str, Any], old_size: Size, size: Size) -> None:
+        self._received, self._size = received, size
+        self._sources = to_numpy(received["sources"]) - _LIFT if "sources" in received else np.zeros((3, 0, 0), int)
+        points = to_numpy(received.get("points", np.zeros((3, 2)))).astype(np.float64)
+        self._axes, self._points = points[1:3] - points[0], points[3:]
+        growth = _growth(self._sources) or np.linalg.det(self._axes) * 16 / (old_size[0] * old_size[1])
+        self.is_mirror, self._growth = growth < 0, abs(growth)
+
+    def moved_rasters(self, item: Item[Any]) -> dict[str, Raster]:
+        return {name: self._map(raster) for name, raster in item._rasters.items()}
+
+    def moved(self, target: Any) -> Any:
+        if not hasattr(target, "extras"):
+            return target
+        extras = target.extras | {name: self._map(raster) for name, raster in target.extras.rasters().items()}
+        if isinstance(target, Label):
+            return target.replace(extras=extras)
+        if isinstance(target, Objects):
+            return self._objects(target.replace(extras=extras))
+        instances = None if target.instances is None else self._objects(target.instances)
+        polygons = target.polygons and [Outline(label, self._next(points)) for label, points in target.polygons]
+        return target.replace(
+            semantic=self._map(target.lazy_semantic), instances=instances, polygons=polygons, extras=extras
+        )
+
+    def _next(self, old: np.ndarray) -> np.ndarray:
+        """Takes the next moved points off the queue, in the shape of `old`."""
+        moved, self._points = np.split(self._points, [old.size // 2])
+        return moved.reshape(old.shape)
+
+    def _plane(self, values: np.ndarray, fill: float) -> np.ndarray:
+        moved = values[self._sources[1].clip(0), self._sources[2].clip(0)]
+        moved[self._sources[0] != 0] = fill
+        return moved
+
+    def _map(self, raster: Raster) -> Raster:
+        return ArrayRaster(self._plane(raster.to_array(), raster.fill), raster.kind, raster.fill, raster.nodata)
+
+    def _objects(self, objects: Objects) -> Objects:
+        last = np.subtract(self._size[::-1], 1)
+        if objects.keypoints is not None:
+            keypoints, points = objects.keypoints.copy(), self._next(objects.keypoints[..., :2])
+            # Libraries turn a point as a pixel's corner, so one on the edge may end up just beyond it.
+            inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
+            # A keypoint that was cropped away may land on later padding, where it must stay invisible.
+            is_shown = cv2.dilate((self._sources[0] == 0).view(np.uint8), np.ones((5, 5), np.uint8))
+            columns, rows = np.moveaxis(np.nan_to_num(points).round().clip(0, last).astype(np.intp), 2, 0)
+            inside &= is_shown[rows, columns, None] > 0
+            is_labelled = keypoints.any(axis=2, keepdims=True)
+            keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
+            keypoints[..., 2:] *= inside
+            objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if self.is_mirror else ()))
+        objects, boxes = objects[self._received["labels"]], to_numpy(ops.as_boxes(self._received["boxes"]))
+        boxes, shares = (
+            (clip_boxes(boxes, self._size), 1) if boxes.shape[1] == 4 else rotated_boxes.clip_rotated(boxes, self._size)
+        )
+        area = objects.area * box_areas(boxes) / np.maximum(box_areas(objects.boxes), 1e-12)
+        masks = None if objects.masks is None else np.zeros((len(objects), *self._size), np.uint8)
+        if masks is not None and objects.masks is not None:
+            bounds = boxes if boxes.shape[1] == 4 else rotated_boxes.upright_bounds(boxes)
+            refit = (bounds[:, :2] <= 0).any(axis=1) | (bounds[:, 2:] >= last + 1).any(axis=1)
+            refit |= abs(self._axes[0, 1]) + abs(self._axes[1, 0]) > 1e-3
+            for i, plane in enumerate(objects.masks):
+                masks[i] = self._plane(plane, 0)
+                if refit[i] and plane.any():
+                    area[i] = masks[i].sum()
+                    if boxes.shape[1] == 4 or not masks[i].any():
+                        boxes[i, :4] = ops.masks_to_boxes(masks[i : i + 1])[0]
+        moved = objects.replace(boxes=boxes, area=area, masks=masks, canvas_size=self._size)
+        whole_areas = np.maximum(box_areas(objects.boxes) * self._growth, 1e-12)
+        moved._shown = objects._shown * np.minimum(box_areas(boxes) / whole_areas, 1)
+        return moved[box_areas(boxes) * shares > 0]
+
+
+def _growth(sources: np.ndarray) -> float:
+    """How areas have grown, by the affine map that fits best. It is negative for a mirror, and 0 if nothing tells."""
+    step = max(min(sources.shape[1:]) // 32, 1)
+    rows, columns = (own * step for own in np.nonzero(sources[0, ::step, ::step] == 0))
+    places = np.column_stack((rows, columns, np.ones(len(rows))))
+    fit, _, rank, _ = np.linalg.lstsq(places, sources[1:, rows, columns].T)
+    return 1 / shrinking if rank == 3 and abs(shrinking := float(np.linalg.det(fit[:2]))) > 1e-9 else 0
+
+
+class FromAlbumentations(Transform):
+    """Run a transform of albumentations 2 as a step, seeded for each sample and not fused.
+
+    Targets follow the same rules as under `FromTorchvision`. The image must keep its dtype, so leave out `Normalize`
+    and `ToTensorV2`. Transforms that read the mask raise an error, and so does a reflecting border that repeats
+    objects.
+
+    Args:
+        transform: An albumentations transform, or a list of them. A `Compose` needs no `bbox_params` or
+            `keypoint_params`. If it has `bbox_params`, their limits, such as `min_visibility`, apply.
+
+    Example:
+        ```python
+        import albumentations as A
+
+        fogged = T.FromAlbumentations([A.RandomFog(p=0.3), A.CLAHE()])(image, rng=0)
+        ```
+    """
+
+    def __init__(self, transform: "BasicTransform | BaseCompose | Sequence[BasicTransform | BaseCompose]") -> None:
+        import albumentations
+
+        compose: Any = transform if type(transform) is albumentations.Compose else None
+        is_compose = compose is not None
+        steps = compose.transforms if is_compose else transform if isinstance(transform, Sequence) else [transform]
+        if not all(isinstance(step, albumentations.BasicTransform | albumentations.BaseCompose) for step in steps):
+            raise TypeError(f"FromAlbumentations takes a transform of albumentations, or a list, not {transform!r}.")
+        self.transform, leaves = transform, list(steps)
+        for step in leaves:
+            leaves += getattr(step, "transforms", ())
+        names = [type(step).__name__ for step in leaves]
+        if reading := next((name for name in names if name in _READING_MASKS), None):
+            raise TypeError(f"{reading} reads the mask, which FromAlbumentations does not hand over. Leave it out.")
+        self._nonlinear = next((name for name in names if _NONLINEAR.search(name)), None)
+        still = albumentations.ImageOnlyTransform | albumentations.BaseCompose
+        self._moving = next((type(step).__name__ for step in leaves if not isinstance(step, still)), None)
+        stated = getattr(compose.processors.get("bboxes"), "params", None) if is_compose else None
+        limits = {name: getattr(stated, name) for name in _BOX_FILTERS if stated}
+        targets = {
+            "bbox_params": albumentations.BboxParams("pascal_voc", clip=True, **limits),
+            "keypoint_params": albumentations.KeypointParams("xy", remove_invisible=False),
+        }
+        chance = compose.p if is_compose else 1.0
+        self._for_images = albumentations.Compose(copy.deepcopy(steps), p=chance)
+        self._for_objects = albumentations.Compose(copy.deepcopy(steps), p=chance, **targets) if self._moving else None
+
+    def __repr__(self) -> str:
+        return f"FromAlbumentations({self.transform!r})"
+
+    def _geometric_name(self) -> str | None:
+        return self._moving
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        if len(item.lazy_image.shape) != 3:
+            raise TypeError(f"FromAlbumentations takes one image, and cannot serve a {type(item).__name__}.")
+        if self._nonlinear:
+            reject_rotated_boxes(item, self._nonlinear)
+        sent = _to_albumentations(item) if self._moving else {}
+        steps = self._for_objects if self._for_objects and "keypoints" in sent else self._for_images
+        seed = int(context.rng.integers(2**63))
+        steps.set_random_state(np.random.default_rng(seed), random.Random(seed))
+        with seeded_globals(context.rng):
+            result = steps(image=item.image.copy(), **sent)
+        if not isinstance(pixels := result["image"], np.ndarray) or pixels.dtype != item.image.dtype:
+            raise TypeError(
+                f"The item's image is {item.image.dtype}. Leave out Normalize and ToTensorV2, "
+                "and give Loader(normalize=)."
+            )
+        if not self._moving:
+            return item.replace(image=pixels)
+        size, target, rasters = (pixels.shape[0], pixels.shape[1]), item.target, item._rasters
+        if sent:
+            motion = Motion(_received(item, sent, result), item.size, size)
+            target, rasters = motion.moved(target), motion.moved_rasters(item)
+            if motion.is_mirror:
+                warn_if_sides_are_unknown(item)
+        history = History.of(item).after_unknown(self._moving, size)
+        return item.replace(image=pixels, target=target, history=history, rasters=rasters)
+
+
+def _numbered(rows: np.ndarray) -> np.ndarray:
+    """Appends each row's index, which albumentations passes through, to show which rows survive."""
+    return np.column_stack((rows, np.arange(len(rows)))).astype(np.float32)
+
+
+def _to_albumentations(item: Item[Any]) -> dict[str, np.ndarray]:
+    """Rotated boxes go as their corners, after the other points."""
+    found, objects = probes(item, always_sources=True), objects_of(item.target)
+    sent = {"mask": np.dstack(list(found["sources"].astype(np.float32)))} if "sources" in found else {}
+    if "points" in found:
+        corners = objects.corners.reshape(-1, 2) - 0.5 if isinstance(objects, RotatedBoxTarget) else np.zeros((0, 2))
+        sent["keypoints"] = _numbered(np.concatenate((found["points"], corners)))
+        has_boxes = objects is not None and objects.boxes.shape[1] == 4
+        sent["bboxes"] = _numbered(objects.boxes if objects is not None and has_boxes else np.zeros((0, 4)))
+    return sent
+
+
+def _received(item: Item[Any], sent: dict[str, np.ndarray], result: dict[str, Any]) -> dict[str, Any]:
+    received = {"sources": np.moveaxis(np.rint(result["mask"]).astype(np.int32), 2, 0)} if "mask" in sent else {}
+    if "keypoints" not in sent:
+        return received
+    points, found = np.full((len(sent["keypoints"]), 2), _FAR_OUTSIDE), np.reshape(result["keypoints"], (-1, 3))
+    if len(found) > len(points):
+        raise ValueError("A reflecting border has repeated the objects. Give border_mode=cv2.BORDER_CONSTANT.")
+    points[found[:, 2].astype(np.intp)] = found[:, :2]
+    if isinstance(objects := objects_of(item.target), RotatedBoxTarget):
+        points, corners = np.split(points, [len(points) - 4 * len(objects)])
+        kept = np.flatnonzero((corners.reshape(-1, 8) != _FAR_OUTSIDE).all(axis=1))
+        boxes = rotated_boxes.from_corners(corners.reshape(-1, 4, 2)[kept] + 0.5)
+    else:
+        boxes, kept = np.split(np.reshape(result["bboxes"], (-1, 5)), [4], axis=1)
+    return received | {"points": points, "boxes": boxes, "labels": kept.ravel().astype(np.intp)}
+
+
+class FromTorchvision(Transform):
+    """Run a torchvision v2 transform as a step, seeded for each sample and not fused.
+
+    Targets follow hfvision's rules: new pixels of a semantic mask get the ignore index, boxes are fitted to rotated or
+    cut masks, vanished objects are dropped, keypoints off the canvas get visibility 0, and a mirror swaps left and
+    right keypoints.
+
+    torchvision still decides where a mask is sampled and where a keypoint lands, which differs from hfvision by up to
+    half a source pixel, and which labels its edge padding mirrors.
+
+    Args:
+        transform: A transform from `torchvision.transforms.v2`. It must keep the image's dtype, so leave out `ToDtype`
+            and `Normalize`.
+
+    Example:
+        ```python
+        from torchvision.transforms import v2
+
+        inverted = T.FromTorchvision(v2.RandomInvert(p=0.5))(image, rng=0)
+        ```
+    """
+
+    _image_only = False
+
+    def __init__(self, transform: "v2.Transform") -> None:
+        from torchvision.transforms import v2
+
+        if not isinstance(transform, v2.Transform):
+            raise TypeError(f"FromTorchvision takes a transform of torchvision.transforms.v2, not {transform!r}.")
+        self.transform = transform
+
+    def _given(self, part: ItemPart) -> Transform:
+        adapted = copy.copy(self)
+        adapted._image_only = part == "image"
+        return adapted
+
+    def _parts(self) -> list[Any]:
+        steps = [self.transform]
+        for step in steps:
+            steps += getattr(step, "transforms", ())
+        return steps
+
+    def _geometric_name(self) -> str | None:
+        """A transform counts as geometric unless it is known to leave pixels in place."""
+        for step in self._parts():
+            library, _, module = type(step).__module__.rpartition(".")
+            if library != "torchvision.transforms.v2" or module not in _STILL_MODULES:
+                return type(step).__name__
+        return None
+
+    def _takes_only_images(self) -> bool:
+        """RandAugment and its kin refuse masks."""
+        from torchvision.transforms import v2
+
+        policies = v2.AutoAugment, v2.RandAugment, v2.TrivialAugmentWide, v2.AugMix
+        return any(isinstance(step, policies) for step in self._parts())
+
+    def _without_rasters(self, label: Label, is_resized: bool) -> Label:
+        """Drops the rasters that an image-only policy cannot move. The image hook keeps them if the size stays."""
+        rasters = label.extras.rasters()
+        if not rasters or (self._image_only and not is_resized):
+            return label
+        names = ", ".join(map(repr, rasters))
+        warn(f"Left out the extra {names}, which torchvision's automatic augmentations cannot move.")
+        return label.replace(extras={name: value for name, value in label.extras.stored.items() if name not in rasters})
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        import torch
+
+        moving, target = self._geometric_name(), item.target
+        if moving and sample_kind(item).has_geometry and not isinstance(target, Objects | MaskTarget):
+            raise TypeError(f"torchvision's {moving} cannot move the target of a {type(item).__name__}.")
+        if moving and item._rasters and self._takes_only_images():
+            raise TypeError(f"torchvision's {moving} cannot move the raster {min(item._rasters)!r}. Use hfvision's.")
+        rasters, leaves_label = item._rasters, isinstance(target, Label) and self._takes_only_images()
+        image, sent = _to_torchvision(item, bool(moving) and not leaves_label, sends_objects=not self._image_only)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
+            image, received = self.transform(image, sent) if sent else (self.transform(image), {})
+        pixels = pixels_of(image, item.lazy_image.dtype)
+        size = pixels.shape[-3], pixels.shape[-2]
+        if leaves_label:
+            target = self._without_rasters(target, size != item.size)
+        elif received and moving:
+            motion = Motion(
+                received | {name: received[name][0] for name in received.keys() & {"sources"}}, item.size, size
+            )
+            target, rasters = motion.moved(target), motion.moved_rasters(item)
+            if motion.is_mirror:
+                warn_if_sides_are_unknown(item)
+        elif received:
+            target = _kept(target, received)
+        history = History.of(item).after_unknown(moving, size) if moving else item.history
+        return item.replace(image=pixels, target=target, history=history, rasters=rasters)
+
+
+def _to_torchvision(item: Item[Any], moving: bool, sends_objects: bool) -> tuple[Any, dict[str, Any]]:
+    """The inputs for torchvision. Each object's index stands in for its label, to show which objects survive."""
+    import torch
+    from torchvision import tv_tensors
+
+    target, objects = item.target, objects_of(item.target)
+    plain = item if objects is None else item.replace(target=with_objects(target, objects.replace(masks=None)))
+    image, fields = to_tv_tensors(plain)
+    sent: dict[str, Any] = {}
+    if objects is not None and sends_objects:
+        sent |= {"boxes": fields["boxes"], "labels": torch.arange(len(objects))}
+    if not moving:
+        return image, sent
+    found = probes(item)
+    if "sources" in found:
+        # torchvision filters masks along with the labels if their lengths match, so make the lengths differ.
+        copies = 2 if objects is not None and len(objects) == 1 else 1
+        sent["sources"] = tv_tensors.Mask(found["sources"][None].repeat(copies, axis=0))
+    if "points" in found:
+        sent["points"] = tv_tensors.KeyPoints(found["points"], canvas_size=item.size)
+    return image, sent
+
+
+def _kept(target: Any, received: dict[str, Any]) -> Any:
+    objects = objects_of(target)
+    assert objects is not None
+    return with_objects(target, objects[received["labels"]])
+
+
+class FromPIL(Transform):
+    """Run a function of Pillow images, such as one of timm's, as a step. It is not fused.
+
+    The global generators of Python, NumPy and torch are seeded for each sample while the function runs. The target
+    cannot follow the pixels. If the target has geometry, a function therefore raises an error when it changes the size
+    or when its name says that it moves pixels, as "RandomFlip" does.
+
+    Args:
+        function: A function that takes a Pillow image and returns one.
+
+    Example:
+        ```python
+        import PIL.ImageOps
+
+        inverted = T.FromPIL(PIL.ImageOps.invert)(image)
+        ```
+    """
+
+    def __init__(self, function: Callable[[PIL.Image.Image], PIL.Image.Image]) -> None:
+        if not callable(function):
+            raise TypeError(f"FromPIL takes a function of a Pillow image, not {function!r}.")
+        self.function = function
+        found = _GEOMETRIC.search(getattr(function, "__name__", None) or repr(function))
+        self._moving = found and found[0]
+
+    def __repr__(self) -> str:
+        return f"FromPIL({self.function!r})"
+
+    def _geometric_name(self) -> str | None:
+        return self._moving
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        if len(item.lazy_image.shape) != 3:
+            raise TypeError(f"FromPIL takes one image, and cannot serve a {type(item).__name__}.")
+        if item.lazy_image.kind != "photo":
+            raise NoPhotoError("FromPIL", item.lazy_image)
+        with seeded_globals(context.rng):
+            made = self.function(PIL.Image.fromarray(item.image[..., 0] if item.image.shape[2] == 1 else item.image))
+        if not isinstance(made, PIL.Image.Image):
+            raise TypeError(
+                f"The function of FromPIL must return a Pillow image, not a {type(made).__name__}. Leave out ToTensor "
+                "and Normalize, and give Loader(normalize=)."
+            )
+        pixels = upright_pixels(made)[..., : 1 if made.mode == "L" else 3]
+        size = pixels.shape[0], pixels.shape[1]
+        if not (self._moving or size != item.size):
+            return item.replace(image=pixels)
+        name = self._moving or "The function"
+        if sample_kind(item).has_geometry or item._rasters:
+            raise TypeError(
+                f"{name} moves pixels, "
+                f"but FromPIL cannot move the {'rasters' if item._rasters else 'target'} of a {type(item).__name__}. "
+                "Use one of hfvision's transforms, FromTorchvision or FromAlbumentations."
+            )
+        return item.replace(image=pixels, history=History.of(item).after_unknown(name, size))

@@ -1,0 +1,291 @@
+"""`Transform`, the base class of all transforms, and the `Context` that tells one about its sample."""
+
+import random
+import struct
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import PIL.Image
+import xxhash
+from numpy.random.bit_generator import ISpawnableSeedSequence
+
+from hfvision import timing
+from hfvision.codecs.decode import upright_pixels
+from hfvision.data.item import ImageWithLabel, Item
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.raster import Raster
+from hfvision.errors import name_sample
+from hfvision.render.fused_raster import NoPhotoError, Operation
+from hfvision.targets.registry import geometric_kind, sample_kind
+from hfvision.transforms.operations import apply_operations
+from hfvision.window import Size, Window
+
+_NUMBERS = struct.Struct("<3Q")
+
+ItemPart = Literal["item", "image", "target"]
+"""What a user's function is given, and returns."""
+
+_SEEDS = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequence)
+
+Choice = Callable[[np.ndarray], np.ndarray]
+"""From (B,) uniform numbers to as many integers."""
+
+
+@dataclass(slots=True)
+class Context:
+    """The random generator and the epoch that `Transform.plan` gets for one sample.
+
+    Attributes:
+        rng: The sample's NumPy generator. A transform that draws only from it resumes exactly.
+        epoch: The epoch of the training, from 0. It is None in a WebDataset pipeline, which knows of no epochs.
+    """
+
+    rng: np.random.Generator
+    epoch: int | None
+    # Gives another sample to mix with, which has been through the steps so far.
+    _draw_partner: Callable[[], Any] | None = None
+    # For the stages of a stream: the sample's place in the epoch, and where decoded images are shared.
+    _place: Any = None
+    _decode_cache: Any = None
+
+    def _with_partners(self, draw: Callable[[], Any]) -> "Context":
+        return Context(self.rng, self.epoch, draw, self._place, self._decode_cache)
+
+    def _after(self, step: Callable[[Any, "Context"], Any]) -> "Context":
+        """The context of the step that follows this one."""
+        draw = self._draw_partner
+        return self if draw is None else self._with_partners(lambda: step(draw(), self))
+
+
+def sample_rng(seed: int, epoch: int, position: int) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(_Seed(_NUMBERS.pack(seed % 2**64, epoch, position))))  # type: ignore[arg-type]
+
+
+def seed_words(seed: int, epoch: int, positions: Iterable[int]) -> np.ndarray:
+    """(B, 4) uint64, from which the generators of those samples start."""
+    states = (_state(_NUMBERS.pack(seed % 2**64, epoch, position)) for position in positions)
+    return np.frombuffer(b"".join(states), np.uint64).reshape(-1, 4)
+
+
+def _state(numbers: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(numbers) + xxhash.xxh3_128_digest(numbers, 1)
+
+
+class _Seed(ISpawnableSeedSequence):
+    """A cheap replacement for NumPy's SeedSequence, which takes as long as planning a small sample."""
+
+    def __init__(self, numbers: bytes) -> None:
+        self._numbers, self._spawned = numbers, 0
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return np.frombuffer(_state(self._numbers), dtype, n_words)
+
+    def spawn(self, n_children: int) -> list[Any]:
+        first, self._spawned = self._spawned, self._spawned + n_children
+        return [_Seed(self._numbers + child.to_bytes(8)) for child in range(first, self._spawned)]
+
+
+@contextmanager
+def seeded_globals(rng: np.random.Generator) -> Iterator[None]:
+    """Seeds Python's, NumPy's and torch's from `rng`, and afterwards puts back the states that they had."""
+    seed = int(rng.integers(2**63))
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        random.seed(seed)
+        np.random.seed([*divmod(seed, 2**32), 1])  # noqa: NPY002 - the 1 keeps it apart from Python's, which is alike
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield
+
+
+# Carries the epoch and the mixing partners past a subclass's `__call__`, which has no parameter for them.
+_context_of_call: ContextVar[Context | None] = ContextVar("context", default=None)
+
+
+class Transform:
+    """The base class of all transforms. To write your own, subclass it and define `plan`.
+
+    Call a transform as `transform(subject, rng=None)`. The subject is an item, a target, an (H, W, C) array, a Pillow
+    image or a stream. The result is of the same kind, and the input is left unchanged. `rng` is a seed or a NumPy
+    generator; without it, every call draws anew.
+
+    A transform only records what is to be done. The pixels and the target are computed when they are first used, for
+    all recorded steps at once.
+
+    Example:
+        ```python
+        class RandomWarmth(T.Transform):
+            def plan(self, item, context):
+                warmth = context.rng.uniform(0, 0.2)
+                return [T.ColorMatrix(np.diag([1 + warmth, 1, 1 - warmth]))]
+
+
+        warmer = RandomWarmth()(image, rng=0)
+        ```
+    """
+
+    _moves_pixels: ClassVar[bool] = False
+
+    def __call__(self, subject: Any, rng: np.random.Generator | int | None = None) -> Any:
+        """Takes an item, a target alone, a bare image (an array or a Pillow image) or a stream, and gives the same.
+
+        `rng` is a generator or a seed. Without one, the draws differ from call to call.
+        """
+        if not isinstance(rng, _SEEDS):
+            raise TypeError(
+                f"A transform's second argument is a seed or a NumPy generator, not a {type(rng).__name__}. An image "
+                "and its target go in as one item: ImageWithMasks(image, MaskTarget(mask)), ImageWithBoxes(...)."
+            )
+        if isinstance(subject, Item):
+            sample_kind(subject)  # rejects what it cannot serve, whatever the draw
+            generator, outer = np.random.default_rng(rng), _context_of_call.get()
+            return self._apply(subject, Context(generator, 0) if outer is None else replace(outer, rng=generator))
+        if kind := geometric_kind(subject):
+            return self._given("target")(kind.item_class(Blank(subject.canvas_size), subject), rng).target
+        if isinstance(subject, np.ndarray):
+            image = self._given("image")(BareImage(subject, None), rng).image
+            return image[..., 0] if subject.ndim == 2 and image.shape[2] == 1 else image
+        if isinstance(subject, PIL.Image.Image):
+            pixels = upright_pixels(subject)[..., : 1 if subject.mode == "L" else 3]
+            image = self._given("image")(BareImage(np.ascontiguousarray(pixels), None), rng).image
+            return PIL.Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+        if hasattr(subject, "metainfo") and hasattr(subject, "map"):
+            return subject.map(self)
+        raise TypeError(
+            f"hfvision's transforms cannot serve a {type(subject).__name__}. They take an item, a target, an "
+            "(H, W, C) array, a Pillow image or a stream."
+        )
+
+    def plan(self, item: Item[Any], context: Context) -> Sequence[Operation]:
+        """Choose what to do to one item.
+
+        Args:
+            item: The item after the earlier steps. Reading `item.size` costs nothing, while reading `item.image`
+                computes the pixels of those steps.
+            context: The sample's random generator and epoch. Draw only from `context.rng`, so that runs can be
+                repeated.
+
+        Returns:
+            A list of `AffineWarp`, `ColorMatrix` and `ColorFunction` operations, in order. It may be empty.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must have a method plan(self, item, context).")
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        operations = self.plan(item, context)
+        if not isinstance(operations, list | tuple):
+            raise TypeError(f"{type(self).__name__}.plan must return a list of operations, not {operations!r}.")
+        try:
+            return apply_operations(item, operations)
+        except NoPhotoError:
+            raise NoPhotoError(type(self).__name__, item.lazy_image) from None
+
+    def _run(self, sample: Any, context: Context) -> Any:
+        """As a part of a pipeline. A user's subclass may have a `__call__` of its own, which must run."""
+        if not isinstance(sample, Item) or type(self).__call__ is not Transform.__call__:
+            token = _context_of_call.set(context)
+            try:
+                return self(sample, context.rng)
+            finally:
+                _context_of_call.reset(token)
+        sample_kind(sample)
+        return self._apply(sample, context)
+
+    def _converted(self, item: Item[Any]) -> Item[Any]:
+        """The item in the class that this transform gives, with nothing drawn or moved."""
+        return item
+
+    def _given(self, part: ItemPart) -> "Transform":
+        """The same transform, in which functions get only that part of the item."""
+        return self
+
+    def _geometric_name(self) -> str | None:
+        """The name of a part of this transform that moves pixels."""
+        return type(self).__name__ if self._moves_pixels else None
+
+    def _plans_from_size(self) -> bool:
+        """Whether the image's size is all that its steps need to plan for a labelled image."""
+        return self._is_ours() and type(self)._apply is Transform._apply
+
+    def _choices(self, size: Size) -> tuple[list[Choice], Size] | None:
+        """One function for each uniform number that the step draws, giving the discrete choice made from it.
+
+        Samples with the same choices have the same plan. The size after the step is the same for all. It is
+        None unless the step `_plans_from_size` and always draws the same count of uniform numbers.
+        """
+        return None
+
+    def _is_ours(self) -> bool:
+        return type(self).__module__.startswith("hfvision.transforms.")
+
+    def _steps(self, context: Context) -> Iterable["Transform"]:
+        """The leaf steps. Plan each one before asking for the next, since containers draw random numbers too."""
+        return (self,)
+
+    def _mixes(self, epoch: int | None = None) -> bool:
+        """Whether a part of it draws partners, in that epoch or else in any."""
+        return False
+
+    def _metainfo(self, before: Metainfo) -> Metainfo:
+        """The metainfo of the items that this transform returns."""
+        return before
+
+    def _name(self) -> str | None:
+        """For `Loader.stats`. A container has none."""
+        return type(self).__name__
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({arguments})"
+
+
+class Geometric(Transform):
+    """The base class for a transform that moves pixels.
+
+    It works like `Transform`, but raises an error in a hook that may change only the image or only the target.
+
+    Example:
+        ```python
+        class RandomShift(T.Geometric):
+            def plan(self, item, context):
+                x, y = context.rng.integers(-20, 21, size=2)
+                return [T.AffineWarp([[1, 0, x], [0, 1, y]], size=item.size)]
+
+
+        shifted = RandomShift()(image, rng=0)
+        ```
+    """
+
+    _moves_pixels = True
+
+
+def run_transform(transform: Transform, sample: Any, context: Context) -> Any:
+    start = timing.start_step()
+    try:
+        return transform._run(sample, context)
+    except Exception as error:
+        if isinstance(sample, Item):
+            name_sample(error, sample.key, transform)
+        raise
+    finally:
+        timing.end_step(transform._name(), start)
+
+
+class BareImage(ImageWithLabel):
+    """An image that was given without an item."""
+
+
+class Blank(Raster):
+    """Stands in for an image whose pixels do not matter."""
+
+    def __init__(self, size: Size) -> None:
+        self.size = size
+
+    def read(self, window: Window) -> np.ndarray:
+        return np.zeros((*window.size, 3), np.uint8)

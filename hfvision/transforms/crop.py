@@ -1,0 +1,257 @@
+"""Transforms that keep a part of the image."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from hfvision.data import rotated_boxes
+from hfvision.data.item import ImageWithMasks, Item
+from hfvision.data.targets import MaskTarget, box_areas, objects_of, with_objects
+from hfvision.render import warps
+from hfvision.render.warps import Fill, Margins, PaddingMode, Warp, crop_to
+from hfvision.targets.registry import with_target
+from hfvision.transforms import arguments
+from hfvision.transforms.arguments import FillArgument, InterpolationLike
+from hfvision.transforms.base import Choice, Context, Geometric
+from hfvision.transforms.operations import apply_operations
+from hfvision.validation import at_least, one_of
+from hfvision.window import Size, Window
+
+__all__ = ["CenterCrop", "RandomCrop", "RandomIoUCrop", "RandomResizedCrop"]
+
+_TRIES = 10
+_MAX_IOU_ROUNDS = 50
+
+
+def random_window(size: Size, canvas: Size, rng: np.random.Generator) -> Window:
+    return Window(int(rng.random() * (canvas[0] - size[0] + 1)), int(rng.random() * (canvas[1] - size[1] + 1)), *size)
+
+
+def _one_of(count: int, uniforms: np.ndarray) -> np.ndarray:
+    return (uniforms * count).astype(np.int64)
+
+
+class CenterCrop(Geometric):
+    """Crop the centre of the image. An image that is too small is padded with black.
+
+    Args:
+        size: The (height, width) of the result in pixels, or one number for a square.
+    """
+
+    def __init__(self, size: int | Sequence[int]) -> None:
+        self.size = arguments.size(size)
+
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        return [warps.center_crop(item.size, self.size)]
+
+
+class RandomCrop(Geometric):
+    """Crop at a random position.
+
+    Args:
+        size: The (height, width) of the result in pixels, or one number for a square.
+        padding: The pixels to add before cropping, given as for `Pad`.
+        pad_if_needed: Whether to pad an image that is too small, on both sides by the missing amount. Otherwise such an
+            image raises an error.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
+            the image without and with its outer pixels.
+        cat_max_ratio: A value below 1 selects MMSegmentation's crop for semantic masks. It tries ten times to find a
+            crop with two or more classes, in which no class has this fraction of the labelled pixels, and then accepts
+            an eleventh crop unchecked. It reads only the mask. An image that is too small then gives a smaller crop,
+            which `PadToSize` can fill.
+        ignore_index: The mask value that `cat_max_ratio` does not count as a class. The default is the target's own.
+
+    Example:
+        ```python
+        T.RandomCrop((256, 320), pad_if_needed=True)(image).shape  # (256, 320, 3)
+        ```
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        padding: int | Sequence[int] | None = None,
+        pad_if_needed: bool = False,
+        fill: FillArgument = 0,
+        padding_mode: PaddingMode = "constant",
+        *,
+        cat_max_ratio: float = 1.0,
+        ignore_index: int | None = None,
+    ) -> None:
+        self.size = arguments.size(size)
+        self.padding = arguments.padding(0 if padding is None else padding)
+        if isinstance(size, int) and isinstance(padding, int) and 2 * padding >= size:
+            warnings.warn(
+                f"RandomCrop's second argument is a padding. For a height and a width write RandomCrop(({size}, "
+                f"{padding})), and to pad by so much, padding=({padding}, {padding}).",
+                stacklevel=2,
+            )
+        self.pad_if_needed = pad_if_needed
+        self.fill = arguments.fill(fill)
+        self.padding_mode = one_of(padding_mode, "padding_mode", PaddingMode)
+        if not 0 < cat_max_ratio <= 1:
+            raise ValueError(f"cat_max_ratio is a share above 0 and up to 1, not {cat_max_ratio!r}.")
+        self.cat_max_ratio, self.ignore_index = cat_max_ratio, ignore_index
+
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        pads = _pads(item.size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
+        canvas = pads[0].size if pads else item.size
+        size = min(self.size[0], canvas[0]), min(self.size[1], canvas[1])
+        if size != self.size and self.cat_max_ratio == 1:
+            raise ValueError(
+                f"{item.key!r} has (height, width) {canvas}, too small for a crop of {self.size}. "
+                "Set pad_if_needed=True, or resize first."
+            )
+        return [*pads, crop_to(random_window(size, canvas, context.rng))]
+
+    def _plans_from_size(self) -> bool:
+        return self._is_ours() and self.cat_max_ratio == 1
+
+    def _choices(self, size: Size) -> tuple[list[Choice], Size]:
+        pads = _pads(size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
+        counts = np.subtract(pads[0].size if pads else size, self.size) + 1
+        return [partial(_one_of, count) for count in counts], self.size
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        if self.cat_max_ratio == 1:
+            return super()._apply(item, context)
+        if not isinstance(item, ImageWithMasks):
+            raise TypeError(f"cat_max_ratio needs a semantic mask, which a {type(item).__name__} does not have.")
+        *pads, crop = self.plan(item, context)
+        item, window = apply_operations(item, pads), crop.source_window(Window.whole(crop.size))
+        for _ in range(_TRIES):
+            if self._is_balanced(item.target, window):
+                break
+            window = random_window(crop.size, item.size, context.rng)
+        return apply_operations(item, [crop_to(window)])
+
+    def _is_balanced(self, target: MaskTarget, window: Window) -> bool:
+        counts = np.bincount(target.lazy_semantic.read(window).ravel())
+        ignored = target.ignore_index if self.ignore_index is None else self.ignore_index
+        counts[ignored : ignored + 1] = 0
+        return bool(np.count_nonzero(counts) > 1 and counts.max() / counts.sum() < self.cat_max_ratio)
+
+
+@lru_cache(64)
+def _pads(old: Size, new: Size, padding: Margins, if_needed: bool, fill: Fill, mode: PaddingMode) -> tuple[Warp, ...]:
+    left, top, right, bottom = padding
+    rows, columns = max(new[0] - old[0] - top - bottom, 0), max(new[1] - old[1] - left - right, 0)
+    margins = (left + columns, top + rows, right + columns, bottom + rows) if if_needed else padding
+    return (warps.pad(old, margins, fill, mode),) if any(margins) else ()
+
+
+class RandomResizedCrop(Geometric):
+    """Crop a random part of the image and resize it.
+
+    Args:
+        size: The (height, width) of the result in pixels, or one number for a square.
+        scale: The range of the crop's area, as (min, max) fractions of the image's area.
+        ratio: The range of the crop's width divided by its height, as (min, max).
+        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
+            constant for one of these.
+        antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
+
+    Example:
+        ```python
+        T.RandomResizedCrop(224, scale=(0.5, 1.0))(image).shape  # (224, 224, 3)
+        ```
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: InterpolationLike = "bilinear",
+        antialias: bool = True,
+    ) -> None:
+        self.size = arguments.size(size)
+        self.scale = arguments.value_range(scale, "scale", lowest=0)
+        self.ratio = arguments.positive_range(ratio, "ratio")
+        self.interpolation = arguments.interpolation(interpolation)
+        self.antialias = antialias
+
+    def plan(self, item: Item[Any], context: Context) -> list[Warp]:
+        window = self._draw(item.size, context.rng)
+        return [crop_to(window), warps.resize(window.size, self.size, self.interpolation, self.antialias)]
+
+    def _draw(self, size: Size, rng: np.random.Generator) -> Window:
+        full_height, full_width = size
+        for _ in range(_TRIES):
+            width, height = random_sides(size, self.scale, self.ratio, rng)
+            if 0 < height <= full_height and 0 < width <= full_width:
+                return random_window((height, width), size, rng)
+        # No draw fitted: take the largest central part whose ratio is allowed.
+        height = max(min(full_height, round(full_width / self.ratio[0])), 1)
+        width = max(min(full_width, round(full_height * self.ratio[1])), 1)
+        return Window((full_height - height) // 2, (full_width - width) // 2, height, width)
+
+
+def random_sides(
+    canvas: Size, scale: arguments.Range, ratio: arguments.Range, rng: np.random.Generator
+) -> tuple[int, int]:
+    """Draws a rectangle's two sides. `scale` bounds its fraction of the area, and `ratio` first over second side."""
+    area = canvas[0] * canvas[1] * (scale[0] + (scale[1] - scale[0]) * rng.random())
+    quotient = ratio[0] * (ratio[1] / ratio[0]) ** rng.random()
+    return round(math.sqrt(area * quotient)), round(math.sqrt(area / quotient))
+
+
+class RandomIoUCrop(Geometric):
+    """Apply SSD's random crop, and drop the objects whose centre lies outside it.
+
+    Args:
+        min_scale: The smallest side of the crop, as a fraction of the image's side.
+        max_scale: The largest side of the crop, as a fraction of the image's side.
+        min_aspect_ratio: The smallest width of the crop divided by its height.
+        max_aspect_ratio: The largest width of the crop divided by its height.
+        sampler_options: IoU thresholds, of which one is drawn. The crop must reach that IoU with at least one object,
+            and a threshold of 1 or more means no crop. The default is 0, 0.1, 0.3, 0.5, 0.7, 0.9 and 1.
+        trials: How many crops to try before drawing another threshold.
+    """
+
+    def __init__(
+        self,
+        min_scale: float = 0.3,
+        max_scale: float = 1.0,
+        min_aspect_ratio: float = 0.5,
+        max_aspect_ratio: float = 2.0,
+        sampler_options: Sequence[float] | None = None,
+        trials: int = 40,
+    ) -> None:
+        self.scale = arguments.value_range((min_scale, max_scale), "(min_scale, max_scale)", 0, 1)
+        self.ratio = arguments.positive_range((min_aspect_ratio, max_aspect_ratio), "The aspect ratios")
+        self.sampler_options = tuple(sampler_options or (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0))
+        self.trials = at_least(1, trials, "trials")
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        if (objects := objects_of(item.target)) is None:
+            raise TypeError(f"RandomIoUCrop needs boxes, which this {type(item).__name__} does not have.")
+        boxes = objects.boxes if objects.boxes.shape[1] == 4 else rotated_boxes.upright_bounds(objects.boxes)
+        if not (drawn := self._draw(boxes, item.size, context.rng)):
+            return item
+        window, inside = drawn
+        target = with_objects(item.target, objects[inside])
+        return apply_operations(with_target(item, target), [crop_to(window)])
+
+    def _draw(self, boxes: np.ndarray, size: Size, rng: np.random.Generator) -> tuple[Window, np.ndarray] | None:
+        """The window, and the (N,) objects that stay. All the trials of a round are made at once."""
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        for _ in range(_MAX_IOU_ROUNDS if len(boxes) else 0):
+            if (least_iou := self.sampler_options[rng.integers(len(self.sampler_options))]) >= 1:
+                break
+            sides = np.maximum(rng.uniform(*self.scale, (self.trials, 1, 2)) * size[::-1], 1).astype(int)
+            starts = ((size[::-1] - sides) * rng.random(sides.shape)).astype(int)
+            inside = ((starts < centres) & (centres < starts + sides)).all(axis=2)
+            shared = (np.minimum(starts + sides, boxes[:, 2:]) - np.maximum(starts, boxes[:, :2])).prod(axis=2) * inside
+            ious, ratios = shared / (sides.prod(axis=2) + box_areas(boxes) - shared), sides[:, 0, 0] / sides[:, 0, 1]
+            has_shape = (self.ratio[0] <= ratios) & (ratios <= self.ratio[1])
+            good = has_shape & inside.any(axis=1) & (ious.max(axis=1) >= least_iou)
+            if good.any():
+                first = good.argmax()
+                return Window(*starts[first, 0, ::-1].tolist(), *sides[first, 0, ::-1].tolist()), inside[first]
+        return None

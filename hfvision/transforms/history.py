@@ -1,0 +1,140 @@
+"""What was applied to an item, and the way back from its canvas to the original picture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hfvision import ops
+from hfvision.data.item import Item
+from hfvision.data.metainfo import IGNORE_INDEX, FlipPairs, Metainfo
+from hfvision.data.raster import ArrayRaster
+from hfvision.data.targets import objects_of
+from hfvision.render.chain import Chain
+from hfvision.render.masks import warp_labels
+from hfvision.render.matrices import IDENTITY, Matrix, determinant
+from hfvision.render.objects import move_boxes, move_keypoints, swap_sides, unmove_rotated
+from hfvision.render.warps import Warp, resize
+from hfvision.shards.schema import SOURCE_SIZE, Row
+from hfvision.targets.registry import geometric_kind, task_kind
+from hfvision.utils import like, to_numpy
+from hfvision.window import Size
+
+PackedHistory = tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class History:
+    """The operations on one item.
+
+    Attributes:
+        original_size, size: (height, width) before and after.
+        operations: In the order in which they were applied.
+        unknown_step: The name of a step that moved pixels in a way that is not known.
+        flip_pairs, ignore_index: Those of the item's target.
+        starts_in_shard: The first operation is the one by which `max_size` shrank the stored image.
+    """
+
+    original_size: Size
+    size: Size
+    operations: tuple[Any, ...] = ()
+    unknown_step: str = ""
+    flip_pairs: FlipPairs = ()
+    ignore_index: int = IGNORE_INDEX
+    starts_in_shard: bool = False
+
+    @classmethod
+    def of(cls, item: Item[Any]) -> "History":
+        if not isinstance(item.history, History):
+            objects, ignore = objects_of(item.lazy_target), getattr(item.lazy_target, "ignore_index", IGNORE_INDEX)
+            return cls(item.size, item.size, (), "", () if objects is None else objects.flip_pairs, ignore)
+        return item.history if item.history.size == item.size else item.history.after_unknown("A function", item.size)
+
+    def then(self, operations: tuple[Any, ...], size: Size) -> "History":
+        facts = self.unknown_step, self.flip_pairs, self.ignore_index, self.starts_in_shard
+        return History(self.original_size, size, self.operations + operations, *facts)
+
+    def after_unknown(self, step: str, size: Size) -> "History":
+        return replace(self, size=size, unknown_step=self.unknown_step or step)
+
+    def packed(self) -> "PackedHistory":
+        """Only what the way back needs, as values that are quick to pickle."""
+        matrix, warps = IDENTITY, [own.for_targets for own in self.operations if isinstance(own, Warp)]
+        for warp in warps:
+            matrix = warp.matrix @ matrix
+        geometry = tuple(matrix) if all(warp.is_affine for warp in warps) else warps
+        return self.original_size, self.size, geometry, self.unknown_step, self.flip_pairs, self.ignore_index
+
+    @classmethod
+    def unpacked(cls, packed: "PackedHistory") -> "History":
+        original_size, size, geometry, *rest = packed
+        warps = tuple(geometry) if isinstance(geometry, list) else (Warp(Matrix(*geometry), size),)
+        return cls(original_size, size, warps, *rest)
+
+    def to_original(self, predictions: Any) -> Any:
+        if self.unknown_step:
+            raise ValueError(f"{self.unknown_step} moved pixels in a way that is not known, so there is no way back.")
+        warps = History.unpacked(self.packed()).operations
+        old_sizes = (self.original_size, *(warp.size for warp in warps))
+        back = Chain(self.size, tuple(warp.inverted(size) for warp, size in zip(warps, old_sizes, strict=False))[::-1])
+        if kind := geometric_kind(predictions):
+            if predictions.canvas_size != self.size:
+                raise ValueError(f"The predictions are on a canvas of {predictions.canvas_size}, not {self.size}.")
+            return kind.unwarp(predictions, back, self.flip_pairs)
+        if isinstance(predictions, Mapping):
+            return {name: self._field(name, value, back) for name, value in predictions.items()}
+        if np.shape(predictions)[-2:] == self.size and self.size[1] > 5:
+            raise ValueError('A bare array counts as boxes. Name a mask or logits: {"semantic": values}.')
+        return self._field("boxes", predictions, back)
+
+    def _field(self, name: str, given: Any, back: Chain) -> Any:
+        if name == "boxes":
+            boxes = to_numpy(ops.as_boxes(given))
+            moved = unmove_rotated(boxes, back) if boxes.shape[1] == 5 else move_boxes(boxes, back).boxes
+            return like(given, moved.astype(np.float32))
+        if name not in ("keypoints", "keypoints_scores", "visibility", "masks", "semantic") or np.ndim(given) < 2:
+            return given
+        values = to_numpy(given)
+        if name in ("masks", "semantic"):
+            fill = self.ignore_index if name == "semantic" and values.dtype.kind in "iu" else 0
+            return like(given, _move_planes(name, values, back, fill).astype(values.dtype, copy=False))
+        if name != "keypoints":
+            return like(given, swap_sides(values, self.flip_pairs if determinant(back.matrix) < 0 else ()))
+        with_visibility = np.pad(values, ((0, 0), (0, 0), (0, 3 - values.shape[2])), constant_values=1)
+        keypoints = move_keypoints(with_visibility, self.flip_pairs, back)
+        return like(given, keypoints[..., : values.shape[2]].astype(np.float32))
+
+
+def shrinking(old: Size, new: Size) -> Warp:
+    return resize(old, new, "bilinear", antialias=True)
+
+
+def with_source_size(sample: Any, row: Row) -> Any:
+    """The sample that was just made of `row`. If that was shrunk, it gets the way back to the source's pixels."""
+    if (stored := row.get(SOURCE_SIZE)) is not None and (size := (int(stored[0]), int(stored[1]))) != sample.size:
+        shrunk = shrinking(size, sample.size)
+        sample.history = replace(History.of(sample), original_size=size, operations=(shrunk,), starts_in_shard=True)
+    return sample
+
+
+def stored_item(row: Row, metainfo: Metainfo) -> Any:
+    return with_source_size(task_kind(metainfo).read_sample(row, metainfo), row)
+
+
+def source_size(item: Item[Any]) -> Size | None:
+    """That from before `max_size`, if nothing else has moved the item's pixels."""
+    history = History.of(item)
+    is_only_shrunk = history.starts_in_shard and sum(isinstance(own, Warp) for own in history.operations) == 1
+    return history.original_size if is_only_shrunk and not history.unknown_step else None
+
+
+def _move_planes(name: str, planes: np.ndarray, back: Chain, fill: int) -> np.ndarray:
+    """Of (..., H, W) planes, which may have a batch's padding. What was cropped away gets `fill`."""
+    if planes.ndim < 2 or planes.shape[-2] < back.source_size[0] or planes.shape[-1] < back.source_size[1]:
+        raise ValueError(f"{name} has shape {planes.shape}, but the image has {back.source_size}. Enlarge it to that.")
+    planes = planes if planes.dtype == np.uint8 else planes.astype(np.float32)
+    moved = np.empty((*planes.shape[:-2], *back.size), planes.dtype)
+    for index in np.ndindex(planes.shape[:-2]):
+        moved[index] = warp_labels(ArrayRaster(planes[index], "labels", fill), back)[..., 0]
+    return moved

@@ -1,0 +1,240 @@
+"""Transforms that mix a sample with partners: other samples of its stream, which have been through the same steps."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hfvision.data.item import ImageWithLabel, ImageWithLabels, ImageWithSoftLabels, Item
+from hfvision.data.masks import Patch
+from hfvision.data.metainfo import Metainfo
+from hfvision.data.raster import Raster
+from hfvision.data.targets import objects_of, with_objects
+from hfvision.errors import warn
+from hfvision.render import warps
+from hfvision.render.collage import Collage, Layer
+from hfvision.render.warps import Fill, Warp, crop_to
+from hfvision.targets.registry import sample_kind
+from hfvision.transforms import arguments
+from hfvision.transforms.arguments import FillArgument
+from hfvision.transforms.base import Context, Geometric, ItemPart, Transform
+from hfvision.transforms.history import History
+from hfvision.transforms.operations import apply_operations
+from hfvision.validation import share
+from hfvision.window import Size, Window
+
+__all__ = ["CopyPaste", "CutMix", "MixUp", "Mosaic"]
+
+MIXED_WITH = "mixed_with"
+"""The extra that lists the keys of a sample's partners."""
+
+
+class _Mixing(Geometric):
+    def _mixes(self, epoch: int | None = None) -> bool:
+        return True
+
+    def _given(self, part: ItemPart) -> Transform:
+        raise ValueError(f"{type(self).__name__} changes both image and target. Give it as item_transform, or to map.")
+
+    def _metainfo(self, before: Metainfo) -> Metainfo:
+        has_labels = before.task in ("classification", "multilabel")
+        return msgspec.structs.replace(before, task="soft_labels") if has_labels else before
+
+    def _converted(self, item: Item[Any]) -> Item[Any]:
+        """Labels become a share for each class."""
+        if not isinstance(item, ImageWithLabel | ImageWithLabels):
+            return item
+        if not item.metainfo or not item.metainfo.classes:
+            raise TypeError(f"{type(self).__name__} needs to know the classes, which this {type(item).__name__} lacks.")
+        kind, shares = sample_kind(item), np.zeros(len(item.metainfo.classes), np.float32)
+        shares[kind.labels(item.target)] = 1
+        extras = kind.sample_extras(item)
+        for name in [name for name, value in extras.items() if isinstance(value, Raster)]:
+            warn(f"Left out the extra {name!r}, which cannot follow soft labels.")
+            del extras[name]
+        details: dict[str, Any] = item.details() | {"metainfo": self._metainfo(item.metainfo), "extras": extras}
+        return ImageWithSoftLabels(item.lazy_image, shares, **details)
+
+    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        item = self._converted(item)
+        if not sample_kind(item).can_join:
+            raise TypeError(f"{type(self).__name__} cannot mix the targets of {type(item).__name__}.")
+        if context._draw_partner is None:
+            raise TypeError(
+                f"{type(self).__name__} draws other samples from a stream, so it cannot serve one "
+                f"{type(item).__name__} alone, a bag's tiles, or be called inside a function. Use stream.map."
+            )
+        return self._mixed(item, context)
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        raise NotImplementedError
+
+    def _partner(self, item: Item[Any], context: Context) -> Item[Any]:
+        assert context._draw_partner is not None
+        partner = self._converted(context._draw_partner())
+        if _layout(partner) != _layout(item):
+            raise ValueError(
+                f"{type(self).__name__} cannot mix {item.key!r}, which is {' with '.join(_layout(item))}, and "
+                f"{partner.key!r}, which is {' with '.join(_layout(partner))}. Make them alike in the steps before."
+            )
+        return partner
+
+
+class Mosaic(_Mixing):
+    """Arrange the image and three other samples of the stream around a random centre.
+
+    Each image is fitted into `size`, and the canvas is twice as high and wide. Follow it with a warp and a crop, as
+    `recipes.yolo` does: only the pixels that they keep are computed.
+
+    Args:
+        size: The (height, width) in pixels that each image is fitted into, or one number for a square.
+        center_range: The range of the centre's position, as (min, max) fractions of the canvas's sides.
+        fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
+
+    Example:
+        ```python
+        stream = hfvision.stream("shards/coco", "train").shuffle(seed=0).map(T.Mosaic(320))
+        item = next(iter(stream))
+        item.size, item.extras["mixed_with"]  # (640, 640), and the keys of the other three
+        ```
+    """
+
+    def __init__(
+        self, size: int | Sequence[int], *, center_range: Sequence[float] = (0.25, 0.75), fill: FillArgument = 114
+    ) -> None:
+        self.size = arguments.size(size)
+        self.center_range = arguments.value_range(center_range, "center_range", 0, 1)
+        self.fill = arguments.fill(fill)
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        canvas = Window(0, 0, 2 * self.size[0], 2 * self.size[1])
+        row, column = (int(context.rng.uniform(*self.center_range) * side) for side in canvas.size)
+        parts, layers = [], []
+        for number, part in enumerate([item, *(self._partner(item, context) for _ in range(3))]):
+            fit = _scaled(part.size, min(self.size[0] / part.size[0], self.size[1] / part.size[1]))
+            is_below, is_right = divmod(number, 2)
+            place = Window(row - (not is_below) * fit.size[0], column - (not is_right) * fit.size[1], *fit.size)
+            parts.append(apply_operations(part, [fit, crop_to(canvas.relative_to(place), self.fill)]))
+            layers.append(Layer(place.overlap(canvas)))
+        mosaic = _joined(parts, layers, self.fill)
+        return mosaic._moved(mosaic.lazy_image, mosaic.target, History.of(item).after_unknown("Mosaic", canvas.size))
+
+
+class _Blending(_Mixing):
+    def __init__(self, alpha: float = 1.0, *, p: float = 1.0) -> None:
+        (self.alpha,) = arguments.numbers(alpha, "alpha", (1,))
+        if self.alpha <= 0:
+            raise ValueError(f"alpha must be above 0, not {alpha!r}. To mix less often, lower p.")
+        self.p = share(p, "p")
+
+
+class MixUp(_Blending):
+    """Blend the image with another sample of the stream.
+
+    Labels and regression values are blended too. The objects of both images stay, and a semantic mask comes from the
+    image with the larger weight. If the other image has another size, it is scaled to cover this one and cropped.
+
+    Args:
+        alpha: The image's own weight is drawn from Beta(`alpha`, `alpha`).
+        p: The probability of applying the transform.
+    """
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        if context.rng.random() >= self.p:
+            return item
+        whole, opacity = Window.whole(item.size), min(1 - context.rng.beta(self.alpha, self.alpha), 1 - 1e-9)
+        partner = _covering(self._partner(item, context), item.size)
+        return _joined([item, partner], [Layer(whole), Layer(whole, opacity=opacity)])
+
+
+class CutMix(_Blending):
+    """Replace a random rectangle of the image with that part of another sample of the stream.
+
+    Labels and regression values are blended by the visible areas. Objects are cut at the rectangle's edge. If the other
+    image has another size, it is scaled to cover this one and cropped.
+
+    Args:
+        alpha: The rectangle's fraction of the area is drawn from Beta(`alpha`, `alpha`).
+        p: The probability of applying the transform.
+    """
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        if context.rng.random() >= self.p:
+            return item
+        whole, factor = Window.whole(item.size), math.sqrt(context.rng.beta(self.alpha, self.alpha))
+        height, width = (int(side * factor) for side in item.size)
+        row, column = (int(context.rng.integers(side)) for side in item.size)
+        window = Window(row - height // 2, column - width // 2, height, width).overlap(whole)
+        if window.is_empty:
+            return item
+        partner = _covering(self._partner(item, context), item.size)
+        patch = apply_operations(partner, [crop_to(window), crop_to(whole.relative_to(window))])
+        return _joined([item, patch], [Layer(whole), Layer(window)])
+
+
+class CopyPaste(_Mixing):
+    """Paste objects from another sample of the stream, cut out along their masks.
+
+    The objects keep their positions and hide what they cover: masks and boxes shrink, covered keypoints become hidden,
+    and fully covered objects are dropped. If the other image has another size, it is scaled to cover this one and
+    cropped.
+
+    Args:
+        p: The probability of applying the transform.
+        object_share: The probability that each object is pasted. At least one is pasted, if there is any. Crowds never
+            are.
+    """
+
+    def __init__(self, p: float = 1.0, *, object_share: float = 0.5) -> None:
+        self.p, self.object_share = share(p, "p"), share(object_share, "object_share")
+
+    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+        if (own := objects_of(item.target)) is None or own.shapes is None:
+            raise TypeError(f"CopyPaste needs objects with masks, which this {type(item).__name__} does not have.")
+        if context.rng.random() >= self.p:
+            return item
+        partner = _covering(self._partner(item, context), item.size)
+        objects = objects_of(partner.target)
+        assert objects is not None
+        objects = objects[objects.iscrowd == 0]
+        lots = context.rng.random(len(objects))
+        objects = objects[lots <= max(self.object_share, lots.min(initial=1))]
+        objects = objects[np.array([not shape.is_blank for shape in objects.shapes or ()], bool)]
+        mask = Patch.union(objects.shapes or (), item.size)
+        if mask.window.is_empty:
+            return item
+        partner = partner.replace(target=with_objects(partner.target, objects))
+        return _joined([item, partner], [Layer(Window.whole(item.size)), Layer(mask.window, mask)])
+
+
+def _layout(item: Item[Any]) -> tuple[str, ...]:
+    image = item.lazy_image
+    values = "" if image.kind == "photo" else f" of {image.dtype} and the no-data value {image.nodata}"
+    rasters = (f"the raster {name!r}" for name in sorted(item._rasters))
+    return type(item).__name__, f"{image.channels} channels{values}", *sample_kind(item).parts(item.target), *rasters
+
+
+def _scaled(size: Size, factor: float) -> Warp:
+    return warps.resize(size, (round(size[0] * factor), round(size[1] * factor)), "bilinear", antialias=True)
+
+
+def _covering(item: Item[Any], size: Size) -> Item[Any]:
+    if item.size == size:
+        return item
+    resize = _scaled(item.size, max(size[0] / item.size[0], size[1] / item.size[1]))
+    return apply_operations(item, [resize, warps.center_crop(resize.size, size)])
+
+
+def _joined(parts: Sequence[Item[Any]], layers: Sequence[Layer], background: Fill = (0, 0, 0)) -> Item[Any]:
+    """The first of the parts, which all have one size, with the images and targets of them all."""
+    first, partners = parts[0], list(parts[0]._extras.get(MIXED_WITH, ()))
+    for part in parts[1:]:
+        partners += [part.key, *part._extras.get(MIXED_WITH, ())]
+    return first.replace(
+        image=Collage([part.lazy_image for part in parts], layers, background),
+        target=sample_kind(first).join([part.target for part in parts], layers),
+        extras={**first._extras, MIXED_WITH: partners},
+        rasters={name: Collage([part._rasters[name] for part in parts], layers, background) for name in first._rasters},
+    )

@@ -1,0 +1,116 @@
+"""Small helpers that need nothing else of the package: lazy attributes, stable hashes and version digests.
+
+Reading a dataset makes millions of objects that all stay. The search for cycles among them is wasted time.
+"""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+import cv2
+import numpy as np
+import xxhash
+
+if TYPE_CHECKING:
+    import torch
+
+
+Value = TypeVar("Value")
+
+_OBJECTS_PER_COLLECTION = 100_000
+
+MASK = 2**64 - 1
+GOLDEN = 0x9E3779B97F4A7C15
+
+_LIBRARIES = ("datasets", "imagecodecs", "msgspec", "pillow", "pyarrow", "pycocotools", "tifffile")
+
+Array: TypeAlias = "np.ndarray | torch.Tensor"
+
+
+class lazy(Generic[Value]):
+    """For objects that are made for every sample: the `cached_property` of Python 3.11 takes a lock each time."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Value:
+        if owner is None:
+            return self  # type: ignore[return-value]
+        value = owner.__dict__[self._name] = self._compute(owner)
+        return value
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        # This makes them old at once. Else each of the younger generations would be searched with all of them in it.
+        gc.freeze()
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def only_new_garbage_collected() -> Iterator[None]:
+    """The collector passes over the objects that exist now, and runs seldom."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_PER_COLLECTION), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
+
+
+def scramble(value: Any) -> Any:
+    """SplitMix64's finaliser. NumPy's generators do not promise the same numbers in every version."""
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & MASK
+    return value ^ value >> 31
+
+
+def key_of(*numbers: Any) -> Any:
+    """A 64-bit key that differs for every sequence of numbers, but by chance. Arrays of uint64 give an array."""
+    key = 0
+    for number in numbers:
+        key = scramble((key ^ number) + GOLDEN & MASK)
+    return key
+
+
+@cache
+def code_digest() -> str:
+    """Hash every module of hfvision."""
+    digest = xxhash.xxh3_128()
+    for module in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(module.read_bytes())
+    return digest.hexdigest()
+
+
+def software_versions() -> dict[str, str]:
+    return {"hfvision": code_digest(), "opencv": cv2.__version__} | {name: version(name) for name in _LIBRARIES}
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    if not is_tensor(value):
+        return np.asarray(value)
+    value = value.detach().cpu()
+    return (value.float() if value.is_floating_point() and value.element_size() < 4 else value).numpy()
+
+
+def like(model: Any, array: np.ndarray) -> Any:
+    """`array` as a tensor on the device of `model`, if that is a tensor."""
+    return sys.modules["torch"].as_tensor(array, device=model.device) if is_tensor(model) else array

@@ -1,0 +1,215 @@
+"""The tasks of `build`: cuts splits into shards, and writes each from the source's records."""
+
+import shlex
+import uuid
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+import msgspec
+import xxhash
+from datasets import Features, List, Value
+
+from hfvision.codecs.jpeg.seek_tables import CutOffError, make_seek_table
+from hfvision.data.metainfo import Metainfo
+from hfvision.errors import DataError, DataWarning, Tally
+from hfvision.formats.common.file import storable
+from hfvision.formats.common.images import decoded_row
+from hfvision.formats.common.records import Contents, Record
+from hfvision.formats.common.report import Finding, collecting, counting, leaving_out
+from hfvision.formats.registry import SourceDataset
+from hfvision.parallel import this_node
+from hfvision.shards.manifest import Format, ImageCodec, Skipped
+from hfvision.shards.schema import SOURCE_SIZE, Row, image_columns, map_images, row_images
+from hfvision.shards.writer import BYTES_PER_ROW, check_sizes, encoded_row
+from hfvision.targets.base import column_raster
+from hfvision.utils import software_versions
+from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrunk
+from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
+
+
+@dataclass(frozen=True)
+class ImageEncoding:
+    codec: ImageCodec
+    max_size: int | None
+
+    def __post_init__(self) -> None:
+        if self.codec in ("png", "jpeg") and self.max_size is None:
+            raise ValueError(
+                f"image_codec {self.codec!r} is for the images that max_size shrinks. Give that too, or choose from: "
+                "original, tiled."
+            )
+
+    @property
+    def keeps_all_bytes(self) -> bool:
+        return self.codec == "original" and self.max_size is None
+
+    def features(self, given: Features) -> Features:
+        return Features(given | {SOURCE_SIZE: List(Value("int32"))}) if self.max_size else given
+
+    def row(self, row: Row, features: Features, metainfo: Metainfo) -> Row:
+        """With "tiled", the images are stored upright and as they are read, all without loss."""
+        images, codec = image_columns(features), self.codec
+        if self.max_size:
+            row[SOURCE_SIZE] = row.get(SOURCE_SIZE) or [row["height"], row["width"]]
+        if codec != "tiled" and not is_too_large(row, self.max_size):
+            check_sizes(row, images)
+            return row
+        make_seek_table(row["image"], f"The image of {row['key']!r}")  # raises if grey would be stored for a lost part
+        for column in images:
+            read = partial(column_raster, column, name=f"The {column} of {row['key']!r}", metainfo=metainfo)
+            row[column] = map_images(read, row[column])
+        if self.max_size and is_too_large(row, self.max_size):
+            row, codec = shrunk(row, self.max_size), codec_for_shrunk(row["image"], codec)
+        return encoded_row(row, codec, metainfo.pixels)
+
+
+def plan_shards(contents: Contents, limit: int, container: Format, storing: ImageEncoding) -> list[Task]:
+    growth, plan = _growth(contents, storing), []
+    for split, records in contents.splits.items():
+        starts, size = [], limit
+        for position, record in enumerate(records):
+            nbytes = round(record.nbytes * growth) + BYTES_PER_ROW[container]
+            if size + nbytes > limit:
+                starts.append(position)
+                size = 0
+            size += nbytes
+        for number, ends in enumerate(zip(starts, [*starts[1:], len(records)], strict=True)):
+            plan.append(Task(f"{split}-{number:05d}", split, range(*ends)))
+    return plan
+
+
+def _growth(contents: Contents, storing: ImageEncoding) -> float:
+    """One row of middling size tells how much larger or smaller the stored rows are."""
+    if storing.keeps_all_bytes:
+        return 1.0
+    by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
+    for record in by_size[(len(by_size) - 1) // 2 :]:
+        with suppress(DataError):  # the error is raised when its shard is written
+            row = storing.row(record.load(), contents.features, contents.metainfo)
+            return sum(map(len, row_images(row, image_columns(contents.features)))) / max(record.nbytes, 1)
+    return 1.0
+
+
+class BuildJob(Job):
+    """It pickles small, and the source is parsed again where it arrives."""
+
+    def __init__(self, source: SourceDataset, container: Format, storing: ImageEncoding, is_on_ray: bool) -> None:
+        self._source, self._container, self._storing = source, container, storing
+        features, options = source.contents.features.to_dict(), sorted(source.options.items())
+        self.settings = _digest((source.name, options, features, container, storing, source.skips, software_versions()))
+        # A fingerprint that never matches has every kept shard compared row by row.
+        self._fingerprint = uuid.uuid4().hex if source.has_users_reader else source.fingerprint()
+        self._portable_fingerprint = source.portable_fingerprint() if is_on_ray else ""
+
+    def stamp(self, task: Task) -> str:
+        return _digest((self._fingerprint, task.rows))
+
+    def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
+        contents, reading = self._source.contents, RecordReader(self._source)
+        features = self._storing.features(contents.features)
+        schema = Schema(contents.metainfo, features.to_dict(), contents.frames)
+        if earlier:
+            # Often one bad file was mended. Any file may bear on any row, so only the rows tell if it did on these.
+            for _ in self._rows(task, reading):
+                staging.advance(0)
+            if reading.digest.hexdigest() == earlier.digest:
+                staging.advance(len(task.rows))
+                return reading.result(msgspec.structs.replace(part, schema=schema) for part in earlier.parts)
+            reading = RecordReader(self._source)
+
+        def stored_rows() -> Iterator[Row]:
+            count = 0
+            for row in self._rows(task, reading):
+                yield self._storing.row(row, features, contents.metainfo)
+                staging.advance(1)
+                count += 1
+            staging.advance(len(task.rows) - count)
+
+        try:
+            if (first := next(rows := stored_rows(), None)) is None:
+                return reading.result([])
+            shard, summary = staging.add_shard(task.name, self._container, features, chain([first], rows))
+        except CutOffError:
+            with pointing_to_check(self._source):
+                raise
+        shard = msgspec.structs.replace(shard, arrays=contents.arrays)
+        return reading.result([NewShard(task.split, shard, schema, summary, not self._source.has_users_reader)])
+
+    def check_node(self) -> None:
+        remedy = "Every node needs the same files at the same path, with the same modification times."
+        try:
+            with warnings.catch_warnings(action="ignore", category=DataWarning):  # the driver has given them
+                fingerprint = self._source.portable_fingerprint()
+        except (DataError, OSError) as error:
+            raise DataError(f"{this_node()} cannot read the data: {error} {remedy}") from None
+        if fingerprint != self._portable_fingerprint:
+            where = self._source.data_dir or "the downloads"
+            raise DataError(f"{this_node()} sees other data in {where} than the driver. {remedy}")
+
+    def _rows(self, task: Task, reading: "RecordReader") -> Iterator[Row]:
+        records = self._source.contents.splits[task.split]
+        return reading.rows(records[position] for position in task.rows)
+
+
+def _digest(facts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+
+class RecordReader:
+    """One pass over records. It keeps a digest of their rows, what it left out, and the remarks on the rest."""
+
+    def __init__(self, source: SourceDataset) -> None:
+        self._source = source
+        self.digest = xxhash.xxh3_128()
+        self.skipped: list[Skipped] = []
+        self.remarks = Tally()
+
+    def rows(self, records: Iterable[Record]) -> Iterator[Row]:
+        for record in records:
+            with counting(self.remarks):
+                row = self._row(record)
+            if row is not None:
+                self.digest.update(msgspec.msgpack.encode(row, enc_hook=lambda array: array.tolist()))
+                yield row
+
+    def result(self, parts: Iterable[NewShard]) -> TaskResult:
+        return TaskResult(tuple(parts), tuple(self.skipped), self.remarks, self.digest.hexdigest())
+
+    def _row(self, record: Record) -> Row | None:
+        """If the source skips, each image is decoded to be sure of it."""
+        if not self._source.skips:
+            with pointing_to_check(self._source), leaving_out("bad_annotation", None):
+                return record.read()
+        with collecting("skip") as findings, leaving_out("bad_annotation", record.place(None)):
+            return decoded_row(record, self._source.contents.metainfo)
+        self.skipped += listed(self._source, findings)
+        return None
+
+
+def listed(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
+    """The manifest's entries for findings. The data folder is cut from paths, since shards travel elsewhere."""
+    root = f"{source.find_files().root}/"
+
+    def relative(text: str) -> str:
+        return storable(text.replace(root, "").replace(root[:-1], "data_dir"))
+
+    return [Skipped(relative(finding.file), finding.record, relative(finding.message)) for finding in findings]
+
+
+@contextmanager
+def pointing_to_check(source: SourceDataset) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        command = f"hfvision check {source.name}"
+        if source.data_dir:
+            command += f" --data-dir {shlex.quote(str(source.data_dir))}"
+        options = " with the same options" if source.options else ""
+        skip = ", and --on-error skip leaves out images that cannot be read" if error.skippable else ""
+        raise DataError(
+            f"{source.with_other_format(error)} `{command}`{options} lists all faults at once{skip}."
+        ) from None

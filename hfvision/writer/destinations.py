@@ -1,0 +1,254 @@
+"""Where a build goes: a local folder, a prefix in remote storage, or a repository on the Hub."""
+
+import hashlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import msgspec
+
+from hfvision.errors import DataError, warn
+from hfvision.parallel import parallel_map
+from hfvision.shards.card import Card, parse_card
+from hfvision.shards.external import ShardLocator
+from hfvision.shards.folders import open_folder
+from hfvision.shards.index import Index
+from hfvision.shards.manifest import (
+    CARD_NAME,
+    MANIFEST_NAME,
+    Manifest,
+    Shard,
+    Skipped,
+    StoredFile,
+    built_files,
+    parse_manifest,
+)
+from hfvision.shards.staging import (
+    REMOTE_STAGING,
+    STAGING,
+    commit,
+    paths_of,
+    reject_foreign_files,
+    staging_folder,
+)
+from hfvision.storage.hub import HubClient, is_repository
+from hfvision.storage.store import Store
+from hfvision.storage.urls import is_http, is_protocol, local_path
+from hfvision.validation import check_utf_8
+
+REQUESTS_AT_ONCE = 16
+_CLAIM = f"{STAGING}/claimed.json"  # lists the files that are ours while no manifest does
+_KEPT = f"{STAGING}/kept.json"  # the splits that stay, while the Hub has no manifest
+_FILES_PER_COMMIT = 256  # the Hub ends a request after a minute, and checks each file of a commit
+
+
+class Destination:
+    """Without `has_shards`, only indexes and a manifest will be written."""
+
+    def __init__(self, location: Path | str, options: Mapping[str, Any], has_shards: bool) -> None:
+        self.location, self.options, self.has_shards = location, dict(options), has_shards
+        self._store = Store.local(location) if isinstance(location, Path) else Store.at(location, options)
+
+    def __str__(self) -> str:
+        return str(self._store)
+
+    def check(self) -> None:
+        """Raise at once if nothing can be written here."""
+        raise NotImplementedError
+
+    def staging(self, keeps_files: Callable[[], bool]) -> AbstractContextManager[Store]:
+        """Open the store in which new files gather. After an error, `keeps_files` tells whether they are of use."""
+        raise NotImplementedError
+
+    def commit(self, manifest: Manifest, card: str | None, staged: set[str], check_turn: Callable[[], None]) -> None:
+        """Make `manifest` the folder's. Those of its files that are not `staged` are in place already."""
+        raise NotImplementedError
+
+    def card(self) -> Card:
+        return parse_card(self._store.read(CARD_NAME), f"{self}/{CARD_NAME}")
+
+    def manifest(self) -> Manifest | None:
+        data = self._store.read(MANIFEST_NAME) or self._store.read(_KEPT)
+        return None if data is None else parse_manifest(data, f"{self}/{MANIFEST_NAME}")
+
+    def holds(self, file: StoredFile) -> bool:
+        return self._store.size(file.path) == file.bytes
+
+    def holders(self) -> ShardLocator:
+        return ShardLocator(open_folder(self.location, self.options))
+
+    def index(self, shard: Shard) -> Index:
+        return Index(self.holders().of_index(shard).map(shard.index))
+
+
+class LocalDestination(Destination):
+    location: Path
+
+    def check(self) -> None:
+        if self.location.is_file():
+            raise DataError(f"{self} is a file. Choose a folder for the shards.")
+
+    @contextmanager
+    def staging(self, keeps_files: Callable[[], bool]) -> Iterator[Store]:
+        with staging_folder(self.location, keeps_files, self.has_shards) as folder:
+            yield Store.local(folder)
+
+    def commit(self, manifest: Manifest, card: str | None, staged: set[str], check_turn: Callable[[], None]) -> None:
+        check_turn()
+        commit(self.location / STAGING, manifest, card)
+
+
+def open_destination(
+    out: str | os.PathLike[str], storage_options: Mapping[str, Any] | None, has_shards: bool = True
+) -> Destination:
+    text = os.fspath(out)
+    if (folder := local_path(text)) is None:
+        if is_http(text):
+            raise ValueError(
+                "out cannot be an HTTP address, which is read-only. Give a folder, or such as s3://bucket."
+            )
+        return (HubDestination if is_repository(text) else RemoteDestination)(text, storage_options or {}, has_shards)
+    if (url := re.match(r"(\w+):/(?!/)", text)) and is_protocol(url[1]):
+        raise ValueError(f"out looks like a URL that lost a slash, as in a Path. Give it as text: '{url[1]}://...'.")
+    if storage_options:
+        raise ValueError(f"storage_options are for a URL such as s3://bucket/prefix, but out is the folder {text}.")
+    check_utf_8(folder.absolute())
+    return LocalDestination(folder, {}, has_shards)
+
+
+class RemoteDestination(Destination):
+    """Remote storage has neither renames nor locks, so shards gather under a hidden prefix and are copied into place.
+
+    Where files are only added, the earlier manifest stays until the new one replaces it. Otherwise the new one is
+    staged and the earlier one removed. From then on readers use the staged files, and any writer finishes the copying.
+    """
+
+    def check(self) -> None:
+        """Write a probe, since only that shows that the bucket exists and that the keys allow writing."""
+        self._store.write(f"{STAGING}/probe", b"probe")
+        self._store.remove(f"{STAGING}/probe")
+        self._checked_own_files()
+
+    @contextmanager
+    def staging(self, keeps_files: Callable[[], bool]) -> Iterator[Store]:
+        """The files of a failed attempt always stay, since they may be those of one that has taken over."""
+        work = self._store / REMOTE_STAGING
+        if self._store.read(MANIFEST_NAME) is None and (data := work.read(MANIFEST_NAME)):
+            manifest = parse_manifest(data, f"{work}/{MANIFEST_NAME}")
+            self._move_into_place(manifest, paths_of(manifest).intersection(work.names()), lambda: None)
+        yield work
+        _for_each(work.remove, work.names())
+
+    def commit(self, manifest: Manifest, card: str | None, staged: set[str], check_turn: Callable[[], None]) -> None:
+        check_turn()
+        store, new, earlier = self._store, paths_of(manifest), self.manifest()
+        if lost := staged.difference((store / REMOTE_STAGING).names()):
+            raise DataError(f"{self}/{REMOTE_STAGING}/{min(lost)} has gone, so nothing was changed. Write again.")
+        store.write(_CLAIM, msgspec.json.encode(sorted(self._checked_own_files() | new)))
+        if card is not None:
+            store.write(f"{REMOTE_STAGING}/{CARD_NAME}", card.encode())
+        if earlier is None or not paths_of(earlier) <= new - staged:
+            store.write(f"{REMOTE_STAGING}/{MANIFEST_NAME}", manifest.to_bytes())
+            store.remove(MANIFEST_NAME)
+        self._move_into_place(manifest, staged, check_turn)
+
+    def _move_into_place(self, manifest: Manifest, staged: set[str], check_turn: Callable[[], None]) -> None:
+        """Copy the staged files and write the manifest. This is safe to interrupt and to repeat."""
+        store, card = self._store, self._store.read(f"{REMOTE_STAGING}/{CARD_NAME}")
+        if card and store.read(MANIFEST_NAME) is None:  # its row counts make `datasets` refuse a part of the shards
+            store.write(CARD_NAME, card)
+        _for_each(store.remove, self._checked_own_files() - paths_of(manifest))
+        _for_each(lambda name: store.copy(f"{REMOTE_STAGING}/{name}", name), staged)
+        check_turn()  # another build may have replaced shards before they were copied
+        store.write(MANIFEST_NAME, manifest.to_bytes())
+        if card:
+            store.write(CARD_NAME, card)
+        for name in (f"{REMOTE_STAGING}/{MANIFEST_NAME}", _CLAIM, _KEPT):
+            store.remove(name)
+
+    def _checked_own_files(self) -> set[str]:
+        ours = paths_of(self.manifest()) | set(msgspec.json.decode(self._store.read(_CLAIM) or b"[]"))
+        reject_foreign_files(str(self), self._store.names(depth=2), ours, self.has_shards)
+        return ours
+
+
+class HubDestination(RemoteDestination):
+    """The Hub limits commits, so the files gather in a local folder, and are then uploaded and committed together."""
+
+    def __init__(self, url: str, options: Mapping[str, Any], has_shards: bool) -> None:
+        super().__init__(url, options, has_shards)
+        name = hashlib.sha256(str(self).encode()).hexdigest()[:32]
+        self._local = Path(datasets.config.HF_DATASETS_CACHE, "hfvision-uploads", name).expanduser()
+        self._sizes: dict[str, int] | None = None
+        self._listing = threading.Lock()
+
+    def check(self) -> None:
+        if self._store.request("", HubClient.prepare_commits):
+            print(f"Created the private repository of {self}. Its settings on the Hub make it public.", file=sys.stderr)
+        self._checked_own_files()
+
+    @contextmanager
+    def staging(self, keeps_files: Callable[[], bool]) -> Iterator[Store]:
+        with staging_folder(self._local, keeps_files) as folder:
+            yield Store.local(folder)
+
+    def holds(self, file: StoredFile) -> bool:
+        with self._listing:
+            if self._sizes is None:
+                self._sizes = self._store.request("", HubClient.sizes)
+        return self._sizes.get(file.path) == file.bytes
+
+    def commit(self, manifest: Manifest, card: str | None, staged: set[str], check_turn: Callable[[], None]) -> None:
+        """Files that do not fit into one commit go first, and until the last commit the folder claims them."""
+        check_turn()
+        store, new, earlier = self._store, paths_of(manifest), self.manifest()
+        files, kept = [(name, self._local / STAGING / name) for name in sorted(staged)], new - staged
+        *first, last = [dict(files[n : n + _FILES_PER_COMMIT]) for n in range(0, len(files) or 1, _FILES_PER_COMMIT)]
+        for part in (*first, last):
+            store.request("", partial(HubClient.upload, files=part))
+        if self.manifest() != earlier:
+            raise DataError(f"Another build has changed {self} meanwhile. Run this one again to go on from that.")
+        old = self._checked_own_files()
+        for number, part in enumerate(first):
+            marks: dict[str, Path | bytes] = {_CLAIM: msgspec.json.encode(sorted(old | new))}
+            withdraws = earlier is not None and not paths_of(earlier) <= kept
+            if withdraws and (staying := _staying(manifest, kept)):
+                marks[_KEPT] = staying
+            self._commit(
+                marks | part, [MANIFEST_NAME] * withdraws, f"Add shards, part {number + 1} of {len(first) + 1}"
+            )
+        last_files: dict[str, Path | bytes] = {**last, MANIFEST_NAME: manifest.to_bytes()}
+        if card is not None:
+            last_files[CARD_NAME] = card.encode()
+        self._commit(last_files, {*(old - new), _CLAIM, _KEPT}, "Write shards with hfvision")
+        self._sizes = None
+        if ignored := next((file for file in manifest.files() if not self.holds(file)), None):
+            raise DataError(
+                f"The Hub has left out {self}/{ignored.path}. Take it out of the .gitignore, and run again."
+            )
+
+    def _commit(self, files: Mapping[str, Path | bytes], removed: Collection[str], message: str) -> None:
+        self._store.request("", partial(HubClient.commit, files=files, removed=removed, message=message))
+
+
+def _staying(manifest: Manifest, kept: Collection[str]) -> bytes | None:
+    """A manifest of the splits whose files all stay, if there are any."""
+    splits = {name: split for name, split in manifest.splits.items() if built_files([split]) <= set(kept)}
+    return msgspec.structs.replace(manifest, splits=splits).to_bytes() if splits else None
+
+
+def warn_of_skipped(skipped: Sequence[Skipped], destination: Destination) -> None:
+    if skipped:
+        where = f"{destination}/{MANIFEST_NAME}"
+        warn(f"Skipped for {len(skipped)} fault(s), listed in {where}. The first: {skipped[0].reason}")
+
+
+def _for_each(request: Callable[[str], None], names: Iterable[str]) -> None:
+    list(parallel_map(request, sorted(names), REQUESTS_AT_ONCE))

@@ -1,0 +1,178 @@
+"""`export`: writes a shard folder or a stream as COCO, VOC, YOLO, DOTA or class folders."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from tqdm import tqdm
+
+from hfvision.errors import DataError
+from hfvision.formats.common.splits import split_of
+from hfvision.shards.folders import open_folder
+from hfvision.shards.staging import locked
+from hfvision.streams.sources.columns import ColumnOptions
+from hfvision.streams.sources.shard_reader import ShardReader
+from hfvision.streams.stream import Stream
+from hfvision.validation import one_of
+from hfvision.writer.destinations import open_destination
+from hfvision.writer.export import coco, dota, voc, yolo
+from hfvision.writer.export.common import ExportedSplit, FileNames, Losses, folder_names
+from hfvision.writer.write import Settings, write_splits
+from hfvision.writer.write_tasks import split_items, stored_split
+
+ExportFormat = Literal["coco", "voc", "yolo", "dota", "image_folder"]
+
+_UNFINISHED = ".hfvision-export"
+
+_MOVING = ".moving"  # lists what is being moved up
+
+_MOVED_LAST = (coco.ANNOTATIONS, yolo.CONFIG)
+
+
+def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
+    splits[0].require("a folder for each class", "label")
+    classes, used = splits[0].metainfo.classes, set()
+    folders = folder_names(classes)
+    for name in (name for name, folder in zip(classes, folders, strict=True) if name != folder):
+        losses.add("a class is renamed, for a safe and distinct name of its folder", name)
+    for split in splits:
+        for _, row, image in split.written(out / split.word, FileNames()):
+            losses.add_others(row, ("label",), ())
+            if row["label"] is None or row["label"] < 0:
+                losses.add("an image has no label, so it lies beside the folders of the classes", row["key"])
+                continue
+            used.add(name := folders[row["label"]])
+            (out / split.word / name).mkdir(exist_ok=True)
+            image.rename(out / split.word / name / image.name)
+    if sorted(used) != folders:
+        losses.add("the order of the classes, and those without images, are left out", folders[0])
+
+
+_WRITERS = {
+    "coco": coco.write,
+    "voc": voc.write,
+    "yolo": yolo.write,
+    "dota": dota.write,
+    "image_folder": write,
+}
+
+
+def export(
+    source: str | os.PathLike[str] | Stream | Mapping[str, Stream],
+    out: str | os.PathLike[str],
+    format: ExportFormat = "coco",
+    *,
+    splits: str | Iterable[str] | None = None,
+    storage_options: dict[str, Any] | None = None,
+    progress: bool = True,
+) -> Path:
+    """Write shards or streams as COCO, VOC, YOLO, DOTA or class folders.
+
+    Each kind of data that the format cannot hold gives one `DataWarning`. A task that it cannot hold is a `DataError`.
+    Files appear in `out` once all are written. A failed export removes its files, and the next export removes those
+    that a killed one left.
+
+    Args:
+        source: A shard folder or its URL, a stream, or a dict of streams by split. A stream is exported with its
+            transforms applied, and changed images become PNGs. It is first written as shards inside `out`, which
+            therefore needs room for it twice.
+        out: A new or empty local folder.
+        format: "coco", "voc", "yolo", "dota" or "image_folder".
+        splits: The splits to export, all by default. For a single stream, a new name for its split.
+        storage_options: Options for the file system of a URL in `source`.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The folder `out`.
+
+    Example:
+        ```python
+        hfvision.export("shards/coco", "exported", format="coco", splits="train")
+        ```
+    """
+    one_of(format, "export format", _WRITERS)
+    streams = [source] if not isinstance(source, Mapping) else list(source.values())
+    if not isinstance(source, str | os.PathLike) and not all(isinstance(own, Stream) for own in streams):
+        raise TypeError(
+            f"export takes a shard folder, a stream or a dict of streams, not a {type(source).__name__}. "
+            "Open a dataset with hfvision.stream, and store items with hfvision.write."
+        )
+    if "://" in os.fspath(out):
+        raise ValueError("An export goes into a local folder, not to a URL. Upload it afterwards.")
+    wanted = None if splits is None else [splits] if isinstance(splits, str) else list(splits)
+    if isinstance(source, Stream):
+        if wanted is not None and len(wanted) != 1:
+            raise ValueError("A stream is one split, so splits is its one name. For several, give a dict of streams.")
+        source = {wanted[0] if wanted else stored_split(source) or "train": source}
+
+    target, losses = Path(out).expanduser(), Losses(format if format == "image_folder" else format.upper())
+    with _staged(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
+        shown = "The stream" if isinstance(source, Mapping) else None
+        if isinstance(source, Mapping):
+            splits_items = split_items(source, None, ColumnOptions(), None, None)
+            # An export may repeat an image, as in a stream that is balanced.
+            repeatable = {name: items._replace(has_generated_keys=True) for name, items in splits_items.items()}
+            source = Path(scratch, "shards")
+            write_splits(
+                repeatable,
+                open_destination(source, storage_options),
+                None,
+                Settings(progress=progress, seek_tables=False),
+            )
+        folder = open_folder(source, storage_options)
+        stored = folder.manifest().splits
+        chosen = (ShardReader(folder, name) for name in (stored if wanted is None else wanted))
+        if not (readers := {reader.split: reader for reader in chosen}):
+            raise ValueError(f"splits is empty. Choose from: {', '.join(stored)}.")
+        total = sum(int(reader.shard_rows.sum()) for reader in readers.values())
+        with tqdm(total=total, unit="image", desc="Exporting", disable=not progress) as bar:
+            exported = [ExportedSplit(reader, shown or str(folder), losses, bar.update) for reader in readers.values()]
+            _WRITERS[format](exported, staging, losses)
+    for name in readers:
+        if split_of(name, alone=True) != name:
+            losses.add("readers know no split of this name, so they must be pointed to its files", name)
+    losses.tell()
+    return target
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A hidden folder in `out`, whose contents move up once all is written."""
+    existed = out.exists()
+    if existed and not out.is_dir():
+        raise DataError(f"{out} is a file. Export into a new or empty folder.")
+    out.mkdir(parents=True, exist_ok=True)
+    staging = out / _UNFINISHED
+    with locked(out):
+        _remove_unfinished(out)
+        staging.mkdir()
+        try:
+            yield staging
+        except BaseException:
+            shutil.rmtree(staging)
+            if not existed:
+                out.rmdir()
+            raise
+        entries = sorted(staging.iterdir(), key=lambda entry: entry.name in _MOVED_LAST)
+        (staging / _MOVING).write_text("\n".join(entry.name for entry in entries))
+        for entry in entries:
+            entry.rename(out / entry.name)
+        shutil.rmtree(staging)
+
+
+def _remove_unfinished(out: Path) -> None:
+    """Remove what a killed export left. Any other file belongs to the user, and is an error."""
+    moving = out / _UNFINISHED / _MOVING
+    ours = {_UNFINISHED, *(moving.read_text().split("\n") if moving.exists() else ())}
+    entries = sorted(out.iterdir(), key=lambda entry: entry.name == _UNFINISHED)
+    if other := next((entry for entry in entries if entry.name not in ours), None):
+        raise DataError(f"{out} is not empty: it holds {other.name!r}. Export into a new or empty folder.")
+    for entry in entries:
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()

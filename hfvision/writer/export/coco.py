@@ -1,0 +1,142 @@
+"""COCO: a folder of images and a JSON file for each split."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hfvision.metrics import coco_json
+from hfvision.metrics.coco_json import Id, JsonObject
+from hfvision.shards.schema import Row
+from hfvision.writer.export.common import (
+    OBJECT_FIELDS,
+    ExportedSplit,
+    FileNames,
+    Losses,
+    StoredObject,
+    is_counted,
+    mask_of,
+    stored_objects,
+)
+
+ANNOTATIONS = "annotations"
+_OWN_FIELDS = (*OBJECT_FIELDS, "polygons", "rle", "keypoints", "corners")
+_USUAL_EXTRAS = ("score", "ignore", "track_id", "video_id")  # where other tools look for them
+
+
+def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
+    splits[0].require("COCO", "objects", "captions")
+    (out / ANNOTATIONS).mkdir()
+    for split in splits:
+        _write_split(split, out, losses)
+
+
+def _write_split(split: ExportedSplit, out: Path, losses: Losses) -> None:
+    metainfo, images = split.metainfo, []
+    of_objects = "person_keypoints" if metainfo.keypoint_names else "instances"
+    kind = "captions" if metainfo.task == "captioning" else of_objects
+    category_ids, object_ids = coco_json.source_category_ids(metainfo), _ObjectIds(split, losses)
+    image_ids = _ImageIds(split, losses)
+    head: JsonObject = {"info": {}, "licenses": []}
+    if kind != "captions":
+        head["categories"] = _categories(split, category_ids)
+
+    def annotations() -> Iterator[JsonObject]:
+        for number, row, path in split.written(out / "images" / split.word, FileNames()):
+            image_id = image_ids.of(row, number)
+            plain = {name: value for name, value in row.items() if isinstance(value, str | int | float)}
+            extras = {
+                name: value
+                for name, value in plain.items()
+                if name not in ("key", "image_id", "label", "id", "file_name")
+            }
+            images.append({"id": image_id, "file_name": path.name} | extras)
+            losses.add_others(row, [*extras, *["captions"] * (kind == "captions")], row.get("objects", ()))
+            for caption in row["captions"] if kind == "captions" else ():
+                yield {"id": object_ids.fresh(), "image_id": image_id, "caption": caption}
+            for found in stored_objects(row):
+                owners = {"image_id": image_id, "category_id": category_ids[found["category"]]}
+                yield object_ids.of(found, row) | owners | _annotation(found, row, losses)
+
+    # One annotation at a time: those of a large split take gigabytes as Python objects.
+    with (out / ANNOTATIONS / f"{kind}_{split.word}.json").open("w", encoding="ascii") as file:
+        file.write(json.dumps(head).removesuffix("}") + ', "annotations": [')
+        for number, annotation in enumerate(annotations()):
+            file.write((",\n" if number else "\n") + json.dumps(annotation))
+        file.write(f'\n], "images": {json.dumps(images)}}}\n')
+
+
+def _categories(split: ExportedSplit, ids: list[Id]) -> list[JsonObject]:
+    """A class that the split's source lacks may have the id of one that it has, and is then left out here too."""
+    listed = coco_json.categories(split.metainfo, ids)
+    for category, color in zip(listed, split.metainfo.palette, strict=False):
+        category["color"] = color
+    if len(set(ids)) == len(ids):
+        return listed
+    used = {label for row in split.rows() for label in row["objects"]["category"]}
+    owners = {ids[label]: label for label in sorted(range(len(ids)), key=used.__contains__)}
+    return [listed[label] for label in sorted(owners.values())]
+
+
+def _annotation(found: StoredObject, row: Row, losses: Losses) -> JsonObject:
+    entry = {name: found[name] for name in ("bbox", "area", "iscrowd")}
+    if "rle" in found:
+        # pycocotools fails on an empty list, and on a ring of fewer than three points.
+        size, rings = (row["height"], row["width"]), [ring for ring in found["polygons"] if len(ring) >= 6]
+        if len(rings) < len(found["polygons"]):
+            losses.add("a ring of fewer than three points is left out", row["key"])
+        runs = {"size": list(size), "counts": found["rle"]}
+        entry["segmentation"] = runs if found["rle"] else rings or coco_json.run_lengths(mask_of(found), size)
+    elif "corners" in found:
+        entry["segmentation"] = [found["corners"]]
+    if "corners" in found:
+        losses.add("an oriented box becomes the upright one around it, and a polygon", row["key"])
+    if "keypoints" in found:
+        entry |= coco_json.keypoint_entries(found["keypoints"])
+    entry |= {name: found[name] for name in _USUAL_EXTRAS if name in found}
+    if others := {name: value for name, value in found.items() if name not in (*_OWN_FIELDS, *_USUAL_EXTRAS)}:
+        losses.add(f"{', '.join(others)} become `attributes`, which COCO's readers ignore", row["key"])
+        entry["attributes"] = others
+    return entry
+
+
+class _ImageIds:
+    """The source's ids, unless some repeat, as after an append or a join. Then the images are numbered."""
+
+    def __init__(self, split: ExportedSplit, losses: Losses) -> None:
+        ids = [row.get("image_id", number) for number, row in enumerate(split.rows(), 1)]
+        self._losses, self._are_distinct = losses, len(set(ids)) == len(ids)
+
+    def of(self, row: Row, number: int) -> Id:
+        own = row.get("image_id", number)
+        if own != number and not self._are_distinct:
+            self._losses.add("the images are numbered anew, since some ids repeat", row["key"])
+        return own if self._are_distinct else number
+
+
+class _ObjectIds:
+    """The source's ids where they serve. COCOeval takes 0 for no match, loses repeated ids, and fails on text."""
+
+    def __init__(self, split: ExportedSplit, losses: Losses) -> None:
+        self._losses, self._counted = losses, True
+        self._unused: set[int] = set()
+        for row in split.rows():
+            self._counted &= is_counted(row)
+            self._unused.update(own for own in (row["objects"]["id"] if "objects" in row else ()) if _serves(own))
+        self._fresh = itertools.filterfalse(frozenset(self._unused).__contains__, itertools.count(1))
+
+    def fresh(self) -> int:
+        return next(self._fresh)
+
+    def of(self, found: StoredObject, row: Row) -> JsonObject:
+        if found["id"] in self._unused:
+            self._unused.remove(found["id"])
+            return {"id": found["id"]}
+        if self._counted:
+            return {"id": self.fresh()}
+        self._losses.add("an object id that is 0, repeats or is text moves to `source_id`", row["key"])
+        return {"id": self.fresh(), "source_id": found["id"]}
+
+
+def _serves(object_id: Id) -> bool:
+    return not isinstance(object_id, str) and object_id != 0

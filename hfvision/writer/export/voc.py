@@ -1,0 +1,169 @@
+"""Pascal VOC: an XML file and maybe masks for each image, and a list for each split."""
+
+import math
+import re
+import xml.etree.ElementTree as ElementTree
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+
+from hfvision.data.masks import as_patch
+from hfvision.data.metainfo import IGNORE_INDEX, Color, Metainfo
+from hfvision.data.raster import present_values
+from hfvision.errors import printable
+from hfvision.formats.voc import FIELDS, color
+from hfvision.shards.schema import Row
+from hfvision.targets.base import stored_mask
+from hfvision.writer.export.common import ExportedSplit, FileNames, Losses, StoredObject, mask_of, stored_objects
+
+# Where torchvision looks.
+_ROOT = "VOCdevkit/VOC2012"
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
+_COLORS = tuple(map(color, range(256)))
+
+
+def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
+    splits[0].require("VOC", "objects", "semantic")
+    root, names, metainfo = out / _ROOT, FileNames(), splits[0].metainfo
+    classes = _class_names(metainfo, losses)
+    for split in splits:
+        lists: dict[str, list[str]] = {"Main": [], "Segmentation": []}
+        for number, row, image in split.written(root / "JPEGImages", names):
+            objects, segmented = stored_objects(row), "semantic" in row
+            masks = ("polygons", "rle") if segmented else ()
+            losses.add_others(row, ("semantic", "instance") if segmented else (), (*FIELDS, *masks))
+            if segmented:
+                _write_masks(root, f"{image.stem}.png", row, objects, metainfo, losses)
+                lists["Segmentation"].append(image.stem)
+            else:
+                losses.add_ids(row, number, split.metainfo)
+            if "objects" in row:
+                xml = _xml(row, objects, image, classes, losses)
+                _made(root / "Annotations" / f"{image.stem}.xml").write_bytes(xml)
+                lists["Main"].append(image.stem)
+        for folder, stems in lists.items():
+            _write_lines(root / "ImageSets" / folder / f"{split.word}.txt", stems)
+    _write_lines(root / "class_names.txt", classes)
+    if not classes:
+        losses.add("the classes have no names, so a reader needs `classes`", "class_names.txt")
+
+
+def _class_names(metainfo: Metainfo, losses: Losses) -> list[str]:
+    """The class names, escaped so that both XML and a text file of lines can hold them."""
+    skipped = ("__ignore__",) if metainfo.task == "segmentation" else ("__ignore__", "_background_")
+    names: list[str] = []
+    for name in metainfo.classes:
+        plain = _escaped(f"\\{name}" if name.startswith("#") or name in skipped else name)
+        while plain != name and (plain in names or plain in metainfo.classes):
+            plain += "_"
+        if plain != name:
+            losses.add("a class name that XML or class_names.txt cannot hold is escaped", name)
+        names.append(plain)
+    return names
+
+
+def _escaped(text: str) -> str:
+    return _CONTROLS.sub(lambda found: printable(found[0]), text)
+
+
+def _xml(row: Row, objects: list[StoredObject], image: Path, classes: list[str], losses: Losses) -> bytes:
+    root = ElementTree.Element("annotation")
+    size = {"width": row["width"], "height": row["height"], "depth": 3}
+    head = {"folder": "VOC2012", "filename": image.name, "path": f"JPEGImages/{image.name}"}
+    _add(root, head | {"source": {"database": "Unknown"}, "size": size, "segmented": int("semantic" in row)})
+    for found in objects:
+        left, top, width, height = found["bbox"]
+        if found["iscrowd"]:
+            losses.add("a crowd becomes a difficult object", row["key"])
+        if min(left, top) < 0:
+            losses.add("a box starts before the first pixel, where readers cut it off", row["key"])
+        if (difficulty := _level(found.get("difficult"))) > 1:
+            losses.add("a difficulty above 1 becomes 1", row["key"])
+        pose = str(found.get("pose") or "Unspecified")
+        if _escaped(pose) != pose:
+            losses.add("control characters in a pose are escaped", row["key"])
+        # VOC counts pixels from 1 and includes both ends, so only the minima change.
+        (xmin, xmax), (ymin, ymax) = _whole_pixels(left, width), _whole_pixels(top, height)
+        if not np.allclose((xmin, ymin, xmax, ymax), (left, top, left + width, top + height), rtol=0, atol=1e-6):
+            losses.add("a box is rounded to whole pixels, as VOC's readers need", row["key"])
+        corners = {"xmin": xmin + 1, "ymin": ymin + 1, "xmax": xmax, "ymax": ymax}
+        tags = {
+            "name": classes[found["category"]],
+            "pose": _escaped(pose),
+            "truncated": int(bool(_level(found.get("truncated")))),
+            "difficult": int(bool(difficulty or found["iscrowd"])),
+            "bndbox": corners,
+        }
+        _add(root, {"object": tags})
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "utf-8") + b"\n"
+
+
+def _level(flag: object) -> float:
+    """A labelling tool's attribute may be text, and is below 0 where an object lacks it."""
+    return max(flag, 0) if isinstance(flag, int | float) else int(str(flag).lower() in ("1", "true", "yes"))
+
+
+def _whole_pixels(start: float, length: float) -> tuple[int, int]:
+    """Where a side of a box starts and ends. One that has any length keeps the pixel that it lies in."""
+    first, last = round(start), round(start + length)
+    if first == last and length > 0:
+        first = math.floor(start + length / 2)
+        return first, first + 1
+    return first, last
+
+
+def _add(parent: ElementTree.Element, tags: Mapping[str, object]) -> None:
+    for tag, value in tags.items():
+        child = ElementTree.SubElement(parent, tag)
+        if isinstance(value, Mapping):
+            _add(child, value)
+        else:
+            child.text = str(value)
+
+
+def _write_masks(
+    root: Path, name: str, row: Row, objects: list[StoredObject], metainfo: Metainfo, losses: Losses
+) -> None:
+    semantic = stored_mask("semantic", row, metainfo).to_plane()
+    _write_mask(root / "SegmentationClass" / name, semantic, metainfo.palette)
+    ids = stored_mask("instance", row, metainfo).to_plane() if "instance" in row else None
+    # In VOC every value but 0 and 255 is an object. Cityscapes' ids also number what is none.
+    if ids is None or set(present_values(ids).tolist()) - {0, IGNORE_INDEX} != {found["id"] for found in objects}:
+        if "rle" not in row.get("objects", ()):
+            if ids is not None:
+                losses.add("the column 'instance' is left out", row["key"])
+            return
+        losses.add("the object mask is drawn anew, with the objects numbered from 1", row["key"])
+        ids = _drawn(objects, (row["height"], row["width"]))
+    _write_mask(root / "SegmentationObject" / name, ids, ())
+
+
+def _drawn(objects: list[StoredObject], size: tuple[int, int]) -> np.ndarray:
+    ids = np.zeros(size, np.uint16)
+    for number, found in enumerate(objects, 1):
+        patch = as_patch(mask_of(found), size)
+        ids[patch.window.slices][patch.pixels > 0] = number if number < IGNORE_INDEX else number + 1
+    return ids
+
+
+def _write_mask(path: Path, values: np.ndarray, palette: Sequence[Color]) -> None:
+    """A palette PNG, or a 16-bit grey one for values above 255."""
+    fits = values.max() < len(_COLORS)
+    picture = PIL.Image.fromarray(values.astype(np.uint8) if fits else values)
+    if fits:
+        picture.putpalette([level for own in (*palette, *_COLORS[len(palette) :])[:256] for level in own])
+    picture.save(_made(path))
+
+
+def _write_lines(path: Path, lines: Iterable[str]) -> None:
+    if text := "".join(f"{line}\n" for line in lines):
+        _made(path).write_bytes(text.encode())
+
+
+def _made(path: Path) -> Path:
+    """The path, whose folder now exists."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path

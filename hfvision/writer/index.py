@@ -1,0 +1,244 @@
+"""`index`: makes shards a stream where they lie, be they others' or those of several of our own folders."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from hfvision.codecs.encoded import is_link, parse_link
+from hfvision.data.file_raster import is_tiff_name
+from hfvision.data.metainfo import Pixels
+from hfvision.errors import DataError, warn
+from hfvision.formats.common.report import OnError
+from hfvision.parallel import Executor, check_executor
+from hfvision.shards.manifest import MANIFEST_NAME, Origin, Shard, Source
+from hfvision.storage.store import Store
+from hfvision.storage.urls import joined, local_path, url_secrets
+from hfvision.streams.constructors import stream
+from hfvision.streams.sources.columns import ColumnOptions
+from hfvision.validation import at_least, one_of
+from hfvision.writer.destinations import open_destination, warn_of_skipped
+from hfvision.writer.index_files import SourceFile, source_files
+from hfvision.writer.index_tasks import IndexJob, Scanner, folder_tasks, index_task
+from hfvision.writer.tasks import NewShard, Task
+from hfvision.writer.transaction import Mode, Transaction, open_transaction
+from hfvision.writer.write import Settings, write_splits
+from hfvision.writer.write_tasks import SplitItems
+
+_REMEDY = "Give mode='append' to add these files, or mode='overwrite' to list only them. Or name another split."
+_LINK_COLUMNS = {"key", "image", "height", "width", "label"}
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def index(
+    source: Files | Mapping[str, Files],
+    out: str | os.PathLike[str],
+    split: str | None = None,
+    *,
+    columns: Mapping[str, str | None] | None = None,
+    classes: Sequence[str] | None = None,
+    box_format: str | None = None,
+    normalized_boxes: bool = False,
+    pixels: Pixels | None = None,
+    mode: Mode | None = None,
+    on_error: OnError = "raise",
+    seek_tables: bool = True,
+    num_workers: int | None = None,
+    executor: Executor = "local",
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Path | str:
+    """Index existing tars, Parquet or Arrow files, so that `stream(out)` reads them where they lie.
+
+    `out` gets only indexes and a manifest, so the source may be read-only. Every file is read in full for its
+    checksums and field types, and a remote file is downloaded under `TMPDIR` for that. No image is
+    decoded, so damaged pixels and stray mask values show up when they are decoded. After an interruption, run it again:
+    it keeps the results for unchanged files, unless their server reports no modification time.
+
+    Compressed tars are refused, because their images cannot be reached directly. The images of a compressed Parquet or
+    Arrow file are unpacked into the stream's cache when it is first read, and count against `cache_bytes`.
+
+    The manifest stores each file's address and its path relative to `out`, so a source and its index can be moved or
+    uploaded together. It stores no login or query of a URL; give the stream `storage_options` for those. A stream
+    raises an error that names any file that has changed since. A file with only a new modification time is hashed once.
+
+    Args:
+        source: WebDataset tars, or Parquet or Arrow files as `datasets` writes them: a folder, a file, a URL, a pattern
+            with braces or `*`, a list of those, or a dict of them by split. Folders that hfvision wrote are joined.
+            TIFFs and slides become unlabelled images.
+        out: A folder or an fsspec URL.
+        split: The name of the split. By default it comes from the names of the files or their folders, as in
+            "train-00000-of-00004.parquet", or else it is "train". If the names show several splits, this chooses one.
+        columns: Which column has which role, such as `{"label": "json.species"}`. A tar's columns are its members'
+            suffixes and the fields of its `json` member. The usual names are found without it. A key that repeats in
+            a split is refused, and `{"key": None}` names each sample by its image instead.
+        classes: The name of each label, from 0. Without it, class names are sorted over all files, and class numbers
+            stay as they are.
+        box_format: "xywh", "xyxy" or "cxcywh". It is never guessed.
+        normalized_boxes: Whether the boxes run from 0 to 1.
+        pixels: "native" keeps each image's own bands and dtype. By default images are read as 8-bit RGB.
+        mode: By default a split is indexed anew, unless that would drop a file which still exists. "overwrite" allows
+            that. "append" adds the files that `out` does not list yet, and refuses a listed file that has changed.
+        on_error: "skip" leaves out the samples that cannot be read, and lists them in the manifest.
+        seek_tables: Whether to make the seek tables with which JPEGs are decoded by region. They add under 5% to the
+            JPEGs' bytes. Making them also finds the JPEGs that are cut off.
+        num_workers: How many files are read at once. The default is the number of cores, up to 8. For local files
+            without seek tables it is 1, because threads do not speed up the parsing of headers.
+        executor: "local" reads in threads, and "ray" on a Ray cluster.
+        storage_options: Options for the file system of the URLs.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        `out`: a `Path`, or the URL if it is remote.
+
+    Example:
+        ```python
+        folder = hfvision.index("tars/*.tar", "shards/web", columns={"captions": "txt"})
+        stream = hfvision.stream(folder).shuffle(seed=0)
+        ```
+    """
+    one_of(mode or "append", "mode", Mode)
+    check_executor(executor)
+    workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
+    layout, options = ColumnOptions(box_format, normalized_boxes, columns, classes, pixels), dict(storage_options or {})
+    scanner = Scanner(layout, one_of(on_error, "on_error", OnError) == "skip", options, seek_tables)
+    is_remote = "://" in os.fspath(out)
+    destination = open_destination(out, options if is_remote else None, has_shards=False)
+    local = destination.location.absolute() if isinstance(destination.location, Path) else None
+    files = source_files(source, split, os.path.normpath(local) if local else os.fspath(out).rstrip("/"), options)
+    _check_arguments(files, layout, unused_options=bool(options) and not is_remote)
+    if any(is_tiff_name(file.name) for file in files):
+        can_make_again = partial(_has_only_links_to, _addresses(files), options)
+        write_splits(
+            _tiff_splits(files, scanner, mode),
+            open_destination(out, destination.options),
+            mode,
+            Settings(workers=0, progress=progress),
+            can_make_again,
+        )
+        return destination.location
+
+    tasks = [task for file in files for task in _tasks_of(file, options)]
+    destination.check()
+    with open_transaction(destination, seek_tables) as transaction:
+        listed = _claim_splits(transaction, tasks, mode, options)
+        new = [task for task in tasks if not _seems_unchanged(task.source, listed.get(str(task.source)), options)]
+        if workers is None and executor == "local" and not seek_tables and not any(file.is_remote for file in files):
+            workers = 1  # with no download to wait for, threads only contend for the interpreter
+        transaction.start(resumable=new)
+        with tqdm(total=len(new), desc="index", unit=" files", disable=not progress or not new) as bar:
+            found = transaction.run(
+                IndexJob(scanner, local), new, workers, "ray" if executor == "ray" else "threads", bar
+            )
+        parts = _unlisted(found, listed)
+        given = {part.split: part.schema.metainfo for part in reversed(parts)}
+        emptied = [task for task in tasks if task.split not in given and task.split in transaction.stored_splits]
+        if (not parts and not listed) or (emptied and mode != "append"):
+            reason = transaction.skipped[0].reason if transaction.skipped else "Check the files."
+            raise DataError(f"There is no sample to index in {(emptied or tasks)[0].source} and the rest. {reason}")
+        if parts:
+            transaction.container = tasks[0].source.container
+            transaction.commit(parts, Source("indexed", {}), Origin("indexed"), given)
+    transaction.remarks.warn(listed_by=None)
+    if scanner.skips:
+        warn_of_skipped(transaction.skipped, destination)
+    return destination.location
+
+
+def _check_arguments(files: Sequence[SourceFile], layout: ColumnOptions, unused_options: bool) -> None:
+    if all(file.name == MANIFEST_NAME for file in files) and (layout.pixels or not layout.fits_our_rows):
+        raise ValueError("A shard folder describes itself. Leave out box_format, columns, classes and pixels.")
+    if unused_options and not any(file.is_remote for file in files):
+        raise ValueError("storage_options are for a URL such as s3://bucket/prefix, but all files are local.")
+    if secret := next((file for file in files if file.is_remote and url_secrets(file.folder)), None):
+        warn(f"The login or query in the address of {secret} is not stored. Give the stream storage_options for it.")
+
+
+def _tiff_splits(files: Sequence[SourceFile], scanner: Scanner, mode: Mode | None) -> dict[str, SplitItems]:
+    """Open TIFFs as streams, whose shards will hold links to them."""
+    if other := next((file for file in files if not is_tiff_name(file.name)), None):
+        raise DataError(f"{other} is no TIFF, and other files are. Index the two kinds into two folders.")
+    if mode == "append" or scanner.skips:
+        raise ValueError("'append' and on_error are not for TIFFs. Give new ones to write(files, out, mode='append').")
+    places = defaultdict(list)
+    for file in files:
+        places[file.split].append(joined(file.folder, file.name) if file.is_remote else Path(file.folder, file.name))
+    options = {"storage_options": scanner.storage_options, **vars(scanner.layout)}
+    streams = {name: stream(tiffs, **options) for name, tiffs in places.items()}
+    return {name: SplitItems(tiffs, tiffs.metainfo) for name, tiffs in streams.items()}
+
+
+def _has_only_links_to(given: set[str], options: Mapping[str, Any], transaction: Transaction, split: str) -> bool:
+    """Tell whether a stored split has nothing but links to TIFFs that are given again or gone."""
+    for shard in transaction.stored_splits[split].shards:
+        index = transaction.destination.index(shard) if shard.has_links and not shard.outside else None
+        if index is None or set(index.schema.names) != _LINK_COLUMNS or index.column("label").null_count < shard.rows:
+            return False
+        data = memoryview(transaction.destination.holders().of(shard).map(shard))
+        for image in index.column("image").to_pylist():
+            link = data[image["offset"] : image["offset"] + image["length"]].cast("B")
+            if not is_link(link) or not _is_given_or_gone(parse_link(link, shard.path).url, given, options):
+                return False
+    return True
+
+
+def _tasks_of(file: SourceFile, options: dict[str, Any]) -> Iterable[Task]:
+    return folder_tasks(file, options) if file.name == MANIFEST_NAME else [index_task(file, file.split)]
+
+
+def _claim_splits(
+    transaction: Transaction, tasks: Sequence[Task], mode: Mode | None, options: Mapping[str, Any]
+) -> dict[str, Shard]:
+    """Claim the tasks' splits. Returns the shards that are appended to, by their addresses."""
+    stored, given = transaction.stored_splits, _addresses(task.source for task in tasks)
+    if any(shard.outside is None for split in stored.values() for shard in split.shards):
+        raise DataError(f"{transaction.destination} holds shards of its own. Index into a folder that has none.")
+
+    def can_make_again(split: str) -> bool:
+        holders = transaction.destination.holders()  # they follow files that were moved along with the index
+        addresses = (f"{holders.of(shard)}/{shard.path}" for shard in stored[split].shards)
+        return all(_is_given_or_gone(address, given, options) for address in addresses)
+
+    transaction.claim({task.split for task in tasks}, mode, can_make_again, _REMEDY)
+    shards = transaction.kept.shards() if transaction.kept and mode == "append" else []
+    return {f"{shard.outside.folder}/{shard.path}": shard for shard in shards if shard.outside}
+
+
+def _addresses(files: Iterable[object]) -> set[str]:
+    return {_resolved(str(file)) for file in files}
+
+
+def _resolved(address: str) -> str:
+    return str(path.resolve()) if (path := local_path(address)) else address
+
+
+def _is_given_or_gone(address: str, given: set[str], options: Mapping[str, Any]) -> bool:
+    if _resolved(address) in given:
+        return True
+    with suppress(OSError, ImportError):  # a file that cannot be reached may well exist
+        store, name = Store.of_file(address, options)
+        return store.size(name) is None
+    return False
+
+
+def _seems_unchanged(file: object, listed: Shard | None, options: Mapping[str, Any]) -> bool:
+    if not isinstance(file, SourceFile) or listed is None or listed.outside is None:
+        return False
+    if file.is_remote:
+        return Store.at(file.folder, options).size(file.name) in (None, listed.bytes)
+    status = Path(file.folder, file.name).stat()
+    return (status.st_size, status.st_mtime_ns) == (listed.bytes, listed.outside.changed)
+
+
+def _unlisted(parts: list[NewShard], listed: dict[str, Shard]) -> list[NewShard]:
+    for part in parts:
+        if listed.get(str(part), part.shard).sha256 != part.shard.sha256:
+            raise DataError(f"{part} has changed since it was indexed. Index all files again, without 'append'.")
+    known = {(shard.path, shard.sha256) for shard in listed.values()}
+    return [part for part in parts if (part.shard.path, part.shard.sha256) not in known]

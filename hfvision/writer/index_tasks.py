@@ -1,0 +1,370 @@
+"""The tasks of `index`: each reads one tar, Parquet or Arrow file and makes its index. No image is decoded."""
+
+import hashlib
+import mmap
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+import xxhash
+from datasets import Features, Image, Value
+from msgspec.structs import replace
+
+from hfvision.codecs.encoded import Encoded, checksum
+from hfvision.data.metainfo import Metainfo
+from hfvision.errors import DataError, ShardError, Tally
+from hfvision.formats.common.report import counting, remark
+from hfvision.shards.external import Folder, ShardLocator, image_files, table_batches, table_schema
+from hfvision.shards.folders import LocalFolder, open_folder
+from hfvision.shards.index import PREFIX_BYTES, Index, Locator, Sought, index_bytes, row_reader, summarize
+from hfvision.shards.manifest import Format, Outside, Shard, Skipped, StoredFile
+from hfvision.shards.schema import Row, choose_split
+from hfvision.shards.seek_file import SeekFileWriter, read_seek_file
+from hfvision.shards.spool import Spool
+from hfvision.storage.clients import DownloadState, MissingError
+from hfvision.storage.store import Store
+from hfvision.streams.sources.columns import ColumnOptions, is_picture_name
+from hfvision.streams.sources.dataset_rows import ForeignRows, TarSamples, sample_features
+from hfvision.streams.sources.loose_files import tar_samples
+from hfvision.targets.registry import task_kind
+from hfvision.utils import software_versions
+from hfvision.writer.index_files import SourceFile
+from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
+
+_RELEASE_BYTES = 16 * 2**20
+
+_ScannedSample = tuple[str, Callable[[], tuple[Mapping[str, Any], list[int]]]]
+"""A sample's name for messages, and what gives its values with the offsets of its image and its mask."""
+
+_POSITION_KEY = re.compile(r"\d{8}(-[0-9a-f]{8})?")  # as `write` names an item without a key
+
+
+@dataclass
+class ScannedFile:
+    """What a file holds. `index` is empty if it has no rows, and `arrays` are as in `Shard`."""
+
+    file: StoredFile
+    outside: Outside
+    index: bytes = b""
+    schema: Schema | None = None
+    arrays: tuple[tuple[str, str], ...] = ()
+    has_generated_keys: bool = False
+    skipped: tuple[Skipped, ...] = ()
+    remarks: Tally = field(default_factory=Tally)
+    seek_tables: bytes = b""
+
+
+@dataclass(frozen=True)
+class Scanner:
+    layout: ColumnOptions
+    skips: bool
+    storage_options: dict[str, Any]
+    makes_seek_tables: bool
+
+    def __call__(self, file: SourceFile) -> ScannedFile:
+        with self._local(file) as path:
+            before = path.stat()
+            if not before.st_size:
+                raise ShardError(f"{file} is empty. Copy it again, or leave it out.")
+            with path.open("rb") as opened:
+                stored = StoredFile(file.name, before.st_size, hashlib.file_digest(opened, "sha256").hexdigest())
+            scan = ScannedFile(
+                stored, Outside("", changed=0 if file.is_remote else before.st_mtime_ns, is_foreign=True)
+            )
+            result = (self._tar if file.container == "tar" else self._table)(path, str(file), scan)
+            if (after := path.stat()).st_mtime_ns != before.st_mtime_ns or after.st_size != before.st_size:
+                raise ShardError(f"{file} changed while it was read. Index it when it is finished.")
+            return result
+
+    @contextmanager
+    def _local(self, file: SourceFile) -> Iterator[Path]:
+        if not file.is_remote:
+            yield Path(file.folder, file.name)
+            return
+        store = Store.at(file.folder, self.storage_options)
+        with store.scratch() as scratch:
+            try:
+                store.download(file.name, DownloadState(scratch / "copy"))
+            except MissingError as error:
+                raise ShardError(str(error)) from None
+            yield scratch / "copy"
+
+    def _tar(self, path: Path, name: str, scan: ScannedFile) -> ScannedFile:
+        samples = TarSamples(self.layout)
+        # Any sample may bring a member or a field, or a float where the others have whole numbers.
+        if not (features := sample_features(self._readable_values(samples, path, name))):
+            return scan
+        rows = self._rows(features, samples.layout, name)
+
+        def read(members: dict[str, Any], offsets: dict[str, int], where: str) -> tuple[dict[str, Any], list[int]]:
+            pictures = samples.image_member(members, where), str(rows.target.column)
+            return samples.values(members, where), [offsets.get(own, 0) for own in pictures]
+
+        def entries() -> Iterator[_ScannedSample]:
+            for members, offsets in tar_samples(path, name):
+                where = f"sample {members['__key__']!r} of {name}"
+                yield where, partial(read, members, offsets, where)
+
+        return self._indexed(rows, entries(), name, scan)
+
+    def _readable_values(self, samples: TarSamples, path: Path, name: str) -> Iterator[dict[str, Any]]:
+        first_error, has_any = None, False
+        for members, _ in tar_samples(path, name):
+            try:
+                yield samples.values(members, f"sample {members['__key__']!r} of {name}")
+                has_any = True
+            except DataError as error:
+                first_error = first_error or error
+        if first_error and not (has_any and self.skips):
+            raise first_error
+
+    def _table(self, path: Path, name: str, scan: ScannedFile) -> ScannedFile:
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        data = pa.py_buffer(mapped)
+        rows = self._rows(_table_features(table_schema(data, name)), self.layout, name)
+        is_mask = rows.metainfo.task == "segmentation"
+        columns = (rows.image_column, str(rows.target.column)) if is_mask else (rows.image_column,)
+        with suppress(_CompressedError):
+            return self._indexed(rows, _table_entries(data, name, columns, _InPlace(mapped, columns)), name, scan)
+        unpacked = _Unpacked(mapped)
+        scan = self._indexed(rows, _table_entries(data, name, columns, unpacked), name, scan)
+        scan.outside = msgspec.structs.replace(scan.outside, unpacked=unpacked.file(scan.file.path), columns=columns)
+        return scan
+
+    @staticmethod
+    def _rows(features: Features, layout: ColumnOptions, name: str) -> ForeignRows:
+        try:
+            return ForeignRows(features, layout, grows=True, inspects_all=True)
+        except DataError as error:
+            raise DataError(f"{name}: {error}") from None
+
+    def _indexed(
+        self, rows: ForeignRows, entries: Iterator[_ScannedSample], name: str, scan: ScannedFile
+    ) -> ScannedFile:
+        skipped, remarks, tables = [], Tally(), SeekFileWriter()
+        with Spool(task_kind(rows.metainfo).column, takes_any_type=True) as spool, counting(remarks):
+            for where, read in entries:
+                try:
+                    values, offsets = read()
+                    row = rows.row(values, where)
+                    if self.makes_seek_tables and isinstance(row["image"], Encoded):
+                        tables.add(row["image"].data.data, f"The image in {where}")
+                    row = _with_references(row, offsets, where)
+                except DataError as error:
+                    if not self.skips:
+                        raise DataError(f"{error} With on_error='skip', such samples are left out.") from None
+                    skipped.append(Skipped(name, where.removesuffix(f" of {name}"), str(error)))
+                    continue
+                if rows.target.column and rows.target.value(values) is None:
+                    remark("no_annotation", name, f"The {where} has no {rows.target.column}, so it has no target.")
+                spool.add(row, ("image", "semantic"))
+            schema = Schema(rows.current_metainfo(), has_unordered_classes=rows.target.labels.are_names)
+            features, arrays = spool.features(schema.metainfo), tuple(sorted(spool.arrays.items()))
+            index = index_bytes(spool.rows(features), features) if len(spool) else b""
+        found = index, schema, arrays, rows.has_generated_keys, tuple(skipped), remarks, tables.to_bytes()
+        return ScannedFile(scan.file, scan.outside, *found)
+
+
+def _with_references(row: Row, offsets: list[int], where: str) -> Row:
+    files = {"image": row["image"]} | ({"semantic": row["semantic"].file} if "semantic" in row else {})
+    for (column, file), offset in zip(files.items(), offsets, strict=False):
+        if not isinstance(file, Encoded):
+            raise DataError(f"The {column} in {where} is an array, and no image file. Copy it with hfvision.write.")
+        if file.size != files["image"].size:
+            raise DataError(
+                f"The mask in {where} has (height, width) {file.size}, and its image {files['image'].size}."
+            )
+        row[column] = offset, len(file.data), checksum(file.data.data), file.orientation
+    return row | ({"label": None} if row.get("label") == -1 else {})
+
+
+def _table_features(schema: pa.Schema) -> Features:
+    """Without the metadata of `datasets`, its images are still known by their two fields."""
+    features = Features.from_arrow_schema(schema)
+    for name, feature in features.items():
+        is_bytes = isinstance(feature, Value) and feature.dtype.endswith("binary")
+        if (isinstance(feature, dict) and feature.keys() == {"bytes", "path"}) or (is_bytes and is_picture_name(name)):
+            features[name] = Image()
+    return features
+
+
+def _table_entries(
+    data: pa.Buffer, name: str, columns: tuple[str, ...], offset_of: Callable[[str, bytes], int]
+) -> Iterator[_ScannedSample]:
+    number = 0
+    for batch in table_batches(data, name):
+        others = batch.drop_columns(list(columns))
+        values = row_reader(others) if others.num_columns else [{}] * len(batch)
+        files = [image_files(batch, column) for column in columns]
+        for position, own in enumerate(zip(*files, strict=True)):
+            pictures = dict(zip(columns, own, strict=True))
+            offsets = [offset_of(column, file) if file else 0 for column, file in pictures.items()]
+            yield f"row {number} of {name}", partial(_table_entry, values[position], pictures, offsets, number, name)
+            number += 1
+
+
+def _table_entry(
+    values: Row, pictures: dict[str, bytes | None], offsets: list[int], number: int, name: str
+) -> tuple[Row, list[int]]:
+    if lacking := [column for column, file in pictures.items() if not file]:
+        raise DataError(
+            f"Row {number} of {name} has no bytes in {lacking[0]!r}, but at most the path of a file. Load the dataset "
+            "with `datasets`, and give that to hfvision.stream or hfvision.write."
+        )
+    return values | pictures, offsets
+
+
+class _CompressedError(Exception):
+    """An image's bytes are not in the file as they are."""
+
+
+class _InPlace:
+    """Gives the offset of each image in the file."""
+
+    def __init__(self, mapped: mmap.mmap, columns: tuple[str, ...]) -> None:
+        self._locators = {column: Locator(mapped) for column in columns}
+        self._known: dict[int, int] = {}
+
+    def __call__(self, column: str, file: bytes) -> int:
+        image = Sought(file[:PREFIX_BYTES], len(file), checksum(file), 1)
+        # Parquet stores an image that repeats only once.
+        if (offset := self._known.get(image.xxh3) or self._locators[column].find(image)) is None:
+            raise _CompressedError
+        self._known[image.xxh3] = offset
+        return offset
+
+
+class _Unpacked:
+    """Gives the offset of each image among all of them, one after another."""
+
+    def __init__(self, mapped: mmap.mmap) -> None:
+        self._mapped, self._digest, self._length = mapped, hashlib.sha256(), 0
+
+    def __call__(self, column: str, file: bytes) -> int:
+        if self._length // _RELEASE_BYTES != (self._length + len(file)) // _RELEASE_BYTES:
+            self._mapped.madvise(mmap.MADV_DONTNEED)  # or the whole file would count as this process's memory
+        self._digest.update(file)
+        self._length += len(file)
+        return self._length - len(file)
+
+    def file(self, name: str) -> StoredFile:
+        return StoredFile(f"{name}.images", self._length, self._digest.hexdigest())
+
+
+class JoinedShard(NamedTuple):
+    """A shard of a folder that hfvision wrote. `holder` has the shard, and `index_holder` its index."""
+
+    holder: Folder
+    index_holder: Folder
+    shard: Shard
+    container: Format
+    metainfo: Metainfo
+    skipped: tuple[Skipped, ...]
+
+    def __str__(self) -> str:
+        return f"{self.holder}/{self.shard.path}"
+
+
+def index_task(source: SourceFile | JoinedShard, split: str) -> Task:
+    """The task is named after its file, so that its result is found again when other files come or go."""
+    return Task(f"scan-{xxhash.xxh3_128_intdigest(ascii((str(source), split)).encode())}", split, range(1), source)
+
+
+def folder_tasks(source: SourceFile, options: dict[str, Any]) -> Iterator[Task]:
+    """Yield a task for each shard of a folder that hfvision wrote. If it has one split, that can be renamed."""
+    folder = open_folder(source.folder, options if source.is_remote else None)
+    manifest, holders = folder.manifest(), ShardLocator(folder)
+    names, skipped = {name: name for name in manifest.splits}, manifest.skipped
+    if source.split:
+        names = {choose_split(None if len(names) == 1 else source.split, list(names), str(folder)): source.split}
+    for name, new_name in names.items():
+        metainfo = manifest.split_metainfo(name)
+        for shard in manifest.splits[name].shards:
+            holder = holders.of(shard)
+            outside = shard.outside or Outside("", tiled=manifest.image_codec == "tiled")
+            moved = replace(shard, outside=replace(outside, changed=_changed(holder, shard)))
+            yield index_task(
+                JoinedShard(holder, holders.of_index(shard), moved, manifest.format, metainfo, skipped), new_name
+            )
+            skipped = ()
+
+
+def _changed(holder: Folder, shard: Shard) -> int:
+    if not isinstance(holder, LocalFolder):
+        return 0
+    holder.map(shard)  # which checks its size
+    return shard.outside.changed if shard.outside else (holder.path / shard.path).stat().st_mtime_ns
+
+
+@dataclass
+class IndexJob(Job):
+    """`out` is the folder of the new manifest, if that is local."""
+
+    scanner: Scanner
+    out: Path | None
+
+    @cached_property
+    def settings(self) -> str:  # type: ignore[override]
+        facts = self.scanner.layout, self.scanner.skips, self.out, software_versions()
+        return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+    def stamp(self, task: Task) -> str:
+        """It is new on each call if nothing tells whether the file has changed."""
+        if isinstance(file := task.source, SourceFile) and not file.is_remote:
+            status = Path(file.folder, file.name).stat()
+            return f"{status.st_size} {status.st_mtime_ns}"
+        with suppress(OSError):  # the download reports the error
+            store = isinstance(file, SourceFile) and Store.at(file.folder, self.scanner.storage_options)
+            if store and (info := store.info(file.name)).marks:
+                return f"{info.size} {info.marks}"
+        return uuid.uuid4().hex
+
+    def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
+        result = (self._join if isinstance(task.source, JoinedShard) else self._scan)(task, staging)
+        staging.advance(1)
+        return result
+
+    def _scan(self, task: Task, staging: Staging) -> TaskResult:
+        file: SourceFile = task.source
+        scan = self.scanner(file)
+        if not scan.index or scan.schema is None:
+            scan.remarks.add("empty", f"{file} has no samples.")
+            return TaskResult((), scan.skipped, scan.remarks)
+        outside = self._placed(scan.outside, str(file).removesuffix(f"/{file.name}"))
+        index, stored = Index(pa.py_buffer(scan.index)), staging.add_index(task.name, scan.index)
+        shard = Shard(file.name, scan.file.bytes, scan.file.sha256, len(index), stored, scan.arrays, outside)
+        shard = replace(shard, seek_tables=staging.add_seek_file(task.name, scan.seek_tables))
+        part = NewShard(task.split, shard, scan.schema, summarize(index), scan.has_generated_keys)
+        return TaskResult((part,), scan.skipped, scan.remarks)
+
+    def _join(self, task: Task, staging: Staging) -> TaskResult:
+        joined: JoinedShard = task.source
+        shard, data = joined.shard, joined.index_holder.map(joined.shard.index)
+        if hashlib.sha256(data).hexdigest() != shard.index.sha256:
+            raise ShardError(
+                f"{joined.index_holder}/{shard.index.path} does not match its checksum. Copy or write the folder again."
+            )
+        assert shard.outside
+        index = Index(data)
+        has_position_keys = all(map(_POSITION_KEY.fullmatch, index.column("key").to_pylist()))
+        is_generated = has_position_keys and not shard.outside.is_foreign
+        stored = shard.index if shard.is_own_index else staging.add_index(task.name, data.to_pybytes())
+        tables = read_seek_file(shard, joined.index_holder) if staging.makes_seek_tables else b""
+        shard = replace(shard, index=stored, outside=self._placed(shard.outside, str(joined.holder)))
+        shard = replace(shard, seek_tables=staging.add_seek_file(task.name, tables))
+        part = NewShard(task.split, shard, Schema(joined.metainfo), summarize(index), is_generated)
+        return TaskResult((part,), joined.skipped)
+
+    def _placed(self, outside: Outside, folder: str) -> Outside:
+        out = None if "://" in folder else self.out
+        relative = os.path.relpath(Path(folder).resolve(), out.resolve()) if out else None
+        return replace(outside, folder=folder, relative=relative)

@@ -1,0 +1,257 @@
+"""The one way in which a shard folder changes: claim splits, run tasks, join their shards, and commit."""
+
+import itertools
+import re
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace as copy_with
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+from msgspec.structs import replace
+from tqdm.auto import tqdm
+
+from hfvision.data.metainfo import Metainfo
+from hfvision.errors import DataError, Tally
+from hfvision.formats.common.splits import in_order
+from hfvision.parallel import Backend, parallel_map
+from hfvision.shards.card import (
+    CardFeatures,
+    card_columns,
+    indexed_columns,
+    merged_columns,
+    render_card,
+    with_class_labels,
+)
+from hfvision.shards.index import Index, target_parts
+from hfvision.shards.manifest import (
+    FORMAT_VERSION,
+    Format,
+    Manifest,
+    Origin,
+    Shard,
+    Skipped,
+    Source,
+    Split,
+    StoredCodec,
+    built_files,
+    format_version,
+    with_origins,
+)
+from hfvision.shards.schema import SOURCE_SIZE
+from hfvision.targets.class_maps import with_more_ids
+from hfvision.writer import reconcile
+from hfvision.writer.destinations import REQUESTS_AT_ONCE, Destination
+from hfvision.writer.reconcile import Amendment, amend
+from hfvision.writer.tasks import Job, NewShard, Staging, Task, TaskRunner
+
+Mode = Literal["overwrite", "append"]
+
+WRITTEN = Origin("written")
+"""The origin of rows that no build can make again."""
+
+
+@contextmanager
+def open_transaction(destination: Destination, seek_tables: bool = True) -> Iterator["Transaction"]:
+    """Lock a folder and finish any commit that was cut short. Without `Transaction.commit` it stays as it was."""
+    transaction = None
+    with destination.staging(keeps_files=lambda: transaction is None or transaction.can_resume) as store:
+        transaction = Transaction(destination, staging := Staging(store, seek_tables))
+        try:
+            yield transaction
+        finally:
+            staging.stop()
+
+
+class Transaction:
+    """Call `claim`, then `start`, `run` any number of times, and `commit`.
+
+    Attributes:
+        earlier: The folder's manifest.
+        kept: That manifest with only the rows that stay, or None if none do.
+        container, codec: How new shards are stored.
+        skipped, remarks: Of the tasks so far.
+    """
+
+    def __init__(self, destination: Destination, staging: Staging) -> None:
+        self.destination, self.staging = destination, staging
+        self._found = destination.manifest()
+        self.earlier = self.kept = self._found and with_origins(self._found)
+        self.container: Format = "arrow"
+        self.codec: StoredCodec = "original"
+        self.can_resume, self.skipped, self.remarks = True, list[Skipped](), Tally()
+        self._is_on_ray = False
+
+    @property
+    def stored_splits(self) -> dict[str, Split]:
+        return self.earlier.splits if self.earlier else {}
+
+    def claim(
+        self, splits: Collection[str], mode: Mode | None, can_make_again: Callable[[str], bool], remedy: str
+    ) -> None:
+        """Decide which stored rows go. Without a mode, only those may that this call can make again."""
+        replaced = [name for name in self.stored_splits if name in splits and mode != "append"]
+        if mode is None and (lost := [name for name in replaced if not can_make_again(name)]):
+            listed = " and ".join(f"{name} ({self.stored_splits[name].rows} rows)" for name in lost)
+            raise DataError(f"{self.destination} has {listed}, which this would delete and cannot make again. {remedy}")
+        staying = {name: split for name, split in self.stored_splits.items() if name not in replaced}
+        self.kept = replace(self.earlier, splits=staying) if self.earlier and staying else None
+        files = self.kept.files() if self.kept else []
+        for file, is_held in zip(files, parallel_map(self.destination.holds, files, REQUESTS_AT_ONCE), strict=True):
+            if not is_held:
+                fix = "Run hfvision seek-tables" if file.path.endswith(".seek") else "Put it back, or replace its split"
+                raise DataError(f"{self.destination}/{file.path} is missing or cut, so nothing is added. {fix}.")
+
+    def store_as(self, container: Format | None, codec: StoredCodec | None, like: Manifest | None) -> None:
+        """Choose how new shards are stored. What is not given is as in `like`."""
+        self.container = container or (like.format if like else "arrow")
+        self.codec = codec or (like.image_codec if like else "original")
+        if self.kept and (self.container, self.codec) != (self.kept.format, self.kept.image_codec):
+            raise DataError(
+                f"{self.destination} has {self.kept.format} shards with the image codec {self.kept.image_codec!r}, "
+                "and new ones must be alike. Leave out format and image_codec, or choose another folder."
+            )
+
+    def first_number(self, split: str) -> int:
+        """Return the number that follows those of the split's shards that stay."""
+        paths = built_files([self.kept.splits[split]] if self.kept and split in self.kept.splits else [])
+        return 1 + max((int(re.findall(r"-(\d+)\.", path)[-1]) for path in paths), default=-1)
+
+    def start(self, resumable: Sequence[Task] | None) -> None:
+        """Take the staging store over. The results of `resumable` tasks stay from and for other attempts."""
+        self.destination.card()  # fails before the work if the user's edits cannot be kept
+        self.can_resume = resumable is not None
+        self.staging.start({task.name for task in resumable or ()})
+
+    def run(self, job: Job, tasks: Sequence[Task], workers: int | None, backend: Backend, bar: tqdm) -> list[NewShard]:
+        """Run tasks, and return the shards that they have staged."""
+        counting, parts, self._is_on_ray = threading.Lock(), list[NewShard](), backend == "ray"
+
+        def count(rows: int) -> None:
+            with counting:
+                bar.update(rows)
+
+        is_here = backend == "threads" or (backend == "processes" and workers == 1)
+        runner = TaskRunner(job, copy_with(self.staging, on_rows=count if is_here else None), self._is_on_ray)
+        results = parallel_map(runner, tasks, workers, backend, self.staging.stop)
+        for task, result in zip(tasks, results, strict=True):
+            bar.update(0 if is_here else len(task.rows))
+            self.skipped += result.skipped
+            self.remarks.update(result.remarks)
+            for part in result.parts:
+                is_alike = parts and parts[-1].schema == part.schema  # then one copy will do
+                parts.append(replace(part, schema=parts[-1].schema) if is_alike else part)
+        return parts
+
+    def commit(self, parts: Sequence[NewShard], source: Source, origin: Origin, given: Mapping[str, Metainfo]) -> None:
+        """Put `parts` into the folder. `given` has each split's metainfo at its source, for the category ids."""
+        kept = self.kept
+        metainfo = reconcile.joint_metainfo(kept.metainfo if kept else None, parts)
+        parts = self._joined(parts, metainfo)
+        splits = dict(kept.splits) if kept else {}
+        for name, members in _by_split(parts).items():
+            shards = tuple(map(_listed_shard, members))
+            if before := splits.get(name):
+                splits[name] = Split((*before.shards, *shards), before.category_ids, WRITTEN)
+            else:
+                splits[name] = Split(shards, reconcile.split_category_ids(given[name], metainfo), origin)
+        staying = [*(kept.shards() if kept else ()), *(part.shard for part in parts if part.is_in_place)]
+        version = self.earlier.format_version if self.earlier and staying else 1
+        manifest = Manifest(
+            max(version, *(_format_version(part, metainfo) for part in parts)),
+            kept.format if kept else self.container,
+            kept.source if kept else source,
+            metainfo,
+            {name: _with_all_ids(splits[name], metainfo) for name in in_order(splits)},
+            kept.image_codec if kept else self.codec,
+            tuple(dict.fromkeys((*kept.skipped, *self.skipped))) if kept else tuple(self.skipped),
+        )
+        card = None
+        if not any(shard.outside for shard in manifest.shards()):  # or stock readers would see only a part
+            card = render_card(manifest, self._columns(staying, parts, metainfo), self.destination.card())
+        staged = {file.path for part in parts if not part.is_in_place for file in part.shard.own_files}
+        self.commit_manifest(manifest, card, staged)
+
+    def commit_manifest(self, manifest: Manifest, card: str | None, staged: set[str]) -> None:
+        if self.destination.manifest() != self._found:
+            raise DataError(f"Another build has changed {self.destination} meanwhile. Run this one again.")
+        self.destination.commit(manifest, card, staged, self.staging.check_turn)
+
+    def _joined(self, parts: Sequence[NewShard], metainfo: Metainfo) -> list[NewShard]:
+        amendments = list(self._amendments(parts, metainfo))
+        copies_images = any(one.changes_rows and one.part.shard.outside is None for one in amendments)
+        work = partial(amend, self.staging, self.container, metainfo)
+        return list(parallel_map(work, amendments, None, "ray" if copies_images and self._is_on_ray else "threads"))
+
+    def _amendments(self, parts: Sequence[NewShard], metainfo: Metainfo) -> Iterator[Amendment]:
+        model_name, model = self._model(parts)
+        for split, members in _by_split(parts).items():
+            shards = self.kept.splits[split].shards if self.kept and split in self.kept.splits else ()
+            stored = reconcile.StoredRows(shards, members, self.destination.index)
+            all_keys = reconcile.distinct_keys(members, stored, self._index)
+            numbers = itertools.count(self.first_number(split))
+            for part, keys, ids in zip(members, all_keys, reconcile.distinct_ids(members, stored), strict=True):
+                takes_objects = part.shard.outside and part.summary.has_no_object and "objects" in model.names
+                if not takes_objects:
+                    reconcile.check_target_parts(target_parts(model), model_name, part.summary.target_parts, part)
+                yield Amendment(
+                    part,
+                    f"{split}-{next(numbers):05d}" if part.shard.outside else Path(part.shard.path).stem,
+                    reconcile.new_labels(part.schema.metainfo, metainfo, part),
+                    keys,
+                    None if np.array_equal(ids, part.summary.ids) else ids,
+                    model.field("objects").type if takes_objects else None,
+                )
+
+    def _model(self, parts: Sequence[NewShard]) -> tuple[object, pa.Schema]:
+        """Find the shard that the others must be like. One without any object shows nothing."""
+        if self.kept:
+            return self.destination, self.destination.index(self.kept.shards()[0]).schema
+        part = next((part for part in parts if not part.summary.has_no_object), parts[0])
+        return part, self._index(part).schema
+
+    def _index(self, part: NewShard) -> Index:
+        if part.is_in_place or not part.shard.own_files:
+            return self.destination.index(part.shard)
+        return Index(pa.py_buffer(self.staging.store.read(part.shard.index.path)))
+
+    def _columns(self, staying: Sequence[Shard], parts: Sequence[NewShard], metainfo: Metainfo) -> CardFeatures:
+        columns: CardFeatures = []
+        if self.earlier and staying:
+            indexes = map(self.destination.index, staying)
+            columns = self.destination.card().columns or indexed_columns(indexes, self.earlier)
+            columns = with_class_labels(columns, self.earlier.metainfo.classes, metainfo.classes)
+        for part in {id(part.schema): part for part in parts}.values():
+            if part.schema.features:
+                new = card_columns(part.schema.arrow_features, self.container, part.schema.frames)
+                new = with_class_labels(new, part.schema.metainfo.classes, metainfo.classes)
+                try:
+                    columns = merged_columns(columns, new)
+                except ValueError as error:
+                    raise DataError(f"The column {error}, as in {part}. Give it one type throughout.") from None
+        return columns
+
+
+def _by_split(parts: Sequence[NewShard]) -> dict[str, list[NewShard]]:
+    splits: dict[str, list[NewShard]] = {}
+    for part in parts:
+        splits.setdefault(part.split, []).append(part)
+    return splits
+
+
+def _listed_shard(part: NewShard) -> Shard:
+    return replace(part.shard, key_range=part.summary.key_range, id_range=part.summary.id_range)
+
+
+def _format_version(part: NewShard, metainfo: Metainfo) -> int:
+    is_shrunk = SOURCE_SIZE in (part.schema.features or ())
+    return FORMAT_VERSION if part.shard.outside else format_version(metainfo, [part.shard], is_shrunk)
+
+
+def _with_all_ids(split: Split, metainfo: Metainfo) -> Split:
+    """Give a split that has its own category ids one for each class that has been added since."""
+    return replace(split, category_ids=split.category_ids and with_more_ids(split.category_ids, len(metainfo.classes)))

@@ -1,0 +1,266 @@
+"""The tasks of `write`: cuts its source into shards, turns items into rows, and writes those."""
+
+import math
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, count, pairwise
+from typing import Any, NamedTuple
+
+import datasets
+import msgspec
+import numpy as np
+import xxhash
+
+from hfvision.data.item import Item
+from hfvision.data.metainfo import Metainfo, Pixels
+from hfvision.data.raster import Raster
+from hfvision.errors import Tally
+from hfvision.formats.common.item_rows import EncodedRow, ItemRows, KeyedBag, given_key, spool_row
+from hfvision.formats.common.report import counting
+from hfvision.formats.common.splits import checked_split
+from hfvision.integrations.datasets_map import dataset_items
+from hfvision.shards.folders import open_folder
+from hfvision.shards.manifest import Format, ImageCodec
+from hfvision.shards.schema import choose_split, row_images
+from hfvision.shards.spool import Spool
+from hfvision.shards.writer import BYTES_PER_ROW, unchanged_file
+from hfvision.streams.constructors import are_tiffs, stream
+from hfvision.streams.sources.columns import ColumnOptions
+from hfvision.streams.stream import Stream, epochs_of
+from hfvision.targets.registry import task_kind
+from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrunk
+from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
+
+_MOST_ROWS_MEASURED = 64
+# Several shards keep several workers busy, but tiny ones are a burden to readers.
+_SHARDS_FOR_WORKERS = 8
+_LEAST_SHARD_BYTES = 8 * 10**6
+_LEAST_SHARD_ROWS = 512
+
+
+class SplitItems(NamedTuple):
+    """`metainfo` is for the items that have none of their own. Without `is_named`, the split's name is a default."""
+
+    items: Stream | Iterable[Any]
+    metainfo: Metainfo | None
+    has_generated_keys: bool = False
+    is_named: bool = True
+
+
+def split_items(
+    source: Any,
+    split: str | None,
+    layout: ColumnOptions,
+    metainfo: Metainfo | None,
+    storage_options: dict[str, Any] | None,
+) -> dict[str, SplitItems]:
+    """Of a source that has splits, `split` chooses one. For any other it is the name."""
+    if are_tiffs(source):
+        source, layout = stream(source, storage_options=storage_options, **vars(layout)), ColumnOptions()
+    if isinstance(source, str | os.PathLike):
+        names = open_folder(source, storage_options).manifest().splits if split is None else [split]
+        parts: Mapping[Any, Any] = {
+            name: stream(source, name, storage_options=storage_options, **vars(layout)) for name in names
+        }
+        layout = ColumnOptions()
+    elif isinstance(source, datasets.DatasetDict) and all(own.format["type"] != "custom" for own in source.values()):
+        parts = {name: stream(source, name, **vars(layout)) for name in (source if split is None else [split])}
+        layout = ColumnOptions()
+    elif isinstance(source, Mapping):
+        parts = source if split is None else {split: source[choose_split(split, list(source), "The source")]}
+    elif split is None and (split := stored_split(source)) is None:
+        return {"train": _items_of(source, layout, metainfo)._replace(is_named=False)}
+    else:
+        parts = {split: source}
+    items = {checked_split(name): _items_of(part, layout, metainfo) for name, part in parts.items()}
+    if not parts or len(items) < len(parts):
+        raise ValueError(f"write needs one or more splits, each under one name, not {list(parts)}.")
+    return items
+
+
+def stored_split(source: object) -> str | None:
+    """Find the split that a stream was opened from, so that validation images are not written as `train`."""
+    names = epochs_of(source).stage.split_names() if isinstance(source, Stream) else set()
+    return names.pop() if len(names) == 1 else None
+
+
+def _items_of(source: Any, layout: ColumnOptions, metainfo: Metainfo | None) -> SplitItems:
+    if isinstance(source, datasets.Dataset) and source.format["type"] != "custom":
+        source, layout = stream(source, **vars(layout)), ColumnOptions()
+    elif isinstance(source, datasets.Dataset | datasets.IterableDataset):
+        _refuse_metainfo(metainfo)
+        return SplitItems(*dataset_items(source, layout))
+    if layout.box_format or layout.normalized_boxes or layout.columns:
+        raise ValueError("box_format, normalized_boxes and columns describe a datasets dataset. Leave them out.")
+    if isinstance(source, Stream):
+        _refuse_metainfo(metainfo)
+        if layout.classes is not None:
+            raise ValueError("A stream has its own classes. Change them with its map_classes or select_classes.")
+        return SplitItems(source, source.metainfo, epochs_of(source).stage.has_generated_keys)
+    if isinstance(source, Item | str | bytes | os.PathLike) or not isinstance(source, Iterable):
+        raise TypeError(
+            f"write takes a stream, a dataset, a shard folder or an iterable of items, not a {type(source).__name__}."
+        )
+    if layout.classes is not None:
+        metainfo = msgspec.structs.replace(metainfo or Metainfo(), classes=tuple(layout.classes))
+    return SplitItems(source, metainfo)
+
+
+def _refuse_metainfo(metainfo: Metainfo | None) -> None:
+    if metainfo is not None:
+        raise ValueError("metainfo is for an iterable of items. A stream or a dataset has its own.")
+
+
+def estimate_row_sizes(count: int, measure: Callable[[int], int]) -> np.ndarray:
+    """Estimate the bytes of each of `count` rows from those of a few, spread evenly. Returns (count,) float64."""
+    measured = np.linspace(0, count - 1, min(count, 4 + count // 32, _MOST_ROWS_MEASURED)).round().astype(int)
+    return np.interp(np.arange(count), measured, [measure(position) for position in measured.tolist()])
+
+
+def shards_needed(sizes: np.ndarray, limit: int) -> int:
+    return min(len(sizes), math.ceil(sizes.sum() / limit))
+
+
+def cut_evenly(sizes: np.ndarray, limit: int) -> list[range]:
+    """Cut rows into shards of about equal size, and at most about `limit` bytes. The workers have no part in this."""
+    total = sizes.sum()
+    for_workers = min(_SHARDS_FOR_WORKERS, max(total // _LEAST_SHARD_BYTES, len(sizes) // _LEAST_SHARD_ROWS))
+    shard_of_row = (sizes.cumsum() - sizes / 2) // (total / max(math.ceil(total / limit), for_workers))
+    starts = np.flatnonzero(np.diff(shard_of_row, prepend=-1)).tolist()
+    return [range(*ends) for ends in pairwise([*starts, len(sizes)])]
+
+
+@dataclass
+class WriteJob(Job):
+    """Writes one split.
+
+    Attributes:
+        first: The number of rows that the split has already.
+        metainfo, target_parts: Those of the rows that each task's rows join.
+        stored: The split that is written over. A task's `source` is then its part there, with its first position.
+    """
+
+    source: SplitItems
+    container: Format
+    codec: ImageCodec
+    max_size: int | None
+    pixels: Pixels | None
+    first: int
+    metainfo: Metainfo | None
+    target_parts: tuple[str, ...] | None = None
+    stored: Stream | None = None
+
+    def item_rows(self) -> ItemRows:
+        return ItemRows(self.source.metainfo, self.pixels, self.metainfo, self.target_parts)
+
+    def encode(self, rows: ItemRows, item: Any, position: int, remarks: Tally) -> EncodedRow:
+        with counting(remarks):
+            row, codec = rows.row(item, self.first + position), self.codec
+        if self.max_size and "image" not in row:
+            raise ValueError("max_size is for images, and these are bags. Leave it out.")
+        if self.max_size and is_too_large(row, self.max_size):
+            row, codec = shrunk(row, self.max_size), codec_for_shrunk(row["image"], codec)
+        encoded = rows.encoded(row, codec)
+        if not given_key(item):  # its position alone would clash with the rows of other folders
+            content = row_images(encoded.row, encoded.images) or [np.asarray(encoded.row["X"]).tobytes()]
+            encoded.row["key"] += f"-{xxhash.xxh32_hexdigest(content[0])}"
+        return encoded
+
+    def _write_shard(
+        self, task: Task, encoded: Iterator[EncodedRow], rows: ItemRows, staging: Staging, limit: float
+    ) -> NewShard:
+        """Write rows until they have `limit` bytes. They wait in a file, since the features follow from all of them."""
+        first = next(encoded)
+        with staging.store.scratch() as scratch, Spool(rows.column, scratch) as spool:
+            for row in chain([first], encoded):
+                spool_row(spool, row)
+                staging.advance(1)
+                if spool.ends[-1] + len(spool) * BYTES_PER_ROW[self.container] >= limit:
+                    break
+            assert rows.metainfo
+            features = spool.features(rows.metainfo)
+            shard, summary = staging.add_shard(task.name, self.container, features, spool.rows(features))
+        shard = msgspec.structs.replace(shard, arrays=tuple(sorted(spool.arrays.items())))
+        schema = Schema(rows.metainfo, features.to_dict(), spool.frames)
+        return NewShard(task.split, shard, schema, summary, self.source.has_generated_keys or not rows.has_given_keys)
+
+
+class IterableJob(WriteJob):
+    """One task writes all shards. Its `source` is the number of the first, and the bytes of each."""
+
+    def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
+        rows, remarks, parts = self.item_rows(), Tally(), []
+        encoded = (self.encode(rows, item, position, remarks) for position, item in enumerate(self.source.items))
+        numbers, limit = count(task.source[0]), task.source[1]
+        for first in encoded:
+            shard_task = Task(f"{task.split}-{next(numbers):05d}", task.split)
+            parts.append(self._write_shard(shard_task, chain([first], encoded), rows, staging, limit))
+        return TaskResult(tuple(parts), remarks=remarks)
+
+
+class StreamJob(WriteJob):
+    """Each task writes one shard."""
+
+    def measure(self, position: int) -> int:
+        """Return the bytes of one row. The first row settles the metainfo with which all tasks begin."""
+        rows = self.item_rows()
+        encoded = self.encode(rows, _sample(self.source.items, position), position, Tally())
+        if position == 0:
+            self.metainfo, self.target_parts = rows.metainfo, rows.parts
+        return len(pickle.dumps(encoded.row, pickle.HIGHEST_PROTOCOL)) + BYTES_PER_ROW[self.container]
+
+    def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
+        if self.stored is not None and self._is_unchanged(task, self.stored, staging):
+            staging.advance(len(task.rows))
+            return TaskResult((task.source[0],))
+        rows, remarks, stream = self.item_rows(), Tally(), self.source.items
+        encoded = (self.encode(rows, _sample(stream, position), position, remarks) for position in task.rows)
+        return TaskResult((self._write_shard(task, encoded, rows, staging, float("inf")),), remarks=remarks)
+
+    def _is_unchanged(self, task: Task, stored: Stream, staging: Staging) -> bool:
+        part, start = task.source
+        if len(task.rows) != part.shard.rows or self.metainfo is None:
+            return False
+        rows, stored_rows, names = self.item_rows(), ItemRows(stored.metainfo, None), self.metainfo.classes
+        renamed = [label for label, name in enumerate(stored.metainfo.classes) if (name,) != names[label : label + 1]]
+        for stored_position, position in enumerate(task.rows, start):
+            item = _sample(stored, stored_position)
+            with counting(Tally()):
+                new = rows.row(_sample(self.source.items, position), position)
+                if not _is_same(stored_rows.row(item, stored_position), new):
+                    return False
+            if renamed and (isinstance(item, KeyedBag) or _has_any(item, renamed)):
+                return False
+            staging.advance(0)
+        return rows.metainfo == self.metainfo
+
+
+def _sample(stream: Any, position: int) -> Any:
+    item = stream[position]
+    return KeyedBag(stream.info(position)["key"], item) if stream.metainfo.task == "bags" else item
+
+
+def _has_any(item: Any, labels: list[int]) -> bool:
+    kind = task_kind(item.metainfo)
+    return not kind.classifies or bool(np.isin(kind.labels(item.target), labels).any())
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Compare rows, or their values. Pictures are rasters, of which only masks are decoded for this."""
+    if type(first) is dict and type(second) is dict:
+        return first.keys() == second.keys() and all(_is_same(value, second[name]) for name, value in first.items())
+    if isinstance(first, Raster) and isinstance(second, Raster):
+        files = unchanged_file(first), unchanged_file(second)
+        if files[0] and files[1] and np.array_equal(files[0].file.checked(), files[1].file.checked()):
+            return True
+        return first.kind == second.kind == "labels" and np.array_equal(first.to_array(), second.to_array())
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    if type(first) is not type(second):
+        return False
+    if hasattr(first, "dtype"):
+        first, second = np.asarray(first), np.asarray(second)
+        return first.dtype == second.dtype and np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+    return bool(first == second) or (first != first and second != second)  # NaN is as good as NaN
