@@ -169,7 +169,8 @@ def build_adjacency(
             f"Give (N, k) coords, dist_thr from 0 and sigma above 0, not {tuple(points.shape)}, {dist_thr}, {sigma}."
         )
     along, order = points[:, 0].contiguous().sort()
-    edges, lengths = [order.new_zeros(2, 0)], [points.new_zeros(0)]
+    edges = [order.new_zeros(2, 0)]
+    lengths = [points.new_zeros(0)]
     for start in range(0, len(points), _CHUNK):
         own = order[start : start + _CHUNK]
         near = order[(along >= along[start] - reach) & (along <= along[start + len(own) - 1] + reach)]

@@ -72,7 +72,8 @@ class Report:
 
 def as_text(report: Report, most: int | None) -> str:
     """Format a report, with at most `most` findings of each kind."""
-    groups, lines = defaultdict(list), []
+    groups = defaultdict(list)
+    lines = []
     for finding in (*report.errors, *report.warnings):
         groups[finding.severity, finding.kind].append(finding.message)
     for (severity, kind), messages in groups.items():
@@ -198,7 +199,8 @@ def _report_bare(split: str, records: list[Record], whole_split: bool) -> None:
 
 def listed_files(folder: Folder, manifest: Manifest) -> list[tuple[Folder, StoredFile, Shard | None]]:
     """Each file with the folder that holds it, and with the shard whose index it is."""
-    holders, files = ShardLocator(folder), list[tuple[Folder, StoredFile, Shard | None]]()
+    holders = ShardLocator(folder)
+    files = list[tuple[Folder, StoredFile, Shard | None]]()
     for shard in manifest.shards():
         if not shard.is_own_index:
             files.append((holders.of(shard), shard, None))

@@ -50,7 +50,8 @@ class DataError(ValueError):
 
     def about(self, kind: FaultKind, place: object = None) -> Self:
         """Tells a check what kind of fault this is, and in which file."""
-        self.kind, self.place = kind, None if place is None else str(place)
+        self.kind = kind
+        self.place = None if place is None else str(place)
         return self
 
 

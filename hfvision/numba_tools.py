@@ -108,7 +108,8 @@ class Vector:
 
     def dot_pairs(self, first: int, second: int) -> "Vector":
         """Weigh and add each two neighbours of int16, into half as many int32. Many processors do so in one step."""
-        wide, count = self.resize(32), self.value.type.count
+        wide = self.resize(32)
+        count = self.value.type.count
         products = wide * Vector(self.builder, wide.value.type([first, second] * (count // 2)))
         return products.take(range(0, count, 2)) + products.take(range(1, count, 2))
 
@@ -132,7 +133,8 @@ class Vector:
 
 def interleave(*vectors: Vector) -> Vector:
     """Join two or three vectors into one that has an element of each in turn."""
-    count, last = vectors[0].value.type.count, vectors[-1]
+    count = vectors[0].value.type.count
+    last = vectors[-1]
     both = range(2 * count)
     order = [number * count + position for position in range(count) for number in range(len(vectors))]
     return vectors[0].take(both, vectors[1]).take(order, last.take(both))

@@ -155,7 +155,8 @@ def masks_to_boxes(masks: "Values | Objects | MaskTarget") -> Array:
     given = masks.masks if isinstance(masks, Objects | MaskTarget) else masks
     if given is None or (planes := to_numpy(given) != 0).ndim != 3:
         raise ValueError("masks_to_boxes takes (N, H, W) masks, or a target that has them.")
-    boxes, filled = np.zeros((len(planes), 4), np.float32), planes.any(axis=(1, 2))
+    boxes = np.zeros((len(planes), 4), np.float32)
+    filled = planes.any(axis=(1, 2))
     boxes[filled] = _torchvision("masks_to_boxes", planes[filled]) + np.array((0, 0, 1, 1))
     return like(given, boxes)
 
@@ -172,7 +173,8 @@ def box_iou(boxes1: Boxes, boxes2: Boxes) -> Array:
         hfvision.ops.box_iou([[0, 0, 10, 10]], [[0, 0, 10, 5]])  # [[0.5]]
         ```
     """
-    first, second = as_boxes(boxes1), as_boxes(boxes2)
+    first = as_boxes(boxes1)
+    second = as_boxes(boxes2)
     if first.shape[1] == second.shape[1] == 4:
         return _torchvision("box_iou", first, second)
     return _overlap(first, second, "iou")
@@ -306,10 +308,13 @@ def batched_nms(boxes: Boxes, scores: Values, idxs: "Values | None" = None, iou_
         return _torchvision(
             "batched_nms", values.float() if is_tensor(values) else values, scores, groups, iou_threshold=iou_threshold
         )
-    turned, groups, kept = to_numpy(values).astype(np.float64), to_numpy(groups), []
+    turned = to_numpy(values).astype(np.float64)
+    groups = to_numpy(groups)
+    kept = []
     waiting = np.argsort(-to_numpy(scores), kind="stable")
     while len(waiting):
-        best, waiting = waiting[0], waiting[1:]
+        best = waiting[0]
+        waiting = waiting[1:]
         kept.append(best)
         rivals = np.flatnonzero(groups[waiting] == groups[best])
         ious = rotated_boxes.overlaps(turned[[best]], turned[waiting[rivals]], "iou")[0]
@@ -340,7 +345,8 @@ def as_boxes(boxes: Any) -> Any:
 
 
 def _of_upright(name: str, boxes1: Any, boxes2: Any, **options: Any) -> Any:
-    first, second = as_boxes(boxes1), as_boxes(boxes2)
+    first = as_boxes(boxes1)
+    second = as_boxes(boxes2)
     if first.shape[1] != 4 or second.shape[1] != 4:
         raise ValueError(f"{name} is for upright boxes. box_iou and box_ios take rotated ones too.")
     return _torchvision(name, first, second, **options)

@@ -56,7 +56,8 @@ def end_step(name: str | None, start: float) -> None:
 
 def take_seconds() -> Seconds:
     """What this thread has counted since the last call."""
-    seconds, _clock.seconds = _clock.seconds, defaultdict(float)
+    seconds = _clock.seconds
+    _clock.seconds = defaultdict(float)
     return seconds
 
 

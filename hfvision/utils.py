@@ -36,7 +36,9 @@ class lazy(Generic[Value]):
     """For objects that are made for every sample: the `cached_property` of Python 3.11 takes a lock each time."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
-        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+        self._compute = compute
+        self._name = compute.__name__
+        self.__doc__ = compute.__doc__
 
     def __get__(self, owner: Any, kind: type | None = None) -> Value:
         if owner is None:

@@ -135,5 +135,6 @@ def _loaded(contents: Contents, records: Sequence[Record], position: int) -> Row
 
 
 def _of_shards(reader: ShardReader) -> SplitRows:
-    blocks, nbytes = Partition(reader.shard_rows), sum(shard.bytes for shard in reader.shards)
+    blocks = Partition(reader.shard_rows)
+    nbytes = sum(shard.bytes for shard in reader.shards)
     return SplitRows(reader.metainfo, int(reader.shard_rows.sum()), nbytes, lambda at: reader.row(*blocks.find(at)))

@@ -31,7 +31,8 @@ class BandStatistics:
 
     def add(self, image: Raster, key: str) -> None:
         if self._layout is None:
-            self._layout, self._bands = (image.channels, image.dtype), [_Band() for _ in range(image.channels)]
+            self._layout = (image.channels, image.dtype)
+            self._bands = [_Band() for _ in range(image.channels)]
         if (image.channels, image.dtype) != self._layout:
             raise DataError(
                 f"{key!r} has {image.channels} band(s) of {image.dtype}, "
@@ -59,7 +60,8 @@ class _Band:
         if not len(valid):
             return
         # Means and sums of squared deviations are joined, since plain sums of squares lose digits.
-        count, step = self._count + len(valid), float(valid.mean(dtype=np.float64)) - self._mean
+        count = self._count + len(valid)
+        step = float(valid.mean(dtype=np.float64)) - self._mean
         self._squares += float(valid.var(dtype=np.float64)) * len(valid) + step**2 * self._count * len(valid) / count
         self._mean += step * len(valid) / count
         self._count, self._low, self._high = (
@@ -88,7 +90,8 @@ def info(
     Give a shard folder, or NAME --data-dir DIR with the dataset's own options as for `build`.
     """
     with plain_messages():
-        splits, facts = open_splits(source, data_dir, context.args, split or [], storage_option or []), {}
+        splits = open_splits(source, data_dir, context.args, split or [], storage_option or [])
+        facts = {}
         for name, own in splits.items():
             positions = tqdm(range(own.length), name, unit="sample", leave=False, delay=0.5, disable=not progress)
             counted = _statistics(map(own.row, positions), own.metainfo)
@@ -104,7 +107,9 @@ def info(
 
 def _statistics(rows: Iterable[Row], metainfo: Metainfo) -> dict[str, Any]:
     """The figures in docs/reference/commands.md. Only semantic masks and native images are decoded."""
-    kind, totals, sides = task_kind(metainfo), Counter[str](), defaultdict[str, list[int]](list)
+    kind = task_kind(metainfo)
+    totals = Counter[str]()
+    sides = defaultdict[str, list[int]](list)
     by_label = defaultdict[str, Counter[int]](Counter, samples=Counter())
     bands = BandStatistics()
     for row in rows:
@@ -154,7 +159,8 @@ def _class_table(classes: list[dict[str, Any]]) -> Iterator[str]:
     """The most frequent first, with a bar for the last column."""
     measures = [name for name in ("samples", "objects", "pixels") if name in classes[0]]
     ordered = sorted(classes, key=lambda own: -own[measures[-1]])
-    names, most = [printable(own["name"]) for own in ordered], max(ordered[0][measures[-1]], 1)
+    names = [printable(own["name"]) for own in ordered]
+    most = max(ordered[0][measures[-1]], 1)
     width = max(len(name) for name in ["class", *names])
     yield f"  {'class':{width}}" + "".join(f"{measure:>15}" for measure in measures)
     for name, own in zip(names, ordered, strict=True):

@@ -13,7 +13,9 @@ from hfvision.codecs.tiff import TiffImage, held_tiff, rgb_tiff
 from hfvision.codecs.tiled_codec import tiff_summary
 from hfvision.errors import DataError
 
-_PNG_BITS, _PNG_COLOR_TYPE, _PNG_HAS_ALPHA = 24, 25, 4
+_PNG_BITS = 24
+_PNG_COLOR_TYPE = 25
+_PNG_HAS_ALPHA = 4
 _PPM_HEADER = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d{1,9})){3}\s")
 _JPEG_2000_BITS = re.compile(rb"(?s)(?:\0\0\0\x0cjP  .*?)?\xff\x4f\xff\x51.{38}(.)")  # stored as bits - 1
 _TIFF_ALPHA = (1, 2)
@@ -81,7 +83,8 @@ def picture_losses(image: PIL.Image.Image, name: str) -> list[str]:
     """Raises DataError for a picture that cannot be read as 8 bits at all."""
     if image.mode in ("I", "F"):
         raise no_fixed_range(name)
-    tags, losses = getattr(image, "tag_v2", {}), []
+    tags = getattr(image, "tag_v2", {})
+    losses = []
     if image.mode.startswith("I;16") or max(tags.get(Tag.BitsPerSample, (8,))) > 8:
         losses.append(_DEPTH)
     has_further_band = tags.get(Tag.SamplesPerPixel, 1) > 3 and image.mode != "CMYK"

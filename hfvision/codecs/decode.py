@@ -21,7 +21,8 @@ from hfvision.timing import timed
 from hfvision.window import Size
 
 _JPEG_2000_MAGICS = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
-_PNG_BITS, _PNG_COLOR_TYPE = 24, 25
+_PNG_BITS = 24
+_PNG_COLOR_TYPE = 25
 _PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}
 
 

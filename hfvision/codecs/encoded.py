@@ -100,7 +100,8 @@ class Encoded:
     def seek_table(self) -> np.ndarray | None:
         """Its table, which is looked for once."""
         if self.seek_tables is not None and self.xxh3 is not None:
-            self._seek_table, self.seek_tables = self.seek_tables.find(self.xxh3), None
+            self._seek_table = self.seek_tables.find(self.xxh3)
+            self.seek_tables = None
         return self._seek_table
 
     @property

@@ -7,11 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_DESCRIPTION, _X_RESOLUTION, _Y_RESOLUTION, _RESOLUTION_UNIT = 270, 282, 283, 296
-_PIXEL_SCALE, _TIE_POINTS, _TRANSFORMATION = 33550, 33922, 34264
+_DESCRIPTION = 270
+_X_RESOLUTION = 282
+_Y_RESOLUTION = 283
+_RESOLUTION_UNIT = 296
+_PIXEL_SCALE = 33550
+_TIE_POINTS = 33922
+_TRANSFORMATION = 34264
 _KEY_TAGS = {34735: "H", 34736: "d", 34737: "s"}
-_MODEL_TYPE, _RASTER_TYPE, _GEOGRAPHIC_CRS, _PROJECTED_CRS = 1024, 1025, 2048, 3072
-_IS_GEOGRAPHIC, _PIXEL_IS_POINT, _USER_DEFINED, _CENTIMETER = 2, 2, 32767, 3
+_MODEL_TYPE = 1024
+_RASTER_TYPE = 1025
+_GEOGRAPHIC_CRS = 2048
+_PROJECTED_CRS = 3072
+_IS_GEOGRAPHIC = 2
+_PIXEL_IS_POINT = 2
+_USER_DEFINED = 32767
+_CENTIMETER = 3
 _MICRONS_IN = {"nm": 1e-3, "\u00b5m": 1.0, "\u03bcm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4}
 
 GeoTransform = tuple[float, ...]
@@ -47,7 +58,8 @@ class GeoInfo(NamedTuple):
 
     def moved(self, back: Sequence[float]) -> "GeoInfo":
         """That of an image whose points `back`, an affine map, takes to those of this one."""
-        transform, microns = self.transform and _composed(self.transform, back), self.microns
+        transform = self.transform and _composed(self.transform, back)
+        microns = self.microns
         if microns:
             (width, height), (a, b, _, d, e, _) = microns, back
             microns = math.hypot(a * width, d * height), math.hypot(b * width, e * height)
@@ -69,7 +81,8 @@ class GeoInfo(NamedTuple):
 def read_place(tags: Any) -> GeoInfo | None:
     """Of the tags of a page that tifffile has parsed."""
     key_tags = tuple((code, _as_stored(tags[code].value)) for code in _KEY_TAGS if code in tags)
-    transform, microns = _transform(tags), _microns(tags)
+    transform = _transform(tags)
+    microns = _microns(tags)
     transform = transform and _composed(transform, _shift(-_corner_offset(key_tags)))
     return GeoInfo(transform, key_tags, microns) if transform or microns else None
 

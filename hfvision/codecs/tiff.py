@@ -17,9 +17,15 @@ from hfvision.timing import timed
 from hfvision.window import Size, Window
 
 DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "int16", "float32")))
-_BLACK_IS_ZERO, _RGB, _YCBCR = 1, 2, 6
-_JPEG, _APERIO_YCBCR = (6, 7), 33003
-_ORIENTATION, _TILE_OFFSETS, _TILE_LENGTHS, _ASSOCIATED_ALPHA = 274, 324, 325, 1
+_BLACK_IS_ZERO = 1
+_RGB = 2
+_YCBCR = 6
+_JPEG = (6, 7)
+_APERIO_YCBCR = 33003
+_ORIENTATION = 274
+_TILE_OFFSETS = 324
+_TILE_LENGTHS = 325
+_ASSOCIATED_ALPHA = 1
 _CHROMA_STEP = 46  # the byte of a JPEG 2000 stream that tells whether colour is subsampled
 _CHUNKS_AT_ONCE = 256
 
@@ -44,8 +50,10 @@ class _Level:
         shape = len(pages) * planes_a_page, *grid
         self._starts = np.array([page.dataoffsets for page in pages], np.int64).reshape(shape)
         self.stops = self._starts + np.array([page.databytecounts for page in pages], np.int64).reshape(shape)
-        self._planes_a_page, self._compression = planes_a_page, first.compression
-        self._decode, self._header = first.decode, first.jpegheader
+        self._planes_a_page = planes_a_page
+        self._compression = first.compression
+        self._decode = first.decode
+        self._header = first.jpegheader
         self._tables = [page.jpegtables for page in pages]
         checksums = first.tags.valueof(CHECKSUMS_TAG)
         self.checksums = None if checksums is None else np.array(checksums).reshape(shape)
@@ -126,7 +134,8 @@ class TiffImage:
     def _parse(self, tiff: Any, name: str) -> None:
         import tifffile
 
-        series, page = tiff.series[0], tiff.series[0].keyframe
+        series = tiff.series[0]
+        page = tiff.series[0].keyframe
         _check_axes(series, name)
         if page.compression not in tifffile.TIFF.DECOMPRESSORS:
             raise _unread(name, f"has the compression {page.compression!r}, which is not read. Save it with another")
@@ -181,7 +190,8 @@ def _unread(name: str, problem: str) -> DataError:
 
 def _check_axes(series: Any, name: str) -> None:
     """Pages count as bands, unless the file calls them slices or times."""
-    page, axes = series.keyframe, dict(zip(series.axes, series.shape, strict=True))
+    page = series.keyframe
+    axes = dict(zip(series.axes, series.shape, strict=True))
     if page.imagedepth > 1 or any(axes.get(axis, 1) > 1 for axis in "ZT"):
         raise _unread(name, f"is a stack with the axes {series.axes}, which is not read. Save each slice as a file")
     if "C" not in axes and len(series.pages) > min(page.imagelength, page.imagewidth):

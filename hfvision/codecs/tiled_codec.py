@@ -19,13 +19,23 @@ from hfvision.window import Size, Window
 
 CHUNK_SIDE = 128
 _MAGIC = b"II*\0"
-_ZSTD, _DEFLATE, _HORIZONTAL_DIFFERENCES = 50000, 8, 2
+_ZSTD = 50000
+_DEFLATE = 8
+_HORIZONTAL_DIFFERENCES = 2
 # Short matches barely shrink a photograph's pixel differences, yet they take nearly half of the decoding time.
 _ZSTD_PARAMETERS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, chain_log=6, search_log=1, window_log=17
 )
-_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _SAMPLES, _PREDICTOR = 256, 257, 258, 259, 277, 317
-_CHUNK_WIDTH, _CHUNK_HEIGHT, _OFFSETS, _LENGTHS = 322, 323, 324, 325
+_WIDTH = 256
+_HEIGHT = 257
+_BITS = 258
+_COMPRESSION = 259
+_SAMPLES = 277
+_PREDICTOR = 317
+_CHUNK_WIDTH = 322
+_CHUNK_HEIGHT = 323
+_OFFSETS = 324
+_LENGTHS = 325
 # A private tag with the low half of each chunk's XXH3, since checking the whole file would touch all of it.
 CHECKSUMS_TAG = 65117
 NODATA_TAG = 42113
@@ -37,11 +47,14 @@ _DAMAGED_TAGS = (KeyError, IndexError, TypeError, ValueError, OverflowError, str
 def encode_tiled(pixels: np.ndarray, nodata: float | None = None, place: GeoInfo | None = None) -> bytes:
     """Of (H, W, C) pixels. More than three bands are stored one after another, so that each can be read alone."""
     pixels = np.atleast_3d(pixels)
-    is_planar, has_differences = pixels.shape[2] > _MOST_INTERLEAVED_BANDS, pixels.dtype.kind != "f"
-    chunks, compressor = [], zstandard.ZstdCompressor(compression_params=_ZSTD_PARAMETERS)
+    is_planar = pixels.shape[2] > _MOST_INTERLEAVED_BANDS
+    has_differences = pixels.dtype.kind != "f"
+    chunks = []
+    compressor = zstandard.ZstdCompressor(compression_params=_ZSTD_PARAMETERS)
     for plane in np.moveaxis(pixels, 2, 0) if is_planar else [pixels]:
         for top, left in product(range(0, plane.shape[0], CHUNK_SIDE), range(0, plane.shape[1], CHUNK_SIDE)):
-            part, chunk = plane[top : top + CHUNK_SIDE, left : left + CHUNK_SIDE], _empty_chunk(plane)
+            part = plane[top : top + CHUNK_SIDE, left : left + CHUNK_SIDE]
+            chunk = _empty_chunk(plane)
             chunk[: part.shape[0], : part.shape[1]] = part
             if has_differences:
                 chunk[:, 1:] = np.diff(chunk, axis=1)
@@ -99,11 +112,13 @@ def tiff_summary(data: bytes | memoryview) -> TiffSummary | None:
 
 def _integer_tags(data: bytes | memoryview) -> dict[int, tuple[str, int, int]]:
     """The dtype, the count and the offset of the values of each such tag of the first page."""
-    order, is_big = "<" if data[:2] == b"II" else ">", b"+" in bytes(data[:4])
+    order = "<" if data[:2] == b"II" else ">"
+    is_big = b"+" in bytes(data[:4])
     offset_code, count_code, offset_bytes = ("Q", "Q", 8) if is_big else ("I", "H", 4)
     (start,) = struct.unpack_from(order + offset_code, data, offset_bytes)
     (entries,) = struct.unpack_from(order + count_code, data, start)
-    start, entry = start + struct.calcsize(count_code), struct.Struct(f"{order}HH2{offset_code}")
+    start = start + struct.calcsize(count_code)
+    entry = struct.Struct(f"{order}HH2{offset_code}")
     tags = {}
     for end in range(start + entry.size, start + (entries + 1) * entry.size, entry.size):
         tag, kind, count, offset = entry.unpack_from(data, end - entry.size)
@@ -121,9 +136,11 @@ class TiledTiff:
     """Reads windows of a photo or a mask from `encode_tiled`. To open it with tifffile costs more than a crop."""
 
     def __init__(self, file: Encoded, tags: dict[int, np.ndarray]) -> None:
-        self._file, self._across = file, -(-file.size[1] // CHUNK_SIDE)
+        self._file = file
+        self._across = -(-file.size[1] // CHUNK_SIDE)
         self._places = np.column_stack((tags[_OFFSETS], tags[_LENGTHS], tags[CHECKSUMS_TAG]))
-        self._dtype, self._channels = np.dtype(f"u{tags[_BITS].item(0) // 8}"), tags[_SAMPLES].item(0)
+        self._dtype = np.dtype(f"u{tags[_BITS].item(0) // 8}")
+        self._channels = tags[_SAMPLES].item(0)
 
     @classmethod
     def open(cls, file: Encoded) -> Self | None:
@@ -147,8 +164,10 @@ class TiledTiff:
     def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
         """(h, w, C), in `out` if that is given."""
         out = np.empty((*window.size, self._channels), self._dtype) if out is None else out
-        stored, decompress = self._file.data.data, zstandard.ZstdDecompressor().decompress
-        shape, columns = (CHUNK_SIDE, CHUNK_SIDE, self._channels), list(chunk_spans(window.left, window.right))
+        stored = self._file.data.data
+        decompress = zstandard.ZstdDecompressor().decompress
+        shape = (CHUNK_SIDE, CHUNK_SIDE, self._channels)
+        columns = list(chunk_spans(window.left, window.right))
         nbytes = math.prod(shape) * self._dtype.itemsize
         for row, inner_rows, outer_rows in chunk_spans(window.top, window.bottom):
             for column, inner_columns, outer_columns in columns:

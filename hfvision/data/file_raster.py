@@ -35,7 +35,8 @@ from hfvision.window import Window
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".svs")
 _FILES_KEPT = 128
-_SAMPLES, _SAMPLE_BYTES = 8, 4096
+_SAMPLES = 8
+_SAMPLE_BYTES = 4096
 _parsed: dict[tuple[Any, ...], TiffImage] = {}
 _lock = threading.Lock()
 
@@ -56,7 +57,9 @@ class LinkedFile:
     """The layouts of the latest files are kept, so a process parses each once. No file stays open."""
 
     def __init__(self, store: Store, name: str, fingerprint: int | None = None) -> None:
-        self._store, self._name, self._fingerprint = store, name, fingerprint
+        self._store = store
+        self._name = name
+        self._fingerprint = fingerprint
         self._path = Path(store.url, name) if store.is_local else None
 
     def __str__(self) -> str:
@@ -127,7 +130,11 @@ class FileRaster(Raster):
     """Its size is known at once. All else is learnt from the file when it is asked for."""
 
     def __init__(self, file: Encoded, reading: ReadMode, bands: tuple[int, ...] | None = None, level: int = 0) -> None:
-        self.file, self.reading, self.size, self._chosen, self._level = file, reading, file.size, bands, level
+        self.file = file
+        self.reading = reading
+        self.size = file.size
+        self._chosen = bands
+        self._level = level
         self._is_checked = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -234,7 +241,8 @@ class FileRaster(Raster):
     @lazy
     def _tiff(self) -> TiffImage | None:
         """None for a file that is decoded whole."""
-        data, name = self.file.data.data, str(self._linked or self.file.name)
+        data = self.file.data.data
+        name = str(self._linked or self.file.name)
         if self._linked:
             tiff = self._linked.tiff()
             if self.reading == "rgb" and not tiff.rgb_bands:

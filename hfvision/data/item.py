@@ -114,7 +114,8 @@ class Item(Generic[Target]):
         self.image_id = image_id
         self.metainfo = metainfo
         self.history = history
-        self._source_key, self.window = source_key, window
+        self._source_key = source_key
+        self.window = window
         self.lazy_image = _as_raster(image, key, metainfo, nodata)
         if rasters:
             self._rasters = {name: self._further_raster(name, value) for name, value in Extras(rasters).stored.items()}
@@ -216,7 +217,8 @@ class Item(Generic[Target]):
 
     def _further_raster(self, name: str, value: Any) -> Raster:
         if not isinstance(raster := value, Raster):
-            values, image = storable_values(to_numpy(value), name), self.lazy_image
+            values = storable_values(to_numpy(value), name)
+            image = self.lazy_image
             role = dict(self.metainfo.rasters if self.metainfo else ()).get(name)
             layout = np.atleast_3d(values).shape[2], values.dtype
             role = role or likely_role(name, layout, (image.channels, image.dtype))

@@ -77,7 +77,8 @@ TRIMAP = Metainfo(
 
 def with_classes(task: str, classes: Iterable[str], palette: Iterable[Color] = (), **facts: Any) -> Metainfo:
     """Metainfo in which the classes that `palette` does not reach get colours of ours."""
-    names, given = tuple(classes), tuple(palette)
+    names = tuple(classes)
+    given = tuple(palette)
     colors = tuple(given[label] if label < len(given) else distinct_color(label) for label in range(len(names)))
     return Metainfo(task=task, classes=names, palette=colors, **facts)
 

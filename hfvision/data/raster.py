@@ -29,7 +29,8 @@ blended."""
 IMAGE_KINDS = ("photo", "bands")
 
 _UINT8 = np.dtype(np.uint8)
-_STRIP_PIXELS, _STRIP_ROWS = 2**22, 256
+_STRIP_PIXELS = 2**22
+_STRIP_ROWS = 256
 _LEAST_TO_REDUCE = 2**20  # pixels. A smaller JPEG spends its time on entropy decoding, which no scale shortens
 LARGE_PIXELS = 2**22
 """The tiles of a larger image are read one by one if they can be. A smaller one may be decoded whole, and shared."""
@@ -146,7 +147,10 @@ class DerivedRaster(Raster):
     """A raster that is made from `source`, and has its kind of values."""
 
     def __init__(self, source: Raster, size: Size) -> None:
-        self.source, self.size, self.kind, self.fill = source, size, source.kind, source.fill
+        self.source = source
+        self.size = size
+        self.kind = source.kind
+        self.fill = source.fill
 
     @lazy
     def channels(self) -> int:
@@ -183,7 +187,8 @@ class _KeptRaster(DerivedRaster):
 
     def __init__(self, source: Raster, reads: float) -> None:
         super().__init__(source, source.size)
-        self.levels, self._reads = source.levels, reads
+        self.levels = source.levels
+        self._reads = reads
 
     @lazy
     def _values(self) -> np.ndarray:
@@ -194,7 +199,8 @@ class _KeptRaster(DerivedRaster):
         return self.source.seekable_jpeg
 
     def read(self, window: Window) -> np.ndarray:
-        reads, self._reads = self._reads, max(self._reads - 1, 0)
+        reads = self._reads
+        self._reads = max(self._reads - 1, 0)
         if "_values" not in vars(self) and self.source.is_cheaper_by_window(reads, reads * math.prod(window.size)):
             return self.source.read(window)
         return self._values[window.slices]
@@ -203,8 +209,10 @@ class _KeptRaster(DerivedRaster):
 class _ChosenBands(DerivedRaster):
     def __init__(self, source: Raster, bands: Sequence[int]) -> None:
         super().__init__(source, source.size)
-        self._bands, self.channels = checked_bands(bands, source.channels, "The image"), len(bands)
-        self.kind, self.reads_windows = image_kind(len(bands), source.dtype, source.nodata), source.reads_windows
+        self._bands = checked_bands(bands, source.channels, "The image")
+        self.channels = len(bands)
+        self.kind = image_kind(len(bands), source.dtype, source.nodata)
+        self.reads_windows = source.reads_windows
 
     @property
     def seeks(self) -> bool:
@@ -234,9 +242,14 @@ class ArrayRaster(Raster):
         values = values[..., None] if values.ndim == 2 else values
         if kind == "photo" and (values.dtype != _UINT8 or values.shape[2:] not in ((1,), (3,)) or not values.size):
             raise ValueError(f"An image is uint8 with shape (H, W, 3) or (H, W, 1), not {values.dtype} {values.shape}.")
-        self.values, self.kind, self.fill = np.ascontiguousarray(values), kind, fill
-        self.nodata, self.place = nodata, place
-        self.size, self.channels, self.dtype = (values.shape[0], values.shape[1]), values.shape[2], values.dtype
+        self.values = np.ascontiguousarray(values)
+        self.kind = kind
+        self.fill = fill
+        self.nodata = nodata
+        self.place = place
+        self.size = (values.shape[0], values.shape[1])
+        self.channels = values.shape[2]
+        self.dtype = values.dtype
 
     def read(self, window: Window) -> np.ndarray:
         return self.values[window.slices]
@@ -252,10 +265,14 @@ class EncodedRaster(Raster):
     _reduced_by = 1
 
     def __init__(self, file: Encoded, kind: Literal["photo", "labels"] = "photo", fill: float = 0) -> None:
-        self.file, self.size, self.kind, self.fill = file, file.size, kind, fill
+        self.file = file
+        self.size = file.size
+        self.kind = kind
+        self.fill = fill
         self.reads_windows = self._tiff is not None if file.tiled is None else file.tiled
         if kind == "photo":
-            self.channels, self.dtype = 3, _UINT8
+            self.channels = 3
+            self.dtype = _UINT8
 
     @lazy
     def _tiff(self) -> TiledTiff | None:
@@ -287,7 +304,8 @@ class EncodedRaster(Raster):
         if self.kind != "photo" or math.prod(self.size) < _LEAST_TO_REDUCE or not can_reduce(self.file.data):
             return None
         raster, (height, width) = EncodedRaster(self.file), self.size
-        raster.size, raster._reduced_by = (-(-height // factor), -(-width // factor)), factor
+        raster.size = (-(-height // factor), -(-width // factor))
+        raster._reduced_by = factor
         is_mirrored, is_upside_down = reversed_axes(self.file.orientation)
         return Reduced(raster, (-width % factor * is_mirrored, -height % factor * is_upside_down))
 
@@ -346,8 +364,11 @@ class RenumberedRaster(Raster):
     kind = "labels"
 
     def __init__(self, source: Raster, table: np.ndarray, fill: int) -> None:
-        self._source, self._table, self.fill = source, table, fill
-        self.size, self.reads_windows = source.size, source.reads_windows
+        self._source = source
+        self._table = table
+        self.fill = fill
+        self.size = source.size
+        self.reads_windows = source.reads_windows
 
     def read(self, window: Window) -> np.ndarray:
         return renumber(self._source.read(window), self._table)

@@ -21,7 +21,8 @@ def _axes(degrees: np.ndarray) -> np.ndarray:
 def to_corners(boxes: np.ndarray) -> np.ndarray:
     """(N, 4, 2) float64 x, y of (N, 5) boxes: clockwise, from the corner that was top left before turning."""
     boxes = boxes.astype(np.float64)
-    centres, halves = (boxes[:, :2] + boxes[:, 2:4]) / 2, (boxes[:, 2:4] - boxes[:, :2]) / 2
+    centres = (boxes[:, :2] + boxes[:, 2:4]) / 2
+    halves = (boxes[:, 2:4] - boxes[:, :2]) / 2
     return centres[:, None] + _CORNER_SIGNS * halves[:, None] @ _axes(boxes[:, 4])
 
 
@@ -33,7 +34,8 @@ def upright_bounds(boxes: np.ndarray) -> np.ndarray:
 
 def in_convention(boxes: np.ndarray, convention: AngleConvention) -> np.ndarray:
     """The same (N, 5) boxes, with their angles in the convention's range, and their sides swapped where it asks."""
-    centres, halves = (boxes[:, :2] + boxes[:, 2:4]) / 2, (boxes[:, 2:4] - boxes[:, :2]) / 2
+    centres = (boxes[:, :2] + boxes[:, 2:4]) / 2
+    halves = (boxes[:, 2:4] - boxes[:, :2]) / 2
     degrees = boxes[:, 4].astype(np.float64).round(4)  # or a rounding error could end on the range's open end
     swaps = (90 - degrees) % 180 >= 90 if convention == "oc" else halves[:, 0] < halves[:, 1]
     degrees += 90 * swaps
@@ -47,7 +49,8 @@ def in_convention(boxes: np.ndarray, convention: AngleConvention) -> np.ndarray:
 
 def overlaps(first: np.ndarray, second: np.ndarray, metric: Literal["iou", "ios"]) -> np.ndarray:
     """(N, M): what (N, 5) and (M, 5) boxes share, over their union or over the smaller one."""
-    ours, theirs = upright_bounds(first)[:, None], upright_bounds(second)
+    ours = upright_bounds(first)[:, None]
+    theirs = upright_bounds(second)
     rows, columns = np.nonzero(((ours[..., :2] < theirs[:, 2:]) & (theirs[:, :2] < ours[..., 2:])).all(axis=2))
     areas = [np.maximum(boxes[:, 2:4] - boxes[:, :2], 0).prod(axis=1) for boxes in (first[rows], second[columns])]
     shared = np.minimum(_shared_areas(first[rows], second[columns]), np.minimum(*areas))
@@ -70,7 +73,8 @@ def _shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     xs = np.clip((starts[..., 0], starts[..., 0] + steps[..., 0]), 0, width)
     ys = starts[..., 1] + steps[..., 1] * ((xs - starts[..., 0]) / np.where(steps[..., 0], steps[..., 0], 1)).clip(0, 1)
     inside = ys.clip(0, height)
-    integrals, rise = inside**2 / 2 + height * np.maximum(ys - height, 0), ys[1] - ys[0]
+    integrals = inside**2 / 2 + height * np.maximum(ys - height, 0)
+    rise = ys[1] - ys[0]
     level = np.abs(rise) < 1e-6
     mean_heights = np.where(level, inside[0], (integrals[1] - integrals[0]) / np.where(level, 1, rise))
     return np.abs((mean_heights * (xs[1] - xs[0])).sum(axis=1))
@@ -81,7 +85,8 @@ def enclosing_at(points: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     axes = _axes(degrees)
     along = points @ axes.swapaxes(1, 2)
     low, high = along.min(axis=1), along.max(axis=1)
-    centres, halves = ((low + high)[:, None] / 2 @ axes)[:, 0], (high - low) / 2
+    centres = ((low + high)[:, None] / 2 @ axes)[:, 0]
+    halves = (high - low) / 2
     return np.column_stack((centres - halves, centres + halves, degrees))
 
 
@@ -103,7 +108,8 @@ def clip_rotated(boxes: np.ndarray, canvas: Size) -> tuple[np.ndarray, np.ndarra
     height, width = canvas
     corners = to_corners(boxes)
     low, high = corners.min(axis=1), corners.max(axis=1)
-    clipped, shares = boxes.astype(np.float64), np.where((boxes[:, 2:4] > boxes[:, :2]).all(axis=1), 1.0, 0.0)
+    clipped = boxes.astype(np.float64)
+    shares = np.where((boxes[:, 2:4] > boxes[:, :2]).all(axis=1), 1.0, 0.0)
     shares[((high <= 0) | (low >= (width, height))).any(axis=1)] = 0
     cut = np.flatnonzero((shares > 0) & ((low < -1e-4) | (high > (width + 1e-4, height + 1e-4))).any(axis=1))
     if len(cut):

@@ -190,7 +190,9 @@ def draw_bounding_boxes(
         picture = hfvision.draw_bounding_boxes(blank, [[20, 30, 90, 80]], labels=["cat"], colors="orange")
         ```
     """
-    pixels, fields, metainfo = drawable_pixels(image), fields_of(image, boxes, "boxes"), metainfo_of(image, metainfo)
+    pixels = drawable_pixels(image)
+    fields = fields_of(image, boxes, "boxes")
+    metainfo = metainfo_of(image, metainfo)
     values = fields["boxes"]
     labels = fields.get("labels") if labels is None else to_numpy(labels)
     scores = fields.get("scores") if scores is None else to_numpy(scores)
@@ -201,7 +203,9 @@ def draw_bounding_boxes(
         classes = _counted_from_zero(classes, first_label, len(metainfo.classes))
     defaults = [class_color(c if isinstance(c, int) else classes.index(c), metainfo) for c in classes]
     shown = [i for i in range(len(values)) if scores is None or min_score is None or scores[i] >= min_score]
-    picture, inks, width = PIL.Image.fromarray(pixels), chosen_colors(colors, defaults), width or line_width(pixels)
+    picture = PIL.Image.fromarray(pixels)
+    inks = chosen_colors(colors, defaults)
+    width = width or line_width(pixels)
     pen = PIL.ImageDraw.Draw(picture, "RGBA")
     corners = rotated_boxes.to_corners(np.pad(values, ((0, 0), (0, 5 - values.shape[1]))))
     for i in shown:
@@ -257,10 +261,14 @@ def draw_segmentation_masks(
     Returns:
         A new (H, W, 3) uint8 array.
     """
-    pixels, fields, metainfo = drawable_pixels(image), fields_of(image, masks, "masks"), metainfo_of(image, metainfo)
-    semantic, instances = fields.get("semantic"), fields.get("masks")
+    pixels = drawable_pixels(image)
+    fields = fields_of(image, masks, "masks")
+    metainfo = metainfo_of(image, metainfo)
+    semantic = fields.get("semantic")
+    instances = fields.get("masks")
     if instances is not None and len(fields) == 1 and _is_semantic(instances):
-        semantic, instances = instances, None
+        semantic = instances
+        instances = None
     painted = pixels.copy()
     if semantic is not None:
         labels = _fitted(_labels(semantic, pixels.shape[:2]), pixels)
@@ -327,7 +335,8 @@ def draw_keypoints(
     Returns:
         A new (H, W, 3) uint8 array.
     """
-    pixels, points = drawable_pixels(image), fields_of(image, keypoints, "keypoints")["keypoints"]
+    pixels = drawable_pixels(image)
+    points = fields_of(image, keypoints, "keypoints")["keypoints"]
     if points.ndim != 3 or points.shape[2] not in (2, 3):
         raise ValueError(f"Keypoints are (N, K, 2) or (N, K, 3), not {points.shape}.")
     bones = metainfo_of(image, metainfo).skeleton if connectivity is None else connectivity

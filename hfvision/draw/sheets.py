@@ -34,8 +34,11 @@ from hfvision.utils import to_numpy
 if TYPE_CHECKING:
     from hfvision.loader.batch import Batch
 
-_SMALLEST_SIDE, _LARGEST_PREVIEW = 128, 1024
-_FONT_SIZE, _LINE_HEIGHT, _LETTER_WIDTH = 12, 16, 6.5
+_SMALLEST_SIDE = 128
+_LARGEST_PREVIEW = 1024
+_FONT_SIZE = 12
+_LINE_HEIGHT = 16
+_LETTER_WIDTH = 6.5
 _LEGEND_LINES = 8
 
 
@@ -117,7 +120,8 @@ def draw_grid(
 
 def _of_batch(batch: Any, number: int, metainfo: Metainfo) -> np.ndarray:
     height, width = batch.sizes[number].tolist()
-    image, fields = batch.images[number][..., :height, :width], dict(batch.targets[number])
+    image = batch.images[number][..., :height, :width]
+    fields = dict(batch.targets[number])
     if image.ndim == 4:
         return draw_grid(image, columns=min(len(image), 10))
     if len(image) not in (1, 3):
@@ -129,7 +133,8 @@ def _of_batch(batch: Any, number: int, metainfo: Metainfo) -> np.ndarray:
 
 
 def preview_png(item: Item[Any]) -> bytes:
-    picture, file = PIL.Image.fromarray(draw_item(item)), io.BytesIO()
+    picture = PIL.Image.fromarray(draw_item(item))
+    file = io.BytesIO()
     picture.thumbnail((_LARGEST_PREVIEW, _LARGEST_PREVIEW))
     picture.save(file, "PNG")
     return file.getvalue()
@@ -141,7 +146,8 @@ def contact_sheet(items: Iterable[Item[Any]], width: int) -> np.ndarray:
 
 
 def _cell(item: Item[Any], width: int) -> PIL.Image.Image:
-    letters, key = int(width / _LETTER_WIDTH), printable(item.key)
+    letters = int(width / _LETTER_WIDTH)
+    key = printable(item.key)
     lines = [key if len(key) <= letters else f"{key[: letters // 2 - 2]}...{key[-letters // 2 + 2 :]}"]
     if isinstance(item, ImageWithCaptions):  # a caption is too long for a tag on the picture
         lines += textwrap.wrap(printable(item.target[0].strip()), letters, max_lines=3) if item.target else []
@@ -162,8 +168,10 @@ def _cell(item: Item[Any], width: int) -> PIL.Image.Image:
 
 def _draw_legend(picture: PIL.Image.Image, item: Item[Any]) -> None:
     """The classes with the most pixels, in their colours."""
-    metainfo, semantic = metainfo_of(item, None), item.target.semantic
+    metainfo = metainfo_of(item, None)
+    semantic = item.target.semantic
     labels, counts = np.unique(semantic[semantic != item.target.ignore_index], return_counts=True)
     for number, label in enumerate(labels[np.argsort(-counts)][:_LEGEND_LINES].tolist()):
-        name, color = printable(class_name(label, metainfo)), class_color(label, metainfo)
+        name = printable(class_name(label, metainfo))
+        color = class_color(label, metainfo)
         write_tag(PIL.ImageDraw.Draw(picture), (0, (number + 1) * _LINE_HEIGHT), name, color, _FONT_SIZE)

@@ -224,14 +224,17 @@ class BoxTable:
         images: Sequence[File],
         is_alone: bool,
     ) -> None:
-        self.file, self.split, chosen = file, split, columns if isinstance(columns, dict) else {}
+        self.file = file
+        self.split = split
+        chosen = columns if isinstance(columns, dict) else {}
         known = set() if isinstance(columns, list) else {*KNOWN, *map(column_name, chosen.values())}
         table = CsvTable(file, known, size_limit(file), _FEWEST_KNOWN_COLUMNS)
         if len(known.intersection(table.header)) < _FEWEST_KNOWN_COLUMNS:
             header = list(map(column_name, columns)) if isinstance(columns, list) else RETINANET
             rows = _without_header(table, header, is_named=isinstance(columns, list))
         else:
-            header, rows = table.header, iter(table)
+            header = table.header
+            rows = iter(table)
         self.is_assumed = header is RETINANET and box_format is None
         self.layout = find_layout(header, chosen, box_format, file)
         for name in filter(None, self.layout.used):
@@ -254,7 +257,8 @@ class BoxTable:
     def box(self, line: Line, row: dict[str, str]) -> Box | None:
         """None for a row that only names an image, which then shows nothing."""
         layout = self.layout
-        cells, label = [row[name] for name in layout.box], row[layout.label] if layout.label else ONE_CLASS
+        cells = [row[name] for name in layout.box]
+        label = row[layout.label] if layout.label else ONE_CLASS
         if not any(cells) and not (layout.label and label):
             return None
         cells = re.split(r"\s*[,;\s]\s*", cells[0].strip("[]() ")) if len(cells) == 1 else cells
@@ -306,12 +310,15 @@ def size_limit(file: File) -> int:
 def rows_of_present(rows: Iterable[PlacedRow], column: str, images: Iterable[File]) -> Iterator[PlacedRow]:
     """Leave out the rows whose `column` names none of the images, with one warning for them all."""
     names = {part for image in images for name in (image.name, image.stem) for part in path_parts(name)}
-    kept, absent, first_absent = 0, 0, None
+    kept = 0
+    absent = 0
+    first_absent = None
     for name, own in groupby(rows, lambda row: row[1][column]):
         is_present = not names.isdisjoint(path_parts(name)[-1:])
         for line, row in own:
             if not is_present:
-                absent, first_absent = absent + 1, first_absent or (line, name)
+                absent = absent + 1
+                first_absent = first_absent or (line, name)
                 continue
             if (kept := kept + 1) > limits.OPEN_IMAGES_BOXES:
                 raise DataError(
@@ -337,7 +344,8 @@ def read(
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     found = find_documents(files, ann_file, _SUFFIXES, lambda text: columns or _fits(text), "CSV file of boxes")
-    images, tables = image_files(searched_files(files, image_dir)), []
+    images = image_files(searched_files(files, image_dir))
+    tables = []
     for file, split in _without_whole(found).items():
         with leaving_out("unreadable_dataset", file, whole_file=True):
             tables.append(BoxTable(file, split, columns, box_format, images, is_alone=len(found) == 1))
@@ -362,7 +370,8 @@ def read(
     titles |= {ONE_CLASS: given[0]} if len(given) == 1 and not any(table.layout.label for table in tables) else {}
     used = {titles.get(box.label, box.label) for box in boxes}
     names = given or listed_classes(files, titles, used) or tuple(sorted(used, key=_natural))
-    label_of, extras = label_finder(names), ExtraFields((box.extras for box in boxes), files.root)
+    label_of = label_finder(names)
+    extras = ExtraFields((box.extras for box in boxes), files.root)
 
     def stored(table: BoxTable, size: Size, box: Box) -> ObjectFields:
         xyxy = _corners(box.numbers, table.layout.box_format, size if in_shares[table] else (1, 1))

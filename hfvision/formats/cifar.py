@@ -30,7 +30,8 @@ _MARKS = {10: r"/(data_batch_\d|test_batch)(\.bin)?$", 100: r"/cifar-100-\w+/|/f
 
 
 def read(count: Literal[10, 100], files: FileTree) -> Contents:
-    batches, columns = _BATCHES[count], _COLUMNS[count]
+    batches = _BATCHES[count]
+    columns = _COLUMNS[count]
     suffix = ".bin" if files.named(*(f"{name}.bin" for names in batches.values() for name in names)) else ""
     found = {
         split: [file for name in names if (file := only(files.named(name + suffix), f"the batch {name}"))]
@@ -59,7 +60,8 @@ def _class_names(files: FileTree, count: int, key: str, binary: bool) -> tuple[s
 def _records(file: File, columns: dict[str, str], names: dict[str, tuple[str, ...]]) -> list[Record]:
     if file.suffix == ".bin":
         records = whole_records(file, file.array(), len(columns) + _IMAGE_BYTES)
-        pixels, values = records[:, len(columns) :], list(records[:, : len(columns)].T)
+        pixels = records[:, len(columns) :]
+        values = list(records[:, : len(columns)].T)
     else:
         pixels, *values = _unpickle(file, "data", *(f"{key}s" for key in columns.values()))
         if pixels.dtype != np.uint8 or pixels.shape[1:] != (_IMAGE_BYTES,):

@@ -48,7 +48,9 @@ _CLASSES = (
     (32, "motorcycle", "0000E6"),
     (33, "bicycle", "770B20"),
 )
-_LABEL_IDS, _FIRST_THING, _IDS_PER_LABEL = 34, 24, 1000
+_LABEL_IDS = 34
+_FIRST_THING = 24
+_IDS_PER_LABEL = 1000
 _TRAIN_IDS = {label_id: train_id for train_id, (label_id, _, _) in enumerate(_CLASSES)}
 _RULES = MaskRules(
     tuple(name for _, name, _ in _CLASSES),
@@ -56,7 +58,8 @@ _RULES = MaskRules(
     label_map={label_id: _TRAIN_IDS.get(label_id, IGNORE_INDEX) for label_id in range(_LABEL_IDS)},
 )
 _ENDINGS = {"semantic": "labelIds.png", "instance": "instanceIds.png", "polygon": "polygons.json", "color": "color.png"}
-_TRAIN_IDS_ENDING, _TRAIN_IDS_RULES = "labelTrainIds.png", MaskRules(_RULES.classes, _RULES.palette)
+_TRAIN_IDS_ENDING = "labelTrainIds.png"
+_TRAIN_IDS_RULES = MaskRules(_RULES.classes, _RULES.palette)
 _IMAGE_ENDING = "_leftimg8bit.png"
 _UNANNOTATED_SPLITS = {"fine": ("train_extra", "demo"), "coarse": ("test", "demo")}
 
@@ -107,7 +110,8 @@ def read(
 
 def _check_masks_without_images(by_name: dict[str, File], with_images: set[str | None], mode: str) -> None:
     """A whole split may not have been fetched, as train_extra often is not. Single images that lack are an error."""
-    ending, absent = re.compile(rf"_gt{mode}_label(train)?ids\.png$"), {}
+    ending = re.compile(rf"_gt{mode}_label(train)?ids\.png$")
+    absent = {}
     for name, mask in by_name.items():
         if ending.search(name) and ending.sub(_IMAGE_ENDING, name) not in by_name:
             if (split := _split(mask)) is None or split in with_images:
@@ -132,7 +136,8 @@ def _split(image: File) -> str | None:
 def _name(image: File, mode: str, kind: str, by_name: dict[str, File]) -> str:
     """Train ids serve where a folder has no label ids."""
     start = f"{image.name[: -len(_IMAGE_ENDING)]}_gt{mode.title()}_"
-    name, other = start + _ENDINGS[kind], start + _TRAIN_IDS_ENDING
+    name = start + _ENDINGS[kind]
+    other = start + _TRAIN_IDS_ENDING
     return other if kind == "semantic" and name.lower() not in by_name and other.lower() in by_name else name
 
 

@@ -55,7 +55,9 @@ def read(
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     images = image_files(searched_files(files, image_dir))
-    finder, drawings, labels = ImageFinder(images), list[Drawing](), list[Element]()
+    finder = ImageFinder(images)
+    drawings = list[Drawing]()
+    labels = list[Element]()
     documents = find_documents(files, ann_file, (".xml",), lambda text: has_all(text, _MARK), "XML file of CVAT")
     for file, split in documents.items():
         with leaving_out("unreadable_dataset", file, whole_file=True):
@@ -79,7 +81,11 @@ class _Export:
     """One file. Unless its split `is_chosen` by the user, the subsets in it count."""
 
     def __init__(self, file: File, root: Element, split: str | None, is_chosen: bool, finder: ImageFinder) -> None:
-        self._file, self._root, self._split, self._is_chosen, self._finder = file, root, split, is_chosen, finder
+        self._file = file
+        self._root = root
+        self._split = split
+        self._is_chosen = is_chosen
+        self._finder = finder
         self._subset = (root.findtext("meta/task/subset") or root.findtext("meta/job/subset") or "").strip()
         # These are looked up once, since each search passes over all tracks.
         self._sizes = root.findall("meta/original_size") or root.findall("meta/*/original_size")
@@ -117,7 +123,8 @@ class _Export:
         return sorted(drawings, key=lambda drawing: drawing.image.path)
 
     def _image(self, place: Location, element: Element) -> Drawing:
-        name, subset = element.get("name", ""), element.get("subset", self._subset)
+        name = element.get("name", "")
+        subset = element.get("subset", self._subset)
         split = self._split_of(subset, place)
         image = self._finder.required([name], f"{self._file.folder}/images/{subset}".strip("/"), split, place)
         tags = [own for own in element if own.tag == "tag"]
@@ -172,28 +179,34 @@ def _figure(place: Location, shape: Element, owner: Element) -> Figure:
     def numbers(*names: str) -> list[float]:
         return [number(shape.get(name, ""), f"{place}, {name}") for name in names]
 
-    degrees, names = number(shape.get("rotation", "0"), place) % 360, []
+    degrees = number(shape.get("rotation", "0"), place) % 360
+    names = []
     kind: ShapeKind
     outline: Any
     if shape.tag == "box":
         left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
-        kind, outline = "turned_box" if degrees else "box", corners(left, top, right, bottom)
+        kind = "turned_box" if degrees else "box"
+        outline = corners(left, top, right, bottom)
         outline = turned(outline, degrees, (left + right) / 2, (top + bottom) / 2) if degrees else outline
     elif shape.tag == "ellipse":
         kind, outline = "polygon", ellipse(*numbers("cx", "cy", "rx", "ry"), degrees)  # type: ignore[call-arg]
     elif shape.tag == "mask":
-        kind, outline = "mask", partial(_mask, dict(shape.attrib), place)
+        kind = "mask"
+        outline = partial(_mask, dict(shape.attrib), place)
     elif shape.tag == "skeleton":
-        kind, outline = "pose", {_label(own, place): _keypoint(own, place) for own in shape.findall("points")}
+        kind = "pose"
+        outline = {_label(own, place): _keypoint(own, place) for own in shape.findall("points")}
         names = list(outline)
     elif shape.tag == "cuboid":
         remark("bad_annotation", place, f"{place} is a cuboid, and becomes the box around it.", "cuboid")
         xs, ys = (
             numbers(*(f"{axis}{corner}{face}" for corner in ("tl", "bl", "tr", "br") for face in "12")) for axis in "xy"
         )
-        kind, outline = "box", corners(min(xs), min(ys), max(xs), max(ys))
+        kind = "box"
+        outline = corners(min(xs), min(ys), max(xs), max(ys))
     elif shape.tag in _KINDS:
-        kind, outline = _KINDS[shape.tag], _points(shape, place)
+        kind = _KINDS[shape.tag]
+        outline = _points(shape, place)
     else:
         raise DataError(f"{place} is a <{shape.tag}>, which is no shape of CVAT's. Take it out.")
     attributes: dict[str, Cell] = {

@@ -80,7 +80,8 @@ def _object(line: Line) -> _DotaObject:
     if len(cells) < 9:
         raise DataError(f"{line} has {len(cells)} values, not 8 coordinates and a class. Correct it, or take it out.")
     rated = len(cells) > 9 and bool(_NUMBER.fullmatch(cells[-1]))
-    name, difficult = " ".join(cells[8 : len(cells) - rated]), whole_number(cells[-1], line) if rated else 0
+    name = " ".join(cells[8 : len(cells) - rated])
+    difficult = whole_number(cells[-1], line) if rated else 0
     has_ninth_coordinate = len(cells) - rated > 9 and _NUMBER.fullmatch(cells[8])
     if difficult not in (0, 1, 2) or has_ninth_coordinate or not plain_name(name):
         raise DataError(f"{line} must end in a class and a difficulty of 0, 1 or 2. Correct it, or take it out.")

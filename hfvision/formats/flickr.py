@@ -142,7 +142,8 @@ def _from_json(file: File) -> Iterator[_Caption]:
     except (msgspec.DecodeError, RecursionError) as error:
         raise DataError(f"{file} is cut off, or is not in Karpathy's format: {error}. Get it again.") from None
     for number, image in enumerate(images):
-        place, split = Location(file, f"images[{number}]"), standard_name(image.split.strip())
+        place = Location(file, f"images[{number}]")
+        split = standard_name(image.split.strip())
         if not is_split_name(split):  # it will name files
             reject("bad_annotation", place, f"{place} has the split {split[:40]!r}. Use letters, digits and _.")
             continue

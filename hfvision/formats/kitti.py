@@ -46,7 +46,8 @@ def read(
     used = {name for found in objects.values() for _, name, _ in found}
     names = given_classes(files, classes) or (_CLASSES if used <= set(_CLASSES) else tuple(sorted(used)))
     has_scores = any("score" in own for found in objects.values() for _, _, own in found)
-    label_of, fields = label_finder(names), _FIELDS | ({"score": Value("float64")} if has_scores else {})
+    label_of = label_finder(names)
+    fields = _FIELDS | ({"score": Value("float64")} if has_scores else {})
 
     def stored(found: _KittiObject) -> ObjectFields:
         line, name, values = found
@@ -72,7 +73,8 @@ def _object(line: Line) -> _KittiObject:
     """DontCare marks what evaluation leaves out, as a crowd does."""
     words = line.text.split()
     count = next((count for count, word in enumerate(words) if count and _NUMBER.match(word)), 1)
-    name, cells = " ".join(words[:count]), words[count:]
+    name = " ".join(words[:count])
+    cells = words[count:]
     if len(cells) not in (_NUMBERS, _NUMBERS + 1):
         raise DataError(
             f"{line} has {len(cells)} values after its class, not {_NUMBERS}, or those and a score. Correct it."

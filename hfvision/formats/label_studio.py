@@ -33,7 +33,8 @@ from hfvision.formats.common.split_lists import find_documents, searched_files
 from hfvision.formats.common.splits import PathOption
 from hfvision.window import Size
 
-_CHANNELS, _ALPHA = 4, 3
+_CHANNELS = 4
+_ALPHA = 3
 
 GEOMETRY = frozenset(("x", "points", "rle", "vertices", "imageDataURL", "sequence"))
 _NO_ANSWERS = GEOMETRY | {"y", "width", "height", "radiusX", "radiusY", "rotation", "closed", "format"}
@@ -48,10 +49,12 @@ class _Bits:
     """Reads numbers from the highest bit of each byte on."""
 
     def __init__(self, data: bytes) -> None:
-        self._data, self._position = data, 0
+        self._data = data
+        self._position = 0
 
     def take(self, count: int) -> int:
-        start, self._position = self._position, self._position + count
+        start = self._position
+        self._position = self._position + count
         first, stop = start // 8, -(-self._position // 8)
         if stop > len(self._data):
             raise EOFError
@@ -68,11 +71,14 @@ def brush_mask(data: bytes, place: object, size: Size) -> Patch:
 
 def _alpha(bits: _Bits, place: object, size: Size) -> np.ndarray:
     """After a header come runs, each a flag, the width of its length, that length, and one value or all its values."""
-    count, value_bits = bits.take(32), bits.take(5) + 1
+    count = bits.take(32)
+    value_bits = bits.take(5) + 1
     if count != _CHANNELS * size[0] * size[1]:
         message = f"{place}: its rle has {count // _CHANNELS} pixels, but the image is {size[1]}x{size[0]}."
         raise DataError(f"{message} Use the image that was annotated.").about("size_mismatch")
-    length_bits, shown, done = [bits.take(4) + 1 for _ in range(4)], np.zeros(count, bool), 0
+    length_bits = [bits.take(4) + 1 for _ in range(4)]
+    shown = np.zeros(count, bool)
+    done = 0
     while done < count:
         repeats = bits.take(1)
         stop = min(done + bits.take(length_bits[bits.take(2)]) + 1, count)
@@ -117,7 +123,8 @@ class Marked(NamedTuple):
 def read_results(results: Sequence[LabelResult], place: Location) -> Marked:
     """The results that share an id are one region: its shape, its labels and the answers about it."""
     regions: dict[object, list[LabelResult]] = defaultdict(list)
-    tags, attributes = list[str](), dict[str, Any]()
+    tags = list[str]()
+    attributes = dict[str, Any]()
     for number, result in enumerate(results):
         if result.type == "relation":
             remark("left_out", place, f"{place} has a relation between regions, which is left out.", "relation")
@@ -223,7 +230,8 @@ def read(
     rotated_boxes: bool | None = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    finder, drawings = ImageFinder(image_files(searched_files(files, image_dir))), list[Drawing]()
+    finder = ImageFinder(image_files(searched_files(files, image_dir)))
+    drawings = list[Drawing]()
     documents = find_documents(
         files, ann_file, (".json",), lambda text: has_all(text, _MARK), "JSON export of Label Studio"
     )
@@ -259,7 +267,8 @@ def _as_full_task(records: list[dict[str, Any]]) -> dict[str, Any]:
 
     It has no ids of regions, so values with the same shape are one region.
     """
-    data, annotations = {}, []
+    data = {}
+    annotations = []
     for record in records:
         results = []
         for name, value in record.items():
@@ -290,7 +299,8 @@ def _as_result(name: str, value: dict[str, Any]) -> dict[str, Any]:
 def _drawing(
     finder: ImageFinder, image_field: str | None, split: str | None, given: tuple[Location, Any]
 ) -> Drawing | None:
-    place, task = given[0], converted(given[1], _LabelingTask, given[0])
+    place = given[0]
+    task = converted(given[1], _LabelingTask, given[0])
     done = [own for own in task.annotations or task.completions if not (own.was_cancelled or own.skipped)]
     if not done:
         remark("no_annotation", place, f"{place} has no submitted annotation, so a build leaves it out.")

@@ -42,7 +42,8 @@ from hfvision.formats.common.splits import split_of
 from hfvision.window import Size
 
 _MARK = r'"(shapes|imagePath|shape_type)"\s*:'
-_IGNORED, _BACKGROUND = "__ignore__", "_background_"
+_IGNORED = "__ignore__"
+_BACKGROUND = "_background_"
 _STROKE = 10  # the width of a line, and of a point, in LabelMe's own masks
 _KINDS: dict[str, ShapeKind] = {
     "polygon": "polygon",
@@ -141,7 +142,8 @@ def _drawing(files: FileTree, finder: ImageFinder, file: File) -> Drawing:
 
 def _image(finder: ImageFinder, file: File, document: _LabelMeFile) -> File:
     """An image within the file is the one that was drawn on. Files are often renamed in pairs, so their stem counts."""
-    named, split = document.image_path or file.stem, split_of(file.folder)
+    named = document.image_path or file.stem
+    split = split_of(file.folder)
     if not document.image_data:
         beside = finder.find_any_suffix(f"{file.folder}/{file.stem}", file.folder, split)
         if (
@@ -160,7 +162,8 @@ def _image(finder: ImageFinder, file: File, document: _LabelMeFile) -> File:
 
 def _figure(place: Location, given: Any) -> Figure:
     shape = converted(given, _LabelMeShape, place)
-    name, points = (shape.shape_type or "polygon").lower(), shape.points
+    name = (shape.shape_type or "polygon").lower()
+    points = shape.points
     if name not in _KINDS:
         raise DataError(f"{place} has the shape_type {name!r}, which is none of {', '.join(_KINDS)}. Take it out.")
     if not points or len(points) not in _POINT_COUNTS.get(name, (len(points),)) or not plain_name(shape.label):

@@ -128,7 +128,8 @@ def _with_suffix(files: list[File], suffix: str | None) -> Stems:
 
 
 def _listed(files: FileTree, pairs: FilePairs, ann_file: str | dict[str, str]) -> dict[str, list[Pair]]:
-    finder, splits = PairFinder(pairs), {}
+    finder = PairFinder(pairs)
+    splits = {}
     for split, file in listed_splits(files, "ann_file", ann_file).items():
         listed = finder.listed(file)
         for line, pair in listed:
@@ -151,7 +152,9 @@ def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
 
 
 def _warn_of_lost_foreground(masks: Iterable[File], rules: MaskRules) -> None:
-    probed, counts, problem = list(islice(masks, MASKS_PROBED)), [], ""
+    probed = list(islice(masks, MASKS_PROBED))
+    counts = []
+    problem = ""
     for file in filterfalse(stays_in_place, probed):
         with suppress(DataError):  # its row will tell
             counts.append(value_counts(read_picture(file, brightness=rules.threshold is not None)))

@@ -79,7 +79,8 @@ def _array(stream: io.BufferedIOBase, file: File) -> np.ndarray:
     is_idx = len(start) == 4 and start[:2] == b"\0\0" and start[2] in _TYPES and 1 <= start[3] <= 4
     if not is_idx or len(sides := stream.read(4 * start[3])) < 4 * start[3]:
         raise DataError(f"{file} does not start as an IDX file of integers does. Get the file again.")
-    shape, dtype = np.frombuffer(sides, ">u4").tolist(), np.dtype(_TYPES[start[2]])
+    shape = np.frombuffer(sides, ">u4").tolist()
+    dtype = np.dtype(_TYPES[start[2]])
     length = max(math.prod(shape[1:]), 1) * dtype.itemsize
     if max(shape[0], 1) * length > limits.ANY_FILE:
         raise DataError(f"{file} announces {shape}, beyond the limit of {limits.ANY_FILE:,} bytes. Get it again.")

@@ -102,7 +102,8 @@ def _sample(line: Line, found: dict[str, dict[str, File]], target_type: PetTarge
             raise DataError(message).about("missing_image")
     breed, species, _ = numbers
     labels = {"label": species, "breed": breed} if target_type == "binary-category" else {"label": breed}
-    image, trimap = found["image"][stem], found["trimap"][stem]
+    image = found["image"][stem]
+    trimap = found["trimap"][stem]
     columns = partial(_columns, labels | {"species": species}, image, trimap, found["head"].get(stem), target_type)
     return Sample(image, columns, mask=trimap, extra_bytes=trimap.size, annotation=found["head"].get(stem))
 

@@ -42,10 +42,8 @@ def read(files: FileTree, *, dataset: str | None = None) -> Contents:
     (listed,) = names
     # Entry 0 is Roboflow's parent of all classes. If it is used it comes last, so that no other label depends on that.
     ids = [*range(1, len(listed)), *([0] if any(map(_uses_parent, found)) else [])]
-    classes, labels = (
-        distinct_names(_told_apart([listed[i] for i in ids], ids), found[0]),
-        dict(zip(ids, range(len(ids)), strict=True)),
-    )
+    classes = distinct_names(_told_apart([listed[i] for i in ids], ids), found[0])
+    labels = dict(zip(ids, range(len(ids)), strict=True))
     groups = lru_cache(_GROUPS_KEPT)(_row_group)
     by_split = group_by_split(((split_of(f"{f.folder}/{f.stem.split('-')[0]}"), f) for f in found), str, "Rename it.")
     splits = {split: [r for file in own for r in _records(file, labels, groups)] for split, own in by_split.items()}
@@ -126,7 +124,8 @@ def _row(file: File, number: int, group: int, within: int, labels: dict[int, int
 
 
 def _converted(source: Row, file: File, place: str, labels: dict[int, int]) -> Row:
-    objects, data = source["objects"], source["image"]["bytes"] or b""
+    objects = source["objects"]
+    data = source["image"]["bytes"] or b""
     key = (source["image"].get("path") or f"{source['image_id']}.jpg").rpartition("/")[2]
     declared = (source["height"], source["width"]) if source.get("height") and source.get("width") else None
     row = image_row(

@@ -68,7 +68,9 @@ _NO_PHOTOS = re.compile(r"segmentation(class|object)|(segmentation|visuali[sz]at
 FirstPixel = Literal[0, 1]
 FIELDS = {"difficult": Value("int8"), "truncated": Value("int8"), "pose": Value("string")}
 _FLAGS = {"": 0, "0": 0, "0.0": 0, "false": 0, "no": 0, "unspecified": 0, "1": 1, "1.0": 1, "true": 1, "yes": 1}
-_FLAG, _COUNT, _TEXT = ("[01]", "0 or 1"), (r"0*[1-9]\d*", "a positive whole number"), (".*", "text")
+_FLAG = ("[01]", "0 or 1")
+_COUNT = (r"0*[1-9]\d*", "a positive whole number")
+_TEXT = (".*", "text")
 _FILE_FIELDS = {
     **dict.fromkeys(("folder", "filename", "path", "source/database"), _TEXT),
     **dict.fromkeys(("size/width", "size/height", "size/depth"), _COUNT),
@@ -309,7 +311,8 @@ def read_detection(
     extra_fields = ExtraFields(extras, files.root, taken=FIELDS)
     fields = FIELDS | extra_fields.features
     if rotated_boxes:
-        fields, metainfo = fields | corner_fields(), msgspec.structs.replace(metainfo, task="rotated_detection")
+        fields = fields | corner_fields()
+        metainfo = msgspec.structs.replace(metainfo, task="rotated_detection")
 
     def stored(found: VocObject) -> ObjectFields:
         values = found.stored(label_of(found.name, found.place), origin) | extra_fields.of(found.extras)
@@ -389,7 +392,8 @@ def _images_under(files: list[File], *folders: str) -> list[File]:
 
 
 def _rules(files: FileTree, classes: ClassesOption, palette: Palette, official_folder: bool) -> MaskRules:
-    names, colors = given_classes(files, classes, "class_names.txt"), tuple(palette or ())
+    names = given_classes(files, classes, "class_names.txt")
+    colors = tuple(palette or ())
     if not names and (label_map := only(files.named("labelmap.txt"), "the list of classes")):
         names, listed_colors = _read_label_map(label_map)
         colors = colors or listed_colors
@@ -406,7 +410,8 @@ def _rules(files: FileTree, classes: ClassesOption, palette: Palette, official_f
 
 def _read_label_map(file: File) -> tuple[tuple[str, ...], tuple[Color, ...]]:
     """CVAT's lines of name:red,green,blue:parts:actions."""
-    names, colors = [], []
+    names = []
+    colors = []
     for line in read_lines(file):
         name, levels, *_ = (*line.text.split(":"), "")
         if levels.count(",") != 2:
@@ -421,7 +426,8 @@ def _read_label_map(file: File) -> tuple[tuple[str, ...], tuple[Color, ...]]:
 
 def _columns(image: File, mask: File, object_mask: File | None, rules: MaskRules, size: Size) -> Row:
     """An object has the class that most of its pixels have. Without an object mask, all is void."""
-    semantic, ids = rules.labels(mask, size, image), np.full(size, IGNORE_INDEX, np.uint16)
+    semantic = rules.labels(mask, size, image)
+    ids = np.full(size, IGNORE_INDEX, np.uint16)
     if object_mask:
         ids[:] = read_mask(object_mask, size, image, _OBJECT_COLORS)
 

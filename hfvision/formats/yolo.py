@@ -95,7 +95,8 @@ class Config(NamedTuple):
         if not self.entries.get("flip_idx"):
             return None
         with suppress(DataError):
-            mirrored, slots = self.numbers("flip_idx"), list(range(count))
+            mirrored = self.numbers("flip_idx")
+            slots = list(range(count))
             if sorted(mirrored) == slots and [mirrored[slot] for slot in mirrored] == slots:
                 return tuple((slot, other) for slot, other in enumerate(mirrored) if slot < other)
         problem = f"flip_idx must have each number from 0 to {count - 1} once, and swap them in pairs"
@@ -196,7 +197,8 @@ def _read(file: File) -> Config | None:
 class _UniqueKeys(yaml.BaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         """PyYAML would keep the last of two classes with one number."""
-        mapping, seen = super().construct_mapping(node, deep), set()
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
         for key, _ in node.value:
             if key.value in seen:
                 raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
@@ -219,7 +221,8 @@ def read_yaml(file: File) -> Any:
 
 def _check_size(document: Any) -> None:
     """Aliases cost nothing to load, but a few lines of them can stand for billions of values."""
-    waiting, size = [(document, 0)], 0
+    waiting = [(document, 0)]
+    size = 0
     while waiting:
         value, depth = waiting.pop()
         size += 1 + len(value or "")

@@ -36,10 +36,12 @@ class Hfvision(datasets.GeneratorBasedBuilder):
         self.source = source or SourceDataset.open(catalog_name, arguments.pop("data_dir", None), options)
         if source is None:
             config = self.source.fetcher.config
-            config.token, config.storage_options = arguments.get("token"), dict(arguments.get("storage_options") or {})
+            config.token = arguments.get("token")
+            config.storage_options = dict(arguments.get("storage_options") or {})
             if arguments.get("cache_dir"):
                 config.cache_dir = Path(arguments["cache_dir"], datasets.config.DOWNLOADED_DATASETS_DIR).expanduser()
-        self._arguments, self._preparation = arguments, dict[str, Any]()
+        self._arguments = arguments
+        self._preparation = dict[str, Any]()
         self._streamed_remarks: Tally | None = None
         # The hash names the cache folder, so changed files are never served from an old one.
         fingerprint = "" if self._waits else self.source.fingerprint()

@@ -38,7 +38,8 @@ class _Pass:
     """Rows have no positions here, so a row's draws go by its key, and by how often that has come lately."""
 
     def __init__(self, epoch: int) -> None:
-        self.epoch, self._seen = epoch, Counter[int]()
+        self.epoch = epoch
+        self._seen = Counter[int]()
 
     def sample_seed(self, key: str) -> int:
         if len(self._seen) == _KEYS_KEPT:
@@ -68,7 +69,8 @@ class _WithPass(_BaseExamplesIterable):
 
     def __init__(self, ex_iterable: _BaseExamplesIterable, shift: int = 0) -> None:
         super().__init__()
-        self.ex_iterable, self._shift = ex_iterable, shift
+        self.ex_iterable = ex_iterable
+        self._shift = shift
 
     def __iter__(self) -> Iterator[tuple[Any, dict[str, Any]]]:
         worker = worker_info()

@@ -143,17 +143,16 @@ def dataset_items(dataset: Any, layout: ColumnOptions) -> tuple[Iterator[Item[An
 
     Returns the items, their metainfo, and whether their keys are generated.
     """
-    is_iterable, metainfo = (
-        isinstance(dataset, datasets.IterableDataset),
-        described_metainfo(dataset.info.description or ""),
-    )
+    is_iterable = isinstance(dataset, datasets.IterableDataset)
+    metainfo = described_metainfo(dataset.info.description or "")
     if metainfo and (isinstance(dataset, MappedDataset) or (is_iterable and not dataset.features)):
         if metainfo.pixels == "native" or metainfo.rasters:
             warn("The rows of map_dataset have no no-data value and no georeference. To keep them, write a stream.")
         return (_mapped_item(values, metainfo, number) for number, values in enumerate(dataset)), metainfo, False
     if not is_iterable:
         raise ValueError(HAS_TRANSFORM)
-    rows, source = _iterable_rows(dataset, layout), (dataset.decode(False) if dataset.features else dataset)
+    rows = _iterable_rows(dataset, layout)
+    source = dataset.decode(False) if dataset.features else dataset
     numbered = enumerate(source.with_format(None))
     items = (stored_item(rows.row(values, f"row {number}"), rows.metainfo) for number, values in numbered)
     return items, rows.metainfo, getattr(rows, "has_generated_keys", False)
@@ -176,7 +175,8 @@ class _RowsAtPositions:
     def __init__(self, items: Stream, run: HostPipeline) -> None:
         import torch
 
-        self.items, self.run = items, run
+        self.items = items
+        self.run = run
         # Shared, so that it reaches a DataLoader's persistent workers.
         self.epoch = torch.tensor(0).share_memory_()
 
@@ -208,7 +208,8 @@ class MappedDataset(datasets.Dataset):
         # Random, as the positions say nothing of the rows.
         super().__init__(positions, info, split, fingerprint=datasets.fingerprint.generate_random_fingerprint())
         # `set_transform` would pickle the whole stream to hash it.
-        self._format_type, self._format_kwargs = "custom", {"transform": rows}
+        self._format_type = "custom"
+        self._format_kwargs = {"transform": rows}
         if self.format["type"] != "custom":
             raise AttributeError("Dataset has no _format_type")
 
@@ -254,7 +255,8 @@ def _writing_rows(method: Callable[..., Any]) -> Callable[..., Any]:
 def _staying_mapped(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def derive(self: MappedDataset, *arguments: Any, **options: Any) -> Any:
-        result, rows = method(self, *arguments, **options), self.format["format_kwargs"].get("transform")
+        result = method(self, *arguments, **options)
+        rows = self.format["format_kwargs"].get("transform")
         is_part = isinstance(result, dict) or len(result) < len(self)
         if is_part and isinstance(rows, _RowsAtPositions) and rows.run.mixes:
             warn("The rows that are left out still serve as partners in mixing. Choose the rows before map_dataset.")

@@ -44,7 +44,8 @@ def scorer_for(stream: Any, processor: Any) -> Scorer | None:
     """None if the stream and the model are for a task that has no metric here."""
     if not isinstance(stream, Stream) or not stream.metainfo.classes:
         return None
-    processor, task = getattr(processor, "image_processor", processor), stream.metainfo.task
+    processor = getattr(processor, "image_processor", processor)
+    task = stream.metainfo.task
     if task == "segmentation" and hasattr(processor, "post_process_semantic_segmentation"):
         return Scorer(MeanIoU(stream), processor, _semantic_masks)
     if task == "detection" and hasattr(processor, "post_process_object_detection"):
@@ -67,13 +68,15 @@ def _boxes(processor: Any, batch: Batch, outputs: Any) -> Any:
 
 
 def _instances(processor: Any, batch: Batch, outputs: Any) -> list[dict[str, Any]]:
-    sizes, predictions = _padded_sizes(batch), []
+    sizes = _padded_sizes(batch)
+    predictions = []
     for found in processor.post_process_instance_segmentation(
         outputs, 0.0, target_sizes=sizes, return_binary_maps=True
     ):
         facts = found["segments_info"]
         masks = found["segmentation"].cpu() > 0 if facts else torch.zeros((0, *sizes[0]), dtype=torch.bool)
-        labels, scores = [own["label_id"] for own in facts], [own["score"] for own in facts]
+        labels = [own["label_id"] for own in facts]
+        scores = [own["score"] for own in facts]
         predictions.append({"boxes": ops.masks_to_boxes(masks), "masks": masks, "labels": labels, "scores": scores})
     return predictions
 
@@ -188,7 +191,8 @@ class _Inputs:
 
     def _collated(self, loader: Loader) -> Iterator[dict[str, Any]]:
         """The Loader's samples, batched by a stock DataLoader, since the Loader cannot run a user's collator."""
-        schedule, items = loader._schedule(), loader.stream.at_epoch(loader.epoch)
+        schedule = loader._schedule()
+        items = loader.stream.at_epoch(loader.epoch)
         steps = range(loader.sampler.first_step, len(schedule))
         positions = [schedule.samples(step, loader.epoch) for step in steps]
         dataset: Any = items

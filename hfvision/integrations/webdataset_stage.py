@@ -39,7 +39,9 @@ _SAMPLES_SEEN = 16  # to find the roles of the members
 
 class TarShard:
     def __init__(self, store: Store, shard: Shard, metainfo: Metainfo) -> None:
-        self.store, self.shard, self.metainfo = store, shard, metainfo
+        self.store = store
+        self.shard = shard
+        self.metainfo = metainfo
 
     @cached_property
     def orientations(self) -> np.ndarray:
@@ -62,7 +64,8 @@ class TarShards:
         folder = url.removesuffix(name)
         if url.startswith("pipe:") or name not in (listed := self._listed(folder)):
             return None
-        found, shard = listed[name], listed[name].shard
+        found = listed[name]
+        shard = listed[name].shard
         size = Path(local_path).stat().st_size if local_path else found.store.size(name)
         # Python's tarfile ends quietly at a cut between two members, or inside a header.
         if size not in (None, shard.bytes):
@@ -145,14 +148,19 @@ class _SamplesToItems:
     """The stage itself. `reads_own` is False if the user named columns, and then even our tars are read by those."""
 
     def __init__(self, run: HostPipeline, metainfo: Metainfo | None, layout: ColumnOptions, reads_own: bool) -> None:
-        self._run, self._metainfo, self._reads_own, self._passes = run, metainfo, reads_own, 0
+        self._run = run
+        self._metainfo = metainfo
+        self._reads_own = reads_own
+        self._passes = 0
         self._samples = TarSamples(layout)
         self._rows: ForeignRows | None = None
         self._features = Features()
 
     def __call__(self, samples: Iterable[Any]) -> Iterator[Item[Any]]:
         # A worker that persists counts its passes. One that does not starts from 0 again, but with a new seed.
-        worker, shards, following = worker_info(), TarShards(), _Lookahead(samples)
+        worker = worker_info()
+        shards = TarShards()
+        following = _Lookahead(samples)
         recent = RecentItems()
         self._passes += 1
         this_pass = self._passes, worker.seed if worker else 0
@@ -173,7 +181,8 @@ class _SamplesToItems:
             yield from self._run.items(item, seed, epoch=None, recent=recent)
 
     def _own_item(self, sample: Mapping[str, Any], shard: TarShard | None) -> Item[Any]:
-        url, where = sample.get("__url__"), _where(sample)
+        url = sample.get("__url__")
+        where = _where(sample)
         if (metainfo := shard.metainfo if shard else self._metainfo) is None:
             raise DataError(
                 f"No {MANIFEST_NAME} beside {url} lists it, though hfvision seems to have built it. Put the manifest "
@@ -194,13 +203,15 @@ class _SamplesToItems:
         # Any sample may bring a member or a field, or a float where the others have whole numbers.
         features = sample_features(seen, self._features)
         if self._rows is None or features != self._features:
-            self._rows, self._features = ForeignRows(features, self._samples.layout), features
+            self._rows = ForeignRows(features, self._samples.layout)
+            self._features = features
         return stored_item(self._rows.row(values, _where(sample)), self._rows.metainfo)
 
 
 class _Lookahead:
     def __init__(self, samples: Iterable[Any]) -> None:
-        self._rest, self._taken = iter(samples), deque[Any]()
+        self._rest = iter(samples)
+        self._taken = deque[Any]()
 
     def __iter__(self) -> Iterator[Any]:
         for sample in self._rest:

@@ -126,7 +126,8 @@ class Batch:
                 "The batch has crowds, on which torchvision's models train as on single objects. Leave them out with "
                 "to_torchvision(crowds=False), or keep them with crowds=True."
             )
-        images, targets = [], []
+        images = []
+        targets = []
         for image, target, (height, width) in zip(
             self.images, self.targets, host_values(self.sizes).tolist(), strict=True
         ):

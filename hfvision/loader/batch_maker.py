@@ -93,8 +93,10 @@ class _Packer(pickle.Pickler):
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             return None
         if id(value) not in self._placed:
-            name, order = "large" if value.nbytes >= _LARGE_BYTES else "small", value.dim_order()
-            start, shape = self.sizes[name], tuple(value.permute(order).shape)
+            name = "large" if value.nbytes >= _LARGE_BYTES else "small"
+            order = value.dim_order()
+            start = self.sizes[name]
+            shape = tuple(value.permute(order).shape)
             place = _TensorSlot(name, start, start + value.nbytes, value.dtype, shape, np.argsort(order).tolist())
             self.sizes[name] += -(-value.nbytes // ALIGNMENT) * ALIGNMENT
             self._placed[id(value)] = value, place
@@ -109,7 +111,8 @@ class _Packer(pickle.Pickler):
 class _Unpacker(pickle.Unpickler):
     def __init__(self, data: bytes, buffers: dict[str, torch.Tensor]) -> None:
         super().__init__(io.BytesIO(data))
-        self._buffers, self._tensors = buffers, dict[str, torch.Tensor]()
+        self._buffers = buffers
+        self._tensors = dict[str, torch.Tensor]()
 
     def persistent_load(self, place: Any) -> torch.Tensor:
         return self._tensors.setdefault(repr(place), _TensorSlot(*place).view(self._buffers[place[0]]))
@@ -249,7 +252,8 @@ class BatchMaker:
         places: Sequence[int] = (),
     ) -> tuple[PackedBatch, np.ndarray]:
         """`places` are the positions that the samples are from, if some stand in for others."""
-        valid, step = job.valid.copy(), StepId(self.epochs.seed, self.epochs.actual(job.epoch), job.step)
+        valid = job.valid.copy()
+        step = StepId(self.epochs.seed, self.epochs.actual(job.epoch), job.step)
         valid[list(skipped)] = False
         # Tiny images arrive as finished fields. All other samples still have to be collated.
         fields = self.shaping.fields(samples, step) if isinstance(samples, list) else samples
@@ -309,7 +313,8 @@ class BatchMaker:
 
     def _valid_sample(self, position: int, epoch: int) -> tuple[Any, str | None, int]:
         """Return (sample, error, position). If the sample is unusable, these are its replacement and the reason."""
-        fault, length = None, self.epochs.stage.length
+        fault = None
+        length = self.epochs.stage.length
         places = (
             (position + distance) % length for distance in (0, *_stand_in_distances(self.epochs.stage.lane_count))
         )

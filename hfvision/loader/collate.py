@@ -179,7 +179,8 @@ def sample_fields(samples: Sequence[Any], pad_multiple: int = 1) -> BatchFields:
 
 def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int) -> BatchFields:
     _check_alike(items, kind)
-    first, sizes = items[0], np.array([item.size for item in items], np.int64)
+    first = items[0]
+    sizes = np.array([item.size for item in items], np.int64)
     height, width = (-(-side // pad_multiple) * pad_multiple for side in sizes.max(axis=0).tolist())
     fields = kind.batch_fields(items, (height, width))
     extras = [kind.sample_extras(item) for item in items]
@@ -214,7 +215,8 @@ def _raster_field(items: Sequence[Item[Any]], name: str, canvas: Size) -> Pendin
 
 def _image_field(items: Sequence[Item[Any]], rasters: Sequence[Raster], canvas: Size) -> PendingArray:
     *frames, _, _, channels = rasters[0].shape
-    shape, dtype = (len(items), *frames, *canvas, channels), rasters[0].dtype
+    shape = (len(items), *frames, *canvas, channels)
+    dtype = rasters[0].dtype
     if not all(map(is_rgb, rasters)):
         return PendingArray(shape, dtype, partial(_write_images, items, rasters))
 

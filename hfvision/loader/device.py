@@ -81,10 +81,12 @@ class Normalization:
         ):
             raise ValueError(f"normalize is (mean, std), each one number or one for each channel, not {normalize}.")
         means, stds = torch.broadcast_tensors(*parts)
-        self._given, self._suits_bytes = normalize, bool(means.max() <= 1)
+        self._given = normalize
+        self._suits_bytes = bool(means.max() <= 1)
         if not native:
             self._check_scale()
-        self._scale, self._shift = 1 / stds, -means / stds
+        self._scale = 1 / stds
+        self._shift = -means / stds
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         """Of (..., C, H, W) images. uint8 counts as 0 to 1, and any other dtype as it is."""

@@ -40,7 +40,8 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     remedy = "Start the process group first, or give the Loader rank and world_size, or world_size=1 for all data."
-    rank, world_size = _number("RANK"), _number("WORLD_SIZE")
+    rank = _number("RANK")
+    world_size = _number("WORLD_SIZE")
     if rank is not None and world_size is not None and rank < world_size and world_size > 1:
         doubt = f"There is no process group, so by RANK and WORLD_SIZE this process gets share {rank} of {world_size}."
         return Ranks(rank, world_size, f"{doubt} {remedy}")

@@ -51,7 +51,9 @@ class _Cursor:
 
     def set_epoch(self, epoch: int) -> None:
         if at_least(0, epoch, "epoch") != self.epoch:
-            self.epoch, self.first_step, self.step = int(epoch), 0, 0
+            self.epoch = int(epoch)
+            self.first_step = 0
+            self.step = 0
 
 
 class Loader:
@@ -149,7 +151,8 @@ class Loader:
         self._shaping = CollateOptions.checked(pad_multiple, sizes, batch_transform)
         self.batch_size = at_least(1, batch_size, "batch_size")
         self.sampler = _Cursor()
-        self._given_rank, self._drop_last = (rank, world_size), drop_last
+        self._given_rank = (rank, world_size)
+        self._drop_last = drop_last
         self._latest_schedule: Schedule | None = None
         self._schedule()  # so that a mistake in its arguments shows now
         self._device = checked_device(device)
@@ -170,9 +173,11 @@ class Loader:
         self._persistent = persistent_workers
         self._idle_workers: Workers | None = None
         self._steps_in_flight = self._num_workers * prefetch_factor + 1
-        self._skips, self._max_skipped = on_error == "skip", at_least(0, max_skipped, "max_skipped")
+        self._skips = on_error == "skip"
+        self._max_skipped = at_least(0, max_skipped, "max_skipped")
         self._skip_keys = checked_skip_keys(skip_keys, epochs_of(stream).stage)
-        self._stats, self._has_begun = Stats(), False
+        self._stats = Stats()
+        self._has_begun = False
         self._open_passes: dict[object, tuple[int, int]] = {}
 
     @property
@@ -189,7 +194,9 @@ class Loader:
         has_place = "sampler" in vars(self) and self.sampler.step  # a subclass may assign one before __init__
         if has_place and stream_digest(_checked_stream(stream)) != stream_digest(self._stream):
             self.sampler.first_step = self.sampler.step = 0
-        self._stream, self._idle_workers, self._latest_schedule = _checked_stream(stream), None, None
+        self._stream = _checked_stream(stream)
+        self._idle_workers = None
+        self._latest_schedule = None
         for name in ("_digests", "_maker"):
             vars(self).pop(name, None)
 
@@ -256,11 +263,15 @@ class Loader:
                 `group_by` must be the same too.
         """
         loaded = checked_state(state, self._state(), len(self.stream))
-        epoch, step = loaded.epoch, loaded.step
+        epoch = loaded.epoch
+        step = loaded.step
         if 0 < len(self) <= step:  # only a last step was left, which drop_last now leaves out
-            epoch, step = epoch + 1, 0
+            epoch = epoch + 1
+            step = 0
         self._open_passes.clear()
-        self.sampler.epoch, self.sampler.first_step, self.sampler.step = epoch, step, step
+        self.sampler.epoch = epoch
+        self.sampler.first_step = step
+        self.sampler.step = step
 
     def batch_at(self, epoch: int, step: int) -> "Batch | TensorDict":
         """Make the batch that this rank gets at one step, with the same pixels, without changing the Loader's place.
@@ -298,7 +309,8 @@ class Loader:
 
     def _schedule(self) -> Schedule:
         """This rank's steps. The ranks are looked up each time, since a framework may form its process group late."""
-        stream, epochs = self.stream, epochs_of(self.stream)
+        stream = self.stream
+        epochs = epochs_of(self.stream)
         rank, world_size, _ = find_ranks(*self._given_rank)
         lanes = _lanes_to_share(epochs.stage)
         schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, lanes)
@@ -326,7 +338,8 @@ class Loader:
 
     @cached_property
     def _maker(self) -> BatchMaker:
-        epochs, may_be_tiny = epochs_of(self.stream), self._shaping.keeps_sizes and not self._skip_keys
+        epochs = epochs_of(self.stream)
+        may_be_tiny = self._shaping.keeps_sizes and not self._skip_keys
         tiny = TinyBatches.of(epochs, self.stream.metainfo) if may_be_tiny else None
         leaves_host = self._device is not None and self._device.type != "cpu"
         sparse = self._schedule().sparse_shards
@@ -334,7 +347,8 @@ class Loader:
         return BatchMaker(epochs, self._shaping, self._skips, self._skip_keys, tiny, leaves_host, packs_plans, sparse)
 
     def _state(self) -> State:
-        seed, cursor = str(epochs_of(self.stream).seed), self.sampler
+        seed = str(epochs_of(self.stream).seed)
+        cursor = self.sampler
         digest, details = self._digests
         place = self._schedule().step_size, cursor.epoch, cursor.step
         return State(ORDER_VERSION, digest, seed, *place, details, self._group_by or "")
@@ -345,7 +359,8 @@ class Loader:
 
     def _batches(self, epoch: int, steps: range) -> Generator[Any, None, None]:
         stats = self._stats = Stats()
-        faults, asked_at = set[str](), perf_counter()
+        faults = set[str]()
+        asked_at = perf_counter()
         timing.take_seconds()
         transfer = Transfer(self._device, self._normalization)
         arrived = transfer.batches(self._host_batches(epoch, steps), from_workers=self._num_workers > 0)
@@ -362,7 +377,8 @@ class Loader:
                         self.set_epoch(epoch + 1)
                 stats.add(len(batch), len(packed.skipped), asked_at, packed.seconds, timing.take_seconds())
                 yield batch
-                asked_at, self._stats = perf_counter(), stats
+                asked_at = perf_counter()
+                self._stats = stats
         finally:
             # When an inner pass ends, return to the furthest open pass, so that a saved state has the loop's place.
             self._open_passes.pop(this_pass, None)
@@ -379,17 +395,22 @@ class Loader:
                 warn(f"Skipped a sample. {fault}")
 
     def _host_batches(self, epoch: int, steps: range) -> Iterator[HostBatch]:
-        stream, schedule, epochs, maker = self.stream, self._schedule(), epochs_of(self.stream), self._maker
+        stream = self.stream
+        schedule = self._schedule()
+        epochs = epochs_of(self.stream)
+        maker = self._maker
         decoding = epochs.stage.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
         # `jobs` must not refer to the Loader: the workers keep it, and that cycle would delay their shutdown.
         jobs = map(partial(_job, schedule, epoch, decodes_ahead), steps)
         with ExitStack() as stack:
             prefetcher = self._prefetcher(epoch) if epochs.stage.is_remote else None
-            workers, results = None, (maker.make(job, partial(np.empty, dtype=np.uint8)) for job in jobs)
+            workers = None
+            results = (maker.make(job, partial(np.empty, dtype=np.uint8)) for job in jobs)
             if self._num_workers:
                 # A pass that starts while another is under way gets workers of its own.
-                workers, self._idle_workers = self._idle_workers, None
+                workers = self._idle_workers
+                self._idle_workers = None
                 if workers is None or not workers.are_alive():
                     workers = self._new_workers(maker, batch_size=self.batch_size)
             packed_batches = workers.run(jobs) if workers else results
@@ -410,7 +431,8 @@ class Loader:
 
     def _prefetcher(self, epoch: int) -> Prefetcher:
         """Plan the downloads of this epoch and the next, so that training does not stall between them."""
-        epochs, schedule = epochs_of(self.stream), self._schedule()
+        epochs = epochs_of(self.stream)
+        schedule = self._schedule()
         following = [span.moved(len(self.stream)) for span in own_spans(epochs, epoch + 1, [schedule])]
         planned = own_spans(epochs, epoch, [schedule]) + following
         return Prefetcher(planned, len(self.stream), self._steps_in_flight * schedule.step_size)

@@ -39,7 +39,8 @@ def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
     if batch.images.dtype != torch.uint8:
         raise ValueError("The processor tells how to normalise. Make the Loader without normalize=.")
     inputs: dict[str, Any] = {"pixel_values": _pixel_values(batch.images, processor)}
-    sizes, canvas = host_values(batch.sizes).tolist(), list(batch.images.shape[-2:])
+    sizes = host_values(batch.sizes).tolist()
+    canvas = list(batch.images.shape[-2:])
     predicts_masks = bool(re.search("Mask2?Former", type(processor).__name__))
     has_pixel_mask = predicts_masks or (
         getattr(processor, "do_pad", False) and "pixel_mask" in processor.model_input_names
@@ -101,7 +102,8 @@ def _mask_labels(batch: "Batch") -> dict[str, list[torch.Tensor]]:
             classes[number] = torch.cat((labels[is_thing], classes[number]))
             masks[number] = torch.cat((own[is_thing], masks[number]))
     elif "masks" in batch.targets[0]:
-        classes, masks = _of_single_objects(batch, "labels"), _of_single_objects(batch, "masks")
+        classes = _of_single_objects(batch, "labels")
+        masks = _of_single_objects(batch, "masks")
     elif "boxes" in batch.targets[0]:
         raise ValueError("This model trains on masks, and the objects have only boxes. Build them with their masks.")
     else:
@@ -151,7 +153,8 @@ def _objects(target: dict[str, torch.Tensor], size: list[int], original: tuple[i
     """Boxes are centres and sides, as shares of the image without its padding, which is what DETR predicts."""
     if target["boxes"].shape[1] != 4:
         raise ValueError("The detectors of transformers take upright boxes. Use target.to_upright() first.")
-    kept, whole = single_objects(target), partial(beside, target["labels"])
+    kept = single_objects(target)
+    whole = partial(beside, target["labels"])
     corners = target["boxes"][kept].reshape(-1, 2, 2) / whole(size[::-1])
     return {
         "class_labels": target["labels"][kept],

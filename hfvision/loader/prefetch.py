@@ -28,7 +28,8 @@ def sparse_shards(epochs: SeededDataset, schedule: Schedule) -> frozenset[str]:
 
     A shuffle gives a machine other rows in each epoch, so there only the rows count that the stream leaves out.
     """
-    stage, share = epochs.stage, 1.0
+    stage = epochs.stage
+    share = 1.0
     if stage.lane_count == 1 and not stage.is_shuffled and not stage.mixes:
         share = ranks_per_machine(schedule.world_size) / schedule.world_size
     reads: dict[str, float] = defaultdict(float)
@@ -46,7 +47,8 @@ def sparse_shards(epochs: SeededDataset, schedule: Schedule) -> frozenset[str]:
 def own_spans(epochs: SeededDataset, epoch: int, schedules: Sequence[Schedule]) -> list[ShardSpan]:
     """Those in the lanes that any of these ranks reads, by their start. Of a sparse shard, only the index counts."""
     phases = set[int]().union(*(schedule.phases() for schedule in schedules))
-    everything, lanes = epochs.spans(epoch), epochs.stage.lane_count
+    everything = epochs.spans(epoch)
+    lanes = epochs.stage.lane_count
     if groups := schedules[0].groups:
         everything = [span.widened(groups.window, groups.lanes, epochs.stage.length) for span in everything]
     read = {own: {phase % own for phase in phases} for own in {span.lanes for span in everything}}
@@ -84,7 +86,9 @@ def check_cache(epochs: SeededDataset, schedule: Schedule) -> None:
 
 def _most_open(own: list[ShardSpan]) -> tuple[int, int]:
     """The most shards at one time, and the most bytes."""
-    users, nbytes, most = Counter[str](), 0, (0, 0)
+    users = Counter[str]()
+    nbytes = 0
+    most = (0, 0)
     changes = [(span.start, 1, span) for span in own] + [(span.stop, -1, span) for span in own]
     for _, change, span in sorted(changes, key=lambda event: event[:2]):
         was_open = users[name := span.files[-1][1].sha256] > 0
@@ -114,16 +118,20 @@ class Prefetcher:
 
     def __init__(self, planned: list[ShardSpan], length: int, in_flight: int) -> None:
         """`planned` is sorted by start. The workers are up to `in_flight` positions ahead, and stop at `length`."""
-        self._planned, self._length, self._in_flight = planned, length, in_flight
+        self._planned = planned
+        self._length = length
+        self._in_flight = in_flight
         self._next = 0
         self._wanted: dict[int, int] = {}
         self._tried: set[int] = set()
         self._changed = threading.Condition()
-        self._refreshed, self._closed = 0.0, False
+        self._refreshed = 0.0
+        self._closed = False
 
     def advance(self, position: int) -> None:
         """All before `position` has been received."""
-        planned, front = self._planned, min(position + self._in_flight, self._length)
+        planned = self._planned
+        front = min(position + self._in_flight, self._length)
         begun = [number for number in self._wanted if number < self._next]
         while self._next < len(planned) and planned[self._next].start < front:
             begun.append(self._next)
@@ -132,7 +140,8 @@ class Prefetcher:
         ahead = range(self._next, len(planned))[: max(len(wanted), _LEAST_AHEAD)]
         wanted |= dict.fromkeys(ahead, SOON)
         with self._changed:
-            before, self._wanted = self._wanted, wanted
+            before = self._wanted
+            self._wanted = wanted
             if wanted != before or time.monotonic() - self._refreshed > _REFRESH_SECONDS:
                 self._mark(dict.fromkeys(before.keys() - wanted.keys(), DONE) | wanted)
                 self._changed.notify_all()
@@ -158,7 +167,8 @@ class Prefetcher:
 
     def _run(self) -> None:
         while (number := self._take()) is not None:
-            span, had_room = self._planned[number], True
+            span = self._planned[number]
+            had_room = True
             displace = DONE if self._wanted.get(number, SOON) == SOON else SOON
             with suppress(OSError, ValueError):
                 had_room = all(folder.fetch(file, displace) for folder, file in span.files)

@@ -42,7 +42,8 @@ class AspectGroups:
         """The position in the stream of the sample that grouping moves to `position`."""
         if position >= self._end:
             return position
-        start, epoch = position - position % self.window, self._epochs.actual(epoch)
+        start = position - position % self.window
+        epoch = self._epochs.actual(epoch)
         group, within = divmod(position - start, self._group)
         if self._epochs.stage.is_shuffled:
             count = (min(start + self.window, self._end) - start) // self._group

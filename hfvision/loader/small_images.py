@@ -54,8 +54,12 @@ class _Plan(NamedTuple):
 class TinyBatches:
     def __init__(self, epochs: SeededDataset, metainfo: Metainfo, route: PlainRoute, size: Size) -> None:
         cache = route.store if isinstance(route.store, PixelCache) else private_cache(route.rows.length, _CACHE_BYTES)
-        self._epochs, self._metainfo, self._route, self._size = epochs, metainfo, route, size
-        self._cache, self._rows = cache, route.rows.with_store(cache)
+        self._epochs = epochs
+        self._metainfo = metainfo
+        self._route = route
+        self._size = size
+        self._cache = cache
+        self._rows = route.rows.with_store(cache)
         self._plans: dict[Hashable, _Plan] = {}
         self._epoch_of_plans = 0
         # So that their kernels are compiled here, and not in each worker.
@@ -74,7 +78,8 @@ class TinyBatches:
     def fields(self, positions: Sequence[int], epoch: int) -> BatchFields | None:
         """None if these samples need their items after all, as they do where sizes differ."""
         epoch = self._epochs.actual(epoch)
-        stored, cycles = np.array(positions), np.full(len(positions), epoch)
+        stored = np.array(positions)
+        cycles = np.full(len(positions), epoch)
         for stage in self._route.reordering:
             stored, cycles = stage.locate_all(stored, cycles)
         if (rows := self._index_rows(stored)) is None:
@@ -85,7 +90,9 @@ class TinyBatches:
             return None
         if len({plan.shape for plan in plans}) > 1:
             return None
-        keys, count, shape = rows["key"].to_pylist(), len(rows), plans[0].shape
+        keys = rows["key"].to_pylist()
+        count = len(rows)
+        shape = plans[0].shape
         labels = rows["label"].cast(pa.int64()).fill_null(-1).to_numpy().clip(-1)
         contents = rows["image"].combine_chunks().field("xxh3").to_numpy()
         attributes = {
@@ -103,7 +110,8 @@ class TinyBatches:
 
     def _index_rows(self, stored: np.ndarray) -> pa.Table | None:
         """None unless all have the one size, and no other extras than single numbers and text."""
-        order, starts = stored.argsort(), self._rows.blocks.starts
+        order = stored.argsort()
+        starts = self._rows.blocks.starts
         blocks, firsts = np.unique(starts.searchsorted(stored[order], "right") - 1, return_index=True)
         groups = zip(blocks.tolist(), np.split(stored[order], firsts[1:]), strict=True)
         parts = [self._route.take(block, own - starts[block]) for block, own in groups]
@@ -123,7 +131,8 @@ class TinyBatches:
 
     def _all_plans(self, seed_positions: list[int], epoch: int) -> list[_Plan]:
         if epoch != self._epoch_of_plans:  # a transform may have been changed in between
-            self._plans, self._epoch_of_plans = {}, epoch
+            self._plans = {}
+            self._epoch_of_plans = epoch
         if (found := Compose(self._route.transforms)._choices(self._size)) is None:
             return [self._plan(position, epoch) for position in seed_positions]
         uniforms = _first_uniforms(self._epochs.seed, epoch, seed_positions, len(found[0]))
@@ -137,7 +146,9 @@ class TinyBatches:
 
     def _plan(self, seed_position: int, epoch: int) -> _Plan:
         context = Context(sample_rng(self._epochs.seed, epoch, seed_position), epoch)
-        item, operations, key = _stand_in(self._size, 3), list[Operation](), list[Hashable]()
+        item = _stand_in(self._size, 3)
+        operations = list[Operation]()
+        key = list[Hashable]()
         for transform in self._route.transforms:
             for step in transform._steps(context):
                 for operation in step.plan(item, context):
@@ -181,7 +192,8 @@ def _first_uniforms(seed: int, epoch: int, seed_positions: list[int], count: int
 @lru_cache(256)
 def _stand_in(size: Size, channels: int) -> Item[Any]:
     image = Blank(size)
-    image.channels, image.dtype = channels, np.dtype(np.uint8)
+    image.channels = channels
+    image.dtype = np.dtype(np.uint8)
     return ImageWithLabel(image, None)
 
 

@@ -95,7 +95,8 @@ class Transfer:
         self._is_cuda = device is not None and device.type == "cuda"
         if device is not None and self._is_cuda and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        self._device, self._normalization = device or torch.device("cpu"), normalization
+        self._device = device or torch.device("cpu")
+        self._normalization = normalization
 
     def batches(self, on_host: Iterator[HostBatch], from_workers: bool) -> Iterator[tuple[Any, PackedBatch]]:
         """Yield each batch with its packed form. An error comes in its turn, after the batches before it."""

@@ -52,7 +52,8 @@ _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 @no_garbage_collection()  # which would take a third of the time
 def load_kernels() -> None:
     """Compiles the kernels or loads them from disk. Forked workers inherit them, and others use the disk cache."""
-    pixels, whole = np.zeros((2, 2, 3), np.uint8), Window(0, 0, 2, 2)
+    pixels = np.zeros((2, 2, 3), np.uint8)
+    whole = Window(0, 0, 2, 2)
     draw = RenderCommand(whole, RenderSource(ArrayRaster(pixels), whole), clips=(ClipRect(IDENTITY, whole.size, None),))
     render_on_cpu(as_arrays([[draw]]), pixels[None].copy())
     move_boxes(np.zeros((1, 4)), Chain(whole.size))
@@ -80,7 +81,8 @@ class PinnedSlots:
     """Pins as much of each slot as is used, for as long as this object lives."""
 
     def __init__(self, slots: SharedSlots, device: torch.device) -> None:
-        self._slots, self._device = slots, device
+        self._slots = slots
+        self._device = device
         self._pinned: dict[int, np.ndarray] = {}
         self._is_refused = False
         weakref.finalize(self, _unpin_all, self._pinned, device, os.getpid()).atexit = False

@@ -121,7 +121,8 @@ def coco_results(
     results: list[JsonObject] = []
     for sample, given in shown_samples(samples, predictions, "coco_results"):
         with named_errors(sample):
-            ids, history = _category_ids(sample.metainfo), History.unpacked(sample.history.packed())
+            ids = _category_ids(sample.metainfo)
+            history = History.unpacked(sample.history.packed())
             found = checked_predictions(given, history, range(first_label, first_label + len(ids)))
             owner = {"image_id": image_id(sample.image_id, sample.source_key)}
             for entry in result_entries(found, history, first_label):
@@ -134,7 +135,8 @@ def shown_samples(samples: Any, predictions: Sequence[Any], caller: str) -> list
     if hasattr(samples, "_origins"):
         metainfo, histories = samples._unpickled()
         facts = zip(samples.keys, samples.source_keys, samples.image_ids, samples.windows, histories, strict=True)
-        listed, valid = [Shown(*own, metainfo) for own in facts], samples.valid.tolist()
+        listed = [Shown(*own, metainfo) for own in facts]
+        valid = samples.valid.tolist()
     else:
         items = [] if isinstance(samples, Item) else list(samples)
         if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
@@ -181,7 +183,8 @@ def result_entries(found: Objects, history: History, first_label: int) -> list[J
     """In the original picture's pixels, without `image_id`, and with the label from 0 as `category_id`."""
     if not len(found):
         return []
-    moved, size = history.to_original({"boxes": found.boxes, "keypoints": found.keypoints}), history.original_size
+    moved = history.to_original({"boxes": found.boxes, "keypoints": found.keypoints})
+    size = history.original_size
     boxes = moved["boxes"] if found.boxes.shape[1] == 4 else rotated_boxes.upright_bounds(moved["boxes"])
     entries = []
     for number, box in enumerate(xywh(clip_boxes(boxes, size))):
@@ -259,7 +262,8 @@ def coco_ground_truth(stream: Stream) -> "COCO":
             )
     if len({type(image_id) for image_id in seen}) > 1:
         raise DataError(f"Some image ids are numbers and some are text, which COCOeval confuses. {_APART}")
-    images, entries = [image for _, image, _ in seen.values()], (entry for *_, own in seen.values() for entry in own)
+    images = [image for _, image, _ in seen.values()]
+    entries = (entry for *_, own in seen.values() for entry in own)
     return indexed(images, entries, categories(stream.metainfo, ids))
 
 

@@ -61,7 +61,8 @@ def stitched(tiles: Sequence[TileResults]) -> list[JsonObject]:
     }
     members = {id(group): [place] for place, group in groups.items()}
     for _, first, second in sorted(_matches(tiles), reverse=True):
-        kept, other = groups[first], groups[second]
+        kept = groups[first]
+        other = groups[second]
         if not kept.keys() & other.keys():
             kept |= other
             members[id(kept)] += (moved := members.pop(id(other)))
@@ -79,7 +80,8 @@ def _matches(tiles: Sequence[TileResults]) -> Iterator[tuple[float, tuple[int, i
     boxes = [_corners(tile.entries) for tile in tiles]
     labels = [np.array([entry["category_id"] for entry in tile.entries]) for tile in tiles]
     for first, second in combinations((number for number, tile in enumerate(tiles) if tile.entries), 2):
-        ours, theirs = tiles[first].bounds, tiles[second].bounds
+        ours = tiles[first].bounds
+        theirs = tiles[second].bounds
         low, high = tuple(map(max, ours[:2], theirs[:2])), tuple(map(min, ours[2:], theirs[2:]))
         if low[0] < high[0] and low[1] < high[1]:
             ious = ops.box_iou(*(boxes[own].clip(low * 2, high * 2) for own in (first, second)))
@@ -138,7 +140,8 @@ class CocoMetric:
         if sigmas is not None and len(sigmas) != count:
             raise ValueError(f"There are {len(sigmas)} sigmas, but the stream has {count} keypoints.")
         self._sigmas = [1 / count] * count if sigmas is None and count not in (0, _COCO_KEYPOINTS) else sigmas
-        self._stage, self._classes = epochs_of(stream).stage, metainfo.classes
+        self._stage = epochs_of(stream).stage
+        self._classes = metainfo.classes
         self._max_detections = at_least(1, max_detections, "max_detections")
         self._labels = range(first_label, first_label + len(self._classes))
         self.reset()
@@ -159,7 +162,8 @@ class CocoMetric:
                 shapes.
         """
         for sample, given in shown_samples(batch, predictions, "CocoMetric.update"):
-            own, whole = (sample.key, sample.image_id), (sample.source_key, sample.image_id)
+            own = (sample.key, sample.image_id)
+            whole = (sample.source_key, sample.image_id)
             if (name := own if own in self._truth else whole) not in self._truth:
                 raise ValueError(f"{sample.key!r} is no sample of the stream that this CocoMetric was made with.")
             with named_errors(sample):
@@ -183,7 +187,9 @@ class CocoMetric:
         for name, part in from_all_ranks(self._found, "CocoMetric").values():
             parts[name].append(part)
         warn_of_unseen("CocoMetric", len(parts), len(self._truth))
-        images, true, predicted = [], [], []
+        images = []
+        true = []
+        predicted = []
         for number, name in enumerate((name for name in self._truth if name in parts), 1):
             image, own = self._truth[name]
             images.append(image | {"id": number})
@@ -250,7 +256,8 @@ class CocoMetric:
             scoring.evaluate()
             scoring.accumulate()
         # The axes are the thresholds of overlap, the recalls, the classes and the sizes.
-        precision, sizes = scoring.eval["precision"][..., -1], scoring.params.areaRngLbl
+        precision = scoring.eval["precision"][..., -1]
+        sizes = scoring.params.areaRngLbl
         return {
             "map": _mean(precision[..., 0]),
             "map_50": _mean(precision[0, ..., 0]),

@@ -51,7 +51,8 @@ class MeanIoU:
         if len(predictions) != len(batch):
             raise ValueError(f"There are predictions for {len(predictions)} images, but the batch has {len(batch)}.")
         for number in batch.valid.nonzero()[:, 0].tolist():
-            truth, key = batch.semantic[number].long(), batch.keys[number]
+            truth = batch.semantic[number].long()
+            key = batch.keys[number]
             try:
                 labels = self._labels(predictions[number], truth, batch.sizes[number].tolist())
                 self._counts[key, batch.image_ids[number]] = self._counted(labels, truth)
@@ -78,7 +79,8 @@ class MeanIoU:
 
     def _labels(self, given: Any, truth: torch.Tensor, size: list[int]) -> torch.Tensor:
         """(H, W) or of `size`, on the device of the truth."""
-        values, count = torch.as_tensor(given).detach().to(truth.device), len(self._metainfo.classes)
+        values = torch.as_tensor(given).detach().to(truth.device)
+        count = len(self._metainfo.classes)
         fits = list(values.shape[-2:]) in (size, list(truth.shape))
         if values.ndim == 3 and values.is_floating_point() and len(values) == count:
             if not fits:
@@ -93,9 +95,11 @@ class MeanIoU:
 
     def _counted(self, labels: torch.Tensor, truth: torch.Tensor) -> np.ndarray:
         """(3, classes): the pixels of each class that are right, that are predicted, and that are true."""
-        truth, count = truth[: labels.shape[0], : labels.shape[1]], len(self._metainfo.classes)
+        truth = truth[: labels.shape[0], : labels.shape[1]]
+        count = len(self._metainfo.classes)
         counts = truth != self._metainfo.ignore_index
-        labels, truth = labels[counts], truth[counts]
+        labels = labels[counts]
+        truth = truth[counts]
         labels_of_classes = labels[labels != self._metainfo.ignore_index]
         if len(stray := labels_of_classes[(labels_of_classes < 0) | (labels_of_classes >= count)]):
             raise ValueError(f"The label {int(stray[0])} is not among the classes, 0 to {count - 1}.")

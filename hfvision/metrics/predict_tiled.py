@@ -36,7 +36,8 @@ def evaluating(
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     if device is None:
         device = next((parameter.device for module in modules for parameter in module.parameters()), "cpu")
-    normalization, modes = Normalization(normalize or (0, 1), native), [m.training for m in modules]
+    normalization = Normalization(normalize or (0, 1), native)
+    modes = [m.training for m in modules]
     for module in modules[:1]:
         module.eval()
     try:
@@ -107,10 +108,12 @@ def predict_tiled(
         raise TypeError(
             f"predict_tiled has no argument {min(unknown)!r}. {guess(min(unknown), _MERGE_OPTIONS)}".strip()
         )
-    stride, batch_size = at_least(1, stride, "stride"), at_least(1, batch_size, "batch_size")
+    stride = at_least(1, stride, "stride")
+    batch_size = at_least(1, batch_size, "batch_size")
     source = ImageWithLabel(_raster_of(image), None)
     item = decoded_once(at_level(source, at_least(0, level, "level")))
-    split, tile_size = prepare_sahi_split(item, size, overlap), Tiling.checked(size, overlap).tile_size(item.size)
+    split = prepare_sahi_split(item, size, overlap)
+    tile_size = Tiling.checked(size, overlap).tile_size(item.size)
     found: list[Objects] = []
     stitcher = None
     with evaluating(model, device, normalize, native=item.lazy_image.kind != "photo") as run:

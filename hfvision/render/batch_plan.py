@@ -110,7 +110,10 @@ class Plans(NamedTuple):
 
 def as_arrays(images: Sequence[Sequence[RenderCommand]], keys: Sequence[str] = ()) -> Plans:
     """Packs the draws of each image into the arrays that a renderer takes."""
-    sources, draws, clips, colors = list[RenderSource](), [], list[tuple[object, ...]](), list[tuple[object, ...]]()
+    sources = list[RenderSource]()
+    draws = []
+    clips = list[tuple[object, ...]]()
+    colors = list[tuple[object, ...]]()
     for image, own in enumerate(images):
         for area, source, back, own_clips, own_colors in own:
             stretches = len(clips), len(clips) + len(own_clips), len(colors), len(colors) + len(own_colors)
@@ -136,7 +139,9 @@ def sampled_source(
     factor = min(2 ** int(math.log2(max(min(spans), 1) + TOLERANCE)), _MOST_REDUCTION)
     if may_reduce and factor > 1 and (reduced := raster.reduced(factor)):
         to_reduced = scale_and_shift(1 / factor, 1 / factor, reduced.margin[0] / factor, reduced.margin[1] / factor)
-        raster, window, back = reduced.raster, enclosing_window(map_bounds(to_reduced, window.xyxy)), to_reduced @ back
+        raster = reduced.raster
+        window = enclosing_window(map_bounds(to_reduced, window.xyxy))
+        back = to_reduced @ back
     else:
         factor = 1
     return RenderSource(raster, window, spans, factor), scale_and_shift(1, 1, -window.left, -window.top) @ back
@@ -156,12 +161,15 @@ def smoothing(spans: tuple[float, float], reduced_by: int) -> tuple[tuple[int, i
     Returns the powers of two by which to shrink, and the outer weights of a three-tap blur that follows. The blur adds
     what is missing to the variance of the triangle filter that torchvision and Pillow use.
     """
-    shrink, blur = [1, 1], [0.0, 0.0]
+    shrink = [1, 1]
+    blur = [0.0, 0.0]
     for axis, span in enumerate(spans):
         while span / (reduced_by * shrink[axis]) >= ANTIALIAS_FROM:
             shrink[axis] *= 2
         factor = reduced_by * shrink[axis]
-        wanted, from_halving, from_bilinear = (span / factor) ** 2 / 6, (1 - factor**-2) / 12, 1 / 6
+        wanted = (span / factor) ** 2 / 6
+        from_halving = (1 - factor**-2) / 12
+        from_bilinear = 1 / 6
         blur[axis] = max(wanted - from_halving - from_bilinear, 0) / 2
     return (shrink[0], shrink[1]), (blur[0], blur[1])
 
@@ -213,7 +221,9 @@ def chain_clips(chain: Chain) -> tuple[ClipRect, ...]:
 
 
 def warped_draws(source: Raster, chain: Chain) -> list[RenderCommand]:
-    window, whole, clips = chain.source_window, Window.whole(chain.size), chain_clips(chain)
+    window = chain.source_window
+    whole = Window.whole(chain.size)
+    clips = chain_clips(chain)
     if window.is_empty:
         return [filled(whole, (0, 0, 0), clips)]
     if chain.only_shifts:  # the source can write itself into its place

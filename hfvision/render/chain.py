@@ -63,8 +63,12 @@ def beyond(back: Matrix, canvas: Size, size: Size) -> FillArea:
             last = np.minimum(last, (leaves - at_zero) / per_x)
     starts = np.minimum(np.ceil(first - 0.5), width)
     stops = np.maximum(np.ceil(last - 0.5), starts)
-    lengths, values = np.empty((height, 3), np.intp), np.ones((height, 3), np.uint8)
-    lengths[:, 0], lengths[:, 1], lengths[:, 2], values[:, 1] = starts, stops - starts, width - stops, 0
+    lengths = np.empty((height, 3), np.intp)
+    values = np.ones((height, 3), np.uint8)
+    lengths[:, 0] = starts
+    lengths[:, 1] = stops - starts
+    lengths[:, 2] = width - stops
+    values[:, 1] = 0
     return Scattered(values.ravel().repeat(lengths.ravel()).reshape(size))
 
 
@@ -85,15 +89,20 @@ class Chain:
 
     def __init__(self, source_size: Size, warps: tuple[Warp, ...] = ()) -> None:
         self.source_size = self.size = source_size
-        self.warps, self.matrix, self.is_affine = warps, IDENTITY, True
+        self.warps = warps
+        self.matrix = IDENTITY
+        self.is_affine = True
         self.sampler: Warp | None = None
         for warp in warps:
             self._add(warp)
 
     def then(self, *warps: Warp) -> "Chain":
         chain = Chain(self.source_size)
-        chain.warps, chain.size, chain.matrix = self.warps + warps, self.size, self.matrix
-        chain.is_affine, chain.sampler = self.is_affine, self.sampler
+        chain.warps = self.warps + warps
+        chain.size = self.size
+        chain.matrix = self.matrix
+        chain.is_affine = self.is_affine
+        chain.sampler = self.sampler
         for warp in warps:
             chain._add(warp)
         return chain
@@ -130,12 +139,14 @@ class Chain:
         if not self.is_affine:
             yield from self.warps
             return
-        matrix, old_size = IDENTITY, self.source_size
+        matrix = IDENTITY
+        old_size = self.source_size
         for number, warp in enumerate(self.warps, 1):
             matrix = warp.matrix @ matrix
             if number == len(self.warps) or not is_axis_aligned(matrix) or _overhangs(matrix, old_size, warp.size):
                 yield Warp(matrix, warp.size)
-                matrix, old_size = IDENTITY, warp.size
+                matrix = IDENTITY
+                old_size = warp.size
 
     @lazy
     def new_pixels(self) -> list[tuple[FillArea, Fill]]:
@@ -167,7 +178,8 @@ class Chain:
     @lazy
     def _traced(self) -> tuple[np.ndarray, list[tuple[FillArea, Fill]]]:
         """Follows every pixel back through the warps, since no single matrix describes a nonlinear chain."""
-        points, areas = pixel_centres(self.size), list[tuple[FillArea, Fill]]()
+        points = pixel_centres(self.size)
+        areas = list[tuple[FillArea, Fill]]()
         for warp, (height, width) in self._backwards():
             points = warp.backward(points)
             if not warp.is_affine or _overhangs(warp.inverse, warp.size, (height, width)):
@@ -180,7 +192,8 @@ class Chain:
     @lazy
     def filling_warps(self) -> list[tuple[Warp, Matrix, Size]]:
         """The warps that bring in new pixels, last first, each with the way back to its input and that input's size."""
-        warps, back = [], IDENTITY
+        warps = []
+        back = IDENTITY
         for warp, old_size in self._backwards():
             back = warp.inverse @ back
             if _overhangs(back, self.size, old_size) and _overhangs(warp.inverse, warp.size, old_size):

@@ -46,8 +46,12 @@ class Collage(Composite):
     """
 
     def __init__(self, rasters: Sequence[Raster], layers: Sequence[Layer], background: Fill = (0, 0, 0)) -> None:
-        self.size, self.kind, self.fill = rasters[0].size, rasters[0].kind, rasters[0].fill
-        self._rasters, self._layers, self._background = rasters, layers, background
+        self.size = rasters[0].size
+        self.kind = rasters[0].kind
+        self.fill = rasters[0].fill
+        self._rasters = rasters
+        self._layers = layers
+        self._background = background
 
     @lazy
     def channels(self) -> int:
@@ -82,8 +86,11 @@ class Collage(Composite):
     def warped_draws(self, chain: Chain) -> list[RenderCommand] | None:
         if any(layer.mask or layer.opacity < 1 for layer in self._layers):
             return None
-        canvas, clips, back = Window.whole(chain.size), chain_clips(chain), invert(chain.matrix)
-        draws, limits = [filled(canvas, self._background, clips)], [(clip.back, clip.size) for clip in clips]
+        canvas = Window.whole(chain.size)
+        clips = chain_clips(chain)
+        back = invert(chain.matrix)
+        draws = [filled(canvas, self._background, clips)]
+        limits = [(clip.back, clip.size) for clip in clips]
         for raster, (window, _, _) in zip(self._rasters, self._layers, strict=True):
             area = enclosing_window(map_bounds(chain.matrix, window.xyxy)).overlap(canvas)
             if not (area.is_empty or window.is_empty):
@@ -105,7 +112,8 @@ class Collage(Composite):
         window, shown = _shown_pixels(layer, chain)
         if window.is_empty:
             return
-        part, raster = out[window.slices], self._warped(raster, chain, window)
+        part = out[window.slices]
+        raster = self._warped(raster, chain, window)
         if layer.opacity < 1 and self.kind == "bands":
             _blend_bands(part, raster.to_array(), layer.opacity, self.nodata)
         elif layer.opacity < 1:
@@ -120,7 +128,8 @@ class Collage(Composite):
 
     def _warped(self, raster: Raster, chain: Chain, window: Window) -> Raster:
         """The `window` of what the chain makes of `raster`."""
-        matrix, sampler = scale_and_shift(1, 1, -window.left, -window.top) @ chain.matrix, chain.sampler
+        matrix = scale_and_shift(1, 1, -window.left, -window.top) @ chain.matrix
+        sampler = chain.sampler
         if matrix == IDENTITY and window.size == raster.size:
             return raster
         if matrix.xx == matrix.yy == 1 and moves_whole_pixels(matrix):
@@ -165,7 +174,8 @@ def join_objects(parts: Sequence[Objects], layers: Sequence[Layer]) -> Objects:
         for earlier in range(number if layer.opacity == 1 else 0):
             if not layer.window.overlap(layers[earlier].window).is_empty:
                 parts[earlier] = _covered(parts[earlier], layer)
-    first, names = parts[0], ["boxes", "labels", "area", "iscrowd"]
+    first = parts[0]
+    names = ["boxes", "labels", "area", "iscrowd"]
     names += [] if first.keypoints is None else ["keypoints"]
     return first._fitted(
         **{name: np.concatenate([getattr(part, name) for part in parts]) for name in names},
@@ -192,16 +202,20 @@ def join_extras(parts: Sequence[Extras], layers: Sequence[Layer], of_objects: bo
 def _covered(objects: Objects, layer: Layer) -> Objects:
     """Hides what a layer covers, and drops fully covered objects. An object without a mask counts as its box."""
     cover = layer.mask or Patch(layer.window, np.ones(layer.window.size, np.uint8))
-    canvas, is_upright = objects.canvas_size, objects.boxes.shape[1] == 4
+    canvas = objects.canvas_size
+    is_upright = objects.boxes.shape[1] == 4
     corners = rotated_boxes.to_corners(np.pad(objects.boxes, ((0, 0), (0, int(is_upright)))))
-    boxes, area, shares = objects.boxes.copy(), objects.area.copy(), np.ones(len(objects))
+    boxes = objects.boxes.copy()
+    area = objects.area.copy()
+    shares = np.ones(len(objects))
     shapes = list(objects.shapes or ())
     is_near = (corners.max(axis=1) > cover.window.xyxy[:2]) & (corners.min(axis=1) < cover.window.xyxy[2:])
     for number in np.flatnonzero(is_near.all(axis=1)):
         has_mask = bool(shapes) and not shapes[number].is_blank
         before = as_patch(shapes[number], canvas) if has_mask else Polygons((corners[number],)).drawn(canvas)
         after = _without(before, cover)
-        count_before, count = np.count_nonzero(before.pixels), np.count_nonzero(after.pixels)
+        count_before = np.count_nonzero(before.pixels)
+        count = np.count_nonzero(after.pixels)
         if count == count_before:
             continue
         shares[number] = count / count_before

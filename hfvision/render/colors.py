@@ -126,7 +126,8 @@ def recolor(pixels: np.ndarray, operations: Sequence[ColorOperation]) -> None:
 
 def _run_steps(pixels: np.ndarray, steps: list[ColorStep]) -> None:
     """A grey image goes through them as three equal channels, and takes the first."""
-    size, colored = (pixels.shape[0], pixels.shape[1]), pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
+    size = (pixels.shape[0], pixels.shape[1])
+    colored = pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
     draws = [draw for draw in recolored([RenderCommand(Window.whole(size))], size, steps) if draw.colors]
     render_on_cpu(as_arrays([draws]), colored[None])
     if colored is not pixels:

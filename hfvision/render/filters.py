@@ -16,7 +16,8 @@ from hfvision.render.warps import EdgePad, Fill
 from hfvision.utils import lazy
 from hfvision.window import Window
 
-_NOISE_BLOCK, _JPEG_BLOCK = 256, 16
+_NOISE_BLOCK = 256
+_JPEG_BLOCK = 16
 _BORDERS = {"edge": cv2.BORDER_REPLICATE, "reflect": cv2.BORDER_REFLECT_101, "symmetric": cv2.BORDER_REFLECT}
 
 
@@ -52,7 +53,8 @@ class FilteredRaster(DerivedRaster):
         self._operation = operation
 
     def read(self, window: Window) -> np.ndarray:
-        whole, wanted = Window.whole(self.source.size), self._operation.needed(window)
+        whole = Window.whole(self.source.size)
+        wanted = self._operation.needed(window)
         needed = whole if wanted is None else wanted.overlap(whole)
         if self.source.kind == "photo":
             result = self._operation.filtered(self.source.read(needed), needed)
@@ -101,7 +103,8 @@ class Erase(Filter):
         return Window.between(min(lefts), min(tops), max(rights), max(bottoms))
 
     def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
-        out, inside = pixels.copy(), self.window.overlap(window)
+        out = pixels.copy()
+        inside = self.window.overlap(window)
         part = out[:0] if inside.is_empty else out[inside.relative_to(window).slices]
         if isinstance(self.value, int):
             part[...] = np.random.default_rng(self.value).integers(256, size=part.shape, dtype=np.uint8)
@@ -163,7 +166,8 @@ class Sharpness(Filter):
         return _grown(window, 1)
 
     def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
-        out, weights = pixels.copy(), np.full((3, 3), (1 - self.factor) / 13, np.float32)
+        out = pixels.copy()
+        weights = np.full((3, 3), (1 - self.factor) / 13, np.float32)
         weights[1, 1] = self.factor + 5 * weights[0, 0]
         out[1:-1, 1:-1] = cv2.filter2D(pixels, -1, weights).reshape(out.shape)[1:-1, 1:-1]
         return out
@@ -226,7 +230,8 @@ class Rescaling(Filter):
         if (count := max(len(self.low), len(self.high))) not in (1, source.channels):
             raise ValueError(f"Rescale has values for {count} bands, but the image has {source.channels}.")
         raster = FilteredRaster(source, self)
-        raster.dtype, raster.fill = self.dtype, 0
+        raster.dtype = self.dtype
+        raster.fill = 0
         raster.nodata = 0 if self.dtype.kind == "f" and source.nodata is not None else None
         raster.kind = image_kind(source.channels, self.dtype, raster.nodata)
         return raster

@@ -61,12 +61,14 @@ class FusedRaster(DerivedRaster, Lowerable):
 
     def __init__(self, source: Raster, chain: Chain, colors: tuple[ColorOperation, ...] = ()) -> None:
         super().__init__(source, chain.size)
-        self.chain, self.colors = chain, colors
+        self.chain = chain
+        self.colors = colors
 
     @lazy
     def _lowered(self) -> tuple[list[RenderCommand] | None, tuple[ColorOperation, ...]]:
         """With the colour operations that are left to do after the draws."""
-        source, chain = self.source, self.chain
+        source = self.source
+        chain = self.chain
         if not (can_lower(chain) and is_rgb(source)):
             return None, self.colors
         if (
@@ -143,7 +145,8 @@ class _RecoloredRaster(DerivedRaster):
 
     def __init__(self, source: Raster, window: Window, colors: tuple[ColorOperation, ...]) -> None:
         super().__init__(source, source.size)
-        self._window, self._colors = window, colors
+        self._window = window
+        self._colors = colors
 
     def read(self, window: Window) -> np.ndarray:
         needed = self._window if any(color.needs_all for color in self._colors) else window

@@ -68,7 +68,8 @@ def warp_shapes(shapes: Sequence[CompactMask], chain: Chain) -> list[Patch]:
 
 
 def _warp_shape(shape: CompactMask, chain: Chain) -> Patch:
-    matrix, canvas = chain.matrix, Window.whole(chain.size)
+    matrix = chain.matrix
+    canvas = Window.whole(chain.size)
     if not chain.is_affine:
         patch = _remap_patch(shape.cut(chain.source_size, chain.source_window), chain)
     elif isinstance(shape, Polygons) and not moves_whole_pixels(matrix):

@@ -19,12 +19,14 @@ def render_on_cpu(plans: Plans, images: np.ndarray) -> None:
         render_on_cpu(plans, copy := np.array(images, order="C"))
         images[...] = copy
         return
-    first, numbers = 0, plans.draws["source"].tolist()
+    first = 0
+    numbers = plans.draws["source"].tolist()
     lasts = {source: number + 1 for number, source in enumerate(numbers)}
     for number, source in enumerate(plans.sources):
         if number not in lasts:
             continue
-        draws, first = plans.draws[first : lasts[number]], lasts[number]
+        draws = plans.draws[first : lasts[number]]
+        first = lasts[number]
         try:
             _draw_source(source, plans, draws, images)
         except Exception as error:
@@ -48,7 +50,8 @@ def _draw_source(source: RenderSource, plans: Plans, draws: np.ndarray, images: 
         else:
             source.raster.read_into(source.window, area)
         return
-    pixels, shrunk_by = source.raster.read(source.window), (1, 1)
+    pixels = source.raster.read(source.window)
+    shrunk_by = (1, 1)
     if source.spans:
         pixels, shrunk_by = prefilter(pixels, source.spans, source.reduced_by)
     _run(plans, draws, images, pixels, shrunk_by)

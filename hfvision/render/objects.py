@@ -39,7 +39,8 @@ def warp_objects(target: Objects, chain: Chain) -> Objects:
     shapes: list[CompactMask] | None = None
     if target.shapes is not None:
         shapes = list(target.shapes)
-        indices, cut = np.flatnonzero(present), kept_share < 1 - 1e-6
+        indices = np.flatnonzero(present)
+        cut = kept_share < 1 - 1e-6
         turned = not all(warp.is_affine and is_axis_aligned(warp.matrix) for warp in chain.warps)
         for i, patch in zip(indices, warp_shapes([shapes[i] for i in indices], chain), strict=True):
             if (turned or cut[i]) and not patch.window.is_empty:
@@ -66,19 +67,23 @@ def move_boxes(boxes: np.ndarray, chain: Chain) -> _Moved:
 
 
 def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
-    boxes, growth = boxes.astype(np.float64, order="C"), 1.0
+    boxes = boxes.astype(np.float64, order="C")
+    growth = 1.0
     if chain.is_affine:
         narrowest, kept_share = _move_and_clip(boxes, chain.cuts())
         return _Moved(boxes, narrowest > _SLIVER, kept_share, abs(determinant(chain.matrix)))
-    present, kept_share = np.ones(len(boxes), bool), np.ones(len(boxes))
+    present = np.ones(len(boxes), bool)
+    kept_share = np.ones(len(boxes))
     for warp in chain.warps:
         if warp.is_affine:
             growth *= abs(determinant(warp.matrix))
         else:
-            areas, boxes = box_areas(boxes), _enclose_outline(boxes, warp)
+            areas = box_areas(boxes)
+            boxes = _enclose_outline(boxes, warp)
             growth = growth * box_areas(boxes) / np.maximum(areas, 1e-12)
         narrowest, share = _move_and_clip(boxes, [warp if warp.is_affine else Warp(IDENTITY, warp.size)])
-        present, kept_share = present & (narrowest > _SLIVER), kept_share * share
+        present = present & (narrowest > _SLIVER)
+        kept_share = kept_share * share
     return _Moved(boxes, present, kept_share, growth)
 
 
@@ -97,7 +102,9 @@ def _enclose_outline(boxes: np.ndarray, warp: Warp) -> np.ndarray:
 
 
 def _move_rotated(boxes: np.ndarray, chain: Chain) -> _Moved:
-    present, kept_share, growth = np.ones(len(boxes), bool), np.ones(len(boxes)), np.ones(len(boxes))
+    present = np.ones(len(boxes), bool)
+    kept_share = np.ones(len(boxes))
+    growth = np.ones(len(boxes))
     for warp in chain.warps:
         boxes, shares = rotated_boxes.clip_rotated(_map_rotated(boxes, warp.matrix), warp.size)
         present &= (shares > 0) & (boxes[:, 2:4] - boxes[:, :2] > _SLIVER).all(axis=1)
@@ -121,15 +128,19 @@ def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
     """The (N, 5) boxes that the inverse of `back` would have made these of. Enclosing twice would inflate them."""
     if not back.is_affine:
         raise ValueError("Rotated boxes have no way back through a perspective or elastic step.")
-    warp, boxes = Warp(back.matrix, back.size), boxes.astype(np.float64)
-    result, corners = _map_rotated(boxes, warp.matrix), rotated_boxes.to_corners(boxes)
+    warp = Warp(back.matrix, back.size)
+    boxes = boxes.astype(np.float64)
+    result = _map_rotated(boxes, warp.matrix)
+    corners = rotated_boxes.to_corners(boxes)
     sides = corners[:, (1, 3)] - corners[:, :1]
     for i in np.flatnonzero(box_areas(boxes) > 0):
         for axis in np.argsort(-np.hypot(*sides[i].T)):
-            along, across = sides[i, axis] @ warp.matrix.linear, sides[i, 1 - axis] @ warp.matrix.linear
+            along = sides[i, axis] @ warp.matrix.linear
+            across = sides[i, 1 - axis] @ warp.matrix.linear
             direction = along / np.hypot(*along)
             normal = np.array((-direction[1], direction[0]))
-            thickness, slant = abs(across @ normal), normal @ warp.inverse.linear @ sides[i, axis]
+            thickness = abs(across @ normal)
+            slant = normal @ warp.inverse.linear @ sides[i, axis]
             length = np.hypot(*along) * (1 - thickness * abs(slant) / (sides[i, axis] @ sides[i, axis]))
             if length >= thickness - _SLIVER:
                 angle = np.degrees(np.arctan2(-direction[1], direction[0])) + 90 * axis
@@ -144,7 +155,8 @@ def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
 def move_keypoints(keypoints: np.ndarray, flip_pairs: FlipPairs, chain: Chain) -> np.ndarray:
     """Warps (N, K, 3) keypoints. An unlabelled keypoint stays all zeros."""
     keypoints = keypoints.astype(np.float64)
-    points, visibility = keypoints[..., :2] + 0.5, keypoints[..., 2]
+    points = keypoints[..., :2] + 0.5
+    visibility = keypoints[..., 2]
     unlabelled = ~keypoints.any(axis=2, keepdims=True)
     for warp in chain.cuts() if points.size else ():
         points = warp.forward(points)
@@ -156,7 +168,8 @@ def move_keypoints(keypoints: np.ndarray, flip_pairs: FlipPairs, chain: Chain) -
 def swap_sides(keypoints: np.ndarray, flip_pairs: FlipPairs) -> np.ndarray:
     order = np.arange(keypoints.shape[1])
     for left, right in flip_pairs:
-        order[left], order[right] = right, left
+        order[left] = right
+        order[right] = left
     return keypoints[:, order]
 
 
@@ -178,7 +191,8 @@ def cut_objects(target: Objects, window: Window, chain: Chain, min_area_ratio: f
     """The box alone decides, so that a dataset gives the same tiles with and without its masks."""
     kept, boxes, shares = boxes_inside(with_flat_boxes_widened(target.boxes, target.keypoints), window, min_area_ratio)
     target = target[kept]
-    area, masks = target.area * shares, None
+    area = target.area * shares
+    masks = None
     if target.shapes is not None:
         patches = [shape.cut(target.canvas_size, window) for shape in target.shapes]
         masks = [p if p.window.is_empty else Patch(p.window.relative_to(window), p.pixels) for p in patches]

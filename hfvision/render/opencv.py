@@ -77,7 +77,8 @@ def resample(source: Raster, chain: Chain, out: np.ndarray) -> None:
         interpolation = sampler.interpolation if sampler else "nearest"
         antialias = bool(sampler and sampler.antialias) and interpolation != "nearest"
         sampled, back = sampled_source(source, window, invert(chain.matrix), antialias, may_reduce=chain.is_affine)
-        pixels, kernel = sampled.raster.read(sampled.window), partial(_sample, sampled, back, chain, interpolation)
+        pixels = sampled.raster.read(sampled.window)
+        kernel = partial(_sample, sampled, back, chain, interpolation)
         if source.kind == "photo":
             kernel(pixels, out)
         else:
@@ -146,7 +147,8 @@ def _resize_target(pixels: np.ndarray, matrix: Matrix, out: np.ndarray) -> Windo
 
 
 def _resize(pixels: np.ndarray, matrix: Matrix, interpolation: Interpolation, out: np.ndarray) -> None:
-    mirrored, upside_down = matrix.xx < 0, matrix.yy < 0
+    mirrored = matrix.xx < 0
+    upside_down = matrix.yy < 0
     if mirrored or upside_down:
         pixels = cv2.flip(pixels, -1 if mirrored and upside_down else int(mirrored))
     cv2.resize(pixels, (out.shape[1], out.shape[0]), dst=out, interpolation=_RESIZE_FLAGS[interpolation])

@@ -104,7 +104,8 @@ def crop_to(window: Window, fill: Fill = (0, 0, 0)) -> Warp:
 def pixel_centres(size: Size) -> np.ndarray:
     """(H, W, 2) float32 x, y."""
     centres = np.empty((*size, 2), np.float32)
-    centres[..., 0], centres[..., 1] = np.arange(0.5, size[1]), np.arange(0.5, size[0])[:, None]
+    centres[..., 0] = np.arange(0.5, size[1])
+    centres[..., 1] = np.arange(0.5, size[0])[:, None]
     return centres
 
 

@@ -17,7 +17,8 @@ from hfvision.shards.index import Index
 from hfvision.shards.manifest import CARD_NAME, Format, Manifest
 from hfvision.shards.schema import described_metainfo, for_stock_readers, with_metainfo, with_replaced
 
-_BEGIN, _END = "<!-- Written by hfvision, and replaced by each build. -->\n", "<!-- End of hfvision's part. -->\n"
+_BEGIN = "<!-- Written by hfvision, and replaced by each build. -->\n"
+_END = "<!-- End of hfvision's part. -->\n"
 
 
 CardFeatures = list[dict[str, Any]]
@@ -35,7 +36,8 @@ class _Edit(NamedTuple):
 
 def edit_yaml(text: str, new: dict[str, Any]) -> str:
     """Return `text` with as few changes as make it load as `new`."""
-    old, root = yaml.safe_load(text), yaml.compose(text)
+    old = yaml.safe_load(text)
+    root = yaml.compose(text)
     if root and text != _block(old):
         edited = text
         for edit in reversed(list(_edits(text, root, old, new))):
@@ -50,7 +52,9 @@ def _edits(text: str, node: yaml.Node, old: Any, new: Any) -> Iterator[_Edit]:
     """Yield the edits in the order of the text."""
     if old == new:
         return
-    start, stop, indent = node.start_mark.index, _end(text, node), " " * node.start_mark.column
+    start = node.start_mark.index
+    stop = _end(text, node)
+    indent = " " * node.start_mark.column
     if not _is_block(node) or not isinstance(new, dict | list) or not new:
         gap = "  " if start == stop or _is_block(node) else ""
         yield _Edit(start, stop, gap + json.dumps(new, ensure_ascii=False))  # JSON is YAML on one line

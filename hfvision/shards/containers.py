@@ -62,7 +62,8 @@ def stock_features(features: Features, container: Format, frames: int) -> Featur
 
 
 def to_batch(rows: list[Row], features: Features, schema: pa.Schema) -> pa.RecordBatch:
-    images, columns = image_columns(features), []
+    images = image_columns(features)
+    columns = []
     for column in schema:
         values = [row.get(column.name) for row in rows]
         if column.name in images:

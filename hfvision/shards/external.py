@@ -111,7 +111,8 @@ class ShardLocator:
         return holder.parts(shard)
 
     def _find(self, outside: Outside, name: str) -> Folder:
-        folder, access = self._folder, self._folder.access
+        folder = self._folder
+        access = self._folder.access
         if outside.relative is not None and isinstance(folder, LocalFolder):
             if ((near := (folder.path / outside.relative).resolve()) / name).exists():
                 return LocalFolder(near, access, _REMEDY)
@@ -132,13 +133,15 @@ def _shares_keys(folder: Folder, url: str) -> bool:
     """The keys for a remote manifest go to no other kind of storage, and to no other web server."""
     if isinstance(folder, LocalFolder):
         return True
-    own, other = urlsplit(str(folder)), urlsplit(url)
+    own = urlsplit(str(folder))
+    other = urlsplit(url)
     return own.scheme == other.scheme and (own.netloc == other.netloc or not own.scheme.startswith("http"))
 
 
 def _check_unchanged(holder: LocalFolder, shard: Shard, changed: int) -> None:
     """A file with another modification time may be a copy. It is hashed once, and the cache remembers that."""
-    data, status = holder.map(shard), (holder.path / shard.path).stat()
+    data = holder.map(shard)
+    status = (holder.path / shard.path).stat()
     if status.st_mtime_ns == changed:
         return
     mark = holder.access.cache.folder / "checked" / f"{shard.sha256}-{status.st_ino}-{status.st_ctime_ns}"
@@ -184,7 +187,8 @@ class _UnpackedPart(NamedTuple):
 
     def _write(self, data: pa.Buffer, path: Path) -> None:
         assert self.shard.outside
-        name, columns = f"{self.holder}/{self.shard.path}", self.shard.outside.columns
+        name = f"{self.holder}/{self.shard.path}"
+        columns = self.shard.outside.columns
         with path.open("wb") as out:
             for batch in table_batches(data, name, columns):
                 for files in zip(*(image_files(batch, column) for column in columns), strict=True):

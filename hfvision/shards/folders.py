@@ -88,7 +88,8 @@ class _PlannedRanges:
 
     @timed("fetch")
     def fetch_waiting(self) -> None:
-        waiting, self.waiting = self.waiting, []
+        waiting = self.waiting
+        self.waiting = []
         missing = [
             own for own in waiting if not own.accept(own.part.folder.cache.read(own.piece, slice(0, own.piece.bytes)))
         ]
@@ -168,7 +169,9 @@ def open_folder(
 
 class LocalFolder:
     def __init__(self, folder: Path, access: Access, remedy: str = STALE_SHARD_REMEDY) -> None:
-        self.path, self.access, self.remedy = folder.absolute(), access, remedy
+        self.path = folder.absolute()
+        self.access = access
+        self.remedy = remedy
 
     def __str__(self) -> str:
         return str(self.path)
@@ -196,7 +199,8 @@ class LocalFolder:
         return None
 
     def parts(self, file: StoredFile) -> Parts:
-        data, is_cut = np.frombuffer(self.map(file), np.uint8), self.watch(file)
+        data = np.frombuffer(self.map(file), np.uint8)
+        is_cut = self.watch(file)
 
         def part(place: slice, xxh3: int) -> np.ndarray:
             if is_cut():
@@ -211,7 +215,9 @@ class LocalFolder:
 
 class RemoteFolder:
     def __init__(self, store: Store, access: Access) -> None:
-        self.store, self.access, self.cache = store, access, access.cache
+        self.store = store
+        self.access = access
+        self.cache = access.cache
         self._has_ranges: bool | None = None
         self._is_staged = False
 
@@ -235,7 +241,8 @@ class RemoteFolder:
                 # A commit is under way or was cut short, if its files are still staged.
                 if (data := read_optional(f"{REMOTE_STAGING}/{MANIFEST_NAME}")) is None:
                     raise _no_build(self)
-                self._is_staged, self._has_ranges = True, False
+                self._is_staged = True
+                self._has_ranges = False
             return _checked_manifest(data, f"{self}/{MANIFEST_NAME}", partial(read_optional, CARD_NAME))
 
         with suppress(DamagedManifestError):
@@ -343,7 +350,8 @@ def _watch(path: Path, mapped_from: Path, file: StoredFile) -> Callable[[], bool
 
     One that was replaced or removed stays whole.
     """
-    text, inode = str(path), None
+    text = str(path)
+    inode = None
     with suppress(FileNotFoundError):
         inode = mapped_from.stat().st_ino
 

@@ -62,7 +62,8 @@ def _reader(array: pa.Array) -> Any:
             fields = {field.name: _scalars(array.field(i)) for i, field in enumerate(kind)}
             return _Column(lambda row: {name: read(row) for name, read in fields.items()})
         if pa.types.is_list(kind):
-            offsets, values = array.offsets.to_numpy(), _reader(array.values)
+            offsets = array.offsets.to_numpy()
+            values = _reader(array.values)
             return _Column(lambda row: values[offsets[row] : offsets[row + 1]])
         if pa.types.is_fixed_size_list(kind) and isinstance(values := _reader(array.flatten()), np.ndarray):
             return values.reshape(len(array), kind.list_size, *values.shape[1:])
@@ -132,7 +133,8 @@ class IndexWriter:
     """
 
     def __init__(self, features: Features, scratch: IO[bytes]) -> None:
-        self._features, self._scratch = features, scratch
+        self._features = features
+        self._scratch = scratch
         self._images: dict[str, list[Any]] = {name: [] for name in image_columns(features)}
         self._schema = pa.schema([field for field in features.arrow_schema if field.name not in self._images])
         self._waiting = pa.ipc.new_stream(scratch, self._schema)
@@ -149,7 +151,8 @@ class IndexWriter:
             locate = Locator(shard)
             references[name] = pa.array([map_images(locate.reference, value) for value in images], kind)
         with pa.OSFile(str(path), "wb") as file, ExitStack() as stack:
-            writer, done = None, 0
+            writer = None
+            done = 0
             for table in self._tables():
                 for name, places in references.items():
                     table = table.append_column(name, places.slice(done, len(table)))
@@ -160,12 +163,14 @@ class IndexWriter:
     def _tables(self) -> Iterator[pa.Table]:
         self._waiting.close()
         self._scratch.seek(0)
-        batches, nbytes = [], 0
+        batches = []
+        nbytes = 0
         for batch in pa.ipc.open_stream(self._scratch):
             batches.append(batch)
             if (nbytes := nbytes + batch.nbytes) >= _BATCH_BYTES:
                 yield pa.Table.from_batches(batches)
-                batches, nbytes = [], 0
+                batches = []
+                nbytes = 0
         if batches:
             yield pa.Table.from_batches(batches)
 
@@ -195,7 +200,9 @@ class Locator:
     """Searches for a column's images in their order. Any place with the same bytes will do, so nothing is parsed."""
 
     def __init__(self, shard: mmap.mmap) -> None:
-        self._shard, self._searched, self._released = shard, 0, 0
+        self._shard = shard
+        self._searched = 0
+        self._released = 0
 
     def reference(self, image: Sought) -> tuple[int, int, int, int]:
         if (offset := self.find(image)) is None:
@@ -244,7 +251,8 @@ class Summary(msgspec.Struct, frozen=True):
 
 
 def summarize(index: Index) -> Summary:
-    keys, names = index.column("key"), index.schema.names
+    keys = index.column("key")
+    names = index.schema.names
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, keys.cast(pa.binary()).to_pylist()), np.uint64, len(index))
     ids = np.full(len(index), NO_ID)
     if {"image_id", "objects"} <= set(names) and pa.types.is_integer(index.schema.field("image_id").type):

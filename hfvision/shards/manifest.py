@@ -212,7 +212,8 @@ def parse_manifest(data: bytes, path: str) -> Manifest:
     try:
         version = msgspec.json.decode(data, type=_Versioned).format_version
         if version <= FORMAT_VERSION:
-            manifest, fields = msgspec.json.decode(data, type=Manifest), msgspec.json.decode(data)
+            manifest = msgspec.json.decode(data, type=Manifest)
+            fields = msgspec.json.decode(data)
             if _CHECKSUM in fields and fields[_CHECKSUM] != _checksum(fields):
                 raise damaged_manifest(path, "it does not match its checksum, so it has been changed")
             return manifest

@@ -56,7 +56,8 @@ def read_seek_file(shard: Shard, folder: Folder) -> bytes:
 
 def seek_file_of(shard: Shard, holders: ShardLocator, remarks: Tally) -> bytes:
     """Make the file for a stored shard. An image that is cut off is in the shard either way, so it gets a remark."""
-    index, part = Index(holders.of_index(shard).map(shard.index)), holders.parts(shard)
+    index = Index(holders.of_index(shard).map(shard.index))
+    part = holders.parts(shard)
     tables = SeekFileWriter()
     for number in range(len(index)):
         row = index[number]
@@ -74,9 +75,11 @@ class SeekFile:
     """Finds tables. The file is not opened before one is wanted."""
 
     def __init__(self, folder: Folder, file: StoredFile) -> None:
-        self._folder, self._file = folder, file
+        self._folder = folder
+        self._file = file
         self._parts: Parts | None = None
-        self._count, self._is_damaged = 0, False
+        self._count = 0
+        self._is_damaged = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SeekFile, (self._folder, self._file)

@@ -47,11 +47,15 @@ class Spool:
     def __init__(self, column: str, folder: Path | None = None, takes_any_type: bool = False) -> None:
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._column, self._features, self._takes_any_type = column, Features(), takes_any_type
-        self._types, self._object_types = _Types(), _Types()
+        self._column = column
+        self._features = Features()
+        self._takes_any_type = takes_any_type
+        self._types = _Types()
+        self._object_types = _Types()
         self._known_fields: set[str] = set()
         self.arrays: dict[str, str] = {}
-        self.frames, self.ends = 0, array("q", [0])
+        self.frames = 0
+        self.ends = array("q", [0])
 
     def __enter__(self) -> Self:
         return self
@@ -133,8 +137,10 @@ class Spool:
     def _extra(self, name: str, value: Any, key: str) -> Any:
         try:
             if is_tensor(value) or isinstance(value, np.ndarray):
-                values, form = to_numpy(value), "tensor" if is_tensor(value) else "array"
-                kind, value = _array_type(values, fixed=False), values.tolist()
+                values = to_numpy(value)
+                form = "tensor" if is_tensor(value) else "array"
+                kind = _array_type(values, fixed=False)
+                value = values.tolist()
                 if name != self._column and values.dtype.kind in "biuf":
                     self.arrays[name] = f"{form} {values.dtype.name}"
             else:

@@ -58,7 +58,8 @@ def staging_folder(folder: Path, keeps_files: Callable[[], bool], has_shards: bo
 
 
 def commit(staging: Path, manifest: Manifest, card: str | None) -> None:
-    unfinished, cards = f"{MANIFEST_NAME}.part", [] if card is None else [(CARD_NAME, card.encode())]
+    unfinished = f"{MANIFEST_NAME}.part"
+    cards = [] if card is None else [(CARD_NAME, card.encode())]
     for name, data in (*cards, (unfinished, manifest.to_bytes())):
         with (staging / name).open("wb") as file:
             file.write(data)

@@ -30,7 +30,8 @@ MAX_IMAGE_BYTES = 2**31 - 2**25  # Arrow and Parquet count the bytes of a group 
 _JPEG_SETTINGS = (cv2.IMWRITE_JPEG_QUALITY, 95, cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444)
 _MAX_JPEG_SIDE = 65_500
 
-DEFAULT_SHARD_SIZE, DEFAULT_SHARD_BYTES = "256MB", 256 * 10**6
+DEFAULT_SHARD_SIZE = "256MB"
+DEFAULT_SHARD_BYTES = 256 * 10**6
 BYTES_PER_ROW: dict[Format, int] = {"arrow": 100, "parquet": 100, "tar": 2048}
 """About what a container adds."""
 
@@ -68,7 +69,8 @@ def unchanged_file(raster: Raster) -> EncodedRaster | FileRaster | None:
 
 
 def _encode(codec: ImageCodec, pixels: Pixels, name: str, raster: Raster) -> bytes:
-    is_photo, is_native = raster.kind == "photo", pixels == "native"
+    is_photo = raster.kind == "photo"
+    is_native = pixels == "native"
     if (source := unchanged_file(raster)) and _may_stay(source, codec):
         data = source.file.checked().tobytes()
     elif codec == "tiled" and (raster.kind != "continuous" or not _is_one_float(raster)):
@@ -121,7 +123,8 @@ def shard_paths(name: str, container: Format) -> tuple[str, str]:
 def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
     """Write `rows` to `folder` as the shard `name`, such as "train-00000". Arrow without images is its own index."""
     shard_path, index_path = shard_paths(name, container)
-    count, images = 0, image_columns(features)
+    count = 0
+    images = image_columns(features)
     linked_by_column: dict[str, bool] = {}
 
     def groups(index: IndexWriter | None) -> Iterator[list[Row]]:
@@ -163,7 +166,8 @@ def row_groups(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) ->
         group.append(row)
         if (size := size + nbytes(row)) >= limit or len(group) == _GROUP_ROWS:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group
 

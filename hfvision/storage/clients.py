@@ -28,7 +28,9 @@ _filesystems: dict[int, Any] = {}
 
 CHUNK_BYTES = 2**20
 _MOST_READ_BYTES = 2**30
-_PARTIAL, _NOT_FOUND, _BEYOND_THE_END = 206, 404, 416
+_PARTIAL = 206
+_NOT_FOUND = 404
+_BEYOND_THE_END = 416
 
 
 class MissingError(FileNotFoundError):
@@ -57,7 +59,8 @@ class StatusError(OSError):
 
     def __init__(self, status: int, reason: str, headers: Mapping[str, str]) -> None:
         super().__init__(f"HTTP {status} {reason}")
-        self.status, self.headers = status, headers
+        self.status = status
+        self.headers = headers
 
 
 def status_of(error: Exception) -> int | None:

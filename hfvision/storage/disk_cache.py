@@ -34,7 +34,10 @@ _MEMORY = ("tmpfs", "ramfs")
 _LASTING_TEMPORARY = "/var/tmp"
 
 # For how many seconds a copy counts as wanted.
-DONE, SOON, IN_USE, OPEN = 0, 10, 20, 30
+DONE = 0
+SOON = 10
+IN_USE = 20
+OPEN = 30
 _WORTH_MAPPING = 2**19  # bytes; of a larger image often only a part is decoded
 _DEFAULT_LIMIT = 100 * 10**9
 _ENTRY = re.compile(r"[0-9a-f]{64}-(\d+)(\.\w+\.part)?")
@@ -124,7 +127,8 @@ class Cache:
 
     def want(self, file: Cached, seconds: float, at_least: bool = False) -> bool:
         """Mark the copy as wanted for so long from now. False if there is none."""
-        path, until = self.path(file), time.time() + seconds
+        path = self.path(file)
+        until = time.time() + seconds
         try:
             if not at_least or path.stat().st_mtime < until:
                 with suppress(PermissionError):  # another user's copy serves all the same
@@ -163,7 +167,8 @@ class Cache:
         """
         with ExitStack() as stack:
             with self._locked() as ledger:
-                name, claim = self.path(file).name, None
+                name = self.path(file).name
+                claim = None
                 if waits and (other := next((part for part in ledger.parts if part.startswith(f"{name}.")), None)):
                     claim = Claim(self.folder / other, ours=False)
                 elif not self._has_whole(file) and self._make_room(ledger, file.bytes, displace):
@@ -192,7 +197,8 @@ class Cache:
         may_list = now >= self._next_listing and (displace != DONE or now >= ledger.next_listing)
         if ledger.bytes + nbytes > self.limit and may_list:
             ledger.bytes, ledger.parts, ledger.next_listing = msgspec.structs.astuple(self._listed())
-        spare, excess = [], ledger.bytes + nbytes - self.limit
+        spare = []
+        excess = ledger.bytes + nbytes - self.limit
         while excess > 0 and self._oldest and self._oldest[0].until < now + displace:
             copy = self._oldest.popleft()
             with suppress(FileNotFoundError):
@@ -212,12 +218,15 @@ class Cache:
 
         In a folder like /tmp, only its owner can remove a file, so each user has the whole limit.
         """
-        begun, ledger, copies = time.time(), _Ledger(0, []), []
+        begun = time.time()
+        ledger = _Ledger(0, [])
+        copies = []
         is_sticky = bool(self.folder.stat().st_mode & 0o1000)
         for entry in list(os.scandir(self.folder)):
             if match := _ENTRY.fullmatch(entry.name):
                 with suppress(FileNotFoundError, PermissionError):
-                    status, size = entry.stat(), int(match[1])
+                    status = entry.stat()
+                    size = int(match[1])
                     if match[2] and Claim(Path(entry), ours=False).is_held():
                         ledger.bytes += size
                         ledger.parts.append(entry.name)

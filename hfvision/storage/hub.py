@@ -57,7 +57,8 @@ def as_hub_url(url: str) -> str:
 
 def is_same_revision(url: str, other: str) -> bool:
     """Whether both name one revision of one repository."""
-    first, second = _ADDRESS.fullmatch(url), _ADDRESS.fullmatch(other)
+    first = _ADDRESS.fullmatch(url)
+    second = _ADDRESS.fullmatch(other)
     return bool(first and second and first.groups()[:3] == second.groups()[:3])
 
 
@@ -90,7 +91,8 @@ class HubClient(WebClient):
         url = self._url(name)
         for _ in range(_MOST_RENAMES):
             with self._stream("HEAD", url, self._login(), follow_redirects=False) as response:
-                commit, moved_to = response.headers.get("X-Repo-Commit"), response.headers.get("Location", "")
+                commit = response.headers.get("X-Repo-Commit")
+                moved_to = response.headers.get("Location", "")
             if commit or not re.match("/[^/]", moved_to):
                 break
             url = urljoin(url, moved_to)
@@ -194,7 +196,8 @@ def _offline_as_error() -> Iterator[None]:
 
 def options_for(url: str, config: datasets.DownloadConfig) -> dict[str, Any]:
     """Its `storage_options` are those of one file system, or a dict of them by protocol."""
-    given, protocol = config.storage_options, url.partition("://")[0]
+    given = config.storage_options
+    protocol = url.partition("://")[0]
     options = given.get(protocol, {name: value for name, value in given.items() if not is_protocol(name)})
     if is_repository(url):
         own = given.get(protocol, {})

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_HEARTBEAT_SECONDS, _STALE_SECONDS, _POLL_SECONDS = 2, 20, 0.002
+_HEARTBEAT_SECONDS = 2
+_STALE_SECONDS = 20
+_POLL_SECONDS = 0.002
 
 
 @contextmanager

@@ -63,7 +63,10 @@ class Store:
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float, shown: str) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout is a positive number of seconds, not {timeout!r}.")
-        self.url, self.timeout, self._options, self._shown = url, timeout, dict(options), shown
+        self.url = url
+        self.timeout = timeout
+        self._options = dict(options)
+        self._shown = shown
         self._clients: dict[int, Client] = {}
 
     @classmethod
@@ -181,7 +184,8 @@ class Store:
 
     def request(self, name: str, send: Callable[[Any], Result], transfer: DownloadState | None = None) -> Result:
         """`send` is given this process's client. A download that gets further than before starts its tries anew."""
-        client, patience = self._client(), _Patience(self.timeout)
+        client = self._client()
+        patience = _Patience(self.timeout)
         while True:
             furthest = transfer.furthest if transfer else 0
             try:
@@ -236,7 +240,8 @@ class _Patience:
     """Counts the failures of one request."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._since = timeout, time.monotonic()
+        self._timeout = timeout
+        self._since = time.monotonic()
         self._failures = self._damaged = self._asked = 0
 
     def pause_after(self, error: Exception, tries: int) -> float | None:
@@ -289,7 +294,10 @@ class RangeFile(io.RawIOBase):
     """A remote file for a parser that seeks. It is read in blocks, of which the latest 128 MB are kept."""
 
     def __init__(self, store: Store, name: str, size: int) -> None:
-        self._store, self.name, self._size, self._position = store, name, size, 0
+        self._store = store
+        self.name = name
+        self._size = size
+        self._position = 0
         self._blocks: OrderedDict[int, bytes] = OrderedDict()
         self._announced = 0, b""
 
@@ -316,7 +324,8 @@ class RangeFile(io.RawIOBase):
         first, data = self._announced
         if not first <= start <= stop <= first + len(data):
             numbers = range(start // _BLOCK_BYTES, (stop - 1) // _BLOCK_BYTES + 1)
-            first, data = numbers.start * _BLOCK_BYTES, self._joined(numbers)
+            first = numbers.start * _BLOCK_BYTES
+            data = self._joined(numbers)
         out[: stop - start] = memoryview(data)[start - first : stop - first]
         self._position = stop
         return stop - start

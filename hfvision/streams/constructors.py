@@ -198,7 +198,8 @@ def mix(
     """
     parts = _listed(streams)
     if weights is None and len(streams) == 2 and not isinstance(parts[-1], Stream):
-        parts, weights = _listed(streams[:1]), cast(Sequence[float], streams[1])
+        parts = _listed(streams[:1])
+        weights = cast(Sequence[float], streams[1])
     stages, metainfo = _alike(parts, "mix")
     shares = (1.0,) * len(stages) if weights is None else tuple(map(float, weights))
     if len(shares) != len(stages) or not all(0 <= share < math.inf for share in shares) or not any(shares):
@@ -219,7 +220,8 @@ def _alike(parts: list[Any], function: str) -> tuple[tuple[Stage, ...], Metainfo
     if not parts or not all(isinstance(part, Stream) for part in parts):
         raise TypeError(f"{function} takes one or more streams, from hfvision.stream.")
     metainfo = united([part.metainfo for part in parts])
-    kind, without = task_kind(metainfo), set[str]()
+    kind = task_kind(metainfo)
+    without = set[str]()
     if kind.gives_items and (firsts := [epochs_of(part).raw_item(0, 0) for part in parts if len(part)]):
         have = [set(sample_kind(item).parts(item.target)) for item in firsts]
         without = set.union(*have) - set.intersection(*have)

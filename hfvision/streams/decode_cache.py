@@ -73,7 +73,9 @@ class DecodeCache:
         in_flight: int = 0,
         most_images: int = _SLOTS,
     ) -> None:
-        self._in_flight, self._most_images, self._pool = in_flight, most_images, most_images
+        self._in_flight = in_flight
+        self._most_images = most_images
+        self._pool = most_images
         # The locks are on the table's file: closing a map of the pixels would end any that were on theirs.
         self.limit, (self._index, self._slots) = (
             limit,
@@ -119,7 +121,8 @@ class DecodeCache:
                 with self._locked(slot, fcntl.LOCK_SH):
                     key, _, _, _, channels, code = self._table[slot].tolist()
                     if key == request.key and code:
-                        shape, dtype = (*request.raster.size, channels), np.dtype(chr(code))
+                        shape = (*request.raster.size, channels)
+                        dtype = np.dtype(chr(code))
                         pixels = self._mapped(slot, math.prod(shape) * dtype.itemsize)
                         part = _copied(np.ndarray(shape, dtype, pixels)[window.slices], out)
                         break
@@ -176,8 +179,10 @@ class DecodeCache:
 
     def _make_room(self, nbytes: int) -> int | None:
         """A slot, locked. One that is done with comes first, as fresh memory costs a page fault for every 4 kB."""
-        table, held = self._table, self._table["held"]
-        used, spare = np.flatnonzero(held), self.limit + self._in_flight - int(held.sum())
+        table = self._table
+        held = self._table["held"]
+        used = np.flatnonzero(held)
+        spare = self.limit + self._in_flight - int(held.sum())
         oldest = used[np.lexsort((table["last_use"][used], table["uses_left"][used] > 0))].tolist()
         done = int((table["uses_left"][used] <= 0).sum())
         fresh = np.flatnonzero(held[: self._most_images] == 0)[:1].tolist()
@@ -265,10 +270,15 @@ class SharedRaster(Raster):
 
     def __init__(self, cache: DecodeCache, request: DecodeRequest) -> None:
         source = request.raster
-        self.size, self.kind, self.fill, self.nodata = source.size, source.kind, source.fill, source.nodata
+        self.size = source.size
+        self.kind = source.kind
+        self.fill = source.fill
+        self.nodata = source.nodata
         if source.kind != "labels":
-            self.channels, self.dtype = source.channels, source.dtype
-        self._cache, self._request = cache, request
+            self.channels = source.channels
+            self.dtype = source.dtype
+        self._cache = cache
+        self._request = request
 
     @lazy
     def place(self) -> GeoInfo | None:
@@ -316,7 +326,8 @@ class SharedRaster(Raster):
 
     def _fetch(self, window: Window, out: np.ndarray | None) -> np.ndarray:
         """A source that reads windows gives them itself, unless a worker has prepared the whole image."""
-        source, is_direct = self._request.raster, self._is_read_directly
+        source = self._request.raster
+        is_direct = self._is_read_directly
         if is_direct and out is None:
             return source.read(window)
         pixels = None if is_direct else self._cache.read(self._request, window, out, not source.reads_windows)

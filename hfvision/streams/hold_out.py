@@ -54,13 +54,16 @@ class _Samples:
     """
 
     def __init__(self, stage: Stage, seed: int, group: Group, classes_of: Metainfo | None) -> None:
-        self._stage, self._seed = stage, seed
+        self._stage = stage
+        self._seed = seed
         parts = dict.fromkeys(indexed for indexed, _ in stage.pushed_to())
         for indexed in parts:
             require_index(indexed, "hold_out")
         self._blocks = [(own, block) for own in parts for block in np.flatnonzero(own.block_sizes).tolist()]
         self._places = Partition(np.array([own.block_sizes[block] for own, block in self._blocks], np.int64))
-        images, contents, groups = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)], [np.zeros(0, np.uint64)]
+        images = [np.zeros(0, np.uint64)]
+        contents = [np.zeros(0, np.int64)]
+        groups = [np.zeros(0, np.uint64)]
         self._classes: list[BlockClasses] = []
         for own, block in self._blocks:
             if classes_of is not None:
@@ -69,7 +72,8 @@ class _Samples:
             contents.append(own.table(block, [CONTENT])[CONTENT])
             if group is not None and group != "content":
                 groups.append(self._hashes(_group_names(own, block, group)))
-        self.images, self.contents = np.concatenate(images), np.concatenate(contents)
+        self.images = np.concatenate(images)
+        self.contents = np.concatenate(contents)
         self.groups = None if group is None else np.concatenate(groups)
         if group == "content":
             self.groups = np.where(self.contents < 0, self.images, self._seeded(self.contents.view(np.uint64)))
@@ -130,7 +134,8 @@ def _name(value: Any) -> bytes:
 def _by_groups(samples: _Samples, strata: np.ndarray, count: int) -> np.ndarray:
     """(N,) bool. Whole groups are taken, from each stratum in proportion, until they have about `count` images."""
     hashes, image_of = np.unique(samples.images, return_inverse=True)
-    group_of, weights = image_of, np.ones(len(hashes), np.int64)
+    group_of = image_of
+    weights = np.ones(len(hashes), np.int64)
     if samples.groups is not None:
         of_images = _joined_groups(image_of, samples.groups)
         _, group_of_image, weights = np.unique(of_images, return_inverse=True, return_counts=True)
@@ -140,11 +145,10 @@ def _by_groups(samples: _Samples, strata: np.ndarray, count: int) -> np.ndarray:
     group_strata = np.zeros(len(weights), np.int64)
     np.maximum.at(group_strata, group_of, strata)
     # A group's turn is how far through its stratum its middle is, where the groups are in the order of their hashes.
-    order, totals = (
-        group_strata.astype(np.min_scalar_type(strata.max())).argsort(kind="stable"),
-        np.bincount(group_strata, weights),
-    )
-    turns, own = np.empty(len(weights)), group_strata[order]
+    order = group_strata.astype(np.min_scalar_type(strata.max())).argsort(kind="stable")
+    totals = np.bincount(group_strata, weights)
+    turns = np.empty(len(weights))
+    own = group_strata[order]
     turns[order] = (weights[order].cumsum() - weights[order] / 2 - (totals.cumsum() - totals)[own]) / totals[own]
     return _first_groups(turns, weights, count)[group_of]
 
@@ -152,7 +156,8 @@ def _by_groups(samples: _Samples, strata: np.ndarray, count: int) -> np.ndarray:
 def _first_groups(turns: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
     """(G,) bool: the groups with the lowest turns whose weights come nearest to `count`, but not none or all."""
     last = np.partition(turns.repeat(weights), count - 1)[count - 1]
-    is_held, tied = turns < last, np.flatnonzero(turns == last)
+    is_held = turns < last
+    tied = np.flatnonzero(turns == last)
     sums = weights[is_held].sum() + np.concatenate(([0], weights[tied].cumsum()))
     misses = np.where((sums > 0) & (sums < weights.sum()), np.abs(sums - count), np.inf)
     is_held[tied[: misses.argmin()]] = True

@@ -63,12 +63,15 @@ class Order:
     """A permutation of the samples of consecutive shards with the given (S,) sizes."""
 
     def __init__(self, sizes: np.ndarray, lanes: int, key: int) -> None:
-        self._sizes, self._lanes, self._key = sizes, lanes, key
+        self._sizes = sizes
+        self._lanes = lanes
+        self._key = key
         self._starts = sizes.cumsum() - sizes
         shards = _permutation(len(sizes), key_of(key, _SHARD_ORDER))
         self._shards = shards[sizes[shards] > 0]
         self._shuffled_ends = sizes[self._shards].cumsum()
-        ends, total = self._shuffled_ends.tolist(), int(sizes.sum())
+        ends = self._shuffled_ends.tolist()
+        total = int(sizes.sum())
         self._window_edges = [0, *ends[_SHARDS_PER_WINDOW - 1 : -1 : _SHARDS_PER_WINDOW], total]
         self._edge_array = np.array(self._window_edges)
         counts = (total - np.arange(lanes) + lanes - 1) // lanes
@@ -92,13 +95,17 @@ class Order:
         (lane_starts, lane_stops), edges = np.array(self._lane_edges)[positions % self._lanes].T, self._edge_array
         places = lane_starts + positions // self._lanes
         windows = edges.searchsorted(places, "right")
-        starts, stops = np.maximum(edges[windows - 1], lane_starts), np.minimum(edges[windows], lane_stops)
+        starts = np.maximum(edges[windows - 1], lane_starts)
+        stops = np.minimum(edges[windows], lane_stops)
         keys = key_of(self._key, _WITHIN_WINDOW, starts.astype(np.uint64))
         places = starts + permute_all(places - starts, stops - starts, keys)
         ranks = self._shuffled_ends.searchsorted(places, "right")
-        shards, ends = self._shards[ranks], self._shuffled_ends[ranks]
-        sizes, keys = self._sizes[shards], key_of(self._key, _WITHIN_SHARD, shards.astype(np.uint64))
-        rows, is_whole = places - (ends - sizes), (starts <= ends - sizes) & (ends <= stops)
+        shards = self._shards[ranks]
+        ends = self._shuffled_ends[ranks]
+        sizes = self._sizes[shards]
+        keys = key_of(self._key, _WITHIN_SHARD, shards.astype(np.uint64))
+        rows = places - (ends - sizes)
+        is_whole = (starts <= ends - sizes) & (ends <= stops)
         return self._starts[shards] + np.where(is_whole, rows, permute_all(rows, sizes, keys))
 
     def spans(self) -> Iterator[tuple[int, int, int]]:
@@ -156,7 +163,8 @@ class GroupedOrder(Order):
 
     def _shuffled_groups(self, start: int, count: int, key: int) -> tuple[np.ndarray, np.ndarray]:
         """For each group in a window: where it ends there; and its first sample, length, and the part of it inside."""
-        ranks, groups = self._ranks(start, start + count), []
+        ranks = self._ranks(start, start + count)
+        groups = []
         for shard in self._shards[ranks].tolist():
             lengths = self._group_lengths(shard).astype(np.int64)
             own = np.column_stack((self._starts[shard] + lengths.cumsum() - lengths, lengths))

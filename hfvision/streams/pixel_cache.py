@@ -87,7 +87,8 @@ class PixelCache:
 
     def stacked(self, keys: list[int], shape: tuple[int, ...]) -> tuple[np.ndarray, list[int]]:
         """A copy of many uint8 images of one shape, and the places in it of those that are not there."""
-        numbers, nbytes = self._numbers, int(np.prod(shape))
+        numbers = self._numbers
+        nbytes = int(np.prod(shape))
         offsets = [numbers[row + _OFFSET] if numbers[row := self._row(key)] == key else 0 for key in keys]
         missing = [number for number, offset in enumerate(offsets) if not offset]
         if len(missing) == len(keys):
@@ -101,7 +102,8 @@ class PixelCache:
 
     def add(self, key: int, pixels: np.ndarray) -> None:
         """Of (H, W, C) unsigned integers. A process that is killed meanwhile leaves no entry."""
-        data, numbers = np.ascontiguousarray(pixels).data.cast("B"), self._numbers
+        data = np.ascontiguousarray(pixels).data.cast("B")
+        numbers = self._numbers
         with self._locked():
             if pixels.dtype.kind != "u" or numbers[row := self._row(key)] == key or not self.has_room(len(data)):
                 return

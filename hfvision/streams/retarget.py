@@ -47,10 +47,12 @@ def retargeted(
     if unknown := [key for key in targets if key not in places]:
         raise ValueError(f"{len(unknown)} key(s) name no image of the stream, such as {unknown[0]!r}. Take them out.")
     named = _with_names(metainfo, classes, keeps_targets=bool(others))
-    checked, first = {}, None
+    checked = {}
+    first = None
     for key, (indexed, position) in places.items():
         item = _with(indexed.raw_item(position, 0), targets[key], named)
-        checked[key], first = item.target, first or item
+        checked[key] = item.target
+        first = first or item
         _check_alike(item, others[0] if others else first, is_kept=bool(others))
     result = described_by(first, named) if first and not others else named
     new = stage.push_down(lambda indexed: Retargeted(indexed, checked, result, frozenset(changed[indexed])))

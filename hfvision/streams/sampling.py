@@ -37,7 +37,8 @@ def warn_if_sorted(stage: Stage, class_count: int, ranks: int = 1) -> None:
 
     `ranks` share the lanes among them.
     """
-    stored, lanes = stage.unshuffled(), -(-stage.lane_count // ranks)
+    stored = stage.unshuffled()
+    lanes = -(-stage.lane_count // ranks)
     count = len(stored.block_sizes)
     if stage.contains_mix or not stored.has_table or count <= 4 * lanes:
         return
@@ -59,7 +60,8 @@ class BlockClasses(NamedTuple):
 
     def last_by(self, ranks: np.ndarray) -> np.ndarray:
         """Each sample's class of the highest rank, or -1. `ranks` are a permutation, with an entry for each class."""
-        found, labelled = np.full(len(self.offsets) - 1, -1), np.flatnonzero(np.diff(self.offsets))
+        found = np.full(len(self.offsets) - 1, -1)
+        labelled = np.flatnonzero(np.diff(self.offsets))
         if len(labelled):
             found[labelled] = ranks.argsort()[np.maximum.reduceat(ranks.take(self.labels), self.offsets[labelled])]
         return found
@@ -68,10 +70,12 @@ class BlockClasses(NamedTuple):
 def block_classes(stage: Stage, block: int, kind: TargetKind, class_count: int) -> BlockClasses:
     if kind.classifies == "image":
         labels = stage.table(block, ["label"])["label"]
-        offsets, labels = np.concatenate(([0], (labels >= 0).cumsum())), labels[labels >= 0]
+        offsets = np.concatenate(([0], (labels >= 0).cumsum()))
+        labels = labels[labels >= 0]
     elif kind.classifies == "pixels" or not stage.block_sizes[block]:
         present = [kind.labels(item.target) for item in stage.raw_items(block)]
-        offsets, labels = np.cumsum([0, *map(len, present)]), np.concatenate([np.zeros(0, np.int64), *present])
+        offsets = np.cumsum([0, *map(len, present)])
+        labels = np.concatenate([np.zeros(0, np.int64), *present])
     else:
         from hfvision.render.box_kernels import distinct_labels
 
@@ -83,7 +87,8 @@ def block_classes(stage: Stage, block: int, kind: TargetKind, class_count: int) 
 def balanced(stage: Stage, class_count: int, threshold: float | None, kind: TargetKind) -> Stage:
     """Repeat-factor sampling, with the classes counted over all the joined parts together."""
     found: dict[Stage, list[BlockClasses]] = {}
-    counts, total = np.zeros(class_count, np.int64), 0
+    counts = np.zeros(class_count, np.int64)
+    total = 0
     for indexed, times in stage.pushed_to():
         require_index(indexed, "balance")
         found[indexed] = [block_classes(indexed, block, kind, class_count) for block in range(len(indexed.block_sizes))]
@@ -93,7 +98,8 @@ def balanced(stage: Stage, class_count: int, threshold: float | None, kind: Targ
     shares = counts / max(total, 1)
     wanted = shares.sum() / max(np.count_nonzero(counts), 1) if threshold is None else threshold
     factors = np.sqrt(wanted / np.where(counts, shares, 1))
-    ranks, carried = factors.argsort(kind="stable").argsort(), np.full(class_count, 0.5)
+    ranks = factors.argsort(kind="stable").argsort()
+    carried = np.full(class_count, 0.5)
 
     def pick(indexed: Stage) -> Stage:
         return Subset(indexed, lambda block: _copies(found[indexed][block].last_by(ranks), factors, carried))
@@ -103,7 +109,8 @@ def balanced(stage: Stage, class_count: int, threshold: float | None, kind: Targ
 
 def _copies(rarest: np.ndarray, factors: np.ndarray, carried: np.ndarray) -> np.ndarray:
     """A sample gets the factor of its rarest class. What rounding leaves over goes to that class's next one."""
-    copies, rows = np.ones(len(rarest), np.int64), np.flatnonzero((rarest >= 0) & (factors[rarest] > 1))
+    copies = np.ones(len(rarest), np.int64)
+    rows = np.flatnonzero((rarest >= 0) & (factors[rarest] > 1))
     rows = rows[rarest[rows].argsort(kind="stable")]
     labels = rarest[rows]
     earlier = np.arange(len(rows)) - labels.searchsorted(labels)
@@ -155,7 +162,8 @@ class _Condition:
     """`names` are the fields that the expression needs, and `found` those that any sample has had so far."""
 
     def __init__(self, expression: pc.Expression, metainfo: Metainfo) -> None:
-        self._expression, self._metainfo = expression, metainfo
+        self._expression = expression
+        self._metainfo = metainfo
         self.names: set[str] = set()
         self.found: set[str] = set()
 
@@ -195,7 +203,8 @@ def _class_names(labels: pa.Array, metainfo: Metainfo) -> pa.Array:
     if pa.types.is_list(labels.type):
         offsets, values = list_parts(labels)
     else:
-        offsets, values = np.cumsum([0, *labels.is_valid().to_pylist()], dtype=np.int32), labels.drop_null()
+        offsets = np.cumsum([0, *labels.is_valid().to_pylist()], dtype=np.int32)
+        values = labels.drop_null()
     return pa.ListArray.from_arrays(offsets, pa.array(metainfo.classes, pa.string()).take(values.cast(pa.int64())))
 
 

@@ -31,14 +31,17 @@ _CLOSE_ON_EXEC = 1
 
 
 _CREDENTIALS = struct.Struct("3i")
-_CONNECTION_TRIES, _CONNECTION_PAUSE = 20, 0.01
+_CONNECTION_TRIES = 20
+_CONNECTION_PAUSE = 0.01
 
 
 class SharedSlots:
     """`count` numbered buffers of up to `slot_bytes`, the same in every process that is started with this object."""
 
     def __init__(self, descriptors: list[int], count: int, slot_bytes: int) -> None:
-        self.descriptors, self.count, self.slot_bytes = descriptors, count, slot_bytes
+        self.descriptors = descriptors
+        self.count = count
+        self.slot_bytes = slot_bytes
         self._maps: dict[int, mmap.mmap] = {}
         for descriptor in descriptors:
             weakref.finalize(self, os.close, descriptor)
@@ -46,7 +49,8 @@ class SharedSlots:
     @classmethod
     def create(cls, count: int, most_files: int | None = None) -> "SharedSlots":
         """Each file holds a descriptor. If `most_files` are too few under `ulimit -f`, there are fewer slots."""
-        slot_bytes, per_file = _SLOT_BYTES, count
+        slot_bytes = _SLOT_BYTES
+        per_file = count
         if (limit := file_size_limit()) < count * _SLOT_BYTES:
             slot_bytes = max(min(limit, _SLOT_BYTES_UNDER_LIMIT) // mmap.PAGESIZE, 1) * mmap.PAGESIZE
             per_file = max(min(limit // slot_bytes, count), 1)

@@ -49,7 +49,8 @@ class SeededDataset:
         self, position: int, epoch: int, stand_in: int | None = None, skip_keys: frozenset[str] = frozenset()
     ) -> Any:
         """With `stand_in`, the sample at that position takes this one's place, and its draws."""
-        epoch, taken = self.actual(epoch), position if stand_in is None else stand_in
+        epoch = self.actual(epoch)
+        taken = position if stand_in is None else stand_in
         drawing = taken if self.stage.mixes else position  # or each stand-in might draw the same bad partner
         context = Context(sample_rng(self.seed, epoch, self.stage.seed_position(drawing)), epoch)
         if self.stage.mixes:
@@ -83,7 +84,10 @@ class Stream:
     """
 
     def __init__(self, epochs: SeededDataset, metainfo: Metainfo) -> None:
-        self._epochs, self._stage, self._metainfo, self._kind = epochs, epochs.stage, metainfo, task_kind(metainfo)
+        self._epochs = epochs
+        self._stage = epochs.stage
+        self._metainfo = metainfo
+        self._kind = task_kind(metainfo)
         self._length = epochs.stage.length
 
     @property

@@ -49,7 +49,8 @@ def toy_bags(
     """
     if task_kind(stream.metainfo).classifies != "image":
         raise ValueError(f"Toy bags are made of a classification stream, not of one for {stream.metainfo.task}.")
-    classes, sizes = stream.metainfo.classes, arguments.sides(bag_size, "bag_size")
+    classes = stream.metainfo.classes
+    sizes = arguments.sides(bag_size, "bag_size")
     least, beyond = sizes if len(sizes) == 2 else (sizes[0], sizes[0] + 1)
     wanted = [classes.index(label) if label in classes else label for label in obj_labels]
     if not wanted or not all(label in range(len(classes)) for label in wanted) or least >= beyond:
@@ -95,7 +96,10 @@ class ToyBags(Stage):
         seed: int,
     ) -> None:
         """`pools` are the positions of the negative and of the positive instances; `sizes` leaves out its top."""
-        self._instances, self._pools, self._sizes, self._seed = instances, pools, sizes, seed
+        self._instances = instances
+        self._pools = pools
+        self._sizes = sizes
+        self._seed = seed
         self._is_positive = np.random.default_rng(key_of(seed)).permutation(count) < positive
         self.block_sizes = np.array([count], np.int64)
         self._facts = [count, positive, [int(size) for size in sizes], str(seed), [len(pool) for pool in pools]]

@@ -51,10 +51,12 @@ class Bags(TargetKind):
         """A sparse field travels as its indices and its values."""
         from hfvision.bags import assemble_bags, collate_bags
 
-        arrays, sparse_shapes = {}, {}
+        arrays = {}
+        sparse_shapes = {}
         for name, value in collate_bags(items).items():
             if value.is_sparse:
-                arrays[f"{name} indices"], sparse_shapes[name] = value.indices().numpy(), tuple(value.shape)
+                arrays[f"{name} indices"] = value.indices().numpy()
+                sparse_shapes[name] = tuple(value.shape)
             arrays[name] = (value.values() if value.is_sparse else value).numpy()
         pending = {
             name: PendingArray(array.shape, array.dtype, partial(np.copyto, src=array))

@@ -68,7 +68,10 @@ class Relabeling:
     def __init__(
         self, old: Metainfo, new: Metainfo, without: Collection[str] = (), renamed: Mapping[str, str | None] = {}
     ) -> None:
-        self.old, self.new, self.without, self.renamed = old, new, without, renamed
+        self.old = old
+        self.new = new
+        self.without = without
+        self.renamed = renamed
         label_of: dict[str | None, int] = {name: label for label, name in enumerate(new.classes)}
         self.labels = np.array([label_of.get(renamed.get(name, name), GONE) for name in old.classes], np.int64)
 

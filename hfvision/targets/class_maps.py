@@ -83,7 +83,8 @@ def extended(old: Metainfo, new: Metainfo) -> Metainfo:
         raise ValueError(f"they have pixels={old.pixels!r} and pixels={new.pixels!r}")
     if dict(old.rasters) != dict(new.rasters):
         raise ValueError(f"they have the rasters {dict(old.rasters)} and {dict(new.rasters)}")
-    classifies, known = task_kind(old).classifies, set(old.classes)
+    classifies = task_kind(old).classifies
+    known = set(old.classes)
     added = [label for label, name in enumerate(new.classes) if name not in known]
     if classifies == "pixels" and bool(old.classes) != bool(new.classes):
         raise ValueError("only one of them names its classes")
@@ -121,7 +122,8 @@ def with_more_ids(ids: tuple[int | str, ...], count: int) -> tuple[int | str, ..
 
 def described_by(item: Item[Any], metainfo: Metainfo | None) -> Metainfo:
     """`metainfo`, with what it lacks or has wrong of the task, ignore index, keypoints and rasters of this item."""
-    kind, objects = sample_kind(item, "There is no row for"), objects_of(item.target)
+    kind = sample_kind(item, "There is no row for")
+    objects = objects_of(item.target)
     facts: dict[str, Any] = {"task": next(task for task, own in KINDS.items() if own is kind)}
     if metainfo is not None and KINDS.get(metainfo.task) is kind:
         facts["task"] = metainfo.task

@@ -40,7 +40,9 @@ def object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None:
     """`names` are among OBJECT_FACTS. This chooses as `stored_boxes` does."""
     from hfvision.render.box_kernels import clipped_boxes
 
-    objects, heights, widths = read("objects"), read("height"), read("width")
+    objects = read("objects")
+    heights = read("height")
+    widths = read("width")
     if objects is None or heights is None or widths is None:
         return None
     fields = {field.name for field in objects.type}
@@ -114,7 +116,8 @@ class Detection(TargetKind):
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         objects = row["objects"]
-        labels, crowds = np.asarray(objects["category"]).tolist(), int(np.count_nonzero(objects["iscrowd"]))
+        labels = np.asarray(objects["category"]).tolist()
+        crowds = int(np.count_nonzero(objects["iscrowd"]))
         totals = {"objects": len(labels), "crowds": crowds, "without_objects": int(not labels)}
         sizes = np.bincount(np.digitize(objects["area"], _SIZE_LIMITS), minlength=len(_SIZES)).tolist()
         totals |= {f"object_sizes.{name}": count for name, count in zip(_SIZES, sizes, strict=True)}
@@ -135,7 +138,8 @@ class Detection(TargetKind):
         return target.labels
 
     def relabel(self, target: Objects, relabeling: Relabeling) -> Objects:
-        labels, masks = relabeling.labels[target.labels], None if "masks" in relabeling.without else target.shapes
+        labels = relabeling.labels[target.labels]
+        masks = None if "masks" in relabeling.without else target.shapes
         return target.replace(labels=labels, masks=masks)[labels != GONE]
 
     def image_extras(self, target: Objects) -> dict[str, Any]:
@@ -203,9 +207,11 @@ def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> d
 
 def objects_column(target: Objects) -> dict[str, list[Any]]:
     fields = target.object_fields()
-    boxes, fields["category"] = fields.pop("boxes").astype(np.float64), fields.pop("labels")
+    boxes = fields.pop("boxes").astype(np.float64)
+    fields["category"] = fields.pop("labels")
     if isinstance(target, RotatedBoxTarget):
-        fields["corners"], boxes = rotated_boxes.to_corners(boxes).reshape(-1, 8), rotated_boxes.upright_bounds(boxes)
+        fields["corners"] = rotated_boxes.to_corners(boxes).reshape(-1, 8)
+        boxes = rotated_boxes.upright_bounds(boxes)
     fields["bbox"] = np.hstack((boxes[:, :2], boxes[:, 2:] - boxes[:, :2]))
     if target.keypoints is not None:
         fields["keypoints"] = target.keypoints.reshape(len(target), 3 * target.keypoints.shape[1])

@@ -83,7 +83,8 @@ def with_target(item: Item[Any], target: Any) -> Item[Any]:
 
 def to_row(item: Item[Any]) -> Row:
     """A row in the conventions of the stored ones, with arrays for its images. Nothing in it is shared with tiles."""
-    kind, image = sample_kind(item, "There is no row for"), np.require(item.image, requirements=("C", "W", "O"))
+    kind = sample_kind(item, "There is no row for")
+    image = np.require(item.image, requirements=("C", "W", "O"))
     row: Row = {"key": item.key, "image": image, "height": item.size[0], "width": item.size[1]}
     if item.image_id is not None:
         row["image_id"] = item.image_id

@@ -112,7 +112,8 @@ class Segmentation(TargetKind):
     def relabel(self, target: MaskTarget, relabeling: Relabeling) -> MaskTarget:
         if not relabeling.old.classes:
             return target
-        ignore, polygons = relabeling.new.ignore_index, target.polygons
+        ignore = relabeling.new.ignore_index
+        polygons = target.polygons
         instances = _instances(target, lambda objects: _INSTANCES.relabel(objects, relabeling))
         return target.replace(
             semantic=RenumberedRaster(target.lazy_semantic, relabeling.pixel_table, ignore),
@@ -139,7 +140,8 @@ class Segmentation(TargetKind):
         targets = [item.target for item in items]
         instances = [target.instances for target in targets if target.instances is not None]
         fields = object_batch_fields(instances, canvas) if instances else BatchFields()
-        planes, fills = [target.semantic for target in targets], [target.ignore_index for target in targets]
+        planes = [target.semantic for target in targets]
+        fills = [target.ignore_index for target in targets]
         fields.attributes["semantic"] = padded_planes(planes, fills, canvas)
         return fields
 

@@ -79,7 +79,8 @@ class BagRules:
 
     def bag(self, whole: Item[Any], context: Context) -> TensorDict:
         item = decoded_once(at_level(whole, self.level))
-        windows, size = self.tiling.windows(item.size), self.tiling.tile_size(item.size)
+        windows = self.tiling.windows(item.size)
+        size = self.tiling.tile_size(item.size)
         numbers = range(len(windows)) if self.max_instances is None else context.rng.permutation(len(windows)).tolist()
         if self.keep and not callable(self.keep):
             # A coarse level blurs thin tissue, so it only rules tiles out. Their own pixels decide on the others.

@@ -42,7 +42,8 @@ class Neighbours:
         cell_side = 2 * np.quantile(sides[sides > 0], 0.75) if (sides > 0).any() else 1.0
         cells = np.floor(boxes / cell_side).clip(-1e9, 1e9).astype(np.int64)
         is_large = (cells[:, 2:] - cells[:, :2] + 1).clip(1).prod(axis=1) > _MOST_CELLS
-        self._cells, self._is_large = cells.tolist(), is_large.tolist()
+        self._cells = cells.tolist()
+        self._is_large = is_large.tolist()
         self._large = np.flatnonzero(is_large)
         members = defaultdict(list)
         for number in np.flatnonzero(~is_large).tolist():
@@ -74,7 +75,8 @@ def as_objects(predictions: Any, canvas: Size) -> Objects:
         )
     given = {name: value for name, value in predictions.items() if value is not None}
     fields: dict[str, Any] = {name: to_numpy(given[name]) for name in ("masks", "keypoints") if name in given}
-    boxes, scores = to_numpy(given["boxes"]), to_numpy(given["scores"]).astype(np.float32)
+    boxes = to_numpy(given["boxes"])
+    scores = to_numpy(given["scores"]).astype(np.float32)
     if "masks" in fields:
         planes = fields["masks"][:, 0] if fields["masks"].ndim == 4 else fields["masks"]
         fields["masks"] = planes[:, : canvas[0], : canvas[1]] > 0.5 if len(boxes) else []
@@ -98,7 +100,10 @@ def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas
     found = [(part, window) for part, window in placed if len(part)] or placed[:1]
     if len({(type(part), part.shapes is None, part.keypoints is None) for part, _ in found}) > 1:
         raise ValueError("The predictions of all tiles must have the same fields, and one kind of box.")
-    first, boxes, keypoints, masks = found[0][0], [], [], []
+    first = found[0][0]
+    boxes = []
+    keypoints = []
+    masks = []
     for part, window in found:
         _warn_of_inverted(part)
         boxes.append(part.boxes + np.array((*(window.left, window.top) * 2, 0), np.float32)[: part.boxes.shape[1]])
@@ -164,7 +169,9 @@ def merge_predictions(
     merged = found[np.array(list(groups), np.intp)]
     if method == "nms":
         return merged
-    boxes, shapes, scores = merged.boxes, list(merged.shapes or ()), found.extras["scores"]
+    boxes = merged.boxes
+    shapes = list(merged.shapes or ())
+    scores = found.extras["scores"]
     for number, (keeper, members) in enumerate(groups.items()):
         for member in members:
             # As in SAHI, a member that does not match the grown box any more is dropped.
@@ -181,16 +188,17 @@ def _groups(
     found: Objects, method: Method, metric: Metric, threshold: float, class_agnostic: bool
 ) -> dict[int, list[int]]:
     """Each box that stays, best first, with those that it claims."""
-    boxes, scores = found.boxes, found.extras["scores"]
+    boxes = found.boxes
+    scores = found.extras["scores"]
     order = np.lexsort((*boxes[:, 3::-1].T, -scores))
-    keepers, groups = np.full(len(boxes), -1), dict[int, list[int]]()
-    ranks, neighbours = (
-        order.argsort(),
-        Neighbours(boxes if boxes.shape[1] == 4 else rotated_boxes.upright_bounds(boxes)),
-    )
+    keepers = np.full(len(boxes), -1)
+    groups = dict[int, list[int]]()
+    ranks = order.argsort()
+    neighbours = Neighbours(boxes if boxes.shape[1] == 4 else rotated_boxes.upright_bounds(boxes))
     for best in order.tolist():
         if keepers[best] < 0:
-            keepers[best], groups[best] = best, []
+            keepers[best] = best
+            groups[best] = []
         elif method != "nmm":
             continue
         near = neighbours.of(best)
@@ -209,7 +217,8 @@ def _overlaps(box: np.ndarray, others: np.ndarray, metric: Metric) -> np.ndarray
     if len(box) == 5:
         return rotated_boxes.overlaps(box[None], others, metric)[0]
     shared = box_areas(np.hstack((np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:]))))
-    own, theirs = box_areas(box[None]), box_areas(others)
+    own = box_areas(box[None])
+    theirs = box_areas(others)
     return shared / np.maximum(own + theirs - shared if metric == "iou" else np.minimum(own, theirs), 1e-12)
 
 
@@ -227,7 +236,8 @@ class Stitcher:
     """
 
     def __init__(self, canvas: Size, tile: Size, windows: Sequence[Window], blend: Blend, stride: int = 1) -> None:
-        self._size, self._stride = (-(-canvas[0] // stride), -(-canvas[1] // stride)), stride
+        self._size = (-(-canvas[0] // stride), -(-canvas[1] // stride))
+        self._stride = stride
         sharpness = 6 if one_of(blend, "blend", Blend) == "gaussian" else 0
         profiles = [np.exp(-0.5 * (np.arange(0.5, side) / side - 0.5) ** 2 * sharpness**2) for side in tile]
         self._weights = np.outer(*profiles).astype(np.float32)
@@ -260,7 +270,8 @@ class Stitcher:
         return self._sums[:-1]
 
     def _add(self, total: np.ndarray, weighted: np.ndarray, window: Window) -> None:
-        cells, stride = weighted[: window.height, : window.width], self._stride
+        cells = weighted[: window.height, : window.width]
+        stride = self._stride
         for axis, start in enumerate(window[:2] if stride > 1 else ()):
             cells = cells / np.expand_dims(self._totals[axis][start : start + cells.shape[axis]], 1 - axis)
             edges = np.arange(-(start % stride), cells.shape[axis], stride)

@@ -85,12 +85,15 @@ class Motion:
     """
 
     def __init__(self, received: dict[str, Any], old_size: Size, size: Size) -> None:
-        self._received, self._size = received, size
+        self._received = received
+        self._size = size
         self._sources = to_numpy(received["sources"]) - _LIFT if "sources" in received else np.zeros((3, 0, 0), int)
         points = to_numpy(received.get("points", np.zeros((3, 2)))).astype(np.float64)
-        self._axes, self._points = points[1:3] - points[0], points[3:]
+        self._axes = points[1:3] - points[0]
+        self._points = points[3:]
         growth = _growth(self._sources) or np.linalg.det(self._axes) * 16 / (old_size[0] * old_size[1])
-        self.is_mirror, self._growth = growth < 0, abs(growth)
+        self.is_mirror = growth < 0
+        self._growth = abs(growth)
 
     def moved_rasters(self, item: Item[Any]) -> dict[str, Raster]:
         return {name: self._map(raster) for name, raster in item._rasters.items()}
@@ -125,7 +128,8 @@ class Motion:
     def _objects(self, objects: Objects) -> Objects:
         last = np.subtract(self._size[::-1], 1)
         if objects.keypoints is not None:
-            keypoints, points = objects.keypoints.copy(), self._next(objects.keypoints[..., :2])
+            keypoints = objects.keypoints.copy()
+            points = self._next(objects.keypoints[..., :2])
             # Libraries turn a point as a pixel's corner, so one on the edge may end up just beyond it.
             inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
             # A keypoint that was cropped away may land on later padding, where it must stay invisible.
@@ -136,7 +140,8 @@ class Motion:
             keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
             keypoints[..., 2:] *= inside
             objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if self.is_mirror else ()))
-        objects, boxes = objects[self._received["labels"]], to_numpy(ops.as_boxes(self._received["boxes"]))
+        objects = objects[self._received["labels"]]
+        boxes = to_numpy(ops.as_boxes(self._received["boxes"]))
         boxes, shares = (
             (clip_boxes(boxes, self._size), 1) if boxes.shape[1] == 4 else rotated_boxes.clip_rotated(boxes, self._size)
         )
@@ -194,7 +199,8 @@ class FromAlbumentations(Transform):
         steps = compose.transforms if is_compose else transform if isinstance(transform, Sequence) else [transform]
         if not all(isinstance(step, albumentations.BasicTransform | albumentations.BaseCompose) for step in steps):
             raise TypeError(f"FromAlbumentations takes a transform of albumentations, or a list, not {transform!r}.")
-        self.transform, leaves = transform, list(steps)
+        self.transform = transform
+        leaves = list(steps)
         for step in leaves:
             leaves += getattr(step, "transforms", ())
         names = [type(step).__name__ for step in leaves]
@@ -237,10 +243,13 @@ class FromAlbumentations(Transform):
             )
         if not self._moving:
             return item.replace(image=pixels)
-        size, target, rasters = (pixels.shape[0], pixels.shape[1]), item.target, item._rasters
+        size = (pixels.shape[0], pixels.shape[1])
+        target = item.target
+        rasters = item._rasters
         if sent:
             motion = Motion(_received(item, sent, result), item.size, size)
-            target, rasters = motion.moved(target), motion.moved_rasters(item)
+            target = motion.moved(target)
+            rasters = motion.moved_rasters(item)
             if motion.is_mirror:
                 warn_if_sides_are_unknown(item)
         history = History.of(item).after_unknown(self._moving, size)
@@ -254,7 +263,8 @@ def _numbered(rows: np.ndarray) -> np.ndarray:
 
 def _to_albumentations(item: Item[Any]) -> dict[str, np.ndarray]:
     """Rotated boxes go as their corners, after the other points."""
-    found, objects = probes(item, always_sources=True), objects_of(item.target)
+    found = probes(item, always_sources=True)
+    objects = objects_of(item.target)
     sent = {"mask": np.dstack(list(found["sources"].astype(np.float32)))} if "sources" in found else {}
     if "points" in found:
         corners = objects.corners.reshape(-1, 2) - 0.5 if isinstance(objects, RotatedBoxTarget) else np.zeros((0, 2))
@@ -268,7 +278,8 @@ def _received(item: Item[Any], sent: dict[str, np.ndarray], result: dict[str, An
     received = {"sources": np.moveaxis(np.rint(result["mask"]).astype(np.int32), 2, 0)} if "mask" in sent else {}
     if "keypoints" not in sent:
         return received
-    points, found = np.full((len(sent["keypoints"]), 2), _FAR_OUTSIDE), np.reshape(result["keypoints"], (-1, 3))
+    points = np.full((len(sent["keypoints"]), 2), _FAR_OUTSIDE)
+    found = np.reshape(result["keypoints"], (-1, 3))
     if len(found) > len(points):
         raise ValueError("A reflecting border has repeated the objects. Give border_mode=cv2.BORDER_CONSTANT.")
     points[found[:, 2].astype(np.intp)] = found[:, :2]
@@ -350,12 +361,14 @@ class FromTorchvision(Transform):
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
         import torch
 
-        moving, target = self._geometric_name(), item.target
+        moving = self._geometric_name()
+        target = item.target
         if moving and sample_kind(item).has_geometry and not isinstance(target, Objects | MaskTarget):
             raise TypeError(f"torchvision's {moving} cannot move the target of a {type(item).__name__}.")
         if moving and item._rasters and self._takes_only_images():
             raise TypeError(f"torchvision's {moving} cannot move the raster {min(item._rasters)!r}. Use hfvision's.")
-        rasters, leaves_label = item._rasters, isinstance(target, Label) and self._takes_only_images()
+        rasters = item._rasters
+        leaves_label = isinstance(target, Label) and self._takes_only_images()
         image, sent = _to_torchvision(item, bool(moving) and not leaves_label, sends_objects=not self._image_only)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
@@ -368,7 +381,8 @@ class FromTorchvision(Transform):
             motion = Motion(
                 received | {name: received[name][0] for name in received.keys() & {"sources"}}, item.size, size
             )
-            target, rasters = motion.moved(target), motion.moved_rasters(item)
+            target = motion.moved(target)
+            rasters = motion.moved_rasters(item)
             if motion.is_mirror:
                 warn_if_sides_are_unknown(item)
         elif received:
@@ -382,7 +396,8 @@ def _to_torchvision(item: Item[Any], moving: bool, sends_objects: bool) -> tuple
     import torch
     from torchvision import tv_tensors
 
-    target, objects = item.target, objects_of(item.target)
+    target = item.target
+    objects = objects_of(item.target)
     plain = item if objects is None else item.replace(target=with_objects(target, objects.replace(masks=None)))
     image, fields = to_tv_tensors(plain)
     sent: dict[str, Any] = {}

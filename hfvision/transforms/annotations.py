@@ -83,7 +83,8 @@ class FilterObjects(_OfObjects):
         crowds: bool = True,
     ) -> None:
         self.min_size = arguments.number(min_size, "min_size", lowest=0)
-        self.min_area_ratio, self.crowds = share(min_area_ratio, "min_area_ratio"), crowds
+        self.min_area_ratio = share(min_area_ratio, "min_area_ratio")
+        self.crowds = crowds
         self.max_aspect_ratio = (
             None if max_aspect_ratio is None else arguments.number(max_aspect_ratio, "max_aspect_ratio", lowest=1)
         )
@@ -125,7 +126,8 @@ class TrimapToMasks(Transform):
     """
 
     def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        target, kind = item.target, sample_kind(item)
+        target = item.target
+        kind = sample_kind(item)
         if "trimap" not in kind.extras(target).rasters():
             raise TypeError(f"TrimapToMasks needs a trimap, as oxford_pet has, which this {type(item).__name__} lacks.")
         extras = kind.image_extras(target)

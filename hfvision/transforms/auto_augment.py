@@ -88,7 +88,8 @@ _STEPS: dict[str, list[_PolicyStep]] = {
 class _AutoAugment(Geometric):
     def __init__(self, num_magnitude_bins: int, interpolation: InterpolationLike, fill: FillArgument) -> None:
         self.num_magnitude_bins = at_least(2, num_magnitude_bins, "num_magnitude_bins")
-        self.interpolation, self.fill = arguments.interpolation(interpolation), arguments.fill(fill)
+        self.interpolation = arguments.interpolation(interpolation)
+        self.fill = arguments.fill(fill)
 
     def _drawn(self, table: str, magnitude: float, size: Size, rng: np.random.Generator) -> list[Operation]:
         """One step of the table, in either direction."""
@@ -127,14 +128,16 @@ class RandAugment(_AutoAugment):
         magnitude_std: float = 0.0,
         policy: Policy = "torchvision",
     ) -> None:
-        self.num_ops, self.policy = at_least(1, num_ops, "num_ops"), one_of(policy, "policy", Policy)
+        self.num_ops = at_least(1, num_ops, "num_ops")
+        self.policy = one_of(policy, "policy", Policy)
         usual_bins = 11 if policy == "timm" else 31
         super().__init__(usual_bins if num_magnitude_bins is None else num_magnitude_bins, interpolation, fill)
         self.magnitude = arguments.number(magnitude, "magnitude", 0, self.num_magnitude_bins - 1)
         self.magnitude_std = arguments.number(magnitude_std, "magnitude_std", lowest=0)
 
     def plan(self, item: Item[Any], context: Context) -> list[Operation]:
-        rng, operations = context.rng, list[Operation]()
+        rng = context.rng
+        operations = list[Operation]()
         for _ in range(self.num_ops):
             if self.policy != "timm" or rng.random() < 0.5:
                 operations += self._drawn(self.policy, rng.normal(self.magnitude, self.magnitude_std), item.size, rng)

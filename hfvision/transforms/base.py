@@ -80,13 +80,15 @@ class _Seed(ISpawnableSeedSequence):
     """A cheap replacement for NumPy's SeedSequence, which takes as long as planning a small sample."""
 
     def __init__(self, numbers: bytes) -> None:
-        self._numbers, self._spawned = numbers, 0
+        self._numbers = numbers
+        self._spawned = 0
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
         return np.frombuffer(_state(self._numbers), dtype, n_words)
 
     def spawn(self, n_children: int) -> list[Any]:
-        first, self._spawned = self._spawned, self._spawned + n_children
+        first = self._spawned
+        self._spawned = self._spawned + n_children
         return [_Seed(self._numbers + child.to_bytes(8)) for child in range(first, self._spawned)]
 
 
@@ -145,7 +147,8 @@ class Transform:
             )
         if isinstance(subject, Item):
             sample_kind(subject)  # rejects what it cannot serve, whatever the draw
-            generator, outer = np.random.default_rng(rng), _context_of_call.get()
+            generator = np.random.default_rng(rng)
+            outer = _context_of_call.get()
             return self._apply(subject, Context(generator, 0) if outer is None else replace(outer, rng=generator))
         if kind := geometric_kind(subject):
             return self._given("target")(kind.item_class(Blank(subject.canvas_size), subject), rng).target

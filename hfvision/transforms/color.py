@@ -170,11 +170,9 @@ class RandomHSV(Transform):
     """
 
     def __init__(self, hue: float = 0.015, saturation: float = 0.7, value: float = 0.4) -> None:
-        self.hue, self.saturation, self.value = (
-            share(hue, "hue"),
-            share(saturation, "saturation"),
-            share(value, "value"),
-        )
+        self.hue = share(hue, "hue")
+        self.saturation = share(saturation, "saturation")
+        self.value = share(value, "value")
 
     def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
         turns, saturation, value = (context.rng.uniform(-1, 1, 3) * (self.hue, self.saturation, self.value)).tolist()
@@ -275,7 +273,9 @@ class Rescale(Transform):
             raise ValueError(
                 f"low and high are one number or one for each band, with low below high, not {low} and {high}."
             )
-        self.low, self.high, self.clip = tuple(lows.tolist()), tuple(highs.tolist()), clip
+        self.low = tuple(lows.tolist())
+        self.high = tuple(highs.tolist())
+        self.clip = clip
         self.dtype = one_of(dtype, "dtype", ("float32", "uint8"))
         if dtype == "uint8" and not clip:
             raise ValueError("uint8 holds nothing beyond low and high. Leave out clip=False.")

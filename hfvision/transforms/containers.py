@@ -44,7 +44,8 @@ class Function(Transform):
     """A user's function as a transform. It gets `rng` and `epoch` if it has parameters of those names."""
 
     def __init__(self, function: TransformLike, part: ItemPart = "item") -> None:
-        self.function, self.part = function, part
+        self.function = function
+        self.part = part
         try:
             parameters = dict(inspect.signature(function).parameters)
         except ValueError:  # a function written in C
@@ -113,7 +114,8 @@ def _binds_epoch(function: TransformLike, default: Any) -> bool:
 
 def _editable(item: Item[Any]) -> Item[Any]:
     """A copy, so that a function that draws on the image or sets a field leaves the input as it was."""
-    image, target = item.lazy_image, item.lazy_target
+    image = item.lazy_image
+    target = item.lazy_target
     if isinstance(image, ArrayRaster):
         image = image.with_values(image.values.copy())
     if not isinstance(target, Deferred) and (kind := find_kind(item)):
@@ -220,7 +222,8 @@ class Compose(_Container):
         for transform in self.transforms:
             if (own := transform._choices(size)) is None:
                 return None
-            choices, size = choices + own[0], own[1]
+            choices = choices + own[0]
+            size = own[1]
         return choices, size
 
     def _after_each(self, item: Item[Any]) -> Item[Any]:

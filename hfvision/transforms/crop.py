@@ -96,7 +96,8 @@ class RandomCrop(Geometric):
         self.padding_mode = one_of(padding_mode, "padding_mode", PaddingMode)
         if not 0 < cat_max_ratio <= 1:
             raise ValueError(f"cat_max_ratio is a share above 0 and up to 1, not {cat_max_ratio!r}.")
-        self.cat_max_ratio, self.ignore_index = cat_max_ratio, ignore_index
+        self.cat_max_ratio = cat_max_ratio
+        self.ignore_index = ignore_index
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         pads = _pads(item.size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
@@ -123,7 +124,8 @@ class RandomCrop(Geometric):
         if not isinstance(item, ImageWithMasks):
             raise TypeError(f"cat_max_ratio needs a semantic mask, which a {type(item).__name__} does not have.")
         *pads, crop = self.plan(item, context)
-        item, window = apply_operations(item, pads), crop.source_window(Window.whole(crop.size))
+        item = apply_operations(item, pads)
+        window = crop.source_window(Window.whole(crop.size))
         for _ in range(_TRIES):
             if self._is_balanced(item.target, window):
                 break
@@ -248,7 +250,8 @@ class RandomIoUCrop(Geometric):
             starts = ((size[::-1] - sides) * rng.random(sides.shape)).astype(int)
             inside = ((starts < centres) & (centres < starts + sides)).all(axis=2)
             shared = (np.minimum(starts + sides, boxes[:, 2:]) - np.maximum(starts, boxes[:, :2])).prod(axis=2) * inside
-            ious, ratios = shared / (sides.prod(axis=2) + box_areas(boxes) - shared), sides[:, 0, 0] / sides[:, 0, 1]
+            ious = shared / (sides.prod(axis=2) + box_areas(boxes) - shared)
+            ratios = sides[:, 0, 0] / sides[:, 0, 1]
             has_shape = (self.ratio[0] <= ratios) & (ratios <= self.ratio[1])
             good = has_shape & inside.any(axis=1) & (ious.max(axis=1) >= least_iou)
             if good.any():

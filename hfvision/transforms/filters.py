@@ -93,7 +93,8 @@ class GaussianNoise(Transform):
     """
 
     def __init__(self, mean: float = 0.0, sigma: float = 0.1) -> None:
-        self.mean, self.sigma = arguments.number(mean, "mean", -1, 1), arguments.number(sigma, "sigma", 0, 1)
+        self.mean = arguments.number(mean, "mean", -1, 1)
+        self.sigma = arguments.number(sigma, "sigma", 0, 1)
 
     def plan(self, item: Item[Any], context: Context) -> list[Filter]:
         return [Noise(255 * self.mean, 255 * self.sigma, int(context.rng.integers(2**63)))]

@@ -67,7 +67,8 @@ class _Fixed(Transform):
 
 class _Nonlinear(Geometric):
     def __init__(self, name: str, make: Callable[[Size], Warp]) -> None:
-        self.name, self.make = name, make
+        self.name = name
+        self.make = make
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         reject_rotated_boxes(item, self.name)
@@ -229,7 +230,8 @@ def vflip(subject: Subject) -> Subject:
     return RandomVerticalFlip(1)(subject)
 
 
-horizontal_flip, vertical_flip = hflip, vflip
+horizontal_flip = hflip
+vertical_flip = vflip
 
 
 @moves_pixels
@@ -318,7 +320,8 @@ def perspective(
             constant for one of these.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
     """
-    starts, ends = to_numpy(startpoints), to_numpy(endpoints)
+    starts = to_numpy(startpoints)
+    ends = to_numpy(endpoints)
     sampling = arguments.interpolation(interpolation), arguments.fill(fill)
 
     def make(size: Size) -> Warp:

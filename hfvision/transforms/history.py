@@ -47,7 +47,8 @@ class History:
     @classmethod
     def of(cls, item: Item[Any]) -> "History":
         if not isinstance(item.history, History):
-            objects, ignore = objects_of(item.lazy_target), getattr(item.lazy_target, "ignore_index", IGNORE_INDEX)
+            objects = objects_of(item.lazy_target)
+            ignore = getattr(item.lazy_target, "ignore_index", IGNORE_INDEX)
             return cls(item.size, item.size, (), "", () if objects is None else objects.flip_pairs, ignore)
         return item.history if item.history.size == item.size else item.history.after_unknown("A function", item.size)
 
@@ -60,7 +61,8 @@ class History:
 
     def packed(self) -> "PackedHistory":
         """Only what the way back needs, as values that are quick to pickle."""
-        matrix, warps = IDENTITY, [own.for_targets for own in self.operations if isinstance(own, Warp)]
+        matrix = IDENTITY
+        warps = [own.for_targets for own in self.operations if isinstance(own, Warp)]
         for warp in warps:
             matrix = warp.matrix @ matrix
         geometry = tuple(matrix) if all(warp.is_affine for warp in warps) else warps

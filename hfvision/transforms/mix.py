@@ -48,7 +48,8 @@ class _Mixing(Geometric):
             return item
         if not item.metainfo or not item.metainfo.classes:
             raise TypeError(f"{type(self).__name__} needs to know the classes, which this {type(item).__name__} lacks.")
-        kind, shares = sample_kind(item), np.zeros(len(item.metainfo.classes), np.float32)
+        kind = sample_kind(item)
+        shares = np.zeros(len(item.metainfo.classes), np.float32)
         shares[kind.labels(item.target)] = 1
         extras = kind.sample_extras(item)
         for name in [name for name, value in extras.items() if isinstance(value, Raster)]:
@@ -111,7 +112,8 @@ class Mosaic(_Mixing):
     def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
         canvas = Window(0, 0, 2 * self.size[0], 2 * self.size[1])
         row, column = (int(context.rng.uniform(*self.center_range) * side) for side in canvas.size)
-        parts, layers = [], []
+        parts = []
+        layers = []
         for number, part in enumerate([item, *(self._partner(item, context) for _ in range(3))]):
             fit = _scaled(part.size, min(self.size[0] / part.size[0], self.size[1] / part.size[1]))
             is_below, is_right = divmod(number, 2)
@@ -144,7 +146,8 @@ class MixUp(_Blending):
     def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
         if context.rng.random() >= self.p:
             return item
-        whole, opacity = Window.whole(item.size), min(1 - context.rng.beta(self.alpha, self.alpha), 1 - 1e-9)
+        whole = Window.whole(item.size)
+        opacity = min(1 - context.rng.beta(self.alpha, self.alpha), 1 - 1e-9)
         partner = _covering(self._partner(item, context), item.size)
         return _joined([item, partner], [Layer(whole), Layer(whole, opacity=opacity)])
 
@@ -163,7 +166,8 @@ class CutMix(_Blending):
     def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
         if context.rng.random() >= self.p:
             return item
-        whole, factor = Window.whole(item.size), math.sqrt(context.rng.beta(self.alpha, self.alpha))
+        whole = Window.whole(item.size)
+        factor = math.sqrt(context.rng.beta(self.alpha, self.alpha))
         height, width = (int(side * factor) for side in item.size)
         row, column = (int(context.rng.integers(side)) for side in item.size)
         window = Window(row - height // 2, column - width // 2, height, width).overlap(whole)
@@ -188,7 +192,8 @@ class CopyPaste(_Mixing):
     """
 
     def __init__(self, p: float = 1.0, *, object_share: float = 0.5) -> None:
-        self.p, self.object_share = share(p, "p"), share(object_share, "object_share")
+        self.p = share(p, "p")
+        self.object_share = share(object_share, "object_share")
 
     def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
         if (own := objects_of(item.target)) is None or own.shapes is None:
@@ -229,7 +234,8 @@ def _covering(item: Item[Any], size: Size) -> Item[Any]:
 
 def _joined(parts: Sequence[Item[Any]], layers: Sequence[Layer], background: Fill = (0, 0, 0)) -> Item[Any]:
     """The first of the parts, which all have one size, with the images and targets of them all."""
-    first, partners = parts[0], list(parts[0]._extras.get(MIXED_WITH, ()))
+    first = parts[0]
+    partners = list(parts[0]._extras.get(MIXED_WITH, ()))
     for part in parts[1:]:
         partners += [part.key, *part._extras.get(MIXED_WITH, ())]
     return first.replace(

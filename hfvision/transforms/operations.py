@@ -31,7 +31,9 @@ from hfvision.window import Size
 class _WarpedTarget(Deferred[Any]):
     def __init__(self, source: Any, chain: Chain, kind: TargetKind) -> None:
         super().__init__(chain.size, partial(kind.warp, source, chain))
-        self.source, self.chain, self.kind = source, chain, kind
+        self.source = source
+        self.chain = chain
+        self.kind = kind
 
 
 def apply_operations(item: Item[Any], operations: Iterable[Operation]) -> Item[Any]:
@@ -59,7 +61,8 @@ def _warped_target(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
         warn_if_sides_are_unknown(item)
     if isinstance(target, _WarpedTarget):
         return _WarpedTarget(target.source, target.chain.then(*warps), target.kind)
-    target, kind = item.target, sample_kind(item)
+    target = item.target
+    kind = sample_kind(item)
     _warn_of_pictures_left_behind(kind.extras(target).stored, item.size)
     if kind.has_geometry:
         return _WarpedTarget(target, Chain(item.size, warps), kind)

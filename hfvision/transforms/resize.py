@@ -151,5 +151,6 @@ def _by_edges(old: Size, short_edge: int | None, max_long_edge: int | None) -> S
     if short_edge:
         short, long = short_edge, int(short_edge * long / short)
     if max_long_edge and (long > max_long_edge or not short_edge):
-        short, long = int(max_long_edge * short / long), max_long_edge
+        short = int(max_long_edge * short / long)
+        long = max_long_edge
     return (long, short) if old[1] <= old[0] else (short, long)

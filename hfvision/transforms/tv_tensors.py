@@ -44,7 +44,8 @@ def to_tv_tensors(item: Item[Any]) -> "tuple[torch.Tensor, Any]":
     from torchvision import tv_tensors
 
     pixels = torch.tensor(item.image).movedim(-1, -3)
-    image, target = tv_tensors.Video(pixels) if isinstance(item, Clip) else tv_tensors.Image(pixels), item.target
+    image = tv_tensors.Video(pixels) if isinstance(item, Clip) else tv_tensors.Image(pixels)
+    target = item.target
     if not isinstance(target, Objects | MaskTarget):
         return image, int(target) if isinstance(target, Label) else target
     fields: dict[str, Any] = {}
@@ -85,7 +86,8 @@ def from_tv_tensors(
     if not isinstance(target, Mapping):
         item_class: type[Item[Any]] = ImageWithCaptions if isinstance(target, list) else ImageWithLabel
         return item_class(pixels, target, **details)
-    item, objects = ImageWithLabel(pixels, None, **details), None
+    item = ImageWithLabel(pixels, None, **details)
+    objects = None
     if "boxes" in target:
         boxes = to_numpy(ops.as_boxes(target["boxes"]))
         fields: dict[str, Any] = {

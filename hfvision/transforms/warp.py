@@ -299,7 +299,8 @@ class ElasticTransform(Geometric):
 
 def _smooth_noise(size: Size, alpha: tuple[float, ...], sigma: tuple[float, ...], seed: int) -> np.ndarray:
     """(H, W, 2) float32 in pixels, at the strength that torchvision gives these numbers."""
-    planes, noises = [], np.random.default_rng(seed).random((2, *size), np.float32)
+    planes = []
+    noises = np.random.default_rng(seed).random((2, *size), np.float32)
     for strength, own_sigma, noise in zip(alpha, sigma, noises, strict=True):
         kernel = int(8 * own_sigma + 1) | 1
         planes.append(cv2.GaussianBlur(noise - 0.5, (kernel, kernel), sigma[0], sigmaY=sigma[1]) * np.float32(strength))

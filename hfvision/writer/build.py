@@ -56,14 +56,18 @@ class Rebuild:
     def __init__(
         self, source: SourceDataset, storing: ImageEncoding, destination: Destination, stored: Metainfo
     ) -> None:
-        self._source, self._storing, self._destination, self._stored = source, storing, destination, stored
+        self._source = source
+        self._storing = storing
+        self._destination = destination
+        self._stored = stored
         self._origin = origin_of(source)
         self._made: dict[tuple[str, ...], set[int]] = {}
 
     def makes_again(self, split: Split) -> bool:
         """Tell whether the split is of this source, or else has only images and targets that this source gives too."""
         assert split.origin
-        contents, kind = self._source.contents, task_kind(self._source.contents.metainfo)
+        contents = self._source.contents
+        kind = task_kind(self._source.contents.metainfo)
         if split.origin == self._origin or split.origin.name != self._origin.name:
             return split.origin == self._origin
         if split.origin.folder == self._origin.folder:  # the same files, read in another way
@@ -113,7 +117,8 @@ class Rebuild:
         return found / split.rows
 
     def _stored_values(self, index: Index, name: str) -> pa.Array:
-        values, metainfo = index.column(name), self._source.contents.metainfo
+        values = index.column(name)
+        metainfo = self._source.contents.metainfo
         if name in index.image_columns:
             return values.field("xxh3")
         has_labels = task_kind(metainfo).classifies is not None
@@ -264,7 +269,9 @@ def _claim_splits(
     transaction: Transaction, source: SourceDataset, storing: ImageEncoding, overwrite: bool
 ) -> list[str]:
     """Claim the splits that the build replaces, and return warnings about those that stay."""
-    stored, contents, destination = transaction.stored_splits, source.contents, transaction.destination
+    stored = transaction.stored_splits
+    contents = source.contents
+    destination = transaction.destination
     if transaction.earlier is None:
         return []
     if transaction.earlier.image_codec == "tiled":

@@ -52,7 +52,8 @@ class ImageEncoding:
 
     def row(self, row: Row, features: Features, metainfo: Metainfo) -> Row:
         """With "tiled", the images are stored upright and as they are read, all without loss."""
-        images, codec = image_columns(features), self.codec
+        images = image_columns(features)
+        codec = self.codec
         if self.max_size:
             row[SOURCE_SIZE] = row.get(SOURCE_SIZE) or [row["height"], row["width"]]
         if codec != "tiled" and not is_too_large(row, self.max_size):
@@ -68,9 +69,11 @@ class ImageEncoding:
 
 
 def plan_shards(contents: Contents, limit: int, container: Format, storing: ImageEncoding) -> list[Task]:
-    growth, plan = _growth(contents, storing), []
+    growth = _growth(contents, storing)
+    plan = []
     for split, records in contents.splits.items():
-        starts, size = [], limit
+        starts = []
+        size = limit
         for position, record in enumerate(records):
             nbytes = round(record.nbytes * growth) + BYTES_PER_ROW[container]
             if size + nbytes > limit:
@@ -98,8 +101,11 @@ class BuildJob(Job):
     """It pickles small, and the source is parsed again where it arrives."""
 
     def __init__(self, source: SourceDataset, container: Format, storing: ImageEncoding, is_on_ray: bool) -> None:
-        self._source, self._container, self._storing = source, container, storing
-        features, options = source.contents.features.to_dict(), sorted(source.options.items())
+        self._source = source
+        self._container = container
+        self._storing = storing
+        features = source.contents.features.to_dict()
+        options = sorted(source.options.items())
         self.settings = _digest((source.name, options, features, container, storing, source.skips, software_versions()))
         # A fingerprint that never matches has every kept shard compared row by row.
         self._fingerprint = uuid.uuid4().hex if source.has_users_reader else source.fingerprint()
@@ -109,7 +115,8 @@ class BuildJob(Job):
         return _digest((self._fingerprint, task.rows))
 
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
-        contents, reading = self._source.contents, RecordReader(self._source)
+        contents = self._source.contents
+        reading = RecordReader(self._source)
         features = self._storing.features(contents.features)
         schema = Schema(contents.metainfo, features.to_dict(), contents.frames)
         if earlier:

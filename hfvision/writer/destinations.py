@@ -53,7 +53,9 @@ class Destination:
     """Without `has_shards`, only indexes and a manifest will be written."""
 
     def __init__(self, location: Path | str, options: Mapping[str, Any], has_shards: bool) -> None:
-        self.location, self.options, self.has_shards = location, dict(options), has_shards
+        self.location = location
+        self.options = dict(options)
+        self.has_shards = has_shards
         self._store = Store.local(location) if isinstance(location, Path) else Store.at(location, options)
 
     def __str__(self) -> str:
@@ -148,7 +150,9 @@ class RemoteDestination(Destination):
 
     def commit(self, manifest: Manifest, card: str | None, staged: set[str], check_turn: Callable[[], None]) -> None:
         check_turn()
-        store, new, earlier = self._store, paths_of(manifest), self.manifest()
+        store = self._store
+        new = paths_of(manifest)
+        earlier = self.manifest()
         if lost := staged.difference((store / REMOTE_STAGING).names()):
             raise DataError(f"{self}/{REMOTE_STAGING}/{min(lost)} has gone, so nothing was changed. Write again.")
         store.write(_CLAIM, msgspec.json.encode(sorted(self._checked_own_files() | new)))
@@ -161,7 +165,8 @@ class RemoteDestination(Destination):
 
     def _move_into_place(self, manifest: Manifest, staged: set[str], check_turn: Callable[[], None]) -> None:
         """Copy the staged files and write the manifest. This is safe to interrupt and to repeat."""
-        store, card = self._store, self._store.read(f"{REMOTE_STAGING}/{CARD_NAME}")
+        store = self._store
+        card = self._store.read(f"{REMOTE_STAGING}/{CARD_NAME}")
         if card and store.read(MANIFEST_NAME) is None:  # its row counts make `datasets` refuse a part of the shards
             store.write(CARD_NAME, card)
         _for_each(store.remove, self._checked_own_files() - paths_of(manifest))
@@ -208,8 +213,11 @@ class HubDestination(RemoteDestination):
     def commit(self, manifest: Manifest, card: str | None, staged: set[str], check_turn: Callable[[], None]) -> None:
         """Files that do not fit into one commit go first, and until the last commit the folder claims them."""
         check_turn()
-        store, new, earlier = self._store, paths_of(manifest), self.manifest()
-        files, kept = [(name, self._local / STAGING / name) for name in sorted(staged)], new - staged
+        store = self._store
+        new = paths_of(manifest)
+        earlier = self.manifest()
+        files = [(name, self._local / STAGING / name) for name in sorted(staged)]
+        kept = new - staged
         *first, last = [dict(files[n : n + _FILES_PER_COMMIT]) for n in range(0, len(files) or 1, _FILES_PER_COMMIT)]
         for part in (*first, last):
             store.request("", partial(HubClient.upload, files=part))

@@ -54,7 +54,8 @@ def embed_bags(
     """
     if not isinstance(bags, Stream) or bags.metainfo.task != "bags" or not len(bags):
         raise ValueError("embed_bags takes a stream of one or more bags, such as stream.bags(256).")
-    folder, batch_size = Path(out).expanduser(), at_least(1, batch_size, "batch_size")
+    folder = Path(out).expanduser()
+    batch_size = at_least(1, batch_size, "batch_size")
     if (earlier := earlier_manifest(folder)) and earlier.metainfo.task != "bags":
         raise DataError(f"{folder} holds shards of images, which the bags would replace. Choose another folder.")
     loader = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)

@@ -106,7 +106,8 @@ def index(
     one_of(mode or "append", "mode", Mode)
     check_executor(executor)
     workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
-    layout, options = ColumnOptions(box_format, normalized_boxes, columns, classes, pixels), dict(storage_options or {})
+    layout = ColumnOptions(box_format, normalized_boxes, columns, classes, pixels)
+    options = dict(storage_options or {})
     scanner = Scanner(layout, one_of(on_error, "on_error", OnError) == "skip", options, seek_tables)
     is_remote = "://" in os.fspath(out)
     destination = open_destination(out, options if is_remote else None, has_shards=False)
@@ -196,7 +197,8 @@ def _claim_splits(
     transaction: Transaction, tasks: Sequence[Task], mode: Mode | None, options: Mapping[str, Any]
 ) -> dict[str, Shard]:
     """Claim the tasks' splits. Returns the shards that are appended to, by their addresses."""
-    stored, given = transaction.stored_splits, _addresses(task.source for task in tasks)
+    stored = transaction.stored_splits
+    given = _addresses(task.source for task in tasks)
     if any(shard.outside is None for split in stored.values() for shard in split.shards):
         raise DataError(f"{transaction.destination} holds shards of its own. Index into a folder that has none.")
 

@@ -157,7 +157,8 @@ def _among(root: str, query: str, names: Iterable[str]) -> list[SourceFile]:
         raise DataError(
             f"{shown} has {has or 'no .tar, .parquet, .arrow or TIFF file. For other files, use hfvision.build'}."
         )
-    files, folders = [], defaultdict(set)
+    files = []
+    folders = defaultdict(set)
     for name in names:
         folder, _, own = f"{root}/{name}".rpartition("/")
         files.append(file := SourceFile(folder + query, own, _split_of(name)))

@@ -116,7 +116,8 @@ class Scanner:
         return self._indexed(rows, entries(), name, scan)
 
     def _readable_values(self, samples: TarSamples, path: Path, name: str) -> Iterator[dict[str, Any]]:
-        first_error, has_any = None, False
+        first_error = None
+        has_any = False
         for members, _ in tar_samples(path, name):
             try:
                 yield samples.values(members, f"sample {members['__key__']!r} of {name}")
@@ -150,7 +151,9 @@ class Scanner:
     def _indexed(
         self, rows: ForeignRows, entries: Iterator[_ScannedSample], name: str, scan: ScannedFile
     ) -> ScannedFile:
-        skipped, remarks, tables = [], Tally(), SeekFileWriter()
+        skipped = []
+        remarks = Tally()
+        tables = SeekFileWriter()
         with Spool(task_kind(rows.metainfo).column, takes_any_type=True) as spool, counting(remarks):
             for where, read in entries:
                 try:
@@ -168,7 +171,8 @@ class Scanner:
                     remark("no_annotation", name, f"The {where} has no {rows.target.column}, so it has no target.")
                 spool.add(row, ("image", "semantic"))
             schema = Schema(rows.current_metainfo(), has_unordered_classes=rows.target.labels.are_names)
-            features, arrays = spool.features(schema.metainfo), tuple(sorted(spool.arrays.items()))
+            features = spool.features(schema.metainfo)
+            arrays = tuple(sorted(spool.arrays.items()))
             index = index_bytes(spool.rows(features), features) if len(spool) else b""
         found = index, schema, arrays, rows.has_generated_keys, tuple(skipped), remarks, tables.to_bytes()
         return ScannedFile(scan.file, scan.outside, *found)
@@ -247,7 +251,9 @@ class _Unpacked:
     """Gives the offset of each image among all of them, one after another."""
 
     def __init__(self, mapped: mmap.mmap) -> None:
-        self._mapped, self._digest, self._length = mapped, hashlib.sha256(), 0
+        self._mapped = mapped
+        self._digest = hashlib.sha256()
+        self._length = 0
 
     def __call__(self, column: str, file: bytes) -> int:
         if self._length // _RELEASE_BYTES != (self._length + len(file)) // _RELEASE_BYTES:
@@ -282,8 +288,10 @@ def index_task(source: SourceFile | JoinedShard, split: str) -> Task:
 def folder_tasks(source: SourceFile, options: dict[str, Any]) -> Iterator[Task]:
     """Yield a task for each shard of a folder that hfvision wrote. If it has one split, that can be renamed."""
     folder = open_folder(source.folder, options if source.is_remote else None)
-    manifest, holders = folder.manifest(), ShardLocator(folder)
-    names, skipped = {name: name for name in manifest.splits}, manifest.skipped
+    manifest = folder.manifest()
+    holders = ShardLocator(folder)
+    names = {name: name for name in manifest.splits}
+    skipped = manifest.skipped
     if source.split:
         names = {choose_split(None if len(names) == 1 else source.split, list(names), str(folder)): source.split}
     for name, new_name in names.items():
@@ -340,7 +348,8 @@ class IndexJob(Job):
             scan.remarks.add("empty", f"{file} has no samples.")
             return TaskResult((), scan.skipped, scan.remarks)
         outside = self._placed(scan.outside, str(file).removesuffix(f"/{file.name}"))
-        index, stored = Index(pa.py_buffer(scan.index)), staging.add_index(task.name, scan.index)
+        index = Index(pa.py_buffer(scan.index))
+        stored = staging.add_index(task.name, scan.index)
         shard = Shard(file.name, scan.file.bytes, scan.file.sha256, len(index), stored, scan.arrays, outside)
         shard = replace(shard, seek_tables=staging.add_seek_file(task.name, scan.seek_tables))
         part = NewShard(task.split, shard, scan.schema, summarize(index), scan.has_generated_keys)
@@ -348,7 +357,8 @@ class IndexJob(Job):
 
     def _join(self, task: Task, staging: Staging) -> TaskResult:
         joined: JoinedShard = task.source
-        shard, data = joined.shard, joined.index_holder.map(joined.shard.index)
+        shard = joined.shard
+        data = joined.index_holder.map(joined.shard.index)
         if hashlib.sha256(data).hexdigest() != shard.index.sha256:
             raise ShardError(
                 f"{joined.index_holder}/{shard.index.path} does not match its checksum. Copy or write the folder again."

@@ -40,7 +40,8 @@ def shrunk(row: Row, max_size: int) -> Row:
     """
     old = row["height"], row["width"]
     height, width = (max(1, round(side * max_size / max(old))) for side in old)
-    chain, scale = Chain(old, (shrinking(old, (height, width)),)), np.array((width / old[1], height / old[0]))
+    chain = Chain(old, (shrinking(old, (height, width)),))
+    scale = np.array((width / old[1], height / old[0]))
     changes: Row = {"height": height, "width": width, SOURCE_SIZE: row.get(SOURCE_SIZE) or list(old)}
     for name in raster_columns(row):
         changes[name] = map_images(lambda raster: warp_raster(raster, chain), row[name])

@@ -148,10 +148,12 @@ def distinct_ids(parts: Sequence[NewShard], stored: StoredRows) -> list[np.ndarr
 
     Indexed files number their images apart from each other, so if any two clash, all are renumbered.
     """
-    given, are_indexed = [part.summary.ids for part in parts], parts[0].shard.outside is not None
+    given = [part.summary.ids for part in parts]
+    are_indexed = parts[0].shard.outside is not None
     if (clash := _first_clash(stored.ids, given, are_indexed)) is None:
         return given
-    ids, start = np.concatenate(given), 0 if are_indexed else clash
+    ids = np.concatenate(given)
+    start = 0 if are_indexed else clash
     first = max(stored.highest_id, int(ids[:start].max(initial=NO_ID))) + 1
     if not all(part.summary.are_tiles for part in parts):  # the ids of tiles are ours anyway
         warn(
@@ -210,7 +212,8 @@ class Amendment(NamedTuple):
 
 def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Amendment) -> NewShard:
     """Store a part under its final name. Of a shard outside the folder, only the index changes."""
-    part, store = amendment.part, staging.store
+    part = amendment.part
+    store = staging.store
     if not amendment.changes_rows and (part.shard.outside is None or part.shard.is_own_index):
         return part
     if part.shard.is_own_index:
@@ -220,7 +223,8 @@ def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Am
         data = table_bytes(_amended_table(pa.ipc.open_file(data).read_all(), amendment, task_kind(metainfo).column))
     index = Index(pa.py_buffer(data))
     if part.shard.outside:
-        stored, tables = staging.add_index(amendment.name, data), part.shard.seek_tables
+        stored = staging.add_index(amendment.name, data)
+        tables = part.shard.seek_tables
         tables = tables and staging.add_seek_file(amendment.name, store.read(tables.path) or b"")
         return replace(part, shard=replace(part.shard, index=stored, seek_tables=tables), summary=summarize(index))
 

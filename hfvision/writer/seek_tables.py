@@ -26,7 +26,8 @@ def add_seek_tables(
         if (manifest := transaction.earlier) is None:
             raise DataError(f"{destination} holds no finished build. Name a folder of shards.")
         transaction.start(resumable=None)
-        shards, remarks = [shard for shard in manifest.shards() if not shard.is_own_index], Tally()
+        shards = [shard for shard in manifest.shards() if not shard.is_own_index]
+        remarks = Tally()
         results = parallel_map(partial(_with_tables, transaction, remarks), shards, workers)
         pairs = zip(shards, tqdm(results, total=len(shards), disable=not progress), strict=True)
         new = {shard: changed for shard, changed in pairs if changed is not shard}

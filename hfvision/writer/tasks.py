@@ -124,7 +124,8 @@ class Staging:
             self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
     def add_shard(self, name: str, container: Format, features: Features, rows: Iterable[Row]) -> tuple[Shard, Summary]:
-        tables, images = SeekFileWriter(), image_columns(features) if self.makes_seek_tables else []
+        tables = SeekFileWriter()
+        images = image_columns(features) if self.makes_seek_tables else []
 
         def with_tables(row: Row) -> Row:
             for data in row_images(row, images):
@@ -186,7 +187,8 @@ class TaskRunner:
             self._check_node()
         if not self.job.settings:
             return self.job.run(task, self.staging, None)
-        stamp, receipt = self.job.stamp(task), self._receipt(task)
+        stamp = self.job.stamp(task)
+        receipt = self._receipt(task)
         if receipt and receipt.stamp == stamp:
             self.staging.advance(len(task.rows))
             return receipt.result
@@ -217,7 +219,8 @@ class TaskRunner:
         return receipt if is_valid else None
 
     def _is_whole(self, part: NewShard) -> bool:
-        store, shard = self.staging.store, part.shard
+        store = self.staging.store
+        shard = part.shard
         if shard.outside is None:  # it was flushed before its receipt
             return all(store.size(file.path) == file.bytes for file in shard.own_files)
         return all(hashlib.sha256(store.read(file.path) or b"").hexdigest() == file.sha256 for file in shard.own_files)

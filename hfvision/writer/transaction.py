@@ -78,12 +78,15 @@ class Transaction:
     """
 
     def __init__(self, destination: Destination, staging: Staging) -> None:
-        self.destination, self.staging = destination, staging
+        self.destination = destination
+        self.staging = staging
         self._found = destination.manifest()
         self.earlier = self.kept = self._found and with_origins(self._found)
         self.container: Format = "arrow"
         self.codec: StoredCodec = "original"
-        self.can_resume, self.skipped, self.remarks = True, list[Skipped](), Tally()
+        self.can_resume = True
+        self.skipped = list[Skipped]()
+        self.remarks = Tally()
         self._is_on_ray = False
 
     @property
@@ -129,7 +132,9 @@ class Transaction:
 
     def run(self, job: Job, tasks: Sequence[Task], workers: int | None, backend: Backend, bar: tqdm) -> list[NewShard]:
         """Run tasks, and return the shards that they have staged."""
-        counting, parts, self._is_on_ray = threading.Lock(), list[NewShard](), backend == "ray"
+        counting = threading.Lock()
+        parts = list[NewShard]()
+        self._is_on_ray = backend == "ray"
 
         def count(rows: int) -> None:
             with counting:

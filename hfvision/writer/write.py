@@ -52,7 +52,9 @@ def correction_tasks(transaction: Transaction, name: str, job: StreamJob, needed
 
     `needed` is the number of shards of `limit` bytes that the stream would fill.
     """
-    earlier, destination, stream = transaction.earlier, transaction.destination, job.source.items
+    earlier = transaction.earlier
+    destination = transaction.destination
+    stream = job.source.items
     assert isinstance(stream, Stream)
     if earlier is None or name not in earlier.splits or job.first or job.max_size or job.metainfo is None:
         return []
@@ -66,12 +68,17 @@ def correction_tasks(transaction: Transaction, name: str, job: StreamJob, needed
     ):
         return []
     keys = (stream.info(position)["key"] for position in range(len(stream)))
-    tasks, sought, position, stored_position = [], next(keys), 0, 0
+    tasks = []
+    sought = next(keys)
+    position = 0
+    stored_position = 0
     for shard in shards:
-        index, start = destination.index(shard), position
+        index = destination.index(shard)
+        start = position
         for key in index.column("key").to_pylist():
             if key == sought:
-                position, sought = position + 1, next(keys, None)
+                position = position + 1
+                sought = next(keys, None)
         part = NewShard(name, shard, Schema(job.metainfo), summarize(index), is_in_place=True)
         tasks.append(Task(Path(shard.path).stem, name, range(start, position), (part, stored_position)))
         stored_position += shard.rows
@@ -245,7 +252,9 @@ def _write_split(
     transaction: Transaction, name: str, source: SplitItems, before: list[NewShard], settings: Settings, bar: tqdm
 ) -> list[NewShard]:
     """`before` are the shards of this call's other splits, whose classes these rows go on from."""
-    kept, number, items = transaction.kept, transaction.first_number(name), source.items
+    kept = transaction.kept
+    number = transaction.first_number(name)
+    items = source.items
     metainfo = kept.metainfo if kept else None
     arguments = (
         source,

@@ -58,7 +58,8 @@ def split_items(
 ) -> dict[str, SplitItems]:
     """Of a source that has splits, `split` chooses one. For any other it is the name."""
     if are_tiffs(source):
-        source, layout = stream(source, storage_options=storage_options, **vars(layout)), ColumnOptions()
+        source = stream(source, storage_options=storage_options, **vars(layout))
+        layout = ColumnOptions()
     if isinstance(source, str | os.PathLike):
         names = open_folder(source, storage_options).manifest().splits if split is None else [split]
         parts: Mapping[Any, Any] = {
@@ -88,7 +89,8 @@ def stored_split(source: object) -> str | None:
 
 def _items_of(source: Any, layout: ColumnOptions, metainfo: Metainfo | None) -> SplitItems:
     if isinstance(source, datasets.Dataset) and source.format["type"] != "custom":
-        source, layout = stream(source, **vars(layout)), ColumnOptions()
+        source = stream(source, **vars(layout))
+        layout = ColumnOptions()
     elif isinstance(source, datasets.Dataset | datasets.IterableDataset):
         _refuse_metainfo(metainfo)
         return SplitItems(*dataset_items(source, layout))
@@ -157,7 +159,8 @@ class WriteJob(Job):
 
     def encode(self, rows: ItemRows, item: Any, position: int, remarks: Tally) -> EncodedRow:
         with counting(remarks):
-            row, codec = rows.row(item, self.first + position), self.codec
+            row = rows.row(item, self.first + position)
+            codec = self.codec
         if self.max_size and "image" not in row:
             raise ValueError("max_size is for images, and these are bags. Leave it out.")
         if self.max_size and is_too_large(row, self.max_size):
@@ -191,9 +194,12 @@ class IterableJob(WriteJob):
     """One task writes all shards. Its `source` is the number of the first, and the bytes of each."""
 
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
-        rows, remarks, parts = self.item_rows(), Tally(), []
+        rows = self.item_rows()
+        remarks = Tally()
+        parts = []
         encoded = (self.encode(rows, item, position, remarks) for position, item in enumerate(self.source.items))
-        numbers, limit = count(task.source[0]), task.source[1]
+        numbers = count(task.source[0])
+        limit = task.source[1]
         for first in encoded:
             shard_task = Task(f"{task.split}-{next(numbers):05d}", task.split)
             parts.append(self._write_shard(shard_task, chain([first], encoded), rows, staging, limit))
@@ -208,14 +214,17 @@ class StreamJob(WriteJob):
         rows = self.item_rows()
         encoded = self.encode(rows, _sample(self.source.items, position), position, Tally())
         if position == 0:
-            self.metainfo, self.target_parts = rows.metainfo, rows.parts
+            self.metainfo = rows.metainfo
+            self.target_parts = rows.parts
         return len(pickle.dumps(encoded.row, pickle.HIGHEST_PROTOCOL)) + BYTES_PER_ROW[self.container]
 
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
         if self.stored is not None and self._is_unchanged(task, self.stored, staging):
             staging.advance(len(task.rows))
             return TaskResult((task.source[0],))
-        rows, remarks, stream = self.item_rows(), Tally(), self.source.items
+        rows = self.item_rows()
+        remarks = Tally()
+        stream = self.source.items
         encoded = (self.encode(rows, _sample(stream, position), position, remarks) for position in task.rows)
         return TaskResult((self._write_shard(task, encoded, rows, staging, float("inf")),), remarks=remarks)
 
@@ -223,7 +232,9 @@ class StreamJob(WriteJob):
         part, start = task.source
         if len(task.rows) != part.shard.rows or self.metainfo is None:
             return False
-        rows, stored_rows, names = self.item_rows(), ItemRows(stored.metainfo, None), self.metainfo.classes
+        rows = self.item_rows()
+        stored_rows = ItemRows(stored.metainfo, None)
+        names = self.metainfo.classes
         renamed = [label for label, name in enumerate(stored.metainfo.classes) if (name,) != names[label : label + 1]]
         for stored_position, position in enumerate(task.rows, start):
             item = _sample(stored, stored_position)
@@ -261,6 +272,7 @@ def _is_same(first: Any, second: Any) -> bool:
     if type(first) is not type(second):
         return False
     if hasattr(first, "dtype"):
-        first, second = np.asarray(first), np.asarray(second)
+        first = np.asarray(first)
+        second = np.asarray(second)
         return first.dtype == second.dtype and np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
     return bool(first == second) or (first != first and second != second)  # NaN is as good as NaN

@@ -21,7 +21,8 @@ ANN_FILE = "annotations/instances_train2017.json"
 TASKS = {
     "pycocotools": ("from pycocotools.coco import COCO", f"COCO(root + '/{ANN_FILE}')"),
     "hfvision, the JSON": (
-        "from pathlib import Path; from hfvision.formats.common import file_tree as tree; from hfvision.formats.coco import document",
+        "from pathlib import Path; from hfvision.formats.common import file_tree as tree; "
+        "from hfvision.formats.coco import document",
         f"document.read_document(tree.local_file('a', root + '/{ANN_FILE}'), required=True)",
     ),
     "hfvision, with the images found": (

@@ -30,7 +30,8 @@ def decode_jpeg(data: np.ndarray, rows: int, reduced_by: int = 1) -> np.ndarray 
         return None
     height, width = (int.from_bytes(view[frame + start : frame + start + 2]) for start in (5, 7))
     if (enough := (rows + _SPARE_ROWS) * reduced_by) < height:
-        view, height = memoryview(bytearray(view)), enough
+        view = memoryview(bytearray(view))
+        height = enough
         view[frame + 5 : frame + 7] = height.to_bytes(2)
     try:
         if reduced_by == 1:

@@ -74,7 +74,8 @@ def _stored_window(file: Encoded, window: Window, reduced_by: int) -> tuple[np.n
     """Return a file's checked bytes, its table, and where a window of the upright image lies in the stored one."""
     from hfvision.codecs.jpeg import regions
 
-    data, table = file.data if file.is_checked else file.checked(), file.seek_table
+    data = file.data if file.is_checked else file.checked()
+    table = file.seek_table
     if table is None or regions.image_size(table) != (file.size if file.orientation < 5 else file.size[::-1]):
         raise file.damaged()
     if file.orientation > 1:

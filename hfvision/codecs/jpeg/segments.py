@@ -6,9 +6,13 @@ from typing import NamedTuple
 
 JPEG_MAGIC = b"\xff\xd8\xff"
 END_OF_IMAGE = b"\xff\xd9"
-APP1, START_OF_SCAN = 0xE1, 0xDA
+APP1 = 0xE1
+START_OF_SCAN = 0xDA
 SEQUENTIAL_FRAMES = (0xC0, 0xC1)
-_HUFFMAN_TABLES, _QUANTIZATION_TABLES, _RESTART_INTERVAL, _ADOBE = 0xC4, 0xDB, 0xDD, 0xEE
+_HUFFMAN_TABLES = 0xC4
+_QUANTIZATION_TABLES = 0xDB
+_RESTART_INTERVAL = 0xDD
+_ADOBE = 0xEE
 OTHER_SEGMENTS = frozenset((_HUFFMAN_TABLES, _QUANTIZATION_TABLES, _RESTART_INTERVAL, 0xFE, *range(0xE0, 0xF0)))
 """The markers that may come before the frame header."""
 
@@ -53,7 +57,9 @@ def jpeg_segments(data: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
 
 def read_baseline(data: bytes | memoryview) -> Baseline | None:
     """Parse a file's header. Returns None for any other kind of file, and for a header that is in any way odd."""
-    frame, restart_interval, is_rgb = b"", 0, False
+    frame = b""
+    restart_interval = 0
+    is_rgb = False
     tables: dict[tuple[int, int], int] = {}
     with suppress(LookupError, ValueError):  # a table or a field is missing or wrong
         for marker, start, end in jpeg_segments(data) if data[:3] == JPEG_MAGIC else ():
@@ -98,7 +104,8 @@ def _tables(marker: int, body: bytes | memoryview) -> Iterator[tuple[int, int]]:
 
 def _luma_blocks(frame: bytes, is_rgb: bool) -> tuple[int, int]:
     """Return those across and down an MCU. Raises ValueError for components of any other kind."""
-    names, samplings = frame[6::3], frame[7::3]
+    names = frame[6::3]
+    samplings = frame[7::3]
     if len(frame) != 6 + 3 * frame[5] or len(set(names)) != len(names):
         raise ValueError
     if len(names) == 1 and all(1 <= factor <= 4 for factor in divmod(samplings[0], 16)):

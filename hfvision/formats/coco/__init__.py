@@ -101,7 +101,8 @@ def object_contents(
     fields = keypoint_fields(len(keypoints)) if keypoints else mask_fields() if detail == "masks" else {}
     metainfo = keypoints.described(classes.metainfo) if keypoints else classes.metainfo
     if rotated_boxes:
-        fields, metainfo = fields | corner_fields(), msgspec.structs.replace(metainfo, task="rotated_detection")
+        fields = fields | corner_fields()
+        metainfo = msgspec.structs.replace(metainfo, task="rotated_detection")
     objects = object_features(metainfo.classes, object_ids, fields | extra_fields.features)
 
     settings = (tuple(objects), extra_fields, image_fields, image_ids, object_ids, exif_orientation, ignore_iscrowd)
@@ -203,14 +204,16 @@ def read_panoptic(
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     splits = find_splits(files, ann_file, "panoptic", None)
-    classes, stems = unify_classes(splits), {split.file.stem for split in splits.values()}
+    classes = unify_classes(splits)
+    stems = {split.file.stem for split in splits.values()}
     pictures = [file for file in files.with_outside() if file.suffix == ".png"]
     # Masks lie in a folder that has the name of their file. Images may be PNGs of the same names.
     masks = [file for file in pictures if stems & set(file.folder.split("/")) or lies_in(MASK_FOLDERS, file)]
     rest = files if image_dir else FileTree(files.root, set(files).difference(masks), ())
     images = find_images(rest, splits, image_dir, all_wanted=ann_file is not None)
     ids = id_type(image.id for name in images for image in splits[name].document.images)
-    image_fields, finder = image_fields_of(splits.values(), files), ImageFinder(masks or pictures)
+    image_fields = image_fields_of(splits.values(), files)
+    finder = ImageFinder(masks or pictures)
     facts = {"things": _things(splits, classes.labels, classes.metainfo), "task": "segmentation"}
     ignore_index = MaskRules(classes.metainfo.classes).ignore_index
     metainfo = msgspec.structs.replace(classes.metainfo, ignore_index=ignore_index, **facts)
@@ -253,14 +256,16 @@ def _columns(
     dtype = np.min_scalar_type(metainfo.ignore_index)
     if not entry.numbers:  # of a test split
         return {"semantic": encode_png(np.full(size, metainfo.ignore_index, dtype))} | object_column([], mask_fields())
-    place, extras = split.place(entry.numbers[0]), split.document.annotation_extras
+    place = split.place(entry.numbers[0])
+    extras = split.document.annotation_extras
     annotation = converted(extras[entry.numbers[0]] if extras else {}, _PanopticAnnotation, place)
     file = finder.required(
         [f"{split.file.stem}/{annotation.file_name}", annotation.file_name], split.file.folder, split.named_split, place
     )
     colors = read_picture(file, size, entry.file)
     ids = colors if colors.ndim == 2 else colors.astype(np.int32) @ np.array((1, 2**8, 2**16), np.int32)
-    segments, present = {segment.id: segment for segment in annotation.segments_info}, present_values(ids)
+    segments = {segment.id: segment for segment in annotation.segments_info}
+    present = present_values(ids)
     if stray := set(present.tolist()) - segments.keys() - {_VOID}:
         message = f"{file} has the segment {min(stray)}, which {place} does not list. Use the mask that belongs to it."
         raise DataError(message).about("mask_value", file)
@@ -282,7 +287,8 @@ def _columns(
 
 
 def _downloads(options: Options) -> list[Download]:
-    year, site = options.get("year") or 2017, "http://images.cocodataset.org"
+    year = options.get("year") or 2017
+    site = "http://images.cocodataset.org"
     annotations, train, validation = _CHECKSUMS[year]
     return [
         Download(f"{site}/annotations/annotations_trainval{year}.zip", annotations, ("train", "validation")),

@@ -112,7 +112,8 @@ class _RawExtras(Sequence[UnknownFields]):
     """Parsed anew when asked for, since a dict for each of millions of annotations would take gigabytes."""
 
     def __init__(self, records: list[msgspec.Raw], known: Collection[str]) -> None:
-        self._records, self._known = records, frozenset(known)
+        self._records = records
+        self._known = frozenset(known)
 
     def __len__(self) -> int:
         return len(self._records)
@@ -203,7 +204,8 @@ def _explain(error: Exception, data: bytes) -> str:
     if not (position := re.search(r"\(byte (\d+)\)", str(error))):
         return "it is empty or cut off" if "truncated" in str(error) else str(error)
     byte = int(position[1])
-    line, near = data.count(b"\n", 0, byte) + 1, data[max(byte - 30, 0) : byte + 15].decode(errors="replace")
+    line = data.count(b"\n", 0, byte) + 1
+    near = data[max(byte - 30, 0) : byte + 15].decode(errors="replace")
     is_no_number = data.startswith((b"NaN", b"Infinity"), byte)  # as Python's json writes them
     problem = "NaN or Infinity" if is_no_number else str(error).removeprefix("JSON is malformed: ")
     return f"{problem} on line {line}, near {near!r}"

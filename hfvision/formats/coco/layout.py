@@ -202,7 +202,8 @@ def find_images(
         folder: ImageFinder(files if folder is None else files.folder_option("image_dir", folder).files)
         for folder in {folders.get(name) for name in splits}
     }
-    found, absent = {}, {}
+    found = {}
+    absent = {}
     for name, split in splits.items():
         folder = folders.get(name)
         images, missing = _match(split, finders[folder], near=split.file.folder if folder is None else "")
@@ -271,7 +272,8 @@ class CocoClasses:
 
     def deviating_ids(self) -> dict[str, tuple[CocoId, ...]]:
         """The category ids by label, for the splits that have other ones than the metainfo."""
-        usual, deviating = self.metainfo.category_ids, {}
+        usual = self.metainfo.category_ids
+        deviating = {}
         for split, labels in self.labels.items():
             own = {label: category_id for category_id, label in labels.items()}
             if (ids := tuple(own.get(label, default) for label, default in enumerate(usual))) != usual:
@@ -329,7 +331,8 @@ def _by_id(split: SplitFile) -> dict[CocoId, Category]:
 
 def _by_name(splits: Mapping[str, SplitFile]) -> dict[str, dict[str, Category]]:
     """A name that several categories share, in any split, gets their ids added in all, as in "crane (134)"."""
-    kept, shared = {}, set()
+    kept = {}
+    shared = set()
     for name, split in splits.items():
         by_id = _by_id(split)
         counts = Counter(_name(category) for category in by_id.values())
@@ -406,11 +409,14 @@ def stored_id(value: int | float | str, id_type: str) -> CocoId:
 
 
 def entries(split: SplitFile, files: list[File | None]) -> Iterator[ImageEntry]:
-    images, groups, spoilt = split.document.images, dict[CocoId, list[int]](), set[CocoId]()
+    images = split.document.images
+    groups = dict[CocoId, list[int]]()
+    spoilt = set[CocoId]()
     ids = [plain_id(image.id) for image in images]
     for number, image_id in enumerate(ids):
         if image_id in groups:
-            place, name = split.image_place(number), images[number].file_name
+            place = split.image_place(number)
+            name = images[number].file_name
             problem = f"{place}, {name!r}, repeats the id of another image, so annotations cannot be told apart"
             reject("repeated_id", place, f"{problem}. Give each image its own id.")
             spoilt.add(image_id)

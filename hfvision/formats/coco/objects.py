@@ -142,7 +142,8 @@ class KeypointSlots:
         """Flat x, y, visibility of an annotation. Raises ValueError, saying what is wrong."""
         annotation = split.annotations[number]
         slots = self._of_category[split.file, plain_id(annotation.category_id)]
-        values, flat = _values(annotation), [0.0] * (3 * len(self))
+        values = _values(annotation)
+        flat = [0.0] * (3 * len(self))
         if values and len(values) != 3 * len(slots):
             raise ValueError(
                 f"its keypoints must be x, y and a visibility for each of its category's {len(slots)}, "
@@ -220,7 +221,8 @@ class ObjectReader:
     ignore_iscrowd: bool
 
     def records(self, files: list[File | None]) -> list[Record]:
-        annotations, with_masks = self.split.annotations, "polygons" in self.fields
+        annotations = self.split.annotations
+        with_masks = "polygons" in self.fields
         records = []
         for entry in entries(self.split, files):
             mask_bytes = sum(len(annotations[number].segmentation) for number in entry.numbers) if with_masks else 0
@@ -260,13 +262,15 @@ class ObjectReader:
 
     def _object(self, number: int, size: Size) -> ObjectFields:
         annotation = self.split.annotations[number]
-        bbox, area = annotation.bbox, annotation.area
+        bbox = annotation.bbox
+        area = annotation.area
         found: ObjectFields = {"keypoints": self.keypoints.of(self.split, number)} if self.keypoints else {}
         if "polygons" in self.fields or not bbox or area is None:
             segmentation = parse_segmentation(annotation.segmentation, size)
             found |= segmentation._asdict()
             if (not bbox or area is None) and (measured := segmentation.measure(size)):
-                bbox, area = bbox or measured[0], measured[1] if area is None else area
+                bbox = bbox or measured[0]
+                area = measured[1] if area is None else area
         if self.keypoints:
             bbox = self._box_of_pose(bbox, found["keypoints"], number)
         if not bbox:

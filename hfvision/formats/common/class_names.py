@@ -42,7 +42,8 @@ def warn_of_lookalikes(classes: Iterable[str], where: object) -> None:
 def distinct_names(names: Iterable[object], place: object) -> tuple[str, ...]:
     """Of a file's classes, whose labels are their positions. One with no name, or with a taken one, gets another."""
     plain = [plain_name(name) for name in names]
-    given, distinct = set(plain), dict[str, None]()
+    given = set(plain)
+    distinct = dict[str, None]()
     for label, name in enumerate(plain):
         if not name or name in distinct:
             problem = f"the name {name!r} of an earlier one" if name else "no name"

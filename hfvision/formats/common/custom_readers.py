@@ -37,7 +37,9 @@ def is_item(sample: object) -> bool:
 
 def item_contents(samples: Iterable[Any], function: str, default: Metainfo | None) -> Contents:
     """The rows wait in a temporary file, as the function may make images that lie nowhere else."""
-    rows, spool, numbers = ItemRows(default, image_options().pixels), None, defaultdict[str, list[int]](list)
+    rows = ItemRows(default, image_options().pixels)
+    spool = None
+    numbers = defaultdict[str, list[int]](list)
     for number, sample in enumerate(samples):
         if not is_item(sample):
             raise DataError(f"Sample {number} of {function} is a {type(sample).__name__}. Give items throughout.")
@@ -52,7 +54,8 @@ def item_contents(samples: Iterable[Any], function: str, default: Metainfo | Non
             own.append(len(spool) - 1)
     if spool is None or rows.metainfo is None:
         raise DataError(f"{function} gives no item that can be read.")
-    features, ends = spool.features(rows.metainfo), spool.ends
+    features = spool.features(rows.metainfo)
+    ends = spool.ends
     splits = {
         name: [Record(ends[n + 1] - ends[n], partial(spool.row, n, features), f"Sample {n} of {function}") for n in own]
         for name, own in numbers.items()
@@ -104,7 +107,8 @@ class SampleReader:
         (kind,) = kinds
         used = {label for sample in given.values() for label in (sample.label, *sample.labels) if label is not None}
         names = given_classes(files, classes) or tuple(sorted(label for label in used if isinstance(label, str)))
-        label_of, rules = label_finder(names), MaskRules(names, tuple(palette or ()))
+        label_of = label_finder(names)
+        rules = MaskRules(names, tuple(palette or ()))
         splits: dict[str, list[Sample]] = defaultdict(list)
         for place, sample in given.items():
             with leaving_out("bad_annotation", Location(files.root, place)):

@@ -70,7 +70,8 @@ class Declaration:
 
     def checked_options(self, name: str, options: Options) -> dict[str, Any]:
         """The options as their types. They may come as text, from the command line."""
-        types, checked = ImageOptions.__annotations__ | self.option_types(), {}
+        types = ImageOptions.__annotations__ | self.option_types()
+        checked = {}
         for option, value in options.items():
             if option not in types:
                 raise DataError(f"{name} has no option {option!r}. {choices(option, types)}")

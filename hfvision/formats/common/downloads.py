@@ -52,7 +52,8 @@ class Fetcher:
     config: datasets.DownloadConfig = field(default_factory=datasets.DownloadConfig)
 
     def tree(self, downloads: Iterable[Download], splits: Collection[str] | None) -> FileTree:
-        files, archives = [], []
+        files = []
+        archives = []
         for download in downloads:
             if splits is None or not download.splits or set(download.splits) & set(splits):
                 file, source = self._fetch(download)
@@ -68,11 +69,13 @@ class Fetcher:
 
     def _fetch(self, download: Download) -> tuple[File, str | RemoteZip]:
         """The file under its address, and where its bytes are."""
-        path, urls = urlsplit(download.url).path, [download.url, *download.mirrors]
+        path = urlsplit(download.url).path
+        urls = [download.url, *download.mirrors]
         if self.mirror:
             hosts = [self.mirror] if local_path(self.mirror) else self.mirror.split()
             urls = [joined(host, path.lstrip("/")) for host in hosts]
-        name, checksum = download.name or path.rpartition("/")[2], (download.checksum or "").lower()
+        name = download.name or path.rpartition("/")[2]
+        checksum = (download.checksum or "").lower()
         failures = []
         for url in sorted(urls, key=lambda url: not self._kept(url)):
             try:
@@ -98,7 +101,8 @@ class Fetcher:
 
     def _local_copy(self, url: str, name: str, checksum: str) -> Path:
         """It is hashed once, since that takes a minute for the largest files."""
-        own, receipt = self._own_path(url), self._own_path(url).with_suffix(".verified")
+        own = self._own_path(url)
+        receipt = self._own_path(url).with_suffix(".verified")
         kept = None if self.config.force_download else self._kept(url)
         if kept and receipt.exists() and receipt.read_text() == _state(kept, checksum):
             return kept

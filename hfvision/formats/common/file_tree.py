@@ -100,7 +100,9 @@ class Archive:
                 yield _zip_name(info), info.file_size, _ZipMember(self, info)
 
     def _tar_members(self) -> Iterator[tuple[str, int, Member]]:
-        path, spans, unread = self._plain_tar(), {}, []
+        path = self._plain_tar()
+        spans = {}
+        unread = []
         with tarfile.open(path, "r:") as tar:
             for info in tar:
                 if info.isreg() and not info.issparse():
@@ -154,10 +156,8 @@ class _ZipMember:
             _check_inflation(
                 min(self.info.compress_size, self.archive.file.size), self.info.file_size, limits.FREELY_INFLATED
             )
-            archive, start = (
-                _open_zip(self.archive.source, self.archive.file.changed, os.getpid()),
-                self.info.header_offset,
-            )
+            archive = _open_zip(self.archive.source, self.archive.file.changed, os.getpid())
+            start = self.info.header_offset
             if isinstance(archive.fp, RangeFile):
                 header = _LOCAL_HEADER_BYTES + len(self.info.filename.encode())
                 archive.fp.announce(start, start + header + self.info.compress_size)
@@ -230,7 +230,8 @@ class FileTree:
     def __init__(
         self, root: Path, files: Iterable[File], archives: Iterable[Archive], splits: Collection[str] | None = None
     ) -> None:
-        self.root, self._splits = root, splits
+        self.root = root
+        self._splits = splits
         self._files = {file.path: file for file in files}
         for archive in archives:
             self._files = {file.path: file for file in self._placed(archive)} | self._files
@@ -315,7 +316,8 @@ class FileTree:
     def _placed(self, archive: Archive) -> list[File]:
         """An archive of one folder appears beside itself. Others, and one whose name alone tells the split, get a
         folder of that name."""
-        members, beside = archive.members(), f"{archive.file.folder}/".lstrip("/")
+        members = archive.members()
+        beside = f"{archive.file.folder}/".lstrip("/")
         tops = {member.path.partition("/")[0] if member.folder else "" for member in members}
         adds_split = split_of(archive.stem) not in (None, "trainval") and not any(map(split_of, tops))
         clashes = any(self._files.get(beside + member.path, member).size != member.size for member in members)
@@ -340,7 +342,8 @@ def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:
 
     def is_loose(archive: Archive, path: str, size: int) -> bool:
         """Where the archive would put it, or with the same size under some other folder."""
-        beside, split = f"{archive.file.folder}/".lstrip("/"), split_of(f"{archive.stem}/{path}")
+        beside = f"{archive.file.folder}/".lstrip("/")
+        split = split_of(f"{archive.stem}/{path}")
         return any(
             file.path == f"{beside}{archive.stem}/{path}"
             or (

@@ -194,7 +194,8 @@ def image_row(
     size = header.upright_size
     as_stored = exif_orientation == "ignore" or (exif_orientation == "auto" and size != declared == header.stored_size)
     if header.orientation == UNREADABLE or (header.orientation != 1 and as_stored):
-        data, size = strip_metadata(data, str(file)), header.stored_size
+        data = strip_metadata(data, str(file))
+        size = header.stored_size
     # With an explicit choice, the user has said which of the two sizes holds.
     if declared_in and declared is not None and declared not in (header.upright_size, header.stored_size):
         raise DataError(
@@ -212,10 +213,13 @@ def stored_file(file: File, is_native: bool) -> tuple[bytes, Header]:
         link, tiff = link_to(file.location)
         if not is_native and not tiff.rgb_bands:
             raise not_rgb(tiff, file)
-        data, header, losses = link.to_bytes(), Header(tiff.sizes[0], 1), tiff_losses(tiff, is_native)
+        data = link.to_bytes()
+        header = Header(tiff.sizes[0], 1)
+        losses = tiff_losses(tiff, is_native)
     else:
         data = file.read()
-        header, losses = file_header(data, str(file), is_native), file_losses(data, str(file), is_native)
+        header = file_header(data, str(file), is_native)
+        losses = file_losses(data, str(file), is_native)
     for loss in losses:
         remark("lost_pixels", file, f"{file} {loss}.", loss)
     return data, header

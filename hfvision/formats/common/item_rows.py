@@ -64,12 +64,16 @@ class ItemRows:
         stored: Metainfo | None = None,
         parts: tuple[str, ...] | None = None,
     ) -> None:
-        self._default, self._metainfo, self.parts, self.pixels = default, stored, parts, pixels
+        self._default = default
+        self._metainfo = stored
+        self.parts = parts
+        self.pixels = pixels
         self.has_given_keys = False
         self._unnamed = 0  # how many classes are known to be named by their numbers
         self._reopens = pixels == "native"
         self._latest: tuple[Any, ...] | None = None
-        self._own, self._relabeling = Metainfo(), list[Relabeling]()
+        self._own = Metainfo()
+        self._relabeling = list[Relabeling]()
 
     @property
     def metainfo(self) -> Metainfo | None:
@@ -84,7 +88,8 @@ class ItemRows:
         self.has_given_keys |= bool(given_key(item))
         if isinstance(item, KeyedBag):
             return self._bag_row(given_key(item), item.bag)
-        kind, key = sample_kind(item, "There is no row for"), given_key(item) or f"{number:08d}"
+        kind = sample_kind(item, "There is no row for")
+        key = given_key(item) or f"{number:08d}"
         if isinstance(item, ViewSet):
             raise TypeError("Views are not stored, since a row has one image. Write the stream before its views.")
         if not kind.gives_items:
@@ -119,7 +124,8 @@ class ItemRows:
     def encoded(self, row: Row, codec: ImageCodec) -> EncodedRow:
         """Of a row that it has made."""
         assert self._metainfo
-        images, further = raster_columns(row), dict(self._metainfo.rasters)
+        images = raster_columns(row)
+        further = dict(self._metainfo.rasters)
         floats = [name for name in images if getattr(row[name], "kind", None) == "continuous" and name not in further]
         return EncodedRow(encoded_row(row, codec, self._metainfo.pixels), images, floats)
 
@@ -147,7 +153,8 @@ class ItemRows:
             raise DataError(
                 f"{key!r} is a bag, but the rows before it are no bags of the same classes. Keep them apart."
             )
-        self._metainfo, self.parts = own, ()
+        self._metainfo = own
+        self.parts = ()
         return bag_row(key, bag)
 
     def _meet(self, item: Item[Any], key: str, kind: TargetKind) -> None:
@@ -166,7 +173,8 @@ class ItemRows:
             relabeling = Relabeling(self._own, self.metainfo)
             is_same = relabeling.labels.tolist() == list(range(len(relabeling.labels)))
             self._relabeling = [] if is_same and self._own.ignore_index == self.metainfo.ignore_index else [relabeling]
-            self._latest, self._unnamed = latest, 0
+            self._latest = latest
+            self._unnamed = 0
         self.parts = parts if self.parts is None else self.parts
         if parts != self.parts:
             mine, theirs = (" and ".join(own) or "no further part" for own in (parts, self.parts))
@@ -177,7 +185,8 @@ class ItemRows:
         assert self._metainfo
         if not kind.classifies or (kind.classifies == "pixels" and not self._metainfo.classes):
             return
-        labels, classes = kind.labels(item.target), self._own.classes or self._metainfo.classes
+        labels = kind.labels(item.target)
+        classes = self._own.classes or self._metainfo.classes
         if not len(stray := labels[(labels < 0) | (labels >= max(len(classes), self._unnamed))]):
             return
         are_unnamed = not self._own.classes and (self._unnamed or are_numbers(classes))

@@ -151,11 +151,13 @@ class RasterFolders:
     def __init__(self, files: Iterable[File], given: Rasters, kinds: Mapping[str, RasterRole]) -> None:
         listed = [given] if isinstance(given, str) else given or []
         self._folders = dict(listed) if isinstance(listed, dict) else {folder.lower(): folder for folder in listed}
-        self._kinds, self._tried = dict(kinds), list[tuple[File, dict[str, File]]]()
+        self._kinds = dict(kinds)
+        self._tried = list[tuple[File, dict[str, File]]]()
         for name in kinds.keys() - self._folders.keys():
             raise DataError(f"raster_kinds names {name!r}, which is not among rasters. {choices(name, self._folders)}")
         files = list(files)
-        self._files, self._locations = defaultdict[tuple[str, str], list[File]](list), set[str]()
+        self._files = defaultdict[tuple[str, str], list[File]](list)
+        self._locations = set[str]()
         for name, folder in self._folders.items():
             if not re.fullmatch("[a-z0-9_]+", name) or name in (*KNOWN_COLUMNS, *TILE_COLUMNS):
                 raise DataError(
@@ -187,7 +189,8 @@ class RasterFolders:
         for image, files in self._tried:
             for name in files.keys() - self._kinds.keys():
                 with suppress(DataError), counting(Tally()):  # its row will tell
-                    own, is_rgb = _layout(files[name]), image_options().pixels == "rgb"
+                    own = _layout(files[name])
+                    is_rgb = image_options().pixels == "rgb"
                     is_photo = is_rgb and own[0] in (3, 4) and own[1] == np.uint8
                     self._kinds[name] = "image" if is_photo else likely_role(name, own, _layout(image))
         return tuple((name, self._kinds.get(name, "continuous")) for name in sorted(self._folders))

@@ -125,9 +125,11 @@ def instance_objects(ids: np.ndarray, describe: Callable[[int], ObjectFields | N
 
     One pass finds the runs of all objects.
     """
-    height, flat = ids.shape[0], ids.T.ravel()
+    height = ids.shape[0]
+    flat = ids.T.ravel()
     starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
-    ends, values = np.append(starts[1:], flat.size), flat[starts]
+    ends = np.append(starts[1:], flat.size)
+    values = flat[starts]
     for value in np.unique(values).tolist():
         if (fields := describe(value)) is not None:
             edges = np.column_stack((starts[values == value], ends[values == value])).ravel()

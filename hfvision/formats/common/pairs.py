@@ -37,7 +37,8 @@ class ImageFinder:
 
     def __init__(self, files: Iterable[File]) -> None:
         self._by_name: dict[str, list[File]] = defaultdict(list)
-        folders, self._suffixes = set(), set[str]()
+        folders = set()
+        self._suffixes = set[str]()
         for file in files:
             self._by_name[folded(file.name).strip()].append(file)
             folders.add(file.folder)
@@ -173,7 +174,8 @@ class FilePairs:
         if self.orphans and not purpose():
             reject("missing_image", self.orphans[0], self.orphan_message())
         self.log_orphans()
-        kept, left_out = {}, []
+        kept = {}
+        left_out = []
         for split, pairs in self.splits.items():
             if keep_unlabelled_splits and split == "test" and not any(pair.annotation for pair in pairs):
                 kept[split] = pairs

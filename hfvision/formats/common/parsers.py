@@ -139,12 +139,16 @@ class CsvTable:
     """
 
     def __init__(self, file: File, expected: Collection[str], limit: int = limits.TEXT, fewest: int = 1) -> None:
-        self.file, self._source, self._limit = file, file.rereadable(limit), limit
+        self.file = file
+        self._source = file.rereadable(limit)
+        self._limit = limit
         lines = enumerate(_stream_lines(self._source, limit), 1)
         early = dict(islice(((number, line) for number, line in lines if header_cells(line)), _TITLE_LINES + 1))
-        first, stated = 1, ""
+        first = 1
+        stated = ""
         if early.get(1, "").lower().startswith("sep="):  # Excel's way to name the delimiter
-            first, stated = 2, early.pop(1)[4:5].strip("\n")
+            first = 2
+            stated = early.pop(1)[4:5].strip("\n")
         early = dict(islice(early.items(), _TITLE_LINES))
         counts = {number: len(set(expected).intersection(header_cells(line))) for number, line in early.items()}
         if max(counts.values(), default=0) >= fewest:
@@ -197,7 +201,8 @@ class CsvTable:
             yield from islice(_stream_lines(self._source, self._limit), self._start - 1, None)
             has_ended = True
 
-        reader, start = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True), self._start
+        reader = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=True)
+        start = self._start
         try:
             for cells in reader:
                 if any(cells := [cell.strip() for cell in cells]):
@@ -212,7 +217,8 @@ class CsvTable:
 def read_xml(file: File, limit: int = limits.ONE_IMAGES_ANNOTATION) -> Element:
     """Its tags are in lower case, and without their namespaces."""
     data = file.read(limit).lstrip(b" \t\r\n")
-    builder, parser = TreeBuilder(), expat.ParserCreate(namespace_separator="}")
+    builder = TreeBuilder()
+    parser = expat.ParserCreate(namespace_separator="}")
     open_tags: list[str] = []
 
     def start(tag: str, attributes: dict[str, str]) -> None:
@@ -225,7 +231,8 @@ def read_xml(file: File, limit: int = limits.ONE_IMAGES_ANNOTATION) -> Element:
         raise ValueError(f"it has the entity {name[:40]!r}, and only XML's own are read")
 
     parser.buffer_text = parser.specified_attributes = True
-    parser.StartElementHandler, parser.EndElementHandler = start, lambda _: builder.end(open_tags.pop())
+    parser.StartElementHandler = start
+    parser.EndElementHandler = lambda _: builder.end(open_tags.pop())
     parser.CharacterDataHandler = builder.data
     parser.EntityDeclHandler = parser.SkippedEntityHandler = reject_entity
     try:
@@ -254,7 +261,8 @@ class _Call:
     """Stands for whatever a pickle would call to make an array: it only takes note of the arguments."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.arguments, self.state = arguments, ()
+        self.arguments = arguments
+        self.state = ()
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -290,7 +298,8 @@ def unpickle(data: bytes, *keys: str) -> list[np.ndarray]:
 def _check_steps(data: bytes) -> None:
     """The unpickler would allocate whatever a count says, and lists that share lists can be endless."""
     reusable: dict[Any, bool] = {}
-    previous, tuples = "", 0
+    previous = ""
+    tuples = 0
     for step, (operation, argument, _) in enumerate(pickletools.genops(data)):
         name = operation.name
         tuples += name.startswith("TUPLE")

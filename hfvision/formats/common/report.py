@@ -62,7 +62,8 @@ class Log:
 
     def add(self, severity: Severity, kind: FaultKind, place: Any, message: str) -> None:
         """`place` is a file, or has a `file` and a `record`."""
-        file, record = getattr(place, "file", place), getattr(place, "record", "")
+        file = getattr(place, "file", place)
+        record = getattr(place, "record", "")
         self.findings.append(Finding(severity, kind, str(file), record, message))
 
 
@@ -177,7 +178,8 @@ def inspect_objects(row: Row, place_of: PlaceOf) -> None:
     """Makes a remark on each flaw. `place_of` tells where the object with a number from 0 stands in its file."""
     if "objects" not in row or not len(row["objects"]["bbox"]):
         return
-    objects, size = row["objects"], (row["height"], row["width"])
+    objects = row["objects"]
+    size = (row["height"], row["width"])
     for number, box in enumerate(objects["bbox"]):
         has_points = "keypoints" in objects and any(objects["keypoints"][number][2::3])
         _inspect_box(box, size, has_points, place_of, number)

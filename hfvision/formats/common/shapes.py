@@ -163,8 +163,10 @@ def _stroked(figure: Figure, points: Points, size: Size) -> Patch:
     window = enclosing_window((min(xs), min(ys), max(xs), max(ys)), figure.width + 1).overlap(Window.whole(size))
     if window.is_empty:
         return Patch.empty()
-    canvas, shifted = PIL.Image.new("L", window.size[::-1]), [(x - window.left, y - window.top) for x, y in points]
-    pen, radius = PIL.ImageDraw.Draw(canvas), figure.width // 2
+    canvas = PIL.Image.new("L", window.size[::-1])
+    shifted = [(x - window.left, y - window.top) for x, y in points]
+    pen = PIL.ImageDraw.Draw(canvas)
+    radius = figure.width // 2
     if figure.kind == "line" and len(points) > 1:
         pen.line(shifted, 1, figure.width)
     elif radius:
@@ -222,7 +224,8 @@ class Drawings:
     ) -> Contents:
         splits = self._splits()
         drawings = [drawing for own in splits.values() for drawing in own]
-        has_figures, has_tags = any(own.figures for own in drawings), any(own.tags for own in drawings)
+        has_figures = any(own.figures for own in drawings)
+        has_tags = any(own.tags for own in drawings)
         if label_type == "tags" or (label_type is None and has_tags and not has_figures):
             return self._by_tags(splits, drawings, classes, exif_orientation)
         return self._by_objects(splits, drawings, classes, rotated_boxes, exif_orientation)
@@ -248,7 +251,8 @@ class Drawings:
         self, splits: dict[str, list[Drawing]], drawings: list[Drawing], classes: tuple[str, ...], exif: ExifOrientation
     ) -> Contents:
         names = self._names(classes, (tag for drawing in drawings for tag in drawing.tags))
-        label_of, extras = label_finder(names), ExtraFields((drawing.attributes for drawing in drawings), self.root)
+        label_of = label_finder(names)
+        extras = ExtraFields((drawing.attributes for drawing in drawings), self.root)
         has_several = any(len(set(drawing.tags)) > 1 for drawing in drawings)
 
         def sample(drawing: Drawing) -> Sample:
@@ -269,7 +273,8 @@ class Drawings:
         exif: ExifOrientation,
     ) -> Contents:
         figures = [figure for drawing in drawings for figure in drawing.figures]
-        names, kinds = self._names(classes, (figure.label for figure in figures)), {figure.kind for figure in figures}
+        names = self._names(classes, (figure.label for figure in figures))
+        kinds = {figure.kind for figure in figures}
         keypoints = tuple(dict.fromkeys(name for figure in figures for name in figure.keypoint_names))
         if len(keypoints) > limits.KEYPOINTS:
             raise DataError(f"{self.root} names more than the limit of {limits.KEYPOINTS:,} keypoints. Correct it.")

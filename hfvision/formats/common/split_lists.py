@@ -112,7 +112,8 @@ def splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, lis
 
     Without a list for training, that split has the images that no other has.
     """
-    stems, folders = {pair.stem for pair in pairs}, {f"{pair.image.folder}/" for pair in pairs}
+    stems = {pair.stem for pair in pairs}
+    folders = {f"{pair.image.folder}/" for pair in pairs}
     lists = [(split, file) for split, file in split_lists(files) if file.stem not in stems]
     near = [
         (split, file)

@@ -26,7 +26,8 @@ LABEL_FOLDERS = frozenset(
 MASK_FOLDERS = frozenset(("masks", "mask", "segs", "gt", "groundtruth", "ground_truth", "segmentationclass"))
 ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
 
-_SPLIT, _ROLE = "|".join(SPLIT_WORDS), "|".join(ROLE_FOLDERS)
+_SPLIT = "|".join(SPLIT_WORDS)
+_ROLE = "|".join(ROLE_FOLDERS)
 _JOINED_WORD = re.compile(rf"(?P<split>{_SPLIT})(?:{_ROLE}|set|data|dataset|split|list)?")
 _SPLIT_AND_ROLE = (
     re.compile(rf"(?P<split>(?:{_SPLIT})\d*)[ _-]?(?P<role>{_ROLE})"),
@@ -95,7 +96,8 @@ def group_by_split(
     groups: dict[str | None, list[Entry]] = defaultdict(list)
     for split, entry in entries:
         groups[split].append(entry)
-    whole, unnamed = groups.pop("trainval", []), groups.pop(None, [])
+    whole = groups.pop("trainval", [])
+    unnamed = groups.pop(None, [])
     if whole and "train" not in groups:
         groups["train"] = whole
         if "validation" in groups:

@@ -37,7 +37,8 @@ from hfvision.shards.schema import standard_name
 __all__ = ["DATASETS"]
 
 
-_RGB_REVISION, _REVISION = "c877bcd43f099cd0196738f714544e355477f3fd", "1ce6f1bfb56db63fd91b6ecc466ea67f2509774c"
+_RGB_REVISION = "c877bcd43f099cd0196738f714544e355477f3fd"
+_REVISION = "1ce6f1bfb56db63fd91b6ecc466ea67f2509774c"
 
 _RGB = _RGB_REVISION, "EuroSAT.zip", "c8fa014336c82ac7804f0398fcb19387", USUAL_SPLITS
 

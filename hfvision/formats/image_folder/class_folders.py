@@ -85,7 +85,8 @@ def _reject_shards(files: FileTree, images: list[File]) -> None:
 
 def _remark_on_other_files(files: FileTree, images: list[File]) -> None:
     """Pictures from the web come with any suffix, or with none."""
-    folders, taken = {image.folder for image in images} - {""}, set(images)
+    folders = {image.folder for image in images} - {""}
+    taken = set(images)
     for file in files:
         if (
             file.folder in folders
@@ -98,7 +99,8 @@ def _remark_on_other_files(files: FileTree, images: list[File]) -> None:
 
 def _are_splits(tops: _Tops) -> bool:
     """A folder named train or test_tube is a class if it holds images, and lies among other classes."""
-    named, others = [top for top in tops if split_of(top)], [top for top in tops if top and not split_of(top)]
+    named = [top for top in tops if split_of(top)]
+    others = [top for top in tops if top and not split_of(top)]
     above_folders = any(all(len(parts) > 1 for parts, _ in tops[top]) for top in named)
     if above_folders and others and len(named) == 1:
         raise DataError(

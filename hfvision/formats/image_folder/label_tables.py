@@ -52,7 +52,9 @@ class _LabelTable:
     """Its rows are by `column_name`. `split` is the one that the user or its path gives it."""
 
     def __init__(self, file: File, split: str | None, options: TableOptions) -> None:
-        self.file, self.split, self._options = file, split, options
+        self.file = file
+        self.split = split
+        self._options = options
         self._flags = options.label_column if isinstance(options.label_column, list) else []
         label_column = self._flags[0] if self._flags else options.label_column or None
         self._chosen = {"file_column": options.file_column, "label_column": cast(str | None, label_column)}
@@ -91,7 +93,8 @@ class _LabelTable:
         """Each with its split, if anything tells it. `seen` has the images that rows have named so far."""
         if self._csv and self._is_one_hot:
             rows = read_valid(self._csv.ragged(), self._from_one_hot, "bad_annotation", lambda row: row[0])
-            names, labels = "filename", "label"
+            names = "filename"
+            labels = "label"
         else:
             rows = (
                 [(line, {k: Cell(v) for k, v in row.items()}) for line, row in self._csv] if self._csv else self._rows
@@ -128,7 +131,8 @@ class _LabelTable:
         return read_valid(rows, lambda row: read(*row), "bad_annotation", lambda row: row[0])
 
     def _from_one_hot(self, row: tuple[Line, list[str]]) -> tuple[Line, _TableRow]:
-        line, cells = row[0], dict(enumerate(row[1]))
+        line = row[0]
+        cells = dict(enumerate(row[1]))
         name = cells.pop(self.header.index("filename"), "")
         flags = {label: Cell(cells.pop(column, "")).typed() for column, label in self.classes.items()}
         if any(cells.values()) or not set(flags.values()) <= {0, 1}:
@@ -167,7 +171,8 @@ def from_tables(
             warn_or_note("left_out", table.file, f"{message} To read it, name one with label_column.")
         return None
     tables = tables if ann_file else _without_side_tables(tables)
-    finder, seen = PairFinder(Pair(file, None, file.stem) for file in images), dict[File, Line]()
+    finder = PairFinder(Pair(file, None, file.stem) for file in images)
+    seen = dict[File, Line]()
     entries = [entry for table in tables for entry in table.entries(finder, seen, len(tables) == 1)]
     entries = _merged(entries) if options.multilabel else entries
     if not ann_file and all(table.is_typed for table in tables):
@@ -277,7 +282,8 @@ def find_lists(files: FileTree, ann_file: PathOption) -> dict[File, str]:
 
 
 def from_lists(lists: dict[File, str], images: list[File], options: TableOptions) -> dict[str, list[Labelled]]:
-    finder, seen = PairFinder(Pair(file, None, file.stem) for file in images), dict[File, Line]()
+    finder = PairFinder(Pair(file, None, file.stem) for file in images)
+    seen = dict[File, Line]()
 
     def entry(line: Line) -> tuple[str | None, Labelled]:
         if not (found := _LINE.fullmatch(line.text)):
@@ -346,7 +352,8 @@ def _imagenet_labels(files: FileTree) -> dict[str, tuple[str, Line]]:
         rows = CsvTable(file, ("imageid", "predictionstring")).ragged()
         return dict(_stem_and_id(line, " ".join(cells).split()) for line, cells in rows)
     if file := only(files.named("ilsvrc2012_validation_ground_truth.txt"), "the labels of ImageNet"):
-        ids, labels = _wordnet_ids(files, file), {}
+        ids = _wordnet_ids(files, file)
+        labels = {}
         for count, line in enumerate(read_lines(file), 1):
             if (number := whole_number(line.text, line)) not in ids:
                 raise DataError(f"{line} has {number}, which is no class of meta.mat. Get the development kit again.")

@@ -76,7 +76,10 @@ class BufferLayout:
 
 def pack_plans(plans: Plans, shape: tuple[int, ...]) -> GpuPlans:
     """Pack plans for (B, H, W, 3) images. Their `sent` is a `BufferLayout`. Each draw must show all of its source."""
-    sent, scratch, records, most_segments = BufferLayout(), BufferLayout(), [], 0
+    sent = BufferLayout()
+    scratch = BufferLayout()
+    records = []
+    most_segments = 0
     for number, source in enumerate(plans.sources):
         try:
             record, segments = _pack_source(source, sent, scratch)
@@ -85,7 +88,8 @@ def pack_plans(plans: Plans, shape: tuple[int, ...]) -> GpuPlans:
             raise
         records.append(record)
         most_segments = max(most_segments, segments)
-    sources, passes = np.array(records, SOURCE), _passes(plans, shape[0])
+    sources = np.array(records, SOURCE)
+    passes = _passes(plans, shape[0])
     tables = sources, plans.draws, plans.clips, plans.colors, passes.ravel()
     offsets = tuple(sent.add(table.view(np.uint8)) for table in tables)
     decoded = sources["decoded_height"].astype(np.int64) * sources["decoded_width"]

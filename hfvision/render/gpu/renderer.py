@@ -116,7 +116,9 @@ def render_on_gpu(plans: GpuPlans) -> torch.Tensor:
     count, height, width, _ = plans.shape
     image_tensor = torch.empty(plans.shape, dtype=torch.uint8, device=device)
     scratch_tensor = torch.empty(plans.scratch_bytes, dtype=torch.uint8, device=device)
-    sent, scratch, images = plans.sent.data_ptr(), scratch_tensor.data_ptr(), image_tensor.data_ptr()
+    sent = plans.sent.data_ptr()
+    scratch = scratch_tensor.data_ptr()
+    images = image_tensor.data_ptr()
     sources, draws, clips, colors, all_passes = (sent + offset for offset in plans.offsets)
 
     def run(name: str, items: int, tasks: int, arguments: tuple[int, ...], threads: int = _THREADS) -> None:

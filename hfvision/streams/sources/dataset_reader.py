@@ -47,7 +47,8 @@ class DatasetReader:
             raise ValueError(HAS_TRANSFORM)
         together = list(splits.values()) if splits else [dataset]
         self._rows = host_rows(dataset.features, dataset.info.description or "", layout, together)
-        self._dataset, self._layout = dataset.with_format("arrow"), layout
+        self._dataset = dataset.with_format("arrow")
+        self._layout = layout
         self.metainfo = self._rows.metainfo
         self.has_generated_keys = isinstance(self._rows, ForeignRows) and self._rows.has_generated_keys
         self.shard_rows = np.array([len(dataset)], np.int64)
@@ -84,7 +85,8 @@ class DatasetReader:
     @cached_property
     def _from_rows(self) -> dict[str, pa.Array]:
         """Compute the size and label columns that the dataset lacks, in one pass over the image headers."""
-        names, facts = ("height", "width", "label"), np.empty((3, len(self._dataset)), np.int64)
+        names = ("height", "width", "label")
+        facts = np.empty((3, len(self._dataset)), np.int64)
         for number in range(len(self._dataset)):
             row = self.row(0, number)
             facts[:, number] = [row.get(name, -1) for name in names]
@@ -96,7 +98,8 @@ def dataset_digest(dataset: Dataset, meaning: str) -> str:
 
     `dataset` has the Arrow format. `meaning` is whatever else decides how its rows are read.
     """
-    digest, step = xxhash.xxh3_128(f"{len(dataset)} {meaning}".encode()), -(-len(dataset) // _IMAGES_READ)
+    digest = xxhash.xxh3_128(f"{len(dataset)} {meaning}".encode())
+    step = -(-len(dataset) // _IMAGES_READ)
     for start in range(0, len(dataset), _BATCH_ROWS):
         table = dataset[start : start + _BATCH_ROWS]
         for name in sorted(set(table.column_names) - {"__url__"}):

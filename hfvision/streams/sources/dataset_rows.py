@@ -44,7 +44,9 @@ from hfvision.targets.registry import KINDS, task_kind
 _IMAGE = "image"
 _NUMBERS = ("cls", "cls2", "class", "count", "index", "inx", "id")  # as for webdataset's decoder
 _TEXTS = ("txt", "text", "transcript")
-_PICTURE, _NULL, _BINARY = Image(), Value("null"), Value("binary")
+_PICTURE = Image()
+_NULL = Value("null")
+_BINARY = Value("binary")
 _SCALARS = {bool: Value("bool"), int: Value("int64"), float: Value("float64"), str: Value("string")}
 
 _KEYS = ("key", "__key__", "image_id")
@@ -64,7 +66,8 @@ class TarSamples:
     def __init__(self, layout: ColumnOptions) -> None:
         stated = dict(layout.columns or {})
         self._images = str(stated.pop(_IMAGE)).split(";") if _IMAGE in stated else []
-        self._others, self.layout = set(stated.values()), replace(layout, columns=stated)
+        self._others = set(stated.values())
+        self.layout = replace(layout, columns=stated)
 
     def image_member(self, members: Mapping[str, Any], where: str) -> str:
         pictures = [name for name in members if IMAGE_SUFFIX.search(name) and name not in self._others]
@@ -169,7 +172,8 @@ class ForeignRows:
         grows: bool = False,
         inspects_all: bool = False,
     ) -> None:
-        self.image_column, self._earlier = image_column(features, layout), earlier
+        self.image_column = image_column(features, layout)
+        self._earlier = earlier
         self._pixels = layout.pixels or (earlier.pixels if earlier else "rgb")
         found = find_target(features, layout, self.image_column)
         self.target = foreign_target(found, features, layout, splits, grows)
@@ -187,7 +191,9 @@ class ForeignRows:
         self._columns = set(columns)
         lost = [name for name, own in columns.items() if name not in self._extra_names and not _is_extra(name, own)]
         self._leave_out(lost)
-        self._remarks, self._inspected, self._inspects_all = FirstCases(), 0, inspects_all
+        self._remarks = FirstCases()
+        self._inspected = 0
+        self._inspects_all = inspects_all
         self.metainfo = self.current_metainfo()
 
     def current_metainfo(self) -> Metainfo:
@@ -231,7 +237,8 @@ class ForeignRows:
     def _extra_name(self, name: str, value: Any) -> str | None:
         """A field of the JSON member goes by its own name, if that is free. A tar's samples may bring new ones."""
         if name not in self._extra_names:
-            short, reserved = name.removeprefix(f"{JSON}."), _RESERVED | {task_kind(self.metainfo).column}
+            short = name.removeprefix(f"{JSON}.")
+            reserved = _RESERVED | {task_kind(self.metainfo).column}
             own = short if short not in reserved and (short == name or short not in self._columns) else name
             self._extra_names[name] = own if own not in reserved else f"source_{own}"
             if name not in self._columns and not _is_extra(name, feature_of(value)):
@@ -295,13 +302,16 @@ class OwnRows:
     """`images` are the columns that hold them. None stands for a tar's members, where the rest is in `json`."""
 
     def __init__(self, metainfo: Metainfo, images: Sequence[str] | None) -> None:
-        self.metainfo, self._images = metainfo, images
+        self.metainfo = metainfo
+        self._images = images
 
     def row(self, values: Mapping[str, Any], where: str) -> Row:
         if self._images is None:
-            row, images = _json_columns(values["json"], where), tar_images(values)
+            row = _json_columns(values["json"], where)
+            images = tar_images(values)
         else:
-            row, images = dict(values), {name: values[name] for name in self._images}
+            row = dict(values)
+            images = {name: values[name] for name in self._images}
         if missing := _needed(self.metainfo) - row.keys() - images.keys():
             raise DataError(f"{where} lacks {min(missing)!r}, which {self.metainfo.task} needs. Keep all its parts.")
         name = f"Image {row['key']!r} in {where}"
@@ -323,7 +333,8 @@ class OwnRows:
             return column_raster(column, data, name, self.metainfo)
         if role or is_depth(column) or getattr(value, "mode", None) == "F":
             return array_raster(native_values(value, name), role or ("depth" if is_depth(column) else "continuous"))
-        values, fill = decoded_values(value, name), mask_fill(column, self.metainfo)
+        values = decoded_values(value, name)
+        fill = mask_fill(column, self.metainfo)
         if fill > IGNORE_INDEX and values.dtype == np.uint8:
             raise DataError(f"{name} has a 16-bit mask, which was decoded to 8 bits. Leave the decoding to hfvision.")
         has_colors = column == "color" and values.ndim == 3

@@ -84,7 +84,9 @@ class ForeignMask(Raster):
     kind = "labels"
 
     def __init__(self, value: Any, name: str, rules: MaskRules) -> None:
-        self._name, self._classes, self.fill = name, len(rules.classes), rules.ignore_index
+        self._name = name
+        self._classes = len(rules.classes)
+        self.fill = rules.ignore_index
         self.file = value if isinstance(value, Encoded) else None
         self._values: np.ndarray | None = None
         if self.file is None and (data := file_bytes(value, name)) is not None:

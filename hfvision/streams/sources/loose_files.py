@@ -43,14 +43,16 @@ def tar_samples(path: Path, name: str) -> Generator[TarSample, None, None]:
     for info, data in _files(path, name):
         if not (parts := _MEMBER.fullmatch(info.name)) or re.match(r"__\w+__(/|$)", info.name):
             continue  # as webdataset does with hidden files, those without a suffix, and its own
-        key, suffix = parts[1], parts[2].lower()
+        key = parts[1]
+        suffix = parts[2].lower()
         if sample and sample.members["__key__"] != key:
             yield sample
             sample = None
         sample = sample or TarSample({"__key__": key}, {})
         if suffix in sample.members:
             raise ShardError(f"{name} has {info.name!r} twice in a row. Give each sample a key of its own.")
-        sample.members[suffix], sample.offsets[suffix] = data, info.offset_data
+        sample.members[suffix] = data
+        sample.offsets[suffix] = info.offset_data
     if sample:
         yield sample
 
@@ -103,7 +105,8 @@ class TiffFiles:
     def __init__(
         self, places: Sequence[str | os.PathLike[str]], pixels: Pixels, options: Mapping[str, Any], timeout: float
     ) -> None:
-        self.metainfo, self.shard_rows = Metainfo(task="classification", pixels=pixels), np.array([len(places)])
+        self.metainfo = Metainfo(task="classification", pixels=pixels)
+        self.shard_rows = np.array([len(places)])
         urls = [os.fspath(place) for place in places if not local_path(place)]
         stores = {folder: Store.at(folder, options, timeout) for folder in {folder_and_name(url)[0] for url in urls}}
         # A link has no query, while each signed address has one of its own.

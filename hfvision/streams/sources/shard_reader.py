@@ -55,7 +55,9 @@ class ShardReader:
     def __init__(self, folder: LocalFolder | RemoteFolder, split: str | None, pixels: Pixels | None = None) -> None:
         manifest = folder.manifest()
         split = choose_split(split, list(manifest.splits), str(folder))
-        self.folder, self.split, self.shards = folder, split, manifest.splits[split].shards
+        self.folder = folder
+        self.split = split
+        self.shards = manifest.splits[split].shards
         self.metainfo = with_pixels(manifest.split_metainfo(split), pixels, folder)
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
         self._holders = ShardLocator(folder)
@@ -75,8 +77,10 @@ class ShardReader:
     def row(self, shard: int, number: int) -> Row:
         """The row, from the index alone: the bytes of its images are not touched yet. It has no extra that is null."""
         index, part, path, _, seek_file = self._shard(shard)
-        row, stored = index[number], self.shards[shard]
-        name, size = f"Image {row['key']!r} in {path}", (row.get("height", 0), row.get("width", 0))
+        row = index[number]
+        stored = self.shards[shard]
+        name = f"Image {row['key']!r} in {path}"
+        size = (row.get("height", 0), row.get("width", 0))
 
         def encoded(tiled: bool, place: dict[str, int]) -> Encoded:
             image = part(slice(place["offset"], place["offset"] + place["length"]), place["xxh3"])
@@ -88,7 +92,8 @@ class ShardReader:
         for column in index.image_columns:
             row[column] = map_images(partial(encoded, is_tiled and column != "frames"), row[column])
         for file in row_images(row, stored.by_region) if stored.by_region else ():
-            file.by_region, file.open_store = True, self._holders.of_link
+            file.by_region = True
+            file.open_store = self._holders.of_link
         for column in index.nullable:
             if row[column] is None and column != "label":
                 del row[column]
@@ -123,13 +128,15 @@ class ShardReader:
             return self._shard(shard).rows
         # The shard itself is not needed, and to open thousands would take longer than to read their columns.
         if self._latest is None or self._latest.shard != shard or self._latest.is_cut():
-            stored, folder = self.shards[shard], self._holders.of_index(self.shards[shard])
+            stored = self.shards[shard]
+            folder = self._holders.of_index(self.shards[shard])
             rows = checked_index(self._checked_index(shard), stored, folder)
             self._latest = _WalkedIndex(shard, rows, folder.watch(stored.index))
         return self._latest.rows
 
     def _check_ahead(self, number: int) -> None:
-        file, folder = self.shards[number].index, self._holders.of_index(self.shards[number])
+        file = self.shards[number].index
+        folder = self._holders.of_index(self.shards[number])
         with suppress(ShardError):  # the error is raised when that shard is read
             if isinstance(folder, LocalFolder):
                 self._checked_index(number)
@@ -138,7 +145,8 @@ class ShardReader:
 
     def _checked_index(self, number: int) -> pa.Buffer:
         """A local file is hashed once, for as long as it stays the same file."""
-        file, folder = self.shards[number].index, self._holders.of_index(self.shards[number])
+        file = self.shards[number].index
+        folder = self._holders.of_index(self.shards[number])
         stamp = folder.stamp(file) if isinstance(folder, LocalFolder) else None
         index = folder.map(file)
         if (stamp is None or self._checked.get(number) != stamp) and hashlib.sha256(index).hexdigest() != file.sha256:
@@ -162,8 +170,10 @@ class ShardReader:
         return self._open(number) if opened is None or opened.index_is_cut() else opened
 
     def _open(self, number: int) -> _OpenShard:
-        shard, folder = self.shards[number], self._holders.of_index(self.shards[number])
-        parts, index = self._holders.parts(shard), self._checked_index(number)
+        shard = self.shards[number]
+        folder = self._holders.of_index(self.shards[number])
+        parts = self._holders.parts(shard)
+        index = self._checked_index(number)
         if isinstance(folder, RemoteFolder):
             # The map of an index that has left the cache would keep its disk space taken.
             oldest = list(self._opened)[:_INDEXES_AT_ONCE]

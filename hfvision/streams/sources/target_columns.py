@@ -46,7 +46,8 @@ class Labels:
     """
 
     def __init__(self, classes: Iterable[str], grows: bool = False) -> None:
-        self.classes, self._grows = list(classes), grows
+        self.classes = list(classes)
+        self._grows = grows
         self._of_name = {name: label for label, name in enumerate(self.classes)}
         self.are_names = False
 
@@ -131,13 +132,16 @@ class ForeignObjects:
     def __init__(
         self, fields: Mapping[str, Any], layout: ColumnOptions, bbox: str, category: str, labels: Labels
     ) -> None:
-        self._bbox, self._category, self._labels = bbox, category, labels
+        self._bbox = bbox
+        self._category = category
+        self._labels = labels
         if layout.box_format is None:
             raise DataError(
                 f"The boxes in {self._bbox!r} do not tell their format, and hfvision does not guess it. Give "
                 f"box_format={' or '.join(map(repr, BOX_FORMATS))}, and normalized_boxes=True if they run from 0 to 1."
             )
-        self._format, self._normalized = layout.box_format, layout.normalized_boxes
+        self._format = layout.box_format
+        self._normalized = layout.normalized_boxes
         self._others = {
             name: kind
             for name, feature in fields.items()
@@ -236,7 +240,10 @@ class ForeignTarget:
     def __init__(
         self, column: str | None, features: Features, layout: ColumnOptions, splits: Sequence[Dataset], grows: bool
     ) -> None:
-        self.column, self._features, self._layout, self._grows = column, features, layout, grows
+        self.column = column
+        self._features = features
+        self._layout = layout
+        self._grows = grows
         self.used = {column} if column else set()
         # A test split may have no annotations.
         self._splits = [
@@ -348,7 +355,8 @@ class _ObjectsColumn(ForeignTarget):
     has_geometry = True
 
     def _prepare(self) -> None:
-        column, layout = str(self.column), self._layout
+        column = str(self.column)
+        layout = self._layout
         if not (fields := fields_of_objects(self._features, column, layout)):
             raise DataError(f"{column!r} is neither a dict of lists nor a list of dicts, so it holds no objects.")
         if layout.box_format is None and _has_our_columns(self._features):
@@ -421,7 +429,8 @@ def _warn_if_black_and_white(dataset: Dataset, column: Any, class_count: int) ->
 
 def _has_our_columns(features: Features) -> bool:
     """`to_iterable_dataset` drops the metainfo, but our exact schema still states the format of its boxes."""
-    ours, objects = image_features(), features.get("objects")
+    ours = image_features()
+    objects = features.get("objects")
     fields = {name: field for name, field in object_features(["any"]).items() if name not in ("id", "category")}
     return (
         all(features.get(name) == ours[name] for name in ("key", "height", "width"))

@@ -34,7 +34,8 @@ class Partition:
     """Finds a position among consecutive parts of the given (S,) sizes."""
 
     def __init__(self, sizes: np.ndarray) -> None:
-        self._sizes, self.starts = sizes, sizes.cumsum() - sizes
+        self._sizes = sizes
+        self.starts = sizes.cumsum() - sizes
         self._searched = self.starts.astype(np.int64).data  # bisect is fastest on a memoryview
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -121,7 +121,8 @@ class Mixed(Concatenated):
         *begins, end = (-((phase - start) // lanes) for start in self._share_starts)
         for part, (begin, following) in enumerate(zip(begins, [*begins[1:], end], strict=True)):
             # Bresenham's line, begun at another point in each lane so that every batch has the proportions too.
-            own, left = following - begin, end - begin
+            own = following - begin
+            left = end - begin
             head_start = (key_of(cycle, part) + phase * GOLDEN) % 2**64 * left // 2**64
             earlier, rest = divmod(turn * own + head_start, left)
             if rest + own >= left:

@@ -72,7 +72,9 @@ class Partners:
         place = context._place
         if place is None or place.within(mapped) is None:
             place = StreamPosition(mapped, position, cycle)
-        self._mapped, self._place, self._context = mapped, place, context
+        self._mapped = mapped
+        self._place = place
+        self._context = context
         self._given, self._keys, self._unused = [(place, position, cycle)], {own.key}, self._candidates()
         self._images = {own.source_key}
 
@@ -122,8 +124,11 @@ class Rows(Stage):
     def __init__(
         self, source: RowSource, store: PixelStore | None = None, bands: tuple[int, ...] | None = None
     ) -> None:
-        self._store, self._bands = store, bands
-        self._source, self._kind, self.block_sizes = source, task_kind(source.metainfo), source.shard_rows
+        self._store = store
+        self._bands = bands
+        self._source = source
+        self._kind = task_kind(source.metainfo)
+        self.block_sizes = source.shard_rows
 
     @property
     def identity(self) -> list[Any]:
@@ -270,7 +275,8 @@ class Relabeled(_Changed):
         return table
 
     def facts(self, block: int, names: Collection[str]) -> Facts:
-        new_labels, classifies = self.relabeling.labels, task_kind(self.relabeling.new).classifies
+        new_labels = self.relabeling.labels
+        classifies = task_kind(self.relabeling.new).classifies
         if set(names) <= IMAGE_FACTS or not len(new_labels):
             return self.parent.facts(block, names)
         if classifies == "image":
@@ -324,10 +330,12 @@ class Retargeted(_Changed):
     def _changed(self, item: Item[Any]) -> Item[Any]:
         if item.key not in self.targets:
             return item.replace(metainfo=self.metainfo)
-        kind, target = task_kind(self.metainfo), self.targets[item.key]
+        kind = task_kind(self.metainfo)
+        target = self.targets[item.key]
         extras = sample_kind(item).sample_extras(item)
         if hasattr(target, "extras"):
-            target, extras = target.replace(extras=extras | target.extras.stored), {}
+            target = target.replace(extras=extras | target.extras.stored)
+            extras = {}
         history = item.history and replace(item.history, flip_pairs=self.metainfo.flip_pairs)
         details = item.details() | {"metainfo": self.metainfo, "extras": extras, "history": history}
         return kind.item_class(item.lazy_image, target, **details)

@@ -31,7 +31,8 @@ class Subset(Stage):
     stops_reordering = True
 
     def __init__(self, parent: Stage, copies: Callable[[int], np.ndarray]) -> None:
-        self.parent, sizes = parent, parent.block_sizes
+        self.parent = parent
+        sizes = parent.block_sizes
         self._rows = [np.arange(size, dtype=np.int32).repeat(copies(block)) for block, size in enumerate(sizes)]
         self.block_sizes = np.array([len(rows) for rows in self._rows], np.int64)
 
@@ -68,7 +69,9 @@ class Selection(Stage):
     stops_reordering = True
 
     def __init__(self, parent: Stage, positions: np.ndarray, seed_positions: np.ndarray) -> None:
-        self.parent, self._positions, self._seed_positions = parent, positions, seed_positions
+        self.parent = parent
+        self._positions = positions
+        self._seed_positions = seed_positions
         parent_blocks = parent.blocks.starts.searchsorted(positions, "right") - 1
         self.block_sizes = _stretch_lengths(parent_blocks)
         self._parent_blocks = parent_blocks[self.blocks.starts]
@@ -76,7 +79,8 @@ class Selection(Stage):
     @classmethod
     def of(cls, stage: Stage, positions: np.ndarray, cycle: int) -> "Selection":
         """The samples that `stage` has at these positions in that cycle."""
-        parent, stored = stage.unshuffled(), positions
+        parent = stage.unshuffled()
+        stored = positions
         if parent is not stage:
             stored = np.array([stage.unshuffled_position(own, cycle) for own in positions.tolist()], np.int64)
         return cls(parent, stored, stage.seed_position(positions))

@@ -42,11 +42,14 @@ class ImageParts(Stage):
     def __init__(self, parent: Stage) -> None:
         self.parent = parent
         self._counts: list[np.ndarray] = []
-        pixels, pixels_by_part, largest = 0.0, 0.0, 0
+        pixels = 0.0
+        pixels_by_part = 0.0
+        largest = 0
         most_pixels, per_pixel = _cache_use(parent.raw_item(0, 0)) if parent.length else (0, 0)
         for block in range(len(parent.block_sizes)):
             sizes = np.column_stack(list(parent.table(block, ("height", "width")).values())).astype(np.int64)
-            counts, areas = self._count_parts(block, sizes), sizes.prod(axis=1)
+            counts = self._count_parts(block, sizes)
+            areas = sizes.prod(axis=1)
             areas[areas > most_pixels] = 0
             pixels += float(areas[counts > 0].sum())
             pixels_by_part += float(areas @ counts)
@@ -91,7 +94,8 @@ class ImageParts(Stage):
         image, number = self._find(position)
         item, parts, pixels = _remembered(self._images, (image, cycle), partial(self._read_image, image))
         if len(parts) > 1:
-            key, window = key_of(image, cycle), self._shown(parts[number])
+            key = key_of(image, cycle)
+            window = self._shown(parts[number])
             item = with_shared_rasters(item, self._cache, key, len(parts), pixels, window)
         else:
             self._images.pop((image, cycle))

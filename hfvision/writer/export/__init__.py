@@ -35,7 +35,8 @@ _MOVED_LAST = (coco.ANNOTATIONS, yolo.CONFIG)
 
 def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
     splits[0].require("a folder for each class", "label")
-    classes, used = splits[0].metainfo.classes, set()
+    classes = splits[0].metainfo.classes
+    used = set()
     folders = folder_names(classes)
     for name in (name for name, folder in zip(classes, folders, strict=True) if name != folder):
         losses.add("a class is renamed, for a safe and distinct name of its folder", name)
@@ -109,7 +110,8 @@ def export(
             raise ValueError("A stream is one split, so splits is its one name. For several, give a dict of streams.")
         source = {wanted[0] if wanted else stored_split(source) or "train": source}
 
-    target, losses = Path(out).expanduser(), Losses(format if format == "image_folder" else format.upper())
+    target = Path(out).expanduser()
+    losses = Losses(format if format == "image_folder" else format.upper())
     with _staged(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
         shown = "The stream" if isinstance(source, Mapping) else None
         if isinstance(source, Mapping):

@@ -32,10 +32,12 @@ def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
 
 
 def _write_split(split: ExportedSplit, out: Path, losses: Losses) -> None:
-    metainfo, images = split.metainfo, []
+    metainfo = split.metainfo
+    images = []
     of_objects = "person_keypoints" if metainfo.keypoint_names else "instances"
     kind = "captions" if metainfo.task == "captioning" else of_objects
-    category_ids, object_ids = coco_json.source_category_ids(metainfo), _ObjectIds(split, losses)
+    category_ids = coco_json.source_category_ids(metainfo)
+    object_ids = _ObjectIds(split, losses)
     image_ids = _ImageIds(split, losses)
     head: JsonObject = {"info": {}, "licenses": []}
     if kind != "captions":
@@ -82,7 +84,8 @@ def _annotation(found: StoredObject, row: Row, losses: Losses) -> JsonObject:
     entry = {name: found[name] for name in ("bbox", "area", "iscrowd")}
     if "rle" in found:
         # pycocotools fails on an empty list, and on a ring of fewer than three points.
-        size, rings = (row["height"], row["width"]), [ring for ring in found["polygons"] if len(ring) >= 6]
+        size = (row["height"], row["width"])
+        rings = [ring for ring in found["polygons"] if len(ring) >= 6]
         if len(rings) < len(found["polygons"]):
             losses.add("a ring of fewer than three points is left out", row["key"])
         runs = {"size": list(size), "counts": found["rle"]}
@@ -105,7 +108,8 @@ class _ImageIds:
 
     def __init__(self, split: ExportedSplit, losses: Losses) -> None:
         ids = [row.get("image_id", number) for number, row in enumerate(split.rows(), 1)]
-        self._losses, self._are_distinct = losses, len(set(ids)) == len(ids)
+        self._losses = losses
+        self._are_distinct = len(set(ids)) == len(ids)
 
     def of(self, row: Row, number: int) -> Id:
         own = row.get("image_id", number)
@@ -118,7 +122,8 @@ class _ObjectIds:
     """The source's ids where they serve. COCOeval takes 0 for no match, loses repeated ids, and fails on text."""
 
     def __init__(self, split: ExportedSplit, losses: Losses) -> None:
-        self._losses, self._counted = losses, True
+        self._losses = losses
+        self._counted = True
         self._unused: set[int] = set()
         for row in split.rows():
             self._counted &= is_counted(row)

@@ -121,8 +121,12 @@ class ExportedSplit:
     """`word` is its name in the files, and `source` names where it comes from."""
 
     def __init__(self, reader: ShardReader, source: str, losses: Losses, advance: Callable[[], object]) -> None:
-        self.word, self.metainfo = "val" if reader.split == "validation" else reader.split, reader.metainfo
-        self._reader, self._source, self._losses, self._advance = reader, source, losses, advance
+        self.word = "val" if reader.split == "validation" else reader.split
+        self.metainfo = reader.metainfo
+        self._reader = reader
+        self._source = source
+        self._losses = losses
+        self._advance = advance
 
     def rows(self) -> Iterator[Row]:
         for shard, count in enumerate(self._reader.shard_rows.tolist()):
@@ -130,7 +134,8 @@ class ExportedSplit:
 
     def require(self, format: str, *columns: str) -> None:
         """The format can only hold a dataset whose annotations are in one of these columns."""
-        task, first = self.metainfo.task, next(self.rows())
+        task = self.metainfo.task
+        first = next(self.rows())
         kind = task_kind(self.metainfo)
         own = (kind.column, "objects") if kind.has_geometry else (kind.column,)
         if not any(column in first and column in own for column in columns):

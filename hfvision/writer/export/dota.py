@@ -11,7 +11,8 @@ from hfvision.writer.export.common import ExportedSplit, FileNames, Losses, stor
 
 def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
     splits[0].require("DOTA", "objects")
-    classes, used = splits[0].metainfo.classes, set()
+    classes = splits[0].metainfo.classes
+    used = set()
     names = distinct_names((re.sub(r"\s+", "-", name) for name in classes), "The export")
     for name in (name for name, own in zip(classes, names, strict=True) if name != own):
         losses.add("a class is renamed, since a name is one word", name)

@@ -26,12 +26,15 @@ _COLORS = tuple(map(color, range(256)))
 
 def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
     splits[0].require("VOC", "objects", "semantic")
-    root, names, metainfo = out / _ROOT, FileNames(), splits[0].metainfo
+    root = out / _ROOT
+    names = FileNames()
+    metainfo = splits[0].metainfo
     classes = _class_names(metainfo, losses)
     for split in splits:
         lists: dict[str, list[str]] = {"Main": [], "Segmentation": []}
         for number, row, image in split.written(root / "JPEGImages", names):
-            objects, segmented = stored_objects(row), "semantic" in row
+            objects = stored_objects(row)
+            segmented = "semantic" in row
             masks = ("polygons", "rle") if segmented else ()
             losses.add_others(row, ("semantic", "instance") if segmented else (), (*FIELDS, *masks))
             if segmented:

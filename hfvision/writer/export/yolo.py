@@ -33,7 +33,8 @@ def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
             fields, numbers_of = next(kind for kind in _KINDS if set(kind[0]) <= row["objects"].keys())
             losses.add_others(row, (), fields)
             losses.add_ids(row, number, split.metainfo)
-            lose, lines = partial(losses.add, case=row["key"]), []
+            lose = partial(losses.add, case=row["key"])
+            lines = []
             if min(row["height"], row["width"]) < _SMALLEST_SIDE or image.suffix.lower() == ".gif":
                 lose(f"an image is a GIF or under {_SMALLEST_SIDE} pixels on a side, so Ultralytics will pass it over")
             for found in stored_objects(row):
