@@ -360,6 +360,9 @@ class MakeViews(Transform):
                 views[name] = run_transform(steps, item, context)
         return views
 
+    def _plans_from_size(self) -> bool:
+        return False
+
     def _name(self) -> None:
         return None
 

@@ -76,7 +76,7 @@ def promises() -> set[str]:
     for name, command in typer.main.get_command(app).commands.items():
         lines.add(f"hfvision {name}")
         lines.update(f"hfvision {name} {flag}" for own in command.params for flag in (*own.opts, *own.secondary_opts))
-    for name, declaration in hfvision.formats.registry.catalog.DATASETS.items():
+    for name, declaration in hfvision.formats.registry.DATASETS.items():
         lines.update([f"hfvision/{name}", *(f"hfvision/{name} {option}" for option in declaration.option_types())])
     return lines
 
