@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hfvision import ops, recipes, transforms
-from hfvision.checks import check
+from hfvision.checks import Report, check
 from hfvision.data.item import (
     Clip,
     ImageWithBoxes,
@@ -22,6 +22,7 @@ from hfvision.data.targets import BoxTarget, MaskTarget, RotatedBoxTarget
 from hfvision.draw.annotations import draw_bounding_boxes, draw_keypoints, draw_segmentation_masks
 from hfvision.draw.sheets import draw_grid, draw_item
 from hfvision.errors import DataError, DataWarning
+from hfvision.formats.common.report import Finding
 from hfvision.formats.registry import register
 from hfvision.integrations import datasets_names
 from hfvision.integrations.datasets_map import map_dataset
@@ -57,6 +58,7 @@ __all__ = [
     "CocoMetric",
     "DataError",
     "DataWarning",
+    "Finding",
     "ImageWithBoxes",
     "ImageWithCaptions",
     "ImageWithLabel",
@@ -70,6 +72,7 @@ __all__ = [
     "MaskTarget",
     "MeanIoU",
     "Metainfo",
+    "Report",
     "RotatedBoxTarget",
     "SahiSplit",
     "Stream",

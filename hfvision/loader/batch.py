@@ -10,7 +10,7 @@ import torch
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import warn
 from hfvision.loader.device import host_values, moved, single_objects
-from hfvision.loader.model_inputs import model_inputs, ultralytics_inputs
+from hfvision.loader.model_inputs import transformers_inputs, ultralytics_inputs
 from hfvision.transforms.history import History
 from hfvision.window import Window
 
@@ -164,7 +164,7 @@ class Batch:
             ValueError: For rotated boxes, and for a processor that changes pixel values in other ways, such as
                 MobileViT's. Also for padded images without semantic masks, if the processor does not pad.
         """
-        return model_inputs(self, processor)
+        return transformers_inputs(self, processor)
 
     def to_ultralytics(self, mask_ratio: int = 4) -> dict[str, Any]:
         """Convert to the dict that Ultralytics' losses take. Crowds are left out.
@@ -192,10 +192,11 @@ class Batch:
         """
         if len(predictions) != len(self) or isinstance(predictions, dict):
             raise ValueError(f"to_original takes a list with the predictions for each of the {len(self)} images.")
-        return [history.to_original(own) for history, own in zip(self._unpickled()[1], predictions, strict=True)]
+        _, histories = self._unpickled()
+        return [history.to_original(found) for history, found in zip(histories, predictions, strict=True)]
 
     def _unpickled(self) -> tuple[Metainfo | None, list[History]]:
-        """The metainfo of all the items, unless they differ, and the history of each."""
+        """Return the metainfo of all the items, unless they differ, and the history of each."""
         metainfo, histories = pickle.loads(self._origins)
         return metainfo, list(map(History.unpacked, histories))
 
@@ -218,12 +219,14 @@ class Batch:
     def _with_images(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         change = _once_for_each(change)
         views = _for_views(self.view_batches, lambda batch: batch._with_images(change))
-        rasters = {name: change(own) if name in self._second_images else own for name, own in self.rasters.items()}
+        rasters = {
+            name: change(values) if name in self._second_images else values for name, values in self.rasters.items()
+        }
         return replace(self, images=change(self.images), view_batches=views, rasters=rasters)
 
 
 def _for_views(batches: dict[str, Any], take: Callable[[Batch], Any]) -> dict[str, Any]:
-    return {name: list(map(take, own)) if isinstance(own, list) else take(own) for name, own in batches.items()}
+    return {name: list(map(take, view)) if isinstance(view, list) else take(view) for name, view in batches.items()}
 
 
 def _once_for_each(change: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -19,7 +19,7 @@ Normalizer = Callable[[torch.Tensor], torch.Tensor]
 
 
 def checked_device(device: torch.device | str | int | None) -> torch.device | None:
-    """It must not start CUDA, as `torch.cuda.is_available` does: a launcher may still fork."""
+    """Check the Loader's `device` without starting CUDA, since a launcher may still fork."""
     if device is not None and (isinstance(device, int) or "cuda" in str(device)) and not torch.cuda.device_count():
         raise ValueError(f"device is {device!r}, but torch finds no CUDA device. Leave it out, or give 'cpu'.")
     return None if device is None else torch.device(device)
@@ -35,7 +35,7 @@ def renders_on_gpu(render: str, device: torch.device | None) -> bool:
 
 
 def moved(tensor: torch.Tensor, device: torch.device, non_blocking: bool = False) -> torch.Tensor:
-    """The tensor on that device. Small ones of whole numbers are remembered, for `host_values`."""
+    """Move a tensor to a device. Small ones of whole numbers are remembered, for `host_values`."""
     if tensor.dtype == torch.float64 and device.type in _WITHOUT_FLOAT64:
         tensor = tensor.float()
     copy = tensor.to(device, non_blocking=non_blocking)
@@ -46,7 +46,7 @@ def moved(tensor: torch.Tensor, device: torch.device, non_blocking: bool = False
 
 
 def host_values(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor on the CPU. To read one from a GPU waits for all the work before it, so a remembered copy is used."""
+    """Return a tensor on the CPU, from its remembered copy if it has one, since reading from a GPU waits for it."""
     base = tensor if tensor._base is None else tensor._base
     values, version = (None, None) if tensor.is_cpu else _on_host.get(base, (None, None))
     if values is None or base._version != version or base.dtype != tensor.dtype:
@@ -55,19 +55,19 @@ def host_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def beside(tensor: torch.Tensor, values: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """`values` on the device of `tensor`, and by default of its dtype. `new_tensor` would wait for a GPU."""
+    """Put `values` on the device of `tensor`, by default with its dtype. `new_tensor` would wait for a GPU."""
     # MPS would read the source after it has been freed.
     return torch.as_tensor(values, dtype=dtype or tensor.dtype).to(tensor.device, non_blocking=not tensor.is_mps)
 
 
 def single_objects(target: dict[str, torch.Tensor]) -> slice | torch.Tensor:
-    """An index of the objects that are no crowds."""
+    """Return an index of the objects that are no crowds."""
     is_crowd = host_values(target["iscrowd"]) != 0
     return beside(target["iscrowd"], (~is_crowd).nonzero()[:, 0], torch.int64) if is_crowd.any() else slice(None)
 
 
 class Normalization:
-    """Unless the images may be `native`, a mean beyond 1 is refused at once."""
+    """Makes float32 of images by a mean and a deviation. Unless they may be `native`, a mean beyond 1 is refused."""
 
     def __init__(self, normalize: Normalize, native: bool = False) -> None:
         parts = [torch.as_tensor(values, dtype=torch.float32).reshape(-1, 1, 1) for values in normalize]
@@ -89,7 +89,7 @@ class Normalization:
         self._shift = -means / stds
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        """Of (..., C, H, W) images. uint8 counts as 0 to 1, and any other dtype as it is."""
+        """Normalise (..., C, H, W) images. uint8 counts as 0 to 1, and any other dtype as it is."""
         if len(self._scale) not in (1, images.shape[-3]):
             raise ValueError(
                 f"normalize has values for {len(self._scale)} channels, "

@@ -2,20 +2,17 @@
 
 import re
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from hfvision.data.metainfo import Metainfo
 from hfvision.errors import warn
 from hfvision.loader.device import beside, host_values, single_objects
 from hfvision.render.matrices import map_bounds
 from hfvision.transforms.history import History
 from hfvision.validation import at_least
-
-if TYPE_CHECKING:
-    from hfvision.loader.batch import Batch
-
 
 _IGNORED_LABEL = -100
 # Settings with which a processor does more to the values of pixels than rescale and normalise them.
@@ -30,7 +27,21 @@ _ORIG_SIZE_WARNING = (
 _TargetTensors = dict[str, torch.Tensor]
 
 
-def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
+class BatchLike(Protocol):
+    """The fields of a `Batch` that the conversions read."""
+
+    images: torch.Tensor
+    targets: list[dict[str, torch.Tensor]]
+    keys: list[str]
+    image_ids: list[int | str | None]
+    sizes: torch.Tensor
+    semantic: torch.Tensor | None
+    labels: torch.Tensor | None
+
+    def _unpickled(self) -> tuple[Metainfo | None, list[History]]: ...
+
+
+def transformers_inputs(batch: BatchLike, processor: Any) -> dict[str, Any]:
     processor = getattr(processor, "image_processor", processor)
     if not hasattr(processor, "do_rescale"):
         raise TypeError(f"to_transformers takes the model's image processor, not a {type(processor).__name__}.")
@@ -77,7 +88,7 @@ def model_inputs(batch: "Batch", processor: Any) -> dict[str, Any]:
     return inputs
 
 
-def _warn_unless_reduced(batch: "Batch") -> None:
+def _warn_unless_reduced(batch: BatchLike) -> None:
     if (metainfo := batch._unpickled()[0]) and not metainfo.reduce_zero_label:
         warn(
             "The processor has do_reduce_labels, but the stream's labels are taken as they are. To leave out class 0, "
@@ -85,8 +96,8 @@ def _warn_unless_reduced(batch: "Batch") -> None:
         )
 
 
-def _mask_labels(batch: "Batch") -> dict[str, list[torch.Tensor]]:
-    """For each image, (N, H, W) float32 masks and their (N,) classes."""
+def _mask_labels(batch: BatchLike) -> dict[str, list[torch.Tensor]]:
+    """Make (N, H, W) float32 masks and their (N,) classes for each image."""
     if batch.semantic is not None:
         metainfo, histories = batch._unpickled()
         things = (
@@ -95,12 +106,12 @@ def _mask_labels(batch: "Batch") -> dict[str, list[torch.Tensor]]:
             else []
         )
         classes = _present_classes(batch.semantic, [[history.ignore_index, *things] for history in histories])
-        masks = [plane == own[:, None, None] for plane, own in zip(batch.semantic, classes, strict=True)]
+        masks = [plane == found[:, None, None] for plane, found in zip(batch.semantic, classes, strict=True)]
         for number, target in enumerate(batch.targets if things else ()):
-            labels, own = (target[field][single_objects(target)] for field in ("labels", "masks"))
+            labels, instances = (target[field][single_objects(target)] for field in ("labels", "masks"))
             is_thing = torch.isin(labels, labels.new_tensor(things))
             classes[number] = torch.cat((labels[is_thing], classes[number]))
-            masks[number] = torch.cat((own[is_thing], masks[number]))
+            masks[number] = torch.cat((instances[is_thing], masks[number]))
     elif "masks" in batch.targets[0]:
         classes = _of_single_objects(batch, "labels")
         masks = _of_single_objects(batch, "masks")
@@ -108,28 +119,28 @@ def _mask_labels(batch: "Batch") -> dict[str, list[torch.Tensor]]:
         raise ValueError("This model trains on masks, and the objects have only boxes. Build them with their masks.")
     else:
         return {}
-    return {"mask_labels": [own.float() for own in masks], "class_labels": classes}
+    return {"mask_labels": [stack.float() for stack in masks], "class_labels": classes}
 
 
-def _of_single_objects(batch: "Batch", field: str) -> list[torch.Tensor]:
+def _of_single_objects(batch: BatchLike, field: str) -> list[torch.Tensor]:
     return [target[field][single_objects(target)] for target in batch.targets]
 
 
 def _present_classes(semantic: torch.Tensor, ignored: list[list[int]]) -> list[torch.Tensor]:
-    """The (N,) int64 labels in each of (B, H, W) masks. Their number decides shapes, so this must wait for a GPU."""
+    """Find the (N,) int64 labels in each of (B, H, W) masks. Their number decides shapes, so this waits for a GPU."""
     if semantic.dtype == torch.uint8:
         is_there = torch.zeros((len(semantic), 256), dtype=torch.bool, device=semantic.device)
-        found = [own.nonzero()[:, 0] for own in is_there.scatter_(1, semantic.flatten(1).long(), True).cpu()]
+        found = [row.nonzero()[:, 0] for row in is_there.scatter_(1, semantic.flatten(1).long(), True).cpu()]
     else:
         found = [plane.unique().cpu() for plane in semantic]
     return [
-        beside(semantic, own[~torch.isin(own, torch.tensor(ignore))], torch.int64)
-        for own, ignore in zip(found, ignored, strict=True)
+        beside(semantic, labels[~torch.isin(labels, torch.tensor(ignore))], torch.int64)
+        for labels, ignore in zip(found, ignored, strict=True)
     ]
 
 
 def _fills_its_canvas(history: History) -> bool:
-    """Whether the canvas shows the whole original picture and nothing else, as the processors take for granted."""
+    """Tell whether the canvas shows the whole original picture and nothing else, as the processors assume."""
     if history.unknown_step:
         return False
     height, width = history.original_size
@@ -144,13 +155,13 @@ def _pixel_values(images: torch.Tensor, processor: Any) -> torch.Tensor:
     if processor.do_rescale:
         values *= processor.rescale_factor
     if getattr(processor, "do_normalize", False):
-        mean, std = (beside(values, own).reshape(-1, 1, 1) for own in (processor.image_mean, processor.image_std))
+        mean, std = (beside(values, part).reshape(-1, 1, 1) for part in (processor.image_mean, processor.image_std))
         values = (values - mean) / std
     return values
 
 
 def _objects(target: dict[str, torch.Tensor], size: list[int], original: tuple[int, int], image_id: Any) -> dict:
-    """Boxes are centres and sides, as shares of the image without its padding, which is what DETR predicts."""
+    """Convert one target for DETR, whose boxes are centres and sides, as shares of the image without its padding."""
     if target["boxes"].shape[1] != 4:
         raise ValueError("The detectors of transformers take upright boxes. Use target.to_upright() first.")
     kept = single_objects(target)
@@ -166,7 +177,7 @@ def _objects(target: dict[str, torch.Tensor], size: list[int], original: tuple[i
     }
 
 
-def ultralytics_inputs(batch: "Batch", mask_ratio: int) -> dict[str, Any]:
+def ultralytics_inputs(batch: BatchLike, mask_ratio: int) -> dict[str, Any]:
     is_raw = batch.images.dtype == torch.uint8
     if batch.labels is not None:
         return {"img": batch.images / 255 if is_raw else batch.images, "cls": batch.labels}
@@ -191,12 +202,12 @@ def ultralytics_inputs(batch: "Batch", mask_ratio: int) -> dict[str, Any]:
     if "masks" in targets[0]:
         inputs["masks"] = numbers = torch.stack(list(map(_numbered_pixels, targets)))
         classes = (torch.cat((labels.new_zeros(1), target["labels"])) for target in targets)
-        inputs["sem_masks"] = torch.stack([own[plane] for own, plane in zip(classes, numbers, strict=True)]).float()
+        inputs["sem_masks"] = torch.stack([table[plane] for table, plane in zip(classes, numbers, strict=True)]).float()
     return inputs
 
 
 def _single_objects(target: _TargetTensors, mask_ratio: int) -> _TargetTensors:
-    """With shrunk masks, the largest first, so that small objects are drawn over large ones."""
+    """Drop crowds, and shrink the masks. The largest come first, so that small objects are drawn over large ones."""
     fields: _TargetTensors = {name: target[name] for name in ("boxes", "labels", "keypoints") if name in target}
     kept = single_objects(target)
     if "masks" in target:
@@ -209,13 +220,13 @@ def _single_objects(target: _TargetTensors, mask_ratio: int) -> _TargetTensors:
 
 
 def _numbered_pixels(target: _TargetTensors) -> torch.Tensor:
-    """(h, w) int32: the last object that covers each pixel, from 1."""
+    """Number each pixel by the last object that covers it, from 1. Returns (h, w) int32."""
     masks = torch.nn.functional.pad(target["masks"], (0, 0, 0, 0, 1, 0))
     return (masks * torch.arange(len(masks), dtype=torch.int32, device=masks.device)[:, None, None]).amax(dim=0)
 
 
 def _turned_as_ultralytics(boxes: torch.Tensor, sides: torch.Tensor) -> torch.Tensor:
-    """The long side is the width, and the angle is clockwise, from -45 to before 135 degrees."""
+    """Convert rotated boxes: the long side is the width, and the angle is clockwise, from -45 to before 135 degrees."""
     extent = boxes[:, 2:4] - boxes[:, :2]
     is_tall = extent[:, :1] < extent[:, 1:]
     degrees = (90 * is_tall - boxes[:, 4:] + 45) % 180 - 45

@@ -1,13 +1,9 @@
-"""Worker processes, and the shared buffers that they write batches into.
-
-Pins the workers' buffers, so that a GPU copies straight from them. A pinned copy would take six times as long.
-"""
+"""Worker processes, and the shared buffers that they write batches into."""
 
 import gc
 import multiprocessing
 import os
 import pickle
-import re
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
@@ -51,7 +47,7 @@ _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 @cache
 @no_garbage_collection()  # which would take a third of the time
 def load_kernels() -> None:
-    """Compiles the kernels or loads them from disk. Forked workers inherit them, and others use the disk cache."""
+    """Compile the kernels or load them from disk. Forked workers inherit them, and others use the disk cache."""
     pixels = np.zeros((2, 2, 3), np.uint8)
     whole = Window(0, 0, 2, 2)
     draw = RenderCommand(whole, RenderSource(ArrayRaster(pixels), whole), clips=(ClipRect(IDENTITY, whole.size, None),))
@@ -70,7 +66,7 @@ def _load_jpeg_kernels() -> None:
 
 @cache
 def load_packing_kernel() -> None:
-    """Do the same for the kernel that packs JPEGs for a GPU."""
+    """Compile or load the kernel that packs JPEGs for a GPU."""
     from hfvision.codecs.jpeg.regions import pack
 
     nothing = np.zeros(0, np.uint8)
@@ -78,7 +74,7 @@ def load_packing_kernel() -> None:
 
 
 class PinnedSlots:
-    """Pins as much of each slot as is used, for as long as this object lives."""
+    """Pins the used part of each slot while it lives. A GPU then reads it directly, six times as fast as by a copy."""
 
     def __init__(self, slots: SharedSlots, device: torch.device) -> None:
         self._slots = slots
@@ -143,14 +139,14 @@ class SlotPool:
         _pools.add(self)
 
     def reserve(self) -> int:
-        """A slot for a worker. The lowest, so that as few as possible ever take memory."""
+        """Reserve a slot for a worker: the lowest, so that as few as possible ever take memory."""
         taken = self._with_workers | self._held()
         slot = next(slot for slot in range(self._count) if slot not in taken)
         self._with_workers.add(slot)
         return slot
 
     def receive(self, slot: int, nbytes: int) -> np.ndarray:
-        """What a worker wrote. It is a copy if the user is collecting batches, so that slots never run out."""
+        """Return what a worker wrote: a copy if the user is collecting batches, so that slots never run out."""
         self._with_workers.remove(slot)
         if self._pinned:
             self._pinned.pin(slot, nbytes)
@@ -170,7 +166,7 @@ class SlotPool:
             self._forked.append((fork, lent))
 
     def _held(self) -> set[int]:
-        """Also forgets the slots that have been given back."""
+        """Return the slots that tensors or forks still see, and forget the others."""
         self._lent = {slot: buffer for slot, buffer in self._lent.items() if buffer() is not None}
         self._forked = [(fork, slots) for fork, slots in self._forked if not fork.has_ended()]
         return set(self._lent).union(*(slots for _, slots in self._forked))
@@ -271,14 +267,14 @@ class Workers:
         )
 
     def run(self, jobs: Iterable[BatchJob]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
-        """The batches of `jobs`, in their order. The workers have started when this returns."""
+        """Return the batches of `jobs`, in their order. The workers have started when this returns."""
         self._dispatcher.jobs = jobs
         others = set(multiprocessing.active_children())
         try:
             with no_opencv_threads():
                 results = iter(self._dataloader)
         except _PICKLING_ERRORS as error:
-            if not re.search("pickle|local object", str(error)):
+            if (self._dataloader.multiprocessing_context or multiprocessing).get_start_method() == "fork":
                 raise
             raise pickle.PicklingError(
                 "Workers that are not forked get the stream and any batch_transform pickled, and a part of it cannot "

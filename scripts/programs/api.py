@@ -8,9 +8,7 @@ from typing import Any
 import typer
 
 import hfvision
-from hfvision.checks import Report
 from hfvision.cli import app
-from hfvision.formats.common.report import Finding
 
 ROOT = Path(__file__).parents[2]
 PROMISED = ROOT / "tests/promises/api.txt"
@@ -23,15 +21,14 @@ INTERNAL = frozenset(
     )
 )
 # Users get these, but never make one.
-RESULTS = {"Stream", "Batch", "SahiSplit", "Context"}
+RESULTS = {"Stream", "Batch", "SahiSplit", "Context", "Report", "Finding"}
 # Users make these, and need none of their members.
 OPERATIONS = {"AffineWarp", "ColorFunction", "ColorMatrix"}
-UNNAMED_RESULTS = {"Report": Report, "Finding": Finding}
 
 
 def entries(module: Any) -> Iterator[tuple[str, Any]]:
     """Each public name of a module, and each public member of its classes."""
-    named = {name: getattr(module, name) for name in module.__all__} | (UNNAMED_RESULTS if module is hfvision else {})
+    named = {name: getattr(module, name) for name in module.__all__}
     for name, value in sorted(named.items()):
         if not inspect.ismodule(value):
             yield name, value
@@ -53,7 +50,7 @@ def public_members(value: Any) -> Iterator[tuple[str, Any]]:
 def parameters(name: str, value: Any) -> list[inspect.Parameter] | None:
     """Without annotations. None for what is not called."""
     is_error = inspect.isclass(value) and issubclass(value, Exception)
-    if not callable(value) or is_error or name in RESULTS or name in UNNAMED_RESULTS:
+    if not callable(value) or is_error or name in RESULTS:
         return None
     if value is hfvision.Metainfo or not inspect.isclass(value) or value.__init__ is object.__init__:
         signature = inspect.signature(value)
