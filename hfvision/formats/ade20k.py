@@ -1,4 +1,4 @@
-"""ADE20K, as the scene parsing challenge has it."""
+"""ADE20K, in the layout of the scene parsing challenge."""
 
 from dataclasses import replace
 
@@ -43,8 +43,6 @@ PALETTE = hex_colors(
     B8FF00 0085FF FFD600 19C2C2 66FF00 5C00FF
     """
 )
-
-
 _DOWNLOADS = [
     Download(
         "http://data.csail.mit.edu/places/ADEchallenge/ADEChallengeData2016.zip",
@@ -55,13 +53,12 @@ _DOWNLOADS = [
 
 
 def read(files: FileTree, *, img_dir: PathOption = None, ann_dir: PathOption = None) -> Contents:
-    """The official names, such as ADE_val_00000001, tell the split wherever the files lie."""
+    """Read the images and masks. Official names such as ADE_val_00000001 tell the split, in any folder."""
     pairs = find_masks(files, img_dir, ann_dir, None, ".png")
     named = [(split_of(pair.stem) or split, pair) for split, pair in pairs.found]
     labelled = [(split, pair) for split, pair in named if split != "test" or pair.annotation]
-    return semantic_contents(
-        replace(pairs, found=labelled).annotated(), MaskRules(_CLASSES, PALETTE, reduce_zero_label=True), "auto"
-    )
+    rules = MaskRules(_CLASSES, PALETTE, reduce_zero_label=True)
+    return semantic_contents(replace(pairs, found=labelled).annotated(), rules, "auto")
 
 
 DATASETS = {

@@ -41,10 +41,11 @@ from hfvision.shards.schema import Row
 from hfvision.window import Size
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+_TableRow = tuple[Line, dict[str, str]]
 ColumnsOption = dict[str, str] | list[str] | None
-"""The column for some of `ROLES`, or the names of all columns of a table that has no header."""
+"""The column for some of `_ROLES`, or the names of all columns of a table that has no header."""
 
-ROLES = {
+_ROLES = {
     "image": (
         "filename",
         "file_name",
@@ -83,28 +84,26 @@ ROLES = {
     "width": ("width", "image_width", "img_width"),
     "height": ("height", "image_height", "img_height"),
 }
-KNOWN = frozenset(name for names in ROLES.values() for name in names)
-RETINANET = ["image", "xmin", "ymin", "xmax", "ymax", "label"]
-_BOXES: tuple[tuple[tuple[str, ...], BoxFormat | None], ...] = (
+_KNOWN_COLUMNS = frozenset(name for names in _ROLES.values() for name in names)
+_RETINANET_COLUMNS = ["image", "xmin", "ymin", "xmax", "ymax", "label"]
+_BOX_FORMS: tuple[tuple[tuple[str, ...], BoxFormat | None], ...] = (
     (("xmin", "ymin", "xmax", "ymax"), "xyxy"),
     (("cx", "cy", "w", "h"), "cxcywh"),
     (("xmin", "ymin", "w", "h"), "xywh"),
     (("x", "y", "w", "h"), None),
     (("bbox",), None),
 )
-
-ONE_CLASS = "object"
+_ONE_CLASS = "object"
 _FEWEST_KNOWN_COLUMNS = 2  # of a header; a row may have a class such as "box"
 
-PlacedRow = tuple[Line, dict[str, str]]
-_COLUMNS = ("imageid", "labelname")
-
+_OPEN_IMAGES_COLUMNS = ("imageid", "labelname")
+_SPLIT_REMEDY = "Name each split's file with ann_file."
 _SUFFIXES = (".csv", ".tsv")
 _HEADERLESS = r"""^[^\n]+\.\w{3,4}"?( *[,;\t|] *"?-?[\d.]+(e[-+]?\d+)?"?){4} *[,;\t|][^,;\t|\n]+[,;\t|]?$"""
 
 
-class BoxColumns(NamedTuple):
-    """The names of columns. `box` are four, or one that lists four numbers. `size` are the image's height and width."""
+class _BoxColumns(NamedTuple):
+    """The names of a table's columns. `box` has four, or one that lists four numbers. `size` is (height, width)."""
 
     image: str
     label: str | None
@@ -117,24 +116,24 @@ class BoxColumns(NamedTuple):
         return {self.image, self.label, *self.box, *self.size, ""}
 
 
-def is_header_of_boxes(names: Collection[str]) -> bool:
-    """Three coordinates are enough, so that a table that lacks the fourth is refused rather than passed over."""
-    roles = {role for role, usual in ROLES.items() if any(name in names for name in usual)}
+def _is_box_header(names: Collection[str]) -> bool:
+    """Recognise a header. Three coordinates are enough, so that a table without the fourth is refused, not ignored."""
+    roles = {role for role, usual in _ROLES.items() if any(name in names for name in usual)}
     has_box = bool(roles & {"xmin", "cx", "x"}) and len(roles - {"image", "label"}) >= 3
     return "image" in roles and (has_box or "bbox" in roles)
 
 
-def find_layout(
+def _find_columns(
     header: Sequence[str], chosen: Mapping[str, str], box_format: BoxFormat | None, file: object
-) -> BoxColumns:
-    found = _roles(header, chosen, file)
+) -> _BoxColumns:
+    found = _assign_roles(header, chosen, file)
     if "x3" in header and "xmax" not in chosen:
         raise DataError(
             f"{file} has four corners for each object. Use the format dota, or name two corners with columns."
         )
     if not {"xmax", "bbox", "w"} & found.keys() and {"width", "height"} <= found.keys():  # then they are the box's
         found["w"], found["h"] = found.pop("width"), found.pop("height")
-    roles, stated = next((own for own in _BOXES if set(own[0]) <= found.keys()), ((), None))
+    roles, stated = next((form for form in _BOX_FORMS if set(form[0]) <= found.keys()), ((), None))
     if not roles or "image" not in found:
         raise DataError(
             f"{file} has the columns {', '.join(header)}, among which no {'box' if not roles else 'image'} is known. "
@@ -147,23 +146,24 @@ def find_layout(
             "Say which with box_format: xyxy, xywh or cxcywh."
         )
     size = (found["height"], found["width"]) if {"width", "height"} <= found.keys() else ()
-    return BoxColumns(found["image"], found.get("label"), box, box_format, size)
+    return _BoxColumns(found["image"], found.get("label"), box, box_format, size)
 
 
-def _roles(header: Sequence[str], chosen: Mapping[str, str], file: object) -> dict[str, str]:
+def _assign_roles(header: Sequence[str], chosen: Mapping[str, str], file: object) -> dict[str, str]:
+    """Map each role to its column: the one that the user chose, or else the first that has a usual name."""
     named = {role: column_name(name) for role, name in chosen.items()}
     for role, name in named.items():
-        if role not in ROLES:
-            raise DataError(f"columns has the key {role!r}, which is no role. {choices(role, ROLES)}")
+        if role not in _ROLES:
+            raise DataError(f"columns has the key {role!r}, which is no role. {choices(role, _ROLES)}")
         if name not in header:
             raise DataError(f"{file} has no column {name!r}. {choices(name, header)}")
     free = set(header) - set(named.values())
-    usual = {role: next((name for name in names if name in free), None) for role, names in ROLES.items()}
+    usual = {role: next((name for name in names if name in free), None) for role, names in _ROLES.items()}
     return {role: name for role, name in usual.items() if name} | named
 
 
-def listed_classes(files: FileTree, titles: dict[str, str], used: set[str]) -> tuple[str, ...]:
-    """Those of Open Images, or of RetinaNet's table of names and labels, if that has all which are used."""
+def _read_class_order(files: FileTree, titles: dict[str, str], used: set[str]) -> tuple[str, ...]:
+    """Return the classes in the order of Open Images' list or of RetinaNet's table of labels. Empty if neither fits."""
     if titles:
         if unlisted := sorted(used - set(titles.values())):
             message = f"The list of classes in {files.root} lacks {len(unlisted)}, such as {unlisted[0]!r}."
@@ -178,8 +178,8 @@ def listed_classes(files: FileTree, titles: dict[str, str], used: set[str]) -> t
     return ()
 
 
-def open_images_titles(files: FileTree) -> dict[str, str]:
-    """The name of each class, by its id such as /m/01g317. The list of the classes that have boxes comes first.
+def _read_open_images_names(files: FileTree) -> dict[str, str]:
+    """Map ids such as /m/01g317 to class names, preferring the list of the classes that have boxes.
 
     FiftyOne saves that list as classes.csv, once for each split.
     """
@@ -189,14 +189,15 @@ def open_images_titles(files: FileTree) -> dict[str, str]:
     lists.pop((), None)
     file = only(list(lists.values()), "the names of the classes", "Keep one.")
     pairs = next(iter(lists), ())
-    return dict(zip((own for own, _ in pairs), distinct_names((name or own for own, name in pairs), file), strict=True))
+    names = distinct_names((name or class_id for class_id, name in pairs), file)
+    return dict(zip((class_id for class_id, _ in pairs), names, strict=True))
 
 
 def _first_two_cells(file: File) -> list[tuple[str, str]]:
     return [(cells[0], cells[1] if len(cells) > 1 else "") for _, cells in CsvTable(file, ()).without_header()]
 
 
-class Box(NamedTuple):
+class _Box(NamedTuple):
     line: Line
     label: str
     numbers: tuple[float, ...]
@@ -204,16 +205,16 @@ class Box(NamedTuple):
     extras: dict[str, Any]
 
 
-class ImageRows(NamedTuple):
-    """Those that name one image."""
+class _ImageRows(NamedTuple):
+    """The rows of a table that name one image."""
 
-    table: "BoxTable"
+    table: "_BoxTable"
     name: str
-    rows: list[tuple[Line, dict[str, str]]]
+    rows: list[_TableRow]
 
 
-class BoxTable:
-    """`is_assumed` tells that neither a header nor the user has said how its coordinates are meant."""
+class _BoxTable:
+    """One file's rows, grouped by image. `is_assumed` means that neither a header nor the user gave the box format."""
 
     def __init__(
         self,
@@ -227,97 +228,84 @@ class BoxTable:
         self.file = file
         self.split = split
         chosen = columns if isinstance(columns, dict) else {}
-        known = set() if isinstance(columns, list) else {*KNOWN, *map(column_name, chosen.values())}
-        table = CsvTable(file, known, size_limit(file), _FEWEST_KNOWN_COLUMNS)
+        known = set() if isinstance(columns, list) else {*_KNOWN_COLUMNS, *map(column_name, chosen.values())}
+        max_bytes = limits.OPEN_IMAGES_TABLE if has_all(excerpt(file), *_OPEN_IMAGES_COLUMNS) else limits.TEXT
+        table = CsvTable(file, known, max_bytes, _FEWEST_KNOWN_COLUMNS)
         if len(known.intersection(table.header)) < _FEWEST_KNOWN_COLUMNS:
-            header = list(map(column_name, columns)) if isinstance(columns, list) else RETINANET
-            rows = _without_header(table, header, is_named=isinstance(columns, list))
+            header = list(map(column_name, columns)) if isinstance(columns, list) else _RETINANET_COLUMNS
+            rows = _read_headerless(table, header, is_named=isinstance(columns, list))
         else:
             header = table.header
             rows = iter(table)
-        self.is_assumed = header is RETINANET and box_format is None
-        self.layout = find_layout(header, chosen, box_format, file)
+        self.is_assumed = header is _RETINANET_COLUMNS and box_format is None
+        self.layout = _find_columns(header, chosen, box_format, file)
         for name in filter(None, self.layout.used):
-            table.has(name)  # which refuses a column that is there twice
-        self.is_open_images = has_its_columns(header)
+            table.has(name)  # raises if the column is there twice
+        self.is_open_images = set(_OPEN_IMAGES_COLUMNS) <= set(header)
         if self.is_open_images:
-            rows = rows_of_present(rows, self.layout.image, images)
-        self.images: dict[str, ImageRows] = {}
+            rows = _drop_absent_images(rows, self.layout.image, images)
+        self.images: dict[str, _ImageRows] = {}
         for line, row in rows:
             name = row[self.layout.image]
-            self.images.setdefault(name, ImageRows(self, name, [])).rows.append((line, row))
-        kept = [row for own in self.images.values() for _, row in own.rows]
+            self.images.setdefault(name, _ImageRows(self, name, [])).rows.append((line, row))
+        kept = [row for image in self.images.values() for _, row in image.rows]
         unused = [name for name in header if name not in self.layout.used]
         self.split_column = split_column(kept, unused, split, is_alone)
         self.others = [name for name in unused if name != self.split_column]
         if "label" not in chosen and self.layout.label:
-            rivals = [name for name in ROLES["label"] if name in self.others]
+            rivals = [name for name in _ROLES["label"] if name in self.others]
             warn_of_rival_columns(kept, self.layout.label, rivals, file, "columns={'label': ...}")
 
-    def box(self, line: Line, row: dict[str, str]) -> Box | None:
-        """None for a row that only names an image, which then shows nothing."""
+    def parse_box(self, line: Line, row: dict[str, str]) -> _Box | None:
+        """Parse a row. Return None if it only names an image that has no objects."""
         layout = self.layout
         cells = [row[name] for name in layout.box]
-        label = row[layout.label] if layout.label else ONE_CLASS
+        label = row[layout.label] if layout.label else _ONE_CLASS
         if not any(cells) and not (layout.label and label):
             return None
         cells = re.split(r"\s*[,;\s]\s*", cells[0].strip("[]() ")) if len(cells) == 1 else cells
         if len(cells) != 4 or not plain_name(label) or SPREADSHEET_ERROR.fullmatch(label):
             raise DataError(f"{line} must have four coordinates and a class, or none of them. Correct it.")
         extras = {name: Cell(row[name]) for name in self.others}
-        iscrowd = _is_group(extras.pop("isgroupof"), line) if self.is_open_images and "isgroupof" in extras else 0
-        return Box(line, plain_name(label), tuple(number(cell, line) for cell in cells), iscrowd, extras)
+        iscrowd = _parse_iscrowd(extras.pop("isgroupof"), line) if self.is_open_images and "isgroupof" in extras else 0
+        return _Box(line, plain_name(label), tuple(number(cell, line) for cell in cells), iscrowd, extras)
 
 
-def _is_group(cell: Cell, line: Line) -> int:
-    """Open Images writes -1 where it is not known."""
+def _parse_iscrowd(cell: Cell, line: Line) -> int:
+    """Read Open Images' IsGroupOf as `iscrowd`. Its -1 means unknown."""
     if (value := cell.typed()) not in (None, -1, 0, 1):
         raise DataError(f"{line} has the IsGroupOf {cell!r}, which is not 0, 1 or -1. Correct it.")
     return int(value == 1)
 
 
-def _without_header(table: CsvTable, header: list[str], is_named: bool) -> Iterator[tuple[Line, dict[str, str]]]:
-    """Unless the user has named the columns, they are RetinaNet's."""
+def _read_headerless(table: CsvTable, header: list[str], is_named: bool) -> Iterator[_TableRow]:
+    """Read a table that has no header. `is_named` is False where `header` is only assumed to be RetinaNet's."""
+    remedy = f"A table with no known header has {', '.join(header)}. Correct it, or name the columns with `columns`."
 
-    def row(given: tuple[Line, list[str]]) -> tuple[Line, dict[str, str]]:
+    def name_cells(given: tuple[Line, list[str]]) -> _TableRow:
         line, cells = given
-        remedy = (
-            f"A table with no known header has {', '.join(header)}. Correct it, or name the columns with `columns`."
-        )
-        if (
-            any(cells[len(header) :])
-            or 1 < len(cells) < len(header)
-            or (len(cells) == 1 and not is_image_name(cells[0]))
-        ):
+        is_incomplete = not is_image_name(cells[0]) if len(cells) == 1 else 1 < len(cells) < len(header)
+        if is_incomplete or any(cells[len(header) :]):
             raise DataError(f"{line} has {len(cells)} cell(s). {remedy}")
         named = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
         if not is_named and re.fullmatch(r"[\d.]+", named["label"]):
             raise DataError(f"{line} has five numbers, so the class may be the first or the last. {remedy}")
         return line, named
 
-    return iter(read_valid(table.without_header(), row, "bad_annotation", lambda given: given[0]))
+    return iter(read_valid(table.without_header(), name_cells, "bad_annotation", lambda given: given[0]))
 
 
-def has_its_columns(header: Collection[str]) -> bool:
-    return set(_COLUMNS) <= set(header)
-
-
-def size_limit(file: File) -> int:
-    """In bytes, for a table of boxes in any layout."""
-    return limits.OPEN_IMAGES_TABLE if has_all(excerpt(file), *_COLUMNS) else limits.TEXT
-
-
-def rows_of_present(rows: Iterable[PlacedRow], column: str, images: Iterable[File]) -> Iterator[PlacedRow]:
+def _drop_absent_images(rows: Iterable[_TableRow], column: str, images: Iterable[File]) -> Iterator[_TableRow]:
     """Leave out the rows whose `column` names none of the images, with one warning for them all."""
     names = {part for image in images for name in (image.name, image.stem) for part in path_parts(name)}
     kept = 0
     absent = 0
     first_absent = None
-    for name, own in groupby(rows, lambda row: row[1][column]):
+    for name, group in groupby(rows, lambda row: row[1][column]):
         is_present = not names.isdisjoint(path_parts(name)[-1:])
-        for line, row in own:
+        for line, row in group:
             if not is_present:
-                absent = absent + 1
+                absent += 1
                 first_absent = first_absent or (line, name)
                 continue
             if (kept := kept + 1) > limits.OPEN_IMAGES_BOXES:
@@ -343,74 +331,68 @@ def read(
     classes: ClassesOption = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    found = find_documents(files, ann_file, _SUFFIXES, lambda text: columns or _fits(text), "CSV file of boxes")
+    found = find_documents(files, ann_file, _SUFFIXES, lambda text: columns or _is_box_table(text), "CSV file of boxes")
     images = image_files(searched_files(files, image_dir))
     tables = []
-    for file, split in _without_whole(found).items():
+    for file, split in _drop_combined_table(found).items():
         with leaving_out("unreadable_dataset", file, whole_file=True):
-            tables.append(BoxTable(file, split, columns, box_format, images, is_alone=len(found) == 1))
+            tables.append(_BoxTable(file, split, columns, box_format, images, is_alone=len(found) == 1))
     given = given_classes(files, classes)
-    if len(given) != 1 and (table := next((own for own in tables if own.others and not own.layout.label), None)):
+    if len(given) != 1 and (table := next((t for t in tables if t.others and not t.layout.label), None)):
         raise DataError(
             f"{table.file} has no known column of classes. If it is among {', '.join(table.others)}, name it, as in "
             f"columns={{'label': {table.others[0]!r}}}. If all boxes have one class, give its name with `classes`."
         )
-    listed = (own for table in tables for own in table.images.values())
-    entries = list(
-        filter(
-            None, read_valid(listed, partial(_entry, ImageFinder(images)), "bad_annotation", lambda own: own.rows[0][0])
-        )
-    )
+    listed = (image for table in tables for image in table.images.values())
+    read_image = partial(_read_image, ImageFinder(images))
+    entries = list(filter(None, read_valid(listed, read_image, "bad_annotation", lambda image: image.rows[0][0])))
     named = {Path(name).stem for table in tables for name in table.images}
     _check_images(entries, [image for image in images if image.stem not in named])
     boxes = [box for entry in entries for box in entry.boxes]
     _check_corners(entries)
-    in_shares = {table: _has_shares(table, entries, normalized_boxes) for table in tables}
-    titles = open_images_titles(files) if any(table.is_open_images for table in tables) else {}
-    titles |= {ONE_CLASS: given[0]} if len(given) == 1 and not any(table.layout.label for table in tables) else {}
+    is_normalized = {table: _is_normalized(table, entries, normalized_boxes) for table in tables}
+    titles = _read_open_images_names(files) if any(table.is_open_images for table in tables) else {}
+    if len(given) == 1 and not any(table.layout.label for table in tables):
+        titles[_ONE_CLASS] = given[0]
     used = {titles.get(box.label, box.label) for box in boxes}
-    names = given or listed_classes(files, titles, used) or tuple(sorted(used, key=_natural))
+    names = given or _read_class_order(files, titles, used) or tuple(sorted(used, key=_natural_key))
     label_of = label_finder(names)
     extras = ExtraFields((box.extras for box in boxes), files.root)
 
-    def stored(table: BoxTable, size: Size, box: Box) -> ObjectFields:
-        xyxy = _corners(box.numbers, table.layout.box_format, size if in_shares[table] else (1, 1))
+    def to_object(table: _BoxTable, size: Size, box: _Box) -> ObjectFields:
+        xyxy = _to_xyxy(box.numbers, table.layout.box_format, size if is_normalized[table] else (1, 1))
         label = label_of(titles.get(box.label, box.label), box.line)
         return upright(xyxy, label, iscrowd=box.iscrowd, **extras.of(box.extras))
 
     def columns_of(entry: _ImageBoxes, size: Size) -> Row:
-        return object_column(
-            read_all_valid(entry.boxes, partial(stored, entry.table, size), lambda box: box.line), extras.features
-        )
+        objects = read_all_valid(entry.boxes, partial(to_object, entry.table, size), lambda box: box.line)
+        return object_column(objects, extras.features)
+
+    def to_sample(entry: _ImageBoxes) -> Sample:
+        lines = [box.line for box in entry.boxes]
+        return Sample(entry.image, partial(columns_of, entry), entry.size, str(entry.line), places=lines)
 
     if not any(entry.split for entry in entries):
         warn_if_merged({entry.image.folder for entry in entries}, files.root)
-    splits = group_by_split(
-        ((own.split, own) for own in entries), lambda own: own.line, "Name each split's file with ann_file."
-    )
-    samples = {
-        split: [
-            Sample(e.image, partial(columns_of, e), e.size, str(e.line), places=[box.line for box in e.boxes])
-            for e in own
-        ]
-        for split, own in splits.items()
-    }
+    splits = group_by_split(((entry.split, entry) for entry in entries), lambda entry: entry.line, _SPLIT_REMEDY)
+    samples = {split: list(map(to_sample, members)) for split, members in splits.items()}
     return detection_contents(with_classes("detection", names), samples, exif_orientation, extras.features)
 
 
 class _ImageBoxes(NamedTuple):
-    table: BoxTable
+    table: _BoxTable
     line: Line
     image: File
     split: str | None
     size: Size | None
-    boxes: list[Box]
+    boxes: list[_Box]
 
 
-def _entry(finder: ImageFinder, listed: ImageRows) -> _ImageBoxes | None:
+def _read_image(finder: ImageFinder, listed: _ImageRows) -> _ImageBoxes | None:
+    """Find an image's file and parse its boxes. Return None for an image of Open Images that was not downloaded."""
     table, name, rows = listed
     line, first = rows[0]
-    if len(stated := {stated_split(row, table.split_column, own_line) for own_line, row in rows}) > 1:
+    if len(stated := {stated_split(row, table.split_column, row_line) for row_line, row in rows}) > 1:
         raise DataError(f"{line}: the rows of {name!r} have the splits {sorted(stated)}. Give them one.")
     split = stated.pop() or table.split
     if table.is_open_images and not finder.find_any_suffix(name, table.file.folder, split):
@@ -418,13 +400,13 @@ def _entry(finder: ImageFinder, listed: ImageRows) -> _ImageBoxes | None:
         return None
     image = finder.required([name], table.file.folder, split, line)
     height, width = [whole_number(first[column] or "0", line) for column in table.layout.size] or (0, 0)
-    boxes = list(filter(None, read_all_valid(rows, lambda row: table.box(*row), lambda row: row[0])))
-    return _ImageBoxes(
-        table, line, image, split or split_of(image.folder), (height, width) if height and width else None, boxes
-    )
+    boxes = list(filter(None, read_all_valid(rows, lambda row: table.parse_box(*row), lambda row: row[0])))
+    size = (height, width) if height and width else None
+    return _ImageBoxes(table, line, image, split or split_of(image.folder), size, boxes)
 
 
 def _check_images(entries: list[_ImageBoxes], images: list[File]) -> None:
+    """Refuse an image that is named twice, and report those of `images` that no row names."""
     firsts: dict[tuple[File, str | None], _ImageBoxes] = {}
     for entry in entries:
         if (first := firsts.setdefault((entry.image, entry.split), entry)) is not entry:
@@ -436,16 +418,14 @@ def _check_images(entries: list[_ImageBoxes], images: list[File]) -> None:
         remark("no_annotation", image, f"{image} is in no row of a table, so a build leaves it out.")
 
 
-def _without_whole(found: dict[File, str | None]) -> dict[File, str | None]:
-    """A table of all rows often lies beside those of the splits."""
-    groups = group_by_split(
-        ((split, file) for file, split in found.items()), str, "Name each split's file with ann_file."
-    )
-    return {file: found[file] and split for split, own in groups.items() for file in own}
+def _drop_combined_table(found: dict[File, str | None]) -> dict[File, str | None]:
+    """Drop a table of all rows where it lies beside the tables of the splits."""
+    groups = group_by_split(((split, file) for file, split in found.items()), str, _SPLIT_REMEDY)
+    return {file: found[file] and split for split, members in groups.items() for file in members}
 
 
 def _check_corners(entries: list[_ImageBoxes]) -> None:
-    """A table without a header may hold sizes. Taken for corners, those soon give an inverted box."""
+    """Refuse inverted boxes in a table without a header, since its last two numbers may be a size."""
     for box in (box for entry in entries if entry.table.is_assumed for box in entry.boxes):
         left, top, right, bottom = box.numbers
         if right < left or bottom < top:
@@ -455,11 +435,12 @@ def _check_corners(entries: list[_ImageBoxes]) -> None:
             )
 
 
-def _has_shares(table: BoxTable, entries: list[_ImageBoxes], stated: bool | None) -> bool:
+def _is_normalized(table: _BoxTable, entries: list[_ImageBoxes], stated: bool | None) -> bool:
+    """Tell whether a table's coordinates run from 0 to 1. Raise if they seem to, but nobody has said so."""
     if stated is not None or table.is_open_images:
         return stated is not False
-    numbers = [own for entry in entries if entry.table is table for box in entry.boxes for own in box.numbers]
-    if numbers and max(numbers) < 2 and any(own % 1 for own in numbers):
+    numbers = [value for entry in entries if entry.table is table for box in entry.boxes for value in box.numbers]
+    if numbers and max(numbers) < 2 and any(value % 1 for value in numbers):
         raise DataError(
             f"No coordinate in {table.file} reaches 2, so they may be shares of the image's sides. Say so with "
             "normalized_boxes=True, or give False for pixels."
@@ -467,23 +448,24 @@ def _has_shares(table: BoxTable, entries: list[_ImageBoxes], stated: bool | None
     return False
 
 
-def _corners(numbers: tuple[float, ...], box_format: BoxFormat, size: Size) -> tuple[float, ...]:
-    x, y, third, fourth = (own * side for own, side in zip(numbers, size[::-1] * 2, strict=True))
+def _to_xyxy(numbers: tuple[float, ...], box_format: BoxFormat, size: Size) -> tuple[float, ...]:
+    x, y, third, fourth = (value * side for value, side in zip(numbers, size[::-1] * 2, strict=True))
     if box_format == "cxcywh":
         x, y = x - third / 2, y - fourth / 2
     return (x, y, third, fourth) if box_format == "xyxy" else (x, y, x + third, y + fourth)
 
 
-def _natural(name: str) -> tuple[int, str]:
-    return len(name) if name.isdecimal() else 2**31, name
+def _natural_key(name: str) -> tuple[int, str]:
+    """Sort numbers by their value, and before all other names."""
+    return (len(name) if name.isdecimal() else 2**31), name
 
 
-def _fits(text: str) -> bool:
-    return any(is_header_of_boxes(header_cells(line)) for line in text.splitlines()) or has_all(text, _HEADERLESS)
+def _is_box_table(text: str) -> bool:
+    return any(_is_box_header(header_cells(line)) for line in text.splitlines()) or has_all(text, _HEADERLESS)
 
 
 def sniff(listing: Listing) -> Fit:
-    return Fit.FORMAT.when(any(_fits(text) for suffix in _SUFFIXES for _, text in listing.excerpts(suffix)))
+    return Fit.FORMAT.when(any(_is_box_table(text) for suffix in _SUFFIXES for _, text in listing.excerpts(suffix)))
 
 
 DATASETS = {"box_csv": Declaration(read, "boxes", sniff=sniff)}

@@ -42,22 +42,25 @@ def read(count: Literal[10, 100], files: FileTree) -> Contents:
     if 0 < len(found["train"]) < len(batches["train"]):
         lacking = next(name for name in batches["train"] if not files.named(name + suffix))
         raise DataError(f"{found['train'][0]} is there, but {lacking}{suffix} is not. Unpack the archive again.")
-    names = {column: _class_names(files, count, key, binary=bool(suffix)) for column, key in columns.items()}
-    splits = {split: [r for file in own for r in _records(file, columns, names)] for split, own in found.items() if own}
+    names = {column: _read_names(files, count, key, binary=bool(suffix)) for column, key in columns.items()}
+    splits = {
+        split: [record for file in batch_files for record in _read_batch(file, columns, names)]
+        for split, batch_files in found.items()
+        if batch_files
+    }
     features = image_features(**{column: ClassLabel(names=list(names[column])) for column in reversed(columns)})
     return Contents(features, with_classes("classification", names["label"]), splits)
 
 
-def _class_names(files: FileTree, count: int, key: str, binary: bool) -> tuple[str, ...]:
-    name = (
-        ("batches.meta.txt" if binary else "batches.meta") if count == 10 else f"{key}_names.txt" if binary else "meta"
-    )
+def _read_names(files: FileTree, count: int, key: str, binary: bool) -> tuple[str, ...]:
+    text_file, pickle_file = ("batches.meta.txt", "batches.meta") if count == 10 else (f"{key}_names.txt", "meta")
+    name = text_file if binary else pickle_file
     if not (file := only(files.named(name), "the list of classes")):
         raise DataError(f"{files.root} lacks {name}, which names the classes. Unpack the archive again.")
     return read_class_names(file) if binary else distinct_names(_unpickle(file, f"{key}_names")[0].ravel(), file)
 
 
-def _records(file: File, columns: dict[str, str], names: dict[str, tuple[str, ...]]) -> list[Record]:
+def _read_batch(file: File, columns: dict[str, str], names: dict[str, tuple[str, ...]]) -> list[Record]:
     if file.suffix == ".bin":
         records = whole_records(file, file.array(), len(columns) + _IMAGE_BYTES)
         pixels = records[:, len(columns) :]
@@ -67,8 +70,8 @@ def _records(file: File, columns: dict[str, str], names: dict[str, tuple[str, ..
         if pixels.dtype != np.uint8 or pixels.shape[1:] != (_IMAGE_BYTES,):
             raise DataError(f"{file} does not hold rows of {_IMAGE_BYTES} bytes. Get the file again.")
     labels = {
-        column: checked_labels(file, own, len(pixels), len(names[column]))
-        for column, own in zip(columns, values, strict=True)
+        column: checked_labels(file, stored_labels, len(pixels), len(names[column]))
+        for column, stored_labels in zip(columns, values, strict=True)
     }
     return pixel_records(file.stem, pixels.reshape(-1, 3, _SIDE, _SIDE).transpose(0, 2, 3, 1), labels)
 

@@ -80,22 +80,24 @@ def read(
     mode: Literal["fine", "coarse"] = "fine",
     target_type: CityscapesTarget | list[CityscapesTarget] = "semantic",
 ) -> Contents:
-    """Rows always have the semantic mask. `target_type` adds to it."""
+    """Read the images with their semantic masks, and with whatever `target_type` adds."""
     kinds: set[str] = {"semantic", *([target_type] if isinstance(target_type, str) else target_type)}
     by_name = {file.name.lower(): file for file in files}
-    images = [(_split(file), file) for file in by_name.values() if file.name.lower().endswith(_IMAGE_ENDING)]
+    images = [(_find_split(file), file) for file in by_name.values() if file.name.lower().endswith(_IMAGE_ENDING)]
     if not images:
         raise DataError(f"{files.root} holds no *_leftImg8bit.png. Put leftImg8bit_trainvaltest.zip there.")
     _check_masks_without_images(by_name, {split for split, _ in images}, mode)
     splits = {}
     wanted = [entry for entry in images if entry[0] not in _UNANNOTATED_SPLITS[mode]]
     for split, found in group_by_split(wanted, str, "Move it into the folder of a split.").items():
-        names = [{kind: _name(image, mode, kind, by_name) for kind in sorted(kinds)} for image in found]
+        names = [{kind: _annotation_name(image, mode, kind, by_name) for kind in sorted(kinds)} for image in found]
         if split == "test" and not any(name["semantic"].lower() in by_name for name in names):
             warn_or_note("left_out", files.root, f"Left out the test split of {files.root}, which has no masks.")
             continue
         named = zip(found, names, strict=True)
-        splits[split] = read_valid(named, lambda pair: _sample(*pair, by_name), "no_annotation", lambda pair: pair[0])
+        splits[split] = read_valid(
+            named, lambda pair: _make_sample(*pair, by_name), "no_annotation", lambda pair: pair[0]
+        )
     columns = {"semantic": Image()}
     if "instance" in kinds:
         objects = object_features(_RULES.classes, fields=mask_fields())
@@ -109,74 +111,73 @@ def read(
 
 
 def _check_masks_without_images(by_name: dict[str, File], with_images: set[str | None], mode: str) -> None:
-    """A whole split may not have been fetched, as train_extra often is not. Single images that lack are an error."""
+    """Reject masks that lack their image. Only warn if a whole split lacks them, as train_extra often does."""
     ending = re.compile(rf"_gt{mode}_label(train)?ids\.png$")
     absent = {}
     for name, mask in by_name.items():
         if ending.search(name) and ending.sub(_IMAGE_ENDING, name) not in by_name:
-            if (split := _split(mask)) is None or split in with_images:
-                reject(
-                    "missing_image", mask, f"{mask} has no image of its name. Unpack the images again, or take it out."
-                )
+            if (split := _find_split(mask)) is None or split in with_images:
+                message = f"{mask} has no image of its name. Unpack the images again, or take it out."
+                reject("missing_image", mask, message)
             else:
                 absent[split] = mask
     for split, mask in absent.items():
-        warn_or_note(
-            "left_out", mask, f"Left out the {split} split, which has masks such as {mask} but none of its images."
-        )
+        message = f"Left out the {split} split, which has masks such as {mask} but none of its images."
+        warn_or_note("left_out", mask, message)
 
 
-def _split(image: File) -> str | None:
+def _find_split(image: File) -> str | None:
     if named := re.search("(?:^|/)(train_extra|demo)(?:Video)?/", image.path):
         return named[1]
     # The archive's own name, trainvaltest, is no split.
     return next(filter(None, (split_of(part, alone=True) for part in reversed(image.folder.split("/")))), None)
 
 
-def _name(image: File, mode: str, kind: str, by_name: dict[str, File]) -> str:
-    """Train ids serve where a folder has no label ids."""
+def _annotation_name(image: File, mode: str, kind: str, by_name: dict[str, File]) -> str:
+    """Return the file name of one kind of an image's annotation. Train ids serve where there are no label ids."""
     start = f"{image.name[: -len(_IMAGE_ENDING)]}_gt{mode.title()}_"
     name = start + _ENDINGS[kind]
     other = start + _TRAIN_IDS_ENDING
     return other if kind == "semantic" and name.lower() not in by_name and other.lower() in by_name else name
 
 
-def _sample(image: File, names: dict[str, str], by_name: dict[str, File]) -> Sample:
+def _make_sample(image: File, names: dict[str, str], by_name: dict[str, File]) -> Sample:
     for name in names.values():
         if name.lower() not in by_name:
             raise DataError(
                 f"{image} has no {name}. Put gtFine_trainvaltest.zip, or gtCoarse.zip for mode='coarse', into data_dir."
             )
     annotations = {kind: by_name[name.lower()] for kind, name in names.items()}
-    return Sample(image, partial(_columns, image, annotations), extra_bytes=sum(f.size for f in annotations.values()))
+    return Sample(
+        image, partial(_read_columns, image, annotations), extra_bytes=sum(f.size for f in annotations.values())
+    )
 
 
-def _columns(image: File, annotations: dict[str, File], size: Size) -> Row:
-    has_train_ids = annotations["semantic"].name.lower().endswith(_TRAIN_IDS_ENDING.lower())
-    row: Row = {
-        "semantic": encode_png(
-            (_TRAIN_IDS_RULES if has_train_ids else _RULES).labels(annotations["semantic"], size, image)
-        )
-    }
+def _read_columns(image: File, annotations: dict[str, File], size: Size) -> Row:
+    mask = annotations["semantic"]
+    rules = _TRAIN_IDS_RULES if mask.name.lower().endswith(_TRAIN_IDS_ENDING.lower()) else _RULES
+    row: Row = {"semantic": encode_png(rules.labels(mask, size, image))}
     if file := annotations.get("instance"):
         ids = read_mask(file, size, image).astype(np.uint16)
-        row |= {"instance": encode_png(ids)} | object_column(list(instance_objects(ids, _instance)), mask_fields())
+        row |= {"instance": encode_png(ids)} | object_column(
+            list(instance_objects(ids, _describe_instance)), mask_fields()
+        )
     if file := annotations.get("polygon"):
-        row["polygons"] = _polygons(file)
+        row["polygons"] = _read_polygons(file)
     if file := annotations.get("color"):
-        row["color"] = encode_png(_colors(file, size, image))
+        row["color"] = encode_png(_read_colors(file, size, image))
     return row
 
 
-def _instance(value: int) -> ObjectFields | None:
-    """A bare label id is stuff or a group. Caravans and trailers have instances, but no train id."""
+def _describe_instance(value: int) -> ObjectFields | None:
+    """Return the object for an instance id, or None for stuff, caravans and trailers. A bare label id is a crowd."""
     label_id = value // _IDS_PER_LABEL or value
     if label_id < _FIRST_THING or label_id not in _TRAIN_IDS:
         return None
     return {"category": _TRAIN_IDS[label_id], "iscrowd": int(value < _IDS_PER_LABEL)}
 
 
-def _polygons(file: File) -> Row:
+def _read_polygons(file: File) -> Row:
     text = read_text(file, limits.ONE_IMAGES_ANNOTATION)
     try:
         objects = msgspec.json.decode(text, type=_PolygonFile, strict=False).objects
@@ -189,7 +190,7 @@ def _polygons(file: File) -> Row:
     return {"label": [found.label for found in kept], "points": rings}
 
 
-def _colors(file: File, size: Size, image: File) -> np.ndarray:
+def _read_colors(file: File, size: Size, image: File) -> np.ndarray:
     colors = read_picture(file, size, image)
     if colors.ndim != 3:
         raise DataError(f"{file} is no RGB picture. Get it again, or leave 'color' out of target_type.")

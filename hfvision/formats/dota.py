@@ -44,52 +44,52 @@ def read(
     pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
     splits = pairs.annotated(keep_unlabelled_splits=True)
     label_files = (pair.annotation for pairs in splits.values() for pair in pairs)
-    objects = dict(read_valid(label_files, lambda file: (file, _objects(file)), "bad_annotation"))
+    objects = dict(read_valid(label_files, lambda file: (file, _read_objects(file)), "bad_annotation"))
     used = {name for found in objects.values() for _, _, name, _ in found}
     names = given_classes(files, classes) or found_classes(used)
     label_of = label_finder(names)
 
-    def stored(found: _DotaObject) -> ObjectFields:
+    def to_object(found: _DotaObject) -> ObjectFields:
         line, corners, name, difficult = found
         return outlined(corners, label_of(name, line), corners=corners, difficult=difficult)
 
-    def sample(pair: Pair) -> Sample:
-        own = read_all_valid(objects[pair.annotation], stored, lambda found: found[0])
-        return Sample(pair.image, fixed_objects(own, _FIELDS), annotation=pair.annotation)
+    def to_sample(pair: Pair) -> Sample:
+        fields = read_all_valid(objects[pair.annotation], to_object, lambda found: found[0])
+        return Sample(pair.image, fixed_objects(fields, _FIELDS), annotation=pair.annotation)
 
     samples = {
-        split: read_valid((pair for pair in pairs if pair.annotation in objects), sample, "bad_annotation")
+        split: read_valid((pair for pair in pairs if pair.annotation in objects), to_sample, "bad_annotation")
         for split, pairs in splits.items()
     }
     return detection_contents(with_classes("rotated_detection", names), samples, exif_orientation, _FIELDS)
 
 
 def found_classes(used: set[str]) -> tuple[str, ...]:
-    """Those of the first version that has all these names, or else the names sorted."""
+    """Return the classes of the first version of DOTA that has all these names, or else the names, sorted."""
     official = (_CLASSES[:count] for count in _CLASSES_BY_VERSION if used <= set(_CLASSES[:count]))
     return next(official, tuple(sorted(used)))
 
 
-def _objects(file: File | None) -> list[_DotaObject]:
+def _read_objects(file: File | None) -> list[_DotaObject]:
     lines = read_label_lines(file)
-    return read_all_valid((line for line in lines if not line.text.lower().startswith(_HEADERS)), _object)
+    return read_all_valid((line for line in lines if not line.text.lower().startswith(_HEADERS)), _parse_object)
 
 
-def _object(line: Line) -> _DotaObject:
+def _parse_object(line: Line) -> _DotaObject:
     cells = [cell.strip('"') for cell in line.text.split()]
     if len(cells) < 9:
         raise DataError(f"{line} has {len(cells)} values, not 8 coordinates and a class. Correct it, or take it out.")
-    rated = len(cells) > 9 and bool(_NUMBER.fullmatch(cells[-1]))
-    name = " ".join(cells[8 : len(cells) - rated])
-    difficult = whole_number(cells[-1], line) if rated else 0
-    has_ninth_coordinate = len(cells) - rated > 9 and _NUMBER.fullmatch(cells[8])
+    has_difficulty = len(cells) > 9 and bool(_NUMBER.fullmatch(cells[-1]))
+    name = " ".join(cells[8 : len(cells) - has_difficulty])
+    difficult = whole_number(cells[-1], line) if has_difficulty else 0
+    has_ninth_coordinate = len(cells) - has_difficulty > 9 and _NUMBER.fullmatch(cells[8])
     if difficult not in (0, 1, 2) or has_ninth_coordinate or not plain_name(name):
         raise DataError(f"{line} must end in a class and a difficulty of 0, 1 or 2. Correct it, or take it out.")
     return line, [number(cell, line) for cell in cells[:8]], plain_name(name), difficult
 
 
 def sniff(listing: Listing) -> Fit:
-    """Where the classes are numbers, only the folder's name tells the rows from YOLO's."""
+    """Look for eight coordinates and a class. A numeric class counts only in labelTxt, since YOLO's rows look so."""
     class_start = r"\S" if listing.has("/labeltxt/") else r"[^\W\d]"
     return Fit.FORMAT.when(listing.shows(".txt", rf"^[ \t]*(-?[\d.]+[ \t]+){{8}}{class_start}"))
 

@@ -31,7 +31,7 @@ _LAYOUTS = (("fer2013.csv",), ("icml_face_data.csv",), ("train.csv", "test.csv")
 
 def read(files: FileTree) -> Contents:
     splits: dict[str, list[Record]] = defaultdict(list)
-    for file in _find(files):
+    for file in _find_tables(files):
         table = CsvTable(file, ("emotion", "pixels"))
         split = split_of(file.stem) or "train"
         if not table.has("pixels") or (not table.has("emotion") and split != "test"):
@@ -39,15 +39,15 @@ def read(files: FileTree) -> Contents:
         has_usage = table.has("usage")
         for number, (line, cells) in enumerate(table):
             with leaving_out("bad_annotation", line):
-                usage, own_split = _usage(cells["usage"], line) if has_usage else (None, split)
-                columns = {"label": _label(cells.get("emotion", ""), line), "usage": usage}
-                load = partial(_row, f"{file.stem}/{number:05d}", cells["pixels"], line, columns)
-                splits[own_split].append(Record(_SIDE**2, load, line))
+                usage, row_split = _parse_usage(cells["usage"], line) if has_usage else (None, split)
+                columns = {"label": _parse_label(cells.get("emotion", ""), line), "usage": usage}
+                load = partial(_make_row, f"{file.stem}/{number:05d}", cells["pixels"], line, columns)
+                splits[row_split].append(Record(_SIDE**2, load, line))
     features = image_features(label=ClassLabel(names=list(_CLASSES)), usage=Value("string"))
     return Contents(features, with_classes("classification", _CLASSES), splits)
 
 
-def _find(files: FileTree) -> list[File]:
+def _find_tables(files: FileTree) -> list[File]:
     for names in _LAYOUTS:
         if found := [file for name in names if (file := only(files.named(name), name))]:
             return found
@@ -56,19 +56,19 @@ def _find(files: FileTree) -> list[File]:
     return [lone]
 
 
-def _usage(text: str, line: Line) -> tuple[str, str]:
+def _parse_usage(text: str, line: Line) -> tuple[str, str]:
     if (usage := _USAGES.get(text.lower())) is None:
         raise DataError(f"{line} has the usage {text[:40]!r}. {choices(text, (name for name, _ in _USAGES.values()))}")
     return usage
 
 
-def _label(text: str, line: Line) -> int | None:
+def _parse_label(text: str, line: Line) -> int | None:
     if (label := whole_number(text, line) if text else None) not in (None, *range(len(_CLASSES))):
         raise DataError(f"{line} has the emotion {label}, but they run from 0 to {len(_CLASSES) - 1}. Correct it.")
     return label
 
 
-def _row(key: str, pixels: str, line: Line, columns: Row) -> Row:
+def _make_row(key: str, pixels: str, line: Line, columns: Row) -> Row:
     cells = pixels.split()
     if len(cells) != _SIDE**2:
         raise DataError(f"{line} has {len(cells)} pixels, not {_SIDE**2}. The file may be cut off: correct the row.")

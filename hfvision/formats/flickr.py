@@ -52,20 +52,24 @@ class _Karpathy(msgspec.Struct):
 
 
 def read(name: str, files: FileTree, *, ann_file: str | None = None) -> Contents:
-    """`name` is flickr8k or flickr30k."""
-    file = files.file_option("ann_file", ann_file) if ann_file else _find(name, files)
-    reader = _from_json if file.suffix == ".json" else _from_tokens if ".token" in file.name.lower() else _from_text
+    """Read the images and captions of `name`, which is flickr8k or flickr30k."""
+    file = files.file_option("ann_file", ann_file) if ann_file else _find_captions(name, files)
+    reader = (
+        _read_karpathy if file.suffix == ".json" else _read_tokens if ".token" in file.name.lower() else _read_table
+    )
     images = _Images(image_files(files))
-    captions = _by_image(reader(file), images)
+    captions = _group_by_image(reader(file), images)
 
-    def sample(image: File) -> Sample:
-        return Sample(image, partial(_column, [caption.text for caption in captions[image]], images.copies(image)))
+    def to_sample(image: File) -> Sample:
+        return Sample(
+            image, partial(_make_columns, [caption.text for caption in captions[image]], images.copies(image))
+        )
 
     def listed_sample(line: Line) -> Sample:
         if (image := images.find(line.text.strip('"'), line)) not in captions:
             message = f"{line} names {line.text!r}, which has no caption in {file}. Add it, or take the entry out."
             raise DataError(message).about("no_annotation")
-        return sample(image)
+        return to_sample(image)
 
     splits = {
         split: read_valid(read_lines(listed), listed_sample, "missing_image")
@@ -73,15 +77,15 @@ def read(name: str, files: FileTree, *, ann_file: str | None = None) -> Contents
         if (listed := only(files.named(f"flickr_8k.{word}images.txt"), f"the list of the {split} split"))
         if name == "flickr8k"
     }
-    for bare in (image for image in images.distinct if image not in captions):
-        remark("no_annotation", bare, f"{bare} has no caption in {file}, so a build leaves it out.")
-    splits = splits or group_by_split(((own[0].split, sample(image)) for image, own in captions.items()), str, "")
+    for uncaptioned in (image for image in images.distinct if image not in captions):
+        remark("no_annotation", uncaptioned, f"{uncaptioned} has no caption in {file}, so a build leaves it out.")
+    splits = splits or group_by_split(((captions[image][0].split, to_sample(image)) for image in captions), str, "")
     features = image_features(captions=List(Value("string")))
     return Contents(features, Metainfo(task="captioning"), image_records(splits))
 
 
 class _Images:
-    """Kaggle's download has each image in two folders. Files of one name and size are taken for such copies."""
+    """The images, where files of one name and size are copies. Kaggle's download has each in two folders."""
 
     def __init__(self, files: list[File]) -> None:
         self._copies: dict[tuple[str, int], list[File]] = defaultdict(list)
@@ -103,28 +107,27 @@ class _Images:
         return image
 
 
-def _by_image(captions: Iterator[_Caption], images: _Images) -> dict[File, list[_Caption]]:
+def _group_by_image(captions: Iterator[_Caption], images: _Images) -> dict[File, list[_Caption]]:
     by_name: dict[str, list[_Caption]] = defaultdict(list)
     by_image: dict[File, list[_Caption]] = defaultdict(list)
     for caption in captions:
         by_name[caption.image].append(caption)
-    for name, own in by_name.items():
-        with leaving_out("missing_image", place := own[0].place):
+    for name, group in by_name.items():
+        with leaving_out("missing_image", place := group[0].place):
             if name.startswith(_ABSENT) and not any(image.name == name for image in images.distinct):
                 note("missing_image", place, f"{place} names {name!r}, which the official set lacks too.")
             else:
-                image = images.find(name, place)
-                by_image[image] += own
+                by_image[images.find(name, place)] += group
     return dict(by_image)
 
 
-def _column(captions: list[str], copies: list[File], size: Size) -> Row:
+def _make_columns(captions: list[str], copies: list[File], size: Size) -> Row:
     if len(copies) > 1 and len({file.read() for file in copies}) > 1:
         raise DataError(f"{' and '.join(map(str, copies))} differ, but have one name. Rename one, or move it away.")
     return {"captions": captions}
 
 
-def _find(name: str, files: FileTree) -> File:
+def _find_captions(name: str, files: FileTree) -> File:
     tokens = [file for file in files if re.search(r"(?<!lemma)\.token(\.txt)?$", file.name.lower())]
     tokens = [file for file in tokens if name == "flickr8k" or "flickr8k" not in file.name.lower()]
     for found in (files.named(f"dataset_{name}.json"), tokens, files.named("results.csv"), files.named("captions.txt")):
@@ -136,7 +139,7 @@ def _find(name: str, files: FileTree) -> File:
     )
 
 
-def _from_json(file: File) -> Iterator[_Caption]:
+def _read_karpathy(file: File) -> Iterator[_Caption]:
     try:
         images = msgspec.json.decode(read_text(file), type=_Karpathy).images
     except (msgspec.DecodeError, RecursionError) as error:
@@ -150,7 +153,7 @@ def _from_json(file: File) -> Iterator[_Caption]:
         yield from (_Caption(image.filename.strip(), sentence.raw, place, split) for sentence in image.sentences)
 
 
-def _from_tokens(file: File) -> Iterator[_Caption]:
+def _read_tokens(file: File) -> Iterator[_Caption]:
     for line in read_lines(file):
         if parts := _TOKEN_LINE.fullmatch(line.text):
             yield _Caption(parts[1], parts[2], line)
@@ -158,38 +161,36 @@ def _from_tokens(file: File) -> Iterator[_Caption]:
             reject("bad_annotation", line, f"{line} is not of the form name.jpg#0, a tab and a caption. Correct it.")
 
 
-def _without_title(lines: list[Line]) -> list[Line]:
-    """Of the lines above the first that names an image, only the last can be the header."""
+def _drop_title(lines: list[Line]) -> list[Line]:
+    """Drop the lines above the header, which is the last line before the first that names an image."""
     lines = [line for line in lines if line.text.strip(",;\t|")]
     first = next((number for number, line in enumerate(lines[:20]) if _STARTS_WITH_IMAGE.match(line.text)), 0)
     has_header = first and re.search(r"(?i)\b(image|file)\w*.?[,;\t|]", lines[first - 1].text)
     return lines[first - 1 :] if has_header else lines
 
 
-def _from_text(file: File) -> Iterator[_Caption]:
-    """Kaggle's tables, whose captions hold bare commas and quotation marks; or token lines under another name."""
-    lines = _without_title(read_lines(file))
+def _read_table(file: File) -> Iterator[_Caption]:
+    """Read Kaggle's tables, whose captions hold bare commas and quotation marks, or token lines by another name."""
+    lines = _drop_title(read_lines(file))
     if not lines or _TOKEN_LINE.fullmatch(lines[0].text):
-        yield from _from_tokens(file)
+        yield from _read_tokens(file)
         return
     has_header = not _STARTS_WITH_IMAGE.match(lines[0].text)
     delimiter = next((character for character in lines[0].text if character in ",;\t|"), ",")
-    if delimiter != "|":
-        commas = max(lines[0].text.count(delimiter), 1) if has_header else 1
-        for line in lines[has_header:]:
-            *cells, text = line.text.split(delimiter, commas)
-            if len(cells) < commas:
-                reject("bad_annotation", line, f"{line} has no caption after the name of its image. Correct it.")
-                continue
+    field_count = max(lines[0].text.count(delimiter), 1) if has_header else 1  # before the caption
+    for line in lines[has_header:]:
+        *cells, text = line.text.split(delimiter, field_count)
+        if delimiter == "|":
+            # One official row lacks the bar after its number.
+            if parts := re.fullmatch(r"([^|]+)\|\s*\d+\s*\|?\s*(.*)", line.text):
+                yield _Caption(parts[1].strip(), parts[2], line)
+            else:
+                reject("bad_annotation", line, f"{line} is not of the form name.jpg| 0| caption. Correct it.")
+        elif len(cells) < field_count:
+            reject("bad_annotation", line, f"{line} has no caption after the name of its image. Correct it.")
+        else:
             quoted = re.fullmatch(r'\s*"(.*)"', text)
             yield _Caption(cells[0].strip(' "'), quoted[1].replace('""', '"') if quoted else text.strip(), line)
-    else:
-        for line in lines[has_header:]:
-            # One official row lacks the bar after its number.
-            if not (parts := re.fullmatch(r"([^|]+)\|\s*\d+\s*\|?\s*(.*)", line.text)):
-                reject("bad_annotation", line, f"{line} is not of the form name.jpg| 0| caption. Correct it.")
-                continue
-            yield _Caption(parts[1].strip(), parts[2], line)
 
 
 DATASETS = {

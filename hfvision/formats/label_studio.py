@@ -1,13 +1,10 @@
-"""Label Studio's JSON and JSON-MIN exports.
-
-The results of one annotation as figures, tags and attributes. Coordinates are percentages of the image's sides.
-"""
+"""Label Studio's JSON and JSON-MIN exports, whose coordinates are percentages of the image's sides."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 from urllib.parse import parse_qs, unquote
 
 import msgspec
@@ -17,7 +14,6 @@ from hfvision.codecs.encoded import checksum
 from hfvision.data.masks import Patch
 from hfvision.errors import DataError, choices
 from hfvision.formats.common import limits
-from hfvision.formats.common import shapes as figures
 from hfvision.formats.common.class_names import ClassesOption, given_classes, plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
@@ -28,7 +24,18 @@ from hfvision.formats.common.pairs import ImageFinder
 from hfvision.formats.common.parsers import converted, read_json
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Location, leaving_out, read_all_valid, read_valid, remark
-from hfvision.formats.common.shapes import Drawing, Drawings, Figure, LabelType, NamedKeypoints, Points, ShapeKind
+from hfvision.formats.common.shapes import (
+    Drawing,
+    Drawings,
+    Figure,
+    LabelType,
+    NamedKeypoints,
+    Points,
+    ShapeKind,
+    corners,
+    ellipse,
+    turned,
+)
 from hfvision.formats.common.split_lists import find_documents, searched_files
 from hfvision.formats.common.splits import PathOption
 from hfvision.window import Size
@@ -36,8 +43,8 @@ from hfvision.window import Size
 _CHANNELS = 4
 _ALPHA = 3
 
-GEOMETRY = frozenset(("x", "points", "rle", "vertices", "imageDataURL", "sequence"))
-_NO_ANSWERS = GEOMETRY | {"y", "width", "height", "radiusX", "radiusY", "rotation", "closed", "format"}
+_GEOMETRY_KEYS = frozenset(("x", "points", "rle", "vertices", "imageDataURL", "sequence"))
+_NO_ANSWERS = _GEOMETRY_KEYS | {"y", "width", "height", "radiusX", "radiusY", "rotation", "closed", "format"}
 
 _MARK = r'"(completed_by|was_cancelled|from_name|annotator|original_width|lead_time)"\s*:'
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
@@ -46,7 +53,7 @@ _CHOICES = ("choice", "choices", "label", "labels")  # what the templates for cl
 
 
 class _Bits:
-    """Reads numbers from the highest bit of each byte on."""
+    """A reader of numbers from a stream of bits, the highest bit of each byte first."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -54,23 +61,23 @@ class _Bits:
 
     def take(self, count: int) -> int:
         start = self._position
-        self._position = self._position + count
-        first, stop = start // 8, -(-self._position // 8)
+        self._position += count
+        stop = -(-self._position // 8)
         if stop > len(self._data):
             raise EOFError
-        return int.from_bytes(self._data[first:stop]) >> (-self._position % 8) & ((1 << count) - 1)
+        return int.from_bytes(self._data[start // 8 : stop]) >> (-self._position % 8) & ((1 << count) - 1)
 
 
-def brush_mask(data: bytes, place: object, size: Size) -> Patch:
-    """The pixels that are not wholly transparent."""
+def _decode_brush(data: bytes, place: object, size: Size) -> Patch:
+    """Decode a brush's RGBA runs into the mask of the pixels that are not wholly transparent."""
     try:
-        return Patch.from_dense(_alpha(_Bits(data), place, size))
+        return Patch.from_dense(_decode_alpha(_Bits(data), place, size))
     except EOFError:
         raise DataError(f"{place}: its rle is cut off. Export it again.").about("bad_mask") from None
 
 
-def _alpha(bits: _Bits, place: object, size: Size) -> np.ndarray:
-    """After a header come runs, each a flag, the width of its length, that length, and one value or all its values."""
+def _decode_alpha(bits: _Bits, place: object, size: Size) -> np.ndarray:
+    """Decode the alpha channel as (H, W) bool. A run is a flag, its length's width, its length, and its value(s)."""
     count = bits.take(32)
     value_bits = bits.take(5) + 1
     if count != _CHANNELS * size[0] * size[1]:
@@ -90,7 +97,7 @@ def _alpha(bits: _Bits, place: object, size: Size) -> np.ndarray:
     return shown[_ALPHA::_CHANNELS].reshape(size)
 
 
-class LabelResult(msgspec.Struct, rename={"parent": "parentID"}):
+class _LabelResult(msgspec.Struct, rename={"parent": "parentID"}):
     value: dict[str, Any] = {}
     type: str = ""
     id: str | int | None = None
@@ -113,77 +120,67 @@ class _Geometry(msgspec.Struct, rename="camel"):
     rle: list[Annotated[int, msgspec.Meta(ge=0, le=255)]] | None = None
 
 
-class Marked(NamedTuple):
-    figures: list[Figure]
-    tags: list[str]
-    attributes: dict[str, Any]
-    size: Size | None
-
-
-def read_results(results: Sequence[LabelResult], place: Location) -> Marked:
-    """The results that share an id are one region: its shape, its labels and the answers about it."""
-    regions: dict[object, list[LabelResult]] = defaultdict(list)
+def _read_results(results: Sequence[_LabelResult], image: File, place: Location) -> Drawing:
+    """Read one annotation. Results that share an id are one region: its shape, its labels and the answers on it."""
+    regions: dict[object, list[_LabelResult]] = defaultdict(list)
     tags = list[str]()
     attributes = dict[str, Any]()
     for number, result in enumerate(results):
         if result.type == "relation":
             remark("left_out", place, f"{place} has a relation between regions, which is left out.", "relation")
-        elif GEOMETRY.isdisjoint(result.value):
-            attributes |= _answers(result)
+        elif _GEOMETRY_KEYS.isdisjoint(result.value):
+            attributes |= _read_answers(result)
             tags += map(plain_name, converted(result.value.get("choices", []), list[str], place))
         else:
             regions[number if result.id is None else str(result.id)].append(result)
-    placed = [(Location(place.file, f"{place.record}, region {name}"), name, own) for name, own in regions.items()]
-    shapes = dict(zip(regions, read_all_valid(placed, lambda own: _figure(*own), lambda own: own[0]), strict=True))
+    places = {name: Location(place.file, f"{place.record}, region {name}") for name in regions}
+    figures = read_all_valid(regions, lambda name: _read_figure(places[name], name, regions[name]), places.__getitem__)
+    shapes = dict(zip(regions, figures, strict=True))
     for name, (first, *_) in regions.items():
         owner = shapes.get(str(first.parent))
         if (figure := shapes[name]).kind == "dots" and owner and owner.kind not in ("dots", "pose"):
-            outline = partial(_keypoints, figure.label, figure.outline)
-            shapes[name] = Figure(
-                "pose", owner.label, outline, figure.place, owner.group, keypoint_names=[figure.label]
-            )
-    sizes = ((own.original_height, own.original_width) for own in results)
+            point = partial(_keypoints, figure.label, figure.outline)
+            shapes[name] = Figure("pose", owner.label, point, figure.place, owner.group, keypoint_names=[figure.label])
+    sizes = ((result.original_height, result.original_width) for result in results)
     size = next(((round(height), round(width)) for height, width in sizes if height and width), None)
-    return Marked(list(shapes.values()), tags, attributes, size)
+    return Drawing(image, place, list(shapes.values()), tags, attributes, None, size, is_exact=False)
 
 
-def _answers(result: LabelResult) -> dict[str, Any]:
-    """By the name of the control that asked. A list of one answer is that answer."""
+def _read_answers(result: _LabelResult) -> dict[str, Any]:
+    """Return a result's answers under the name of the control that asked. A list of one answer becomes that answer."""
     given = [value for name, value in result.value.items() if name not in _NO_ANSWERS and not name.endswith("labels")]
-    answers = [own for value in given for own in (value if isinstance(value, list) else [value])]
+    answers = [answer for value in given for answer in (value if isinstance(value, list) else [value])]
     return {result.from_name: answers[0] if len(answers) == 1 else answers} if answers else {}
 
 
-def _figure(place: Location, name: object, results: list[LabelResult]) -> Figure:
-    lists = (own for result in results for key, own in result.value.items() if key.endswith("labels"))
-    labels = list(dict.fromkeys(plain_name(label) for own in lists for label in converted(own, list[str], place)))
+def _read_figure(place: Location, name: object, results: list[_LabelResult]) -> Figure:
+    lists = (value for result in results for key, value in result.value.items() if key.endswith("labels"))
+    labels = list(dict.fromkeys(plain_name(label) for given in lists for label in converted(given, list[str], place)))
+    label = labels[0] if labels else results[0].from_name or "object"
     if len(labels) != 1:
-        labels, count = labels or [results[0].from_name or "object"], len(labels)
-        remark(
-            "bad_annotation",
-            place,
-            f"{place} has {count} labels, so its class is {labels[0]!r}.",
-            f"{count > 0} labels",
-        )
-    attributes = {key: value for result in results for key, value in _answers(result).items()}
-    return Figure(*_outline(converted(results[0].value, _Geometry, place), place, labels[0]), place, name, attributes)
+        message = f"{place} has {len(labels)} labels, so its class is {label!r}."
+        remark("bad_annotation", place, message, f"{bool(labels)} labels")
+    attributes = {key: value for result in results for key, value in _read_answers(result).items()}
+    kind, outline = _read_outline(converted(results[0].value, _Geometry, place), place)
+    return Figure(kind, label, outline, place, name, attributes)
 
 
-def _outline(shape: _Geometry, place: Location, label: str) -> tuple[ShapeKind, str, Any]:
+def _read_outline(shape: _Geometry, place: Location) -> tuple[ShapeKind, Any]:
+    """Return a shape's kind, and a function that gives its outline in pixels from the image's size."""
     if shape.rle is not None:
-        return "mask", label, partial(brush_mask, bytes(shape.rle), place)
+        return "mask", partial(_decode_brush, bytes(shape.rle), place)
     if shape.points is not None:
-        return "polygon", label, partial(_in_pixels, shape.points)
+        return "polygon", partial(_to_pixels, shape.points)
     if shape.x is None:
         raise DataError(f"{place} is no rectangle, ellipse, polygon, keypoint or brush. Take it out.")
     if shape.radius_x is not None:
-        return "polygon", label, partial(_ellipse, shape)
+        return "polygon", partial(_ellipse, shape)
     if shape.height is None or shape.width is None:
-        return "dots", label, partial(_in_pixels, [(shape.x, shape.y)])
-    return "turned_box" if (shape.rotation or 0) % 360 else "box", label, partial(_rectangle, shape)
+        return "dots", partial(_to_pixels, [(shape.x, shape.y)])
+    return "turned_box" if (shape.rotation or 0) % 360 else "box", partial(_rectangle, shape)
 
 
-def _in_pixels(points: Any, size: Size) -> Points:
+def _to_pixels(points: Any, size: Size) -> Points:
     return [(x * size[1] / 100, y * size[0] / 100) for x, y in points]
 
 
@@ -192,19 +189,19 @@ def _keypoints(name: str, dots: Any, size: Size) -> NamedKeypoints:
 
 
 def _rectangle(shape: _Geometry, size: Size) -> Points:
-    """It turns about its first corner, in pixels."""
-    (x, y), (width, height) = _in_pixels([(shape.x, shape.y), (shape.width, shape.height)], size)
-    corners = figures.corners(x, y, x + width, y + height)
-    return figures.turned(corners, shape.rotation, x, y) if shape.rotation else corners
+    """Return a rectangle's corners in pixels. It turns about the first."""
+    (x, y), (width, height) = _to_pixels([(shape.x, shape.y), (shape.width, shape.height)], size)
+    box = corners(x, y, x + width, y + height)
+    return turned(box, shape.rotation, x, y) if shape.rotation else box
 
 
 def _ellipse(shape: _Geometry, size: Size) -> Points:
-    (x, y), (across, down) = _in_pixels([(shape.x, shape.y), (shape.radius_x, shape.radius_y)], size)
-    return figures.ellipse(x, y, across, down, shape.rotation or 0)
+    (x, y), (across, down) = _to_pixels([(shape.x, shape.y), (shape.radius_x, shape.radius_y)], size)
+    return ellipse(x, y, across, down, shape.rotation or 0)
 
 
 class _TaskAnnotation(msgspec.Struct):
-    result: list[LabelResult] = []
+    result: list[_LabelResult] = []
     id: int | str | None = None
     was_cancelled: bool = False
     skipped: bool = False
@@ -232,24 +229,22 @@ def read(
 ) -> Contents:
     finder = ImageFinder(image_files(searched_files(files, image_dir)))
     drawings = list[Drawing]()
-    documents = find_documents(
-        files, ann_file, (".json",), lambda text: has_all(text, _MARK), "JSON export of Label Studio"
-    )
+    description = "JSON export of Label Studio"
+    documents = find_documents(files, ann_file, (".json",), lambda text: has_all(text, _MARK), description)
     for file, split in documents.items():
         with leaving_out("unreadable_dataset", file, whole_file=True):
-            reader = partial(_drawing, finder, image_field, split)
-            drawings += filter(None, read_valid(_tasks(file), reader, "bad_annotation", lambda own: own[0]))
-    if not classes and not any(own.figures or own.tags for own in drawings):
+            reader = partial(_read_drawing, finder, image_field, split)
+            drawings += filter(None, read_valid(_read_tasks(file), reader, "bad_annotation", lambda task: task[0]))
+    if not classes and not any(drawing.figures or drawing.tags for drawing in drawings):
         raise DataError(
             f"Nothing is labelled in {next(iter(documents))}. If it has choices, export it as JSON: in JSON-MIN they "
             "look like the task's data."
         )
-    return Drawings(files.root, drawings).contents(
-        given_classes(files, classes), label_type, rotated_boxes, exif_orientation
-    )
+    names = given_classes(files, classes)
+    return Drawings(files.root, drawings).contents(names, label_type, rotated_boxes, exif_orientation)
 
 
-def _tasks(file: File) -> Iterator[tuple[Location, Any]]:
+def _read_tasks(file: File) -> Iterator[tuple[Location, Any]]:
     given = read_json(file, limits.TEXT)
     records = converted(given if isinstance(given, list) else [given], list[dict[str, Any]], file)
     minimal: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -259,62 +254,56 @@ def _tasks(file: File) -> Iterator[tuple[Location, Any]]:
             yield Location(file, name), record
         else:
             minimal[name].append(record)
-    yield from ((Location(file, name), _as_full_task(own)) for name, own in minimal.items())
+    yield from ((Location(file, name), _as_full_task(group)) for name, group in minimal.items())
 
 
 def _as_full_task(records: list[dict[str, Any]]) -> dict[str, Any]:
-    """JSON-MIN has a record for each annotation, with the task's data beside a list of values for each control.
+    """Convert the JSON-MIN records of one task, one for each annotation, into the full format.
 
-    It has no ids of regions, so values with the same shape are one region.
+    A record has the task's data beside a list of values for each control. Values with the same shape are one region.
     """
     data = {}
     annotations = []
     for record in records:
         results = []
         for name, value in record.items():
-            if (
-                isinstance(value, list)
-                and value
-                and all(isinstance(own, dict) and GEOMETRY & own.keys() for own in value)
-            ):
-                results += [_as_result(name, own) for own in value]
+            parts = value if isinstance(value, list) else []
+            if parts and all(isinstance(part, dict) and _GEOMETRY_KEYS & part.keys() for part in parts):
+                results += [_as_result(name, part) for part in parts]
             elif name in _CHOICES and isinstance(value, str | dict):
                 results.append({"from_name": name, "value": value if isinstance(value, dict) else {"choices": [value]}})
             elif name not in _BOOKKEEPING:
                 data[name] = value
-        if record.get("annotation_id") is not None or results:
-            annotations.append(
-                {"result": results, "id": record.get("annotation_id"), "updated_at": record.get("updated_at")}
-            )
+        if (annotation_id := record.get("annotation_id")) is not None or results:
+            annotations.append({"result": results, "id": annotation_id, "updated_at": record.get("updated_at")})
     return {"data": data, "annotations": annotations}
 
 
 def _as_result(name: str, value: dict[str, Any]) -> dict[str, Any]:
-    sizes = {key: own for key, own in value.items() if key.startswith("original_")}
+    sizes = {key: side for key, side in value.items() if key.startswith("original_")}
     shape = repr([value.get(key) for key in ("x", "y", "width", "height", "radiusX", "rotation", "points", "rle")])
-    own = {key: own for key, own in value.items() if key not in sizes}
-    return {"id": f"{checksum(shape.encode()):x}", "from_name": name, "value": own} | sizes
+    rest = {key: field for key, field in value.items() if key not in sizes}
+    return {"id": f"{checksum(shape.encode()):x}", "from_name": name, "value": rest} | sizes
 
 
-def _drawing(
+def _read_drawing(
     finder: ImageFinder, image_field: str | None, split: str | None, given: tuple[Location, Any]
 ) -> Drawing | None:
-    place = given[0]
-    task = converted(given[1], _LabelingTask, given[0])
-    done = [own for own in task.annotations or task.completions if not (own.was_cancelled or own.skipped)]
+    """Read a task's ground truth, or else its latest annotation. Return None if none was submitted."""
+    place, record = given
+    task = converted(record, _LabelingTask, place)
+    done = [entry for entry in task.annotations or task.completions if not (entry.was_cancelled or entry.skipped)]
     if not done:
         remark("no_annotation", place, f"{place} has no submitted annotation, so a build leaves it out.")
         return None
-    if len(done) > 1 and sum(own.ground_truth for own in done) != 1:
-        message = (
-            f"{place} has {len(done)} annotations, of which the latest counts. To choose, mark one as ground truth."
-        )
-        remark("left_out", place, message, "annotations")
-    chosen = max(reversed(done), key=lambda own: (own.ground_truth, own.updated_at or own.created_at or ""))
-    field = image_field or _image_field(task.data, place)
+    if len(done) > 1 and sum(entry.ground_truth for entry in done) != 1:
+        problem = f"{place} has {len(done)} annotations, of which the latest counts."
+        remark("left_out", place, f"{problem} To choose, mark one as ground truth.", "annotations")
+    chosen = max(reversed(done), key=lambda entry: (entry.ground_truth, entry.updated_at or entry.created_at or ""))
+    field = image_field or _find_image_field(task.data, place)
     if not isinstance(task.data.get(field), str):
         raise DataError(f"{place} has no text in its data under {field!r}. {choices(field, task.data)}")
-    drawn_on = {own.to_name for own in chosen.result if own.to_name and GEOMETRY & own.value.keys()}
+    drawn_on = {result.to_name for result in chosen.result if result.to_name and _GEOMETRY_KEYS & result.value.keys()}
     if len(drawn_on) > 1 or drawn_on & (task.data.keys() - {field}):
         raise DataError(
             f"{place} has regions on {', '.join(sorted(drawn_on))}, but only its image {field!r} is read. "
@@ -322,12 +311,12 @@ def _drawing(
         )
     name = _file_name(task.data[field])
     image = finder.required([name, _UPLOAD_PREFIX.sub("", name)], place.file.folder, split, place)  # type: ignore[attr-defined]
-    marked = read_results(chosen.result, place)
-    attributes = {key: value for key, value in task.data.items() if key != field} | marked.attributes
-    return Drawing(image, place, marked.figures, marked.tags, attributes, split, marked.size, is_exact=False)
+    drawing = _read_results(chosen.result, image, place)
+    task_data = {key: value for key, value in task.data.items() if key != field}
+    return drawing._replace(attributes={**task_data, **drawing.attributes}, split=split)
 
 
-def _image_field(data: dict[str, Any], place: Location) -> str:
+def _find_image_field(data: dict[str, Any], place: Location) -> str:
     fields = [name for name, value in data.items() if isinstance(value, str) and is_image_name(_file_name(value))]
     if isinstance(data.get("image"), str) and (len(fields) < 2 or "image" in fields):
         return "image"
@@ -337,7 +326,7 @@ def _image_field(data: dict[str, Any], place: Location) -> str:
 
 
 def _file_name(address: str) -> str:
-    """Local files are served as /data/local-files/?d=PATH, and those of a cloud with a signature."""
+    """Return the path in an image's address: /data/local-files/?d=PATH, or a cloud's URL with a signature."""
     path, _, query = address.partition("?")
     return parse_qs(query).get("d", [unquote(path)])[0]
 

@@ -1,7 +1,6 @@
 """LabelMe's and X-AnyLabeling's files: one JSON file of shapes for each image."""
 
 import base64
-import binascii
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -83,12 +82,12 @@ class _LabelMeFile(msgspec.Struct, rename="camel"):
 
 @dataclass(frozen=True)
 class _EmbeddedImage:
-    """It is decoded from its file again, so that the images of a dataset are never all in memory."""
+    """An image inside a JSON file. It is decoded on each read, so that a dataset's images are never all in memory."""
 
     file: File
 
     def read(self) -> bytes:
-        return _decoded(read_json(self.file, limits.TEXT)["imageData"], f"The imageData of {self.file}")
+        return _decode_base64(read_json(self.file, limits.TEXT)["imageData"], f"The imageData of {self.file}")
 
     def excerpts(self, length: int) -> list[bytes]:
         return [self.read()[:length]]
@@ -108,59 +107,55 @@ def read(
     found = [file for file in files if file.suffix == ".json" and (file.stem in stems or has_all(excerpt(file), _MARK))]
     if not found:
         raise DataError(f"{files.root} holds no .json file with shapes. Check data_dir.")
-    drawings = read_valid(found, partial(_drawing, files, ImageFinder(images)), "bad_annotation")
+    drawings = read_valid(found, partial(_read_drawing, files, ImageFinder(images)), "bad_annotation")
     beside = {drawing.image.folder for drawing in drawings}
     remark_on_unannotated((image for image in images if image.folder in beside), drawings, ".json file")
     by_image = {drawing.image: drawing for drawing in drawings}
-    pairs = FilePairs([(own.split, Pair(own.image, own.image, own.image.stem)) for own in drawings], [], files.root)
+    with_splits = [(drawing.split, Pair(drawing.image, drawing.image, drawing.image.stem)) for drawing in drawings]
+    pairs = FilePairs(with_splits, [], files.root)
     if (listed := following_loose_lists(files, pairs)) is not pairs:
         drawings = [by_image[pair.image]._replace(split=split) for split, pair in listed.found]
-    used = {label for own in drawings for label in (*own.tags, *(figure.label for figure in own.figures))}
-    has_figures = label_type != "tags" and any(own.figures for own in drawings)
+    used = {label for drawing in drawings for label in (*drawing.tags, *(shape.label for shape in drawing.figures))}
+    has_figures = label_type != "tags" and any(drawing.figures for drawing in drawings)
     usual = given_classes(files, None, "labels.txt" if has_figures else "flags.txt") if classes is None else ()
     names = [name for name in usual if name != _BACKGROUND or name in used]
-    return Drawings(files.root, drawings, names).contents(
-        given_classes(files, classes), label_type, rotated_boxes, exif_orientation
-    )
+    given = given_classes(files, classes)
+    return Drawings(files.root, drawings, names).contents(given, label_type, rotated_boxes, exif_orientation)
 
 
-def _drawing(files: FileTree, finder: ImageFinder, file: File) -> Drawing:
+def _read_drawing(files: FileTree, finder: ImageFinder, file: File) -> Drawing:
     given = read_json(file, limits.TEXT)
     document = converted(given, _LabelMeFile, file)
     placed = [(Location(file, f"shape {number}"), shape) for number, shape in enumerate(document.shapes, 1)]
-    shapes = read_all_valid(placed, lambda pair: _figure(*pair), lambda pair: pair[0])
+    shapes = read_all_valid(placed, lambda pair: _read_figure(*pair), lambda pair: pair[0])
     for figure in shapes:
         if figure.label == _IGNORED:
             remark("left_out", figure.place, f"{figure.place} is labelled {_IGNORED}, so it is no object.", _IGNORED)
-    kept = list(_with_poses([figure for figure in shapes if figure.label != _IGNORED]))
+    kept = list(_attach_keypoints([figure for figure in shapes if figure.label != _IGNORED]))
     tags = [plain_name(name) for name, is_set in (document.flags or {}).items() if is_set is True and name != _IGNORED]
     size = (document.image_height, document.image_width) if document.image_height and document.image_width else None
-    attributes = _attributes(given, (*_NO_ATTRIBUTES, "flags"))
+    attributes = _read_attributes(given, (*_NO_ATTRIBUTES, "flags"))
     attributes |= {name: value for name, value in (document.flags or {}).items() if not isinstance(value, bool)}
-    return Drawing(_image(finder, file, document), file, kept, tags, attributes, files.split_of(file.folder), size)
+    return Drawing(_find_image(finder, file, document), file, kept, tags, attributes, files.split_of(file.folder), size)
 
 
-def _image(finder: ImageFinder, file: File, document: _LabelMeFile) -> File:
-    """An image within the file is the one that was drawn on. Files are often renamed in pairs, so their stem counts."""
+def _find_image(finder: ImageFinder, file: File, document: _LabelMeFile) -> File:
+    """Return the embedded image, if any. Else prefer the file of the same stem, since pairs are often renamed."""
     named = document.image_path or file.stem
+    base_name = "".join(split_path(named)[-1:])
     split = split_of(file.folder)
     if not document.image_data:
         beside = finder.find_any_suffix(f"{file.folder}/{file.stem}", file.folder, split)
-        if (
-            beside
-            and beside.folder == file.folder
-            and beside.stem != "".join(split_path(named)[-1:]).rpartition(".")[0]
-        ):
+        if beside and beside.folder == file.folder and beside.stem != base_name.rpartition(".")[0]:
             return beside
         return finder.required([named, file.stem], file.folder, split, file)
-    name = file.stem + (File("".join(split_path(named)[-1:]), "", 0, file.changed).suffix or ".png")
-    path, location = (own.removesuffix(file.name) + name for own in (file.path, file.location))
-    return replace(
-        file, path=path, location=location, size=len(document.image_data) * 3 // 4, member=_EmbeddedImage(file)
-    )
+    name = file.stem + (File(base_name, "", 0, file.changed).suffix or ".png")
+    path, location = (text.removesuffix(file.name) + name for text in (file.path, file.location))
+    decoded_bytes = len(document.image_data) * 3 // 4
+    return replace(file, path=path, location=location, size=decoded_bytes, member=_EmbeddedImage(file))
 
 
-def _figure(place: Location, given: Any) -> Figure:
+def _read_figure(place: Location, given: Any) -> Figure:
     shape = converted(given, _LabelMeShape, place)
     name = (shape.shape_type or "polygon").lower()
     points = shape.points
@@ -179,13 +174,13 @@ def _figure(place: Location, given: Any) -> Figure:
     elif name == "circle":
         outline = ellipse(xs[0], ys[0], radius := math.dist(*points), radius)
     elif name == "mask":
-        outline = partial(_mask, shape.mask or "", int(min(xs)), int(min(ys)), place)
-    attributes = _attributes(given, _NO_SHAPE_ATTRIBUTES)
+        outline = partial(_decode_mask, shape.mask or "", int(min(xs)), int(min(ys)), place)
+    attributes = _read_attributes(given, _NO_SHAPE_ATTRIBUTES)
     return Figure(_KINDS[name], plain_name(shape.label), outline, place, shape.group_id, attributes, width=_STROKE)
 
 
-def _with_poses(shapes: Sequence[Figure]) -> Iterator[Figure]:
-    """A point in the group of a larger shape is a keypoint of that, and its label the keypoint's name."""
+def _attach_keypoints(shapes: Sequence[Figure]) -> Iterator[Figure]:
+    """Turn each point in the group of a larger shape into a keypoint of that shape, named by the point's label."""
     owners = {figure.group: figure for figure in reversed(shapes) if figure.kind != "dots" and figure.group is not None}
     for figure in shapes:
         if figure.kind != "dots" or len(figure.outline) > 1 or (owner := owners.get(figure.group)) is None:
@@ -195,7 +190,7 @@ def _with_poses(shapes: Sequence[Figure]) -> Iterator[Figure]:
         yield Figure("pose", owner.label, keypoints, figure.place, figure.group, keypoint_names=[figure.label])
 
 
-def _attributes(given: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
+def _read_attributes(given: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
     attributes: dict[str, Any] = {}
     for name, value in given.items():
         if name in ("flags", "attributes") and name not in known and isinstance(value, dict):
@@ -205,17 +200,17 @@ def _attributes(given: dict[str, Any], known: Sequence[str]) -> dict[str, Any]:
     return attributes
 
 
-def _mask(text: str, left: int, top: int, place: Location, size: Size) -> Patch:
+def _decode_mask(text: str, left: int, top: int, place: Location, size: Size) -> Patch:
     name = f"The mask of {place}"
-    data = _decoded(text, name)
+    data = _decode_base64(text, name)
     pixels = picture_values(data, name, read_header(data, name).orientation)
     return placed_mask(np.atleast_3d(pixels).max(axis=2), left, top, size)
 
 
-def _decoded(text: str, name: str) -> bytes:
+def _decode_base64(text: str, name: str) -> bytes:
     try:
         return base64.b64decode(text)
-    except (binascii.Error, ValueError) as error:
+    except ValueError as error:
         raise DataError(f"{name} is not valid base64: {error}. Save the file again in the tool.") from None
 
 

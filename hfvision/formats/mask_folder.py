@@ -54,7 +54,7 @@ def read(
     raster_kinds: dict[str, RasterRole] | None = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    names = given_classes(files, classes, "class_names.txt", "classes.txt") or _roboflow_classes(files)
+    names = given_classes(files, classes, "class_names.txt", "classes.txt") or _read_roboflow_classes(files)
     if threshold is not None:
         if label_map or reduce_zero_label or palette or ignore_index is not None or len(names) not in (0, 2):
             raise DataError(
@@ -67,7 +67,11 @@ def read(
     rules = MaskRules(names, tuple(palette or ()), reduce_zero_label, label_map, ignore_index, threshold)
     folders = RasterFolders(files.with_outside(), rasters, raster_kinds or {})
     pairs = find_masks(files, img_dir, ann_dir, img_suffix, seg_map_suffix, folders)
-    splits = following_loose_lists(files, pairs).annotated() if ann_file is None else _listed(files, pairs, ann_file)
+    splits = (
+        following_loose_lists(files, pairs).annotated()
+        if ann_file is None
+        else _read_listed_pairs(files, pairs, ann_file)
+    )
     if label_map is None and ignore_index is None and not palette:
         masks = (pair.annotation for found in splits.values() for pair in found if pair.annotation)
         _warn_of_lost_foreground(masks, rules)
@@ -86,11 +90,11 @@ def find_masks(
         return pick([file for file in listed if not rasters.holds(file)] if rasters else listed, is_named)
 
     one_folder = img_dir is not None and img_dir == ann_dir
-    masks = partial(_masks, seg_map_suffix or (".png" if one_folder else None), img_suffix)
+    masks = partial(_pick_masks, seg_map_suffix or (".png" if one_folder else None), img_suffix)
     pairs = find_pairs(
         files,
         {"img_dir": img_dir, "ann_dir": ann_dir},
-        partial(without_rasters, partial(_images, img_suffix)),
+        partial(without_rasters, partial(_pick_images, img_suffix)),
         partial(without_rasters, masks),
     )
     if not any(pair.annotation for pair in pairs):
@@ -101,33 +105,33 @@ def find_masks(
     return pairs
 
 
-def _images(suffix: str | None, files: list[File], folder_is_named: bool) -> Stems:
+def _pick_images(suffix: str | None, files: list[File], folder_is_named: bool) -> Stems:
     images = image_files(files)
-    return _with_suffix(images if folder_is_named else _inside(IMAGE_FOLDERS, images) or images, suffix)
+    return _stems_before(images if folder_is_named else _files_in(IMAGE_FOLDERS, images) or images, suffix)
 
 
-def _masks(suffix: str | None, img_suffix: str | None, files: list[File], folder_is_named: bool) -> Stems:
+def _pick_masks(suffix: str | None, img_suffix: str | None, files: list[File], folder_is_named: bool) -> Stems:
     masks = image_files(files)
     if img_suffix and len(img_suffix) > len(suffix or ""):
         masks = [file for file in masks if not file.name.lower().endswith(img_suffix.lower())] or masks
     if folder_is_named:
-        return _with_suffix(masks, suffix)
-    if inside := _inside(MASK_FOLDERS | LABEL_FOLDERS, masks):
-        return _with_suffix(inside, suffix)
-    return _with_suffix(masks, suffix or _ROBOFLOW_SUFFIX)
+        return _stems_before(masks, suffix)
+    if inside := _files_in(MASK_FOLDERS | LABEL_FOLDERS, masks):
+        return _stems_before(inside, suffix)
+    return _stems_before(masks, suffix or _ROBOFLOW_SUFFIX)
 
 
-def _inside(folders: frozenset[str], files: list[File]) -> list[File]:
+def _files_in(folders: frozenset[str], files: list[File]) -> list[File]:
     return [file for file in files if lies_in(folders, file)]
 
 
-def _with_suffix(files: list[File], suffix: str | None) -> Stems:
+def _stems_before(files: list[File], suffix: str | None) -> Stems:
     if not suffix:
         return plain_stems(files)
     return {file: file.name[: -len(suffix)] for file in files if file.name.lower().endswith(suffix.lower())}
 
 
-def _listed(files: FileTree, pairs: FilePairs, ann_file: str | dict[str, str]) -> dict[str, list[Pair]]:
+def _read_listed_pairs(files: FileTree, pairs: FilePairs, ann_file: str | dict[str, str]) -> dict[str, list[Pair]]:
     finder = PairFinder(pairs)
     splits = {}
     for split, file in listed_splits(files, "ann_file", ann_file).items():
@@ -140,8 +144,8 @@ def _listed(files: FileTree, pairs: FilePairs, ann_file: str | dict[str, str]) -
     return splits
 
 
-def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
-    """From its rows of pixel value and class."""
+def _read_roboflow_classes(files: FileTree) -> tuple[str, ...]:
+    """Read the class names from Roboflow's table of pixel values and classes, if there is one."""
     for file in files.named("_classes.csv"):
         if (table := CsvTable(file, ("pixel_value", "class"))).header == ["pixel_value", "class"]:
             names = {whole_number(row["pixel_value"], line): row["class"] for line, row in table}
@@ -152,14 +156,15 @@ def _roboflow_classes(files: FileTree) -> tuple[str, ...]:
 
 
 def _warn_of_lost_foreground(masks: Iterable[File], rules: MaskRules) -> None:
+    """Warn if the first masks lose their foreground, to the threshold or because white means no class."""
     probed = list(islice(masks, MASKS_PROBED))
     counts = []
     problem = ""
     for file in filterfalse(stays_in_place, probed):
-        with suppress(DataError):  # its row will tell
+        with suppress(DataError):  # reported when its row is read
             counts.append(value_counts(read_picture(file, brightness=rules.threshold is not None)))
     if rules.threshold is not None:
-        if any(own[1:].any() for own in counts) and not any(own[rules.threshold :].any() for own in counts):
+        if any(count[1:].any() for count in counts) and not any(count[rules.threshold :].any() for count in counts):
             problem = f"are darker than threshold={rules.threshold} all over, so they have no foreground. Lower it."
     elif how := black_and_white(counts, len(rules.classes)):
         problem = (
@@ -172,7 +177,7 @@ def _warn_of_lost_foreground(masks: Iterable[File], rules: MaskRules) -> None:
 
 def sniff(listing: Listing) -> Fit:
     images = image_files(listing.files)
-    masks = _masks(None, None, images, False)
+    masks = _pick_masks(None, None, images, False)
     return Fit.MASKS.when(0 < len(masks) < len(images))
 
 

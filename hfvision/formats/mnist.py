@@ -1,4 +1,4 @@
-"""The IDX files of MNIST and its kin."""
+"""The IDX files of MNIST and its variants."""
 
 import gzip
 import io
@@ -23,23 +23,23 @@ from hfvision.formats.common.records import Contents
 from hfvision.shards.schema import image_features
 
 _NAME = re.compile(r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?", re.IGNORECASE)
-_KIN = re.compile(r"\b(fashion|k|e|q|)[-_]?mnist\b")
+_VARIANT = re.compile(r"\b(fashion|k|e|q|)[-_]?mnist\b")
 _SPLITS = {"train": "train", "t10k": "test"}
 _TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4"}
 
 
-def read(kin: str, classes: tuple[str, ...], files: FileTree) -> Contents:
-    """The kin share their file names, so a folder such as FashionMNIST or KMNIST belongs to that `kin` alone."""
-    found = [file for file in files if _NAME.fullmatch(file.name) and _kin(files, file) in (None, kin)]
+def read(variant: str, classes: tuple[str, ...], files: FileTree) -> Contents:
+    """Read one variant. All have the same file names, so a folder such as KMNIST counts only for its variant."""
+    found = [file for file in files if _NAME.fullmatch(file.name) and _variant_of(files, file) in (None, variant)]
     splits = {}
     for prefix, split in _SPLITS.items():
-        images, labels = (_find(found, f"{prefix}-{kind}") for kind in ("images", "labels"))
+        images, labels = (_find_file(found, f"{prefix}-{kind}") for kind in ("images", "labels"))
         if images and labels:
-            pixels = read_idx(images)
+            pixels = _read_idx(images)
             if pixels.ndim != 3 or pixels.dtype != np.uint8:
                 raise DataError(f"{images} holds {pixels.dtype} {pixels.shape}, not images of bytes. Get it again.")
             check_counts(images, *pixels.shape)
-            columns = {"label": checked_labels(labels, read_idx(labels), len(pixels), len(classes))}
+            columns = {"label": checked_labels(labels, _read_idx(labels), len(pixels), len(classes))}
             splits[split] = pixel_records(f"{prefix}-images", pixels, columns)
         elif images or labels:
             raise DataError(f"{images or labels} lacks its {prefix}-{'labels' if images else 'images'} file. Add it.")
@@ -52,29 +52,31 @@ def read(kin: str, classes: tuple[str, ...], files: FileTree) -> Contents:
     return Contents(features, with_classes("classification", classes), splits)
 
 
-def _kin(files: FileTree, file: File) -> str | None:
-    """Of the tree's own name, a plain "mnist" says nothing: people call any of them that."""
-    named = _KIN.findall(file.folder.lower()) or [kin for kin in _KIN.findall(files.root.name.lower()) if kin]
+def _variant_of(files: FileTree, file: File) -> str | None:
+    """Return the variant that a file's folders name. A root called "mnist" names none: people call them all that."""
+    named = _VARIANT.findall(file.folder.lower()) or [
+        variant for variant in _VARIANT.findall(files.root.name.lower()) if variant
+    ]
     return named[-1] if named else None
 
 
-def _find(files: list[File], start: str) -> File | None:
+def _find_file(files: list[File], start: str) -> File | None:
     named = [file for file in files if file.name.lower().startswith(start)]
     named = [file for file in named if file.suffix != ".gz"] or named
     distinct = {file.read(): file for file in named}.values() if len(named) > 1 else named  # Kaggle has each twice
     return only(list(distinct), f"the file of {start}")
 
 
-def read_idx(file: File) -> np.ndarray:
+def _read_idx(file: File) -> np.ndarray:
     data = file.read()
     try:
-        return _array(gzip.open(io.BytesIO(data)) if data.startswith(b"\x1f\x8b") else io.BytesIO(data), file)
+        return _parse_idx(gzip.open(io.BytesIO(data)) if data.startswith(b"\x1f\x8b") else io.BytesIO(data), file)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DataError(f"{file} is cut off or damaged: {error}. Get the file again.") from None
 
 
-def _array(stream: io.BufferedIOBase, file: File) -> np.ndarray:
-    """It reads little more than the header announces, and allocates no more than there is."""
+def _parse_idx(stream: io.BufferedIOBase, file: File) -> np.ndarray:
+    """Parse an IDX file. Read little more than its header announces, and allocate no more than is there."""
     start = stream.read(4)
     is_idx = len(start) == 4 and start[:2] == b"\0\0" and start[2] in _TYPES and 1 <= start[3] <= 4
     if not is_idx or len(sides := stream.read(4 * start[3])) < 4 * start[3]:
@@ -93,20 +95,16 @@ def _array(stream: io.BufferedIOBase, file: File) -> np.ndarray:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def _sniff(kin: str, listing: Listing) -> Fit:
-    """Files in a folder that names no kin fit them all."""
+def _sniff(variant: str, listing: Listing) -> Fit:
+    """Look for the files of one variant. Those that name no variant fit them all, unless the root is "mnist"."""
     files = listing.files
-    return Fit.DATASET.when(
-        any(_NAME.fullmatch(file.name) and _plain_kin(files, file) in (None, kin) for file in files)
-    )
+    named = {_variant_of(files, file) for file in files if _NAME.fullmatch(file.name)}
+    unnamed_fit = not variant or files.root.name.lower() != "mnist"
+    return Fit.DATASET.when(variant in named or (None in named and unnamed_fit))
 
 
-def _plain_kin(files: FileTree, file: File) -> str | None:
-    return "" if _kin(files, file) is None and files.root.name.lower() == "mnist" else _kin(files, file)
-
-
-def _declare(kin: str, classes: str, site: str, checksums: str) -> Declaration:
-    """`checksums` are those of the images and the labels of train, and then of test."""
+def _declare(variant: str, classes: str, site: str, checksums: str) -> Declaration:
+    """Declare a variant. `checksums` are those of the images and the labels of train, and then of test."""
     names = [
         (f"{prefix}-{kind}-ubyte.gz", split)
         for prefix, split in _SPLITS.items()
@@ -116,11 +114,11 @@ def _declare(kin: str, classes: str, site: str, checksums: str) -> Declaration:
         Download(f"{site}/{name}", md5, (split,)) for (name, split), md5 in zip(names, checksums.split(), strict=True)
     ]
     return Declaration(
-        partial(read, kin, listed_names(classes)),
+        partial(read, variant, listed_names(classes)),
         "label",
         downloads,
         own_names=r".*mnist.*|(train|t10k)-.*",
-        sniff=partial(_sniff, kin),
+        sniff=partial(_sniff, variant),
     )
 
 

@@ -22,7 +22,7 @@ _HEADER_BYTES = 2**12
 
 
 def read(files: FileTree, *, split_ratio: int | None = 10) -> Contents:
-    """Train has the first `split_ratio` frames of every clip, and test the rest. With None, train has them all."""
+    """Read the clips. Train gets the first `split_ratio` frames of each and test the rest, or with None, train all."""
     arrays = files.named("mnist_test_seq.npy") or [file for file in files if file.suffix == ".npy"]
     if not (file := only(arrays, "the array of clips")):
         raise DataError(f"{files.root} holds no mnist_test_seq.npy. Check data_dir.")
@@ -33,7 +33,7 @@ def read(files: FileTree, *, split_ratio: int | None = 10) -> Contents:
     splits = {
         # The frames are mostly black, and shrink to about a tenth.
         split: [
-            Record(part[:, 0].size // 10, partial(_row, file.stem, part, clip), Location(file, f"clip {clip}"))
+            Record(part[:, 0].size // 10, partial(_make_row, file.stem, part, clip), Location(file, f"clip {clip}"))
             for clip in range(part.shape[1])
         ]
         for split, part in parts.items()
@@ -43,7 +43,7 @@ def read(files: FileTree, *, split_ratio: int | None = 10) -> Contents:
 
 
 def _read_array(file: File) -> np.ndarray:
-    """By its header, since np.load cannot map a part of an archive."""
+    """Return a .npy file as uint8 (frames, clips, H, W). `np.load` could not map a member of an archive."""
     data = file.array()
     header = io.BytesIO(data[:_HEADER_BYTES].tobytes())
     try:
@@ -61,8 +61,8 @@ def _read_array(file: File) -> np.ndarray:
     return values.reshape(shape, order="F" if fortran else "C")
 
 
-def _row(name: str, frames: np.ndarray, clip: int) -> Row:
-    """`image` is the first frame."""
+def _make_row(name: str, frames: np.ndarray, clip: int) -> Row:
+    """Return a clip's row, whose `image` is the first frame."""
     return pixel_row(f"{name}/{clip:05d}", frames[0, clip]) | {"frames": list(map(encode_png, frames[:, clip]))}
 
 

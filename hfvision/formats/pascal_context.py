@@ -9,7 +9,7 @@ from hfvision.formats.common.file_tree import FileTree, dataset_with
 from hfvision.formats.common.images import ExifOrientation
 from hfvision.formats.common.masks import MaskRules, semantic_contents
 from hfvision.formats.common.records import Contents
-from hfvision.formats.voc import OWN_NAMES, find_masks, of_year
+from hfvision.formats.voc import OWN_NAMES, find_masks, select_year
 
 _CLASSES = listed_names(
     """
@@ -23,10 +23,10 @@ _CLASSES = listed_names(
 
 
 def read(files: FileTree, *, num_classes: Literal[59, 60] = 59, exif_orientation: ExifOrientation = "auto") -> Contents:
-    """59 leaves out the first class, the background."""
+    """Read the images and masks. With 59 classes, the background is left out."""
     first = len(_CLASSES) - num_classes
     rules = MaskRules(_CLASSES[first:], PALETTE[first : len(_CLASSES)], reduce_zero_label=bool(first))
-    splits = find_masks(files, of_year(files, 2010)[0], "SegmentationClassContext", "segmentationcontext")
+    splits = find_masks(files, select_year(files, 2010)[0], "SegmentationClassContext", "segmentationcontext")
     return semantic_contents(splits, rules, exif_orientation)
 
 

@@ -28,8 +28,6 @@ PetTarget = Literal["category", "binary-category", "segmentation", "detection"]
 _SPECIES = ("Cat", "Dog")
 _TRIMAP = MaskRules(TRIMAP.classes, TRIMAP.palette, reduce_zero_label=True)
 _LISTS = {"train": "trainval.txt", "test": "test.txt"}
-
-
 _BREEDS = listed_names(
     """
     Abyssinian, American Bulldog, American Pit Bull Terrier, Basset Hound, Beagle, Bengal, Birman, Bombay, Boxer,
@@ -39,8 +37,6 @@ _BREEDS = listed_names(
     Sphynx, Staffordshire Bull Terrier, Wheaten Terrier, Yorkshire Terrier
     """
 )
-
-
 _DOWNLOADS = [
     Download(f"https://www.robots.ox.ac.uk/~vgg/data/pets/data/{name}.tar.gz", checksum, ("train", "test"))
     for name, checksum in (
@@ -65,7 +61,7 @@ def read(files: FileTree, *, target_type: PetTarget = "category") -> Contents:
         if target_type == "detection":  # an image without a head box does show a head
             lines = [line for line in lines if _stem(line) in found["head"]]
         if lines or target_type != "detection":
-            splits[split] = read_valid(lines, lambda line: _sample(line, found, target_type), "bad_annotation")
+            splits[split] = read_valid(lines, lambda line: _make_sample(line, found, target_type), "bad_annotation")
     by_species = target_type == "binary-category"
     metainfo = {
         "category": with_classes("classification", _BREEDS),
@@ -89,8 +85,9 @@ def _stem(line: Line) -> str:
     return "".join(path_parts(line.text.split()[0].strip('"'))[-1:]).removesuffix(".jpg")
 
 
-def _sample(line: Line, found: dict[str, dict[str, File]], target_type: PetTarget) -> Sample:
-    stem, (name, *cells) = _stem(line), line.text.split()
+def _make_sample(line: Line, found: dict[str, dict[str, File]], target_type: PetTarget) -> Sample:
+    stem = _stem(line)
+    name, *cells = line.text.split()
     numbers = [whole_number(cell, line) - 1 for cell in cells]
     if len(numbers) != 3 or numbers[0] not in range(len(_BREEDS)) or numbers[1] not in range(len(_SPECIES)):
         raise DataError(
@@ -104,13 +101,13 @@ def _sample(line: Line, found: dict[str, dict[str, File]], target_type: PetTarge
     labels = {"label": species, "breed": breed} if target_type == "binary-category" else {"label": breed}
     image = found["image"][stem]
     trimap = found["trimap"][stem]
-    columns = partial(_columns, labels | {"species": species}, image, trimap, found["head"].get(stem), target_type)
+    columns = partial(_read_columns, labels | {"species": species}, image, trimap, found["head"].get(stem), target_type)
     return Sample(image, columns, mask=trimap, extra_bytes=trimap.size, annotation=found["head"].get(stem))
 
 
-def _columns(labels: Row, image: File, trimap: File, head: File | None, target_type: PetTarget, size: Size) -> Row:
+def _read_columns(labels: Row, image: File, trimap: File, head: File | None, target_type: PetTarget, size: Size) -> Row:
     row = labels | {"trimap": encode_png(read_mask(trimap, size, image))}
-    semantic = _TRIMAP.labels(trimap, size, image)  # for its check of the values too
+    semantic = _TRIMAP.labels(trimap, size, image)  # always, since it checks the values
     if target_type == "segmentation":
         row["semantic"] = encode_png(semantic)
     category = 0 if target_type == "segmentation" else labels["label"]
@@ -118,7 +115,7 @@ def _columns(labels: Row, image: File, trimap: File, head: File | None, target_t
     if declared and declared != size:
         message = f"{image} is {size[1]}x{size[0]}, but {head} says {declared[1]}x{declared[0]}."
         warn_or_note("size_mismatch", image, f"{message} Its head box may not fit. Use the image that was annotated.")
-    return row | object_column([found.stored(category, origin=1) for found in heads], FIELDS)
+    return row | object_column([found.to_object(category, origin=1) for found in heads], FIELDS)
 
 
 DATASETS = {

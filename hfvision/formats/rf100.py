@@ -32,26 +32,29 @@ _GROUPS_KEPT = 16
 
 
 def read(files: FileTree, *, dataset: str | None = None) -> Contents:
-    """`dataset` chooses among the official ones, by the names of their files or of their folders."""
-    found = _of_dataset([file for file in files if file.suffix == ".parquet"], dataset)
+    """Read the Parquet files. `dataset` chooses an official one, by the names of its files or of its folder."""
+    found = _select_dataset([file for file in files if file.suffix == ".parquet"], dataset)
     if not found:
         raise DataError(f"{files.root} holds no .parquet file{f' of {dataset}' if dataset else ''}. Check data_dir.")
-    names = {_class_names(file): file for file in found}
+    names = {_read_class_names(file): file for file in found}
     if len(names) > 1:
         raise DataError(f"{' and '.join(map(str, names.values()))} have other classes. Choose one dataset by its name.")
     (listed,) = names
     # Entry 0 is Roboflow's parent of all classes. If it is used it comes last, so that no other label depends on that.
     ids = [*range(1, len(listed)), *([0] if any(map(_uses_parent, found)) else [])]
-    classes = distinct_names(_told_apart([listed[i] for i in ids], ids), found[0])
+    classes = distinct_names(_mark_parent([listed[i] for i in ids], ids), found[0])
     labels = dict(zip(ids, range(len(ids)), strict=True))
-    groups = lru_cache(_GROUPS_KEPT)(_row_group)
+    read_group = lru_cache(_GROUPS_KEPT)(_read_row_group)
     by_split = group_by_split(((split_of(f"{f.folder}/{f.stem.split('-')[0]}"), f) for f in found), str, "Rename it.")
-    splits = {split: [r for file in own for r in _records(file, labels, groups)] for split, own in by_split.items()}
+    splits = {
+        split: [r for file in parts for r in _list_records(file, labels, read_group)]
+        for split, parts in by_split.items()
+    }
     features = image_features(image_id=datasets.Value("int64"), objects=object_features(classes))
     return Contents(features, with_classes("detection", classes, category_ids=tuple(ids)), splits)
 
 
-def _of_dataset(found: list[File], dataset: str | None) -> list[File]:
+def _select_dataset(found: list[File], dataset: str | None) -> list[File]:
     if dataset is None:
         return found
     _downloads({"dataset": dataset})  # refuses an unknown name
@@ -63,12 +66,13 @@ def _of_dataset(found: list[File], dataset: str | None) -> list[File]:
     return [file for file in found if owner(file) == dataset] or [file for file in found if owner(file) is None]
 
 
-def _told_apart(names: list[str], ids: list[int]) -> list[str]:
+def _mark_parent(names: list[str], ids: list[int]) -> list[str]:
+    """Add "(0)" to the name of the parent class where another class has that name too."""
     return [f"{name} (0)" if i == 0 and names.count(name) > 1 else name for name, i in zip(names, ids, strict=True)]
 
 
 @contextmanager
-def _explained(place: object) -> Iterator[None]:
+def _explain_damage(place: object) -> Iterator[None]:
     try:
         yield
     except (DataError, MemoryError):
@@ -78,12 +82,12 @@ def _explained(place: object) -> Iterator[None]:
 
 
 def _open(file: File) -> pq.ParquetFile:
-    with _explained(file):
+    with _explain_damage(file):
         return pq.ParquetFile(pa.BufferReader(pa.py_buffer(file.array())))
 
 
-def _class_names(file: File) -> tuple[str, ...]:
-    with _explained(file):
+def _read_class_names(file: File) -> tuple[str, ...]:
+    with _explain_damage(file):
         features = datasets.Features.from_arrow_schema(_open(file).schema_arrow)
     try:
         if {"image", "image_id"} <= set(features) and "bbox" in features["objects"]:
@@ -96,47 +100,51 @@ def _class_names(file: File) -> tuple[str, ...]:
 
 
 def _uses_parent(file: File) -> bool:
-    with _explained(file):
+    with _explain_damage(file):
         objects = _open(file).read(["objects"], use_threads=False)["objects"]
         return bool(pc.any(pc.equal(pc.list_flatten(pc.struct_field(objects, "category")), 0)).as_py())
 
 
-def _row_group(file: File, group: int) -> pa.Table:
-    with _explained(f"{file}, row group {group},"):
+def _read_row_group(file: File, group: int) -> pa.Table:
+    with _explain_damage(f"{file}, row group {group},"):
         return _open(file).read_row_group(group, use_threads=False)
 
 
-def _records(file: File, labels: dict[int, int], groups: Any) -> list[Record]:
+def _list_records(file: File, labels: dict[int, int], read_group: Any) -> list[Record]:
     metadata = _open(file).metadata
-    if not 0 <= sum(metadata.row_group(g).num_rows for g in range(metadata.num_row_groups)) <= file.size:
+    row_counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    if not 0 <= sum(row_counts) <= file.size:
         raise DataError(f"{file} announces more rows than it can hold. Get the file again.")
-    places = [(g, row) for g in range(metadata.num_row_groups) for row in range(metadata.row_group(g).num_rows)]
+    places = [(group, row) for group, count in enumerate(row_counts) for row in range(count)]
     return [
-        Record(file.size // len(places), partial(_row, file, n, *place, labels, groups), Location(file, f"row {n}"))
+        Record(
+            file.size // len(places),
+            partial(_read_row, file, n, *place, labels, read_group),
+            Location(file, f"row {n}"),
+        )
         for n, place in enumerate(places)
     ]
 
 
-def _row(file: File, number: int, group: int, within: int, labels: dict[int, int], groups: Any) -> Row:
-    with _explained(place := f"{file}, row {number}"):
-        (source,) = groups(file, group).slice(within, 1).to_pylist()
-        return _converted(source, file, place, labels)
+def _read_row(file: File, number: int, group: int, within: int, labels: dict[int, int], read_group: Any) -> Row:
+    with _explain_damage(place := f"{file}, row {number}"):
+        (source,) = read_group(file, group).slice(within, 1).to_pylist()
+        return _convert_row(source, file, place, labels)
 
 
-def _converted(source: Row, file: File, place: str, labels: dict[int, int]) -> Row:
+def _convert_row(source: Row, file: File, place: str, labels: dict[int, int]) -> Row:
     objects = source["objects"]
     data = source["image"]["bytes"] or b""
     key = (source["image"].get("path") or f"{source['image_id']}.jpg").rpartition("/")[2]
     declared = (source["height"], source["width"]) if source.get("height") and source.get("width") else None
-    row = image_row(
-        File(key, f"The image in {place}", len(data), file.changed, MemoryFile(data)), key, "auto", declared, place
-    )
+    image = File(key, f"The image in {place}", len(data), file.changed, MemoryFile(data))
+    row = image_row(image, key, "auto", declared, place)
     stored = []
     for i, (box, category) in enumerate(zip(objects["bbox"], objects["category"], strict=True)):
         if category not in labels or len(box) != 4 or not sum(map(abs, box)) < limits.NUMBER:
             raise DataError(f"{place}: object {i} has the box {box} and the category {category}. Correct it.")
-        own = {field: objects[field][i] for field in ("id", "area") if field in objects}
-        stored.append(upright((0, 0, box[2], box[3]), labels[category], bbox=[float(value) for value in box], **own))
+        given = {field: objects[field][i] for field in ("id", "area") if field in objects}
+        stored.append(upright((0, 0, box[2], box[3]), labels[category], bbox=[float(value) for value in box], **given))
     return row | {"image_id": source["image_id"]} | object_column(stored)
 
 
@@ -147,7 +155,7 @@ def _downloads(options: Options) -> list[Download]:
 
 
 def _read_addresses() -> dict[str, list[Download]]:
-    """A checksum is empty where the published one is that of two different files."""
+    """Read the official downloads from rf100.csv. A checksum is empty where two files were published with one."""
     with Path(__file__).with_name("rf100.csv").open() as file:
         found: dict[str, list[Download]] = {}
         for name, repository, split, tag, checksum in csv.reader(file):
@@ -157,17 +165,12 @@ def _read_addresses() -> dict[str, list[Download]]:
 
 
 _OFFICIAL = _read_addresses()
-_PEIXOS = [
-    Download(
-        f"{HUB}/Francesco/peixos-fish/resolve/main/dataset.tar.gz",
-        "0eb13ea40677178aed2fd47f153fabe2",
-        USUAL_SPLITS,
-    )
-]
+_PEIXOS_URL = f"{HUB}/Francesco/peixos-fish/resolve/main/dataset.tar.gz"
+_PEIXOS = [Download(_PEIXOS_URL, "0eb13ea40677178aed2fd47f153fabe2", USUAL_SPLITS)]
 
 
 def sniff(listing: Listing) -> Fit:
-    """A Parquet file ends with the names of its columns."""
+    """Look for the names of the columns, with which a Parquet file ends."""
     return Fit.FORMAT.when(listing.shows(".parquet", "objects", "bbox", "category"))
 
 

@@ -22,7 +22,7 @@ _SIDE = 96
 
 
 def read(files: FileTree, *, folds: Annotated[int, msgspec.Meta(ge=0, le=9)] | None = None) -> Contents:
-    """`folds` cuts the train split down to one of the ten official folds."""
+    """Read the splits that are there. `folds` cuts train down to one of the ten official folds."""
     classes = given_classes(files, None, "class_names.txt") or _CLASSES
     splits = {}
     for split in ("train", "test", "unlabeled"):
@@ -31,24 +31,24 @@ def read(files: FileTree, *, folds: Annotated[int, msgspec.Meta(ge=0, le=9)] | N
             images = whole_records(file, file.array(), 3 * _SIDE**2).reshape(-1, 3, _SIDE, _SIDE).transpose(0, 3, 2, 1)
             labels = None
             if split != "unlabeled":
-                label_file = _needed(files, f"{split}_y.bin")
+                label_file = _require_file(files, f"{split}_y.bin")
                 labels = checked_labels(label_file, label_file.array(), len(images), len(classes), first=1)
             splits[split] = pixel_records(file.stem, images, {"label": labels})
     if not splits:
         raise DataError(f"{files.root} holds no train_X.bin, test_X.bin or unlabeled_X.bin. Check data_dir.")
     if folds is not None and "train" in splits:
-        splits["train"] = _fold(_needed(files, "fold_indices.txt"), folds, splits["train"])
+        splits["train"] = _select_fold(_require_file(files, "fold_indices.txt"), folds, splits["train"])
     features = image_features(label=ClassLabel(names=list(classes)))
     return Contents(features, with_classes("classification", classes), splits)
 
 
-def _needed(files: FileTree, name: str) -> File:
+def _require_file(files: FileTree, name: str) -> File:
     if not (file := only(files.named(name), name)):
         raise DataError(f"{files.root} lacks {name}. Unpack the archive again.")
     return file
 
 
-def _fold(file: File, fold: int, records: list[Record]) -> list[Record]:
+def _select_fold(file: File, fold: int, records: list[Record]) -> list[Record]:
     lines = read_lines(file)
     if fold >= len(lines):
         raise DataError(f"{file} has {len(lines)} lines, so no fold {fold}. It may be cut off: get it again.")
@@ -65,7 +65,6 @@ _DOWNLOADS = [
         ("train", "test", "unlabeled"),
     )
 ]
-
 
 DATASETS = {
     "stl10": Declaration(

@@ -30,19 +30,19 @@ def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption =
     pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
     splits = pairs.annotated(keep_unlabelled_splits=True)
     samples = {
-        split: [Sample(p.image, partial(_columns, p.annotation), annotation=p.annotation) for p in pairs]
+        split: [Sample(p.image, partial(_read_columns, p.annotation), annotation=p.annotation) for p in pairs]
         for split, pairs in splits.items()
     }
     metainfo = with_classes("detection", _CLASSES, category_ids=tuple(range(len(_CLASSES))))
     return detection_contents(metainfo, samples, fields=_FIELDS)
 
 
-def _columns(file: File | None, size: Size) -> Row:
-    return object_column(read_all_valid(read_label_lines(file), _object), _FIELDS)
+def _read_columns(file: File | None, size: Size) -> Row:
+    return object_column(read_all_valid(read_label_lines(file), _parse_object), _FIELDS)
 
 
-def _object(line: Line) -> ObjectFields:
-    """A score of 0 marks what evaluation leaves out, as a crowd does."""
+def _parse_object(line: Line) -> ObjectFields:
+    """Parse a row. A score of 0 marks what evaluation leaves out, so it becomes a crowd."""
     cells = line.text.rstrip(", ").split(",")  # some official rows end in a comma
     if len(cells) != 8:
         raise DataError(f"{line} has {len(cells)} values between commas, not 8. Correct it, or take it out.")

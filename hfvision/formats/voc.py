@@ -1,7 +1,6 @@
 """The Pascal VOC format: its folders and lists, its XML files of boxes, and its masks."""
 
 import re
-import xml.etree.ElementTree as ElementTree
 from functools import partial
 from typing import Any, Literal, NamedTuple
 from xml.etree.ElementTree import Element
@@ -58,7 +57,7 @@ from hfvision.window import Size
 
 VocYear = Literal[2007, 2008, 2009, 2010, 2011, 2012] | None
 
-CLASSES = (
+_CLASSES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable", "dog"),
     *("horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
 )
@@ -78,9 +77,8 @@ _FILE_FIELDS = {
 }
 _CORNERS = ("bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
 _OBJECT_FIELDS = {"name": _TEXT, "pose": _TEXT, "truncated": _FLAG, "difficult": _FLAG}
-# Official files lack some of the others.
+# Official files lack some of the other fields.
 _EXPECTED = ("filename", "size/width", "size/height")
-
 
 OWN_NAMES = r"VOC(devkit|trainval|test|20\d\d).*"
 _RELEASES = {
@@ -94,40 +92,39 @@ _RELEASES = {
 
 
 def color(label: int) -> Color:
-    """The colour map of VOC's masks: the bits of the label, dealt to the channels from the top."""
+    """Return a label's colour in VOC's masks: its bits are dealt to the channels, from the highest bit down."""
     red, green, blue = (sum((label >> 3 * bit + channel & 1) << 7 - bit for bit in range(8)) for channel in range(3))
     return red, green, blue
 
 
-def of_year(files: FileTree, year: int | None) -> tuple[list[File], bool]:
-    """The files without those of other years, and whether they lie in a folder such as VOC2012."""
-    years = {folder: _year(f"{files.root.name}/{folder}") for folder in {file.folder for file in files}}
+def select_year(files: FileTree, year: int | None) -> tuple[list[File], bool]:
+    """Return the files without those of other years, and whether they lie in a folder such as VOC2012."""
+    years = {folder: _year_of(f"{files.root.name}/{folder}") for folder in {file.folder for file in files}}
     found = sorted(set(filter(None, years.values())))
     if found and (year not in found if year else len(found) > 1):
         raise DataError(f"{files.root} holds VOC {' and '.join(map(str, found))}. Choose among them with year.")
     return [file for file in files if not year or years[file.folder] in (None, year)], bool(found)
 
 
-def _year(folder: str) -> int | None:
+def _year_of(folder: str) -> int | None:
     years = _YEAR_FOLDER.findall(folder)
     return int(years[-1]) if years else None
 
 
-def find_splits(
+def _find_splits(
     tree: FileTree, files: list[File], annotations: list[File], list_folder: str, unlabelled_test: bool
 ) -> dict[str, list[Pair]]:
-    """By the lists in ImageSets/`list_folder` if there are any, and else by the folders or by lists beside them.
+    """Pair the files, and split them by the lists in ImageSets/`list_folder`, or else by folders or other lists.
 
     With `unlabelled_test`, test images need no annotation. Otherwise a test split with none is left out.
     """
-    images = _photos(files)
+    images = _find_photos(files)
     texts = [file for file in files if file.suffix == ".txt" and file.folder_name in (list_folder, "imagesets")]
     lists = [(split, file) for file in texts if (split := split_of(file.stem, alone=True))]
     if not lists:
         if len(texts) > 1:
-            message = (
-                f"The lists {', '.join(map(str, texts[:5]))} are not read as splits, since no name is that of one."
-            )
+            names = ", ".join(map(str, texts[:5]))
+            message = f"The lists {names} are not read as splits, since no name is that of one."
             warn_or_note("unclear_split", texts[0], f"{message} Name them train.txt, val.txt or test.txt.")
         folders = dict.fromkeys(("image_dir", "ann_dir"))
         by_name = find_pairs(tree, folders, lambda *_: images, lambda *_: plain_stems(annotations))
@@ -138,7 +135,9 @@ def find_splits(
         if not tree.wants(split):
             continue
         root = re.split("(?i)imagesets/", rivals[0].path)[0]
-        pairs = _listed(rivals[0], images, [file for file in annotations if file.path.startswith(root)], root)
+        pairs = _read_listed_pairs(
+            rivals[0], images, [file for file in annotations if file.path.startswith(root)], root
+        )
         if split != "test" or any(pair.annotation for pair in pairs.values()):
             for line, pair in list(pairs.items()):
                 if not pair.annotation and not (split == "test" and unlabelled_test):
@@ -150,19 +149,17 @@ def find_splits(
         splits[split] = list(pairs.values())
     listed = {pair.annotation for pairs in splits.values() for pair in pairs}
     if all(tree.wants(split) for split, _ in lists) and (rest := [file for file in annotations if file not in listed]):
-        message = (
-            f"{len(rest)} annotation file(s) are in no list of a split, so a build leaves them out: {rest[0]}, ..."
-        )
-        warn_or_note("left_out", rest[0], message)
+        problem = f"{len(rest)} annotation file(s) are in no list of a split, so a build leaves them out"
+        warn_or_note("left_out", rest[0], f"{problem}: {rest[0]}, ...")
     return splits
 
 
-def _photos(files: list[File]) -> Stems:
+def _find_photos(files: list[File]) -> Stems:
     images = [file for file in image_files(files) if not _NO_PHOTOS.search(file.folder)]
     return plain_stems([file for file in images if "jpegimages/" in file.path.lower()] or images)
 
 
-def _listed(list_file: File, images: Stems, annotations: list[File], root: str) -> dict[Line, Pair]:
+def _read_listed_pairs(list_file: File, images: Stems, annotations: list[File], root: str) -> dict[Line, Pair]:
     near = {file: stem for file, stem in images.items() if file.path.startswith(root)}
     partners = match(near, plain_stems(annotations))
     finder = PairFinder(Pair(image, partners.get(image), stem) for image, stem in near.items())
@@ -170,7 +167,7 @@ def _listed(list_file: File, images: Stems, annotations: list[File], root: str) 
 
 
 class VocObject(NamedTuple):
-    """`extras` are its other tags, and CVAT's attributes. Of those, `rotation` is in degrees clockwise."""
+    """One <object>. `extras` are its other tags and CVAT's attributes. `rotation` is in degrees clockwise."""
 
     place: Location
     name: str
@@ -179,8 +176,8 @@ class VocObject(NamedTuple):
     extras: dict[str, Any]
     rotation: float
 
-    def stored(self, category: int, origin: FirstPixel) -> ObjectFields:
-        """VOC counts pixels from 1 and includes both ends, so only the minima change."""
+    def to_object(self, category: int, origin: FirstPixel) -> ObjectFields:
+        """Return the object's fields in a row. VOC counts pixels from 1 and includes both ends, so minima move."""
         left, top, right, bottom = self.corners
         if origin:
             box = f"{self.place}: the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g})"
@@ -195,7 +192,7 @@ class VocObject(NamedTuple):
 
 
 class VocFile(NamedTuple):
-    """`size` is None where the file gives none, or 0."""
+    """One annotation file. `size` is None where it gives none, or 0."""
 
     size: Size | None
     database: str
@@ -211,18 +208,16 @@ def read_annotation(file: File) -> VocFile:
         message = f"{file} has objects inside <{wrapper.tag}>. Put them directly into <annotation>."
         raise DataError(message).about("voc_structure")
     if is_checking():
-        check_structure(root, file)
+        _check_structure(root, file)
     height, width = (whole_number(_text(root, f"size/{tag}") or "0", f"{file}, <{tag}>") for tag in ("height", "width"))
     # Direct children only: a person's <part> has a name and a box too.
     placed = ((element, Location(file, f"object {i}")) for i, element in enumerate(root.findall("object"), 1))
-    objects = read_all_valid(placed, lambda pair: _object(*pair), lambda pair: pair[1])
+    objects = read_all_valid(placed, lambda pair: _read_object(*pair), lambda pair: pair[1])
     return VocFile((height, width) if height and width else None, _text(root, "source/database"), objects)
 
 
-def _object(element: ElementTree.Element, place: Location) -> VocObject:
-    texts = {
-        path: _text(element, path) for path in ("name", "bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
-    }
+def _read_object(element: Element, place: Location) -> VocObject:
+    texts = {path: _text(element, path) for path in ("name", *_CORNERS)}
     if lacking := [path for path, text in texts.items() if not text]:
         raise DataError(f"{place} lacks <{lacking[0]}>. Add it, or take the object out.")
     if repeated := [path for path in texts if len(element.findall(path)) > 1]:
@@ -234,36 +229,37 @@ def _object(element: ElementTree.Element, place: Location) -> VocObject:
             raise DataError(f"{place}: <{flag}> is 0 or 1, not {_text(element, flag)!r}. Correct it.")
         fields[flag] = value
     corners = tuple(number(text, f"{place}, <{path}>") for path, text in texts.items())
-    extras = _extras(element)
+    extras = _read_extras(element)
     is_angle = isinstance(given := extras.get("rotation"), Cell) and type(given.typed()) in (int, float)
     rotation = number(extras.pop("rotation"), f"{place}, rotation") if is_angle else 0.0
     return VocObject(place, name, corners, fields, extras, rotation)
 
 
-def _extras(element: Element) -> dict[str, Any]:
+def _read_extras(element: Element) -> dict[str, Any]:
     others = (child for child in element if child.tag not in (*_OBJECT_FIELDS, "bndbox", "part", "attributes"))
-    extras = {child.tag: _nested(child) if len(child) else Cell((child.text or "").strip()) for child in others}
+    extras = {child.tag: _read_nested(child) if len(child) else Cell((child.text or "").strip()) for child in others}
     for attribute in element.findall("attributes/attribute"):
         extras[_text(attribute, "name")] = Cell(_text(attribute, "value"))
     return extras
 
 
-def _nested(element: Element) -> Any:
+def _read_nested(element: Element) -> Any:
     if not len(element):
         return (element.text or "").strip()
     if len({child.tag for child in element}) < len(element):
-        return [{child.tag: _nested(child)} for child in element]
-    return {child.tag: _nested(child) for child in element}
+        return [{child.tag: _read_nested(child)} for child in element]
+    return {child.tag: _read_nested(child) for child in element}
 
 
-def _text(element: ElementTree.Element, path: str) -> str:
+def _text(element: Element, path: str) -> str:
     return (element.findtext(path) or "").strip()
 
 
-def check_structure(root: Element, file: File) -> None:
+def _check_structure(root: Element, file: File) -> None:
+    """Note, for a check, each field that is missing or malformed."""
     strict = purpose() == "strict"
     _check_fields(root, Location(file), _FILE_FIELDS, strict)
-    named = "".join(path_parts((root.findtext("filename") or "").strip())[-1:])
+    named = "".join(path_parts(_text(root, "filename"))[-1:])
     if named and folded(file.stem) not in (named, named.rpartition(".")[0]):
         message = f"{file} has the <filename> {named!r}, but is paired with the image of its own name. Correct one."
         note("voc_structure", file, message)
@@ -277,16 +273,13 @@ def check_structure(root: Element, file: File) -> None:
 
 def _check_fields(parent: Element, place: Location, fields: dict[str, tuple[str, str]], strict: bool) -> None:
     for path, (pattern, meaning) in fields.items():
-        text = (parent.findtext(path) or "").strip()
+        text = _text(parent, path)
         if not text and (strict or path in _EXPECTED):
             note("voc_structure", place, f"{place} lacks <{path}>. Add it.", "error" if strict else "warning")
         elif text and not re.fullmatch(pattern, text, re.DOTALL | re.ASCII):
             is_error = strict or (path == "segmented" and text.lower() not in ("0.0", "1.0", "true", "false"))
             message = f"{place}: <{path}> is {meaning}, not {text[:40]!r}. Correct it."
             note("voc_structure", place, message, "error" if is_error else "warning")
-
-
-_UNLABELLED = VocFile(None, "", [])
 
 
 def read_detection(
@@ -298,14 +291,14 @@ def read_detection(
     exif_orientation: ExifOrientation = "auto",
     rotated_boxes: bool = False,
 ) -> Contents:
-    found, official_folder = of_year(files, year)
+    found, official_folder = select_year(files, year)
     xmls = [file for file in found if file.suffix == ".xml"]
     if not xmls:
         raise DataError(f"{files.root} holds no VOC annotation file (.xml). Check data_dir.")
-    splits = find_splits(files, found, xmls, "main", unlabelled_test=True)
+    splits = _find_splits(files, found, xmls, "main", unlabelled_test=True)
     paired = (pair.annotation for pairs in splits.values() for pair in pairs if pair.annotation)
     annotations = dict(read_valid(paired, lambda xml: (xml, read_annotation(xml)), "bad_annotation"))
-    metainfo = _metainfo(files, classes, annotations, official_folder)
+    metainfo = _detection_metainfo(files, classes, annotations, official_folder)
     label_of = label_finder(metainfo.classes)
     extras = (found.extras for annotation in annotations.values() for found in annotation.objects)
     extra_fields = ExtraFields(extras, files.root, taken=FIELDS)
@@ -314,34 +307,32 @@ def read_detection(
         fields = fields | corner_fields()
         metainfo = msgspec.structs.replace(metainfo, task="rotated_detection")
 
-    def stored(found: VocObject) -> ObjectFields:
-        values = found.stored(label_of(found.name, found.place), origin) | extra_fields.of(found.extras)
+    def to_object(found: VocObject) -> ObjectFields:
+        values = found.to_object(label_of(found.name, found.place), origin) | extra_fields.of(found.extras)
         return turned(values, found.rotation, found.place, rotated_boxes) if found.rotation or rotated_boxes else values
 
-    def sample(pair: Pair) -> Sample:
+    def to_sample(pair: Pair) -> Sample:
         xml = pair.annotation
-        size, _, found = annotations[xml] if xml else _UNLABELLED
-        objects = read_all_valid(found, stored, lambda o: o.place)
+        size, _, found = annotations[xml] if xml else VocFile(None, "", [])
+        objects = read_all_valid(found, to_object, lambda o: o.place)
         return Sample(pair.image, fixed_objects(objects, fields), size, str(xml), annotation=xml)
 
-    samples = {
-        split: read_valid(
-            (p for p in pairs if not p.annotation or p.annotation in annotations), sample, "bad_annotation"
-        )
-        for split, pairs in splits.items()
-    }
+    samples = {}
+    for split, pairs in splits.items():
+        readable = (pair for pair in pairs if not pair.annotation or pair.annotation in annotations)
+        samples[split] = read_valid(readable, to_sample, "bad_annotation")
     return detection_contents(metainfo, samples, exif_orientation, fields)
 
 
-def _metainfo(
+def _detection_metainfo(
     files: FileTree, classes: ClassesOption, annotations: dict[File, VocFile], official_folder: bool
 ) -> Metainfo:
-    """The listed classes; or VOC's twenty, also for an excerpt; or the names that occur, sorted."""
+    """Choose the classes: the listed ones, or VOC's twenty (also for an excerpt), or the names that occur, sorted."""
     names = tuple(name for name in given_classes(files, classes, "class_names.txt") if name != "_background_")
     used = {found.name for annotation in annotations.values() for found in annotation.objects}
     official = official_folder or any(a.database.startswith("The VOC") for a in annotations.values())
-    if not names and official and used <= set(CLASSES):
-        return with_classes("detection", CLASSES, map(color, range(1, len(CLASSES) + 1)))
+    if not names and official and used <= set(_CLASSES):
+        return with_classes("detection", _CLASSES, map(color, range(1, len(_CLASSES) + 1)))
     return with_classes("detection", names or sorted(used))
 
 
@@ -354,27 +345,24 @@ def read_segmentation(
     instances: bool = True,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    found, official_folder = of_year(files, year)
+    found, official_folder = select_year(files, year)
     splits = find_masks(files, found, "SegmentationClass", "segmentation")
-    rules = _rules(files, classes, palette, official_folder)
+    rules = _mask_rules(files, classes, palette, official_folder)
     object_masks = _images_under(found, "segmentationobject") if instances else []
     if not object_masks:
         return semantic_contents(splits, rules, exif_orientation)
     masks = {pair.annotation: pair.stem for pairs in splits.values() for pair in pairs if pair.annotation}
     partners = match(masks, plain_stems(object_masks))
     if lacking := [mask for mask in masks if mask not in partners]:
-        warn_or_note(
-            "no_annotation",
-            lacking[0],
-            f"{len(lacking)} of {len(masks)} class masks, such as {lacking[0]}, have no object mask, so their images "
-            "have no instances. For class masks alone, set instances=False.",
-        )
+        problem = f"{len(lacking)} of {len(masks)} class masks, such as {lacking[0]}, have no object mask"
+        message = f"{problem}, so their images have no instances. For class masks alone, set instances=False."
+        warn_or_note("no_annotation", lacking[0], message)
 
-    def sample(image: File, mask: File) -> Sample:
-        columns = partial(_columns, image, mask, partners.get(mask), rules)
+    def to_sample(image: File, mask: File) -> Sample:
+        columns = partial(_read_mask_columns, image, mask, partners.get(mask), rules)
         return Sample(image, columns, mask=mask, extra_bytes=3 * mask.size)
 
-    samples = {split: [sample(image, mask) for image, mask, _ in pairs if mask] for split, pairs in splits.items()}
+    samples = {split: [to_sample(image, mask) for image, mask, _ in pairs if mask] for split, pairs in splits.items()}
     objects = object_features(rules.classes, fields=mask_fields())
     features = image_features(image_id=Value("int64"), semantic=Image(), instance=Image(), objects=objects)
     return Contents(features, rules.metainfo(), image_records(samples, exif_orientation, with_ids=True))
@@ -384,32 +372,28 @@ def find_masks(tree: FileTree, files: list[File], folder: str, list_folder: str)
     masks = _images_under(files, folder.lower(), f"{folder.lower()}png")
     if not masks:
         raise DataError(f"{tree.root} holds no masks in a folder {folder}. Check data_dir, or use segmentation_folder.")
-    return find_splits(tree, files, masks, list_folder, unlabelled_test=False)
+    return _find_splits(tree, files, masks, list_folder, unlabelled_test=False)
 
 
 def _images_under(files: list[File], *folders: str) -> list[File]:
     return [file for file in image_files(files) if not set(folders).isdisjoint(file.folder.lower().split("/"))]
 
 
-def _rules(files: FileTree, classes: ClassesOption, palette: Palette, official_folder: bool) -> MaskRules:
+def _mask_rules(files: FileTree, classes: ClassesOption, palette: Palette, official_folder: bool) -> MaskRules:
     names = given_classes(files, classes, "class_names.txt")
     colors = tuple(palette or ())
     if not names and (label_map := only(files.named("labelmap.txt"), "the list of classes")):
         names, listed_colors = _read_label_map(label_map)
         colors = colors or listed_colors
     if not names and not official_folder:
-        warn_or_note(
-            "mask_value",
-            files.root,
-            f"{files.root} has no class_names.txt, so its masks are taken to have VOC's classes. "
-            "If not, give `classes`.",
-        )
-    names = names or ("background", *CLASSES)
+        problem = f"{files.root} has no class_names.txt, so its masks are taken to have VOC's classes."
+        warn_or_note("mask_value", files.root, f"{problem} If not, give `classes`.")
+    names = names or ("background", *_CLASSES)
     return MaskRules(names, colors or tuple(map(color, range(len(names)))))
 
 
 def _read_label_map(file: File) -> tuple[tuple[str, ...], tuple[Color, ...]]:
-    """CVAT's lines of name:red,green,blue:parts:actions."""
+    """Read the classes and colours from CVAT's lines of name:red,green,blue:parts:actions."""
     names = []
     colors = []
     for line in read_lines(file):
@@ -424,8 +408,8 @@ def _read_label_map(file: File) -> tuple[tuple[str, ...], tuple[Color, ...]]:
     return distinct_names(names, file), tuple(colors)
 
 
-def _columns(image: File, mask: File, object_mask: File | None, rules: MaskRules, size: Size) -> Row:
-    """An object has the class that most of its pixels have. Without an object mask, all is void."""
+def _read_mask_columns(image: File, mask: File, object_mask: File | None, rules: MaskRules, size: Size) -> Row:
+    """Read the masks and objects of a row. An object has its commonest class. Without an object mask, all is void."""
     semantic = rules.labels(mask, size, image)
     ids = np.full(size, IGNORE_INDEX, np.uint16)
     if object_mask:
@@ -444,9 +428,10 @@ _OBJECT_COLORS = {color(value): value for value in range(256)}
 
 
 def _downloads(options: Options) -> list[Download]:
-    """Only the test images of 2007 come without a login."""
+    """Return a year's archives. Only 2007 has test images that need no login."""
     year = options.get("year") or 2012
-    (date, checksum), site = _RELEASES[year], f"https://thor.robots.ox.ac.uk/pascal/VOC/voc{year}"
+    date, checksum = _RELEASES[year]
+    site = f"https://thor.robots.ox.ac.uk/pascal/VOC/voc{year}"
     test = Download(f"{site}/VOCtest_06-Nov-2007.tar", "b6e924de25625d8de591ea690078ad9f", ("test",))
     trainval = Download(f"{site}/VOCtrainval_{date}.tar", checksum, ("train", "validation"))
     return [trainval, test] if year == 2007 else [trainval]

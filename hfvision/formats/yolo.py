@@ -43,7 +43,7 @@ _CONFIG_KEY = re.compile(rb"names|train", re.IGNORECASE)
 _MAX_DEPTH = 100
 
 STAND_INS = "stand_ins"
-"""Lists the keys that an export has only because Ultralytics needs them. They repeat another split."""
+"""The YAML key that lists the splits which an export repeats only because Ultralytics needs them."""
 
 YoloLabelType = Literal["box", "polygon", "oriented", "pose"]
 _EXPECTED = {"box": "4, or x, y pairs", "polygon": "4, or 3 or more x, y pairs", "oriented": "8"}
@@ -51,14 +51,14 @@ _SLACK = 0.01
 _LAST_COLUMNS = {"track_id": Value("int64"), "score": Value("float64")}
 
 
-class Config(NamedTuple):
-    """All values of `entries` are text, so that classes such as `no`, `on` or `007` stay as they are written."""
+class _YoloConfig(NamedTuple):
+    """A dataset's YAML file. All values are text, so that classes such as `no`, `on` or `007` stay as written."""
 
     file: File
     entries: dict[str, Any]
 
     def classes(self) -> tuple[str, ...]:
-        """Empty if the file tells neither their names nor their number."""
+        """Return the class names. They are empty if the file gives neither names nor their number."""
         count = whole_number(str(self.entries["nc"]), f"{self.file}, nc") if self.entries.get("nc") else None
         names = self.entries.get("names")
         if names in (None, "", "null", "~"):
@@ -76,11 +76,11 @@ class Config(NamedTuple):
             raise DataError(f"{self.file} has nc: {self.entries['nc']}, but {len(names)} names. Correct one of them.")
         return distinct_names(names, self.file)
 
-    def keypoint_facts(self, count: int) -> dict[str, Any]:
-        """For the metainfo. A flaw in them refuses nothing, since the labels can be read without."""
+    def keypoint_metainfo(self, count: int) -> dict[str, Any]:
+        """Return the metainfo's keypoint names and flip pairs. A flaw only warns, since labels need neither."""
         listed = self.entries.get("kpt_names")
-        lists = [own for own in listed.values() if isinstance(own, list)] if isinstance(listed, dict) else []
-        names = tuple(map(str, lists[0])) if lists and all(own == lists[0] for own in lists) else ()
+        lists = [value for value in listed.values() if isinstance(value, list)] if isinstance(listed, dict) else []
+        names = tuple(map(str, lists[0])) if lists and all(other == lists[0] for other in lists) else ()
         if len(set(names)) != count or len(names) != count:
             if listed:
                 message = f"Left out kpt_names of {self.file}, which is not one list of {count} names for all classes."
@@ -119,14 +119,16 @@ class Config(NamedTuple):
         return [whole_number(str(text), f"{self.file}, {key}") for text in texts]
 
     def splits(self, files: FileTree, pairs: FilePairs) -> dict[str, list[Pair]]:
-        """Empty if none of the file's paths leads to images. Those in its own folder count, if there are any."""
+        """Return each split's pairs, preferring those in the file's folder. Empty if no path leads to images."""
         home = f"{self.file.folder}/".lstrip("/")
         near = [pair for pair in pairs if pair.image.path.startswith(home)]
-        home, near = (home, near) if near else ("", list(pairs))
+        if not near:
+            home = ""
+            near = list(pairs)
         splits: dict[str, list[Pair]] = {}
         absent = []
         for split, paths in self.split_paths.items():
-            found = [self._at(path, home, files, near) for path in paths]
+            found = [self._pairs_at(path, home, files, near) for path in paths]
             if all(found):
                 splits[split] = [pair for listed in found for pair in listed]
             elif any(found):
@@ -138,8 +140,8 @@ class Config(NamedTuple):
             warn_or_note("left_out", self.file, message)
         return reporting_unlisted(splits, near, self.file)
 
-    def _at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
-        """The paths come from other machines, so the longest end that exists here counts."""
+    def _pairs_at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
+        """Return the pairs in a folder or list. Paths come from other machines, so the longest end found counts."""
         parts = split_path(path)[-MAX_PARTS:]
         for end in ("/".join(parts[start:]) for start in range(len(parts))):
             if split_of(end) != split_of("/".join(parts[-2:])) and "/" not in end:
@@ -154,49 +156,44 @@ class Config(NamedTuple):
                 if found:
                     by_start[start].append(pair)
             if by_start:
-                rivals = [own[0].image for start, own in by_start.items() if not start or "" not in by_start]
+                rivals = [group[0].image for start, group in by_start.items() if not start or "" not in by_start]
                 only(rivals, f"in the folder {path} of {self.file}", "Write more of the path.")
                 return by_start.get("") or next(iter(by_start.values()))
         return []
 
 
-def darknet_splits(files: FileTree, pairs: FilePairs) -> dict[str, list[Pair]]:
-    """From lists such as train.txt and valid.txt, which are all that Darknet has."""
-    splits = read_lists(split_lists(files), list(pairs), "Name the right ones in a YAML file.")
-    return reporting_unlisted(splits, list(pairs), files.root)
-
-
-def find_config(files: FileTree, ann_file: str | None) -> Config | None:
-    """Other YAML files, such as those of a training run, are passed over."""
+def _find_config(files: FileTree, ann_file: str | None) -> _YoloConfig | None:
+    """Find the dataset's YAML file, and pass over others, such as those of a training run."""
     if ann_file:
         file = files.file_option("ann_file", ann_file)
-        if not (config := _read(file)):
+        if not (config := _read_config(file)):
             raise DataError(f"{file} has neither `names`, which lists the classes, nor `train` and `val`. Add them.")
         return config
     candidates = (file for file in files if file.suffix in (".yaml", ".yml") and _may_be_config(file))
-    found = {file: config for file in candidates if (config := _read(file))}
+    found = {file: config for file in candidates if (config := _read_config(file))}
     named = [file for file, config in found.items() if "names" in config.entries]
     chosen = only(named or list(found), "the dataset's YAML file", "Name one with ann_file.")
     return found[chosen] if chosen else None
 
 
 def _may_be_config(file: File) -> bool:
-    """So that a file for another tool need not even be valid."""
+    """Look for the keys before parsing, so that a file for another tool need not be valid."""
     return file.size > limits.YAML or bool(_CONFIG_KEY.search(file.read().replace(b"\0", b"")))
 
 
-def _read(file: File) -> Config | None:
-    entries = read_yaml(file)
+def _read_config(file: File) -> _YoloConfig | None:
+    """Parse a YAML file. Return None if it has neither class names nor the paths of splits."""
+    entries = _read_yaml(file)
     entries = {key.lower(): value for key, value in entries.items()} if isinstance(entries, dict) else {}
     given = (key for key, value in entries.items() if isinstance(value, str | list))
     splits = {split_of(key, alone=True) for key in given if str(entries[key]).lower() not in ("true", "false")}
     has_paths = "train" in splits and ("nc" in entries or not splits.isdisjoint(HELD_OUT))
-    return Config(file, entries) if "names" in entries or has_paths else None
+    return _YoloConfig(file, entries) if "names" in entries or has_paths else None
 
 
 class _UniqueKeys(yaml.BaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """PyYAML would keep the last of two classes with one number."""
+        """Refuse a repeated key. PyYAML would keep the last of two classes with one number."""
         mapping = super().construct_mapping(node, deep)
         seen = set()
         for key, _ in node.value:
@@ -206,7 +203,7 @@ class _UniqueKeys(yaml.BaseLoader):
         return mapping
 
 
-def read_yaml(file: File) -> Any:
+def _read_yaml(file: File) -> Any:
     text = _PASTED_SPACE.sub(lambda space: " " * len(space[0]), read_text(file, limits.YAML))
     try:
         document = yaml.load(text, _UniqueKeys)
@@ -220,7 +217,7 @@ def read_yaml(file: File) -> Any:
 
 
 def _check_size(document: Any) -> None:
-    """Aliases cost nothing to load, but a few lines of them can stand for billions of values."""
+    """Refuse a document that its aliases make too large: a few lines of them can stand for billions of values."""
     waiting = [(document, 0)]
     size = 0
     while waiting:
@@ -236,16 +233,16 @@ def _check_size(document: Any) -> None:
             waiting += [(part, depth + 1) for part in ([*value, *value.values()] if isinstance(value, dict) else value)]
 
 
-def make_parser(
+def _make_parser(
     files: list[File], label_type: YoloLabelType | None, classes: int, points: int, numbers: int
-) -> "Parser":
-    """Looks through all files first, since one row does not tell what its numbers are."""
-    parser = Parser(label_type or ("pose" if points else "box"), classes, points, numbers)
+) -> "_LabelParser":
+    """Choose a parser from all label files, since one row does not tell what its numbers are."""
+    parser = _LabelParser(label_type or ("pose" if points else "box"), classes, points, numbers)
     by_count: dict[int, Line] = {}
     longer: list[Line] = []
     are_whole = True
     for file in files:
-        with suppress(DataError):  # its row will tell
+        with suppress(DataError):  # reported when its row is read
             lines = read_label_lines(file)
             has_last_column = parser.has_last_column(lines)
             by_count |= {len(line.text.split()) - 1 - has_last_column: line for line in lines}
@@ -259,11 +256,11 @@ def make_parser(
             f"{longer[0]}. The last is read as the objects' {parser.last_column}. If it is another, take it out."
         )
         warn_or_note("bad_annotation", longer[0], message)
-    return parser if label_type or points else replace(parser, label_type=_detect(by_count))
+    return parser if label_type or points else replace(parser, label_type=_detect_label_type(by_count))
 
 
-def _detect(by_count: dict[int, Line]) -> YoloLabelType:
-    """`by_count` has a row for each count of coordinates."""
+def _detect_label_type(by_count: dict[int, Line]) -> YoloLabelType:
+    """Tell boxes from polygons. `by_count` has an example row for each count of coordinates."""
     if set(by_count) - {4} == {8}:
         raise DataError(
             f"{by_count[8]} and the other rows have four corners, which may be oriented boxes or polygons. "
@@ -278,8 +275,8 @@ def _detect(by_count: dict[int, Line]) -> YoloLabelType:
 
 
 @dataclass(frozen=True)
-class Parser:
-    """A pose has `points` keypoints of `numbers` numbers each. `last_column` names what some rows have after that."""
+class _LabelParser:
+    """A parser of label files. A pose has `points` keypoints of `numbers` numbers. `last_column` may follow."""
 
     label_type: YoloLabelType
     classes: int
@@ -294,16 +291,18 @@ class Parser:
         return fields.get(self.label_type, {}) | last
 
     def has_last_column(self, lines: list[Line]) -> bool:
-        """Ultralytics ends each row of its predictions in a confidence or a track id. In a few rows, it is a fault."""
+        """Tell whether all rows end in an extra number, the score or track id of Ultralytics' predictions."""
         counts = {len(line.text.split()) - 1 for line in lines}
         return bool(counts) and all(self._fits(count - 1) and not self._fits(count) for count in counts)
 
     def columns(self, file: File | None, size: Size) -> Row:
         lines = read_label_lines(file)
         has_last_column = self.has_last_column(lines)
-        return object_column(read_all_valid(lines, lambda line: self._object(line, size, has_last_column)), self.fields)
+        return object_column(
+            read_all_valid(lines, lambda line: self._parse_object(line, size, has_last_column)), self.fields
+        )
 
-    def _object(self, line: Line, size: Size, has_last_column: bool) -> ObjectFields:
+    def _parse_object(self, line: Line, size: Size, has_last_column: bool) -> ObjectFields:
         first, *cells = line.text.split()
         if (label := whole_number(first, line)) not in range(self.classes):
             raise DataError(
@@ -313,20 +312,20 @@ class Parser:
         if not self._fits(len(cells)):
             expected = _EXPECTED.get(self.label_type, 4 + self.points * self.numbers)
             raise DataError(f"{line} has {len(cells)} numbers after its class, not {expected}. Correct it.")
-        shape = self._shape(np.array([number(cell, line) for cell in cells]), label, line, size)
+        shape = self._parse_shape(np.array([number(cell, line) for cell in cells]), label, line, size)
         return shape | {"track_id": int(last), "score": last}
 
-    def _shape(self, values: np.ndarray, label: int, line: Line, size: Size) -> ObjectFields:
+    def _parse_shape(self, values: np.ndarray, label: int, line: Line, size: Size) -> ObjectFields:
         if len(values) > 4 and not self._is_pose(len(values)):
-            ring = self._in_pixels(values, line, size).ravel().tolist()
+            ring = self._to_pixels(values, line, size).ravel().tolist()
             try:
                 check_outline([ring])
             except ValueError as error:
                 raise DataError(f"{line}: {error}. Correct it.").about("bad_polygon") from None
             return outlined(ring, label, polygons=[ring], rle="", corners=ring)
-        centre, sides = self._in_pixels(values[:4], line, size)
+        centre, sides = self._to_pixels(values[:4], line, size)
         box = upright([*(centre - sides / 2), *(centre + sides / 2)], label, polygons=[], rle="")
-        return box | {"keypoints": self._keypoints(values[4:], line, size)} if self.label_type == "pose" else box
+        return box | {"keypoints": self._parse_keypoints(values[4:], line, size)} if self.label_type == "pose" else box
 
     def _is_pose(self, count: int) -> bool:
         return self.label_type in ("pose", "box") and bool(self.points) and count == 4 + self.points * self.numbers
@@ -336,23 +335,23 @@ class Parser:
             return self._is_pose(count)
         return count == 8 if self.label_type == "oriented" else count >= 4 and count % 2 == 0
 
-    def _keypoints(self, values: np.ndarray, line: Line, size: Size) -> list[float]:
-        """Without a visibility, a keypoint is unlabelled if it is at 0, 0 or has a negative coordinate."""
+    def _parse_keypoints(self, values: np.ndarray, line: Line, size: Size) -> list[float]:
+        """Return flat x, y, visibility. Without a stated one, a keypoint at 0, 0 or below 0 is unlabelled."""
         rows = values.reshape(self.points, self.numbers)
         if self.numbers == 3:
             visibility = np.array(visibilities(rows[:, 2].tolist(), line))
         else:
             visibility = np.where(rows.any(axis=1) & (rows >= 0).all(axis=1), 2.0, 0.0)
-        points = self._in_pixels(np.where(visibility[:, None] > 0, rows[:, :2], 0), line, size)
+        points = self._to_pixels(np.where(visibility[:, None] > 0, rows[:, :2], 0), line, size)
         return np.column_stack((points, visibility)).ravel().tolist()
 
-    def _in_pixels(self, shares: np.ndarray, line: Line, size: Size) -> np.ndarray:
-        """(K, 2) x, y. The corners of a turned box may well lie outside the image."""
+    def _to_pixels(self, normalized: np.ndarray, line: Line, size: Size) -> np.ndarray:
+        """Scale normalised coordinates to (K, 2) x, y in pixels. A turned box may reach outside the image."""
         slack = 1 if self.label_type == "oriented" else _SLACK
-        if shares.min() < -slack or shares.max() > 1 + slack:
+        if normalized.min() < -slack or normalized.max() > 1 + slack:
             message = f"{line} has coordinates outside 0 to 1. Divide pixels by the image's width and height."
             raise DataError(message).about("box_outside")
-        return shares.reshape(-1, 2) * size[::-1]
+        return normalized.reshape(-1, 2) * size[::-1]
 
 
 def read(
@@ -365,21 +364,21 @@ def read(
     ann_dir: PathOption = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    config = find_config(files, ann_file)
-    names = _classes(files, config, classes)
+    config = _find_config(files, ann_file)
+    names = _find_classes(files, config, classes)
     pairs = find_label_files(files, image_dir, ann_dir)
     pairs.log_orphans()
     if pairs.orphans and not purpose():
         warn(pairs.orphan_message())
-    splits = _splits(files, config, pairs, image_dir)
+    splits = _find_splits(files, config, pairs, image_dir)
     _warn_if_mostly_unlabelled(splits)
     points, numbers = _keypoint_shape(config)
     if label_type == "pose" and not points:
         raise DataError("label_type='pose' needs kpt_shape in the dataset's YAML file. Add it.")
     label_files = [pair.annotation for found in splits.values() for pair in found if pair.annotation]
-    parser = make_parser(label_files, label_type, len(names), points, numbers)
-    facts = config.keypoint_facts(points) if config and parser.label_type == "pose" else {}
-    metainfo = with_classes("rotated_detection" if label_type == "oriented" else "detection", names, (), **facts)
+    parser = _make_parser(label_files, label_type, len(names), points, numbers)
+    pose_fields = config.keypoint_metainfo(points) if config and parser.label_type == "pose" else {}
+    metainfo = with_classes("rotated_detection" if label_type == "oriented" else "detection", names, (), **pose_fields)
     samples = {
         split: [Sample(p.image, partial(parser.columns, p.annotation), annotation=p.annotation) for p in found]
         for split, found in splits.items()
@@ -387,7 +386,7 @@ def read(
     return detection_contents(metainfo, samples, exif_orientation, parser.fields)
 
 
-def _classes(files: FileTree, config: Config | None, classes: ClassesOption) -> tuple[str, ...]:
+def _find_classes(files: FileTree, config: _YoloConfig | None, classes: ClassesOption) -> tuple[str, ...]:
     if config and classes is None and config.entries.get("names"):
         return config.classes()
     names = given_classes(files, classes, "classes.txt", "obj.names", "_darknet.labels")
@@ -398,35 +397,39 @@ def _classes(files: FileTree, config: Config | None, classes: ClassesOption) -> 
     return names
 
 
-def _splits(files: FileTree, config: Config | None, pairs: FilePairs, image_dir: PathOption) -> dict[str, list[Pair]]:
-    """From the YAML file, or else from Darknet's lists, or else from the folders."""
+def _find_splits(
+    files: FileTree, config: _YoloConfig | None, pairs: FilePairs, image_dir: PathOption
+) -> dict[str, list[Pair]]:
+    """Take the splits from the YAML file, or else from Darknet's lists, or else from the folders."""
     if config and not image_dir and (listed := config.splits(files, pairs)):
         return listed
-    splits = ({} if image_dir else darknet_splits(files, pairs)) or pairs.splits
+    in_lists = {}
+    if not image_dir:
+        in_lists = read_lists(split_lists(files), list(pairs), "Name the right ones in a YAML file.")
+        in_lists = reporting_unlisted(in_lists, list(pairs), files.root)
+    splits = in_lists or pairs.splits
     has_unnamed_images = any(split is None for split, _ in pairs.found)
     if config and has_unnamed_images and (lost := config.split_paths.keys() - splits.keys() - {"train"}):
         reason = "image_dir is given" if image_dir else "there are no images at its paths"
-        message = (
-            f"The splits of {config.file} are set aside, since {reason}, so train may hold its {min(lost)} images."
-        )
+        problem = f"The splits of {config.file} are set aside, since {reason}"
         remedy = "Give image_dir a folder for each split." if image_dir else "Correct the paths."
-        warn_or_note("unclear_split", config.file, f"{message} {remedy}")
+        warn_or_note("unclear_split", config.file, f"{problem}, so train may hold its {min(lost)} images. {remedy}")
     return splits
 
 
 def _warn_if_mostly_unlabelled(splits: dict[str, list[Pair]]) -> None:
-    """A few images without a label file are backgrounds, and a test split often has no labels."""
+    """Warn of a split other than test where most images lack a label file. A few are just backgrounds."""
     for split, pairs in splits.items():
-        bare = [pair.image for pair in pairs if not pair.annotation]
-        if split != "test" and len(bare) > max(len(pairs) / 2, 1):
+        lacking = [pair.image for pair in pairs if not pair.annotation]
+        if split != "test" and len(lacking) > max(len(pairs) / 2, 1):
             message = (
-                f"{len(bare)} of the {len(pairs)} images of {split} have no label file, such as {bare[0]}, so they "
-                "count as showing no object. Add the files, empty for a background, or take the images out."
+                f"{len(lacking)} of the {len(pairs)} images of {split} have no label file, such as {lacking[0]}, so "
+                "they count as showing no object. Add the files, empty for a background, or take the images out."
             )
-            warn_or_note("no_annotation", bare[0], message)
+            warn_or_note("no_annotation", lacking[0], message)
 
 
-def _keypoint_shape(config: Config | None) -> tuple[int, int]:
+def _keypoint_shape(config: _YoloConfig | None) -> tuple[int, int]:
     if not config or not (shape := config.numbers("kpt_shape")):
         return 0, 0
     if len(shape) != 2 or not 1 <= shape[0] <= limits.KEYPOINTS or shape[1] not in (2, 3):
@@ -437,7 +440,7 @@ def _keypoint_shape(config: Config | None) -> tuple[int, int]:
 
 
 def sniff(listing: Listing) -> Fit:
-    """A label and four or more shares of the image's sides."""
+    """Look for a label followed by four or more normalised coordinates."""
     return Fit.FORMAT.when(listing.shows(".txt", r"\A\s*\d+(\.0+)?([ \t]+-?([01]?\.\d+|[01]|[\d.]+e-\d+)){4}(\s|$)"))
 
 

@@ -17,13 +17,13 @@ from hfvision.formats.coco.layout import (
     CocoYear,
     ImageEntry,
     SplitFile,
-    entries,
     find_images,
     find_splits,
     id_type,
+    image_entries,
     unify_classes,
 )
-from hfvision.formats.coco.objects import KeypointSlots, ObjectReader, rotation_and_rest
+from hfvision.formats.coco.objects import KeypointSlots, ObjectReader, split_rotation
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.file import File
@@ -41,7 +41,6 @@ from hfvision.window import Size
 
 _ID_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
 _NAME_OF_2014 = re.compile(r"^COCO_[a-z]+2014_")
-
 _VOID = 0
 _BYTES_PER_ROW = 10_000
 
@@ -71,13 +70,13 @@ def read_objects(
     rotated_boxes: bool = False,
     ignore_iscrowd: bool = False,
 ) -> Contents:
-    """`detail` is what an object has beside its box."""
+    """Read the objects of COCO files. `detail` is what an object has beside its box."""
     splits = find_splits(files, ann_file, "person_keypoints" if detail == "keypoints" else "instances", year)
     images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
-    return object_contents(detail, files, splits, images, exif_orientation, rotated_boxes, ignore_iscrowd)
+    return _object_contents(detail, files, splits, images, exif_orientation, rotated_boxes, ignore_iscrowd)
 
 
-def object_contents(
+def _object_contents(
     detail: Literal["boxes", "masks", "keypoints"],
     files: FileTree,
     splits: dict[str, SplitFile],
@@ -87,19 +86,19 @@ def object_contents(
     ignore_iscrowd: bool = False,
     id_lists: Collection[str] = (),
 ) -> Contents:
-    """`id_lists` are the fields of images that list category ids."""
+    """Make the features and records of a dataset of objects. `id_lists` are image fields that list category ids."""
     classes = unify_classes(splits)
     keypoints = KeypointSlots(splits.values()) if detail == "keypoints" else None
-    read = [splits[name] for name in images]
+    with_images = [splits[name] for name in images]
     _warn_of_split_fields(splits)
-    image_ids = id_type(image.id for split in read for image in split.document.images)
-    object_ids = id_type(a.id for split in read for a in split.annotations if a.id is not None)
+    image_ids = id_type(image.id for split in with_images for image in split.document.images)
+    object_ids = id_type(a.id for split in with_images for a in split.annotations if a.id is not None)
 
-    with_extras = (zip(split.annotations, split.document.annotation_extras, strict=False) for split in read)
-    extra_fields = ExtraFields((rotation_and_rest(*pair)[1] for pairs in with_extras for pair in pairs), files.root)
-    image_fields = image_fields_of(read, files, extra_fields.features, id_lists)
+    with_extras = (zip(split.annotations, split.document.annotation_extras, strict=False) for split in with_images)
+    extra_fields = ExtraFields((split_rotation(*pair)[1] for pairs in with_extras for pair in pairs), files.root)
+    image_fields = _find_image_fields(with_images, files, extra_fields.features, id_lists)
     fields = keypoint_fields(len(keypoints)) if keypoints else mask_fields() if detail == "masks" else {}
-    metainfo = keypoints.described(classes.metainfo) if keypoints else classes.metainfo
+    metainfo = keypoints.add_to(classes.metainfo) if keypoints else classes.metainfo
     if rotated_boxes:
         fields = fields | corner_fields()
         metainfo = msgspec.structs.replace(metainfo, task="rotated_detection")
@@ -119,12 +118,11 @@ def _warn_of_split_fields(splits: dict[str, SplitFile]) -> None:
         warn_of_split_fields(train.document.image_extras, train.file)
 
 
-def image_fields_of(
+def _find_image_fields(
     splits: Iterable[SplitFile], files: FileTree, taken: Collection[str] = (), id_lists: Collection[str] = ()
 ) -> ExtraFields:
-    return ExtraFields(
-        (extras for split in splits for extras in split.document.image_extras), files.root, taken, id_lists
-    )
+    all_extras = (extras for split in splits for extras in split.document.image_extras)
+    return ExtraFields(all_extras, files.root, taken, id_lists)
 
 
 def read_captions(
@@ -138,7 +136,7 @@ def read_captions(
     splits = find_splits(files, ann_file, "captions", year)
     images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
     ids = id_type(image.id for name in images for image in splits[name].document.images)
-    image_fields = image_fields_of(splits.values(), files)
+    image_fields = _find_image_fields(splits.values(), files)
     _warn_of_split_fields(splits)
     for split in splits.values():
         if lost := {name for extras in split.document.annotation_extras for name in extras}:
@@ -152,15 +150,18 @@ def read_captions(
         return entry.row(exif_orientation, ids, image_fields) | {"captions": captions}
 
     records = {
-        name: [Record(entry.file.size, partial(row, entry), entry.file) for entry in entries(splits[name], image_files)]
+        name: [
+            Record(entry.file.size, partial(row, entry), entry.file)
+            for entry in image_entries(splits[name], image_files)
+        ]
         for name, image_files in images.items()
     }
     features = image_features(image_id=Value(ids), captions=List(Value("string")), **image_fields.features)
     return Contents(features, Metainfo(task="captioning"), records)
 
 
-def is_lvis(name: str, text: str) -> bool:
-    """Of a file with that excerpt."""
+def _is_lvis(name: str, text: str) -> bool:
+    """Tell from a file's name and an excerpt whether it belongs to LVIS."""
     return name.lower().startswith("lvis") or has_all(text, '"neg_category_ids"|"instance_count"')
 
 
@@ -171,18 +172,17 @@ def read_lvis(
     image_dir: PathOption = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    """COCO's own annotations often lie beside it, and so do its lists of test images and its smaller minival."""
-    own = [file for file in files if file.suffix == ".json" and is_lvis(file.name, excerpt(file))]
-    chosen = [file for file in own if not re.search("minival|image_info", file.stem)] or own
-    splits = find_splits(
-        files if ann_file or not own else FileTree(files.root, chosen, ()), ann_file, "instances", None
-    )
+    """Read LVIS, passing over what often lies beside it: COCO's annotations, its lists of test images and minival."""
+    lvis_files = [file for file in files if file.suffix == ".json" and _is_lvis(file.name, excerpt(file))]
+    chosen = [file for file in lvis_files if not re.search("minival|image_info", file.stem)] or lvis_files
+    searched = files if ann_file or not chosen else FileTree(files.root, chosen, ())
+    splits = find_splits(searched, ann_file, "instances", None)
     names = {file.name for file in files}
     for image in (image for split in splits.values() for image in split.document.images):
         if image.file_name not in names:  # version 0.5 has the names of 2014 for the images of 2017
             image.file_name = _NAME_OF_2014.sub("", image.file_name)
     images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
-    return object_contents("masks", files, splits, images, exif_orientation, id_lists=_ID_LISTS)
+    return _object_contents("masks", files, splits, images, exif_orientation, id_lists=_ID_LISTS)
 
 
 class _Segment(msgspec.Struct):
@@ -212,29 +212,28 @@ def read_panoptic(
     rest = files if image_dir else FileTree(files.root, set(files).difference(masks), ())
     images = find_images(rest, splits, image_dir, all_wanted=ann_file is not None)
     ids = id_type(image.id for name in images for image in splits[name].document.images)
-    image_fields = image_fields_of(splits.values(), files)
+    image_fields = _find_image_fields(splits.values(), files)
     finder = ImageFinder(masks or pictures)
-    facts = {"things": _things(splits, classes.labels, classes.metainfo), "task": "segmentation"}
+    things = _find_things(splits, classes.labels, classes.metainfo)
     ignore_index = MaskRules(classes.metainfo.classes).ignore_index
-    metainfo = msgspec.structs.replace(classes.metainfo, ignore_index=ignore_index, **facts)
+    metainfo = msgspec.structs.replace(classes.metainfo, task="segmentation", ignore_index=ignore_index, things=things)
 
-    def row(split: str, entry: ImageEntry) -> Row:
-        own = entry.row(exif_orientation, ids, image_fields)
-        return own | _columns(entry, (own["height"], own["width"]), finder, classes.labels[split], metainfo)
+    def read_row(split: str, entry: ImageEntry) -> Row:
+        row = entry.row(exif_orientation, ids, image_fields)
+        return row | _read_panoptic_columns(
+            entry, (row["height"], row["width"]), finder, classes.labels[split], metainfo
+        )
 
-    records = {
-        name: [
-            Record(entry.file.size + _BYTES_PER_ROW, partial(row, name, entry), entry.file)
-            for entry in entries(splits[name], own)
-        ]
-        for name, own in images.items()
-    }
+    def to_record(split: str, entry: ImageEntry) -> Record:
+        return Record(entry.file.size + _BYTES_PER_ROW, partial(read_row, split, entry), entry.file)
+
+    records = {name: [to_record(name, entry) for entry in image_entries(splits[name], images[name])] for name in images}
     objects = object_features(metainfo.classes, fields=mask_fields())
     features = image_features(image_id=Value(ids), semantic=Image(), objects=objects, **image_fields.features)
     return Contents(features, metainfo, records, classes.deviating_ids())
 
 
-def _things(
+def _find_things(
     splits: Mapping[str, SplitFile], labels: Mapping[str, Mapping[CocoId, int]], metainfo: Metainfo
 ) -> tuple[str, ...]:
     things = set()
@@ -242,13 +241,15 @@ def _things(
         for category in split.document.categories or ():
             if category.isthing not in (0, 1):
                 raise DataError(f"{split.file}: the category {category.name!r} needs an isthing of 0 or 1. Add it.")
-            things |= {labels[name].get(plain_id(category.id))} if category.isthing else set()
+            if category.isthing:
+                things.add(labels[name].get(plain_id(category.id)))
     return tuple(name for label, name in enumerate(metainfo.classes) if label in things)
 
 
-def _columns(
+def _read_panoptic_columns(
     entry: ImageEntry, size: Size, finder: ImageFinder, labels: Mapping[CocoId, int], metainfo: Metainfo
 ) -> Row:
+    """Read an image's panoptic mask as the columns `semantic` and `objects`, which has only the things."""
     split = entry.split
     if len(entry.numbers) > 1 or (split.annotations and not entry.numbers):
         place = split.image_place(entry.position)
@@ -273,16 +274,16 @@ def _columns(
         raise DataError(f"{place} lists one id for several segments. Give each its own.")
     for absent in segments.keys() - set(present.tolist()):
         remark("bad_mask", place, f"{place} lists the segment {absent}, which {file} does not have.")
-    if unknown := [own.category_id for own in segments.values() if plain_id(own.category_id) not in labels]:
+    if unknown := [part.category_id for part in segments.values() if plain_id(part.category_id) not in labels]:
         raise DataError(f"{place} has category_id {unknown[0]!r}, which is not in categories. Add that category.")
     label_of = {number: labels[plain_id(segment.category_id)] for number, segment in segments.items()}
     table = np.array([label_of.get(number, metainfo.ignore_index) for number in present.tolist()], dtype)
 
-    def thing(number: int) -> ObjectFields | None:
+    def describe_thing(number: int) -> ObjectFields | None:
         is_thing = number in label_of and metainfo.classes[label_of[number]] in metainfo.things
         return {"category": label_of[number], "iscrowd": int(bool(segments[number].iscrowd))} if is_thing else None
 
-    objects = object_column(list(instance_objects(ids, thing)), mask_fields())
+    objects = object_column(list(instance_objects(ids, describe_thing)), mask_fields())
     return {"semantic": encode_png(table[present.searchsorted(ids)])} | objects
 
 
@@ -297,23 +298,25 @@ def _downloads(options: Options) -> list[Download]:
     ]
 
 
-def _kinds(listing: Listing) -> set[str]:
-    """What its JSON files hold. The official names tell for the files that are too many to look into."""
+def _find_kinds(listing: Listing) -> set[str]:
+    """Return the kinds of annotations in a folder's JSON files. Official names count without a look inside."""
     kinds = {kind for kind in _MARKS if listing.has(rf"/{kind}_(train|val)\w*\.json$")}
     for file, text in listing.excerpts(".json"):
-        if is_lvis(file.name, text):
+        if _is_lvis(file.name, text):
             kinds.add("lvis")
         elif has_all(text, _MARKS["panoptic"]):
             kinds.add("panoptic")
         else:
             kinds |= {kind for kind, mark in _MARKS.items() if has_all(text, mark)}
-            kinds |= {"instances"} if has_all(text, _ANY_COCO) and not kinds else set()
-            kinds |= {"masks"} if has_all(text, r'"segmentation"\s*:\s*(\{|\[\s*[\[\d])') else set()
+            if not kinds and has_all(text, _ANY_COCO):
+                kinds.add("instances")
+            if has_all(text, r'"segmentation"\s*:\s*(\{|\[\s*[\[\d])'):
+                kinds.add("masks")
     return kinds
 
 
 def _sniff(kind: str, listing: Listing) -> Fit:
-    return Fit.FORMAT.when(kind in _kinds(listing))
+    return Fit.FORMAT.when(kind in _find_kinds(listing))
 
 
 def _declare(read: Callable[..., Contents], task: str, kind: str) -> Declaration:

@@ -15,12 +15,12 @@ from hfvision.formats.common.report import Location, reject
 CocoId = int | str
 _LooseId = int | float | str
 UnknownFields = Mapping[str, Any]
-NULL = msgspec.Raw(b"null")
+_NULL = msgspec.Raw(b"null")
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class Image(msgspec.Struct, gc=False, forbid_unknown_fields=True):
-    """LVIS has no `file_name`, and names the file by the end of `coco_url`. The last three are not stored."""
+    """An entry of `images`. LVIS names its file only by the end of `coco_url`. The last four fields are dropped."""
 
     id: _LooseId
     file_name: str = ""
@@ -46,8 +46,8 @@ class Annotation(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     bbox: tuple[float, ...] | None = None
     area: float | None = None
     iscrowd: bool | float | None = None
-    segmentation: msgspec.Raw = NULL
-    keypoints: msgspec.Raw = NULL
+    segmentation: msgspec.Raw = _NULL
+    keypoints: msgspec.Raw = _NULL
     caption: str | None = None
     num_keypoints: Any = None
 
@@ -61,27 +61,27 @@ class _OpenAnnotation(Annotation, forbid_unknown_fields=False):
 
 
 class UnreadableImage(Image):
-    """Keeps the place of an entry whose fault has been logged."""
+    """A placeholder for an image entry whose fault has been reported."""
 
 
 class UnreadableAnnotation(Annotation):
-    """The same. Its image is known, if `image_id` could be read."""
+    """A placeholder for an annotation whose fault has been reported. It keeps `image_id` if that could be read."""
 
 
 class Category(msgspec.Struct):
-    """What is only drawn or named may be anything, so that a flaw in it does not refuse the file."""
+    """An entry of `categories`. What is only drawn or named may be anything, so that a flaw there refuses nothing."""
 
     id: _LooseId
     name: str | int | float | None = None
     supercategory: Any = None
-    color: msgspec.Raw = NULL
+    color: msgspec.Raw = _NULL
     keypoints: Any = None
     skeleton: Any = None
     isthing: Any = None
 
 
 class CocoFile(msgspec.Struct):
-    """The `extras` are the fields that COCO does not define, for each entry in turn. They are empty if none has any."""
+    """A parsed file. The `extras` are each entry's fields that COCO does not define, or empty if no entry has any."""
 
     images: list[Image]
     annotations: list[Annotation] | None = None
@@ -109,7 +109,7 @@ class _TopLevelKeys(msgspec.Struct):
 
 
 class _RawExtras(Sequence[UnknownFields]):
-    """Parsed anew when asked for, since a dict for each of millions of annotations would take gigabytes."""
+    """Each entry's unknown fields, parsed on demand: a dict for each of millions of entries would take gigabytes."""
 
     def __init__(self, records: list[msgspec.Raw], known: Collection[str]) -> None:
         self._records = records
@@ -119,7 +119,7 @@ class _RawExtras(Sequence[UnknownFields]):
         return len(self._records)
 
     def __getitem__(self, number: Any) -> Any:
-        """CVAT's `attributes` count as fields of their own."""
+        """Parse one entry's unknown fields. Each of CVAT's `attributes` becomes a field."""
         try:
             fields = _FIELDS.decode(self._records[number])
             extras = {name: msgspec.json.decode(raw) for name, raw in fields.items() if name not in self._known}
@@ -132,7 +132,7 @@ class _RawExtras(Sequence[UnknownFields]):
 
 
 def plain_id(value: _LooseId | None) -> CocoId:
-    """7, 7.0 and "7" are one id. What is no 64-bit integer is text."""
+    """Normalise an id, so that 7, 7.0 and "7" are one. What is no 64-bit integer becomes text."""
     if type(value) is not int:
         text = str(value).strip()
         if not re.fullmatch(r"-?[0-9]{1,19}(\.0*)?", text):
@@ -142,7 +142,7 @@ def plain_id(value: _LooseId | None) -> CocoId:
 
 
 def read_document(file: File, *, required: bool) -> CocoFile | None:
-    """None if the file is JSON of another kind and not `required`."""
+    """Parse a COCO file. Return None if it is JSON of another kind and not `required`."""
     data = file.read(limits.COCO_JSON).removeprefix(codecs.BOM_UTF8)
     try:
         try:
@@ -151,10 +151,10 @@ def read_document(file: File, *, required: bool) -> CocoFile | None:
             return CocoFile(plain.images, plain.annotations, plain.categories)
         except msgspec.ValidationError:
             if _looks_like_coco(data):
-                return _record_by_record(file, data)
+                return _parse_each_record(file, data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DataError(
-            f"{file} is not valid JSON: {_explain(error, data)}. Repair it or export it again, as UTF-8."
+            f"{file} is not valid JSON: {_explain_json_error(error, data)}. Repair it or export it again, as UTF-8."
             + ("" if required else " If it is no annotation file, name the right one with ann_file.")
         ) from None
     if required:
@@ -162,8 +162,8 @@ def read_document(file: File, *, required: bool) -> CocoFile | None:
     return None
 
 
-def _record_by_record(file: File, data: bytes) -> CocoFile:
-    """For a file with fields of its own, or with faults."""
+def _parse_each_record(file: File, data: bytes) -> CocoFile:
+    """Parse a file that has unknown fields or faults, one record at a time."""
     try:
         raw = msgspec.json.decode(data, type=_RawDocument, strict=False)
     except msgspec.ValidationError as error:
@@ -198,7 +198,7 @@ def _looks_like_coco(data: bytes) -> bool:
     return sum(bool(len(raw)) for raw in msgspec.structs.astuple(keys)) >= 2 or b'"file_name"' in bytes(keys.images)
 
 
-def _explain(error: Exception, data: bytes) -> str:
+def _explain_json_error(error: Exception, data: bytes) -> str:
     if isinstance(error, RecursionError):
         return "it is nested too deeply"
     if not (position := re.search(r"\(byte (\d+)\)", str(error))):

@@ -1,4 +1,4 @@
-"""Finds the annotation file of each split and the file of each image, and numbers the classes of them all."""
+"""The annotation file of each COCO split, the file of each image, and the classes that the splits share."""
 
 import re
 from collections import Counter
@@ -60,7 +60,7 @@ _ANN_FILE_REMEDY = (
 
 @dataclass
 class SplitFile:
-    """`named_split` is the split that the file's name or the user gives it, if any."""
+    """The annotation file of one split. `named_split` is what its name or the user calls it, if anything."""
 
     file: File
     document: CocoFile
@@ -82,37 +82,33 @@ class SplitFile:
 
 def find_splits(files: FileTree, ann_file: PathOption, kind: AnnotationKind, year: int | None) -> dict[str, SplitFile]:
     if isinstance(ann_file, dict):
-        splits = {name: _chosen(files, path, name) for name, path in by_split("ann_file", ann_file).items()}
+        splits = {name: _read_chosen(files, path, name) for name, path in by_split("ann_file", ann_file).items()}
     elif ann_file is not None:
-        splits = _assign([_chosen(files, ann_file)])
+        splits = _assign_splits([_read_chosen(files, ann_file)])
     else:
-        splits = _assign(_discover(files, kind, year))
+        splits = _assign_splits(_discover_files(files, kind, year))
     return {name: splits[name] for name in in_order(splits)}
 
 
-def _split_file(file: File, document: CocoFile, split: str | None = None) -> SplitFile:
-    return SplitFile(file, document, _named_split(file) or split)
-
-
-def _chosen(files: FileTree, path: str, split: str | None = None) -> SplitFile:
+def _read_chosen(files: FileTree, path: str, split: str | None = None) -> SplitFile:
     file = files.file_option("ann_file", path)
     document = read_document(file, required=True)
     assert document is not None
-    return _split_file(file, document, split if split and split_of(split) else None)
+    return SplitFile(file, document, _named_split(file) or (split if split and split_of(split) else None))
 
 
-def _discover(files: FileTree, kind: AnnotationKind, year: int | None) -> list[SplitFile]:
-    """Official files are told apart by their names, so that none is parsed in vain; others by what they hold."""
+def _discover_files(files: FileTree, kind: AnnotationKind, year: int | None) -> list[SplitFile]:
+    """Find the annotation files. Official ones go by name, so that none is parsed in vain, and others by content."""
     candidates = [file for file in files if file.suffix == ".json" and _may_hold(file.stem, kind, year)]
     found = []
-    for file in _without_strangers([file for file in candidates if files.wants(split_of(file.stem))], kind):
+    for file in _drop_outranked([file for file in candidates if files.wants(split_of(file.stem))], kind):
         with leaving_out("unreadable_dataset", file, whole_file=True):
             if (
                 (document := read_document(file, required=False))
                 and (document.annotations is not None or document.categories or _OFFICIAL.fullmatch(file.stem))
                 and _holds(document, kind)
             ):
-                found.append(_split_file(file, document))
+                found.append(SplitFile(file, document, _named_split(file)))
     if not found:
         raise DataError(
             f"{files.root} holds no COCO annotation file{f' of {year}' if year else ''}: a .json with images, and "
@@ -121,10 +117,10 @@ def _discover(files: FileTree, kind: AnnotationKind, year: int | None) -> list[S
     return found
 
 
-def _without_strangers(candidates: list[File], kind: AnnotationKind) -> Iterator[File]:
-    """A file that is named as COCO names them, such as instances_train.json, outranks others of its split.
+def _drop_outranked(candidates: list[File], kind: AnnotationKind) -> Iterator[File]:
+    """Drop the files that one with COCO's usual name, such as instances_train.json, outranks in their split.
 
-    Beside one, a file that is no JSON at all does not refuse the dataset either, unless it may be another split.
+    Beside such a file, one that is no valid JSON is dropped too, unless it may be another split.
     """
     usual = [file for file in candidates if (name := _USUAL.fullmatch(file.stem)) and name[1] == kind]
     taken = {_named_split(file) for file in usual}
@@ -142,7 +138,7 @@ def _without_strangers(candidates: list[File], kind: AnnotationKind) -> Iterator
             if split not in taken:
                 yield file
             elif document and document.annotations:
-                rival = next(own for own in usual if _named_split(own) == split)
+                rival = next(other for other in usual if _named_split(other) == split)
                 warn_or_note("left_out", file, f"Left out {file} in favour of {rival}. {_ANN_FILE_REMEDY}")
 
 
@@ -176,7 +172,7 @@ def _is_caption(annotation: Annotation) -> bool:
     return annotation.caption is not None and annotation.category_id is None
 
 
-def _assign(found: list[SplitFile]) -> dict[str, SplitFile]:
+def _assign_splits(found: list[SplitFile]) -> dict[str, SplitFile]:
     groups = group_by_split(((f.named_split, f) for f in found), lambda f: f.file, _ANN_FILE_REMEDY)
     for split, rivals in groups.items():
         are_official = all(_OFFICIAL.fullmatch(rival.file.stem) for rival in rivals)
@@ -188,16 +184,14 @@ def _assign(found: list[SplitFile]) -> dict[str, SplitFile]:
 def find_images(
     files: FileTree, splits: dict[str, SplitFile], image_dir: PathOption, *, all_wanted: bool
 ) -> dict[str, list[File | None]]:
-    """For each split, the file of each of its images, or None where a fault has been logged.
+    """Return, for each split, the file of each of its images, or None where a fault has been reported.
 
     People fetch the official annotations of all splits and the images of one. So unless `all_wanted`, an official
     split that has not one image is left out, with a warning.
     """
-    folders = dict.fromkeys(splits, image_dir) if not isinstance(image_dir, dict) else {}
-    if isinstance(image_dir, dict):
-        folders = by_split("image_dir", image_dir)
-        if unknown := set(folders) - set(splits):
-            raise DataError(f"image_dir names the split {min(unknown)!r}, but the splits are {', '.join(splits)}.")
+    folders = by_split("image_dir", image_dir) if isinstance(image_dir, dict) else dict.fromkeys(splits, image_dir)
+    if unknown := set(folders) - set(splits):
+        raise DataError(f"image_dir names the split {min(unknown)!r}, but the splits are {', '.join(splits)}.")
     finders = {
         folder: ImageFinder(files if folder is None else files.folder_option("image_dir", folder).files)
         for folder in {folders.get(name) for name in splits}
@@ -206,9 +200,9 @@ def find_images(
     absent = {}
     for name, split in splits.items():
         folder = folders.get(name)
-        images, missing = _match(split, finders[folder], near=split.file.folder if folder is None else "")
-        explain = partial(_missing, split, len(missing), finders[folder], folder or str(files.root))
-        if missing and not (all_wanted or any(images) or not _is_official(split.file)):
+        images, missing = _match_images(split, finders[folder], near=split.file.folder if folder is None else "")
+        explain = partial(_explain_missing, split, len(missing), finders[folder], folder or str(files.root))
+        if missing and not all_wanted and not any(images) and _is_official(split.file):
             absent[name] = explain(missing[0])
             continue
         for number in missing:
@@ -219,14 +213,13 @@ def find_images(
     if absent and not any(found.values()):
         raise DataError(next(iter(absent.values())))
     for name, message in absent.items():
-        warn_or_note(
-            "left_out", splits[name].file, f"Left out the {name} split, which has none of its images. {message}"
-        )
+        problem = f"Left out the {name} split, which has none of its images."
+        warn_or_note("left_out", splits[name].file, f"{problem} {message}")
     return found
 
 
-def _match(split: SplitFile, finder: ImageFinder, near: str) -> tuple[list[File | None], list[int]]:
-    """The file of each image, and the numbers of those that are missing."""
+def _match_images(split: SplitFile, finder: ImageFinder, near: str) -> tuple[list[File | None], list[int]]:
+    """Return the file of each image, and the positions of those that are missing."""
     images: list[File | None] = [None] * len(split.document.images)
     first_use: dict[str, Image] = {}
     missing = []
@@ -238,21 +231,19 @@ def _match(split: SplitFile, finder: ImageFinder, near: str) -> tuple[list[File 
             reject("missing_image", place, f"{place}: {error}. Name the folder with image_dir.")
             continue
         if file is None:
-            missing += [] if isinstance(image, UnreadableImage) else [number]
+            if not isinstance(image, UnreadableImage):
+                missing.append(number)
         elif (other := first_use.setdefault(file.path, image)).file_name != image.file_name:
             place = split.image_place(number)
-            reject(
-                "missing_image",
-                place,
-                f"{place} is {image.file_name!r} and another is {other.file_name!r}, but only {file} is there for "
-                "both. Add the missing image, or take its entry out.",
-            )
+            names = f"{place} is {image.file_name!r} and another is {other.file_name!r}"
+            message = f"{names}, but only {file} is there for both. Add the missing image, or take its entry out."
+            reject("missing_image", place, message)
         else:
             images[number] = file
     return images, missing
 
 
-def _missing(split: SplitFile, count: int, finder: ImageFinder, searched: str, number: int) -> str:
+def _explain_missing(split: SplitFile, count: int, finder: ImageFinder, searched: str, number: int) -> str:
     images = split.document.images
     namesakes = finder.namesakes(images[number].file_name)
     return (
@@ -265,28 +256,28 @@ def _missing(split: SplitFile, count: int, finder: ImageFinder, searched: str, n
 
 @dataclass(frozen=True)
 class CocoClasses:
-    """`labels` maps each split's category ids to labels."""
+    """The classes of all splits. `labels` maps each split's category ids to labels."""
 
     metainfo: Metainfo
     labels: dict[str, dict[CocoId, int]]
 
     def deviating_ids(self) -> dict[str, tuple[CocoId, ...]]:
-        """The category ids by label, for the splits that have other ones than the metainfo."""
+        """Return the category id of each label, for the splits whose ids differ from the metainfo's."""
         usual = self.metainfo.category_ids
         deviating = {}
         for split, labels in self.labels.items():
-            own = {label: category_id for category_id, label in labels.items()}
-            if (ids := tuple(own.get(label, default) for label, default in enumerate(usual))) != usual:
+            id_of = {label: category_id for category_id, label in labels.items()}
+            if (ids := tuple(id_of.get(label, default) for label, default in enumerate(usual))) != usual:
                 deviating[split] = ids
         return deviating
 
 
 def unify_classes(splits: Mapping[str, SplitFile]) -> CocoClasses:
-    """Classes are matched by name, since exports often number each split anew, and ordered by their first id."""
+    """Match the splits' classes by name, since exports often number each anew, and order them by their first id."""
     for split in splits.values():
         _add_absent_categories(split)
-    named = _by_name(splits)
-    placeholders = _placeholders(splits, named)
+    named = _categories_by_name(splits)
+    placeholders = _find_placeholders(splits, named)
     first: dict[str, Category] = {}
     for categories in named.values():
         for name, category in categories.items():
@@ -297,7 +288,7 @@ def unify_classes(splits: Mapping[str, SplitFile]) -> CocoClasses:
     label_of = {name: label for label, name in enumerate(names)}
     metainfo = Metainfo(
         classes=tuple(names),
-        palette=tuple(_color(first[name], label) for name, label in label_of.items()),
+        palette=tuple(_class_color(first[name], label) for name, label in label_of.items()),
         category_ids=tuple(ids[name] for name in names),
     )
     labels = {
@@ -308,20 +299,20 @@ def unify_classes(splits: Mapping[str, SplitFile]) -> CocoClasses:
 
 
 def _add_absent_categories(split: SplitFile) -> None:
-    """MMPose needs no list of them."""
+    """Make the categories from the annotations where a file lists none, as MMPose allows."""
     if split.document.categories is None:
         ids = dict.fromkeys(plain_id(a.category_id) for a in split.annotations if a.category_id is not None)
         split.document.categories = [Category(category_id) for category_id in ids]
 
 
-def _by_id(split: SplitFile) -> dict[CocoId, Category]:
+def _categories_by_id(split: SplitFile) -> dict[CocoId, Category]:
     by_id: dict[CocoId, Category] = {}
     for number, category in enumerate(split.document.categories or ()):
         other = by_id.setdefault(plain_id(category.id), category)
         if not _stated_name(category):
-            message = f"{split.file}: categories[{number}] has no name, so it is called {_name(category)!r}."
+            message = f"{split.file}: categories[{number}] has no name, so it is called {_class_name(category)!r}."
             remark("similar_classes", split.file, message, "no name")
-        if _name(other) != _name(category):
+        if _class_name(other) != _class_name(category):
             raise DataError(
                 f"{split.file}: categories[{number}] has id {category.id!r} for {category.name!r}, which is also "
                 f"the id of {other.name!r}. Give each category its own id."
@@ -329,26 +320,28 @@ def _by_id(split: SplitFile) -> dict[CocoId, Category]:
     return by_id
 
 
-def _by_name(splits: Mapping[str, SplitFile]) -> dict[str, dict[str, Category]]:
-    """A name that several categories share, in any split, gets their ids added in all, as in "crane (134)"."""
+def _categories_by_name(splits: Mapping[str, SplitFile]) -> dict[str, dict[str, Category]]:
+    """Return each split's categories by name. A name that several share gets their ids added, as in "crane (134)"."""
     kept = {}
     shared = set()
     for name, split in splits.items():
-        by_id = _by_id(split)
-        counts = Counter(_name(category) for category in by_id.values())
+        by_id = _categories_by_id(split)
+        counts = Counter(_class_name(category) for category in by_id.values())
         # An unused Roboflow parent often has the name of its only child, who keeps it.
         kept[name] = {
-            i: c for i, c in by_id.items() if counts[_name(c)] == 1 or not _is_parent(c, split) or split.uses(i)
+            i: c for i, c in by_id.items() if counts[_class_name(c)] == 1 or not _is_parent(c, split) or split.uses(i)
         }
-        shared |= {text for text, count in Counter(map(_name, kept[name].values())).items() if count > 1}
+        shared |= {text for text, count in Counter(map(_class_name, kept[name].values())).items() if count > 1}
     return {
-        name: {f"{_name(c)} ({i})" if _name(c) in shared else _name(c): c for i, c in categories.items()}
+        name: {
+            f"{_class_name(c)} ({i})" if _class_name(c) in shared else _class_name(c): c for i, c in categories.items()
+        }
         for name, categories in kept.items()
     }
 
 
-def _placeholders(splits: Mapping[str, SplitFile], named: dict[str, dict[str, Category]]) -> set[str]:
-    """Roboflow lists a parent of all classes as a category. It is a class only if it has annotations."""
+def _find_placeholders(splits: Mapping[str, SplitFile], named: dict[str, dict[str, Category]]) -> set[str]:
+    """Return the categories that are no classes: Roboflow's parent of all classes, if it has no annotations."""
     parents = {name for split in splits for name, c in named[split].items() if _is_parent(c, splits[split])}
     return {
         name
@@ -366,11 +359,11 @@ def _stated_name(category: Category) -> str:
     return "" if category.name is None else plain_name(category.name)
 
 
-def _name(category: Category) -> str:
+def _class_name(category: Category) -> str:
     return _stated_name(category) or f"class_{plain_id(category.id)}"
 
 
-def _color(category: Category, label: int) -> Color:
+def _class_color(category: Category, label: int) -> Color:
     try:
         return msgspec.json.decode(category.color, type=tuple[ColorLevel, ColorLevel, ColorLevel])
     except ValueError:
@@ -378,7 +371,7 @@ def _color(category: Category, label: int) -> Color:
 
 
 class ImageEntry(NamedTuple):
-    """`numbers` are the positions of the image's annotations. Their own ids are not relied on: they often repeat."""
+    """An image, with the positions of its annotations in `numbers`. Their ids often repeat, so they are not used."""
 
     split: SplitFile
     image: Image
@@ -395,9 +388,8 @@ class ImageEntry(NamedTuple):
         declared = (image.height, image.width) if image.height and image.width else None
         row = image_row(self.file, self.key, exif_orientation, declared, f"{self.split.file} (image id {image.id!r})")
         extras = self.split.document.image_extras
-        return (
-            row | {"image_id": stored_id(image.id, id_type)} | extra_fields.of(extras[self.position] if extras else {})
-        )
+        extra_columns = extra_fields.of(extras[self.position] if extras else {})
+        return row | {"image_id": stored_id(image.id, id_type)} | extra_columns
 
 
 def id_type(ids: Iterable[int | float | str]) -> str:
@@ -408,10 +400,11 @@ def stored_id(value: int | float | str, id_type: str) -> CocoId:
     return str(value) if id_type == "string" else plain_id(value)
 
 
-def entries(split: SplitFile, files: list[File | None]) -> Iterator[ImageEntry]:
+def image_entries(split: SplitFile, files: list[File | None]) -> Iterator[ImageEntry]:
+    """Yield each image that has a file and no faulty record, with its annotations."""
     images = split.document.images
     groups = dict[CocoId, list[int]]()
-    spoilt = set[CocoId]()
+    faulty = set[CocoId]()
     ids = [plain_id(image.id) for image in images]
     for number, image_id in enumerate(ids):
         if image_id in groups:
@@ -419,11 +412,11 @@ def entries(split: SplitFile, files: list[File | None]) -> Iterator[ImageEntry]:
             name = images[number].file_name
             problem = f"{place}, {name!r}, repeats the id of another image, so annotations cannot be told apart"
             reject("repeated_id", place, f"{problem}. Give each image its own id.")
-            spoilt.add(image_id)
+            faulty.add(image_id)
         groups[image_id] = []
     for number, annotation in enumerate(split.annotations):
         if type(annotation) is UnreadableAnnotation:
-            spoilt.add(plain_id(annotation.image_id))
+            faulty.add(plain_id(annotation.image_id))
         elif (group := groups.get(plain_id(annotation.image_id))) is not None:
             group.append(number)
         else:
@@ -434,7 +427,7 @@ def entries(split: SplitFile, files: list[File | None]) -> Iterator[ImageEntry]:
     uses = Counter(image.file_name for image in images)
     _remark_on_repeated_files(split)
     for position, (image, image_id, file) in enumerate(zip(images, ids, files, strict=True)):
-        if file is not None and image_id not in spoilt:
+        if file is not None and image_id not in faulty:
             key = image.file_name if uses[image.file_name] == 1 else f"{image.file_name}#{image.id}"
             yield ImageEntry(split, image, file, key, groups[image_id], position)
 

@@ -15,7 +15,7 @@ from hfvision.data.masks import Polygons, as_patch, stored_shape
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
 from hfvision.formats.coco.document import Annotation, Category, CocoId, UnknownFields, plain_id
-from hfvision.formats.coco.layout import ImageEntry, SplitFile, entries, stored_id
+from hfvision.formats.coco.layout import ImageEntry, SplitFile, image_entries, stored_id
 from hfvision.formats.common import limits
 from hfvision.formats.common.file import File
 from hfvision.formats.common.images import ExifOrientation
@@ -36,13 +36,12 @@ from hfvision.window import Size
 
 _Number = Annotated[float, msgspec.Meta(gt=-limits.NUMBER, lt=limits.NUMBER)]
 _KEYPOINTS_DECODER = msgspec.json.Decoder(list[_Number | list[_Number]] | None, strict=False)
-
 _BYTES_PER_OBJECT = 100
 _NUMBER_OR_TEXT = re.compile(rb'\d|"\w')
 
 
 class SegmentationError(ValueError):
-    pass
+    """A segmentation is malformed, or does not fit its image."""
 
 
 class _Rle(msgspec.Struct):
@@ -54,13 +53,13 @@ _SEGMENTATION_DECODER = msgspec.json.Decoder(list[list[Coordinate] | Coordinate]
 
 
 class StoredMask(NamedTuple):
-    """Rings of flat x, y numbers or a compressed RLE string. Both are empty where the object has no mask."""
+    """An object's mask as rings of flat x, y numbers or as a compressed RLE string. Both are empty if it has none."""
 
     polygons: list[list[float]]
     rle: str
 
     def measure(self, size: Size) -> tuple[tuple[float, ...], float] | None:
-        """The xywh box and the area, or None if there is no mask."""
+        """Return the xywh box and the area in pixels, or None if there is no mask."""
         shape = stored_shape(self.polygons, self.rle)
         if isinstance(shape, Polygons) and shape.is_blank:
             return None
@@ -73,13 +72,13 @@ class StoredMask(NamedTuple):
 
 
 def parse_segmentation(raw: msgspec.Raw, size: Size) -> StoredMask:
-    """Raises SegmentationError, saying what is wrong, for one that does not fit an image of `size`."""
+    """Parse polygons or RLE. Raise SegmentationError if they are malformed, or do not fit an image of `size`."""
     try:
         value = _SEGMENTATION_DECODER.decode(raw)
     except msgspec.ValidationError as error:
         raise SegmentationError(f"its segmentation is neither polygons nor RLE ({error})") from None
     if isinstance(value, _Rle):
-        return StoredMask([], _counts(value, size))
+        return StoredMask([], _compress_rle(value, size))
     rings = [ring for ring in value or () if isinstance(ring, list)]
     if value and len(rings) != len(value):
         if rings:
@@ -94,7 +93,7 @@ def parse_segmentation(raw: msgspec.Raw, size: Size) -> StoredMask:
     return StoredMask(rings, "")
 
 
-def _counts(mask: _Rle, size: Size) -> str:
+def _compress_rle(mask: _Rle, size: Size) -> str:
     if mask.size not in (None, size):
         raise SegmentationError(
             f"its RLE has the size {list(mask.size)}, but the image has [height, width] {list(size)}"
@@ -113,7 +112,7 @@ def _counts(mask: _Rle, size: Size) -> str:
 
 
 class KeypointSlots:
-    """Categories that name the same keypoint share its slot. An object has visibility 0 in the others' slots."""
+    """One list of keypoints for all categories, shared by name. An object has visibility 0 in those it lacks."""
 
     def __init__(self, splits: Iterable[SplitFile]) -> None:
         self._slots: dict[str, int] = {}
@@ -133,16 +132,16 @@ class KeypointSlots:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def described(self, metainfo: Metainfo) -> Metainfo:
+    def add_to(self, metainfo: Metainfo) -> Metainfo:
         names = tuple(self._slots)
-        facts = {"keypoint_names": names, "skeleton": tuple(self._skeleton)} | sides_by_name(names)
-        return msgspec.structs.replace(metainfo, **facts)
+        fields = {"keypoint_names": names, "skeleton": tuple(self._skeleton)} | sides_by_name(names)
+        return msgspec.structs.replace(metainfo, **fields)
 
-    def of(self, split: SplitFile, number: int) -> list[float]:
-        """Flat x, y, visibility of an annotation. Raises ValueError, saying what is wrong."""
+    def read(self, split: SplitFile, number: int) -> list[float]:
+        """Return an annotation's flat x, y, visibility for every slot. Raise ValueError if it is malformed."""
         annotation = split.annotations[number]
         slots = self._of_category[split.file, plain_id(annotation.category_id)]
-        values = _values(annotation)
+        values = _flat_keypoints(annotation)
         flat = [0.0] * (3 * len(self))
         if values and len(values) != 3 * len(slots):
             raise ValueError(
@@ -155,14 +154,14 @@ class KeypointSlots:
         return flat
 
     def _add(self, split: SplitFile, category: Category, count: int | None) -> list[int]:
-        """`count` is how many keypoints its annotations have. Their names and skeleton are not relied on."""
+        """Add a category's keypoints and return their slots. `count`, from its annotations, outranks its names."""
         subject = f"{split.file}: the category {category.name!r}"
-        names = _names(category.keypoints, count, subject, split.file)
+        names = _keypoint_names(category.keypoints, count, subject, split.file)
         slots = [self._slots.setdefault(name, len(self._slots)) for name in names]
         if len(self._slots) > limits.KEYPOINTS:
             raise DataError(f"{split.file} names more than the limit of {limits.KEYPOINTS:,} keypoints. Correct it.")
         given = category.skeleton if isinstance(category.skeleton, list) else []
-        bones = [bone for bone in map(_bone, given) if bone]
+        bones = [bone for bone in map(_parse_bone, given) if bone]
         first = 0 if any(0 in bone for bone in bones) else 1  # COCO counts from 1, some tools from 0
         bones = [(start - first, end - first) for start, end in bones if max(start, end) - first < len(slots)]
         if len(bones) < len(given) or (category.skeleton and not given):
@@ -172,20 +171,21 @@ class KeypointSlots:
         return slots
 
 
-def _values(annotation: Annotation) -> list[float]:
-    """Flat, also where the file has a list for each keypoint."""
+def _flat_keypoints(annotation: Annotation) -> list[float]:
+    """Return an annotation's keypoints flat, also where the file has a list for each."""
     values = _KEYPOINTS_DECODER.decode(annotation.keypoints) or []
     return [number for value in values for number in (value if isinstance(value, list) else (value,))]
 
 
 def _usual_counts(split: SplitFile) -> dict[CocoId, int]:
-    """For each category, how many keypoints most of its annotations have. Commas are quicker to count than numbers."""
+    """Count the keypoints that most annotations of each category have. Counting commas is quicker than parsing."""
     commas = ((plain_id(a.category_id), bytes(a.keypoints).count(b",")) for a in split.annotations)
     counts = Counter((category, (count + 1) // 3) for category, count in commas if count % 3 == 2)
     return dict(key for key, _ in reversed(counts.most_common()))
 
 
-def _names(given: Any, count: int | None, subject: str, file: object) -> list[str]:
+def _keypoint_names(given: Any, count: int | None, subject: str, file: object) -> list[str]:
+    """Return `count` distinct keypoint names: those given, or numbers if there are not that many."""
     names = [str(name).strip() for name in given] if isinstance(given, list) else []
     if count not in (None, len(names)):
         message = f"{subject} names {len(names)} keypoints, but its annotations have {count}, so they are numbered."
@@ -197,7 +197,7 @@ def _names(given: Any, count: int | None, subject: str, file: object) -> list[st
     return [f"{name} ({slot})" if name in repeated else name for slot, name in enumerate(names)]
 
 
-def _bone(entry: Any) -> tuple[int, int] | None:
+def _parse_bone(entry: Any) -> tuple[int, int] | None:
     try:
         start, end = msgspec.convert(entry, tuple[int, int], strict=False)
     except msgspec.ValidationError:
@@ -207,7 +207,7 @@ def _bone(entry: Any) -> tuple[int, int] | None:
 
 @dataclass
 class ObjectReader:
-    """`fields` are those of an object in a row. `extra_fields` and `image_fields` are what COCO does not define."""
+    """A reader of one split. `fields` are an object's; `extra_fields` and `image_fields` are unknown to COCO."""
 
     split: SplitFile
     labels: dict[CocoId, int]
@@ -224,12 +224,12 @@ class ObjectReader:
         annotations = self.split.annotations
         with_masks = "polygons" in self.fields
         records = []
-        for entry in entries(self.split, files):
+        for entry in image_entries(self.split, files):
             mask_bytes = sum(len(annotations[number].segmentation) for number in entry.numbers) if with_masks else 0
             nbytes = entry.file.size + len(entry.numbers) * _BYTES_PER_OBJECT + mask_bytes
-            records.append(Record(nbytes, partial(self._row, entry), entry.file, entry.object_place))
+            records.append(Record(nbytes, partial(self._read_row, entry), entry.file, entry.object_place))
         if not purpose() and not self.labels.keys() >= set(map(plain_id, {a.category_id for a in annotations})):
-            read_valid(range(len(annotations)), self._label, "bad_annotation")  # tells sooner than its row would
+            read_valid(range(len(annotations)), self._find_label, "bad_annotation")  # fail before any row is read
         if with_masks:
             _warn_of_absent_masks(self.split)
         if not self.ignore_iscrowd:
@@ -237,7 +237,7 @@ class ObjectReader:
         _warn_of_corners(self.split)
         return records
 
-    def _label(self, number: int) -> int:
+    def _find_label(self, number: int) -> int:
         category = self.split.annotations[number].category_id
         if (label := self.labels.get(plain_id(category))) is None:
             raise DataError(
@@ -246,13 +246,13 @@ class ObjectReader:
             )
         return label
 
-    def _row(self, entry: ImageEntry) -> Row:
+    def _read_row(self, entry: ImageEntry) -> Row:
         row = entry.row(self.exif_orientation, self.image_id_type, self.image_fields)
 
         def read(number: int) -> ObjectFields:
-            label = self._label(number)
+            label = self._find_label(number)
             try:
-                return self._object(number, (row["height"], row["width"])) | {"category": label}
+                return self._read_object(number, (row["height"], row["width"])) | {"category": label}
             except ValueError as error:
                 fault = DataError(f"{self.split.place(number)}, on {entry.key!r}: {error}. Correct it, or take it out.")
                 raise fault.about("bad_polygon" if isinstance(error, SegmentationError) else "bad_annotation") from None
@@ -260,11 +260,11 @@ class ObjectReader:
         objects = read_all_valid(entry.numbers, read, self.split.place)
         return row | {"objects": {field: [values[field] for values in objects] for field in self.fields}}
 
-    def _object(self, number: int, size: Size) -> ObjectFields:
+    def _read_object(self, number: int, size: Size) -> ObjectFields:
         annotation = self.split.annotations[number]
         bbox = annotation.bbox
         area = annotation.area
-        found: ObjectFields = {"keypoints": self.keypoints.of(self.split, number)} if self.keypoints else {}
+        found: ObjectFields = {"keypoints": self.keypoints.read(self.split, number)} if self.keypoints else {}
         if "polygons" in self.fields or not bbox or area is None:
             segmentation = parse_segmentation(annotation.segmentation, size)
             found |= segmentation._asdict()
@@ -286,13 +286,13 @@ class ObjectReader:
             "iscrowd": int(bool(annotation.iscrowd) and not self.ignore_iscrowd),
         }
         all_extras = self.split.document.annotation_extras
-        degrees, extras = rotation_and_rest(annotation, all_extras[number]) if all_extras else (0.0, {})
+        degrees, extras = split_rotation(annotation, all_extras[number]) if all_extras else (0.0, {})
         if degrees or "corners" in self.fields:
             found = turned(found, degrees, self.split.place(number), "corners" in self.fields)
         return found | self.extra_fields.of(extras)
 
     def _box_of_pose(self, bbox: tuple[float, ...] | None, flat: list[float], number: int) -> tuple[float, ...]:
-        """MMPose reads files whose objects have no box, or a score after it."""
+        """Return a pose's xywh box. MMPose allows objects without a box, or with a score after it."""
         if bbox and len(bbox) == 5:
             place = self.split.place(number)
             remark("bad_annotation", place, f"{place} has a fifth number in its bbox, which is left out.", "bbox")
@@ -304,8 +304,8 @@ class ObjectReader:
         return min(xs), min(ys), max(xs) - min(xs) + bool(labelled), max(ys) - min(ys) + bool(labelled)
 
 
-def rotation_and_rest(annotation: Annotation, extras: UnknownFields) -> tuple[float, UnknownFields]:
-    """The degrees by which CVAT has a box turned, and the other extras. A segmentation has been turned already."""
+def split_rotation(annotation: Annotation, extras: UnknownFields) -> tuple[float, UnknownFields]:
+    """Return CVAT's rotation of a box in degrees, and the other extras. A segmentation is already turned."""
     given: Any = extras.get("rotation")
     degrees = Cell(given).typed() if isinstance(given, str) else given
     if type(degrees) not in (int, float) or (degrees and _has_segmentation(annotation)):
@@ -318,17 +318,19 @@ def _has_segmentation(annotation: Annotation) -> bool:
 
 
 def _warn_of_absent_masks(split: SplitFile) -> None:
-    bare = [n for n, a in enumerate(split.annotations) if not _has_segmentation(a) and a.category_id is not None]
-    if bare and len(bare) == len(split.annotations):
+    without_mask = [
+        n for n, a in enumerate(split.annotations) if not _has_segmentation(a) and a.category_id is not None
+    ]
+    if without_mask and len(without_mask) == len(split.annotations):
         message = f"{split.file} has no segmentation, so all its masks are empty. For boxes, use coco_detection."
         warn_or_note("no_annotation", split.file, message)
         return
-    for place in map(split.place, bare):
+    for place in map(split.place, without_mask):
         remark("no_annotation", place, f"{place} has no segmentation, so its mask is empty.", "mask")
 
 
 def _warn_of_crowds(split: SplitFile) -> None:
-    """In COCO itself, one object in a hundred is a crowd."""
+    """Warn if crowds seem to be single objects. In COCO itself, one object in a hundred is a crowd."""
     crowds = [number for number, annotation in enumerate(split.annotations) if annotation.iscrowd]
     extras = split.document.annotation_extras
     is_from_cvat = bool(crowds and extras) and "occluded" in extras[crowds[0]]
