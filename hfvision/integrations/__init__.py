@@ -1,1 +1,1 @@
-"""The seams with other libraries: the only code that relies on their private parts."""
+"""hfvision inside other libraries: `datasets`, WebDataset and the Trainer of `transformers`."""

@@ -23,8 +23,11 @@ _HOST_ARGUMENTS = frozenset(inspect.signature(datasets.DatasetBuilder.__init__).
 
 
 class Hfvision(datasets.GeneratorBasedBuilder):
-    """`datasets` tells a builder the split only after preparing them all. So one that has to download waits until it
-    is asked for rows, and then hands over to a second builder for just those splits."""
+    """A builder that reads the rows of a `SourceDataset`.
+
+    `datasets` names the wanted split only after preparing them all. So a builder that has to download waits until it is
+    asked for rows, and then hands over to a second builder for just those splits.
+    """
 
     DEFAULT_WRITER_BATCH_SIZE = 100
 
@@ -44,20 +47,20 @@ class Hfvision(datasets.GeneratorBasedBuilder):
         self._preparation = dict[str, Any]()
         self._streamed_remarks: Tally | None = None
         # The hash names the cache folder, so changed files are never served from an old one.
-        fingerprint = "" if self._waits else self.source.fingerprint()
+        fingerprint = "" if self._is_deferred else self.source.fingerprint()
         super().__init__(**arguments | {"dataset_name": catalog_name, "hash": fingerprint})
 
     def download_and_prepare(self, output_dir: str | None = None, **settings: Any) -> None:
-        if not self._waits:
+        if not self._is_deferred:
             super().download_and_prepare(output_dir, **settings)
             return
         self._preparation = settings
-        # `load_dataset` gives these two, and asks for rows next. Who calls this by hand wants everything now.
+        # `load_dataset` gives these two, and asks for rows next. A direct caller wants everything now.
         if output_dir or not {"download_mode", "verification_mode"} <= settings.keys():
             self._builder_for(None).download_and_prepare(output_dir, **settings)
 
     def as_dataset(self, split: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not self._waits:
+        if not self._is_deferred:
             self._warn_of_remarks()
             return super().as_dataset(split, *args, **kwargs)
         builder = self._builder_for(split)
@@ -65,25 +68,25 @@ class Hfvision(datasets.GeneratorBasedBuilder):
         return builder.as_dataset(split, *args, **kwargs)
 
     def as_streaming_dataset(self, split: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not self._waits:
+        if not self._is_deferred:
             self._streamed_remarks = FirstCases()
             return super().as_streaming_dataset(split, *args, **kwargs)
         return self._builder_for(split, in_place=True).as_streaming_dataset(split, *args, **kwargs)
 
     @property
-    def _waits(self) -> bool:
+    def _is_deferred(self) -> bool:
         return self.source.splits is None and bool(self.source.downloadable_splits)
 
     def _builder_for(self, split: Any, in_place: bool = False) -> "Hfvision":
-        """`split` may be an expression such as "train[:5%]+test", or a list or dict of them."""
+        """Make a builder for the splits in an expression such as "train[:5%]+test", or in a list or dict of them."""
         text = str(list(split.values()) if isinstance(split, dict) else split or "all")
         words = set(re.findall(r"[A-Za-z]\w*", re.sub(r"\(pct\w+\)|NamedSplit|ReadInstruction", "", text)))
         source = self.source.only(self.source.downloadable_splits if "all" in words else words)
-        own = source.fetcher.config
-        config = (self._preparation.get("download_config") or own).copy()
-        config.cache_dir = config.cache_dir or own.cache_dir
-        config.token = own.token if config.token is None else config.token
-        config.storage_options = config.storage_options | own.storage_options
+        current = source.fetcher.config
+        config = (self._preparation.get("download_config") or current).copy()
+        config.cache_dir = config.cache_dir or current.cache_dir
+        config.token = current.token if config.token is None else config.token
+        config.storage_options = config.storage_options | current.storage_options
         config.force_download |= self._preparation.get("download_mode") == datasets.DownloadMode.FORCE_REDOWNLOAD
         source.fetcher = replace(source.fetcher, in_place=in_place, config=config)
         return Hfvision(source.name, source, **self._arguments)
@@ -93,16 +96,16 @@ class Hfvision(datasets.GeneratorBasedBuilder):
         return config, config.create_config_id({}, custom_features=custom_features)
 
     def _info(self) -> datasets.DatasetInfo:
-        if self._waits:
+        if self._is_deferred:
             return datasets.DatasetInfo()
         contents = self.source.contents
         return datasets.DatasetInfo(description=describe(contents.metainfo), features=contents.features.copy())
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
-        if self._waits:
+        if self._is_deferred:
             return [datasets.SplitGenerator(name) for name in self.source.downloadable_splits]
         return [
-            datasets.SplitGenerator(name, gen_kwargs={"split": name, "parts": _parts(len(records))})
+            datasets.SplitGenerator(name, gen_kwargs={"split": name, "parts": _cut_into_parts(len(records))})
             for name, records in self.source.contents.splits.items()
         ]
 
@@ -120,7 +123,7 @@ class Hfvision(datasets.GeneratorBasedBuilder):
 
     @property
     def _remarks_folder(self) -> Path:
-        """Beside the cached rows, so that remarks reach the user from other processes, and on every later load."""
+        """The folder of the warnings, beside the cached rows, so that other processes and later loads see them."""
         return Path(f"{self.cache_dir}.remarks")
 
     def _warn_of_remarks(self) -> None:
@@ -140,7 +143,7 @@ class Hfvision(datasets.GeneratorBasedBuilder):
 
 
 def _config_options(name: str, config: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    """A config name is another way to give one option."""
+    """Return the option that a config name stands for, such as the year in `load_dataset(name, "2017")`."""
     if config in (None, "default") or name not in CATALOG:
         return {}
     if not (option := CATALOG[name].config_option):
@@ -150,6 +153,6 @@ def _config_options(name: str, config: str | None, options: dict[str, Any]) -> d
     return {option: config}
 
 
-def _parts(rows: int) -> list[range]:
+def _cut_into_parts(rows: int) -> list[range]:
     count = min(rows, _MAX_PARTS)
     return [range(start, stop) for start, stop in pairwise(rows * part // count for part in range(count + 1))]

@@ -20,22 +20,22 @@ _SAMPLE = "hfvision_sample"
 _KEYS_KEPT = 100_000
 
 
-def map_iterable(dataset: datasets.IterableDataset, rows: HostRows, run: HostPipeline) -> datasets.IterableDataset:
-    """The result declares no features, or `datasets` would encode each image and decode it again."""
+def map_iterable(dataset: datasets.IterableDataset, rows: HostRows, pipeline: HostPipeline) -> datasets.IterableDataset:
+    """Apply the pipeline lazily. The result declares no features, or `datasets` would encode each image again."""
     source = (dataset.decode(False) if dataset.features else dataset).with_format(None)
     with_passes = datasets.IterableDataset(
         _WithPass(source.map()._ex_iterable),  # a map brings any source to Python values
-        datasets.DatasetInfo(description=describe(run.metainfo(rows.metainfo))),
+        datasets.DatasetInfo(description=describe(pipeline.metainfo(rows.metainfo))),
         dataset.split,
         distributed=source._distributed,
         token_per_repo_id=source._token_per_repo_id,
     )
     # A batched map may give several rows for one, and can resume between them.
-    return with_passes.map(_Expand(rows, run), batched=True, batch_size=1, remove_columns=_SAMPLE)
+    return with_passes.map(_Expand(rows, pipeline), batched=True, batch_size=1, remove_columns=_SAMPLE)
 
 
 class _Pass:
-    """Rows have no positions here, so a row's draws go by its key, and by how often that has come lately."""
+    """The seeds of one pass. Rows have no positions here, so a seed comes from the key and its recent repeats."""
 
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch
@@ -51,18 +51,21 @@ class _Pass:
 
 @dataclass(frozen=True)
 class _Expand:
+    """The batched function that turns one source row into its tiled and transformed rows."""
+
     rows: HostRows
-    run: HostPipeline
+    pipeline: HostPipeline
 
     def __call__(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
         ((values, number, this_pass),) = batch[_SAMPLE]
         item = stored_item(self.rows.row(values, f"row {number} of this pass"), self.rows.metainfo)
-        rows = [to_row(part) for part in self.run.items(item, this_pass.sample_seed(item.key), this_pass.epoch)]
+        parts = self.pipeline.items(item, this_pass.sample_seed(item.key), this_pass.epoch)
+        rows = list(map(to_row, parts))
         return {name: [row[name] for row in rows] for name in rows[0]} if rows else {"key": []}
 
 
 class _WithPass(_BaseExamplesIterable):
-    """Hands each row on with the draws of its pass, since `datasets` tells a mapped function no epoch.
+    """An iterable that hands each row on with its `_Pass`, since `datasets` tells a mapped function no epoch.
 
     It does shift the generators of all its steps: by the epoch, and in a worker again by that worker's id.
     """

@@ -12,7 +12,7 @@ import PIL.Image
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import warn
-from hfvision.integrations.datasets_names import needing_internals
+from hfvision.integrations.datasets_names import explain_changed_internals
 from hfvision.integrations.sample_pipeline import HostPipeline, TileSize
 from hfvision.shards.schema import describe, described_metainfo
 from hfvision.streams.constructors import stream
@@ -97,28 +97,28 @@ def map_dataset(
         ```
     """
     tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
-    run = HostPipeline.checked(pipeline, tiles, is_tiled=tile is not None)
+    run = HostPipeline.from_options(pipeline, tiles, is_tiled=tile is not None)
     layout = ColumnOptions(box_format, normalized_boxes, columns, classes)
 
-    def mapped(split: str | None) -> MappedDataset:
+    def map_split(split: str | None) -> MappedDataset:
         items = stream(dataset, split, **vars(layout))
         rows = _RowsAtPositions(tiled(items, run.tiles) if run.tiles else items, run)
-        with needing_internals("map_dataset"):
+        with explain_changed_internals("map_dataset"):
             return MappedDataset(rows, dataset.split if split is None else datasets.NamedSplit(str(split)))
 
     if isinstance(dataset, datasets.Dataset):
-        return mapped(None)
+        return map_split(None)
     if isinstance(dataset, datasets.DatasetDict):
-        return datasets.DatasetDict({split: mapped(split) for split in dataset})
+        return datasets.DatasetDict({split: map_split(split) for split in dataset})
     if isinstance(dataset, datasets.IterableDataset):
-        return _mapped_iterable(dataset, run, layout)
+        return _map_iterable_split(dataset, run, layout)
     if isinstance(dataset, datasets.IterableDatasetDict):
-        splits = {split: _mapped_iterable(own, run, layout) for split, own in dataset.items()}
+        splits = {split: _map_iterable_split(part, run, layout) for split, part in dataset.items()}
         return datasets.IterableDatasetDict(splits)
     raise TypeError(f"map_dataset takes a dataset from `datasets`, not a {type(dataset).__name__}.")
 
 
-def _mapped_iterable(
+def _map_iterable_split(
     dataset: datasets.IterableDataset, run: HostPipeline, layout: ColumnOptions
 ) -> datasets.IterableDataset:
     if run.mixes:
@@ -127,7 +127,7 @@ def _mapped_iterable(
             "without streaming=True, or use hfvision.stream on shards."
         )
     rows = _iterable_rows(dataset, layout)
-    with needing_internals("map_dataset of an IterableDataset"):
+    with explain_changed_internals("map_dataset of an IterableDataset"):
         from hfvision.integrations.datasets_iterable import map_iterable
 
         return map_iterable(dataset, rows, run)
@@ -148,7 +148,7 @@ def dataset_items(dataset: Any, layout: ColumnOptions) -> tuple[Iterator[Item[An
     if metainfo and (isinstance(dataset, MappedDataset) or (is_iterable and not dataset.features)):
         if metainfo.pixels == "native" or metainfo.rasters:
             warn("The rows of map_dataset have no no-data value and no georeference. To keep them, write a stream.")
-        return (_mapped_item(values, metainfo, number) for number, values in enumerate(dataset)), metainfo, False
+        return (_row_to_item(values, metainfo, number) for number, values in enumerate(dataset)), metainfo, False
     if not is_iterable:
         raise ValueError(HAS_TRANSFORM)
     rows = _iterable_rows(dataset, layout)
@@ -158,7 +158,7 @@ def dataset_items(dataset: Any, layout: ColumnOptions) -> tuple[Iterator[Item[An
     return items, rows.metainfo, getattr(rows, "has_generated_keys", False)
 
 
-def _mapped_item(values: dict[str, Any], metainfo: Metainfo, number: int) -> Item[Any]:
+def _row_to_item(values: dict[str, Any], metainfo: Metainfo, number: int) -> Item[Any]:
     if "frames" in values:
         values = values | {"frames": list(values["frames"])}
     pictures = [name for name, value in values.items() if role_of_column(name, metainfo) or _is_picture(value)]
@@ -195,12 +195,12 @@ class _RowsAtPositions:
         return {name: [row.get(name) for row in rows] for name in names} | added
 
     def _partner(self, position: int, rng: np.random.Generator) -> Item[Any]:
-        """Any other row."""
+        """Choose any other row at random."""
         return self.items[(position + int(rng.integers(1, max(len(self.items), 2)))) % len(self.items)]
 
 
 class MappedDataset(datasets.Dataset):
-    """Stores only positions in a stream, since an image may give several rows."""
+    """A Dataset that stores only positions in a stream, since an image may give several rows."""
 
     def __init__(self, rows: _RowsAtPositions, split: datasets.NamedSplit | None) -> None:
         info = datasets.DatasetInfo(description=describe(rows.run.metainfo(rows.items.metainfo)))
@@ -214,27 +214,27 @@ class MappedDataset(datasets.Dataset):
             raise AttributeError("Dataset has no _format_type")
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the draws."""
+        """Set the epoch, on which the random numbers of the transforms depend."""
         self.format["format_kwargs"]["transform"].epoch.fill_(epoch)
 
 
-def _stored(dataset: datasets.Dataset) -> datasets.Dataset:
-    """The rows themselves, in memory, with their pictures as PNG."""
+def _render_rows(dataset: datasets.Dataset) -> datasets.Dataset:
+    """Render all rows into a plain Dataset in memory, with their pictures as PNG."""
     metainfo = described_metainfo(dataset.info.description or "")
 
-    def encoded(value: Any) -> Any:
+    def encode(value: Any) -> Any:
         is_picture = _is_picture(value)
         if isinstance(value, np.ndarray) and value.ndim == 3 and metainfo and metainfo.pixels == "native":
             raise ValueError(
                 "These pixels are native, which a Pillow image cannot hold. Store them with hfvision.write."
             )
         if is_picture and value.ndim == 4:
-            return list(map(encoded, value))
+            return list(map(encode, value))
         return PIL.Image.fromarray(value[..., 0] if value.shape[2:] == (1,) else value) if is_picture else value
 
     stored = datasets.Dataset.map(
         dataset,
-        lambda row: {name: encoded(value) for name, value in row.items()},
+        lambda row: {name: encode(value) for name, value in row.items()},
         new_fingerprint=datasets.fingerprint.generate_random_fingerprint(),
         writer_batch_size=_ROWS_AT_ONCE,
     ).with_format(None)
@@ -242,17 +242,21 @@ def _stored(dataset: datasets.Dataset) -> datasets.Dataset:
     return stored.remove_columns([name for name in stored.column_names if name == _POSITION])
 
 
-def _writing_rows(method: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_writer(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method that writes a Dataset, so that it writes the rendered rows."""
+
     @functools.wraps(method)
     def write(self: MappedDataset, *arguments: Any, **options: Any) -> Any:
         if _POSITION in self.column_names and self.format["type"] != "custom":
             raise ValueError("This dataset has lost its transform to with_format, so it has no rows. Leave that out.")
-        return method(_stored(self) if _POSITION in self.column_names else self, *arguments, **options)
+        return method(_render_rows(self) if _POSITION in self.column_names else self, *arguments, **options)
 
     return write
 
 
-def _staying_mapped(method: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_deriver(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method that derives a Dataset, so that its result keeps `set_epoch` and these wrappers."""
+
     @functools.wraps(method)
     def derive(self: MappedDataset, *arguments: Any, **options: Any) -> Any:
         result = method(self, *arguments, **options)
@@ -267,10 +271,10 @@ def _staying_mapped(method: Callable[..., Any]) -> Callable[..., Any]:
     return derive
 
 
-# These read the stored table, and pass over its transform.
+# These would write the stored positions, since they ignore a dataset's transform.
 _WRITERS = ("to_parquet", "to_csv", "to_json", "to_sql", "to_pandas", "to_polars", "to_dict", "to_list")
 for _name in (*_WRITERS, "save_to_disk", "push_to_hub"):
-    setattr(MappedDataset, _name, _writing_rows(getattr(datasets.Dataset, _name)))
+    setattr(MappedDataset, _name, _wrap_writer(getattr(datasets.Dataset, _name)))
 _CHOOSERS = ("select", "shuffle", "filter", "shard", "take", "skip", "train_test_split", "repeat")
 for _name in (*_CHOOSERS, "add_column", "map", "with_format"):
-    setattr(MappedDataset, _name, _staying_mapped(getattr(datasets.Dataset, _name)))
+    setattr(MappedDataset, _name, _wrap_deriver(getattr(datasets.Dataset, _name)))

@@ -1,4 +1,4 @@
-"""Makes `load_dataset("hfvision/NAME")` work. `datasets` has no registry for this, so one function is wrapped."""
+"""Support for `load_dataset("hfvision/NAME")`."""
 
 import functools
 import importlib
@@ -16,9 +16,10 @@ _BUILDER_MODULE = "hfvision.integrations.datasets_builder"
 
 
 def install() -> None:
+    """Wrap the function with which `datasets` finds builders, since it has no registry for them."""
     original = getattr(getattr(datasets, "load", None), "dataset_module_factory", None)
     if original is None:
-        # Shards and streams do not need the seam, so the import goes on.
+        # Shards and streams work without it, so the import goes on.
         warnings.warn(
             f"load_dataset('hfvision/...') cannot work with datasets {datasets.__version__}, which has changed how it "
             "finds builders. Upgrade hfvision, or make shards with hfvision.build and load their folder.",
@@ -31,7 +32,7 @@ def install() -> None:
         if not _is_ours(path):
             return original(path, *args, **kwargs)
         name = known_name(path)
-        with needing_internals(f"load_dataset({path!r})"):
+        with explain_changed_internals(f"load_dataset({path!r})"):
             importlib.import_module(_BUILDER_MODULE)
             configs = [datasets.BuilderConfig(config) for config in CATALOG[name].configs]
             parameters = datasets.load.BuilderConfigsParameters(builder_configs=configs or None)
@@ -44,14 +45,15 @@ def install() -> None:
 
 
 def _is_ours(path: Any) -> bool:
-    """An unknown name under hfvision/ is ours too, for the sake of the message, unless it is a local folder."""
+    """Claim every name under hfvision/ that is no local folder, so that an unknown one gets our message."""
     if not isinstance(path, str) or not path.startswith(NAMESPACE):
         return False
     return path.removeprefix(NAMESPACE) in CATALOG or not Path(path).exists()
 
 
 @contextmanager
-def needing_internals(feature: str) -> Iterator[None]:
+def explain_changed_internals(feature: str) -> Iterator[None]:
+    """Turn a failure to find a private part of `datasets` into an ImportError that names the feature."""
     try:
         yield
     except (ImportError, AttributeError) as error:

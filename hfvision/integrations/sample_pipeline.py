@@ -24,20 +24,22 @@ TileSize = int | Sequence[int] | str | None
 
 @dataclass(frozen=True)
 class HostPipeline:
+    """The tiling and the transform that run inside another library's data pipeline."""
+
     transform: Transform | None
     tiles: TileRules | None
     seed: int
 
     @classmethod
-    def checked(cls, pipeline: TransformLike | None, tiles: TileRules, is_tiled: bool) -> Self:
-        """`tiles` has the seed, and is otherwise used only if `is_tiled`."""
+    def from_options(cls, pipeline: TransformLike | None, tiles: TileRules, is_tiled: bool) -> Self:
+        """Check the user's arguments. `tiles` gives the seed, and its rules apply only if `is_tiled`."""
         if not is_tiled and (tiles.keep_empty != 1 or tiles.include_whole or tiles.pad):
             raise ValueError("keep_empty, include_whole and pad are about tiles. Give their size with tile=.")
         transform = None if pipeline is None else as_transform(pipeline)
         return cls(transform, tiles if is_tiled else None, operator.index(tiles.seed))
 
     def metainfo(self, before: Metainfo) -> Metainfo:
-        """The metainfo of the items that come out."""
+        """Return the metainfo of the items that come out."""
         if self.tiles:
             check_tileable(before)
         return before if self.transform is None else self.transform._metainfo(before)
@@ -49,7 +51,7 @@ class HostPipeline:
     def items(
         self, item: Item[Any], reading_seed: int, epoch: int | None, recent: "RecentItems | None" = None
     ) -> Iterator[Item[Any]]:
-        """What one image gives. `reading_seed` is a 64-bit number that differs each time the image is read."""
+        """Yield an image's transformed tiles. `reading_seed` is a 64-bit number that differs at each read of it."""
         for number, part in enumerate(self._tiles(item, self.tiles) if self.tiles else [item]):
             context = Context(sample_rng(self.seed, reading_seed, number), epoch)
             if recent is not None and self.mixes:
@@ -74,17 +76,16 @@ class RecentItems:
         self._items = deque[Item[Any]](maxlen=_RECENT_ITEMS)
 
     def add(self, item: Item[Any]) -> Item[Any]:
-        self._items.append(
-            item := item.replace(image=read_once(item.lazy_image))._with_rasters(lambda _, own: read_once(own))
-        )
+        item = item.replace(image=read_once(item.lazy_image))._with_rasters(lambda _, raster: read_once(raster))
+        self._items.append(item)
         return item
 
     def draw(self, rng: np.random.Generator) -> Item[Any]:
-        """Any but the latest, which is the one that is being mixed, unless there is no other."""
+        """Choose an item at random. The latest, which is being mixed, serves only if there is no other."""
         return self._items[rng.integers(max(len(self._items) - 1, 1))]
 
 
 def worker_info() -> Any:
-    """torch's `get_worker_info()`, without importing torch. It is None outside a DataLoader's worker."""
+    """Return torch's `get_worker_info()` without importing torch. It is None outside a DataLoader's worker."""
     data = sys.modules.get("torch.utils.data")
     return data and data.get_worker_info()

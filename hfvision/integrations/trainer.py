@@ -1,4 +1,4 @@
-"""Lets `transformers.Trainer` train from a stream, and scores its model's outputs."""
+"""Training and evaluation of a `transformers.Trainer` on streams."""
 
 import math
 import warnings
@@ -27,7 +27,7 @@ _EVALUATION_OPTIONS = {"pad_multiple", "on_error", "max_skipped"}
 
 
 @dataclass
-class Scorer:
+class _Scorer:
     metric: CocoMetric | MeanIoU
     processor: Any
     predictions: Callable[[Any, Batch, Any], Any]
@@ -35,48 +35,44 @@ class Scorer:
     def update(self, batch: Batch, outputs: Any) -> None:
         self.metric.update(batch, self.predictions(self.processor, batch, outputs))
 
-    def figures(self) -> dict[str, float]:
-        """Those that are one number, as the Trainer logs nothing else."""
+    def compute(self) -> dict[str, float]:
+        """Compute the scores that are one number, since the Trainer logs nothing else."""
         return {name: value for name, value in self.metric.compute().items() if isinstance(value, float)}
 
 
-def scorer_for(stream: Any, processor: Any) -> Scorer | None:
-    """None if the stream and the model are for a task that has no metric here."""
+def _choose_scorer(stream: Any, processor: Any) -> _Scorer | None:
+    """Return the scorer for a stream's task and a model's processor, or None if there is no metric for them."""
     if not isinstance(stream, Stream) or not stream.metainfo.classes:
         return None
     processor = getattr(processor, "image_processor", processor)
     task = stream.metainfo.task
     if task == "segmentation" and hasattr(processor, "post_process_semantic_segmentation"):
-        return Scorer(MeanIoU(stream), processor, _semantic_masks)
+        return _Scorer(MeanIoU(stream), processor, _predict_semantic_masks)
     if task == "detection" and hasattr(processor, "post_process_object_detection"):
-        return Scorer(CocoMetric(stream), processor, _boxes)
+        return _Scorer(CocoMetric(stream), processor, _predict_boxes)
     if task == "detection" and hasattr(processor, "post_process_instance_segmentation"):
-        return Scorer(CocoMetric(stream), processor, _instances)
+        return _Scorer(CocoMetric(stream), processor, _predict_instances)
     return None
 
 
-def _padded_sizes(batch: Batch) -> list[tuple[int, ...]]:
-    return [tuple(batch.images.shape[-2:])] * len(batch)
+def _predict_semantic_masks(processor: Any, batch: Batch, outputs: Any) -> Any:
+    padded_size = tuple(batch.images.shape[-2:])
+    return processor.post_process_semantic_segmentation(outputs, target_sizes=[padded_size] * len(batch))
 
 
-def _semantic_masks(processor: Any, batch: Batch, outputs: Any) -> Any:
-    return processor.post_process_semantic_segmentation(outputs, target_sizes=_padded_sizes(batch))
-
-
-def _boxes(processor: Any, batch: Batch, outputs: Any) -> Any:
+def _predict_boxes(processor: Any, batch: Batch, outputs: Any) -> Any:
     return processor.post_process_object_detection(outputs, threshold=0.0, target_sizes=batch.sizes.tolist())
 
 
-def _instances(processor: Any, batch: Batch, outputs: Any) -> list[dict[str, Any]]:
-    sizes = _padded_sizes(batch)
+def _predict_instances(processor: Any, batch: Batch, outputs: Any) -> list[dict[str, Any]]:
+    sizes = [tuple(batch.images.shape[-2:])] * len(batch)
+    results = processor.post_process_instance_segmentation(outputs, 0.0, target_sizes=sizes, return_binary_maps=True)
     predictions = []
-    for found in processor.post_process_instance_segmentation(
-        outputs, 0.0, target_sizes=sizes, return_binary_maps=True
-    ):
-        facts = found["segments_info"]
-        masks = found["segmentation"].cpu() > 0 if facts else torch.zeros((0, *sizes[0]), dtype=torch.bool)
-        labels = [own["label_id"] for own in facts]
-        scores = [own["score"] for own in facts]
+    for found in results:
+        segments = found["segments_info"]
+        masks = found["segmentation"].cpu() > 0 if segments else torch.zeros((0, *sizes[0]), dtype=torch.bool)
+        labels = [segment["label_id"] for segment in segments]
+        scores = [segment["score"] for segment in segments]
         predictions.append({"boxes": ops.masks_to_boxes(masks), "masks": masks, "labels": labels, "scores": scores})
     return predictions
 
@@ -130,9 +126,10 @@ class TrainerMixin:
         return _Inputs(loader, self.processing_class, collator)
 
     def evaluation_loop(self: Any, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
-        evaluate, stream = super().evaluation_loop, getattr(dataloader, "dataset", None)  # type: ignore[misc]
+        evaluate = super().evaluation_loop  # type: ignore[misc]
+        stream = getattr(dataloader, "dataset", None)
         is_ours = self.compute_metrics is None and self.data_collator is self._default_collator
-        scorer = scorer_for(stream, self.processing_class) if is_ours and description == "Evaluation" else None
+        scorer = _choose_scorer(stream, self.processing_class) if is_ours and description == "Evaluation" else None
         if scorer and self.args.n_gpu > 1:
             warn("With several GPUs in one process, evaluation reports only the loss. Start it with torchrun.")
         if scorer is None or self.args.n_gpu > 1:
@@ -142,7 +139,7 @@ class TrainerMixin:
         with self.model.register_forward_hook(lambda model, given, outputs: scorer.update(inputs.latest, outputs)):
             output = evaluate(inputs, description, *args, **kwargs)
         prefix = kwargs.get("metric_key_prefix", "eval")
-        output.metrics.update({f"{prefix}_{name}": value for name, value in scorer.figures().items()})
+        output.metrics.update({f"{prefix}_{name}": value for name, value in scorer.compute().items()})
         return output
 
     def _loader(self: Any, stream: Any, batch_size: int, options: Mapping[str, Any]) -> Loader:
@@ -183,22 +180,20 @@ class _Inputs:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self._converted, self.loader) if self.collator is None else self._collated(self.loader)
+        return map(self._to_inputs, self.loader) if self.collator is None else self._run_collator(self.loader)
 
-    def _converted(self, batch: Any) -> dict[str, Any]:
+    def _to_inputs(self, batch: Any) -> dict[str, Any]:
         self.latest = batch
         return batch.to_transformers(self.processor)
 
-    def _collated(self, loader: Loader) -> Iterator[dict[str, Any]]:
-        """The Loader's samples, batched by a stock DataLoader, since the Loader cannot run a user's collator."""
+    def _run_collator(self, loader: Loader) -> Iterator[dict[str, Any]]:
+        """Batch the Loader's samples with a stock DataLoader, since the Loader cannot run a user's collator."""
         schedule = loader._schedule()
-        items = loader.stream.at_epoch(loader.epoch)
+        items: Any = loader.stream.at_epoch(loader.epoch)
         steps = range(loader.sampler.first_step, len(schedule))
         positions = [schedule.samples(step, loader.epoch) for step in steps]
-        dataset: Any = items
-        return iter(
-            DataLoader(dataset, batch_sampler=positions, num_workers=loader._num_workers, collate_fn=self.collator)
-        )
+        batches = DataLoader(items, batch_sampler=positions, num_workers=loader._num_workers, collate_fn=self.collator)
+        return iter(batches)
 
 
 def _collate(processor: Any, items: Sequence[Any]) -> dict[str, Any]:

@@ -38,6 +38,8 @@ _SAMPLES_SEEN = 16  # to find the roles of the members
 
 
 class TarShard:
+    """A tar that a manifest lists."""
+
     def __init__(self, store: Store, shard: Shard, metainfo: Metainfo) -> None:
         self.store = store
         self.shard = shard
@@ -45,27 +47,27 @@ class TarShard:
 
     @cached_property
     def orientations(self) -> np.ndarray:
-        """(rows,) uint8: the EXIF orientation of each image."""
+        """The EXIF orientation of each image, as (rows,) uint8."""
         if (data := self.store.read(self.shard.index.path)) is None:
             raise DataError(f"{self.store}/{self.shard.index.path} is missing. Copy or build the folder again.")
         return Index(pa.py_buffer(data)).column("image").field("orientation").to_numpy().copy()
 
 
 class TarShards:
-    """Finds the manifest entry of each tar. Each pass makes a new one, so that it notices a rebuilt folder."""
+    """A cache of the tars' manifest entries. Each pass makes a new one, so that it notices a rebuilt folder."""
 
     def __init__(self) -> None:
-        self._listed = lru_cache(_SHARDS_KEPT)(_listed_shards)
+        self._shards_in = lru_cache(_SHARDS_KEPT)(_read_manifest)
         self.find = lru_cache(_SHARDS_KEPT)(self._find)
 
     def _find(self, url: str, local_path: str | None) -> TarShard | None:
-        """None if no manifest lists it. `local_path` is the file that webdataset really reads, if there is one."""
+        """Return a tar's entry, or None if no manifest lists it. `local_path` is the copy that webdataset reads."""
         name = url.rpartition("/")[2]
         folder = url.removesuffix(name)
-        if url.startswith("pipe:") or name not in (listed := self._listed(folder)):
+        if url.startswith("pipe:") or name not in (listed := self._shards_in(folder)):
             return None
         found = listed[name]
-        shard = listed[name].shard
+        shard = found.shard
         size = Path(local_path).stat().st_size if local_path else found.store.size(name)
         # Python's tarfile ends quietly at a cut between two members, or inside a header.
         if size not in (None, shard.bytes):
@@ -75,7 +77,7 @@ class TarShards:
         return TarShard(found.store, shard, found.metainfo)  # a new one, so that its orientations are not kept for ever
 
 
-def _listed_shards(folder: str) -> dict[str, TarShard]:
+def _read_manifest(folder: str) -> dict[str, TarShard]:
     try:
         store = Store.at(re.sub("^file:(?!//)", "", folder))  # as webdataset takes it
     except ValueError:  # a scheme that only webdataset opens
@@ -138,19 +140,19 @@ def webdataset_stage(
     if not isinstance(metainfo, Metainfo | None):
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
     tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
-    run = HostPipeline.checked(pipeline, tiles, is_tiled=tile is not None)
+    run = HostPipeline.from_options(pipeline, tiles, is_tiled=tile is not None)
     names = metainfo.classes if classes is None and metainfo and metainfo.classes else classes
     stated = ColumnOptions(box_format, normalized_boxes, columns, classes)
     return _SamplesToItems(run, metainfo, replace(stated, classes=names), stated.fits_our_rows)
 
 
 class _SamplesToItems:
-    """The stage itself. `reads_own` is False if the user named columns, and then even our tars are read by those."""
+    """The stage itself. Without `detects_ours`, even hfvision's tars are read by the columns that the user named."""
 
-    def __init__(self, run: HostPipeline, metainfo: Metainfo | None, layout: ColumnOptions, reads_own: bool) -> None:
+    def __init__(self, run: HostPipeline, metainfo: Metainfo | None, layout: ColumnOptions, detects_ours: bool) -> None:
         self._run = run
         self._metainfo = metainfo
-        self._reads_own = reads_own
+        self._detects_ours = detects_ours
         self._passes = 0
         self._samples = TarSamples(layout)
         self._rows: ForeignRows | None = None
@@ -172,17 +174,17 @@ class _SamplesToItems:
                 )
             url = sample.get("__url__")
             shard = None if url is None else shards.find(str(url), sample.get("__local_path__"))
-            is_own = self._reads_own and (shard is not None or _looks_like_ours(sample))
-            item = self._own_item(sample, shard) if is_own else self._foreign_item(sample, following)
+            is_ours = self._detects_ours and (shard is not None or _looks_like_ours(sample))
+            item = self._read_ours(sample, shard) if is_ours else self._read_foreign(sample, following)
             self._run.metainfo(item.metainfo or Metainfo())  # refuses a task that has no tiles
             # The key and the shard tell ranks apart, which may have the same seeds.
             name = f"{str(url).rpartition('/')[2]} {item.key}"
             seed = key_of(*this_pass, number, checksum(name.encode()))
             yield from self._run.items(item, seed, epoch=None, recent=recent)
 
-    def _own_item(self, sample: Mapping[str, Any], shard: TarShard | None) -> Item[Any]:
+    def _read_ours(self, sample: Mapping[str, Any], shard: TarShard | None) -> Item[Any]:
         url = sample.get("__url__")
-        where = _where(sample)
+        where = _name_sample(sample)
         if (metainfo := shard.metainfo if shard else self._metainfo) is None:
             raise DataError(
                 f"No {MANIFEST_NAME} beside {url} lists it, though hfvision seems to have built it. Put the manifest "
@@ -192,10 +194,10 @@ class _SamplesToItems:
             raise DataError(f"The manifest of {url} has other metainfo than was given. Leave metainfo= out.")
         if missing := {"jpg", "json"} - sample.keys():
             raise DataError(f"The {where} has no {min(missing)} member. Keep all members, under their names.")
-        return stored_item(OwnRows(metainfo, None).row(_upright(sample, shard, where), where), metainfo)
+        return stored_item(OwnRows(metainfo, None).row(_turn_sample_upright(sample, shard, where), where), metainfo)
 
-    def _foreign_item(self, sample: Mapping[str, Any], following: "_Lookahead") -> Item[Any]:
-        seen = [values := self._samples.values(sample, _where(sample))]
+    def _read_foreign(self, sample: Mapping[str, Any], following: "_Lookahead") -> Item[Any]:
+        seen = [values := self._samples.values(sample, _name_sample(sample))]
         if self._rows is None:
             for later in following.peek(0 if "cls" in sample else _SAMPLES_SEEN):
                 with suppress(DataError):  # its turn will come
@@ -205,7 +207,7 @@ class _SamplesToItems:
         if self._rows is None or features != self._features:
             self._rows = ForeignRows(features, self._samples.layout)
             self._features = features
-        return stored_item(self._rows.row(values, _where(sample)), self._rows.metainfo)
+        return stored_item(self._rows.row(values, _name_sample(sample)), self._rows.metainfo)
 
 
 class _Lookahead:
@@ -224,12 +226,12 @@ class _Lookahead:
         return list(self._taken)
 
 
-def _where(sample: Mapping[str, Any]) -> str:
+def _name_sample(sample: Mapping[str, Any]) -> str:
     return f"sample {sample.get('__key__')!r} of {sample.get('__url__')}"
 
 
 def _looks_like_ours(sample: Mapping[str, Any]) -> bool:
-    """Our JSON begins with the key and the size."""
+    """Recognise a sample that hfvision wrote: its JSON begins with the key and the size."""
     if "cls" in sample or (member := sample.get("json")) is None:
         return False
     if isinstance(member, Mapping):
@@ -237,8 +239,8 @@ def _looks_like_ours(sample: Mapping[str, Any]) -> bool:
     return isinstance(member, bytes) and bool(_OUR_JSON.match(member))
 
 
-def _upright(sample: Mapping[str, Any], shard: TarShard | None, where: str) -> Mapping[str, Any]:
-    """webdataset decodes to arrays with no regard to EXIF, but the annotations belong to the upright picture."""
+def _turn_sample_upright(sample: Mapping[str, Any], shard: TarShard | None, where: str) -> Mapping[str, Any]:
+    """Apply the EXIF orientation to an image that webdataset decoded to an array, so that its annotations fit."""
     if shard is None or isinstance(sample["jpg"], bytes | PIL.Image.Image):
         return sample
     orientation = shard.orientations[int(sample["__key__"].rpartition("-")[2])]
