@@ -124,7 +124,7 @@ def test_stock_readers_read_every_dataset_without_hfvision(made, tmp_path):
         for folder in sys.argv[1:]:
             rows = datasets.load_dataset(folder)
             column = "jpg" if folder.endswith("tar") else "image"
-            sums = {split: [int(numpy.sum(row[column].convert("RGB"))) for row in own] for split, own in rows.items()}
+            sums = {split: [int(numpy.sum(row[column].convert("RGB"))) for row in part] for split, part in rows.items()}
             for split in sums if column == "jpg" else ():
                 samples = webdataset.WebDataset(sorted(glob.glob(f"{folder}/{split}-*.tar")), shardshuffle=False)
                 assert [int(sample["jpg"].sum()) for sample in samples.decode("rgb8")] == sums[split]

@@ -69,11 +69,11 @@ def test_voc_detection(real_data):
     ):
         objects = xml["annotation"]["object"]
         assert_pixels(item, image)
-        assert names(item) == [own["name"] for own in objects]
-        boxes = [[float(own["bndbox"][tag]) for tag in ("xmin", "ymin", "xmax", "ymax")] for own in objects]
+        assert names(item) == [obj["name"] for obj in objects]
+        boxes = [[float(obj["bndbox"][tag]) for tag in ("xmin", "ymin", "xmax", "ymax")] for obj in objects]
         assert np.array_equal(item.target.boxes + np.array((1, 1, 0, 0)), boxes)
         for field in ("difficult", "truncated", "pose"):
-            assert list(map(str, item.target.extras[field])) == [own[field] for own in objects]
+            assert list(map(str, item.target.extras[field])) == [obj[field] for obj in objects]
 
 
 def test_voc_segmentation(real_data):
@@ -87,7 +87,7 @@ def test_voc_segmentation(real_data):
     (path,) = root.glob("*/*/SegmentationObject/*.png")
     (item,) = (item for item in stream if len(item.target.instances))
     objects = ElementTree.parse(path.parents[1] / f"Annotations/{path.stem}.xml").findall("object")
-    assert names(item) == [own.findtext("name") for own in objects]
+    assert names(item) == [obj.findtext("name") for obj in objects]
     assert np.array_equal(item.target.masks, [np.array(PIL.Image.open(path)) == k + 1 for k in range(len(objects))])
 
 
@@ -114,10 +114,12 @@ def test_voc_from_other_tools(real_data, folder, images, objects):
     assert (tuple(sizes(found).values()), count_objects(found)) == (images, objects)
     paths = {path.name: path for path in (real_data / folder).rglob("*")}
     for item in (item for stream in found.values() for item in stream):
-        own = ElementTree.parse(paths[f"{item.key[:-4]}.xml"]).findall("object")
-        boxes = np.array([[float(o.findtext(f"bndbox/{t}")) for t in ("xmin", "ymin", "xmax", "ymax")] for o in own])
+        objects = ElementTree.parse(paths[f"{item.key[:-4]}.xml"]).findall("object")
+        boxes = np.array(
+            [[float(o.findtext(f"bndbox/{t}")) for t in ("xmin", "ymin", "xmax", "ymax")] for o in objects]
+        )
         assert_pixels(item, paths[item.key])
-        assert names(item) == [o.findtext("name") for o in own]
+        assert names(item) == [o.findtext("name") for o in objects]
         assert np.array_equal(item.target.boxes, (boxes.reshape(-1, 4) - (1, 1, 0, 0)).clip(0, item.size[::-1] * 2))
 
 
@@ -186,11 +188,11 @@ def test_yolo(real_data, folder, images, objects):
     root = real_data / folder
     found, classes = streams("yolo", root), yaml.safe_load(next(root.glob("*.yaml")).read_text())["names"]
     assert (tuple(sizes(found).values()), count_objects(found)) == (images, objects)
-    for stream, own in zip(found.values(), ("train", "valid", "test"), strict=True):
+    for stream, split in zip(found.values(), ("train", "valid", "test"), strict=True):
         for item in stream:
-            rows = np.array((root / f"{own}/labels/{item.key[:-4]}.txt").read_text().split(), float).reshape(-1, 5)
+            rows = np.array((root / f"{split}/labels/{item.key[:-4]}.txt").read_text().split(), float).reshape(-1, 5)
             boxes = np.hstack((rows[:, 1:3] - rows[:, 3:] / 2, rows[:, 1:3] + rows[:, 3:] / 2)).clip(0, 1)
-            assert_pixels(item, root / own / "images" / item.key)
+            assert_pixels(item, root / split / "images" / item.key)
             assert names(item) == [classes[int(label)] for label in rows[:, 0]]
             np.testing.assert_allclose(item.target.boxes, boxes * (item.size[::-1] * 2), atol=1e-3)
 
@@ -238,7 +240,7 @@ def test_cityscapes(real_data):
         assert np.array_equal(target.semantic, train_ids[np.array(label_ids)])
         assert np.array_equal(target.extras["instance"], ids)
         assert np.array_equal(target.extras["color"], color.convert("RGB"))
-        kept = [(own["label"], own["polygon"]) for own in polygons["objects"] if not own.get("deleted")]
+        kept = [(shape["label"], shape["polygon"]) for shape in polygons["objects"] if not shape.get("deleted")]
         assert json.dumps([(label, points.astype(int).tolist()) for label, points in target.polygons]) == json.dumps(
             kept
         )

@@ -30,8 +30,8 @@ class ColourDetector(torch.nn.Module):
     def forward(self, pixel_values, pixel_mask, labels):
         self.shapes.append(tuple(pixel_values.shape[2:]))
         masks = (pixel_values[:, None] == torch.tensor(COLORS)[:, :, None, None]).all(dim=2)
-        corners = torch.stack([hfvision.ops.masks_to_boxes(own) for own in masks])
-        sides = torch.stack([own["size"].flip(0).repeat(2) for own in labels])[:, None]
+        corners = torch.stack([hfvision.ops.masks_to_boxes(mask) for mask in masks])
+        sides = torch.stack([label["size"].flip(0).repeat(2) for label in labels])[:, None]
         boxes = hfvision.ops.box_convert((corners / sides).flatten(0, 1), "xyxy", "cxcywh").reshape(corners.shape)
         logits = torch.eye(27, 28) * (masks.any(dim=(2, 3))[..., None] * 40 - 20)
         outputs = transformers.models.detr.modeling_detr.DetrObjectDetectionOutput

@@ -114,7 +114,7 @@ def flickr_table(root):
 
 def rows_of(name, root, **options):
     contents = SourceDataset.open(name, root, options).contents
-    records = (record for own in contents.splits.values() for record in own)
+    records = (record for split in contents.splits.values() for record in split)
     return contents, [decoded_row(record, contents.metainfo) for record in records]
 
 
@@ -223,8 +223,8 @@ def test_objects_survive_every_spelling(tmp_path, objects, spelling, end):
         "dota": end.join(f"{line((a, b, c, b, c, d, a, d))} {name} {line([1])}" for name, (a, b, c, d) in objects),
         "visdrone": end.join(line((a, b, c - a, d - b, 1, 4, 0, 0), " , ") for _, (a, b, c, d) in objects),
         "yolo": end.join(
-            f"{line([names.index(name)])}\t{' '.join(map(str, own))}"
-            for (name, _), own in zip(objects, shares, strict=True)
+            f"{line([names.index(name)])}\t{' '.join(map(str, numbers))}"
+            for (name, _), numbers in zip(objects, shares, strict=True)
         ),
     }
     for name, text in texts.items():
@@ -234,4 +234,4 @@ def test_objects_survive_every_spelling(tmp_path, objects, spelling, end):
         contents, (row,) = rows_of(name, tmp_path / name, **options)
         np.testing.assert_allclose(row["objects"]["bbox"], [(a, b, c - a, d - b) for _, (a, b, c, d) in objects])
         read = [contents.metainfo.classes[label] for label in row["objects"]["category"]]
-        assert read == ["car" if name == "visdrone" else own for own, _ in objects]
+        assert read == ["car" if name == "visdrone" else label for label, _ in objects]

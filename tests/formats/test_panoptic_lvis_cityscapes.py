@@ -14,8 +14,8 @@ def test_mask2former_gets_each_pixel_once_after_transforms_and_in_tiles(root):
     assert stream.metainfo.things == ("hen", "owl")
     processor = pytest.importorskip("transformers").Mask2FormerImageProcessor()
     turned = T.Compose([T.RandomHorizontalFlip(1), T.Resize((48, 80))])
-    for own in (stream, stream.map(turned), stream.tile(16), stream.map_classes({"hen": "sky"})):
-        for batch in hfvision.Loader(own, 1):
+    for variant in (stream, stream.map(turned), stream.tile(16), stream.map_classes({"hen": "sky"})):
+        for batch in hfvision.Loader(variant, 1):
             inputs = batch.to_transformers(processor)
             masks, labels = inputs["mask_labels"][0].numpy(), inputs["class_labels"][0].numpy()
             painted = np.where(masks.any(axis=0), labels[masks.argmax(axis=0)], 255)
