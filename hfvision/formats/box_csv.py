@@ -112,7 +112,7 @@ class _BoxColumns(NamedTuple):
     size: tuple[str, ...]
 
     @property
-    def used(self) -> set[str | None]:
+    def names(self) -> set[str | None]:
         return {self.image, self.label, *self.box, *self.size, ""}
 
 
@@ -126,6 +126,7 @@ def _is_box_header(names: Collection[str]) -> bool:
 def _find_columns(
     header: Sequence[str], chosen: Mapping[str, str], box_format: BoxFormat | None, file: object
 ) -> _BoxColumns:
+    """Find the columns of the image, the label, the box and the image's size, and the format of the box."""
     found = _assign_roles(header, chosen, file)
     if "x3" in header and "xmax" not in chosen:
         raise DataError(
@@ -239,17 +240,18 @@ class _BoxTable:
             rows = iter(table)
         self.is_assumed = header is _RETINANET_COLUMNS and box_format is None
         self.layout = _find_columns(header, chosen, box_format, file)
-        for name in filter(None, self.layout.used):
+        for name in filter(None, self.layout.names):
             table.has(name)  # raises if the column is there twice
         self.is_open_images = set(_OPEN_IMAGES_COLUMNS) <= set(header)
         if self.is_open_images:
             rows = _drop_absent_images(rows, self.layout.image, images)
+
         self.images: dict[str, _ImageRows] = {}
         for line, row in rows:
             name = row[self.layout.image]
             self.images.setdefault(name, _ImageRows(self, name, [])).rows.append((line, row))
         kept = [row for image in self.images.values() for _, row in image.rows]
-        unused = [name for name in header if name not in self.layout.used]
+        unused = [name for name in header if name not in self.layout.names]
         self.split_column = split_column(kept, unused, split, is_alone)
         self.others = [name for name in unused if name != self.split_column]
         if "label" not in chosen and self.layout.label:
@@ -343,14 +345,16 @@ def read(
             f"{table.file} has no known column of classes. If it is among {', '.join(table.others)}, name it, as in "
             f"columns={{'label': {table.others[0]!r}}}. If all boxes have one class, give its name with `classes`."
         )
+
     listed = (image for table in tables for image in table.images.values())
     read_image = partial(_read_image, ImageFinder(images))
     entries = list(filter(None, read_valid(listed, read_image, "bad_annotation", lambda image: image.rows[0][0])))
     named = {Path(name).stem for table in tables for name in table.images}
     _check_images(entries, [image for image in images if image.stem not in named])
-    boxes = [box for entry in entries for box in entry.boxes]
     _check_corners(entries)
     is_normalized = {table: _is_normalized(table, entries, normalized_boxes) for table in tables}
+
+    boxes = [box for entry in entries for box in entry.boxes]
     titles = _read_open_images_names(files) if any(table.is_open_images for table in tables) else {}
     if len(given) == 1 and not any(table.layout.label for table in tables):
         titles[_ONE_CLASS] = given[0]
@@ -364,13 +368,13 @@ def read(
         label = label_of(titles.get(box.label, box.label), box.line)
         return upright(xyxy, label, iscrowd=box.iscrowd, **extras.of(box.extras))
 
-    def columns_of(entry: _ImageBoxes, size: Size) -> Row:
+    def make_columns(entry: _ImageBoxes, size: Size) -> Row:
         objects = read_all_valid(entry.boxes, partial(to_object, entry.table, size), lambda box: box.line)
         return object_column(objects, extras.features)
 
     def to_sample(entry: _ImageBoxes) -> Sample:
         lines = [box.line for box in entry.boxes]
-        return Sample(entry.image, partial(columns_of, entry), entry.size, str(entry.line), places=lines)
+        return Sample(entry.image, partial(make_columns, entry), entry.size, str(entry.line), places=lines)
 
     if not any(entry.split for entry in entries):
         warn_if_merged({entry.image.folder for entry in entries}, files.root)

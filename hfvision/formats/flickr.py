@@ -65,14 +65,14 @@ def read(name: str, files: FileTree, *, ann_file: str | None = None) -> Contents
             image, partial(_make_columns, [caption.text for caption in captions[image]], images.copies(image))
         )
 
-    def listed_sample(line: Line) -> Sample:
+    def line_to_sample(line: Line) -> Sample:
         if (image := images.find(line.text.strip('"'), line)) not in captions:
             message = f"{line} names {line.text!r}, which has no caption in {file}. Add it, or take the entry out."
             raise DataError(message).about("no_annotation")
         return to_sample(image)
 
     splits = {
-        split: read_valid(read_lines(listed), listed_sample, "missing_image")
+        split: read_valid(read_lines(listed), line_to_sample, "missing_image")
         for split, word in _LISTS.items()
         if (listed := only(files.named(f"flickr_8k.{word}images.txt"), f"the list of the {split} split"))
         if name == "flickr8k"

@@ -139,7 +139,7 @@ def _read_results(results: Sequence[_LabelResult], image: File, place: Location)
     for name, (first, *_) in regions.items():
         owner = shapes.get(str(first.parent))
         if (figure := shapes[name]).kind == "dots" and owner and owner.kind not in ("dots", "pose"):
-            point = partial(_keypoints, figure.label, figure.outline)
+            point = partial(_as_keypoint, figure.label, figure.outline)
             shapes[name] = Figure("pose", owner.label, point, figure.place, owner.group, keypoint_names=[figure.label])
     sizes = ((result.original_height, result.original_width) for result in results)
     size = next(((round(height), round(width)) for height, width in sizes if height and width), None)
@@ -174,28 +174,28 @@ def _read_outline(shape: _Geometry, place: Location) -> tuple[ShapeKind, Any]:
     if shape.x is None:
         raise DataError(f"{place} is no rectangle, ellipse, polygon, keypoint or brush. Take it out.")
     if shape.radius_x is not None:
-        return "polygon", partial(_ellipse, shape)
+        return "polygon", partial(_ellipse_points, shape)
     if shape.height is None or shape.width is None:
         return "dots", partial(_to_pixels, [(shape.x, shape.y)])
-    return "turned_box" if (shape.rotation or 0) % 360 else "box", partial(_rectangle, shape)
+    return "turned_box" if (shape.rotation or 0) % 360 else "box", partial(_rectangle_corners, shape)
 
 
 def _to_pixels(points: Any, size: Size) -> Points:
     return [(x * size[1] / 100, y * size[0] / 100) for x, y in points]
 
 
-def _keypoints(name: str, dots: Any, size: Size) -> NamedKeypoints:
+def _as_keypoint(name: str, dots: Any, size: Size) -> NamedKeypoints:
     return {name: (*dots(size)[0], 2)}
 
 
-def _rectangle(shape: _Geometry, size: Size) -> Points:
+def _rectangle_corners(shape: _Geometry, size: Size) -> Points:
     """Return a rectangle's corners in pixels. It turns about the first."""
     (x, y), (width, height) = _to_pixels([(shape.x, shape.y), (shape.width, shape.height)], size)
     box = corners(x, y, x + width, y + height)
     return turned(box, shape.rotation, x, y) if shape.rotation else box
 
 
-def _ellipse(shape: _Geometry, size: Size) -> Points:
+def _ellipse_points(shape: _Geometry, size: Size) -> Points:
     (x, y), (across, down) = _to_pixels([(shape.x, shape.y), (shape.radius_x, shape.radius_y)], size)
     return ellipse(x, y, across, down, shape.rotation or 0)
 

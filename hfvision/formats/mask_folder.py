@@ -86,6 +86,8 @@ def find_masks(
     seg_map_suffix: str | None,
     rasters: RasterFolders | None = None,
 ) -> FilePairs:
+    """Pair each image with the mask of its name, leaving out the files of `rasters`. Raise if none has one."""
+
     def without_rasters(pick: Callable[[list[File], bool], Stems], listed: list[File], is_named: bool) -> Stems:
         return pick([file for file in listed if not rasters.holds(file)] if rasters else listed, is_named)
 

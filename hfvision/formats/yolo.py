@@ -331,6 +331,7 @@ class _LabelParser:
         return self.label_type in ("pose", "box") and bool(self.points) and count == 4 + self.points * self.numbers
 
     def _fits(self, count: int) -> bool:
+        """Tell whether a row of this label type may have `count` numbers after its class."""
         if self.label_type == "pose" or self._is_pose(count):
             return self._is_pose(count)
         return count == 8 if self.label_type == "oriented" else count >= 4 and count % 2 == 0
@@ -430,6 +431,7 @@ def _warn_if_mostly_unlabelled(splits: dict[str, list[Pair]]) -> None:
 
 
 def _keypoint_shape(config: _YoloConfig | None) -> tuple[int, int]:
+    """Return the count of keypoints and of the numbers for each, or zeros if there is no `kpt_shape`."""
     if not config or not (shape := config.numbers("kpt_shape")):
         return 0, 0
     if len(shape) != 2 or not 1 <= shape[0] <= limits.KEYPOINTS or shape[1] not in (2, 3):

@@ -189,7 +189,7 @@ class _RowsAtPositions:
             context = Context(sample_rng(self.run.seed, epoch, position), epoch)
             if self.run.mixes:
                 context = context._with_partners(partial(self._partner, position, context.rng))
-            rows.append(to_row(self.run.transformed(self.items[position], context)))
+            rows.append(to_row(self.run.apply(self.items[position], context)))
         names = dict.fromkeys(name for row in rows for name in row)
         added = {name: values for name, values in batch.items() if name != _POSITION}
         return {name: [row.get(name) for row in rows] for name in names} | added

@@ -52,18 +52,18 @@ class HostPipeline:
         self, item: Item[Any], reading_seed: int, epoch: int | None, recent: "RecentItems | None" = None
     ) -> Iterator[Item[Any]]:
         """Yield an image's transformed tiles. `reading_seed` is a 64-bit number that differs at each read of it."""
-        for number, part in enumerate(self._tiles(item, self.tiles) if self.tiles else [item]):
+        for number, part in enumerate(self._cut_tiles(item, self.tiles) if self.tiles else [item]):
             context = Context(sample_rng(self.seed, reading_seed, number), epoch)
             if recent is not None and self.mixes:
                 part = recent.add(part)
                 context = context._with_partners(partial(recent.draw, context.rng))
-            yield self.transformed(part, context)
+            yield self.apply(part, context)
 
-    def transformed(self, item: Item[Any], context: Context) -> Item[Any]:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         return item if self.transform is None else run_transform(self.transform, item, context)
 
     @staticmethod
-    def _tiles(item: Item[Any], rules: TileRules) -> Iterator[Item[Any]]:
+    def _cut_tiles(item: Item[Any], rules: TileRules) -> Iterator[Item[Any]]:
         windows = rules.kept_windows(item)
         item = decoded_once(item) if len(windows) > 1 else item
         return (rules.cut(item, window) for window in windows)

@@ -142,16 +142,16 @@ def read_captions(
         if lost := {name for extras in split.document.annotation_extras for name in extras}:
             warn_or_note("left_out", split.file, f"Left out the captions' {', '.join(sorted(lost))} in {split.file}.")
 
-    def row(entry: ImageEntry) -> Row:
+    def read_row(entry: ImageEntry) -> Row:
         captions = [entry.split.annotations[number].caption for number in entry.numbers]
         if None in captions:
             place = entry.split.place(entry.numbers[captions.index(None)])
             raise DataError(f"{place} has no caption. Add one, or name the file of captions with ann_file.")
-        return entry.row(exif_orientation, ids, image_fields) | {"captions": captions}
+        return entry.read_row(exif_orientation, ids, image_fields) | {"captions": captions}
 
     records = {
         name: [
-            Record(entry.file.size, partial(row, entry), entry.file)
+            Record(entry.file.size, partial(read_row, entry), entry.file)
             for entry in image_entries(splits[name], image_files)
         ]
         for name, image_files in images.items()
@@ -203,6 +203,7 @@ def read_panoptic(
     image_dir: PathOption = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
+    """Read a panoptic dataset as semantic masks of all classes, and objects for the classes that are things."""
     splits = find_splits(files, ann_file, "panoptic", None)
     classes = unify_classes(splits)
     stems = {split.file.stem for split in splits.values()}
@@ -219,7 +220,7 @@ def read_panoptic(
     metainfo = msgspec.structs.replace(classes.metainfo, task="segmentation", ignore_index=ignore_index, things=things)
 
     def read_row(split: str, entry: ImageEntry) -> Row:
-        row = entry.row(exif_orientation, ids, image_fields)
+        row = entry.read_row(exif_orientation, ids, image_fields)
         return row | _read_panoptic_columns(
             entry, (row["height"], row["width"]), finder, classes.labels[split], metainfo
         )

@@ -81,6 +81,7 @@ class SplitFile:
 
 
 def find_splits(files: FileTree, ann_file: PathOption, kind: AnnotationKind, year: int | None) -> dict[str, SplitFile]:
+    """Return the annotation file of each split: those that `ann_file` names, or else those of this kind and year."""
     if isinstance(ann_file, dict):
         splits = {name: _read_chosen(files, path, name) for name, path in by_split("ann_file", ann_file).items()}
     elif ann_file is not None:
@@ -99,14 +100,14 @@ def _read_chosen(files: FileTree, path: str, split: str | None = None) -> SplitF
 
 def _discover_files(files: FileTree, kind: AnnotationKind, year: int | None) -> list[SplitFile]:
     """Find the annotation files. Official ones go by name, so that none is parsed in vain, and others by content."""
-    candidates = [file for file in files if file.suffix == ".json" and _may_hold(file.stem, kind, year)]
+    candidates = [file for file in files if file.suffix == ".json" and _name_allows(file.stem, kind, year)]
     found = []
     for file in _drop_outranked([file for file in candidates if files.wants(split_of(file.stem))], kind):
         with leaving_out("unreadable_dataset", file, whole_file=True):
             if (
                 (document := read_document(file, required=False))
                 and (document.annotations is not None or document.categories or _OFFICIAL.fullmatch(file.stem))
-                and _holds(document, kind)
+                and _has_kind(document, kind)
             ):
                 found.append(SplitFile(file, document, _named_split(file)))
     if not found:
@@ -150,13 +151,14 @@ def _is_official(file: File) -> bool:
     return bool(_OFFICIAL.fullmatch(file.stem) or _LVIS.fullmatch(file.stem))
 
 
-def _may_hold(stem: str, kind: AnnotationKind, year: int | None) -> bool:
+def _name_allows(stem: str, kind: AnnotationKind, year: int | None) -> bool:
+    """Tell whether a file may be of this kind and year. Only an official name rules it out."""
     if not (official := _OFFICIAL.fullmatch(stem)):
         return True
     return official[1] in (kind, "image_info") and official[2] != "test-dev" and year in (None, int(official[3]))
 
 
-def _holds(document: CocoFile, kind: AnnotationKind) -> bool:
+def _has_kind(document: CocoFile, kind: AnnotationKind) -> bool:
     annotations = document.annotations or ()
     if not annotations:
         return True
@@ -383,7 +385,7 @@ class ImageEntry(NamedTuple):
     def object_place(self, number: int) -> Location:
         return self.split.place(self.numbers[number])
 
-    def row(self, exif_orientation: ExifOrientation, id_type: str, extra_fields: ExtraFields) -> Row:
+    def read_row(self, exif_orientation: ExifOrientation, id_type: str, extra_fields: ExtraFields) -> Row:
         image = self.image
         declared = (image.height, image.width) if image.height and image.width else None
         row = image_row(self.file, self.key, exif_orientation, declared, f"{self.split.file} (image id {image.id!r})")

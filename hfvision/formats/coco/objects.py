@@ -247,7 +247,7 @@ class ObjectReader:
         return label
 
     def _read_row(self, entry: ImageEntry) -> Row:
-        row = entry.row(self.exif_orientation, self.image_id_type, self.image_fields)
+        row = entry.read_row(self.exif_orientation, self.image_id_type, self.image_fields)
 
         def read(number: int) -> ObjectFields:
             label = self._find_label(number)
@@ -261,6 +261,7 @@ class ObjectReader:
         return row | {"objects": {field: [values[field] for values in objects] for field in self.fields}}
 
     def _read_object(self, number: int, size: Size) -> ObjectFields:
+        """Return an annotation's fields, and derive a missing box or area. Raise ValueError if it is malformed."""
         annotation = self.split.annotations[number]
         bbox = annotation.bbox
         area = annotation.area
@@ -344,6 +345,7 @@ def _warn_of_crowds(split: SplitFile) -> None:
 
 
 def _warn_of_corners(split: SplitFile) -> None:
+    """Warn if the areas show that most boxes are xyxy, not xywh."""
     count = sum(_is_area_of_corners(a.bbox, a.area) for a in split.annotations if a.bbox and a.area)
     if 2 * count > len(split.annotations):
         message = (
