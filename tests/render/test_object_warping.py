@@ -91,3 +91,19 @@ def test_area_follows_scaling_and_cropping():
     item = item_of(np.zeros((40, 100, 3), np.uint8), [(20, 10, 40, 20)])
     item = item.replace(target=item.target.replace(area=[150]))
     assert T.Compose([CENTRE_CROP, T.Resize((80, 120))])(item).target.area.tolist() == [150 / 2 * 6]
+
+
+@pytest.mark.parametrize("first_cut", ["crop", "tile"])
+@pytest.mark.parametrize("second_cut", ["crop", "tile"])
+def test_the_visible_share_counts_every_cut(first_cut, second_cut):
+    def keep_top_left(item, size, how):
+        return (
+            T.functional.crop(item, 0, 0, *size) if how == "crop" else hfvision.prepare_sahi_split(item, size)(item)[0]
+        )
+
+    item = item_of(np.zeros((100, 100, 3), np.uint8), [(40, 40, 60, 60)])
+    half = keep_top_left(item, (100, 50), first_cut)
+    half = T.FilterObjects(min_area_ratio=0.4)(half)  # this reads the target, so the two cuts are not fused
+    quarter = keep_top_left(half, (50, 50), second_cut)
+    assert T.FilterObjects(min_area_ratio=0.25)(quarter).target.boxes.tolist() == [[40, 40, 50, 50]]
+    assert len(T.FilterObjects(min_area_ratio=0.4)(quarter).target) == 0
