@@ -125,7 +125,7 @@ def as_arrays(images: Sequence[Sequence[RenderCommand]], keys: Sequence[str] = (
     return Plans(sources, np.array(draws, COMMAND), np.array(clips, CLIP_RECT), np.array(colors, COLOR), keys)
 
 
-def sampled_source(
+def choose_source(
     raster: Raster, window: Window, back: Matrix, antialias: bool, may_reduce: bool = True
 ) -> tuple[RenderSource, Matrix]:
     """What to read for a map `back` to the raster, of which `window` is used. With the map to the source's window."""
@@ -135,7 +135,7 @@ def sampled_source(
     if may_reduce and raster.levels and (level := _fitting_level(raster, min(spans))):
         to_level = scale_and_shift(level.size[1] / raster.size[1], level.size[0] / raster.size[0])
         window = enclosing_window(map_bounds(to_level, window.xyxy)).overlap(Window.whole(level.size))
-        return sampled_source(level, window, to_level @ back, antialias, may_reduce=False)
+        return choose_source(level, window, to_level @ back, antialias, may_reduce=False)
     factor = min(2 ** int(math.log2(max(min(spans), 1) + TOLERANCE)), _MOST_REDUCTION)
     if may_reduce and factor > 1 and (reduced := raster.reduced(factor)):
         to_reduced = scale_and_shift(1 / factor, 1 / factor, reduced.margin[0] / factor, reduced.margin[1] / factor)
@@ -192,9 +192,9 @@ def prefilter(
 
 
 class Lowerable(Raster):
-    """A raster that may be made by draws."""
+    """A raster that render commands may be able to make. `commands` is empty if they cannot."""
 
-    draws: list[RenderCommand] | None
+    commands: list[RenderCommand]
 
 
 def is_rgb(raster: Raster) -> bool:
@@ -202,17 +202,15 @@ def is_rgb(raster: Raster) -> bool:
 
 
 def draws_of(raster: Raster) -> list[RenderCommand]:
-    """The draws that make an RGB photo."""
+    """Return the commands that make an RGB photo. One that has none, such as a blurred one, is copied by one."""
+    if isinstance(raster, Lowerable) and raster.commands:
+        return raster.commands
     whole = Window.whole(raster.size)
-    return (isinstance(raster, Lowerable) and raster.draws) or [RenderCommand(whole, RenderSource(raster, whole))]
-
-
-def can_lower(chain: Chain) -> bool:
-    return chain.is_affine and (chain.sampler is None or chain.sampler.interpolation == "bilinear")
+    return [RenderCommand(whole, RenderSource(raster, whole))]
 
 
 def filled(area: Window, fill: Fill, clips: tuple[ClipRect, ...] = ()) -> RenderCommand:
-    """What the `clips` leave of the area gets one colour."""
+    """Return a command that gives one colour to what the `clips` leave of the area."""
     return RenderCommand(area, clips=(*clips, ClipRect(IDENTITY, _NOTHING, fill)))
 
 
@@ -220,7 +218,8 @@ def chain_clips(chain: Chain) -> tuple[ClipRect, ...]:
     return tuple(ClipRect(back, old_size, warp.fill) for warp, back, old_size in chain.filling_warps)
 
 
-def warped_draws(source: Raster, chain: Chain) -> list[RenderCommand]:
+def warp_commands(source: Raster, chain: Chain) -> list[RenderCommand]:
+    """Return the commands that warp an RGB photo by a bilinear, affine chain."""
     window = chain.source_window
     whole = Window.whole(chain.size)
     clips = chain_clips(chain)
@@ -228,30 +227,31 @@ def warped_draws(source: Raster, chain: Chain) -> list[RenderCommand]:
         return [filled(whole, (0, 0, 0), clips)]
     if chain.only_shifts:  # the source can write itself into its place
         area = Window(window.top + int(chain.matrix.y0), window.left + int(chain.matrix.x0), *window.size)
-        return [filled(whole, (0, 0, 0), clips)] * (area != whole) + [RenderCommand(area, RenderSource(source, window))]
+        copy = RenderCommand(area, RenderSource(source, window))
+        return [copy] if area == whole else [filled(whole, (0, 0, 0), clips), copy]
     antialias = chain.sampler is not None and chain.sampler.antialias
-    return [RenderCommand(whole, *sampled_source(source, window, invert(chain.matrix), antialias), clips)]
+    return [RenderCommand(whole, *choose_source(source, window, invert(chain.matrix), antialias), clips)]
 
 
-def placed(draw: RenderCommand, area: Window, limits: Sequence[tuple[Matrix, Size]]) -> RenderCommand:
-    """A draw of a raster that lies at `area` in another, whose coordinates each of the `limits` maps into its size."""
-    own = Window(draw.area.top + area.top, draw.area.left + area.left, draw.area.height, draw.area.width)
-    from_own = scale_and_shift(1, 1, own.left, own.top)
-    clips = (*(ClipRect(back @ from_own, size, None) for back, size in limits), *draw.clips)
-    return RenderCommand(own, draw.source, draw.back, clips, draw.colors)
+def place_command(command: RenderCommand, area: Window, limits: Sequence[tuple[Matrix, Size]]) -> RenderCommand:
+    """Move a layer's command to `area` of a canvas, and clip it to what each of the `limits` maps into its size."""
+    moved = Window(command.area.top + area.top, command.area.left + area.left, command.area.height, command.area.width)
+    to_canvas = scale_and_shift(1, 1, moved.left, moved.top)
+    clips = (*(ClipRect(back @ to_canvas, size, None) for back, size in limits), *command.clips)
+    return RenderCommand(moved, command.source, command.back, clips, command.colors)
 
 
-def recolored(draws: list[RenderCommand], size: Size, steps: Sequence[ColorStep]) -> list[RenderCommand]:
-    """The steps join the draws as far as they can. Contrast needs the image so far, and so begins a new draw."""
+def add_color_steps(commands: list[RenderCommand], size: Size, steps: Sequence[ColorStep]) -> list[RenderCommand]:
+    """Append colour steps to an image's commands. Contrast needs the image so far, and so begins a new command."""
     if not steps:
-        return draws
+        return commands
     starts = [number for number, step in enumerate(steps) if step.kind == CONTRAST]
-    if starts[:1] != [0] and any(map(_is_in_place, draws)):
+    if starts[:1] != [0] and any(map(_is_in_place, commands)):
         starts.insert(0, 0)
     first, *later = (tuple(steps[start:stop]) for start, stop in zip([0, *starts], [*starts, len(steps)], strict=True))
-    joined = [RenderCommand(area, source, back, clips, own + first) for area, source, back, clips, own in draws]
-    return joined + [RenderCommand(Window.whole(size), colors=own) for own in later]
+    joined = [RenderCommand(area, source, back, clips, run + first) for area, source, back, clips, run in commands]
+    return joined + [RenderCommand(Window.whole(size), colors=run) for run in later]
 
 
-def _is_in_place(draw: RenderCommand) -> bool:
-    return draw.source is None and not (draw.clips and draw.clips[-1].size == _NOTHING)
+def _is_in_place(command: RenderCommand) -> bool:
+    return command.source is None and not (command.clips and command.clips[-1].size == _NOTHING)

@@ -125,6 +125,10 @@ class Chain:
         return window
 
     @property
+    def is_bilinear_affine(self) -> bool:
+        return self.is_affine and (self.sampler is None or self.sampler.interpolation == "bilinear")
+
+    @property
     def only_shifts(self) -> bool:
         """Whether all its warps are crops and pads."""
         return all(type(warp) is Crop for warp in self.warps)

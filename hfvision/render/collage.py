@@ -15,7 +15,7 @@ from hfvision.data.masks import Patch, Polygons, as_patch
 from hfvision.data.raster import IMAGE_KINDS, Raster, missing_values
 from hfvision.data.targets import Objects
 from hfvision.errors import warn
-from hfvision.render.batch_plan import RenderCommand, chain_clips, draws_of, filled, placed
+from hfvision.render.batch_plan import RenderCommand, chain_clips, draws_of, filled, place_command
 from hfvision.render.chain import Chain, Frame, beyond
 from hfvision.render.fused_raster import Composite, FusedRaster, warp_raster, with_operation
 from hfvision.render.masks import warp_shapes
@@ -52,6 +52,7 @@ class Collage(Composite):
         self._rasters = rasters
         self._layers = layers
         self._background = background
+        self.are_plain = not any(layer.mask or layer.opacity < 1 for layer in layers)
 
     @lazy
     def channels(self) -> int:
@@ -79,24 +80,19 @@ class Collage(Composite):
         else:
             FusedRaster(self, Chain(self.size, (crop_to(window),))).write(out)
 
-    @lazy
-    def draws(self) -> list[RenderCommand] | None:
-        return self.warped_draws(Chain(self.size))
-
-    def warped_draws(self, chain: Chain) -> list[RenderCommand] | None:
-        if any(layer.mask or layer.opacity < 1 for layer in self._layers):
-            return None
+    def warped_commands(self, chain: Chain) -> list[RenderCommand]:
         canvas = Window.whole(chain.size)
         clips = chain_clips(chain)
         back = invert(chain.matrix)
-        draws = [filled(canvas, self._background, clips)]
+        commands = [filled(canvas, self._background, clips)]
         limits = [(clip.back, clip.size) for clip in clips]
         for raster, (window, _, _) in zip(self._rasters, self._layers, strict=True):
             area = enclosing_window(map_bounds(chain.matrix, window.xyxy)).overlap(canvas)
             if not (area.is_empty or window.is_empty):
-                own = [*limits, (scale_and_shift(1, 1, -window.left, -window.top) @ back, window.size)]
-                draws += [placed(draw, area, own) for draw in draws_of(self._warped(raster, chain, area))]
-        return draws
+                bounds = [*limits, (scale_and_shift(1, 1, -window.left, -window.top) @ back, window.size)]
+                shown = self._warp_layer(raster, chain, area)
+                commands += [place_command(command, area, bounds) for command in draws_of(shown)]
+        return commands
 
     def write_warped(self, chain: Chain, out: np.ndarray) -> None:
         out[...] = fill_value(self, self._background)
@@ -113,7 +109,7 @@ class Collage(Composite):
         if window.is_empty:
             return
         part = out[window.slices]
-        raster = self._warped(raster, chain, window)
+        raster = self._warp_layer(raster, chain, window)
         if layer.opacity < 1 and self.kind == "bands":
             _blend_bands(part, raster.to_array(), layer.opacity, self.nodata)
         elif layer.opacity < 1:
@@ -126,7 +122,7 @@ class Collage(Composite):
         else:
             cv2.copyTo(raster.to_array().astype(part.dtype, copy=False), shown, part)
 
-    def _warped(self, raster: Raster, chain: Chain, window: Window) -> Raster:
+    def _warp_layer(self, raster: Raster, chain: Chain, window: Window) -> Raster:
         """The `window` of what the chain makes of `raster`."""
         matrix = scale_and_shift(1, 1, -window.left, -window.top) @ chain.matrix
         sampler = chain.sampler

@@ -7,7 +7,7 @@ from itertools import groupby
 import cv2
 import numpy as np
 
-from hfvision.render.batch_plan import CONTRAST, HSV, MATRIX, ColorStep, RenderCommand, as_arrays, recolored
+from hfvision.render.batch_plan import CONTRAST, HSV, MATRIX, ColorStep, RenderCommand, add_color_steps, as_arrays
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.window import Window
 
@@ -128,7 +128,7 @@ def _run_steps(pixels: np.ndarray, steps: list[ColorStep]) -> None:
     """A grey image goes through them as three equal channels, and takes the first."""
     size = (pixels.shape[0], pixels.shape[1])
     colored = pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
-    draws = [draw for draw in recolored([RenderCommand(Window.whole(size))], size, steps) if draw.colors]
+    draws = [draw for draw in add_color_steps([RenderCommand(Window.whole(size))], size, steps) if draw.colors]
     render_on_cpu(as_arrays([draws]), colored[None])
     if colored is not pixels:
         pixels[...] = colored[..., :1]

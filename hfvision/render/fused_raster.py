@@ -1,6 +1,7 @@
 """Gathers the operations on a raster, so that it is resampled once when its pixels are wanted."""
 
 from collections.abc import Iterable
+from typing import Literal, cast
 
 import numpy as np
 
@@ -11,11 +12,10 @@ from hfvision.render.batch_plan import (
     ANTIALIAS_FROM,
     Lowerable,
     RenderCommand,
+    add_color_steps,
     as_arrays,
-    can_lower,
     is_rgb,
-    recolored,
-    warped_draws,
+    warp_commands,
 )
 from hfvision.render.chain import Chain
 from hfvision.render.colors import ColorOperation, leading_steps, recolor
@@ -29,6 +29,7 @@ from hfvision.utils import lazy
 from hfvision.window import Window
 
 Operation = Warp | ColorOperation | Filter
+Renderer = Literal["numba", "layers", "labels", "opencv"]
 
 
 class NoPhotoError(TypeError):
@@ -45,19 +46,43 @@ class NoPhotoError(TypeError):
 
 
 class Composite(Lowerable):
-    """A raster that is made of several others, and can pass a warp on to them."""
+    """A raster that is made of layers, and can pass an affine chain on to them.
+
+    Its layers `are_plain` if each is an opaque rectangle.
+    """
+
+    are_plain: bool
+
+    @lazy
+    def commands(self) -> list[RenderCommand]:
+        chain = Chain(self.size)
+        return self.warped_commands(chain) if choose_renderer(self, chain) == "numba" else []
+
+    def warped_commands(self, chain: Chain) -> list[RenderCommand]:
+        """Return the commands that make the warped layers, which are plain RGB photos."""
+        raise NotImplementedError
 
     def write_warped(self, chain: Chain, out: np.ndarray) -> None:
-        """`chain` is affine."""
+        """Render the warped layers one by one into the (H, W, C) array `out`."""
         raise NotImplementedError
 
-    def warped_draws(self, chain: Chain) -> list[RenderCommand] | None:
-        """The same for an RGB photo, if draws can make it."""
-        raise NotImplementedError
+
+def choose_renderer(source: Raster, chain: Chain) -> Renderer:
+    """Choose what resamples `source` by `chain`. This is the only place that does so.
+
+    "numba" runs render commands, which a GPU can run too. With "layers", a renderer is chosen for each layer of a
+    composite. "labels" takes the nearest value, and "opencv" does all the rest.
+    """
+    has_masks_or_blends = isinstance(source, Composite) and not source.are_plain
+    if chain.is_bilinear_affine and is_rgb(source) and not has_masks_or_blends:
+        return "numba"
+    if isinstance(source, Composite) and chain.is_affine:
+        return "layers"
+    return "labels" if source.kind == "labels" else "opencv"
 
 
 class FusedRaster(DerivedRaster, Lowerable):
-    """`source`, resampled once by `chain` as its kind demands, then recoloured."""
+    """A raster that resamples `source` once by `chain`, and then recolours it."""
 
     def __init__(self, source: Raster, chain: Chain, colors: tuple[ColorOperation, ...] = ()) -> None:
         super().__init__(source, chain.size)
@@ -65,18 +90,15 @@ class FusedRaster(DerivedRaster, Lowerable):
         self.colors = colors
 
     @lazy
-    def _lowered(self) -> tuple[list[RenderCommand] | None, tuple[ColorOperation, ...]]:
-        """With the colour operations that are left to do after the draws."""
+    def _plan(self) -> tuple[Renderer, list[RenderCommand], tuple[ColorOperation, ...]]:
+        """The renderer, its commands if it takes any, and the colour operations that are left to run after it."""
         source = self.source
         chain = self.chain
-        if not (can_lower(chain) and is_rgb(source)):
-            return None, self.colors
-        if (
-            draws := source.warped_draws(chain) if isinstance(source, Composite) else warped_draws(source, chain)
-        ) is None:
-            return None, self.colors
+        if (renderer := choose_renderer(source, chain)) != "numba":
+            return renderer, [], self.colors
+        commands = source.warped_commands(chain) if isinstance(source, Composite) else warp_commands(source, chain)
         steps = leading_steps(self.colors)
-        return recolored(draws, self.size, steps), self.colors[len(steps) :]
+        return renderer, add_color_steps(commands, self.size, steps), self.colors[len(steps) :]
 
     @lazy
     def place(self) -> GeoInfo | None:
@@ -85,50 +107,52 @@ class FusedRaster(DerivedRaster, Lowerable):
         return self.source.place.moved(invert(self.chain.matrix))
 
     @lazy
-    def draws(self) -> list[RenderCommand] | None:
-        return None if self._lowered[1] else self._lowered[0]
+    def commands(self) -> list[RenderCommand]:
+        _, commands, colors_left = self._plan
+        return [] if colors_left else commands
 
     def prepare(self) -> bool:
-        if (draws := self._lowered[0]) is None:
+        renderer, commands, _ = self._plan
+        if renderer != "numba":
             return self.source.prepare()
-        are_ready = [draw.source.raster.prepare() for draw in draws if draw.source]
+        are_ready = [command.source.raster.prepare() for command in commands if command.source]
         return all(are_ready)
 
     def read(self, window: Window) -> np.ndarray:
-        if self.kind != "labels":
-            is_part = window.size != self.size and self._renders_parts()
-            part = FusedRaster(self.source, self.chain.then(crop_to(window)), self.colors) if is_part else None
-            return part.to_array() if part else super().read(window)
-        chain = self.chain.then(crop_to(window))
-        if not (isinstance(self.source, Composite) and chain.is_affine):
-            return warp_labels(self.source, chain)
-        self.source.write_warped(chain, out := np.empty((*window.size, self.channels), self.dtype))
+        if self.kind == "labels":
+            chain = self.chain.then(crop_to(window))
+            if choose_renderer(self.source, chain) == "labels":
+                return warp_labels(self.source, chain)
+        elif window.size != self.size and self._renders_parts():
+            chain = self.chain.then(crop_to(window))
+        else:
+            return super().read(window)
+        FusedRaster(self.source, chain, self.colors).write(out := np.empty((*window.size, self.channels), self.dtype))
         return out
 
     def _renders_parts(self) -> bool:
-        """Whether a part that is rendered alone has the pixels that it has in the whole."""
+        """Tell whether a part that is rendered alone has the pixels that it has in the whole."""
         may_smooth = isinstance(self.source, Composite) or max(footprint(invert(self.chain.matrix))) >= ANTIALIAS_FROM
-        return can_lower(self.chain) and not may_smooth and not any(color.needs_all for color in self.colors)
+        return self.chain.is_bilinear_affine and not may_smooth and not any(color.needs_all for color in self.colors)
 
     def to_array(self) -> np.ndarray:
         return self.read(Window.whole(self.size)) if self.kind == "labels" else super().to_array()
 
     def write(self, out: np.ndarray) -> None:
-        if self.kind == "labels":
-            out[...] = self.to_array()
-            return
-        if self.channels == 1 and self.kind == "photo" and leading_steps(self.colors):
-            # A grey image takes this route too, so that it is rounded as three equal channels would be.
+        if self.kind == "photo" and self.channels == 1 and leading_steps(self.colors):
+            # A grey photo is rendered as RGB, so that it is rounded as three equal channels would be.
             out[...] = FusedRaster(_GrayAsRGB(self.source), self.chain, self.colors).to_array()[..., :1]
             return
-        draws, colors = self._lowered
-        if draws:
-            render_on_cpu(as_arrays([draws]), out[None])
-        elif isinstance(self.source, Composite) and self.chain.is_affine:
-            self.source.write_warped(self.chain, out)
+        renderer, commands, colors_left = self._plan
+        if renderer == "numba":
+            render_on_cpu(as_arrays([commands]), out[None])
+        elif renderer == "layers":
+            cast(Composite, self.source).write_warped(self.chain, out)
+        elif renderer == "labels":
+            out[...] = warp_labels(self.source, self.chain)
         else:
             resample(self.source, self.chain, out)
-        recolor(out, colors)
+        recolor(out, colors_left)
 
 
 class _GrayAsRGB(DerivedRaster):

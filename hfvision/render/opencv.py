@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from hfvision.data.raster import Raster, missing_values
-from hfvision.render.batch_plan import RenderSource, prefilter, sampled_source
+from hfvision.render.batch_plan import RenderSource, choose_source, prefilter
 from hfvision.render.chain import Chain
 from hfvision.render.matrices import (
     TOLERANCE,
@@ -76,7 +76,7 @@ def resample(source: Raster, chain: Chain, out: np.ndarray) -> None:
         sampler = chain.sampler
         interpolation = sampler.interpolation if sampler else "nearest"
         antialias = bool(sampler and sampler.antialias) and interpolation != "nearest"
-        sampled, back = sampled_source(source, window, invert(chain.matrix), antialias, may_reduce=chain.is_affine)
+        sampled, back = choose_source(source, window, invert(chain.matrix), antialias, may_reduce=chain.is_affine)
         pixels = sampled.raster.read(sampled.window)
         kernel = partial(_sample, sampled, back, chain, interpolation)
         if source.kind == "photo":

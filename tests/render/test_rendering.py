@@ -3,6 +3,11 @@ import pytest
 
 from hfvision import transforms as T
 from hfvision.data.raster import ArrayRaster
+from hfvision.render.chain import Chain
+from hfvision.render.collage import Collage, Layer
+from hfvision.render.fused_raster import choose_renderer
+from hfvision.render.warps import resize
+from hfvision.window import Window
 from tests.support.images import difference, texture
 from tests.support.passes import count_passes
 from tests.support.scenes import item_of, random_steps, textured_item
@@ -140,3 +145,17 @@ def test_rendering_into_part_of_a_wider_buffer_writes_all_of_that_part_and_no_mo
         item.lazy_image.write(buffer[:height, :width])
         assert np.array_equal(buffer[:height, :width], item.image), seed
         assert (buffer[height:] == 77).all() and (buffer[:, width:] == 77).all()
+
+
+def test_the_renderer_follows_from_the_raster_and_the_chain():
+    photo = ArrayRaster(texture(8, 8))
+    labels = ArrayRaster(np.zeros((8, 8, 1), np.uint8), "labels")
+    bilinear, bicubic = (Chain((8, 8), (resize((8, 8), (5, 5), name, True),)) for name in ("bilinear", "bicubic"))
+    opaque = Layer(Window(0, 0, 8, 8))
+    assert choose_renderer(photo, bilinear) == "numba"
+    assert choose_renderer(photo, bicubic) == "opencv"
+    assert choose_renderer(ArrayRaster(texture(8, 8)[..., :1]), bilinear) == "opencv"
+    assert choose_renderer(labels, bilinear) == "labels"
+    assert choose_renderer(Collage([photo, photo], [opaque, opaque]), bilinear) == "numba"
+    assert choose_renderer(Collage([photo, photo], [opaque, opaque._replace(opacity=0.5)]), bilinear) == "layers"
+    assert choose_renderer(Collage([labels], [opaque]), bilinear) == "layers"
