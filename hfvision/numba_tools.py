@@ -1,14 +1,7 @@
-"""Decorators that compile kernels with Numba, and the raw memory access and vectors that kernels use.
+"""Decorators that compile kernels with Numba, and the raw memory access and integer vectors that kernels use.
 
-Loops that Numba compiles. It takes half a second to load, so a module of kernels is imported only when it is used.
-
-Numba notices a change only in a kernel's own file. So a kernel calls no function of another module, unless it is a
-`package_kernel`.
-
-Raw memory and vectors of integers for kernels. Numba widens all arithmetic to 64 bits, at a third of the speed.
-
-The code is plain LLVM, so it is right on any processor that Numba supports, all of which are little-endian. Nothing
-here checks an address.
+Numba takes half a second to load, so a module of kernels is imported only when it is used. The intrinsics are plain
+LLVM, and right on any processor that Numba supports, all of which are little-endian. None checks an address.
 """
 
 import inspect
@@ -30,7 +23,10 @@ _INT64 = ir.IntType(64)
 
 
 def kernel(function: Function, fastmath: set[str] | bool = False, **more_options: Any) -> Function:
-    """It is compiled at its first call. The code is kept beside the source or, if that is read-only, in ~/.cache."""
+    """Compile a function at its first call. The code is kept beside the source or, if that is read-only, in ~/.cache.
+
+    Numba notices a change only in a kernel's own file, so it must call no function of another module.
+    """
     options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath, **more_options}
     try:
         return numba.njit(cache=True, **options)(function)
@@ -65,13 +61,16 @@ def _source_digest(package: Path) -> str:
 
 
 def pixel_kernel(function: Function) -> Function:
-    """A kernel whose floats are all finite, and may be multiplied and added in one step."""
+    """Make a kernel whose floats are all finite, and may be multiplied and added in one step."""
     return kernel(function, {"nnan", "ninf", "nsz", "contract"})
 
 
 @dataclass(frozen=True)
 class Vector:
-    """Signed integers of one width. An operator writes the instruction that computes it, and wraps on overflow."""
+    """Signed integers of one width. Numba alone widens all arithmetic to 64 bits, at a third of the speed.
+
+    An operator writes the instruction that computes it, and wraps on overflow.
+    """
 
     builder: Any
     value: Any

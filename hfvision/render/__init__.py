@@ -1,1 +1,1 @@
-"""The operations that transforms plan, their fusing, and the kernels that run them."""
+"""The operations that transforms plan, and their rendering. `fused_raster.choose_renderer` picks Numba or OpenCV."""

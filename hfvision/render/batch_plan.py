@@ -1,10 +1,7 @@
-"""Turns a raster's warps and colour operations into render commands, and packs those of a batch into arrays.
+"""Render commands, and the plain arrays of a batch's commands that the Numba and CUDA renderers take.
 
-What is to be rendered, as plain arrays. This is the seam between planning and a renderer.
-
-An RGB image is made by one or more draws, in order. A draw samples a source bilinearly into an area of the image,
-recolours what it has sampled, and stores it. An image that is made in any other way, such as a blurred one, is itself
-the source of one draw that only copies.
+An RGB image is made by one or more commands, in order. Each samples a source bilinearly into an area of the image,
+recolours what it has sampled, and stores it.
 """
 
 import math
@@ -30,29 +27,25 @@ from hfvision.render.warps import Fill
 from hfvision.window import Size, Window
 
 MATRIX, CONTRAST, HSV = range(3)
-_NO_WINDOW = Window(0, 0, 0, 0)
-
-_NUMBERS = "image", "source", "top", "left", "height", "width", "first_clip", "last_clip", "first_color", "last_color"
-
-COMMAND = np.dtype([*((name, "i8") for name in _NUMBERS), ("window", "i8", 4), ("back", "f8", 6)], align=True)
-
-CLIP_RECT = np.dtype(
-    [("back", "f8", 6), ("height", "i8"), ("width", "i8"), ("is_filled", "?"), ("fill", "u1", 3)], True
-)
-
-COLOR = np.dtype([("kind", "i4"), ("values", "f4", 12)], align=True)
-
 ANTIALIAS_FROM = 2 - TOLERANCE
 _MOST_REDUCTION = 8
+_NO_WINDOW = Window(0, 0, 0, 0)
+_NO_SIZE = 0, 0
 
-_NOTHING = 0, 0
+# The records of `Plans`, which the Numba and CUDA kernels read by name.
+_NUMBERS = "image", "source", "top", "left", "height", "width", "first_clip", "last_clip", "first_color", "last_color"
+COMMAND = np.dtype([*((name, "i8") for name in _NUMBERS), ("window", "i8", 4), ("back", "f8", 6)], align=True)
+CLIP_RECT = np.dtype(
+    [("back", "f8", 6), ("height", "i8"), ("width", "i8"), ("is_filled", "?"), ("fill", "u1", 3)], align=True
+)
+COLOR = np.dtype([("kind", "i4"), ("values", "f4", 12)], align=True)
 
 
 class ColorStep(NamedTuple):
     """One colour change, described by 12 `values`. Its result is clamped.
 
-    Those of a MATRIX are its (3, 4) entries. CONTRAST is a matrix whose last column counts the mean grey of the area,
-    and so is the first step of a draw without a source. HSV has the turn in sixths of the circle, and the gains of
+    A MATRIX has its (3, 4) entries. CONTRAST is a matrix whose last column is multiplied by the area's mean grey, and
+    so is the first step of a command without a source. HSV has the turn in sixths of the circle, and the gains of
     saturation and value.
     """
 
@@ -61,7 +54,7 @@ class ColorStep(NamedTuple):
 
 
 class ClipRect(NamedTuple):
-    """Takes from a draw the pixels whose centres `back` maps outside `size`. They get any `fill`, recoloured."""
+    """A limit on a command. Pixels whose centres `back` maps outside `size` get the recoloured `fill`, if any."""
 
     back: Matrix
     size: Size
@@ -69,10 +62,10 @@ class ClipRect(NamedTuple):
 
 
 class RenderSource(NamedTuple):
-    """The `window` of a raster. A draw repeats the pixels at its edge.
+    """The window of a raster that a command samples. The pixels at its edge are repeated.
 
-    It is first smoothed if it has `spans`: along x and y, how many pixels go into one of the image. Those are pixels
-    of the original, if the raster is that `reduced_by` some factor.
+    It is first smoothed if it has `spans`: how many source pixels go into one of the image, along x and y. They count
+    the original's pixels if the raster is `reduced_by` some factor.
     """
 
     raster: Raster
@@ -82,9 +75,10 @@ class RenderSource(NamedTuple):
 
 
 class RenderCommand(NamedTuple):
-    """Coordinates count from the corner of `area`. `back` maps them to those in the source's window.
+    """An order to sample `source` into `area` of an image, or without a source to recolour that area in place.
 
-    Each clip works on what those before it have left. Without a source, the rest is recoloured in place.
+    Coordinates count from the area's corner, and `back` maps them into the source's window. Each clip works on what the
+    clips before it have left.
     """
 
     area: Window
@@ -95,10 +89,10 @@ class RenderCommand(NamedTuple):
 
 
 class Plans(NamedTuple):
-    """The rendering work of a batch. Each draw holds its ranges in `clips` and `colors`, and its source or -1.
+    """The rendering work of a batch. `draws` has a COMMAND record for each command, and `keys` name the images.
 
-    Sources are used in their order. A draw's `window` is its own part of its source's, as top, left, height and width.
-    `keys` name the images in messages.
+    A command holds its ranges in `clips` and `colors`, and the number of its source or -1. Sources are used in their
+    order. A command's `window` is its part of its source's window, as top, left, height and width.
     """
 
     sources: Sequence[RenderSource]
@@ -109,26 +103,29 @@ class Plans(NamedTuple):
 
 
 def as_arrays(images: Sequence[Sequence[RenderCommand]], keys: Sequence[str] = ()) -> Plans:
-    """Packs the draws of each image into the arrays that a renderer takes."""
+    """Pack the commands of each image into the arrays that a renderer takes."""
     sources = list[RenderSource]()
-    draws = []
+    rows = []
     clips = list[tuple[object, ...]]()
     colors = list[tuple[object, ...]]()
-    for image, own in enumerate(images):
-        for area, source, back, own_clips, own_colors in own:
-            stretches = len(clips), len(clips) + len(own_clips), len(colors), len(colors) + len(own_colors)
+    for image, commands in enumerate(images):
+        for area, source, back, new_clips, new_colors in commands:
+            ranges = len(clips), len(clips) + len(new_clips), len(colors), len(colors) + len(new_colors)
             window = (0, 0, *source.window.size) if source else _NO_WINDOW
-            draws.append((image, len(sources) if source else -1, *area, *stretches, window, back))
+            rows.append((image, len(sources) if source else -1, *area, *ranges, window, back))
             sources += [source] if source else []
-            clips += [(clip.back, *clip.size, clip.fill is not None, clip.fill or (0, 0, 0)) for clip in own_clips]
-            colors += map(tuple, own_colors)
-    return Plans(sources, np.array(draws, COMMAND), np.array(clips, CLIP_RECT), np.array(colors, COLOR), keys)
+            clips += [(clip.back, *clip.size, clip.fill is not None, clip.fill or (0, 0, 0)) for clip in new_clips]
+            colors += map(tuple, new_colors)
+    return Plans(sources, np.array(rows, COMMAND), np.array(clips, CLIP_RECT), np.array(colors, COLOR), keys)
 
 
 def choose_source(
     raster: Raster, window: Window, back: Matrix, antialias: bool, may_reduce: bool = True
 ) -> tuple[RenderSource, Matrix]:
-    """What to read for a map `back` to the raster, of which `window` is used. With the map to the source's window."""
+    """Choose the pixels to sample: the raster's `window`, or that of a pyramid level or of a reduced JPEG.
+
+    `back` maps the result to the raster. The matrix that is returned maps it to the chosen window.
+    """
     spans = footprint(back)
     if not antialias or max(spans) < ANTIALIAS_FROM:
         return RenderSource(raster, window), scale_and_shift(1, 1, -window.left, -window.top) @ back
@@ -148,11 +145,10 @@ def choose_source(
 
 
 def _fitting_level(raster: Raster, reduction: float) -> Raster | None:
-    """The smallest pyramid level with enough detail. Its sides are rounded, so it may be a pixel short."""
+    """Return the smallest pyramid level with enough detail. Its sides are rounded, so it may be a pixel short."""
     height, width = (side / reduction - 1 for side in raster.size)
-    return next(
-        (level for level in reversed(raster.levels) if level.size[0] >= height and level.size[1] >= width), None
-    )
+    fitting = [level for level in raster.levels if level.size[0] >= height and level.size[1] >= width]
+    return fitting[-1] if fitting else None
 
 
 def smoothing(spans: tuple[float, float], reduced_by: int) -> tuple[tuple[int, int], tuple[float, float]]:
@@ -177,7 +173,7 @@ def smoothing(spans: tuple[float, float], reduced_by: int) -> tuple[tuple[int, i
 def prefilter(
     pixels: np.ndarray, spans: tuple[float, float], reduced_by: int = 1
 ) -> tuple[np.ndarray, tuple[int, int]]:
-    """Remove detail that a strong reduction would turn into moire. Returns smaller pixels, and by how much they are."""
+    """Remove detail that a strong reduction would turn into moire. Return the pixels, and their x and y reduction."""
     shrink, blur = smoothing(spans, reduced_by)
     for halvings in range(max(shrink).bit_length() - 1):  # halving is the only fast area filter in OpenCV
         step_x, step_y = (2 if factor >> halvings > 1 else 1 for factor in shrink)
@@ -211,7 +207,7 @@ def draws_of(raster: Raster) -> list[RenderCommand]:
 
 def filled(area: Window, fill: Fill, clips: tuple[ClipRect, ...] = ()) -> RenderCommand:
     """Return a command that gives one colour to what the `clips` leave of the area."""
-    return RenderCommand(area, clips=(*clips, ClipRect(IDENTITY, _NOTHING, fill)))
+    return RenderCommand(area, clips=(*clips, ClipRect(IDENTITY, _NO_SIZE, fill)))
 
 
 def chain_clips(chain: Chain) -> tuple[ClipRect, ...]:
@@ -254,4 +250,4 @@ def add_color_steps(commands: list[RenderCommand], size: Size, steps: Sequence[C
 
 
 def _is_in_place(command: RenderCommand) -> bool:
-    return command.source is None and not (command.clips and command.clips[-1].size == _NOTHING)
+    return command.source is None and not (command.clips and command.clips[-1].size == _NO_SIZE)

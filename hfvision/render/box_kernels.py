@@ -1,7 +1,4 @@
-"""Compiled loops over the boxes of one image, or of a whole shard.
-
-Compiled loops over one image's objects. The arrays are so small that NumPy's call overhead would dominate.
-"""
+"""Compiled loops over the boxes of an image or of a shard, where NumPy's call overhead would dominate."""
 
 import numpy as np
 
@@ -10,7 +7,7 @@ from hfvision.numba_tools import kernel
 
 @kernel
 def move_and_clip(boxes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Changes (N, 4) float64 xyxy boxes in place: each step encloses their mapped corners, and clips that.
+    """Move (N, 4) float64 xyxy boxes in place: each step encloses their mapped corners, and clips that.
 
     A step is a row of the six entries of a matrix, then the height and width of its canvas. Returns the shortest side
     that each box has had, and the share of it that the clips have left.
@@ -39,7 +36,7 @@ def move_and_clip(boxes: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.
 def clipped_boxes(
     xywh: np.ndarray, offsets: np.ndarray, heights: np.ndarray, widths: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(M, 4) float32 xyxy boxes within their images, and (M,) bool for those that have an area there.
+    """Return (M, 4) float32 xyxy boxes clipped to their images, and (M,) bool for those that have an area there.
 
     Image i has the rows from `offsets[i]` to before `offsets[i + 1]` of the (M, 4) `xywh`.
     """
@@ -57,7 +54,7 @@ def clipped_boxes(
 
 @kernel
 def distinct_labels(labels: np.ndarray, offsets: np.ndarray, class_count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets and the labels that are left when each image has each of its classes once."""
+    """Drop the repeated labels of each image, and return the new offsets and labels."""
     kept, new_offsets = np.empty(len(labels), np.int64), np.zeros(len(offsets), np.int64)
     last_image, count = np.full(class_count, -1), 0
     for image in range(len(offsets) - 1):

@@ -8,25 +8,25 @@ import cv2
 import numpy as np
 
 from hfvision.render.matrices import IDENTITY, TOLERANCE, Matrix, is_axis_aligned, map_bounds, scale_and_shift
-from hfvision.render.warps import Crop, Fill, Warp, pixel_centres, shifted
+from hfvision.render.warps import Crop, Fill, Warp, pixel_centres, shift_points
 from hfvision.utils import lazy
 from hfvision.window import Size, Window
 
 
 class Frame(NamedTuple):
-    """All pixels outside `inside`."""
+    """The pixels around the window `inside`."""
 
     inside: Window
 
     def fill(self, pixels: np.ndarray, value: object, part: Window) -> None:
-        """`pixels` (H, W, ...) are that `part` of the canvas. `value` is one number, or one for each channel."""
+        """Set these pixels to a number or a colour, in an (H, W, ...) array that holds that `part` of the canvas."""
         top, left, height, width = self.inside.overlap(part).relative_to(part)
         if not height or not width:
             top = left = height = width = 0
         pixels[:top] = pixels[top + height :] = pixels[:, :left] = pixels[:, left + width :] = value
 
 
-class Scattered(NamedTuple):
+class _Scattered(NamedTuple):
     """The pixels where the (H, W) uint8 `mask` is 1."""
 
     mask: np.ndarray
@@ -39,11 +39,11 @@ class Scattered(NamedTuple):
         np.copyto(pixels, np.asarray(value, pixels.dtype), where=where if pixels.ndim == 2 else where[..., None])
 
 
-FillArea = Frame | Scattered
+_FillArea = Frame | _Scattered
 
 
-def beyond(back: Matrix, canvas: Size, size: Size) -> FillArea:
-    """The pixels of a result of `size` whose centre `back` maps outside `canvas`.
+def pixels_outside(back: Matrix, canvas: Size, size: Size) -> _FillArea:
+    """Return the pixels of a result of `size` whose centre `back` maps outside `canvas`.
 
     The others form one span in each row, so the work is per row, not per pixel.
     """
@@ -69,11 +69,11 @@ def beyond(back: Matrix, canvas: Size, size: Size) -> FillArea:
     lengths[:, 1] = stops - starts
     lengths[:, 2] = width - stops
     values[:, 1] = 0
-    return Scattered(values.ravel().repeat(lengths.ravel()).reshape(size))
+    return _Scattered(values.ravel().repeat(lengths.ravel()).reshape(size))
 
 
 def _span(scale: float, shift: float, limit: int) -> tuple[int, int]:
-    """The first pixel whose centre lands from 0 to before `limit`, and the one after the last."""
+    """Return the first pixel whose centre lands from 0 to before `limit`, and the one after the last."""
     low, high = -(shift + TOLERANCE) / scale - 0.5, (limit - shift - TOLERANCE) / scale - 0.5
     return (math.ceil(low), math.ceil(high)) if scale > 0 else (math.ceil(high), math.ceil(low))
 
@@ -108,7 +108,9 @@ class Chain:
         return chain
 
     def _add(self, warp: Warp) -> None:
-        self.size, self.matrix, self.is_affine = warp.size, warp.matrix @ self.matrix, self.is_affine and warp.is_affine
+        self.size = warp.size
+        self.matrix = warp.matrix @ self.matrix
+        self.is_affine = self.is_affine and warp.is_affine
         if self.sampler is None and warp.resamples:
             self.sampler = warp
 
@@ -117,9 +119,8 @@ class Chain:
         """The source pixels that the result is made from. Nothing that a crop removed is among them."""
         window = Window.whole(self.size)
         for warp, old_size in self._backwards():
-            window = (
-                warp.source_window(window).overlap(Window.whole(old_size)) if warp.is_affine else Window.whole(old_size)
-            )
+            canvas = Window.whole(old_size)
+            window = warp.source_window(window).overlap(canvas) if warp.is_affine else canvas
             if window.is_empty:
                 break
         return window
@@ -139,7 +140,7 @@ class Chain:
         return points
 
     def cuts(self) -> Iterator[Warp]:
-        """The chain as fewer steps. A step that is upright and cuts nothing joins the next."""
+        """Yield the chain as fewer warps: one that is upright and cuts nothing is joined to the next."""
         if not self.is_affine:
             yield from self.warps
             return
@@ -153,14 +154,17 @@ class Chain:
                 old_size = warp.size
 
     @lazy
-    def new_pixels(self) -> list[tuple[FillArea, Fill]]:
-        """For each warp that brings in new pixels, in order: where they are in the result, and its fill."""
+    def new_pixels(self) -> list[tuple[_FillArea, Fill]]:
+        """The area in the result and the fill of each warp that brings in new pixels, in order."""
         if not self.is_affine:
             return self._traced[1]
-        return [(beyond(back, old_size, self.size), warp.fill) for warp, back, old_size in reversed(self.filling_warps)]
+        return [
+            (pixels_outside(back, old_size, self.size), warp.fill)
+            for warp, back, old_size in reversed(self.filling_warps)
+        ]
 
-    def new_pixels_in(self, window: Window) -> list[FillArea]:
-        """Those of the areas of `new_pixels` that may reach into the window."""
+    def new_pixels_in(self, window: Window) -> list[_FillArea]:
+        """Return the areas of `new_pixels` that may reach into the window."""
         if not self.is_affine:
             return [area for area, _ in self.new_pixels]
         from_window = scale_and_shift(1, 1, window.left, window.top)
@@ -176,22 +180,21 @@ class Chain:
 
     @property
     def sources(self) -> np.ndarray:
-        """(H, W, 2) float32: where in `source_window` the centre of each pixel of the result comes from."""
+        """The (H, W, 2) float32 point in `source_window` that each pixel of the result comes from."""
         return self._traced[0]
 
     @lazy
-    def _traced(self) -> tuple[np.ndarray, list[tuple[FillArea, Fill]]]:
-        """Follows every pixel back through the warps, since no single matrix describes a nonlinear chain."""
+    def _traced(self) -> tuple[np.ndarray, list[tuple[_FillArea, Fill]]]:
+        """The sources and the new pixels of a nonlinear chain, found by following every pixel back through it."""
         points = pixel_centres(self.size)
-        areas = list[tuple[FillArea, Fill]]()
+        areas = list[tuple[_FillArea, Fill]]()
         for warp, (height, width) in self._backwards():
             points = warp.backward(points)
             if not warp.is_affine or _overhangs(warp.inverse, warp.size, (height, width)):
                 outside = cv2.inRange(points, (0, 0), (width - 1e-3, height - 1e-3)) == 0
                 if outside.any():
-                    areas.append((Scattered(outside.view(np.uint8)), warp.fill))
-        corner = self.source_window.left, self.source_window.top
-        return shifted(points, -corner[0], -corner[1]), areas[::-1]
+                    areas.append((_Scattered(outside.view(np.uint8)), warp.fill))
+        return shift_points(points, -self.source_window.left, -self.source_window.top), areas[::-1]
 
     @lazy
     def filling_warps(self) -> list[tuple[Warp, Matrix, Size]]:
@@ -205,12 +208,12 @@ class Chain:
         return warps
 
     def _backwards(self) -> list[tuple[Warp, Size]]:
-        """Each warp with the size of the canvas before it, last first."""
+        """Return each warp with the size of the canvas before it, last first."""
         warps = self.warps
         return [(warps[n], warps[n - 1].size if n else self.source_size) for n in range(len(warps) - 1, -1, -1)]
 
 
 def _overhangs(matrix: Matrix, size: Size, canvas: Size) -> bool:
-    """Whether `matrix` maps any part of a canvas of `size` outside `canvas`."""
+    """Tell whether `matrix` maps any part of a canvas of `size` outside `canvas`."""
     left, top, right, bottom = map_bounds(matrix, (0, 0, size[1], size[0]))
     return min(left, top, canvas[1] - right, canvas[0] - bottom) < -TOLERANCE

@@ -1,7 +1,4 @@
-"""Several rasters and their objects on one canvas.
-
-Several rasters on one canvas. A later warp is passed on to each, so only what shows is rendered, and only once.
-"""
+"""Several rasters and their objects on one canvas, as Mosaic, MixUp and the like make them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +13,7 @@ from hfvision.data.raster import IMAGE_KINDS, Raster, missing_values
 from hfvision.data.targets import Objects
 from hfvision.errors import warn
 from hfvision.render.batch_plan import RenderCommand, chain_clips, draws_of, filled, place_command
-from hfvision.render.chain import Chain, Frame, beyond
+from hfvision.render.chain import Chain, Frame, pixels_outside
 from hfvision.render.fused_raster import Composite, FusedRaster, warp_raster, with_operation
 from hfvision.render.masks import warp_shapes
 from hfvision.render.matrices import IDENTITY, enclosing_window, invert, map_bounds, moves_whole_pixels, scale_and_shift
@@ -25,11 +22,11 @@ from hfvision.render.warps import Fill, Warp, crop_to
 from hfvision.utils import lazy
 from hfvision.window import Window
 
-_HIDDEN = 1
+_HIDDEN = 1  # COCO's visibility of a keypoint that is labelled but covered
 
 
 class Layer(NamedTuple):
-    """Where one of several samples shows on their common canvas, over those before it.
+    """The place where one of several samples shows on their common canvas, over those before it.
 
     That is in `window`, or only in the pixels of `mask`. Below an `opacity` of 1, those before it show through.
     """
@@ -40,9 +37,10 @@ class Layer(NamedTuple):
 
 
 class Collage(Composite):
-    """`rasters` all have the canvas's size. Where no layer shows, a photo has `background`.
+    """A raster that shows each of `rasters` in its layer. All have the canvas's size, and photos a `background`.
 
-    Only images are blended. Of other rasters, the one that has the larger part in the blend is taken.
+    A later warp is passed on to each, so only what shows is rendered, and only once. Only images are blended. Other
+    rasters take the layer that has the larger part in the blend.
     """
 
     def __init__(self, rasters: Sequence[Raster], layers: Sequence[Layer], background: Fill = (0, 0, 0)) -> None:
@@ -123,7 +121,7 @@ class Collage(Composite):
             cv2.copyTo(raster.to_array().astype(part.dtype, copy=False), shown, part)
 
     def _warp_layer(self, raster: Raster, chain: Chain, window: Window) -> Raster:
-        """The `window` of what the chain makes of `raster`."""
+        """Warp one layer's raster by the chain, and crop it to `window`."""
         matrix = scale_and_shift(1, 1, -window.left, -window.top) @ chain.matrix
         sampler = chain.sampler
         if matrix == IDENTITY and window.size == raster.size:
@@ -133,13 +131,13 @@ class Collage(Composite):
         else:
             sampling = (sampler.interpolation, sampler.antialias) if sampler else ("bilinear", True)
             warp = Warp(matrix, window.size, *sampling, self._background)
-        return (
-            with_operation(raster, warp) if self.kind in IMAGE_KINDS else warp_raster(raster, Chain(self.size, (warp,)))
-        )
+        if self.kind in IMAGE_KINDS:
+            return with_operation(raster, warp)
+        return warp_raster(raster, Chain(self.size, (warp,)))
 
 
 def _shown_pixels(layer: Layer, chain: Chain) -> tuple[Window, np.ndarray | None]:
-    """Where a layer shows on the chain's last canvas: a window and, unless it fills that, a uint8 mask in it."""
+    """Return a layer's window on the chain's last canvas and, unless it fills that, its uint8 mask there."""
     if layer.mask is not None:
         (mask,) = warp_shapes([layer.mask], chain)
         return mask.window, mask.pixels
@@ -148,7 +146,7 @@ def _shown_pixels(layer: Layer, chain: Chain) -> tuple[Window, np.ndarray | None
         return around, None
     to_layer = scale_and_shift(1, 1, -layer.window.left, -layer.window.top)
     back = to_layer @ invert(chain.matrix) @ scale_and_shift(1, 1, around.left, around.top)
-    outside = beyond(back, layer.window.size, around.size)
+    outside = pixels_outside(back, layer.window.size, around.size)
     if not isinstance(outside, Frame):
         return around, 1 - outside.mask
     top, left, height, width = outside.inside
@@ -156,23 +154,22 @@ def _shown_pixels(layer: Layer, chain: Chain) -> tuple[Window, np.ndarray | None
 
 
 def _blend_bands(under: np.ndarray, over: np.ndarray, opacity: float, nodata: float | None) -> None:
-    """Blends into `under`. A pixel that is no-data in either image stays no-data."""
-    gaps = [gap for own in (under, over) if (gap := missing_values(own, nodata)) is not None]
+    """Blend `over` into `under`. A pixel that is no-data in either image stays no-data."""
+    gaps = [gap for bands in (under, over) if (gap := missing_values(bands, nodata)) is not None]
     under[...] = as_valid(under * np.float32(1 - opacity) + over * np.float32(opacity), under.dtype, nodata)
     for gap in gaps:
         under[gap] = np.nan if nodata is None else nodata
 
 
 def join_objects(parts: Sequence[Objects], layers: Sequence[Layer]) -> Objects:
-    """Each part is on the common canvas already. An opaque layer hides the objects of those before it."""
+    """Join the objects of samples on their common canvas. An opaque layer hides the objects of those before it."""
     parts = list(parts)
     for number, layer in enumerate(layers):
         for earlier in range(number if layer.opacity == 1 else 0):
             if not layer.window.overlap(layers[earlier].window).is_empty:
-                parts[earlier] = _covered(parts[earlier], layer)
+                parts[earlier] = _cover_objects(parts[earlier], layer)
     first = parts[0]
-    names = ["boxes", "labels", "area", "iscrowd"]
-    names += [] if first.keypoints is None else ["keypoints"]
+    names = [name for name in ("boxes", "labels", "area", "iscrowd", "keypoints") if getattr(first, name) is not None]
     return first._fitted(
         **{name: np.concatenate([getattr(part, name) for part in parts]) for name in names},
         _shown=np.concatenate([np.ones(len(part)) * part._shown for part in parts]),
@@ -182,21 +179,21 @@ def join_objects(parts: Sequence[Objects], layers: Sequence[Layer]) -> Objects:
 
 
 def join_extras(parts: Sequence[Extras], layers: Sequence[Layer], of_objects: bool = False) -> Extras:
-    """Rasters are joined, and so are arrays if they are `of_objects`. All other values are the first part's."""
+    """Join the samples' rasters, and their arrays if those are `of_objects`. Take other values from the first."""
     joined: dict[str, Any] = {}
     for name, value in parts[0].stored.items():
         values = [part.stored.get(name) for part in parts]
         if not (isinstance(value, Raster) or (of_objects and isinstance(value, np.ndarray))):
             joined[name] = value
-        elif any(own is None for own in values):
+        elif any(other is None for other in values):
             warn(f"Left out the extra {name!r}, since only some of the mixed samples have it.")
         else:
             joined[name] = Collage(values, layers) if isinstance(value, Raster) else np.concatenate(values)  # type: ignore[arg-type]
     return Extras(joined)
 
 
-def _covered(objects: Objects, layer: Layer) -> Objects:
-    """Hides what a layer covers, and drops fully covered objects. An object without a mask counts as its box."""
+def _cover_objects(objects: Objects, layer: Layer) -> Objects:
+    """Hide what a layer covers, and drop fully covered objects. An object without a mask counts as its box."""
     cover = layer.mask or Patch(layer.window, np.ones(layer.window.size, np.uint8))
     canvas = objects.canvas_size
     is_upright = objects.boxes.shape[1] == 4
@@ -209,7 +206,7 @@ def _covered(objects: Objects, layer: Layer) -> Objects:
     for number in np.flatnonzero(is_near.all(axis=1)):
         has_mask = bool(shapes) and not shapes[number].is_blank
         before = as_patch(shapes[number], canvas) if has_mask else Polygons((corners[number],)).drawn(canvas)
-        after = _without(before, cover)
+        after = _subtract_patch(before, cover)
         count_before = np.count_nonzero(before.pixels)
         count = np.count_nonzero(after.pixels)
         if count == count_before:
@@ -225,11 +222,11 @@ def _covered(objects: Objects, layer: Layer) -> Objects:
         area=area,
         _shown=objects._shown * shares,
         shapes=None if objects.shapes is None else tuple(shapes),
-        keypoints=None if objects.keypoints is None else _with_hidden_keypoints(objects.keypoints, cover),
+        keypoints=None if objects.keypoints is None else _hide_keypoints(objects.keypoints, cover),
     )[(shares > 0) & (boxes[:, 2:4] > boxes[:, :2]).all(axis=1)]
 
 
-def _without(patch: Patch, cover: Patch) -> Patch:
+def _subtract_patch(patch: Patch, cover: Patch) -> Patch:
     shared: Window = patch.window.overlap(cover.window)
     if shared.is_empty:
         return patch
@@ -238,7 +235,7 @@ def _without(patch: Patch, cover: Patch) -> Patch:
     return Patch(patch.window, pixels).trimmed()
 
 
-def _with_hidden_keypoints(keypoints: np.ndarray, cover: Patch) -> np.ndarray:
+def _hide_keypoints(keypoints: np.ndarray, cover: Patch) -> np.ndarray:
     places = np.rint(keypoints[..., :2]).astype(np.intp) - cover.window.xyxy[:2]
     is_covered = ((places >= 0) & (places < cover.window.size[::-1])).all(axis=2)
     columns, rows = places[is_covered].T

@@ -13,16 +13,14 @@ from hfvision.window import Window
 
 GRAY_WEIGHTS = np.array((0.2989, 0.587, 0.114))
 _RED, _GREEN, _BLUE = GRAY_WEIGHTS.tolist()
-
-
 _LEVELS = np.arange(256)
 
 
 class ColorOperation:
-    """Changes each pixel of a photo by itself. One that `is_smooth` gives much the same before and after resampling.
+    """A change of each pixel of a photo by itself.
 
-    A subclass implements `step` if a renderer can run it along with a warp, and else `apply`. One that
-    `needs_all` of the image depends on its mean or its histogram.
+    A subclass implements `step` if a renderer can run it along with a warp, and else `apply`. One that `is_smooth`
+    gives much the same before and after resampling. One that `needs_all` depends on the image's mean or histogram.
     """
 
     is_smooth = True
@@ -53,8 +51,9 @@ class Saturation(ColorOperation):
     factor: float
 
     def step(self) -> ColorStep:
-        own, red, green, blue = self.factor, *((1 - self.factor) * weight for weight in (_RED, _GREEN, _BLUE))
-        return ColorStep(MATRIX, (red + own, green, blue, 0, red, green + own, blue, 0, red, green, blue + own, 0))
+        kept = self.factor
+        red, green, blue = ((1 - kept) * weight for weight in (_RED, _GREEN, _BLUE))
+        return ColorStep(MATRIX, (red + kept, green, blue, 0, red, green + kept, blue, 0, red, green, blue + kept, 0))
 
 
 @dataclass(frozen=True)
@@ -87,16 +86,6 @@ class HSVShift(ColorOperation):
 
 
 @dataclass(frozen=True)
-class Gamma(ColorOperation):
-    gamma: float
-    gain: float = 1
-
-    def apply(self, pixels: np.ndarray) -> None:
-        table = np.rint(255 * self.gain * (np.arange(256) / 255) ** self.gamma).clip(0, 255).astype(np.uint8)
-        cv2.LUT(pixels, table, dst=pixels)
-
-
-@dataclass(frozen=True)
 class ChannelOrder(ColorOperation):
     order: tuple[int, ...]
 
@@ -105,7 +94,7 @@ class ChannelOrder(ColorOperation):
 
 
 def leading_steps(operations: Sequence[ColorOperation]) -> list[ColorStep]:
-    """The kernel steps of the leading operations, up to the first operation that has no such step."""
+    """Return the kernel steps of the operations, up to the first operation that has none."""
     steps = []
     for operation in operations:
         if (step := operation.step()) is None:
@@ -125,11 +114,11 @@ def recolor(pixels: np.ndarray, operations: Sequence[ColorOperation]) -> None:
 
 
 def _run_steps(pixels: np.ndarray, steps: list[ColorStep]) -> None:
-    """A grey image goes through them as three equal channels, and takes the first."""
+    """Run kernel steps on the pixels in place. A grey image goes through them as three equal channels."""
     size = (pixels.shape[0], pixels.shape[1])
     colored = pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
-    draws = [draw for draw in add_color_steps([RenderCommand(Window.whole(size))], size, steps) if draw.colors]
-    render_on_cpu(as_arrays([draws]), colored[None])
+    commands = add_color_steps([RenderCommand(Window.whole(size))], size, steps)
+    render_on_cpu(as_arrays([[command for command in commands if command.colors]]), colored[None])
     if colored is not pixels:
         pixels[...] = colored[..., :1]
 
@@ -138,7 +127,7 @@ class _LookupTable(ColorOperation):
     is_smooth = False
 
     def table(self) -> np.ndarray:
-        """(256,): the new level for each old one."""
+        """Return the (256,) new level for each old one."""
         raise NotImplementedError
 
     def apply(self, pixels: np.ndarray) -> None:
@@ -146,8 +135,18 @@ class _LookupTable(ColorOperation):
 
 
 @dataclass(frozen=True)
+class Gamma(_LookupTable):
+    gamma: float
+    gain: float = 1
+    is_smooth = True
+
+    def table(self) -> np.ndarray:
+        return np.rint(255 * self.gain * (_LEVELS / 255) ** self.gamma).clip(0, 255)
+
+
+@dataclass(frozen=True)
 class Solarize(_LookupTable):
-    """Inverts the levels from `threshold` on."""
+    """Invert the levels from `threshold` on."""
 
     threshold: float
 
@@ -157,7 +156,7 @@ class Solarize(_LookupTable):
 
 @dataclass(frozen=True)
 class LiftShadows(_LookupTable):
-    """Adds `levels` to the darker half of the scale."""
+    """Add `levels` to the darker half of the scale."""
 
     levels: int
 
@@ -178,12 +177,12 @@ class _ByHistogram(ColorOperation):
     needs_all = True
 
     def table(self, counts: np.ndarray) -> np.ndarray:
-        """The (256,) new levels of one channel, from its (256,) histogram."""
+        """Return the (256,) new levels of one channel, from its (256,) histogram."""
         raise NotImplementedError
 
     def apply(self, pixels: np.ndarray) -> None:
         counts = (cv2.calcHist([pixels], [channel], None, [256], [0, 256]) for channel in range(pixels.shape[2]))
-        tables = np.dstack([self.table(own.ravel().astype(np.int64)) for own in counts])
+        tables = np.dstack([self.table(histogram.ravel().astype(np.int64)) for histogram in counts])
         cv2.LUT(pixels, tables.clip(0, 255).astype(np.uint8), dst=pixels)
 
 
@@ -194,7 +193,7 @@ class Autocontrast(_ByHistogram):
 
 
 class Equalize(_ByHistogram):
-    """By Pillow's rule, which leaves the brightest level out of the count."""
+    """Equalise the histogram by Pillow's rule, which leaves the brightest level out of the count."""
 
     def table(self, counts: np.ndarray) -> np.ndarray:
         step = counts[counts > 0][:-1].sum() // 255

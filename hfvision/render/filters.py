@@ -22,28 +22,28 @@ _BORDERS = {"edge": cv2.BORDER_REPLICATE, "reflect": cv2.BORDER_REFLECT_101, "sy
 
 
 class Filter(ABC):
-    """It keeps the size and the channels, unless `shape` says otherwise. Most are only for photos."""
+    """An operation that makes a window of its result from a window of its source. Most are only for photos."""
 
     takes_bands = False
 
     def shape(self, source: Raster) -> tuple[int, ...]:
-        """(H, W, C) of the result."""
+        """Return the (H, W, C) of the result."""
         return source.shape
 
-    def needed(self, window: Window) -> Window | None:
-        """The source window that a window of the result needs, unclipped. None means the whole source."""
+    def source_window(self, window: Window) -> Window | None:
+        """Return the unclipped source window that a window of the result needs, or None for the whole source."""
         return window
 
-    def applied_to(self, source: Raster) -> Raster:
+    def wrap(self, source: Raster) -> Raster:
         return FilteredRaster(source, self)
 
-    def filtered_bands(self, pixels: np.ndarray, window: Window, nodata: float | None) -> np.ndarray:
-        """As `filtered`, for an image that is no photo."""
-        return self.filtered(pixels, window)
+    def apply_to_bands(self, pixels: np.ndarray, window: Window, nodata: float | None) -> np.ndarray:
+        """Filter a window of an image that is no photo."""
+        return self.apply(pixels, window)
 
     @abstractmethod
-    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
-        """A new array, from the (h, w, C) pixels in that window of the source."""
+    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        """Filter the (h, w, C) pixels of that window of a photo, into a new array."""
 
 
 class FilteredRaster(DerivedRaster):
@@ -54,32 +54,32 @@ class FilteredRaster(DerivedRaster):
 
     def read(self, window: Window) -> np.ndarray:
         whole = Window.whole(self.source.size)
-        wanted = self._operation.needed(window)
+        wanted = self._operation.source_window(window)
         needed = whole if wanted is None else wanted.overlap(whole)
         if self.source.kind == "photo":
-            result = self._operation.filtered(self.source.read(needed), needed)
+            result = self._operation.apply(self.source.read(needed), needed)
         else:
-            result = self._operation.filtered_bands(self.source.read(needed), needed, self.source.nodata)
+            result = self._operation.apply_to_bands(self.source.read(needed), needed, self.source.nodata)
         return np.atleast_3d(result)[window.relative_to(needed).slices]
 
 
 @dataclass(frozen=True)
 class Blur(Filter):
-    """Both are given along x, then y."""
+    """A Gaussian blur. `kernel_size` and `sigma` are along x, then y."""
 
     kernel_size: tuple[int, int]
     sigma: tuple[float, float]
     takes_bands = True
 
-    def needed(self, window: Window) -> Window:
-        return _grown(window, max(self.kernel_size) // 2)
+    def source_window(self, window: Window) -> Window:
+        return _grow(window, max(self.kernel_size) // 2)
 
-    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         return cv2.GaussianBlur(pixels, self.kernel_size, self.sigma[0], sigmaY=self.sigma[1])
 
-    def filtered_bands(self, pixels: np.ndarray, window: Window, nodata: float | None) -> np.ndarray:
+    def apply_to_bands(self, pixels: np.ndarray, window: Window, nodata: float | None) -> np.ndarray:
         def blur(given: np.ndarray, out: np.ndarray) -> None:
-            out[...] = np.atleast_3d(self.filtered(given, window))
+            out[...] = np.atleast_3d(self.apply(given, window))
 
         run_on_bands(blur, pixels, nodata, out := np.empty_like(pixels), blends=True)
         if (missing := missing_values(pixels, nodata)) is not None:
@@ -90,19 +90,19 @@ class Blur(Filter):
 
 @dataclass(frozen=True)
 class Erase(Filter):
-    """`value` is a colour, or the seed of noise."""
+    """A rectangle that is painted over. `value` is a colour, or the seed of noise."""
 
     window: Window
     value: Fill | int
 
-    def needed(self, window: Window) -> Window:
-        """With all of the rectangle if it has noise, which is drawn from its corner on."""
+    def source_window(self, window: Window) -> Window:
+        """Include all of a rectangle of noise, since that is generated from its corner on."""
         if not isinstance(self.value, int) or self.window.overlap(window).is_empty:
             return window
         lefts, tops, rights, bottoms = zip(window.xyxy, self.window.xyxy, strict=True)
         return Window.between(min(lefts), min(tops), max(rights), max(bottoms))
 
-    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         out = pixels.copy()
         inside = self.window.overlap(window)
         part = out[:0] if inside.is_empty else out[inside.relative_to(window).slices]
@@ -114,20 +114,20 @@ class Erase(Filter):
 
     @property
     def takes_bands(self) -> bool:  # type: ignore[override]
-        """Noise and colours are for photos."""
+        """Whether it paints one number. Noise and colours are for photos."""
         return not isinstance(self.value, int) and len(set(self.value)) == 1
 
 
 @dataclass(frozen=True)
 class Channels(Filter):
-    """Three channels to one of grey, or one to three equal ones."""
+    """A conversion of three channels to one of grey, or of one to three equal ones."""
 
     count: int
 
     def shape(self, source: Raster) -> tuple[int, ...]:
         return *source.size, self.count
 
-    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         return pixels.repeat(self.count, axis=2) if pixels.shape[2] == 1 else cv2.transform(pixels, GRAY_WEIGHTS[None])
 
 
@@ -138,13 +138,13 @@ class Border(Filter):
     def shape(self, source: Raster) -> tuple[int, ...]:
         return *self.pad.size, source.channels
 
-    def needed(self, window: Window) -> None:
+    def source_window(self, window: Window) -> None:
         return None
 
-    def applied_to(self, source: Raster) -> Raster:
+    def wrap(self, source: Raster) -> Raster:
         return _BorderedRaster(source, self)
 
-    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         left, top, right, bottom = self.pad.margins
         return cv2.copyMakeBorder(pixels, top, bottom, left, right, _BORDERS[self.pad.mode])
 
@@ -158,14 +158,14 @@ class _BorderedRaster(FilteredRaster):
 
 @dataclass(frozen=True)
 class Sharpness(Filter):
-    """A `factor` of 0 blurs, 1 changes nothing and 2 sharpens. The outermost pixels stay, as in Pillow."""
+    """Pillow's sharpening: a `factor` of 0 blurs, 1 changes nothing and 2 sharpens. The outermost pixels stay."""
 
     factor: float
 
-    def needed(self, window: Window) -> Window:
-        return _grown(window, 1)
+    def source_window(self, window: Window) -> Window:
+        return _grow(window, 1)
 
-    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         out = pixels.copy()
         weights = np.full((3, 3), (1 - self.factor) / 13, np.float32)
         weights[1, 1] = self.factor + 5 * weights[0, 0]
@@ -175,17 +175,17 @@ class Sharpness(Filter):
 
 @dataclass(frozen=True)
 class Noise(Filter):
-    """`mean` and `sigma` are in levels of 0 to 255."""
+    """Gaussian noise, whose `mean` and `sigma` are in levels of 0 to 255."""
 
     mean: float
     sigma: float
     seed: int
 
-    def needed(self, window: Window) -> Window:
-        return _on_grid(window, _NOISE_BLOCK)
+    def source_window(self, window: Window) -> Window:
+        return _snap_to_grid(window, _NOISE_BLOCK)
 
-    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
-        """Each block of the image has a generator of its own, so that any part can be made alone."""
+    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        """Add noise from one generator for each block of the image, so that any part can be made alone."""
         out = np.empty_like(pixels)
         for top, left in product(range(0, window.height, _NOISE_BLOCK), range(0, window.width, _NOISE_BLOCK)):
             block = Window(top, left, _NOISE_BLOCK, _NOISE_BLOCK).slices
@@ -199,26 +199,17 @@ class Noise(Filter):
 class JpegLoss(Filter):
     quality: int
 
-    def needed(self, window: Window) -> Window:
-        return _on_grid(_grown(window, 2), _JPEG_BLOCK)  # colour is smoothed between blocks
+    def source_window(self, window: Window) -> Window:
+        return _snap_to_grid(_grow(window, 2), _JPEG_BLOCK)  # colour is smoothed between blocks
 
-    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         plain = np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         return imagecodecs.jpeg8_decode(imagecodecs.jpeg8_encode(plain, level=self.quality))
 
 
-def _grown(window: Window, by: int) -> Window:
-    return Window(window.top - by, window.left - by, window.height + 2 * by, window.width + 2 * by)
-
-
-def _on_grid(window: Window, side: int) -> Window:
-    left, top, right, bottom = window.xyxy
-    return Window.between(left - left % side, top - top % side, right + -right % side, bottom + -bottom % side)
-
-
 @dataclass(frozen=True)
 class Rescaling(Filter):
-    """`low` and `high` have one value, or one for each band. See `transforms.Rescale`."""
+    """The filter of `transforms.Rescale`. `low` and `high` have one value, or one for each band."""
 
     low: tuple[float, ...]
     high: tuple[float, ...]
@@ -226,7 +217,7 @@ class Rescaling(Filter):
     dtype: np.dtype
     takes_bands = True
 
-    def applied_to(self, source: Raster) -> Raster:
+    def wrap(self, source: Raster) -> Raster:
         if (count := max(len(self.low), len(self.high))) not in (1, source.channels):
             raise ValueError(f"Rescale has values for {count} bands, but the image has {source.channels}.")
         raster = FilteredRaster(source, self)
@@ -236,10 +227,10 @@ class Rescaling(Filter):
         raster.kind = image_kind(source.channels, self.dtype, raster.nodata)
         return raster
 
-    def filtered(self, pixels: np.ndarray, window: Window) -> np.ndarray:
-        return self.filtered_bands(pixels, window, None)
+    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
+        return self.apply_to_bands(pixels, window, None)
 
-    def filtered_bands(self, pixels: np.ndarray, window: Window, nodata: float | None) -> np.ndarray:
+    def apply_to_bands(self, pixels: np.ndarray, window: Window, nodata: float | None) -> np.ndarray:
         low, high = np.array(self.low, np.float32), np.array(self.high, np.float32)
         values = pixels.astype(np.float32)
         if (missing := missing_values(pixels, nodata)) is not None:
@@ -255,3 +246,12 @@ class Rescaling(Filter):
         if missing is not None:
             values[missing] = 0
         return values
+
+
+def _grow(window: Window, by: int) -> Window:
+    return Window(window.top - by, window.left - by, window.height + 2 * by, window.width + 2 * by)
+
+
+def _snap_to_grid(window: Window, side: int) -> Window:
+    left, top, right, bottom = window.xyxy
+    return Window.between(left - left % side, top - top % side, right + -right % side, bottom + -bottom % side)

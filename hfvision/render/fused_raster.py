@@ -1,4 +1,4 @@
-"""Gathers the operations on a raster, so that it is resampled once when its pixels are wanted."""
+"""Gathers the operations on a raster, and chooses the renderer that runs them when its pixels are wanted."""
 
 from collections.abc import Iterable
 from typing import Literal, cast
@@ -33,7 +33,7 @@ Renderer = Literal["numba", "layers", "labels", "opencv"]
 
 
 class NoPhotoError(TypeError):
-    """A step that needs a photo got another kind of image. It takes (step, image), or a message."""
+    """Raised when a step that needs a photo gets another kind of image. It takes (step, image), or a message."""
 
     def __init__(self, step: str, image: Raster | None = None) -> None:
         if image is not None:
@@ -165,7 +165,7 @@ class _GrayAsRGB(DerivedRaster):
 
 
 class _RecoloredRaster(DerivedRaster):
-    """`source`, recoloured as if it were only the part in `window`. Nothing outside that may be read."""
+    """A raster that is recoloured as if `window` were all of it. Nothing outside that may be read."""
 
     def __init__(self, source: Raster, window: Window, colors: tuple[ColorOperation, ...]) -> None:
         super().__init__(source, source.size)
@@ -180,20 +180,20 @@ class _RecoloredRaster(DerivedRaster):
 
 
 def with_operation(image: Raster, operation: Operation) -> Raster:
-    """The image after one more operation. No pixel is touched."""
+    """Return the image after one more operation. No pixel is touched."""
     if isinstance(image, Frames):
         return Frames([with_operation(frame, operation) for frame in image.frames])
     fused = image if isinstance(image, FusedRaster) else FusedRaster(image, Chain(image.size))
     if isinstance(operation, Warp):
         if isinstance(operation, EdgePad) and not fused.chain.sampler:
-            return Border(operation).applied_to(image)  # far cheaper than following each pixel, and as exact
+            return Border(operation).wrap(image)  # far cheaper than following each pixel, and as exact
         return _with_warp(fused, operation)
     if not isinstance(operation, ColorOperation | Filter):
         raise TypeError(f"A plan holds AffineWarp, ColorMatrix or ColorFunction, not a {type(operation).__name__}.")
     if image.kind != "photo" and not (isinstance(operation, Filter) and operation.takes_bands):
         raise NoPhotoError(type(operation).__name__, image)
     if isinstance(operation, Filter):
-        return operation.applied_to(image)
+        return operation.wrap(image)
     return FusedRaster(fused.source, fused.chain, (*fused.colors, operation))
 
 
@@ -216,7 +216,7 @@ def _with_warp(fused: FusedRaster, warp: Warp) -> FusedRaster:
 
 
 def warp_raster(raster: Raster, chain: Chain) -> Raster:
-    """For a raster of a target. Nothing is read yet, so a transform that looks at the target costs no resampling."""
+    """Warp a raster of a target. Nothing is read yet, so a transform that looks at the target costs no resampling."""
     if isinstance(raster, FusedRaster):
         return FusedRaster(raster.source, raster.chain.then(*chain.warps))
     return FusedRaster(raster, chain)
@@ -233,7 +233,7 @@ def _samples_alike(chain: Chain, warp: Warp) -> bool:
 
 
 def _commutes(chain: Chain, colors: tuple[ColorOperation, ...]) -> bool:
-    """Whether recolouring the source window equals recolouring the chain's result.
+    """Tell whether recolouring the source window equals recolouring the chain's result.
 
     Both must show the same pixels, or contrast would find another mean. A strong reduction averages pixels, and
     clamping before that is not the same as clamping after.

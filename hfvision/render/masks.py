@@ -31,7 +31,7 @@ _MOST_PIXELS_AT_ONCE = 2**24
 
 
 class _WarpedPatch(Patch):
-    """`source` under `chain`, drawn at its first use. A later warp starts from `source` again."""
+    """A mask under a chain, rendered at its first use. A later warp starts from `source` again."""
 
     source: CompactMask
     chain: Chain
@@ -56,7 +56,7 @@ class _WarpedPatch(Patch):
 
 
 def warp_shapes(shapes: Sequence[CompactMask], chain: Chain) -> list[Patch]:
-    """The masks on the chain's last canvas, each in its smallest window."""
+    """Warp instance masks onto the chain's last canvas, each in its smallest window."""
     whole_chains: dict[Chain | None, Chain] = {None: chain}
     patches: list[Patch] = []
     for given in shapes:
@@ -97,11 +97,11 @@ def _warp_patch(patch: Patch, matrix: Matrix, canvas: Window) -> Patch:
     local = scale_and_shift(1, 1, -window.left, -window.top) @ matrix
     local = local @ scale_and_shift(1, 1, patch.window.left, patch.window.top)
     # With a rim of zeros, which is what the pixels beyond the patch take.
-    return Patch(window, sample_nearest(np.pad(patch.pixels, 1), local @ scale_and_shift(1, 1, -1, -1), window.size))
+    return Patch(window, _sample_nearest(np.pad(patch.pixels, 1), local @ scale_and_shift(1, 1, -1, -1), window.size))
 
 
-def sample_nearest(plane: np.ndarray, matrix: Matrix, size: Size) -> np.ndarray:
-    """A plane warped to `size`: each pixel takes the value under its centre, or else the nearest on the edge."""
+def _sample_nearest(plane: np.ndarray, matrix: Matrix, size: Size) -> np.ndarray:
+    """Warp a plane to `size`. Each pixel takes the value under its centre, or else the nearest on the edge."""
     if not is_axis_aligned(matrix):
         out = np.empty((*size, *plane.shape[2:]), plane.dtype)
         warp_affine(plane, matrix, cv2.INTER_NEAREST, out, cv2.BORDER_REPLICATE)
@@ -119,21 +119,17 @@ def sample_nearest(plane: np.ndarray, matrix: Matrix, size: Size) -> np.ndarray:
 
 
 def warp_labels(source: Raster, chain: Chain) -> np.ndarray:
-    """The (H, W, C) values of `source` on the chain's last canvas. No two of them are blended."""
+    """Return the (H, W, C) values of `source` on the chain's last canvas. No two of them are blended."""
     part = chain.source_window
     if part.is_empty:
         return np.full((*chain.size, source.channels), source.fill, source.dtype)
-    if (
-        math.prod(part.size) > _MOST_PIXELS_AT_ONCE
-        and source.reads_windows
-        and chain.is_affine
-        and chain.size != (1, 1)
-    ):
-        return _in_halves(source, chain)
+    is_too_large = math.prod(part.size) > _MOST_PIXELS_AT_ONCE and source.reads_windows
+    if is_too_large and chain.is_affine and chain.size != (1, 1):
+        return _warp_in_halves(source, chain)
     values = source.read(part)
     values = values[..., 0] if values.shape[2] == 1 else values  # a plane has faster kernels
     if chain.is_affine:
-        values = sample_nearest(values, chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
+        values = _sample_nearest(values, chain.matrix @ scale_and_shift(1, 1, part.left, part.top), chain.size)
     else:
         values = take_pixels(values, chain.sources)
     for area, _ in chain.new_pixels:
@@ -141,13 +137,11 @@ def warp_labels(source: Raster, chain: Chain) -> np.ndarray:
     return np.atleast_3d(values)
 
 
-def _in_halves(source: Raster, chain: Chain) -> np.ndarray:
-    """For a slide's mask. Its own levels are not used, since many tools make those by blending labels."""
-    (height, width), is_tall = chain.size, chain.size[0] >= chain.size[1]
-    first = Window(0, 0, height // 2, width) if is_tall else Window(0, 0, height, width // 2)
-    second = (
-        Window.between(0, first.bottom, width, height) if is_tall else Window.between(first.right, 0, width, height)
-    )
-    return np.concatenate(
-        [warp_labels(source, chain.then(crop_to(half))) for half in (first, second)], int(not is_tall)
-    )
+def _warp_in_halves(source: Raster, chain: Chain) -> np.ndarray:
+    """Warp a slide's mask half by half. Its pyramid is not used, since many tools make that by blending labels."""
+    height, width = chain.size
+    if is_tall := height >= width:
+        halves = Window(0, 0, height // 2, width), Window.between(0, height // 2, width, height)
+    else:
+        halves = Window(0, 0, height, width // 2), Window.between(width // 2, 0, width, height)
+    return np.concatenate([warp_labels(source, chain.then(crop_to(half))) for half in halves], 0 if is_tall else 1)

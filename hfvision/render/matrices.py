@@ -19,7 +19,7 @@ _new = tuple.__new__
 
 
 class Matrix(NamedTuple):
-    """Takes (x, y) to (xx * x + xy * y + x0, yx * x + yy * y + y0)."""
+    """The map from (x, y) to (xx * x + xy * y + x0, yx * x + yy * y + y0)."""
 
     xx: float
     xy: float
@@ -37,12 +37,12 @@ class Matrix(NamedTuple):
 
     @property
     def array(self) -> np.ndarray:
-        """(2, 3) float64."""
+        """The entries as a (2, 3) float64 array."""
         return np.array((self[:3], self[3:]), np.float64)
 
     @property
     def linear(self) -> np.ndarray:
-        """(2, 2) float64 without the shift, to multiply rows of x, y by."""
+        """The (2, 2) float64 matrix without the shift, to multiply rows of x, y by."""
         return np.array(((self.xx, self.yx), (self.xy, self.yy)), np.float64)
 
 
@@ -68,7 +68,7 @@ def is_axis_aligned(matrix: Matrix) -> bool:
 
 
 def moves_whole_pixels(matrix: Matrix) -> bool:
-    """Whether every pixel lands on one pixel, as under crops, flips and quarter turns."""
+    """Tell whether every pixel lands on one pixel, as under crops, flips and quarter turns."""
     a, b, c, d, e, f = matrix
     if abs(abs(a) + abs(b) - 1) + abs(abs(d) + abs(e) - 1) > 1e-9:
         return False
@@ -76,15 +76,16 @@ def moves_whole_pixels(matrix: Matrix) -> bool:
 
 
 def map_points(matrix: Matrix, points: np.ndarray) -> np.ndarray:
-    """(..., 2) x, y points."""
+    """Map (..., 2) x, y points."""
     return points @ matrix.linear + (matrix.x0, matrix.y0)
 
 
 def map_bounds(matrix: Matrix, bounds: Bounds) -> Bounds:
-    """The xyxy bounds of a mapped xyxy rectangle."""
+    """Map an xyxy rectangle, and return the xyxy bounds of the result."""
     a, b, c, d, e, f = matrix
     left, top, right, bottom = bounds
-    x, y, half_width, half_height = (left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2
+    x, y = (left + right) / 2, (top + bottom) / 2
+    half_width, half_height = (right - left) / 2, (bottom - top) / 2
     x, y = a * x + b * y + c, d * x + e * y + f
     reach_x, reach_y = abs(a) * half_width + abs(b) * half_height, abs(d) * half_width + abs(e) * half_height
     return x - reach_x, y - reach_y, x + reach_x, y + reach_y
@@ -101,5 +102,5 @@ def enclosing_window(bounds: Bounds, margin: int = 0) -> Window:
 
 
 def footprint(inverse: Matrix) -> tuple[float, float]:
-    """How many source pixels one output pixel spans, along the source's x and y."""
+    """Return how many source pixels one output pixel spans, along the source's x and y."""
     return math.hypot(inverse.xx, inverse.xy), math.hypot(inverse.yx, inverse.yy)

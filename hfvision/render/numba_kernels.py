@@ -1,9 +1,9 @@
-"""The compiled loops that draw RGB photos.
+"""The compiled loops that run render commands.
 
-A draw works row by row, so that a row is in the first cache from its sampling to its last colour step. An upright draw
-stretches each source row once, in 16-bit integers, and blends two of those. A turned draw and the colour steps work
-on three planes of floats. The inner loops have no branch and no scattered access, so LLVM vectorises them. The
-scattered loads stand apart, and fetch two neighbouring pixels as one word.
+A command works row by row, so that a row is in the first cache from its sampling to its last colour step. An upright
+command stretches each source row once, in 16-bit integers, and blends two of those. A turned command and the colour
+steps work on three planes of floats. The inner loops have no branch and no scattered access, so LLVM vectorises them.
+The scattered loads stand apart, and fetch two neighbouring pixels as one word.
 """
 
 from functools import lru_cache
@@ -29,7 +29,7 @@ _MATRIX, _CONTRAST, _HSV = range(3)
 
 
 class _SourcePixels(NamedTuple):
-    """`stride` is the bytes between rows, and `last_word` the highest address at which a word may be read."""
+    """A source in memory. `stride` is the bytes between rows, and `last_word` the last address to read a word at."""
 
     address: int
     stride: int
@@ -61,7 +61,7 @@ _SCRATCH_ROWS = 18
 
 @lru_cache(16)
 def scratch_rows(longest_row: int, thread: int) -> np.ndarray:
-    """Rows of float32 for one thread, which each begin at a multiple of a vector's size."""
+    """Return one thread's rows of float32, which each begin at a multiple of a vector's size."""
     shape = _SCRATCH_ROWS, longest_row + -longest_row % _LANES
     floats = np.zeros(shape[0] * shape[1] + _LANES, np.float32)
     return floats[-floats.ctypes.data // floats.itemsize % _LANES :][: shape[0] * shape[1]].reshape(shape)
@@ -69,7 +69,7 @@ def scratch_rows(longest_row: int, thread: int) -> np.ndarray:
 
 @intrinsic
 def _word_at(context: Any, address: Any) -> Any:
-    """The eight bytes at an address that need not be aligned."""
+    """Load the eight bytes at an address that need not be aligned."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], context.get_value_type(numba.uint64).as_pointer()), align=1)
@@ -87,7 +87,7 @@ def _pointer(context: Any, address: Any) -> Any:
 
 @intrinsic
 def _uncounted(context: Any, array: Any) -> Any:
-    """A view that does not keep its array alive. Slices of others count references, which slows a short row."""
+    """Return a view that does not keep its array alive. Slices of others count references, which slows a short row."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         view = context.make_array(array)(context, builder, arguments[0])
@@ -99,7 +99,7 @@ def _uncounted(context: Any, array: Any) -> Any:
 
 @intrinsic
 def _stretch_four(context: Any, words: Any, weights: Any, out: Any) -> Any:
-    """Between the two pixels of each of four words, which LLVM does not vectorise by itself.
+    """Interpolate between the two pixels of each of four words, which LLVM does not vectorise by itself.
 
     `weights` and `out` are the addresses of 16 int16 values, of which 12 count.
     """
@@ -112,8 +112,8 @@ def _stretch_four(context: Any, words: Any, weights: Any, out: Any) -> Any:
         levels = builder.bitcast(joined, ir.VectorType(ir.IntType(8), 32))
         places = np.array([_WORD_BYTES * pixel + channel for pixel in range(4) for channel in range(3)] + [24] * 4)
         left, right = (
-            builder.zext(builder.shuffle_vector(levels, levels, wide(own.tolist())), narrow)
-            for own in (places, places + 3)
+            builder.zext(builder.shuffle_vector(levels, levels, wide(positions.tolist())), narrow)
+            for positions in (places, places + 3)
         )
         weights_at, out_at = (builder.inttoptr(address, narrow.as_pointer()) for address in arguments[1:])
         rise = builder.shl(builder.sub(right, left), narrow(_FRACTION_BITS + 1))
@@ -127,19 +127,19 @@ def _stretch_four(context: Any, words: Any, weights: Any, out: Any) -> Any:
 
 @pixel_kernel
 def run_draws(
-    draws: np.ndarray,
+    commands: np.ndarray,
     clips: np.ndarray,
     colors: np.ndarray,
     layout: tuple[int, ...],
     scale: tuple[float, float],
     rows: np.ndarray,
 ) -> None:
-    """Of the arrays of `Plans`, for draws that have one source or none. The caller vouches for the addresses.
+    """Run commands of `Plans` that have one source or none. The caller vouches for the addresses.
 
     Args:
         layout: The address of the images, with the bytes between images and between rows. Then the address of the
             source's pixels, the bytes between their rows, and their height and width.
-        scale: Along x and y, of those pixels to the source's window. If it is not 1, a draw has all of that window.
+        scale: Along x and y, of those pixels to the source's window. If it is not 1, a command has all of that window.
         rows: From `scratch_rows`.
     """
     out, image_stride, out_stride, source, stride, height, width = layout
@@ -151,23 +151,23 @@ def run_draws(
         rows[11:17].reshape(3, -1).view(np.int16),
         rows[17].view(np.uint8),
     )
-    for draw in draws:
+    for command in commands:
         if scale == (1.0, 1.0):
-            top, left, height, width = draw.window[0], draw.window[1], draw.window[2], draw.window[3]
+            top, left, height, width = command.window[0], command.window[1], command.window[2], command.window[3]
         else:
             top = left = 0
         start = source + top * stride + 3 * left
         pixels = _SourcePixels(
             start, stride, height, width, source + (layout[5] - 1) * stride + 3 * layout[6] - _WORD_BYTES
         )
-        corner = out + draw.image * image_stride + draw.top * out_stride + 3 * draw.left
-        own_clips, own_colors = clips[draw.first_clip : draw.last_clip], colors[draw.first_color : draw.last_color]
-        _draw(draw, own_clips, own_colors, pixels, scale, corner, out_stride, scratch)
+        corner = out + command.image * image_stride + command.top * out_stride + 3 * command.left
+        rects, steps = clips[command.first_clip : command.last_clip], colors[command.first_color : command.last_color]
+        _draw(command, rects, steps, pixels, scale, corner, out_stride, scratch)
 
 
 @pixel_kernel
 def _draw(
-    draw: Any,
+    command: Any,
     clips: np.ndarray,
     colors: np.ndarray,
     pixels: _SourcePixels,
@@ -176,26 +176,31 @@ def _draw(
     out_stride: int,
     scratch: _RowBuffers,
 ) -> None:
-    planes, offsets = scratch.planes, scratch.offsets[0, : _whole_vectors(_FIRST, draw.width)[1]]
-    mean = _mean_gray(corner, out_stride, draw) if len(colors) and colors[0].kind == _CONTRAST else 0.0
+    planes, offsets = scratch.planes, scratch.offsets[0, : _whole_vectors(_FIRST, command.width)[1]]
+    mean = _mean_gray(corner, out_stride, command) if len(colors) and colors[0].kind == _CONTRAST else 0.0
     for number in range(len(clips)):
         for channel in range(3):
             planes[channel, number] = clips[number].fill[channel]
     _finish(planes, _FIRST, len(clips), colors, mean, scratch.fills)
 
     # From the centre of a pixel of the area to the index of a source pixel.
-    xx, xy, yx, yy = draw.back[0] * scale[0], draw.back[1] * scale[0], draw.back[3] * scale[1], draw.back[4] * scale[1]
-    x0, y0 = (xx + xy - 1) / 2 + draw.back[2] * scale[0], (yx + yy - 1) / 2 + draw.back[5] * scale[1]
-    is_turned = abs(xy) + abs(yx) >= 1e-12 and draw.source >= 0
-    is_copy = draw.source >= 0 and not is_turned and _is_shift(xx, x0, draw.width, pixels.width)
-    is_copy = is_copy and _is_shift(yy, y0, draw.height, pixels.height)
-    if draw.source >= 0 and not (is_turned or is_copy):
+    xx, xy, yx, yy = (
+        command.back[0] * scale[0],
+        command.back[1] * scale[0],
+        command.back[3] * scale[1],
+        command.back[4] * scale[1],
+    )
+    x0, y0 = (xx + xy - 1) / 2 + command.back[2] * scale[0], (yx + yy - 1) / 2 + command.back[5] * scale[1]
+    is_turned = abs(xy) + abs(yx) >= 1e-12 and command.source >= 0
+    is_copy = command.source >= 0 and not is_turned and _is_shift(xx, x0, command.width, pixels.width)
+    is_copy = is_copy and _is_shift(yy, y0, command.height, pixels.height)
+    if command.source >= 0 and not (is_turned or is_copy):
         _find_columns(xx, x0, pixels.width, len(offsets), scratch)
     even_row = odd_row = -1  # the source rows that have been stretched
 
-    for row in range(draw.height):
-        out = numba.carray(_pointer(corner + row * out_stride), 3 * int(draw.width))
-        start, stop = _clipped(clips, scratch.fills, draw, row, out)
+    for row in range(command.height):
+        out = numba.carray(_pointer(corner + row * out_stride), 3 * int(command.width))
+        start, stop = _clipped(clips, scratch.fills, command, row, out)
         if start >= stop:
             continue
         span = out[3 * start : 3 * stop]
@@ -209,10 +214,10 @@ def _draw(
             _finish(planes, start, stop, colors, mean, span)
             continue
         if is_copy:
-            own = _pointer(pixels.address + (int(y0) + row) * pixels.stride + 3 * (int(x0) + start))
+            source_row = _pointer(pixels.address + (int(y0) + row) * pixels.stride + 3 * (int(x0) + start))
             for number in range(len(span)):
-                span[number] = own[number]
-        elif draw.source >= 0:
+                span[number] = source_row[number]
+        elif command.source >= 0:
             y = min(max(y0 + yy * row, 0.0), pixels.height - 1.0)
             upper = int(y)
             lower = upper + 1 if y > upper else upper
@@ -229,7 +234,7 @@ def _draw(
 
 @pixel_kernel
 def _is_shift(scale: float, first: float, count: int, limit: int) -> bool:
-    """Along one axis: whether `count` pixels are neighbouring pixels of the source."""
+    """Tell whether `count` pixels along one axis are neighbouring pixels of the source."""
     return scale == 1 and first == np.floor(first) and 0 <= first <= limit - count
 
 
@@ -244,9 +249,9 @@ def _whole_vectors(start: int, stop: int) -> tuple[int, int]:
 
 
 @pixel_kernel
-def _clipped(clips: np.ndarray, fills: np.ndarray, draw: Any, row: int, out: np.ndarray) -> tuple[int, int]:
-    """Fills what the clips take from a row of the area, and gives the span that is left. It agrees with `beyond`."""
-    start, stop = 0, int(draw.width)
+def _clipped(clips: np.ndarray, fills: np.ndarray, command: Any, row: int, out: np.ndarray) -> tuple[int, int]:
+    """Fill what the clips take from a row of the area, and return the span that is left, as `pixels_outside` does."""
+    start, stop = 0, int(command.width)
     for number in range(len(clips)):
         clip = clips[number]
         first, last = start + 0.5, stop + 0.5
@@ -281,7 +286,7 @@ def _level(half: np.uint32, byte: int) -> np.float32:
 
 @pixel_kernel
 def _between(low: np.uint32, high: np.uint32, weight: np.float32) -> tuple[np.float32, np.float32, np.float32]:
-    """Of the two pixels in a word, which comes in halves since twice as many of those fit into a vector."""
+    """Interpolate the two pixels of a word. It comes in halves, since twice as many of those fit into a vector."""
     red, green, blue = _level(low, 0), _level(low, 1), _level(low, 2)
     return (
         red + (_level(low, 3) - red) * weight,
@@ -292,7 +297,7 @@ def _between(low: np.uint32, high: np.uint32, weight: np.float32) -> tuple[np.fl
 
 @pixel_kernel
 def _fetch(pixels: _SourcePixels, base: int, offsets: np.ndarray, words: np.ndarray) -> None:
-    """The word at each offset from `base`, which counts from the source's start. No byte beyond its end is read."""
+    """Load the word at each offset from `base`, which counts from the source's start. Read nothing beyond its end."""
     address = pixels.address + base
     last = pixels.last_word - address
     if max(offsets[0], offsets[-1]) + 3 * pixels.width <= last:  # the rows rise or fall all along
@@ -336,7 +341,7 @@ def _blend_rows(above: np.ndarray, below: np.ndarray, weight: np.int16, out: np.
 
 @pixel_kernel
 def _find_places(pixels: _SourcePixels, line: tuple[float, ...], offsets: np.ndarray, planes: np.ndarray) -> None:
-    """For a line of the source that is not level. `line` has its first x and y, and their steps."""
+    """Compute the offsets and weights along a sloping line of the source. `line` has x, y and their steps."""
     x0, y0, dx, dy = np.float32(line[0]), np.float32(line[1]), np.float32(line[2]), np.float32(line[3])
     right, bottom, last_row = np.float32(pixels.width - 1), np.float32(pixels.height - 1), max(pixels.height - 2, 0)
     across, down, stride, highest = planes[3], planes[4], np.uint32(pixels.stride), np.float32(last_row)
@@ -381,7 +386,7 @@ def _load(values: np.ndarray, planes: np.ndarray, start: int) -> None:
 
 @pixel_kernel
 def _finish(planes: np.ndarray, start: int, stop: int, colors: np.ndarray, mean: float, out: np.ndarray) -> None:
-    """Recolours a span of the row, and stores it as bytes."""
+    """Recolour a span of the row, and store it as bytes."""
     first, last = _whole_vectors(start, stop)
     red, green, blue = planes[0, first:last], planes[1, first:last], planes[2, first:last]
     for number in range(len(colors)):
@@ -398,7 +403,7 @@ def _finish(planes: np.ndarray, start: int, stop: int, colors: np.ndarray, mean:
 
 @pixel_kernel
 def _mix(red: np.ndarray, green: np.ndarray, blue: np.ndarray, matrix: np.ndarray, unit: np.float32) -> None:
-    """By a flat (3, 4) matrix, whose last column counts `unit`."""
+    """Multiply the colours by a flat (3, 4) matrix, whose last column is scaled by `unit`."""
     rr, rg, rb, r0 = matrix[0], matrix[1], matrix[2], matrix[3] * unit
     gr, gg, gb, g0 = matrix[4], matrix[5], matrix[6], matrix[7] * unit
     br, bg, bb, b0 = matrix[8], matrix[9], matrix[10], matrix[11] * unit
@@ -413,7 +418,7 @@ def _mix(red: np.ndarray, green: np.ndarray, blue: np.ndarray, matrix: np.ndarra
 def _shift_hsv(
     red: np.ndarray, green: np.ndarray, blue: np.ndarray, sixths: np.float32, saturating: np.float32, gain: np.float32
 ) -> None:
-    """The hue counts sixths of the circle, and turns by `sixths`, from 0 to 6."""
+    """Turn the hue by 0 to 6 `sixths` of the circle, and multiply saturation and value."""
     for pixel in range(len(red)):
         r, g, b = red[pixel], green[pixel], blue[pixel]
         value = max(r, g, b)
@@ -429,13 +434,13 @@ def _shift_hsv(
 
 
 @pixel_kernel
-def _mean_gray(corner: int, stride: int, draw: Any) -> float:
+def _mean_gray(corner: int, stride: int, command: Any) -> float:
     total = 0.0
-    for row in range(draw.height):
-        values = numba.carray(_pointer(corner + row * stride), 3 * int(draw.width))
+    for row in range(command.height):
+        values = numba.carray(_pointer(corner + row * stride), 3 * int(command.width))
         red = green = blue = np.int32(0)
         for pixel in range(len(values) // 3):
             red, green = np.int32(red + values[3 * pixel]), np.int32(green + values[3 * pixel + 1])
             blue = np.int32(blue + values[3 * pixel + 2])
         total += 0.2989 * red + 0.587 * green + 0.114 * blue
-    return total / (np.int64(draw.height) * draw.width)
+    return total / (np.int64(command.height) * command.width)

@@ -1,4 +1,4 @@
-"""The renderer that carries out plans on the processor."""
+"""The renderer that runs a batch's commands on the processor, with the kernels of `numba_kernels`."""
 
 import threading
 
@@ -12,7 +12,7 @@ _LEAST_PIXELS = 3  # the kernels read eight bytes at a time
 
 
 def render_on_cpu(plans: Plans, images: np.ndarray) -> None:
-    """Each source is drawn as soon as it is read, while its pixels are in the processor's cache."""
+    """Render into (B, H, W, 3) uint8 images. Each source is used as soon as it is read, while it is in the cache."""
     if images.dtype != np.uint8 or images.shape[3] != 3:
         raise ValueError(f"Plans are for RGB photos, not for {images.dtype} {images.shape}.")
     if images.strides[2:] != (3, 1) or not images.flags.writeable:
@@ -25,25 +25,25 @@ def render_on_cpu(plans: Plans, images: np.ndarray) -> None:
     for number, source in enumerate(plans.sources):
         if number not in lasts:
             continue
-        draws = plans.draws[first : lasts[number]]
+        commands = plans.draws[first : lasts[number]]
         first = lasts[number]
         try:
-            _draw_source(source, plans, draws, images)
+            _render_source(source, plans, commands, images)
         except Exception as error:
             if plans.keys:
-                name_sample(error, plans.keys[draws["image"][-1]], "rendering")
+                name_sample(error, plans.keys[commands["image"][-1]], "rendering")
             raise
     if first < len(numbers):
-        _run(plans, plans.draws[first:], images, images[0], (1, 1))
+        _run_kernel(plans, plans.draws[first:], images, images[0], (1, 1))
 
 
-def _draw_source(source: RenderSource, plans: Plans, draws: np.ndarray, images: np.ndarray) -> None:
-    """Runs the draws, of which the last one reads the given source."""
-    image, _, top, left, height, width, first_clip, last_clip, first_color, last_color, _, back = draws[-1].item()
+def _render_source(source: RenderSource, plans: Plans, commands: np.ndarray, images: np.ndarray) -> None:
+    """Run commands of which the last reads `source`. For a plain copy, the source writes itself into the image."""
+    image, _, top, left, height, width, first_clip, last_clip, first_color, last_color, _, back = commands[-1].item()
     is_plain = (first_clip, first_color) == (last_clip, last_color) and tuple(back) == IDENTITY
-    if is_plain and (height, width) == source.window.size and draws["source"][:-1].max(initial=-1) < 0:
-        if len(draws) > 1:
-            _run(plans, draws[:-1], images, images[0], (1, 1))
+    if is_plain and (height, width) == source.window.size and commands["source"][:-1].max(initial=-1) < 0:
+        if len(commands) > 1:
+            _run_kernel(plans, commands[:-1], images, images[0], (1, 1))
         area = images[image, top : top + height, left : left + width]
         if source.window.size == source.raster.size:
             source.raster.write(area)
@@ -54,10 +54,12 @@ def _draw_source(source: RenderSource, plans: Plans, draws: np.ndarray, images: 
     shrunk_by = (1, 1)
     if source.spans:
         pixels, shrunk_by = prefilter(pixels, source.spans, source.reduced_by)
-    _run(plans, draws, images, pixels, shrunk_by)
+    _run_kernel(plans, commands, images, pixels, shrunk_by)
 
 
-def _run(plans: Plans, draws: np.ndarray, images: np.ndarray, pixels: np.ndarray, shrunk_by: tuple[int, int]) -> None:
+def _run_kernel(
+    plans: Plans, commands: np.ndarray, images: np.ndarray, pixels: np.ndarray, shrunk_by: tuple[int, int]
+) -> None:
     from hfvision.render.numba_kernels import run_draws, scratch_rows
 
     height, width, _ = pixels.shape
@@ -67,4 +69,4 @@ def _run(plans: Plans, draws: np.ndarray, images: np.ndarray, pixels: np.ndarray
         pixels = np.concatenate((pixels,) * (_LEAST_PIXELS + 1))[_LEAST_PIXELS * height :]  # with room before it
     layout = images.ctypes.data, *images.strides[:2], pixels.ctypes.data, pixels.strides[0], height, width
     scratch = scratch_rows(max(images.shape[2], len(plans.clips)), threading.get_ident())
-    run_draws(draws, plans.clips, plans.colors, layout, (1 / shrunk_by[0], 1 / shrunk_by[1]), scratch)
+    run_draws(commands, plans.clips, plans.colors, layout, (1 / shrunk_by[0], 1 / shrunk_by[1]), scratch)

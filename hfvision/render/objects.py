@@ -21,8 +21,8 @@ _SLIVER = 1e-3
 _OUTLINE = np.array([point for t in np.linspace(0, 1, 65) for point in ((t, 0), (t, 1), (0, t), (1, t))])
 
 
-class _Moved(NamedTuple):
-    """For each object: its box, whether any of it is left, the share of it that is, and how its area was scaled."""
+class _MovedBoxes(NamedTuple):
+    """Each object's new box, whether any of it is left, the share of it that is, and how its area was scaled."""
 
     boxes: np.ndarray
     present: np.ndarray
@@ -31,7 +31,7 @@ class _Moved(NamedTuple):
 
 
 def warp_objects(target: Objects, chain: Chain) -> Objects:
-    """Boxes are clipped after each step that cuts the canvas. Masks take the whole chain at once."""
+    """Warp objects. Boxes are clipped after each step that cuts the canvas, and masks take the whole chain at once."""
     upright = target.boxes.shape[1] == 4
     boxes, present, kept_share, growth = move_boxes(with_flat_boxes_widened(target.boxes, target.keypoints), chain)
     area = target.area * growth * kept_share
@@ -61,17 +61,17 @@ def warp_objects(target: Objects, chain: Chain) -> Objects:
     )[present]
 
 
-def move_boxes(boxes: np.ndarray, chain: Chain) -> _Moved:
-    """Warps (N, 4) xyxy or (N, 5) xyxyr boxes."""
+def move_boxes(boxes: np.ndarray, chain: Chain) -> _MovedBoxes:
+    """Warp (N, 4) xyxy or (N, 5) xyxyr boxes."""
     return _move_upright(boxes, chain) if boxes.shape[1] == 4 else _move_rotated(boxes, chain)
 
 
-def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
+def _move_upright(boxes: np.ndarray, chain: Chain) -> _MovedBoxes:
     boxes = boxes.astype(np.float64, order="C")
     growth = 1.0
     if chain.is_affine:
         narrowest, kept_share = _move_and_clip(boxes, chain.cuts())
-        return _Moved(boxes, narrowest > _SLIVER, kept_share, abs(determinant(chain.matrix)))
+        return _MovedBoxes(boxes, narrowest > _SLIVER, kept_share, abs(determinant(chain.matrix)))
     present = np.ones(len(boxes), bool)
     kept_share = np.ones(len(boxes))
     for warp in chain.warps:
@@ -84,7 +84,7 @@ def _move_upright(boxes: np.ndarray, chain: Chain) -> _Moved:
         narrowest, share = _move_and_clip(boxes, [warp if warp.is_affine else Warp(IDENTITY, warp.size)])
         present = present & (narrowest > _SLIVER)
         kept_share = kept_share * share
-    return _Moved(boxes, present, kept_share, growth)
+    return _MovedBoxes(boxes, present, kept_share, growth)
 
 
 def _move_and_clip(boxes: np.ndarray, warps: Iterable[Warp]) -> tuple[np.ndarray, np.ndarray]:
@@ -94,14 +94,14 @@ def _move_and_clip(boxes: np.ndarray, warps: Iterable[Warp]) -> tuple[np.ndarray
 
 
 def _enclose_outline(boxes: np.ndarray, warp: Warp) -> np.ndarray:
-    """The (N, 4) upright xyxy boxes around the outlines of (N, 4) boxes under a nonlinear warp."""
+    """Return the upright boxes around the outlines of (N, 4) xyxy boxes under a nonlinear warp."""
     if not len(boxes):
         return boxes
     points = warp.forward(boxes[:, None, :2] + _OUTLINE * (boxes[:, None, 2:] - boxes[:, None, :2]))
     return np.concatenate((points.min(axis=1), points.max(axis=1)), axis=1).astype(np.float64)
 
 
-def _move_rotated(boxes: np.ndarray, chain: Chain) -> _Moved:
+def _move_rotated(boxes: np.ndarray, chain: Chain) -> _MovedBoxes:
     present = np.ones(len(boxes), bool)
     kept_share = np.ones(len(boxes))
     growth = np.ones(len(boxes))
@@ -110,11 +110,11 @@ def _move_rotated(boxes: np.ndarray, chain: Chain) -> _Moved:
         present &= (shares > 0) & (boxes[:, 2:4] - boxes[:, :2] > _SLIVER).all(axis=1)
         kept_share *= shares
         growth *= abs(determinant(warp.matrix))
-    return _Moved(boxes, present, kept_share, growth)
+    return _MovedBoxes(boxes, present, kept_share, growth)
 
 
 def _map_rotated(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
-    """Unequal scaling and shear make a parallelogram. The new box lies along its long side, and encloses it."""
+    """Map (N, 5) boxes. Where one becomes a parallelogram, enclose that in a box along its long side."""
     corners = map_points(matrix, rotated_boxes.to_corners(boxes))
     tall = boxes[:, 3] - boxes[:, 1] > boxes[:, 2] - boxes[:, 0] + _SLIVER
     side = np.where(tall[:, None], corners[:, 3], corners[:, 1]) - corners[:, 0]
@@ -125,7 +125,7 @@ def _map_rotated(boxes: np.ndarray, matrix: Matrix) -> np.ndarray:
 
 
 def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
-    """The (N, 5) boxes that the inverse of `back` would have made these of. Enclosing twice would inflate them."""
+    """Map (N, 5) boxes `back`, and undo the enclosing of `_map_rotated`. Enclosing twice would inflate them."""
     if not back.is_affine:
         raise ValueError("Rotated boxes have no way back through a perspective or elastic step.")
     warp = Warp(back.matrix, back.size)
@@ -153,7 +153,7 @@ def unmove_rotated(boxes: np.ndarray, back: Chain) -> np.ndarray:
 
 
 def move_keypoints(keypoints: np.ndarray, flip_pairs: FlipPairs, chain: Chain) -> np.ndarray:
-    """Warps (N, K, 3) keypoints. An unlabelled keypoint stays all zeros."""
+    """Warp (N, K, 3) keypoints. An unlabelled keypoint stays all zeros."""
     keypoints = keypoints.astype(np.float64)
     points = keypoints[..., :2] + 0.5
     visibility = keypoints[..., 2]
@@ -174,7 +174,7 @@ def swap_sides(keypoints: np.ndarray, flip_pairs: FlipPairs) -> np.ndarray:
 
 
 def boxes_inside(boxes: np.ndarray, window: Window, min_area_ratio: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of (N, 4) or (N, 5) boxes that have enough inside: their positions, what is inside, and its share of each."""
+    """Find the boxes that have enough area in the window. Return their indices, their parts inside, and the shares."""
     boxes = boxes.astype(np.float64)
     boxes[:, :4] -= (window.left, window.top) * 2
     if boxes.shape[1] == 5:
@@ -182,13 +182,13 @@ def boxes_inside(boxes: np.ndarray, window: Window, min_area_ratio: float) -> tu
     else:
         inside = clip_boxes(boxes, window.size)
         shares = box_areas(inside) / np.maximum(box_areas(boxes), 1e-12)
-    has_area = (np.minimum(inside[:, 2] - inside[:, 0], inside[:, 3] - inside[:, 1]) > 1e-3) & (shares > 0)
+    has_area = (np.minimum(inside[:, 2] - inside[:, 0], inside[:, 3] - inside[:, 1]) > _SLIVER) & (shares > 0)
     kept = np.flatnonzero(has_area & (shares >= min_area_ratio - 1e-7))
     return kept, inside[kept], shares[kept]
 
 
 def cut_objects(target: Objects, window: Window, chain: Chain, min_area_ratio: float) -> Objects:
-    """The box alone decides, so that a dataset gives the same tiles with and without its masks."""
+    """Cut out a tile's objects. The box alone decides, so a dataset gives the same tiles with and without masks."""
     kept, boxes, shares = boxes_inside(with_flat_boxes_widened(target.boxes, target.keypoints), window, min_area_ratio)
     target = target[kept]
     area = target.area * shares
@@ -210,7 +210,7 @@ def cut_objects(target: Objects, window: Window, chain: Chain, min_area_ratio: f
 
 
 def unwarp_objects(objects: Objects, back: Chain, flip_pairs: FlipPairs) -> Objects:
-    """Predictions on the original canvas. `back` is the inverse of the warps, and `flip_pairs` are the item's."""
+    """Map predictions to the original canvas. `back` is the inverse of the warps, and `flip_pairs` are the item's."""
     numbered = objects.extras | {"_row": np.arange(len(objects))}
     moved = warp_objects(objects.replace(flip_pairs=objects.flip_pairs or flip_pairs, extras=numbered), back)
     extras = dict(moved.extras.stored)

@@ -19,41 +19,42 @@ from hfvision.render.matrices import (
     map_bounds,
     scale_and_shift,
 )
-from hfvision.render.warps import Fill, Interpolation, shifted
+from hfvision.render.warps import Fill, Interpolation, shift_points
 from hfvision.window import Window
 
+_Kernel = Callable[[np.ndarray, np.ndarray], object]  # takes (h, w, C) pixels, and the (H, W, C) array for its result
+
 _BANDS_AT_ONCE = 4  # many of OpenCV's kernels take no more
-
-Kernel = Callable[[np.ndarray, np.ndarray], object]
-"""Is given (h, w, C) pixels, and the (H, W, C) array for its result."""
-
 _WARP_FLAGS = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 _RESIZE_FLAGS = {**_WARP_FLAGS, "nearest": cv2.INTER_NEAREST_EXACT}
 _BORDER = 2  # as far as the widest kernel reaches
 
 
-def run_on_bands(kernel: Kernel, pixels: np.ndarray, nodata: float | None, out: np.ndarray, blends: bool) -> None:
-    """A result is no-data where half or more of what went into it was. Elsewhere it is a mean of valid values alone."""
+def run_on_bands(kernel: _Kernel, pixels: np.ndarray, nodata: float | None, out: np.ndarray, blends: bool) -> None:
+    """Run a kernel on any number of bands. If it `blends`, a result is a mean of valid values alone.
+
+    The result is no-data where half or more of what went into it was.
+    """
     for first in range(0, pixels.shape[2], _BANDS_AT_ONCE):
-        given, wanted = (own[..., first : first + _BANDS_AT_ONCE] for own in (pixels, out))
+        given, wanted = (bands[..., first : first + _BANDS_AT_ONCE] for bands in (pixels, out))
         if not blends:
-            wanted[...] = _result(kernel, given, given.dtype, wanted)
+            wanted[...] = _run_as(kernel, given, given.dtype, wanted)
         elif (missing := missing_values(given, nodata)) is None:
-            wanted[...] = as_valid(_result(kernel, given, np.float32, wanted), out.dtype, nodata)
+            wanted[...] = as_valid(_run_as(kernel, given, np.float32, wanted), out.dtype, nodata)
         else:
-            weights = _result(kernel, ~missing, np.float32, wanted)
-            means = _result(kernel, np.where(missing, 0, given), np.float32, wanted) / np.maximum(weights, 0.5)
+            weights = _run_as(kernel, ~missing, np.float32, wanted)
+            means = _run_as(kernel, np.where(missing, 0, given), np.float32, wanted) / np.maximum(weights, 0.5)
             wanted[...] = as_valid(means, out.dtype, nodata)
             wanted[weights <= 0.5] = np.nan if nodata is None else nodata
 
 
-def _result(kernel: Kernel, pixels: np.ndarray, dtype: np.dtype | type, like: np.ndarray) -> np.ndarray:
+def _run_as(kernel: _Kernel, pixels: np.ndarray, dtype: np.dtype | type, like: np.ndarray) -> np.ndarray:
     kernel(np.ascontiguousarray(pixels, dtype), result := np.zeros(like.shape, dtype))
     return result
 
 
 def as_valid(values: np.ndarray, dtype: np.dtype, nodata: float | None) -> np.ndarray:
-    """Casts float32 values to `dtype`. A valid value that equals no-data moves to the next one, as in GDAL."""
+    """Cast float32 values to `dtype`. A valid value that equals no-data moves to the next one, as in GDAL."""
     if dtype.kind == "f":
         if nodata is not None:  # next to 0 lie numbers that are slow to compute with
             values[values == nodata] = np.nextafter(np.float32(nodata), 0) if nodata else np.finfo(dtype).tiny
@@ -103,7 +104,7 @@ def _sample(
 
 
 def _copy(source: Raster, chain: Chain, fill: Fill, out: np.ndarray) -> None:
-    """For crops, and pads that all have one `fill`."""
+    """Render a chain of crops, and of pads that all have one `fill`, by copying."""
     window = chain.source_window
     if window.size != chain.size:
         out[...] = fill_value(source, fill)
@@ -113,7 +114,7 @@ def _copy(source: Raster, chain: Chain, fill: Fill, out: np.ndarray) -> None:
 
 
 def fill_value(source: Raster, fill: Fill) -> float | Fill:
-    """A transform's fill is for images of whole numbers that have no no-data value.
+    """Return the value of new pixels: the transform's `fill` for integer images without no-data, else the raster's.
 
     It is one number where that will do, since NumPy fills with it many times faster.
     """
@@ -129,7 +130,7 @@ def fill_value(source: Raster, fill: Fill) -> float | Fill:
 def warp_affine(
     pixels: np.ndarray, matrix: Matrix, flags: int, out: np.ndarray, border: int = cv2.BORDER_CONSTANT
 ) -> None:
-    """OpenCV's warp for our coordinates: its own put the centre of pixel i at i, not at i + 0.5."""
+    """Run OpenCV's affine warp in our coordinates. OpenCV puts the centre of pixel i at i, not at i + 0.5."""
     back = scale_and_shift(1, 1, -0.5, -0.5) @ invert(matrix) @ scale_and_shift(1, 1, 0.5, 0.5)
     cv2.warpAffine(
         pixels, back.array, (out.shape[1], out.shape[0]), dst=out, flags=flags | cv2.WARP_INVERSE_MAP, borderMode=border
@@ -137,7 +138,7 @@ def warp_affine(
 
 
 def _resize_target(pixels: np.ndarray, matrix: Matrix, out: np.ndarray) -> Window | None:
-    """The window of `out` that `pixels` fill exactly, if a plain resize can do the work."""
+    """Return the window of `out` that `pixels` fill exactly, if a plain resize can do the work."""
     if not is_axis_aligned(matrix):
         return None
     bounds = map_bounds(matrix, (0, 0, pixels.shape[1], pixels.shape[0]))
@@ -171,6 +172,6 @@ def _remap(
 
 
 def take_pixels(pixels: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The pixel under each of (H, W, 2) float32 points, or else the nearest on the edge."""
-    indices = shifted(points, 1e-3 - 0.5, 1e-3 - 0.5)  # a point on an edge belongs to the pixel after it
+    """Return the pixel under each of (H, W, 2) float32 points, or else the nearest on the edge."""
+    indices = shift_points(points, 1e-3 - 0.5, 1e-3 - 0.5)  # a point on an edge belongs to the pixel after it
     return cv2.remap(pixels, indices, None, cv2.INTER_NEAREST, borderMode=cv2.BORDER_REPLICATE)

@@ -1,7 +1,4 @@
-"""Geometric operations: affine and nonlinear warps, and the warp of each geometric transform.
-
-The geometric operation. Coordinates are continuous: pixel i spans i to i + 1.
-"""
+"""Affine and nonlinear warps, and the warp of each geometric transform. Pixel i spans i to i + 1."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,14 +26,11 @@ Interpolation = Literal["nearest", "bilinear", "bicubic"]
 Fill = tuple[int, int, int]
 Margins = tuple[int, int, int, int]
 """Left, top, right and bottom, in pixels."""
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+_Point = Sequence[float]
 
 _KERNEL_REACH = {"nearest": 0, "bilinear": 1, "bicubic": 2}
-
-EdgeMode = Literal["edge", "reflect", "symmetric"]
 _INVERSION_ROUNDS = 12
-
-PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
-Point = Sequence[float]
 
 
 @dataclass(eq=False)
@@ -67,18 +61,18 @@ class Warp:
         return self
 
     def forward(self, points: np.ndarray) -> np.ndarray:
-        """Where (..., 2) x, y points of the old canvas land."""
+        """Map (..., 2) x, y points from the old canvas to the new one."""
         return map_points(self.matrix, points)
 
     def backward(self, points: np.ndarray) -> np.ndarray:
-        """Where (H, W, 2) float32 points of the new canvas come from."""
+        """Map (H, W, 2) float32 points from the new canvas to the old one."""
         return cv2.transform(points, self.inverse.array)
 
     def inverted(self, old_size: Size) -> "Warp":
         return replace(self, matrix=self.inverse, size=old_size)
 
     def source_window(self, window: Window) -> Window:
-        """The window of the old canvas that `window` of the new one is sampled from, without clipping."""
+        """Return the window of the old canvas that `window` of the new one is sampled from, without clipping."""
         margin = _KERNEL_REACH[self.interpolation] * math.ceil(max(footprint(self.inverse))) if self.resamples else 0
         return enclosing_window(map_bounds(self.inverse, window.xyxy), margin)
 
@@ -97,26 +91,26 @@ class LastResize(Warp):
 
 
 def crop_to(window: Window, fill: Fill = (0, 0, 0)) -> Warp:
-    """The window may reach beyond the canvas."""
+    """Return the crop to a window, which may reach beyond the canvas."""
     return Crop(scale_and_shift(1, 1, -window.left, -window.top), window.size, "bilinear", True, fill)
 
 
 def pixel_centres(size: Size) -> np.ndarray:
-    """(H, W, 2) float32 x, y."""
+    """Return the x, y of each pixel's centre, as (H, W, 2) float32."""
     centres = np.empty((*size, 2), np.float32)
     centres[..., 0] = np.arange(0.5, size[1])
     centres[..., 1] = np.arange(0.5, size[0])[:, None]
     return centres
 
 
-def shifted(points: np.ndarray, x: float, y: float) -> np.ndarray:
-    """Shifts (H, W, 2) float32 points without NumPy's broadcasting, which is slow along so short an axis."""
+def shift_points(points: np.ndarray, x: float, y: float) -> np.ndarray:
+    """Shift (H, W, 2) float32 points without NumPy's broadcasting, which is slow along so short an axis."""
     return cv2.transform(points, scale_and_shift(1, 1, x, y).array)
 
 
 @dataclass(eq=False, kw_only=True)
-class Perspective(Warp):
-    """`homography` is (3, 3) and maps forwards, with a positive third coordinate all over the canvas."""
+class _Perspective(Warp):
+    """A warp by a (3, 3) `homography`, which maps forwards, with a positive third coordinate all over the canvas."""
 
     is_affine: ClassVar[bool] = False
     homography: np.ndarray
@@ -133,8 +127,8 @@ class Perspective(Warp):
 
 
 @dataclass(eq=False, kw_only=True)
-class Displacement(Warp):
-    """Each pixel shows what lay an offset away. `make_offsets` gives them all, as (H, W, 2) float32 x, y."""
+class _Displacement(Warp):
+    """A warp in which each pixel shows what lay an offset away. `make_offsets` gives (H, W, 2) float32 x, y."""
 
     is_affine: ClassVar[bool] = False
     make_offsets: Callable[[], np.ndarray]
@@ -160,14 +154,14 @@ class Displacement(Warp):
         return self.make_offsets()
 
     def _offsets_at(self, points: np.ndarray) -> np.ndarray:
-        indices = shifted(points, -0.5, -0.5)
+        indices = shift_points(points, -0.5, -0.5)
         return cv2.remap(self._offsets, indices, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
 
     def _pull(self, points: np.ndarray) -> np.ndarray:
         return points + self._offsets_at(points)
 
     def _push(self, points: np.ndarray) -> np.ndarray:
-        """The points that `_pull` takes to these. Damped steps settle even where the field is steep."""
+        """Find the points that `_pull` takes to these. Damped steps settle even where the field is steep."""
         found = points - self._offsets_at(points)
         for _ in range(_INVERSION_ROUNDS):
             found += 0.7 * (points - self._pull(found))
@@ -180,11 +174,8 @@ class EdgePad(Warp):
 
     is_affine: ClassVar[bool] = False
     margins: Margins
-    mode: EdgeMode
-
-    @lazy
-    def resamples(self) -> bool:
-        return False
+    mode: Literal["edge", "reflect", "symmetric"]
+    resamples = False
 
     @property
     def for_targets(self) -> Warp:
@@ -192,7 +183,7 @@ class EdgePad(Warp):
 
     def backward(self, points: np.ndarray) -> np.ndarray:
         left, top, right, bottom = self.margins
-        points = shifted(points, -left, -top)
+        points = shift_points(points, -left, -top)
         for axis, length in enumerate((self.size[1] - left - right, self.size[0] - top - bottom)):
             # "reflect" mirrors about the centres of the outer pixels, and "symmetric" about their edges.
             low, high = (0, length) if self.mode == "symmetric" else (0.5, length - 0.5)
@@ -209,7 +200,7 @@ def resize(old: Size, new: Size, interpolation: Interpolation, antialias: bool) 
 
 
 def center_crop(old: Size, new: Size) -> Warp:
-    """A canvas that is too small is padded, with any odd pixel on the right and at the bottom."""
+    """Return the crop of the middle. A canvas that is too small is padded, with any odd pixel right and below."""
     top, left = (
         round((has - wants) / 2) if has >= wants else -((wants - has) // 2) for has, wants in zip(old, new, strict=True)
     )
@@ -225,7 +216,7 @@ def pad(old: Size, margins: Margins, fill: Fill, mode: PaddingMode = "constant")
 
 
 def affine_matrix(
-    size: Size, angle: float, translate: Point, scale: float, shear: Point, center: Point | None
+    size: Size, angle: float, translate: _Point, scale: float, shear: _Point, center: _Point | None
 ) -> Matrix:
     """Shear, scale and turn clockwise about `center`, then shift. Angles are in degrees."""
     x, y = center or (size[1] / 2, size[0] / 2)
@@ -238,9 +229,9 @@ def affine_matrix(
 
 
 def rotate(
-    size: Size, angle: float, expand: bool, center: Point | None, interpolation: Interpolation, fill: Fill
+    size: Size, angle: float, expand: bool, center: _Point | None, interpolation: Interpolation, fill: Fill
 ) -> Warp:
-    """Counter-clockwise. With `expand` the canvas grows about its middle, and `center` makes no difference."""
+    """Return a counter-clockwise turn. With `expand` the canvas grows about its middle, and `center` is ignored."""
     matrix = affine_matrix(size, -angle, (0, 0), 1, (0, 0), None if expand else center)
     if not expand:
         return Warp(matrix, size, interpolation, fill=fill)
@@ -255,7 +246,7 @@ def rotate(
 def perspective(
     size: Size, starts: np.ndarray, ends: np.ndarray, interpolation: Interpolation, fill: Fill
 ) -> Warp | None:
-    """Takes four (4, 2) x, y points to four others. None if that would fold the canvas over, or flatten it."""
+    """Return the warp of the (4, 2) points `starts` to `ends`, or None if it would fold or flatten the canvas."""
     homography = cv2.getPerspectiveTransform(starts.astype(np.float32), ends.astype(np.float32))
     corners = np.array([(x, y, 1) for x in (0, size[1]) for y in (0, size[0])])
     centre = corners.mean(axis=0)
@@ -267,8 +258,8 @@ def perspective(
     if not abs(np.linalg.det(slope)) > 1e-9:
         return None
     tangent = Matrix(*np.column_stack((slope, lands - slope @ centre[:2])).ravel().tolist())
-    return Perspective(tangent, size, interpolation, fill=fill, homography=homography)
+    return _Perspective(tangent, size, interpolation, fill=fill, homography=homography)
 
 
 def displace(size: Size, make_offsets: Callable[[], np.ndarray], interpolation: Interpolation, fill: Fill) -> Warp:
-    return Displacement(IDENTITY, size, interpolation, fill=fill, make_offsets=make_offsets)
+    return _Displacement(IDENTITY, size, interpolation, fill=fill, make_offsets=make_offsets)
