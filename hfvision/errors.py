@@ -49,14 +49,14 @@ class DataError(ValueError):
     skippable = False  # whether a build with on_error="skip" gets past it
 
     def about(self, kind: FaultKind, place: object = None) -> Self:
-        """Tells a check what kind of fault this is, and in which file."""
+        """Record for a check what kind of fault this is, and in which file."""
         self.kind = kind
         self.place = None if place is None else str(place)
         return self
 
 
 class ShardError(DataError):
-    """A whole file of a shard folder is missing, cut or changed. Skipping samples does not get around that."""
+    """Raised when a whole file of a shard folder is missing, cut or changed. Skipping samples does not help."""
 
 
 class DataWarning(UserWarning):
@@ -105,18 +105,18 @@ def guess(wrong: str, known: Iterable[str]) -> str:
 
 
 def choices(wrong: str, known: Iterable[str]) -> str:
-    """The end of a message about a name that is not among `known`."""
+    """Return the end of a message about a name that is not among `known`."""
     names = list(known)
     return f"{guess(wrong, names)}Choose from: {', '.join(names) or '(none)'}."
 
 
 def printable(text: object) -> str:
-    """With control characters escaped, so that a name from a file cannot act on a terminal."""
+    """Escape control characters, so that a name from a file cannot act on a terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in str(text))
 
 
 def name_sample(error: Exception, key: str, culprit: object) -> None:
-    """Adds the sample's key to the traceback. The error keeps its type and its message, so it is caught as before.
+    """Add the sample's key to the traceback. The error keeps its type and its message, so it is caught as before.
 
     A StopIteration is raised as another error instead, since the loop around it would take it for its end.
     """

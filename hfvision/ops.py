@@ -192,9 +192,8 @@ def box_ios(boxes1: Boxes, boxes2: Boxes) -> Array:
 
 def _overlap(boxes1: Any, boxes2: Any, metric: Literal["iou", "ios"]) -> Any:
     first, second = (_to_xyxyr(to_numpy(b).astype(np.float64), "xyxyr"[: b.shape[1]]) for b in (boxes1, boxes2))
-    return like(
-        boxes1 if is_tensor(boxes1) else boxes2, rotated_boxes.overlaps(first, second, metric).astype(np.float32)
-    )
+    overlaps = rotated_boxes.overlaps(first, second, metric).astype(np.float32)
+    return like(boxes1 if is_tensor(boxes1) else boxes2, overlaps)
 
 
 def generalized_box_iou(boxes1: Boxes, boxes2: Boxes) -> Array:
@@ -204,7 +203,7 @@ def generalized_box_iou(boxes1: Boxes, boxes2: Boxes) -> Array:
         boxes1: (N, 4) xyxy boxes, or a target.
         boxes2: (M, 4) xyxy boxes, or a target.
     """
-    return _of_upright("generalized_box_iou", boxes1, boxes2)
+    return _compare_upright("generalized_box_iou", boxes1, boxes2)
 
 
 def distance_box_iou(boxes1: Boxes, boxes2: Boxes, eps: float = 1e-7) -> Array:
@@ -215,7 +214,7 @@ def distance_box_iou(boxes1: Boxes, boxes2: Boxes, eps: float = 1e-7) -> Array:
         boxes2: (M, 4) xyxy boxes, or a target.
         eps: A small number that prevents division by zero.
     """
-    return _of_upright("distance_box_iou", boxes1, boxes2, eps=eps)
+    return _compare_upright("distance_box_iou", boxes1, boxes2, eps=eps)
 
 
 def complete_box_iou(boxes1: Boxes, boxes2: Boxes, eps: float = 1e-7) -> Array:
@@ -226,7 +225,7 @@ def complete_box_iou(boxes1: Boxes, boxes2: Boxes, eps: float = 1e-7) -> Array:
         boxes2: (M, 4) xyxy boxes, or a target.
         eps: A small number that prevents division by zero.
     """
-    return _of_upright("complete_box_iou", boxes1, boxes2, eps=eps)
+    return _compare_upright("complete_box_iou", boxes1, boxes2, eps=eps)
 
 
 def generalized_box_iou_loss(boxes1: Boxes, boxes2: Boxes, reduction: Reduction = "none", eps: float = 1e-7) -> Array:
@@ -238,7 +237,7 @@ def generalized_box_iou_loss(boxes1: Boxes, boxes2: Boxes, reduction: Reduction 
         reduction: "none" returns each loss. "mean" and "sum" return one number.
         eps: A small number that prevents division by zero.
     """
-    return _of_upright("generalized_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
+    return _compare_upright("generalized_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
 
 
 def distance_box_iou_loss(boxes1: Boxes, boxes2: Boxes, reduction: Reduction = "none", eps: float = 1e-7) -> Array:
@@ -250,7 +249,7 @@ def distance_box_iou_loss(boxes1: Boxes, boxes2: Boxes, reduction: Reduction = "
         reduction: "none" returns each loss. "mean" and "sum" return one number.
         eps: A small number that prevents division by zero.
     """
-    return _of_upright("distance_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
+    return _compare_upright("distance_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
 
 
 def complete_box_iou_loss(boxes1: Boxes, boxes2: Boxes, reduction: Reduction = "none", eps: float = 1e-7) -> Array:
@@ -262,7 +261,7 @@ def complete_box_iou_loss(boxes1: Boxes, boxes2: Boxes, reduction: Reduction = "
         reduction: "none" returns each loss. "mean" and "sum" return one number.
         eps: A small number that prevents division by zero.
     """
-    return _of_upright("complete_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
+    return _compare_upright("complete_box_iou_loss", boxes1, boxes2, reduction=reduction, eps=eps)
 
 
 def sigmoid_focal_loss(
@@ -305,9 +304,8 @@ def batched_nms(boxes: Boxes, scores: Values, idxs: "Values | None" = None, iou_
     if groups is None or not len(values) == len(scores) == len(groups):
         raise ValueError(f"There are {len(values)} boxes, and each needs one score and one group.")
     if values.shape[1] == 4:
-        return _torchvision(
-            "batched_nms", values.float() if is_tensor(values) else values, scores, groups, iou_threshold=iou_threshold
-        )
+        floats = values.float() if is_tensor(values) else values
+        return _torchvision("batched_nms", floats, scores, groups, iou_threshold=iou_threshold)
     turned = to_numpy(values).astype(np.float64)
     groups = to_numpy(groups)
     kept = []
@@ -323,9 +321,11 @@ def batched_nms(boxes: Boxes, scores: Values, idxs: "Values | None" = None, iou_
 
 
 def _values(boxes: Any) -> Any:
-    if isinstance(boxes, Objects | MaskTarget) and boxes.boxes is None:
+    if not isinstance(boxes, Objects | MaskTarget):
+        return boxes if is_tensor(boxes) else np.asarray(boxes)
+    if boxes.boxes is None:
         raise ValueError("This MaskTarget has no instances, and so no boxes.")
-    return boxes.boxes if isinstance(boxes, Objects | MaskTarget) else boxes if is_tensor(boxes) else np.asarray(boxes)
+    return boxes.boxes
 
 
 def _format_of(values: Any) -> str:
@@ -333,7 +333,7 @@ def _format_of(values: Any) -> str:
 
 
 def as_boxes(boxes: Any) -> Any:
-    """(N, 4) xyxy or (N, 5) xyxyr, as an array or a tensor."""
+    """Convert boxes or a target to an array or tensor of (N, 4) xyxy or (N, 5) xyxyr."""
     values = _values(boxes)
     if _format_of(values) not in ("xyxy", "xyxyr"):
         return box_convert(values, out_fmt="xyxy" if values.shape[1] == 4 else "xyxyr")
@@ -344,7 +344,7 @@ def as_boxes(boxes: Any) -> Any:
     return values
 
 
-def _of_upright(name: str, boxes1: Any, boxes2: Any, **options: Any) -> Any:
+def _compare_upright(name: str, boxes1: Any, boxes2: Any, **options: Any) -> Any:
     first = as_boxes(boxes1)
     second = as_boxes(boxes2)
     if first.shape[1] != 4 or second.shape[1] != 4:
@@ -353,7 +353,7 @@ def _of_upright(name: str, boxes1: Any, boxes2: Any, **options: Any) -> Any:
 
 
 def _torchvision(name: str, *operands: Any, **options: Any) -> Any:
-    """The first operand is made floating point, and gives its dtype to the second."""
+    """Call a function of `torchvision.ops`. The first operand is made floating point, and the second gets its dtype."""
     import torch
     import torchvision.ops
 

@@ -36,7 +36,7 @@ _function_of_fork: list[Callable[[Any], Any]] = []
 
 
 class _Pool(NamedTuple):
-    """`submit` returns the function that waits for a task's result. `capacity` is how many may be under way."""
+    """Some workers. `submit` returns a function that waits for the result, and `capacity` limits the open tasks."""
 
     submit: Callable[[Any], Callable[[], Any]]
     capacity: Callable[[], int]

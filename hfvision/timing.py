@@ -24,7 +24,7 @@ _clock = _Clock()
 
 
 def timed(work: Work) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
-    """Counts a function's time as that work, but for the time of timed functions that it calls."""
+    """Count a function's time as that work, without the time of timed functions that it calls."""
 
     def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         @wraps(function)
@@ -33,9 +33,9 @@ def timed(work: Work) -> Callable[[Callable[Parameters, Result]], Callable[Param
             try:
                 return function(*args, **kwargs)
             finally:
-                own = perf_counter() - _clock.counted - start
-                _clock.seconds[work] += own
-                _clock.counted += own
+                spent = perf_counter() - _clock.counted - start
+                _clock.seconds[work] += spent
+                _clock.counted += spent
 
         return run
 
@@ -47,22 +47,22 @@ def start_step() -> float:
 
 
 def end_step(name: str | None, start: float) -> None:
-    """Counts a step's time, but for that of the steps which it runs. It counts as its kinds of work too."""
+    """Count a step's time, without that of the steps which it runs. It counts as its kinds of work too."""
     if name is not None:
-        own = perf_counter() - _clock.in_steps - start
-        _clock.seconds[name,] += own
-        _clock.in_steps += own
+        spent = perf_counter() - _clock.in_steps - start
+        _clock.seconds[name,] += spent
+        _clock.in_steps += spent
 
 
 def take_seconds() -> Seconds:
-    """What this thread has counted since the last call."""
+    """Return what this thread has counted since the last call."""
     seconds = _clock.seconds
     _clock.seconds = defaultdict(float)
     return seconds
 
 
 class Stats:
-    """Of one pass."""
+    """The counts and times of one pass of a loader."""
 
     def __init__(self) -> None:
         self._begun = self._ended = perf_counter()

@@ -1,7 +1,4 @@
-"""Small helpers that need nothing else of the package: lazy attributes, stable hashes and version digests.
-
-Reading a dataset makes millions of objects that all stay. The search for cycles among them is wasted time.
-"""
+"""Small helpers that need nothing else of the package: lazy attributes, garbage collection, hashes and tensors."""
 
 import gc
 import sys
@@ -19,21 +16,17 @@ import xxhash
 if TYPE_CHECKING:
     import torch
 
-
 Value = TypeVar("Value")
-
-_OBJECTS_PER_COLLECTION = 100_000
+Array: TypeAlias = "np.ndarray | torch.Tensor"
 
 MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
-
+_OBJECTS_PER_COLLECTION = 100_000
 _LIBRARIES = ("datasets", "imagecodecs", "msgspec", "pillow", "pyarrow", "pycocotools", "tifffile")
-
-Array: TypeAlias = "np.ndarray | torch.Tensor"
 
 
 class lazy(Generic[Value]):
-    """For objects that are made for every sample: the `cached_property` of Python 3.11 takes a lock each time."""
+    """A `cached_property` for objects that are made for every sample. That of Python 3.11 takes a lock each time."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute = compute
@@ -49,6 +42,7 @@ class lazy(Generic[Value]):
 
 @contextmanager
 def no_garbage_collection() -> Iterator[None]:
+    """Pause the search for cycles, which is wasted time while a dataset is read into millions of lasting objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -63,7 +57,7 @@ def no_garbage_collection() -> Iterator[None]:
 
 @contextmanager
 def only_new_garbage_collected() -> Iterator[None]:
-    """The collector passes over the objects that exist now, and runs seldom."""
+    """Make the collector pass over the objects that exist now, and run seldom."""
     thresholds = gc.get_threshold()
     gc.freeze()
     gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_PER_COLLECTION), *thresholds[1:])
@@ -75,14 +69,14 @@ def only_new_garbage_collected() -> Iterator[None]:
 
 
 def scramble(value: Any) -> Any:
-    """SplitMix64's finaliser. NumPy's generators do not promise the same numbers in every version."""
+    """Mix 64 bits with SplitMix64's finaliser. NumPy's generators do not promise the same numbers in every version."""
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & MASK
     value = (value ^ value >> 27) * 0x94D049BB133111EB & MASK
     return value ^ value >> 31
 
 
 def key_of(*numbers: Any) -> Any:
-    """A 64-bit key that differs for every sequence of numbers, but by chance. Arrays of uint64 give an array."""
+    """Hash a sequence of numbers to 64 bits. Arrays of uint64 give an array."""
     key = 0
     for number in numbers:
         key = scramble((key ^ number) + GOLDEN & MASK)
@@ -114,5 +108,5 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def like(model: Any, array: np.ndarray) -> Any:
-    """`array` as a tensor on the device of `model`, if that is a tensor."""
+    """Convert `array` to a tensor on the device of `model`, if that is a tensor."""
     return sys.modules["torch"].as_tensor(array, device=model.device) if is_tensor(model) else array

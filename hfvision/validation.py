@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def one_of(value: Any, name: str, known: Any) -> Any:
-    """`known` is a Literal or a collection."""
+    """Return the value if it is among `known`, a Literal or a collection, and otherwise raise."""
     if value not in (allowed := get_args(known) or tuple(known)):
         raise ValueError(f"There is no {name} {value!r}. {choices(str(value), map(str, allowed))}")
     return value
@@ -31,7 +31,7 @@ def share(value: float, name: str) -> float:
 
 
 def explains(**remedies: str) -> Callable[[Function], Function]:
-    """For keywords that the function does not take, but that users bring from other libraries."""
+    """Reject keywords that users bring from other libraries, each with its remedy."""
 
     def decorate(function: Any) -> Any:
         @wraps(function)

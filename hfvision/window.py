@@ -29,7 +29,7 @@ class Window(NamedTuple):
 
     @classmethod
     def between(cls, left: int, top: int, right: int, bottom: int) -> Self:
-        """The pixels from (left, top) up to but without (right, bottom); none if the edges are crossed."""
+        """Make the window from (left, top) up to but without (right, bottom). It is empty if the edges are crossed."""
         return _new(cls, (top, left, bottom - top if bottom > top else 0, right - left if right > left else 0))
 
     @property

@@ -1,10 +1,9 @@
 """Predictions and annotations in COCO's spelling, on which results, ground truth and exports must agree."""
 
-import contextlib
 import io
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 
     from hfvision.loader.batch import Batch
 
-
 Id = int | str
 JsonObject = dict[str, Any]
 
@@ -36,14 +34,14 @@ _APART = "Score each stream by itself, or give the images distinct ids of one ki
 
 
 def source_category_ids(metainfo: Metainfo) -> list[Id]:
-    """For each label: the source's id, or else the label plus 1."""
+    """Return the category id of each label: the source's, or else the label plus 1."""
     ids = list(metainfo.category_ids or range(1, len(metainfo.classes) + 1))
     # COCOeval turns a mix of numbers and text into text, and then finds nothing under the numbers.
-    return [str(own) for own in ids] if any(isinstance(own, str) for own in ids) else ids
+    return [str(category) for category in ids] if any(isinstance(category, str) for category in ids) else ids
 
 
-def distinct_category_ids(metainfo: Metainfo) -> Sequence[Id]:
-    """Where splits number the classes differently, a class that one lacks may have the id of another."""
+def _distinct_category_ids(metainfo: Metainfo) -> Sequence[Id]:
+    """Return the source's ids unless two clash, as where a split lacks a class and numbers the others anew."""
     ids = source_category_ids(metainfo)
     if len(set(ids)) == len(ids):
         return ids
@@ -57,18 +55,18 @@ def distinct_category_ids(metainfo: Metainfo) -> Sequence[Id]:
 def categories(metainfo: Metainfo, ids: Sequence[Id]) -> list[JsonObject]:
     skeleton = [[start + 1, end + 1] for start, end in metainfo.skeleton]
     pose = {"keypoints": list(metainfo.keypoint_names), "skeleton": skeleton} if metainfo.keypoint_names else {}
-    return [{"id": own, "name": name} | pose for own, name in zip(ids, metainfo.classes, strict=True)]
+    return [{"id": number, "name": name} | pose for number, name in zip(ids, metainfo.classes, strict=True)]
 
 
 def keypoint_entries(keypoints: Any) -> JsonObject:
-    """Of one object's x, y, visibility numbers, flat or (K, 3)."""
+    """Convert one object's x, y, visibility numbers, flat or (K, 3), to COCO's two fields."""
     points = np.reshape(keypoints, (-1, 3)).tolist()
     flat = [number for x, y, visibility in points for number in (x, y, math.ceil(visibility))]
     return {"keypoints": flat, "num_keypoints": sum(visibility > 0 for _, _, visibility in points)}
 
 
 def segmentation(shape: CompactMask, size: Size) -> list[list[float]] | JsonObject:
-    """Polygons stay polygons. An empty mask is RLE, since pycocotools fails on an empty list."""
+    """Convert a mask to COCO's polygons or RLE. An empty mask is RLE, since pycocotools fails on an empty list."""
     if isinstance(shape, Polygons) and shape.rings:
         return [ring.ravel().tolist() for ring in shape.rings]
     return run_lengths(shape, size)
@@ -79,16 +77,16 @@ def run_lengths(shape: CompactMask, size: Size) -> JsonObject:
 
 
 def xywh(boxes: np.ndarray) -> list[list[float]]:
-    """Of (N, 4) xyxy boxes."""
+    """Convert (N, 4) xyxy boxes to COCO's lists."""
     return [[left, top, right - left, bottom - top] for left, top, right, bottom in boxes.tolist()]
 
 
 def image_id(given: Any, key: str) -> Id:
-    """A source without ids has its keys for them."""
+    """Return the source's id as a plain number or text, or the key if there is none."""
     return key if given is None else np.asarray(given).item()
 
 
-class Shown(NamedTuple):
+class ScoredSample(NamedTuple):
     key: str
     source_key: str
     image_id: Id | None
@@ -119,40 +117,38 @@ def coco_results(
         Plain dicts for `COCO.loadRes` or a JSON file. `coco_ground_truth` describes their ids.
     """
     results: list[JsonObject] = []
-    for sample, given in shown_samples(samples, predictions, "coco_results"):
-        with named_errors(sample):
+    for sample, given in pair_with_samples(samples, predictions, "coco_results"):
+        with errors_naming(sample):
             ids = _category_ids(sample.metainfo)
-            history = History.unpacked(sample.history.packed())
-            found = checked_predictions(given, history, range(first_label, first_label + len(ids)))
             owner = {"image_id": image_id(sample.image_id, sample.source_key)}
-            for entry in result_entries(found, history, first_label):
+            for entry in result_entries(given, sample, range(first_label, first_label + len(ids))):
                 results.append(owner | entry | {"category_id": ids[entry["category_id"]]})
     return results
 
 
-def shown_samples(samples: Any, predictions: Sequence[Any], caller: str) -> list[tuple[Shown, Any]]:
-    """Each valid sample of a batch or of a list of items, with its predictions."""
+def pair_with_samples(samples: Any, predictions: Sequence[Any], caller: str) -> list[tuple[ScoredSample, Any]]:
+    """Pair each valid sample of a batch, or of a list of items, with its predictions."""
     if hasattr(samples, "_origins"):
         metainfo, histories = samples._unpickled()
-        facts = zip(samples.keys, samples.source_keys, samples.image_ids, samples.windows, histories, strict=True)
-        listed = [Shown(*own, metainfo) for own in facts]
+        rows = zip(samples.keys, samples.source_keys, samples.image_ids, samples.windows, histories, strict=True)
+        scored = [ScoredSample(*fields, metainfo) for fields in rows]
         valid = samples.valid.tolist()
     else:
         items = [] if isinstance(samples, Item) else list(samples)
         if isinstance(samples, Item) or not all(isinstance(item, Item) for item in items):
             raise TypeError(f"{caller} takes a batch or a list of items. For one item, give [item] and [predictions].")
-        listed = [
-            Shown(item.key, item.source_key, item.image_id, item.window, History.of(item), item.metainfo)
+        scored = [
+            ScoredSample(item.key, item.source_key, item.image_id, item.window, History.of(item), item.metainfo)
             for item in items
         ]
-        valid = [True] * len(listed)
-    if isinstance(predictions, Mapping | Objects) or len(predictions) != len(listed):
-        raise ValueError(f"{caller} takes a list with the predictions for each of the {len(listed)} images.")
-    return list(compress(zip(listed, predictions, strict=True), valid))
+        valid = [True] * len(scored)
+    if isinstance(predictions, Mapping | Objects) or len(predictions) != len(scored):
+        raise ValueError(f"{caller} takes a list with the predictions for each of the {len(scored)} images.")
+    return list(compress(zip(scored, predictions, strict=True), valid))
 
 
 @contextmanager
-def named_errors(sample: Shown) -> Iterator[None]:
+def errors_naming(sample: ScoredSample) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -162,7 +158,7 @@ def named_errors(sample: Shown) -> Iterator[None]:
 def _category_ids(metainfo: Metainfo | None) -> Sequence[Id]:
     if not metainfo or not metainfo.classes:
         raise ValueError("Its classes are not known. Take all samples of a batch from one stream.")
-    ids = distinct_category_ids(metainfo)
+    ids = _distinct_category_ids(metainfo)
     if "category_ids" in metainfo.unknown:
         warn(
             "The source's category ids are not known, since the dataset was joined, converted or made by others, so "
@@ -171,16 +167,16 @@ def _category_ids(metainfo: Metainfo | None) -> Sequence[Id]:
     return ids
 
 
-def checked_predictions(predictions: Any, history: History, labels: range) -> Objects:
+def result_entries(predictions: Any, sample: ScoredSample, labels: range) -> list[JsonObject]:
+    """Check one sample's predictions, and convert them to results in the original image's pixels.
+
+    They have no `image_id`, and their `category_id` is the label from 0.
+    """
+    history = History.unpacked(sample.history.packed())
     found = as_objects(predictions, history.size)
     if isinstance(predictions, Mapping) and "labels" not in predictions:
         raise ValueError("They have no `labels`. Add them.")
-    _check(found, history, labels)
-    return found
-
-
-def result_entries(found: Objects, history: History, first_label: int) -> list[JsonObject]:
-    """In the original picture's pixels, without `image_id`, and with the label from 0 as `category_id`."""
+    _check_predictions(found, history, labels)
     if not len(found):
         return []
     moved = history.to_original({"boxes": found.boxes, "keypoints": found.keypoints})
@@ -188,7 +184,7 @@ def result_entries(found: Objects, history: History, first_label: int) -> list[J
     boxes = moved["boxes"] if found.boxes.shape[1] == 4 else rotated_boxes.upright_bounds(moved["boxes"])
     entries = []
     for number, box in enumerate(xywh(clip_boxes(boxes, size))):
-        label = found.labels.item(number) - first_label
+        label = found.labels.item(number) - labels.start
         entry = {"category_id": label, "bbox": box, "score": float(found.extras["scores"][number])}
         if found.shapes is not None:
             entry["segmentation"] = run_lengths(_original_mask(found.shapes[number], history), size)
@@ -198,7 +194,7 @@ def result_entries(found: Objects, history: History, first_label: int) -> list[J
     return entries
 
 
-def _check(found: Objects, history: History, labels: range) -> None:
+def _check_predictions(found: Objects, history: History, labels: range) -> None:
     if found.canvas_size != history.size:
         raise ValueError(f"They are on a canvas of {found.canvas_size}, but the sample has {history.size}.")
     if stray := [label for label in found.labels.tolist() if label not in labels]:
@@ -217,9 +213,8 @@ def _check(found: Objects, history: History, labels: range) -> None:
 
 def _original_mask(shape: CompactMask, history: History) -> CompactMask:
     """Map a mask to the original image. If no transform moved it, it stays compressed to save memory."""
-    if history.size == history.original_size and all(
-        warp.is_affine and warp.matrix == IDENTITY for warp in history.operations
-    ):
+    is_unmoved = all(warp.is_affine and warp.matrix == IDENTITY for warp in history.operations)
+    if is_unmoved and history.size == history.original_size:
         return shape
     planes = np.zeros((1, *history.size), np.uint8)
     paint([shape], history.size, planes)
@@ -248,14 +243,14 @@ def coco_ground_truth(stream: Stream) -> "COCO":
         raise TypeError(f"coco_ground_truth takes a stream, from hfvision.stream, not a {type(stream).__name__}.")
     if not task_kind(stream.metainfo).has_geometry:
         raise ValueError(f"COCO scores objects, and a stream for {stream.metainfo.task} has none.")
-    ids = distinct_category_ids(stream.metainfo)
+    ids = _distinct_category_ids(stream.metainfo)
     seen: dict[Id, tuple[Hashable, JsonObject, list[JsonObject]]] = {}
     for origin, item in epochs_of(stream).stage.whole_images():
         coco_id = image_id(item.image_id, item.key)
         height, width = source_size(item) or item.size
         image = {"id": coco_id, "file_name": item.key, "height": height, "width": width}
-        own = [entry | {"image_id": coco_id, "category_id": ids[label]} for label, entry in annotations(item)]
-        if (first := seen.setdefault(coco_id, (origin, image, own))) != (origin, image, own):
+        objects = [entry | {"image_id": coco_id, "category_id": ids[label]} for label, entry in annotations(item)]
+        if (first := seen.setdefault(coco_id, (origin, image, objects))) != (origin, image, objects):
             raise DataError(
                 f"{first[1]['file_name']!r} and {item.key!r} are different samples with the one image id "
                 f"{coco_id!r}, so predictions could not be told apart. {_APART}"
@@ -263,11 +258,11 @@ def coco_ground_truth(stream: Stream) -> "COCO":
     if len({type(image_id) for image_id in seen}) > 1:
         raise DataError(f"Some image ids are numbers and some are text, which COCOeval confuses. {_APART}")
     images = [image for _, image, _ in seen.values()]
-    entries = (entry for *_, own in seen.values() for entry in own)
-    return indexed(images, entries, categories(stream.metainfo, ids))
+    entries = (entry for *_, objects in seen.values() for entry in objects)
+    return make_coco(images, entries, categories(stream.metainfo, ids))
 
 
-def indexed(images: list[JsonObject], entries: Iterable[JsonObject], categories: list[JsonObject]) -> "COCO":
+def make_coco(images: list[JsonObject], entries: Iterable[JsonObject], categories: list[JsonObject]) -> "COCO":
     from pycocotools.coco import COCO
 
     truth = COCO()
@@ -278,13 +273,13 @@ def indexed(images: list[JsonObject], entries: Iterable[JsonObject], categories:
         "annotations": [entry | {"id": number} for number, entry in enumerate(entries, 1)],
         "categories": categories,
     }
-    with contextlib.redirect_stdout(io.StringIO()):
+    with redirect_stdout(io.StringIO()):
         truth.createIndex()
     return truth
 
 
 def annotations(item: Item[Any]) -> Iterator[tuple[int, JsonObject]]:
-    """Each object's label, and its annotation without ids."""
+    """Yield each object's label, and its annotation without ids."""
     if (objects := objects_of(item.target)) is None:
         raise ValueError(f"COCO scores objects, and {item.key!r} has no instances. Build the dataset with them.")
     if item.history is not None:

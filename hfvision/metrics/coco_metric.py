@@ -20,16 +20,15 @@ from hfvision.errors import DataError, warn
 from hfvision.loader.batch import Batch
 from hfvision.metrics.coco_json import (
     JsonObject,
-    Shown,
+    ScoredSample,
     annotations,
-    checked_predictions,
-    indexed,
-    named_errors,
+    errors_naming,
+    make_coco,
+    pair_with_samples,
     result_entries,
-    shown_samples,
     xywh,
 )
-from hfvision.metrics.distributed import checked_stream, from_all_ranks, warn_of_unseen
+from hfvision.metrics.distributed import check_stream, from_all_ranks, warn_of_unseen
 from hfvision.streams.stream import Stream, epochs_of
 from hfvision.targets.registry import task_kind
 from hfvision.tiling.merge import Prediction
@@ -38,26 +37,25 @@ from hfvision.transforms.history import History
 from hfvision.validation import at_least
 
 _LEAST_IOU = 0.5
-
+_COCO_KEYPOINTS = 17
 # COCOeval's name for each kind of score, the field that it needs, and how the names of its figures begin.
 _KINDS = (("bbox", "bbox", ""), ("segm", "segmentation", "mask_"), ("keypoints", "keypoints", "keypoint_"))
-_COCO_KEYPOINTS = 17
 
 
-class TileResults(NamedTuple):
-    """`bounds` are the tile's xyxy, in the whole image's pixels as the entries are."""
+class _TileResults(NamedTuple):
+    """One tile's xyxy bounds and its results, both in the whole image's pixels."""
 
     bounds: Sequence[float]
     entries: list[JsonObject]
 
 
-def stitched(tiles: Sequence[TileResults]) -> list[JsonObject]:
-    """Two predictions are of one object if they agree where their tiles overlap. Those of one tile never are.
+def _stitch_tiles(tiles: Sequence[_TileResults]) -> list[JsonObject]:
+    """Join predictions of different tiles that agree where their tiles overlap.
 
     The best matches are joined first. An object gets the box around its parts, and their best score.
     """
     groups = {
-        (tile, number): {tile: entry} for tile, own in enumerate(tiles) for number, entry in enumerate(own.entries)
+        (tile, number): {tile: entry} for tile, part in enumerate(tiles) for number, entry in enumerate(part.entries)
     }
     members = {id(group): [place] for place, group in groups.items()}
     for _, first, second in sorted(_matches(tiles), reverse=True):
@@ -67,7 +65,7 @@ def stitched(tiles: Sequence[TileResults]) -> list[JsonObject]:
             kept |= other
             members[id(kept)] += (moved := members.pop(id(other)))
             groups |= dict.fromkeys(moved, kept)
-    return [_joined(list(groups[places[0]].values())) for places in members.values()]
+    return [_join_parts(list(groups[places[0]].values())) for places in members.values()]
 
 
 def _corners(entries: Sequence[JsonObject]) -> np.ndarray:
@@ -75,8 +73,8 @@ def _corners(entries: Sequence[JsonObject]) -> np.ndarray:
     return np.hstack((boxes[:, :2], boxes[:, :2] + boxes[:, 2:]))
 
 
-def _matches(tiles: Sequence[TileResults]) -> Iterator[tuple[float, tuple[int, int], tuple[int, int]]]:
-    """The IoU in the overlap, and the tile and the number of both predictions."""
+def _matches(tiles: Sequence[_TileResults]) -> Iterator[tuple[float, tuple[int, int], tuple[int, int]]]:
+    """Yield the IoU within the overlap of each matching pair of predictions, and the tile and the number of both."""
     boxes = [_corners(tile.entries) for tile in tiles]
     labels = [np.array([entry["category_id"] for entry in tile.entries]) for tile in tiles]
     for first, second in combinations((number for number, tile in enumerate(tiles) if tile.entries), 2):
@@ -84,15 +82,16 @@ def _matches(tiles: Sequence[TileResults]) -> Iterator[tuple[float, tuple[int, i
         theirs = tiles[second].bounds
         low, high = tuple(map(max, ours[:2], theirs[:2])), tuple(map(min, ours[2:], theirs[2:]))
         if low[0] < high[0] and low[1] < high[1]:
-            ious = ops.box_iou(*(boxes[own].clip(low * 2, high * 2) for own in (first, second)))
+            ious = ops.box_iou(*(boxes[tile].clip(low * 2, high * 2) for tile in (first, second)))
             for row, column in np.argwhere((ious >= _LEAST_IOU) & (labels[first][:, None] == labels[second])).tolist():
                 yield float(ious[row, column]), (first, row), (second, column)
 
 
-def _joined(parts: list[JsonObject]) -> JsonObject:
+def _join_parts(parts: list[JsonObject]) -> JsonObject:
     if len(parts) == 1:
         return parts[0]
-    parts, corners = sorted(parts, key=lambda entry: -entry["score"]), _corners(parts)
+    parts = sorted(parts, key=lambda entry: -entry["score"])
+    corners = _corners(parts)
     (box,) = xywh(np.hstack((corners[:, :2].min(axis=0), corners[:, 2:].max(axis=0)))[None])
     joined = parts[0] | {"bbox": box}
     if "segmentation" in joined:
@@ -131,7 +130,7 @@ class CocoMetric:
     def __init__(
         self, stream: Stream, *, max_detections: int = 100, sigmas: Sequence[float] | None = None, first_label: int = 0
     ) -> None:
-        metainfo = checked_stream(stream, "CocoMetric").metainfo
+        metainfo = check_stream(stream, "CocoMetric").metainfo
         if not task_kind(metainfo).has_geometry or not metainfo.classes:
             raise ValueError(
                 f"CocoMetric scores objects of named classes, and this stream for {metainfo.task} has none."
@@ -148,7 +147,7 @@ class CocoMetric:
 
     def reset(self) -> None:
         """Forget all predictions. Call this before the next validation."""
-        self._found: dict[Hashable, tuple[Hashable, TileResults]] = {}
+        self._found: dict[Hashable, tuple[Hashable, _TileResults]] = {}
 
     def update(self, batch: Batch | Sequence[Item[Any]], predictions: Sequence[Prediction]) -> None:
         """Add the predictions for one batch.
@@ -158,19 +157,16 @@ class CocoMetric:
         Args:
             batch: The batch, or the list of items, that the model saw.
             predictions: For each sample, in the pixels that the model saw: a target with scores, or a dict with
-                `boxes`, `scores`, `labels` and optionally `masks` and `keypoints`. `coco_results` gives the
-                shapes.
+                `boxes`, `scores`, `labels` and optionally `masks` and `keypoints`. `coco_results` gives the shapes.
         """
-        for sample, given in shown_samples(batch, predictions, "CocoMetric.update"):
-            own = (sample.key, sample.image_id)
+        for sample, given in pair_with_samples(batch, predictions, "CocoMetric.update"):
+            identity = (sample.key, sample.image_id)
             whole = (sample.source_key, sample.image_id)
-            if (name := own if own in self._truth else whole) not in self._truth:
+            if (name := identity if identity in self._truth else whole) not in self._truth:
                 raise ValueError(f"{sample.key!r} is no sample of the stream that this CocoMetric was made with.")
-            with named_errors(sample):
-                history = History.unpacked(sample.history.packed())
-                found = checked_predictions(given, history, self._labels)
-                entries = result_entries(found, history, self._labels.start)
-                self._found[own] = name, TileResults(self._bounds(sample, name), entries)
+            with errors_naming(sample):
+                entries = result_entries(given, sample, self._labels)
+                self._found[identity] = name, _TileResults(self._bounds(sample, name), entries)
 
     def compute(self) -> dict[str, Any]:
         """Compute the scores of all ranks together. Under `torch.distributed`, every rank must call this.
@@ -191,39 +187,39 @@ class CocoMetric:
         true = []
         predicted = []
         for number, name in enumerate((name for name in self._truth if name in parts), 1):
-            image, own = self._truth[name]
+            image, entries = self._truth[name]
             images.append(image | {"id": number})
-            true += [entry | {"image_id": number} for entry in own]
-            predicted += [entry | {"image_id": number} for entry in stitched(parts[name])]
+            true += [entry | {"image_id": number} for entry in entries]
+            predicted += [entry | {"image_id": number} for entry in _stitch_tiles(parts[name])]
         if true and not predicted:
             warn(
                 "CocoMetric got no prediction at all, so every score is 0. Train longer, or lower the score threshold."
             )
         figures: dict[str, Any] = {}
         for kind, field, prefix in _KINDS:
-            if not prefix or all(any(field in entry for entry in own) for own in (true, predicted)):
-                own, found = self._scored(field, true, [entry for entry in predicted if field in entry])
-                figures |= {prefix + name: value for name, value in self._figures(kind, images, own, found).items()}
+            if not prefix or all(any(field in entry for entry in entries) for entries in (true, predicted)):
+                truth, found = self._entries_to_score(field, true, [entry for entry in predicted if field in entry])
+                figures |= {prefix + name: value for name, value in self._evaluate(kind, images, truth, found).items()}
         return figures
 
-    def _bounds(self, sample: Shown, name: Hashable) -> Sequence[float]:
-        """The tile's xyxy in its original image. An object crop gets empty bounds, so it is never joined to another."""
+    def _bounds(self, sample: ScoredSample, name: Hashable) -> Sequence[float]:
+        """Return a tile's xyxy in its original image. An object crop gets empty bounds, so it is never joined."""
         image = self._truth[name][0]
         if sample.window is None:
             return 0, 0, image["width"], image["height"]
         return [side * image["scale"] * is_tile_key(sample.key) for side in sample.window.xyxy]
 
-    def _scored(
+    def _entries_to_score(
         self, field: str, true: list[JsonObject], found: list[JsonObject]
     ) -> tuple[list[JsonObject], list[JsonObject]]:
         """Drop the entries whose mask or keypoints are empty, and keep only the fields that pycocotools needs."""
         if field == "segmentation" and self._stage.shared_decoding:  # a tile may have a corner of a box, and no pixel
-            true, found = ([own for own in entries if _has_pixels(own[field])] for entries in (true, found))
+            true, found = ([entry for entry in entries if _has_pixels(entry[field])] for entries in (true, found))
         if field == "keypoints":  # unless the model tells no visibility at all
-            found = [own for own in found if any(own[field][2::3])] or found
+            found = [entry for entry in found if any(entry[field][2::3])] or found
         # With a box, pycocotools would take the box's area for that of a mask or of keypoints.
         kept = "image_id", "category_id", "score", field
-        return true, [{name: copy.copy(own[name]) for name in kept} for own in found]
+        return true, [{name: copy.copy(entry[name]) for name in kept} for entry in found]
 
     @cached_property
     def _truth(self) -> dict[Hashable, tuple[JsonObject, list[JsonObject]]]:
@@ -231,8 +227,8 @@ class CocoMetric:
         truth: dict[Hashable, tuple[JsonObject, list[JsonObject]]] = {}
         for item in self._samples():
             height, width = History.of(item).original_size
-            own = [entry | {"category_id": label} for label, entry in annotations(item)]
-            described = {"height": height, "width": width, "scale": width / item.size[1]}, own
+            entries = [entry | {"category_id": label} for label, entry in annotations(item)]
+            described = {"height": height, "width": width, "scale": width / item.size[1]}, entries
             if truth.setdefault((item.key, item.image_id), described) != described:
                 raise DataError(f"Two different samples have the key {item.key!r}. Score each stream by itself.")
         return truth
@@ -243,11 +239,11 @@ class CocoMetric:
         stage = self._stage.unshuffled()
         return (stage.raw_item(position, 0) for position in range(stage.length))
 
-    def _figures(
+    def _evaluate(
         self, kind: str, images: list[JsonObject], true: list[JsonObject], found: list[JsonObject]
     ) -> dict[str, Any]:
         categories = [{"id": label, "name": name} for label, name in enumerate(self._classes)]
-        truth = indexed(images, copy.deepcopy(true), categories)
+        truth = make_coco(images, copy.deepcopy(true), categories)
         with contextlib.redirect_stdout(io.StringIO()):
             scoring = COCOeval(truth, truth.loadRes(found) if found else COCO(), kind)
             scoring.params.maxDets = scoring.params.maxDets if kind == "keypoints" else [self._max_detections]

@@ -11,18 +11,18 @@ from hfvision.streams.stream import Stream
 Value = TypeVar("Value")
 
 
-def checked_stream(stream: Any, metric: str) -> Stream:
+def check_stream(stream: Any, metric: str) -> Stream:
     if not isinstance(stream, Stream):
         raise TypeError(f"{metric} takes the stream that is scored, not a {type(stream).__name__}.")
     return stream
 
 
-def from_all_ranks(own: Mapping[Hashable, Value], metric: str) -> dict[Hashable, Value]:
+def from_all_ranks(entries: Mapping[Hashable, Value], metric: str) -> dict[Hashable, Value]:
     """Gather the entries of all ranks into one dict. This is a collective call, so every rank must make it."""
-    parts: list[Any] = [own]
+    parts: list[Any] = [entries]
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         parts *= torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(parts, own)
+        torch.distributed.all_gather_object(parts, entries)
     if not any(parts):
         raise ValueError(f"{metric} has seen no sample. Call update(batch, predictions) first.")
     return {name: value for part in parts for name, value in part.items()}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from hfvision.loader.batch import Batch
-from hfvision.metrics.distributed import checked_stream, from_all_ranks, warn_of_unseen
+from hfvision.metrics.distributed import check_stream, from_all_ranks, warn_of_unseen
 from hfvision.streams.stream import Stream, epochs_of
 from hfvision.utils import Array
 
@@ -23,7 +23,7 @@ class MeanIoU:
     """
 
     def __init__(self, stream: Stream) -> None:
-        self._metainfo = checked_stream(stream, "MeanIoU").metainfo
+        self._metainfo = check_stream(stream, "MeanIoU").metainfo
         if self._metainfo.task != "segmentation" or not self._metainfo.classes:
             raise ValueError(
                 "MeanIoU scores a stream of semantic masks with named classes. For objects, see CocoMetric."
@@ -54,8 +54,8 @@ class MeanIoU:
             truth = batch.semantic[number].long()
             key = batch.keys[number]
             try:
-                labels = self._labels(predictions[number], truth, batch.sizes[number].tolist())
-                self._counts[key, batch.image_ids[number]] = self._counted(labels, truth)
+                labels = self._as_labels(predictions[number], truth, batch.sizes[number].tolist())
+                self._counts[key, batch.image_ids[number]] = self._count_pixels(labels, truth)
             except ValueError as error:
                 raise ValueError(f"The predictions for {key!r}: {error}") from None
 
@@ -77,8 +77,8 @@ class MeanIoU:
                 "iou_per_class": dict(zip(self._metainfo.classes, ious.tolist(), strict=True)),
             }
 
-    def _labels(self, given: Any, truth: torch.Tensor, size: list[int]) -> torch.Tensor:
-        """(H, W) or of `size`, on the device of the truth."""
+    def _as_labels(self, given: Any, truth: torch.Tensor, size: list[int]) -> torch.Tensor:
+        """Convert labels or logits to labels of the padded or the unpadded size, on the device of the truth."""
         values = torch.as_tensor(given).detach().to(truth.device)
         count = len(self._metainfo.classes)
         fits = list(values.shape[-2:]) in (size, list(truth.shape))
@@ -93,13 +93,13 @@ class MeanIoU:
             )
         return values.long()
 
-    def _counted(self, labels: torch.Tensor, truth: torch.Tensor) -> np.ndarray:
-        """(3, classes): the pixels of each class that are right, that are predicted, and that are true."""
+    def _count_pixels(self, labels: torch.Tensor, truth: torch.Tensor) -> np.ndarray:
+        """Count the pixels of each class that are right, that are predicted and that are true, as (3, classes)."""
         truth = truth[: labels.shape[0], : labels.shape[1]]
         count = len(self._metainfo.classes)
-        counts = truth != self._metainfo.ignore_index
-        labels = labels[counts]
-        truth = truth[counts]
+        is_scored = truth != self._metainfo.ignore_index
+        labels = labels[is_scored]
+        truth = truth[is_scored]
         labels_of_classes = labels[labels != self._metainfo.ignore_index]
         if len(stray := labels_of_classes[(labels_of_classes < 0) | (labels_of_classes >= count)]):
             raise ValueError(f"The label {int(stray[0])} is not among the classes, 0 to {count - 1}.")

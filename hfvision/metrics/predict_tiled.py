@@ -17,7 +17,7 @@ from hfvision.loader.collate import collate
 from hfvision.loader.device import Normalization, Normalize
 from hfvision.streams.constructors import stream
 from hfvision.tiling.merge import Blend, Stitcher, as_objects
-from hfvision.tiling.rules import Tiling, at_level, decoded_once, slice_item
+from hfvision.tiling.rules import Tiling, decoded_once, item_at_level, slice_item
 from hfvision.tiling.sahi_split import prepare_sahi_split
 from hfvision.transforms.pad import Letterbox
 from hfvision.utils import to_numpy
@@ -32,14 +32,14 @@ _MERGE_OPTIONS = ("method", "metric", "threshold", "class_agnostic")
 def evaluating(
     model: Model, device: torch.device | str | None, normalize: Normalize | None, native: bool
 ) -> Iterator[Model]:
-    """The model in evaluation mode and without gradients, taking images as `Normalization` does."""
+    """Yield a function that normalises images, and runs the model in evaluation mode and without gradients."""
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     if device is None:
         device = next((parameter.device for module in modules for parameter in module.parameters()), "cpu")
     normalization = Normalization(normalize or (0, 1), native)
-    modes = [m.training for m in modules]
-    for module in modules[:1]:
-        module.eval()
+    modes = [module.training for module in modules]
+    if modules:
+        modules[0].eval()
     try:
         with torch.no_grad():
             yield lambda images: model(normalization(images.to(device)))
@@ -105,13 +105,12 @@ def predict_tiled(
     """
     one_of(blend, "blend", Blend)
     if unknown := merge_options.keys() - _MERGE_OPTIONS:
-        raise TypeError(
-            f"predict_tiled has no argument {min(unknown)!r}. {guess(min(unknown), _MERGE_OPTIONS)}".strip()
-        )
+        name = min(unknown)
+        raise TypeError(f"predict_tiled has no argument {name!r}. {guess(name, _MERGE_OPTIONS)}".strip())
     stride = at_least(1, stride, "stride")
     batch_size = at_least(1, batch_size, "batch_size")
     source = ImageWithLabel(_raster_of(image), None)
-    item = decoded_once(at_level(source, at_least(0, level, "level")))
+    item = decoded_once(item_at_level(source, at_least(0, level, "level")))
     split = prepare_sahi_split(item, size, overlap)
     tile_size = Tiling.checked(size, overlap).tile_size(item.size)
     found: list[Objects] = []
@@ -120,7 +119,7 @@ def predict_tiled(
         for start in range(0, len(split), batch_size):
             windows = split.crop_windows[start : start + batch_size]
             tiles = [slice_item(item, window, 0, tile_size) for window in windows]
-            for result, window in zip(_results(run, tiles), windows, strict=True):
+            for result, window in zip(_predict(run, tiles), windows, strict=True):
                 if isinstance(result, Mapping | Objects):
                     if stride > 1:
                         raise ValueError(
@@ -131,13 +130,13 @@ def predict_tiled(
                     stitcher = stitcher or Stitcher(item.size, tile_size, split.crop_windows, blend, stride)
                     stitcher.add(result, window)
         if stitcher:
-            if unused := [*merge_options, *["include_whole"] * include_whole]:
+            if unused := [*merge_options, "include_whole"] if include_whole else list(merge_options):
                 warn(f"{' and '.join(unused)} of predict_tiled are for detectors, and have no effect on logits.")
             return stitcher.result()
         whole = None
         if include_whole and len(split) > 1:
             small = Letterbox(tile_size, fill=0, position="top_left")(item.replace(history=None))
-            whole = small.to_original(as_objects(_results(run, [small])[0], tile_size))
+            whole = small.to_original(as_objects(_predict(run, [small])[0], tile_size))
     merged = split.merge(found, whole, **merge_options)
     return item.to_original(merged) if level else merged
 
@@ -152,7 +151,7 @@ def _raster_of(image: Any) -> Any:
     return to_numpy((image.float() if image.is_floating_point() else image).movedim(0, -1 if image.ndim == 3 else 0))
 
 
-def _results(run: Model, tiles: list[Item[Any]]) -> Any:
+def _predict(run: Model, tiles: list[Item[Any]]) -> Any:
     results = run(collate(tiles).images)
     if isinstance(results, Mapping):
         results = results.get("out", results.get("logits"))

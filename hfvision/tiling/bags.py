@@ -18,7 +18,7 @@ from hfvision.data.raster import Raster, missing_values
 from hfvision.errors import warn
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.targets.whole_image import NO_LABEL
-from hfvision.tiling.rules import Grid, Tiling, at_level, decoded_once, slice_item
+from hfvision.tiling.rules import Grid, Tiling, decoded_once, item_at_level, slice_item
 from hfvision.transforms.base import Context, Transform, run_transform
 from hfvision.window import Size
 
@@ -27,8 +27,8 @@ _LEAST_TILE_SIDE = 8  # pixels of the coarse level
 _CELLS_A_TILE = 4
 
 
-def shown_pixels(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
-    """(h, w) bool, of (h, w, C) pixels. Background is no-data or 0 in every band and, in 8 bits, white or black."""
+def _foreground(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
+    """Mark the (h, w, C) pixels that show something: not no-data or 0 in all bands, nor 8-bit white or black."""
     if pixels.dtype == np.uint8:
         bands = list(np.moveaxis(pixels, 2, 0))  # NumPy is slow to reduce along so short an axis
         shown = (reduce(np.maximum, bands) >= _BLANK_LEVELS[0]) & (reduce(np.minimum, bands) <= _BLANK_LEVELS[1])
@@ -38,36 +38,32 @@ def shown_pixels(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
     return shown if missing is None else shown & ~missing.all(axis=2)
 
 
-def coarse_shares(image: Raster, size: Size, tiles: Grid) -> np.ndarray | None:
-    """(T,): about the share of each tile that is no background, by the coarsest level of `image` that can tell.
-
-    The tiles lie on a level of that `size`. None if there is no coarser level.
-    """
+def _estimate_foreground(image: Raster, size: Size, tiles: Grid) -> np.ndarray | None:
+    """Estimate the (T,) foreground share of tiles on a level of `size`, from a coarser level. None without one."""
     side = min(tiles.size)
-    levels = [own for own in image.levels if own.size[0] < size[0] and side * own.size[0] >= _LEAST_TILE_SIDE * size[0]]
+    levels = [level for level in image.levels if _LEAST_TILE_SIDE * size[0] <= side * level.size[0] < side * size[0]]
     if not levels:
         return None
     level = levels[-1]
     # Cells keep the sums small where the file has no level that is small.
     cell = max(side * level.size[0] // size[0] // (_CELLS_A_TILE * _LEAST_TILE_SIDE), 1)
-    shown = np.vstack([shown_pixels(strip, level.nodata)[:, ::cell] for strip in level.strips()])[::cell]
+    shown = np.vstack([_foreground(strip, level.nodata)[:, ::cell] for strip in level.strips()])[::cell]
     sums = cv2.integral(np.ascontiguousarray(shown).view(np.uint8))
-    (tops, bottoms), (lefts, rights) = (
-        (
-            np.floor(np.array(starts) * scale).astype(int),
-            np.ceil((np.array(starts) + length) * scale).astype(int).clip(max=most),
-        )
-        for starts, length, most, scale in zip(
-            (tiles.tops, tiles.lefts), tiles.size, shown.shape, np.divide(shown.shape, size), strict=True
-        )
-    )
+    tops, bottoms = _cell_spans(tiles.tops, tiles.size[0], size[0], shown.shape[0])
+    lefts, rights = _cell_spans(tiles.lefts, tiles.size[1], size[1], shown.shape[1])
     rows = sums[bottoms] - sums[tops]
     return ((rows[:, rights] - rows[:, lefts]) / np.outer(bottoms - tops, rights - lefts)).ravel()
 
 
+def _cell_spans(starts: list[int], side: int, pixels: int, cells: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each tile's first cell and the one after its last, along an axis of so many `pixels` and `cells`."""
+    firsts, ends = np.array([starts, np.add(starts, side)]) * (cells / pixels)
+    return np.floor(firsts).astype(int), np.ceil(ends).astype(int).clip(max=cells)
+
+
 @dataclass(frozen=True)
 class BagRules:
-    """See `Stream.bags`."""
+    """The arguments of `Stream.bags`."""
 
     tiling: Tiling
     max_instances: int | None
@@ -78,13 +74,13 @@ class BagRules:
     level: int = 0
 
     def bag(self, whole: Item[Any], context: Context) -> TensorDict:
-        item = decoded_once(at_level(whole, self.level))
+        item = decoded_once(item_at_level(whole, self.level))
         windows = self.tiling.windows(item.size)
         size = self.tiling.tile_size(item.size)
         numbers = range(len(windows)) if self.max_instances is None else context.rng.permutation(len(windows)).tolist()
         if self.keep and not callable(self.keep):
             # A coarse level blurs thin tissue, so it only rules tiles out. Their own pixels decide on the others.
-            shares = coarse_shares(whole.lazy_image, item.size, windows)
+            shares = _estimate_foreground(whole.lazy_image, item.size, windows)
             numbers = numbers if shares is None else [number for number in numbers if shares[number] >= self.keep / 2]
         tiles = ((number, slice_item(item, windows[number], self.min_area_ratio, size)) for number in numbers)
         # A model cannot attend to nothing, so an image that is all background keeps one tile.
@@ -105,25 +101,22 @@ class BagRules:
     def _is_kept(self, tile: Item[Any]) -> bool:
         if self.keep is None or callable(self.keep):
             return self.keep is None or bool(self.keep(tile.image))
-        blank = ~shown_pixels(tile.image, tile.nodata)
+        blank = ~_foreground(tile.image, tile.nodata)
         return bool(1 - blank.mean() >= self.keep)
 
 
 def stacked_images(items: Iterable[Item[Any]]) -> torch.Tensor:
-    """(N, C, H, W) float32. uint8 becomes 0 to 1, and other values stay as they are."""
+    """Stack images as (N, C, H, W) float32. uint8 becomes 0 to 1, and other values stay as they are."""
     images = [item.image for item in items]
     if len(shapes := {image.shape for image in images}) > 1:
         raise ValueError(f"The instances of a bag must have one shape, not {sorted(shapes)}. Resize them.")
-    stack = (
-        torch.from_numpy(np.stack(images))
-        .permute(0, 3, 1, 2)
-        .to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    )
+    stack = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+    stack = stack.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     return stack.div_(255) if images[0].dtype == np.uint8 else stack
 
 
 def bag_classes(metainfo: Metainfo) -> tuple[str, ...]:
-    """Objects count from 1 in a bag, which leaves 0 for a tile that has none."""
+    """Return the class names of a bag. Objects count from 1, which leaves 0 for a tile that has none."""
     return ("background", *metainfo.classes) if task_kind(metainfo).classifies == "objects" else metainfo.classes
 
 

@@ -21,19 +21,18 @@ from hfvision.utils import to_numpy
 from hfvision.validation import one_of
 from hfvision.window import Size, Window
 
-_MOST_CELLS = 64
-
 Method = Literal["nms", "nmm", "greedy_nmm"]
 Metric = Literal["iou", "ios"]
+Blend = Literal["gaussian", "mean"]
 Prediction = Objects | Mapping[str, Any]
 """What a detector finds in one image: a target with scores, or a dict of arrays or tensors."""
 
-Blend = Literal["gaussian", "mean"]
+_MOST_CELLS = 64
 _MOST_BYTES_IN_MEMORY = 2**28
 _BYTES_AT_ONCE = 2**25
 
 
-class Neighbours:
+class _Neighbours:
     """A grid over (N, 4) xyxy boxes. The few that cover many of its cells count as near to all."""
 
     def __init__(self, boxes: np.ndarray) -> None:
@@ -47,25 +46,26 @@ class Neighbours:
         self._large = np.flatnonzero(is_large)
         members = defaultdict(list)
         for number in np.flatnonzero(~is_large).tolist():
-            for cell in self._covered(number):
+            for cell in self._cells_of(number):
                 members[cell].append(number)
         self._members = {cell: np.array(numbers) for cell, numbers in members.items()}
 
-    def of(self, number: int) -> np.ndarray:
-        """The rising positions of some boxes, among which are all that overlap this one."""
+    def near(self, number: int) -> np.ndarray:
+        """Return the sorted indices of some boxes, among which are all that overlap this one."""
         if self._is_large[number]:
             return np.arange(len(self._cells))
-        return np.unique(np.concatenate([self._large, *(self._members[cell] for cell in self._covered(number))]))
+        return np.unique(np.concatenate([self._large, *(self._members[cell] for cell in self._cells_of(number))]))
 
-    def _covered(self, number: int) -> "product[tuple[int, int]]":
+    def _cells_of(self, number: int) -> "product[tuple[int, int]]":
         left, top, right, bottom = self._cells[number]
         return product(range(left, right + 1), range(top, bottom + 1))
 
 
 def as_objects(predictions: Any, canvas: Size) -> Objects:
-    """A target with scores as it is, or a model's dict of `boxes`, `scores`, and maybe `labels`, `masks`, `keypoints`.
+    """Convert a model's dict of `boxes`, `scores`, and maybe `labels`, `masks` and `keypoints`, to a target.
 
-    Masks are (N, H, W) or (N, 1, H, W), may have padding, and count from 0.5.
+    Masks are (N, H, W) or (N, 1, H, W), may have padding, and count from 0.5. A target with scores is returned as it
+    is.
     """
     if isinstance(predictions, Objects) and predictions.scores is not None:
         return predictions
@@ -94,8 +94,8 @@ def _warn_of_inverted(found: Objects) -> None:
         warn("Some predicted boxes are inverted, and match no other. Boxes are two corners, x1, y1, x2, y2.")
 
 
-def shifted_together(parts: Sequence[Objects], windows: Sequence[Window], canvas: Size) -> Objects:
-    """The objects of all tiles in one target, clipped to the image. Masks stay as small as their objects."""
+def join_tiles(parts: Sequence[Objects], windows: Sequence[Window], canvas: Size) -> Objects:
+    """Move the objects of all tiles into one target, clipped to the image. Masks stay as small as their objects."""
     placed = list(zip(parts, windows, strict=True))
     found = [(part, window) for part, window in placed if len(part)] or placed[:1]
     if len({(type(part), part.shapes is None, part.keypoints is None) for part, _ in found}) > 1:
@@ -165,7 +165,7 @@ def merge_predictions(
         image_size = predictions["masks"].shape[-2:] if "masks" in predictions else (0, 0)
     found = as_objects(predictions, image_size or (0, 0))
     _warn_of_inverted(found)
-    groups = _groups(found, method, metric, threshold, class_agnostic)
+    groups = _group_matches(found, method, metric, threshold, class_agnostic)
     merged = found[np.array(list(groups), np.intp)]
     if method == "nms":
         return merged
@@ -176,7 +176,7 @@ def merge_predictions(
         for member in members:
             # As in SAHI, a member that does not match the grown box any more is dropped.
             if _overlaps(boxes[number], found.boxes[[member]], metric)[0] >= threshold:
-                boxes[number] = _enclosing(boxes[number], found.boxes[member])
+                boxes[number] = _enclose_both(boxes[number], found.boxes[member])
                 if scores[member] == scores[keeper]:
                     merged.labels[number] = found.labels[member]
                 if found.shapes is not None:
@@ -184,24 +184,24 @@ def merge_predictions(
     return merged.replace(area=None, masks=None if found.shapes is None else shapes)
 
 
-def _groups(
+def _group_matches(
     found: Objects, method: Method, metric: Metric, threshold: float, class_agnostic: bool
 ) -> dict[int, list[int]]:
-    """Each box that stays, best first, with those that it claims."""
+    """Map each box that stays, best first, to the boxes that it claims."""
     boxes = found.boxes
     scores = found.extras["scores"]
     order = np.lexsort((*boxes[:, 3::-1].T, -scores))
     keepers = np.full(len(boxes), -1)
     groups = dict[int, list[int]]()
     ranks = order.argsort()
-    neighbours = Neighbours(boxes if boxes.shape[1] == 4 else rotated_boxes.upright_bounds(boxes))
+    neighbours = _Neighbours(boxes if boxes.shape[1] == 4 else rotated_boxes.upright_bounds(boxes))
     for best in order.tolist():
         if keepers[best] < 0:
             keepers[best] = best
             groups[best] = []
         elif method != "nmm":
             continue
-        near = neighbours.of(best)
+        near = neighbours.near(best)
         free = near[keepers[near] < 0]
         free = free if method == "nmm" else free[ranks[free].argsort()]
         free = free if class_agnostic else free[found.labels[free] == found.labels[best]]
@@ -217,13 +217,13 @@ def _overlaps(box: np.ndarray, others: np.ndarray, metric: Metric) -> np.ndarray
     if len(box) == 5:
         return rotated_boxes.overlaps(box[None], others, metric)[0]
     shared = box_areas(np.hstack((np.maximum(box[:2], others[:, :2]), np.minimum(box[2:], others[:, 2:]))))
-    own = box_areas(box[None])
-    theirs = box_areas(others)
-    return shared / np.maximum(own + theirs - shared if metric == "iou" else np.minimum(own, theirs), 1e-12)
+    area = box_areas(box[None])
+    areas = box_areas(others)
+    return shared / np.maximum(area + areas - shared if metric == "iou" else np.minimum(area, areas), 1e-12)
 
 
-def _enclosing(box: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """A rotated box keeps its angle."""
+def _enclose_both(box: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return the box around two boxes. A rotated one has the angle of the first."""
     if len(box) == 5:
         return rotated_boxes.enclosing_at(rotated_boxes.to_corners(np.stack((box, other))).reshape(1, 8, 2), box[4:])[0]
     return np.concatenate((np.minimum(box[:2], other[:2]), np.maximum(box[2:], other[2:])))
@@ -250,19 +250,19 @@ class Stitcher:
         self._mapped: mmap.mmap | None = None
 
     def add(self, logits: Any, window: Window) -> None:
-        """(C, h, w) logits that cover the tile at any resolution, or (C,). Padding beyond `window` is left out."""
-        planes, (height, width) = to_numpy(logits).astype(np.float32), self._weights.shape
+        """Add a tile's (C, h, w) logits of any resolution, or (C,). Padding beyond `window` is left out."""
+        planes = to_numpy(logits).astype(np.float32)
         planes = planes[:, None, None] if planes.ndim == 1 else planes
         if planes.ndim != 3 or len(self._sums) not in (0, len(planes) + 1):
             raise ValueError(f"The logits of each tile are (C, h, w) or (C,) with the same C, not {planes.shape}.")
         if not len(self._sums):
             self._allocate((len(planes) + 1, *self._size))
         for total, plane in zip(self._sums, planes, strict=False):
-            self._add(total, cv2.resize(plane, (width, height)) * self._weights, window)
+            self._add(total, cv2.resize(plane, self._weights.shape[::-1]) * self._weights, window)
         self._add(self._sums[-1], self._weights, window)
 
     def result(self) -> np.ndarray:
-        """(C, H, W) float32."""
+        """Return the mean, as (C, H, W) float32."""
         rows = max(_BYTES_AT_ONCE // self._sums[:, 0].nbytes, 1)
         for top in range(0, self._size[0], rows):
             self._sums[:-1, top : top + rows] /= self._sums[-1, top : top + rows]
@@ -286,8 +286,7 @@ class Stitcher:
         if nbytes > (free := shutil.disk_usage(tempfile.gettempdir()).free):
             raise OSError(
                 f"The logits need {nbytes:,} bytes, and {tempfile.gettempdir()} has {free:,}. "
-                "Give a larger stride= or a "
-                "coarser level=, or set TMPDIR."
+                "Give a larger stride= or a coarser level=, or set TMPDIR."
             )
         with tempfile.TemporaryFile() as file:
             file.truncate(nbytes)
@@ -295,6 +294,6 @@ class Stitcher:
         self._sums = np.ndarray(shape, np.float32, self._mapped)
 
     def _release(self) -> None:
-        """The file keeps what was written, which then does not count as this process's memory."""
+        """Drop the mapped pages from this process's memory. The file keeps what was written."""
         if self._mapped is not None:
             self._mapped.madvise(mmap.MADV_DONTNEED)

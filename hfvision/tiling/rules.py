@@ -1,7 +1,4 @@
-"""Which tiles an image gives, at the places that SAHI gives them, and the part of an item that lies in each.
-
-Which tiles an image gives. They lie at the places that SAHI gives them.
-"""
+"""Which tiles an image gives, at the places that SAHI gives them, and the part of an item that lies in each."""
 
 import math
 import operator
@@ -13,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from hfvision import utils
 from hfvision.codecs.encoded import checksum
 from hfvision.data.item import Deferred, Item
 from hfvision.data.metainfo import Metainfo
@@ -35,7 +31,7 @@ from hfvision.utils import key_of
 from hfvision.validation import share
 from hfvision.window import Size, Window
 
-# SAHI's automatic sizes: up to so many pixels, the short side has so many tiles without overlap, and they get this one.
+# SAHI's automatic sizes. Each row has the most pixels of an image, the tiles along its short side, and their overlap.
 _AUTOMATIC = ((2**21, 1, 0.8), (2**24, 2, 0.4), (float("inf"), 4, 0.4))
 _NOT_WORTH_TILING = 2**19
 _MOST_MASK_PIXELS = 2**26
@@ -54,16 +50,16 @@ def level_size(item: Item[Any], level: int) -> Size:
     return sizes[level]
 
 
-def at_level(item: Item[Any], level: int) -> Item[Any]:
-    """With the level's own pixels, and with its target and its rasters scaled to fit."""
+def item_at_level(item: Item[Any], level: int) -> Item[Any]:
+    """Return the item with the pixels of a pyramid level, and with its target and rasters scaled to fit."""
     if not level:
         return item
     shrunk = apply_operations(item, [shrinking(item.size, level_size(item, level))])
     return shrunk._moved(item.lazy_image.levels[level - 1], shrunk.lazy_target, shrunk.history)
 
 
-def scaled_window(window: Window, size: Size, other: Size) -> Window:
-    """The pixels of a level of the size `other` that hold this window of a level of `size`."""
+def _scale_window(window: Window, size: Size, other: Size) -> Window:
+    """Scale a window from a level of `size` to a level of the size `other`, rounding outwards."""
     if size == other:
         return window
     bounds = map_bounds(scale_and_shift(other[1] / size[1], other[0] / size[0]), window.xyxy)
@@ -77,12 +73,13 @@ def slice_target(kind: TargetKind, target: Any, window: Window, canvas: Size, mi
 def slice_item(
     item: Item[Any], window: Window, min_area_ratio: float, pad_to: Size | None = None, place: Window | None = None
 ) -> Item[Any]:
-    """Nothing is read yet. With `pad_to`, a smaller tile is padded to that size, right and bottom.
+    """Cut a tile from an item, without reading pixels. With `pad_to`, a smaller tile is padded right and below.
 
     `place` is the window by which the tile is known, if that is another.
     """
     place = place or window
-    crop, kind = crop_to(window), sample_kind(item, "There are no tiles of")
+    crop = crop_to(window)
+    kind = sample_kind(item, "There are no tiles of")
     cut = partial(slice_target, kind, item.target, window, item.size, min_area_ratio)
     tile = item.replace(
         image=with_operation(item.lazy_image, crop),
@@ -98,7 +95,7 @@ def slice_item(
 
 
 def decoded_once(item: Item[Any]) -> Item[Any]:
-    """The item for cutting several tiles from: decoded now, unless a tile can decode only its own part."""
+    """Prepare an item for cutting several tiles: decode it now, unless a tile can decode only its own part."""
     image = item.lazy_image
     if math.prod(image.size) > LARGE_PIXELS and image.seeks:
         image = read_once(image, reads=0)
@@ -115,7 +112,10 @@ class Grid(Sequence[Window]):
     """Windows of one size, row by row, and then any `further` ones. A slide has too many to make them all."""
 
     def __init__(self, tops: list[int], lefts: list[int], size: Size, further: tuple[Window, ...] = ()) -> None:
-        self.tops, self.lefts, self.size, self._further = tops, lefts, size, further
+        self.tops = tops
+        self.lefts = lefts
+        self.size = size
+        self._further = further
 
     def __len__(self) -> int:
         return len(self.tops) * len(self.lefts) + len(self._further)
@@ -129,7 +129,7 @@ class Grid(Sequence[Window]):
 
 @dataclass(frozen=True)
 class Tiling:
-    """`size` and `overlap` are given for (height, width). Without a size, each image gets SAHI's automatic one."""
+    """The size and overlap of tiles, as (height, width). Without a size, each image gets SAHI's automatic one."""
 
     size: Size | None
     overlap: tuple[float, float]
@@ -145,23 +145,23 @@ class Tiling:
         return cls(None if automatic else arguments.size(size), (shares[0], shares[-1]))
 
     def tile_size(self, image: Size) -> Size:
-        return self._for(image)[0]
+        return self._size_and_overlap(image)[0]
 
     def starts(self, image: Size) -> tuple[np.ndarray, np.ndarray]:
-        """The top of each row of tiles, and the left of each column. The last ones move back, to end with the image."""
+        """Return the top of each row and the left of each column. The last ones move back, to end with the image."""
         tops, lefts = (
             np.append(np.arange(0, length - side, side - int(share * side)), max(length - side, 0))
-            for length, side, share in zip(image, *self._for(image), strict=True)
+            for length, side, share in zip(image, *self._size_and_overlap(image), strict=True)
         )
         return tops, lefts
 
     def windows(self, image: Size) -> Grid:
-        """Row by row. An image that is smaller than a tile gives a smaller one."""
-        (tops, lefts), (height, width) = self.starts(image), self.tile_size(image)
-        size = min(height, image[0]), min(width, image[1])
-        return Grid(tops.tolist(), lefts.tolist(), size)
+        """Return an image's windows, row by row. An image that is smaller than a tile gives a smaller one."""
+        tops, lefts = self.starts(image)
+        height, width = self.tile_size(image)
+        return Grid(tops.tolist(), lefts.tolist(), (min(height, image[0]), min(width, image[1])))
 
-    def _for(self, image: Size) -> tuple[Size, tuple[float, float]]:
+    def _size_and_overlap(self, image: Size) -> tuple[Size, tuple[float, float]]:
         height, width = image
         if self.size is not None or height * width <= _NOT_WORTH_TILING:
             return self.size or image, self.overlap
@@ -187,11 +187,9 @@ class TileRules:
         share(self.keep_empty, "keep_empty")
 
     def cut(self, item: Item[Any], window: Window) -> Item[Any]:
-        """`window` is in the pixels of the level. The tile is named for its place at level 0."""
-        shown, place = item, window
-        if self.level:
-            shown = at_level(item, self.level)
-            place = scaled_window(window, shown.size, item.size)
+        """Cut the tile at `window`, in the level's pixels. It is named for its place at level 0."""
+        shown = item_at_level(item, self.level)
+        place = _scale_window(window, shown.size, item.size) if self.level else window
         pad_to = self.tiling.tile_size(shown.size) if self.pad else None
         return slice_item(shown, window, self.min_area_ratio, pad_to, place)
 
@@ -205,17 +203,18 @@ class TileRules:
         return windows if self.keep_empty == 1 else [windows[number] for number in self.kept_numbers(item)]
 
     def kept_numbers(self, item: Item[Any]) -> list[int]:
-        """The positions among `windows` of the tiles that stay."""
-        key, shows_something = key_of(operator.index(self.seed), checksum(item.key.encode())), self._test_of(item)
+        """Return the positions among `windows` of the tiles that stay."""
+        key = key_of(operator.index(self.seed), checksum(item.key.encode()))
+        shows_something = self._content_test(item)
         size = level_size(item, self.level)
         return [
             number
             for number, window in enumerate(self.windows(size))
-            if key_of(key, *window) < self.keep_empty * 2**64 or shows_something(scaled_window(window, size, item.size))
+            if key_of(key, *window) < self.keep_empty * 2**64 or shows_something(_scale_window(window, size, item.size))
         ]
 
-    def _test_of(self, item: Item[Any]) -> Callable[[Window], bool]:
-        """Objects decide where the target has a list of them, and otherwise a semantic mask does."""
+    def _content_test(self, item: Item[Any]) -> Callable[[Window], bool]:
+        """Return a test of whether a window shows an object or, in a target without objects, a class of its mask."""
         if (objects := objects_of(item.target)) is not None:
             return lambda window: bool(len(boxes_inside(objects.boxes, window, self.min_area_ratio)[0]))
         if not isinstance(target := item.target, MaskTarget):
@@ -225,10 +224,10 @@ class TileRules:
             )
         classes = item.metainfo.classes if item.metainfo else ()
         background = 0 if not classes or _BACKGROUND.fullmatch(classes[0]) else target.ignore_index
-        semantic, ignored = target.lazy_semantic, target.ignore_index
+        semantic = target.lazy_semantic
 
         def shown(labels: np.ndarray) -> np.ndarray:
-            return (labels != background) & (labels != ignored)
+            return (labels != background) & (labels != target.ignore_index)
 
         if semantic.reads_windows and math.prod(semantic.size) > _MOST_MASK_PIXELS:
             return lambda window: bool(shown(semantic.read(window)).any())
@@ -245,17 +244,17 @@ def check_tileable(metainfo: Metainfo, result: str = "tiles") -> None:
 def kept_tiles(
     rules: TileRules, keys: Sequence[bytes], sizes: np.ndarray, boxes: np.ndarray, offsets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """As `TileRules.kept_numbers`: how many tiles each of N images keeps, and the numbers of them all.
+    """Run `TileRules.kept_numbers` on N images at once. Return how many tiles each keeps, and all their numbers.
 
     `sizes` is (N, 2). Image i has the upright boxes from `offsets[i]` to before `offsets[i + 1]` of the (M, 4) `boxes`.
     """
     distinct, kinds = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_inverse=True)
-    listed = [_windows(rules, divmod(size, 2**32)) for size in distinct.tolist()]
-    lengths = np.array(list(map(len, listed)))
+    grids = [_window_array(rules, divmod(size, 2**32)) for size in distinct.tolist()]
+    lengths = np.array(list(map(len, grids)))
     counts = lengths[kinds]
     images = np.arange(len(sizes)).repeat(counts)
     numbers = np.arange(len(images)) - (counts.cumsum() - counts)[images]
-    windows = np.vstack(listed).take((lengths.cumsum() - lengths)[kinds][images] + numbers, axis=0)
+    windows = np.vstack(grids).take((lengths.cumsum() - lengths)[kinds][images] + numbers, axis=0)
     is_kept = _have_objects(windows, images, boxes, offsets, float(rules.min_area_ratio))
     if rules.keep_empty:
         empty = np.flatnonzero(~is_kept)
@@ -264,23 +263,23 @@ def kept_tiles(
 
 
 @lru_cache(4096)
-def _windows(rules: TileRules, size: Size) -> np.ndarray:
-    """(T, 4) top, left, height, width."""
+def _window_array(rules: TileRules, size: Size) -> np.ndarray:
+    """Return an image's windows as (T, 4) top, left, height, width."""
     return np.array(list(rules.windows(size)), np.int64)
 
 
 def _stay_by_chance(rules: TileRules, keys: Sequence[bytes], windows: np.ndarray) -> np.ndarray:
-    """Of T tiles, each with the key of its image."""
+    """Tell which of T empty tiles stay. `keys` has the key of each one's image."""
     checksums = np.fromiter(map(checksum, keys), np.uint64, len(keys))
-    of_images = utils.key_of(operator.index(rules.seed), checksums)
-    return utils.key_of(of_images, *windows.T.astype(np.uint64)) < np.uint64(np.ceil(rules.keep_empty * 2**64))
+    image_keys = key_of(operator.index(rules.seed), checksums)
+    return key_of(image_keys, *windows.T.astype(np.uint64)) < np.uint64(np.ceil(rules.keep_empty * 2**64))
 
 
 @kernel
 def _have_objects(
     windows: np.ndarray, images: np.ndarray, boxes: np.ndarray, offsets: np.ndarray, min_area_ratio: float
 ) -> np.ndarray:
-    """(T,) bool: whether `boxes_inside` would find an object in each tile."""
+    """Tell for each of T tiles whether `boxes_inside` would find an object in it."""
     found = np.zeros(len(windows), np.bool_)
     for tile in range(len(windows)):
         top, left, height, width = windows[tile, 0], windows[tile, 1], windows[tile, 2], windows[tile, 3]

@@ -10,7 +10,7 @@ import PIL.Image
 from hfvision.data.item import Item
 from hfvision.data.targets import MaskTarget, Objects
 from hfvision.targets.registry import geometric_kind
-from hfvision.tiling.merge import Blend, Prediction, Stitcher, as_objects, merge_predictions, shifted_together
+from hfvision.tiling.merge import Blend, Prediction, Stitcher, as_objects, join_tiles, merge_predictions
 from hfvision.tiling.rules import Tiling, decoded_once, slice_item, slice_target
 from hfvision.transforms import arguments
 from hfvision.utils import Array, is_tensor, like
@@ -82,10 +82,10 @@ class SahiSplit:
             A target with `scores`, best first.
         """
         self._check_count(predictions)
-        given = [*predictions, *([] if whole is None else [whole])]
+        given = predictions if whole is None else [*predictions, whole]
         windows = [*self.crop_windows, Window.whole(self.image_size)][: len(given)]
-        parts = [as_objects(own, window.size) for own, window in zip(given, windows, strict=True)]
-        return merge_predictions(shifted_together(parts, windows, self.image_size), **options)
+        parts = [as_objects(found, window.size) for found, window in zip(given, windows, strict=True)]
+        return merge_predictions(join_tiles(parts, windows, self.image_size), **options)
 
     def stitch(self, logits: "Array | Sequence[Array]", blend: Blend = "gaussian") -> Array:
         """Blend the logits of the tiles into the (C, H, W) float32 logits of the whole image.
@@ -97,8 +97,8 @@ class SahiSplit:
         """
         self._check_count(logits)
         stitcher = Stitcher(self.image_size, self.crop_windows[0].size, self.crop_windows, blend)
-        for own, window in zip(logits, self.crop_windows, strict=True):
-            stitcher.add(own, window)
+        for tile_logits, window in zip(logits, self.crop_windows, strict=True):
+            stitcher.add(tile_logits, window)
         return like(logits[0], stitcher.result())
 
     def _check_count(self, results: Sized) -> None:
