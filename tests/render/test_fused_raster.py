@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import hfvision
 from hfvision import transforms as T
 from hfvision.data.raster import ArrayRaster
 from hfvision.render.chain import Chain
@@ -159,3 +160,10 @@ def test_the_renderer_follows_from_the_raster_and_the_chain():
     assert choose_renderer(Collage([photo, photo], [opaque, opaque]), bilinear) == "numba"
     assert choose_renderer(Collage([photo, photo], [opaque, opaque._replace(opacity=0.5)]), bilinear) == "layers"
     assert choose_renderer(Collage([labels], [opaque]), bilinear) == "layers"
+
+
+@pytest.mark.parametrize("step", [T.RandomHSV(), T.GaussianBlur(3)])
+def test_a_part_of_a_smoothed_mosaic_is_as_in_the_whole(shard_dir, step):
+    mosaics = hfvision.stream(shard_dir, "validation").map(T.Compose([T.Mosaic(17), step]))
+    for whole, part in zip(mosaics, mosaics.map(T.CenterCrop(16)), strict=True):
+        assert np.array_equal(part.image, whole.image[9:25, 9:25])

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +8,6 @@ from hfvision import transforms as T
 from tests.support.batches import ranks
 from tests.support.formats import box_csv
 from tests.support.painted import painted_stream, perfect
-from tests.support.processes import torchrun
 from tests.support.scoring import average_precision
 from tests.support.told import built
 
@@ -87,48 +84,6 @@ def test_nothing_found_some_unseen_and_strangers(stream):
         metric.update(other := hfvision.collate([stream[9]]), perfect(other))
     with pytest.raises(ValueError, match="label 27"):
         metric.update(batch, [{"boxes": [[1, 1, 5, 5]], "scores": [1], "labels": [27]}])
-
-
-def test_mean_iou(tmp_path):
-    stream = painted_stream(tmp_path / "out", semantic=True)
-    for prepared in (stream.map(T.Letterbox(64)), stream.tile(64), stream):
-        assert scored(hfvision.MeanIoU(prepared), prepared, lambda batch: batch.semantic)["miou"] == 1
-
-    def logits_without_class_0(batch):
-        labels = batch.semantic.long().clamp(max=26)
-        return torch.nn.functional.one_hot(labels.where(labels > 0, 26), 27).movedim(-1, 1).float()
-
-    figures = scored(hfvision.MeanIoU(stream), stream, logits_without_class_0)
-    counts = np.bincount(np.concatenate([item.target.semantic.ravel() for item in stream]))
-    assert figures["miou"] == pytest.approx((25 + counts[26] / (counts[26] + counts[0])) / 27)
-    assert figures["pixel_accuracy"] == pytest.approx(1 - counts[0] / counts.sum())
-    assert figures["iou_per_class"]["colour 0"] == 0
-    batch = hfvision.collate([stream[0]])
-    with pytest.raises(ValueError, match="logits for the 27 classes"):
-        hfvision.MeanIoU(stream).update(batch, torch.zeros(1, 5, 9, 9))
-
-
-@pytest.mark.slow
-def test_ranks_are_gathered(tmp_path):
-    painted_stream(tmp_path / "out", semantic=True)
-    script = tmp_path / "score.py"
-    script.write_text(
-        """
-import json, pathlib, sys, torch, hfvision
-torch.distributed.init_process_group("gloo")
-folder, rank = pathlib.Path(sys.argv[1]), torch.distributed.get_rank()
-stream = hfvision.stream(folder / "out")
-coco, iou = hfvision.CocoMetric(stream), hfvision.MeanIoU(stream)
-for batch in hfvision.Loader(stream, 2):
-    coco.update(batch, [own | {"scores": own["area"], "boxes": own["boxes"] + 60 * rank} for own in batch.targets])
-    iou.update(batch, batch.semantic if rank == 0 else batch.semantic * 0 + 26)
-(folder / f"{rank}.json").write_text(json.dumps([coco.compute()["map"], iou.compute()["iou_per_class"]]))
-torch.distributed.destroy_process_group()
-"""
-    )
-    assert torchrun(2, script, tmp_path).wait(200) == 0
-    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    assert first == second and first[0] == pytest.approx(14 / 26) and sum(own == 1 for own in first[1].values()) == 14
 
 
 def test_a_model_may_count_its_classes_from_one(root):

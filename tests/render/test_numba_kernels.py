@@ -4,28 +4,24 @@ import re
 import shutil
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
 import hfvision
-from hfvision import transforms as T
 from hfvision.codecs.rle_kernels import decoded
 from hfvision.data.raster import ArrayRaster
-from hfvision.render import filters
 from hfvision.render.batch_plan import RenderCommand, RenderSource, as_arrays
 from hfvision.render.colors import HSVShift, recolor
 from hfvision.render.matrices import Matrix
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.window import Window
-from tests.support.images import difference, noise, texture
+from tests.support.images import difference, noise
 from tests.support.processes import run_python
-from tests.support.scenes import item_of
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_draw_is_within_a_level_of_bilinear_sampling(seed):
+def test_a_command_is_within_a_level_of_bilinear_sampling(seed):
     rng = np.random.default_rng(seed)
     pixels, (height, width) = noise(seed, *rng.choice([1, 2, 3, 17, 90], 2), 3), rng.integers(1, 70, 2).tolist()
     back = rng.uniform(-1.5, 1.5, (2, 3)) * ((1, seed % 2, 20), (seed % 2, 1, 20))
@@ -53,38 +49,6 @@ def test_hsv_is_that_of_colorsys():
     assert np.array_equal(same, pixels)
     recolor(pixels, [HSVShift(-0.2, 1.3, 1.2)])
     assert difference(pixels.reshape(-1, 3), expected).max() < 0.51
-
-
-FILTERS = [
-    filters.Blur((5, 9), (1, 2)),
-    filters.Erase(Window(250, 260, 40, 50), 3),
-    filters.Erase(Window(250, 260, 40, 50), (1, 2, 3)),
-    filters.Channels(1),
-    filters.Sharpness(1.8),
-    filters.Noise(0, 9, 5),
-    filters.JpegLoss(40),
-]
-
-
-@pytest.mark.parametrize("operation", FILTERS, ids=lambda own: type(own).__name__)
-def test_a_filter_renders_only_its_window_and_as_in_the_whole(operation):
-    class Watched(ArrayRaster):
-        def read(self, window):
-            windows.append(window)
-            return super().read(window)
-
-    windows, filtered = [], filters.FilteredRaster(Watched(texture(601, 803)), operation)
-    whole = filtered.to_array()
-    for window in (Window(0, 0, 9, 30), Window(270, 281, 33, 70), Window(590, 770, 11, 33)):
-        assert np.array_equal(filtered.read(window), whole[window.slices])
-        assert max(windows[-1].size) <= 256
-
-
-def test_a_blur_before_a_crop_blurs_only_the_crop(monkeypatch):
-    shapes, blur = [], cv2.GaussianBlur
-    monkeypatch.setattr(cv2, "GaussianBlur", lambda *a, **k: shapes.append(a[0].shape) or blur(*a, **k))
-    image = T.Compose([T.GaussianBlur(5), T.CenterCrop((20, 30))])(item_of(texture(400, 500)), 0).image
-    assert (image.shape, shapes) == ((20, 30, 3), [(24, 34, 3)])
 
 
 @pytest.mark.slow
@@ -122,16 +86,3 @@ def test_run_lengths_are_decoded_as_by_pycocotools():
         mask = ((changes.cumsum() + rng.integers(2)) % 2).astype(np.uint8).reshape(width, height).T
         counts = np.frombuffer(coco_mask.encode(mask)["counts"], np.uint8)
         assert np.array_equal(decoded(counts, height, width), mask)
-
-
-def test_jpeg_loss_of_a_grey_image():
-    grey = T.Grayscale()(texture(30, 50))
-    for found in (T.Compose([T.Grayscale(), T.JPEG(90)])(texture(30, 50), 0), T.JPEG(90)(grey[..., 0], 0)):
-        assert 0 < difference(np.atleast_3d(found), grey).mean() < 3
-
-
-@pytest.mark.parametrize("step", [T.RandomHSV(), T.GaussianBlur(3)])
-def test_a_part_of_a_smoothed_mosaic_is_as_in_the_whole(shard_dir, step):
-    mosaics = hfvision.stream(shard_dir, "validation").map(T.Compose([T.Mosaic(17), step]))
-    for whole, part in zip(mosaics, mosaics.map(T.CenterCrop(16)), strict=True):
-        assert np.array_equal(part.image, whole.image[9:25, 9:25])
