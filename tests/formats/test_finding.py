@@ -83,6 +83,14 @@ def test_a_listed_image_is_not_replaced_by_a_namesake(tmp_path, missing):
         load("yolo", tmp_path)
 
 
+def test_a_training_image_does_not_pair_with_a_validation_label(tmp_path):
+    yolo_images(tmp_path, "images/train/1", "images/train/2", "images/val/3")
+    save(tmp_path / "classes.txt", "a")
+    shutil.move(tmp_path / "labels/train/1.txt", tmp_path / "labels/val")
+    with pytest.raises(DataError, match=r"not clear which image and which of .*labels/val/1.txt belong together"):
+        load("yolo", tmp_path)
+
+
 def test_a_row_of_a_table_is_not_given_another_folders_or_splits_image(tmp_path):
     photo(tmp_path / "dogs/1.jpg", 0)
     save(tmp_path / "train.csv", "file,label\ncats/1.jpg,cat")

@@ -138,7 +138,7 @@ def test_past_a_limit_comes_a_refusal_with_little_memory(tmp_path):
     code = """
         import json, resource, sys
         from hfvision import DataError
-        from hfvision.formats.registry.source import SourceDataset
+        from hfvision.formats.registry import SourceDataset
 
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + 2**29,) * 2)
