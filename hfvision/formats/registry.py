@@ -1,8 +1,6 @@
 """The names of the datasets, ours and registered ones: finds the one that fits a folder, and opens it."""
 
-import importlib
 import os
-import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,8 +14,32 @@ import datasets
 import msgspec
 import xxhash
 
-from hfvision import formats
 from hfvision.errors import DataError, Tally, choices, printable
+from hfvision.formats import (
+    ade20k,
+    box_csv,
+    cifar,
+    cityscapes,
+    coco,
+    cvat,
+    dota,
+    fer2013,
+    flickr,
+    image_folder,
+    kitti,
+    label_studio,
+    labelme,
+    mask_folder,
+    mnist,
+    moving_mnist,
+    pascal_context,
+    pet,
+    rf100,
+    stl10,
+    visdrone,
+    voc,
+    yolo,
+)
 from hfvision.formats.common.class_names import warn_of_lookalikes
 from hfvision.formats.common.custom_readers import SampleReader
 from hfvision.formats.common.declaration import Declaration, Options
@@ -31,12 +53,11 @@ from hfvision.shards.schema import for_stock_readers, standard_name
 from hfvision.utils import code_digest, no_garbage_collection
 
 NAMESPACE = "hfvision/"
-DATASETS: dict[str, Declaration] = {
-    name: declaration
-    for module in pkgutil.iter_modules(formats.__path__)
-    if module.name not in ("common", "registry")
-    for name, declaration in importlib.import_module(f"{formats.__name__}.{module.name}").DATASETS.items()
-}
+_FORMATS = (
+    ade20k, box_csv, cifar, cityscapes, coco, cvat, dota, fer2013, flickr, image_folder, kitti, label_studio, labelme,
+    mask_folder, mnist, moving_mnist, pascal_context, pet, rf100, stl10, visdrone, voc, yolo,
+)  # fmt: skip
+DATASETS: dict[str, Declaration] = {name: entry for module in _FORMATS for name, entry in module.DATASETS.items()}
 AUTO = Declaration(lambda files: NotImplemented, "any, as the files show")
 """Stands for the dataset that fits a folder, which takes its place before anything is read."""
 CATALOG = DATASETS | {"auto": AUTO}
@@ -251,6 +272,9 @@ class SourceDataset:
         unread.warn()  # at once, since it may explain why the reader finds nothing
         with reading_with(images := self.declaration.image_options(self.options)):
             contents = self.declaration.read(files, **self.declaration.own_options(self.options))
+        if file := contents.unread_annotations:
+            message = f"No image in {files.root} has a class. If {file} annotates them, name its format instead."
+            warn_or_note("no_annotation", file, message + other_format("image_folder", files))
         contents = contents if images == ImageOptions() else _with_image_options(contents, images)
         remark_on_leaks(contents)
         return contents

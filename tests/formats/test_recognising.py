@@ -1,3 +1,6 @@
+import importlib
+import pkgutil
+
 import datasets
 import pytest
 from typer.testing import CliRunner
@@ -7,11 +10,17 @@ from hfvision import DataError
 from hfvision.cli import app
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree
-from hfvision.formats.registry import recognised
+from hfvision.formats.registry import DATASETS, recognised
 from tests.support import formats
 from tests.support.images import photo, save
 from tests.support.told import assert_told, built
 from tests.support.truth import assert_streams, streams
+
+
+def test_the_registry_lists_every_format():
+    names = {module.name for module in pkgutil.iter_modules(hfvision.formats.__path__)} - {"common", "registry"}
+    modules = [importlib.import_module(f"hfvision.formats.{name}") for name in names]
+    assert DATASETS.keys() == {name for module in modules for name in module.DATASETS}
 
 
 def test_the_commands_need_no_name_and_tell_the_one_they_found(root, tmp_path):

@@ -51,6 +51,7 @@ class Contents:
         category_ids: The splits whose source numbers the classes otherwise than the metainfo says.
         frames: The length of the longest clip.
         arrays: As in a manifest's shard.
+        unread_annotations: A file that may annotate a folder which was read as images with no classes.
     """
 
     features: Features
@@ -59,6 +60,7 @@ class Contents:
     category_ids: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     frames: int = 0
     arrays: tuple[tuple[str, str], ...] = ()
+    unread_annotations: File | None = None
 
 
 def remark_on_leaks(contents: Contents) -> None:

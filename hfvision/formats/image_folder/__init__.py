@@ -130,8 +130,7 @@ def _contents(
     exif_orientation: ExifOrientation,
     multilabel: bool = False,
 ) -> Contents:
-    if not classes:
-        _check_unlabelled(files)
+    unread = None if classes else _find_unread_annotations(files)
     warn_of_split_fields((entry.extras for entry in splits.get("train", ())), files.root)
     label_of = label_finder(classes)
     extra_fields = ExtraFields((entry.extras for own in splits.values() for entry in own), files.root)
@@ -148,24 +147,20 @@ def _contents(
     samples = {
         split: read_valid(own, sample, "bad_annotation", lambda entry: entry.place) for split, own in splits.items()
     }
-    return labelled_contents(classes, multilabel, samples, extra_fields.features, exif_orientation)
+    contents = labelled_contents(classes, multilabel, samples, extra_fields.features, exif_orientation)
+    return replace(contents, unread_annotations=unread)
 
 
-def _check_unlabelled(files: FileTree) -> None:
-    """Images alone are a dataset for inference. Beside files that may label them, they are more likely misread."""
-    # The catalog imports this module.
-    from hfvision.formats.registry import other_format
-
-    remedy = (
-        "Put the images into a folder for each class, or name a CSV file with ann_file. Its header must name a column "
-        "of files and one of labels."
-    )
+def _find_unread_annotations(files: FileTree) -> File | None:
+    """Return a file that may annotate images of which none has a class. Raise DataError if that is a table."""
     if table := next((file for file in files if file.suffix in (".csv", ".tsv", ".jsonl", ".parquet", ".xlsx")), None):
-        raise DataError(f"No image in {files.root} has a class, and {table} was not read as their labels. {remedy}")
+        raise DataError(
+            f"No image in {files.root} has a class, and {table} was not read as their labels. Put the images into a "
+            "folder for each class, or name a CSV file with ann_file. Its header must name a column of files and one "
+            "of labels."
+        )
     others = (file for file in files if file.suffix in (".json", ".xml", ".txt") and "readme" not in file.stem.lower())
-    if other := next(others, None):
-        message = f"No image in {files.root} has a class. If {other} annotates them, name its format instead."
-        warn_or_note("no_annotation", other, message + other_format("image_folder", files))
+    return next(others, None)
 
 
 def _is_number(name: str) -> bool:
