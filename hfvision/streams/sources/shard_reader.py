@@ -16,7 +16,6 @@ from hfvision.data.file_raster import FileRaster
 from hfvision.data.metainfo import Metainfo, Pixels, with_pixels
 from hfvision.data.raster import LARGE_PIXELS
 from hfvision.errors import ShardError
-from hfvision.formats.common.masks import MaskRules
 from hfvision.parallel import parallel_map
 from hfvision.shards.external import ShardLocator
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, checked_index, is_read_by_range
@@ -101,7 +100,7 @@ class ShardReader:
             if column in row:
                 row[column] = restored(column, row[column], form)
         if stored.outside and stored.outside.is_foreign and "semantic" in row:
-            row["semantic"] = ForeignMask(row["semantic"], f"The mask of {name}", MaskRules(self.metainfo.classes))
+            row["semantic"] = ForeignMask(row["semantic"], f"The mask of {name}", self.metainfo)
         return row
 
     def take(self, shard: int, numbers: np.ndarray) -> pa.Table | None:

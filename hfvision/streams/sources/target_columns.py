@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import ClassLabel, Dataset, Features, Value
 
-from hfvision.data.metainfo import Metainfo, with_classes
+from hfvision.data.metainfo import IGNORE_INDEX, Metainfo, with_classes
 from hfvision.errors import DataError, choices, warn
 from hfvision.formats.coco.objects import StoredMask, parse_segmentation
 from hfvision.formats.common.masks import MASKS_PROBED, MaskRules, black_and_white, value_counts
@@ -338,16 +338,16 @@ class _Masks(ForeignTarget):
     has_geometry = True
 
     def _prepare(self) -> None:
-        self._rules = MaskRules(tuple(self._layout.classes or ()))
-        if self._splits and self._rules.ignore_index == 255:
-            _warn_if_black_and_white(self._splits[0], str(self.column), len(self._rules.classes))
+        self._metainfo = MaskRules(tuple(self._layout.classes or ())).metainfo()
+        if self._splits and self._metainfo.ignore_index == IGNORE_INDEX:
+            _warn_if_black_and_white(self._splits[0], str(self.column), len(self._metainfo.classes))
 
     @property
     def metainfo(self) -> Metainfo:
-        return self._rules.metainfo()
+        return self._metainfo
 
     def columns(self, value: Any, size: Size, where: str) -> Row:
-        return {"semantic": ForeignMask(value, f"The mask in {where}", self._rules)}
+        return {"semantic": ForeignMask(value, f"The mask in {where}", self._metainfo)}
 
 
 class _ObjectsColumn(ForeignTarget):
@@ -419,7 +419,7 @@ def _warn_if_black_and_white(dataset: Dataset, column: Any, class_count: int) ->
     for value in dataset.with_format("arrow").select_columns(column)[:MASKS_PROBED][column].to_pylist():
         with suppress(ValueError):  # the error is raised when its row is read
             given = np.array(value) if isinstance(value, list) else value
-            counts.append(value_counts(ForeignMask(given, column, MaskRules()).to_plane()))
+            counts.append(value_counts(ForeignMask(given, column, Metainfo()).to_plane()))
     if how := black_and_white(counts, class_count):
         warn(
             f"The first masks in {column!r} {how}, and 255 marks pixels of no class. If white is the foreground, make "
