@@ -1,6 +1,7 @@
 """Which files are read, among archives, namesakes and other datasets."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +47,16 @@ def test_an_archive_that_shares_only_its_class_list_is_still_read(tmp_path):
     shutil.copy(tmp_path / "data/data.yaml", tmp_path / "part")
     shutil.make_archive(tmp_path / "data/valid", "zip", tmp_path / "part")
     assert_streams(streams("yolo", tmp_path / "data", ann_file="data.yaml"), truth)
+
+
+@pytest.mark.parametrize("kind", ["gztar", "bztar", "xztar"])
+def test_a_damaged_compressed_tar_is_named(tmp_path, kind):
+    photo(tmp_path / "set/a/1.jpg", 0)
+    path = Path(shutil.make_archive(tmp_path / "data/set", kind, tmp_path / "set"))
+    data = path.read_bytes()
+    path.write_bytes(data[:40] + bytes(40) + data[80:])
+    with pytest.raises(DataError, match=f"{path.name} is cut off or damaged"):
+        load("image_folder", tmp_path / "data")
 
 
 def test_one_root_holds_many_datasets(tmp_path):

@@ -38,10 +38,8 @@ from hfvision.storage.store import RangeFile, Store
 
 _ARCHIVE = re.compile(r"(.+?)\.(zip|tar|tgz|tar\.gz|tar\.bz2|tar\.xz)", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_DAMAGE = (
-    *(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile),
-    *(struct.error, ValueError, OverflowError),
-)
+_FORMAT_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
+_DAMAGE = (*_FORMAT_ERRORS, EOFError, struct.error, ValueError, OverflowError)
 _LOCAL_HEADER_BYTES = 512  # without the name; only the header itself tells the length of its extra fields
 _PEEK_BYTES = 2**25
 
@@ -73,7 +71,7 @@ class Archive:
 
     def members(self) -> list[File]:
         """With their paths inside the archive."""
-        with _explained(str(self.file)):
+        with self.explain_errors():
             found = list(self._zip_members() if self.file.suffix == ".zip" else self._tar_members())
         return [
             File(path, f"{self.file}/{path}", size, self.file.changed, member)
@@ -83,7 +81,7 @@ class Archive:
 
     def first_members(self) -> Iterator[tuple[str, int]]:
         """The paths and sizes of all members or, where they must be decompressed to tell, of the first few."""
-        with _explained(str(self.file)):
+        with self.explain_errors():
             if self.file.suffix in (".zip", ".tar"):
                 yield from ((member.path, member.size) for member in self.members())
                 return
@@ -93,6 +91,20 @@ class Archive:
                         yield path, info.size
                     if info.offset_data + info.size > _PEEK_BYTES:
                         return
+
+    @contextmanager
+    def explain_errors(self, member: str = "") -> Iterator[None]:
+        """Turn the errors of a damaged or unsupported archive into a DataError with a remedy."""
+        name = f"{member} in {self.file}" if member else self.file
+        try:
+            yield
+        except (*_DAMAGE, OSError) as error:
+            # gzip and bz2 report damage as an OSError with no errno. A server's failure may have none either.
+            if not isinstance(error, _DAMAGE) and (error.errno is not None or isinstance(self.source, RemoteZip)):
+                raise
+            raise DataError(f"{name} is cut off or damaged: {error}. Get the archive again, or move it away.") from None
+        except (NotImplementedError, RuntimeError) as error:  # a password, or a rare kind of compression
+            raise DataError(f"{name} cannot be read in its archive: {error}. Unpack it first.") from None
 
     def _zip_members(self) -> Iterator[tuple[str, int, Member]]:
         for info in _open_zip(self.source, self.file.changed, os.getpid()).infolist():
@@ -150,7 +162,7 @@ class _ZipMember:
     info: zipfile.ZipInfo
 
     def read(self) -> bytes:
-        with _explained(f"{self.info.filename} in {self.archive.file}"):
+        with self.archive.explain_errors(self.info.filename):
             if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):  # zipfile sets these no bound
                 raise NotImplementedError("it is compressed with bzip2 or LZMA")
             _check_inflation(
@@ -168,7 +180,7 @@ class _ZipMember:
     def excerpts(self, length: int) -> list[bytes]:
         if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
             return [b""]
-        with _explained(f"{self.info.filename} in {self.archive.file}"):
+        with self.archive.explain_errors(self.info.filename):
             archive = _open_zip(self.archive.source, self.archive.file.changed, os.getpid())
             with archive.open(self.info) as member:
                 return [member.read(3 * length)]
@@ -200,18 +212,6 @@ def _plain_path(name: str) -> str:
     """Empty for clutter."""
     parts = split_path(name)
     return "" if any(map(is_clutter, parts)) else storable("/".join(parts))
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (*_DAMAGE, OSError) as error:
-        if not isinstance(error, _DAMAGE) and str(error) != "Invalid data stream":  # bz2 has no error of its own
-            raise
-        raise DataError(f"{name} is cut off or damaged: {error}. Get the archive again, or move it away.") from None
-    except (NotImplementedError, RuntimeError) as error:  # a password, or a rare kind of compression
-        raise DataError(f"{name} cannot be read in its archive: {error}. Unpack it first.") from None
 
 
 class SubFolder(NamedTuple):
