@@ -53,39 +53,27 @@ class Line(NamedTuple):
 
 
 def read_text(file: File, limit: int = limits.TEXT) -> str:
-    try:
-        text = file.read(limit).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise _not_utf8(file, error.object.count(b"\n", 0, error.start) + 1) from None
-    if "\0" in text:
-        raise _has_nul(file, text.count("\n", 0, text.index("\0")) + 1)
-    return text
+    return "".join(_stream_lines(file, limit))
 
 
 def _stream_lines(file: File, limit: int) -> Iterator[str]:
-    """Bad bytes are escaped, since a strict decoder reads ahead and cannot tell their line."""
+    """Yield the lines of a UTF-8 file. Any other encoding raises DataError."""
+    # Bad bytes are escaped, since a strict decoder reads ahead and cannot tell their line.
     with file.open(limit) as data, io.TextIOWrapper(data, "utf-8-sig", "surrogateescape") as text:
         for number, line in enumerate(text, 1):
             if not line.isascii() and _UNDECODED_BYTE.search(line):
-                raise _not_utf8(file, number)
-            if "\0" in line:
-                raise _has_nul(file, number)
+                raise DataError(f"{file}, line {number}, is not UTF-8 text. Save the file as UTF-8.")
+            if "\0" in line:  # UTF-16 with no byte-order mark would pass as UTF-8
+                raise DataError(
+                    f"{file}, line {number}, has a NUL byte, so it is not plain UTF-8 text. Save the file as UTF-8."
+                )
             yield line
-
-
-def _not_utf8(file: File, line: int) -> DataError:
-    return DataError(f"{file}, line {line}, is not UTF-8 text. Save the file as UTF-8.")
-
-
-def _has_nul(file: File, line: int) -> DataError:
-    """As UTF-16 with no byte-order mark has, which would pass as UTF-8."""
-    return DataError(f"{file}, line {line}, has a NUL byte, so it is not plain UTF-8 text. Save the file as UTF-8.")
 
 
 def read_lines(file: File, limit: int = limits.TEXT, comment: re.Pattern[str] = _COMMENT) -> list[Line]:
     """Without blank lines and comments, which begin with a # that is no part of an error value or an image's name."""
     # Files that were joined have byte-order marks within.
-    texts = (text.lstrip("\ufeff").strip() for text in io.StringIO(read_text(file, limit), newline=None))
+    texts = (text.lstrip("\ufeff").strip() for text in _stream_lines(file, limit))
     return [Line(file, number, text) for number, text in enumerate(texts, 1) if text and not comment.match(text)]
 
 
