@@ -86,20 +86,20 @@ def as_text(report: Report, most: int | None) -> str:
     return "\n".join([*lines, f"{len(report.errors)} error(s), {len(report.warnings)} warning(s). Images: {counts}."])
 
 
-class Checked(NamedTuple):
-    """`digest` is of the row's image, and empty if the row cannot be read. A bare row has no annotation."""
+class _RecordResult(NamedTuple):
+    """One record's result. `digest` is of its image, and empty if that is unreadable. A bare row has no annotation."""
 
     findings: list[Finding]
     digest: bytes = b""
     is_bare: bool = False
 
 
-def check_record(contents: Contents, purpose: Purpose, record: Record) -> Checked:
+def _check_record(contents: Contents, purpose: Purpose, record: Record) -> _RecordResult:
     with collecting(purpose) as findings, leaving_out("bad_annotation", record.place(None)):
         row = decoded_row(record, contents.metainfo)
         pictures = row_images(row, ["frames" if "frames" in image_columns(contents.features) else "image"])
-        return Checked(findings, xxhash.xxh3_128_digest(b"".join(pictures)), _is_bare(row, contents))
-    return Checked(findings)
+        return _RecordResult(findings, xxhash.xxh3_128_digest(b"".join(pictures)), _is_bare(row, contents))
+    return _RecordResult(findings)
 
 
 def _is_bare(row: Row, contents: Contents) -> bool:
@@ -149,10 +149,10 @@ def check(
         images = {split: len(records) for split, records in contents.splits.items()}
         with tqdm(total=sum(images.values()), desc=source.name, unit=" images", disable=not progress) as bar:
             _check_splits(contents, purpose, findings, bar)
-    return Report(_once_each(findings), images, strict)
+    return Report(_drop_duplicates(findings), images, strict)
 
 
-def _once_each(findings: list[Finding]) -> tuple[Finding, ...]:
+def _drop_duplicates(findings: list[Finding]) -> tuple[Finding, ...]:
     """Drop duplicates, since a flaw may be found in both its file and its row. An error outranks a warning."""
     firsts: dict[object, Finding] = {}
     for finding in findings:
@@ -167,18 +167,18 @@ def _check_splits(contents: Contents, purpose: Purpose, findings: list[Finding],
     seen: _Seen = {}
     for split, records in contents.splits.items():
         bare: dict[bool, list[Record]] = defaultdict(list)
-        results = parallel_map(partial(check_record, contents, purpose), records)
-        for record, checked in zip(records, results, strict=True):
+        results = parallel_map(partial(_check_record, contents, purpose), records)
+        for record, result in zip(records, results, strict=True):
             bar.update()
-            findings += checked.findings
-            if checked.digest:
-                bare[checked.is_bare].append(record)
-                _report_twin(split, record, checked.digest, seen)
+            findings += result.findings
+            if result.digest:
+                bare[result.is_bare].append(record)
+                _report_twin(split, record, result.digest, seen)
         _report_bare(split, bare[True], whole_split=not bare[False])
 
 
 def _report_twin(split: str, record: Record, digest: bytes, seen: _Seen) -> None:
-    """Roboflow's altered copies of an image keep its name before ".rf.", and belong into one split."""
+    """Report an image that was seen before. Roboflow's altered copies share their name before ".rf."."""
     place = record.place(None)
     stem, is_roboflows, _ = getattr(place, "name", "").partition(".rf.")
     for key, relation in ((digest, "is the same image as"), (is_roboflows and stem, "seems to be a copy of")):
@@ -198,20 +198,20 @@ def _report_bare(split: str, records: list[Record], whole_split: bool) -> None:
 
 
 def listed_files(folder: Folder, manifest: Manifest) -> list[tuple[Folder, StoredFile, Shard | None]]:
-    """Each file with the folder that holds it, and with the shard whose index it is."""
-    holders = ShardLocator(folder)
+    """List each file of a manifest with the folder that holds it and, for an index, with its shard."""
+    locator = ShardLocator(folder)
     files = list[tuple[Folder, StoredFile, Shard | None]]()
     for shard in manifest.shards():
         if not shard.is_own_index:
-            files.append((holders.of(shard), shard, None))
-        files.append((holders.of_index(shard), shard.index, shard))
+            files.append((locator.of(shard), shard, None))
+        files.append((locator.of_index(shard), shard.index, shard))
         if shard.seek_tables:
             files.append((folder, shard.seek_tables, None))
     return files
 
 
 def damaged_files(folder: Folder, manifest: Manifest, progress: bool) -> Iterator[str]:
-    """A message for each file that is missing, cut or changed. Remote files are read anew, not from the cache."""
+    """Yield a message for each file that is missing, cut or changed. Remote files bypass the cache."""
     files = listed_files(folder, manifest)
     with tqdm(total=sum(file.bytes for _, file, _ in files), unit="B", unit_scale=True, disable=not progress) as bar:
         for holder, file, indexed in files:

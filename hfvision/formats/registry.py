@@ -1,4 +1,4 @@
-"""The names of the datasets, ours and registered ones: finds the one that fits a folder, and opens it."""
+"""The catalog of built-in and registered datasets: recognises a folder's format, and opens a dataset by name."""
 
 import os
 import re
@@ -45,7 +45,7 @@ from hfvision.formats.common.custom_readers import SampleReader
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import MIRROR_VARIABLE, Download, Fetcher, is_checksum
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.images import ImageOptions, loaded_with, reading_with, remark_on_unread_images
+from hfvision.formats.common.images import ImageOptions, load_with, reading_with, remark_on_unread_images
 from hfvision.formats.common.records import Contents, Record, remark_on_leaks
 from hfvision.formats.common.report import Finding, collecting, counting, warn_or_note
 from hfvision.formats.common.splits import in_order
@@ -64,7 +64,7 @@ CATALOG = DATASETS | {"auto": AUTO}
 
 
 def known_name(name: str) -> str:
-    """The catalog's name for "NAME" or "hfvision/NAME"."""
+    """Return the catalog's name for "NAME" or "hfvision/NAME"."""
     short = name.removeprefix(NAMESPACE)
     if short not in CATALOG:
         raise DataError(f"There is no dataset named {name!r}. {choices(short, CATALOG)}")
@@ -115,22 +115,21 @@ def register(
 
 
 def recognised(files: FileTree) -> list[str]:
-    """The names of the one format that fits best. The first is its usual one."""
-    fits = _fits(files)
-    formats = _best_formats(fits)
+    """Return the dataset names of the one format that fits best, the usual name first."""
+    formats = _best_formats(_fits(files))
     if not formats:
         raise DataError(f"{files.root} holds no images in a format that is known. `hfvision list` shows the formats.")
     if len(formats) > 1:
-        names = " and ".join(own[0] for own in formats)
+        names = " and ".join(group[0] for group in formats)
         raise DataError(f"{files.root} fits several formats: {names}. Name the one that you want in place of auto.")
     return formats[0]
 
 
-def other_format(name: str, files: FileTree) -> str:
-    """For the message of a reader that has failed: a sentence on what else the files are, if they are not its own."""
+def _other_format_hint(name: str, files: FileTree) -> str:
+    """Return a sentence that names a format which fits the files better than `name` does, or ""."""
     fits = _fits(files)
-    own = fits.get(name, Fit.NONE)
-    if name not in fits or own >= Fit.FORMAT or max(fits.values()) <= own:
+    fit = fits.get(name, Fit.NONE)
+    if name not in fits or fit >= Fit.FORMAT or max(fits.values()) <= fit:
         return ""
     return f" These files look like {' or '.join(names[0] for names in _best_formats(fits))}: give that name, or auto."
 
@@ -148,11 +147,11 @@ def _best_formats(fits: dict[str, Fit]) -> list[list[str]]:
     return list(formats.values())
 
 
-def _shuffled(records: Sequence[Record]) -> list[Record]:
+def _shuffle(records: Sequence[Record]) -> list[Record]:
     return [records[n] for n in sorted(range(len(records)), key=lambda n: xxhash.xxh3_64_intdigest(n.to_bytes(8)))]
 
 
-def _recognised_name(data_dir: str | os.PathLike[str] | None) -> str:
+def _recognise_name(data_dir: str | os.PathLike[str] | None) -> str:
     if data_dir is None:
         raise DataError(
             "Give data_dir (--data-dir), the folder that holds the dataset, or the name of one to download."
@@ -166,7 +165,7 @@ def _recognised_name(data_dir: str | os.PathLike[str] | None) -> str:
 
 def _with_image_options(contents: Contents, options: ImageOptions) -> Contents:
     splits = {
-        name: [record._replace(load=partial(loaded_with, options, record.load)) for record in records]
+        name: [record._replace(load=partial(load_with, options, record.load)) for record in records]
         for name, records in contents.splits.items()
     }
     metainfo = msgspec.structs.replace(contents.metainfo, pixels=options.pixels)
@@ -175,7 +174,7 @@ def _with_image_options(contents: Contents, options: ImageOptions) -> Contents:
 
 @dataclass
 class SourceDataset:
-    """It pickles as its few arguments, and is read again where it arrives.
+    """A dataset's source files with their reader. It pickles as its arguments, and is read again on arrival.
 
     Without `data_dir` the files are downloaded, for `splits` only if that is given. `shuffled` puts the records in a
     fixed random order. With `skips`, `contents` lacks the records that cannot be read, and `skipped` tells why.
@@ -197,7 +196,7 @@ class SourceDataset:
 
     @classmethod
     def open(cls, name: str, data_dir: str | os.PathLike[str] | None, options: Options) -> "SourceDataset":
-        """Checks the arguments, and reads nothing yet. Every dataset takes `mirror` beside its own options."""
+        """Check the arguments without reading the dataset. Every dataset takes `mirror` beside its options."""
         if not isinstance(name, str):
             raise TypeError(
                 f"Give the name of a dataset or format with its data_dir, not a {type(name).__name__}. "
@@ -205,7 +204,7 @@ class SourceDataset:
             )
         name = known_name(name)
         if CATALOG[name] is AUTO:
-            name = _recognised_name(data_dir)
+            name = _recognise_name(data_dir)
         declaration = CATALOG[name]
         checked = declaration.checked_options(name, {k: v for k, v in options.items() if k != "mirror"})
         data_dir = declaration.data_dir if data_dir is None else data_dir
@@ -244,24 +243,21 @@ class SourceDataset:
         return self._read()[1]
 
     def _read(self) -> tuple[Contents, list[Finding]]:
-        """Parses the files the first time."""
+        """Parse the files on the first call, and return the contents with the skipped records."""
         if self._parsed is None:
             with no_garbage_collection(), counting(Tally()) as remarks, ExitStack() as stack:
                 findings = stack.enter_context(collecting("skip")) if self.skips else []
                 try:
-                    self._parsed = self._arranged(self._parse()), findings
+                    self._parsed = self._arrange_splits(self._parse()), findings
                 except DataError as error:
                     raise self.with_other_format(error) from None
             remarks.warn()
         return self._parsed
 
     def with_other_format(self, error: DataError) -> DataError:
-        """The same error, which also names the format of the files if that is another."""
-        if (
-            self._files is not None
-            and self.data_dir
-            and (hint := other_format(self.name, self._files)) not in str(error)
-        ):
+        """Return the error, with the name of the files' format added if it is another."""
+        hint = _other_format_hint(self.name, self._files) if self._files is not None and self.data_dir else ""
+        if hint not in str(error):
             error.args = (f"{error}{hint}",)
         return error
 
@@ -271,19 +267,19 @@ class SourceDataset:
             remark_on_unread_images(files)
         unread.warn()  # at once, since it may explain why the reader finds nothing
         with reading_with(images := self.declaration.image_options(self.options)):
-            contents = self.declaration.read(files, **self.declaration.own_options(self.options))
+            contents = self.declaration.read(files, **self.declaration.reader_options(self.options))
         if file := contents.unread_annotations:
             message = f"No image in {files.root} has a class. If {file} annotates them, name its format instead."
-            warn_or_note("no_annotation", file, message + other_format("image_folder", files))
+            warn_or_note("no_annotation", file, message + _other_format_hint("image_folder", files))
         contents = contents if images == ImageOptions() else _with_image_options(contents, images)
         remark_on_leaks(contents)
         return contents
 
-    def _arranged(self, contents: Contents) -> Contents:
+    def _arrange_splits(self, contents: Contents) -> Contents:
         splits = {name: contents.splits[name] for name in in_order(contents.splits) if contents.splits[name]}
         self.all_splits = splits
         if self.shuffled:
-            splits = {name: _shuffled(records) for name, records in splits.items()}
+            splits = {name: _shuffle(records) for name, records in splits.items()}
         where = self.data_dir or "its downloads"
         if not splits:
             raise DataError(f"{self.name} found no images in {where}. Check data_dir and the annotations.")
@@ -298,7 +294,7 @@ class SourceDataset:
         return replace(contents, splits=splits)
 
     def fingerprint(self) -> str:
-        """Changes with the options, with any file of the dataset, and with the code that reads them."""
+        """Hash the options, the size and time of each file, and the code that reads them."""
         self._read()  # it adds the files that options name
         files = self.find_files().fingerprint()
         facts = self.name, sorted(self.options.items()), self.splits, self.shuffled, self.skips, files
@@ -307,11 +303,11 @@ class SourceDataset:
 
     @property
     def has_users_reader(self) -> bool:
-        """A user's function may read anything, so its rows can change while the fingerprint does not."""
+        """Whether a user's function reads it. Its rows can then change while the fingerprint does not."""
         return isinstance(getattr(self.declaration.read, "func", None), SampleReader)
 
     def portable_fingerprint(self) -> str:
-        """The same on every machine that has these files, or copies of them that kept their modification times."""
+        """Hash the dataset alike on every machine whose copies of the files kept their modification times."""
         contents = self.contents
         digest = xxhash.xxh3_128(repr((contents.features.to_dict(), contents.metainfo)).encode())
         for split, records in contents.splits.items():
@@ -322,7 +318,7 @@ class SourceDataset:
         return digest.hexdigest()
 
     def find_files(self) -> FileTree:
-        """Scans the folder, or downloads, the first time."""
+        """Scan the folder, or download the files, on the first call."""
         if self._files is not None:
             return self._files
         if self.data_dir is not None:

@@ -25,12 +25,12 @@ def listed_names(text: str) -> tuple[str, ...]:
 
 
 def plain_name(name: object) -> str:
-    """macOS spells accents otherwise than other systems do, and pasted names bring no-break spaces."""
+    """Normalise a class name, since macOS spells accents differently and pasted names bring no-break spaces."""
     return unicodedata.normalize("NFC", str(name)).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def warn_of_lookalikes(classes: Iterable[str], where: object) -> None:
-    """Names that differ only in letter case, spacing or a full stop are most often one class, typed twice."""
+    """Warn of names that differ only in case, spacing or a full stop: they are often one class, typed twice."""
     seen: dict[str, str] = {}
     for name in classes:
         key = re.sub(r"[\s_-]|\.$", "", unicodedata.normalize("NFKC", name).casefold())
@@ -40,7 +40,7 @@ def warn_of_lookalikes(classes: Iterable[str], where: object) -> None:
 
 
 def distinct_names(names: Iterable[object], place: object) -> tuple[str, ...]:
-    """Of a file's classes, whose labels are their positions. One with no name, or with a taken one, gets another."""
+    """Return a file's class names in order, with a new name for each that is empty or repeated."""
     plain = [plain_name(name) for name in names]
     given = set(plain)
     distinct = dict[str, None]()
@@ -55,7 +55,7 @@ def distinct_names(names: Iterable[object], place: object) -> tuple[str, ...]:
     return tuple(distinct)
 
 
-def _stated_names(names: Iterable[object]) -> tuple[str, ...]:
+def _validate_names(names: Iterable[object]) -> tuple[str, ...]:
     plain = tuple(map(plain_name, names))
     for name, count in Counter(plain).items():
         if not name:
@@ -66,7 +66,7 @@ def _stated_names(names: Iterable[object]) -> tuple[str, ...]:
 
 
 def read_class_names(file: File) -> tuple[str, ...]:
-    """labelme's lists start with an entry for what is ignored, which is no class."""
+    """Read one class name from each line, without labelme's `__ignore__` entry, which is no class."""
     lines = [line for line in read_lines(file, comment=re.compile("# ")) if line.text != "__ignore__"]
     for line in (line for line in lines if line.text.startswith("#")):
         raise DataError(
@@ -77,7 +77,7 @@ def read_class_names(file: File) -> tuple[str, ...]:
 
 
 def given_classes(files: FileTree, classes: ClassesOption, *usual_files: str) -> tuple[str, ...]:
-    """From the option or else from a file with one of the usual names. Empty if there is neither."""
+    """Return the classes from the option, or else from a file with one of the usual names, or else none."""
     if isinstance(classes, str):
         try:
             file = files.file_option("classes", classes)
@@ -85,7 +85,7 @@ def given_classes(files: FileTree, classes: ClassesOption, *usual_files: str) ->
             raise DataError(f"{error} For the names themselves, give a list: --classes cat --classes dog.") from None
         return read_class_names(file)
     if classes is not None:
-        return _stated_names(classes)
+        return _validate_names(classes)
     lists = {read_class_names(file): file for file in files.named(*usual_files)}
     if len(lists) > 1:
         raise DataError(f"{' and '.join(map(str, lists.values()))} list other classes. Name one with `classes`.")
@@ -93,7 +93,7 @@ def given_classes(files: FileTree, classes: ClassesOption, *usual_files: str) ->
 
 
 def label_finder(classes: tuple[str, ...]) -> Callable[[str | int, object], int]:
-    """Gives the label of a name or number that stands at some place."""
+    """Return a function from a class's name or number, and its place for messages, to its label."""
     labels: dict[str | int, int] = {key: label for label, name in enumerate(classes) for key in (name, label)}
 
     def label_of(name: str | int, place: object) -> int:
@@ -108,10 +108,7 @@ def label_finder(classes: tuple[str, ...]) -> Callable[[str | int, object], int]
 def warn_of_rival_columns(
     rows: Sequence[Mapping[str, object]], taken: str, rivals: Iterable[str], file: object, option: str
 ) -> None:
-    """For a table with several columns that are named as classes usually are.
-
-    One that only spells the same classes another way, as numbers beside names, leaves nothing to choose.
-    """
+    """Warn if another column gives other classes than `taken`. One that spells them differently is no rival."""
     for rival in rivals:
         pairs = {(str(row.get(taken)), str(row.get(rival))) for row in rows if row.get(rival) not in ("", None)}
         if any(len(set(values)) < len(pairs) for values in zip(*pairs, strict=True)):

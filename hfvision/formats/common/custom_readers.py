@@ -30,40 +30,41 @@ _Finite = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 _KINDS = ("label", "boxes", "semantic", "captions")
 
 
-def is_item(sample: object) -> bool:
-    """An item, or the name of a split with one."""
+def _is_item(sample: object) -> bool:
+    """Return whether the sample is an item, or a pair of a split's name and an item."""
     return isinstance(sample[-1] if isinstance(sample, tuple) and len(sample) == 2 else sample, Item)
 
 
-def item_contents(samples: Iterable[Any], function: str, default: Metainfo | None) -> Contents:
-    """The rows wait in a temporary file, as the function may make images that lie nowhere else."""
+def _item_contents(samples: Iterable[Any], function: str, default: Metainfo | None) -> Contents:
+    """Turn items into records. Their rows wait in a temporary file, since the images may exist nowhere else."""
     rows = ItemRows(default, image_options().pixels)
     spool = None
     numbers = defaultdict[str, list[int]](list)
     for number, sample in enumerate(samples):
-        if not is_item(sample):
+        if not _is_item(sample):
             raise DataError(f"Sample {number} of {function} is a {type(sample).__name__}. Give items throughout.")
         split, item = sample if isinstance(sample, tuple) else ("train", sample)
         if not isinstance(split, str) or not is_split_name(split):
             raise DataError(f"Sample {number} of {function} needs a split of letters and digits, not {split!r}.")
-        own = numbers[standard_name(split)]
+        in_split = numbers[standard_name(split)]
         with leaving_out("bad_annotation", Location(function, f"sample {number}")), counting(Tally()):  # told when read
-            encoded = rows.encoded(rows.row(item, len(own)), "png")
+            encoded = rows.encoded(rows.row(item, len(in_split)), "png")
             spool = Spool(rows.column) if spool is None else spool
             spool_row(spool, encoded)
-            own.append(len(spool) - 1)
+            in_split.append(len(spool) - 1)
     if spool is None or rows.metainfo is None:
         raise DataError(f"{function} gives no item that can be read.")
     features = spool.features(rows.metainfo)
     ends = spool.ends
-    splits = {
-        name: [Record(ends[n + 1] - ends[n], partial(spool.row, n, features), f"Sample {n} of {function}") for n in own]
-        for name, own in numbers.items()
-    }
+    records = [
+        Record(ends[n + 1] - ends[n], partial(spool.row, n, features), f"Sample {n} of {function}")
+        for n in range(len(spool))
+    ]
+    splits = {name: [records[n] for n in in_split] for name, in_split in numbers.items()}
     return Contents(features, rows.metainfo, splits, frames=spool.frames, arrays=tuple(sorted(spool.arrays.items())))
 
 
-class _Given(msgspec.Struct, forbid_unknown_fields=True):
+class _SampleFields(msgspec.Struct, forbid_unknown_fields=True):
     image: str
     split: str = "train"
     label: int | str | None = None
@@ -74,7 +75,7 @@ class _Given(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class SampleReader:
-    """Its options are `classes`, `palette` and the function's own parameters after the folder."""
+    """A user's function as a reader. Its options are `classes`, `palette` and the function's further parameters."""
 
     def __init__(self, function: Callable[..., Iterable[Any]]) -> None:
         self._function = function
@@ -90,16 +91,16 @@ class SampleReader:
     ) -> Contents:
         samples = iter(self._function(files.root, **options))
         first = list(islice(samples, 1))
-        if first and is_item(first[0]):
+        if first and _is_item(first[0]):
             names = given_classes(files, classes)
             default = with_classes("", names, palette or ()) if names else None
-            return item_contents(chain(first, samples), self._name, default)
+            return _item_contents(chain(first, samples), self._name, default)
         return self._from_dicts(files, chain(first, samples), classes, palette)
 
     def _from_dicts(
         self, files: FileTree, samples: Iterable[Any], classes: ClassesOption, palette: Palette
     ) -> Contents:
-        given = {self._place(n): self._checked(n, s) for n, s in enumerate(samples)}
+        given = {self._place(n): self._parse_sample(n, s) for n, s in enumerate(samples)}
         kinds = {kind for sample in given.values() for kind in _KINDS if getattr(sample, kind) is not None}
         kinds = kinds or ({"label"} if given else set())  # images alone
         if len(kinds) != 1:
@@ -138,9 +139,9 @@ class SampleReader:
     def _place(self, number: int) -> str:
         return f"Sample {number} of {self._name}"
 
-    def _checked(self, number: int, sample: Mapping[str, Any]) -> _Given:
+    def _parse_sample(self, number: int, sample: Mapping[str, Any]) -> _SampleFields:
         try:
-            given = msgspec.convert(msgspec.to_builtins(sample, enc_hook=_plain), _Given)
+            given = msgspec.convert(msgspec.to_builtins(sample, enc_hook=_to_builtin), _SampleFields)
         except (msgspec.ValidationError, TypeError) as error:
             raise DataError(f"{self._place(number)}: {error}. See help(hfvision.register).") from None
         if len(given.boxes or ()) != len(given.labels) or not is_split_name(given.split):
@@ -148,5 +149,5 @@ class SampleReader:
         return given
 
 
-def _plain(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else os.fspath(value)

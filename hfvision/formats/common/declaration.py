@@ -60,16 +60,16 @@ class Declaration:
             p.name: Any if p.annotation is p.empty else p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY
         }
 
-    def own_options(self, options: Options) -> dict[str, Any]:
-        """Those for `read`."""
+    def reader_options(self, options: Options) -> dict[str, Any]:
+        """Return the options that the reader accepts."""
         return {name: value for name, value in options.items() if name in self.option_types()}
 
     def image_options(self, options: Options) -> ImageOptions:
-        """A user's function that has a parameter of such a name has its own use for it."""
+        """Return the options that all datasets share, except those that the reader has parameters for."""
         return ImageOptions(**{name: value for name, value in options.items() if name not in self.option_types()})
 
     def checked_options(self, name: str, options: Options) -> dict[str, Any]:
-        """The options as their types. They may come as text, from the command line."""
+        """Validate the options and convert them to their types. The command line gives them as text."""
         types = ImageOptions.__annotations__ | self.option_types()
         checked = {}
         for option, value in options.items():

@@ -44,8 +44,10 @@ class Download(NamedTuple):
 
 @dataclass(frozen=True)
 class Fetcher:
-    """`mirror` has the user's hosts, parted by spaces. With `in_place`, a zip that is not in the cache is read at its
-    address, a member at a time."""
+    """Fetches official files. `mirror` has the user's hosts, parted by spaces.
+
+    With `in_place`, a zip that is not in the cache is read at its address, a member at a time.
+    """
 
     mirror: str | None = None
     in_place: bool = False
@@ -68,7 +70,7 @@ class Fetcher:
         return Path(self.config.cache_dir or datasets.config.DOWNLOADED_DATASETS_PATH)
 
     def _fetch(self, download: Download) -> tuple[File, str | RemoteZip]:
-        """The file under its address, and where its bytes are."""
+        """Fetch a file from the first address that works. Return it, named by that address, and where its bytes are."""
         path = urlsplit(download.url).path
         urls = [download.url, *download.mirrors]
         if self.mirror:
@@ -77,7 +79,7 @@ class Fetcher:
         name = download.name or path.rpartition("/")[2]
         checksum = (download.checksum or "").lower()
         failures = []
-        for url in sorted(urls, key=lambda url: not self._kept(url)):
+        for url in sorted(urls, key=lambda url: not self._existing_copy(url)):
             try:
                 if self.in_place and name.endswith(".zip") and (remote := self._in_place(url)):
                     return File(name, shown_url(url), remote.size, (0, 0)), remote
@@ -93,33 +95,36 @@ class Fetcher:
         )
 
     def _in_place(self, url: str) -> RemoteZip | None:
-        if self._kept(url) or local_path(url):
+        if self._existing_copy(url) or local_path(url):
             return None
         store, name = self._store(url)
         size, _, has_ranges = store.info(name)
         return RemoteZip(store, name, size) if size and has_ranges else None
 
     def _local_copy(self, url: str, name: str, checksum: str) -> Path:
-        """It is hashed once, since that takes a minute for the largest files."""
-        own = self._own_path(url)
-        receipt = self._own_path(url).with_suffix(".verified")
-        kept = None if self.config.force_download else self._kept(url)
+        """Return the path of a verified copy. It is hashed only once, since that takes a minute for the largest."""
+        cached = self._cache_path(url)
+        receipt = cached.with_suffix(".verified")
+        kept = None if self.config.force_download else self._existing_copy(url)
         if kept and receipt.exists() and receipt.read_text() == _state(kept, checksum):
             return kept
         self._cache.mkdir(parents=True, exist_ok=True)
-        with locked(own.with_suffix(".downloading")):
+        with locked(cached.with_suffix(".downloading")):
             if given := local_path(url):
                 _check(checksum, copy := given.absolute(), f"{url} ")
-            elif not self.config.force_download and (kept := self._kept(url)) and _is_right(checksum, kept):
+            elif (
+                not self.config.force_download and (kept := self._existing_copy(url)) and _has_checksum(checksum, kept)
+            ):
                 copy = kept
             else:
-                self._download(url, copy := own, name, checksum)
+                self._download(url, copy := cached, name, checksum)
             receipt.write_text(_state(copy, checksum))
         return copy
 
     def _download(self, url: str, path: Path, shown_name: str, checksum: str) -> None:
-        """The unfinished file stays if it fails, and the next run goes on from there if a checksum can vouch for it."""
-        (store, name), unfinished = self._store(url), path.with_suffix(".incomplete")
+        """Download to `path`. After a failure the next run resumes, if a checksum can vouch for the result."""
+        store, name = self._store(url)
+        unfinished = path.with_suffix(".incomplete")
         # Unless the download is forced, a copy that is there has failed its checksum.
         (unfinished if self.config.force_download else path).unlink(missing_ok=True)
         is_quiet = self.config.disable_tqdm or not datasets.is_progress_bar_enabled()
@@ -137,15 +142,15 @@ class Fetcher:
             raise OSError(f"it is not in {self._cache}, and {OfflineError()}.")
         return Store.of_file(as_hub_url(url), options_for(as_hub_url(url), self.config))
 
-    def _own_path(self, url: str) -> Path:
-        """As `datasets` names the copy of a URL."""
+    def _cache_path(self, url: str) -> Path:
+        """Return the path that `datasets` gives its copy of a URL."""
         return self._cache / hashlib.sha256(url.encode()).hexdigest()
 
-    def _kept(self, url: str) -> Path | None:
-        """A receipt has the path of the copy and, on a second line, how that was when it was verified."""
-        copies = [own := self._own_path(url)]
+    def _existing_copy(self, url: str) -> Path | None:
+        """Return the path of an existing copy. A receipt has that path, and below it the state that was verified."""
+        copies = [cached := self._cache_path(url)]
         with suppress(FileNotFoundError):
-            copies.append(Path(own.with_suffix(".verified").read_text().partition("\n")[0]))
+            copies.append(Path(cached.with_suffix(".verified").read_text().partition("\n")[0]))
         return next((copy for copy in reversed(copies) if copy.is_file()), None)
 
 
@@ -159,13 +164,13 @@ def _state(path: Path, checksum: str) -> str:
 
 
 def _check(checksum: str, path: Path, subject: str = "") -> None:
-    """An empty `checksum` accepts any file."""
+    """Raise DamagedError unless the file has the checksum. An empty one accepts any file."""
     with path.open("rb") as file:
         if checksum and (found := hashlib.file_digest(file, _HASHES[len(checksum)]).hexdigest()) != checksum:
             raise DamagedError(f"{subject}has the checksum {found}, not {checksum}")
 
 
-def _is_right(checksum: str, path: Path) -> bool:
+def _has_checksum(checksum: str, path: Path) -> bool:
     with suppress(DamagedError):
         _check(checksum, path)
         return True

@@ -38,7 +38,7 @@ class Span:
             return file.read(self.size)
 
     def excerpts(self, length: int) -> list[bytes]:
-        """Its start, its middle and its end."""
+        """Return `length` bytes each from the start, the middle and the end."""
         if self.size <= 3 * length:
             return [self.read()]
         starts = 0, (self.size - length) // 2, self.size - length
@@ -58,7 +58,7 @@ class MemoryFile:
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """`path` is relative to the tree, with forward slashes. `location` is where the user finds the file."""
+    """A dataset's file. `path` is relative to the tree, with forward slashes. `location` is where the user finds it."""
 
     path: str
     location: str
@@ -84,7 +84,7 @@ class File:
 
     @property
     def suffix(self) -> str:
-        """In lower case, with its dot."""
+        """The suffix in lower case, with its dot."""
         stem, dot, suffix = self.name.rpartition(".")
         return dot + suffix.lower() if stem else ""
 
@@ -98,7 +98,7 @@ class File:
 
     @contextmanager
     def open(self, limit: int = limits.ANY_FILE) -> Iterator[BinaryIO]:
-        """A member of an archive is read into memory at once."""
+        """Open the file, unless it has more than `limit` bytes. An archive's member is read into memory at once."""
         if self.size > limit:
             raise DataError(
                 f"{self} has {self.size:,} bytes, and the limit for such a file is {limit:,}. "
@@ -113,15 +113,15 @@ class File:
             raise DataError(f"{self} cannot be read: {error.strerror}. Check the file and its permissions.") from None
 
     def rereadable(self, limit: int) -> "File":
-        """The same file, cheap to open again: a member of an archive keeps its bytes."""
+        """Return a File that is cheap to open again: an archive's member keeps its bytes in memory."""
         return replace(self, member=MemoryFile(self.read(limit))) if self.member else self
 
     def excerpts(self, length: int) -> list[bytes]:
-        """Three times that many of its bytes, the first among them, from wherever they are cheap to read."""
+        """Return about 3 * `length` bytes, from the start and from wherever else they are cheap to read."""
         return (self.member or Span(self.location, 0, self.size)).excerpts(length)
 
     def array(self) -> np.ndarray:
-        """The bytes as a read-only uint8 array, mapped where they lie on disk as they are."""
+        """Return the bytes as a read-only uint8 array, memory-mapped if they lie uncompressed on disk."""
         span = self.member or Span(self.location, 0, self.size)
         if isinstance(span, Span) and span.size:
             return np.asarray(np.memmap(span.path, np.uint8, "r", span.offset, (span.size,)))
@@ -129,22 +129,22 @@ class File:
 
 
 def storable(name: str) -> str:
-    """The bytes of a file's name that are not UTF-8 become such as %E9, so that different names stay different."""
+    """Escape a file name's bytes that are not UTF-8, as in %E9, so that different names stay different."""
     return name if name.isascii() else re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 255:X}", name)
 
 
 def split_path(path: str) -> list[str]:
-    """Of a path from any system, without the parts that would lead upwards."""
+    """Split a Windows or POSIX path into its parts, without those that lead upwards."""
     return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
 
 
 def is_clutter(name: str) -> bool:
-    """For the name of one file or folder."""
+    """Return whether a file's or folder's name is hidden, or is junk such as `__MACOSX`."""
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
 def only(found: list[File], what: str, remedy: str = "Set data_dir to the folder of one.") -> File | None:
-    """The one file, if any, where several would be ambiguous."""
+    """Return the one file that was found, or None. Raise DataError if there are several."""
     if len(found) > 1:
         raise DataError(f"Several files could be {what}: {', '.join(map(str, found[:5]))}. {remedy}")
     return found[0] if found else None

@@ -1,9 +1,4 @@
-"""The files of a dataset, in folders and archives, and the listing by which a format recognises its own.
-
-The files inside zip and tar archives. No member is ever written out under its own name.
-
-The files of a dataset. Builders read only what is listed here, so no annotation can lead outside the folder.
-"""
+"""The files of a dataset, in folders and archives, and the listing by which a format recognises them."""
 
 import bz2
 import gzip
@@ -42,16 +37,13 @@ _FORMAT_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAErr
 _DAMAGE = (*_FORMAT_ERRORS, EOFError, struct.error, ValueError, OverflowError)
 _LOCAL_HEADER_BYTES = 512  # without the name; only the header itself tells the length of its extra fields
 _PEEK_BYTES = 2**25
-
 _IN_EVERY_ARCHIVE = re.compile(r"(^|/)(readme|licen|class)[^/]*$|\.(ya?ml|names)$", re.IGNORECASE)
-
-
 _EXCERPT_BYTES = 2048
 _FILES_READ = 12  # of each suffix
 
 
 class RemoteZip(NamedTuple):
-    """One that is read at its address."""
+    """A zip archive that is read at its URL, by ranges."""
 
     store: Store
     name: str
@@ -60,7 +52,10 @@ class RemoteZip(NamedTuple):
 
 @dataclass(frozen=True)
 class Archive:
-    """`file` is the archive as the user knows it. `source` is its path on disk, unless it is a remote zip."""
+    """A zip or tar archive. No member is ever written out under its own name.
+
+    `file` is the archive as the user knows it. `source` is its path on disk, unless it is a remote zip.
+    """
 
     file: File
     source: str | RemoteZip
@@ -70,24 +65,24 @@ class Archive:
         return archive_stem(self.file.name) or self.file.name
 
     def members(self) -> list[File]:
-        """With their paths inside the archive."""
+        """List the archive's files, with their paths inside it."""
         with self.explain_errors():
             found = list(self._zip_members() if self.file.suffix == ".zip" else self._tar_members())
         return [
             File(path, f"{self.file}/{path}", size, self.file.changed, member)
             for name, size, member in found
-            if (path := _plain_path(name))
+            if (path := _normalise_path(name))
         ]
 
     def first_members(self) -> Iterator[tuple[str, int]]:
-        """The paths and sizes of all members or, where they must be decompressed to tell, of the first few."""
+        """Yield the paths and sizes of all members or, of a compressed tar, those of the first few."""
         with self.explain_errors():
             if self.file.suffix in (".zip", ".tar"):
                 yield from ((member.path, member.size) for member in self.members())
                 return
             with tarfile.open(str(self.source)) as tar:
                 for info in tar:
-                    if info.isfile() and (path := _plain_path(info.name)):
+                    if info.isfile() and (path := _normalise_path(info.name)):
                         yield path, info.size
                     if info.offset_data + info.size > _PEEK_BYTES:
                         return
@@ -112,7 +107,7 @@ class Archive:
                 yield _zip_name(info), info.file_size, _ZipMember(self, info)
 
     def _tar_members(self) -> Iterator[tuple[str, int, Member]]:
-        path = self._plain_tar()
+        path = self._uncompressed_tar()
         spans = {}
         unread = []
         with tarfile.open(path, "r:") as tar:
@@ -121,7 +116,7 @@ class Archive:
                     spans[info.name] = Span(path, info.offset_data, info.size)
                 elif info.islnk() and info.linkname in spans:
                     spans[info.name] = spans[info.linkname]
-                elif (info.issym() or info.issparse()) and _plain_path(info.name):
+                elif (info.issym() or info.issparse()) and _normalise_path(info.name):
                     unread.append(info.name)
             # tarfile ends quietly where an archive is cut between two members.
             if Span(path, tar.offset, tarfile.BLOCKSIZE).read() != bytes(tarfile.BLOCKSIZE):
@@ -131,8 +126,8 @@ class Archive:
             warn_or_note("left_out", self.file, f"{message} To read them, unpack it first.")
         return ((name, span.size, span) for name, span in spans.items())
 
-    def _plain_tar(self) -> str:
-        """A compressed tar cannot be read out of order, so it is decompressed once, into the cache of `datasets`."""
+    def _uncompressed_tar(self) -> str:
+        """Return the path of an uncompressed tar, for random access. It is made once, in the cache of `datasets`."""
         assert isinstance(self.source, str)
         start = Span(self.source, 0, 8).read()
         decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
@@ -192,30 +187,30 @@ def _check_inflation(packed: int, unpacked: int, free: int) -> None:
 
 
 def archive_stem(name: str) -> str | None:
-    """The name without its suffixes, or None if it is not that of an archive."""
+    """Return an archive's name without its suffixes, or None for any other name."""
     return match[1] if (match := _ARCHIVE.fullmatch(name)) else None
 
 
 @lru_cache(16)
 def _open_zip(source: str | RemoteZip, changed: tuple[int, int], process: int) -> zipfile.ZipFile:
-    """One for each process, since forked ones would share its position."""
+    """Open a zip once in each process, since forked ones would share its position."""
     return zipfile.ZipFile(source if isinstance(source, str) else RangeFile(*source))
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
-    """macOS and Info-ZIP write UTF-8 names without the flag that says so."""
+    """Decode a member's name. macOS and Info-ZIP write UTF-8 without the flag that says so."""
     flagged = info.flag_bits & 0x800
     return info.filename if flagged else info.filename.encode("cp437").decode(errors="surrogateescape")
 
 
-def _plain_path(name: str) -> str:
-    """Empty for clutter."""
+def _normalise_path(name: str) -> str:
+    """Normalise a member's path. Return "" for junk such as `__MACOSX`."""
     parts = split_path(name)
     return "" if any(map(is_clutter, parts)) else storable("/".join(parts))
 
 
 class SubFolder(NamedTuple):
-    """`files` have paths relative to the folder. `path` is its own within the tree, or its name if it is outside."""
+    """A folder's files, with paths relative to it. `path` is its place in the tree, or its name if outside."""
 
     path: str
     files: list[File]
@@ -224,7 +219,8 @@ class SubFolder(NamedTuple):
 class FileTree:
     """Files in the order of their paths, without hidden ones and other clutter. Archives appear as if unpacked.
 
-    `root` is where options' relative paths start. Files were fetched for `splits` only, if that is given.
+    Readers open only what is listed here, so no annotation can lead outside the folder. `root` is where options'
+    relative paths start. Files were fetched for `splits` only, if that is given.
     """
 
     def __init__(
@@ -234,44 +230,44 @@ class FileTree:
         self._splits = splits
         self._files = {file.path: file for file in files}
         for archive in archives:
-            self._files = {file.path: file for file in self._placed(archive)} | self._files
+            self._files = {file.path: file for file in self._place_members(archive)} | self._files
         self._files = dict(sorted(self._files.items()))
         self._outside: list[File] = []
 
     @classmethod
-    def scan(cls, root: Path, own: str = "") -> Self:
-        """`root` is a folder or one archive.
+    def scan(cls, root: Path, pattern: str = "") -> Self:
+        """List a folder or one archive.
 
-        Where names in it match the pattern `own`, its other folders and archives are left alone, as other datasets.
+        Where names in it match `pattern`, its other folders and archives are left alone, as other datasets.
         """
         if root.is_file() and archive_stem(root.name):
             return cls(root, Archive(local_file(root.name, root), str(root)).members(), ())
         if not root.is_dir():
             problem = "is a file, not a folder" if root.exists() else "does not exist"
             raise DataError(f"{root} {problem}. Set data_dir (--data-dir) to the folder that holds the dataset.")
-        ours = {path.name for path in root.iterdir() if own and re.fullmatch(own, path.name, re.IGNORECASE)}
+        ours = {path.name for path in root.iterdir() if pattern and re.fullmatch(pattern, path.name, re.IGNORECASE)}
         others = {path.name for path in root.iterdir() if ours and (path.is_dir() or archive_stem(path.name))} - ours
         found = list(_walk(str(root), "", (), others))
         loose = [file for file in found if not archive_stem(file.name)]
         archives = sorted((Archive(f, f.location) for f in found if archive_stem(f.name)), key=lambda a: a.file.path)
-        return cls(root, loose, _still_packed(archives, loose))
+        return cls(root, loose, _drop_unpacked(archives, loose))
 
     def __iter__(self) -> Iterator[File]:
         return iter(self._files.values())
 
     def named(self, *names: str) -> list[File]:
-        """The files that have one of these lower-case names, in any folder and letter case."""
+        """Return the files that have one of these lower-case names, in any folder and letter case."""
         return [file for file in self if file.name.lower() in names]
 
     def wants(self, split: str | None) -> bool:
         return self._splits is None or split is None or split in self._splits
 
     def split_of(self, path: str) -> str | None:
-        """The split that a path within the tree names or, failing that, the tree's own folder if it is just that."""
+        """Return the split that a path in the tree names, or else the one that the root folder is named after."""
         return split_of(path) or split_of(self.root.name, alone=True)
 
     def file_option(self, option: str, value: str) -> File:
-        """The file that the user names in an option."""
+        """Return the file that the user names in an option."""
         if file := self._files.get(Path(value).as_posix()):
             return file
         path = self._named_path(option, value)
@@ -281,7 +277,7 @@ class FileTree:
         return self._outside[-1]
 
     def folder_option(self, option: str, value: str) -> SubFolder:
-        """The folder that the user names in an option."""
+        """Return the folder that the user names in an option."""
         prefix = Path(value).as_posix() + "/"
         if inside := [replace(file, path=file.path[len(prefix) :]) for file in self if file.path.startswith(prefix)]:
             return SubFolder(prefix[:-1], inside)
@@ -293,18 +289,18 @@ class FileTree:
         return SubFolder(self._path_within(path), files)
 
     def with_outside(self) -> list[File]:
-        """Every file that a builder may have read: the tree's, and those that options named."""
+        """Return every file that a reader may have read: the tree's, and those that options named."""
         return [*self, *self._outside]
 
     def fingerprint(self) -> str:
-        """Changes when any file that a builder may have read does."""
+        """Hash the location, size and times of every file that a reader may have read."""
         digest = xxhash.xxh3_128()
         for file in self.with_outside():
             digest.update(repr((file.location, file.size, file.changed)).encode())
         return digest.hexdigest()
 
     def _named_path(self, option: str, value: str) -> Path:
-        """An option's path is relative to the dataset's folder or, failing that, to the working directory."""
+        """Resolve an option's path from the dataset's folder or, failing that, from the working directory."""
         for path in (self.root / Path(value).expanduser(), Path(value).absolute()):
             if path.exists():
                 return path
@@ -313,9 +309,12 @@ class FileTree:
     def _path_within(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else path.name
 
-    def _placed(self, archive: Archive) -> list[File]:
-        """An archive of one folder appears beside itself. Others, and one whose name alone tells the split, get a
-        folder of that name."""
+    def _place_members(self, archive: Archive) -> list[File]:
+        """Return an archive's members with their paths in the tree.
+
+        An archive of one folder appears beside itself. Others, and one whose name alone tells the split, get a folder
+        of the archive's name.
+        """
         members = archive.members()
         beside = f"{archive.file.folder}/".lstrip("/")
         tops = {member.path.partition("/")[0] if member.folder else "" for member in members}
@@ -330,8 +329,8 @@ def local_file(path: str, location: str | Path, status: os.stat_result | None = 
     return File(storable(path), str(location), status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
 
 
-def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:
-    """Downloads are often kept beside what was unpacked from them. Then the unpacked files count, edits and all."""
+def _drop_unpacked(archives: list[Archive], loose: list[File]) -> list[Archive]:
+    """Return the archives that have not been unpacked. Of the others the unpacked files count, edits and all."""
     if not archives or not loose:
         return archives
     by_ending = defaultdict(list)
@@ -341,7 +340,7 @@ def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:
             by_ending["/".join(parts[start:])].append(file)
 
     def is_loose(archive: Archive, path: str, size: int) -> bool:
-        """Where the archive would put it, or with the same size under some other folder."""
+        """Return whether a member lies where the archive would put it, or elsewhere with the same size."""
         beside = f"{archive.file.folder}/".lstrip("/")
         split = split_of(f"{archive.stem}/{path}")
         return any(
@@ -370,7 +369,7 @@ def _still_packed(archives: list[Archive], loose: list[File]) -> list[Archive]:
 
 
 def _walk(folder: str, prefix: str, above: tuple[str, ...], skipped: Collection[str] = ()) -> Iterator[File]:
-    """Follows links, since datasets are often put together from them, but not in circles."""
+    """Yield the files below a folder. Links are followed, as datasets are often made of them, but not in circles."""
     real = os.path.realpath(folder)
     if any(Path(ancestor).is_relative_to(real) for ancestor in above):
         return
@@ -403,21 +402,23 @@ class Fit(IntEnum):
 
 
 class Listing:
+    """The paths of a folder and excerpts of a few files: all that a format's `sniff` may look at."""
+
     def __init__(self, files: FileTree) -> None:
         self.files = files
         self._paths = "\n".join(f"/{file.path}" for file in files).lower()
         self._excerpts: dict[str, list[tuple[File, str]]] = {}
 
     def has(self, pattern: str) -> bool:
-        """Whether it occurs in a path, which is in lower case and begins with a slash."""
+        """Return whether the pattern occurs in a path. Paths are in lower case and begin with a slash."""
         return bool(re.search(pattern, self._paths, re.MULTILINE))
 
     def shows(self, suffix: str, *patterns: str) -> bool:
-        """Whether the excerpts of one file with that suffix have all the patterns."""
+        """Return whether the excerpts of one file with that suffix have all the patterns."""
         return any(has_all(text, *patterns) for _, text in self.excerpts(suffix))
 
     def excerpts(self, suffix: str) -> list[tuple[File, str]]:
-        """Of a few files that are not empty, from as many folders as there are."""
+        """Return excerpts of a few non-empty files with that suffix, from as many folders as possible."""
         if suffix not in self._excerpts:
             by_folder = defaultdict(list)
             for file in self.files:
@@ -429,7 +430,7 @@ class Listing:
 
 
 def excerpt(file: File) -> str:
-    """Parts of a text file, from its start on. Empty if it cannot be read, of which a reader will tell."""
+    """Return parts of a text file, its start first. Return "" if it cannot be read, which its reader will report."""
     with suppress(DataError, OSError):
         text = b"\n".join(file.excerpts(_EXCERPT_BYTES)).decode("utf-8-sig", errors="replace")
         return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -441,7 +442,7 @@ def has_all(text: str, *patterns: str) -> bool:
 
 
 def dataset_with(*patterns: str) -> Callable[[Listing], Fit]:
-    """The sniff of a dataset that is known by its paths, which have each of these patterns."""
+    """Return a `sniff` for a dataset that is known by having each of these patterns in its paths."""
     return partial(_has_paths, patterns)
 
 

@@ -1,7 +1,4 @@
-"""Images for rows: from files or from arrays, with their labels or their label files.
-
-Images for rows. Every reader of a row will show its image the way that its annotations see it.
-"""
+"""Makes the image columns of rows, from files or arrays. An image is stored the way up that its annotations see it."""
 
 import re
 from collections import Counter
@@ -48,8 +45,6 @@ _UNREAD_SUFFIXES = re.compile(
     r"\.(hei[cf]|hif|jxl|j2k|jpx|exr|hdr|psd|tga|pcx|pbm|pnm|dib|svg|dcm|dicom|nii|ndpi|mrxs|czi|fits"
     r"|dng|cr[23]|nef|arw|orf|rw2|raf)"
 )
-
-
 _NO_LABELS = ("classes", "class_names", "labels", "readme", "license")
 
 
@@ -74,13 +69,13 @@ def reading_with(options: ImageOptions) -> Iterator[None]:
         _options.reset(token)
 
 
-def loaded_with(options: ImageOptions, load: Callable[[], Row]) -> Row:
+def load_with(options: ImageOptions, load: Callable[[], Row]) -> Row:
     with reading_with(options):
         return load()
 
 
 def stays_in_place(file: File) -> bool:
-    """By default a slide does, and a tiled TIFF that no shard can hold."""
+    """Return whether a row links to the file. By default it does to slides, and to tiled TIFFs too big for a shard."""
     if file.suffix not in TIFF_SUFFIXES or (wanted := image_options().in_place) is False:
         return False
     if file.member is not None:
@@ -137,7 +132,7 @@ def is_unread_image(file: File) -> bool:
 
 
 def remark_on_unread_images(files: Iterable[File]) -> None:
-    """Those of a type that is not read, unless a converted copy lies beside them."""
+    """Report the images of unsupported types, unless a converted copy lies beside them."""
     files = list(files)
     unread = list(filter(is_unread_image, files))
     converted = {(file.folder, file.stem) for file in image_files(files)} if unread else set()
@@ -150,9 +145,10 @@ def remark_on_unread_images(files: Iterable[File]) -> None:
 def image_records(
     splits: Mapping[str, Sequence[Sample]], exif_orientation: ExifOrientation = "auto", with_ids: bool = False
 ) -> dict[str, list[Record]]:
-    """The key is the file's name, or its path if another file has that name. `image_id` counts from 1 in each split.
+    """Make a lazy record of each sample. With `with_ids`, `image_id` counts from 1 in each split.
 
-    Other images keep their keys when one is added, since `hold_out` goes by them.
+    The key is the file's name, or its path if another file has that name. So images keep their keys when one is added,
+    which `hold_out` relies on.
     """
     records: dict[str, list[Record]] = {}
     for split, samples in splits.items():
@@ -165,13 +161,15 @@ def image_records(
             if uses[key] == 2:
                 remark("repeated_id", sample.image, f"{sample.image} is listed more than once in {split}. Keep one.")
             identity = {"image_id": image_id} if with_ids else {}
-            load = partial(_row, sample, key if uses[key] == 1 else f"{key}#{uses[key]}", identity, exif_orientation)
+            load = partial(
+                _sample_row, sample, key if uses[key] == 1 else f"{key}#{uses[key]}", identity, exif_orientation
+            )
             nbytes = sample.image.size + sample.extra_bytes
             records[split].append(Record(nbytes, load, sample.image, sample.object_place))
     return records
 
 
-def _row(sample: Sample, key: str, identity: Row, exif_orientation: ExifOrientation) -> Row:
+def _sample_row(sample: Sample, key: str, identity: Row, exif_orientation: ExifOrientation) -> Row:
     declared = sample.declared
     if declared is None and sample.mask and not stays_in_place(sample.mask):
         try:
@@ -185,7 +183,7 @@ def _row(sample: Sample, key: str, identity: Row, exif_orientation: ExifOrientat
 def image_row(
     file: File, key: str, exif_orientation: ExifOrientation, declared: Size | None = None, declared_in: str = ""
 ) -> Row:
-    """The columns `key`, `image`, `height` and `width`.
+    """Return the columns `key`, `image`, `height` and `width` of an image file.
 
     `declared` is the size that the annotations are for. With `declared_in`, it is an error if the image has another.
     """
@@ -203,12 +201,12 @@ def image_row(
             "may not fit. Use the image that was annotated, or correct the size and the coordinates."
         ).about("size_mismatch", file)
     if not data.endswith(_ENDINGS) and data.startswith((JPEG_MAGIC, PNG_MAGIC)):
-        _decode(data, file, is_native)  # it may be cut off, or only have something appended
+        _check_decodes(data, file, is_native)  # it may be cut off, or only have something appended
     return {"key": key, "image": data, "height": size[0], "width": size[1]}
 
 
 def stored_file(file: File, is_native: bool) -> tuple[bytes, Header]:
-    """The bytes that stand for an image in a row: its own, or a link. It remarks on what will not be read of it."""
+    """Return the bytes that a row stores for an image (the file, or a link) and its header. Report lost pixels."""
     if stays_in_place(file):
         link, tiff = link_to(file.location)
         if not is_native and not tiff.rgb_bands:
@@ -226,16 +224,16 @@ def stored_file(file: File, is_native: bool) -> tuple[bytes, Header]:
 
 
 def decoded_row(record: Record, metainfo: Metainfo) -> Row:
-    """The row, once its image and its further rasters have proved to decode."""
+    """Read a record's row, and check that its image and its further rasters decode."""
     row = record.read()
-    _decode(row["image"], record.origin, metainfo.pixels == "native")
+    _check_decodes(row["image"], record.origin, metainfo.pixels == "native")
     for name, role in metainfo.rasters:
-        _decode(row[name], f"The {name} of {record.origin}", role != "image" or metainfo.pixels == "native")
+        _check_decodes(row[name], f"The {name} of {record.origin}", role != "image" or metainfo.pixels == "native")
     return row
 
 
-def _decode(data: bytes, name: object, is_native: bool) -> None:
-    """Of a linked file only the smallest level is decoded."""
+def _check_decodes(data: bytes, name: object, is_native: bool) -> None:
+    """Raise DataError unless the image decodes. A linked file is tested at its smallest level only."""
     if make_seek_table(data, str(name)):  # its walk proves more than decoding would
         return
     file = encoded_file(data, str(name), is_native)
@@ -252,17 +250,17 @@ def _decode(data: bytes, name: object, is_native: bool) -> None:
 
 
 def encode_png(pixels: np.ndarray) -> bytes:
-    """Of (H, W) grey or (H, W, 3) RGB pixels."""
+    """Encode (H, W) grey or (H, W, 3) RGB pixels as PNG."""
     return cv2.imencode(".png", pixels[..., ::-1] if pixels.ndim == 3 else pixels)[1].tobytes()
 
 
 def pixel_row(key: str, pixels: np.ndarray) -> Row:
-    """As `image_row`, for a source that has pixels and no image files."""
+    """Return the columns of `image_row` for an array of pixels."""
     return {"key": key, "image": encode_png(pixels), "height": pixels.shape[0], "width": pixels.shape[1]}
 
 
 def fixed_columns(**columns: Any) -> Callable[[Size], Row]:
-    """For a sample whose other columns do not depend on the size of its image."""
+    """Return a `Sample.columns` function for values that do not depend on the image's size."""
     return lambda size: columns
 
 
@@ -285,7 +283,7 @@ def labelled_contents(
 
 
 def whole_records(file: File, data: np.ndarray, length: int) -> np.ndarray:
-    """The bytes of `file` as (N, `length`)."""
+    """Reshape the bytes of `file` to (N, `length`). Raise DataError if the last record is cut off."""
     count, rest = divmod(len(data), length)
     if rest or not count:
         raise DataError(
@@ -301,7 +299,7 @@ def check_counts(file: File, images: int, height: int, width: int) -> None:
 
 
 def checked_labels(file: File, values: np.ndarray, images: int, classes: int, first: int = 0) -> np.ndarray:
-    """The (N,) labels from 0, of values that count from `first`."""
+    """Validate class numbers that count from `first`, and return them as (N,) int64 labels from 0."""
     if values.shape != (images,):
         raise DataError(f"{file} has {values.size} labels for {images} images. It may be cut off: get it again.")
     if values.dtype.kind not in "iu":
@@ -316,7 +314,7 @@ def checked_labels(file: File, values: np.ndarray, images: int, classes: int, fi
 
 
 def pixel_records(name: str, images: np.ndarray, columns: Mapping[str, np.ndarray | None]) -> list[Record]:
-    """Of (N, H, W) or (N, H, W, 3) images, with (N,) values or nulls in each column. Keys are `name` and a number."""
+    """Make records of (N, H, W) or (N, H, W, 3) images, keyed by `name` and a number. A column is (N,) or None."""
     nbytes = images[0].size if len(images) else 0
     return [
         Record(nbytes, partial(_array_row, name, images, columns, n), Location(name, f"record {n}"))
@@ -332,7 +330,7 @@ def _array_row(name: str, images: np.ndarray, columns: Mapping[str, np.ndarray |
 def find_label_files(
     files: FileTree, image_dir: PathOption, ann_dir: PathOption, other_folders: Collection[str] = ()
 ) -> FilePairs:
-    """`other_folders` have text files of the images' names that are no labels."""
+    """Pair images with their .txt label files. Text files in `other_folders` are no labels."""
     image_stems = {folded(file.stem) for file in image_files(files)}
 
     def images(found: list[File], folder_is_named: bool) -> Stems:

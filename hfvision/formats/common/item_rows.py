@@ -30,14 +30,14 @@ _MOST_UNNAMED = 100_000
 
 
 class KeyedBag(NamedTuple):
-    """A bag does not know its key."""
+    """A bag with the key of its row."""
 
     key: str
     bag: Any
 
 
 class EncodedRow(NamedTuple):
-    """`images` are the columns that hold the bytes of files, and `floats` those of them with continuous values."""
+    """A row to store. `images` are its columns of encoded files, and `floats` those with continuous values."""
 
     row: Row
     images: list[str]
@@ -49,7 +49,7 @@ class EncodedRow(NamedTuple):
 
 
 class ItemRows:
-    """Items that name their classes are matched by those names. Others have the classes of `default`, if it has any.
+    """Turns items into rows. Named classes are matched by name, and unnamed ones take those of `default`.
 
     Attributes:
         metainfo: Of all items so far, beginning with `stored`, that of the rows which they join.
@@ -72,19 +72,19 @@ class ItemRows:
         self._unnamed = 0  # how many classes are known to be named by their numbers
         self._reopens = pixels == "native"
         self._latest: tuple[Any, ...] | None = None
-        self._own = Metainfo()
-        self._relabeling = list[Relabeling]()
+        self._item_metainfo = Metainfo()
+        self._relabeling: Relabeling | None = None
 
     @property
     def metainfo(self) -> Metainfo | None:
-        """Unnamed classes are listed only now, since rising labels would otherwise list them anew for each item."""
+        """The metainfo so far. Unnamed classes are listed only here, or rising labels would list them for each item."""
         if self._metainfo and self._unnamed > len(self._metainfo.classes):
             more = with_classes(self._metainfo.task, map(str, range(self._unnamed)))
             self._metainfo = msgspec.structs.replace(self._metainfo, classes=more.classes, palette=more.palette)
         return self._metainfo
 
     def row(self, item: Any, number: int) -> Row:
-        """Its pictures are rasters. `number` is its position in the split, which names an item that has no key."""
+        """Return an item's row, with rasters as its images. `number`, its place in the split, is the default key."""
         self.has_given_keys |= bool(given_key(item))
         if isinstance(item, KeyedBag):
             return self._bag_row(given_key(item), item.bag)
@@ -94,10 +94,10 @@ class ItemRows:
             raise TypeError("Views are not stored, since a row has one image. Write the stream before its views.")
         if not kind.gives_items:
             return self._bag_row(key, item)
-        self._meet(item, key, kind)
+        self._merge_metainfo(item, key, kind)
         self._check_labels(item, key, kind)
-        for relabeling in self._relabeling:
-            item = item.replace(target=kind.relabel(item.target, relabeling))
+        if self._relabeling is not None:
+            item = item.replace(target=kind.relabel(item.target, self._relabeling))
         row: Row = {"key": key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
         row |= kind.stored_columns(item)
         row |= {name: map_images(partial(self._as_read, key), row[name]) for name in raster_columns(row)}
@@ -114,15 +114,13 @@ class ItemRows:
             row["objects"] |= fields
             inspect_objects(row, lambda position: f"Object {position} of {key!r}")
         extras = kind.sample_extras(item)
-        _check_names(
-            {*extras, *item._rasters} & {*row, *KNOWN_COLUMNS, TILE_COLUMNS[1]} | extras.keys() & item._rasters.keys(),
-            key,
-        )
+        taken = {*row, *KNOWN_COLUMNS, TILE_COLUMNS[1]}
+        _check_names({*extras, *item._rasters} & taken | extras.keys() & item._rasters.keys(), key)
         row |= {_raster_name(name, key): self._as_read(key, raster) for name, raster in item._rasters.items()}
-        return row | {name: _storable(name, value, key) for name, value in extras.items()}
+        return row | {name: _storable_extra(name, value, key) for name, value in extras.items()}
 
     def encoded(self, row: Row, codec: ImageCodec) -> EncodedRow:
-        """Of a row that it has made."""
+        """Encode the rasters of a row from `row()` as image files."""
         assert self._metainfo
         images = raster_columns(row)
         further = dict(self._metainfo.rasters)
@@ -130,7 +128,7 @@ class ItemRows:
         return EncodedRow(encoded_row(row, codec, self._metainfo.pixels), images, floats)
 
     def _as_read(self, key: str, raster: Raster) -> Raster:
-        """An image as it will be read. A file that was opened as RGB is opened again if the user asks."""
+        """Return an image as it will be read. A file that was opened as RGB is opened again for native pixels."""
         if self.pixels == "native":
             source = unchanged_file(raster) if raster.kind == "photo" else None
             native = FileRaster(source.file, "native") if source else raster
@@ -148,48 +146,50 @@ class ItemRows:
     def _bag_row(self, key: str, bag: Any) -> Row:
         from hfvision.bags import bag_row
 
-        own = msgspec.structs.replace(self._default or Metainfo(), task="bags", pixels="rgb")
-        if self.metainfo is not None and (self.metainfo.task, self.metainfo.classes) != ("bags", own.classes):
+        metainfo = msgspec.structs.replace(self._default or Metainfo(), task="bags", pixels="rgb")
+        if self.metainfo is not None and (self.metainfo.task, self.metainfo.classes) != ("bags", metainfo.classes):
             raise DataError(
                 f"{key!r} is a bag, but the rows before it are no bags of the same classes. Keep them apart."
             )
-        self._metainfo = own
+        self._metainfo = metainfo
         self.parts = ()
         return bag_row(key, bag)
 
-    def _meet(self, item: Item[Any], key: str, kind: TargetKind) -> None:
+    def _merge_metainfo(self, item: Item[Any], key: str, kind: TargetKind) -> None:
+        """Merge an item's metainfo into the dataset's, and check that it goes with the earlier items."""
         parts = kind.parts(item.target)
         if (latest := (item.metainfo, type(item), list(item._rasters))) != self._latest:
             has_names = item.metainfo is not None and (item.metainfo.classes or self._default is None)
             self.pixels = self.pixels or (self.metainfo or item.metainfo or self._default or Metainfo()).pixels
-            self._own = described_by(item, item.metainfo if has_names else self._default)
+            self._item_metainfo = described_by(item, item.metainfo if has_names else self._default)
             try:
-                for described in (described_by(item, self._default or self._own), self._own):
+                for described in (described_by(item, self._default or self._item_metainfo), self._item_metainfo):
                     new = msgspec.structs.replace(described, pixels=self.pixels)
                     self._metainfo = new if self.metainfo is None else extended(self.metainfo, new)
             except ValueError as error:
                 raise DataError(f"{key!r} does not go with the rows before it: {error}. Keep them apart.") from None
             assert self.metainfo
-            relabeling = Relabeling(self._own, self.metainfo)
+            relabeling = Relabeling(self._item_metainfo, self.metainfo)
             is_same = relabeling.labels.tolist() == list(range(len(relabeling.labels)))
-            self._relabeling = [] if is_same and self._own.ignore_index == self.metainfo.ignore_index else [relabeling]
+            is_same &= self._item_metainfo.ignore_index == self.metainfo.ignore_index
+            self._relabeling = None if is_same else relabeling
             self._latest = latest
             self._unnamed = 0
         self.parts = parts if self.parts is None else self.parts
         if parts != self.parts:
-            mine, theirs = (" and ".join(own) or "no further part" for own in (parts, self.parts))
+            mine, theirs = (" and ".join(names) or "no further part" for names in (parts, self.parts))
             raise DataError(f"{key!r} has {mine}, but the rows before it have {theirs}. A batch needs them alike.")
 
     def _check_labels(self, item: Item[Any], key: str, kind: TargetKind) -> None:
-        """Classes that nobody has named are named by their numbers."""
+        """Check that each label has a class. Classes that nobody has named are named by their numbers."""
         assert self._metainfo
         if not kind.classifies or (kind.classifies == "pixels" and not self._metainfo.classes):
             return
         labels = kind.labels(item.target)
-        classes = self._own.classes or self._metainfo.classes
+        classes = self._item_metainfo.classes or self._metainfo.classes
         if not len(stray := labels[(labels < 0) | (labels >= max(len(classes), self._unnamed))]):
             return
-        are_unnamed = not self._own.classes and (self._unnamed or are_numbers(classes))
+        are_unnamed = not self._item_metainfo.classes and (self._unnamed or are_numbers(classes))
         if not are_unnamed or not 0 <= stray.min() <= stray.max() < _MOST_UNNAMED:
             raise DataError(
                 f"{key!r} has the label {stray[0]}, but labels count from 0 and {len(classes)} have a name. "
@@ -217,7 +217,7 @@ def _check_names(taken: set[str], key: str) -> None:
         raise DataError(f"{key!r} has an extra named {min(taken)!r}, as one of a row's own columns is. Rename it.")
 
 
-def _storable(name: str, value: Any, key: str) -> Any:
+def _storable_extra(name: str, value: Any, key: str) -> Any:
     if not isinstance(value, Raster):
         return storable(value) if isinstance(value, str) else value
     if value.kind == "continuous" and value.channels > 1:  # stock readers know no such picture

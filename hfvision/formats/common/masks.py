@@ -39,7 +39,7 @@ from hfvision.shards.schema import Row, image_features
 from hfvision.targets.base import KNOWN_COLUMNS, TILE_COLUMNS
 from hfvision.window import Size
 
-VALUES = 2**16
+_VALUES = 2**16
 MASKS_PROBED = 10
 
 Rasters = str | list[str] | dict[str, str] | None
@@ -47,7 +47,7 @@ Rasters = str | list[str] | dict[str, str] | None
 
 
 def read_mask(file: File, size: Size, image: File, colors: Mapping[Color, int] | None = None) -> np.ndarray:
-    """The (H, W) uint8 or uint16 values of the mask of `image`: a palette's indices, or what `colors` gives."""
+    """Read the mask of `image` as (H, W) uint8 or uint16 values: a palette's indices, or what `colors` gives."""
     values = read_picture(file, size, image)
     if values.ndim == 2:
         return values
@@ -69,7 +69,7 @@ def read_mask(file: File, size: Size, image: File, colors: Mapping[Color, int] |
 def read_picture(
     file: File, size: Size | None = None, image: File | None = None, brightness: bool = False
 ) -> np.ndarray:
-    """A lossless picture as upright (H, W) integers or (H, W, 3) RGB.
+    """Read a lossless picture as upright (H, W) integers or (H, W, 3) RGB.
 
     Unless it is blank, it must have `size`, that of `image`. With `brightness`, any picture as its (H, W) grey levels.
     """
@@ -83,16 +83,15 @@ def read_picture(
         return values
     sizes = f"{file} is {values.shape[1]}x{values.shape[0]}, but its image {image} is {size[1]}x{size[0]}"
     if (values != values[0, 0]).any():
-        raise DataError(f"{sizes}. Use the mask that was made for this image, at its size.").about(
-            "size_mismatch", file
-        )
+        message = f"{sizes}. Use the mask that was made for this image, at its size."
+        raise DataError(message).about("size_mismatch", file)
     # Roboflow does not resize the blank mask of a background image.
     remark("size_mismatch", file, f"{sizes}. It has one value all over, which is taken for the whole image.")
     return np.full((*size, *values.shape[2:]), values[0, 0])
 
 
 def picture_values(data: bytes, name: str, orientation: int, brightness: bool = False) -> np.ndarray:
-    """As `read_picture`, from the bytes of a file and its EXIF orientation."""
+    """Decode a file's bytes and apply its EXIF orientation. The result is as for `read_picture`."""
     try:
         with open_image(data) as picture:
             if "A" in picture.getbands() and _hides_in_alpha(picture):
@@ -116,25 +115,26 @@ def picture_values(data: bytes, name: str, orientation: int, brightness: bool = 
     if values.dtype.kind == "b":
         values = values.view(np.uint8).clip(0, 1)
     elif values.dtype not in (np.uint8, np.uint16):
-        if (values != values.clip(0, VALUES - 1).round()).any():
+        if (values != values.clip(0, _VALUES - 1).round()).any():
             raise DataError(f"{name} has values that are no whole numbers from 0 to 65535. Save it as grey PNG.")
         values = values.astype(np.uint16)
     return turn_upright(values, orientation)
 
 
 def _hides_in_alpha(picture: PIL.Image.Image) -> bool:
-    colors = picture.convert("RGBA").getcolors(VALUES) or []
+    """Return whether one colour is both transparent and visible in the picture."""
+    colors = picture.convert("RGBA").getcolors(_VALUES) or []
     clear, solid = ({rgba[:3] for _, rgba in colors if bool(rgba[3]) == shows} for shows in (False, True))  # type: ignore[index]
     return not clear.isdisjoint(solid)
 
 
 def value_counts(values: np.ndarray) -> np.ndarray:
-    """(257,): how many pixels have each value to 255, and how many a higher one."""
+    """Count the pixels of each value up to 255, and those of any higher one. The result is (257,)."""
     return np.bincount(np.minimum(values, 256, dtype=np.uint16).ravel(), minlength=257)
 
 
 def black_and_white(counts: Sequence[np.ndarray], class_count: int) -> str:
-    """From the `value_counts` of some masks: words for how they are black and white, or nothing if they are not."""
+    """Describe how masks with these `value_counts` are black and white. Return "" if they are not."""
     total = np.sum([np.zeros(257, np.int64), *counts], axis=0)
     if not (total[0] and total[255]) or total[256]:
         return ""
@@ -146,7 +146,7 @@ def black_and_white(counts: Sequence[np.ndarray], class_count: int) -> str:
 
 
 class RasterFolders:
-    """A raster has the path of its image, with one folder's name replaced. Its suffix may be another."""
+    """The further rasters of images. Each has its image's path with one folder's name replaced, and any suffix."""
 
     def __init__(self, files: Iterable[File], given: Rasters, kinds: Mapping[str, RasterRole]) -> None:
         listed = [given] if isinstance(given, str) else given or []
@@ -165,9 +165,9 @@ class RasterFolders:
                     f"digits and _: {{'after': {folder!r}}}."
                 )
             inside = [file for file in files if folder in file.folder.split("/")]
-            if not (own := image_files(inside) + [file for file in inside if file.suffix == ".npy"]):
+            if not (rasters := image_files(inside) + [file for file in inside if file.suffix == ".npy"]):
                 raise DataError(f"rasters names {folder!r}, but no folder of that name has images or .npy files.")
-            for file in own:
+            for file in rasters:
                 self._files[file.location.rpartition("/")[0], folded(file.stem)].append(file)
                 self._locations.add(file.location)
 
@@ -178,29 +178,29 @@ class RasterFolders:
         return file.location in self._locations
 
     def added_to(self, sample: Sample, stem: str) -> Sample:
-        """`stem` is the part of its image's name that it shares with its mask."""
+        """Return the sample with a column for each raster. `stem` is what its image's and mask's names share."""
         files = {name: self._find(sample.image, stem, folder) for name, folder in self._folders.items()}
         self._tried.append((sample.image, files))
         nbytes = sample.extra_bytes + sum(file.size for file in files.values())
         return sample._replace(columns=partial(self._columns, sample.columns, files, sample.image), extra_bytes=nbytes)
 
     def roles(self) -> tuple[tuple[str, RasterRole], ...]:
-        """Once the samples are made. The first file that can be read tells each that was not given."""
+        """Return each raster's role, once the samples are made. Unless given, the first readable file tells it."""
         for image, files in self._tried:
             for name in files.keys() - self._kinds.keys():
                 with suppress(DataError), counting(Tally()):  # its row will tell
-                    own = _layout(files[name])
+                    bands = _layout(files[name])
                     is_rgb = image_options().pixels == "rgb"
-                    is_photo = is_rgb and own[0] in (3, 4) and own[1] == np.uint8
-                    self._kinds[name] = "image" if is_photo else likely_role(name, own, _layout(image))
+                    is_photo = is_rgb and bands[0] in (3, 4) and bands[1] == np.uint8
+                    self._kinds[name] = "image" if is_photo else likely_role(name, bands, _layout(image))
         return tuple((name, self._kinds.get(name, "continuous")) for name in sorted(self._folders))
 
     def _find(self, image: File, stem: str, folder: str) -> File:
         *parts, _ = image.location.split("/")
         for number in reversed(range(len(parts))):
             place = "/".join([*parts[:number], folder, *parts[number + 1 :]])
-            for own in (stem, image.stem, f"{stem}_{folder}"):
-                if len(found := self._files.get((place, folded(own)), [])) > 1:
+            for name in (stem, image.stem, f"{stem}_{folder}"):
+                if len(found := self._files.get((place, folded(name)), [])) > 1:
                     raise DataError(f"Both {found[0]} and {found[1]} could belong to {image}. Keep one.")
                 if found:
                     return found[0]
@@ -211,14 +211,16 @@ class RasterFolders:
     def _columns(self, others: Callable[[Size], Row], files: dict[str, File], image: File, size: Size) -> Row:
         row = others(size)
         for name, file in files.items():
-            row[name], own = _stored(file, self._kinds.get(name) != "image" or image_options().pixels == "native")
-            if own != size:
-                message = f"{file} is {own[1]}x{own[0]}, but its image {image} is {size[1]}x{size[0]}. Resize it."
-                raise DataError(message).about("size_mismatch", file)
+            row[name], raster_size = _read_raster(
+                file, self._kinds.get(name) != "image" or image_options().pixels == "native"
+            )
+            if raster_size != size:
+                sizes = f"{file} is {raster_size[1]}x{raster_size[0]}, but its image {image} is {size[1]}x{size[0]}"
+                raise DataError(f"{sizes}. Resize it.").about("size_mismatch", file)
         return row
 
 
-def _stored(file: File, is_native: bool) -> tuple[bytes, Size]:
+def _read_raster(file: File, is_native: bool) -> tuple[bytes, Size]:
     if file.suffix != ".npy":
         data, header = stored_file(file, is_native)
         return data, header.upright_size
@@ -230,7 +232,7 @@ def _stored(file: File, is_native: bool) -> tuple[bytes, Size]:
 
 
 def _layout(file: File) -> BandLayout:
-    raster = file_raster(encoded_file(_stored(file, True)[0], str(file), is_native=True), "image", "native")
+    raster = file_raster(encoded_file(_read_raster(file, True)[0], str(file), is_native=True), "image", "native")
     return raster.channels, raster.dtype
 
 
@@ -252,7 +254,7 @@ class MaskRules:
 
     @property
     def ignore_index(self) -> int:
-        return IGNORE_INDEX if len(self.classes) <= IGNORE_INDEX else VALUES - 1
+        return IGNORE_INDEX if len(self.classes) <= IGNORE_INDEX else _VALUES - 1
 
     def metainfo(self) -> Metainfo:
         label_map = None if self.label_map is None else dict(self.label_map)
@@ -261,18 +263,18 @@ class MaskRules:
 
     @cached_property
     def _table(self) -> np.ndarray:
-        table = np.arange(VALUES, dtype=np.uint16)
+        table = np.arange(_VALUES, dtype=np.uint16)
         if self.reduce_zero_label:
             table -= 1
             table[[0, self.ignore_index]] = self.ignore_index
         if self.void is not None:
             table[self.void] = self.ignore_index
-        mapping = np.arange(VALUES, dtype=np.uint16)
+        mapping = np.arange(_VALUES, dtype=np.uint16)
         mapping[list(self.label_map or ())] = list((self.label_map or {}).values())
         return mapping[table]
 
     def labels(self, file: File, size: Size, image: File) -> np.ndarray:
-        """The (H, W) labels of a mask file, as uint8 if they fit."""
+        """Read a mask file as (H, W) labels, uint8 if they fit."""
         if self.threshold is not None:
             return (read_picture(file, size, image, brightness=True) >= self.threshold).view(np.uint8)
         values = read_mask(file, size, image, self._colors)
@@ -290,11 +292,13 @@ class MaskRules:
         return renumber(values, self._table.astype(np.uint8) if narrow else self._table)
 
     def byte_labels(self) -> tuple[int, ...]:
-        """The label of each value of a uint8 mask, or -1 where it has none."""
+        """Return the label of each value of a uint8 mask, or -1 where it has none."""
         if self.threshold is not None:
             return tuple(int(value >= self.threshold) for value in range(2**8))
         count = len(self.classes) or 2**8
-        return tuple(own if own < count or own == self.ignore_index else -1 for own in self._table[: 2**8].tolist())
+        return tuple(
+            label if label < count or label == self.ignore_index else -1 for label in self._table[: 2**8].tolist()
+        )
 
     @cached_property
     def _colors(self) -> dict[Color, int]:
@@ -307,12 +311,12 @@ def mask_sample(image: File, mask: File, rules: MaskRules) -> Sample:
 
 
 def _semantic_column(image: File, mask: File, rules: MaskRules, size: Size) -> Row:
-    link = _linked_mask(mask, rules, size) if stays_in_place(image) and mask.suffix in TIFF_SUFFIXES else None
+    link = _mask_link(mask, rules, size) if stays_in_place(image) and mask.suffix in TIFF_SUFFIXES else None
     return {"semantic": link or encode_png(rules.labels(mask, size, image))}
 
 
-def _linked_mask(mask: File, rules: MaskRules, size: Size) -> bytes | None:
-    """None unless it is a tiled TIFF of that size with one band of uint8. Its values are checked as they are read."""
+def _mask_link(mask: File, rules: MaskRules, size: Size) -> bytes | None:
+    """Return a link to a tiled, one-band uint8 TIFF of that size, or else None. Its values are checked when read."""
     if mask.member is not None or rules.ignore_index != IGNORE_INDEX:
         return None
     link, tiff = link_to(mask.location)

@@ -25,32 +25,31 @@ Coordinate = Annotated[float, msgspec.Meta(ge=-limits.COORDINATE, le=limits.COOR
 _BODY_PART = "sho|elb|wri|hip|kne|ank|eye|ear|hand|foot|arm|leg|wing|heel|toe|paw|thigh|thumb"
 _LEFT = re.compile(rf"(?i:left)|(?<![A-Za-z])(?:l(?![A-Za-z])|L(?![a-z])|(?i:l(?={_BODY_PART})))")
 _FIELDS = tuple(object_features(["any"]))
-
-MOST_FIELDS = 200
-# What rows, targets and `Stream.info` use themselves.
-_TAKEN = {*KNOWN_COLUMNS, *KNOWN_FIELDS, "id", "boxes", "labels", "masks", "label", "captions", "frames"}
-
+_MOST_FIELDS = 200
+_TARGET_NAMES = ("id", "boxes", "labels", "masks", "label", "captions", "frames", "scores", "values", "classes")
+_ROW_NAMES = ("window", "source_key", "instance", "color", "json", "__key__", "__url__", "")
+# Names that an extra field cannot have. A `rotation` that turns no box must not do so after an export.
+_TAKEN = {*KNOWN_COLUMNS, *KNOWN_FIELDS, *_TARGET_NAMES, *_ROW_NAMES, "rotation"}
 _INT64 = range(-(2**63), 2**63)
-
 _WORDS = {"true": True, "false": False, "": None}
 
 
 def upright(xyxy: Sequence[float], category: int, **fields: Any) -> ObjectFields:
-    """One object. Its area is that of its box unless given."""
+    """Return the fields of an object with an upright box. Its area is that of the box unless given."""
     left, top, right, bottom = map(float, xyxy)
     area = max(right - left, 0.0) * max(bottom - top, 0.0)
     return {"bbox": [left, top, right - left, bottom - top], "category": category, "area": area, "iscrowd": 0} | fields
 
 
 def outlined(ring: Sequence[float], category: int, **fields: Any) -> ObjectFields:
-    """An object with the box and the area of a ring of flat x, y numbers."""
+    """Return the fields of an object with the box and the area of a ring of flat x, y numbers."""
     xs, ys = list(ring[::2]), list(ring[1::2])
     twice = sum(x * (after - before) for x, before, after in zip(xs, ys[-1:] + ys, ys[1:] + ys[:1], strict=False))
     return upright((min(xs), min(ys), max(xs), max(ys)), category, area=abs(twice) / 2, **fields)
 
 
 def turned(found: ObjectFields, degrees: float, place: object, rotated_boxes: bool) -> ObjectFields:
-    """The object with its box turned clockwise about its centre, as CVAT's `rotation` means it.
+    """Return the object with its box turned clockwise about its centre, as CVAT's `rotation` means it.
 
     Its `bbox` is then the upright one around its `corners`.
     """
@@ -66,17 +65,15 @@ def turned(found: ObjectFields, degrees: float, place: object, rotated_boxes: bo
 
 
 def visibilities(given: Sequence[float], place: object) -> list[float]:
-    """Of an object's keypoints, from 0 to 2. Ultralytics and MMPose take any value above 0 for a labelled one."""
+    """Clip keypoints' visibilities to 0..2. Ultralytics and MMPose take any value above 0 as labelled."""
     if min(given, default=0) < 0 or max(given, default=0) > 2:
-        message = (
-            f"{place} has a keypoint whose visibility is not from 0 to 2. Those above become 2, and those below 0."
-        )
-        remark("bad_annotation", place, message, "visibility")
+        message = f"{place} has a keypoint whose visibility is not from 0 to 2."
+        remark("bad_annotation", place, f"{message} Those above become 2, and those below 0.", "visibility")
     return [min(max(value, 0.0), 2.0) for value in given]
 
 
 def sides_by_name(names: Sequence[str]) -> dict[str, Any]:
-    """The metainfo's `flip_pairs`, from names such as left_eye and right_eye, L_ear and R_ear, or wristLeft.
+    """Infer the metainfo's `flip_pairs` from names such as left_eye and right_eye, L_ear and R_ear, or wristLeft.
 
     They are `unknown` if the keypoints are only numbered.
     """
@@ -89,24 +86,24 @@ def sides_by_name(names: Sequence[str]) -> dict[str, Any]:
 
 
 def check_outline(rings: Sequence[Sequence[float]]) -> None:
-    """Raises ValueError for an object's rings of flat x, y numbers that would cost too much to fill."""
+    """Raise ValueError if an object's rings of flat x, y numbers would cost too much to fill."""
     reach = max((max(max(ring), -min(ring)) for ring in rings if ring), default=0)
     if reach > limits.COORDINATE:
         raise ValueError(f"its polygon has a coordinate beyond the limit of ±{limits.COORDINATE:,}")
     if reach * sum(map(len, rings)) > limits.OUTLINE:  # else it cannot be that long
         points = (np.reshape([*ring, *ring[:2]], (-1, 2)) for ring in rings if ring)
-        if (length := sum(np.abs(np.diff(own, axis=0)).max(axis=1).sum() for own in points)) > limits.OUTLINE:
+        if (length := sum(np.abs(np.diff(xy, axis=0)).max(axis=1).sum() for xy in points)) > limits.OUTLINE:
             raise ValueError(f"its outline is {length:,.0f} pixels long, and the limit is {limits.OUTLINE:,}")
 
 
 def object_column(objects: Sequence[ObjectFields], fields: Iterable[str] = ()) -> Row:
-    """With `fields` beyond the usual ones. Objects without an id are numbered from 1."""
+    """Return the `objects` column, with the usual fields and `fields`. Objects without an id count from 1."""
     numbered = [{"id": number} | values for number, values in enumerate(objects, 1)]
     return {"objects": {field: [values[field] for values in numbered] for field in (*_FIELDS, *fields)}}
 
 
 def fixed_objects(objects: Sequence[ObjectFields], fields: Iterable[str] = ()) -> Callable[[Size], Row]:
-    """For objects that do not depend on the size of their image."""
+    """Return a `Sample.columns` function for objects that do not depend on the image's size."""
     return lambda size: object_column(objects, fields)
 
 
@@ -121,10 +118,7 @@ def detection_contents(
 
 
 def instance_objects(ids: np.ndarray, describe: Callable[[int], ObjectFields | None]) -> Iterator[ObjectFields]:
-    """An object with box, area and mask for each value of the (H, W) `ids` that `describe` gives fields for.
-
-    One pass finds the runs of all objects.
-    """
+    """Yield an object with box, area and mask for each value of the (H, W) `ids` that `describe` gives fields for."""
     height = ids.shape[0]
     flat = ids.T.ravel()
     starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
@@ -140,23 +134,6 @@ def instance_objects(ids: np.ndarray, describe: Callable[[int], ObjectFields | N
             )
 
 
-# A `rotation` that turns no box must not do so after an export.
-_TAKEN |= {
-    "rotation",
-    "scores",
-    "values",
-    "classes",
-    "window",
-    "source_key",
-    "instance",
-    "color",
-    "json",
-    "__key__",
-    "__url__",
-    "",
-}
-
-
 class Cell(str):
     """Text from a table or a tag, which may stand for a flag or a number. "007" does not."""
 
@@ -170,13 +147,13 @@ class Cell(str):
 
 
 class _ExtraColumn(NamedTuple):
-    """`source` is its name in the files, and `fill` its value where a record lacks it."""
+    """The column of an extra field. `source` is its name in the files, and `fill` its value where it is missing."""
 
     source: str
     dtype: str
     fill: Any
 
-    def stored(self, value: Any) -> Any:
+    def convert(self, value: Any) -> Any:
         if isinstance(value, Cell) and self.dtype != "string":
             value = value.typed()
         if value is None:
@@ -189,7 +166,9 @@ class _ExtraColumn(NamedTuple):
 
 
 class ExtraFields:
-    """Each field gets the narrowest type that holds all its values: a flag, a whole number, a number or text.
+    """Typed columns for the fields that a format does not define.
+
+    Each gets the narrowest type that holds all its values: a flag, a whole number, a number or text.
 
     Lists and dicts become JSON text. A name that is taken, by us or in `taken`, gets "source_" before it.
     The fields `id_lists` stay lists of whole numbers.
@@ -207,19 +186,15 @@ class ExtraFields:
             for name, value in record.items():
                 if (value := value.typed() if isinstance(value, Cell) else value) is not None:
                     kinds.setdefault(name, set()).add(_kind(value))
-        if lost := list(kinds)[MOST_FIELDS:]:
-            message = (
-                f"Left out {len(lost)} field(s) of {where} beyond the limit of {MOST_FIELDS}, such as {lost[0]!r}."
-            )
-            warn_or_note("left_out", where, message)
+        if lost := list(kinds)[_MOST_FIELDS:]:
+            message = f"Left out {len(lost)} field(s) of {where} beyond the limit of {_MOST_FIELDS}"
+            warn_or_note("left_out", where, f"{message}, such as {lost[0]!r}.")
         self._columns: dict[str, _ExtraColumn] = {}
-        for source in list(kinds)[:MOST_FIELDS]:
+        for source in list(kinds)[:_MOST_FIELDS]:
             name = source
             while name in _TAKEN or name in taken or (name != source and name in kinds):
                 name = f"source_{name}"
-            self._columns[name] = (
-                _ExtraColumn(source, "ids", []) if source in id_lists else _column(source, kinds[source])
-            )
+            self._columns[name] = _column(source, {"ids"} if source in id_lists else kinds[source])
 
     @property
     def features(self) -> dict[str, Any]:
@@ -229,7 +204,7 @@ class ExtraFields:
         }
 
     def of(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: column.stored(record.get(column.source)) for name, column in self._columns.items()}
+        return {name: column.convert(record.get(column.source)) for name, column in self._columns.items()}
 
 
 def _kind(value: Any) -> str:
@@ -241,6 +216,8 @@ def _kind(value: Any) -> str:
 
 
 def _column(name: str, kinds: set[str]) -> _ExtraColumn:
+    if "ids" in kinds:
+        return _ExtraColumn(name, "ids", [])
     if "text" in kinds:
         return _ExtraColumn(name, "string", "")
     if "float" in kinds:

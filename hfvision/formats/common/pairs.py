@@ -24,11 +24,12 @@ Stems = dict[File, str]
 
 def folded(text: str) -> str:
     # Windows and macOS ignore letter case, and macOS stores accents apart from their letters.
+    """Normalise a name for comparison. Windows and macOS ignore case, and macOS stores accents apart."""
     return unicodedata.normalize("NFC", text).casefold()
 
 
 def path_parts(name: str) -> list[str]:
-    """Without the spaces around each part, which tables and lists do not keep."""
+    """Split a path into normalised parts, without the spaces around them, which tables and lists do not keep."""
     return [part.strip() for part in split_path(folded(name))[-MAX_PARTS:]]
 
 
@@ -51,12 +52,12 @@ class ImageFinder:
         return self._by_name.get(parts[-1], []) if parts else []
 
     def find(self, name: str, near: str, split: str | None) -> File | None:
-        """The file that `name` means in an annotation of `split` that lies in the folder `near`.
+        """Return the file that `name` means in an annotation of `split` that lies in the folder `near`, or None.
 
         Raises DataError, without saying where the name stands, if several files fit equally well.
         """
         parts = path_parts(name)
-        files = self._closest(parts, split)
+        files = self._closest_files(parts, split)
         preferences: tuple[Callable[[File], int], ...] = (
             lambda file: split is not None and split_of(file.folder) == split,
             lambda file: path_parts(file.path) == path_parts(near) + parts,
@@ -68,21 +69,17 @@ class ImageFinder:
             if len(files) > 1:
                 best = max(map(rank, files))
                 files = [file for file in files if rank(file) == best]
-        if len(files) > 1:
-            raise DataError(f"{name!r} could be {' or '.join(map(str, files[:5]))}")
-        return files[0] if files else None
+        return _only_candidate(name, files)
 
     def find_any_suffix(self, name: str, near: str, split: str | None) -> File | None:
-        """The same for a name that may lack its suffix."""
+        """Find the file for a name that may lack its suffix."""
         if file := self.find(name, near, split):
             return file
         files = [file for suffix in sorted(self._suffixes) if (file := self.find(name + suffix, near, split))]
-        if len(files) > 1:
-            raise DataError(f"{name!r} could be {' or '.join(map(str, files[:5]))}")
-        return files[0] if files else None
+        return _only_candidate(name, files)
 
     def required(self, names: Sequence[str], near: str, split: str | None, place: object) -> File:
-        """The file of the first of these names that has one. They stand at `place`."""
+        """Return the file of the first name that has one, or raise DataError. The names stand at `place`."""
         try:
             file = next(filter(None, (self.find_any_suffix(name, near, split) for name in names)), None)
         except DataError as error:
@@ -94,29 +91,29 @@ class ImageFinder:
             ).about("missing_image")
         return file
 
-    def _closest(self, parts: list[str], split: str | None) -> list[File]:
-        """Of the files that may be meant, those whose paths share the most parts with the end of `parts`.
+    def _closest_files(self, parts: list[str], split: str | None) -> list[File]:
+        """Return the candidates whose paths share the most parts with the end of `parts`.
 
         A missing image must not be replaced by its namesake from another folder or split.
         """
         least = 2 if len(parts) > 1 and parts[-2] in self._folder_names else 1
         for depth in range(len(parts), least - 1, -1):
-            ending = self._ending_in(parts[-depth:])
+            ending = self._files_ending_in(parts[-depth:])
             if files := [file for file in ending if self._fits_split(file, parts, split)]:
                 return files
         return []
 
-    def _ending_in(self, parts: list[str]) -> list[File]:
-        """Frames of videos have the same few names in thousands of folders, so those are indexed by their endings."""
+    def _files_ending_in(self, parts: list[str]) -> list[File]:
+        """Return the files whose paths end in `parts`. Namesakes are indexed, as video frames have thousands."""
         namesakes = self._by_name.get(parts[-1], [])
         if len(parts) == 1 or len(namesakes) < 2:
             return [file for file in namesakes if _shared_ending(parts, file) == len(parts)]
         if parts[-1] not in self._by_ending:
             endings = self._by_ending[parts[-1]] = defaultdict(list)
             for file in namesakes:
-                own = path_parts(file.path)
-                for start in range(len(own) - 1):
-                    endings[*own[start:]].append(file)
+                file_parts = path_parts(file.path)
+                for start in range(len(file_parts) - 1):
+                    endings[*file_parts[start:]].append(file)
         return self._by_ending[parts[-1]].get(tuple(parts), [])
 
     def _fits_split(self, file: File, parts: list[str], split: str | None) -> bool:
@@ -125,8 +122,14 @@ class ImageFinder:
         return split is None or split_of(file.folder) in (None, split, "trainval", spelt_out)
 
 
+def _only_candidate(name: str, files: list[File]) -> File | None:
+    if len(files) > 1:
+        raise DataError(f"{name!r} could be {' or '.join(map(str, files[:5]))}")
+    return files[0] if files else None
+
+
 def _shared_ending(parts: list[str], file: File) -> int:
-    """How many parts at the end of the two paths are the same."""
+    """Count the parts at the end of the two paths that are the same."""
     if len(parts) == 1:
         return 1
     pairs = list(zip(reversed(parts), reversed(path_parts(file.path)), strict=False))
@@ -141,7 +144,7 @@ class Pair(NamedTuple):
 
 @dataclass
 class FilePairs:
-    """`found` has each pair with the split that its path names, if any. `orphans` are annotations with no image."""
+    """Images with their annotation files and the splits that their paths name. `orphans` have no image."""
 
     found: list[tuple[str | None, Pair]]
     orphans: list[File]
@@ -152,7 +155,7 @@ class FilePairs:
 
     @property
     def splits(self) -> dict[str, list[Pair]]:
-        """Where there are splits, a loose picture with no annotation is no sample."""
+        """The pairs of each split. Where there are splits, a loose picture with no annotation is no sample."""
         has_splits = any(split for split, _ in self.found)
         if not has_splits:
             warn_if_merged({pair.image.folder for pair in self if pair.annotation}, self.root)
@@ -170,7 +173,7 @@ class FilePairs:
             reject("missing_image", file, f"{file} has no image of its name. Add the image, or take the file out.")
 
     def annotated(self, keep_unlabelled_splits: bool = False) -> dict[str, list[Pair]]:
-        """Without the images that nobody annotated, since they would teach that they show nothing."""
+        """Return the splits without the images that nobody annotated, which would be learnt as background."""
         if self.orphans and not purpose():
             reject("missing_image", self.orphans[0], self.orphan_message())
         self.log_orphans()
@@ -195,17 +198,18 @@ def plain_stems(files: Iterable[File]) -> Stems:
 
 
 def match(images: Stems, annotations: Stems) -> dict[File, File]:
-    """Two files are partners if their paths differ only in folders such as `images` and `labels`.
+    """Return the annotation file of each image that has one.
 
-    Otherwise they are if no other file has their stem and they do not lie in different splits.
+    Two files are partners if their paths differ only in folders such as `images` and `labels`. Otherwise they are if no
+    other file has their stem and they do not lie in different splits.
     """
     partners: dict[File, File] = {}
-    for own_images, own_annotations in _at_one_address(images, annotations):
-        if len(own_images + own_annotations) > 2:
-            raise DataError(_unclear(own_images + own_annotations))
-        partners[own_images[0]] = own_annotations[0]
-    by_stem = _grouped(images, lambda file, stem: folded(stem))
-    for stem, found in _grouped(annotations, lambda file, stem: folded(stem)).items():
+    for image_files, annotation_files in _at_one_address(images, annotations):
+        if len(image_files + annotation_files) > 2:
+            raise DataError(_unclear_message(image_files + annotation_files))
+        partners[image_files[0]] = annotation_files[0]
+    by_stem = _group_files(images, lambda file, stem: folded(stem))
+    for stem, found in _group_files(annotations, lambda file, stem: folded(stem)).items():
         if len(found) == 1 and len(namesakes := by_stem.get(stem, [])) == 1:
             splits = {split_of(namesakes[0].folder), split_of(found[0].folder)}
             if len(splits - {None}) < 2:
@@ -214,11 +218,11 @@ def match(images: Stems, annotations: Stems) -> dict[File, File]:
 
 
 def _without_rivals(images: Stems, annotations: Stems) -> tuple[Stems, Stems]:
-    """So that a check or a build that skips gets past files that `match` would refuse."""
+    """Report and drop the files that `match` would refuse, so that a check or a skipping build can go on."""
     unclear = set()
-    for own_images, own_annotations in _at_one_address(images, annotations):
-        if len(rivals := own_images + own_annotations) > 2:
-            reject("missing_image", own_annotations[0], _unclear(rivals))
+    for image_files, annotation_files in _at_one_address(images, annotations):
+        if len(rivals := image_files + annotation_files) > 2:
+            reject("missing_image", annotation_files[0], _unclear_message(rivals))
             unclear.update(rivals)
     return (
         {file: stem for file, stem in images.items() if file not in unclear},
@@ -227,11 +231,11 @@ def _without_rivals(images: Stems, annotations: Stems) -> tuple[Stems, Stems]:
 
 
 def _at_one_address(images: Stems, annotations: Stems) -> list[tuple[list[File], list[File]]]:
-    by_address = _grouped(images, _address)
-    return [(by_address[key], own) for key, own in _grouped(annotations, _address).items() if key in by_address]
+    by_address = _group_files(images, _address)
+    return [(by_address[key], files) for key, files in _group_files(annotations, _address).items() if key in by_address]
 
 
-def _unclear(rivals: list[File]) -> str:
+def _unclear_message(rivals: list[File]) -> str:
     return (
         f"It is not clear which of {', '.join(map(str, rivals))} belong together. "
         "Keep one image and one annotation file of that name, or name their folders."
@@ -243,7 +247,7 @@ def _address(file: File, stem: str) -> tuple[str, ...]:
     return *map(standard_name, filter(None, parts)), folded(stem)
 
 
-def _grouped(stems: Stems, key: Callable[[File, str], object]) -> dict[object, list[File]]:
+def _group_files(stems: Stems, key: Callable[[File, str], object]) -> dict[object, list[File]]:
     groups = defaultdict(list)
     for file, stem in stems.items():
         groups[key(file, stem)].append(file)
@@ -256,9 +260,10 @@ def find_pairs(
     images_among: Callable[[list[File], bool], Stems],
     annotations_among: Callable[[list[File], bool], Stems],
 ) -> FilePairs:
-    """`folders` has the two options that name the images' and the annotations' folder, in that order.
+    """Pair a tree's images with their annotation files.
 
-    The two functions pick their files from a list, and are told whether the user named its folder.
+    `folders` has the two options that name the images' and the annotations' folder, in that order. The two functions
+    pick their files from a list, and are told whether the user named its folder.
     """
     per_split = {name: by_split(name, value) for name, value in folders.items() if isinstance(value, dict)}
     if len({frozenset(paths) for paths in per_split.values()}) > 1:
@@ -285,6 +290,6 @@ def find_pairs(
             partner = partners.get(image)
             told = split_of(f"{label_folder.path}/{partner.folder}") if partner else None
             if partner or len(per_split) != 1 or next(iter(folders)) in per_split:
-                own_split = split or told or files.split_of(f"{image_folder.path}/{image.folder}")
-                found.append((own_split, Pair(image, partner, stem)))
+                image_split = split or told or files.split_of(f"{image_folder.path}/{image.folder}")
+                found.append((image_split, Pair(image, partner, stem)))
     return FilePairs(found, orphans, files.root)

@@ -1,7 +1,4 @@
-"""Parses annotation files: lines of text, CSV, XML, JSON, and pickles of plain data.
-
-Pickled dicts of lists and integer arrays. Nothing that a file names is imported or run.
-"""
+"""Parses annotation files: lines of text, CSV, XML, JSON, and pickles of plain data."""
 
 import codecs
 import csv
@@ -71,14 +68,14 @@ def _stream_lines(file: File, limit: int) -> Iterator[str]:
 
 
 def read_lines(file: File, limit: int = limits.TEXT, comment: re.Pattern[str] = _COMMENT) -> list[Line]:
-    """Without blank lines and comments, which begin with a # that is no part of an error value or an image's name."""
+    """Return the lines that are neither blank nor comments. #N/A and #1.jpg do not begin a comment."""
     # Files that were joined have byte-order marks within.
     texts = (text.lstrip("\ufeff").strip() for text in _stream_lines(file, limit))
     return [Line(file, number, text) for number, text in enumerate(texts, 1) if text and not comment.match(text)]
 
 
 def read_label_lines(file: File | None) -> list[Line]:
-    """Of the file with one image's objects, if it has one."""
+    """Return the lines of the file with one image's objects, or none if it has no such file."""
     return read_lines(file, limits.ONE_IMAGES_ANNOTATION) if file else []
 
 
@@ -93,7 +90,7 @@ def number(text: str, place: object) -> float:
 
 
 def whole_number(text: str, place: object) -> int:
-    """12.0 passes as 12."""
+    """Parse an integer. 12.0 passes as 12."""
     if not (value := number(text, place)).is_integer():
         raise DataError(f"{place}: {text[:40]!r} is not a whole number. Correct it.")
     return int(value)
@@ -108,13 +105,13 @@ def _delimiter(line: str) -> str:
 
 
 def _commonest_delimiter(lines: Reversible[str]) -> str:
-    """In a tie the later line wins, since the first may be a title."""
+    """Return the delimiter of most lines. In a tie the later line wins, since the first may be a title."""
     found = Counter(_delimiter(line) for line in reversed(lines) if _delimiter(line) in line)
     return max(found, key=lambda delimiter: found[delimiter], default=",")
 
 
 def header_cells(line: str) -> list[str]:
-    """Those that are not empty, as names of columns. Good enough to tell a header from a title."""
+    """Return a line's non-empty cells as column names, well enough to tell a header from a title."""
     line = re.sub(r'"([^"]*)"', lambda quoted: re.sub(f"[{_DELIMITERS}]", " ", quoted[1]), line)
     return list(filter(None, map(column_name, line.split(_delimiter(line)))))
 
@@ -146,7 +143,7 @@ class CsvTable:
             self._start = min(early, default=first)
             self._delimiter = stated or _commonest_delimiter(early.values())
         self._warn_of_titles(early)
-        self.titles = next(self._rows(), (None, []))[1]
+        self.titles = next(self.without_header(), (None, []))[1]
         self.header = list(map(column_name, self.titles))
         self._repeated = {name for name, count in Counter(self.header).items() if name and count > 1}
 
@@ -172,16 +169,11 @@ class CsvTable:
             yield line, dict.fromkeys(self.header, "") | dict(zip(self.header, cells, strict=False))
 
     def ragged(self) -> Iterator[tuple[Line, list[str]]]:
-        """The rows after the header, whatever their length."""
-        rows = self._rows()
-        next(rows, None)
-        return rows
+        """Yield the rows after the header, whatever their length."""
+        return islice(self.without_header(), 1, None)
 
     def without_header(self) -> Iterator[tuple[Line, list[str]]]:
-        """All rows, of a table whose first is none."""
-        return self._rows()
-
-    def _rows(self) -> Iterator[tuple[Line, list[str]]]:
+        """Yield all rows, the first too, as for a table that has no header."""
         has_ended = False
 
         def lines() -> Iterator[str]:
@@ -203,7 +195,7 @@ class CsvTable:
 
 
 def read_xml(file: File, limit: int = limits.ONE_IMAGES_ANNOTATION) -> Element:
-    """Its tags are in lower case, and without their namespaces."""
+    """Parse an XML file. Tags come in lower case, without their namespaces."""
     data = file.read(limit).lstrip(b" \t\r\n")
     builder = TreeBuilder()
     parser = expat.ParserCreate(namespace_separator="}")
@@ -238,7 +230,7 @@ def read_json(file: File, limit: int) -> Any:
 
 
 def converted(value: Any, kind: Any, place: object) -> Any:
-    """A part of a JSON file as that type. "12" passes as 12."""
+    """Convert a part of a JSON file to that type, or raise DataError. "12" passes as 12."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -277,14 +269,17 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(data: bytes, *keys: str) -> list[np.ndarray]:
-    """Those entries, as arrays of integers or of strings. A damaged pickle can raise nearly anything."""
+    """Return those entries of a pickled dict, as arrays of integers or of strings.
+
+    Nothing that the pickle names is imported or run. A damaged one can raise nearly anything.
+    """
     _check_steps(data)
     entries = {_text(key): value for key, value in _Unpickler(io.BytesIO(data), encoding="bytes").load().items()}
     return [_array(entries[key]) for key in keys]
 
 
 def _check_steps(data: bytes) -> None:
-    """The unpickler would allocate whatever a count says, and lists that share lists can be endless."""
+    """Refuse a pickle that could exhaust memory, by the counts that it announces or by lists that share lists."""
     reusable: dict[Any, bool] = {}
     previous = ""
     tuples = 0

@@ -32,14 +32,14 @@ class Record(NamedTuple):
     object_place: Callable[[int], object] | None = None
 
     def read(self) -> Row:
-        """The row, with a remark on each flaw of its objects."""
+        """Load the row, and report each flaw of its objects."""
         row = self.load()
         inspect_objects(row, self.place)
         inspect_scale(row, self.place)
         return row
 
     def place(self, number: int | None) -> object:
-        """Of the object with that number from 0, or of the whole row."""
+        """Return where the object with that number from 0 stands or, for None, where the whole row does."""
         return self.origin if number is None or self.object_place is None else self.object_place(number)
 
 
@@ -81,18 +81,18 @@ def remark_on_leaks(contents: Contents) -> None:
 
 
 def warn_of_split_fields(records: Iterable[Mapping[str, Any]], where: object) -> None:
-    """`records` are the further fields of the images that are read as train."""
+    """Warn if an extra field of the training images seems to name other splits."""
     values: dict[str, set[str]] = {}
     for record in records:
         for name, value in record.items():
-            if len(own := values.setdefault(name, set())) <= _MOST_SPLITS and isinstance(value, str | int):
-                own.add(str(value))
-    for name, own in values.items():
-        is_flag = len(own) > 1 and _SPLIT_FLAG.fullmatch(name)
-        has_words = any(len(words_of(value)) <= 2 and "." not in value and _tells_of_held_out(value) for value in own)
-        if len(own) <= _MOST_SPLITS and (is_flag or has_words):
+            if len(seen := values.setdefault(name, set())) <= _MOST_SPLITS and isinstance(value, str | int):
+                seen.add(str(value))
+    for name, seen in values.items():
+        is_flag = len(seen) > 1 and _SPLIT_FLAG.fullmatch(name)
+        has_words = any(len(words_of(value)) <= 2 and "." not in value and _tells_of_held_out(value) for value in seen)
+        if len(seen) <= _MOST_SPLITS and (is_flag or has_words):
             message = (
-                f"Images of {where} are read as train, whatever their field {name!r} says: {', '.join(sorted(own))}. "
+                f"Images of {where} are read as train, whatever their field {name!r} says: {', '.join(sorted(seen))}. "
                 "If that tells their split, give each split a file of its own, or filter the stream by that field."
             )
             warn_or_note("unclear_split", where, message)
@@ -107,7 +107,7 @@ def _files(records: Sequence[Record]) -> Iterator[File]:
 
 
 def _held_out_folder(path: str, classes: Collection[str]) -> str | None:
-    """The innermost part of the path that tells anything, if that tells of held-out data."""
+    """Return the innermost part of the path that names a split, if that split is held out."""
     for part in reversed(path.split("/")):
         if part in classes:
             continue

@@ -15,15 +15,12 @@ Read = TypeVar("Read")
 Severity = Literal["error", "warning"]
 OnError = Literal["raise", "skip"]
 Purpose = Literal["skip", "check", "strict"]
-
-_tally: ContextVar[Tally | None] = ContextVar("remarks", default=None)
+_PlaceOf = Callable[[int], object]
 
 # Exports round their coordinates, so a box at the edge may reach a little beyond it.
 _SLACK = 0.05
 _SMALLEST_SIDE = 8  # of an image in which nobody would mark only the first pixel
 _SHAPE_FIELDS = ("polygons", "rle", "keypoints", "corners")
-
-PlaceOf = Callable[[int], object]
 
 
 class Location(NamedTuple):
@@ -56,7 +53,7 @@ class Finding:
 
 
 @dataclass
-class Log:
+class _Log:
     purpose: Purpose
     findings: list[Finding] = field(default_factory=list)
 
@@ -71,13 +68,14 @@ class _LoggedError(DataError):
     """Gives up on an image for faults that are in the log already."""
 
 
-_log: ContextVar[Log | None] = ContextVar("findings", default=None)
+_log: ContextVar[_Log | None] = ContextVar("findings", default=None)
+_tally: ContextVar[Tally | None] = ContextVar("remarks", default=None)
 
 
 @contextmanager
 def collecting(purpose: Purpose) -> Iterator[list[Finding]]:
-    """For this thread."""
-    token = _log.set(log := Log(purpose))
+    """Collect this thread's findings in a list. `leaving_out` then goes on after an error."""
+    token = _log.set(log := _Log(purpose))
     try:
         yield log.findings
     finally:
@@ -86,7 +84,7 @@ def collecting(purpose: Purpose) -> Iterator[list[Finding]]:
 
 @contextmanager
 def counting(tally: Tally) -> Iterator[Tally]:
-    """Remarks that this thread makes go into `tally`."""
+    """Count this thread's remarks in `tally`."""
     token = _tally.set(tally)
     try:
         yield tally
@@ -104,7 +102,7 @@ def is_checking() -> bool:
 
 @contextmanager
 def leaving_out(kind: FaultKind, place: object, whole_file: bool = False) -> Iterator[None]:
-    """While findings are collected, a DataError ends only this block. A build never goes on without a `whole_file`."""
+    """End only this block at a DataError, if findings are collected. Only a check goes on without a `whole_file`."""
     try:
         yield
     except DataError as error:
@@ -116,7 +114,7 @@ def leaving_out(kind: FaultKind, place: object, whole_file: bool = False) -> Ite
 
 
 def reject(kind: FaultKind, place: object, message: str) -> None:
-    """If this returns, the caller leaves the record out."""
+    """Raise DataError or, while findings are collected, log it. The caller then leaves the record out."""
     with leaving_out(kind, place):
         raise DataError(message)
 
@@ -127,7 +125,7 @@ def read_valid(
     kind: FaultKind,
     place: Callable[[Given], object] = lambda x: x,
 ) -> list[Read]:
-    """What can be read."""
+    """Read each entry. While findings are collected, those that raise DataError are logged and left out."""
     if not purpose():
         entries = list(given)  # an error in this concerns no single entry, so skipping would not help
         with leaving_out(kind, None):  # only marks the error
@@ -142,7 +140,7 @@ def read_valid(
 def read_all_valid(
     given: Iterable[Given], read: Callable[[Given], Read], place: Callable[[Given], object] = lambda x: x
 ) -> list[Read]:
-    """For the objects of an image. Without one of them it would teach that they are background, so it needs all."""
+    """Read all objects of an image, or skip it: a dropped object would be learnt as background."""
     entries = list(given)
     if len(results := read_valid(entries, read, "bad_annotation", place)) < len(entries):
         raise _LoggedError
@@ -150,13 +148,13 @@ def read_all_valid(
 
 
 def note(kind: FaultKind, place: object, message: str, severity: Severity = "warning") -> None:
-    """Of interest only to a check."""
+    """Log a finding that is of interest only to a check."""
     if (log := _log.get()) and is_checking():
         log.add(severity, kind, place, message)
 
 
 def warn_or_note(kind: FaultKind, place: object, message: str) -> None:
-    """A DataWarning, or a finding of a check."""
+    """Give a DataWarning or, in a check, log a finding."""
     if is_checking():
         note(kind, place, message)
     else:
@@ -164,7 +162,7 @@ def warn_or_note(kind: FaultKind, place: object, message: str) -> None:
 
 
 def remark(kind: FaultKind, place: object, message: str, topic: str = "", severity: Severity = "warning") -> None:
-    """For a flaw that loses or changes something, and that many records may have.
+    """Report a flaw that loses or changes something, and that many records may have.
 
     A check lists each case. Other readers give one warning for each kind and topic, with a count.
     """
@@ -174,8 +172,8 @@ def remark(kind: FaultKind, place: object, message: str, topic: str = "", severi
         tally.add(f"{kind} {topic}", message)
 
 
-def inspect_objects(row: Row, place_of: PlaceOf) -> None:
-    """Makes a remark on each flaw. `place_of` tells where the object with a number from 0 stands in its file."""
+def inspect_objects(row: Row, place_of: _PlaceOf) -> None:
+    """Report each flaw of a row's objects. `place_of` tells where the object with a number from 0 stands."""
     if "objects" not in row or not len(row["objects"]["bbox"]):
         return
     objects = row["objects"]
@@ -190,7 +188,7 @@ def inspect_objects(row: Row, place_of: PlaceOf) -> None:
     _inspect_repeats(objects, place_of)
 
 
-def _inspect_box(box: Sequence[float], size: Size, has_points: bool, place_of: PlaceOf, number: int) -> None:
+def _inspect_box(box: Sequence[float], size: Size, has_points: bool, place_of: _PlaceOf, number: int) -> None:
     left, top, width, height = box
     right, bottom = left + width, top + height
     inside = min(left, top, size[1] - right, size[0] - bottom) >= -_SLACK
@@ -211,7 +209,7 @@ def _inspect_box(box: Sequence[float], size: Size, has_points: bool, place_of: P
         remark("box_outside", place, f"{subject} reaches outside {canvas}, so items have it clipped.")
 
 
-def _inspect_rings(rings: Sequence[Sequence[float]], box: Sequence[float], place_of: PlaceOf, number: int) -> None:
+def _inspect_rings(rings: Sequence[Sequence[float]], box: Sequence[float], place_of: _PlaceOf, number: int) -> None:
     left, top, width, height = box
     for ring in filter(len, rings):
         xs, ys = ring[::2], ring[1::2]
@@ -236,7 +234,7 @@ def _are_in_line(xs: Sequence[float], ys: Sequence[float]) -> bool:
     return all(abs(along_x * y - along_y * x) < 1e-9 for x, y in steps)
 
 
-def _inspect_repeats(objects: dict[str, Any], place_of: PlaceOf) -> None:
+def _inspect_repeats(objects: dict[str, Any], place_of: _PlaceOf) -> None:
     shapes = [objects[name] for name in _SHAPE_FIELDS if name in objects]
     seen: set[tuple[object, ...]] = set()
     firsts: dict[tuple[object, ...], int] = {}
@@ -251,8 +249,8 @@ def _inspect_repeats(objects: dict[str, Any], place_of: PlaceOf) -> None:
         seen.add(identity)
 
 
-def inspect_scale(row: Row, place_of: PlaceOf) -> None:
-    """For a format that has pixels, and no option for coordinates from 0 to 1."""
+def inspect_scale(row: Row, place_of: _PlaceOf) -> None:
+    """Report boxes or keypoints that run from 0 to 1 where the format has pixels."""
     if "objects" not in row or min(row["height"], row["width"]) < _SMALLEST_SIDE:
         return
     objects = row["objects"]

@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import cv2
@@ -48,11 +49,10 @@ Points = Sequence[tuple[float, float]]
 NamedKeypoints = Mapping[str, tuple[float, float, int]]
 """x, y and the visibility, by name."""
 
-_ELLIPSE_POINTS = 64
-
 LabelType = Literal["objects", "tags"] | None
 """What the items are labelled by. By default that is their tags only if nothing is drawn."""
 
+_ELLIPSE_POINTS = 64
 _BYTES_PER_FIGURE = 200
 
 
@@ -83,32 +83,30 @@ def corners(left: float, top: float, right: float, bottom: float) -> Points:
 
 
 def turned(points: Points, degrees: float, x: float, y: float) -> Points:
-    """Clockwise on the screen, about (x, y)."""
+    """Rotate points clockwise on the screen, about (x, y)."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return [(x + (px - x) * cos - (py - y) * sin, y + (px - x) * sin + (py - y) * cos) for px, py in points]
 
 
 def ellipse(x: float, y: float, across: float, down: float, degrees: float = 0) -> Points:
-    """A polygon on the ellipse with that centre and those radii."""
+    """Return a polygon on the ellipse with that centre and those radii."""
     angles = (2 * math.pi * number / _ELLIPSE_POINTS for number in range(_ELLIPSE_POINTS))
     return turned([(x + across * math.cos(angle), y + down * math.sin(angle)) for angle in angles], degrees, x, y)
 
 
 def placed_mask(pixels: np.ndarray, left: int, top: int, size: Size) -> Patch:
-    """The part of an (h, w) mask that lies on the image."""
+    """Place an (h, w) mask at (left, top), and return the part that lies on the image."""
     return Patch(Window(top, left, *pixels.shape), (pixels != 0).view(np.uint8)).cut(size, Window.whole(size)).trimmed()
 
 
-def figures_object(
+def _figures_object(
     figures: Sequence[Figure], size: Size, category: int, fields: Mapping[str, Any], slots: Mapping[str, int]
 ) -> ObjectFields:
-    """With those of `polygons`, `rle`, `corners` and `keypoints` that are among `fields`."""
+    """Join figures into one object, with those of `polygons`, `rle`, `corners` and `keypoints` that `fields` has."""
     shapes = [(figure, figure.at(size)) for figure in figures if figure.kind != "pose"]
-    keypoints = _joined_keypoints([figure for figure in figures if figure.kind == "pose"], size)
+    keypoints = _join_keypoints([figure for figure in figures if figure.kind == "pose"], size)
     masks = [_shape(figure, outline, size) for figure, outline in shapes]
-    points = [
-        point for (figure, outline), mask in zip(shapes, masks, strict=True) for point in _extent(figure, outline, mask)
-    ]
+    points = [point for (_, outline), mask in zip(shapes, masks, strict=True) for point in _extent(outline, mask)]
     xs, ys = zip(*(points or [(x, y) for x, y, shows in keypoints.values() if shows] or [(0, 0)]), strict=True)
     found = upright((min(xs), min(ys), max(xs), max(ys)), category)
     if len(shapes) == 1 and shapes[0][0].kind == "box":  # an inverted one must not pass as its mirror image
@@ -125,20 +123,18 @@ def figures_object(
     if "keypoints" in fields:
         found["keypoints"] = [0.0] * (3 * len(slots))
         for name, (x, y, shows) in keypoints.items():
-            found["keypoints"][3 * slots[name] : 3 * slots[name] + 3] = (
-                (x, y, float(shows)) if shows else (0.0, 0.0, 0.0)
-            )
+            if shows:
+                found["keypoints"][3 * slots[name] : 3 * slots[name] + 3] = x, y, float(shows)
     return found
 
 
-def _joined_keypoints(poses: Sequence[Figure], size: Size) -> NamedKeypoints:
+def _join_keypoints(poses: Sequence[Figure], size: Size) -> NamedKeypoints:
     joined: dict[str, tuple[float, float, int]] = {}
     for pose in poses:
-        if repeated := joined.keys() & (own := pose.at(size)).keys():
-            raise DataError(
-                f"{pose.place} repeats the keypoint {min(repeated)!r} of its group. Rename it, or ungroup it."
-            )
-        joined |= own
+        if repeated := joined.keys() & (keypoints := pose.at(size)).keys():
+            name = min(repeated)
+            raise DataError(f"{pose.place} repeats the keypoint {name!r} of its group. Rename it, or ungroup it.")
+        joined |= keypoints
     return joined
 
 
@@ -154,11 +150,11 @@ def _shape(figure: Figure, outline: Any, size: Size) -> CompactMask:
         raise DataError(f"{figure.place} has no points. Draw it again, or take it out.")
     if figure.kind == "polygon" and len(outline) < 3:
         remark("bad_polygon", figure.place, f"{figure.place} has fewer than three points, so its mask is empty.")
-    return _stroked(figure, outline, size) if figure.kind in ("line", "dots") else Polygons.from_coco([flat])
+    return _stroke(figure, outline, size) if figure.kind in ("line", "dots") else Polygons.from_coco([flat])
 
 
-def _stroked(figure: Figure, points: Points, size: Size) -> Patch:
-    """By Pillow, as LabelMe draws them."""
+def _stroke(figure: Figure, points: Points, size: Size) -> Patch:
+    """Draw a line or dots with Pillow, as LabelMe does."""
     xs, ys = zip(*points, strict=True)
     window = enclosing_window((min(xs), min(ys), max(xs), max(ys)), figure.width + 1).overlap(Window.whole(size))
     if window.is_empty:
@@ -177,8 +173,8 @@ def _stroked(figure: Figure, points: Points, size: Size) -> Patch:
     return Patch(window, np.array(canvas)).trimmed()
 
 
-def _extent(figure: Figure, outline: Any, mask: CompactMask) -> Points:
-    """Points that the object's box must hold."""
+def _extent(outline: Any, mask: CompactMask) -> Points:
+    """Return points that the object's box must hold."""
     if not isinstance(mask, Patch):
         return outline
     return () if mask.window.is_empty else corners(*mask.window.xyxy)
@@ -208,7 +204,7 @@ class Drawing(NamedTuple):
 
 @dataclass(frozen=True)
 class Drawings:
-    """`root` is for messages. `listed` are the tool's own classes in its order, and `bones` pairs of keypoints."""
+    """A tool's drawings. `root` is for messages, `listed` its classes in its order, and `bones` pairs of keypoints."""
 
     root: object
     drawings: Sequence[Drawing]
@@ -223,9 +219,9 @@ class Drawings:
         exif_orientation: ExifOrientation,
     ) -> Contents:
         splits = self._splits()
-        drawings = [drawing for own in splits.values() for drawing in own]
-        has_figures = any(own.figures for own in drawings)
-        has_tags = any(own.tags for own in drawings)
+        drawings = [drawing for entries in splits.values() for drawing in entries]
+        has_figures = any(drawing.figures for drawing in drawings)
+        has_tags = any(drawing.tags for drawing in drawings)
         if label_type == "tags" or (label_type is None and has_tags and not has_figures):
             return self._by_tags(splits, drawings, classes, exif_orientation)
         return self._by_objects(splits, drawings, classes, rotated_boxes, exif_orientation)
@@ -259,9 +255,7 @@ class Drawings:
             target = target_column((label_of(tag, drawing.place) for tag in drawing.tags), has_several)
             return Sample(drawing.image, fixed_columns(**target, **extras.of(drawing.attributes)))
 
-        samples = {
-            split: read_valid(own, sample, "bad_annotation", lambda own: own.place) for split, own in splits.items()
-        }
+        samples = _read_samples(splits, sample)
         return labelled_contents(names, has_several, samples, extras.features, exif)
 
     def _by_objects(
@@ -282,25 +276,18 @@ class Drawings:
         is_rotated = "turned_box" in kinds and not has_masks if rotated_boxes is None else rotated_boxes
         fields = (mask_fields() if has_masks else {}) | (corner_fields() if is_rotated else {})
         fields |= keypoint_fields(len(keypoints)) if keypoints else {}
-        for figure in figures if not (is_rotated or has_masks) else ():
-            if figure.kind == "turned_box":
-                message = f"{figure.place} is turned, and becomes the upright box around it."
-                remark(
-                    "bad_annotation", figure.place, f"{message} To keep the angle, set rotated_boxes=True.", "rotation"
-                )
+        if not (is_rotated or has_masks):
+            for place in (figure.place for figure in figures if figure.kind == "turned_box"):
+                message = f"{place} is turned, and becomes the upright box around it."
+                remark("bad_annotation", place, f"{message} To keep the angle, set rotated_boxes=True.", "rotation")
         tags = {"tags": List(Value("string"))} if any(drawing.tags for drawing in drawings) else {}
         extras = ExtraFields((figure.attributes for figure in figures), self.root, tags)
         image_extras = ExtraFields((drawing.attributes for drawing in drawings), self.root, {*extras.features, *tags})
         slots = {name: slot for slot, name in enumerate(keypoints)}
         reader = _ShapeReader(label_finder(names), fields, slots, extras, image_extras, bool(tags))
-        samples = {
-            split: read_valid(own, reader.sample, "bad_annotation", lambda own: own.place)
-            for split, own in splits.items()
-        }
-        bones = tuple(
-            dict.fromkeys((slots[start], slots[end]) for start, end in self.bones if {start, end} <= slots.keys())
-        )
-        facts = {"keypoint_names": keypoints, "skeleton": bones, **sides_by_name(keypoints)} if keypoints else {}
+        samples = _read_samples(splits, reader.sample)
+        bones = dict.fromkeys((slots[start], slots[end]) for start, end in self.bones if {start, end} <= slots.keys())
+        facts = {"keypoint_names": keypoints, "skeleton": tuple(bones), **sides_by_name(keypoints)} if keypoints else {}
         objects = object_features(names, fields=fields | extras.features)
         return Contents(
             image_features(image_id=Value("int64"), objects=objects, **tags, **image_extras.features),
@@ -309,8 +296,13 @@ class Drawings:
         )
 
 
+def _read_samples(splits: dict[str, list[Drawing]], read: Callable[[Drawing], Sample]) -> dict[str, list[Sample]]:
+    place = attrgetter("place")
+    return {split: read_valid(drawings, read, "bad_annotation", place) for split, drawings in splits.items()}
+
+
 class _ShapeReader(NamedTuple):
-    label_of: Any
+    label_of: Callable[[str, object], int]
     fields: dict[str, Any]
     slots: dict[str, int]
     extras: ExtraFields
@@ -322,31 +314,29 @@ class _ShapeReader(NamedTuple):
         for number, figure in enumerate(drawing.figures):
             groups[number if figure.group is None else (figure.label, figure.group)].append(figure)
         objects = list(groups.values())
-        read_all_valid(objects, lambda own: self.label_of(own[0].label, own[0].place), lambda own: own[0].place)
+        firsts = [figures[0] for figures in objects]
+        read_all_valid(firsts, lambda figure: self.label_of(figure.label, figure.place), attrgetter("place"))
         return Sample(
             drawing.image,
             partial(self._columns, drawing, objects),
             drawing.declared,
             str(drawing.place) if drawing.is_exact else "",
             extra_bytes=_BYTES_PER_FIGURE * len(drawing.figures),
-            places=[own[0].place for own in objects],
+            places=[figure.place for figure in firsts],
         )
 
     def _columns(self, drawing: Drawing, objects: list[list[Figure]], size: Size) -> Row:
         if (stated := drawing.declared) and not math.isclose(stated[0] * size[1], stated[1] * size[0], rel_tol=0.05):
-            message = (
-                f"{drawing.place} was drawn on {stated[1]}x{stated[0]}, but {drawing.image} is {size[1]}x{size[0]}."
-            )
-            remark("size_mismatch", drawing.place, f"{message} Check that it is the image that was annotated.")
+            sizes = f"{drawing.place} was drawn on {stated[1]}x{stated[0]}, but {drawing.image} is {size[1]}x{size[0]}"
+            remark("size_mismatch", drawing.place, f"{sizes}. Check that it is the image that was annotated.")
 
         def read(figures: list[Figure]) -> ObjectFields:
             attributes = {name: value for figure in reversed(figures) for name, value in figure.attributes.items()}
             label = self.label_of(figures[0].label, figures[0].place)
-            return figures_object(figures, size, label, self.fields, self.slots) | self.extras.of(attributes)
+            return _figures_object(figures, size, label, self.fields, self.slots) | self.extras.of(attributes)
 
-        row = object_column(
-            read_all_valid(objects, read, lambda own: own[0].place), (*self.fields, *self.extras.features)
-        )
+        found = read_all_valid(objects, read, lambda figures: figures[0].place)
+        row = object_column(found, (*self.fields, *self.extras.features))
         return row | ({"tags": list(drawing.tags)} if self.has_tags else {}) | self.image_extras.of(drawing.attributes)
 
 

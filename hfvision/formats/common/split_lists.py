@@ -22,16 +22,15 @@ from hfvision.formats.common.splits import (
 )
 from hfvision.shards.schema import standard_name
 
-Lists = list[tuple[str, File]]
+_Lists = list[tuple[str, File]]
 """Each file with its split."""
 
 _LIST_WORD = re.compile(r"[_-]?(list|ids|files|images|set|split)$", re.IGNORECASE)
-
 _VALIDATION_FLAGS = dict.fromkeys(("true", "1", "yes"), "validation") | dict.fromkeys(("false", "0", "no", ""), "train")
 
 
 def listed_splits(files: FileTree, option: str, lists: str | dict[str, str]) -> dict[str, File]:
-    """The lists of images that the user names: one a split, or one whose name may tell its split."""
+    """Return the lists of images that an option names, by split. A single list's name may tell its split."""
     if isinstance(lists, dict):
         return {split: files.file_option(option, path) for split, path in by_split(option, lists).items()}
     file = files.file_option(option, lists)
@@ -52,11 +51,12 @@ class PairFinder:
                     self._by_ending[*folders[start:], name].append(pair)
 
     def listed(self, file: File) -> list[tuple[Line, Pair]]:
+        """Read a list of images, and return each line with its pair."""
         split = split_of(file.stem)
         return read_valid(read_lines(file), lambda line: (line, self.find(line.text, line, split)), "missing_image")
 
     def candidates(self, name: str, near: str) -> list[Pair]:
-        """Those that share the longest end with `name`, which is first taken as a path from the folder `near`."""
+        """Return the pairs whose paths share the longest end with `name`, first taken as a path from `near`."""
         parts = path_parts(name.strip("\"'"))
         if near and (beside := self._by_ending.get((*path_parts(near), *parts))):
             return beside
@@ -80,26 +80,27 @@ class PairFinder:
         return found[0]
 
     def _may_be(self, pair: Pair, named: str, shared: int) -> bool:
-        """The paths agree in their last `shared` parts, before which the list has the folder `named`.
+        """Return whether a list may mean this pair, whose path agrees only in the last `shared` parts.
 
-        That may be another machine's folder, but a missing image must not be replaced by a namesake.
+        Before those the list has the folder `named`. That may be another machine's folder, but a missing image must not
+        be replaced by a namesake.
         """
-        own = path_parts(pair.image.path)[:-shared]
-        if not own or named in ROLE_FOLDERS:
+        folders = path_parts(pair.image.path)[:-shared]
+        if not folders or named in ROLE_FOLDERS:
             return True
         if named in self._folders or split_of(named) not in (None, split_of(pair.image.folder)):
             return False
-        return shared > 1 or own[-1] in ROLE_FOLDERS
+        return shared > 1 or folders[-1] in ROLE_FOLDERS
 
 
-def split_lists(files: FileTree) -> Lists:
-    """Files such as train.txt and val_list.txt."""
+def split_lists(files: FileTree) -> _Lists:
+    """Find files such as train.txt and val_list.txt."""
     texts = (file for file in files if file.suffix == ".txt")
     return [(split, file) for file in texts if (split := split_of(_LIST_WORD.sub("", file.stem), alone=True))]
 
 
-def read_lists(lists: Lists, pairs: list[Pair], remedy: str) -> dict[str, list[Pair]]:
-    """Empty if the lists name none of the images. `remedy` is for two lists of one split."""
+def read_lists(lists: _Lists, pairs: list[Pair], remedy: str) -> dict[str, list[Pair]]:
+    """Return each split's listed pairs, or {} if no list names an image. `remedy` is for two lists of one split."""
     splits = {}
     for split, rivals in group_by_split(lists, str, "").items():
         only(rivals, f"the list of the {split} split", remedy)
@@ -108,7 +109,7 @@ def read_lists(lists: Lists, pairs: list[Pair], remedy: str) -> dict[str, list[P
 
 
 def splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, list[Pair]]:
-    """For images that would all be trained on: from the lists beside or above them, if there are any.
+    """Split images that would all be trained on by the lists beside or above them. Return {} if there are none.
 
     Without a list for training, that split has the images that no other has.
     """
@@ -144,22 +145,23 @@ def _warn_of_unread(file: File, is_near: bool, files: FileTree) -> None:
 
 
 def following_loose_lists(files: FileTree, pairs: FilePairs) -> FilePairs:
-    """As they are if their folders hold some images out already."""
+    """Split the pairs by lists such as val.txt, unless their folders hold some images out already."""
     if any(split in HELD_OUT for split, _ in pairs.found):
         return pairs
     splits = splits_from_loose_lists(files, list(pairs))
-    found: list[tuple[str | None, Pair]] = [(split, pair) for split, own in splits.items() for pair in own]
+    found: list[tuple[str | None, Pair]] = [(split, pair) for split, listed in splits.items() for pair in listed]
     return replace(pairs, found=found) if splits else pairs
 
 
 def listed_if_there(file: File, pairs: list[Pair]) -> list[Pair]:
-    """Empty if not one of the list's images is there, as with a test split that was not fetched."""
+    """Return the listed pairs, or none if all are missing, as with a test split that was not fetched."""
     finder = PairFinder(pairs)
     is_there = any(finder.candidates(line.text, file.folder) for line in read_lines(file))
     return [pair for _, pair in finder.listed(file)] if is_there else []
 
 
 def reporting_unlisted(splits: dict[str, list[Pair]], pairs: list[Pair], where: object) -> dict[str, list[Pair]]:
+    """Warn of labelled images that are in no split, and return the splits."""
     listed = {pair.image for found in splits.values() for pair in found}
     if splits and (rest := [pair.image for pair in pairs if pair.annotation and pair.image not in listed]):
         message = f"Left out {len(rest)} labelled image(s) that are in no split of {where}, such as {rest[0]}."
@@ -170,7 +172,7 @@ def reporting_unlisted(splits: dict[str, list[Pair]], pairs: list[Pair], where: 
 def split_column(
     rows: Sequence[Mapping[str, object]], names: list[str], table_split: str | None, is_alone: bool
 ) -> str | None:
-    """The column `split`. Or, where nothing else tells the splits, fastai's `is_valid` or one that names several."""
+    """Find the column `split` or, if nothing else tells the splits, fastai's `is_valid` or one that names several."""
     if "split" in names:
         return "split"
     if not is_alone or table_split not in (None, "train"):
@@ -195,7 +197,7 @@ def stated_split(row: Mapping[str, object], column: str | None, line: Line) -> s
 def find_documents(
     files: FileTree, ann_file: PathOption, suffixes: Collection[str], fits: Callable[[str], object], what: str
 ) -> dict[File, str | None]:
-    """Each with the split that the user or its path gives it. `fits` is asked about the excerpt of each candidate."""
+    """Return the annotation files, each with the split that the user or its path gives. `fits` judges excerpts."""
     if isinstance(ann_file, dict):
         return {file: split for split, file in listed_splits(files, "ann_file", ann_file).items()}
     if ann_file is not None:

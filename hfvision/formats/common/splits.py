@@ -37,13 +37,13 @@ _MOST_SPLITS = 10
 
 
 def words_of(name: str) -> list[str]:
-    """In lower case. They end at capitals, digits and punctuation."""
+    """Split a name into lower-case words, which end at capitals, digits and punctuation."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
 @lru_cache(4096)
 def role_and_rest(name: str) -> tuple[str, str]:
-    """Of a folder's name in lower case. "masks" gives ("masks", ""), and "train_masks" gives ("masks", "train")."""
+    """Split a lower-case folder name: "masks" gives ("masks", ""), and "train_masks" gives ("masks", "train")."""
     if name in ROLE_FOLDERS:
         return name, ""
     for pattern in _SPLIT_AND_ROLE:
@@ -58,13 +58,13 @@ def role_and_rest(name: str) -> tuple[str, str]:
 
 
 def lies_in(roles: frozenset[str], file: File) -> bool:
-    """Whether any folder above the file is named for one of these roles."""
+    """Return whether any folder above the file is named for one of these roles."""
     return any(role_and_rest(part)[0] in roles for part in file.folder.lower().split("/"))
 
 
 @lru_cache(4096)
 def split_of(path: str, alone: bool = False) -> str | None:
-    """The split that the innermost telling part of `path` names, as in "images/val2017" or "testset".
+    """Return the split that the innermost telling part of `path` names, as in "images/val2017" or "testset".
 
     With `alone`, `path` must be the split's word and nothing else.
     """
@@ -80,7 +80,7 @@ def split_of(path: str, alone: bool = False) -> str | None:
 
 
 def by_split(option: str, paths: Mapping[str, str]) -> dict[str, str]:
-    """An option that gives one path for each split, under the standard names."""
+    """Validate an option that gives one path for each split, and return it under the standard names."""
     named = {standard_name(split): path for split, path in paths.items()}
     if len(named) != len(paths) or not named or not all(map(is_split_name, named)):
         raise DataError(
@@ -92,7 +92,7 @@ def by_split(option: str, paths: Mapping[str, str]) -> dict[str, str]:
 def group_by_split(
     entries: Iterable[tuple[str | None, Entry]], name_of: Callable[[Entry], object], remedy: str
 ) -> dict[str, list[Entry]]:
-    """`trainval` counts only where there is no `train`, and data with no splits is `train`."""
+    """Group entries by split. `trainval` counts only where there is no `train`, and data with no splits is `train`."""
     groups: dict[str | None, list[Entry]] = defaultdict(list)
     for split, entry in entries:
         groups[split].append(entry)
@@ -101,10 +101,9 @@ def group_by_split(
     if whole and "train" not in groups:
         groups["train"] = whole
         if "validation" in groups:
-            message = (
-                f"{name_of(whole[0])} is read as train, since there is no other, but may hold the validation data."
-            )
-            warn_or_note("unclear_split", name_of(whole[0]), f"{message} Add a train split without that data.")
+            first = name_of(whole[0])
+            message = f"{first} is read as train, since there is no other, but may hold the validation data."
+            warn_or_note("unclear_split", first, f"{message} Add a train split without that data.")
     names = ", ".join(str(name_of(entry)) for entry in unnamed[:5])
     if len(unnamed) > 5:
         names += f" and {len(unnamed) - 5} more"
@@ -118,7 +117,7 @@ def group_by_split(
 
 
 def warn_if_merged(folders: Iterable[str], where: object) -> None:
-    """For the folders of images that are all read as train because nothing names a split."""
+    """Warn if several folders of images are all read as train because nothing names a split."""
     paths = {tuple(part for part in folder.split("/") if part.lower() not in ROLE_FOLDERS) for folder in folders}
     for names in map(set, zip_longest(*paths, fillvalue="")):
         if len(names - {""}) > _MOST_SPLITS:
@@ -134,7 +133,7 @@ def warn_if_merged(folders: Iterable[str], where: object) -> None:
 
 
 def is_split_name(name: str) -> bool:
-    """Whether it can name shard files, and a split in `datasets`."""
+    """Return whether it can name shard files, and a split in `datasets`."""
     return bool(re.fullmatch(r"\w+", name, re.ASCII)) and name != "all"
 
 

@@ -34,20 +34,14 @@ from hfvision.formats.image_folder.label_tables import (
 )
 from hfvision.shards.schema import standard_name
 
-__all__ = ["DATASETS"]
-
-
-_RGB_REVISION = "c877bcd43f099cd0196738f714544e355477f3fd"
-_REVISION = "1ce6f1bfb56db63fd91b6ecc466ea67f2509774c"
-
-_RGB = _RGB_REVISION, "EuroSAT.zip", "c8fa014336c82ac7804f0398fcb19387", USUAL_SPLITS
-
-_ALL_BANDS = _REVISION, "EuroSATallBands.zip", "5ac12b3b2557aa56e1826e981e8e200e", USUAL_SPLITS
-
+_EUROSAT_RGB_REVISION = "c877bcd43f099cd0196738f714544e355477f3fd"
+_EUROSAT_REVISION = "1ce6f1bfb56db63fd91b6ecc466ea67f2509774c"
+_RGB = _EUROSAT_RGB_REVISION, "EuroSAT.zip", "c8fa014336c82ac7804f0398fcb19387", USUAL_SPLITS
+_ALL_BANDS = _EUROSAT_REVISION, "EuroSATallBands.zip", "5ac12b3b2557aa56e1826e981e8e200e", USUAL_SPLITS
 _LISTS = (
-    (_REVISION, "eurosat-train.txt", "908f142e73d6acdf3f482c5e80d851b1", ("train",)),
-    (_REVISION, "eurosat-val.txt", "95de90f2aa998f70a3b2416bfe0687b4", ("validation",)),
-    (_REVISION, "eurosat-test.txt", "7ae5ab94471417b6e315763121e67c5f", ("test",)),
+    (_EUROSAT_REVISION, "eurosat-train.txt", "908f142e73d6acdf3f482c5e80d851b1", ("train",)),
+    (_EUROSAT_REVISION, "eurosat-val.txt", "95de90f2aa998f70a3b2416bfe0687b4", ("validation",)),
+    (_EUROSAT_REVISION, "eurosat-test.txt", "7ae5ab94471417b6e315763121e67c5f", ("test",)),
 )
 
 
@@ -75,9 +69,10 @@ def read_folder(
         raise DataError(
             f"label_separator is given, but no table or list is read in {files.root}. Name it with ann_file."
         )
-    for file in () if tables else lists:
-        message = f"The classes are the folders' names, not the labels in {file}. To use those, name it with ann_file."
-        warn_or_note("left_out", file, message)
+    if not tables:
+        for file in lists:
+            message = f"The classes are the folders' names, not the labels in {file}."
+            warn_or_note("left_out", file, f"{message} To use those, name it with ann_file.")
     splits, listed = tables or (with_imagenet_labels(files, from_folders(files, images)), set())
     if list(splits) == ["train"] and ann_file is None:
         splits = _by_loose_lists(files, splits["train"]) or splits
@@ -88,9 +83,10 @@ def read_folder(
 def _has_class_folders(files: FileTree, images: list[File]) -> bool:
     with collecting("check"):  # their flaws are told only if they are used
         try:
-            return len({entry.labels for own in from_folders(files, images).values() for entry in own} - {()}) > 1
+            splits = from_folders(files, images)
         except DataError:
             return False
+    return len({entry.labels for entries in splits.values() for entry in entries} - {()}) > 1
 
 
 def _by_loose_lists(files: FileTree, entries: list[Labelled]) -> dict[str, list[Labelled]]:
@@ -101,7 +97,7 @@ def _by_loose_lists(files: FileTree, entries: list[Labelled]) -> dict[str, list[
 
 
 def read_eurosat(files: FileTree) -> Contents:
-    """Its native pixels are 13 bands. It has no official splits. Where the usual lists lie beside it, they count."""
+    """Read EuroSAT, whose native pixels are 13 bands. It has no official splits, so the usual lists count if there."""
     is_native = image_options().pixels == "native"
     images = [file for file in image_files(files) if (file.suffix in TIFF_SUFFIXES) == is_native]
     if not images and is_native:
@@ -133,9 +129,9 @@ def _contents(
     unread = None if classes else _find_unread_annotations(files)
     warn_of_split_fields((entry.extras for entry in splits.get("train", ())), files.root)
     label_of = label_finder(classes)
-    extra_fields = ExtraFields((entry.extras for own in splits.values() for entry in own), files.root)
-
-    multilabel = multilabel or any(len(entry.labels) > 1 for own in splits.values() for entry in own)
+    everything = [entry for entries in splits.values() for entry in entries]
+    extra_fields = ExtraFields((entry.extras for entry in everything), files.root)
+    multilabel = multilabel or any(len(entry.labels) > 1 for entry in everything)
 
     def label(name: str, place: object) -> int:
         return label_of(int(name) if _is_number(name) and name not in classes else name, place)
@@ -145,7 +141,8 @@ def _contents(
         return Sample(entry.image, fixed_columns(**target, **extra_fields.of(entry.extras)))
 
     samples = {
-        split: read_valid(own, sample, "bad_annotation", lambda entry: entry.place) for split, own in splits.items()
+        split: read_valid(entries, sample, "bad_annotation", lambda entry: entry.place)
+        for split, entries in splits.items()
     }
     contents = labelled_contents(classes, multilabel, samples, extra_fields.features, exif_orientation)
     return replace(contents, unread_annotations=unread)
@@ -168,7 +165,7 @@ def _is_number(name: str) -> bool:
 
 
 def _class_names(splits: dict[str, list[Labelled]], listed: set[str]) -> tuple[str, ...]:
-    """Sorted as text, as torchvision's ImageFolder does. A table's numbers are sorted as numbers."""
+    """Sort the class names as text, as torchvision's ImageFolder does, but a table's numbers as numbers."""
     entries = [entry for found in splits.values() for entry in found if entry.labels]
     names = listed | {label for entry in entries for label in entry.labels}
     numbers = all(map(_is_number, names)) and not any(isinstance(entry.place, File) for entry in entries)

@@ -28,7 +28,7 @@ class Labelled(NamedTuple):
 
     @property
     def label(self) -> str | None:
-        """If it has just one."""
+        """The image's class, if it has just one."""
         return self.labels[0] if len(self.labels) == 1 else None
 
 
@@ -54,12 +54,12 @@ def from_folders(files: FileTree, images: list[File]) -> dict[str, list[Labelled
 
 
 def _split_below_class(parts: list[str]) -> str | None:
-    """As in cat/train/1.jpg."""
+    """Return the split that a folder below the class names, as in cat/train/1.jpg."""
     return next(filter(None, (split_of(part, alone=True) for part in parts[:-1])), None)
 
 
 def _warn_if_classes_are_below(tops: _Tops, files: FileTree) -> None:
-    """As in a/cat, a/dog, b/cat and b/dog, where a and b may be splits."""
+    """Warn of folders such as a/cat, a/dog, b/cat and b/dog, where a and b may be splits."""
     inner = [{parts[0] for parts, _ in paths if len(parts) > 1} - IMAGE_FOLDERS for top, paths in tops.items() if top]
     if len(inner) > 1 and len(shared := inner[0].intersection(*inner)) > 1:
         message = (
@@ -71,7 +71,7 @@ def _warn_if_classes_are_below(tops: _Tops, files: FileTree) -> None:
 
 
 def _reject_shards(files: FileTree, images: list[File]) -> None:
-    """An archive of images counts as a folder, so a WebDataset's tars would become its classes."""
+    """Raise DataError for a WebDataset, whose tars would count as folders and so become its classes."""
     labelled = {(file.folder, file.stem) for file in files if file.suffix in (".cls", ".json", ".txt")}
     for image in images:
         archive = image.location.removesuffix(f"/{image.name}")
@@ -84,21 +84,18 @@ def _reject_shards(files: FileTree, images: list[File]) -> None:
 
 
 def _remark_on_other_files(files: FileTree, images: list[File]) -> None:
-    """Pictures from the web come with any suffix, or with none."""
+    """Report files among the images that may be images too: those from the web come with any suffix, or none."""
     folders = {image.folder for image in images} - {""}
     taken = set(images)
     for file in files:
-        if (
-            file.folder in folders
-            and file not in taken
-            and not (_NO_IMAGES.fullmatch(file.suffix) or is_unread_image(file))
-        ):
+        is_passed_over = file.folder in folders and file not in taken
+        if is_passed_over and not _NO_IMAGES.fullmatch(file.suffix) and not is_unread_image(file):
             message = f"{file} is left out, since its suffix is not that of an image. If it is one, rename it."
             remark("left_out", file, message, "suffix")
 
 
 def _are_splits(tops: _Tops) -> bool:
-    """A folder named train or test_tube is a class if it holds images, and lies among other classes."""
+    """Return whether the top folders are splits. One named train is a class if it holds images, among other classes."""
     named = [top for top in tops if split_of(top)]
     others = [top for top in tops if top and not split_of(top)]
     above_folders = any(all(len(parts) > 1 for parts, _ in tops[top]) for top in named)
@@ -111,7 +108,7 @@ def _are_splits(tops: _Tops) -> bool:
 
 
 def _by_top_folder(paths: list[tuple[list[str], File]]) -> tuple[str, _Tops]:
-    """The folders around everything, and what is below those."""
+    """Return the path of the folders around everything, and the files by their first folder below that."""
     wrapper = []
     while paths and all(len(parts) > 2 and parts[0] == paths[0][0][0] for parts, _ in paths):
         wrapper.append(paths[0][0][0])
@@ -123,7 +120,7 @@ def _by_top_folder(paths: list[tuple[list[str], File]]) -> tuple[str, _Tops]:
 
 
 def _with_classes(tops: _Tops, known: set[str]) -> list[Labelled]:
-    """A lone folder such as test/images holds unlabelled images, unless it is `known` as a class."""
+    """Label images by their top folder. A lone one such as test/images gives none, unless `known` as a class."""
     if len(tops) == 1 and (top := next(iter(tops))) not in known and (top in ("", *IMAGE_FOLDERS) or split_of(top)):
         return [Labelled(file, (), file) for _, file in tops[top]]
     if loose := tops.get(""):

@@ -28,9 +28,6 @@ _TABLE_NAMES = re.compile(
     r"(metadata|labels|_classes|(train|training|val|valid|validation|test)(_labels)?)\.csv|metadata\.(jsonl|parquet)",
     re.IGNORECASE,
 )
-
-_TableRow = dict[str, Any]
-
 _LINE = re.compile(
     r"""["']?(.+?\.(?:jpe?g|png|bmp|gif|tiff?|webp|ppm|pgm|jp2))["']?(?:[\s,;]+(.*?)[\s,;]*)?""", re.IGNORECASE
 )
@@ -38,9 +35,13 @@ _HEADER = re.compile(r"(file|image|img|path)\w*[\s,;]+(label|class|category|targ
 _NUMBERS = re.compile(r"\d+([\s,;]+\d+)*")
 _LIST_NAME = re.compile(r"(train|training|val|valid|validation|test)([_-]?(list|labels?|images))?|labels|image_?list")
 
+_TableRow = dict[str, Any]
+_Entry = tuple[str | None, Labelled]
+"""An image with its split, if anything tells it."""
+
 
 class TableOptions(NamedTuple):
-    """A list as `label_column` names columns of 0 and 1, one for each class."""
+    """The options for tables. A list as `label_column` names columns of 0 and 1, one for each class."""
 
     file_column: str | None
     label_column: str | list[str] | None
@@ -49,7 +50,7 @@ class TableOptions(NamedTuple):
 
 
 class _LabelTable:
-    """Its rows are by `column_name`. `split` is the one that the user or its path gives it."""
+    """A CSV, JSON Lines or Parquet table of labels. `split` is the one that the user or its path gives it."""
 
     def __init__(self, file: File, split: str | None, options: TableOptions) -> None:
         self.file = file
@@ -79,26 +80,24 @@ class _LabelTable:
 
     @property
     def _is_one_hot(self) -> bool:
-        """Roboflow's table has a column of 0 and 1 for each class."""
+        """Whether it is Roboflow's table, which has a column of 0 and 1 for each class."""
         is_roboflows = self.file.name.lower() == "_classes.csv" and "filename" in self.header
         return is_roboflows and not self._chosen["label_column"]
 
     @cached_property
     def classes(self) -> dict[int, str]:
-        """Those that have a column of their own, by its position."""
+        """The classes that have a column of their own, by its position."""
         titles = enumerate(self._csv.titles if self._csv and self._is_one_hot else ())
         return {column: plain_name(title) for column, title in titles if self.header[column] not in ("", "filename")}
 
-    def entries(self, finder: PairFinder, seen: dict[File, Line], is_alone: bool) -> list[tuple[str | None, Labelled]]:
-        """Each with its split, if anything tells it. `seen` has the images that rows have named so far."""
+    def entries(self, finder: PairFinder, seen: dict[File, Line], is_alone: bool) -> list[_Entry]:
+        """Return each row's split, if known, and labelled image. `seen` has the images that rows have named so far."""
         if self._csv and self._is_one_hot:
             rows = read_valid(self._csv.ragged(), self._from_one_hot, "bad_annotation", lambda row: row[0])
             names = "filename"
             labels = "label"
         else:
-            rows = (
-                [(line, {k: Cell(v) for k, v in row.items()}) for line, row in self._csv] if self._csv else self._rows
-            )
+            rows = [(line, {k: Cell(row[k]) for k in row}) for line, row in self._csv] if self._csv else self._rows
             is_unlabelled = self.split in ("test", "unlabeled") and not self.has_labels
             names = self._column("file_column", _FILE_COLUMNS)
             labels = "" if is_unlabelled else self._column("label_column", _LABEL_COLUMNS)
@@ -114,19 +113,19 @@ class _LabelTable:
         # The Hub marks the rows of a test split so.
         is_hidden = bool(labels) and all(str(row.get(labels)) == "-1" for _, row in rows)
 
-        def read(line: Line, row: _TableRow) -> tuple[str | None, Labelled]:
+        def read(line: Line, row: _TableRow) -> _Entry:
             image = finder.find(str(row.get(names)), line, self.split).image
             if (first := seen.setdefault(image, line)) != line and not self._options.multilabel:
                 raise DataError(
                     f"{line} names {image}, and so does {first}. Add the image that is meant, or keep one row. If each "
                     "row adds a label, set multilabel=True."
                 )
-            value = _flagged(row, flags, line) if flags else row.get(labels) if labels and not is_hidden else None
+            value = (
+                _flagged_classes(row, flags, line) if flags else row.get(labels) if labels and not is_hidden else None
+            )
             extras = {name: value for name, value in row.items() if name not in (names, labels, splits, "", *flags)}
-            entry = Labelled(image, _labels(value, self._options.label_separator, line), line, extras)
-            return stated_split(row, splits, line) or self.split or split_of(
-                "/".join(_folders(image, entry.label))
-            ), entry
+            entry = Labelled(image, _parse_labels(value, self._options.label_separator, line), line, extras)
+            return stated_split(row, splits, line) or self.split or split_of(_folder(image, entry.label)), entry
 
         return read_valid(rows, lambda row: read(*row), "bad_annotation", lambda row: row[0])
 
@@ -153,7 +152,7 @@ class _LabelTable:
 def from_tables(
     files: FileTree, images: list[File], ann_file: PathOption, options: TableOptions
 ) -> tuple[dict[str, list[Labelled]], set[str]] | None:
-    """The splits, and the classes that the tables list apart from their rows. None if no table has labels."""
+    """Return the splits, and the classes that the tables list apart from their rows. None if no table has labels."""
     if isinstance(ann_file, dict):
         found: dict[File, str | None] = {f: split for split, f in listed_splits(files, "ann_file", ann_file).items()}
     else:
@@ -161,9 +160,8 @@ def from_tables(
         chosen = [files.file_option("ann_file", ann_file)] if ann_file else usual
         found = {file: split_of(f"{file.folder}/{file.stem}") for file in chosen}
     tables = [_LabelTable(file, split, options) for file, split in found.items()]
-    if not tables and (
-        option := next((name for name in ("file_column", "label_column") if getattr(options, name)), None)
-    ):
+    if not tables and (options.file_column or options.label_column):
+        option = "file_column" if options.file_column else "label_column"
         raise DataError(f"{option} is given, but {files.root} holds no table of a usual name. Name it with ann_file.")
     if not (ann_file or options.label_column or any(table.has_labels for table in tables)):
         for table in tables:
@@ -174,21 +172,21 @@ def from_tables(
     finder = PairFinder(Pair(file, None, file.stem) for file in images)
     seen = dict[File, Line]()
     entries = [entry for table in tables for entry in table.entries(finder, seen, len(tables) == 1)]
-    entries = _merged(entries) if options.multilabel else entries
+    entries = _merge_rows(entries) if options.multilabel else entries
     if not ann_file and all(table.is_typed for table in tables):
-        entries = _named_by_folders(entries) + _beyond_tables(files, images, tables, seen)
+        entries = _name_by_folders(entries) + _beyond_tables(files, images, tables, seen)
     taken = {entry.image for _, entry in entries}
     for image in (image for image in images if image not in taken and image not in seen):
         remark("no_annotation", image, f"{image} is in no row of the table, so a build leaves it out.")
     if not any(split for split, _ in entries):
-        warn_if_merged({"/".join(_folders(entry.image, entry.label)) for _, entry in entries}, files.root)
+        warn_if_merged({_folder(entry.image, entry.label) for _, entry in entries}, files.root)
     splits = group_by_split(entries, lambda entry: entry.image, "Name a file for each split with ann_file.")
     flags = map(plain_name, options.label_column) if isinstance(options.label_column, list) else ()
     return splits, {*flags, *(name for table in tables for name in table.classes.values())}
 
 
-def _merged(entries: list[tuple[str | None, Labelled]]) -> list[tuple[str | None, Labelled]]:
-    """One entry for the rows of each image, with the other cells of the first."""
+def _merge_rows(entries: list[_Entry]) -> list[_Entry]:
+    """Merge the rows of each image into one entry, with the other cells of the first."""
     merged: dict[tuple[str | None, File], Labelled] = {}
     for split, entry in entries:
         first = merged.setdefault((split, entry.image), entry)
@@ -197,7 +195,7 @@ def _merged(entries: list[tuple[str | None, Labelled]]) -> list[tuple[str | None
 
 
 def _without_side_tables(tables: list[_LabelTable]) -> list[_LabelTable]:
-    """The Hub's table may hold only captions, or repeat a CSV file."""
+    """Drop the Hub's tables that hold only captions, or repeat a CSV file."""
     has_csv = any(table.has_labels and not table.is_typed for table in tables)
     kept = []
     for table in tables:
@@ -208,26 +206,25 @@ def _without_side_tables(tables: list[_LabelTable]) -> list[_LabelTable]:
     return kept
 
 
-def _named_by_folders(entries: list[tuple[str | None, Labelled]]) -> list[tuple[str | None, Labelled]]:
-    """Labels that are numbers get the names of their folders, if each has one of its own."""
+def _name_by_folders(entries: list[_Entry]) -> list[_Entry]:
+    """Replace labels that are numbers by the names of their folders, if each number has a folder of its own."""
     pairs = {(entry.label, entry.image.folder.rpartition("/")[2]) for _, entry in entries if entry.label}
     names = {label: plain_name(folder) for label, folder in pairs if label.isdecimal() and not split_of(folder, True)}
-    if any(len(entry.labels) > 1 for _, entry in entries) or not 1 < len(pairs) == len(names) == len(
-        set(names.values()) - {""}
-    ):
+    is_one_to_one = 1 < len(pairs) == len(names) == len(set(names.values()) - {""})
+    if not is_one_to_one or any(len(entry.labels) > 1 for _, entry in entries):
         return entries
-    return [(split, entry._replace(labels=tuple(names[own] for own in entry.labels))) for split, entry in entries]
+    return [(split, entry._replace(labels=tuple(names[number] for number in entry.labels))) for split, entry in entries]
 
 
 def _beyond_tables(
     files: FileTree, images: list[File], tables: list[_LabelTable], seen: Collection[File]
-) -> list[tuple[str | None, Labelled]]:
-    """The images of the splits that have no table, with the labels of their folders."""
+) -> list[_Entry]:
+    """Return the images of the splits that have no table, labelled by their folders."""
     covered = tuple(f"{table.file.folder}/".lstrip("/") for table in tables)
     rest = {image for image in images if image not in seen and not image.path.startswith(covered)}
     rest = {image for image in rest if split_of(image.folder)}
     by_folders = from_folders(files, images) if rest else {}
-    return [(split, entry) for split, own in by_folders.items() for entry in own if entry.image in rest]
+    return [(split, entry) for split, entries in by_folders.items() for entry in entries if entry.image in rest]
 
 
 def _typed_rows(file: File) -> Iterator[tuple[Line, _TableRow]]:
@@ -247,7 +244,7 @@ def _json_row(line: Line) -> tuple[Line, _TableRow]:
         raise DataError(f"{line} is not one JSON object: {error}. Correct it, or take it out.") from None
 
 
-def _flagged(row: _TableRow, flags: dict[str, str], line: Line) -> list[str]:
+def _flagged_classes(row: _TableRow, flags: dict[str, str], line: Line) -> list[str]:
     given = {name: row.get(column) for column, name in flags.items()}
     values = {name: value.typed() if isinstance(value, Cell) else value for name, value in given.items()}
     if odd := [name for name, value in values.items() if value not in (0, 1)]:
@@ -255,28 +252,31 @@ def _flagged(row: _TableRow, flags: dict[str, str], line: Line) -> list[str]:
     return [name for name, value in values.items() if value]
 
 
-def _labels(value: Any, separator: str | None, line: Line) -> tuple[str, ...]:
+def _parse_labels(value: Any, separator: str | None, line: Line) -> tuple[str, ...]:
     values = value.split(separator) if separator and isinstance(value, str) else value
     values = values if isinstance(values, list) else [] if values is None else [values]
-    if any(isinstance(own, list | dict) for own in values):
+    if any(isinstance(part, list | dict) for part in values):
         raise DataError(f"{line} has {value} as its label, and not a name or a list of names. Correct it.")
-    labels = [re.sub(r"^(\d+)\.0+$", r"\1", plain_name(own)) for own in values if own is not None]
+    labels = [re.sub(r"^(\d+)\.0+$", r"\1", plain_name(part)) for part in values if part is not None]
     if errors := list(filter(SPREADSHEET_ERROR.fullmatch, labels)):
         raise DataError(f"{line} has a spreadsheet's error value, {errors[0]}, as its label. Correct it.")
     return tuple(dict.fromkeys(filter(None, labels)))
 
 
-def _folders(image: File, label: str | None) -> list[str]:
-    return [part for part in image.folder.split("/") if part != label]
+def _folder(image: File, label: str | None) -> str:
+    """Return the image's folder without the part that names its class, which might pass for a split."""
+    return "/".join(part for part in image.folder.split("/") if part != label)
 
 
 def find_lists(files: FileTree, ann_file: PathOption) -> dict[File, str]:
-    """The text files whose lines have an image's name and its labels, each with its split or ""."""
+    """Find the text files whose lines have an image's name and its labels, each with its split or ""."""
     if isinstance(ann_file, dict):
         lists = {file: split for split, file in listed_splits(files, "ann_file", ann_file).items()}
     else:
         usual = [file for file in files if file.suffix == ".txt" and _LIST_NAME.fullmatch(file.stem.lower())]
-        chosen = [files.file_option("ann_file", ann_file)] if ann_file else [own for own in usual if _names_images(own)]
+        chosen = (
+            [files.file_option("ann_file", ann_file)] if ann_file else [text for text in usual if _names_images(text)]
+        )
         lists = {file: split_of(f"{file.folder}/{file.stem}") or "" for file in chosen}
     return lists if any(file.suffix == ".txt" and _names_images(file, with_labels=True) for file in lists) else {}
 
@@ -285,7 +285,7 @@ def from_lists(lists: dict[File, str], images: list[File], options: TableOptions
     finder = PairFinder(Pair(file, None, file.stem) for file in images)
     seen = dict[File, Line]()
 
-    def entry(line: Line) -> tuple[str | None, Labelled]:
+    def read(line: Line) -> _Entry:
         if not (found := _LINE.fullmatch(line.text)):
             raise DataError(f"{line} is not the name of an image and its label. Correct it, or take it out.")
         image = finder.find(found[1], line, lists[line.file] or None).image
@@ -295,25 +295,22 @@ def from_lists(lists: dict[File, str], images: list[File], options: TableOptions
         return lists[line.file] or split_of(image.folder), Labelled(image, labels, line)
 
     lines = (line for file in lists for line in read_lines(file) if not _HEADER.fullmatch(line.text))
-    entries = read_valid(lines, entry, "bad_annotation")
+    entries = read_valid(lines, read, "bad_annotation")
     for image in (image for image in images if image not in seen):
         remark("no_annotation", image, f"{image} is in no list, so a build leaves it out.")
-    return group_by_split(entries, lambda own: own.image, "Name a file for each split with ann_file.")
+    return group_by_split(entries, lambda entry: entry.image, "Name a file for each split with ann_file.")
 
 
 def _line_labels(text: str, options: TableOptions, line: Line) -> tuple[str, ...]:
-    """-1 stands for a hidden label. Several numbers may also be a size, a box or flags, so the user must say."""
+    """Parse a line's labels. -1 is a hidden one. Several numbers need `multilabel`, as they may be a box or flags."""
     if text in ("", "-1"):
         return ()
     if options.label_separator:
         return tuple(filter(None, map(plain_name, text.split(options.label_separator))))
     if not _NUMBERS.fullmatch(text):
         if re.search(r"[,;|]", text):
-            remark(
-                "bad_annotation",
-                line,
-                f"{line}: {text!r} is read as one class. If it is several, give label_separator.",
-            )
+            message = f"{line}: {text!r} is read as one class. If it is several, give label_separator."
+            remark("bad_annotation", line, message)
         return (plain_name(text),)
     labels = tuple(re.split(r"[\s,;]+", text))
     if len(labels) > 1 and not options.multilabel:
@@ -329,23 +326,23 @@ def _names_images(file: File, with_labels: bool = False) -> bool:
 
 
 def with_imagenet_labels(files: FileTree, splits: dict[str, list[Labelled]]) -> dict[str, list[Labelled]]:
-    """The validation images lie in one folder, and a file beside that has the WordNet id of each."""
+    """Label ImageNet's validation images, which lie in one folder, from the file that has each WordNet id."""
     unlabelled = [entry for entry in splits.get("validation", ()) if not entry.labels]
     if not unlabelled or not (labels := _imagenet_labels(files)):
         return splits
 
-    def labelled(entry: Labelled) -> Labelled:
+    def label(entry: Labelled) -> Labelled:
         if entry.labels:
             return entry
         if (found := labels.get(folded(entry.image.stem))) is None:
             raise DataError(f"{entry.image} is not in {next(iter(labels.values()))[1].file}. Add it, or take it out.")
         return Labelled(entry.image, (found[0],), found[1])
 
-    return splits | {"validation": read_valid(splits["validation"], labelled, "no_annotation", lambda own: own.image)}
+    return splits | {"validation": read_valid(splits["validation"], label, "no_annotation", lambda entry: entry.image)}
 
 
 def _imagenet_labels(files: FileTree) -> dict[str, tuple[str, Line]]:
-    """By the stem of each image. The boxes that follow a label are left out."""
+    """Return the WordNet id and its line for each image's stem. The boxes that follow a label are left out."""
     if file := only(files.named("val_annotations.txt"), "the labels of Tiny ImageNet"):
         return dict(_stem_and_id(line, re.split(r"[\s,;]+", line.text)) for line in read_lines(file))
     if file := only(files.named("loc_val_solution.csv"), "the labels of ImageNet"):
@@ -369,7 +366,7 @@ def _stem_and_id(line: Line, cells: list[str]) -> tuple[str, tuple[str, Line]]:
 
 
 def _wordnet_ids(files: FileTree, truth: File) -> dict[int, str]:
-    """The development kit numbers the classes in an order of its own."""
+    """Map the development kit's class numbers, which have an order of their own, to WordNet ids."""
     if not (file := only(files.named("meta.mat"), "ImageNet's list of classes")):
         raise DataError(f"{truth} has numbers that only meta.mat of the development kit explains. Add that.")
     try:
@@ -378,6 +375,6 @@ def _wordnet_ids(files: FileTree, truth: File) -> dict[int, str]:
         raise DataError(f"{file} is read by SciPy. Run `pip install scipy`, or add LOC_val_solution.csv.") from None
     try:
         synsets = loadmat(io.BytesIO(file.read()), squeeze_me=True)["synsets"]
-        return {int(own["ILSVRC2012_ID"]): str(own["WNID"]) for own in synsets}
+        return {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
     except Exception as error:  # SciPy raises nearly anything at a damaged file
         raise DataError(f"{file} cannot be read: {error}. Get the development kit again.") from None

@@ -1,7 +1,4 @@
-"""Finds which columns of a dataset that others made hold its image and its target.
-
-Names such as "json.label", which lead into a column. Through a list of dicts they give a list.
-"""
+"""Finds which columns of a dataset that others made hold its image and its target."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -15,13 +12,11 @@ from hfvision.errors import DataError, choices, warn
 from hfvision.validation import one_of
 
 BOX_FORMATS = ("xywh", "xyxy", "cxcywh")
-TARGETS = ("objects", "mask", "label", "labels", "values", "captions")
-_ROLES = ("image", *TARGETS, "bbox", "category", "key")
+_TARGETS = ("objects", "mask", "label", "labels", "values", "captions")
+_ROLES = ("image", *_TARGETS, "bbox", "category", "key")
 
 JSON = "json"
 """The member of a tar's sample whose fields count as columns."""
-
-
 IMAGE_SUFFIX = re.compile(r"(^|\.)(jpe?g|png|webp|ppm|pgm|bmp|tiff?|gif|avif|jp2)$")
 TOP_LEVEL = ""
 """As the column of objects: their boxes and classes are columns of their own."""
@@ -80,19 +75,19 @@ class ColumnOptions:
 
     @property
     def chosen_targets(self) -> list[str]:
-        return [role for role in TARGETS if role in (self.columns or ())]
+        return [role for role in _TARGETS if role in (self.columns or ())]
 
 
-def spread(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """Features or values, with the fields of the JSON member in its place."""
+def flatten_json(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Return features or values with the JSON member replaced by its fields, named as in "json.label"."""
     if not isinstance(columns.get(JSON), Mapping):
         return dict(columns)
-    others = {name: own for name, own in columns.items() if name != JSON}
-    return others | {f"{JSON}.{name}": own for name, own in columns[JSON].items()}
+    others = {name: value for name, value in columns.items() if name != JSON}
+    return others | {f"{JSON}.{name}": value for name, value in columns[JSON].items()}
 
 
 def feature_at(feature: Any, path: str) -> Any:
-    """The feature at a dotted path, or None if there is none."""
+    """Return the feature at a dotted path such as "json.label", or None. Through a list of dicts it is a list."""
     if hasattr(feature, "feature"):
         inner = feature_at(feature.feature, path)
         return None if inner is None else List(inner)
@@ -105,9 +100,9 @@ def feature_at(feature: Any, path: str) -> Any:
 
 
 def value_at(value: Any, path: str) -> Any:
-    """The value at a dotted path, or None if there is none."""
+    """Return the value at a dotted path, or None. Through a list of dicts it is a list."""
     if isinstance(value, list):
-        return [value_at(own, path) for own in value]
+        return [value_at(element, path) for element in value]
     if not isinstance(value, Mapping):
         return None
     if path in value:
@@ -117,92 +112,84 @@ def value_at(value: Any, path: str) -> Any:
 
 
 def _first_step(columns: Mapping[str, Any], path: str) -> tuple[str | None, str]:
-    """A name may have dots of its own, as "meta.json" has."""
+    """Split a path into its first column and the rest. A name may have dots itself, as "meta.json" has."""
     head = next((path[:end] for end, mark in enumerate(path) if mark == "." and path[:end] in columns), None)
     return head, path[len(head or "") + 1 :]
 
 
 class TargetColumn(NamedTuple):
-    """`column` is None for images without labels."""
+    """The kind of target, and the column that holds it. That is None for images without labels."""
 
     role: str
     column: str | None
 
 
-def image_column(features: Mapping[str, Any], layout: ColumnOptions) -> str:
-    chosen = (layout.columns or {}).values()
+def image_column(features: Mapping[str, Any], options: ColumnOptions) -> str:
+    chosen = (options.columns or {}).values()
     images = [name for name, feature in features.items() if isinstance(feature, Image) and name not in chosen]
-    return choose(layout, "image", features, [name for name in images if _stem(name) not in _NAMES["mask"]] or images)
+    return choose(options, "image", features, [name for name in images if _stem(name) not in _NAMES["mask"]] or images)
 
 
-def find_target(features: Mapping[str, Any], layout: ColumnOptions, image: str) -> TargetColumn:
-    stated = layout.columns or {}
-    if layout.chosen_targets:
-        (role,) = layout.chosen_targets
+def find_target(features: Mapping[str, Any], options: ColumnOptions, image: str) -> TargetColumn:
+    stated = options.columns or {}
+    if options.chosen_targets:
+        (role,) = options.chosen_targets
         if role == "label" and stated[role] is None:
             return TargetColumn(role, None)
-        return _by_type(TargetColumn(role, column := choose(layout, role, features)), feature_at(features, column))
+        return _by_type(TargetColumn(role, column := choose(options, role, features)), feature_at(features, column))
     path = str(stated.get("bbox"))
     if "bbox" in stated and (
         feature_at(features, path) is not None or _is_empty_list(feature_at(features, path.rpartition(".")[0]))
     ):
         return TargetColumn("objects", TOP_LEVEL if path in features else path.rpartition(".")[0])
     others = {name: feature for name, feature in features.items() if name != image}
-    fields = {name: feature for name, feature in spread(others).items() if name not in others}
+    fields = {name: feature for name, feature in flatten_json(others).items() if name not in others}
     boxes = {str(stated["bbox"])} if "bbox" in stated else set(_NAMES["bbox"])
     # The first of these groups that has any decides, so a caption beside a class is an extra.
     for found in (
         _annotations(others, boxes),
         _annotations(fields, boxes) + [TargetColumn("objects", TOP_LEVEL) for name in others if name in boxes][:1],
-        _named("labels", others, ("int", "uint", "string")) + _named("labels", fields, ("int", "uint", "string")),
-        _named("captions", others, ("string",))[:1] or _named("captions", fields, ("string",))[:1],
-        _named("values", others | fields, ("float",)),
+        _columns_named("labels", others, ("int", "uint", "string"))
+        + _columns_named("labels", fields, ("int", "uint", "string")),
+        _columns_named("captions", others, ("string",))[:1] or _columns_named("captions", fields, ("string",))[:1],
+        _columns_named("values", others | fields, ("float",)),
     ):
         if len(found) == 1:
             return _by_type(found[0], feature_at(features, found[0].column or ""))
         if found:
             ways = " or ".join(f"columns={dict([pair])}" for pair in found)
             raise DataError(f"The dataset has several columns that could be the target. Choose with {ways}.")
-    return _unlabelled(spread(others))
+    return _no_target(flatten_json(others))
 
 
 def _annotations(features: Mapping[str, Any], boxes: set[str]) -> list[TargetColumn]:
     labels = [
         name for name in features if _stem(name) in _NAMES["label"] and isinstance(features[name], ClassLabel | Value)
     ]
-    return [
-        *(TargetColumn("objects", name) for name in features if object_fields(features[name]).keys() & boxes),
-        *(
-            TargetColumn("objects", n)
-            for n in features
-            if _stem(n) in _NAMES["objects"] and _is_empty_list(features[n])
-        ),
-        *(TargetColumn("mask", n) for n in features if _stem(n) in _NAMES["mask"] and isinstance(features[n], Image)),
-        *(
-            TargetColumn("label", name)
-            for name in labels or [n for n in features if isinstance(features[n], ClassLabel)]
-        ),
-    ]
+    labels = labels or [name for name in features if isinstance(features[name], ClassLabel)]
+    objects = [name for name in features if _object_fields(features[name]).keys() & boxes]
+    objects += [name for name in features if _stem(name) in _NAMES["objects"] and _is_empty_list(features[name])]
+    masks = [name for name in features if _stem(name) in _NAMES["mask"] and isinstance(features[name], Image)]
+    found = {"objects": objects, "mask": masks, "label": labels}
+    return [TargetColumn(role, name) for role, names in found.items() for name in names]
 
 
-def _named(role: str, features: Mapping[str, Any], kinds: tuple[str, ...]) -> list[TargetColumn]:
-    """Those of the usual names that hold one of these kinds of value, or a list of them."""
-    names = sorted(
-        (name for name in features if _stem(name) in _NAMES[role]), key=lambda n: _NAMES[role].index(_stem(n))
-    )
+def _columns_named(role: str, features: Mapping[str, Any], kinds: tuple[str, ...]) -> list[TargetColumn]:
+    """Return the columns with a usual name for `role` that hold one of these kinds of value, or a list of them."""
+    names = [name for usual in _NAMES[role] for name in features if _stem(name) == usual]
     if role == "labels":
         names = [name for name in names if hasattr(features[name], "feature")]
     return [TargetColumn(role, name) for name in names if _kind(features[name]).startswith(kinds)]
 
 
 def _by_type(target: TargetColumn, feature: Any) -> TargetColumn:
-    """A label that is a float is a value, and a list of classes is several labels."""
+    """Correct the role by the column's type: a float label is a value, and a list of classes is several labels."""
     if target.role in ("label", "labels") and _kind(feature).startswith("float"):
         return target._replace(role="values")
     return target._replace(role="labels") if target.role == "label" and hasattr(feature, "feature") else target
 
 
-def _unlabelled(features: Mapping[str, Any]) -> TargetColumn:
+def _no_target(features: Mapping[str, Any]) -> TargetColumn:
     doubtful = [name for name in features if not _NO_TARGET.fullmatch(name)]
     message = (
         f"None of the dataset's columns ({', '.join(doubtful)}) is known to hold a target. Name one, as in "
@@ -215,30 +202,30 @@ def _unlabelled(features: Mapping[str, Any]) -> TargetColumn:
     return TargetColumn("label", None)
 
 
-def fields_of_objects(features: Mapping[str, Any], column: str, layout: ColumnOptions) -> dict[str, Any]:
-    """The features of one object. Beside other columns, only those that are known to belong to the boxes count."""
+def fields_of_objects(features: Mapping[str, Any], column: str, options: ColumnOptions) -> dict[str, Any]:
+    """Return the features of one object. At the top level, only columns known to belong to the boxes count."""
     if column != TOP_LEVEL and _is_empty_list(feature_at(features, column)):
-        stated = {role: (layout.columns or {}).get(role) or role for role in ("bbox", "category")}
+        stated = {role: (options.columns or {}).get(role) or role for role in ("bbox", "category")}
         return {name.removeprefix(f"{column}."): Value("null") for name in stated.values()}
-    fields = object_fields(dict(features) if column == TOP_LEVEL else feature_at(features, column))
+    fields = _object_fields(dict(features) if column == TOP_LEVEL else feature_at(features, column))
     if column != TOP_LEVEL:
         return fields
-    known = {*_NAMES["bbox"], *_NAMES["category"], *_BESIDE_BOXES, *(layout.columns or {}).values()}
+    known = {*_NAMES["bbox"], *_NAMES["category"], *_BESIDE_BOXES, *(options.columns or {}).values()}
     return {name: feature for name, feature in fields.items() if name in known}
 
 
-def choose_field(layout: ColumnOptions, role: str, fields: Mapping[str, Any], column: str) -> str:
-    """As `choose`, for a field of the objects, which may be stated with the path that leads to them."""
-    if (stated := (layout.columns or {}).get(role)) and (name := stated.removeprefix(f"{column}.")) in fields:
+def choose_field(options: ColumnOptions, role: str, fields: Mapping[str, Any], column: str) -> str:
+    """Choose the objects' field for `role`. The user may state it with the path that leads to the objects."""
+    if (stated := (options.columns or {}).get(role)) and (name := stated.removeprefix(f"{column}.")) in fields:
         return name
-    return choose(layout, role, fields)
+    return choose(options, role, fields)
 
 
-def choose(layout: ColumnOptions, role: str, among: Mapping[str, Any], otherwise: Sequence[str] = ()) -> str:
-    """The stated name for `role`, or else the only usual one, or else the only one of `otherwise`."""
-    if role in (layout.columns or ()):
-        if feature_at(among, name := str((layout.columns or {})[role])) is None:
-            raise DataError(f"The dataset has no {name!r} to take as {role}. {choices(name, spread(among))}")
+def choose(options: ColumnOptions, role: str, among: Mapping[str, Any], otherwise: Sequence[str] = ()) -> str:
+    """Return the stated name for `role`, or else the only usual one, or else the only one of `otherwise`."""
+    if role in (options.columns or ()):
+        if feature_at(among, name := str((options.columns or {})[role])) is None:
+            raise DataError(f"The dataset has no {name!r} to take as {role}. {choices(name, flatten_json(among))}")
         return name
     found = [name for name in among if _stem(name) in _NAMES[role]] or otherwise
     if len(found) != 1:
@@ -247,8 +234,8 @@ def choose(layout: ColumnOptions, role: str, among: Mapping[str, Any], otherwise
     return found[0]
 
 
-def object_fields(feature: Any) -> dict[str, Any]:
-    """The features of one object, from a dict of lists or a list of dicts. Empty for any other column."""
+def _object_fields(feature: Any) -> dict[str, Any]:
+    """Return the features of one object, from a dict of lists or a list of dicts, or {} for any other column."""
     if isinstance(feature, dict):
         return {name: field.feature for name, field in feature.items() if hasattr(field, "feature")}
     one = getattr(feature, "feature", None)
@@ -264,11 +251,11 @@ def _stem(name: str) -> str:
 
 
 def _kind(feature: Any) -> str:
-    """The dtype of a value, or of those in a list."""
+    """Return the dtype of a value, or of those in a list."""
     one = getattr(feature, "feature", feature)
     return one.dtype.removeprefix("large_") if isinstance(one, ClassLabel | Value) else ""
 
 
 def _is_empty_list(feature: Any) -> bool:
-    """Whether a feature is an untyped list, as the objects are in a tar where no image has any."""
+    """Return whether a feature is an untyped list, as the objects are in a tar where no image has any."""
     return hasattr(feature, "feature") and _kind(feature) == "null"

@@ -18,7 +18,7 @@ from hfvision.errors import DataError
 from hfvision.shards.index import row_reader
 from hfvision.shards.schema import CONTENT, Row, describe, described_metainfo
 from hfvision.streams.sources.columns import ColumnOptions
-from hfvision.streams.sources.dataset_rows import ForeignRows, OwnRows, own_rows
+from hfvision.streams.sources.dataset_rows import ForeignRows, OwnRows, hfvision_rows
 from hfvision.streams.sources.image_values import file_bytes
 from hfvision.streams.sources.target_columns import read_column
 
@@ -33,35 +33,36 @@ _IMAGES_READ = 128
 _IMAGE_TYPE = Image().pa_type
 
 
-def host_rows(features: Features, description: str, layout: ColumnOptions, splits: Sequence[Dataset] = ()) -> HostRows:
-    """A user who states a layout for one of our datasets has changed it, so it is read as a foreign one."""
-    own = own_rows(features, description, layout.pixels) if layout.fits_our_rows else None
-    return own or ForeignRows(features, layout, splits, described_metainfo(description))
+def host_rows(features: Features, description: str, options: ColumnOptions, splits: Sequence[Dataset] = ()) -> HostRows:
+    """Choose the converter for a dataset's rows. One of ours counts as foreign if the user states its columns."""
+    ours = hfvision_rows(features, description, options.pixels) if options.fits_our_rows else None
+    return ours or ForeignRows(features, options, splits, described_metainfo(description))
 
 
 class DatasetReader:
-    """`splits` are those of the DatasetDict that `dataset` is in."""
+    """A `datasets.Dataset` as a source of one shard. `splits` are those of the DatasetDict that it is in."""
 
-    def __init__(self, dataset: Dataset, layout: ColumnOptions, splits: Mapping[str, Dataset] | None = None) -> None:
+    def __init__(self, dataset: Dataset, options: ColumnOptions, splits: Mapping[str, Dataset] | None = None) -> None:
         if dataset.format["type"] == "custom":
             raise ValueError(HAS_TRANSFORM)
         together = list(splits.values()) if splits else [dataset]
-        self._rows = host_rows(dataset.features, dataset.info.description or "", layout, together)
+        self._rows = host_rows(dataset.features, dataset.info.description or "", options, together)
         self._dataset = dataset.with_format("arrow")
-        self._layout = layout
+        self._options = options
         self.metainfo = self._rows.metainfo
         self.has_generated_keys = isinstance(self._rows, ForeignRows) and self._rows.has_generated_keys
         self.shard_rows = np.array([len(dataset)], np.int64)
 
     @cached_property
     def identity(self) -> str:
-        """The same for the same rows in the same order, wherever they are stored."""
-        layout = self._layout
-        stated = layout.box_format or "xywh", layout.normalized_boxes, sorted((layout.columns or {}).items())
+        """A digest that is the same for the same rows in the same order, wherever they are stored."""
+        options = self._options
+        stated = options.box_format or "xywh", options.normalized_boxes, sorted((options.columns or {}).items())
         metainfo = self.metainfo
-        if isinstance(self._rows, ForeignRows):  # the first release knew neither, and its states must stay valid
+        if isinstance(self._rows, ForeignRows):
+            # Loader states that 0.1.0 stored have a digest without these two fields, and must stay readable.
             metainfo = msgspec.structs.replace(metainfo, category_ids=(), unknown=())
-        return dataset_digest(self._dataset, f"{describe(metainfo)} {stated}")
+        return _dataset_digest(self._dataset, f"{describe(metainfo)} {stated}")
 
     def row(self, shard: int, number: int) -> Row:
         (batch,) = (batch for batch in self._dataset[number].to_batches() if len(batch))
@@ -70,9 +71,8 @@ class DatasetReader:
     def column(self, shard: int, name: str) -> pa.Array:
         if name == CONTENT:
             images = (self.row(0, number)["image"] for number in range(len(self._dataset)))
-            return pa.array(
-                [checksum(own.data.data) >> 1 if isinstance(own, Encoded) else -1 for own in images], pa.int64()
-            )
+            checksums = [checksum(image.data.data) >> 1 if isinstance(image, Encoded) else -1 for image in images]
+            return pa.array(checksums, pa.int64())
         stored = self._rows.column(name, partial(read_column, self._dataset))
         return self._from_rows[name] if stored is None else stored
 
@@ -84,7 +84,7 @@ class DatasetReader:
 
     @cached_property
     def _from_rows(self) -> dict[str, pa.Array]:
-        """Compute the size and label columns that the dataset lacks, in one pass over the image headers."""
+        """The size and label columns that the dataset lacks, from one pass over the image headers."""
         names = ("height", "width", "label")
         facts = np.empty((3, len(self._dataset)), np.int64)
         for number in range(len(self._dataset)):
@@ -93,8 +93,8 @@ class DatasetReader:
         return dict(zip(names, map(pa.array, facts), strict=True))
 
 
-def dataset_digest(dataset: Dataset, meaning: str) -> str:
-    """Of all annotations, the length of every image file, and the bytes of the images of some rows.
+def _dataset_digest(dataset: Dataset, meaning: str) -> str:
+    """Hash all annotations, the length of every image file, and the bytes of the images of some rows.
 
     `dataset` has the Arrow format. `meaning` is whatever else decides how its rows are read.
     """
@@ -109,12 +109,12 @@ def dataset_digest(dataset: Dataset, meaning: str) -> str:
                     image = table[name][number].as_py()
                     with suppress(DataError):  # a Loader may be skipping it
                         digest.update((image and file_bytes(image, f"An image in row {start + number}")) or b"")
-            _add(digest, table[name])
+            _add_column(digest, table[name])
     return digest.hexdigest()
 
 
-def _add(digest: Any, values: pa.ChunkedArray) -> None:
-    """Works on whole chunks, so that no image is copied and no number becomes a Python object."""
+def _add_column(digest: Any, values: pa.ChunkedArray) -> None:
+    """Add a column to the digest by whole chunks, so that no image is copied and no number becomes a Python object."""
     kind = values.type
     digest.update(values.is_null().to_numpy().tobytes())
     if kind == _IMAGE_TYPE:
@@ -123,10 +123,10 @@ def _add(digest: Any, values: pa.ChunkedArray) -> None:
         digest.update(repr([length or _file_length(path) for length, path in lengths]).encode())
     elif pa.types.is_struct(kind):
         for field in values.flatten():
-            _add(digest, field)
+            _add_column(digest, field)
     elif pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        _add(digest, pc.list_value_length(values))
-        _add(digest, pc.list_flatten(values))
+        _add_column(digest, pc.list_value_length(values))
+        _add_column(digest, pc.list_flatten(values))
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind):
         digest.update(np.ascontiguousarray(values.drop_null().to_numpy()).tobytes())
     else:
@@ -134,7 +134,7 @@ def _add(digest: Any, values: pa.ChunkedArray) -> None:
 
 
 def _file_length(path: str | None) -> int | str | None:
-    """The name has to do for a file in an archive or on a server."""
+    """Return a local file's size, or the name of a file in an archive or on a server."""
     if path is None:
         return None
     return Path(path).stat().st_size if Path(path).is_file() else path.partition("::")[0].rpartition("/")[2]

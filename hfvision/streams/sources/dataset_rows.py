@@ -32,8 +32,8 @@ from hfvision.streams.sources.columns import (
     choose,
     feature_at,
     find_target,
+    flatten_json,
     image_column,
-    spread,
     value_at,
 )
 from hfvision.streams.sources.image_values import decoded_values, file_bytes, native_values, one_plane, row_image
@@ -57,17 +57,17 @@ _ROWS_INSPECTED = 100
 
 
 class TarSamples:
-    """The member that is the image becomes the column "image", since its suffix may change from sample to sample.
+    """Decodes a tar's samples. The image member becomes the column "image", since its suffix may vary.
 
     Attributes:
         layout: The user's, for those columns.
     """
 
-    def __init__(self, layout: ColumnOptions) -> None:
-        stated = dict(layout.columns or {})
+    def __init__(self, options: ColumnOptions) -> None:
+        stated = dict(options.columns or {})
         self._images = str(stated.pop(_IMAGE)).split(";") if _IMAGE in stated else []
         self._others = set(stated.values())
-        self.layout = replace(layout, columns=stated)
+        self.layout = replace(options, columns=stated)
 
     def image_member(self, members: Mapping[str, Any], where: str) -> str:
         pictures = [name for name in members if IMAGE_SUFFIX.search(name) and name not in self._others]
@@ -86,44 +86,44 @@ class TarSamples:
 
     def values(self, members: Mapping[str, Any], where: str) -> dict[str, Any]:
         image = self.image_member(members, where)
-        values = {name: _decoded(name, value, where) for name, value in members.items() if name != image}
+        values = {name: _decode_member(name, value, where) for name, value in members.items() if name != image}
         return values | {_IMAGE: members[image]}
 
 
 def sample_features(samples: Iterable[Mapping[str, Any]], known: Features | None = None) -> Features:
-    """Features that hold the values of all these samples, and whatever the `known` ones hold."""
+    """Return features that hold the values of all these samples, and whatever the `known` ones hold."""
     features = dict(known or {})
     for values in samples:
         for name, value in values.items():
             is_picture = name == _IMAGE or IMAGE_SUFFIX.search(name)
-            features[name] = _PICTURE if is_picture else _wider(features.get(name), feature_of(value))
+            features[name] = _PICTURE if is_picture else _wider_feature(features.get(name), _feature_of(value))
     return Features(features)
 
 
-def feature_of(value: Any) -> Any:
-    """An approximate feature type of a value, which is enough to find its column's role."""
+def _feature_of(value: Any) -> Any:
+    """Return an approximate feature type of a value, which is enough to find its column's role."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
-        return {name: feature_of(own) for name, own in value.items()}
+        return {name: _feature_of(element) for name, element in value.items()}
     if isinstance(value, list | tuple):
         one = _NULL
-        for own in value:
-            one = _wider(one, feature_of(own))
+        for element in value:
+            one = _wider_feature(one, _feature_of(element))
         return List(one)
     return _NULL if value is None else _SCALARS.get(type(value), _BINARY)
 
 
-def _wider(old: Any, new: Any) -> Any:
+def _wider_feature(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
-        return old | {name: _wider(old.get(name), own) for name, own in new.items()}
+        return old | {name: _wider_feature(old.get(name), feature) for name, feature in new.items()}
     if isinstance(old, List) and isinstance(new, List):
-        return List(_wider(old.feature, new.feature))
+        return List(_wider_feature(old.feature, new.feature))
     kinds = getattr(old, "dtype", None), getattr(new, "dtype", None)
     is_wider = kinds in (("bool", "int64"), ("bool", "float64"), ("int64", "float64"))
     return new if old is None or kinds[0] == "null" or is_wider else old
 
 
-def _decoded(name: str, value: Any, where: str) -> Any:
+def _decode_member(name: str, value: Any, where: str) -> Any:
     """Decode a tar member. A member that may be unsafe to decode, such as a pickle, stays bytes."""
     suffix = name.rpartition(".")[2]
     if suffix in _TEXTS and isinstance(value, bytes | str):
@@ -157,31 +157,31 @@ def _number_or_name(text: str) -> float | str | None:
 
 
 class ForeignRows:
-    """`splits` and `grows` are as for `ForeignTarget`.
+    """Converts the rows of a dataset that others made. `splits` and `grows` are as for `ForeignTarget`.
 
-    `earlier` is the metainfo of one of our datasets whose columns have been changed. With `inspects_all`, every
-    row gets remarks, which the caller counts.
+    `earlier` is the metainfo of one of our datasets whose columns have been changed. With `inspects_all`, every row
+    gets remarks, which the caller counts.
     """
 
     def __init__(
         self,
         features: Features,
-        layout: ColumnOptions,
+        options: ColumnOptions,
         splits: Sequence[Dataset] = (),
         earlier: Metainfo | None = None,
         grows: bool = False,
         inspects_all: bool = False,
     ) -> None:
-        self.image_column = image_column(features, layout)
+        self.image_column = image_column(features, options)
         self._earlier = earlier
-        self._pixels = layout.pixels or (earlier.pixels if earlier else "rgb")
-        found = find_target(features, layout, self.image_column)
-        self.target = foreign_target(found, features, layout, splits, grows)
+        self._pixels = options.pixels or (earlier.pixels if earlier else "rgb")
+        found = find_target(features, options, self.image_column)
+        self.target = foreign_target(found, features, options, splits, grows)
         self._keys: tuple[str, ...] = _KEYS
-        if layout.columns and "key" in layout.columns:
-            self._keys = () if layout.columns["key"] is None else (choose(layout, "key", features),)
+        if options.columns and "key" in options.columns:
+            self._keys = () if options.columns["key"] is None else (choose(options, "key", features),)
         self.has_generated_keys = all(feature_at(features, name) is None for name in self._keys)
-        columns = spread(features)
+        columns = flatten_json(features)
         # A label holds at any size, and such datasets often list the size from before they were shrunk.
         sizes = (("height", "width"), (f"{JSON}.height", f"{JSON}.width")) if self.target.has_geometry else ()
         self._sizes = next((pair for pair in sizes if all(isinstance(columns.get(name), Value) for name in pair)), None)
@@ -189,22 +189,23 @@ class ForeignRows:
         used = {"__key__", "__url__", "__local_path__", "key", *_IMAGE_IDS, "height", "width", self.image_column}
         self._extra_names: dict[str, str | None] = dict.fromkeys(used | self.target.used)
         self._columns = set(columns)
-        lost = [name for name, own in columns.items() if name not in self._extra_names and not _is_extra(name, own)]
-        self._leave_out(lost)
+        unused = [name for name in columns if name not in self._extra_names]
+        self._leave_out([name for name in unused if not _is_extra(name, columns[name])])
         self._remarks = FirstCases()
         self._inspected = 0
         self._inspects_all = inspects_all
         self.metainfo = self.current_metainfo()
 
     def current_metainfo(self) -> Metainfo:
-        """The metainfo, with the classes that have been seen so far."""
+        """Return the metainfo, with the classes that have been seen so far."""
         metainfo = msgspec.structs.replace(self.target.metainfo, pixels=self._pixels)
         if metainfo.task != "detection":
             return metainfo
         return msgspec.structs.replace(metainfo, **_source_ids(metainfo.classes, self._earlier))
 
     def row(self, values: Mapping[str, Any], where: str) -> Row:
-        key = next((storable(str(own)) for name in self._keys if (own := value_at(values, name)) is not None), None)
+        key = _first_value(values, self._keys)
+        key = None if key is None else storable(str(key))
         where = where if key is None or repr(key) in where else f"{where} ({key!r})"
         given = value_at(values, self.image_column)
         image = row_image(given, f"The image in {where}", self._pixels)
@@ -212,15 +213,13 @@ class ForeignRows:
             # Unlike a row number, this is the same after a shuffle, and where the dataset can only be iterated.
             key = f"{checksum((image.data if isinstance(image, Encoded) else image.to_array()).data):016x}"
         height, width = image.size
-        if self._sizes and (stated := tuple(value_at(values, name) for name in self._sizes)) not in (
-            image.size,
-            (None, None),
-        ):
+        stated = tuple(value_at(values, name) for name in self._sizes) if self._sizes else image.size
+        if stated not in (image.size, (None, None)):
             raise DataError(
                 f"The image in {where} is {width}x{height}, but its row says {stated[1]}x{stated[0]}. If the "
                 "annotations fit the image as it is, remove the columns height and width."
             )
-        image_id = next((own for name in _IMAGE_IDS if (own := value_at(values, name)) is not None), None)
+        image_id = _first_value(values, _IMAGE_IDS)
         row = {"key": key, "image": image, "height": height, "width": width, "image_id": image_id}
         row |= self.target.columns(self.target.value(values), image.size, where)
         if self._inspects_all:
@@ -229,19 +228,19 @@ class ForeignRows:
             self._inspected += 1
             with counting(self._remarks):
                 _inspect(row, given, where, self._pixels == "native")
-        for name, value in spread(values).items():
-            if own := self._extra_name(name, value):
-                row[own] = _plain(value)
+        for name, value in flatten_json(values).items():
+            if extra := self._extra_name(name, value):
+                row[extra] = _without_arrays(value)
         return row
 
     def _extra_name(self, name: str, value: Any) -> str | None:
-        """A field of the JSON member goes by its own name, if that is free. A tar's samples may bring new ones."""
+        """Return a column's name as an extra, or None if it is left out. A JSON field drops its prefix if it can."""
         if name not in self._extra_names:
             short = name.removeprefix(f"{JSON}.")
             reserved = _RESERVED | {task_kind(self.metainfo).column}
-            own = short if short not in reserved and (short == name or short not in self._columns) else name
-            self._extra_names[name] = own if own not in reserved else f"source_{own}"
-            if name not in self._columns and not _is_extra(name, feature_of(value)):
+            chosen = short if short not in reserved and (short == name or short not in self._columns) else name
+            self._extra_names[name] = chosen if chosen not in reserved else f"source_{chosen}"
+            if name not in self._columns and not _is_extra(name, _feature_of(value)):
                 self._leave_out([name])
         return self._extra_names[name]
 
@@ -254,7 +253,7 @@ class ForeignRows:
             )
 
     def column(self, name: str, read: Callable[[str], pa.Array]) -> pa.Array | None:
-        """A whole column, or None if its values can be found only by reading each row."""
+        """Return a whole column, or None if its values can be found only by reading each row."""
         if name == "label" and isinstance(target := self.target, LabelTarget) and target.column:
             values = enumerate(read(target.column).to_pylist())
             return pa.array([target.label(value, f"row {number}") for number, value in values], pa.int64())
@@ -262,6 +261,10 @@ class ForeignRows:
 
     def stored_column(self, name: str, features: Features, read: Callable[[str], pa.Array]) -> pa.Array | None:
         return read(name) if name in features and self._extra_name(name, None) == name else None
+
+
+def _first_value(values: Mapping[str, Any], paths: Iterable[str]) -> Any:
+    return next((value for path in paths if (value := value_at(values, path)) is not None), None)
 
 
 def _source_ids(classes: Sequence[str], earlier: Metainfo | None) -> dict[str, Any]:
@@ -276,15 +279,15 @@ def _is_extra(name: str, feature: Any) -> bool:
     if _GEOMETRY.search(name):
         return False
     if isinstance(feature, dict):
-        return all(_is_extra(field, own) for field, own in feature.items())
+        return all(_is_extra(field, inner) for field, inner in feature.items())
     return _is_extra(name, feature.feature) if hasattr(feature, "feature") else hasattr(feature, "shape")
 
 
-def _plain(value: Any) -> Any:
+def _without_arrays(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _plain(own) for name, own in value.items()}
+        return {name: _without_arrays(element) for name, element in value.items()}
     if isinstance(value, list):
-        return [_plain(own) for own in value]
+        return [_without_arrays(element) for element in value]
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
@@ -299,7 +302,7 @@ def _inspect(row: Row, image: Any, where: str, is_native: bool) -> None:
 
 
 class OwnRows:
-    """`images` are the columns that hold them. None stands for a tar's members, where the rest is in `json`."""
+    """Converts rows that hfvision made. `images` are their image columns, or None for a tar's samples."""
 
     def __init__(self, metainfo: Metainfo, images: Sequence[str] | None) -> None:
         self.metainfo = metainfo
@@ -341,8 +344,8 @@ class OwnRows:
         return label_raster(values[..., :3] if has_colors else one_plane(values, name), fill)
 
 
-def own_rows(features: Features, description: str, pixels: Pixels | None = None) -> OwnRows | None:
-    """A reader for rows that hfvision made, or None if the dataset lacks hfvision's metainfo or columns."""
+def hfvision_rows(features: Features, description: str, pixels: Pixels | None = None) -> OwnRows | None:
+    """Return a converter for rows that hfvision made, or None if the dataset lacks its metainfo or columns."""
     metainfo = described_metainfo(description)
     if metainfo is None or metainfo.task not in KINDS or not task_kind(metainfo).gives_items:
         return None
@@ -362,7 +365,7 @@ def _needed(metainfo: Metainfo) -> set[str]:
 
 
 def _class_names(columns: Mapping[str, Any], metainfo: Metainfo) -> tuple[str, ...] | None:
-    """The class names in the columns' features, or None if they have none."""
+    """Return the class names in the columns' features, or None if they have none."""
     column = task_kind(metainfo).column
     feature = columns["objects"]["category"].feature if column == "objects" else columns[column]
     feature = feature.feature if column == "labels" else feature

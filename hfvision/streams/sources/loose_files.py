@@ -26,19 +26,18 @@ from hfvision.storage.urls import folder_and_name, local_path, shown_url
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")
 _MEMBER = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)")  # webdataset's rule: the key ends at the name's first dot
 _READ_BYTES = 2**20
-
 _FILES_AT_ONCE = 16
 
 
-class TarSample(NamedTuple):
-    """`members` have their bytes by suffix, with the key as "__key__". `offsets` are in the tar."""
+class _TarSample(NamedTuple):
+    """A sample's bytes by suffix, with its key as "__key__", and the offset of each member in the tar."""
 
     members: dict[str, bytes | str]
     offsets: dict[str, int]
 
 
-def tar_samples(path: Path, name: str) -> Generator[TarSample, None, None]:
-    """Members that follow one another under one key are a sample. `name` is for messages."""
+def tar_samples(path: Path, name: str) -> Generator[_TarSample, None, None]:
+    """Yield each run of members that share a key as a sample. `name` is for messages."""
     sample = None
     for info, data in _files(path, name):
         if not (parts := _MEMBER.fullmatch(info.name)) or re.match(r"__\w+__(/|$)", info.name):
@@ -48,7 +47,7 @@ def tar_samples(path: Path, name: str) -> Generator[TarSample, None, None]:
         if sample and sample.members["__key__"] != key:
             yield sample
             sample = None
-        sample = sample or TarSample({"__key__": key}, {})
+        sample = sample or _TarSample({"__key__": key}, {})
         if suffix in sample.members:
             raise ShardError(f"{name} has {info.name!r} twice in a row. Give each sample a key of its own.")
         sample.members[suffix] = data
@@ -89,7 +88,7 @@ def _files(path: Path, name: str) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
 
 
 def _check_end(file: IO[bytes], offset: int) -> None:
-    """Python's tarfile ends quietly at a cut between two members, and at a damaged header."""
+    """Check that only zeros follow the last member: tarfile ends quietly at a cut or a damaged header."""
     file.seek(offset)
     if len(rest := file.read(_READ_BYTES)) < tarfile.BLOCKSIZE:
         raise tarfile.ReadError("it lacks its end")
@@ -100,7 +99,7 @@ def _check_end(file: IO[bytes], offset: int) -> None:
 
 
 class TiffFiles:
-    """A key is the file's name, or its address if another has that name."""
+    """TIFF files as a source of one shard. A key is the file's name, or its address if another has that name."""
 
     def __init__(
         self, places: Sequence[str | os.PathLike[str]], pixels: Pixels, options: Mapping[str, Any], timeout: float
@@ -122,7 +121,7 @@ class TiffFiles:
 
     @property
     def identity(self) -> str:
-        """The same wherever the files lie."""
+        """A digest of the files that is the same wherever they lie."""
         facts = [(link.url.rpartition("/")[2], link.height, link.width, link.fingerprint) for link in self._links]
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 

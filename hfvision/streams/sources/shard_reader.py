@@ -31,7 +31,7 @@ _OPEN_SHARDS = 2048
 _INDEXES_AT_ONCE = 16
 
 RemoteShard = tuple[tuple[RemoteFolder, StoredFile], ...]
-"""Those of a shard's seek tables, its index and the shard itself that must be fetched, each with its folder."""
+"""The files of a shard that must be fetched (seek tables, index and the shard itself), each with its folder."""
 
 
 class _OpenShard(NamedTuple):
@@ -49,7 +49,7 @@ class _WalkedIndex(NamedTuple):
 
 
 class ShardReader:
-    """`split` may be None if the folder has only one. Without `pixels`, images are read as the folder says."""
+    """Reads a split, which may be None if it is the only one. Without `pixels`, images are read as the folder says."""
 
     def __init__(self, folder: LocalFolder | RemoteFolder, split: str | None, pixels: Pixels | None = None) -> None:
         manifest = folder.manifest()
@@ -59,9 +59,9 @@ class ShardReader:
         self.shards = manifest.splits[split].shards
         self.metainfo = with_pixels(manifest.split_metainfo(split), pixels, folder)
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
-        self._holders = ShardLocator(folder)
+        self._locator = ShardLocator(folder)
         self._tiled = manifest.image_codec == "tiled"
-        self._opened: dict[int, _OpenShard] = {}
+        self._opened: dict[int, _OpenShard] = {}  # no lru_cache, which cannot drop a shard that is cut or evicted
         self._checked: dict[int, int | None] = {}
         self._latest: _WalkedIndex | None = None
 
@@ -70,18 +70,18 @@ class ShardReader:
 
     @property
     def identity(self) -> str:
-        """The same wherever the folder lies. An index has the checksums of its images."""
+        """A digest of the indexes, which have their images' checksums. It is the same wherever the folder lies."""
         return hashlib.sha256("".join(shard.index.sha256 for shard in self.shards).encode()).hexdigest()
 
     def row(self, shard: int, number: int) -> Row:
-        """The row, from the index alone: the bytes of its images are not touched yet. It has no extra that is null."""
+        """Return a row from the index alone, without its null extras. The bytes of its images are not touched yet."""
         index, part, path, _, seek_file = self._shard(shard)
         row = index[number]
         stored = self.shards[shard]
         name = f"Image {row['key']!r} in {path}"
         size = (row.get("height", 0), row.get("width", 0))
 
-        def encoded(tiled: bool, place: dict[str, int]) -> Encoded:
+        def wrap_image(tiled: bool, place: dict[str, int]) -> Encoded:
             image = part(slice(place["offset"], place["offset"] + place["length"]), place["xxh3"])
             # A machine that reads few images of a shard would fetch more bytes of tables than it saves time.
             tables = None if is_read_by_range(image) and size[0] * size[1] <= LARGE_PIXELS else seek_file
@@ -89,36 +89,36 @@ class ShardReader:
 
         is_tiled = stored.outside.tiled if stored.outside else self._tiled
         for column in index.image_columns:
-            row[column] = map_images(partial(encoded, is_tiled and column != "frames"), row[column])
-        for file in row_images(row, stored.by_region) if stored.by_region else ():
-            file.by_region = True
-            file.open_store = self._holders.of_link
+            row[column] = map_images(partial(wrap_image, is_tiled and column != "frames"), row[column])
+        if stored.by_region:
+            for file in row_images(row, stored.by_region):
+                file.by_region = True
+                file.open_store = self._locator.of_link
         for column in index.nullable:
             if row[column] is None and column != "label":
                 del row[column]
         for column, form in stored.arrays:
             if column in row:
-                row[column] = restored(column, row[column], form)
+                row[column] = _restore_extra(column, row[column], form)
         if stored.outside and stored.outside.is_foreign and "semantic" in row:
             row["semantic"] = ForeignMask(row["semantic"], f"The mask of {name}", self.metainfo)
         return row
 
     def take(self, shard: int, numbers: np.ndarray) -> pa.Table | None:
-        """The index's rows with these rising numbers. None if they have values that only `row` restores."""
-        return (
-            None if self.shards[shard].arrays or self.shards[shard].by_region else self._shard(shard).rows.take(numbers)
-        )
+        """Return the index's rows with these rising numbers, or None if they have values that only `row` restores."""
+        stored = self.shards[shard]
+        return None if stored.arrays or stored.by_region else self._shard(shard).rows.take(numbers)
 
     def column(self, shard: int, name: str) -> pa.Array:
-        return self._walked_to(shard).column(name)
+        return self._index_in_pass(shard).column(name)
 
     def stored_column(self, shard: int, name: str) -> pa.Array | None:
-        index = self._walked_to(shard)
+        index = self._index_in_pass(shard)
         is_plain = name not in index.image_columns and (name, "json") not in self.shards[shard].arrays
         return index.column(name) if name in index.schema.names and is_plain else None
 
-    def _walked_to(self, shard: int) -> Index:
-        """A shard's index during a pass over all shards. The next indexes are fetched and checked along with it."""
+    def _index_in_pass(self, shard: int) -> Index:
+        """Return a shard's index in a pass over all shards. The next indexes are fetched and checked with it."""
         if shard not in self._checked:
             following = range(len(self.shards))[shard : shard + _INDEXES_AT_ONCE]
             workers = _INDEXES_AT_ONCE if isinstance(self.folder, RemoteFolder) else None
@@ -128,24 +128,24 @@ class ShardReader:
         # The shard itself is not needed, and to open thousands would take longer than to read their columns.
         if self._latest is None or self._latest.shard != shard or self._latest.is_cut():
             stored = self.shards[shard]
-            folder = self._holders.of_index(self.shards[shard])
-            rows = checked_index(self._checked_index(shard), stored, folder)
+            folder = self._locator.of_index(stored)
+            rows = checked_index(self._map_index(shard), stored, folder)
             self._latest = _WalkedIndex(shard, rows, folder.watch(stored.index))
         return self._latest.rows
 
     def _check_ahead(self, number: int) -> None:
         file = self.shards[number].index
-        folder = self._holders.of_index(self.shards[number])
+        folder = self._locator.of_index(self.shards[number])
         with suppress(ShardError):  # the error is raised when that shard is read
             if isinstance(folder, LocalFolder):
-                self._checked_index(number)
+                self._map_index(number)
             elif not folder.cache.path(file).exists():
                 folder.fetch(file, displace=SOON)
 
-    def _checked_index(self, number: int) -> pa.Buffer:
-        """A local file is hashed once, for as long as it stays the same file."""
+    def _map_index(self, number: int) -> pa.Buffer:
+        """Map an index and verify its checksum. A local file is hashed once, for as long as it stays the same."""
         file = self.shards[number].index
-        folder = self._holders.of_index(self.shards[number])
+        folder = self._locator.of_index(self.shards[number])
         stamp = folder.stamp(file) if isinstance(folder, LocalFolder) else None
         index = folder.map(file)
         if (stamp is None or self._checked.get(number) != stamp) and hashlib.sha256(index).hexdigest() != file.sha256:
@@ -159,9 +159,9 @@ class ShardReader:
     def remote_shard(self, shard: int) -> RemoteShard | None:
         stored = self.shards[shard]
         files = {
-            file.path: (self._holders.of_index(stored), file) for file in (stored.seek_tables, stored.index) if file
+            file.path: (self._locator.of_index(stored), file) for file in (stored.seek_tables, stored.index) if file
         }
-        files.setdefault(stored.path, (self._holders.of(stored), stored))
+        files.setdefault(stored.path, (self._locator.of(stored), stored))
         return tuple((folder, file) for folder, file in files.values() if isinstance(folder, RemoteFolder)) or None
 
     def _shard(self, number: int) -> _OpenShard:
@@ -170,28 +170,26 @@ class ShardReader:
 
     def _open(self, number: int) -> _OpenShard:
         shard = self.shards[number]
-        folder = self._holders.of_index(self.shards[number])
-        parts = self._holders.parts(shard)
-        index = self._checked_index(number)
+        folder = self._locator.of_index(shard)
+        parts = self._locator.parts(shard)
+        index = self._map_index(number)
         if isinstance(folder, RemoteFolder):
             # The map of an index that has left the cache would keep its disk space taken.
-            oldest = list(self._opened)[:_INDEXES_AT_ONCE]
-            self._close([known for known in oldest if not folder.cache.path(self.shards[known].index).exists()])
+            for known in list(self._opened)[:_INDEXES_AT_ONCE]:
+                if not folder.cache.path(self.shards[known].index).exists():
+                    self._opened.pop(known, None)
         if len(self._opened) >= _OPEN_SHARDS:
-            self._close(list(self._opened)[:1])
+            oldest, *_ = self._opened
+            self._opened.pop(oldest, None)
         rows = checked_index(index, shard, folder)
-        path = f"{self._holders.of(shard)}/{shard.path}"
+        path = f"{self._locator.of(shard)}/{shard.path}"
         seek_file = SeekFile(folder, shard.seek_tables) if shard.seek_tables else None
         opened = self._opened[number] = _OpenShard(rows, parts, path, folder.watch(shard.index), seek_file)
         return opened
 
-    def _close(self, numbers: list[int]) -> None:
-        for number in numbers:
-            self._opened.pop(number, None)
 
-
-def restored(column: str, value: Any, form: str) -> Any:
-    """An extra as it was written. `form` is from `Shard.arrays`."""
+def _restore_extra(column: str, value: Any, form: str) -> Any:
+    """Restore an extra to the type that it was written with. `form` is from `Shard.arrays`."""
     kind, _, dtype = form.partition(" ")
     if kind == "raster":
         return FileRaster(value, "depth" if is_depth(column) else "continuous")
@@ -205,6 +203,8 @@ def restored(column: str, value: Any, form: str) -> Any:
 
 
 class RowSource(Protocol):
+    """What a stream needs of the place where its rows are stored."""
+
     metainfo: Metainfo
     shard_rows: np.ndarray
 

@@ -31,12 +31,10 @@ from hfvision.targets.base import KNOWN_FIELDS
 from hfvision.window import Size
 
 _MOST_UNNAMED = 100_000
+_LARGEST_SHARE = 2  # a normalised box may reach somewhat beyond its image
 
-LabelScanner = Callable[[], Sequence[set[Any]]]
+_LabelScanner = Callable[[], Sequence[set[Any]]]
 """Gives the distinct values of each split."""
-
-# A normalised box may reach somewhat beyond its image.
-_LARGEST_SHARE = 2
 
 
 class Labels:
@@ -80,13 +78,13 @@ class Labels:
             self.classes += map(str, range(len(self.classes), value + 1))
 
 
-def find_labels(
-    name: str, features: Sequence[Any], stated: Sequence[str] | None, scan: LabelScanner | None, grows: bool
+def _number_classes(
+    name: str, features: Sequence[Any], stated: Sequence[str] | None, scan: _LabelScanner | None, grows: bool
 ) -> Labels:
-    """`features` has that of the column or field `name` in each split. What can only be iterated has no `scan`."""
+    """Number the classes of a column or field `name`, from its feature in each split. An iterable has no `scan`."""
     feature = features[0]
-    if any(isinstance(own, ClassLabel) for own in features):
-        if len({tuple(getattr(own, "names", ())) for own in features}) > 1:
+    if any(isinstance(in_split, ClassLabel) for in_split in features):
+        if len({tuple(getattr(in_split, "names", ())) for in_split in features}) > 1:
             raise DataError(f"The splits number the classes of {name!r} differently. Give them the same ClassLabel.")
         if stated is not None and len(stated) != len(feature.names):
             raise DataError(f"classes has {len(stated)} names, but {name!r} has {len(feature.names)}. Name each.")
@@ -118,34 +116,34 @@ def find_labels(
     return Labels(values)
 
 
-def scalar_type(feature: Any) -> np.dtype | None:
-    """The dtype of a number or string field. Other fields might be geometry, which transforms would not move."""
+def _scalar_type(feature: Any) -> np.dtype | None:
+    """Return the dtype of a number or string field. Any other might be geometry, which transforms would not move."""
     kind = feature.dtype if isinstance(feature, ClassLabel | Value) else ""
     if kind.endswith("string"):
         return np.dtype(str)
     return np.dtype(kind) if kind.startswith(("int", "uint", "float", "bool")) else None
 
 
-class ForeignObjects:
-    """`fields` are the features of one object."""
+class _ForeignObjects:
+    """Converts the objects of a row. `fields` are the features of one object."""
 
     def __init__(
-        self, fields: Mapping[str, Any], layout: ColumnOptions, bbox: str, category: str, labels: Labels
+        self, fields: Mapping[str, Any], options: ColumnOptions, bbox: str, category: str, labels: Labels
     ) -> None:
         self._bbox = bbox
         self._category = category
         self._labels = labels
-        if layout.box_format is None:
+        if options.box_format is None:
             raise DataError(
                 f"The boxes in {self._bbox!r} do not tell their format, and hfvision does not guess it. Give "
                 f"box_format={' or '.join(map(repr, BOX_FORMATS))}, and normalized_boxes=True if they run from 0 to 1."
             )
-        self._format = layout.box_format
-        self._normalized = layout.normalized_boxes
+        self._format = options.box_format
+        self._normalized = options.normalized_boxes
         self._others = {
             name: kind
             for name, feature in fields.items()
-            if name not in KNOWN_FIELDS | {category, "segmentation"} and (kind := scalar_type(feature)) is not None
+            if name not in KNOWN_FIELDS | {category, "segmentation"} and (kind := _scalar_type(feature)) is not None
         }
         self._masks = [name for name in ("segmentation", "rle", "polygons") if name in fields]
         # An area beside normalised boxes may be in either unit.
@@ -162,24 +160,26 @@ class ForeignObjects:
         boxes = self._boxes(given[self._bbox], size, where)
         objects: dict[str, Any] = {
             "bbox": boxes,
-            "category": [self._labels(own, where) for own in given[self._category]],
-            "iscrowd": [int(own or 0) for own in given.get("iscrowd", [0] * len(boxes))],
+            "category": [self._labels(entry, where) for entry in given[self._category]],
+            "iscrowd": [int(entry or 0) for entry in given.get("iscrowd", [0] * len(boxes))],
         }
         areas = list(given["area"]) if self._has_area else [None] * len(boxes)
         if self._masks:
-            masks = [_mask(forms, size, where) for forms in zip(*(given[name] for name in self._masks), strict=True)]
+            masks = [
+                _parse_mask(forms, size, where) for forms in zip(*(given[name] for name in self._masks), strict=True)
+            ]
             objects |= {"polygons": [mask.polygons for mask in masks], "rle": [mask.rle for mask in masks]}
             for number, mask in enumerate(masks):
                 if areas[number] is None and (measured := mask.measure(size)):
                     areas[number] = measured[1]
         objects["area"] = [box[2] * box[3] if area is None else area for area, box in zip(areas, boxes, strict=True)]
         for name, kind in self._others.items():
-            objects[name] = np.array(given[name], object if any(own is None for own in given[name]) else kind)
+            objects[name] = np.array(given[name], object if any(entry is None for entry in given[name]) else kind)
         return objects
 
     def _by_field(self, value: Any, where: str) -> dict[str, Any]:
         if not isinstance(value, Mapping):
-            return {name: [own.get(name) for own in value or ()] for name in self._fields}
+            return {name: [fields.get(name) for fields in value or ()] for name in self._fields}
         count = 0 if value.get(self._bbox) is None else len(value[self._bbox])
         given = {name: [None] * count if value.get(name) is None else value[name] for name in self._fields}
         for name, values in given.items():
@@ -211,8 +211,8 @@ class ForeignObjects:
         return boxes
 
 
-def _mask(forms: tuple[Any, ...], size: Size, where: str) -> StoredMask:
-    """From the first of an object's fields that is not empty. Text is COCO's RLE string, or else JSON."""
+def _parse_mask(forms: tuple[Any, ...], size: Size, where: str) -> StoredMask:
+    """Parse the first of an object's mask fields that is not empty. Text is COCO's RLE string, or else JSON."""
     value = next((form for form in forms if form is not None and len(form)), None)
     if isinstance(value, str):
         try:
@@ -226,9 +226,9 @@ def _mask(forms: tuple[Any, ...], size: Size, where: str) -> StoredMask:
 
 
 class ForeignTarget:
-    """`splits` are all that must share one numbering of the classes. What can only be iterated has none to search.
+    """Converts the values of a target column. `splits` are all that must share one numbering of the classes.
 
-    With `grows`, names of classes are then numbered as they come.
+    An iterable has no splits to search. With `grows`, names of classes are then numbered as they come.
 
     Attributes:
         used: The columns and paths that it reads.
@@ -238,22 +238,22 @@ class ForeignTarget:
     has_geometry = False
 
     def __init__(
-        self, column: str | None, features: Features, layout: ColumnOptions, splits: Sequence[Dataset], grows: bool
+        self, column: str | None, features: Features, options: ColumnOptions, splits: Sequence[Dataset], grows: bool
     ) -> None:
         self.column = column
         self._features = features
-        self._layout = layout
+        self._options = options
         self._grows = grows
         self.used = {column} if column else set()
         # A test split may have no annotations.
         self._splits = [
-            own for own in splits if column == TOP_LEVEL or feature_at(own.features, column or "") is not None
+            split for split in splits if column == TOP_LEVEL or feature_at(split.features, column or "") is not None
         ]
-        self.labels = Labels(layout.classes or ())
+        self.labels = Labels(options.classes or ())
         self._prepare()
 
     def _prepare(self) -> None:
-        if self._layout.classes is not None:
+        if self._options.classes is not None:
             raise ValueError(f"{self.column!r} is read for {self.task}, which has no classes. Leave out classes=.")
 
     @property
@@ -267,11 +267,13 @@ class ForeignTarget:
         raise NotImplementedError
 
     def _find_labels(self, path: str, name: str, in_lists: bool) -> Labels:
-        kinds = [feature_at(own, path) for own in [split.features for split in self._splits] or [self._features]]
+        kinds = [
+            feature_at(features, path) for features in [split.features for split in self._splits] or [self._features]
+        ]
         kinds = [getattr(kind, "feature", kind) if in_lists else kind for kind in kinds]
         kinds = [kind or Value("null") for kind in kinds]  # a field of objects where there are none
-        scan = partial(_distinct, self._splits, path) if self._splits else None
-        return find_labels(name, kinds, self._layout.classes, scan, self._grows)
+        scan = partial(_distinct_values, self._splits, path) if self._splits else None
+        return _number_classes(name, kinds, self._options.classes, scan, self._grows)
 
 
 class LabelTarget(ForeignTarget):
@@ -296,14 +298,14 @@ class _Tags(ForeignTarget):
         self._lists_seen: set[tuple[int, ...]] = set()
 
     def columns(self, value: Any, size: Size, where: str) -> Row:
-        labels = [self.labels(own, f"The {where}") for own in _listed(value)]
+        labels = [self.labels(tag, f"The {where}") for tag in _as_list(value)]
         if len(labels) > len(set(labels)) and not isinstance(value[0], str) and max(labels) <= 1:
             raise DataError(
                 f"The {where} has the labels {labels}, which look like a 0 or 1 for each class. Take them as they "
                 f"are with columns={{'values': {self.column!r}}}, or list the classes that the image has."
             )
         if len(self._lists_seen) < 3:
-            self._lists_seen.add(() if any(isinstance(own, str) for own in _listed(value)) else tuple(labels))
+            self._lists_seen.add(() if any(isinstance(tag, str) for tag in _as_list(value)) else tuple(labels))
             if self._lists_seen == {(0, 1), (1, 0)}:
                 warn(
                     f"The rows have [0, 1] or [1, 0] in {self.column!r}, which gives each image both classes. If that "
@@ -326,19 +328,19 @@ class _Captions(ForeignTarget):
     task = "captioning"
 
     def columns(self, value: Any, size: Size, where: str) -> Row:
-        if not all(isinstance(own, str) for own in _listed(value)):
+        if not all(isinstance(caption, str) for caption in _as_list(value)):
             raise DataError(
                 f"The {where} has {value!r:.80} as {self.column}, which is no text. Name the text in it, as in "
                 f"columns={{'captions': '{self.column}.NAME'}}."
             )
-        return {"captions": _listed(value)}
+        return {"captions": _as_list(value)}
 
 
 class _Masks(ForeignTarget):
     has_geometry = True
 
     def _prepare(self) -> None:
-        self._metainfo = MaskRules(tuple(self._layout.classes or ())).metainfo()
+        self._metainfo = MaskRules(tuple(self._options.classes or ())).metainfo()
         if self._splits and self._metainfo.ignore_index == IGNORE_INDEX:
             _warn_if_black_and_white(self._splits[0], str(self.column), len(self._metainfo.classes))
 
@@ -356,16 +358,16 @@ class _ObjectsColumn(ForeignTarget):
 
     def _prepare(self) -> None:
         column = str(self.column)
-        layout = self._layout
-        if not (fields := fields_of_objects(self._features, column, layout)):
+        options = self._options
+        if not (fields := fields_of_objects(self._features, column, options)):
             raise DataError(f"{column!r} is neither a dict of lists nor a list of dicts, so it holds no objects.")
-        if layout.box_format is None and _has_our_columns(self._features):
-            layout = replace(layout, box_format="xywh")
-        bbox, category = (choose_field(layout, role, fields, column) for role in ("bbox", "category"))
+        if options.box_format is None and _has_our_columns(self._features):
+            options = replace(options, box_format="xywh")
+        bbox, category = (choose_field(options, role, fields, column) for role in ("bbox", "category"))
         prefix = "" if column == TOP_LEVEL else f"{column}."
         self.used |= {prefix + name for name in fields}
         self.labels = self._find_labels(prefix + category, category, in_lists=True)
-        self._objects = ForeignObjects(fields, layout, bbox, category, self.labels)
+        self._objects = _ForeignObjects(fields, options, bbox, category, self.labels)
 
     def value(self, values: Mapping[str, Any]) -> Any:
         return values if self.column == TOP_LEVEL else super().value(values)
@@ -375,7 +377,7 @@ class _ObjectsColumn(ForeignTarget):
 
 
 def foreign_target(
-    target: TargetColumn, features: Features, layout: ColumnOptions, splits: Sequence[Dataset], grows: bool
+    target: TargetColumn, features: Features, options: ColumnOptions, splits: Sequence[Dataset], grows: bool
 ) -> ForeignTarget:
     kinds: dict[str, type[ForeignTarget]] = {
         "label": LabelTarget,
@@ -385,12 +387,14 @@ def foreign_target(
         "mask": _Masks,
         "objects": _ObjectsColumn,
     }
-    return kinds[target.role](target.column, features, layout, splits, grows)
+    return kinds[target.role](target.column, features, options, splits, grows)
 
 
 def read_column(dataset: Dataset, path: str) -> pa.Array:
-    """The lists on the way to a field are flattened."""
-    name = next(own for own in sorted(dataset.column_names, key=len, reverse=True) if f"{path}.".startswith(f"{own}."))
+    """Read the column or field at a dotted path, and flatten the lists on the way to it."""
+    name = next(
+        column for column in sorted(dataset.column_names, key=len, reverse=True) if f"{path}.".startswith(f"{column}.")
+    )
     values = dataset.with_format("arrow").select_columns(name)[:][name].combine_chunks()
     for field in filter(None, path.removeprefix(name).split(".")):
         while not pa.types.is_struct(values.type):
@@ -399,12 +403,12 @@ def read_column(dataset: Dataset, path: str) -> pa.Array:
     return values
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     value = value.tolist() if isinstance(value, np.ndarray) else value
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _distinct(splits: Sequence[Dataset], path: str) -> list[set[Any]]:
+def _distinct_values(splits: Sequence[Dataset], path: str) -> list[set[Any]]:
     found = []
     for split in splits:
         values = read_column(split, path)
@@ -428,7 +432,7 @@ def _warn_if_black_and_white(dataset: Dataset, column: Any, class_count: int) ->
 
 
 def _has_our_columns(features: Features) -> bool:
-    """`to_iterable_dataset` drops the metainfo, but our exact schema still states the format of its boxes."""
+    """Return whether the schema is ours, which tells the box format after `to_iterable_dataset` drops the metainfo."""
     ours = image_features()
     objects = features.get("objects")
     fields = {name: field for name, field in object_features(["any"]).items() if name not in ("id", "category")}
