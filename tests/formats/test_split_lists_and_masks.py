@@ -1,4 +1,4 @@
-"""Folders as people lay them out for a small dataset of their own."""
+"""Split lists and black-and-white masks, in folders as people lay them out for a small dataset of their own."""
 
 import datasets
 import numpy as np
