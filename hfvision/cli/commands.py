@@ -150,7 +150,7 @@ def index(
 
 def seek_tables(
     folder: Annotated[str, typer.Argument(help="A shard folder or its URL.")],
-    num_workers: Annotated[int | None, typer.Option(min=1, help="How many shards are read at once.")] = None,
+    num_workers: Annotated[int | None, typer.Option(help="How many shards are read at once.")] = None,
     storage_option: StorageOptions = None,
     progress: ProgressOption = True,
 ) -> None:

@@ -3,7 +3,7 @@
 The columns of a row. Only built-in feature types, so that stock `datasets` reads them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -142,6 +142,16 @@ def described_metainfo(description: str) -> Metainfo | None:
 def standard_name(split: str) -> str:
     """A split as the user names it: "val" and "valid" are "validation"."""
     return SPLIT_WORDS.get(split.lower(), split)
+
+
+def requested_splits(split: str | None, splits: str | Iterable[str] | None) -> list[str] | None:
+    """Return the splits that either argument names, or None for all."""
+    if split is not None and splits is not None:
+        raise TypeError("Give split for one split, or splits for several, but not both.")
+    names = splits if split is None else split
+    if isinstance(names, Mapping):
+        raise TypeError("splits chooses among the dataset's own splits. To set a share aside, use Stream.hold_out.")
+    return None if names is None else [names] if isinstance(names, str) else list(names)
 
 
 def choose_split(split: str | None, splits: list[str], where: str) -> str:

@@ -20,19 +20,21 @@ from hfvision.errors import DataError, Tally, warn
 from hfvision.formats.common.records import Record
 from hfvision.formats.common.report import OnError, counting
 from hfvision.formats.registry import CATALOG, SourceDataset, known_name
-from hfvision.parallel import Executor, check_executor, default_workers, parallel_map
+from hfvision.parallel import Executor, default_workers, parallel_map
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import Format, ImageCodec, Origin, Source, Split, stored_codec
+from hfvision.shards.schema import requested_splits
 from hfvision.shards.writer import DEFAULT_SHARD_SIZE
 from hfvision.targets.base import Relabeling
 from hfvision.targets.detection import relabel_column
 from hfvision.targets.registry import task_kind
 from hfvision.utils import no_garbage_collection, only_new_garbage_collected
-from hfvision.validation import at_least, one_of, parse_size
+from hfvision.validation import one_of, parse_size
 from hfvision.writer.build_tasks import BuildJob, ImageEncoding, listed, plan_shards, pointing_to_check
 from hfvision.writer.destinations import Destination, open_destination, warn_of_skipped
 from hfvision.writer.max_size import checked_max_size
 from hfvision.writer.reconcile import join_metainfo, new_labels
+from hfvision.writer.tasks import choose_workers
 from hfvision.writer.transaction import Transaction, open_transaction
 
 _RECORDS_TRIED = 100
@@ -152,6 +154,7 @@ def build(
     max_size: int | None = None,
     pixels: Pixels | None = None,
     in_place: bool | None = None,
+    split: str | None = None,
     splits: str | Iterable[str] | None = None,
     shuffle: bool = False,
     on_error: OnError = "raise",
@@ -189,8 +192,9 @@ def build(
         pixels: "native" keeps each image's own bands and dtype. By default images are read as 8-bit RGB.
         in_place: Whether TIFFs stay where they are, so that the shards hold only their paths. By default this applies
             to slides, and to tiled TIFFs that are too large for a shard.
-        splits: The splits to download and build, all by default. Other splits in `out` stay, and classes are matched
-            with theirs by name. A warning names any whose images have changed in the source.
+        split: The only split to download and build. By default all are built. Other splits in `out` stay, and classes
+            are matched with theirs by name. A warning names any whose images have changed in the source.
+        splits: Several such splits, in the place of `split`.
         shuffle: Whether to store the rows in a fixed random order, so that data that is sorted by class mixes well.
         on_error: "raise" stops at the first unreadable record. "skip" decodes every image, leaves out those whose
             pixels or annotations cannot be read, and lists each under `skipped` in the manifest, with its `file`,
@@ -200,7 +204,7 @@ def build(
         shard_size: The approximate size of a shard: bytes, or text such as "500MB" or "1GiB". A shard holds at least
             one row.
         num_workers: How many shards are written at once. The default is the number of cores, up to 8, or 1 for rows
-            under 16 kB. On Ray it is the cluster's CPUs.
+            under 16 kB. On Ray it is the cluster's CPUs. With 0, this process writes them one by one.
         executor: "local" writes in threads. "ray" uses the connected Ray cluster, else that of `RAY_ADDRESS`, else one
             that it starts and stops on this machine.
         storage_options: Options for the file system of a URL in `out`, such as its keys.
@@ -218,19 +222,16 @@ def build(
     """
     one_of(format or "arrow", "format", Format)
     one_of(image_codec or "original", "image_codec", ImageCodec)
-    check_executor(executor)
     one_of(on_error, "on_error", OnError)
-    num_workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
+    workers, executor = choose_workers(num_workers, executor)
     limit = parse_size(shard_size, "shard_size")
     if max_size is not None and isinstance(name, str) and "max_size" in CATALOG[known_name(name)].option_types():
         options, max_size = options | {"max_size": max_size}, None  # a registered function has its own use for it
     options |= {name: value for name, value in (("pixels", pixels), ("in_place", in_place)) if value is not None}
     storing = ImageEncoding(image_codec or "original", checked_max_size(max_size))
     source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle, skips=on_error == "skip")
-    if isinstance(splits, Mapping):
-        raise TypeError("splits chooses among the dataset's own splits. To set a share aside, use Stream.hold_out.")
-    if splits is not None:
-        source = source.only([splits] if isinstance(splits, str) else splits)
+    if (names := requested_splits(split, splits)) is not None:
+        source = source.only(names)
     destination = open_destination(Path("shards", source.name) if out is None else out, storage_options)
     destination.check()  # before the source is downloaded and parsed
     source.find_files()  # outside pointing_to_check: `check` cannot help with a missing folder
@@ -244,7 +245,7 @@ def build(
         job = BuildJob(source, transaction.container, storing, executor == "ray")
         transaction.start(resumable=tasks)
         transaction.skipped += listed(source, source.skipped)
-        workers = num_workers or (None if executor == "ray" else _default_workers(source, storing))
+        workers = workers or (None if executor == "ray" else _default_workers(source, storing))
         total = sum(len(task.rows) for task in tasks)
         with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
             # Reading, hashing and writing release the GIL, and with threads a script needs no `__main__` guard.

@@ -15,17 +15,17 @@ from hfvision.data.file_raster import is_tiff_name
 from hfvision.data.metainfo import Pixels
 from hfvision.errors import DataError, warn
 from hfvision.formats.common.report import OnError
-from hfvision.parallel import Executor, check_executor
+from hfvision.parallel import Executor
 from hfvision.shards.manifest import MANIFEST_NAME, Origin, Shard, Source
 from hfvision.storage.store import Store
 from hfvision.storage.urls import joined, local_path, url_secrets
 from hfvision.streams.constructors import stream
 from hfvision.streams.sources.columns import ColumnOptions
-from hfvision.validation import at_least, one_of
+from hfvision.validation import one_of
 from hfvision.writer.destinations import open_destination, warn_of_skipped
 from hfvision.writer.index_files import SourceFile, source_files
 from hfvision.writer.index_tasks import IndexJob, Scanner, folder_tasks, index_task
-from hfvision.writer.tasks import NewShard, Task
+from hfvision.writer.tasks import NewShard, Task, choose_workers
 from hfvision.writer.transaction import Mode, Transaction, open_transaction
 from hfvision.writer.write import Settings, write_splits
 from hfvision.writer.write_tasks import SplitItems
@@ -88,8 +88,8 @@ def index(
         on_error: "skip" leaves out the samples that cannot be read, and lists them in the manifest.
         seek_tables: Whether to make the seek tables with which JPEGs are decoded by region. They add under 5% to the
             JPEGs' bytes. Making them also finds the JPEGs that are cut off.
-        num_workers: How many files are read at once. The default is the number of cores, up to 8. For local files
-            without seek tables it is 1, because threads do not speed up the parsing of headers.
+        num_workers: How many files are read at once. The default is the number of cores, up to 8, or 1 for local files
+            without seek tables. With 0, this process reads them one by one.
         executor: "local" reads in threads, and "ray" on a Ray cluster.
         storage_options: Options for the file system of the URLs.
         progress: Whether to show a progress bar.
@@ -104,8 +104,7 @@ def index(
         ```
     """
     one_of(mode or "append", "mode", Mode)
-    check_executor(executor)
-    workers = None if num_workers is None else at_least(1, num_workers, "num_workers")
+    workers, executor = choose_workers(num_workers, executor)
     layout = ColumnOptions(box_format, normalized_boxes, columns, classes, pixels)
     options = dict(storage_options or {})
     scanner = Scanner(layout, one_of(on_error, "on_error", OnError) == "skip", options, seek_tables)
@@ -120,7 +119,7 @@ def index(
             _tiff_splits(files, scanner, mode),
             open_destination(out, destination.options),
             mode,
-            Settings(workers=0, progress=progress),
+            Settings(workers=1, progress=progress),
             can_make_again,
         )
         return destination.location

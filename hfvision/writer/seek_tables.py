@@ -14,6 +14,7 @@ from hfvision.parallel import parallel_map
 from hfvision.shards.manifest import Shard
 from hfvision.shards.seek_file import read_seek_file, seek_file_of
 from hfvision.writer.destinations import open_destination
+from hfvision.writer.tasks import choose_workers
 from hfvision.writer.transaction import Transaction, open_transaction
 
 
@@ -21,6 +22,7 @@ def add_seek_tables(
     folder: str | os.PathLike[str], workers: int | None, storage_options: Mapping[str, Any], progress: bool
 ) -> int:
     """Add the tables, and return the number of shards that got some. No shard, index or card changes."""
+    workers, _ = choose_workers(workers, "local")
     destination = open_destination(folder, storage_options, has_shards=False)
     with open_transaction(destination) as transaction:
         if (manifest := transaction.earlier) is None:

@@ -15,16 +15,24 @@ from datasets import Features
 
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, Tally
-from hfvision.parallel import this_node
+from hfvision.parallel import Executor, check_executor, this_node
 from hfvision.shards.index import Index, Summary, summarize
 from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row, image_columns, row_images
 from hfvision.shards.seek_file import SeekFileWriter
 from hfvision.shards.writer import seal, write_shard
 from hfvision.storage.store import Store
+from hfvision.validation import at_least
 
 _MARK = "attempt"
 _SECONDS_BETWEEN_CHECKS = 1
+
+
+def choose_workers(num_workers: int | None, executor: Executor) -> tuple[int | None, Executor]:
+    """Check both arguments. With 0 workers, as for a Loader, the tasks run one by one in this process."""
+    check_executor(executor)
+    workers = None if num_workers is None else at_least(0, num_workers, "num_workers")
+    return (1, "local") if workers == 0 else (workers, executor)
 
 
 class Task(NamedTuple):

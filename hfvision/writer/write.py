@@ -12,18 +12,18 @@ from tqdm.auto import tqdm
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo, Pixels
 from hfvision.errors import DataError, warn
-from hfvision.parallel import Executor, check_executor, default_workers
+from hfvision.parallel import Executor, default_workers
 from hfvision.shards.index import summarize
 from hfvision.shards.manifest import Format, ImageCodec, Source, stored_codec
 from hfvision.shards.writer import DEFAULT_SHARD_BYTES, DEFAULT_SHARD_SIZE
 from hfvision.streams.constructors import stream as open_stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.stream import Stream
-from hfvision.validation import at_least, one_of, parse_size
+from hfvision.validation import one_of, parse_size
 from hfvision.writer.destinations import Destination, open_destination
 from hfvision.writer.max_size import checked_max_size
 from hfvision.writer.reconcile import joint_metainfo
-from hfvision.writer.tasks import NewShard, Schema, Task
+from hfvision.writer.tasks import NewShard, Schema, Task, choose_workers
 from hfvision.writer.transaction import WRITTEN, Mode, Transaction, open_transaction
 from hfvision.writer.write_tasks import (
     IterableJob,
@@ -144,7 +144,7 @@ def write(
         shard_size: The approximate size of a shard: bytes, or text such as "500MB". A stream is cut by the size of a
             few of its rows, and into up to 8 smaller shards if each then has 8 MB or 512 rows.
         num_workers: How many shards of a stream are written at once. On Linux the default is the number of cores, up
-            to 8. The bytes written do not depend on it. Other iterables are read in the calling process.
+            to 8. The bytes do not depend on it. With 0, and for other iterables, this process writes them one by one.
         executor: "local" uses forked processes. "ray" uses Ray tasks, whose nodes must reach the source and `out`.
         storage_options: Options for the file system of `out`, and of a source that is a URL.
         progress: Whether to show a progress bar.
@@ -166,13 +166,13 @@ def write(
         ```
     """
     one_of(mode or "append", "mode", Mode)
-    check_executor(executor)
+    workers, executor = choose_workers(num_workers, executor)
     settings = Settings(
         None if format is None else one_of(format, "format", Format),
         None if image_codec is None else one_of(image_codec, "image_codec", ImageCodec),
         checked_max_size(max_size),
         parse_size(shard_size, "shard_size"),
-        None if num_workers is None else at_least(0, num_workers, "num_workers"),
+        workers,
         executor,
         progress,
         None if pixels is None else one_of(pixels, "pixels", Pixels),
@@ -186,7 +186,7 @@ def write(
     splits = split_items(
         source, split, ColumnOptions(box_format, normalized_boxes, columns, classes, pixels), metainfo, options
     )
-    if (executor == "ray" or (num_workers or 0) > 1) and not all(isinstance(s.items, Stream) for s in splits.values()):
+    if (executor == "ray" or (workers or 0) > 1) and not all(isinstance(s.items, Stream) for s in splits.values()):
         warn("Only a stream is shared among workers. An iterable is read and written in this process.")
     write_splits(splits, destination, mode, settings)
     return destination.location
@@ -277,8 +277,8 @@ def _write_split(
         blocks = enumerate(cut_evenly(sizes, settings.shard_bytes), number)
         tasks = [Task(f"{name}-{shard:05d}", name, rows) for shard, rows in blocks]
     if settings.executor == "ray":
-        return transaction.run(job, tasks, settings.workers or None, "ray", bar)
+        return transaction.run(job, tasks, settings.workers, "ray", bar)
     workers = 1 if str(transaction.destination).startswith("memory://") else settings.workers  # no fork shares that
     if workers is None:
         workers = default_workers() if sys.platform == "linux" else 1  # forks are safe only there
-    return transaction.run(job, tasks, max(1, min(workers, len(tasks))), "processes", bar)
+    return transaction.run(job, tasks, min(workers, len(tasks)), "processes", bar)

@@ -133,7 +133,7 @@ def test_the_default_folder_and_the_progress_bar(coco_dir, tmp_path, monkeypatch
         {"format": "zip"},
         {"shard_size": 0},
         {"shard_size": "big"},
-        {"num_workers": 0},
+        {"num_workers": -1},
         {"executor": "dask"},
         {"storage_options": {"anon": True}},
     ],

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from hfvision.errors import DataError
 from hfvision.formats.common.splits import split_of
 from hfvision.shards.folders import open_folder
+from hfvision.shards.schema import requested_splits
 from hfvision.shards.staging import locked
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.sources.shard_reader import ShardReader
@@ -21,6 +22,7 @@ from hfvision.validation import one_of
 from hfvision.writer.destinations import open_destination
 from hfvision.writer.export import coco, dota, voc, yolo
 from hfvision.writer.export.common import ExportedSplit, FileNames, Losses, folder_names
+from hfvision.writer.tasks import choose_workers
 from hfvision.writer.write import Settings, write_splits
 from hfvision.writer.write_tasks import split_items, stored_split
 
@@ -67,7 +69,9 @@ def export(
     out: str | os.PathLike[str],
     format: ExportFormat = "coco",
     *,
+    split: str | None = None,
     splits: str | Iterable[str] | None = None,
+    num_workers: int | None = None,
     storage_options: dict[str, Any] | None = None,
     progress: bool = True,
 ) -> Path:
@@ -83,7 +87,9 @@ def export(
             therefore needs room for it twice.
         out: A new or empty local folder.
         format: "coco", "voc", "yolo", "dota" or "image_folder".
-        splits: The splits to export, all by default. For a single stream, a new name for its split.
+        split: The only split to export. By default all are exported. For a single stream, the name of its split.
+        splits: Several splits to export, in the place of `split`.
+        num_workers: How many processes run a stream, as in `write`. With 0, this process does.
         storage_options: Options for the file system of a URL in `source`.
         progress: Whether to show a progress bar.
 
@@ -92,7 +98,7 @@ def export(
 
     Example:
         ```python
-        hfvision.export("shards/coco", "exported", format="coco", splits="train")
+        hfvision.export("shards/coco", "exported", format="coco", split="train")
         ```
     """
     one_of(format, "export format", _WRITERS)
@@ -104,10 +110,11 @@ def export(
         )
     if "://" in os.fspath(out):
         raise ValueError("An export goes into a local folder, not to a URL. Upload it afterwards.")
-    wanted = None if splits is None else [splits] if isinstance(splits, str) else list(splits)
+    workers, _ = choose_workers(num_workers, "local")
+    wanted = requested_splits(split, splits)
     if isinstance(source, Stream):
         if wanted is not None and len(wanted) != 1:
-            raise ValueError("A stream is one split, so splits is its one name. For several, give a dict of streams.")
+            raise ValueError("A stream is one split, so it takes one name. For several, give a dict of streams.")
         source = {wanted[0] if wanted else stored_split(source) or "train": source}
 
     target = Path(out).expanduser()
@@ -119,12 +126,8 @@ def export(
             # An export may repeat an image, as in a stream that is balanced.
             repeatable = {name: items._replace(has_generated_keys=True) for name, items in splits_items.items()}
             source = Path(scratch, "shards")
-            write_splits(
-                repeatable,
-                open_destination(source, storage_options),
-                None,
-                Settings(progress=progress, seek_tables=False),
-            )
+            settings = Settings(workers=workers, progress=progress, seek_tables=False)
+            write_splits(repeatable, open_destination(source, storage_options), None, settings)
         folder = open_folder(source, storage_options)
         stored = folder.manifest().splits
         chosen = (ShardReader(folder, name) for name in (stored if wanted is None else wanted))
