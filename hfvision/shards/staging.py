@@ -4,7 +4,6 @@ A build writes into a hidden folder inside the target. Its manifest, written the
 before it readers see the old build, after it the new one, wherever each file is on its way into place.
 """
 
-import fcntl
 import os
 import re
 import shutil
@@ -14,13 +13,11 @@ from pathlib import Path
 
 from hfvision.errors import DataError
 from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME, Manifest, built_files, read_manifest
-from hfvision.storage.locks import try_flock
+from hfvision.storage.locks import locked
 
 STAGING = ".hfvision-build"
 REMOTE_STAGING = f"{STAGING}/work"
 _SHARD_NAME = re.compile(rf"\w+-\d[^/]*\.(arrow|tar|parquet)|{INDEX_FOLDER}/\w+-\d+\.idx")
-
-_locks: set[int] = set()
 
 
 def current_path(folder: Path, name: str) -> Path:
@@ -30,17 +27,28 @@ def current_path(folder: Path, name: str) -> Path:
 
 
 @contextmanager
+def claim_folder(folder: Path) -> Iterator[None]:
+    """Lock a folder against other writers. One that does not exist is created, and removed if it stays empty."""
+    is_new = not folder.exists()
+    if not is_new and not folder.is_dir():
+        raise DataError(f"{folder} is a file. Choose a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder, wait=False):
+        try:
+            yield
+        finally:
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
+
+
+@contextmanager
 def staging_folder(folder: Path, keeps_files: Callable[[], bool], has_shards: bool = True) -> Iterator[Path]:
     """Lock `folder`, and yield a folder to write shards into. End with `commit`; otherwise `folder` stays as it was.
 
     The files of an unfinished build are still there. After an error, `keeps_files` tells whether they stay for the
     next. Without `has_shards`, only indexes will be written.
     """
-    created = not folder.exists()
-    if not created and not folder.is_dir():
-        raise DataError(f"{folder} is a file. Choose a folder for the shards.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder):
+    with claim_folder(folder):
         staging = folder / STAGING
         _settle(folder, resume=True)  # whatever a killed build left
         earlier = earlier_manifest(folder)
@@ -53,8 +61,6 @@ def staging_folder(folder: Path, keeps_files: Callable[[], bool], has_shards: bo
             has_failed = False
         finally:
             _settle(folder, resume=has_failed and keeps_files())
-            if created and not any(folder.iterdir()):
-                folder.rmdir()
 
 
 def commit(staging: Path, manifest: Manifest, card: str | None) -> None:
@@ -102,29 +108,3 @@ def reject_foreign_files(folder: str, names: Iterable[str], ours: Collection[str
                 f"{folder}/{name} is in the way, and is not from a finished hfvision build. Move it, or choose "
                 "another folder."
             )
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    _locks.add(descriptor := os.open(folder, os.O_RDONLY))
-    try:
-        try:
-            try_flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # where there are no locks, building must still work
-        except BlockingIOError:
-            raise DataError(
-                f"Another build or export is writing to {folder}. Wait for it, or choose another."
-            ) from None
-        yield
-    finally:
-        if descriptor in _locks:
-            _locks.remove(descriptor)
-            os.close(descriptor)
-
-
-def _drop_locks() -> None:
-    """A forked worker that outlives a killed writer must not keep the folder locked."""
-    while _locks:
-        os.close(_locks.pop())
-
-
-os.register_at_fork(after_in_child=_drop_locks)

@@ -1,46 +1,69 @@
-"""Locks between processes and between users, which end with their holder, also on a file system without flock."""
+"""The one lock between processes and between users. It ends with its holder, and a forked child does not inherit it.
+
+`filelock` cannot lock a folder, and raises where flock fails with ENOLCK, as on NFS without its lock service.
+"""
 
 import fcntl
 import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+
+from hfvision.errors import DataError
 
 _HEARTBEAT_SECONDS = 2
 _STALE_SECONDS = 20
 _POLL_SECONDS = 0.002
 
+_descriptors: set[int] = set()
+
 
 @contextmanager
-def locked(path: Path) -> Iterator[int]:
-    """Waits for the lock, and gives a descriptor of the file to read and write. The file is made if need be."""
-    descriptor = _open_shared(path)
+def locked(path: Path, wait: bool = True) -> Iterator[int]:
+    """Lock a folder, or a file that is created if need be, and yield its descriptor.
+
+    Without `wait`, a lock that another holds is a DataError. Where there is no flock, a marker file stands in for a
+    file's lock, and a folder stays unlocked: its parent may be read-only, and writing must still work.
+    """
+    is_folder = path.is_dir()
+    descriptor = os.open(path, os.O_RDONLY) if is_folder else _open_shared(path)
+    _descriptors.add(descriptor)
     try:
-        if try_flock(descriptor, fcntl.LOCK_EX):
-            try:
-                yield descriptor
-            finally:
-                fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough: a worker forked meanwhile has it too
-        else:
-            with _marked(_marker(path)):
-                yield descriptor
+        try:
+            has_flock = _try_flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DataError(f"Another build or export is writing to {path}. Wait for it, or choose another.") from None
+        with nullcontext() if has_flock or is_folder else _hold_marker(_marker(path)):
+            yield descriptor
     finally:
-        os.close(descriptor)
+        if descriptor in _descriptors:
+            _try_flock(descriptor, fcntl.LOCK_UN)  # a child that was just forked may not have closed its copy yet
+            _descriptors.remove(descriptor)
+            os.close(descriptor)
+
+
+def _close_inherited() -> None:
+    """Close a fork's copies of the locks, so that a worker that outlives a killed holder does not keep them."""
+    while _descriptors:
+        os.close(_descriptors.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited)
 
 
 def is_locked(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return not try_flock(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB) and is_fresh(_marker(path))
+            return not _try_flock(file.fileno(), fcntl.LOCK_SH | fcntl.LOCK_NB) and is_fresh(_marker(path))
     except BlockingIOError:
         return True
     except FileNotFoundError:
         return False
 
 
-def try_flock(descriptor: int, mode: int) -> bool:
+def _try_flock(descriptor: int, mode: int) -> bool:
     """Call flock. Returns False where it is unsupported, as on Lustre by default. May raise BlockingIOError."""
     try:
         fcntl.flock(descriptor, mode)
@@ -76,7 +99,7 @@ def _marker(path: Path) -> Path:
 
 
 @contextmanager
-def _marked(marker: Path) -> Iterator[None]:
+def _hold_marker(marker: Path) -> Iterator[None]:
     """Holds a marker file, and touches it now and then, so that one left by a kill is recognised."""
     while True:
         with suppress(FileExistsError):

@@ -10,7 +10,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError
-from hfvision.shards.staging import locked
+from hfvision.storage.locks import locked
 from tests.support.builds import contents
 from tests.support.coco import write_official
 from tests.support.images import save

@@ -14,7 +14,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common.splits import split_of
 from hfvision.shards.folders import open_folder
 from hfvision.shards.schema import requested_splits
-from hfvision.shards.staging import locked
+from hfvision.shards.staging import claim_folder
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.streams.stream import Stream
@@ -147,20 +147,14 @@ def export(
 @contextmanager
 def _staged(out: Path) -> Iterator[Path]:
     """A hidden folder in `out`, whose contents move up once all is written."""
-    existed = out.exists()
-    if existed and not out.is_dir():
-        raise DataError(f"{out} is a file. Export into a new or empty folder.")
-    out.mkdir(parents=True, exist_ok=True)
     staging = out / _UNFINISHED
-    with locked(out):
+    with claim_folder(out):
         _remove_unfinished(out)
         staging.mkdir()
         try:
             yield staging
         except BaseException:
             shutil.rmtree(staging)
-            if not existed:
-                out.rmdir()
             raise
         entries = sorted(staging.iterdir(), key=lambda entry: entry.name in _MOVED_LAST)
         (staging / _MOVING).write_text("\n".join(entry.name for entry in entries))
