@@ -14,8 +14,8 @@ from datasets import ClassLabel, Features, Image, List
 from hfvision.errors import DataError
 from hfvision.shards.containers import stock_features
 from hfvision.shards.index import Index
-from hfvision.shards.manifest import CARD_NAME, Format, Manifest
-from hfvision.shards.schema import described_metainfo, for_stock_readers, with_metainfo, with_replaced
+from hfvision.shards.manifest import Format, Manifest
+from hfvision.shards.schema import for_stock_readers, with_metainfo, with_replaced
 
 _BEGIN = "<!-- Written by hfvision, and replaced by each build. -->\n"
 _END = "<!-- End of hfvision's part. -->\n"
@@ -215,19 +215,6 @@ def _merged_type(old: Any, new: Any) -> Any:
             return max(old, new, key=lambda own: len(own["names"]))
         return {part: _merged_type(old[part], new[part]) for part in old}
     raise ValueError(f"is {str(old)[:80]} in some rows and {str(new)[:80]} in others")
-
-
-def contradiction(card: bytes | None, manifest: Manifest) -> str | None:
-    """How the card disagrees with its manifest. None if they agree, or if a user has replaced the card."""
-    try:
-        header = parse_card(card, CARD_NAME).header
-        metainfo = described_metainfo(header["dataset_info"]["description"])
-        rows = {split["name"]: split["num_examples"] for split in header["dataset_info"]["splits"]}
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return None
-    if rows != {name: split.rows for name, split in manifest.splits.items()}:
-        return f"its rows are not those that {CARD_NAME} counts, {rows}"
-    return f"its metainfo is not that of {CARD_NAME}" if metainfo not in (None, manifest.metainfo) else None
 
 
 def _yaml_fields(features: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Bytes, Fetchable, checksum
 from hfvision.errors import DataError, ShardError
-from hfvision.shards.card import contradiction
+from hfvision.shards.card import parse_card
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import (
     CARD_NAME,
@@ -27,8 +27,6 @@ from hfvision.shards.manifest import (
     Manifest,
     Shard,
     StoredFile,
-    damaged_manifest,
-    has_checksum,
     parse_manifest,
 )
 from hfvision.shards.staging import REMOTE_STAGING, current_path
@@ -180,7 +178,9 @@ class LocalFolder:
         if not (path := current_path(self.path, MANIFEST_NAME)).is_file():
             raise _no_build(self) if self.path.exists() else DataError(f"{self} does not exist. {_HOW}")
         card = current_path(self.path, CARD_NAME)
-        return _checked_manifest(path.read_bytes(), str(path), lambda: card.read_bytes() if card.exists() else None)
+        return parse_manifest(
+            path.read_bytes(), str(path), lambda: _card_header(card.read_bytes()) if card.exists() else {}
+        )
 
     def map(self, file: StoredFile) -> pa.Buffer:
         path = current_path(self.path, file.path)
@@ -243,7 +243,7 @@ class RemoteFolder:
                     raise _no_build(self)
                 self._is_staged = True
                 self._has_ranges = False
-            return _checked_manifest(data, f"{self}/{MANIFEST_NAME}", partial(read_optional, CARD_NAME))
+            return parse_manifest(data, f"{self}/{MANIFEST_NAME}", lambda: _card_header(read_optional(CARD_NAME)))
 
         with suppress(DamagedManifestError):
             return fetch()
@@ -337,12 +337,8 @@ class RemotePart(NamedTuple):
         return data
 
 
-def _checked_manifest(data: bytes, path: str, read_card: Callable[[], bytes | None]) -> Manifest:
-    """A manifest of the first release has no checksum, but the card repeats its metainfo and its counts."""
-    manifest = parse_manifest(data, path)
-    if not has_checksum(data) and (reason := contradiction(read_card(), manifest)):
-        raise damaged_manifest(path, reason)
-    return manifest
+def _card_header(data: bytes | None) -> dict[str, Any]:
+    return parse_card(data, CARD_NAME).header
 
 
 def _watch(path: Path, mapped_from: Path, file: StoredFile) -> Callable[[], bool]:

@@ -3,21 +3,22 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
+from hfvision.shards.schema import described_metainfo
 
 FORMAT_VERSION = 2
 """The highest that is read. A folder is written as version 1 unless a reader of that version would misread it."""
 MANIFEST_NAME = "hfvision.json"
 CARD_NAME = "README.md"
 INDEX_FOLDER = "index"
-_APPENDED = "#appended"  # among the source's options, where version 0.2.0 has added rows from elsewhere
 _CHECKSUM = "checksum"
 
 Format = Literal["arrow", "tar", "parquet"]
@@ -156,7 +157,7 @@ class Manifest(_Versioned, frozen=True):
 
     def split_metainfo(self, split: str) -> Metainfo:
         ids = self.splits[split].category_ids
-        return self.metainfo if ids is None else msgspec.structs.replace(self.metainfo, category_ids=ids)
+        return self.metainfo if ids is None else replace(self.metainfo, category_ids=ids)
 
     def to_bytes(self) -> bytes:
         """The manifest as JSON, with a checksum of its other fields. Version 0.1.0 ignores that field."""
@@ -168,61 +169,65 @@ class DamagedManifestError(DataError):
     pass
 
 
-def format_version(metainfo: Metainfo, shards: Iterable[Shard], is_shrunk: bool) -> int:
-    """The format version to write: 1, unless the shards hold something that version 0.1.0 cannot read."""
-    has_new_images = metainfo.pixels != "rgb" or metainfo.rasters or is_shrunk
-    has_new_files = any(shard.has_links or "raster" in dict(shard.arrays).values() for shard in shards)
-    return 2 if has_new_images or has_new_files or metainfo.task in ("multilabel", "regression", "soft_labels") else 1
-
-
-def with_origins(manifest: Manifest) -> Manifest:
-    """Give each split an origin. Before version 0.3.0 there was only the source of the whole folder."""
-    origin = Origin("written" if _APPENDED in manifest.source.options else manifest.source.name)
-    splits = {
-        name: msgspec.structs.replace(split, origin=split.origin or origin) for name, split in manifest.splits.items()
-    }
-    return msgspec.structs.replace(manifest, splits=splits)
-
-
-def built_files(splits: Iterable[Split]) -> set[str]:
-    """The paths of those that lie in the manifest's folder."""
-    return {file.path for split in splits for shard in split.shards for file in shard.own_files}
-
-
-def stored_codec(codec: ImageCodec) -> StoredCodec:
-    return "tiled" if codec == "tiled" else "original"
-
-
 def _checksum(fields: dict[str, Any]) -> str:
     """Hash the manifest's values, not its text, so that tools may reformat it or change its line ends."""
     covered = {name: value for name, value in fields.items() if name != _CHECKSUM}
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 
 
-def has_checksum(data: bytes) -> bool:
-    """Whether a manifest has a checksum. Version 0.1.0 wrote none."""
-    return _CHECKSUM in msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-
-
 def read_manifest(path: Path) -> Manifest:
     return parse_manifest(path.read_bytes(), str(path))
 
 
-def parse_manifest(data: bytes, path: str) -> Manifest:
+def parse_manifest(data: bytes, path: str, read_card_header: Callable[[], Any] = dict) -> Manifest:
+    """Decode a manifest, and check it against its checksum or, if it has none, against the YAML header of its card."""
     try:
-        version = msgspec.json.decode(data, type=_Versioned).format_version
-        if version <= FORMAT_VERSION:
-            manifest = msgspec.json.decode(data, type=Manifest)
-            fields = msgspec.json.decode(data)
-            if _CHECKSUM in fields and fields[_CHECKSUM] != _checksum(fields):
-                raise damaged_manifest(path, "it does not match its checksum, so it has been changed")
-            return manifest
+        if (version := msgspec.json.decode(data, type=_Versioned).format_version) > FORMAT_VERSION:
+            raise DataError(
+                f"{path} has format version {version}, and this hfvision reads up to {FORMAT_VERSION}. "
+                "Upgrade hfvision."
+            )
+        manifest = msgspec.json.decode(data, type=Manifest)
+        fields = msgspec.json.decode(data)
+        is_changed = _CHECKSUM in fields and fields[_CHECKSUM] != _checksum(fields)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise damaged_manifest(path, error) from None
-    raise DataError(
-        f"{path} has format version {version}, and this hfvision reads up to {FORMAT_VERSION}. Upgrade hfvision."
-    )
+        raise _damage_error(path, error) from None
+    if is_changed:
+        raise _damage_error(path, "it does not match its checksum, so it has been changed")
+    if _CHECKSUM not in fields and (reason := _compare_with_card(manifest, read_card_header)):
+        raise _damage_error(path, reason)
+    return manifest
 
 
-def damaged_manifest(path: str, reason: object) -> DamagedManifestError:
+def _damage_error(path: str, reason: object) -> DamagedManifestError:
     return DamagedManifestError(f"{path} is damaged: {reason}. Copy the folder again, or build into a new one.")
+
+
+# All that serves the folders and the readers of earlier releases follows.
+
+
+def _compare_with_card(manifest: Manifest, read_card_header: Callable[[], Any]) -> str | None:
+    """Say how a manifest of 0.1.0, which has no checksum, contradicts its card. A card that a user replaced cannot."""
+    try:
+        info = read_card_header()["dataset_info"]
+        metainfo = described_metainfo(info["description"])
+        rows = {split["name"]: split["num_examples"] for split in info["splits"]}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+    if rows != {name: split.rows for name, split in manifest.splits.items()}:
+        return f"its rows are not those that {CARD_NAME} counts, {rows}"
+    return f"its metainfo is not that of {CARD_NAME}" if metainfo not in (None, manifest.metainfo) else None
+
+
+def with_origins(manifest: Manifest) -> Manifest:
+    """Give each split an origin. Before 0.3.0, only the folder had a source, whose options marked appended rows."""
+    origin = Origin("written" if "#appended" in manifest.source.options else manifest.source.name)
+    splits = {name: replace(split, origin=split.origin or origin) for name, split in manifest.splits.items()}
+    return replace(manifest, splits=splits)
+
+
+def lowest_format_version(metainfo: Metainfo, shard: Shard, is_shrunk: bool) -> int:
+    """Return the format version that a shard needs: 1, unless it holds something that 0.1.0 cannot read."""
+    has_new_images = metainfo.pixels != "rgb" or metainfo.rasters or is_shrunk
+    has_new_files = shard.outside or shard.has_links or "raster" in dict(shard.arrays).values()
+    return 2 if has_new_images or has_new_files or metainfo.task in ("multilabel", "regression", "soft_labels") else 1

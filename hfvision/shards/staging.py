@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hfvision.errors import DataError
-from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME, Manifest, built_files, read_manifest
+from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME, Manifest, read_manifest
 from hfvision.storage.locks import locked
 
 STAGING = ".hfvision-build"
@@ -97,7 +97,7 @@ def earlier_manifest(folder: Path) -> Manifest | None:
 
 
 def paths_of(manifest: Manifest | None) -> set[str]:
-    return built_files(manifest.splits.values() if manifest else ())
+    return {file.path for file in manifest.files()} if manifest else set()
 
 
 def reject_foreign_files(folder: str, names: Iterable[str], ours: Collection[str], has_shards: bool = True) -> None:

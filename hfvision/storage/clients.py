@@ -45,10 +45,6 @@ class NoRangesError(OSError):
     """The server gives only whole files."""
 
 
-class MissingPackageError(ImportError, ValueError):
-    """The library of a protocol is not installed."""
-
-
 class OfflineError(ConnectionError):
     def __init__(self) -> None:
         super().__init__("HF_HUB_OFFLINE is set")

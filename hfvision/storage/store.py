@@ -21,7 +21,6 @@ from hfvision.storage.clients import (
     Info,
     LocalClient,
     MissingError,
-    MissingPackageError,
     NoRangesError,
     S3Client,
     WebClient,
@@ -227,7 +226,7 @@ class Store:
                 client = (kind or Client)(self.url, self._options, self.timeout / _SILENCES_PER_TIMEOUT)
             except ImportError as error:
                 remedy = {S3Client: "pip install s3fs", GoogleClient: "pip install gcsfs"}.get(kind, error)  # type: ignore[arg-type]
-                raise MissingPackageError(f"{self} needs a package that is not installed: {remedy}") from None
+                raise ImportError(f"{self} needs a package that is not installed: {remedy}") from None
             except Exception as error:
                 kind_of_error = ValueError if isinstance(error, ValueError | TypeError) else OSError
                 cause = redacted(str(error), self.url, self._options).rstrip(".")

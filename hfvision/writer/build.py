@@ -19,10 +19,10 @@ from hfvision.data.metainfo import Metainfo, Pixels
 from hfvision.errors import DataError, Tally, warn
 from hfvision.formats.common.records import Record
 from hfvision.formats.common.report import OnError, counting
-from hfvision.formats.registry import CATALOG, SourceDataset, known_name
+from hfvision.formats.registry import SourceDataset
 from hfvision.parallel import Executor, default_workers, parallel_map
 from hfvision.shards.index import Index
-from hfvision.shards.manifest import Format, ImageCodec, Origin, Source, Split, stored_codec
+from hfvision.shards.manifest import Format, ImageCodec, Origin, Source, Split
 from hfvision.shards.schema import requested_splits
 from hfvision.shards.writer import DEFAULT_SHARD_SIZE
 from hfvision.targets.base import Relabeling
@@ -225,8 +225,6 @@ def build(
     one_of(on_error, "on_error", OnError)
     workers, executor = choose_workers(num_workers, executor)
     limit = parse_size(shard_size, "shard_size")
-    if max_size is not None and isinstance(name, str) and "max_size" in CATALOG[known_name(name)].option_types():
-        options, max_size = options | {"max_size": max_size}, None  # a registered function has its own use for it
     options |= {name: value for name, value in (("pixels", pixels), ("in_place", in_place)) if value is not None}
     storing = ImageEncoding(image_codec or "original", checked_max_size(max_size))
     source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle, skips=on_error == "skip")
@@ -239,7 +237,7 @@ def build(
         contents = source.contents
     with only_new_garbage_collected(), open_transaction(destination, seek_tables) as transaction:
         stale = _claim_splits(transaction, source, storing, overwrite)
-        transaction.store_as(format, image_codec and stored_codec(image_codec), like=transaction.kept)
+        transaction.store_as(format, image_codec, like=transaction.kept)
         storing = replace(storing, codec="tiled") if transaction.codec == "tiled" else storing
         tasks = plan_shards(contents, limit, transaction.container, storing)
         job = BuildJob(source, transaction.container, storing, executor == "ray")

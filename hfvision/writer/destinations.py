@@ -27,7 +27,6 @@ from hfvision.shards.manifest import (
     Shard,
     Skipped,
     StoredFile,
-    built_files,
     parse_manifest,
 )
 from hfvision.shards.staging import (
@@ -248,7 +247,11 @@ class HubDestination(RemoteDestination):
 
 def _staying(manifest: Manifest, kept: Collection[str]) -> bytes | None:
     """A manifest of the splits whose files all stay, if there are any."""
-    splits = {name: split for name, split in manifest.splits.items() if built_files([split]) <= set(kept)}
+    splits = {
+        name: split
+        for name, split in manifest.splits.items()
+        if all(file.path in kept for shard in split.shards for file in shard.own_files)
+    }
     return msgspec.structs.replace(manifest, splits=splits).to_bytes() if splits else None
 
 

@@ -29,8 +29,8 @@ from hfvision.shards.card import (
 )
 from hfvision.shards.index import Index, target_parts
 from hfvision.shards.manifest import (
-    FORMAT_VERSION,
     Format,
+    ImageCodec,
     Manifest,
     Origin,
     Shard,
@@ -38,8 +38,7 @@ from hfvision.shards.manifest import (
     Source,
     Split,
     StoredCodec,
-    built_files,
-    format_version,
+    lowest_format_version,
     with_origins,
 )
 from hfvision.shards.schema import SOURCE_SIZE
@@ -109,10 +108,10 @@ class Transaction:
                 fix = "Run hfvision seek-tables" if file.path.endswith(".seek") else "Put it back, or replace its split"
                 raise DataError(f"{self.destination}/{file.path} is missing or cut, so nothing is added. {fix}.")
 
-    def store_as(self, container: Format | None, codec: StoredCodec | None, like: Manifest | None) -> None:
+    def store_as(self, container: Format | None, codec: ImageCodec | None, like: Manifest | None) -> None:
         """Choose how new shards are stored. What is not given is as in `like`."""
         self.container = container or (like.format if like else "arrow")
-        self.codec = codec or (like.image_codec if like else "original")
+        self.codec = "tiled" if (codec or (like and like.image_codec)) == "tiled" else "original"
         if self.kept and (self.container, self.codec) != (self.kept.format, self.kept.image_codec):
             raise DataError(
                 f"{self.destination} has {self.kept.format} shards with the image codec {self.kept.image_codec!r}, "
@@ -121,7 +120,7 @@ class Transaction:
 
     def first_number(self, split: str) -> int:
         """Return the number that follows those of the split's shards that stay."""
-        paths = built_files([self.kept.splits[split]] if self.kept and split in self.kept.splits else [])
+        paths = (file.path for shard in self._kept_shards(split) for file in shard.own_files)
         return 1 + max((int(re.findall(r"-(\d+)\.", path)[-1]) for path in paths), default=-1)
 
     def start(self, resumable: Sequence[Task] | None) -> None:
@@ -159,15 +158,21 @@ class Transaction:
         parts = self._joined(parts, metainfo)
         splits = dict(kept.splits) if kept else {}
         for name, members in _by_split(parts).items():
-            shards = tuple(map(_listed_shard, members))
+            shards = tuple(
+                replace(part.shard, key_range=part.summary.key_range, id_range=part.summary.id_range)
+                for part in members
+            )
             if before := splits.get(name):
                 splits[name] = Split((*before.shards, *shards), before.category_ids, WRITTEN)
             else:
                 splits[name] = Split(shards, reconcile.split_category_ids(given[name], metainfo), origin)
         staying = [*(kept.shards() if kept else ()), *(part.shard for part in parts if part.is_in_place)]
         version = self.earlier.format_version if self.earlier and staying else 1
+        for part in parts:
+            is_shrunk = SOURCE_SIZE in (part.schema.features or ())
+            version = max(version, lowest_format_version(metainfo, part.shard, is_shrunk))
         manifest = Manifest(
-            max(version, *(_format_version(part, metainfo) for part in parts)),
+            version,
             kept.format if kept else self.container,
             kept.source if kept else source,
             metainfo,
@@ -186,6 +191,9 @@ class Transaction:
             raise DataError(f"Another build has changed {self.destination} meanwhile. Run this one again.")
         self.destination.commit(manifest, card, staged, self.staging.check_turn)
 
+    def _kept_shards(self, split: str) -> tuple[Shard, ...]:
+        return self.kept.splits[split].shards if self.kept and split in self.kept.splits else ()
+
     def _joined(self, parts: Sequence[NewShard], metainfo: Metainfo) -> list[NewShard]:
         amendments = list(self._amendments(parts, metainfo))
         copies_images = any(one.changes_rows and one.part.shard.outside is None for one in amendments)
@@ -195,8 +203,7 @@ class Transaction:
     def _amendments(self, parts: Sequence[NewShard], metainfo: Metainfo) -> Iterator[Amendment]:
         model_name, model = self._model(parts)
         for split, members in _by_split(parts).items():
-            shards = self.kept.splits[split].shards if self.kept and split in self.kept.splits else ()
-            stored = reconcile.StoredRows(shards, members, self.destination.index)
+            stored = reconcile.StoredRows(self._kept_shards(split), members, self.destination.index)
             all_keys = reconcile.distinct_keys(members, stored, self._index)
             numbers = itertools.count(self.first_number(split))
             for part, keys, ids in zip(members, all_keys, reconcile.distinct_ids(members, stored), strict=True):
@@ -246,15 +253,6 @@ def _by_split(parts: Sequence[NewShard]) -> dict[str, list[NewShard]]:
     for part in parts:
         splits.setdefault(part.split, []).append(part)
     return splits
-
-
-def _listed_shard(part: NewShard) -> Shard:
-    return replace(part.shard, key_range=part.summary.key_range, id_range=part.summary.id_range)
-
-
-def _format_version(part: NewShard, metainfo: Metainfo) -> int:
-    is_shrunk = SOURCE_SIZE in (part.schema.features or ())
-    return FORMAT_VERSION if part.shard.outside else format_version(metainfo, [part.shard], is_shrunk)
 
 
 def _with_all_ids(split: Split, metainfo: Metainfo) -> Split:

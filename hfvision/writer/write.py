@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
+import datasets
 from tqdm.auto import tqdm
 
 from hfvision.data.item import Item
@@ -14,7 +15,7 @@ from hfvision.data.metainfo import Metainfo, Pixels
 from hfvision.errors import DataError, warn
 from hfvision.parallel import Executor, default_workers
 from hfvision.shards.index import summarize
-from hfvision.shards.manifest import Format, ImageCodec, Source, stored_codec
+from hfvision.shards.manifest import Format, ImageCodec, Source
 from hfvision.shards.writer import DEFAULT_SHARD_BYTES, DEFAULT_SHARD_SIZE
 from hfvision.streams.constructors import stream as open_stream
 from hfvision.streams.sources.columns import ColumnOptions
@@ -34,10 +35,6 @@ from hfvision.writer.write_tasks import (
     shards_needed,
     split_items,
 )
-
-if TYPE_CHECKING:
-    import datasets
-
 
 _SIZE_TOLERANCE = 1.5  # stored shards keep their rows unless a new plan has this many times more or fewer
 _FACTS_OF_ROWS = ("task", "pixels", "ignore_index", "rasters", "keypoint_names")
@@ -225,7 +222,7 @@ def write_splits(
         ):
             raise DataError(f"{destination} has the splits {', '.join(stored)}. Name the one to replace with split=.")
         transaction.claim(splits, mode, lambda name: can_make_again(transaction, name), _REMEDY)
-        transaction.store_as(settings.format, settings.codec and stored_codec(settings.codec), like=transaction.earlier)
+        transaction.store_as(settings.format, settings.codec, like=transaction.earlier)
         transaction.start(resumable=None)
         lengths = [len(split.items) if isinstance(split.items, Sized) else None for split in splits.values()]
         total = None if None in lengths else sum(filter(None, lengths))

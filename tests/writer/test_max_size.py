@@ -65,10 +65,8 @@ def test_small_images_keep_their_bytes_and_turned_ones_are_stored_upright(tmp_pa
     assert difference(shrunk.image, np.asarray(expected)).mean() < 2
 
 
-def test_a_registered_function_keeps_its_own_max_size(tmp_path, root):
+def test_max_size_shrinks_the_images_of_a_registered_function_too(tmp_path, root):
     root.mkdir()
-    hfvision.register("sized", lambda folder, max_size=9: [hfvision.ImageWithLabel(texture(20, max_size), 0)])
-    assert hfvision.stream(hfvision.build("sized", root, tmp_path / "out", max_size=12, progress=False))[0].size == (
-        20,
-        12,
-    )
+    hfvision.register("sized", lambda folder, max_size=10: [hfvision.ImageWithLabel(texture(20, max_size), 0)])
+    folder = hfvision.build("sized", root, tmp_path / "out", max_size=12, progress=False)
+    assert hfvision.stream(folder)[0].size == (12, 6)
