@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from tqdm import tqdm
 
-from hfvision import checks
+import hfvision
 from hfvision.checks import SHOWN_OF_A_KIND, as_text, damaged_files, listed_files
 from hfvision.cli.common import (
     DataDir,
@@ -26,9 +26,7 @@ from hfvision.parallel import Executor
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import Format, ImageCodec
 from hfvision.shards.writer import DEFAULT_SHARD_SIZE
-from hfvision.writer import build as building
-from hfvision.writer import export as exporting
-from hfvision.writer import index as indexing
+from hfvision.writer.export import ExportFormat
 from hfvision.writer.seek_tables import add_seek_tables
 from hfvision.writer.transaction import Mode
 
@@ -73,7 +71,7 @@ def build(
         name, words = name_and_words(name, context.args)
         options = dataset_options(name, words)
         storage_options = parsed_storage_options(storage_option or [])
-        folder = building.build(
+        folder = hfvision.build(
             name,
             data_dir,
             out,
@@ -128,7 +126,7 @@ def index(
         if not all(equals for _, equals, _ in pairs):
             raise ValueError("--column takes ROLE=NAME, such as captions=txt. For images alone, give label=.")
         storage_options = parsed_storage_options(storage_option or [])
-        folder = indexing.index(
+        folder = hfvision.index(
             source,
             out,
             split,
@@ -186,7 +184,7 @@ def check(
     with plain_messages():
         name, words = name_and_words(name, context.args)
         options = dataset_options(name, words)
-        report = checks.check(name, data_dir, strict=strict, progress=progress, **options)
+        report = hfvision.check(name, data_dir, strict=strict, progress=progress, **options)
     most = None if everything else SHOWN_OF_A_KIND
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else as_text(report, most))
     raise typer.Exit(0 if report.ok else 1)
@@ -207,7 +205,7 @@ def list_datasets() -> None:
 def export(
     folder: ShardFolder,
     out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty local folder.")],
-    format: Annotated[exporting.ExportFormat, typer.Option(help="The format of the annotations.")] = "coco",
+    format: Annotated[ExportFormat, typer.Option(help="The format of the annotations.")] = "coco",
     split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
     storage_option: StorageOptions = None,
     progress: ProgressOption = True,
@@ -215,9 +213,7 @@ def export(
     """Write a shard folder as COCO, VOC, YOLO, DOTA or class folders. Warnings name what the format cannot hold."""
     with plain_messages():
         options = parsed_storage_options(storage_option or [])
-        written = exporting.export(
-            folder, out, format, splits=split or None, storage_options=options, progress=progress
-        )
+        written = hfvision.export(folder, out, format, splits=split or None, storage_options=options, progress=progress)
     typer.echo(f"Wrote {written}")
 
 

@@ -169,6 +169,10 @@ class DamagedManifestError(DataError):
     pass
 
 
+def index_path(shard_name: str) -> str:
+    return f"{INDEX_FOLDER}/{shard_name}.idx"
+
+
 def _checksum(fields: dict[str, Any]) -> str:
     """Hash the manifest's values, not its text, so that tools may reformat it or change its line ends."""
     covered = {name: value for name, value in fields.items() if name != _CHECKSUM}

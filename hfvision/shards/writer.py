@@ -23,7 +23,7 @@ from hfvision.data.raster import ArrayRaster, EncodedRaster, Raster
 from hfvision.errors import DataError
 from hfvision.shards.containers import WRITERS
 from hfvision.shards.index import IndexWriter
-from hfvision.shards.manifest import INDEX_FOLDER, Format, ImageCodec, Shard, StoredFile
+from hfvision.shards.manifest import INDEX_FOLDER, Format, ImageCodec, Shard, StoredFile, index_path
 from hfvision.shards.schema import Row, image_columns, map_images, row_images
 
 MAX_IMAGE_BYTES = 2**31 - 2**25  # Arrow and Parquet count the bytes of a group of rows in 31 bits
@@ -115,14 +115,9 @@ def too_large(name: str) -> DataError:
     return DataError(f"{name} takes over 2 GB, which no shard holds. Save it as a tiled TIFF, to be read in place.")
 
 
-def shard_paths(name: str, container: Format) -> tuple[str, str]:
-    """The paths of a shard and of its index."""
-    return f"{name}.{container}", f"{INDEX_FOLDER}/{name}.idx"
-
-
 def write_shard(folder: Path, name: str, container: Format, features: Features, rows: Iterable[Row]) -> Shard:
     """Write `rows` to `folder` as the shard `name`, such as "train-00000". Arrow without images is its own index."""
-    shard_path, index_path = shard_paths(name, container)
+    shard_path = f"{name}.{container}"
     count = 0
     images = image_columns(features)
     linked_by_column: dict[str, bool] = {}
@@ -147,9 +142,9 @@ def write_shard(folder: Path, name: str, container: Format, features: Features, 
         index = IndexWriter(features, scratch)
         WRITERS[container](folder / shard_path, features, groups(index))
         with (folder / shard_path).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as shard:
-            index.write(folder / index_path, shard)
+            index.write(folder / index_path(name), shard)
     stored = seal(folder, shard_path)
-    written = Shard(stored.path, stored.bytes, stored.sha256, count, seal(folder, index_path))
+    written = Shard(stored.path, stored.bytes, stored.sha256, count, seal(folder, index_path(name)))
     return replace(written, by_region=tuple(sorted(linked_by_column)), has_links=any(linked_by_column.values()))
 
 

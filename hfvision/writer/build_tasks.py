@@ -28,7 +28,7 @@ from hfvision.shards.writer import BYTES_PER_ROW, check_sizes, encoded_row
 from hfvision.targets.base import column_raster
 from hfvision.utils import software_versions
 from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrunk
-from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
+from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult, hash_facts
 
 
 @dataclass(frozen=True)
@@ -106,13 +106,15 @@ class BuildJob(Job):
         self._storing = storing
         features = source.contents.features.to_dict()
         options = sorted(source.options.items())
-        self.settings = _digest((source.name, options, features, container, storing, source.skips, software_versions()))
+        self.settings = hash_facts(
+            (source.name, options, features, container, storing, source.skips, software_versions())
+        )
         # A fingerprint that never matches has every kept shard compared row by row.
         self._fingerprint = uuid.uuid4().hex if source.has_users_reader else source.fingerprint()
         self._portable_fingerprint = source.portable_fingerprint() if is_on_ray else ""
 
     def stamp(self, task: Task) -> str:
-        return _digest((self._fingerprint, task.rows))
+        return hash_facts((self._fingerprint, task.rows))
 
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
         contents = self._source.contents
@@ -160,10 +162,6 @@ class BuildJob(Job):
     def _rows(self, task: Task, reading: "RecordReader") -> Iterator[Row]:
         records = self._source.contents.splits[task.split]
         return reading.rows(records[position] for position in task.rows)
-
-
-def _digest(facts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
 
 
 class RecordReader:

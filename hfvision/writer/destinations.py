@@ -60,6 +60,11 @@ class Destination:
     def __str__(self) -> str:
         return str(self._store)
 
+    @property
+    def is_shared_with_forks(self) -> bool:
+        """Whether this process sees what a forked one writes. fsspec's memory file system is copied by a fork."""
+        return not self._store.url.startswith("memory://")
+
     def check(self) -> None:
         """Raise at once if nothing can be written here."""
         raise NotImplementedError

@@ -108,7 +108,7 @@ def index(
     layout = ColumnOptions(box_format, normalized_boxes, columns, classes, pixels)
     options = dict(storage_options or {})
     scanner = Scanner(layout, one_of(on_error, "on_error", OnError) == "skip", options, seek_tables)
-    is_remote = "://" in os.fspath(out)
+    is_remote = local_path(out) is None
     destination = open_destination(out, options if is_remote else None, has_shards=False)
     local = destination.location.absolute() if isinstance(destination.location, Path) else None
     files = source_files(source, split, os.path.normpath(local) if local else os.fspath(out).rstrip("/"), options)

@@ -40,7 +40,7 @@ class SourceFile(NamedTuple):
 
     @property
     def is_remote(self) -> bool:
-        return "://" in self.folder
+        return local_path(self.folder) is None
 
     @property
     def container(self) -> Format:
@@ -143,7 +143,7 @@ def _at_url(place: str, out: str, options: Mapping[str, Any]) -> list[SourceFile
 def _among(root: str, query: str, names: Iterable[str]) -> list[SourceFile]:
     """The shards among the files of a folder and its subfolders."""
     names = sorted((name for name in names if not re.search(r"(^|/)\.|(^|/)cache-\w+\.arrow$", name)), key=_natural)
-    shown = shown_url(root) if "://" in root else root
+    shown = root if local_path(root) else shown_url(root)
     tars = {name.removesuffix(".tar") for name in names if name.endswith(".tar")}
     for name in filter(_COMPRESSED_TAR.search, names):
         if _COMPRESSED_TAR.sub("", name) not in tars:

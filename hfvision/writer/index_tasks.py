@@ -31,13 +31,14 @@ from hfvision.shards.seek_file import SeekFileWriter, read_seek_file
 from hfvision.shards.spool import Spool
 from hfvision.storage.clients import DownloadState, MissingError
 from hfvision.storage.store import Store
+from hfvision.storage.urls import local_path
 from hfvision.streams.sources.columns import ColumnOptions, is_picture_name
 from hfvision.streams.sources.dataset_rows import ForeignRows, TarSamples, sample_features
 from hfvision.streams.sources.loose_files import tar_samples
 from hfvision.targets.registry import task_kind
 from hfvision.utils import software_versions
 from hfvision.writer.index_files import SourceFile
-from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
+from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult, hash_facts
 
 _RELEASE_BYTES = 16 * 2**20
 
@@ -322,8 +323,7 @@ class IndexJob(Job):
 
     @cached_property
     def settings(self) -> str:  # type: ignore[override]
-        facts = self.scanner.layout, self.scanner.skips, self.out, software_versions()
-        return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+        return hash_facts((self.scanner.layout, self.scanner.skips, self.out, software_versions()))
 
     def stamp(self, task: Task) -> str:
         """It is new on each call if nothing tells whether the file has changed."""
@@ -375,6 +375,6 @@ class IndexJob(Job):
         return TaskResult((part,), joined.skipped)
 
     def _placed(self, outside: Outside, folder: str) -> Outside:
-        out = None if "://" in folder else self.out
+        out = self.out if local_path(folder) else None
         relative = os.path.relpath(Path(folder).resolve(), out.resolve()) if out else None
         return replace(outside, folder=folder, relative=relative)

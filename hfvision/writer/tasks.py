@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
+import xxhash
 from datasets import Features
 
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, Tally
 from hfvision.parallel import Executor, check_executor, this_node
 from hfvision.shards.index import Index, Summary, summarize
-from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, Skipped, StoredFile
+from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, Skipped, StoredFile, index_path
 from hfvision.shards.schema import Row, image_columns, row_images
 from hfvision.shards.seek_file import SeekFileWriter
 from hfvision.shards.writer import seal, write_shard
@@ -33,6 +34,10 @@ def choose_workers(num_workers: int | None, executor: Executor) -> tuple[int | N
     check_executor(executor)
     workers = None if num_workers is None else at_least(0, num_workers, "num_workers")
     return (1, "local") if workers == 0 else (workers, executor)
+
+
+def hash_facts(facts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
 
 
 class Task(NamedTuple):
@@ -151,7 +156,7 @@ class Staging:
         return msgspec.structs.replace(shard, seek_tables=self.add_seek_file(name, tables.to_bytes())), summary
 
     def add_index(self, name: str, data: bytes) -> StoredFile:
-        return self._add_file(f"{INDEX_FOLDER}/{name}.idx", data)
+        return self._add_file(index_path(name), data)
 
     def add_seek_file(self, name: str, data: bytes) -> StoredFile | None:
         return self._add_file(f"{INDEX_FOLDER}/{name}.seek", data) if data else None

@@ -17,6 +17,7 @@ from hfvision.parallel import Executor, default_workers
 from hfvision.shards.index import summarize
 from hfvision.shards.manifest import Format, ImageCodec, Source
 from hfvision.shards.writer import DEFAULT_SHARD_BYTES, DEFAULT_SHARD_SIZE
+from hfvision.storage.urls import local_path
 from hfvision.streams.constructors import stream as open_stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.stream import Stream
@@ -178,7 +179,7 @@ def write(
     if not isinstance(metainfo, Metainfo | None):
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
     options = dict(storage_options or {})
-    only_source_is_remote = isinstance(source, str) and "://" in source and "://" not in os.fspath(out)
+    only_source_is_remote = isinstance(source, str) and not local_path(source) and local_path(out)
     destination = open_destination(out, None if only_source_is_remote else options)
     splits = split_items(
         source, split, ColumnOptions(box_format, normalized_boxes, columns, classes, pixels), metainfo, options
@@ -275,7 +276,7 @@ def _write_split(
         tasks = [Task(f"{name}-{shard:05d}", name, rows) for shard, rows in blocks]
     if settings.executor == "ray":
         return transaction.run(job, tasks, settings.workers, "ray", bar)
-    workers = 1 if str(transaction.destination).startswith("memory://") else settings.workers  # no fork shares that
+    workers = settings.workers if transaction.destination.is_shared_with_forks else 1
     if workers is None:
         workers = default_workers() if sys.platform == "linux" else 1  # forks are safe only there
     return transaction.run(job, tasks, min(workers, len(tasks)), "processes", bar)

@@ -17,7 +17,6 @@ from hfvision import Loader
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import StoredFile
 from hfvision.storage import disk_cache, locks
-from hfvision.storage import disk_cache as caching
 from hfvision.storage.disk_cache import OPEN, Cache
 from tests.support.batches import build_classes, steps
 from tests.support.server import serve
@@ -50,7 +49,7 @@ def test_the_folder_is_not_listed_while_it_has_room(tmp_path, listings):
 
 
 def test_one_listing_serves_many_evictions_and_spares_what_was_wanted_since(tmp_path, listings, monkeypatch):
-    monkeypatch.setattr(caching, "_MOST_TIME_FOR_LISTING", 1e-9)
+    monkeypatch.setattr(disk_cache, "_MOST_TIME_FOR_LISTING", 1e-9)
     cache = Cache(tmp_path, 5000)
     for number in range(50):
         cache.add(file(number), bytes(100))
@@ -66,7 +65,7 @@ def test_one_listing_serves_many_evictions_and_spares_what_was_wanted_since(tmp_
 
 @pytest.mark.parametrize("damage", [b"", b'{"bytes":', b'{"bytes":99999,"parts":[]}'])
 def test_a_wrong_ledger_is_made_anew(tmp_path, damage, monkeypatch):
-    monkeypatch.setattr(caching, "_MOST_TIME_FOR_LISTING", 1e9)
+    monkeypatch.setattr(disk_cache, "_MOST_TIME_FOR_LISTING", 1e9)
     cache = Cache(tmp_path, 300)
     cache.add(file(0), bytes(100))
     (tmp_path / "hfvision.ledger").write_bytes(damage)

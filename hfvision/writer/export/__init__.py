@@ -15,6 +15,7 @@ from hfvision.formats.common.splits import split_of
 from hfvision.shards.folders import open_folder
 from hfvision.shards.schema import requested_splits
 from hfvision.shards.staging import claim_folder
+from hfvision.storage.urls import local_path
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.streams.stream import Stream
@@ -108,7 +109,7 @@ def export(
             f"export takes a shard folder, a stream or a dict of streams, not a {type(source).__name__}. "
             "Open a dataset with hfvision.stream, and store items with hfvision.write."
         )
-    if "://" in os.fspath(out):
+    if (target := local_path(out)) is None:
         raise ValueError("An export goes into a local folder, not to a URL. Upload it afterwards.")
     workers, _ = choose_workers(num_workers, "local")
     wanted = requested_splits(split, splits)
@@ -117,7 +118,6 @@ def export(
             raise ValueError("A stream is one split, so it takes one name. For several, give a dict of streams.")
         source = {wanted[0] if wanted else stored_split(source) or "train": source}
 
-    target = Path(out).expanduser()
     losses = Losses(format if format == "image_folder" else format.upper())
     with _staged(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
         shown = "The stream" if isinstance(source, Mapping) else None
