@@ -1,4 +1,4 @@
-"""The commands that only hand their arguments on: `build`, `index`, `check`, `list`, `export` and `verify`."""
+"""The commands that only pass their arguments on. `info` and `show` have files of their own."""
 
 import json
 from pathlib import Path
@@ -15,9 +15,9 @@ from hfvision.cli.common import (
     ProgressOption,
     ShardFolder,
     StorageOptions,
-    dataset_options,
     name_and_words,
-    parsed_storage_options,
+    parse_dataset_options,
+    parse_storage_options,
     plain_messages,
 )
 from hfvision.formats.common.report import OnError
@@ -30,9 +30,9 @@ from hfvision.writer.export import ExportFormat
 from hfvision.writer.seek_tables import add_seek_tables
 from hfvision.writer.transaction import Mode
 
-PixelsOption = Annotated[str | None, typer.Option(metavar="[rgb|native]", help="native: keep all bands and bits.")]
+_PixelsOption = Annotated[str | None, typer.Option(metavar="[rgb|native]", help="native: keep all bands and bits.")]
 
-SeekTablesOption = Annotated[bool, typer.Option(help="Make the tables with which JPEGs are decoded by region.")]
+_SeekTablesOption = Annotated[bool, typer.Option(help="Make the tables with which JPEGs are decoded by region.")]
 
 
 def build(
@@ -46,7 +46,7 @@ def build(
         ImageCodec | None, typer.Option(help="tiled: lossless blocks, for crops of large images.  [default: original]")
     ] = None,
     max_size: Annotated[int | None, typer.Option(help="Shrink images to this many pixels on the longer side.")] = None,
-    pixels: PixelsOption = None,
+    pixels: _PixelsOption = None,
     in_place: Annotated[
         bool | None, typer.Option(help="Leave TIFFs where they are.  [default: slides and the largest]")
     ] = None,
@@ -55,7 +55,7 @@ def build(
     shuffle: Annotated[bool, typer.Option(help="Store the rows in a fixed random order.")] = False,
     on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
     shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = DEFAULT_SHARD_SIZE,
-    seek_tables: SeekTablesOption = True,
+    seek_tables: _SeekTablesOption = True,
     num_workers: Annotated[int | None, typer.Option(help="How many shards are written at once.")] = None,
     executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
     storage_option: StorageOptions = None,
@@ -69,8 +69,8 @@ def build(
     """
     with plain_messages():
         name, words = name_and_words(name, context.args)
-        options = dataset_options(name, words)
-        storage_options = parsed_storage_options(storage_option or [])
+        options = parse_dataset_options(name, words)
+        storage_options = parse_storage_options(storage_option or [])
         folder = hfvision.build(
             name,
             data_dir,
@@ -109,12 +109,12 @@ def index(
     classes: Annotated[list[str] | None, typer.Option(help="The name of each label in turn, or a JSON list.")] = None,
     box_format: Annotated[str | None, typer.Option(help="xywh, xyxy or cxcywh.")] = None,
     normalized_boxes: Annotated[bool, typer.Option(help="The boxes run from 0 to 1.")] = False,
-    pixels: PixelsOption = None,
+    pixels: _PixelsOption = None,
     mode: Annotated[
         Mode | None, typer.Option(help="append: add the unlisted files. overwrite: list only these.")
     ] = None,
     on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
-    seek_tables: SeekTablesOption = True,
+    seek_tables: _SeekTablesOption = True,
     num_workers: Annotated[int | None, typer.Option(help="How many files are read at once.")] = None,
     executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
     storage_option: StorageOptions = None,
@@ -125,7 +125,7 @@ def index(
         pairs = [pair.partition("=") for pair in column or ()]
         if not all(equals for _, equals, _ in pairs):
             raise ValueError("--column takes ROLE=NAME, such as captions=txt. For images alone, give label=.")
-        storage_options = parsed_storage_options(storage_option or [])
+        storage_options = parse_storage_options(storage_option or [])
         folder = hfvision.index(
             source,
             out,
@@ -147,14 +147,14 @@ def index(
 
 
 def seek_tables(
-    folder: Annotated[str, typer.Argument(help="A shard folder or its URL.")],
+    folder: ShardFolder,
     num_workers: Annotated[int | None, typer.Option(help="How many shards are read at once.")] = None,
     storage_option: StorageOptions = None,
     progress: ProgressOption = True,
 ) -> None:
     """Add the tables with which JPEGs are decoded by region. Shards, batches and saved states stay as they are."""
     with plain_messages():
-        count = add_seek_tables(folder, num_workers, parsed_storage_options(storage_option or []), progress)
+        count = add_seek_tables(folder, num_workers, parse_storage_options(storage_option or []), progress)
     typer.echo(f"Added seek tables to {count} shard(s).")
 
 
@@ -183,7 +183,7 @@ def check(
     """
     with plain_messages():
         name, words = name_and_words(name, context.args)
-        options = dataset_options(name, words)
+        options = parse_dataset_options(name, words)
         report = hfvision.check(name, data_dir, strict=strict, progress=progress, **options)
     most = None if everything else SHOWN_OF_A_KIND
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else as_text(report, most))
@@ -212,7 +212,7 @@ def export(
 ) -> None:
     """Write a shard folder as COCO, VOC, YOLO, DOTA or class folders. Warnings name what the format cannot hold."""
     with plain_messages():
-        options = parsed_storage_options(storage_option or [])
+        options = parse_storage_options(storage_option or [])
         written = hfvision.export(folder, out, format, splits=split or None, storage_options=options, progress=progress)
     typer.echo(f"Wrote {written}")
 
@@ -220,7 +220,7 @@ def export(
 def verify(folder: ShardFolder, storage_option: StorageOptions = None, progress: ProgressOption = True) -> None:
     """Check the size and the checksum of every file of a shard folder. The exit code is 1 if any is damaged."""
     with plain_messages():
-        shards = open_folder(folder, parsed_storage_options(storage_option or []))
+        shards = open_folder(folder, parse_storage_options(storage_option or []))
         manifest = shards.manifest()
         problems = list(damaged_files(shards, manifest, progress))
     for problem in problems:

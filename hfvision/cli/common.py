@@ -33,8 +33,8 @@ FolderOrName = Annotated[
 SourceDir = Annotated[Path | None, typer.Option(help="With NAME: the dataset's folder.")]
 
 
-def parsed_storage_options(pairs: list[str]) -> dict[str, Any]:
-    """A value is JSON where it can be, as in anon=true, and otherwise text."""
+def parse_storage_options(pairs: list[str]) -> dict[str, Any]:
+    """Parse KEY=VALUE pairs. A value is JSON where it can be, as in anon=true, and otherwise text."""
     options = {}
     for pair in pairs:
         key, equals, value = pair.partition("=")
@@ -48,12 +48,12 @@ def parsed_storage_options(pairs: list[str]) -> dict[str, Any]:
 
 
 def name_and_words(first: str, words: list[str]) -> tuple[str, list[str]]:
-    """Without a NAME, the first of the dataset's own options has been taken for it."""
+    """Separate the dataset's name from its options. Without a NAME, the first option has been taken for it."""
     return ("auto", [first, *words]) if first.startswith("--") else (first, words)
 
 
-def dataset_options(name: str, words: list[str]) -> dict[str, Any]:
-    """From `--some-option value` and `--some-option=value`. Values of the form KEY=VALUE make a dict."""
+def parse_dataset_options(name: str, words: list[str]) -> dict[str, Any]:
+    """Parse `--some-option value` and `--some-option=value`. Values of the form KEY=VALUE make a dict."""
     given: dict[str, list[str]] = {}
     rest = iter(words)
     for word in rest:
@@ -84,7 +84,7 @@ def _option_value(values: list[str]) -> Any:
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
-    """A user's mistake, or a full disk, ends in one line and exit code 1, not in a traceback."""
+    """Print warnings and errors as single lines. An error exits with 1, and shows no traceback."""
     with warnings.catch_warnings():
         warnings.simplefilter("always", DataWarning)
         warnings.showwarning = lambda message, *_, **__: typer.echo(f"Warning: {printable(message)}", err=True)
@@ -96,7 +96,7 @@ def plain_messages() -> Iterator[None]:
 
 
 class SplitRows(NamedTuple):
-    """`row` reads the one at a position, with its images unread. `nbytes` is an estimate for a source."""
+    """A split's rows. `row` reads one by position, with its images unread. For a source, `nbytes` is an estimate."""
 
     metainfo: Metainfo
     length: int
@@ -107,26 +107,28 @@ class SplitRows(NamedTuple):
 def open_splits(
     source: str, data_dir: Path | None, words: list[str], splits: Sequence[str], storage_options: list[str]
 ) -> dict[str, SplitRows]:
-    """The given splits, or all. `words` are the dataset's own options. No image is read yet."""
+    """Open the given splits, or all, of a shard folder or a source. `words` are the dataset's own options."""
     source, words = name_and_words(source, words)
     if data_dir is not None:
-        dataset = SourceDataset.open(source, data_dir, dataset_options(source, words))
+        dataset = SourceDataset.open(source, data_dir, parse_dataset_options(source, words))
         contents = (dataset.only(splits) if splits else dataset).contents
-        load = partial(_loaded, contents)
+        load = partial(_load_row, contents)
         return {
-            name: SplitRows(contents.metainfo, len(own), sum(record.nbytes for record in own), partial(load, own))
-            for name, own in contents.splits.items()
+            name: SplitRows(
+                contents.metainfo, len(records), sum(record.nbytes for record in records), partial(load, records)
+            )
+            for name, records in contents.splits.items()
         }
     if source.removeprefix(NAMESPACE) in CATALOG and not Path(source).exists():
         raise DataError(f"{source} needs --data-dir DIR, the folder that holds the dataset. Or give a shard folder.")
     if words:
         raise ValueError(f"A shard folder takes no {words[0].partition('=')[0]!r}. See --help.")
-    folder = open_folder(source, parsed_storage_options(storage_options))
+    folder = open_folder(source, parse_storage_options(storage_options))
     readers = (ShardReader(folder, name) for name in splits or folder.manifest().splits)
-    return {reader.split: _of_shards(reader) for reader in readers}
+    return {reader.split: _shard_rows(reader) for reader in readers}
 
 
-def _loaded(contents: Contents, records: Sequence[Record], position: int) -> Row:
+def _load_row(contents: Contents, records: Sequence[Record], position: int) -> Row:
     row = records[position].load()
     for column in image_columns(contents.features):
         read = partial(column_raster, column, name=f"An image of {row['key']!r}", metainfo=contents.metainfo)
@@ -134,7 +136,7 @@ def _loaded(contents: Contents, records: Sequence[Record], position: int) -> Row
     return row
 
 
-def _of_shards(reader: ShardReader) -> SplitRows:
+def _shard_rows(reader: ShardReader) -> SplitRows:
     blocks = Partition(reader.shard_rows)
     nbytes = sum(shard.bytes for shard in reader.shards)
     return SplitRows(reader.metainfo, int(reader.shard_rows.sum()), nbytes, lambda at: reader.row(*blocks.find(at)))

@@ -18,12 +18,11 @@ from hfvision.shards.schema import Row
 from hfvision.targets.registry import task_kind
 
 _MOST_PIXELS = 2**28
-
 _BAR_WIDTH = 24
 
 
-class BandStatistics:
-    """Of all values but no-data. A larger pyramid counts by its largest level of up to 2**28 pixels."""
+class _BandStatistics:
+    """Statistics of each band's valid values. A pyramid counts by its largest level of up to 2**28 pixels."""
 
     def __init__(self) -> None:
         self._layout: tuple[int, np.dtype] | None = None
@@ -40,7 +39,7 @@ class BandStatistics:
                 f"of {self._layout[1]}. A batch needs them alike: keep them apart."
             )
         levels = [image, *image.levels]
-        level = next((own for own in levels if math.prod(own.size) <= _MOST_PIXELS), levels[-1])
+        level = next((level for level in levels if math.prod(level.size) <= _MOST_PIXELS), levels[-1])
         for strip in level.strips():
             for band, values in zip(self._bands, strip.reshape(-1, image.channels).T, strict=True):
                 band.add(values[np.isfinite(values) & (values != image.nodata)], len(values))
@@ -64,11 +63,9 @@ class _Band:
         step = float(valid.mean(dtype=np.float64)) - self._mean
         self._squares += float(valid.var(dtype=np.float64)) * len(valid) + step**2 * self._count * len(valid) / count
         self._mean += step * len(valid) / count
-        self._count, self._low, self._high = (
-            count,
-            min(self._low, valid.min().item()),
-            max(self._high, valid.max().item()),
-        )
+        self._count = count
+        self._low = min(self._low, valid.min().item())
+        self._high = max(self._high, valid.max().item())
 
     def facts(self) -> dict[str, Any]:
         values = self._low, self._high, self._mean, math.sqrt(self._squares / max(self._count, 1))
@@ -92,10 +89,10 @@ def info(
     with plain_messages():
         splits = open_splits(source, data_dir, context.args, split or [], storage_option or [])
         facts = {}
-        for name, own in splits.items():
-            positions = tqdm(range(own.length), name, unit="sample", leave=False, delay=0.5, disable=not progress)
-            counted = _statistics(map(own.row, positions), own.metainfo)
-            facts[name] = {"samples": own.length, "bytes": own.nbytes} | counted
+        for name, rows in splits.items():
+            positions = tqdm(range(rows.length), name, unit="sample", leave=False, delay=0.5, disable=not progress)
+            counted = _statistics(map(rows.row, positions), rows.metainfo)
+            facts[name] = {"samples": rows.length, "bytes": rows.nbytes} | counted
     task = next(iter(splits.values())).metainfo.task
     if as_json:
         typer.echo(json.dumps({"task": task, "splits": facts}, indent=2))
@@ -106,12 +103,12 @@ def info(
 
 
 def _statistics(rows: Iterable[Row], metainfo: Metainfo) -> dict[str, Any]:
-    """The figures in docs/reference/commands.md. Only semantic masks and native images are decoded."""
+    """Count the figures that docs/reference/commands.md lists. Only semantic masks and native images are decoded."""
     kind = task_kind(metainfo)
     totals = Counter[str]()
     sides = defaultdict[str, list[int]](list)
     by_label = defaultdict[str, Counter[int]](Counter, samples=Counter())
-    bands = BandStatistics()
+    bands = _BandStatistics()
     for row in rows:
         if metainfo.pixels == "native":
             bands.add(kind.read_image(row, metainfo), row["key"])
@@ -120,8 +117,8 @@ def _statistics(rows: Iterable[Row], metainfo: Metainfo) -> dict[str, Any]:
             sides["height"].append(row["height"])
         counts = kind.count(row, metainfo)
         totals.update(counts.totals)
-        for measure, own in {"samples": counts.labels, **counts.by_label}.items():
-            by_label[measure].update(own)
+        for measure, amounts in {"samples": counts.labels, **counts.by_label}.items():
+            by_label[measure].update(amounts)
     facts: dict[str, Any] = {
         side: {"min": min(values), "median": int(np.median(values)), "max": max(values)}
         for side, values in sides.items()
@@ -147,22 +144,24 @@ def _lines(split: str, facts: dict[str, Any]) -> Iterator[str]:
     if "bands" in facts:
         yield f"  {facts['dtype'] + ' band':16}" + "".join(f"{name:>14}" for name in facts["bands"][0])
         for number, band in enumerate(facts["bands"]):
-            yield f"  {number:<16}" + "".join(f"{'-':>14}" if own is None else f"{own:>14.7g}" for own in band.values())
-    if used := [own for own in facts["classes"] if own["samples"]]:
+            yield f"  {number:<16}" + "".join(
+                f"{'-':>14}" if entry is None else f"{entry:>14.7g}" for entry in band.values()
+            )
+    if used := [entry for entry in facts["classes"] if entry["samples"]]:
         yield from _class_table(used)
-    if unused := [own["name"] for own in facts["classes"] if not own["samples"]]:
+    if unused := [entry["name"] for entry in facts["classes"] if not entry["samples"]]:
         shown = unused if len(unused) <= 10 else [*unused[:10], "..."]
         yield f"  {len(unused)} class(es) do not occur: {', '.join(shown)}"
 
 
 def _class_table(classes: list[dict[str, Any]]) -> Iterator[str]:
-    """The most frequent first, with a bar for the last column."""
+    """Yield the lines of a table of classes, the most frequent first, with a bar for the last column."""
     measures = [name for name in ("samples", "objects", "pixels") if name in classes[0]]
-    ordered = sorted(classes, key=lambda own: -own[measures[-1]])
-    names = [printable(own["name"]) for own in ordered]
+    ordered = sorted(classes, key=lambda entry: -entry[measures[-1]])
+    names = [printable(entry["name"]) for entry in ordered]
     most = max(ordered[0][measures[-1]], 1)
     width = max(len(name) for name in ["class", *names])
     yield f"  {'class':{width}}" + "".join(f"{measure:>15}" for measure in measures)
-    for name, own in zip(names, ordered, strict=True):
-        bar = "#" * round(_BAR_WIDTH * own[measures[-1]] / most)
-        yield (f"  {name:{width}}" + "".join(f"{own[measure]:>15,}" for measure in measures) + f"  {bar}").rstrip()
+    for name, entry in zip(names, ordered, strict=True):
+        bar = "#" * round(_BAR_WIDTH * entry[measures[-1]] / most)
+        yield (f"  {name:{width}}" + "".join(f"{entry[measure]:>15,}" for measure in measures) + f"  {bar}").rstrip()

@@ -1,4 +1,4 @@
-"""`hfvision show`."""
+"""`hfvision show`: a contact sheet of random samples with their annotations."""
 
 import re
 from collections.abc import Iterator
@@ -29,7 +29,9 @@ from hfvision.tiling.rules import Tiling, check_tileable, slice_item
 from hfvision.transforms.history import stored_item
 
 _CELL = 400
-_OVERLAP, _MIN_AREA_RATIO = 0.2, 0.1  # as in Stream.tile
+# As in Stream.tile.
+_OVERLAP = 0.2
+_MIN_AREA_RATIO = 0.1
 
 
 def show(
@@ -60,37 +62,37 @@ def show(
         splits = open_splits(source, data_dir, context.args, [split] if split else [], storage_option or [])
         name, rows = next(iter(splits.items()))
         rng = np.random.default_rng(seed)
-        items = _chosen(rows, count, tile, [int(band) for band in bands.split(",")] if bands else None, rng)
+        items = _choose_items(rows, count, tile, [int(band) for band in bands.split(",")] if bands else None, rng)
         shown = tqdm(items, "Drawing", unit="sample", leave=False, delay=0.5, disable=not progress)
-        sheet = contact_sheet((_fitted(item, augment, rng) for item in shown), _CELL)
+        sheet = contact_sheet((_fit_to_cell(item, augment, rng) for item in shown), _CELL)
         out.parent.mkdir(parents=True, exist_ok=True)
         PIL.Image.fromarray(sheet).save(out)
     typer.echo(printable(f"Wrote {out}: {len(items)} {'tile' if tile else 'sample'}(s) of {name}"))
 
 
-def _chosen(
+def _choose_items(
     rows: SplitRows, count: int, tile: int | None, bands: list[int] | None, rng: np.random.Generator
 ) -> list[Item[Any]]:
     if not task_kind(rows.metainfo).gives_items:
         raise ValueError("Bags of features have no pictures. Show the dataset that they were made from.")
     if tile:
         check_tileable(rows.metainfo)
-    items = [stored_item(rows.row(position), rows.metainfo) for position in _some(rows.length, count, rng)]
+    items = [stored_item(rows.row(position), rows.metainfo) for position in _choose_positions(rows.length, count, rng)]
     if bands:
         items = [item.replace(image=item.lazy_image.with_bands(bands)) for item in items]
     if not tile:
         return items
     grids = [Tiling.checked(tile, _OVERLAP).windows(item.size) for item in items]
-    places = map(Partition(np.array(list(map(len, grids)))).find, _some(sum(map(len, grids)), count, rng))
+    places = map(Partition(np.array(list(map(len, grids)))).find, _choose_positions(sum(map(len, grids)), count, rng))
     return [slice_item(items[image], grids[image][number], _MIN_AREA_RATIO) for image, number in places]
 
 
-def _some(length: int, count: int, rng: np.random.Generator) -> Iterator[int]:
+def _choose_positions(length: int, count: int, rng: np.random.Generator) -> Iterator[int]:
     yield from sorted(rng.choice(length, min(count, length), replace=False).tolist())
 
 
-def _fitted(item: Item[Any], augment: bool, rng: np.random.Generator) -> Item[Any]:
-    """Resized before it is drawn on, so that lines and text have one size and no mask is larger than a cell."""
+def _fit_to_cell(item: Item[Any], augment: bool, rng: np.random.Generator) -> Item[Any]:
+    """Augment an item and resize it to a cell. Drawing comes after, so that lines and text have one size."""
     steps: list[T.Transform] = []
     if augment:
         turn = T.RandomAffine(15, translate=(0.1, 0.1), scale=(0.8, 1.3))

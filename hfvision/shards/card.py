@@ -20,7 +20,6 @@ from hfvision.shards.schema import for_stock_readers, with_metainfo, with_replac
 _BEGIN = "<!-- Written by hfvision, and replaced by each build. -->\n"
 _END = "<!-- End of hfvision's part. -->\n"
 
-
 CardFeatures = list[dict[str, Any]]
 """Features in the Hub's notation."""
 
@@ -38,14 +37,14 @@ def edit_yaml(text: str, new: dict[str, Any]) -> str:
     """Return `text` with as few changes as make it load as `new`."""
     old = yaml.safe_load(text)
     root = yaml.compose(text)
-    if root and text != _block(old):
+    if root and text != _dump_block(old):
         edited = text
         for edit in reversed(list(_edits(text, root, old, new))):
             edited = edited[: edit.start] + edit.text + edited[edit.stop :]
         with suppress(yaml.YAMLError):  # anchors can tie a value to one that changes
             if yaml.safe_load(edited) == new:
                 return edited
-    return "".join(re.findall(r"^ *#.*\n", text, re.MULTILINE)) + _block(new)
+    return "".join(re.findall(r"^ *#.*\n", text, re.MULTILINE)) + _dump_block(new)
 
 
 def _edits(text: str, node: yaml.Node, old: Any, new: Any) -> Iterator[_Edit]:
@@ -53,7 +52,7 @@ def _edits(text: str, node: yaml.Node, old: Any, new: Any) -> Iterator[_Edit]:
     if old == new:
         return
     start = node.start_mark.index
-    stop = _end(text, node)
+    stop = _find_end(text, node)
     indent = " " * node.start_mark.column
     if not _is_block(node) or not isinstance(new, dict | list) or not new:
         gap = "  " if start == stop or _is_block(node) else ""
@@ -69,14 +68,14 @@ def _edits(text: str, node: yaml.Node, old: Any, new: Any) -> Iterator[_Edit]:
             yield from _edits(text, child, before, after)
         added = new[len(old) :]
     else:
-        yield _Edit(start, stop, textwrap.indent(_block(new), indent).strip())
+        yield _Edit(start, stop, textwrap.indent(_dump_block(new), indent).strip())
         return
     if added:
         next_line = text.index("\n", stop) + 1
-        yield _Edit(next_line, next_line, textwrap.indent(_block(added), indent))
+        yield _Edit(next_line, next_line, textwrap.indent(_dump_block(added), indent))
 
 
-def _end(text: str, node: yaml.Node) -> int:
+def _find_end(text: str, node: yaml.Node) -> int:
     """Find where a node's last value ends. Its own end mark lies beyond the comments that follow."""
     while _is_block(node):
         node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
@@ -87,7 +86,7 @@ def _is_block(node: yaml.Node) -> bool:
     return isinstance(node, yaml.CollectionNode) and not node.flow_style
 
 
-def _block(value: Any) -> str:
+def _dump_block(value: Any) -> str:
     # Sorted keys would change the meaning: `datasets` takes a feature's type from its first key.
     return yaml.safe_dump(value, sort_keys=False)
 
@@ -121,6 +120,7 @@ def parse_card(data: bytes | None, path: str) -> Card:
 
 
 def render_card(manifest: Manifest, columns: CardFeatures, earlier: Card) -> str:
+    """Return the card's text for a manifest, with all that the user has added to the `earlier` card."""
     splits = manifest.splits.items()
     sizes = [{"name": name, "num_bytes": split.bytes, "num_examples": split.rows} for name, split in splits]
     info, config = (_default_entry(earlier.header.get(name)) for name in ("dataset_info", "configs"))
@@ -168,7 +168,7 @@ def with_class_labels(columns: CardFeatures, old: Sequence[str], new: Sequence[s
 
 
 def card_columns(features: Features, container: Format, frames: int) -> CardFeatures:
-    """`frames` is the length of the longest clip."""
+    """Describe a shard's columns as stock `datasets` sees them. `frames` is the length of the longest clip."""
     return _yaml_fields(stock_features(features, container, frames))
 
 
@@ -184,41 +184,41 @@ def indexed_columns(indexes: Iterable[Index], manifest: Manifest) -> CardFeature
             features["objects"]["category"] = List(label)
         frames = int(np.max(index.column("frames").value_lengths())) if "frames" in index.image_columns else 0
         features = for_stock_readers(features, manifest.metainfo)
-        columns = merged_columns(columns, card_columns(features, manifest.format, frames))
+        columns = merge_columns(columns, card_columns(features, manifest.format, frames))
     return columns
 
 
-def merged_columns(old: CardFeatures, new: CardFeatures) -> CardFeatures:
-    """Columns to which `datasets` can cast shards that have either. Raises ValueError if there are none."""
+def merge_columns(old: CardFeatures, new: CardFeatures) -> CardFeatures:
+    """Return columns to which `datasets` can cast shards that have either. Raise ValueError if there are none."""
     merged = {column["name"]: column for column in old}
     for column in new:
         try:
-            merged[column["name"]] = _merged_type(merged.get(column["name"], column), column)
+            merged[column["name"]] = _merge_types(merged.get(column["name"], column), column)
         except ValueError as error:
             raise ValueError(f"{column['name']!r} {error}") from None
     return list(merged.values())
 
 
-def _merged_type(old: Any, new: Any) -> Any:
-    """A feature type that holds the values of both types. Classes are only ever added."""
-    is_unknown = [own == "null" or (isinstance(own, dict) and own.get("dtype") == "null") for own in (old, new)]
+def _merge_types(old: Any, new: Any) -> Any:
+    """Return a feature type that holds the values of both types. Classes are only ever added."""
+    is_unknown = [kind == "null" or (isinstance(kind, dict) and kind.get("dtype") == "null") for kind in (old, new)]
     if old == new or any(is_unknown):
         return new if is_unknown[0] else old
     if old == "int64" and isinstance(new, dict) and "class_label" in new:  # an index knows no names
         return new
     if isinstance(old, list) and isinstance(new, list):
-        return merged_columns(old, new)
+        return merge_columns(old, new)
     if isinstance(old, str) and isinstance(new, str) and _NUMBER.fullmatch(old) and _NUMBER.fullmatch(new):
         return np.promote_types(old, new).name
     if isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys():
         if "names" in old:
-            return max(old, new, key=lambda own: len(own["names"]))
-        return {part: _merged_type(old[part], new[part]) for part in old}
+            return max(old, new, key=lambda kind: len(kind["names"]))
+        return {part: _merge_types(old[part], new[part]) for part in old}
     raise ValueError(f"is {str(old)[:80]} in some rows and {str(new)[:80]} in others")
 
 
 def _yaml_fields(features: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The features in the Hub's YAML notation. `datasets` has only a private function for this."""
+    """Convert features to the Hub's YAML notation. `datasets` has only a private function for this."""
     return [{"name": name, **_yaml_type(feature)} for name, feature in features.items()]
 
 

@@ -19,11 +19,11 @@ from hfvision.shards.schema import Row, image_columns, map_images, row_images
 # suffix, or webdataset's decoder would cut it to 8 bits.
 _TAR_MEMBERS = {"image": "jpg", "instance": "instance"}
 
-RowGroups = Iterable[list[Row]]
+_RowGroups = Iterable[list[Row]]
 
 
 def _tar_members(features: Mapping[str, Any], frames: int) -> list[str]:
-    """The suffixes of a sample's images, in the order of their columns. A list has `frames` of them."""
+    """Return the suffixes of a sample's images, in the order of their columns. A list has `frames` of them."""
     members = []
     for name in image_columns(features):
         if isinstance(features[name], Image):
@@ -34,7 +34,7 @@ def _tar_members(features: Mapping[str, Any], frames: int) -> list[str]:
 
 
 def tar_images(sample: Mapping[str, Any]) -> dict[str, Any]:
-    """The image members of a tar's sample, under the names of their columns."""
+    """Return the image members of a tar's sample, under the names of their columns."""
     images = {column: sample[member] for column, member in _TAR_MEMBERS.items() if member in sample}
     # By length first, as frame 1000 comes after frame 999.
     for member in sorted((name for name in sample if name.endswith(".png")), key=lambda name: (len(name), name)):
@@ -47,7 +47,7 @@ def tar_images(sample: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stock_features(features: Features, container: Format, frames: int) -> Features:
-    """The columns as stock `datasets` sees them, where the longest clip has `frames` frames."""
+    """Return the columns as stock `datasets` sees them, where the longest clip has `frames` frames."""
     if container != "tar":
         return features
     images = image_columns(features)
@@ -74,7 +74,7 @@ def to_batch(rows: list[Row], features: Features, schema: pa.Schema) -> pa.Recor
 
 
 def _array_column(arrays: list[Any]) -> pa.Array:
-    """An Arrow column of arrays that differ only in length, built without a Python object per number."""
+    """Make an Arrow column of arrays that differ only in length, without a Python object for each number."""
     column = pa.array(np.concatenate([array.ravel() for array in arrays]))
     for length in reversed(arrays[0].shape[1:]):
         column = pa.FixedSizeListArray.from_arrays(column, length)
@@ -83,14 +83,14 @@ def _array_column(arrays: list[Any]) -> pa.Array:
     return pa.ListArray.from_arrays(np.cumsum([0, *map(len, arrays)], dtype=np.int32), column)
 
 
-def _write_arrow(path: Path, features: Features, groups: RowGroups) -> None:
+def _write_arrow(path: Path, features: Features, groups: _RowGroups) -> None:
     schema = features.arrow_schema
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, schema) as writer:
         for rows in groups:
             writer.write_batch(to_batch(rows, features, schema))
 
 
-def _write_parquet(path: Path, features: Features, groups: RowGroups) -> None:
+def _write_parquet(path: Path, features: Features, groups: _RowGroups) -> None:
     schema = features.arrow_schema
     # Compressed pages would hide the images from the index, and images do not compress.
     with pq.ParquetWriter(path, schema, compression="none", use_dictionary=False, write_statistics=["key"]) as writer:
@@ -98,7 +98,7 @@ def _write_parquet(path: Path, features: Features, groups: RowGroups) -> None:
             writer.write_batch(to_batch(rows, features, schema))
 
 
-def _write_tar(path: Path, features: Features, groups: RowGroups) -> None:
+def _write_tar(path: Path, features: Features, groups: _RowGroups) -> None:
     images = image_columns(features)
     rows = (row for group in groups for row in group)
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as tar:
@@ -114,7 +114,7 @@ def _write_tar(path: Path, features: Features, groups: RowGroups) -> None:
                 tar.addfile(info, io.BytesIO(data))
 
 
-WRITERS: dict[Format, Callable[[Path, Features, RowGroups], None]] = {
+WRITERS: dict[Format, Callable[[Path, Features, _RowGroups], None]] = {
     "arrow": _write_arrow,
     "parquet": _write_parquet,
     "tar": _write_tar,

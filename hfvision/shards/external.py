@@ -15,47 +15,45 @@ import pyarrow.parquet as pq
 
 from hfvision.errors import ShardError
 from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
-from hfvision.shards.manifest import Outside, Shard, StoredFile
+from hfvision.shards.manifest import ExternalLocation, Shard, StoredFile
 from hfvision.storage.store import Store
 from hfvision.storage.urls import folder_and_name, local_path
 from hfvision.timing import timed
 
 _ROWS_AT_ONCE = 32
 _READ_BYTES = 2**20
-
-Folder = LocalFolder | RemoteFolder
-
 _REMEDY = "If it was changed or moved since it was indexed, run hfvision.index again."
 _POLL_SECONDS = 0.02
 
+Folder = LocalFolder | RemoteFolder
+
 
 def table_schema(data: pa.Buffer, name: str) -> pa.Schema:
-    with _explained(name):
+    with _explain_errors(name):
         return pq.read_schema(data) if _starts_with(data, b"PAR1") else _arrow_reader(data).schema
 
 
 def table_batches(data: pa.Buffer, name: str, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """The record batches of a Parquet or Arrow file. Each has at least the given columns."""
-    with _explained(name):
+    """Yield the record batches of a Parquet or Arrow file. Each has at least the given columns."""
+    with _explain_errors(name):
         if _starts_with(data, b"PAR1"):
             file = pq.ParquetFile(data, buffer_size=_READ_BYTES, pre_buffer=False)
             for group in range(file.num_row_groups):
                 yield from file.iter_batches(_ROWS_AT_ONCE, [group], columns and list(columns), use_threads=False)
             return
         reader = _arrow_reader(data)
-        for batch in (
-            map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
-        ):
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if hasattr(reader, "get_batch") else reader
+        for batch in batches:
             yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))
 
 
 def image_files(batch: pa.RecordBatch, column: str) -> list[bytes | None]:
-    """The image files in a column of bytes or of `datasets.Image`."""
+    """Return the image files in a column of bytes or of `datasets.Image`."""
     return [value["bytes"] if isinstance(value, dict) else value for value in batch[column].to_pylist()]
 
 
 def _arrow_reader(data: pa.Buffer) -> pa.RecordBatchReader:
-    """`datasets` saves the stream format, and other tools the file format."""
+    """Open either Arrow format: `datasets` saves the stream format, and other tools the file format."""
     return pa.ipc.open_file(data) if _starts_with(data, b"ARROW1") else pa.ipc.open_stream(data)
 
 
@@ -64,7 +62,7 @@ def _starts_with(data: pa.Buffer, magic: bytes) -> bool:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain_errors(name: str) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
@@ -90,7 +88,7 @@ class ShardLocator:
         return self.of(shard) if shard.is_own_index else self._folder
 
     def of_link(self, url: str) -> tuple[Store, str]:
-        """The folder of a linked file, and its name there."""
+        """Return the folder of a linked file, and its name there."""
         if local_path(url):
             return Store.of_file(url)
         place, name = folder_and_name(url)
@@ -101,7 +99,7 @@ class ShardLocator:
         return self._stores[place], name
 
     def parts(self, shard: Shard) -> Parts:
-        """Gives stretches of what the shard's index points into."""
+        """Open the bytes that the shard's index points into: the shard's, or its unpacked images."""
         holder = self.of(shard)
         if shard.outside and isinstance(holder, LocalFolder):
             _check_unchanged(holder, shard, shard.outside.changed)
@@ -110,7 +108,7 @@ class ShardLocator:
             return lambda place, xxh3: _UnpackedPart(holder, shard, unpacked, place)
         return holder.parts(shard)
 
-    def _find(self, outside: Outside, name: str) -> Folder:
+    def _find(self, outside: ExternalLocation, name: str) -> Folder:
         folder = self._folder
         access = self._folder.access
         if outside.relative is not None and isinstance(folder, LocalFolder):
@@ -130,16 +128,16 @@ class ShardLocator:
 
 
 def _shares_keys(folder: Folder, url: str) -> bool:
-    """The keys for a remote manifest go to no other kind of storage, and to no other web server."""
+    """Tell whether the manifest's keys may go to `url`. A remote one's go to no other protocol or web server."""
     if isinstance(folder, LocalFolder):
         return True
-    own = urlsplit(str(folder))
+    home = urlsplit(str(folder))
     other = urlsplit(url)
-    return own.scheme == other.scheme and (own.netloc == other.netloc or not own.scheme.startswith("http"))
+    return home.scheme == other.scheme and (home.netloc == other.netloc or not home.scheme.startswith("http"))
 
 
 def _check_unchanged(holder: LocalFolder, shard: Shard, changed: int) -> None:
-    """A file with another modification time may be a copy. It is hashed once, and the cache remembers that."""
+    """Raise if a file has changed. One with a new time may be a copy, so it is hashed, and the cache notes that."""
     data = holder.map(shard)
     status = (holder.path / shard.path).stat()
     if status.st_mtime_ns == changed:
@@ -154,7 +152,7 @@ def _check_unchanged(holder: LocalFolder, shard: Shard, changed: int) -> None:
 
 
 class _UnpackedPart(NamedTuple):
-    """A shuffle reads a shard's rows in any order, so a compressed one is unpacked once, for all workers."""
+    """An image of a compressed shard. A shuffle reads rows in any order, so the shard is unpacked once for all."""
 
     holder: Folder
     shard: Shard

@@ -41,7 +41,7 @@ _POLL_SECONDS = 0.02
 _HOW = "Make shards with `hfvision build NAME --data-dir DIR --out FOLDER`, and name that folder."
 
 Parts = Callable[[slice, int], Bytes]
-"""Gives the stretch of one file that has this XXH3 checksum."""
+"""A function that reads a stretch of one file, given its place and its XXH3 checksum."""
 
 
 class _Piece(NamedTuple):
@@ -52,11 +52,11 @@ class _Piece(NamedTuple):
 
 
 @dataclass(eq=False)
-class _SparsePart:
-    """`part` would fetch the whole shard. It serves if the server has no ranges, or if a range arrives wrong."""
+class _RangePart:
+    """An image that is fetched by range. If that fails or gives wrong bytes, `part` fetches the whole shard."""
 
     batch: "_PlannedRanges"
-    part: "RemotePart"
+    part: "_RemotePart"
     xxh3: int
     data: np.ndarray | None = None
 
@@ -70,6 +70,9 @@ class _SparsePart:
             self.batch.fetch_waiting()
         return self.part.fetch(anew) if self.data is None else self.data
 
+    def read_cached(self) -> bool:
+        return self.accept(self.part.folder.cache.read(self.piece, slice(0, self.piece.bytes)))
+
     def accept(self, data: np.ndarray | None) -> bool:
         if data is not None and checksum(data.data) == self.xxh3:
             self.data = data
@@ -77,31 +80,28 @@ class _SparsePart:
 
 
 class _PlannedRanges:
-    """All samples of a batch are planned before the first is decoded, so their ranges can be fetched together."""
+    """The images that one batch reads by range. All are planned before any is decoded, and so are fetched together."""
 
     def __init__(self, shards: Collection[str]) -> None:
         self.shards = shards
-        self.parts: dict[tuple[str, int], _SparsePart] = {}
-        self.waiting: list[_SparsePart] = []
+        self.parts: dict[tuple[str, int], _RangePart] = {}
+        self.waiting: list[_RangePart] = []
 
     @timed("fetch")
     def fetch_waiting(self) -> None:
         waiting = self.waiting
         self.waiting = []
-        missing = [
-            own for own in waiting if not own.accept(own.part.folder.cache.read(own.piece, slice(0, own.piece.bytes)))
-        ]
-        wanted = [
-            (folder.store, file.path, (place.start, place.stop))
-            for folder, file, place in (own.part for own in missing)
-        ]
+        missing = [image for image in waiting if not image.read_cached()]
+        parts = (image.part for image in missing)
+        wanted = [(folder.store, file.path, (place.start, place.stop)) for folder, file, place in parts]
         # The download of the whole shard will tell what is wrong with a file that is missing or cut.
         with suppress(NoRangesError, FileNotFoundError, DamagedError):
-            for own, data in zip(missing, read_ranges(wanted), strict=True):
-                if own.accept(np.frombuffer(data, np.uint8)):
-                    with own.part.folder.explaining(own.part.file):
-                        own.part.folder.cache.path(own.piece).unlink(missing_ok=True)  # one that was damaged
-                        own.part.folder.cache.add(own.piece, data)
+            for image, data in zip(missing, read_ranges(wanted), strict=True):
+                if image.accept(np.frombuffer(data, np.uint8)):
+                    folder = image.part.folder
+                    with folder.explain_errors(image.part.file):
+                        folder.cache.path(image.piece).unlink(missing_ok=True)  # one that was damaged
+                        folder.cache.add(image.piece, data)
 
 
 _batch = ContextVar[_PlannedRanges | None]("batch", default=None)
@@ -109,7 +109,7 @@ _batch = ContextVar[_PlannedRanges | None]("batch", default=None)
 
 @contextmanager
 def reading_by_range(shards: Collection[str]) -> Iterator[None]:
-    """While one batch is made, read these shards by range. `shards` are their SHA-256 checksums."""
+    """Read these shards, named by their SHA-256 checksums, by range while one batch is made."""
     token = _batch.set(batch := _PlannedRanges(shards))
     try:
         yield
@@ -120,16 +120,17 @@ def reading_by_range(shards: Collection[str]) -> Iterator[None]:
 
 
 def is_read_by_range(part: object) -> bool:
-    return isinstance(part, _SparsePart)
+    return isinstance(part, _RangePart)
 
 
-def announced_part(part: "RemotePart", xxh3: int) -> Fetchable:
-    """The part itself, unless its shard is to be read by range and the cache does not have all of it."""
-    batch, (folder, file, place) = _batch.get(), part
+def _plan_range(part: "_RemotePart", xxh3: int) -> Fetchable:
+    """Add a part to the batch's ranges if its shard is read by range and is not cached. Else return it as it is."""
+    batch = _batch.get()
+    folder, file, place = part
     if batch is None or file.sha256 not in batch.shards or folder.cache.path(file).exists():
         return part
     if (key := (file.sha256, place.start)) not in batch.parts:
-        batch.parts[key] = _SparsePart(batch, part, xxh3)
+        batch.parts[key] = _RangePart(batch, part, xxh3)
         batch.waiting.append(batch.parts[key])
     return batch.parts[key]
 
@@ -166,6 +167,8 @@ def open_folder(
 
 
 class LocalFolder:
+    """A shard folder on this machine. Its files are mapped into memory."""
+
     def __init__(self, folder: Path, access: Access, remedy: str = STALE_SHARD_REMEDY) -> None:
         self.path = folder.absolute()
         self.access = access
@@ -192,7 +195,7 @@ class LocalFolder:
             return mapped.read_buffer()
 
     def stamp(self, file: StoredFile) -> int | None:
-        """A number that changes with the file, or None if there is none."""
+        """Return a number that changes with the file, or None if the file is missing."""
         with suppress(FileNotFoundError):
             status = (self.path / file.path).stat()
             return hash((status.st_ino, status.st_size, status.st_ctime_ns))
@@ -214,6 +217,8 @@ class LocalFolder:
 
 
 class RemoteFolder:
+    """A shard folder at a URL. Its files are read from copies in the cache."""
+
     def __init__(self, store: Store, access: Access) -> None:
         self.store = store
         self.access = access
@@ -225,11 +230,11 @@ class RemoteFolder:
         return str(self.store)
 
     def manifest(self) -> Manifest:
-        """From here on the folder is read at the revision of this manifest, if its storage has revisions.
+        """Fetch the manifest. If the storage has revisions, the folder is read at this one from here on.
 
         A manifest that seems damaged is fetched once more, since that may have happened on its way.
         """
-        self.store = self.store.pinned(MANIFEST_NAME)
+        self.store = self.store.at_current_revision(MANIFEST_NAME)
 
         def read_optional(name: str) -> bytes | None:
             with suppress(PermissionError):  # buckets refuse what they do not have
@@ -253,7 +258,7 @@ class RemoteFolder:
         return _watch(self.cache.path(file), self.cache.path(file), file)
 
     def has_ranges(self, file: StoredFile) -> bool:
-        """Asks for one byte of the file, unless the cache has it. Any other fault is told when the file is read."""
+        """Tell whether the server gives ranges, by asking for one byte of a file that the cache lacks."""
         if self._has_ranges is None and not self.cache.path(file).exists():
             try:
                 self._has_ranges = self.store.info(file.path).has_ranges
@@ -271,8 +276,8 @@ class RemoteFolder:
                 time.sleep(_POLL_SECONDS)  # other downloads have all the room, and will end
 
     def parts(self, file: StoredFile) -> Parts:
-        """Lazy parts of a file. Each is mapped only while it is read, since a mapping would pin its disk space."""
-        return lambda place, xxh3: announced_part(RemotePart(self, file, place), xxh3)
+        """Return lazy parts of a file. Each is mapped only while it is read, since a mapping pins its disk space."""
+        return lambda place, xxh3: _plan_range(_RemotePart(self, file, place), xxh3)
 
     @timed("fetch")
     def fetch(self, file: StoredFile, displace: float = math.inf) -> bool:
@@ -285,7 +290,11 @@ class RemoteFolder:
         waits = True
         while True:
             # A file is not found where the cache's folder was removed meanwhile.
-            with self.explaining(file), suppress(FileNotFoundError), self.cache.claim(file, displace, waits) as claim:
+            with (
+                self.explain_errors(file),
+                suppress(FileNotFoundError),
+                self.cache.claim(file, displace, waits) as claim,
+            ):
                 if claim is None:
                     return self.cache.path(file).exists()
                 if claim.ours:
@@ -295,17 +304,17 @@ class RemoteFolder:
                 waits = _ends_in_time(claim, self.access.timeout)
 
     def discard(self, file: StoredFile) -> None:
-        """A copy was right when it arrived, so one that is damaged now is worth fetching again."""
+        """Remove a damaged copy. It was right when it arrived, so it is worth fetching again."""
         self.cache.path(file).unlink(missing_ok=True)
 
     def download(self, file: StoredFile, path: Path) -> None:
-        with self.explaining(file):
+        with self.explain_errors(file):
             staged = f"{REMOTE_STAGING}/{file.path}"
             name = staged if self._is_staged and self.store.size(staged) == file.bytes else file.path
             self.store.download(name, DownloadState(path, file.bytes, is_verified=True), partial(_check_copy, file))
 
     @contextmanager
-    def explaining(self, file: StoredFile) -> Iterator[None]:
+    def explain_errors(self, file: StoredFile) -> Iterator[None]:
         try:
             yield
         except MissingError:
@@ -324,7 +333,7 @@ class RemoteFolder:
             ) from None
 
 
-class RemotePart(NamedTuple):
+class _RemotePart(NamedTuple):
     folder: RemoteFolder
     file: StoredFile
     place: slice
@@ -342,9 +351,9 @@ def _card_header(data: bytes | None) -> dict[str, Any]:
 
 
 def _watch(path: Path, mapped_from: Path, file: StoredFile) -> Callable[[], bool]:
-    """Tells whether a mapped file has been cut since. To read beyond the cut would end the process.
+    """Return a function that tells whether a mapped file has been cut. Reading beyond the cut would end the process.
 
-    One that was replaced or removed stays whole.
+    A file that was replaced or removed stays whole.
     """
     text = str(path)
     inode = None
@@ -362,6 +371,7 @@ def _watch(path: Path, mapped_from: Path, file: StoredFile) -> Callable[[], bool
 
 
 def checked_index(data: pa.Buffer, shard: Shard, folder: object) -> Index:
+    """Open an index, and raise unless it has as many rows as the manifest says."""
     if len(index := Index(data)) != shard.rows:
         raise ShardError(
             f"{folder}/{MANIFEST_NAME} gives {shard.path} {shard.rows} rows, but it has {len(index)}, so the manifest "
@@ -380,7 +390,7 @@ def _check_copy(file: StoredFile, path: Path) -> None:
 
 
 def _ends_in_time(claim: Claim, timeout: float) -> bool:
-    """Waits for another process's download. False if that writes nothing for so long, as when its job is suspended."""
+    """Wait for another process's download. Return False if it writes nothing for `timeout` seconds."""
     begun = time.time()
     with suppress(FileNotFoundError):
         while claim.is_held():

@@ -25,25 +25,23 @@ from hfvision.shards.containers import to_batch
 from hfvision.shards.schema import CONTENT, Row, image_columns, map_images
 from hfvision.utils import lazy
 
-IMAGE_REFERENCE = pa.struct(
+_IMAGE_REFERENCE = pa.struct(
     {"offset": pa.int64(), "length": pa.int64(), "xxh3": pa.uint64(), "orientation": pa.uint8()}
 )
 PREFIX_BYTES = 64
 _BATCH_BYTES = 16 * 2**20
 _ROWS_AT_ONCE = 1000
-
-
 NO_ID = np.iinfo(np.int64).min
 _TARGET_PARTS = {"bbox": "objects", "rle": "masks", "keypoints": "keypoints"}
 
 
 def row_reader(batch: pa.RecordBatch) -> Any:
-    """Indexing it gives a row as a dict, in which lists of numbers are read-only NumPy views."""
+    """Wrap a batch so that indexing gives a row as a dict, in which lists of numbers are read-only NumPy views."""
     return _reader(batch.to_struct_array())
 
 
 class _Column:
-    """Indexing by a function of the position; a slice gives a list."""
+    """A column whose values a function reads by position. A slice gives a list."""
 
     def __init__(self, read: Callable[[int], Any]) -> None:
         self._read = read
@@ -55,7 +53,7 @@ class _Column:
 
 
 def _reader(array: pa.Array) -> Any:
-    """Something to index and slice in place of `array`. Arrow's own conversion makes an object of every number."""
+    """Wrap an array for indexing and slicing. Arrow's own conversion would make an object of every number."""
     kind = array.type
     if not array.null_count:
         if pa.types.is_struct(kind):
@@ -73,7 +71,7 @@ def _reader(array: pa.Array) -> Any:
 
 
 def _scalars(array: pa.Array) -> Callable[[int], Any]:
-    """Reads one entry at a time, and gives a single number as a Python number."""
+    """Return a function that reads one entry, and gives a single number as a Python number."""
     values = _reader(array)
     return values.item if isinstance(values, np.ndarray) and values.ndim == 1 else values.__getitem__
 
@@ -84,7 +82,7 @@ class Index:
     def __init__(self, data: pa.Buffer) -> None:
         file = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False))
         self._batches = [file.get_batch(number) for number in range(file.num_record_batches)]
-        references = (IMAGE_REFERENCE, pa.list_(IMAGE_REFERENCE))
+        references = (_IMAGE_REFERENCE, pa.list_(_IMAGE_REFERENCE))
         self.image_columns = [field.name for field in file.schema if field.type in references]
         self._starts = [0, *accumulate(map(len, self._batches))]
         self.schema = file.schema
@@ -106,9 +104,9 @@ class Index:
         return self._rows[batch][row - self._starts[batch]]
 
     def take(self, rows: np.ndarray) -> pa.Table:
-        """The rows with these numbers, which must be in ascending order."""
+        """Return the rows with these numbers, which must be in ascending order."""
         parts = zip(self._batches, self._starts, np.split(rows, rows.searchsorted(self._starts[1:-1])), strict=False)
-        return pa.Table.from_batches([batch.take(own - start) for batch, start, own in parts if len(own)])
+        return pa.Table.from_batches([batch.take(numbers - start) for batch, start, numbers in parts if len(numbers)])
 
     def column(self, name: str) -> pa.Array:
         if name == CONTENT and "image" not in self.image_columns:
@@ -119,7 +117,9 @@ class Index:
         return parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
 
 
-class Sought(NamedTuple):
+class ImageSignature(NamedTuple):
+    """What it takes to find an image's bytes in a shard, and to index them."""
+
     prefix: bytes
     length: int
     xxh3: int
@@ -127,7 +127,7 @@ class Sought(NamedTuple):
 
 
 class IndexWriter:
-    """Is shown the rows as they are written, and then finds their images in the finished shard.
+    """Collects the rows while a shard is written, and then finds their images in the finished shard.
 
     Until then the rows wait in `scratch`, since annotations can be as large as the shard.
     """
@@ -142,13 +142,13 @@ class IndexWriter:
     def add(self, rows: list[Row]) -> None:
         self._waiting.write_batch(to_batch(rows, self._features, self._schema))
         for name, images in self._images.items():
-            images.extend(map_images(partial(sought, row["key"]), row[name]) for row in rows)
+            images.extend(map_images(partial(_read_signature, row["key"]), row[name]) for row in rows)
 
     def write(self, path: Path, shard: mmap.mmap) -> None:
         references = {}
         for name, images in self._images.items():
-            kind = IMAGE_REFERENCE if isinstance(self._features[name], Image) else pa.list_(IMAGE_REFERENCE)
-            locate = Locator(shard)
+            kind = _IMAGE_REFERENCE if isinstance(self._features[name], Image) else pa.list_(_IMAGE_REFERENCE)
+            locate = ImageLocator(shard)
             references[name] = pa.array([map_images(locate.reference, value) for value in images], kind)
         with pa.OSFile(str(path), "wb") as file, ExitStack() as stack:
             writer = None
@@ -156,7 +156,8 @@ class IndexWriter:
             for table in self._tables():
                 for name, places in references.items():
                     table = table.append_column(name, places.slice(done, len(table)))
-                table, done = table.select(list(self._features)).combine_chunks(), done + len(table)
+                done += len(table)
+                table = table.select(list(self._features)).combine_chunks()
                 writer = writer or stack.enter_context(pa.ipc.new_file(file, table.schema))
                 writer.write_table(table)
 
@@ -176,9 +177,11 @@ class IndexWriter:
 
 
 def index_bytes(rows: Iterator[Row], features: Features) -> bytes:
-    """The index of rows in which each image is its offset, length, checksum and orientation already."""
+    """Serialise an index from rows in which each image is already its offset, length, checksum and orientation."""
     images = image_columns(features)
-    schema = pa.schema([own.with_type(IMAGE_REFERENCE) if own.name in images else own for own in features.arrow_schema])
+    schema = pa.schema(
+        [field.with_type(_IMAGE_REFERENCE) if field.name in images else field for field in features.arrow_schema]
+    )
     groups = iter(lambda: list(islice(rows, _ROWS_AT_ONCE)), [])
     return table_bytes(pa.Table.from_batches([to_batch(group, Features(), schema) for group in groups]))
 
@@ -192,11 +195,11 @@ def table_bytes(table: pa.Table) -> bytes:
     return file.getvalue().to_pybytes()
 
 
-def sought(key: str, data: bytes) -> Sought:
-    return Sought(data[:PREFIX_BYTES], len(data), checksum(data), read_orientation(data, key))
+def _read_signature(key: str, data: bytes) -> ImageSignature:
+    return ImageSignature(data[:PREFIX_BYTES], len(data), checksum(data), read_orientation(data, key))
 
 
-class Locator:
+class ImageLocator:
     """Searches for a column's images in their order. Any place with the same bytes will do, so nothing is parsed."""
 
     def __init__(self, shard: mmap.mmap) -> None:
@@ -204,12 +207,12 @@ class Locator:
         self._searched = 0
         self._released = 0
 
-    def reference(self, image: Sought) -> tuple[int, int, int, int]:
+    def reference(self, image: ImageSignature) -> tuple[int, int, int, int]:
         if (offset := self.find(image)) is None:
             raise RuntimeError("An image is not in the shard that it was just written to.")
         return offset, image.length, image.xxh3, image.orientation
 
-    def find(self, image: Sought) -> int | None:
+    def find(self, image: ImageSignature) -> int | None:
         offset = self._searched
         if offset - self._released > _BATCH_BYTES:
             self._shard.madvise(mmap.MADV_DONTNEED)  # or the whole shard would count as this process's memory
@@ -224,7 +227,7 @@ class Locator:
 
 
 class Summary(msgspec.Struct, frozen=True):
-    """Takes 16 bytes a row. The ranges are as in `Shard`.
+    """What a commit must know of a shard's rows, in 16 bytes a row. The ranges are as in `Shard`.
 
     Attributes:
         target_parts: In words, what the targets have beyond the least that their task needs.
@@ -241,12 +244,12 @@ class Summary(msgspec.Struct, frozen=True):
 
     @property
     def keys(self) -> np.ndarray:
-        """(rows,) uint64 hashes."""
+        """The hash of each row's key, as (rows,) uint64."""
         return np.frombuffer(self.key_bytes, np.uint64)
 
     @property
     def ids(self) -> np.ndarray:
-        """(rows,) int64: the id under which each image with objects is scored. NO_ID for text and for none."""
+        """The id under which each image with objects is scored, as (rows,) int64. NO_ID stands for text or none."""
         return np.frombuffer(self.id_bytes, np.int64)
 
 
@@ -269,5 +272,6 @@ def summarize(index: Index) -> Summary:
 
 
 def target_parts(schema: pa.Schema) -> tuple[str, ...]:
+    """Name, in words, what the rows' objects have: boxes, masks or keypoints."""
     fields = {field.name for field in schema.field("objects").type} if "objects" in schema.names else set()
     return tuple(word for name, word in _TARGET_PARTS.items() if name in fields)

@@ -15,7 +15,7 @@ from hfvision.errors import DataError
 from hfvision.shards.schema import described_metainfo
 
 FORMAT_VERSION = 2
-"""The highest that is read. A folder is written as version 1 unless a reader of that version would misread it."""
+"""The highest version that is read. A folder is written as version 1 unless a reader of that would misread it."""
 MANIFEST_NAME = "hfvision.json"
 CARD_NAME = "README.md"
 INDEX_FOLDER = "index"
@@ -24,8 +24,7 @@ _CHECKSUM = "checksum"
 Format = Literal["arrow", "tar", "parquet"]
 StoredCodec = Literal["original", "tiled"]
 ImageCodec = Literal["original", "png", "jpeg", "tiled"]
-"""All but the last keep the bytes of an image that was not changed, and are "original" to a reader."""
-
+"""A writer's codec. All but "tiled" keep the bytes of an unchanged image, and are "original" to a reader."""
 
 _OWN_PATH = re.compile(rf"({INDEX_FOLDER}/)?\w+-\d+\.\w+")
 
@@ -37,7 +36,7 @@ class StoredFile(msgspec.Struct, frozen=True, omit_defaults=True):
     sha256: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
-class Outside(msgspec.Struct, frozen=True, omit_defaults=True):
+class ExternalLocation(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where a shard lies that `index` has left in place.
 
     Attributes:
@@ -46,7 +45,7 @@ class Outside(msgspec.Struct, frozen=True, omit_defaults=True):
         changed: The modification time of a local file when it was indexed, in nanoseconds.
         is_foreign: Others wrote it, so its masks may be palette images, and have not been checked.
         tiled: Its images are in the tiled codec.
-        unpacked, columns: Of a compressed file: these columns' images, row after row, into which the index points.
+        unpacked, columns: The images of a compressed file's `columns`, row after row. The index points into them.
     """
 
     folder: str
@@ -59,9 +58,10 @@ class Outside(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Shard(StoredFile, frozen=True):
-    """`arrays` tells what an extra was that Arrow holds otherwise: such as "tensor float32", "raster" or "json".
+    """A shard's entry in the manifest.
 
-    `by_region` are the columns in which some image is another's tiled TIFF, or a link to one. `key_range` and
+    `arrays` tells what an extra was that Arrow holds otherwise, such as "tensor float32", "raster" or "json".
+    `by_region` are the columns in which some image is another tool's tiled TIFF, or a link to one. `key_range` and
     `id_range` are the lowest and the highest key and image id, so that an append need not read every index.
     `seek_tables` lies beside the index, if the shard has JPEGs that can be decoded by region.
     """
@@ -69,7 +69,7 @@ class Shard(StoredFile, frozen=True):
     rows: Annotated[int, msgspec.Meta(ge=1)]
     index: StoredFile
     arrays: tuple[tuple[str, str], ...] = ()
-    outside: Outside | None = None
+    outside: ExternalLocation | None = None
     by_region: tuple[str, ...] = ()
     has_links: bool = False
     key_range: tuple[str, str] | None = None
@@ -77,7 +77,7 @@ class Shard(StoredFile, frozen=True):
     seek_tables: StoredFile | None = None
 
     def __post_init__(self) -> None:
-        """A build deletes the files of a manifest, so those must lie in its folder."""
+        """Refuse files outside the manifest's folder, since a build deletes the files that a manifest lists."""
         if "/" in self.path or not all(_OWN_PATH.fullmatch(file.path) for file in self.own_files):
             raise ValueError(f"{self.path!r} or {self.index.path!r} is not the name of a shard or an index")
 
@@ -103,7 +103,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Split(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`category_ids` is set where this split's source numbers the classes otherwise than the metainfo says."""
+    """A split's shards. `category_ids` is set where its source numbers the classes otherwise than the metainfo."""
 
     shards: tuple[Shard, ...]
     category_ids: tuple[int | str, ...] | None = None
@@ -147,11 +147,11 @@ class Manifest(_Versioned, frozen=True):
         return [shard for split in self.splits.values() for shard in split.shards]
 
     def files(self) -> list[StoredFile]:
-        """The shards, indexes and seek tables that lie in the manifest's own folder."""
+        """List the shards, indexes and seek tables that lie in the manifest's own folder."""
         return [file for shard in self.shards() for file in shard.own_files]
 
     def digest(self) -> str:
-        """A hash that changes whenever any row changes."""
+        """Return a hash that changes whenever any row changes."""
         files = (file for shard in self.shards() for file in shard.own_files if file is not shard.seek_tables)
         return hashlib.sha256("".join(file.sha256 for file in files).encode()).hexdigest()
 
@@ -160,7 +160,7 @@ class Manifest(_Versioned, frozen=True):
         return self.metainfo if ids is None else replace(self.metainfo, category_ids=ids)
 
     def to_bytes(self) -> bytes:
-        """The manifest as JSON, with a checksum of its other fields. Version 0.1.0 ignores that field."""
+        """Serialise the manifest as JSON, with a checksum of its other fields."""
         fields = msgspec.json.decode(msgspec.json.encode(self))
         return msgspec.json.format(msgspec.json.encode(fields | {_CHECKSUM: _checksum(fields)})) + b"\n"
 

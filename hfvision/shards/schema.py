@@ -1,7 +1,4 @@
-"""The columns of a row, and the names that splits are stored under.
-
-The columns of a row. Only built-in feature types, so that stock `datasets` reads them.
-"""
+"""The columns of a row, in feature types that stock `datasets` reads, and the names that splits are stored under."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -44,14 +41,14 @@ class Restored(NamedTuple):
 
 
 def image_features(**columns: Any) -> Features:
-    """The columns that every row has, then the given ones."""
+    """Return the columns that every row has, followed by the given ones."""
     return Features(key=Value("string"), image=Image(), height=Value("int32"), width=Value("int32"), **columns)
 
 
 def object_features(
     classes: Sequence[str], id_type: str = "int64", fields: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """The `objects` column: a dict of lists, as on the Hub. Coordinates are float64 to stay as the source has them."""
+    """Describe the `objects` column: a dict of lists, as on the Hub. Float64 keeps the source's coordinates exact."""
     one_object = {
         "id": Value(id_type),
         "bbox": List(Value("float64"), length=4),
@@ -64,31 +61,31 @@ def object_features(
 
 
 def mask_fields() -> dict[str, Any]:
-    """An object has rings of flat x, y numbers, or else COCO's compressed RLE string; the other is empty."""
+    """Describe an object's mask: rings of flat x, y numbers, or COCO's compressed RLE string. The other is empty."""
     return {"polygons": List(List(Value("float64"))), "rle": Value("string")}
 
 
 def keypoint_fields(count: int) -> dict[str, Any]:
-    """Flat x, y, visibility numbers, as in COCO."""
+    """Describe an object's keypoints: flat x, y, visibility numbers, as in COCO."""
     return {"keypoints": List(Value("float64"), length=3 * count)}
 
 
 def corner_fields() -> dict[str, Any]:
-    """The four x, y corners of an oriented object, as the source has them. Its `bbox` is the upright one around."""
+    """Describe the four x, y corners of an oriented object. Its `bbox` is the upright box around them."""
     return {"corners": List(Value("float64"), length=8)}
 
 
 def image_columns(features: Mapping[str, Any]) -> list[str]:
-    """The columns that hold an image, or a list of them."""
+    """List the columns that hold an image, or a list of them."""
     return [name for name, feature in features.items() if isinstance(getattr(feature, "feature", feature), Image)]
 
 
 def for_stock_readers(features: Features, metainfo: Metainfo) -> Features:
-    """Native images reach them as bytes, since Pillow would cut most of those to 8-bit RGB without a word."""
+    """Mark native images as bytes for stock readers, since Pillow would silently cut most of them to 8-bit RGB."""
     if metainfo.pixels != "native":
         return features
     names = {"image", *dict(metainfo.rasters)}
-    return Features({name: Image(decode=False) if name in names else own for name, own in features.items()})
+    return Features({name: Image(decode=False) if name in names else kind for name, kind in features.items()})
 
 
 def with_class_names(features: Any, old: Sequence[str], new: Sequence[str]) -> Any:
@@ -108,20 +105,20 @@ def with_replaced(nested: Any, old: Any, new: Any) -> Any:
 
 
 def map_images(change: Callable[[Any], Any], value: Any) -> Any:
-    """The value of an image column, with `change` applied to its image or to each of its images."""
+    """Apply `change` to the value of an image column: to its image, or to each of its images."""
     if isinstance(value, list):
         return [change(image) for image in value]
     return None if value is None else change(value)
 
 
 def row_images(row: Row, columns: Sequence[str]) -> list[Any]:
-    """All the images of a row, in the order of `columns`."""
+    """List all the images of a row, in the order of `columns`."""
     values = (row[name] for name in columns if row[name] is not None)
     return [image for value in values for image in (value if isinstance(value, list) else (value,))]
 
 
 def describe(metainfo: Metainfo) -> str:
-    """Metainfo as a dataset's description: the one free field that `datasets` keeps through maps and saves."""
+    """Encode metainfo as a dataset's description, the one free field that `datasets` keeps through maps and saves."""
     return _METAINFO_MARK + msgspec.json.encode(metainfo).decode()
 
 
@@ -133,14 +130,14 @@ def with_metainfo(description: str, metainfo: Metainfo) -> str:
 
 
 def described_metainfo(description: str) -> Metainfo | None:
-    """What `describe` wrote, unless there is none, or several from datasets that were joined."""
+    """Decode what `describe` wrote. Return None if there is none, or several from datasets that were joined."""
     if description.count(_METAINFO_MARK) != 1:
         return None
     return msgspec.json.decode(description.partition(_METAINFO_MARK)[2].partition("\n")[0], type=Metainfo)
 
 
 def standard_name(split: str) -> str:
-    """A split as the user names it: "val" and "valid" are "validation"."""
+    """Return the name that a split is stored under: "val" and "valid" become "validation"."""
     return SPLIT_WORDS.get(split.lower(), split)
 
 
@@ -155,6 +152,7 @@ def requested_splits(split: str | None, splits: str | Iterable[str] | None) -> l
 
 
 def choose_split(split: str | None, splits: list[str], where: str) -> str:
+    """Find a split by any usual spelling. None stands for the only one. `where` names the source in errors."""
     if split is None and len(splits) == 1:
         return splits[0]
     if split is None:

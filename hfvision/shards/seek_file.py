@@ -54,10 +54,10 @@ def read_seek_file(shard: Shard, folder: Folder) -> bytes:
     return b""
 
 
-def seek_file_of(shard: Shard, holders: ShardLocator, remarks: Tally) -> bytes:
+def make_seek_file(shard: Shard, locator: ShardLocator, remarks: Tally) -> bytes:
     """Make the file for a stored shard. An image that is cut off is in the shard either way, so it gets a remark."""
-    index = Index(holders.of_index(shard).map(shard.index))
-    part = holders.parts(shard)
+    index = Index(locator.of_index(shard).map(shard.index))
+    part = locator.parts(shard)
     tables = SeekFileWriter()
     for number in range(len(index)):
         row = index[number]
@@ -72,7 +72,7 @@ def seek_file_of(shard: Shard, holders: ShardLocator, remarks: Tally) -> bytes:
 
 
 class SeekFile:
-    """Finds tables. The file is not opened before one is wanted."""
+    """Looks up the seek tables of one shard's images. The file is not opened before one is wanted."""
 
     def __init__(self, folder: Folder, file: StoredFile) -> None:
         self._folder = folder

@@ -34,7 +34,7 @@ _OBJECT_FIELDS = ("bbox", "category", "area", "iscrowd", "polygons", "rle", "key
 
 
 class Spool:
-    """`column` is the one that holds the target. The file is this process's own, and has no name.
+    """Rows in an unnamed temporary file, with the types that they have shown. `column` holds the target.
 
     With `takes_any_type`, an extra whose values have no one type is stored as JSON text.
 
@@ -67,7 +67,7 @@ class Spool:
         return len(self.ends) - 1
 
     def add(self, row: Row, images: Collection[str]) -> None:
-        """The row's extras may be arrays and tensors, and so are its objects' own fields."""
+        """Append a row. Its extras and its objects' further fields may be arrays or tensors."""
         row = {name: value for name, value in row.items() if value is not None}
         for name, value in row.items():
             if name in images:
@@ -96,15 +96,15 @@ class Spool:
             return Features(key=Value("string"), **self._types.features())
         label = ClassLabel(names=list(metainfo.classes))
         targets = {"label": label, "labels": List(label), "captions": List(Value("string"))}
-        columns = self._types.features() | {name: own for name, own in self._features.items() if name != "image"}
+        columns = self._types.features() | {name: kind for name, kind in self._features.items() if name != "image"}
         columns |= dict.fromkeys(self._as_json(), Value("string"))
         if self._column in targets:
             columns[self._column] = targets[self._column]
         if self._known_fields:
             optional = mask_fields() | keypoint_fields(len(metainfo.keypoint_names)) | corner_fields()
-            fields = {name: own for name, own in optional.items() if name in self._known_fields}
-            own = {name: feature.feature for name, feature in self._object_types.features().items()}
-            columns["objects"] = object_features(metainfo.classes, fields=fields | own)
+            fields = {name: kind for name, kind in optional.items() if name in self._known_fields}
+            further = {name: feature.feature for name, feature in self._object_types.features().items()}
+            columns["objects"] = object_features(metainfo.classes, fields=fields | further)
             if self._column == "semantic" and not metainfo.classes:
                 columns["objects"]["category"] = List(Value("int64"))
         return for_stock_readers(image_features(**columns), metainfo)
@@ -132,7 +132,7 @@ class Spool:
             else:
                 # An empty array has a type by chance.
                 self._object_types.add(name, _array_type(values, fixed=True), key, is_sure=len(values) > 0)
-        return {name: _listed(values) for name, values in objects.items()}
+        return {name: values.tolist() if isinstance(values, np.ndarray) else values for name, values in objects.items()}
 
     def _extra(self, name: str, value: Any, key: str) -> Any:
         try:
@@ -178,7 +178,7 @@ class _Types:
 
 
 def _array_type(values: np.ndarray, fixed: bool) -> pa.DataType:
-    """With `fixed`, only the first axis may have another length in other rows."""
+    """Return the Arrow type of an array. With `fixed`, only its first axis may have another length in other rows."""
     if values.dtype.kind == "O":
         kind = pa.infer_type(values.ravel().tolist() or [None])
     else:
@@ -186,7 +186,3 @@ def _array_type(values: np.ndarray, fixed: bool) -> pa.DataType:
     for axis in reversed(range(values.ndim)):
         kind = pa.list_(kind, values.shape[axis] if axis and fixed else -1)
     return kind
-
-
-def _listed(values: Any) -> Any:
-    return values.tolist() if isinstance(values, np.ndarray) else values

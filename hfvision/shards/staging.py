@@ -21,7 +21,7 @@ _SHARD_NAME = re.compile(rf"\w+-\d[^/]*\.(arrow|tar|parquet)|{INDEX_FOLDER}/\w+-
 
 
 def current_path(folder: Path, name: str) -> Path:
-    """Where the newest finished build has the file `name`."""
+    """Return where the newest finished build has the file `name`."""
     staging = folder / STAGING
     return staging / name if (staging / MANIFEST_NAME).exists() and (staging / name).exists() else folder / name
 
@@ -64,6 +64,7 @@ def staging_folder(folder: Path, keeps_files: Callable[[], bool], has_shards: bo
 
 
 def commit(staging: Path, manifest: Manifest, card: str | None) -> None:
+    """Write the card and then the manifest into the staging folder, which makes its build the folder's."""
     unfinished = f"{MANIFEST_NAME}.part"
     cards = [] if card is None else [(CARD_NAME, card.encode())]
     for name, data in (*cards, (unfinished, manifest.to_bytes())):
@@ -101,7 +102,7 @@ def paths_of(manifest: Manifest | None) -> set[str]:
 
 
 def reject_foreign_files(folder: str, names: Iterable[str], ours: Collection[str], has_shards: bool = True) -> None:
-    """Files that no build of ours wrote must not be overwritten, nor be taken for shards by stock readers."""
+    """Raise for a file that hfvision did not write, if it would be overwritten or be taken for a shard."""
     for name in sorted(name for name in names if has_shards or name.startswith(f"{INDEX_FOLDER}/")):
         if (name == CARD_NAME and not ours) or (_SHARD_NAME.fullmatch(name) and name not in ours):
             raise DataError(

@@ -46,20 +46,20 @@ def raster_columns(row: Row) -> list[str]:
 
 
 def holds_floats(data: bytes) -> bool:
-    """Whether a raster's file is one that `encoded_row` makes of continuous values."""
+    """Tell whether a raster's file is a TIFF of floats, as which continuous values are stored."""
     return data.startswith(b"II*\0") and held_tiff(data, "A raster").dtype.kind == "f"
 
 
 def encoded_row(row: Row, codec: ImageCodec, pixels: Pixels) -> Row:
-    """The row with each raster encoded as a file. Only photos can be lossy, and clip frames are never tiled."""
+    """Encode each of a row's rasters as a file. Only photos can be lossy, and clip frames are never tiled."""
     for name in raster_columns(row):
-        own = "png" if name == "frames" and codec == "tiled" else codec
-        row[name] = map_images(partial(_encode, own, pixels, f"The {name} of {row['key']!r}"), row[name])
+        column_codec = "png" if name == "frames" and codec == "tiled" else codec
+        row[name] = map_images(partial(_encode, column_codec, pixels, f"The {name} of {row['key']!r}"), row[name])
     return row
 
 
 def unchanged_file(raster: Raster) -> EncodedRaster | FileRaster | None:
-    """The file that has just these values, if the raster knows one."""
+    """Return the file that has exactly the raster's values, if the raster knows one."""
     if isinstance(raster, ArrayRaster) and raster.decoded_from and (source := unchanged_file(raster.decoded_from)):
         is_same = np.array_equal(source.read_uncached(), raster.values, equal_nan=raster.dtype.kind == "f")
         return source if is_same else None
@@ -84,12 +84,12 @@ def _encode(codec: ImageCodec, pixels: Pixels, name: str, raster: Raster) -> byt
     else:
         data = cv2.imencode(".png", raster.to_array()[..., ::-1])[1].tobytes()
     if len(data) > MAX_IMAGE_BYTES:
-        raise too_large(name)
+        raise _too_large_error(name)
     return data
 
 
 def _may_stay(source: EncodedRaster | FileRaster, codec: ImageCodec) -> bool:
-    """Whether its bytes suit that codec."""
+    """Tell whether a file's bytes can be stored as they are under this codec."""
     if isinstance(source, EncodedRaster):
         return source.reads_windows == (codec == "tiled")
     summary = tiff_summary(source.file.data.data)
@@ -101,17 +101,17 @@ def _fits_png(raster: Raster) -> bool:
 
 
 def _is_one_float(raster: Raster) -> bool:
-    """Such a raster stays a TIFF that Pillow reads, since that is how a host's rows tell it from a mask."""
+    """Tell whether a raster is one band of floats. It stays a TIFF that Pillow reads, to be told from a mask."""
     return raster.channels == 1 and raster.dtype.kind == "f"
 
 
 def check_sizes(row: Row, columns: list[str]) -> None:
     for name in columns:
         if isinstance(row[name], bytes) and len(row[name]) > MAX_IMAGE_BYTES:
-            raise too_large(f"The {name} of {row['key']!r}")
+            raise _too_large_error(f"The {name} of {row['key']!r}")
 
 
-def too_large(name: str) -> DataError:
+def _too_large_error(name: str) -> DataError:
     return DataError(f"{name} takes over 2 GB, which no shard holds. Save it as a tiled TIFF, to be read in place.")
 
 
@@ -124,11 +124,11 @@ def write_shard(folder: Path, name: str, container: Format, features: Features, 
 
     def groups(index: IndexWriter | None) -> Iterator[list[Row]]:
         nonlocal count
-        for group in row_groups(rows, partial(row_bytes, images), _GROUP_BYTES):
+        for group in _group_rows(rows, partial(row_bytes, images), _GROUP_BYTES):
             if index is not None:
                 index.add(group)
             for column in images:
-                for data in filter(has_regions, (own for row in group for own in row_images(row, [column]))):
+                for data in filter(has_regions, (image for row in group for image in row_images(row, [column]))):
                     linked_by_column[column] = linked_by_column.get(column, False) or is_link(data)
             count += len(group)
             yield group
@@ -153,8 +153,8 @@ def row_bytes(images: list[str], row: Row) -> int:
     return sum(map(len, row_images(row, images))) + sum(arrays)
 
 
-def row_groups(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) -> Iterator[list[Row]]:
-    """A group ends with the row that brings it to `limit` bytes."""
+def _group_rows(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) -> Iterator[list[Row]]:
+    """Group rows for writing. A group ends with the row that brings it to `limit` bytes."""
     group: list[Row] = []
     size = 0
     for row in rows:
@@ -168,6 +168,7 @@ def row_groups(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) ->
 
 
 def seal(folder: Path, path: str) -> StoredFile:
+    """Flush a file to disk, and return its entry for the manifest."""
     with (folder / path).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
         os.fsync(file.fileno())  # flush it before a manifest lists it

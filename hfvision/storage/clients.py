@@ -25,8 +25,7 @@ _CHANGE_MARKS = ("ETag", "etag", "LastModified", "mtime", "created", "blob_id")
 # A forked worker must not close the connections that it inherited, as dropping their filesystem would.
 _filesystems: dict[int, Any] = {}
 
-
-CHUNK_BYTES = 2**20
+_CHUNK_BYTES = 2**20
 _MOST_READ_BYTES = 2**30
 _PARTIAL = 206
 _NOT_FOUND = 404
@@ -60,7 +59,7 @@ class StatusError(OSError):
 
 
 def status_of(error: Exception) -> int | None:
-    """The HTTP status, where aiohttp, gcsfs or huggingface_hub keeps it."""
+    """Return an error's HTTP status, from wherever aiohttp, gcsfs or huggingface_hub keeps it."""
     places = (error, "status"), (error, "code"), (getattr(error, "response", None), "status_code")
     return next((found for owner, name in places if isinstance(found := getattr(owner, name, None), int)), None)
 
@@ -71,14 +70,14 @@ def is_refusal(error: Exception) -> bool:
     return isinstance(error, PermissionError) or status_of(error) in _REFUSALS or is_forbidden or lacks_keys
 
 
-def may_pass(error: Exception) -> bool:
-    """Whether another try could succeed."""
+def is_transient(error: Exception) -> bool:
+    """Tell whether another try could succeed."""
     is_mistake = isinstance(error, TypeError | ValueError | NotImplementedError | OfflineError)
     return not (is_mistake or is_refusal(error) or getattr(error, "errno", None) == errno.EINVAL)
 
 
 def asked_pause(error: Exception) -> float | None:
-    """The seconds that a server asks us to wait, by Retry-After or by the Hub's RateLimit."""
+    """Return the seconds that a server asks us to wait, by Retry-After or by the Hub's RateLimit."""
     headers: Any = getattr(getattr(error, "response", error), "headers", None) or {}
     if status_of(error) == TOO_MANY_REQUESTS and (reset := re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))):
         return float(reset[1])
@@ -89,7 +88,7 @@ def asked_pause(error: Exception) -> float | None:
     return None
 
 
-def described(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     if isinstance(error, StatusError | OfflineError):
         return str(error)
     if "timeout" in type(error).__name__.lower():
@@ -98,7 +97,7 @@ def described(error: Exception) -> str:
 
 
 class Info(NamedTuple):
-    """`marks` change when the file does, and are empty if the storage does not tell. A web server may tell no size."""
+    """A file's size, if the server tells it, and `marks` that change when the file does, if the storage has any."""
 
     size: int | None
     marks: tuple[Any, ...]
@@ -147,14 +146,14 @@ class Client:
         _filesystems[id(self.filesystem)] = self.filesystem
 
     def _connect(self, url: str, options: dict[str, Any], silence: float) -> tuple[Any, str]:
-        """fsspec keeps one instance for each process and options. That of the Hub's buckets outlives a fork."""
+        """Return the file system and the folder's path in it. fsspec would keep that of a Hub bucket across a fork."""
         return fsspec.url_to_fs(url, **options | ({"skip_instance_cache": True} if url.startswith("hf:") else {}))
 
     def path(self, name: str) -> str:
         return joined(self._root, name)
 
     def version(self, name: str) -> str | None:
-        """The folder's current revision, if the storage has revisions. `name` is any file in the folder."""
+        """Return the folder's current revision, if the storage has revisions. `name` is any file in the folder."""
         return None
 
     def download(self, name: str, transfer: DownloadState) -> None:
@@ -229,9 +228,9 @@ class S3Client(Client):
 
 
 class GoogleClient(Client):
-    """gcsfs' default class opens a gRPC channel, and gRPC crashes or hangs in the forks of a process that has used it.
+    """A client for Google Cloud Storage that speaks only HTTP, since gRPC crashes or hangs after a fork.
 
-    Its plain class speaks HTTP alone. Zonal buckets need the other, for which a user sets gcsfs' own variable.
+    Zonal buckets need gcsfs' default class, with gRPC, for which a user sets gcsfs' own variable.
     """
 
     tries = 2
@@ -290,7 +289,7 @@ class WebClient(Client):
 
         # By default it cuts off any download after five minutes, and knows no proxy.
         timeout = aiohttp.ClientTimeout(None, sock_read=silence, sock_connect=silence)
-        client = {"timeout": timeout, "trust_env": True, "read_bufsize": CHUNK_BYTES}
+        client = {"timeout": timeout, "trust_env": True, "read_bufsize": _CHUNK_BYTES}
         return fsspec.filesystem("http", **options | {"client_kwargs": client | options.get("client_kwargs", {})}), url
 
     def download(self, name: str, transfer: DownloadState) -> None:
@@ -298,56 +297,60 @@ class WebClient(Client):
         with transfer.path.open("ab", buffering=0) as file:
             offset = file.tell() if transfer.is_verified or transfer.version else 0
             headers = {"Range": f"bytes={offset}-"} if offset else {}
-            with self._get(
-                name, headers | ({"If-Range": transfer.version} if offset and transfer.version else {})
-            ) as got:
-                if got.status == _BEYOND_THE_END:
-                    if got.size == offset:
+            if offset and transfer.version:
+                headers["If-Range"] = transfer.version
+            with self._get(name, headers) as response:
+                if response.status == _BEYOND_THE_END:
+                    if response.size == offset:
                         return
                     file.truncate(0)
                     raise ConnectionError("the file has become shorter")
-                if got.start not in (0, offset):
+                if response.start not in (0, offset):
                     file.truncate(0)
                     raise ConnectionError("the server sent another range than the one asked for")
-                file.truncate(offset := got.start)
-                transfer.version = got.version
-                for chunk in got.chunks:
-                    transfer.reached(offset := offset + len(chunk), got.size)
+                file.truncate(offset := response.start)
+                transfer.version = response.version
+                for chunk in response.chunks:
+                    transfer.reached(offset := offset + len(chunk), response.size)
                     while chunk:
                         chunk = chunk[file.write(chunk) :]
-                if got.size not in (None, offset):
-                    raise ConnectionError(f"the connection ended after {offset} of {got.size} bytes")
+                if response.size not in (None, offset):
+                    raise ConnectionError(f"the connection ended after {offset} of {response.size} bytes")
 
     def read(self, name: str) -> bytes:
-        with self._get(name, {}) as got:
-            return _body(got, _MOST_READ_BYTES)
+        with self._get(name, {}) as response:
+            return _body(response, _MOST_READ_BYTES)
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
-        with self._get(name, {"Range": f"bytes={start}-{stop - 1}"}) as got:
-            if got.status == _BEYOND_THE_END:
+        with self._get(name, {"Range": f"bytes={start}-{stop - 1}"}) as response:
+            if response.status == _BEYOND_THE_END:
                 return b""
-            if got.status != _PARTIAL or got.start != start:
+            if response.status != _PARTIAL or response.start != start:
                 raise NoRangesError
-            return _body(got, stop - start)
+            return _body(response, stop - start)
 
     def info(self, name: str) -> Info:
         """Look up a file with a GET of one byte, since a signed URL is not valid for HEAD."""
-        with self._get(name, {"Range": "bytes=0-0"}) as got:
-            if got.status == _PARTIAL:
-                _body(got, 1)  # so that the connection can be used again
-            marks = tuple(filter(None, map(got.headers.get, ("ETag", "Last-Modified"))))
-            return Info(got.size, marks, got.status == _PARTIAL)
+        with self._get(name, {"Range": "bytes=0-0"}) as response:
+            if response.status == _PARTIAL:
+                _body(response, 1)  # so that the connection can be used again
+            marks = tuple(filter(None, map(response.headers.get, ("ETag", "Last-Modified"))))
+            return Info(response.size, marks, response.status == _PARTIAL)
 
     @contextmanager
     def _get(self, name: str, headers: dict[str, str]) -> Iterator[Response]:
         # The offsets of a range are those of the bytes as they are sent.
-        with self._request(name, {"Accept-Encoding": "identity"} | headers) as got:
-            if got.status >= 300 and not (got.status == _BEYOND_THE_END and "Range" in headers):
-                raise self._error(got)
-            yield got
+        with self._request(name, {"Accept-Encoding": "identity"} | headers) as response:
+            if response.status >= 300 and not (response.status == _BEYOND_THE_END and "Range" in headers):
+                raise self._error(response)
+            yield response
 
-    def _error(self, got: Response) -> OSError:
-        return FileNotFoundError() if got.status == _NOT_FOUND else StatusError(got.status, got.reason, got.headers)
+    def _error(self, response: Response) -> OSError:
+        return (
+            FileNotFoundError()
+            if response.status == _NOT_FOUND
+            else StatusError(response.status, response.reason, response.headers)
+        )
 
     def _request(self, name: str, headers: dict[str, str]) -> AbstractContextManager[Response]:
         return _aiohttp_response(self.filesystem, self.path(name), headers)
@@ -368,9 +371,9 @@ def _aiohttp_response(filesystem: Any, url: str, headers: dict[str, str]) -> Ite
         filesystem.loop.call_soon_threadsafe(response.release)  # which hangs up on a body that was not read
 
 
-def _body(got: Response, most_bytes: int) -> bytes:
+def _body(response: Response, most_bytes: int) -> bytes:
     body = bytearray()
-    for chunk in got.chunks:
+    for chunk in response.chunks:
         body += chunk
         if len(body) > most_bytes:
             raise DamagedError(f"has more than {most_bytes} bytes")

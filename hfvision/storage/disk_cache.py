@@ -1,10 +1,8 @@
 """Local copies of remote files, in one folder of bounded size that all processes of a machine share.
 
-Finds a local disk for the cache. On a cluster, the home folder is seldom on one.
-
 A copy is named by its checksum and size. Its modification time tells until when it is wanted, and the earliest goes
-first when room is needed. A download holds a lock on its unfinished file, so that one left by a kill is recognised.
-A ledger has the bytes that are taken and the downloads under way, so the folder is listed only to make room.
+first when room is needed. A download holds a lock on its unfinished file, so that one left by a kill is recognised. A
+ledger has the bytes that are taken and the downloads under way, so the folder is listed only to make room.
 """
 
 import hashlib
@@ -48,21 +46,21 @@ _THIS_MACHINE = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
 
 
 def on_local_disk(folder: Path) -> Path:
-    """`folder` itself, unless it is on a network file system and a folder for temporary files is on a local disk."""
+    """Return `folder`, or a stand-in on a local disk if it is on a network file system, as on a cluster."""
     if not _NETWORK.fullmatch(_file_system(folder)):
         return folder
     for parent in map(Path, (tempfile.gettempdir(), _LASTING_TEMPORARY)):
         if not _NETWORK.fullmatch(kind := _file_system(parent)) and kind not in _MEMORY:
-            own = parent / f"{folder.name}-{os.getuid()}"
+            stand_in = parent / f"{folder.name}-{os.getuid()}"
             with suppress(OSError):
-                own.mkdir(0o700, exist_ok=True)
-                if own.lstat().st_uid == os.getuid():
-                    return own
+                stand_in.mkdir(0o700, exist_ok=True)
+                if stand_in.lstat().st_uid == os.getuid():
+                    return stand_in
     return folder
 
 
 def _file_system(folder: Path) -> str:
-    """The type of the folder's file system, as Linux names it. Empty on other systems."""
+    """Return the type of the folder's file system, as Linux names it, or "" on other systems."""
     lines = _MOUNTS.read_text(errors="replace").splitlines() if _MOUNTS.exists() else []
     kinds = {Path(point.replace(r"\040", " ")): kind for _, point, kind, *_ in map(str.split, lines)}
     real = folder.resolve()
@@ -84,9 +82,10 @@ class _Copy(NamedTuple):
 
 
 class _Ledger(msgspec.Struct):
-    """`bytes` counts the unfinished files, which are `parts`, in full. It is too high after files were removed.
+    """The bytes that the cache takes, with its unfinished files, `parts`, counted in full.
 
-    Before `next_listing`, in seconds since 1970, no process lists the folder for a copy that it can do without.
+    `bytes` is too high after files were removed. Before `next_listing`, in seconds since 1970, no process lists the
+    folder for a copy that it can do without.
     """
 
     bytes: int
@@ -101,7 +100,7 @@ class Claim(NamedTuple):
     ours: bool
 
     def is_held(self) -> bool:
-        """Whether its download is still under way. Some file systems show a lock only on the machine that holds it."""
+        """Tell whether its download is under way. Some file systems show a lock only on the machine that holds it."""
         return is_locked(self.path) or (f".{_THIS_MACHINE}_" not in self.path.name and is_fresh(self.path))
 
 
@@ -126,7 +125,7 @@ class Cache:
         return self.folder / f"{file.sha256}-{file.bytes}"
 
     def want(self, file: Cached, seconds: float, at_least: bool = False) -> bool:
-        """Mark the copy as wanted for so long from now. False if there is none."""
+        """Mark the copy as wanted for so long from now. Return False if there is none."""
         path = self.path(file)
         until = time.time() + seconds
         try:
@@ -138,9 +137,9 @@ class Cache:
         return True
 
     def read(self, file: Cached, place: slice) -> np.ndarray | None:
-        """A stretch of the copy, as uint8. None if there is no whole copy.
+        """Read a stretch of the copy as uint8, or return None if there is no whole copy.
 
-        A short one is read, since making and ending a map for each image slows all the work around it.
+        A short stretch is not mapped, since making and ending a map for each image slows all the work around it.
         """
         with suppress(FileNotFoundError), self.path(file).open("rb", buffering=0) as copy:
             if os.fstat(copy.fileno()).st_size == file.bytes:
@@ -152,7 +151,7 @@ class Cache:
         return None
 
     def add(self, file: Cached, data: bytes | memoryview) -> None:
-        """Keeps a copy if that displaces none which is still wanted."""
+        """Keep a copy, unless that would displace one that is still wanted."""
         with self.claim(file, DONE) as claim:
             if claim and claim.ours:
                 claim.path.write_bytes(data)
@@ -160,10 +159,10 @@ class Cache:
 
     @contextmanager
     def claim(self, file: Cached, displace: float = math.inf, waits: bool = True) -> Iterator[Claim | None]:
-        """Room for a file, made at the cost of copies that are wanted for less than `displace` seconds.
+        """Reserve room for a file, at the cost of copies that are wanted for less than `displace` seconds.
 
-        It gives None if the copy is there by now, or if there is no such room. With `waits`, it gives the claim of
-        another download of the file if there is one. End our own claim with `keep`.
+        Yield None if the copy is there by now, or if there is no such room. With `waits`, yield the claim of another
+        download of the file if there is one. End our own claim with `keep`.
         """
         with ExitStack() as stack:
             with self._locked() as ledger:
@@ -192,11 +191,11 @@ class Cache:
         return False
 
     def _make_room(self, ledger: _Ledger, nbytes: int, displace: float) -> bool:
-        """A large folder is listed seldom, and meanwhile the last listing tells which copies are the oldest."""
+        """Evict the oldest copies until `nbytes` fit. A large folder is listed seldom, so the last listing serves."""
         now = time.time()
         may_list = now >= self._next_listing and (displace != DONE or now >= ledger.next_listing)
         if ledger.bytes + nbytes > self.limit and may_list:
-            ledger.bytes, ledger.parts, ledger.next_listing = msgspec.structs.astuple(self._listed())
+            ledger.bytes, ledger.parts, ledger.next_listing = msgspec.structs.astuple(self._list_folder())
         spare = []
         excess = ledger.bytes + nbytes - self.limit
         while excess > 0 and self._oldest and self._oldest[0].until < now + displace:
@@ -213,8 +212,8 @@ class Cache:
             ledger.bytes -= copy.bytes
         return True
 
-    def _listed(self) -> _Ledger:
-        """Counts the cache's own files, and removes those that are cut or abandoned.
+    def _list_folder(self) -> _Ledger:
+        """Count the cache's own files, and remove those that are cut or abandoned.
 
         In a folder like /tmp, only its owner can remove a file, so each user has the whole limit.
         """
@@ -242,13 +241,13 @@ class Cache:
 
     @contextmanager
     def _locked(self) -> Iterator[_Ledger]:
-        """The ledger, without downloads that have ended. Changes to it are saved."""
+        """Lock the ledger and yield it, without the downloads that have ended. Changes to it are saved."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with locked(self.folder / _LEDGER) as descriptor:
             try:
                 ledger = msgspec.json.decode(os.pread(descriptor, os.fstat(descriptor).st_size, 0), type=_Ledger)
             except msgspec.DecodeError:  # it is new, or a kill cut it off
-                ledger = self._listed()
+                ledger = self._list_folder()
             for part in list(ledger.parts):
                 if (match := _ENTRY.fullmatch(part)) and not Claim(self.folder / part, ours=False).is_held():
                     with suppress(FileNotFoundError, PermissionError):

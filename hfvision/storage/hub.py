@@ -28,7 +28,7 @@ _RESOLVE = re.compile(r"https://(?:huggingface|hf)\.co/((?:datasets/|spaces/)?[^
 _FORBIDDEN = 403
 _MOST_RENAMES = 5
 # They tune the caches of the Hub's fsspec file system, and there are no such caches here.
-_OF_THE_FILE_SYSTEM = (
+_IGNORED_OPTIONS = (
     "block_size",
     "expand_info",
     "use_listings_cache",
@@ -46,17 +46,17 @@ class _Address(NamedTuple):
 
 
 def is_repository(url: str) -> bool:
-    """The Hub's buckets are plain object storage."""
+    """Tell whether a URL names a repository on the Hub. The Hub's buckets are plain object storage."""
     return url.startswith("hf://") and not url.startswith("hf://buckets/")
 
 
 def as_hub_url(url: str) -> str:
-    """The hf:// form of a file's address on huggingface.co, with which tokens and HF_ENDPOINT apply. Others stay."""
+    """Convert an address on huggingface.co to hf://, so that tokens and HF_ENDPOINT apply. Other URLs stay."""
     return f"hf://{found[1]}@{found[2]}/{unquote(found[3])}" if (found := _RESOLVE.fullmatch(url)) else url
 
 
 def is_same_revision(url: str, other: str) -> bool:
-    """Whether both name one revision of one repository."""
+    """Tell whether both URLs name one revision of one repository."""
     first = _ADDRESS.fullmatch(url)
     second = _ADDRESS.fullmatch(other)
     return bool(first and second and first.groups()[:3] == second.groups()[:3])
@@ -75,7 +75,7 @@ class HubClient(WebClient):
         found = _ADDRESS.fullmatch(url)
         if not found or found["repository"].startswith("datasets/"):
             raise ValueError("an address on the Hub is hf://datasets/OWNER/NAME, maybe with @REVISION and /FOLDER")
-        if unknown := options.keys() - {"token", "endpoint", "revision", *_OF_THE_FILE_SYSTEM}:
+        if unknown := options.keys() - {"token", "endpoint", "revision", *_IGNORED_OPTIONS}:
             raise ValueError(f"the Hub takes the options token, endpoint and revision, not {min(unknown)}")
         revision = options.get("revision") or unquote(found["revision"] or "main")
         self._address = _Address(found["kind"] or "model", found["repository"], revision, found["folder"] or "")
@@ -87,7 +87,7 @@ class HubClient(WebClient):
         return f"{self._address.folder}/{name}".lstrip("/")
 
     def version(self, name: str) -> str | None:
-        """A repository that was renamed redirects to its new name."""
+        """Return the current commit. A repository that was renamed redirects to its new name."""
         url = self._url(name)
         for _ in range(_MOST_RENAMES):
             with self._stream("HEAD", url, self._login(), follow_redirects=False) as response:
@@ -99,7 +99,7 @@ class HubClient(WebClient):
         return commit
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
-        """The Hub sends each request on to a signed address, where further ones do not count against its limit."""
+        """Read a range. After the first, use the signed address, where requests do not count against the limit."""
         try:
             return super().read_range(name, start, stop)
         except StatusError as error:
@@ -112,7 +112,7 @@ class HubClient(WebClient):
         return [name for name in self.sizes() if depth is None or name.count("/") < depth]
 
     def sizes(self) -> dict[str, int]:
-        """The size of every file in the folder and its subfolders."""
+        """Return the size of every file in the folder and its subfolders."""
         kind, repository, revision, folder = self._address
         with suppress(errors.EntryNotFoundError), _offline_as_error():
             tree = self._api.list_repo_tree(
@@ -123,7 +123,7 @@ class HubClient(WebClient):
         return {}
 
     def prepare_commits(self) -> bool:
-        """Makes sure that the token may write, which takes no commit. True if the repository had to be created."""
+        """Check, without a commit, that the token may write. Return True if the repository had to be created."""
         kind, repository, revision, _ = self._address
         with _offline_as_error():
             if is_new := not self._api.repo_exists(repository, repo_type=kind):
@@ -133,7 +133,7 @@ class HubClient(WebClient):
         return is_new
 
     def upload(self, files: Mapping[str, Path]) -> None:
-        """Sends their bytes, which nobody sees before a commit names them. The Hub skips those that it has."""
+        """Send the files' bytes, which nobody sees before a commit names them. The Hub skips those that it has."""
         kind, repository, revision, _ = self._address
         added = [huggingface_hub.CommitOperationAdd(self.path(name), file) for name, file in files.items()]
         self._api.preupload_lfs_files(repository, added, repo_type=kind, revision=revision)
@@ -146,12 +146,14 @@ class HubClient(WebClient):
         operations += [huggingface_hub.CommitOperationAdd(self.path(name), file) for name, file in files.items()]
         self._api.create_commit(repository, operations, commit_message=message, repo_type=kind, revision=revision)
 
-    def _error(self, got: Response) -> OSError:
-        """Only EntryNotFound means a missing file. A repository that may not be read is answered 401 or 404."""
-        code = got.headers.get("X-Error-Code", "")
+    def _error(self, response: Response) -> OSError:
+        """Translate a failure. Only EntryNotFound is a missing file, since a hidden repository also gives 404."""
+        code = response.headers.get("X-Error-Code", "")
         if code == "EntryNotFound":
             return FileNotFoundError()
-        return StatusError(got.status, got.headers.get("X-Error-Message") or code or got.reason, got.headers)
+        return StatusError(
+            response.status, response.headers.get("X-Error-Message") or code or response.reason, response.headers
+        )
 
     @contextmanager
     def _request(self, name: str, headers: dict[str, str]) -> Iterator[Response]:
@@ -195,17 +197,17 @@ def _offline_as_error() -> Iterator[None]:
 
 
 def options_for(url: str, config: datasets.DownloadConfig) -> dict[str, Any]:
-    """Its `storage_options` are those of one file system, or a dict of them by protocol."""
+    """Pick a URL's options from those of `datasets`, which are for one file system or are a dict by protocol."""
     given = config.storage_options
     protocol = url.partition("://")[0]
     options = given.get(protocol, {name: value for name, value in given.items() if not is_protocol(name)})
     if is_repository(url):
-        own = given.get(protocol, {})
-        return {**own, "token": config.token if own.get("token") is None else own["token"]}
+        hub = given.get(protocol, {})
+        return {**hub, "token": config.token if hub.get("token") is None else hub["token"]}
     return dict(options)
 
 
 def read_image_at(url: str) -> bytes:
-    """The file that a row of a dataset names, in an archive, on a server or on the Hub."""
+    """Read the file that a row of a dataset names, in an archive, on a server or on the Hub."""
     image = datasets.Image()
     return image.embed_storage(pa.array([{"bytes": None, "path": url}], image.pa_type))[0]["bytes"].as_py()

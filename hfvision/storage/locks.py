@@ -64,7 +64,7 @@ def is_locked(path: Path) -> bool:
 
 
 def _try_flock(descriptor: int, mode: int) -> bool:
-    """Call flock. Returns False where it is unsupported, as on Lustre by default. May raise BlockingIOError."""
+    """Call flock. Return False where it is unsupported, as on Lustre by default. May raise BlockingIOError."""
     try:
         fcntl.flock(descriptor, mode)
     except BlockingIOError:
@@ -75,14 +75,14 @@ def _try_flock(descriptor: int, mode: int) -> bool:
 
 
 def is_fresh(path: Path) -> bool:
-    """Whether it was written a moment ago."""
+    """Tell whether a file was written a moment ago."""
     with suppress(FileNotFoundError):
         return time.time() - path.stat().st_mtime < _STALE_SECONDS
     return False
 
 
 def _open_shared(path: Path) -> int:
-    """Whoever may write to the folder may read and write the file, whatever the umask of its maker."""
+    """Open or create a file that all who may write to the folder may read and write, whatever the umask."""
     while True:
         with suppress(FileNotFoundError):
             return os.open(path, os.O_RDWR)  # with O_CREAT, Linux refuses another user's file in a folder like /tmp
@@ -100,7 +100,7 @@ def _marker(path: Path) -> Path:
 
 @contextmanager
 def _hold_marker(marker: Path) -> Iterator[None]:
-    """Holds a marker file, and touches it now and then, so that one left by a kill is recognised."""
+    """Hold a marker file, and touch it now and then, so that one left by a kill is recognised."""
     while True:
         with suppress(FileExistsError):
             marker.touch(exist_ok=False)

@@ -26,7 +26,7 @@ from hfvision.storage.clients import (
     WebClient,
 )
 from hfvision.storage.hub import HubClient, is_repository, is_same_revision
-from hfvision.storage.urls import folder_and_name, joined, local_path, redacted, shown_url
+from hfvision.storage.urls import folder_and_name, joined, local_path, redact_secrets, shown_url
 
 DEFAULT_TIMEOUT = 60.0
 _SILENCES_PER_TIMEOUT = 3
@@ -41,7 +41,6 @@ _jitter = random.SystemRandom()  # a user's seed must neither steer it nor be us
 
 Result = TypeVar("Result")
 
-
 _BLOCK_BYTES = 2**18
 _KEPT_BYTES = 2**27
 _MOST_BRIDGED_BYTES = 2**14
@@ -53,7 +52,7 @@ ByteRange = tuple[int, int]
 
 
 class Store:
-    """Names are relative to it, with forward slashes. Its messages hold no secret of the URL or of the options.
+    """A folder whose files are named with forward slashes. Its messages hold no secret of the URL or the options.
 
     A request is tried again after longer and longer pauses, until nothing has arrived for about `timeout` seconds.
     Each process makes a client of its own, so none that was made before a fork is used after it.
@@ -74,7 +73,7 @@ class Store:
 
     @classmethod
     def at(cls, place: str, options: Mapping[str, Any] | None = None, timeout: float = DEFAULT_TIMEOUT) -> Self:
-        """A protocol that is unknown or not installed is refused here. `options` are for its fsspec file system."""
+        """Open a path or a URL, with `options` for its fsspec file system. Refuse a protocol that is not installed."""
         if (folder := local_path(place)) is not None:
             return cls.local(folder)
         store = cls(place, options or {}, timeout, shown_url(place))
@@ -83,7 +82,7 @@ class Store:
 
     @classmethod
     def of_file(cls, place: str, options: Mapping[str, Any] | None = None) -> tuple[Self, str]:
-        """The folder of a file, and its name there."""
+        """Return the folder of a file, and its name there."""
         if (path := local_path(place)) is not None:
             return cls.local(path.parent), path.name
         folder, name = folder_and_name(place)
@@ -103,13 +102,13 @@ class Store:
     def is_local(self) -> bool:
         return self.url.startswith("/")
 
-    def pinned(self, name: str) -> Self:
-        """The folder as it is now, whatever is committed later, if its storage has revisions. `name` is in it."""
+    def at_current_revision(self, name: str) -> Self:
+        """Return the folder at its current revision, if its storage has revisions. `name` is any file in it."""
         version = self.request(name, lambda client: client.version(name))
         return type(self)(self.url, self._options | {"revision": version}, self.timeout, str(self)) if version else self
 
     def pin_for(self, url: str) -> dict[str, Any]:
-        """The options with which another folder of the same repository is read at the revision of this one."""
+        """Return the options with which another folder of the same repository is read at the revision of this one."""
         is_pinned = "revision" in self._options and is_same_revision(self.url, url)
         return {"revision": self._options["revision"]} if is_pinned else {}
 
@@ -119,7 +118,7 @@ class Store:
         return None
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
-        """Raises NoRangesError if the server gives only whole files."""
+        """Read the bytes from `start` to before `stop`. Raise NoRangesError if the server gives only whole files."""
 
         def read(client: Client) -> bytes:
             if len(data := client.read_range(name, start, stop)) != stop - start:
@@ -129,7 +128,7 @@ class Store:
         return self.request(name, read) if stop > start else b""
 
     def download(self, name: str, transfer: DownloadState, check: Callable[[Path], None] | None = None) -> None:
-        """Fills `transfer.path`. `check` raises DamagedError for a wrong file, which then gets one more try."""
+        """Fill `transfer.path`. `check` raises DamagedError for a wrong file, which then gets one more try."""
 
         def download(client: Client) -> None:
             try:
@@ -177,30 +176,32 @@ class Store:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """An empty local folder. In a local store it lies inside, so that its files need only be renamed."""
+        """Yield an empty local folder. In a local store it lies inside, so that its files need only be renamed."""
         with tempfile.TemporaryDirectory(prefix="hfvision-", dir=self.url if self.is_local else None) as folder:
             yield Path(folder)
 
     def request(self, name: str, send: Callable[[Any], Result], transfer: DownloadState | None = None) -> Result:
-        """`send` is given this process's client. A download that gets further than before starts its tries anew."""
+        """Call `send` with this process's client, and retry. A download that gets further starts its tries anew."""
         client = self._client()
-        patience = _Patience(self.timeout)
+        retries = _Retries(self.timeout)
         while True:
             furthest = transfer.furthest if transfer else 0
             try:
                 return send(client)
             except Exception as error:  # each protocol's library has errors of its own
-                if isinstance(error, NoRangesError) or (transfer and _is_of_the_disk(error, transfer.path)):
+                if isinstance(error, NoRangesError) or (transfer and _is_disk_error(error, transfer.path)):
                     raise
                 if transfer and transfer.furthest > furthest and not isinstance(error, DamagedError):
-                    patience = _Patience(self.timeout)
-                if (pause := patience.pause_after(error, client.tries)) is None:
-                    raise self._explained(error, name, client) from None
+                    retries = _Retries(self.timeout)
+                if (pause := retries.pause_after(error, client.tries)) is None:
+                    raise self._explain_error(error, name, client) from None
             time.sleep(pause)
 
-    def _explained(self, error: Exception, name: str, client: Client) -> Exception:
+    def _explain_error(self, error: Exception, name: str, client: Client) -> Exception:
         where = f"{self}/{name}".removesuffix("/")
-        cause = redacted(clients.described(error), "" if self.is_local else self.url, self._options).rstrip(".")
+        cause = redact_secrets(clients.describe_error(error), "" if self.is_local else self.url, self._options).rstrip(
+            "."
+        )
         if isinstance(error, DamagedError):
             return DamagedError(f"{where} {error}")
         if isinstance(error, FileNotFoundError):
@@ -211,7 +212,7 @@ class Store:
             return PermissionError(f"{where} was refused: {cause}. {client.refusal_remedy}")
         if isinstance(error, clients.OfflineError):
             return ConnectionError(f"{where} cannot be reached, since {cause}. Unset it.")
-        if not clients.may_pass(error):
+        if not clients.is_transient(error):
             return OSError(f"{where} cannot be used ({cause}). {client.refusal_remedy}")
         return ConnectionError(
             f"{where} could not be fetched or stored in several tries: {cause}. "
@@ -229,13 +230,13 @@ class Store:
                 raise ImportError(f"{self} needs a package that is not installed: {remedy}") from None
             except Exception as error:
                 kind_of_error = ValueError if isinstance(error, ValueError | TypeError) else OSError
-                cause = redacted(str(error), self.url, self._options).rstrip(".")
+                cause = redact_secrets(str(error), self.url, self._options).rstrip(".")
                 raise kind_of_error(f"{self} cannot be used: {cause}. {Client.refusal_remedy}") from None
             self._clients[process] = client
         return self._clients[process]
 
 
-class _Patience:
+class _Retries:
     """Counts the failures of one request."""
 
     def __init__(self, timeout: float) -> None:
@@ -244,11 +245,11 @@ class _Patience:
         self._failures = self._damaged = self._asked = 0
 
     def pause_after(self, error: Exception, tries: int) -> float | None:
-        """The seconds before the next try, or None if there is to be none."""
+        """Return the seconds before the next try, or None if there is to be none."""
         if isinstance(error, DamagedError):
             self._damaged += 1
             return 0 if self._damaged == 1 else None
-        if isinstance(error, FileNotFoundError) or not clients.may_pass(error):
+        if isinstance(error, FileNotFoundError) or not clients.is_transient(error):
             return None
         asked = clients.asked_pause(error)
         if asked is not None and asked <= _LONGEST_PAUSE and self._asked < _MOST_ASKED_PAUSES:
@@ -263,15 +264,17 @@ class _Patience:
         return whole * 2.0 ** (self._failures - Client.tries) * _jitter.uniform(0.8, 1)
 
 
-def _is_of_the_disk(error: Exception, path: Path) -> bool:
+def _is_disk_error(error: Exception, path: Path) -> bool:
     return isinstance(error, OSError) and (error.errno in clients.DISK_FULL or str(error.filename) == str(path))
 
 
 def read_ranges(wanted: Sequence[tuple[Store, str, ByteRange]]) -> list[memoryview]:
-    """The bytes of each. Neighbours in one file share a request, and the requests run side by side."""
+    """Read each range. Neighbours in one file share a request, and the requests run side by side."""
     requests: list[tuple[Store, str, list[int]]] = []
     served_by = {}
-    for number, (store, name, (start, stop)) in sorted(enumerate(wanted), key=lambda own: (id(own[1][0]), own[1][1:])):
+    for number, (store, name, (start, stop)) in sorted(
+        enumerate(wanted), key=lambda pair: (id(pair[1][0]), pair[1][1:])
+    ):
         span = requests[-1][2] if requests and requests[-1][:2] == (store, name) else None
         # To bridge a gap is worth it for a header, and not for an image that another machine reads.
         if span and start - span[1] <= min(_MOST_BRIDGED_BYTES, stop - start) and stop - span[0] <= _MOST_REQUEST_BYTES:
@@ -301,7 +304,7 @@ class RangeFile(io.RawIOBase):
         self._announced = 0, b""
 
     def announce(self, start: int, stop: int) -> None:
-        """The next reads are within this range. In a file too large to keep, whole blocks around it would be wasted."""
+        """Fetch the range of the next reads. In a file too large to keep, whole blocks around it would be wasted."""
         if self._size > _KEPT_BYTES:
             self._announced = start, self._store.read_range(self.name, start, min(stop, self._size))
 
@@ -317,19 +320,20 @@ class RangeFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer).cast("B")
-        start, stop = self._position, min(self._position + len(out), self._size)
+        start = self._position
+        stop = min(start + len(out), self._size)
         if stop <= start:
             return 0
         first, data = self._announced
         if not first <= start <= stop <= first + len(data):
             numbers = range(start // _BLOCK_BYTES, (stop - 1) // _BLOCK_BYTES + 1)
             first = numbers.start * _BLOCK_BYTES
-            data = self._joined(numbers)
+            data = self._read_blocks(numbers)
         out[: stop - start] = memoryview(data)[start - first : stop - first]
         self._position = stop
         return stop - start
 
-    def _joined(self, numbers: range) -> bytes:
+    def _read_blocks(self, numbers: range) -> bytes:
         if missing := [number for number in numbers if number not in self._blocks]:
             stop = min((missing[-1] + 1) * _BLOCK_BYTES, self._size)
             data = self._store.read_range(self.name, missing[0] * _BLOCK_BYTES, stop)
@@ -337,10 +341,10 @@ class RangeFile(io.RawIOBase):
                 self._blocks[number] = data[offset : offset + _BLOCK_BYTES]
         for number in numbers:
             self._blocks.move_to_end(number)
-        joined = b"".join(self._blocks[number] for number in numbers)
+        blocks = b"".join(self._blocks[number] for number in numbers)
         while len(self._blocks) * _BLOCK_BYTES > _KEPT_BYTES:
             self._blocks.popitem(last=False)
-        return joined
+        return blocks
 
     def close(self) -> None:
         self._blocks.clear()

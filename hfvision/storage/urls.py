@@ -15,7 +15,7 @@ _NOT_SECRET = ("endpoint", "endpoint_url", "region_name")
 
 
 def local_path(place: str | os.PathLike[str]) -> Path | None:
-    """The local path of a path or a file:// URL. None for any other URL."""
+    """Return the local path of a path or a file:// URL, or None for any other URL."""
     protocol, path = fsspec.core.split_protocol(os.fspath(place))
     return Path(path).expanduser() if protocol in (None, "file", "local") else None
 
@@ -29,31 +29,31 @@ def is_http(url: str) -> bool:
 
 
 def joined(url: str, name: str) -> str:
-    """The address of `name` in the folder at `url`. A query, which may be a token, stays at the end."""
+    """Return the address of `name` in the folder at `url`. A query, which may be a token, stays at the end."""
     folder, mark, query = url.partition("?")
     return f"{folder.rstrip('/')}/{name}{mark}{query}"
 
 
 def folder_and_name(url: str) -> tuple[str, str]:
-    """The inverse of `joined`."""
+    """Split a file's URL into that of its folder, with any query, and its name."""
     address, mark, query = url.partition("?")
     folder, _, name = address.rpartition("/")
     return folder + mark + query, name
 
 
 def shown_url(url: str) -> str:
-    """The URL for messages: without its login and its query, either of which may be a token."""
+    """Strip a URL of its login and its query for a message, since either may be a token."""
     return _QUERY.sub("", _LOGIN.sub("", url)).rstrip("/")
 
 
 def url_secrets(url: str) -> set[str]:
-    """The password or token, and the query, as they are written and as a library may repeat them."""
+    """Return the URL's password or token and its query, as they are written and as a library may repeat them."""
     found = [*(login.split(":", 1)[-1] for login in _LOGIN.findall(url)), *_QUERY.findall(url)]
     return {*found, *map(unquote, found)}
 
 
-def redacted(text: str, url: str, options: Mapping[str, Any]) -> str:
-    """A library's message on one line, without the secrets of the URL and its options, or a redirect's signature."""
+def redact_secrets(text: str, url: str, options: Mapping[str, Any]) -> str:
+    """Put a library's message on one line, without the secrets of the URL and options, or a redirect's signature."""
     for secret in sorted({*url_secrets(url), *_texts(options)} - {""}, key=len, reverse=True):
         text = text.replace(secret, "***")
     return re.sub(r"(://[^\s?]*)\?\S+", r"\1", " ".join(text.split()))

@@ -30,22 +30,21 @@ from hfvision.targets.detection import relabel_column
 from hfvision.targets.registry import task_kind
 from hfvision.utils import no_garbage_collection, only_new_garbage_collected
 from hfvision.validation import one_of, parse_size
-from hfvision.writer.build_tasks import BuildJob, ImageEncoding, listed, plan_shards, pointing_to_check
+from hfvision.writer.build_tasks import BuildJob, ImageEncoding, list_skipped, plan_shards, suggest_check
 from hfvision.writer.destinations import Destination, open_destination, warn_of_skipped
-from hfvision.writer.max_size import checked_max_size
+from hfvision.writer.max_size import check_max_size
 from hfvision.writer.reconcile import join_metainfo, new_labels
 from hfvision.writer.tasks import choose_workers
 from hfvision.writer.transaction import Transaction, open_transaction
 
 _RECORDS_TRIED = 100
 _STORAGE_OPTIONS = ("pixels", "in_place")
-
 _REMEDY = "Choose another folder with out, or replace those rows with overwrite=True (--overwrite)."
 _SMALL_ROW_BYTES = 16_000
 
 
-def origin_of(source: SourceDataset) -> Origin:
-    """Name a source. The path is hashed, since shards travel to people who need not know it."""
+def _describe_origin(source: SourceDataset) -> Origin:
+    """Describe a source for the manifest. Its path is hashed, since shards travel to people who need not know it."""
     options = sorted((name, value) for name, value in source.options.items() if name not in _STORAGE_OPTIONS)
     files = [option for option in options if option[0].endswith(("_file", "_dir"))]
     folder = source.data_dir and source.data_dir.resolve(), files
@@ -56,34 +55,34 @@ class Rebuild:
     """Compares a source with the splits that `destination` has."""
 
     def __init__(
-        self, source: SourceDataset, storing: ImageEncoding, destination: Destination, stored: Metainfo
+        self, source: SourceDataset, encoding: ImageEncoding, destination: Destination, stored: Metainfo
     ) -> None:
         self._source = source
-        self._storing = storing
+        self._encoding = encoding
         self._destination = destination
         self._stored = stored
-        self._origin = origin_of(source)
-        self._made: dict[tuple[str, ...], set[int]] = {}
+        self._origin = _describe_origin(source)
+        self._digests: dict[tuple[str, ...], set[int]] = {}
 
     def makes_again(self, split: Split) -> bool:
         """Tell whether the split is of this source, or else has only images and targets that this source gives too."""
         assert split.origin
         contents = self._source.contents
-        kind = task_kind(self._source.contents.metainfo)
+        kind = task_kind(contents.metainfo)
         if split.origin == self._origin or split.origin.name != self._origin.name:
             return split.origin == self._origin
         if split.origin.folder == self._origin.folder:  # the same files, read in another way
-            return self._share_made(split, ("image",)) == 1
+            return self._reproduced_share(split, ("image",)) == 1
         names_masks_alike = kind.classifies != "pixels" or self._stored.classes == contents.metainfo.classes
-        return names_masks_alike and self._share_made(split, ("image", kind.column)) == 1
+        return names_masks_alike and self._reproduced_share(split, ("image", kind.column)) == 1
 
     def has_moved(self, name: str, split: Split) -> bool:
         """Tell whether the source has no such split now, and most of its images are in those that are built."""
         is_lost = split.origin == self._origin and self._source.splits is None and name not in self._source.all_splits
-        return is_lost and self._share_made(split, ("image",)) > 0.5
+        return is_lost and self._reproduced_share(split, ("image",)) > 0.5
 
-    def staleness(self, name: str, split: Split, skipped: int) -> str | None:
-        """Warn of a split that stays, if the source has other images for it. They may have moved to another split."""
+    def stale_warning(self, name: str, split: Split, skipped: int) -> str | None:
+        """Return a warning if the source now has other images for a split that stays. They may have changed splits."""
         source = self._source
         if source.data_dir is None or split.origin not in (self._origin, Origin(source.name)):
             return None  # official files do not change, and those of other splits are not here
@@ -105,17 +104,17 @@ class Rebuild:
             keys.difference_update(self._destination.index(shard).column("key").to_pylist())
         return keys
 
-    def _share_made(self, split: Split, columns: tuple[str, ...]) -> float:
+    def _reproduced_share(self, split: Split, columns: tuple[str, ...]) -> float:
         """Find the share of the stored rows whose `columns` the build gives too. This reads the whole source."""
-        if columns not in self._made:
+        if columns not in self._digests:
             records = chain.from_iterable(self._source.contents.splits.values())
-            self._made[columns] = set(parallel_map(partial(self._digest_of_record, columns), records))
+            self._digests[columns] = set(parallel_map(partial(self._digest_of_record, columns), records))
         found = 0
         for shard in split.shards:
             with suppress(DataError, KeyError, pa.ArrowException):  # the index is lost, or has other columns
                 index = self._destination.index(shard)
                 rows = zip(*(self._stored_values(index, name).to_pylist() for name in columns), strict=True)
-                found += sum(_digest(row) in self._made[columns] for row in rows)
+                found += sum(_digest(row) in self._digests[columns] for row in rows)
         return found / split.rows
 
     def _stored_values(self, index: Index, name: str) -> pa.Array:
@@ -128,8 +127,9 @@ class Rebuild:
 
     def _digest_of_record(self, columns: tuple[str, ...], record: Record) -> int:
         contents = self._source.contents
-        with suppress(*[DataError] * self._source.skips), counting(Tally()):  # flaws are told as shards are written
-            row = self._storing.row(record.load(), contents.features, contents.metainfo)
+        skipped = (DataError,) if self._source.skips else ()
+        with suppress(*skipped), counting(Tally()):  # flaws are reported when the shards are written
+            row = self._encoding.row(record.load(), contents.features, contents.metainfo)
             return _digest(
                 checksum(row[name])
                 if isinstance(row.get(name), bytes)
@@ -226,24 +226,24 @@ def build(
     workers, executor = choose_workers(num_workers, executor)
     limit = parse_size(shard_size, "shard_size")
     options |= {name: value for name, value in (("pixels", pixels), ("in_place", in_place)) if value is not None}
-    storing = ImageEncoding(image_codec or "original", checked_max_size(max_size))
+    encoding = ImageEncoding(image_codec or "original", check_max_size(max_size))
     source = replace(SourceDataset.open(name, data_dir, options), shuffled=shuffle, skips=on_error == "skip")
     if (names := requested_splits(split, splits)) is not None:
         source = source.only(names)
     destination = open_destination(Path("shards", source.name) if out is None else out, storage_options)
     destination.check()  # before the source is downloaded and parsed
     source.find_files()  # outside pointing_to_check: `check` cannot help with a missing folder
-    with no_garbage_collection(), pointing_to_check(source):
+    with no_garbage_collection(), suggest_check(source):
         contents = source.contents
     with only_new_garbage_collected(), open_transaction(destination, seek_tables) as transaction:
-        stale = _claim_splits(transaction, source, storing, overwrite)
+        stale = _claim_splits(transaction, source, encoding, overwrite)
         transaction.store_as(format, image_codec, like=transaction.kept)
-        storing = replace(storing, codec="tiled") if transaction.codec == "tiled" else storing
-        tasks = plan_shards(contents, limit, transaction.container, storing)
-        job = BuildJob(source, transaction.container, storing, executor == "ray")
+        encoding = replace(encoding, codec="tiled") if transaction.codec == "tiled" else encoding
+        tasks = plan_shards(contents, limit, transaction.container, encoding)
+        job = BuildJob(source, transaction.container, encoding, executor == "ray")
         transaction.start(resumable=tasks)
-        transaction.skipped += listed(source, source.skipped)
-        workers = workers or (None if executor == "ray" else _default_workers(source, storing))
+        transaction.skipped += list_skipped(source, source.skipped)
+        workers = workers or (None if executor == "ray" else _default_workers(source, encoding))
         total = sum(len(task.rows) for task in tasks)
         with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
             # Reading, hashing and writing release the GIL, and with threads a script needs no `__main__` guard.
@@ -252,8 +252,8 @@ def build(
         ids = {name: contents.category_ids.get(name) or contents.metainfo.category_ids for name in contents.splits}
         transaction.commit(
             parts,
-            Source(source.name, source.options | ({"max_size": storing.max_size} if storing.max_size else {})),
-            origin_of(source),
+            Source(source.name, source.options | ({"max_size": encoding.max_size} if encoding.max_size else {})),
+            _describe_origin(source),
             {name: msgspec.structs.replace(contents.metainfo, category_ids=ids[name]) for name in ids},
         )
     for message in stale:
@@ -265,7 +265,7 @@ def build(
 
 
 def _claim_splits(
-    transaction: Transaction, source: SourceDataset, storing: ImageEncoding, overwrite: bool
+    transaction: Transaction, source: SourceDataset, encoding: ImageEncoding, overwrite: bool
 ) -> list[str]:
     """Claim the splits that the build replaces, and return warnings about those that stay."""
     stored = transaction.stored_splits
@@ -274,8 +274,8 @@ def _claim_splits(
     if transaction.earlier is None:
         return []
     if transaction.earlier.image_codec == "tiled":
-        storing = replace(storing, codec="tiled")  # rows are compared as they are stored
-    rebuild = Rebuild(source, storing, destination, transaction.earlier.metainfo)
+        encoding = replace(encoding, codec="tiled")  # rows are compared as they are stored
+    rebuild = Rebuild(source, encoding, destination, transaction.earlier.metainfo)
     names = {*contents.splits, *(name for name, split in stored.items() if rebuild.has_moved(name, split))}
     transaction.claim(
         names, "overwrite" if overwrite else None, lambda name: rebuild.makes_again(stored[name]), _REMEDY
@@ -284,9 +284,8 @@ def _claim_splits(
         return []
     others = f"the {' and '.join(kept.splits)} split in {destination}"
     new_labels(contents.metainfo, join_metainfo(kept.metainfo, contents.metainfo, source.name, others), source.name)
-    return list(
-        filter(None, (rebuild.staleness(name, split, len(kept.skipped)) for name, split in kept.splits.items()))
-    )
+    messages = (rebuild.stale_warning(name, split, len(kept.skipped)) for name, split in kept.splits.items())
+    return list(filter(None, messages))
 
 
 def _check_readable(transaction: Transaction, source: SourceDataset, written: set[str]) -> None:
@@ -297,8 +296,8 @@ def _check_readable(transaction: Transaction, source: SourceDataset, written: se
         raise DataError(f"Not one image of {what} can be read. The first fault: {transaction.skipped[0].reason}")
 
 
-def _default_workers(source: SourceDataset, storing: ImageEncoding) -> int:
-    """The time of small rows is all in Python, where threads only hold each other up."""
+def _default_workers(source: SourceDataset, encoding: ImageEncoding) -> int:
+    """Choose the number of threads. Small rows get one, since their time is all in Python."""
     sizes = [record.nbytes for records in source.contents.splits.values() for record in records]
-    is_small = storing.keeps_all_bytes and sum(sizes) < _SMALL_ROW_BYTES * len(sizes)
+    is_small = encoding.keeps_all_bytes and sum(sizes) < _SMALL_ROW_BYTES * len(sizes)
     return 1 if is_small else default_workers()

@@ -27,12 +27,14 @@ from hfvision.shards.schema import SOURCE_SIZE, Row, image_columns, map_images, 
 from hfvision.shards.writer import BYTES_PER_ROW, check_sizes, encoded_row
 from hfvision.targets.base import column_raster
 from hfvision.utils import software_versions
-from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrunk
+from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrink_row
 from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult, hash_facts
 
 
 @dataclass(frozen=True)
 class ImageEncoding:
+    """How a build stores images: the codec, and the longest side in pixels."""
+
     codec: ImageCodec
     max_size: int | None
 
@@ -51,7 +53,7 @@ class ImageEncoding:
         return Features(given | {SOURCE_SIZE: List(Value("int32"))}) if self.max_size else given
 
     def row(self, row: Row, features: Features, metainfo: Metainfo) -> Row:
-        """With "tiled", the images are stored upright and as they are read, all without loss."""
+        """Shrink and encode a row's images. With "tiled", they are stored upright, as they are read, without loss."""
         images = image_columns(features)
         codec = self.codec
         if self.max_size:
@@ -64,12 +66,14 @@ class ImageEncoding:
             read = partial(column_raster, column, name=f"The {column} of {row['key']!r}", metainfo=metainfo)
             row[column] = map_images(read, row[column])
         if self.max_size and is_too_large(row, self.max_size):
-            row, codec = shrunk(row, self.max_size), codec_for_shrunk(row["image"], codec)
+            codec = codec_for_shrunk(row["image"], codec)
+            row = shrink_row(row, self.max_size)
         return encoded_row(row, codec, metainfo.pixels)
 
 
-def plan_shards(contents: Contents, limit: int, container: Format, storing: ImageEncoding) -> list[Task]:
-    growth = _growth(contents, storing)
+def plan_shards(contents: Contents, limit: int, container: Format, encoding: ImageEncoding) -> list[Task]:
+    """Cut each split into tasks whose shards will have about `limit` bytes."""
+    growth = _estimate_growth(contents, encoding)
     plan = []
     for split, records in contents.splits.items():
         starts = []
@@ -85,29 +89,29 @@ def plan_shards(contents: Contents, limit: int, container: Format, storing: Imag
     return plan
 
 
-def _growth(contents: Contents, storing: ImageEncoding) -> float:
-    """One row of middling size tells how much larger or smaller the stored rows are."""
-    if storing.keeps_all_bytes:
+def _estimate_growth(contents: Contents, encoding: ImageEncoding) -> float:
+    """Estimate the ratio of stored bytes to source bytes, from one row of median size."""
+    if encoding.keeps_all_bytes:
         return 1.0
     by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
     for record in by_size[(len(by_size) - 1) // 2 :]:
         with suppress(DataError):  # the error is raised when its shard is written
-            row = storing.row(record.load(), contents.features, contents.metainfo)
+            row = encoding.row(record.load(), contents.features, contents.metainfo)
             return sum(map(len, row_images(row, image_columns(contents.features)))) / max(record.nbytes, 1)
     return 1.0
 
 
 class BuildJob(Job):
-    """It pickles small, and the source is parsed again where it arrives."""
+    """Writes one shard for each task. It pickles small, so a Ray node parses the source again."""
 
-    def __init__(self, source: SourceDataset, container: Format, storing: ImageEncoding, is_on_ray: bool) -> None:
+    def __init__(self, source: SourceDataset, container: Format, encoding: ImageEncoding, is_on_ray: bool) -> None:
         self._source = source
         self._container = container
-        self._storing = storing
+        self._encoding = encoding
         features = source.contents.features.to_dict()
         options = sorted(source.options.items())
         self.settings = hash_facts(
-            (source.name, options, features, container, storing, source.skips, software_versions())
+            (source.name, options, features, container, encoding, source.skips, software_versions())
         )
         # A fingerprint that never matches has every kept shard compared row by row.
         self._fingerprint = uuid.uuid4().hex if source.has_users_reader else source.fingerprint()
@@ -118,35 +122,35 @@ class BuildJob(Job):
 
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
         contents = self._source.contents
-        reading = RecordReader(self._source)
-        features = self._storing.features(contents.features)
+        reader = RecordReader(self._source)
+        features = self._encoding.features(contents.features)
         schema = Schema(contents.metainfo, features.to_dict(), contents.frames)
         if earlier:
             # Often one bad file was mended. Any file may bear on any row, so only the rows tell if it did on these.
-            for _ in self._rows(task, reading):
+            for _ in self._rows(task, reader):
                 staging.advance(0)
-            if reading.digest.hexdigest() == earlier.digest:
+            if reader.digest.hexdigest() == earlier.digest:
                 staging.advance(len(task.rows))
-                return reading.result(msgspec.structs.replace(part, schema=schema) for part in earlier.parts)
-            reading = RecordReader(self._source)
+                return reader.result(msgspec.structs.replace(part, schema=schema) for part in earlier.parts)
+            reader = RecordReader(self._source)
 
         def stored_rows() -> Iterator[Row]:
             count = 0
-            for row in self._rows(task, reading):
-                yield self._storing.row(row, features, contents.metainfo)
+            for row in self._rows(task, reader):
+                yield self._encoding.row(row, features, contents.metainfo)
                 staging.advance(1)
                 count += 1
             staging.advance(len(task.rows) - count)
 
         try:
             if (first := next(rows := stored_rows(), None)) is None:
-                return reading.result([])
+                return reader.result([])
             shard, summary = staging.add_shard(task.name, self._container, features, chain([first], rows))
         except CutOffError:
-            with pointing_to_check(self._source):
+            with suggest_check(self._source):
                 raise
         shard = msgspec.structs.replace(shard, arrays=contents.arrays)
-        return reading.result([NewShard(task.split, shard, schema, summary, not self._source.has_users_reader)])
+        return reader.result([NewShard(task.split, shard, schema, summary, not self._source.has_users_reader)])
 
     def check_node(self) -> None:
         remedy = "Every node needs the same files at the same path, with the same modification times."
@@ -159,9 +163,9 @@ class BuildJob(Job):
             where = self._source.data_dir or "the downloads"
             raise DataError(f"{this_node()} sees other data in {where} than the driver. {remedy}")
 
-    def _rows(self, task: Task, reading: "RecordReader") -> Iterator[Row]:
+    def _rows(self, task: Task, reader: "RecordReader") -> Iterator[Row]:
         records = self._source.contents.splits[task.split]
-        return reading.rows(records[position] for position in task.rows)
+        return reader.rows(records[position] for position in task.rows)
 
 
 class RecordReader:
@@ -185,18 +189,18 @@ class RecordReader:
         return TaskResult(tuple(parts), tuple(self.skipped), self.remarks, self.digest.hexdigest())
 
     def _row(self, record: Record) -> Row | None:
-        """If the source skips, each image is decoded to be sure of it."""
+        """Read a record, or return None to skip it. Where faults are skipped, the image is decoded to find them."""
         if not self._source.skips:
-            with pointing_to_check(self._source), leaving_out("bad_annotation", None):
+            with suggest_check(self._source), leaving_out("bad_annotation", None):
                 return record.read()
         with collecting("skip") as findings, leaving_out("bad_annotation", record.place(None)):
             return decoded_row(record, self._source.contents.metainfo)
-        self.skipped += listed(self._source, findings)
+        self.skipped += list_skipped(self._source, findings)
         return None
 
 
-def listed(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
-    """The manifest's entries for findings. The data folder is cut from paths, since shards travel elsewhere."""
+def list_skipped(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
+    """Turn findings into the manifest's entries. The data folder is cut from paths, since shards travel elsewhere."""
     root = f"{source.find_files().root}/"
 
     def relative(text: str) -> str:
@@ -206,7 +210,8 @@ def listed(source: SourceDataset, findings: Iterable[Finding]) -> list[Skipped]:
 
 
 @contextmanager
-def pointing_to_check(source: SourceDataset) -> Iterator[None]:
+def suggest_check(source: SourceDataset) -> Iterator[None]:
+    """Add to a DataError the `hfvision check` command that lists all of the source's faults."""
     try:
         yield
     except DataError as error:

@@ -49,7 +49,7 @@ _FILES_PER_COMMIT = 256  # the Hub ends a request after a minute, and checks eac
 
 
 class Destination:
-    """Without `has_shards`, only indexes and a manifest will be written."""
+    """A folder that is written to. Without `has_shards`, it gets only indexes and a manifest."""
 
     def __init__(self, location: Path | str, options: Mapping[str, Any], has_shards: bool) -> None:
         self.location = location
@@ -87,11 +87,11 @@ class Destination:
     def holds(self, file: StoredFile) -> bool:
         return self._store.size(file.path) == file.bytes
 
-    def holders(self) -> ShardLocator:
+    def locator(self) -> ShardLocator:
         return ShardLocator(open_folder(self.location, self.options))
 
     def index(self, shard: Shard) -> Index:
-        return Index(self.holders().of_index(shard).map(shard.index))
+        return Index(self.locator().of_index(shard).map(shard.index))
 
 
 class LocalDestination(Destination):
@@ -130,7 +130,7 @@ def open_destination(
 
 
 class RemoteDestination(Destination):
-    """Remote storage has neither renames nor locks, so shards gather under a hidden prefix and are copied into place.
+    """A prefix in remote storage. With neither renames nor locks, files gather in a hidden one and are then copied.
 
     Where files are only added, the earlier manifest stays until the new one replaces it. Otherwise the new one is
     staged and the earlier one removed. From then on readers use the staged files, and any writer finishes the copying.
@@ -140,11 +140,11 @@ class RemoteDestination(Destination):
         """Write a probe, since only that shows that the bucket exists and that the keys allow writing."""
         self._store.write(f"{STAGING}/probe", b"probe")
         self._store.remove(f"{STAGING}/probe")
-        self._checked_own_files()
+        self._find_our_files()
 
     @contextmanager
     def staging(self, keeps_files: Callable[[], bool]) -> Iterator[Store]:
-        """The files of a failed attempt always stay, since they may be those of one that has taken over."""
+        """Open the hidden prefix. A failed attempt leaves its files, since another may have taken them over."""
         work = self._store / REMOTE_STAGING
         if self._store.read(MANIFEST_NAME) is None and (data := work.read(MANIFEST_NAME)):
             manifest = parse_manifest(data, f"{work}/{MANIFEST_NAME}")
@@ -159,7 +159,7 @@ class RemoteDestination(Destination):
         earlier = self.manifest()
         if lost := staged.difference((store / REMOTE_STAGING).names()):
             raise DataError(f"{self}/{REMOTE_STAGING}/{min(lost)} has gone, so nothing was changed. Write again.")
-        store.write(_CLAIM, msgspec.json.encode(sorted(self._checked_own_files() | new)))
+        store.write(_CLAIM, msgspec.json.encode(sorted(self._find_our_files() | new)))
         if card is not None:
             store.write(f"{REMOTE_STAGING}/{CARD_NAME}", card.encode())
         if earlier is None or not paths_of(earlier) <= new - staged:
@@ -173,7 +173,7 @@ class RemoteDestination(Destination):
         card = self._store.read(f"{REMOTE_STAGING}/{CARD_NAME}")
         if card and store.read(MANIFEST_NAME) is None:  # its row counts make `datasets` refuse a part of the shards
             store.write(CARD_NAME, card)
-        _for_each(store.remove, self._checked_own_files() - paths_of(manifest))
+        _for_each(store.remove, self._find_our_files() - paths_of(manifest))
         _for_each(lambda name: store.copy(f"{REMOTE_STAGING}/{name}", name), staged)
         check_turn()  # another build may have replaced shards before they were copied
         store.write(MANIFEST_NAME, manifest.to_bytes())
@@ -182,14 +182,15 @@ class RemoteDestination(Destination):
         for name in (f"{REMOTE_STAGING}/{MANIFEST_NAME}", _CLAIM, _KEPT):
             store.remove(name)
 
-    def _checked_own_files(self) -> set[str]:
+    def _find_our_files(self) -> set[str]:
+        """Return the files that hfvision wrote here. Raise if another's file is in the way."""
         ours = paths_of(self.manifest()) | set(msgspec.json.decode(self._store.read(_CLAIM) or b"[]"))
         reject_foreign_files(str(self), self._store.names(depth=2), ours, self.has_shards)
         return ours
 
 
 class HubDestination(RemoteDestination):
-    """The Hub limits commits, so the files gather in a local folder, and are then uploaded and committed together."""
+    """A repository on the Hub. Commits are limited, so files gather in a local folder and are committed together."""
 
     def __init__(self, url: str, options: Mapping[str, Any], has_shards: bool) -> None:
         super().__init__(url, options, has_shards)
@@ -201,7 +202,7 @@ class HubDestination(RemoteDestination):
     def check(self) -> None:
         if self._store.request("", HubClient.prepare_commits):
             print(f"Created the private repository of {self}. Its settings on the Hub make it public.", file=sys.stderr)
-        self._checked_own_files()
+        self._find_our_files()
 
     @contextmanager
     def staging(self, keeps_files: Callable[[], bool]) -> Iterator[Store]:
@@ -215,7 +216,7 @@ class HubDestination(RemoteDestination):
         return self._sizes.get(file.path) == file.bytes
 
     def commit(self, manifest: Manifest, card: str | None, staged: set[str], check_turn: Callable[[], None]) -> None:
-        """Files that do not fit into one commit go first, and until the last commit the folder claims them."""
+        """Upload and commit. Files beyond one commit's limit go first, and are claimed until the last commit."""
         check_turn()
         store = self._store
         new = paths_of(manifest)
@@ -227,15 +228,14 @@ class HubDestination(RemoteDestination):
             store.request("", partial(HubClient.upload, files=part))
         if self.manifest() != earlier:
             raise DataError(f"Another build has changed {self} meanwhile. Run this one again to go on from that.")
-        old = self._checked_own_files()
+        old = self._find_our_files()
+        withdraws = earlier is not None and not paths_of(earlier) <= kept
         for number, part in enumerate(first):
             marks: dict[str, Path | bytes] = {_CLAIM: msgspec.json.encode(sorted(old | new))}
-            withdraws = earlier is not None and not paths_of(earlier) <= kept
-            if withdraws and (staying := _staying(manifest, kept)):
+            if withdraws and (staying := _manifest_of_kept(manifest, kept)):
                 marks[_KEPT] = staying
-            self._commit(
-                marks | part, [MANIFEST_NAME] * withdraws, f"Add shards, part {number + 1} of {len(first) + 1}"
-            )
+            removed = [MANIFEST_NAME] if withdraws else []
+            self._commit(marks | part, removed, f"Add shards, part {number + 1} of {len(first) + 1}")
         last_files: dict[str, Path | bytes] = {**last, MANIFEST_NAME: manifest.to_bytes()}
         if card is not None:
             last_files[CARD_NAME] = card.encode()
@@ -250,8 +250,8 @@ class HubDestination(RemoteDestination):
         self._store.request("", partial(HubClient.commit, files=files, removed=removed, message=message))
 
 
-def _staying(manifest: Manifest, kept: Collection[str]) -> bytes | None:
-    """A manifest of the splits whose files all stay, if there are any."""
+def _manifest_of_kept(manifest: Manifest, kept: Collection[str]) -> bytes | None:
+    """Serialise a manifest of the splits whose files are all `kept`. Return None if there are no such splits."""
     splits = {
         name: split
         for name, split in manifest.splits.items()

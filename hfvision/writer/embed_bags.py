@@ -61,14 +61,14 @@ def embed_bags(
     loader = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)
     with evaluating(encoder, device, normalize, bags.metainfo.pixels == "native") as encode:
         embedded = (
-            _embedded(batch["keys"][0], batch, encode, batch_size)
+            _embed_bag(batch["keys"][0], batch, encode, batch_size)
             for batch in tqdm(loader, desc="embed_bags", unit=" bags", disable=not progress)
         )
         write(embedded, folder, "train", mode=mode, metainfo=bags.metainfo, shard_size=_SHARD_BYTES, progress=False)
     return open_stream(folder)
 
 
-def _embedded(key: str, batch: Any, encode: Model, batch_size: int) -> KeyedBag:
+def _embed_bag(key: str, batch: Any, encode: Model, batch_size: int) -> KeyedBag:
     bag = {name: value[0] for name, value in batch.items() if name not in ("mask", "valid", "keys")}
     parts = [encode(tiles) for tiles in bag["X"].split(batch_size)]
     if not all(map(torch.is_tensor, parts)) or sum(map(len, parts)) != len(bag["X"]):

@@ -1,4 +1,4 @@
-"""`index`: makes shards a stream where they lie, be they others' or those of several of our own folders."""
+"""`index`: lets a stream read shards where they lie, whether other tools or hfvision wrote them."""
 
 import os
 from collections import defaultdict
@@ -15,7 +15,7 @@ from hfvision.data.file_raster import is_tiff_name
 from hfvision.data.metainfo import Pixels
 from hfvision.errors import DataError, warn
 from hfvision.formats.common.report import OnError
-from hfvision.parallel import Executor
+from hfvision.parallel import Backend, Executor
 from hfvision.shards.manifest import MANIFEST_NAME, Origin, Shard, Source
 from hfvision.storage.store import Store
 from hfvision.storage.urls import joined, local_path, url_secrets
@@ -23,11 +23,11 @@ from hfvision.streams.constructors import stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.validation import one_of
 from hfvision.writer.destinations import open_destination, warn_of_skipped
-from hfvision.writer.index_files import SourceFile, source_files
+from hfvision.writer.index_files import SourceFile, find_source_files
 from hfvision.writer.index_tasks import IndexJob, Scanner, folder_tasks, index_task
 from hfvision.writer.tasks import NewShard, Task, choose_workers
 from hfvision.writer.transaction import Mode, Transaction, open_transaction
-from hfvision.writer.write import Settings, write_splits
+from hfvision.writer.write import WriteSettings, write_splits
 from hfvision.writer.write_tasks import SplitItems
 
 _REMEDY = "Give mode='append' to add these files, or mode='overwrite' to list only them. Or name another split."
@@ -86,8 +86,7 @@ def index(
         mode: By default a split is indexed anew, unless that would drop a file which still exists. "overwrite" allows
             that. "append" adds the files that `out` does not list yet, and refuses a listed file that has changed.
         on_error: "skip" leaves out the samples that cannot be read, and lists them in the manifest.
-        seek_tables: Whether to make the seek tables with which JPEGs are decoded by region. They add under 5% to the
-            JPEGs' bytes. Making them also finds the JPEGs that are cut off.
+        seek_tables: Whether to make the seek tables with which JPEGs are decoded by region, as in `build`.
         num_workers: How many files are read at once. The default is the number of cores, up to 8, or 1 for local files
             without seek tables. With 0, this process reads them one by one.
         executor: "local" reads in threads, and "ray" on a Ray cluster.
@@ -111,17 +110,13 @@ def index(
     is_remote = local_path(out) is None
     destination = open_destination(out, options if is_remote else None, has_shards=False)
     local = destination.location.absolute() if isinstance(destination.location, Path) else None
-    files = source_files(source, split, os.path.normpath(local) if local else os.fspath(out).rstrip("/"), options)
+    files = find_source_files(source, split, os.path.normpath(local) if local else os.fspath(out).rstrip("/"), options)
     _check_arguments(files, layout, unused_options=bool(options) and not is_remote)
     if any(is_tiff_name(file.name) for file in files):
         can_make_again = partial(_has_only_links_to, _addresses(files), options)
-        write_splits(
-            _tiff_splits(files, scanner, mode),
-            open_destination(out, destination.options),
-            mode,
-            Settings(workers=1, progress=progress),
-            can_make_again,
-        )
+        splits = _tiff_splits(files, scanner, mode)
+        settings = WriteSettings(workers=1, progress=progress)
+        write_splits(splits, open_destination(out, destination.options), mode, settings, can_make_again)
         return destination.location
 
     tasks = [task for file in files for task in _tasks_of(file, options)]
@@ -133,10 +128,9 @@ def index(
             workers = 1  # with no download to wait for, threads only contend for the interpreter
         transaction.start(resumable=new)
         with tqdm(total=len(new), desc="index", unit=" files", disable=not progress or not new) as bar:
-            found = transaction.run(
-                IndexJob(scanner, local), new, workers, "ray" if executor == "ray" else "threads", bar
-            )
-        parts = _unlisted(found, listed)
+            backend: Backend = "ray" if executor == "ray" else "threads"
+            found = transaction.run(IndexJob(scanner, local), new, workers, backend, bar)
+        parts = _drop_listed(found, listed)
         given = {part.split: part.schema.metainfo for part in reversed(parts)}
         emptied = [task for task in tasks if task.split not in given and task.split in transaction.stored_splits]
         if (not parts and not listed) or (emptied and mode != "append"):
@@ -180,7 +174,7 @@ def _has_only_links_to(given: set[str], options: Mapping[str, Any], transaction:
         index = transaction.destination.index(shard) if shard.has_links and not shard.outside else None
         if index is None or set(index.schema.names) != _LINK_COLUMNS or index.column("label").null_count < shard.rows:
             return False
-        data = memoryview(transaction.destination.holders().of(shard).map(shard))
+        data = memoryview(transaction.destination.locator().of(shard).map(shard))
         for image in index.column("image").to_pylist():
             link = data[image["offset"] : image["offset"] + image["length"]].cast("B")
             if not is_link(link) or not _is_given_or_gone(parse_link(link, shard.path).url, given, options):
@@ -195,15 +189,15 @@ def _tasks_of(file: SourceFile, options: dict[str, Any]) -> Iterable[Task]:
 def _claim_splits(
     transaction: Transaction, tasks: Sequence[Task], mode: Mode | None, options: Mapping[str, Any]
 ) -> dict[str, Shard]:
-    """Claim the tasks' splits. Returns the shards that are appended to, by their addresses."""
+    """Claim the tasks' splits, and return the stored shards that are appended to, by address."""
     stored = transaction.stored_splits
     given = _addresses(task.source for task in tasks)
     if any(shard.outside is None for split in stored.values() for shard in split.shards):
         raise DataError(f"{transaction.destination} holds shards of its own. Index into a folder that has none.")
 
     def can_make_again(split: str) -> bool:
-        holders = transaction.destination.holders()  # they follow files that were moved along with the index
-        addresses = (f"{holders.of(shard)}/{shard.path}" for shard in stored[split].shards)
+        locator = transaction.destination.locator()  # they follow files that were moved along with the index
+        addresses = (f"{locator.of(shard)}/{shard.path}" for shard in stored[split].shards)
         return all(_is_given_or_gone(address, given, options) for address in addresses)
 
     transaction.claim({task.split for task in tasks}, mode, can_make_again, _REMEDY)
@@ -212,15 +206,15 @@ def _claim_splits(
 
 
 def _addresses(files: Iterable[object]) -> set[str]:
-    return {_resolved(str(file)) for file in files}
+    return {_resolve_address(str(file)) for file in files}
 
 
-def _resolved(address: str) -> str:
+def _resolve_address(address: str) -> str:
     return str(path.resolve()) if (path := local_path(address)) else address
 
 
 def _is_given_or_gone(address: str, given: set[str], options: Mapping[str, Any]) -> bool:
-    if _resolved(address) in given:
+    if _resolve_address(address) in given:
         return True
     with suppress(OSError, ImportError):  # a file that cannot be reached may well exist
         store, name = Store.of_file(address, options)
@@ -237,7 +231,8 @@ def _seems_unchanged(file: object, listed: Shard | None, options: Mapping[str, A
     return (status.st_size, status.st_mtime_ns) == (listed.bytes, listed.outside.changed)
 
 
-def _unlisted(parts: list[NewShard], listed: dict[str, Shard]) -> list[NewShard]:
+def _drop_listed(parts: list[NewShard], listed: dict[str, Shard]) -> list[NewShard]:
+    """Drop the shards that the manifest lists already. Raise if one of those has changed."""
     for part in parts:
         if listed.get(str(part), part.shard).sha256 != part.shard.sha256:
             raise DataError(f"{part} has changed since it was indexed. Index all files again, without 'append'.")

@@ -26,9 +26,9 @@ _HUB_NAME = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
 class SourceFile(NamedTuple):
-    """`folder` is an absolute path or a URL, with any token. `split` is empty if nothing tells it.
+    """A file to index. If `name` is the manifest's, it stands for a whole shard folder.
 
-    With the name of the manifest, it stands for a whole shard folder.
+    `folder` is an absolute path, or a URL with any token. `split` is empty if no name tells it.
     """
 
     folder: str
@@ -47,14 +47,14 @@ class SourceFile(NamedTuple):
         return _CONTAINERS.get(Path(self.name).suffix.lower(), "tar")
 
 
-def source_files(source: Any, split: str | None, out: str, options: Mapping[str, Any]) -> list[SourceFile]:
-    """In the order given, and in a folder by name. `out` is no shard folder to join, even if it has a manifest."""
+def find_source_files(source: Any, split: str | None, out: str, options: Mapping[str, Any]) -> list[SourceFile]:
+    """List the files in the order given, and a folder's by name. `out` is never taken for a shard folder to join."""
     if isinstance(source, Mapping):
         chosen = source if split is None else [choose_split(split, list(source), "The source")]
-        named = ((checked_split(name), _listed(source[name], out, options)) for name in chosen)
-        files = [file._replace(split=name) for name, own in named for file in own]
+        named = ((checked_split(name), _list_files(source[name], out, options)) for name in chosen)
+        files = [file._replace(split=name) for name, split_files in named for file in split_files]
     else:
-        files = _in_splits(_listed(source, out, options), split)
+        files = _assign_splits(_list_files(source, out, options), split)
     seen: set[tuple[str, ...]] = set()
     for file in files:
         if (place := tuple(file if file.name == MANIFEST_NAME else file[:2])) in seen:
@@ -64,26 +64,28 @@ def source_files(source: Any, split: str | None, out: str, options: Mapping[str,
     return files
 
 
-def _listed(source: Any, out: str, options: Mapping[str, Any]) -> list[SourceFile]:
+def _list_files(source: Any, out: str, options: Mapping[str, Any]) -> list[SourceFile]:
     places = list(source) if isinstance(source, Iterable) and not isinstance(source, str) else [source]
-    if not all(isinstance(own, str | os.PathLike) for own in places):
+    if not all(isinstance(place, str | os.PathLike) for place in places):
         raise TypeError("index takes a folder, a file, a pattern or a URL, or a list of those. For items, use write.")
     if not places:
         raise DataError("The list of files to index is empty.")
-    files = [file for place in places for one in _expanded(os.fspath(place)) for file in _at(one, out, options)]
-    return _with_whole_folders(files, options)
+    files = [
+        file for place in places for one in _expand_braces(os.fspath(place)) for file in _find_files(one, out, options)
+    ]
+    return _replace_by_folders(files, options)
 
 
-def _with_whole_folders(files: list[SourceFile], options: Mapping[str, Any]) -> list[SourceFile]:
-    """Shards that hfvision wrote give way to their folder, since only its manifest tells what their labels mean."""
+def _replace_by_folders(files: list[SourceFile], options: Mapping[str, Any]) -> list[SourceFile]:
+    """Replace shards that hfvision wrote by their folder, since only its manifest tells what their labels mean."""
     given = defaultdict[str, list[str]](list)
     for file in files:
         if file.name != MANIFEST_NAME:
             given[file.folder].append(file.name)
     whole: dict[SourceFile, SourceFile] = {}
     for file in files:
-        if (names := given.pop(file.folder, None)) and (own := _own_shards(file, options)) & set(names):
-            if own != set(names):
+        if (names := given.pop(file.folder, None)) and (written := _written_shards(file, options)) & set(names):
+            if written != set(names):
                 raise DataError(
                     f"{file} is a shard of a folder that hfvision wrote. Give the folder, and choose with split=."
                 )
@@ -92,57 +94,57 @@ def _with_whole_folders(files: list[SourceFile], options: Mapping[str, Any]) -> 
     return [whole.get(file, file) for file in files if file in whole or file.folder not in folders]
 
 
-def _own_shards(file: SourceFile, options: Mapping[str, Any]) -> set[str]:
-    """The names of those that hfvision wrote into the file's folder."""
+def _written_shards(file: SourceFile, options: Mapping[str, Any]) -> set[str]:
+    """Return the names of the shards that hfvision wrote into the file's folder."""
     with suppress(DataError, PermissionError):
         manifest = open_folder(file.folder, options if file.is_remote else None).manifest()
         return {shard.path for shard in manifest.shards() if shard.outside is None}
     return set()
 
 
-def _expanded(place: str) -> Iterable[str]:
+def _expand_braces(place: str) -> Iterable[str]:
     from braceexpand import braceexpand
 
     path = local_path(place)
     return [place] if path and path.exists() else braceexpand(place, escape=False)
 
 
-def _at(place: str, out: str, options: Mapping[str, Any]) -> list[SourceFile]:
+def _find_files(place: str, out: str, options: Mapping[str, Any]) -> list[SourceFile]:
     if place.startswith("pipe:"):
         raise DataError("A pipe cannot be read at any place, so it cannot be indexed. Give the URL that it reads.")
     if (path := local_path(place)) is None:
-        return _at_url(place, out, options)
+        return _find_remote_files(place, out, options)
     path = Path(os.path.abspath(path))  # noqa: PTH100 - a link into a cache must keep its name
     if path.is_file():
-        return [_file(str(path.parent), path.name, "")]
+        return [_single_file(str(path.parent), path.name, "")]
     if path.is_dir():
         if (path / MANIFEST_NAME).exists() and str(path) != out:
             return [SourceFile(str(path), MANIFEST_NAME)]
-        names = [os.path.relpath(own, path) for own in glob.glob(f"{glob.escape(str(path))}/**", recursive=True)]  # noqa: PTH207
-        return _among(str(path), "", names)
-    if matches := sorted(glob.glob(str(path), recursive=True), key=_natural):  # noqa: PTH207
-        return [file for match in matches for file in _at(match, out, options)]
+        names = [os.path.relpath(found, path) for found in glob.glob(f"{glob.escape(str(path))}/**", recursive=True)]  # noqa: PTH207
+        return _pick_shards(str(path), "", names)
+    if matches := sorted(glob.glob(str(path), recursive=True), key=_natural_key):  # noqa: PTH207
+        return [file for match in matches for file in _find_files(match, out, options)]
     raise DataError(f"{path} does not exist. Check the path, or the range in the braces.")
 
 
-def _at_url(place: str, out: str, options: Mapping[str, Any]) -> list[SourceFile]:
+def _find_remote_files(place: str, out: str, options: Mapping[str, Any]) -> list[SourceFile]:
     address, mark, query = place.partition("?")
     folder, _, name = address.rstrip("/").rpartition("/")
     if "*" in name:
         names = Store.at(folder + mark + query, options).names(depth=1)
-        return _among(folder, mark + query, [own for own in names if Path(own).match(name)])
+        return _pick_shards(folder, mark + query, [found for found in names if Path(found).match(name)])
     if Path(name).suffix.lower() in _CONTAINERS or _COMPRESSED_TAR.search(name) or is_tiff_name(name):
-        return [_file(folder, name, mark + query)]
+        return [_single_file(folder, name, mark + query)]
     if address.rstrip("/") != out:
         with suppress(DataError, PermissionError):
             open_folder(place, options).manifest()
             return [SourceFile(place, MANIFEST_NAME)]
-    return _among(address.rstrip("/"), mark + query, Store.at(place, options).names())
+    return _pick_shards(address.rstrip("/"), mark + query, Store.at(place, options).names())
 
 
-def _among(root: str, query: str, names: Iterable[str]) -> list[SourceFile]:
-    """The shards among the files of a folder and its subfolders."""
-    names = sorted((name for name in names if not re.search(r"(^|/)\.|(^|/)cache-\w+\.arrow$", name)), key=_natural)
+def _pick_shards(root: str, query: str, names: Iterable[str]) -> list[SourceFile]:
+    """Pick the shards, or else the TIFFs, from the files of a folder and its subfolders."""
+    names = sorted((name for name in names if not re.search(r"(^|/)\.|(^|/)cache-\w+\.arrow$", name)), key=_natural_key)
     shown = root if local_path(root) else shown_url(root)
     tars = {name.removesuffix(".tar") for name in names if name.endswith(".tar")}
     for name in filter(_COMPRESSED_TAR.search, names):
@@ -160,24 +162,24 @@ def _among(root: str, query: str, names: Iterable[str]) -> list[SourceFile]:
     files = []
     folders = defaultdict(set)
     for name in names:
-        folder, _, own = f"{root}/{name}".rpartition("/")
-        files.append(file := SourceFile(folder + query, own, _split_of(name)))
-        if _HUB_NAME.match(own):
+        folder, _, file_name = f"{root}/{name}".rpartition("/")
+        files.append(file := SourceFile(folder + query, file_name, _guess_split(name)))
+        if _HUB_NAME.match(file_name):
             folders[file.split].add(name.rpartition("/")[0])
-    if several := next((sorted(own) for own in folders.values() if len(own) > 1), None):
+    if several := next((sorted(places) for places in folders.values() if len(places) > 1), None):
         raise DataError(f"{shown} has one split in {' and '.join(several)}, as configs do. Index one, or list them.")
     return files
 
 
-def _file(folder: str, name: str, query: str) -> SourceFile:
-    file = SourceFile(folder + query, name, _split_of(f"{folder.rpartition('/')[2]}/{name}"))
+def _single_file(folder: str, name: str, query: str) -> SourceFile:
+    file = SourceFile(folder + query, name, _guess_split(f"{folder.rpartition('/')[2]}/{name}"))
     if _COMPRESSED_TAR.search(name):
         raise refuse_compressed(file)
     return file
 
 
-def _split_of(path: str) -> str:
-    """The file's own name counts first. A folder counts only if it has the very name of a split."""
+def _guess_split(path: str) -> str:
+    """Guess a file's split from its name, or else from a folder that has exactly the name of a split."""
     *folders, name = path.split("/")
     if (hub := _HUB_NAME.match(name)) and hub[1] != "data":
         return checked_split(hub[1])
@@ -185,8 +187,8 @@ def _split_of(path: str) -> str:
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
 
 
-def _in_splits(files: list[SourceFile], split: str | None) -> list[SourceFile]:
-    """A shard folder has its own splits, among which `split` chooses."""
+def _assign_splits(files: list[SourceFile], split: str | None) -> list[SourceFile]:
+    """Give each file a split. If the names show several, `split` chooses one, and otherwise it is the name."""
     plain = [file for file in files if file.name != MANIFEST_NAME]
     told = list(dict.fromkeys(file.split for file in plain))
     if len(told) > 1 and "" in told:
@@ -204,6 +206,6 @@ def _in_splits(files: list[SourceFile], split: str | None) -> list[SourceFile]:
     return [file._replace(split=checked_split(split)) for file in files]
 
 
-def _natural(name: str) -> list[Any]:
-    """shard-2 comes before shard-10."""
+def _natural_key(name: str) -> list[Any]:
+    """Return a sort key by which shard-2 comes before shard-10."""
     return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"(\d+)", name))]

@@ -12,7 +12,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import pyarrow as pa
 import xxhash
 from datasets import Features, Image, Value
@@ -24,8 +23,8 @@ from hfvision.errors import DataError, ShardError, Tally
 from hfvision.formats.common.report import counting, remark
 from hfvision.shards.external import Folder, ShardLocator, image_files, table_batches, table_schema
 from hfvision.shards.folders import LocalFolder, open_folder
-from hfvision.shards.index import PREFIX_BYTES, Index, Locator, Sought, index_bytes, row_reader, summarize
-from hfvision.shards.manifest import Format, Outside, Shard, Skipped, StoredFile
+from hfvision.shards.index import PREFIX_BYTES, ImageLocator, ImageSignature, Index, index_bytes, row_reader, summarize
+from hfvision.shards.manifest import ExternalLocation, Format, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row, choose_split
 from hfvision.shards.seek_file import SeekFileWriter, read_seek_file
 from hfvision.shards.spool import Spool
@@ -49,11 +48,11 @@ _POSITION_KEY = re.compile(r"\d{8}(-[0-9a-f]{8})?")  # as `write` names an item 
 
 
 @dataclass
-class ScannedFile:
+class _ScannedFile:
     """What a file holds. `index` is empty if it has no rows, and `arrays` are as in `Shard`."""
 
     file: StoredFile
-    outside: Outside
+    outside: ExternalLocation
     index: bytes = b""
     schema: Schema | None = None
     arrays: tuple[tuple[str, str], ...] = ()
@@ -65,28 +64,30 @@ class ScannedFile:
 
 @dataclass(frozen=True)
 class Scanner:
+    """Reads one file from end to end, and makes its index and its seek tables."""
+
     layout: ColumnOptions
     skips: bool
     storage_options: dict[str, Any]
     makes_seek_tables: bool
 
-    def __call__(self, file: SourceFile) -> ScannedFile:
-        with self._local(file) as path:
+    def __call__(self, file: SourceFile) -> _ScannedFile:
+        with self._local_copy(file) as path:
             before = path.stat()
             if not before.st_size:
                 raise ShardError(f"{file} is empty. Copy it again, or leave it out.")
             with path.open("rb") as opened:
                 stored = StoredFile(file.name, before.st_size, hashlib.file_digest(opened, "sha256").hexdigest())
-            scan = ScannedFile(
-                stored, Outside("", changed=0 if file.is_remote else before.st_mtime_ns, is_foreign=True)
+            scan = _ScannedFile(
+                stored, ExternalLocation("", changed=0 if file.is_remote else before.st_mtime_ns, is_foreign=True)
             )
-            result = (self._tar if file.container == "tar" else self._table)(path, str(file), scan)
+            result = (self._scan_tar if file.container == "tar" else self._scan_table)(path, str(file), scan)
             if (after := path.stat()).st_mtime_ns != before.st_mtime_ns or after.st_size != before.st_size:
                 raise ShardError(f"{file} changed while it was read. Index it when it is finished.")
             return result
 
     @contextmanager
-    def _local(self, file: SourceFile) -> Iterator[Path]:
+    def _local_copy(self, file: SourceFile) -> Iterator[Path]:
         if not file.is_remote:
             yield Path(file.folder, file.name)
             return
@@ -98,7 +99,7 @@ class Scanner:
                 raise ShardError(str(error)) from None
             yield scratch / "copy"
 
-    def _tar(self, path: Path, name: str, scan: ScannedFile) -> ScannedFile:
+    def _scan_tar(self, path: Path, name: str, scan: _ScannedFile) -> _ScannedFile:
         samples = TarSamples(self.layout)
         # Any sample may bring a member or a field, or a float where the others have whole numbers.
         if not (features := sample_features(self._readable_values(samples, path, name))):
@@ -107,14 +108,14 @@ class Scanner:
 
         def read(members: dict[str, Any], offsets: dict[str, int], where: str) -> tuple[dict[str, Any], list[int]]:
             pictures = samples.image_member(members, where), str(rows.target.column)
-            return samples.values(members, where), [offsets.get(own, 0) for own in pictures]
+            return samples.values(members, where), [offsets.get(member, 0) for member in pictures]
 
         def entries() -> Iterator[_ScannedSample]:
             for members, offsets in tar_samples(path, name):
                 where = f"sample {members['__key__']!r} of {name}"
                 yield where, partial(read, members, offsets, where)
 
-        return self._indexed(rows, entries(), name, scan)
+        return self._index_samples(rows, entries(), name, scan)
 
     def _readable_values(self, samples: TarSamples, path: Path, name: str) -> Iterator[dict[str, Any]]:
         first_error = None
@@ -128,7 +129,7 @@ class Scanner:
         if first_error and not (has_any and self.skips):
             raise first_error
 
-    def _table(self, path: Path, name: str, scan: ScannedFile) -> ScannedFile:
+    def _scan_table(self, path: Path, name: str, scan: _ScannedFile) -> _ScannedFile:
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         data = pa.py_buffer(mapped)
@@ -136,10 +137,12 @@ class Scanner:
         is_mask = rows.metainfo.task == "segmentation"
         columns = (rows.image_column, str(rows.target.column)) if is_mask else (rows.image_column,)
         with suppress(_CompressedError):
-            return self._indexed(rows, _table_entries(data, name, columns, _InPlace(mapped, columns)), name, scan)
-        unpacked = _Unpacked(mapped)
-        scan = self._indexed(rows, _table_entries(data, name, columns, unpacked), name, scan)
-        scan.outside = msgspec.structs.replace(scan.outside, unpacked=unpacked.file(scan.file.path), columns=columns)
+            return self._index_samples(
+                rows, _table_entries(data, name, columns, _InPlaceOffsets(mapped, columns)), name, scan
+            )
+        unpacked = _UnpackedOffsets(mapped)
+        scan = self._index_samples(rows, _table_entries(data, name, columns, unpacked), name, scan)
+        scan.outside = replace(scan.outside, unpacked=unpacked.file(scan.file.path), columns=columns)
         return scan
 
     @staticmethod
@@ -149,9 +152,9 @@ class Scanner:
         except DataError as error:
             raise DataError(f"{name}: {error}") from None
 
-    def _indexed(
-        self, rows: ForeignRows, entries: Iterator[_ScannedSample], name: str, scan: ScannedFile
-    ) -> ScannedFile:
+    def _index_samples(
+        self, rows: ForeignRows, entries: Iterator[_ScannedSample], name: str, scan: _ScannedFile
+    ) -> _ScannedFile:
         skipped = []
         remarks = Tally()
         tables = SeekFileWriter()
@@ -173,13 +176,18 @@ class Scanner:
                 spool.add(row, ("image", "semantic"))
             schema = Schema(rows.current_metainfo(), has_unordered_classes=rows.target.labels.are_names)
             features = spool.features(schema.metainfo)
-            arrays = tuple(sorted(spool.arrays.items()))
-            index = index_bytes(spool.rows(features), features) if len(spool) else b""
-        found = index, schema, arrays, rows.has_generated_keys, tuple(skipped), remarks, tables.to_bytes()
-        return ScannedFile(scan.file, scan.outside, *found)
+            scan.arrays = tuple(sorted(spool.arrays.items()))
+            scan.index = index_bytes(spool.rows(features), features) if len(spool) else b""
+        scan.schema = schema
+        scan.has_generated_keys = rows.has_generated_keys
+        scan.skipped = tuple(skipped)
+        scan.remarks = remarks
+        scan.seek_tables = tables.to_bytes()
+        return scan
 
 
 def _with_references(row: Row, offsets: list[int], where: str) -> Row:
+    """Replace a row's image and mask by their offset, length, checksum and orientation."""
     files = {"image": row["image"]} | ({"semantic": row["semantic"].file} if "semantic" in row else {})
     for (column, file), offset in zip(files.items(), offsets, strict=False):
         if not isinstance(file, Encoded):
@@ -193,7 +201,7 @@ def _with_references(row: Row, offsets: list[int], where: str) -> Row:
 
 
 def _table_features(schema: pa.Schema) -> Features:
-    """Without the metadata of `datasets`, its images are still known by their two fields."""
+    """Read a table's features. Without the metadata of `datasets`, images are still known by their two fields."""
     features = Features.from_arrow_schema(schema)
     for name, feature in features.items():
         is_bytes = isinstance(feature, Value) and feature.dtype.endswith("binary")
@@ -210,8 +218,8 @@ def _table_entries(
         others = batch.drop_columns(list(columns))
         values = row_reader(others) if others.num_columns else [{}] * len(batch)
         files = [image_files(batch, column) for column in columns]
-        for position, own in enumerate(zip(*files, strict=True)):
-            pictures = dict(zip(columns, own, strict=True))
+        for position, row_files in enumerate(zip(*files, strict=True)):
+            pictures = dict(zip(columns, row_files, strict=True))
             offsets = [offset_of(column, file) if file else 0 for column, file in pictures.items()]
             yield f"row {number} of {name}", partial(_table_entry, values[position], pictures, offsets, number, name)
             number += 1
@@ -232,15 +240,15 @@ class _CompressedError(Exception):
     """An image's bytes are not in the file as they are."""
 
 
-class _InPlace:
+class _InPlaceOffsets:
     """Gives the offset of each image in the file."""
 
     def __init__(self, mapped: mmap.mmap, columns: tuple[str, ...]) -> None:
-        self._locators = {column: Locator(mapped) for column in columns}
+        self._locators = {column: ImageLocator(mapped) for column in columns}
         self._known: dict[int, int] = {}
 
     def __call__(self, column: str, file: bytes) -> int:
-        image = Sought(file[:PREFIX_BYTES], len(file), checksum(file), 1)
+        image = ImageSignature(file[:PREFIX_BYTES], len(file), checksum(file), 1)
         # Parquet stores an image that repeats only once.
         if (offset := self._known.get(image.xxh3) or self._locators[column].find(image)) is None:
             raise _CompressedError
@@ -248,8 +256,8 @@ class _InPlace:
         return offset
 
 
-class _Unpacked:
-    """Gives the offset of each image among all of them, one after another."""
+class _UnpackedOffsets:
+    """Gives the offset that each image has when all are unpacked, one after another."""
 
     def __init__(self, mapped: mmap.mmap) -> None:
         self._mapped = mapped
@@ -267,7 +275,7 @@ class _Unpacked:
         return StoredFile(f"{name}.images", self._length, self._digest.hexdigest())
 
 
-class JoinedShard(NamedTuple):
+class _JoinedShard(NamedTuple):
     """A shard of a folder that hfvision wrote. `holder` has the shard, and `index_holder` its index."""
 
     holder: Folder
@@ -281,8 +289,8 @@ class JoinedShard(NamedTuple):
         return f"{self.holder}/{self.shard.path}"
 
 
-def index_task(source: SourceFile | JoinedShard, split: str) -> Task:
-    """The task is named after its file, so that its result is found again when other files come or go."""
+def index_task(source: SourceFile | _JoinedShard, split: str) -> Task:
+    """Make a task that is named after its file, so that its result is found again when other files come or go."""
     return Task(f"scan-{xxhash.xxh3_128_intdigest(ascii((str(source), split)).encode())}", split, range(1), source)
 
 
@@ -290,7 +298,7 @@ def folder_tasks(source: SourceFile, options: dict[str, Any]) -> Iterator[Task]:
     """Yield a task for each shard of a folder that hfvision wrote. If it has one split, that can be renamed."""
     folder = open_folder(source.folder, options if source.is_remote else None)
     manifest = folder.manifest()
-    holders = ShardLocator(folder)
+    locator = ShardLocator(folder)
     names = {name: name for name in manifest.splits}
     skipped = manifest.skipped
     if source.split:
@@ -298,16 +306,17 @@ def folder_tasks(source: SourceFile, options: dict[str, Any]) -> Iterator[Task]:
     for name, new_name in names.items():
         metainfo = manifest.split_metainfo(name)
         for shard in manifest.splits[name].shards:
-            holder = holders.of(shard)
-            outside = shard.outside or Outside("", tiled=manifest.image_codec == "tiled")
-            moved = replace(shard, outside=replace(outside, changed=_changed(holder, shard)))
+            holder = locator.of(shard)
+            outside = shard.outside or ExternalLocation("", tiled=manifest.image_codec == "tiled")
+            moved = replace(shard, outside=replace(outside, changed=_modification_time(holder, shard)))
             yield index_task(
-                JoinedShard(holder, holders.of_index(shard), moved, manifest.format, metainfo, skipped), new_name
+                _JoinedShard(holder, locator.of_index(shard), moved, manifest.format, metainfo, skipped), new_name
             )
             skipped = ()
 
 
-def _changed(holder: Folder, shard: Shard) -> int:
+def _modification_time(holder: Folder, shard: Shard) -> int:
+    """Return a local shard's modification time in nanoseconds, or 0 for a remote one."""
     if not isinstance(holder, LocalFolder):
         return 0
     holder.map(shard)  # which checks its size
@@ -316,7 +325,7 @@ def _changed(holder: Folder, shard: Shard) -> int:
 
 @dataclass
 class IndexJob(Job):
-    """`out` is the folder of the new manifest, if that is local."""
+    """Indexes one file for each task. `out` is the folder of the new manifest, if that is local."""
 
     scanner: Scanner
     out: Path | None
@@ -326,7 +335,7 @@ class IndexJob(Job):
         return hash_facts((self.scanner.layout, self.scanner.skips, self.out, software_versions()))
 
     def stamp(self, task: Task) -> str:
-        """It is new on each call if nothing tells whether the file has changed."""
+        """Describe the file's version. If nothing tells whether it has changed, the text is new on each call."""
         if isinstance(file := task.source, SourceFile) and not file.is_remote:
             status = Path(file.folder, file.name).stat()
             return f"{status.st_size} {status.st_mtime_ns}"
@@ -337,7 +346,7 @@ class IndexJob(Job):
         return uuid.uuid4().hex
 
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
-        result = (self._join if isinstance(task.source, JoinedShard) else self._scan)(task, staging)
+        result = (self._join if isinstance(task.source, _JoinedShard) else self._scan)(task, staging)
         staging.advance(1)
         return result
 
@@ -347,7 +356,7 @@ class IndexJob(Job):
         if not scan.index or scan.schema is None:
             scan.remarks.add("empty", f"{file} has no samples.")
             return TaskResult((), scan.skipped, scan.remarks)
-        outside = self._placed(scan.outside, str(file).removesuffix(f"/{file.name}"))
+        outside = self._record_folder(scan.outside, str(file).removesuffix(f"/{file.name}"))
         index = Index(pa.py_buffer(scan.index))
         stored = staging.add_index(task.name, scan.index)
         shard = Shard(file.name, scan.file.bytes, scan.file.sha256, len(index), stored, scan.arrays, outside)
@@ -356,7 +365,7 @@ class IndexJob(Job):
         return TaskResult((part,), scan.skipped, scan.remarks)
 
     def _join(self, task: Task, staging: Staging) -> TaskResult:
-        joined: JoinedShard = task.source
+        joined: _JoinedShard = task.source
         shard = joined.shard
         data = joined.index_holder.map(joined.shard.index)
         if hashlib.sha256(data).hexdigest() != shard.index.sha256:
@@ -369,12 +378,13 @@ class IndexJob(Job):
         is_generated = has_position_keys and not shard.outside.is_foreign
         stored = shard.index if shard.is_own_index else staging.add_index(task.name, data.to_pybytes())
         tables = read_seek_file(shard, joined.index_holder) if staging.makes_seek_tables else b""
-        shard = replace(shard, index=stored, outside=self._placed(shard.outside, str(joined.holder)))
+        shard = replace(shard, index=stored, outside=self._record_folder(shard.outside, str(joined.holder)))
         shard = replace(shard, seek_tables=staging.add_seek_file(task.name, tables))
         part = NewShard(task.split, shard, Schema(joined.metainfo), summarize(index), is_generated)
         return TaskResult((part,), joined.skipped)
 
-    def _placed(self, outside: Outside, folder: str) -> Outside:
+    def _record_folder(self, outside: ExternalLocation, folder: str) -> ExternalLocation:
+        """Record the shard's folder, and the way to it from `out` if both are local."""
         out = self.out if local_path(folder) else None
         relative = os.path.relpath(Path(folder).resolve(), out.resolve()) if out else None
         return replace(outside, folder=folder, relative=relative)

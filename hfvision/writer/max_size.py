@@ -1,4 +1,4 @@
-"""`max_size`: a row with a smaller image, and with all that lies on it scaled to fit."""
+"""`max_size`: shrinks a row's image, and scales its masks, boxes and points to fit."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from hfvision.transforms.history import shrinking
 from hfvision.validation import at_least
 
 
-def checked_max_size(max_size: int | None) -> int | None:
+def check_max_size(max_size: int | None) -> int | None:
     return None if max_size is None else at_least(1, max_size, "max_size")
 
 
@@ -26,15 +26,15 @@ def is_too_large(row: Row, max_size: int | None) -> bool:
 
 
 def codec_for_shrunk(image: Raster, codec: ImageCodec) -> ImageCodec:
-    """With "original" a JPEG stays one, and any other image becomes a PNG."""
+    """Choose the codec of a shrunk image. With "original", a JPEG stays one, and any other image becomes a PNG."""
     if codec != "original":
         return codec
     source = unchanged_file(image)
     return "jpeg" if source and source.file.data[: len(JPEG_MAGIC)].tobytes() == JPEG_MAGIC else "png"
 
 
-def shrunk(row: Row, max_size: int) -> Row:
-    """The longer side becomes `max_size`. The row's pictures are rasters, and nothing is decoded yet.
+def shrink_row(row: Row, max_size: int) -> Row:
+    """Shrink a row of rasters until its longer side is `max_size`. No image is decoded yet.
 
     Rows are scaled as they are, not as items, so polygons stay polygons and no object is clipped or left out.
     """
@@ -49,40 +49,41 @@ def shrunk(row: Row, max_size: int) -> Row:
         if isinstance(value, np.ndarray) and value.ndim == 3 and value.shape[:2] == old and value.dtype.kind == "f":
             changes[name] = warp_raster(ArrayRaster(value.astype(np.float32), "continuous"), chain).to_array()
     if "objects" in row:
-        changes["objects"] = _scaled_objects(row["objects"], scale, chain)
+        changes["objects"] = _scale_objects(row["objects"], scale, chain)
     if outlines := row.get("polygons"):
         changes["polygons"] = outlines | {
-            "points": [_scaled(points, scale, centres=True) for points in outlines["points"]]
+            "points": [_scale_points(points, scale, centres=True) for points in outlines["points"]]
         }
     return row | changes
 
 
-def _scaled_objects(objects: dict[str, Any], scale: np.ndarray, chain: Chain) -> dict[str, Any]:
+def _scale_objects(objects: dict[str, Any], scale: np.ndarray, chain: Chain) -> dict[str, Any]:
     changes: dict[str, Any] = {
-        name: [_scaled(own, scale) for own in objects[name]] for name in objects.keys() & {"bbox", "corners"}
+        name: [_scale_points(points, scale) for points in objects[name]]
+        for name in objects.keys() & {"bbox", "corners"}
     }
     changes["area"] = (np.asarray(objects["area"], np.float64) * scale.prod()).tolist()
     if "keypoints" in objects:
-        changes["keypoints"] = [_scaled_keypoints(own, scale) for own in objects["keypoints"]]
+        changes["keypoints"] = [_scale_keypoints(points, scale) for points in objects["keypoints"]]
     if "polygons" in objects:
-        changes["polygons"] = [[_scaled(ring, scale) for ring in rings] for rings in objects["polygons"]]
-        changes["rle"] = [counts and _scaled_mask(counts, chain) for counts in objects["rle"]]
+        changes["polygons"] = [[_scale_points(ring, scale) for ring in rings] for rings in objects["polygons"]]
+        changes["rle"] = [counts and _scale_mask(counts, chain) for counts in objects["rle"]]
     return objects | changes
 
 
-def _scaled(flat: Any, scale: np.ndarray, centres: bool = False) -> list[float]:
+def _scale_points(flat: Any, scale: np.ndarray, centres: bool = False) -> list[float]:
     """Scale flat x, y coordinates. With `centres`, they refer to the centres of pixels."""
     shift = 0.5 * centres
     return ((np.asarray(flat, np.float64) + shift) * np.resize(scale, len(flat)) - shift).tolist()
 
 
-def _scaled_keypoints(flat: Any, scale: np.ndarray) -> list[float]:
-    """A keypoint names the centre of a pixel. One that is unlabelled stays all zeros."""
+def _scale_keypoints(flat: Any, scale: np.ndarray) -> list[float]:
+    """Scale flat x, y, visibility numbers, which refer to the centres of pixels. Unlabelled points stay zeros."""
     keypoints = np.array(flat, np.float64).reshape(-1, 3)
     placed = keypoints.any(axis=1)
     keypoints[placed, :2] = (keypoints[placed, :2] + 0.5) * scale - 0.5
     return keypoints.ravel().tolist()
 
 
-def _scaled_mask(counts: str, chain: Chain) -> str:
+def _scale_mask(counts: str, chain: Chain) -> str:
     return run_length_string(warp_shapes([RunLengths(counts)], chain)[0], chain.size)

@@ -1,7 +1,4 @@
-"""Changes the labels, keys and ids of new shards, so that they fit each other and the rows that stay.
-
-Changes the labels, keys or ids of a staged shard. Images are copied as they are.
-"""
+"""Changes the labels, keys and ids of new shards, so that they fit each other and the rows that stay."""
 
 import itertools
 import sys
@@ -27,13 +24,10 @@ from hfvision.targets.detection import relabel_column
 from hfvision.targets.registry import task_kind
 from hfvision.writer.tasks import NewShard, Schema, Staging
 
-Keys = list[str] | None
-
 _REPEAT_REMEDY = (
     "Keys are unique in a split. Leave out the repeats or rename them. To have keys made, give write items with "
     "key='', or give index columns={'key': None}."
 )
-
 _ROWS_AT_ONCE = 1000
 
 
@@ -104,7 +98,7 @@ class StoredRows:
         read = [
             summarize(open_index(shard))
             for shard in shards
-            if shard.key_range is None or _meet(shard.key_range, keys) or _meet(shard.id_range, ids)
+            if shard.key_range is None or _overlap(shard.key_range, keys) or _overlap(shard.id_range, ids)
         ]
         self.keys = np.concatenate([np.empty(0, np.uint64), *(shard.keys for shard in read)])
         self.ids = np.concatenate([np.empty(0, np.int64), *(shard.ids for shard in read)])
@@ -114,22 +108,23 @@ class StoredRows:
 
 
 def _span(ranges: Sequence[tuple[Any, Any] | None]) -> tuple[Any, Any] | None:
+    """Return the smallest range that covers all the given ones, both ends included."""
     ends = [end for known in ranges if known for end in known]
     return (min(ends), max(ends)) if ends else None
 
 
-def _meet(first: tuple[Any, Any] | None, second: tuple[Any, Any] | None) -> bool:
+def _overlap(first: tuple[Any, Any] | None, second: tuple[Any, Any] | None) -> bool:
     return bool(first and second and first[0] <= second[1] and second[0] <= first[1])
 
 
 def distinct_keys(
     parts: Sequence[NewShard], stored: StoredRows, index_of: Callable[[NewShard], Index]
-) -> Iterator[Keys]:
+) -> Iterator[list[str] | None]:
     """Yield new keys for each part that needs them. A generated key that repeats gets a suffix such as "#2"."""
     hashes = np.concatenate([part.summary.keys for part in parts])
     repeats = _count_earlier_uses(stored.keys, hashes)
     taken = {*stored.keys.tolist(), *hashes.tolist()} if repeats.any() else set()
-    for part, counts in zip(parts, _by_part(repeats, parts), strict=True):
+    for part, counts in zip(parts, _split_by_part(repeats, parts), strict=True):
         keys = index_of(part).column("key").to_pylist() if counts.any() else []
         for row in counts.nonzero()[0].tolist():
             if not part.has_generated_keys:
@@ -161,7 +156,7 @@ def distinct_ids(parts: Sequence[NewShard], stored: StoredRows) -> list[np.ndarr
             f"numbered from {first}. Score them against coco_ground_truth, not against the source's file."
         )
     ids[start:] = first + np.arange(len(ids) - start)
-    return _by_part(ids, parts)
+    return _split_by_part(ids, parts)
 
 
 def _count_earlier_uses(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -184,7 +179,7 @@ def _first_clash(stored: np.ndarray, parts: Sequence[np.ndarray], among_parts: b
     return int(clashes.argmax()) if clashes.any() else None
 
 
-def _by_part(values: np.ndarray, parts: Sequence[NewShard]) -> list[np.ndarray]:
+def _split_by_part(values: np.ndarray, parts: Sequence[NewShard]) -> list[np.ndarray]:
     return np.split(values, np.cumsum([part.shard.rows for part in parts])[:-1])
 
 
@@ -211,7 +206,7 @@ class Amendment(NamedTuple):
 
 
 def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Amendment) -> NewShard:
-    """Store a part under its final name. Of a shard outside the folder, only the index changes."""
+    """Store a part under its final name, with its images unchanged. Of an indexed file, only the index changes."""
     part = amendment.part
     store = staging.store
     if not amendment.changes_rows and (part.shard.outside is None or part.shard.is_own_index):
@@ -220,7 +215,7 @@ def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Am
         raise DataError(f"The bags of {part} have keys that others have too. Write them with distinct keys.")
     data = store.read(part.shard.index.path) or b""
     if amendment.changes_rows:
-        data = table_bytes(_amended_table(pa.ipc.open_file(data).read_all(), amendment, task_kind(metainfo).column))
+        data = table_bytes(_amend_table(pa.ipc.open_file(data).read_all(), amendment, task_kind(metainfo).column))
     index = Index(pa.py_buffer(data))
     if part.shard.outside:
         stored = staging.add_index(amendment.name, data)
@@ -236,12 +231,12 @@ def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Am
     with store.scratch() as scratch:
         store.download(part.shard.path, DownloadState(scratch / "shard"))
         with (scratch / "shard").open("rb") as file:
-            shard, summary = staging.add_shard(amendment.name, container, features, _rows(data, index, file))
+            shard, summary = staging.add_shard(amendment.name, container, features, _read_rows(data, index, file))
     schema = Schema(metainfo, features.to_dict(), part.schema.frames)
     return replace(part, shard=replace(shard, arrays=part.shard.arrays), schema=schema, summary=summary)
 
 
-def _rows(data: bytes, index: Index, shard: IO[bytes]) -> Iterator[Row]:
+def _read_rows(data: bytes, index: Index, shard: IO[bytes]) -> Iterator[Row]:
     def read_image(reference: dict[str, Any]) -> bytes:
         shard.seek(reference["offset"])
         return shard.read(reference["length"])
@@ -251,7 +246,7 @@ def _rows(data: bytes, index: Index, shard: IO[bytes]) -> Iterator[Row]:
             yield row | {name: map_images(read_image, row[name]) for name in index.image_columns}
 
 
-def _amended_table(table: pa.Table, amendment: Amendment, target: str) -> pa.Table:
+def _amend_table(table: pa.Table, amendment: Amendment, target: str) -> pa.Table:
     columns = dict(zip(table.column_names, table.columns, strict=True))
     if amendment.labels is not None:
         columns[target] = pa.chunked_array(relabel_column(chunk, amendment.labels) for chunk in table[target].chunks)

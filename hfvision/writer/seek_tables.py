@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from hfvision.errors import DataError, Tally
 from hfvision.parallel import parallel_map
 from hfvision.shards.manifest import Shard
-from hfvision.shards.seek_file import read_seek_file, seek_file_of
+from hfvision.shards.seek_file import make_seek_file, read_seek_file
 from hfvision.writer.destinations import open_destination
 from hfvision.writer.tasks import choose_workers
 from hfvision.writer.transaction import Transaction, open_transaction
@@ -44,8 +44,9 @@ def add_seek_tables(
 
 
 def _with_tables(transaction: Transaction, remarks: Tally, shard: Shard) -> Shard:
-    holders = transaction.destination.holders()
-    if read_seek_file(shard, holders.of_index(shard)):
+    """Stage the seek tables of a shard whose own are missing or damaged, and return its new entry."""
+    locator = transaction.destination.locator()
+    if read_seek_file(shard, locator.of_index(shard)):
         return shard
-    data = seek_file_of(shard, holders, remarks)
+    data = make_seek_file(shard, locator, remarks)
     return replace(shard, seek_tables=transaction.staging.add_seek_file(Path(shard.index.path).stem, data))

@@ -41,7 +41,7 @@ def hash_facts(facts: object) -> str:
 
 
 class Task(NamedTuple):
-    """`name` is the stem of the task's files. `rows` are positions in the split. The job defines `source`."""
+    """One unit of work. `name` is the stem of its files, `rows` are positions in the split, `source` is the job's."""
 
     name: str
     split: str
@@ -137,6 +137,7 @@ class Staging:
             self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
     def add_shard(self, name: str, container: Format, features: Features, rows: Iterable[Row]) -> tuple[Shard, Summary]:
+        """Write rows as a shard, with its index and its seek tables, and move those into the store."""
         tables = SeekFileWriter()
         images = image_columns(features) if self.makes_seek_tables else []
 

@@ -23,7 +23,7 @@ from hfvision.shards.card import (
     CardFeatures,
     card_columns,
     indexed_columns,
-    merged_columns,
+    merge_columns,
     render_card,
     with_class_labels,
 )
@@ -67,13 +67,13 @@ def open_transaction(destination: Destination, seek_tables: bool = True) -> Iter
 
 
 class Transaction:
-    """Call `claim`, then `start`, `run` any number of times, and `commit`.
+    """One change of a folder. Call `claim`, then `start`, `run` any number of times, and `commit`.
 
     Attributes:
         earlier: The folder's manifest.
         kept: That manifest with only the rows that stay, or None if none do.
         container, codec: How new shards are stored.
-        skipped, remarks: Of the tasks so far.
+        skipped, remarks: What the tasks have left out and noticed so far.
     """
 
     def __init__(self, destination: Destination, staging: Staging) -> None:
@@ -95,7 +95,7 @@ class Transaction:
     def claim(
         self, splits: Collection[str], mode: Mode | None, can_make_again: Callable[[str], bool], remedy: str
     ) -> None:
-        """Decide which stored rows go. Without a mode, only those may that this call can make again."""
+        """Decide which stored splits are replaced. Without a mode, refuse to drop rows that cannot be made again."""
         replaced = [name for name in self.stored_splits if name in splits and mode != "append"]
         if mode is None and (lost := [name for name in replaced if not can_make_again(name)]):
             listed = " and ".join(f"{name} ({self.stored_splits[name].rows} rows)" for name in lost)
@@ -155,9 +155,9 @@ class Transaction:
         """Put `parts` into the folder. `given` has each split's metainfo at its source, for the category ids."""
         kept = self.kept
         metainfo = reconcile.joint_metainfo(kept.metainfo if kept else None, parts)
-        parts = self._joined(parts, metainfo)
+        parts = self._reconcile(parts, metainfo)
         splits = dict(kept.splits) if kept else {}
-        for name, members in _by_split(parts).items():
+        for name, members in _group_by_split(parts).items():
             shards = tuple(
                 replace(part.shard, key_range=part.summary.key_range, id_range=part.summary.id_range)
                 for part in members
@@ -194,33 +194,36 @@ class Transaction:
     def _kept_shards(self, split: str) -> tuple[Shard, ...]:
         return self.kept.splits[split].shards if self.kept and split in self.kept.splits else ()
 
-    def _joined(self, parts: Sequence[NewShard], metainfo: Metainfo) -> list[NewShard]:
+    def _reconcile(self, parts: Sequence[NewShard], metainfo: Metainfo) -> list[NewShard]:
+        """Amend the parts' labels, keys and ids, so that they fit each other and the rows that stay."""
         amendments = list(self._amendments(parts, metainfo))
         copies_images = any(one.changes_rows and one.part.shard.outside is None for one in amendments)
         work = partial(amend, self.staging, self.container, metainfo)
         return list(parallel_map(work, amendments, None, "ray" if copies_images and self._is_on_ray else "threads"))
 
     def _amendments(self, parts: Sequence[NewShard], metainfo: Metainfo) -> Iterator[Amendment]:
-        model_name, model = self._model(parts)
-        for split, members in _by_split(parts).items():
+        reference_name, reference = self._reference_schema(parts)
+        for split, members in _group_by_split(parts).items():
             stored = reconcile.StoredRows(self._kept_shards(split), members, self.destination.index)
             all_keys = reconcile.distinct_keys(members, stored, self._index)
             numbers = itertools.count(self.first_number(split))
             for part, keys, ids in zip(members, all_keys, reconcile.distinct_ids(members, stored), strict=True):
-                takes_objects = part.shard.outside and part.summary.has_no_object and "objects" in model.names
+                takes_objects = part.shard.outside and part.summary.has_no_object and "objects" in reference.names
                 if not takes_objects:
-                    reconcile.check_target_parts(target_parts(model), model_name, part.summary.target_parts, part)
+                    reconcile.check_target_parts(
+                        target_parts(reference), reference_name, part.summary.target_parts, part
+                    )
                 yield Amendment(
                     part,
                     f"{split}-{next(numbers):05d}" if part.shard.outside else Path(part.shard.path).stem,
                     reconcile.new_labels(part.schema.metainfo, metainfo, part),
                     keys,
                     None if np.array_equal(ids, part.summary.ids) else ids,
-                    model.field("objects").type if takes_objects else None,
+                    reference.field("objects").type if takes_objects else None,
                 )
 
-    def _model(self, parts: Sequence[NewShard]) -> tuple[object, pa.Schema]:
-        """Find the shard that the others must be like. One without any object shows nothing."""
+    def _reference_schema(self, parts: Sequence[NewShard]) -> tuple[object, pa.Schema]:
+        """Return the name and the schema of the shard that the others must match, if possible one with objects."""
         if self.kept:
             return self.destination, self.destination.index(self.kept.shards()[0]).schema
         part = next((part for part in parts if not part.summary.has_no_object), parts[0])
@@ -232,6 +235,7 @@ class Transaction:
         return Index(pa.py_buffer(self.staging.store.read(part.shard.index.path)))
 
     def _columns(self, staying: Sequence[Shard], parts: Sequence[NewShard], metainfo: Metainfo) -> CardFeatures:
+        """Merge the columns of the shards that stay and of the new ones, for the dataset card."""
         columns: CardFeatures = []
         if self.earlier and staying:
             indexes = map(self.destination.index, staying)
@@ -242,13 +246,13 @@ class Transaction:
                 new = card_columns(part.schema.arrow_features, self.container, part.schema.frames)
                 new = with_class_labels(new, part.schema.metainfo.classes, metainfo.classes)
                 try:
-                    columns = merged_columns(columns, new)
+                    columns = merge_columns(columns, new)
                 except ValueError as error:
                     raise DataError(f"The column {error}, as in {part}. Give it one type throughout.") from None
         return columns
 
 
-def _by_split(parts: Sequence[NewShard]) -> dict[str, list[NewShard]]:
+def _group_by_split(parts: Sequence[NewShard]) -> dict[str, list[NewShard]]:
     splits: dict[str, list[NewShard]] = {}
     for part in parts:
         splits.setdefault(part.split, []).append(part)

@@ -23,7 +23,7 @@ from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.stream import Stream
 from hfvision.validation import one_of, parse_size
 from hfvision.writer.destinations import Destination, open_destination
-from hfvision.writer.max_size import checked_max_size
+from hfvision.writer.max_size import check_max_size
 from hfvision.writer.reconcile import joint_metainfo
 from hfvision.writer.tasks import NewShard, Schema, Task, choose_workers
 from hfvision.writer.transaction import WRITTEN, Mode, Transaction, open_transaction
@@ -45,7 +45,7 @@ Writable: TypeAlias = "Stream | datasets.Dataset | datasets.IterableDataset | It
 _REMEDY = "Give mode='append' to add to those rows, or mode='overwrite' to replace them. Or name another split."
 
 
-def correction_tasks(transaction: Transaction, name: str, job: StreamJob, needed: int, limit: int) -> list[Task]:
+def _plan_corrections(transaction: Transaction, name: str, job: StreamJob, needed: int, limit: int) -> list[Task]:
     """Make a task for each stored shard, or none unless the stream has stored keys in their order.
 
     `needed` is the number of shards of `limit` bytes that the stream would fill.
@@ -75,7 +75,7 @@ def correction_tasks(transaction: Transaction, name: str, job: StreamJob, needed
         start = position
         for key in index.column("key").to_pylist():
             if key == sought:
-                position = position + 1
+                position += 1
                 sought = next(keys, None)
         part = NewShard(name, shard, Schema(job.metainfo), summarize(index), is_in_place=True)
         tasks.append(Task(Path(shard.path).stem, name, range(start, position), (part, stored_position)))
@@ -137,8 +137,7 @@ def write(
             "jpeg" at quality 95, or "original", with which a JPEG that was only shrunk stays a JPEG. "tiled" applies
             to all images, as in `build`. Masks are always lossless.
         max_size: The longest side to store, in pixels. Shrunk JPEGs stay JPEGs only with `image_codec="original"`.
-        seek_tables: Whether to make the seek tables with which JPEGs are decoded by region. They add under 5% to the
-            JPEGs' bytes. Making them also finds the JPEGs that are cut off.
+        seek_tables: Whether to make the seek tables with which JPEGs are decoded by region, as in `build`.
         shard_size: The approximate size of a shard: bytes, or text such as "500MB". A stream is cut by the size of a
             few of its rows, and into up to 8 smaller shards if each then has 8 MB or 512 rows.
         num_workers: How many shards of a stream are written at once. On Linux the default is the number of cores, up
@@ -165,10 +164,10 @@ def write(
     """
     one_of(mode or "append", "mode", Mode)
     workers, executor = choose_workers(num_workers, executor)
-    settings = Settings(
+    settings = WriteSettings(
         None if format is None else one_of(format, "format", Format),
         None if image_codec is None else one_of(image_codec, "image_codec", ImageCodec),
-        checked_max_size(max_size),
+        check_max_size(max_size),
         parse_size(shard_size, "shard_size"),
         workers,
         executor,
@@ -191,7 +190,7 @@ def write(
 
 
 @dataclass(frozen=True)
-class Settings:
+class WriteSettings:
     """The arguments of `write`, checked."""
 
     format: Format | None = None
@@ -209,18 +208,15 @@ def write_splits(
     splits: Mapping[str, SplitItems],
     destination: Destination,
     mode: Mode | None,
-    settings: Settings,
+    settings: WriteSettings,
     can_make_again: Callable[[Transaction, str], bool] = lambda transaction, name: False,
 ) -> None:
+    """Write each split's items in one transaction. Without a mode, `can_make_again` tells which splits may go."""
     destination.check()
     with open_transaction(destination, settings.seek_tables) as transaction:
         stored = transaction.stored_splits
-        if (
-            mode == "overwrite"
-            and len(stored) > 1
-            and "train" in stored
-            and not all(s.is_named for s in splits.values())
-        ):
+        are_named = all(split.is_named for split in splits.values())
+        if mode == "overwrite" and len(stored) > 1 and "train" in stored and not are_named:
             raise DataError(f"{destination} has the splits {', '.join(stored)}. Name the one to replace with split=.")
         transaction.claim(splits, mode, lambda name: can_make_again(transaction, name), _REMEDY)
         transaction.store_as(settings.format, settings.codec, like=transaction.earlier)
@@ -247,9 +243,9 @@ def write_splits(
 
 
 def _write_split(
-    transaction: Transaction, name: str, source: SplitItems, before: list[NewShard], settings: Settings, bar: tqdm
+    transaction: Transaction, name: str, source: SplitItems, before: list[NewShard], settings: WriteSettings, bar: tqdm
 ) -> list[NewShard]:
-    """`before` are the shards of this call's other splits, whose classes these rows go on from."""
+    """Stage one split's shards. Its classes go on from those of `before`, the shards of this call's other splits."""
     kept = transaction.kept
     number = transaction.first_number(name)
     items = source.items
@@ -270,7 +266,7 @@ def _write_split(
         return []
     job = StreamJob(*arguments)
     sizes = estimate_row_sizes(len(items), job.measure)
-    tasks = correction_tasks(transaction, name, job, shards_needed(sizes, settings.shard_bytes), settings.shard_bytes)
+    tasks = _plan_corrections(transaction, name, job, shards_needed(sizes, settings.shard_bytes), settings.shard_bytes)
     if not tasks:
         blocks = enumerate(cut_evenly(sizes, settings.shard_bytes), number)
         tasks = [Task(f"{name}-{shard:05d}", name, rows) for shard, rows in blocks]

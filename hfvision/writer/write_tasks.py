@@ -30,7 +30,7 @@ from hfvision.streams.constructors import are_tiffs, stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.stream import Stream, epochs_of
 from hfvision.targets.registry import task_kind
-from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrunk
+from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrink_row
 from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
 
 _MOST_ROWS_MEASURED = 64
@@ -41,7 +41,7 @@ _LEAST_SHARD_ROWS = 512
 
 
 class SplitItems(NamedTuple):
-    """`metainfo` is for the items that have none of their own. Without `is_named`, the split's name is a default."""
+    """One split's items. `metainfo` serves those that have none. Without `is_named`, the split's name is a default."""
 
     items: Stream | Iterable[Any]
     metainfo: Metainfo | None
@@ -56,7 +56,7 @@ def split_items(
     metainfo: Metainfo | None,
     storage_options: dict[str, Any] | None,
 ) -> dict[str, SplitItems]:
-    """Of a source that has splits, `split` chooses one. For any other it is the name."""
+    """Open a source's items by split. `split` chooses one of its splits, or names a source that has none."""
     if are_tiffs(source):
         source = stream(source, storage_options=storage_options, **vars(layout))
         layout = ColumnOptions()
@@ -66,7 +66,7 @@ def split_items(
             name: stream(source, name, storage_options=storage_options, **vars(layout)) for name in names
         }
         layout = ColumnOptions()
-    elif isinstance(source, datasets.DatasetDict) and all(own.format["type"] != "custom" for own in source.values()):
+    elif isinstance(source, datasets.DatasetDict) and all(rows.format["type"] != "custom" for rows in source.values()):
         parts = {name: stream(source, name, **vars(layout)) for name in (source if split is None else [split])}
         layout = ColumnOptions()
     elif isinstance(source, Mapping):
@@ -126,7 +126,7 @@ def shards_needed(sizes: np.ndarray, limit: int) -> int:
 
 
 def cut_evenly(sizes: np.ndarray, limit: int) -> list[range]:
-    """Cut rows into shards of about equal size, and at most about `limit` bytes. The workers have no part in this."""
+    """Cut rows into shards of about equal size, up to about `limit` bytes, whatever the number of workers."""
     total = sizes.sum()
     for_workers = min(_SHARDS_FOR_WORKERS, max(total // _LEAST_SHARD_BYTES, len(sizes) // _LEAST_SHARD_ROWS))
     shard_of_row = (sizes.cumsum() - sizes / 2) // (total / max(math.ceil(total / limit), for_workers))
@@ -135,12 +135,12 @@ def cut_evenly(sizes: np.ndarray, limit: int) -> list[range]:
 
 
 @dataclass
-class WriteJob(Job):
+class _WriteJob(Job):
     """Writes one split.
 
     Attributes:
         first: The number of rows that the split has already.
-        metainfo, target_parts: Those of the rows that each task's rows join.
+        metainfo, target_parts: What the rows have that each task's rows join.
         stored: The split that is written over. A task's `source` is then its part there, with its first position.
     """
 
@@ -160,11 +160,12 @@ class WriteJob(Job):
     def encode(self, rows: ItemRows, item: Any, position: int, remarks: Tally) -> EncodedRow:
         with counting(remarks):
             row = rows.row(item, self.first + position)
-            codec = self.codec
+        codec = self.codec
         if self.max_size and "image" not in row:
             raise ValueError("max_size is for images, and these are bags. Leave it out.")
         if self.max_size and is_too_large(row, self.max_size):
-            row, codec = shrunk(row, self.max_size), codec_for_shrunk(row["image"], codec)
+            codec = codec_for_shrunk(row["image"], codec)
+            row = shrink_row(row, self.max_size)
         encoded = rows.encoded(row, codec)
         if not given_key(item):  # its position alone would clash with the rows of other folders
             content = row_images(encoded.row, encoded.images) or [np.asarray(encoded.row["X"]).tobytes()]
@@ -190,24 +191,24 @@ class WriteJob(Job):
         return NewShard(task.split, shard, schema, summary, self.source.has_generated_keys or not rows.has_given_keys)
 
 
-class IterableJob(WriteJob):
-    """One task writes all shards. Its `source` is the number of the first, and the bytes of each."""
+class IterableJob(_WriteJob):
+    """Writes all shards in one task, whose `source` is the first shard's number and the bytes of each."""
 
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
         rows = self.item_rows()
         remarks = Tally()
         parts = []
         encoded = (self.encode(rows, item, position, remarks) for position, item in enumerate(self.source.items))
-        numbers = count(task.source[0])
-        limit = task.source[1]
+        first_number, limit = task.source
+        numbers = count(first_number)
         for first in encoded:
             shard_task = Task(f"{task.split}-{next(numbers):05d}", task.split)
             parts.append(self._write_shard(shard_task, chain([first], encoded), rows, staging, limit))
         return TaskResult(tuple(parts), remarks=remarks)
 
 
-class StreamJob(WriteJob):
-    """Each task writes one shard."""
+class StreamJob(_WriteJob):
+    """Writes one shard for each task."""
 
     def measure(self, position: int) -> int:
         """Return the bytes of one row. The first row settles the metainfo with which all tasks begin."""
@@ -242,7 +243,7 @@ class StreamJob(WriteJob):
                 new = rows.row(_sample(self.source.items, position), position)
                 if not _is_same(stored_rows.row(item, stored_position), new):
                     return False
-            if renamed and (isinstance(item, KeyedBag) or _has_any(item, renamed)):
+            if renamed and (isinstance(item, KeyedBag) or _has_any_label(item, renamed)):
                 return False
             staging.advance(0)
         return rows.metainfo == self.metainfo
@@ -253,7 +254,8 @@ def _sample(stream: Any, position: int) -> Any:
     return KeyedBag(stream.info(position)["key"], item) if stream.metainfo.task == "bags" else item
 
 
-def _has_any(item: Any, labels: list[int]) -> bool:
+def _has_any_label(item: Any, labels: list[int]) -> bool:
+    """Tell whether the item's target may hold any of the labels."""
     kind = task_kind(item.metainfo)
     return not kind.classifies or bool(np.isin(kind.labels(item.target), labels).any())
 

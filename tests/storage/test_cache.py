@@ -37,8 +37,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def listings(monkeypatch):
-    seen, listed = [], Cache._listed
-    monkeypatch.setattr(Cache, "_listed", lambda cache: seen.append(cache) or listed(cache))
+    seen, listed = [], Cache._list_folder
+    monkeypatch.setattr(Cache, "_list_folder", lambda cache: seen.append(cache) or listed(cache))
     return seen
 
 

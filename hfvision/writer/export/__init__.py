@@ -22,38 +22,37 @@ from hfvision.streams.stream import Stream
 from hfvision.validation import one_of
 from hfvision.writer.destinations import open_destination
 from hfvision.writer.export import coco, dota, voc, yolo
-from hfvision.writer.export.common import ExportedSplit, FileNames, Losses, folder_names
+from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, folder_names
 from hfvision.writer.tasks import choose_workers
-from hfvision.writer.write import Settings, write_splits
+from hfvision.writer.write import WriteSettings, write_splits
 from hfvision.writer.write_tasks import split_items, stored_split
 
 ExportFormat = Literal["coco", "voc", "yolo", "dota", "image_folder"]
 
 _UNFINISHED = ".hfvision-export"
-
 _MOVING = ".moving"  # lists what is being moved up
-
 _MOVED_LAST = (coco.ANNOTATIONS, yolo.CONFIG)
 
 
-def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
+def _write_class_folders(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> None:
+    """Write each split's images into a folder for each class."""
     splits[0].require("a folder for each class", "label")
     classes = splits[0].metainfo.classes
     used = set()
     folders = folder_names(classes)
     for name in (name for name, folder in zip(classes, folders, strict=True) if name != folder):
-        losses.add("a class is renamed, for a safe and distinct name of its folder", name)
+        report.add("a class is renamed, for a safe and distinct name of its folder", name)
     for split in splits:
-        for _, row, image in split.written(out / split.word, FileNames()):
-            losses.add_others(row, ("label",), ())
+        for _, row, image in split.write_images(out / split.word, FileNames()):
+            report.add_others(row, ("label",), ())
             if row["label"] is None or row["label"] < 0:
-                losses.add("an image has no label, so it lies beside the folders of the classes", row["key"])
+                report.add("an image has no label, so it lies beside the folders of the classes", row["key"])
                 continue
             used.add(name := folders[row["label"]])
             (out / split.word / name).mkdir(exist_ok=True)
             image.rename(out / split.word / name / image.name)
     if sorted(used) != folders:
-        losses.add("the order of the classes, and those without images, are left out", folders[0])
+        report.add("the order of the classes, and those without images, are left out", folders[0])
 
 
 _WRITERS = {
@@ -61,7 +60,7 @@ _WRITERS = {
     "voc": voc.write,
     "yolo": yolo.write,
     "dota": dota.write,
-    "image_folder": write,
+    "image_folder": _write_class_folders,
 }
 
 
@@ -104,7 +103,7 @@ def export(
     """
     one_of(format, "export format", _WRITERS)
     streams = [source] if not isinstance(source, Mapping) else list(source.values())
-    if not isinstance(source, str | os.PathLike) and not all(isinstance(own, Stream) for own in streams):
+    if not isinstance(source, str | os.PathLike) and not all(isinstance(stream, Stream) for stream in streams):
         raise TypeError(
             f"export takes a shard folder, a stream or a dict of streams, not a {type(source).__name__}. "
             "Open a dataset with hfvision.stream, and store items with hfvision.write."
@@ -118,15 +117,15 @@ def export(
             raise ValueError("A stream is one split, so it takes one name. For several, give a dict of streams.")
         source = {wanted[0] if wanted else stored_split(source) or "train": source}
 
-    losses = Losses(format if format == "image_folder" else format.upper())
-    with _staged(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
+    report = ExportReport(format if format == "image_folder" else format.upper())
+    with _staging_folder(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
         shown = "The stream" if isinstance(source, Mapping) else None
         if isinstance(source, Mapping):
             splits_items = split_items(source, None, ColumnOptions(), None, None)
             # An export may repeat an image, as in a stream that is balanced.
             repeatable = {name: items._replace(has_generated_keys=True) for name, items in splits_items.items()}
             source = Path(scratch, "shards")
-            settings = Settings(workers=workers, progress=progress, seek_tables=False)
+            settings = WriteSettings(workers=workers, progress=progress, seek_tables=False)
             write_splits(repeatable, open_destination(source, storage_options), None, settings)
         folder = open_folder(source, storage_options)
         stored = folder.manifest().splits
@@ -135,18 +134,18 @@ def export(
             raise ValueError(f"splits is empty. Choose from: {', '.join(stored)}.")
         total = sum(int(reader.shard_rows.sum()) for reader in readers.values())
         with tqdm(total=total, unit="image", desc="Exporting", disable=not progress) as bar:
-            exported = [ExportedSplit(reader, shown or str(folder), losses, bar.update) for reader in readers.values()]
-            _WRITERS[format](exported, staging, losses)
+            exported = [ExportedSplit(reader, shown or str(folder), report, bar.update) for reader in readers.values()]
+            _WRITERS[format](exported, staging, report)
     for name in readers:
         if split_of(name, alone=True) != name:
-            losses.add("readers know no split of this name, so they must be pointed to its files", name)
-    losses.tell()
+            report.add("readers know no split of this name, so they must be pointed to its files", name)
+    report.issue_warnings()
     return target
 
 
 @contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """A hidden folder in `out`, whose contents move up once all is written."""
+def _staging_folder(out: Path) -> Iterator[Path]:
+    """Yield a hidden folder in `out`, and move its contents up once all is written."""
     staging = out / _UNFINISHED
     with claim_folder(out):
         _remove_unfinished(out)

@@ -11,8 +11,8 @@ from hfvision.shards.schema import Row
 from hfvision.writer.export.common import (
     OBJECT_FIELDS,
     ExportedSplit,
+    ExportReport,
     FileNames,
-    Losses,
     StoredObject,
     is_counted,
     mask_of,
@@ -20,45 +20,42 @@ from hfvision.writer.export.common import (
 )
 
 ANNOTATIONS = "annotations"
-_OWN_FIELDS = (*OBJECT_FIELDS, "polygons", "rle", "keypoints", "corners")
+_STANDARD_FIELDS = (*OBJECT_FIELDS, "polygons", "rle", "keypoints", "corners")
+_NO_IMAGE_EXTRAS = ("key", "image_id", "label", "id", "file_name")
 _USUAL_EXTRAS = ("score", "ignore", "track_id", "video_id")  # where other tools look for them
 
 
-def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
+def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> None:
     splits[0].require("COCO", "objects", "captions")
     (out / ANNOTATIONS).mkdir()
     for split in splits:
-        _write_split(split, out, losses)
+        _write_split(split, out, report)
 
 
-def _write_split(split: ExportedSplit, out: Path, losses: Losses) -> None:
+def _write_split(split: ExportedSplit, out: Path, report: ExportReport) -> None:
     metainfo = split.metainfo
     images = []
     of_objects = "person_keypoints" if metainfo.keypoint_names else "instances"
     kind = "captions" if metainfo.task == "captioning" else of_objects
     category_ids = coco_json.source_category_ids(metainfo)
-    object_ids = _ObjectIds(split, losses)
-    image_ids = _ImageIds(split, losses)
+    object_ids = _ObjectIds(split, report)
+    image_ids = _ImageIds(split, report)
     head: JsonObject = {"info": {}, "licenses": []}
     if kind != "captions":
         head["categories"] = _categories(split, category_ids)
 
     def annotations() -> Iterator[JsonObject]:
-        for number, row, path in split.written(out / "images" / split.word, FileNames()):
+        for number, row, path in split.write_images(out / "images" / split.word, FileNames()):
             image_id = image_ids.of(row, number)
             plain = {name: value for name, value in row.items() if isinstance(value, str | int | float)}
-            extras = {
-                name: value
-                for name, value in plain.items()
-                if name not in ("key", "image_id", "label", "id", "file_name")
-            }
+            extras = {name: value for name, value in plain.items() if name not in _NO_IMAGE_EXTRAS}
             images.append({"id": image_id, "file_name": path.name} | extras)
-            losses.add_others(row, [*extras, *["captions"] * (kind == "captions")], row.get("objects", ()))
+            report.add_others(row, [*extras, "captions"] if kind == "captions" else extras, row.get("objects", ()))
             for caption in row["captions"] if kind == "captions" else ():
                 yield {"id": object_ids.fresh(), "image_id": image_id, "caption": caption}
             for found in stored_objects(row):
                 owners = {"image_id": image_id, "category_id": category_ids[found["category"]]}
-                yield object_ids.of(found, row) | owners | _annotation(found, row, losses)
+                yield object_ids.of(found, row) | owners | _annotation(found, row, report)
 
     # One annotation at a time: those of a large split take gigabytes as Python objects.
     with (out / ANNOTATIONS / f"{kind}_{split.word}.json").open("w", encoding="ascii") as file:
@@ -69,7 +66,7 @@ def _write_split(split: ExportedSplit, out: Path, losses: Losses) -> None:
 
 
 def _categories(split: ExportedSplit, ids: list[Id]) -> list[JsonObject]:
-    """A class that the split's source lacks may have the id of one that it has, and is then left out here too."""
+    """List the categories. Of two classes with one id, as after a join, only the one that the split uses is listed."""
     listed = coco_json.categories(split.metainfo, ids)
     for category, color in zip(listed, split.metainfo.palette, strict=False):
         category["color"] = color
@@ -80,54 +77,58 @@ def _categories(split: ExportedSplit, ids: list[Id]) -> list[JsonObject]:
     return [listed[label] for label in sorted(owners.values())]
 
 
-def _annotation(found: StoredObject, row: Row, losses: Losses) -> JsonObject:
+def _annotation(found: StoredObject, row: Row, report: ExportReport) -> JsonObject:
     entry = {name: found[name] for name in ("bbox", "area", "iscrowd")}
     if "rle" in found:
         # pycocotools fails on an empty list, and on a ring of fewer than three points.
         size = (row["height"], row["width"])
         rings = [ring for ring in found["polygons"] if len(ring) >= 6]
         if len(rings) < len(found["polygons"]):
-            losses.add("a ring of fewer than three points is left out", row["key"])
+            report.add("a ring of fewer than three points is left out", row["key"])
         runs = {"size": list(size), "counts": found["rle"]}
         entry["segmentation"] = runs if found["rle"] else rings or coco_json.run_lengths(mask_of(found), size)
     elif "corners" in found:
         entry["segmentation"] = [found["corners"]]
     if "corners" in found:
-        losses.add("an oriented box becomes the upright one around it, and a polygon", row["key"])
+        report.add("an oriented box becomes the upright one around it, and a polygon", row["key"])
     if "keypoints" in found:
         entry |= coco_json.keypoint_entries(found["keypoints"])
     entry |= {name: found[name] for name in _USUAL_EXTRAS if name in found}
-    if others := {name: value for name, value in found.items() if name not in (*_OWN_FIELDS, *_USUAL_EXTRAS)}:
-        losses.add(f"{', '.join(others)} become `attributes`, which COCO's readers ignore", row["key"])
+    if others := {name: value for name, value in found.items() if name not in (*_STANDARD_FIELDS, *_USUAL_EXTRAS)}:
+        report.add(f"{', '.join(others)} become `attributes`, which COCO's readers ignore", row["key"])
         entry["attributes"] = others
     return entry
 
 
 class _ImageIds:
-    """The source's ids, unless some repeat, as after an append or a join. Then the images are numbered."""
+    """Keeps the source's image ids, unless some repeat, as after an append or a join. Then it numbers the images."""
 
-    def __init__(self, split: ExportedSplit, losses: Losses) -> None:
+    def __init__(self, split: ExportedSplit, report: ExportReport) -> None:
         ids = [row.get("image_id", number) for number, row in enumerate(split.rows(), 1)]
-        self._losses = losses
+        self._report = report
         self._are_distinct = len(set(ids)) == len(ids)
 
     def of(self, row: Row, number: int) -> Id:
-        own = row.get("image_id", number)
-        if own != number and not self._are_distinct:
-            self._losses.add("the images are numbered anew, since some ids repeat", row["key"])
-        return own if self._are_distinct else number
+        source_id = row.get("image_id", number)
+        if source_id != number and not self._are_distinct:
+            self._report.add("the images are numbered anew, since some ids repeat", row["key"])
+        return source_id if self._are_distinct else number
 
 
 class _ObjectIds:
-    """The source's ids where they serve. COCOeval takes 0 for no match, loses repeated ids, and fails on text."""
+    """Keeps the source's object ids where it can. COCOeval takes 0 for no match, loses repeats, and fails on text."""
 
-    def __init__(self, split: ExportedSplit, losses: Losses) -> None:
-        self._losses = losses
+    def __init__(self, split: ExportedSplit, report: ExportReport) -> None:
+        self._report = report
         self._counted = True
         self._unused: set[int] = set()
         for row in split.rows():
             self._counted &= is_counted(row)
-            self._unused.update(own for own in (row["objects"]["id"] if "objects" in row else ()) if _serves(own))
+            self._unused.update(
+                object_id
+                for object_id in (row["objects"]["id"] if "objects" in row else ())
+                if _is_usable_id(object_id)
+            )
         self._fresh = itertools.filterfalse(frozenset(self._unused).__contains__, itertools.count(1))
 
     def fresh(self) -> int:
@@ -139,9 +140,9 @@ class _ObjectIds:
             return {"id": found["id"]}
         if self._counted:
             return {"id": self.fresh()}
-        self._losses.add("an object id that is 0, repeats or is text moves to `source_id`", row["key"])
+        self._report.add("an object id that is 0, repeats or is text moves to `source_id`", row["key"])
         return {"id": self.fresh(), "source_id": found["id"]}
 
 
-def _serves(object_id: Id) -> bool:
+def _is_usable_id(object_id: Id) -> bool:
     return not isinstance(object_id, str) and object_id != 0

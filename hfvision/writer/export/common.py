@@ -1,4 +1,4 @@
-"""One split on its way out: its rows, its images under safe file names, and what the format could not hold."""
+"""What all export formats share: a split's rows, safe file names, and the report of what a format cannot hold."""
 
 import re
 from collections import Counter
@@ -18,7 +18,7 @@ from hfvision.shards.schema import Row
 from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.targets.registry import task_kind
 
-SUFFIXES = {
+_SUFFIXES = {
     "JPEG": (".jpg", ".jpeg"),
     "MPO": (".jpg", ".jpeg"),
     "PNG": (".png",),
@@ -32,11 +32,9 @@ SUFFIXES = {
 }
 """For each of Pillow's formats, the usual suffix first."""
 
-_ANY_SUFFIX = {".jpe", ".jfif"}.union(*SUFFIXES.values())
+_ANY_SUFFIX = {".jpe", ".jfif"}.union(*_SUFFIXES.values())
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 _MAX_STEM_BYTES = 200
-
-
 _COLUMNS = ("key", "image", "height", "width", "image_id", "objects")
 OBJECT_FIELDS = ("id", "bbox", "category", "area", "iscrowd")
 _PLAIN_NAMES = {"polygons": "masks", "rle": "masks", "corners": "oriented corners"}
@@ -51,14 +49,14 @@ class FileNames:
         self._uses = Counter[str]()
 
     def new(self, key: str, codec: str) -> str:
-        """The key itself, if it is a plain and unused name with a suffix of `codec`."""
+        """Return an unused name for an image: its key, if that is safe and has a suffix of `codec`."""
         key = re.sub(r"#\d+$", "", key)  # a repeat is numbered below
         stem, dot, ending = key.rpartition(".")
         if (suffix := dot + ending).lower() not in _ANY_SUFFIX:
             stem = key
-        if suffix.lower() not in SUFFIXES[codec]:
-            suffix = SUFFIXES[codec][0]
-        stem = base = _safe(stem)
+        if suffix.lower() not in _SUFFIXES[codec]:
+            suffix = _SUFFIXES[codec][0]
+        stem = base = _safe_stem(stem)
         # A list may name an image with or without its suffix, so no stem may be another's whole name.
         while not self._taken.isdisjoint(spellings := (folded(stem), folded(stem + suffix))):
             self._uses[folded(base)] += 1
@@ -68,23 +66,23 @@ class FileNames:
 
 
 def folder_names(names: Iterable[str]) -> list[str]:
-    """Safe folder names. A name is changed only if it is unsafe, or differs from another only in case."""
+    """Make safe folder names. A name is changed only if it is unsafe, or differs from another only in case."""
     taken: dict[str, str] = {}
-    for name in map(_safe, names):
+    for name in map(_safe_stem, names):
         while folded(name) in taken:
             name += "_"
         taken[folded(name)] = name
     return list(taken.values())
 
 
-def _safe(stem: str) -> str:
+def _safe_stem(stem: str) -> str:
     plain = "".join(letter if letter.isprintable() and letter not in '/\\:*?"<>|' else "_" for letter in stem)
     # Readers skip files that start with a dot and lines that start with #, and strip spaces and quotes.
     plain = plain.encode()[:_MAX_STEM_BYTES].decode(errors="ignore").lstrip(".#' ").rstrip(".' ")
     return f"_{plain}" if _DEVICE.match(plain) else plain or "image"
 
 
-class Losses(Tally):
+class ExportReport(Tally):
     """Gives one warning for each kind of loss, with a count and the first case."""
 
     def __init__(self, format: str) -> None:
@@ -106,26 +104,26 @@ class Losses(Tally):
         if metainfo.category_ids or not is_counted(row) or row.get("image_id") not in (None, number):
             self.add("the source's ids of images, objects and categories are left out", row["key"])
 
-    def tell(self) -> None:
+    def issue_warnings(self) -> None:
         for what, (count, first) in self.cases.items():
             warn(f"In the {self._format} export, {what}: {count} case(s), such as {first!r}.")
 
 
 def is_counted(row: Row) -> bool:
-    """Whether its objects are numbered from 1, as they are where the source has no ids."""
+    """Tell whether a row's objects are numbered from 1, as they are where the source has no ids."""
     ids = list(row["objects"]["id"]) if "objects" in row else []
     return ids == list(range(1, len(ids) + 1))
 
 
 class ExportedSplit:
-    """`word` is its name in the files, and `source` names where it comes from."""
+    """A split that is being exported. `word` is its name in the files, and `source` names its origin in errors."""
 
-    def __init__(self, reader: ShardReader, source: str, losses: Losses, advance: Callable[[], object]) -> None:
+    def __init__(self, reader: ShardReader, source: str, report: ExportReport, advance: Callable[[], object]) -> None:
         self.word = "val" if reader.split == "validation" else reader.split
         self.metainfo = reader.metainfo
         self._reader = reader
         self._source = source
-        self._losses = losses
+        self._report = report
         self._advance = advance
 
     def rows(self) -> Iterator[Row]:
@@ -133,12 +131,12 @@ class ExportedSplit:
             yield from (self._reader.row(shard, number) for number in range(count))
 
     def require(self, format: str, *columns: str) -> None:
-        """The format can only hold a dataset whose annotations are in one of these columns."""
+        """Raise unless the dataset's annotations are in one of the columns that the format can hold."""
         task = self.metainfo.task
         first = next(self.rows())
         kind = task_kind(self.metainfo)
-        own = (kind.column, "objects") if kind.has_geometry else (kind.column,)
-        if not any(column in first and column in own for column in columns):
+        annotated = (kind.column, "objects") if kind.has_geometry else (kind.column,)
+        if not any(column in first and column in annotated for column in columns):
             other = {
                 "captioning": "Export it as coco.",
                 "segmentation": "Export it as voc.",
@@ -147,21 +145,21 @@ class ExportedSplit:
             remedy = other.get(task, "Read the shards with datasets.load_dataset.")
             raise DataError(f"{self._source} is a dataset for {task}, which {format} cannot hold. {remedy}")
 
-    def written(self, folder: Path, names: FileNames) -> Iterator[tuple[int, Row, Path]]:
-        """Writes the images into `folder`, and gives each row with its number from 1 and its file."""
+    def write_images(self, folder: Path, names: FileNames) -> Iterator[tuple[int, Row, Path]]:
+        """Write the images into `folder`, and yield each row with its number, from 1, and its file."""
         folder.mkdir(parents=True, exist_ok=True)
         for number, row in enumerate(self.rows(), 1):
             data, codec = _image_file(row, self.metainfo)
             path = folder / names.new(row["key"], codec)
             if path.name != row["key"]:
-                self._losses.add("an image is renamed, for a safe and distinct name with the right suffix", row["key"])
+                self._report.add("an image is renamed, for a safe and distinct name with the right suffix", row["key"])
             path.write_bytes(data)
             yield number, row, path
             self._advance()
 
 
 def _image_file(row: Row, metainfo: Metainfo) -> tuple[bytes, str]:
-    """The stored bytes and Pillow's name of their format. What few tools read becomes PNG."""
+    """Return the stored bytes and Pillow's name for their format. What few tools can read becomes a PNG."""
     image = row["image"]
     if image.by_region and is_link(image.checked().data):
         raise DataError(
@@ -172,20 +170,20 @@ def _image_file(row: Row, metainfo: Metainfo) -> tuple[bytes, str]:
     if not image.tiled or metainfo.pixels == "native":
         data = image.checked().tobytes()
         with open_image(data) as opened:
-            if opened.format and opened.format in SUFFIXES:
+            if opened.format and opened.format in _SUFFIXES:
                 return data, opened.format
     return encode_png(EncodedRaster(image).to_array()), "PNG"
 
 
 def stored_objects(row: Row) -> list[StoredObject]:
-    """One dict an object, of plain Python values."""
-    fields = {name: _plain(values) for name, values in row.get("objects", {}).items()}
+    """Return a dict of plain Python values for each of a row's objects."""
+    fields = {name: _to_python(values) for name, values in row.get("objects", {}).items()}
     return [dict(zip(fields, values, strict=True)) for values in zip(*fields.values(), strict=True)]
 
 
-def _plain(values: Any) -> Any:
+def _to_python(values: Any) -> Any:
     if isinstance(values, list):
-        return [_plain(value) for value in values]
+        return [_to_python(value) for value in values]
     return values.tolist() if hasattr(values, "tolist") else values
 
 

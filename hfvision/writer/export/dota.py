@@ -6,34 +6,32 @@ from pathlib import Path
 
 from hfvision.formats.common.class_names import distinct_names
 from hfvision.formats.dota import found_classes
-from hfvision.writer.export.common import ExportedSplit, FileNames, Losses, stored_objects
+from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, stored_objects
 
 
-def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
+def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> None:
     splits[0].require("DOTA", "objects")
     classes = splits[0].metainfo.classes
     used = set()
     names = distinct_names((re.sub(r"\s+", "-", name) for name in classes), "The export")
-    for name in (name for name, own in zip(classes, names, strict=True) if name != own):
-        losses.add("a class is renamed, since a name is one word", name)
+    for name in (name for name, word in zip(classes, names, strict=True) if name != word):
+        report.add("a class is renamed, since a name is one word", name)
     for split in splits:
         labels = out / split.word / "labelTxt"
         labels.mkdir(parents=True)
-        for number, row, image in split.written(out / split.word / "images", FileNames()):
-            losses.add_others(row, (), ("corners", "difficult"))
-            losses.add_ids(row, number, split.metainfo)
+        for number, row, image in split.write_images(out / split.word / "images", FileNames()):
+            report.add_others(row, (), ("corners", "difficult"))
+            report.add_ids(row, number, split.metainfo)
             lines = []
             for found in stored_objects(row):
                 left, top, width, height = found["bbox"]
                 right, bottom = left + width, top + height
                 corners = found.get("corners") or (left, top, right, top, right, bottom, left, bottom)
                 if found["iscrowd"]:
-                    losses.add("a crowd becomes a difficult object", row["key"])
+                    report.add("a crowd becomes a difficult object", row["key"])
                 difficult = found["difficult"] if found.get("difficult") in (1, 2) else found["iscrowd"]
-                lines.append(
-                    f"{' '.join(map(repr, map(float, corners)))} {names[found['category']]} {int(difficult)}\n"
-                )
-                used.add(names[found["category"]])
+                used.add(name := names[found["category"]])
+                lines.append(f"{' '.join(map(repr, map(float, corners)))} {name} {int(difficult)}\n")
             (labels / f"{image.stem}.txt").write_bytes("".join(lines).encode())
     if found_classes(used) != names:
-        losses.add("the order of the classes, and those without objects, are left out", names[0])
+        report.add("the order of the classes, and those without objects, are left out", names[0])

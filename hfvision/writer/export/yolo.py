@@ -13,46 +13,46 @@ from hfvision.data.masks import Patch, Polygons, as_patch
 from hfvision.data.metainfo import Metainfo
 from hfvision.formats.yolo import STAND_INS
 from hfvision.window import Size
-from hfvision.writer.export.common import ExportedSplit, FileNames, Losses, StoredObject, mask_of, stored_objects
+from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, StoredObject, mask_of, stored_objects
 
 CONFIG = "data.yaml"
 _SLACK = 0.01  # Ultralytics drops an image that has a number further beyond 0 to 1
 _SMALLEST_SIDE = 10
 _CLIPPED = "an object that is inverted or reaches far outside its image is clipped"
 
-Lose = Callable[[str], None]
+_Note = Callable[[str], None]
 
 
-def write(splits: Sequence[ExportedSplit], out: Path, losses: Losses) -> None:
+def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> None:
     splits[0].require("YOLO", "objects")
     for split in splits:
         labels = out / "labels" / split.word
         labels.mkdir(parents=True)
-        for number, row, image in split.written(out / "images" / split.word, FileNames()):
+        for number, row, image in split.write_images(out / "images" / split.word, FileNames()):
             # A line holds one kind of shape.
             fields, numbers_of = next(kind for kind in _KINDS if set(kind[0]) <= row["objects"].keys())
-            losses.add_others(row, (), fields)
-            losses.add_ids(row, number, split.metainfo)
-            lose = partial(losses.add, case=row["key"])
+            report.add_others(row, (), fields)
+            report.add_ids(row, number, split.metainfo)
+            note = partial(report.add, case=row["key"])
             lines = []
             if min(row["height"], row["width"]) < _SMALLEST_SIDE or image.suffix.lower() == ".gif":
-                lose(f"an image is a GIF or under {_SMALLEST_SIDE} pixels on a side, so Ultralytics will pass it over")
+                note(f"an image is a GIF or under {_SMALLEST_SIDE} pixels on a side, so Ultralytics will pass it over")
             for found in stored_objects(row):
                 if found["iscrowd"]:
-                    lose("a crowd becomes an ordinary object")
-                numbers = numbers_of(found, (row["height"], row["width"]), lose)
+                    note("a crowd becomes an ordinary object")
+                numbers = numbers_of(found, (row["height"], row["width"]), note)
                 lines.append(" ".join(map(str, [found["category"], *numbers])) + "\n")
             (labels / f"{image.stem}.txt").write_bytes("".join(lines).encode())
-    (out / CONFIG).write_bytes(_config(splits, splits[0].metainfo, losses).encode())
+    (out / CONFIG).write_bytes(_config(splits, splits[0].metainfo, report).encode())
 
 
-def _config(splits: Sequence[ExportedSplit], metainfo: Metainfo, losses: Losses) -> str:
+def _config(splits: Sequence[ExportedSplit], metainfo: Metainfo, report: ExportReport) -> str:
     lines = [f"{split.word}: images/{split.word}" for split in splits]
     words = [split.word for split in splits]
     if absent := [word for word in ("train", "val") if word not in words]:
         for word in absent:
             stand_in = "test" if word == "val" and "test" in words else words[0]
-            losses.add(f"Ultralytics needs `{word}`, so that names the images of {stand_in}", CONFIG)
+            report.add(f"Ultralytics needs `{word}`, so that names the images of {stand_in}", CONFIG)
             lines.append(f"{word}: images/{stand_in}")
         lines.append(f"{STAND_INS}: [{', '.join(absent)}]")
     if count := len(metainfo.keypoint_names):
@@ -61,53 +61,53 @@ def _config(splits: Sequence[ExportedSplit], metainfo: Metainfo, losses: Losses)
         if "flip_pairs" not in metainfo.unknown:
             lines.append(f"flip_idx: {[mirrored.get(slot, slot) for slot in range(count)]}")
         if metainfo.skeleton or metainfo.keypoint_names != tuple(map(str, range(count))):
-            losses.add("the names and the skeleton of the keypoints are left out", metainfo.keypoint_names[0])
+            report.add("the names and the skeleton of the keypoints are left out", metainfo.keypoint_names[0])
     lines += [f"nc: {len(metainfo.classes)}", "names:"]
-    lines += [f"  {label}: {_quoted(name)}" for label, name in enumerate(metainfo.classes)]
+    lines += [f"  {label}: {_quote_name(name)}" for label, name in enumerate(metainfo.classes)]
     return "\n".join(lines) + "\n"
 
 
-def _quoted(name: str) -> str:
-    """Every name, since versions of YAML differ in what they take for a number."""
+def _quote_name(name: str) -> str:
+    """Quote a name, whatever it is, since versions of YAML differ in what they take for a number."""
     return yaml.safe_dump(name, default_style='"', allow_unicode=True, width=math.inf).strip()
 
 
-def _box(found: StoredObject, size: Size, lose: Lose) -> list[float]:
+def _box(found: StoredObject, size: Size, note: _Note) -> list[float]:
     start, sides = np.reshape(found["bbox"], (2, 2))
     shares = np.array([start + sides / 2, sides]) / size[::-1]
-    if _beyond(shares):
-        lose(_CLIPPED)
+    if _is_outside(shares):
+        note(_CLIPPED)
         start, end = np.clip([start, start + sides.clip(0)], 0, size[::-1])
         shares = np.array([(start + end) / 2, end - start]) / size[::-1]
     return shares.ravel().tolist()
 
 
-def _oriented(found: StoredObject, size: Size, lose: Lose) -> list[float]:
-    return _shares(found["corners"], size, lose).ravel().tolist()
+def _oriented_box(found: StoredObject, size: Size, note: _Note) -> list[float]:
+    return _to_shares(found["corners"], size, note).ravel().tolist()
 
 
-def _pose(found: StoredObject, size: Size, lose: Lose) -> list[float]:
+def _pose(found: StoredObject, size: Size, note: _Note) -> list[float]:
     points = np.reshape(found["keypoints"], (-1, 3))
-    shares = _shares(points[:, :2] * (points[:, 2:] > 0), size, lose).tolist()
+    shares = _to_shares(points[:, :2] * (points[:, 2:] > 0), size, note).tolist()
     visible = np.ceil(points[:, 2]).astype(int).tolist()
-    return _box(found, size, lose) + [n for (x, y), own in zip(shares, visible, strict=True) for n in (x, y, own)]
+    return _box(found, size, note) + [n for (x, y), flag in zip(shares, visible, strict=True) for n in (x, y, flag)]
 
 
-def _polygon(found: StoredObject, size: Size, lose: Lose) -> list[float]:
+def _polygon(found: StoredObject, size: Size, note: _Note) -> list[float]:
     shape = mask_of(found)
     if isinstance(shape, Polygons) and len(shape.rings) == 1:
-        return _shares(shape.rings[0], size, lose).ravel().tolist()
+        return _to_shares(shape.rings[0], size, note).ravel().tolist()
     if (patch := as_patch(shape, size)).is_blank:
-        lose("an object without a mask gets its box as its polygon")
+        note("an object without a mask gets its box as its polygon")
         left, top, width, height = found["bbox"]
         right, bottom = left + width, top + height
-        return _shares([left, top, right, top, right, bottom, left, bottom], size, lose).ravel().tolist()
-    lose("a mask that is RLE or has several parts is traced as one polygon")
-    return _shares(_traced(patch), size, lose).ravel().tolist()
+        return _to_shares([left, top, right, top, right, bottom, left, bottom], size, note).ravel().tolist()
+    note("a mask that is RLE or has several parts is traced as one polygon")
+    return _to_shares(_trace_outline(patch), size, note).ravel().tolist()
 
 
-def _traced(patch: Patch) -> np.ndarray:
-    """(K, 2) x, y: one ring along the edges of the pixels, which reaches parts and holes by bridges of no width."""
+def _trace_outline(patch: Patch) -> np.ndarray:
+    """Trace a mask as one ring of (K, 2) x, y along the pixels' edges. Bridges of no width reach parts and holes."""
     # OpenCV goes through the centres of pixels. At twice the size, each of those is next to one true corner.
     doubled = patch.pixels.repeat(2, axis=0).repeat(2, axis=1)
     contours, _ = cv2.findContours(doubled, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
@@ -120,18 +120,18 @@ def _traced(patch: Patch) -> np.ndarray:
     return ring + np.array((patch.window.left, patch.window.top))
 
 
-def _shares(points: Sequence[float] | np.ndarray, size: Size, lose: Lose) -> np.ndarray:
-    """(K, 2) x, y as shares of the width and the height."""
+def _to_shares(points: Sequence[float] | np.ndarray, size: Size, note: _Note) -> np.ndarray:
+    """Convert pixel coordinates into (K, 2) x, y shares of the width and the height."""
     shares = np.reshape(points, (-1, 2)) / size[::-1]
-    if not _beyond(shares):
+    if not _is_outside(shares):
         return shares
-    lose(_CLIPPED)
+    note(_CLIPPED)
     return shares.clip(0, 1)
 
 
-def _beyond(shares: np.ndarray) -> bool:
+def _is_outside(shares: np.ndarray) -> bool:
     return bool(shares.min() < -_SLACK or shares.max() > 1 + _SLACK)
 
 
-_KINDS = ((("corners",), _oriented), (("keypoints",), _pose), (("polygons", "rle"), _polygon), ((), _box))
+_KINDS = ((("corners",), _oriented_box), (("keypoints",), _pose), (("polygons", "rle"), _polygon), ((), _box))
 """The object fields that a kind of line holds, and what gives its numbers."""
