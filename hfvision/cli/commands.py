@@ -31,7 +31,6 @@ from hfvision.writer.seek_tables import add_seek_tables
 from hfvision.writer.transaction import Mode
 
 _PixelsOption = Annotated[str | None, typer.Option(metavar="[rgb|native]", help="native: keep all bands and bits.")]
-
 _SeekTablesOption = Annotated[bool, typer.Option(help="Make the tables with which JPEGs are decoded by region.")]
 
 

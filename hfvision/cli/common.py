@@ -112,13 +112,7 @@ def open_splits(
     if data_dir is not None:
         dataset = SourceDataset.open(source, data_dir, parse_dataset_options(source, words))
         contents = (dataset.only(splits) if splits else dataset).contents
-        load = partial(_load_row, contents)
-        return {
-            name: SplitRows(
-                contents.metainfo, len(records), sum(record.nbytes for record in records), partial(load, records)
-            )
-            for name, records in contents.splits.items()
-        }
+        return {name: _source_rows(contents, records) for name, records in contents.splits.items()}
     if source.removeprefix(NAMESPACE) in CATALOG and not Path(source).exists():
         raise DataError(f"{source} needs --data-dir DIR, the folder that holds the dataset. Or give a shard folder.")
     if words:
@@ -128,12 +122,15 @@ def open_splits(
     return {reader.split: _shard_rows(reader) for reader in readers}
 
 
-def _load_row(contents: Contents, records: Sequence[Record], position: int) -> Row:
-    row = records[position].load()
-    for column in image_columns(contents.features):
-        read = partial(column_raster, column, name=f"An image of {row['key']!r}", metainfo=contents.metainfo)
-        row[column] = map_images(read, row[column])
-    return row
+def _source_rows(contents: Contents, records: Sequence[Record]) -> SplitRows:
+    def load_row(position: int) -> Row:
+        row = records[position].load()
+        for column in image_columns(contents.features):
+            read = partial(column_raster, column, name=f"An image of {row['key']!r}", metainfo=contents.metainfo)
+            row[column] = map_images(read, row[column])
+        return row
+
+    return SplitRows(contents.metainfo, len(records), sum(record.nbytes for record in records), load_row)
 
 
 def _shard_rows(reader: ShardReader) -> SplitRows:

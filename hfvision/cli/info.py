@@ -34,9 +34,8 @@ class _BandStatistics:
             self._bands = [_Band() for _ in range(image.channels)]
         if (image.channels, image.dtype) != self._layout:
             raise DataError(
-                f"{key!r} has {image.channels} band(s) of {image.dtype}, "
-                f"but the images before it have {self._layout[0]} "
-                f"of {self._layout[1]}. A batch needs them alike: keep them apart."
+                f"{key!r} has {image.channels} band(s) of {image.dtype}, but the images before it have "
+                f"{self._layout[0]} of {self._layout[1]}. A batch needs them alike: keep them apart."
             )
         levels = [image, *image.levels]
         level = next((level for level in levels if math.prod(level.size) <= _MOST_PIXELS), levels[-1])
@@ -144,9 +143,8 @@ def _lines(split: str, facts: dict[str, Any]) -> Iterator[str]:
     if "bands" in facts:
         yield f"  {facts['dtype'] + ' band':16}" + "".join(f"{name:>14}" for name in facts["bands"][0])
         for number, band in enumerate(facts["bands"]):
-            yield f"  {number:<16}" + "".join(
-                f"{'-':>14}" if entry is None else f"{entry:>14.7g}" for entry in band.values()
-            )
+            cells = ("-" if value is None else f"{value:.7g}" for value in band.values())
+            yield f"  {number:<16}" + "".join(f"{cell:>14}" for cell in cells)
     if used := [entry for entry in facts["classes"] if entry["samples"]]:
         yield from _class_table(used)
     if unused := [entry["name"] for entry in facts["classes"] if not entry["samples"]]:

@@ -14,7 +14,7 @@ from datasets import ClassLabel, Features, Image, List
 from hfvision.errors import DataError
 from hfvision.shards.containers import stock_features
 from hfvision.shards.index import Index
-from hfvision.shards.manifest import Format, Manifest
+from hfvision.shards.manifest import CARD_NAME, Format, Manifest
 from hfvision.shards.schema import for_stock_readers, with_metainfo, with_replaced
 
 _BEGIN = "<!-- Written by hfvision, and replaced by each build. -->\n"
@@ -104,7 +104,7 @@ class Card(NamedTuple):
         return _default_entry(self.header.get("dataset_info")).get("features")
 
 
-def parse_card(data: bytes | None, path: str) -> Card:
+def parse_card(data: bytes | None, path: str = CARD_NAME) -> Card:
     if data is None:
         return Card({})
     try:
@@ -156,9 +156,9 @@ def _with_default_entry(entries: Any, new: dict[str, Any]) -> Any:
     if not isinstance(entries, list):
         return new
     old = _default_entry(entries)
-    return (
-        [new if entry is old else entry for entry in entries] if old else [*entries, {"config_name": "default"} | new]
-    )
+    if not old:
+        return [*entries, {"config_name": "default"} | new]
+    return [new if entry is old else entry for entry in entries]
 
 
 def with_class_labels(columns: CardFeatures, old: Sequence[str], new: Sequence[str]) -> CardFeatures:

@@ -2,7 +2,7 @@
 
 import io
 import tarfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,14 +51,25 @@ def stock_features(features: Features, container: Format, frames: int) -> Featur
     if container != "tar":
         return features
     images = image_columns(features)
-    return Features(
-        {
-            **{member: Image(decode=features["image"].decode) for member in _tar_members(features, frames)},
-            "json": {name: feature for name, feature in features.items() if name not in images},
-            "__key__": Value("string"),
-            "__url__": Value("string"),
-        }
-    )
+    members = {member: Image(decode=features["image"].decode) for member in _tar_members(features, frames)}
+    others = {name: feature for name, feature in features.items() if name not in images}
+    return Features(members | {"json": others, "__key__": Value("string"), "__url__": Value("string")})
+
+
+def group_by_size(
+    values: Iterable[Any], nbytes: Callable[[Any], int], limit: int, most: int | None = None
+) -> Iterator[list[Any]]:
+    """Group rows or batches. A group ends with the one that brings it to `limit` bytes, or to `most` members."""
+    group = []
+    size = 0
+    for value in values:
+        group.append(value)
+        if (size := size + nbytes(value)) >= limit or len(group) == most:
+            yield group
+            group = []
+            size = 0
+    if group:
+        yield group
 
 
 def to_batch(rows: list[Row], features: Features, schema: pa.Schema) -> pa.RecordBatch:

@@ -181,9 +181,7 @@ class LocalFolder:
         if not (path := current_path(self.path, MANIFEST_NAME)).is_file():
             raise _no_build(self) if self.path.exists() else DataError(f"{self} does not exist. {_HOW}")
         card = current_path(self.path, CARD_NAME)
-        return parse_manifest(
-            path.read_bytes(), str(path), lambda: _card_header(card.read_bytes()) if card.exists() else {}
-        )
+        return parse_manifest(path.read_bytes(), str(path), lambda: parse_card(card.read_bytes()).header)
 
     def map(self, file: StoredFile) -> pa.Buffer:
         path = current_path(self.path, file.path)
@@ -248,7 +246,7 @@ class RemoteFolder:
                     raise _no_build(self)
                 self._is_staged = True
                 self._has_ranges = False
-            return parse_manifest(data, f"{self}/{MANIFEST_NAME}", lambda: _card_header(read_optional(CARD_NAME)))
+            return parse_manifest(data, f"{self}/{MANIFEST_NAME}", lambda: parse_card(read_optional(CARD_NAME)).header)
 
         with suppress(DamagedManifestError):
             return fetch()
@@ -344,10 +342,6 @@ class _RemotePart(NamedTuple):
         while (data := self.folder.cache.read(self.file, self.place)) is None:
             self.folder.map(self.file)  # which fetches it
         return data
-
-
-def _card_header(data: bytes | None) -> dict[str, Any]:
-    return parse_card(data, CARD_NAME).header
 
 
 def _watch(path: Path, mapped_from: Path, file: StoredFile) -> Callable[[], bool]:

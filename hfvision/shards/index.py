@@ -21,7 +21,7 @@ from datasets import Features, Image
 
 from hfvision.codecs.encoded import checksum
 from hfvision.codecs.headers import read_orientation
-from hfvision.shards.containers import to_batch
+from hfvision.shards.containers import group_by_size, to_batch
 from hfvision.shards.schema import CONTENT, Row, image_columns, map_images
 from hfvision.utils import lazy
 
@@ -150,30 +150,19 @@ class IndexWriter:
             kind = _IMAGE_REFERENCE if isinstance(self._features[name], Image) else pa.list_(_IMAGE_REFERENCE)
             locate = ImageLocator(shard)
             references[name] = pa.array([map_images(locate.reference, value) for value in images], kind)
+        self._waiting.close()
+        self._scratch.seek(0)
+        groups = group_by_size(pa.ipc.open_stream(self._scratch), lambda batch: batch.nbytes, _BATCH_BYTES)
         with pa.OSFile(str(path), "wb") as file, ExitStack() as stack:
             writer = None
             done = 0
-            for table in self._tables():
+            for table in map(pa.Table.from_batches, groups):
                 for name, places in references.items():
                     table = table.append_column(name, places.slice(done, len(table)))
                 done += len(table)
                 table = table.select(list(self._features)).combine_chunks()
                 writer = writer or stack.enter_context(pa.ipc.new_file(file, table.schema))
                 writer.write_table(table)
-
-    def _tables(self) -> Iterator[pa.Table]:
-        self._waiting.close()
-        self._scratch.seek(0)
-        batches = []
-        nbytes = 0
-        for batch in pa.ipc.open_stream(self._scratch):
-            batches.append(batch)
-            if (nbytes := nbytes + batch.nbytes) >= _BATCH_BYTES:
-                yield pa.Table.from_batches(batches)
-                batches = []
-                nbytes = 0
-        if batches:
-            yield pa.Table.from_batches(batches)
 
 
 def index_bytes(rows: Iterator[Row], features: Features) -> bytes:

@@ -211,12 +211,12 @@ def _damage_error(path: str, reason: object) -> DamagedManifestError:
 
 
 def _compare_with_card(manifest: Manifest, read_card_header: Callable[[], Any]) -> str | None:
-    """Say how a manifest of 0.1.0, which has no checksum, contradicts its card. A card that a user replaced cannot."""
+    """Say how a manifest of 0.1.0, which has no checksum, contradicts its card. A lost or replaced card cannot."""
     try:
         info = read_card_header()["dataset_info"]
         metainfo = described_metainfo(info["description"])
         rows = {split["name"]: split["num_examples"] for split in info["splits"]}
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
         return None
     if rows != {name: split.rows for name, split in manifest.splits.items()}:
         return f"its rows are not those that {CARD_NAME} counts, {rows}"

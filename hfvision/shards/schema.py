@@ -90,9 +90,8 @@ def for_stock_readers(features: Features, metainfo: Metainfo) -> Features:
 
 def with_class_names(features: Any, old: Sequence[str], new: Sequence[str]) -> Any:
     """Replace the names of the class labels that have the `old` ones, in features as `Features.to_dict` gives them."""
-    return with_replaced(
-        features, *(Features(label=ClassLabel(names=list(names))).to_dict()["label"] for names in (old, new))
-    )
+    labels = (Features(label=ClassLabel(names=list(names))).to_dict()["label"] for names in (old, new))
+    return with_replaced(features, *labels)
 
 
 def with_replaced(nested: Any, old: Any, new: Any) -> Any:

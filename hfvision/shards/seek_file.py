@@ -36,7 +36,7 @@ class SeekFileWriter:
         table = make_seek_table(data, name)
         if table and len(data) >= _LEAST_FILE_BYTES and len(table) + 5 * _WORD <= _MOST_SHARE * len(data):
             xxh3 = checksum(data)
-            self._records[xxh3] = _seal(table, xxh3) + table
+            self._records[xxh3] = xxhash.xxh3_64_digest(table, seed=xxh3) + table
 
     def to_bytes(self) -> bytes:
         """Return the file, which is empty if there is no table."""
@@ -104,7 +104,7 @@ class SeekFile:
             return None
         record = self._read(directory.item(count + number), directory.item(count + number + 1)).tobytes()
         table = np.frombuffer(record, np.uint8)[_WORD:]  # a copy, which cannot change while a kernel reads it
-        if record[:_WORD] != _seal(table.data, xxh3):
+        if record[:_WORD] != xxhash.xxh3_64_digest(table.data, seed=xxh3):
             raise ShardError
         return table
 
@@ -114,7 +114,3 @@ class SeekFile:
         self._parts = self._parts or self._folder.parts(self._file)
         part = self._parts(slice(start, stop), 0)
         return part if isinstance(part, np.ndarray) else part.fetch(anew=False)
-
-
-def _seal(table: bytes | memoryview, xxh3: int) -> bytes:
-    return xxhash.xxh3_64_digest(table, seed=xxh3)

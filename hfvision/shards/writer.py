@@ -4,7 +4,7 @@ import hashlib
 import mmap
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from hfvision.data.file_raster import FileRaster
 from hfvision.data.metainfo import Pixels
 from hfvision.data.raster import ArrayRaster, EncodedRaster, Raster
 from hfvision.errors import DataError
-from hfvision.shards.containers import WRITERS
+from hfvision.shards.containers import WRITERS, group_by_size
 from hfvision.shards.index import IndexWriter
 from hfvision.shards.manifest import INDEX_FOLDER, Format, ImageCodec, Shard, StoredFile, index_path
 from hfvision.shards.schema import Row, image_columns, map_images, row_images
@@ -124,7 +124,7 @@ def write_shard(folder: Path, name: str, container: Format, features: Features, 
 
     def groups(index: IndexWriter | None) -> Iterator[list[Row]]:
         nonlocal count
-        for group in _group_rows(rows, partial(row_bytes, images), _GROUP_BYTES):
+        for group in group_by_size(rows, partial(row_bytes, images), _GROUP_BYTES, _GROUP_ROWS):
             if index is not None:
                 index.add(group)
             for column in images:
@@ -151,20 +151,6 @@ def write_shard(folder: Path, name: str, container: Format, features: Features, 
 def row_bytes(images: list[str], row: Row) -> int:
     arrays = () if images else (value.nbytes for value in row.values() if isinstance(value, np.ndarray))
     return sum(map(len, row_images(row, images))) + sum(arrays)
-
-
-def _group_rows(rows: Iterable[Row], nbytes: Callable[[Row], int], limit: int) -> Iterator[list[Row]]:
-    """Group rows for writing. A group ends with the row that brings it to `limit` bytes."""
-    group: list[Row] = []
-    size = 0
-    for row in rows:
-        group.append(row)
-        if (size := size + nbytes(row)) >= limit or len(group) == _GROUP_ROWS:
-            yield group
-            group = []
-            size = 0
-    if group:
-        yield group
 
 
 def seal(folder: Path, path: str) -> StoredFile:

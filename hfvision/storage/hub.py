@@ -151,9 +151,8 @@ class HubClient(WebClient):
         code = response.headers.get("X-Error-Code", "")
         if code == "EntryNotFound":
             return FileNotFoundError()
-        return StatusError(
-            response.status, response.headers.get("X-Error-Message") or code or response.reason, response.headers
-        )
+        reason = response.headers.get("X-Error-Message") or code or response.reason
+        return StatusError(response.status, reason, response.headers)
 
     @contextmanager
     def _request(self, name: str, headers: dict[str, str]) -> Iterator[Response]:

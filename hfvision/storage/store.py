@@ -199,9 +199,8 @@ class Store:
 
     def _explain_error(self, error: Exception, name: str, client: Client) -> Exception:
         where = f"{self}/{name}".removesuffix("/")
-        cause = redact_secrets(clients.describe_error(error), "" if self.is_local else self.url, self._options).rstrip(
-            "."
-        )
+        url = "" if self.is_local else self.url
+        cause = redact_secrets(clients.describe_error(error), url, self._options).rstrip(".")
         if isinstance(error, DamagedError):
             return DamagedError(f"{where} {error}")
         if isinstance(error, FileNotFoundError):
@@ -272,9 +271,8 @@ def read_ranges(wanted: Sequence[tuple[Store, str, ByteRange]]) -> list[memoryvi
     """Read each range. Neighbours in one file share a request, and the requests run side by side."""
     requests: list[tuple[Store, str, list[int]]] = []
     served_by = {}
-    for number, (store, name, (start, stop)) in sorted(
-        enumerate(wanted), key=lambda pair: (id(pair[1][0]), pair[1][1:])
-    ):
+    for number in sorted(range(len(wanted)), key=lambda number: (id(wanted[number][0]), wanted[number][1:])):
+        store, name, (start, stop) = wanted[number]
         span = requests[-1][2] if requests and requests[-1][:2] == (store, name) else None
         # To bridge a gap is worth it for a header, and not for an image that another machine reads.
         if span and start - span[1] <= min(_MOST_BRIDGED_BYTES, stop - start) and stop - span[0] <= _MOST_REQUEST_BYTES:
@@ -282,9 +280,8 @@ def read_ranges(wanted: Sequence[tuple[Store, str, ByteRange]]) -> list[memoryvi
         else:
             requests.append((store, name, [start, stop]))
         served_by[number] = len(requests) - 1
-    bodies = list(
-        parallel_map(lambda request: request[0].read_range(request[1], *request[2]), requests, _REQUESTS_AT_ONCE)
-    )
+    answers = parallel_map(lambda request: request[0].read_range(request[1], *request[2]), requests, _REQUESTS_AT_ONCE)
+    bodies = list(answers)
     parts = []
     for number, (_, _, (start, stop)) in enumerate(wanted):
         first = requests[served_by[number]][2][0]

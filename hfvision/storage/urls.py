@@ -24,10 +24,6 @@ def is_protocol(name: str) -> bool:
     return name in fsspec.available_protocols()
 
 
-def is_http(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://"))
-
-
 def joined(url: str, name: str) -> str:
     """Return the address of `name` in the folder at `url`. A query, which may be a token, stays at the end."""
     folder, mark, query = url.partition("?")

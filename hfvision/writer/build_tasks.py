@@ -220,6 +220,5 @@ def suggest_check(source: SourceDataset) -> Iterator[None]:
             command += f" --data-dir {shlex.quote(str(source.data_dir))}"
         options = " with the same options" if source.options else ""
         skip = ", and --on-error skip leaves out images that cannot be read" if error.skippable else ""
-        raise DataError(
-            f"{source.with_other_format(error)} `{command}`{options} lists all faults at once{skip}."
-        ) from None
+        advice = f"`{command}`{options} lists all faults at once{skip}."
+        raise DataError(f"{source.with_other_format(error)} {advice}") from None

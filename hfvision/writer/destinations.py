@@ -39,7 +39,7 @@ from hfvision.shards.staging import (
 )
 from hfvision.storage.hub import HubClient, is_repository
 from hfvision.storage.store import Store
-from hfvision.storage.urls import is_http, is_protocol, local_path
+from hfvision.storage.urls import is_protocol, local_path
 from hfvision.validation import check_utf_8
 
 REQUESTS_AT_ONCE = 16
@@ -116,10 +116,8 @@ def open_destination(
 ) -> Destination:
     text = os.fspath(out)
     if (folder := local_path(text)) is None:
-        if is_http(text):
-            raise ValueError(
-                "out cannot be an HTTP address, which is read-only. Give a folder, or such as s3://bucket."
-            )
+        if text.lower().startswith(("http://", "https://")):
+            raise ValueError("out cannot be an HTTP address, which is read-only. Give a folder or a bucket.")
         return (HubDestination if is_repository(text) else RemoteDestination)(text, storage_options or {}, has_shards)
     if (url := re.match(r"(\w+):/(?!/)", text)) and is_protocol(url[1]):
         raise ValueError(f"out looks like a URL that lost a slash, as in a Path. Give it as text: '{url[1]}://...'.")

@@ -24,7 +24,7 @@ from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.validation import one_of
 from hfvision.writer.destinations import open_destination, warn_of_skipped
 from hfvision.writer.index_files import SourceFile, find_source_files
-from hfvision.writer.index_tasks import IndexJob, Scanner, folder_tasks, index_task
+from hfvision.writer.index_tasks import IndexJob, Scanner, plan_tasks
 from hfvision.writer.tasks import NewShard, Task, choose_workers
 from hfvision.writer.transaction import Mode, Transaction, open_transaction
 from hfvision.writer.write import WriteSettings, write_splits
@@ -119,7 +119,7 @@ def index(
         write_splits(splits, open_destination(out, destination.options), mode, settings, can_make_again)
         return destination.location
 
-    tasks = [task for file in files for task in _tasks_of(file, options)]
+    tasks = [task for file in files for task in plan_tasks(file, options)]
     destination.check()
     with open_transaction(destination, seek_tables) as transaction:
         listed = _claim_splits(transaction, tasks, mode, options)
@@ -180,10 +180,6 @@ def _has_only_links_to(given: set[str], options: Mapping[str, Any], transaction:
             if not is_link(link) or not _is_given_or_gone(parse_link(link, shard.path).url, given, options):
                 return False
     return True
-
-
-def _tasks_of(file: SourceFile, options: dict[str, Any]) -> Iterable[Task]:
-    return folder_tasks(file, options) if file.name == MANIFEST_NAME else [index_task(file, file.split)]
 
 
 def _claim_splits(

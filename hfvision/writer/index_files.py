@@ -197,9 +197,7 @@ def _assign_splits(files: list[SourceFile], split: str | None) -> list[SourceFil
             f"{named} is named for a split, but {nameless} is not. Give the files of each: {{'train': FILES, ...}}."
         )
     if split is None:
-        return [
-            file._replace(split="train") if file.name != MANIFEST_NAME and not file.split else file for file in files
-        ]
+        return [file if file.split or file.name == MANIFEST_NAME else file._replace(split="train") for file in files]
     if len(told) > 1:
         chosen = choose_split(split, told, "The source")
         files = [file for file in files if file.split in (chosen, "")]

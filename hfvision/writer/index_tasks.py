@@ -24,7 +24,7 @@ from hfvision.formats.common.report import counting, remark
 from hfvision.shards.external import Folder, ShardLocator, image_files, table_batches, table_schema
 from hfvision.shards.folders import LocalFolder, open_folder
 from hfvision.shards.index import PREFIX_BYTES, ImageLocator, ImageSignature, Index, index_bytes, row_reader, summarize
-from hfvision.shards.manifest import ExternalLocation, Format, Shard, Skipped, StoredFile
+from hfvision.shards.manifest import MANIFEST_NAME, ExternalLocation, Format, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row, choose_split
 from hfvision.shards.seek_file import SeekFileWriter, read_seek_file
 from hfvision.shards.spool import Spool
@@ -57,7 +57,7 @@ class _ScannedFile:
     schema: Schema | None = None
     arrays: tuple[tuple[str, str], ...] = ()
     has_generated_keys: bool = False
-    skipped: tuple[Skipped, ...] = ()
+    skipped: list[Skipped] = field(default_factory=list)
     remarks: Tally = field(default_factory=Tally)
     seek_tables: bytes = b""
 
@@ -137,9 +137,9 @@ class Scanner:
         is_mask = rows.metainfo.task == "segmentation"
         columns = (rows.image_column, str(rows.target.column)) if is_mask else (rows.image_column,)
         with suppress(_CompressedError):
-            return self._index_samples(
-                rows, _table_entries(data, name, columns, _InPlaceOffsets(mapped, columns)), name, scan
-            )
+            entries = _table_entries(data, name, columns, _InPlaceOffsets(mapped, columns))
+            # A scan of its own, or what it notes before it fails would count twice.
+            return self._index_samples(rows, entries, name, _ScannedFile(scan.file, scan.outside))
         unpacked = _UnpackedOffsets(mapped)
         scan = self._index_samples(rows, _table_entries(data, name, columns, unpacked), name, scan)
         scan.outside = replace(scan.outside, unpacked=unpacked.file(scan.file.path), columns=columns)
@@ -155,10 +155,8 @@ class Scanner:
     def _index_samples(
         self, rows: ForeignRows, entries: Iterator[_ScannedSample], name: str, scan: _ScannedFile
     ) -> _ScannedFile:
-        skipped = []
-        remarks = Tally()
         tables = SeekFileWriter()
-        with Spool(task_kind(rows.metainfo).column, takes_any_type=True) as spool, counting(remarks):
+        with Spool(task_kind(rows.metainfo).column, takes_any_type=True) as spool, counting(scan.remarks):
             for where, read in entries:
                 try:
                     values, offsets = read()
@@ -169,19 +167,16 @@ class Scanner:
                 except DataError as error:
                     if not self.skips:
                         raise DataError(f"{error} With on_error='skip', such samples are left out.") from None
-                    skipped.append(Skipped(name, where.removesuffix(f" of {name}"), str(error)))
+                    scan.skipped.append(Skipped(name, where.removesuffix(f" of {name}"), str(error)))
                     continue
                 if rows.target.column and rows.target.value(values) is None:
                     remark("no_annotation", name, f"The {where} has no {rows.target.column}, so it has no target.")
                 spool.add(row, ("image", "semantic"))
-            schema = Schema(rows.current_metainfo(), has_unordered_classes=rows.target.labels.are_names)
-            features = spool.features(schema.metainfo)
+            scan.schema = Schema(rows.current_metainfo(), has_unordered_classes=rows.target.labels.are_names)
+            features = spool.features(scan.schema.metainfo)
             scan.arrays = tuple(sorted(spool.arrays.items()))
             scan.index = index_bytes(spool.rows(features), features) if len(spool) else b""
-        scan.schema = schema
         scan.has_generated_keys = rows.has_generated_keys
-        scan.skipped = tuple(skipped)
-        scan.remarks = remarks
         scan.seek_tables = tables.to_bytes()
         return scan
 
@@ -289,13 +284,16 @@ class _JoinedShard(NamedTuple):
         return f"{self.holder}/{self.shard.path}"
 
 
-def index_task(source: SourceFile | _JoinedShard, split: str) -> Task:
+def _make_task(source: SourceFile | _JoinedShard, split: str) -> Task:
     """Make a task that is named after its file, so that its result is found again when other files come or go."""
     return Task(f"scan-{xxhash.xxh3_128_intdigest(ascii((str(source), split)).encode())}", split, range(1), source)
 
 
-def folder_tasks(source: SourceFile, options: dict[str, Any]) -> Iterator[Task]:
-    """Yield a task for each shard of a folder that hfvision wrote. If it has one split, that can be renamed."""
+def plan_tasks(source: SourceFile, options: dict[str, Any]) -> Iterator[Task]:
+    """Yield the task for a file, or one for each shard of a shard folder. A folder's only split can be renamed."""
+    if source.name != MANIFEST_NAME:
+        yield _make_task(source, source.split)
+        return
     folder = open_folder(source.folder, options if source.is_remote else None)
     manifest = folder.manifest()
     locator = ShardLocator(folder)
@@ -309,9 +307,8 @@ def folder_tasks(source: SourceFile, options: dict[str, Any]) -> Iterator[Task]:
             holder = locator.of(shard)
             outside = shard.outside or ExternalLocation("", tiled=manifest.image_codec == "tiled")
             moved = replace(shard, outside=replace(outside, changed=_modification_time(holder, shard)))
-            yield index_task(
-                _JoinedShard(holder, locator.of_index(shard), moved, manifest.format, metainfo, skipped), new_name
-            )
+            joined = _JoinedShard(holder, locator.of_index(shard), moved, manifest.format, metainfo, skipped)
+            yield _make_task(joined, new_name)
             skipped = ()
 
 
@@ -355,14 +352,14 @@ class IndexJob(Job):
         scan = self.scanner(file)
         if not scan.index or scan.schema is None:
             scan.remarks.add("empty", f"{file} has no samples.")
-            return TaskResult((), scan.skipped, scan.remarks)
+            return TaskResult((), tuple(scan.skipped), scan.remarks)
         outside = self._record_folder(scan.outside, str(file).removesuffix(f"/{file.name}"))
         index = Index(pa.py_buffer(scan.index))
         stored = staging.add_index(task.name, scan.index)
         shard = Shard(file.name, scan.file.bytes, scan.file.sha256, len(index), stored, scan.arrays, outside)
         shard = replace(shard, seek_tables=staging.add_seek_file(task.name, scan.seek_tables))
         part = NewShard(task.split, shard, scan.schema, summarize(index), scan.has_generated_keys)
-        return TaskResult((part,), scan.skipped, scan.remarks)
+        return TaskResult((part,), tuple(scan.skipped), scan.remarks)
 
     def _join(self, task: Task, staging: Staging) -> TaskResult:
         joined: _JoinedShard = task.source

@@ -51,9 +51,8 @@ def shrink_row(row: Row, max_size: int) -> Row:
     if "objects" in row:
         changes["objects"] = _scale_objects(row["objects"], scale, chain)
     if outlines := row.get("polygons"):
-        changes["polygons"] = outlines | {
-            "points": [_scale_points(points, scale, centres=True) for points in outlines["points"]]
-        }
+        scaled = [_scale_points(points, scale, centres=True) for points in outlines["points"]]
+        changes["polygons"] = outlines | {"points": scaled}
     return row | changes
 
 

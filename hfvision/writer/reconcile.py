@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from datasets import Features, Value
@@ -43,18 +42,17 @@ def join_metainfo(stored: Metainfo | None, new: Metainfo, name: object, others: 
 
 def joint_metainfo(stored: Metainfo | None, parts: Sequence[NewShard]) -> Metainfo:
     """Join the metainfo of all parts. Classes that were found among the values are sorted, after any stored ones."""
-    found = sorted(
-        {name for part in parts if part.schema.has_unordered_classes for name in part.schema.metainfo.classes}
-    )
+    unordered = (part.schema.metainfo for part in parts if part.schema.has_unordered_classes)
+    found = sorted({name for metainfo in unordered for name in metainfo.classes})
     joint = stored
     for part in parts:
         metainfo = part.schema.metainfo
         if part.schema.has_unordered_classes and (joint is None or not set(metainfo.classes) <= set(joint.classes)):
-            metainfo = msgspec.structs.replace(metainfo, classes=tuple(found), palette=with_classes("", found).palette)
+            metainfo = replace(metainfo, classes=tuple(found), palette=with_classes("", found).palette)
         joint = join_metainfo(joint, metainfo, part, "the folder" if stored else parts[0])
     assert joint
     # msgspec leaves out a default only if it is the very same object, which one from a worker is not.
-    return msgspec.structs.replace(joint, task=sys.intern(joint.task), pixels=sys.intern(joint.pixels))
+    return replace(joint, task=sys.intern(joint.task), pixels=sys.intern(joint.pixels))
 
 
 def new_labels(old: Metainfo, joint: Metainfo, name: object) -> np.ndarray | None:
@@ -102,9 +100,8 @@ class StoredRows:
         ]
         self.keys = np.concatenate([np.empty(0, np.uint64), *(shard.keys for shard in read)])
         self.ids = np.concatenate([np.empty(0, np.int64), *(shard.ids for shard in read)])
-        self.highest_id = max(
-            [int(self.ids.max(initial=0)), *(shard.id_range[1] for shard in shards if shard.id_range)]
-        )
+        listed = [shard.id_range[1] for shard in shards if shard.id_range]
+        self.highest_id = max([int(self.ids.max(initial=0)), *listed])
 
 
 def _span(ranges: Sequence[tuple[Any, Any] | None]) -> tuple[Any, Any] | None:
@@ -223,9 +220,8 @@ def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Am
         tables = tables and staging.add_seek_file(amendment.name, store.read(tables.path) or b"")
         return replace(part, shard=replace(part.shard, index=stored, seek_tables=tables), summary=summarize(index))
 
-    features = Features.from_dict(
-        with_class_names(part.schema.features, part.schema.metainfo.classes, metainfo.classes)
-    )
+    renamed = with_class_names(part.schema.features, part.schema.metainfo.classes, metainfo.classes)
+    features = Features.from_dict(renamed)
     if amendment.ids is not None:
         features["image_id"] = Value("int64")
     with store.scratch() as scratch:

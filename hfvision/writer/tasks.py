@@ -64,10 +64,6 @@ class Schema(msgspec.Struct, frozen=True):
     frames: int = 0
     has_unordered_classes: bool = False
 
-    @property
-    def arrow_features(self) -> Features:
-        return Features.from_dict(self.features)
-
 
 class NewShard(msgspec.Struct, frozen=True):
     """A shard that is to join a split. With `is_in_place`, the folder has its files already."""

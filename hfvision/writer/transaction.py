@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+from datasets import Features
 from msgspec.structs import replace
 from tqdm.auto import tqdm
 
@@ -243,7 +244,7 @@ class Transaction:
             columns = with_class_labels(columns, self.earlier.metainfo.classes, metainfo.classes)
         for part in {id(part.schema): part for part in parts}.values():
             if part.schema.features:
-                new = card_columns(part.schema.arrow_features, self.container, part.schema.frames)
+                new = card_columns(Features.from_dict(part.schema.features), self.container, part.schema.frames)
                 new = with_class_labels(new, part.schema.metainfo.classes, metainfo.classes)
                 try:
                     columns = merge_columns(columns, new)

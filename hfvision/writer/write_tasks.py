@@ -88,16 +88,16 @@ def stored_split(source: object) -> str | None:
 
 
 def _items_of(source: Any, layout: ColumnOptions, metainfo: Metainfo | None) -> SplitItems:
+    if metainfo is not None and isinstance(source, Stream | datasets.Dataset | datasets.IterableDataset):
+        raise ValueError("metainfo is for an iterable of items. A stream or a dataset has its own.")
     if isinstance(source, datasets.Dataset) and source.format["type"] != "custom":
         source = stream(source, **vars(layout))
         layout = ColumnOptions()
     elif isinstance(source, datasets.Dataset | datasets.IterableDataset):
-        _refuse_metainfo(metainfo)
         return SplitItems(*dataset_items(source, layout))
     if layout.box_format or layout.normalized_boxes or layout.columns:
         raise ValueError("box_format, normalized_boxes and columns describe a datasets dataset. Leave them out.")
     if isinstance(source, Stream):
-        _refuse_metainfo(metainfo)
         if layout.classes is not None:
             raise ValueError("A stream has its own classes. Change them with its map_classes or select_classes.")
         return SplitItems(source, source.metainfo, epochs_of(source).stage.has_generated_keys)
@@ -108,11 +108,6 @@ def _items_of(source: Any, layout: ColumnOptions, metainfo: Metainfo | None) -> 
     if layout.classes is not None:
         metainfo = msgspec.structs.replace(metainfo or Metainfo(), classes=tuple(layout.classes))
     return SplitItems(source, metainfo)
-
-
-def _refuse_metainfo(metainfo: Metainfo | None) -> None:
-    if metainfo is not None:
-        raise ValueError("metainfo is for an iterable of items. A stream or a dataset has its own.")
 
 
 def estimate_row_sizes(count: int, measure: Callable[[int], int]) -> np.ndarray:

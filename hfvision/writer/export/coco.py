@@ -124,11 +124,8 @@ class _ObjectIds:
         self._unused: set[int] = set()
         for row in split.rows():
             self._counted &= is_counted(row)
-            self._unused.update(
-                object_id
-                for object_id in (row["objects"]["id"] if "objects" in row else ())
-                if _is_usable_id(object_id)
-            )
+            ids = row["objects"]["id"] if "objects" in row else ()
+            self._unused.update(object_id for object_id in ids if not isinstance(object_id, str) and object_id != 0)
         self._fresh = itertools.filterfalse(frozenset(self._unused).__contains__, itertools.count(1))
 
     def fresh(self) -> int:
@@ -142,7 +139,3 @@ class _ObjectIds:
             return {"id": self.fresh()}
         self._report.add("an object id that is 0, repeats or is text moves to `source_id`", row["key"])
         return {"id": self.fresh(), "source_id": found["id"]}
-
-
-def _is_usable_id(object_id: Id) -> bool:
-    return not isinstance(object_id, str) and object_id != 0
