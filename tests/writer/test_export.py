@@ -273,3 +273,10 @@ def test_a_failed_export_leaves_nothing(tmp_path):
     with pytest.raises(DataError, match="checksum"):
         export(shards, tmp_path / "out", "coco")
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_out_may_be_a_file_url_and_no_other(shard_dir, tmp_path):
+    assert hfvision.export(shard_dir, f"file://{tmp_path}/out", progress=False) == tmp_path / "out"
+    assert (tmp_path / "out/annotations/instances_val.json").exists()
+    with pytest.raises(ValueError, match="local folder"):
+        hfvision.export(shard_dir, "memory://out")

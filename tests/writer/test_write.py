@@ -312,3 +312,9 @@ def test_export_takes_a_stream_with_its_tiles_classes_and_corrections(shard_dir,
             stream.metainfo.classes[n] for n in item.target.labels
         ]
         assert [truth.annToMask(a).tolist() for a in own] == item.target.masks.tolist()
+
+
+def test_shards_written_to_memory_are_not_lost_with_forked_workers(shard_dir, tmp_path):
+    stream = hfvision.stream(shard_dir, "train")
+    url = hfvision.write(stream, f"memory://{tmp_path.name}", shard_size=20_000, num_workers=2, progress=False)
+    assert [item.key for item in hfvision.stream(url, cache_dir=tmp_path)] == [item.key for item in stream]
