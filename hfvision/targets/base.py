@@ -1,6 +1,5 @@
 """`TargetKind`: all that the rest of the package needs to know about one kind of target."""
 
-import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -16,6 +15,7 @@ from hfvision.data.file_raster import FileRaster
 from hfvision.data.item import Item
 from hfvision.data.metainfo import IGNORE_INDEX, FlipPairs, Metainfo, RasterRole
 from hfvision.data.raster import EncodedRaster, Raster
+from hfvision.data.targets import MaskTarget, objects_of
 from hfvision.errors import DataError
 from hfvision.render.chain import Chain
 from hfvision.render.collage import Layer
@@ -147,20 +147,15 @@ class TargetKind:
         return RowCounts(totals={self.column: len(row[self.column])})
 
     def facts(self, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
-        """For a whole shard at once. None unless the stored columns tell them all."""
-        facts = {name: fact for name in names if (fact := self._fact(read, name)) is not None}
-        return facts if len(facts) == len(names) else None
-
-    def _fact(self, read: ReadColumn, name: str) -> pa.Array | None:
-        if name != "source_key":
-            return read(name)
-        return read("key") if read("window") is None else pc.coalesce(read("source_key"), read("key"))
+        """Read entries of `info` for a whole shard at once. Return None unless the stored columns hold them all."""
+        facts = {name: _source_keys(read) if name == "source_key" else read(name) for name in names}
+        return None if any(column is None for column in facts.values()) else facts
 
     # Geometry
 
     def warp(self, target: Any, chain: Chain) -> Any:
         """The target on the chain's last canvas."""
-        return self.map_rasters(target, lambda _, raster: warp_raster(raster, chain))
+        return map_rasters(target, lambda _, raster: warp_raster(raster, chain))
 
     def cut(self, target: Any, window: Window, chain: Chain, min_area_ratio: float) -> Any:
         """The target of a tile. `chain` crops to `window`, and an object needs that share of its area inside."""
@@ -173,25 +168,6 @@ class TargetKind:
     def join(self, targets: Sequence[Any], layers: Sequence[Layer]) -> Any:
         """One target for several samples that lie on one canvas, each in its layer."""
         raise NotImplementedError
-
-    @property
-    def can_join(self) -> bool:
-        return type(self).join is not TargetKind.join
-
-    def map_rasters(self, target: Any, change: Callable[[str, Raster], Raster]) -> Any:
-        """The target with each of its rasters changed. The function gets the raster's name too."""
-        rasters = self.extras(target).rasters()
-        if not rasters:
-            return target
-        return target.replace(extras=target.extras | {name: change(name, raster) for name, raster in rasters.items()})
-
-    def rendered(self, target: Any) -> Any:
-        """The target with its masks made, so that later warps start from their pixels."""
-        return target
-
-    def copy(self, target: Any) -> Any:
-        """One that a user's function may edit."""
-        return copy.copy(target)
 
     # Classes
 
@@ -206,24 +182,24 @@ class TargetKind:
 
     # Facts and batches
 
-    def extras(self, target: Any) -> Extras:
-        return getattr(target, "extras", _NO_EXTRAS)
-
+    # Forwarders: begin
     def image_extras(self, target: Any) -> dict[str, Any]:
-        """The extras that belong to the whole image, with their rasters unread."""
-        return self.extras(target).stored
+        return image_extras(target)
 
     def sample_extras(self, item: Item[Any]) -> dict[str, Any]:
-        """The same for an item, which may have some of its own."""
-        return {**item._extras, **self.image_extras(item.target)}
+        return sample_extras(item)
+
+    def map_rasters(self, target: Any, change: Callable[[str, Raster], Raster]) -> Any:
+        return map_rasters(target, change)
+
+    # Forwarders: end
 
     def info(self, item: Any) -> dict[str, Any]:
         """See `Stream.info`."""
         facts = {"key": item.key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
         if item.window is not None:
             facts |= {"source_key": item.source_key, "window": item.window}
-        extras = self.sample_extras(item)
-        return facts | {name: value for name, value in extras.items() if not isinstance(value, Raster)}
+        return facts | {name: value for name, value in sample_extras(item).items() if not isinstance(value, Raster)}
 
     def drawn(self, target: Any, with_masks: bool = True) -> dict[str, Any]:
         """What a drawing shows: any of `boxes`, `labels`, `keypoints`, `masks`, `semantic` and `text`."""
@@ -236,6 +212,36 @@ class TargetKind:
     def batch_fields(self, items: Sequence[Any], canvas: Size) -> BatchFields:
         """The targets' part of a batch whose images are padded to `canvas`. The images' extras are added later."""
         return BatchFields()
+
+
+def _source_keys(read: ReadColumn) -> pa.Array | None:
+    return read("key") if read("window") is None else pc.coalesce(read("source_key"), read("key"))
+
+
+def target_extras(target: Any) -> Extras:
+    return getattr(target, "extras", _NO_EXTRAS)
+
+
+def image_extras(target: Any) -> dict[str, Any]:
+    """Return the target's extras that belong to the whole image and not to each object. Rasters stay unread."""
+    if (objects := objects_of(target)) is None:
+        return target_extras(target).stored
+    extras = {name: value for name, value in objects.extras.stored.items() if not isinstance(value, np.ndarray)}
+    return extras if objects is target else extras | target.extras.stored
+
+
+def sample_extras(item: Item[Any]) -> dict[str, Any]:
+    """Return the item's extras together with the `image_extras` of its target."""
+    return {**item._extras, **image_extras(item.target)}
+
+
+def map_rasters(target: Any, change: Callable[[str, Raster], Raster]) -> Any:
+    """Return the target with `change(name, raster)` in the place of each of its rasters."""
+    if rasters := target_extras(target).rasters():
+        target = target.replace(extras=target.extras | {name: change(name, raster) for name, raster in rasters.items()})
+    if isinstance(target, MaskTarget):
+        target = target.replace(semantic=change("semantic", target.lazy_semantic))
+    return target
 
 
 def stored_image(image: Encoded | Raster, row: Row, metainfo: Metainfo, role: RasterRole = "image") -> Raster:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from hfvision.data import rotated_boxes
 from hfvision.data.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
-from hfvision.data.masks import CompactMask, Polygons, as_patch, paint, paint_bits, run_length_string, stored_shape
+from hfvision.data.masks import CompactMask, Polygons, paint, paint_bits, run_length_string, stored_shape
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, with_flat_boxes_widened
 from hfvision.render.collage import join_objects
@@ -126,14 +126,6 @@ class Detection(TargetKind):
     def facts(self, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
         return facts_with_objects(self, read, names, metainfo)
 
-    def rendered(self, target: Objects) -> Objects:
-        if target.shapes is None:
-            return target
-        return target.replace(masks=[as_patch(shape, target.canvas_size) for shape in target.shapes])
-
-    def copy(self, target: Objects) -> Objects:
-        return target[:]
-
     def labels(self, target: Objects) -> np.ndarray:
         return target.labels
 
@@ -141,9 +133,6 @@ class Detection(TargetKind):
         labels = relabeling.labels[target.labels]
         masks = None if "masks" in relabeling.without else target.shapes
         return target.replace(labels=labels, masks=masks)[labels != GONE]
-
-    def image_extras(self, target: Objects) -> dict[str, Any]:
-        return {name: value for name, value in target.extras.stored.items() if not isinstance(value, np.ndarray)}
 
     def info(self, item: Item[Any]) -> dict[str, Any]:
         return super().info(item) | object_info(item.target, item.metainfo)

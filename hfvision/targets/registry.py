@@ -13,7 +13,7 @@ from hfvision.data.raster import Raster
 from hfvision.errors import DataError, choices
 from hfvision.shards.schema import Row
 from hfvision.targets.bags import Bags
-from hfvision.targets.base import TargetKind
+from hfvision.targets.base import TargetKind, sample_extras
 from hfvision.targets.detection import Detection, RotatedDetection
 from hfvision.targets.segmentation import Segmentation
 from hfvision.targets.whole_image import Captioning, Classification, Regression, SoftLabels, Tagging, Video
@@ -91,7 +91,7 @@ def to_row(item: Item[Any]) -> Row:
     if item.window is not None:
         row |= {"source_key": item.source_key, "window": item.window._asdict()}
     row |= kind.columns(item)
-    for name, value in (kind.sample_extras(item) | dict(item._rasters)).items():
+    for name, value in (sample_extras(item) | dict(item._rasters)).items():
         row.setdefault(name, value.to_plane().copy() if isinstance(value, Raster) else value)
     return row
 

@@ -94,15 +94,6 @@ class Segmentation(TargetKind):
             extras=join_extras([target.extras for target in targets], layers),
         )
 
-    def map_rasters(self, target: MaskTarget, change: Callable[[str, Raster], Raster]) -> MaskTarget:
-        return super().map_rasters(target, change).replace(semantic=change("semantic", target.lazy_semantic))
-
-    def rendered(self, target: MaskTarget) -> MaskTarget:
-        return target.replace(semantic=target.semantic, instances=_instances(target, _INSTANCES.rendered))
-
-    def copy(self, target: MaskTarget) -> MaskTarget:
-        return target.replace(instances=_instances(target, _INSTANCES.copy))
-
     def labels(self, target: MaskTarget) -> np.ndarray:
         lazy = target.lazy_semantic
         parts = lazy.strips() if lazy.reads_windows else [target.semantic]
@@ -121,9 +112,6 @@ class Segmentation(TargetKind):
             instances=None if "instances" in relabeling.without else instances,
             polygons=polygons and _relabeled_outlines(polygons, relabeling),
         )
-
-    def image_extras(self, target: MaskTarget) -> dict[str, Any]:
-        return ({} if target.instances is None else _INSTANCES.image_extras(target.instances)) | target.extras.stored
 
     def info(self, item: Item[MaskTarget]) -> dict[str, Any]:
         instances = item.target.instances

@@ -1,11 +1,10 @@
 """The kinds that have no places in the image: labels, numbers, captions, and the frames of a clip."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfvision.data.item import (
@@ -22,7 +21,16 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import Frames, Raster
 from hfvision.render.collage import Layer
 from hfvision.shards.schema import Row
-from hfvision.targets.base import GONE, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_image
+from hfvision.targets.base import (
+    GONE,
+    Facts,
+    ReadColumn,
+    Relabeling,
+    RowCounts,
+    TargetKind,
+    stored_extras,
+    stored_image,
+)
 from hfvision.targets.batch_fields import BatchFields
 from hfvision.window import Size
 
@@ -46,12 +54,11 @@ class Classification(TargetKind):
         is_labelled = row["label"] is not None and row["label"] >= 0
         return RowCounts([row["label"]] if is_labelled else [], {"unlabelled": int(not is_labelled)})
 
-    def _fact(self, read: ReadColumn, name: str) -> pa.Array | None:
-        fact = super()._fact(read, name)
-        return pc.if_else(pc.less(fact, 0), None, fact) if name == "label" else fact
-
-    def copy(self, target: Label | None) -> Label | None:
-        return target
+    def facts(self, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
+        facts = super().facts(read, names, metainfo)
+        if facts and "label" in facts:
+            facts["label"] = pc.if_else(pc.less(facts["label"], 0), None, facts["label"])
+        return facts
 
     def labels(self, target: Label | None) -> np.ndarray:
         return np.array([] if target is None else [target], np.int64)

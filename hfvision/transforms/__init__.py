@@ -11,7 +11,6 @@ from hfvision.transforms import (
     color,
     containers,
     crop,
-    filters,
     functional,
     mix,
     pad,
@@ -25,7 +24,6 @@ from hfvision.transforms.base import Context, Geometric, Transform
 from hfvision.transforms.color import *
 from hfvision.transforms.containers import *
 from hfvision.transforms.crop import *
-from hfvision.transforms.filters import *
 from hfvision.transforms.mix import *
 from hfvision.transforms.operations import AffineWarp, ColorFunction, ColorMatrix
 from hfvision.transforms.pad import *
@@ -39,7 +37,6 @@ __all__ += auto_augment.__all__
 __all__ += color.__all__
 __all__ += containers.__all__
 __all__ += crop.__all__
-__all__ += filters.__all__
 __all__ += mix.__all__
 __all__ += pad.__all__
 __all__ += resize.__all__

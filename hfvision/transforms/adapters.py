@@ -32,6 +32,7 @@ from hfvision.data.targets import (
 from hfvision.errors import warn
 from hfvision.render.fused_raster import NoPhotoError
 from hfvision.render.objects import swap_sides
+from hfvision.targets.base import target_extras
 from hfvision.targets.registry import sample_kind
 from hfvision.transforms.base import Context, ItemPart, Transform, seeded_globals
 from hfvision.transforms.history import History
@@ -68,7 +69,7 @@ def probes(item: Item[Any], always_sources: bool = False) -> dict[str, np.ndarra
     target, objects, (height, width) = item.target, objects_of(item.target), item.size
     found = {}
     has_masks = objects is not None and (always_sources or objects.shapes is not None or objects.keypoints is not None)
-    if has_masks or item._rasters or isinstance(target, MaskTarget) or sample_kind(item).extras(target).rasters():
+    if has_masks or item._rasters or isinstance(target, MaskTarget) or target_extras(target).rasters():
         found["sources"] = np.indices((1, height, width), np.int32)[:, 0] + _LIFT
     if objects is not None or isinstance(target, MaskTarget):
         points = [np.array(((0, 0), (1, 0), (0, 1))) * (width / 4, height / 4) + (width / 3, height / 3)]
@@ -225,7 +226,7 @@ class FromAlbumentations(Transform):
     def _geometric_name(self) -> str | None:
         return self._moving
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         if len(item.lazy_image.shape) != 3:
             raise TypeError(f"FromAlbumentations takes one image, and cannot serve a {type(item).__name__}.")
         if self._nonlinear:
@@ -323,7 +324,7 @@ class FromTorchvision(Transform):
             raise TypeError(f"FromTorchvision takes a transform of torchvision.transforms.v2, not {transform!r}.")
         self.transform = transform
 
-    def _given(self, part: ItemPart) -> Transform:
+    def _for_part(self, part: ItemPart) -> Transform:
         adapted = copy.copy(self)
         adapted._image_only = part == "image"
         return adapted
@@ -358,7 +359,7 @@ class FromTorchvision(Transform):
         warn(f"Left out the extra {names}, which torchvision's automatic augmentations cannot move.")
         return label.replace(extras={name: value for name, value in label.extras.stored.items() if name not in rasters})
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         import torch
 
         moving = self._geometric_name()
@@ -452,7 +453,7 @@ class FromPIL(Transform):
     def _geometric_name(self) -> str | None:
         return self._moving
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         if len(item.lazy_image.shape) != 3:
             raise TypeError(f"FromPIL takes one image, and cannot serve a {type(item).__name__}.")
         if item.lazy_image.kind != "photo":

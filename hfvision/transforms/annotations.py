@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from hfvision.data.item import Item
+from hfvision.data.masks import as_patch
 from hfvision.data.metainfo import IGNORE_INDEX, TRIMAP, Metainfo
 from hfvision.data.raster import RenumberedRaster
 from hfvision.data.rotated_boxes import AngleConvention, in_convention
 from hfvision.data.targets import MaskTarget, Objects, RotatedBoxTarget, objects_of, with_objects
-from hfvision.targets.detection import Detection
-from hfvision.targets.registry import sample_kind, with_target
+from hfvision.targets.base import image_extras, target_extras
+from hfvision.targets.registry import with_target
 from hfvision.transforms import arguments
 from hfvision.transforms.base import Context, Transform
 from hfvision.validation import one_of, share
@@ -20,8 +21,17 @@ __all__ = ["ClampKeyPoints", "FilterObjects", "NormalizeAngles", "PolygonsToMask
 _TRIMAP_LABELS = np.array([IGNORE_INDEX, 0, 1, 2, *[IGNORE_INDEX] * (2**16 - 4)], np.uint8)
 
 
+def compute_masks(target: Any) -> Any:
+    """Return the target with its masks as pixels, so that later warps start from those."""
+    if isinstance(target, MaskTarget):
+        return target.replace(semantic=target.semantic, instances=compute_masks(target.instances))
+    if isinstance(target, Objects) and target.shapes is not None:
+        return target.replace(masks=[as_patch(shape, target.canvas_size) for shape in target.shapes])
+    return target
+
+
 class _OfObjects(Transform):
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         objects = objects_of(item.target)
         if objects is None or (changed := self._change(objects)) is None:
             raise TypeError(f"{type(self).__name__} needs {self._needs}, which this {type(item).__name__} lacks.")
@@ -42,7 +52,7 @@ class PolygonsToMasks(_OfObjects):
     _needs = "objects with polygons or masks, as coco_segmentation has"
 
     def _change(self, objects: Objects) -> Objects | None:
-        return None if objects.shapes is None else Detection().rendered(objects)
+        return None if objects.shapes is None else compute_masks(objects)
 
 
 class ClampKeyPoints(_OfObjects):
@@ -125,12 +135,11 @@ class TrimapToMasks(Transform):
     `target.class_masks(range(3))` then gives one-hot planes, and an image's label is in `target.extras`.
     """
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         target = item.target
-        kind = sample_kind(item)
-        if "trimap" not in kind.extras(target).rasters():
+        if "trimap" not in target_extras(target).rasters():
             raise TypeError(f"TrimapToMasks needs a trimap, as oxford_pet has, which this {type(item).__name__} lacks.")
-        extras = kind.image_extras(target)
+        extras = image_extras(target)
         label = {"label": int(target)} if isinstance(target, int) else {}
         masks = MaskTarget(RenumberedRaster(extras["trimap"], _TRIMAP_LABELS, IGNORE_INDEX), extras=extras | label)
         return with_target(item, masks).replace(metainfo=item.metainfo and self._metainfo(item.metainfo))

@@ -32,13 +32,10 @@ ItemPart = Literal["item", "image", "target"]
 
 _SEEDS = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequence)
 
-Choice = Callable[[np.ndarray], np.ndarray]
-"""From (B,) uniform numbers to as many integers."""
-
 
 @dataclass(slots=True)
 class Context:
-    """The random generator and the epoch that `Transform.plan` gets for one sample.
+    """The random generator, the epoch and the partners that a transform gets for one sample.
 
     Attributes:
         rng: The sample's NumPy generator. A transform that draws only from it resumes exactly.
@@ -52,6 +49,15 @@ class Context:
     # For the stages of a stream: the sample's place in the epoch, and where decoded images are shared.
     _place: Any = None
     _decode_cache: Any = None
+
+    def draw_partner(self) -> Item[Any]:
+        """Return another sample of the stream, which has been through the same earlier steps.
+
+        The transform's class must set `needs_partners = True`. The choice is repeatable, as the draws from `rng` are.
+        """
+        if self._draw_partner is None:
+            raise TypeError("There are no partners. Set needs_partners = True in the class, and give it to stream.map.")
+        return self._draw_partner()
 
     def _with_partners(self, draw: Callable[[], Any]) -> "Context":
         return Context(self.rng, self.epoch, draw, self._place, self._decode_cache)
@@ -112,7 +118,7 @@ _context_of_call: ContextVar[Context | None] = ContextVar("context", default=Non
 
 
 class Transform:
-    """The base class of all transforms. To write your own, subclass it and define `plan`.
+    """The base class of all transforms. To write your own, subclass it and define `plan` or `apply`.
 
     Call a transform as `transform(subject, rng=None)`. The subject is an item, a target, an (H, W, C) array, a Pillow
     image or a stream. The result is of the same kind, and the input is left unchanged. `rng` is a seed or a NumPy
@@ -120,6 +126,9 @@ class Transform:
 
     A transform only records what is to be done. The pixels and the target are computed when they are first used, for
     all recorded steps at once.
+
+    Attributes:
+        needs_partners: Set it to True in a subclass that calls `context.draw_partner()`.
 
     Example:
         ```python
@@ -133,7 +142,7 @@ class Transform:
         ```
     """
 
-    _moves_pixels: ClassVar[bool] = False
+    needs_partners: ClassVar[bool] = False
 
     def __call__(self, subject: Any, rng: np.random.Generator | int | None = None) -> Any:
         """Takes an item, a target alone, a bare image (an array or a Pillow image) or a stream, and gives the same.
@@ -149,15 +158,15 @@ class Transform:
             sample_kind(subject)  # rejects what it cannot serve, whatever the draw
             generator = np.random.default_rng(rng)
             outer = _context_of_call.get()
-            return self._apply(subject, Context(generator, 0) if outer is None else replace(outer, rng=generator))
+            return self.apply(subject, Context(generator, 0) if outer is None else replace(outer, rng=generator))
         if kind := geometric_kind(subject):
-            return self._given("target")(kind.item_class(Blank(subject.canvas_size), subject), rng).target
+            return self._for_part("target")(kind.item_class(Blank(subject.canvas_size), subject), rng).target
         if isinstance(subject, np.ndarray):
-            image = self._given("image")(BareImage(subject, None), rng).image
+            image = self._for_part("image")(BareImage(subject, None), rng).image
             return image[..., 0] if subject.ndim == 2 and image.shape[2] == 1 else image
         if isinstance(subject, PIL.Image.Image):
             pixels = upright_pixels(subject)[..., : 1 if subject.mode == "L" else 3]
-            image = self._given("image")(BareImage(np.ascontiguousarray(pixels), None), rng).image
+            image = self._for_part("image")(BareImage(np.ascontiguousarray(pixels), None), rng).image
             return PIL.Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
         if hasattr(subject, "metainfo") and hasattr(subject, "map"):
             return subject.map(self)
@@ -178,9 +187,18 @@ class Transform:
         Returns:
             A list of `AffineWarp`, `ColorMatrix` and `ColorFunction` operations, in order. It may be empty.
         """
-        raise NotImplementedError(f"{type(self).__name__} must have a method plan(self, item, context).")
+        raise NotImplementedError(f"{type(self).__name__} must have a method plan(self, item, context), or apply.")
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        """Transform one item, by default with the operations from `plan`. Override it to edit the target or to mix.
+
+        Args:
+            item: The item after the earlier steps. Do not change it in place.
+            context: The sample's random generator, epoch and partners.
+
+        Returns:
+            The new item, as from `item.replace(target=...)`.
+        """
         operations = self.plan(item, context)
         if not isinstance(operations, list | tuple):
             raise TypeError(f"{type(self).__name__}.plan must return a list of operations, not {operations!r}.")
@@ -190,7 +208,7 @@ class Transform:
             raise NoPhotoError(type(self).__name__, item.lazy_image) from None
 
     def _run(self, sample: Any, context: Context) -> Any:
-        """As a part of a pipeline. A user's subclass may have a `__call__` of its own, which must run."""
+        """Run as a step of a pipeline. A user's subclass may override `__call__`, which must then run."""
         if not isinstance(sample, Item) or type(self).__call__ is not Transform.__call__:
             token = _context_of_call.set(context)
             try:
@@ -198,50 +216,49 @@ class Transform:
             finally:
                 _context_of_call.reset(token)
         sample_kind(sample)
-        return self._apply(sample, context)
+        if not isinstance(result := self.apply(sample, context), Item):
+            raise TypeError(f"{type(self).__name__}.apply must return an item, not a {type(result).__name__}.")
+        return result
 
-    def _converted(self, item: Item[Any]) -> Item[Any]:
-        """The item in the class that this transform gives, with nothing drawn or moved."""
+    def _convert_item(self, item: Item[Any]) -> Item[Any]:
+        """Convert the item to the class that this transform returns, with nothing drawn or moved."""
         return item
 
-    def _given(self, part: ItemPart) -> "Transform":
-        """The same transform, in which functions get only that part of the item."""
+    def _metainfo(self, before: Metainfo) -> Metainfo:
+        """Return the metainfo of the transformed items."""
+        return before
+
+    def _for_part(self, part: ItemPart) -> "Transform":
+        """Return the transform for use on only the image or only the target. Its functions then get only that part."""
+        if self.needs_partners:
+            raise ValueError(f"{self._name()} changes both image and target. Give it as item_transform, or to map.")
         return self
 
     def _geometric_name(self) -> str | None:
-        """The name of a part of this transform that moves pixels."""
-        return type(self).__name__ if self._moves_pixels else None
-
-    def _plans_from_size(self) -> bool:
-        """Whether the image's size is all that its steps need to plan for a labelled image."""
-        return self._is_ours() and type(self)._apply is Transform._apply
-
-    def _choices(self, size: Size) -> tuple[list[Choice], Size] | None:
-        """One function for each uniform number that the step draws, giving the discrete choice made from it.
-
-        Samples with the same choices have the same plan. The size after the step is the same for all. It is
-        None unless the step `_plans_from_size` and always draws the same count of uniform numbers.
-        """
+        """Return the name of a step in this transform that moves pixels, or None."""
         return None
 
-    def _is_ours(self) -> bool:
-        return type(self).__module__.startswith("hfvision.transforms.")
-
-    def _steps(self, context: Context) -> Iterable["Transform"]:
-        """The leaf steps. Plan each one before asking for the next, since containers draw random numbers too."""
-        return (self,)
-
-    def _mixes(self, epoch: int | None = None) -> bool:
-        """Whether a part of it draws partners, in that epoch or else in any."""
-        return False
-
-    def _metainfo(self, before: Metainfo) -> Metainfo:
-        """The metainfo of the items that this transform returns."""
-        return before
-
     def _name(self) -> str | None:
-        """For `Loader.stats`. A container has none."""
+        """Return the name under which `Loader.stats` counts this step's time. A container has none."""
         return type(self).__name__
+
+    # Forwarders: begin
+    def _given(self, part: ItemPart) -> "Transform":
+        return self._for_part(part)
+
+    def _mixes(self, epoch: int | None = None) -> Any:
+        return sys.modules["hfvision.transforms.containers"].draws_partners(self, epoch)
+
+    def _plans_from_size(self) -> Any:
+        return __import__("hfvision.transforms.size_only", fromlist=["*"]).plans_from_size(self)
+
+    def _choices(self, size: Size) -> Any:
+        return __import__("hfvision.transforms.size_only", fromlist=["*"]).discrete_choices([self], size)
+
+    def _steps(self, context: Context) -> Any:
+        return sys.modules["hfvision.transforms.containers"].chosen_steps([self], context)
+
+    # Forwarders: end
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -265,7 +282,8 @@ class Geometric(Transform):
         ```
     """
 
-    _moves_pixels = True
+    def _geometric_name(self) -> str | None:
+        return type(self).__name__
 
 
 def run_transform(transform: Transform, sample: Any, context: Context) -> Any:

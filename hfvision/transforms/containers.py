@@ -3,22 +3,25 @@
 import copy
 import inspect
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
+import PIL.Image
 
 from hfvision.data.item import Deferred, Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import ArrayRaster, read_once
-from hfvision.targets.registry import ViewSet, find_kind, sample_kind, with_target
+from hfvision.data.targets import MaskTarget, objects_of, with_objects
+from hfvision.targets.registry import ViewSet, find_kind, with_target
 from hfvision.transforms import arguments
-from hfvision.transforms.base import Choice, Context, ItemPart, Transform, run_transform
+from hfvision.transforms.annotations import compute_masks
+from hfvision.transforms.base import Context, ItemPart, Transform, run_transform
 from hfvision.transforms.history import History
 from hfvision.validation import at_least, share
-from hfvision.window import Size
 
 __all__ = ["Compose", "During", "RandomApply", "RandomChoice", "RandomOrder"]
 
@@ -50,12 +53,12 @@ class Function(Transform):
             parameters = dict(inspect.signature(function).parameters)
         except ValueError:  # a function written in C
             parameters = {}
-        parameters = {name: own for name, own in parameters.items() if own.kind is not own.POSITIONAL_ONLY}
-        self._takes_rng = "rng" in parameters
-        self._takes_epoch = "epoch" in parameters and not _binds_epoch(function, parameters["epoch"].default)
+        names = {name for name, parameter in parameters.items() if parameter.kind is not parameter.POSITIONAL_ONLY}
+        self._takes_rng = "rng" in names
+        self._takes_epoch = "epoch" in names and not (isinstance(function, partial) and "epoch" in function.keywords)
         self._needs_epoch = self._takes_epoch and parameters["epoch"].default is inspect.Parameter.empty
 
-    def _given(self, part: ItemPart) -> Transform:
+    def _for_part(self, part: ItemPart) -> Transform:
         return Function(self.function, part) if self.part == "item" else self
 
     def _geometric_name(self) -> str | None:
@@ -75,17 +78,17 @@ class Function(Transform):
 
     def _run(self, sample: Any, context: Context) -> Any:
         """A function may take an item of the user's own class, or a bag."""
-        return self._apply(sample, context) if isinstance(sample, Item) else self._call(sample, context)
+        return self.apply(sample, context) if isinstance(sample, Item) else self._call(sample, context)
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        own = _editable(item)
-        result = self._call(own if self.part == "item" else getattr(own, self.part), context)
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        editable = _editable_copy(item)
+        result = self._call(editable if self.part == "item" else getattr(editable, self.part), context)
         try:
             if self.part == "target":
-                return with_target(own, result)
-            made = own.replace(image=result) if self.part == "image" else result
+                return with_target(editable, result)
+            made = editable.replace(image=result) if self.part == "image" else result
         except (TypeError, ValueError) as error:
-            advice = " To change the geometry, give it as item_transform." if "target has" in str(error) else ""
+            advice = " To change the geometry, give it as item_transform." if _is_resized(result, item) else ""
             raise type(error)(f"{self!r} returned no {self.part} that fits {item.key!r}. {error}{advice}") from None
         if not isinstance(made, Item):
             raise TypeError(
@@ -104,22 +107,25 @@ class Function(Transform):
         return getattr(self.function, "__name__", repr(self.function))
 
 
-def _binds_epoch(function: TransformLike, default: Any) -> bool:
-    """Whether the function has chosen its own epoch, as `lambda item, epoch=epoch: ...` in a loop has."""
-    if isinstance(function, partial) and "epoch" in function.keywords:
-        return True
-    is_placeholder = default is inspect.Parameter.empty or default is None or (type(default) is int and default <= 0)
-    return not is_placeholder
+def _is_resized(result: Any, item: Item[Any]) -> bool:
+    """Return whether the image or the target that a function returned has left the canvas of the item's target."""
+    is_image = isinstance(result, np.ndarray | PIL.Image.Image)
+    size = np.shape(result)[:2] if is_image else getattr(result, "canvas_size", item.size)
+    return size != getattr(item.lazy_target, "canvas_size", size)
 
 
-def _editable(item: Item[Any]) -> Item[Any]:
-    """A copy, so that a function that draws on the image or sets a field leaves the input as it was."""
+def _editable_copy(item: Item[Any]) -> Item[Any]:
+    """Copy the item, so that a function that draws on the image or sets a field leaves the input as it was."""
     image = item.lazy_image
-    target = item.lazy_target
     if isinstance(image, ArrayRaster):
         image = image.with_values(image.values.copy())
-    if not isinstance(target, Deferred) and (kind := find_kind(item)):
-        target = kind.copy(target)
+    target = item.lazy_target
+    if (objects := objects_of(target)) is not None:
+        target = with_objects(target, objects[:])
+    elif isinstance(target, MaskTarget):
+        target = target.replace()
+    elif not isinstance(target, Deferred | int) and find_kind(item):
+        target = copy.copy(target)
     return item.replace(image=image, target=target)
 
 
@@ -142,31 +148,21 @@ def as_transform(transform: TransformLike) -> Transform:
     return Function(transform)
 
 
-class _Container(Transform):
+class Container(Transform):
     def __init__(self, transforms: Iterable[TransformLike]) -> None:
         if not isinstance(transforms, Iterable):
             raise TypeError(f"{type(self).__name__} takes a list of steps, not a {type(transforms).__name__}.")
         self.transforms = [as_transform(transform) for transform in transforms]
 
-    def _chosen(self, context: Context) -> Iterable[Transform]:
+    def _choose_steps(self, context: Context) -> Iterable[Transform]:
         return self.transforms
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        for transform in self._chosen(context):
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        for transform in self._choose_steps(context):
             item = self._after_each(run_transform(transform, item, context))
             if context._draw_partner:
                 context = context._after(partial(run_transform, transform))
         return item
-
-    def _mixes(self, epoch: int | None = None) -> bool:
-        return any(transform._mixes(epoch) for transform in self.transforms)
-
-    def _plans_from_size(self) -> bool:
-        return self._is_ours() and all(transform._plans_from_size() for transform in self.transforms)
-
-    def _steps(self, context: Context) -> Iterable[Transform]:
-        for transform in self._chosen(context):
-            yield from transform._steps(context)
 
     def _name(self) -> None:
         return None
@@ -174,14 +170,14 @@ class _Container(Transform):
     def _after_each(self, item: Item[Any]) -> Item[Any]:
         return item
 
-    def _converted(self, item: Item[Any]) -> Item[Any]:
+    def _convert_item(self, item: Item[Any]) -> Item[Any]:
         for transform in self.transforms:
-            item = transform._converted(item)
+            item = transform._convert_item(item)
         return item
 
-    def _given(self, part: ItemPart) -> Transform:
+    def _for_part(self, part: ItemPart) -> Transform:
         adapted = copy.copy(self)
-        adapted.transforms = [transform._given(part) for transform in self.transforms]
+        adapted.transforms = [transform._for_part(part) for transform in self.transforms]
         return adapted
 
     def _geometric_name(self) -> str | None:
@@ -193,7 +189,7 @@ class _Container(Transform):
         return before
 
 
-class Compose(_Container):
+class Compose(Container):
     """Apply several steps, one after another.
 
     Args:
@@ -214,30 +210,18 @@ class Compose(_Container):
         super().__init__(transforms)
         self.fuse = fuse
 
-    def _plans_from_size(self) -> bool:
-        return self.fuse and super()._plans_from_size()
-
-    def _choices(self, size: Size) -> tuple[list[Choice], Size] | None:
-        choices: list[Choice] = []
-        for transform in self.transforms:
-            if (own := transform._choices(size)) is None:
-                return None
-            choices = choices + own[0]
-            size = own[1]
-        return choices, size
-
     def _after_each(self, item: Item[Any]) -> Item[Any]:
         if self.fuse:
             return item
-        target = sample_kind(item).rendered(item.target)
+        target = compute_masks(item.target)
         return item.replace(image=item.lazy_image.with_values(item.image), target=target)
 
 
-class _Chooser(_Container):
+class _Chooser(Container):
     """Runs only some of its steps. Items are converted first, so that their class does not depend on the draw."""
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        return super()._apply(self._converted(item), context._after(lambda partner, _: self._converted(partner)))
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        return super().apply(self._convert_item(item), context._after(lambda partner, _: self._convert_item(partner)))
 
 
 class RandomApply(_Chooser):
@@ -257,7 +241,7 @@ class RandomApply(_Chooser):
         super().__init__(transforms)
         self.p = share(p, "p")
 
-    def _chosen(self, context: Context) -> Iterable[Transform]:
+    def _choose_steps(self, context: Context) -> Iterable[Transform]:
         return self.transforms if context.rng.random() < self.p else ()
 
 
@@ -290,18 +274,15 @@ class During(_Chooser):
         branches = (step, [] if otherwise is None else otherwise)
         super().__init__(Compose(branch) if isinstance(branch, Sequence) else branch for branch in branches)
 
-    def _chosen(self, context: Context) -> Iterable[Transform]:
+    def _choose_steps(self, context: Context) -> Iterable[Transform]:
         if context.epoch is None:
             raise TypeError(
                 "During needs the epoch, which a WebDataset pipeline does not know. Make a pipeline for each phase of "
                 "the training, or map it over hfvision.stream."
             )
-        return (self._of_epoch(context.epoch),)
+        return (self._step_for_epoch(context.epoch),)
 
-    def _mixes(self, epoch: int | None = None) -> bool:
-        return super()._mixes() if epoch is None else self._of_epoch(epoch)._mixes(epoch)
-
-    def _of_epoch(self, epoch: int) -> Transform:
+    def _step_for_epoch(self, epoch: int) -> Transform:
         return self.transforms[0 if int(epoch) in self.epochs else 1]
 
 
@@ -320,20 +301,20 @@ class RandomChoice(_Chooser):
             raise ValueError(f"RandomChoice needs one or more steps, and weights from 0 that are not all 0, not {p}.")
         self.p = tuple(weight / sum(weights) for weight in weights)
 
-    def _chosen(self, context: Context) -> Iterable[Transform]:
+    def _choose_steps(self, context: Context) -> Iterable[Transform]:
         # Gives the same result as Generator.choice, without its slow argument checks.
         ends = list(accumulate(self.p))
         return (self.transforms[bisect_right(ends, context.rng.random(), key=lambda end: end / ends[-1])],)
 
 
-class RandomOrder(_Container):
+class RandomOrder(Container):
     """Apply all of the steps, in random order.
 
     Args:
         transforms: The steps. Each is a transform, or a function from item to item.
     """
 
-    def _chosen(self, context: Context) -> Iterable[Transform]:
+    def _choose_steps(self, context: Context) -> Iterable[Transform]:
         return [self.transforms[i] for i in context.rng.permutation(len(self.transforms))]
 
 
@@ -347,9 +328,12 @@ class MakeViews(Transform):
             name: list(map(as_transform, steps)) if isinstance(steps, Sequence) else as_transform(steps)
             for name, steps in views.items()
         }
+        self.transforms = [
+            step for steps in self.views.values() for step in (steps if isinstance(steps, list) else [steps])
+        ]
 
     def _run(self, sample: Item[Any], context: Context) -> ViewSet:
-        reads = sum(len(steps) if isinstance(steps, list) else 1 for steps in self.views.values())
+        reads = len(self.transforms)
         item = sample._moved(read_once(sample.lazy_image, reads), sample.lazy_target, sample.history)
         item = item._with_rasters(lambda _, raster: read_once(raster, reads))
         views = ViewSet()
@@ -360,17 +344,30 @@ class MakeViews(Transform):
                 views[name] = run_transform(steps, item, context)
         return views
 
-    def _plans_from_size(self) -> bool:
-        return False
-
     def _name(self) -> None:
         return None
-
-    def _mixes(self, epoch: int | None = None) -> bool:
-        lists = (steps if isinstance(steps, list) else [steps] for steps in self.views.values())
-        return any(step._mixes(epoch) for steps in lists for step in steps)
 
     def _metainfo(self, before: Metainfo) -> Metainfo:
         if before.task in ("views", "bags"):
             raise ValueError(f"Views are made of images, and this is a stream of {before.task}.")
         return msgspec.structs.replace(before, task="views")
+
+
+def draws_partners(transform: Transform, epoch: int | None = None) -> bool:
+    """Return whether a step in the transform needs partners in that epoch, or with None in any epoch."""
+    if transform.needs_partners:
+        return True
+    if isinstance(transform, During) and epoch is not None:
+        return draws_partners(transform._step_for_epoch(epoch), epoch)
+    if isinstance(transform, (Container, MakeViews)):
+        return any(draws_partners(step, epoch) for step in transform.transforms)
+    return False
+
+
+def chosen_steps(transforms: Iterable[Transform], context: Context) -> Iterator[Transform]:
+    """Yield the innermost steps that run for one sample. Plan each before taking the next, as containers draw too."""
+    for transform in transforms:
+        if isinstance(transform, Container):
+            yield from chosen_steps(transform._choose_steps(context), context)
+        else:
+            yield transform

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from hfvision.render.warps import Fill, Margins, PaddingMode, Warp, crop_to
 from hfvision.targets.registry import with_target
 from hfvision.transforms import arguments
 from hfvision.transforms.arguments import FillArgument, InterpolationLike
-from hfvision.transforms.base import Choice, Context, Geometric
+from hfvision.transforms.base import Context, Geometric
 from hfvision.transforms.operations import apply_operations
 from hfvision.validation import at_least, one_of
 from hfvision.window import Size, Window
@@ -29,10 +29,6 @@ _MAX_IOU_ROUNDS = 50
 
 def random_window(size: Size, canvas: Size, rng: np.random.Generator) -> Window:
     return Window(int(rng.random() * (canvas[0] - size[0] + 1)), int(rng.random() * (canvas[1] - size[1] + 1)), *size)
-
-
-def _one_of(count: int, uniforms: np.ndarray) -> np.ndarray:
-    return (uniforms * count).astype(np.int64)
 
 
 class CenterCrop(Geometric):
@@ -100,7 +96,7 @@ class RandomCrop(Geometric):
         self.ignore_index = ignore_index
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
-        pads = _pads(item.size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
+        pads = self._plan_padding(item.size)
         canvas = pads[0].size if pads else item.size
         size = min(self.size[0], canvas[0]), min(self.size[1], canvas[1])
         if size != self.size and self.cat_max_ratio == 1:
@@ -110,17 +106,12 @@ class RandomCrop(Geometric):
             )
         return [*pads, crop_to(random_window(size, canvas, context.rng))]
 
-    def _plans_from_size(self) -> bool:
-        return self._is_ours() and self.cat_max_ratio == 1
+    def _plan_padding(self, size: Size) -> tuple[Warp, ...]:
+        return _pads(size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
 
-    def _choices(self, size: Size) -> tuple[list[Choice], Size]:
-        pads = _pads(size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
-        counts = np.subtract(pads[0].size if pads else size, self.size) + 1
-        return [partial(_one_of, count) for count in counts], self.size
-
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         if self.cat_max_ratio == 1:
-            return super()._apply(item, context)
+            return super().apply(item, context)
         if not isinstance(item, ImageWithMasks):
             raise TypeError(f"cat_max_ratio needs a semantic mask, which a {type(item).__name__} does not have.")
         *pads, crop = self.plan(item, context)
@@ -230,7 +221,7 @@ class RandomIoUCrop(Geometric):
         self.sampler_options = tuple(sampler_options or (0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0))
         self.trials = at_least(1, trials, "trials")
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         if (objects := objects_of(item.target)) is None:
             raise TypeError(f"RandomIoUCrop needs boxes, which this {type(item).__name__} does not have.")
         boxes = objects.boxes if objects.boxes.shape[1] == 4 else rotated_boxes.upright_bounds(objects.boxes)

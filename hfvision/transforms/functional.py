@@ -15,7 +15,7 @@ from hfvision.render import warps
 from hfvision.render.filters import Blur, Erase
 from hfvision.render.fused_raster import Operation
 from hfvision.render.warps import PaddingMode, Warp, crop_to
-from hfvision.transforms import arguments, color, filters
+from hfvision.transforms import arguments, color
 from hfvision.transforms.arguments import FillArgument, InterpolationLike, Sides
 from hfvision.transforms.base import Context, Geometric, Transform
 from hfvision.transforms.containers import Compose, moves_pixels
@@ -430,7 +430,7 @@ def gaussian_blur(subject: Subject, kernel_size: Sides, sigma: float | Sequence[
         kernel_size: The odd size of the kernel in pixels: one number, or (x, y).
         sigma: The standard deviation in pixels: one number, or (x, y). The default is 0.15 * `kernel_size` + 0.35.
     """
-    kernel = filters.GaussianBlur(kernel_size).kernel_size
+    kernel = color.GaussianBlur(kernel_size).kernel_size
     sigmas = arguments.numbers([0.15 * side + 0.35 for side in kernel] if sigma is None else sigma, "sigma", (1, 2))
     arguments.positive_range((min(sigmas), max(sigmas)), "sigma")
     return _Fixed(Blur(kernel, (sigmas[0], sigmas[-1])))(subject)

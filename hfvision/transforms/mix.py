@@ -16,10 +16,11 @@ from hfvision.errors import warn
 from hfvision.render import warps
 from hfvision.render.collage import Collage, Layer
 from hfvision.render.warps import Fill, Warp, crop_to
+from hfvision.targets.base import TargetKind, sample_extras
 from hfvision.targets.registry import sample_kind
 from hfvision.transforms import arguments
 from hfvision.transforms.arguments import FillArgument
-from hfvision.transforms.base import Context, Geometric, ItemPart, Transform
+from hfvision.transforms.base import Context, Geometric
 from hfvision.transforms.history import History
 from hfvision.transforms.operations import apply_operations
 from hfvision.validation import share
@@ -32,35 +33,30 @@ MIXED_WITH = "mixed_with"
 
 
 class _Mixing(Geometric):
-    def _mixes(self, epoch: int | None = None) -> bool:
-        return True
-
-    def _given(self, part: ItemPart) -> Transform:
-        raise ValueError(f"{type(self).__name__} changes both image and target. Give it as item_transform, or to map.")
+    needs_partners = True
 
     def _metainfo(self, before: Metainfo) -> Metainfo:
         has_labels = before.task in ("classification", "multilabel")
         return msgspec.structs.replace(before, task="soft_labels") if has_labels else before
 
-    def _converted(self, item: Item[Any]) -> Item[Any]:
+    def _convert_item(self, item: Item[Any]) -> Item[Any]:
         """Labels become a share for each class."""
         if not isinstance(item, ImageWithLabel | ImageWithLabels):
             return item
         if not item.metainfo or not item.metainfo.classes:
             raise TypeError(f"{type(self).__name__} needs to know the classes, which this {type(item).__name__} lacks.")
-        kind = sample_kind(item)
         shares = np.zeros(len(item.metainfo.classes), np.float32)
-        shares[kind.labels(item.target)] = 1
-        extras = kind.sample_extras(item)
+        shares[sample_kind(item).labels(item.target)] = 1
+        extras = sample_extras(item)
         for name in [name for name, value in extras.items() if isinstance(value, Raster)]:
             warn(f"Left out the extra {name!r}, which cannot follow soft labels.")
             del extras[name]
         details: dict[str, Any] = item.details() | {"metainfo": self._metainfo(item.metainfo), "extras": extras}
         return ImageWithSoftLabels(item.lazy_image, shares, **details)
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        item = self._converted(item)
-        if not sample_kind(item).can_join:
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        item = self._convert_item(item)
+        if type(sample_kind(item)).join is TargetKind.join:
             raise TypeError(f"{type(self).__name__} cannot mix the targets of {type(item).__name__}.")
         if context._draw_partner is None:
             raise TypeError(
@@ -73,8 +69,7 @@ class _Mixing(Geometric):
         raise NotImplementedError
 
     def _partner(self, item: Item[Any], context: Context) -> Item[Any]:
-        assert context._draw_partner is not None
-        partner = self._converted(context._draw_partner())
+        partner = self._convert_item(context.draw_partner())
         if _layout(partner) != _layout(item):
             raise ValueError(
                 f"{type(self).__name__} cannot mix {item.key!r}, which is {' with '.join(_layout(item))}, and "

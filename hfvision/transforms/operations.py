@@ -19,7 +19,7 @@ from hfvision.render.filters import Rescaling
 from hfvision.render.fused_raster import Operation, warp_raster, with_operations
 from hfvision.render.matrices import Matrix, determinant
 from hfvision.render.warps import Warp
-from hfvision.targets.base import TargetKind
+from hfvision.targets.base import TargetKind, target_extras
 from hfvision.targets.registry import sample_kind
 from hfvision.transforms import arguments
 from hfvision.transforms.arguments import InterpolationLike
@@ -63,10 +63,11 @@ def _warped_target(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
         return _WarpedTarget(target.source, target.chain.then(*warps), target.kind)
     target = item.target
     kind = sample_kind(item)
-    _warn_of_pictures_left_behind(kind.extras(target).stored, item.size)
+    extras = target_extras(target).stored
+    _warn_of_pictures_left_behind(extras, item.size)
     if kind.has_geometry:
         return _WarpedTarget(target, Chain(item.size, warps), kind)
-    return kind.warp(target, Chain(item.size, warps)) if kind.extras(target).stored else target
+    return kind.warp(target, Chain(item.size, warps)) if extras else target
 
 
 def warn_if_sides_are_unknown(item: Item[Any]) -> None:

@@ -20,7 +20,7 @@ from hfvision.render.warps import Warp
 from hfvision.targets.registry import with_target
 from hfvision.transforms import arguments
 from hfvision.transforms.arguments import FillArgument, InterpolationLike
-from hfvision.transforms.base import Choice, Context, Geometric
+from hfvision.transforms.base import Context, Geometric
 from hfvision.transforms.operations import reject_rotated_boxes
 from hfvision.validation import share
 from hfvision.window import Size
@@ -54,9 +54,6 @@ class RandomHorizontalFlip(Geometric):
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         return [Warp(scale_and_shift(-1, 1, item.size[1], 0), item.size)] if context.rng.random() < self.p else []
 
-    def _choices(self, size: Size) -> tuple[list[Choice], Size]:
-        return [lambda uniforms: uniforms < self.p], size
-
 
 class RandomVerticalFlip(Geometric):
     """Mirror the image and its target from top to bottom, at random.
@@ -70,9 +67,6 @@ class RandomVerticalFlip(Geometric):
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
         return [Warp(scale_and_shift(1, -1, 0, item.size[0]), item.size)] if context.rng.random() < self.p else []
-
-    def _choices(self, size: Size) -> tuple[list[Choice], Size]:
-        return [lambda uniforms: uniforms < self.p], size
 
 
 class RandomRotate90(Geometric):
@@ -107,13 +101,10 @@ class _AffineTransform(Geometric):
         self.center = arguments.point(center, "center")
         self.rotated_boxes = rotated_boxes
 
-    def _apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        return super()._apply(self._converted(item), context)
+    def apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        return super().apply(self._convert_item(item), context)
 
-    def _plans_from_size(self) -> bool:
-        return self._is_ours()
-
-    def _converted(self, item: Item[Any]) -> Item[Any]:
+    def _convert_item(self, item: Item[Any]) -> Item[Any]:
         if self.rotated_boxes and isinstance(item, ImageWithBoxes):
             item = with_target(item, item.target.to_rotated())
             return item.replace(metainfo=item.metainfo and self._metainfo(item.metainfo))

@@ -4,6 +4,7 @@ import traceback
 from functools import partial
 
 import datasets
+import PIL.Image
 import pytest
 import webdataset
 
@@ -40,6 +41,7 @@ def epochs_seen(stream, *arguments):
         lambda s: s.map(name_epoch).shuffle().repeat(3),
         lambda s: hfvision.mix([s.map(name_epoch), s.select([0]).map(name_epoch)], length=5),
         lambda s: s.tile(16).map(lambda item, rng, epoch=0: name_epoch(item, epoch)),
+        lambda s: s.map(lambda item, epoch=1: name_epoch(item, epoch)),
     ],
 )
 def test_a_function_gets_the_epoch_of_the_training(stream, make):
@@ -60,9 +62,24 @@ def test_the_hooks_get_it_too(folder):
     assert stream.at_epoch(9)[0].image.min() == 9
 
 
-@pytest.mark.parametrize("bound", [partial(name_epoch, epoch=0), lambda item, epoch=4: name_epoch(item, epoch - 4)])
-def test_an_epoch_that_the_function_has_bound_stays(stream, bound):
-    assert epochs_seen(stream.map(bound)) == [{"0"}] * 3
+def test_an_epoch_that_partial_has_bound_stays(stream):
+    assert epochs_seen(stream.map(partial(name_epoch, epoch=4))) == [{"4"}] * 3
+
+
+@pytest.mark.parametrize(
+    ("hook", "function", "is_resized"),
+    [
+        ("transform", lambda image: image[:5], True),
+        ("transform", lambda image: PIL.Image.fromarray(image[:5]), True),
+        ("transform", lambda image: image / 2, False),
+        ("target_transform", lambda target: hfvision.BoxTarget([[0, 0, 2, 2]], [0], (5, 5)), True),
+        ("target_transform", lambda target: "target has", False),
+    ],
+)
+def test_only_a_hook_that_changes_the_size_is_told_to_become_an_item_transform(shard_dir, hook, function, is_resized):
+    with pytest.raises((TypeError, ValueError), match="that fits") as caught:
+        hfvision.stream(shard_dir, "train", **{hook: function})[0]
+    assert ("give it as item_transform" in str(caught.value)) == is_resized
 
 
 @pytest.mark.parametrize("streaming", [False, True])

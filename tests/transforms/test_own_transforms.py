@@ -44,6 +44,19 @@ class Planned(T.Transform):
         return self.make()
 
 
+class KeepFirstObject(T.Transform):
+    def apply(self, item, context):
+        return item.replace(target=item.target[:1])
+
+
+class Overlay(T.Transform):
+    needs_partners = True
+
+    def apply(self, item, context):
+        partner = context.draw_partner()
+        return item.replace(image=item.image // 2 + partner.image // 2, extras={"partner": partner.key})
+
+
 @pytest.fixture
 def passes(monkeypatch):
     return count_passes(monkeypatch)
@@ -144,3 +157,43 @@ def test_the_epoch_reaches_a_subclass_that_has_its_own_call(shard_dir):
 
     hfvision.stream(shard_dir, "val").map(Watched()).at_epoch(3)[0]
     assert epochs == [3]
+
+
+def test_one_that_changes_only_the_target_keeps_its_neighbours_fused(passes):
+    item = items_of_every_class()["boxes"]
+    plain = T.Compose([T.Resize((60, 90)), T.RandomRotation(10)])(item, rng=0)
+    passes.clear()
+    kept = T.Compose([T.Resize((60, 90)), KeepFirstObject(), T.RandomRotation(10)])(item, rng=0)
+    pixels = kept.image
+    assert passes == {"resampling": 1}
+    assert np.array_equal(pixels, plain.image)
+    assert (len(kept.target), len(plain.target) > 1) == (1, True)
+    np.testing.assert_allclose(kept.target.boxes, plain.target.boxes[:1], atol=1)
+
+
+def test_one_that_mixes_gets_partners_that_have_had_the_earlier_steps(shard_dir):
+    stream = hfvision.stream(shard_dir, "train")
+    resized = {item.key: item.image for item in stream.map(T.Resize((16, 24)))}
+    mixed = stream.map(T.Compose([T.Resize((16, 24)), T.RandomApply([Overlay()], p=1)]))
+    for item in mixed:
+        partner = item.extras["partner"]
+        assert partner != item.key
+        assert difference(item.image, resized[item.key] // 2 + resized[partner] // 2).mean() < 2
+    assert steps(hfvision.Loader(mixed, 4)) == steps(hfvision.Loader(mixed, 4, 2))
+
+
+def test_an_apply_that_cannot_work_says_why(shard_dir):
+    class Undeclared(Overlay):
+        needs_partners = False
+
+    class Silent(T.Transform):
+        def apply(self, item, context):
+            pass
+
+    stream = hfvision.stream(shard_dir, "train")
+    with pytest.raises(TypeError, match="Set needs_partners = True"):
+        stream.map(Undeclared())[0]
+    with pytest.raises(TypeError, match=r"Silent\.apply must return an item"):
+        stream.map(Silent())[0]
+    with pytest.raises(ValueError, match="Overlay changes both image and target"):
+        hfvision.stream(shard_dir, "train", transform=Overlay())
