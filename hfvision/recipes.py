@@ -72,9 +72,12 @@ def yolo(
     single = T.Compose([T.Letterbox(size, fill=_YOLO_GREY), warp(translate)])
     # A mosaic's canvas is twice as large, so half the share is the same shift.
     four = T.Compose([T.Mosaic(size, fill=_YOLO_GREY), warp(translate / 2), T.CenterCrop(size)])
-    mixed = T.Compose([T.RandomChoice([four, single], [mosaic, 1 - mosaic]) if mosaic else single])
-    mixed.transforms += [T.CopyPaste(copy_paste)] if copy_paste else []
-    mixed.transforms += [T.MixUp(32, p=mixup)] if mixup else []
+    steps: list[T.Transform] = [T.RandomChoice([four, single], [mosaic, 1 - mosaic]) if mosaic else single]
+    if copy_paste:
+        steps.append(T.CopyPaste(copy_paste))
+    if mixup:
+        steps.append(T.MixUp(32, p=mixup))
+    mixed = T.Compose(steps)
     return T.Compose(
         [
             mixed if close_at is None else T.During(range(close_at), mixed, otherwise=single),
@@ -138,7 +141,9 @@ def large_scale_jitter(
         copy_paste: The probability of pasting objects from another sample. The paper uses 1, and detectron2 uses 0.
     """
     steps = [T.RandomHorizontalFlip(), T.ScaleJitter(size, scale), T.PadToSize(size, fill=128), T.RandomCrop(size)]
-    return T.Compose([*steps, *([T.CopyPaste(copy_paste)] if copy_paste else []), T.FilterObjects(0, crowds=False)])
+    if copy_paste:
+        steps.append(T.CopyPaste(copy_paste))
+    return T.Compose([*steps, T.FilterObjects(0, crowds=False)])
 
 
 def mmseg(
@@ -216,36 +221,29 @@ def timm(
         hfvision.recipes.timm(224, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25)(image).shape  # (224, 224, 3)
         ```
     """
-    blends: list[T.Transform] = [T.MixUp(mixup)] if mixup else []
-    blends += [T.CutMix(cutmix)] if cutmix else []
-    return T.Compose(
-        [
-            T.RandomResizedCrop(size, scale, interpolation=interpolation),
-            T.RandomHorizontalFlip(hflip),
-            _rand_augment(auto_augment, interpolation) if auto_augment else T.ColorJitter(*[color_jitter] * 3),
-            T.RandomErasing(re_prob, scale=(0.02, 1 / 3), value="random"),
-            *([T.RandomChoice(blends)] if blends else []),
-        ]
-    )
+    steps = [
+        T.RandomResizedCrop(size, scale, interpolation=interpolation),
+        T.RandomHorizontalFlip(hflip),
+        _rand_augment(auto_augment, interpolation) if auto_augment else T.ColorJitter(*[color_jitter] * 3),
+        T.RandomErasing(re_prob, scale=(0.02, 1 / 3), value="random"),
+    ]
+    if blends := [blend(alpha) for blend, alpha in ((T.MixUp, mixup), (T.CutMix, cutmix)) if alpha]:
+        steps.append(T.RandomChoice(blends))
+    return T.Compose(steps)
 
 
 def _rand_augment(spelling: str, interpolation: str) -> T.Transform:
     kind, *parts = spelling.split("-")
     found = [re.fullmatch(r"(m|n|mstd|inc)(\d+\.?\d*)", part) for part in parts]
-    options = {"m": 10.0, "n": 2.0, "mstd": 0.0, "inc": 0.0} | {own[1]: float(own[2]) for own in found if own}
+    options = {"m": 10.0, "n": 2.0, "mstd": 0.0, "inc": 0.0} | {match[1]: float(match[2]) for match in found if match}
     if kind != "rand" or not all(found) or options["inc"] != 1:
         raise ValueError(
             f"auto_augment is 'rand' with inc1 and any of m, n and mstd, as in 'rand-m9-mstd0.5-inc1', not "
             f"{spelling!r}. Another of timm's transforms works as T.FromPIL(...)."
         )
+    count = int(options["n"])
     return T.RandAugment(
-        int(options["n"]),
-        options["m"],
-        None,
-        interpolation,
-        _IMAGENET_MEAN,
-        magnitude_std=options["mstd"],
-        policy="timm",
+        count, options["m"], None, interpolation, _IMAGENET_MEAN, magnitude_std=options["mstd"], policy="timm"
     )
 
 
@@ -291,6 +289,6 @@ def dino(
         )
 
     large = [view(size, global_scale, blur=1.0), view(size, global_scale, blur=0.1, solarize=0.2)]
-    return {"global": large} | (
-        {"local": [view(local_size, local_scale, blur=0.5)] * local_crops} if local_crops else {}
-    )
+    if not local_crops:
+        return {"global": large}
+    return {"global": large, "local": [view(local_size, local_scale, blur=0.5)] * local_crops}

@@ -1,1 +1,1 @@
-"""How each kind of target is stored, follows a transform and enters a batch. `table.py` lists the kinds."""
+"""How each kind of target is stored, follows a transform and enters a batch. `registry.py` lists the kinds."""

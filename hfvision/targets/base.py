@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -40,9 +40,7 @@ _FILLS = {"instance": 0, "color": 0}
 Facts = dict[str, pa.Array]
 """Entries of `Stream.info` for many samples, as columns."""
 ReadColumn = Callable[[str], pa.Array | None]
-"""Gives a stored column of a shard, or None if it has none of that name, or only one of images."""
-
-_Sized = TypeVar("_Sized", bound=Encoded | Raster)
+"""A function that returns a stored column of a shard, or None if there is none of that name or it holds images."""
 
 
 class RowCounts(NamedTuple):
@@ -50,7 +48,7 @@ class RowCounts(NamedTuple):
 
     Attributes:
         labels: The classes that occur, each once.
-        totals: By name. Those named "group.part" are shown together.
+        totals: Counts by name. Names of the form "group.part" are shown together.
         by_label: For a measure such as "pixels", how many each class has.
     """
 
@@ -60,7 +58,7 @@ class RowCounts(NamedTuple):
 
 
 class Relabeling:
-    """From the classes of `old` to those of `new`, going by their names, of which `renamed` changes some.
+    """A map from the classes of `old` to those of `new`, by their names, of which `renamed` changes some.
 
     `labels[i]` is the new label of old class i, or GONE. `without` names the parts of targets to leave out.
     """
@@ -85,7 +83,9 @@ class Relabeling:
 
 
 class TargetKind:
-    """The defaults suit a target that has no geometry and no classes. Its `extras`, if it has any, follow by default.
+    """How one kind of target is stored, warped, tiled, drawn and batched.
+
+    The defaults suit a target that has no geometry and no classes. The rasters in its `extras` follow the image.
 
     Attributes:
         item_class: The class of the samples.
@@ -112,7 +112,7 @@ class TargetKind:
     # Rows
 
     def read_sample(self, row: Row, metainfo: Metainfo) -> Any:
-        """`row` holds its lists of numbers as arrays, and its images as `Encoded` or as rasters."""
+        """Make the sample of a row, which holds lists of numbers as arrays, and images as `Encoded` or as rasters."""
         details = {"key": row["key"], "image_id": row.get("image_id"), "metainfo": metainfo}
         if isinstance(row.get("window"), dict):
             details |= {"source_key": row["source_key"], "window": Window(**row["window"])}
@@ -126,7 +126,7 @@ class TargetKind:
         return self.item_class(self.read_image(row, metainfo), target, **details)
 
     def read_raw(self, row: Row, metainfo: Metainfo) -> Any:
-        """The sample for those who only look at it. It must be cheap."""
+        """Make the sample cheaply, for callers that only look at it."""
         return self.read_sample(row, metainfo)
 
     def read_image(self, row: Row, metainfo: Metainfo) -> Raster:
@@ -136,11 +136,11 @@ class TargetKind:
         raise NotImplementedError
 
     def columns(self, item: Item[Any]) -> Row:
-        """The reverse of `read_target`, but for the extras of the image."""
+        """Return the columns that `read_target` reads, except for the extras of the image."""
         raise NotImplementedError
 
     def stored_columns(self, item: Item[Any]) -> Row:
-        """The image and `columns`, with pictures as rasters, so that a writer can keep their bytes."""
+        """Return the image and `columns`, with pictures as rasters, so that a writer can keep their bytes."""
         return self.columns(item) | {"image": item.lazy_image}
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
@@ -154,25 +154,25 @@ class TargetKind:
     # Geometry
 
     def warp(self, target: Any, chain: Chain) -> Any:
-        """The target on the chain's last canvas."""
+        """Move the target onto the chain's last canvas."""
         return map_rasters(target, lambda _, raster: warp_raster(raster, chain))
 
     def cut(self, target: Any, window: Window, chain: Chain, min_area_ratio: float) -> Any:
-        """The target of a tile. `chain` crops to `window`, and an object needs that share of its area inside."""
+        """Cut out the target of a tile. `chain` crops to `window`. An object needs `min_area_ratio` inside it."""
         return self.warp(target, chain)
 
     def unwarp(self, target: Any, back: Chain, flip_pairs: FlipPairs, /) -> Any:
-        """A prediction on the original canvas. `back` is the inverse of the item's warps."""
+        """Move a prediction onto the original canvas. `back` is the inverse of the item's warps."""
         return self.warp(target, back)
 
     def join(self, targets: Sequence[Any], layers: Sequence[Layer]) -> Any:
-        """One target for several samples that lie on one canvas, each in its layer."""
+        """Join the targets of several samples that lie on one canvas, each in its layer."""
         raise NotImplementedError
 
     # Classes
 
     def labels(self, target: Any) -> np.ndarray:
-        """(N,): the classes that occur. They may repeat."""
+        """Return the (N,) classes that occur. They may repeat."""
         raise NotImplementedError
 
     def relabel(self, target: Any, relabeling: Relabeling) -> Any:
@@ -180,7 +180,7 @@ class TargetKind:
             raise NotImplementedError
         return target
 
-    # Facts and batches
+    # Descriptions and batches
 
     # Forwarders: begin
     def image_extras(self, target: Any) -> dict[str, Any]:
@@ -195,22 +195,22 @@ class TargetKind:
     # Forwarders: end
 
     def info(self, item: Any) -> dict[str, Any]:
-        """See `Stream.info`."""
+        """Return the entries of `Stream.info` for one sample."""
         facts = {"key": item.key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
         if item.window is not None:
             facts |= {"source_key": item.source_key, "window": item.window}
         return facts | {name: value for name, value in sample_extras(item).items() if not isinstance(value, Raster)}
 
     def drawn(self, target: Any, with_masks: bool = True) -> dict[str, Any]:
-        """What a drawing shows: any of `boxes`, `labels`, `keypoints`, `masks`, `semantic` and `text`."""
+        """Return what a drawing shows: any of `boxes`, `labels`, `keypoints`, `masks`, `semantic` and `text`."""
         return {}
 
     def parts(self, target: Any) -> tuple[str, ...]:
-        """In words. The targets of a batch must agree in them, so joined streams keep those that all have."""
+        """Name the target's parts. A batch's targets must agree in them, so joined streams keep those that all have."""
         return ()
 
     def batch_fields(self, items: Sequence[Any], canvas: Size) -> BatchFields:
-        """The targets' part of a batch whose images are padded to `canvas`. The images' extras are added later."""
+        """Collate the targets for a batch whose images are padded to `canvas`. The images' extras are added later."""
         return BatchFields()
 
 
@@ -245,18 +245,19 @@ def map_rasters(target: Any, change: Callable[[str, Raster], Raster]) -> Any:
 
 
 def stored_image(image: Encoded | Raster, row: Row, metainfo: Metainfo, role: RasterRole = "image") -> Raster:
-    """Or a further raster."""
-    fitting = _fitting(image, row)
-    return file_raster(fitting, role, metainfo.pixels) if isinstance(fitting, Encoded) else fitting
+    """Wrap a row's image, or one of its further rasters, as a lazy Raster."""
+    _check_size(image, row)
+    return file_raster(image, role, metainfo.pixels) if isinstance(image, Encoded) else image
 
 
 def stored_mask(column: str, row: Row, metainfo: Metainfo) -> Raster:
-    mask = _fitting(row[column], row)
-    return mask_raster(column, mask, metainfo) if isinstance(mask, Encoded) else mask
+    mask = row[column]
+    _check_size(mask, row)
+    return _mask_raster(column, mask, metainfo) if isinstance(mask, Encoded) else mask
 
 
-def mask_raster(column: str, file: Encoded, metainfo: Metainfo) -> Raster:
-    """Of a column of a target."""
+def _mask_raster(column: str, file: Encoded, metainfo: Metainfo) -> Raster:
+    """Wrap the file in one of a target's columns as a lazy Raster."""
     if is_depth(column):
         return FileRaster(file, "depth")
     if not file.by_region:
@@ -267,26 +268,26 @@ def mask_raster(column: str, file: Encoded, metainfo: Metainfo) -> Raster:
 
 
 def role_of_column(column: str, metainfo: Metainfo) -> RasterRole | None:
-    """None for a column of a target."""
+    """Return the role of a column of images, or None if it belongs to the target."""
     return "image" if column in ("image", "frames") else dict(metainfo.rasters).get(column)
 
 
 def column_raster(column: str, data: bytes, name: str, metainfo: Metainfo) -> Raster:
-    """Of the bytes of a file in any column of images."""
+    """Wrap the bytes of a file from any column of images as a lazy Raster."""
     role = role_of_column(column, metainfo)
     role = role or ("depth" if is_depth(column) else "continuous" if holds_floats(data) else None)
     file = encoded_file(data, name, is_native=role is not None and (role != "image" or metainfo.pixels == "native"))
-    return file_raster(file, role, metainfo.pixels) if role else mask_raster(column, file, metainfo)
+    return file_raster(file, role, metainfo.pixels) if role else _mask_raster(column, file, metainfo)
 
 
 def mask_fill(column: str, metainfo: Metainfo) -> int:
-    """What the pixels that a transform adds get in a column of masks."""
+    """Return the value that the pixels which a transform adds get in a column of masks."""
     return metainfo.ignore_index if column == "semantic" else _FILLS.get(column, IGNORE_INDEX)
 
 
-def stored_extras(row: Row, metainfo: Metainfo, *own_columns: str) -> dict[str, Any]:
-    """The columns that belong to one dataset. Lists stay lists, since an array would be taken for an object field."""
-    extras = {name: value for name, value in row.items() if name not in KNOWN_COLUMNS and name not in own_columns}
+def stored_extras(row: Row, metainfo: Metainfo, *target_columns: str) -> dict[str, Any]:
+    """Return the row's non-standard columns. Lists stay lists, since an array would be taken for an object field."""
+    extras = {name: value for name, value in row.items() if name not in KNOWN_COLUMNS and name not in target_columns}
     for name, value in extras.items():
         if isinstance(value, Encoded | Raster):
             extras[name] = stored_mask(name, row, metainfo)
@@ -297,11 +298,10 @@ def stored_extras(row: Row, metainfo: Metainfo, *own_columns: str) -> dict[str, 
     return extras
 
 
-def _fitting(image: _Sized, row: Row) -> _Sized:
+def _check_size(image: Encoded | Raster, row: Row) -> None:
     if image.size != (row["height"], row["width"]):
         name = image.name if isinstance(image, Encoded) else f"An image of {row['key']!r}"
         raise DataError(
             f"{name} is {image.size[1]}x{image.size[0]}, but its row says {row['width']}x{row['height']}, "
             "so the annotations would not fit. Resize with hfvision.transforms, which moves them too."
         )
-    return image

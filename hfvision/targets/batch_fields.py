@@ -37,12 +37,12 @@ class BatchFields:
     """What goes into a batch. Arrays, pending, ragged or plain, become tensors. Any other value stays as it is.
 
     Attributes:
-        attributes: Become those of the batch, such as `semantic`.
+        attributes: The attributes of the batch, such as `semantic`.
         objects: Each field of the objects of all samples, joined. It is cut up by `counts` into `batch.targets`.
-        extras: Become `batch.extras`.
-        rasters: Become `batch.rasters`.
-        assemble: For samples that are no items: makes their batch of the attributes and a normalisation.
-        views: For samples that are views: the fields of each, by its name and its place in a list, if it is in one.
+        extras: The entries of `batch.extras`.
+        rasters: The entries of `batch.rasters`.
+        assemble: A function that makes a batch of the attributes and a normalisation, if the samples are no items.
+        views: The fields of each view, by its name and its index in a list, or None if it is in no list.
     """
 
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -55,19 +55,19 @@ class BatchFields:
 
     def map(self, change: Callable[[Any], Any]) -> "BatchFields":
         groups = (self.attributes, self.objects, self.extras, self.rasters)
-        attributes, objects, extras, rasters = ({name: change(value) for name, value in own.items()} for own in groups)
-        views = {place: own.map(change) for place, own in self.views.items()}
+        attributes, objects, extras, rasters = ({name: change(group[name]) for name in group} for group in groups)
+        views = {place: view.map(change) for place, view in self.views.items()}
         return BatchFields(attributes, objects, self.counts, extras, self.assemble, views, rasters)
 
 
 def padded_planes(planes: Sequence[np.ndarray], fills: Sequence[float], canvas: Size) -> PendingArray:
-    """(B, H, W, ...) of (h, w, ...) arrays, each padded right and bottom with its fill."""
+    """Stack (h, w, ...) arrays as (B, H, W, ...), each padded right and bottom with its fill."""
 
     def write(out: np.ndarray) -> None:
-        for plane, fill, own in zip(planes, fills, out, strict=True):
+        for plane, fill, padded in zip(planes, fills, out, strict=True):
             rows, columns = plane.shape[:2]
-            own[:rows, :columns] = plane
-            own[:rows, columns:] = own[rows:] = fill
+            padded[:rows, :columns] = plane
+            padded[:rows, columns:] = padded[rows:] = fill
 
     dtype = np.result_type(*{plane.dtype for plane in planes})
     # torch supports few operations on uint16.
@@ -76,7 +76,7 @@ def padded_planes(planes: Sequence[np.ndarray], fills: Sequence[float], canvas: 
 
 
 def joined_extra(values: Sequence[Any], canvas: Size) -> Any:
-    """One extra of all the samples, with None where a sample lacks it. See `Batch.extras`."""
+    """Collate one extra of all the samples, with None where a sample lacks it. See `Batch.extras`."""
     given = [value.to_plane() if isinstance(value, Raster) else value for value in values]
     arrays = [_as_numbers(value) for value in given]
     numbers = [array for array in arrays if array is not None]
@@ -90,7 +90,7 @@ def joined_extra(values: Sequence[Any], canvas: Size) -> Any:
 
 
 def _as_numbers(value: Any) -> np.ndarray | None:
-    """None for what a tensor cannot hold."""
+    """Convert the value to an array, or return None if a tensor cannot hold it."""
     if not (isinstance(value, int | float | list | tuple | np.ndarray | np.generic) or is_tensor(value)):
         return None
     try:

@@ -16,7 +16,7 @@ from hfvision.targets.registry import KINDS, sample_kind, task_kind
 
 
 def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
-    """The metainfo with only these classes, in this order."""
+    """Return the metainfo with only these classes, in this order."""
     if isinstance(names, str):
         raise TypeError(f"select_classes takes a list of names: select_classes([{names!r}]).")
     if isinstance(names, Mapping):
@@ -31,11 +31,11 @@ def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
             raise ValueError(f"There is no class {name!r}. {choices(str(name), metainfo.classes)}")
     if not names or max(Counter(names).values()) > 1:
         raise ValueError(f"select_classes takes one or more classes, each once, not {list(names)}.")
-    return _renumbered(metainfo, names, {})
+    return _renumber_classes(metainfo, names, {})
 
 
 def mapped(metainfo: Metainfo, renamed: Mapping[str, str | None]) -> Metainfo:
-    """The metainfo in which each class has its new name, or is gone. Those of one name are merged."""
+    """Return the metainfo in which each class has its new name, or is gone. Classes of one name are merged."""
     if not isinstance(renamed, Mapping):
         raise TypeError("map_classes takes a dict from old names to new ones, with None for a class to leave out.")
     known = set(metainfo.classes)
@@ -47,15 +47,15 @@ def mapped(metainfo: Metainfo, renamed: Mapping[str, str | None]) -> Metainfo:
     names = dict.fromkeys(name for old in metainfo.classes if (name := renamed.get(old, old)))
     if not names:
         raise ValueError("map_classes leaves no class. Keep one or more.")
-    return _renumbered(metainfo, tuple(names), renamed)
+    return _renumber_classes(metainfo, tuple(names), renamed)
 
 
-def _renumbered(metainfo: Metainfo, names: tuple[str, ...], renamed: Mapping[str, str | None]) -> Metainfo:
-    """A class has the colour and the id of the old one of its name, or else of the first that was renamed to it."""
+def _renumber_classes(metainfo: Metainfo, names: tuple[str, ...], renamed: Mapping[str, str | None]) -> Metainfo:
+    """Give the metainfo new classes. Each has the colour and id of its namesake, or of the first renamed to it."""
     labels = Relabeling(metainfo, Metainfo(classes=names), renamed=renamed).labels.tolist()
     new_label = {old: new for old, new in enumerate(labels) if new != GONE}
-    heirs = sorted(new_label, key=lambda old: (metainfo.classes[old] == names[new_label[old]], -old))
-    kept = [old for _, old in sorted({new_label[old]: old for old in heirs}.items())]
+    by_priority = sorted(new_label, key=lambda old: (metainfo.classes[old] == names[new_label[old]], -old))
+    kept = [old for _, old in sorted({new_label[old]: old for old in by_priority}.items())]
     # A thing that is merged with stuff becomes stuff, since its objects no longer cover the class.
     stuff = {renamed.get(old, old) for old in set(metainfo.classes).difference(metainfo.things)}
     things = {renamed.get(old, old) for old in metainfo.things} - stuff
@@ -71,7 +71,7 @@ def _renumbered(metainfo: Metainfo, names: tuple[str, ...], renamed: Mapping[str
 
 
 def extended(old: Metainfo, new: Metainfo) -> Metainfo:
-    """For rows that join stored ones: the old classes keep their labels, and new ones follow.
+    """Return the metainfo for new rows that join stored ones: the old classes keep their labels, and new ones follow.
 
     Raises ValueError if one metainfo cannot describe both.
     """
@@ -115,35 +115,35 @@ def extended(old: Metainfo, new: Metainfo) -> Metainfo:
 
 
 def with_more_ids(ids: tuple[int | str, ...], count: int) -> tuple[int | str, ...]:
-    """The classes that have an id keep it, and the others get the numbers that follow."""
-    highest = max((own for own in ids if isinstance(own, int)), default=0)
+    """Extend the category ids to `count`, with the numbers that follow the highest one."""
+    highest = max((category for category in ids if isinstance(category, int)), default=0)
     return (*ids, *range(highest + 1, highest + 1 + count - len(ids)))
 
 
 def described_by(item: Item[Any], metainfo: Metainfo | None) -> Metainfo:
-    """`metainfo`, with what it lacks or has wrong of the task, ignore index, keypoints and rasters of this item."""
+    """Return `metainfo` with the task, the ignore index, the keypoints and the rasters that this item has."""
     kind = sample_kind(item, "There is no row for")
     objects = objects_of(item.target)
-    facts: dict[str, Any] = {"task": next(task for task, own in KINDS.items() if own is kind)}
+    changes: dict[str, Any] = {"task": next(task for task, other in KINDS.items() if other is kind)}
     if metainfo is not None and KINDS.get(metainfo.task) is kind:
-        facts["task"] = metainfo.task
+        changes["task"] = metainfo.task
     metainfo = metainfo or Metainfo()
-    facts["ignore_index"] = getattr(item.target, "ignore_index", metainfo.ignore_index)
+    changes["ignore_index"] = getattr(item.target, "ignore_index", metainfo.ignore_index)
     roles = dict(item.metainfo.rasters if item.metainfo else ())
-    facts["rasters"] = tuple(
+    changes["rasters"] = tuple(
         (name, roles.get(name) or role_of(raster)) for name, raster in sorted(item._rasters.items())
     )
-    facts["palette"] = with_classes("", metainfo.classes, metainfo.palette).palette
+    changes["palette"] = with_classes("", metainfo.classes, metainfo.palette).palette
     count = 0 if objects is None or objects.keypoints is None else objects.keypoints.shape[1]
     if count != len(metainfo.keypoint_names):
-        facts |= {"keypoint_names": tuple(map(str, range(count))), "skeleton": (), "flip_pairs": ()}
+        changes |= {"keypoint_names": tuple(map(str, range(count))), "skeleton": (), "flip_pairs": ()}
     if count and objects is not None and objects.flip_pairs:
-        facts["flip_pairs"] = objects.flip_pairs
-    return msgspec.structs.replace(metainfo, **facts)
+        changes["flip_pairs"] = objects.flip_pairs
+    return msgspec.structs.replace(metainfo, **changes)
 
 
 def united(parts: Sequence[Metainfo]) -> Metainfo:
-    """Classes are matched by name, and numbered in the order in which they first appear."""
+    """Join the metainfos of streams. Classes are matched by name, and numbered in order of first appearance."""
     first = parts[0]
     for number, part in enumerate(parts):
         if part.task != first.task:
@@ -179,5 +179,5 @@ def united(parts: Sequence[Metainfo]) -> Metainfo:
 
 
 def are_numbers(classes: tuple[str, ...]) -> bool:
-    """Whether each class is named by its label, as those are that nobody has named."""
+    """Return whether each class is named by its label, as classes without names are."""
     return all(name == str(label) for label, name in enumerate(classes))

@@ -36,8 +36,8 @@ _SIZES = ("small", "medium", "large")
 _SIZE_LIMITS = (32**2, 96**2)  # COCO's, in pixels of area
 
 
-def object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None:
-    """`names` are among OBJECT_FACTS. This chooses as `stored_boxes` does."""
+def _read_object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None:
+    """Read these OBJECT_FACTS for a whole shard, of the objects that `stored_boxes` keeps. None if one is missing."""
     from hfvision.render.box_kernels import clipped_boxes
 
     objects = read("objects")
@@ -51,7 +51,9 @@ def object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None:
     offsets, stored = list_parts(objects.field("bbox"))
     xywh = stored.flatten().to_numpy().reshape(-1, 4)
     if "keypoints" in fields and len(xywh):
-        xywh = _widened(xywh, objects.field("keypoints").flatten().flatten().to_numpy().reshape(len(xywh), -1, 3))
+        xywh = _widen_flat_boxes(
+            xywh, objects.field("keypoints").flatten().flatten().to_numpy().reshape(len(xywh), -1, 3)
+        )
     clipped, has_area = clipped_boxes(xywh, offsets, heights.to_numpy(), widths.to_numpy())
 
     facts = {name: objects.field(_STORED_NAMES[name]) for name in names if name != "boxes"}
@@ -61,8 +63,8 @@ def object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None:
     return only_objects(facts, has_area)
 
 
-def _widened(xywh: np.ndarray, keypoints: np.ndarray) -> np.ndarray:
-    """As `with_flat_boxes_widened`, for (N, 4) xywh boxes."""
+def _widen_flat_boxes(xywh: np.ndarray, keypoints: np.ndarray) -> np.ndarray:
+    """Widen flat (N, 4) xywh boxes, as `with_flat_boxes_widened` does for xyxy ones."""
     corners = np.hstack((xywh[:, :2], xywh[:, :2] + xywh[:, 2:]), dtype=np.float64)
     widened = with_flat_boxes_widened(corners, keypoints)
     is_changed = (widened != corners).any(axis=1, keepdims=True)
@@ -70,13 +72,13 @@ def _widened(xywh: np.ndarray, keypoints: np.ndarray) -> np.ndarray:
 
 
 def list_parts(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """Of N lists: the (N + 1,) offsets from 0, and all their values."""
+    """Split N lists into their (N + 1,) offsets from 0, and all their values."""
     offsets = lists.offsets.to_numpy()
     return offsets - offsets[0], lists.flatten()
 
 
 def only_objects(facts: Facts, kept: np.ndarray) -> Facts:
-    """`kept` has a flag for each object of all the samples. Each of the `facts` has a list for each sample."""
+    """Keep some objects in columns that have a list for each sample. `kept` has a flag for each object of them all."""
     if kept.all():
         return facts
     before = np.concatenate(([0], kept.cumsum())).astype(np.int32)
@@ -124,7 +126,12 @@ class Detection(TargetKind):
         return RowCounts(set(labels), totals, {"objects": Counter(labels)})
 
     def facts(self, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
-        return facts_with_objects(self, read, names, metainfo)
+        object_names = OBJECT_FACTS.intersection(names) if read("objects") is not None else frozenset()
+        image_facts = super().facts(read, set(names) - object_names, metainfo)
+        if image_facts is None or not object_names:
+            return image_facts
+        object_facts = _read_object_facts(read, object_names)
+        return None if object_facts is None else image_facts | object_facts
 
     def labels(self, target: Objects) -> np.ndarray:
         return target.labels
@@ -160,7 +167,7 @@ class RotatedDetection(Detection):
 
 
 def stored_boxes(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> BoxTarget:
-    """Boxes are clipped to the canvas, and objects whose box then has no area are left out."""
+    """Read a row's boxes, clipped to the canvas. Objects whose box then has no area are left out."""
     boxes = np.array(row["objects"]["bbox"], np.float64).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     arguments = _object_arguments(row, metainfo, extras)
@@ -172,7 +179,7 @@ def stored_boxes(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> BoxTar
 
 
 def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> dict[str, Any]:
-    """All of a target but its boxes. The dataset's own fields are copied, as the index is read-only."""
+    """Return all of a target's arguments but its boxes. Further fields are copied, as the index is read-only."""
     objects = row["objects"]
     fields = {
         name: np.array(values, None if len(values) or isinstance(values, np.ndarray) else str)
@@ -195,6 +202,7 @@ def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> d
 
 
 def objects_column(target: Objects) -> dict[str, list[Any]]:
+    """Convert the objects to a row's `objects` column, which has a list for each field."""
     fields = target.object_fields()
     boxes = fields.pop("boxes").astype(np.float64)
     fields["category"] = fields.pop("labels")
@@ -206,12 +214,12 @@ def objects_column(target: Objects) -> dict[str, list[Any]]:
         fields["keypoints"] = target.keypoints.reshape(len(target), 3 * target.keypoints.shape[1])
     objects = {name: values.tolist() for name, values in fields.items()}
     if target.shapes is not None:
-        masks = [_mask(shape, target.canvas_size) for shape in target.shapes]
+        masks = [_encode_mask(shape, target.canvas_size) for shape in target.shapes]
         objects |= {"polygons": [rings for rings, _ in masks], "rle": [counts for _, counts in masks]}
     return objects
 
 
-def _mask(shape: CompactMask, canvas: Size) -> tuple[list[list[float]], str]:
+def _encode_mask(shape: CompactMask, canvas: Size) -> tuple[list[list[float]], str]:
     if isinstance(shape, Polygons):
         return [ring.ravel().tolist() for ring in shape.rings], ""
     return [], run_length_string(shape, canvas)
@@ -223,14 +231,14 @@ def object_info(objects: Objects, metainfo: Metainfo | None) -> dict[str, Any]:
 
 
 def object_batch_fields(targets: Sequence[Objects], canvas: Size) -> BatchFields:
-    """A field that is text, or that some images lack, cannot be joined. It goes to the extras, as a list."""
+    """Join the objects of a batch. A field that is text, or that some images lack, goes to the extras as a list."""
     fields = BatchFields(counts=[len(target) for target in targets])
-    given = [target.object_fields() for target in targets]
-    for name in dict.fromkeys(name for own in given for name in own):
-        if all(name in own and own[name].dtype.kind in "biuf" for own in given):
-            fields.objects[name] = np.concatenate([own[name] for own in given])
+    samples = [target.object_fields() for target in targets]
+    for name in dict.fromkeys(name for sample in samples for name in sample):
+        if all(name in sample and sample[name].dtype.kind in "biuf" for sample in samples):
+            fields.objects[name] = np.concatenate([sample[name] for sample in samples])
         else:
-            fields.extras[name] = joined_extra([own.get(name) for own in given], canvas)
+            fields.extras[name] = joined_extra([sample.get(name) for sample in samples], canvas)
 
     def paint_masks(paint_planes: Callable[..., None], out: np.ndarray) -> None:
         out[...] = 0
@@ -238,14 +246,9 @@ def object_batch_fields(targets: Sequence[Objects], canvas: Size) -> BatchFields
             paint_planes(target.shapes or (), target.canvas_size, planes)
 
     if targets[0].shapes is not None:
-        count, (height, width), dtype = sum(fields.counts), canvas, np.dtype(np.uint8)
+        count = sum(fields.counts)
+        height, width = canvas
+        dtype = np.dtype(np.uint8)
         as_bits = PendingArray((count, height, -(-width // 8)), dtype, partial(paint_masks, paint_bits))
         fields.objects["masks"] = PendingArray((count, height, width), dtype, partial(paint_masks, paint), as_bits)
     return fields
-
-
-def facts_with_objects(kind: TargetKind, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
-    of_objects = OBJECT_FACTS.intersection(names) if read("objects") is not None else frozenset()
-    plain = TargetKind.facts(kind, read, set(names) - of_objects, metainfo)
-    objects = object_facts(read, of_objects) if of_objects and plain is not None else {}
-    return None if plain is None or objects is None else plain | objects

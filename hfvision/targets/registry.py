@@ -1,7 +1,4 @@
-"""The kind of target for each task, and the ways to find it.
-
-Several views of one image. Such a sample is a dict of items, and no item itself.
-"""
+"""The kind of target for each task, and the ways to find it."""
 
 from typing import Any
 
@@ -20,12 +17,12 @@ from hfvision.targets.whole_image import Captioning, Classification, Regression,
 
 
 class ViewSet(dict[str, Item[Any] | list[Item[Any]]]):
-    """By name, an item or a list of items."""
+    """Several views of one image: an item or a list of items for each name. It is no item itself."""
 
     def by_place(self) -> dict[tuple[str, int | None], Item[Any]]:
-        """Each item by its name and, if it is in a list, its place there."""
-        listed = {name: dict(enumerate(own)) if isinstance(own, list) else {None: own} for name, own in self.items()}
-        return {(name, number): item for name, own in listed.items() for number, item in own.items()}
+        """Return each item under its name and its index in a list, or None if it is in no list."""
+        views = {name: dict(enumerate(view)) if isinstance(view, list) else {None: view} for name, view in self.items()}
+        return {(name, number): item for name, items in views.items() for number, item in items.items()}
 
 
 class Views(TargetKind):
@@ -69,20 +66,20 @@ def sample_kind(sample: object, refusal: str = "hfvision's transforms cannot ser
 
 
 def geometric_kind(target: object) -> TargetKind | None:
-    """Of a target that is given without its item. None unless it has places in the image."""
+    """Return the kind of a target that comes without its item, or None unless it has places in the image."""
     kinds = (kind for kind in KINDS.values() if kind.has_geometry)
     return next((kind for kind in kinds if isinstance(target, kind.item_class.target_type)), None)
 
 
 def with_target(item: Item[Any], target: Any) -> Item[Any]:
-    """The item with another target, and of the class that this target calls for."""
+    """Return the item with another target, as the class of item that this target calls for."""
     if not isinstance(target, item.target_type) and (kind := geometric_kind(target)):
         return kind.item_class(item.lazy_image, target, **item.details())
     return item.replace(target=target)
 
 
 def to_row(item: Item[Any]) -> Row:
-    """A row in the conventions of the stored ones, with arrays for its images. Nothing in it is shared with tiles."""
+    """Convert an item to a row like the stored ones, with arrays for its images. It shares no memory with tiles."""
     kind = sample_kind(item, "There is no row for")
     image = np.require(item.image, requirements=("C", "W", "O"))
     row: Row = {"key": item.key, "image": image, "height": item.size[0], "width": item.size[1]}

@@ -18,14 +18,7 @@ from hfvision.render.fused_raster import warp_extras, warp_raster
 from hfvision.shards.schema import Row
 from hfvision.targets.base import GONE, Facts, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_mask
 from hfvision.targets.batch_fields import BatchFields, padded_planes
-from hfvision.targets.detection import (
-    Detection,
-    facts_with_objects,
-    object_batch_fields,
-    object_info,
-    objects_column,
-    stored_boxes,
-)
+from hfvision.targets.detection import Detection, object_batch_fields, object_info, objects_column, stored_boxes
 from hfvision.window import Size, Window
 
 _INSTANCES = Detection()
@@ -72,16 +65,16 @@ class Segmentation(TargetKind):
         return RowCounts({*objects.labels, *pixels}, totals, {**objects.by_label, "pixels": pixels})
 
     def facts(self, read: ReadColumn, names: Collection[str], metainfo: Metainfo) -> Facts | None:
-        return facts_with_objects(self, read, names, metainfo)
+        return _INSTANCES.facts(read, names, metainfo)
 
     def warp(self, target: MaskTarget, chain: Chain) -> MaskTarget:
-        return _moved(target, chain, lambda objects: _INSTANCES.warp(objects, chain))
+        return _move_target(target, chain, lambda objects: _INSTANCES.warp(objects, chain))
 
     def cut(self, target: MaskTarget, window: Window, chain: Chain, min_area_ratio: float) -> MaskTarget:
-        return _moved(target, chain, lambda objects: _INSTANCES.cut(objects, window, chain, min_area_ratio))
+        return _move_target(target, chain, lambda objects: _INSTANCES.cut(objects, window, chain, min_area_ratio))
 
     def unwarp(self, target: MaskTarget, back: Chain, flip_pairs: FlipPairs) -> MaskTarget:
-        return _moved(target, back, lambda objects: _INSTANCES.unwarp(objects, back, flip_pairs))
+        return _move_target(target, back, lambda objects: _INSTANCES.unwarp(objects, back, flip_pairs))
 
     def join(self, targets: Sequence[MaskTarget], layers: Sequence[Layer]) -> MaskTarget:
         if any(target.polygons for target in targets):
@@ -104,13 +97,12 @@ class Segmentation(TargetKind):
         if not relabeling.old.classes:
             return target
         ignore = relabeling.new.ignore_index
-        polygons = target.polygons
-        instances = _instances(target, lambda objects: _INSTANCES.relabel(objects, relabeling))
+        instances = _map_instances(target, lambda objects: _INSTANCES.relabel(objects, relabeling))
         return target.replace(
             semantic=RenumberedRaster(target.lazy_semantic, relabeling.pixel_table, ignore),
             ignore_index=ignore,
             instances=None if "instances" in relabeling.without else instances,
-            polygons=polygons and _relabeled_outlines(polygons, relabeling),
+            polygons=target.polygons and _relabel_outlines(target.polygons, relabeling),
         )
 
     def info(self, item: Item[MaskTarget]) -> dict[str, Any]:
@@ -134,12 +126,12 @@ class Segmentation(TargetKind):
         return fields
 
 
-def _instances(target: MaskTarget, change: Callable[[Objects], Objects]) -> Objects | None:
+def _map_instances(target: MaskTarget, change: Callable[[Objects], Objects]) -> Objects | None:
     return None if target.instances is None else change(target.instances)
 
 
-def _relabeled_outlines(outlines: list[Outline], relabeling: Relabeling) -> list[Outline]:
-    """Cityscapes names a crowd of cars "cargroup"."""
+def _relabel_outlines(outlines: list[Outline], relabeling: Relabeling) -> list[Outline]:
+    """Rename the outlines, and drop those of classes that are gone. Cityscapes names a crowd of cars "cargroup"."""
     gone = {name for name, label in zip(relabeling.old.classes, relabeling.labels, strict=True) if label == GONE}
     named = ((outline, outline.label.removesuffix("group")) for outline in outlines)
     return [
@@ -149,11 +141,11 @@ def _relabeled_outlines(outlines: list[Outline], relabeling: Relabeling) -> list
     ]
 
 
-def _moved(target: MaskTarget, chain: Chain, move_objects: Callable[[Objects], Objects]) -> MaskTarget:
+def _move_target(target: MaskTarget, chain: Chain, move_objects: Callable[[Objects], Objects]) -> MaskTarget:
     polygons = target.polygons
     return target.replace(
         semantic=warp_raster(target.lazy_semantic, chain),
-        instances=_instances(target, move_objects),
+        instances=_map_instances(target, move_objects),
         polygons=polygons and [Outline(label, chain.forward(points + 0.5) - 0.5) for label, points in polygons],
         extras=warp_extras(target.extras, chain),
     )

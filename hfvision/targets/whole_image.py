@@ -113,8 +113,8 @@ class Tagging(TargetKind):
         if not (metainfo := items[0].metainfo) or not metainfo.classes:
             raise ValueError("A batch of several labels an image has a column for each class. Give classes=.")
         hot = np.zeros((len(items), len(metainfo.classes)), np.float32)
-        for own, item in zip(hot, items, strict=True):
-            own[item.target] = 1
+        for row, item in zip(hot, items, strict=True):
+            row[item.target] = 1
         return BatchFields({"labels": hot})
 
 
@@ -145,7 +145,7 @@ class Regression(TargetKind):
         return BatchFields({"labels": np.stack([item.target for item in items])})
 
     def join(self, targets: Sequence[np.ndarray], layers: Sequence[Layer]) -> np.ndarray:
-        """Their mean, weighted by how much of each image shows."""
+        """Average the values, weighted by how much of each image shows."""
         weights = [
             layer.opacity * math.prod(layer.window.size)
             - sum(over.opacity * math.prod(over.window.overlap(layer.window).size) for over in layers[number + 1 :])

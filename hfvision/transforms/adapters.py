@@ -1,8 +1,4 @@
-"""Runs a transform of albumentations or torchvision, or a function of Pillow images, as a step.
-
-Probes, which are a grid of coordinates and some points, go through that transform with the image, and show where the
-pixels went.
-"""
+"""Steps that run a transform of albumentations or torchvision, or a function of Pillow images."""
 
 import copy
 import random
@@ -52,35 +48,39 @@ __all__ = ["FromAlbumentations", "FromPIL", "FromTorchvision"]
 _LIFT = 1000
 
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
-_READING_MASKS = ("CropNonEmptyMaskIfExists", "MaskDropout", "ConstrainedCoarseDropout")
-_NONLINEAR = re.compile("Elastic|Distortion|Perspective|Piecewise|ThinPlate|GridShuffle")
+_MASK_READERS = ("CropNonEmptyMaskIfExists", "MaskDropout", "ConstrainedCoarseDropout")
+_NONLINEAR_NAMES = re.compile("Elastic|Distortion|Perspective|Piecewise|ThinPlate|GridShuffle")
 _FAR_OUTSIDE = -1e4
 
 _STILL_MODULES = ("_color", "_misc", "_augment", "_container", "_meta", "_type_conversion")
 
-_GEOMETRIC = re.compile(r"\w*(Flip|Rotat|Affine|Perspective|Elastic|Crop|Resize|Augment|AugMix|mirror|flip)\w*")
+_GEOMETRIC_NAMES = re.compile(r"\w*(Flip|Rotat|Affine|Perspective|Elastic|Crop|Resize|Augment|AugMix|mirror|flip)\w*")
 
 
-def probes(item: Item[Any], always_sources: bool = False) -> dict[str, np.ndarray]:
-    """The probes that the target needs: `sources`, (3, H, W) int32, and `points`, (P, 2) float32 x, y.
+def _make_probes(item: Item[Any], always_sources: bool = False) -> dict[str, np.ndarray]:
+    """Make the probes that go through another library's transform with the image, to show where the pixels went.
 
-    `sources` is one plane of coordinates for all masks. It has three channels, since those take an RGB fill.
+    `sources` is (3, H, W) int32: one plane of coordinates for all masks. It has three channels, since those take an RGB
+    fill. `points` is (P, 2) float32 x, y. Each is left out unless the target needs it.
     """
-    target, objects, (height, width) = item.target, objects_of(item.target), item.size
-    found = {}
+    target = item.target
+    objects = objects_of(target)
+    height, width = item.size
+    probes = {}
     has_masks = objects is not None and (always_sources or objects.shapes is not None or objects.keypoints is not None)
     if has_masks or item._rasters or isinstance(target, MaskTarget) or target_extras(target).rasters():
-        found["sources"] = np.indices((1, height, width), np.int32)[:, 0] + _LIFT
+        probes["sources"] = np.indices((1, height, width), np.int32)[:, 0] + _LIFT
     if objects is not None or isinstance(target, MaskTarget):
         points = [np.array(((0, 0), (1, 0), (0, 1))) * (width / 4, height / 4) + (width / 3, height / 3)]
-        points += [] if objects is None or objects.keypoints is None else [objects.keypoints[..., :2].reshape(-1, 2)]
+        if objects is not None and objects.keypoints is not None:
+            points.append(objects.keypoints[..., :2].reshape(-1, 2))
         points += [outline.points for outline in getattr(target, "polygons", None) or ()]
-        found["points"] = np.concatenate(points, dtype=np.float32)
-    return found
+        probes["points"] = np.concatenate(points, dtype=np.float32)
+    return probes
 
 
-class Motion:
-    """What a transform did to the `probes`.
+class _Motion:
+    """What a transform did to the probes from `_make_probes`.
 
     `received` holds the transformed probes, the surviving `boxes`, and their former indices as `labels`.
     """
@@ -92,45 +92,50 @@ class Motion:
         points = to_numpy(received.get("points", np.zeros((3, 2)))).astype(np.float64)
         self._axes = points[1:3] - points[0]
         self._points = points[3:]
-        growth = _growth(self._sources) or np.linalg.det(self._axes) * 16 / (old_size[0] * old_size[1])
-        self.is_mirror = growth < 0
+        growth = _fit_growth(self._sources) or np.linalg.det(self._axes) * 16 / (old_size[0] * old_size[1])
+        self._is_mirror = growth < 0
         self._growth = abs(growth)
 
-    def moved_rasters(self, item: Item[Any]) -> dict[str, Raster]:
-        return {name: self._map(raster) for name, raster in item._rasters.items()}
+    def move_item(self, item: Item[Any]) -> tuple[Any, dict[str, Raster]]:
+        """Return the item's target and its further rasters, moved as the image was."""
+        if self._is_mirror:
+            warn_if_sides_are_unknown(item)
+        return self._move_target(item.target), {
+            name: self._move_raster(raster) for name, raster in item._rasters.items()
+        }
 
-    def moved(self, target: Any) -> Any:
+    def _move_target(self, target: Any) -> Any:
         if not hasattr(target, "extras"):
             return target
-        extras = target.extras | {name: self._map(raster) for name, raster in target.extras.rasters().items()}
+        extras = target.extras | {name: self._move_raster(raster) for name, raster in target.extras.rasters().items()}
         if isinstance(target, Label):
             return target.replace(extras=extras)
         if isinstance(target, Objects):
-            return self._objects(target.replace(extras=extras))
-        instances = None if target.instances is None else self._objects(target.instances)
-        polygons = target.polygons and [Outline(label, self._next(points)) for label, points in target.polygons]
+            return self._move_objects(target.replace(extras=extras))
+        instances = None if target.instances is None else self._move_objects(target.instances)
+        polygons = target.polygons and [Outline(label, self._take_points(points)) for label, points in target.polygons]
         return target.replace(
-            semantic=self._map(target.lazy_semantic), instances=instances, polygons=polygons, extras=extras
+            semantic=self._move_raster(target.lazy_semantic), instances=instances, polygons=polygons, extras=extras
         )
 
-    def _next(self, old: np.ndarray) -> np.ndarray:
-        """Takes the next moved points off the queue, in the shape of `old`."""
+    def _take_points(self, old: np.ndarray) -> np.ndarray:
+        """Take the next moved points off the queue, in the shape of `old`."""
         moved, self._points = np.split(self._points, [old.size // 2])
         return moved.reshape(old.shape)
 
-    def _plane(self, values: np.ndarray, fill: float) -> np.ndarray:
+    def _move_plane(self, values: np.ndarray, fill: float) -> np.ndarray:
         moved = values[self._sources[1].clip(0), self._sources[2].clip(0)]
         moved[self._sources[0] != 0] = fill
         return moved
 
-    def _map(self, raster: Raster) -> Raster:
-        return ArrayRaster(self._plane(raster.to_array(), raster.fill), raster.kind, raster.fill, raster.nodata)
+    def _move_raster(self, raster: Raster) -> Raster:
+        return ArrayRaster(self._move_plane(raster.to_array(), raster.fill), raster.kind, raster.fill, raster.nodata)
 
-    def _objects(self, objects: Objects) -> Objects:
+    def _move_objects(self, objects: Objects) -> Objects:
         last = np.subtract(self._size[::-1], 1)
         if objects.keypoints is not None:
             keypoints = objects.keypoints.copy()
-            points = self._next(objects.keypoints[..., :2])
+            points = self._take_points(objects.keypoints[..., :2])
             # Libraries turn a point as a pixel's corner, so one on the edge may end up just beyond it.
             inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
             # A keypoint that was cropped away may land on later padding, where it must stay invisible.
@@ -140,12 +145,14 @@ class Motion:
             is_labelled = keypoints.any(axis=2, keepdims=True)
             keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
             keypoints[..., 2:] *= inside
-            objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if self.is_mirror else ()))
+            objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if self._is_mirror else ()))
         objects = objects[self._received["labels"]]
         boxes = to_numpy(ops.as_boxes(self._received["boxes"]))
-        boxes, shares = (
-            (clip_boxes(boxes, self._size), 1) if boxes.shape[1] == 4 else rotated_boxes.clip_rotated(boxes, self._size)
-        )
+        if boxes.shape[1] == 4:
+            boxes = clip_boxes(boxes, self._size)
+            shares = np.ones(len(boxes))
+        else:
+            boxes, shares = rotated_boxes.clip_rotated(boxes, self._size)
         area = objects.area * box_areas(boxes) / np.maximum(box_areas(objects.boxes), 1e-12)
         masks = None if objects.masks is None else np.zeros((len(objects), *self._size), np.uint8)
         if masks is not None and objects.masks is not None:
@@ -153,7 +160,7 @@ class Motion:
             refit = (bounds[:, :2] <= 0).any(axis=1) | (bounds[:, 2:] >= last + 1).any(axis=1)
             refit |= abs(self._axes[0, 1]) + abs(self._axes[1, 0]) > 1e-3
             for i, plane in enumerate(objects.masks):
-                masks[i] = self._plane(plane, 0)
+                masks[i] = self._move_plane(plane, 0)
                 if refit[i] and plane.any():
                     area[i] = masks[i].sum()
                     if boxes.shape[1] == 4 or not masks[i].any():
@@ -164,13 +171,20 @@ class Motion:
         return moved[box_areas(boxes) * shares > 0]
 
 
-def _growth(sources: np.ndarray) -> float:
-    """How areas have grown, by the affine map that fits best. It is negative for a mirror, and 0 if nothing tells."""
+def _fit_growth(sources: np.ndarray) -> float:
+    """Return the factor by which areas grew, under the best affine fit: negative for a mirror, and 0 if unknown."""
     step = max(min(sources.shape[1:]) // 32, 1)
-    rows, columns = (own * step for own in np.nonzero(sources[0, ::step, ::step] == 0))
+    rows, columns = (indices * step for indices in np.nonzero(sources[0, ::step, ::step] == 0))
     places = np.column_stack((rows, columns, np.ones(len(rows))))
     fit, _, rank, _ = np.linalg.lstsq(places, sources[1:, rows, columns].T)
     return 1 / shrinking if rank == 3 and abs(shrinking := float(np.linalg.det(fit[:2]))) > 1e-9 else 0
+
+
+def _nested_steps(steps: Sequence[Any]) -> list[Any]:
+    found = list(steps)
+    for step in found:
+        found += getattr(step, "transforms", ())
+    return found
 
 
 class FromAlbumentations(Transform):
@@ -201,13 +215,11 @@ class FromAlbumentations(Transform):
         if not all(isinstance(step, albumentations.BasicTransform | albumentations.BaseCompose) for step in steps):
             raise TypeError(f"FromAlbumentations takes a transform of albumentations, or a list, not {transform!r}.")
         self.transform = transform
-        leaves = list(steps)
-        for step in leaves:
-            leaves += getattr(step, "transforms", ())
+        leaves = _nested_steps(steps)
         names = [type(step).__name__ for step in leaves]
-        if reading := next((name for name in names if name in _READING_MASKS), None):
+        if reading := next((name for name in names if name in _MASK_READERS), None):
             raise TypeError(f"{reading} reads the mask, which FromAlbumentations does not hand over. Leave it out.")
-        self._nonlinear = next((name for name in names if _NONLINEAR.search(name)), None)
+        self._nonlinear = next((name for name in names if _NONLINEAR_NAMES.search(name)), None)
         still = albumentations.ImageOnlyTransform | albumentations.BaseCompose
         self._moving = next((type(step).__name__ for step in leaves if not isinstance(step, still)), None)
         stated = getattr(compose.processors.get("bboxes"), "params", None) if is_compose else None
@@ -248,34 +260,30 @@ class FromAlbumentations(Transform):
         target = item.target
         rasters = item._rasters
         if sent:
-            motion = Motion(_received(item, sent, result), item.size, size)
-            target = motion.moved(target)
-            rasters = motion.moved_rasters(item)
-            if motion.is_mirror:
-                warn_if_sides_are_unknown(item)
+            target, rasters = _Motion(_from_albumentations(item, sent, result), item.size, size).move_item(item)
         history = History.of(item).after_unknown(self._moving, size)
         return item.replace(image=pixels, target=target, history=history, rasters=rasters)
 
 
-def _numbered(rows: np.ndarray) -> np.ndarray:
-    """Appends each row's index, which albumentations passes through, to show which rows survive."""
+def _append_indices(rows: np.ndarray) -> np.ndarray:
+    """Append each row's index, which albumentations passes through, to show which rows survive."""
     return np.column_stack((rows, np.arange(len(rows)))).astype(np.float32)
 
 
 def _to_albumentations(item: Item[Any]) -> dict[str, np.ndarray]:
-    """Rotated boxes go as their corners, after the other points."""
-    found = probes(item, always_sources=True)
+    """Return the targets to send to albumentations. Rotated boxes go as their corners, after the other points."""
+    probes = _make_probes(item, always_sources=True)
     objects = objects_of(item.target)
-    sent = {"mask": np.dstack(list(found["sources"].astype(np.float32)))} if "sources" in found else {}
-    if "points" in found:
+    sent = {"mask": np.dstack(list(probes["sources"].astype(np.float32)))} if "sources" in probes else {}
+    if "points" in probes:
         corners = objects.corners.reshape(-1, 2) - 0.5 if isinstance(objects, RotatedBoxTarget) else np.zeros((0, 2))
-        sent["keypoints"] = _numbered(np.concatenate((found["points"], corners)))
+        sent["keypoints"] = _append_indices(np.concatenate((probes["points"], corners)))
         has_boxes = objects is not None and objects.boxes.shape[1] == 4
-        sent["bboxes"] = _numbered(objects.boxes if objects is not None and has_boxes else np.zeros((0, 4)))
+        sent["bboxes"] = _append_indices(objects.boxes if objects is not None and has_boxes else np.zeros((0, 4)))
     return sent
 
 
-def _received(item: Item[Any], sent: dict[str, np.ndarray], result: dict[str, Any]) -> dict[str, Any]:
+def _from_albumentations(item: Item[Any], sent: dict[str, np.ndarray], result: dict[str, Any]) -> dict[str, Any]:
     received = {"sources": np.moveaxis(np.rint(result["mask"]).astype(np.int32), 2, 0)} if "mask" in sent else {}
     if "keypoints" not in sent:
         return received
@@ -329,29 +337,23 @@ class FromTorchvision(Transform):
         adapted._image_only = part == "image"
         return adapted
 
-    def _parts(self) -> list[Any]:
-        steps = [self.transform]
-        for step in steps:
-            steps += getattr(step, "transforms", ())
-        return steps
-
     def _geometric_name(self) -> str | None:
-        """A transform counts as geometric unless it is known to leave pixels in place."""
-        for step in self._parts():
+        """Name the first step that is not known to leave pixels in place."""
+        for step in _nested_steps([self.transform]):
             library, _, module = type(step).__module__.rpartition(".")
             if library != "torchvision.transforms.v2" or module not in _STILL_MODULES:
                 return type(step).__name__
         return None
 
     def _takes_only_images(self) -> bool:
-        """RandAugment and its kin refuse masks."""
+        """Return whether a step refuses masks, as RandAugment and its kin do."""
         from torchvision.transforms import v2
 
         policies = v2.AutoAugment, v2.RandAugment, v2.TrivialAugmentWide, v2.AugMix
-        return any(isinstance(step, policies) for step in self._parts())
+        return any(isinstance(step, policies) for step in _nested_steps([self.transform]))
 
     def _without_rasters(self, label: Label, is_resized: bool) -> Label:
-        """Drops the rasters that an image-only policy cannot move. The image hook keeps them if the size stays."""
+        """Drop the rasters that an image-only policy cannot move. The image hook keeps them if the size stays."""
         rasters = label.extras.rasters()
         if not rasters or (self._image_only and not is_resized):
             return label
@@ -371,29 +373,29 @@ class FromTorchvision(Transform):
         rasters = item._rasters
         leaves_label = isinstance(target, Label) and self._takes_only_images()
         image, sent = _to_torchvision(item, bool(moving) and not leaves_label, sends_objects=not self._image_only)
+        received: dict[str, Any] = {}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(context.rng.integers(2**63)))
-            image, received = self.transform(image, sent) if sent else (self.transform(image), {})
+            if sent:
+                image, received = self.transform(image, sent)
+            else:
+                image = self.transform(image)
         pixels = pixels_of(image, item.lazy_image.dtype)
         size = pixels.shape[-3], pixels.shape[-2]
         if leaves_label:
             target = self._without_rasters(target, size != item.size)
         elif received and moving:
-            motion = Motion(
-                received | {name: received[name][0] for name in received.keys() & {"sources"}}, item.size, size
-            )
-            target = motion.moved(target)
-            rasters = motion.moved_rasters(item)
-            if motion.is_mirror:
-                warn_if_sides_are_unknown(item)
-        elif received:
-            target = _kept(target, received)
+            if "sources" in received:
+                received["sources"] = received["sources"][0]
+            target, rasters = _Motion(received, item.size, size).move_item(item)
+        elif received and (objects := objects_of(target)) is not None:
+            target = with_objects(target, objects[received["labels"]])
         history = History.of(item).after_unknown(moving, size) if moving else item.history
         return item.replace(image=pixels, target=target, history=history, rasters=rasters)
 
 
 def _to_torchvision(item: Item[Any], moving: bool, sends_objects: bool) -> tuple[Any, dict[str, Any]]:
-    """The inputs for torchvision. Each object's index stands in for its label, to show which objects survive."""
+    """Return the inputs for torchvision. Each object's index stands in for its label, to show which ones survive."""
     import torch
     from torchvision import tv_tensors
 
@@ -406,20 +408,14 @@ def _to_torchvision(item: Item[Any], moving: bool, sends_objects: bool) -> tuple
         sent |= {"boxes": fields["boxes"], "labels": torch.arange(len(objects))}
     if not moving:
         return image, sent
-    found = probes(item)
-    if "sources" in found:
+    probes = _make_probes(item)
+    if "sources" in probes:
         # torchvision filters masks along with the labels if their lengths match, so make the lengths differ.
         copies = 2 if objects is not None and len(objects) == 1 else 1
-        sent["sources"] = tv_tensors.Mask(found["sources"][None].repeat(copies, axis=0))
-    if "points" in found:
-        sent["points"] = tv_tensors.KeyPoints(found["points"], canvas_size=item.size)
+        sent["sources"] = tv_tensors.Mask(probes["sources"][None].repeat(copies, axis=0))
+    if "points" in probes:
+        sent["points"] = tv_tensors.KeyPoints(probes["points"], canvas_size=item.size)
     return image, sent
-
-
-def _kept(target: Any, received: dict[str, Any]) -> Any:
-    objects = objects_of(target)
-    assert objects is not None
-    return with_objects(target, objects[received["labels"]])
 
 
 class FromPIL(Transform):
@@ -444,7 +440,7 @@ class FromPIL(Transform):
         if not callable(function):
             raise TypeError(f"FromPIL takes a function of a Pillow image, not {function!r}.")
         self.function = function
-        found = _GEOMETRIC.search(getattr(function, "__name__", None) or repr(function))
+        found = _GEOMETRIC_NAMES.search(getattr(function, "__name__", None) or repr(function))
         self._moving = found and found[0]
 
     def __repr__(self) -> str:
@@ -459,13 +455,13 @@ class FromPIL(Transform):
         if item.lazy_image.kind != "photo":
             raise NoPhotoError("FromPIL", item.lazy_image)
         with seeded_globals(context.rng):
-            made = self.function(PIL.Image.fromarray(item.image[..., 0] if item.image.shape[2] == 1 else item.image))
-        if not isinstance(made, PIL.Image.Image):
+            result = self.function(PIL.Image.fromarray(item.image[..., 0] if item.image.shape[2] == 1 else item.image))
+        if not isinstance(result, PIL.Image.Image):
             raise TypeError(
-                f"The function of FromPIL must return a Pillow image, not a {type(made).__name__}. Leave out ToTensor "
-                "and Normalize, and give Loader(normalize=)."
+                f"The function of FromPIL must return a Pillow image, not a {type(result).__name__}. Leave out "
+                "ToTensor and Normalize, and give Loader(normalize=)."
             )
-        pixels = upright_pixels(made)[..., : 1 if made.mode == "L" else 3]
+        pixels = upright_pixels(result)[..., : 1 if result.mode == "L" else 3]
         size = pixels.shape[0], pixels.shape[1]
         if not (self._moving or size != item.size):
             return item.replace(image=pixels)

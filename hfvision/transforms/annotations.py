@@ -30,20 +30,21 @@ def compute_masks(target: Any) -> Any:
     return target
 
 
-class _OfObjects(Transform):
+class _ObjectTransform(Transform):
+    _needs: str
+
     def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         objects = objects_of(item.target)
-        if objects is None or (changed := self._change(objects)) is None:
+        if objects is None or (changed := self._change_objects(objects)) is None:
             raise TypeError(f"{type(self).__name__} needs {self._needs}, which this {type(item).__name__} lacks.")
         return item.replace(target=with_objects(item.target, changed))
 
-    _needs: str
-
-    def _change(self, objects: Objects) -> Objects | None:
+    def _change_objects(self, objects: Objects) -> Objects | None:
+        """Return the new objects, or None if they lack what `_needs` names."""
         raise NotImplementedError
 
 
-class PolygonsToMasks(_OfObjects):
+class PolygonsToMasks(_ObjectTransform):
     """Fill the objects' polygons now, as pycocotools does, so that later steps move pixels and not points.
 
     `target.masks` does not need this step. Without it polygons are filled once, at output size, which is faster.
@@ -51,23 +52,23 @@ class PolygonsToMasks(_OfObjects):
 
     _needs = "objects with polygons or masks, as coco_segmentation has"
 
-    def _change(self, objects: Objects) -> Objects | None:
+    def _change_objects(self, objects: Objects) -> Objects | None:
         return None if objects.shapes is None else compute_masks(objects)
 
 
-class ClampKeyPoints(_OfObjects):
+class ClampKeyPoints(_ObjectTransform):
     """Move keypoints that are off the canvas to its nearest pixel. Their visibility stays 0."""
 
     _needs = "objects with keypoints"
 
-    def _change(self, objects: Objects) -> Objects | None:
+    def _change_objects(self, objects: Objects) -> Objects | None:
         if objects.keypoints is None:
             return None
         height, width = objects.canvas_size
         return objects.replace(keypoints=objects.keypoints.clip(0, (width - 1, height - 1, np.inf)))
 
 
-class FilterObjects(_OfObjects):
+class FilterObjects(_ObjectTransform):
     """Drop objects that the earlier steps have left too small, too thin or too heavily cut.
 
     Args:
@@ -99,7 +100,7 @@ class FilterObjects(_OfObjects):
             None if max_aspect_ratio is None else arguments.number(max_aspect_ratio, "max_aspect_ratio", lowest=1)
         )
 
-    def _change(self, objects: Objects) -> Objects:
+    def _change_objects(self, objects: Objects) -> Objects:
         short, long = np.sort(objects.boxes[:, 2:4] - objects.boxes[:, :2], axis=1).T
         kept = (short >= self.min_size) & (objects._shown >= self.min_area_ratio - 1e-6)
         if self.max_aspect_ratio:
@@ -107,7 +108,7 @@ class FilterObjects(_OfObjects):
         return objects[kept if self.crowds else kept & (objects.iscrowd == 0)]
 
 
-class NormalizeAngles(_OfObjects):
+class NormalizeAngles(_ObjectTransform):
     """Rewrite rotated boxes in one angle convention, without changing the pixels that they cover.
 
     Put it after all geometric steps. Angles stay counter-clockwise.
@@ -123,7 +124,7 @@ class NormalizeAngles(_OfObjects):
     def __init__(self, convention: AngleConvention = "le90") -> None:
         self.convention = one_of(convention, "convention", AngleConvention)
 
-    def _change(self, objects: Objects) -> Objects | None:
+    def _change_objects(self, objects: Objects) -> Objects | None:
         if not isinstance(objects, RotatedBoxTarget):
             return None
         return objects.replace(boxes=in_convention(objects.boxes, self.convention))

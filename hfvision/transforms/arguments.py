@@ -18,37 +18,43 @@ InterpolationLike = str | int | Enum
 """A name such as "bilinear", torchvision's InterpolationMode, or Pillow's constant."""
 
 
-def _listed(value: Any) -> tuple[Any, ...]:
-    """Arrays and tensors, also of one number, become plain numbers."""
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    """Convert a number, a sequence, an array or a tensor to a tuple of plain numbers."""
     values = value.tolist() if hasattr(value, "tolist") else value
     return tuple(v.item() if hasattr(v, "item") else v for v in (values if hasattr(values, "__len__") else (values,)))
 
 
 def numbers(value: Any, name: str, lengths: Sequence[int]) -> tuple[float, ...]:
-    """A number or several as a tuple of finite floats."""
-    values = _listed(value)
+    """Return one number or several as a tuple of finite floats, of one of the `lengths`."""
+    values = _as_tuple(value)
     if len(values) not in lengths or not all(isinstance(v, Real) and math.isfinite(v) for v in values):
         raise ValueError(f"{name} takes {' or '.join(map(str, lengths))} number(s), not {value!r}.")
     return tuple(float(v) for v in values)
 
 
 def number(value: Any, name: str, lowest: float = -math.inf, highest: float = math.inf) -> float:
-    (own,) = numbers(value, name, (1,))
-    if not lowest <= own <= highest:
+    (result,) = numbers(value, name, (1,))
+    if not lowest <= result <= highest:
         raise ValueError(f"{name} is a number from {lowest} to {highest}, not {value!r}.")
-    return own
+    return result
+
+
+def pair(value: Any, name: str) -> Range:
+    """Return two numbers. One number stands for both."""
+    values = numbers(value, name, (1, 2))
+    return values[0], values[-1]
 
 
 def sides(value: Any, name: str) -> tuple[int, ...]:
-    """One length or two, in whole pixels."""
-    values = _listed(value)
+    """Return one length or two, in whole pixels."""
+    values = _as_tuple(value)
     if len(values) not in (1, 2) or not all(isinstance(v, Integral) and int(v) > 0 for v in values):
         raise ValueError(f"{name} is a positive integer or (height, width), not {value!r}.")
     return tuple(int(v) for v in values)
 
 
 def size(value: Any) -> Size:
-    """(height, width); one number stands for a square."""
+    """Return (height, width). One number stands for a square."""
     values = sides(value, "size")
     return values[0], values[-1]
 
@@ -68,7 +74,7 @@ def positive_range(value: Any, name: str) -> Range:
 
 
 def spread(value: Any, name: str, centre: float = 0, lowest: float = -math.inf, highest: float = math.inf) -> Range:
-    """(min, max) as given, or `centre` plus and minus one number."""
+    """Return (min, max) as given, or `centre` minus and plus one number."""
     values = numbers(value, name, (1, 2))
     if len(values) == 1:
         if values[0] < 0:
@@ -78,14 +84,14 @@ def spread(value: Any, name: str, centre: float = 0, lowest: float = -math.inf, 
 
 
 def interpolation(value: Any) -> Interpolation:
-    """A name, torchvision's InterpolationMode, or Pillow's constant."""
+    """Return the name of an interpolation, given as that, as torchvision's mode or as Pillow's constant."""
     name = str(getattr(value, "value", value)).removesuffix("-exact")
     name = {"0": "nearest", "2": "bilinear", "3": "bicubic"}.get(name, name)
     return one_of(name, "interpolation", Interpolation)
 
 
 def padding(value: Any) -> Margins:
-    """One number, (left and right, top and bottom), or (left, top, right, bottom)."""
+    """Return (left, top, right, bottom), given as that, as (left and right, top and bottom) or as one number."""
     values = numbers(value, "padding", (1, 2, 4))
     if not all(v >= 0 and v.is_integer() for v in values):
         raise ValueError(f"padding is in whole pixels from 0, not {value!r}. To take pixels away, crop.")

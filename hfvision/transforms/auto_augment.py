@@ -32,7 +32,7 @@ __all__ = ["RandAugment", "TrivialAugmentWide"]
 
 Policy = Literal["torchvision", "timm"]
 _PolicyStep = Callable[[float, Size], Operation | Matrix | None]
-"""From a strength between -1 and 1, and the canvas. A step that has no direction ignores the sign."""
+"""A function of a strength from -1 to 1 and of the canvas. A step that has no direction ignores the sign."""
 
 
 class _Limits(NamedTuple):
@@ -86,13 +86,15 @@ _STEPS: dict[str, list[_PolicyStep]] = {
 
 
 class _AutoAugment(Geometric):
-    def __init__(self, num_magnitude_bins: int, interpolation: InterpolationLike, fill: FillArgument) -> None:
+    def __init__(
+        self, num_magnitude_bins: int = 31, interpolation: InterpolationLike = "bilinear", fill: FillArgument = 0
+    ) -> None:
         self.num_magnitude_bins = at_least(2, num_magnitude_bins, "num_magnitude_bins")
         self.interpolation = arguments.interpolation(interpolation)
         self.fill = arguments.fill(fill)
 
-    def _drawn(self, table: str, magnitude: float, size: Size, rng: np.random.Generator) -> list[Operation]:
-        """One step of the table, in either direction."""
+    def _draw_step(self, table: str, magnitude: float, size: Size, rng: np.random.Generator) -> list[Operation]:
+        """Draw one step of the table, and its direction."""
         strength = math.copysign(min(max(magnitude / (self.num_magnitude_bins - 1), 0), 1), rng.random() - 0.5)
         step = _STEPS[table][rng.integers(len(_STEPS[table]))](strength, size)
         if isinstance(step, Matrix):
@@ -109,8 +111,7 @@ class RandAugment(_AutoAugment):
         num_ops: How many operations to draw.
         magnitude: The strength, from 0 to `num_magnitude_bins` - 1.
         num_magnitude_bins: The number of strength levels. The default is 31, or 11 with timm's policy.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
         magnitude_std: The standard deviation of Gaussian noise that is added to each operation's magnitude.
         policy: "torchvision" draws from torchvision's operations. "timm" draws from those of timm's "inc1", and skips
@@ -140,7 +141,9 @@ class RandAugment(_AutoAugment):
         operations = list[Operation]()
         for _ in range(self.num_ops):
             if self.policy != "timm" or rng.random() < 0.5:
-                operations += self._drawn(self.policy, rng.normal(self.magnitude, self.magnitude_std), item.size, rng)
+                operations += self._draw_step(
+                    self.policy, rng.normal(self.magnitude, self.magnitude_std), item.size, rng
+                )
         return operations
 
 
@@ -151,15 +154,9 @@ class TrivialAugmentWide(_AutoAugment):
 
     Args:
         num_magnitude_bins: The number of strength levels to draw from.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
     """
 
-    def __init__(
-        self, num_magnitude_bins: int = 31, interpolation: InterpolationLike = "bilinear", fill: FillArgument = 0
-    ) -> None:
-        super().__init__(num_magnitude_bins, interpolation, fill)
-
     def plan(self, item: Item[Any], context: Context) -> list[Operation]:
-        return self._drawn("wide", int(context.rng.integers(self.num_magnitude_bins)), item.size, context.rng)
+        return self._draw_step("wide", int(context.rng.integers(self.num_magnitude_bins)), item.size, context.rng)

@@ -25,12 +25,12 @@ from hfvision.targets.registry import geometric_kind, sample_kind
 from hfvision.transforms.operations import apply_operations
 from hfvision.window import Size, Window
 
-_NUMBERS = struct.Struct("<3Q")
+_SEED_EPOCH_POSITION = struct.Struct("<3Q")
 
 ItemPart = Literal["item", "image", "target"]
 """What a user's function is given, and returns."""
 
-_SEEDS = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequence)
+_SEED_TYPES = (np.random.Generator, type(None), int, np.integer, np.random.SeedSequence)
 
 
 @dataclass(slots=True)
@@ -63,22 +63,24 @@ class Context:
         return Context(self.rng, self.epoch, draw, self._place, self._decode_cache)
 
     def _after(self, step: Callable[[Any, "Context"], Any]) -> "Context":
-        """The context of the step that follows this one."""
+        """Return the context for the next step, whose partners go through `step` too."""
         draw = self._draw_partner
         return self if draw is None else self._with_partners(lambda: step(draw(), self))
 
 
 def sample_rng(seed: int, epoch: int, position: int) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(_Seed(_NUMBERS.pack(seed % 2**64, epoch, position))))  # type: ignore[arg-type]
+    """Return the generator of the sample at that position in that epoch."""
+    numbers = _SEED_EPOCH_POSITION.pack(seed % 2**64, epoch, position)
+    return np.random.Generator(np.random.PCG64(_Seed(numbers)))  # type: ignore[arg-type]
 
 
 def seed_words(seed: int, epoch: int, positions: Iterable[int]) -> np.ndarray:
-    """(B, 4) uint64, from which the generators of those samples start."""
-    states = (_state(_NUMBERS.pack(seed % 2**64, epoch, position)) for position in positions)
+    """Return the (B, 4) uint64 states from which the generators of those samples start."""
+    states = (_hash_state(_SEED_EPOCH_POSITION.pack(seed % 2**64, epoch, position)) for position in positions)
     return np.frombuffer(b"".join(states), np.uint64).reshape(-1, 4)
 
 
-def _state(numbers: bytes) -> bytes:
+def _hash_state(numbers: bytes) -> bytes:
     return xxhash.xxh3_128_digest(numbers) + xxhash.xxh3_128_digest(numbers, 1)
 
 
@@ -90,23 +92,23 @@ class _Seed(ISpawnableSeedSequence):
         self._spawned = 0
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
-        return np.frombuffer(_state(self._numbers), dtype, n_words)
+        return np.frombuffer(_hash_state(self._numbers), dtype, n_words)
 
     def spawn(self, n_children: int) -> list[Any]:
         first = self._spawned
-        self._spawned = self._spawned + n_children
+        self._spawned += n_children
         return [_Seed(self._numbers + child.to_bytes(8)) for child in range(first, self._spawned)]
 
 
 @contextmanager
 def seeded_globals(rng: np.random.Generator) -> Iterator[None]:
-    """Seeds Python's, NumPy's and torch's from `rng`, and afterwards puts back the states that they had."""
+    """Seed the global generators of Python, NumPy and torch from `rng`, and restore them afterwards."""
     seed = int(rng.integers(2**63))
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         random.seed(seed)
-        np.random.seed([*divmod(seed, 2**32), 1])  # noqa: NPY002 - the 1 keeps it apart from Python's, which is alike
+        np.random.seed([*divmod(seed, 2**32), 1])  # noqa: NPY002 - without the 1, it would draw as Python's does
         if torch := sys.modules.get("torch"):
             stack.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.manual_seed(seed)
@@ -145,11 +147,11 @@ class Transform:
     needs_partners: ClassVar[bool] = False
 
     def __call__(self, subject: Any, rng: np.random.Generator | int | None = None) -> Any:
-        """Takes an item, a target alone, a bare image (an array or a Pillow image) or a stream, and gives the same.
+        """Transform an item, a target, an array, a Pillow image or a stream, and return the same kind.
 
         `rng` is a generator or a seed. Without one, the draws differ from call to call.
         """
-        if not isinstance(rng, _SEEDS):
+        if not isinstance(rng, _SEED_TYPES):
             raise TypeError(
                 f"A transform's second argument is a seed or a NumPy generator, not a {type(rng).__name__}. An image "
                 "and its target go in as one item: ImageWithMasks(image, MaskTarget(mask)), ImageWithBoxes(...)."
@@ -162,11 +164,11 @@ class Transform:
         if kind := geometric_kind(subject):
             return self._for_part("target")(kind.item_class(Blank(subject.canvas_size), subject), rng).target
         if isinstance(subject, np.ndarray):
-            image = self._for_part("image")(BareImage(subject, None), rng).image
+            image = self._for_part("image")(_BareImage(subject, None), rng).image
             return image[..., 0] if subject.ndim == 2 and image.shape[2] == 1 else image
         if isinstance(subject, PIL.Image.Image):
             pixels = upright_pixels(subject)[..., : 1 if subject.mode == "L" else 3]
-            image = self._for_part("image")(BareImage(np.ascontiguousarray(pixels), None), rng).image
+            image = self._for_part("image")(_BareImage(np.ascontiguousarray(pixels), None), rng).image
             return PIL.Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
         if hasattr(subject, "metainfo") and hasattr(subject, "map"):
             return subject.map(self)
@@ -287,6 +289,7 @@ class Geometric(Transform):
 
 
 def run_transform(transform: Transform, sample: Any, context: Context) -> Any:
+    """Run one step of a pipeline, time it, and name the sample in any error."""
     start = timing.start_step()
     try:
         return transform._run(sample, context)
@@ -298,12 +301,12 @@ def run_transform(transform: Transform, sample: Any, context: Context) -> Any:
         timing.end_step(transform._name(), start)
 
 
-class BareImage(ImageWithLabel):
+class _BareImage(ImageWithLabel):
     """An image that was given without an item."""
 
 
 class Blank(Raster):
-    """Stands in for an image whose pixels do not matter."""
+    """A stand-in for an image whose pixels do not matter."""
 
     def __init__(self, size: Size) -> None:
         self.size = size

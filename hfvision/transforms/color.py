@@ -71,9 +71,9 @@ class ColorJitter(Transform):
     def __init__(
         self, brightness: Amount = None, contrast: Amount = None, saturation: Amount = None, hue: Amount = None
     ) -> None:
-        self.brightness = _factors(brightness, "brightness")
-        self.contrast = _factors(contrast, "contrast")
-        self.saturation = _factors(saturation, "saturation")
+        self.brightness = _factor_range(brightness, "brightness")
+        self.contrast = _factor_range(contrast, "contrast")
+        self.saturation = _factor_range(saturation, "saturation")
         self.hue = arguments.spread(0 if hue is None else hue, "hue", 0, -0.5, 0.5)
 
     def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
@@ -84,7 +84,7 @@ class ColorJitter(Transform):
         return [operations[i] for i in context.rng.permutation(len(operations))]
 
 
-def _factors(amount: Amount, name: str) -> arguments.Range:
+def _factor_range(amount: Amount, name: str) -> arguments.Range:
     return arguments.spread(0 if amount is None else amount, name, centre=1, lowest=0)
 
 
@@ -131,7 +131,7 @@ class RandomGamma(Transform):
 
     def __init__(self, gamma: Sequence[float] = (0.8, 1.25), gain: float = 1.0) -> None:
         self.gamma = arguments.value_range(gamma, "gamma", lowest=0)
-        (self.gain,) = arguments.numbers(gain, "gain", (1,))
+        self.gain = arguments.number(gain, "gain")
 
     def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
         return [Gamma(context.rng.uniform(*self.gamma), self.gain)]
@@ -186,7 +186,7 @@ class RandomHSV(Transform):
         return [HSVShift(turns, 1 + saturation, 1 + value)]
 
 
-class _Sometimes(Transform):
+class _RandomColorOperation(Transform):
     def __init__(self, p: float = 0.5) -> None:
         self.p = share(p, "p")
 
@@ -197,7 +197,7 @@ class _Sometimes(Transform):
         raise NotImplementedError
 
 
-class RandomSolarize(_Sometimes):
+class RandomSolarize(_RandomColorOperation):
     """Invert the bright values of the image, at random.
 
     Args:
@@ -217,7 +217,7 @@ class RandomSolarize(_Sometimes):
         return Solarize(self.threshold)
 
 
-class RandomPosterize(_Sometimes):
+class RandomPosterize(_RandomColorOperation):
     """Reduce the bit depth of each channel, at random.
 
     Args:
@@ -233,7 +233,7 @@ class RandomPosterize(_Sometimes):
         return Posterize(self.bits)
 
 
-class RandomEqualize(_Sometimes):
+class RandomEqualize(_RandomColorOperation):
     """Equalise the histogram of each channel, at random.
 
     Args:
@@ -244,7 +244,7 @@ class RandomEqualize(_Sometimes):
         return Equalize()
 
 
-class RandomAutocontrast(_Sometimes):
+class RandomAutocontrast(_RandomColorOperation):
     """Stretch each channel to the full range of 0 to 255, at random.
 
     Args:
@@ -274,7 +274,8 @@ class Rescale(Transform):
         clip: bool = True,
         dtype: Literal["float32", "uint8"] = "float32",
     ) -> None:
-        lows, highs = (np.array(own, np.float64, ndmin=1) for own in (low, high))
+        lows = np.array(low, np.float64, ndmin=1)
+        highs = np.array(high, np.float64, ndmin=1)
         fit = lows.ndim == highs.ndim == 1 and (1 in (len(lows), len(highs)) or len(lows) == len(highs))
         if not fit or not (spans := highs - lows).size or not (np.isfinite(spans) & (spans > 0)).all():
             raise ValueError(
@@ -304,7 +305,7 @@ class GaussianBlur(Transform):
         if not all(side % 2 for side in sides):
             raise ValueError(f"kernel_size must be odd, not {kernel_size!r}.")
         self.kernel_size = sides[0], sides[-1]
-        self.sigma = arguments.positive_range((arguments.numbers(sigma, "sigma", (1, 2)) * 2)[:2], "sigma")
+        self.sigma = arguments.positive_range(arguments.pair(sigma, "sigma"), "sigma")
 
     def plan(self, item: Item[Any], context: Context) -> list[Filter]:
         sigma = context.rng.uniform(*self.sigma)
@@ -384,7 +385,7 @@ class JPEG(Transform):
     """
 
     def __init__(self, quality: int | Sequence[int]) -> None:
-        low, high = arguments.value_range((arguments.numbers(quality, "quality", (1, 2)) * 2)[:2], "quality", 1, 100)
+        low, high = arguments.value_range(arguments.pair(quality, "quality"), "quality", 1, 100)
         self.quality = int(low), int(high)
 
     def plan(self, item: Item[Any], context: Context) -> list[Filter]:

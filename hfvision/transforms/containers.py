@@ -38,7 +38,7 @@ ViewSteps = Mapping[str, TransformLike | Sequence[TransformLike]]
 
 
 def moves_pixels(function: AnyFunction) -> AnyFunction:
-    """Marks a function as geometric, so that the hooks can tell."""
+    """Mark a function as geometric, so that the hooks for only the image or only the target refuse it."""
     _GEOMETRIC_FUNCTIONS.append(function)
     return function
 
@@ -65,7 +65,7 @@ class Function(Transform):
         function = getattr(self.function, "func", self.function)  # of a partial
         return function.__name__ if function in _GEOMETRIC_FUNCTIONS else None
 
-    def _call(self, given: Any, context: Context) -> Any:
+    def _call(self, argument: Any, context: Context) -> Any:
         keywords: dict[str, Any] = {"rng": context.rng} if self._takes_rng else {}
         if self._takes_epoch and context.epoch is not None:
             keywords["epoch"] = context.epoch
@@ -74,10 +74,10 @@ class Function(Transform):
                 f"{self!r} takes the epoch, which a WebDataset pipeline does not know. Bind it with "
                 "functools.partial for each epoch, or map the function over hfvision.stream."
             )
-        return self.function(given, **keywords)
+        return self.function(argument, **keywords)
 
     def _run(self, sample: Any, context: Context) -> Any:
-        """A function may take an item of the user's own class, or a bag."""
+        """Run on any sample, since a function may take a bag or an item of the user's own class."""
         return self.apply(sample, context) if isinstance(sample, Item) else self._call(sample, context)
 
     def apply(self, item: Item[Any], context: Context) -> Item[Any]:
@@ -86,18 +86,18 @@ class Function(Transform):
         try:
             if self.part == "target":
                 return with_target(editable, result)
-            made = editable.replace(image=result) if self.part == "image" else result
+            changed = editable.replace(image=result) if self.part == "image" else result
         except (TypeError, ValueError) as error:
             advice = " To change the geometry, give it as item_transform." if _is_resized(result, item) else ""
             raise type(error)(f"{self!r} returned no {self.part} that fits {item.key!r}. {error}{advice}") from None
-        if not isinstance(made, Item):
+        if not isinstance(changed, Item):
             raise TypeError(
-                f"{self!r} returned a {type(made).__name__} for {item.key!r}. "
+                f"{self!r} returned a {type(changed).__name__} for {item.key!r}. "
                 "A step returns an item: see item.replace(image=..., target=...)."
             )
-        if made.size != item.size and (made.history is None or made.history is item.history):
-            return made.replace(history=History.of(item).after_unknown(repr(self), made.size))
-        return made
+        if changed.size != item.size and (changed.history is None or changed.history is item.history):
+            return changed.replace(history=History.of(item).after_unknown(repr(self), changed.size))
+        return changed
 
     def _name(self) -> str:
         function = getattr(self.function, "func", self.function)
@@ -130,6 +130,7 @@ def _editable_copy(item: Item[Any]) -> Item[Any]:
 
 
 def as_transform(transform: TransformLike) -> Transform:
+    """Wrap a function as a transform. Raise TypeError for anything that cannot be a step."""
     if isinstance(transform, Transform):
         return transform
     if isinstance(transform, type):
@@ -149,6 +150,10 @@ def as_transform(transform: TransformLike) -> Transform:
 
 
 class Container(Transform):
+    """The base class of transforms that run a list of steps, as `_choose_steps` selects and orders them."""
+
+    fuse = True
+
     def __init__(self, transforms: Iterable[TransformLike]) -> None:
         if not isinstance(transforms, Iterable):
             raise TypeError(f"{type(self).__name__} takes a list of steps, not a {type(transforms).__name__}.")
@@ -159,16 +164,15 @@ class Container(Transform):
 
     def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         for transform in self._choose_steps(context):
-            item = self._after_each(run_transform(transform, item, context))
+            item = run_transform(transform, item, context)
+            if not self.fuse:
+                item = item.replace(image=item.lazy_image.with_values(item.image), target=compute_masks(item.target))
             if context._draw_partner:
                 context = context._after(partial(run_transform, transform))
         return item
 
     def _name(self) -> None:
         return None
-
-    def _after_each(self, item: Item[Any]) -> Item[Any]:
-        return item
 
     def _convert_item(self, item: Item[Any]) -> Item[Any]:
         for transform in self.transforms:
@@ -210,15 +214,9 @@ class Compose(Container):
         super().__init__(transforms)
         self.fuse = fuse
 
-    def _after_each(self, item: Item[Any]) -> Item[Any]:
-        if self.fuse:
-            return item
-        target = compute_masks(item.target)
-        return item.replace(image=item.lazy_image.with_values(item.image), target=target)
-
 
 class _Chooser(Container):
-    """Runs only some of its steps. Items are converted first, so that their class does not depend on the draw."""
+    """A container that runs only some steps. It converts items first, so their class does not depend on the draw."""
 
     def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         return super().apply(self._convert_item(item), context._after(lambda partner, _: self._convert_item(partner)))
@@ -319,6 +317,8 @@ class RandomOrder(Container):
 
 
 class MakeViews(Transform):
+    """The step behind `Stream.views`, which turns one item into a `ViewSet`."""
+
     def __init__(self, views: ViewSteps) -> None:
         if not isinstance(views, Mapping) or not views or any(steps in ([], ()) for steps in views.values()):
             raise TypeError(

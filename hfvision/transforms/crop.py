@@ -54,8 +54,7 @@ class RandomCrop(Geometric):
         pad_if_needed: Whether to pad an image that is too small, on both sides by the missing amount. Otherwise such an
             image raises an error.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
-        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
-            the image without and with its outer pixels.
+        padding_mode: "constant", "edge", "reflect" or "symmetric", as for `Pad`.
         cat_max_ratio: A value below 1 selects MMSegmentation's crop for semantic masks. It tries ten times to find a
             crop with two or more classes, in which no class has this fraction of the labelled pixels, and then accepts
             an eleventh crop unchecked. It reads only the mask. An image that is too small then gives a smaller crop,
@@ -107,7 +106,7 @@ class RandomCrop(Geometric):
         return [*pads, crop_to(random_window(size, canvas, context.rng))]
 
     def _plan_padding(self, size: Size) -> tuple[Warp, ...]:
-        return _pads(size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
+        return _padding_warps(size, self.size, self.padding, self.pad_if_needed, self.fill, self.padding_mode)
 
     def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         if self.cat_max_ratio == 1:
@@ -131,9 +130,12 @@ class RandomCrop(Geometric):
 
 
 @lru_cache(64)
-def _pads(old: Size, new: Size, padding: Margins, if_needed: bool, fill: Fill, mode: PaddingMode) -> tuple[Warp, ...]:
+def _padding_warps(
+    old: Size, new: Size, padding: Margins, if_needed: bool, fill: Fill, mode: PaddingMode
+) -> tuple[Warp, ...]:
     left, top, right, bottom = padding
-    rows, columns = max(new[0] - old[0] - top - bottom, 0), max(new[1] - old[1] - left - right, 0)
+    rows = max(new[0] - old[0] - top - bottom, 0)
+    columns = max(new[1] - old[1] - left - right, 0)
     margins = (left + columns, top + rows, right + columns, bottom + rows) if if_needed else padding
     return (warps.pad(old, margins, fill, mode),) if any(margins) else ()
 
@@ -145,8 +147,7 @@ class RandomResizedCrop(Geometric):
         size: The (height, width) of the result in pixels, or one number for a square.
         scale: The range of the crop's area, as (min, max) fractions of the image's area.
         ratio: The range of the crop's width divided by its height, as (min, max).
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
 
     Example:
@@ -170,10 +171,10 @@ class RandomResizedCrop(Geometric):
         self.antialias = antialias
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
-        window = self._draw(item.size, context.rng)
+        window = self._draw_window(item.size, context.rng)
         return [crop_to(window), warps.resize(window.size, self.size, self.interpolation, self.antialias)]
 
-    def _draw(self, size: Size, rng: np.random.Generator) -> Window:
+    def _draw_window(self, size: Size, rng: np.random.Generator) -> Window:
         full_height, full_width = size
         for _ in range(_TRIES):
             width, height = random_sides(size, self.scale, self.ratio, rng)
@@ -188,7 +189,7 @@ class RandomResizedCrop(Geometric):
 def random_sides(
     canvas: Size, scale: arguments.Range, ratio: arguments.Range, rng: np.random.Generator
 ) -> tuple[int, int]:
-    """Draws a rectangle's two sides. `scale` bounds its fraction of the area, and `ratio` first over second side."""
+    """Draw a rectangle's two sides. `scale` bounds its fraction of the area, and `ratio` first over second side."""
     area = canvas[0] * canvas[1] * (scale[0] + (scale[1] - scale[0]) * rng.random())
     quotient = ratio[0] * (ratio[1] / ratio[0]) ** rng.random()
     return round(math.sqrt(area * quotient)), round(math.sqrt(area / quotient))
@@ -225,14 +226,14 @@ class RandomIoUCrop(Geometric):
         if (objects := objects_of(item.target)) is None:
             raise TypeError(f"RandomIoUCrop needs boxes, which this {type(item).__name__} does not have.")
         boxes = objects.boxes if objects.boxes.shape[1] == 4 else rotated_boxes.upright_bounds(objects.boxes)
-        if not (drawn := self._draw(boxes, item.size, context.rng)):
+        if not (drawn := self._draw_window(boxes, item.size, context.rng)):
             return item
         window, inside = drawn
         target = with_objects(item.target, objects[inside])
         return apply_operations(with_target(item, target), [crop_to(window)])
 
-    def _draw(self, boxes: np.ndarray, size: Size, rng: np.random.Generator) -> tuple[Window, np.ndarray] | None:
-        """The window, and the (N,) objects that stay. All the trials of a round are made at once."""
+    def _draw_window(self, boxes: np.ndarray, size: Size, rng: np.random.Generator) -> tuple[Window, np.ndarray] | None:
+        """Draw a window, and return it with (N,) flags for the objects that stay. A round makes all trials at once."""
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2
         for _ in range(_MAX_IOU_ROUNDS if len(boxes) else 0):
             if (least_iou := self.sampler_options[rng.integers(len(self.sampler_options))]) >= 1:

@@ -23,7 +23,13 @@ from hfvision.transforms.crop import CenterCrop
 from hfvision.transforms.operations import reject_rotated_boxes
 from hfvision.transforms.pad import Letterbox, Pad, PadToSize
 from hfvision.transforms.resize import Resize
-from hfvision.transforms.warp import AffineDraw, RandomAffine, RandomHorizontalFlip, RandomRotation, RandomVerticalFlip
+from hfvision.transforms.warp import (
+    AffineParameters,
+    RandomAffine,
+    RandomHorizontalFlip,
+    RandomRotation,
+    RandomVerticalFlip,
+)
 from hfvision.utils import to_numpy
 from hfvision.window import Size, Window
 
@@ -75,13 +81,13 @@ class _Nonlinear(Geometric):
         return [self.make(item.size)]
 
 
-class _Affine(RandomAffine):
-    def __init__(self, draw: AffineDraw, **settings: Any) -> None:
-        super().__init__(0, scale=(draw.scale, draw.scale), shear=np.repeat(draw.shear, 2).tolist(), **settings)
-        self.draw = draw
+class _FixedAffine(RandomAffine):
+    def __init__(self, parameters: AffineParameters, **settings: Any) -> None:
+        super().__init__(0, scale=(parameters.scale,) * 2, shear=np.repeat(parameters.shear, 2).tolist(), **settings)
+        self.parameters = parameters
 
-    def _draw(self, size: Size, rng: np.random.Generator) -> AffineDraw:
-        return self.draw
+    def _draw_parameters(self, size: Size, rng: np.random.Generator) -> AffineParameters:
+        return self.parameters
 
 
 @moves_pixels
@@ -98,8 +104,7 @@ def resize(
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         size: (height, width) in pixels, or one number for the short edge, which keeps the aspect ratio. With None, the
             long edge becomes `max_size`.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         max_size: The limit on the long edge in pixels, when `size` is one number or None.
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
 
@@ -124,7 +129,7 @@ def crop(subject: Subject, top: int, left: int, height: int, width: int) -> Subj
         height: The rectangle's height in pixels.
         width: The rectangle's width in pixels.
     """
-    return _Fixed(crop_to(_window(top, left, height, width)))(subject)
+    return _Fixed(crop_to(_parse_window(top, left, height, width)))(subject)
 
 
 @moves_pixels
@@ -158,11 +163,10 @@ def resized_crop(
         height: The rectangle's height in pixels.
         width: The rectangle's width in pixels.
         size: The (height, width) of the result in pixels, or one number for its short edge.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
     """
-    cut = _Fixed(crop_to(_window(top, left, height, width)))
+    cut = _Fixed(crop_to(_parse_window(top, left, height, width)))
     return Compose([cut, Resize(size, interpolation, antialias=antialias)])(subject)
 
 
@@ -174,8 +178,7 @@ def pad(subject: Subject, padding: Sides, fill: FillArgument = 0, padding_mode: 
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         padding: The border in pixels: one number, (left and right, top and bottom), or (left, top, right, bottom).
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
-        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
-            the image without and with its outer pixels.
+        padding_mode: "constant", "edge", "reflect" or "symmetric", as for `Pad`.
     """
     return Pad(padding, fill, padding_mode)(subject)
 
@@ -190,8 +193,7 @@ def pad_to_size(
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         size: The minimum (height, width) in pixels, or one number for a square.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
-        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
-            the image without and with its outer pixels.
+        padding_mode: "constant", "edge", "reflect" or "symmetric", as for `Pad`.
         **options: `position` and `multiple`, as for `PadToSize`.
     """
     return PadToSize(size, fill=fill, padding_mode=padding_mode, **options)(subject)
@@ -250,13 +252,11 @@ def rotate(
     Args:
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         angle: The angle in degrees, counter-clockwise.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         expand: Whether to enlarge the canvas so that nothing is cut off.
         center: The centre of rotation as (x, y), in pixels. The default is the middle of the image.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
-        rotated_boxes: Whether boxes rotate with the image, which turns an `ImageWithBoxes` into an
-            `ImageWithRotatedBoxes`. Otherwise they stay upright and enclose their object.
+        rotated_boxes: Whether boxes rotate with the image or stay upright, as for `RandomRotation`.
 
     Example:
         ```python
@@ -289,17 +289,16 @@ def affine(
         translate: The shift as (x, y), in pixels.
         scale: The scale factor.
         shear: The shear in degrees: one number for x, or (x, y).
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
         center: The centre of rotation as (x, y), in pixels. The default is the middle of the image.
-        rotated_boxes: Whether boxes rotate with the image, which turns an `ImageWithBoxes` into an
-            `ImageWithRotatedBoxes`. Otherwise they stay upright and enclose their object.
+        rotated_boxes: Whether boxes rotate with the image or stay upright, as for `RandomRotation`.
     """
-    (degrees,), (x, y) = arguments.numbers(angle, "angle", (1,)), arguments.numbers(translate, "translate", (2,))
+    x, y = arguments.numbers(translate, "translate", (2,))
     shears = (*arguments.numbers(shear, "shear", (1, 2)), 0.0)
-    draw = AffineDraw(degrees, (x, y), scale, (shears[0], shears[1]))
-    return _Affine(draw, interpolation=interpolation, fill=fill, center=center, rotated_boxes=rotated_boxes)(subject)
+    parameters = AffineParameters(arguments.number(angle, "angle"), (x, y), scale, (shears[0], shears[1]))
+    step = _FixedAffine(parameters, interpolation=interpolation, fill=fill, center=center, rotated_boxes=rotated_boxes)
+    return step(subject)
 
 
 @moves_pixels
@@ -316,8 +315,7 @@ def perspective(
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         startpoints: (4, 2) x, y points in the input, in pixels.
         endpoints: (4, 2) x, y points at which they land.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
     """
     starts = to_numpy(startpoints)
@@ -345,8 +343,7 @@ def elastic(
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         displacement: A (1, H, W, 2) or (H, W, 2) array or tensor. It holds the x, y offset from each pixel to its
             source, in units of half the width and half the height.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
     """
     field = to_numpy(displacement)
@@ -431,9 +428,9 @@ def gaussian_blur(subject: Subject, kernel_size: Sides, sigma: float | Sequence[
         sigma: The standard deviation in pixels: one number, or (x, y). The default is 0.15 * `kernel_size` + 0.35.
     """
     kernel = color.GaussianBlur(kernel_size).kernel_size
-    sigmas = arguments.numbers([0.15 * side + 0.35 for side in kernel] if sigma is None else sigma, "sigma", (1, 2))
+    sigmas = arguments.pair([0.15 * side + 0.35 for side in kernel] if sigma is None else sigma, "sigma")
     arguments.positive_range((min(sigmas), max(sigmas)), "sigma")
-    return _Fixed(Blur(kernel, (sigmas[0], sigmas[-1])))(subject)
+    return _Fixed(Blur(kernel, sigmas))(subject)
 
 
 def erase(subject: Subject, i: int, j: int, h: int, w: int, v: FillArgument = 0) -> Subject:
@@ -447,10 +444,10 @@ def erase(subject: Subject, i: int, j: int, h: int, w: int, v: FillArgument = 0)
         w: The rectangle's width in pixels.
         v: A grey level or (red, green, blue), from 0 to 255.
     """
-    return _Fixed(Erase(_window(i, j, h, w), arguments.fill(v, "v")))(subject)
+    return _Fixed(Erase(_parse_window(i, j, h, w), arguments.fill(v, "v")))(subject)
 
 
-def _window(top: int, left: int, height: int, width: int) -> Window:
+def _parse_window(top: int, left: int, height: int, width: int) -> Window:
     if not all(value.is_integer() for value in arguments.numbers((top, left), "(top, left)", (2,))):
         raise ValueError(f"top and left are in whole pixels, not {top!r} and {left!r}.")
     return Window(int(top), int(left), *arguments.size((height, width)))

@@ -32,8 +32,8 @@ class History:
         original_size, size: (height, width) before and after.
         operations: In the order in which they were applied.
         unknown_step: The name of a step that moved pixels in a way that is not known.
-        flip_pairs, ignore_index: Those of the item's target.
-        starts_in_shard: The first operation is the one by which `max_size` shrank the stored image.
+        flip_pairs, ignore_index: The values that the item's target had.
+        starts_in_shard: Whether the first operation is the one by which `max_size` shrank the stored image.
     """
 
     original_size: Size
@@ -46,6 +46,7 @@ class History:
 
     @classmethod
     def of(cls, item: Item[Any]) -> "History":
+        """Return the item's history, or an empty one."""
         if not isinstance(item.history, History):
             objects = objects_of(item.lazy_target)
             ignore = getattr(item.lazy_target, "ignore_index", IGNORE_INDEX)
@@ -60,9 +61,9 @@ class History:
         return replace(self, size=size, unknown_step=self.unknown_step or step)
 
     def packed(self) -> "PackedHistory":
-        """Only what the way back needs, as values that are quick to pickle."""
+        """Return only what `to_original` needs, as values that are quick to pickle."""
         matrix = IDENTITY
-        warps = [own.for_targets for own in self.operations if isinstance(own, Warp)]
+        warps = [operation.for_targets for operation in self.operations if isinstance(operation, Warp)]
         for warp in warps:
             matrix = warp.matrix @ matrix
         geometry = tuple(matrix) if all(warp.is_affine for warp in warps) else warps
@@ -85,12 +86,12 @@ class History:
                 raise ValueError(f"The predictions are on a canvas of {predictions.canvas_size}, not {self.size}.")
             return kind.unwarp(predictions, back, self.flip_pairs)
         if isinstance(predictions, Mapping):
-            return {name: self._field(name, value, back) for name, value in predictions.items()}
+            return {name: self._map_field(name, value, back) for name, value in predictions.items()}
         if np.shape(predictions)[-2:] == self.size and self.size[1] > 5:
             raise ValueError('A bare array counts as boxes. Name a mask or logits: {"semantic": values}.')
-        return self._field("boxes", predictions, back)
+        return self._map_field("boxes", predictions, back)
 
-    def _field(self, name: str, given: Any, back: Chain) -> Any:
+    def _map_field(self, name: str, given: Any, back: Chain) -> Any:
         if name == "boxes":
             boxes = to_numpy(ops.as_boxes(given))
             moved = unmove_rotated(boxes, back) if boxes.shape[1] == 5 else move_boxes(boxes, back).boxes
@@ -113,7 +114,7 @@ def shrinking(old: Size, new: Size) -> Warp:
 
 
 def with_source_size(sample: Any, row: Row) -> Any:
-    """The sample that was just made of `row`. If that was shrunk, it gets the way back to the source's pixels."""
+    """Give a sample that was just read from a shrunk `row` the way back to the pixels of its source."""
     if (stored := row.get(SOURCE_SIZE)) is not None and (size := (int(stored[0]), int(stored[1]))) != sample.size:
         shrunk = shrinking(size, sample.size)
         sample.history = replace(History.of(sample), original_size=size, operations=(shrunk,), starts_in_shard=True)
@@ -121,18 +122,19 @@ def with_source_size(sample: Any, row: Row) -> Any:
 
 
 def stored_item(row: Row, metainfo: Metainfo) -> Any:
+    """Make the sample that a stored row holds."""
     return with_source_size(task_kind(metainfo).read_sample(row, metainfo), row)
 
 
 def source_size(item: Item[Any]) -> Size | None:
-    """That from before `max_size`, if nothing else has moved the item's pixels."""
+    """Return the image's size from before `max_size`, or None if anything else has moved its pixels."""
     history = History.of(item)
-    is_only_shrunk = history.starts_in_shard and sum(isinstance(own, Warp) for own in history.operations) == 1
+    is_only_shrunk = history.starts_in_shard and sum(isinstance(step, Warp) for step in history.operations) == 1
     return history.original_size if is_only_shrunk and not history.unknown_step else None
 
 
 def _move_planes(name: str, planes: np.ndarray, back: Chain, fill: int) -> np.ndarray:
-    """Of (..., H, W) planes, which may have a batch's padding. What was cropped away gets `fill`."""
+    """Warp (..., H, W) planes, which may have a batch's padding. What was cropped away gets `fill`."""
     if planes.ndim < 2 or planes.shape[-2] < back.source_size[0] or planes.shape[-1] < back.source_size[1]:
         raise ValueError(f"{name} has shape {planes.shape}, but the image has {back.source_size}. Enlarge it to that.")
     planes = planes if planes.dtype == np.uint8 else planes.astype(np.float32)

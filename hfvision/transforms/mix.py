@@ -28,7 +28,7 @@ from hfvision.window import Size, Window
 
 __all__ = ["CopyPaste", "CutMix", "MixUp", "Mosaic"]
 
-MIXED_WITH = "mixed_with"
+_MIXED_WITH = "mixed_with"
 """The extra that lists the keys of a sample's partners."""
 
 
@@ -40,7 +40,7 @@ class _Mixing(Geometric):
         return msgspec.structs.replace(before, task="soft_labels") if has_labels else before
 
     def _convert_item(self, item: Item[Any]) -> Item[Any]:
-        """Labels become a share for each class."""
+        """Turn labels into soft labels, with a share for each class."""
         if not isinstance(item, ImageWithLabel | ImageWithLabels):
             return item
         if not item.metainfo or not item.metainfo.classes:
@@ -63,17 +63,17 @@ class _Mixing(Geometric):
                 f"{type(self).__name__} draws other samples from a stream, so it cannot serve one "
                 f"{type(item).__name__} alone, a bag's tiles, or be called inside a function. Use stream.map."
             )
-        return self._mixed(item, context)
+        return self._mix(item, context)
 
-    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+    def _mix(self, item: Item[Any], context: Context) -> Item[Any]:
         raise NotImplementedError
 
-    def _partner(self, item: Item[Any], context: Context) -> Item[Any]:
+    def _draw_matching_partner(self, item: Item[Any], context: Context) -> Item[Any]:
         partner = self._convert_item(context.draw_partner())
-        if _layout(partner) != _layout(item):
+        if (partner_layout := _describe_layout(partner)) != (layout := _describe_layout(item)):
             raise ValueError(
-                f"{type(self).__name__} cannot mix {item.key!r}, which is {' with '.join(_layout(item))}, and "
-                f"{partner.key!r}, which is {' with '.join(_layout(partner))}. Make them alike in the steps before."
+                f"{type(self).__name__} cannot mix {item.key!r}, which is {' with '.join(layout)}, and "
+                f"{partner.key!r}, which is {' with '.join(partner_layout)}. Make them alike in the steps before."
             )
         return partner
 
@@ -104,24 +104,24 @@ class Mosaic(_Mixing):
         self.center_range = arguments.value_range(center_range, "center_range", 0, 1)
         self.fill = arguments.fill(fill)
 
-    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+    def _mix(self, item: Item[Any], context: Context) -> Item[Any]:
         canvas = Window(0, 0, 2 * self.size[0], 2 * self.size[1])
         row, column = (int(context.rng.uniform(*self.center_range) * side) for side in canvas.size)
         parts = []
         layers = []
-        for number, part in enumerate([item, *(self._partner(item, context) for _ in range(3))]):
-            fit = _scaled(part.size, min(self.size[0] / part.size[0], self.size[1] / part.size[1]))
+        for number, part in enumerate([item, *(self._draw_matching_partner(item, context) for _ in range(3))]):
+            fit = _scale_warp(part.size, min(self.size[0] / part.size[0], self.size[1] / part.size[1]))
             is_below, is_right = divmod(number, 2)
             place = Window(row - (not is_below) * fit.size[0], column - (not is_right) * fit.size[1], *fit.size)
             parts.append(apply_operations(part, [fit, crop_to(canvas.relative_to(place), self.fill)]))
             layers.append(Layer(place.overlap(canvas)))
-        mosaic = _joined(parts, layers, self.fill)
+        mosaic = _join_items(parts, layers, self.fill)
         return mosaic._moved(mosaic.lazy_image, mosaic.target, History.of(item).after_unknown("Mosaic", canvas.size))
 
 
 class _Blending(_Mixing):
     def __init__(self, alpha: float = 1.0, *, p: float = 1.0) -> None:
-        (self.alpha,) = arguments.numbers(alpha, "alpha", (1,))
+        self.alpha = arguments.number(alpha, "alpha")
         if self.alpha <= 0:
             raise ValueError(f"alpha must be above 0, not {alpha!r}. To mix less often, lower p.")
         self.p = share(p, "p")
@@ -138,13 +138,13 @@ class MixUp(_Blending):
         p: The probability of applying the transform.
     """
 
-    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+    def _mix(self, item: Item[Any], context: Context) -> Item[Any]:
         if context.rng.random() >= self.p:
             return item
         whole = Window.whole(item.size)
         opacity = min(1 - context.rng.beta(self.alpha, self.alpha), 1 - 1e-9)
-        partner = _covering(self._partner(item, context), item.size)
-        return _joined([item, partner], [Layer(whole), Layer(whole, opacity=opacity)])
+        partner = _scale_to_cover(self._draw_matching_partner(item, context), item.size)
+        return _join_items([item, partner], [Layer(whole), Layer(whole, opacity=opacity)])
 
 
 class CutMix(_Blending):
@@ -158,7 +158,7 @@ class CutMix(_Blending):
         p: The probability of applying the transform.
     """
 
-    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
+    def _mix(self, item: Item[Any], context: Context) -> Item[Any]:
         if context.rng.random() >= self.p:
             return item
         whole = Window.whole(item.size)
@@ -168,9 +168,9 @@ class CutMix(_Blending):
         window = Window(row - height // 2, column - width // 2, height, width).overlap(whole)
         if window.is_empty:
             return item
-        partner = _covering(self._partner(item, context), item.size)
+        partner = _scale_to_cover(self._draw_matching_partner(item, context), item.size)
         patch = apply_operations(partner, [crop_to(window), crop_to(whole.relative_to(window))])
-        return _joined([item, patch], [Layer(whole), Layer(window)])
+        return _join_items([item, patch], [Layer(whole), Layer(window)])
 
 
 class CopyPaste(_Mixing):
@@ -190,52 +190,52 @@ class CopyPaste(_Mixing):
         self.p = share(p, "p")
         self.object_share = share(object_share, "object_share")
 
-    def _mixed(self, item: Item[Any], context: Context) -> Item[Any]:
-        if (own := objects_of(item.target)) is None or own.shapes is None:
+    def _mix(self, item: Item[Any], context: Context) -> Item[Any]:
+        if (objects := objects_of(item.target)) is None or objects.shapes is None:
             raise TypeError(f"CopyPaste needs objects with masks, which this {type(item).__name__} does not have.")
         if context.rng.random() >= self.p:
             return item
-        partner = _covering(self._partner(item, context), item.size)
+        partner = _scale_to_cover(self._draw_matching_partner(item, context), item.size)
         objects = objects_of(partner.target)
         assert objects is not None
         objects = objects[objects.iscrowd == 0]
-        lots = context.rng.random(len(objects))
-        objects = objects[lots <= max(self.object_share, lots.min(initial=1))]
+        uniforms = context.rng.random(len(objects))
+        objects = objects[uniforms <= max(self.object_share, uniforms.min(initial=1))]
         objects = objects[np.array([not shape.is_blank for shape in objects.shapes or ()], bool)]
         mask = Patch.union(objects.shapes or (), item.size)
         if mask.window.is_empty:
             return item
         partner = partner.replace(target=with_objects(partner.target, objects))
-        return _joined([item, partner], [Layer(Window.whole(item.size)), Layer(mask.window, mask)])
+        return _join_items([item, partner], [Layer(Window.whole(item.size)), Layer(mask.window, mask)])
 
 
-def _layout(item: Item[Any]) -> tuple[str, ...]:
+def _describe_layout(item: Item[Any]) -> tuple[str, ...]:
     image = item.lazy_image
     values = "" if image.kind == "photo" else f" of {image.dtype} and the no-data value {image.nodata}"
     rasters = (f"the raster {name!r}" for name in sorted(item._rasters))
     return type(item).__name__, f"{image.channels} channels{values}", *sample_kind(item).parts(item.target), *rasters
 
 
-def _scaled(size: Size, factor: float) -> Warp:
+def _scale_warp(size: Size, factor: float) -> Warp:
     return warps.resize(size, (round(size[0] * factor), round(size[1] * factor)), "bilinear", antialias=True)
 
 
-def _covering(item: Item[Any], size: Size) -> Item[Any]:
+def _scale_to_cover(item: Item[Any], size: Size) -> Item[Any]:
     if item.size == size:
         return item
-    resize = _scaled(item.size, max(size[0] / item.size[0], size[1] / item.size[1]))
+    resize = _scale_warp(item.size, max(size[0] / item.size[0], size[1] / item.size[1]))
     return apply_operations(item, [resize, warps.center_crop(resize.size, size)])
 
 
-def _joined(parts: Sequence[Item[Any]], layers: Sequence[Layer], background: Fill = (0, 0, 0)) -> Item[Any]:
-    """The first of the parts, which all have one size, with the images and targets of them all."""
+def _join_items(parts: Sequence[Item[Any]], layers: Sequence[Layer], background: Fill = (0, 0, 0)) -> Item[Any]:
+    """Return the first of the parts, with the images and targets of them all. The parts have one size."""
     first = parts[0]
-    partners = list(parts[0]._extras.get(MIXED_WITH, ()))
+    partners = list(first._extras.get(_MIXED_WITH, ()))
     for part in parts[1:]:
-        partners += [part.key, *part._extras.get(MIXED_WITH, ())]
+        partners += [part.key, *part._extras.get(_MIXED_WITH, ())]
     return first.replace(
         image=Collage([part.lazy_image for part in parts], layers, background),
         target=sample_kind(first).join([part.target for part in parts], layers),
-        extras={**first._extras, MIXED_WITH: partners},
+        extras={**first._extras, _MIXED_WITH: partners},
         rasters={name: Collage([part._rasters[name] for part in parts], layers, background) for name in first._rasters},
     )

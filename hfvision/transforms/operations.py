@@ -1,4 +1,4 @@
-"""Applies operations to an item, and defines the public operations for users' transforms."""
+"""The public operations for `Transform.plan`, and how an item records operations."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -37,25 +37,26 @@ class _WarpedTarget(Deferred[Any]):
 
 
 def apply_operations(item: Item[Any], operations: Iterable[Operation]) -> Item[Any]:
+    """Record the operations on the item's image, target, rasters and history. Nothing is computed yet."""
     operations = tuple(operations)
     if not operations:
         return item
     image = with_operations(item.lazy_image, operations)
     warps = tuple([operation.for_targets for operation in operations if isinstance(operation, Warp)])
-    target = _warped_target(item, warps) if warps else item.lazy_target
+    target = _warp_target(item, warps) if warps else item.lazy_target
     moved = item._moved(image, target, History.of(item).then(operations, image.size))
     return moved._with_rasters(lambda _, raster: followed(raster, operations)) if item._rasters else moved
 
 
 def followed(raster: Raster, operations: Sequence[Operation]) -> Raster:
-    """A further raster after the image's operations. A second image is also padded and rescaled as the first is."""
+    """Apply the image's warps to a further raster. A second image is also padded and rescaled as the first is."""
     if raster.kind in IMAGE_KINDS:
-        return with_operations(raster, (own for own in operations if isinstance(own, Warp | Rescaling)))
-    warps = tuple(own.for_targets for own in operations if isinstance(own, Warp))
+        return with_operations(raster, (step for step in operations if isinstance(step, Warp | Rescaling)))
+    warps = tuple(step.for_targets for step in operations if isinstance(step, Warp))
     return warp_raster(raster, Chain(raster.size, warps)) if warps else raster
 
 
-def _warped_target(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
+def _warp_target(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
     target = item.lazy_target
     if item.metainfo and item.metainfo.unknown and any(determinant(warp.matrix) < 0 for warp in warps):
         warn_if_sides_are_unknown(item)
@@ -71,7 +72,7 @@ def _warped_target(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
 
 
 def warn_if_sides_are_unknown(item: Item[Any]) -> None:
-    """For an item that is being mirrored."""
+    """Warn, for an item that is being mirrored, if its left and right keypoints are not known."""
     if item.metainfo and "flip_pairs" in item.metainfo.unknown:
         warn(
             "A flip swaps no keypoints, since the dataset does not tell which are left and right. Add flip_idx to its "
@@ -92,7 +93,7 @@ def _warn_of_pictures_left_behind(extras: dict[str, Any], size: Size) -> None:
 
 
 def reject_rotated_boxes(item: Item[Any], name: str) -> None:
-    """For a warp that makes no rectangle of a rectangle."""
+    """Raise TypeError if the item has rotated boxes, which the nonlinear warp `name` would bend."""
     target = item.lazy_target.source if isinstance(item.lazy_target, _WarpedTarget) else item.target
     if isinstance(objects_of(target), RotatedBoxTarget):
         raise TypeError(
@@ -110,8 +111,7 @@ class AffineWarp(Warp):
         matrix: A (2, 3) matrix, or a (3, 3) one whose last row is (0, 0, 1). It takes the old (x, y, 1) to the new (x,
             y), in pixels. Pixel i spans i to i + 1, so a mirror is `[[-1, 0, width], [0, 1, 0]]`.
         size: The (height, width) of the new canvas. Whatever lands outside it is cut off.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
     """

@@ -46,8 +46,7 @@ class PadToSize(Geometric):
     Args:
         size: The minimum (height, width) in pixels, or one number for a square.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
-        padding_mode: "constant" pads with `fill`, "edge" repeats the outer pixels, and "reflect" and "symmetric" mirror
-            the image without and with its outer pixels.
+        padding_mode: "constant", "edge", "reflect" or "symmetric", as for `Pad`.
         position: Where the image lies on the new canvas: "top_left", "center" or "random".
         multiple: The height and width are rounded up to a multiple of this number.
     """
@@ -83,8 +82,7 @@ class Letterbox(Geometric):
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
         position: Where the image lies on the new canvas: "top_left", "center" or "random".
         enlarge: Whether an image that is smaller than the canvas is scaled up.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
 
     Example:

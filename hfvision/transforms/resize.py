@@ -35,8 +35,7 @@ class Resize(_Resizing):
     Args:
         size: (height, width) in pixels, or one number for the short edge, which keeps the aspect ratio. With None, the
             long edge becomes `max_size`.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         max_size: The limit on the long edge in pixels, when `size` is one number or None.
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
 
@@ -66,7 +65,7 @@ class Resize(_Resizing):
     def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
         if len(self.size) == 2:
             return self.size[0], self.size[1]
-        return _by_edges(old, self.size[0] if self.size else None, self.max_size)
+        return _size_from_edges(old, self.size[0] if self.size else None, self.max_size)
 
 
 class RandomResize(_Resizing):
@@ -75,8 +74,7 @@ class RandomResize(_Resizing):
     Args:
         min_size: The smallest length of the short edge, in pixels.
         max_size: The exclusive upper bound on the short edge, in pixels.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
     """
 
@@ -89,7 +87,7 @@ class RandomResize(_Resizing):
             raise ValueError(f"min_size must be below max_size, not {min_size} and {max_size}.")
 
     def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
-        return _by_edges(old, int(rng.integers(self.min_size, self.max_size)), None)
+        return _size_from_edges(old, int(rng.integers(self.min_size, self.max_size)), None)
 
 
 class RandomShortestSize(_Resizing):
@@ -98,8 +96,7 @@ class RandomShortestSize(_Resizing):
     Args:
         min_size: The length of the short edge in pixels, or the lengths to draw from.
         max_size: The limit on the long edge, in pixels.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
     """
 
@@ -116,7 +113,7 @@ class RandomShortestSize(_Resizing):
         super().__init__(interpolation, antialias)
 
     def _new_size(self, old: Size, rng: np.random.Generator) -> Size:
-        return _by_edges(old, self.min_size[rng.integers(len(self.min_size))], self.max_size)
+        return _size_from_edges(old, self.min_size[rng.integers(len(self.min_size))], self.max_size)
 
 
 class ScaleJitter(_Resizing):
@@ -125,8 +122,7 @@ class ScaleJitter(_Resizing):
     Args:
         target_size: (height, width) in pixels, or one number for a square. torchvision takes (width, height) here.
         scale_range: The range of the factor, as (min, max).
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         antialias: Whether to smooth the image where it shrinks by a factor of 2 or more.
     """
 
@@ -146,7 +142,7 @@ class ScaleJitter(_Resizing):
         return int(old[0] * factor + 1e-9), int(old[1] * factor + 1e-9)
 
 
-def _by_edges(old: Size, short_edge: int | None, max_long_edge: int | None) -> Size:
+def _size_from_edges(old: Size, short_edge: int | None, max_long_edge: int | None) -> Size:
     short, long = sorted(old)
     if short_edge:
         short, long = short_edge, int(short_edge * long / short)

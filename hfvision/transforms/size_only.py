@@ -32,9 +32,9 @@ def plans_from_size(transform: Transform) -> bool:
         return False
     if isinstance(transform, crop.RandomCrop):
         return transform.cat_max_ratio == 1
-    if isinstance(transform, containers.Compose) and not transform.fuse:
-        return False
-    return not isinstance(transform, containers.Container) or all(map(plans_from_size, transform.transforms))
+    if isinstance(transform, containers.Container):
+        return transform.fuse and all(map(plans_from_size, transform.transforms))
+    return True
 
 
 def discrete_choices(transforms: Iterable[Transform], size: Size) -> tuple[list[Choice], Size] | None:

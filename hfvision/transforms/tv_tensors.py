@@ -107,6 +107,7 @@ def from_tv_tensors(
 
 
 def pixels_of(image: Any, dtype: DTypeLike = np.uint8) -> np.ndarray:
+    """Convert a Pillow image or a (..., C, H, W) tensor to a (..., H, W, C) array."""
     if hasattr(image, "getbands"):
         return np.atleast_3d(np.array(image))
     if (pixels := to_numpy(image)).dtype != dtype:

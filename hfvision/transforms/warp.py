@@ -1,7 +1,4 @@
-"""Transforms that mirror, turn, shear and distort the image.
-
-Nonlinear transforms. They refuse rotated boxes, which would be no rectangles afterwards.
-"""
+"""Transforms that mirror, turn, shear and distort the image."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -91,7 +88,7 @@ class RandomRotate90(Geometric):
 
 
 class _AffineTransform(Geometric):
-    """With `rotated_boxes`, boxes turn with the image. Otherwise they stay upright, and enclose their object."""
+    """The base class of rotations. With `rotated_boxes` the boxes turn too, and otherwise they stay upright."""
 
     def __init__(
         self, interpolation: InterpolationLike, fill: Any, center: Sequence[float] | None, rotated_boxes: bool
@@ -122,8 +119,7 @@ class RandomRotation(_AffineTransform):
 
     Args:
         degrees: The range of angles as (min, max), or one number d for (-d, d). Positive is counter-clockwise.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         expand: Whether to enlarge the canvas so that nothing is cut off.
         center: The centre of rotation as (x, y), in pixels. The default is the middle of the image.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
@@ -156,7 +152,7 @@ class RandomRotation(_AffineTransform):
         return [warps.rotate(item.size, angle, self.expand, self.center, self.interpolation, self.fill)]
 
 
-class AffineDraw(NamedTuple):
+class AffineParameters(NamedTuple):
     angle: float
     translate: tuple[float, float]
     scale: float
@@ -172,12 +168,10 @@ class RandomAffine(_AffineTransform):
         translate: The largest shifts along x and y, as fractions of the width and height.
         scale: The range of the scale factor, as (min, max).
         shear: The range of the shear along x in degrees, given like `degrees`, or (x min, x max, y min, y max).
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
         center: The centre of rotation as (x, y), in pixels. The default is the middle of the image.
-        rotated_boxes: Whether boxes rotate with the image, which turns an `ImageWithBoxes` into an
-            `ImageWithRotatedBoxes`. Otherwise they stay upright and enclose their object.
+        rotated_boxes: Whether boxes rotate with the image or stay upright, as for `RandomRotation`.
     """
 
     def __init__(
@@ -194,7 +188,7 @@ class RandomAffine(_AffineTransform):
     ) -> None:
         self.degrees = arguments.spread(degrees, "degrees")
         self.translate = arguments.point(translate, "translate") or (0.0, 0.0)
-        if not all(0 <= share <= 1 for share in self.translate):
+        if not all(0 <= shift <= 1 for shift in self.translate):
             raise ValueError(f"translate holds shares of the width and height, from 0 to 1, not {translate!r}.")
         self.scale = (1.0, 1.0) if scale is None else arguments.positive_range(scale, "scale")
         angles = arguments.numbers(0 if shear is None else shear, "shear", (1, 2, 4))
@@ -204,12 +198,13 @@ class RandomAffine(_AffineTransform):
         super().__init__(interpolation, fill, center, rotated_boxes)
 
     def plan(self, item: Item[Any], context: Context) -> list[Warp]:
-        matrix = warps.affine_matrix(item.size, *self._draw(item.size, context.rng), self.center)
+        matrix = warps.affine_matrix(item.size, *self._draw_parameters(item.size, context.rng), self.center)
         return [Warp(matrix, item.size, self.interpolation, fill=self.fill)]
 
-    def _draw(self, size: Size, rng: np.random.Generator) -> AffineDraw:
-        reach_x, reach_y = self.translate[0] * size[1], self.translate[1] * size[0]
-        return AffineDraw(
+    def _draw_parameters(self, size: Size, rng: np.random.Generator) -> AffineParameters:
+        reach_x = self.translate[0] * size[1]
+        reach_y = self.translate[1] * size[0]
+        return AffineParameters(
             angle=rng.uniform(*self.degrees),
             translate=(round(rng.uniform(-reach_x, reach_x)), round(rng.uniform(-reach_y, reach_y))),
             scale=rng.uniform(*self.scale),
@@ -225,8 +220,7 @@ class RandomPerspective(Geometric):
     Args:
         distortion_scale: The largest move of a corner, as a fraction of half the width and half the height.
         p: The probability of applying the transform.
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
     """
 
@@ -246,10 +240,10 @@ class RandomPerspective(Geometric):
         reject_rotated_boxes(item, type(self).__name__)
         if context.rng.random() >= self.p:
             return []
-        warp = warps.perspective(item.size, *self._draw(item.size, context.rng), self.interpolation, self.fill)
+        warp = warps.perspective(item.size, *self._draw_corners(item.size, context.rng), self.interpolation, self.fill)
         return [warp] if warp else []  # corners that make no convex shape leave the image as it is
 
-    def _draw(self, size: Size, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_corners(self, size: Size, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         corners = (_INWARDS < 0) * (size[1] - 1, size[0] - 1)
         reach = [int(self.distortion_scale * (side // 2)) + 1 for side in size[::-1]]
         return corners, corners + _INWARDS * rng.integers(reach, size=(4, 2))
@@ -263,8 +257,7 @@ class ElasticTransform(Geometric):
     Args:
         alpha: The strength of the displacement, on torchvision's scale: one number, or (x, y).
         sigma: The standard deviation of the Gaussian that smooths the field, in pixels: one number, or (x, y).
-        interpolation: How the image is resampled: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's
-            constant for one of these.
+        interpolation: "nearest", "bilinear" or "bicubic", or torchvision's or Pillow's constant for one of these.
         fill: The colour of new pixels: a grey level or (red, green, blue), from 0 to 255.
     """
 
@@ -275,8 +268,8 @@ class ElasticTransform(Geometric):
         interpolation: InterpolationLike = "bilinear",
         fill: FillArgument = 0,
     ) -> None:
-        self.alpha = (arguments.numbers(alpha, "alpha", (1, 2)) * 2)[:2]
-        self.sigma = (arguments.numbers(sigma, "sigma", (1, 2)) * 2)[:2]
+        self.alpha = arguments.pair(alpha, "alpha")
+        self.sigma = arguments.pair(sigma, "sigma")
         if min(self.sigma) < 0:
             raise ValueError(f"sigma must not be negative, but is {sigma!r}.")
         self.interpolation = arguments.interpolation(interpolation)
@@ -289,10 +282,10 @@ class ElasticTransform(Geometric):
 
 
 def _smooth_noise(size: Size, alpha: tuple[float, ...], sigma: tuple[float, ...], seed: int) -> np.ndarray:
-    """(H, W, 2) float32 in pixels, at the strength that torchvision gives these numbers."""
+    """Return (H, W, 2) float32 offsets in pixels, at the strength that torchvision gives these numbers."""
     planes = []
     noises = np.random.default_rng(seed).random((2, *size), np.float32)
-    for strength, own_sigma, noise in zip(alpha, sigma, noises, strict=True):
-        kernel = int(8 * own_sigma + 1) | 1
+    for strength, axis_sigma, noise in zip(alpha, sigma, noises, strict=True):
+        kernel = int(8 * axis_sigma + 1) | 1
         planes.append(cv2.GaussianBlur(noise - 0.5, (kernel, kernel), sigma[0], sigmaY=sigma[1]) * np.float32(strength))
     return cv2.merge(planes)
