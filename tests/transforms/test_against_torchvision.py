@@ -25,11 +25,11 @@ def torchvision_step(step, value, rng):
     if isinstance(step, T.Resize):
         return F.resize(value, list(step.size), max_size=step.max_size)
     if isinstance(step, T.RandomResizedCrop):
-        return F.resized_crop(value, *step._draw(size, rng), list(step.size))
+        return F.resized_crop(value, *step._draw_window(size, rng), list(step.size))
     if isinstance(step, T.RandomHorizontalFlip):
         return F.horizontal_flip(value) if rng.random() < step.p else value
     if isinstance(step, T.RandomAffine):
-        angle, translate, scale, shear = step._draw(size, rng)
+        angle, translate, scale, shear = step._draw_parameters(size, rng)
         return F.affine(value, angle, list(translate), scale, list(shear), BILINEAR, list(step.fill), step.center)
     for operation in step.plan(None, T.Context(rng, 0)):
         if isinstance(value, tv_tensors.Image):
