@@ -111,7 +111,7 @@ def test_resize_finds_the_same_size(old, size, max_size):
 def test_crops_are_drawn_from_the_same_distribution(size):
     rng = np.random.default_rng(0)
     torch.manual_seed(0)
-    ours = np.array([T.RandomResizedCrop(8)._draw(size, rng) for _ in range(3000)])
+    ours = np.array([T.RandomResizedCrop(8)._draw_window(size, rng) for _ in range(3000)])
     theirs = np.array([v2.RandomResizedCrop.get_params(torch.zeros(3, *size), (0.08, 1), (0.75, 4 / 3)) for _ in ours])
     assert difference(ours.mean(axis=0), theirs.mean(axis=0)).max() < 0.015 * max(size)
     assert difference(ours.std(axis=0), theirs.std(axis=0)).max() < 0.015 * max(size)
