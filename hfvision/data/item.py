@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, SupportsIndex, TypeVar
 
 import numpy as np
 import PIL.Image
@@ -21,11 +21,16 @@ from hfvision.errors import name_sample
 from hfvision.utils import to_numpy
 from hfvision.window import Size, Window
 
-if TYPE_CHECKING:
-    from hfvision.transforms.history import History
-
 Target = TypeVar("Target")
 Predictions = TypeVar("Predictions")
+
+
+class ItemHistory(Protocol):
+    """What an item needs of its transforms so far: the size that they end at, and the way back."""
+
+    size: Size
+
+    def to_original(self, predictions: Any) -> Any: ...
 
 
 class Label(int):
@@ -89,6 +94,7 @@ class Item(Generic[Target]):
     """
 
     target_type: ClassVar[type] = object
+    _repr_png_: ClassVar[Callable[["Item[Any]"], bytes]]  # the notebook preview, which `draw.sheets` sets
     _extras: Mapping[str, Any] = {}
     _rasters: Mapping[str, Raster] = {}
     _pixels: np.ndarray | None = None
@@ -101,7 +107,7 @@ class Item(Generic[Target]):
         key: str = "",
         image_id: int | str | None = None,
         metainfo: Metainfo | None = None,
-        history: "History | None" = None,
+        history: ItemHistory | None = None,
         source_key: str | None = None,
         window: Window | None = None,
         extras: Mapping[str, Any] | None = None,
@@ -239,7 +245,7 @@ class Item(Generic[Target]):
             self._rasters = {name: change(name, raster) for name, raster in self._rasters.items()}
         return self
 
-    def _moved(self, image: Raster, target: Any, history: "History | None") -> Self:
+    def _moved(self, image: Raster, target: Any, history: ItemHistory | None) -> Self:
         """As `replace`, for values that a transform has made to fit."""
         item = object.__new__(type(self))
         item.__dict__ = self.__dict__ | {"lazy_image": image, "lazy_target": target, "history": history}
@@ -268,12 +274,6 @@ class Item(Generic[Target]):
                 f"A function has resized {self.key!r} in a way that is not known, so there is no way back."
             )
         return predictions if self.history is None else self.history.to_original(predictions)
-
-    def _repr_png_(self) -> bytes:
-        """What a notebook shows."""
-        from hfvision.draw.sheets import preview_png
-
-        return preview_png(self)
 
     def __iter__(self) -> Iterator[Any]:
         yield self.image

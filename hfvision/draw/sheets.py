@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import PIL.Image
@@ -31,15 +31,23 @@ from hfvision.errors import printable
 from hfvision.targets.registry import find_kind
 from hfvision.utils import to_numpy
 
-if TYPE_CHECKING:
-    from hfvision.loader.batch import Batch
-
 _SMALLEST_SIDE = 128
 _LARGEST_PREVIEW = 1024
 _FONT_SIZE = 12
 _LINE_HEIGHT = 16
 _LETTER_WIDTH = 6.5
 _LEGEND_LINES = 8
+
+
+@runtime_checkable
+class BatchLike(Protocol):
+    """The members by which a `Batch` is told from a list of pictures."""
+
+    @property
+    def sizes(self) -> Any: ...
+
+    @property
+    def targets(self) -> Any: ...
 
 
 def draw_item(item: Item[Any]) -> np.ndarray:
@@ -83,7 +91,7 @@ def _annotated(image: Any, fields: dict[str, Any], text: int | str | None, metai
 
 
 def draw_grid(
-    images: "Iterable[Drawable] | Batch",
+    images: "Iterable[Drawable] | BatchLike",
     columns: int | None = None,
     *,
     metainfo: Metainfo | None = None,
@@ -102,7 +110,7 @@ def draw_grid(
     Returns:
         A new (H, W, 3) uint8 array.
     """
-    if hasattr(images, "targets") and hasattr(images, "sizes"):
+    if isinstance(images, BatchLike):
         pictures = [_of_batch(images, number, metainfo_of(None, metainfo)) for number in range(len(images.sizes))]
     else:
         pictures = [draw_item(image) if isinstance(image, Item) else drawable_pixels(image) for image in images]
@@ -132,12 +140,15 @@ def _of_batch(batch: Any, number: int, metainfo: Metainfo) -> np.ndarray:
     return _annotated(image, fields, next(iter(batch.captions[number]), None) if batch.captions else label, metainfo)
 
 
-def preview_png(item: Item[Any]) -> bytes:
+def _preview_png(item: Item[Any]) -> bytes:
     picture = PIL.Image.fromarray(draw_item(item))
     file = io.BytesIO()
     picture.thumbnail((_LARGEST_PREVIEW, _LARGEST_PREVIEW))
     picture.save(file, "PNG")
     return file.getvalue()
+
+
+Item._repr_png_ = _preview_png
 
 
 def contact_sheet(items: Iterable[Item[Any]], width: int) -> np.ndarray:
