@@ -71,11 +71,16 @@ def file_raster(file: Encoded, role: RasterRole, pixels: Pixels) -> Raster:
 class Extras(Mapping[str, Any]):
     """A read-only dict. A raster in it, such as a trimap, follows the transforms and is decoded on first use.
 
-    `stored` has the rasters as they are, unread.
+    `stored` has the rasters unread. Only a `Raster` there is one: `wrap_rasters` decides once for each new array, and
+    `plain` names the arrays that are no rasters, whatever size the image or number of objects they meet later.
     """
 
-    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
-        self.stored: dict[str, Any] = dict(values.stored if type(values) is Extras else values or {})
+    def __init__(self, values: Mapping[str, Any] | None = None, plain: frozenset[str] = frozenset()) -> None:
+        if type(values) is Extras:
+            plain |= values.plain
+            values = values.stored
+        self.stored: dict[str, Any] = dict(values or {})
+        self.plain: frozenset[str] = plain
 
     def __getitem__(self, name: str) -> Any:
         value = self.stored[name]
@@ -91,7 +96,8 @@ class Extras(Mapping[str, Any]):
         return len(self.stored)
 
     def __or__(self, other: Mapping[str, Any]) -> "Extras":
-        return Extras(self.stored | Extras(other).stored)
+        added = Extras(other)
+        return Extras(self.stored | added.stored, self.plain.difference(added.stored) | added.plain)
 
     def __repr__(self) -> str:
         return f"Extras({self.stored!r})"
@@ -99,18 +105,38 @@ class Extras(Mapping[str, Any]):
     def rasters(self) -> dict[str, Raster]:
         return {name: value for name, value in self.stored.items() if isinstance(value, Raster)}
 
-    def on_canvas(self, canvas: Size, objects: int | None = None) -> "Extras":
-        """With arrays of the canvas's shape taken as rasters, unless they have one entry for each of `objects`."""
+    def wrap_rasters(self, canvas: Size, objects: int | None = None) -> "Extras":
+        """Wrap each new array of the canvas's size as a raster. `objects` is their number, in a box target."""
+        arrays = [name for name, value in self.stored.items() if isinstance(value, np.ndarray)]
+        if self.plain.issuperset(arrays):
+            return self
         rasters = {
-            name: _as_raster(name, value)
-            for name, value in self.stored.items()
-            if isinstance(value, np.ndarray) and value.shape[:2] == canvas and len(value) != objects
+            name: _extra_raster(name, self.stored[name])
+            for name in arrays
+            if name not in self.plain and _is_raster(name, self.stored[name], canvas, objects)
         }
-        return self | rasters if rasters else self
+        return Extras(self.stored | rasters, frozenset(arrays).difference(rasters))
 
 
-def _as_raster(name: str, values: np.ndarray) -> Raster:
-    """Depth and other floats are interpolated and padded with 0. Other integers are labels."""
+def _is_raster(name: str, values: np.ndarray, canvas: Size, objects: int | None) -> bool:
+    """Tell whether a new array is a raster. Raises if it could as well have a row for each object."""
+    if values.shape[:2] != canvas:
+        return False
+    if len(values) != objects:
+        return True
+    if values.dtype.kind not in "biuf" or values.ndim > 3:
+        return False
+    if is_depth(name):
+        return True
+    raise ValueError(
+        f"The extra {name!r} of shape {values.shape} has the image's size, and also a row for each of the {objects} "
+        f"objects. If it moves with the image, give it to the item as rasters={{{name!r}: values}}. If it belongs to "
+        "the objects, give it another axis: values[:, None]."
+    )
+
+
+def _extra_raster(name: str, values: np.ndarray) -> Raster:
+    """Wrap an array among the extras. Depth and other floats are interpolated, and other integers are labels."""
     if is_depth(name) and values.ndim == 2 and values.dtype.kind != "b":
         return array_raster(storable_values(values, name), "depth")
     if values.dtype.kind == "f" and values.ndim <= 3:

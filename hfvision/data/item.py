@@ -384,7 +384,7 @@ class ImageWithLabel(Item[Label | None]):
         if not label.extras:
             return label
         # The label stays valid when a function resizes the image, but a raster of the old size must be dropped.
-        extras = label.extras.on_canvas(self.size)
+        extras = label.extras.wrap_rasters(self.size)
         misfits = [name for name, raster in extras.rasters().items() if raster.size != self.size]
         for name in misfits:
             warnings.warn(
@@ -392,7 +392,8 @@ class ImageWithLabel(Item[Label | None]):
                 "with one of hfvision's transforms.",
                 stacklevel=1,
             )
-        return label.replace(extras={name: value for name, value in extras.stored.items() if name not in misfits})
+        kept = {name: value for name, value in extras.stored.items() if name not in misfits}
+        return label.replace(extras=Extras(kept, extras.plain))
 
 
 class ImageWithLabels(Item[np.ndarray]):

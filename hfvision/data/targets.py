@@ -52,7 +52,7 @@ class Objects:
         self.shapes = None if masks is None else _as_shapes(masks, self.canvas_size)
         self.keypoints = None if keypoints is None else _as_keypoints(keypoints)
         self.flip_pairs = tuple((int(left), int(right)) for left, right in flip_pairs)
-        self.extras = Extras(extras).on_canvas(self.canvas_size, len(self))
+        self.extras = Extras(extras).wrap_rasters(self.canvas_size, len(self))
         if self.shapes is not None and len(self.shapes) != len(self):
             raise ValueError(f"There are {len(self)} boxes, but {len(self.shapes)} masks.")
         for name, values in self.object_fields().items():
@@ -72,6 +72,7 @@ class Objects:
         if isinstance(index, str):
             raise TypeError(f"An item's target is no dict, and an index selects objects. Write target.{index}.")
         kept = np.atleast_1d(np.arange(len(self))[to_numpy(index) if is_tensor(index) else index])  # type: ignore[index]
+        extras = {name: v[kept] if isinstance(v, np.ndarray) else v for name, v in self.extras.stored.items()}
         return self._fitted(
             boxes=self.boxes.take(kept, 0),
             labels=self.labels[kept],
@@ -80,7 +81,7 @@ class Objects:
             _shown=self._shown[kept] if isinstance(self._shown, np.ndarray) else 1.0,
             shapes=None if self.shapes is None else tuple(self.shapes[i] for i in kept.tolist()),
             keypoints=None if self.keypoints is None else self.keypoints[kept],
-            extras=Extras({k: v[kept] if isinstance(v, np.ndarray) else v for k, v in self.extras.stored.items()}),
+            extras=Extras(extras, self.extras.plain),
         )
 
     def _fitted(self, **attributes: Any) -> Self:
@@ -114,11 +115,6 @@ class Objects:
             fields["keypoints"] = self.keypoints
         return {**fields, "boxes": self.boxes, "labels": self.labels, "area": self.area, "iscrowd": self.iscrowd}
 
-    def arguments(self, **changes: Any) -> dict[str, Any]:
-        """What the constructor needs to make this target again, with some changes."""
-        names = ("boxes", "labels", "canvas_size", "area", "iscrowd", "keypoints", "flip_pairs", "extras")
-        return {name: getattr(self, name) for name in names} | {"masks": self.shapes} | changes
-
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed.
 
@@ -128,7 +124,18 @@ class Objects:
         return self._as(type(self), **changes)
 
     def _as(self, kind: type["AnyObjects"], **changes: Any) -> "AnyObjects":
-        target = kind(**self.arguments(**changes))
+        """Construct a target of that class from this one's fields, with some changes."""
+        names = ("boxes", "labels", "canvas_size", "area", "iscrowd", "keypoints", "flip_pairs", "extras")
+        arguments: dict[str, Any] = {name: getattr(self, name) for name in names} | {"masks": self.shapes} | changes
+        # A field of the objects stays one, even if its new values happen to have the image's size.
+        given = Extras(arguments.pop("extras"))
+        fields = self.object_fields()
+        plain = [
+            name
+            for name, value in given.stored.items()
+            if name in fields and isinstance(value, np.ndarray) and value.shape[1:] == fields[name].shape[1:]
+        ]
+        target = kind(**arguments, extras=Extras(given, frozenset(plain)))
         target._shown = self._shown if len(target) == len(self) else 1.0
         return target
 
@@ -313,7 +320,7 @@ class MaskTarget:
         self.ignore_index = ignore_index
         self.instances = instances
         self.polygons = None if polygons is None else [_outline(*polygon) for polygon in polygons]
-        self.extras = Extras(extras).on_canvas(self.canvas_size)
+        self.extras = Extras(extras).wrap_rasters(self.canvas_size)
         if instances is not None and instances.canvas_size != self.canvas_size:
             raise ValueError(f"semantic has shape {self.canvas_size}, but the instances {instances.canvas_size}.")
 

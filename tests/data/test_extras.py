@@ -1,0 +1,51 @@
+"""An array among the extras is a raster or not from the start, whatever shapes it meets later."""
+
+import numpy as np
+import pytest
+
+from hfvision import BoxTarget, ImageWithBoxes, ImageWithLabel, ImageWithMasks, Label, MaskTarget
+from hfvision import transforms as T
+from tests.support.images import texture
+
+PLANE = np.arange(1, 25, dtype=np.float32).reshape(4, 6)
+
+
+def boxes(count, size=(4, 6), **extras):
+    return BoxTarget([[0, 0, 2, 3]] * count, [0] * count, size, extras=extras)
+
+
+@pytest.mark.parametrize("count", [3, 4, 5])
+def test_depth_follows_the_image_with_any_number_of_objects(count):
+    flipped = T.RandomHorizontalFlip(1)(ImageWithBoxes(texture(4, 6), boxes(count, depth=PLANE)))
+    assert np.array_equal(flipped.rasters["depth"], PLANE[:, ::-1])
+    assert np.array_equal(flipped.target[:2].extras["depth"], PLANE[:, ::-1])
+
+
+def test_an_array_that_fits_both_the_image_and_the_objects_is_refused_with_remedies_that_work():
+    with pytest.raises(ValueError, match=r"'weights'.*rasters=.*values\[:, None\]"):
+        boxes(4, weights=PLANE)
+    item = ImageWithBoxes(texture(4, 6), boxes(4, codes=PLANE[:, None]), rasters={"weights": PLANE})
+    flipped = T.RandomHorizontalFlip(1)(item)
+    assert np.array_equal(flipped.rasters["weights"], PLANE[:, ::-1])
+    assert np.array_equal(flipped.target[1].extras["codes"], PLANE[1:2, None])
+
+
+def test_a_field_of_the_objects_stays_one_when_it_comes_to_have_the_size_of_the_image():
+    selected = boxes(5, codes=np.vstack([PLANE, PLANE[:1]]))[:4]
+    doubled = selected.replace(extras={"codes": selected.extras["codes"] * 2})
+    assert np.array_equal(doubled.to_rotated()[1].extras["codes"], PLANE[1:2] * 2)
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        ImageWithLabel(texture(8, 12), Label(0, {"table": PLANE})),
+        ImageWithMasks(texture(8, 12), MaskTarget(np.zeros((8, 12), int), extras={"table": PLANE})),
+    ],
+    ids=["label", "mask"],
+)
+def test_a_table_stays_one_when_the_image_comes_to_have_its_size(item):
+    resized = T.Resize((4, 6))(item)
+    flipped = T.RandomHorizontalFlip(1)(resized.replace(target=resized.target))
+    assert np.array_equal(flipped.extras["table"], PLANE)
+    assert not flipped.rasters
