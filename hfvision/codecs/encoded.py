@@ -61,6 +61,9 @@ class SeekTables(Protocol):
     def find(self, xxh3: int) -> np.ndarray | None: ...
 
 
+OpenStore = Callable[[str], tuple[Any, str]]
+"""Maps a link's address to its folder, opened with the right credentials, and the file's name there."""
+
 Bytes = np.ndarray | Fetchable
 """A uint8 array, often a view of a mapped shard, or what fetches it."""
 
@@ -78,7 +81,7 @@ class Encoded:
         tiled: Whether the file is in the tiled codec, if known.
         store: Keeps the pixels once they are decoded.
         by_region: Whether the file may be a tiled TIFF from another writer, or a link to one.
-        open_store: Maps a link's address to its folder, opened with the right credentials, and the file's name.
+        open_store: Opens the folder of a linked file.
         seek_tables: Where its seek table is, if it is a JPEG that has one.
         is_checked: Its bytes have matched their checksum, so a further tile of it need not read them all.
     """
@@ -91,7 +94,7 @@ class Encoded:
     tiled: bool | None = None
     store: PixelStore | None = None
     by_region: bool = False
-    open_store: Callable[[str], tuple[Any, str]] | None = None
+    open_store: OpenStore | None = None
     seek_tables: SeekTables | None = None
     is_checked: bool = False
     _seek_table: np.ndarray | None = None

@@ -9,8 +9,9 @@ import cv2
 import numpy as np
 import pyarrow as pa
 
-from hfvision.codecs.encoded import checksum
-from hfvision.codecs.geo_info import read_place
+from hfvision.codecs.encoded import Encoded, checksum
+from hfvision.codecs.geo_info import GeoInfo, read_place
+from hfvision.codecs.headers import TIFF_MAGICS
 from hfvision.codecs.tiled_codec import CHECKSUMS_TAG, NODATA_TAG, chunk_spans, tiff_summary
 from hfvision.errors import DataError
 from hfvision.timing import timed
@@ -174,6 +175,15 @@ def rgb_tiff(data: bytes | memoryview, name: str) -> TiffImage | None:
     if (summary := tiff_summary(data)) and summary.is_tiled:
         with suppress(DataError):
             return tiff if (tiff := held_tiff(data, name)).rgb_bands else None
+    return None
+
+
+def tiff_geo_info(file: Encoded) -> GeoInfo | None:
+    """Read the georeference and pixel size of a file that is decoded whole. Only an upright TIFF has them."""
+    if file.data[:4].tobytes() in TIFF_MAGICS:
+        with suppress(DataError):
+            tiff = held_tiff(file.data.data, file.name)
+            return tiff.place if tiff.is_upright else None
     return None
 
 

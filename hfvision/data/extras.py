@@ -10,7 +10,7 @@ from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.tiff import DTYPES
 from hfvision.data.file_raster import FileRaster
 from hfvision.data.metainfo import Pixels, RasterRole
-from hfvision.data.raster import IMAGE_KINDS, ArrayRaster, EncodedRaster, Raster, image_raster, label_raster
+from hfvision.data.raster import IMAGE_KINDS, ArrayRaster, Raster, image_raster, label_raster
 from hfvision.window import Size
 
 _NO_IMAGE = re.compile(r"weight|mask|label|valid|class|(^|_)ids?$", re.IGNORECASE)
@@ -63,9 +63,7 @@ def array_raster(values: np.ndarray, role: RasterRole, nodata: float | None = No
 
 def file_raster(file: Encoded, role: RasterRole, pixels: Pixels) -> Raster:
     """Wrap an encoded file as a raster of the given kind. The item's own image has the kind "image"."""
-    if role != "image":
-        return FileRaster(file, role)
-    return FileRaster(file, pixels) if pixels == "native" or file.by_region else EncodedRaster(file)
+    return FileRaster(file, pixels if role == "image" else role)
 
 
 class Extras(Mapping[str, Any]):

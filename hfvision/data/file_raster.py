@@ -1,158 +1,107 @@
-"""The raster of a file that is read with its own bands and bits, or region by region."""
+"""The raster of an image file, its decoders, and the links to TIFFs that are read in place."""
 
 import math
 import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, ClassVar, Literal, Protocol
 
 import numpy as np
 
-from hfvision.codecs.decode import decode_native, decode_photo, plain_layout
-from hfvision.codecs.encoded import Encoded, Link, checksum, is_link, parse_link, pixel_key
+from hfvision.codecs.decode import decode_labels, decode_native, decode_photo, decode_reduced, plain_layout
+from hfvision.codecs.encoded import Encoded, Link, OpenStore, checksum, is_link, parse_link, pixel_key
 from hfvision.codecs.geo_info import GeoInfo
-from hfvision.codecs.headers import KEEP_NATIVE, MAX_PIXELS, TIFF_MAGICS
-from hfvision.codecs.jpeg.seek_tables import decode_region
-from hfvision.codecs.tiff import DamagedChunkError, TiffImage, held_tiff, rgb_tiff
+from hfvision.codecs.headers import KEEP_NATIVE, MAX_PIXELS, TIFF_MAGICS, reversed_axes
+from hfvision.codecs.jpeg.libjpeg import can_reduce
+from hfvision.codecs.jpeg.seek_tables import SeekableJpeg, decode_region
+from hfvision.codecs.tiff import DamagedChunkError, TiffImage, held_tiff, rgb_tiff, tiff_geo_info
+from hfvision.codecs.tiled_codec import TiledTiff, tiff_summary
 from hfvision.data.raster import (
     ArrayRaster,
     Raster,
     RasterKind,
-    checked_bands,
+    Reduced,
+    check_bands,
     image_kind,
     present_values,
     renumber,
-    tiff_place,
 )
 from hfvision.errors import DataError, ShardError
-from hfvision.storage.store import RangeFile, Store, read_ranges
-from hfvision.storage.urls import local_path, shown_url
-from hfvision.timing import timed
 from hfvision.utils import lazy
 from hfvision.validation import check_utf_8
 from hfvision.window import Window
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".svs")
+_UINT8 = np.dtype(np.uint8)
+_LEAST_TO_REDUCE = 2**20  # pixels. A smaller JPEG spends its time on entropy decoding, which no scale shortens
 _FILES_KEPT = 128
 _SAMPLES = 8
 _SAMPLE_BYTES = 4096
 _parsed: dict[tuple[Any, ...], TiffImage] = {}
 _lock = threading.Lock()
-
-OpenStore = Callable[[str], tuple[Store, str]]
-
-ReadMode = Literal["rgb", "native", "continuous", "depth", "labels"]
-"""An image as 8-bit RGB or as it is stored, or the stored values of a raster that is no image."""
-
-
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
-
-def is_tiff_name(place: object) -> bool:
-    return isinstance(place, str | os.PathLike) and shown_url(os.fspath(place)).lower().endswith(TIFF_SUFFIXES)
-
-
-class LinkedFile:
-    """The layouts of the latest files are kept, so a process parses each once. No file stays open."""
-
-    def __init__(self, store: Store, name: str, fingerprint: int | None = None) -> None:
-        self._store = store
-        self._name = name
-        self._fingerprint = fingerprint
-        self._path = Path(store.url, name) if store.is_local else None
-
-    def __str__(self) -> str:
-        return str(self._path or f"{self._store}/{self._name}")
-
-    def tiff(self) -> TiffImage:
-        try:
-            status = self._path.stat() if self._path else None
-            version = (status.st_size, status.st_mtime_ns) if status else self._fingerprint
-            with _lock:
-                known = _parsed.pop((str(self), version), None)
-            tiff = known or self._parse()
-        except FileNotFoundError:
-            raise ShardError(
-                f"{self} is missing. It is read in place: put it back, or build the shards again."
-            ) from None
-        with _lock:
-            _parsed[str(self), version if status else tiff.fingerprint] = tiff
-            if len(_parsed) > _FILES_KEPT:
-                del _parsed[next(iter(_parsed))]
-        if self._fingerprint not in (None, tiff.fingerprint):
-            raise ShardError(
-                f"{self} has changed since it was linked. Put the old one back, or build the shards again."
-            )
-        return tiff
-
-    @timed("fetch")
-    def ranges(self, wanted: list[tuple[int, int]]) -> Sequence[Any]:
-        if self._path is None:
-            return read_ranges([(self._store, self._name, own) for own in wanted])
-        with self._path.open("rb", buffering=0) as file:
-            return [os.pread(file.fileno(), stop - start, start) for start, stop in wanted]
-
-    def _parse(self) -> TiffImage:
-        if self._path:
-            with self._path.open("rb") as file:
-                tiff = TiffImage(file, size := os.fstat(file.fileno()).st_size, str(self))
-        else:
-            size, _, has_ranges = self._store.info(self._name)  # type: ignore[assignment]
-            if size is None or not has_ranges:
-                raise ShardError(f"The server of {self} gives no ranges, so it cannot be read in place. Download it.")
-            with RangeFile(self._store, self._name, size) as remote:
-                tiff = TiffImage(remote, size, str(self))  # type: ignore[arg-type]
-        if not tiff.is_compressed:  # its chunks have the same lengths whatever they show
-            starts = (size * number // _SAMPLES for number in range(_SAMPLES))
-            samples = self.ranges([(start, min(start + _SAMPLE_BYTES, size)) for start in starts])
-            tiff.fingerprint = checksum(b"".join(samples), tiff.fingerprint)
-        return tiff
-
-
-def link_to(place: str | os.PathLike[str], open_store: OpenStore = Store.of_file) -> tuple[Link, TiffImage]:
-    """It reads the file's tags."""
-    path = local_path(place)
-    if path and not path.is_file():
-        raise DataError(f"{path} is no file. Check the path.")
-    url = str(path.absolute()) if path else shown_url(os.fspath(place))
-    check_utf_8(url)
-    tiff = LinkedFile(*open_store(url if path else os.fspath(place))).tiff()
-    return Link(url, *tiff.sizes[0], tiff.fingerprint), tiff
-
-
-def linked_file(link: Link, open_store: OpenStore | None = None) -> Encoded:
-    data = np.frombuffer(link.to_bytes(), np.uint8)
-    return Encoded(data, (link.height, link.width), 1, link.url, by_region=True, open_store=open_store)
+ReadMode = Literal["rgb", "native", "mask", "continuous", "depth", "labels"]
+"""An image as 8-bit RGB or as it is stored, a target's mask as a build stores it, or a further raster of that kind."""
 
 
 class FileRaster(Raster):
-    """Its size is known at once. All else is learnt from the file when it is asked for."""
+    """An image file, or some bands of one of its levels. Its bytes are not touched until something needs them.
 
-    def __init__(self, file: Encoded, reading: ReadMode, bands: tuple[int, ...] | None = None, level: int = 0) -> None:
+    A plain file, the usual one, is a photo or a mask that is neither a link nor another writer's tiled TIFF. It needs
+    no look at its header, and is cached with all its bands.
+    """
+
+    _reduced_by = 1
+
+    def __init__(
+        self,
+        file: Encoded,
+        reading: ReadMode = "rgb",
+        fill: float | None = None,
+        bands: tuple[int, ...] | None = None,
+        level: int = 0,
+    ) -> None:
         self.file = file
-        self.reading = reading
         self.size = file.size
+        self.reading = "labels" if reading == "mask" and file.by_region else reading
         self._chosen = bands
         self._level = level
-        self._is_checked = False
+        self._is_plain = reading in ("rgb", "mask") and not file.by_region
+        if fill is not None:
+            self.fill = fill
+        if self._is_plain and reading == "rgb":  # every sample asks for these, and a lazy attribute costs a call
+            self.kind = "photo"
+            self.channels = 3
+            self.dtype = _UINT8
+            self.nodata = None
+            self.fill = fill or 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_tiff", "levels")}
+        return {name: value for name, value in vars(self).items() if name not in ("_tiff", "_decoder", "levels")}
 
     @property
     def is_whole_file(self) -> bool:
-        return self._chosen is None and not self._level
+        return self._chosen is None and not self._level and self._reduced_by == 1
+
+    @property
+    def is_in_tiled_codec(self) -> bool:
+        if self._is_plain:
+            return self.reads_windows
+        return bool((summary := tiff_summary(self.file.data.data)) and summary.is_ours)
 
     @lazy
     def link(self) -> Link | None:
-        return parse_link(self.file.checked().data, self.file.name) if is_link(self.file.data.data) else None
+        if self._is_plain or not is_link(self.file.data.data):
+            return None
+        return parse_link(self.file.checked().data, self.file.name)
 
     @lazy
     def kind(self) -> RasterKind:
         if self.reading in ("rgb", "native"):
             return image_kind(self.channels, self.dtype, self.nodata)
-        return "labels" if self.reading == "labels" else "continuous"
+        return "labels" if self.reading in ("mask", "labels") else "continuous"
 
     @lazy
     def channels(self) -> int:
@@ -160,7 +109,7 @@ class FileRaster(Raster):
 
     @lazy
     def dtype(self) -> np.dtype:
-        return np.dtype(np.uint8) if self.reading == "rgb" else self._layout[1]
+        return self._layout[1]
 
     @lazy
     def nodata(self) -> float | None:
@@ -173,163 +122,342 @@ class FileRaster(Raster):
 
     @lazy
     def reads_windows(self) -> bool:
-        return bool(self._tiff and self._tiff.is_tiled)
+        if not self._is_plain:
+            return bool(self._tiff and self._tiff.is_tiled)
+        return isinstance(self._decoder, TiledTiff) if self.file.tiled is None else self.file.tiled
+
+    @lazy
+    def place(self) -> GeoInfo | None:
+        if not self._tiff:
+            return None if self.reading == "mask" else tiff_geo_info(self.file)
+        height, width = self.file.size
+        place = self._tiff.place
+        return place and place.moved((width / self.size[1], 0, 0, 0, height / self.size[0], 0))
+
+    @lazy
+    def levels(self) -> Sequence[Raster]:
+        if not self._tiff:
+            return ()
+        levels = []
+        for number in range(self._level + 1, len(self._tiff.sizes)):
+            level = FileRaster(self.file, self.reading, bands=self._chosen, level=number)
+            vars(level).update(size=self._tiff.sizes[number], _tiff=self._tiff)
+            levels.append(level)
+        return levels
 
     @property
     def seeks(self) -> bool:
         return self.reading in ("rgb", "native") and self.file.seek_table is not None
 
-    @lazy
-    def place(self) -> GeoInfo | None:
-        if not self._tiff:
-            return tiff_place(self.file)
-        (height, width), place = self.file.size, self._tiff.place
-        return place and place.moved((width / self.size[1], 0, 0, 0, height / self.size[0], 0))
+    @property
+    def seekable_jpeg(self) -> SeekableJpeg | None:
+        is_for_gpu = self._is_plain and self.seeks and not self.is_cached
+        return SeekableJpeg(self.file, self._reduced_by) if is_for_gpu else None
 
-    @lazy
-    def levels(self) -> Sequence[Raster]:
-        levels = []
-        for number, size in list(enumerate(self._tiff.sizes if self._tiff else ()))[self._level + 1 :]:
-            levels.append(level := FileRaster(self.file, self.reading, self._chosen, number))
-            vars(level).update(size=size, _tiff=self._tiff, _is_checked=self._is_checked)
-        return levels
+    @property
+    def is_cached(self) -> bool:
+        if (store := self.file.store) is None or self.link:
+            return False
+        return store.has_room(self._nbytes) or store.find(self._key) is not None
+
+    def reduced(self, factor: int) -> Reduced | None:
+        is_photo = self._is_plain and self.reading == "rgb"
+        if not is_photo or math.prod(self.size) < _LEAST_TO_REDUCE or not can_reduce(self.file.data):
+            return None
+        height, width = self.size
+        raster = FileRaster(self.file)
+        raster.size = (-(-height // factor), -(-width // factor))
+        raster._reduced_by = factor
+        is_mirrored, is_upside_down = reversed_axes(self.file.orientation)
+        return Reduced(raster, (-width % factor * is_mirrored, -height % factor * is_upside_down))
 
     def with_bands(self, bands: Sequence[int]) -> Raster:
+        if self._is_plain:
+            return super().with_bands(bands)
         chosen = tuple(bands) if self._chosen is None else tuple(self._chosen[band] for band in bands)
-        raster = FileRaster(self.file, self.reading, chosen, self._level)
+        raster = FileRaster(self.file, self.reading, bands=chosen, level=self._level)
         raster.size = self.size
         return raster
 
     def with_values(self, values: np.ndarray) -> Raster:
-        raster = super().with_values(values)
-        assert isinstance(raster, ArrayRaster)
+        raster = ArrayRaster(values, self.kind, self.fill, self.nodata, self.place)
         raster.decoded_from = self
+        self._drop_kept_pixels()  # `values` may be those, and an edit to them must not pass for the file's content
         return raster
 
-    @property
-    def is_cached(self) -> bool:
-        store = self.file.store
-        return (
-            store is not None and (store.has_room(self._nbytes) or store.find(self._key) is not None) and not self.link
-        )
-
     def read(self, window: Window) -> np.ndarray:
-        if not self.is_cached:
-            return self._decoded(window)
-        assert self.file.store
-        if (stored := self.file.store.find(self._key)) is not None:
-            return stored.view(self.dtype)[window.slices]
-        pixels = self._decoded(Window.whole(self.size))
-        self.file.store.add(self._key, pixels.view(f"u{pixels.itemsize}"))
+        if (store := self.file.store) is None or self.link:
+            return self._decode(window)
+        if (stored := store.find(self._key)) is not None:
+            return (stored if self._is_plain else stored.view(self.dtype))[window.slices]
+        if not store.has_room(self._nbytes):
+            return self._decode(window)
+        pixels = self._decode(Window.whole(self.size))
+        store.add(self._key, pixels.view(f"u{pixels.itemsize}"))
+        self._drop_kept_pixels()
         return pixels[window.slices]
 
+    def read_into(self, window: Window, out: np.ndarray) -> None:
+        pixels = self._decoder.read(window, out) if self._is_plain and not self.is_cached else self.read(window)
+        if pixels is not out:
+            out[...] = pixels
+
     def to_array(self) -> np.ndarray:
-        return np.require(super().to_array(), requirements="W")
+        values = self.read(Window.whole(self.size))
+        return values if values.flags.writeable else values.copy()
 
     def read_uncached(self) -> np.ndarray:
         pixels = self.read(Window.whole(self.size))
-        vars(self).pop("_picture", None)
+        self._drop_kept_pixels()
         return pixels
 
     @lazy
-    def _linked(self) -> LinkedFile | None:
-        if self.link is None:
-            return None
-        store, name = (self.file.open_store or Store.of_file)(self.link.url)
-        return LinkedFile(store, name, self.link.fingerprint)
+    def _decoder(self) -> "_Decoder":
+        if self.seeks:
+            return _JpegDecoder(self.file, self._reduced_by)
+        if not self._is_plain:
+            return _TiffDecoder(self, self._tiff) if self._tiff else _WholeDecoder(self.file, self.reading)
+        if self.file.tiled is not False and (tiled := TiledTiff.open(self.file)):
+            return tiled
+        return _PhotoDecoder(self.file, self._reduced_by) if self.reading == "rgb" else _WholeDecoder(self.file, "mask")
+
+    def _decode(self, window: Window) -> np.ndarray:
+        pixels = self._decoder.read(window)
+        has_its_bands = self._is_plain or self._tiff or self._bands == range(pixels.shape[2])
+        return pixels if has_its_bands else pixels.take(self._bands, axis=2)
+
+    def _drop_kept_pixels(self) -> None:
+        if isinstance(decoder := vars(self).get("_decoder"), _WholeDecoder):
+            decoder.pixels = None
+
+    @lazy
+    def _linked(self) -> "LinkedFile | None":
+        return LinkedFile(self.link.url, self.file.open_store, self.link.fingerprint) if self.link else None
 
     @lazy
     def _tiff(self) -> TiffImage | None:
-        """None for a file that is decoded whole."""
-        data = self.file.data.data
-        name = str(self._linked or self.file.name)
+        """The header of a TIFF that is read by region, or None for any other file."""
+        if self._is_plain:
+            return None
         if self._linked:
-            tiff = self._linked.tiff()
-            if self.reading == "rgb" and not tiff.rgb_bands:
-                raise not_rgb(tiff, name)
-            return tiff
+            linked = self._linked.tiff()
+            if self.reading == "rgb" and not linked.rgb_bands:
+                raise not_rgb(linked, str(self._linked.source))
+            return linked
+        data = self.file.data.data
         if bytes(data[:4]) not in TIFF_MAGICS:
             return None
         try:
-            tiff = rgb_tiff(data, name) if self.reading == "rgb" else held_tiff(data, name)  # type: ignore[assignment]
+            tiff = rgb_tiff(data, self.file.name) if self.reading == "rgb" else held_tiff(data, self.file.name)
         except DataError:  # it may be the shard, or its copy in the cache, that is damaged
-            tiff = held_tiff(self.file.checked().data, name)
+            tiff = held_tiff(self.file.checked().data, self.file.name)
         if tiff and tiff.sizes[0] != self.file.size:
             raise self.file.damaged()
         return tiff
 
     @lazy
     def _layout(self) -> tuple[int, np.dtype]:
-        """The bands and the dtype of the file."""
+        """The number of bands and the dtype that the file is read with. Without a header to tell, it is decoded."""
+        if self.reading == "rgb":
+            return 3, _UINT8
         if self._tiff:
             return self._tiff.bands, self._tiff.dtype
-        return plain_layout(self.file.data.data) or (self._picture.shape[2], self._picture.dtype)
+        if not self._is_plain and (layout := plain_layout(self.file.data.data)):
+            return layout
+        pixel = (self if self._is_plain else self._decoder).read(Window(0, 0, 1, 1))
+        return pixel.shape[2], pixel.dtype
 
     @lazy
     def _bands(self) -> Sequence[int]:
-        count = 3 if self.reading == "rgb" else self._layout[0]
-        return range(count) if self._chosen is None else checked_bands(self._chosen, count, self.file.name)
-
-    @lazy
-    def _picture(self) -> np.ndarray:
-        if self.reading == "rgb":
-            return decode_photo(self.file, self.size[0])
-        return decode_native(self.file, as_indices=self.reading == "labels")
+        count = self._layout[0]
+        return range(count) if self._chosen is None else check_bands(self._chosen, count, self.file.name)
 
     @property
     def _nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        """The room that it asks of the cache. A mask counts as a photo, since only decoding tells its layout."""
+        return math.prod(self.size) * (3 if self._is_plain else self.channels * self.dtype.itemsize)
 
     @lazy
     def _key(self) -> int:
         xxh3 = checksum(self.file.data.data) if self.file.xxh3 is None else self.file.xxh3
+        if self._is_plain:
+            return pixel_key(xxh3, self._reduced_by if self.reading == "rgb" else 0)
         return pixel_key(xxh3, checksum(repr((self.reading, self._chosen, self._level)).encode()))
 
-    def _decoded(self, window: Window) -> np.ndarray:
-        if self.seeks:
-            pixels = decode_region(self.file, window)
-            return pixels if self._bands == range(3) else pixels.take(self._bands, axis=2)
-        if (tiff := self._tiff) is None:
-            return self._picture[window.slices] if self._chosen is None else self._picture[*window.slices, self._bands]
+
+class _Decoder(Protocol):
+    def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
+        """Return the (h, w, C) pixels of a window: in `out` if that is of use, and otherwise in another array."""
+
+
+class _JpegDecoder:
+    """Decodes only the window, of a JPEG that has a seek table."""
+
+    def __init__(self, file: Encoded, reduced_by: int) -> None:
+        self._file = file
+        self._reduced_by = reduced_by
+
+    def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
+        return decode_region(self._file, window, self._reduced_by, out)
+
+
+class _PhotoDecoder(_JpegDecoder):
+    """Decodes any other photo from its top, and stops below the window if its format allows that."""
+
+    def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
+        if self._reduced_by > 1:
+            return decode_reduced(self._file, window.bottom, self._reduced_by)[window.slices]
+        return decode_photo(self._file, window.bottom)[window.slices]
+
+
+class _WholeDecoder:
+    """Decodes all of a file and keeps the pixels, since a crop may look at a mask before it is cut."""
+
+    def __init__(self, file: Encoded, reading: ReadMode) -> None:
+        self._file = file
+        self._reading = reading
+        self.pixels: np.ndarray | None = None
+
+    def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
+        if (pixels := self.pixels) is None:
+            if self._reading == "mask":
+                pixels = decode_labels(self._file)
+            elif self._reading == "rgb":
+                pixels = decode_photo(self._file, self._file.size[0])
+            else:
+                pixels = decode_native(self._file, as_indices=self._reading == "labels")
+            self.pixels = pixels
+        return pixels[window.slices]
+
+
+class _TiffDecoder:
+    """Decodes the chunks that a window touches, in a raster's level and bands of a held or a linked TIFF."""
+
+    def __init__(self, raster: FileRaster, tiff: TiffImage) -> None:
+        self._file = raster.file
+        self._tiff = tiff
+        self._link = raster.link
+        self._linked = raster._linked
+        self._level = raster._level
+        self._is_rgb = raster.reading == "rgb"
+        self._bands = raster._bands
+        if self._is_rgb and tiff.rgb_bands:
+            self._bands = [tiff.rgb_bands[band] for band in self._bands]
+
+    def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
         if math.prod(window.size) > MAX_PIXELS:
             raise ValueError(
-                f"{self.file.name} is too large to read {window.width}x{window.height} of its pixels at once. "
-                "Take tiles "
-                "or crops of it, or resize it if it has levels."
+                f"{self._file.name} is too large to read {window.width}x{window.height} of its pixels at once. "
+                "Take tiles or crops of it, or resize it if it has levels."
             )
-        bands = self._bands
-        if self.reading == "rgb" and tiff.rgb_bands:
-            bands = [tiff.rgb_bands[band] for band in bands]
-        pixels = self._regions(tiff, window, bands)
-        if self.reading == "rgb" and pixels.itemsize > 1:
+        pixels = self._read_linked(window, self._linked.source) if self._linked else self._read_held(window)
+        if self._is_rgb and pixels.itemsize > 1:
             return (pixels >> 8).astype(np.uint8)
-        return self._renumbered(pixels, self.link) if self.link and self.link.labels else pixels
+        return _link_labels(pixels, self._link) if self._link and self._link.labels else pixels
 
-    def _regions(self, tiff: TiffImage, window: Window, bands: Sequence[int]) -> np.ndarray:
-        if self._linked:
-            try:
-                return tiff.read(self._level, window, bands, self._linked.ranges)
-            except DamagedChunkError as error:
-                message = f"{self._linked} cannot be decoded at {tuple(window)}: {error}. Replace it, or take it out."
-                raise DataError(message).about("unreadable_image") from None
+    def _read_linked(self, window: Window, source: "LinkSource") -> np.ndarray:
+        try:
+            return self._tiff.read(self._level, window, self._bands, source.read_ranges)
+        except DamagedChunkError as error:
+            message = f"{source} cannot be decoded at {tuple(window)}: {error}. Replace it, or take it out."
+            raise DataError(message).about("unreadable_image") from None
+
+    def _read_held(self, window: Window) -> np.ndarray:
         # To check the whole file would touch all of it, so that is done once, and not where each chunk has a checksum.
-        data = self.file.data if self._is_checked or tiff.has_checksums else self.file.checked()
-        self._is_checked = True
+        file = self._file
+        data = file.data if file.is_checked or self._tiff.has_checksums else file.checked()
         for is_last_try in (False, True):
             try:
-                return tiff.read(self._level, window, bands, lambda wanted: [data.data[a:b] for a, b in wanted])  # noqa: B023
+                return self._tiff.read(self._level, window, self._bands, lambda at: [data.data[a:b] for a, b in at])  # noqa: B023
             except DamagedChunkError:
-                data = data if is_last_try else self.file.checked()
-        raise self.file.damaged()
+                data = data if is_last_try else file.checked()
+        raise file.damaged()
 
-    @staticmethod
-    def _renumbered(values: np.ndarray, link: Link) -> np.ndarray:
-        if stray := [value for value in present_values(values).tolist() if link.labels[value] < 0]:
-            raise DataError(
-                f"{link.url} has the value {stray[0]}, which is none of the classes nor the ignore index. "
-                "Check classes, reduce_zero_label and label_map, and build again."
-            ).about("mask_value")
-        return renumber(values, np.array(link.labels).astype(np.uint8))
+
+def _link_labels(values: np.ndarray, link: Link) -> np.ndarray:
+    """Turn the values of a linked mask into labels."""
+    if stray := [value for value in present_values(values).tolist() if link.labels[value] < 0]:
+        raise DataError(
+            f"{link.url} has the value {stray[0]}, which is none of the classes nor the ignore index. "
+            "Check classes, reduce_zero_label and label_map, and build again."
+        ).about("mask_value")
+    return renumber(values, np.array(link.labels).astype(np.uint8))
+
+
+class LinkSource(Protocol):
+    """The bytes behind a link. `url` has no secrets, and `path` is None for a remote file."""
+
+    url: str
+    path: Path | None
+
+    def open(self) -> tuple[IO[bytes], int]: ...
+
+    def read_ranges(self, ranges: list[tuple[int, int]]) -> Sequence[Any]: ...
+
+
+class LinkedFile:
+    """A TIFF that is read in place. The latest headers are kept, so a process parses each once. No file stays open."""
+
+    open_source: ClassVar[Callable[[str, OpenStore | None], LinkSource]]
+    """Opens a path or a URL. The package passes it in on import, so that the data model needs no network code."""
+
+    def __init__(self, place: str, open_store: OpenStore | None, fingerprint: int | None = None) -> None:
+        self.source = LinkedFile.open_source(place, open_store)
+        self._fingerprint = fingerprint
+
+    def tiff(self) -> TiffImage:
+        """Return the file's header. Raises if the file is missing, or has changed since it was linked."""
+        name = str(self.source)
+        try:
+            status = self.source.path.stat() if self.source.path else None
+            version = (status.st_size, status.st_mtime_ns) if status else self._fingerprint
+            with _lock:
+                known = _parsed.pop((name, version), None)
+            tiff = known or self._parse()
+        except FileNotFoundError:
+            raise ShardError(
+                f"{name} is missing. It is read in place: put it back, or build the shards again."
+            ) from None
+        with _lock:
+            _parsed[name, version if status else tiff.fingerprint] = tiff
+            if len(_parsed) > _FILES_KEPT:
+                del _parsed[next(iter(_parsed))]
+        if self._fingerprint not in (None, tiff.fingerprint):
+            raise ShardError(
+                f"{name} has changed since it was linked. Put the old one back, or build the shards again."
+            )
+        return tiff
+
+    def _parse(self) -> TiffImage:
+        file, size = self.source.open()
+        with file:
+            tiff = TiffImage(file, size, str(self.source))
+        if not tiff.is_compressed:  # its chunks have the same lengths whatever they show
+            starts = (size * number // _SAMPLES for number in range(_SAMPLES))
+            samples = self.source.read_ranges([(start, min(start + _SAMPLE_BYTES, size)) for start in starts])
+            tiff.fingerprint = checksum(b"".join(samples), tiff.fingerprint)
+        return tiff
+
+
+def is_tiff_name(place: object) -> bool:
+    if not isinstance(place, str | os.PathLike):
+        return False
+    return os.fspath(place).partition("?")[0].rstrip("/").lower().endswith(TIFF_SUFFIXES)
+
+
+def link_to(place: str | os.PathLike[str], open_store: OpenStore | None = None) -> tuple[Link, TiffImage]:
+    """Read the header of the TIFF at a path or a URL, and return a link to the file with that header."""
+    file = LinkedFile(os.fspath(place), open_store)
+    if file.source.path and not file.source.path.is_file():
+        raise DataError(f"{file.source.path} is no file. Check the path.")
+    check_utf_8(file.source.url)
+    tiff = file.tiff()
+    return Link(file.source.url, *tiff.sizes[0], tiff.fingerprint), tiff
+
+
+def linked_file(link: Link, open_store: OpenStore | None = None) -> Encoded:
+    data = np.frombuffer(link.to_bytes(), np.uint8)
+    return Encoded(data, (link.height, link.width), 1, link.url, by_region=True, open_store=open_store)
 
 
 def not_rgb(tiff: TiffImage, name: object) -> DataError:
@@ -337,3 +465,8 @@ def not_rgb(tiff: TiffImage, name: object) -> DataError:
         f"{name} has {tiff.bands} band(s) of {tiff.dtype} that cannot be read in place as 8-bit RGB. {KEEP_NATIVE}."
     )
     return DataError(message).about("unreadable_image", name)
+
+
+class EncodedRaster(FileRaster):
+    def __init__(self, file: Encoded, kind: str = "photo", fill: float = 0) -> None:
+        super().__init__(file, "rgb" if kind == "photo" else "mask", fill)

@@ -2,23 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hfvision.codecs.decode import decode_labels, decode_photo, decode_reduced
-from hfvision.codecs.encoded import Encoded, checksum, pixel_key
 from hfvision.codecs.geo_info import GeoInfo
-from hfvision.codecs.headers import TIFF_MAGICS, reversed_axes
-from hfvision.codecs.jpeg.libjpeg import can_reduce
-from hfvision.codecs.jpeg.seek_tables import SeekableJpeg, decode_region
-from hfvision.codecs.tiff import DTYPES, held_tiff
-from hfvision.codecs.tiled_codec import TiledTiff
+from hfvision.codecs.jpeg.seek_tables import SeekableJpeg
+from hfvision.codecs.tiff import DTYPES
 from hfvision.data.metainfo import IGNORE_INDEX
-from hfvision.errors import DataError
 from hfvision.utils import lazy
 from hfvision.window import Size, Window
 
@@ -31,7 +24,6 @@ IMAGE_KINDS = ("photo", "bands")
 _UINT8 = np.dtype(np.uint8)
 _STRIP_PIXELS = 2**22
 _STRIP_ROWS = 256
-_LEAST_TO_REDUCE = 2**20  # pixels. A smaller JPEG spends its time on entropy decoding, which no scale shortens
 LARGE_PIXELS = 2**22
 """The tiles of a larger image are read one by one if they can be. A smaller one may be decoded whole, and shared."""
 _PIXELS_PER_READ = 30_000  # to begin a JPEG's window takes as long as to decode this many
@@ -209,7 +201,7 @@ class _KeptRaster(DerivedRaster):
 class _ChosenBands(DerivedRaster):
     def __init__(self, source: Raster, bands: Sequence[int]) -> None:
         super().__init__(source, source.size)
-        self._bands = checked_bands(bands, source.channels, "The image")
+        self._bands = check_bands(bands, source.channels, "The image")
         self.channels = len(bands)
         self.kind = image_kind(len(bands), source.dtype, source.nodata)
         self.reads_windows = source.reads_windows
@@ -256,106 +248,6 @@ class ArrayRaster(Raster):
 
     def to_array(self) -> np.ndarray:
         return self.values
-
-
-class EncodedRaster(Raster):
-    """An image file. A photo decodes to upright RGB. Labels are decoded once and kept, as a crop may look first."""
-
-    _labels: np.ndarray | None = None
-    _reduced_by = 1
-
-    def __init__(self, file: Encoded, kind: Literal["photo", "labels"] = "photo", fill: float = 0) -> None:
-        self.file = file
-        self.size = file.size
-        self.kind = kind
-        self.fill = fill
-        self.reads_windows = self._tiff is not None if file.tiled is None else file.tiled
-        if kind == "photo":
-            self.channels = 3
-            self.dtype = _UINT8
-
-    @lazy
-    def _tiff(self) -> TiledTiff | None:
-        return TiledTiff.open(self.file)
-
-    @lazy
-    def place(self) -> GeoInfo | None:
-        return tiff_place(self.file) if self.kind == "photo" else None
-
-    @lazy
-    def _key(self) -> int:
-        xxh3 = checksum(self.file.data.data) if self.file.xxh3 is None else self.file.xxh3
-        return pixel_key(xxh3, self._reduced_by if self.kind == "photo" else 0)
-
-    @property
-    def is_cached(self) -> bool:
-        store = self.file.store
-        return store is not None and (store.has_room(3 * math.prod(self.size)) or store.find(self._key) is not None)
-
-    @property
-    def seeks(self) -> bool:
-        return self.kind == "photo" and self.file.seek_table is not None
-
-    @property
-    def seekable_jpeg(self) -> SeekableJpeg | None:
-        return SeekableJpeg(self.file, self._reduced_by) if self.seeks and not self.is_cached else None
-
-    def reduced(self, factor: int) -> Reduced | None:
-        if self.kind != "photo" or math.prod(self.size) < _LEAST_TO_REDUCE or not can_reduce(self.file.data):
-            return None
-        raster, (height, width) = EncodedRaster(self.file), self.size
-        raster.size = (-(-height // factor), -(-width // factor))
-        raster._reduced_by = factor
-        is_mirrored, is_upside_down = reversed_axes(self.file.orientation)
-        return Reduced(raster, (-width % factor * is_mirrored, -height % factor * is_upside_down))
-
-    def read(self, window: Window) -> np.ndarray:
-        if (cached := self._cached()) is not None:
-            return cached[window.slices]
-        if self.kind == "photo" or self.reads_windows:
-            return self._decoded(window)
-        if self._labels is None:
-            self._labels = decode_labels(self.file)
-        return self._labels[window.slices]
-
-    def read_into(self, window: Window, out: np.ndarray) -> None:
-        if self.reads_windows and self._tiff and not self.is_cached:
-            self._tiff.read(window, out)
-        elif self.is_cached or not self.seeks:
-            out[...] = self.read(window)
-        elif (pixels := decode_region(self.file, window, self._reduced_by, out)) is not out:
-            out[...] = pixels
-
-    def to_array(self) -> np.ndarray:
-        values = super().to_array()
-        return values if self.file.store is None else np.require(values, requirements="W")
-
-    def read_uncached(self) -> np.ndarray:
-        return self._decoded(Window.whole(self.size)) if (cached := self._cached()) is None else cached
-
-    def with_values(self, values: np.ndarray) -> Raster:
-        raster = ArrayRaster(values, self.kind, self.fill, None, self.place)
-        raster.decoded_from = self
-        return raster
-
-    def _decoded(self, window: Window) -> np.ndarray:
-        if self.reads_windows and self._tiff:
-            return self._tiff.read(window)
-        if self.seeks:
-            return decode_region(self.file, window, self._reduced_by)
-        if self._reduced_by > 1:
-            return decode_reduced(self.file, window.bottom, self._reduced_by)[window.slices]
-        return (decode_photo(self.file, window.bottom) if self.kind == "photo" else decode_labels(self.file))[
-            window.slices
-        ]
-
-    def _cached(self) -> np.ndarray | None:
-        """All its pixels, if the file's store has them or has room for them."""
-        if (store := self.file.store) is None:
-            return None
-        if (pixels := store.find(self._key)) is None and store.has_room(3 * math.prod(self.size)):
-            store.add(self._key, pixels := self._decoded(Window.whole(self.size)))
-        return pixels
 
 
 class RenumberedRaster(Raster):
@@ -425,7 +317,7 @@ def image_raster(values: np.ndarray, nodata: float | None = None, place: GeoInfo
     return ArrayRaster(values, image_kind(channels, values.dtype, nodata), nodata or 0, nodata, place)
 
 
-def checked_bands(bands: Sequence[int], count: int, name: str) -> list[int]:
+def check_bands(bands: Sequence[int], count: int, name: str) -> list[int]:
     if max(bands) >= count:
         raise ValueError(
             f"{name} is read with {count} band(s), which count from 0, so it has no band {max(bands)}. If its file has "
@@ -440,15 +332,6 @@ def missing_values(values: np.ndarray, nodata: float | None) -> np.ndarray | Non
     if nodata is not None:
         missing = values == nodata if missing is None else missing | (values == nodata)
     return missing if missing is not None and missing.any() else None
-
-
-def tiff_place(file: Encoded) -> GeoInfo | None:
-    """Of a file that is read as RGB, and whole."""
-    if file.data[:4].tobytes() in TIFF_MAGICS:
-        with suppress(DataError):
-            tiff = held_tiff(file.data.data, file.name)
-            return tiff.place if tiff.is_upright else None
-    return None
 
 
 def read_once(raster: Raster, reads: float = math.inf) -> Raster:
@@ -484,3 +367,11 @@ def present_values(values: np.ndarray) -> np.ndarray:
     """As np.unique, but it sorts only the first value of each run, and masks have long runs."""
     flat = values.ravel()
     return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))
+
+
+def __getattr__(name: str) -> type:
+    if name != "EncodedRaster":
+        raise AttributeError(name)
+    from hfvision.data.file_raster import EncodedRaster
+
+    return EncodedRaster

@@ -8,14 +8,14 @@ import pytest
 from hfvision import DataError
 from hfvision.codecs.decode import encoded_file
 from hfvision.codecs.headers import read_header, strip_metadata
-from hfvision.data.raster import EncodedRaster
+from hfvision.data.file_raster import FileRaster
 from tests.support.images import difference, encode, texture
 
 PIXELS = texture(40, 100)
 
 
 def decode(data):
-    return EncodedRaster(encoded_file(data, "x.jpg")).to_array()
+    return FileRaster(encoded_file(data, "x.jpg")).to_array()
 
 
 @pytest.mark.parametrize(

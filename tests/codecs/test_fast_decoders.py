@@ -13,7 +13,7 @@ from hfvision import DataError
 from hfvision.codecs.decode import encoded_file
 from hfvision.codecs.jpeg.libjpeg import decode_jpeg
 from hfvision.codecs.png import decode_png
-from hfvision.data.raster import EncodedRaster
+from hfvision.data.file_raster import FileRaster
 from hfvision.window import Window
 from tests.support.images import encode, texture
 
@@ -39,7 +39,7 @@ OTHERS = {
 
 
 def picture(data):
-    return EncodedRaster(encoded_file(data, "a"))
+    return FileRaster(encoded_file(data, "a"))
 
 
 @pytest.mark.parametrize("kind", FILES | OTHERS)
