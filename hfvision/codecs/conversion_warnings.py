@@ -31,11 +31,11 @@ _FRAMES = "has several frames or pages, of which only the first is read. Save ea
 
 
 def file_losses(data: bytes, name: str, is_native: bool = False) -> list[str]:
-    """Each loss with its remedy, as words that follow the file's name. The header must be readable."""
+    """List what decoding loses of a file with a readable header, in words that follow its name, with remedies."""
     if data.startswith(JPEG_MAGIC):
         return []
     summary = tiff_summary(data)
-    if summary and (is_native or summary.is_tiled) and (tiff := _opened(data, name, is_native)):
+    if summary and (tiff := held_tiff(data, name) if is_native else rgb_tiff(data, name)):
         losses = tiff_losses(tiff, is_native)
         if _BANDS not in losses:
             return losses
@@ -53,7 +53,7 @@ def file_losses(data: bytes, name: str, is_native: bool = False) -> list[str]:
 
 
 def tiff_losses(tiff: TiffImage, is_native: bool) -> list[str]:
-    """The same for a TIFF that is read by region."""
+    """List what decoding loses of a TIFF that is read by region."""
     lost = {
         _DEPTH: not is_native and tiff.dtype.itemsize > 1,
         _BANDS: not is_native and tiff.bands > 3,
@@ -62,15 +62,8 @@ def tiff_losses(tiff: TiffImage, is_native: bool) -> list[str]:
     return [loss for loss, is_lost in lost.items() if is_lost]
 
 
-def _opened(data: bytes, name: str, is_native: bool) -> TiffImage | None:
-    """None for one that only Pillow can show as RGB."""
-    if is_native:
-        return held_tiff(data, name)
-    return rgb_tiff(data, name)
-
-
 def _is_deep(data: bytes) -> bool:
-    """For the formats whose colours Pillow shows as 8 bits, whatever they have."""
+    """Tell whether a PNG, PPM or JPEG 2000 has over 8 bits a channel. Pillow shows 8, whatever they have."""
     if data.startswith(PNG_MAGIC):
         return data[_PNG_BITS] > 8
     if highest := _PPM_HEADER.match(data):
@@ -80,7 +73,7 @@ def _is_deep(data: bytes) -> bool:
 
 
 def picture_losses(image: PIL.Image.Image, name: str) -> list[str]:
-    """Raises DataError for a picture that cannot be read as 8 bits at all."""
+    """List what decoding loses of a Pillow image. Raises DataError if it cannot be read as 8 bits at all."""
     if image.mode in ("I", "F"):
         raise no_fixed_range(name)
     tags = getattr(image, "tag_v2", {})
@@ -112,7 +105,7 @@ def _may_be_transparent_or_animated(png: bytes) -> bool:
 
 
 def _is_transparent(image: PIL.Image.Image) -> bool:
-    """Screenshots and many exports have an alpha channel that is opaque all over."""
+    """Tell whether any pixel is transparent. Many screenshots have an alpha channel that is opaque all over."""
     if math.prod(image.size) > _MOST_PIXELS_DECODED:
         return True
     try:

@@ -14,7 +14,7 @@ from hfvision.codecs.headers import MAX_PIXELS, TIFF_MAGICS, Header, check_size,
 from hfvision.codecs.jpeg.libjpeg import decode_jpeg
 from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.codecs.png import PNG_MAGIC, decode_png
-from hfvision.codecs.tiff import checked_dtype, held_tiff, rgb_tiff
+from hfvision.codecs.tiff import check_dtype, held_tiff, rgb_tiff
 from hfvision.codecs.tiled_codec import tiff_summary
 from hfvision.errors import DataError
 from hfvision.timing import timed
@@ -27,20 +27,20 @@ _PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}
 
 
 def decode_photo(file: Encoded, rows: int) -> np.ndarray:
-    """(H, W, 3) uint8 upright RGB, with at least the first `rows` rows."""
+    """Decode at least the first `rows` rows of a file as upright (H, W, 3) uint8 RGB."""
     stored = _decode(file.checked(), file.size, rows if file.orientation <= 2 else None, file.name)
-    return _checked_upright(stored, file, file.size, rows)
+    return _turn_and_check(stored, file, file.size, rows)
 
 
 @timed("decode")
 def decode_reduced(file: Encoded, rows: int, factor: int) -> np.ndarray:
-    """As `decode_photo`, for a JPEG that is reduced by that factor. Its sides are rounded up."""
+    """Decode at least the first `rows` rows of a JPEG, reduced by that factor. Its sides are rounded up."""
     height, width = (-(-side // factor) for side in file.size)
     stored = decode_jpeg(file.checked(), rows if file.orientation <= 2 else max(height, width), factor)
-    return _checked_upright(stored, file, (height, width), rows)
+    return _turn_and_check(stored, file, (height, width), rows)
 
 
-def _checked_upright(stored: np.ndarray | None, file: Encoded, size: Size, rows: int) -> np.ndarray:
+def _turn_and_check(stored: np.ndarray | None, file: Encoded, size: Size, rows: int) -> np.ndarray:
     height, width = size
     pixels = None if stored is None else turn_upright(stored, file.orientation)
     if pixels is None or pixels.shape[1] != width or not rows <= len(pixels) <= height:
@@ -50,7 +50,7 @@ def _checked_upright(stored: np.ndarray | None, file: Encoded, size: Size, rows:
 
 @timed("decode")
 def decode_labels(file: Encoded) -> np.ndarray:
-    """The values of a mask as they are stored: (H, W, 1) uint8 or uint16, or (H, W, 3) colours."""
+    """Decode a mask's values as they are stored: (H, W, 1) uint8 or uint16, or (H, W, 3) colours."""
     data = file.checked()
     values = decode_png(data, file.size[0])
     if values is not None and values.shape[1] == file.size[1]:
@@ -63,7 +63,7 @@ def decode_labels(file: Encoded) -> np.ndarray:
 
 @timed("decode")
 def _decode(data: np.ndarray, size: Size, rows: int | None, name: str) -> np.ndarray | None:
-    """The stored pixels as (H, W, 3) RGB, maybe only down to `rows`, or None. The bytes tell the format, not a name."""
+    """Decode the stored pixels as (H, W, 3) RGB, maybe only down to `rows`. Return None for a damaged file."""
     start = data[:8].tobytes()
     if start.startswith(JPEG_MAGIC) and (pixels := decode_jpeg(data, rows or max(size))) is not None:
         return pixels
@@ -74,7 +74,7 @@ def _decode(data: np.ndarray, size: Size, rows: int | None, name: str) -> np.nda
         return cv2.imdecode(data, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
     try:
         with PIL.Image.open(io.BytesIO(data.data)) as image:
-            return rgb_pixels(image, name)
+            return _rgb_pixels(image, name)
     except DataError:
         raise
     except Exception:  # Pillow's readers raise nearly anything at a damaged file
@@ -82,11 +82,11 @@ def _decode(data: np.ndarray, size: Size, rows: int | None, name: str) -> np.nda
 
 
 def upright_pixels(image: PIL.Image.Image) -> np.ndarray:
-    """(H, W, 3) uint8, turned as its EXIF data says, like the same file given as bytes."""
-    return rgb_pixels(PIL.ImageOps.exif_transpose(image))
+    """Convert a Pillow image to (H, W, 3) uint8, turned as its EXIF data says, like the same file as bytes."""
+    return _rgb_pixels(PIL.ImageOps.exif_transpose(image))
 
 
-def rgb_pixels(image: PIL.Image.Image, name: str = "The image") -> np.ndarray:
+def _rgb_pixels(image: PIL.Image.Image, name: str = "The image") -> np.ndarray:
     if image.mode.startswith("I;16"):
         # Keep the high byte, as OpenCV does for a PNG. Pillow would clip nearly every value to white.
         return np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)
@@ -96,7 +96,7 @@ def rgb_pixels(image: PIL.Image.Image, name: str = "The image") -> np.ndarray:
 
 
 def plain_layout(data: bytes | memoryview) -> tuple[int, np.dtype] | None:
-    """The bands and the dtype that `decode_native` will give, if the header alone tells them."""
+    """Return the bands and the dtype that `decode_native` will give, if the header alone tells them."""
     start = bytes(data[:32])
     if start.startswith(PNG_MAGIC) and start[_PNG_COLOR_TYPE] in _PNG_BANDS:
         return _PNG_BANDS[start[_PNG_COLOR_TYPE]], np.dtype(np.uint16 if start[_PNG_BITS] > 8 else np.uint8)
@@ -108,7 +108,7 @@ def plain_layout(data: bytes | memoryview) -> tuple[int, np.dtype] | None:
 
 @timed("decode")
 def decode_native(file: Encoded, as_indices: bool = False) -> np.ndarray:
-    """(H, W, C), upright. A palette gives its colours, or with `as_indices` its indices."""
+    """Decode all bands and bits as upright (H, W, C). A palette gives its colours, or `as_indices` its indices."""
     data = file.checked().data
     try:
         layout = plain_layout(data)
@@ -120,24 +120,24 @@ def decode_native(file: Encoded, as_indices: bool = False) -> np.ndarray:
             stored = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
         else:
             with open_image(data) as image:
-                stored = np.atleast_3d(_values(image, as_indices))
+                stored = np.atleast_3d(_pillow_values(image, as_indices))
     except (DataError, MemoryError):
         raise
     except Exception:  # the decoders raise nearly anything at damaged pixels
         raise file.damaged() from None
-    pixels = turn_upright(np.ascontiguousarray(stored, checked_dtype(stored.dtype, file.name)), file.orientation)
+    pixels = turn_upright(np.ascontiguousarray(stored, check_dtype(stored.dtype, file.name)), file.orientation)
     if pixels.shape[:2] != file.size:
         raise file.damaged()
     return pixels
 
 
 def native_pixels(image: PIL.Image.Image) -> np.ndarray:
-    """(H, W, C) of a Pillow image, upright."""
-    values = np.atleast_3d(_values(PIL.ImageOps.exif_transpose(image), as_indices=False))
-    return values.astype(checked_dtype(values.dtype, "The image"))
+    """Convert a Pillow image to upright (H, W, C) values, with all its bands and bits."""
+    values = np.atleast_3d(_pillow_values(PIL.ImageOps.exif_transpose(image), as_indices=False))
+    return values.astype(check_dtype(values.dtype, "The image"))
 
 
-def _values(image: PIL.Image.Image, as_indices: bool) -> np.ndarray:
+def _pillow_values(image: PIL.Image.Image, as_indices: bool) -> np.ndarray:
     if image.mode in ("CMYK", "YCbCr", "PA") or (image.mode == "P" and not as_indices):
         return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     values = np.asarray(image)
@@ -149,7 +149,7 @@ def _values(image: PIL.Image.Image, as_indices: bool) -> np.ndarray:
 
 
 def file_header(data: bytes, name: str, is_native: bool = False) -> Header:
-    """Of the image as it will be read: with its own bands and bits, or as 8-bit RGB."""
+    """Read the size and orientation of an image as it will be decoded: natively, or as 8-bit RGB."""
     if is_link(data):
         link = parse_link(data, name)
         return Header((link.height, link.width), 1)
@@ -162,7 +162,7 @@ def file_header(data: bytes, name: str, is_native: bool = False) -> Header:
 
 
 def has_regions(data: bytes | memoryview) -> bool:
-    """Whether it is a link, or a tiled TIFF that is not in our own codec."""
+    """Tell whether the bytes are a link, or a tiled TIFF that is not in the tiled codec."""
     return is_link(data) or bool((summary := tiff_summary(data)) and summary.is_tiled and not summary.is_ours)
 
 

@@ -19,9 +19,10 @@ STALE_SHARD_REMEDY = "If the folder was built again, open the stream again. Othe
 
 
 class Link(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`url` is an absolute path, or a URL without its secrets. `fingerprint` is that of its `TiffImage`.
+    """A reference to a TIFF that is read in place. It stands in a shard instead of the file's bytes.
 
-    Of a uint8 mask, `labels` has the label for each value, or -1 where there is none.
+    `url` is an absolute path, or a URL without its secrets. `fingerprint` is that of its `TiffImage`. For a uint8 mask,
+    `labels` has the label of each value, or -1 where there is none.
     """
 
     url: str
@@ -101,7 +102,7 @@ class Encoded:
 
     @property
     def seek_table(self) -> np.ndarray | None:
-        """Its table, which is looked for once."""
+        """The JPEG's seek table, or None. It is looked for once."""
         if self.seek_tables is not None and self.xxh3 is not None:
             self._seek_table = self.seek_tables.find(self.xxh3)
             self.seek_tables = None
@@ -111,15 +112,15 @@ class Encoded:
     def data(self) -> np.ndarray:
         return self.source if isinstance(self.source, np.ndarray) else self.source.fetch(anew=False)
 
-    def renewed(self) -> np.ndarray:
+    def fetch_again(self) -> np.ndarray:
         """Fetch the bytes again, bypassing the cache."""
         return self.source if isinstance(self.source, np.ndarray) else self.source.fetch(anew=True)
 
     def checked(self) -> np.ndarray:
-        """The bytes, if they match their checksum. A cached copy that does not is fetched once more."""
+        """Return the bytes once they match their checksum. A cached copy that does not is fetched once more."""
         data = self.data
         if self.xxh3 is not None and checksum(data.data) != self.xxh3:
-            data = self.renewed()
+            data = self.fetch_again()
             if checksum(data.data) != self.xxh3:
                 raise DataError(f"{self.name} does not match its checksum. {STALE_SHARD_REMEDY}")
         self.is_checked = True

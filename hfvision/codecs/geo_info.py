@@ -43,7 +43,7 @@ class Georeference(NamedTuple):
 
 
 class GeoInfo(NamedTuple):
-    """`key_tags` are GeoTIFF's description of the coordinate system, and `microns` a pixel's width and height."""
+    """An image's place on the ground, GeoTIFF's tags for its coordinate system, and a pixel's size in microns."""
 
     transform: GeoTransform | None
     key_tags: tuple[tuple[int, Any], ...]
@@ -57,21 +57,22 @@ class GeoInfo(NamedTuple):
         return None if self.transform is None else Georeference(crs, self.transform)
 
     def moved(self, back: Sequence[float]) -> "GeoInfo":
-        """That of an image whose points `back`, an affine map, takes to those of this one."""
-        transform = self.transform and _composed(self.transform, back)
+        """Return the place of a warped image, whose points the affine map `back` takes to those of this one."""
+        transform = self.transform and _compose(self.transform, back)
         microns = self.microns
         if microns:
-            (width, height), (a, b, _, d, e, _) = microns, back
+            width, height = microns
+            a, b, _, d, e, _ = back
             microns = math.hypot(a * width, d * height), math.hypot(b * width, e * height)
         return GeoInfo(transform, self.key_tags, microns)
 
     def tiff_settings(self) -> dict[str, Any]:
-        """The arguments with which tifffile writes it."""
+        """Return the arguments with which tifffile writes it."""
         settings: dict[str, Any] = {"extratags": []}
         if self.microns:
             settings |= {"resolution": [1e4 / side for side in self.microns], "resolutionunit": _CENTIMETER}
         if self.transform:
-            a, b, c, d, e, f = _composed(self.transform, _shift(_corner_offset(self.key_tags)))
+            a, b, c, d, e, f = _compose(self.transform, _shift(_corner_offset(self.key_tags)))
             tags = [(code, _KEY_TAGS[code], len(value), value, True) for code, value in self.key_tags]
             matrix = a, b, 0, c, d, e, 0, f, 0, 0, 0, 0, 0, 0, 0, 1
             settings["extratags"] = [(_TRANSFORMATION, "d", len(matrix), matrix, True), *tags]
@@ -79,11 +80,11 @@ class GeoInfo(NamedTuple):
 
 
 def read_place(tags: Any) -> GeoInfo | None:
-    """Of the tags of a page that tifffile has parsed."""
+    """Read the georeference and the pixel size from the tags of a page that tifffile has parsed."""
     key_tags = tuple((code, _as_stored(tags[code].value)) for code in _KEY_TAGS if code in tags)
     transform = _transform(tags)
     microns = _microns(tags)
-    transform = transform and _composed(transform, _shift(-_corner_offset(key_tags)))
+    transform = transform and _compose(transform, _shift(-_corner_offset(key_tags)))
     return GeoInfo(transform, key_tags, microns) if transform or microns else None
 
 
@@ -94,7 +95,7 @@ def _as_stored(value: Any) -> Any:
 
 
 def _transform(tags: Any) -> GeoTransform | None:
-    """Ground control points without a scale give none."""
+    """Read the map from pixels to the ground. Ground control points without a scale give none."""
     if len(matrix := np.ravel(tags.valueof(_TRANSFORMATION, ()))) == 16:
         return tuple(matrix[[0, 1, 3, 4, 5, 7]].tolist())
     scale, ties = (np.ravel(tags.valueof(code, ())).tolist() for code in (_PIXEL_SCALE, _TIE_POINTS))
@@ -105,7 +106,7 @@ def _transform(tags: Any) -> GeoTransform | None:
 
 
 def _microns(tags: Any) -> tuple[float, float] | None:
-    """From Aperio's or OME's description, or else from a resolution in centimetres. One in inches is for printing."""
+    """Read a pixel's size from Aperio's or OME's description, or a resolution in cm. One in inches is for print."""
     description = str(tags.valueof(_DESCRIPTION, ""))
     if found := re.search(r"\|\s*MPP = (\d+(?:[.,]\d+)?)", description):
         return (side := float(found[1].replace(",", "."))), side
@@ -121,13 +122,13 @@ def _microns(tags: Any) -> tuple[float, float] | None:
 
 
 def _keys(key_tags: tuple[tuple[int, Any], ...]) -> dict[int, int]:
-    """Those whose value is one short number. Each entry is a key, the tag that holds its value, a count and a value."""
+    """Read the GeoTIFF keys that are one short number. An entry is a key, its value's tag, a count and a value."""
     numbers = dict(key_tags).get(min(_KEY_TAGS), ())
     return {numbers[at]: numbers[at + 3] for at in range(4, len(numbers) - 3, 4) if numbers[at + 1] == 0}
 
 
 def _corner_offset(key_tags: tuple[tuple[int, Any], ...]) -> float:
-    """Some files state the place of a pixel's centre."""
+    """Return 0.5 if the file states the place of a pixel's centre, and 0 if that of its corner."""
     return 0.5 if _keys(key_tags).get(_RASTER_TYPE) == _PIXEL_IS_POINT else 0.0
 
 
@@ -135,5 +136,5 @@ def _shift(by: float) -> GeoTransform:
     return 1, 0, by, 0, 1, by
 
 
-def _composed(second: Sequence[float], first: Sequence[float]) -> GeoTransform:
+def _compose(second: Sequence[float], first: Sequence[float]) -> GeoTransform:
     return tuple((np.reshape(second, (2, 3)) @ np.reshape((*first, 0, 0, 1), (3, 3))).ravel().tolist())

@@ -46,7 +46,7 @@ class Header(NamedTuple):
 
 
 def open_image(data: bytes | memoryview) -> PIL.Image.Image:
-    """As PIL.Image.open, but without its limit on pixels, which is a global setting of the user's."""
+    """Open the bytes with Pillow, but without its limit on pixels, which is a global setting of the user's."""
     PIL.Image.init()
     prefix = bytes(data[:16])
     for kind in PIL.Image.ID:
@@ -75,7 +75,7 @@ def read_header(data: bytes, name: str) -> Header:
 
 
 def _why_unreadable(data: bytes) -> str:
-    """A sound file of a kind that is not read must not be called damaged."""
+    """Say why a file cannot be read. A sound file of an unsupported kind must not be called damaged."""
     for offset, magic, kind in _OTHER_KINDS:
         if data[offset : offset + len(magic)] == magic:
             return f"is a {kind} file, which is not read. Convert it to PNG or JPEG."
@@ -93,7 +93,7 @@ def _why_unreadable(data: bytes) -> str:
 
 
 def read_orientation(data: bytes, name: str) -> int:
-    """Of a file that is known to be an image. Most have no metadata, which is quicker to see than their header."""
+    """Read an image's EXIF orientation. Most files have no metadata, which is quicker to see than their header."""
     if data.startswith((*TIFF_MAGICS, LINK_MAGIC)):
         return 1
     if data.startswith(PNG_MAGIC) and not any(mark in data for mark in _PNG_METADATA_MARKS):
@@ -130,7 +130,7 @@ def _orientation(image: PIL.Image.Image, data: bytes) -> int:
 
 
 def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Stored (H, W, C) pixels as they are meant to be seen."""
+    """Turn stored (H, W, C) pixels as their EXIF orientation says."""
     if orientation <= 1:
         return pixels
     is_mirrored, is_upside_down = reversed_axes(orientation)
@@ -143,12 +143,12 @@ def turn_upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def reversed_axes(orientation: int) -> tuple[bool, bool]:
-    """Whether the upright picture's x and y run against the stored rows or columns."""
+    """Tell whether the upright picture's x and y run against the stored rows or columns."""
     return orientation in (2, 3, 6, 7), orientation in (3, 4, 7, 8)
 
 
 def strip_metadata(data: bytes, name: str) -> bytes:
-    """The same file without EXIF and XMP, so that every reader shows the pixels as they are stored."""
+    """Remove EXIF and XMP from a file, so that every reader shows the pixels as they are stored."""
     if data.startswith(JPEG_MAGIC):
         return _strip_jpeg(data)
     if data.startswith(PNG_MAGIC):

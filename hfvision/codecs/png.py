@@ -15,7 +15,7 @@ _MOST_BYTES = 2**26  # the fast path holds up to four copies of the pixels, so i
 
 
 def png_chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, int, int]]:
-    """The name of each chunk with where it starts and ends, its length and its checksum included."""
+    """Yield the name of each chunk with where it starts and ends, its length and its checksum included."""
     start = len(PNG_MAGIC)
     while start + _CHUNK.size <= len(data):
         length, name = _CHUNK.unpack_from(data, start)
@@ -24,7 +24,7 @@ def png_chunks(data: bytes | memoryview) -> Iterator[tuple[bytes, int, int]]:
 
 
 def decode_png(data: np.ndarray, rows: int) -> np.ndarray | None:
-    """The first `rows` rows of an 8-bit grey or RGB file, as (H, W, C). None for any other, a huge or a damaged one."""
+    """Decode the first `rows` rows of an 8-bit grey or RGB file. Return None for any other, huge or damaged one."""
     view = data.data
     try:
         name, width, height, bits, kind, interlaced = _HEADER.unpack_from(view)
@@ -33,7 +33,9 @@ def decode_png(data: np.ndarray, rows: int) -> np.ndarray | None:
         line_bytes = 1 + width * _CHANNELS[kind]
         if height * line_bytes > _MOST_BYTES:
             return None
-        filtered = imagecodecs.deflate_decode(_compressed(view), out=np.empty(height * line_bytes, np.uint8).data)
+        filtered = imagecodecs.deflate_decode(
+            _compressed_pixels(view), out=np.empty(height * line_bytes, np.uint8).data
+        )
         lines = np.frombuffer(filtered, np.uint8).reshape(height, line_bytes)[:rows]
         if lines[:, 0].tobytes().count(_SUB_FILTER) == rows:  # as OpenCV writes them
             return imagecodecs.delta_decode(lines[:, 1:].reshape(rows, width, -1), axis=1)
@@ -42,7 +44,7 @@ def decode_png(data: np.ndarray, rows: int) -> np.ndarray | None:
         return None
 
 
-def _compressed(view: memoryview) -> bytes | memoryview:
+def _compressed_pixels(view: memoryview) -> bytes | memoryview:
     parts = []
     for name, start, end in png_chunks(view):
         if name == b"IDAT":
@@ -53,7 +55,7 @@ def _compressed(view: memoryview) -> bytes | memoryview:
 
 
 def _uncompressed_file(view: memoryview, lines: np.ndarray) -> bytes:
-    """For libpng to undo the other filters, which NumPy cannot."""
+    """Wrap filtered lines as an uncompressed PNG, so that libpng undoes the filters that NumPy cannot."""
     header = b"".join((view[16:20], len(lines).to_bytes(4), view[24:29]))
     chunks = {b"IHDR": header, b"IDAT": imagecodecs.deflate_encode(lines.data, 0), b"IEND": b""}
     parts: list[bytes | memoryview] = [view[:8]]

@@ -19,7 +19,7 @@ def _check_size(size: Size) -> None:
 
 
 def compress(runs: Sequence[int], size: Size) -> str:
-    """Run lengths as COCO's string."""
+    """Encode run lengths as COCO's string."""
     from pycocotools import mask as coco_mask
 
     _check_size(size)
@@ -31,7 +31,7 @@ def compress(runs: Sequence[int], size: Size) -> str:
 
 
 def expand(counts: str | bytes) -> np.ndarray:
-    """COCO's string as int64 run lengths. Raises ValueError if it is no such string."""
+    """Decode COCO's string to int64 run lengths. Raises ValueError if it is no such string."""
     codes = np.frombuffer(counts.encode() if isinstance(counts, str) else counts, np.uint8).astype(np.int64) - 48
     if not len(codes) or codes[-1] & 0x20 or (codes >> 6).any():
         raise ValueError("not a compressed RLE string")
@@ -51,7 +51,7 @@ def expand(counts: str | bytes) -> np.ndarray:
 
 
 def ring_runs(ring: np.ndarray, size: Size) -> np.ndarray:
-    """The run lengths of one (K, 2) ring of x, y points, K >= 3, exactly as pycocotools fills it."""
+    """Return the run lengths of one (K, 2) ring of x, y points, K >= 3, exactly as pycocotools fills it."""
     from pycocotools import mask as coco_mask
 
     _check_size(size)
@@ -59,17 +59,18 @@ def ring_runs(ring: np.ndarray, size: Size) -> np.ndarray:
 
 
 def filled(rings: Sequence[np.ndarray], size: Size) -> np.ndarray:
-    """The (H, W) uint8 union of (K, 2) rings."""
+    """Fill the union of (K, 2) rings into an (H, W) uint8 mask."""
     from pycocotools import mask as coco_mask
 
-    from hfvision.codecs.rle_kernels import decoded
+    from hfvision.codecs.rle_kernels import decode_mask
 
     codes = coco_mask.frPyObjects([ring.ravel() for ring in rings], *size)
-    return decoded(np.frombuffer((codes[0] if len(codes) == 1 else coco_mask.merge(codes))["counts"], np.uint8), *size)
+    union = codes[0] if len(codes) == 1 else coco_mask.merge(codes)
+    return decode_mask(np.frombuffer(union["counts"], np.uint8), *size)
 
 
 def extent(runs: np.ndarray, height: int) -> Window:
-    """The smallest window around the ones of a mask that is `height` pixels high."""
+    """Return the smallest window around the ones of a mask that is `height` pixels high."""
     edges = runs.cumsum()
     filled = runs[1::2] > 0
     if not filled.any():
@@ -82,7 +83,7 @@ def extent(runs: np.ndarray, height: int) -> Window:
 
 
 def pixels(runs: np.ndarray, height: int, window: Window) -> np.ndarray:
-    """The uint8 pixels inside `window`, without ever making the whole mask."""
+    """Decode the uint8 pixels inside `window`, without ever making the whole mask."""
     columns, rows = np.divmod(runs.cumsum(), height)
     edges = (columns - window.left) * window.height + (rows - window.top).clip(0, window.height)
     lengths = np.diff(edges.clip(0, window.height * window.width), prepend=0)

@@ -8,8 +8,8 @@ _DIGIT_BITS, _FIRST_DIGIT, _DIGIT, _MORE, _NEGATIVE = 5, 48, 0x1F, 0x20, 0x10
 
 
 @kernel
-def decoded(counts: np.ndarray, height: int, width: int) -> np.ndarray:
-    """The (H, W) uint8 mask of the bytes of a valid compressed string.
+def decode_mask(counts: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Decode the bytes of a valid compressed string to an (H, W) uint8 mask.
 
     It marks where each run begins, and then carries the marks down the columns, a whole row at a time.
     """
@@ -31,7 +31,7 @@ def decoded(counts: np.ndarray, height: int, width: int) -> np.ndarray:
             mask[row, column] ^= 1
         runs, digits, before_last, last, run = runs + 1, 0, last, run, 0
     for row in range(1, height):
-        above, own = mask[row - 1], mask[row]
+        above, current = mask[row - 1], mask[row]
         for column in range(width):
-            own[column] ^= above[column]
+            current[column] ^= above[column]
     return mask

@@ -80,7 +80,7 @@ class _Level:
                 out[outer] = self._pixels(at, data)[inner] if self.stops[at] > self._starts[at] else blank
 
     def _planes(self, bands: Sequence[int]) -> list[tuple[int, Any, Any]]:
-        """Each plane that is needed, with the bands that are taken from it and their places in the result."""
+        """List each plane that is needed, with the bands that are taken from it and their places in the result."""
         found: dict[int, list[tuple[int, int]]] = {}
         for place, band in enumerate(bands):
             found.setdefault(band // self._bands_a_plane, []).append((band % self._bands_a_plane, place))
@@ -104,7 +104,7 @@ class _Level:
 
 
 def _as_index(numbers: Sequence[int]) -> slice | list[int]:
-    """A slice where one will do, since it copies nothing."""
+    """Turn consecutive numbers into a slice, which copies nothing, and others into a list."""
     is_run = list(numbers) == list(range(numbers[0], numbers[0] + len(numbers)))
     return slice(numbers[0], numbers[0] + len(numbers)) if is_run else list(numbers)
 
@@ -113,9 +113,9 @@ class TiffImage:
     """The first image of a TIFF of `nbytes`. `file` is read only here, and `name` is for messages.
 
     Attributes:
-        sizes: Of each level, the largest first.
+        sizes: The (height, width) of each level, the largest first.
         rgb_bands: The bands that show as red, green and blue, or None if more than that is needed to show it.
-        has_other_images: Beside its levels, a slide's label and a mask of valid pixels.
+        has_other_images: Whether it holds more than its levels, a slide's label and a mask of valid pixels.
         fingerprint: Changes with the length of any chunk, and with its place.
     """
 
@@ -128,9 +128,9 @@ class TiffImage:
         except (DataError, MemoryError, ConnectionError, PermissionError):
             raise
         except Exception as error:  # tifffile raises nearly anything at a damaged file
-            raise _unread(name, f"is no TIFF, or is damaged ({error}). Replace it, or take it out") from None
+            raise _unreadable_error(name, f"is no TIFF, or is damaged ({error}). Replace it, or take it out") from None
         if max(int(level.stops.max()) for level in self._levels) > nbytes:
-            raise _unread(name, f"is cut off after {nbytes:,} bytes. Copy it again, or take it out")
+            raise _unreadable_error(name, f"is cut off after {nbytes:,} bytes. Copy it again, or take it out")
 
     def _parse(self, tiff: Any, name: str) -> None:
         import tifffile
@@ -139,23 +139,28 @@ class TiffImage:
         page = tiff.series[0].keyframe
         _check_axes(series, name)
         if page.compression not in tifffile.TIFF.DECOMPRESSORS:
-            raise _unread(name, f"has the compression {page.compression!r}, which is not read. Save it with another")
+            raise _unreadable_error(
+                name, f"has the compression {page.compression!r}, which is not read. Save it with another"
+            )
         self._levels = [_Level(list(level.pages)) for level in series.levels]
-        self.sizes, self.bands = [level.size for level in self._levels], self._levels[0].bands
-        self.dtype = checked_dtype(page.dtype, name)
-        self.is_tiled, self.has_checksums = page.is_tiled, self._levels[0].checksums is not None
+        self.sizes = [level.size for level in self._levels]
+        self.bands = self._levels[0].bands
+        self.dtype = check_dtype(page.dtype, name)
+        self.is_tiled = page.is_tiled
+        self.has_checksums = self._levels[0].checksums is not None
         self.nodata = _nodata(page.tags.valueof(NODATA_TAG), self.dtype)
         self.is_upright = page.tags.valueof(_ORIENTATION, 1) == 1
-        self.place, self.rgb_bands = read_place(page.tags), _rgb_bands(page, self.bands) if self.is_upright else None
-        others = (own.keyframe for own in tiff.series[1:] if not tiff.is_svs)
-        self.has_other_images = any(not (own.is_reduced or own.is_mask) for own in others)
+        self.place = read_place(page.tags)
+        self.rgb_bands = _rgb_bands(page, self.bands) if self.is_upright else None
+        others = (other.keyframe for other in tiff.series[1:] if not tiff.is_svs)
+        self.has_other_images = any(not (other.is_reduced or other.is_mask) for other in others)
         self.fingerprint = checksum(self._levels[0].stops.tobytes() + repr(self.place).encode())
         self.is_compressed = page.compression != 1
         if page.photometric == _YCBCR and page.compression not in (*_JPEG, _APERIO_YCBCR):
-            raise _unread(name, "holds YCbCr colours outside of JPEG, which are not read. Save it as RGB")
+            raise _unreadable_error(name, "holds YCbCr colours outside of JPEG, which are not read. Save it as RGB")
 
     def read(self, level: int, window: Window, bands: Sequence[int], ranges: ReadRanges) -> np.ndarray:
-        """(h, w, len(bands)). `window` is in the pixels of that level. Raises DamagedChunkError."""
+        """Decode a window, in that level's pixels, as (h, w, len(bands)). Raises DamagedChunkError."""
         out = np.empty((*window.size, len(bands)), self.dtype)
         try:
             self._levels[level].read(window, bands, ranges, out, self.nodata or 0)
@@ -171,7 +176,7 @@ def held_tiff(data: bytes | memoryview, name: str) -> TiffImage:
 
 
 def rgb_tiff(data: bytes | memoryview, name: str) -> TiffImage | None:
-    """None unless it is a tiled TIFF whose regions can be shown as RGB. Any other file is decoded whole."""
+    """Parse a tiled TIFF whose regions can be shown as RGB. Return None for any other file."""
     if (summary := tiff_summary(data)) and summary.is_tiled:
         with suppress(DataError):
             return tiff if (tiff := held_tiff(data, name)).rgb_bands else None
@@ -187,25 +192,29 @@ def tiff_geo_info(file: Encoded) -> GeoInfo | None:
     return None
 
 
-def checked_dtype(dtype: Any, name: str) -> np.dtype:
-    own = np.dtype(np.uint8 if dtype == np.bool_ else dtype).newbyteorder("=")
-    if own not in DTYPES:
-        raise _unread(name, f"has pixels of {own}, which are not read. Save it as uint8, uint16, int16 or float32")
-    return own
+def check_dtype(dtype: Any, name: str) -> np.dtype:
+    native = np.dtype(np.uint8 if dtype == np.bool_ else dtype).newbyteorder("=")
+    if native not in DTYPES:
+        raise _unreadable_error(
+            name, f"has pixels of {native}, which are not read. Save it as uint8, uint16, int16 or float32"
+        )
+    return native
 
 
-def _unread(name: str, problem: str) -> DataError:
+def _unreadable_error(name: str, problem: str) -> DataError:
     return DataError(f"{name} {problem}.").about("unreadable_image", name)
 
 
 def _check_axes(series: Any, name: str) -> None:
-    """Pages count as bands, unless the file calls them slices or times."""
+    """Refuse stacks of slices or times. Other pages count as bands."""
     page = series.keyframe
     axes = dict(zip(series.axes, series.shape, strict=True))
     if page.imagedepth > 1 or any(axes.get(axis, 1) > 1 for axis in "ZT"):
-        raise _unread(name, f"is a stack with the axes {series.axes}, which is not read. Save each slice as a file")
+        raise _unreadable_error(
+            name, f"is a stack with the axes {series.axes}, which is not read. Save each slice as a file"
+        )
     if "C" not in axes and len(series.pages) > min(page.imagelength, page.imagewidth):
-        raise _unread(
+        raise _unreadable_error(
             name,
             f"has {len(series.pages)} pages of {page.imagewidth}x{page.imagelength}, as tifffile writes an (H, W, C) "
             "array unless it is told otherwise. Write it with photometric='minisblack', planarconfig='contig'",
@@ -213,7 +222,7 @@ def _check_axes(series: Any, name: str) -> None:
 
 
 def _nodata(text: Any, dtype: np.dtype) -> float | None:
-    """As GDAL states it. None if no pixel can have that value."""
+    """Parse GDAL's no-data tag. Return None if no pixel can have that value."""
     with suppress(ValueError, TypeError):
         value = float(str(text).replace(",", "."))
         if dtype.kind == "f":

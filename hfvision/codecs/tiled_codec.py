@@ -45,7 +45,7 @@ _DAMAGED_TAGS = (KeyError, IndexError, TypeError, ValueError, OverflowError, str
 
 
 def encode_tiled(pixels: np.ndarray, nodata: float | None = None, place: GeoInfo | None = None) -> bytes:
-    """Of (H, W, C) pixels. More than three bands are stored one after another, so that each can be read alone."""
+    """Encode (H, W, C) pixels in the tiled codec. More than three bands are stored apart, so each reads alone."""
     pixels = np.atleast_3d(pixels)
     is_planar = pixels.shape[2] > _MOST_INTERLEAVED_BANDS
     has_differences = pixels.dtype.kind != "f"
@@ -60,20 +60,20 @@ def encode_tiled(pixels: np.ndarray, nodata: float | None = None, place: GeoInfo
                 chunk[:, 1:] = np.diff(chunk, axis=1)
             chunks.append(compressor.compress(chunk.tobytes()))
     checksums = [checksum(chunk) & 0xFFFFFFFF for chunk in chunks]
-    stored, settings = _arranged(pixels, nodata, place)
+    stored, settings = _tiff_layout(pixels, nodata, place)
     settings["extratags"].append((CHECKSUMS_TAG, "I", len(checksums), checksums, True))
     settings |= {"shape": stored.shape, "dtype": stored.dtype, "tile": (CHUNK_SIDE, CHUNK_SIDE)}
-    return _written(iter(chunks), _ZSTD, has_differences, settings)
+    return _write_tiff(iter(chunks), _ZSTD, has_differences, settings)
 
 
 def encode_tiff(pixels: np.ndarray, nodata: float | None, place: GeoInfo | None) -> bytes:
-    """The same in strips, with a compression that every reader of TIFF knows."""
-    stored, settings = _arranged(pixels, nodata, place)
-    return _written(stored, _DEFLATE, pixels.dtype.kind != "f", settings)
+    """Encode (H, W, C) pixels as a TIFF in strips, with a compression that every reader knows."""
+    stored, settings = _tiff_layout(pixels, nodata, place)
+    return _write_tiff(stored, _DEFLATE, pixels.dtype.kind != "f", settings)
 
 
-def _arranged(pixels: np.ndarray, nodata: float | None, place: GeoInfo | None) -> tuple[np.ndarray, dict[str, Any]]:
-    """The pixels with their axes as tifffile takes them, and the settings that describe them."""
+def _tiff_layout(pixels: np.ndarray, nodata: float | None, place: GeoInfo | None) -> tuple[np.ndarray, dict[str, Any]]:
+    """Return the pixels with their axes as tifffile takes them, and the settings that describe them."""
     settings = place.tiff_settings() if place else {"extratags": []}
     if nodata is not None:
         settings["extratags"].append((NODATA_TAG, "s", 0, repr(nodata), True))
@@ -83,7 +83,7 @@ def _arranged(pixels: np.ndarray, nodata: float | None, place: GeoInfo | None) -
     return (pixels[..., 0], settings) if pixels.shape[2] == 1 else (pixels, settings | {"planarconfig": "contig"})
 
 
-def _written(data: Any, compression: int, has_differences: bool, settings: dict[str, Any]) -> bytes:
+def _write_tiff(data: Any, compression: int, has_differences: bool, settings: dict[str, Any]) -> bytes:
     import tifffile
 
     plain = {"byteorder": "<", "bigtiff": False, "metadata": None, "software": False}
@@ -99,7 +99,7 @@ class TiffSummary(NamedTuple):
 
 
 def tiff_summary(data: bytes | memoryview) -> TiffSummary | None:
-    """From the first page's list of tags alone, which is quick. None for what is no TIFF, or a damaged one."""
+    """Read only the first page's list of tags, which is quick. Return None for no TIFF, or a damaged one."""
     if bytes(data[:4]) not in TIFF_MAGICS:
         return None
     try:
@@ -111,7 +111,7 @@ def tiff_summary(data: bytes | memoryview) -> TiffSummary | None:
 
 
 def _integer_tags(data: bytes | memoryview) -> dict[int, tuple[str, int, int]]:
-    """The dtype, the count and the offset of the values of each such tag of the first page."""
+    """Return the dtype, the count and the offset of the values of each integer tag of the first page."""
     order = "<" if data[:2] == b"II" else ">"
     is_big = b"+" in bytes(data[:4])
     offset_code, count_code, offset_bytes = ("Q", "Q", 8) if is_big else ("I", "H", 4)
@@ -144,7 +144,7 @@ class TiledTiff:
 
     @classmethod
     def open(cls, file: Encoded) -> Self | None:
-        """None for any other file."""
+        """Open a file in the tiled codec, or return None for any other."""
         data = file.data
         if data[:4].tobytes() != _MAGIC:
             return None
@@ -162,7 +162,7 @@ class TiledTiff:
 
     @timed("decode")
     def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
-        """(h, w, C), in `out` if that is given."""
+        """Decode a window as (h, w, C), into `out` if that is given."""
         out = np.empty((*window.size, self._channels), self._dtype) if out is None else out
         stored = self._file.data.data
         decompress = zstandard.ZstdDecompressor().decompress
@@ -173,7 +173,7 @@ class TiledTiff:
             for column, inner_columns, outer_columns in columns:
                 offset, length, expected = self._places[row * self._across + column].tolist()
                 if checksum(data := stored[offset : offset + length]) & 0xFFFFFFFF != expected:
-                    stored = self._file.renewed().data
+                    stored = self._file.fetch_again().data
                     if checksum(data := stored[offset : offset + length]) & 0xFFFFFFFF != expected:
                         raise self._file.damaged()
                 if len(chunk := decompress(data)) != nbytes:
@@ -187,7 +187,7 @@ class TiledTiff:
 
 
 def chunk_spans(start: int, stop: int, side: int = CHUNK_SIDE) -> Iterator[tuple[int, slice, slice]]:
-    """Along one axis: each chunk's number, the part of it that lies from `start` to `stop`, and where it lies there."""
+    """Yield the chunks from `start` to `stop` on one axis: number, slice in the chunk, slice in the result."""
     for number in range(start // side, (stop - 1) // side + 1) if start < stop else ():
         edge = number * side
         first, last = max(edge, start), min(edge + side, stop)

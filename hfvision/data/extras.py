@@ -23,13 +23,14 @@ def is_depth(name: str) -> bool:
     return bool(re.fullmatch(r"(\w+_)?(depth|disparity)(s|_?map)?", name, re.IGNORECASE))
 
 
-def likely_role(name: str, own: BandLayout, of_image: BandLayout) -> RasterRole:
+def likely_role(name: str, layout: BandLayout, image_layout: BandLayout) -> RasterRole:
     """Guess a raster's kind from its name and layout. One band of integers may hold ids, so it counts as labels."""
-    if own[0] == 1 and is_depth(name):
+    bands, dtype = layout
+    if bands == 1 and is_depth(name):
         return "depth"
-    if own == of_image and (own[0] > 1 or not _NO_IMAGE.search(name)):
+    if layout == image_layout and (bands > 1 or not _NO_IMAGE.search(name)):
         return "image"
-    return "continuous" if own[0] > 1 or own[1].kind == "f" else "labels"
+    return "continuous" if bands > 1 or dtype.kind == "f" else "labels"
 
 
 def role_of(raster: Raster) -> RasterRole:
@@ -53,7 +54,7 @@ def storable_values(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def array_raster(values: np.ndarray, role: RasterRole, nodata: float | None = None) -> Raster:
-    """`nodata` is that of the item's image. It also holds for a raster of measurements in which it occurs."""
+    """Wrap an array as a raster of that kind. The image's `nodata` also holds for measurements in which it occurs."""
     if role == "image":
         return image_raster(values, nodata)
     if role != "labels" and nodata and (values == nodata).any():

@@ -1,6 +1,7 @@
 """Items: an image, its target and its name. The class of an item names its task."""
 
 import operator
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from hfvision.window import Size, Window
 
 Target = TypeVar("Target")
 Predictions = TypeVar("Predictions")
+AnyItem = TypeVar("AnyItem", bound="Item[Any]")
 
 
 class ItemHistory(Protocol):
@@ -124,8 +126,8 @@ class Item(Generic[Target]):
         self.window = window
         self.lazy_image = _as_raster(image, key, metainfo, nodata)
         if rasters:
-            self._rasters = {name: self._further_raster(name, value) for name, value in Extras(rasters).stored.items()}
-        self.lazy_target = target if isinstance(target, Deferred) else self._checked(target)
+            self._rasters = {name: self._wrap_raster(name, value) for name, value in Extras(rasters).stored.items()}
+        self.lazy_target = target if isinstance(target, Deferred) else self._check_target(target)
         if (canvas := getattr(target, "canvas_size", self.size)) != self.size:
             raise ValueError(
                 f"Item {key!r}: the image has (height, width) {self.size}, but its target has {canvas}. "
@@ -210,10 +212,11 @@ class Item(Generic[Target]):
         """
         if isinstance(image := changes.get("image"), np.ndarray) and not isinstance(self.lazy_image, Frames):
             is_in_place = image.shape[:2] == self.size and changes.get("history", self.history) is self.history
-            changes["image"] = self._successor(image, changes.pop("nodata", None), is_in_place)
+            changes["image"] = self._replacement_image(image, changes.pop("nodata", None), is_in_place)
         return type(self)(**{**self.details(), "image": self.lazy_image, "target": self.lazy_target, **changes})
 
-    def _successor(self, values: np.ndarray, nodata: float | None, is_in_place: bool) -> Raster:
+    def _replacement_image(self, values: np.ndarray, nodata: float | None, is_in_place: bool) -> Raster:
+        """Wrap new pixels for the image. They keep its no-data value, and its place if they have not moved."""
         old = self.lazy_image
         if old.kind == "photo" and nodata is None and not (self.metainfo and self.metainfo.pixels == "native"):
             # The result stays an 8-bit photo, since floats from 0 to 255 would be normalised as if they ran to 1.
@@ -221,7 +224,8 @@ class Item(Generic[Target]):
         nodata = old.nodata if nodata is None and np.can_cast(old.dtype, values.dtype) else nodata
         return image_raster(values, nodata, old.place if is_in_place else None)
 
-    def _further_raster(self, name: str, value: Any) -> Raster:
+    def _wrap_raster(self, name: str, value: Any) -> Raster:
+        """Wrap a further array as a raster of the kind that the metainfo states, or else of the likely one."""
         if not isinstance(raster := value, Raster):
             values = storable_values(to_numpy(value), name)
             image = self.lazy_image
@@ -240,20 +244,20 @@ class Item(Generic[Target]):
         return raster
 
     def _with_rasters(self, change: Callable[[str, Raster], Raster]) -> Self:
-        """For an item that has just been made: changes each of its own further rasters, and gives the item."""
+        """Change each further raster of an item that has just been made, in place, and return the item."""
         if self._rasters:
             self._rasters = {name: change(name, raster) for name, raster in self._rasters.items()}
         return self
 
     def _moved(self, image: Raster, target: Any, history: ItemHistory | None) -> Self:
-        """As `replace`, for values that a transform has made to fit."""
+        """Return a copy with a transform's image, target and history. Unlike `replace`, it checks nothing."""
         item = object.__new__(type(self))
         item.__dict__ = self.__dict__ | {"lazy_image": image, "lazy_target": target, "history": history}
         item._pixels = None
         return item
 
     def details(self) -> dict[str, Any]:
-        """The constructor's arguments beside image and target."""
+        """Return the constructor's arguments other than the image and the target."""
         names = {"key": self.key, "source_key": self._source_key, "image_id": self.image_id}
         extras: dict[str, Any] = {"extras": self._extras} if self._extras else {}
         extras |= {"rasters": self._rasters} if self._rasters else {}
@@ -282,7 +286,7 @@ class Item(Generic[Target]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key!r}, size={self.size}>"
 
-    def _checked(self, target: Any) -> Target:
+    def _check_target(self, target: Any) -> Target:
         if not isinstance(target, self.target_type):
             raise TypeError(
                 f"The target of {type(self).__name__} is a {self.target_type.__name__}, not {type(target).__name__}."
@@ -290,21 +294,21 @@ class Item(Generic[Target]):
         return target  # type: ignore[return-value]
 
 
+def _with_item_arguments(cls: type[AnyItem]) -> type[AnyItem]:
+    """Complete a subclass's docstring, which describes only the target, with the other arguments of `Item`."""
+    if cls.__doc__ and Item.__doc__:  # python -OO strips them
+        target = re.compile(r" +target: .*\n")
+        before, after = target.split(Item.__doc__.partition("Args:\n")[2].rstrip(" "))
+        cls.__doc__ = target.sub(lambda line: before + line[0] + after, cls.__doc__, count=1)
+    return cls
+
+
+@_with_item_arguments
 class ImageWithBoxes(Item[BoxTarget]):
-    """An item for detection, instance segmentation and keypoints.
+    """An item for detection, instance segmentation and keypoints. It takes all the arguments of `Item`.
 
     Args:
-        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
         target: A `BoxTarget` whose `canvas_size` is the image's size.
-        key: A name that is unique within the split.
-        image_id: The id that the source dataset gives to the image.
-        metainfo: The class names and other facts of the dataset.
-        history: The geometric transforms so far. Transforms set it.
-        source_key: For a tile, the key of the whole image.
-        window: For a tile, its place in the whole image.
-        extras: Further fields, which transforms do not change.
-        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
-        nodata: The value that marks missing pixels in an array.
 
     Example:
         ```python
@@ -317,70 +321,43 @@ class ImageWithBoxes(Item[BoxTarget]):
     target_type = BoxTarget
 
 
+@_with_item_arguments
 class ImageWithRotatedBoxes(Item[RotatedBoxTarget]):
-    """An item for the detection of oriented objects.
+    """An item for the detection of oriented objects. It takes all the arguments of `Item`.
 
     Args:
-        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
         target: A `RotatedBoxTarget` whose `canvas_size` is the image's size.
-        key: A name that is unique within the split.
-        image_id: The id that the source dataset gives to the image.
-        metainfo: The class names and other facts of the dataset.
-        history: The geometric transforms so far. Transforms set it.
-        source_key: For a tile, the key of the whole image.
-        window: For a tile, its place in the whole image.
-        extras: Further fields, which transforms do not change.
-        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
-        nodata: The value that marks missing pixels in an array.
     """
 
     target_type = RotatedBoxTarget
 
 
+@_with_item_arguments
 class ImageWithMasks(Item[MaskTarget]):
-    """An item for semantic segmentation, with or without instances.
+    """An item for semantic segmentation, with or without instances. It takes all the arguments of `Item`.
 
     Args:
-        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
         target: A `MaskTarget` of the image's size.
-        key: A name that is unique within the split.
-        image_id: The id that the source dataset gives to the image.
-        metainfo: The class names and other facts of the dataset.
-        history: The geometric transforms so far. Transforms set it.
-        source_key: For a tile, the key of the whole image.
-        window: For a tile, its place in the whole image.
-        extras: Further fields, which transforms do not change.
-        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
-        nodata: The value that marks missing pixels in an array.
     """
 
     target_type = MaskTarget
 
 
+@_with_item_arguments
 class ImageWithLabel(Item[Label | None]):
-    """An item for classification.
+    """An item for classification. It takes all the arguments of `Item`.
 
     Args:
-        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
         target: The class from 0, as an `int` or a `Label`, or None for an unlabelled image.
-        key: A name that is unique within the split.
-        image_id: The id that the source dataset gives to the image.
-        metainfo: The class names and other facts of the dataset.
-        history: The geometric transforms so far. Transforms set it.
-        source_key: For a tile, the key of the whole image.
-        window: For a tile, its place in the whole image.
-        extras: Further fields, which transforms do not change.
-        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
-        nodata: The value that marks missing pixels in an array.
     """
 
     target_type = Label
 
-    def _checked(self, target: Any) -> Label | None:
+    def _check_target(self, target: Any) -> Label | None:
         if target is None:
             return None
         label = target if isinstance(target, Label) or not hasattr(target, "__index__") else Label(target)
-        super()._checked(label)
+        super()._check_target(label)
         if not label.extras:
             return label
         # The label stays valid when a function resizes the image, but a raster of the old size must be dropped.
@@ -396,52 +373,34 @@ class ImageWithLabel(Item[Label | None]):
         return label.replace(extras=Extras(kept, extras.plain))
 
 
+@_with_item_arguments
 class ImageWithLabels(Item[np.ndarray]):
-    """An item for multi-label classification.
+    """An item for multi-label classification. It takes all the arguments of `Item`.
 
     Args:
-        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
         target: The classes that the image has, from 0. They are kept as a sorted (N,) int64 array.
-        key: A name that is unique within the split.
-        image_id: The id that the source dataset gives to the image.
-        metainfo: The class names and other facts of the dataset.
-        history: The geometric transforms so far. Transforms set it.
-        source_key: For a tile, the key of the whole image.
-        window: For a tile, its place in the whole image.
-        extras: Further fields, which transforms do not change.
-        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
-        nodata: The value that marks missing pixels in an array.
     """
 
     target_type = np.ndarray
 
-    def _checked(self, target: Any) -> np.ndarray:
+    def _check_target(self, target: Any) -> np.ndarray:
         labels = to_numpy(sorted(target) if isinstance(target, set | frozenset) else target)
         if labels.ndim != 1 or (labels.size and (labels.dtype.kind not in "iu" or labels.min() < 0)):
             raise TypeError(f"The target of ImageWithLabels is a list of labels from 0, not {target!r:.80}.")
         return np.unique(labels.astype(np.int64))
 
 
+@_with_item_arguments
 class ImageWithValues(Item[np.ndarray]):
-    """An item for regression.
+    """An item for regression. It takes all the arguments of `Item`.
 
     Args:
-        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
         target: One number or D numbers. They are kept as a float32 array of shape () or (D,).
-        key: A name that is unique within the split.
-        image_id: The id that the source dataset gives to the image.
-        metainfo: The class names and other facts of the dataset.
-        history: The geometric transforms so far. Transforms set it.
-        source_key: For a tile, the key of the whole image.
-        window: For a tile, its place in the whole image.
-        extras: Further fields, which transforms do not change.
-        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
-        nodata: The value that marks missing pixels in an array.
     """
 
     target_type = np.ndarray
 
-    def _checked(self, target: Any) -> np.ndarray:
+    def _check_target(self, target: Any) -> np.ndarray:
         values = to_numpy(target)
         if values.ndim > 1 or values.dtype.kind not in "biuf":
             raise TypeError(f"The target of ImageWithValues is a number or a list of numbers, not {target!r:.80}.")
@@ -449,24 +408,15 @@ class ImageWithValues(Item[np.ndarray]):
 
 
 class ImageWithSoftLabels(ImageWithValues):
-    """What mixing makes of labelled images. The target is the (classes,) float32 share of each class."""
+    """An item mixed from labelled images. The target is the (classes,) float32 share of each class."""
 
 
+@_with_item_arguments
 class ImageWithCaptions(Item[list[str]]):
-    """An item for captioning.
+    """An item for captioning. It takes all the arguments of `Item`.
 
     Args:
-        image: An (H, W, C) array, a Pillow image, the bytes of a file or the `Path` of a TIFF. See `Item`.
         target: A list of strings.
-        key: A name that is unique within the split.
-        image_id: The id that the source dataset gives to the image.
-        metainfo: The class names and other facts of the dataset.
-        history: The geometric transforms so far. Transforms set it.
-        source_key: For a tile, the key of the whole image.
-        window: For a tile, its place in the whole image.
-        extras: Further fields, which transforms do not change.
-        rasters: Further (H, W) or (H, W, C) arrays by name, which move with the image.
-        nodata: The value that marks missing pixels in an array.
     """
 
     target_type = list
@@ -490,8 +440,9 @@ class Clip(Item[None]):
         **details: Any,
     ) -> None:
         if not isinstance(image, Frames):
-            facts = details.get("key", ""), details.get("metainfo"), details.pop("nodata", None)
-            image = Frames([_as_raster(frame, *facts) for frame in image])
+            key = details.get("key", "")
+            nodata = details.pop("nodata", None)
+            image = Frames([_as_raster(frame, key, details.get("metainfo"), nodata) for frame in image])
         super().__init__(image, target, **details)
 
     @property

@@ -15,7 +15,7 @@ from hfvision.window import Size, Window
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Patch:
-    """The uint8 0/1 `pixels` inside `window`; everything outside it is 0."""
+    """A mask that is stored as the uint8 0/1 `pixels` inside `window`. Everything outside it is 0."""
 
     window: Window
     pixels: np.ndarray
@@ -31,14 +31,14 @@ class Patch:
     @staticmethod
     def union(shapes: Sequence["CompactMask"], canvas: Size) -> "Patch":
         patches = [patch for shape in shapes if not (patch := as_patch(shape, canvas)).window.is_empty]
-        return _overlaid(patches)
+        return _overlay(patches)
 
     @property
     def is_blank(self) -> bool:
         return not self.pixels.any()
 
     def trimmed(self) -> "Patch":
-        """The same mask in the smallest window."""
+        """Return the mask in the smallest window that holds it."""
         if self.window.is_empty:
             return self
         left, top, width, height = cv2.boundingRect(self.pixels)
@@ -72,7 +72,7 @@ class Polygons:
 
     @classmethod
     def from_coco(cls, rings: Iterable[ArrayLike]) -> Self:
-        """From flat x, y lists. A ring of one or two points encloses nothing and is left out."""
+        """Read flat x, y lists. A ring of one or two points encloses nothing and is left out."""
         points = (np.array(ring, np.float64).reshape(-1, 2) for ring in rings)
         return cls(tuple(ring for ring in points if len(ring) >= 3))
 
@@ -85,7 +85,7 @@ class Polygons:
         return _unite([rle.ring_runs(ring, canvas) for ring in self.rings], canvas, window)
 
     def drawn(self, canvas: Size) -> Patch:
-        """For rings that have been resampled, and so have no pixels to keep to. Only their box is filled."""
+        """Fill only the box around the rings. Use it for moved rings, which need not match pycocotools' pixels."""
         if not self.rings:
             return Patch.empty()
         points = np.concatenate(self.rings)
@@ -100,15 +100,15 @@ CompactMask = Patch | RunLengths | Polygons
 
 
 def _unite(parts: Sequence[np.ndarray], canvas: Size, window: Window) -> Patch:
-    """The part inside `window` of the union of masks given as run lengths."""
+    """Return the part inside `window` of the union of masks given as run lengths."""
     height = canvas[0]
     extents = [(runs, rle.extent(runs, height).overlap(window)) for runs in parts]
-    return _overlaid(
+    return _overlay(
         [Patch(extent, rle.pixels(runs, height, extent)) for runs, extent in extents if not extent.is_empty]
     )
 
 
-def _overlaid(patches: Sequence[Patch]) -> Patch:
+def _overlay(patches: Sequence[Patch]) -> Patch:
     if not patches:
         return Patch.empty()
     lefts, tops, rights, bottoms = zip(*(patch.window.xyxy for patch in patches), strict=True)
@@ -127,7 +127,7 @@ def paint(shapes: Sequence[CompactMask], canvas: Size, planes: np.ndarray) -> No
 
 
 def paint_bits(shapes: Sequence[CompactMask], canvas: Size, planes: np.ndarray) -> None:
-    """As `paint`, into planes whose rows have eight pixels to a byte."""
+    """Write N masks into zeroed `planes` whose rows have eight pixels to a byte."""
     for shape, plane in zip(shapes, planes, strict=True):
         patch = as_patch(shape, canvas)
         first, skipped = divmod(patch.window.left, 8)
@@ -140,15 +140,16 @@ def as_patch(shape: CompactMask, canvas: Size) -> Patch:
 
 
 def stored_shape(rings: Iterable[ArrayLike], counts: str) -> Polygons | RunLengths:
-    """Of the `polygons` and the `rle` that a row has for one object."""
+    """Return an object's mask from the `polygons` and the `rle` that its row has."""
     return RunLengths(counts) if counts else Polygons.from_coco(rings)
 
 
 def run_length_string(shape: CompactMask, size: Size) -> str:
-    """COCO's compressed RLE. Only the columns that the object touches are ever dense."""
+    """Encode a mask as COCO's compressed RLE. Only the columns that the object touches are ever dense."""
     if isinstance(shape, RunLengths):
         return shape.counts
-    (height, width), patch = size, as_patch(shape, size)
+    height, width = size
+    patch = as_patch(shape, size)
     columns = np.zeros((patch.window.width, height), np.int8)
     columns[:, patch.window.slices[0]] = patch.pixels.T
     edges = np.flatnonzero(np.diff(columns.ravel(), prepend=np.int8(0), append=np.int8(0))) + patch.window.left * height

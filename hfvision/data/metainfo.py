@@ -72,11 +72,11 @@ TRIMAP = Metainfo(
     palette=((230, 120, 30), (40, 40, 40), (240, 240, 240)),
     reduce_zero_label=True,
 )
-"""Of the semantic mask that a trimap's values 1, 2 and 3 become."""
+"""The classes of the semantic mask that a trimap's values 1, 2 and 3 become."""
 
 
 def with_classes(task: str, classes: Iterable[str], palette: Iterable[Color] = (), **facts: Any) -> Metainfo:
-    """Metainfo in which the classes that `palette` does not reach get colours of ours."""
+    """Make a `Metainfo` with these classes. Those that `palette` does not reach get distinct colours."""
     names = tuple(classes)
     given = tuple(palette)
     colors = tuple(given[label] if label < len(given) else distinct_color(label) for label in range(len(names)))
@@ -84,7 +84,7 @@ def with_classes(task: str, classes: Iterable[str], palette: Iterable[Color] = (
 
 
 def with_pixels(metainfo: Metainfo, pixels: Pixels | None, source: object) -> Metainfo:
-    """For reading the stored rows of `source`. Files that were stored for RGB still have all that they had."""
+    """Return the metainfo with which to read `source` as `pixels`. Files stored for RGB still have all their bands."""
     if pixels == "rgb" and metainfo.pixels == "native":
         raise ValueError(
             f'{source} has native pixels. For 8-bit RGB, choose three with bands= and map Rescale(dtype="uint8").'
@@ -93,11 +93,11 @@ def with_pixels(metainfo: Metainfo, pixels: Pixels | None, source: object) -> Me
 
 
 def hex_colors(text: str) -> tuple[Color, ...]:
-    """From words such as 804080."""
+    """Parse colours that are written as words such as 804080."""
     return tuple((red, green, blue) for red, green, blue in map(bytes.fromhex, text.split()))
 
 
 def distinct_color(label: int) -> Color:
-    """A colour for a class whose source names none. Golden-ratio steps keep neighbouring hues apart."""
+    """Pick a colour for a class that has none. Golden-ratio steps keep neighbouring hues apart."""
     red, green, blue = colorsys.hsv_to_rgb(label * 0.618034 % 1, 0.85 - 0.2 * (label % 3), 1 - 0.2 * (label % 2))
     return round(red * 255), round(green * 255), round(blue * 255)

@@ -31,7 +31,7 @@ _MOST_SHARE_BY_WINDOW = 1.3  # a whole image must also be kept and copied from
 
 
 class Raster:
-    """(H, W, C) values. A subclass sets `size` and implements `read`.
+    """A grid of (H, W, C) values. A subclass sets `size` and implements `read`.
 
     Attributes:
         fill: The value of the pixels that a transform adds. Some images take the transform's own fill.
@@ -51,7 +51,7 @@ class Raster:
 
     @lazy
     def channels(self) -> int:
-        """This and `dtype` cost a read where only the file can tell, as for a mask."""
+        """The number of bands. It and `dtype` cost a read, unless the subclass knows them."""
         return self.read(Window(0, 0, 1, 1)).shape[-1]
 
     @lazy
@@ -63,45 +63,45 @@ class Raster:
         return *self.size, self.channels
 
     def read(self, window: Window) -> np.ndarray:
-        """The (h, w, C) values inside `window`. They may be a view of shared memory: do not write to them."""
+        """Return the (h, w, C) values inside `window`. They may be a view of shared memory: do not write to them."""
         raise NotImplementedError
 
     def read_into(self, window: Window, out: np.ndarray) -> None:
-        """Put them into `out`, an (h, w, C) array whose rows may be part of wider ones."""
+        """Put a window's values into `out`, an (h, w, C) array whose rows may be part of wider ones."""
         out[...] = self.read(window)
 
     def write(self, out: np.ndarray) -> None:
-        """The same for all pixels."""
+        """Put all values into `out`."""
         self.read_into(Window.whole(self.size), out)
 
     def to_array(self) -> np.ndarray:
         return self.read(Window.whole(self.size))
 
     def to_plane(self) -> np.ndarray:
-        """As users see a raster of a target: (H, W) if it has one channel."""
+        """Return all values as users see a further raster: (H, W) if it has one channel."""
         values = self.to_array()
         return values[..., 0] if values.shape[2] == 1 else values
 
     def read_uncached(self) -> np.ndarray:
-        """As `to_array`, but the raster keeps no copy."""
+        """Return all values, and keep no copy of them in the raster."""
         return self.to_array()
 
     def with_values(self, values: np.ndarray) -> "Raster":
-        """A raster of the same kind and fill that holds `values`."""
+        """Return a raster of the same kind and fill that holds `values`."""
         return ArrayRaster(values, self.kind, self.fill, self.nodata, self.place)
 
     def with_bands(self, bands: Sequence[int]) -> "Raster":
-        """An image with only these of its bands, in this order."""
+        """Return an image with only these of its bands, in this order."""
         return _ChosenBands(self, bands)
 
     def strips(self) -> Iterator[np.ndarray]:
-        """All its values, from the top. They come in parts if it is large, and can be read so."""
+        """Yield all values from the top: in strips if the raster is large and reads windows, or else at once."""
         height, width = self.size
         rows = max(_STRIP_PIXELS // width // _STRIP_ROWS, 1) * _STRIP_ROWS if self.reads_windows else height
         return (self.read(Window(top, 0, min(rows, height - top), width)) for top in range(0, height, rows))
 
     def reduced(self, factor: int) -> "Reduced | None":
-        """If the decoder can make it 2, 4 or 8 times smaller, at less cost. That depends on the file alone."""
+        """Return the image 2, 4 or 8 times smaller if that is cheaper to decode, which depends on the file alone."""
         return None
 
     @property
@@ -124,19 +124,19 @@ class Raster:
         return reads * _PIXELS_PER_READ + pixels <= _MOST_SHARE_BY_WINDOW * math.prod(self.size) and self.seeks
 
     def prepare(self) -> bool:
-        """Do now what other processes may be waiting for. False if this one would have to wait for them."""
+        """Decode now what other processes may be waiting for. Return False if this one would have to wait."""
         return True
 
 
 class Reduced(NamedTuple):
-    """Its sides are rounded up. `margin` is how far it so reaches beyond the left and top, in the old pixels."""
+    """A JPEG at reduced scale, with its sides rounded up. `margin` is the excess left and top, in source pixels."""
 
     raster: Raster
     margin: tuple[int, int]
 
 
 class DerivedRaster(Raster):
-    """A raster that is made from `source`, and has its kind of values."""
+    """A raster made from `source`, with its kind of values. A subclass implements either `read` or `write`."""
 
     def __init__(self, source: Raster, size: Size) -> None:
         self.source = source
@@ -158,7 +158,7 @@ class DerivedRaster(Raster):
 
     @lazy
     def place(self) -> GeoInfo | None:
-        """A subclass that moves pixels has its own."""
+        """The source's place. A subclass that moves pixels overrides it."""
         return self.source.place
 
     def prepare(self) -> bool:
@@ -170,12 +170,11 @@ class DerivedRaster(Raster):
         return out
 
     def read(self, window: Window) -> np.ndarray:
-        """A subclass implements either this or `write`."""
         return self.to_array()[window.slices]
 
 
 class _KeptRaster(DerivedRaster):
-    """`source`, which is read whole and then kept, unless `reads` more windows like the one at hand cost less."""
+    """A raster that is read whole and then kept, unless `reads` more windows like the one at hand cost less."""
 
     def __init__(self, source: Raster, reads: float) -> None:
         super().__init__(source, source.size)
@@ -215,7 +214,7 @@ class _ChosenBands(DerivedRaster):
 
 
 class ArrayRaster(Raster):
-    """`values` are (H, W, C) or (H, W). They are not copied if they are contiguous.
+    """A raster over (H, W, C) or (H, W) values, which are not copied if they are contiguous.
 
     `decoded_from` is the file that they came from. They may have been edited since.
     """
@@ -251,7 +250,7 @@ class ArrayRaster(Raster):
 
 
 class RenumberedRaster(Raster):
-    """Labels: those of `source`, with each value v replaced by `table[v]`."""
+    """The labels of `source`, with each value v replaced by `table[v]`."""
 
     kind = "labels"
 
@@ -287,8 +286,8 @@ class Frames(DerivedRaster):
         return np.stack([frame.read(window) for frame in self.frames])
 
     def write(self, out: np.ndarray) -> None:
-        for frame, own in zip(self.frames, out, strict=True):
-            frame.write(own)
+        for frame, frame_out in zip(self.frames, out, strict=True):
+            frame.write(frame_out)
 
     def with_values(self, values: np.ndarray) -> Raster:
         return Frames([self.source.with_values(frame) for frame in values])
@@ -302,7 +301,7 @@ def image_kind(channels: int, dtype: np.dtype, nodata: float | None) -> RasterKi
 
 
 def image_raster(values: np.ndarray, nodata: float | None = None, place: GeoInfo | None = None) -> ArrayRaster:
-    """Of a user's (H, W, C) or (H, W) array."""
+    """Check a user's (H, W, C) or (H, W) array, and wrap it as an image."""
     if values.dtype not in DTYPES or values.ndim not in (2, 3) or not values.size:
         raise ValueError(
             f"An image is uint8, uint16, int16 or float32 with shape (H, W, C), not {values.dtype} {values.shape}."
@@ -327,7 +326,7 @@ def check_bands(bands: Sequence[int], count: int, name: str) -> list[int]:
 
 
 def missing_values(values: np.ndarray, nodata: float | None) -> np.ndarray | None:
-    """Which of the values are no-data. None if none is."""
+    """Return a mask of the values that are no-data or NaN, or None if there are none."""
     missing = np.isnan(values) if values.dtype.kind == "f" else None
     if nodata is not None:
         missing = values == nodata if missing is None else missing | (values == nodata)
@@ -342,7 +341,7 @@ def read_once(raster: Raster, reads: float = math.inf) -> Raster:
 
 
 def label_raster(values: ArrayLike, fill: int = IGNORE_INDEX) -> ArrayRaster:
-    """Of (H, W) integers or (H, W, 3) class colours, as uint8 or uint16."""
+    """Wrap (H, W) integers or (H, W, 3) class colours as a raster of uint8 or uint16 labels."""
     array = np.asarray(values)
     if not array.size or array.dtype.kind not in "biu" or (array.ndim != 2 and array.shape[2:] != (3,)):
         raise ValueError(f"A mask of labels holds integers with shape (H, W), not {array.dtype} {array.shape}.")
@@ -357,14 +356,14 @@ def label_raster(values: ArrayLike, fill: int = IGNORE_INDEX) -> ArrayRaster:
 
 
 def renumber(values: np.ndarray, table: np.ndarray) -> np.ndarray:
-    """`table[values]`, for a table with an entry for every value of that dtype."""
+    """Return `table[values]`, for a table with an entry for every value of that dtype."""
     if values.dtype == table.dtype == np.uint8:
         return cv2.LUT(values, table[:256]).reshape(values.shape)
     return table[values]
 
 
 def present_values(values: np.ndarray) -> np.ndarray:
-    """As np.unique, but it sorts only the first value of each run, and masks have long runs."""
+    """Return the distinct values. Masks have long runs, so it sorts only the first value of each."""
     flat = values.ravel()
     return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))
 

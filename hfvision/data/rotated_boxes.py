@@ -13,13 +13,13 @@ _CORNER_SIGNS = np.array(((-1, -1), (1, -1), (1, 1), (-1, 1)), np.float64)
 
 
 def _axes(degrees: np.ndarray) -> np.ndarray:
-    """(N, 2, 2): the directions on the canvas of each box's own x and y."""
+    """Return the (N, 2, 2) directions that each box's x and y have on the canvas."""
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     return np.stack((cos, -sin, sin, cos), axis=1).reshape(-1, 2, 2)
 
 
 def to_corners(boxes: np.ndarray) -> np.ndarray:
-    """(N, 4, 2) float64 x, y of (N, 5) boxes: clockwise, from the corner that was top left before turning."""
+    """Return the (N, 4, 2) float64 corners of (N, 5) boxes, clockwise from the one that was top left unturned."""
     boxes = boxes.astype(np.float64)
     centres = (boxes[:, :2] + boxes[:, 2:4]) / 2
     halves = (boxes[:, 2:4] - boxes[:, :2]) / 2
@@ -27,13 +27,13 @@ def to_corners(boxes: np.ndarray) -> np.ndarray:
 
 
 def upright_bounds(boxes: np.ndarray) -> np.ndarray:
-    """The (N, 4) xyxy boxes around (N, 5) ones."""
+    """Return the (N, 4) xyxy boxes around (N, 5) ones."""
     corners = to_corners(boxes)
     return np.concatenate((corners.min(axis=1), corners.max(axis=1)), axis=1)
 
 
 def in_convention(boxes: np.ndarray, convention: AngleConvention) -> np.ndarray:
-    """The same (N, 5) boxes, with their angles in the convention's range, and their sides swapped where it asks."""
+    """Bring the angles of (N, 5) boxes into the convention's range, and swap their sides where it asks."""
     centres = (boxes[:, :2] + boxes[:, 2:4]) / 2
     halves = (boxes[:, 2:4] - boxes[:, :2]) / 2
     degrees = boxes[:, 4].astype(np.float64).round(4)  # or a rounding error could end on the range's open end
@@ -48,7 +48,7 @@ def in_convention(boxes: np.ndarray, convention: AngleConvention) -> np.ndarray:
 
 
 def overlaps(first: np.ndarray, second: np.ndarray, metric: Literal["iou", "ios"]) -> np.ndarray:
-    """(N, M): what (N, 5) and (M, 5) boxes share, over their union or over the smaller one."""
+    """Return the (N, M) area that (N, 5) and (M, 5) boxes share, over their union or over the smaller one."""
     ours = upright_bounds(first)[:, None]
     theirs = upright_bounds(second)
     rows, columns = np.nonzero(((ours[..., :2] < theirs[:, 2:]) & (theirs[:, :2] < ours[..., 2:])).all(axis=2))
@@ -60,7 +60,7 @@ def overlaps(first: np.ndarray, second: np.ndarray, metric: Literal["iou", "ios"
 
 
 def _shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The (N,) area that each of (N, 5) boxes shares with its partner.
+    """Return the (N,) area that each of (N, 5) boxes shares with its partner.
 
     Seen from the first box, that is the integral along the second's outline of its height within the first, which
     needs no list of crossings and so has no trouble with sides that touch or coincide.
@@ -69,7 +69,8 @@ def _shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     sides = np.maximum(first[:, 2:4] - first[:, :2], 0)
     centred = to_corners(second) - (first[:, None, :2] + first[:, None, 2:4]) / 2
     starts = centred @ _axes(first[:, 4]).swapaxes(1, 2) + sides[:, None] / 2
-    steps, (width, height) = np.roll(starts, -1, axis=1) - starts, sides.T[..., None]
+    steps = np.roll(starts, -1, axis=1) - starts
+    width, height = sides.T[..., None]
     xs = np.clip((starts[..., 0], starts[..., 0] + steps[..., 0]), 0, width)
     ys = starts[..., 1] + steps[..., 1] * ((xs - starts[..., 0]) / np.where(steps[..., 0], steps[..., 0], 1)).clip(0, 1)
     inside = ys.clip(0, height)
@@ -81,7 +82,7 @@ def _shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def enclosing_at(points: np.ndarray, degrees: np.ndarray) -> np.ndarray:
-    """The smallest (N, 5) boxes of the given (N,) angles around (N, K, 2) points."""
+    """Return the smallest (N, 5) boxes of the given (N,) angles around (N, K, 2) points."""
     axes = _axes(degrees)
     along = points @ axes.swapaxes(1, 2)
     low, high = along.min(axis=1), along.max(axis=1)
@@ -91,7 +92,7 @@ def enclosing_at(points: np.ndarray, degrees: np.ndarray) -> np.ndarray:
 
 
 def from_corners(corners: np.ndarray) -> np.ndarray:
-    """The smallest (N, 5) boxes around (N, 4, 2) quadrilaterals. A box's width lies along the first edge."""
+    """Return the smallest (N, 5) boxes around (N, 4, 2) quadrilaterals, each with its width along the first edge."""
     corners = corners.astype(np.float64)
     # The smallest rectangle has a side on an edge of the hull, and each such edge joins two of the corners.
     edges = corners[:, (1, 2, 3, 0, 2, 3)] - corners[:, (0, 1, 2, 3, 0, 1)]
@@ -104,7 +105,7 @@ def from_corners(corners: np.ndarray) -> np.ndarray:
 
 
 def clip_rotated(boxes: np.ndarray, canvas: Size) -> tuple[np.ndarray, np.ndarray]:
-    """Each box shrunk, at its own angle, to what is on the canvas; and the (N,) share of its area that is."""
+    """Shrink each box, at its angle, to what is on the canvas. Also return the (N,) share of its area that is."""
     height, width = canvas
     corners = to_corners(boxes)
     low, high = corners.min(axis=1), corners.max(axis=1)
@@ -124,7 +125,7 @@ def clip_rotated(boxes: np.ndarray, canvas: Size) -> tuple[np.ndarray, np.ndarra
 
 
 def _clip_ring(ring: list[list[float]], canvas: Size) -> list[list[float]]:
-    """The part of a convex ring that is on the canvas, cut by one edge at a time."""
+    """Cut a convex ring to the canvas, by one edge at a time."""
     for axis, sign, limit in ((0, -1, 0), (1, -1, 0), (0, 1, canvas[1]), (1, 1, canvas[0])):
         kept = []
         for start, end in zip(ring, ring[1:] + ring[:1], strict=True):

@@ -36,7 +36,7 @@ class Objects:
         flip_pairs: Iterable[Sequence[int]] = (),
         extras: Mapping[str, Any] | None = None,
     ) -> None:
-        self.boxes = _copied(boxes, np.float32)
+        self.boxes = _copy_array(boxes, np.float32)
         columns = len(self.box_columns)
         if not self.boxes.size:
             self.boxes = self.boxes.reshape(0, columns)
@@ -46,9 +46,9 @@ class Objects:
             )
         height, width = canvas_size
         self.canvas_size = int(height), int(width)
-        self.labels = _copied(labels, np.int64)
-        self.area = box_areas(self.boxes) if area is None else _copied(area, np.float32)
-        self.iscrowd = np.zeros(len(self), np.int64) if iscrowd is None else _copied(iscrowd, np.int64)
+        self.labels = _copy_array(labels, np.int64)
+        self.area = box_areas(self.boxes) if area is None else _copy_array(area, np.float32)
+        self.iscrowd = np.zeros(len(self), np.int64) if iscrowd is None else _copy_array(iscrowd, np.int64)
         self.shapes = None if masks is None else _as_shapes(masks, self.canvas_size)
         self.keypoints = None if keypoints is None else _as_keypoints(keypoints)
         self.flip_pairs = tuple((int(left), int(right)) for left, right in flip_pairs)
@@ -85,7 +85,7 @@ class Objects:
         )
 
     def _fitted(self, **attributes: Any) -> Self:
-        """A copy with other values that are known to fit, and are neither checked nor copied."""
+        """Return a copy with attributes that are known to fit, and so are neither checked nor copied."""
         target = object.__new__(type(self))
         target.__dict__ = self.__dict__ | attributes
         target.__dict__.pop("masks", None)
@@ -109,7 +109,7 @@ class Objects:
         return planes
 
     def object_fields(self) -> dict[str, np.ndarray]:
-        """Every array with one entry per object, but for the masks."""
+        """Return every array that has one entry per object, except the masks."""
         fields = {name: value for name, value in self.extras.stored.items() if isinstance(value, np.ndarray)}
         if self.keypoints is not None:
             fields["keypoints"] = self.keypoints
@@ -121,9 +121,9 @@ class Objects:
         Args:
             **changes: New values for any of the constructor's arguments, such as `boxes` or `masks`.
         """
-        return self._as(type(self), **changes)
+        return self._rebuild_as(type(self), **changes)
 
-    def _as(self, kind: type["AnyObjects"], **changes: Any) -> "AnyObjects":
+    def _rebuild_as(self, kind: type["AnyObjects"], **changes: Any) -> "AnyObjects":
         """Construct a target of that class from this one's fields, with some changes."""
         names = ("boxes", "labels", "canvas_size", "area", "iscrowd", "keypoints", "flip_pairs", "extras")
         arguments: dict[str, Any] = {name: getattr(self, name) for name in names} | {"masks": self.shapes} | changes
@@ -174,7 +174,7 @@ class BoxTarget(Objects):
 
     def to_rotated(self) -> "RotatedBoxTarget":
         """Return the same objects as a `RotatedBoxTarget`, each with an angle of 0."""
-        return self._as(RotatedBoxTarget, boxes=np.pad(self.boxes, ((0, 0), (0, 1))))
+        return self._rebuild_as(RotatedBoxTarget, boxes=np.pad(self.boxes, ((0, 0), (0, 1))))
 
 
 class RotatedBoxTarget(Objects):
@@ -208,27 +208,27 @@ class RotatedBoxTarget(Objects):
 
     def to_upright(self) -> BoxTarget:
         """Return the same objects as a `BoxTarget`, with the enclosing upright boxes clipped to the image."""
-        return self._as(BoxTarget, boxes=clip_boxes(rotated_boxes.upright_bounds(self.boxes), self.canvas_size))
+        return self._rebuild_as(BoxTarget, boxes=clip_boxes(rotated_boxes.upright_bounds(self.boxes), self.canvas_size))
 
 
 def objects_of(target: Any) -> Objects | None:
-    """The target if it is a list of objects, or its instances if it has any."""
+    """Return the target if it is a list of objects, or its instances if it has any."""
     objects = getattr(target, "instances", target)
     return objects if isinstance(objects, Objects) else None
 
 
 def with_objects(target: Any, objects: Objects) -> Any:
-    """The target with these in the place of those that `objects_of` gives."""
+    """Return the target with `objects` in the place of those that `objects_of` gives."""
     return objects if isinstance(target, Objects) else target.replace(instances=objects)
 
 
 def box_areas(boxes: np.ndarray) -> np.ndarray:
-    """(N,) areas of xyxy or xyxyr boxes; 0 for inverted ones."""
+    """Return the (N,) areas of xyxy or xyxyr boxes, with 0 for inverted ones."""
     return np.maximum(boxes[:, 2] - boxes[:, 0], 0) * np.maximum(boxes[:, 3] - boxes[:, 1], 0)
 
 
 def with_flat_boxes_widened(boxes: np.ndarray, keypoints: np.ndarray | None) -> np.ndarray:
-    """An object of one keypoint, or of some in a line, has a box of no area. It gets the box around their pixels.
+    """Give each box of no area, as of one keypoint or some in a line, the box around its keypoints' pixels.
 
     `boxes` are (N, 4) or (N, 5), and `keypoints` (N, K, 3).
     """
@@ -249,8 +249,8 @@ def clip_boxes(boxes: np.ndarray, canvas: Size) -> np.ndarray:
     return np.minimum(np.maximum(boxes, 0), np.array((width, height, width, height), boxes.dtype))
 
 
-def _copied(values: ArrayLike, dtype: type) -> np.ndarray:
-    """So that an edit to one target never shows in another."""
+def _copy_array(values: ArrayLike, dtype: type) -> np.ndarray:
+    """Convert values to a new array, so that an edit to one target never shows in another."""
     return to_numpy(values).astype(dtype)
 
 
@@ -264,8 +264,8 @@ def _as_shapes(masks: Any, canvas: Size) -> tuple[CompactMask, ...]:
 
 
 def _as_keypoints(keypoints: ArrayLike) -> np.ndarray:
-    """Points given as x, y alone are visible."""
-    points = _copied(keypoints, np.float32)
+    """Convert keypoints to (N, K, 3) float32. Points given as x, y alone are visible."""
+    points = _copy_array(keypoints, np.float32)
     if points.ndim != 3 or points.shape[2] not in (2, 3):
         raise ValueError(f"keypoints must have shape (N, K, 3), as x, y, visibility, not {points.shape}.")
     return points if points.shape[2] == 3 else np.pad(points, ((0, 0), (0, 0), (0, 1)), constant_values=2)

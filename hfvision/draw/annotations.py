@@ -1,10 +1,4 @@
-"""Draws boxes, masks, keypoints and their names. Each function gives a new (H, W, 3) uint8 array.
-
-Chooses a font that has the letters of a text. Pillow's own has little beyond ASCII.
-
-Its first argument is an item, whose own fields, class names and palette are used, or an image. The second is what to
-draw instead: a model's dict, a target, or the plain array or tensor.
-"""
+"""Draws boxes, masks and keypoints, with their names, on an item or an image."""
 
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +23,7 @@ from hfvision.ops import Values, as_boxes
 from hfvision.targets.registry import geometric_kind
 from hfvision.utils import Array, is_tensor, to_numpy
 
-# Of Linux, macOS and Windows. Pillow looks for them in the system's folders.
+# Pillow's default font has little beyond ASCII. It finds these in the folders of Linux, macOS and Windows.
 _SYSTEM_FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "NotoSansCJK-Regular.ttc", "Arial Unicode.ttf", "arial.ttf")
 _NO_LETTER = "\U0010ffff"
 
@@ -39,8 +33,8 @@ Drawable: TypeAlias = "Item[Any] | Array | PIL.Image.Image"
 Annotations: TypeAlias = "Values | Objects | MaskTarget | Mapping[str, Any]"
 
 
-def legible(text: str, size: int) -> tuple[str, Any]:
-    """The text with a font for it. Where the system has none, accents are taken off and other letters escaped."""
+def choose_font(text: str, size: int) -> tuple[str, Any]:
+    """Return the text with a font that has its letters. Without one, accents are dropped and other letters escaped."""
     default = PIL.ImageFont.load_default(size)
     if text.isascii():
         return text, default
@@ -68,7 +62,7 @@ def _has_letter(font: Any, letter: str) -> bool:
 
 
 def drawable_pixels(image: Any) -> np.ndarray:
-    """A new (H, W, 3) uint8 array, of an item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image.
+    """Copy an item, an (H, W, C) array, a (C, H, W) tensor or a Pillow image to (H, W, 3) uint8.
 
     Native pixels are stretched.
     """
@@ -80,7 +74,7 @@ def drawable_pixels(image: Any) -> np.ndarray:
     pixels = np.moveaxis(pixels, 0, 2) if is_tensor(image) and pixels.ndim == 3 else np.atleast_3d(pixels)
     is_native = isinstance(image, Item) and image.lazy_image.kind == "bands"
     if is_native or (pixels.dtype in (np.uint16, np.int16) and pixels.ndim == 3):
-        pixels = stretched(pixels, image.nodata if isinstance(image, Item) else None)
+        pixels = stretch_contrast(pixels, image.nodata if isinstance(image, Item) else None)
     elif pixels.dtype.kind == "f" and 0 <= pixels.min() <= pixels.max() <= 1:
         pixels = np.rint(pixels * 255).astype(np.uint8)
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,)):
@@ -91,8 +85,8 @@ def drawable_pixels(image: Any) -> np.ndarray:
     return np.array(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), order="C")
 
 
-def stretched(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
-    """The first three bands, or else the first, as uint8. Each runs from its 2nd to its 98th percentile."""
+def stretch_contrast(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
+    """Scale the first three bands, or else the first, to uint8, each from its 2nd to its 98th percentile."""
     values = pixels[..., : 3 if pixels.shape[2] >= 3 else 1].astype(np.float32)
     is_valid = np.isfinite(values) & (values != nodata)
     for band, valid in zip(np.moveaxis(values, 2, 0), np.moveaxis(is_valid, 2, 0), strict=True):
@@ -101,8 +95,8 @@ def stretched(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
     return np.rint(np.where(is_valid, values.clip(0, 1), 0) * 255).astype(np.uint8)
 
 
-def fields_of(image: Any, given: Any, name: str) -> dict[str, Any]:
-    """The arrays to draw: `given` as a model's dict, a target or just the field `name`; or else the item's own."""
+def _fields_to_draw(image: Any, given: Any, name: str) -> dict[str, Any]:
+    """Collect the arrays to draw from `given`, which is a dict, a target or the field `name`, or from the item."""
     source = image.target if given is None and isinstance(image, Item) else given
     if isinstance(source, Mapping):
         fields = {key: _array(key, value) for key, value in source.items() if value is not None}
@@ -135,15 +129,15 @@ def class_color(label: int, metainfo: Metainfo) -> Color:
     return metainfo.palette[label] if 0 <= label < len(metainfo.palette) else distinct_color(label)
 
 
-def chosen_colors(colors: Colors, defaults: list[Color]) -> list[Color]:
-    """One colour for all, one for each, or else the defaults. A colour is (red, green, blue) or a CSS name."""
+def _choose_colors(colors: Colors, defaults: list[Color]) -> list[Color]:
+    """Return a colour for each default: from one for all, one for each, or the defaults. CSS names work too."""
     if colors is None:
         return defaults
     one = isinstance(colors, str) or (len(colors) == 3 and np.ndim(colors[0]) == 0 and not isinstance(colors[0], str))
-    listed: Any = [colors] * len(defaults) if one else colors
-    if len(listed) < len(defaults):
-        raise ValueError(f"There are {len(defaults)} things to draw, but {len(listed)} colors.")
-    levels = (PIL.ImageColor.getrgb(color) if isinstance(color, str) else color for color in listed[: len(defaults)])
+    given: Any = [colors] * len(defaults) if one else colors
+    if len(given) < len(defaults):
+        raise ValueError(f"There are {len(defaults)} things to draw, but {len(given)} colors.")
+    levels = (PIL.ImageColor.getrgb(color) if isinstance(color, str) else color for color in given[: len(defaults)])
     return [(int(red), int(green), int(blue)) for red, green, blue, *_ in levels]
 
 
@@ -191,7 +185,7 @@ def draw_bounding_boxes(
         ```
     """
     pixels = drawable_pixels(image)
-    fields = fields_of(image, boxes, "boxes")
+    fields = _fields_to_draw(image, boxes, "boxes")
     metainfo = metainfo_of(image, metainfo)
     values = fields["boxes"]
     labels = fields.get("labels") if labels is None else to_numpy(labels)
@@ -200,11 +194,11 @@ def draw_bounding_boxes(
         raise ValueError(f"Boxes are (N, 4) or (N, 5), with N labels and scores if any. These are {values.shape}.")
     classes: list[Any] = [None] * len(values) if labels is None else labels.tolist()
     if metainfo.classes:
-        classes = _counted_from_zero(classes, first_label, len(metainfo.classes))
+        classes = _count_from_zero(classes, first_label, len(metainfo.classes))
     defaults = [class_color(c if isinstance(c, int) else classes.index(c), metainfo) for c in classes]
     shown = [i for i in range(len(values)) if scores is None or min_score is None or scores[i] >= min_score]
     picture = PIL.Image.fromarray(pixels)
-    inks = chosen_colors(colors, defaults)
+    inks = _choose_colors(colors, defaults)
     width = width or line_width(pixels)
     pen = PIL.ImageDraw.Draw(picture, "RGBA")
     corners = rotated_boxes.to_corners(np.pad(values, ((0, 0), (0, 5 - values.shape[1]))))
@@ -220,7 +214,7 @@ def draw_bounding_boxes(
     return np.array(picture)
 
 
-def _counted_from_zero(labels: list[Any], first: int, class_count: int) -> list[Any]:
+def _count_from_zero(labels: list[Any], first: int, class_count: int) -> list[Any]:
     if stray := [label for label in labels if isinstance(label, int) and not 0 <= label - first < class_count]:
         hint = " The other names may be wrong too: for torchvision's detectors, give first_label=1."
         advice = hint if first == 0 else ""
@@ -231,8 +225,8 @@ def _counted_from_zero(labels: list[Any], first: int, class_count: int) -> list[
 
 
 def write_tag(pen: PIL.ImageDraw.ImageDraw, corner: Sequence[float], text: str, color: Color, font_size: int) -> None:
-    """Above `corner`, and moved as far as it must be to stay in the picture."""
-    text, font = legible(" ".join(text.split()), font_size)
+    """Write text on a coloured tag above `corner`, moved as far as it must be to stay in the picture."""
+    text, font = choose_font(" ".join(text.split()), font_size)
     width, height = font.getlength(text) + 3, font_size + 2
     x, y = max(min(corner[0], pen.im.size[0] - width), 0), max(corner[1] - height, 0)
     pen.rectangle((x, y, x + width, y + height - 1), color)
@@ -262,7 +256,7 @@ def draw_segmentation_masks(
         A new (H, W, 3) uint8 array.
     """
     pixels = drawable_pixels(image)
-    fields = fields_of(image, masks, "masks")
+    fields = _fields_to_draw(image, masks, "masks")
     metainfo = metainfo_of(image, metainfo)
     semantic = fields.get("semantic")
     instances = fields.get("masks")
@@ -271,15 +265,15 @@ def draw_segmentation_masks(
         instances = None
     painted = pixels.copy()
     if semantic is not None:
-        labels = _fitted(_labels(semantic, pixels.shape[:2]), pixels)
+        labels = _check_mask_size(_semantic_labels(semantic, pixels.shape[:2]), pixels)
         present = [label for label in np.unique(labels).tolist() if label != metainfo.ignore_index and label >= 0]
         palette = [class_color(label, metainfo) for label in range(max(present, default=-1) + 1)]
-        palette = palette if instances is not None else chosen_colors(colors, palette)
+        palette = palette if instances is not None else _choose_colors(colors, palette)
         for label in present:
             painted[labels == label] = palette[label]
     if instances is not None:
-        planes = _fitted((instances[:, 0] if instances.ndim == 4 else instances) > 0.5, pixels)
-        inks = chosen_colors(colors, [distinct_color(number) for number in range(len(planes))])
+        planes = _check_mask_size((instances[:, 0] if instances.ndim == 4 else instances) > 0.5, pixels)
+        inks = _choose_colors(colors, [distinct_color(number) for number in range(len(planes))])
         for plane, ink in zip(planes, inks, strict=True):
             painted[plane] = ink
     return cv2.addWeighted(painted, alpha, pixels, 1 - alpha, 0)
@@ -292,8 +286,8 @@ def _is_semantic(masks: np.ndarray) -> bool:
     return masks.ndim == 2 or (masks.dtype.kind == "f" and not np.isin(masks, (0, 1)).all())
 
 
-def _labels(semantic: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    """One plane of logits or probabilities is the foreground's, with the background left undrawn."""
+def _semantic_labels(semantic: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Convert a mask or logits to labels. A single plane is the foreground's, and leaves the background undrawn."""
     if semantic.dtype.kind == "b":
         return np.where(semantic, 1, -1)
     if semantic.dtype.kind != "f":
@@ -304,7 +298,7 @@ def _labels(semantic: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return logits.argmax(axis=0) if len(logits) > 1 else np.where(logits[0] > threshold, 1, -1)
 
 
-def _fitted(planes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+def _check_mask_size(planes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     if planes.shape[-2:] != pixels.shape[:2]:
         raise ValueError(f"The masks have shape {planes.shape}, but the image has (height, width) {pixels.shape[:2]}.")
     return planes
@@ -336,14 +330,14 @@ def draw_keypoints(
         A new (H, W, 3) uint8 array.
     """
     pixels = drawable_pixels(image)
-    points = fields_of(image, keypoints, "keypoints")["keypoints"]
+    points = _fields_to_draw(image, keypoints, "keypoints")["keypoints"]
     if points.ndim != 3 or points.shape[2] not in (2, 3):
         raise ValueError(f"Keypoints are (N, K, 2) or (N, K, 3), not {points.shape}.")
     bones = metainfo_of(image, metainfo).skeleton if connectivity is None else connectivity
-    inks = chosen_colors(colors, [distinct_color(slot) for slot in range(points.shape[1])])
+    inks = _choose_colors(colors, [distinct_color(slot) for slot in range(points.shape[1])])
     width = width or line_width(pixels)
-    for own in points:
-        places = {k: tuple(np.rint(p[:2]).astype(int).tolist()) for k, p in enumerate(own) if len(p) == 2 or p[2] > 0}
+    for pose in points:
+        places = {k: tuple(np.rint(p[:2]).astype(int).tolist()) for k, p in enumerate(pose) if len(p) == 2 or p[2] > 0}
         for start, end in bones:
             if start in places and end in places:
                 cv2.line(pixels, places[start], places[end], (255, 255, 255), width, cv2.LINE_AA)

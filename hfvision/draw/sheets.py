@@ -15,16 +15,16 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.data.targets import MaskTarget
 from hfvision.draw.annotations import (
     Drawable,
+    choose_font,
     class_color,
     class_name,
     draw_bounding_boxes,
     draw_keypoints,
     draw_segmentation_masks,
     drawable_pixels,
-    legible,
     line_width,
     metainfo_of,
-    stretched,
+    stretch_contrast,
     write_tag,
 )
 from hfvision.errors import printable
@@ -71,10 +71,10 @@ def draw_item(item: Item[Any]) -> np.ndarray:
     text = fields.pop("text") if isinstance(fields.get("text"), int | str | list) else None
     if isinstance(text, list):
         text = ", ".join(class_name(label, metainfo_of(item, None)) for label in text) or None
-    return _annotated(item, fields, text, metainfo_of(item, None))
+    return _draw_fields(item, fields, text, metainfo_of(item, None))
 
 
-def _annotated(image: Any, fields: dict[str, Any], text: int | str | None, metainfo: Metainfo) -> np.ndarray:
+def _draw_fields(image: Any, fields: dict[str, Any], text: int | str | None, metainfo: Metainfo) -> np.ndarray:
     pixels = drawable_pixels(image)
     if "masks" in fields or "semantic" in fields:
         pixels = draw_segmentation_masks(pixels, fields, metainfo=metainfo)
@@ -111,7 +111,8 @@ def draw_grid(
         A new (H, W, 3) uint8 array.
     """
     if isinstance(images, BatchLike):
-        pictures = [_of_batch(images, number, metainfo_of(None, metainfo)) for number in range(len(images.sizes))]
+        metainfo = metainfo_of(None, metainfo)
+        pictures = [_draw_batch_sample(images, number, metainfo) for number in range(len(images.sizes))]
     else:
         pictures = [draw_item(image) if isinstance(image, Item) else drawable_pixels(image) for image in images]
     if not pictures or (columns is not None and columns < 1):
@@ -126,18 +127,18 @@ def draw_grid(
     return sheet
 
 
-def _of_batch(batch: Any, number: int, metainfo: Metainfo) -> np.ndarray:
+def _draw_batch_sample(batch: Any, number: int, metainfo: Metainfo) -> np.ndarray:
     height, width = batch.sizes[number].tolist()
     image = batch.images[number][..., :height, :width]
     fields = dict(batch.targets[number])
     if image.ndim == 4:
         return draw_grid(image, columns=min(len(image), 10))
     if len(image) not in (1, 3):
-        image = stretched(np.moveaxis(to_numpy(image), 0, 2), None)
+        image = stretch_contrast(np.moveaxis(to_numpy(image), 0, 2), None)
     fields |= {} if batch.semantic is None else {"semantic": batch.semantic[number]}
     fields |= {name: fields[name][..., :height, :width] for name in ("masks", "semantic") if name in fields}
     label = None if batch.labels is None or batch.labels[number] < 0 else int(batch.labels[number])
-    return _annotated(image, fields, next(iter(batch.captions[number]), None) if batch.captions else label, metainfo)
+    return _draw_fields(image, fields, next(iter(batch.captions[number]), None) if batch.captions else label, metainfo)
 
 
 def _preview_png(item: Item[Any]) -> bytes:
@@ -152,11 +153,11 @@ Item._repr_png_ = _preview_png
 
 
 def contact_sheet(items: Iterable[Item[Any]], width: int) -> np.ndarray:
-    """(H, W, 3) uint8, of cells that are `width` pixels wide. Larger pictures are shrunk."""
-    return draw_grid([_cell(item, width) for item in items], padding=6)
+    """Draw items with their keys in cells `width` pixels wide, as (H, W, 3) uint8. Larger pictures are shrunk."""
+    return draw_grid([_draw_cell(item, width) for item in items], padding=6)
 
 
-def _cell(item: Item[Any], width: int) -> PIL.Image.Image:
+def _draw_cell(item: Item[Any], width: int) -> PIL.Image.Image:
     letters = int(width / _LETTER_WIDTH)
     key = printable(item.key)
     lines = [key if len(key) <= letters else f"{key[: letters // 2 - 2]}...{key[-letters // 2 + 2 :]}"]
@@ -172,13 +173,13 @@ def _cell(item: Item[Any], width: int) -> PIL.Image.Image:
     cell = PIL.Image.new("RGB", (width, picture.height + len(lines) * _LINE_HEIGHT + 2), "white")
     cell.paste(picture)
     for number, line in enumerate(lines):
-        shown, font = legible(line, _FONT_SIZE)
+        shown, font = choose_font(line, _FONT_SIZE)
         PIL.ImageDraw.Draw(cell).text((0, picture.height + number * _LINE_HEIGHT + 1), shown, "black", font)
     return cell
 
 
 def _draw_legend(picture: PIL.Image.Image, item: Item[Any]) -> None:
-    """The classes with the most pixels, in their colours."""
+    """Name the classes with the most pixels, in their colours."""
     metainfo = metainfo_of(item, None)
     semantic = item.target.semantic
     labels, counts = np.unique(semantic[semantic != item.target.ignore_index], return_counts=True)

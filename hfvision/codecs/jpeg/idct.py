@@ -21,7 +21,7 @@ _ORDER = [frequency for pair in _PAIRS for frequency in pair]
 PLACES = np.array([8 * _ORDER.index(column) + _ORDER.index(row) for row, column in ZIGZAG])
 """Where each coefficient of the file's zigzag order lies among a block's 64: by column and row, each in pairs."""
 BYTE_OFFSETS = (_PAIR_BYTES * (PLACES // 2) + 2 * (PLACES % 2)).astype(np.int32)
-"""The same for the first block of a batch, which is (32 pairs, BLOCKS, 2) int16."""
+"""Where each coefficient lies in the first block of a batch, which is (32 pairs, BLOCKS, 2) int16."""
 
 # For the first half of the samples, the weight of each of _PAIRS. The second half mirrors it, with odd ones negated.
 _WEIGHTS = {

@@ -20,7 +20,7 @@ _SPARE_ROWS = 2
 
 
 def decode_jpeg(data: np.ndarray, rows: int, reduced_by: int = 1) -> np.ndarray | None:
-    """(H, W, 3) RGB with at least `rows` rows, or all. None for a file that needs a decoder for the general case.
+    """Decode at least `rows` rows as (H, W, 3) RGB. Return None for a file that needs a general decoder.
 
     The library cannot be told to stop, so it gets a copy of the file that declares a smaller height. `reduced_by` is
     1, 2, 4 or 8, for a file that `can_reduce`; `rows` then counts the reduced ones.
@@ -43,7 +43,7 @@ def decode_jpeg(data: np.ndarray, rows: int, reduced_by: int = 1) -> np.ndarray 
 
 
 def can_reduce(data: np.ndarray) -> bool:
-    """Whether it is a usual baseline JPEG that is not cut off. Cameras may put a preview after its end."""
+    """Tell whether it is a usual baseline JPEG that is not cut off. Cameras may put a preview after its end."""
     view = data.data
     if view[:3] != JPEG_MAGIC or _frame_header(view) is None:
         return False
@@ -59,7 +59,7 @@ def can_reduce(data: np.ndarray) -> bool:
 
 
 def _frame_header(view: memoryview) -> int | None:
-    """Where it begins, if it is that of a baseline file of 8 bits, with one or three components."""
+    """Find the frame header, if it is that of a baseline file of 8 bits with one or three components."""
     for marker, start, _ in jpeg_segments(view):
         if marker not in OTHER_SEGMENTS:
             is_baseline = marker in SEQUENTIAL_FRAMES and start + 10 < len(view)

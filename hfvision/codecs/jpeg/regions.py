@@ -186,5 +186,5 @@ def pack(data: np.ndarray, table: np.ndarray, window: Window, reduced_by: int) -
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
-    """Numba would compile a kernel again for an array that can be written."""
+    """Return a read-only view, since Numba would compile a kernel again for an array that can be written."""
     return np.frombuffer(array.data.toreadonly(), np.uint8) if array.flags.writeable else array

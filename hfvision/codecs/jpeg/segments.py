@@ -103,7 +103,7 @@ def _tables(marker: int, body: bytes | memoryview) -> Iterator[tuple[int, int]]:
 
 
 def _luma_blocks(frame: bytes, is_rgb: bool) -> tuple[int, int]:
-    """Return those across and down an MCU. Raises ValueError for components of any other kind."""
+    """Count the luma blocks across and down an MCU. Raises ValueError for components of any other kind."""
     names = frame[6::3]
     samplings = frame[7::3]
     if len(frame) != 6 + 3 * frame[5] or len(set(names)) != len(names):

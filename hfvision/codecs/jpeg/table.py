@@ -50,7 +50,7 @@ _FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
 
 
 class Scan(NamedTuple):
-    """As `Baseline`, with the MCUs' `rows` and `columns`. Without markers, `restart_interval` is all of them."""
+    """A `Baseline` for kernels, with the MCUs' `rows` and `columns`. Without markers, `restart_interval` is all."""
 
     height: int
     width: int

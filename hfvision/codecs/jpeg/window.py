@@ -53,7 +53,7 @@ _FIELDS = _DC + 3
 _IDLE = -1
 
 PIXELS = 32
-"""How many are converted at once. A row of a plane has twice as many bytes to spare."""
+"""How many pixels are converted at once. A row of a plane has twice as many bytes to spare."""
 
 DONE, NEEDS_ROOM, REFUSED = range(3)
 BUFFERS = 7

@@ -26,7 +26,7 @@ from hfvision.window import Window
 
 
 def file_bytes(value: Any, name: str) -> bytes | None:
-    """The bytes of an image's file, or None if the image is already decoded."""
+    """Return the bytes of an image's file, or None if the image is already decoded."""
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if value is None:
@@ -50,14 +50,14 @@ def row_image(value: Any, name: str, pixels: Pixels) -> Encoded | Raster:
 
 
 def native_values(value: Any, name: str) -> np.ndarray:
-    """(H, W) or (H, W, C), as they are. A tensor has its channels first."""
+    """Convert a decoded image to (H, W) or (H, W, C), with its values as they are. A tensor has channels first."""
     if isinstance(value, PIL.Image.Image):
         return native_pixels(value)
     return storable_values(to_numpy(value.movedim(0, -1) if is_tensor(value) and value.ndim == 3 else value), name)
 
 
 def decoded_values(value: Any, name: str) -> np.ndarray:
-    """(H, W) or (H, W, C) integers. A tensor has its channels first, and floats run from 0 to 1, as in webdataset."""
+    """Convert a decoded image to integers. A tensor has channels first, and floats run from 0 to 1."""
     if isinstance(value, PIL.Image.Image):
         values = np.asarray(PIL.ImageOps.exif_transpose(value))
         return values.astype(np.uint8) if values.dtype == bool else values
@@ -73,7 +73,7 @@ def decoded_values(value: Any, name: str) -> np.ndarray:
 
 
 def one_plane(values: np.ndarray, name: str) -> np.ndarray:
-    """(H, W) from a mask that may have been saved or decoded as grey RGB."""
+    """Return the (H, W) values of a mask that may have been saved or decoded as grey RGB."""
     if values.ndim == 2:
         return values
     if (values[..., :3] != values[..., :1]).any():
@@ -98,7 +98,7 @@ class ForeignMask(Raster):
         if self.file is None and (data := file_bytes(value, name)) is not None:
             self.file = encoded_file(data, name)
         if self.file is None:
-            self._values = self._checked(decoded_values(value, name))
+            self._values = self._check_labels(decoded_values(value, name))
             self.size = self._values.shape[0], self._values.shape[1]
         else:
             self.size = self.file.size
@@ -111,9 +111,9 @@ class ForeignMask(Raster):
         if self._values is not None:
             return self._values
         assert self.file is not None
-        return self._checked(picture_values(self.file.checked().tobytes(), self._name, self.file.orientation))
+        return self._check_labels(picture_values(self.file.checked().tobytes(), self._name, self.file.orientation))
 
-    def _checked(self, values: np.ndarray) -> np.ndarray:
+    def _check_labels(self, values: np.ndarray) -> np.ndarray:
         values = label_raster(one_plane(values, self._name), int(self.fill)).values
         if self._classes:
             present = present_values(values)
