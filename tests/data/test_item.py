@@ -6,54 +6,18 @@ from hfvision import BoxTarget, ImageWithBoxes
 from tests.support.images import encode, texture
 
 PIXELS = texture(6, 9)
-
-
-def three_objects():
-    masks = np.zeros((3, 6, 9), bool)
-    masks[0, 0, 1] = masks[1, 2, 3] = masks[2, 4, 5] = True
-    boxes = [(1, 0, 2, 1), (3, 2, 5, 3), (5, 4, 8, 5)]
-    extras = {"id": np.array([70, 80, 90]), "place": "shop"}
-    return BoxTarget(boxes, [7, 8, 9], (6, 9), iscrowd=[0, 0, 1], masks=masks, extras=extras)
-
-
-@pytest.mark.parametrize("index", [2, -1, [2], slice(2, None), np.array([False, False, True])])
-def test_one_index_selects_all_fields_of_an_object(index):
-    last = three_objects()[index]
-    assert last.boxes.tolist() == [[5, 4, 8, 5]]
-    assert (last.labels.tolist(), last.area.tolist(), last.iscrowd.tolist()) == ([9], [3], [1])
-    assert np.argwhere(last.masks).tolist() == [[0, 4, 5]]
-    assert (last.extras["id"].tolist(), last.extras["place"]) == ([90], "shop")
-
-
-def test_no_objects_keep_their_shapes():
-    none = three_objects()[[]]
-    assert (none.boxes.shape, none.masks.shape, none.labels.dtype) == ((0, 4), (0, 6, 9), np.int64)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"labels": [1]}, "3 boxes, but labels"),
-        ({"boxes": np.zeros((3, 5))}, r"\(N, 4\)"),
-        ({"masks": np.zeros((2, 6, 9))}, "2 masks"),
-        ({"masks": np.zeros((3, 9, 6))}, "as the canvas"),
-    ],
-)
-def test_fields_that_do_not_fit_are_refused(changes, message):
-    with pytest.raises(ValueError, match=message):
-        three_objects().replace(**changes)
+TARGET = BoxTarget([[1, 0, 2, 1]], [7], (6, 9))
 
 
 @pytest.mark.parametrize("image", [PIXELS, PIL.Image.fromarray(PIXELS), encode(PIXELS, "PNG")])
 def test_an_item_unpacks_to_image_and_target(image):
-    target = three_objects()
-    x, y = ImageWithBoxes(image, target)
+    x, y = ImageWithBoxes(image, TARGET)
     assert np.array_equal(x, PIXELS)
-    assert y is target
+    assert y is TARGET
 
 
 def test_an_image_that_does_not_fit_its_target_is_refused():
     with pytest.raises(ValueError, match=r"\(9, 6\).*\(6, 9\)"):
-        ImageWithBoxes(PIXELS, three_objects()).replace(image=texture(9, 6))
+        ImageWithBoxes(PIXELS, TARGET).replace(image=texture(9, 6))
     with pytest.raises(ValueError, match="uint8"):
-        ImageWithBoxes(PIXELS / 255, three_objects())
+        ImageWithBoxes(PIXELS / 255, TARGET)

@@ -283,3 +283,11 @@ def test_bags_of_bytes_are_normalised_on_a_scale_of_one(tmp_path):
     scenes(tmp_path, 4, "uint8")
     with pytest.raises(ValueError, match="scale of 0 to 1"):
         Loader(hfvision.stream(build(tmp_path, pixels="native")).bags(64), 1, normalize=(128, 64))
+
+
+def test_an_edit_to_native_pixels_is_written(tmp_path):
+    metainfo = Metainfo(task="classification", classes=("a",), pixels="native")
+    item = ImageWithLabel(encode(noise(0, 8, 9, 3), "PNG"), 0, key="a", metainfo=metainfo)
+    item.image[:4] = 7
+    (stored,) = hfvision.stream(hfvision.write([item], tmp_path / "out", progress=False))
+    assert (stored.image[:4] == 7).all()
