@@ -8,13 +8,11 @@ from PIL.ExifTags import Base as Tag
 
 from hfvision.codecs.headers import KEEP_NATIVE, open_image
 from hfvision.codecs.jpeg.segments import JPEG_MAGIC
-from hfvision.codecs.png import PNG_MAGIC, png_chunks
+from hfvision.codecs.png import PNG_BITS, PNG_COLOR_TYPE, PNG_MAGIC, png_chunks
 from hfvision.codecs.tiff import TiffImage, held_tiff, rgb_tiff
 from hfvision.codecs.tiled_codec import tiff_summary
 from hfvision.errors import DataError
 
-_PNG_BITS = 24
-_PNG_COLOR_TYPE = 25
 _PNG_HAS_ALPHA = 4
 _PPM_HEADER = re.compile(rb"P[2356](?:(?:\s|#.*\n)+(\d{1,9})){3}\s")
 _JPEG_2000_BITS = re.compile(rb"(?s)(?:\0\0\0\x0cjP  .*?)?\xff\x4f\xff\x51.{38}(.)")  # stored as bits - 1
@@ -65,7 +63,7 @@ def tiff_losses(tiff: TiffImage, is_native: bool) -> list[str]:
 def _is_deep(data: bytes) -> bool:
     """Tell whether a PNG, PPM or JPEG 2000 has over 8 bits a channel. Pillow shows 8, whatever they have."""
     if data.startswith(PNG_MAGIC):
-        return data[_PNG_BITS] > 8
+        return data[PNG_BITS] > 8
     if highest := _PPM_HEADER.match(data):
         return int(highest[1]) > 255
     bits = _JPEG_2000_BITS.match(data, 0, 2**16)
@@ -96,7 +94,7 @@ def no_fixed_range(name: str) -> DataError:
 
 
 def _may_be_transparent_or_animated(png: bytes) -> bool:
-    if png[_PNG_COLOR_TYPE] & _PNG_HAS_ALPHA:
+    if png[PNG_COLOR_TYPE] & _PNG_HAS_ALPHA:
         return True
     for name, _, _ in png_chunks(png):
         if name in (b"tRNS", b"acTL", b"IDAT"):

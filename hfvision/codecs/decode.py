@@ -13,7 +13,7 @@ from hfvision.codecs.encoded import Encoded, is_link, parse_link
 from hfvision.codecs.headers import MAX_PIXELS, TIFF_MAGICS, Header, check_size, open_image, read_header, turn_upright
 from hfvision.codecs.jpeg.libjpeg import decode_jpeg
 from hfvision.codecs.jpeg.segments import JPEG_MAGIC
-from hfvision.codecs.png import PNG_MAGIC, decode_png
+from hfvision.codecs.png import PNG_BITS, PNG_COLOR_TYPE, PNG_MAGIC, decode_png
 from hfvision.codecs.tiff import check_dtype, held_tiff, rgb_tiff
 from hfvision.codecs.tiled_codec import tiff_summary
 from hfvision.errors import DataError
@@ -21,8 +21,6 @@ from hfvision.timing import timed
 from hfvision.window import Size
 
 _JPEG_2000_MAGICS = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
-_PNG_BITS = 24
-_PNG_COLOR_TYPE = 25
 _PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}
 
 
@@ -98,8 +96,8 @@ def _rgb_pixels(image: PIL.Image.Image, name: str = "The image") -> np.ndarray:
 def plain_layout(data: bytes | memoryview) -> tuple[int, np.dtype] | None:
     """Return the bands and the dtype that `decode_native` will give, if the header alone tells them."""
     start = bytes(data[:32])
-    if start.startswith(PNG_MAGIC) and start[_PNG_COLOR_TYPE] in _PNG_BANDS:
-        return _PNG_BANDS[start[_PNG_COLOR_TYPE]], np.dtype(np.uint16 if start[_PNG_BITS] > 8 else np.uint8)
+    if start.startswith(PNG_MAGIC) and start[PNG_COLOR_TYPE] in _PNG_BANDS:
+        return _PNG_BANDS[start[PNG_COLOR_TYPE]], np.dtype(np.uint16 if start[PNG_BITS] > 8 else np.uint8)
     if start.startswith(JPEG_MAGIC):
         with open_image(data) as image:
             return 1 if image.mode == "L" else 3, np.dtype(np.uint8)

@@ -22,6 +22,7 @@ KEEP_NATIVE = 'To keep its pixels as they are, give pixels="native" (--pixels na
 MAX_PIXELS = 2**30  # OpenCV's limit
 MAX_SIDE = 1_000_000  # libpng's limit
 _PNG_METADATA_MARKS = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_PNG_METADATA_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 TIFF_MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _OTHER_KINDS = (
     *((4, b"ftyp" + brand, "HEIF") for brand in (b"heic", b"heix", b"mif1", b"msf1")),
@@ -152,7 +153,8 @@ def strip_metadata(data: bytes, name: str) -> bytes:
     if data.startswith(JPEG_MAGIC):
         return _strip_jpeg(data)
     if data.startswith(PNG_MAGIC):
-        return _strip_png(data)
+        kept = (data[start:end] for chunk, start, end in png_chunks(data) if chunk not in _PNG_METADATA_CHUNKS)
+        return PNG_MAGIC + b"".join(kept)
     raise DataError(
         f"{name} has EXIF data that is unreadable or does not fit its annotations, and only JPEG and PNG files can "
         "have it removed here. Remove it with an image tool, or save the image as PNG."
@@ -167,8 +169,3 @@ def _strip_jpeg(data: bytes) -> bytes:
         if marker != APP1:
             kept.append(data[start:end])
     return data
-
-
-def _strip_png(data: bytes) -> bytes:
-    metadata = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
-    return PNG_MAGIC + b"".join(data[start:end] for name, start, end in png_chunks(data) if name not in metadata)

@@ -7,6 +7,8 @@ import imagecodecs
 import numpy as np
 
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+PNG_BITS = 24  # offsets in the file
+PNG_COLOR_TYPE = 25
 _HEADER = struct.Struct(">12x4sIIBBxxB")
 _CHUNK = struct.Struct(">I4s")
 _CHANNELS = {0: 1, 2: 3}
@@ -33,9 +35,7 @@ def decode_png(data: np.ndarray, rows: int) -> np.ndarray | None:
         line_bytes = 1 + width * _CHANNELS[kind]
         if height * line_bytes > _MOST_BYTES:
             return None
-        filtered = imagecodecs.deflate_decode(
-            _compressed_pixels(view), out=np.empty(height * line_bytes, np.uint8).data
-        )
+        filtered = imagecodecs.deflate_decode(_pixel_data(view), out=np.empty(height * line_bytes, np.uint8).data)
         lines = np.frombuffer(filtered, np.uint8).reshape(height, line_bytes)[:rows]
         if lines[:, 0].tobytes().count(_SUB_FILTER) == rows:  # as OpenCV writes them
             return imagecodecs.delta_decode(lines[:, 1:].reshape(rows, width, -1), axis=1)
@@ -44,7 +44,7 @@ def decode_png(data: np.ndarray, rows: int) -> np.ndarray | None:
         return None
 
 
-def _compressed_pixels(view: memoryview) -> bytes | memoryview:
+def _pixel_data(view: memoryview) -> bytes | memoryview:
     parts = []
     for name, start, end in png_chunks(view):
         if name == b"IDAT":

@@ -54,7 +54,7 @@ def encode_tiled(pixels: np.ndarray, nodata: float | None = None, place: GeoInfo
     for plane in np.moveaxis(pixels, 2, 0) if is_planar else [pixels]:
         for top, left in product(range(0, plane.shape[0], CHUNK_SIDE), range(0, plane.shape[1], CHUNK_SIDE)):
             part = plane[top : top + CHUNK_SIDE, left : left + CHUNK_SIDE]
-            chunk = _empty_chunk(plane)
+            chunk = np.zeros((CHUNK_SIDE, CHUNK_SIDE, *plane.shape[2:]), plane.dtype)
             chunk[: part.shape[0], : part.shape[1]] = part
             if has_differences:
                 chunk[:, 1:] = np.diff(chunk, axis=1)
@@ -126,10 +126,6 @@ def _integer_tags(data: bytes | memoryview) -> dict[int, tuple[str, int, int]]:
             is_inline = count * width <= offset_bytes
             tags[tag] = f"{order}u{width}", count, end - offset_bytes if is_inline else offset
     return tags
-
-
-def _empty_chunk(like: np.ndarray) -> np.ndarray:
-    return np.zeros((CHUNK_SIDE, CHUNK_SIDE, *like.shape[2:]), like.dtype)
 
 
 class TiledTiff:

@@ -4,8 +4,9 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, ClassVar, Literal, Protocol
+from typing import IO, Any, Literal, Protocol
 
 import numpy as np
 
@@ -231,18 +232,18 @@ class FileRaster(Raster):
             decoder.pixels = None
 
     @lazy
-    def _linked(self) -> "LinkedFile | None":
-        return LinkedFile(self.link.url, self.file.open_store, self.link.fingerprint) if self.link else None
+    def _linked(self) -> "LinkSource | None":
+        return open_link(self.link.url, self.file.open_store) if self.link else None  # noqa: F821
 
     @lazy
     def _tiff(self) -> TiffImage | None:
         """The header of a TIFF that is read by region, or None for any other file."""
         if self._is_plain:
             return None
-        if self._linked:
-            linked = self._linked.tiff()
+        if self.link and self._linked:
+            linked = _linked_tiff(self._linked, self.link.fingerprint)
             if self.reading == "rgb" and not linked.rgb_bands:
-                raise not_rgb(linked, str(self._linked.source))
+                raise not_rgb(linked, str(self._linked))
             return linked
         data = self.file.data.data
         if bytes(data[:4]) not in TIFF_MAGICS:
@@ -290,12 +291,12 @@ class _Decoder(Protocol):
         """Return the (h, w, C) pixels of a window: in `out` if that is of use, and otherwise in another array."""
 
 
+@dataclass
 class _JpegDecoder:
     """Decodes only the window, of a JPEG that has a seek table."""
 
-    def __init__(self, file: Encoded, reduced_by: int) -> None:
-        self._file = file
-        self._reduced_by = reduced_by
+    _file: Encoded
+    _reduced_by: int
 
     def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
         return decode_region(self._file, window, self._reduced_by, out)
@@ -310,13 +311,13 @@ class _PhotoDecoder(_JpegDecoder):
         return decode_photo(self._file, window.bottom)[window.slices]
 
 
+@dataclass
 class _WholeDecoder:
     """Decodes all of a file and keeps the pixels, since a crop may look at a mask before it is cut."""
 
-    def __init__(self, file: Encoded, reading: ReadMode) -> None:
-        self._file = file
-        self._reading = reading
-        self.pixels: np.ndarray | None = None
+    _file: Encoded
+    _reading: ReadMode
+    pixels: np.ndarray | None = None
 
     def read(self, window: Window, out: np.ndarray | None = None) -> np.ndarray:
         if (pixels := self.pixels) is None:
@@ -350,7 +351,7 @@ class _TiffDecoder:
                 f"{self._file.name} is too large to read {window.width}x{window.height} of its pixels at once. "
                 "Take tiles or crops of it, or resize it if it has levels."
             )
-        pixels = self._read_linked(window, self._linked.source) if self._linked else self._read_held(window)
+        pixels = self._read_linked(window, self._linked) if self._linked else self._read_held(window)
         if self._is_rgb and pixels.itemsize > 1:
             return (pixels >> 8).astype(np.uint8)
         return _link_labels(pixels, self._link) if self._link and self._link.labels else pixels
@@ -395,48 +396,38 @@ class LinkSource(Protocol):
     def read_ranges(self, ranges: list[tuple[int, int]]) -> Sequence[Any]: ...
 
 
-class LinkedFile:
-    """A TIFF that is read in place. The latest headers are kept, so a process parses each once. No file stays open."""
+open_link: Callable[[str, OpenStore | None], LinkSource]
+"""Opens a path or a URL. The package passes it in on import, so that the data model needs no network code."""
 
-    open_source: ClassVar[Callable[[str, OpenStore | None], LinkSource]]
-    """Opens a path or a URL. The package passes it in on import, so that the data model needs no network code."""
 
-    def __init__(self, place: str, open_store: OpenStore | None, fingerprint: int | None = None) -> None:
-        self.source = LinkedFile.open_source(place, open_store)
-        self._fingerprint = fingerprint
-
-    def tiff(self) -> TiffImage:
-        """Return the file's header. Raises if the file is missing, or has changed since it was linked."""
-        name = str(self.source)
-        try:
-            status = self.source.path.stat() if self.source.path else None
-            version = (status.st_size, status.st_mtime_ns) if status else self._fingerprint
-            with _lock:
-                known = _parsed.pop((name, version), None)
-            tiff = known or self._parse()
-        except FileNotFoundError:
-            raise ShardError(
-                f"{name} is missing. It is read in place: put it back, or build the shards again."
-            ) from None
+def _linked_tiff(source: LinkSource, fingerprint: int | None = None) -> TiffImage:
+    """Return the header of a linked TIFF. The latest are kept, so a process parses each once. No file stays open."""
+    try:
+        status = source.path.stat() if source.path else None
+        version = (status.st_size, status.st_mtime_ns) if status else fingerprint
         with _lock:
-            _parsed[name, version if status else tiff.fingerprint] = tiff
-            if len(_parsed) > _FILES_KEPT:
-                del _parsed[next(iter(_parsed))]
-        if self._fingerprint not in (None, tiff.fingerprint):
-            raise ShardError(
-                f"{name} has changed since it was linked. Put the old one back, or build the shards again."
-            )
-        return tiff
+            known = _parsed.pop((str(source), version), None)
+        tiff = known or _parse_tiff(source)
+    except FileNotFoundError:
+        raise ShardError(f"{source} is missing. It is read in place: put it back, or build the shards again.") from None
+    with _lock:
+        _parsed[str(source), version if status else tiff.fingerprint] = tiff
+        if len(_parsed) > _FILES_KEPT:
+            del _parsed[next(iter(_parsed))]
+    if fingerprint not in (None, tiff.fingerprint):
+        raise ShardError(f"{source} has changed since it was linked. Put the old one back, or build the shards again.")
+    return tiff
 
-    def _parse(self) -> TiffImage:
-        file, size = self.source.open()
-        with file:
-            tiff = TiffImage(file, size, str(self.source))
-        if not tiff.is_compressed:  # its chunks have the same lengths whatever they show
-            starts = (size * number // _SAMPLES for number in range(_SAMPLES))
-            samples = self.source.read_ranges([(start, min(start + _SAMPLE_BYTES, size)) for start in starts])
-            tiff.fingerprint = checksum(b"".join(samples), tiff.fingerprint)
-        return tiff
+
+def _parse_tiff(source: LinkSource) -> TiffImage:
+    file, size = source.open()
+    with file:
+        tiff = TiffImage(file, size, str(source))
+    if not tiff.is_compressed:  # its chunks have the same lengths whatever they show
+        starts = (size * number // _SAMPLES for number in range(_SAMPLES))
+        samples = source.read_ranges([(start, min(start + _SAMPLE_BYTES, size)) for start in starts])
+        tiff.fingerprint = checksum(b"".join(samples), tiff.fingerprint)
+    return tiff
 
 
 def is_tiff_name(place: object) -> bool:
@@ -447,12 +438,12 @@ def is_tiff_name(place: object) -> bool:
 
 def link_to(place: str | os.PathLike[str], open_store: OpenStore | None = None) -> tuple[Link, TiffImage]:
     """Read the header of the TIFF at a path or a URL, and return a link to the file with that header."""
-    file = LinkedFile(os.fspath(place), open_store)
-    if file.source.path and not file.source.path.is_file():
-        raise DataError(f"{file.source.path} is no file. Check the path.")
-    check_utf_8(file.source.url)
-    tiff = file.tiff()
-    return Link(file.source.url, *tiff.sizes[0], tiff.fingerprint), tiff
+    source = open_link(os.fspath(place), open_store)  # noqa: F821
+    if source.path and not source.path.is_file():
+        raise DataError(f"{source.path} is no file. Check the path.")
+    check_utf_8(source.url)
+    tiff = _linked_tiff(source)
+    return Link(source.url, *tiff.sizes[0], tiff.fingerprint), tiff
 
 
 def linked_file(link: Link, open_store: OpenStore | None = None) -> Encoded:

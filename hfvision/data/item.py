@@ -1,7 +1,6 @@
 """Items: an image, its target and its name. The class of an item names its task."""
 
 import operator
-import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,14 +16,13 @@ from hfvision.data.extras import Extras, array_raster, file_raster, likely_role,
 from hfvision.data.file_raster import is_tiff_name, link_to, linked_file
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import ArrayRaster, Frames, Raster, image_raster
-from hfvision.data.targets import BoxTarget, MaskTarget, RotatedBoxTarget
+from hfvision.data.targets import BoxTarget, MaskTarget, RotatedBoxTarget, shares_arguments
 from hfvision.errors import name_sample
 from hfvision.utils import to_numpy
 from hfvision.window import Size, Window
 
 Target = TypeVar("Target")
 Predictions = TypeVar("Predictions")
-AnyItem = TypeVar("AnyItem", bound="Item[Any]")
 
 
 class ItemHistory(Protocol):
@@ -294,16 +292,7 @@ class Item(Generic[Target]):
         return target  # type: ignore[return-value]
 
 
-def _with_item_arguments(cls: type[AnyItem]) -> type[AnyItem]:
-    """Complete a subclass's docstring, which describes only the target, with the other arguments of `Item`."""
-    if cls.__doc__ and Item.__doc__:  # python -OO strips them
-        target = re.compile(r" +target: .*\n")
-        before, after = target.split(Item.__doc__.partition("Args:\n")[2].rstrip(" "))
-        cls.__doc__ = target.sub(lambda line: before + line[0] + after, cls.__doc__, count=1)
-    return cls
-
-
-@_with_item_arguments
+@shares_arguments(Item, "target")
 class ImageWithBoxes(Item[BoxTarget]):
     """An item for detection, instance segmentation and keypoints. It takes all the arguments of `Item`.
 
@@ -321,7 +310,7 @@ class ImageWithBoxes(Item[BoxTarget]):
     target_type = BoxTarget
 
 
-@_with_item_arguments
+@shares_arguments(Item, "target")
 class ImageWithRotatedBoxes(Item[RotatedBoxTarget]):
     """An item for the detection of oriented objects. It takes all the arguments of `Item`.
 
@@ -332,7 +321,7 @@ class ImageWithRotatedBoxes(Item[RotatedBoxTarget]):
     target_type = RotatedBoxTarget
 
 
-@_with_item_arguments
+@shares_arguments(Item, "target")
 class ImageWithMasks(Item[MaskTarget]):
     """An item for semantic segmentation, with or without instances. It takes all the arguments of `Item`.
 
@@ -343,7 +332,7 @@ class ImageWithMasks(Item[MaskTarget]):
     target_type = MaskTarget
 
 
-@_with_item_arguments
+@shares_arguments(Item, "target")
 class ImageWithLabel(Item[Label | None]):
     """An item for classification. It takes all the arguments of `Item`.
 
@@ -373,7 +362,7 @@ class ImageWithLabel(Item[Label | None]):
         return label.replace(extras=Extras(kept, extras.plain))
 
 
-@_with_item_arguments
+@shares_arguments(Item, "target")
 class ImageWithLabels(Item[np.ndarray]):
     """An item for multi-label classification. It takes all the arguments of `Item`.
 
@@ -390,7 +379,7 @@ class ImageWithLabels(Item[np.ndarray]):
         return np.unique(labels.astype(np.int64))
 
 
-@_with_item_arguments
+@shares_arguments(Item, "target")
 class ImageWithValues(Item[np.ndarray]):
     """An item for regression. It takes all the arguments of `Item`.
 
@@ -411,7 +400,7 @@ class ImageWithSoftLabels(ImageWithValues):
     """An item mixed from labelled images. The target is the (classes,) float32 share of each class."""
 
 
-@_with_item_arguments
+@shares_arguments(Item, "target")
 class ImageWithCaptions(Item[list[str]]):
     """An item for captioning. It takes all the arguments of `Item`.
 

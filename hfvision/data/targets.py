@@ -1,6 +1,7 @@
 """The targets of detection and segmentation: `BoxTarget`, `RotatedBoxTarget` and `MaskTarget`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -14,6 +15,21 @@ from hfvision.data.metainfo import IGNORE_INDEX
 from hfvision.data.raster import Raster, label_raster
 from hfvision.utils import is_tensor, to_numpy
 from hfvision.window import Size
+
+AnyClass = TypeVar("AnyClass", bound=type)
+
+
+def shares_arguments(source: type, name: str) -> Callable[[AnyClass], AnyClass]:
+    """Complete a class's docstring, which describes only the argument `name`, with the other arguments of `source`."""
+    entry = re.compile(rf"( +){name}: .*\n(?:\1 +\S.*\n)*")
+
+    def complete(cls: AnyClass) -> AnyClass:
+        if source.__doc__ and cls.__doc__:  # python -OO strips them
+            arguments = source.__doc__.partition("Args:\n")[2].partition("\n\n")[0].rstrip() + "\n"
+            cls.__doc__ = entry.sub(lambda described: entry.sub(described[0], arguments), cls.__doc__)
+        return cls
+
+    return complete
 
 
 class Objects:
@@ -161,7 +177,7 @@ class BoxTarget(Objects):
             a visible one.
         flip_pairs: The pairs of keypoints that a flip swaps, such as the left and right eye. There are none by default.
         extras: Further fields by name. A NumPy array has one entry per object, unless it has the image's height and
-            width, which makes it a raster. Any other value belongs to the whole image.
+            width, which makes it a raster. If it fits both, only depth is accepted. Other values belong to the image.
 
     Example:
         ```python
@@ -177,26 +193,13 @@ class BoxTarget(Objects):
         return self._rebuild_as(RotatedBoxTarget, boxes=np.pad(self.boxes, ((0, 0), (0, 1))))
 
 
+@shares_arguments(BoxTarget, "boxes")
 class RotatedBoxTarget(Objects):
-    """The objects of one image, with rotated boxes.
-
-    `len(target)` is the number of objects, N. `target[index]` selects objects with all their fields, by a number, a
-    slice, positions or a boolean mask. Each argument is kept as an attribute of the same name.
+    """The objects of one image, with rotated boxes. It has the arguments, length and indexing of `BoxTarget`.
 
     Args:
         boxes: (N, 5) float32 xyxyr: x1, y1, x2, y2 of the box before it is turned, in pixels, and then its angle in
             degrees counter-clockwise about its centre. Pixel i spans the coordinates i to i + 1.
-        labels: (N,) int64 classes, from 0.
-        canvas_size: The image's (height, width).
-        area: (N,) float32 areas in square pixels. The default is the area of each box.
-        iscrowd: (N,) int64, with 1 for a region that holds a crowd of objects. The default is 0.
-        masks: (N, H, W) instance masks of 0 and 1.
-        keypoints: (N, K, 3) float32 x, y and visibility, or (N, K, 2) if all are visible. (x, y) is the centre of pixel
-            (x, y). Visibility is 0 for a point that is unlabelled or outside the image, 1 for a hidden point and 2 for
-            a visible one.
-        flip_pairs: The pairs of keypoints that a flip swaps, such as the left and right eye. There are none by default.
-        extras: Further fields by name. A NumPy array has one entry per object, unless it has the image's height and
-            width, which makes it a raster. Any other value belongs to the whole image.
     """
 
     box_columns = ("x1", "y1", "x2", "y2", "degrees")

@@ -1,7 +1,7 @@
 """Draws boxes, masks and keypoints, with their names, on an item or an image."""
 
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -29,7 +29,6 @@ _NO_LETTER = "\U0010ffff"
 
 Colors = str | Color | Sequence[str | Color] | None
 Drawable: TypeAlias = "Item[Any] | Array | PIL.Image.Image"
-
 Annotations: TypeAlias = "Values | Objects | MaskTarget | Mapping[str, Any]"
 
 
@@ -39,15 +38,11 @@ def choose_font(text: str, size: int) -> tuple[str, Any]:
     if text.isascii():
         return text, default
     text = unicodedata.normalize("NFC", text)
-    for font in _system_fonts(size):
+    for font in filter(None, (_system_font(name, size) for name in _SYSTEM_FONTS)):
         if all(_has_letter(font, letter) for letter in set(text)):
             return text, font
     bare = "".join(letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
     return bare.encode("ascii", "backslashreplace").decode(), default
-
-
-def _system_fonts(size: int) -> Iterator[Any]:
-    return filter(None, (_system_font(name, size) for name in _SYSTEM_FONTS))
 
 
 @lru_cache(256)

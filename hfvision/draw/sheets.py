@@ -43,11 +43,8 @@ _LEGEND_LINES = 8
 class BatchLike(Protocol):
     """The members by which a `Batch` is told from a list of pictures."""
 
-    @property
-    def sizes(self) -> Any: ...
-
-    @property
-    def targets(self) -> Any: ...
+    sizes: Any
+    targets: Any
 
 
 def draw_item(item: Item[Any]) -> np.ndarray:

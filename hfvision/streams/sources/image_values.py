@@ -11,8 +11,8 @@ import PIL.ImageOps
 
 from hfvision.codecs.decode import encoded_file, native_pixels, upright_pixels
 from hfvision.codecs.encoded import Encoded
+from hfvision.data import file_raster
 from hfvision.data.extras import storable_values
-from hfvision.data.file_raster import LinkedFile
 from hfvision.data.metainfo import Pixels
 from hfvision.data.raster import ArrayRaster, Raster, image_raster, label_raster, present_values
 from hfvision.errors import DataError, ShardError
@@ -154,4 +154,4 @@ class FileInPlace:
             return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]
 
 
-LinkedFile.open_source = FileInPlace
+file_raster.open_link = FileInPlace
