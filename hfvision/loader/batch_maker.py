@@ -26,7 +26,7 @@ from hfvision.loader.small_images import TinyBatches
 from hfvision.render.batch_plan import draws_of, is_rgb
 from hfvision.render.warps import LastResize
 from hfvision.shards.folders import reading_by_range
-from hfvision.streams.stages.base import Stage
+from hfvision.streams.stages.base import Stage, columns_from_items, sources
 from hfvision.streams.stream import SeededDataset
 from hfvision.targets.batch_fields import BatchFields, PendingArray
 from hfvision.transforms import Resize
@@ -304,7 +304,7 @@ class BatchMaker:
     @timing.timed("plan")
     def _samples(self, job: BatchJob) -> list[Any]:
         samples = [self.epochs.item(position, job.epoch, skip_keys=self.skip_keys) for position in job.positions]
-        if self.epochs.stage.image_caches:
+        if self.epochs.stage.traits.image_caches:
             # Decodes what no other worker has begun, so that none waits for an image while it has another to decode.
             for sample in samples:
                 if isinstance(sample, Item):
@@ -361,13 +361,13 @@ def checked_skip_keys(given: Iterable[str], stage: Stage) -> frozenset[str]:
     if isinstance(given, str) or not all(isinstance(key, str) for key in keys):
         raise TypeError(f"skip_keys is a list of keys, as in batch.keys, not {given!r:.80}.")
     unseen = set(keys)
-    for source in stage.sources():
+    for source in sources(stage):
         for block in np.flatnonzero(source.block_sizes).tolist():
             if unseen:
-                own = source.facts if source.has_table else source.facts_of_items
+                read = source.columns if source.traits.has_columns else partial(columns_from_items, source)
                 # A tile's key is that of its image, an @ and its window.
                 images = {key: key.rpartition("@")[0] for key in unseen}
-                stored = own(block, ["key"])["key"]
+                stored = read(block, ["key"])["key"]
                 found = set(stored.filter(pc.is_in(stored, pa.array([*images, *images.values()]))).to_pylist())
                 unseen = {key for key, image in images.items() if key not in found and image not in found}
     if unseen:

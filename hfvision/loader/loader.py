@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from multiprocessing.context import BaseContext
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import msgspec
 import numpy as np
 import torch
 
 from hfvision import timing
+from hfvision.data.item import Item
 from hfvision.errors import DataError, warn
+from hfvision.loader.batch import Batch
 from hfvision.loader.batch_maker import BatchJob, BatchMaker, CollateOptions, PackedBatch, checked_skip_keys
 from hfvision.loader.device import Normalization, Normalize, checked_device, renders_on_gpu
 from hfvision.loader.distributed import accelerate_pass, find_ranks, warn_of_fast_schedulers
@@ -26,16 +28,14 @@ from hfvision.loader.state import ORDER_VERSION, State, checked_state, details_d
 from hfvision.loader.transfer import HostBatch, Transfer
 from hfvision.loader.workers import BATCHES_AHEAD, Workers
 from hfvision.streams.sampling import warn_if_sorted
-from hfvision.streams.stages.base import Stage
-from hfvision.streams.stream import Stream, epochs_of
-from hfvision.targets.registry import task_kind
+from hfvision.streams.stages.base import Stage, is_remote
+from hfvision.streams.stream import Sample, Stream, epochs_of
+from hfvision.targets.registry import ViewSet, task_kind
 from hfvision.timing import Stats
 from hfvision.validation import at_least, explains, one_of
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
-
-    from hfvision.loader.batch import Batch
 
 
 @dataclass
@@ -56,7 +56,7 @@ class _Cursor:
             self.step = 0
 
 
-class Loader:
+class Loader(Generic[Sample]):
     """Makes batches of a stream, in place of torch's DataLoader. Each full pass over it is the next epoch.
 
     It yields a `Batch`, or a TensorDict for bags, and `len(loader)` is the number of steps in a whole epoch. A pass
@@ -123,7 +123,7 @@ class Loader:
     )
     def __init__(
         self,
-        stream: Stream,
+        stream: Stream[Sample],
         batch_size: int,
         num_workers: int = 0,
         *,
@@ -181,7 +181,7 @@ class Loader:
         self._open_passes: dict[object, tuple[int, int]] = {}
 
     @property
-    def stream(self) -> Stream:
+    def stream(self) -> Stream[Sample]:
         """The stream that is loaded.
 
         You may assign another, which counts from the next pass. The place in the epoch is kept if its samples are the
@@ -273,6 +273,10 @@ class Loader:
         self.sampler.first_step = step
         self.sampler.step = step
 
+    @overload
+    def batch_at(self: "Loader[Item[Any] | ViewSet]", epoch: int, step: int) -> Batch: ...
+    @overload
+    def batch_at(self, epoch: int, step: int) -> "TensorDict": ...
     def batch_at(self, epoch: int, step: int) -> "Batch | TensorDict":
         """Make the batch that this rank gets at one step, with the same pixels, without changing the Loader's place.
 
@@ -293,6 +297,10 @@ class Loader:
         """The steps of a whole epoch."""
         return len(self._schedule())
 
+    @overload
+    def __iter__(self: "Loader[Item[Any] | ViewSet]") -> Iterator[Batch]: ...
+    @overload
+    def __iter__(self) -> "Iterator[TensorDict]": ...
     def __iter__(self) -> Iterator[Any]:
         # As a generator, this reads the epoch at the first batch. A resumed Lightning run sets it after iter().
         schedule = self._schedule()
@@ -325,7 +333,7 @@ class Loader:
                     f"With drop_last, {len(stream)} samples do not fill one step of {schedule.step_size}. "
                     "Use a smaller batch_size, or stream.repeat."
                 )
-            if epochs.stage.is_remote:
+            if is_remote(epochs.stage):
                 schedule = replace(schedule, sparse_shards=sparse_shards(epochs, schedule))
                 check_cache(epochs, schedule)
             if lanes > 1 and world_size > 1 and task_kind(stream.metainfo).classifies == "image":
@@ -399,12 +407,12 @@ class Loader:
         schedule = self._schedule()
         epochs = epochs_of(self.stream)
         maker = self._maker
-        decoding = epochs.stage.shared_decoding
+        decoding = epochs.stage.traits.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
         # `jobs` must not refer to the Loader: the workers keep it, and that cycle would delay their shutdown.
         jobs = map(partial(_job, schedule, epoch, decodes_ahead), steps)
         with ExitStack() as stack:
-            prefetcher = self._prefetcher(epoch) if epochs.stage.is_remote else None
+            prefetcher = self._prefetcher(epoch) if is_remote(epochs.stage) else None
             workers = None
             results = (maker.make(job, partial(np.empty, dtype=np.uint8)) for job in jobs)
             if self._num_workers:
@@ -433,7 +441,7 @@ class Loader:
         """Plan the downloads of this epoch and the next, so that training does not stall between them."""
         epochs = epochs_of(self.stream)
         schedule = self._schedule()
-        following = [span.moved(len(self.stream)) for span in own_spans(epochs, epoch + 1, [schedule])]
+        following = [span.shift(len(self.stream)) for span in own_spans(epochs, epoch + 1, [schedule])]
         planned = own_spans(epochs, epoch, [schedule]) + following
         return Prefetcher(planned, len(self.stream), self._steps_in_flight * schedule.step_size)
 
@@ -443,7 +451,8 @@ def _lanes_to_share(stage: Stage) -> int:
 
     Lanes of its own make a rank's batches less mixed, so it gets them only where that saves downloads or decoding.
     """
-    return stage.lane_count if stage.is_remote or stage.shared_decoding or stage.mixes else 1
+    traits = stage.traits
+    return stage.lane_count if is_remote(stage) or traits.shared_decoding or traits.needs_partners else 1
 
 
 def _checked_stream(stream: Stream) -> Stream:

@@ -30,7 +30,7 @@ def sparse_shards(epochs: SeededDataset, schedule: Schedule) -> frozenset[str]:
     """
     stage = epochs.stage
     share = 1.0
-    if stage.lane_count == 1 and not stage.is_shuffled and not stage.mixes:
+    if stage.lane_count == 1 and not stage.traits.is_shuffled and not stage.traits.needs_partners:
         share = ranks_per_machine(schedule.world_size) / schedule.world_size
     reads: dict[str, float] = defaultdict(float)
     places = {}
@@ -50,7 +50,7 @@ def own_spans(epochs: SeededDataset, epoch: int, schedules: Sequence[Schedule]) 
     everything = epochs.spans(epoch)
     lanes = epochs.stage.lane_count
     if groups := schedules[0].groups:
-        everything = [span.widened(groups.window, groups.lanes, epochs.stage.length) for span in everything]
+        everything = [span.widen(groups.window, groups.lanes, epochs.stage.length) for span in everything]
     read = {own: {phase % own for phase in phases} for own in {span.lanes for span in everything}}
     spans = (span for span in everything if lanes % span.lanes or span.phase in read[span.lanes])
     sparse = schedules[0].sparse_shards

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from hfvision.streams.order import lane_numbers, permute
-from hfvision.streams.stages.base import Stage
+from hfvision.streams.stages.base import Stage, number_column
 from hfvision.streams.stream import SeededDataset
 from hfvision.utils import key_of
 
@@ -29,7 +29,7 @@ class AspectGroups:
 
     def __init__(self, epochs: SeededDataset, step_size: int) -> None:
         stage = epochs.stage
-        if stage.shared_decoding:
+        if stage.traits.shared_decoding:
             raise ValueError("group_by is for whole images. Tiles and objects have their size already. Leave it out.")
         self.lanes = stage.lane_count if stage.length > _WINDOW_POSITIONS else 1
         self._epochs, self._group = epochs, math.lcm(step_size, self.lanes)
@@ -45,7 +45,7 @@ class AspectGroups:
         start = position - position % self.window
         epoch = self._epochs.actual(epoch)
         group, within = divmod(position - start, self._group)
-        if self._epochs.stage.is_shuffled:
+        if self._epochs.stage.traits.is_shuffled:
             count = (min(start + self.window, self._end) - start) // self._group
             group = permute(group, count, key_of(self._epochs.seed, epoch, start))
         rank, lane = divmod(group * self._group + within, self.lanes)
@@ -57,15 +57,14 @@ class AspectGroups:
 
     def _aspect(self, position: int, cycle: int) -> float:
         stage = self._epochs.stage
-        while not stage.has_table:
+        while not stage.traits.has_columns:
             stage, position, cycle = stage.locate(position, cycle)
         block, row = stage.blocks.find(position)
         return self._aspects(stage, block).item(row)
 
 
 def _aspects(stage: Stage, block: int) -> np.ndarray:
-    table = stage.table(block, ["height", "width"])
-    return table["width"] / table["height"]
+    return number_column(stage, block, "width") / number_column(stage, block, "height")
 
 
 @dataclass(frozen=True)

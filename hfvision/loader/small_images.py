@@ -25,11 +25,14 @@ from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.render.warps import Crop, Warp
 from hfvision.streams.order import permute_all
 from hfvision.streams.pixel_cache import PixelCache, private_cache
-from hfvision.streams.stages.base import PlainRoute
+from hfvision.streams.sources.shard_reader import ShardReader
+from hfvision.streams.stages.base import Stage
+from hfvision.streams.stages.map import Mapped, Relabeled, Rows
+from hfvision.streams.stages.select import Repeated, Shuffled
 from hfvision.streams.stream import SeededDataset
 from hfvision.targets.base import KNOWN_COLUMNS, TILE_COLUMNS
 from hfvision.targets.batch_fields import BatchFields, PendingArray, joined_extra
-from hfvision.transforms.base import Blank, Context, sample_rng, seed_words
+from hfvision.transforms.base import Blank, Context, Transform, sample_rng, seed_words
 from hfvision.transforms.containers import Compose
 from hfvision.transforms.history import History, PackedHistory
 from hfvision.window import Size, Window
@@ -51,9 +54,48 @@ class _Plan(NamedTuple):
     colors: bytes = b""
 
 
+class _Route(NamedTuple):
+    """The way of a labelled image through a stream. `labels` has the last label for each stored one."""
+
+    rows: Rows
+    reader: ShardReader
+    labels: np.ndarray
+    reordering: tuple[Stage, ...] = ()
+    transforms: tuple[Transform, ...] = ()
+
+
+def _find_route(stage: Stage) -> _Route | None:
+    """Return None unless a whole batch can be made from the columns of an index."""
+    if isinstance(stage, Rows) and isinstance(stage.source, ShardReader):
+        stored = stage.source.metainfo
+        is_plain = stored.task == "classification" and stored.pixels == "rgb" and not (stored.rasters or stage.bands)
+        return _Route(stage, stage.source, np.arange(len(stored.classes))) if is_plain and not stage.is_remote else None
+    if len(stage.parents) != 1 or (route := _find_route(stage.parents[0])) is None:
+        return None
+    if isinstance(stage, Mapped) and stage.transform._plans_from_size():
+        return route._replace(transforms=(*route.transforms, stage.transform))
+    if isinstance(stage, Relabeled):
+        return route._replace(labels=stage.relabeling.labels[route.labels])
+    return route._replace(reordering=(stage, *route.reordering)) if type(stage).item is Stage.item else None
+
+
+def _locate_all(stage: Stage, positions: np.ndarray, cycles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Do `Stage.locate` for (B,) int64 arrays."""
+    if isinstance(stage, Repeated):
+        return stage.locate(positions, cycles)[1:]
+    if isinstance(stage, Shuffled):
+        places = np.empty_like(positions)
+        for cycle in np.unique(cycles).tolist():
+            places[cycles == cycle] = stage.order(cycle).take(positions[cycles == cycle])
+        return places, cycles
+    _, found, parent_cycles = zip(*map(stage.locate, positions.tolist(), cycles.tolist()), strict=True)
+    return np.array(found), np.array(parent_cycles)
+
+
 class TinyBatches:
-    def __init__(self, epochs: SeededDataset, metainfo: Metainfo, route: PlainRoute, size: Size) -> None:
-        cache = route.store if isinstance(route.store, PixelCache) else private_cache(route.rows.length, _CACHE_BYTES)
+    def __init__(self, epochs: SeededDataset, metainfo: Metainfo, route: _Route, size: Size) -> None:
+        store = route.rows.store
+        cache = store if isinstance(store, PixelCache) else private_cache(route.rows.length, _CACHE_BYTES)
         self._epochs = epochs
         self._metainfo = metainfo
         self._route = route
@@ -69,7 +111,7 @@ class TinyBatches:
     @classmethod
     def of(cls, epochs: SeededDataset, metainfo: Metainfo) -> "TinyBatches | None":
         """None for a stream of another kind."""
-        if (route := epochs.stage.plain_route()) is None or not epochs.stage.length:
+        if (route := _find_route(epochs.stage)) is None or not epochs.stage.length:
             return None
         size = route.rows.raw_item(0, 0).size
         return cls(epochs, metainfo, route, size) if math.prod(size) <= _MOST_PIXELS else None
@@ -81,7 +123,7 @@ class TinyBatches:
         stored = np.array(positions)
         cycles = np.full(len(positions), epoch)
         for stage in self._route.reordering:
-            stored, cycles = stage.locate_all(stored, cycles)
+            stored, cycles = _locate_all(stage, stored, cycles)
         if (rows := self._index_rows(stored)) is None:
             return None
         try:
@@ -114,7 +156,7 @@ class TinyBatches:
         starts = self._rows.blocks.starts
         blocks, firsts = np.unique(starts.searchsorted(stored[order], "right") - 1, return_index=True)
         groups = zip(blocks.tolist(), np.split(stored[order], firsts[1:]), strict=True)
-        parts = [self._route.take(block, own - starts[block]) for block, own in groups]
+        parts = [self._route.reader.take(block, own - starts[block]) for block, own in groups]
         if any(part is None or part.schema != parts[0].schema for part in parts):  # type: ignore[union-attr]
             return None
         rows = pa.concat_tables(parts).take(order.argsort())

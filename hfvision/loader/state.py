@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from hfvision.streams.stages.base import identity_details
 from hfvision.streams.stream import Stream, epochs_of
 
 ORDER_VERSION = 1
@@ -36,8 +37,8 @@ def stream_digest(stream: Stream) -> str:
 
 
 def details_digest(stream: Stream) -> str:
-    """Empty for most streams. See `Stage.details`."""
-    details = epochs_of(stream).stage.details
+    """Hash the `identity_details`. Most streams have none, and get an empty text."""
+    details = identity_details(epochs_of(stream).stage)
     return hashlib.sha256(msgspec.json.encode(details)).hexdigest()[:32] if details else ""
 
 

@@ -10,6 +10,7 @@ import datasets
 import numpy as np
 
 from hfvision.data.file_raster import is_tiff_name
+from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo, Pixels
 from hfvision.errors import warn
 from hfvision.shards.folders import open_folder
@@ -22,7 +23,7 @@ from hfvision.streams.sources.shard_reader import RowSource, ShardReader
 from hfvision.streams.stages.base import Stage
 from hfvision.streams.stages.combine import Concatenated, Mixed
 from hfvision.streams.stages.map import Rows
-from hfvision.streams.stream import SeededDataset, Stream, epochs_of, relabeled
+from hfvision.streams.stream import Sample, SeededDataset, Stream, epochs_of, map_stream, relabel_stream
 from hfvision.targets.class_maps import united
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.transforms.adapters import FromTorchvision
@@ -49,7 +50,7 @@ def stream(
     classes: Sequence[str] | None = None,
     pixels: Pixels | None = None,
     bands: Sequence[int] | None = None,
-) -> Stream:
+) -> Stream[Item[Any]]:
     """Open one split of a dataset as a `Stream` of items.
 
     `transform`, `target_transform` and `item_transform` run in that order. Each may be a transform, or a function that
@@ -91,14 +92,16 @@ def stream(
     )
     access = {"storage_options": storage_options, "cache_dir": cache_dir, "cache_bytes": cache_bytes}
     rows = _open_source(source, split, layout, timeout=timeout, **access)
-    items = Stream(SeededDataset(Rows(rows, bands=_checked_bands(bands, rows.metainfo))), rows.metainfo)
+    items: Stream[Item[Any]] = Stream(
+        SeededDataset(Rows(rows, bands=_parse_bands(bands, rows.metainfo))), rows.metainfo
+    )
     hooks: tuple[tuple[str, ItemPart, TransformLike | None], ...] = (
         ("transform", "image", transform),
         ("target_transform", "target", target_transform),
     )
     for name, part, given in hooks:
         if given is not None:
-            items = items.map(_for_part(name, part, given, rows.metainfo))
+            items = map_stream(items, _make_hook(name, part, given, rows.metainfo), part)
     return items if item_transform is None else items.map(item_transform)
 
 
@@ -108,7 +111,7 @@ def are_tiffs(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and is_tiff_name(source) and not Path(source).is_dir()
 
 
-def _checked_bands(bands: Sequence[int] | None, metainfo: Metainfo) -> tuple[int, ...] | None:
+def _parse_bands(bands: Sequence[int] | None, metainfo: Metainfo) -> tuple[int, ...] | None:
     if bands is None:
         return None
     chosen = np.asarray(bands)
@@ -119,7 +122,7 @@ def _checked_bands(bands: Sequence[int] | None, metainfo: Metainfo) -> tuple[int
     return tuple(chosen.tolist())
 
 
-def _for_part(hook: str, part: ItemPart, given: TransformLike, metainfo: Metainfo) -> Transform:
+def _make_hook(hook: str, part: ItemPart, given: TransformLike, metainfo: Metainfo) -> Transform:
     from_torchvision = part == "image" and type(given).__module__.startswith("torchvision.")
     transform = FromTorchvision(given) if from_torchvision else as_transform(given)
     if (moving := transform._geometric_name()) and (part == "target" or task_kind(metainfo).has_geometry):
@@ -132,7 +135,7 @@ def _for_part(hook: str, part: ItemPart, given: TransformLike, metainfo: Metainf
 
 
 def _open_source(source: Any, split: str | None, layout: ColumnOptions, **access: Any) -> RowSource:
-    """`layout` is for a dataset that others made, and `access` for `open_folder`."""
+    """Choose the reader of a source. `layout` describes a dataset that others made, and `access` is for URLs."""
     if are_tiffs(source):
         if split is not None or not layout.fits_our_rows:
             raise ValueError("TIFFs have no splits and no labels. Give them some with with_targets.")
@@ -154,7 +157,7 @@ def _open_source(source: Any, split: str | None, layout: ColumnOptions, **access
     )
 
 
-def concat(*streams: Stream | Sequence[Stream]) -> Stream:
+def concat(*streams: Stream[Sample] | Sequence[Stream[Sample]]) -> Stream[Sample]:
     """Join streams, one after another.
 
     Classes are matched by name. The first stream keeps its labels, and the classes that it lacks get the next numbers.
@@ -168,16 +171,16 @@ def concat(*streams: Stream | Sequence[Stream]) -> Stream:
         both = hfvision.concat(hfvision.stream("shards/coco", "train"), hfvision.stream("shards/coco", "validation"))
         ```
     """
-    parts = _listed(streams)
-    stages, metainfo = _alike(parts, "concat")
-    return Stream(_epochs(Concatenated(stages), parts), metainfo)
+    parts = _flatten_streams(streams)
+    stages, metainfo = _unify_classes(parts, "concat")
+    return Stream(_seed_joined(Concatenated(stages), parts), metainfo)
 
 
 def mix(
-    *streams: Stream | Sequence[Stream] | Sequence[float],
+    *streams: Stream[Sample] | Sequence[Stream[Sample]] | Sequence[float],
     weights: Sequence[float] | None = None,
     length: int | None = None,
-) -> Stream:
+) -> Stream[Sample]:
     """Interleave streams in fixed proportions.
 
     A stream that runs out starts over, and one that does not run out continues in the next epoch. Classes are matched
@@ -196,11 +199,11 @@ def mix(
         mixed = hfvision.mix([a, b], [3, 1], length=100).shuffle(seed=0)
         ```
     """
-    parts = _listed(streams)
+    parts = _flatten_streams(streams)
     if weights is None and len(streams) == 2 and not isinstance(parts[-1], Stream):
-        parts = _listed(streams[:1])
+        parts = _flatten_streams(streams[:1])
         weights = cast(Sequence[float], streams[1])
-    stages, metainfo = _alike(parts, "mix")
+    stages, metainfo = _unify_classes(parts, "mix")
     shares = (1.0,) * len(stages) if weights is None else tuple(map(float, weights))
     if len(shares) != len(stages) or not all(0 <= share < math.inf for share in shares) or not any(shares):
         raise ValueError(f"weights are {len(stages)} numbers of 0 or more, one a stream and not all 0, not {weights}.")
@@ -208,15 +211,15 @@ def mix(
     for number, (share, count) in enumerate(zip(shares, mixed.shares, strict=True)):
         if share and not count:
             warn(f"The share of stream {number} rounds to no sample in an epoch. Raise its weight, or the length.")
-    return Stream(_epochs(mixed, parts), metainfo)
+    return Stream(_seed_joined(mixed, parts), metainfo)
 
 
-def _listed(streams: Sequence[Any]) -> list[Any]:
+def _flatten_streams(streams: Sequence[Any]) -> list[Any]:
     return [part for given in streams for part in (given if isinstance(given, list | tuple) else [given])]
 
 
-def _alike(parts: list[Any], function: str) -> tuple[tuple[Stage, ...], Metainfo]:
-    """The streams' stages with one numbering of classes, and their metainfo."""
+def _unify_classes(parts: list[Any], function: str) -> tuple[tuple[Stage, ...], Metainfo]:
+    """Give the streams one numbering of classes, and return their stages and their metainfo."""
     if not parts or not all(isinstance(part, Stream) for part in parts):
         raise TypeError(f"{function} takes one or more streams, from hfvision.stream.")
     metainfo = united([part.metainfo for part in parts])
@@ -228,13 +231,13 @@ def _alike(parts: list[Any], function: str) -> tuple[tuple[Stage, ...], Metainfo
     if without:
         warn(f"Only some of the joined streams have {min(without)}, so the joined one has none.")
     alike = (
-        part if part.metainfo == metainfo and not without else relabeled(part, metainfo, without) for part in parts
+        part if part.metainfo == metainfo and not without else relabel_stream(part, metainfo, without) for part in parts
     )
     return tuple(epochs_of(part).stage for part in alike), metainfo
 
 
-def _epochs(joined: Stage, parts: list[Stream]) -> SeededDataset:
-    own = list(map(epochs_of, parts))
-    if len({epochs.fixed for epochs in own}) > 1:
+def _seed_joined(joined: Stage, parts: list[Stream]) -> SeededDataset:
+    seeded = list(map(epochs_of, parts))
+    if len({epochs.fixed for epochs in seeded}) > 1:
         raise ValueError("These streams are at different epochs. Join them first, and call at_epoch on the result.")
-    return SeededDataset(joined, key_of(*(epochs.seed for epochs in own)), own[0].fixed)
+    return SeededDataset(joined, key_of(*(epochs.seed for epochs in seeded)), seeded[0].fixed)

@@ -1,4 +1,4 @@
-"""Parts a stream's images in two, by hashes of their keys or of their groups."""
+"""`Stream.hold_out`: parts a stream's images in two, by hashes of their keys or of their groups."""
 
 import re
 from typing import Any
@@ -11,8 +11,8 @@ import xxhash
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import choices, warn
 from hfvision.shards.schema import CONTENT
-from hfvision.streams.sampling import BlockClasses, InfoFunction, asked_of_each, block_classes, require_index
-from hfvision.streams.stages.base import Partition, Stage
+from hfvision.streams.sampling import BlockClasses, InfoFunction, ask_each_sample, block_classes, require_index
+from hfvision.streams.stages.base import Change, Part, Partition, Stage, number_column, push_down, pushed_to, raw_items
 from hfvision.streams.stages.select import Subset
 from hfvision.targets.registry import sample_info, task_kind
 from hfvision.utils import key_of, scramble
@@ -24,10 +24,12 @@ _COPY_MARKS = re.compile(r"\.rf\.[0-9a-f]{32}|@\d+,\d+,\d+x\d+$")
 _MAY_HAVE_MARKS = r"\.rf\.|@"
 
 
-def held_out(
+def hold_out_stage(
     stage: Stage, metainfo: Metainfo, size: float | int, seed: int, stratify: bool, group: Group
 ) -> tuple[Stage, Stage]:
-    """The rest, and what is held out. A float `size` is its share of the images, and an int their count."""
+    """Return the rest, and what is held out. A float `size` is its share of the images, and an int their count."""
+    if stratify and stage.traits.change is Change.ANYTHING:
+        raise ValueError("stratify reads the stored classes, which a map may have changed. Call hold_out before map.")
     if stratify and not (metainfo.classes and task_kind(metainfo).classifies):
         raise ValueError("stratify needs a stream of images or tiles with named classes.")
     samples = _Samples(stage, seed, group, metainfo if stratify else None)
@@ -39,13 +41,13 @@ def held_out(
         is_held = samples.images < rising[count]
     else:
         strata = samples.rarest_classes(len(metainfo.classes)) if stratify else np.zeros(len(samples.images), np.int64)
-        is_held = _by_groups(samples, strata, count)
+        is_held = _choose_groups(samples, strata, count)
     _warn_of_copies(samples, is_held)
     return samples.subset(~is_held), samples.subset(is_held)
 
 
 class _Samples:
-    """Those beneath all shuffles and repeats, block after block.
+    """The samples beneath all shuffles, repeats and maps, block after block.
 
     Attributes:
         images: (N,) uint64, a hash that is the same for all tiles and copies of an image.
@@ -56,36 +58,37 @@ class _Samples:
     def __init__(self, stage: Stage, seed: int, group: Group, classes_of: Metainfo | None) -> None:
         self._stage = stage
         self._seed = seed
-        parts = dict.fromkeys(indexed for indexed, _ in stage.pushed_to())
-        for indexed in parts:
-            require_index(indexed, "hold_out")
-        self._blocks = [(own, block) for own in parts for block in np.flatnonzero(own.block_sizes).tolist()]
-        self._places = Partition(np.array([own.block_sizes[block] for own, block in self._blocks], np.int64))
+        parts = {part: part.with_maps() for part, _ in pushed_to(stage, beneath_maps=True)}
+        for indexed in parts.values():
+            require_index(indexed, "hold_out", Change.ANYTHING)
+        self._blocks = [(part, block) for part in parts for block in np.flatnonzero(part.stage.block_sizes).tolist()]
+        self._places = Partition(np.array([part.stage.block_sizes[block] for part, block in self._blocks], np.int64))
         images = [np.zeros(0, np.uint64)]
         contents = [np.zeros(0, np.int64)]
         groups = [np.zeros(0, np.uint64)]
         self._classes: list[BlockClasses] = []
-        for own, block in self._blocks:
+        for part, block in self._blocks:
+            indexed = parts[part]
             if classes_of is not None:
-                self._classes.append(block_classes(own, block, task_kind(classes_of), len(classes_of.classes)))
-            images.append(self._hashes(_without_copy_marks(own.facts(block, ["source_key"])["source_key"])))
-            contents.append(own.table(block, [CONTENT])[CONTENT])
+                self._classes.append(block_classes(indexed, block, task_kind(classes_of), len(classes_of.classes)))
+            images.append(self._hashes(_without_copy_marks(indexed.columns(block, ["source_key"])["source_key"])))
+            contents.append(number_column(indexed, block, CONTENT))
             if group is not None and group != "content":
-                groups.append(self._hashes(_group_names(own, block, group)))
+                groups.append(self._hashes(_group_names(indexed, block, group)))
         self.images = np.concatenate(images)
         self.contents = np.concatenate(contents)
         self.groups = None if group is None else np.concatenate(groups)
         if group == "content":
-            self.groups = np.where(self.contents < 0, self.images, self._seeded(self.contents.view(np.uint64)))
+            self.groups = np.where(self.contents < 0, self.images, self._apply_seed(self.contents.view(np.uint64)))
 
     def _hashes(self, names: Any) -> np.ndarray:
-        return self._seeded(np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(names)))
+        return self._apply_seed(np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(names)))
 
-    def _seeded(self, digests: np.ndarray) -> np.ndarray:
+    def _apply_seed(self, digests: np.ndarray) -> np.ndarray:
         return scramble(digests ^ np.uint64(key_of(self._seed)))
 
     def rarest_classes(self, class_count: int) -> np.ndarray:
-        """(N,): 0 for a sample without a class, and otherwise a number that is the higher the rarer its rarest is."""
+        """Rank each sample by its rarest class, as (N,). A rarer class ranks higher, and no class ranks 0."""
         found = self._classes
         counts = np.sum([np.bincount(classes.labels, minlength=class_count) for classes in found], axis=0)
         ranks = (-counts).argsort(kind="stable").argsort()
@@ -93,16 +96,20 @@ class _Samples:
 
     def key(self, position: int) -> str:
         number, row = self._places.find(position)
-        own, block = self._blocks[number]
-        return own.raw_item(own.blocks.starts.item(block) + row, 0).source_key
+        (stage, _), block = self._blocks[number]
+        return stage.raw_item(stage.blocks.starts.item(block) + row, 0).source_key
 
     def subset(self, is_kept: np.ndarray) -> Stage:
-        parts = dict(zip(self._blocks, np.split(is_kept, self._places.starts[1:]), strict=True))
-        return self._stage.push_down(lambda own: Subset(own, lambda block: parts.get((own, block), is_kept[:0])))
+        by_block = dict(zip(self._blocks, np.split(is_kept, self._places.starts[1:]), strict=True))
+
+        def keep_rows(part: Part) -> Stage:
+            return Subset(part.stage, lambda block: by_block.get((part, block), is_kept[:0]))
+
+        return push_down(self._stage, keep_rows, beneath_maps=True)
 
 
 def _without_copy_marks(keys: pa.Array) -> np.ndarray:
-    """(N,) bytes."""
+    """Return the keys as (N,) bytes, without what tells copies and tiles of one picture apart."""
     keys = keys.cast(pa.binary())
     plain = keys.to_numpy(zero_copy_only=False)
     text = b"".join(bytes(buffer) for buffer in keys.buffers()[2:] if buffer)
@@ -115,24 +122,24 @@ def _without_copy_marks(keys: pa.Array) -> np.ndarray:
 
 def _group_names(stage: Stage, block: int, group: str | InfoFunction) -> list[bytes]:
     if callable(group):
-        return asked_of_each(group, stage, block, _name, "hold_out")
-    if (values := stage.facts(block, [group]).get(group)) is None:
-        known = ["content", *sample_info(next(stage.raw_items(block)))]
+        return ask_each_sample(group, stage, block, _group_name, "hold_out")
+    if (values := stage.columns(block, [group]).get(group)) is None:
+        known = ["content", *sample_info(next(raw_items(stage, block)))]
         raise ValueError(f"The samples have no field {group!r} to group them by. {choices(group, known)}")
-    return list(map(_name, values.to_pylist()))
+    return list(map(_group_name, values.to_pylist()))
 
 
-def _name(value: Any) -> bytes:
-    """The same in every process, as the order of a set is not."""
+def _group_name(value: Any) -> bytes:
+    """Spell a value in the same way in every process, although the order of a set differs."""
     if isinstance(value, set | frozenset):
-        return b"\0".join(sorted(map(_name, value)))
+        return b"\0".join(sorted(map(_group_name, value)))
     if isinstance(value, tuple | list):
-        return b"\0".join(map(_name, value))
+        return b"\0".join(map(_group_name, value))
     return str(value.tolist() if hasattr(value, "tolist") else value).encode()
 
 
-def _by_groups(samples: _Samples, strata: np.ndarray, count: int) -> np.ndarray:
-    """(N,) bool. Whole groups are taken, from each stratum in proportion, until they have about `count` images."""
+def _choose_groups(samples: _Samples, strata: np.ndarray, count: int) -> np.ndarray:
+    """Choose whole groups of about `count` images in all, from each stratum in proportion, as an (N,) bool mask."""
     hashes, image_of = np.unique(samples.images, return_inverse=True)
     group_of = image_of
     weights = np.ones(len(hashes), np.int64)
@@ -144,17 +151,17 @@ def _by_groups(samples: _Samples, strata: np.ndarray, count: int) -> np.ndarray:
         raise ValueError("All images are in one group, so none can be held out. Give a group that tells them apart.")
     group_strata = np.zeros(len(weights), np.int64)
     np.maximum.at(group_strata, group_of, strata)
-    # A group's turn is how far through its stratum its middle is, where the groups are in the order of their hashes.
+    # Sort each stratum's groups by hash. A group's turn is its cumulative share of the stratum, up to its middle.
     order = group_strata.astype(np.min_scalar_type(strata.max())).argsort(kind="stable")
     totals = np.bincount(group_strata, weights)
     turns = np.empty(len(weights))
-    own = group_strata[order]
-    turns[order] = (weights[order].cumsum() - weights[order] / 2 - (totals.cumsum() - totals)[own]) / totals[own]
+    middles = weights[order].cumsum() - weights[order] / 2
+    turns[order] = (middles - (totals.cumsum() - totals)[group_strata[order]]) / totals[group_strata[order]]
     return _first_groups(turns, weights, count)[group_of]
 
 
 def _first_groups(turns: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
-    """(G,) bool: the groups with the lowest turns whose weights come nearest to `count`, but not none or all."""
+    """Mark, as (G,) bool, the first groups by turn whose weights come nearest to `count`, but not none or all."""
     last = np.partition(turns.repeat(weights), count - 1)[count - 1]
     is_held = turns < last
     tied = np.flatnonzero(turns == last)
@@ -165,7 +172,7 @@ def _first_groups(turns: np.ndarray, weights: np.ndarray, count: int) -> np.ndar
 
 
 def _joined_groups(image_of: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The lowest group hash that each image is joined to. Its tiles or copies may be in several groups."""
+    """Find the lowest group hash that each image is joined to. Its tiles or copies may be in several groups."""
     of_images = np.full(image_of.max() + 1, 2**64 - 1, np.uint64)
     np.minimum.at(of_images, image_of, groups)
     while ((lowest := of_images[image_of]) != groups).any():
@@ -190,6 +197,6 @@ def _warn_of_copies(samples: _Samples, is_held: np.ndarray) -> None:
 
 
 def _sorted_distinct(numbers: np.ndarray) -> np.ndarray:
-    """As np.unique, which is many times slower from NumPy 2.3 on."""
+    """Sort and drop repeats. np.unique is many times slower from NumPy 2.3 on."""
     rising = np.sort(numbers)
     return rising[np.concatenate(([True], rising[1:] != rising[:-1]))[: len(rising)]]

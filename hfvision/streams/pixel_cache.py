@@ -25,7 +25,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from hfvision.errors import warn
 from hfvision.streams.shared_memory import MachineFile, file_size_limit
-from hfvision.streams.stages.base import Stage
+from hfvision.streams.stages.base import Stage, sources
 
 # The table's first row has the bytes used, the rows used, and whether the storage is full.
 _COLUMNS = _KEY, _OFFSET, _HEIGHT, _WIDTH, _CHANNELS, _ITEM_SIZE = range(6)
@@ -40,11 +40,11 @@ _open_caches: "weakref.WeakValueDictionary[tuple[Any, ...], PixelCache]" = weakr
 
 def cache_for(stage: Stage, limit: int, folder: Path | None) -> "PixelCache":
     """All streams of the same sources have the same one."""
-    sources = {str(source.identity): source.length for source in stage.sources()}
+    lengths = {str(source.identity): source.length for source in sources(stage)}
     if limit > file_size_limit():
         warn(f"The cache ends at {file_size_limit():,} bytes, since `ulimit -f` allows no larger file. Raise that.")
-    identity = hashlib.sha256("".join(sorted(sources)).encode()).hexdigest()
-    return shared_cache(identity, sum(sources.values()), max(limit, mmap.PAGESIZE), str(folder) if folder else None)
+    identity = hashlib.sha256("".join(sorted(lengths)).encode()).hexdigest()
+    return shared_cache(identity, sum(lengths.values()), max(limit, mmap.PAGESIZE), str(folder) if folder else None)
 
 
 def private_cache(rows: int, limit: int) -> "PixelCache":

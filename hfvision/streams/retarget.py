@@ -11,7 +11,7 @@ from hfvision.data.metainfo import Metainfo, with_classes
 from hfvision.data.targets import MaskTarget, objects_of, with_objects
 from hfvision.errors import choices
 from hfvision.streams.sampling import require_index
-from hfvision.streams.stages.base import Stage
+from hfvision.streams.stages.base import Part, Stage, push_down
 from hfvision.streams.stages.map import Retargeted
 from hfvision.targets.class_maps import described_by, with_more_ids
 from hfvision.targets.registry import sample_kind, task_kind, with_target
@@ -19,7 +19,7 @@ from hfvision.tiling.merge import as_objects
 from hfvision.utils import to_numpy
 
 
-def retargeted(
+def retarget_stage(
     stage: Stage, metainfo: Metainfo, targets: Mapping[str, Any], classes: Sequence[str] | None
 ) -> tuple[Stage, Metainfo]:
     if not isinstance(targets, Mapping) or not task_kind(metainfo).gives_items:
@@ -28,13 +28,14 @@ def retargeted(
     changed: dict[Stage, set[int]] = {}
     others: list[Item[Any]] = []
 
-    def find(indexed: Stage) -> Stage:
+    def find(part: Part) -> Stage:
+        indexed = part.stage
         require_index(indexed, "with_targets")
-        if indexed.shared_decoding:
+        if indexed.traits.shared_decoding:
             raise ValueError("with_targets is for whole images, so it must come before tile.")
         changed[indexed] = set()
         for block in np.flatnonzero(indexed.block_sizes).tolist():
-            keys = indexed.facts(block, ["key"])["key"].to_pylist()
+            keys = indexed.columns(block, ["key"])["key"].to_pylist()
             for position, key in enumerate(keys, indexed.blocks.starts.item(block)):
                 if key in targets:
                     places[key] = indexed, position
@@ -43,19 +44,19 @@ def retargeted(
                     others.append(indexed.raw_item(position, 0))
         return indexed
 
-    stage.push_down(find)
+    push_down(stage, find)
     if unknown := [key for key in targets if key not in places]:
         raise ValueError(f"{len(unknown)} key(s) name no image of the stream, such as {unknown[0]!r}. Take them out.")
     named = _with_names(metainfo, classes, keeps_targets=bool(others))
     checked = {}
     first = None
     for key, (indexed, position) in places.items():
-        item = _with(indexed.raw_item(position, 0), targets[key], named)
+        item = _with_given_target(indexed.raw_item(position, 0), targets[key], named)
         checked[key] = item.target
         first = first or item
         _check_alike(item, others[0] if others else first, is_kept=bool(others))
     result = described_by(first, named) if first and not others else named
-    new = stage.push_down(lambda indexed: Retargeted(indexed, checked, result, frozenset(changed[indexed])))
+    new = push_down(stage, lambda part: Retargeted(part.stage, checked, result, frozenset(changed[part.stage])))
     return new, result
 
 
@@ -75,8 +76,8 @@ def _with_names(metainfo: Metainfo, classes: Sequence[str] | None, keeps_targets
     return msgspec.structs.replace(metainfo, **facts)
 
 
-def _with(item: Item[Any], given: Any, metainfo: Metainfo) -> Item[Any]:
-    """`given` may also be the name of a class, a mask as an array, or a dict of predictions."""
+def _with_given_target(item: Item[Any], given: Any, metainfo: Metainfo) -> Item[Any]:
+    """Give the item a target, which may also be the name of a class, a mask as an array, or a dict of predictions."""
     try:
         if isinstance(given, str) and item.target_type is Label:
             if given not in metainfo.classes:
@@ -99,8 +100,8 @@ def _with(item: Item[Any], given: Any, metainfo: Metainfo) -> Item[Any]:
 
 
 def _check_alike(item: Item[Any], other: Item[Any], is_kept: bool) -> None:
-    """The items of a batch must be."""
-    mine, theirs = (", ".join((type(own).__name__, *sample_kind(own).parts(own.target))) for own in (item, other))
+    """Refuse two items that could not share a batch."""
+    mine, theirs = (", ".join((type(one).__name__, *sample_kind(one).parts(one.target))) for one in (item, other))
     if mine != theirs:
         remedy = "Give that one a new target too, or filter it out first." if is_kept else "Give them one kind."
         raise ValueError(f"With its new target {item.key!r} is {mine}, but {other.key!r} is {theirs}. {remedy}")

@@ -1,7 +1,7 @@
-"""Leaves samples out by a function or an Arrow expression, or takes some more than once."""
+"""`Stream.filter`, which leaves samples out, and `Stream.balance`, which takes some more than once."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,41 +10,52 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hfvision.data.metainfo import Metainfo
-from hfvision.errors import choices, name_sample, warn
-from hfvision.streams.stages.base import Stage
+from hfvision.errors import name_sample, warn
+from hfvision.streams.stages.base import Change, Columns, Part, Stage, number_column, push_down, pushed_to, raw_items
 from hfvision.streams.stages.select import Subset
-from hfvision.targets.base import GONE, Facts, TargetKind
+from hfvision.targets.base import GONE, TargetKind
 from hfvision.targets.detection import list_parts
 from hfvision.targets.registry import sample_info, task_kind
 
-_TELLING_ROWS = 16
-
 InfoFunction = Callable[[dict[str, Any]], Any]
 
-# An expression does not list its fields, but Arrow names the first that a table lacks.
-_ABSENT_FIELD = re.compile(r"No match for (?:FieldRef\.Nested\()?FieldRef\.Name\((.*?)\)(?: in | FieldRef)")
+_TELLING_ROWS = 16
+_SAMPLES_FOR_NAMES = 256
 _OBJECT_FIELDS = {"category": "labels", "area": "area", "iscrowd": "iscrowd", "bbox": "boxes"}
+_NAMING_FIELDS = frozenset(("key", "source_key", "image_id", "window"))
+_COMMON_FIELDS = _NAMING_FIELDS | {"height", "width", "label", "classes", "objects", *_OBJECT_FIELDS.values()}
 
 
-def without_gone(stage: Stage) -> Stage:
-    """Of a classification stream, the images whose class is still there."""
+def without_gone(stage: Stage, kind: TargetKind) -> Stage:
+    """Keep the labelled images, or the crops of single objects, whose class is still there."""
     require_index(stage, "select_classes")
-    return Subset(stage, lambda block: stage.table(block, ["label"])["label"] != GONE)
+    if kind.classifies == "image":
+        return Subset(stage, lambda block: number_column(stage, block, "label") != GONE)
+    return Subset(stage, lambda block: np.diff(_object_labels(stage, block)[0]) > 0)
+
+
+def _object_labels(stage: Stage, block: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the (N + 1,) offsets of a block's samples, and the labels of all their objects."""
+    lists = stage.columns(block, ["labels"])["labels"] if stage.block_sizes[block] else pa.array([])
+    offsets, labels = list_parts(lists.cast(pa.list_(pa.int64())))
+    return offsets, labels.to_numpy()
 
 
 def warn_if_sorted(stage: Stage, class_count: int, ranks: int = 1) -> None:
-    """Of a shuffled classification stream, if the shards that a rank has open together hold few of its classes.
+    """Warn if the shards that a rank has open together hold few of a shuffled classification stream's classes.
 
     `ranks` share the lanes among them.
     """
     stored = stage.unshuffled()
     lanes = -(-stage.lane_count // ranks)
     count = len(stored.block_sizes)
-    if stage.contains_mix or not stored.has_table or count <= 4 * lanes:
+    if stage.traits.is_interleaved or not stored.traits.has_columns or count <= 4 * lanes:
         return
-    probes = [stored.table(count * part // 4, ["label"])["label"] for part in (1, 2, 3)]
-    is_sorted = all(len(own) >= _TELLING_ROWS and own.min() >= 0 and (np.diff(own) >= 0).all() for own in probes)
-    if is_sorted and 2 * lanes * np.mean([len(np.unique(own)) for own in probes]) < class_count:
+    probes = [number_column(stored, count * part // 4, "label") for part in (1, 2, 3)]
+    is_sorted = all(
+        len(probe) >= _TELLING_ROWS and probe.min() >= 0 and (np.diff(probe) >= 0).all() for probe in probes
+    )
+    if is_sorted and 2 * lanes * np.mean([len(np.unique(probe)) for probe in probes]) < class_count:
         batch = "a batch" if ranks == 1 else f"the batch of each of the {ranks} ranks"
         warn(
             f"The shards are sorted by class, so {batch} draws from only some of the {class_count} classes. Build with "
@@ -53,13 +64,13 @@ def warn_if_sorted(stage: Stage, class_count: int, ranks: int = 1) -> None:
 
 
 class BlockClasses(NamedTuple):
-    """Sample i of a block has the `labels` from `offsets[i]` to before `offsets[i + 1]`, each once."""
+    """The classes in a block. Sample i has the `labels` from `offsets[i]` to before `offsets[i + 1]`, each once."""
 
     offsets: np.ndarray
     labels: np.ndarray
 
     def last_by(self, ranks: np.ndarray) -> np.ndarray:
-        """Each sample's class of the highest rank, or -1. `ranks` are a permutation, with an entry for each class."""
+        """Find each sample's class of the highest rank, or -1. `ranks` is a permutation of the classes."""
         found = np.full(len(self.offsets) - 1, -1)
         labelled = np.flatnonzero(np.diff(self.offsets))
         if len(labelled):
@@ -69,27 +80,27 @@ class BlockClasses(NamedTuple):
 
 def block_classes(stage: Stage, block: int, kind: TargetKind, class_count: int) -> BlockClasses:
     if kind.classifies == "image":
-        labels = stage.table(block, ["label"])["label"]
+        labels = number_column(stage, block, "label")
         offsets = np.concatenate(([0], (labels >= 0).cumsum()))
         labels = labels[labels >= 0]
     elif kind.classifies == "pixels" or not stage.block_sizes[block]:
-        present = [kind.labels(item.target) for item in stage.raw_items(block)]
+        present = [kind.labels(item.target) for item in raw_items(stage, block)]
         offsets = np.cumsum([0, *map(len, present)])
         labels = np.concatenate([np.zeros(0, np.int64), *present])
     else:
         from hfvision.render.box_kernels import distinct_labels
 
-        offsets, values = list_parts(stage.facts(block, ["labels"])["labels"].cast(pa.list_(pa.int64())))
-        offsets, labels = distinct_labels(values.to_numpy(), offsets, class_count)
+        offsets, labels = _object_labels(stage, block)
+        offsets, labels = distinct_labels(labels, offsets, class_count)
     return BlockClasses(offsets.astype(np.int32), labels.astype(np.min_scalar_type(class_count)))
 
 
-def balanced(stage: Stage, class_count: int, threshold: float | None, kind: TargetKind) -> Stage:
-    """Repeat-factor sampling, with the classes counted over all the joined parts together."""
+def balance_stage(stage: Stage, class_count: int, threshold: float | None, kind: TargetKind) -> Stage:
+    """Apply repeat-factor sampling, with the classes counted over all the joined parts together."""
     found: dict[Stage, list[BlockClasses]] = {}
     counts = np.zeros(class_count, np.int64)
     total = 0
-    for indexed, times in stage.pushed_to():
+    for (indexed, _), times in pushed_to(stage):
         require_index(indexed, "balance")
         found[indexed] = [block_classes(indexed, block, kind, class_count) for block in range(len(indexed.block_sizes))]
         total += times * indexed.length
@@ -101,14 +112,14 @@ def balanced(stage: Stage, class_count: int, threshold: float | None, kind: Targ
     ranks = factors.argsort(kind="stable").argsort()
     carried = np.full(class_count, 0.5)
 
-    def pick(indexed: Stage) -> Stage:
-        return Subset(indexed, lambda block: _copies(found[indexed][block].last_by(ranks), factors, carried))
+    def repeat_rows(part: Part) -> Stage:
+        return Subset(part.stage, lambda block: _copies(found[part.stage][block].last_by(ranks), factors, carried))
 
-    return stage.push_down(pick)
+    return push_down(stage, repeat_rows)
 
 
 def _copies(rarest: np.ndarray, factors: np.ndarray, carried: np.ndarray) -> np.ndarray:
-    """A sample gets the factor of its rarest class. What rounding leaves over goes to that class's next one."""
+    """Count each sample's copies, by its rarest class. What rounding leaves over goes to that class's next sample."""
     copies = np.ones(len(rarest), np.int64)
     rows = np.flatnonzero((rarest >= 0) & (factors[rarest] > 1))
     rows = rows[rarest[rows].argsort(kind="stable")]
@@ -121,82 +132,153 @@ def _copies(rarest: np.ndarray, factors: np.ndarray, carried: np.ndarray) -> np.
     return copies
 
 
-def require_index(stage: Stage, method: str) -> None:
-    if not stage.has_table or stage.is_transformed:
+def require_index(stage: Stage, method: str, most_change: Change = Change.NOTHING) -> None:
+    if stage.traits.change > most_change:
         raise ValueError(f"{method} works from the index, so it must come before map, bags or any hook.")
+    if not stage.traits.has_columns:
+        raise ValueError(f"{method} works from the index, so it must come before toy_bags.")
 
 
-def filtered(stage: Stage, keep: InfoFunction | pc.Expression, metainfo: Metainfo) -> Stage:
-    if not isinstance(keep, pc.Expression) and not callable(keep):
+def filter_stage(stage: Stage, keep: InfoFunction | pc.Expression, metainfo: Metainfo) -> Stage:
+    if isinstance(keep, pc.Expression):
+        return _filter_by_expression(stage, keep, metainfo)
+    if not callable(keep):
         raise TypeError(f"filter takes a function of info, or a pyarrow expression, not a {type(keep).__name__}.")
-    condition = _Condition(keep, metainfo) if isinstance(keep, pc.Expression) else None
 
-    def by_function(indexed: Stage, block: int) -> np.ndarray:
-        return np.array(asked_of_each(keep, indexed, block, bool, "filter"), bool)
+    def is_kept(indexed: Stage, block: int) -> np.ndarray:
+        change = indexed.traits.change
+        guarded = keep if change <= Change.PIXELS else lambda info: keep(_GuardedInfo(info, change, metainfo))  # type: ignore[arg-type]
+        return np.array(ask_each_sample(guarded, indexed, block, bool, "filter"), bool)
 
-    def pick(indexed: Stage) -> Stage:
-        require_index(indexed, "filter")
-        return Subset(indexed, partial(condition or by_function, indexed))
-
-    result = stage.push_down(pick)
-    if condition and (unknown := condition.names - condition.found):
-        known = sample_info(stage.raw_item(0, 0))
-        raise ValueError(f"The samples have no field {min(unknown)!r}. {choices(min(unknown), known)}")
-    return result
+    return _keep_samples(stage, is_kept)
 
 
-def asked_of_each(function: InfoFunction, stage: Stage, block: int, kind: Callable[[Any], Any], name: str) -> list[Any]:
-    """What a user's function says of the info of each sample of a block, as `kind`."""
+def _keep_samples(stage: Stage, is_kept: Callable[[Stage, int], np.ndarray]) -> Stage:
+    def keep_rows(part: Part) -> Stage:
+        require_index(indexed := part.with_maps(), "filter", Change.ANYTHING)
+        return Subset(part.stage, partial(is_kept, indexed))
+
+    return push_down(stage, keep_rows, beneath_maps=True)
+
+
+def _check_unchanged(name: str, is_list: bool, change: Change, metainfo: Metainfo) -> None:
+    """Refuse a field whose stored value may not be what the maps make of it."""
+    if is_list and task_kind(metainfo).has_geometry:
+        changed_from = Change.OBJECTS if name in ("labels", "classes", "iscrowd") else Change.COORDINATES
+    else:
+        changed_from = Change.COORDINATES if name in ("height", "width") else Change.ANYTHING
+    if change >= changed_from and name not in _NAMING_FIELDS:
+        raise ValueError(
+            f"filter reads the stored {name!r}, which a map or a hook before it may change. Call filter before map, "
+            "and give a hook's transform to that map."
+        )
+
+
+class _GuardedInfo(Mapping[str, Any]):
+    """A sample's info that refuses the fields which the maps may change."""
+
+    def __init__(self, info: dict[str, Any], change: Change, metainfo: Metainfo) -> None:
+        self._info = info
+        self._check = partial(_check_unchanged, change=change, metainfo=metainfo)
+
+    def __getitem__(self, name: str) -> Any:
+        self._check(name, isinstance(self._info.get(name), np.ndarray | list))
+        return self._info[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._info)
+
+    def __len__(self) -> int:
+        return len(self._info)
+
+
+def ask_each_sample(
+    function: InfoFunction, stage: Stage, block: int, convert: Callable[[Any], Any], method: str
+) -> list[Any]:
+    """Call a user's function on the info of each sample of a block, and convert its answers."""
     answers = []
-    for sample in stage.raw_items(block):
+    for sample in raw_items(stage, block):
         info = sample_info(sample)
         try:
-            answers.append(kind(function(info)))
+            answers.append(convert(function(info)))
         except Exception as error:
-            name_sample(error, sample.key, name)
+            name_sample(error, sample.key, method)
             raise
     return answers
 
 
-class _Condition:
-    """`names` are the fields that the expression needs, and `found` those that any sample has had so far."""
+def _filter_by_expression(stage: Stage, expression: pc.Expression, metainfo: Metainfo) -> Stage:
+    """Try the common fields, and then the dataset's own too. An expression does not list those that it needs."""
+    condition = _Condition(expression, _COMMON_FIELDS, metainfo)
+    if (result := condition.apply(stage)) is not None:
+        return result
+    known: dict[str, Any] = {}
 
-    def __init__(self, expression: pc.Expression, metainfo: Metainfo) -> None:
+    def note_fields(part: Part) -> Stage:
+        for position in range(min(part.stage.length, _SAMPLES_FOR_NAMES)):
+            known.update(sample_info(part.stage.raw_item(position, 0)))
+        return part.stage
+
+    push_down(stage, note_fields, beneath_maps=True)
+    condition = _Condition(expression, _COMMON_FIELDS | known.keys(), metainfo)
+    if (result := condition.apply(stage)) is None:
+        raise ValueError(f"filter cannot work out {expression}: {condition.fault} The fields are {', '.join(known)}.")
+    return result
+
+
+class _Condition:
+    """An expression over those of the `known` fields that its text mentions."""
+
+    def __init__(self, expression: pc.Expression, known: Collection[str], metainfo: Metainfo) -> None:
         self._expression = expression
         self._metainfo = metainfo
-        self.names: set[str] = set()
-        self.found: set[str] = set()
+        self._names = {name for name in known if re.search(rf'(?<![\w"]){re.escape(name)}(?![\w"])', str(expression))}
+        self._unseen = set(self._names)
+        self._has_worked = False
+        self.fault = ""
 
-    def __call__(self, stage: Stage, block: int) -> np.ndarray:
-        """A sample that lacks a field has null there, and a null result leaves it out."""
+    def apply(self, stage: Stage) -> Stage | None:
+        """Filter a stage. Return None, and set `fault`, if the fields are not enough for the expression."""
+        try:
+            result = _keep_samples(stage, self._is_kept)
+        except (pa.ArrowException, TypeError) as error:
+            self.fault = f"{str(error).splitlines()[0]}."
+            return None
+        if stage.length and (self._unseen or not self._has_worked):
+            self.fault = f"No sample has {' and '.join(map(repr, sorted(self._unseen or self._names)))}."
+            return None
+        return result
+
+    def _is_kept(self, stage: Stage, block: int) -> np.ndarray:
+        """Evaluate a block. A sample that lacks a field has null there, and a null result leaves it out."""
         is_kept = np.zeros(stage.block_sizes[block], bool)
-        while len(is_kept):
-            facts = self._facts(stage, block)
-            self.found |= facts.keys()
-            columns = {name: facts.get(name, pa.nulls(len(is_kept))) for name in self.names}
-            try:
-                rows = pa.table(columns | {"#row": np.arange(len(is_kept))}).filter(self._expression)["#row"]
-            except (pa.ArrowException, TypeError) as error:
-                if (absent := _ABSENT_FIELD.search(str(error))) and absent[1] not in self.names:
-                    self.names.add(absent[1])
-                    continue
-                if self.names - facts.keys():
-                    break
-                raise ValueError(f"filter cannot work out {self._expression}: {str(error).splitlines()[0]}") from None
-            is_kept[rows.to_numpy()] = True
-            break
+        if not len(is_kept):
+            return is_kept
+        found = self._columns(stage, block)
+        self._unseen -= found.keys()
+        columns = {name: found.get(name, pa.nulls(len(is_kept))) for name in self._names}
+        for name, column in columns.items():
+            _check_unchanged(name, pa.types.is_nested(column.type), stage.traits.change, self._metainfo)
+        try:
+            rows = pa.table(columns | {"#row": np.arange(len(is_kept))}).filter(self._expression)["#row"]
+        except (pa.ArrowException, TypeError):
+            if self._names - found.keys():  # most functions take no column of nulls
+                return is_kept
+            raise
+        self._has_worked = True
+        is_kept[rows.to_numpy()] = True
         return is_kept
 
-    def _facts(self, stage: Stage, block: int) -> Facts:
-        """With `classes`, and with `objects` as shards have that column."""
+    def _columns(self, stage: Stage, block: int) -> Columns:
+        """Read the fields, with `classes` made of the labels, and `objects` in the form that shards have."""
         labels = "label" if task_kind(self._metainfo).classifies == "image" else "labels"
         needs: dict[str, Collection[str]] = {"classes": [labels], "objects": _OBJECT_FIELDS.values()}
-        facts = stage.facts(block, {need for name in self.names for need in needs.get(name, [name])})
-        if "classes" in self.names and labels in facts:
-            facts["classes"] = _class_names(facts[labels], self._metainfo)
-        if "objects" in self.names and "boxes" in facts:
-            facts["objects"] = _objects_column(facts)
-        return facts
+        columns = stage.columns(block, {need for name in self._names for need in needs.get(name, [name])})
+        if "classes" in self._names and labels in columns:
+            columns["classes"] = _class_names(columns[labels], self._metainfo)
+        if "objects" in self._names and "boxes" in columns:
+            columns["objects"] = _objects_column(columns)
+        return columns
 
 
 def _class_names(labels: pa.Array, metainfo: Metainfo) -> pa.Array:
@@ -208,8 +290,8 @@ def _class_names(labels: pa.Array, metainfo: Metainfo) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, pa.array(metainfo.classes, pa.string()).take(values.cast(pa.int64())))
 
 
-def _objects_column(facts: Facts) -> pa.Array:
-    fields = {field: facts[name] for field, name in _OBJECT_FIELDS.items()}
+def _objects_column(columns: Columns) -> pa.Array:
+    fields = {field: columns[name] for field, name in _OBJECT_FIELDS.items()}
     offsets, boxes = list_parts(fields["bbox"])
     xywh = np.array(boxes.flatten() if len(boxes) else [], np.float64).reshape(len(boxes), -1 if len(boxes) else 4)
     xywh[:, 2:4] -= xywh[:, :2]

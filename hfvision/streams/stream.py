@@ -5,34 +5,40 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 import numpy as np
 import pyarrow.compute as pc
 
 from hfvision.data.metainfo import Metainfo, with_classes
-from hfvision.streams.hold_out import held_out
+from hfvision.streams.hold_out import hold_out_stage
 from hfvision.streams.pixel_cache import cache_for
-from hfvision.streams.retarget import retargeted
-from hfvision.streams.sampling import balanced, filtered, warn_if_sorted, without_gone
-from hfvision.streams.stages.base import ShardSpan, Stage
-from hfvision.streams.stages.map import Bagged, Mapped, Relabeled, StreamPosition, partner_distances
-from hfvision.streams.stages.select import Repeated, RepeatedTogether, Selection, shuffled
+from hfvision.streams.retarget import retarget_stage
+from hfvision.streams.sampling import balance_stage, filter_stage, warn_if_sorted, without_gone
+from hfvision.streams.stages.base import Change, Part, Pinned, ShardSpan, Stage, push_down, with_store
+from hfvision.streams.stages.combine import shuffle_stage
+from hfvision.streams.stages.map import Bagged, Mapped, Relabeled, StreamPosition, change_of, partner_distances
+from hfvision.streams.stages.select import Repeated, RepeatedTogether, Selection
 from hfvision.streams.stages.tiles_and_objects import CropRules, ObjectCrops, Tiled
 from hfvision.targets.base import GONE, Relabeling
 from hfvision.targets.class_maps import mapped, selected
-from hfvision.targets.registry import sample_info, task_kind
+from hfvision.targets.registry import ViewSet, sample_info, task_kind
 from hfvision.tiling.rules import TileRules, Tiling, check_tileable
 from hfvision.transforms import arguments
-from hfvision.transforms.base import Context, sample_rng
+from hfvision.transforms.base import Context, ItemPart, Transform, sample_rng
 from hfvision.transforms.containers import MakeViews, TransformLike, ViewSteps, as_transform
 from hfvision.utils import to_numpy
 from hfvision.validation import at_least, explains, parse_size, share
 
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+
+Sample = TypeVar("Sample", covariant=True)
+
 
 @dataclass(frozen=True)
 class SeededDataset:
-    """`fixed` is the epoch that stands for every other, after `Stream.at_epoch`."""
+    """A stage with the seed of its draws. After `Stream.at_epoch`, the epoch `fixed` stands for every other."""
 
     stage: Stage
     seed: int = 0
@@ -48,12 +54,13 @@ class SeededDataset:
     def item(
         self, position: int, epoch: int, stand_in: int | None = None, skip_keys: frozenset[str] = frozenset()
     ) -> Any:
-        """With `stand_in`, the sample at that position takes this one's place, and its draws."""
+        """Make a sample. With `stand_in`, the sample at that position takes this one's place, and its draws."""
         epoch = self.actual(epoch)
         taken = position if stand_in is None else stand_in
-        drawing = taken if self.stage.mixes else position  # or each stand-in might draw the same bad partner
+        needs_partners = self.stage.traits.needs_partners
+        drawing = taken if needs_partners else position  # or each stand-in might draw the same bad partner
         context = Context(sample_rng(self.seed, epoch, self.stage.seed_position(drawing)), epoch)
-        if self.stage.mixes:
+        if needs_partners:
             context._place = StreamPosition(self.stage, taken, epoch, skip_keys)
         return self.stage.item(taken, epoch, context)
 
@@ -62,13 +69,13 @@ class SeededDataset:
 
     def spans(self, epoch: int) -> list[ShardSpan]:
         spans = list(self.stage.spans(self.actual(epoch)))
-        if not self.stage.mixes:
+        if not self.stage.traits.needs_partners:
             return spans
         stride, count = partner_distances(self.stage)
-        return [span.widened(stride * count, stride, self.stage.length) for span in spans]
+        return [span.widen(stride * count, stride, self.stage.length) for span in spans]
 
 
-class Stream:
+class Stream(Generic[Sample]):
     """An immutable, map-style dataset of items. Make one with `hfvision.stream`.
 
     A stream supports `len()`, indexing and iteration, and its methods return new streams. The order and every random
@@ -83,12 +90,12 @@ class Stream:
         ```
     """
 
-    def __init__(self, epochs: SeededDataset, metainfo: Metainfo) -> None:
-        self._epochs = epochs
-        self._stage = epochs.stage
+    def __init__(self, dataset: SeededDataset, metainfo: Metainfo) -> None:
+        self._dataset = dataset
+        self._stage = dataset.stage
         self._metainfo = metainfo
         self._kind = task_kind(metainfo)
-        self._length = epochs.stage.length
+        self._length = dataset.stage.length
 
     @property
     def metainfo(self) -> Metainfo:
@@ -98,10 +105,10 @@ class Stream:
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Any:
-        return self._epochs.item(self._position(index), epoch=0)
+    def __getitem__(self, index: int) -> Sample:
+        return self._dataset.item(self._position(index), epoch=0)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Sample]:
         return (self[position] for position in range(len(self)))
 
     def __repr__(self) -> str:
@@ -118,10 +125,14 @@ class Stream:
             it also has `label`, `classes` (names), `captions`, `frames` (a count) and the objects' arrays, such as
             `boxes` (N, 4) and `labels` (N,).
         """
-        return sample_info(self._epochs.raw_item(self._position(index), epoch=0))
+        return sample_info(self._dataset.raw_item(self._position(index), epoch=0))
 
-    def filter(self, keep: Callable[[dict[str, Any]], Any] | pc.Expression) -> "Stream":
-        """Keep the images or tiles that meet a condition. Call it before `map`.
+    def filter(self, keep: Callable[[dict[str, Any]], Any] | pc.Expression) -> "Stream[Sample]":
+        """Keep the images or tiles that meet a condition.
+
+        The condition sees the stored samples. After a `map`, it may therefore read only the fields that the transforms
+        leave as they are: `width` after a resize, or `labels` after a crop, is an error. A function of your own, or a
+        transform that mixes images, leaves only the keys and `image_id`.
 
         Args:
             keep: A function of a sample's `info`, or a pyarrow expression over the same names. A function is called
@@ -136,7 +147,7 @@ class Stream:
             wide = stream.filter(pc.field("width") > 60)
             ```
         """
-        return self._over(filtered(self._stage, keep, self.metainfo))
+        return self._over(filter_stage(self._stage, keep, self.metainfo))
 
     def hold_out(
         self,
@@ -145,12 +156,14 @@ class Stream:
         seed: int = 0,
         stratify: bool = False,
         group: str | Callable[[dict[str, Any]], Any] | None = None,
-    ) -> tuple["Stream", "Stream"]:
-        """Set random images aside, for validation or as a subset. Call it before `map` and `mix`.
+    ) -> tuple["Stream[Sample]", "Stream[Sample]"]:
+        """Set random images aside, for validation or as a subset. Call it before `mix`.
 
         The same keys and `seed` give the same choice, in any order and after a rebuild. If images are added or removed,
         a few others change sides. The tiles of an image stay together. So do Roboflow's augmented copies of an image,
         which count as one. There is a warning if images with the same bytes end up on both sides.
+
+        After a `map`, both streams have its transforms, and the choice is the same as before it.
 
         Args:
             size: A share of the images, such as 0.1, or a number of them, such as 500.
@@ -171,10 +184,10 @@ class Stream:
         size = operator.index(size) if hasattr(size, "__index__") else share(size, "size")
         if not isinstance(stratify, bool) or not (group is None or isinstance(group, str) or callable(group)):
             raise TypeError("stratify is True or False, and group is 'content', the name of a field, or a function.")
-        rest, held = held_out(self._stage, self.metainfo, size, operator.index(seed), stratify, group)
+        rest, held = hold_out_stage(self._stage, self.metainfo, size, operator.index(seed), stratify, group)
         return self._over(rest), self._over(held)
 
-    def balance(self, threshold: float | None = None) -> "Stream":
+    def balance(self, threshold: float | None = None) -> "Stream[Sample]":
         """Repeat the samples of rare classes, by the repeat-factor sampling of LVIS. Call it before `map` and `mix`.
 
         A class that appears in a share f of the samples gets the factor max(1, sqrt(`threshold` / f)). Each sample is
@@ -189,9 +202,9 @@ class Stream:
             raise ValueError("balance needs a stream of images or tiles with named classes.")
         if threshold is not None and not 0 < threshold <= 1:
             raise ValueError(f"threshold is a share of the samples, above 0 and up to 1, not {threshold!r}.")
-        return self._over(balanced(self._stage, len(self.metainfo.classes), threshold, self._kind))
+        return self._over(balance_stage(self._stage, len(self.metainfo.classes), threshold, self._kind))
 
-    def select_classes(self, names: Iterable[str]) -> "Stream":
+    def select_classes(self, names: Iterable[str]) -> "Stream[Sample]":
         """Keep only some classes, and number them anew.
 
         Objects of other classes are dropped, and their pixels in a semantic mask get the ignore index. In
@@ -200,9 +213,9 @@ class Stream:
         Args:
             names: The classes to keep. The first gets label 0.
         """
-        return relabeled(self, selected(self.metainfo, names))
+        return relabel_stream(self, selected(self.metainfo, names))
 
-    def map_classes(self, mapping: Mapping[str, str | None]) -> "Stream":
+    def map_classes(self, mapping: Mapping[str, str | None]) -> "Stream[Sample]":
         """Rename, merge or drop classes. The labels keep their order.
 
         Args:
@@ -210,9 +223,9 @@ class Stream:
                 Classes that get the same name are merged. None drops a class, as `select_classes` does. Classes that
                 are not listed stay.
         """
-        return relabeled(self, mapped(self.metainfo, mapping), renamed=dict(mapping))
+        return relabel_stream(self, mapped(self.metainfo, mapping), renamed=dict(mapping))
 
-    def with_targets(self, targets: Mapping[str, Any], *, classes: Sequence[str] | None = None) -> "Stream":
+    def with_targets(self, targets: Mapping[str, Any], *, classes: Sequence[str] | None = None) -> "Stream[Sample]":
         """Replace the targets of some images, with corrections or pseudo-labels for example. Call it before `tile`.
 
         No file is changed. To make the new targets last, pass the result to `hfvision.write`.
@@ -233,7 +246,7 @@ class Stream:
             pseudo_labelled = stream.with_targets(targets)
             ```
         """
-        return self._over(*retargeted(self._stage, self.metainfo, targets, classes))
+        return self._over(*retarget_stage(self._stage, self.metainfo, targets, classes))
 
     def tile(
         self,
@@ -246,8 +259,10 @@ class Stream:
         pad: bool = False,
         seed: int = 0,
         level: int = 0,
-    ) -> "Stream":
-        """Make one sample of each tile of each image. Call it before any transform.
+    ) -> "Stream[Sample]":
+        """Make one sample of each tile of each image.
+
+        Only colour transforms, blur and noise may come before it. They then run on each tile, with its own draws.
 
         The windows are SAHI's: they run row by row, and the last of each row and column is moved back to end with the
         image. They are found from the stored sizes, so `len()` is exact and no image is decoded.
@@ -282,7 +297,7 @@ class Stream:
         rules = TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed, level)
         return tiled(self, rules)
 
-    def objects(self, size: int | Sequence[int], padding: float = 1.25, *, as_label: bool = False) -> "Stream":
+    def objects(self, size: int | Sequence[int], padding: float = 1.25, *, as_label: bool = False) -> "Stream[Sample]":
         """Make one sample of each object, for top-down pose estimation or to classify crops.
 
         A sample shows the image around the object's box, scaled to `size` without distortion, and its target has that
@@ -305,10 +320,10 @@ class Stream:
         if not self._kind.has_geometry:
             raise ValueError(f"A dataset for {self.metainfo.task} has no objects.")
         rules = CropRules(arguments.size(size), padding, as_label)
-        crops = self._stage.push_down(lambda stage: ObjectCrops(_whole_images(stage, "objects"), rules))
+        crops = push_down(self._stage, lambda part: ObjectCrops(_check_whole_images(part.stage, "objects"), rules))
         return self._over(crops, rules.metainfo(self.metainfo))
 
-    def views(self, views: ViewSteps) -> "Stream":
+    def views(self, views: ViewSteps) -> "Stream[ViewSet]":
         """Make several differently transformed views of each sample, from one decoding. Call it after all other maps.
 
         Args:
@@ -325,7 +340,7 @@ class Stream:
             assert next(iter(loader)).views["local"][0].shape == (4, 3, 96, 96)
             ```
         """
-        return self.map(MakeViews(views))
+        return self.map(MakeViews(views))  # type: ignore[return-value]
 
     def bags(
         self,
@@ -338,7 +353,7 @@ class Stream:
         transform: TransformLike | None = None,
         dist_thr: float | None = None,
         level: int = 0,
-    ) -> "Stream":
+    ) -> "Stream[TensorDict]":
         """Turn each image into a bag of its tiles, for multiple-instance learning.
 
         A `map` before this transforms the whole image, and a function that is mapped after it gets the bag. A bag holds
@@ -388,11 +403,15 @@ class Stream:
         )
         # A bag scales all uint8 tiles to 0..1, even native ones. Only other dtypes keep their own units.
         is_native = self.metainfo.pixels == "native" and len(self) > 0
-        has_own_units = is_native and self._epochs.raw_item(0, 0).lazy_image.dtype != np.uint8
-        metainfo = with_classes("bags", bag_classes(self.metainfo), pixels="native" if has_own_units else "rgb")
+        keeps_units = is_native and self._dataset.raw_item(0, 0).lazy_image.dtype != np.uint8
+        metainfo = with_classes("bags", bag_classes(self.metainfo), pixels="native" if keeps_units else "rgb")
         return self._over(Bagged(self._stage, rules), metainfo)
 
-    def map(self, transform: TransformLike | ViewSteps) -> "Stream":
+    @overload
+    def map(self, transform: TransformLike) -> "Stream[Sample]": ...
+    @overload
+    def map(self, transform: ViewSteps) -> "Stream[ViewSet]": ...
+    def map(self, transform: TransformLike | ViewSteps) -> "Stream[Any]":
         """Transform each sample when it is read. The transforms of consecutive maps share one resampling.
 
         Args:
@@ -411,11 +430,10 @@ class Stream:
         """
         if self.metainfo.task == "views":
             raise ValueError("views comes after all other maps. Put the step before it, or into each view.")
-        checked = MakeViews(transform) if isinstance(transform, Mapping) else as_transform(transform)
-        return self._over(Mapped(self._stage, checked), checked._metainfo(self.metainfo))
+        return map_stream(self, MakeViews(transform) if isinstance(transform, Mapping) else as_transform(transform))
 
     @explains(buffer_size="It needs none, as it shuffles positions. Leave it out.")
-    def shuffle(self, seed: int = 0, *, lanes: int | None = None) -> "Stream":
+    def shuffle(self, seed: int = 0, *, lanes: int | None = None) -> "Stream[Sample]":
         """Give each epoch its own order.
 
         The shards are shuffled and dealt into lanes, which are sequences of shards that the epoch reads side by side.
@@ -430,12 +448,12 @@ class Stream:
         """
         seed = operator.index(seed)
         lanes = None if lanes is None else at_least(1, lanes, "lanes")
-        stage = shuffled(self._stage, seed, lanes)
+        stage = shuffle_stage(self._stage, seed, lanes)
         if lanes is None and self._kind.classifies == "image":
             warn_if_sorted(stage, len(self.metainfo.classes))
-        return Stream(replace(self._epochs, stage=stage, seed=seed), self.metainfo)
+        return Stream(replace(self._dataset, stage=stage, seed=seed), self.metainfo)
 
-    def repeat(self, n: int, *, together: bool = False) -> "Stream":
+    def repeat(self, n: int, *, together: bool = False) -> "Stream[Sample]":
         """Repeat the stream. Each copy of a sample gets its own random draws.
 
         A `shuffle` after this mixes the copies. After a `shuffle`, each copy is a pass of its own.
@@ -448,7 +466,7 @@ class Stream:
         """
         return self._over((RepeatedTogether if together else Repeated)(self._stage, at_least(1, n, "n")))
 
-    def cache(self, limit: int | str = "4GB", *, folder: str | os.PathLike[str] | None = None) -> "Stream":
+    def cache(self, limit: int | str = "4GB", *, folder: str | os.PathLike[str] | None = None) -> "Stream[Sample]":
         """Keep images and masks once they are decoded, so that later epochs do not decode them again.
 
         Transforms still draw afresh, wherever `cache` stands among the other methods. Batches and saved states are the
@@ -467,9 +485,9 @@ class Stream:
         place = None if folder is None else Path(folder).absolute()
         if place:
             place.mkdir(parents=True, exist_ok=True)
-        return self._over(self._stage.with_store(cache_for(self._stage, parse_size(limit, "limit"), place)))
+        return self._over(with_store(self._stage, cache_for(self._stage, parse_size(limit, "limit"), place)))
 
-    def at_epoch(self, epoch: int) -> "Stream":
+    def at_epoch(self, epoch: int) -> "Stream[Sample]":
         """Fix the stream at the order and the random draws of one epoch.
 
         `stream.at_epoch(3)[i]` is the sample that a Loader has at position `i` of epoch 3. Use it to give a stock
@@ -478,9 +496,9 @@ class Stream:
         Args:
             epoch: The epoch, counted from 0.
         """
-        return Stream(replace(self._epochs, fixed=at_least(0, epoch, "epoch")), self.metainfo)
+        return Stream(replace(self._dataset, fixed=at_least(0, epoch, "epoch")), self.metainfo)
 
-    def select(self, indices: Iterable[int]) -> "Stream":
+    def select(self, indices: Iterable[int]) -> "Stream[Sample]":
         """Keep the samples at some positions, so that `stream.select(indices)[i]` is `stream[indices[i]]`.
 
         They are the same samples in every epoch, also after a shuffle, and their transforms draw afresh in each. A
@@ -499,10 +517,10 @@ class Stream:
         if len(beyond := given[(given < -len(self)) | (given >= len(self))]):
             raise IndexError(f"There is no item {beyond[0]} in a stream of {len(self)}.")
         positions = given.astype(np.int64) % max(len(self), 1)
-        return self._over(Selection.of(self._stage, positions, self._epochs.actual(0)))
+        return self._over(Selection.of(self._stage, positions, self._dataset.actual(0)))
 
-    def _over(self, stage: Stage, metainfo: Metainfo | None = None) -> "Stream":
-        return Stream(replace(self._epochs, stage=stage), metainfo or self.metainfo)
+    def _over(self, stage: Stage, metainfo: Metainfo | None = None) -> "Stream[Any]":
+        return Stream(replace(self._dataset, stage=stage), metainfo or self.metainfo)
 
     def _position(self, index: int) -> int:
         if isinstance(index, slice):
@@ -513,35 +531,65 @@ class Stream:
         return position % len(self)
 
 
-def epochs_of(stream: Stream) -> SeededDataset:
+def epochs_of(stream: Stream[Any]) -> SeededDataset:
     """Give other modules the stream's internals. This is a function because a method would look public."""
-    return stream._epochs
+    return stream._dataset
 
 
-def tiled(stream: Stream, rules: TileRules) -> Stream:
+def map_stream(stream: Stream[Any], transform: Transform, part: ItemPart = "item") -> Stream[Any]:
+    """Map a transform that is given only `part` of each item."""
+    change = change_of(transform)
+    if part == "image":  # it cannot reach the target, and must keep the size that boxes or masks have
+        change = min(change, Change.PIXELS if stream._kind.has_geometry else Change.COORDINATES)
+    return stream._over(Mapped(stream._stage, transform, change), transform._metainfo(stream.metainfo))
+
+
+def tiled(stream: Stream[Sample], rules: TileRules) -> Stream[Sample]:
     check_tileable(stream.metainfo)
-    return stream._over(stream._stage.push_down(lambda stage: Tiled(_whole_images(stage, "tile"), rules)))
+    if stream._stage.traits.change > Change.COLORS:
+        raise ValueError(
+            "tile finds its windows in the stored images, so only colour transforms may come before it. Call tile "
+            "before map, and give a hook's transform to that map. To tile resized images, write them first."
+        )
+
+    def tile_part(part: Part) -> Stage:
+        return Tiled(_check_whole_images(part.stage, "tile"), rules)
+
+    # Which tiles are empty depends on the classes, so a change of those must come before the tiles too.
+    return stream._over(push_down(_relabel_first(stream._stage), tile_part, beneath_maps=True))
 
 
-def _whole_images(stage: Stage, method: str) -> Stage:
-    if not stage.has_table or stage.is_transformed or stage.shared_decoding:
+def _relabel_first(stage: Stage) -> Stage:
+    """Move each change of classes beneath the colour transforms before it, which leaves the samples as they are."""
+    if not stage.traits.change or isinstance(stage, Pinned):
+        return stage
+    stage = stage.with_parents([_relabel_first(parent) for parent in stage.parents])
+    if not isinstance(stage, Relabeled):
+        return stage
+    return push_down(stage.parent, lambda part: stage.with_parents([part.stage]), beneath_maps=True)
+
+
+def _check_whole_images(stage: Stage, method: str) -> Stage:
+    if not stage.traits.has_columns or stage.traits.change or stage.traits.shared_decoding:
         raise ValueError(f"{method} finds its windows in the index, so it comes once, and before map or any hook.")
     return stage
 
 
-def relabeled(
-    stream: Stream, metainfo: Metainfo, without: Collection[str] = (), renamed: Mapping[str, str | None] = {}
-) -> Stream:
-    """The stream with the classes of `metainfo`, and without the parts of its targets that `without` names."""
-    if not stream._kind.gives_items:
+def relabel_stream(
+    stream: Stream[Sample], metainfo: Metainfo, without: Collection[str] = (), renamed: Mapping[str, str | None] = {}
+) -> Stream[Sample]:
+    """Give the stream the classes of `metainfo`, and drop the parts of its targets that `without` names."""
+    kind = stream._kind
+    if not kind.gives_items:
         task = stream.metainfo.task
         raise ValueError(f"The classes of {task} cannot be changed. Select or join before the {task} are made.")
     relabeling = Relabeling(stream.metainfo, metainfo, without, renamed)
     if stream.metainfo.task == "soft_labels" and GONE in relabeling.labels:
         raise ValueError("Mixed images cannot lose a class. Choose the classes before the step that mixes.")
 
-    def relabel(stage: Stage) -> Stage:
-        drops_images = (stream._kind.classifies == "image" or stage.gives_single_objects) and GONE in relabeling.labels
-        return without_gone(Relabeled(stage, relabeling)) if drops_images else Relabeled(stage, relabeling)
+    def relabel(part: Part) -> Stage:
+        stage = Relabeled(part.stage, relabeling)
+        drops_images = (kind.classifies == "image" or stage.traits.gives_single_objects) and GONE in relabeling.labels
+        return without_gone(stage, kind) if drops_images else stage
 
-    return stream._over(stream._stage.push_down(relabel), metainfo)
+    return stream._over(push_down(stream._stage, relabel), metainfo)

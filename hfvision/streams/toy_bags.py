@@ -11,7 +11,7 @@ from tensordict import TensorDict
 
 from hfvision.codecs.encoded import PixelStore
 from hfvision.data.metainfo import with_classes
-from hfvision.streams.stages.base import Stage
+from hfvision.streams.stages.base import Source, Stage, Traits, identity_details, number_column, with_store
 from hfvision.streams.stream import SeededDataset, Stream, epochs_of
 from hfvision.targets.bags import BagFacts
 from hfvision.targets.registry import task_kind
@@ -24,13 +24,13 @@ from hfvision.validation import at_least, share
 
 
 def toy_bags(
-    stream: Stream,
+    stream: Stream[Any],
     obj_labels: Iterable[int | str],
     num_bags: int,
     bag_size: int | Sequence[int],
     pos_class_prob: float = 0.5,
     seed: int = 0,
-) -> Stream:
+) -> Stream[TensorDict]:
     """Draw bags from the images of a classification stream, to try multiple-instance learning.
 
     A bag is positive if it holds an image of one of `obj_labels`. It has the same members in every epoch.
@@ -63,28 +63,27 @@ def toy_bags(
     if not all(map(len, pools)):
         raise ValueError("The stream needs images of obj_labels, and images of other classes.")
     positive = int(at_least(1, num_bags, "num_bags") * share(pos_class_prob, "pos_class_prob"))
-    stage = ToyBags(epochs.stage, pools, num_bags, positive, (least, beyond), seed)
+    stage = _ToyBags(epochs.stage, pools, num_bags, positive, (least, beyond), seed)
     return Stream(SeededDataset(stage, seed, epochs.fixed), with_classes("bags", ("negative", "positive")))
 
 
 def _labels(stage: Stage) -> np.ndarray:
-    """Of each position in cycle 0, and below 0 where there is none."""
-    if stage.has_table:
-        tables = (stage.table(block, ["label"]) for block in range(len(stage.block_sizes)))
-        return np.concatenate([np.zeros(0, np.int64), *(table["label"] for table in tables)])
+    """Read the label of each position in cycle 0. It is below 0 where there is none."""
+    if stage.traits.has_columns:
+        labels = (number_column(stage, block, "label") for block in range(len(stage.block_sizes)))
+        return np.concatenate([np.zeros(0, np.int64), *labels])
     targets = (stage.raw_item(position, 0).target for position in range(stage.length))
     return np.array([NO_LABEL if label is None else label for label in targets])
 
 
-class ToyBags(Stage):
-    """A bag has the same members in every cycle. Their transforms draw afresh.
+class _ToyBags(Source):
+    """Bags that have the same members in every cycle. Their transforms draw afresh.
 
     The members come from anywhere in `instances`, so that is no parent: it has no bearing on blocks, lanes or spans.
+    `pools` are the positions of the negative and of the positive instances, and `sizes` leaves out its top.
     """
 
-    stops_reordering = True
-    parents = ()
-    has_table = False
+    traits = Traits(has_columns=False)
 
     def __init__(
         self,
@@ -95,30 +94,23 @@ class ToyBags(Stage):
         sizes: tuple[int, int],
         seed: int,
     ) -> None:
-        """`pools` are the positions of the negative and of the positive instances; `sizes` leaves out its top."""
         self._instances = instances
         self._pools = pools
         self._sizes = sizes
         self._seed = seed
         self._is_positive = np.random.default_rng(key_of(seed)).permutation(count) < positive
         self.block_sizes = np.array([count], np.int64)
-        self._facts = [count, positive, [int(size) for size in sizes], str(seed), [len(pool) for pool in pools]]
+        self._settings = [count, positive, [int(size) for size in sizes], str(seed), [len(pool) for pool in pools]]
+        self.details = [hashlib.sha256(pools[1].astype("<i8").tobytes()).hexdigest(), *identity_details(instances)]
 
     @property
     def identity(self) -> list[Any]:
-        return ["toy bags", *self._facts, self._instances.identity]
+        return ["toy bags", *self._settings, self._instances.identity]
 
-    def with_store(self, store: PixelStore) -> Stage:
+    def with_store(self, store: PixelStore) -> Source:
         stage = copy.copy(self)
-        stage._instances = self._instances.with_store(store)
+        stage._instances = with_store(self._instances, store)
         return stage
-
-    @property
-    def details(self) -> list[Any]:
-        return [hashlib.sha256(self._pools[1].astype("<i8").tobytes()).hexdigest(), *self._instances.details]
-
-    def remote_shard(self, block: int) -> None:
-        return None
 
     def raw_item(self, position: int, cycle: int) -> BagFacts:
         _, negatives, positives = self._counts(position)
@@ -133,7 +125,7 @@ class ToyBags(Stage):
         return TensorDict({"X": stacked_images(items), "Y": labels.max(), "y_inst": labels})
 
     def _counts(self, position: int) -> tuple[np.random.Generator, int, int]:
-        """The bag's own generator, after it has drawn how many members are negative and how many positive."""
+        """Draw how many members are negative and how many positive. Return the bag's generator, then those counts."""
         choice = np.random.default_rng(key_of(self._seed, position))
         size = int(choice.integers(*self._sizes))
         positives = int(choice.integers(1, max(size // 2, 2))) if self._is_positive[position] else 0

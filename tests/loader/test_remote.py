@@ -121,7 +121,7 @@ def test_data_several_times_the_cache_streams_through_it(folder, server, remote,
     for _ in range(2):
         for batch, expected in zip(loader, local, strict=True):
             assert steps([batch]) == steps([expected])
-            with epochs_of(loader.stream).stage.parent._source.folder.cache._locked():
+            with epochs_of(loader.stream).stage.parent.source.folder.cache._locked():
                 sizes.append(size_of(tmp_path / "cache"))
     assert limit / 2 < max(sizes) <= limit and (tmp_path / "cache/notes.txt").exists()
     assert fetched(server).total() <= 2 * 48 * 1.3

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import hfvision
-from hfvision import transforms as T
 from tests.support.images import photo, texture
 from tests.support.told import assert_told, built, telling
 from tests.support.truth import streams
@@ -82,11 +81,6 @@ def test_a_state_of_one_part_does_not_fit_another(stream):
 def test_a_size_that_makes_no_two_parts(stream, size, message):
     with pytest.raises(ValueError, match=message):
         stream.hold_out(size)
-
-
-def test_it_comes_before_transforms(stream):
-    with pytest.raises(ValueError, match=r"hold_out .* before map"):
-        stream.map(T.RandomHorizontalFlip()).hold_out(0.2)
 
 
 def test_an_image_whose_name_is_taken_changes_no_other_images_side(root):

@@ -34,10 +34,9 @@ def test_filter_keeps_what_the_annotations_say_before_or_after_a_shuffle(shard_d
     assert list(Loader(stream.filter(lambda info: False).shuffle(), 4)) == []
 
 
-@pytest.mark.parametrize("method", [lambda s: s.filter(bool), lambda s: s.balance()])
-def test_sampling_after_a_transform_is_refused(animals, method):
+def test_balance_after_a_transform_is_refused(animals):
     with pytest.raises(ValueError, match="must come before map"):
-        method(animals.map(AUGMENT))
+        animals.map(AUGMENT).balance()
 
 
 @pytest.mark.parametrize(

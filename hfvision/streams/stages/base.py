@@ -1,37 +1,42 @@
-"""`Stage`: one node in the tree that a stream is.
+"""`Stage`, one node in the tree that a stream is, and the functions that walk such a tree.
 
 A stage's samples have positions from 0, and lie in blocks: stretches of positions that are each read from one shard.
-A cycle is one go through a stage, and chooses its order. It equals the epoch, but beneath a repeat or a mix, which go
-through their parents more or less often than once an epoch.
+A cycle is one pass through a stage, and chooses its order. It equals the epoch, except beneath a repeat or a mix, which
+go through their parents more or less often than once an epoch.
 """
 
 import copy
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from hfvision.codecs.encoded import PixelStore
 from hfvision.data.item import Item
+from hfvision.shards.schema import CONTENT
 from hfvision.streams.decode_cache import DecodeCache
 from hfvision.streams.sources.shard_reader import RemoteShard
-from hfvision.targets.base import Facts
 from hfvision.targets.registry import sample_info
-from hfvision.transforms.base import Context, Transform
+from hfvision.transforms.base import Context
 from hfvision.window import Window
 
-UNLABELLED = -2
-"""What a table has for an image without a label. A class that was left out is GONE, -1."""
+Columns = dict[str, pa.Array]
+"""Entries of `Stream.info` for all samples of a block."""
 
-StoredColumns = dict[str, np.ndarray]
+INDEX_COLUMNS = frozenset(("height", "width", "label", CONTENT))
+"""The columns that every source can give without making items."""
+
+UNLABELLED = -2
+"""What `number_column` gives for an image without a label. A class that was left out is GONE, -1."""
 
 
 class Partition:
-    """Finds a position among consecutive parts of the given (S,) sizes."""
+    """Consecutive parts of the given (S,) sizes."""
 
     def __init__(self, sizes: np.ndarray) -> None:
         self._sizes = sizes
@@ -42,18 +47,17 @@ class Partition:
         return Partition, (self._sizes,)
 
     def find(self, position: int) -> tuple[int, int]:
-        """The part, and the position within it."""
+        """Return the part that holds a position, and the position within that part."""
         part = bisect_right(self._searched, position) - 1
         return part, position - self._searched[part]
 
 
 class SharedDecoding(NamedTuple):
-    """Of tiles, whose images are decoded once for all workers.
+    """The caches in which the images of tiles are decoded once for all workers, and the room that they need.
 
     Attributes:
         image_bytes: What the image of an average sample takes when it is decoded.
         sample_bytes: The decoded bytes that fall to one sample.
-        caches: Where the decoded images are.
     """
 
     image_bytes: float
@@ -62,7 +66,7 @@ class SharedDecoding(NamedTuple):
 
 
 class ShardSpan(NamedTuple):
-    """The shard is read at positions from `start` to before `stop` that leave `phase` when divided by `lanes`."""
+    """When a shard is read: at positions from `start` to before `stop` that leave `phase` when divided by `lanes`."""
 
     start: int
     stop: int
@@ -70,51 +74,83 @@ class ShardSpan(NamedTuple):
     lanes: int
     files: RemoteShard
 
-    def moved(self, by: int) -> "ShardSpan":
+    def shift(self, by: int) -> "ShardSpan":
         return self._replace(start=self.start + by, stop=self.stop + by, phase=(self.phase + by) % self.lanes)
 
-    def widened(self, by: int, stride: int, length: int) -> "ShardSpan":
-        """For samples that are also read at positions up to `by` away, in steps of `stride`, before `length`."""
+    def widen(self, by: int, stride: int, length: int) -> "ShardSpan":
+        """Add the positions up to `by` away, in steps of `stride`, that lie before `length`."""
         lanes = 1 if stride % self.lanes else self.lanes
         return ShardSpan(max(self.start - by, 0), min(self.stop + by, length), self.phase % lanes, lanes, self.files)
 
 
-class PlainRoute(NamedTuple):
-    """The way of a labelled image from a source to the end of a stream.
+class Change(IntEnum):
+    """How far transforms may take a sample from the stored one. Each level includes those before it."""
+
+    NOTHING = 0
+    COLORS = 1  # in a way that means the same for a tile as for its image
+    PIXELS = 2
+    COORDINATES = 3  # the size too, but every object stays
+    OBJECTS = 4
+    ANYTHING = 5
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What holds for a stage together with the stages beneath it.
 
     Attributes:
-        rows, take, store: The source's stage, what gives rows of a block from its index, and its cache if it has one.
-        reordering: The stages that move samples, last first.
-        transforms: They plan from an image's size alone.
-        labels: (classes,) int64: the label at the end for each stored one.
+        only_reorders: The stage gives its parents' samples as they are, so a filter can be pushed down through it.
+        passes: How often a cycle of the stage goes through each parent. It is None for a mix with weights.
+        has_columns: A position has the same sample in every cycle, so that `columns` can describe it.
+        is_interleaved: A mix or a repeat has fixed which samples are neighbours, and a shuffle must keep that.
+        needs_partners: Some samples draw other samples to mix with.
+        gives_single_objects: Each sample stands for one object.
+        shared_decoding: It is None unless some samples are tiles or crops of objects.
+        image_caches: These keep the whole images that several samples need, as partners or as copies.
     """
 
-    rows: "Stage"
-    take: Callable[[int, np.ndarray], pa.Table | None]
-    store: PixelStore | None
-    labels: np.ndarray
-    reordering: tuple["Stage", ...] = ()
-    transforms: tuple[Transform, ...] = ()
+    only_reorders: bool = False
+    passes: int | None = 1
+    has_columns: bool = True
+    change: Change = Change.NOTHING
+    is_shuffled: bool = False
+    is_interleaved: bool = False
+    needs_partners: bool = False
+    gives_single_objects: bool = False
+    shared_decoding: SharedDecoding | None = None
+    image_caches: tuple[DecodeCache, ...] = ()
+
+
+def inherit_traits(parents: Sequence["Stage"], **overrides: Any) -> Traits:
+    """Combine the traits of a stage's parents. `only_reorders` and `passes` are not inherited."""
+    below = [parent.traits for parent in parents]
+    decoding = None
+    if tiled := [traits.shared_decoding for traits in below if traits.shared_decoding]:
+        image_bytes, sample_bytes, caches = zip(*tiled, strict=True)
+        decoding = SharedDecoding(max(image_bytes), max(sample_bytes), sum(caches, ()))
+    inherited = Traits(
+        has_columns=all(traits.has_columns for traits in below),
+        change=max(traits.change for traits in below),
+        is_shuffled=all(traits.is_shuffled for traits in below),
+        is_interleaved=any(traits.is_interleaved for traits in below),
+        needs_partners=any(traits.needs_partners for traits in below),
+        gives_single_objects=all(traits.gives_single_objects for traits in below),
+        shared_decoding=decoding,
+        image_caches=tuple(cache for traits in below for cache in traits.image_caches),
+    )
+    return replace(inherited, **overrides)
 
 
 class Stage:
-    """The defaults suit a stage that has one parent, and leaves its samples where they are. A stage is never changed.
-
-    Attributes:
-        only_reorders: It gives its parents' samples as they are, so a filter or tiles can be pushed down through it.
-        stops_reordering: It has stored positions of its parent, so no stage beneath it may be replaced.
-    """
+    """One immutable step of a stream. The defaults suit a dataclass that leaves its one parent's samples in place."""
 
     parent: "Stage"
-    only_reorders: ClassVar[bool] = False
-    stops_reordering: ClassVar[bool] = False
 
     @property
     def parents(self) -> tuple["Stage", ...]:
         return (self.parent,)
 
     def with_parents(self, parents: Sequence["Stage"]) -> "Stage":
-        """The same stage over other parents. One that does not stop reordering is a dataclass."""
         return self if parents[0] is self.parent else replace(self, parent=parents[0])  # type: ignore[type-var]
 
     @property
@@ -122,213 +158,241 @@ class Stage:
         """Plain values that tell this stage's samples and their order from any other's. Saved states rely on them."""
         return self.parent.identity
 
-    @property
-    def details(self) -> list[Any]:
-        """As `identity`, for what the first release left out of that. States that have them must agree in them."""
-        return [detail for parent in self.parents for detail in parent.details]
-
-    # Samples
-
     @cached_property
-    def length(self) -> int:
-        return int(self.block_sizes.sum())
-
-    def locate(self, position: int, cycle: int) -> tuple["Stage", int, int]:
-        """The parent that has this sample, with the position and the cycle there."""
-        return self.parent, position, cycle
-
-    def locate_all(self, positions: np.ndarray, cycles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`locate` for (B,) int64 arrays, in a stage with one parent."""
-        _, places, own_cycles = zip(*map(self.locate, positions.tolist(), cycles.tolist()), strict=True)
-        return np.array(places), np.array(own_cycles)
-
-    def item(self, position: int, cycle: int, context: Context) -> Any:
-        parent, position, cycle = self.locate(position, cycle)
-        return parent.item(position, cycle, context)
-
-    def raw_item(self, position: int, cycle: int) -> Any:
-        """The sample as it is before any transform. Nothing is drawn or decoded."""
-        parent, position, cycle = self.locate(position, cycle)
-        return parent.raw_item(position, cycle)
-
-    def seed_position(self, position: Any) -> Any:
-        """The position that seeds a sample's generator, if this stage is the last. It takes arrays too."""
-        return position
-
-    def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
-        """Every image that a cycle shows, untiled and untransformed, with what tells its row from all others."""
-        for parent in self.parents:
-            yield from parent.whole_images()
-
-    # Blocks
+    def traits(self) -> Traits:
+        return inherit_traits(self.parents)
 
     @cached_property
     def block_sizes(self) -> np.ndarray:
-        """(S,) int64."""
+        """The (S,) int64 numbers of samples in the blocks."""
         return self.parent.block_sizes
 
     @cached_property
     def blocks(self) -> Partition:
         return Partition(self.block_sizes)
 
-    def locate_block(self, block: int) -> tuple["Stage", int]:
-        """The parent whose block this one is made of, and its number there."""
-        return self.parent, block
-
-    def raw_items(self, block: int) -> Iterator[Any]:
-        start = self.blocks.starts.item(block)
-        return (self.raw_item(start + row, 0) for row in range(self.block_sizes[block]))
-
-    @property
-    def has_table(self) -> bool:
-        """Whether `table` describes the sample at each position, in every cycle."""
-        return all(parent.has_table for parent in self.parents)
-
-    @property
-    def is_transformed(self) -> bool:
-        """Whether its samples may differ from the raw ones."""
-        return any(parent.is_transformed for parent in self.parents)
-
-    def table(self, block: int, columns: Sequence[str]) -> StoredColumns:
-        """The `height`, `width`, `label` or CONTENT of the stored image of each sample of a block."""
-        parent, block = self.locate_block(block)
-        return parent.table(block, columns)
-
-    def facts(self, block: int, names: Collection[str]) -> Facts:
-        """Those of these entries of `Stream.info` that the samples of a block have. It needs `has_table`."""
-        parent, block = self.locate_block(block)
-        return parent.facts(block, names)
-
-    def facts_of_items(self, block: int, names: Collection[str]) -> Facts:
-        """The slow way to `facts`, for what no stored column tells."""
-        infos = [{"source_key": item.source_key} | sample_info(item) for item in self.raw_items(block)]
-        known = (name for name in names if any(name in info for info in infos))
-        return {name: pa.array([_plain(info.get(name)) for info in infos]) for name in known}
-
-    def group_lengths(self, block: int) -> np.ndarray:
-        """How many consecutive samples of a block each image gives. A shuffle keeps such a group of tiles together."""
-        parent, block = self.locate_block(block)
-        return parent.group_lengths(block)
-
     @cached_property
-    def shared_decoding(self) -> SharedDecoding | None:
-        """None unless some of its samples are tiles."""
-        tiled = [decoding for parent in self.parents if (decoding := parent.shared_decoding)]
-        if not tiled:
-            return None
-        image_bytes, sample_bytes, caches = zip(*tiled, strict=True)
-        return SharedDecoding(max(image_bytes), max(sample_bytes), sum(caches, ()))
-
-    @property
-    def gives_single_objects(self) -> bool:
-        """Whether each sample stands for one object, whose class is the `label` of its table."""
-        return bool(self.parents) and all(parent.gives_single_objects for parent in self.parents)
-
-    @cached_property
-    def mixes(self) -> bool:
-        """Whether some of its samples draw partners."""
-        return any(parent.mixes for parent in self.parents)
-
-    @cached_property
-    def image_caches(self) -> tuple[DecodeCache, ...]:
-        """Where whole images are kept that several samples need, as partners or as copies."""
-        return tuple(cache for parent in self.parents for cache in parent.image_caches)
-
-    def with_store(self, store: PixelStore) -> "Stage":
-        """The same samples, whose images keep their decoded pixels there."""
-        stage = copy.copy(self)
-        stage.parent = self.parent.with_store(store)
-        return stage
-
-    def plain_route(self) -> "PlainRoute | None":
-        """None unless a whole batch can be made from the columns of an index. See `loader/small_images.py`."""
-        is_plain = len(self.parents) == 1 and type(self).item is Stage.item
-        route = self.parents[0].plain_route() if is_plain else None
-        return route and route._replace(reordering=(self, *route.reordering))
-
-    # Remote shards
+    def length(self) -> int:
+        return int(self.block_sizes.sum())
 
     @cached_property
     def lane_count(self) -> int:
         """Positions that are a multiple of this apart are read from the same few shards."""
         return max((parent.lane_count for parent in self.parents), default=1)
 
-    @property
-    def is_remote(self) -> bool:
-        return any(parent.is_remote for parent in self.parents)
+    def locate(self, position: int, cycle: int) -> tuple["Stage", int, int]:
+        """Return the parent that has this sample, with the position and the cycle there."""
+        return self.parent, position, cycle
 
-    def remote_shard(self, block: int) -> RemoteShard | None:
+    def locate_block(self, block: int) -> tuple["Stage", int]:
+        """Return the parent whose block this one is made of, and its number there."""
+        return self.parent, block
+
+    def item(self, position: int, cycle: int, context: Context) -> Any:
+        parent, position, cycle = self.locate(position, cycle)
+        return parent.item(position, cycle, context)
+
+    def raw_item(self, position: int, cycle: int) -> Any:
+        """Return the sample as it is before any transform. Nothing is drawn or decoded."""
+        parent, position, cycle = self.locate(position, cycle)
+        return parent.raw_item(position, cycle)
+
+    def seed_position(self, position: Any) -> Any:
+        """Return the position that seeds a sample's generator, if this stage is the last. It takes arrays too."""
+        return position
+
+    def columns(self, block: int, names: Collection[str]) -> Columns:
+        """Read entries of `Stream.info`, or CONTENT, for a block's raw samples. Leave out those that none has."""
         parent, block = self.locate_block(block)
-        return parent.remote_shard(block)
+        return parent.columns(block, names)
+
+    def group_lengths(self, block: int) -> np.ndarray:
+        """Count the consecutive samples of a block that each image gives. A shuffle keeps such a group together."""
+        parent, block = self.locate_block(block)
+        return parent.group_lengths(block)
 
     def spans(self, cycle: int) -> Iterator[ShardSpan]:
-        """When each remote shard is read, worked out without reading anything."""
-        if not self.stops_reordering:
-            yield from self.parent.spans(cycle)
-            return
-        for block, (start, size) in enumerate(zip(self.blocks.starts.tolist(), self.block_sizes.tolist(), strict=True)):
-            if size and (shard := self.remote_shard(block)):
-                yield ShardSpan(start, start + size, 0, 1, shard)
+        """Work out when each remote shard is read, without reading anything."""
+        return self.parent.spans(cycle)
 
-    # Reordering
-
-    def push_down(self, change: Callable[["Stage"], "Stage"]) -> "Stage":
-        """Apply `change` beneath every shuffle, repeat and join, where a position has one sample in all cycles."""
-        if not self.only_reorders:
-            return change(self)
-        return self.with_parents([parent.push_down(change) for parent in self.parents])
-
-    def pushed_to(self) -> Iterator[tuple["Stage", int]]:
-        """The stages that `push_down` would change, each with how often a cycle goes through it."""
-        if not self.only_reorders:
-            yield self, 1
-            return
+    def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
+        """Yield every image that a cycle shows, untiled and untransformed, after a value that identifies its row."""
         for parent in self.parents:
-            yield from parent.pushed_to()
-
-    def sources(self) -> Iterator["Stage"]:
-        """The stages at the leaves of the tree."""
-        if not self.parents:
-            yield self
-        for parent in self.parents:
-            yield from parent.sources()
-
-    def split_names(self) -> set[str | None]:
-        """The splits that the samples were stored in. None stands for a source without one."""
-        return {name for parent in self.parents for name in parent.split_names()} or {None}
-
-    @property
-    def has_generated_keys(self) -> bool:
-        """Whether the source has no keys, so that each sample is named by its image, and equal images alike."""
-        return bool(self.parents) and all(parent.has_generated_keys for parent in self.parents)
-
-    @property
-    def is_shuffled(self) -> bool:
-        return bool(self.parents) and all(parent.is_shuffled for parent in self.parents)
+            yield from parent.whole_images()
 
     def unshuffled(self) -> "Stage":
-        """The same samples as they are stored, so that the blocks tell which lie together."""
-        return self if self.stops_reordering else self.with_parents([parent.unshuffled() for parent in self.parents])
-
-    @cached_property
-    def unshuffled_length(self) -> int:
-        return self.unshuffled().length
+        """Return the same samples in their stored order, so that the blocks tell which lie together."""
+        return self.with_parents([parent.unshuffled() for parent in self.parents])
 
     def unshuffled_position(self, position: int, cycle: int) -> int:
-        """Where `unshuffled()` has this sample."""
-        if self.stops_reordering:
-            return position
+        """Return where `unshuffled()` has this sample."""
         parent, position, cycle = self.locate(position, cycle)
         return parent.unshuffled_position(position, cycle)
 
+    # Callers outside this package, until they use `traits`, `sources` and `pushed_to`
+
     @property
-    def contains_mix(self) -> bool:
-        return not self.stops_reordering and any(parent.contains_mix for parent in self.parents)
+    def shared_decoding(self) -> SharedDecoding | None:
+        return self.traits.shared_decoding
 
-    def with_shuffled_parents(self, shuffle: Callable[["Stage", int], "Stage"], seed: int) -> "Stage":
-        """How a stage that contains a mix is shuffled, since the mix must keep its proportions."""
-        return self.with_parents([shuffle(self.parent, seed)])
+    @property
+    def image_caches(self) -> tuple[DecodeCache, ...]:
+        return self.traits.image_caches
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.traits.is_shuffled
+
+    @property
+    def has_generated_keys(self) -> bool:
+        return all(source.generates_keys for source in sources(self))
+
+    def split_names(self) -> set[str | None]:
+        return {source.split for source in sources(self)}
+
+    def pushed_to(self) -> Iterator[tuple["Stage", int]]:
+        return ((part.stage, passes) for part, passes in pushed_to(self))
 
 
-def _plain(value: Any) -> Any:
+class Pinned(Stage):
+    """A stage that has stored positions of its parent, so that nothing beneath it may be reordered."""
+
+    def with_parents(self, parents: Sequence[Stage]) -> Stage:
+        """Put the stage over a parent that has the same samples at the same positions."""
+        stage = copy.copy(self)
+        stage.parent = parents[0]
+        vars(stage).pop("traits", None)
+        return stage
+
+    @cached_property
+    def traits(self) -> Traits:
+        return inherit_traits(self.parents, is_interleaved=False)
+
+    def spans(self, cycle: int) -> Iterator[ShardSpan]:
+        for block, (start, size) in enumerate(zip(self.blocks.starts.tolist(), self.block_sizes.tolist(), strict=True)):
+            if size and (shard := remote_shard(self, block)):
+                yield ShardSpan(start, start + size, 0, 1, shard)
+
+    def unshuffled(self) -> Stage:
+        return self
+
+    def unshuffled_position(self, position: int, cycle: int) -> int:
+        return position
+
+
+class Source(Pinned):
+    """A leaf of the tree.
+
+    Attributes:
+        split: The split that the samples were stored in, if there is one.
+        generates_keys: The data has no keys, so each sample is named by its image, and equal images alike.
+        details: See `identity_details`.
+    """
+
+    parents = ()
+    traits = Traits()
+    split: str | None = None
+    generates_keys = False
+    is_remote = False
+    details: Sequence[Any] = ()
+
+    def with_store(self, store: PixelStore) -> "Source":
+        """Return the same samples, whose images keep their decoded pixels in `store`."""
+        raise NotImplementedError
+
+    def remote_shard(self, block: int) -> RemoteShard | None:
+        return None
+
+
+def sources(stage: Stage) -> list[Source]:
+    return [stage] if isinstance(stage, Source) else [leaf for parent in stage.parents for leaf in sources(parent)]
+
+
+def is_remote(stage: Stage) -> bool:
+    return any(source.is_remote for source in sources(stage))
+
+
+def remote_shard(stage: Stage, block: int) -> RemoteShard | None:
+    while not isinstance(stage, Source):
+        stage, block = stage.locate_block(block)
+    return stage.remote_shard(block)
+
+
+def with_store(stage: Stage, store: PixelStore) -> Stage:
+    if isinstance(stage, Source):
+        return stage.with_store(store)
+    return stage.with_parents([with_store(parent, store) for parent in stage.parents])
+
+
+def raw_items(stage: Stage, block: int) -> Iterator[Any]:
+    start = stage.blocks.starts.item(block)
+    return (stage.raw_item(start + row, 0) for row in range(stage.block_sizes[block]))
+
+
+def columns_from_items(stage: Stage, block: int, names: Collection[str]) -> Columns:
+    """Make `Stage.columns` the slow way, for what no stored column tells."""
+    infos = [{"source_key": item.source_key} | sample_info(item) for item in raw_items(stage, block)]
+    known = (name for name in names if any(name in info for info in infos))
+    return {name: pa.array([_to_python(info.get(name)) for info in infos]) for name in known}
+
+
+def _to_python(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value._asdict() if isinstance(value, Window) else value
+
+
+def number_column(stage: Stage, block: int, name: str) -> np.ndarray:
+    """Read one of the INDEX_COLUMNS as (N,) int64."""
+    if not stage.block_sizes[block]:
+        return np.zeros(0, np.int64)
+    return stage.columns(block, [name])[name].cast(pa.int64()).fill_null(UNLABELLED).to_numpy()
+
+
+class Part(NamedTuple):
+    """A stage that `push_down` reaches, and the maps that it has passed on the way there, lowest first."""
+
+    stage: Stage
+    maps: tuple[Stage, ...] = ()
+
+    def with_maps(self) -> Stage:
+        """Put the maps straight over the stage. The result has its positions, and the classes of the whole stream."""
+        stage = self.stage
+        for step in self.maps:
+            stage = step.with_parents([stage])
+        return stage
+
+
+def push_down(
+    stage: Stage, rebuild: Callable[[Part], Stage], beneath_maps: bool = False, maps: tuple[Stage, ...] = ()
+) -> Stage:
+    """Replace the stages beneath all shuffles, repeats and joins, where a position has one sample in every cycle."""
+    if beneath_maps and _is_map(stage):
+        maps = (stage, *maps)
+    elif not stage.traits.only_reorders:
+        return rebuild(Part(stage, maps))
+    return stage.with_parents([push_down(parent, rebuild, beneath_maps, maps) for parent in stage.parents])
+
+
+def pushed_to(stage: Stage, beneath_maps: bool = False, maps: tuple[Stage, ...] = ()) -> list[tuple[Part, int]]:
+    """List the parts that `push_down` would replace, each with how often a cycle goes through it."""
+    if beneath_maps and _is_map(stage):
+        maps = (stage, *maps)
+    elif not stage.traits.only_reorders:
+        return [(Part(stage, maps), 1)]
+    if (passes := stage.traits.passes) is None:
+        raise ValueError("The weights of a mix fix its shares. Balance or part each stream before they are mixed.")
+    return [(part, passes * count) for parent in stage.parents for part, count in pushed_to(parent, beneath_maps, maps)]
+
+
+def _is_map(stage: Stage) -> bool:
+    """Tell whether the stage is a map, or a change of classes that follows one."""
+    return bool(stage.traits.change) and not stage.traits.only_reorders and not isinstance(stage, Pinned)
+
+
+# What is kept only so that saved Loader states load
+
+SUBSET_IDENTITY = "pick"
+
+
+def identity_details(stage: Stage) -> list[Any]:
+    """List what identifies a stream besides `Stage.identity`. States hash it apart, since the first ones lack it."""
+    return [detail for source in sources(stage) for detail in source.details]

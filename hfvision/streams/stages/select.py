@@ -1,9 +1,9 @@
 """The stages that give one parent's samples in another order, several times, or only some of them."""
 
 import hashlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,18 @@ import numpy as np
 from hfvision.data.item import Item
 from hfvision.streams.decode_cache import DecodeCache
 from hfvision.streams.order import GroupedOrder, Order
-from hfvision.streams.stages.base import ShardSpan, Stage, StoredColumns
-from hfvision.targets.base import Facts
+from hfvision.streams.stages.base import (
+    INDEX_COLUMNS,
+    SUBSET_IDENTITY,
+    Columns,
+    Pinned,
+    ShardSpan,
+    Stage,
+    Traits,
+    columns_from_items,
+    inherit_traits,
+    remote_shard,
+)
 from hfvision.transforms.base import Context
 from hfvision.utils import key_of
 
@@ -25,10 +35,8 @@ _SHARDS_PER_LANE = 16
 _OPEN_IMAGE_BYTES = 600 * 10**6
 
 
-class Subset(Stage):
-    """Block b holds the parent's block b, with each sample as many times as `copies(b)` says."""
-
-    stops_reordering = True
+class Subset(Pinned):
+    """The parent's samples, each as many times as `copies(block)` says, in the parent's blocks."""
 
     def __init__(self, parent: Stage, copies: Callable[[int], np.ndarray]) -> None:
         self.parent = parent
@@ -41,17 +49,14 @@ class Subset(Stage):
         digest = hashlib.sha256(self.block_sizes.tobytes())
         for rows in self._rows:
             digest.update(rows.tobytes())
-        return ["pick", digest.hexdigest(), self.parent.identity]
+        return [SUBSET_IDENTITY, digest.hexdigest(), self.parent.identity]
 
     def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
         block, number = self.blocks.find(position)
         return self.parent, self.parent.blocks.starts.item(block) + self._rows[block].item(number), cycle
 
-    def table(self, block: int, columns: Sequence[str]) -> StoredColumns:
-        return {name: values[self._rows[block]] for name, values in self.parent.table(block, columns).items()}
-
-    def facts(self, block: int, names: Collection[str]) -> Facts:
-        return {name: values.take(self._rows[block]) for name, values in self.parent.facts(block, names).items()}
+    def columns(self, block: int, names: Collection[str]) -> Columns:
+        return {name: values.take(self._rows[block]) for name, values in self.parent.columns(block, names).items()}
 
     def group_lengths(self, block: int) -> np.ndarray:
         return np.diff(self._rows[block].searchsorted(self.parent.group_lengths(block).cumsum()), prepend=0)
@@ -60,13 +65,11 @@ class Subset(Stage):
         return _images_in(self)
 
 
-class Selection(Stage):
+class Selection(Pinned):
     """The parent's samples at (N,) `positions`, in that order. Each keeps the draws of its entry in `seed_positions`.
 
     A block is a stretch of them that lies in one block of the parent.
     """
-
-    stops_reordering = True
 
     def __init__(self, parent: Stage, positions: np.ndarray, seed_positions: np.ndarray) -> None:
         self.parent = parent
@@ -78,11 +81,11 @@ class Selection(Stage):
 
     @classmethod
     def of(cls, stage: Stage, positions: np.ndarray, cycle: int) -> "Selection":
-        """The samples that `stage` has at these positions in that cycle."""
+        """Select the samples that `stage` has at these positions in that cycle."""
         parent = stage.unshuffled()
         stored = positions
         if parent is not stage:
-            stored = np.array([stage.unshuffled_position(own, cycle) for own in positions.tolist()], np.int64)
+            stored = np.array([stage.unshuffled_position(position, cycle) for position in positions.tolist()], np.int64)
         return cls(parent, stored, stage.seed_position(positions))
 
     @property
@@ -98,13 +101,11 @@ class Selection(Stage):
     def locate_block(self, block: int) -> tuple[Stage, int]:
         return self.parent, self._parent_blocks.item(block)
 
-    def table(self, block: int, columns: Sequence[str]) -> StoredColumns:
-        return {name: values[self._rows(block)] for name, values in super().table(block, columns).items()}
-
-    def facts(self, block: int, names: Collection[str]) -> Facts:
-        if self.block_sizes[block] * _ROWS_FOR_AN_ITEM < self.parent.block_sizes[self._parent_blocks[block]]:
-            return self.facts_of_items(block, names)
-        return {name: values.take(self._rows(block)) for name, values in super().facts(block, names).items()}
+    def columns(self, block: int, names: Collection[str]) -> Columns:
+        is_short = self.block_sizes[block] * _ROWS_FOR_AN_ITEM < self.parent.block_sizes[self._parent_blocks[block]]
+        if is_short and not INDEX_COLUMNS.issuperset(names):
+            return columns_from_items(self, block, names)
+        return {name: values.take(self._rows(block)) for name, values in super().columns(block, names).items()}
 
     def group_lengths(self, block: int) -> np.ndarray:
         return _stretch_lengths(super().group_lengths(block).cumsum().searchsorted(self._rows(block), "right"))
@@ -124,13 +125,13 @@ class Selection(Stage):
         return self._positions.argsort(kind="stable").argsort()
 
     def _rows(self, block: int) -> np.ndarray:
-        """Where the block's samples are in the parent's block."""
+        """Return where the block's samples are in the parent's block."""
         start, parent_start = self.blocks.starts[block], self.parent.blocks.starts[self._parent_blocks[block]]
         return self._positions[start : start + self.block_sizes[block]] - parent_start
 
 
 def _stretch_lengths(numbers: np.ndarray) -> np.ndarray:
-    """Of the stretches of equal values in (N,) numbers from 0."""
+    """Measure the stretches of equal values in (N,) numbers from 0."""
     return np.diff(np.flatnonzero(np.diff(numbers, prepend=-1)), append=len(numbers))
 
 
@@ -140,79 +141,71 @@ def _images_in(subset: Stage) -> Iterator[tuple[Hashable, Item[Any]]]:
     return ((origin, item) for origin, item in subset.parent.whole_images() if item.key in kept)
 
 
-def shuffled(stage: Stage, seed: int, lanes: int | None) -> Stage:
-    """An earlier shuffle adds nothing, but hides which samples lie together. A mix has its parts shuffled."""
-    if stage.contains_mix:
-        return stage.with_shuffled_parents(partial(shuffled, lanes=lanes), seed)
-    return Shuffled(stage.unshuffled(), seed, lanes)
-
-
 @dataclass(eq=False)
 class Shuffled(Stage):
-    """Without `lanes`, there are more for many shards, but no more than keep the decoded images of tiles in bounds."""
+    """A new order in each cycle. By default, many shards get more lanes, unless tiles hold too many images open."""
 
     parent: Stage
     seed: int
     lanes: int | None
-    only_reorders = True
-    has_table = False
-    is_shuffled = True
 
     def __post_init__(self) -> None:
-        self._orders: dict[int, Order] = {}
-        if decoding := self.shared_decoding:
+        if decoding := self.traits.shared_decoding:
             for cache in decoding.caches:
                 # A lane has one image open, and workers that are ahead may have begun its next.
                 cache.allow(2.5 * self.lane_count * decoding.image_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_orders": {}}
+        return {name: value for name, value in vars(self).items() if name != "order"}
 
     @property
     def identity(self) -> list[Any]:
         return ["shuffle", str(self.seed), self.lane_count, self.parent.identity]
 
     @cached_property
+    def traits(self) -> Traits:
+        return inherit_traits(self.parents, only_reorders=True, has_columns=False, is_shuffled=True)
+
+    @cached_property
     def lane_count(self) -> int:
-        image_bytes = decoding.image_bytes if (decoding := self.shared_decoding) else 0
+        image_bytes = decoding.image_bytes if (decoding := self.parent.traits.shared_decoding) else 0
         most = max(len(self.block_sizes) // _SHARDS_PER_LANE, _USUAL_LANES)
         fitting = (lanes for lanes in _DEFAULT_LANES if lanes <= most and lanes * image_bytes <= _OPEN_IMAGE_BYTES)
         return self.lanes or next(fitting, _DEFAULT_LANES[-1])
 
-    def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
-        return self.parent, self._order(cycle)[position], cycle
+    @cached_property
+    def order(self) -> Callable[[int], Order]:
+        """A function from a cycle to its order."""
+        return lru_cache(_ORDERS_KEPT)(partial(_make_order, self.parent, self.lane_count, self.seed))
 
-    def locate_all(self, positions: np.ndarray, cycles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        places = np.empty_like(positions)
-        for cycle in np.unique(cycles).tolist():
-            places[cycles == cycle] = self._order(cycle).take(positions[cycles == cycle])
-        return places, cycles
+    def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
+        return self.parent, self.order(cycle)[position], cycle
 
     def spans(self, cycle: int) -> Iterator[ShardSpan]:
-        for block, start, stop in self._order(cycle).spans():
-            if shard := self.remote_shard(block):
-                yield ShardSpan(start, stop, start % self.lane_count, self.lane_count, shard)
+        lanes = self.lane_count
+        for block, start, stop in self.order(cycle).spans():
+            if shard := remote_shard(self, block):
+                yield ShardSpan(start, stop, start % lanes, lanes, shard)
 
     def unshuffled(self) -> Stage:
         return self.parent.unshuffled()
 
-    def _order(self, cycle: int) -> Order:
-        if (order := self._orders.get(cycle)) is None:
-            if len(self._orders) >= _ORDERS_KEPT:
-                self._orders.clear()
-            arguments = self.block_sizes, self.lane_count, key_of(self.seed, cycle)
-            order = GroupedOrder(*arguments, self.parent.group_lengths) if self.shared_decoding else Order(*arguments)
-            self._orders[cycle] = order
-        return order
+
+def _make_order(stage: Stage, lanes: int, seed: int, cycle: int) -> Order:
+    arguments = stage.block_sizes, lanes, key_of(seed, cycle)
+    return GroupedOrder(*arguments, stage.group_lengths) if stage.traits.shared_decoding else Order(*arguments)
 
 
 @dataclass(eq=False)
 class Repeated(Stage):
-    """Each copy is a cycle of its own, so a shuffle beneath the repeat gives it a new order."""
+    """Copies of the parent, end to end. Each is a cycle of its own, so a shuffle beneath gives it a new order."""
 
     parent: Stage
     times: int
-    only_reorders = True
+
+    @cached_property
+    def traits(self) -> Traits:
+        return inherit_traits(self.parents, only_reorders=True, passes=self.times)
 
     @property
     def identity(self) -> list[Any]:
@@ -226,31 +219,26 @@ class Repeated(Stage):
         copy, position = divmod(position, self.parent.length)
         return self.parent, position, cycle * self.times + copy
 
-    def locate_all(self, positions: np.ndarray, cycles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.locate(positions, cycles)[1:]
-
     def locate_block(self, block: int) -> tuple[Stage, int]:
         return self.parent, block % len(self.parent.block_sizes)
 
     def spans(self, cycle: int) -> Iterator[ShardSpan]:
         for copy in range(self.times):
             for span in self.parent.spans(cycle * self.times + copy):
-                yield span.moved(copy * self.parent.length)
+                yield span.shift(copy * self.parent.length)
 
-    def pushed_to(self) -> Iterator[tuple[Stage, int]]:
-        return ((stage, times * self.times) for stage, times in self.parent.pushed_to())
+    @cached_property
+    def _stored_length(self) -> int:
+        return self.parent.unshuffled().length
 
     def unshuffled_position(self, position: int, cycle: int) -> int:
         copy = position // self.parent.length
-        return copy * self.parent.unshuffled_length + super().unshuffled_position(position, cycle)
+        return copy * self._stored_length + super().unshuffled_position(position, cycle)
 
 
 @dataclass(eq=False)
 class RepeatedTogether(Repeated):
-    """The copies of a sample follow one another, and share one decoding. A later shuffle keeps them together."""
-
-    has_table = False
-    contains_mix = True
+    """A repeat in which a sample's copies follow one another and share one decoding, even after a shuffle."""
 
     def __post_init__(self) -> None:
         self._cache = DecodeCache.of_images(self.times)
@@ -264,12 +252,14 @@ class RepeatedTogether(Repeated):
         return self.parent.block_sizes * self.times
 
     @cached_property
-    def lane_count(self) -> int:
-        return self.parent.lane_count * self.times
+    def traits(self) -> Traits:
+        repeated = Repeated(self.parent, self.times).traits
+        caches = (*repeated.image_caches, self._cache)
+        return replace(repeated, has_columns=False, is_interleaved=True, image_caches=caches)
 
     @cached_property
-    def image_caches(self) -> tuple[DecodeCache, ...]:
-        return *self.parent.image_caches, self._cache
+    def lane_count(self) -> int:
+        return self.parent.lane_count * self.times
 
     def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
         return self.parent, position // self.times, cycle
@@ -288,4 +278,4 @@ class RepeatedTogether(Repeated):
 
     def unshuffled_position(self, position: int, cycle: int) -> int:
         copy = position % self.times
-        return copy * self.parent.unshuffled_length + Stage.unshuffled_position(self, position, cycle)
+        return copy * self._stored_length + Stage.unshuffled_position(self, position, cycle)

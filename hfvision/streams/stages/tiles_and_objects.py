@@ -1,9 +1,10 @@
 """The stages that make a sample of each tile or object of an image, which is decoded once for them all."""
 
 import math
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
@@ -18,12 +19,23 @@ from hfvision.data.raster import LARGE_PIXELS
 from hfvision.data.targets import BoxTarget, Objects, objects_of
 from hfvision.render.matrices import enclosing_window, scale_and_shift
 from hfvision.render.warps import Warp
+from hfvision.shards.schema import CONTENT
 from hfvision.streams.decode_cache import LABEL_PIXEL_BYTES, DecodeCache, pixel_bytes, with_shared_rasters
-from hfvision.streams.stages.base import Partition, SharedDecoding, Stage, StoredColumns
-from hfvision.targets.base import Facts
+from hfvision.streams.stages.base import (
+    Columns,
+    Partition,
+    Pinned,
+    SharedDecoding,
+    Stage,
+    Traits,
+    columns_from_items,
+    inherit_traits,
+    number_column,
+    raw_items,
+)
 from hfvision.targets.detection import list_parts
 from hfvision.targets.registry import sample_kind
-from hfvision.tiling.rules import TileRules, level_size
+from hfvision.tiling.rules import TileRules, kept_tiles, level_size
 from hfvision.transforms.base import Context
 from hfvision.transforms.operations import apply_operations
 from hfvision.utils import key_of
@@ -33,11 +45,10 @@ _IMAGES_KEPT = 96
 _LEAST_CACHE_BYTES = 256 * 10**6
 
 
-class ImageParts(Stage):
-    """`parent` has one untransformed sample an image, in the same order in every cycle."""
+class ImageParts(Pinned):
+    """Several samples for each image. `parent` has one untransformed sample an image, in one order for all cycles."""
 
-    stops_reordering = True
-    facts_of_image: Collection[str] = ("source_key", "image_id")
+    _image_columns: Collection[str] = ("source_key", "image_id", CONTENT)  # the same for all parts of an image
 
     def __init__(self, parent: Stage) -> None:
         self.parent = parent
@@ -47,7 +58,7 @@ class ImageParts(Stage):
         largest = 0
         most_pixels, per_pixel = _cache_use(parent.raw_item(0, 0)) if parent.length else (0, 0)
         for block in range(len(parent.block_sizes)):
-            sizes = np.column_stack(list(parent.table(block, ("height", "width")).values())).astype(np.int64)
+            sizes = np.column_stack([number_column(parent, block, side) for side in ("height", "width")])
             counts = self._count_parts(block, sizes)
             areas = sizes.prod(axis=1)
             areas[areas > most_pixels] = 0
@@ -58,19 +69,31 @@ class ImageParts(Stage):
         self.block_sizes = np.array([counts.sum() for counts in self._counts], np.int64)
         self._cache = DecodeCache(limit=max(4 * largest * per_pixel, _LEAST_CACHE_BYTES))
         share = per_pixel / max(self.length, 1)
-        self.shared_decoding = SharedDecoding(pixels_by_part * share, pixels * share, (self._cache,))
-        self._groups: dict[int, Partition] = {}
-        self._images: dict[tuple[int, int], tuple[Item[Any], Sequence[Any], float]] = {}
+        self._decoding = SharedDecoding(pixels_by_part * share, pixels * share, (self._cache,))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_groups": {}, "_images": {}}
+        return {name: value for name, value in vars(self).items() if name not in ("_group", "_recent_image")}
+
+    @cached_property
+    def traits(self) -> Traits:
+        return inherit_traits(self.parents, is_interleaved=False, shared_decoding=self._decoding)
+
+    @cached_property
+    def _group(self) -> Callable[[int], Partition]:
+        counts = self._counts
+        return lru_cache(_IMAGES_KEPT)(lambda block: Partition(counts[block]))
+
+    @cached_property
+    def _recent_image(self) -> Callable[[int, int], tuple[Item[Any], Sequence[Any], float]]:
+        stage = weakref.proxy(self)  # a cycle would keep the shared memory until the next garbage collection
+        return lru_cache(_IMAGES_KEPT)(lambda image, cycle: stage._read_image(image, cycle))
 
     def _count_parts(self, block: int, sizes: np.ndarray) -> np.ndarray:
-        """(N,) int32 for the images of a block, which have the (N, 2) sizes. It is called for each block in turn."""
+        """Count the parts of a block's images of (N, 2) sizes, as (N,) int32. It is called for each block in turn."""
         raise NotImplementedError
 
     def _parts(self, image: int, item: Item[Any]) -> Sequence[Any]:
-        """What `_cut` needs for each part of the image at that position of the parent."""
+        """List what `_cut` needs for each part of the image at that position of the parent."""
         raise NotImplementedError
 
     def _cut(self, item: Item[Any], part: Any) -> Item[Any]:
@@ -80,8 +103,8 @@ class ImageParts(Stage):
         """Estimate how many pixels of the image all its parts read together."""
         raise NotImplementedError
 
-    def _shown(self, part: Any) -> Window | None:
-        """The only pixels of the image that the part reads, if those are known."""
+    def _window_read(self, part: Any) -> Window | None:
+        """Return the only window of the image that the part reads, if that is known."""
         return None
 
     def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
@@ -91,47 +114,38 @@ class ImageParts(Stage):
         return self.raw_item(position, cycle)
 
     def raw_item(self, position: int, cycle: int) -> Item[Any]:
-        image, number = self._find(position)
-        item, parts, pixels = _remembered(self._images, (image, cycle), partial(self._read_image, image))
-        if len(parts) > 1:
-            key = key_of(image, cycle)
-            window = self._shown(parts[number])
-            item = with_shared_rasters(item, self._cache, key, len(parts), pixels, window)
-        else:
-            self._images.pop((image, cycle))
+        image, number, count = self._find(position)
+        item, parts, pixels = (self._recent_image if count > 1 else self._read_image)(image, cycle)
+        if count > 1:
+            window = self._window_read(parts[number])
+            item = with_shared_rasters(item, self._cache, key_of(image, cycle), count, pixels, window)
         return self._cut(item, parts[number])
 
-    def table(self, block: int, columns: Sequence[str]) -> StoredColumns:
-        return {name: values.repeat(self._counts[block]) for name, values in self.parent.table(block, columns).items()}
-
-    def facts(self, block: int, names: Collection[str]) -> Facts:
-        if not all(name in self.facts_of_image for name in names):
-            return self.facts_of_items(block, names)
+    def columns(self, block: int, names: Collection[str]) -> Columns:
+        if not all(name in self._image_columns for name in names):
+            return columns_from_items(self, block, names)
         images = np.arange(len(self._counts[block])).repeat(self._counts[block])
-        of_images = {name: "key" if name == "source_key" else name for name in names}
-        facts = self.parent.facts(block, of_images.values())
-        return {name: facts[own].take(images) for name, own in of_images.items() if own in facts}
+        parent_names = {name: "key" if name == "source_key" else name for name in names}
+        columns = self.parent.columns(block, parent_names.values())
+        return {name: columns[stored].take(images) for name, stored in parent_names.items() if stored in columns}
 
     def group_lengths(self, block: int) -> np.ndarray:
         return self._counts[block]
 
-    def _find(self, position: int) -> tuple[int, int]:
-        """The position of the part's image in the parent, and the part's number in that image."""
+    def _find(self, position: int) -> tuple[int, int, int]:
+        """Return the position of the part's image in the parent, the part's number there, and the number of parts."""
         block, position = self.blocks.find(position)
         row, number = self._group(block).find(position)
-        return self.parent.blocks.starts.item(block) + row, number
+        return self.parent.blocks.starts.item(block) + row, number, self._counts[block].item(row)
 
-    def _read_image(self, image: int) -> tuple[Item[Any], Sequence[Any], float]:
-        item = self.parent.raw_item(image, 0)
+    def _read_image(self, image: int, cycle: int) -> tuple[Item[Any], Sequence[Any], float]:
+        item = self.parent.raw_item(image, cycle)
         parts = self._parts(image, item)
         return item, parts, self._pixels_read(item, parts)
 
-    def _group(self, block: int) -> Partition:
-        return _remembered(self._groups, block, lambda: Partition(self._counts[block]))
-
 
 def _cache_use(item: Item[Any]) -> tuple[float, int]:
-    """For images like this one: the most pixels of one that is cached, and the bytes of a pixel with its mask.
+    """Return the most pixels that an image like this one may have to be cached, and the bytes of a pixel and mask.
 
     The order of a shuffle depends on this, so it must not depend on seek tables.
     """
@@ -139,16 +153,8 @@ def _cache_use(item: Item[Any]) -> tuple[float, int]:
     return LARGE_PIXELS if item.lazy_image.reads_windows else math.inf, pixel_bytes(item.lazy_image) + mask_bytes
 
 
-def _remembered(memory: dict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
-    """The last few are kept, in a dict that is ordered by use."""
-    memory[key] = memory.pop(key) if key in memory else make()
-    if len(memory) > _IMAGES_KEPT:
-        del memory[next(iter(memory))]
-    return memory[key]
-
-
 class Tiled(ImageParts):
-    facts_of_image = ("source_key", "image_id", "label")
+    _image_columns = (*ImageParts._image_columns, "label")
 
     def __init__(self, parent: Stage, rules: TileRules) -> None:
         self._rules = rules
@@ -176,7 +182,7 @@ class Tiled(ImageParts):
     def _pixels_read(self, item: Item[Any], parts: Sequence[Window]) -> float:
         return (len(parts) - 1) * math.prod(parts[0].size) + math.prod(parts[-1].size)  # the last may be all of it
 
-    def _shown(self, part: Window) -> Window | None:
+    def _window_read(self, part: Window) -> Window | None:
         return None if self._rules.level else part
 
     def _parts(self, image: int, item: Item[Any]) -> Sequence[Window]:
@@ -188,15 +194,13 @@ class Tiled(ImageParts):
         return [windows[number] for number in self._kept[block][start : start + self._counts[block][row]]]
 
     def _kept_tiles(self, block: int, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How many tiles each image of a block keeps, and the numbers of them all."""
+        """Return how many tiles each image of a block keeps, and the numbers of them all."""
         if len(sizes) and self._has_upright_boxes and not self._rules.level:
-            from hfvision.tiling.rules import kept_tiles
-
-            facts = self.parent.facts(block, ("key", "boxes"))
-            offsets, boxes = list_parts(facts["boxes"].cast(pa.list_(pa.list_(pa.float32(), 4))))
-            keys = facts["key"].cast(pa.binary()).to_numpy(zero_copy_only=False)
+            columns = self.parent.columns(block, ("key", "boxes"))
+            offsets, boxes = list_parts(columns["boxes"].cast(pa.list_(pa.list_(pa.float32(), 4))))
+            keys = columns["key"].cast(pa.binary()).to_numpy(zero_copy_only=False)
             return kept_tiles(self._rules, keys, sizes, boxes.flatten().to_numpy().reshape(-1, 4), offsets)
-        numbers = [self._rules.kept_numbers(item) for item in self.parent.raw_items(block)]
+        numbers = [self._rules.kept_numbers(item) for item in raw_items(self.parent, block)]
         return np.array(list(map(len, numbers)), np.int32), np.fromiter(chain.from_iterable(numbers), np.int64)
 
     def _count_parts(self, block: int, sizes: np.ndarray) -> np.ndarray:
@@ -205,7 +209,7 @@ class Tiled(ImageParts):
             self._kept.append(numbers.astype(np.min_scalar_type(numbers.max(initial=0))))
             return counts
         if self._rules.level and len(sizes):
-            sizes = np.array([level_size(item, self._rules.level) for item in self.parent.raw_items(block)])
+            sizes = np.array([level_size(item, self._rules.level) for item in raw_items(self.parent, block)])
         _, firsts, positions = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_index=True, return_inverse=True)
         counts = np.array([len(self._rules.windows(size)) for size in sizes[firsts].tolist()], np.int32)
         return counts[positions.ravel()]
@@ -225,8 +229,6 @@ class CropRules:
 
 
 class ObjectCrops(ImageParts):
-    gives_single_objects = True
-
     def __init__(self, parent: Stage, rules: CropRules) -> None:
         self._rules = rules
         if parent.length:
@@ -237,19 +239,26 @@ class ObjectCrops(ImageParts):
     def identity(self) -> list[Any]:
         return ["objects", self._rules.size, self._rules.padding, self.parent.identity]
 
-    def table(self, block: int, columns: Sequence[str]) -> StoredColumns:
-        table = super().table(block, [name for name in columns if name != "label"])
-        if "label" in columns:
-            table["label"] = self._listed(block, "labels")[1][self._listed(block, "iscrowd")[1] == 0]
-        return {name: table[name] for name in columns}
+    @cached_property
+    def traits(self) -> Traits:
+        return inherit_traits(
+            self.parents, is_interleaved=False, shared_decoding=self._decoding, gives_single_objects=True
+        )
+
+    def columns(self, block: int, names: Collection[str]) -> Columns:
+        name = "label" if self._rules.as_label else "labels"
+        if set(names) != {name}:
+            return super().columns(block, names)
+        labels = pa.array(self._object_field(block, "labels")[1][self._object_field(block, "iscrowd")[1] == 0])
+        return {name: labels if self._rules.as_label else pa.ListArray.from_arrays(np.arange(len(labels) + 1), labels)}
 
     def _count_parts(self, block: int, sizes: np.ndarray) -> np.ndarray:
-        offsets, iscrowd = self._listed(block, "iscrowd")
+        offsets, iscrowd = self._object_field(block, "iscrowd")
         return np.diff(np.concatenate(([0], (iscrowd == 0).cumsum()))[offsets]).astype(np.int32)
 
-    def _listed(self, block: int, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The offsets of the images of a block, and that field of all their objects."""
-        lists = self.parent.facts(block, [name])[name] if self.parent.block_sizes[block] else pa.array([])
+    def _object_field(self, block: int, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return the offsets of the images of a block, and that field of all their objects."""
+        lists = self.parent.columns(block, [name])[name] if self.parent.block_sizes[block] else pa.array([])
         offsets, values = list_parts(lists.cast(pa.list_(pa.int64())))
         return offsets, values.to_numpy()
 
@@ -257,15 +266,16 @@ class ObjectCrops(ImageParts):
         return np.flatnonzero(_objects(item).iscrowd == 0).tolist()
 
     def _pixels_read(self, item: Item[Any], parts: Sequence[int]) -> float:
-        (height, width), boxes = self._rules.size, _objects(item).boxes[list(parts)]
-        bounds = boxes if boxes.shape[1] == 4 else rotated_boxes.upright_bounds(boxes)
+        height, width = self._rules.size
+        bounds = _upright_bounds(_objects(item).boxes[list(parts)])
         scales = ((bounds[:, 2:] - bounds[:, :2]) / (width, height)).max(axis=1) * self._rules.padding
         return float(np.minimum(scales**2 * height * width, math.prod(item.size)).sum())
 
     def _cut(self, item: Item[Any], part: int) -> Item[Any]:
-        (height, width), own = self._rules.size, _objects(item)[part]
-        is_upright = own.boxes.shape[1] == 4
-        left, top, right, bottom = (own.boxes if is_upright else rotated_boxes.upright_bounds(own.boxes))[0].tolist()
+        height, width = self._rules.size
+        one = _objects(item)[part]
+        is_upright = one.boxes.shape[1] == 4
+        left, top, right, bottom = _upright_bounds(one.boxes)[0].tolist()
         scale = min(width / (right - left), height / (bottom - top)) / self._rules.padding
         left, top = (left + right - width / scale) / 2, (top + bottom - height / scale) / 2
         around = enclosing_window((left, top, left + width / scale, top + height / scale))
@@ -277,14 +287,18 @@ class ObjectCrops(ImageParts):
         }
         extras = sample_kind(item).image_extras(item.target)
         if self._rules.as_label:
-            fields = {name: value[0].tolist() for name, value in own.object_fields().items() if name in own.extras}
-            crop: Item[Any] = ImageWithLabel(item.lazy_image, Label(own.labels[0], extras | fields), **details)
+            fields = {name: value[0].tolist() for name, value in one.object_fields().items() if name in one.extras}
+            crop: Item[Any] = ImageWithLabel(item.lazy_image, Label(one.labels[0], extras | fields), **details)
         else:
-            target: Any = own.replace(extras=own.extras | extras)
+            target: Any = one.replace(extras=one.extras | extras)
             crop = (ImageWithBoxes if is_upright else ImageWithRotatedBoxes)(item.lazy_image, target, **details)
         return apply_operations(
             crop, [Warp(scale_and_shift(scale, scale, -left * scale, -top * scale), (height, width))]
         )
+
+
+def _upright_bounds(boxes: np.ndarray) -> np.ndarray:
+    return boxes if boxes.shape[1] == 4 else rotated_boxes.upright_bounds(boxes)
 
 
 def _objects(item: Item[Any]) -> Objects:
