@@ -8,9 +8,7 @@ from tensordict import NonTensorStack, TensorDict
 
 from hfvision.shards.schema import Row
 
-DENSE_UP_TO = 1024  # instances; the adjacency matrix of a larger bag is sparse
-
-
+_DENSE_UP_TO = 1024  # instances; the adjacency matrix of a larger bag is sparse
 _CHUNK = 1024
 
 
@@ -55,10 +53,10 @@ def _pad_adjacency(matrices: list[torch.Tensor], counts: list[int], sparse: bool
     if not sparse:
         return torch.stack([torch.nn.functional.pad(m.to_dense(), (0, most - len(m)) * 2) for m in matrices])
     parts = (matrix.to_sparse().coalesce() for matrix in matrices)
-    return torch.stack([sparse_matrix(part.indices(), part.values(), (most, most)) for part in parts]).coalesce()
+    return torch.stack([_sparse_matrix(part.indices(), part.values(), (most, most)) for part in parts]).coalesce()
 
 
-def sparse_matrix(indices: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def _sparse_matrix(indices: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=True).coalesce()
 
 
@@ -67,7 +65,7 @@ def assemble_bags(
     fields: dict[str, torch.Tensor],
     normalize: Callable[[torch.Tensor], torch.Tensor] | None,
 ) -> TensorDict:
-    """The batch again, from fields in which each sparse one is its values, beside "NAME indices"."""
+    """Make the batch of fields in which each sparse one is its values, beside "NAME indices"."""
     for name, shape in sparse_shapes.items():
         parts = fields.pop(f"{name} indices"), fields[name]
         fields[name] = torch.sparse_coo_tensor(*parts, tuple(shape), check_invariants=False, is_coalesced=True)
@@ -81,7 +79,7 @@ def assemble_bags(
 
 
 def bag_row(key: str, bag: Mapping[str, torch.Tensor]) -> Row:
-    """`adj` is stored as its `edges` and their `weights`."""
+    """Make a row of a bag. `adj` is stored as its `edges` and their `weights`."""
     row: Row = {"key": key} | {name: bag[name].cpu().numpy() for name in sorted(bag.keys()) if name != "adj"}
     if "adj" in bag.keys():  # noqa: SIM118 - a TensorDict's `in` is for its batch
         matrix = bag["adj"].cpu().to_sparse().coalesce()
@@ -92,8 +90,8 @@ def bag_row(key: str, bag: Mapping[str, torch.Tensor]) -> Row:
 def row_bag(row: Row) -> TensorDict:
     bag = {name: torch.tensor(value) for name, value in row.items() if name != "key"}
     if "edges" in bag:
-        matrix = sparse_matrix(bag.pop("edges").T, bag.pop("weights"), (len(bag["X"]),) * 2)
-        bag["adj"] = matrix if len(matrix) > DENSE_UP_TO else matrix.to_dense()
+        matrix = _sparse_matrix(bag.pop("edges").T, bag.pop("weights"), (len(bag["X"]),) * 2)
+        bag["adj"] = matrix if len(matrix) > _DENSE_UP_TO else matrix.to_dense()
     return TensorDict(bag)
 
 
@@ -136,7 +134,7 @@ def spatial_to_seq(X: torch.Tensor, coords: torch.Tensor, mask: torch.Tensor | N
 def _real_cells(
     shape: tuple[int, ...], coords: torch.Tensor, mask: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each real instance: its bag, its number in that, and its (k,) cell."""
+    """Return each real instance's bag, its number there, and its (k,) cell."""
     if coords.ndim != 3 or coords.shape[:2] != shape or (coords < 0).any() or (coords != coords.long()).any():
         raise ValueError(f"coords must be whole numbers from 0 with shape {(*shape, 'k')}, not {tuple(coords.shape)}.")
     bags, numbers = (torch.ones_like(coords[..., 0]) if mask is None else mask).nonzero().T
@@ -172,12 +170,12 @@ def build_adjacency(
     edges = [order.new_zeros(2, 0)]
     lengths = [points.new_zeros(0)]
     for start in range(0, len(points), _CHUNK):
-        own = order[start : start + _CHUNK]
-        near = order[(along >= along[start] - reach) & (along <= along[start + len(own) - 1] + reach)]
-        distances = torch.cdist(points[own], points[near], compute_mode="donot_use_mm_for_euclid_dist")
-        rows, columns = ((distances <= reach) & ((own[:, None] != near) | add_self_loops)).nonzero().T
-        edges.append(torch.stack((own[rows], near[columns])))
+        chunk = order[start : start + _CHUNK]
+        near = order[(along >= along[start] - reach) & (along <= along[start + len(chunk) - 1] + reach)]
+        distances = torch.cdist(points[chunk], points[near], compute_mode="donot_use_mm_for_euclid_dist")
+        rows, columns = ((distances <= reach) & ((chunk[:, None] != near) | add_self_loops)).nonzero().T
+        edges.append(torch.stack((chunk[rows], near[columns])))
         lengths.append(distances[rows, columns])
     weights = torch.exp(-0.5 * (torch.cat(lengths) / (sigma or torch.inf)) ** 2).float()
-    matrix = sparse_matrix(torch.cat(edges, dim=1), weights, (len(points), len(points)))
-    return matrix if (len(points) > DENSE_UP_TO if sparse is None else sparse) else matrix.to_dense()
+    matrix = _sparse_matrix(torch.cat(edges, dim=1), weights, (len(points), len(points)))
+    return matrix if (len(points) > _DENSE_UP_TO if sparse is None else sparse) else matrix.to_dense()

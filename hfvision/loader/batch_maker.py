@@ -46,7 +46,7 @@ _STAND_INS_FROM_THE_LANE = 7
 
 
 class _TensorSlot(NamedTuple):
-    """Of a tensor in the buffer `name`. There it has `shape`, and `axes` bring it back to its own order."""
+    """Where a tensor lies in the buffer `name`. There it has `shape`, and `axes` bring it back to its own order."""
 
     name: str
     start: int
@@ -59,7 +59,7 @@ class _TensorSlot(NamedTuple):
         return buffer[self.start : self.stop].view(self.dtype).view(self.shape).permute(self.axes)
 
 
-def transformed_fields(batch: Batch, function: Function, context: Context) -> BatchFields:
+def _transform_batch(batch: Batch, function: Function, context: Context) -> BatchFields:
     start = timing.start_step()
     with seeded_globals(context.rng):
         result = function._call(batch, context)
@@ -78,11 +78,11 @@ def transformed_fields(batch: Batch, function: Function, context: Context) -> Ba
         raise TypeError(f"The batch from {function!r} cannot be pickled: {error}. Give it only plain values.") from None
     packer.write("small", small := np.zeros(packer.sizes["small"], np.uint8))
     large = PendingArray((packer.sizes["large"],), small.dtype, partial(packer.write, "large"))
-    return BatchFields({"small": small, "large": large}, assemble=partial(_unpacked, file.getvalue()))
+    return BatchFields({"small": small, "large": large}, assemble=partial(_unpack_batch, file.getvalue()))
 
 
 class _Packer(pickle.Pickler):
-    """Leaves tensors out of the pickle, and gives each a place in one of two buffers."""
+    """A pickler that leaves tensors out, and gives each a place in one of two buffers."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -118,12 +118,12 @@ class _Unpacker(pickle.Unpickler):
         return self._tensors.setdefault(repr(place), _TensorSlot(*place).view(self._buffers[place[0]]))
 
 
-def _unpacked(data: bytes, buffers: dict[str, torch.Tensor], normalization: Normalizer | None) -> Batch:
+def _unpack_batch(data: bytes, buffers: dict[str, torch.Tensor], normalization: Normalizer | None) -> Batch:
     batch = _Unpacker(data, buffers).load()
     return batch if normalization is None else batch._with_images(normalization)
 
 
-class StepId(NamedTuple):
+class _StepId(NamedTuple):
     """What a step's draws depend on. So they are the same on any number of ranks."""
 
     seed: int
@@ -133,16 +133,15 @@ class StepId(NamedTuple):
 
 @dataclass(frozen=True)
 class CollateOptions:
+    """The Loader's `pad_multiple`, `sizes` and `batch_transform`."""
+
     pad_multiple: int = 1
     resizes: tuple[Resize, ...] = ()
     transform: Function | None = None
 
     @classmethod
-    def checked(
-        cls,
-        pad_multiple: int,
-        sizes: Iterable[int | Sequence[int]] | None,
-        batch_transform: Callable[..., Any] | None,
+    def parse(
+        cls, pad_multiple: int, sizes: Iterable[int | Sequence[int]] | None, batch_transform: Callable[..., Any] | None
     ) -> Self:
         if sizes is not None and not (isinstance(sizes, Iterable) and (sizes := list(sizes))):
             raise TypeError(f"sizes is a list of short edges or of (height, width), such as [480, 512], not {sizes!r}.")
@@ -163,22 +162,22 @@ class CollateOptions:
     def keeps_sizes(self) -> bool:
         return self.pad_multiple == 1 and not self.resizes
 
-    def fields(self, samples: Sequence[Any], step: StepId) -> BatchFields:
+    def fields(self, samples: Sequence[Any], step: _StepId) -> BatchFields:
         if self.resizes:
             resize = self.resizes[key_of(step.seed, _SIZE_DRAWS, step.epoch, step.number) % len(self.resizes)]
-            samples = [_resized(item, resize) for item in samples]
+            samples = [_resize_item(item, resize) for item in samples]
         return sample_fields(samples, self.pad_multiple)
 
     @timing.timed("render")
-    def transformed(self, fields: BatchFields, step: StepId) -> BatchFields:
+    def apply_transform(self, fields: BatchFields, step: _StepId) -> BatchFields:
         if self.transform is None:
             return fields
         batch = assemble(to_tensors(*write_pending(fields, partial(np.empty, dtype=np.uint8)), torch.from_numpy))
         context = Context(sample_rng(key_of(step.seed, _TRANSFORM_DRAWS), step.epoch, step.number), step.epoch)
-        return transformed_fields(batch, self.transform, context)
+        return _transform_batch(batch, self.transform, context)
 
 
-def _resized(item: Item[Any], resize: Resize) -> Item[Any]:
+def _resize_item(item: Item[Any], resize: Resize) -> Item[Any]:
     (warp,) = resize.plan(item, Context(None, None))  # type: ignore[arg-type]  # it draws nothing
     return item if warp.size == item.size else apply_operations(item, [LastResize(warp.matrix, warp.size)])
 
@@ -196,7 +195,7 @@ class PackedBatch(NamedTuple):
 
 
 class BatchJob(NamedTuple):
-    """`valid` is (B,) bool, False for padding. `following` are the rank's next positions, if tiles share images."""
+    """A step. `valid` is (B,) bool, False for padding. `following` are the next positions, if tiles share images."""
 
     epoch: int
     step: int
@@ -213,7 +212,7 @@ class BatchMaker:
     """
 
     epochs: SeededDataset
-    shaping: CollateOptions
+    collate_options: CollateOptions
     skips: bool
     skip_keys: frozenset[str]
     tiny: TinyBatches | None
@@ -234,35 +233,28 @@ class BatchMaker:
         if not any(self._is_left_out(position, job.epoch) for position in job.positions):
             try:
                 fields = self.tiny and self.tiny.fields(job.positions, job.epoch)
-                return self._packed(job, fields or self._samples(job), {}, allocate)
+                return self._pack(job, fields or self._samples(job), {}, allocate)
             except DataError as error:
                 if not self.skips or isinstance(error, ShardError):
                     raise
         found = [self._valid_sample(position, job.epoch) for position in job.positions]
         skipped = {place: fault for place, (_, fault, _) in enumerate(found) if fault is not None}
         samples, _, places = zip(*found, strict=True)
-        return self._packed(job, list(samples), skipped, allocate, places)
+        return self._pack(job._replace(positions=places), list(samples), skipped, allocate)
 
-    def _packed(
-        self,
-        job: BatchJob,
-        samples: list[Any] | BatchFields,
-        skipped: dict[int, str],
-        allocate: Allocate,
-        places: Sequence[int] = (),
+    def _pack(
+        self, job: BatchJob, samples: list[Any] | BatchFields, skipped: dict[int, str], allocate: Allocate
     ) -> tuple[PackedBatch, np.ndarray]:
-        """`places` are the positions that the samples are from, if some stand in for others."""
+        """Collate and transform the samples, and write them into one buffer."""
         valid = job.valid.copy()
-        step = StepId(self.epochs.seed, self.epochs.actual(job.epoch), job.step)
+        step = _StepId(self.epochs.seed, self.epochs.actual(job.epoch), job.step)
         valid[list(skipped)] = False
         # Tiny images arrive as finished fields. All other samples still have to be collated.
-        fields = self.shaping.fields(samples, step) if isinstance(samples, list) else samples
+        fields = self.collate_options.fields(samples, step) if isinstance(samples, list) else samples
         fields.attributes["valid"] = valid
-        if fields.assemble is not None:  # a batch of bags, which do not carry their keys
-            fields.attributes["keys"] = [
-                self.epochs.raw_item(place, job.epoch).key for place in places or job.positions
-            ]
-        fields = self.shaping.transformed(fields, step)
+        if fields.assemble is not None:  # a bag is a plain TensorDict, which has no place for its key
+            fields.attributes["keys"] = [self.epochs.raw_item(place, job.epoch).key for place in job.positions]
+        fields = self.collate_options.apply_transform(fields, step)
         fields, buffer = write_pending(fields, allocate, self.packs_masks, self.packs_plans)
         return PackedBatch(fields, len(buffer), skipped, timing.take_seconds()), buffer
 
@@ -286,9 +278,9 @@ class BatchMaker:
             return self.epochs.raw_item(position, job.epoch).lazy_image
 
         with suppress(DataError):  # the batch that has the bad image reports it
-            awaited = [own for own in map(image, job.positions) if not self._prepare(own)]
+            awaited = [raster for raster in map(image, job.positions) if not self._prepare(raster)]
             for position in job.following:
-                awaited = [own for own in awaited if not self._prepare(own)]
+                awaited = [raster for raster in awaited if not self._prepare(raster)]
                 if not awaited:
                     break
                 self._prepare(image(position))
@@ -315,12 +307,10 @@ class BatchMaker:
         """Return (sample, error, position). If the sample is unusable, these are its replacement and the reason."""
         fault = None
         length = self.epochs.stage.length
-        places = (
-            (position + distance) % length for distance in (0, *_stand_in_distances(self.epochs.stage.lane_count))
-        )
-        # With many skip_keys, all those candidates may be left out too, so every other position is tried next.
-        further = ((position + distance) % length for distance in range(1, length if self.skip_keys else 0))
-        for place in chain(places, further):
+        # With many skip_keys, all the usual candidates may be left out too, so every other position is tried next.
+        further = range(1, length if self.skip_keys else 0)
+        for distance in chain([0], _stand_in_distances(self.epochs.stage.lane_count), further):
+            place = (position + distance) % length
             if self._is_left_out(place, epoch):
                 fault = fault or ""
                 continue
@@ -340,7 +330,7 @@ class BatchMaker:
 
 
 def _stand_in_distances(lanes: int) -> Iterator[int]:
-    """How far from a bad sample to look for a replacement.
+    """Yield how far from a bad sample to look for a replacement.
 
     The distance doubles with every second try, to get past a run of bad samples. The first tries are multiples of
     `lanes`, so they stay in the sample's lane, whose shards are already open.
@@ -355,8 +345,8 @@ def _stand_in_distances(lanes: int) -> Iterator[int]:
             yield distance
 
 
-def checked_skip_keys(given: Iterable[str], stage: Stage) -> frozenset[str]:
-    """A mistyped key would leave nothing out, so the indexes are searched for each."""
+def parse_skip_keys(given: Iterable[str], stage: Stage) -> frozenset[str]:
+    """Check `skip_keys`, and warn of those that no index has, since a mistyped key would leave nothing out."""
     keys = frozenset(given)
     if isinstance(given, str) or not all(isinstance(key, str) for key in keys):
         raise TypeError(f"skip_keys is a list of keys, as in batch.keys, not {given!r:.80}.")

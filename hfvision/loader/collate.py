@@ -35,7 +35,7 @@ Allocate = Callable[[int], np.ndarray]
 
 
 class _InBuffer(NamedTuple):
-    """Stands for a large array, so that the fields of a batch are small enough to pickle."""
+    """The place of a large array, so that the fields of a batch are small enough to pickle."""
 
     offset: int
     shape: tuple[int, ...]
@@ -111,7 +111,7 @@ def write_pending(
 
 
 def to_tensors(fields: BatchFields, buffer: np.ndarray, move: Callable[[np.ndarray], torch.Tensor]) -> BatchFields:
-    """`move` makes a tensor on the batch's device. If it copies nothing, the large ones keep `buffer` alive."""
+    """Make a tensor of each array with `move`. If that copies nothing, the large ones keep `buffer` alive."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, _InBuffer):
@@ -128,11 +128,11 @@ def to_tensors(fields: BatchFields, buffer: np.ndarray, move: Callable[[np.ndarr
 
 
 def assemble(fields: BatchFields, normalization: Normalizer | None = None) -> Any:
-    """The batch, from fields that are tensors."""
+    """Make the batch of fields that are tensors."""
     if fields.assemble is not None:
         return fields.assemble(fields.attributes, normalization)
     if fields.views:
-        return _of_views(fields, normalization)
+        return _assemble_views(fields, normalization)
     attributes = fields.attributes
     images = attributes["images"].movedim(-1, -3)
     attributes["images"] = images if normalization is None else normalization(images)
@@ -145,7 +145,7 @@ def assemble(fields: BatchFields, normalization: Normalizer | None = None) -> An
     numbers = {name: value for name, value in fields.extras.items() if torch.is_tensor(value) and value.ndim == 1}
     columns = {name: values.unbind() for name, values in numbers.items()}
     columns |= {name: joined.split_with_sizes(fields.counts) for name, joined in fields.objects.items()}
-    targets = [dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)]
+    targets = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return Batch(
         **attributes,
         targets=targets or [{} for _ in attributes["keys"]],
@@ -154,11 +154,11 @@ def assemble(fields: BatchFields, normalization: Normalizer | None = None) -> An
     )
 
 
-def _of_views(fields: BatchFields, normalization: Normalizer | None) -> Batch:
+def _assemble_views(fields: BatchFields, normalization: Normalizer | None) -> Batch:
     batches: dict[str, Any] = {}
-    for (name, number), own in fields.views.items():
-        own.attributes |= fields.attributes
-        batch = assemble(own, normalization)
+    for (name, number), view in fields.views.items():
+        view.attributes |= fields.attributes
+        batch = assemble(view, normalization)
         batches[name] = batch if number is None else [*batches.get(name, ()), batch]
     first = next(iter(batches.values()))
     return replace(first[0] if isinstance(first, list) else first, view_batches=batches)
@@ -174,7 +174,8 @@ def sample_fields(samples: Sequence[Any], pad_multiple: int = 1) -> BatchFields:
     if not isinstance(samples[0], ViewSet):
         return kind.batch_fields(samples, (0, 0))
     views = [sample.by_place() for sample in samples]
-    return BatchFields(views={place: sample_fields([own[place] for own in views], pad_multiple) for place in views[0]})
+    by_place = {place: [items[place] for items in views] for place in views[0]}
+    return BatchFields(views={place: sample_fields(items, pad_multiple) for place, items in by_place.items()})
 
 
 def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int) -> BatchFields:
@@ -184,15 +185,16 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
     height, width = (-(-side // pad_multiple) * pad_multiple for side in sizes.max(axis=0).tolist())
     fields = kind.batch_fields(items, (height, width))
     extras = [kind.sample_extras(item) for item in items]
-    for name in dict.fromkeys(name for own in extras for name in own):
-        fields.extras[f"image_{name}" if name in fields.extras else name] = joined_extra(
-            [own.get(name) for own in extras], (height, width)
-        )
+    for name in dict.fromkeys(name for of_item in extras for name in of_item):
+        joined = joined_extra([of_item.get(name) for of_item in extras], (height, width))
+        fields.extras[f"image_{name}" if name in fields.extras else name] = joined
     if extras[0] and (names := [name for name, value in extras[0].items() if isinstance(value, Raster)]):
         fields.attributes["_raster_extras"] = [name for name in names if isinstance(fields.extras[name], PendingArray)]
     if first._rasters:
         fields.rasters = {name: _raster_field(items, name, (height, width)) for name in first._rasters}
-        fields.attributes["_second_images"] = [name for name, own in first._rasters.items() if own.kind in IMAGE_KINDS]
+        fields.attributes["_second_images"] = [
+            name for name in first._rasters if first._rasters[name].kind in IMAGE_KINDS
+        ]
     metainfo = first.metainfo if [item.metainfo for item in items].count(first.metainfo) == len(items) else None
     fields.attributes |= {
         "images": _image_field(items, [item.lazy_image for item in items], (height, width)),
@@ -251,8 +253,8 @@ def _check_alike(items: Sequence[Item[Any]], kind: TargetKind) -> None:
     for item in items:
         if type(item) is not type(items[0]) or _layout(item, kind) != first:
             raise ValueError(
-                f"The items of a batch must be alike, but {items[0].key!r} is {_described(items[0])} "
-                f"and {item.key!r} is {_described(item)}."
+                f"The items of a batch must be alike, but {items[0].key!r} is {_describe_item(items[0])} "
+                f"and {item.key!r} is {_describe_item(item)}."
             )
 
 
@@ -262,15 +264,14 @@ def _layout(item: Item[Any], kind: TargetKind) -> tuple[Any, ...]:
 
 
 def _raster_parts(item: Item[Any]) -> tuple[str, ...]:
-    if not item._rasters:
-        return ()
-    return tuple(
-        f"the raster {name!r} with {own.channels} channels{f' of {own.dtype}' if own.kind in IMAGE_KINDS else ''}"
-        for name, own in sorted(item._rasters.items())
-    )
+    parts = []
+    for name, raster in sorted(item._rasters.items()):
+        dtype = f" of {raster.dtype}" if raster.kind in IMAGE_KINDS else ""
+        parts.append(f"the raster {name!r} with {raster.channels} channels{dtype}")
+    return tuple(parts)
 
 
-def _described(item: Item[Any]) -> str:
+def _describe_item(item: Item[Any]) -> str:
     channels, frames, dtype, target = _layout(item, sample_kind(item, "A batch cannot be made of"))
     pixels = f"{channels} channels" if dtype == np.uint8 else f"{channels} channels of {dtype}"
     return f"{type(item).__name__} with {', '.join([pixels, *(f'{count} frames' for count in frames), *target])}"

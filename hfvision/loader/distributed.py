@@ -1,7 +1,4 @@
-"""Which rank this process is, and what Accelerate expects of a prepared loader.
-
-What Accelerate expects of a prepared loader. It does not prepare ours, which is not a DataLoader.
-"""
+"""Which rank this process is, and what Accelerate expects of a prepared loader."""
 
 import gc
 import os
@@ -21,7 +18,7 @@ _SLURM_TASKS = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
 
 
 class Ranks(NamedTuple):
-    """`doubt` is a warning, for ranks that the user has not given and no process group has told."""
+    """This process's rank. `doubt` is a warning, if neither the user nor a process group has told it."""
 
     rank: int
     world_size: int
@@ -40,39 +37,43 @@ def find_ranks(rank: int | None, world_size: int | None) -> Ranks:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     remedy = "Start the process group first, or give the Loader rank and world_size, or world_size=1 for all data."
-    rank = _number("RANK")
-    world_size = _number("WORLD_SIZE")
+    rank = _read_number("RANK")
+    world_size = _read_number("WORLD_SIZE")
     if rank is not None and world_size is not None and rank < world_size and world_size > 1:
         doubt = f"There is no process group, so by RANK and WORLD_SIZE this process gets share {rank} of {world_size}."
         return Ranks(rank, world_size, f"{doubt} {remedy}")
     # Tasks of SLURM may be runs of their own, as in a sweep.
-    if (tasks := _number(*_SLURM_TASKS) or 1) > 1 and "SLURM_PROCID" in os.environ:
+    if (tasks := _read_number(*_SLURM_TASKS) or 1) > 1 and "SLURM_PROCID" in os.environ:
         return Ranks(0, 1, f"There is no process group, so each of SLURM's {tasks} tasks gets all the data. {remedy}")
     return Ranks(0, 1)
 
 
 def ranks_per_machine(world_size: int) -> int:
-    """Of the Loader's ranks. Those may be fewer than the launcher's processes, as under tensor parallelism, or more."""
+    """Count the Loader's ranks on a machine. They need not be the launcher's processes, as in tensor parallelism."""
     launchers = (
-        (_number("LOCAL_WORLD_SIZE"), _number("WORLD_SIZE")),
-        (_number("OMPI_COMM_WORLD_LOCAL_SIZE"), _number("OMPI_COMM_WORLD_SIZE")),
-        (_number("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"), _number(*_SLURM_TASKS)),
+        (_read_number("LOCAL_WORLD_SIZE"), _read_number("WORLD_SIZE")),
+        (_read_number("OMPI_COMM_WORLD_LOCAL_SIZE"), _read_number("OMPI_COMM_WORLD_SIZE")),
+        (
+            _read_number("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"),
+            _read_number(*_SLURM_TASKS),
+        ),
     )
     counts = (-(-(processes or world_size) // local) for local, processes in launchers if local)
-    machines = next(counts, None) or _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or world_size
+    machines = next(counts, None) or _read_number("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or world_size
     return -(-world_size // machines)
 
 
-def _number(*variables: str) -> int | None:
-    """From the first that is set. SLURM writes 8 tasks on each of 4 machines as "8(x4)"."""
+def _read_number(*variables: str) -> int | None:
+    """Read the first variable that is set. SLURM writes 8 tasks on each of 4 machines as "8(x4)"."""
     found = (re.match(r"\d+", os.environ.get(variable, "")) for variable in variables)
     return next((int(match[0]) for match in found if match), None)
 
 
 @dataclass(eq=False)
-class AccelerateProgress:
-    """By these, `accumulate` syncs at the end of an epoch, and `gather_for_metrics` cuts off the padding.
+class _AccelerateProgress:
+    """What Accelerate reads from a prepared loader. It does not prepare ours, which is no DataLoader.
 
+    By these, `accumulate` syncs at the end of an epoch, and `gather_for_metrics` cuts off the padding.
     `remainder` is the number of real samples in a padded last step, if the padding comes after them all.
     """
 
@@ -81,14 +82,13 @@ class AccelerateProgress:
 
 
 @contextmanager
-def accelerate_pass(schedule: Schedule) -> Iterator[AccelerateProgress]:
+def accelerate_pass(schedule: Schedule) -> Iterator[_AccelerateProgress]:
     rest = schedule.length % schedule.step_size
-    progress = AccelerateProgress(
-        rest if rest % schedule.world_size and schedule.lanes == 1 and not schedule.drop_last else -1
-    )
+    ends_with_padding = rest % schedule.world_size and schedule.lanes == 1 and not schedule.drop_last
+    progress = _AccelerateProgress(rest if ends_with_padding else -1)
     state: Any = getattr(sys.modules.get("accelerate.state"), "GradientState", None)
     # A DataLoader that Accelerate has prepared leads the loop, where the two are read together.
-    if not hasattr(state, "_add_dataloader") or not isinstance(state().active_dataloader, AccelerateProgress | None):
+    if not hasattr(state, "_add_dataloader") or not isinstance(state().active_dataloader, _AccelerateProgress | None):
         yield progress
         return
     state()._add_dataloader(progress)
@@ -99,7 +99,7 @@ def accelerate_pass(schedule: Schedule) -> Iterator[AccelerateProgress]:
 
 
 def warn_of_fast_schedulers(world_size: int) -> None:
-    """Accelerate steps a prepared scheduler once for each rank, as it takes a loader's length to be that of all."""
+    """Warn if Accelerate steps a scheduler once for each rank, as it takes a loader's length to be that of all."""
     prepared = getattr(sys.modules.get("accelerate.scheduler"), "AcceleratedScheduler", None)
     if prepared is None:
         return

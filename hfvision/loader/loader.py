@@ -18,13 +18,13 @@ from hfvision import timing
 from hfvision.data.item import Item
 from hfvision.errors import DataError, warn
 from hfvision.loader.batch import Batch
-from hfvision.loader.batch_maker import BatchJob, BatchMaker, CollateOptions, PackedBatch, checked_skip_keys
+from hfvision.loader.batch_maker import BatchJob, BatchMaker, CollateOptions, PackedBatch, parse_skip_keys
 from hfvision.loader.device import Normalization, Normalize, checked_device, renders_on_gpu
 from hfvision.loader.distributed import accelerate_pass, find_ranks, warn_of_fast_schedulers
-from hfvision.loader.prefetch import Prefetcher, check_cache, own_spans, sparse_shards
+from hfvision.loader.prefetch import Prefetcher, check_cache, spans_of_ranks, sparse_shards
 from hfvision.loader.schedule import AspectGroups, Schedule
 from hfvision.loader.small_images import TinyBatches
-from hfvision.loader.state import ORDER_VERSION, State, checked_state, details_digest, stream_digest
+from hfvision.loader.state import ORDER_VERSION, State, parse_state, stream_digests
 from hfvision.loader.transfer import HostBatch, Transfer
 from hfvision.loader.workers import BATCHES_AHEAD, Workers
 from hfvision.streams.sampling import warn_if_sorted
@@ -52,12 +52,11 @@ class _Cursor:
     def set_epoch(self, epoch: int) -> None:
         if at_least(0, epoch, "epoch") != self.epoch:
             self.epoch = int(epoch)
-            self.first_step = 0
-            self.step = 0
+            self.first_step = self.step = 0
 
 
 class Loader(Generic[Sample]):
-    """Makes batches of a stream, in place of torch's DataLoader. Each full pass over it is the next epoch.
+    """The batches of a stream, in place of torch's DataLoader. Each full pass over it is the next epoch.
 
     It yields a `Batch`, or a TensorDict for bags, and `len(loader)` is the number of steps in a whole epoch. A pass
     that is broken off does not count, so the next pass repeats it. The batches do not depend on the number of workers,
@@ -146,9 +145,9 @@ class Loader(Generic[Sample]):
         timeout: float = 0,
     ) -> None:
         one_of(on_error, "on_error", ("raise", "skip"))
-        self._stream = _checked_stream(stream)
+        self._stream = _require_stream(stream)
         self._group_by = None if group_by is None else one_of(group_by, "group_by", ("aspect",))
-        self._shaping = CollateOptions.checked(pad_multiple, sizes, batch_transform)
+        self._collate_options = CollateOptions.parse(pad_multiple, sizes, batch_transform)
         self.batch_size = at_least(1, batch_size, "batch_size")
         self.sampler = _Cursor()
         self._given_rank = (rank, world_size)
@@ -157,9 +156,8 @@ class Loader(Generic[Sample]):
         self._schedule()  # so that a mistake in its arguments shows now
         self._device = checked_device(device)
         self._renders_on_gpu = renders_on_gpu(render, self._device)
-        self._normalization = (
-            None if normalize is None else Normalization(normalize, stream.metainfo.pixels == "native")
-        )
+        is_native = stream.metainfo.pixels == "native"
+        self._normalization = None if normalize is None else Normalization(normalize, is_native)
         self._num_workers = at_least(0, num_workers, "num_workers")
         self._new_workers = partial(
             Workers,
@@ -175,7 +173,7 @@ class Loader(Generic[Sample]):
         self._steps_in_flight = self._num_workers * prefetch_factor + 1
         self._skips = on_error == "skip"
         self._max_skipped = at_least(0, max_skipped, "max_skipped")
-        self._skip_keys = checked_skip_keys(skip_keys, epochs_of(stream).stage)
+        self._skip_keys = parse_skip_keys(skip_keys, epochs_of(stream).stage)
         self._stats = Stats()
         self._has_begun = False
         self._open_passes: dict[object, tuple[int, int]] = {}
@@ -192,9 +190,9 @@ class Loader(Generic[Sample]):
     @stream.setter
     def stream(self, stream: Stream) -> None:
         has_place = "sampler" in vars(self) and self.sampler.step  # a subclass may assign one before __init__
-        if has_place and stream_digest(_checked_stream(stream)) != stream_digest(self._stream):
+        if has_place and stream_digests(_require_stream(stream))[0] != self._digests[0]:
             self.sampler.first_step = self.sampler.step = 0
-        self._stream = _checked_stream(stream)
+        self._stream = _require_stream(stream)
         self._idle_workers = None
         self._latest_schedule = None
         for name in ("_digests", "_maker"):
@@ -262,16 +260,12 @@ class Loader(Generic[Sample]):
             ValueError: If the data, the seed or the sampling differ. Inside an epoch, the global batch size and
                 `group_by` must be the same too.
         """
-        loaded = checked_state(state, self._state(), len(self.stream))
-        epoch = loaded.epoch
-        step = loaded.step
-        if 0 < len(self) <= step:  # only a last step was left, which drop_last now leaves out
-            epoch = epoch + 1
-            step = 0
+        loaded = parse_state(state, self._state(), len(self.stream))
         self._open_passes.clear()
-        self.sampler.epoch = epoch
-        self.sampler.first_step = step
-        self.sampler.step = step
+        self.sampler.epoch = loaded.epoch
+        self.sampler.first_step = self.sampler.step = loaded.step
+        if 0 < len(self) <= loaded.step:  # only a last step was left, which drop_last now leaves out
+            self.set_epoch(loaded.epoch + 1)
 
     @overload
     def batch_at(self: "Loader[Item[Any] | ViewSet]", epoch: int, step: int) -> Batch: ...
@@ -287,14 +281,14 @@ class Loader(Generic[Sample]):
         schedule = self._schedule()
         if not 0 <= operator.index(step) < len(schedule):
             raise IndexError(f"An epoch has the steps 0 to {len(schedule) - 1}, and no step {step}.")
-        job = _job(schedule, at_least(0, epoch, "epoch"), False, step)
+        job = _make_job(schedule, at_least(0, epoch, "epoch"), False, step)
         made = HostBatch(*self._maker.make(job, partial(np.empty, dtype=np.uint8)))
         ((batch, packed),) = Transfer(self._device, self._normalization).batches(iter([made]), from_workers=False)
         self._report(packed, set())
         return batch
 
     def __len__(self) -> int:
-        """The steps of a whole epoch."""
+        """Count the steps of a whole epoch."""
         return len(self._schedule())
 
     @overload
@@ -316,28 +310,28 @@ class Loader(Generic[Sample]):
                 yield batch
 
     def _schedule(self) -> Schedule:
-        """This rank's steps. The ranks are looked up each time, since a framework may form its process group late."""
+        """Return this rank's steps. The ranks are looked up each time, as a process group may be formed late."""
         stream = self.stream
-        epochs = epochs_of(self.stream)
+        dataset = epochs_of(self.stream)
         rank, world_size, _ = find_ranks(*self._given_rank)
-        lanes = _lanes_to_share(epochs.stage)
+        lanes = _lanes_to_share(dataset.stage)
         schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, lanes)
         if self._latest_schedule is None or schedule != self._latest_schedule:
-            self._shaping.check_stream(stream.metainfo)
+            self._collate_options.check_stream(stream.metainfo)
             if self._group_by:
                 if stream.metainfo.task == "bags":
                     raise ValueError("group_by is for batches of images, not for bags. Leave it out.")
-                schedule = replace(schedule, groups=AspectGroups(epochs, schedule.step_size))
+                schedule = replace(schedule, groups=AspectGroups(dataset, schedule.step_size))
             if not len(schedule) and len(stream):
                 raise ValueError(
                     f"With drop_last, {len(stream)} samples do not fill one step of {schedule.step_size}. "
                     "Use a smaller batch_size, or stream.repeat."
                 )
-            if is_remote(epochs.stage):
-                schedule = replace(schedule, sparse_shards=sparse_shards(epochs, schedule))
-                check_cache(epochs, schedule)
+            if is_remote(dataset.stage):
+                schedule = replace(schedule, sparse_shards=sparse_shards(dataset, schedule))
+                check_cache(dataset, schedule)
             if lanes > 1 and world_size > 1 and task_kind(stream.metainfo).classifies == "image":
-                warn_if_sorted(epochs.stage, len(stream.metainfo.classes), world_size)
+                warn_if_sorted(dataset.stage, len(stream.metainfo.classes), world_size)
             if self._latest_schedule and schedule.sparse_shards != self._latest_schedule.sparse_shards:
                 self._idle_workers = None
                 vars(self).pop("_maker", None)
@@ -346,13 +340,15 @@ class Loader(Generic[Sample]):
 
     @cached_property
     def _maker(self) -> BatchMaker:
-        epochs = epochs_of(self.stream)
-        may_be_tiny = self._shaping.keeps_sizes and not self._skip_keys
-        tiny = TinyBatches.of(epochs, self.stream.metainfo) if may_be_tiny else None
+        dataset = epochs_of(self.stream)
+        may_be_tiny = self._collate_options.keeps_sizes and not self._skip_keys
+        tiny = TinyBatches.of(dataset, self.stream.metainfo) if may_be_tiny else None
         leaves_host = self._device is not None and self._device.type != "cpu"
         sparse = self._schedule().sparse_shards
-        packs_plans = self._renders_on_gpu and self._shaping.transform is None  # which needs the pixels
-        return BatchMaker(epochs, self._shaping, self._skips, self._skip_keys, tiny, leaves_host, packs_plans, sparse)
+        packs_plans = self._renders_on_gpu and self._collate_options.transform is None  # which needs the pixels
+        return BatchMaker(
+            dataset, self._collate_options, self._skips, self._skip_keys, tiny, leaves_host, packs_plans, sparse
+        )
 
     def _state(self) -> State:
         seed = str(epochs_of(self.stream).seed)
@@ -363,7 +359,7 @@ class Loader(Generic[Sample]):
 
     @cached_property
     def _digests(self) -> tuple[str, str]:
-        return stream_digest(self.stream), details_digest(self.stream)
+        return stream_digests(self.stream)
 
     def _batches(self, epoch: int, steps: range) -> Generator[Any, None, None]:
         stats = self._stats = Stats()
@@ -390,7 +386,7 @@ class Loader(Generic[Sample]):
         finally:
             # When an inner pass ends, return to the furthest open pass, so that a saved state has the loop's place.
             self._open_passes.pop(this_pass, None)
-            further = (step for own, step in self._open_passes.values() if own == self.epoch)
+            further = (step for open_epoch, step in self._open_passes.values() if open_epoch == self.epoch)
             self.sampler.step = max([self.sampler.step, *further])
 
     def _report(self, packed: PackedBatch, faults: set[str]) -> None:
@@ -405,14 +401,14 @@ class Loader(Generic[Sample]):
     def _host_batches(self, epoch: int, steps: range) -> Iterator[HostBatch]:
         stream = self.stream
         schedule = self._schedule()
-        epochs = epochs_of(self.stream)
+        dataset = epochs_of(self.stream)
         maker = self._maker
-        decoding = epochs.stage.traits.shared_decoding
+        decoding = dataset.stage.traits.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
         # `jobs` must not refer to the Loader: the workers keep it, and that cycle would delay their shutdown.
-        jobs = map(partial(_job, schedule, epoch, decodes_ahead), steps)
+        jobs = map(partial(_make_job, schedule, epoch, decodes_ahead), steps)
         with ExitStack() as stack:
-            prefetcher = self._prefetcher(epoch) if is_remote(epochs.stage) else None
+            prefetcher = self._prefetcher(epoch) if is_remote(dataset.stage) else None
             workers = None
             results = (maker.make(job, partial(np.empty, dtype=np.uint8)) for job in jobs)
             if self._num_workers:
@@ -439,23 +435,22 @@ class Loader(Generic[Sample]):
 
     def _prefetcher(self, epoch: int) -> Prefetcher:
         """Plan the downloads of this epoch and the next, so that training does not stall between them."""
-        epochs = epochs_of(self.stream)
+        dataset = epochs_of(self.stream)
         schedule = self._schedule()
-        following = [span.shift(len(self.stream)) for span in own_spans(epochs, epoch + 1, [schedule])]
-        planned = own_spans(epochs, epoch, [schedule]) + following
+        following = [span.shift(len(self.stream)) for span in spans_of_ranks(dataset, epoch + 1, [schedule])]
+        planned = spans_of_ranks(dataset, epoch, [schedule]) + following
         return Prefetcher(planned, len(self.stream), self._steps_in_flight * schedule.step_size)
 
 
 def _lanes_to_share(stage: Stage) -> int:
-    """How many lanes are divided among the ranks, or 1 if every rank reads from all of them.
+    """Return how many lanes are divided among the ranks, or 1 if every rank reads from all of them.
 
     Lanes of its own make a rank's batches less mixed, so it gets them only where that saves downloads or decoding.
     """
-    traits = stage.traits
-    return stage.lane_count if is_remote(stage) or traits.shared_decoding or traits.needs_partners else 1
+    return stage.lane_count if is_remote(stage) or stage.traits.shared_decoding or stage.traits.needs_partners else 1
 
 
-def _checked_stream(stream: Stream) -> Stream:
+def _require_stream(stream: Stream) -> Stream:
     if not isinstance(stream, Stream):
         raise TypeError(
             f"A Loader takes a Stream, not a {type(stream).__name__}. Pass hfvision.stream(source), "
@@ -464,7 +459,7 @@ def _checked_stream(stream: Stream) -> Stream:
     return stream
 
 
-def _job(schedule: Schedule, epoch: int, decodes_ahead: bool, step: int) -> BatchJob:
+def _make_job(schedule: Schedule, epoch: int, decodes_ahead: bool, step: int) -> BatchJob:
     following: list[int] = []
     if decodes_ahead:
         # The last step lists itself, because an empty `following` would turn off the shared decoding.

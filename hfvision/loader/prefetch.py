@@ -23,18 +23,18 @@ _ROOM_POLL_SECONDS = 0.2
 _MOST_SPARSE_SHARE = 0.5
 
 
-def sparse_shards(epochs: SeededDataset, schedule: Schedule) -> frozenset[str]:
-    """The checksums of the shards of which this machine reads half or less. Spans overstate that, never understate it.
+def sparse_shards(dataset: SeededDataset, schedule: Schedule) -> frozenset[str]:
+    """Return the checksums of the shards of which this machine reads half or less. Spans can only overstate that.
 
     A shuffle gives a machine other rows in each epoch, so there only the rows count that the stream leaves out.
     """
-    stage = epochs.stage
+    stage = dataset.stage
     share = 1.0
     if stage.lane_count == 1 and not stage.traits.is_shuffled and not stage.traits.needs_partners:
         share = ranks_per_machine(schedule.world_size) / schedule.world_size
     reads: dict[str, float] = defaultdict(float)
     places = {}
-    for span in epochs.spans(0):
+    for span in dataset.spans(0):
         folder, shard = span.files[-1]
         if isinstance(shard, Shard) and not shard.is_own_index and not (shard.outside and shard.outside.unpacked):
             reads[shard.sha256] += (span.stop - span.start) / span.lanes / shard.rows
@@ -44,39 +44,39 @@ def sparse_shards(epochs: SeededDataset, schedule: Schedule) -> frozenset[str]:
     return frozenset(name for name, (folder, _) in sparse.items() if has_ranges[folder])
 
 
-def own_spans(epochs: SeededDataset, epoch: int, schedules: Sequence[Schedule]) -> list[ShardSpan]:
-    """Those in the lanes that any of these ranks reads, by their start. Of a sparse shard, only the index counts."""
+def spans_of_ranks(dataset: SeededDataset, epoch: int, schedules: Sequence[Schedule]) -> list[ShardSpan]:
+    """List the spans in the lanes of these ranks, by their start. Of a sparse shard, only the index counts."""
     phases = set[int]().union(*(schedule.phases() for schedule in schedules))
-    everything = epochs.spans(epoch)
-    lanes = epochs.stage.lane_count
+    everything = dataset.spans(epoch)
+    lanes = dataset.stage.lane_count
     if groups := schedules[0].groups:
-        everything = [span.widen(groups.window, groups.lanes, epochs.stage.length) for span in everything]
-    read = {own: {phase % own for phase in phases} for own in {span.lanes for span in everything}}
+        everything = [span.widen(groups.window, groups.lanes, dataset.stage.length) for span in everything]
+    read = {count: {phase % count for phase in phases} for count in {span.lanes for span in everything}}
     spans = (span for span in everything if lanes % span.lanes or span.phase in read[span.lanes])
     sparse = schedules[0].sparse_shards
     fetched = (span._replace(files=span.files[-2:-1]) if span.files[-1][1].sha256 in sparse else span for span in spans)
     return sorted((span for span in fetched if span.files), key=lambda span: span.start)
 
 
-def check_cache(epochs: SeededDataset, schedule: Schedule) -> None:
-    """Refuses a cache that cannot hold the shards that this machine's ranks have open at one time."""
+def check_cache(dataset: SeededDataset, schedule: Schedule) -> None:
+    """Refuse a cache that cannot hold the shards that this machine's ranks have open at one time."""
     local = ranks_per_machine(schedule.world_size)
     first = schedule.rank - schedule.rank % local
     ranks = [replace(schedule, rank=rank) for rank in range(first, min(first + local, schedule.world_size))]
     by_cache: dict[Path, list[ShardSpan]] = defaultdict(list)
-    for span in own_spans(epochs, 0, ranks):
+    for span in spans_of_ranks(dataset, 0, ranks):
         by_cache[_cache(span).folder].append(span)
-    for folder, own in by_cache.items():
-        count, needed = _most_open(own)
-        if needed > (limit := min(_cache(span).limit for span in own)):
+    for folder, spans in by_cache.items():
+        count, needed = _most_open(spans)
+        if needed > (limit := min(_cache(span).limit for span in spans)):
             # Another epoch opens other shards together, so the size that is named holds for any.
-            largest = max(map(_bytes, epochs.spans(0)))
+            largest = max(map(_bytes, dataset.spans(0)))
             raise ValueError(
                 f"The cache in {folder} is too small. It needs {count * largest} bytes for the {count} shards that are "
                 f"open at a time, and has {limit}. Raise cache_bytes, open fewer with shuffle(lanes=), or build "
                 "smaller shards."
             )
-    reads_whole_shards = any(isinstance(span.files[-1][1], Shard) for own in by_cache.values() for span in own)
+    reads_whole_shards = any(isinstance(span.files[-1][1], Shard) for spans in by_cache.values() for span in spans)
     if schedule.rank == 0 and schedule.world_size // local > schedule.lanes and reads_whole_shards:
         warn(
             f"The {schedule.world_size // local} machines share {schedule.lanes} lane(s), so each fetches more than "
@@ -84,12 +84,12 @@ def check_cache(epochs: SeededDataset, schedule: Schedule) -> None:
         )
 
 
-def _most_open(own: list[ShardSpan]) -> tuple[int, int]:
-    """The most shards at one time, and the most bytes."""
+def _most_open(spans: list[ShardSpan]) -> tuple[int, int]:
+    """Return the most shards, and the most bytes, that are open at one time."""
     users = Counter[str]()
     nbytes = 0
     most = (0, 0)
-    changes = [(span.start, 1, span) for span in own] + [(span.stop, -1, span) for span in own]
+    changes = [(span.start, 1, span) for span in spans] + [(span.stop, -1, span) for span in spans]
     for _, change, span in sorted(changes, key=lambda event: event[:2]):
         was_open = users[name := span.files[-1][1].sha256] > 0
         users[name] += change
@@ -105,19 +105,19 @@ def _cache(span: ShardSpan) -> Cache:
 
 
 def _bytes(span: ShardSpan) -> int:
-    """A compressed shard is unpacked beside its copy."""
+    """Count a shard's bytes in the cache, where a compressed one is unpacked beside its copy."""
     outside = getattr(span.files[-1][1], "outside", None)
     return sum(file.bytes for _, file in span.files) + (outside.unpacked.bytes if outside and outside.unpacked else 0)
 
 
 class Prefetcher:
-    """Runs in the training process for one pass. It only helps: a worker fetches what is missing, and reports faults.
+    """Threads that fetch shards for one pass. Workers fetch what is missing, and report faults.
 
-    It keeps about as many shards ahead as are open, where the cache has room for them.
+    It keeps about as many shards ahead as are open, where the cache has room for them. `planned` is sorted by start.
+    The workers are up to `in_flight` positions ahead, and stop at `length`.
     """
 
     def __init__(self, planned: list[ShardSpan], length: int, in_flight: int) -> None:
-        """`planned` is sorted by start. The workers are up to `in_flight` positions ahead, and stop at `length`."""
         self._planned = planned
         self._length = length
         self._in_flight = in_flight
@@ -129,7 +129,7 @@ class Prefetcher:
         self._closed = False
 
     def advance(self, position: int) -> None:
-        """All before `position` has been received."""
+        """Update which shards are wanted, now that everything before `position` has been received."""
         planned = self._planned
         front = min(position + self._in_flight, self._length)
         begun = [number for number in self._wanted if number < self._next]
@@ -147,7 +147,7 @@ class Prefetcher:
                 self._changed.notify_all()
 
     def start(self, position: int) -> None:
-        """Only once the workers are there, since a fork must not copy threads that are at work."""
+        """Start the threads. Do it after the workers are there, since a fork must not copy threads that are at work."""
         self.advance(position)
         for _ in range(_THREADS):
             threading.Thread(target=self._run, name="hfvision-prefetch", daemon=True).start()

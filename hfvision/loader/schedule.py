@@ -16,7 +16,7 @@ _WINDOW_STEPS = 16
 
 
 class AspectGroups:
-    """Sorts each window of the epoch by the stored images' width over height, and then shuffles its steps.
+    """An order in which each window of the epoch is sorted by width over height, and then has its steps shuffled.
 
     Each lane is sorted by itself, so a position stays in its lane, and a rank reads the shards that it would read
     anyway. The result depends on the size of a step, but not on how many ranks share it. The last positions, which fill
@@ -27,27 +27,28 @@ class AspectGroups:
         lanes: A sample moves by a multiple of this.
     """
 
-    def __init__(self, epochs: SeededDataset, step_size: int) -> None:
-        stage = epochs.stage
+    def __init__(self, dataset: SeededDataset, step_size: int) -> None:
+        stage = dataset.stage
         if stage.traits.shared_decoding:
             raise ValueError("group_by is for whole images. Tiles and objects have their size already. Leave it out.")
         self.lanes = stage.lane_count if stage.length > _WINDOW_POSITIONS else 1
-        self._epochs, self._group = epochs, math.lcm(step_size, self.lanes)
+        self._dataset = dataset
+        self._group = math.lcm(step_size, self.lanes)
         self.window = self._group * math.ceil(max(_WINDOW_POSITIONS, _WINDOW_STEPS * step_size) / self._group)
         self._end = stage.length - stage.length % self._group
         self._sorted_lane = lru_cache(4 * self.lanes)(self._sort_lane)
         self._aspects = lru_cache(4 * stage.lane_count + 64)(_aspects)
 
     def position(self, position: int, epoch: int) -> int:
-        """The position in the stream of the sample that grouping moves to `position`."""
+        """Return the position in the stream of the sample that grouping moves to `position`."""
         if position >= self._end:
             return position
         start = position - position % self.window
-        epoch = self._epochs.actual(epoch)
+        epoch = self._dataset.actual(epoch)
         group, within = divmod(position - start, self._group)
-        if self._epochs.stage.traits.is_shuffled:
+        if self._dataset.stage.traits.is_shuffled:
             count = (min(start + self.window, self._end) - start) // self._group
-            group = permute(group, count, key_of(self._epochs.seed, epoch, start))
+            group = permute(group, count, key_of(self._dataset.seed, epoch, start))
         rank, lane = divmod(group * self._group + within, self.lanes)
         return self._sorted_lane(start, lane, epoch)[rank]
 
@@ -56,7 +57,7 @@ class AspectGroups:
         return sorted(positions, key=lambda position: self._aspect(position, epoch))
 
     def _aspect(self, position: int, cycle: int) -> float:
-        stage = self._epochs.stage
+        stage = self._dataset.stage
         while not stage.traits.has_columns:
             stage, position, cycle = stage.locate(position, cycle)
         block, row = stage.blocks.find(position)
@@ -69,8 +70,9 @@ def _aspects(stage: Stage, block: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A step takes the next `batch_size * world_size` positions, sorts them by lane and gives each rank a stretch.
+    """The positions that one rank takes in each step.
 
+    A step takes the next `batch_size * world_size` positions, sorts them by lane and gives each rank a stretch.
     So its samples do not depend on how many ranks share them, and a rank keeps to the same few lanes of a shuffle, next
     to those of its neighbours. Positions from `length` on are padding, added only so that all ranks get equally many.
     `sparse_shards` are the checksums of the remote shards that this machine reads by range.
@@ -99,17 +101,17 @@ class Schedule:
         return (start + _share(start % self.lanes, count, self.rank, self.world_size, self.lanes)).tolist()
 
     def samples(self, step: int, epoch: int) -> list[int]:
-        """The stream's positions for the samples of a step. Padding wraps around to the start of the stream."""
+        """Return the stream's positions for the samples of a step. Padding wraps around to the start of the stream."""
         positions = [position % self.length for position in self.positions(step)]
-        return [self.groups.position(own, epoch) for own in positions] if self.groups else positions
+        return [self.groups.position(position, epoch) for position in positions] if self.groups else positions
 
     def valid(self, step: int) -> np.ndarray:
-        """For each position of a step, whether it is no padding."""
+        """Tell for each position of a step whether it is a real sample, and no padding."""
         is_full = (step + 1) * self.step_size <= self.length
         return np.ones(self.batch_size, bool) if is_full else np.less(self.positions(step), self.length)
 
     def phases(self) -> set[int]:
-        """The remainders, modulo `lanes`, of the positions that this rank takes in full steps."""
+        """Return the remainders, modulo `lanes`, of the positions that this rank takes in full steps."""
         firsts = {step * self.step_size % self.lanes for step in range(min(self.lanes, len(self)))}
         shares = (first + _share(first, self.batch_size, self.rank, self.world_size, self.lanes) for first in firsts)
         return {phase for share in shares for phase in (share % self.lanes).tolist()}

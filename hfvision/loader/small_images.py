@@ -156,7 +156,7 @@ class TinyBatches:
         starts = self._rows.blocks.starts
         blocks, firsts = np.unique(starts.searchsorted(stored[order], "right") - 1, return_index=True)
         groups = zip(blocks.tolist(), np.split(stored[order], firsts[1:]), strict=True)
-        parts = [self._route.reader.take(block, own - starts[block]) for block, own in groups]
+        parts = [self._route.reader.take(block, part - starts[block]) for block, part in groups]
         if any(part is None or part.schema != parts[0].schema for part in parts):  # type: ignore[union-attr]
             return None
         rows = pa.concat_tables(parts).take(order.argsort())
@@ -178,7 +178,7 @@ class TinyBatches:
         if (found := Compose(self._route.transforms)._choices(self._size)) is None:
             return [self._plan(position, epoch) for position in seed_positions]
         uniforms = _first_uniforms(self._epochs.seed, epoch, seed_positions, len(found[0]))
-        chosen = [choice(own).tolist() for choice, own in zip(found[0], uniforms, strict=True)]
+        chosen = [choice(part).tolist() for choice, part in zip(found[0], uniforms, strict=True)]
         plans = []
         for position, *choices in zip(seed_positions, *chosen, strict=True):
             if (plan := self._plans.get(key := ("choices", *choices))) is None:
@@ -246,7 +246,7 @@ def _lowered(size: Size, operations: Sequence[Operation]) -> _Plan:
     if image.channels != 3:
         return plan
     arrays = as_arrays([draws_of(image)])
-    if any(own.raster is not source or own.spans for own in arrays.sources):
+    if any(part.raster is not source or part.spans for part in arrays.sources):
         return plan
     for draw in arrays.draws:
         if draw["source"] >= 0:
@@ -261,9 +261,9 @@ def _joined(plans: Sequence[_Plan], pixels: np.ndarray) -> Plans:
     draws["image"] = images = np.arange(len(plans)).repeat(counts)
     draws["window"][:, 0] += images * pixels.shape[1]
     stretches = {"clip": _records(all_clips, CLIP_RECT), "color": _records(all_colors, COLOR)}
-    for name, (_, own) in stretches.items():
+    for name, (_, part) in stretches.items():
         for end in ("first", "last"):
-            draws[f"{end}_{name}"] += (own.cumsum() - own)[images]
+            draws[f"{end}_{name}"] += (part.cumsum() - part)[images]
     stack = ArrayRaster(pixels.reshape(-1, *pixels.shape[2:]))
     return Plans([RenderSource(stack, Window.whole(stack.size))], draws, stretches["clip"][0], stretches["color"][0])
 

@@ -20,7 +20,7 @@ class _OrderVersion(msgspec.Struct):
 
 
 class State(_OrderVersion, omit_defaults=True):
-    """`step` batches of `epoch` have been received. `seed` is text, as it may be too large for other JSON readers."""
+    """A run that has received `step` batches of `epoch`. `seed` is text, as it may be too large for JSON readers."""
 
     stream: str
     seed: str
@@ -31,19 +31,22 @@ class State(_OrderVersion, omit_defaults=True):
     group_by: str = ""
 
 
-def stream_digest(stream: Stream) -> str:
-    """Of the rows, and of all that decides their order. Transforms and the place of the shards have no part in it."""
-    return hashlib.sha256(msgspec.json.encode([stream.metainfo.classes, epochs_of(stream).identity])).hexdigest()[:32]
+def stream_digests(stream: Stream) -> tuple[str, str]:
+    """Hash the rows and all that decides their order, for `State.stream` and `State.details`.
+
+    Transforms and the place of the shards have no part in them. Most streams have no `identity_details`.
+    """
+    dataset = epochs_of(stream)
+    details = identity_details(dataset.stage)
+    return _digest([stream.metainfo.classes, dataset.identity]), _digest(details) if details else ""
 
 
-def details_digest(stream: Stream) -> str:
-    """Hash the `identity_details`. Most streams have none, and get an empty text."""
-    details = identity_details(epochs_of(stream).stage)
-    return hashlib.sha256(msgspec.json.encode(details)).hexdigest()[:32] if details else ""
+def _digest(values: list[Any]) -> str:
+    return hashlib.sha256(msgspec.json.encode(values)).hexdigest()[:32]
 
 
-def checked_state(given: Mapping[str, Any], own: State, length: int) -> State:
-    """`own` is the state of the Loader that is to go on from `given`."""
+def parse_state(given: Mapping[str, Any], current: State, length: int) -> State:
+    """Read a saved state, and refuse it unless it fits the `current` state of the Loader that is to resume."""
     try:
         if (version := msgspec.convert(given, _OrderVersion).order_version) != ORDER_VERSION:
             raise ValueError(
@@ -53,19 +56,19 @@ def checked_state(given: Mapping[str, Any], own: State, length: int) -> State:
     except msgspec.ValidationError as error:
         raise ValueError(f"This is not a state from Loader.state_dict(): {error}.") from None
     anew = f"To begin that epoch anew, call set_epoch({state.epoch}) instead."
-    if state.seed != own.seed:
-        raise ValueError(f"The state is from a stream with seed {state.seed}, and this has seed {own.seed}. {anew}")
-    if state.stream != own.stream or state.details not in ("", own.details):
+    if state.seed != current.seed:
+        raise ValueError(f"The state is from a stream with seed {state.seed}, and this has seed {current.seed}. {anew}")
+    if state.stream != current.stream or state.details not in ("", current.details):
         raise ValueError(
             "The state is from other data: the shards, split, classes, tiles, filter, sampling or shuffle differ from "
             f"this stream's. Make the stream as it was. {anew}"
         )
-    if state.step and state.global_batch_size != own.global_batch_size:
+    if state.step and state.global_batch_size != current.global_batch_size:
         raise ValueError(
             f"The state is from a global batch size of {state.global_batch_size}, and batch_size times the ranks is "
-            f"{own.global_batch_size} here. Make them equal. {anew}"
+            f"{current.global_batch_size} here. Make them equal. {anew}"
         )
-    if state.step and state.group_by != own.group_by:
+    if state.step and state.group_by != current.group_by:
         raise ValueError(f"The state is from a Loader with group_by={state.group_by or None!r}. Give that. {anew}")
     if state.step * state.global_batch_size >= max(length, 1):
         raise ValueError(f"The state's step, {state.step}, lies beyond the end of an epoch. {anew}")

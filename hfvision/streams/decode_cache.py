@@ -4,15 +4,9 @@ Neighbouring batches hold parts of the same images and are made by different wor
 every image once a worker. This one is shared memory under record locks, which end with a process that is killed.
 """
 
-import fcntl
 import math
-import mmap
-import os
-import threading
 import time
-import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
@@ -23,7 +17,7 @@ from hfvision.codecs.geo_info import GeoInfo
 from hfvision.codecs.jpeg.seek_tables import SeekableJpeg
 from hfvision.data.item import Item
 from hfvision.data.raster import LARGE_PIXELS, Frames, Raster, Reduced
-from hfvision.streams.shared_memory import SharedSlots
+from hfvision.streams.shared_memory import RecordLocks, SharedSlots, thread_lock
 from hfvision.targets.registry import sample_kind
 from hfvision.utils import key_of, lazy
 from hfvision.window import Window
@@ -37,20 +31,13 @@ _ENTRY = np.dtype(
 """`held` is the memory that a slot has touched, and `dtype` is NumPy's character code, or 0 until it has pixels."""
 LABEL_PIXEL_BYTES = 3
 _IMAGE_CACHE_BYTES = 10**9
-_MAPS_KEPT = 24
-_maps: dict[tuple[int, int], mmap.mmap] = {}
-# Record locks do not keep the threads of one process apart.
-_threads = threading.Lock()
-
 _TINY_PIXELS = 2**14  # decoded faster than fetched
 _UNCOUNTED = 2**62
-
-
-os.register_at_fork(after_in_child=_threads._at_fork_reinit)  # type: ignore[attr-defined]
+_threads = thread_lock()
 
 
 class DecodeRequest(NamedTuple):
-    """`key` stands for the raster, and is not 0. The raster is read `uses` times, for `pixels` in all."""
+    """A raster to decode. `key` stands for it, and is not 0. It is read `uses` times, for `pixels` in all."""
 
     key: int
     raster: Raster
@@ -59,43 +46,36 @@ class DecodeRequest(NamedTuple):
 
 
 def pixel_bytes(raster: Raster) -> int:
-    """For labels it is the most that they can take, since only decoding would tell."""
+    """Count the bytes of a decoded pixel. Labels get the most that they can take, since only decoding would tell."""
     return LABEL_PIXEL_BYTES if raster.kind == "labels" else raster.channels * raster.dtype.itemsize
 
 
 class DecodeCache:
-    """A slot is free once all its tiles were read. Beyond `limit` bytes, the one that waited longest is given up."""
+    """Decoded images, each in a slot that is free after its last use. Beyond `limit` bytes, the oldest is evicted."""
 
     def __init__(
-        self,
-        limit: int,
-        files: tuple[SharedSlots, SharedSlots] | None = None,
-        in_flight: int = 0,
-        most_images: int = _SLOTS,
+        self, limit: int, files: Sequence[SharedSlots] | None = None, in_flight: int = 0, most_images: int = _SLOTS
     ) -> None:
         self._in_flight = in_flight
         self._most_images = most_images
         self._pool = most_images
-        # The locks are on the table's file: closing a map of the pixels would end any that were on theirs.
-        self.limit, (self._index, self._slots) = (
-            limit,
-            files or (SharedSlots.create(1), SharedSlots.create(_SLOTS, _MOST_FILES)),
-        )
+        self.limit = limit
+        self._index, self._slots = files or (SharedSlots.create(1), SharedSlots.create(_SLOTS, _MOST_FILES))
+        self._locks = RecordLocks(self._index.descriptors[0])  # not on the pixels' files, whose maps come and go
         self._table = self._index.buffer(0, self._slots.count * _ENTRY.itemsize).view(_ENTRY)
-        weakref.finalize(self, _drop_maps, id(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It is shared with a worker that is being started. Any other copy has its own memory."""
+        """Share the memory with a worker that is being started. Any other copy gets its own."""
         files = (self._index, self._slots) if get_spawning_popen() else None
         return type(self), (self.limit, files, self._in_flight, self._most_images)
 
     @classmethod
     def of_images(cls, count: int) -> "DecodeCache":
-        """For images whose uses are not counted. It keeps those that were used last."""
+        """Make a cache for images whose uses are not counted. It keeps the `count` that were used last."""
         return cls(_IMAGE_CACHE_BYTES, most_images=count)
 
     def allow_images(self, count: int) -> None:
-        """Keep that many more, for the batches that a Loader has in flight. The largest such figure counts."""
+        """Keep that many more images, for the batches that a Loader has in flight. The largest such figure counts."""
         self._most_images = max(self._most_images, self._pool + count)
 
     def allow(self, nbytes: float) -> None:
@@ -109,7 +89,7 @@ class DecodeCache:
     def read(
         self, request: DecodeRequest, window: Window, out: np.ndarray | None = None, decode: bool = True
     ) -> np.ndarray | None:
-        """A copy of the window, in `out` if that is given. It waits if another process is decoding the image.
+        """Copy a window of the image, into `out` if that is given. Wait if another process is decoding it.
 
         Without `decode` it gives None for an image that nobody has begun to decode.
         """
@@ -117,25 +97,25 @@ class DecodeCache:
             while True:
                 slot = self._provide(request) if decode else self._find(request)
                 if slot is None:
-                    return _copied(request.raster.read_uncached()[window.slices], out) if decode else None
-                with self._locked(slot, fcntl.LOCK_SH):
+                    return _copy_pixels(request.raster.read_uncached()[window.slices], out) if decode else None
+                with self._locks.hold(slot, shared=True):
                     key, _, _, _, channels, code = self._table[slot].tolist()
                     if key == request.key and code:
                         shape = (*request.raster.size, channels)
                         dtype = np.dtype(chr(code))
-                        pixels = self._mapped(slot, math.prod(shape) * dtype.itemsize)
-                        part = _copied(np.ndarray(shape, dtype, pixels)[window.slices], out)
+                        pixels = self._slots.borrow(slot, math.prod(shape) * dtype.itemsize)
+                        part = _copy_pixels(np.ndarray(shape, dtype, pixels)[window.slices], out)
                         break
                 if not decode:
                     return None
-            with self._locked(_TABLE):
+            with self._locks.hold(_TABLE):
                 if self._table["key"][slot] == request.key:
                     self._table["uses_left"][slot] -= 1
                     self._table["last_use"][slot] = time.monotonic_ns()
             return part
 
     def prepare(self, request: DecodeRequest) -> bool:
-        """Decode it now, unless another process has begun to. Tells whether the pixels are there."""
+        """Decode the image, unless another process has begun to. Tell whether the pixels are there."""
         with _threads:
             slot = self._provide(request)
             return slot is None or bool(self._table["dtype"][slot])
@@ -144,26 +124,18 @@ class DecodeCache:
         slot = int((self._table["key"] == request.key).argmax())
         return slot if self._table["key"][slot] == request.key else None
 
-    def _mapped(self, slot: int, nbytes: int) -> mmap.mmap:
-        """A new map takes a fault for every page that is read, so the last few are kept. Each holds a descriptor."""
-        known = _maps.pop(key := (id(self), slot), None)
-        _maps[key] = pixels = known if known and len(known) >= nbytes else self._slots.mapped(slot, nbytes)
-        for old in list(_maps)[:-_MAPS_KEPT]:
-            _maps.pop(old, None)
-        return pixels
-
     def _provide(self, request: DecodeRequest) -> int | None:
-        """The slot that has the image or is getting it. None if every slot is being written or read."""
+        """Return the slot that has the image or is getting it, or None if every slot is being written or read."""
         if (found := self._find(request)) is not None and self._table["dtype"][found]:
             return found  # a reader makes sure under the slot's lock
         nbytes = math.prod(request.raster.size) * pixel_bytes(request.raster)
-        with self._locked(_TABLE):
+        with self._locks.hold(_TABLE):
             for known in np.flatnonzero(self._table["key"] == request.key).tolist():
                 # If it is not there and nobody holds the lock, its decoder has failed or died.
-                if self._table["dtype"][known] or not self._try_lock(known):
+                if self._table["dtype"][known] or not self._locks.try_acquire(known):
                     return known
                 self._table[known] = 0, 0, 0, self._table["held"][known], 0, 0
-                self._unlock(known)
+                self._locks.release(known)
             if (slot := self._make_room(nbytes)) is None:
                 return None
             held = max(self._table["held"][slot], nbytes)
@@ -174,11 +146,11 @@ class DecodeCache:
             self._table["channels"][slot] = pixels.shape[2]
             self._table["dtype"][slot] = ord(pixels.dtype.char)
         finally:
-            self._unlock(slot)
+            self._locks.release(slot)
         return slot
 
     def _make_room(self, nbytes: int) -> int | None:
-        """A slot, locked. One that is done with comes first, as fresh memory costs a page fault for every 4 kB."""
+        """Choose a slot and lock it. A used-up one comes first, as fresh memory costs a page fault for every 4 kB."""
         table = self._table
         held = self._table["held"]
         used = np.flatnonzero(held)
@@ -187,50 +159,21 @@ class DecodeCache:
         done = int((table["uses_left"][used] <= 0).sum())
         fresh = np.flatnonzero(held[: self._most_images] == 0)[:1].tolist()
         choices = [*oldest[:done], *fresh, *oldest[done:]] if spare >= nbytes else [*oldest, *fresh]
-        if (chosen := next(filter(self._try_lock, choices), None)) is None:
+        if (chosen := next(filter(self._locks.try_acquire, choices), None)) is None:
             return None
         spare -= max(nbytes - int(held[chosen]), 0)
         for slot in oldest:
             if spare >= 0:
                 break
-            if slot != chosen and self._try_lock(slot):
+            if slot != chosen and self._locks.try_acquire(slot):
                 spare += int(held[slot])
-                self._release(slot, int(held[slot]))
+                self._slots.release(slot, int(held[slot]))
                 table[slot] = 0
-                self._unlock(slot)
+                self._locks.release(slot)
         return chosen
 
-    def _release(self, slot: int, nbytes: int) -> None:
-        """Give a slot's memory back to the system, where that can be done."""
-        if hasattr(mmap, "MADV_REMOVE"):
-            with self._slots.mapped(slot, nbytes) as pixels:
-                pixels.madvise(mmap.MADV_REMOVE)
 
-    @contextmanager
-    def _locked(self, slot: int, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
-        fcntl.lockf(self._index.descriptors[0], mode, 1, slot)
-        try:
-            yield
-        finally:
-            self._unlock(slot)
-
-    def _try_lock(self, slot: int) -> bool:
-        try:
-            fcntl.lockf(self._index.descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def _unlock(self, slot: int) -> None:
-        fcntl.lockf(self._index.descriptors[0], fcntl.LOCK_UN, 1, slot)
-
-
-def _drop_maps(owner: int) -> None:
-    for key in [key for key in list(_maps) if key[0] == owner]:
-        _maps.pop(key, None)
-
-
-def _copied(pixels: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+def _copy_pixels(pixels: np.ndarray, out: np.ndarray | None) -> np.ndarray:
     if out is None:
         return pixels.copy()
     out[...] = pixels
@@ -254,19 +197,19 @@ def with_shared_rasters(
     If that is known, it is read `uses` times, for that many `pixels` in all.
     """
 
-    def shared(name: str, source: Raster) -> Raster:
+    def share(name: str, source: Raster) -> Raster:
         # Overlapping tiles would decode the same chunks of the tiled codec again and again.
         if source.reads_windows and (name != "image" or math.prod(item.size) > LARGE_PIXELS or source.levels):
             return source
         request = DecodeRequest(key_of(key, checksum(name.encode())) or 1, source, uses, pixels)
-        return SharedRaster(cache, request) if window is None else _SharedWindow(cache, request, window)
+        return _SharedRaster(cache, request) if window is None else _SharedWindow(cache, request, window)
 
-    target = sample_kind(item).map_rasters(item.target, shared)
-    return item._moved(shared("image", item.lazy_image), target, item.history)._with_rasters(shared)
+    target = sample_kind(item).map_rasters(item.target, share)
+    return item._moved(share("image", item.lazy_image), target, item.history)._with_rasters(share)
 
 
-class SharedRaster(Raster):
-    """Each read copies a window from the cache, and counts as one use."""
+class _SharedRaster(Raster):
+    """A raster whose every read copies a window from the cache, and counts as one use."""
 
     def __init__(self, cache: DecodeCache, request: DecodeRequest) -> None:
         source = request.raster
@@ -301,7 +244,7 @@ class SharedRaster(Raster):
         return source.seeks if math.prod(self.size) > LARGE_PIXELS else source.is_cheaper_by_window(uses, pixels)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets the source itself."""
+        """Give another process the source itself."""
         return _same, (self._request.raster,)
 
     def read(self, window: Window) -> np.ndarray:
@@ -321,11 +264,11 @@ class SharedRaster(Raster):
         if uses != _UNCOUNTED or (reduced := source.reduced(factor)) is None:
             return None
         return reduced._replace(
-            raster=SharedRaster(self._cache, DecodeRequest(key_of(key, factor), reduced.raster, uses, pixels))
+            raster=_SharedRaster(self._cache, DecodeRequest(key_of(key, factor), reduced.raster, uses, pixels))
         )
 
     def _fetch(self, window: Window, out: np.ndarray | None) -> np.ndarray:
-        """A source that reads windows gives them itself, unless a worker has prepared the whole image."""
+        """Read a window. A source that reads windows gives it itself, unless a worker has prepared the whole image."""
         source = self._request.raster
         is_direct = self._is_read_directly
         if is_direct and out is None:
@@ -337,7 +280,7 @@ class SharedRaster(Raster):
         return pixels
 
 
-class _SharedWindow(SharedRaster):
+class _SharedWindow(_SharedRaster):
     """A whole raster of which only one tile's `window` is read. That is fetched once."""
 
     def __init__(self, cache: DecodeCache, request: DecodeRequest, window: Window) -> None:
@@ -350,16 +293,13 @@ class _SharedWindow(SharedRaster):
         return super().seekable_jpeg if self._pixels is None else None
 
     def reduced(self, factor: int) -> None:
-        """Its image is decoded once, for all tiles."""
+        """Offer no reduced decoding, since the image is decoded once for all tiles."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A tile that is sent to another process takes its pixels along."""
+        """Send the tile's pixels along to another process."""
         self.read(self._window)
-        return (
-            object.__new__,
-            (_SharedWindow,),
-            vars(self) | {"_cache": None, "_request": None, "place": self.place, "levels": self.levels},
-        )
+        state = vars(self) | {"_cache": None, "_request": None, "place": self.place, "levels": self.levels}
+        return object.__new__, (_SharedWindow,), state
 
     def read(self, window: Window) -> np.ndarray:
         if self._pixels is None:

@@ -17,13 +17,11 @@ from hfvision.utils import GOLDEN, MASK, key_of, scramble
 _LEAST_SIDE = 8  # a Feistel network on a smaller square favours some orders
 _SHARDS_PER_WINDOW = 2
 _SHARD_ORDER, _WITHIN_SHARD, _WITHIN_WINDOW, _WITHIN_GROUP = range(4)
-
-
 _ROUND_FACTORS = tuple(scramble(number) | 1 for number in range(1, 5))
 
 
 def permute(position: int, size: int, key: int) -> int:
-    """Where a random permutation of range(size), chosen by `key`, sends `position`: a Feistel network on a square."""
+    """Send `position` through a random permutation of range(size), chosen by `key`: a Feistel network on a square."""
     if size == 1:
         return 0
     side = _side(size)
@@ -43,19 +41,19 @@ def _side(size: int) -> int:
 
 
 def permute_all(positions: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """`permute` for each of (B,) int64 positions and sizes, and uint64 keys."""
-    from hfvision.streams.order_kernels import permuted
+    """Do `permute` for each of (B,) int64 positions and sizes, and uint64 keys."""
+    from hfvision.streams.order_kernels import permute_in_place
 
     sides = np.fromiter(map(_side, sizes.tolist()), np.uint64, len(sizes))
     factors = np.array((*_ROUND_FACTORS, GOLDEN), np.uint64)
-    permuted(places := positions.astype(np.uint64), sizes.astype(np.uint64), sides, keys, factors)
+    permute_in_place(places := positions.astype(np.uint64), sizes.astype(np.uint64), sides, keys, factors)
     return places.astype(np.int64)
 
 
 @cache
 def lane_numbers(lanes: int) -> np.ndarray:
-    """The lane of each position of a turn. With their bits reversed, every second, fourth... position is a stretch of
-    neighbouring lanes, and those share the shards at their ends."""
+    """Return the lane of each position of a turn."""
+    # With the bits reversed, every second, fourth... position gives neighbouring lanes, which share their end shards.
     return np.argsort([f"{phase:032b}"[::-1] for phase in range(lanes)]).argsort()
 
 
@@ -70,20 +68,21 @@ class Order:
         shards = _permutation(len(sizes), key_of(key, _SHARD_ORDER))
         self._shards = shards[sizes[shards] > 0]
         self._shuffled_ends = sizes[self._shards].cumsum()
-        ends = self._shuffled_ends.tolist()
+        self._ends = self._shuffled_ends.tolist()
         total = int(sizes.sum())
-        self._window_edges = [0, *ends[_SHARDS_PER_WINDOW - 1 : -1 : _SHARDS_PER_WINDOW], total]
+        self._window_edges = [0, *self._ends[_SHARDS_PER_WINDOW - 1 : -1 : _SHARDS_PER_WINDOW], total]
         self._edge_array = np.array(self._window_edges)
         counts = (total - np.arange(lanes) + lanes - 1) // lanes
         by_lane = counts[lane_numbers(lanes).argsort()]
         stops = by_lane.cumsum()[lane_numbers(lanes)]
         self._lane_edges = list(zip((stops - counts).tolist(), stops.tolist(), strict=True))
         self._latest_windows = [(0, 0, 0)] * lanes
-        self._ends, self._shard_facts = ends, lru_cache(4 * lanes)(self._facts_of_shard)
+        self._shard_facts = lru_cache(4 * lanes)(self._facts_of_shard)
 
     def __getitem__(self, position: int) -> int:
         turn, phase = divmod(position, self._lanes)
-        place, (start, stop, key) = self._lane_edges[phase][0] + turn, self._latest_windows[phase]
+        place = self._lane_edges[phase][0] + turn
+        start, stop, key = self._latest_windows[phase]
         if not start <= place < stop:
             start, stop = self._window(phase, place)
             key = key_of(self._key, _WITHIN_WINDOW, start)
@@ -91,8 +90,9 @@ class Order:
         return self._sample(start, stop - start, place - start, key)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        """The same as indexing by each of (B,) int64 positions."""
-        (lane_starts, lane_stops), edges = np.array(self._lane_edges)[positions % self._lanes].T, self._edge_array
+        """Look up (B,) int64 positions at once."""
+        lane_starts, lane_stops = np.array(self._lane_edges)[positions % self._lanes].T
+        edges = self._edge_array
         places = lane_starts + positions // self._lanes
         windows = edges.searchsorted(places, "right")
         starts = np.maximum(edges[windows - 1], lane_starts)
@@ -109,7 +109,7 @@ class Order:
         return self._starts[shards] + np.where(is_whole, rows, permute_all(rows, sizes, keys))
 
     def spans(self) -> Iterator[tuple[int, int, int]]:
-        """Each opening of a shard: the shard, the first position of its window, and the one after the last."""
+        """Yield each opening of a shard: the shard, the first position of its window, and the one after the last."""
         for phase, (lane_start, lane_stop) in enumerate(self._lane_edges):
             stop = lane_start
             while stop < lane_stop:
@@ -118,17 +118,18 @@ class Order:
                 yield from ((shard, first, last + 1) for shard in self._shards[self._ranks(start, stop)].tolist())
 
     def _window(self, phase: int, place: int) -> tuple[int, int]:
-        """The first place of the window around that place of the shuffled shards, and the one after its last."""
-        (lane_start, lane_stop), number = self._lane_edges[phase], bisect_right(self._window_edges, place)
+        """Return the start and the stop of the window around a place in the shuffled shards."""
+        lane_start, lane_stop = self._lane_edges[phase]
+        number = bisect_right(self._window_edges, place)
         return max(self._window_edges[number - 1], lane_start), min(self._window_edges[number], lane_stop)
 
     def _ranks(self, start: int, stop: int) -> slice:
-        """Where among the shuffled shards those of a window are."""
+        """Find where among the shuffled shards those of a window are."""
         first, last = self._shuffled_ends.searchsorted((start, stop - 1), "right").tolist()
         return slice(first, last + 1)
 
     def _sample(self, start: int, count: int, offset: int, key: int) -> int:
-        """The sample at `offset` in the window of `count` places from `start` of the shuffled shards."""
+        """Find the sample at `offset` in the window of `count` places from `start` of the shuffled shards."""
         place = start + permute(offset, count, key)
         first_place, first_sample, size, shard_key = self._shard_facts(bisect_right(self._ends, place))
         # A window that holds the whole shard mixes its rows by itself.
@@ -141,7 +142,7 @@ class Order:
 
 
 class GroupedOrder(Order):
-    """The same, where the samples come in groups, the tiles of one image, that each stay together in their lane.
+    """An order in which each group of samples, such as the tiles of one image, stays together in its lane.
 
     A group is split only where a window ends in it. `group_lengths` gives those of a shard.
     """
@@ -162,13 +163,13 @@ class GroupedOrder(Order):
         return first_sample + permute(within, length, key_of(self._key, _WITHIN_GROUP, first_sample))
 
     def _shuffled_groups(self, start: int, count: int, key: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each group in a window: where it ends there; and its first sample, length, and the part of it inside."""
+        """Return where each group of a window ends there, and its first sample, length, skipped and taken count."""
         ranks = self._ranks(start, start + count)
         groups = []
         for shard in self._shards[ranks].tolist():
             lengths = self._group_lengths(shard).astype(np.int64)
-            own = np.column_stack((self._starts[shard] + lengths.cumsum() - lengths, lengths))
-            groups.append(own[_permutation(len(own), key_of(self._key, _WITHIN_SHARD, shard))])
+            stored = np.column_stack((self._starts[shard] + lengths.cumsum() - lengths, lengths))
+            groups.append(stored[_permutation(len(stored), key_of(self._key, _WITHIN_SHARD, shard))])
         first_samples, lengths = np.concatenate(groups).T
         begins = self._shuffled_ends[ranks][-1] - lengths.sum() + lengths.cumsum() - lengths - start
         taken = (begins + lengths).clip(0, count) - begins.clip(0, count)

@@ -11,7 +11,17 @@ import pyarrow.compute as pc
 
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import name_sample, warn
-from hfvision.streams.stages.base import Change, Columns, Part, Stage, number_column, push_down, pushed_to, raw_items
+from hfvision.streams.stages.base import (
+    Change,
+    Columns,
+    Part,
+    Stage,
+    number_column,
+    object_column,
+    push_down,
+    pushed_to,
+    raw_items,
+)
 from hfvision.streams.stages.select import Subset
 from hfvision.targets.base import GONE, TargetKind
 from hfvision.targets.detection import list_parts
@@ -31,14 +41,7 @@ def without_gone(stage: Stage, kind: TargetKind) -> Stage:
     require_index(stage, "select_classes")
     if kind.classifies == "image":
         return Subset(stage, lambda block: number_column(stage, block, "label") != GONE)
-    return Subset(stage, lambda block: np.diff(_object_labels(stage, block)[0]) > 0)
-
-
-def _object_labels(stage: Stage, block: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the (N + 1,) offsets of a block's samples, and the labels of all their objects."""
-    lists = stage.columns(block, ["labels"])["labels"] if stage.block_sizes[block] else pa.array([])
-    offsets, labels = list_parts(lists.cast(pa.list_(pa.int64())))
-    return offsets, labels.to_numpy()
+    return Subset(stage, lambda block: np.diff(object_column(stage, block, "labels")[0]) > 0)
 
 
 def warn_if_sorted(stage: Stage, class_count: int, ranks: int = 1) -> None:
@@ -90,7 +93,7 @@ def block_classes(stage: Stage, block: int, kind: TargetKind, class_count: int) 
     else:
         from hfvision.render.box_kernels import distinct_labels
 
-        offsets, labels = _object_labels(stage, block)
+        offsets, labels = object_column(stage, block, "labels")
         offsets, labels = distinct_labels(labels, offsets, class_count)
     return BlockClasses(offsets.astype(np.int32), labels.astype(np.min_scalar_type(class_count)))
 
@@ -166,7 +169,7 @@ def _check_unchanged(name: str, is_list: bool, change: Change, metainfo: Metainf
     if is_list and task_kind(metainfo).has_geometry:
         changed_from = Change.OBJECTS if name in ("labels", "classes", "iscrowd") else Change.COORDINATES
     else:
-        changed_from = Change.COORDINATES if name in ("height", "width") else Change.ANYTHING
+        changed_from = Change.COORDINATES if name in ("height", "width", "frames") else Change.ANYTHING
     if change >= changed_from and name not in _NAMING_FIELDS:
         raise ValueError(
             f"filter reads the stored {name!r}, which a map or a hook before it may change. Call filter before map, "
@@ -255,18 +258,24 @@ class _Condition:
         if not len(is_kept):
             return is_kept
         found = self._columns(stage, block)
-        self._unseen -= found.keys()
         columns = {name: found.get(name, pa.nulls(len(is_kept))) for name in self._names}
         for name, column in columns.items():
             _check_unchanged(name, pa.types.is_nested(column.type), stage.traits.change, self._metainfo)
-        try:
-            rows = pa.table(columns | {"#row": np.arange(len(is_kept))}).filter(self._expression)["#row"]
-        except (pa.ArrowException, TypeError):
-            if self._names - found.keys():  # most functions take no column of nulls
-                return is_kept
-            raise
-        self._has_worked = True
-        is_kept[rows.to_numpy()] = True
+        lacks_some = bool(self._names - found.keys())
+        self._unseen -= found.keys()
+        # The text may mention a name that is no field of the expression, so the nulls come second.
+        for table in (found, columns) if lacks_some else (found,):
+            try:
+                rows = pa.table(table | {"#row": np.arange(len(is_kept))}).filter(self._expression)["#row"]
+            except (pa.ArrowException, TypeError):
+                if not lacks_some:  # otherwise the nulls may be to blame, which most functions refuse
+                    raise
+                continue
+            if table is found:
+                self._unseen.clear()
+            self._has_worked = True
+            is_kept[rows.to_numpy()] = True
+            break
         return is_kept
 
     def _columns(self, stage: Stage, block: int) -> Columns:

@@ -1,11 +1,7 @@
-"""Memory that processes share: the buffers of a Loader, and the one file of all processes on a machine.
-
-Fresh shared memory costs a page fault for every 4 kB, about as much as decoding the images. The slots here are
-regions of one sparse, nameless file: it counts against no /dev/shm limit, and is gone with its last process. Where
-`ulimit -f` allows no file of that size, they are spread over several.
-"""
+"""Memory that processes share, and the locks on it. The Loader's buffers and both pixel caches are built of these."""
 
 import ctypes
+import fcntl
 import hashlib
 import mmap
 import os
@@ -14,12 +10,15 @@ import socket
 import struct
 import sys
 import tempfile
+import threading
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from multiprocessing.reduction import DupFd
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,15 +27,18 @@ from hfvision.errors import warn
 _SLOT_BYTES = 2**36  # only addresses: a page takes memory when it is first written
 _SLOT_BYTES_UNDER_LIMIT = 2**32
 _CLOSE_ON_EXEC = 1
-
-
+_MAPS_KEPT = 24
 _CREDENTIALS = struct.Struct("3i")
 _CONNECTION_TRIES = 20
 _CONNECTION_PAUSE = 0.01
 
 
 class SharedSlots:
-    """`count` numbered buffers of up to `slot_bytes`, the same in every process that is started with this object."""
+    """Numbered buffers of up to `slot_bytes` each, the same in every process that is started with this object.
+
+    They are for reuse, since fresh shared memory costs about as much as decoding the images. They are regions of a
+    sparse, nameless file, which counts against no /dev/shm limit, or of several where `ulimit -f` demands that.
+    """
 
     def __init__(self, descriptors: list[int], count: int, slot_bytes: int) -> None:
         self.descriptors = descriptors
@@ -44,18 +46,18 @@ class SharedSlots:
         self.slot_bytes = slot_bytes
         self._maps: dict[int, mmap.mmap] = {}
         for descriptor in descriptors:
-            weakref.finalize(self, os.close, descriptor)
+            weakref.finalize(self, _close_slots, descriptor)
 
     @classmethod
     def create(cls, count: int, most_files: int | None = None) -> "SharedSlots":
-        """Each file holds a descriptor. If `most_files` are too few under `ulimit -f`, there are fewer slots."""
+        """Make new slots. There are fewer if `most_files`, each with a descriptor, are too few under `ulimit -f`."""
         slot_bytes = _SLOT_BYTES
         per_file = count
         if (limit := file_size_limit()) < count * _SLOT_BYTES:
             slot_bytes = max(min(limit, _SLOT_BYTES_UNDER_LIMIT) // mmap.PAGESIZE, 1) * mmap.PAGESIZE
             per_file = max(min(limit // slot_bytes, count), 1)
         files = min(-(-count // per_file), most_files or count)
-        slots = cls([nameless_file() for _ in range(files)], min(count, files * per_file), slot_bytes)
+        slots = cls([_nameless_file() for _ in range(files)], min(count, files * per_file), slot_bytes)
         for descriptor in slots.descriptors:
             os.ftruncate(descriptor, per_file * slot_bytes)
         return slots
@@ -63,26 +65,32 @@ class SharedSlots:
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, ([DupFd(descriptor) for descriptor in self.descriptors], self.count, self.slot_bytes)
 
-    def mapped(self, slot: int, nbytes: int) -> mmap.mmap:
-        """A new map of a slot, which holds a descriptor until it is closed or dropped."""
-        descriptor, offset = self._place(slot, nbytes)
-        return mmap.mmap(descriptor, nbytes, offset=offset)
+    def release(self, slot: int, nbytes: int) -> None:
+        """Give a slot's memory back to the system, where that can be done."""
+        if hasattr(mmap, "MADV_REMOVE"):
+            self.borrow(slot, nbytes).madvise(mmap.MADV_REMOVE)
+
+    def borrow(self, slot: int, nbytes: int) -> mmap.mmap:
+        """Map a slot for a moment. Each map holds a descriptor, so only the last few of the process are kept."""
+        return _recent_map(*self._place(slot, nbytes), self._map_length(nbytes))
 
     def write(self, slot: int, data: memoryview) -> None:
-        """Faster than writing to a new map, which takes a fault for every page."""
+        """Fill a slot from its start. This is faster than writing to a new map, which faults on every page."""
         descriptor, offset = self._place(slot, len(data))
         write_at(descriptor, data, offset)
 
     def buffer(self, slot: int, nbytes: int) -> np.ndarray:
-        """The first `nbytes` of a slot, as a new uint8 array."""
+        """View the first `nbytes` of a slot as a uint8 array. The slot stays mapped."""
         if slot not in self._maps or len(self._maps[slot]) < nbytes:
-            # With room to grow, since mapping anew faults anew.
-            length = min(max(1 << nbytes.bit_length(), 2**20), self.slot_bytes)
-            self._maps[slot] = self.mapped(slot, max(length, nbytes))
+            self._maps[slot] = _map(*self._place(slot, nbytes), self._map_length(nbytes))
         return np.frombuffer(self._maps[slot], np.uint8, nbytes)
 
+    def _map_length(self, nbytes: int) -> int:
+        """Leave room to grow, since a new map faults on every page again."""
+        return min(max(1 << nbytes.bit_length(), 2**20), self.slot_bytes)
+
     def _place(self, slot: int, nbytes: int) -> tuple[int, int]:
-        """The file of a slot, and its offset there."""
+        """Return the file of a slot, and its offset there."""
         if nbytes > self.slot_bytes:
             remedy = (
                 "Raise `ulimit -f`, which limits shared memory too, or use" if self.slot_bytes < _SLOT_BYTES else "Use"
@@ -95,8 +103,51 @@ class SharedSlots:
         return self.descriptors[file], number * self.slot_bytes
 
 
+def _map(descriptor: int, offset: int, length: int) -> mmap.mmap:
+    return mmap.mmap(descriptor, length, offset=offset)
+
+
+_recent_map = lru_cache(_MAPS_KEPT)(_map)
+
+
+def _close_slots(descriptor: int) -> None:
+    _recent_map.cache_clear()  # the next file may get the same descriptor
+    os.close(descriptor)
+
+
+def thread_lock() -> threading.Lock:
+    """Make a lock that is free in a forked child. A cache needs one, as record locks do not keep threads apart."""
+    lock = threading.Lock()
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+    return lock
+
+
+class RecordLocks(NamedTuple):
+    """Numbered locks on a file. They end with a process that is killed, or that closes any map of that file."""
+
+    descriptor: int
+
+    @contextmanager
+    def hold(self, number: int, shared: bool = False) -> Iterator[None]:
+        fcntl.lockf(self.descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, 1, number)
+        try:
+            yield
+        finally:
+            self.release(number)
+
+    def try_acquire(self, number: int) -> bool:
+        try:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def release(self, number: int) -> None:
+        fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, number)
+
+
 def file_size_limit() -> int:
-    """What `ulimit -f` allows, in bytes. It counts the holes of a sparse file, and holds for files in memory too."""
+    """Return the bytes that `ulimit -f` allows. It counts the holes of a sparse file, and files in memory too."""
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
@@ -107,7 +158,7 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
         done += os.pwrite(descriptor, data[done:], offset + done)
 
 
-def nameless_file(name: str = "hfvision-batches", folder: str | None = None) -> int:
+def _nameless_file(name: str = "hfvision-batches", folder: str | None = None) -> int:
     if folder is not None or sys.platform != "linux":
         descriptor, path = tempfile.mkstemp(prefix=name, dir=folder)
         Path(path).unlink()
@@ -138,9 +189,9 @@ class MachineFile:
 
     @classmethod
     def open(cls, purpose: str, nbytes: int, folder: str | None) -> "MachineFile":
-        """In memory, or on the disk of `folder`."""
+        """Find the file that has this purpose, or make it: in memory, or on the disk of `folder`."""
         name = f"hfvision-{hashlib.sha256(f'{os.getuid()} {purpose}'.encode()).hexdigest()[:32]}"
-        descriptor = nameless_file(name, folder)
+        descriptor = _nameless_file(name, folder)
         os.ftruncate(descriptor, nbytes)
         if sys.platform != "linux":
             return cls(descriptor)
@@ -149,16 +200,13 @@ class MachineFile:
             beacon.bind(f"\0{name}")
         except OSError:
             beacon.close()
-            return cls(_replaced_by_first(descriptor, name))
+            return cls(_join_first_process(descriptor, name))
         beacon.listen(socket.SOMAXCONN)
         return cls(descriptor, beacon)
 
-    def write(self, data: memoryview, offset: int) -> None:
-        write_at(self.descriptor, data, offset)
 
-
-def _replaced_by_first(descriptor: int, name: str) -> int:
-    """A descriptor of the file of the process that listens at `name`. If that cannot be had, the given one."""
+def _join_first_process(descriptor: int, name: str) -> int:
+    """Open the file of the process that listens at `name`. If that fails, return the given descriptor."""
     for _ in range(_CONNECTION_TRIES):
         with socket.socket(socket.AF_UNIX) as visitor, suppress(OSError):
             visitor.setblocking(False)

@@ -538,9 +538,9 @@ def epochs_of(stream: Stream[Any]) -> SeededDataset:
 
 def map_stream(stream: Stream[Any], transform: Transform, part: ItemPart = "item") -> Stream[Any]:
     """Map a transform that is given only `part` of each item."""
-    change = change_of(transform)
-    if part == "image":  # it cannot reach the target, and must keep the size that boxes or masks have
-        change = min(change, Change.PIXELS if stream._kind.has_geometry else Change.COORDINATES)
+    # A function of the image cannot reach the target, and must keep the size that boxes or masks have.
+    of_image = Change.PIXELS if stream._kind.has_geometry else Change.COORDINATES
+    change = change_of(transform, of_image if part == "image" else Change.ANYTHING)
     return stream._over(Mapped(stream._stage, transform, change), transform._metainfo(stream.metainfo))
 
 

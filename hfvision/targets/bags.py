@@ -14,7 +14,7 @@ from hfvision.window import Size
 
 
 class BagFacts(NamedTuple):
-    """Stands for a bag that has not been made."""
+    """The key, the size and the label of a bag that has not been made."""
 
     key: str
     instances: int
@@ -48,7 +48,7 @@ class Bags(TargetKind):
         return item._asdict()
 
     def batch_fields(self, items: Sequence[Any], canvas: Size) -> BatchFields:
-        """A sparse field travels as its indices and its values."""
+        """Collate the bags. A sparse field travels as its indices and its values."""
         from hfvision.bags import assemble_bags, collate_bags
 
         arrays = {}

@@ -31,7 +31,7 @@ def unchanged(item):
     ("transform", "keep"),
     [
         (T.ColorJitter(0.4), lambda info: len(info["boxes"]) > 2),
-        (T.RandomErasing(), pc.field("width") > 50),
+        (T.RandomErasing(), pc.field("width") > 60),
         (T.Compose([T.Resize(20), T.RandomHorizontalFlip()]), lambda info: "sign" in info["classes"]),
         (T.Letterbox(20), pc.list_value_length(pc.field("labels")) > 2),
         (T.Mosaic(16), lambda info: info["image_id"] % 2),
@@ -74,6 +74,11 @@ def test_a_label_outlasts_crops_and_image_hooks_but_not_mixing(tmp_path):
             stream.filter(is_dog)
 
 
+def test_a_transform_of_objects_is_noticed_in_the_image_hook_too(shard_dir):
+    with pytest.raises(ValueError, match="stored 'labels'"):
+        hfvision.stream(shard_dir, "train", transform=T.FilterObjects()).filter(lambda info: len(info["labels"]))
+
+
 def test_a_change_of_classes_after_the_map_counts(scenes):
     def signs(stream):
         return stream.select_classes(["sign"])
@@ -95,7 +100,7 @@ def test_hold_out_chooses_as_before_the_map(scenes, options):
 @pytest.mark.parametrize("then", [lambda s: s, lambda s: s.select(range(20))])
 def test_no_mosaic_takes_an_image_from_the_other_side(scenes, then):
     for part in then(scenes.map(T.Mosaic(16))).hold_out(0.4):
-        partners = {key for item in part for key in item.target.extras["mixed_with"]}
+        partners = {key for batch in Loader(part, 8) for mixed in batch.extras["mixed_with"] for key in mixed}
         assert partners and partners <= set(keys(Loader(part, 8)))
 
 

@@ -21,6 +21,7 @@ from hfvision.data.item import Item
 from hfvision.shards.schema import CONTENT
 from hfvision.streams.decode_cache import DecodeCache
 from hfvision.streams.sources.shard_reader import RemoteShard
+from hfvision.targets.detection import list_parts
 from hfvision.targets.registry import sample_info
 from hfvision.transforms.base import Context
 from hfvision.window import Window
@@ -130,7 +131,7 @@ def inherit_traits(parents: Sequence["Stage"], **overrides: Any) -> Traits:
         decoding = SharedDecoding(max(image_bytes), max(sample_bytes), sum(caches, ()))
     inherited = Traits(
         has_columns=all(traits.has_columns for traits in below),
-        change=max(traits.change for traits in below),
+        change=max((traits.change for traits in below), default=Change.NOTHING),
         is_shuffled=all(traits.is_shuffled for traits in below),
         is_interleaved=any(traits.is_interleaved for traits in below),
         needs_partners=any(traits.needs_partners for traits in below),
@@ -229,7 +230,7 @@ class Stage:
         parent, position, cycle = self.locate(position, cycle)
         return parent.unshuffled_position(position, cycle)
 
-    # Callers outside this package, until they use `traits`, `sources` and `pushed_to`
+    # For callers outside this package
 
     @property
     def shared_decoding(self) -> SharedDecoding | None:
@@ -345,6 +346,13 @@ def number_column(stage: Stage, block: int, name: str) -> np.ndarray:
     if not stage.block_sizes[block]:
         return np.zeros(0, np.int64)
     return stage.columns(block, [name])[name].cast(pa.int64()).fill_null(UNLABELLED).to_numpy()
+
+
+def object_column(stage: Stage, block: int, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Read an integer field of all objects in a block. Return the (N + 1,) offsets of its samples, and the values."""
+    lists = stage.columns(block, [name])[name] if stage.block_sizes[block] else pa.array([])
+    offsets, values = list_parts(lists.cast(pa.list_(pa.int64())))
+    return offsets, values.to_numpy()
 
 
 class Part(NamedTuple):

@@ -16,6 +16,8 @@ from hfvision.utils import GOLDEN, key_of
 
 @dataclass(eq=False)
 class Concatenated(Stage):
+    """The samples of several parts, one part after another."""
+
     parts: tuple[Stage, ...]
 
     @property

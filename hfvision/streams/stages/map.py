@@ -32,6 +32,7 @@ from hfvision.targets.base import GONE, Relabeling
 from hfvision.targets.detection import OBJECT_FACTS, list_parts, only_objects
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.transforms.base import Context, Transform, run_transform
+from hfvision.transforms.containers import Function
 from hfvision.transforms.history import with_source_size
 from hfvision.utils import key_of
 
@@ -48,25 +49,23 @@ _FARTHEST = 4096
 _IMAGE_COLUMNS = frozenset(("key", "source_key", "image_id", "height", "width", CONTENT))  # no target changes these
 
 _CONTAINERS = (T.Compose, T.During, T.RandomApply, T.RandomChoice, T.RandomOrder)
+_RECOLORING = (T.ColorJitter, T.RandomPhotometricDistort, T.RandomHSV, T.RandomGamma, T.Grayscale, T.RandomGrayscale)
+_OTHER_LOCAL = (T.RandomSolarize, T.RandomPosterize, T.Rescale, T.GaussianBlur, T.GaussianNoise, T.JPEG)
+_RESIZING = (T.Resize, T.RandomResize, T.RandomShortestSize, T.ScaleJitter, T.Letterbox)
 _KNOWN_CHANGES: dict[Change, tuple[type, ...]] = {
-    Change.COLORS: (
-        *(T.ColorJitter, T.RandomPhotometricDistort, T.RandomHSV, T.RandomGamma, T.RandomSolarize, T.RandomPosterize),
-        *(T.Grayscale, T.RandomGrayscale, T.GaussianBlur, T.GaussianNoise, T.RandomAdjustSharpness, T.JPEG),
-        T.Rescale,
-    ),
+    Change.COLORS: (*_RECOLORING, *_OTHER_LOCAL, T.RandomAdjustSharpness),
     Change.PIXELS: (T.RandomAutocontrast, T.RandomEqualize, T.RandomErasing),
-    Change.COORDINATES: (
-        *(T.RandomHorizontalFlip, T.RandomVerticalFlip, T.RandomRotate90),
-        *(T.Resize, T.RandomResize, T.RandomShortestSize, T.ScaleJitter, T.Letterbox),
-    ),
+    Change.COORDINATES: (*_RESIZING, T.RandomHorizontalFlip, T.RandomVerticalFlip, T.RandomRotate90),
 }
 
 
-def change_of(transform: Any) -> Change:
-    """Tell how much of a sample a transform may change. A user's function or subclass may change anything."""
+def change_of(transform: Any, of_functions: Change) -> Change:
+    """Tell how much of a sample a transform may change. `of_functions` holds for functions and torchvision's."""
     kind = type(transform)
     if kind in _CONTAINERS:
-        return max(map(change_of, transform.transforms), default=Change.COLORS)
+        return max((change_of(step, of_functions) for step in transform.transforms), default=Change.COLORS)
+    if kind in (Function, T.FromTorchvision):
+        return of_functions
     only_warps = kind.__module__.startswith(T.__name__) and issubclass(kind, T.Geometric) and not transform._mixes()
     known = (change for change, kinds in _KNOWN_CHANGES.items() if kind in kinds)
     return next(known, Change.OBJECTS if only_warps else Change.ANYTHING)
@@ -273,18 +272,25 @@ class Mapped(_Changed):
             raise
 
 
-@dataclass(eq=False)
-class Relabeled(_Changed):
-    relabeling: Relabeling
+class _Rewritten(_Changed):
+    """A stage that changes the raw samples too."""
+
+    def _rewrite(self, item: Item[Any]) -> Item[Any]:
+        raise NotImplementedError
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
-        return self._relabel(self.parent.item(position, cycle, context))
+        return self._rewrite(self.parent.item(position, cycle, context))
 
     def raw_item(self, position: int, cycle: int) -> Any:
-        return self._relabel(self.parent.raw_item(position, cycle))
+        return self._rewrite(self.parent.raw_item(position, cycle))
 
     def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
-        return ((origin, self._relabel(item)) for origin, item in self.parent.whole_images())
+        return ((origin, self._rewrite(item)) for origin, item in self.parent.whole_images())
+
+
+@dataclass(eq=False)
+class Relabeled(_Rewritten):
+    relabeling: Relabeling
 
     def columns(self, block: int, names: Collection[str]) -> Columns:
         new_labels = self.relabeling.labels
@@ -310,7 +316,7 @@ class Relabeled(_Changed):
         columns |= only_objects({name: columns[name] for name in columns.keys() & OBJECT_FACTS}, labels != GONE)
         return {name: values for name, values in columns.items() if name in names}
 
-    def _relabel(self, item: Item[Any]) -> Item[Any]:
+    def _rewrite(self, item: Item[Any]) -> Item[Any]:
         classes = self.relabeling.old.classes
         if item.metainfo and item.metainfo.classes is not classes and item.metainfo.classes != classes:
             return item  # as it is before a transform that gives it these classes
@@ -319,27 +325,18 @@ class Relabeled(_Changed):
 
 
 @dataclass(eq=False)
-class Retargeted(_Changed):
+class Retargeted(_Rewritten):
     """New `targets` for some keys, and `metainfo` for all images. Only `blocks_changed` hold those keys."""
 
     targets: Mapping[str, Any]
     metainfo: Metainfo
     blocks_changed: frozenset[int]
 
-    def item(self, position: int, cycle: int, context: Context) -> Any:
-        return self._retarget(self.parent.item(position, cycle, context))
-
-    def raw_item(self, position: int, cycle: int) -> Any:
-        return self._retarget(self.parent.raw_item(position, cycle))
-
-    def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
-        return ((origin, self._retarget(item)) for origin, item in self.parent.whole_images())
-
     def columns(self, block: int, names: Collection[str]) -> Columns:
         is_unchanged = block not in self.blocks_changed or set(names) <= _IMAGE_COLUMNS
         return self.parent.columns(block, names) if is_unchanged else columns_from_items(self, block, names)
 
-    def _retarget(self, item: Item[Any]) -> Item[Any]:
+    def _rewrite(self, item: Item[Any]) -> Item[Any]:
         if item.key not in self.targets:
             return item.replace(metainfo=self.metainfo)
         kind = task_kind(self.metainfo)

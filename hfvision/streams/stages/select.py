@@ -35,7 +35,16 @@ _SHARDS_PER_LANE = 16
 _OPEN_IMAGE_BYTES = 600 * 10**6
 
 
-class Subset(Pinned):
+class _Chosen(Pinned):
+    """Some of the parent's samples."""
+
+    def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
+        samples = (self.raw_item(position, 0) for position in range(self.length))
+        kept = {key for sample in samples for key in (sample.key, sample.source_key)}  # a stored tile is a whole image
+        return ((origin, item) for origin, item in self.parent.whole_images() if item.key in kept)
+
+
+class Subset(_Chosen):
     """The parent's samples, each as many times as `copies(block)` says, in the parent's blocks."""
 
     def __init__(self, parent: Stage, copies: Callable[[int], np.ndarray]) -> None:
@@ -61,11 +70,8 @@ class Subset(Pinned):
     def group_lengths(self, block: int) -> np.ndarray:
         return np.diff(self._rows[block].searchsorted(self.parent.group_lengths(block).cumsum()), prepend=0)
 
-    def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
-        return _images_in(self)
 
-
-class Selection(Pinned):
+class Selection(_Chosen):
     """The parent's samples at (N,) `positions`, in that order. Each keeps the draws of its entry in `seed_positions`.
 
     A block is a stretch of them that lies in one block of the parent.
@@ -110,9 +116,6 @@ class Selection(Pinned):
     def group_lengths(self, block: int) -> np.ndarray:
         return _stretch_lengths(super().group_lengths(block).cumsum().searchsorted(self._rows(block), "right"))
 
-    def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
-        return _images_in(self)
-
     def unshuffled(self) -> Stage:
         order = self._positions.argsort(kind="stable")
         return Selection(self.parent, self._positions[order], self._seed_positions[order])
@@ -126,19 +129,14 @@ class Selection(Pinned):
 
     def _rows(self, block: int) -> np.ndarray:
         """Return where the block's samples are in the parent's block."""
-        start, parent_start = self.blocks.starts[block], self.parent.blocks.starts[self._parent_blocks[block]]
+        start = self.blocks.starts[block]
+        parent_start = self.parent.blocks.starts[self._parent_blocks[block]]
         return self._positions[start : start + self.block_sizes[block]] - parent_start
 
 
 def _stretch_lengths(numbers: np.ndarray) -> np.ndarray:
     """Measure the stretches of equal values in (N,) numbers from 0."""
     return np.diff(np.flatnonzero(np.diff(numbers, prepend=-1)), append=len(numbers))
-
-
-def _images_in(subset: Stage) -> Iterator[tuple[Hashable, Item[Any]]]:
-    samples = (subset.raw_item(position, 0) for position in range(subset.length))
-    kept = {key for sample in samples for key in (sample.key, sample.source_key)}  # a stored tile is a whole image
-    return ((origin, item) for origin, item in subset.parent.whole_images() if item.key in kept)
 
 
 @dataclass(eq=False)

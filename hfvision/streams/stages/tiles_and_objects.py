@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
@@ -31,6 +31,7 @@ from hfvision.streams.stages.base import (
     columns_from_items,
     inherit_traits,
     number_column,
+    object_column,
     raw_items,
 )
 from hfvision.targets.detection import list_parts
@@ -167,14 +168,8 @@ class Tiled(ImageParts):
     def identity(self) -> list[Any]:
         rules = self._rules
         numbers = *rules.tiling.overlap, rules.min_area_ratio, rules.keep_empty, rules.include_whole, rules.pad
-        return [
-            "tile",
-            rules.tiling.size,
-            [float(n) for n in numbers],
-            str(rules.seed),
-            *filter(None, [rules.level]),
-            self.parent.identity,
-        ]
+        level = [rules.level] if rules.level else []
+        return ["tile", rules.tiling.size, [float(n) for n in numbers], str(rules.seed), *level, self.parent.identity]
 
     def _cut(self, item: Item[Any], part: Window) -> Item[Any]:
         return self._rules.cut(item, part)
@@ -241,26 +236,20 @@ class ObjectCrops(ImageParts):
 
     @cached_property
     def traits(self) -> Traits:
-        return inherit_traits(
-            self.parents, is_interleaved=False, shared_decoding=self._decoding, gives_single_objects=True
-        )
+        return replace(super().traits, gives_single_objects=True)
 
     def columns(self, block: int, names: Collection[str]) -> Columns:
         name = "label" if self._rules.as_label else "labels"
         if set(names) != {name}:
             return super().columns(block, names)
-        labels = pa.array(self._object_field(block, "labels")[1][self._object_field(block, "iscrowd")[1] == 0])
+        labels = pa.array(
+            object_column(self.parent, block, "labels")[1][object_column(self.parent, block, "iscrowd")[1] == 0]
+        )
         return {name: labels if self._rules.as_label else pa.ListArray.from_arrays(np.arange(len(labels) + 1), labels)}
 
     def _count_parts(self, block: int, sizes: np.ndarray) -> np.ndarray:
-        offsets, iscrowd = self._object_field(block, "iscrowd")
+        offsets, iscrowd = object_column(self.parent, block, "iscrowd")
         return np.diff(np.concatenate(([0], (iscrowd == 0).cumsum()))[offsets]).astype(np.int32)
-
-    def _object_field(self, block: int, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the offsets of the images of a block, and that field of all their objects."""
-        lists = self.parent.columns(block, [name])[name] if self.parent.block_sizes[block] else pa.array([])
-        offsets, values = list_parts(lists.cast(pa.list_(pa.int64())))
-        return offsets, values.to_numpy()
 
     def _parts(self, image: int, item: Item[Any]) -> list[int]:
         return np.flatnonzero(_objects(item).iscrowd == 0).tolist()
@@ -292,9 +281,8 @@ class ObjectCrops(ImageParts):
         else:
             target: Any = one.replace(extras=one.extras | extras)
             crop = (ImageWithBoxes if is_upright else ImageWithRotatedBoxes)(item.lazy_image, target, **details)
-        return apply_operations(
-            crop, [Warp(scale_and_shift(scale, scale, -left * scale, -top * scale), (height, width))]
-        )
+        matrix = scale_and_shift(scale, scale, -left * scale, -top * scale)
+        return apply_operations(crop, [Warp(matrix, (height, width))])
 
 
 def _upright_bounds(boxes: np.ndarray) -> np.ndarray:

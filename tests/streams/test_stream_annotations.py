@@ -123,6 +123,19 @@ def test_an_expression_chooses_as_a_function_does(pets, scenes):
         pets.filter(field("widht") > 3)
 
 
+def test_an_expression_finds_fields_of_any_name_and_in_only_some_streams(pets, tmp_path):
+    extras = [{"left eye": n, "scan": {"area": n}} for n in range(4)]
+    items = (ImageWithLabel(texture(8, 8, n), Label(0, extras[n]), key=f"e{n}") for n in range(4))
+    eyes = hfvision.stream(write(items, tmp_path, classes=["cat"]))
+    for stream in (eyes, hfvision.concat(pets, eyes)):
+        assert keys(stream.filter(pc.field("left eye") > 1)) == ["e2", "e3"]
+        assert keys(stream.filter(pc.field("scan", "area") > 2)) == ["e3"]
+    assert len(hfvision.concat(pets, eyes).filter((pc.field("left eye") == 0) | (pc.field("patient") == "p3"))) == 6
+    for expression, message in ((pc.field("area").is_null(), "No sample has 'area'"), (pc.field("key") > 1, "key > 1")):
+        with pytest.raises(ValueError, match=message):
+            pets.filter(expression)
+
+
 def test_the_chores_make_no_item_for_each_row(pets, scenes, monkeypatch):
     made, raw_item = [], Rows.raw_item
     monkeypatch.setattr(Rows, "raw_item", lambda *arguments: made.append(1) or raw_item(*arguments))

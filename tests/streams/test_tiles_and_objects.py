@@ -199,6 +199,16 @@ def test_the_cache_keeps_to_its_limit_and_gives_the_right_pixels():
         assert sum(os.fstat(own).st_blocks for own in cache._slots.descriptors) * 512 < 2_100_000
 
 
+@pytest.mark.parametrize(("reads", "images_held"), [(2, 6), (3, 1)])
+def test_an_image_is_released_after_its_last_tile(reads, images_held):
+    cache, pixels = DecodeCache(limit=10**8), texture(400, 500)
+    for key in range(1, 7):
+        for _ in range(reads):
+            cache.read(DecodeRequest(key, ArrayRaster(pixels), uses=3), Window(0, 0, 8, 8))
+    held = sum(os.fstat(descriptor).st_blocks for descriptor in cache._slots.descriptors) * 512
+    assert round(held / pixels.nbytes) == images_held
+
+
 def test_a_decoder_that_dies_holds_nobody_up():
     class Deadly(ArrayRaster):
         def read_uncached(self):
