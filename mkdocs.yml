@@ -21,7 +21,7 @@ plugins:
       handlers:
         python:
           options:
-            filters: ["!^_", "!^(about|arguments|as_boxes|backward|between|details|forward|object_fields|source_window)$"]
+            filters: ["!^_", "!^(about|as_boxes|backward|between|details|forward|object_fields|source_window)$"]
             inherited_members: true
             merge_init_into_class: true
             show_root_full_path: false

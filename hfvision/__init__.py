@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hfvision import ops, recipes, transforms
 from hfvision.checks import Report, check
+from hfvision.data import file_raster as _file_raster
 from hfvision.data.item import (
     Clip,
     ImageWithBoxes,
@@ -28,6 +29,7 @@ from hfvision.integrations import datasets_names
 from hfvision.integrations.datasets_map import map_dataset
 from hfvision.integrations.webdataset_stage import webdataset_stage
 from hfvision.metrics.coco_json import coco_ground_truth, coco_results
+from hfvision.storage.store import FileInPlace as _FileInPlace
 from hfvision.streams.constructors import concat, mix, stream
 from hfvision.streams.stream import Stream
 from hfvision.tiling.merge import merge_predictions
@@ -143,4 +145,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
+_file_raster.open_link = _FileInPlace
 datasets_names.install()

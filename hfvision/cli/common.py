@@ -66,7 +66,7 @@ def parse_dataset_options(name: str, words: list[str]) -> dict[str, Any]:
         given.setdefault(flag[2:].replace("-", "_"), []).append(value)
     options = {option: _option_value(values) for option, values in given.items()}
     if (declaration := CATALOG[known_name(name)]) is not AUTO:
-        declaration.checked_options(name, options)  # before one of them can clash with an argument of ours
+        declaration.parse_options(name, options)  # before one of them can clash with an argument of ours
     return options
 
 

@@ -82,7 +82,7 @@ def _choose_items(
         items = [item.replace(image=item.lazy_image.with_bands(bands)) for item in items]
     if not tile:
         return items
-    grids = [Tiling.checked(tile, _OVERLAP).windows(item.size) for item in items]
+    grids = [Tiling.from_arguments(tile, _OVERLAP).windows(item.size) for item in items]
     places = map(Partition(np.array(list(map(len, grids)))).find, _choose_positions(sum(map(len, grids)), count, rng))
     return [slice_item(items[image], grids[image][number], _MIN_AREA_RATIO) for image, number in places]
 

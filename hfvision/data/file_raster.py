@@ -456,8 +456,3 @@ def not_rgb(tiff: TiffImage, name: object) -> DataError:
         f"{name} has {tiff.bands} band(s) of {tiff.dtype} that cannot be read in place as 8-bit RGB. {KEEP_NATIVE}."
     )
     return DataError(message).about("unreadable_image", name)
-
-
-class EncodedRaster(FileRaster):
-    def __init__(self, file: Encoded, kind: str = "photo", fill: float = 0) -> None:
-        super().__init__(file, "rgb" if kind == "photo" else "mask", fill)

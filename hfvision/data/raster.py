@@ -366,11 +366,3 @@ def present_values(values: np.ndarray) -> np.ndarray:
     """Return the distinct values. Masks have long runs, so it sorts only the first value of each."""
     flat = values.ravel()
     return np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))
-
-
-def __getattr__(name: str) -> type:
-    if name != "EncodedRaster":
-        raise AttributeError(name)
-    from hfvision.data.file_raster import EncodedRaster
-
-    return EncodedRaster

@@ -58,7 +58,7 @@ def read(files: FileTree, *, img_dir: PathOption = None, ann_dir: PathOption = N
     named = [(split_of(pair.stem) or split, pair) for split, pair in pairs.found]
     labelled = [(split, pair) for split, pair in named if split != "test" or pair.annotation]
     rules = MaskRules(_CLASSES, PALETTE, reduce_zero_label=True)
-    return semantic_contents(replace(pairs, found=labelled).annotated(), rules, "auto")
+    return semantic_contents(replace(pairs, found=labelled).annotated_splits(), rules, "auto")
 
 
 DATASETS = {

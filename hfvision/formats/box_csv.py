@@ -402,7 +402,7 @@ def _read_image(finder: ImageFinder, listed: _ImageRows) -> _ImageBoxes | None:
     if table.is_open_images and not finder.find_any_suffix(name, table.file.folder, split):
         remark("missing_image", line, f"{line} names {name!r}, which this split lacks, so a build leaves it out.")
         return None
-    image = finder.required([name], table.file.folder, split, line)
+    image = finder.require([name], table.file.folder, split, line)
     height, width = [whole_number(first[column] or "0", line) for column in table.layout.size] or (0, 0)
     boxes = list(filter(None, read_all_valid(rows, lambda row: table.parse_box(*row), lambda row: row[0])))
     size = (height, width) if height and width else None

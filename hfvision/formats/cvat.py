@@ -128,7 +128,7 @@ class _Export:
         name = element.get("name", "")
         subset = element.get("subset", self._subset)
         split = self._split_of(subset, place)
-        image = self._finder.required([name], f"{self._file.folder}/images/{subset}".strip("/"), split, place)
+        image = self._finder.require([name], f"{self._file.folder}/images/{subset}".strip("/"), split, place)
         tags = element.findall("tag")
         shapes = [child for child in element if child.tag != "tag" and not _is_outside(child)]
         placed = [(Location(self._file, f"{place.record}, shape {n}"), shape) for n, shape in enumerate(shapes, 1)]

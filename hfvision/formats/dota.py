@@ -42,7 +42,7 @@ def read(
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
     pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
-    splits = pairs.annotated(keep_unlabelled_splits=True)
+    splits = pairs.annotated_splits(keep_unlabelled_splits=True)
     label_files = (pair.annotation for pairs in splits.values() for pair in pairs)
     objects = dict(read_valid(label_files, lambda file: (file, _read_objects(file)), "bad_annotation"))
     used = {name for found in objects.values() for _, _, name, _ in found}

@@ -310,7 +310,7 @@ def _read_drawing(
             "Choose it with image_field, and keep the regions of one image in each task."
         )
     name = _file_name(task.data[field])
-    image = finder.required([name, _UPLOAD_PREFIX.sub("", name)], place.file.folder, split, place)  # type: ignore[attr-defined]
+    image = finder.require([name, _UPLOAD_PREFIX.sub("", name)], place.file.folder, split, place)  # type: ignore[attr-defined]
     drawing = _read_results(chosen.result, image, place)
     task_data = {key: value for key, value in task.data.items() if key != field}
     return drawing._replace(attributes={**task_data, **drawing.attributes}, split=split)

@@ -148,7 +148,7 @@ def _find_image(finder: ImageFinder, file: File, document: _LabelMeFile) -> File
         beside = finder.find_any_suffix(f"{file.folder}/{file.stem}", file.folder, split)
         if beside and beside.folder == file.folder and beside.stem != base_name.rpartition(".")[0]:
             return beside
-        return finder.required([named, file.stem], file.folder, split, file)
+        return finder.require([named, file.stem], file.folder, split, file)
     name = file.stem + (File(base_name, "", 0, file.changed).suffix or ".png")
     path, location = (text.removesuffix(file.name) + name for text in (file.path, file.location))
     decoded_bytes = len(document.image_data) * 3 // 4

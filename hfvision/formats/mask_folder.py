@@ -68,7 +68,7 @@ def read(
     folders = RasterFolders(files.with_outside(), rasters, raster_kinds or {})
     pairs = find_masks(files, img_dir, ann_dir, img_suffix, seg_map_suffix, folders)
     splits = (
-        following_loose_lists(files, pairs).annotated()
+        following_loose_lists(files, pairs).annotated_splits()
         if ann_file is None
         else _read_listed_pairs(files, pairs, ann_file)
     )
@@ -137,7 +137,7 @@ def _read_listed_pairs(files: FileTree, pairs: FilePairs, ann_file: str | dict[s
     finder = PairFinder(pairs)
     splits = {}
     for split, file in listed_splits(files, "ann_file", ann_file).items():
-        listed = finder.listed(file)
+        listed = finder.read_list(file)
         for line, pair in listed:
             if not pair.annotation:
                 message = f"{line} names {pair.image}, which has no mask. Add it, or take the line out."

@@ -108,7 +108,7 @@ def register(
     if base is AUTO:
         raise ValueError("register takes the name of one format. `hfvision check --data-dir DIR` tells which it is.")
     CATALOG[name] = replace(
-        Declaration(partial(base.read, **base.checked_options(name, options)), base.task),
+        Declaration(partial(base.read, **base.parse_options(name, options)), base.task),
         downloads=[Download(url, checksum) for url, checksum in (downloads or {}).items()],
         data_dir=None if data_dir is None else os.fspath(data_dir),
     )
@@ -206,7 +206,7 @@ class SourceDataset:
         if CATALOG[name] is AUTO:
             name = _recognise_name(data_dir)
         declaration = CATALOG[name]
-        checked = declaration.checked_options(name, {k: v for k, v in options.items() if k != "mirror"})
+        checked = declaration.parse_options(name, {k: v for k, v in options.items() if k != "mirror"})
         data_dir = declaration.data_dir if data_dir is None else data_dir
         if data_dir is None and not declaration.files(checked):
             needs = f"{name} needs data_dir (--data-dir): the folder that holds the dataset."

@@ -28,7 +28,7 @@ _FIELDS = {"truncation": Value("int8"), "occlusion": Value("int8")}
 
 def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption = None) -> Contents:
     pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
-    splits = pairs.annotated(keep_unlabelled_splits=True)
+    splits = pairs.annotated_splits(keep_unlabelled_splits=True)
     samples = {
         split: [Sample(p.image, partial(_read_columns, p.annotation), annotation=p.annotation) for p in pairs]
         for split, pairs in splits.items()

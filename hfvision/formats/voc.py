@@ -128,7 +128,7 @@ def _find_splits(
             warn_or_note("unclear_split", texts[0], f"{message} Name them train.txt, val.txt or test.txt.")
         folders = dict.fromkeys(("image_dir", "ann_dir"))
         by_name = find_pairs(tree, folders, lambda *_: images, lambda *_: plain_stems(annotations))
-        return following_loose_lists(tree, by_name).annotated()
+        return following_loose_lists(tree, by_name).annotated_splits()
     splits = {}
     for split, rivals in group_by_split(lists, str, "").items():
         only(rivals, f"the list of the {split} split")

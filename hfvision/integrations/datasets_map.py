@@ -96,7 +96,7 @@ def map_dataset(
         assert mapped[0]["image"].shape == (64, 64, 3)
         ```
     """
-    tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
+    tiles = TileRules(Tiling.from_arguments(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
     run = HostPipeline.from_options(pipeline, tiles, is_tiled=tile is not None)
     layout = ColumnOptions(box_format, normalized_boxes, columns, classes)
 

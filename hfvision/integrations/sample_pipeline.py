@@ -15,7 +15,7 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import read_once
 from hfvision.tiling.rules import TileRules, check_tileable, decoded_once
 from hfvision.transforms.base import Context, Transform, run_transform, sample_rng
-from hfvision.transforms.containers import TransformLike, as_transform
+from hfvision.transforms.containers import TransformLike, as_transform, draws_partners
 
 _RECENT_ITEMS = 64
 
@@ -46,7 +46,7 @@ class HostPipeline:
 
     @property
     def mixes(self) -> bool:
-        return self.transform is not None and self.transform._mixes()
+        return self.transform is not None and draws_partners(self.transform)
 
     def items(
         self, item: Item[Any], reading_seed: int, epoch: int | None, recent: "RecentItems | None" = None

@@ -139,7 +139,7 @@ def webdataset_stage(
     """
     if not isinstance(metainfo, Metainfo | None):
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
-    tiles = TileRules(Tiling.checked(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
+    tiles = TileRules(Tiling.from_arguments(tile, overlap), min_area_ratio, keep_empty, include_whole, pad, seed)
     run = HostPipeline.from_options(pipeline, tiles, is_tiled=tile is not None)
     names = metainfo.classes if classes is None and metainfo and metainfo.classes else classes
     stated = ColumnOptions(box_format, normalized_boxes, columns, classes)

@@ -211,7 +211,7 @@ class BatchMaker:
     With `packs_masks`, instance masks go as bits. With `packs_plans`, RGB images go as plans for a GPU.
     """
 
-    epochs: SeededDataset
+    dataset: SeededDataset
     collate_options: CollateOptions
     skips: bool
     skip_keys: frozenset[str]
@@ -247,13 +247,13 @@ class BatchMaker:
     ) -> tuple[PackedBatch, np.ndarray]:
         """Collate and transform the samples, and write them into one buffer."""
         valid = job.valid.copy()
-        step = _StepId(self.epochs.seed, self.epochs.actual(job.epoch), job.step)
+        step = _StepId(self.dataset.seed, self.dataset.actual(job.epoch), job.step)
         valid[list(skipped)] = False
         # Tiny images arrive as finished fields. All other samples still have to be collated.
         fields = self.collate_options.fields(samples, step) if isinstance(samples, list) else samples
         fields.attributes["valid"] = valid
         if fields.assemble is not None:  # a bag is a plain TensorDict, which has no place for its key
-            fields.attributes["keys"] = [self.epochs.raw_item(place, job.epoch).key for place in job.positions]
+            fields.attributes["keys"] = [self.dataset.raw_item(place, job.epoch).key for place in job.positions]
         fields = self.collate_options.apply_transform(fields, step)
         fields, buffer = write_pending(fields, allocate, self.packs_masks, self.packs_plans)
         return PackedBatch(fields, len(buffer), skipped, timing.take_seconds()), buffer
@@ -262,7 +262,7 @@ class BatchMaker:
         if not self.skip_keys:
             return False
         try:
-            sample = self.epochs.raw_item(position, epoch)
+            sample = self.dataset.raw_item(position, epoch)
         except DataError:  # reading the sample will raise it again
             return False
         return sample.key in self.skip_keys or sample.source_key in self.skip_keys
@@ -275,7 +275,7 @@ class BatchMaker:
         """
 
         def image(position: int) -> Raster:
-            return self.epochs.raw_item(position, job.epoch).lazy_image
+            return self.dataset.raw_item(position, job.epoch).lazy_image
 
         with suppress(DataError):  # the batch that has the bad image reports it
             awaited = [raster for raster in map(image, job.positions) if not self._prepare(raster)]
@@ -295,8 +295,8 @@ class BatchMaker:
 
     @timing.timed("plan")
     def _samples(self, job: BatchJob) -> list[Any]:
-        samples = [self.epochs.item(position, job.epoch, skip_keys=self.skip_keys) for position in job.positions]
-        if self.epochs.stage.traits.image_caches:
+        samples = [self.dataset.item(position, job.epoch, skip_keys=self.skip_keys) for position in job.positions]
+        if self.dataset.stage.traits.image_caches:
             # Decodes what no other worker has begun, so that none waits for an image while it has another to decode.
             for sample in samples:
                 if isinstance(sample, Item):
@@ -306,16 +306,16 @@ class BatchMaker:
     def _valid_sample(self, position: int, epoch: int) -> tuple[Any, str | None, int]:
         """Return (sample, error, position). If the sample is unusable, these are its replacement and the reason."""
         fault = None
-        length = self.epochs.stage.length
+        length = self.dataset.stage.length
         # With many skip_keys, all the usual candidates may be left out too, so every other position is tried next.
         further = range(1, length if self.skip_keys else 0)
-        for distance in chain([0], _stand_in_distances(self.epochs.stage.lane_count), further):
+        for distance in chain([0], _stand_in_distances(self.dataset.stage.lane_count), further):
             place = (position + distance) % length
             if self._is_left_out(place, epoch):
                 fault = fault or ""
                 continue
             try:
-                sample = self.epochs.item(position, epoch, place, self.skip_keys)
+                sample = self.dataset.item(position, epoch, place, self.skip_keys)
                 if self.skips:
                     collate([sample])
             except DataError as error:

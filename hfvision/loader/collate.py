@@ -18,7 +18,7 @@ from hfvision.loader.device import Normalizer
 from hfvision.render.batch_plan import Plans, RenderCommand, as_arrays, draws_of, filled, is_rgb
 from hfvision.render.gpu.packing import GpuPlans, pack_plans
 from hfvision.render.numba_renderer import render_on_cpu
-from hfvision.targets.base import TargetKind
+from hfvision.targets.base import TargetKind, sample_extras
 from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, joined_extra, padded_planes
 from hfvision.targets.registry import ViewSet, sample_kind
 from hfvision.timing import timed
@@ -184,7 +184,7 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
     sizes = np.array([item.size for item in items], np.int64)
     height, width = (-(-side // pad_multiple) * pad_multiple for side in sizes.max(axis=0).tolist())
     fields = kind.batch_fields(items, (height, width))
-    extras = [kind.sample_extras(item) for item in items]
+    extras = [sample_extras(item) for item in items]
     for name in dict.fromkeys(name for of_item in extras for name in of_item):
         joined = joined_extra([of_item.get(name) for of_item in extras], (height, width))
         fields.extras[f"image_{name}" if name in fields.extras else name] = joined

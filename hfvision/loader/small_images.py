@@ -33,8 +33,9 @@ from hfvision.streams.stream import SeededDataset
 from hfvision.targets.base import KNOWN_COLUMNS, TILE_COLUMNS
 from hfvision.targets.batch_fields import BatchFields, PendingArray, joined_extra
 from hfvision.transforms.base import Blank, Context, Transform, sample_rng, seed_words
-from hfvision.transforms.containers import Compose
+from hfvision.transforms.containers import chosen_steps
 from hfvision.transforms.history import History, PackedHistory
+from hfvision.transforms.size_only import discrete_choices, plans_from_size
 from hfvision.window import Size, Window
 
 _MOST_PIXELS = 96 * 96
@@ -72,7 +73,7 @@ def _find_route(stage: Stage) -> _Route | None:
         return _Route(stage, stage.source, np.arange(len(stored.classes))) if is_plain and not stage.is_remote else None
     if len(stage.parents) != 1 or (route := _find_route(stage.parents[0])) is None:
         return None
-    if isinstance(stage, Mapped) and stage.transform._plans_from_size():
+    if isinstance(stage, Mapped) and plans_from_size(stage.transform):
         return route._replace(transforms=(*route.transforms, stage.transform))
     if isinstance(stage, Relabeled):
         return route._replace(labels=stage.relabeling.labels[route.labels])
@@ -175,7 +176,7 @@ class TinyBatches:
         if epoch != self._epoch_of_plans:  # a transform may have been changed in between
             self._plans = {}
             self._epoch_of_plans = epoch
-        if (found := Compose(self._route.transforms)._choices(self._size)) is None:
+        if (found := discrete_choices(self._route.transforms, self._size)) is None:
             return [self._plan(position, epoch) for position in seed_positions]
         uniforms = _first_uniforms(self._epochs.seed, epoch, seed_positions, len(found[0]))
         chosen = [choice(part).tolist() for choice, part in zip(found[0], uniforms, strict=True)]
@@ -191,23 +192,22 @@ class TinyBatches:
         item = _stand_in(self._size, 3)
         operations = list[Operation]()
         key = list[Hashable]()
-        for transform in self._route.transforms:
-            for step in transform._steps(context):
-                for operation in step.plan(item, context):
-                    operations.append(operation)
-                    if isinstance(operation, Warp) and type(operation) in (Crop, Warp):
-                        key += (
-                            operation.matrix,
-                            operation.size,
-                            operation.interpolation,
-                            operation.antialias,
-                            operation.fill,
-                        )
-                        item = _stand_in(operation.size, item.lazy_image.channels)
-                    else:
-                        key.append(operation)
-                        made = with_operation(item.lazy_image, operation)
-                        item = _stand_in(made.size, made.channels)
+        for step in chosen_steps(self._route.transforms, context):
+            for operation in step.plan(item, context):
+                operations.append(operation)
+                if isinstance(operation, Warp) and type(operation) in (Crop, Warp):
+                    key += (
+                        operation.matrix,
+                        operation.size,
+                        operation.interpolation,
+                        operation.antialias,
+                        operation.fill,
+                    )
+                    item = _stand_in(operation.size, item.lazy_image.channels)
+                else:
+                    key.append(operation)
+                    made = with_operation(item.lazy_image, operation)
+                    item = _stand_in(made.size, made.channels)
         if (plan := self._plans.get(known := tuple(key))) is None:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()

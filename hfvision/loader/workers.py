@@ -50,8 +50,10 @@ def load_kernels() -> None:
     """Compile the kernels or load them from disk. Forked workers inherit them, and others use the disk cache."""
     pixels = np.zeros((2, 2, 3), np.uint8)
     whole = Window(0, 0, 2, 2)
-    draw = RenderCommand(whole, RenderSource(ArrayRaster(pixels), whole), clips=(ClipRect(IDENTITY, whole.size, None),))
-    render_on_cpu(as_arrays([[draw]]), pixels[None].copy())
+    command = RenderCommand(
+        whole, RenderSource(ArrayRaster(pixels), whole), clips=(ClipRect(IDENTITY, whole.size, None),)
+    )
+    render_on_cpu(as_arrays([[command]]), pixels[None].copy())
     move_boxes(np.zeros((1, 4)), Chain(whole.size))
     _load_jpeg_kernels()
     rle.filled([np.zeros((3, 2))], whole.size)
@@ -246,9 +248,9 @@ class Workers:
         load_kernels()
         if maker.packs_plans:
             load_packing_kernel()
-        for image_cache in maker.epochs.stage.image_caches:
+        for image_cache in maker.dataset.stage.traits.image_caches:
             image_cache.allow_images((count + 1) * batch_size)
-        if shared := maker.epochs.stage.shared_decoding:
+        if shared := maker.dataset.stage.traits.shared_decoding:
             in_flight = (count * prefetch_factor + BATCHES_AHEAD) * batch_size
             for image_cache in shared.caches:
                 image_cache.allow_in_flight(in_flight * shared.sample_bytes)

@@ -213,7 +213,9 @@ class CocoMetric:
         self, field: str, true: list[JsonObject], found: list[JsonObject]
     ) -> tuple[list[JsonObject], list[JsonObject]]:
         """Drop the entries whose mask or keypoints are empty, and keep only the fields that pycocotools needs."""
-        if field == "segmentation" and self._stage.shared_decoding:  # a tile may have a corner of a box, and no pixel
+        if (
+            field == "segmentation" and self._stage.traits.shared_decoding
+        ):  # a tile may have a corner of a box, and no pixel
             true, found = ([entry for entry in entries if _has_pixels(entry[field])] for entries in (true, found))
         if field == "keypoints":  # unless the model tells no visibility at all
             found = [entry for entry in found if any(entry[field][2::3])] or found
@@ -234,7 +236,7 @@ class CocoMetric:
         return truth
 
     def _samples(self) -> Iterator[Item[Any]]:
-        if not self._stage.shared_decoding:
+        if not self._stage.traits.shared_decoding:
             return (item for _, item in self._stage.whole_images())
         stage = self._stage.unshuffled()
         return (stage.raw_item(position, 0) for position in range(stage.length))

@@ -112,7 +112,7 @@ def predict_tiled(
     source = ImageWithLabel(_raster_of(image), None)
     item = decoded_once(item_at_level(source, at_least(0, level, "level")))
     split = prepare_sahi_split(item, size, overlap)
-    tile_size = Tiling.checked(size, overlap).tile_size(item.size)
+    tile_size = Tiling.from_arguments(size, overlap).tile_size(item.size)
     found: list[Objects] = []
     stitcher = None
     with evaluating(model, device, normalize, native=item.lazy_image.kind != "photo") as run:

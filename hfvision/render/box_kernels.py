@@ -66,3 +66,22 @@ def distinct_labels(labels: np.ndarray, offsets: np.ndarray, class_count: int) -
             last_image[label] = image
         new_offsets[image + 1] = count
     return new_offsets, kept[:count]
+
+
+@kernel
+def tiles_have_objects(
+    windows: np.ndarray, images: np.ndarray, boxes: np.ndarray, offsets: np.ndarray, min_area_ratio: float
+) -> np.ndarray:
+    """Tell for each of T tiles whether `tiling.rules.boxes_inside` would find an object in it."""
+    found = np.zeros(len(windows), np.bool_)
+    for tile in range(len(windows)):
+        top, left, height, width = windows[tile, 0], windows[tile, 1], windows[tile, 2], windows[tile, 3]
+        for box in range(offsets[images[tile]], offsets[images[tile] + 1]):
+            x1, y1 = np.float64(boxes[box, 0]), np.float64(boxes[box, 1])
+            x2, y2 = np.float64(boxes[box, 2]), np.float64(boxes[box, 3])
+            inside_width, inside_height = min(x2, left + width) - max(x1, left), min(y2, top + height) - max(y1, top)
+            share = inside_width * inside_height / max((x2 - x1) * (y2 - y1), 1e-12)
+            if min(inside_width, inside_height) > 1e-3 and share >= min_area_ratio - 1e-7:
+                found[tile] = True
+                break
+    return found

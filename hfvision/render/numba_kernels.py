@@ -126,7 +126,7 @@ def _stretch_four(context: Any, words: Any, weights: Any, out: Any) -> Any:
 
 
 @pixel_kernel
-def run_draws(
+def run_commands(
     commands: np.ndarray,
     clips: np.ndarray,
     colors: np.ndarray,

@@ -60,7 +60,7 @@ def _render_source(source: RenderSource, plans: Plans, commands: np.ndarray, ima
 def _run_kernel(
     plans: Plans, commands: np.ndarray, images: np.ndarray, pixels: np.ndarray, shrunk_by: tuple[int, int]
 ) -> None:
-    from hfvision.render.numba_kernels import run_draws, scratch_rows
+    from hfvision.render.numba_kernels import run_commands, scratch_rows
 
     height, width, _ = pixels.shape
     if pixels.strides[1:] != (3, 1) or pixels.strides[0] < 3 * width:
@@ -69,4 +69,4 @@ def _run_kernel(
         pixels = np.concatenate((pixels,) * (_LEAST_PIXELS + 1))[_LEAST_PIXELS * height :]  # with room before it
     layout = images.ctypes.data, *images.strides[:2], pixels.ctypes.data, pixels.strides[0], height, width
     scratch = scratch_rows(max(images.shape[2], len(plans.clips)), threading.get_ident())
-    run_draws(commands, plans.clips, plans.colors, layout, (1 / shrunk_by[0], 1 / shrunk_by[1]), scratch)
+    run_commands(commands, plans.clips, plans.colors, layout, (1 / shrunk_by[0], 1 / shrunk_by[1]), scratch)

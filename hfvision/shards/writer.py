@@ -16,10 +16,10 @@ from msgspec.structs import replace
 from hfvision.codecs.decode import has_regions
 from hfvision.codecs.encoded import is_link
 from hfvision.codecs.tiff import held_tiff
-from hfvision.codecs.tiled_codec import encode_tiff, encode_tiled, tiff_summary
+from hfvision.codecs.tiled_codec import encode_tiff, encode_tiled
 from hfvision.data.file_raster import FileRaster
 from hfvision.data.metainfo import Pixels
-from hfvision.data.raster import ArrayRaster, EncodedRaster, Raster
+from hfvision.data.raster import ArrayRaster, Raster
 from hfvision.errors import DataError
 from hfvision.shards.containers import WRITERS, group_by_size
 from hfvision.shards.index import IndexWriter
@@ -58,14 +58,12 @@ def encoded_row(row: Row, codec: ImageCodec, pixels: Pixels) -> Row:
     return row
 
 
-def unchanged_file(raster: Raster) -> EncodedRaster | FileRaster | None:
+def unchanged_file(raster: Raster) -> FileRaster | None:
     """Return the file that has exactly the raster's values, if the raster knows one."""
     if isinstance(raster, ArrayRaster) and raster.decoded_from and (source := unchanged_file(raster.decoded_from)):
         is_same = np.array_equal(source.read_uncached(), raster.values, equal_nan=raster.dtype.kind == "f")
         return source if is_same else None
-    if isinstance(raster, FileRaster):
-        return raster if raster.is_whole_file else None
-    return raster if isinstance(raster, EncodedRaster) else None
+    return raster if isinstance(raster, FileRaster) and raster.is_whole_file else None
 
 
 def _encode(codec: ImageCodec, pixels: Pixels, name: str, raster: Raster) -> bytes:
@@ -88,12 +86,9 @@ def _encode(codec: ImageCodec, pixels: Pixels, name: str, raster: Raster) -> byt
     return data
 
 
-def _may_stay(source: EncodedRaster | FileRaster, codec: ImageCodec) -> bool:
+def _may_stay(source: FileRaster, codec: ImageCodec) -> bool:
     """Tell whether a file's bytes can be stored as they are under this codec."""
-    if isinstance(source, EncodedRaster):
-        return source.reads_windows == (codec == "tiled")
-    summary = tiff_summary(source.file.data.data)
-    return bool(source.link) or bool(summary and summary.is_ours) == (codec == "tiled")
+    return bool(source.link) or source.is_in_tiled_codec == (codec == "tiled")
 
 
 def _fits_png(raster: Raster) -> bool:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from hfvision.errors import ShardError
 from hfvision.parallel import parallel_map
 from hfvision.storage import clients
 from hfvision.storage.clients import (
@@ -27,6 +28,7 @@ from hfvision.storage.clients import (
 )
 from hfvision.storage.hub import HubClient, is_repository, is_same_revision
 from hfvision.storage.urls import folder_and_name, joined, local_path, redact_secrets, shown_url
+from hfvision.timing import timed
 
 DEFAULT_TIMEOUT = 60.0
 _SILENCES_PER_TIMEOUT = 3
@@ -346,3 +348,32 @@ class RangeFile(io.RawIOBase):
     def close(self) -> None:
         self._blocks.clear()
         super().close()
+
+
+class FileInPlace:
+    """A file at a path or a URL, of which only ranges are read. `open_store` gives its folder and its name there."""
+
+    def __init__(self, place: str, open_store: Callable[[str], tuple[Store, str]] | None = None) -> None:
+        path = local_path(place)
+        self.path = path.absolute() if path else None
+        self.url = str(self.path) if self.path else shown_url(place)
+        self._store, self._name = (open_store or Store.of_file)(self.url if path else place)
+
+    def __str__(self) -> str:
+        return self.url if self.path else f"{self._store}/{self._name}"
+
+    def open(self) -> tuple[Any, int]:
+        """Open the file for a parser that seeks, and return it with its size."""
+        if self.path:
+            return self.path.open("rb"), self.path.stat().st_size
+        size, _, has_ranges = self._store.info(self._name)
+        if size is None or not has_ranges:
+            raise ShardError(f"The server of {self} gives no ranges, so it cannot be read in place. Download it.")
+        return RangeFile(self._store, self._name, size), size
+
+    @timed("fetch")
+    def read_ranges(self, ranges: list[tuple[int, int]]) -> Sequence[Any]:
+        if self.path is None:
+            return read_ranges([(self._store, self._name, span) for span in ranges])
+        with self.path.open("rb", buffering=0) as file:
+            return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]

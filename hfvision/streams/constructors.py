@@ -131,7 +131,7 @@ def _make_hook(hook: str, part: ItemPart, given: TransformLike, metainfo: Metain
             f"{hook} changes only the {part}, so {moving} would move image and target apart. "
             f"Give it{wrapped} as item_transform, which moves them together."
         )
-    return transform._given(part)
+    return transform._for_part(part)
 
 
 def _open_source(source: Any, split: str | None, layout: ColumnOptions, **access: Any) -> RowSource:

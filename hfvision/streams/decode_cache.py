@@ -18,7 +18,7 @@ from hfvision.codecs.jpeg.seek_tables import SeekableJpeg
 from hfvision.data.item import Item
 from hfvision.data.raster import LARGE_PIXELS, Frames, Raster, Reduced
 from hfvision.streams.shared_memory import RecordLocks, SharedSlots, thread_lock
-from hfvision.targets.registry import sample_kind
+from hfvision.targets.base import map_rasters
 from hfvision.utils import key_of, lazy
 from hfvision.window import Window
 
@@ -204,7 +204,7 @@ def with_shared_rasters(
         request = DecodeRequest(key_of(key, checksum(name.encode())) or 1, source, uses, pixels)
         return _SharedRaster(cache, request) if window is None else _SharedWindow(cache, request, window)
 
-    target = sample_kind(item).map_rasters(item.target, share)
+    target = map_rasters(item.target, share)
     return item._moved(share("image", item.lazy_image), target, item.history)._with_rasters(share)
 
 

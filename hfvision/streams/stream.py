@@ -294,7 +294,9 @@ class Stream(Generic[Sample]):
             ```
         """
         level = at_least(0, level, "level")
-        rules = TileRules(Tiling.checked(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed, level)
+        rules = TileRules(
+            Tiling.from_arguments(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed, level
+        )
         return tiled(self, rules)
 
     def objects(self, size: int | Sequence[int], padding: float = 1.25, *, as_label: bool = False) -> "Stream[Sample]":
@@ -393,7 +395,7 @@ class Stream(Generic[Sample]):
         most = None if max_instances is None else at_least(1, max_instances, "max_instances")
         each_tile = None if transform is None else as_transform(transform)
         rules = BagRules(
-            Tiling.checked(size, overlap),
+            Tiling.from_arguments(size, overlap),
             most,
             keep,
             share(min_area_ratio, "min_area_ratio"),

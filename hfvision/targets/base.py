@@ -14,7 +14,7 @@ from hfvision.data.extras import Extras, file_raster, is_depth
 from hfvision.data.file_raster import FileRaster
 from hfvision.data.item import Item
 from hfvision.data.metainfo import IGNORE_INDEX, FlipPairs, Metainfo, RasterRole
-from hfvision.data.raster import EncodedRaster, Raster
+from hfvision.data.raster import Raster
 from hfvision.data.targets import MaskTarget, objects_of
 from hfvision.errors import DataError
 from hfvision.render.chain import Chain
@@ -182,18 +182,6 @@ class TargetKind:
 
     # Descriptions and batches
 
-    # Forwarders: begin
-    def image_extras(self, target: Any) -> dict[str, Any]:
-        return image_extras(target)
-
-    def sample_extras(self, item: Item[Any]) -> dict[str, Any]:
-        return sample_extras(item)
-
-    def map_rasters(self, target: Any, change: Callable[[str, Raster], Raster]) -> Any:
-        return map_rasters(target, change)
-
-    # Forwarders: end
-
     def info(self, item: Any) -> dict[str, Any]:
         """Return the entries of `Stream.info` for one sample."""
         facts = {"key": item.key, "image_id": item.image_id, "height": item.size[0], "width": item.size[1]}
@@ -260,11 +248,7 @@ def _mask_raster(column: str, file: Encoded, metainfo: Metainfo) -> Raster:
     """Wrap the file in one of a target's columns as a lazy Raster."""
     if is_depth(column):
         return FileRaster(file, "depth")
-    if not file.by_region:
-        return EncodedRaster(file, "labels", mask_fill(column, metainfo))
-    raster = FileRaster(file, "labels")
-    raster.fill = mask_fill(column, metainfo)
-    return raster
+    return FileRaster(file, "mask", mask_fill(column, metainfo))
 
 
 def role_of_column(column: str, metainfo: Metainfo) -> RasterRole | None:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from hfvision.data import rotated_boxes
+from hfvision.data.extras import Extras
 from hfvision.data.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
 from hfvision.data.masks import CompactMask, Polygons, paint, paint_bits, run_length_string, stored_shape
 from hfvision.data.metainfo import Metainfo
@@ -191,7 +192,7 @@ def _object_arguments(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> d
         "canvas_size": (row["height"], row["width"]),
         "area": objects["area"],
         "iscrowd": objects["iscrowd"],
-        "extras": extras | fields,
+        "extras": Extras(extras | fields, plain=frozenset(fields)),
     }
     if "polygons" in objects:
         arguments["masks"] = list(map(stored_shape, objects["polygons"], objects["rle"]))

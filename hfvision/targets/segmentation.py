@@ -9,7 +9,7 @@ import numpy as np
 from hfvision.data.file_raster import FileRaster
 from hfvision.data.item import ImageWithMasks, Item
 from hfvision.data.metainfo import FlipPairs, Metainfo
-from hfvision.data.raster import EncodedRaster, Raster, RenumberedRaster, present_values
+from hfvision.data.raster import Raster, RenumberedRaster, present_values
 from hfvision.data.targets import MaskTarget, Objects, Outline
 from hfvision.errors import warn
 from hfvision.render.chain import Chain
@@ -52,7 +52,7 @@ class Segmentation(TargetKind):
 
     def stored_columns(self, item: Item[MaskTarget]) -> Row:
         lazy = item.target.lazy_semantic
-        semantic = lazy if isinstance(lazy, EncodedRaster | FileRaster) else lazy.with_values(item.target.semantic)
+        semantic = lazy if isinstance(lazy, FileRaster) else lazy.with_values(item.target.semantic)
         return self._columns(item.target, semantic) | {"image": item.lazy_image}
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:

@@ -15,7 +15,6 @@ from hfvision.data.item import Deferred, Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import LARGE_PIXELS, read_once
 from hfvision.data.targets import MaskTarget, objects_of
-from hfvision.numba_tools import kernel
 from hfvision.render import warps
 from hfvision.render.chain import Chain
 from hfvision.render.fused_raster import with_operation
@@ -135,7 +134,7 @@ class Tiling:
     overlap: tuple[float, float]
 
     @classmethod
-    def checked(cls, size: int | Sequence[int] | str | None, overlap: float | Sequence[float]) -> Self:
+    def from_arguments(cls, size: int | Sequence[int] | str | None, overlap: float | Sequence[float]) -> Self:
         shares = arguments.numbers(overlap, "overlap", (1, 2))
         if not all(0 <= share < 1 for share in shares):
             raise ValueError(
@@ -248,6 +247,8 @@ def kept_tiles(
 
     `sizes` is (N, 2). Image i has the upright boxes from `offsets[i]` to before `offsets[i + 1]` of the (M, 4) `boxes`.
     """
+    from hfvision.render.box_kernels import tiles_have_objects
+
     distinct, kinds = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_inverse=True)
     grids = [_window_array(rules, divmod(size, 2**32)) for size in distinct.tolist()]
     lengths = np.array(list(map(len, grids)))
@@ -255,7 +256,7 @@ def kept_tiles(
     images = np.arange(len(sizes)).repeat(counts)
     numbers = np.arange(len(images)) - (counts.cumsum() - counts)[images]
     windows = np.vstack(grids).take((lengths.cumsum() - lengths)[kinds][images] + numbers, axis=0)
-    is_kept = _have_objects(windows, images, boxes, offsets, float(rules.min_area_ratio))
+    is_kept = tiles_have_objects(windows, images, boxes, offsets, float(rules.min_area_ratio))
     if rules.keep_empty:
         empty = np.flatnonzero(~is_kept)
         is_kept[empty] = _stay_by_chance(rules, [keys[image] for image in images[empty].tolist()], windows[empty])
@@ -273,22 +274,3 @@ def _stay_by_chance(rules: TileRules, keys: Sequence[bytes], windows: np.ndarray
     checksums = np.fromiter(map(checksum, keys), np.uint64, len(keys))
     image_keys = key_of(operator.index(rules.seed), checksums)
     return key_of(image_keys, *windows.T.astype(np.uint64)) < np.uint64(np.ceil(rules.keep_empty * 2**64))
-
-
-@kernel
-def _have_objects(
-    windows: np.ndarray, images: np.ndarray, boxes: np.ndarray, offsets: np.ndarray, min_area_ratio: float
-) -> np.ndarray:
-    """Tell for each of T tiles whether `boxes_inside` would find an object in it."""
-    found = np.zeros(len(windows), np.bool_)
-    for tile in range(len(windows)):
-        top, left, height, width = windows[tile, 0], windows[tile, 1], windows[tile, 2], windows[tile, 3]
-        for box in range(offsets[images[tile]], offsets[images[tile] + 1]):
-            x1, y1 = np.float64(boxes[box, 0]), np.float64(boxes[box, 1])
-            x2, y2 = np.float64(boxes[box, 2]), np.float64(boxes[box, 3])
-            inside_width, inside_height = min(x2, left + width) - max(x1, left), min(y2, top + height) - max(y1, top)
-            share = inside_width * inside_height / max((x2 - x1) * (y2 - y1), 1e-12)
-            if min(inside_width, inside_height) > 1e-3 and share >= min_area_ratio - 1e-7:
-                found[tile] = True
-                break
-    return found

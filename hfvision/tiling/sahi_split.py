@@ -131,7 +131,7 @@ def prepare_sahi_split(
         ```
     """
     image_size = arguments.size(image_or_size) if isinstance(image_or_size, Sequence) else _size_of(image_or_size)
-    return SahiSplit(image_size, tuple(Tiling.checked(size, overlap).windows(image_size)))
+    return SahiSplit(image_size, tuple(Tiling.from_arguments(size, overlap).windows(image_size)))
 
 
 def _size_of(subject: Any) -> Size:

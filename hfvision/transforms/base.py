@@ -244,24 +244,6 @@ class Transform:
         """Return the name under which `Loader.stats` counts this step's time. A container has none."""
         return type(self).__name__
 
-    # Forwarders: begin
-    def _given(self, part: ItemPart) -> "Transform":
-        return self._for_part(part)
-
-    def _mixes(self, epoch: int | None = None) -> Any:
-        return sys.modules["hfvision.transforms.containers"].draws_partners(self, epoch)
-
-    def _plans_from_size(self) -> Any:
-        return __import__("hfvision.transforms.size_only", fromlist=["*"]).plans_from_size(self)
-
-    def _choices(self, size: Size) -> Any:
-        return __import__("hfvision.transforms.size_only", fromlist=["*"]).discrete_choices([self], size)
-
-    def _steps(self, context: Context) -> Any:
-        return sys.modules["hfvision.transforms.containers"].chosen_steps([self], context)
-
-    # Forwarders: end
-
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({arguments})"

@@ -58,7 +58,7 @@ def embed_bags(
     batch_size = at_least(1, batch_size, "batch_size")
     if (earlier := earlier_manifest(folder)) and earlier.metainfo.task != "bags":
         raise DataError(f"{folder} holds shards of images, which the bags would replace. Choose another folder.")
-    loader = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)
+    loader: Any = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)
     with evaluating(encoder, device, normalize, bags.metainfo.pixels == "native") as encode:
         embedded = (
             _embed_bag(batch["keys"][0], batch, encode, batch_size)

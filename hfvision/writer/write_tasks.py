@@ -28,6 +28,7 @@ from hfvision.shards.spool import Spool
 from hfvision.shards.writer import BYTES_PER_ROW, unchanged_file
 from hfvision.streams.constructors import are_tiffs, stream
 from hfvision.streams.sources.columns import ColumnOptions
+from hfvision.streams.stages.base import sources
 from hfvision.streams.stream import Stream, epochs_of
 from hfvision.targets.registry import task_kind
 from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrink_row
@@ -83,7 +84,7 @@ def split_items(
 
 def stored_split(source: object) -> str | None:
     """Find the split that a stream was opened from, so that validation images are not written as `train`."""
-    names = epochs_of(source).stage.split_names() if isinstance(source, Stream) else set()
+    names = {leaf.split for leaf in sources(epochs_of(source).stage)} if isinstance(source, Stream) else set()
     return names.pop() if len(names) == 1 else None
 
 
@@ -100,7 +101,9 @@ def _items_of(source: Any, layout: ColumnOptions, metainfo: Metainfo | None) -> 
     if isinstance(source, Stream):
         if layout.classes is not None:
             raise ValueError("A stream has its own classes. Change them with its map_classes or select_classes.")
-        return SplitItems(source, source.metainfo, epochs_of(source).stage.has_generated_keys)
+        return SplitItems(
+            source, source.metainfo, all(leaf.generates_keys for leaf in sources(epochs_of(source).stage))
+        )
     if isinstance(source, Item | str | bytes | os.PathLike) or not isinstance(source, Iterable):
         raise TypeError(
             f"write takes a stream, a dataset, a shard folder or an iterable of items, not a {type(source).__name__}."
@@ -161,7 +164,7 @@ class _WriteJob(Job):
         if self.max_size and is_too_large(row, self.max_size):
             codec = codec_for_shrunk(row["image"], codec)
             row = shrink_row(row, self.max_size)
-        encoded = rows.encoded(row, codec)
+        encoded = rows.encode_row(row, codec)
         if not given_key(item):  # its position alone would clash with the rows of other folders
             content = row_images(encoded.row, encoded.images) or [np.asarray(encoded.row["X"]).tobytes()]
             encoded.row["key"] += f"-{xxhash.xxh32_hexdigest(content[0])}"

@@ -26,7 +26,7 @@ TASKS = {
         f"document.read_document(tree.local_file('a', root + '/{ANN_FILE}'), required=True)",
     ),
     "hfvision, with the images found": (
-        "from hfvision.formats.registry.source import SourceDataset",
+        "from hfvision.formats.registry import SourceDataset",
         "SourceDataset.open('coco_segmentation', root, {}).contents",
     ),
     "build": ("import hfvision", "hfvision.build('coco_segmentation', root, root + '-out', progress=False)"),

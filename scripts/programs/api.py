@@ -16,7 +16,7 @@ MODULES = (hfvision, hfvision.transforms, hfvision.transforms.functional, hfvisi
 # These serve other modules of ours, or other libraries, and may change.
 INTERNAL = frozenset(
     (
-        *("about", "arguments", "details", "object_fields", "between", "overlap", "relative_to", "whole", "is_empty"),
+        *("about", "details", "object_fields", "between", "overlap", "relative_to", "whole", "is_empty"),
         *("get_train_dataloader", "get_resumed_dataloader", "evaluation_loop"),
     )
 )
@@ -40,7 +40,7 @@ def public_members(value: Any) -> Iterator[tuple[str, Any]]:
     ours = [own for own in getattr(value, "__mro__", ()) if own.__module__.startswith("hfvision")]
     members = {key: member for own in reversed(ours) for key, member in vars(own).items()}
     # Users write a plan. What our own transforms plan is no promise.
-    hidden = INTERNAL if value is hfvision.transforms.Transform else INTERNAL | {"plan"}
+    hidden = INTERNAL if value is hfvision.transforms.Transform else INTERNAL | {"plan", "apply"}
     for key, member in sorted(members.items()):
         is_code = inspect.isfunction(member) or isinstance(member, property) or key in ("masks", "semantic")
         if is_code and not key.startswith("_") and key not in hidden and member is not None:

@@ -20,7 +20,7 @@ from hfvision.codecs.decode import encoded_file
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.headers import read_header, strip_metadata
 from hfvision.codecs.tiled_codec import TiledTiff, encode_tiled
-from hfvision.data.raster import EncodedRaster
+from hfvision.data.file_raster import FileRaster
 from hfvision.formats.common.images import decoded_row
 from hfvision.formats.registry import SourceDataset
 from hfvision.shards.manifest import parse_manifest
@@ -178,11 +178,11 @@ def test_stripping_damaged_exif_keeps_the_pixels(codec):
     pixels = texture(8, 12)
     good = encode(pixels, codec, orientation=6)
     exif = good[good.index(b"MM\0*") :][:26]
-    expected = EncodedRaster(encoded_file(encode(pixels, codec), "plain")).to_array()
+    expected = FileRaster(encoded_file(encode(pixels, codec), "plain")).to_array()
     for random in randoms(150):
         stripped = strip_metadata(good.replace(exif, damage_bytes(exif, random).ljust(26)[:26]), "image")
         assert read_header(stripped, "image").orientation == 1
-        np.testing.assert_array_equal(EncodedRaster(encoded_file(stripped, "image")).to_array(), expected)
+        np.testing.assert_array_equal(FileRaster(encoded_file(stripped, "image")).to_array(), expected)
         with suppress(DataError):
             assert len(strip_metadata(data := damage_bytes(good, random), "image")) <= len(data)
 

@@ -7,7 +7,7 @@ from torchvision.transforms.v2 import functional as F
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.data import raster
+from hfvision.data import file_raster
 from tests.support.images import difference, encode, save, texture
 
 SIZE = 1003, 1309  # no multiple of a block, so that a mirrored file has a margin
@@ -26,13 +26,13 @@ def by_torchvision(pixels, size):
 
 @pytest.fixture
 def factors(monkeypatch):
-    found, decode = [], raster.decode_region
+    found, decode = [], file_raster.decode_region
 
     def noting(file, window, reduced_by, *out):
         found.extend([reduced_by] * (reduced_by > 1))
         return decode(file, window, reduced_by, *out)
 
-    monkeypatch.setattr(raster, "decode_region", noting)
+    monkeypatch.setattr(file_raster, "decode_region", noting)
     return found
 
 

@@ -11,7 +11,7 @@ from hfvision import transforms as T
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.jpeg.seek_tables import make_seek_table
 from hfvision.codecs.jpeg.segments import read_baseline
-from hfvision.data import raster as rasters
+from hfvision.data import file_raster as rasters
 from hfvision.render.batch_plan import RenderCommand, RenderSource, as_arrays
 from hfvision.render.gpu.packing import pack_plans
 from hfvision.window import Window
@@ -76,7 +76,7 @@ def pairs(stream, device, *arguments, **options):
 def raster_of(data, table, reduced_by):
     header = read_baseline(data)
     file = Encoded(np.frombuffer(data, np.uint8), header[:2], 1, "a.jpg", _seek_table=np.frombuffer(table, np.uint8))
-    raster = rasters.EncodedRaster(file)
+    raster = rasters.FileRaster(file)
     raster.size, raster._reduced_by = tuple(-(-side // reduced_by) for side in header[:2]), reduced_by
     return raster
 

@@ -66,7 +66,7 @@ def test_a_read_only_install_compiles_once_and_vectorises(tmp_path, monkeypatch)
         from hfvision.loader import workers
         from hfvision.render import numba_kernels as kernels
         workers.load_kernels()
-        print(hfvision.__file__, "compiled" if kernels.run_draws.stats.cache_misses else "loaded")
+        print(hfvision.__file__, "compiled" if kernels.run_commands.stats.cache_misses else "loaded")
         for name in ("_stretch_row", "_blend_rows", "_find_places", "_sample_places", "_mix", "_shift_hsv"):
             for code in getattr(kernels, name).inspect_llvm().values():
                 print("kernel", name, code)

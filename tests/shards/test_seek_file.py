@@ -19,7 +19,7 @@ from hfvision import DataError, DataWarning
 from hfvision import transforms as T
 from hfvision.cli import app
 from hfvision.codecs.jpeg import regions
-from hfvision.data import raster
+from hfvision.data import file_raster
 from hfvision.shards.manifest import read_manifest
 from hfvision.streams.decode_cache import DecodeCache
 from hfvision.window import Window
@@ -96,7 +96,7 @@ USES = {
 def test_batches_are_the_same_with_and_without_tables(folders, use, windows, monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("decode_photo", "decode_reduced"):
-            patch.setattr(raster, name, None)  # libjpeg-turbo has no part in it
+            patch.setattr(file_raster, name, None)  # libjpeg-turbo has no part in it
         found = [
             (batch.keys, batch.images.clone()) for batch in hfvision.Loader(USES[use](hfvision.stream(folders[0])), 4)
         ]

@@ -8,7 +8,7 @@ import pytest
 import hfvision
 from hfvision import Loader, recipes
 from hfvision import transforms as T
-from hfvision.data import raster
+from hfvision.data import file_raster
 from tests.support.batches import AUGMENT, steps
 from tests.support.painted import painted_stream
 from tests.support.processes import run_python
@@ -27,8 +27,8 @@ def decodings(monkeypatch):
     """The names of the files that this process decodes."""
     names = []
     for function in ("decode_photo", "decode_labels"):
-        decode = getattr(raster, function)
-        monkeypatch.setattr(raster, function, lambda file, *a, do=decode: names.append(file.name) or do(file, *a))
+        decode = getattr(file_raster, function)
+        monkeypatch.setattr(file_raster, function, lambda file, *a, do=decode: names.append(file.name) or do(file, *a))
     return names
 
 

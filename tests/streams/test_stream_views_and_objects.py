@@ -6,7 +6,7 @@ import torch
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.data import raster
+from hfvision.data import file_raster
 from tests.support.batches import keys, ranks, steps
 from tests.support.painted import COLORS, painted_stream
 
@@ -19,8 +19,8 @@ def stream(tmp_path_factory):
 @pytest.fixture
 def decodings(monkeypatch):
     monkeypatch.setattr("hfvision.streams.decode_cache._TINY_PIXELS", 0)
-    count, decode = Counter(), raster.decode_photo
-    monkeypatch.setattr(raster, "decode_photo", lambda *given: count.update("n") or decode(*given))
+    count, decode = Counter(), file_raster.decode_photo
+    monkeypatch.setattr(file_raster, "decode_photo", lambda *given: count.update("n") or decode(*given))
     return count
 
 

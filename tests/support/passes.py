@@ -5,7 +5,7 @@ from hfvision.render import fused_raster, numba_kernels
 
 def count_passes(monkeypatch):
     """A Counter of the passes over pixels from now on: "resampling" and "colour"."""
-    counts, resample, run_draws = Counter(), fused_raster.resample, numba_kernels.run_draws
+    counts, resample, run_commands = Counter(), fused_raster.resample, numba_kernels.run_commands
 
     def counted_resample(*arguments):
         counts.update(["resampling"])
@@ -14,8 +14,8 @@ def count_passes(monkeypatch):
     def counted_draws(draws, *arguments):
         counts.update("resampling" for draw in draws if draw["source"] >= 0)
         counts.update("colour" for draw in draws if draw["last_color"] > draw["first_color"])
-        run_draws(draws, *arguments)
+        run_commands(draws, *arguments)
 
     monkeypatch.setattr(fused_raster, "resample", counted_resample)
-    monkeypatch.setattr(numba_kernels, "run_draws", counted_draws)
+    monkeypatch.setattr(numba_kernels, "run_commands", counted_draws)
     return counts

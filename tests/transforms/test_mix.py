@@ -9,7 +9,7 @@ import webdataset
 import hfvision
 from hfvision import DataWarning
 from hfvision import transforms as T
-from hfvision.data import raster
+from hfvision.data import file_raster
 from tests.support.batches import ranks, steps
 from tests.support.painted import COLORS, painted_stream
 from tests.support.server import serve
@@ -79,8 +79,8 @@ def test_a_fused_mosaic_is_the_one_of_separate_steps_and_decodes_only_what_shows
     steps = [T.Mosaic(128), WARP, T.CenterCrop(100)]
     for fused, plain in zip(stream.map(T.Compose(steps)), stream.map(T.Compose(steps, fuse=False)), strict=True):
         assert np.abs(fused.image.astype(int) - plain.image).mean() < 3
-    decoded, decode = [], raster.decode_photo
-    monkeypatch.setattr(raster, "decode_photo", lambda *given: decoded.append(1) or decode(*given))
+    decoded, decode = [], file_raster.decode_photo
+    monkeypatch.setattr(file_raster, "decode_photo", lambda *given: decoded.append(1) or decode(*given))
     item = stream.map(
         T.Compose([T.Mosaic(128, center_range=(0.5, 0.5)), lambda own: T.functional.crop(own, 70, 70, 40, 40)])
     )[0]
@@ -112,8 +112,8 @@ def test_partners_are_fresh_have_had_the_steps_before_and_are_never_held_out(str
 def test_a_decoding_serves_several_samples(tmp_path, monkeypatch):
     stream = painted_stream(tmp_path / "out", 300).filter(lambda info: info["height"] * info["width"] > 0).shuffle(1)
     monkeypatch.setattr("hfvision.streams.decode_cache._TINY_PIXELS", 0)
-    decoded, decode = Counter(), raster.decode_photo
-    monkeypatch.setattr(raster, "decode_photo", lambda *given: decoded.update("n") or decode(*given))
+    decoded, decode = Counter(), file_raster.decode_photo
+    monkeypatch.setattr(file_raster, "decode_photo", lambda *given: decoded.update("n") or decode(*given))
     assert sum(map(len, hfvision.Loader(stream.map(T.Mosaic(32)), 10))) == 300
     assert 300 <= decoded["n"] < 400
 

@@ -11,7 +11,7 @@ from torchvision.datasets import VOCDetection
 import hfvision
 from hfvision import DataError, DataWarning
 from hfvision.codecs.encoded import Encoded
-from hfvision.data.raster import EncodedRaster
+from hfvision.data.file_raster import FileRaster
 from hfvision.shards.folders import open_folder
 from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.writer.export.common import FileNames, stored_objects
@@ -46,7 +46,7 @@ def rows(shards):
 
     def plain(name, value, row):
         if isinstance(value, Encoded):
-            return value.checked().tobytes() if name == "image" else EncodedRaster(value, "labels").to_plane().tolist()
+            return value.checked().tobytes() if name == "image" else FileRaster(value, "mask").to_plane().tolist()
         if name == "objects":
             return json.loads(json.dumps(stored_objects(row)), parse_float=lambda text: round(float(text), 6))
         return value

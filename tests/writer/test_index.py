@@ -19,7 +19,7 @@ import hfvision
 from hfvision import DataError, DataWarning
 from hfvision import transforms as T
 from hfvision.cli import app
-from hfvision.data.raster import EncodedRaster
+from hfvision.data.file_raster import FileRaster
 from hfvision.writer.index_tasks import Scanner
 from tests.support.batches import animals, names, ranks, steps
 from tests.support.builds import SCRIPTS, contents
@@ -66,7 +66,7 @@ def test_stock_shards_stream_in_place_and_resume_on_other_ranks(kind, over_http,
     PIL.Image.init()  # which loads an image
     with serve(root) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(EncodedRaster, "read", None), patch.setattr(PIL.Image.Image, "load", None)
+            patch.setattr(FileRaster, "read", None), patch.setattr(PIL.Image.Image, "load", None)
             stream = stream_of(f"{server.url}/{pattern}" if over_http else root, tmp_path, classes=PETS)
         assert contents(root) == before and len(contents(tmp_path / "out")) == 4
         assert not any(picture(0)[-60:] in data for data in contents(tmp_path / "out").values())

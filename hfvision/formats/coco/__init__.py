@@ -261,7 +261,7 @@ def _read_panoptic_columns(
     place = split.place(entry.numbers[0])
     extras = split.document.annotation_extras
     annotation = converted(extras[entry.numbers[0]] if extras else {}, _PanopticAnnotation, place)
-    file = finder.required(
+    file = finder.require(
         [f"{split.file.stem}/{annotation.file_name}", annotation.file_name], split.file.folder, split.named_split, place
     )
     colors = read_picture(file, size, entry.file)

@@ -48,7 +48,7 @@ def _item_contents(samples: Iterable[Any], function: str, default: Metainfo | No
             raise DataError(f"Sample {number} of {function} needs a split of letters and digits, not {split!r}.")
         in_split = numbers[standard_name(split)]
         with leaving_out("bad_annotation", Location(function, f"sample {number}")), counting(Tally()):  # told when read
-            encoded = rows.encoded(rows.row(item, len(in_split)), "png")
+            encoded = rows.encode_row(rows.row(item, len(in_split)), "png")
             spool = Spool(rows.column) if spool is None else spool
             spool_row(spool, encoded)
             in_split.append(len(spool) - 1)

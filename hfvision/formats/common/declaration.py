@@ -68,7 +68,7 @@ class Declaration:
         """Return the options that all datasets share, except those that the reader has parameters for."""
         return ImageOptions(**{name: value for name, value in options.items() if name not in self.option_types()})
 
-    def checked_options(self, name: str, options: Options) -> dict[str, Any]:
+    def parse_options(self, name: str, options: Options) -> dict[str, Any]:
         """Validate the options and convert them to their types. The command line gives them as text."""
         types = ImageOptions.__annotations__ | self.option_types()
         checked = {}

@@ -21,7 +21,7 @@ from hfvision.shards.manifest import ImageCodec
 from hfvision.shards.schema import SOURCE_SIZE, Row, map_images
 from hfvision.shards.spool import Spool
 from hfvision.shards.writer import encoded_row, raster_columns, row_bytes, unchanged_file
-from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind
+from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind, sample_extras
 from hfvision.targets.class_maps import are_numbers, described_by, extended
 from hfvision.targets.registry import ViewSet, sample_kind, task_kind
 from hfvision.transforms.history import source_size
@@ -113,13 +113,13 @@ class ItemRows:
             _check_names(fields.keys() & {*KNOWN_FIELDS, "boxes", "labels"}, key)
             row["objects"] |= fields
             inspect_objects(row, lambda position: f"Object {position} of {key!r}")
-        extras = kind.sample_extras(item)
+        extras = sample_extras(item)
         taken = {*row, *KNOWN_COLUMNS, TILE_COLUMNS[1]}
         _check_names({*extras, *item._rasters} & taken | extras.keys() & item._rasters.keys(), key)
         row |= {_raster_name(name, key): self._as_read(key, raster) for name, raster in item._rasters.items()}
         return row | {name: _storable_extra(name, value, key) for name, value in extras.items()}
 
-    def encoded(self, row: Row, codec: ImageCodec) -> EncodedRow:
+    def encode_row(self, row: Row, codec: ImageCodec) -> EncodedRow:
         """Encode the rasters of a row from `row()` as image files."""
         assert self._metainfo
         images = raster_columns(row)

@@ -78,7 +78,7 @@ class ImageFinder:
         files = [file for suffix in sorted(self._suffixes) if (file := self.find(name + suffix, near, split))]
         return _only_candidate(name, files)
 
-    def required(self, names: Sequence[str], near: str, split: str | None, place: object) -> File:
+    def require(self, names: Sequence[str], near: str, split: str | None, place: object) -> File:
         """Return the file of the first name that has one, or raise DataError. The names stand at `place`."""
         try:
             file = next(filter(None, (self.find_any_suffix(name, near, split) for name in names)), None)
@@ -172,7 +172,7 @@ class FilePairs:
         for file in self.orphans if purpose() else ():
             reject("missing_image", file, f"{file} has no image of its name. Add the image, or take the file out.")
 
-    def annotated(self, keep_unlabelled_splits: bool = False) -> dict[str, list[Pair]]:
+    def annotated_splits(self, keep_unlabelled_splits: bool = False) -> dict[str, list[Pair]]:
         """Return the splits without the images that nobody annotated, which would be learnt as background."""
         if self.orphans and not purpose():
             reject("missing_image", self.orphans[0], self.orphan_message())

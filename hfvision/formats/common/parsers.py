@@ -161,14 +161,14 @@ class CsvTable:
         return column in self.header
 
     def __iter__(self) -> Iterator[tuple[Line, dict[str, str]]]:
-        for line, cells in self.ragged():
+        for line, cells in self.ragged_rows():
             if len(cells) < len(self.header) - self.header.count("") or any(cells[len(self.header) :]):
                 problem = f"{line} has {len(cells)} cells, but the header has {len(self.header)}"
                 reject("bad_annotation", line, f"{problem}. The file may be cut off. Correct the row, or take it out.")
                 continue
             yield line, dict.fromkeys(self.header, "") | dict(zip(self.header, cells, strict=False))
 
-    def ragged(self) -> Iterator[tuple[Line, list[str]]]:
+    def ragged_rows(self) -> Iterator[tuple[Line, list[str]]]:
         """Yield the rows after the header, whatever their length."""
         return islice(self.without_header(), 1, None)
 

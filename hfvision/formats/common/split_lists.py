@@ -50,7 +50,7 @@ class PairFinder:
                 for start in range(len(folders) + 1):
                     self._by_ending[*folders[start:], name].append(pair)
 
-    def listed(self, file: File) -> list[tuple[Line, Pair]]:
+    def read_list(self, file: File) -> list[tuple[Line, Pair]]:
         """Read a list of images, and return each line with its pair."""
         split = split_of(file.stem)
         return read_valid(read_lines(file), lambda line: (line, self.find(line.text, line, split)), "missing_image")
@@ -157,7 +157,7 @@ def listed_if_there(file: File, pairs: list[Pair]) -> list[Pair]:
     """Return the listed pairs, or none if all are missing, as with a test split that was not fetched."""
     finder = PairFinder(pairs)
     is_there = any(finder.candidates(line.text, file.folder) for line in read_lines(file))
-    return [pair for _, pair in finder.listed(file)] if is_there else []
+    return [pair for _, pair in finder.read_list(file)] if is_there else []
 
 
 def reporting_unlisted(splits: dict[str, list[Pair]], pairs: list[Pair], where: object) -> dict[str, list[Pair]]:

@@ -112,7 +112,7 @@ def read_eurosat(files: FileTree) -> Contents:
     }
     finder = PairFinder(Pair(file, None, file.stem) for file in by_image)
     splits = {
-        standard_name(name): [by_image[pair.image] for _, pair in finder.listed(file)]
+        standard_name(name): [by_image[pair.image] for _, pair in finder.read_list(file)]
         for name in ("train", "val", "test")
         if (file := only(files.named(f"eurosat-{name}.txt"), f"the list of the {name} split"))
     }

@@ -93,7 +93,7 @@ class _LabelTable:
     def entries(self, finder: PairFinder, seen: dict[File, Line], is_alone: bool) -> list[_Entry]:
         """Return each row's split, if known, and labelled image. `seen` has the images that rows have named so far."""
         if self._csv and self._is_one_hot:
-            rows = read_valid(self._csv.ragged(), self._from_one_hot, "bad_annotation", lambda row: row[0])
+            rows = read_valid(self._csv.ragged_rows(), self._from_one_hot, "bad_annotation", lambda row: row[0])
             names = "filename"
             labels = "label"
         else:
@@ -346,7 +346,7 @@ def _imagenet_labels(files: FileTree) -> dict[str, tuple[str, Line]]:
     if file := only(files.named("val_annotations.txt"), "the labels of Tiny ImageNet"):
         return dict(_stem_and_id(line, re.split(r"[\s,;]+", line.text)) for line in read_lines(file))
     if file := only(files.named("loc_val_solution.csv"), "the labels of ImageNet"):
-        rows = CsvTable(file, ("imageid", "predictionstring")).ragged()
+        rows = CsvTable(file, ("imageid", "predictionstring")).ragged_rows()
         return dict(_stem_and_id(line, " ".join(cells).split()) for line, cells in rows)
     if file := only(files.named("ilsvrc2012_validation_ground_truth.txt"), "the labels of ImageNet"):
         ids = _wordnet_ids(files, file)

@@ -1,8 +1,5 @@
 """An image or a mask in any of the forms that a host gives: bytes, a path, a Pillow image, an array or a tensor."""
 
-import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +8,13 @@ import PIL.ImageOps
 
 from hfvision.codecs.decode import encoded_file, native_pixels, upright_pixels
 from hfvision.codecs.encoded import Encoded
-from hfvision.data import file_raster
 from hfvision.data.extras import storable_values
-from hfvision.data.metainfo import Pixels
+from hfvision.data.metainfo import Metainfo, Pixels
 from hfvision.data.raster import ArrayRaster, Raster, image_raster, label_raster, present_values
-from hfvision.errors import DataError, ShardError
-from hfvision.formats.common.masks import MaskRules, picture_values
+from hfvision.errors import DataError
+from hfvision.formats.common.masks import picture_values
 from hfvision.storage.hub import read_image_at
-from hfvision.storage.store import RangeFile, Store, read_ranges
-from hfvision.storage.urls import local_path, shown_url
-from hfvision.timing import timed
+from hfvision.storage.urls import local_path
 from hfvision.utils import is_tensor, to_numpy
 from hfvision.window import Window
 
@@ -34,7 +28,7 @@ def file_bytes(value: Any, name: str) -> bytes | None:
     if not isinstance(value, str):
         return value if isinstance(value, bytes) else None
     try:
-        return read_image_at(value) if "://" in value else Path(value).read_bytes()
+        return path.read_bytes() if (path := local_path(value)) else read_image_at(value)
     except OSError as error:
         raise DataError(f"{name} cannot be read from {value}: {error}. Put the file back, or take it out.") from None
 
@@ -89,10 +83,10 @@ class ForeignMask(Raster):
 
     kind = "labels"
 
-    def __init__(self, value: Any, name: str, rules: MaskRules) -> None:
+    def __init__(self, value: Any, name: str, metainfo: Metainfo) -> None:
         self._name = name
-        self._classes = len(rules.classes)
-        self.fill = rules.ignore_index
+        self._classes = len(metainfo.classes)
+        self.fill = metainfo.ignore_index
         self.file = value if isinstance(value, Encoded) else None
         self._values: np.ndarray | None = None
         if self.file is None and (data := file_bytes(value, name)) is not None:
@@ -123,35 +117,3 @@ class ForeignMask(Raster):
                     f"ignore index {self.fill}. Give classes= a name for each value from 0."
                 )
         return values
-
-
-class FileInPlace:
-    """A file at a path or a URL, of which only ranges are read. `open_store` gives its folder and its name there."""
-
-    def __init__(self, place: str, open_store: Callable[[str], tuple[Store, str]] | None = None) -> None:
-        path = local_path(place)
-        self.path = path.absolute() if path else None
-        self.url = str(self.path) if self.path else shown_url(place)
-        self._store, self._name = (open_store or Store.of_file)(self.url if path else place)
-
-    def __str__(self) -> str:
-        return self.url if self.path else f"{self._store}/{self._name}"
-
-    def open(self) -> tuple[Any, int]:
-        """Open the file for a parser that seeks, and return it with its size."""
-        if self.path:
-            return self.path.open("rb"), self.path.stat().st_size
-        size, _, has_ranges = self._store.info(self._name)
-        if size is None or not has_ranges:
-            raise ShardError(f"The server of {self} gives no ranges, so it cannot be read in place. Download it.")
-        return RangeFile(self._store, self._name, size), size
-
-    @timed("fetch")
-    def read_ranges(self, ranges: list[tuple[int, int]]) -> Sequence[Any]:
-        if self.path is None:
-            return read_ranges([(self._store, self._name, span) for span in ranges])
-        with self.path.open("rb", buffering=0) as file:
-            return [os.pread(file.fileno(), stop - start, start) for start, stop in ranges]
-
-
-file_raster.open_link = FileInPlace

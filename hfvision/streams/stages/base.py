@@ -230,30 +230,6 @@ class Stage:
         parent, position, cycle = self.locate(position, cycle)
         return parent.unshuffled_position(position, cycle)
 
-    # For callers outside this package
-
-    @property
-    def shared_decoding(self) -> SharedDecoding | None:
-        return self.traits.shared_decoding
-
-    @property
-    def image_caches(self) -> tuple[DecodeCache, ...]:
-        return self.traits.image_caches
-
-    @property
-    def is_shuffled(self) -> bool:
-        return self.traits.is_shuffled
-
-    @property
-    def has_generated_keys(self) -> bool:
-        return all(source.generates_keys for source in sources(self))
-
-    def split_names(self) -> set[str | None]:
-        return {source.split for source in sources(self)}
-
-    def pushed_to(self) -> Iterator[tuple["Stage", int]]:
-        return ((part.stage, passes) for part, passes in pushed_to(self))
-
 
 class Pinned(Stage):
     """A stage that has stored positions of its parent, so that nothing beneath it may be reordered."""

@@ -28,12 +28,12 @@ from hfvision.streams.stages.base import (
     columns_from_items,
     inherit_traits,
 )
-from hfvision.targets.base import GONE, Relabeling
+from hfvision.targets.base import GONE, Relabeling, sample_extras
 from hfvision.targets.detection import OBJECT_FACTS, list_parts, only_objects
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.transforms.base import Context, Transform, run_transform
-from hfvision.transforms.containers import Function
-from hfvision.transforms.history import with_source_size
+from hfvision.transforms.containers import Function, draws_partners
+from hfvision.transforms.history import History, with_source_size
 from hfvision.utils import key_of
 
 if TYPE_CHECKING:
@@ -66,7 +66,9 @@ def change_of(transform: Any, of_functions: Change) -> Change:
         return max((change_of(step, of_functions) for step in transform.transforms), default=Change.COLORS)
     if kind in (Function, T.FromTorchvision):
         return of_functions
-    only_warps = kind.__module__.startswith(T.__name__) and issubclass(kind, T.Geometric) and not transform._mixes()
+    only_warps = (
+        kind.__module__.startswith(T.__name__) and issubclass(kind, T.Geometric) and not draws_partners(transform)
+    )
     known = (change for change, kinds in _KNOWN_CHANGES.items() if kind in kinds)
     return next(known, Change.OBJECTS if only_warps else Change.ANYTHING)
 
@@ -249,7 +251,7 @@ class Mapped(_Changed):
     change: Change
 
     def __post_init__(self) -> None:
-        self._cache = DecodeCache.of_images(_POOL + _POOL // 4) if self.transform._mixes() else None
+        self._cache = DecodeCache.of_images(_POOL + _POOL // 4) if draws_partners(self.transform) else None
 
     @cached_property
     def traits(self) -> Traits:
@@ -259,7 +261,7 @@ class Mapped(_Changed):
         return replace(traits, needs_partners=True, image_caches=(*traits.image_caches, self._cache))
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
-        if self._cache is None or not self.transform._mixes(context.epoch):
+        if self._cache is None or not draws_partners(self.transform, context.epoch):
             sample = self.parent.item(position, cycle, context)
         else:
             context = replace(context, _decode_cache=context._decode_cache or self._cache)
@@ -341,11 +343,11 @@ class Retargeted(_Rewritten):
             return item.replace(metainfo=self.metainfo)
         kind = task_kind(self.metainfo)
         target = self.targets[item.key]
-        extras = sample_kind(item).sample_extras(item)
+        extras = sample_extras(item)
         if hasattr(target, "extras"):
             target = target.replace(extras=extras | target.extras.stored)
             extras = {}
-        history = item.history and replace(item.history, flip_pairs=self.metainfo.flip_pairs)
+        history = item.history and replace(History.of(item), flip_pairs=self.metainfo.flip_pairs)
         details = item.details() | {"metainfo": self.metainfo, "extras": extras, "history": history}
         return kind.item_class(item.lazy_image, target, **details)
 

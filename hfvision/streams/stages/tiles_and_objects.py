@@ -34,6 +34,7 @@ from hfvision.streams.stages.base import (
     object_column,
     raw_items,
 )
+from hfvision.targets.base import image_extras
 from hfvision.targets.detection import list_parts
 from hfvision.targets.registry import sample_kind
 from hfvision.tiling.rules import TileRules, kept_tiles, level_size
@@ -274,7 +275,7 @@ class ObjectCrops(ImageParts):
             "window": around.overlap(Window.whole(item.size)),
             "metainfo": item.metainfo and self._rules.metainfo(item.metainfo),
         }
-        extras = sample_kind(item).image_extras(item.target)
+        extras = image_extras(item.target)
         if self._rules.as_label:
             fields = {name: value[0].tolist() for name, value in one.object_fields().items() if name in one.extras}
             crop: Item[Any] = ImageWithLabel(item.lazy_image, Label(one.labels[0], extras | fields), **details)

@@ -8,9 +8,9 @@ from typing import Any
 
 from hfvision.codecs.encoded import is_link
 from hfvision.codecs.headers import TIFF_MAGICS, open_image
+from hfvision.data.file_raster import FileRaster
 from hfvision.data.masks import CompactMask, stored_shape
 from hfvision.data.metainfo import Metainfo
-from hfvision.data.raster import EncodedRaster
 from hfvision.errors import DataError, Tally, warn
 from hfvision.formats.common.images import encode_png
 from hfvision.formats.common.pairs import folded
@@ -172,7 +172,7 @@ def _image_file(row: Row, metainfo: Metainfo) -> tuple[bytes, str]:
         with open_image(data) as opened:
             if opened.format and opened.format in _SUFFIXES:
                 return data, opened.format
-    return encode_png(EncodedRaster(image).to_array()), "PNG"
+    return encode_png(FileRaster(image).to_array()), "PNG"
 
 
 def stored_objects(row: Row) -> list[StoredObject]:
