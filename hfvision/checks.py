@@ -22,7 +22,7 @@ from hfvision.formats.common.report import Finding, Purpose, collecting, leaving
 from hfvision.formats.registry import SourceDataset
 from hfvision.parallel import parallel_map
 from hfvision.shards.external import Folder, ShardLocator
-from hfvision.shards.folders import RemoteFolder, checked_index
+from hfvision.shards.folders import RemoteFolder, open_index
 from hfvision.shards.manifest import Manifest, Shard, StoredFile
 from hfvision.shards.schema import Row, image_columns, row_images
 from hfvision.targets.registry import task_kind
@@ -231,4 +231,4 @@ def _verify(folder: Folder, file: StoredFile, indexed: Shard | None) -> None:
     elif hashlib.sha256(data := folder.map(file)).hexdigest() != file.sha256:
         raise ShardError(f"{folder}/{file.path} does not match its checksum. {folder.remedy}")
     if indexed:
-        checked_index(data, indexed, folder)
+        open_index(data, indexed, folder)

@@ -28,29 +28,29 @@ _DEEP_PPM = "has more than 8 bits a channel, which are not read from a colour PP
 _FRAMES = "has several frames or pages, of which only the first is read. Save each as a file"
 
 
-def file_losses(data: bytes, name: str, is_native: bool = False) -> list[str]:
+def file_warnings(data: bytes, name: str, is_native: bool = False) -> list[str]:
     """List what decoding loses of a file with a readable header, in words that follow its name, with remedies."""
     if data.startswith(JPEG_MAGIC):
         return []
     summary = tiff_summary(data)
     if summary and (tiff := held_tiff(data, name) if is_native else rgb_tiff(data, name)):
-        losses = tiff_losses(tiff, is_native)
+        losses = tiff_warnings(tiff, is_native)
         if _BANDS not in losses:
             return losses
         with open_image(data) as image:  # which tells an opaque alpha band from others
-            return [loss for loss in picture_losses(image, name) if loss != _FRAMES or tiff.has_other_images]
+            return [loss for loss in picture_warnings(image, name) if loss != _FRAMES or tiff.has_other_images]
     is_png = data.startswith(PNG_MAGIC)
     depth = [_DEPTH] if _is_deep(data) else []
     if is_png and not _may_be_transparent_or_animated(data):
         return [] if is_native else depth
     with open_image(data) as image:
         if not is_native:
-            return list(dict.fromkeys(depth + picture_losses(image, name)))
+            return list(dict.fromkeys(depth + picture_warnings(image, name)))
         is_cut = depth and image.format == "PPM" and image.mode == "RGB"
         return [_DEEP_PPM] if is_cut else [_FRAMES] if image.format != "MPO" and _has_frames(image) else []
 
 
-def tiff_losses(tiff: TiffImage, is_native: bool) -> list[str]:
+def tiff_warnings(tiff: TiffImage, is_native: bool) -> list[str]:
     """List what decoding loses of a TIFF that is read by region."""
     lost = {
         _DEPTH: not is_native and tiff.dtype.itemsize > 1,
@@ -70,7 +70,7 @@ def _is_deep(data: bytes) -> bool:
     return bool(bits and bits[1][0] % 128 >= 8)
 
 
-def picture_losses(image: PIL.Image.Image, name: str) -> list[str]:
+def picture_warnings(image: PIL.Image.Image, name: str) -> list[str]:
     """List what decoding loses of a Pillow image. Raises DataError if it cannot be read as 8 bits at all."""
     if image.mode in ("I", "F"):
         raise no_fixed_range(name)

@@ -93,7 +93,7 @@ class Polygons:
         around = Window.between(math.floor(left) - 1, math.floor(top) - 1, math.ceil(right) + 1, math.ceil(bottom) + 1)
         if (window := around.overlap(Window.whole(canvas))).is_empty:
             return Patch.empty()
-        return Patch(window, rle.filled([ring - (window.left, window.top) for ring in self.rings], window.size))
+        return Patch(window, rle.fill_rings([ring - (window.left, window.top) for ring in self.rings], window.size))
 
 
 CompactMask = Patch | RunLengths | Polygons

@@ -230,7 +230,7 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
     return np.maximum(boxes[:, 2] - boxes[:, 0], 0) * np.maximum(boxes[:, 3] - boxes[:, 1], 0)
 
 
-def with_flat_boxes_widened(boxes: np.ndarray, keypoints: np.ndarray | None) -> np.ndarray:
+def widen_flat_boxes(boxes: np.ndarray, keypoints: np.ndarray | None) -> np.ndarray:
     """Give each box of no area, as of one keypoint or some in a line, the box around its keypoints' pixels.
 
     `boxes` are (N, 4) or (N, 5), and `keypoints` (N, K, 3).

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hfvision.data.metainfo import hex_colors
-from hfvision.formats.common.class_names import listed_names
+from hfvision.formats.common.class_names import parse_names
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.file_tree import FileTree, dataset_with
@@ -13,7 +13,7 @@ from hfvision.formats.common.splits import PathOption, split_of
 from hfvision.formats.mask_folder import find_masks
 
 # The first of each class's names in objectInfo150.txt.
-_CLASSES = listed_names(
+_CLASSES = parse_names(
     """
     wall, building, sky, floor, tree, ceiling, road, bed, windowpane, grass, cabinet, sidewalk, person, earth, door,
     table, mountain, plant, curtain, chair, car, water, painting, sofa, shelf, house, sea, mirror, rug, field,

@@ -19,10 +19,17 @@ from hfvision.formats.common.class_names import (
     warn_of_rival_columns,
 )
 from hfvision.formats.common.declaration import Declaration
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, has_all
 from hfvision.formats.common.images import ExifOrientation, Sample, image_files, is_image_name
-from hfvision.formats.common.objects import Cell, ExtraFields, ObjectFields, detection_contents, object_column, upright
+from hfvision.formats.common.objects import (
+    Cell,
+    ExtraFields,
+    ObjectFields,
+    box_object,
+    detection_contents,
+    object_column,
+)
 from hfvision.formats.common.pairs import ImageFinder, path_parts
 from hfvision.formats.common.parsers import (
     SPREADSHEET_ERROR,
@@ -188,7 +195,7 @@ def _read_open_images_names(files: FileTree) -> dict[str, str]:
     found = [file for file in found if "boxable" in file.name.lower()] or found or files.named("classes.csv")
     lists = {tuple(pair for pair in _first_two_cells(file) if pair[0].startswith("/")): file for file in found}
     lists.pop((), None)
-    file = only(list(lists.values()), "the names of the classes", "Keep one.")
+    file = single_file(list(lists.values()), "the names of the classes", "Keep one.")
     pairs = next(iter(lists), ())
     names = distinct_names((name or class_id for class_id, name in pairs), file)
     return dict(zip((class_id for class_id, _ in pairs), names, strict=True))
@@ -366,7 +373,7 @@ def read(
     def to_object(table: _BoxTable, size: Size, box: _Box) -> ObjectFields:
         xyxy = _to_xyxy(box.numbers, table.layout.box_format, size if is_normalized[table] else (1, 1))
         label = label_of(titles.get(box.label, box.label), box.line)
-        return upright(xyxy, label, iscrowd=box.iscrowd, **extras.of(box.extras))
+        return box_object(xyxy, label, iscrowd=box.iscrowd, **extras.of(box.extras))
 
     def make_columns(entry: _ImageBoxes, size: Size) -> Row:
         objects = read_all_valid(entry.boxes, partial(to_object, entry.table, size), lambda box: box.line)

@@ -11,9 +11,9 @@ from hfvision.errors import DataError
 from hfvision.formats.common.class_names import distinct_names, read_class_names
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.downloads import Download
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, dataset_with
-from hfvision.formats.common.images import checked_labels, pixel_records, whole_records
+from hfvision.formats.common.images import parse_labels, pixel_records, whole_records
 from hfvision.formats.common.parsers import unpickle
 from hfvision.formats.common.records import Contents, Record
 from hfvision.shards.schema import image_features
@@ -34,7 +34,7 @@ def read(count: Literal[10, 100], files: FileTree) -> Contents:
     columns = _COLUMNS[count]
     suffix = ".bin" if files.named(*(f"{name}.bin" for names in batches.values() for name in names)) else ""
     found = {
-        split: [file for name in names if (file := only(files.named(name + suffix), f"the batch {name}"))]
+        split: [file for name in names if (file := single_file(files.named(name + suffix), f"the batch {name}"))]
         for split, names in batches.items()
     }
     if not any(found.values()):
@@ -55,7 +55,7 @@ def read(count: Literal[10, 100], files: FileTree) -> Contents:
 def _read_names(files: FileTree, count: int, key: str, binary: bool) -> tuple[str, ...]:
     text_file, pickle_file = ("batches.meta.txt", "batches.meta") if count == 10 else (f"{key}_names.txt", "meta")
     name = text_file if binary else pickle_file
-    if not (file := only(files.named(name), "the list of classes")):
+    if not (file := single_file(files.named(name), "the list of classes")):
         raise DataError(f"{files.root} lacks {name}, which names the classes. Unpack the archive again.")
     return read_class_names(file) if binary else distinct_names(_unpickle(file, f"{key}_names")[0].ravel(), file)
 
@@ -70,7 +70,7 @@ def _read_batch(file: File, columns: dict[str, str], names: dict[str, tuple[str,
         if pixels.dtype != np.uint8 or pixels.shape[1:] != (_IMAGE_BYTES,):
             raise DataError(f"{file} does not hold rows of {_IMAGE_BYTES} bytes. Get the file again.")
     labels = {
-        column: checked_labels(file, stored_labels, len(pixels), len(names[column]))
+        column: parse_labels(file, stored_labels, len(pixels), len(names[column]))
         for column, stored_labels in zip(columns, values, strict=True)
     }
     return pixel_records(file.stem, pixels.reshape(-1, 3, _SIDE, _SIDE).transpose(0, 2, 3, 1), labels)

@@ -32,7 +32,7 @@ from hfvision.formats.common.shapes import (
     corners,
     ellipse,
     placed_mask,
-    turned,
+    turn_points,
 )
 from hfvision.formats.common.split_lists import find_documents, searched_files
 from hfvision.formats.common.splits import PathOption, is_split_name
@@ -187,7 +187,7 @@ def _read_figure(place: Location, shape: Element, owner: Element) -> Figure:
         left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
         kind = "turned_box" if degrees else "box"
         outline = corners(left, top, right, bottom)
-        outline = turned(outline, degrees, (left + right) / 2, (top + bottom) / 2) if degrees else outline
+        outline = turn_points(outline, degrees, (left + right) / 2, (top + bottom) / 2) if degrees else outline
     elif shape.tag == "ellipse":
         kind = "polygon"
         outline = ellipse(*numbers("cx", "cy", "rx", "ry"), degrees)  # type: ignore[call-arg]

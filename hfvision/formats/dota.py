@@ -11,12 +11,12 @@ from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.images import ExifOrientation, Sample, find_label_files
-from hfvision.formats.common.objects import ObjectFields, detection_contents, fixed_objects, outlined
+from hfvision.formats.common.objects import ObjectFields, detection_contents, fixed_objects, ring_object
 from hfvision.formats.common.pairs import Pair
 from hfvision.formats.common.parsers import Line, number, read_label_lines, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import read_all_valid, read_valid
-from hfvision.formats.common.split_lists import following_loose_lists
+from hfvision.formats.common.split_lists import apply_loose_lists
 from hfvision.formats.common.splits import USUAL_SPLITS, PathOption
 from hfvision.shards.schema import corner_fields
 
@@ -41,17 +41,17 @@ def read(
     classes: ClassesOption = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
+    pairs = apply_loose_lists(files, find_label_files(files, image_dir, ann_dir))
     splits = pairs.annotated_splits(keep_unlabelled_splits=True)
     label_files = (pair.annotation for pairs in splits.values() for pair in pairs)
     objects = dict(read_valid(label_files, lambda file: (file, _read_objects(file)), "bad_annotation"))
     used = {name for found in objects.values() for _, _, name, _ in found}
-    names = given_classes(files, classes) or found_classes(used)
+    names = given_classes(files, classes) or infer_classes(used)
     label_of = label_finder(names)
 
     def to_object(found: _DotaObject) -> ObjectFields:
         line, corners, name, difficult = found
-        return outlined(corners, label_of(name, line), corners=corners, difficult=difficult)
+        return ring_object(corners, label_of(name, line), corners=corners, difficult=difficult)
 
     def to_sample(pair: Pair) -> Sample:
         fields = read_all_valid(objects[pair.annotation], to_object, lambda found: found[0])
@@ -64,7 +64,7 @@ def read(
     return detection_contents(with_classes("rotated_detection", names), samples, exif_orientation, _FIELDS)
 
 
-def found_classes(used: set[str]) -> tuple[str, ...]:
+def infer_classes(used: set[str]) -> tuple[str, ...]:
     """Return the classes of the first version of DOTA that has all these names, or else the names, sorted."""
     official = (_CLASSES[:count] for count in _CLASSES_BY_VERSION if used <= set(_CLASSES[:count]))
     return next(official, tuple(sorted(used)))

@@ -9,7 +9,7 @@ from datasets import ClassLabel, Value
 from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError, choices
 from hfvision.formats.common.declaration import Declaration
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.images import pixel_row
 from hfvision.formats.common.parsers import CsvTable, Line, whole_number
@@ -49,9 +49,9 @@ def read(files: FileTree) -> Contents:
 
 def _find_tables(files: FileTree) -> list[File]:
     for names in _LAYOUTS:
-        if found := [file for name in names if (file := only(files.named(name), name))]:
+        if found := [file for name in names if (file := single_file(files.named(name), name))]:
             return found
-    if not (lone := only([file for file in files if file.suffix == ".csv"], "the table of faces")):
+    if not (lone := single_file([file for file in files if file.suffix == ".csv"], "the table of faces")):
         raise DataError(f"{files.root} holds no fer2013.csv, icml_face_data.csv or train.csv. Check data_dir.")
     return [lone]
 

@@ -12,7 +12,7 @@ from datasets import List, Value
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
 from hfvision.formats.common.declaration import Declaration
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, dataset_with
 from hfvision.formats.common.images import Sample, image_files, image_records
 from hfvision.formats.common.pairs import ImageFinder
@@ -74,7 +74,7 @@ def read(name: str, files: FileTree, *, ann_file: str | None = None) -> Contents
     splits = {
         split: read_valid(read_lines(listed), line_to_sample, "missing_image")
         for split, word in _LISTS.items()
-        if (listed := only(files.named(f"flickr_8k.{word}images.txt"), f"the list of the {split} split"))
+        if (listed := single_file(files.named(f"flickr_8k.{word}images.txt"), f"the list of the {split} split"))
         if name == "flickr8k"
     }
     for uncaptioned in (image for image in images.distinct if image not in captions):
@@ -131,7 +131,7 @@ def _find_captions(name: str, files: FileTree) -> File:
     tokens = [file for file in files if re.search(r"(?<!lemma)\.token(\.txt)?$", file.name.lower())]
     tokens = [file for file in tokens if name == "flickr8k" or "flickr8k" not in file.name.lower()]
     for found in (files.named(f"dataset_{name}.json"), tokens, files.named("results.csv"), files.named("captions.txt")):
-        if file := only(found, "the captions", "Name one with ann_file."):
+        if file := single_file(found, "the captions", "Name one with ann_file."):
             return file
     raise DataError(
         f"{files.root} holds no captions: a .token file, dataset_{name}.json, results.csv or captions.txt. "

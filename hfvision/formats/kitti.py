@@ -11,12 +11,12 @@ from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.images import ExifOrientation, Sample, find_label_files
-from hfvision.formats.common.objects import ObjectFields, detection_contents, fixed_objects, upright
+from hfvision.formats.common.objects import ObjectFields, box_object, detection_contents, fixed_objects
 from hfvision.formats.common.pairs import Pair
 from hfvision.formats.common.parsers import Line, number, read_label_lines, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import read_all_valid, read_valid
-from hfvision.formats.common.split_lists import following_loose_lists
+from hfvision.formats.common.split_lists import apply_loose_lists
 from hfvision.formats.common.splits import PathOption
 
 _DONT_CARE = "DontCare"
@@ -38,7 +38,7 @@ def read(
     classes: ClassesOption = None,
     exif_orientation: ExifOrientation = "auto",
 ) -> Contents:
-    pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir, ("calib", "planes")))
+    pairs = apply_loose_lists(files, find_label_files(files, image_dir, ann_dir, ("calib", "planes")))
     splits = pairs.annotated_splits(keep_unlabelled_splits=True)
     label_files = (pair.annotation for pairs in splits.values() for pair in pairs)
     objects = dict(read_valid(label_files, lambda file: (file, _read_objects(file)), "bad_annotation"))
@@ -88,7 +88,11 @@ def _parse_object(line: Line) -> _KittiObject:
         )
     iscrowd = int(name.lower() == _DONT_CARE.lower())
     name = plain_name(name.strip("\"'"))
-    return line, name, upright(box, 0, iscrowd=iscrowd, truncated=truncated, occluded=occluded, alpha=alpha, **fields)
+    return (
+        line,
+        name,
+        box_object(box, 0, iscrowd=iscrowd, truncated=truncated, occluded=occluded, alpha=alpha, **fields),
+    )
 
 
 def sniff(listing: Listing) -> Fit:

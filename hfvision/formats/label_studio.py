@@ -21,7 +21,7 @@ from hfvision.formats.common.file_tree import FileTree, Fit, Listing, has_all
 from hfvision.formats.common.images import ExifOrientation, image_files, is_image_name
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.pairs import ImageFinder
-from hfvision.formats.common.parsers import converted, read_json
+from hfvision.formats.common.parsers import convert_json, read_json
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Location, leaving_out, read_all_valid, read_valid, remark
 from hfvision.formats.common.shapes import (
@@ -34,7 +34,7 @@ from hfvision.formats.common.shapes import (
     ShapeKind,
     corners,
     ellipse,
-    turned,
+    turn_points,
 )
 from hfvision.formats.common.split_lists import find_documents, searched_files
 from hfvision.formats.common.splits import PathOption
@@ -130,7 +130,7 @@ def _read_results(results: Sequence[_LabelResult], image: File, place: Location)
             remark("left_out", place, f"{place} has a relation between regions, which is left out.", "relation")
         elif _GEOMETRY_KEYS.isdisjoint(result.value):
             attributes |= _read_answers(result)
-            tags += map(plain_name, converted(result.value.get("choices", []), list[str], place))
+            tags += map(plain_name, convert_json(result.value.get("choices", []), list[str], place))
         else:
             regions[number if result.id is None else str(result.id)].append(result)
     places = {name: Location(place.file, f"{place.record}, region {name}") for name in regions}
@@ -155,13 +155,15 @@ def _read_answers(result: _LabelResult) -> dict[str, Any]:
 
 def _read_figure(place: Location, name: object, results: list[_LabelResult]) -> Figure:
     lists = (value for result in results for key, value in result.value.items() if key.endswith("labels"))
-    labels = list(dict.fromkeys(plain_name(label) for given in lists for label in converted(given, list[str], place)))
+    labels = list(
+        dict.fromkeys(plain_name(label) for given in lists for label in convert_json(given, list[str], place))
+    )
     label = labels[0] if labels else results[0].from_name or "object"
     if len(labels) != 1:
         message = f"{place} has {len(labels)} labels, so its class is {label!r}."
         remark("bad_annotation", place, message, f"{bool(labels)} labels")
     attributes = {key: value for result in results for key, value in _read_answers(result).items()}
-    kind, outline = _read_outline(converted(results[0].value, _Geometry, place), place)
+    kind, outline = _read_outline(convert_json(results[0].value, _Geometry, place), place)
     return Figure(kind, label, outline, place, name, attributes)
 
 
@@ -192,7 +194,7 @@ def _rectangle_corners(shape: _Geometry, size: Size) -> Points:
     """Return a rectangle's corners in pixels. It turns about the first."""
     (x, y), (width, height) = _to_pixels([(shape.x, shape.y), (shape.width, shape.height)], size)
     box = corners(x, y, x + width, y + height)
-    return turned(box, shape.rotation, x, y) if shape.rotation else box
+    return turn_points(box, shape.rotation, x, y) if shape.rotation else box
 
 
 def _ellipse_points(shape: _Geometry, size: Size) -> Points:
@@ -246,7 +248,7 @@ def read(
 
 def _read_tasks(file: File) -> Iterator[tuple[Location, Any]]:
     given = read_json(file, limits.TEXT)
-    records = converted(given if isinstance(given, list) else [given], list[dict[str, Any]], file)
+    records = convert_json(given if isinstance(given, list) else [given], list[dict[str, Any]], file)
     minimal: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for number, record in enumerate(records, 1):
         name = f"task {record.get('id', f'at position {number}')}"
@@ -291,7 +293,7 @@ def _read_drawing(
 ) -> Drawing | None:
     """Read a task's ground truth, or else its latest annotation. Return None if none was submitted."""
     place, record = given
-    task = converted(record, _LabelingTask, place)
+    task = convert_json(record, _LabelingTask, place)
     done = [entry for entry in task.annotations or task.completions if not (entry.was_cancelled or entry.skipped)]
     if not done:
         remark("no_annotation", place, f"{place} has no submitted annotation, so a build leaves it out.")

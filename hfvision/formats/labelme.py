@@ -22,7 +22,7 @@ from hfvision.formats.common.images import ExifOrientation, image_files
 from hfvision.formats.common.masks import picture_values
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.pairs import FilePairs, ImageFinder, Pair
-from hfvision.formats.common.parsers import converted, read_json
+from hfvision.formats.common.parsers import convert_json, read_json
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Location, read_all_valid, read_valid, remark
 from hfvision.formats.common.shapes import (
@@ -36,7 +36,7 @@ from hfvision.formats.common.shapes import (
     placed_mask,
     remark_on_unannotated,
 )
-from hfvision.formats.common.split_lists import following_loose_lists, searched_files
+from hfvision.formats.common.split_lists import apply_loose_lists, searched_files
 from hfvision.formats.common.splits import split_of
 from hfvision.window import Size
 
@@ -113,7 +113,7 @@ def read(
     by_image = {drawing.image: drawing for drawing in drawings}
     with_splits = [(drawing.split, Pair(drawing.image, drawing.image, drawing.image.stem)) for drawing in drawings]
     pairs = FilePairs(with_splits, [], files.root)
-    if (listed := following_loose_lists(files, pairs)) is not pairs:
+    if (listed := apply_loose_lists(files, pairs)) is not pairs:
         drawings = [by_image[pair.image]._replace(split=split) for split, pair in listed.found]
     used = {label for drawing in drawings for label in (*drawing.tags, *(shape.label for shape in drawing.figures))}
     has_figures = label_type != "tags" and any(drawing.figures for drawing in drawings)
@@ -125,7 +125,7 @@ def read(
 
 def _read_drawing(files: FileTree, finder: ImageFinder, file: File) -> Drawing:
     given = read_json(file, limits.TEXT)
-    document = converted(given, _LabelMeFile, file)
+    document = convert_json(given, _LabelMeFile, file)
     placed = [(Location(file, f"shape {number}"), shape) for number, shape in enumerate(document.shapes, 1)]
     shapes = read_all_valid(placed, lambda pair: _read_figure(*pair), lambda pair: pair[0])
     for figure in shapes:
@@ -156,7 +156,7 @@ def _find_image(finder: ImageFinder, file: File, document: _LabelMeFile) -> File
 
 
 def _read_figure(place: Location, given: Any) -> Figure:
-    shape = converted(given, _LabelMeShape, place)
+    shape = convert_json(given, _LabelMeShape, place)
     name = (shape.shape_type or "polygon").lower()
     points = shape.points
     if name not in _KINDS:

@@ -29,7 +29,7 @@ from hfvision.formats.common.pairs import FilePairs, Pair, Stems, find_pairs, pl
 from hfvision.formats.common.parsers import CsvTable, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import reject, warn_or_note
-from hfvision.formats.common.split_lists import PairFinder, following_loose_lists, listed_splits
+from hfvision.formats.common.split_lists import PairFinder, apply_loose_lists, listed_splits
 from hfvision.formats.common.splits import IMAGE_FOLDERS, LABEL_FOLDERS, MASK_FOLDERS, PathOption, lies_in
 
 _Value = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
@@ -68,7 +68,7 @@ def read(
     folders = RasterFolders(files.with_outside(), rasters, raster_kinds or {})
     pairs = find_masks(files, img_dir, ann_dir, img_suffix, seg_map_suffix, folders)
     splits = (
-        following_loose_lists(files, pairs).annotated_splits()
+        apply_loose_lists(files, pairs).annotated_splits()
         if ann_file is None
         else _read_listed_pairs(files, pairs, ann_file)
     )

@@ -13,12 +13,12 @@ from datasets import ClassLabel
 from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.class_names import listed_names
+from hfvision.formats.common.class_names import parse_names
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.downloads import Download
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.images import check_counts, checked_labels, pixel_records
+from hfvision.formats.common.images import check_counts, parse_labels, pixel_records
 from hfvision.formats.common.records import Contents
 from hfvision.shards.schema import image_features
 
@@ -39,7 +39,7 @@ def read(variant: str, classes: tuple[str, ...], files: FileTree) -> Contents:
             if pixels.ndim != 3 or pixels.dtype != np.uint8:
                 raise DataError(f"{images} holds {pixels.dtype} {pixels.shape}, not images of bytes. Get it again.")
             check_counts(images, *pixels.shape)
-            columns = {"label": checked_labels(labels, _read_idx(labels), len(pixels), len(classes))}
+            columns = {"label": parse_labels(labels, _read_idx(labels), len(pixels), len(classes))}
             splits[split] = pixel_records(f"{prefix}-images", pixels, columns)
         elif images or labels:
             raise DataError(f"{images or labels} lacks its {prefix}-{'labels' if images else 'images'} file. Add it.")
@@ -64,7 +64,7 @@ def _find_file(files: list[File], start: str) -> File | None:
     named = [file for file in files if file.name.lower().startswith(start)]
     named = [file for file in named if file.suffix != ".gz"] or named
     distinct = {file.read(): file for file in named}.values() if len(named) > 1 else named  # Kaggle has each twice
-    return only(list(distinct), f"the file of {start}")
+    return single_file(list(distinct), f"the file of {start}")
 
 
 def _read_idx(file: File) -> np.ndarray:
@@ -114,7 +114,7 @@ def _declare(variant: str, classes: str, site: str, checksums: str) -> Declarati
         Download(f"{site}/{name}", md5, (split,)) for (name, split), md5 in zip(names, checksums.split(), strict=True)
     ]
     return Declaration(
-        partial(read, variant, listed_names(classes)),
+        partial(read, variant, parse_names(classes)),
         "label",
         downloads,
         own_names=r".*mnist.*|(train|t10k)-.*",

@@ -11,7 +11,7 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import Download
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, dataset_with
 from hfvision.formats.common.images import check_counts, encode_png, pixel_row
 from hfvision.formats.common.records import Contents, Record
@@ -24,7 +24,7 @@ _HEADER_BYTES = 2**12
 def read(files: FileTree, *, split_ratio: int | None = 10) -> Contents:
     """Read the clips. Train gets the first `split_ratio` frames of each and test the rest, or with None, train all."""
     arrays = files.named("mnist_test_seq.npy") or [file for file in files if file.suffix == ".npy"]
-    if not (file := only(arrays, "the array of clips")):
+    if not (file := single_file(arrays, "the array of clips")):
         raise DataError(f"{files.root} holds no mnist_test_seq.npy. Check data_dir.")
     frames = _read_array(file)
     if split_ratio is not None and not 0 < split_ratio < len(frames):

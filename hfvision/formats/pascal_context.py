@@ -3,7 +3,7 @@
 from typing import Literal
 
 from hfvision.formats.ade20k import PALETTE
-from hfvision.formats.common.class_names import listed_names
+from hfvision.formats.common.class_names import parse_names
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file_tree import FileTree, dataset_with
 from hfvision.formats.common.images import ExifOrientation
@@ -11,7 +11,7 @@ from hfvision.formats.common.masks import MaskRules, semantic_contents
 from hfvision.formats.common.records import Contents
 from hfvision.formats.voc import OWN_NAMES, find_masks, select_year
 
-_CLASSES = listed_names(
+_CLASSES = parse_names(
     """
     background, aeroplane, bag, bed, bedclothes, bench, bicycle, bird, boat, book, bottle, building, bus, cabinet,
     car, cat, ceiling, chair, cloth, computer, cow, cup, curtain, dog, door, fence, floor, flower, food, grass,

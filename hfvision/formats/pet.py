@@ -7,15 +7,15 @@ from datasets import ClassLabel, Image, Value
 
 from hfvision.data.metainfo import TRIMAP, with_classes
 from hfvision.errors import DataError
-from hfvision.formats.common.class_names import listed_names
+from hfvision.formats.common.class_names import parse_names
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.downloads import Download
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, dataset_with
 from hfvision.formats.common.images import Sample, encode_png, image_files, image_records
 from hfvision.formats.common.masks import MaskRules, read_mask
 from hfvision.formats.common.objects import object_column
-from hfvision.formats.common.pairs import folded, path_parts
+from hfvision.formats.common.pairs import fold_name, path_parts
 from hfvision.formats.common.parsers import Line, read_lines, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import read_valid, warn_or_note
@@ -28,7 +28,7 @@ PetTarget = Literal["category", "binary-category", "segmentation", "detection"]
 _SPECIES = ("Cat", "Dog")
 _TRIMAP = MaskRules(TRIMAP.classes, TRIMAP.palette, reduce_zero_label=True)
 _LISTS = {"train": "trainval.txt", "test": "test.txt"}
-_BREEDS = listed_names(
+_BREEDS = parse_names(
     """
     Abyssinian, American Bulldog, American Pit Bull Terrier, Basset Hound, Beagle, Bengal, Birman, Bombay, Boxer,
     British Shorthair, Chihuahua, Egyptian Mau, English Cocker Spaniel, English Setter, German Shorthaired,
@@ -48,11 +48,11 @@ _DOWNLOADS = [
 
 def read(files: FileTree, *, target_type: PetTarget = "category") -> Contents:
     found = {
-        "image": {folded(file.stem): file for file in image_files(files) if file.folder_name == "images"},
-        "trimap": {folded(file.stem): file for file in image_files(files) if file.folder_name == "trimaps"},
-        "head": {folded(file.stem): file for file in files if file.suffix == ".xml"},
+        "image": {fold_name(file.stem): file for file in image_files(files) if file.folder_name == "images"},
+        "trimap": {fold_name(file.stem): file for file in image_files(files) if file.folder_name == "trimaps"},
+        "head": {fold_name(file.stem): file for file in files if file.suffix == ".xml"},
     }
-    lists = {split: file for split, name in _LISTS.items() if (file := only(files.named(name), "the list"))}
+    lists = {split: file for split, name in _LISTS.items() if (file := single_file(files.named(name), "the list"))}
     if not lists:
         raise DataError(f"{files.root} holds no annotations/trainval.txt. Put annotations.tar.gz there.")
     splits = {}

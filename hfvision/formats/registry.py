@@ -114,7 +114,7 @@ def register(
     )
 
 
-def recognised(files: FileTree) -> list[str]:
+def recognise_format(files: FileTree) -> list[str]:
     """Return the dataset names of the one format that fits best, the usual name first."""
     formats = _best_formats(_fits(files))
     if not formats:
@@ -157,7 +157,7 @@ def _recognise_name(data_dir: str | os.PathLike[str] | None) -> str:
             "Give data_dir (--data-dir), the folder that holds the dataset, or the name of one to download."
         )
     with collecting("check"):  # the reader will tell of the folder's flaws
-        name, *others = recognised(FileTree.scan(Path(data_dir).expanduser().absolute()))
+        name, *others = recognise_format(FileTree.scan(Path(data_dir).expanduser().absolute()))
     more = f" For its other annotations, name {' or '.join(others)}." if others else ""
     print(printable(f"Reading {data_dir} as {name}.{more}"), file=sys.stderr)
     return name

@@ -22,7 +22,7 @@ from hfvision.formats.common.downloads import HUB, Download
 from hfvision.formats.common.file import File, MemoryFile
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.images import image_row
-from hfvision.formats.common.objects import object_column, upright
+from hfvision.formats.common.objects import box_object, object_column
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location
 from hfvision.formats.common.splits import USUAL_SPLITS, group_by_split, split_of
@@ -144,7 +144,9 @@ def _convert_row(source: Row, file: File, place: str, labels: dict[int, int]) ->
         if category not in labels or len(box) != 4 or not sum(map(abs, box)) < limits.NUMBER:
             raise DataError(f"{place}: object {i} has the box {box} and the category {category}. Correct it.")
         given = {field: objects[field][i] for field in ("id", "area") if field in objects}
-        stored.append(upright((0, 0, box[2], box[3]), labels[category], bbox=[float(value) for value in box], **given))
+        stored.append(
+            box_object((0, 0, box[2], box[3]), labels[category], bbox=[float(value) for value in box], **given)
+        )
     return row | {"image_id": source["image_id"]} | object_column(stored)
 
 

@@ -10,9 +10,9 @@ from hfvision.errors import DataError
 from hfvision.formats.common.class_names import given_classes
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.downloads import Download
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, dataset_with
-from hfvision.formats.common.images import checked_labels, pixel_records, whole_records
+from hfvision.formats.common.images import parse_labels, pixel_records, whole_records
 from hfvision.formats.common.parsers import read_lines, whole_number
 from hfvision.formats.common.records import Contents, Record
 from hfvision.shards.schema import image_features
@@ -26,13 +26,13 @@ def read(files: FileTree, *, folds: Annotated[int, msgspec.Meta(ge=0, le=9)] | N
     classes = given_classes(files, None, "class_names.txt") or _CLASSES
     splits = {}
     for split in ("train", "test", "unlabeled"):
-        if files.wants(split) and (file := only(files.named(f"{split}_x.bin"), f"the {split} images")):
+        if files.wants(split) and (file := single_file(files.named(f"{split}_x.bin"), f"the {split} images")):
             # Stored as channel, column, row.
             images = whole_records(file, file.array(), 3 * _SIDE**2).reshape(-1, 3, _SIDE, _SIDE).transpose(0, 3, 2, 1)
             labels = None
             if split != "unlabeled":
                 label_file = _require_file(files, f"{split}_y.bin")
-                labels = checked_labels(label_file, label_file.array(), len(images), len(classes), first=1)
+                labels = parse_labels(label_file, label_file.array(), len(images), len(classes), first=1)
             splits[split] = pixel_records(file.stem, images, {"label": labels})
     if not splits:
         raise DataError(f"{files.root} holds no train_X.bin, test_X.bin or unlabeled_X.bin. Check data_dir.")
@@ -43,7 +43,7 @@ def read(files: FileTree, *, folds: Annotated[int, msgspec.Meta(ge=0, le=9)] | N
 
 
 def _require_file(files: FileTree, name: str) -> File:
-    if not (file := only(files.named(name), name)):
+    if not (file := single_file(files.named(name), name)):
         raise DataError(f"{files.root} lacks {name}. Unpack the archive again.")
     return file
 

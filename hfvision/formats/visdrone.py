@@ -10,11 +10,11 @@ from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.images import Sample, find_label_files
-from hfvision.formats.common.objects import ObjectFields, detection_contents, object_column, upright
+from hfvision.formats.common.objects import ObjectFields, box_object, detection_contents, object_column
 from hfvision.formats.common.parsers import Line, number, read_label_lines, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import read_all_valid, remark
-from hfvision.formats.common.split_lists import following_loose_lists
+from hfvision.formats.common.split_lists import apply_loose_lists
 from hfvision.formats.common.splits import USUAL_SPLITS, PathOption
 from hfvision.shards.schema import Row
 from hfvision.window import Size
@@ -27,7 +27,7 @@ _FIELDS = {"truncation": Value("int8"), "occlusion": Value("int8")}
 
 
 def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption = None) -> Contents:
-    pairs = following_loose_lists(files, find_label_files(files, image_dir, ann_dir))
+    pairs = apply_loose_lists(files, find_label_files(files, image_dir, ann_dir))
     splits = pairs.annotated_splits(keep_unlabelled_splits=True)
     samples = {
         split: [Sample(p.image, partial(_read_columns, p.annotation), annotation=p.annotation) for p in pairs]
@@ -54,7 +54,7 @@ def _parse_object(line: Line) -> ObjectFields:
         remark("crowds", line, f"{line} has a score of 0, so it is a crowd, which is ignored. An object has 1.")
     iscrowd = int(category == 0 or score == 0)
     box = left, top, left + width, top + height
-    return upright(box, category, iscrowd=iscrowd, truncation=truncation, occlusion=occlusion)
+    return box_object(box, category, iscrowd=iscrowd, truncation=truncation, occlusion=occlusion)
 
 
 def sniff(listing: Listing) -> Fit:

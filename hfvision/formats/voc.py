@@ -21,7 +21,7 @@ from hfvision.formats.common.class_names import (
 )
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import Download
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.images import ExifOrientation, Sample, encode_png, image_files, image_records
 from hfvision.formats.common.masks import MaskRules, read_mask, semantic_contents
@@ -29,14 +29,14 @@ from hfvision.formats.common.objects import (
     Cell,
     ExtraFields,
     ObjectFields,
+    box_object,
     detection_contents,
     fixed_objects,
     instance_objects,
     object_column,
-    turned,
-    upright,
+    turn_object,
 )
-from hfvision.formats.common.pairs import Pair, Stems, find_pairs, folded, match, path_parts, plain_stems
+from hfvision.formats.common.pairs import Pair, Stems, find_pairs, fold_name, match_files, path_parts, plain_stems
 from hfvision.formats.common.parsers import Line, number, read_lines, read_xml, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import (
@@ -50,7 +50,7 @@ from hfvision.formats.common.report import (
     remark,
     warn_or_note,
 )
-from hfvision.formats.common.split_lists import PairFinder, following_loose_lists
+from hfvision.formats.common.split_lists import PairFinder, apply_loose_lists
 from hfvision.formats.common.splits import group_by_split, split_of
 from hfvision.shards.schema import Row, corner_fields, image_features, mask_fields, object_features
 from hfvision.window import Size
@@ -91,7 +91,7 @@ _RELEASES = {
 }
 
 
-def color(label: int) -> Color:
+def label_color(label: int) -> Color:
     """Return a label's colour in VOC's masks: its bits are dealt to the channels, from the highest bit down."""
     red, green, blue = (sum((label >> 3 * bit + channel & 1) << 7 - bit for bit in range(8)) for channel in range(3))
     return red, green, blue
@@ -128,10 +128,10 @@ def _find_splits(
             warn_or_note("unclear_split", texts[0], f"{message} Name them train.txt, val.txt or test.txt.")
         folders = dict.fromkeys(("image_dir", "ann_dir"))
         by_name = find_pairs(tree, folders, lambda *_: images, lambda *_: plain_stems(annotations))
-        return following_loose_lists(tree, by_name).annotated_splits()
+        return apply_loose_lists(tree, by_name).annotated_splits()
     splits = {}
     for split, rivals in group_by_split(lists, str, "").items():
-        only(rivals, f"the list of the {split} split")
+        single_file(rivals, f"the list of the {split} split")
         if not tree.wants(split):
             continue
         root = re.split("(?i)imagesets/", rivals[0].path)[0]
@@ -161,7 +161,7 @@ def _find_photos(files: list[File]) -> Stems:
 
 def _read_listed_pairs(list_file: File, images: Stems, annotations: list[File], root: str) -> dict[Line, Pair]:
     near = {file: stem for file, stem in images.items() if file.path.startswith(root)}
-    partners = match(near, plain_stems(annotations))
+    partners = match_files(near, plain_stems(annotations))
     finder = PairFinder(Pair(image, partners.get(image), stem) for image, stem in near.items())
     return dict(read_valid(read_lines(list_file), lambda line: (line, finder.find(line.text, line)), "missing_image"))
 
@@ -184,11 +184,11 @@ class VocObject(NamedTuple):
             if left == right or top == bottom:
                 note("box_empty", self.place, f"{box} is empty, or one pixel across. Correct it, or take it out.")
             if min(right, bottom) < 0:  # wholly outside, and a floor would turn it inside out
-                return upright((left - 1, top - 1, right, bottom), category, **self.fields)
+                return box_object((left - 1, top - 1, right, bottom), category, **self.fields)
             if min(left, top) < 0:
                 remark("box_outside", self.place, f"{box} reaches outside the image, so it is clipped.")
             left, top = max(left - 1, 0), max(top - 1, 0)
-        return upright((left, top, right, bottom), category, **self.fields)
+        return box_object((left, top, right, bottom), category, **self.fields)
 
 
 class VocFile(NamedTuple):
@@ -260,7 +260,7 @@ def _check_structure(root: Element, file: File) -> None:
     strict = purpose() == "strict"
     _check_fields(root, Location(file), _FILE_FIELDS, strict)
     named = "".join(path_parts(_text(root, "filename"))[-1:])
-    if named and folded(file.stem) not in (named, named.rpartition(".")[0]):
+    if named and fold_name(file.stem) not in (named, named.rpartition(".")[0]):
         message = f"{file} has the <filename> {named!r}, but is paired with the image of its own name. Correct one."
         note("voc_structure", file, message)
     objects = root.findall("object")
@@ -309,7 +309,11 @@ def read_detection(
 
     def to_object(found: VocObject) -> ObjectFields:
         values = found.to_object(label_of(found.name, found.place), origin) | extra_fields.of(found.extras)
-        return turned(values, found.rotation, found.place, rotated_boxes) if found.rotation or rotated_boxes else values
+        return (
+            turn_object(values, found.rotation, found.place, rotated_boxes)
+            if found.rotation or rotated_boxes
+            else values
+        )
 
     def to_sample(pair: Pair) -> Sample:
         xml = pair.annotation
@@ -332,7 +336,7 @@ def _detection_metainfo(
     used = {found.name for annotation in annotations.values() for found in annotation.objects}
     official = official_folder or any(a.database.startswith("The VOC") for a in annotations.values())
     if not names and official and used <= set(_CLASSES):
-        return with_classes("detection", _CLASSES, map(color, range(1, len(_CLASSES) + 1)))
+        return with_classes("detection", _CLASSES, map(label_color, range(1, len(_CLASSES) + 1)))
     return with_classes("detection", names or sorted(used))
 
 
@@ -352,7 +356,7 @@ def read_segmentation(
     if not object_masks:
         return semantic_contents(splits, rules, exif_orientation)
     masks = {pair.annotation: pair.stem for pairs in splits.values() for pair in pairs if pair.annotation}
-    partners = match(masks, plain_stems(object_masks))
+    partners = match_files(masks, plain_stems(object_masks))
     if lacking := [mask for mask in masks if mask not in partners]:
         problem = f"{len(lacking)} of {len(masks)} class masks, such as {lacking[0]}, have no object mask"
         message = f"{problem}, so their images have no instances. For class masks alone, set instances=False."
@@ -382,14 +386,14 @@ def _images_under(files: list[File], *folders: str) -> list[File]:
 def _mask_rules(files: FileTree, classes: ClassesOption, palette: Palette, official_folder: bool) -> MaskRules:
     names = given_classes(files, classes, "class_names.txt")
     colors = tuple(palette or ())
-    if not names and (label_map := only(files.named("labelmap.txt"), "the list of classes")):
+    if not names and (label_map := single_file(files.named("labelmap.txt"), "the list of classes")):
         names, listed_colors = _read_label_map(label_map)
         colors = colors or listed_colors
     if not names and not official_folder:
         problem = f"{files.root} has no class_names.txt, so its masks are taken to have VOC's classes."
         warn_or_note("mask_value", files.root, f"{problem} If not, give `classes`.")
     names = names or ("background", *_CLASSES)
-    return MaskRules(names, colors or tuple(map(color, range(len(names)))))
+    return MaskRules(names, colors or tuple(map(label_color, range(len(names)))))
 
 
 def _read_label_map(file: File) -> tuple[tuple[str, ...], tuple[Color, ...]]:
@@ -424,7 +428,7 @@ def _read_mask_columns(image: File, mask: File, object_mask: File | None, rules:
     return {"semantic": encode_png(semantic), "instance": encode_png(ids)} | objects
 
 
-_OBJECT_COLORS = {color(value): value for value in range(256)}
+_OBJECT_COLORS = {label_color(value): value for value in range(256)}
 
 
 def _downloads(options: Options) -> list[Download]:

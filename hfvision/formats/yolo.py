@@ -16,24 +16,24 @@ from hfvision.errors import DataError, warn
 from hfvision.formats.common import limits
 from hfvision.formats.common.class_names import ClassesOption, distinct_names, given_classes
 from hfvision.formats.common.declaration import Declaration
-from hfvision.formats.common.file import File, only, split_path
+from hfvision.formats.common.file import File, single_file, split_path
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.images import ExifOrientation, Sample, find_label_files
 from hfvision.formats.common.objects import (
     ObjectFields,
+    box_object,
     check_outline,
     detection_contents,
     object_column,
-    outlined,
+    ring_object,
     sides_by_name,
-    upright,
     visibilities,
 )
-from hfvision.formats.common.pairs import MAX_PARTS, FilePairs, Pair, folded
+from hfvision.formats.common.pairs import MAX_PARTS, FilePairs, Pair, fold_name
 from hfvision.formats.common.parsers import Line, number, read_label_lines, read_text, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import purpose, read_all_valid, warn_or_note
-from hfvision.formats.common.split_lists import listed_if_there, read_lists, reporting_unlisted, split_lists
+from hfvision.formats.common.split_lists import read_lists, read_optional_list, split_lists, warn_of_unlisted
 from hfvision.formats.common.splits import HELD_OUT, PathOption, split_of
 from hfvision.shards.schema import Row, corner_fields, keypoint_fields, mask_fields
 from hfvision.window import Size
@@ -138,7 +138,7 @@ class _YoloConfig(NamedTuple):
         if splits and absent:
             message = f"Left out a split of {self.file}, since there are no images at {' or '.join(absent)}."
             warn_or_note("left_out", self.file, message)
-        return reporting_unlisted(splits, near, self.file)
+        return warn_of_unlisted(splits, near, self.file)
 
     def _pairs_at(self, path: str, home: str, files: FileTree, pairs: list[Pair]) -> list[Pair]:
         """Return the pairs in a folder or list. Paths come from other machines, so the longest end found counts."""
@@ -146,18 +146,20 @@ class _YoloConfig(NamedTuple):
         for end in ("/".join(parts[start:]) for start in range(len(parts))):
             if split_of(end) != split_of("/".join(parts[-2:])) and "/" not in end:
                 break  # what is left, such as "images", would be every split's
-            end = folded(end)
-            lists = [f for f in files if f.path.startswith(home) and f"/{folded(f.path)}".endswith(f"/{end}")]
-            if listed := only([f for f in lists if folded(f.path) == folded(home) + end] or lists, f"the list {end}"):
-                return listed_if_there(listed, pairs)
+            end = fold_name(end)
+            lists = [f for f in files if f.path.startswith(home) and f"/{fold_name(f.path)}".endswith(f"/{end}")]
+            if listed := single_file(
+                [f for f in lists if fold_name(f.path) == fold_name(home) + end] or lists, f"the list {end}"
+            ):
+                return read_optional_list(listed, pairs)
             by_start = defaultdict(list)
             for pair in pairs:
-                start, found, _ = f"/{folded(pair.image.path.removeprefix(home))}".partition(f"/{end}/")
+                start, found, _ = f"/{fold_name(pair.image.path.removeprefix(home))}".partition(f"/{end}/")
                 if found:
                     by_start[start].append(pair)
             if by_start:
                 rivals = [group[0].image for start, group in by_start.items() if not start or "" not in by_start]
-                only(rivals, f"in the folder {path} of {self.file}", "Write more of the path.")
+                single_file(rivals, f"in the folder {path} of {self.file}", "Write more of the path.")
                 return by_start.get("") or next(iter(by_start.values()))
         return []
 
@@ -172,7 +174,7 @@ def _find_config(files: FileTree, ann_file: str | None) -> _YoloConfig | None:
     candidates = (file for file in files if file.suffix in (".yaml", ".yml") and _may_be_config(file))
     found = {file: config for file in candidates if (config := _read_config(file))}
     named = [file for file, config in found.items() if "names" in config.entries]
-    chosen = only(named or list(found), "the dataset's YAML file", "Name one with ann_file.")
+    chosen = single_file(named or list(found), "the dataset's YAML file", "Name one with ann_file.")
     return found[chosen] if chosen else None
 
 
@@ -322,9 +324,9 @@ class _LabelParser:
                 check_outline([ring])
             except ValueError as error:
                 raise DataError(f"{line}: {error}. Correct it.").about("bad_polygon") from None
-            return outlined(ring, label, polygons=[ring], rle="", corners=ring)
+            return ring_object(ring, label, polygons=[ring], rle="", corners=ring)
         centre, sides = self._to_pixels(values[:4], line, size)
-        box = upright([*(centre - sides / 2), *(centre + sides / 2)], label, polygons=[], rle="")
+        box = box_object([*(centre - sides / 2), *(centre + sides / 2)], label, polygons=[], rle="")
         return box | {"keypoints": self._parse_keypoints(values[4:], line, size)} if self.label_type == "pose" else box
 
     def _is_pose(self, count: int) -> bool:
@@ -407,7 +409,7 @@ def _find_splits(
     in_lists = {}
     if not image_dir:
         in_lists = read_lists(split_lists(files), list(pairs), "Name the right ones in a YAML file.")
-        in_lists = reporting_unlisted(in_lists, list(pairs), files.root)
+        in_lists = warn_of_unlisted(in_lists, list(pairs), files.root)
     splits = in_lists or pairs.splits
     has_unnamed_images = any(split is None for split, _ in pairs.found)
     if config and has_unnamed_images and (lost := config.split_paths.keys() - splits.keys() - {"train"}):

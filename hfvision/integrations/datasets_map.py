@@ -18,8 +18,8 @@ from hfvision.shards.schema import describe, described_metainfo
 from hfvision.streams.constructors import stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.sources.dataset_reader import HAS_TRANSFORM, HostRows, host_rows
-from hfvision.streams.sources.dataset_rows import OwnRows
-from hfvision.streams.stream import Stream, tiled
+from hfvision.streams.sources.dataset_rows import HfvisionRows
+from hfvision.streams.stream import Stream, tile_stream
 from hfvision.targets.base import role_of_column
 from hfvision.targets.registry import to_row
 from hfvision.tiling.rules import TileRules, Tiling
@@ -102,7 +102,7 @@ def map_dataset(
 
     def map_split(split: str | None) -> MappedDataset:
         items = stream(dataset, split, **vars(layout))
-        rows = _RowsAtPositions(tiled(items, run.tiles) if run.tiles else items, run)
+        rows = _RowsAtPositions(tile_stream(items, run.tiles) if run.tiles else items, run)
         with explain_changed_internals("map_dataset"):
             return MappedDataset(rows, dataset.split if split is None else datasets.NamedSplit(str(split)))
 
@@ -162,7 +162,7 @@ def _row_to_item(values: dict[str, Any], metainfo: Metainfo, number: int) -> Ite
     if "frames" in values:
         values = values | {"frames": list(values["frames"])}
     pictures = [name for name, value in values.items() if role_of_column(name, metainfo) or _is_picture(value)]
-    return stored_item(OwnRows(metainfo, pictures).row(values, f"row {number}"), metainfo)
+    return stored_item(HfvisionRows(metainfo, pictures).row(values, f"row {number}"), metainfo)
 
 
 def _is_picture(value: Any) -> bool:

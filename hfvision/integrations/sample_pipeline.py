@@ -13,7 +13,7 @@ import numpy as np
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import read_once
-from hfvision.tiling.rules import TileRules, check_tileable, decoded_once
+from hfvision.tiling.rules import TileRules, check_tileable, decode_once
 from hfvision.transforms.base import Context, Transform, run_transform, sample_rng
 from hfvision.transforms.containers import TransformLike, as_transform, draws_partners
 
@@ -65,7 +65,7 @@ class HostPipeline:
     @staticmethod
     def _cut_tiles(item: Item[Any], rules: TileRules) -> Iterator[Item[Any]]:
         windows = rules.kept_windows(item)
-        item = decoded_once(item) if len(windows) > 1 else item
+        item = decode_once(item) if len(windows) > 1 else item
         return (rules.cut(item, window) for window in windows)
 
 

@@ -17,7 +17,7 @@ from hfvision.loader.collate import collate
 from hfvision.loader.loader import Loader
 from hfvision.metrics.coco_metric import CocoMetric
 from hfvision.metrics.mean_iou import MeanIoU
-from hfvision.streams.stream import Stream, epochs_of
+from hfvision.streams.stream import Stream, dataset_of
 
 if TYPE_CHECKING:
     from transformers import BaseImageProcessor
@@ -118,7 +118,7 @@ class TrainerMixin:
         options = {"drop_last": self.args.dataloader_drop_last} | self._loader_options
         loader = self._loader(self.train_dataset, self._train_batch_size, options)
         wants_order = getattr(self.args, "train_sampling_strategy", None) == "sequential"
-        if not (epochs_of(loader.stream).stage.traits.is_shuffled or wants_order):
+        if not (dataset_of(loader.stream).stage.traits.is_shuffled or wants_order):
             warn("The training stream is not shuffled, and the Trainer does not shuffle it. Give it stream.shuffle().")
         collator = None if self.data_collator is self._default_collator else self.data_collator
         if collator and (unused := self._loader_options.keys() - {"group_by", "drop_last"}):

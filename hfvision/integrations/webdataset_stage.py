@@ -25,7 +25,7 @@ from hfvision.shards.index import Index
 from hfvision.shards.manifest import MANIFEST_NAME, Shard, parse_manifest
 from hfvision.storage.store import Store
 from hfvision.streams.sources.columns import ColumnOptions
-from hfvision.streams.sources.dataset_rows import ForeignRows, OwnRows, TarSamples, sample_features
+from hfvision.streams.sources.dataset_rows import ForeignRows, HfvisionRows, TarSamples, sample_features
 from hfvision.streams.sources.image_values import decoded_values
 from hfvision.tiling.rules import TileRules, Tiling
 from hfvision.transforms.containers import TransformLike
@@ -194,7 +194,9 @@ class _SamplesToItems:
             raise DataError(f"The manifest of {url} has other metainfo than was given. Leave metainfo= out.")
         if missing := {"jpg", "json"} - sample.keys():
             raise DataError(f"The {where} has no {min(missing)} member. Keep all members, under their names.")
-        return stored_item(OwnRows(metainfo, None).row(_turn_sample_upright(sample, shard, where), where), metainfo)
+        return stored_item(
+            HfvisionRows(metainfo, None).row(_turn_sample_upright(sample, shard, where), where), metainfo
+        )
 
     def _read_foreign(self, sample: Mapping[str, Any], following: "_Lookahead") -> Item[Any]:
         seen = [values := self._samples.values(sample, _name_sample(sample))]

@@ -23,7 +23,7 @@ from hfvision.loader.batch import Batch
 from hfvision.loader.collate import ALIGNMENT, Allocate, assemble, collate, sample_fields, to_tensors, write_pending
 from hfvision.loader.device import Normalizer
 from hfvision.loader.small_images import TinyBatches
-from hfvision.render.batch_plan import draws_of, is_rgb
+from hfvision.render.batch_plan import commands_of, is_rgb
 from hfvision.render.warps import LastResize
 from hfvision.shards.folders import reading_by_range
 from hfvision.streams.stages.base import Stage, columns_from_items, sources
@@ -289,7 +289,7 @@ class BatchMaker:
         """Call `Raster.prepare`, but leave to the GPU the JPEGs that it will decode."""
         if not (self.packs_plans and is_rgb(image)):
             return image.prepare()
-        sources = [draw.source.raster for draw in draws_of(image) if draw.source]
+        sources = [draw.source.raster for draw in commands_of(image) if draw.source]
         are_ready = [source.prepare() for source in sources if source.seekable_jpeg is None]
         return all(are_ready)
 

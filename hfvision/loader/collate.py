@@ -15,11 +15,11 @@ from hfvision.data.raster import IMAGE_KINDS, Raster
 from hfvision.errors import name_sample
 from hfvision.loader.batch import Batch
 from hfvision.loader.device import Normalizer
-from hfvision.render.batch_plan import Plans, RenderCommand, as_arrays, draws_of, filled, is_rgb
+from hfvision.render.batch_plan import Plans, RenderCommand, commands_of, fill_command, is_rgb, pack_commands
 from hfvision.render.gpu.packing import GpuPlans, pack_plans
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.targets.base import TargetKind, sample_extras
-from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, joined_extra, padded_planes
+from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, collate_extra, stack_padded
 from hfvision.targets.registry import ViewSet, sample_kind
 from hfvision.timing import timed
 from hfvision.transforms.history import History
@@ -186,7 +186,7 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
     fields = kind.batch_fields(items, (height, width))
     extras = [sample_extras(item) for item in items]
     for name in dict.fromkeys(name for of_item in extras for name in of_item):
-        joined = joined_extra([of_item.get(name) for of_item in extras], (height, width))
+        joined = collate_extra([of_item.get(name) for of_item in extras], (height, width))
         fields.extras[f"image_{name}" if name in fields.extras else name] = joined
     if extras[0] and (names := [name for name, value in extras[0].items() if isinstance(value, Raster)]):
         fields.attributes["_raster_extras"] = [name for name in names if isinstance(fields.extras[name], PendingArray)]
@@ -211,7 +211,7 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
 def _raster_field(items: Sequence[Item[Any]], name: str, canvas: Size) -> PendingArray:
     rasters = [item._rasters[name] for item in items]
     if rasters[0].kind not in IMAGE_KINDS:
-        return padded_planes([raster.to_plane() for raster in rasters], [raster.fill for raster in rasters], canvas)
+        return stack_padded([raster.to_plane() for raster in rasters], [raster.fill for raster in rasters], canvas)
     return _image_field(items, rasters, canvas)
 
 
@@ -223,8 +223,8 @@ def _image_field(items: Sequence[Item[Any]], rasters: Sequence[Raster], canvas: 
         return PendingArray(shape, dtype, partial(_write_images, items, rasters))
 
     def plans() -> Plans:
-        draws = [_padding(raster.size, canvas) + draws_of(raster) for raster in rasters]
-        return as_arrays(draws, [item.key for item in items])
+        draws = [_padding(raster.size, canvas) + commands_of(raster) for raster in rasters]
+        return pack_commands(draws, [item.key for item in items])
 
     return PendingArray(shape, dtype, lambda images: render_on_cpu(plans(), images), plans=plans)
 
@@ -245,7 +245,7 @@ def _write_images(items: Sequence[Item[Any]], rasters: Sequence[Raster], images:
 
 def _padding(size: Size, canvas: Size) -> list[RenderCommand]:
     areas = Window(0, size[1], size[0], canvas[1] - size[1]), Window(size[0], 0, canvas[0] - size[0], canvas[1])
-    return [filled(area, (0, 0, 0)) for area in areas if not area.is_empty]
+    return [fill_command(area, (0, 0, 0)) for area in areas if not area.is_empty]
 
 
 def _check_alike(items: Sequence[Item[Any]], kind: TargetKind) -> None:

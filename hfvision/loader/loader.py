@@ -29,7 +29,7 @@ from hfvision.loader.transfer import HostBatch, Transfer
 from hfvision.loader.workers import BATCHES_AHEAD, Workers
 from hfvision.streams.sampling import warn_if_sorted
 from hfvision.streams.stages.base import Stage, is_remote
-from hfvision.streams.stream import Sample, Stream, epochs_of
+from hfvision.streams.stream import Sample, Stream, dataset_of
 from hfvision.targets.registry import ViewSet, task_kind
 from hfvision.timing import Stats
 from hfvision.validation import at_least, explains, one_of
@@ -173,7 +173,7 @@ class Loader(Generic[Sample]):
         self._steps_in_flight = self._num_workers * prefetch_factor + 1
         self._skips = on_error == "skip"
         self._max_skipped = at_least(0, max_skipped, "max_skipped")
-        self._skip_keys = parse_skip_keys(skip_keys, epochs_of(stream).stage)
+        self._skip_keys = parse_skip_keys(skip_keys, dataset_of(stream).stage)
         self._stats = Stats()
         self._has_begun = False
         self._open_passes: dict[object, tuple[int, int]] = {}
@@ -312,7 +312,7 @@ class Loader(Generic[Sample]):
     def _schedule(self) -> Schedule:
         """Return this rank's steps. The ranks are looked up each time, as a process group may be formed late."""
         stream = self.stream
-        dataset = epochs_of(self.stream)
+        dataset = dataset_of(self.stream)
         rank, world_size, _ = find_ranks(*self._given_rank)
         lanes = _lanes_to_share(dataset.stage)
         schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, lanes)
@@ -340,7 +340,7 @@ class Loader(Generic[Sample]):
 
     @cached_property
     def _maker(self) -> BatchMaker:
-        dataset = epochs_of(self.stream)
+        dataset = dataset_of(self.stream)
         may_be_tiny = self._collate_options.keeps_sizes and not self._skip_keys
         tiny = TinyBatches.of(dataset, self.stream.metainfo) if may_be_tiny else None
         leaves_host = self._device is not None and self._device.type != "cpu"
@@ -351,7 +351,7 @@ class Loader(Generic[Sample]):
         )
 
     def _state(self) -> State:
-        seed = str(epochs_of(self.stream).seed)
+        seed = str(dataset_of(self.stream).seed)
         cursor = self.sampler
         digest, details = self._digests
         place = self._schedule().step_size, cursor.epoch, cursor.step
@@ -401,7 +401,7 @@ class Loader(Generic[Sample]):
     def _host_batches(self, epoch: int, steps: range) -> Iterator[HostBatch]:
         stream = self.stream
         schedule = self._schedule()
-        dataset = epochs_of(self.stream)
+        dataset = dataset_of(self.stream)
         maker = self._maker
         decoding = dataset.stage.traits.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
@@ -435,7 +435,7 @@ class Loader(Generic[Sample]):
 
     def _prefetcher(self, epoch: int) -> Prefetcher:
         """Plan the downloads of this epoch and the next, so that training does not stall between them."""
-        dataset = epochs_of(self.stream)
+        dataset = dataset_of(self.stream)
         schedule = self._schedule()
         following = [span.shift(len(self.stream)) for span in spans_of_ranks(dataset, epoch + 1, [schedule])]
         planned = spans_of_ranks(dataset, epoch, [schedule]) + following

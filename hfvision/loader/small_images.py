@@ -19,7 +19,7 @@ from hfvision.codecs.encoded import pixel_key
 from hfvision.data.item import ImageWithLabel, Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import ArrayRaster
-from hfvision.render.batch_plan import CLIP_RECT, COLOR, COMMAND, Plans, RenderSource, as_arrays, draws_of
+from hfvision.render.batch_plan import CLIP_RECT, COLOR, COMMAND, Plans, RenderSource, commands_of, pack_commands
 from hfvision.render.fused_raster import Operation, with_operation, with_operations
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.render.warps import Crop, Warp
@@ -31,7 +31,7 @@ from hfvision.streams.stages.map import Mapped, Relabeled, Rows
 from hfvision.streams.stages.select import Repeated, Shuffled
 from hfvision.streams.stream import SeededDataset
 from hfvision.targets.base import KNOWN_COLUMNS, TILE_COLUMNS
-from hfvision.targets.batch_fields import BatchFields, PendingArray, joined_extra
+from hfvision.targets.batch_fields import BatchFields, PendingArray, collate_extra
 from hfvision.transforms.base import Blank, Context, Transform, sample_rng, seed_words
 from hfvision.transforms.containers import chosen_steps
 from hfvision.transforms.history import History, PackedHistory
@@ -149,7 +149,7 @@ class TinyBatches:
             "_origins": pickle.dumps((self._metainfo, [plan.history for plan in plans])),
         }
         names = (name for name in rows.column_names if name not in _OWN_COLUMNS)
-        return BatchFields(attributes, extras={name: joined_extra(rows[name].to_pylist(), (0, 0)) for name in names})
+        return BatchFields(attributes, extras={name: collate_extra(rows[name].to_pylist(), (0, 0)) for name in names})
 
     def _index_rows(self, stored: np.ndarray) -> pa.Table | None:
         """None unless all have the one size, and no other extras than single numbers and text."""
@@ -245,7 +245,7 @@ def _lowered(size: Size, operations: Sequence[Operation]) -> _Plan:
     plan = _Plan(operations, image.shape, History(size, image.size, tuple(operations)).packed())
     if image.channels != 3:
         return plan
-    arrays = as_arrays([draws_of(image)])
+    arrays = pack_commands([commands_of(image)])
     if any(part.raster is not source or part.spans for part in arrays.sources):
         return plan
     for draw in arrays.draws:

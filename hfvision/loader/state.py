@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from hfvision.streams.stages.base import identity_details
-from hfvision.streams.stream import Stream, epochs_of
+from hfvision.streams.stream import Stream, dataset_of
 
 ORDER_VERSION = 1
 """Goes up with any change to which sample, or which draws, a position gets."""
@@ -36,7 +36,7 @@ def stream_digests(stream: Stream) -> tuple[str, str]:
 
     Transforms and the place of the shards have no part in them. Most streams have no `identity_details`.
     """
-    dataset = epochs_of(stream)
+    dataset = dataset_of(stream)
     details = identity_details(dataset.stage)
     return _digest([stream.metainfo.classes, dataset.identity]), _digest(details) if details else ""
 

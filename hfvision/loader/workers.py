@@ -23,7 +23,7 @@ from hfvision.data.raster import ArrayRaster
 from hfvision.errors import warn
 from hfvision.loader.batch_maker import BatchJob, BatchMaker, PackedBatch
 from hfvision.parallel import no_opencv_threads
-from hfvision.render.batch_plan import ClipRect, RenderCommand, RenderSource, as_arrays
+from hfvision.render.batch_plan import ClipRect, RenderCommand, RenderSource, pack_commands
 from hfvision.render.chain import Chain
 from hfvision.render.matrices import IDENTITY
 from hfvision.render.numba_renderer import render_on_cpu
@@ -53,10 +53,10 @@ def load_kernels() -> None:
     command = RenderCommand(
         whole, RenderSource(ArrayRaster(pixels), whole), clips=(ClipRect(IDENTITY, whole.size, None),)
     )
-    render_on_cpu(as_arrays([[command]]), pixels[None].copy())
+    render_on_cpu(pack_commands([[command]]), pixels[None].copy())
     move_boxes(np.zeros((1, 4)), Chain(whole.size))
     _load_jpeg_kernels()
-    rle.filled([np.zeros((3, 2))], whole.size)
+    rle.fill_rings([np.zeros((3, 2))], whole.size)
 
 
 def _load_jpeg_kernels() -> None:

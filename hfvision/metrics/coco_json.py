@@ -16,7 +16,7 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.data.targets import Objects, RotatedBoxTarget, clip_boxes, objects_of
 from hfvision.errors import DataError, warn
 from hfvision.render.matrices import IDENTITY
-from hfvision.streams.stream import Stream, epochs_of
+from hfvision.streams.stream import Stream, dataset_of
 from hfvision.targets.registry import task_kind
 from hfvision.tiling.merge import Prediction, as_objects, inverted_boxes
 from hfvision.transforms.history import History, source_size
@@ -245,7 +245,7 @@ def coco_ground_truth(stream: Stream) -> "COCO":
         raise ValueError(f"COCO scores objects, and a stream for {stream.metainfo.task} has none.")
     ids = _distinct_category_ids(stream.metainfo)
     seen: dict[Id, tuple[Hashable, JsonObject, list[JsonObject]]] = {}
-    for origin, item in epochs_of(stream).stage.whole_images():
+    for origin, item in dataset_of(stream).stage.whole_images():
         coco_id = image_id(item.image_id, item.key)
         height, width = source_size(item) or item.size
         image = {"id": coco_id, "file_name": item.key, "height": height, "width": width}

@@ -29,7 +29,7 @@ from hfvision.metrics.coco_json import (
     xywh,
 )
 from hfvision.metrics.distributed import check_stream, from_all_ranks, warn_of_unseen
-from hfvision.streams.stream import Stream, epochs_of
+from hfvision.streams.stream import Stream, dataset_of
 from hfvision.targets.registry import task_kind
 from hfvision.tiling.merge import Prediction
 from hfvision.tiling.rules import is_tile_key
@@ -139,7 +139,7 @@ class CocoMetric:
         if sigmas is not None and len(sigmas) != count:
             raise ValueError(f"There are {len(sigmas)} sigmas, but the stream has {count} keypoints.")
         self._sigmas = [1 / count] * count if sigmas is None and count not in (0, _COCO_KEYPOINTS) else sigmas
-        self._stage = epochs_of(stream).stage
+        self._stage = dataset_of(stream).stage
         self._classes = metainfo.classes
         self._max_detections = at_least(1, max_detections, "max_detections")
         self._labels = range(first_label, first_label + len(self._classes))

@@ -9,7 +9,7 @@ import torch
 from hfvision.loader.batch import Batch
 from hfvision.metrics.distributed import check_stream, from_all_ranks, warn_of_unseen
 from hfvision.streams.stages.base import pushed_to
-from hfvision.streams.stream import Stream, epochs_of
+from hfvision.streams.stream import Stream, dataset_of
 from hfvision.utils import Array
 
 
@@ -29,7 +29,7 @@ class MeanIoU:
             raise ValueError(
                 "MeanIoU scores a stream of semantic masks with named classes. For objects, see CocoMetric."
             )
-        self._total = sum(part.stage.length for part, _ in pushed_to(epochs_of(stream).stage))
+        self._total = sum(part.stage.length for part, _ in pushed_to(dataset_of(stream).stage))
         self.reset()
 
     def reset(self) -> None:

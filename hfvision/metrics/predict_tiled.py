@@ -17,7 +17,7 @@ from hfvision.loader.collate import collate
 from hfvision.loader.device import Normalization, Normalize
 from hfvision.streams.constructors import stream
 from hfvision.tiling.merge import Blend, Stitcher, as_objects
-from hfvision.tiling.rules import Tiling, decoded_once, item_at_level, slice_item
+from hfvision.tiling.rules import Tiling, decode_once, item_at_level, slice_item
 from hfvision.tiling.sahi_split import prepare_sahi_split
 from hfvision.transforms.pad import Letterbox
 from hfvision.utils import to_numpy
@@ -29,7 +29,7 @@ _MERGE_OPTIONS = ("method", "metric", "threshold", "class_agnostic")
 
 
 @contextmanager
-def evaluating(
+def evaluation_mode(
     model: Model, device: torch.device | str | None, normalize: Normalize | None, native: bool
 ) -> Iterator[Model]:
     """Yield a function that normalises images, and runs the model in evaluation mode and without gradients."""
@@ -110,12 +110,12 @@ def predict_tiled(
     stride = at_least(1, stride, "stride")
     batch_size = at_least(1, batch_size, "batch_size")
     source = ImageWithLabel(_raster_of(image), None)
-    item = decoded_once(item_at_level(source, at_least(0, level, "level")))
+    item = decode_once(item_at_level(source, at_least(0, level, "level")))
     split = prepare_sahi_split(item, size, overlap)
     tile_size = Tiling.from_arguments(size, overlap).tile_size(item.size)
     found: list[Objects] = []
     stitcher = None
-    with evaluating(model, device, normalize, native=item.lazy_image.kind != "photo") as run:
+    with evaluation_mode(model, device, normalize, native=item.lazy_image.kind != "photo") as run:
         for start in range(0, len(split), batch_size):
             windows = split.crop_windows[start : start + batch_size]
             tiles = [slice_item(item, window, 0, tile_size) for window in windows]

@@ -102,7 +102,7 @@ class Plans(NamedTuple):
     keys: Sequence[str] = ()
 
 
-def as_arrays(images: Sequence[Sequence[RenderCommand]], keys: Sequence[str] = ()) -> Plans:
+def pack_commands(images: Sequence[Sequence[RenderCommand]], keys: Sequence[str] = ()) -> Plans:
     """Pack the commands of each image into the arrays that a renderer takes."""
     sources = list[RenderSource]()
     rows = []
@@ -151,7 +151,7 @@ def _fitting_level(raster: Raster, reduction: float) -> Raster | None:
     return fitting[-1] if fitting else None
 
 
-def smoothing(spans: tuple[float, float], reduced_by: int) -> tuple[tuple[int, int], tuple[float, float]]:
+def choose_smoothing(spans: tuple[float, float], reduced_by: int) -> tuple[tuple[int, int], tuple[float, float]]:
     """Choose the filter for a reduction by `spans`, of which the decoder has made a part. All are along x and y.
 
     Returns the powers of two by which to shrink, and the outer weights of a three-tap blur that follows. The blur adds
@@ -174,7 +174,7 @@ def prefilter(
     pixels: np.ndarray, spans: tuple[float, float], reduced_by: int = 1
 ) -> tuple[np.ndarray, tuple[int, int]]:
     """Remove detail that a strong reduction would turn into moire. Return the pixels, and their x and y reduction."""
-    shrink, blur = smoothing(spans, reduced_by)
+    shrink, blur = choose_smoothing(spans, reduced_by)
     for halvings in range(max(shrink).bit_length() - 1):  # halving is the only fast area filter in OpenCV
         step_x, step_y = (2 if factor >> halvings > 1 else 1 for factor in shrink)
         extra_rows, extra_columns = pixels.shape[0] % step_y, pixels.shape[1] % step_x
@@ -197,7 +197,7 @@ def is_rgb(raster: Raster) -> bool:
     return raster.kind == "photo" and raster.shape[2:] == (3,) and raster.dtype == np.uint8
 
 
-def draws_of(raster: Raster) -> list[RenderCommand]:
+def commands_of(raster: Raster) -> list[RenderCommand]:
     """Return the commands that make an RGB photo. One that has none, such as a blurred one, is copied by one."""
     if isinstance(raster, Lowerable) and raster.commands:
         return raster.commands
@@ -205,7 +205,7 @@ def draws_of(raster: Raster) -> list[RenderCommand]:
     return [RenderCommand(whole, RenderSource(raster, whole))]
 
 
-def filled(area: Window, fill: Fill, clips: tuple[ClipRect, ...] = ()) -> RenderCommand:
+def fill_command(area: Window, fill: Fill, clips: tuple[ClipRect, ...] = ()) -> RenderCommand:
     """Return a command that gives one colour to what the `clips` leave of the area."""
     return RenderCommand(area, clips=(*clips, ClipRect(IDENTITY, _NO_SIZE, fill)))
 
@@ -220,11 +220,11 @@ def warp_commands(source: Raster, chain: Chain) -> list[RenderCommand]:
     whole = Window.whole(chain.size)
     clips = chain_clips(chain)
     if window.is_empty:
-        return [filled(whole, (0, 0, 0), clips)]
+        return [fill_command(whole, (0, 0, 0), clips)]
     if chain.only_shifts:  # the source can write itself into its place
         area = Window(window.top + int(chain.matrix.y0), window.left + int(chain.matrix.x0), *window.size)
         copy = RenderCommand(area, RenderSource(source, window))
-        return [copy] if area == whole else [filled(whole, (0, 0, 0), clips), copy]
+        return [copy] if area == whole else [fill_command(whole, (0, 0, 0), clips), copy]
     antialias = chain.sampler is not None and chain.sampler.antialias
     return [RenderCommand(whole, *choose_source(source, window, invert(chain.matrix), antialias), clips)]
 

@@ -12,7 +12,7 @@ from hfvision.data.masks import Patch, Polygons, as_patch
 from hfvision.data.raster import IMAGE_KINDS, Raster, missing_values
 from hfvision.data.targets import Objects
 from hfvision.errors import warn
-from hfvision.render.batch_plan import RenderCommand, chain_clips, draws_of, filled, place_command
+from hfvision.render.batch_plan import RenderCommand, chain_clips, commands_of, fill_command, place_command
 from hfvision.render.chain import Chain, Frame, pixels_outside
 from hfvision.render.fused_raster import Composite, FusedRaster, warp_raster, with_operation
 from hfvision.render.masks import warp_shapes
@@ -82,14 +82,14 @@ class Collage(Composite):
         canvas = Window.whole(chain.size)
         clips = chain_clips(chain)
         back = invert(chain.matrix)
-        commands = [filled(canvas, self._background, clips)]
+        commands = [fill_command(canvas, self._background, clips)]
         limits = [(clip.back, clip.size) for clip in clips]
         for raster, (window, _, _) in zip(self._rasters, self._layers, strict=True):
             area = enclosing_window(map_bounds(chain.matrix, window.xyxy)).overlap(canvas)
             if not (area.is_empty or window.is_empty):
                 bounds = [*limits, (scale_and_shift(1, 1, -window.left, -window.top) @ back, window.size)]
                 shown = self._warp_layer(raster, chain, area)
-                commands += [place_command(command, area, bounds) for command in draws_of(shown)]
+                commands += [place_command(command, area, bounds) for command in commands_of(shown)]
         return commands
 
     def write_warped(self, chain: Chain, out: np.ndarray) -> None:

@@ -7,7 +7,7 @@ from itertools import groupby
 import cv2
 import numpy as np
 
-from hfvision.render.batch_plan import CONTRAST, HSV, MATRIX, ColorStep, RenderCommand, add_color_steps, as_arrays
+from hfvision.render.batch_plan import CONTRAST, HSV, MATRIX, ColorStep, RenderCommand, add_color_steps, pack_commands
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.window import Window
 
@@ -118,7 +118,7 @@ def _run_steps(pixels: np.ndarray, steps: list[ColorStep]) -> None:
     size = (pixels.shape[0], pixels.shape[1])
     colored = pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
     commands = add_color_steps([RenderCommand(Window.whole(size))], size, steps)
-    render_on_cpu(as_arrays([[command for command in commands if command.colors]]), colored[None])
+    render_on_cpu(pack_commands([[command for command in commands if command.colors]]), colored[None])
     if colored is not pixels:
         pixels[...] = colored[..., :1]
 

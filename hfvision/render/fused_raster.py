@@ -13,8 +13,8 @@ from hfvision.render.batch_plan import (
     Lowerable,
     RenderCommand,
     add_color_steps,
-    as_arrays,
     is_rgb,
+    pack_commands,
     warp_commands,
 )
 from hfvision.render.chain import Chain
@@ -145,7 +145,7 @@ class FusedRaster(DerivedRaster, Lowerable):
             return
         renderer, commands, colors_left = self._plan
         if renderer == "numba":
-            render_on_cpu(as_arrays([commands]), out[None])
+            render_on_cpu(pack_commands([commands]), out[None])
         elif renderer == "layers":
             cast(Composite, self.source).write_warped(self.chain, out)
         elif renderer == "labels":

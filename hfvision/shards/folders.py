@@ -364,7 +364,7 @@ def _watch(path: Path, mapped_from: Path, file: StoredFile) -> Callable[[], bool
     return is_cut
 
 
-def checked_index(data: pa.Buffer, shard: Shard, folder: object) -> Index:
+def open_index(data: pa.Buffer, shard: Shard, folder: object) -> Index:
     """Open an index, and raise unless it has as many rows as the manifest says."""
     if len(index := Index(data)) != shard.rows:
         raise ShardError(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hfvision.errors import DataError
 from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME, Manifest, read_manifest
-from hfvision.storage.locks import locked
+from hfvision.storage.locks import hold_lock
 
 STAGING = ".hfvision-build"
 REMOTE_STAGING = f"{STAGING}/work"
@@ -33,7 +33,7 @@ def claim_folder(folder: Path) -> Iterator[None]:
     if not is_new and not folder.is_dir():
         raise DataError(f"{folder} is a file. Choose a folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder, wait=False):
+    with hold_lock(folder, wait=False):
         try:
             yield
         finally:

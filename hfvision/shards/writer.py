@@ -50,7 +50,7 @@ def holds_floats(data: bytes) -> bool:
     return data.startswith(b"II*\0") and held_tiff(data, "A raster").dtype.kind == "f"
 
 
-def encoded_row(row: Row, codec: ImageCodec, pixels: Pixels) -> Row:
+def encode_row(row: Row, codec: ImageCodec, pixels: Pixels) -> Row:
     """Encode each of a row's rasters as a file. Only photos can be lossy, and clip frames are never tiled."""
     for name in raster_columns(row):
         column_codec = "png" if name == "frames" and codec == "tiled" else codec

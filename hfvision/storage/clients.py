@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 import fsspec
 from fsspec.asyn import sync
 
-from hfvision.storage.urls import joined
+from hfvision.storage.urls import join_url
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 TOO_MANY_REQUESTS = 429
@@ -150,7 +150,7 @@ class Client:
         return fsspec.url_to_fs(url, **options | ({"skip_instance_cache": True} if url.startswith("hf:") else {}))
 
     def path(self, name: str) -> str:
-        return joined(self._root, name)
+        return join_url(self._root, name)
 
     def version(self, name: str) -> str | None:
         """Return the folder's current revision, if the storage has revisions. `name` is any file in the folder."""

@@ -24,7 +24,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from hfvision.storage.locks import is_fresh, is_locked, locked
+from hfvision.storage.locks import hold_lock, is_fresh, is_locked
 
 _MOUNTS = Path("/proc/self/mounts")
 _NETWORK = re.compile(r"nfs\d?|lustre|gpfs|beegfs|ceph|cifs|smb3|afs|panfs|wekafs|fuse\.(?!.*overlay).*")
@@ -172,7 +172,7 @@ class Cache:
                     claim = Claim(self.folder / other, ours=False)
                 elif not self._has_whole(file) and self._make_room(ledger, file.bytes, displace):
                     claim = Claim(self.folder / f"{name}.{_THIS_MACHINE}_{secrets.token_hex(4)}.part", ours=True)
-                    stack.enter_context(locked(claim.path))
+                    stack.enter_context(hold_lock(claim.path))
                     stack.callback(claim.path.unlink, missing_ok=True)
                     ledger.bytes += file.bytes
                     ledger.parts.append(claim.path.name)
@@ -243,7 +243,7 @@ class Cache:
     def _locked(self) -> Iterator[_Ledger]:
         """Lock the ledger and yield it, without the downloads that have ended. Changes to it are saved."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with locked(self.folder / _LEDGER) as descriptor:
+        with hold_lock(self.folder / _LEDGER) as descriptor:
             try:
                 ledger = msgspec.json.decode(os.pread(descriptor, os.fstat(descriptor).st_size, 0), type=_Ledger)
             except msgspec.DecodeError:  # it is new, or a kill cut it off

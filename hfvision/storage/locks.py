@@ -21,7 +21,7 @@ _descriptors: set[int] = set()
 
 
 @contextmanager
-def locked(path: Path, wait: bool = True) -> Iterator[int]:
+def hold_lock(path: Path, wait: bool = True) -> Iterator[int]:
     """Lock a folder, or a file that is created if need be, and yield its descriptor.
 
     Without `wait`, a lock that another holds is a DataError. Where there is no flock, a marker file stands in for a

@@ -27,7 +27,7 @@ from hfvision.storage.clients import (
     WebClient,
 )
 from hfvision.storage.hub import HubClient, is_repository, is_same_revision
-from hfvision.storage.urls import folder_and_name, joined, local_path, redact_secrets, shown_url
+from hfvision.storage.urls import folder_and_name, join_url, local_path, redact_secrets, shown_url
 from hfvision.timing import timed
 
 DEFAULT_TIMEOUT = 60.0
@@ -97,7 +97,7 @@ class Store:
         return self._shown
 
     def __truediv__(self, name: str) -> Self:
-        url = f"{self.url}/{name}" if self.is_local else joined(self.url, name)
+        url = f"{self.url}/{name}" if self.is_local else join_url(self.url, name)
         return type(self)(url, self._options, self.timeout, f"{self}/{name}")
 
     @property

@@ -24,7 +24,7 @@ def is_protocol(name: str) -> bool:
     return name in fsspec.available_protocols()
 
 
-def joined(url: str, name: str) -> str:
+def join_url(url: str, name: str) -> str:
     """Return the address of `name` in the folder at `url`. A query, which may be a token, stays at the end."""
     folder, mark, query = url.partition("?")
     return f"{folder.rstrip('/')}/{name}{mark}{query}"

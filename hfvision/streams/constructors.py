@@ -23,8 +23,8 @@ from hfvision.streams.sources.shard_reader import RowSource, ShardReader
 from hfvision.streams.stages.base import Stage
 from hfvision.streams.stages.combine import Concatenated, Mixed
 from hfvision.streams.stages.map import Rows
-from hfvision.streams.stream import Sample, SeededDataset, Stream, epochs_of, map_stream, relabel_stream
-from hfvision.targets.class_maps import united
+from hfvision.streams.stream import Sample, SeededDataset, Stream, dataset_of, map_stream, relabel_stream
+from hfvision.targets.class_maps import unite_metainfos
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.transforms.adapters import FromTorchvision
 from hfvision.transforms.base import ItemPart, Transform
@@ -222,10 +222,10 @@ def _unify_classes(parts: list[Any], function: str) -> tuple[tuple[Stage, ...], 
     """Give the streams one numbering of classes, and return their stages and their metainfo."""
     if not parts or not all(isinstance(part, Stream) for part in parts):
         raise TypeError(f"{function} takes one or more streams, from hfvision.stream.")
-    metainfo = united([part.metainfo for part in parts])
+    metainfo = unite_metainfos([part.metainfo for part in parts])
     kind = task_kind(metainfo)
     without = set[str]()
-    if kind.gives_items and (firsts := [epochs_of(part).raw_item(0, 0) for part in parts if len(part)]):
+    if kind.gives_items and (firsts := [dataset_of(part).raw_item(0, 0) for part in parts if len(part)]):
         have = [set(sample_kind(item).parts(item.target)) for item in firsts]
         without = set.union(*have) - set.intersection(*have)
     if without:
@@ -233,11 +233,11 @@ def _unify_classes(parts: list[Any], function: str) -> tuple[tuple[Stage, ...], 
     alike = (
         part if part.metainfo == metainfo and not without else relabel_stream(part, metainfo, without) for part in parts
     )
-    return tuple(epochs_of(part).stage for part in alike), metainfo
+    return tuple(dataset_of(part).stage for part in alike), metainfo
 
 
 def _seed_joined(joined: Stage, parts: list[Stream]) -> SeededDataset:
-    seeded = list(map(epochs_of, parts))
+    seeded = list(map(dataset_of, parts))
     if len({epochs.fixed for epochs in seeded}) > 1:
         raise ValueError("These streams are at different epochs. Join them first, and call at_epoch on the result.")
     return SeededDataset(joined, key_of(*(epochs.seed for epochs in seeded)), seeded[0].fixed)

@@ -13,7 +13,7 @@ from hfvision.errors import choices
 from hfvision.streams.sampling import require_index
 from hfvision.streams.stages.base import Part, Stage, push_down
 from hfvision.streams.stages.map import Retargeted
-from hfvision.targets.class_maps import described_by, with_more_ids
+from hfvision.targets.class_maps import fit_metainfo, with_more_ids
 from hfvision.targets.registry import sample_kind, task_kind, with_target
 from hfvision.tiling.merge import as_objects
 from hfvision.utils import to_numpy
@@ -55,7 +55,7 @@ def retarget_stage(
         checked[key] = item.target
         first = first or item
         _check_alike(item, others[0] if others else first, is_kept=bool(others))
-    result = described_by(first, named) if first and not others else named
+    result = fit_metainfo(first, named) if first and not others else named
     new = push_down(stage, lambda part: Retargeted(part.stage, checked, result, frozenset(changed[part.stage])))
     return new, result
 

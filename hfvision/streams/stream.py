@@ -21,7 +21,7 @@ from hfvision.streams.stages.map import Bagged, Mapped, Relabeled, StreamPositio
 from hfvision.streams.stages.select import Repeated, RepeatedTogether, Selection
 from hfvision.streams.stages.tiles_and_objects import CropRules, ObjectCrops, Tiled
 from hfvision.targets.base import GONE, Relabeling
-from hfvision.targets.class_maps import mapped, selected
+from hfvision.targets.class_maps import keep_classes, rename_classes
 from hfvision.targets.registry import ViewSet, sample_info, task_kind
 from hfvision.tiling.rules import TileRules, Tiling, check_tileable
 from hfvision.transforms import arguments
@@ -213,7 +213,7 @@ class Stream(Generic[Sample]):
         Args:
             names: The classes to keep. The first gets label 0.
         """
-        return relabel_stream(self, selected(self.metainfo, names))
+        return relabel_stream(self, keep_classes(self.metainfo, names))
 
     def map_classes(self, mapping: Mapping[str, str | None]) -> "Stream[Sample]":
         """Rename, merge or drop classes. The labels keep their order.
@@ -223,7 +223,7 @@ class Stream(Generic[Sample]):
                 Classes that get the same name are merged. None drops a class, as `select_classes` does. Classes that
                 are not listed stay.
         """
-        return relabel_stream(self, mapped(self.metainfo, mapping), renamed=dict(mapping))
+        return relabel_stream(self, rename_classes(self.metainfo, mapping), renamed=dict(mapping))
 
     def with_targets(self, targets: Mapping[str, Any], *, classes: Sequence[str] | None = None) -> "Stream[Sample]":
         """Replace the targets of some images, with corrections or pseudo-labels for example. Call it before `tile`.
@@ -297,7 +297,7 @@ class Stream(Generic[Sample]):
         rules = TileRules(
             Tiling.from_arguments(size, overlap), min_area_ratio, keep_empty, include_whole, pad, seed, level
         )
-        return tiled(self, rules)
+        return tile_stream(self, rules)
 
     def objects(self, size: int | Sequence[int], padding: float = 1.25, *, as_label: bool = False) -> "Stream[Sample]":
         """Make one sample of each object, for top-down pose estimation or to classify crops.
@@ -533,7 +533,7 @@ class Stream(Generic[Sample]):
         return position % len(self)
 
 
-def epochs_of(stream: Stream[Any]) -> SeededDataset:
+def dataset_of(stream: Stream[Any]) -> SeededDataset:
     """Give other modules the stream's internals. This is a function because a method would look public."""
     return stream._dataset
 
@@ -546,7 +546,7 @@ def map_stream(stream: Stream[Any], transform: Transform, part: ItemPart = "item
     return stream._over(Mapped(stream._stage, transform, change), transform._metainfo(stream.metainfo))
 
 
-def tiled(stream: Stream[Sample], rules: TileRules) -> Stream[Sample]:
+def tile_stream(stream: Stream[Sample], rules: TileRules) -> Stream[Sample]:
     check_tileable(stream.metainfo)
     if stream._stage.traits.change > Change.COLORS:
         raise ValueError(

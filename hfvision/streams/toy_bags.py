@@ -12,11 +12,11 @@ from tensordict import TensorDict
 from hfvision.codecs.encoded import PixelStore
 from hfvision.data.metainfo import with_classes
 from hfvision.streams.stages.base import Source, Stage, Traits, identity_details, number_column, with_store
-from hfvision.streams.stream import SeededDataset, Stream, epochs_of
+from hfvision.streams.stream import SeededDataset, Stream, dataset_of
 from hfvision.targets.bags import BagFacts
 from hfvision.targets.registry import task_kind
 from hfvision.targets.whole_image import NO_LABEL
-from hfvision.tiling.bags import stacked_images
+from hfvision.tiling.bags import stack_images
 from hfvision.transforms import arguments
 from hfvision.transforms.base import Context
 from hfvision.utils import key_of
@@ -57,7 +57,7 @@ def toy_bags(
         raise ValueError(
             f"obj_labels must be among the {len(classes)} classes, and bag_size one number or a rising pair."
         )
-    epochs = epochs_of(stream)
+    epochs = dataset_of(stream)
     labels = _labels(epochs.stage)
     pools = np.flatnonzero(~np.isin(labels, wanted) & (labels >= 0)), np.flatnonzero(np.isin(labels, wanted))
     if not all(map(len, pools)):
@@ -122,7 +122,7 @@ class _ToyBags(Source):
         members = [choice.choice(pool, n, n > len(pool)) for pool, n in zip(self._pools, counts, strict=True) if n]
         items = (self._instances.item(member, 0, context) for member in np.concatenate(members)[order].tolist())
         labels = torch.tensor(order >= counts[0]).long()
-        return TensorDict({"X": stacked_images(items), "Y": labels.max(), "y_inst": labels})
+        return TensorDict({"X": stack_images(items), "Y": labels.max(), "y_inst": labels})
 
     def _counts(self, position: int) -> tuple[np.random.Generator, int, int]:
         """Draw how many members are negative and how many positive. Return the bag's generator, then those counts."""

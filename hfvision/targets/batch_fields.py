@@ -60,7 +60,7 @@ class BatchFields:
         return BatchFields(attributes, objects, self.counts, extras, self.assemble, views, rasters)
 
 
-def padded_planes(planes: Sequence[np.ndarray], fills: Sequence[float], canvas: Size) -> PendingArray:
+def stack_padded(planes: Sequence[np.ndarray], fills: Sequence[float], canvas: Size) -> PendingArray:
     """Stack (h, w, ...) arrays as (B, H, W, ...), each padded right and bottom with its fill."""
 
     def write(out: np.ndarray) -> None:
@@ -75,7 +75,7 @@ def padded_planes(planes: Sequence[np.ndarray], fills: Sequence[float], canvas: 
     return PendingArray((len(planes), *canvas, *planes[0].shape[2:]), dtype, write)
 
 
-def joined_extra(values: Sequence[Any], canvas: Size) -> Any:
+def collate_extra(values: Sequence[Any], canvas: Size) -> Any:
     """Collate one extra of all the samples, with None where a sample lacks it. See `Batch.extras`."""
     given = [value.to_plane() if isinstance(value, Raster) else value for value in values]
     arrays = [_as_numbers(value) for value in given]
@@ -83,7 +83,7 @@ def joined_extra(values: Sequence[Any], canvas: Size) -> Any:
     if not numbers or len(numbers) < sum(value is not None for value in given):
         return given
     if all(isinstance(value, Raster) for value in values) and len({array.shape[2:] for array in numbers}) == 1:
-        return padded_planes(numbers, [raster.fill for raster in values], canvas)
+        return stack_padded(numbers, [raster.fill for raster in values], canvas)
     if len(numbers) == len(values) and len({array.shape for array in numbers}) == 1:
         return np.array(numbers)
     return RaggedArrays([None if array is None else array.copy() for array in arrays])

@@ -15,7 +15,7 @@ from hfvision.targets.base import GONE, Relabeling
 from hfvision.targets.registry import KINDS, sample_kind, task_kind
 
 
-def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
+def keep_classes(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
     """Return the metainfo with only these classes, in this order."""
     if isinstance(names, str):
         raise TypeError(f"select_classes takes a list of names: select_classes([{names!r}]).")
@@ -34,7 +34,7 @@ def selected(metainfo: Metainfo, names: Iterable[str]) -> Metainfo:
     return _renumber_classes(metainfo, names, {})
 
 
-def mapped(metainfo: Metainfo, renamed: Mapping[str, str | None]) -> Metainfo:
+def rename_classes(metainfo: Metainfo, renamed: Mapping[str, str | None]) -> Metainfo:
     """Return the metainfo in which each class has its new name, or is gone. Classes of one name are merged."""
     if not isinstance(renamed, Mapping):
         raise TypeError("map_classes takes a dict from old names to new ones, with None for a class to leave out.")
@@ -70,7 +70,7 @@ def _renumber_classes(metainfo: Metainfo, names: tuple[str, ...], renamed: Mappi
     )
 
 
-def extended(old: Metainfo, new: Metainfo) -> Metainfo:
+def extend_metainfo(old: Metainfo, new: Metainfo) -> Metainfo:
     """Return the metainfo for new rows that join stored ones: the old classes keep their labels, and new ones follow.
 
     Raises ValueError if one metainfo cannot describe both.
@@ -120,7 +120,7 @@ def with_more_ids(ids: tuple[int | str, ...], count: int) -> tuple[int | str, ..
     return (*ids, *range(highest + 1, highest + 1 + count - len(ids)))
 
 
-def described_by(item: Item[Any], metainfo: Metainfo | None) -> Metainfo:
+def fit_metainfo(item: Item[Any], metainfo: Metainfo | None) -> Metainfo:
     """Return `metainfo` with the task, the ignore index, the keypoints and the rasters that this item has."""
     kind = sample_kind(item, "There is no row for")
     objects = objects_of(item.target)
@@ -142,7 +142,7 @@ def described_by(item: Item[Any], metainfo: Metainfo | None) -> Metainfo:
     return msgspec.structs.replace(metainfo, **changes)
 
 
-def united(parts: Sequence[Metainfo]) -> Metainfo:
+def unite_metainfos(parts: Sequence[Metainfo]) -> Metainfo:
     """Join the metainfos of streams. Classes are matched by name, and numbered in order of first appearance."""
     first = parts[0]
     for number, part in enumerate(parts):

@@ -13,7 +13,7 @@ from hfvision.data.extras import Extras
 from hfvision.data.item import ImageWithBoxes, ImageWithRotatedBoxes, Item
 from hfvision.data.masks import CompactMask, Polygons, paint, paint_bits, run_length_string, stored_shape
 from hfvision.data.metainfo import Metainfo
-from hfvision.data.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, with_flat_boxes_widened
+from hfvision.data.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas, clip_boxes, widen_flat_boxes
 from hfvision.render.collage import join_objects
 from hfvision.render.objects import cut_objects, unwarp_objects, warp_objects
 from hfvision.shards.schema import Row
@@ -27,7 +27,7 @@ from hfvision.targets.base import (
     TargetKind,
     stored_extras,
 )
-from hfvision.targets.batch_fields import BatchFields, PendingArray, joined_extra
+from hfvision.targets.batch_fields import BatchFields, PendingArray, collate_extra
 from hfvision.window import Size
 
 _STORED_NAMES = {"labels": "category", "area": "area", "iscrowd": "iscrowd", "id": "id"}
@@ -61,13 +61,13 @@ def _read_object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None
     if "boxes" in names:
         boxes = pa.FixedSizeListArray.from_arrays(clipped.ravel(), 4)
         facts["boxes"] = pa.ListArray.from_arrays(offsets, boxes)
-    return only_objects(facts, has_area)
+    return keep_objects(facts, has_area)
 
 
 def _widen_flat_boxes(xywh: np.ndarray, keypoints: np.ndarray) -> np.ndarray:
-    """Widen flat (N, 4) xywh boxes, as `with_flat_boxes_widened` does for xyxy ones."""
+    """Widen flat (N, 4) xywh boxes, as `widen_flat_boxes` does for xyxy ones."""
     corners = np.hstack((xywh[:, :2], xywh[:, :2] + xywh[:, 2:]), dtype=np.float64)
-    widened = with_flat_boxes_widened(corners, keypoints)
+    widened = widen_flat_boxes(corners, keypoints)
     is_changed = (widened != corners).any(axis=1, keepdims=True)
     return np.where(is_changed, np.hstack((widened[:, :2], widened[:, 2:] - widened[:, :2])), xywh)
 
@@ -78,7 +78,7 @@ def list_parts(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
     return offsets - offsets[0], lists.flatten()
 
 
-def only_objects(facts: Facts, kept: np.ndarray) -> Facts:
+def keep_objects(facts: Facts, kept: np.ndarray) -> Facts:
     """Keep some objects in columns that have a list for each sample. `kept` has a flag for each object of them all."""
     if kept.all():
         return facts
@@ -172,7 +172,7 @@ def stored_boxes(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> BoxTar
     boxes = np.array(row["objects"]["bbox"], np.float64).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
     arguments = _object_arguments(row, metainfo, extras)
-    boxes = with_flat_boxes_widened(boxes, arguments.get("keypoints"))
+    boxes = widen_flat_boxes(boxes, arguments.get("keypoints"))
     boxes = clip_boxes(boxes, (row["height"], row["width"])).astype(np.float32)
     target = BoxTarget(boxes, **arguments)
     has_area = box_areas(boxes) > 0
@@ -239,7 +239,7 @@ def object_batch_fields(targets: Sequence[Objects], canvas: Size) -> BatchFields
         if all(name in sample and sample[name].dtype.kind in "biuf" for sample in samples):
             fields.objects[name] = np.concatenate([sample[name] for sample in samples])
         else:
-            fields.extras[name] = joined_extra([sample.get(name) for sample in samples], canvas)
+            fields.extras[name] = collate_extra([sample.get(name) for sample in samples], canvas)
 
     def paint_masks(paint_planes: Callable[..., None], out: np.ndarray) -> None:
         out[...] = 0

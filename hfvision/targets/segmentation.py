@@ -17,7 +17,7 @@ from hfvision.render.collage import Collage, Layer, join_extras, join_objects
 from hfvision.render.fused_raster import warp_extras, warp_raster
 from hfvision.shards.schema import Row
 from hfvision.targets.base import GONE, Facts, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_mask
-from hfvision.targets.batch_fields import BatchFields, padded_planes
+from hfvision.targets.batch_fields import BatchFields, stack_padded
 from hfvision.targets.detection import Detection, object_batch_fields, object_info, objects_column, stored_boxes
 from hfvision.window import Size, Window
 
@@ -122,7 +122,7 @@ class Segmentation(TargetKind):
         fields = object_batch_fields(instances, canvas) if instances else BatchFields()
         planes = [target.semantic for target in targets]
         fills = [target.ignore_index for target in targets]
-        fields.attributes["semantic"] = padded_planes(planes, fills, canvas)
+        fields.attributes["semantic"] = stack_padded(planes, fills, canvas)
         return fields
 
 

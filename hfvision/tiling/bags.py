@@ -18,7 +18,7 @@ from hfvision.data.raster import Raster, missing_values
 from hfvision.errors import warn
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.targets.whole_image import NO_LABEL
-from hfvision.tiling.rules import Grid, Tiling, decoded_once, item_at_level, slice_item
+from hfvision.tiling.rules import Grid, Tiling, decode_once, item_at_level, slice_item
 from hfvision.transforms.base import Context, Transform, run_transform
 from hfvision.window import Size
 
@@ -74,7 +74,7 @@ class BagRules:
     level: int = 0
 
     def bag(self, whole: Item[Any], context: Context) -> TensorDict:
-        item = decoded_once(item_at_level(whole, self.level))
+        item = decode_once(item_at_level(whole, self.level))
         windows = self.tiling.windows(item.size)
         size = self.tiling.tile_size(item.size)
         numbers = range(len(windows)) if self.max_instances is None else context.rng.permutation(len(windows)).tolist()
@@ -88,7 +88,7 @@ class BagRules:
         kept = dict(sorted(kept.items())) or {0: slice_item(item, windows[0], self.min_area_ratio, size)}
         instances = [run_transform(self.transform, tile, context) if self.transform else tile for tile in kept.values()]
         coords = torch.tensor([divmod(number, len(windows.lefts)) for number in kept])
-        bag = {"X": stacked_images(instances), "coords": coords}
+        bag = {"X": stack_images(instances), "coords": coords}
         if item._rasters:
             warn(f"A bag holds only the tiles of the image, so the raster {min(item._rasters)!r} is left out.")
         if (kind := sample_kind(item)).classifies == "image":
@@ -105,7 +105,7 @@ class BagRules:
         return bool(1 - blank.mean() >= self.keep)
 
 
-def stacked_images(items: Iterable[Item[Any]]) -> torch.Tensor:
+def stack_images(items: Iterable[Item[Any]]) -> torch.Tensor:
     """Stack images as (N, C, H, W) float32. uint8 becomes 0 to 1, and other values stay as they are."""
     images = [item.image for item in items]
     if len(shapes := {image.shape for image in images}) > 1:

@@ -24,8 +24,8 @@ from hfvision.render.warps import crop_to
 from hfvision.targets.base import TargetKind
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.transforms import arguments
-from hfvision.transforms.history import History, shrinking
-from hfvision.transforms.operations import apply_operations, followed
+from hfvision.transforms.history import History, shrink_warp
+from hfvision.transforms.operations import apply_operations, follow_image
 from hfvision.utils import key_of
 from hfvision.validation import share
 from hfvision.window import Size, Window
@@ -53,7 +53,7 @@ def item_at_level(item: Item[Any], level: int) -> Item[Any]:
     """Return the item with the pixels of a pyramid level, and with its target and rasters scaled to fit."""
     if not level:
         return item
-    shrunk = apply_operations(item, [shrinking(item.size, level_size(item, level))])
+    shrunk = apply_operations(item, [shrink_warp(item.size, level_size(item, level))])
     return shrunk._moved(item.lazy_image.levels[level - 1], shrunk.lazy_target, shrunk.history)
 
 
@@ -87,13 +87,13 @@ def slice_item(
         source_key=item.key,
         window=place,
         history=History.of(item).then((crop,), window.size),
-        rasters={name: followed(raster, (crop,)) for name, raster in item._rasters.items()},
+        rasters={name: follow_image(raster, (crop,)) for name, raster in item._rasters.items()},
     )
     margins = (0, 0, max(pad_to[1] - window.width, 0), max(pad_to[0] - window.height, 0)) if pad_to else (0, 0, 0, 0)
     return apply_operations(tile, [warps.pad(window.size, margins, (0, 0, 0))] if any(margins) else [])
 
 
-def decoded_once(item: Item[Any]) -> Item[Any]:
+def decode_once(item: Item[Any]) -> Item[Any]:
     """Prepare an item for cutting several tiles: decode it now, unless a tile can decode only its own part."""
     image = item.lazy_image
     if math.prod(image.size) > LARGE_PIXELS and image.seeks:

@@ -11,7 +11,7 @@ from hfvision.data.item import Item
 from hfvision.data.targets import MaskTarget, Objects
 from hfvision.targets.registry import geometric_kind
 from hfvision.tiling.merge import Blend, Prediction, Stitcher, as_objects, join_tiles, merge_predictions
-from hfvision.tiling.rules import Tiling, decoded_once, slice_item, slice_target
+from hfvision.tiling.rules import Tiling, decode_once, slice_item, slice_target
 from hfvision.transforms import arguments
 from hfvision.utils import Array, is_tensor, like
 from hfvision.validation import share
@@ -55,7 +55,7 @@ class SahiSplit:
                 "Make one for each size with prepare_sahi_split."
             )
         if isinstance(subject, Item):
-            whole = decoded_once(subject)
+            whole = decode_once(subject)
             return [slice_item(whole, window, min_area_ratio) for window in self.crop_windows]
         if kind := geometric_kind(subject):
             return [slice_target(kind, subject, window, size, min_area_ratio) for window in self.crop_windows]

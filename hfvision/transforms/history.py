@@ -109,14 +109,14 @@ class History:
         return like(given, keypoints[..., : values.shape[2]].astype(np.float32))
 
 
-def shrinking(old: Size, new: Size) -> Warp:
+def shrink_warp(old: Size, new: Size) -> Warp:
     return resize(old, new, "bilinear", antialias=True)
 
 
 def with_source_size(sample: Any, row: Row) -> Any:
     """Give a sample that was just read from a shrunk `row` the way back to the pixels of its source."""
     if (stored := row.get(SOURCE_SIZE)) is not None and (size := (int(stored[0]), int(stored[1]))) != sample.size:
-        shrunk = shrinking(size, sample.size)
+        shrunk = shrink_warp(size, sample.size)
         sample.history = replace(History.of(sample), original_size=size, operations=(shrunk,), starts_in_shard=True)
     return sample
 

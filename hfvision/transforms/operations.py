@@ -45,10 +45,10 @@ def apply_operations(item: Item[Any], operations: Iterable[Operation]) -> Item[A
     warps = tuple([operation.for_targets for operation in operations if isinstance(operation, Warp)])
     target = _warp_target(item, warps) if warps else item.lazy_target
     moved = item._moved(image, target, History.of(item).then(operations, image.size))
-    return moved._with_rasters(lambda _, raster: followed(raster, operations)) if item._rasters else moved
+    return moved._with_rasters(lambda _, raster: follow_image(raster, operations)) if item._rasters else moved
 
 
-def followed(raster: Raster, operations: Sequence[Operation]) -> Raster:
+def follow_image(raster: Raster, operations: Sequence[Operation]) -> Raster:
     """Apply the image's warps to a further raster. A second image is also padded and rescaled as the first is."""
     if raster.kind in IMAGE_KINDS:
         return with_operations(raster, (step for step in operations if isinstance(step, Warp | Rescaling)))

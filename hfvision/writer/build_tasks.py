@@ -16,7 +16,7 @@ from datasets import Features, List, Value
 from hfvision.codecs.jpeg.seek_tables import CutOffError, make_seek_table
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, DataWarning, Tally
-from hfvision.formats.common.file import storable
+from hfvision.formats.common.file import escape_name
 from hfvision.formats.common.images import decoded_row
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Finding, collecting, counting, leaving_out
@@ -24,7 +24,7 @@ from hfvision.formats.registry import SourceDataset
 from hfvision.parallel import this_node
 from hfvision.shards.manifest import Format, ImageCodec, Skipped
 from hfvision.shards.schema import SOURCE_SIZE, Row, image_columns, map_images, row_images
-from hfvision.shards.writer import BYTES_PER_ROW, check_sizes, encoded_row
+from hfvision.shards.writer import BYTES_PER_ROW, check_sizes, encode_row
 from hfvision.targets.base import column_raster
 from hfvision.utils import software_versions
 from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrink_row
@@ -68,7 +68,7 @@ class ImageEncoding:
         if self.max_size and is_too_large(row, self.max_size):
             codec = codec_for_shrunk(row["image"], codec)
             row = shrink_row(row, self.max_size)
-        return encoded_row(row, codec, metainfo.pixels)
+        return encode_row(row, codec, metainfo.pixels)
 
 
 def plan_shards(contents: Contents, limit: int, container: Format, encoding: ImageEncoding) -> list[Task]:
@@ -204,7 +204,7 @@ def list_skipped(source: SourceDataset, findings: Iterable[Finding]) -> list[Ski
     root = f"{source.find_files().root}/"
 
     def relative(text: str) -> str:
-        return storable(text.replace(root, "").replace(root[:-1], "data_dir"))
+        return escape_name(text.replace(root, "").replace(root[:-1], "data_dir"))
 
     return [Skipped(relative(finding.file), finding.record, relative(finding.message)) for finding in findings]
 

@@ -11,7 +11,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common.item_rows import KeyedBag
 from hfvision.loader.device import Normalize
 from hfvision.loader.loader import Loader
-from hfvision.metrics.predict_tiled import Model, evaluating
+from hfvision.metrics.predict_tiled import Model, evaluation_mode
 from hfvision.shards.staging import earlier_manifest
 from hfvision.streams.constructors import stream as open_stream
 from hfvision.streams.stream import Stream
@@ -59,7 +59,7 @@ def embed_bags(
     if (earlier := earlier_manifest(folder)) and earlier.metainfo.task != "bags":
         raise DataError(f"{folder} holds shards of images, which the bags would replace. Choose another folder.")
     loader: Any = Loader(bags, 1, num_workers, rank=0, world_size=1, persistent_workers=False)
-    with evaluating(encoder, device, normalize, bags.metainfo.pixels == "native") as encode:
+    with evaluation_mode(encoder, device, normalize, bags.metainfo.pixels == "native") as encode:
         embedded = (
             _embed_bag(batch["keys"][0], batch, encode, batch_size)
             for batch in tqdm(loader, desc="embed_bags", unit=" bags", disable=not progress)

@@ -18,7 +18,7 @@ from hfvision.formats.common.report import OnError
 from hfvision.parallel import Backend, Executor
 from hfvision.shards.manifest import MANIFEST_NAME, Origin, Shard, Source
 from hfvision.storage.store import Store
-from hfvision.storage.urls import joined, local_path, url_secrets
+from hfvision.storage.urls import join_url, local_path, url_secrets
 from hfvision.streams.constructors import stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.validation import one_of
@@ -162,7 +162,7 @@ def _tiff_splits(files: Sequence[SourceFile], scanner: Scanner, mode: Mode | Non
         raise ValueError("'append' and on_error are not for TIFFs. Give new ones to write(files, out, mode='append').")
     places = defaultdict(list)
     for file in files:
-        places[file.split].append(joined(file.folder, file.name) if file.is_remote else Path(file.folder, file.name))
+        places[file.split].append(join_url(file.folder, file.name) if file.is_remote else Path(file.folder, file.name))
     options = {"storage_options": scanner.storage_options, **vars(scanner.layout)}
     streams = {name: stream(tiffs, **options) for name, tiffs in places.items()}
     return {name: SplitItems(tiffs, tiffs.metainfo) for name, tiffs in streams.items()}

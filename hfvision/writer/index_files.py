@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hfvision.data.file_raster import is_tiff_name
 from hfvision.errors import DataError
-from hfvision.formats.common.splits import checked_split
+from hfvision.formats.common.splits import parse_split
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import MANIFEST_NAME, Format
 from hfvision.shards.schema import SPLIT_WORDS, choose_split
@@ -51,7 +51,7 @@ def find_source_files(source: Any, split: str | None, out: str, options: Mapping
     """List the files in the order given, and a folder's by name. `out` is never taken for a shard folder to join."""
     if isinstance(source, Mapping):
         chosen = source if split is None else [choose_split(split, list(source), "The source")]
-        named = ((checked_split(name), _list_files(source[name], out, options)) for name in chosen)
+        named = ((parse_split(name), _list_files(source[name], out, options)) for name in chosen)
         files = [file._replace(split=name) for name, split_files in named for file in split_files]
     else:
         files = _assign_splits(_list_files(source, out, options), split)
@@ -182,7 +182,7 @@ def _guess_split(path: str) -> str:
     """Guess a file's split from its name, or else from a folder that has exactly the name of a split."""
     *folders, name = path.split("/")
     if (hub := _HUB_NAME.match(name)) and hub[1] != "data":
-        return checked_split(hub[1])
+        return parse_split(hub[1])
     words = [*re.findall("[a-z]+", name.lower()), *(folder.lower() for folder in reversed(folders))]
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
 
@@ -201,7 +201,7 @@ def _assign_splits(files: list[SourceFile], split: str | None) -> list[SourceFil
     if len(told) > 1:
         chosen = choose_split(split, told, "The source")
         files = [file for file in files if file.split in (chosen, "")]
-    return [file._replace(split=checked_split(split)) for file in files]
+    return [file._replace(split=parse_split(split)) for file in files]
 
 
 def _natural_key(name: str) -> list[Any]:

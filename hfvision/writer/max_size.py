@@ -13,7 +13,7 @@ from hfvision.render.masks import warp_shapes
 from hfvision.shards.manifest import ImageCodec
 from hfvision.shards.schema import SOURCE_SIZE, Row, map_images
 from hfvision.shards.writer import raster_columns, unchanged_file
-from hfvision.transforms.history import shrinking
+from hfvision.transforms.history import shrink_warp
 from hfvision.validation import at_least
 
 
@@ -40,7 +40,7 @@ def shrink_row(row: Row, max_size: int) -> Row:
     """
     old = row["height"], row["width"]
     height, width = (max(1, round(side * max_size / max(old))) for side in old)
-    chain = Chain(old, (shrinking(old, (height, width)),))
+    chain = Chain(old, (shrink_warp(old, (height, width)),))
     scale = np.array((width / old[1], height / old[0]))
     changes: Row = {"height": height, "width": width, SOURCE_SIZE: row.get(SOURCE_SIZE) or list(old)}
     for name in raster_columns(row):

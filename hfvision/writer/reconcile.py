@@ -18,7 +18,7 @@ from hfvision.shards.manifest import Format, Shard
 from hfvision.shards.schema import Row, map_images, with_class_names
 from hfvision.storage.clients import DownloadState
 from hfvision.targets.base import Relabeling
-from hfvision.targets.class_maps import extended
+from hfvision.targets.class_maps import extend_metainfo
 from hfvision.targets.detection import relabel_column
 from hfvision.targets.registry import task_kind
 from hfvision.writer.tasks import NewShard, Schema, Staging
@@ -33,7 +33,7 @@ _ROWS_AT_ONCE = 1000
 def join_metainfo(stored: Metainfo | None, new: Metainfo, name: object, others: object) -> Metainfo:
     """Match classes by name. The stored ones keep their labels."""
     try:
-        return new if stored is None else extended(stored, new)
+        return new if stored is None else extend_metainfo(stored, new)
     except ValueError as error:
         raise DataError(
             f"{name} does not go with {others}: {error}. Keep them in two folders, or name the target with columns=."

@@ -19,7 +19,7 @@ from hfvision.data.raster import Raster
 from hfvision.errors import Tally
 from hfvision.formats.common.item_rows import EncodedRow, ItemRows, KeyedBag, given_key, spool_row
 from hfvision.formats.common.report import counting
-from hfvision.formats.common.splits import checked_split
+from hfvision.formats.common.splits import parse_split
 from hfvision.integrations.datasets_map import dataset_items
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import Format, ImageCodec
@@ -29,7 +29,7 @@ from hfvision.shards.writer import BYTES_PER_ROW, unchanged_file
 from hfvision.streams.constructors import are_tiffs, stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.stages.base import sources
-from hfvision.streams.stream import Stream, epochs_of
+from hfvision.streams.stream import Stream, dataset_of
 from hfvision.targets.registry import task_kind
 from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrink_row
 from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
@@ -76,7 +76,7 @@ def split_items(
         return {"train": _items_of(source, layout, metainfo)._replace(is_named=False)}
     else:
         parts = {split: source}
-    items = {checked_split(name): _items_of(part, layout, metainfo) for name, part in parts.items()}
+    items = {parse_split(name): _items_of(part, layout, metainfo) for name, part in parts.items()}
     if not parts or len(items) < len(parts):
         raise ValueError(f"write needs one or more splits, each under one name, not {list(parts)}.")
     return items
@@ -84,7 +84,7 @@ def split_items(
 
 def stored_split(source: object) -> str | None:
     """Find the split that a stream was opened from, so that validation images are not written as `train`."""
-    names = {leaf.split for leaf in sources(epochs_of(source).stage)} if isinstance(source, Stream) else set()
+    names = {leaf.split for leaf in sources(dataset_of(source).stage)} if isinstance(source, Stream) else set()
     return names.pop() if len(names) == 1 else None
 
 
@@ -102,7 +102,7 @@ def _items_of(source: Any, layout: ColumnOptions, metainfo: Metainfo | None) -> 
         if layout.classes is not None:
             raise ValueError("A stream has its own classes. Change them with its map_classes or select_classes.")
         return SplitItems(
-            source, source.metainfo, all(leaf.generates_keys for leaf in sources(epochs_of(source).stage))
+            source, source.metainfo, all(leaf.generates_keys for leaf in sources(dataset_of(source).stage))
         )
     if isinstance(source, Item | str | bytes | os.PathLike) or not isinstance(source, Iterable):
         raise TypeError(

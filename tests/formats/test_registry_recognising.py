@@ -10,7 +10,7 @@ from hfvision import DataError
 from hfvision.cli import app
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree
-from hfvision.formats.registry import DATASETS, recognised
+from hfvision.formats.registry import DATASETS, recognise_format
 from tests.support import formats
 from tests.support.images import photo, save
 from tests.support.told import assert_told, built
@@ -61,7 +61,7 @@ def test_a_sniff_reads_a_few_kilobytes_of_a_few_files(root, monkeypatch):
     monkeypatch.setattr(
         File, "excerpts", lambda *own: (lengths.append(sum(map(len, found := excerpts(*own)))), found)[1]
     )
-    assert recognised(FileTree.scan(root)) == ["labelme"]
+    assert recognise_format(FileTree.scan(root)) == ["labelme"]
     assert len(lengths) <= 12 and 0 < max(lengths) <= 16_384
 
 
@@ -76,4 +76,4 @@ def test_the_real_excerpts_are_recognised(real_data):
     expected |= dict.fromkeys(("voc2012", "labelimg_bccd", "roboflow_voc_driving"), "voc_detection")
     expected |= dict.fromkeys(("rf100_yolo_bone_fracture", "roboflow_yolo_coco128"), "yolo")
     expected["labelme_voc_seg"] = "voc_segmentation"
-    assert {folder: recognised(FileTree.scan(real_data / folder))[0] for folder in expected} == expected
+    assert {folder: recognise_format(FileTree.scan(real_data / folder))[0] for folder in expected} == expected

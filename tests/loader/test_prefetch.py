@@ -15,7 +15,7 @@ from hfvision import DataError, DataWarning, Loader
 from hfvision.cli import app
 from hfvision.shards.manifest import StoredFile
 from hfvision.storage.disk_cache import Cache
-from hfvision.streams.stream import epochs_of
+from hfvision.streams.stream import dataset_of
 from tests.support.batches import AUGMENT, build_classes, keys, ranks, steps
 from tests.support.processes import run_python
 from tests.support.s3 import s3, s3_server  # noqa: F401
@@ -121,7 +121,7 @@ def test_data_several_times_the_cache_streams_through_it(folder, server, remote,
     for _ in range(2):
         for batch, expected in zip(loader, local, strict=True):
             assert steps([batch]) == steps([expected])
-            with epochs_of(loader.stream).stage.parent.source.folder.cache._locked():
+            with dataset_of(loader.stream).stage.parent.source.folder.cache._locked():
                 sizes.append(size_of(tmp_path / "cache"))
     assert limit / 2 < max(sizes) <= limit and (tmp_path / "cache/notes.txt").exists()
     assert fetched(server).total() <= 2 * 48 * 1.3
@@ -156,7 +156,7 @@ def test_a_cache_too_small_is_refused_with_a_size_that_works(folder, remote, mon
     ],
 )
 def test_every_read_is_foreseen(folder, remote, make):
-    stage = epochs_of(make(remote(), hfvision.stream(folder))).stage
+    stage = dataset_of(make(remote(), hfvision.stream(folder))).stage
     planned = list(stage.spans(3))
     for position in range(0, stage.block_sizes.sum(), 3):
         name = stage.raw_item(position, 3).lazy_image.file.name

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from hfvision.codecs.jpeg import regions
-from hfvision.render.batch_plan import RenderCommand, RenderSource, as_arrays
+from hfvision.render.batch_plan import RenderCommand, RenderSource, pack_commands
 from hfvision.render.gpu import packing, renderer
 from hfvision.render.gpu import renderer as kernels
 from hfvision.window import Window
@@ -33,7 +33,7 @@ def decoded(short, rng, data, table, size, reduced_by):
     renderer.torch = SimpleNamespace(empty=empty, uint8=None)
     jpeg = SimpleNamespace(file=SimpleNamespace(orientation=1), reduced_by=reduced_by)
     draw = RenderCommand(Window.whole(window.size), RenderSource(SimpleNamespace(seekable_jpeg=jpeg), window))
-    plans = packing.pack_plans(as_arrays([[draw]]), (1, *window.size, 3))
+    plans = packing.pack_plans(pack_commands([[draw]]), (1, *window.size, 3))
     plans.sent.write((sent := empty(plans.sent.nbytes)).numpy())
     return renderer.render_on_gpu(plans._replace(sent=sent)).numpy()[0], window
 

@@ -12,7 +12,7 @@ from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.jpeg.seek_tables import make_seek_table
 from hfvision.codecs.jpeg.segments import read_baseline
 from hfvision.data import file_raster as rasters
-from hfvision.render.batch_plan import RenderCommand, RenderSource, as_arrays
+from hfvision.render.batch_plan import RenderCommand, RenderSource, pack_commands
 from hfvision.render.gpu.packing import pack_plans
 from hfvision.window import Window
 from tests.support.gpu import skip_without_emulator
@@ -86,7 +86,7 @@ def decoded(sources, device):
 
     shape = len(sources), *np.max([source.window.size for source in sources], axis=0).tolist(), 3
     plans = pack_plans(
-        as_arrays([[RenderCommand(Window.whole(source.window.size), source)] for source in sources]), shape
+        pack_commands([[RenderCommand(Window.whole(source.window.size), source)] for source in sources]), shape
     )
     plans.sent.write(sent := np.empty(plans.sent.nbytes, np.uint8))
     return render_on_gpu(plans._replace(sent=torch.from_numpy(sent).to(device))).cpu().numpy()

@@ -11,7 +11,7 @@ from pycocotools import mask as coco_mask
 import hfvision
 from hfvision.codecs.rle_kernels import decoded
 from hfvision.data.raster import ArrayRaster
-from hfvision.render.batch_plan import RenderCommand, RenderSource, as_arrays
+from hfvision.render.batch_plan import RenderCommand, RenderSource, pack_commands
 from hfvision.render.colors import HSVShift, recolor
 from hfvision.render.matrices import Matrix
 from hfvision.render.numba_renderer import render_on_cpu
@@ -27,7 +27,7 @@ def test_a_command_is_within_a_level_of_bilinear_sampling(seed):
     back = rng.uniform(-1.5, 1.5, (2, 3)) * ((1, seed % 2, 20), (seed % 2, 1, 20))
     source = RenderSource(ArrayRaster(pixels), Window.whole(pixels.shape[:2]))
     images = np.full((1, height + 2, width + 2, 3), 7, np.uint8)
-    render_on_cpu(as_arrays([[RenderCommand(Window(1, 1, height, width), source, Matrix(*back.ravel()))]]), images)
+    render_on_cpu(pack_commands([[RenderCommand(Window(1, 1, height, width), source, Matrix(*back.ravel()))]]), images)
 
     rows, columns = np.indices((height, width)) + 0.5
     places = np.tensordot(back, (columns, rows, np.ones_like(rows)), 1) - 0.5

@@ -86,7 +86,7 @@ def test_without_flock_each_shard_is_still_fetched_once(folder, tmp_path, monkey
         assert sum(path.endswith(".arrow") for path, _ in server.sent) == 8
     (tmp_path / "killed.held").touch()
     os.utime(tmp_path / "killed.held", (0, 0))
-    with locks.locked(tmp_path / "killed"):
+    with locks.hold_lock(tmp_path / "killed"):
         assert locks.is_locked(tmp_path / "killed")
     assert not locks.is_locked(tmp_path / "killed")
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from hfvision import DataError
-from hfvision.storage.locks import locked
+from hfvision.storage.locks import hold_lock
 
 
 @pytest.mark.parametrize("name", [".", "file"])
@@ -15,7 +15,7 @@ def test_a_lock_ends_with_its_holder_though_a_forked_worker_lives_on(tmp_path, n
     ready_reader, ready_writer = os.pipe()
     if (holder := os.fork()) == 0:
         try:
-            with locked(path):
+            with hold_lock(path):
                 if os.fork() == 0:
                     os.close(end_writer)
                     os.write(ready_writer, b".")
@@ -26,7 +26,7 @@ def test_a_lock_ends_with_its_holder_though_a_forked_worker_lives_on(tmp_path, n
     os.close(ready_writer)
     try:
         assert os.waitpid(holder, 0)[1] == 0 and os.read(ready_reader, 1)
-        with locked(path, wait=False), pytest.raises(DataError, match="Another"), locked(path, wait=False):
+        with hold_lock(path, wait=False), pytest.raises(DataError, match="Another"), hold_lock(path, wait=False):
             pass
     finally:
         for descriptor in (end_reader, end_writer, ready_reader):
@@ -39,5 +39,5 @@ def test_without_flock_a_folder_gets_no_marker_beside_it(tmp_path, monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", flock)
     (tmp_path / "out").mkdir()
-    with locked(tmp_path / "out", wait=False):
+    with hold_lock(tmp_path / "out", wait=False):
         assert [path.name for path in tmp_path.iterdir()] == ["out"]

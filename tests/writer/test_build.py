@@ -10,7 +10,7 @@ import pytest
 
 import hfvision
 from hfvision import DataError
-from hfvision.storage.locks import locked
+from hfvision.storage.locks import hold_lock
 from tests.support.builds import contents
 from tests.support.coco import write_official
 from tests.support.images import save
@@ -117,7 +117,7 @@ def test_a_build_killed_at_any_step_leaves_one_whole_build(tmp_path):
 
 
 def test_two_builds_do_not_share_a_folder(coco_dir, tmp_path):
-    with locked(tmp_path), pytest.raises(DataError, match="Another build"):
+    with hold_lock(tmp_path), pytest.raises(DataError, match="Another build"):
         hfvision.build("coco_detection", coco_dir, tmp_path)
 
 

@@ -32,7 +32,7 @@ from hfvision.formats.common.images import ExifOrientation, encode_png
 from hfvision.formats.common.masks import MaskRules, read_picture
 from hfvision.formats.common.objects import ExtraFields, ObjectFields, instance_objects, object_column
 from hfvision.formats.common.pairs import ImageFinder
-from hfvision.formats.common.parsers import converted
+from hfvision.formats.common.parsers import convert_json
 from hfvision.formats.common.records import Contents, Record, warn_of_split_fields
 from hfvision.formats.common.report import remark, warn_or_note
 from hfvision.formats.common.splits import MASK_FOLDERS, PathOption, lies_in
@@ -260,7 +260,7 @@ def _read_panoptic_columns(
         return {"semantic": encode_png(np.full(size, metainfo.ignore_index, dtype))} | object_column([], mask_fields())
     place = split.place(entry.numbers[0])
     extras = split.document.annotation_extras
-    annotation = converted(extras[entry.numbers[0]] if extras else {}, _PanopticAnnotation, place)
+    annotation = convert_json(extras[entry.numbers[0]] if extras else {}, _PanopticAnnotation, place)
     file = finder.require(
         [f"{split.file.stem}/{annotation.file_name}", annotation.file_name], split.file.folder, split.named_split, place
     )

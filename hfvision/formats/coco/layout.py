@@ -23,7 +23,7 @@ from hfvision.formats.coco.document import (
     read_document,
 )
 from hfvision.formats.common.class_names import ColorLevel, plain_name
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree
 from hfvision.formats.common.images import ExifOrientation, image_row
 from hfvision.formats.common.objects import ExtraFields
@@ -179,7 +179,7 @@ def _assign_splits(found: list[SplitFile]) -> dict[str, SplitFile]:
     for split, rivals in groups.items():
         are_official = all(_OFFICIAL.fullmatch(rival.file.stem) for rival in rivals)
         years = "For the official files, give year. " if are_official else ""
-        only([rival.file for rival in rivals], f"the {split} split", years + _ANN_FILE_REMEDY)
+        single_file([rival.file for rival in rivals], f"the {split} split", years + _ANN_FILE_REMEDY)
     return {split: rivals[0] for split, rivals in groups.items()}
 
 

@@ -26,7 +26,7 @@ from hfvision.formats.common.objects import (
     ObjectFields,
     check_outline,
     sides_by_name,
-    turned,
+    turn_object,
     visibilities,
 )
 from hfvision.formats.common.records import Record
@@ -289,7 +289,7 @@ class ObjectReader:
         all_extras = self.split.document.annotation_extras
         degrees, extras = split_rotation(annotation, all_extras[number]) if all_extras else (0.0, {})
         if degrees or "corners" in self.fields:
-            found = turned(found, degrees, self.split.place(number), "corners" in self.fields)
+            found = turn_object(found, degrees, self.split.place(number), "corners" in self.fields)
         return found | self.extra_fields.of(extras)
 
     def _box_of_pose(self, bbox: tuple[float, ...] | None, flat: list[float], number: int) -> tuple[float, ...]:

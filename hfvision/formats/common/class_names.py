@@ -20,7 +20,7 @@ ClassesOption = list[str] | str | None
 """The names in the order of their labels, or the path of a file with one a line."""
 
 
-def listed_names(text: str) -> tuple[str, ...]:
+def parse_names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(","))
 
 

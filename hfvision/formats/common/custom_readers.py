@@ -19,7 +19,7 @@ from hfvision.formats.common.file_tree import FileTree
 from hfvision.formats.common.images import Sample, fixed_columns, image_options, image_records
 from hfvision.formats.common.item_rows import ItemRows, spool_row
 from hfvision.formats.common.masks import MaskRules, mask_sample
-from hfvision.formats.common.objects import detection_contents, fixed_objects, upright
+from hfvision.formats.common.objects import box_object, detection_contents, fixed_objects
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, counting, leaving_out
 from hfvision.formats.common.splits import is_split_name
@@ -118,7 +118,9 @@ class SampleReader:
                     made = mask_sample(image, files.file_option(f"{place}: semantic", sample.semantic or ""), rules)
                 elif kind == "boxes":
                     pairs = zip(sample.boxes or (), sample.labels, strict=True)
-                    made = Sample(image, fixed_objects([upright(box, label_of(label, place)) for box, label in pairs]))
+                    made = Sample(
+                        image, fixed_objects([box_object(box, label_of(label, place)) for box, label in pairs])
+                    )
                 else:
                     label = None if sample.label is None else label_of(sample.label, place)
                     made = Sample(image, fixed_columns(**{kind: label if kind == "label" else sample.captions or []}))

@@ -17,9 +17,9 @@ from hfvision.formats.common.file import File, Span
 from hfvision.formats.common.file_tree import Archive, FileTree, RemoteZip, archive_stem, local_file
 from hfvision.storage.clients import DamagedError, DownloadState, OfflineError
 from hfvision.storage.hub import as_hub_url, options_for
-from hfvision.storage.locks import locked
+from hfvision.storage.locks import hold_lock
 from hfvision.storage.store import Store
-from hfvision.storage.urls import joined, local_path, shown_url
+from hfvision.storage.urls import join_url, local_path, shown_url
 
 MIRROR_VARIABLE = "HFVISION_MIRROR"
 HUB = "https://huggingface.co/datasets"
@@ -75,7 +75,7 @@ class Fetcher:
         urls = [download.url, *download.mirrors]
         if self.mirror:
             hosts = [self.mirror] if local_path(self.mirror) else self.mirror.split()
-            urls = [joined(host, path.lstrip("/")) for host in hosts]
+            urls = [join_url(host, path.lstrip("/")) for host in hosts]
         name = download.name or path.rpartition("/")[2]
         checksum = (download.checksum or "").lower()
         failures = []
@@ -109,7 +109,7 @@ class Fetcher:
         if kept and receipt.exists() and receipt.read_text() == _state(kept, checksum):
             return kept
         self._cache.mkdir(parents=True, exist_ok=True)
-        with locked(cached.with_suffix(".downloading")):
+        with hold_lock(cached.with_suffix(".downloading")):
             if given := local_path(url):
                 _check(checksum, copy := given.absolute(), f"{url} ")
             elif (

@@ -128,7 +128,7 @@ class File:
         return np.frombuffer(self.read(limits.PACKED_ARRAY), np.uint8)
 
 
-def storable(name: str) -> str:
+def escape_name(name: str) -> str:
     """Escape a file name's bytes that are not UTF-8, as in %E9, so that different names stay different."""
     return name if name.isascii() else re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 255:X}", name)
 
@@ -143,7 +143,7 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
-def only(found: list[File], what: str, remedy: str = "Set data_dir to the folder of one.") -> File | None:
+def single_file(found: list[File], what: str, remedy: str = "Set data_dir to the folder of one.") -> File | None:
     """Return the one file that was found, or None. Raise DataError if there are several."""
     if len(found) > 1:
         raise DataError(f"Several files could be {what}: {', '.join(map(str, found[:5]))}. {remedy}")

@@ -26,7 +26,7 @@ from tqdm.auto import tqdm
 
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.file import File, Member, Span, is_clutter, split_path, storable
+from hfvision.formats.common.file import File, Member, Span, escape_name, is_clutter, split_path
 from hfvision.formats.common.report import warn_or_note
 from hfvision.formats.common.splits import split_of
 from hfvision.storage.store import RangeFile, Store
@@ -206,7 +206,7 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
 def _normalise_path(name: str) -> str:
     """Normalise a member's path. Return "" for junk such as `__MACOSX`."""
     parts = split_path(name)
-    return "" if any(map(is_clutter, parts)) else storable("/".join(parts))
+    return "" if any(map(is_clutter, parts)) else escape_name("/".join(parts))
 
 
 class SubFolder(NamedTuple):
@@ -326,7 +326,7 @@ class FileTree:
 
 def local_file(path: str, location: str | Path, status: os.stat_result | None = None) -> File:
     status = status or Path(location).stat()
-    return File(storable(path), str(location), status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+    return File(escape_name(path), str(location), status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
 
 
 def _drop_unpacked(archives: list[Archive], loose: list[File]) -> list[Archive]:

@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 from datasets import ClassLabel, List
 
-from hfvision.codecs.conversion_warnings import file_losses, tiff_losses
+from hfvision.codecs.conversion_warnings import file_warnings, tiff_warnings
 from hfvision.codecs.decode import encoded_file, file_header
 from hfvision.codecs.encoded import is_link
 from hfvision.codecs.headers import MAX_PIXELS, MAX_SIDE, UNREADABLE, Header, check_size, read_header, strip_metadata
@@ -28,7 +28,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common import limits
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree
-from hfvision.formats.common.pairs import FilePairs, Stems, find_pairs, folded, plain_stems
+from hfvision.formats.common.pairs import FilePairs, Stems, find_pairs, fold_name, plain_stems
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, remark
 from hfvision.formats.common.splits import IMAGE_FOLDERS, LABEL_FOLDERS, PathOption, lies_in, split_of
@@ -213,11 +213,11 @@ def stored_file(file: File, is_native: bool) -> tuple[bytes, Header]:
             raise not_rgb(tiff, file)
         data = link.to_bytes()
         header = Header(tiff.sizes[0], 1)
-        losses = tiff_losses(tiff, is_native)
+        losses = tiff_warnings(tiff, is_native)
     else:
         data = file.read()
         header = file_header(data, str(file), is_native)
-        losses = file_losses(data, str(file), is_native)
+        losses = file_warnings(data, str(file), is_native)
     for loss in losses:
         remark("lost_pixels", file, f"{file} {loss}.", loss)
     return data, header
@@ -298,7 +298,7 @@ def check_counts(file: File, images: int, height: int, width: int) -> None:
     check_size((height, width), f"An image of {file}")
 
 
-def checked_labels(file: File, values: np.ndarray, images: int, classes: int, first: int = 0) -> np.ndarray:
+def parse_labels(file: File, values: np.ndarray, images: int, classes: int, first: int = 0) -> np.ndarray:
     """Validate class numbers that count from `first`, and return them as (N,) int64 labels from 0."""
     if values.shape != (images,):
         raise DataError(f"{file} has {values.size} labels for {images} images. It may be cut off: get it again.")
@@ -331,7 +331,7 @@ def find_label_files(
     files: FileTree, image_dir: PathOption, ann_dir: PathOption, other_folders: Collection[str] = ()
 ) -> FilePairs:
     """Pair images with their .txt label files. Text files in `other_folders` are no labels."""
-    image_stems = {folded(file.stem) for file in image_files(files)}
+    image_stems = {fold_name(file.stem) for file in image_files(files)}
 
     def images(found: list[File], folder_is_named: bool) -> Stems:
         found = image_files(found)
@@ -341,7 +341,7 @@ def find_label_files(
     def is_label(file: File, folder_is_named: bool) -> bool:
         if file.folder_name in ("meta", *other_folders):  # DOTA v2 has the origin of each image there
             return False
-        if folded(file.stem) in image_stems:
+        if fold_name(file.stem) in image_stems:
             return True
         if file.stem.lower().partition(".")[0] in _NO_LABELS or split_of(file.stem, alone=True):
             return False

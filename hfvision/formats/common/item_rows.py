@@ -15,14 +15,14 @@ from hfvision.data.metainfo import Metainfo, Pixels, with_classes
 from hfvision.data.raster import ArrayRaster, Raster
 from hfvision.data.targets import objects_of
 from hfvision.errors import DataError
-from hfvision.formats.common.file import storable
+from hfvision.formats.common.file import escape_name
 from hfvision.formats.common.report import inspect_objects
 from hfvision.shards.manifest import ImageCodec
 from hfvision.shards.schema import SOURCE_SIZE, Row, map_images
 from hfvision.shards.spool import Spool
-from hfvision.shards.writer import encoded_row, raster_columns, row_bytes, unchanged_file
+from hfvision.shards.writer import encode_row, raster_columns, row_bytes, unchanged_file
 from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind, sample_extras
-from hfvision.targets.class_maps import are_numbers, described_by, extended
+from hfvision.targets.class_maps import are_numbers, extend_metainfo, fit_metainfo
 from hfvision.targets.registry import ViewSet, sample_kind, task_kind
 from hfvision.transforms.history import source_size
 
@@ -125,7 +125,7 @@ class ItemRows:
         images = raster_columns(row)
         further = dict(self._metainfo.rasters)
         floats = [name for name in images if getattr(row[name], "kind", None) == "continuous" and name not in further]
-        return EncodedRow(encoded_row(row, codec, self._metainfo.pixels), images, floats)
+        return EncodedRow(encode_row(row, codec, self._metainfo.pixels), images, floats)
 
     def _as_read(self, key: str, raster: Raster) -> Raster:
         """Return an image as it will be read. A file that was opened as RGB is opened again for native pixels."""
@@ -161,11 +161,11 @@ class ItemRows:
         if (latest := (item.metainfo, type(item), list(item._rasters))) != self._latest:
             has_names = item.metainfo is not None and (item.metainfo.classes or self._default is None)
             self.pixels = self.pixels or (self.metainfo or item.metainfo or self._default or Metainfo()).pixels
-            self._item_metainfo = described_by(item, item.metainfo if has_names else self._default)
+            self._item_metainfo = fit_metainfo(item, item.metainfo if has_names else self._default)
             try:
-                for described in (described_by(item, self._default or self._item_metainfo), self._item_metainfo):
+                for described in (fit_metainfo(item, self._default or self._item_metainfo), self._item_metainfo):
                     new = msgspec.structs.replace(described, pixels=self.pixels)
-                    self._metainfo = new if self.metainfo is None else extended(self.metainfo, new)
+                    self._metainfo = new if self.metainfo is None else extend_metainfo(self.metainfo, new)
             except ValueError as error:
                 raise DataError(f"{key!r} does not go with the rows before it: {error}. Keep them apart.") from None
             assert self.metainfo
@@ -209,7 +209,7 @@ def given_key(item: Any) -> str:
 
 
 def _as_text(key: object) -> str:
-    return storable(os.fsdecode(key) if isinstance(key, bytes | os.PathLike) else str(key))
+    return escape_name(os.fsdecode(key) if isinstance(key, bytes | os.PathLike) else str(key))
 
 
 def _check_names(taken: set[str], key: str) -> None:
@@ -219,7 +219,7 @@ def _check_names(taken: set[str], key: str) -> None:
 
 def _storable_extra(name: str, value: Any, key: str) -> Any:
     if not isinstance(value, Raster):
-        return storable(value) if isinstance(value, str) else value
+        return escape_name(value) if isinstance(value, str) else value
     if value.kind == "continuous" and value.channels > 1:  # stock readers know no such picture
         return value.to_array()
     _raster_name(name, key)

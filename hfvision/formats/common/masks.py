@@ -32,7 +32,7 @@ from hfvision.formats.common.images import (
     stays_in_place,
     stored_file,
 )
-from hfvision.formats.common.pairs import Pair, folded
+from hfvision.formats.common.pairs import Pair, fold_name
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import counting, read_valid, remark
 from hfvision.shards.schema import Row, image_features
@@ -168,7 +168,7 @@ class RasterFolders:
             if not (rasters := image_files(inside) + [file for file in inside if file.suffix == ".npy"]):
                 raise DataError(f"rasters names {folder!r}, but no folder of that name has images or .npy files.")
             for file in rasters:
-                self._files[file.location.rpartition("/")[0], folded(file.stem)].append(file)
+                self._files[file.location.rpartition("/")[0], fold_name(file.stem)].append(file)
                 self._locations.add(file.location)
 
     def __bool__(self) -> bool:
@@ -200,7 +200,7 @@ class RasterFolders:
         for number in reversed(range(len(parts))):
             place = "/".join([*parts[:number], folder, *parts[number + 1 :]])
             for name in (stem, image.stem, f"{stem}_{folder}"):
-                if len(found := self._files.get((place, folded(name)), [])) > 1:
+                if len(found := self._files.get((place, fold_name(name)), [])) > 1:
                     raise DataError(f"Both {found[0]} and {found[1]} could belong to {image}. Keep one.")
                 if found:
                     return found[0]

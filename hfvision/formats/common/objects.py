@@ -13,7 +13,7 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.data.rotated_boxes import to_corners
 from hfvision.formats.common import limits
 from hfvision.formats.common.images import ExifOrientation, Sample, image_records
-from hfvision.formats.common.parsers import converted
+from hfvision.formats.common.parsers import convert_json
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import remark, warn_or_note
 from hfvision.shards.schema import Row, image_features, object_features
@@ -34,21 +34,21 @@ _INT64 = range(-(2**63), 2**63)
 _WORDS = {"true": True, "false": False, "": None}
 
 
-def upright(xyxy: Sequence[float], category: int, **fields: Any) -> ObjectFields:
+def box_object(xyxy: Sequence[float], category: int, **fields: Any) -> ObjectFields:
     """Return the fields of an object with an upright box. Its area is that of the box unless given."""
     left, top, right, bottom = map(float, xyxy)
     area = max(right - left, 0.0) * max(bottom - top, 0.0)
     return {"bbox": [left, top, right - left, bottom - top], "category": category, "area": area, "iscrowd": 0} | fields
 
 
-def outlined(ring: Sequence[float], category: int, **fields: Any) -> ObjectFields:
+def ring_object(ring: Sequence[float], category: int, **fields: Any) -> ObjectFields:
     """Return the fields of an object with the box and the area of a ring of flat x, y numbers."""
     xs, ys = list(ring[::2]), list(ring[1::2])
     twice = sum(x * (after - before) for x, before, after in zip(xs, ys[-1:] + ys, ys[1:] + ys[:1], strict=False))
-    return upright((min(xs), min(ys), max(xs), max(ys)), category, area=abs(twice) / 2, **fields)
+    return box_object((min(xs), min(ys), max(xs), max(ys)), category, area=abs(twice) / 2, **fields)
 
 
-def turned(found: ObjectFields, degrees: float, place: object, rotated_boxes: bool) -> ObjectFields:
+def turn_object(found: ObjectFields, degrees: float, place: object, rotated_boxes: bool) -> ObjectFields:
     """Return the object with its box turned clockwise about its centre, as CVAT's `rotation` means it.
 
     Its `bbox` is then the upright one around its `corners`.
@@ -61,7 +61,7 @@ def turned(found: ObjectFields, degrees: float, place: object, rotated_boxes: bo
         message = f"{place} is turned by {degrees:g} degrees, and becomes the upright box around that."
         remark("bad_annotation", place, f"{message} To keep the angle, set rotated_boxes=True.", "rotation")
     corners = to_corners(np.array([[left, top, left + width, top + height, -degrees]])).ravel().tolist()
-    return found | {"bbox": outlined(corners, 0)["bbox"], "corners": corners}
+    return found | {"bbox": ring_object(corners, 0)["bbox"], "corners": corners}
 
 
 def visibilities(given: Sequence[float], place: object) -> list[float]:
@@ -129,7 +129,7 @@ def instance_objects(ids: np.ndarray, describe: Callable[[int], ObjectFields | N
             edges = np.column_stack((starts[values == value], ends[values == value])).ravel()
             runs = np.diff(edges, prepend=0) if edges[-1] == flat.size else np.diff(edges, prepend=0, append=flat.size)
             counts = rle.compress(runs.tolist(), (height, ids.shape[1]))
-            yield upright(
+            yield box_object(
                 rle.extent(runs, height).xyxy, id=value, area=float(runs[1::2].sum()), polygons=[], rle=counts, **fields
             )
 
@@ -159,7 +159,7 @@ class _ExtraColumn(NamedTuple):
         if value is None:
             return self.fill
         if self.dtype == "ids":
-            return converted(value, list[int], self.source)
+            return convert_json(value, list[int], self.source)
         if self.dtype == "string" and not isinstance(value, str):
             return msgspec.json.encode(value).decode()
         return type(self.fill)(value)

@@ -22,7 +22,7 @@ Stems = dict[File, str]
 """Files, each with the part of its name that it shares with its partner."""
 
 
-def folded(text: str) -> str:
+def fold_name(text: str) -> str:
     # Windows and macOS ignore letter case, and macOS stores accents apart from their letters.
     """Normalise a name for comparison. Windows and macOS ignore case, and macOS stores accents apart."""
     return unicodedata.normalize("NFC", text).casefold()
@@ -30,7 +30,7 @@ def folded(text: str) -> str:
 
 def path_parts(name: str) -> list[str]:
     """Split a path into normalised parts, without the spaces around them, which tables and lists do not keep."""
-    return [part.strip() for part in split_path(folded(name))[-MAX_PARTS:]]
+    return [part.strip() for part in split_path(fold_name(name))[-MAX_PARTS:]]
 
 
 class ImageFinder:
@@ -41,10 +41,10 @@ class ImageFinder:
         folders = set()
         self._suffixes = set[str]()
         for file in files:
-            self._by_name[folded(file.name).strip()].append(file)
+            self._by_name[fold_name(file.name).strip()].append(file)
             folders.add(file.folder)
             self._suffixes.add(file.suffix)
-        self._folder_names = {folded(folder.rpartition("/")[2]) for folder in folders}
+        self._folder_names = {fold_name(folder.rpartition("/")[2]) for folder in folders}
         self._by_ending: dict[str, dict[tuple[str, ...], list[File]]] = {}
 
     def namesakes(self, name: str) -> list[File]:
@@ -197,7 +197,7 @@ def plain_stems(files: Iterable[File]) -> Stems:
     return {file: file.stem for file in files}
 
 
-def match(images: Stems, annotations: Stems) -> dict[File, File]:
+def match_files(images: Stems, annotations: Stems) -> dict[File, File]:
     """Return the annotation file of each image that has one.
 
     Two files are partners if their paths differ only in folders such as `images` and `labels`. Otherwise they are if no
@@ -208,8 +208,8 @@ def match(images: Stems, annotations: Stems) -> dict[File, File]:
         if len(image_files + annotation_files) > 2:
             raise DataError(_unclear_message(image_files + annotation_files))
         partners[image_files[0]] = annotation_files[0]
-    by_stem = _group_files(images, lambda file, stem: folded(stem))
-    for stem, found in _group_files(annotations, lambda file, stem: folded(stem)).items():
+    by_stem = _group_files(images, lambda file, stem: fold_name(stem))
+    for stem, found in _group_files(annotations, lambda file, stem: fold_name(stem)).items():
         if len(found) == 1 and len(namesakes := by_stem.get(stem, [])) == 1:
             splits = {split_of(namesakes[0].folder), split_of(found[0].folder)}
             if len(splits - {None}) < 2:
@@ -218,7 +218,7 @@ def match(images: Stems, annotations: Stems) -> dict[File, File]:
 
 
 def _without_rivals(images: Stems, annotations: Stems) -> tuple[Stems, Stems]:
-    """Report and drop the files that `match` would refuse, so that a check or a skipping build can go on."""
+    """Report and drop the files that `match_files` would refuse, so that a check or a skipping build can go on."""
     unclear = set()
     for image_files, annotation_files in _at_one_address(images, annotations):
         if len(rivals := image_files + annotation_files) > 2:
@@ -243,8 +243,8 @@ def _unclear_message(rivals: list[File]) -> str:
 
 
 def _address(file: File, stem: str) -> tuple[str, ...]:
-    parts = (role_and_rest(part)[1] for part in folded(file.folder).split("/") if part not in _VOC_FOLDERS)
-    return *map(standard_name, filter(None, parts)), folded(stem)
+    parts = (role_and_rest(part)[1] for part in fold_name(file.folder).split("/") if part not in _VOC_FOLDERS)
+    return *map(standard_name, filter(None, parts)), fold_name(stem)
 
 
 def _group_files(stems: Stems, key: Callable[[File, str], object]) -> dict[object, list[File]]:
@@ -282,7 +282,7 @@ def find_pairs(
         images = images_among([f for f in image_folder.files if f.location not in taken], image_path is not None)
         if purpose():
             images, annotations = _without_rivals(images, annotations)
-        partners = match(images, annotations)
+        partners = match_files(images, annotations)
         if len(per_split) != 1:  # with one folder for all splits, each leaves the others' files over
             used = set(partners.values())
             orphans += [file for file in annotations if file not in used]

@@ -229,7 +229,7 @@ def read_json(file: File, limit: int) -> Any:
         raise DataError(f"{file} is not valid JSON: {error}. Repair it or export it again, as UTF-8.") from None
 
 
-def converted(value: Any, kind: Any, place: object) -> Any:
+def convert_json(value: Any, kind: Any, place: object) -> Any:
     """Convert a part of a JSON file to that type, or raise DataError. "12" passes as 12."""
     try:
         return msgspec.convert(value, kind, strict=False)

@@ -31,11 +31,11 @@ from hfvision.formats.common.images import (
 from hfvision.formats.common.objects import (
     ExtraFields,
     ObjectFields,
+    box_object,
     check_outline,
     object_column,
-    outlined,
+    ring_object,
     sides_by_name,
-    upright,
 )
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import read_all_valid, read_valid, reject, remark
@@ -82,7 +82,7 @@ def corners(left: float, top: float, right: float, bottom: float) -> Points:
     return (left, top), (right, top), (right, bottom), (left, bottom)
 
 
-def turned(points: Points, degrees: float, x: float, y: float) -> Points:
+def turn_points(points: Points, degrees: float, x: float, y: float) -> Points:
     """Rotate points clockwise on the screen, about (x, y)."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return [(x + (px - x) * cos - (py - y) * sin, y + (px - x) * sin + (py - y) * cos) for px, py in points]
@@ -91,7 +91,7 @@ def turned(points: Points, degrees: float, x: float, y: float) -> Points:
 def ellipse(x: float, y: float, across: float, down: float, degrees: float = 0) -> Points:
     """Return a polygon on the ellipse with that centre and those radii."""
     angles = (2 * math.pi * number / _ELLIPSE_POINTS for number in range(_ELLIPSE_POINTS))
-    return turned([(x + across * math.cos(angle), y + down * math.sin(angle)) for angle in angles], degrees, x, y)
+    return turn_points([(x + across * math.cos(angle), y + down * math.sin(angle)) for angle in angles], degrees, x, y)
 
 
 def placed_mask(pixels: np.ndarray, left: int, top: int, size: Size) -> Patch:
@@ -108,14 +108,14 @@ def _figures_object(
     masks = [_shape(figure, outline, size) for figure, outline in shapes]
     points = [point for (_, outline), mask in zip(shapes, masks, strict=True) for point in _extent(outline, mask)]
     xs, ys = zip(*(points or [(x, y) for x, y, shows in keypoints.values() if shows] or [(0, 0)]), strict=True)
-    found = upright((min(xs), min(ys), max(xs), max(ys)), category)
+    found = box_object((min(xs), min(ys), max(xs), max(ys)), category)
     if len(shapes) == 1 and shapes[0][0].kind == "box":  # an inverted one must not pass as its mirror image
         (left, top), _, (right, bottom), _ = shapes[0][1]
-        found = upright((left, top, right, bottom), category)
+        found = box_object((left, top, right, bottom), category)
     if "rle" in fields:
         found |= _mask_fields(masks, size)
     elif len(shapes) == 1 and shapes[0][0].kind == "turned_box":
-        found["area"] = outlined(np.ravel(points).tolist(), category)["area"]
+        found["area"] = ring_object(np.ravel(points).tolist(), category)["area"]
     if "corners" in fields:
         is_box = len(shapes) == 1 and shapes[0][0].kind in ("box", "turned_box")
         around = points if is_box else cv2.boxPoints(cv2.minAreaRect(np.column_stack((xs, ys)).astype(np.float32)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from hfvision.errors import DataError
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, excerpt
 from hfvision.formats.common.pairs import FilePairs, Pair, path_parts
 from hfvision.formats.common.parsers import Line, read_lines
@@ -103,8 +103,8 @@ def read_lists(lists: _Lists, pairs: list[Pair], remedy: str) -> dict[str, list[
     """Return each split's listed pairs, or {} if no list names an image. `remedy` is for two lists of one split."""
     splits = {}
     for split, rivals in group_by_split(lists, str, "").items():
-        only(rivals, f"the list of the {split} split", remedy)
-        splits[split] = listed_if_there(rivals[0], pairs)
+        single_file(rivals, f"the list of the {split} split", remedy)
+        splits[split] = read_optional_list(rivals[0], pairs)
     return splits if any(splits.values()) else {}
 
 
@@ -131,7 +131,7 @@ def splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, lis
     held = {pair.image for split, listed in splits.items() if split != "train" for pair in listed}
     if not has_train:
         splits["train"] = [pair for pair in splits.get("train", pairs) if pair.image not in held]
-    return reporting_unlisted(splits, pairs, files.root)
+    return warn_of_unlisted(splits, pairs, files.root)
 
 
 def _warn_of_unread(file: File, is_near: bool, files: FileTree) -> None:
@@ -144,7 +144,7 @@ def _warn_of_unread(file: File, is_near: bool, files: FileTree) -> None:
     warn_or_note("left_out", file, f"{file} is not read as a split, since {reason}.")
 
 
-def following_loose_lists(files: FileTree, pairs: FilePairs) -> FilePairs:
+def apply_loose_lists(files: FileTree, pairs: FilePairs) -> FilePairs:
     """Split the pairs by lists such as val.txt, unless their folders hold some images out already."""
     if any(split in HELD_OUT for split, _ in pairs.found):
         return pairs
@@ -153,14 +153,14 @@ def following_loose_lists(files: FileTree, pairs: FilePairs) -> FilePairs:
     return replace(pairs, found=found) if splits else pairs
 
 
-def listed_if_there(file: File, pairs: list[Pair]) -> list[Pair]:
+def read_optional_list(file: File, pairs: list[Pair]) -> list[Pair]:
     """Return the listed pairs, or none if all are missing, as with a test split that was not fetched."""
     finder = PairFinder(pairs)
     is_there = any(finder.candidates(line.text, file.folder) for line in read_lines(file))
     return [pair for _, pair in finder.read_list(file)] if is_there else []
 
 
-def reporting_unlisted(splits: dict[str, list[Pair]], pairs: list[Pair], where: object) -> dict[str, list[Pair]]:
+def warn_of_unlisted(splits: dict[str, list[Pair]], pairs: list[Pair], where: object) -> dict[str, list[Pair]]:
     """Warn of labelled images that are in no split, and return the splits."""
     listed = {pair.image for found in splits.values() for pair in found}
     if splits and (rest := [pair.image for pair in pairs if pair.annotation and pair.image not in listed]):

@@ -137,7 +137,7 @@ def is_split_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w+", name, re.ASCII)) and name != "all"
 
 
-def checked_split(name: object) -> str:
+def parse_split(name: object) -> str:
     if not is_split_name(str(name)):
         raise ValueError(f"A split is named with letters, digits and _, not {name!r}.")
     return standard_name(str(name))

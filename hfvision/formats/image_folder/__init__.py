@@ -7,7 +7,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common.class_names import ClassesOption, given_classes, label_finder
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import HUB, Download
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing, dataset_with
 from hfvision.formats.common.images import (
     ExifOrientation,
@@ -114,7 +114,7 @@ def read_eurosat(files: FileTree) -> Contents:
     splits = {
         standard_name(name): [by_image[pair.image] for _, pair in finder.read_list(file)]
         for name in ("train", "val", "test")
-        if (file := only(files.named(f"eurosat-{name}.txt"), f"the list of the {name} split"))
+        if (file := single_file(files.named(f"eurosat-{name}.txt"), f"the list of the {name} split"))
     }
     return _contents(files, splits or {"train": everything}, _class_names({"all": everything}, set()), "auto")
 

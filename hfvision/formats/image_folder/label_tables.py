@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 
 from hfvision.errors import DataError, choices
 from hfvision.formats.common.class_names import plain_name, warn_of_rival_columns
-from hfvision.formats.common.file import File, only
+from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, excerpt
 from hfvision.formats.common.objects import Cell
-from hfvision.formats.common.pairs import Pair, folded
+from hfvision.formats.common.pairs import Pair, fold_name
 from hfvision.formats.common.parsers import SPREADSHEET_ERROR, CsvTable, Line, column_name, read_lines, whole_number
 from hfvision.formats.common.report import read_valid, remark, warn_or_note
 from hfvision.formats.common.split_lists import PairFinder, listed_splits, split_column, stated_split
@@ -334,7 +334,7 @@ def with_imagenet_labels(files: FileTree, splits: dict[str, list[Labelled]]) -> 
     def label(entry: Labelled) -> Labelled:
         if entry.labels:
             return entry
-        if (found := labels.get(folded(entry.image.stem))) is None:
+        if (found := labels.get(fold_name(entry.image.stem))) is None:
             raise DataError(f"{entry.image} is not in {next(iter(labels.values()))[1].file}. Add it, or take it out.")
         return Labelled(entry.image, (found[0],), found[1])
 
@@ -343,12 +343,12 @@ def with_imagenet_labels(files: FileTree, splits: dict[str, list[Labelled]]) -> 
 
 def _imagenet_labels(files: FileTree) -> dict[str, tuple[str, Line]]:
     """Return the WordNet id and its line for each image's stem. The boxes that follow a label are left out."""
-    if file := only(files.named("val_annotations.txt"), "the labels of Tiny ImageNet"):
+    if file := single_file(files.named("val_annotations.txt"), "the labels of Tiny ImageNet"):
         return dict(_stem_and_id(line, re.split(r"[\s,;]+", line.text)) for line in read_lines(file))
-    if file := only(files.named("loc_val_solution.csv"), "the labels of ImageNet"):
+    if file := single_file(files.named("loc_val_solution.csv"), "the labels of ImageNet"):
         rows = CsvTable(file, ("imageid", "predictionstring")).ragged_rows()
         return dict(_stem_and_id(line, " ".join(cells).split()) for line, cells in rows)
-    if file := only(files.named("ilsvrc2012_validation_ground_truth.txt"), "the labels of ImageNet"):
+    if file := single_file(files.named("ilsvrc2012_validation_ground_truth.txt"), "the labels of ImageNet"):
         ids = _wordnet_ids(files, file)
         labels = {}
         for count, line in enumerate(read_lines(file), 1):
@@ -362,12 +362,12 @@ def _imagenet_labels(files: FileTree) -> dict[str, tuple[str, Line]]:
 def _stem_and_id(line: Line, cells: list[str]) -> tuple[str, tuple[str, Line]]:
     if len(cells) < 2:
         raise DataError(f"{line} is not the name of an image and its class. Correct it, or take it out.")
-    return folded(cells[0].strip('"')).partition(".")[0], (cells[1].strip('"'), line)
+    return fold_name(cells[0].strip('"')).partition(".")[0], (cells[1].strip('"'), line)
 
 
 def _wordnet_ids(files: FileTree, truth: File) -> dict[int, str]:
     """Map the development kit's class numbers, which have an order of their own, to WordNet ids."""
-    if not (file := only(files.named("meta.mat"), "ImageNet's list of classes")):
+    if not (file := single_file(files.named("meta.mat"), "ImageNet's list of classes")):
         raise DataError(f"{truth} has numbers that only meta.mat of the development kit explains. Add that.")
     try:
         from scipy.io import loadmat

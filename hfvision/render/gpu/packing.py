@@ -7,7 +7,7 @@ import numpy as np
 from hfvision.codecs.headers import reversed_axes
 from hfvision.codecs.jpeg.seek_tables import pack_region
 from hfvision.errors import name_sample
-from hfvision.render.batch_plan import CONTRAST, Plans, RenderSource, prefilter, smoothing
+from hfvision.render.batch_plan import CONTRAST, Plans, RenderSource, choose_smoothing, prefilter
 
 _ALIGNMENT = 16
 _NO_JPEG = -1
@@ -110,7 +110,7 @@ def pack_plans(plans: Plans, shape: tuple[int, ...]) -> GpuPlans:
 
 def _pack_source(source: RenderSource, sent: BufferLayout, scratch: BufferLayout) -> tuple[tuple[float, ...], int]:
     """Return a source's SOURCE record and the count of its segments. What is no JPEG with a seek table is read here."""
-    shrink, blur = smoothing(source.spans, source.reduced_by) if source.spans else ((1, 1), (0.0, 0.0))
+    shrink, blur = choose_smoothing(source.spans, source.reduced_by) if source.spans else ((1, 1), (0.0, 0.0))
     if (jpeg := source.raster.seekable_jpeg) is None or shrink[0] * shrink[1] > _MOST_SHRINKING:
         values = source.raster.read(source.window)
         if source.spans:

@@ -18,11 +18,11 @@ from hfvision.errors import DataError
 from hfvision.shards.index import row_reader
 from hfvision.shards.schema import CONTENT, Row, describe, described_metainfo
 from hfvision.streams.sources.columns import ColumnOptions
-from hfvision.streams.sources.dataset_rows import ForeignRows, OwnRows, hfvision_rows
+from hfvision.streams.sources.dataset_rows import ForeignRows, HfvisionRows, hfvision_rows
 from hfvision.streams.sources.image_values import file_bytes
 from hfvision.streams.sources.target_columns import read_column
 
-HostRows = OwnRows | ForeignRows
+HostRows = HfvisionRows | ForeignRows
 HAS_TRANSFORM = (
     "The dataset has a transform, which hfvision would not run, as it reads the stored rows. "
     "Take the dataset without it, and give hfvision the transform."

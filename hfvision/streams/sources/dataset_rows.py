@@ -15,13 +15,13 @@ import PIL.Image
 import pyarrow as pa
 from datasets import ClassLabel, Dataset, Features, Image, List, Value
 
-from hfvision.codecs.conversion_warnings import file_losses, picture_losses
+from hfvision.codecs.conversion_warnings import file_warnings, picture_warnings
 from hfvision.codecs.encoded import Encoded, checksum, is_link
 from hfvision.data.extras import array_raster, is_depth
 from hfvision.data.metainfo import IGNORE_INDEX, Metainfo, Pixels, with_pixels
 from hfvision.data.raster import Raster, label_raster
 from hfvision.errors import DataError, FirstCases, warn
-from hfvision.formats.common.file import storable
+from hfvision.formats.common.file import escape_name
 from hfvision.formats.common.report import counting, inspect_objects, remark
 from hfvision.shards.containers import tar_images
 from hfvision.shards.schema import Row, described_metainfo, image_columns, map_images
@@ -205,7 +205,7 @@ class ForeignRows:
 
     def row(self, values: Mapping[str, Any], where: str) -> Row:
         key = _first_value(values, self._keys)
-        key = None if key is None else storable(str(key))
+        key = None if key is None else escape_name(str(key))
         where = where if key is None or repr(key) in where else f"{where} ({key!r})"
         given = value_at(values, self.image_column)
         image = row_image(given, f"The image in {where}", self._pixels)
@@ -295,13 +295,13 @@ def _inspect(row: Row, image: Any, where: str, is_native: bool) -> None:
     """Look for the flaws in a row that a build would warn of."""
     name = f"The image in {where}"
     data = row["image"].data.tobytes() if isinstance(row["image"], Encoded) else None
-    losses = picture_losses(image, name) if isinstance(image, PIL.Image.Image) and not is_native else []
-    for loss in file_losses(data, name, is_native) if data and not is_link(data) else losses:
+    losses = picture_warnings(image, name) if isinstance(image, PIL.Image.Image) and not is_native else []
+    for loss in file_warnings(data, name, is_native) if data and not is_link(data) else losses:
         remark("lost_pixels", name, f"{name} {loss}.", loss)
     inspect_objects(row, lambda number: f"Object {number} in {where}")
 
 
-class OwnRows:
+class HfvisionRows:
     """Converts rows that hfvision made. `images` are their image columns, or None for a tar's samples."""
 
     def __init__(self, metainfo: Metainfo, images: Sequence[str] | None) -> None:
@@ -344,7 +344,7 @@ class OwnRows:
         return label_raster(values[..., :3] if has_colors else one_plane(values, name), fill)
 
 
-def hfvision_rows(features: Features, description: str, pixels: Pixels | None = None) -> OwnRows | None:
+def hfvision_rows(features: Features, description: str, pixels: Pixels | None = None) -> HfvisionRows | None:
     """Return a converter for rows that hfvision made, or None if the dataset lacks its metainfo or columns."""
     metainfo = described_metainfo(description)
     if metainfo is None or metainfo.task not in KINDS or not task_kind(metainfo).gives_items:
@@ -357,7 +357,7 @@ def hfvision_rows(features: Features, description: str, pixels: Pixels | None = 
         raise DataError(
             "The dataset's classes were changed after hfvision loaded it. Take the original, or give classes=."
         )
-    return OwnRows(with_pixels(metainfo, pixels, "The dataset"), None if in_tar else image_columns(features))
+    return HfvisionRows(with_pixels(metainfo, pixels, "The dataset"), None if in_tar else image_columns(features))
 
 
 def _needed(metainfo: Metainfo) -> set[str]:

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hfvision.codecs.conversion_warnings import tiff_losses
+from hfvision.codecs.conversion_warnings import tiff_warnings
 from hfvision.codecs.encoded import Link
 from hfvision.data.file_raster import link_to, linked_file, not_rgb
 from hfvision.data.metainfo import Metainfo, Pixels
@@ -152,6 +152,6 @@ class TiffFiles:
         link, tiff = link_to(place, self._open_store)
         if self.metainfo.pixels == "rgb" and not tiff.rgb_bands:
             raise not_rgb(tiff, link.url)
-        for loss in tiff_losses(tiff, self.metainfo.pixels == "native"):
+        for loss in tiff_warnings(tiff, self.metainfo.pixels == "native"):
             losses.add(loss, f"{link.url} {loss}.")
         return link

@@ -18,7 +18,7 @@ from hfvision.data.raster import LARGE_PIXELS
 from hfvision.errors import ShardError
 from hfvision.parallel import parallel_map
 from hfvision.shards.external import ShardLocator
-from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, checked_index, is_read_by_range
+from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder, is_read_by_range, open_index
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import StoredFile
 from hfvision.shards.schema import Restored, Row, choose_split, map_images, row_images
@@ -129,7 +129,7 @@ class ShardReader:
         if self._latest is None or self._latest.shard != shard or self._latest.is_cut():
             stored = self.shards[shard]
             folder = self._locator.of_index(stored)
-            rows = checked_index(self._map_index(shard), stored, folder)
+            rows = open_index(self._map_index(shard), stored, folder)
             self._latest = _WalkedIndex(shard, rows, folder.watch(stored.index))
         return self._latest.rows
 
@@ -181,7 +181,7 @@ class ShardReader:
         if len(self._opened) >= _OPEN_SHARDS:
             oldest, *_ = self._opened
             self._opened.pop(oldest, None)
-        rows = checked_index(index, shard, folder)
+        rows = open_index(index, shard, folder)
         path = f"{self._locator.of(shard)}/{shard.path}"
         seek_file = SeekFile(folder, shard.seek_tables) if shard.seek_tables else None
         opened = self._opened[number] = _OpenShard(rows, parts, path, folder.watch(shard.index), seek_file)

@@ -29,7 +29,7 @@ from hfvision.streams.stages.base import (
     inherit_traits,
 )
 from hfvision.targets.base import GONE, Relabeling, sample_extras
-from hfvision.targets.detection import OBJECT_FACTS, list_parts, only_objects
+from hfvision.targets.detection import OBJECT_FACTS, keep_objects, list_parts
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.transforms.base import Context, Transform, run_transform
 from hfvision.transforms.containers import Function, draws_partners
@@ -315,7 +315,7 @@ class Relabeled(_Rewritten):
         offsets, old = list_parts(columns["labels"])
         labels = new_labels[old.cast(pa.int64()).to_numpy()]
         columns["labels"] = pa.ListArray.from_arrays(offsets, labels)
-        columns |= only_objects({name: columns[name] for name in columns.keys() & OBJECT_FACTS}, labels != GONE)
+        columns |= keep_objects({name: columns[name] for name in columns.keys() & OBJECT_FACTS}, labels != GONE)
         return {name: values for name, values in columns.items() if name in names}
 
     def _rewrite(self, item: Item[Any]) -> Item[Any]:

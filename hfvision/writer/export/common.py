@@ -13,7 +13,7 @@ from hfvision.data.masks import CompactMask, stored_shape
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, Tally, warn
 from hfvision.formats.common.images import encode_png
-from hfvision.formats.common.pairs import folded
+from hfvision.formats.common.pairs import fold_name
 from hfvision.shards.schema import Row
 from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.targets.registry import task_kind
@@ -58,9 +58,9 @@ class FileNames:
             suffix = _SUFFIXES[codec][0]
         stem = base = _safe_stem(stem)
         # A list may name an image with or without its suffix, so no stem may be another's whole name.
-        while not self._taken.isdisjoint(spellings := (folded(stem), folded(stem + suffix))):
-            self._uses[folded(base)] += 1
-            stem = f"{base}_{self._uses[folded(base)] + 1}"
+        while not self._taken.isdisjoint(spellings := (fold_name(stem), fold_name(stem + suffix))):
+            self._uses[fold_name(base)] += 1
+            stem = f"{base}_{self._uses[fold_name(base)] + 1}"
         self._taken.update(spellings)
         return stem + suffix
 
@@ -69,9 +69,9 @@ def folder_names(names: Iterable[str]) -> list[str]:
     """Make safe folder names. A name is changed only if it is unsafe, or differs from another only in case."""
     taken: dict[str, str] = {}
     for name in map(_safe_stem, names):
-        while folded(name) in taken:
+        while fold_name(name) in taken:
             name += "_"
-        taken[folded(name)] = name
+        taken[fold_name(name)] = name
     return list(taken.values())
 
 

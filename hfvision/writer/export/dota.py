@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hfvision.formats.common.class_names import distinct_names
-from hfvision.formats.dota import found_classes
+from hfvision.formats.dota import infer_classes
 from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, stored_objects
 
 
@@ -33,5 +33,5 @@ def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> N
                 used.add(name := names[found["category"]])
                 lines.append(f"{' '.join(map(repr, map(float, corners)))} {name} {int(difficult)}\n")
             (labels / f"{image.stem}.txt").write_bytes("".join(lines).encode())
-    if found_classes(used) != names:
+    if infer_classes(used) != names:
         report.add("the order of the classes, and those without objects, are left out", names[0])

@@ -13,7 +13,7 @@ from hfvision.data.masks import as_patch
 from hfvision.data.metainfo import IGNORE_INDEX, Color, Metainfo
 from hfvision.data.raster import present_values
 from hfvision.errors import printable
-from hfvision.formats.voc import FIELDS, color
+from hfvision.formats.voc import FIELDS, label_color
 from hfvision.shards.schema import Row
 from hfvision.targets.base import stored_mask
 from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, StoredObject, mask_of, stored_objects
@@ -21,7 +21,7 @@ from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames
 # Where torchvision looks.
 _ROOT = "VOCdevkit/VOC2012"
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
-_COLORS = tuple(map(color, range(256)))
+_COLORS = tuple(map(label_color, range(256)))
 
 
 def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> None:
