@@ -15,7 +15,7 @@ from hfvision.codecs.encoded import Encoded, Link, OpenStore, checksum, is_link,
 from hfvision.codecs.geo_info import GeoInfo
 from hfvision.codecs.headers import KEEP_NATIVE, MAX_PIXELS, TIFF_MAGICS, reversed_axes
 from hfvision.codecs.jpeg.libjpeg import can_reduce
-from hfvision.codecs.jpeg.seek_tables import SeekableJpeg, decode_region
+from hfvision.codecs.seek_tables import SeekableJpeg, decode_region
 from hfvision.codecs.tiff import DamagedChunkError, TiffImage, held_tiff, rgb_tiff, tiff_geo_info
 from hfvision.codecs.tiled_codec import TiledTiff, tiff_summary
 from hfvision.data.raster import (

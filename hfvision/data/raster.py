@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hfvision.codecs.geo_info import GeoInfo
-from hfvision.codecs.jpeg.seek_tables import SeekableJpeg
+from hfvision.codecs.seek_tables import SeekableJpeg
 from hfvision.codecs.tiff import DTYPES
 from hfvision.data.metainfo import IGNORE_INDEX
 from hfvision.utils import lazy

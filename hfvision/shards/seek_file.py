@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from hfvision.codecs.encoded import Encoded, checksum
-from hfvision.codecs.jpeg.seek_tables import CutOffError, make_seek_table
+from hfvision.codecs.seek_tables import CutOffError, make_seek_table
 from hfvision.errors import ShardError, Tally, warn
 from hfvision.shards.external import Folder, ShardLocator
 from hfvision.shards.folders import Parts

@@ -14,7 +14,7 @@ import numpy as np
 
 from hfvision.codecs.encoded import checksum
 from hfvision.codecs.geo_info import GeoInfo
-from hfvision.codecs.jpeg.seek_tables import SeekableJpeg
+from hfvision.codecs.seek_tables import SeekableJpeg
 from hfvision.data.item import Item
 from hfvision.data.raster import LARGE_PIXELS, Frames, Raster, Reduced
 from hfvision.streams.shared_memory import RecordLocks, SharedSlots, thread_lock

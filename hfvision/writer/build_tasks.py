@@ -13,7 +13,7 @@ import msgspec
 import xxhash
 from datasets import Features, List, Value
 
-from hfvision.codecs.jpeg.seek_tables import CutOffError, make_seek_table
+from hfvision.codecs.seek_tables import CutOffError, make_seek_table
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, DataWarning, Tally
 from hfvision.formats.common.file import escape_name

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from hfvision.codecs.jpeg import regions
-from hfvision.codecs.jpeg.seek_tables import CutOffError, make_seek_table
 from hfvision.codecs.jpeg.segments import read_baseline
+from hfvision.codecs.seek_tables import CutOffError, make_seek_table
 from hfvision.window import Window
 from tests.support.images import encode, texture
 from tests.support.jpegs import SAMPLINGS, crafted_jpeg, random_jpeg, random_window, reference

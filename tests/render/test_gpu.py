@@ -9,8 +9,8 @@ import hfvision
 from hfvision import Loader
 from hfvision import transforms as T
 from hfvision.codecs.encoded import Encoded
-from hfvision.codecs.jpeg.seek_tables import make_seek_table
 from hfvision.codecs.jpeg.segments import read_baseline
+from hfvision.codecs.seek_tables import make_seek_table
 from hfvision.data import file_raster as rasters
 from hfvision.render.batch_plan import RenderCommand, RenderSource, pack_commands
 from hfvision.render.gpu.packing import pack_plans

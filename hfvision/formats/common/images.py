@@ -17,9 +17,9 @@ from hfvision.codecs.decode import encoded_file, file_header
 from hfvision.codecs.encoded import is_link
 from hfvision.codecs.headers import MAX_PIXELS, MAX_SIDE, UNREADABLE, Header, check_size, read_header, strip_metadata
 from hfvision.codecs.jpeg.libjpeg import ends_early
-from hfvision.codecs.jpeg.seek_tables import make_seek_table
 from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.codecs.png import PNG_MAGIC
+from hfvision.codecs.seek_tables import make_seek_table
 from hfvision.codecs.tiled_codec import tiff_summary
 from hfvision.data.extras import file_raster
 from hfvision.data.file_raster import TIFF_SUFFIXES, link_to, not_rgb

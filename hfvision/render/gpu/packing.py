@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hfvision.codecs.headers import reversed_axes
-from hfvision.codecs.jpeg.seek_tables import pack_region
+from hfvision.codecs.seek_tables import pack_region
 from hfvision.errors import name_sample
 from hfvision.render.batch_plan import CONTRAST, Plans, RenderSource, choose_smoothing, prefilter
 
