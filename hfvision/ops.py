@@ -12,8 +12,8 @@ import numpy as np
 
 from hfvision.data import rotated_boxes
 from hfvision.data.targets import MaskTarget, Objects
+from hfvision.errors import one_of
 from hfvision.utils import Array, is_tensor, like, to_numpy
-from hfvision.validation import one_of
 from hfvision.window import Size
 
 __all__ = [

@@ -19,9 +19,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import cv2
 
-from hfvision.errors import DataError, DataWarning, warn
+from hfvision.errors import DataError, DataWarning, one_of, warn
 from hfvision.utils import software_versions
-from hfvision.validation import one_of
 
 Executor = Literal["local", "ray"]
 Backend = Literal["threads", "processes", "ray"]

@@ -28,9 +28,8 @@ from hfvision.data.raster import (
     present_values,
     renumber,
 )
-from hfvision.errors import DataError, ShardError
+from hfvision.errors import DataError, ShardError, check_utf_8
 from hfvision.utils import lazy
-from hfvision.validation import check_utf_8
 from hfvision.window import Window
 
 TIFF_SUFFIXES = (".tif", ".tiff", ".btf", ".svs")

@@ -18,7 +18,7 @@ from hfvision import timing
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import Raster
-from hfvision.errors import STOPPED, DataError, ShardError, warn
+from hfvision.errors import STOPPED, DataError, ShardError, at_least, warn
 from hfvision.loader.batch import Batch
 from hfvision.loader.collate import ALIGNMENT, Allocate, assemble, collate, sample_fields, to_tensors, write_pending
 from hfvision.loader.device import Normalizer
@@ -28,13 +28,12 @@ from hfvision.render.warps import LastResize
 from hfvision.shards.folders import reading_by_range
 from hfvision.streams.stages.base import Stage, columns_from_items, sources
 from hfvision.streams.stream import SeededDataset
-from hfvision.targets.batch_fields import BatchFields, PendingArray
+from hfvision.targets.base import BatchFields, PendingArray
 from hfvision.transforms import Resize
 from hfvision.transforms.base import Context, Transform, sample_rng, seeded_globals
 from hfvision.transforms.containers import Function
 from hfvision.transforms.operations import apply_operations
 from hfvision.utils import key_of
-from hfvision.validation import at_least
 
 # Smaller tensors travel apart, so that one which the user keeps does not keep the whole batch's memory.
 _LARGE_BYTES = 2**16

@@ -18,8 +18,15 @@ from hfvision.loader.device import Normalizer
 from hfvision.render.batch_plan import Plans, RenderCommand, commands_of, fill_command, is_rgb, pack_commands
 from hfvision.render.gpu.packing import GpuPlans, pack_plans
 from hfvision.render.numba_renderer import render_on_cpu
-from hfvision.targets.base import TargetKind, sample_extras
-from hfvision.targets.batch_fields import BatchFields, PendingArray, RaggedArrays, collate_extra, stack_padded
+from hfvision.targets.base import (
+    BatchFields,
+    PendingArray,
+    RaggedArrays,
+    TargetKind,
+    collate_extra,
+    sample_extras,
+    stack_padded,
+)
 from hfvision.targets.registry import ViewSet, sample_kind
 from hfvision.timing import timed
 from hfvision.transforms.history import History

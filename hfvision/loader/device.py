@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from hfvision.validation import one_of
+from hfvision.errors import one_of
 
 _WITHOUT_FLOAT64 = {"mps"}
 _MOST_REMEMBERED_NUMBERS = 2**16

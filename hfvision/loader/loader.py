@@ -16,7 +16,7 @@ import torch
 
 from hfvision import timing
 from hfvision.data.item import Item
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError, at_least, explains, one_of, warn
 from hfvision.loader.batch import Batch
 from hfvision.loader.batch_maker import BatchJob, BatchMaker, CollateOptions, PackedBatch, parse_skip_keys
 from hfvision.loader.device import Normalization, Normalize, checked_device, renders_on_gpu
@@ -32,7 +32,6 @@ from hfvision.streams.stages.base import Stage, is_remote
 from hfvision.streams.stream import Sample, Stream, dataset_of
 from hfvision.targets.registry import ViewSet, task_kind
 from hfvision.timing import Stats
-from hfvision.validation import at_least, explains, one_of
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

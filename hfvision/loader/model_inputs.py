@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from hfvision.data.metainfo import Metainfo
-from hfvision.errors import warn
+from hfvision.errors import at_least, warn
 from hfvision.loader.device import beside, host_values, single_objects
-from hfvision.render.matrices import map_bounds
+from hfvision.render.warps import map_bounds
 from hfvision.transforms.history import History
-from hfvision.validation import at_least
 
 _IGNORED_LABEL = -100
 # Settings with which a processor does more to the values of pixels than rescale and normalise them.

@@ -30,8 +30,7 @@ from hfvision.streams.stages.base import Stage
 from hfvision.streams.stages.map import Mapped, Relabeled, Rows
 from hfvision.streams.stages.select import Repeated, Shuffled
 from hfvision.streams.stream import SeededDataset
-from hfvision.targets.base import KNOWN_COLUMNS, TILE_COLUMNS
-from hfvision.targets.batch_fields import BatchFields, PendingArray, collate_extra
+from hfvision.targets.base import KNOWN_COLUMNS, TILE_COLUMNS, BatchFields, PendingArray, collate_extra
 from hfvision.transforms.base import Blank, Context, Transform, sample_rng, seed_words
 from hfvision.transforms.containers import chosen_steps
 from hfvision.transforms.history import History, PackedHistory

@@ -25,9 +25,9 @@ from hfvision.loader.batch_maker import BatchJob, BatchMaker, PackedBatch
 from hfvision.parallel import no_opencv_threads
 from hfvision.render.batch_plan import ClipRect, RenderCommand, RenderSource, pack_commands
 from hfvision.render.chain import Chain
-from hfvision.render.matrices import IDENTITY
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.render.objects import move_boxes
+from hfvision.render.warps import IDENTITY
 from hfvision.streams.shared_memory import SharedSlots
 from hfvision.utils import no_garbage_collection
 from hfvision.window import Window

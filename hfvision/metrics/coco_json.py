@@ -15,7 +15,7 @@ from hfvision.data.masks import CompactMask, Patch, Polygons, paint, run_length_
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.targets import Objects, RotatedBoxTarget, clip_boxes, objects_of
 from hfvision.errors import DataError, warn
-from hfvision.render.matrices import IDENTITY
+from hfvision.render.warps import IDENTITY
 from hfvision.streams.stream import Stream, dataset_of
 from hfvision.targets.registry import task_kind
 from hfvision.tiling.merge import Prediction, as_objects, inverted_boxes

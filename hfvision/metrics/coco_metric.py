@@ -16,7 +16,7 @@ from pycocotools.cocoeval import COCOeval
 
 from hfvision import ops
 from hfvision.data.item import Item
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError, at_least, warn
 from hfvision.loader.batch import Batch
 from hfvision.metrics.coco_json import (
     JsonObject,
@@ -34,7 +34,6 @@ from hfvision.targets.registry import task_kind
 from hfvision.tiling.merge import Prediction
 from hfvision.tiling.rules import is_tile_key
 from hfvision.transforms.history import History
-from hfvision.validation import at_least
 
 _LEAST_IOU = 0.5
 _COCO_KEYPOINTS = 17

@@ -12,16 +12,15 @@ import torch
 from hfvision.data.file_raster import is_tiff_name, link_to
 from hfvision.data.item import ImageWithLabel, Item
 from hfvision.data.targets import Objects
-from hfvision.errors import guess, warn
+from hfvision.errors import at_least, guess, one_of, warn
 from hfvision.loader.collate import collate
 from hfvision.loader.device import Normalization, Normalize
 from hfvision.streams.constructors import stream
 from hfvision.tiling.merge import Blend, Stitcher, as_objects
 from hfvision.tiling.rules import Tiling, decode_once, item_at_level, slice_item
 from hfvision.tiling.sahi_split import prepare_sahi_split
-from hfvision.transforms.pad import Letterbox
+from hfvision.transforms.crop_pad import Letterbox
 from hfvision.utils import to_numpy
-from hfvision.validation import at_least, one_of
 
 Model = Callable[[torch.Tensor], Any]
 

@@ -13,9 +13,10 @@ import numpy as np
 
 from hfvision.data.raster import Raster
 from hfvision.render.chain import Chain
-from hfvision.render.matrices import (
+from hfvision.render.warps import (
     IDENTITY,
     TOLERANCE,
+    Fill,
     Matrix,
     enclosing_window,
     footprint,
@@ -23,7 +24,6 @@ from hfvision.render.matrices import (
     map_bounds,
     scale_and_shift,
 )
-from hfvision.render.warps import Fill
 from hfvision.window import Size, Window
 
 MATRIX, CONTRAST, HSV = range(3)

@@ -7,8 +7,19 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from hfvision.render.matrices import IDENTITY, TOLERANCE, Matrix, is_axis_aligned, map_bounds, scale_and_shift
-from hfvision.render.warps import Crop, Fill, Warp, pixel_centres, shift_points
+from hfvision.render.warps import (
+    IDENTITY,
+    TOLERANCE,
+    Crop,
+    Fill,
+    Matrix,
+    Warp,
+    is_axis_aligned,
+    map_bounds,
+    pixel_centres,
+    scale_and_shift,
+    shift_points,
+)
 from hfvision.utils import lazy
 from hfvision.window import Size, Window
 

@@ -16,9 +16,18 @@ from hfvision.render.batch_plan import RenderCommand, chain_clips, commands_of, 
 from hfvision.render.chain import Chain, Frame, pixels_outside
 from hfvision.render.fused_raster import Composite, FusedRaster, warp_raster, with_operation
 from hfvision.render.masks import warp_shapes
-from hfvision.render.matrices import IDENTITY, enclosing_window, invert, map_bounds, moves_whole_pixels, scale_and_shift
 from hfvision.render.opencv import as_valid, fill_value
-from hfvision.render.warps import Fill, Warp, crop_to
+from hfvision.render.warps import (
+    IDENTITY,
+    Fill,
+    Warp,
+    crop_to,
+    enclosing_window,
+    invert,
+    map_bounds,
+    moves_whole_pixels,
+    scale_and_shift,
+)
 from hfvision.utils import lazy
 from hfvision.window import Window
 

@@ -21,10 +21,9 @@ from hfvision.render.chain import Chain
 from hfvision.render.colors import ColorOperation, leading_steps, recolor
 from hfvision.render.filters import Border, Filter
 from hfvision.render.masks import warp_labels
-from hfvision.render.matrices import footprint, invert, is_axis_aligned
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.render.opencv import resample
-from hfvision.render.warps import EdgePad, LastResize, Warp, crop_to
+from hfvision.render.warps import EdgePad, LastResize, Warp, crop_to, footprint, invert, is_axis_aligned
 from hfvision.utils import lazy
 from hfvision.window import Window
 

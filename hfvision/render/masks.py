@@ -10,9 +10,11 @@ import numpy as np
 from hfvision.data.masks import CompactMask, Patch, Polygons
 from hfvision.data.raster import Raster
 from hfvision.render.chain import Chain
-from hfvision.render.matrices import (
+from hfvision.render.opencv import take_pixels, warp_affine
+from hfvision.render.warps import (
     TOLERANCE,
     Matrix,
+    crop_to,
     enclosing_window,
     invert,
     is_axis_aligned,
@@ -21,8 +23,6 @@ from hfvision.render.matrices import (
     moves_whole_pixels,
     scale_and_shift,
 )
-from hfvision.render.opencv import take_pixels, warp_affine
-from hfvision.render.warps import crop_to
 from hfvision.utils import lazy
 from hfvision.window import Size, Window
 

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 
 from hfvision.numba_tools import pixel_kernel
 
-_TOLERANCE = 1e-6  # as in render/matrices.py
+_TOLERANCE = 1e-6  # as in render/warps.py
 _WORD_BYTES = 8
 _FIRST: Any = np.int64(0)  # for a literal 0, Numba would compile a function once more
 _LANES = 16  # floats in the widest vector. Loops run over whole vectors, since their remainders are slow

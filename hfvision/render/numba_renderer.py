@@ -6,7 +6,7 @@ import numpy as np
 
 from hfvision.errors import name_sample
 from hfvision.render.batch_plan import Plans, RenderSource, prefilter
-from hfvision.render.matrices import IDENTITY
+from hfvision.render.warps import IDENTITY
 
 _LEAST_PIXELS = 3  # the kernels read eight bytes at a time
 

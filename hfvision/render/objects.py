@@ -12,8 +12,7 @@ from hfvision.data.targets import Objects, box_areas, clip_boxes, widen_flat_box
 from hfvision.render.chain import Chain
 from hfvision.render.fused_raster import warp_extras
 from hfvision.render.masks import warp_shapes
-from hfvision.render.matrices import IDENTITY, Matrix, determinant, is_axis_aligned, map_points
-from hfvision.render.warps import Warp
+from hfvision.render.warps import IDENTITY, Matrix, Warp, determinant, is_axis_aligned, map_points
 from hfvision.window import Window
 
 # In pixels. Boxes are float32, so one that ends on the edge of a crop may seem to reach this far into it.

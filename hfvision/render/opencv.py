@@ -10,16 +10,18 @@ import numpy as np
 from hfvision.data.raster import Raster, missing_values
 from hfvision.render.batch_plan import RenderSource, choose_source, prefilter
 from hfvision.render.chain import Chain
-from hfvision.render.matrices import (
+from hfvision.render.warps import (
     TOLERANCE,
+    Fill,
+    Interpolation,
     Matrix,
     enclosing_window,
     invert,
     is_axis_aligned,
     map_bounds,
     scale_and_shift,
+    shift_points,
 )
-from hfvision.render.warps import Fill, Interpolation, shift_points
 from hfvision.window import Window
 
 _Kernel = Callable[[np.ndarray, np.ndarray], object]  # takes (h, w, C) pixels, and the (H, W, C) array for its result

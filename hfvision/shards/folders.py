@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from hfvision.codecs.encoded import STALE_SHARD_REMEDY, Bytes, Fetchable, checksum
-from hfvision.errors import DataError, ShardError
+from hfvision.errors import DataError, ShardError, parse_size
 from hfvision.shards.card import parse_card
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import (
@@ -35,7 +35,6 @@ from hfvision.storage.disk_cache import IN_USE, Cache, Claim, on_local_disk
 from hfvision.storage.store import DEFAULT_TIMEOUT, Store, read_ranges
 from hfvision.storage.urls import local_path
 from hfvision.timing import timed
-from hfvision.validation import parse_size
 
 _POLL_SECONDS = 0.02
 _HOW = "Make shards with `hfvision build NAME --data-dir DIR --out FOLDER`, and name that folder."

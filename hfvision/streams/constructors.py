@@ -12,7 +12,7 @@ import numpy as np
 from hfvision.data.file_raster import is_tiff_name
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo, Pixels
-from hfvision.errors import warn
+from hfvision.errors import at_least, warn
 from hfvision.shards.folders import open_folder
 from hfvision.shards.schema import choose_split
 from hfvision.storage.store import DEFAULT_TIMEOUT
@@ -30,7 +30,6 @@ from hfvision.transforms.adapters import FromTorchvision
 from hfvision.transforms.base import ItemPart, Transform
 from hfvision.transforms.containers import TransformLike, as_transform
 from hfvision.utils import key_of
-from hfvision.validation import at_least
 
 
 def stream(

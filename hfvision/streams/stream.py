@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from hfvision.data.metainfo import Metainfo, with_classes
+from hfvision.errors import at_least, explains, parse_size, share
 from hfvision.streams.hold_out import hold_out_stage
 from hfvision.streams.pixel_cache import cache_for
 from hfvision.streams.retarget import retarget_stage
@@ -28,7 +29,6 @@ from hfvision.transforms import arguments
 from hfvision.transforms.base import Context, ItemPart, Transform, sample_rng
 from hfvision.transforms.containers import MakeViews, TransformLike, ViewSteps, as_transform
 from hfvision.utils import to_numpy
-from hfvision.validation import at_least, explains, parse_size, share
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 
 from hfvision.codecs.encoded import PixelStore
 from hfvision.data.metainfo import with_classes
+from hfvision.errors import at_least, share
 from hfvision.streams.stages.base import Source, Stage, Traits, identity_details, number_column, with_store
 from hfvision.streams.stream import SeededDataset, Stream, dataset_of
 from hfvision.targets.bags import BagFacts
@@ -20,7 +21,6 @@ from hfvision.tiling.bags import stack_images
 from hfvision.transforms import arguments
 from hfvision.transforms.base import Context
 from hfvision.utils import key_of
-from hfvision.validation import at_least, share
 
 
 def toy_bags(

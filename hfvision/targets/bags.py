@@ -8,8 +8,7 @@ import numpy as np
 
 from hfvision.data.metainfo import Metainfo
 from hfvision.shards.schema import Row
-from hfvision.targets.base import RowCounts, TargetKind
-from hfvision.targets.batch_fields import BatchFields, PendingArray
+from hfvision.targets.base import BatchFields, PendingArray, RowCounts, TargetKind
 from hfvision.window import Size
 
 

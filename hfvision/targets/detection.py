@@ -20,14 +20,16 @@ from hfvision.shards.schema import Row
 from hfvision.targets.base import (
     GONE,
     KNOWN_FIELDS,
+    BatchFields,
     Facts,
+    PendingArray,
     ReadColumn,
     Relabeling,
     RowCounts,
     TargetKind,
+    collate_extra,
     stored_extras,
 )
-from hfvision.targets.batch_fields import BatchFields, PendingArray, collate_extra
 from hfvision.window import Size
 
 _STORED_NAMES = {"labels": "category", "area": "area", "iscrowd": "iscrowd", "id": "id"}

@@ -16,8 +16,18 @@ from hfvision.render.chain import Chain
 from hfvision.render.collage import Collage, Layer, join_extras, join_objects
 from hfvision.render.fused_raster import warp_extras, warp_raster
 from hfvision.shards.schema import Row
-from hfvision.targets.base import GONE, Facts, ReadColumn, Relabeling, RowCounts, TargetKind, stored_extras, stored_mask
-from hfvision.targets.batch_fields import BatchFields, stack_padded
+from hfvision.targets.base import (
+    GONE,
+    BatchFields,
+    Facts,
+    ReadColumn,
+    Relabeling,
+    RowCounts,
+    TargetKind,
+    stack_padded,
+    stored_extras,
+    stored_mask,
+)
 from hfvision.targets.detection import Detection, object_batch_fields, object_info, objects_column, stored_boxes
 from hfvision.window import Size, Window
 

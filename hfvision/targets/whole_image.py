@@ -23,6 +23,7 @@ from hfvision.render.collage import Layer
 from hfvision.shards.schema import Row
 from hfvision.targets.base import (
     GONE,
+    BatchFields,
     Facts,
     ReadColumn,
     Relabeling,
@@ -31,7 +32,6 @@ from hfvision.targets.base import (
     stored_extras,
     stored_image,
 )
-from hfvision.targets.batch_fields import BatchFields
 from hfvision.window import Size
 
 NO_LABEL = -1

@@ -16,9 +16,8 @@ from hfvision import ops
 from hfvision.data import rotated_boxes
 from hfvision.data.masks import Patch
 from hfvision.data.targets import BoxTarget, Objects, RotatedBoxTarget, box_areas
-from hfvision.errors import warn
+from hfvision.errors import one_of, warn
 from hfvision.utils import to_numpy
-from hfvision.validation import one_of
 from hfvision.window import Size, Window
 
 Method = Literal["nms", "nmm", "greedy_nmm"]

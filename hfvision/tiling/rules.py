@@ -15,19 +15,18 @@ from hfvision.data.item import Deferred, Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import LARGE_PIXELS, read_once
 from hfvision.data.targets import MaskTarget, objects_of
+from hfvision.errors import share
 from hfvision.render import warps
 from hfvision.render.chain import Chain
 from hfvision.render.fused_raster import with_operation
-from hfvision.render.matrices import enclosing_window, map_bounds, scale_and_shift
 from hfvision.render.objects import boxes_inside
-from hfvision.render.warps import crop_to
+from hfvision.render.warps import crop_to, enclosing_window, map_bounds, scale_and_shift
 from hfvision.targets.base import TargetKind
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.transforms import arguments
 from hfvision.transforms.history import History, shrink_warp
 from hfvision.transforms.operations import apply_operations, follow_image
 from hfvision.utils import key_of
-from hfvision.validation import share
 from hfvision.window import Size, Window
 
 # SAHI's automatic sizes. Each row has the most pixels of an image, the tiles along its short side, and their overlap.

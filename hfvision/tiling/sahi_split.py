@@ -9,12 +9,12 @@ import PIL.Image
 
 from hfvision.data.item import Item
 from hfvision.data.targets import MaskTarget, Objects
+from hfvision.errors import share
 from hfvision.targets.registry import geometric_kind
 from hfvision.tiling.merge import Blend, Prediction, Stitcher, as_objects, join_tiles, merge_predictions
 from hfvision.tiling.rules import Tiling, decode_once, slice_item, slice_target
 from hfvision.transforms import arguments
 from hfvision.utils import Array, is_tensor, like
-from hfvision.validation import share
 from hfvision.window import Size, Window
 
 Subject: TypeAlias = "Item[Any] | Objects | MaskTarget | Array | PIL.Image.Image"

@@ -10,10 +10,9 @@ from hfvision.transforms import (
     auto_augment,
     color,
     containers,
-    crop,
+    crop_pad,
     functional,
     mix,
-    pad,
     resize,
     warp,
 )
@@ -23,10 +22,9 @@ from hfvision.transforms.auto_augment import *
 from hfvision.transforms.base import Context, Geometric, Transform
 from hfvision.transforms.color import *
 from hfvision.transforms.containers import *
-from hfvision.transforms.crop import *
+from hfvision.transforms.crop_pad import *
 from hfvision.transforms.mix import *
 from hfvision.transforms.operations import AffineWarp, ColorFunction, ColorMatrix
-from hfvision.transforms.pad import *
 from hfvision.transforms.resize import *
 from hfvision.transforms.warp import *
 
@@ -36,9 +34,8 @@ __all__ += annotations.__all__
 __all__ += auto_augment.__all__
 __all__ += color.__all__
 __all__ += containers.__all__
-__all__ += crop.__all__
 __all__ += mix.__all__
-__all__ += pad.__all__
+__all__ += crop_pad.__all__
 __all__ += resize.__all__
 __all__ += warp.__all__
 

@@ -10,11 +10,11 @@ from hfvision.data.metainfo import IGNORE_INDEX, TRIMAP, Metainfo
 from hfvision.data.raster import RenumberedRaster
 from hfvision.data.rotated_boxes import AngleConvention, in_convention
 from hfvision.data.targets import MaskTarget, Objects, RotatedBoxTarget, objects_of, with_objects
+from hfvision.errors import one_of, share
 from hfvision.targets.base import image_extras, target_extras
 from hfvision.targets.registry import with_target
 from hfvision.transforms import arguments
 from hfvision.transforms.base import Context, Transform
-from hfvision.validation import one_of, share
 
 __all__ = ["ClampKeyPoints", "FilterObjects", "NormalizeAngles", "PolygonsToMasks", "TrimapToMasks"]
 

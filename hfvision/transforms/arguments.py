@@ -6,8 +6,8 @@ from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
+from hfvision.errors import one_of
 from hfvision.render.warps import Fill, Interpolation, Margins
-from hfvision.validation import one_of
 from hfvision.window import Size
 
 Range = tuple[float, float]

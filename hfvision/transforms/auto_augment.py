@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from hfvision.data.item import Item
+from hfvision.errors import at_least, one_of
 from hfvision.render import warps
 from hfvision.render.colors import (
     Autocontrast,
@@ -20,12 +21,10 @@ from hfvision.render.colors import (
 )
 from hfvision.render.filters import Sharpness
 from hfvision.render.fused_raster import Operation
-from hfvision.render.matrices import Matrix, scale_and_shift
-from hfvision.render.warps import Warp
+from hfvision.render.warps import Matrix, Warp, scale_and_shift
 from hfvision.transforms import arguments
 from hfvision.transforms.arguments import FillArgument, InterpolationLike
 from hfvision.transforms.base import Context, Geometric
-from hfvision.validation import at_least, one_of
 from hfvision.window import Size
 
 __all__ = ["RandAugment", "TrivialAugmentWide"]

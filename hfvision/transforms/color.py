@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from hfvision.data.item import Item
+from hfvision.errors import at_least, one_of, share
 from hfvision.render.colors import (
     Autocontrast,
     Brightness,
@@ -23,8 +24,7 @@ from hfvision.render.colors import (
 from hfvision.render.filters import Blur, Channels, Erase, Filter, JpegLoss, Noise, Rescaling, Sharpness
 from hfvision.transforms import arguments
 from hfvision.transforms.base import Context, Transform
-from hfvision.transforms.crop import random_sides, random_window
-from hfvision.validation import at_least, one_of, share
+from hfvision.transforms.crop_pad import random_sides, random_window
 
 __all__ = [
     "JPEG",

@@ -16,12 +16,12 @@ from hfvision.data.item import Deferred, Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import ArrayRaster, read_once
 from hfvision.data.targets import MaskTarget, objects_of, with_objects
+from hfvision.errors import at_least, share
 from hfvision.targets.registry import ViewSet, find_kind, with_target
 from hfvision.transforms import arguments
 from hfvision.transforms.annotations import compute_masks
 from hfvision.transforms.base import Context, ItemPart, Transform, run_transform
 from hfvision.transforms.history import History
-from hfvision.validation import at_least, share
 
 __all__ = ["Compose", "During", "RandomApply", "RandomChoice", "RandomOrder"]
 

@@ -19,9 +19,8 @@ from hfvision.transforms import arguments, color
 from hfvision.transforms.arguments import FillArgument, InterpolationLike, Sides
 from hfvision.transforms.base import Context, Geometric, Transform
 from hfvision.transforms.containers import Compose, moves_pixels
-from hfvision.transforms.crop import CenterCrop
+from hfvision.transforms.crop_pad import CenterCrop, Letterbox, Pad, PadToSize
 from hfvision.transforms.operations import reject_rotated_boxes
-from hfvision.transforms.pad import Letterbox, Pad, PadToSize
 from hfvision.transforms.resize import Resize
 from hfvision.transforms.warp import (
     AffineParameters,

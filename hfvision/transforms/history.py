@@ -13,9 +13,8 @@ from hfvision.data.raster import ArrayRaster
 from hfvision.data.targets import objects_of
 from hfvision.render.chain import Chain
 from hfvision.render.masks import warp_labels
-from hfvision.render.matrices import IDENTITY, Matrix, determinant
 from hfvision.render.objects import move_boxes, move_keypoints, swap_sides, unmove_rotated
-from hfvision.render.warps import Warp, resize
+from hfvision.render.warps import IDENTITY, Matrix, Warp, determinant, resize
 from hfvision.shards.schema import SOURCE_SIZE, Row
 from hfvision.targets.registry import geometric_kind, task_kind
 from hfvision.utils import like, to_numpy

@@ -12,7 +12,7 @@ from hfvision.data.masks import Patch
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import Raster
 from hfvision.data.targets import objects_of, with_objects
-from hfvision.errors import warn
+from hfvision.errors import share, warn
 from hfvision.render import warps
 from hfvision.render.collage import Collage, Layer
 from hfvision.render.warps import Fill, Warp, crop_to
@@ -23,7 +23,6 @@ from hfvision.transforms.arguments import FillArgument
 from hfvision.transforms.base import Context, Geometric
 from hfvision.transforms.history import History
 from hfvision.transforms.operations import apply_operations
-from hfvision.validation import share
 from hfvision.window import Size, Window
 
 __all__ = ["CopyPaste", "CutMix", "MixUp", "Mosaic"]

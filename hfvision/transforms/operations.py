@@ -17,8 +17,7 @@ from hfvision.render.chain import Chain
 from hfvision.render.colors import ColorOperation
 from hfvision.render.filters import Rescaling
 from hfvision.render.fused_raster import Operation, warp_raster, with_operations
-from hfvision.render.matrices import Matrix, determinant
-from hfvision.render.warps import Warp
+from hfvision.render.warps import Matrix, Warp, determinant
 from hfvision.targets.base import TargetKind, target_extras
 from hfvision.targets.registry import sample_kind
 from hfvision.transforms import arguments

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from hfvision.data.item import Item
+from hfvision.errors import at_least
 from hfvision.render import warps
 from hfvision.render.warps import Warp
 from hfvision.transforms import arguments
 from hfvision.transforms.arguments import InterpolationLike
 from hfvision.transforms.base import Context, Geometric
-from hfvision.validation import at_least
 from hfvision.window import Size
 
 __all__ = ["RandomResize", "RandomShortestSize", "Resize", "ScaleJitter"]

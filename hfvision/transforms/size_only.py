@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from hfvision.transforms import auto_augment, color, containers, crop, pad, resize, warp
+from hfvision.transforms import auto_augment, color, containers, crop_pad, resize, warp
 from hfvision.transforms.base import Transform
 from hfvision.window import Size
 
@@ -20,7 +20,7 @@ def _methods(transform_class: type[Transform]) -> tuple[object, ...]:
 # A class counts by its methods, so a subclass is as fast as its parent until it overrides one of them.
 _SIZE_ONLY_METHODS = {
     _methods(getattr(module, name))
-    for module in (auto_augment, color, containers, crop, pad, resize, warp)
+    for module in (auto_augment, color, containers, crop_pad, resize, warp)
     for name in module.__all__
     if name not in ("RandomIoUCrop", "Rescale")  # the one reads boxes, and the other may return floats
 }
@@ -30,7 +30,7 @@ def plans_from_size(transform: Transform) -> bool:
     """Return whether the size of a labelled image is all that the transform's steps need to plan for it."""
     if _methods(type(transform)) not in _SIZE_ONLY_METHODS:
         return False
-    if isinstance(transform, crop.RandomCrop):
+    if isinstance(transform, crop_pad.RandomCrop):
         return transform.cat_max_ratio == 1
     if isinstance(transform, containers.Container):
         return transform.fuse and all(map(plans_from_size, transform.transforms))
@@ -47,7 +47,7 @@ def discrete_choices(transforms: Iterable[Transform], size: Size) -> tuple[list[
     for transform in transforms:
         if isinstance(transform, warp.RandomHorizontalFlip | warp.RandomVerticalFlip):
             choices.append(partial(np.greater, transform.p))
-        elif isinstance(transform, crop.RandomCrop):
+        elif isinstance(transform, crop_pad.RandomCrop):
             pads = transform._plan_padding(size)
             counts = np.subtract(pads[0].size if pads else size, transform.size) + 1
             choices += [partial(_choose_index, count) for count in counts]

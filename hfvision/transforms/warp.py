@@ -11,15 +11,14 @@ import numpy as np
 from hfvision.data.item import ImageWithBoxes, ImageWithMasks, Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.targets import BoxTarget
+from hfvision.errors import share
 from hfvision.render import warps
-from hfvision.render.matrices import Matrix, scale_and_shift
-from hfvision.render.warps import Warp
+from hfvision.render.warps import Matrix, Warp, scale_and_shift
 from hfvision.targets.registry import with_target
 from hfvision.transforms import arguments
 from hfvision.transforms.arguments import FillArgument, InterpolationLike
 from hfvision.transforms.base import Context, Geometric
 from hfvision.transforms.operations import reject_rotated_boxes
-from hfvision.validation import share
 from hfvision.window import Size
 
 __all__ = [

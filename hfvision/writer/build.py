@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from hfvision.codecs.encoded import checksum
 from hfvision.data.metainfo import Metainfo, Pixels
-from hfvision.errors import DataError, Tally, warn
+from hfvision.errors import DataError, Tally, one_of, parse_size, warn
 from hfvision.formats.common.records import Record
 from hfvision.formats.common.report import OnError, counting
 from hfvision.formats.registry import SourceDataset
@@ -29,7 +29,6 @@ from hfvision.targets.base import Relabeling
 from hfvision.targets.detection import relabel_column
 from hfvision.targets.registry import task_kind
 from hfvision.utils import no_garbage_collection, only_new_garbage_collected
-from hfvision.validation import one_of, parse_size
 from hfvision.writer.build_tasks import BuildJob, ImageEncoding, list_skipped, plan_shards, suggest_check
 from hfvision.writer.destinations import Destination, open_destination, warn_of_skipped
 from hfvision.writer.max_size import check_max_size

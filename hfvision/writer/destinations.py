@@ -14,7 +14,7 @@ from typing import Any
 import datasets
 import msgspec
 
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError, check_utf_8, warn
 from hfvision.parallel import parallel_map
 from hfvision.shards.card import Card, parse_card
 from hfvision.shards.external import ShardLocator
@@ -40,7 +40,6 @@ from hfvision.shards.staging import (
 from hfvision.storage.hub import HubClient, is_repository
 from hfvision.storage.store import Store
 from hfvision.storage.urls import is_protocol, local_path
-from hfvision.validation import check_utf_8
 
 REQUESTS_AT_ONCE = 16
 _CLAIM = f"{STAGING}/claimed.json"  # lists the files that are ours while no manifest does

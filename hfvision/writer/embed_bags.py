@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from hfvision.errors import DataError
+from hfvision.errors import DataError, at_least
 from hfvision.formats.common.item_rows import KeyedBag
 from hfvision.loader.device import Normalize
 from hfvision.loader.loader import Loader
@@ -15,7 +15,6 @@ from hfvision.metrics.predict_tiled import Model, evaluation_mode
 from hfvision.shards.staging import earlier_manifest
 from hfvision.streams.constructors import stream as open_stream
 from hfvision.streams.stream import Stream
-from hfvision.validation import at_least
 from hfvision.writer.transaction import Mode
 from hfvision.writer.write import write
 

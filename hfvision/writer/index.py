@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from hfvision.codecs.encoded import is_link, parse_link
 from hfvision.data.file_raster import is_tiff_name
 from hfvision.data.metainfo import Pixels
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError, one_of, warn
 from hfvision.formats.common.report import OnError
 from hfvision.parallel import Backend, Executor
 from hfvision.shards.manifest import MANIFEST_NAME, Origin, Shard, Source
@@ -21,7 +21,6 @@ from hfvision.storage.store import Store
 from hfvision.storage.urls import join_url, local_path, url_secrets
 from hfvision.streams.constructors import stream
 from hfvision.streams.sources.columns import ColumnOptions
-from hfvision.validation import one_of
 from hfvision.writer.destinations import open_destination, warn_of_skipped
 from hfvision.writer.index_files import SourceFile, find_source_files
 from hfvision.writer.index_tasks import IndexJob, Scanner, plan_tasks

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hfvision.data.file_raster import is_tiff_name
-from hfvision.errors import DataError
+from hfvision.errors import DataError, check_utf_8
 from hfvision.formats.common.splits import parse_split
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import MANIFEST_NAME, Format
@@ -18,7 +18,6 @@ from hfvision.shards.schema import SPLIT_WORDS, choose_split
 from hfvision.storage.store import Store
 from hfvision.storage.urls import local_path, shown_url
 from hfvision.streams.sources.loose_files import refuse_compressed
-from hfvision.validation import check_utf_8
 
 _CONTAINERS: dict[str, Format] = {".tar": "tar", ".parquet": "parquet", ".arrow": "arrow"}
 _COMPRESSED_TAR = re.compile(r"\.(tar\.(gz|bz2|xz|zstd?|lz4)|t[gbx]z2?)$", re.IGNORECASE)

@@ -27,7 +27,7 @@ from hfvision.shards.index import PREFIX_BYTES, ImageLocator, ImageSignature, In
 from hfvision.shards.manifest import MANIFEST_NAME, ExternalLocation, Format, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row, choose_split
 from hfvision.shards.seek_file import SeekFileWriter, read_seek_file
-from hfvision.shards.spool import Spool
+from hfvision.shards.writer import Spool
 from hfvision.storage.clients import DownloadState, MissingError
 from hfvision.storage.store import Store
 from hfvision.storage.urls import local_path

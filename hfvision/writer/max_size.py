@@ -7,6 +7,7 @@ import numpy as np
 from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.data.masks import RunLengths, run_length_string
 from hfvision.data.raster import ArrayRaster, Raster
+from hfvision.errors import at_least
 from hfvision.render.chain import Chain
 from hfvision.render.fused_raster import warp_raster
 from hfvision.render.masks import warp_shapes
@@ -14,7 +15,6 @@ from hfvision.shards.manifest import ImageCodec
 from hfvision.shards.schema import SOURCE_SIZE, Row, map_images
 from hfvision.shards.writer import raster_columns, unchanged_file
 from hfvision.transforms.history import shrink_warp
-from hfvision.validation import at_least
 
 
 def check_max_size(max_size: int | None) -> int | None:

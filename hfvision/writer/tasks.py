@@ -15,7 +15,7 @@ import xxhash
 from datasets import Features
 
 from hfvision.data.metainfo import Metainfo
-from hfvision.errors import DataError, Tally
+from hfvision.errors import DataError, Tally, at_least
 from hfvision.parallel import Executor, check_executor, this_node
 from hfvision.shards.index import Index, Summary, summarize
 from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, Skipped, StoredFile, index_path
@@ -23,7 +23,6 @@ from hfvision.shards.schema import Row, image_columns, row_images
 from hfvision.shards.seek_file import SeekFileWriter
 from hfvision.shards.writer import seal, write_shard
 from hfvision.storage.store import Store
-from hfvision.validation import at_least
 
 _MARK = "attempt"
 _SECONDS_BETWEEN_CHECKS = 1

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo, Pixels
-from hfvision.errors import DataError, warn
+from hfvision.errors import DataError, one_of, parse_size, warn
 from hfvision.parallel import Executor, default_workers
 from hfvision.shards.index import summarize
 from hfvision.shards.manifest import Format, ImageCodec, Source
@@ -21,7 +21,6 @@ from hfvision.storage.urls import local_path
 from hfvision.streams.constructors import stream as open_stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.stream import Stream
-from hfvision.validation import one_of, parse_size
 from hfvision.writer.destinations import Destination, open_destination
 from hfvision.writer.max_size import check_max_size
 from hfvision.writer.reconcile import joint_metainfo

@@ -24,8 +24,7 @@ from hfvision.integrations.datasets_map import dataset_items
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import Format, ImageCodec
 from hfvision.shards.schema import choose_split, row_images
-from hfvision.shards.spool import Spool
-from hfvision.shards.writer import BYTES_PER_ROW, unchanged_file
+from hfvision.shards.writer import BYTES_PER_ROW, Spool, unchanged_file
 from hfvision.streams.constructors import are_tiffs, stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.stages.base import sources

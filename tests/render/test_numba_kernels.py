@@ -13,8 +13,8 @@ from hfvision.codecs.rle_kernels import decoded
 from hfvision.data.raster import ArrayRaster
 from hfvision.render.batch_plan import RenderCommand, RenderSource, pack_commands
 from hfvision.render.colors import HSVShift, recolor
-from hfvision.render.matrices import Matrix
 from hfvision.render.numba_renderer import render_on_cpu
+from hfvision.render.warps import Matrix
 from hfvision.window import Window
 from tests.support.images import difference, noise
 from tests.support.processes import run_python

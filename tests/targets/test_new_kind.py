@@ -7,8 +7,7 @@ import pytest
 
 import hfvision
 from hfvision import transforms as T
-from hfvision.targets.base import TargetKind
-from hfvision.targets.batch_fields import BatchFields
+from hfvision.targets.base import BatchFields, TargetKind
 from hfvision.targets.registry import KINDS, to_row
 from hfvision.transforms.history import stored_item
 from tests.support.batches import build_classes

@@ -24,7 +24,7 @@ from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, counting, leaving_out
 from hfvision.formats.common.splits import is_split_name
 from hfvision.shards.schema import image_features, standard_name
-from hfvision.shards.spool import Spool
+from hfvision.shards.writer import Spool
 
 _Finite = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 _KINDS = ("label", "boxes", "semantic", "captions")

@@ -19,8 +19,7 @@ from hfvision.formats.common.file import escape_name
 from hfvision.formats.common.report import inspect_objects
 from hfvision.shards.manifest import ImageCodec
 from hfvision.shards.schema import SOURCE_SIZE, Row, map_images
-from hfvision.shards.spool import Spool
-from hfvision.shards.writer import encode_row, raster_columns, row_bytes, unchanged_file
+from hfvision.shards.writer import Spool, encode_row, raster_columns, row_bytes, unchanged_file
 from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind, sample_extras
 from hfvision.targets.class_maps import are_numbers, extend_metainfo, fit_metainfo
 from hfvision.targets.registry import ViewSet, sample_kind, task_kind

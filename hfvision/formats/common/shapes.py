@@ -40,7 +40,7 @@ from hfvision.formats.common.objects import (
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import read_all_valid, read_valid, reject, remark
 from hfvision.formats.common.splits import group_by_split, split_of, warn_if_merged
-from hfvision.render.matrices import enclosing_window
+from hfvision.render.warps import enclosing_window
 from hfvision.shards.schema import Row, corner_fields, image_features, keypoint_fields, mask_fields, object_features
 from hfvision.window import Size, Window
 

@@ -13,7 +13,7 @@ from hfvision.codecs.jpeg import huffman, idct
 from hfvision.codecs.jpeg.regions import HEAD, SEGMENT
 from hfvision.render.batch_plan import CLIP_RECT, COLOR, COMMAND, CONTRAST, HSV
 from hfvision.render.gpu.packing import PASS, SOURCE, GpuPlans
-from hfvision.render.matrices import TOLERANCE
+from hfvision.render.warps import TOLERANCE
 
 GRAY_ROWS = 64
 _FILES = "common.cu", "jpeg.cu", "draw.cu"

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from datasets import ClassLabel, Image, List, Value
 
 from hfvision.data.metainfo import Pixels
-from hfvision.errors import DataError, choices, warn
-from hfvision.validation import one_of
+from hfvision.errors import DataError, choices, one_of, warn
 
 BOX_FORMATS = ("xywh", "xyxy", "cxcywh")
 _TARGETS = ("objects", "mask", "label", "labels", "values", "captions")

@@ -17,8 +17,7 @@ from hfvision.data.item import ImageWithBoxes, ImageWithLabel, ImageWithRotatedB
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import LARGE_PIXELS
 from hfvision.data.targets import BoxTarget, Objects, objects_of
-from hfvision.render.matrices import enclosing_window, scale_and_shift
-from hfvision.render.warps import Warp
+from hfvision.render.warps import Warp, enclosing_window, scale_and_shift
 from hfvision.shards.schema import CONTENT
 from hfvision.streams.decode_cache import LABEL_PIXEL_BYTES, DecodeCache, pixel_bytes, with_shared_rasters
 from hfvision.streams.stages.base import (

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from hfvision.errors import DataError
+from hfvision.errors import DataError, one_of
 from hfvision.formats.common.splits import split_of
 from hfvision.shards.folders import open_folder
 from hfvision.shards.schema import requested_splits
@@ -19,7 +19,6 @@ from hfvision.storage.urls import local_path
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.streams.stream import Stream
-from hfvision.validation import one_of
 from hfvision.writer.destinations import open_destination
 from hfvision.writer.export import coco, dota, voc, yolo
 from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, folder_names
