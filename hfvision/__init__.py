@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hfvision import ops, recipes, transforms
 from hfvision.checks import Report, check
-from hfvision.data import file_raster as _file_raster
+from hfvision.data.file_raster import set_link_opener as _set_link_opener
 from hfvision.data.item import (
     Clip,
     ImageWithBoxes,
@@ -145,5 +145,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-_file_raster.open_link = _FileInPlace
+_set_link_opener(_FileInPlace)
 datasets_names.install()

@@ -2,9 +2,9 @@
 
 import math
 import os
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol
 
@@ -38,9 +38,6 @@ _LEAST_TO_REDUCE = 2**20  # pixels. A smaller JPEG spends its time on entropy de
 _FILES_KEPT = 128
 _SAMPLES = 8
 _SAMPLE_BYTES = 4096
-_parsed: dict[tuple[Any, ...], TiffImage] = {}
-_lock = threading.Lock()
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 ReadMode = Literal["rgb", "native", "mask", "continuous", "depth", "labels"]
 """An image as 8-bit RGB or as it is stored, a target's mask as a build stores it, or a further raster of that kind."""
@@ -232,7 +229,7 @@ class FileRaster(Raster):
 
     @lazy
     def _linked(self) -> "LinkSource | None":
-        return open_link(self.link.url, self.file.open_store) if self.link else None  # noqa: F821
+        return _open_link(self.link.url, self.file.open_store) if self.link else None
 
     @lazy
     def _tiff(self) -> TiffImage | None:
@@ -395,8 +392,20 @@ class LinkSource(Protocol):
     def read_ranges(self, ranges: list[tuple[int, int]]) -> Sequence[Any]: ...
 
 
-open_link: Callable[[str, OpenStore | None], LinkSource]
-"""Opens a path or a URL. The package passes it in on import, so that the data model needs no network code."""
+_LinkOpener = Callable[[str, OpenStore | None], LinkSource]
+_open_link: _LinkOpener
+
+
+def set_link_opener(opener: _LinkOpener) -> None:
+    """Set what opens a link's path or URL. The package does so on import, as `data` may not import `storage`."""
+    global _open_link
+    _open_link = opener
+
+
+@lru_cache(_FILES_KEPT)
+def _header_slot(name: str, version: object) -> list[TiffImage]:
+    """Return the list that holds a file's header once it is parsed. Only that tells a remote file's version."""
+    return []
 
 
 def _linked_tiff(source: LinkSource, fingerprint: int | None = None) -> TiffImage:
@@ -404,15 +413,11 @@ def _linked_tiff(source: LinkSource, fingerprint: int | None = None) -> TiffImag
     try:
         status = source.path.stat() if source.path else None
         version = (status.st_size, status.st_mtime_ns) if status else fingerprint
-        with _lock:
-            known = _parsed.pop((str(source), version), None)
-        tiff = known or _parse_tiff(source)
+        known = [] if version is None else _header_slot(str(source), version)
+        tiff = known[0] if known else _parse_tiff(source)
     except FileNotFoundError:
         raise ShardError(f"{source} is missing. It is read in place: put it back, or build the shards again.") from None
-    with _lock:
-        _parsed[str(source), version if status else tiff.fingerprint] = tiff
-        if len(_parsed) > _FILES_KEPT:
-            del _parsed[next(iter(_parsed))]
+    _header_slot(str(source), version if status else tiff.fingerprint)[:] = [tiff]
     if fingerprint not in (None, tiff.fingerprint):
         raise ShardError(f"{source} has changed since it was linked. Put the old one back, or build the shards again.")
     return tiff
@@ -437,7 +442,7 @@ def is_tiff_name(place: object) -> bool:
 
 def link_to(place: str | os.PathLike[str], open_store: OpenStore | None = None) -> tuple[Link, TiffImage]:
     """Read the header of the TIFF at a path or a URL, and return a link to the file with that header."""
-    source = open_link(os.fspath(place), open_store)  # noqa: F821
+    source = _open_link(os.fspath(place), open_store)
     if source.path and not source.path.is_file():
         raise DataError(f"{source.path} is no file. Check the path.")
     check_utf_8(source.url)
