@@ -1,7 +1,7 @@
 """What an item has beside its image and target: extra fields, and named rasters such as depth."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,11 @@ class Extras(Mapping[str, Any]):
 
     def rasters(self) -> dict[str, Raster]:
         return {name: value for name, value in self.stored.items() if isinstance(value, Raster)}
+
+    def map_rasters(self, change: Callable[[str, Raster], Raster]) -> "Extras":
+        """Return the extras with `change(name, raster)` in the place of each raster."""
+        rasters = self.rasters()
+        return self | {name: change(name, raster) for name, raster in rasters.items()} if rasters else self
 
     def wrap_rasters(self, canvas: Size, objects: int | None = None) -> "Extras":
         """Wrap each new array of the canvas's size as a raster. `objects` is their number, in a box target."""

@@ -25,7 +25,6 @@ from hfvision.targets.base import (
     TargetKind,
     collate_extra,
     sample_extras,
-    stack_padded,
 )
 from hfvision.targets.registry import ViewSet, sample_kind
 from hfvision.timing import timed
@@ -197,11 +196,13 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
         fields.extras[f"image_{name}" if name in fields.extras else name] = joined
     if extras[0] and (names := [name for name, value in extras[0].items() if isinstance(value, Raster)]):
         fields.attributes["_raster_extras"] = [name for name in names if isinstance(fields.extras[name], PendingArray)]
-    if first._rasters:
-        fields.rasters = {name: _raster_field(items, name, (height, width)) for name in first._rasters}
-        fields.attributes["_second_images"] = [
-            name for name in first._rasters if first._rasters[name].kind in IMAGE_KINDS
-        ]
+    for name, raster in first._rasters.items():
+        rasters = [item._rasters[name] for item in items]
+        if raster.kind in IMAGE_KINDS:
+            fields.rasters[name] = _image_field(items, rasters, (height, width))
+            fields.attributes.setdefault("_second_images", []).append(name)
+        else:
+            fields.rasters[name] = collate_extra(rasters, (height, width))
     metainfo = first.metainfo if [item.metainfo for item in items].count(first.metainfo) == len(items) else None
     fields.attributes |= {
         "images": _image_field(items, [item.lazy_image for item in items], (height, width)),
@@ -213,13 +214,6 @@ def _item_fields(items: Sequence[Item[Any]], kind: TargetKind, pad_multiple: int
         "_origins": pickle.dumps((metainfo, [History.of(item).packed() for item in items])),
     }
     return fields
-
-
-def _raster_field(items: Sequence[Item[Any]], name: str, canvas: Size) -> PendingArray:
-    rasters = [item._rasters[name] for item in items]
-    if rasters[0].kind not in IMAGE_KINDS:
-        return stack_padded([raster.to_plane() for raster in rasters], [raster.fill for raster in rasters], canvas)
-    return _image_field(items, rasters, canvas)
 
 
 def _image_field(items: Sequence[Item[Any]], rasters: Sequence[Raster], canvas: Size) -> PendingArray:

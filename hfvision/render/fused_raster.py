@@ -222,8 +222,7 @@ def warp_raster(raster: Raster, chain: Chain) -> Raster:
 
 
 def warp_extras(extras: Extras, chain: Chain) -> Extras:
-    rasters = extras.rasters()
-    return extras | {name: warp_raster(raster, chain) for name, raster in rasters.items()} if rasters else extras
+    return extras.map_rasters(lambda _, raster: warp_raster(raster, chain)) if extras.stored else extras
 
 
 def _samples_alike(chain: Chain, warp: Warp) -> bool:

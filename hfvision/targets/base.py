@@ -315,11 +315,11 @@ def sample_extras(item: Item[Any]) -> dict[str, Any]:
 
 def map_rasters(target: Any, change: Callable[[str, Raster], Raster]) -> Any:
     """Return the target with `change(name, raster)` in the place of each of its rasters."""
-    if rasters := target_extras(target).rasters():
-        target = target.replace(extras=target.extras | {name: change(name, raster) for name, raster in rasters.items()})
+    extras = target_extras(target)
+    changed = extras.map_rasters(change)
     if isinstance(target, MaskTarget):
-        target = target.replace(semantic=change("semantic", target.lazy_semantic))
-    return target
+        return target.replace(semantic=change("semantic", target.lazy_semantic), extras=changed)
+    return target if changed is extras else target.replace(extras=changed)
 
 
 def stored_image(image: Encoded | Raster, row: Row, metainfo: Metainfo, role: RasterRole = "image") -> Raster:

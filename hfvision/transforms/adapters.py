@@ -13,6 +13,7 @@ import PIL.Image
 from hfvision import ops
 from hfvision.codecs.decode import upright_pixels
 from hfvision.data import rotated_boxes
+from hfvision.data.extras import Extras
 from hfvision.data.item import Item, Label
 from hfvision.data.raster import ArrayRaster, Raster
 from hfvision.data.targets import (
@@ -28,7 +29,6 @@ from hfvision.data.targets import (
 from hfvision.errors import warn
 from hfvision.render.fused_raster import NoPhotoError
 from hfvision.render.objects import swap_sides
-from hfvision.targets.base import target_extras
 from hfvision.targets.registry import sample_kind
 from hfvision.transforms.base import Context, ItemPart, Transform, seeded_globals
 from hfvision.transforms.history import History
@@ -68,7 +68,7 @@ def _make_probes(item: Item[Any], always_sources: bool = False) -> dict[str, np.
     height, width = item.size
     probes = {}
     has_masks = objects is not None and (always_sources or objects.shapes is not None or objects.keypoints is not None)
-    if has_masks or item._rasters or isinstance(target, MaskTarget) or target_extras(target).rasters():
+    if has_masks or item.rasters or isinstance(target, MaskTarget):
         probes["sources"] = np.indices((1, height, width), np.int32)[:, 0] + _LIFT
     if objects is not None or isinstance(target, MaskTarget):
         points = [np.array(((0, 0), (1, 0), (0, 1))) * (width / 4, height / 4) + (width / 3, height / 3)]
@@ -100,18 +100,16 @@ class _Motion:
         """Return the item's target and its further rasters, moved as the image was."""
         if self._is_mirror:
             warn_if_sides_are_unknown(item)
-        return self._move_target(item.target), {
-            name: self._move_raster(raster) for name, raster in item._rasters.items()
-        }
+        return self._move_target(item.target), self._move_rasters(Extras(item._rasters)).stored
 
     def _move_target(self, target: Any) -> Any:
+        if isinstance(target, Objects):
+            return self._move_objects(target)
         if not hasattr(target, "extras"):
             return target
-        extras = target.extras | {name: self._move_raster(raster) for name, raster in target.extras.rasters().items()}
+        extras = self._move_rasters(target.extras)
         if isinstance(target, Label):
             return target.replace(extras=extras)
-        if isinstance(target, Objects):
-            return self._move_objects(target.replace(extras=extras))
         instances = None if target.instances is None else self._move_objects(target.instances)
         polygons = target.polygons and [Outline(label, self._take_points(points)) for label, points in target.polygons]
         return target.replace(
@@ -131,7 +129,11 @@ class _Motion:
     def _move_raster(self, raster: Raster) -> Raster:
         return ArrayRaster(self._move_plane(raster.to_array(), raster.fill), raster.kind, raster.fill, raster.nodata)
 
+    def _move_rasters(self, extras: Extras) -> Extras:
+        return extras.map_rasters(lambda _, raster: self._move_raster(raster))
+
     def _move_objects(self, objects: Objects) -> Objects:
+        objects = objects.replace(extras=self._move_rasters(objects.extras))
         last = np.subtract(self._size[::-1], 1)
         if objects.keypoints is not None:
             keypoints = objects.keypoints.copy()

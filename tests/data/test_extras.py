@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from torchvision.transforms import v2
 
-from hfvision import BoxTarget, ImageWithBoxes, ImageWithLabel, ImageWithMasks, Label, MaskTarget
+from hfvision import BoxTarget, ImageWithBoxes, ImageWithLabel, ImageWithMasks, Label, MaskTarget, collate
 from hfvision import transforms as T
 from tests.support.images import texture
 
@@ -49,3 +50,11 @@ def test_a_table_stays_one_when_the_image_comes_to_have_its_size(item):
     flipped = T.RandomHorizontalFlip(1)(resized.replace(target=resized.target))
     assert np.array_equal(flipped.extras["table"], PLANE)
     assert not flipped.rasters
+
+
+@pytest.mark.parametrize("step", [T.RandomHorizontalFlip(1), T.FromTorchvision(v2.RandomHorizontalFlip(1))], ids=repr)
+def test_a_raster_moves_wherever_it_was_given(step):
+    target = MaskTarget(np.zeros((4, 6), int), instances=boxes(1, of_instances=PLANE), extras={"of_target": PLANE})
+    batch = collate([step(ImageWithMasks(texture(4, 6), target, rasters={"of_item": PLANE}))])
+    for name in ("of_instances", "of_target", "of_item"):
+        assert np.array_equal(batch.rasters[name][0], PLANE[:, ::-1]), name
