@@ -87,7 +87,7 @@ def bag_row(key: str, bag: Mapping[str, torch.Tensor]) -> Row:
     return row
 
 
-def row_bag(row: Row) -> TensorDict:
+def row_bag(row: Mapping[str, Any]) -> TensorDict:
     bag = {name: torch.tensor(value) for name, value in row.items() if name != "key"}
     if "edges" in bag:
         matrix = _sparse_matrix(bag.pop("edges").T, bag.pop("weights"), (len(bag["X"]),) * 2)

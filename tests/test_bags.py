@@ -172,3 +172,13 @@ def test_features_do_not_replace_their_images(tmp_path):
     bags = scene_stream(tmp_path, [(40, 50)]).bags(16)
     with pytest.raises(hfvision.DataError, match="holds shards of images"):
         hfvision.embed_bags(bags, torch.nn.Flatten(), tmp_path / "out")
+
+
+def test_a_bag_keeps_its_key_through_functions_but_users_get_plain_tensordicts(shades, tmp_path):
+    keyless = shades.map(lambda item: hfvision.ImageWithLabel(item.image, item.target))
+    bags = keyless.bags(2).map(lambda bag: (bag["X"], bag["Y"])).map(lambda pair: {"X": pair[0], "Y": pair[1]})
+    keys = [item.key for item in shades]
+    stored = hfvision.stream(hfvision.write(bags, tmp_path / "bags", progress=False))
+    for stream in (bags, stored):
+        assert [key for batch in Loader(stream, 8, 0) for key in batch["keys"]] == keys
+    assert type(stored[0]) is TensorDict and "keys" not in set(hfvision.collate([stored[0]]).keys())

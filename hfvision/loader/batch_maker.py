@@ -237,9 +237,8 @@ class BatchMaker:
                 if not self.skips or isinstance(error, ShardError):
                     raise
         found = [self._valid_sample(position, job.epoch) for position in job.positions]
-        skipped = {place: fault for place, (_, fault, _) in enumerate(found) if fault is not None}
-        samples, _, places = zip(*found, strict=True)
-        return self._pack(job._replace(positions=places), list(samples), skipped, allocate)
+        skipped = {place: fault for place, (_, fault) in enumerate(found) if fault is not None}
+        return self._pack(job, [sample for sample, _ in found], skipped, allocate)
 
     def _pack(
         self, job: BatchJob, samples: list[Any] | BatchFields, skipped: dict[int, str], allocate: Allocate
@@ -251,8 +250,6 @@ class BatchMaker:
         # Tiny images arrive as finished fields. All other samples still have to be collated.
         fields = self.collate_options.fields(samples, step) if isinstance(samples, list) else samples
         fields.attributes["valid"] = valid
-        if fields.assemble is not None:  # a bag is a plain TensorDict, which has no place for its key
-            fields.attributes["keys"] = [self.dataset.raw_item(place, job.epoch).key for place in job.positions]
         fields = self.collate_options.apply_transform(fields, step)
         fields, buffer = write_pending(fields, allocate, self.packs_masks, self.packs_plans)
         return PackedBatch(fields, len(buffer), skipped, timing.take_seconds()), buffer
@@ -302,8 +299,8 @@ class BatchMaker:
                     self._prepare(sample.lazy_image)
         return samples
 
-    def _valid_sample(self, position: int, epoch: int) -> tuple[Any, str | None, int]:
-        """Return (sample, error, position). If the sample is unusable, these are its replacement and the reason."""
+    def _valid_sample(self, position: int, epoch: int) -> tuple[Any, str | None]:
+        """Return (sample, error). If the sample is unusable, these are its replacement and the reason."""
         fault = None
         length = self.dataset.stage.length
         # With many skip_keys, all the usual candidates may be left out too, so every other position is tried next.
@@ -322,7 +319,7 @@ class BatchMaker:
                     raise
                 fault = fault or str(error)
             else:
-                return sample, fault, place
+                return sample, fault
         if not fault:
             raise ValueError("skip_keys leaves out every sample of the stream. Keep some.")
         raise DataError(f"{fault} The {_STAND_INS} samples that could stand in for it cannot be read either.")

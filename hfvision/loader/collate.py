@@ -26,7 +26,7 @@ from hfvision.targets.base import (
     collate_extra,
     sample_extras,
 )
-from hfvision.targets.registry import ViewSet, sample_kind
+from hfvision.targets.registry import ViewSet, from_user, sample_kind
 from hfvision.timing import timed
 from hfvision.transforms.history import History
 from hfvision.window import Size, Window
@@ -78,7 +78,8 @@ def collate(items: "Sequence[Item[Any] | Mapping[str, Any] | TensorDict]") -> "B
         batch = hfvision.collate([stream[0], stream[1]])
         ```
     """
-    fields, buffer = write_pending(sample_fields(items), partial(np.empty, dtype=np.uint8))
+    samples = [from_user(item) for item in items]
+    fields, buffer = write_pending(sample_fields(samples), partial(np.empty, dtype=np.uint8))
     return assemble(to_tensors(fields, buffer, torch.from_numpy))
 
 
@@ -175,7 +176,7 @@ def sample_fields(samples: Sequence[Any], pad_multiple: int = 1) -> BatchFields:
     if not samples:
         raise ValueError("A batch needs at least one item.")
     kind = sample_kind(samples[0], "A batch cannot be made of")
-    if kind.gives_items:
+    if isinstance(samples[0], Item):
         return _item_fields(samples, kind, pad_multiple)
     if not isinstance(samples[0], ViewSet):
         return kind.batch_fields(samples, (0, 0))

@@ -23,7 +23,7 @@ from hfvision.streams.stages.select import Repeated, RepeatedTogether, Selection
 from hfvision.streams.stages.tiles_and_objects import CropRules, ObjectCrops, Tiled
 from hfvision.targets.base import GONE, Relabeling
 from hfvision.targets.class_maps import keep_classes, rename_classes
-from hfvision.targets.registry import ViewSet, sample_info, task_kind
+from hfvision.targets.registry import ViewSet, for_user, sample_info, task_kind
 from hfvision.tiling.rules import TileRules, Tiling, check_tileable
 from hfvision.transforms import arguments
 from hfvision.transforms.base import Context, ItemPart, Transform, sample_rng
@@ -106,7 +106,7 @@ class Stream(Generic[Sample]):
         return self._length
 
     def __getitem__(self, index: int) -> Sample:
-        return self._dataset.item(self._position(index), epoch=0)
+        return for_user(self._dataset.item(self._position(index), epoch=0))
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[position] for position in range(len(self)))

@@ -14,7 +14,7 @@ from hfvision.data.metainfo import with_classes
 from hfvision.errors import at_least, share
 from hfvision.streams.stages.base import Source, Stage, Traits, identity_details, number_column, with_store
 from hfvision.streams.stream import SeededDataset, Stream, dataset_of
-from hfvision.targets.bags import BagFacts
+from hfvision.targets.bags import Bag
 from hfvision.targets.registry import task_kind
 from hfvision.targets.whole_image import NO_LABEL
 from hfvision.tiling.bags import stack_images
@@ -76,6 +76,10 @@ def _labels(stage: Stage) -> np.ndarray:
     return np.array([NO_LABEL if label is None else label for label in targets])
 
 
+def _bag_key(position: int) -> str:
+    return f"bag/{position:05d}"
+
+
 class _ToyBags(Source):
     """Bags that have the same members in every cycle. Their transforms draw afresh.
 
@@ -112,17 +116,18 @@ class _ToyBags(Source):
         stage._instances = with_store(self._instances, store)
         return stage
 
-    def raw_item(self, position: int, cycle: int) -> BagFacts:
+    def raw_item(self, position: int, cycle: int) -> Bag:
+        """Describe a bag without reading its members. Only the length of `X` counts."""
         _, negatives, positives = self._counts(position)
-        return BagFacts(f"bag/{position:05d}", negatives + positives, int(positives > 0))
+        return Bag(_bag_key(position), {"X": range(negatives + positives), "Y": int(positives > 0)})
 
-    def item(self, position: int, cycle: int, context: Context) -> TensorDict:
+    def item(self, position: int, cycle: int, context: Context) -> Bag:
         choice, *counts = self._counts(position)
         order = choice.permutation(sum(counts))
         members = [choice.choice(pool, n, n > len(pool)) for pool, n in zip(self._pools, counts, strict=True) if n]
         items = (self._instances.item(member, 0, context) for member in np.concatenate(members)[order].tolist())
         labels = torch.tensor(order >= counts[0]).long()
-        return TensorDict({"X": stack_images(items), "Y": labels.max(), "y_inst": labels})
+        return Bag(_bag_key(position), TensorDict({"X": stack_images(items), "Y": labels.max(), "y_inst": labels}))
 
     def _counts(self, position: int) -> tuple[np.random.Generator, int, int]:
         """Draw how many members are negative and how many positive. Return the bag's generator, then those counts."""

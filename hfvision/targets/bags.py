@@ -1,8 +1,9 @@
-"""Bags. Their samples are TensorDicts and no items, and torch is loaded only when one is made."""
+"""A bag of instances with its key, and its kind of target. torch is loaded only when a bag's tensors are needed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,47 +13,51 @@ from hfvision.targets.base import BatchFields, PendingArray, RowCounts, TargetKi
 from hfvision.window import Size
 
 
-class BagFacts(NamedTuple):
-    """The key, the size and the label of a bag that has not been made."""
+@dataclass(eq=False)
+class Bag:
+    """A bag inside the package. Users get only its `tensors`, and one that they hand in has no key."""
 
-    key: str
-    instances: int
-    Y: Any
+    key: str | None
+    fields: Mapping[str, Any]
 
     @property
-    def source_key(self) -> str:
+    def source_key(self) -> str | None:
         return self.key
+
+    def tensors(self) -> Mapping[str, Any]:
+        return self.fields
+
+
+class _StoredBag(Bag):
+    """A bag whose fields are still its row, so that looking at it copies nothing."""
+
+    def tensors(self) -> Mapping[str, Any]:
+        from hfvision.bags import row_bag
+
+        return row_bag(self.fields)
 
 
 class Bags(TargetKind):
-    item_class = BagFacts
+    item_class = Bag
     column = "X"
 
-    def owns(self, sample: object) -> bool:
-        return isinstance(sample, BagFacts) or (isinstance(sample, Mapping) and "X" in list(sample.keys()))
-
-    def read_sample(self, row: Row, metainfo: Metainfo) -> Any:
-        from hfvision.bags import row_bag
-
-        return row_bag(row)
-
-    def read_raw(self, row: Row, metainfo: Metainfo) -> BagFacts:
-        return BagFacts(row["key"], len(row["X"]), row["Y"])
+    def read_sample(self, row: Row, metainfo: Metainfo) -> Bag:
+        return _StoredBag(row["key"], row)
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         is_labelled = isinstance(row["Y"], int) and row["Y"] >= 0
         return RowCounts([row["Y"]] if is_labelled else [], {"instances": len(row["X"])})
 
-    def info(self, item: BagFacts) -> dict[str, Any]:
-        return item._asdict()
+    def info(self, item: Bag) -> dict[str, Any]:
+        return {"key": item.key, "instances": len(item.fields["X"]), "Y": item.fields["Y"]}
 
-    def batch_fields(self, items: Sequence[Any], canvas: Size) -> BatchFields:
+    def batch_fields(self, items: Sequence[Bag], canvas: Size) -> BatchFields:
         """Collate the bags. A sparse field travels as its indices and its values."""
         from hfvision.bags import assemble_bags, collate_bags
 
         arrays = {}
         sparse_shapes = {}
-        for name, value in collate_bags(items).items():
+        for name, value in collate_bags([bag.tensors() for bag in items]).items():
             if value.is_sparse:
                 arrays[f"{name} indices"] = value.indices().numpy()
                 sparse_shapes[name] = tuple(value.shape)
@@ -61,4 +66,5 @@ class Bags(TargetKind):
             name: PendingArray(array.shape, array.dtype, partial(np.copyto, src=array))
             for name, array in arrays.items()
         }
-        return BatchFields(pending, assemble=partial(assemble_bags, sparse_shapes))
+        keys = {} if items[0].key is None else {"keys": [bag.key for bag in items]}
+        return BatchFields(pending | keys, assemble=partial(assemble_bags, sparse_shapes))

@@ -196,9 +196,6 @@ class TargetKind:
     def gives_items(self) -> bool:
         return issubclass(self.item_class, Item)
 
-    def owns(self, sample: object) -> bool:
-        return isinstance(sample, self.item_class)
-
     # Rows
 
     def read_sample(self, row: Row, metainfo: Metainfo) -> Any:
@@ -214,10 +211,6 @@ class TargetKind:
         if not hasattr(target, "extras") and (extras := stored_extras(row, metainfo, self.column)):
             details["extras"] = {name: value for name, value in extras.items() if not isinstance(value, Raster)}
         return self.item_class(self.read_image(row, metainfo), target, **details)
-
-    def read_raw(self, row: Row, metainfo: Metainfo) -> Any:
-        """Make the sample cheaply, for callers that only look at it."""
-        return self.read_sample(row, metainfo)
 
     def read_image(self, row: Row, metainfo: Metainfo) -> Raster:
         return stored_image(row["image"], row, metainfo)

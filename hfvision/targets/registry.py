@@ -1,5 +1,6 @@
 """The kind of target for each task, and the ways to find it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import Raster
 from hfvision.errors import DataError, choices
 from hfvision.shards.schema import Row
-from hfvision.targets.bags import Bags
+from hfvision.targets.bags import Bag, Bags
 from hfvision.targets.base import TargetKind, sample_extras
 from hfvision.targets.detection import Detection, RotatedDetection
 from hfvision.targets.segmentation import Segmentation
@@ -45,6 +46,17 @@ KINDS: dict[str, TargetKind] = {
 }
 
 
+def from_user(sample: Any, key: str | None = None) -> Any:
+    """Wrap a mapping that has the field `X` as a `Bag`. Return any other sample as it is."""
+    is_bag = not isinstance(sample, (Item, ViewSet)) and isinstance(sample, Mapping) and "X" in list(sample.keys())
+    return Bag(key, sample) if is_bag else sample
+
+
+def for_user(sample: Any) -> Any:
+    """Unwrap a `Bag` to its TensorDict. Return any other sample as it is."""
+    return sample.tensors() if isinstance(sample, Bag) else sample
+
+
 def task_kind(metainfo: Metainfo) -> TargetKind:
     if metainfo.task not in KINDS:
         raise DataError(f"This hfvision knows no task {metainfo.task!r}. Upgrade it. {choices(metainfo.task, KINDS)}")
@@ -53,7 +65,7 @@ def task_kind(metainfo: Metainfo) -> TargetKind:
 
 def find_kind(sample: object) -> TargetKind | None:
     for kind in KINDS.values():
-        if kind.owns(sample):
+        if isinstance(sample, kind.item_class):
             return kind
     return None
 

@@ -8,13 +8,13 @@ import torch
 from tqdm.auto import tqdm
 
 from hfvision.errors import DataError, at_least
-from hfvision.formats.common.item_rows import KeyedBag
 from hfvision.loader.device import Normalize
 from hfvision.loader.loader import Loader
 from hfvision.metrics.predict_tiled import Model, evaluation_mode
 from hfvision.shards.staging import earlier_manifest
 from hfvision.streams.constructors import stream as open_stream
 from hfvision.streams.stream import Stream
+from hfvision.targets.bags import Bag
 from hfvision.writer.transaction import Mode
 from hfvision.writer.write import write
 
@@ -67,11 +67,11 @@ def embed_bags(
     return open_stream(folder)
 
 
-def _embed_bag(key: str, batch: Any, encode: Model, batch_size: int) -> KeyedBag:
+def _embed_bag(key: str, batch: Any, encode: Model, batch_size: int) -> Bag:
     bag = {name: value[0] for name, value in batch.items() if name not in ("mask", "valid", "keys")}
     parts = [encode(tiles) for tiles in bag["X"].split(batch_size)]
     if not all(map(torch.is_tensor, parts)) or sum(map(len, parts)) != len(bag["X"]):
         raise ValueError(f"The encoder must return a tensor with one row for each tile, but did not for {key!r}.")
     features = torch.cat([part.cpu() for part in parts]).float().reshape(len(bag["X"]), -1)
     # Copies, since the batch lies in memory that the Loader uses again.
-    return KeyedBag(key, {name: value.clone() for name, value in (bag | {"X": features}).items()})
+    return Bag(key, {name: value.clone() for name, value in (bag | {"X": features}).items()})

@@ -17,7 +17,7 @@ from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo, Pixels
 from hfvision.data.raster import Raster
 from hfvision.errors import Tally
-from hfvision.formats.common.item_rows import EncodedRow, ItemRows, KeyedBag, given_key, spool_row
+from hfvision.formats.common.item_rows import EncodedRow, ItemRows, given_key, spool_row
 from hfvision.formats.common.report import counting
 from hfvision.formats.common.splits import parse_split
 from hfvision.integrations.datasets_map import dataset_items
@@ -29,7 +29,7 @@ from hfvision.streams.constructors import are_tiffs, stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.stages.base import sources
 from hfvision.streams.stream import Stream, dataset_of
-from hfvision.targets.registry import task_kind
+from hfvision.targets.registry import sample_kind
 from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrink_row
 from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
 
@@ -240,20 +240,20 @@ class StreamJob(_WriteJob):
                 new = rows.row(_sample(self.source.items, position), position)
                 if not _is_same(stored_rows.row(item, stored_position), new):
                     return False
-            if renamed and (isinstance(item, KeyedBag) or _has_any_label(item, renamed)):
+            if renamed and _has_any_label(item, renamed):
                 return False
             staging.advance(0)
         return rows.metainfo == self.metainfo
 
 
 def _sample(stream: Any, position: int) -> Any:
-    item = stream[position]
-    return KeyedBag(stream.info(position)["key"], item) if stream.metainfo.task == "bags" else item
+    """Return a sample of epoch 0. Unlike with `stream[position]`, a bag keeps its key."""
+    return dataset_of(stream).item(position, epoch=0)
 
 
 def _has_any_label(item: Any, labels: list[int]) -> bool:
     """Tell whether the item's target may hold any of the labels."""
-    kind = task_kind(item.metainfo)
+    kind = sample_kind(item)
     return not kind.classifies or bool(np.isin(kind.labels(item.target), labels).any())
 
 

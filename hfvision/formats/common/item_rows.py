@@ -20,19 +20,13 @@ from hfvision.formats.common.report import inspect_objects
 from hfvision.shards.manifest import ImageCodec
 from hfvision.shards.schema import SOURCE_SIZE, Row, map_images
 from hfvision.shards.writer import Spool, encode_row, raster_columns, row_bytes, unchanged_file
+from hfvision.targets.bags import Bag
 from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS, TILE_COLUMNS, Relabeling, TargetKind, sample_extras
 from hfvision.targets.class_maps import are_numbers, extend_metainfo, fit_metainfo
-from hfvision.targets.registry import ViewSet, sample_kind, task_kind
+from hfvision.targets.registry import ViewSet, from_user, sample_kind, task_kind
 from hfvision.transforms.history import source_size
 
 _MOST_UNNAMED = 100_000
-
-
-class KeyedBag(NamedTuple):
-    """A bag with the key of its row."""
-
-    key: str
-    bag: Any
 
 
 class EncodedRow(NamedTuple):
@@ -85,13 +79,12 @@ class ItemRows:
     def row(self, item: Any, number: int) -> Row:
         """Return an item's row, with rasters as its images. `number`, its place in the split, is the default key."""
         self.has_given_keys |= bool(given_key(item))
-        if isinstance(item, KeyedBag):
-            return self._bag_row(given_key(item), item.bag)
+        item = from_user(item)
         kind = sample_kind(item, "There is no row for")
         key = given_key(item) or f"{number:08d}"
         if isinstance(item, ViewSet):
             raise TypeError("Views are not stored, since a row has one image. Write the stream before its views.")
-        if not kind.gives_items:
+        if isinstance(item, Bag):
             return self._bag_row(key, item)
         self._merge_metainfo(item, key, kind)
         self._check_labels(item, key, kind)
@@ -142,7 +135,7 @@ class ItemRows:
             return ArrayRaster(raster.to_array())
         return raster
 
-    def _bag_row(self, key: str, bag: Any) -> Row:
+    def _bag_row(self, key: str, bag: Bag) -> Row:
         from hfvision.bags import bag_row
 
         metainfo = msgspec.structs.replace(self._default or Metainfo(), task="bags", pixels="rgb")
@@ -152,7 +145,7 @@ class ItemRows:
             )
         self._metainfo = metainfo
         self.parts = ()
-        return bag_row(key, bag)
+        return bag_row(key, bag.tensors())
 
     def _merge_metainfo(self, item: Item[Any], key: str, kind: TargetKind) -> None:
         """Merge an item's metainfo into the dataset's, and check that it goes with the earlier items."""

@@ -15,7 +15,7 @@ from hfvision.codecs.encoded import Encoded, PixelStore, checksum
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import name_sample
-from hfvision.shards.schema import CONTENT, Row
+from hfvision.shards.schema import CONTENT
 from hfvision.streams.decode_cache import DecodeCache, is_worth_sharing, with_shared_rasters
 from hfvision.streams.sources.shard_reader import RemoteShard, RowSource
 from hfvision.streams.stages.base import (
@@ -28,9 +28,10 @@ from hfvision.streams.stages.base import (
     columns_from_items,
     inherit_traits,
 )
+from hfvision.targets.bags import Bag
 from hfvision.targets.base import GONE, Relabeling, sample_extras
 from hfvision.targets.detection import OBJECT_FACTS, keep_objects, list_parts
-from hfvision.targets.registry import sample_kind, task_kind
+from hfvision.targets.registry import ViewSet, for_user, from_user, sample_kind, task_kind
 from hfvision.transforms.base import Context, Transform, run_transform
 from hfvision.transforms.containers import Function, draws_partners
 from hfvision.transforms.history import History, with_source_size
@@ -174,27 +175,10 @@ class Rows(Source):
         return ["rows", self.source.identity]
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
-        row = self._row(position)
-        sample = self._finish_sample(self._kind.read_sample(row, self.source.metainfo), row)
+        sample = self.raw_item(position, cycle)
         if context._decode_cache is None or not isinstance(sample, Item) or not is_worth_sharing(sample):
             return sample
         return with_shared_rasters(sample, context._decode_cache, key_of(self._cache_key, position))
-
-    def _row(self, position: int) -> Row:
-        row = self.source.row(*self.blocks.find(position))
-        for value in row.values() if self.store else ():
-            for file in value if isinstance(value, list) else (value,):
-                if isinstance(file, Encoded):
-                    file.store = self.store
-        return row
-
-    def _finish_sample(self, sample: Any, row: Row) -> Any:
-        """Choose the bands, of a second image too, and record the size that the source had."""
-        if (bands := self.bands) is not None:
-            roles = dict(self.source.metainfo.rasters)
-            sample.lazy_image = sample.lazy_image.with_bands(bands)
-            sample._with_rasters(lambda name, raster: raster.with_bands(bands) if roles[name] == "image" else raster)
-        return with_source_size(sample, row)
 
     def with_store(self, store: PixelStore) -> Source:
         return Rows(self.source, store, self.bands)
@@ -204,8 +188,18 @@ class Rows(Source):
         return checksum(f"{self.source.identity} {self.source.metainfo.pixels} {self.bands}".encode())
 
     def raw_item(self, position: int, cycle: int) -> Any:
-        row = self._row(position)
-        return self._finish_sample(self._kind.read_raw(row, self.source.metainfo), row)
+        """Make the sample of a row. `bands` also holds for a second image."""
+        row = self.source.row(*self.blocks.find(position))
+        for value in row.values() if self.store else ():
+            for file in value if isinstance(value, list) else (value,):
+                if isinstance(file, Encoded):
+                    file.store = self.store
+        sample = self._kind.read_sample(row, self.source.metainfo)
+        if (bands := self.bands) is not None:
+            roles = dict(self.source.metainfo.rasters)
+            sample.lazy_image = sample.lazy_image.with_bands(bands)
+            sample._with_rasters(lambda name, raster: raster.with_bands(bands) if roles[name] == "image" else raster)
+        return with_source_size(sample, row)
 
     def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
         source = self.source.identity
@@ -268,10 +262,11 @@ class Mapped(_Changed):
             sample = self.parent.item(position, cycle, context)
             context = context._with_partners(Partners(self, position, cycle, context, sample))
         try:
-            return run_transform(self.transform, sample, context)
+            result = run_transform(self.transform, for_user(sample), context)
         except Exception as error:
             name_sample(error, self.raw_item(position, cycle).key, self.transform)
             raise
+        return result if isinstance(result, (Item, ViewSet)) else from_user(result, self.raw_item(position, cycle).key)
 
 
 class _Rewritten(_Changed):
@@ -369,7 +364,8 @@ class Bagged(_Changed):
     def item(self, position: int, cycle: int, context: Context) -> Any:
         item = self.parent.item(position, cycle, context)
         try:
-            return self.rules.bag(item, context)
+            # A function may have made a new item, without the image's key.
+            return Bag(self.raw_item(position, cycle).key, self.rules.bag(item, context))
         except Exception as error:
             name_sample(error, item.key, "bags")
             raise
