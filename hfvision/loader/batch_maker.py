@@ -151,9 +151,11 @@ class CollateOptions:
         function = None if batch_transform is None else Function(batch_transform)
         return cls(at_least(1, pad_multiple, "pad_multiple"), tuple(map(Resize, sizes or ())), function)
 
-    def check_stream(self, metainfo: Metainfo) -> None:
-        if metainfo.task == "bags" and self != CollateOptions():
-            raise ValueError("pad_multiple, sizes and batch_transform are for batches of images, not for bags.")
+    def check_stream(self, metainfo: Metainfo, is_grouped: bool) -> None:
+        if metainfo.task == "bags" and (is_grouped or self != CollateOptions()):
+            raise ValueError(
+                "group_by, pad_multiple, sizes and batch_transform are for batches of images, not for bags."
+            )
         if metainfo.task == "views" and self.resizes:
             raise ValueError("sizes would give all views one size. Resize in each view's transform.")
 

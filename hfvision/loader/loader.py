@@ -316,10 +316,8 @@ class Loader(Generic[Sample]):
         lanes = _lanes_to_share(dataset.stage)
         schedule = Schedule(len(stream), self.batch_size, rank, world_size, self._drop_last, lanes)
         if self._latest_schedule is None or schedule != self._latest_schedule:
-            self._collate_options.check_stream(stream.metainfo)
+            self._collate_options.check_stream(stream.metainfo, is_grouped=bool(self._group_by))
             if self._group_by:
-                if stream.metainfo.task == "bags":
-                    raise ValueError("group_by is for batches of images, not for bags. Leave it out.")
                 schedule = replace(schedule, groups=AspectGroups(dataset, schedule.step_size))
             if not len(schedule) and len(stream):
                 raise ValueError(

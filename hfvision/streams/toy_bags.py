@@ -76,10 +76,6 @@ def _labels(stage: Stage) -> np.ndarray:
     return np.array([NO_LABEL if label is None else label for label in targets])
 
 
-def _bag_key(position: int) -> str:
-    return f"bag/{position:05d}"
-
-
 class _ToyBags(Source):
     """Bags that have the same members in every cycle. Their transforms draw afresh.
 
@@ -119,7 +115,7 @@ class _ToyBags(Source):
     def raw_item(self, position: int, cycle: int) -> Bag:
         """Describe a bag without reading its members. Only the length of `X` counts."""
         _, negatives, positives = self._counts(position)
-        return Bag(_bag_key(position), {"X": range(negatives + positives), "Y": int(positives > 0)})
+        return Bag(f"bag/{position:05d}", {"X": range(negatives + positives), "Y": int(positives > 0)})
 
     def item(self, position: int, cycle: int, context: Context) -> Bag:
         choice, *counts = self._counts(position)
@@ -127,7 +123,8 @@ class _ToyBags(Source):
         members = [choice.choice(pool, n, n > len(pool)) for pool, n in zip(self._pools, counts, strict=True) if n]
         items = (self._instances.item(member, 0, context) for member in np.concatenate(members)[order].tolist())
         labels = torch.tensor(order >= counts[0]).long()
-        return Bag(_bag_key(position), TensorDict({"X": stack_images(items), "Y": labels.max(), "y_inst": labels}))
+        fields = TensorDict({"X": stack_images(items), "Y": labels.max(), "y_inst": labels})
+        return Bag(self.raw_item(position, cycle).key, fields)
 
     def _counts(self, position: int) -> tuple[np.random.Generator, int, int]:
         """Draw how many members are negative and how many positive. Return the bag's generator, then those counts."""

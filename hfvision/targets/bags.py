@@ -19,22 +19,16 @@ class Bag:
 
     key: str | None
     fields: Mapping[str, Any]
+    is_row: bool = False  # the fields are still a stored row, so looking at the bag copies nothing
 
     @property
     def source_key(self) -> str | None:
         return self.key
 
     def tensors(self) -> Mapping[str, Any]:
-        return self.fields
-
-
-class _StoredBag(Bag):
-    """A bag whose fields are still its row, so that looking at it copies nothing."""
-
-    def tensors(self) -> Mapping[str, Any]:
         from hfvision.bags import row_bag
 
-        return row_bag(self.fields)
+        return row_bag(self.fields) if self.is_row else self.fields
 
 
 class Bags(TargetKind):
@@ -42,7 +36,7 @@ class Bags(TargetKind):
     column = "X"
 
     def read_sample(self, row: Row, metainfo: Metainfo) -> Bag:
-        return _StoredBag(row["key"], row)
+        return Bag(row["key"], row, is_row=True)
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         is_labelled = isinstance(row["Y"], int) and row["Y"] >= 0

@@ -222,8 +222,7 @@ class StreamJob(_WriteJob):
             return TaskResult((task.source[0],))
         rows = self.item_rows()
         remarks = Tally()
-        stream = self.source.items
-        encoded = (self.encode(rows, _sample(stream, position), position, remarks) for position in task.rows)
+        encoded = (self.encode(rows, _sample(self.source.items, position), position, remarks) for position in task.rows)
         return TaskResult((self._write_shard(task, encoded, rows, staging, float("inf")),), remarks=remarks)
 
     def _is_unchanged(self, task: Task, stored: Stream, staging: Staging) -> bool:
