@@ -7,6 +7,7 @@ a few choices, as crops and flips do, those are drawn for the whole batch, and e
 
 import math
 import pickle
+import uuid
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from hfvision.render.fused_raster import Operation, with_operation, with_operati
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.render.warps import Crop, Warp
 from hfvision.streams.order import permute_all
-from hfvision.streams.pixel_cache import PixelCache, private_cache
+from hfvision.streams.pixel_cache import KeepingCache, open_cache
 from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.streams.stages.base import Stage
 from hfvision.streams.stages.map import Mapped, Relabeled, Rows
@@ -94,8 +95,9 @@ def _locate_all(stage: Stage, positions: np.ndarray, cycles: np.ndarray) -> tupl
 
 class TinyBatches:
     def __init__(self, epochs: SeededDataset, metainfo: Metainfo, route: _Route, size: Size) -> None:
-        store = route.rows.store
-        cache = store if isinstance(store, PixelCache) else private_cache(route.rows.length, _CACHE_BYTES)
+        cache = route.rows.store
+        if not isinstance(cache, KeepingCache):  # then a private one, which no other stream finds
+            cache = open_cache(uuid.uuid4().hex, route.rows.length, _CACHE_BYTES, None)
         self._epochs = epochs
         self._metainfo = metainfo
         self._route = route
@@ -110,7 +112,7 @@ class TinyBatches:
 
     @classmethod
     def of(cls, epochs: SeededDataset, metainfo: Metainfo) -> "TinyBatches | None":
-        """None for a stream of another kind."""
+        """Make the batches of a stream of tiny labelled images, or return None for any other stream."""
         if (route := _find_route(epochs.stage)) is None or not epochs.stage.length:
             return None
         size = route.rows.raw_item(0, 0).size
@@ -118,7 +120,7 @@ class TinyBatches:
 
     @timing.timed("plan")
     def fields(self, positions: Sequence[int], epoch: int) -> BatchFields | None:
-        """None if these samples need their items after all, as they do where sizes differ."""
+        """Plan a batch, or return None if its samples need their items after all, as they do where sizes differ."""
         epoch = self._epochs.actual(epoch)
         stored = np.array(positions)
         cycles = np.full(len(positions), epoch)
@@ -151,7 +153,7 @@ class TinyBatches:
         return BatchFields(attributes, extras={name: collate_extra(rows[name].to_pylist(), (0, 0)) for name in names})
 
     def _index_rows(self, stored: np.ndarray) -> pa.Table | None:
-        """None unless all have the one size, and no other extras than single numbers and text."""
+        """Read the index rows, or return None unless all have the one size and only numbers or text as extras."""
         order = stored.argsort()
         starts = self._rows.blocks.starts
         blocks, firsts = np.unique(starts.searchsorted(stored[order], "right") - 1, return_index=True)
@@ -214,7 +216,7 @@ class TinyBatches:
         return plan
 
     def _render(self, plans: list[_Plan], stored: np.ndarray, contents: np.ndarray, images: np.ndarray) -> None:
-        pixels, missing = self._cache.stacked(pixel_key(contents, 1).tolist(), (*self._size, 3))
+        pixels, missing = self._cache.stack(pixel_key(contents, 1).tolist(), (*self._size, 3))
         for number in missing:
             self._rows.raw_item(stored.item(number), 0).lazy_image.write(pixels[number])
         if any(plan.draws for plan in plans):
@@ -254,7 +256,7 @@ def _lowered(size: Size, operations: Sequence[Operation]) -> _Plan:
 
 
 def _joined(plans: Sequence[_Plan], pixels: np.ndarray) -> Plans:
-    """Their one source is the (B, H, W, 3) `pixels`, one image below the other."""
+    """Join the plans of a batch. Their one source is the (B, H, W, 3) `pixels`, one image below the other."""
     *_, all_draws, all_clips, all_colors = zip(*plans, strict=True)
     draws, counts = _records(all_draws, COMMAND)
     draws["image"] = images = np.arange(len(plans)).repeat(counts)
@@ -268,5 +270,5 @@ def _joined(plans: Sequence[_Plan], pixels: np.ndarray) -> Plans:
 
 
 def _records(parts: Sequence[bytes], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """All of them, and how many each part has."""
+    """Join the records of all parts, and count those of each."""
     return np.frombuffer(bytearray().join(parts), dtype), np.fromiter(map(len, parts), np.intp) // dtype.itemsize

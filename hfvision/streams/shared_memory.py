@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from multiprocessing.reduction import DupFd
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -31,22 +31,104 @@ _MAPS_KEPT = 24
 _CREDENTIALS = struct.Struct("3i")
 _CONNECTION_TRIES = 20
 _CONNECTION_PAUSE = 0.01
+_recent_map = lru_cache(_MAPS_KEPT)(mmap.mmap)
+
+
+class SharedFile:
+    """A sparse file without a name, with numbered locks. A process that is started with this object has the same file.
+
+    It counts against no /dev/shm limit, and the system removes it with the last process that has it open, however that
+    ends. A lock ends with a process that is killed, or that closes any map of the file.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, _close_file, descriptor)
+
+    @classmethod
+    def create(cls, nbytes: int, name: str = "hfvision-batches", folder: str | None = None) -> "SharedFile":
+        """Make a new file, in memory or on the disk of `folder`."""
+        if folder is not None or sys.platform != "linux":
+            descriptor, path = tempfile.mkstemp(prefix=name, dir=folder)
+            Path(path).unlink()
+        # Not os.memfd_create, which conda's Python lacks. A file on ext4 would end at 16 TiB, and be written to disk.
+        elif (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        file = cls(descriptor)
+        os.ftruncate(descriptor, nbytes)
+        return file
+
+    @classmethod
+    def open_on_machine(cls, purpose: str, nbytes: int, folder: str | None) -> "SharedFile":
+        """Open the file that another process of this user has for this purpose, or make it.
+
+        The process that made it listens at an abstract socket, which is no file either and ends with it. That socket
+        only tells the others its process id, through which they open the file. Systems other than Linux share nothing.
+        """
+        name = f"hfvision-{hashlib.sha256(f'{os.getuid()} {purpose}'.encode()).hexdigest()[:32]}"
+        file = cls.create(nbytes, name, folder)
+        if sys.platform != "linux":
+            return file
+        beacon = socket.socket(socket.AF_UNIX)
+        try:
+            beacon.bind(f"\0{name}")
+        except OSError:
+            beacon.close()
+            return _join_first_process(name) or file
+        beacon.listen(socket.SOMAXCONN)
+        weakref.finalize(file, beacon.close)
+        return file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit_file, (DupFd(self.descriptor),)
+
+    def write(self, array: np.ndarray, offset: int) -> None:
+        """Write an array's bytes. This is faster than writing to a new map, which faults on every page."""
+        data = np.ascontiguousarray(array).data.cast("B")
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self.descriptor, data[done:], offset + done)
+
+    @contextmanager
+    def lock(self, number: int, shared: bool = False) -> Iterator[None]:
+        fcntl.lockf(self.descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, 1, number)
+        try:
+            yield
+        finally:
+            self.unlock(number)
+
+    def try_lock(self, number: int) -> bool:
+        try:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def unlock(self, number: int) -> None:
+        fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, number)
+
+
+def _inherit_file(duplicate: Any) -> SharedFile:
+    return SharedFile(duplicate.detach())
+
+
+def _close_file(descriptor: int) -> None:
+    _recent_map.cache_clear()  # the next file may get the same descriptor
+    os.close(descriptor)
 
 
 class SharedSlots:
     """Numbered buffers of up to `slot_bytes` each, the same in every process that is started with this object.
 
     They are for reuse, since fresh shared memory costs about as much as decoding the images. They are regions of a
-    sparse, nameless file, which counts against no /dev/shm limit, or of several where `ulimit -f` demands that.
+    `SharedFile`, or of several where `ulimit -f` demands that.
     """
 
-    def __init__(self, descriptors: list[int], count: int, slot_bytes: int) -> None:
-        self.descriptors = descriptors
+    def __init__(self, files: list[SharedFile], count: int, slot_bytes: int) -> None:
+        self.files = files
         self.count = count
         self.slot_bytes = slot_bytes
         self._maps: dict[int, mmap.mmap] = {}
-        for descriptor in descriptors:
-            weakref.finalize(self, _close_slots, descriptor)
 
     @classmethod
     def create(cls, count: int, most_files: int | None = None) -> "SharedSlots":
@@ -57,13 +139,11 @@ class SharedSlots:
             slot_bytes = max(min(limit, _SLOT_BYTES_UNDER_LIMIT) // mmap.PAGESIZE, 1) * mmap.PAGESIZE
             per_file = max(min(limit // slot_bytes, count), 1)
         files = min(-(-count // per_file), most_files or count)
-        slots = cls([_nameless_file() for _ in range(files)], min(count, files * per_file), slot_bytes)
-        for descriptor in slots.descriptors:
-            os.ftruncate(descriptor, per_file * slot_bytes)
-        return slots
+        count = min(count, files * per_file)
+        return cls([SharedFile.create(per_file * slot_bytes) for _ in range(files)], count, slot_bytes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, ([DupFd(descriptor) for descriptor in self.descriptors], self.count, self.slot_bytes)
+        return type(self), (self.files, self.count, self.slot_bytes)
 
     def release(self, slot: int, nbytes: int) -> None:
         """Give a slot's memory back to the system, where that can be done."""
@@ -71,25 +151,22 @@ class SharedSlots:
             self.borrow(slot, nbytes).madvise(mmap.MADV_REMOVE)
 
     def borrow(self, slot: int, nbytes: int) -> mmap.mmap:
-        """Map a slot for a moment. Each map holds a descriptor, so only the last few of the process are kept."""
-        return _recent_map(*self._place(slot, nbytes), self._map_length(nbytes))
+        """Map a slot. Each map holds a descriptor, so only the last few of the process are kept."""
+        file, offset = self._place(slot, nbytes)
+        length = min(max(1 << nbytes.bit_length(), 2**20), self.slot_bytes)  # room to grow: a new map faults again
+        return _recent_map(file.descriptor, length, offset=offset)
 
-    def write(self, slot: int, data: memoryview) -> None:
-        """Fill a slot from its start. This is faster than writing to a new map, which faults on every page."""
-        descriptor, offset = self._place(slot, len(data))
-        write_at(descriptor, data, offset)
+    def write(self, slot: int, array: np.ndarray) -> None:
+        file, offset = self._place(slot, array.nbytes)
+        file.write(array, offset)
 
     def buffer(self, slot: int, nbytes: int) -> np.ndarray:
         """View the first `nbytes` of a slot as a uint8 array. The slot stays mapped."""
         if slot not in self._maps or len(self._maps[slot]) < nbytes:
-            self._maps[slot] = _map(*self._place(slot, nbytes), self._map_length(nbytes))
+            self._maps[slot] = self.borrow(slot, nbytes)
         return np.frombuffer(self._maps[slot], np.uint8, nbytes)
 
-    def _map_length(self, nbytes: int) -> int:
-        """Leave room to grow, since a new map faults on every page again."""
-        return min(max(1 << nbytes.bit_length(), 2**20), self.slot_bytes)
-
-    def _place(self, slot: int, nbytes: int) -> tuple[int, int]:
+    def _place(self, slot: int, nbytes: int) -> tuple[SharedFile, int]:
         """Return the file of a slot, and its offset there."""
         if nbytes > self.slot_bytes:
             remedy = (
@@ -99,51 +176,15 @@ class SharedSlots:
                 f"A batch or image of {nbytes:,} bytes is too large for a shared buffer of {self.slot_bytes:,}. "
                 f"{remedy} smaller images or batches."
             )
-        number, file = divmod(slot, len(self.descriptors))
-        return self.descriptors[file], number * self.slot_bytes
-
-
-def _map(descriptor: int, offset: int, length: int) -> mmap.mmap:
-    return mmap.mmap(descriptor, length, offset=offset)
-
-
-_recent_map = lru_cache(_MAPS_KEPT)(_map)
-
-
-def _close_slots(descriptor: int) -> None:
-    _recent_map.cache_clear()  # the next file may get the same descriptor
-    os.close(descriptor)
+        number, file = divmod(slot, len(self.files))
+        return self.files[file], number * self.slot_bytes
 
 
 def thread_lock() -> threading.Lock:
-    """Make a lock that is free in a forked child. A cache needs one, as record locks do not keep threads apart."""
+    """Make a lock that is free in a forked child. A cache needs one, as a file's locks do not keep threads apart."""
     lock = threading.Lock()
     os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
     return lock
-
-
-class RecordLocks(NamedTuple):
-    """Numbered locks on a file. They end with a process that is killed, or that closes any map of that file."""
-
-    descriptor: int
-
-    @contextmanager
-    def hold(self, number: int, shared: bool = False) -> Iterator[None]:
-        fcntl.lockf(self.descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, 1, number)
-        try:
-            yield
-        finally:
-            self.release(number)
-
-    def try_acquire(self, number: int) -> bool:
-        try:
-            fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-    def release(self, number: int) -> None:
-        fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, number)
 
 
 def file_size_limit() -> int:
@@ -152,61 +193,8 @@ def file_size_limit() -> int:
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
-def write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    done = 0
-    while done < len(data):
-        done += os.pwrite(descriptor, data[done:], offset + done)
-
-
-def _nameless_file(name: str = "hfvision-batches", folder: str | None = None) -> int:
-    if folder is not None or sys.platform != "linux":
-        descriptor, path = tempfile.mkstemp(prefix=name, dir=folder)
-        Path(path).unlink()
-        return descriptor
-    # Not os.memfd_create, which conda's Python lacks. A file on ext4 would end at 16 TiB, and be written to disk.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
-
-
-def _reopen(descriptors: list[Any], count: int, slot_bytes: int) -> SharedSlots:
-    return SharedSlots([descriptor.detach() for descriptor in descriptors], count, slot_bytes)
-
-
-class MachineFile:
-    """A sparse file without a name, which other processes of this user on this machine can find.
-
-    The process that made it listens at an abstract socket, which is no file either and ends with it. That socket only
-    tells the others its process id, through which they open the file. Systems other than Linux share nothing.
-    """
-
-    def __init__(self, descriptor: int, beacon: socket.socket | None = None) -> None:
-        self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
-        if beacon:
-            weakref.finalize(self, beacon.close)
-
-    @classmethod
-    def open(cls, purpose: str, nbytes: int, folder: str | None) -> "MachineFile":
-        """Find the file that has this purpose, or make it: in memory, or on the disk of `folder`."""
-        name = f"hfvision-{hashlib.sha256(f'{os.getuid()} {purpose}'.encode()).hexdigest()[:32]}"
-        descriptor = _nameless_file(name, folder)
-        os.ftruncate(descriptor, nbytes)
-        if sys.platform != "linux":
-            return cls(descriptor)
-        beacon = socket.socket(socket.AF_UNIX)
-        try:
-            beacon.bind(f"\0{name}")
-        except OSError:
-            beacon.close()
-            return cls(_join_first_process(descriptor, name))
-        beacon.listen(socket.SOMAXCONN)
-        return cls(descriptor, beacon)
-
-
-def _join_first_process(descriptor: int, name: str) -> int:
-    """Open the file of the process that listens at `name`. If that fails, return the given descriptor."""
+def _join_first_process(name: str) -> SharedFile | None:
+    """Open the file of the process that listens at `name`, or warn that this cannot be done."""
     for _ in range(_CONNECTION_TRIES):
         with socket.socket(socket.AF_UNIX) as visitor, suppress(OSError):
             visitor.setblocking(False)
@@ -217,9 +205,7 @@ def _join_first_process(descriptor: int, name: str) -> int:
             for link in Path(f"/proc/{process}/fd").iterdir() if user == os.getuid() else ():
                 with suppress(OSError):
                     if name in str(link.readlink()):
-                        theirs = os.open(link, os.O_RDWR)
-                        os.close(descriptor)
-                        return theirs
+                        return SharedFile(os.open(link, os.O_RDWR))
         time.sleep(_CONNECTION_PAUSE)  # it may not listen yet
     warn("Another process has this cache but cannot share it, as from another container. This one keeps its own.")
-    return descriptor
+    return None

@@ -16,7 +16,7 @@ from hfvision.streams.hold_out import hold_out_stage
 from hfvision.streams.pixel_cache import cache_for
 from hfvision.streams.retarget import retarget_stage
 from hfvision.streams.sampling import balance_stage, filter_stage, warn_if_sorted, without_gone
-from hfvision.streams.stages.base import Change, Part, Pinned, ShardSpan, Stage, push_down, with_store
+from hfvision.streams.stages.base import Change, Part, Pinned, ShardSpan, Stage, push_down, sources, with_store
 from hfvision.streams.stages.combine import shuffle_stage
 from hfvision.streams.stages.map import Bagged, Mapped, Relabeled, StreamPosition, change_of, partner_distances
 from hfvision.streams.stages.select import Repeated, RepeatedTogether, Selection
@@ -487,7 +487,8 @@ class Stream(Generic[Sample]):
         place = None if folder is None else Path(folder).absolute()
         if place:
             place.mkdir(parents=True, exist_ok=True)
-        return self._over(with_store(self._stage, cache_for(self._stage, parse_size(limit, "limit"), place)))
+        lengths = {str(source.identity): source.length for source in sources(self._stage)}
+        return self._over(with_store(self._stage, cache_for(lengths, parse_size(limit, "limit"), place)))
 
     def at_epoch(self, epoch: int) -> "Stream[Sample]":
         """Fix the stream at the order and the random draws of one epoch.

@@ -8,7 +8,7 @@ import hfvision
 from hfvision import ImageWithLabel
 from hfvision import transforms as T
 from hfvision.data.raster import ArrayRaster
-from hfvision.streams.decode_cache import DecodeCache, DecodeRequest
+from hfvision.streams.pixel_cache import DecodeRequest, EvictingCache
 from tests.support.images import difference, texture
 
 FILL = 7
@@ -57,7 +57,9 @@ def test_each_band_moves_as_a_grey_photo_does(step, bands, dtype):
 def test_tiles_the_shared_cache_and_batches_keep_the_values(bands, dtype):
     _, values, _ = bands_of(bands, dtype)
     item, window = item_of(values), hfvision.Window(3, 9, 20, 31)
-    assert np.array_equal(DecodeCache(10**6).read(DecodeRequest(1, item.lazy_image, 2), window), values[window.slices])
+    assert np.array_equal(
+        EvictingCache(10**6).read(DecodeRequest(1, item.lazy_image, 2), window), values[window.slices]
+    )
     batch = hfvision.collate([item, T.functional.crop(item, *window)])
     expected = np.stack([values, np.pad(values[window.slices], ((0, 30), (0, 39), (0, 0)), constant_values=FILL)])
     assert batch.images.dtype == torch.from_numpy(values).dtype

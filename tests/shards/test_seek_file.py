@@ -21,7 +21,7 @@ from hfvision.cli import app
 from hfvision.codecs.jpeg import regions
 from hfvision.data import file_raster
 from hfvision.shards.manifest import read_manifest
-from hfvision.streams.decode_cache import DecodeCache
+from hfvision.streams.pixel_cache import EvictingCache
 from hfvision.window import Window
 from tests.support.builds import contents
 from tests.support.foreign_shards import write_tars
@@ -137,7 +137,7 @@ def test_an_image_is_shared_only_where_that_is_cheaper(folders, windows, monkeyp
     list(hfvision.Loader(stream.select([0]).tile(128, overlap=0.5), 4))
     assert windows == [Window.whole(SIZES[0])]
     windows.clear()
-    monkeypatch.setattr(DecodeCache, "_provide", None)
+    monkeypatch.setattr(EvictingCache, "_provide", None)
     list(hfvision.Loader(stream.select([3]).tile(512, overlap=0.5).shuffle(), 4))
     assert {window.size for window in windows} == {(512, 512)}
     windows.clear()

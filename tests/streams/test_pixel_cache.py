@@ -1,15 +1,19 @@
 import errno
 import os
+import pickle
 import signal
 
 import numpy as np
 import pytest
 
 import hfvision
-from hfvision import Loader, recipes
+from hfvision import Loader, Window, recipes
 from hfvision import transforms as T
 from hfvision.data import file_raster
+from hfvision.data.raster import ArrayRaster
+from hfvision.streams.pixel_cache import DecodeRequest, EvictingCache, open_cache
 from tests.support.batches import AUGMENT, steps
+from tests.support.images import texture
 from tests.support.painted import painted_stream
 from tests.support.processes import run_python
 from tests.support.scenes_on_disk import scene_stream
@@ -129,3 +133,50 @@ def test_a_full_disk(shard_dir, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "posix_fallocate", refuse)
     with pytest.raises(OSError, match="cannot hold a cache: No space left"):
         stream.cache("2MB", folder=tmp_path)
+
+
+def test_an_evicting_cache_keeps_to_its_limit_and_gives_the_right_pixels():
+    cache, rng = EvictingCache(limit=2_000_000), np.random.default_rng(0)
+    images = [texture(100 + 30 * number, 300, number) for number in range(20)]
+    for number in rng.integers(20, size=300).tolist():
+        request = DecodeRequest(number + 1, ArrayRaster(images[number]), 1000)
+        assert np.array_equal(cache.read(request, Window(5, 9, 20, 30)), images[number][5:25, 9:39])
+        assert sum(os.fstat(file.descriptor).st_blocks for file in cache._slots.files) * 512 < 2_100_000
+
+
+@pytest.mark.parametrize(("reads", "images_held"), [(2, 6), (3, 1)])
+def test_an_image_is_released_after_its_last_tile(reads, images_held):
+    cache, pixels = EvictingCache(limit=10**8), texture(400, 500)
+    for key in range(1, 7):
+        for _ in range(reads):
+            cache.read(DecodeRequest(key, ArrayRaster(pixels), uses=3), Window(0, 0, 8, 8))
+    held = sum(os.fstat(file.descriptor).st_blocks for file in cache._slots.files) * 512
+    assert round(held / pixels.nbytes) == images_held
+
+
+def test_a_decoder_that_dies_holds_nobody_up():
+    class Deadly(ArrayRaster):
+        def read_uncached(self):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    cache = EvictingCache(limit=10**6)
+    if not (child := os.fork()):
+        cache.prepare(DecodeRequest(1, Deadly(texture(4, 6)), 2))
+    os.waitpid(child, 0)
+    assert np.array_equal(
+        cache.read(DecodeRequest(1, ArrayRaster(texture(4, 6)), 2), Window(0, 0, 4, 6)), texture(4, 6)
+    )
+
+
+def test_a_pickled_copy_finds_kept_pixels_and_starts_an_evicting_cache_afresh(tmp_path):
+    pixels = np.arange(30, dtype=np.uint16).reshape(3, 5, 2)
+    request, window = DecodeRequest(2**64 - 1, ArrayRaster(texture(3, 5)), 9), Window(0, 0, 3, 5)
+    keeping, evicting = open_cache(str(tmp_path), 1, 10**6, None), EvictingCache()
+    keeping.add(request.key, pixels)
+    evicting.prepare(request)
+    keeping_copy, evicting_copy = pickle.loads(pickle.dumps((keeping, evicting)))
+    found = keeping_copy.find(request.key)
+    np.testing.assert_array_equal(found, pixels, strict=True)
+    assert not found.flags.writeable and np.shares_memory(found, keeping.find(request.key))
+    assert np.array_equal(evicting.read(request, window, decode=False), texture(3, 5))
+    assert evicting_copy.read(request, window, decode=False) is None

@@ -18,7 +18,7 @@ def stream(tmp_path_factory):
 
 @pytest.fixture
 def decodings(monkeypatch):
-    monkeypatch.setattr("hfvision.streams.decode_cache._TINY_PIXELS", 0)
+    monkeypatch.setattr("hfvision.streams.shared_rasters._TINY_PIXELS", 0)
     count, decode = Counter(), file_raster.decode_photo
     monkeypatch.setattr(file_raster, "decode_photo", lambda *given: count.update("n") or decode(*given))
     return count

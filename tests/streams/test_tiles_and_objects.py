@@ -1,6 +1,4 @@
-import os
 import pickle
-import signal
 from collections import Counter
 from pathlib import Path
 
@@ -13,16 +11,14 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 
 import hfvision
-from hfvision import Loader, Window
+from hfvision import Loader
 from hfvision import transforms as T
 from hfvision.codecs import decode as decoding
-from hfvision.data.raster import ArrayRaster
-from hfvision.streams.decode_cache import DecodeCache, DecodeRequest
 from hfvision.streams.order import GroupedOrder
 from hfvision.streams.stages import tiles_and_objects
 from tests.support import formats
 from tests.support.batches import steps
-from tests.support.images import photo, texture
+from tests.support.images import photo
 from tests.support.scenes_on_disk import scene_stream
 from tests.support.truth import streams
 
@@ -188,39 +184,6 @@ def test_what_cannot_be_tiled_says_why(scenes):
     ):
         with pytest.raises(ValueError, match=message):
             call()
-
-
-def test_the_cache_keeps_to_its_limit_and_gives_the_right_pixels():
-    cache, rng = DecodeCache(limit=2_000_000), np.random.default_rng(0)
-    images = [texture(100 + 30 * number, 300, number) for number in range(20)]
-    for number in rng.integers(20, size=300).tolist():
-        request = DecodeRequest(number + 1, ArrayRaster(images[number]), 1000)
-        assert np.array_equal(cache.read(request, Window(5, 9, 20, 30)), images[number][5:25, 9:39])
-        assert sum(os.fstat(own).st_blocks for own in cache._slots.descriptors) * 512 < 2_100_000
-
-
-@pytest.mark.parametrize(("reads", "images_held"), [(2, 6), (3, 1)])
-def test_an_image_is_released_after_its_last_tile(reads, images_held):
-    cache, pixels = DecodeCache(limit=10**8), texture(400, 500)
-    for key in range(1, 7):
-        for _ in range(reads):
-            cache.read(DecodeRequest(key, ArrayRaster(pixels), uses=3), Window(0, 0, 8, 8))
-    held = sum(os.fstat(descriptor).st_blocks for descriptor in cache._slots.descriptors) * 512
-    assert round(held / pixels.nbytes) == images_held
-
-
-def test_a_decoder_that_dies_holds_nobody_up():
-    class Deadly(ArrayRaster):
-        def read_uncached(self):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    cache = DecodeCache(limit=10**6)
-    if not (child := os.fork()):
-        cache.prepare(DecodeRequest(1, Deadly(texture(4, 6)), 2))
-    os.waitpid(child, 0)
-    assert np.array_equal(
-        cache.read(DecodeRequest(1, ArrayRaster(texture(4, 6)), 2), Window(0, 0, 4, 6)), texture(4, 6)
-    )
 
 
 @pytest.mark.slow

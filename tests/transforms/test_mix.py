@@ -111,7 +111,7 @@ def test_partners_are_fresh_have_had_the_steps_before_and_are_never_held_out(str
 
 def test_a_decoding_serves_several_samples(tmp_path, monkeypatch):
     stream = painted_stream(tmp_path / "out", 300).filter(lambda info: info["height"] * info["width"] > 0).shuffle(1)
-    monkeypatch.setattr("hfvision.streams.decode_cache._TINY_PIXELS", 0)
+    monkeypatch.setattr("hfvision.streams.shared_rasters._TINY_PIXELS", 0)
     decoded, decode = Counter(), file_raster.decode_photo
     monkeypatch.setattr(file_raster, "decode_photo", lambda *given: decoded.update("n") or decode(*given))
     assert sum(map(len, hfvision.Loader(stream.map(T.Mosaic(32)), 10))) == 300

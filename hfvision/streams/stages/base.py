@@ -19,7 +19,7 @@ import pyarrow as pa
 from hfvision.codecs.encoded import PixelStore
 from hfvision.data.item import Item
 from hfvision.shards.schema import CONTENT
-from hfvision.streams.decode_cache import DecodeCache
+from hfvision.streams.pixel_cache import EvictingCache
 from hfvision.streams.sources.shard_reader import RemoteShard
 from hfvision.targets.detection import list_parts
 from hfvision.targets.registry import sample_info
@@ -63,7 +63,7 @@ class SharedDecoding(NamedTuple):
 
     image_bytes: float
     sample_bytes: float
-    caches: tuple[DecodeCache, ...]
+    caches: tuple[EvictingCache, ...]
 
 
 class ShardSpan(NamedTuple):
@@ -119,7 +119,7 @@ class Traits:
     needs_partners: bool = False
     gives_single_objects: bool = False
     shared_decoding: SharedDecoding | None = None
-    image_caches: tuple[DecodeCache, ...] = ()
+    image_caches: tuple[EvictingCache, ...] = ()
 
 
 def inherit_traits(parents: Sequence["Stage"], **overrides: Any) -> Traits:

@@ -16,7 +16,8 @@ from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import name_sample
 from hfvision.shards.schema import CONTENT
-from hfvision.streams.decode_cache import DecodeCache, is_worth_sharing, with_shared_rasters
+from hfvision.streams.pixel_cache import EvictingCache
+from hfvision.streams.shared_rasters import is_worth_sharing, with_shared_rasters
 from hfvision.streams.sources.shard_reader import RemoteShard, RowSource
 from hfvision.streams.stages.base import (
     INDEX_COLUMNS,
@@ -245,7 +246,7 @@ class Mapped(_Changed):
     change: Change
 
     def __post_init__(self) -> None:
-        self._cache = DecodeCache.of_images(_POOL + _POOL // 4) if draws_partners(self.transform) else None
+        self._cache = EvictingCache(most_images=_POOL + _POOL // 4) if draws_partners(self.transform) else None
 
     @cached_property
     def traits(self) -> Traits:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from hfvision.data.item import Item
-from hfvision.streams.decode_cache import DecodeCache
 from hfvision.streams.order import GroupedOrder, Order
+from hfvision.streams.pixel_cache import EvictingCache
 from hfvision.streams.stages.base import (
     INDEX_COLUMNS,
     SUBSET_IDENTITY,
@@ -239,7 +239,7 @@ class RepeatedTogether(Repeated):
     """A repeat in which a sample's copies follow one another and share one decoding, even after a shuffle."""
 
     def __post_init__(self) -> None:
-        self._cache = DecodeCache.of_images(self.times)
+        self._cache = EvictingCache(most_images=self.times)
 
     @property
     def identity(self) -> list[Any]:

@@ -19,7 +19,8 @@ from hfvision.data.raster import LARGE_PIXELS
 from hfvision.data.targets import BoxTarget, Objects, objects_of
 from hfvision.render.warps import Warp, enclosing_window, scale_and_shift
 from hfvision.shards.schema import CONTENT
-from hfvision.streams.decode_cache import LABEL_PIXEL_BYTES, DecodeCache, pixel_bytes, with_shared_rasters
+from hfvision.streams.pixel_cache import LABEL_PIXEL_BYTES, EvictingCache, pixel_bytes
+from hfvision.streams.shared_rasters import with_shared_rasters
 from hfvision.streams.stages.base import (
     Columns,
     Partition,
@@ -68,7 +69,7 @@ class ImageParts(Pinned):
             largest = max(largest, int(areas.max(initial=0)))
             self._counts.append(counts)
         self.block_sizes = np.array([counts.sum() for counts in self._counts], np.int64)
-        self._cache = DecodeCache(limit=max(4 * largest * per_pixel, _LEAST_CACHE_BYTES))
+        self._cache = EvictingCache(limit=max(4 * largest * per_pixel, _LEAST_CACHE_BYTES))
         share = per_pixel / max(self.length, 1)
         self._decoding = SharedDecoding(pixels_by_part * share, pixels * share, (self._cache,))
 
