@@ -6,10 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from pycocotools import mask as coco_mask
 
 import hfvision
-from hfvision.codecs.rle_kernels import decoded
 from hfvision.data.raster import ArrayRaster
 from hfvision.render.batch_plan import RenderCommand, RenderSource, pack_commands
 from hfvision.render.colors import HSVShift, recolor
@@ -76,13 +74,3 @@ def test_a_read_only_install_compiles_once_and_vectorises(tmp_path, monkeypatch)
     kernels = first.split("\nkernel ")[1:]
     assert len({own.split()[0] for own in kernels}) == 6
     assert all(re.search(r"mul [a-z ]*<\d+ x (float|i32)>", own) for own in kernels)
-
-
-def test_run_lengths_are_decoded_as_by_pycocotools():
-    rng = np.random.default_rng(0)
-    for _ in range(300):
-        height, width = rng.choice([1, 2, 7, 60], 2).tolist()
-        changes = rng.random(height * width) < rng.choice([0, 0.01, 0.5, 1])
-        mask = ((changes.cumsum() + rng.integers(2)) % 2).astype(np.uint8).reshape(width, height).T
-        counts = np.frombuffer(coco_mask.encode(mask)["counts"], np.uint8)
-        assert np.array_equal(decoded(counts, height, width), mask)

@@ -235,7 +235,7 @@ def test_tiles_of_a_large_jpeg_stream_in_little_memory(tmp_path, monkeypatch):
     code = """
         import pathlib, sys
         import hfvision
-        from hfvision.render.warm_up import load_kernels
+        from hfvision.loader.workers import load_kernels
 
         def megabytes(name):
             lines = pathlib.Path("/proc/self/status").read_text().splitlines()
