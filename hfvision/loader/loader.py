@@ -169,6 +169,7 @@ class Loader(Generic[Sample]):
         )
         self._persistent = persistent_workers
         self._idle_workers: Workers | None = None
+        self._busy_workers: set[Workers] = set()  # or a pass that is collected as garbage would take them along
         self._steps_in_flight = self._num_workers * prefetch_factor + 1
         self._skips = on_error == "skip"
         self._max_skipped = at_least(0, max_skipped, "max_skipped")
@@ -414,6 +415,8 @@ class Loader(Generic[Sample]):
                 self._idle_workers = None
                 if workers is None or not workers.are_alive():
                     workers = self._new_workers(maker, batch_size=self.batch_size)
+                self._busy_workers.add(workers)
+                stack.callback(self._busy_workers.remove, workers)
             packed_batches = workers.run(jobs) if workers else results
             if prefetcher:
                 stack.callback(prefetcher.close)

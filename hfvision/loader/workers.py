@@ -288,7 +288,7 @@ class Workers:
         return self._received(results)
 
     def are_alive(self) -> bool:
-        """Tell whether they can serve another pass. They may have been killed, or shut down with a dropped pass."""
+        """Tell whether they can serve another pass. One may have been killed in the meantime."""
         return all(process.is_alive() for process in self._processes)
 
     def _received(self, results: Iterator[tuple[int, bytes]]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
