@@ -25,9 +25,7 @@ def digits(data_dir: Path | None, folder: Path, samples: int, workers: int) -> c
     stream = stream.repeat(max(round(samples * DIGITS_PER_SAMPLE / len(stream)), 1))
     images = torch.from_numpy(np.stack([item.image[..., 0] for item in stream]))
     in_memory = _InMemory(images, [int(item.target) for item in stream], v2.RandomCrop(SIDE, PADDING))
-    loader = hfvision.Loader(
-        stream.shuffle(seed=0).map(T.RandomCrop(SIDE, PADDING)), BATCH_SIZE, workers, device=contenders.device
-    )
+    loader = hfvision.Loader(stream.shuffle(seed=0).map(T.RandomCrop(SIDE, PADDING)), BATCH_SIZE, workers)
     peer = contenders.peer_epoch(in_memory, BATCH_SIZE, workers, _collate)
     return contenders.Workload(
         {"hfvision": lambda: ((batch.images, [()] * len(batch)) for batch in loader)},
