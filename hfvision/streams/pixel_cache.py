@@ -20,6 +20,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hfvision.data.raster import Raster
 from hfvision.errors import warn
 from hfvision.streams.shared_memory import SharedFile, SharedSlots, file_size_limit, thread_lock
+from hfvision.utils import code_digest
 from hfvision.window import Window
 
 _ENTRY = np.dtype([(name, "i8") for name in ("offset", "height", "width", "channels", "dtype_code")])
@@ -137,7 +138,8 @@ def cache_for(lengths: dict[str, int], limit: int, folder: Path | None) -> Keepi
     """Open the cache that all streams of some sources share. `lengths` has the length of each by its identity."""
     if limit > file_size_limit():
         warn(f"The cache ends at {file_size_limit():,} bytes, since `ulimit -f` allows no larger file. Raise that.")
-    identity = hashlib.sha256("".join(sorted(lengths)).encode()).hexdigest()
+    # Another version of hfvision on this machine may lay the file out in another way.
+    identity = hashlib.sha256("".join([code_digest(), *sorted(lengths)]).encode()).hexdigest()
     return open_cache(identity, sum(lengths.values()), max(limit, mmap.PAGESIZE), str(folder) if folder else None)
 
 

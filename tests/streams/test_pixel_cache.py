@@ -11,7 +11,7 @@ from hfvision import Loader, Window, recipes
 from hfvision import transforms as T
 from hfvision.data import file_raster
 from hfvision.data.raster import ArrayRaster
-from hfvision.streams.pixel_cache import DecodeRequest, EvictingCache, open_cache
+from hfvision.streams.pixel_cache import DecodeRequest, EvictingCache, cache_for, open_cache
 from tests.support.batches import AUGMENT, steps
 from tests.support.images import texture
 from tests.support.painted import painted_stream
@@ -119,6 +119,13 @@ def test_a_killed_run_leaves_nothing(shard_dir, tmp_path, decodings):
     assert not list((tmp_path / "cache").iterdir())
     list(Loader(hfvision.stream(shard_dir, "train").cache("8MB", folder=tmp_path / "cache"), 4))
     assert len(decodings) == 23
+
+
+def test_another_version_of_hfvision_gets_a_cache_of_its_own(monkeypatch):
+    first = cache_for({"shards": 5}, 10**6, None)
+    assert cache_for({"shards": 5}, 10**6, None) is first
+    monkeypatch.setattr("hfvision.streams.pixel_cache.code_digest", lambda: "another")
+    assert cache_for({"shards": 5}, 10**6, None) is not first
 
 
 def test_a_full_disk(shard_dir, tmp_path, monkeypatch):
