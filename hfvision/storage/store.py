@@ -2,7 +2,6 @@
 
 import io
 import os
-import random
 import tempfile
 import time
 from collections import OrderedDict
@@ -27,19 +26,17 @@ from hfvision.storage.clients import (
     WebClient,
 )
 from hfvision.storage.hub import HubClient, is_repository, is_same_revision
+from hfvision.storage.retries import Retries
 from hfvision.storage.urls import folder_and_name, join_url, local_path, redact_secrets, shown_url
 from hfvision.timing import timed
 
 DEFAULT_TIMEOUT = 60.0
 _SILENCES_PER_TIMEOUT = 3
-_LONGEST_PAUSE = 600  # seconds
-_MOST_ASKED_PAUSES = 10
 _CLIENTS: dict[str, type[Client]] = {
     **dict.fromkeys(("http", "https"), WebClient),
     **dict.fromkeys(("s3", "s3a"), S3Client),
     **dict.fromkeys(("gs", "gcs"), GoogleClient),
 }
-_jitter = random.SystemRandom()  # a user's seed must neither steer it nor be used up
 
 Result = TypeVar("Result")
 
@@ -185,7 +182,7 @@ class Store:
     def request(self, name: str, send: Callable[[Any], Result], transfer: DownloadState | None = None) -> Result:
         """Call `send` with this process's client, and retry. A download that gets further starts its tries anew."""
         client = self._client()
-        retries = _Retries(self.timeout)
+        retries = Retries(self.timeout)
         while True:
             furthest = transfer.furthest if transfer else 0
             try:
@@ -194,7 +191,7 @@ class Store:
                 if isinstance(error, NoRangesError) or (transfer and _is_disk_error(error, transfer.path)):
                     raise
                 if transfer and transfer.furthest > furthest and not isinstance(error, DamagedError):
-                    retries = _Retries(self.timeout)
+                    retries = Retries(self.timeout)
                 if (pause := retries.pause_after(error, client.tries)) is None:
                     raise self._explain_error(error, name, client) from None
             time.sleep(pause)
@@ -235,34 +232,6 @@ class Store:
                 raise kind_of_error(f"{self} cannot be used: {cause}. {Client.refusal_remedy}") from None
             self._clients[process] = client
         return self._clients[process]
-
-
-class _Retries:
-    """Counts the failures of one request."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._since = time.monotonic()
-        self._failures = self._damaged = self._asked = 0
-
-    def pause_after(self, error: Exception, tries: int) -> float | None:
-        """Return the seconds before the next try, or None if there is to be none."""
-        if isinstance(error, DamagedError):
-            self._damaged += 1
-            return 0 if self._damaged == 1 else None
-        if isinstance(error, FileNotFoundError) or not clients.is_transient(error):
-            return None
-        asked = clients.asked_pause(error)
-        if asked is not None and asked <= _LONGEST_PAUSE and self._asked < _MOST_ASKED_PAUSES:
-            self._asked += 1
-            self._since = time.monotonic() + asked
-            return asked + _jitter.uniform(0, self._timeout / 60)
-        self._failures += 1
-        if self._failures >= tries or time.monotonic() - self._since > self._timeout:
-            return None
-        # The pauses add up to a quarter of the timeout, and to all of it where the server is asked too much.
-        whole = self._timeout / (1 if clients.status_of(error) == clients.TOO_MANY_REQUESTS else 4)
-        return whole * 2.0 ** (self._failures - Client.tries) * _jitter.uniform(0.8, 1)
 
 
 def _is_disk_error(error: Exception, path: Path) -> bool:

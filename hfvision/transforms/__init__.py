@@ -8,7 +8,7 @@ from hfvision.transforms import (
     adapters,
     annotations,
     auto_augment,
-    color,
+    color_and_blur,
     containers,
     crop_pad,
     functional,
@@ -20,7 +20,7 @@ from hfvision.transforms.adapters import *
 from hfvision.transforms.annotations import *
 from hfvision.transforms.auto_augment import *
 from hfvision.transforms.base import Context, Geometric, Transform
-from hfvision.transforms.color import *
+from hfvision.transforms.color_and_blur import *
 from hfvision.transforms.containers import *
 from hfvision.transforms.crop_pad import *
 from hfvision.transforms.mix import *
@@ -32,7 +32,7 @@ __all__ = ["AffineWarp", "ColorFunction", "ColorMatrix", "Context", "Geometric",
 __all__ += adapters.__all__
 __all__ += annotations.__all__
 __all__ += auto_augment.__all__
-__all__ += color.__all__
+__all__ += color_and_blur.__all__
 __all__ += containers.__all__
 __all__ += mix.__all__
 __all__ += crop_pad.__all__

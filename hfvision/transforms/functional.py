@@ -15,7 +15,7 @@ from hfvision.render import warps
 from hfvision.render.filters import Blur, Erase
 from hfvision.render.fused_raster import Operation
 from hfvision.render.warps import PaddingMode, Warp, crop_to
-from hfvision.transforms import arguments, color
+from hfvision.transforms import arguments, color_and_blur
 from hfvision.transforms.arguments import FillArgument, InterpolationLike, Sides
 from hfvision.transforms.base import Context, Geometric, Transform
 from hfvision.transforms.containers import Compose, moves_pixels
@@ -364,7 +364,7 @@ def adjust_brightness(subject: Subject, brightness_factor: float) -> Subject:
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         brightness_factor: 0 gives black, 1 changes nothing and 2 doubles each value.
     """
-    return color.ColorJitter(brightness=(brightness_factor,) * 2)(subject)
+    return color_and_blur.ColorJitter(brightness=(brightness_factor,) * 2)(subject)
 
 
 def adjust_contrast(subject: Subject, contrast_factor: float) -> Subject:
@@ -374,7 +374,7 @@ def adjust_contrast(subject: Subject, contrast_factor: float) -> Subject:
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         contrast_factor: 0 gives the image's mean grey, 1 changes nothing and 2 doubles the contrast.
     """
-    return color.ColorJitter(contrast=(contrast_factor,) * 2)(subject)
+    return color_and_blur.ColorJitter(contrast=(contrast_factor,) * 2)(subject)
 
 
 def adjust_saturation(subject: Subject, saturation_factor: float) -> Subject:
@@ -384,7 +384,7 @@ def adjust_saturation(subject: Subject, saturation_factor: float) -> Subject:
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         saturation_factor: 0 gives a grey image, 1 changes nothing and 2 doubles the saturation.
     """
-    return color.ColorJitter(saturation=(saturation_factor,) * 2)(subject)
+    return color_and_blur.ColorJitter(saturation=(saturation_factor,) * 2)(subject)
 
 
 def adjust_hue(subject: Subject, hue_factor: float) -> Subject:
@@ -394,7 +394,7 @@ def adjust_hue(subject: Subject, hue_factor: float) -> Subject:
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         hue_factor: The shift as a fraction of the colour circle, from -0.5 to 0.5.
     """
-    return color.ColorJitter(hue=(hue_factor,) * 2)(subject)
+    return color_and_blur.ColorJitter(hue=(hue_factor,) * 2)(subject)
 
 
 def adjust_gamma(subject: Subject, gamma: float, gain: float = 1) -> Subject:
@@ -405,7 +405,7 @@ def adjust_gamma(subject: Subject, gamma: float, gain: float = 1) -> Subject:
         gamma: The power. A power above 1 darkens the image.
         gain: The factor that multiplies the result.
     """
-    return color.RandomGamma((gamma, gamma), gain)(subject)
+    return color_and_blur.RandomGamma((gamma, gamma), gain)(subject)
 
 
 def rgb_to_grayscale(subject: Subject, num_output_channels: Literal[1, 3] = 1) -> Subject:
@@ -415,7 +415,7 @@ def rgb_to_grayscale(subject: Subject, num_output_channels: Literal[1, 3] = 1) -
         subject: An item, a target, an (H, W, C) array or a Pillow image. The result is of the same kind.
         num_output_channels: 1 for a single channel, or 3 for three equal ones.
     """
-    return color.Grayscale(num_output_channels)(subject)
+    return color_and_blur.Grayscale(num_output_channels)(subject)
 
 
 def gaussian_blur(subject: Subject, kernel_size: Sides, sigma: float | Sequence[float] | None = None) -> Subject:
@@ -426,7 +426,7 @@ def gaussian_blur(subject: Subject, kernel_size: Sides, sigma: float | Sequence[
         kernel_size: The odd size of the kernel in pixels: one number, or (x, y).
         sigma: The standard deviation in pixels: one number, or (x, y). The default is 0.15 * `kernel_size` + 0.35.
     """
-    kernel = color.GaussianBlur(kernel_size).kernel_size
+    kernel = color_and_blur.GaussianBlur(kernel_size).kernel_size
     sigmas = arguments.pair([0.15 * side + 0.35 for side in kernel] if sigma is None else sigma, "sigma")
     arguments.positive_range((min(sigmas), max(sigmas)), "sigma")
     return _Fixed(Blur(kernel, sigmas))(subject)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from hfvision.transforms import auto_augment, color, containers, crop_pad, resize, warp
+from hfvision.transforms import auto_augment, color_and_blur, containers, crop_pad, resize, warp
 from hfvision.transforms.base import Transform
 from hfvision.window import Size
 
@@ -20,7 +20,7 @@ def _methods(transform_class: type[Transform]) -> tuple[object, ...]:
 # A class counts by its methods, so a subclass is as fast as its parent until it overrides one of them.
 _SIZE_ONLY_METHODS = {
     _methods(getattr(module, name))
-    for module in (auto_augment, color, containers, crop_pad, resize, warp)
+    for module in (auto_augment, color_and_blur, containers, crop_pad, resize, warp)
     for name in module.__all__
     if name not in ("RandomIoUCrop", "Rescale")  # the one reads boxes, and the other may return floats
 }
