@@ -58,7 +58,7 @@ class _Log:
     findings: list[Finding] = field(default_factory=list)
 
     def add(self, severity: Severity, kind: FaultKind, place: Any, message: str) -> None:
-        """`place` is a file, or has a `file` and a `record`."""
+        """Add a finding at `place`, which is a file, or has a `file` and a `record`."""
         file = getattr(place, "file", place)
         record = getattr(place, "record", "")
         self.findings.append(Finding(severity, kind, str(file), record, message))
