@@ -1,8 +1,10 @@
 """`split` and `num_workers` mean the same in `build`, `write`, `index`, `export` and the commands."""
 
 import os
+import sys
 import threading
 from functools import partial
+from types import ModuleType
 
 import pytest
 from typer.testing import CliRunner
@@ -65,8 +67,8 @@ def test_without_workers_the_caller_does_the_work(call, places):
 
 
 @pytest.mark.parametrize("call", ["build", "write", "index"], indirect=True)
-def test_without_workers_ray_is_not_used(call, places):
-    pytest.importorskip("ray")
+def test_without_workers_ray_is_not_used(call, places, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", ModuleType("ray"))  # any use of it fails
     call(num_workers=0, executor="ray")
     assert set(places) == {(os.getpid(), threading.get_ident())}
 
