@@ -14,7 +14,6 @@ import torch
 from hfvision.codecs.jpeg import regions
 from hfvision.render.batch_plan import RenderCommand, RenderSource, pack_commands
 from hfvision.render.gpu import packing, renderer
-from hfvision.render.gpu import renderer as kernels
 from hfvision.window import Window
 from tests.codecs.guarded_jpeg import guarded, main
 from tests.support.gpu import emulated_launch
@@ -40,5 +39,5 @@ def decoded(short, rng, data, table, size, reduced_by):
 
 if __name__ == "__main__":
     seed, cases, *short = map(int, sys.argv[1:])
-    kernels.launch = emulated_launch
+    renderer.launch = emulated_launch
     main(seed, cases, decoded=partial(decoded, sum(short)))

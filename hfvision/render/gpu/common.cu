@@ -1,4 +1,4 @@
-// What all kernels share. kernels.py puts the structs of the packed arrays and some constants before this.
+// What all kernels share. renderer.py puts the structs of the packed arrays and some constants before this.
 //
 // The kernels use no shared memory and no barrier, so the tests can also run them on a processor, thread by thread.
 
