@@ -26,7 +26,7 @@ from hfvision.draw.sheets import draw_grid, draw_item
 from hfvision.errors import DataError, DataWarning
 from hfvision.formats.common.report import Finding
 from hfvision.formats.registry import register
-from hfvision.integrations import datasets_names
+from hfvision.integrations import datasets_builder
 from hfvision.integrations.datasets_map import map_dataset
 from hfvision.integrations.webdataset_stage import webdataset_stage
 from hfvision.metrics.coco_json import coco_ground_truth, coco_results
@@ -52,9 +52,8 @@ if TYPE_CHECKING:
     from hfvision.loader.collate import collate
     from hfvision.loader.loader import Loader
     from hfvision.metrics.coco_metric import CocoMetric
-    from hfvision.metrics.mean_iou import MeanIoU
-    from hfvision.metrics.panoptic_quality import PanopticQuality
     from hfvision.metrics.predict_tiled import predict_tiled
+    from hfvision.metrics.segmentation import MeanIoU, PanopticQuality
     from hfvision.streams.toy_bags import toy_bags
     from hfvision.writer.embed_bags import embed_bags
 
@@ -132,8 +131,8 @@ _LAZY_MODULES = {
     "Loader": "loader.loader",
     "TrainerMixin": "integrations.trainer",
     "CocoMetric": "metrics.coco_metric",
-    "MeanIoU": "metrics.mean_iou",
-    "PanopticQuality": "metrics.panoptic_quality",
+    "MeanIoU": "metrics.segmentation",
+    "PanopticQuality": "metrics.segmentation",
     "train_ultralytics": "integrations.ultralytics_trainer",
     "predict_tiled": "metrics.predict_tiled",
     "embed_bags": "writer.embed_bags",
@@ -157,4 +156,4 @@ def __dir__() -> list[str]:
 
 _set_link_opener(_FileInPlace)
 _set_file_opener(_open_files)
-datasets_names.install()
+datasets_builder.install()

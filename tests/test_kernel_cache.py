@@ -127,7 +127,7 @@ def refuse_writes(monkeypatch, folder, code):
 def test_a_full_disk_ends_no_run_but_fails_the_command(folder, tmp_path, monkeypatch):
     refuse_writes(monkeypatch, tmp_path, errno.ENOSPC)
     assert run_compiles() and not list(folder.iterdir())
-    monkeypatch.setattr("hfvision.cli.kernels.call_all_kernels", run_compiles)
+    monkeypatch.setattr("hfvision.cli.commands.call_all_kernels", run_compiles)
     result = CliRunner().invoke(app, ["compile"])
     assert result.exit_code == 1 and f"cannot be saved in {folder}" in result.stderr
 
@@ -209,7 +209,7 @@ def signatures():
 
 def check_the_command(shard_dir):
     assert CliRunner().invoke(app, ["compile"]).exit_code == 0
-    assert not uncompiled_kernels(), f"Reach {uncompiled_kernels()} in cli/kernels.py."
+    assert not uncompiled_kernels(), f"Reach {uncompiled_kernels()} in cli/commands.py."
     compiled = signatures()
     stream = hfvision.stream(shard_dir, "train")
     for variant in (stream.balance(), stream.tile(32, keep_empty=0.5), stream.filter(pc.field("width") > 9)):

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import hfvision
-from hfvision.cli import commands, info, kernels, show
+from hfvision.cli import commands, info, show
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -35,4 +35,4 @@ app.command()(commands.verify)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(info.info)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(show.show)
 app.command()(commands.export)
-app.command("compile")(kernels.compile_kernels)
+app.command("compile")(commands.compile_kernels)

@@ -13,8 +13,7 @@ from hfvision.codecs.decode import encoded_file, native_pixels, upright_pixels
 from hfvision.codecs.geo_info import Georeference
 from hfvision.data.extras import Extras, LeftBehind, array_raster, file_raster, likely_role, storable_values
 from hfvision.data.file_raster import is_tiff_name, link_to, linked_file
-from hfvision.data.metainfo import Metainfo
-from hfvision.data.provenance import UNKNOWN_PROVENANCE, Provenance
+from hfvision.data.metainfo import UNKNOWN_PROVENANCE, Metainfo, Provenance
 from hfvision.data.raster import ArrayRaster, Frames, Raster, image_raster
 from hfvision.data.targets import BoxTarget, MaskTarget, RotatedBoxTarget, check_objects, objects_of, shares_arguments
 from hfvision.errors import name_sample

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from hfvision.errors import DataError, choices
 from hfvision.formats.common import limits
-from hfvision.formats.common.annotations import Annotation
+from hfvision.formats.common.annotations import ONE_CLASS, Annotation, Points, Shape, as_points, corners, turn_points
 from hfvision.formats.common.class_names import by_number, distinct_names, plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
@@ -21,7 +21,6 @@ from hfvision.formats.common.images import is_image_name
 from hfvision.formats.common.pairs import path_parts
 from hfvision.formats.common.parsers import SPREADSHEET_ERROR, Line, number, whole_number
 from hfvision.formats.common.report import OptionError
-from hfvision.formats.common.shapes import ONE_CLASS, Points, Shape, as_points, corners, turn_points
 from hfvision.formats.common.tables import (
     ROLES,
     TABLE_SUFFIXES,

@@ -11,11 +11,10 @@ from datasets import Image, List, Value
 from hfvision.data.metainfo import IGNORE_INDEX, hex_colors
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.converted_images import encode_png
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, dataset_with
-from hfvision.formats.common.images import RowImage, Sample, image_records
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_records
 from hfvision.formats.common.mask_files import read_mask
 from hfvision.formats.common.masks import MaskRules, mask_values
 from hfvision.formats.common.objects import Coordinate, ObjectFields, check_outline, instance_objects, object_column

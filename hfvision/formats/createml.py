@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from hfvision.formats.common import limits
-from hfvision.formats.common.annotations import Annotation
+from hfvision.formats.common.annotations import Annotation, Shape, corners
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
@@ -14,7 +14,6 @@ from hfvision.formats.common.file_tree import finder_of
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, read_json
 from hfvision.formats.common.report import Location
-from hfvision.formats.common.shapes import Shape, corners
 
 _MARK = r'\A\s*\[(?s:.*)("coordinates"\s*:\s*\{|"image(filename)?"\s*:[^{]*"annotations?"\s*:\s*\[\s*\])'
 

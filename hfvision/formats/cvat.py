@@ -16,7 +16,16 @@ import numpy as np
 from hfvision.data.masks import Patch
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.annotations import Annotation
+from hfvision.formats.common.annotations import (
+    Annotation,
+    Shape,
+    ShapeKind,
+    corners,
+    cut_holes,
+    ellipse,
+    placed_mask,
+    turn_points,
+)
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
@@ -25,10 +34,8 @@ from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import finder_of
 from hfvision.formats.common.parsers import number, read_xml, whole_number
 from hfvision.formats.common.report import Location, Reporter
-from hfvision.formats.common.shapes import Shape, ShapeKind, corners, cut_holes, ellipse, placed_mask, turn_points
 from hfvision.formats.common.splits import is_split_name
-from hfvision.formats.common.tracks import leave_out_frames, track_ids
-from hfvision.formats.common.video_files import Every, FrameCodec, video_files, video_frames
+from hfvision.formats.common.videos import Every, FrameCodec, leave_out_frames, track_ids, video_files, video_frames
 from hfvision.shards.schema import standard_name
 from hfvision.window import Size
 

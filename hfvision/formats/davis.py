@@ -8,6 +8,7 @@ import msgspec
 
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
+from hfvision.formats.common.annotations import ONE_CLASS
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
@@ -18,10 +19,8 @@ from hfvision.formats.common.masks import mask_values
 from hfvision.formats.common.objects import ObjectFields, instance_objects
 from hfvision.formats.common.parsers import convert_json, read_json, read_lines
 from hfvision.formats.common.records import Contents
-from hfvision.formats.common.shapes import ONE_CLASS
 from hfvision.formats.common.splits import split_of
-from hfvision.formats.common.tracks import TrackedFrames, leave_out_frames, numbered_frames
-from hfvision.formats.common.video_files import Every
+from hfvision.formats.common.videos import Every, TrackedFrames, leave_out_frames, numbered_frames
 from hfvision.shards.schema import mask_fields
 
 _MASK_FOLDER = re.compile(r"(.*?)\bannotations\w*/((?:[^/]+/)?([^/]+))", re.IGNORECASE)

@@ -9,8 +9,7 @@ from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.images import RowImage, Sample, image_records
-from hfvision.formats.common.raster_folders import raster_column
-from hfvision.formats.common.raster_pairs import DEPTH_WORDS, MASK_WORDS, find_rasters, has_rasters
+from hfvision.formats.common.raster_pairs import DEPTH_WORDS, MASK_WORDS, find_rasters, has_rasters, raster_column
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.split_lists import apply_loose_lists
 from hfvision.formats.common.splits import PathOption

@@ -5,13 +5,13 @@ import re
 from datasets import Value
 
 from hfvision.errors import DataError
+from hfvision.formats.common.annotations import Shape, as_points
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import LabelFileFormat
 from hfvision.formats.common.file_tree import Fit, Listing
 from hfvision.formats.common.parsers import Line, number, whole_number
 from hfvision.formats.common.report import Reporter
-from hfvision.formats.common.shapes import Shape, as_points
 from hfvision.formats.common.splits import USUAL_SPLITS
 
 _CLASSES = (

@@ -20,21 +20,26 @@ from hfvision.data.box_grid import BoxGrid
 from hfvision.data.masks import Polygons, join_holes
 from hfvision.data.metainfo import IGNORE_INDEX, with_classes
 from hfvision.errors import DataError, choices
-from hfvision.formats.common.annotations import class_finder
+from hfvision.formats.common.annotations import ONE_CLASS, class_finder
 from hfvision.formats.common.class_names import ClassesOption, by_number, given_classes, plain_name
-from hfvision.formats.common.converted_images import encode_png
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.extra_fields import ExtraFields
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, finder_of
-from hfvision.formats.common.images import RowImage, Sample, image_files, image_records
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_files, image_records
 from hfvision.formats.common.objects import box_object, detection_contents, is_crowd, object_column
 from hfvision.formats.common.records import Contents
-from hfvision.formats.common.shapes import ONE_CLASS
 from hfvision.formats.common.split_lists import listed_splits
 from hfvision.formats.common.splits import PathOption, group_by_split, split_of
-from hfvision.formats.common.vector_files import SHAPEFILE_PARTS, Layer, parse_system, read_layers
-from hfvision.formats.common.vector_scenes import Part, SceneFinder, pixel_areas
+from hfvision.formats.common.vectors import (
+    SHAPEFILE_PARTS,
+    Layer,
+    Part,
+    SceneFinder,
+    parse_system,
+    pixel_areas,
+    read_layers,
+)
 from hfvision.shards.schema import Row, image_features, mask_fields
 from hfvision.window import Window
 

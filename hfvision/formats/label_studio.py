@@ -14,7 +14,16 @@ from hfvision.codecs.encoded import checksum
 from hfvision.data.masks import Patch
 from hfvision.errors import DataError, choices
 from hfvision.formats.common import limits
-from hfvision.formats.common.annotations import Annotation
+from hfvision.formats.common.annotations import (
+    ONE_CLASS,
+    Annotation,
+    Points,
+    Shape,
+    ShapeKind,
+    corners,
+    ellipse,
+    turn_points,
+)
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import AFTER_QUESTION, Document, DocumentFormat
@@ -24,7 +33,6 @@ from hfvision.formats.common.images import is_image_name
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, read_json
 from hfvision.formats.common.report import Location, Reporter
-from hfvision.formats.common.shapes import ONE_CLASS, Points, Shape, ShapeKind, corners, ellipse, turn_points
 from hfvision.window import Size
 
 _CHANNELS = 4

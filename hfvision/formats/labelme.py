@@ -11,7 +11,7 @@ import msgspec
 from hfvision.data.masks import Patch
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.annotations import Annotation
+from hfvision.formats.common.annotations import Annotation, Shape, ShapeKind, corners, cut_holes, ellipse, picture_mask
 from hfvision.formats.common.class_names import given_classes, plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
@@ -20,7 +20,6 @@ from hfvision.formats.common.file_tree import finder_of
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, decode_base64, read_json
 from hfvision.formats.common.report import Location, Reporter
-from hfvision.formats.common.shapes import Shape, ShapeKind, corners, cut_holes, ellipse, picture_mask
 from hfvision.window import Size
 
 _MARK = r'"(shapes|imagePath|shape_type)"\s*:'

@@ -20,8 +20,7 @@ from hfvision.formats.common.mask_files import black_and_white, read_mask, value
 from hfvision.formats.common.masks import MASKS_PROBED, WHITE_REMEDY, MaskRules, semantic_contents
 from hfvision.formats.common.pairs import FilePairs, Pair
 from hfvision.formats.common.parsers import whole_number
-from hfvision.formats.common.raster_folders import RasterFolders, Rasters
-from hfvision.formats.common.raster_pairs import MASK_WORDS, find_rasters, has_rasters
+from hfvision.formats.common.raster_pairs import MASK_WORDS, RasterFolders, Rasters, find_rasters, has_rasters
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.split_lists import PairFinder, apply_loose_lists, listed_splits

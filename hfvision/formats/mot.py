@@ -17,8 +17,15 @@ from hfvision.formats.common.images import RowImage, Sample, fixed_columns, imag
 from hfvision.formats.common.objects import ObjectFields, box_object
 from hfvision.formats.common.parsers import Line, number, read_lines, read_text, whole_number
 from hfvision.formats.common.records import Contents
-from hfvision.formats.common.tracks import TrackedFrames, leave_out_frames, numbered_frames
-from hfvision.formats.common.video_files import Every, FrameCodec, video_files, video_frames
+from hfvision.formats.common.videos import (
+    Every,
+    FrameCodec,
+    TrackedFrames,
+    leave_out_frames,
+    numbered_frames,
+    video_files,
+    video_frames,
+)
 from hfvision.window import Size
 
 _CLASSES = (

@@ -9,11 +9,11 @@ from datasets import Image, List
 
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
-from hfvision.formats.common.converted_images import encode_png
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.images import encode_png
 from hfvision.formats.common.packed_arrays import check_counts, pixel_row
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, Reporter

@@ -7,20 +7,19 @@ from datasets import ClassLabel, Image, Value
 
 from hfvision.data.metainfo import TRIMAP, with_classes
 from hfvision.errors import DataError
+from hfvision.formats.common.annotations import shapes_object
 from hfvision.formats.common.class_names import parse_names
-from hfvision.formats.common.converted_images import encode_png
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, dataset_with
-from hfvision.formats.common.images import RowImage, Sample, image_files, image_records
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_files, image_records
 from hfvision.formats.common.mask_files import read_mask
 from hfvision.formats.common.masks import MaskRules, mask_values
 from hfvision.formats.common.objects import object_column
 from hfvision.formats.common.pairs import fold_name, path_parts
 from hfvision.formats.common.parsers import Line, read_lines, whole_number
 from hfvision.formats.common.records import Contents
-from hfvision.formats.common.shapes import shapes_object
 from hfvision.formats.voc import FIELDS, read_annotation
 from hfvision.shards.schema import Row, image_features, object_features
 

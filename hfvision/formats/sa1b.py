@@ -9,6 +9,7 @@ from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
 from hfvision.formats.coco.objects import SegmentationError, parse_segmentation
 from hfvision.formats.common import limits
+from hfvision.formats.common.annotations import ONE_CLASS
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
@@ -17,7 +18,6 @@ from hfvision.formats.common.objects import box_object, detection_contents, obje
 from hfvision.formats.common.pairs import find_pairs, plain_stems
 from hfvision.formats.common.parsers import parse_json, read_text
 from hfvision.formats.common.records import Contents
-from hfvision.formats.common.shapes import ONE_CLASS
 from hfvision.formats.common.splits import PathOption
 from hfvision.shards.schema import Row, mask_fields
 

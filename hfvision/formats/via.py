@@ -8,7 +8,7 @@ import msgspec
 
 from hfvision.errors import DataError, choices
 from hfvision.formats.common import limits
-from hfvision.formats.common.annotations import Annotation
+from hfvision.formats.common.annotations import ONE_CLASS, Annotation, Shape, ShapeKind, corners, ellipse
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
@@ -17,7 +17,6 @@ from hfvision.formats.common.file_tree import finder_of
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, parse_json, read_json
 from hfvision.formats.common.report import Location
-from hfvision.formats.common.shapes import ONE_CLASS, Shape, ShapeKind, corners, ellipse
 from hfvision.formats.common.tables import ROLES, Table
 
 _MARK = r'"(shape_attributes|file_attributes|_via_settings)"|region_shape_attributes'

@@ -7,7 +7,7 @@ from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.images import image_files
 from hfvision.formats.common.records import Contents
-from hfvision.formats.common.video_files import Every, FrameCodec, video_files, video_frames
+from hfvision.formats.common.videos import Every, FrameCodec, video_files, video_frames
 from hfvision.formats.image_folder.class_folders import from_folders
 
 

@@ -10,7 +10,7 @@ from datasets import Image, Value
 
 from hfvision.data.metainfo import IGNORE_INDEX, Color
 from hfvision.errors import DataError
-from hfvision.formats.common.annotations import Annotation, shape_contents, shape_labels
+from hfvision.formats.common.annotations import Annotation, Shape, corners, shape_contents, shape_labels, turn_points
 from hfvision.formats.common.class_names import (
     ClassesOption,
     Palette,
@@ -18,13 +18,12 @@ from hfvision.formats.common.class_names import (
     given_classes,
     plain_name,
 )
-from hfvision.formats.common.converted_images import encode_png
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.extra_fields import Cell
 from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.images import RowImage, Sample, image_files, image_records
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_files, image_records
 from hfvision.formats.common.mask_files import read_mask
 from hfvision.formats.common.masks import MaskRules, mask_values, semantic_contents
 from hfvision.formats.common.objects import (
@@ -36,7 +35,6 @@ from hfvision.formats.common.pairs import Pair, Stems, find_pairs, fold_name, ma
 from hfvision.formats.common.parsers import Line, number, read_lines, read_xml, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Location, Reporter
-from hfvision.formats.common.shapes import Shape, corners, turn_points
 from hfvision.formats.common.split_lists import PairFinder, apply_loose_lists
 from hfvision.formats.common.splits import HELD_OUT, group_by_split, split_of, tells_of_held_out
 from hfvision.shards.schema import Row, image_features, mask_fields, object_features

@@ -20,8 +20,7 @@ from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Location
 from hfvision.formats.common.split_lists import listed_splits
 from hfvision.formats.common.splits import PathOption
-from hfvision.formats.common.tracks import TrackedFrames
-from hfvision.formats.common.video_files import Every
+from hfvision.formats.common.videos import Every, TrackedFrames
 from hfvision.shards.schema import mask_fields
 
 _FITS = finder_of(r'"(file_names|segmentations)"\s*:')

@@ -8,7 +8,7 @@ import datasets
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import one_of
-from hfvision.integrations.datasets_names import explain_changed_internals
+from hfvision.integrations.datasets_builder import explain_changed_internals
 from hfvision.integrations.sample_pipeline import HostPipeline, Skips, TileSize
 from hfvision.shards.schema import described_metainfo
 from hfvision.streams.constructors import stream

@@ -10,24 +10,21 @@ import torch
 from torch.utils.data import DataLoader
 
 from hfvision.errors import warn
-from hfvision.integrations.processor_size import resizing_as
 from hfvision.loader.batch import Batch
 from hfvision.loader.collate import collate
 from hfvision.loader.device import beside
 from hfvision.loader.loader import Loader
-from hfvision.loader.model_inputs import is_grounded
-from hfvision.loader.processors import image_processor_of
-from hfvision.loader.text_prompts import as_phrase, make_prompt, object_texts
+from hfvision.loader.model_inputs import as_phrase, is_grounded, make_prompt, object_texts
+from hfvision.loader.processors import image_processor_of, resizing_as
 from hfvision.metrics.coco_metric import CocoMetric
-from hfvision.metrics.mean_iou import MeanIoU
-from hfvision.metrics.model_outputs import (
+from hfvision.metrics.model_adapters import (
     detected_objects,
     grounded_objects,
     has_mask_queries,
     panoptic_segments,
     semantic_logits,
 )
-from hfvision.metrics.panoptic_quality import PanopticQuality
+from hfvision.metrics.segmentation import MeanIoU, PanopticQuality
 from hfvision.streams.stream import Stream, dataset_of
 from hfvision.window import Size
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from hfvision.data.metainfo import Metainfo
-from hfvision.data.provenance import Provenance
+from hfvision.data.metainfo import Metainfo, Provenance
 from hfvision.loader.device import NoData, Normalizer, beside, host_values, moved, single_objects
 from hfvision.loader.model_inputs import transformers_inputs, ultralytics_inputs
 from hfvision.transforms.history import History

@@ -19,7 +19,6 @@ from hfvision.data.item import Item
 from hfvision.errors import DataError, at_least, explains, one_of, warn
 from hfvision.loader.batch import Batch
 from hfvision.loader.batch_maker import BatchJob, BatchMaker, CollateOptions, PackedBatch, parse_skip_keys
-from hfvision.loader.cursor import Cursor, Pass, Place
 from hfvision.loader.device import Normalization, Normalize, checked_device, renders_on_gpu
 from hfvision.loader.distributed import (
     accelerate_pass,
@@ -35,7 +34,7 @@ from hfvision.loader.prefetch import Prefetcher, check_cache, spans_of_ranks, sp
 from hfvision.loader.run import Run, Samples
 from hfvision.loader.schedule import AspectGroups, Schedule
 from hfvision.loader.small_images import with_small_images_cached
-from hfvision.loader.state import parse_state
+from hfvision.loader.state import Cursor, Pass, Place, parse_state
 from hfvision.loader.transfer import HostBatch, Transfer
 from hfvision.loader.workers import BATCHES_AHEAD, Workers
 from hfvision.streams.sampling import warn_if_sorted

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from hfvision.loader.cursor import Place
-from hfvision.loader.state import ORDER_VERSION, SavedMix, SavedRemainder, State, digest
+from hfvision.loader.state import ORDER_VERSION, Place, SavedMix, SavedRemainder, State, digest
 from hfvision.streams.seeded_dataset import SeededDataset
 from hfvision.streams.stages.base import Source, Stage, identity_details, sources
-from hfvision.streams.stages.combine import Mixed
+from hfvision.streams.stages.combine import Mixed, Remainder, ResumedMix, remainders_at
 from hfvision.streams.stages.map import Changed
-from hfvision.streams.stages.resumed_mix import Remainder, ResumedMix, remainders_at
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hfvision.data.item import Item
-from hfvision.data.provenance import IGNORED_REGION
+from hfvision.data.metainfo import IGNORED_REGION
 from hfvision.data.rotated_boxes import upright_bounds
 from hfvision.data.targets import Objects, box_areas
 from hfvision.errors import at_least, warn
 from hfvision.loader.batch import Batch
-from hfvision.metrics import overlaps
-from hfvision.metrics.average_precision import RECALLS, SIZES, ScoredImage, curves, match_as_coco, match_as_voc
+from hfvision.metrics.average_precision import (
+    RECALLS,
+    SIZES,
+    Overlaps,
+    ScoredImage,
+    box_overlaps,
+    curves,
+    keypoint_areas,
+    keypoint_overlaps,
+    mask_areas,
+    mask_overlaps,
+    match_as_coco,
+    match_as_voc,
+    overlapping_pairs,
+    share_in_regions,
+)
 from hfvision.metrics.base import Metric, SampleName, refuse_other_numbering
 from hfvision.metrics.coco_json import annotated_objects
 from hfvision.metrics.error_analysis import MatchedImage, analyse, confusions_of_best, plot_analysis
@@ -29,8 +43,7 @@ from hfvision.metrics.predictions import (
 from hfvision.ops import box_iou
 from hfvision.streams.stream import Stream
 from hfvision.targets.registry import task_kind
-from hfvision.tiling.join import concatenate_objects, join_across_tiles
-from hfvision.tiling.merge import Prediction
+from hfvision.tiling.merge import Prediction, concatenate_objects, join_across_tiles
 from hfvision.tiling.rules import is_tile_key
 from hfvision.transforms.history import History
 
@@ -218,7 +231,7 @@ class CocoMetric(Metric[_Part]):
         provenance = self._items[name].provenance
         if provenance.ignored_regions:
             regions = np.array(provenance.ignored_regions)
-            found, true = (own[overlaps.share_in_regions(own, regions) < 0.5] for own in (found, true))
+            found, true = (own[share_in_regions(own, regions) < 0.5] for own in (found, true))
         is_excused = np.zeros(len(found), bool)
         if provenance.partial_classes is not None:
             found = found if self._max_detections else found[:_LVIS_LIMIT]
@@ -247,25 +260,23 @@ class CocoMetric(Metric[_Part]):
 
     def _match_boxes(self, images: list[ScoredImage]) -> list[MatchedImage]:
         limit = self._max_detections or self._limit(_COCO_LIMIT)
-        return [_match(image, limit, overlaps.box_overlaps, lambda found: box_areas(found.boxes)) for image in images]
+        return [_match(image, limit, box_overlaps, lambda found: box_areas(found.boxes)) for image in images]
 
     def _match_masks(self, images: list[ScoredImage]) -> list[MatchedImage]:
         images = [image.keeping(np.full(len(image.found), image.found.shapes is not None)) for image in images]
         if self._stage.traits.shared_decoding:  # a tile may have a corner of a box, and no pixel
             images = list(map(_without_blank_masks, images))
         limit = self._max_detections or self._limit(_COCO_LIMIT)
-        return [_match(image, limit, overlaps.mask_overlaps, overlaps.mask_areas) for image in images]
+        return [_match(image, limit, mask_overlaps, mask_areas) for image in images]
 
     def _match_poses(self, images: list[ScoredImage]) -> list[MatchedImage]:
         images = [image.keeping(np.full(len(image.found), image.found.keypoints is not None)) for image in images]
         if any(_has_points(image.found).any() for image in images):  # or the model tells no visibility at all
             images = [image.keeping(_has_points(image.found)) for image in images]
         shares = np.concatenate([true.area / box_areas(true.boxes).clip(1e-9) for true in self._truth.values()])
-        measure = partial(
-            overlaps.keypoint_overlaps, self._sigmas, _POSE_SHARE_OF_BOX if np.median(shares) > 0.99 else 1
-        )
+        measure = partial(keypoint_overlaps, self._sigmas, _POSE_SHARE_OF_BOX if np.median(shares) > 0.99 else 1)
         limit = self._limit(_POSE_LIMIT, lambda true: int(_has_points(true).sum()))
-        return [_match(image, limit, measure, overlaps.keypoint_areas, ~_has_points(image.true)) for image in images]
+        return [_match(image, limit, measure, keypoint_areas, ~_has_points(image.true)) for image in images]
 
     def _figures(self, matched: list[MatchedImage]) -> dict[str, Any]:
         classes = self._metainfo.classes
@@ -293,7 +304,7 @@ class CocoMetric(Metric[_Part]):
         is_rotated = self._metainfo.task == "rotated_detection"
         if not is_rotated and not any(_has_difficulty(image.true) for image in images):
             return {}
-        pairs = (overlaps.overlapping_pairs(image.found, image.true, overlaps.box_overlaps) for image in images)
+        pairs = (overlapping_pairs(image.found, image.true, box_overlaps) for image in images)
         matches = [match_as_voc(image, own, is_rotated) for image, own in zip(images, pairs, strict=True)]
         found = [curve for _, _, (curve,) in curves(images, matches, len(self._metainfo.classes))]
         eleven_points = _mean(np.array([curve.precision_at(_VOC_2007_RECALLS).mean() for curve in found]))
@@ -305,7 +316,7 @@ class CocoMetric(Metric[_Part]):
 def _match(
     image: ScoredImage,
     limit: int | None,
-    measure: overlaps.Overlaps,
+    measure: Overlaps,
     areas_of: Callable[[Objects], np.ndarray],
     is_unmeasured: Any = False,
 ) -> MatchedImage:
@@ -313,14 +324,14 @@ def _match(
         order = labels.argsort(kind="stable")
         ranks = np.arange(len(labels)) - labels[order].searchsorted(labels[order])
         image = image.keeping(ranks[order.argsort()] < limit)
-    pairs = overlaps.overlapping_pairs(image.found, image.true, measure)
+    pairs = overlapping_pairs(image.found, image.true, measure)
     return MatchedImage(image, pairs, match_as_coco(image, pairs, areas_of(image.found), is_unmeasured))
 
 
 def _without_blank_masks(image: ScoredImage) -> ScoredImage:
-    has_pixels = overlaps.mask_areas(image.true) > 0
+    has_pixels = mask_areas(image.true) > 0
     image = image._replace(true=image.true[has_pixels], is_ignored=image.is_ignored[has_pixels])
-    return image.keeping(overlaps.mask_areas(image.found) > 0)
+    return image.keeping(mask_areas(image.found) > 0)
 
 
 def _has_points(objects: Objects) -> np.ndarray:

@@ -11,8 +11,7 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.data.rotated_boxes import as_rotated, to_corners
 from hfvision.data.targets import Objects
 from hfvision.draw.annotations import drawable_pixels
-from hfvision.metrics.average_precision import RECALLS, RIGHT, WRONG, Curve, Matches, ScoredImage, curves
-from hfvision.metrics.overlaps import Pairs
+from hfvision.metrics.average_precision import RECALLS, RIGHT, WRONG, Curve, Matches, Pairs, ScoredImage, curves
 from hfvision.render.warps import map_points
 from hfvision.transforms import Resize
 from hfvision.transforms.history import History

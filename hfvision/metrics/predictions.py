@@ -10,8 +10,7 @@ import numpy as np
 
 from hfvision.data.item import Item
 from hfvision.data.masks import CompactMask, Patch, RunLengths, paint, run_length_string
-from hfvision.data.metainfo import Metainfo
-from hfvision.data.provenance import Provenance
+from hfvision.data.metainfo import Metainfo, Provenance
 from hfvision.data.targets import Objects
 from hfvision.render.warps import IDENTITY, is_axis_aligned, map_points
 from hfvision.tiling.merge import as_objects, check_objects

@@ -11,13 +11,14 @@ from hfvision.data.item import Item
 from hfvision.data.targets import MaskTarget, Objects, objects_of, widen_flat_boxes
 from hfvision.errors import share
 from hfvision.targets.registry import geometric_kind
-from hfvision.tiling.join import concatenate_objects, join_across_tiles
 from hfvision.tiling.merge import (
     Blend,
     Prediction,
     Stitcher,
     as_objects,
     check_threshold,
+    concatenate_objects,
+    join_across_tiles,
     merge_predictions,
     placed_in_image,
 )

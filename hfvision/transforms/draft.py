@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from hfvision.data.item import ImageWithBoxes, ImageWithLabel, Item
-from hfvision.data.metainfo import Metainfo
-from hfvision.data.provenance import Provenance
+from hfvision.data.metainfo import Metainfo, Provenance
 from hfvision.data.raster import Raster
 from hfvision.render.colors import ColorOperation
 from hfvision.render.filters import Filter, Rescaling

@@ -10,7 +10,7 @@ import pytest
 import hfvision
 from hfvision import DataError, DataWarning
 from hfvision import transforms as T
-from hfvision.formats.common import video_files
+from hfvision.formats.common import videos
 from hfvision.formats.common.file_tree import local_file
 from tests.support.images import HEIGHT, WIDTH, blocks, encode, palette_png, photo, save
 from tests.support.videos import SIZE, moving_frames, number_shown, numbered_frame, write_mot, write_video
@@ -30,7 +30,7 @@ def test_frames_have_their_numbers_with_b_frames_and_a_variable_rate(tmp_path, s
         assert av.video.frame.PictureType.B in [frame.pict_type for frame in container.decode(video=0)]
     stream = read("video_folder", tmp_path, every=3, shard_size=6000, num_workers=2)
     assert [(item.extras["frame"], number_shown(item.image)) for item in stream] == [(n, n) for n in range(0, 40, 3)]
-    frames = video_files.video_frames(local_file(path.name, path), "png")
+    frames = videos.video_frames(local_file(path.name, path), "png")
     for number in np.random.default_rng(1).permutation(40):
         assert number_shown(hfvision.ImageWithLabel(frames[number].read(), None).image) == number
 
@@ -38,7 +38,7 @@ def test_frames_have_their_numbers_with_b_frames_and_a_variable_rate(tmp_path, s
 def test_a_video_is_decoded_once_and_turned_upright(tmp_path, monkeypatch):
     write_video(tmp_path / "data/walk/a.mp4", [np.rot90(frame) for frame in FRAMES], rotation=-90)
     starts = []
-    monkeypatch.setattr(video_files, "_open", lambda file, open=video_files._open: starts.append(1) or open(file))
+    monkeypatch.setattr(videos, "_open", lambda file, open=videos._open: starts.append(1) or open(file))
     stream = read("video_folder", tmp_path, num_workers=0)
     assert [(item.size, number_shown(item.image)) for item in stream] == [(SIZE, n) for n in range(40)]
     assert len(starts) == 2  # one to count the frames

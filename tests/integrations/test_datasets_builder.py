@@ -5,7 +5,7 @@ import torch
 
 import hfvision
 from hfvision import DataError
-from hfvision.integrations import datasets_names
+from hfvision.integrations import datasets_builder
 from tests.support.coco import edit_json, load, undecoded, write_lone, write_official
 from tests.support.images import encode, save, texture
 from tests.support.processes import run_python
@@ -80,7 +80,7 @@ def test_other_names_pass_through(tmp_path, monkeypatch):
 def test_a_datasets_that_moved_the_seam_is_reported(monkeypatch):
     monkeypatch.delattr(datasets.load, "dataset_module_factory")
     with pytest.warns(UserWarning, match="cannot work with datasets"):
-        datasets_names.install()
+        datasets_builder.install()
 
 
 def test_import_order_does_not_matter_and_torch_is_not_loaded(coco_dir, tmp_path):

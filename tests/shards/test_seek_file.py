@@ -235,7 +235,7 @@ def test_tiles_of_a_large_jpeg_stream_in_little_memory(tmp_path, monkeypatch):
     code = """
         import pathlib, sys
         import hfvision
-        from hfvision.cli.kernels import call_all_kernels
+        from hfvision.cli.commands import call_all_kernels
 
         def megabytes(name):
             lines = pathlib.Path("/proc/self/status").read_text().splitlines()

@@ -25,13 +25,12 @@ from hfvision.formats.coco.layout import (
     unify_classes,
 )
 from hfvision.formats.coco.objects import KeypointSlots, ObjectReader, split_rotation
-from hfvision.formats.common.converted_images import encode_png
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.extra_fields import ExtraFields
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, has_all
-from hfvision.formats.common.images import RowImage
+from hfvision.formats.common.images import RowImage, encode_png
 from hfvision.formats.common.mask_files import read_mask
 from hfvision.formats.common.masks import MaskRules
 from hfvision.formats.common.objects import ObjectFields, instance_objects, object_column

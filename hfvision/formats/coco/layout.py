@@ -23,11 +23,10 @@ from hfvision.formats.coco.document import (
     read_document,
 )
 from hfvision.formats.common.class_names import ColorLevel, plain_name
-from hfvision.formats.common.converted_images import converted_files
 from hfvision.formats.common.extra_fields import ExtraFields
 from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, ImageOptions
-from hfvision.formats.common.images import image_row
+from hfvision.formats.common.images import converted_files, image_row
 from hfvision.formats.common.pairs import ImageFinder
 from hfvision.formats.common.records import Record, warn_of_split_fields
 from hfvision.formats.common.report import Location, Reporter

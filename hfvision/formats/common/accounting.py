@@ -10,10 +10,9 @@ from itertools import islice
 import numpy as np
 
 from hfvision.errors import DataError
-from hfvision.formats.common.converted_images import encode_png, missing_package
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, excerpt
-from hfvision.formats.common.images import image_files, image_row
+from hfvision.formats.common.images import encode_png, image_files, image_row, missing_package
 from hfvision.formats.common.mask_files import looks_like_mask
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Reporter

@@ -13,8 +13,10 @@ from hfvision.errors import DataError
 from hfvision.formats.common.annotations import (
     Annotation,
     LabelType,
+    Shape,
     Splits,
     all_annotations,
+    join_poses,
     shape_contents,
     shape_labels,
     tag_contents,
@@ -26,7 +28,6 @@ from hfvision.formats.common.images import image_files
 from hfvision.formats.common.pairs import FilePairs, ImageFinder, Pair, Stems, find_pairs, fold_name, plain_stems
 from hfvision.formats.common.parsers import read_label_lines
 from hfvision.formats.common.records import Contents
-from hfvision.formats.common.shapes import Shape, join_poses
 from hfvision.formats.common.split_lists import apply_loose_lists, listed_splits
 from hfvision.formats.common.splits import (
     IMAGE_FOLDERS,

@@ -12,13 +12,12 @@ from hfvision.data.file_raster import TIFF_SUFFIXES, link_to
 from hfvision.data.metainfo import IGNORE_INDEX, Color, Metainfo, with_classes
 from hfvision.data.raster import present_values, renumber
 from hfvision.errors import DataError
-from hfvision.formats.common.converted_images import encode_png
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, ImageOptions
-from hfvision.formats.common.images import RowImage, Sample, image_records, stays_in_place
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_records, stays_in_place
 from hfvision.formats.common.mask_files import VALUES, MaskPixels, check_same_ground, read_mask
 from hfvision.formats.common.pairs import Pair
-from hfvision.formats.common.raster_folders import RasterFolders
+from hfvision.formats.common.raster_pairs import RasterFolders
 from hfvision.formats.common.records import Contents
 from hfvision.shards.schema import Row, image_features
 from hfvision.window import Size

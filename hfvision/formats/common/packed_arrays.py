@@ -8,8 +8,8 @@ import numpy as np
 from hfvision.codecs.headers import check_size
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.converted_images import encode_png
 from hfvision.formats.common.file import File
+from hfvision.formats.common.images import encode_png
 from hfvision.formats.common.records import Record
 from hfvision.formats.common.report import Location, Reporter
 from hfvision.shards.schema import Row

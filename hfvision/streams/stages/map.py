@@ -15,16 +15,14 @@ from hfvision.codecs.encoded import Encoded, PixelStore, checksum
 from hfvision.data.extras import Extras
 from hfvision.data.file_raster import FileRaster
 from hfvision.data.item import Item
-from hfvision.data.metainfo import Metainfo
-from hfvision.data.provenance import Provenance
+from hfvision.data.metainfo import Metainfo, Provenance
 from hfvision.data.raster import Raster
 from hfvision.data.targets import objects_of, with_objects
 from hfvision.errors import name_sample
 from hfvision.shards.schema import CONTENT, Row
 from hfvision.streams.pixel_cache import EvictingCache
 from hfvision.streams.shared_rasters import is_worth_sharing, shared_raster, with_shared_rasters
-from hfvision.streams.sources.flat_rows import FlatRows
-from hfvision.streams.sources.shard_reader import RemoteShard, RowSource, ShardReader
+from hfvision.streams.sources.shard_reader import FlatRows, RemoteShard, RowSource, ShardReader
 from hfvision.streams.stages.base import (
     INDEX_COLUMNS,
     Change,

@@ -12,7 +12,7 @@ from hfvision.data.file_raster import FileRaster
 from hfvision.data.masks import CompactMask, stored_shape
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, Tally, warn
-from hfvision.formats.common.converted_images import encode_png
+from hfvision.formats.common.images import encode_png
 from hfvision.formats.common.pairs import fold_name
 from hfvision.shards.schema import Row
 from hfvision.streams.sources.shard_reader import ShardReader

@@ -15,7 +15,7 @@ from hfvision.data.item import Item
 from hfvision.data.masks import Polygons, as_patch, split_holes
 from hfvision.data.targets import MaskTarget, Objects
 from hfvision.errors import DataError
-from hfvision.formats.common.shapes import corners
+from hfvision.formats.common.annotations import corners
 from hfvision.render.warps import invert
 from hfvision.streams.stream import Stream
 from hfvision.tiling.rules import background_of

@@ -12,7 +12,7 @@ import tifffile
 
 import hfvision
 from hfvision import DataError
-from hfvision.formats.common import converted_images
+from hfvision.formats.common import images
 from tests.support.images import HEIGHT, WIDTH, encode, noise, photo, save
 from tests.support.told import built, only_item
 
@@ -77,7 +77,7 @@ def test_heic_is_read_and_a_table_may_name_it(root):
 
 @pytest.mark.parametrize(("name", "package"), [("b.dcm", "pydicom"), ("b.heic", "pillow-heif")])
 def test_a_missing_library_is_named(root, monkeypatch, name, package):
-    monkeypatch.setattr(converted_images, "find_spec", lambda name: None)
+    monkeypatch.setattr(images, "find_spec", lambda name: None)
     save(root / "ant" / name, "pixels")
     with pytest.raises(DataError, match=f"pip install {package}"):
         built("auto", root)
