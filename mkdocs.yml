@@ -38,8 +38,6 @@ nav:
       - guides/remote-storage.md
       - guides/sampling.md
       - guides/augment.md
-      - guides/recipes.md
-      - guides/draw.md
       - guides/tiles.md
       - guides/bands.md
       - guides/slides.md
@@ -66,7 +64,6 @@ nav:
       - reference/loader.md
       - reference/shard-format.md
       - reference/storage.md
-      - reference/export-formats.md
       - reference/other-libraries.md
       - reference/limits.md
       - reference/performance.md

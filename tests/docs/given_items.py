@@ -1,4 +1,4 @@
-"""The files and names for the examples of drawing, tiles, bands, slides, bags and scores."""
+"""The files and names for the examples of tiles, bands, slides, bags and scores."""
 
 from pathlib import Path
 
@@ -15,11 +15,6 @@ from tests.support.videos import moving_frames, write_mot
 
 def mask(height, width):
     return encode(np.tri(height, width, dtype=np.uint8), "PNG")
-
-
-@given("guides/draw.md")
-def _():
-    shards("coco_detection", "coco", "coco")
 
 
 @given("guides/tiles.md")

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import datasets
 import PIL.Image
-import webdataset
 
 from tests.docs.given import given, shards
 from tests.support.images import photo, texture
@@ -33,6 +32,8 @@ def _(monkeypatch):
     for number in range(16):
         photo(Path(f"photos/train/{('cat', 'dog')[number % 2]}/{number}.jpg"), number)
     shards("image_folder", "photos", "photos")
+    for number, name in enumerate(("cat", "dog"), start=16):
+        photo(Path(f"new_photos/{name}/{number}.jpg"), number)
     ranks = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
     for variable, value in (
         ranks | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
@@ -45,9 +46,6 @@ def _(monkeypatch):
 def _():
     row = {"image": PIL.Image.fromarray(texture(30, 50)), "objects": {"bbox": [[2, 2, 9, 8]], "category": [0]}}
     datasets.Dataset.from_list([row]).to_parquet("data/0.parquet")
-    Path("tars").mkdir()
-    with webdataset.TarWriter("tars/0.tar") as tar:
-        tar.write({"__key__": "photo", "jpg": texture(30, 50), "cls": 0})
 
 
 @given("guides/training.md")
@@ -56,7 +54,6 @@ def _():
     import transformers
 
     photo(Path("street.jpg"), 0)
-    coco_shards()
     backbone = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[16, 32, 32, 32], depths=[1] * 4, layer_type="basic"
     )

@@ -1,5 +1,6 @@
 """The files and names for the examples of checking, writing, storing and exporting shards."""
 
+import warnings
 from pathlib import Path
 
 import webdataset
@@ -40,8 +41,12 @@ def _():
 
 @given("guides/from-webdataset.md")
 def _():
+    """One of the images is broken."""
+    warnings.filterwarnings("ignore", ".*broken")
     write_tars("tars", cls=1)
-    write_tars("photos", json={"species": "owl"})
+    with webdataset.TarWriter("tars/001.tar") as tar:
+        tar.write({"__key__": "whole", "jpg": texture(30, 51), "cls": 0})
+        tar.write({"__key__": "broken", "jpg": b"no image", "cls": 0})
     write_tars("scenes", json={"boxes": [[2, 2, 20, 20]], "names": ["owl"]})
 
 
