@@ -114,16 +114,21 @@ def _transformed(items: list[Item[Any]], transform: T.Transform, rng: np.random.
         results = [run_transform(transform, item, context) for item in items]
     except TypeError as error:  # the pipeline is not for this task
         raise ValueError(str(error)) from None
-    return [view for own in results for view in (own.by_place().values() if isinstance(own, ViewSet) else [own])]
+    return [
+        view for result in results for view in (result.by_place().values() if isinstance(result, ViewSet) else [result])
+    ]
 
 
 def _as_clip(rows: SplitRows, item: Item[Any], position: int) -> Item[Any]:
     """Make a clip of a frame that has tracks and of those after it. Return any other item as it is."""
     if not {"video", "frame"} <= item.extras.keys() or not sample_kind(item).has_geometry:
         return item
-    following = (stored_item(rows.row(own), rows.metainfo) for own in range(rows.length)[position : position + _FRAMES])
+    following = (
+        stored_item(rows.row(following_position), rows.metainfo)
+        for following_position in range(rows.length)[position : position + _FRAMES]
+    )
     frames = [frame for frame in following if frame.extras.get("video") == item.extras["video"]]
-    return ClipWithTargets([own.lazy_image for own in frames], [own.target for own in frames], **item.details())
+    return ClipWithTargets([frame.lazy_image for frame in frames], [frame.target for frame in frames], **item.details())
 
 
 def _choose_positions(length: int, count: int, rng: np.random.Generator) -> Iterator[int]:

@@ -283,16 +283,23 @@ def _pyramid(tiff: Any) -> list[Any]:
     page = series.keyframe
     levels = {level.keyframe.imagewidth: level for level in series.levels}
     for level in (level for other in tiff.series[1:] for level in other.levels if not tiff.is_svs):
-        own = level.keyframe
-        is_alike = (len(level.pages), own.samplesperpixel, own.dtype) == (
+        smaller = level.keyframe
+        is_alike = (len(level.pages), smaller.samplesperpixel, smaller.dtype) == (
             len(series.pages),
             page.samplesperpixel,
             page.dtype,
         )
-        factor = page.imagewidth / own.imagewidth
-        fits = abs(page.imagelength / factor - own.imagelength) <= 1 + page.imagelength / page.imagewidth
-        if own.is_reduced and not own.is_mask and is_alike and factor > 1 and fits and own.is_tiled >= page.is_tiled:
-            levels.setdefault(own.imagewidth, level)
+        factor = page.imagewidth / smaller.imagewidth
+        fits = abs(page.imagelength / factor - smaller.imagelength) <= 1 + page.imagelength / page.imagewidth
+        if (
+            smaller.is_reduced
+            and not smaller.is_mask
+            and is_alike
+            and factor > 1
+            and fits
+            and smaller.is_tiled >= page.is_tiled
+        ):
+            levels.setdefault(smaller.imagewidth, level)
     return [levels[width] for width in sorted(levels, reverse=True)]
 
 

@@ -490,15 +490,18 @@ class ClipWithTargets(Clip):
         if not isinstance(target, list | tuple) or len(target) != self.lazy_image.shape[0]:
             raise TypeError(f"The target of clip {self.key!r} is a list with one target for each frame.")
         targets = [
-            Label(own) if isinstance(own, int | np.integer) and type(own) is not Label else own for own in target
+            Label(frame_target)
+            if isinstance(frame_target, int | np.integer) and type(frame_target) is not Label
+            else frame_target
+            for frame_target in target
         ]
-        kinds = {Label if own is None else type(own) for own in targets}
+        kinds = {Label if frame_target is None else type(frame_target) for frame_target in targets}
         if len(kinds) > 1 or not kinds <= {Label, BoxTarget, RotatedBoxTarget, MaskTarget}:
             raise TypeError(f"The frames of clip {self.key!r} need all box targets, all mask targets or all labels.")
-        for own in targets:
-            if (canvas := getattr(own, "canvas_size", self.size)) != self.size:
+        for frame_target in targets:
+            if (canvas := getattr(frame_target, "canvas_size", self.size)) != self.size:
                 raise ValueError(f"Clip {self.key!r} has (height, width) {self.size}, but a target has {canvas}.")
-            if (objects := objects_of(own)) is not None and not objects._is_stored:
+            if (objects := objects_of(frame_target)) is not None and not objects._is_stored:
                 check_objects([objects], [self.key])
         return FrameTargets(targets, self.size)
 

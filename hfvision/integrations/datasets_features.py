@@ -181,9 +181,11 @@ def match_classes(infos: Sequence[datasets.DatasetInfo]) -> tuple[str, list[Rela
         first, classes=classes, palette=palette, category_ids=(), unknown=tuple(sorted(unknown)), things=things
     )
     steps = []
-    for info, own in zip(infos, known, strict=True):
-        features = Features(_with_classes(info.features, own, joint))
-        steps.append(Relabel(features, tuple(map(classes.index, own.classes)), joint, own.ignore_index))
+    for info, part_metainfo in zip(infos, known, strict=True):
+        features = Features(_with_classes(info.features, part_metainfo, joint))
+        steps.append(
+            Relabel(features, tuple(map(classes.index, part_metainfo.classes)), joint, part_metainfo.ignore_index)
+        )
     return describe(joint), steps
 
 

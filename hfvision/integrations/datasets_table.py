@@ -513,16 +513,17 @@ def _concatenate(parts: list[Any], info: Any = None, split: Any = None, axis: in
         return _concatenate_stored(parts, info=info, split=split, axis=axis)
     first, listed = mapped[0], [part.features for part in parts]
     pictures = {name: feature for name, feature in first.features.items() if isinstance(feature, Pixels)}
-    for number, own in enumerate(listed):
+    for number, part_features in enumerate(listed):
         listed[number] = Features(
-            own | {name: pictures[name] for name in pictures if type(own.get(name)) is datasets.Image}
+            part_features
+            | {name: pictures[name] for name in pictures if type(part_features.get(name)) is datasets.Image}
         )
     rows: list[Rows] = [
         part.data.rows if isinstance(part, MappedDataset) else _Stored(part.with_format("arrow"), features)
         for part, features in zip(parts, listed, strict=True)
     ]
     if axis == 1:
-        features = Features({name: feature for own in listed for name, feature in own.items()})
+        features = Features({name: feature for part_features in listed for name, feature in part_features.items()})
         if len(mapped) > 1 or len(features) < sum(map(len, listed)) or len(set(map(len, parts))) > 1:
             raise ValueError(
                 "Columns can be added to one mapped Dataset, with new names and as many rows. Use its map for others."
@@ -536,13 +537,18 @@ def _concatenate(parts: list[Any], info: Any = None, split: Any = None, axis: in
         repeats.append(seen[id(part)])
         seen[id(part)] += 1
     description = first.info.description
-    infos = [datasets.DatasetInfo(part.info.description, features=own) for part, own in zip(parts, listed, strict=True)]
+    infos = [
+        datasets.DatasetInfo(part.info.description, features=part_features)
+        for part, part_features in zip(parts, listed, strict=True)
+    ]
     if matched := match_classes(infos):
         description, steps = matched
         rows = [_changed(part, partial(_each, step)) for part, step in zip(rows, steps, strict=True)]
         listed = [step.features for step in steps]
     _check_if_features_can_be_aligned(listed)
-    features = Features({name: feature for own in _align_features(listed) for name, feature in own.items()})
+    features = Features(
+        {name: feature for part_features in _align_features(listed) for name, feature in part_features.items()}
+    )
     lengths = list(map(len, rows))
     owners, places = np.repeat(np.arange(len(rows)), lengths), np.concatenate(list(map(np.arange, lengths)))
     table = RowTable(_Joined(rows, repeats, owners, places), features, first.data.draws)

@@ -107,7 +107,7 @@ def _with_model_labels(inputs: dict[str, Any], labels_of: Sequence[int], ignored
     if "class_labels" in inputs:
         return inputs | {"class_labels": list(map(renumber, inputs["class_labels"]))}
     if isinstance(labels, list):
-        return inputs | {"labels": [own | {"class_labels": renumber(own["class_labels"])} for own in labels]}
+        return inputs | {"labels": [target | {"class_labels": renumber(target["class_labels"])} for target in labels]}
     if labels is not None and labels.is_floating_point():
         raise ValueError("The model has the stream's classes in another order. Give the stream select_classes of it.")
     return inputs if labels is None else inputs | {"labels": renumber(labels)}
@@ -174,7 +174,11 @@ class TrainerMixin:
 
     def _save(self: Any, *args: Any, **kwargs: Any) -> None:
         given = self.processing_class
-        streams = [own for own in (self.eval_dataset, self.train_dataset) if isinstance(own, Stream) and len(own)]
+        streams = [
+            dataset
+            for dataset in (self.eval_dataset, self.train_dataset)
+            if isinstance(dataset, Stream) and len(dataset)
+        ]
         if streams and self.data_collator is self._default_collator:
             self.processing_class = resizing_as(given, streams[0])
         try:

@@ -213,7 +213,7 @@ class _ValidationBatches(_Batches):
         for batch in self._loader:
             histories = batch._unpickled()[1]
             shapes = [
-                own.size if own else history.original_size
-                for own, history in zip(batch.windows, histories, strict=True)
+                window.size if window else history.original_size
+                for window, history in zip(batch.windows, histories, strict=True)
             ]
             yield self._inputs(batch) | {"ori_shape": shapes, "ratio_pad": [None] * len(batch)}

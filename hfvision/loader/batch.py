@@ -94,8 +94,8 @@ class Batch:
         if metainfo is None:
             raise ValueError("The samples of this batch have no classes in common. Take them from one stream.")
         lists = [provenance.known_classes for provenance in provenances]
-        rows = {own: np.isin(metainfo.classes, metainfo.classes if own is None else own) for own in set(lists)}
-        return beside(self.valid, np.stack([rows[own] for own in lists]))
+        rows = {known: np.isin(metainfo.classes, metainfo.classes if known is None else known) for known in set(lists)}
+        return beside(self.valid, np.stack([rows[known] for known in lists]))
 
     def __len__(self) -> int:
         return len(self.keys)

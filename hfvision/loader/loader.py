@@ -379,9 +379,13 @@ class Loader(Generic[Sample]):
         """Return what makes a plan's batches. Plans of the same samples share it, and so their workers."""
         sparse = plan.schedule.sparse_shards
         alike = (
-            own for own in self._plans.values() if own.dataset is plan.dataset and own.schedule.sparse_shards == sparse
+            other
+            for other in self._plans.values()
+            if other.dataset is plan.dataset and other.schedule.sparse_shards == sparse
         )
-        plan.maker = next((own.maker for own in alike if own.maker), None) or self._new_maker(plan.dataset, sparse)
+        plan.maker = next((other.maker for other in alike if other.maker), None) or self._new_maker(
+            plan.dataset, sparse
+        )
         return plan.maker
 
     def _new_maker(self, dataset: SeededDataset, sparse: frozenset[str]) -> BatchMaker:

@@ -38,7 +38,7 @@ def as_phrase(name: str) -> str:
 def object_texts(extras: Mapping[str, Any]) -> Sequence[Any] | None:
     """Return the texts of each image's objects, if they have any."""
     columns = (extras[name] for name in _TEXT_FIELDS if isinstance(extras.get(name), list))
-    return next((column for column in columns if any(isinstance(own, list | np.ndarray) for own in column)), None)
+    return next((column for column in columns if any(isinstance(entry, list | np.ndarray) for entry in column)), None)
 
 
 def make_prompt(names: Sequence[Sequence[str]], others: Sequence[str], tokenizer: Any) -> Prompt:
@@ -46,7 +46,7 @@ def make_prompt(names: Sequence[Sequence[str]], others: Sequence[str], tokenizer
 
     The images share it, because the model's loss finds the phrases of an image only if all images have the same.
     """
-    needed = dict.fromkeys(as_phrase(name) for own in names for name in own)
+    needed = dict.fromkeys(as_phrase(name) for image_names in names for name in image_names)
     listed = dict.fromkeys(map(as_phrase, others)) | needed or {"object": None}
     lengths = dict(zip(listed, map(len, tokenizer(list(listed), add_special_tokens=False)["input_ids"]), strict=True))
     room = _MOST_TOKENS - 2 - sum(lengths[phrase] + 1 for phrase in needed)
@@ -56,7 +56,9 @@ def make_prompt(names: Sequence[Sequence[str]], others: Sequence[str], tokenizer
     for phrase in listed:
         if phrase in needed or (room := room - lengths[phrase] - 1) >= 0:
             numbers[phrase] = len(numbers)
-    return Prompt(list(numbers), [np.array([numbers[as_phrase(name)] for name in own], np.int64) for own in names])
+    return Prompt(
+        list(numbers), [np.array([numbers[as_phrase(name)] for name in image_names], np.int64) for image_names in names]
+    )
 
 
 _IGNORED_LABEL = -100
@@ -167,8 +169,8 @@ def batch_prompt(batch: BatchLike, tokenizer: Any) -> Prompt:
     names = []
     for number, target in enumerate(batch.targets):
         labels, crowds = (host_values(target[field]).tolist() for field in ("labels", "iscrowd"))
-        own = [classes[label] for label in labels] if texts is None or texts[number] is None else texts[number]
-        names.append([str(name) for name, is_crowd in zip(own, crowds, strict=True) if not is_crowd])
+        object_names = [classes[label] for label in labels] if texts is None or texts[number] is None else texts[number]
+        names.append([str(name) for name, is_crowd in zip(object_names, crowds, strict=True) if not is_crowd])
     return make_prompt(names, classes if texts is None else (), tokenizer)
 
 

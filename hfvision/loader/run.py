@@ -197,15 +197,15 @@ def _before_appends(stage: Stage, counts: Sequence[int], is_mix: bool = False) -
     """Give each source only its first shards. Return None for a mix within, whose parts could not go on evenly."""
     remaining = iter(counts)
 
-    def cut(own: Stage) -> Stage | None:
-        if isinstance(own, Source):
-            count = next(remaining, 0) if own.takes_appends else 0
-            return own.first_blocks(count) if count in own.appends else own
-        parents = [parent for parent in map(cut, own.parents) if parent is not None]
-        if tuple(parents) == own.parents:
-            return own
-        has_weights = isinstance(own, Mixed) and own.weights is not None and not (is_mix and own is stage)
-        return None if has_weights or len(parents) < len(own.parents) else own.over_first_blocks(parents)
+    def cut(node: Stage) -> Stage | None:
+        if isinstance(node, Source):
+            count = next(remaining, 0) if node.takes_appends else 0
+            return node.first_blocks(count) if count in node.appends else node
+        parents = [parent for parent in map(cut, node.parents) if parent is not None]
+        if tuple(parents) == node.parents:
+            return node
+        has_weights = isinstance(node, Mixed) and node.weights is not None and not (is_mix and node is stage)
+        return None if has_weights or len(parents) < len(node.parents) else node.over_first_blocks(parents)
 
     return cut(stage)
 
@@ -230,9 +230,9 @@ def _save_mix(mix: ResumedMix) -> SavedMix:
 
 def _load_mix(mix: Mixed, saved: SavedMix) -> ResumedMix:
     remainders = []
-    for own, part in zip(saved.remainders, mix.parts, strict=True):
-        bits = int(own.used, 16)
-        used = tuple(own.start + bit for bit in range(bits.bit_length()) if bits >> bit & 1)
-        earlier = tuple(_before_appends(part, counts) or part for counts in own.earlier)
-        remainders.append(Remainder(own.cycle, own.start, used, earlier))
+    for remainder, part in zip(saved.remainders, mix.parts, strict=True):
+        bits = int(remainder.used, 16)
+        used = tuple(remainder.start + bit for bit in range(bits.bit_length()) if bits >> bit & 1)
+        earlier = tuple(_before_appends(part, counts) or part for counts in remainder.earlier)
+        remainders.append(Remainder(remainder.cycle, remainder.start, used, earlier))
     return ResumedMix(mix.parts, mix.weights, mix.given_length, saved.first_cycle, saved.rest, tuple(remainders))

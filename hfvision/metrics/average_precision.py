@@ -243,10 +243,10 @@ def curves(
     scores = np.concatenate([image.found.extras["scores"] for image in images])
     order = np.lexsort((-scores, labels))
     scores = scores[order]
-    outcomes = np.concatenate([own.outcomes for own in matches], axis=2)[..., order]
+    outcomes = np.concatenate([of_image.outcomes for of_image in matches], axis=2)[..., order]
     starts = labels[order].searchsorted(np.arange(class_count + 1))
     true_labels = np.concatenate([image.true.labels for image in images])
-    for size, is_counted in enumerate(np.concatenate([own.is_counted for own in matches], axis=1)):
+    for size, is_counted in enumerate(np.concatenate([of_image.is_counted for of_image in matches], axis=1)):
         for label, count in zip(*np.unique(true_labels[is_counted], return_counts=True), strict=True):
             part = slice(starts[label], starts[label + 1])
             yield int(label), size, [Curve.of(scores[part], level[part], count) for level in outcomes[size]]

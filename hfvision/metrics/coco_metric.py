@@ -152,7 +152,7 @@ class CocoMetric(Metric[_Part]):
                 pixels of the original images.
         """
         parts = self._gather()
-        were_mapped = [part.was_mapped_already for own in parts.values() for part in own]
+        were_mapped = [part.was_mapped_already for of_source in parts.values() for part in of_source]
         if sum(were_mapped) >= max(_CASES_OF_OTHER_PIXELS, len(were_mapped) / 3):
             raise ValueError(
                 "The boxes seem to be in the pixels of the original images already, but update takes those that the "
@@ -172,7 +172,9 @@ class CocoMetric(Metric[_Part]):
             ("mask_", "shapes", self._match_masks),
             ("keypoint_", "keypoints", self._match_poses),
         ):
-            if all(any(len(own[side]) and getattr(own[side], field) is not None for own in images) for side in (0, 1)):
+            if all(
+                any(len(image[side]) and getattr(image[side], field) is not None for image in images) for side in (0, 1)
+            ):
                 figures |= {prefix + name: value for name, value in self._figures(match(images)).items()}
         return figures
 
@@ -231,7 +233,7 @@ class CocoMetric(Metric[_Part]):
         provenance = self._items[name].provenance
         if provenance.ignored_regions:
             regions = np.array(provenance.ignored_regions)
-            found, true = (own[share_in_regions(own, regions) < 0.5] for own in (found, true))
+            found, true = (objects[share_in_regions(objects, regions) < 0.5] for objects in (found, true))
         is_excused = np.zeros(len(found), bool)
         if provenance.partial_classes is not None:
             found = found if self._max_detections else found[:_LVIS_LIMIT]
@@ -251,11 +253,11 @@ class CocoMetric(Metric[_Part]):
 
     @cached_property
     def _is_visdrone(self) -> bool:
-        return IGNORED_REGION in self._label_of or any(own.provenance.ignored_regions for own in self._items.values())
+        return IGNORED_REGION in self._label_of or any(item.provenance.ignored_regions for item in self._items.values())
 
     def _limit(self, usual: int, counts: Callable[[Objects], int] = len) -> int | None:
         """Return how many predictions of a class count in an image, or None if all do."""
-        has_own = self._is_visdrone or any(own.provenance.partial_classes is not None for own in self._items.values())
+        has_own = self._is_visdrone or any(item.provenance.partial_classes is not None for item in self._items.values())
         return None if has_own or max(map(counts, self._truth.values())) > usual else usual
 
     def _match_boxes(self, images: list[ScoredImage]) -> list[MatchedImage]:
@@ -283,7 +285,7 @@ class CocoMetric(Metric[_Part]):
         precision = np.full((len(classes), len(SIZES), matched[0].matches.outcomes.shape[1]), np.nan)
         recall = precision.copy()
         for label, size, levels in curves(
-            [own.image for own in matched], [own.matches for own in matched], len(classes)
+            [entry.image for entry in matched], [entry.matches for entry in matched], len(classes)
         ):
             precision[label, size] = [curve.precision_at(RECALLS).mean() for curve in levels]
             recall[label, size] = [curve.recall.max(initial=0) for curve in levels]
@@ -305,7 +307,9 @@ class CocoMetric(Metric[_Part]):
         if not is_rotated and not any(_has_difficulty(image.true) for image in images):
             return {}
         pairs = (overlapping_pairs(image.found, image.true, box_overlaps) for image in images)
-        matches = [match_as_voc(image, own, is_rotated) for image, own in zip(images, pairs, strict=True)]
+        matches = [
+            match_as_voc(image, image_pairs, is_rotated) for image, image_pairs in zip(images, pairs, strict=True)
+        ]
         found = [curve for _, _, (curve,) in curves(images, matches, len(self._metainfo.classes))]
         eleven_points = _mean(np.array([curve.precision_at(_VOC_2007_RECALLS).mean() for curve in found]))
         if is_rotated:
@@ -343,7 +347,7 @@ def _fits_only_as_given(given: Objects, mapped: Objects, true: Objects) -> bool:
     if not len(given) or not len(true) or np.array_equal(given.boxes, mapped.boxes):
         return False
     best, truth = given.extras["scores"].argmax(), upright_bounds(true.boxes)
-    before, after = (box_iou(upright_bounds(own.boxes[best][None]), truth).max() for own in (given, mapped))
+    before, after = (box_iou(upright_bounds(version.boxes[best][None]), truth).max() for version in (given, mapped))
     return bool(before >= _CLOSE_IOU > after)
 
 

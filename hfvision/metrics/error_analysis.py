@@ -37,7 +37,7 @@ def confusions_of_best(matched: Sequence[MatchedImage], class_count: int) -> np.
         pairs = pairs.where(~image.is_ignored[pairs.true])
         best = pairs.where(np.unique(pairs.true, return_index=True)[1])
         np.add.at(confusions, (image.true.labels[best.true], image.found.labels[best.found]), 1)
-    return confusions * (3 * confusions.sum() >= sum(np.count_nonzero(~own.image.is_ignored) for own in matched))
+    return confusions * (3 * confusions.sum() >= sum(np.count_nonzero(~entry.image.is_ignored) for entry in matched))
 
 
 def _best_threshold(curve: Curve) -> dict[str, float]:
@@ -56,16 +56,19 @@ def analyse(
 ) -> tuple[dict[str, Any], list[Item[Any]]]:
     """Make `CocoMetric.analysis`, and list the items of its `images`."""
     at_half = [
-        Matches(own.matches.outcomes[:1, :1], own.matches.partners, own.matches.is_counted[:1]) for own in matched
+        Matches(entry.matches.outcomes[:1, :1], entry.matches.partners, entry.matches.is_counted[:1])
+        for entry in matched
     ]
-    by_label = {label: curve for label, _, (curve,) in curves([own.image for own in matched], at_half, len(classes))}
+    by_label = {
+        label: curve for label, _, (curve,) in curves([entry.image for entry in matched], at_half, len(classes))
+    }
     best = {label: _best_threshold(curve) for label, curve in by_label.items()}
     # A class that was never found has no best score, and gets a usual one.
     scores = {label: figures["score"] for label, figures in best.items() if figures["f1"]}
     thresholds = np.full(len(classes), np.median(list(scores.values())) if scores else 0.5)
     thresholds[list(scores)] = list(scores.values())
     confusion = np.zeros((len(classes) + 1,) * 2, np.int64)
-    errors = [(_image_errors(own, thresholds, confusion), item) for own, item in zip(matched, items, strict=True)]
+    errors = [(_image_errors(entry, thresholds, confusion), item) for entry, item in zip(matched, items, strict=True)]
     errors = [(found, item) for found, item in errors if len(found["wrong"]) + len(found["missed"])]
     errors.sort(key=lambda pair: -len(pair[0]["wrong"]) - len(pair[0]["missed"]))
     analysis = {

@@ -26,7 +26,9 @@ def semantic_logits(outputs: Any, canvas: Size) -> torch.Tensor:
     if not has_mask_queries(outputs):
         return outputs.logits
     pairs = zip(_query_scores(outputs), outputs.masks_queries_logits, strict=True)
-    return torch.stack([torch.einsum("qc,qhw->chw", own, _enlarge(masks, canvas).sigmoid()) for own, masks in pairs])
+    return torch.stack(
+        [torch.einsum("qc,qhw->chw", query_scores, _enlarge(masks, canvas).sigmoid()) for query_scores, masks in pairs]
+    )
 
 
 def detected_objects(processor: Any, outputs: Any, sizes: Sequence[Size], canvas: Size) -> list[dict[str, Any]]:

@@ -47,9 +47,9 @@ def pair_with_samples(samples: Any, predictions: Any, caller: str) -> list[tuple
             raise TypeError(f"{caller} takes a batch or a list of items. For one item, give [item] and [predictions].")
         scored = [
             ScoredSample(
-                own.key, own.source_key, own.image_id, own.window, History.of(own), own.metainfo, own.provenance
+                item.key, item.source_key, item.image_id, item.window, History.of(item), item.metainfo, item.provenance
             )
-            for own in items
+            for item in items
         ]
         valid = [True] * len(scored)
     if isinstance(predictions, Mapping | Objects) or len(predictions) != len(scored):

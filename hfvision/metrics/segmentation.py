@@ -252,7 +252,9 @@ class PanopticQuality(Metric[np.ndarray]):
         if stray := [label for label in label_of.values() if label not in range(len(table))]:
             raise ValueError(f"The label {stray[0]} is not among the classes, 0 to {len(table) - 1}.")
         present, numbers = pixels.of_labels(ids).unique(return_inverse=True)
-        labels = np.array([table[label_of[own]] if own in label_of else NOT_SCORED for own in present.tolist()])
+        labels = np.array(
+            [table[label_of[segment]] if segment in label_of else NOT_SCORED for segment in present.tolist()]
+        )
         return ((numbers + 1) * pixels.is_shown).numpy(), np.append(NOT_SCORED, labels)
 
     def _true_segments(self, item: Item[Any], pixels: OriginalPixels) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -180,7 +180,7 @@ class _Samples:
 
 def _has_frames(stage: Stage) -> bool:
     """Tell whether the first sample is a frame or, since stills may come first, whether the stored columns say so."""
-    for rows in (own.source for own in sources(stage) if isinstance(own, Rows) and own.length):
+    for rows in (leaf.source for leaf in sources(stage) if isinstance(leaf, Rows) and leaf.length):
         if all(rows.stored_column(0, name) is not None for name in ("video", "frame")):
             return True
     first = stage.raw_item(0, 0) if stage.length else None

@@ -92,8 +92,12 @@ def _check_one_image(key: str, first: tuple[Stage, int], second: tuple[Stage, in
 
 def _refuse_labels_from_one(targets: Mapping[str, Any]) -> None:
     """Refuse what `predict_tiled` found with a detector of torchvision, unless a 0 shows that it was renumbered."""
-    found = [own for own in targets.values() if isinstance(own, Objects) and FIRST_LABEL in own.extras and len(own)]
-    if found and all(own.labels.min() > 0 for own in found):
+    found = [
+        target
+        for target in targets.values()
+        if isinstance(target, Objects) and FIRST_LABEL in target.extras and len(target)
+    ]
+    if found and all(target.labels.min() > 0 for target in found):
         raise ValueError(
             "These objects are from a detector of torchvision, which counts classes from 1, and a stream counts them "
             "from 0. Give first_label=1, or first_label=0 if you have renumbered them."

@@ -37,7 +37,9 @@ def shared_raster(
     if isinstance(source, Frames):
         share = partial(shared_raster, cache=cache, key=key, uses=uses, pixels=pixels, window=window)
         frames = enumerate(source.frames)
-        return Frames([own if isinstance(own, _SharedRaster) else share(f"{name} {n}", own) for n, own in frames])
+        return Frames(
+            [frame if isinstance(frame, _SharedRaster) else share(f"{name} {n}", frame) for n, frame in frames]
+        )
     # Overlapping tiles would decode the same chunks of the tiled codec again and again.
     if source.reads_windows and (name != "image" or math.prod(source.size) > LARGE_PIXELS or source.levels):
         return source

@@ -40,20 +40,20 @@ class Clips(TargetKind):
         raise DataError("A video is stored as its frames. Write or export the stream before clips.")
 
     def warp(self, target: FrameTargets, chain: Chain) -> FrameTargets:
-        return self._map(target, chain.size, lambda kind, own: kind.warp(own, chain))
+        return self._map(target, chain.size, lambda kind, frame: kind.warp(frame, chain))
 
     def cut(self, target: FrameTargets, window: Window, chain: Chain, min_area_ratio: float) -> FrameTargets:
-        return self._map(target, chain.size, lambda kind, own: kind.cut(own, window, chain, min_area_ratio))
+        return self._map(target, chain.size, lambda kind, frame: kind.cut(frame, window, chain, min_area_ratio))
 
     def unwarp(self, target: FrameTargets, back: Chain, flip_pairs: FlipPairs) -> FrameTargets:
-        return self._map(target, back.size, lambda kind, own: kind.unwarp(own, back, flip_pairs))
+        return self._map(target, back.size, lambda kind, frame: kind.unwarp(frame, back, flip_pairs))
 
     def relabel(self, target: FrameTargets, relabeling: Relabeling) -> FrameTargets:
-        return self._map(target, target.canvas_size, lambda kind, own: kind.relabel(own, relabeling))
+        return self._map(target, target.canvas_size, lambda kind, frame: kind.relabel(frame, relabeling))
 
     def _map(self, targets: FrameTargets, canvas: Size, change: Callable[[TargetKind, Any], Any]) -> FrameTargets:
         kind = self.frame_kind(targets)
-        return FrameTargets([change(kind, own) for own in targets], canvas)
+        return FrameTargets([change(kind, frame) for frame in targets], canvas)
 
     def info(self, item: Item[Any]) -> dict[str, Any]:
         return super().info(item) | {"frames": len(item.target)}

@@ -85,7 +85,9 @@ def placed_in_image(part: Objects, window: Window, canvas: Size) -> Objects:
     if keypoints is not None:
         keypoints = keypoints + np.array((window.left, window.top, 0)) * keypoints.any(axis=2, keepdims=True)
     patches = (shape.cut(part.canvas_size, Window.whole(window.size)) for shape in part.shapes or ())
-    masks = [Patch(own.window.relative_to(Window(-window.top, -window.left, 0, 0)), own.pixels) for own in patches]
+    masks = [
+        Patch(patch.window.relative_to(Window(-window.top, -window.left, 0, 0)), patch.pixels) for patch in patches
+    ]
     placed = type(part)(
         to_numpy(ops.clip_boxes_to_image(boxes, canvas)),
         part.labels,
@@ -319,7 +321,7 @@ def join_across_tiles(
                 groups[number] = kept
     scores = found.extras["scores"]
     distinct = [
-        sorted(group, key=lambda own: -scores[own]) for number, group in enumerate(groups) if group[0] == number
+        sorted(group, key=lambda member: -scores[member]) for number, group in enumerate(groups) if group[0] == number
     ]
     distinct.sort(key=lambda group: -scores[group[0]])
     joined = found[np.array([group[0] for group in distinct], np.intp)]
@@ -370,8 +372,8 @@ def _matches(
             if second <= first or (overlap[2:] <= overlap[:2]).any():
                 continue
             ours, theirs = (
-                own[((extents[own, :2] < overlap[2:]) & (overlap[:2] < extents[own, 2:])).all(axis=1)]
-                for own in (members[first], members[second])
+                of_tile[((extents[of_tile, :2] < overlap[2:]) & (overlap[:2] < extents[of_tile, 2:])).all(axis=1)]
+                for of_tile in (members[first], members[second])
             )
             if not len(ours) or not len(theirs):
                 continue

@@ -37,7 +37,7 @@ class _ObjectTransform(Transform):
     _needs: str
 
     def apply(self, item: Item[Any], context: Context) -> Item[Any]:
-        changed = [own for own in map(self._change_objects, all_objects(item.target)) if own is not None]
+        changed = [objects for objects in map(self._change_objects, all_objects(item.target)) if objects is not None]
         if not changed:
             raise TypeError(f"{type(self).__name__} needs {self._needs}, which this {type(item).__name__} lacks.")
         return item.replace(target=with_all_objects(item.target, changed))

@@ -262,7 +262,9 @@ class Transform:
 
     def __repr__(self) -> str:
         """Show the settings in one line, without those that are private or have their default."""
-        defaults = {name: repr(own.default) for name, own in inspect.signature(type(self)).parameters.items()}
+        defaults = {
+            name: repr(parameter.default) for name, parameter in inspect.signature(type(self)).parameters.items()
+        }
         shown = ((name, repr(value)) for name, value in vars(self).items() if not name.startswith("_"))
         arguments = ", ".join(f"{name}={text}" for name, text in shown if text != defaults.get(name))
         return " ".join(f"{type(self).__name__}({arguments})".split())

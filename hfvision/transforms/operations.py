@@ -110,7 +110,7 @@ def reject_unknown_sides(item: Item[Any]) -> None:
 def with_known_sides(item: Item[Any], target: Any) -> Any:
     """Return the item's `target` for a mirror. If it has no pairs of keypoints, it gets those of the metainfo."""
     if isinstance(target, FrameTargets):
-        return FrameTargets([with_known_sides(item, own) for own in target], target.canvas_size)
+        return FrameTargets([with_known_sides(item, frame) for frame in target], target.canvas_size)
     objects = objects_of(target)
     if objects is None or objects.keypoints is None or objects.flip_pairs:
         return target

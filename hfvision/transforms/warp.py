@@ -115,7 +115,7 @@ class _AffineTransform(Geometric):
 
     def _convert_item(self, item: Item[Any]) -> Item[Any]:
         if self.rotated_boxes and isinstance(item, ClipWithTargets) and (frames := all_objects(item.target)):
-            turned = [own.to_rotated() if isinstance(own, BoxTarget) else own for own in frames]
+            turned = [frame.to_rotated() if isinstance(frame, BoxTarget) else frame for frame in frames]
             return item.replace(target=with_all_objects(item.target, turned))
         if self.rotated_boxes and isinstance(item, ImageWithBoxes):
             item = with_target(item, item.target.to_rotated())

@@ -220,15 +220,15 @@ def _open_parquet(files: Sequence[SourceFile], split: str, layout: ColumnOptions
         opened = list(zip(files, tqdm(footers, "footers", len(files), unit=" files", delay=1), strict=True))
     except NoRangesError:
         return None
-    own = [table for file, table in opened if file.split == split]
+    tables = [table for file, table in opened if file.split == split]
     others = [table for file, table in opened if file.split != split]
-    features = own[0].features
+    features = tables[0].features
     named = {name: feature for name, feature in features.items() if "ClassLabel" in repr(feature)}
-    if any(table.features != features for table in own) or any(
+    if any(table.features != features for table in tables) or any(
         table.features.get(name, feature) != feature for table in others for name, feature in named.items()
     ):
         return None
-    return ParquetReader(own, others, split, layout)
+    return ParquetReader(tables, others, split, layout)
 
 
 def _index(files: list[SourceFile], scanner: Scanner, out: Path) -> None:

@@ -234,10 +234,10 @@ class _ForeignObjects:
     def _points(self, values: Any, count: int, width: int, size: Size, where: str) -> np.ndarray:
         """Convert keypoints to (N, 3 * count) x, y and visibility. One that is NaN, or a bare (0, 0), is unlabelled."""
         points = np.zeros((len(values), count, 3))
-        for own, given in zip(points, values, strict=True):
+        for object_points, given in zip(points, values, strict=True):
             try:
                 if given is not None and len(given):
-                    own[:, :width] = np.array(given, np.float64).reshape(count, width)
+                    object_points[:, :width] = np.array(given, np.float64).reshape(count, width)
             except (TypeError, ValueError):
                 raise DataError(
                     f"{where} has the keypoints {given!r:.80}, but the first object has {count} of {width} numbers "

@@ -43,13 +43,15 @@ class Clipped(Pinned):
         self._metainfo = metainfo
         self._order, self._numbers, runs = _sorted_frames(parent)
         starts = [np.arange(first, stop - rules.span + 1, rules.stride) for first, stop in runs]
-        if unused := [run for run, own in zip(runs, starts, strict=True) if not len(own)]:
+        if unused := [run for run, run_starts in zip(runs, starts, strict=True) if not len(run_starts)]:
             key = parent.raw_item(self._order.item(unused[0][0]), 0).key
             warn(f"{len(unused)} video(s) or stretches of frames, such as from {key!r}, are too short for a clip.")
         shares_frames = rules.stride < rules.span
         # A shuffle keeps a group of clips together, so that the frames which they share are still in the cache.
         together = min(2 * rules.span // rules.stride, _MOST_CLIPS_TOGETHER) if shares_frames else 1
-        groups = np.concatenate([[], *(own[np.arange(len(own)) // together * together] for own in starts)])
+        groups = np.concatenate(
+            [[], *(run_starts[np.arange(len(run_starts)) // together * together] for run_starts in starts)]
+        )
         firsts = np.concatenate([np.zeros(0, np.int64), *starts])
         blocks = parent.blocks.starts.searchsorted(self._order[firsts], "right") - 1
         by_block = blocks.argsort(kind="stable")
@@ -78,7 +80,7 @@ class Clipped(Pinned):
     def raw_item(self, position: int, cycle: int) -> Item[Any]:
         first = self._firsts.item(position)
         chosen = slice(first, first + self._rules.span, self._rules.every)
-        frames = [self._frame(own, cycle) for own in self._order[chosen].tolist()]
+        frames = [self._frame(frame_position, cycle) for frame_position in self._order[chosen].tolist()]
         numbers = self._numbers[chosen].tolist()
         extras = {"video": frames[0].extras["video"], "frame": numbers[0], "frame_numbers": numbers}
         details = {
@@ -120,11 +122,11 @@ def _sorted_frames(stage: Stage) -> tuple[np.ndarray, np.ndarray, list[tuple[int
     blocks = [stage.columns(block, ["video", "frame"]) for block in np.flatnonzero(stage.block_sizes).tolist()]
     if not blocks:
         return np.zeros(0, np.int64), np.zeros(0, np.int64), []
-    if any(len(own) < 2 or own["video"].null_count or own["frame"].null_count for own in blocks):
+    if any(len(block) < 2 or block["video"].null_count or block["frame"].null_count for block in blocks):
         raise ValueError("clips needs frames with the extras `video` and `frame`, as the formats of video give them.")
-    names = pa.concat_arrays([own["video"].cast(pa.string()) for own in blocks]).dictionary_encode()
+    names = pa.concat_arrays([block["video"].cast(pa.string()) for block in blocks]).dictionary_encode()
     videos = names.indices.to_numpy()
-    numbers = np.concatenate([own["frame"].cast(pa.int64()).to_numpy() for own in blocks])
+    numbers = np.concatenate([block["frame"].cast(pa.int64()).to_numpy() for block in blocks])
     order = np.lexsort((numbers, videos))
     videos, numbers = videos[order], numbers[order]
     is_within, gaps = np.diff(videos) == 0, np.diff(numbers)

@@ -104,7 +104,9 @@ class Sampled(Pinned):
             counts = self._counts[cycle] = self._draw(cycle)
         if cycle not in self._orders or self._orders[cycle][0] is not counts:
             by_block = np.split(counts, self.parent.blocks.starts[1:])
-            self._orders = {own: order for own, order in self._orders.items() if own in self._counts}
+            self._orders = {
+                kept_cycle: order for kept_cycle, order in self._orders.items() if kept_cycle in self._counts
+            }
             self._orders[cycle] = (
                 counts,
                 Shuffled(Subset(self.parent, by_block.__getitem__), self.seed, self.lane_count),
@@ -135,5 +137,5 @@ class Sampled(Pinned):
 
 def sampled_by_function(stage: Stage) -> list[Sampled]:
     """List the stages of a stream whose weights come from a function."""
-    own = [stage] if isinstance(stage, Sampled) and stage.follows_function else []
-    return own + [found for parent in stage.parents for found in sampled_by_function(parent)]
+    itself = [stage] if isinstance(stage, Sampled) and stage.follows_function else []
+    return itself + [found for parent in stage.parents for found in sampled_by_function(parent)]

@@ -105,7 +105,7 @@ def export(
     """
     one_of(format, "export format", ExportFormat)
     streams = [source] if not isinstance(source, Mapping) else list(source.values())
-    if not isinstance(source, str | os.PathLike) and not all(isinstance(own, Stream) for own in streams):
+    if not isinstance(source, str | os.PathLike) and not all(isinstance(stream, Stream) for stream in streams):
         raise TypeError(
             f"export takes a shard folder, a stream or a dict of streams, not a {type(source).__name__}. "
             "Open a dataset with hfvision.stream, and store items with hfvision.write."
@@ -127,7 +127,7 @@ def export(
         elif wanted is not None:
             source = {name: source[choose_split(name, list(source), "The dict")] for name in wanted}
         with _staging_folder(target) as staging:
-            geojson.write({parse_split(name): own for name, own in source.items()}, staging, report, progress)
+            geojson.write({parse_split(name): stream for name, stream in source.items()}, staging, report, progress)
         report.issue_warnings()
         return target
     with _staging_folder(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:

@@ -33,8 +33,8 @@ def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> N
             for source, track in zip(objects.get("source_track_id", ()), objects.get("track_id", ()), strict=False):
                 if tracks.setdefault((row["video"], source), track) != track:
                     clashing.add(row["video"])
-        places = {video: {frame: n for n, frame in enumerate(sorted(own), 1)} for video, own in numbers.items()}
-        if repeated := [video for video, own in numbers.items() if len(own) > len(places[video])]:
+        places = {video: {frame: n for n, frame in enumerate(sorted(frames), 1)} for video, frames in numbers.items()}
+        if repeated := [video for video, frames in numbers.items() if len(frames) > len(places[video])]:
             raise DataError(
                 f"The video {repeated[0]!r} has a frame twice. Export it without tiles, repeats and namesakes."
             )
