@@ -68,6 +68,15 @@ def only_new_garbage_collected() -> Iterator[None]:
         gc.unfreeze()
 
 
+@cache
+def keep_freed_memory() -> None:
+    """Have glibc keep the buffers of freed images, which it would hand back and fault in again for the next image.
+
+    It does so once it has seen a larger block freed, and learns from blocks of up to 32 MiB.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def scramble(value: Any) -> Any:
     """Mix 64 bits with SplitMix64's finaliser. NumPy's generators do not promise the same numbers in every version."""
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & MASK

@@ -20,7 +20,7 @@ from hfvision.targets.registry import is_picture, marked_pixels, to_row
 from hfvision.tiling.rules import TileRules, check_tileable, decode_once
 from hfvision.transforms.base import Context, Transform, run_transform, sample_rng
 from hfvision.transforms.containers import TransformLike, as_transform, draws_partners
-from hfvision.utils import key_of
+from hfvision.utils import keep_freed_memory, key_of
 
 FIRST_ROWS = 8  # from which the columns of a mapped dataset are found
 _RECENT_ITEMS = 64
@@ -68,6 +68,7 @@ class HostPipeline:
             yield self.apply(part, context)
 
     def apply(self, item: Item[Any], context: Context) -> Item[Any]:
+        keep_freed_memory()
         return item if self.transform is None else run_transform(self.transform, item, context)
 
     @staticmethod

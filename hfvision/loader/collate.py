@@ -18,6 +18,7 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import IMAGE_KINDS, Raster
 from hfvision.errors import name_sample
 from hfvision.loader.batch import Batch
+from hfvision.loader.dataloader_buffers import BatchMemory
 from hfvision.loader.device import NoData, Normalizer
 from hfvision.loader.draft_batch import DraftBatch
 from hfvision.loader.layout import ONLY_THE_BATCH, BatchLayout
@@ -90,8 +91,9 @@ def collate(items: "Sequence[Item[Any] | Mapping[str, Any] | TensorDict]") -> "B
         ```
     """
     samples = [row_item(item) if _is_row(item) else from_user(item) for item in items]
-    fields, buffer = write_pending(sample_fields(samples), partial(np.empty, dtype=np.uint8))
-    return assemble(to_tensors(fields, buffer, torch.from_numpy))
+    memory = BatchMemory()
+    fields, buffer = write_pending(sample_fields(samples), memory.allocate)
+    return assemble(to_tensors(fields, buffer, memory.tensor))
 
 
 def _is_row(sample: Any) -> bool:

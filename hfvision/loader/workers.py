@@ -23,7 +23,7 @@ from hfvision.kernel_cache import KernelServer, ParentLink, has_compiled_since, 
 from hfvision.loader.batch_maker import BatchJob, BatchMaker, PackedBatch
 from hfvision.parallel import no_opencv_threads
 from hfvision.streams.shared_memory import SharedSlots
-from hfvision.utils import no_garbage_collection
+from hfvision.utils import keep_freed_memory, no_garbage_collection
 
 _ROOM_TO_GROW = 1.25
 _FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
@@ -296,6 +296,4 @@ def _start_worker(parent: ParentLink, worker_id: int) -> None:
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     timing.take_seconds()  # discard the timings that the fork copied from the parent
-    # glibc hands freed image buffers back to the system, and faults them in again for the next image, unless it has
-    # seen a larger block freed. It learns from blocks of up to 32 MiB.
-    np.empty(31 * 2**20, np.uint8)
+    keep_freed_memory()
