@@ -12,7 +12,7 @@ import PIL.Image
 from PIL.ExifTags import Base as Tag
 
 from hfvision.codecs.encoded import LINK_MAGIC
-from hfvision.codecs.jpeg.segments import APP1, JPEG_MAGIC, START_OF_SCAN, jpeg_segments
+from hfvision.codecs.jpeg.segments import APP1, JPEG_MAGIC, START_OF_SCAN, jpeg_segments, read_baseline
 from hfvision.codecs.png import PNG_MAGIC, png_chunks
 from hfvision.errors import DataError
 from hfvision.window import Size
@@ -61,6 +61,9 @@ def open_image(data: bytes | memoryview) -> PIL.Image.Image:
 
 
 def read_header(data: bytes, name: str) -> Header:
+    if _is_bare_jpeg(data) and (baseline := read_baseline(data)):  # Pillow takes several times as long
+        check_size(size := (baseline.height, baseline.width), name)
+        return Header(size, 1)
     try:
         with open_image(data) as image:
             if image.format == "EPS":  # decoding would run it, in Ghostscript
@@ -99,9 +102,12 @@ def read_orientation(data: bytes, name: str) -> int:
         return 1
     if data.startswith(PNG_MAGIC) and not any(mark in data for mark in _PNG_METADATA_MARKS):
         return 1
-    if data.startswith(JPEG_MAGIC) and all(marker != APP1 for marker, _, _ in jpeg_segments(data)):
-        return 1
-    return read_header(data, name).orientation
+    return 1 if _is_bare_jpeg(data) else read_header(data, name).orientation
+
+
+def _is_bare_jpeg(data: bytes) -> bool:
+    """Tell whether the file is a JPEG without EXIF or XMP."""
+    return data.startswith(JPEG_MAGIC) and all(marker != APP1 for marker, _, _ in jpeg_segments(data))
 
 
 def check_size(size: Size, name: str) -> None:

@@ -208,7 +208,9 @@ def _keep_pixels(formatter_class: Any, convert: Callable[[np.ndarray], Any]) -> 
         if isinstance(value, dict):  # for which the formatter would set up a progress bar
             return {name: column(formatter, inner) for name, inner in value.items()}
         if not _is_marked(value):
-            return original(formatter, _as_arrays(value))
+            if isinstance(value, list) and isinstance(value := _as_arrays(value), np.ndarray):
+                return convert(value.astype(np.float32) if value.dtype.kind == "f" else value)  # as the formatter does
+            return value if isinstance(value, str) else original(formatter, value)
         if isinstance(value, list):
             return formatter._consolidate([column(formatter, element) for element in value])
         return convert(value)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, Self
 
 import datasets
@@ -25,7 +26,10 @@ from hfvision.integrations.sample_pipeline import (
     worker_info,
 )
 from hfvision.shards.schema import Row
+from hfvision.shards.seek_file import SeekFiles
+from hfvision.storage.urls import local_path
 from hfvision.streams.sources.dataset_reader import HostRows
+from hfvision.streams.sources.dataset_rows import HfvisionRows
 from hfvision.transforms.history import stored_item
 from hfvision.utils import key_of
 
@@ -37,6 +41,8 @@ def map_iterable(
 ) -> datasets.IterableDataset:
     """Apply the pipeline lazily. The first rows are made at once, to declare the features."""
     source = (dataset.decode(False) if dataset.features else dataset).with_format(None)
+    if isinstance(rows, HfvisionRows) and (files := _local_files(dataset._ex_iterable)):
+        rows.seek_tables = SeekFiles(files)
     expand = _Expand(rows, pipeline, Skips(False))
     first = first_rows(partial(expand, values, _Reading(Draw())) for values in source)
     info = declare(first, pipeline.metainfo(rows.metainfo), dataset.features or {})
@@ -169,9 +175,23 @@ class _InArrow(_Expanded):
     _iter_arrow = iter_arrow
 
 
-def _mapped_steps(step: Any) -> list[_Expanded]:
-    inner = [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
-    return [step] * isinstance(step, _Expanded) + [found for part in inner for found in _mapped_steps(part)]
+def _steps(step: Any) -> Iterator[Any]:
+    """Yield a step of an IterableDataset, and all those that it reads from."""
+    yield step
+    for inner in [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", []):
+        yield from _steps(inner)
+
+
+def _mapped_steps(last: Any) -> list[_Expanded]:
+    return [step for step in _steps(last) if isinstance(step, _Expanded)]
+
+
+def _local_files(last: Any) -> list[Path]:
+    """Return the files on this machine that the steps read, as far as they tell."""
+    arguments = (getattr(step, "kwargs", {}) for step in _steps(last))
+    listed = (given.get(name) for given in arguments for name in ("files", "tar_paths"))
+    names = (name for names in listed if isinstance(names, list) for name in names if isinstance(name, str))
+    return [path for path in map(local_path, names) if path]
 
 
 def _is_mapped(dataset: Any) -> bool:

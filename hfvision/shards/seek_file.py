@@ -5,7 +5,10 @@ and the last one ends. A record is a table after its own checksum, which is seed
 """
 
 import hashlib
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +16,9 @@ import xxhash
 
 from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.codecs.seek_tables import CutOffError, make_seek_table
-from hfvision.errors import ShardError, Tally, warn
+from hfvision.errors import DataError, ShardError, Tally, warn
 from hfvision.shards.external import Folder, ShardLocator
-from hfvision.shards.folders import Parts
+from hfvision.shards.folders import Parts, open_folder
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import Shard, StoredFile
 from hfvision.shards.schema import row_images
@@ -23,6 +26,7 @@ from hfvision.shards.schema import row_images
 _WORD = 8
 _LEAST_FILE_BYTES = 4096  # libjpeg-turbo is done with a smaller file before a table is found
 _MOST_SHARE = 0.049
+_MOST_IMAGES_LISTED = 5_000_000  # at 12 bytes each, in every worker
 
 
 class SeekFileWriter:
@@ -85,9 +89,18 @@ class SeekFile:
         return SeekFile, (self._folder, self._file)
 
     def find(self, xxh3: int) -> np.ndarray | None:
-        """Return an image's table, if it has one. A fault in the file costs only speed, so it is a warning."""
+        """Return an image's table, if it has one."""
+        return self._unless_damaged(self._find, xxh3)
+
+    def checksums(self) -> np.ndarray:
+        """Return the (N,) uint64 checksums of the images that have tables."""
+        directory = self._unless_damaged(self._directory)
+        return np.zeros(0, np.uint64) if directory is None else directory[: self._count]
+
+    def _unless_damaged(self, read: Callable[..., np.ndarray | None], *arguments: int) -> np.ndarray | None:
+        """Read from the file. A fault in it costs only speed, so it is a warning."""
         try:
-            return None if self._is_damaged else self._find(xxh3)
+            return None if self._is_damaged else read(*arguments)
         except (ShardError, PermissionError):  # buckets refuse what they do not have
             self._is_damaged = True
             warn(
@@ -96,9 +109,13 @@ class SeekFile:
             )
             return None
 
+    def _directory(self) -> np.ndarray:
+        self._count = self._count or int.from_bytes(self._read(0, _WORD), "little")
+        return self._read(_WORD, _WORD * (2 * self._count + 2)).view("<u8")
+
     def _find(self, xxh3: int) -> np.ndarray | None:
-        self._count = count = self._count or int.from_bytes(self._read(0, _WORD), "little")
-        directory = self._read(_WORD, _WORD * (2 * count + 2)).view("<u8")
+        directory = self._directory()
+        count = self._count
         number = int(directory[:count].searchsorted(np.uint64(xxh3)))
         if number == count or directory.item(number) != xxh3:
             return None
@@ -114,3 +131,42 @@ class SeekFile:
         self._parts = self._parts or self._folder.parts(self._file)
         part = self._parts(slice(start, stop), 0)
         return part if isinstance(part, np.ndarray) else part.fetch(anew=False)
+
+
+class SeekFiles:
+    """Looks up seek tables for rows that do not tell which of some local files they are from."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SeekFiles, (self._paths,)
+
+    @cached_property
+    def _files(self) -> list[SeekFile]:
+        """The seek files of the paths that are shards. There are none if they hold too many images."""
+        paths = set(self._paths)
+        files = []
+        images = 0
+        for path in {path.parent for path in paths}:
+            with suppress(DataError):  # it is no shard folder
+                folder = open_folder(path)
+                for shard in (shard for split in folder.manifest().splits.values() for shard in split.shards):
+                    if shard.seek_tables and path / shard.path in paths:
+                        files.append(SeekFile(folder, shard.seek_tables))
+                        images += shard.rows
+        return files if images <= _MOST_IMAGES_LISTED else []
+
+    @cached_property
+    def _owners(self) -> tuple[np.ndarray, np.ndarray]:
+        """All checksums in ascending order, and the number of the file that has each."""
+        listed = [file.checksums() for file in self._files]
+        checksums = np.concatenate([np.zeros(0, np.uint64), *listed])
+        order = checksums.argsort()
+        return checksums[order], np.arange(len(listed), dtype=np.int32).repeat(list(map(len, listed)))[order]
+
+    def find(self, xxh3: int) -> np.ndarray | None:
+        """Return an image's table, if it has one."""
+        checksums, owners = self._owners
+        number = checksums.searchsorted(np.uint64(xxh3))
+        return self._files[owners[number]].find(xxh3) if number < len(owners) else None

@@ -9,10 +9,12 @@ from torch.utils.data import DataLoader
 
 import hfvision
 from hfvision import transforms as T
+from hfvision.codecs.jpeg import regions
 from hfvision.targets.registry import to_row
 from tests.integrations.shared import FIXED, TILES, assert_fresh, drawn, unbatched
 from tests.support.coco import load
 from tests.support.hosts import NAMES, assert_same_rows, draw, foreign, foreign_boxes
+from tests.support.images import encode, texture
 from tests.support.tiffs import save_geotiff, values
 
 
@@ -146,3 +148,20 @@ def test_writing_keeps_no_data_and_the_georeference_or_is_refused(tmp_path):
     streamed = datasets.load_dataset("hfvision/image_folder", streaming=True, **options)
     with pytest.raises(ValueError, match="lost the no-data value"):
         hfvision.write(hfvision.map_dataset(streamed, flip), tmp_path / "streamed", progress=False)
+
+
+@pytest.mark.parametrize("container", ["arrow", "parquet", "tar"])
+def test_streamed_rows_of_local_shards_are_decoded_by_their_seek_tables(tmp_path, monkeypatch, container):
+    photos = [encode(texture(300, 420 + number), "JPEG", orientation=1 + 5 * (number % 2)) for number in range(4)]
+    items = [hfvision.ImageWithLabel(photo, 0, key=str(number)) for number, photo in enumerate(photos)]
+    items.append(hfvision.ImageWithLabel(encode(texture(60, 70), "PNG"), 0, key="without a table"))
+    shards = hfvision.write(items, tmp_path / "out", format=container, classes=["owl"], shard_size=1, progress=False)
+    crop = T.CenterCrop((30, 50))
+    expected = {item.key: crop(item).image for item in items}
+    rows = datasets.load_dataset(str(shards), split="train", streaming=True).shuffle(seed=1)
+    mapped = hfvision.map_dataset(rows, crop)
+    windows = []
+    decode = regions.decode_into
+    monkeypatch.setattr(regions, "decode_into", lambda *given: windows.append(given[2]) or decode(*given))
+    np.testing.assert_equal({row["key"]: row["image"] for row in mapped}, expected)
+    assert [sorted(window.size) for window in windows] == [[30, 50]] * 4
