@@ -221,7 +221,7 @@ def export(
     storage_option: StorageOptions = None,
     progress: ProgressOption = True,
 ) -> None:
-    """Write a shard folder as COCO, VOC, YOLO, DOTA or class folders. Warnings name what the format cannot hold."""
+    """Write a shard folder as COCO, VOC, YOLO, DOTA, MOT, GeoJSON or class folders. Warnings name what is lost."""
     with plain_messages():
         options = parse_storage_options(storage_option or [])
         written = hfvision.export(folder, out, format, splits=split or None, storage_options=options, progress=progress)

@@ -169,7 +169,8 @@ def draw_bounding_boxes(
         colors: One colour, or one for each box. A colour is (red, green, blue) from 0 to 255, or a CSS name.
         width: The line width in pixels. The default grows with the image.
         fill: Whether to tint the inside of each box.
-        font_size: The text size in pixels, or 0 for no text. The default grows with the line width.
+        font_size: The text size in pixels, or 0 for no text. The default grows with the line width. Letters beyond
+            ASCII need a system font such as DejaVu or Noto, or else they lose their accents or are escaped.
         min_score: Boxes that score less are not drawn.
         first_label: The label of the first class. Give 1 for the output of torchvision's detectors.
 

@@ -174,7 +174,9 @@ def webdataset_stage(
     raw or decoded, but raw is faster, since an image is then decoded only as far as needed.
 
     Each item is also a dict, for `to_tuple`, `map_dict` and `batched`. Its members are named as a mapped row's columns,
-    such as "image" and "label", and "jpg" and "cls" stand for those two.
+    such as "image" and "label", and "jpg" and "cls" stand for those two. Until it is batched, it also answers to
+    "png", "txt", "mask.png", "target" and the name of any extra. It unpacks as `image, target`, so take its names from
+    `keys()`. Once `map_dict` has changed a member, it is only a dict.
 
     Each pass draws afresh. The stage does not know the epoch, so a function's `epoch` parameter needs a default.
     Transforms that mix images choose among the worker's last 64 samples.

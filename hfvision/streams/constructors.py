@@ -76,7 +76,7 @@ def stream(
     `transform`, `target_transform` and `item_transform` run in that order. Each may be a transform, or a function that
     returns the same kind of value as it gets. If the target has geometry, such as boxes or masks, only `item_transform`
     may move pixels. hfvision refuses its own geometric transforms elsewhere, but in a function of yours it can notice
-    only a change of size.
+    only a flip or a change of size.
 
     Args:
         source: A shard folder or its URL. A folder or archive of annotated images, as for `build`. WebDataset tars or

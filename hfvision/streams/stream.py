@@ -428,8 +428,9 @@ class Stream(Generic[Sample]):
             A stream of TensorDicts in torchmil's layout. `X` is (N, C, h, w) float32, from 0 to 1 for uint8 images.
             No-data is 0, and stays 0 under `normalize`. Crowds are not counted as objects.
             `coords` is (N, 2), each tile's row and column. With annotations, `y_inst` is (N,): the largest class in a
-            tile's mask, or the largest label of its objects plus 1, with 0 for none. `Y` is the image's label (-1 if it
-            has none), or else the largest of `y_inst`. `adj` is (N, N), and sparse above 1,024 tiles.
+            tile's mask, or the largest label of its objects plus 1, with 0 for none and -1 where the mask is all
+            ignored. `Y` is the image's label (-1 if it has none), or else the largest of `y_inst`. `adj` is (N, N), and
+            sparse above 1,024 tiles.
 
         Example:
             ```python
@@ -468,8 +469,8 @@ class Stream(Generic[Sample]):
 
         Args:
             transform: A transform, or any function from item to item. If the function has a parameter named `rng`, it
-                gets the sample's NumPy generator, and one named `epoch` gets the epoch. A dict of transforms is the
-                same as `views`.
+                gets the sample's NumPy generator, and one named `epoch` gets the epoch, whatever their defaults. A
+                dict of transforms is the same as `views`.
 
         Example:
             ```python

@@ -141,7 +141,8 @@ def write(
         format: "arrow", "tar" or "parquet". The default is the format that `out` has, or else "arrow".
         image_codec: The codec of images that were changed; the others keep their bytes. It is "png" (the default),
             "jpeg" at quality 95, or "original", with which a JPEG that was only shrunk stays a JPEG. "tiled" applies
-            to all images, as in `build`. Masks are always lossless.
+            to all images, as in `build`. Masks are always lossless. A TIFF takes the place of a PNG where that keeps a
+            georeference or a pixel size, which a JPEG loses.
         max_size: The longest side to store, in pixels. Shrunk JPEGs stay JPEGs only with `image_codec="original"`.
         seek_tables: Whether to make the seek tables with which JPEGs are decoded by region, as in `build`.
         shard_size: The approximate size of a shard: bytes, or text such as "500MB". A stream is cut by the size of a

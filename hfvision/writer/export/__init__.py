@@ -1,4 +1,4 @@
-"""`export`: writes a shard folder or a stream as COCO, VOC, YOLO, DOTA, GeoJSON or class folders."""
+"""`export`: writes a shard folder or a stream as COCO, VOC, YOLO, DOTA, MOT, GeoJSON or class folders."""
 
 import os
 import shutil
@@ -76,7 +76,7 @@ def export(
     storage_options: dict[str, Any] | None = None,
     progress: bool = True,
 ) -> Path:
-    """Write shards or streams as COCO, VOC, YOLO, DOTA, GeoJSON or class folders.
+    """Write shards or streams as COCO, VOC, YOLO, DOTA, MOT, GeoJSON or class folders.
 
     Each kind of data that the format cannot hold gives one `DataWarning`. A task that it cannot hold is a `DataError`.
     Files appear in `out` once all are written. A failed export removes its files, and the next export removes those
