@@ -6,7 +6,7 @@ from hfvision.data.metainfo import hex_colors
 from hfvision.formats.common.class_names import parse_names
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.downloads import Download
-from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.file_tree import FileTree, by_paths
 from hfvision.formats.common.masks import MaskRules, semantic_contents
 from hfvision.formats.common.raster_pairs import MASK_WORDS, find_rasters
 from hfvision.formats.common.records import Contents
@@ -43,13 +43,8 @@ PALETTE = hex_colors(
     B8FF00 0085FF FFD600 19C2C2 66FF00 5C00FF
     """
 )
-_DOWNLOADS = [
-    Download(
-        "http://data.csail.mit.edu/places/ADEchallenge/ADEChallengeData2016.zip",
-        "219e1696abb36c8ba3a3afe7fb2f4b4606a897c7",
-        ("train", "validation"),
-    )
-]
+_URL = "http://data.csail.mit.edu/places/ADEchallenge/ADEChallengeData2016.zip"
+_DOWNLOADS = [Download(_URL, "219e1696abb36c8ba3a3afe7fb2f4b4606a897c7", ("train", "validation"))]
 
 
 def read(files: FileTree, *, img_dir: PathOption = None, ann_dir: PathOption = None) -> Contents:
@@ -66,8 +61,8 @@ DATASETS = {
         read,
         "semantic",
         _DOWNLOADS,
-        own_names="ADEChallengeData2016.*",
-        sniff=dataset_with("/adechallengedata2016/"),
+        official_names="ADEChallengeData2016.*",
+        sniff=by_paths("/adechallengedata2016/"),
         passes_over=r"objectinfo|scenecategories|/testing/",
     )
 }

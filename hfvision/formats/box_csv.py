@@ -5,21 +5,20 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Literal, NamedTuple
 
 from hfvision.errors import DataError, choices
 from hfvision.formats.common import limits
-from hfvision.formats.common.annotations import ONE_CLASS, Annotation, Points, Shape, as_points, corners, turn_points
+from hfvision.formats.common.annotations import ONE_CLASS, Annotation, Points, Shape, as_points, turned_box
 from hfvision.formats.common.class_names import by_number, distinct_names, plain_name
-from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
 from hfvision.formats.common.extra_fields import MISSING, Cell
 from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, excerpt, has_all
 from hfvision.formats.common.images import is_image_name
 from hfvision.formats.common.pairs import path_parts
-from hfvision.formats.common.parsers import SPREADSHEET_ERROR, Line, number, whole_number
+from hfvision.formats.common.parsers import SPREADSHEET_ERROR, Line, number, stated_size
 from hfvision.formats.common.report import OptionError
 from hfvision.formats.common.tables import (
     ROLES,
@@ -54,26 +53,16 @@ _BOX_FORMS: tuple[tuple[tuple[str, ...], BoxFormat | None], ...] = (
     (("bbox",), None),
 )
 _OPEN_IMAGES = ("imageid", "labelname")
-_MAKESENSE = [
-    "label_name",
-    "bbox_x",
-    "bbox_y",
-    "bbox_width",
-    "bbox_height",
-    "image_name",
-    "image_width",
-    "image_height",
-]
+_MAKESENSE_BOX = ["bbox_x", "bbox_y", "bbox_width", "bbox_height"]
+_MAKESENSE = ["label_name", *_MAKESENSE_BOX, "image_name", "image_width", "image_height"]
 _RETINANET = ["image", "xmin", "ymin", "xmax", "ymax", "label"]
 _AUTOML = ["image", "label", "xmin", "ymin", "", "", "xmax", "ymax", "", ""]
+_AUTOML_BOX = r"[^,]+(,[\d.]+){2}(,[\d.]*){2}(,[\d.]+){2}"
 _NUMBER = r"""( *[,;\t|] *"?-?[\d.]+(e[-+]?\d+)?"?)"""
 # The tables without a header, each by one of its lines.
 _LAYOUTS = {
-    r"^(train(ing)?|validat(e|ion)|test|unassigned|),[^,]+,[^,]+(,[\d.]+){2}(,[\d.]*){2}(,[\d.]+){2}": [
-        "split",
-        *_AUTOML,
-    ],
-    r"^\w+://[^,]+,[^,]+(,[\d.]+){2}(,[\d.]*){2}(,[\d.]+){2}": _AUTOML,
+    rf"^(train(ing)?|validat(e|ion)|test|unassigned|),[^,]+,{_AUTOML_BOX}": ["split", *_AUTOML],
+    rf"^\w+://[^,]+,{_AUTOML_BOX}": _AUTOML,
     rf"^[^,;\t|\n]+{_NUMBER}{{4}} *[,;\t|][^,;\t|\n]+\.[a-z]\w{{2,3}}\"?{_NUMBER}{{2}}$": _MAKESENSE,
     rf"""^[^\n]+\.[a-z]\w{{2,3}}"?{_NUMBER}{{4}} *[,;\t|][^,;\t|\n]+[,;\t|]?$""": _RETINANET,
 }
@@ -98,19 +87,17 @@ def _parse(
     normalized_boxes: bool | None = None,
     angle_format: AngleFormat | None = None,
 ) -> Iterator[Annotation]:
-    file, report = document.file, document.report
-    chosen = (
-        {"category" if role == "label" else role: columns[role] for role in columns}
-        if isinstance(columns, dict)
-        else {}
-    )
+    """Read a table's rows as the shapes of their images."""
+    file = document.file
+    report = document.report
+    roles = columns if isinstance(columns, dict) else {}
+    chosen = {"category" if role == "label" else role: name for role, name in roles.items()}
     header, rows = _read_rows(document, columns, chosen)
     is_open_images = set(_OPEN_IMAGES) <= set(header)
     layout = _find_layout(header, rows, chosen, box_format, file)
     rows = _with_decimal_points(rows, layout)
-    unused = [
-        name for name in header if name not in (layout.image, layout.label, *layout.box, *layout.size, layout.angle, "")
-    ]
+    used = (layout.image, layout.label, *layout.box, *layout.size, layout.angle, "")
+    unused = [name for name in header if name not in used]
     split_columns = find_split_columns([row for _, row in rows], unused, document.split, document.is_alone)
     others = [name for name in unused if name not in split_columns]
     _check_label_column(document, layout, rows, others, is_certain="category" in chosen or is_open_images)
@@ -141,10 +128,10 @@ def _parse(
     by_image = defaultdict(list)
     for line, row in rows:
         by_image[cell_text(row, layout.image)].append((line, row))
-    for name, own_rows in by_image.items():
-        line, first = own_rows[0]
+    for name, image_rows in by_image.items():
+        line, first = image_rows[0]
         with report.catching("bad_annotation", line):
-            if len(stated := {stated_split(row, split_columns, at) for at, row in own_rows}) > 1:
+            if len(stated := {stated_split(row, split_columns, at) for at, row in image_rows}) > 1:
                 raise DataError(f"{line}: the rows of {name!r} have the splits {sorted(stated)}. Give them one.")
             split = stated.pop() or document.split
             if is_open_images and not document.images.find_any_suffix(name, file.folder, split):
@@ -152,26 +139,24 @@ def _parse(
                 report.warning("missing_image", line, message, "")
                 continue
             image = document.image(name, line, split=split)
-            height, width = [whole_number(cell_text(first, name) or "0", line) for name in layout.size] or (0, 0)
-            shapes = filter(None, report.read_all(own_rows, lambda pair: read_shape(*pair), lambda pair: pair[0]))
-            yield Annotation(
-                image, line, list(shapes), split=split, declared=(height, width) if height and width else None
-            )
+            height, width = [cell_text(first, column) for column in layout.size] or ("", "")
+            size = stated_size(height, width, line)
+            shapes = report.read_all(image_rows, lambda pair: read_shape(*pair), lambda pair: pair[0])
+            yield Annotation(image, line, list(filter(None, shapes)), split=split, declared=size)
     if not document.classes:
         document.listed.classes += _class_order(document, titles, {plain_name(label) for label in drawn})
 
 
 def _read_rows(document: Document, columns: ColumnsOption, chosen: Mapping[str, str | None]) -> tuple[list[str], _Rows]:
     """Read a table's header, or find its layout if it has none, and a row for each box."""
-    file, text = document.file, excerpt(document.file)
+    file = document.file
+    text = excerpt(file)
     known = set() if isinstance(columns, list) else {*_KNOWN_COLUMNS, *map(column_name, filter(None, chosen.values()))}
     is_open_images = has_all(text, *_OPEN_IMAGES)
     limit = limits.OPEN_IMAGES_TABLE if is_open_images else limits.TEXT
     table = Table(file, document.report, known, limit, _FEWEST_KNOWN_COLUMNS)
     if table.is_typed:
-        rows = [
-            pair for pairs in document.report.read_each(table, _one_row_a_box, lambda pair: pair[0]) for pair in pairs
-        ]
+        rows = list(chain.from_iterable(document.report.read_each(table, _one_row_a_box, lambda pair: pair[0])))
         return list(dict.fromkeys(name for _, row in rows for name in row)), rows
     if len(known.intersection(table.header)) >= _FEWEST_KNOWN_COLUMNS:
         for name in known:
@@ -179,9 +164,8 @@ def _read_rows(document: Document, columns: ColumnsOption, chosen: Mapping[str, 
         return table.header, list(_drop_absent_images(table, document) if is_open_images else table)
     usual = next((header for pattern, header in _LAYOUTS.items() if has_all(text, pattern)), _RETINANET)
     header = list(map(column_name, columns)) if isinstance(columns, list) else usual
-    remedy = f"It is read as {', '.join(header)}. Correct it, or " + (
-        "`columns`." if isinstance(columns, list) else "name the columns with `columns`."
-    )
+    other_way = "`columns`" if isinstance(columns, list) else "name the columns with `columns`"
+    remedy = f"It is read as {', '.join(header)}. Correct it, or {other_way}."
 
     def read(given: tuple[Line, list[str]]) -> tuple[Line, TableRow]:
         line, cells = given
@@ -250,11 +234,8 @@ def _find_layout(
             f"{file} has the columns {', '.join(header)}, among which no {'box' if not roles else 'image'} is known. "
             f"Name each of them in columns, as in {{'image': 'photo', 'label': 'kind', 'xmin': 'a', ...}}."
         )
-    box = (
-        _FOUR_CORNERS
-        if set(_FOUR_CORNERS) <= set(header) and "xmax" not in chosen
-        else tuple(map(found.__getitem__, roles))
-    )
+    has_corners = set(_FOUR_CORNERS) <= set(header) and "xmax" not in chosen
+    box = _FOUR_CORNERS if has_corners else tuple(found[role] for role in roles)
     size = (found["height"], found["width"]) if {"width", "height"} <= found.keys() else ()
     layout = _Layout(found["image"], found.get("category"), box, stated or "xywh", size, found.get("angle"))
     numbers = [(row, _numbers(_box_cells(row, layout))) for _, row in rows[:1000]]
@@ -301,6 +282,7 @@ def _with_decimal_points(rows: _Rows, layout: _Layout) -> _Rows:
 
 
 def _check_label_column(document: Document, layout: _Layout, rows: _Rows, others: list[str], is_certain: bool) -> None:
+    """Refuse a table in which no column, or more than one, may give the classes."""
     if not layout.label and others and len(document.classes) != 1:
         raise DataError(
             f"{document.file} has no known column of classes. If it is among {', '.join(others)}, name it, as in "
@@ -313,6 +295,7 @@ def _check_label_column(document: Document, layout: _Layout, rows: _Rows, others
 
 
 def _refuse_shares(rows: _Rows, layout: _Layout, file: File) -> Literal[False]:
+    """Refuse coordinates that look like shares of the image's sides."""
     numbers = [value for _, row in rows for value in _numbers(_box_cells(row, layout))]
     if numbers and max(numbers) < 2 and any(value % 1 for value in numbers):
         raise DataError(
@@ -336,6 +319,7 @@ def _read_angle(row: TableRow, column: str | None, angle_format: AngleFormat | N
 
 
 def _outline(numbers: Sequence[float], box_format: BoxFormat, degrees: float, size: Size) -> Points:
+    """Return the corners of a box. Its numbers are multiplied by the sides of `size`."""
     points = [(x * size[1], y * size[0]) for x, y in as_points(numbers)]
     if len(points) > 2:
         return points
@@ -343,8 +327,7 @@ def _outline(numbers: Sequence[float], box_format: BoxFormat, degrees: float, si
     if box_format == "cxcywh":
         x, y = x - third / 2, y - fourth / 2
     right, bottom = (third, fourth) if box_format == "xyxy" else (x + third, y + fourth)
-    box = corners(x, y, right, bottom)
-    return turn_points(box, degrees, (x + right) / 2, (y + bottom) / 2) if degrees else box
+    return turned_box(x, y, right, bottom, degrees)
 
 
 def _is_group(cell: Any, line: Line) -> int:
@@ -356,19 +339,19 @@ def _is_group(cell: Any, line: Line) -> int:
 
 def _class_order(document: Document, titles: dict[str, str], used: set[str]) -> Iterable[str]:
     """Return the classes in the order of Open Images' list or of RetinaNet's table of labels. Empty if neither fits."""
-    files, report = document.files, document.report
+    files = document.files
+    report = document.report
     if titles and (unlisted := sorted(used - titles.keys())):
         message = f"The list of classes in {files.root} lacks {len(unlisted)}, such as {unlisted[0]!r}."
         report.warning("bad_annotation", files.root, f"{message} They come last, named as the table has them.")
     for file in (file for file in files if re.fullmatch(r"class(es|2id|_?map(ping)?)\.csv", file.name.lower())):
         labels = {plain_name(name): label for name, label in _first_two_cells(file, files) if label.isdecimal()}
-        if used <= labels.keys() and not titles:
+        if titles:
+            continue
+        if used <= labels.keys():
             return sorted(labels, key=lambda name: int(labels[name]))
-        if not titles:
-            message = (
-                f"{file} gives no label for the class {min(used - labels.keys())!r}, so its order is not followed."
-            )
-            report.warning("left_out", file, f"{message} Add a row with that name and a number.")
+        message = f"{file} gives no label for the class {min(used - labels.keys())!r}, so its order is not followed."
+        report.warning("left_out", file, f"{message} Add a row with that name and a number.")
     return titles.values()
 
 
@@ -407,6 +390,4 @@ def _is_box_table(text: str) -> bool:
 
 
 _FORMAT = DocumentFormat("table of boxes", TABLE_SUFFIXES, _is_box_table, _parse, sort_key=by_number)
-DATASETS = {
-    "box_csv": Declaration(_FORMAT, "boxes, rotated boxes", sniff=_FORMAT.sniff, passes_over="class-descriptions")
-}
+DATASETS = {"box_csv": _FORMAT.declare("boxes, rotated boxes", passes_over="class-descriptions")}

@@ -13,16 +13,23 @@ from hfvision.errors import DataError
 from hfvision.formats.common import limits
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
-from hfvision.formats.common.file_tree import FileTree, dataset_with
-from hfvision.formats.common.images import RowImage, Sample, encode_png, image_records
+from hfvision.formats.common.file_tree import FileTree, by_paths
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents
 from hfvision.formats.common.mask_files import read_mask
 from hfvision.formats.common.masks import MaskRules, mask_values
-from hfvision.formats.common.objects import Coordinate, ObjectFields, check_outline, instance_objects, object_column
+from hfvision.formats.common.objects import (
+    Coordinate,
+    ObjectFields,
+    check_outline,
+    instance_objects,
+    object_column,
+    object_columns,
+)
 from hfvision.formats.common.parsers import read_text
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import USUAL_SPLITS, group_by_split, split_of
-from hfvision.shards.schema import Row, image_features, mask_fields, object_features
+from hfvision.shards.schema import Row, mask_fields
 
 CityscapesTarget = Literal["semantic", "instance", "polygon", "color"]
 
@@ -88,27 +95,23 @@ def read(
     if not images:
         raise DataError(f"{files.root} holds no *_leftImg8bit.png. Put leftImg8bit_trainvaltest.zip there.")
     _check_masks_without_images(by_name, {split for split, _ in images}, mode, report)
+    make_sample = partial(_make_sample, mode, sorted(kinds), by_name)
     splits = {}
     wanted = [entry for entry in images if entry[0] not in _UNANNOTATED_SPLITS[mode]]
     for split, found in group_by_split(wanted, str, "Move it into the folder of a split.", report).items():
-        names = [{kind: _annotation_name(image, mode, kind, by_name) for kind in sorted(kinds)} for image in found]
-        if split == "test" and not any(name["semantic"].lower() in by_name for name in names):
+        masks = (_annotation_name(image, mode, "semantic", by_name).lower() for image in found)
+        if split == "test" and by_name.keys().isdisjoint(masks):
             report.warning("left_out", files.root, f"Left out the test split of {files.root}, which has no masks.")
             continue
-        named = zip(found, names, strict=True)
-        splits[split] = report.read_each(
-            named, lambda pair: _make_sample(*pair, by_name), lambda pair: pair[0], kind="no_annotation"
-        )
+        splits[split] = report.read_each(found, make_sample, kind="no_annotation")
     columns = {"semantic": Image()}
     if "instance" in kinds:
-        objects = object_features(_RULES.classes, fields=mask_fields())
-        columns |= {"instance": Image(), "image_id": Value("int64"), "objects": objects}
+        columns |= {"instance": Image()} | object_columns(_RULES.classes, mask_fields())
     if "polygon" in kinds:
         columns["polygons"] = {"label": List(Value("string")), "points": List(List(Value("float64")))}
     if "color" in kinds:
         columns["color"] = Image()
-    records = image_records(files, splits, with_ids="instance" in kinds)
-    return Contents(image_features(**columns), _RULES.metainfo(), records)
+    return image_contents(files, _RULES.metainfo(), splits, columns)
 
 
 def _check_masks_without_images(
@@ -144,7 +147,8 @@ def _annotation_name(image: File, mode: str, kind: str, by_name: dict[str, File]
     return other if kind == "semantic" and name.lower() not in by_name and other.lower() in by_name else name
 
 
-def _make_sample(image: File, names: dict[str, str], by_name: dict[str, File]) -> Sample:
+def _make_sample(mode: str, kinds: list[str], by_name: dict[str, File], image: File) -> Sample:
+    names = {kind: _annotation_name(image, mode, kind, by_name) for kind in kinds}
     for name in names.values():
         if name.lower() not in by_name:
             raise DataError(
@@ -160,9 +164,8 @@ def _read_columns(annotations: dict[str, File], image: RowImage) -> Row:
     row: Row = {"semantic": encode_png(rules.labels(mask, image))}
     if file := annotations.get("instance"):
         ids = mask_values(read_mask(file, image), file).astype(np.uint16)
-        row |= {"instance": encode_png(ids)} | object_column(
-            list(instance_objects(ids, _describe_instance)), mask_fields()
-        )
+        row["instance"] = encode_png(ids)
+        row |= object_column(instance_objects(ids, _describe_instance), mask_fields())
     if file := annotations.get("polygon"):
         row["polygons"] = _read_polygons(file)
     if file := annotations.get("color"):
@@ -208,6 +211,6 @@ DATASETS = {
         "leftImg8bit_trainextra.zip.",
         config_option="mode",
         passes_over=r"_(gtfine|gtcoarse)_|_(left|right)img|_disparity|_camera|_vehicle",
-        sniff=dataset_with(r"_leftimg8bit\.png$", "_gt(fine|coarse)_"),
+        sniff=by_paths(r"_leftimg8bit\.png$", "_gt(fine|coarse)_"),
     )
 }

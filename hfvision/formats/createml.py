@@ -5,12 +5,9 @@ from typing import Any
 
 import msgspec
 
-from hfvision.formats.common import limits
 from hfvision.formats.common.annotations import Annotation, Shape, corners
 from hfvision.formats.common.class_names import plain_name
-from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
-from hfvision.formats.common.file_tree import finder_of
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, read_json
 from hfvision.formats.common.report import Location
@@ -31,7 +28,7 @@ class _Object(msgspec.Struct):
 
 
 def _parse(document: Document) -> Iterator[Annotation]:
-    entries = convert_json(read_json(document.file, limits.TEXT), list[dict[str, Any]], document.file)
+    entries = read_json(document.file, list[dict[str, Any]])
     for number, entry in enumerate(entries, 1):
         with document.report.catching("bad_annotation", place := Location(document.file, f"image {number}")):
             # Apple's manual has the second names, and the labelling tools write the first.
@@ -45,5 +42,4 @@ def _parse(document: Document) -> Iterator[Annotation]:
             yield Annotation(image, place, shapes)
 
 
-_FORMAT = DocumentFormat("JSON file of Create ML", (".json",), finder_of(_MARK), _parse)
-DATASETS = {"createml": Declaration(_FORMAT, "boxes", sniff=_FORMAT.sniff)}
+DATASETS = {"createml": DocumentFormat("JSON file of Create ML", (".json",), _MARK, _parse).declare("boxes")}

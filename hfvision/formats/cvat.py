@@ -27,11 +27,9 @@ from hfvision.formats.common.annotations import (
     turn_points,
 )
 from hfvision.formats.common.class_names import plain_name
-from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
 from hfvision.formats.common.extra_fields import Cell
 from hfvision.formats.common.file import File, single_file
-from hfvision.formats.common.file_tree import finder_of
 from hfvision.formats.common.parsers import number, read_xml, whole_number
 from hfvision.formats.common.report import Location, Reporter
 from hfvision.formats.common.splits import is_split_name
@@ -395,5 +393,5 @@ def _read_skeleton(svg: str) -> Iterator[tuple[str, str]]:
     return ((names[start], names[end]) for start, end in edges if start in names and end in names)
 
 
-_FORMAT = DocumentFormat("XML file of CVAT", (".xml",), finder_of(_MARK), _parse)
-DATASETS = {"cvat": Declaration(_FORMAT, "boxes, masks, keypoints, rotated boxes, labels", sniff=_FORMAT.sniff)}
+_FORMAT = DocumentFormat("XML file of CVAT", (".xml",), _MARK, _parse)
+DATASETS = {"cvat": _FORMAT.declare("boxes, masks, keypoints, rotated boxes, labels")}

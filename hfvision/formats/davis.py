@@ -7,17 +7,16 @@ from functools import partial
 import msgspec
 
 from hfvision.errors import DataError
-from hfvision.formats.common import limits
 from hfvision.formats.common.annotations import ONE_CLASS
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.file_tree import FileTree, by_paths
 from hfvision.formats.common.images import RowImage, Sample, fixed_columns, image_files
 from hfvision.formats.common.mask_files import MaskPixels, read_mask
 from hfvision.formats.common.masks import mask_values
 from hfvision.formats.common.objects import ObjectFields, instance_objects
-from hfvision.formats.common.parsers import convert_json, read_json, read_lines
+from hfvision.formats.common.parsers import read_json, read_lines
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.splits import split_of
 from hfvision.formats.common.videos import Every, TrackedFrames, leave_out_frames, numbered_frames
@@ -50,19 +49,20 @@ def read(files: FileTree, *, ann_dir: str | None = None, every: Every = 1) -> Co
     ]
     if not places:
         raise DataError(f"{files.root} holds no masks such as Annotations/VIDEO/00000.png. Check data_dir.")
-    metas = {file.folder: convert_json(read_json(file, limits.TEXT), _Meta, file) for file in files.named("meta.json")}
+    metas = {file.folder: read_json(file, _Meta) for file in files.named("meta.json")}
     videos = (video for meta in metas.values() for video in meta.videos.values())
-    classes = sorted({plain_name(track.category) for video in videos for track in video.objects.values()}) or [
-        ONE_CLASS
-    ]
+    categories = {plain_name(track.category) for video in videos for track in video.objects.values()}
+    classes = sorted(categories) or [ONE_CLASS]
     listed = _listed_splits(files)
     tracked = TrackedFrames(files, mask_fields())
     seen: dict[tuple[str, str], str] = {}
     for place in places:
-        folder, root, inner, name = place[0], *place.groups()
+        folder = place[0]
+        root, inner, name = place.groups()
         if (first := seen.setdefault((root, name), folder)) != folder:
             raise DataError(f"{files.root} has masks of {name} in {first} and in {folder}. Choose one with ann_dir.")
-        masks, frames = folders[folder], by_lower.get(f"{root}jpegimages/{inner}".lower(), {})
+        masks = folders[folder]
+        frames = by_lower.get(f"{root}jpegimages/{inner}".lower(), {})
         files.report.account_for(*masks.values(), *frames.values())
         for mask in (mask for number, mask in masks.items() if number not in frames):
             files.report.error("missing_image", mask, f"{mask} has no frame in JPEGImages. Add it, or take this out.")
@@ -122,11 +122,8 @@ def _is_black_and_white(mask: MaskPixels) -> bool:
     return min(mask.colors.get(_VOID, [_VOID])) == _VOID and bool(((mask.values == 0) | (mask.values == _VOID)).all())
 
 
-def _sniff(listing: Listing) -> Fit:
-    return Fit.DATASET.when(listing.has(r"/annotations\w*/.+/\d+\.png$") and listing.has(r"/jpegimages/.+/\d+\.jpe?g$"))
-
-
+_SNIFF = by_paths(r"/annotations\w*/.+/\d+\.png$", r"/jpegimages/.+/\d+\.jpe?g$")
 DATASETS = {
-    "davis": Declaration(read, "masks with tracks", sniff=_sniff, format="davis", passes_over="scribbles/"),
-    "youtube_vos": Declaration(read, "masks with tracks", sniff=_sniff, format="davis"),
+    "davis": Declaration(read, "masks with tracks", sniff=_SNIFF, format="davis", passes_over="scribbles/"),
+    "youtube_vos": Declaration(read, "masks with tracks", sniff=_SNIFF, format="davis"),
 }

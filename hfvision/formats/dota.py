@@ -9,7 +9,7 @@ from hfvision.formats.common.annotations import Shape, as_points
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import LabelFileFormat
-from hfvision.formats.common.file_tree import Fit, Listing
+from hfvision.formats.common.file_tree import Fit, Listing, by_text
 from hfvision.formats.common.parsers import Line, number, whole_number
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import USUAL_SPLITS
@@ -49,7 +49,7 @@ def _parse_line(line: Line, report: Reporter) -> Shape | None:
 def _sniff(listing: Listing) -> Fit:
     """Look for eight coordinates and a class. A numeric class counts only in labelTxt, since YOLO's rows look so."""
     class_start = r"\S" if listing.has("/labeltxt/") else r"[^\W\d]"
-    return Fit.FORMAT.when(listing.shows(".txt", rf"^[ \t]*(-?[\d.]+[ \t]+){{8}}{class_start}"))
+    return by_text(".txt", rf"^[ \t]*(-?[\d.]+[ \t]+){{8}}{class_start}")(listing)
 
 
 DATASETS = {

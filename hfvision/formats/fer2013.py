@@ -4,20 +4,19 @@ from collections import defaultdict
 from functools import partial
 
 import numpy as np
-from datasets import ClassLabel, Value
+from datasets import Value
 
-from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError, choices
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File, single_file
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.packed_arrays import pixel_row
+from hfvision.formats.common.file_tree import FileTree, Fit, by_text
+from hfvision.formats.common.packed_arrays import label_contents, pixel_row
 from hfvision.formats.common.parsers import Line, whole_number
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import split_of
 from hfvision.formats.common.tables import Table
-from hfvision.shards.schema import Row, image_features
+from hfvision.shards.schema import Row
 
 _CLASSES = ("Angry", "Disgust", "Fear", "Happy", "Sad", "Surprise", "Neutral")
 _SIDE = 48
@@ -44,13 +43,12 @@ def read(files: FileTree) -> Contents:
                 columns = {"label": _parse_label(cells.get("emotion", ""), line), "usage": usage}
                 load = partial(_make_row, f"{file.stem}/{number:05d}", cells["pixels"], line, columns)
                 splits[row_split].append(Record(_SIDE**2, load, line))
-    features = image_features(label=ClassLabel(names=list(_CLASSES)), usage=Value("string"))
-    return Contents(features, with_classes("classification", _CLASSES), splits)
+    return label_contents(_CLASSES, splits, usage=Value("string"))
 
 
 def _find_tables(files: FileTree) -> list[File]:
     for names in _LAYOUTS:
-        if found := [file for name in names if (file := single_file(files.named(name), name))]:
+        if found := [file for name in names if (file := files.one(name, name))]:
             return found
     if not (lone := single_file([file for file in files if file.suffix == ".csv"], "the table of faces")):
         raise DataError(f"{files.root} holds no fer2013.csv, icml_face_data.csv or train.csv. Check data_dir.")
@@ -82,20 +80,16 @@ def _make_row(key: str, pixels: str, line: Line, columns: Row, _: Reporter) -> R
     return pixel_row(key, values.astype(np.uint8).reshape(_SIDE, _SIDE)) | columns
 
 
-def sniff(listing: Listing) -> Fit:
-    return Fit.DATASET.when(listing.shows(".csv", r"\bpixels\b", r"(\d{1,3} ){200}"))
-
-
 DATASETS = {
     "fer2013": Declaration(
         read,
         "label",
         splits=("train", "test"),
-        sniff=sniff,
+        sniff=by_text(".csv", r"\bpixels\b", r"(\d{1,3} ){200}", fit=Fit.DATASET),
         how_to_get="Log in at Kaggle, open the competition "
         "challenges-in-representation-learning-facial-expression-recognition-challenge, and put fer2013.tar.gz, "
         "icml_face_data.csv, or train.csv with test.csv into a folder.",
-        own_names="fer2013.*",
+        official_names="fer2013.*",
         passes_over=r"(fer2013|icml_face_data|train|test|example_submission)\.(csv|bib)$",
     )
 }

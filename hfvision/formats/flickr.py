@@ -13,14 +13,14 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File, single_file
-from hfvision.formats.common.file_tree import FileTree, dataset_with
-from hfvision.formats.common.images import RowImage, Sample, image_files, image_records
+from hfvision.formats.common.file_tree import FileTree, by_paths
+from hfvision.formats.common.images import RowImage, Sample, image_contents, image_files
 from hfvision.formats.common.pairs import ImageFinder
-from hfvision.formats.common.parsers import Line, read_lines, read_text
+from hfvision.formats.common.parsers import Line, read_json, read_lines
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Location, Reporter
 from hfvision.formats.common.splits import USUAL_SPLITS, group_by_split, is_split_name
-from hfvision.shards.schema import Row, image_features, standard_name
+from hfvision.shards.schema import Row, standard_name
 
 _TOKEN_LINE = re.compile(r"(.+?\.\w+)#\d+\s+(.*)")
 _STARTS_WITH_IMAGE = re.compile(r"""[^,;\t|]+\.\w+"? *[,;\t|]""")
@@ -54,79 +54,49 @@ def read(name: str, files: FileTree, *, ann_file: str | None = None) -> Contents
     """Read the images and captions of `name`, which is flickr8k or flickr30k."""
     report = files.report
     file = files.file_option("ann_file", ann_file) if ann_file else _find_captions(name, files)
-    reader = (
-        _read_karpathy if file.suffix == ".json" else _read_tokens if ".token" in file.name.lower() else _read_table
-    )
-    images = _Images(image_files(files), report)
-    captions = _group_by_image(reader(file, report), images, report)
+    copies = defaultdict(list)  # Kaggle's download has each image in two folders
+    for image in image_files(files):
+        copies[image.name, image.size].append(image)
+    finder = ImageFinder((found[0] for found in copies.values()), report)
+    finder.remedy = "write its folder before its name"
+    captions = _group_by_image(_read_captions(file, report), finder, report)
 
-    def to_sample(image: File) -> Sample:
-        return Sample(
-            image, partial(_make_columns, [caption.text for caption in captions[image]], images.copies(image))
-        )
+    def columns(image: RowImage) -> Row:
+        if len(found := copies[image.file.name, image.file.size]) > 1 and len({copy.read() for copy in found}) > 1:
+            raise DataError(f"{' and '.join(map(str, found))} differ, but have one name. Rename one, or move it away.")
+        return {"captions": [caption.text for caption in captions[image.file]]}
 
-    def line_to_sample(line: Line) -> Sample:
-        if (image := images.find(line.text.strip('"'), line)) not in captions:
+    def listed_sample(line: Line) -> Sample:
+        if (image := finder.require([line.text.strip('"')], "", None, line)) not in captions:
             message = f"{line} names {line.text!r}, which has no caption in {file}. Add it, or take the entry out."
             raise DataError(message).about("no_annotation")
-        return to_sample(image)
+        return Sample(image, columns)
 
-    splits = {
-        split: report.read_each(read_lines(listed), line_to_sample, kind="missing_image")
-        for split, word in _LISTS.items()
-        if (listed := single_file(files.named(f"flickr_8k.{word}images.txt"), f"the list of the {split} split"))
-        if name == "flickr8k"
-    }
-    report.account_for(file, *(copy for image in captions for copy in images.copies(image)))
-    splits = splits or group_by_split(
-        ((captions[image][0].split, to_sample(image)) for image in captions), str, "", report
-    )
-    features = image_features(captions=List(Value("string")))
-    return Contents(features, Metainfo(task="captioning"), image_records(files, splits))
+    splits = {}
+    for split, word in _LISTS.items():
+        if (
+            listed := files.one(f"flickr_8k.{word}images.txt", f"the list of the {split} split")
+        ) and name == "flickr8k":
+            splits[split] = report.read_each(read_lines(listed), listed_sample, kind="missing_image")
+    report.account_for(file, *(copy for image in captions for copy in copies[image.name, image.size]))
+    samples = ((found[0].split, Sample(image, columns)) for image, found in captions.items())
+    splits = splits or group_by_split(samples, lambda sample: sample.image, "", report)
+    return image_contents(files, Metainfo(task="captioning"), splits, {"captions": List(Value("string"))})
 
 
-class _Images:
-    """The images, where files of one name and size are copies. Kaggle's download has each in two folders."""
-
-    def __init__(self, files: list[File], report: Reporter) -> None:
-        self._copies: dict[tuple[str, int], list[File]] = defaultdict(list)
-        for file in files:
-            self._copies[file.name, file.size].append(file)
-        self.distinct = [copies[0] for copies in self._copies.values()]
-        self._finder = ImageFinder(self.distinct, report)
-
-    def copies(self, image: File) -> list[File]:
-        return self._copies[image.name, image.size]
-
-    def find(self, name: str, place: object) -> File:
-        try:
-            image = self._finder.find(name, "", None)
-        except DataError as error:
-            raise DataError(f"{place}: {error}. Write the folder before the name.") from None
-        if image is None:
-            raise DataError(f"{place} names {name!r}, which is not there. Add it, or take the entry out.")
-        return image
-
-
-def _group_by_image(captions: Iterator[_Caption], images: _Images, report: Reporter) -> dict[File, list[_Caption]]:
+def _group_by_image(captions: Iterator[_Caption], finder: ImageFinder, report: Reporter) -> dict[File, list[_Caption]]:
     by_name: dict[str, list[_Caption]] = defaultdict(list)
     by_image: dict[File, list[_Caption]] = defaultdict(list)
     for caption in captions:
         by_name[caption.image].append(caption)
     for name, group in by_name.items():
         with report.catching("missing_image", place := group[0].place):
-            if name.startswith(_ABSENT) and not any(image.name == name for image in images.distinct):
+            if name.startswith(_ABSENT) and not finder.namesakes(name):
                 if report.is_checking:
                     report.warning("missing_image", place, f"{place} names {name!r}, which the official set lacks too.")
             else:
-                by_image[images.find(name, place)] += group
+                by_image[finder.require([name], "", None, place)] += group
     return dict(by_image)
-
-
-def _make_columns(captions: list[str], copies: list[File], image: RowImage) -> Row:
-    if len(copies) > 1 and len({file.read() for file in copies}) > 1:
-        raise DataError(f"{' and '.join(map(str, copies))} differ, but have one name. Rename one, or move it away.")
-    return {"captions": captions}
 
 
 def _find_captions(name: str, files: FileTree) -> File:
@@ -141,12 +111,14 @@ def _find_captions(name: str, files: FileTree) -> File:
     )
 
 
+def _read_captions(file: File, report: Reporter) -> Iterator[_Caption]:
+    if file.suffix == ".json":
+        return _read_karpathy(file, report)
+    return _read_tokens(file, report) if ".token" in file.name.lower() else _read_table(file, report)
+
+
 def _read_karpathy(file: File, report: Reporter) -> Iterator[_Caption]:
-    try:
-        images = msgspec.json.decode(read_text(file), type=_Karpathy).images
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise DataError(f"{file} is cut off, or is not in Karpathy's format: {error}. Get it again.") from None
-    for number, image in enumerate(images):
+    for number, image in enumerate(read_json(file, _Karpathy).images):
         place = Location(file, f"images[{number}]")
         split = standard_name(image.split.strip())
         if not is_split_name(split):  # it will name files
@@ -160,9 +132,8 @@ def _read_tokens(file: File, report: Reporter) -> Iterator[_Caption]:
         if parts := _TOKEN_LINE.fullmatch(line.text):
             yield _Caption(parts[1], parts[2], line)
         else:
-            report.error(
-                "bad_annotation", line, f"{line} is not of the form name.jpg#0, a tab and a caption. Correct it."
-            )
+            message = f"{line} is not of the form name.jpg#0, a tab and a caption. Correct it."
+            report.error("bad_annotation", line, message)
 
 
 def _drop_title(lines: list[Line]) -> list[Line]:
@@ -201,7 +172,7 @@ DATASETS = {
     "flickr8k": Declaration(
         partial(read, "flickr8k"),
         "captions",
-        sniff=dataset_with(r"flicke?r_?8k", r"\.token|/captions\.txt$|/dataset_flickr8k\.json$"),
+        sniff=by_paths(r"flicke?r_?8k", r"\.token|/captions\.txt$|/dataset_flickr8k\.json$"),
         splits=USUAL_SPLITS,
         passes_over=r"\.token|annotations\.txt$",
         how_to_get="Ask the University of Illinois for it through its form, and put Flickr8k_Dataset.zip and "
@@ -210,7 +181,7 @@ DATASETS = {
     "flickr30k": Declaration(
         partial(read, "flickr30k"),
         "captions",
-        sniff=dataset_with("flickr30k", r"\.token|/(captions\.txt|results\.csv|dataset_flickr30k\.json)$"),
+        sniff=by_paths("flickr30k", r"\.token|/(captions\.txt|results\.csv|dataset_flickr30k\.json)$"),
         splits=USUAL_SPLITS,
         passes_over=r"\.token|annotations\.txt$",
         how_to_get="Ask the University of Illinois for it through its form, and put flickr30k-images.tar.gz and its "

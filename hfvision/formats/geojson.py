@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -25,11 +25,10 @@ from hfvision.formats.common.class_names import ClassesOption, by_number, given_
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.extra_fields import ExtraFields
 from hfvision.formats.common.file import File
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, finder_of
-from hfvision.formats.common.images import RowImage, Sample, encode_png, image_files, image_records
-from hfvision.formats.common.objects import box_object, detection_contents, is_crowd, object_column
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing, by_text, excerpt, has_all
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents, image_files
+from hfvision.formats.common.objects import box_object, is_crowd, object_column, object_columns
 from hfvision.formats.common.records import Contents
-from hfvision.formats.common.split_lists import listed_splits
 from hfvision.formats.common.splits import PathOption, group_by_split, split_of
 from hfvision.formats.common.vectors import (
     SHAPEFILE_PARTS,
@@ -40,11 +39,11 @@ from hfvision.formats.common.vectors import (
     pixel_areas,
     read_layers,
 )
-from hfvision.shards.schema import Row, image_features, mask_fields
+from hfvision.shards.schema import Row, mask_fields
 from hfvision.window import Window
 
 _SUFFIXES = (".geojson", ".gpkg", ".shp")
-_MARKS = {".json": finder_of(r'"type"\s*:\s*"Feature(Collection)?"'), ".xml": finder_of("<ASAP_Annotations")}
+_MARKS = {".json": r'"type"\s*:\s*"Feature(Collection)?"', ".xml": "<ASAP_Annotations"}
 _CLASS_PROPERTIES = ("class", "classname", "classification", "label", "category", "typeid", "classid")
 _MOST_LIKELY_CLASSES = 50
 _LEAST_SHAPES_A_CLASS = 10  # with more classes than those
@@ -69,19 +68,20 @@ def read(
     crs: str | None = None,
     line_width: Annotated[float, msgspec.Meta(gt=0, le=10_000)] | None = None,
 ) -> Contents:
+    """Give each scene the shapes that lie on it, as objects or painted into a mask."""
     require_geo("The format geojson")
-    images = image_files(files if image_dir is None else files.folder_option("image_dir", image_dir).files)
+    images = image_files(files.folder_option("image_dir", image_dir).files)
     finder = SceneFinder(images, files.report)
     scenes: dict[File, list[Part]] = defaultdict(list)
     splits: dict[File, str | None] = {}
     shared: dict[File, str | None] = {}
     for file, split in _find_files(files, ann_file, ann_dir, finder).items():
-        if not (own := finder.namesakes(file)):
+        if not (namesakes := finder.namesakes(file)):
             shared[file] = split
-        files.report.account_for(file, *own)
+        files.report.account_for(file, *namesakes)
         # Without a file that concerns several scenes, they would be read with some of their objects missing.
-        with files.report.catching("bad_annotation" if own else "unreadable_dataset", file, not own):
-            for layer in read_layers(file, _shapefile_parts(files, file), bool(own)):
+        with files.report.catching("bad_annotation" if namesakes else "unreadable_dataset", file, not namesakes):
+            for layer in read_layers(file, _shapefile_parts(files, file), bool(namesakes)):
                 layer.system = parse_system(crs, "crs") if crs else layer.system
                 for image, part in finder.parts(layer, split):
                     scenes[image].append(part)
@@ -89,15 +89,15 @@ def read(
                         raise DataError(f"{image} has shapes of several splits. Cut it apart, or join their files.")
 
     names = _class_names(scenes, class_property, shared)
-    used = {name for own in names.values() for name in own}
+    used = set(chain.from_iterable(names.values()))
     if not (given := given_classes(files, classes) or tuple(sorted(used, key=by_number))):
         raise DataError(f"No shape in {files.root} lies on an image. Check data_dir, image_dir and ann_file.")
     label_of = class_finder(given, used)
     labels = {
-        layer: np.array([label_of(name, layer.place(position)) for position, name in enumerate(own)], np.int64)
-        for layer, own in names.items()
+        layer: np.array([label_of(name, layer.place(position)) for position, name in enumerate(names[layer])], np.int64)
+        for layer in names
     }
-    extras = ExtraFields((own for layer in names for own in layer.properties), files, mask_fields())
+    extras = ExtraFields((feature for layer in names for feature in layer.properties), files, mask_fields())
     rows = _Rows(labels, extras, line_width)
     is_semantic = label_type == "semantic"
     with_background = (_BACKGROUND, *(name for name in given if name.lower() != _BACKGROUND))
@@ -113,29 +113,31 @@ def read(
     entries = [sample(image) for image in images if image in scenes]
     samples = group_by_split(entries, lambda entry: entry.image, "Put each scene into a split's folder.", files.report)
     if not is_semantic:
-        return detection_contents(files, with_classes("detection", given), samples, mask_fields() | extras.features)
+        features = object_columns(given, mask_fields() | extras.features)
+        return image_contents(files, with_classes("detection", given), samples, features)
     if len(with_background) > IGNORE_INDEX:
         raise DataError(f"{files.root} has {len(given)} classes, and its masks hold 254. Check class_property.")
     metainfo = with_classes("segmentation", with_background, [(0, 0, 0)])
-    return Contents(image_features(semantic=Image()), metainfo, image_records(files, samples))
+    return image_contents(files, metainfo, samples, {"semantic": Image()})
 
 
 def _find_files(files: FileTree, ann_file: PathOption, ann_dir: str | None, finder: SceneFinder) -> dict[File, Any]:
     """Return the files of shapes, each with the split that the user or its path gives."""
-    if isinstance(ann_file, dict):
-        return {file: split for split, file in listed_splits(files, "ann_file", ann_file).items()}
-    if ann_file is not None:
-        found = [files.file_option("ann_file", ann_file)]
-    else:
-        searched = files if ann_dir is None else files.folder_option("ann_dir", ann_dir).files
-        found = [f for f in searched if f.suffix in _SUFFIXES or (f.suffix in _MARKS and _MARKS[f.suffix](excerpt(f)))]
-    if not found:
+
+    def has_shapes(file: File) -> bool:
+        return file.suffix in _SUFFIXES or (file.suffix in _MARKS and has_all(excerpt(file), _MARKS[file.suffix]))
+
+    def named_split(file: File) -> str | None:
+        return files.split_of(file.folder if finder.namesakes(file) else file.path)
+
+    usual = filter(has_shapes, files.folder_option("ann_dir", ann_dir).files)
+    if not (found := files.annotation_files(ann_file, usual, named_split)):
         raise DataError(f"{files.root} holds no GeoJSON, GeoPackage, shapefile or file of ASAP. Check data_dir.")
     firsts: dict[tuple[str, str], File] = {}
-    for file in found:
+    for file in () if ann_file else found:
         if (first := firsts.setdefault((file.folder, file.stem), file)) is not file:
             raise DataError(f"{first} and {file} may have the same shapes. Keep one, or name it with ann_file.")
-    return {file: files.split_of(file.folder if finder.namesakes(file) else file.path) for file in found}
+    return found
 
 
 def _shapefile_parts(files: FileTree, file: File) -> list[File]:
@@ -154,8 +156,8 @@ def _class_names(
 ) -> dict[Layer, list[str]]:
     """Name each feature's class, and take that property from the others. `shared` files are named after no image."""
     layers = list(dict.fromkeys(part.layer for parts in scenes.values() for part in parts))
-    properties = [own for layer in layers for own in layer.properties]
-    keys = list(dict.fromkeys(key for own in properties for key in own))
+    properties = [feature for layer in layers for feature in layer.properties]
+    keys = list(dict.fromkeys(chain.from_iterable(properties)))
     if class_property is None:
         plain = {re.sub(r"[\W_]", "", key.lower()): key for key in keys}
         class_property = next((plain[key] for key in _CLASS_PROPERTIES if key in plain), None)
@@ -164,15 +166,15 @@ def _class_names(
     if class_property and class_property in keys:
         return {layer: list(_take_classes(layer, class_property)) for layer in layers}
     # As buildings.shp beside roads.shp, or in such folders, or as the layers of a GeoPackage.
-    is_layered = any(len(parts) > 1 for parts in scenes.values()) or len({own.file for own in layers}) < len(layers)
+    is_layered = any(len(parts) > 1 for parts in scenes.values()) or len({one.file for one in layers}) < len(layers)
     if class_property is None and is_layered:
-        in_all = [key for key in keys if all(any(key in own for own in layer.properties) for layer in layers)]
+        in_all = [key for key in keys if all(any(key in feature for feature in layer.properties) for layer in layers)]
         _refuse_likely_classes(properties, in_all, layers[0].file)
     if class_property == _LAYER or (class_property is None and is_layered):
         by_layer = all(len({part.layer.name for part in parts}) == len(parts) for parts in scenes.values())
-        return {own: [own.name if by_layer else own.file.folder_name] * len(own.properties) for own in layers}
+        return {layer: [layer.name if by_layer else layer.file.folder_name] * len(layer.properties) for layer in layers}
     is_spacenet = all(re.search(r"aoi_\d", layer.file.name.lower()) for layer in layers)
-    if properties and all(own.get("building") == "yes" for own in properties):  # as OpenStreetMap has it
+    if properties and all(feature.get("building") == "yes" for feature in properties):  # as OpenStreetMap has it
         return {layer: ["building"] * len(layer.properties) for layer in layers}
     if class_property is None and not is_spacenet:
         _refuse_likely_classes(properties, keys, layers[0].file if layers else None)
@@ -195,10 +197,8 @@ def _take_classes(layer: Layer, key: str) -> Iterator[str]:
 def _refuse_likely_classes(properties: Sequence[Mapping[str, Any]], keys: Sequence[str], file: File | None) -> None:
     """Refuse to make one class of all shapes if a property has a few values that repeat."""
     for key in keys:
-        values = (own.get(key) for own in properties)
-        counts = Counter(
-            own for own in values if (isinstance(own, str | int) and own != "") or (type(own) is float and not own % 1)
-        )
+        values = (feature.get(key) for feature in properties)
+        counts = Counter(filter(_may_be_class, values))
         is_text = any(isinstance(value, str) for value in counts)
         most = max(_MOST_LIKELY_CLASSES, is_text * counts.total() // _LEAST_SHAPES_A_CLASS)
         if 1 < len(counts) <= most and (is_text or len(counts) < counts.total()):
@@ -206,6 +206,10 @@ def _refuse_likely_classes(properties: Sequence[Mapping[str, Any]], keys: Sequen
                 f"It is not clear which property of {file} gives the class. It may be {key!r}, with values such as "
                 f"{next(iter(counts))!r}. {_WHICH_CLASS}"
             )
+
+
+def _may_be_class(value: object) -> bool:
+    return (isinstance(value, str | int) and value != "") or (type(value) is float and not value % 1)
 
 
 @dataclass(frozen=True)
@@ -227,13 +231,12 @@ class _Rows:
 
     def semantic(self, values: Sequence[int], parts: Sequence[Part], image: RowImage) -> Row:
         """Paint the shapes in their order. A large mask is painted chunk by chunk, and read so too."""
-        bounds, shapes = [], []
+        bounds = []
+        shapes = []
         for layer, position, box, _, rings in self._shapes(parts, image):
-            is_ignored = is_crowd(layer.properties[position])
+            value = IGNORE_INDEX if is_crowd(layer.properties[position]) else values[self.labels[layer][position]]
             bounds.append(box)
-            shapes.append(
-                (Polygons(tuple(rings)), IGNORE_INDEX if is_ignored else values[self.labels[layer][position]])
-            )
+            shapes.append((Polygons(tuple(rings)), value))
         grid = BoxGrid(np.reshape(bounds, (-1, 4)))
 
         def paint(window: Window) -> np.ndarray:
@@ -259,17 +262,17 @@ class _Rows:
                 continue
             _, points, starts = shapely.to_ragged_array(shapes, include_z=False)
             # Without a multipolygon among them, each shape is one polygon.
-            ring_starts, polygon_starts, shape_starts, *_ = *(own.tolist() for own in starts), range(len(shapes) + 1)
+            ring_starts, polygon_starts, shape_starts, *_ = *(at.tolist() for at in starts), range(len(shapes) + 1)
             measures = zip(positions.tolist(), shapely.bounds(shapes).tolist(), shapely.area(shapes), strict=True)
             for number, (position, bounds, area) in enumerate(measures):
                 polygons = range(shape_starts[number], shape_starts[number + 1])
-                ends = (ring_starts[polygon_starts[own] : polygon_starts[own + 1] + 1] for own in polygons)
-                rings = [join_holes([points[a:b] for a, b in pairwise(own)]) for own in ends]
+                ends = (ring_starts[polygon_starts[n] : polygon_starts[n + 1] + 1] for n in polygons)
+                rings = [join_holes([points[a:b] for a, b in pairwise(of_polygon)]) for of_polygon in ends]
                 yield part.layer, position, bounds, float(area), rings
 
 
 def _sniff(listing: Listing) -> Fit:
-    is_marked = any(fits(text) for suffix, fits in _MARKS.items() for _, text in listing.excerpts(suffix))
+    is_marked = any(by_text(suffix, mark)(listing) for suffix, mark in _MARKS.items())
     return Fit.FORMAT.when(is_marked or listing.has(r"\.(geojson|gpkg|shp)$"))
 
 

@@ -9,7 +9,7 @@ from hfvision.formats.common.annotations import Shape, corners
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import LabelFileFormat
-from hfvision.formats.common.file_tree import Fit, Listing
+from hfvision.formats.common.file_tree import by_text
 from hfvision.formats.common.parsers import Line, number, whole_number
 from hfvision.formats.common.report import Reporter
 
@@ -17,6 +17,7 @@ _CLASSES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "T
 _NUMBER = re.compile(r"[-+.]*\d")
 _FIELDS_3D = ("height_3d", "width_3d", "length_3d", "x_3d", "y_3d", "z_3d", "rotation_y")
 _NUMBER_COUNT = 7 + len(_FIELDS_3D)
+_ROW = rf"\A\s*[^\W\d][\w -]*?([ \t]+-?[\d.]+(e-?\d+)?){{{_NUMBER_COUNT},{_NUMBER_COUNT + 1}}}\s*$"
 _FLOAT = Value("float64")
 _FIELDS = {"truncated": _FLOAT, "occluded": Value("int8"), "alpha": _FLOAT} | dict.fromkeys(_FIELDS_3D, _FLOAT)
 
@@ -48,11 +49,6 @@ def _parse_line(line: Line, report: Reporter) -> Shape:
     return Shape("box", plain_name(name.strip("\"'")), corners(*box), line, attributes=score, fields=fields)
 
 
-def sniff(listing: Listing) -> Fit:
-    class_and_numbers = rf"\A\s*[^\W\d][\w -]*?([ \t]+-?[\d.]+(e-?\d+)?){{{_NUMBER_COUNT},{_NUMBER_COUNT + 1}}}\s*$"
-    return Fit.FORMAT.when(listing.shows(".txt", class_and_numbers))
-
-
 DATASETS = {
     "kitti": Declaration(
         LabelFileFormat(_parse_line, _FIELDS, _infer_classes, other_folders=("calib", "planes")),
@@ -60,7 +56,7 @@ DATASETS = {
         splits=("train", "test"),
         how_to_get="Log in at https://www.cvlibs.net/datasets/kitti/, and put data_object_image_2.zip and "
         "data_object_label_2.zip into one folder, unpacked or not.",
-        sniff=sniff,
+        sniff=by_text(".txt", _ROW),
         passes_over=r"(^|/)(calib|planes|velodyne|image_3|devkit\w*)/",
     )
 }

@@ -13,7 +13,6 @@ import numpy as np
 from hfvision.codecs.encoded import checksum
 from hfvision.data.masks import Patch
 from hfvision.errors import DataError, choices
-from hfvision.formats.common import limits
 from hfvision.formats.common.annotations import (
     ONE_CLASS,
     Annotation,
@@ -25,10 +24,8 @@ from hfvision.formats.common.annotations import (
     turn_points,
 )
 from hfvision.formats.common.class_names import plain_name
-from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import AFTER_QUESTION, Document, DocumentFormat
 from hfvision.formats.common.file import File
-from hfvision.formats.common.file_tree import finder_of
 from hfvision.formats.common.images import is_image_name
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, read_json
@@ -158,9 +155,8 @@ def _read_answers(result: _LabelResult) -> dict[str, Any]:
 
 def _read_shape(place: Location, name: object, results: list[_LabelResult], report: Reporter) -> Shape:
     lists = (value for result in results for key, value in result.value.items() if key.endswith("labels"))
-    labels = list(
-        dict.fromkeys(plain_name(label) for given in lists for label in convert_json(given, list[str], place))
-    )
+    given = (label for names in lists for label in convert_json(names, list[str], place))
+    labels = list(dict.fromkeys(map(plain_name, given)))
     labels = labels or [path for one in results if "taxonomy" in one.value for path in _read_choices(one, place)]
     label = labels[0] if labels else results[0].from_name or ONE_CLASS
     if len(labels) != 1:
@@ -173,6 +169,16 @@ def _read_shape(place: Location, name: object, results: list[_LabelResult], repo
 
 def _read_outline(shape: _Geometry, place: Location) -> tuple[ShapeKind, Any]:
     """Return a shape's kind, and a function that gives its outline in pixels from the image's size."""
+    degrees = shape.rotation or 0
+
+    def oval(size: Size) -> Points:
+        centre, radii = _to_pixels([(shape.x, shape.y), (shape.radius_x, shape.radius_y)], size)
+        return ellipse(*centre, *radii, degrees)
+
+    def rectangle(size: Size) -> Points:
+        (x, y), (width, height) = _to_pixels([(shape.x, shape.y), (shape.width, shape.height)], size)
+        return turn_points(corners(x, y, x + width, y + height), degrees, x, y)  # about its first corner
+
     if shape.rle is not None:
         return "mask", partial(_decode_brush, bytes(shape.rle), place)
     if shape.points is not None:
@@ -180,26 +186,14 @@ def _read_outline(shape: _Geometry, place: Location) -> tuple[ShapeKind, Any]:
     if shape.x is None:
         raise DataError(f"{place} is no rectangle, ellipse, polygon, keypoint or brush. Take it out.")
     if shape.radius_x is not None:
-        return "polygon", partial(_ellipse_points, shape)
+        return "polygon", oval
     if shape.height is None or shape.width is None:
         return "point", partial(_to_pixels, [(shape.x, shape.y)])
-    return "turned_box" if (shape.rotation or 0) % 360 else "box", partial(_rectangle_corners, shape)
+    return "turned_box" if degrees % 360 else "box", rectangle
 
 
 def _to_pixels(points: Any, size: Size) -> Points:
     return [(x * size[1] / 100, y * size[0] / 100) for x, y in points]
-
-
-def _rectangle_corners(shape: _Geometry, size: Size) -> Points:
-    """Return a rectangle's corners in pixels. It turns about the first."""
-    (x, y), (width, height) = _to_pixels([(shape.x, shape.y), (shape.width, shape.height)], size)
-    box = corners(x, y, x + width, y + height)
-    return turn_points(box, shape.rotation, x, y) if shape.rotation else box
-
-
-def _ellipse_points(shape: _Geometry, size: Size) -> Points:
-    (x, y), (across, down) = _to_pixels([(shape.x, shape.y), (shape.radius_x, shape.radius_y)], size)
-    return ellipse(x, y, across, down, shape.rotation or 0)
 
 
 class _TaskAnnotation(msgspec.Struct):
@@ -230,7 +224,7 @@ def _parse(document: Document, *, image_field: str | None = None) -> list[Annota
 
 
 def _read_tasks(file: File) -> Iterator[tuple[Location, Any]]:
-    given = read_json(file, limits.TEXT)
+    given = read_json(file)
     records = convert_json(given if isinstance(given, list) else [given], list[dict[str, Any]], file)
     minimal: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for number, record in enumerate(records, 1):
@@ -316,5 +310,5 @@ def _file_name(address: str) -> str:
     return parse_qs(query).get("d", [unquote(path)])[0]
 
 
-_FORMAT = DocumentFormat("JSON export of Label Studio", (".json",), finder_of(_MARK), _parse)
-DATASETS = {"label_studio": Declaration(_FORMAT, "boxes, masks, keypoints, rotated boxes, labels", sniff=_FORMAT.sniff)}
+_FORMAT = DocumentFormat("JSON export of Label Studio", (".json",), _MARK, _parse)
+DATASETS = {"label_studio": _FORMAT.declare("boxes, masks, keypoints, rotated boxes, labels")}

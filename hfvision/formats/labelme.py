@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,10 @@ import msgspec
 
 from hfvision.data.masks import Patch
 from hfvision.errors import DataError
-from hfvision.formats.common import limits
 from hfvision.formats.common.annotations import Annotation, Shape, ShapeKind, corners, cut_holes, ellipse, picture_mask
 from hfvision.formats.common.class_names import given_classes, plain_name
-from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
-from hfvision.formats.common.file import File, split_path
-from hfvision.formats.common.file_tree import finder_of
+from hfvision.formats.common.file import Derived, File, split_path
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, decode_base64, read_json
 from hfvision.formats.common.report import Location, Reporter
@@ -62,26 +59,19 @@ class _LabelMeFile(msgspec.Struct, rename="camel"):
     image_width: int | None = None
 
 
-@dataclass(frozen=True)
-class _EmbeddedImage:
-    """An image inside a JSON file. It is decoded on each read, so that a dataset's images are never all in memory."""
-
-    file: File
-
-    def read(self) -> bytes:
-        return decode_base64(read_json(self.file, limits.TEXT)["imageData"], f"The imageData of {self.file}")
-
-    def excerpts(self, length: int) -> list[bytes]:
-        return [self.read()[:length]]
+def _embedded_image(file: File) -> bytes:
+    """Decode the image inside a JSON file. That is done on each read, so that the images are never all in memory."""
+    return decode_base64(read_json(file)["imageData"], f"The imageData of {file}")
 
 
 def _parse(document: Document) -> Iterator[Annotation]:
-    file, report = document.file, document.report
+    file = document.file
+    report = document.report
     if not document.classes and not document.listed.optional:
         document.listed.classes += given_classes(document.files, None, "labels.txt")
         document.listed.tags += given_classes(document.files, None, "flags.txt")
         document.listed.optional.add(_BACKGROUND)
-    given = read_json(file, limits.TEXT)
+    given = read_json(file)
     parsed = convert_json(given, _LabelMeFile, file)
     image = _find_image(document, parsed)
     placed = [(Location(file, f"shape {number}"), shape) for number, shape in enumerate(parsed.shapes, 1)]
@@ -112,7 +102,9 @@ def _find_image(document: Document, parsed: _LabelMeFile) -> File:
     name = file.stem + (File(base_name, "", 0, file.changed).suffix or ".png")
     path, location = (text.removesuffix(file.name) + name for text in (file.path, file.location))
     decoded_bytes = len(parsed.image_data) * 3 // 4
-    return replace(file, path=path, location=location, size=decoded_bytes, member=_EmbeddedImage(file))
+    return replace(
+        file, path=path, location=location, size=decoded_bytes, member=Derived(partial(_embedded_image, file))
+    )
 
 
 def _read_shape(place: Location, given: Any, report: Reporter) -> Shape:
@@ -122,9 +114,7 @@ def _read_shape(place: Location, given: Any, report: Reporter) -> Shape:
     if name not in _KINDS:
         raise DataError(f"{place} has the shape_type {name!r}, which is none of {', '.join(_KINDS)}. Take it out.")
     if not points or len(points) not in _POINT_COUNTS.get(name, (len(points),)) or not plain_name(shape.label):
-        raise DataError(
-            f"{place} is a {name} with {len(points)} point(s) and the label {shape.label!r}. Draw it again."
-        )
+        raise DataError(f"{place} is a {name} with {len(points)} point(s), labelled {shape.label!r}. Draw it again.")
     xs, ys = zip(*points, strict=True)
     outline: Any = points
     if name == "cuboid":
@@ -156,5 +146,5 @@ def _decode_mask(text: str, left: int, top: int, place: Location, size: Size) ->
     return picture_mask(decode_base64(text, name), name, left, top, size)
 
 
-_FORMAT = DocumentFormat(".json file with shapes", (".json",), finder_of(_MARK), _parse, True)
-DATASETS = {"labelme": Declaration(_FORMAT, "boxes, masks, keypoints, rotated boxes, labels", sniff=_FORMAT.sniff)}
+_FORMAT = DocumentFormat(".json file with shapes", (".json",), _MARK, _parse, has_file_an_image=True)
+DATASETS = {"labelme": _FORMAT.declare("boxes, masks, keypoints, rotated boxes, labels")}

@@ -1,37 +1,48 @@
-"""Images and their masks, in two folders or in one, paired by name."""
+"""Images with their masks or their depth maps, in two folders or in one, paired by name."""
 
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Annotated
 
 import msgspec
 import numpy as np
+from datasets import ClassLabel, Image
 
-from hfvision.data.metainfo import Color, RasterRole
+from hfvision.data.metainfo import Color, Metainfo, RasterRole
 from hfvision.errors import DataError
 from hfvision.formats.common.class_names import ClassesOption, Palette, distinct_names, given_classes
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.images import stays_in_place
+from hfvision.formats.common.images import RowImage, Sample, image_contents, stays_in_place
 from hfvision.formats.common.mask_files import black_and_white, read_mask, value_counts
 from hfvision.formats.common.masks import MASKS_PROBED, WHITE_REMEDY, MaskRules, semantic_contents
 from hfvision.formats.common.pairs import FilePairs, Pair
-from hfvision.formats.common.parsers import whole_number
-from hfvision.formats.common.raster_pairs import MASK_WORDS, RasterFolders, Rasters, find_rasters, has_rasters
+from hfvision.formats.common.parsers import read_lines, whole_number
+from hfvision.formats.common.raster_pairs import (
+    DEPTH_WORDS,
+    MASK_WORDS,
+    RasterFolders,
+    Rasters,
+    find_rasters,
+    has_rasters,
+    raster_column,
+)
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
-from hfvision.formats.common.split_lists import PairFinder, apply_loose_lists, listed_splits
-from hfvision.formats.common.splits import PathOption
+from hfvision.formats.common.split_lists import PairFinder, apply_loose_lists
+from hfvision.formats.common.splits import PathOption, split_of
 from hfvision.formats.common.tables import Table
+from hfvision.shards.schema import Row
 
 _Value = Annotated[int, msgspec.Meta(ge=0, lt=2**16)]
 _TWO_CLASSES = ("background", "foreground")
 
 
-def read(
+def read_masks(
     files: FileTree,
     *,
     img_dir: PathOption = None,
@@ -61,33 +72,31 @@ def read(
         names = names or _TWO_CLASSES
     if palette and len(palette) != len(names):
         raise DataError(f"palette has {len(palette)} colours for {len(names)} classes. Give one for each of `classes`.")
-    rules = MaskRules(
-        names, tuple(palette or ()), reduce_zero_label, label_map, ignore_index, threshold, follows_colors=True
-    )
-    folders = RasterFolders(files, rasters, raster_kinds or {})
-    pairs = find_rasters(
-        files, MASK_WORDS, {"img_dir": img_dir, "ann_dir": ann_dir}, img_suffix, seg_map_suffix, folders.locations
-    )
-    splits = (
-        apply_loose_lists(pairs).annotated_splits() if ann_file is None else _read_listed_pairs(files, pairs, ann_file)
-    )
+    colors = tuple(palette or ())
+    rules = MaskRules(names, colors, reduce_zero_label, label_map, ignore_index, threshold, follows_colors=True)
+    further = RasterFolders(files, rasters, raster_kinds or {})
+    folders = {"img_dir": img_dir, "ann_dir": ann_dir}
+    pairs = find_rasters(files, MASK_WORDS, folders, img_suffix, seg_map_suffix, further.locations)
+    splits = _read_listed_pairs(files, pairs, ann_file) if ann_file else apply_loose_lists(pairs).annotated_splits()
     if label_map is None and not palette:
         in_turn = (pair for pairs in zip_longest(*splits.values()) for pair in pairs if pair)
         masks = (pair.annotation for pair in in_turn if pair.annotation)
         rules = _learn_from_first(files, masks, rules)
-    return semantic_contents(files, splits, rules, folders)
+    return semantic_contents(files, splits, rules, further)
 
 
-def _read_listed_pairs(files: FileTree, pairs: FilePairs, ann_file: str | dict[str, str]) -> dict[str, list[Pair]]:
+def _read_listed_pairs(files: FileTree, pairs: FilePairs, ann_file: PathOption) -> dict[str, list[Pair]]:
+    """Return the pairs that the user's lists name. A single list's name may tell its split."""
     finder = PairFinder(pairs)
     splits = {}
-    for split, file in listed_splits(files, "ann_file", ann_file).items():
-        listed = finder.read_list(file, files.report)
-        for line, pair in listed:
+    for file, split in files.annotation_files(ann_file, (), lambda file: split_of(file.stem)).items():
+        listed = finder.read_list(read_lines(file), files.report, split_of(file.stem))
+        for line, pair in listed.items():
             if not pair.annotation:
                 message = f"{line} names {pair.image}, which has no mask. Add it, or take the line out."
                 files.report.error("no_annotation", line, message)
-        splits[split] = [pair for _, pair in listed if pair.annotation]
+        is_train = not split or (split == "trainval" and isinstance(ann_file, str))
+        splits["train" if is_train else str(split)] = [pair for pair in listed.values() if pair.annotation]
     return splits
 
 
@@ -157,8 +166,30 @@ def _keep_foreground(probed: dict[File, np.ndarray], rules: MaskRules, report: R
     return rules
 
 
-def sniff(listing: Listing) -> Fit:
+def read_depth(files: FileTree, *, image_dir: PathOption = None, depth_dir: PathOption = None) -> Contents:
+    """Read images with depth maps and no labels. Each map becomes the raster `depth`."""
+
+    def columns(depth: File, image: RowImage) -> Row:
+        return {"label": None, "depth": raster_column(depth, "depth", files.options, image)}
+
+    pairs = apply_loose_lists(find_rasters(files, DEPTH_WORDS, {"image_dir": image_dir, "depth_dir": depth_dir}))
+    splits = {
+        split: [Sample(image, partial(columns, depth), extra_bytes=depth.size) for image, depth, _ in found if depth]
+        for split, found in pairs.annotated_splits().items()
+    }
+    metainfo = Metainfo(task="classification", rasters=(("depth", "depth"),))
+    return image_contents(files, metainfo, splits, {"label": ClassLabel(names=[]), "depth": Image()})
+
+
+def _sniff_depth(listing: Listing) -> Fit:
+    return Fit.MASKS.when(has_rasters(listing.files, DEPTH_WORDS) and not has_rasters(listing.files, MASK_WORDS))
+
+
+def _sniff_masks(listing: Listing) -> Fit:
     return Fit.MASKS.when(has_rasters(listing.files, MASK_WORDS))
 
 
-DATASETS = {"segmentation_folder": Declaration(read, "semantic", sniff=sniff, passes_over=r"_viz\.png$")}
+DATASETS = {
+    "segmentation_folder": Declaration(read_masks, "semantic", sniff=_sniff_masks, passes_over=r"_viz\.png$"),
+    "depth_folder": Declaration(read_depth, "depth", sniff=_sniff_depth),
+}

@@ -8,9 +8,7 @@ import zlib
 from functools import partial
 
 import numpy as np
-from datasets import ClassLabel
 
-from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
 from hfvision.formats.common.class_names import parse_names
@@ -18,9 +16,8 @@ from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.packed_arrays import check_counts, parse_labels, pixel_records
+from hfvision.formats.common.packed_arrays import check_counts, label_contents, parse_labels, pixel_records
 from hfvision.formats.common.records import Contents
-from hfvision.shards.schema import image_features
 
 _NAME = re.compile(r"(train|t10k)-(images|labels)[-.]idx[13]-ubyte(\.gz)?", re.IGNORECASE)
 _VARIANT = re.compile(r"\b(fashion|k|e|q|)[-_]?mnist\b")
@@ -48,15 +45,13 @@ def read(variant: str, classes: tuple[str, ...], files: FileTree) -> Contents:
             f"{files.root} holds no train-images-idx3-ubyte or t10k-images-idx3-ubyte, gzipped or not, outside "
             "folders that are named for another kind of MNIST. Check data_dir and the dataset's name."
         )
-    features = image_features(label=ClassLabel(names=list(classes)))
-    return Contents(features, with_classes("classification", classes), splits)
+    return label_contents(classes, splits)
 
 
 def _variant_of(files: FileTree, file: File) -> str | None:
     """Return the variant that a file's folders name. A root called "mnist" names none: people call them all that."""
-    named = _VARIANT.findall(file.folder.lower()) or [
-        variant for variant in _VARIANT.findall(files.root.name.lower()) if variant
-    ]
+    of_root = list(filter(None, _VARIANT.findall(files.root.name.lower())))
+    named = _VARIANT.findall(file.folder.lower()) or of_root
     return named[-1] if named else None
 
 
@@ -117,7 +112,7 @@ def _declare(variant: str, classes: str, site: str, checksums: str) -> Declarati
         partial(read, variant, parse_names(classes)),
         "label",
         downloads,
-        own_names=r".*mnist.*|(train|t10k)-.*",
+        official_names=r".*mnist.*|(train|t10k)-.*",
         sniff=partial(_sniff, variant),
         passes_over=r"-ubyte|\.pt$",
     )

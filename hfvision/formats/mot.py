@@ -12,7 +12,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common.class_names import ClassesOption, given_classes, read_class_names
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing
+from hfvision.formats.common.file_tree import FileTree, by_paths
 from hfvision.formats.common.images import RowImage, Sample, fixed_columns, image_files
 from hfvision.formats.common.objects import ObjectFields, box_object
 from hfvision.formats.common.parsers import Line, number, read_lines, read_text, whole_number
@@ -59,11 +59,11 @@ def read(
             files.report.account_for(*frames.values())
             size = _stated_size(info := infos.get(folder), len(frames))
             rows = _read_rows(truth, frames, names)
-            objects = [found for own in rows.values() for _, found in own]
+            objects = [found for of_frame in rows.values() for _, found in of_frame]
             highest_label = max([highest_label, *(found["category"] for found in objects)])
             sample = partial(Sample, columns=fixed_columns(), declared=size, declared_in=str(info), annotation=truth)
             samples = [
-                (n, sample(frames[n], places=[line for line, _ in rows.get(n, ())]))
+                (n, sample(frames[n], place_of=[line for line, _ in rows.get(n, ())].__getitem__))
                 for n in _annotated_frames(rows, frames, files)[::every]
             ]
             parent, _, name = folder.rpartition("/")
@@ -132,8 +132,5 @@ def _annotated_frames(rows: Mapping[int, object], frames: Mapping[int, File], fi
     return [frame for frame in annotated if frame in frames]
 
 
-def _sniff(listing: Listing) -> Fit:
-    return Fit.DATASET.when(listing.has(r"/gt/gt\.txt$"))
-
-
-DATASETS = {"mot": Declaration(read, "boxes with tracks", sniff=_sniff, passes_over=r"(^|/)(det|seqmaps)/")}
+_SNIFF = by_paths(r"/gt/gt\.txt$")
+DATASETS = {"mot": Declaration(read, "boxes with tracks", sniff=_SNIFF, passes_over=r"(^|/)(det|seqmaps)/")}

@@ -2,7 +2,6 @@
 
 import io
 import math
-from functools import partial
 
 import numpy as np
 from datasets import Image, List
@@ -12,7 +11,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.file import File, single_file
-from hfvision.formats.common.file_tree import FileTree, dataset_with
+from hfvision.formats.common.file_tree import FileTree, by_paths
 from hfvision.formats.common.images import encode_png
 from hfvision.formats.common.packed_arrays import check_counts, pixel_row
 from hfvision.formats.common.records import Contents, Record
@@ -32,14 +31,7 @@ def read(files: FileTree, *, split_ratio: int | None = 10) -> Contents:
     if split_ratio is not None and not 0 < split_ratio < len(frames):
         raise DataError(f"{file} has {len(frames)} frames a clip, so split_ratio runs from 1 to {len(frames) - 1}.")
     parts = {"train": frames} if split_ratio is None else {"train": frames[:split_ratio], "test": frames[split_ratio:]}
-    splits = {
-        # The frames are mostly black, and shrink to about a tenth.
-        split: [
-            Record(part[:, 0].size // 10, partial(_make_row, file.stem, part, clip), Location(file, f"clip {clip}"))
-            for clip in range(part.shape[1])
-        ]
-        for split, part in parts.items()
-    }
+    splits = {split: [_clip_record(file, part, clip) for clip in range(part.shape[1])] for split, part in parts.items()}
     longest = max(map(len, parts.values()))
     return Contents(image_features(frames=List(Image())), Metainfo(task="video"), splits, frames=longest)
 
@@ -63,9 +55,15 @@ def _read_array(file: File) -> np.ndarray:
     return values.reshape(shape, order="F" if fortran else "C")
 
 
-def _make_row(name: str, frames: np.ndarray, clip: int, _: Reporter) -> Row:
-    """Return a clip's row, whose `image` is the first frame."""
-    return pixel_row(f"{name}/{clip:05d}", frames[0, clip]) | {"frames": list(map(encode_png, frames[:, clip]))}
+def _clip_record(file: File, frames: np.ndarray, clip: int) -> Record:
+    """Make the record of a clip. Its row's `image` is the first frame."""
+
+    def load(_: Reporter) -> Row:
+        return pixel_row(f"{file.stem}/{clip:05d}", frames[0, clip]) | {
+            "frames": list(map(encode_png, frames[:, clip]))
+        }
+
+    return Record(frames[:, clip].size // 10, load, Location(file, f"clip {clip}"))  # they are mostly black
 
 
 def _downloads(options: Options) -> list[Download]:
@@ -79,7 +77,7 @@ DATASETS = {
         read,
         "clips",
         _downloads,
-        own_names="MovingMNIST|mnist_test_seq.npy",
-        sniff=dataset_with(r"/mnist_test_seq\.npy$"),
+        official_names="MovingMNIST|mnist_test_seq.npy",
+        sniff=by_paths(r"/mnist_test_seq\.npy$"),
     )
 }

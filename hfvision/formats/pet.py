@@ -11,9 +11,9 @@ from hfvision.formats.common.annotations import shapes_object
 from hfvision.formats.common.class_names import parse_names
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.downloads import Download
-from hfvision.formats.common.file import File, single_file
-from hfvision.formats.common.file_tree import FileTree, dataset_with
-from hfvision.formats.common.images import RowImage, Sample, encode_png, image_files, image_records
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree, by_paths
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents, image_files
 from hfvision.formats.common.mask_files import read_mask
 from hfvision.formats.common.masks import MaskRules, mask_values
 from hfvision.formats.common.objects import object_column
@@ -21,7 +21,7 @@ from hfvision.formats.common.pairs import fold_name, path_parts
 from hfvision.formats.common.parsers import Line, read_lines, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.voc import FIELDS, read_annotation
-from hfvision.shards.schema import Row, image_features, object_features
+from hfvision.shards.schema import Row, object_features
 
 PetTarget = Literal["category", "binary-category", "segmentation", "detection"]
 
@@ -37,12 +37,10 @@ _BREEDS = parse_names(
     Sphynx, Staffordshire Bull Terrier, Wheaten Terrier, Yorkshire Terrier
     """
 )
+_SITE = "https://www.robots.ox.ac.uk/~vgg/data/pets/data"
 _DOWNLOADS = [
-    Download(f"https://www.robots.ox.ac.uk/~vgg/data/pets/data/{name}.tar.gz", checksum, ("train", "test"))
-    for name, checksum in (
-        ("images", "5c4f3ee8e5d25df40f4fd59a7f44e54c"),
-        ("annotations", "95a8c909bbe2e81eed6a22bccdf3f68f"),
-    )
+    Download(f"{_SITE}/images.tar.gz", "5c4f3ee8e5d25df40f4fd59a7f44e54c", ("train", "test")),
+    Download(f"{_SITE}/annotations.tar.gz", "95a8c909bbe2e81eed6a22bccdf3f68f", ("train", "test")),
 ]
 
 
@@ -52,7 +50,7 @@ def read(files: FileTree, *, target_type: PetTarget = "category") -> Contents:
         "trimap": {fold_name(file.stem): file for file in image_files(files) if file.folder_name == "trimaps"},
         "head": {fold_name(file.stem): file for file in files if file.suffix == ".xml"},
     }
-    lists = {split: file for split, name in _LISTS.items() if (file := single_file(files.named(name), "the list"))}
+    lists = {split: file for split, name in _LISTS.items() if (file := files.one(name, "the list"))}
     if not lists:
         raise DataError(f"{files.root} holds no annotations/trainval.txt. Put annotations.tar.gz there.")
     splits = {}
@@ -69,16 +67,18 @@ def read(files: FileTree, *, target_type: PetTarget = "category") -> Contents:
         "segmentation": TRIMAP,
         "detection": with_classes("detection", _BREEDS),
     }[target_type]
-    features = image_features(
-        image_id=Value("int64"),
-        label=ClassLabel(names=list(_SPECIES if by_species else _BREEDS)),
-        species=ClassLabel(names=list(_SPECIES)),
-        trimap=Image(),
-        objects=object_features(metainfo.classes, fields=FIELDS),
-        **({"breed": ClassLabel(names=list(_BREEDS))} if by_species else {}),
-        **({"semantic": Image()} if target_type == "segmentation" else {}),
-    )
-    return Contents(features, metainfo, image_records(files, splits, with_ids=True))
+    columns = {
+        "image_id": Value("int64"),
+        "label": ClassLabel(names=list(_SPECIES if by_species else _BREEDS)),
+        "species": ClassLabel(names=list(_SPECIES)),
+        "trimap": Image(),
+        "objects": object_features(metainfo.classes, fields=FIELDS),
+    }
+    if by_species:
+        columns["breed"] = ClassLabel(names=list(_BREEDS))
+    if target_type == "segmentation":
+        columns["semantic"] = Image()
+    return image_contents(files, metainfo, splits, columns)
 
 
 def _stem(line: Line) -> str:
@@ -117,9 +117,8 @@ def _read_columns(labels: Row, trimap: File, head: File | None, target_type: Pet
         message = f"{image.file} is {size[1]}x{size[0]}, but {head} says {declared[1]}x{declared[0]}."
         message += " Its head box may not fit. Use the image that was annotated."
         image.report.warning("size_mismatch", image.file, message, "")
-    return row | object_column(
-        [shapes_object([box], image, category, {}, {}) | dict(box.fields) for box in heads], FIELDS
-    )
+    objects = [shapes_object([box], image, category, {}, {}) | dict(box.fields) for box in heads]
+    return row | object_column(objects, FIELDS)
 
 
 DATASETS = {
@@ -128,8 +127,8 @@ DATASETS = {
         "label, semantic, boxes",
         _DOWNLOADS,
         config_option="target_type",
-        own_names="oxford-iiit-pet",
+        official_names="oxford-iiit-pet",
         passes_over=r"(^|/)(images|annotations)/",  # both have files that no list names
-        sniff=dataset_with("/trimaps/", r"/(trainval|test)\.txt$"),
+        sniff=by_paths("/trimaps/", r"/(trainval|test)\.txt$"),
     )
 }

@@ -106,9 +106,8 @@ def recognise_format(files: FileTree) -> list[str]:
     """Return the dataset names of the one format that fits best, the usual name first."""
     best = _best_formats(_fits(files))
     if not best:
-        raise DataError(
-            f"{files.root} holds no images in a format that is known.{package_hint(files) or _format_hint(files)}"
-        )
+        hint = package_hint(files) or _format_hint(files)
+        raise DataError(f"{files.root} holds no images in a format that is known.{hint}")
     if len(best) > 1 and len(best := _without_copies(best, files.root)) > 1:
         names = " and ".join(group[0] for group in best)
         raise DataError(f"{files.root} fits several formats: {names}. Name the one that you want in place of auto.")
@@ -321,9 +320,8 @@ class SourceDataset:
             self._check_splits(self.splits, list(splits))
             return replace(contents, splits={name: splits[name] for name in self.splits})
         if empty := in_order(contents.splits.keys() - splits.keys()):
-            self.report.warning(
-                "left_out", where, f"Left out the {' and '.join(empty)} split of {where}, which has no images to read."
-            )
+            message = f"Left out the {' and '.join(empty)} split of {where}, which has no images to read."
+            self.report.warning("left_out", where, message)
         return replace(contents, splits=splits)
 
     def fingerprint(self) -> str:
@@ -355,7 +353,7 @@ class SourceDataset:
         if self._files is not None:
             return self._files
         if self.data_dir is not None:
-            self._files = FileTree.scan(self.data_dir, self.report, self.declaration.own_names)
+            self._files = FileTree.scan(self.data_dir, self.report, self.declaration.official_names)
         else:
             self._files = self.fetcher.tree(self.declaration.files(self.options), self.splits, self.report)
         self._files.options = self.declaration.image_options(self.options)

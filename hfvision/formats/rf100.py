@@ -1,11 +1,10 @@
 """RF100, as the Hub stores it: Parquet files of `image` and `objects`."""
 
 import csv
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -19,14 +18,14 @@ from hfvision.formats.common import limits
 from hfvision.formats.common.class_names import distinct_names
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import HUB, Download
-from hfvision.formats.common.file import File, MemoryFile
-from hfvision.formats.common.file_tree import FileTree, Fit, ImageOptions, Listing
+from hfvision.formats.common.file import Derived, File
+from hfvision.formats.common.file_tree import FileTree, ImageOptions, by_text
 from hfvision.formats.common.images import image_row
-from hfvision.formats.common.objects import box_object, object_column
+from hfvision.formats.common.objects import box_object, object_column, object_columns
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, Reporter
 from hfvision.formats.common.splits import USUAL_SPLITS, group_by_split, split_of
-from hfvision.shards.schema import Row, image_features, object_features
+from hfvision.shards.schema import Row, image_features
 
 _GROUPS_KEPT = 16
 
@@ -42,21 +41,27 @@ def read(files: FileTree, *, dataset: str | None = None) -> Contents:
     (listed,) = names
     # Entry 0 is Roboflow's parent of all classes. If it is used it comes last, so that no other label depends on that.
     ids = [*range(1, len(listed)), *([0] if any(map(_uses_parent, found)) else [])]
-    classes = distinct_names(_mark_parent([listed[i] for i in ids], ids), found[0], files.report)
-    labels = dict(zip(ids, range(len(ids)), strict=True))
+    marked = (f"{listed[i]} (0)" if i == 0 and listed.count(listed[0]) > 1 else listed[i] for i in ids)
+    classes = distinct_names(marked, found[0], files.report)
+    labels = {category: label for label, category in enumerate(ids)}
     files.report.account_for(*found)
     read_group = lru_cache(_GROUPS_KEPT)(_read_row_group)
-    by_split = group_by_split(
-        ((split_of(f"{f.folder}/{f.stem.split('-')[0]}"), f) for f in found), str, "Rename it.", files.report
-    )
-    splits = {
-        split: [
-            r for file in parts for r in _list_records(file, partial(_convert_row, labels, files.options), read_group)
-        ]
-        for split, parts in by_split.items()
-    }
-    features = image_features(image_id=datasets.Value("int64"), objects=object_features(classes))
-    return Contents(features, with_classes("detection", classes, category_ids=tuple(ids)), splits)
+
+    def load(file: File, group: int, within: int, place: Location, report: Reporter) -> Row:
+        with _explain_damage(place):
+            (source,) = read_group(file, group).slice(within, 1).to_pylist()
+            return _convert_row(source, labels, files.options, place, report)
+
+    def records(file: File) -> Iterator[Record]:
+        for number, (group, within) in enumerate(rows := _list_rows(file)):
+            place = Location(file, f"row {number}")
+            yield Record(file.size // len(rows), partial(load, file, group, within, place), place)
+
+    named = ((split_of(f"{file.folder}/{file.stem.split('-')[0]}"), file) for file in found)
+    parts = group_by_split(named, str, "Rename it.", files.report)
+    splits = {split: [record for file in parts[split] for record in records(file)] for split in parts}
+    metainfo = with_classes("detection", classes, category_ids=tuple(ids))
+    return Contents(image_features(**object_columns(classes, {})), metainfo, splits)
 
 
 def _select_dataset(found: list[File], dataset: str | None) -> list[File]:
@@ -69,11 +74,6 @@ def _select_dataset(found: list[File], dataset: str | None) -> list[File]:
         return owners.get(file.name) or next((part for part in file.folder.split("/") if part in _OFFICIAL), None)
 
     return [file for file in found if owner(file) == dataset] or [file for file in found if owner(file) is None]
-
-
-def _mark_parent(names: list[str], ids: list[int]) -> list[str]:
-    """Add "(0)" to the name of the parent class where another class has that name too."""
-    return [f"{name} (0)" if i == 0 and names.count(name) > 1 else name for name, i in zip(names, ids, strict=True)]
 
 
 @contextmanager
@@ -94,11 +94,9 @@ def _open(file: File) -> pq.ParquetFile:
 def _read_class_names(file: File) -> tuple[str, ...]:
     with _explain_damage(file):
         features = datasets.Features.from_arrow_schema(_open(file).schema_arrow)
-    try:
+    with suppress(KeyError, AttributeError, TypeError):
         if {"image", "image_id"} <= set(features) and "bbox" in features["objects"]:
             return tuple(features["objects"]["category"].feature.names)
-    except (KeyError, AttributeError, TypeError):
-        pass
     raise DataError(
         f"{file} needs the columns image, image_id and objects, with a bbox and a named category. Check it."
     )
@@ -115,47 +113,28 @@ def _read_row_group(file: File, group: int) -> pa.Table:
         return _open(file).read_row_group(group, use_threads=False)
 
 
-def _list_records(file: File, convert: Callable[..., Row], read_group: Any) -> list[Record]:
+def _list_rows(file: File) -> list[tuple[int, int]]:
+    """Return the group of each row, and its position there."""
     metadata = _open(file).metadata
     row_counts = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
     if not 0 <= sum(row_counts) <= file.size:
         raise DataError(f"{file} announces more rows than it can hold. Get the file again.")
-    places = [(group, row) for group, count in enumerate(row_counts) for row in range(count)]
-    return [
-        Record(
-            file.size // len(places),
-            partial(_read_row, file, n, *place, convert, read_group),
-            Location(file, f"row {n}"),
-        )
-        for n, place in enumerate(places)
-    ]
+    return [(group, row) for group, count in enumerate(row_counts) for row in range(count)]
 
 
-def _read_row(
-    file: File, number: int, group: int, within: int, convert: Callable[..., Row], read_group: Any, report: Reporter
-) -> Row:
-    with _explain_damage(place := f"{file}, row {number}"):
-        (source,) = read_group(file, group).slice(within, 1).to_pylist()
-        return convert(source, file, place, report)
-
-
-def _convert_row(
-    labels: dict[int, int], options: ImageOptions, source: Row, file: File, place: str, report: Reporter
-) -> Row:
+def _convert_row(source: Row, labels: dict[int, int], options: ImageOptions, place: Location, report: Reporter) -> Row:
     objects = source["objects"]
     data = source["image"]["bytes"] or b""
     key = (source["image"].get("path") or f"{source['image_id']}.jpg").rpartition("/")[2]
     declared = (source["height"], source["width"]) if source.get("height") and source.get("width") else None
-    image = File(key, f"The image in {place}", len(data), file.changed, MemoryFile(data))
-    row = image_row(image, key, options, report, declared, place)
+    image = File(key, f"The image in {place}", len(data), (0, 0), Derived(lambda: data))
+    row = image_row(image, key, options, report, declared, str(place))
     stored = []
     for i, (box, category) in enumerate(zip(objects["bbox"], objects["category"], strict=True)):
         if category not in labels or len(box) != 4 or not sum(map(abs, box)) < limits.NUMBER:
             raise DataError(f"{place}: object {i} has the box {box} and the category {category}. Correct it.")
         given = {field: objects[field][i] for field in ("id", "area") if field in objects}
-        stored.append(
-            box_object((0, 0, box[2], box[3]), labels[category], bbox=[float(value) for value in box], **given)
-        )
+        stored.append(box_object((0, 0, *box[2:]), labels[category], bbox=list(map(float, box)), **given))
     return row | {"image_id": source["image_id"]} | object_column(stored)
 
 
@@ -180,11 +159,6 @@ _PEIXOS_URL = f"{HUB}/Francesco/peixos-fish/resolve/main/dataset.tar.gz"
 _PEIXOS = [Download(_PEIXOS_URL, "0eb13ea40677178aed2fd47f153fabe2", USUAL_SPLITS)]
 
 
-def sniff(listing: Listing) -> Fit:
-    """Look for the names of the columns, with which a Parquet file ends."""
-    return Fit.FORMAT.when(listing.shows(".parquet", "objects", "bbox", "category", r"\bbytes\b"))
-
-
 DATASETS = {
     "rf100": Declaration(
         read,
@@ -194,7 +168,7 @@ DATASETS = {
         how_to_get=f"To download one instead, give its name as the config or as `dataset`: {', '.join(_OFFICIAL)}.",
         config_option="dataset",
         configs=tuple(_OFFICIAL),
-        sniff=sniff,
+        sniff=by_text(".parquet", "objects", "bbox", "category", r"\bbytes\b"),  # its end names the columns
     ),
     "rf100_peixos": Declaration(partial(read_objects, "masks"), "boxes, masks", _PEIXOS),
 }

@@ -12,11 +12,11 @@ from hfvision.formats.common import limits
 from hfvision.formats.common.annotations import ONE_CLASS
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.images import RowImage, Sample, image_files
-from hfvision.formats.common.objects import box_object, detection_contents, object_column
+from hfvision.formats.common.file_tree import FileTree, Fit, by_text
+from hfvision.formats.common.images import RowImage, Sample, image_contents, image_files
+from hfvision.formats.common.objects import box_object, object_column, object_columns
 from hfvision.formats.common.pairs import find_pairs, plain_stems
-from hfvision.formats.common.parsers import parse_json, read_text
+from hfvision.formats.common.parsers import read_json
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.splits import PathOption
 from hfvision.shards.schema import Row, mask_fields
@@ -47,13 +47,13 @@ def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption =
         split: [Sample(image, partial(_read_columns, file), annotation=file) for image, file, _ in found if file]
         for split, found in pairs.annotated_splits().items()
     }
-    return detection_contents(files, with_classes("detection", [ONE_CLASS]), splits, _FIELDS)
+    return image_contents(files, with_classes("detection", [ONE_CLASS]), splits, object_columns([ONE_CLASS], _FIELDS))
 
 
 def _read_columns(file: File, image: RowImage) -> Row:
     """Read the masks. Their boxes are measured, since those of the files end one pixel short."""
     objects = []
-    for mask in parse_json(read_text(file, limits.ONE_IMAGES_ANNOTATION), _ImageFile, file).annotations:
+    for mask in read_json(file, _ImageFile, limits.ONE_IMAGES_ANNOTATION).annotations:
         try:
             stored = parse_segmentation(mask.segmentation, image.size)
         except SegmentationError as error:
@@ -64,8 +64,5 @@ def _read_columns(file: File, image: RowImage) -> Row:
     return object_column(objects, _FIELDS)
 
 
-def _sniff(listing: Listing) -> Fit:
-    return Fit.DATASET.when(listing.shows(".json", r'"image"\s*:\s*\{', '"annotations"', '"counts"|"predicted_iou"'))
-
-
-DATASETS = {"sa1b": Declaration(read, "boxes, masks", sniff=_sniff)}
+_SNIFF = by_text(".json", r'"image"\s*:\s*\{', '"annotations"', '"counts"|"predicted_iou"', fit=Fit.DATASET)
+DATASETS = {"sa1b": Declaration(read, "boxes, masks", sniff=_SNIFF)}

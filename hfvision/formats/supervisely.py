@@ -12,9 +12,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common import limits
 from hfvision.formats.common.annotations import Annotation, Shape, ShapeKind, corners, picture_mask
 from hfvision.formats.common.class_names import plain_name
-from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
-from hfvision.formats.common.file_tree import finder_of
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, decode_base64, read_json
 from hfvision.formats.common.report import Location
@@ -68,9 +66,9 @@ class _Class(msgspec.Struct):
 
 def _parse(document: Document) -> Iterator[Annotation]:
     file = document.file
-    given = convert_json(read_json(file, limits.ONE_IMAGES_ANNOTATION), _ImageFile, file)
+    given = read_json(file, _ImageFile, limits.ONE_IMAGES_ANNOTATION)
     if "classes" not in document.shared:
-        metas = [convert_json(read_json(meta, limits.TEXT), dict, meta) for meta in document.files.named("meta.json")]
+        metas = [read_json(meta, dict) for meta in document.files.named("meta.json")]
         listed = [found for meta in metas for found in convert_json(meta.get("classes", []), list[_Class], "meta.json")]
         document.shared["classes"] = {found.title: found for found in listed}
         document.listed.classes += (plain_name(found.title) for found in listed)
@@ -119,12 +117,6 @@ def _decode_bitmap(bitmap: _Bitmap, place: Location, size: Size) -> Patch:
     return picture_mask(data, name, *bitmap.origin, size)
 
 
-_FORMAT = DocumentFormat("annotations of Supervisely", (".json",), finder_of(_MARK), _parse, True)
-DATASETS = {
-    "supervisely": Declaration(
-        _FORMAT,
-        "boxes, masks, keypoints, labels",
-        sniff=_FORMAT.sniff,
-        passes_over=r"(^|/)((meta|img_info|masks_\w+)/|(key_id_map|obj_class_to_machine_color)\.json$)",
-    )
-}
+_OTHER_FILES = r"(^|/)((meta|img_info|masks_\w+)/|(key_id_map|obj_class_to_machine_color)\.json$)"
+_FORMAT = DocumentFormat("annotations of Supervisely", (".json",), _MARK, _parse, has_file_an_image=True)
+DATASETS = {"supervisely": _FORMAT.declare("boxes, masks, keypoints, labels", _OTHER_FILES)}

@@ -7,13 +7,10 @@ from typing import Any
 import msgspec
 
 from hfvision.errors import DataError, choices
-from hfvision.formats.common import limits
 from hfvision.formats.common.annotations import ONE_CLASS, Annotation, Shape, ShapeKind, corners, ellipse
 from hfvision.formats.common.class_names import plain_name
-from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import Document, DocumentFormat
 from hfvision.formats.common.extra_fields import Cell
-from hfvision.formats.common.file_tree import finder_of
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, parse_json, read_json
 from hfvision.formats.common.report import Location
@@ -58,7 +55,7 @@ def _parse(document: Document, *, label_field: str | None = None) -> Iterator[An
 
 
 def _read_entries(document: Document) -> list[tuple[Location, _Entry]]:
-    given = convert_json(read_json(document.file, limits.TEXT), dict[str, Any], document.file)
+    given = read_json(document.file, dict[str, Any])
     entries = []
     for key, value in convert_json(given.get("_via_img_metadata", given), dict[str, Any], document.file).items():
         if isinstance(value, dict) and isinstance(value.get("regions"), dict):  # as in version 1
@@ -117,12 +114,10 @@ def _read_outline(given: dict[str, Any], place: Location) -> tuple[ShapeKind, An
                 raise DataError(f"{place} has {len(xs)} x for {len(ys)} y. Draw it again, or take it out.")
             points = list(zip(xs, ys, strict=True))
             # People outline objects with the polyline tool too, and end where they began.
-            is_closed = len(points) > 3 and math.dist(points[0], points[-1]) < 0.1 * max(
-                math.dist(points[0], p) for p in points
-            )
+            reach = [math.dist(points[0], point) for point in points]
+            is_closed = len(points) > 3 and reach[-1] < 0.1 * max(reach)
             return "polygon" if name == "polygon" or is_closed else "line", points
     raise DataError(f"{place} is a {name!r}, which is no shape of VIA's. Take it out.")
 
 
-_FORMAT = DocumentFormat("export of VIA", (".json", ".csv"), finder_of(_MARK), _parse)
-DATASETS = {"via": Declaration(_FORMAT, "boxes, masks, labels", sniff=_FORMAT.sniff)}
+DATASETS = {"via": DocumentFormat("export of VIA", (".json", ".csv"), _MARK, _parse).declare("boxes, masks, labels")}

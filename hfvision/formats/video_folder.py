@@ -1,7 +1,10 @@
 """Videos in a folder for each class, as UCF101 and Kinetics have them."""
 
+from itertools import chain
+from operator import attrgetter
+
 from hfvision.errors import DataError
-from hfvision.formats.common.annotations import Annotation, all_annotations, tag_contents
+from hfvision.formats.common.annotations import Annotation, tag_contents, tag_labels
 from hfvision.formats.common.class_names import ClassesOption, given_classes
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
@@ -18,21 +21,16 @@ def read(
         raise DataError(f"{files.root} holds no videos. Check data_dir.")
     files.report.account_for(*videos)
     splits = from_folders(files, videos, files.report, classes is None)
-    names = given_classes(files, classes) or tuple(sorted({tag for own in all_annotations(splits) for tag in own.tags}))
+    names = given_classes(files, classes) or tuple(sorted(tag_labels(splits)))
 
     def frames_of(video: Annotation) -> list[Annotation]:
-        numbered = list(enumerate(video_frames(video.image, frame_codec)))[::every]
         return [
-            video._replace(image=own, key=own.path, attributes={"video": video.image.path, "frame": n})
-            for n, own in numbered
+            video._replace(image=frame, key=frame.path, attributes={"video": video.image.path, "frame": number})
+            for number, frame in list(enumerate(video_frames(video.image, frame_codec)))[::every]
         ]
 
-    by_video = {
-        split: files.report.read_each(own, frames_of, lambda video: video.image) for split, own in splits.items()
-    }
-    return tag_contents(
-        files, {split: [frame for video in own for frame in video] for split, own in by_video.items()}, names
-    )
+    by_video = files.report.read_splits(splits, frames_of, attrgetter("image"))
+    return tag_contents(files, {split: list(chain(*frames)) for split, frames in by_video.items()}, names)
 
 
 def _sniff(listing: Listing) -> Fit:

@@ -6,7 +6,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common.annotations import Shape, corners
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import LabelFileFormat
-from hfvision.formats.common.file_tree import Fit, Listing
+from hfvision.formats.common.file_tree import by_text
 from hfvision.formats.common.parsers import Line, number, whole_number
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import USUAL_SPLITS
@@ -28,9 +28,8 @@ def _parse_line(line: Line, report: Reporter) -> Shape:
     if category not in range(len(_CLASSES)) or not {truncation, occlusion} <= {-1, 0, 1, 2}:
         raise DataError(f"{line} must end in a category from 0 to 11, and two levels from 0 to 2. Correct it.")
     if score == 0 and 0 < category < _CLASSES.index("others"):
-        report.warning(
-            "crowds", line, f"{line} has a score of 0, so it is a crowd, which is ignored. An object has 1.", ""
-        )
+        message = f"{line} has a score of 0, so it is a crowd, which is ignored. An object has 1."
+        report.warning("crowds", line, message, "")
     fields = {"iscrowd": int(category == 0 or score == 0), "truncation": truncation, "occlusion": occlusion}
     return Shape("box", _CLASSES[category], corners(left, top, left + width, top + height), line, fields=fields)
 
@@ -39,16 +38,12 @@ def _all_classes(used: set[str]) -> tuple[str, ...]:
     return _CLASSES
 
 
-def sniff(listing: Listing) -> Fit:
-    return Fit.FORMAT.when(listing.shows(".txt", r"\A\s*(-?[\d.]+, ?){7}-?\d+,?\s*$"))
-
-
 DATASETS = {
     "visdrone": Declaration(
         LabelFileFormat(_parse_line, _FIELDS, _all_classes, category_ids=tuple(range(len(_CLASSES)))),
         "boxes",
         splits=USUAL_SPLITS,
-        sniff=sniff,
+        sniff=by_text(".txt", r"\A\s*(-?[\d.]+, ?){7}-?\d+,?\s*$"),
         how_to_get="Get VisDrone2019-DET-train.zip and the other splits from "
         "https://github.com/VisDrone/VisDrone-Dataset, and put them into one folder, unpacked or not.",
     ),

@@ -1,7 +1,8 @@
-"""The Pascal VOC format: its folders and lists, its XML files of boxes, and its masks."""
+"""The Pascal VOC format: its folders and lists, its XML files of boxes and its masks, with those of Pascal Context."""
 
 import re
 from functools import partial
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -10,34 +11,32 @@ from datasets import Image, Value
 
 from hfvision.data.metainfo import IGNORE_INDEX, Color
 from hfvision.errors import DataError
-from hfvision.formats.common.annotations import Annotation, Shape, corners, shape_contents, shape_labels, turn_points
+from hfvision.formats.ade20k import PALETTE
+from hfvision.formats.common.annotations import Annotation, Shape, corners, shape_contents, shape_labels, turned_box
 from hfvision.formats.common.class_names import (
     ClassesOption,
     Palette,
     distinct_names,
     given_classes,
+    parse_names,
     plain_name,
 )
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.extra_fields import Cell
 from hfvision.formats.common.file import File, single_file
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.images import RowImage, Sample, encode_png, image_files, image_records
+from hfvision.formats.common.file_tree import FileTree, Fit, by_paths, by_text
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents, image_files
 from hfvision.formats.common.mask_files import read_mask
 from hfvision.formats.common.masks import MaskRules, mask_values, semantic_contents
-from hfvision.formats.common.objects import (
-    ObjectFields,
-    instance_objects,
-    object_column,
-)
+from hfvision.formats.common.objects import ObjectFields, instance_objects, object_column, object_columns
 from hfvision.formats.common.pairs import Pair, Stems, find_pairs, fold_name, match_files, path_parts, plain_stems
-from hfvision.formats.common.parsers import Line, number, read_lines, read_xml, whole_number
+from hfvision.formats.common.parsers import number, read_lines, read_xml, stated_size, whole_number
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Location, Reporter
 from hfvision.formats.common.split_lists import PairFinder, apply_loose_lists
 from hfvision.formats.common.splits import HELD_OUT, group_by_split, split_of, tells_of_held_out
-from hfvision.shards.schema import Row, image_features, mask_fields, object_features
+from hfvision.shards.schema import Row, mask_fields
 from hfvision.window import Size
 
 VocYear = Literal[2007, 2008, 2009, 2010, 2011, 2012] | None
@@ -45,6 +44,15 @@ VocYear = Literal[2007, 2008, 2009, 2010, 2011, 2012] | None
 _CLASSES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable", "dog"),
     *("horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
+)
+_CONTEXT_CLASSES = parse_names(
+    """
+    background, aeroplane, bag, bed, bedclothes, bench, bicycle, bird, boat, book, bottle, building, bus, cabinet,
+    car, cat, ceiling, chair, cloth, computer, cow, cup, curtain, dog, door, fence, floor, flower, food, grass,
+    ground, horse, keyboard, light, motorbike, mountain, mouse, person, plate, platform, pottedplant, road, rock,
+    sheep, shelves, sidewalk, sign, sky, snow, sofa, table, track, train, tree, truck, tvmonitor, wall, water, window,
+    wood
+    """
 )
 _YEAR_FOLDER = re.compile(r"(?:^|/)VOC(20\d\d)(?=/|$)", re.IGNORECASE)
 _OFFICIAL_STEM = re.compile(r"20(0[7-9]|1[0-2])_\d{6}")
@@ -66,9 +74,9 @@ _OBJECT_FIELDS = {"name": _TEXT, "pose": _TEXT, "truncated": _FLAG, "difficult":
 # Official files lack some of the other fields.
 _EXPECTED = ("filename", "size/width", "size/height")
 
-OWN_NAMES = r"VOC(devkit|trainval|test|20\d\d).*"
+_OFFICIAL_NAMES = r"VOC(devkit|trainval|test|20\d\d).*"
 # The official photos serve several challenges, and so most are in no list of one.
-PASSED_OVER = r"(^|/)((imagesets|segmentation(class|object)\w*|\w*visuali[sz]ation)/|jpegimages/20[01]\d_\d{6}\.jpg)"
+_PASSED_OVER = r"(^|/)((imagesets|segmentation(class|object)\w*|\w*visuali[sz]ation)/|jpegimages/20[01]\d_\d{6}\.jpg)"
 _RELEASES = {
     2007: ("06-Nov-2007", "c52e279531787c972589f7e41ab4ae64"),
     2008: ("14-Jul-2008", "2629fa636546599198acfcfbfcf1904a"),
@@ -85,7 +93,7 @@ def label_color(label: int) -> Color:
     return red, green, blue
 
 
-def select_year(files: FileTree, year: int | None) -> tuple[list[File], bool]:
+def _select_year(files: FileTree, year: int | None) -> tuple[list[File], bool]:
     """Return the files without those of other years, and whether they lie in a folder such as VOC2012."""
     years = {folder: _year_of(f"{files.root.name}/{folder}") for folder in {file.folder for file in files}}
     found = sorted(set(filter(None, years.values())))
@@ -122,9 +130,10 @@ def _find_splits(
         if not tree.wants(split):
             continue
         root = re.split("(?i)imagesets/", rivals[0].path)[0]
-        pairs = _read_listed_pairs(
-            rivals[0], images, [file for file in annotations if file.path.startswith(root)], root, report
-        )
+        near = {file: stem for file, stem in images.items() if file.path.startswith(root)}
+        partners = match_files(near, plain_stems(file for file in annotations if file.path.startswith(root)), report)
+        finder = PairFinder(Pair(image, partners.get(image), stem) for image, stem in near.items())
+        pairs = finder.read_list(read_lines(rivals[0]), report, None)
         if split != "test" or any(pair.annotation for pair in pairs.values()):
             for line, pair in list(pairs.items()):
                 if not pair.annotation and not (split == "test" and unlabelled_test):
@@ -158,18 +167,6 @@ def _find_photos(files: list[File]) -> Stems:
     return plain_stems([file for file in images if "jpegimages/" in file.path.lower()] or images)
 
 
-def _read_listed_pairs(
-    list_file: File, images: Stems, annotations: list[File], root: str, report: Reporter
-) -> dict[Line, Pair]:
-    near = {file: stem for file, stem in images.items() if file.path.startswith(root)}
-    partners = match_files(near, plain_stems(annotations))
-    report.account_for(*partners, *partners.values())
-    finder = PairFinder(Pair(image, partners.get(image), stem) for image, stem in near.items())
-    return dict(
-        report.read_each(read_lines(list_file), lambda line: (line, finder.find(line.text, line)), kind="missing_image")
-    )
-
-
 class VocFile(NamedTuple):
     """One annotation file. `size` is None where it gives none, or 0."""
 
@@ -179,6 +176,7 @@ class VocFile(NamedTuple):
 
 
 def read_annotation(file: File, origin: FirstPixel, report: Reporter) -> VocFile:
+    """Parse one XML file. `origin` is the number of its first pixel."""
     root = read_xml(file)
     if root.tag != "annotation":
         message = f"{file} starts with <{root.tag}>, not <annotation>. Export it in the VOC format, or move it."
@@ -188,11 +186,11 @@ def read_annotation(file: File, origin: FirstPixel, report: Reporter) -> VocFile
         raise DataError(message).about("voc_structure")
     if report.is_checking:
         _check_structure(root, file, report)
-    height, width = (whole_number(_text(root, f"size/{tag}") or "0", f"{file}, <{tag}>") for tag in ("height", "width"))
+    size = stated_size(_text(root, "size/height"), _text(root, "size/width"), file)
     # Direct children only: a person's <part> has a name and a box too.
     placed = ((element, Location(file, f"object {i}")) for i, element in enumerate(root.findall("object"), 1))
     objects = report.read_all(placed, lambda pair: _read_object(*pair, origin, report), lambda pair: pair[1])
-    return VocFile((height, width) if height and width else None, _text(root, "source/database"), objects)
+    return VocFile(size, _text(root, "source/database"), objects)
 
 
 def _read_object(element: Element, place: Location, origin: FirstPixel, report: Reporter) -> Shape:
@@ -212,10 +210,9 @@ def _read_object(element: Element, place: Location, origin: FirstPixel, report: 
     extras = _read_extras(element)
     is_angle = isinstance(given := extras.get("rotation"), Cell) and type(given.typed()) in (int, float)
     rotation = number(extras.pop("rotation"), f"{place}, rotation") if is_angle else 0.0
-    outline = corners(left, top, right, bottom)
     if not rotation % 360 or right < left or bottom < top:
-        return Shape("box", name, outline, place, attributes=extras, fields=fields)
-    outline = turn_points(outline, rotation, (left + right) / 2, (top + bottom) / 2)
+        return Shape("box", name, corners(left, top, right, bottom), place, attributes=extras, fields=fields)
+    outline = turned_box(left, top, right, bottom, rotation)
     return Shape("turned_box", name, outline, place, attributes=extras, fields=fields)
 
 
@@ -262,9 +259,7 @@ def _check_structure(root: Element, file: File, report: Reporter) -> None:
         report.warning("voc_structure", file, message)
     objects = root.findall("object")
     if strict and not objects:
-        report.warning(
-            "voc_structure", file, f"{file} has no <object>. Add one, or take the file out.", severity="error"
-        )
+        report.error("voc_structure", file, f"{file} has no <object>. Add one, or take the file out.")
     for position, element in enumerate(objects, 1):
         fields = _OBJECT_FIELDS | dict.fromkeys(_CORNERS, _COUNT if strict else _TEXT)
         _check_fields(element, Location(file, f"object {position}"), fields, report)
@@ -275,9 +270,8 @@ def _check_fields(parent: Element, place: Location, fields: dict[str, tuple[str,
     for path, (pattern, meaning) in fields.items():
         text = _text(parent, path)
         if not text and (strict or path in _EXPECTED):
-            report.warning(
-                "voc_structure", place, f"{place} lacks <{path}>. Add it.", severity="error" if strict else "warning"
-            )
+            message = f"{place} lacks <{path}>. Add it."
+            report.warning("voc_structure", place, message, severity="error" if strict else "warning")
         elif text and not re.fullmatch(pattern, text, re.DOTALL | re.ASCII):
             is_error = strict or (path == "segmented" and text.lower() not in ("0.0", "1.0", "true", "false"))
             message = f"{place}: <{path}> is {meaning}, not {text[:40]!r}. Correct it."
@@ -292,21 +286,21 @@ def read_detection(
     origin: FirstPixel = 1,
     rotated_boxes: bool = False,
 ) -> Contents:
-    found, official_folder = select_year(files, year)
+    """Read the boxes of the XML files."""
+    found, official_folder = _select_year(files, year)
     xmls = [file for file in found if file.suffix == ".xml"]
     if not xmls:
         raise DataError(f"{files.root} holds no VOC annotation file (.xml). Check data_dir.")
     databases = set()
 
     def read(pair: Pair) -> Annotation:
-        size, database, shapes = (
-            read_annotation(xml, origin, files.report) if (xml := pair.annotation) else (None, "", [])
-        )
+        xml = pair.annotation
+        size, database, shapes = read_annotation(xml, origin, files.report) if xml else (None, "", [])
         databases.add(database)
         return Annotation(pair.image, xml or pair.image, shapes, declared=size)
 
     pairs = _find_splits(files, found, xmls, "main", unlabelled_test=True)
-    splits = {split: files.report.read_each(pairs[split], read, lambda pair: pair.annotation) for split in pairs}
+    splits = files.report.read_splits(pairs, read, attrgetter("annotation"))
     names = tuple(name for name in given_classes(files, classes, "class_names.txt") if name != "_background_")
     is_official = official_folder or any(database.startswith("The VOC") for database in databases)
     if not names and is_official and shape_labels(splits) <= set(_CLASSES):  # also for an excerpt
@@ -323,15 +317,16 @@ def read_segmentation(
     palette: Palette = None,
     instances: bool = True,
 ) -> Contents:
-    found, official_folder = select_year(files, year)
-    splits = find_masks(files, found, "SegmentationClass", "segmentation")
+    """Read the masks of classes and, with `instances`, the objects of those in SegmentationObject."""
+    found, official_folder = _select_year(files, year)
+    splits = _find_masks(files, found, "SegmentationClass", "segmentation")
     has_official_names = all(_OFFICIAL_STEM.fullmatch(pair.stem) for pairs in splits.values() for pair in pairs)
     rules = _mask_rules(files, classes, palette, official_folder or has_official_names or year is not None)
     object_masks = _images_under(found, "segmentationobject", "segmentationobjectpng") if instances else []
     if not object_masks:
         return semantic_contents(files, splits, rules)
     masks = {pair.annotation: pair.stem for pairs in splits.values() for pair in pairs if pair.annotation}
-    partners = match_files(masks, plain_stems(object_masks))
+    partners = match_files(masks, plain_stems(object_masks), files.report)
     if lacking := [mask for mask in masks if mask not in partners]:
         problem = f"{len(lacking)} of {len(masks)} class masks, such as {lacking[0]}, have no object mask"
         message = f"{problem}, so each of their classes is one crowd. For class masks alone, set instances=False."
@@ -342,12 +337,20 @@ def read_segmentation(
         return Sample(image, columns, mask=mask, extra_bytes=3 * mask.size)
 
     samples = {split: [to_sample(image, mask) for image, mask, _ in pairs if mask] for split, pairs in splits.items()}
-    objects = object_features(rules.classes, fields=mask_fields())
-    features = image_features(image_id=Value("int64"), semantic=Image(), instance=Image(), objects=objects)
-    return Contents(features, rules.metainfo(), image_records(files, samples, with_ids=True))
+    columns = {"image_id": Value("int64"), "semantic": Image(), "instance": Image()}
+    return image_contents(files, rules.metainfo(), samples, columns | object_columns(rules.classes, mask_fields()))
 
 
-def find_masks(tree: FileTree, files: list[File], folder: str, list_folder: str) -> dict[str, list[Pair]]:
+def read_context(files: FileTree, *, num_classes: Literal[59, 60] = 59) -> Contents:
+    """Read Pascal Context, which has the colours of ADE20K. With 59 classes, the background is left out."""
+    first = len(_CONTEXT_CLASSES) - num_classes
+    rules = MaskRules(_CONTEXT_CLASSES[first:], PALETTE[first : len(_CONTEXT_CLASSES)], reduce_zero_label=bool(first))
+    splits = _find_masks(files, _select_year(files, 2010)[0], "SegmentationClassContext", "segmentationcontext")
+    return semantic_contents(files, splits, rules)
+
+
+def _find_masks(tree: FileTree, files: list[File], folder: str, list_folder: str) -> dict[str, list[Pair]]:
+    """Pair the photos with the masks in `folder`, and split them."""
     masks = _images_under(files, folder.lower(), f"{folder.lower()}png") or _images_under(files, f"{folder.lower()}npy")
     if not masks:
         raise DataError(f"{tree.root} holds no masks in a folder {folder}. Check data_dir, or use segmentation_folder.")
@@ -355,17 +358,14 @@ def find_masks(tree: FileTree, files: list[File], folder: str, list_folder: str)
 
 
 def _images_under(files: list[File], *folders: str) -> list[File]:
-    return [
-        file
-        for file in image_files(files, with_arrays=True)
-        if not set(folders).isdisjoint(file.folder.lower().split("/"))
-    ]
+    pictures = image_files(files, with_arrays=True)
+    return [file for file in pictures if not set(folders).isdisjoint(file.folder.lower().split("/"))]
 
 
 def _mask_rules(files: FileTree, classes: ClassesOption, palette: Palette, is_official: bool) -> MaskRules:
     names = given_classes(files, classes, "class_names.txt")
     colors = tuple(palette or ())
-    if not names and (label_map := single_file(files.named("labelmap.txt"), "the list of classes")):
+    if not names and (label_map := files.one("labelmap.txt", "the list of classes")):
         names, listed_colors = _read_label_map(label_map, files.report)
         colors = colors or listed_colors
     if not names and not is_official:
@@ -411,8 +411,7 @@ def _read_mask_columns(mask: File, object_mask: File | None, rules: MaskRules, i
         return None if label in (0, rules.ignore_index) else {"category": label, "iscrowd": 1}
 
     found = instance_objects(ids, describe) if object_mask else instance_objects(semantic, describe_crowd)
-    objects = object_column(list(found), mask_fields())
-    return {"semantic": encode_png(semantic), "instance": encode_png(ids)} | objects
+    return {"semantic": encode_png(semantic), "instance": encode_png(ids)} | object_column(found, mask_fields())
 
 
 _OBJECT_COLORS = {label_color(value): value for value in range(256)}
@@ -428,22 +427,29 @@ def _downloads(options: Options) -> list[Download]:
     return [trainval, test] if year == 2007 else [trainval]
 
 
-def _sniff_boxes(listing: Listing) -> Fit:
-    return Fit.FORMAT.when(listing.shows(".xml", r"<annotation[\s>]"))
-
-
-def _sniff_masks(listing: Listing) -> Fit:
-    return Fit.FORMAT.when(listing.has(r"/segmentationclass(png|npy)?/"))
-
-
-_declare = partial(Declaration, downloads=_downloads, config_option="year", own_names=OWN_NAMES, format="VOC")
+_declare = partial(
+    Declaration, downloads=_downloads, config_option="year", official_names=_OFFICIAL_NAMES, format="VOC"
+)
 
 DATASETS = {
-    "voc_detection": _declare(read_detection, "boxes", sniff=_sniff_boxes, passes_over=PASSED_OVER),
+    "voc_detection": _declare(
+        read_detection, "boxes", sniff=by_text(".xml", r"<annotation[\s>]"), passes_over=_PASSED_OVER
+    ),
     "voc_segmentation": _declare(
         read_segmentation,
         "semantic, masks",
-        sniff=_sniff_masks,
-        passes_over=rf"{PASSED_OVER}|\.xml$|voc2007/jpegimages/",
+        sniff=by_paths(r"/segmentationclass(png|npy)?/", fit=Fit.FORMAT),
+        passes_over=rf"{_PASSED_OVER}|\.xml$|voc2007/jpegimages/",
+    ),
+    "pascal_context": Declaration(
+        read_context,
+        "semantic",
+        splits=("train", "validation"),
+        how_to_get="Its masks are no download: convert trainval_merged.json with MMSegmentation's pascal_context.py, "
+        "which writes SegmentationClassContext and ImageSets/SegmentationContext into VOCdevkit/VOC2010.",
+        config_option="num_classes",
+        sniff=by_paths("/segmentationclasscontext/"),
+        official_names=_OFFICIAL_NAMES,
+        passes_over=rf"{_PASSED_OVER}|\.xml$|trainval_merged",
     ),
 }

@@ -19,15 +19,15 @@ from hfvision.formats.common.class_names import ClassesOption, distinct_names, g
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.driver import find_label_files
 from hfvision.formats.common.file import File, single_file, split_path
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.images import RowImage, Sample, is_image_name
+from hfvision.formats.common.file_tree import FileTree, by_text
+from hfvision.formats.common.images import RowImage, Sample, image_contents, is_image_name
 from hfvision.formats.common.objects import (
     ObjectFields,
     box_object,
     box_ring,
     check_outline,
-    detection_contents,
     object_column,
+    object_columns,
     ring_object,
     sides_by_name,
     visibilities,
@@ -52,6 +52,8 @@ from hfvision.window import Size
 _PASTED_SPACE = re.compile("^[ \xa0]+|(?<=:)\xa0", re.MULTILINE)
 _CONFIG_KEY = re.compile(rb"names|train", re.IGNORECASE)
 _MAX_DEPTH = 100
+# A label, and four or more normalised coordinates.
+_ROW = r"\A\s*\d+(\.0+)?([ \t]+-?([01]?\.\d+|[01]|[\d.]+e-\d+)){4}(\s|$)"
 
 STAND_INS = "stand_ins"
 """The YAML key that lists the splits which an export repeats only because Ultralytics needs them."""
@@ -161,15 +163,11 @@ class _YoloConfig(NamedTuple):
                 break  # what is left, such as "images", would be every split's
             end = fold_name(end)
             lists = [f for f in files if f.path.startswith(home) and f"/{fold_name(f.path)}".endswith(f"/{end}")]
-            if listed := single_file(
-                [f for f in lists if fold_name(f.path) == fold_name(home) + end] or lists, f"the list {end}"
-            ):
-                is_image = is_image_name(listed.name)
-                return (
-                    [p for p in pairs if p.image == listed]
-                    if is_image
-                    else read_optional_list(listed, pairs, self.report)
-                )
+            at_home = [file for file in lists if fold_name(file.path) == fold_name(home) + end]
+            if listed := single_file(at_home or lists, f"the list {end}"):
+                if is_image_name(listed.name):
+                    return [pair for pair in pairs if pair.image == listed]
+                return read_optional_list(listed, pairs, self.report)
             by_start = defaultdict(list)
             for pair in pairs:
                 start, found, _ = f"/{fold_name(pair.image.path.removeprefix(home))}".partition(f"/{end}/")
@@ -318,9 +316,8 @@ class _LabelParser:
     def columns(self, file: File | None, image: RowImage) -> Row:
         lines = read_label_lines(file)
         has_last_column = self.has_last_column(lines)
-        return object_column(
-            image.report.read_all(lines, lambda line: self._parse_object(line, image, has_last_column)), self.fields
-        )
+        objects = image.report.read_all(lines, lambda line: self._parse_object(line, image, has_last_column))
+        return object_column(objects, self.fields)
 
     def _parse_object(self, line: Line, image: RowImage, has_last_column: bool) -> ObjectFields:
         first, *cells = line.text.split()
@@ -408,10 +405,11 @@ def read(
         split: [Sample(p.image, partial(parser.columns, p.annotation), annotation=p.annotation) for p in found]
         for split, found in splits.items()
     }
-    return detection_contents(files, metainfo, samples, parser.fields)
+    return image_contents(files, metainfo, samples, object_columns(names, parser.fields))
 
 
 def _find_classes(files: FileTree, config: _YoloConfig | None, classes: ClassesOption) -> tuple[str, ...]:
+    """Take the classes from the option, or else from the YAML file, Label Studio's notes or a list."""
     if config and classes is None and config.entries.get("names"):
         return config.classes()
     if classes is None and (noted := _read_notes(files)):
@@ -428,7 +426,7 @@ def _read_notes(files: FileTree) -> tuple[str, ...]:
     """Read the classes of Label Studio's notes.json. The rows have its ids, whatever the order of classes.txt."""
     if not (file := single_file(files.named("notes.json"), "Label Studio's notes", "Give `classes`.")):
         return ()
-    notes = read_json(file, limits.YAML)
+    notes = read_json(file, limit=limits.YAML)
     listed = convert_json(notes.get("categories", []) if isinstance(notes, dict) else [], list[dict[str, Any]], file)
     names = {convert_json(found.get("id"), _Label, file): found.get("name", "") for found in listed}
     return distinct_names((names.get(n, f"class_{n}") for n in range(max(names, default=-1) + 1)), file, files.report)
@@ -483,17 +481,12 @@ def _keypoint_shape(config: _YoloConfig | None) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def sniff(listing: Listing) -> Fit:
-    """Look for a label followed by four or more normalised coordinates."""
-    return Fit.FORMAT.when(listing.shows(".txt", r"\A\s*\d+(\.0+)?([ \t]+-?([01]?\.\d+|[01]|[\d.]+e-\d+)){4}(\s|$)"))
-
-
 DATASETS = {
     "yolo": Declaration(
         read,
         "boxes, masks, keypoints, rotated boxes",
         config_option="label_type",
-        sniff=sniff,
+        sniff=by_text(".txt", _ROW),
         passes_over=r"\.npy$|(^|/)(notes\.json|(train|val|valid|test)\w*\.txt)$",
     )
 }

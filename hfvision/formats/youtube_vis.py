@@ -12,18 +12,18 @@ from hfvision.formats.common import limits
 from hfvision.formats.common.class_names import distinct_names
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, finder_of
+from hfvision.formats.common.file_tree import FileTree, Fit, by_text, excerpt, has_all
 from hfvision.formats.common.images import RowImage, Sample, fixed_columns, image_files
 from hfvision.formats.common.objects import Coordinate, ObjectFields, box_object
 from hfvision.formats.common.pairs import ImageFinder
+from hfvision.formats.common.parsers import read_json
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Location
-from hfvision.formats.common.split_lists import listed_splits
 from hfvision.formats.common.splits import PathOption
 from hfvision.formats.common.videos import Every, TrackedFrames
 from hfvision.shards.schema import mask_fields
 
-_FITS = finder_of(r'"(file_names|segmentations)"\s*:')
+_MARK = r'"(file_names|segmentations)"\s*:'
 
 
 class _Video(msgspec.Struct):
@@ -55,24 +55,19 @@ class _Document(msgspec.Struct):
 
 
 def read(files: FileTree, *, ann_file: PathOption = None, every: Every = 1) -> Contents:
-    if isinstance(ann_file, dict):
-        found: dict[File, str | None] = {
-            file: split for split, file in listed_splits(files, "ann_file", ann_file).items()
-        }
-    else:
-        fitting = (file for file in files if file.suffix == ".json" and _FITS(excerpt(file)))
-        chosen = fitting if ann_file is None else [files.file_option("ann_file", ann_file)]
-        found = {file: files.split_of(file.path) for file in chosen}
-    if not (documents := {file: _parse(file) for file in found}):
+    usual = (file for file in files if file.suffix == ".json" and has_all(excerpt(file), _MARK))
+    found = files.annotation_files(ann_file, usual, lambda file: files.split_of(file.path))
+    if not (documents := {file: read_json(file, _Document, limits.COCO_JSON) for file in found}):
         raise DataError(f"{files.root} holds no .json file with videos. Check data_dir, or name it with ann_file.")
-    categories = dict(sorted({own.id: own.name for one in documents.values() for own in one.categories}.items()))
+    listed = (category for document in documents.values() for category in document.categories)
+    categories = dict(sorted({category.id: category.name for category in listed}.items()))
     labels = {category: label for label, category in enumerate(categories)}
     images = ImageFinder(image_files(files), files.report, None)
     tracked = TrackedFrames(files, mask_fields())
     seen: dict[Hashable, Location] = {}
     for file, document in documents.items():
         files.report.account_for(file)
-        if any(categories[own.id] != own.name for own in document.categories):
+        if any(categories[category.id] != category.name for category in document.categories):
             raise DataError(f"{file} numbers its categories otherwise than the other files. Name one with ann_file.")
         if not document.annotations:
             files.report.warning("left_out", file, f"{file} has no annotations, so its videos are left out.")
@@ -83,8 +78,8 @@ def read(files: FileTree, *, ann_file: PathOption = None, every: Every = 1) -> C
         for video in document.videos:
             place = Location(file, f"video {video.id}")
             with files.report.catching("bad_annotation", place):
-                own = tracks.pop(video.id, [])
-                _check_tracks(own, video, labels, file)
+                video_tracks = tracks.pop(video.id, [])
+                _check_tracks(video_tracks, video, labels, file)
                 frames = [images.require([name], file.folder, found[file], place) for name in video.file_names]
                 for mark in ((file, video.id), *((found[file], frame) for frame in frames[:1])):
                     if (first := seen.setdefault(mark, place)) is not place:
@@ -92,27 +87,18 @@ def read(files: FileTree, *, ann_file: PathOption = None, every: Every = 1) -> C
                 size = video.height, video.width
                 samples = [(n, Sample(frame, fixed_columns(), size, str(place))) for n, frame in enumerate(frames)]
                 name = frames[0].folder.rpartition("/")[2] if frames else ""
-                highest_id = max((track.id for track in own), default=0)
+                highest_id = max((track.id for track in video_tracks), default=0)
                 files.report.account_for(*frames)
-                tracked.add_video(
-                    name, found[file], samples[::every], partial(_objects_of, own, labels, file), highest_id
-                )
+                read_objects = partial(_objects_of, video_tracks, labels, file)
+                tracked.add_video(name, found[file], samples[::every], read_objects, highest_id)
         for video_id in tracks:
             files.report.error("missing_image", file, f"{file} has tracks of video {video_id}, which it lacks. Add it.")
     return tracked.contents(distinct_names(categories.values(), files.root, files.report), category_ids=tuple(labels))
 
 
-def _parse(file: File) -> _Document:
-    try:
-        return msgspec.json.decode(
-            file.read(limits.COCO_JSON).removeprefix(b"\xef\xbb\xbf"), type=_Document, strict=False
-        )
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise DataError(f"{file} is no valid file of YouTube-VIS: {error}. Repair it, as UTF-8.") from None
-
-
 def _check_tracks(tracks: Sequence[_Track], video: _Video, labels: Mapping[int, int], file: File) -> None:
-    count, uses = len(video.file_names), Counter(track.id for track in tracks)
+    count = len(video.file_names)
+    uses = Counter(track.id for track in tracks)
     for track in tracks:
         if uses[track.id] > 1:
             raise DataError(f"{file}, video {video.id} has the annotation {track.id} twice. Give each its own id.")
@@ -141,8 +127,4 @@ def _objects_of(
         yield box_object((left, top, left + width, top + height), labels[track.category_id], **fields, **area)
 
 
-def _sniff(listing: Listing) -> Fit:
-    return Fit.DATASET.when(any(_FITS(text) for _, text in listing.excerpts(".json")))
-
-
-DATASETS = {"youtube_vis": Declaration(read, "masks with tracks", sniff=_sniff)}
+DATASETS = {"youtube_vis": Declaration(read, "masks with tracks", sniff=by_text(".json", _MARK, fit=Fit.DATASET))}

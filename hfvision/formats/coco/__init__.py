@@ -1,7 +1,7 @@
 """The COCO format: its objects, captions and panoptic files as rows, and LVIS."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Annotated, Literal
 
@@ -12,23 +12,20 @@ from datasets import Image, List, Value
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import present_values
 from hfvision.errors import DataError
-from hfvision.formats.coco.document import CocoId, plain_id
+from hfvision.formats.coco.document import CocoFile, plain_id
 from hfvision.formats.coco.layout import (
     CocoYear,
     ImageEntry,
-    SplitFile,
-    by_split_field,
+    coco_contents,
     find_images,
     find_splits,
     id_type,
-    image_entries,
     unify_classes,
 )
 from hfvision.formats.coco.objects import KeypointSlots, ObjectReader, split_rotation
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import Download
 from hfvision.formats.common.extra_fields import ExtraFields
-from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, has_all
 from hfvision.formats.common.images import RowImage, encode_png
 from hfvision.formats.common.mask_files import read_mask
@@ -36,15 +33,13 @@ from hfvision.formats.common.masks import MaskRules
 from hfvision.formats.common.objects import ObjectFields, instance_objects, object_column
 from hfvision.formats.common.pairs import ImageFinder
 from hfvision.formats.common.parsers import convert_json
-from hfvision.formats.common.records import Contents, Record
-from hfvision.formats.common.report import Reporter
+from hfvision.formats.common.records import Contents
 from hfvision.formats.common.splits import MASK_FOLDERS, PathOption, lies_in
-from hfvision.shards.schema import Row, corner_fields, image_features, keypoint_fields, mask_fields, object_features
+from hfvision.shards.schema import Row, corner_fields, keypoint_fields, mask_fields, object_features
 
 _ID_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
 _NAME_OF_2014 = re.compile(r"^COCO_[a-z]+2014_")
 _VOID = 0
-_BYTES_PER_ROW = 10_000
 
 # The MD5s of the annotations, the training images and the validation images.
 _CHECKSUMS = {
@@ -74,85 +69,71 @@ def read_objects(
 ) -> Contents:
     """Read the objects of COCO files. `detail` is what an object has beside its box."""
     splits = find_splits(files, ann_file, "person_keypoints" if detail == "keypoints" else "instances", year)
-    images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
-    return _object_contents(detail, files, splits, images, rotated_boxes, ignore_iscrowd)
+    with_images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
+    return _object_contents(detail, files, splits, with_images, rotated_boxes, ignore_iscrowd)
 
 
 def _object_contents(
     detail: Literal["boxes", "masks", "keypoints"],
     files: FileTree,
-    splits: dict[str, SplitFile],
-    images: dict[str, list[File | None]],
+    all_splits: dict[str, CocoFile],
+    splits: dict[str, CocoFile],
     rotated_boxes: bool = False,
     ignore_iscrowd: bool = False,
     id_lists: Collection[str] = (),
 ) -> Contents:
-    """Make the features and records of a dataset of objects. `id_lists` are image fields that list category ids."""
-    classes = unify_classes(splits)
-    keypoints = KeypointSlots(splits.values()) if detail == "keypoints" else None
-    with_images = [splits[name] for name in images]
-    image_ids = id_type(image.id for split in with_images for image in split.document.images)
-    object_ids = id_type(a.id for split in with_images for a in split.annotations if a.id is not None)
-
-    with_extras = (zip(split.annotations, split.document.annotation_extras, strict=False) for split in with_images)
+    """Make a dataset of the objects in `splits`, with the classes of all. `id_lists` are image fields that list ids."""
+    metainfo = unify_classes(all_splits.values())
+    keypoints = KeypointSlots(all_splits.values()) if detail == "keypoints" else None
+    ids = id_type(a.id for split in splits.values() for a in split.annotations if a.id is not None)
+    with_extras = (zip(split.annotations, split.annotation_extras, strict=False) for split in splits.values())
     extra_fields = ExtraFields((split_rotation(*pair)[1] for pairs in with_extras for pair in pairs), files)
-    image_fields = _find_image_fields(with_images, files, extra_fields.features, id_lists)
+    image_fields = _image_fields(splits, files, extra_fields.features, id_lists)
     fields = keypoint_fields(len(keypoints)) if keypoints else mask_fields() if detail == "masks" else {}
-    metainfo = keypoints.add_to(classes.metainfo) if keypoints else classes.metainfo
+    metainfo = keypoints.add_to(metainfo) if keypoints else metainfo
     if rotated_boxes:
         fields = fields | corner_fields()
         metainfo = msgspec.structs.replace(metainfo, task="rotated_detection")
-    objects = object_features(metainfo.classes, object_ids, fields | extra_fields.features)
-
-    settings = (tuple(objects), extra_fields, image_fields, image_ids, object_ids, files.options, ignore_iscrowd)
-    records = {
-        name: ObjectReader(splits[name], classes.labels[name], keypoints, *settings).records(image_files)
-        for name, image_files in images.items()
+    objects = object_features(metainfo.classes, ids, fields | extra_fields.features)
+    readers = {
+        split.file: ObjectReader(split, keypoints, tuple(objects), extra_fields, ids, ignore_iscrowd)
+        for split in splits.values()
     }
-    features = image_features(image_id=Value(image_ids), objects=objects, **image_fields.features)
-    return Contents(features, metainfo, by_split_field(splits, images, records), classes.deviating_ids())
+
+    def columns(entry: ImageEntry, image: RowImage) -> Row:
+        return readers[entry.split.file].columns(entry, image)
+
+    contents = coco_contents(files, splits, metainfo, {"objects": objects}, columns, image_fields)
+    for reader in readers.values():
+        reader.check()
+    return contents
 
 
-def _find_image_fields(
-    splits: Iterable[SplitFile], files: FileTree, taken: Collection[str] = (), id_lists: Collection[str] = ()
+def _image_fields(
+    splits: dict[str, CocoFile], files: FileTree, taken: Collection[str] = (), id_lists: Collection[str] = ()
 ) -> ExtraFields:
-    all_extras = (extras for split in splits for extras in split.document.image_extras)
-    return ExtraFields(all_extras, files, taken, id_lists)
+    return ExtraFields((extras for split in splits.values() for extras in split.image_extras), files, taken, id_lists)
 
 
 def read_captions(
-    files: FileTree,
-    *,
-    year: CocoYear = None,
-    ann_file: PathOption = None,
-    image_dir: PathOption = None,
+    files: FileTree, *, year: CocoYear = None, ann_file: PathOption = None, image_dir: PathOption = None
 ) -> Contents:
     splits = find_splits(files, ann_file, "captions", year)
-    images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
-    ids = id_type(image.id for name in images for image in splits[name].document.images)
-    image_fields = _find_image_fields(splits.values(), files)
+    splits = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
     for split in splits.values():
-        if lost := {name for extras in split.document.annotation_extras for name in extras}:
-            files.report.warning(
-                "left_out", split.file, f"Left out the captions' {', '.join(sorted(lost))} in {split.file}."
-            )
+        if lost := {name for extras in split.annotation_extras for name in extras}:
+            message = f"Left out the captions' {', '.join(sorted(lost))} in {split.file}."
+            files.report.warning("left_out", split.file, message)
 
-    def read_row(entry: ImageEntry, report: Reporter) -> Row:
+    def columns(entry: ImageEntry, _: RowImage) -> Row:
         captions = [entry.split.annotations[number].caption for number in entry.numbers]
         if None in captions:
             place = entry.split.place(entry.numbers[captions.index(None)])
             raise DataError(f"{place} has no caption. Add one, or name the file of captions with ann_file.")
-        return entry.read_row(files.options, ids, image_fields, report) | {"captions": captions}
+        return {"captions": captions}
 
-    records = {
-        name: [
-            Record(entry.file.size, partial(read_row, entry), entry.file)
-            for entry in image_entries(splits[name], image_files)
-        ]
-        for name, image_files in images.items()
-    }
-    features = image_features(image_id=Value(ids), captions=List(Value("string")), **image_fields.features)
-    return Contents(features, Metainfo(task="captioning"), by_split_field(splits, images, records))
+    features = {"captions": List(Value("string"))}
+    return coco_contents(files, splits, Metainfo(task="captioning"), features, columns, _image_fields(splits, files))
 
 
 def _is_lvis(name: str, text: str) -> bool:
@@ -160,23 +141,18 @@ def _is_lvis(name: str, text: str) -> bool:
     return name.lower().startswith("lvis") or has_all(text, '"neg_category_ids"|"instance_count"')
 
 
-def read_lvis(
-    files: FileTree,
-    *,
-    ann_file: PathOption = None,
-    image_dir: PathOption = None,
-) -> Contents:
+def read_lvis(files: FileTree, *, ann_file: PathOption = None, image_dir: PathOption = None) -> Contents:
     """Read LVIS, passing over what often lies beside it: COCO's annotations, its lists of test images and minival."""
     lvis_files = [file for file in files if file.suffix == ".json" and _is_lvis(file.name, excerpt(file))]
     chosen = [file for file in lvis_files if not re.search("minival|image_info", file.stem)] or lvis_files
     searched = files if ann_file or not chosen else FileTree(files.root, chosen, (), files.report)
     splits = find_splits(searched, ann_file, "instances", None)
     names = {file.name for file in files}
-    for image in (image for split in splits.values() for image in split.document.images):
+    for image in (image for split in splits.values() for image in split.images):
         if image.file_name not in names:  # version 0.5 has the names of 2014 for the images of 2017
             image.file_name = _NAME_OF_2014.sub("", image.file_name)
-    images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
-    return _object_contents("masks", files, splits, images, id_lists=_ID_LISTS)
+    with_images = find_images(files, splits, image_dir, all_wanted=ann_file is not None)
+    return _object_contents("masks", files, splits, with_images, id_lists=_ID_LISTS)
 
 
 class _Segment(msgspec.Struct):
@@ -190,75 +166,52 @@ class _PanopticAnnotation(msgspec.Struct):
     segments_info: list[_Segment]
 
 
-def read_panoptic(
-    files: FileTree,
-    *,
-    ann_file: PathOption = None,
-    image_dir: PathOption = None,
-) -> Contents:
+def read_panoptic(files: FileTree, *, ann_file: PathOption = None, image_dir: PathOption = None) -> Contents:
     """Read a panoptic dataset as semantic masks of all classes, and objects for the classes that are things."""
     splits = find_splits(files, ann_file, "panoptic", None)
-    classes = unify_classes(splits)
+    metainfo = unify_classes(splits.values())
     stems = {split.file.stem for split in splits.values()}
     pictures = [file for file in files.with_outside() if file.suffix == ".png"]
     # Masks lie in a folder that has the name of their file. Images may be PNGs of the same names.
     masks = [file for file in pictures if stems & set(file.folder.split("/")) or lies_in(MASK_FOLDERS, file)]
     rest = files if image_dir else FileTree(files.root, set(files).difference(masks), (), files.report)
-    images = find_images(rest, splits, image_dir, all_wanted=ann_file is not None)
-    ids = id_type(image.id for name in images for image in splits[name].document.images)
-    image_fields = _find_image_fields(splits.values(), files)
+    with_images = find_images(rest, splits, image_dir, all_wanted=ann_file is not None)
     finder = ImageFinder(masks or pictures, files.report)
     files.report.account_for(*masks)
-    things = _find_things(splits, classes.labels, classes.metainfo)
-    ignore_index = MaskRules(classes.metainfo.classes).ignore_index
-    metainfo = msgspec.structs.replace(classes.metainfo, task="segmentation", ignore_index=ignore_index, things=things)
-
-    def read_row(split: str, entry: ImageEntry, report: Reporter) -> Row:
-        row = entry.read_row(files.options, ids, image_fields, report)
-        image = RowImage(entry.file, (row["height"], row["width"]), report)
-        return row | _read_panoptic_columns(entry, image, finder, classes.labels[split], metainfo)
-
-    def to_record(split: str, entry: ImageEntry) -> Record:
-        return Record(entry.file.size + _BYTES_PER_ROW, partial(read_row, split, entry), entry.file)
-
-    records = {name: [to_record(name, entry) for entry in image_entries(splits[name], images[name])] for name in images}
-    objects = object_features(metainfo.classes, fields=mask_fields())
-    features = image_features(image_id=Value(ids), semantic=Image(), objects=objects, **image_fields.features)
-    return Contents(features, metainfo, by_split_field(splits, images, records), classes.deviating_ids())
+    things = _find_things(splits.values(), metainfo.classes)
+    ignore_index = MaskRules(metainfo.classes).ignore_index
+    metainfo = msgspec.structs.replace(metainfo, task="segmentation", ignore_index=ignore_index, things=things)
+    features = {"semantic": Image(), "objects": object_features(metainfo.classes, fields=mask_fields())}
+    columns = partial(_read_panoptic_columns, finder, metainfo)
+    return coco_contents(files, with_images, metainfo, features, columns, _image_fields(splits, files))
 
 
-def _find_things(
-    splits: Mapping[str, SplitFile], labels: Mapping[str, Mapping[CocoId, int]], metainfo: Metainfo
-) -> tuple[str, ...]:
+def _find_things(splits: Iterable[CocoFile], classes: tuple[str, ...]) -> tuple[str, ...]:
     things = set()
-    for name, split in splits.items():
-        for category in split.document.categories or ():
+    for split in splits:
+        for category in split.categories or ():
             if category.isthing not in (0, 1):
                 raise DataError(f"{split.file}: the category {category.name!r} needs an isthing of 0 or 1. Add it.")
             if category.isthing:
-                things.add(labels[name].get(plain_id(category.id)))
-    return tuple(name for label, name in enumerate(metainfo.classes) if label in things)
+                things.add(split.labels.get(plain_id(category.id)))
+    return tuple(name for label, name in enumerate(classes) if label in things)
 
 
-def _read_panoptic_columns(
-    entry: ImageEntry, image: RowImage, finder: ImageFinder, labels: Mapping[CocoId, int], metainfo: Metainfo
-) -> Row:
+def _read_panoptic_columns(finder: ImageFinder, metainfo: Metainfo, entry: ImageEntry, image: RowImage) -> Row:
     """Read an image's panoptic mask as the columns `semantic` and `objects`, which has only the things."""
     split = entry.split
+    labels = split.labels
     if len(entry.numbers) > 1 or (split.annotations and not entry.numbers):
         place = split.image_place(entry.position)
         raise DataError(f"{place} has {len(entry.numbers)} annotations, not one. Correct that, or take the image out.")
     dtype = np.min_scalar_type(metainfo.ignore_index)
     if not entry.numbers:  # of a test split
-        return {"semantic": encode_png(np.full(image.size, metainfo.ignore_index, dtype))} | object_column(
-            [], mask_fields()
-        )
+        blank = np.full(image.size, metainfo.ignore_index, dtype)
+        return {"semantic": encode_png(blank)} | object_column([], mask_fields())
     place = split.place(entry.numbers[0])
-    extras = split.document.annotation_extras
-    annotation = convert_json(extras[entry.numbers[0]] if extras else {}, _PanopticAnnotation, place)
-    file = finder.require(
-        [f"{split.file.stem}/{annotation.file_name}", annotation.file_name], split.file.folder, split.named_split, place
-    )
+    annotation = convert_json(split.extras_of(entry.numbers[0]), _PanopticAnnotation, place)
+    names = [f"{split.file.stem}/{annotation.file_name}", annotation.file_name]
+    file = finder.require(names, split.file.folder, split.named_split, place)
     colors = read_mask(file, image).values
     ids = colors if colors.ndim == 2 else colors.astype(np.int32) @ np.array((1, 2**8, 2**16), np.int32)
     segments = {segment.id: segment for segment in annotation.segments_info}
@@ -279,7 +232,7 @@ def _read_panoptic_columns(
         is_thing = number in label_of and metainfo.classes[label_of[number]] in metainfo.things
         return {"category": label_of[number], "iscrowd": int(bool(segments[number].iscrowd))} if is_thing else None
 
-    objects = object_column(list(instance_objects(ids, describe_thing)), mask_fields())
+    objects = object_column(instance_objects(ids, describe_thing), mask_fields())
     return {"semantic": encode_png(table[present.searchsorted(ids)])} | objects
 
 

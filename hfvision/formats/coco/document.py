@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ import msgspec
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
 from hfvision.formats.common.file import File
+from hfvision.formats.common.parsers import explain_json_errors
 from hfvision.formats.common.report import Location, Reporter
 
 CocoId = int | str
@@ -81,14 +83,40 @@ class Category(msgspec.Struct):
     frequency: Any = None
 
 
-class CocoFile(msgspec.Struct):
-    """A parsed file. The `extras` are each entry's fields that COCO does not define, or empty if no entry has any."""
+@dataclass
+class CocoFile:
+    """A parsed file, which is that of one split.
 
+    Attributes:
+        image_extras, annotation_extras: Each entry's fields that COCO does not define, or empty if no entry has any.
+        named_split: What its name or the user calls it, if anything.
+        image_files: Once they are found, the file of each image, or None where a fault has been reported.
+        labels: Once the classes are known, the label of each category id.
+    """
+
+    file: File
+    report: Reporter
     images: list[Image]
-    annotations: list[Annotation] | None = None
-    categories: list[Category] | None = None
+    annotations: list[Annotation]
+    categories: list[Category] | None
+    has_annotation_list: bool
     image_extras: Sequence[UnknownFields] = ()
     annotation_extras: Sequence[UnknownFields] = ()
+    named_split: str | None = None
+    image_files: list[File | None] = field(default_factory=list)
+    labels: dict[CocoId, int] = field(default_factory=dict)
+
+    def place(self, number: int) -> Location:
+        return Location(self.file, f"annotations[{number}] (id {self.annotations[number].id!r})")
+
+    def image_place(self, number: int) -> Location:
+        return Location(self.file, f"images[{number}] (id {self.images[number].id!r})")
+
+    def extras_of(self, number: int) -> UnknownFields:
+        return self.annotation_extras[number] if self.annotation_extras else {}
+
+    def uses(self, category_id: CocoId) -> bool:
+        return any(plain_id(annotation.category_id) == category_id for annotation in self.annotations)
 
 
 class _PlainDocument(msgspec.Struct):
@@ -145,19 +173,16 @@ def plain_id(value: _LooseId | None) -> CocoId:
 def read_document(file: File, report: Reporter, *, required: bool) -> CocoFile | None:
     """Parse a COCO file. Return None if it is JSON of another kind and not `required`."""
     data = file.read(limits.COCO_JSON).removeprefix(codecs.BOM_UTF8)
-    try:
+    advice = "" if required else " If it is no annotation file, name the right one with ann_file."
+    with explain_json_errors(file, data, advice):
         try:
             # Not strict, so that 12.0 and "12" pass as 12.
             plain = msgspec.json.decode(data, type=_PlainDocument, strict=False)
-            return CocoFile(plain.images, plain.annotations, plain.categories)
+            annotations = plain.annotations
+            return CocoFile(file, report, plain.images, annotations or [], plain.categories, annotations is not None)
         except msgspec.ValidationError:
             if _looks_like_coco(data):
                 return _parse_each_record(file, data, report)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise DataError(
-            f"{file} is not valid JSON: {_explain_json_error(error, data)}. Repair it or export it again, as UTF-8."
-            + ("" if required else " If it is no annotation file, name the right one with ann_file.")
-        ) from None
     if required:
         raise DataError(f"{file} is not a COCO annotation file: it needs the lists images, annotations and categories.")
     return None
@@ -182,13 +207,11 @@ def _parse_each_record(file: File, data: bytes, report: Reporter) -> CocoFile:
         return UnreadableImage(image_id, "") if name == "images" else UnreadableAnnotation(image_id)
 
     annotations = [read("annotations", *entry) for entry in enumerate(raw.annotations or ())]
-    return CocoFile(
-        [read("images", *entry) for entry in enumerate(raw.images)],
-        None if raw.annotations is None else annotations,
-        raw.categories,
-        _RawExtras(raw.images, Image.__struct_fields__),
-        _RawExtras(raw.annotations or [], Annotation.__struct_fields__),
-    )
+    images = [read("images", *entry) for entry in enumerate(raw.images)]
+    document = CocoFile(file, report, images, annotations, raw.categories, raw.annotations is not None)
+    document.image_extras = _RawExtras(raw.images, Image.__struct_fields__)
+    document.annotation_extras = _RawExtras(raw.annotations or [], Annotation.__struct_fields__)
+    return document
 
 
 def _looks_like_coco(data: bytes) -> bool:
@@ -197,16 +220,3 @@ def _looks_like_coco(data: bytes) -> bool:
         return False
     # The official lists of test images may have nothing else.
     return sum(bool(len(raw)) for raw in msgspec.structs.astuple(keys)) >= 2 or b'"file_name"' in bytes(keys.images)
-
-
-def _explain_json_error(error: Exception, data: bytes) -> str:
-    if isinstance(error, RecursionError):
-        return "it is nested too deeply"
-    if not (position := re.search(r"\(byte (\d+)\)", str(error))):
-        return "it is empty or cut off" if "truncated" in str(error) else str(error)
-    byte = int(position[1])
-    line = data.count(b"\n", 0, byte) + 1
-    near = data[max(byte - 30, 0) : byte + 15].decode(errors="replace")
-    is_no_number = data.startswith((b"NaN", b"Infinity"), byte)  # as Python's json writes them
-    problem = "NaN or Infinity" if is_no_number else str(error).removeprefix("JSON is malformed: ")
-    return f"{problem} on line {line}, near {near!r}"

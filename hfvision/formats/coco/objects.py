@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -13,31 +12,29 @@ import numpy as np
 from hfvision.codecs import rle
 from hfvision.data.masks import Polygons, as_patch, stored_shape
 from hfvision.data.metainfo import Metainfo
+from hfvision.data.rotated_boxes import to_corners
 from hfvision.errors import DataError
-from hfvision.formats.coco.document import Annotation, Category, CocoId, UnknownFields, plain_id
-from hfvision.formats.coco.layout import ImageEntry, SplitFile, image_entries, stored_id
+from hfvision.formats.coco.document import Annotation, Category, CocoFile, CocoId, UnknownFields, plain_id
+from hfvision.formats.coco.layout import ImageEntry, stored_id
 from hfvision.formats.common import limits
 from hfvision.formats.common.extra_fields import Cell, ExtraFields
-from hfvision.formats.common.file import File
-from hfvision.formats.common.file_tree import ImageOptions
+from hfvision.formats.common.images import RowImage
 from hfvision.formats.common.objects import (
     Coordinate,
     ObjectFields,
     box_ring,
     check_outline,
     is_crowd,
+    ring_object,
     sides_by_name,
-    turn_object,
     visibilities,
 )
-from hfvision.formats.common.records import Record
 from hfvision.formats.common.report import Reporter
 from hfvision.shards.schema import Row
 from hfvision.window import Size
 
 _Number = Annotated[float, msgspec.Meta(gt=-limits.NUMBER, lt=limits.NUMBER)]
 _KEYPOINTS_DECODER = msgspec.json.Decoder(list[_Number | list[_Number]] | None, strict=False)
-_BYTES_PER_OBJECT = 100
 _NUMBER_OR_TEXT = re.compile(rb'\d|"\w')
 
 
@@ -115,13 +112,13 @@ def _compress_rle(mask: _Rle, size: Size) -> str:
 class KeypointSlots:
     """One list of keypoints for all categories, shared by name. An object has visibility 0 in those it lacks."""
 
-    def __init__(self, splits: Iterable[SplitFile]) -> None:
+    def __init__(self, splits: Iterable[CocoFile]) -> None:
         self._slots: dict[str, int] = {}
         self._skeleton: dict[tuple[int, int], None] = {}
         self._of_category: dict[tuple[object, CocoId], list[int]] = {}
         for split in splits:
             counts = _usual_counts(split)
-            for category in split.document.categories or ():
+            for category in split.categories or ():
                 category_id = plain_id(category.id)
                 self._of_category[split.file, category_id] = self._add(split, category, counts.get(category_id))
         if not self._slots:
@@ -138,7 +135,7 @@ class KeypointSlots:
         fields = {"keypoint_names": names, "skeleton": tuple(self._skeleton)} | sides_by_name(names)
         return msgspec.structs.replace(metainfo, **fields)
 
-    def read(self, split: SplitFile, number: int, report: Reporter) -> list[float]:
+    def read(self, split: CocoFile, number: int, report: Reporter) -> list[float]:
         """Return an annotation's flat x, y, visibility for every slot. Raise ValueError if it is malformed."""
         annotation = split.annotations[number]
         slots = self._of_category[split.file, plain_id(annotation.category_id)]
@@ -154,7 +151,7 @@ class KeypointSlots:
             flat[3 * slot : 3 * slot + 3] = values[3 * position : 3 * position + 3]
         return flat
 
-    def _add(self, split: SplitFile, category: Category, count: int | None) -> list[int]:
+    def _add(self, split: CocoFile, category: Category, count: int | None) -> list[int]:
         """Add a category's keypoints and return their slots. `count`, from its annotations, outranks its names."""
         subject = f"{split.file}: the category {category.name!r}"
         names = _keypoint_names(category.keypoints, count, subject, split)
@@ -178,14 +175,14 @@ def _flat_keypoints(annotation: Annotation) -> list[float]:
     return [number for value in values for number in (value if isinstance(value, list) else (value,))]
 
 
-def _usual_counts(split: SplitFile) -> dict[CocoId, int]:
+def _usual_counts(split: CocoFile) -> dict[CocoId, int]:
     """Count the keypoints that most annotations of each category have. Counting commas is quicker than parsing."""
     commas = ((plain_id(a.category_id), bytes(a.keypoints).count(b",")) for a in split.annotations)
     counts = Counter((category, (count + 1) // 3) for category, count in commas if count % 3 == 2)
     return dict(key for key, _ in reversed(counts.most_common()))
 
 
-def _keypoint_names(given: Any, count: int | None, subject: str, split: SplitFile) -> list[str]:
+def _keypoint_names(given: Any, count: int | None, subject: str, split: CocoFile) -> list[str]:
     """Return `count` distinct keypoint names: those given, or numbers if there are not that many."""
     names = [str(name).strip() for name in given] if isinstance(given, list) else []
     if count not in (None, len(names)):
@@ -208,63 +205,49 @@ def _parse_bone(entry: Any) -> tuple[int, int] | None:
 
 @dataclass
 class ObjectReader:
-    """A reader of one split. `fields` are an object's; `extra_fields` and `image_fields` are unknown to COCO."""
+    """A reader of one split. `fields` are an object's, with the `extra_fields` that COCO does not define."""
 
-    split: SplitFile
-    labels: dict[CocoId, int]
+    split: CocoFile
     keypoints: KeypointSlots | None
     fields: tuple[str, ...]
     extra_fields: ExtraFields
-    image_fields: ExtraFields
-    image_id_type: str
-    object_id_type: str
-    options: ImageOptions
+    id_type: str
     ignore_iscrowd: bool
 
     def __post_init__(self) -> None:
         self._has_corners = _has_corners(self.split)
 
-    def records(self, files: list[File | None]) -> list[Record]:
-        annotations = self.split.annotations
-        with_masks = "polygons" in self.fields
-        records = []
-        for entry in image_entries(self.split, files):
-            mask_bytes = sum(len(annotations[number].segmentation) for number in entry.numbers) if with_masks else 0
-            nbytes = entry.file.size + len(entry.numbers) * _BYTES_PER_OBJECT + mask_bytes
-            records.append(Record(nbytes, partial(self._read_row, entry), entry.file, entry.object_place))
-        report = self.split.report
-        if report.mode == "raise" and not self.labels.keys() >= set(
-            map(plain_id, {a.category_id for a in annotations})
-        ):
-            report.read_each(range(len(annotations)), self._find_label)  # fail before any row is read
-        if with_masks:
-            _report_absent_masks(self.split)
+    def check(self) -> None:
+        """Report what is wrong with the file as a whole, before any row is read."""
+        split = self.split
+        used = map(plain_id, {annotation.category_id for annotation in split.annotations})
+        if split.report.mode == "raise" and not split.labels.keys() >= set(used):
+            split.report.read_each(range(len(split.annotations)), self._find_label)
+        if "polygons" in self.fields:
+            _report_absent_masks(split)
         if not self.ignore_iscrowd:
-            _warn_of_crowds(self.split)
-        return records
+            _warn_of_crowds(split)
 
     def _find_label(self, number: int) -> int:
         category = self.split.annotations[number].category_id
-        if (label := self.labels.get(plain_id(category))) is None:
+        if (label := self.split.labels.get(plain_id(category))) is None:
             raise DataError(
                 f"{self.split.place(number)} has category_id {category!r}, which is not in categories. "
                 "Add that category, or correct the annotation."
             )
         return label
 
-    def _read_row(self, entry: ImageEntry, report: Reporter) -> Row:
-        row = entry.read_row(self.options, self.image_id_type, self.image_fields, report)
-
+    def columns(self, entry: ImageEntry, image: RowImage) -> Row:
         def read(number: int) -> ObjectFields:
             label = self._find_label(number)
             try:
-                return self._read_object(number, (row["height"], row["width"]), report) | {"category": label}
+                return self._read_object(number, image.size, image.report) | {"category": label}
             except ValueError as error:
                 fault = DataError(f"{self.split.place(number)}, on {entry.key!r}: {error}. Correct it, or take it out.")
                 raise fault.about("bad_polygon" if isinstance(error, SegmentationError) else "bad_annotation") from None
 
-        objects = report.read_all(entry.numbers, read, self.split.place)
-        return row | {"objects": {field: [values[field] for values in objects] for field in self.fields}}
+        objects = image.report.read_all(entry.numbers, read, self.split.place)
+        return {"objects": {field: [values[field] for values in objects] for field in self.fields}}
 
     def _read_object(self, number: int, size: Size, report: Reporter) -> ObjectFields:
         """Return an annotation's fields, and derive a missing box or area. Raise ValueError if it is malformed."""
@@ -289,16 +272,15 @@ class ObjectReader:
         if annotation.iscrowd not in (None, 0, 1):
             raise ValueError(f"its iscrowd is 0 or 1, not {annotation.iscrowd}")
         found |= {
-            "id": stored_id(number + 1 if annotation.id is None else annotation.id, self.object_id_type),
+            "id": stored_id(number + 1 if annotation.id is None else annotation.id, self.id_type),
             "bbox": [float(value) for value in bbox],
             "area": float(max(bbox[2], 0) * max(bbox[3], 0)) if area is None else area,
         }
-        all_extras = self.split.document.annotation_extras
-        degrees, extras = split_rotation(annotation, all_extras[number]) if all_extras else (0.0, {})
+        degrees, extras = split_rotation(annotation, self.split.extras_of(number))
         is_marked = annotation.iscrowd and not _is_brush_mask(annotation, extras)
         found["iscrowd"] = int(not self.ignore_iscrowd and bool(is_marked or (extras and is_crowd(extras))))
         if degrees or "corners" in self.fields:
-            found = turn_object(found, degrees, self.split.place(number), "corners" in self.fields, report)
+            found = _turn_object(found, degrees, self.split.place(number), "corners" in self.fields, report)
         if "polygons" in self.fields and min(found["bbox"][2:]) > 0 and not _has_segmentation(annotation):
             found["polygons"] = [found.get("corners") or box_ring(found["bbox"])]
             check_outline(found["polygons"])
@@ -310,9 +292,8 @@ class ObjectReader:
         """Return a pose's xywh box. MMPose allows objects without a box, or with a score after it."""
         if bbox and len(bbox) == 5:
             place = self.split.place(number)
-            report.warning(
-                "bad_annotation", place, f"{place} has a fifth number in its bbox, which is left out.", "bbox"
-            )
+            message = f"{place} has a fifth number in its bbox, which is left out."
+            report.warning("bad_annotation", place, message, "bbox")
             return bbox[:4]
         if bbox:
             return bbox
@@ -330,6 +311,23 @@ def split_rotation(annotation: Annotation, extras: UnknownFields) -> tuple[float
     return float(degrees), {name: value for name, value in extras.items() if name != "rotation"}
 
 
+def _turn_object(
+    found: ObjectFields, degrees: float, place: object, rotated_boxes: bool, report: Reporter
+) -> ObjectFields:
+    """Return the object with its box turned clockwise about its centre, as CVAT's `rotation` means it.
+
+    Its `bbox` is then the upright one around its `corners`.
+    """
+    left, top, width, height = found["bbox"]
+    if not degrees % 360 or min(width, height) < 0:
+        return found | {"corners": box_ring(found["bbox"])}
+    if not rotated_boxes:
+        message = f"{place} is turned by {degrees:g} degrees, and becomes the upright box around that."
+        report.warning("bad_annotation", place, f"{message} To keep the angle, set rotated_boxes=True.", "rotation")
+    corners = to_corners(np.array([[left, top, left + width, top + height, -degrees]])).ravel().tolist()
+    return found | {"bbox": ring_object(corners, 0)["bbox"], "corners": corners}
+
+
 def _is_brush_mask(annotation: Annotation, extras: UnknownFields) -> bool:
     """Tell whether CVAT wrote it as RLE, for which it always sets iscrowd. Its real crowds have an attribute."""
     return "occluded" in extras and bytes(annotation.segmentation).startswith(b"{")
@@ -339,7 +337,7 @@ def _has_segmentation(annotation: Annotation) -> bool:
     return bool(_NUMBER_OR_TEXT.search(memoryview(annotation.segmentation)))
 
 
-def _report_absent_masks(split: SplitFile) -> None:
+def _report_absent_masks(split: CocoFile) -> None:
     without_mask = [
         n for n, a in enumerate(split.annotations) if not _has_segmentation(a) and a.category_id is not None
     ]
@@ -351,11 +349,10 @@ def _report_absent_masks(split: SplitFile) -> None:
         split.report.warning("no_annotation", place, f"{place} has no segmentation, so its box is its mask.", "mask")
 
 
-def _warn_of_crowds(split: SplitFile) -> None:
+def _warn_of_crowds(split: CocoFile) -> None:
     """Warn if crowds seem to be single objects. In COCO itself, one object in a hundred is a crowd."""
-    extras = split.document.annotation_extras
     marked = ((number, annotation) for number, annotation in enumerate(split.annotations) if annotation.iscrowd)
-    crowds = sum(not (extras and _is_brush_mask(annotation, extras[number])) for number, annotation in marked)
+    crowds = sum(not _is_brush_mask(annotation, split.extras_of(number)) for number, annotation in marked)
     if 2 * crowds > len(split.annotations):
         message = (
             f"{crowds} of the {len(split.annotations)} objects in {split.file} are crowds, which evaluation "
@@ -364,7 +361,7 @@ def _warn_of_crowds(split: SplitFile) -> None:
         split.report.warning("crowds", split.file, message)
 
 
-def _has_corners(split: SplitFile) -> bool:
+def _has_corners(split: CocoFile) -> bool:
     """Tell whether the areas show that most boxes are xyxy, not xywh, and warn if so."""
     count = sum(map(_shows_corners, split.annotations))
     if 2 * count <= len(split.annotations):

@@ -79,9 +79,8 @@ def refuse_annotations(files: FileTree, rest: Iterable[File]) -> None:
     probed = (file for found in by_suffix.values() for file in sorted(found, key=str)[:_FILES_PROBED])
     suspect = min((file for file in probed if _looks_like_annotations(file, stems)), key=str, default=None)
     if suspect:
-        problem = (
-            f"{suspect} looks like annotations, in a format that is not known. Convert them to one of `hfvision list`"
-        )
+        problem = f"{suspect} looks like annotations, in a format that is not known"
+        problem += ". Convert them to one of `hfvision list`"
     elif suspect := _find_mask(images):
         problem = f"{suspect} looks like a mask. Name segmentation_folder, with img_dir and ann_dir or seg_map_suffix"
     else:
@@ -132,12 +131,8 @@ def account_for_rest(files: FileTree, contents: Contents, rest: list[File], is_n
         beside = splits_in.get(file.location.rpartition("/")[0], set())
         if file.location not in images:
             if not is_narrowed:
-                report.warning(
-                    "left_out",
-                    file,
-                    f"{file} is left out, since this format does not read it. If it is no data, move it away.",
-                    "",
-                )
+                message = f"{file} is left out, since this format does not read it. If it is no data, move it away."
+                report.warning("left_out", file, message, "")
         elif beside and keeps:
             load = partial(_background_row, files, contents, images[file.location], _FIRST_ADDED_ID + number)
             splits.setdefault(min(beside) if len(beside) == 1 else "train", []).append(Record(file.size, load, file))

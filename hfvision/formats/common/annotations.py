@@ -21,7 +21,7 @@ from hfvision.formats.common.class_names import label_finder
 from hfvision.formats.common.extra_fields import ExtraFields
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree
-from hfvision.formats.common.images import RowImage, Sample, fixed_columns, image_records
+from hfvision.formats.common.images import RowImage, Sample, fixed_columns, image_contents
 from hfvision.formats.common.mask_files import decode_mask
 from hfvision.formats.common.objects import (
     ObjectFields,
@@ -29,12 +29,13 @@ from hfvision.formats.common.objects import (
     check_outline,
     is_crowd,
     object_column,
+    object_columns,
     ring_object,
     sides_by_name,
 )
 from hfvision.formats.common.records import Contents, warn_of_split_fields
 from hfvision.render.warps import enclosing_window
-from hfvision.shards.schema import Row, corner_fields, image_features, keypoint_fields, mask_fields, object_features
+from hfvision.shards.schema import Row, corner_fields, keypoint_fields, mask_fields
 from hfvision.window import Size, Window
 
 ShapeKind = Literal["box", "turned_box", "polygon", "line", "point", "dots", "mask", "pose"]
@@ -47,6 +48,7 @@ ONE_CLASS = "object"
 """The class of objects that have no name."""
 
 _ELLIPSE_POINTS = 64
+_BYTES_PER_SHAPE = 200
 
 
 class Shape(NamedTuple):
@@ -85,8 +87,15 @@ def as_points(flat: Sequence[float]) -> Points:
 
 def turn_points(points: Points, degrees: float, x: float, y: float) -> Points:
     """Rotate points clockwise on the screen, about (x, y)."""
+    if not degrees:
+        return points
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return [(x + (px - x) * cos - (py - y) * sin, y + (px - x) * sin + (py - y) * cos) for px, py in points]
+
+
+def turned_box(left: float, top: float, right: float, bottom: float, degrees: float) -> Points:
+    """Return the corners of a box that is turned clockwise about its centre."""
+    return turn_points(corners(left, top, right, bottom), degrees, (left + right) / 2, (top + bottom) / 2)
 
 
 def ellipse(x: float, y: float, across: float, down: float, degrees: float = 0) -> Points:
@@ -150,7 +159,7 @@ def shapes_object(
     keypoints = _join_keypoints([shape for shape in shapes if shape.kind == "pose"], image.size)
     kind = drawn[0][0].kind if len(drawn) == 1 else None
     masks = [_mask(shape, outline, image) for shape, outline in drawn if "rle" in fields or kind not in BOXES]
-    points = [point for pair in zip(drawn, masks, strict=False) for point in _extent(pair[0][1], pair[1])]
+    points = [point for (_, outline), mask in zip(drawn, masks, strict=False) for point in _extent(outline, mask)]
     points = drawn[0][1] if kind in BOXES else points
     xs, ys = zip(*(points or [(x, y) for x, y, shows in keypoints.values() if shows] or [(0, 0)]), strict=True)
     # An inverted box must not pass as its mirror image.
@@ -160,10 +169,9 @@ def shapes_object(
     elif kind == "turned_box":
         found["area"] = ring_object([number for point in points for number in point], category)["area"]
     if "corners" in fields:
-        around = (
-            points if kind in BOXES else cv2.boxPoints(cv2.minAreaRect(np.column_stack((xs, ys)).astype(np.float32)))
-        )
-        found["corners"] = [float(number) for point in around for number in point]
+        if kind not in BOXES:
+            points = cv2.boxPoints(cv2.minAreaRect(np.column_stack((xs, ys)).astype(np.float32))).tolist()
+        found["corners"] = [float(number) for point in points for number in point]
     if "keypoints" in fields:
         found["keypoints"] = [0.0] * (3 * len(slots))
         for name, (x, y, shows) in keypoints.items():
@@ -187,10 +195,8 @@ def _mask(shape: Shape, outline: Any, image: RowImage) -> CompactMask:
     for hole in shape.holes:
         patch = as_patch(mask, image.size)
         cut = _mask(hole, hole.at(image.size), image).cut(image.size, patch.window)
-        if (
-            not cut.window.is_empty
-            and (patch.pixels[inner := cut.window.relative_to(patch.window).slices] & cut.pixels).any()
-        ):
+        inner = cut.window.relative_to(patch.window).slices
+        if not cut.window.is_empty and (patch.pixels[inner] & cut.pixels).any():
             pixels = patch.pixels.copy()
             pixels[inner] &= 1 - cut.pixels
             mask = Patch(patch.window, pixels).trimmed()
@@ -248,9 +254,6 @@ def _mask_fields(masks: Sequence[CompactMask], size: Size) -> ObjectFields:
     return area | {"polygons": [], "rle": run_length_string(union, size)}
 
 
-_BYTES_PER_SHAPE = 200
-
-
 class Annotation(NamedTuple):
     """All that is annotated on one image. `declared` is the size that `place` states, and with `is_exact` must have."""
 
@@ -278,15 +281,15 @@ def shape_labels(splits: Splits) -> set[str]:
     return {shape.label for annotation in all_annotations(splits) for shape in annotation.shapes}
 
 
+def tag_labels(splits: Splits) -> set[str]:
+    return {tag for annotation in all_annotations(splits) for tag in annotation.tags}
+
+
 def class_finder(classes: tuple[str, ...], used: Iterable[str]) -> Callable[[str, object], int]:
     """Return a function from a class's name to its label. Names that are all numbers may be labels themselves."""
     label_of = label_finder(classes)
     are_labels = all(name.isdecimal() and len(name) < 100 for name in used) and not any(map(str.isdecimal, classes))
     return lambda name, place: label_of(int(name) if are_labels else name, place)
-
-
-def _samples(files: FileTree, splits: Splits, read: Callable[[Annotation], Sample]) -> dict[str, list[Sample]]:
-    return {split: files.report.read_each(found, read, attrgetter("place")) for split, found in splits.items()}
 
 
 def tag_contents(files: FileTree, splits: Splits, classes: tuple[str, ...], multilabel: bool = False) -> Contents:
@@ -303,9 +306,10 @@ def tag_contents(files: FileTree, splits: Splits, classes: tuple[str, ...], mult
         return Sample(annotation.image, fixed_columns(**target, **extras.of(annotation.attributes)), key=annotation.key)
 
     label = ClassLabel(names=list(classes))
-    features = image_features(**{"labels": List(label)} if multilabel else {"label": label}, **extras.features)
+    target = {"labels": List(label)} if multilabel else {"label": label}
     metainfo = with_classes("multilabel" if multilabel else "classification", classes)
-    return Contents(features, metainfo, image_records(files, _samples(files, splits, sample)))
+    samples = files.report.read_splits(splits, sample, attrgetter("place"))
+    return image_contents(files, metainfo, samples, target | extras.features)
 
 
 def shape_contents(
@@ -313,11 +317,11 @@ def shape_contents(
     splits: Splits,
     classes: tuple[str, ...],
     rotated_boxes: bool | None = None,
-    own_fields: Mapping[str, Any] | None = None,
+    format_fields: Mapping[str, Any] | None = None,
     bones: Iterable[tuple[str, str]] = (),
     **facts: Any,
 ) -> Contents:
-    """Make a dataset of objects. `own_fields` describes the shapes' `fields`, and `facts` go to the metainfo."""
+    """Make a dataset of objects. `format_fields` describes the shapes' `fields`, and `facts` go to the metainfo."""
     annotations = all_annotations(splits)
     shapes = [shape for annotation in annotations for shape in annotation.shapes]
     kinds = {shape.kind for shape in shapes}
@@ -327,12 +331,10 @@ def shape_contents(
     has_masks = bool(kinds - {*BOXES, "pose"})
     is_rotated = "turned_box" in kinds and not has_masks if rotated_boxes is None else rotated_boxes
     fields = (mask_fields() if has_masks else {}) | (corner_fields() if is_rotated else {})
-    fields |= (keypoint_fields(len(keypoints)) if keypoints else {}) | dict(own_fields or {})
+    fields |= (keypoint_fields(len(keypoints)) if keypoints else {}) | dict(format_fields or {})
     for place in (shape.place for shape in shapes if shape.kind == "turned_box" and not (is_rotated or has_masks)):
-        message = (
-            f"{place} is turned, and becomes the upright box around it. To keep the angle, set rotated_boxes=True."
-        )
-        files.report.warning("bad_annotation", place, message, "rotation")
+        message = f"{place} is turned, and becomes the upright box around it. To keep the angle"
+        files.report.warning("bad_annotation", place, f"{message}, set rotated_boxes=True.", "rotation")
     tags = {"tags": List(Value("string"))} if any(annotation.tags for annotation in annotations) else {}
     extras = ExtraFields((shape.attributes for shape in shapes), files, {*tags, *fields})
     image_extras = ExtraFields((annotation.attributes for annotation in annotations), files, {*extras.features, *tags})
@@ -362,23 +364,21 @@ def shape_contents(
             annotation.declared,
             str(annotation.place) if annotation.is_exact else "",
             extra_bytes=_BYTES_PER_SHAPE * len(annotation.shapes),
-            places=[shape.place for shape in firsts],
+            place_of=lambda number: firsts[number].place,
             key=annotation.key,
         )
 
     if keypoints:
         skeleton = dict.fromkeys((slots[start], slots[end]) for start, end in bones if {start, end} <= slots.keys())
         facts |= {"keypoint_names": keypoints, "skeleton": tuple(skeleton), **sides_by_name(keypoints)}
-    objects = object_features(classes, fields=fields | extras.features)
-    return Contents(
-        image_features(image_id=Value("int64"), objects=objects, **tags, **image_extras.features),
-        with_classes("rotated_detection" if is_rotated else "detection", classes, **facts),
-        image_records(files, _samples(files, splits, sample), with_ids=True),
-    )
+    metainfo = with_classes("rotated_detection" if is_rotated else "detection", classes, **facts)
+    features = object_columns(classes, fields | extras.features) | tags | image_extras.features
+    return image_contents(files, metainfo, files.report.read_splits(splits, sample, attrgetter("place")), features)
 
 
 def _check_proportions(annotation: Annotation, image: RowImage) -> None:
-    stated, size = annotation.declared, image.size
+    stated = annotation.declared
+    size = image.size
     if stated and not annotation.is_exact and not math.isclose(stated[0] * size[1], stated[1] * size[0], rel_tol=0.05):
         sizes = f"{annotation.place} was drawn on {stated[1]}x{stated[0]}, but {image.file} is {size[1]}x{size[0]}"
         message = f"{sizes}. Check that it is the image that was annotated."

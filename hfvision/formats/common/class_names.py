@@ -50,9 +50,8 @@ def distinct_names(names: Iterable[object], place: object, report: Reporter) -> 
             name = f"{name} ({label})" if name else f"class_{label}"
             while name in given or name in distinct:
                 name += "_"
-            report.warning(
-                "similar_classes", place, f"{place}: class {label} has {problem}, so it is called {name!r}.", ""
-            )
+            message = f"{place}: class {label} has {problem}, so it is called {name!r}."
+            report.warning("similar_classes", place, message, "")
         distinct[name] = None
     return tuple(distinct)
 

@@ -4,26 +4,25 @@ import inspect
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from itertools import chain, islice
 from typing import Annotated, Any
 
 import msgspec
-from datasets import ClassLabel, Features, Image, List, Value
+from datasets import ClassLabel, Image, List, Value
 
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo, with_classes
 from hfvision.errors import DataError
 from hfvision.formats.common.class_names import ClassesOption, Palette, given_classes, label_finder
 from hfvision.formats.common.file_tree import FileTree
-from hfvision.formats.common.images import Sample, fixed_columns, image_records
+from hfvision.formats.common.images import Sample, fixed_columns, image_contents
 from hfvision.formats.common.item_rows import ItemRows, spool_row
 from hfvision.formats.common.masks import MaskRules, mask_sample
-from hfvision.formats.common.objects import box_object, detection_contents, object_column
+from hfvision.formats.common.objects import box_object, object_column, object_columns
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, Reporter
 from hfvision.formats.common.splits import is_split_name
-from hfvision.shards.schema import Row, image_features, standard_name
+from hfvision.shards.schema import standard_name
 from hfvision.shards.writer import Spool
 
 _Finite = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
@@ -48,26 +47,21 @@ def _item_contents(files: FileTree, samples: Iterable[Any], function: str, defau
             raise DataError(f"Sample {number} of {function} needs a split of letters and digits, not {split!r}.")
         in_split = numbers[standard_name(split)]
         with files.report.catching("bad_annotation", Location(function, f"sample {number}")):
-            encoded = rows.encode_row(
-                rows.row(item, len(in_split), Reporter()), "png"
-            )  # its flaws are told when it is read
+            row = rows.row(item, len(in_split), Reporter())  # its flaws are told when it is read
+            encoded = rows.encode_row(row, "png")
             spool = Spool(rows.column) if spool is None else spool
             spool_row(spool, encoded)
             in_split.append(len(spool) - 1)
     if spool is None or rows.metainfo is None:
         raise DataError(f"{function} gives no item that can be read.")
     features = spool.features(rows.metainfo)
-    ends = spool.ends
-    records = [
-        Record(ends[n + 1] - ends[n], partial(_spooled_row, spool, n, features), f"Sample {n} of {function}")
-        for n in range(len(spool))
-    ]
-    splits = {name: [records[n] for n in in_split] for name, in_split in numbers.items()}
+
+    def record(number: int) -> Record:
+        nbytes = spool.ends[number + 1] - spool.ends[number]
+        return Record(nbytes, lambda _: spool.row(number, features), f"Sample {number} of {function}")
+
+    splits = {name: list(map(record, in_split)) for name, in_split in numbers.items()}
     return Contents(features, rows.metainfo, splits, frames=spool.frames, arrays=tuple(sorted(spool.arrays.items())))
-
-
-def _spooled_row(spool: Spool, number: int, features: Features, _: Reporter) -> Row:
-    return spool.row(number, features)
 
 
 class _SampleFields(msgspec.Struct, forbid_unknown_fields=True):
@@ -85,6 +79,7 @@ class SampleReader:
 
     def __init__(self, function: Callable[..., Iterable[Any]]) -> None:
         self._function = function
+        self._name = getattr(function, "__name__", repr(function))
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -106,7 +101,8 @@ class SampleReader:
     def _from_dicts(
         self, files: FileTree, samples: Iterable[Any], classes: ClassesOption, palette: Palette
     ) -> Contents:
-        given = {self._place(n): self._parse_sample(n, s) for n, s in enumerate(samples)}
+        placed = ((f"Sample {number} of {self._name}", sample) for number, sample in enumerate(samples))
+        given = {place: _parse_sample(sample, place) for place, sample in placed}
         kinds = {kind for sample in given.values() for kind in _KINDS if getattr(sample, kind) is not None}
         kinds = kinds or ({"label"} if given else set())  # images alone
         if len(kinds) != 1:
@@ -121,9 +117,8 @@ class SampleReader:
             with files.report.catching("bad_annotation", Location(files.root, place)):
                 image = files.file_option(f"{place}: image", sample.image)
                 if kind == "semantic":
-                    made = mask_sample(
-                        image, files.file_option(f"{place}: semantic", sample.semantic or ""), rules, files.options
-                    )
+                    mask = files.file_option(f"{place}: semantic", sample.semantic or "")
+                    made = mask_sample(image, mask, rules, files.options)
                 elif kind == "boxes":
                     pairs = zip(sample.boxes or (), sample.labels, strict=True)
                     objects = object_column([box_object(box, label_of(label, place)) for box, label in pairs])
@@ -132,30 +127,23 @@ class SampleReader:
                     label = None if sample.label is None else label_of(sample.label, place)
                     made = Sample(image, fixed_columns(**{kind: label if kind == "label" else sample.captions or []}))
                 splits[standard_name(sample.split)].append(made)
-        if kind == "boxes":
-            return detection_contents(files, with_classes("detection", names, palette or ()), splits, {})
-        metainfo, feature = {
-            "semantic": (rules.metainfo(), Image()),
-            "label": (with_classes("classification", names, palette or ()), ClassLabel(names=list(names))),
-            "captions": (with_classes("captioning", ()), List(Value("string"))),
+        metainfo, columns = {
+            "boxes": (with_classes("detection", names, palette or ()), object_columns(names, {})),
+            "semantic": (rules.metainfo(), {"semantic": Image()}),
+            "label": (with_classes("classification", names, palette or ()), {"label": ClassLabel(names=list(names))}),
+            "captions": (with_classes("captioning", ()), {"captions": List(Value("string"))}),
         }[kind]
-        return Contents(image_features(**{kind: feature}), metainfo, image_records(files, splits))
+        return image_contents(files, metainfo, splits, columns)
 
-    @property
-    def _name(self) -> str:
-        return getattr(self._function, "__name__", repr(self._function))
 
-    def _place(self, number: int) -> str:
-        return f"Sample {number} of {self._name}"
-
-    def _parse_sample(self, number: int, sample: Mapping[str, Any]) -> _SampleFields:
-        try:
-            given = msgspec.convert(msgspec.to_builtins(sample, enc_hook=_to_builtin), _SampleFields)
-        except (msgspec.ValidationError, TypeError) as error:
-            raise DataError(f"{self._place(number)}: {error}. See help(hfvision.register).") from None
-        if len(given.boxes or ()) != len(given.labels) or not is_split_name(given.split):
-            raise DataError(f"{self._place(number)} needs one label for each box, and a split of letters and digits.")
-        return given
+def _parse_sample(sample: Mapping[str, Any], place: str) -> _SampleFields:
+    try:
+        given = msgspec.convert(msgspec.to_builtins(sample, enc_hook=_to_builtin), _SampleFields)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise DataError(f"{place}: {error}. See help(hfvision.register).") from None
+    if len(given.boxes or ()) != len(given.labels) or not is_split_name(given.split):
+        raise DataError(f"{place} needs one label for each box, and a split of letters and digits.")
+    return given
 
 
 def _to_builtin(value: Any) -> Any:

@@ -30,7 +30,7 @@ class Declaration:
         splits: Those of the official files, where `downloads` does not tell them. Empty for a format.
         how_to_get: For a dataset that must be fetched by hand.
         config_option, configs: The option that a config name of `load_dataset` sets, and its usual values.
-        own_names: A pattern for the official folders and archives, to find them among those of other datasets.
+        official_names: A pattern for the official folders and archives, to find them among those of other datasets.
         data_dir: The folder to read unless the user gives one.
         sniff: Tells how well a folder fits.
         format: Is shared by the names that read other parts of the same files. "auto" takes the first that fits.
@@ -45,7 +45,7 @@ class Declaration:
     how_to_get: str = ""
     config_option: str = ""
     configs: tuple[str, ...] = ()
-    own_names: str = ""
+    official_names: str = ""
     data_dir: str | None = None
     sniff: Callable[[Listing], Fit] | None = None
     format: str = ""

@@ -111,11 +111,10 @@ class Fetcher:
             return kept
         self._cache.mkdir(parents=True, exist_ok=True)
         with hold_lock(cached.with_suffix(".downloading")):
+            kept = None if self.config.force_download else self._existing_copy(url)  # of the lock's last holder
             if given := local_path(url):
                 _check(checksum, copy := given.absolute(), f"{url} ")
-            elif (
-                not self.config.force_download and (kept := self._existing_copy(url)) and _has_checksum(checksum, kept)
-            ):
+            elif kept and _has_checksum(checksum, kept):
                 copy = kept
             else:
                 self._download(url, copy := cached, name, checksum)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from hfvision.errors import DataError
@@ -15,21 +16,23 @@ from hfvision.formats.common.annotations import (
     LabelType,
     Shape,
     Splits,
-    all_annotations,
     join_poses,
     shape_contents,
     shape_labels,
     tag_contents,
+    tag_labels,
 )
 from hfvision.formats.common.class_names import ClassesOption, given_classes
+from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, has_all
 from hfvision.formats.common.images import image_files
 from hfvision.formats.common.pairs import FilePairs, ImageFinder, Pair, Stems, find_pairs, fold_name, plain_stems
 from hfvision.formats.common.parsers import read_label_lines
 from hfvision.formats.common.records import Contents
-from hfvision.formats.common.split_lists import apply_loose_lists, listed_splits
+from hfvision.formats.common.split_lists import annotations_by_loose_lists, apply_loose_lists
 from hfvision.formats.common.splits import (
+    HELD_OUT,
     IMAGE_FOLDERS,
     LABEL_FOLDERS,
     PathOption,
@@ -100,14 +103,15 @@ class DocumentFormat:
 
     Attributes:
         what: Such a file, for messages.
-        fits: Tells from an excerpt whether a file is one. With `has_file_an_image`, so does the name of an image.
+        mark: A pattern that an excerpt of such a file has, or a function that tells. With `has_file_an_image`, the
+            name of an image tells too.
         parse: Takes a `Document`. Its keyword-only parameters are further options.
         sort_key: Orders the classes that no document lists.
     """
 
     what: str
     suffixes: tuple[str, ...]
-    fits: Callable[[str], object]
+    mark: str | Callable[[str], bool]
     parse: Callable[..., Iterable[Annotation]]
     has_file_an_image: bool = False
     sort_key: Callable[[str], Any] = str
@@ -123,8 +127,7 @@ class DocumentFormat:
         rotated_boxes: bool | None = None,
         **options: Any,
     ) -> Contents:
-        searched = files if image_dir is None else files.folder_option("image_dir", image_dir).files
-        images = ImageFinder(image_files(searched), files.report, image_dir)
+        images = ImageFinder(image_files(files.folder_option("image_dir", image_dir).files), files.report, image_dir)
         by_name = defaultdict(list)
         for image in images.files:
             by_name[image.stem].append(image)
@@ -134,48 +137,54 @@ class DocumentFormat:
         listed = Listed()
         shared: dict[str, Any] = {}
         entries = []
+        is_split_given = isinstance(ann_file, dict)
         for file, split in found.items():
-            document = Document(
-                file, files, images, split, isinstance(ann_file, dict), len(found) == 1, given, listed, shared
-            )
+            document = Document(file, files, images, split, is_split_given, len(found) == 1, given, listed, shared)
             is_of_one = file.stem in by_name or self.has_file_an_image
             files.report.account_for(file, *by_name.get(file.stem, ()))
             with files.report.catching("bad_annotation" if is_of_one else "unreadable_dataset", file, not is_of_one):
                 parsed = self.parse(document, **options)
                 entries += [(document, entry._replace(shapes=join_poses(entry.shapes))) for entry in parsed]
         splits = _name_answers(_assign_splits(files, entries))
-        tags = {tag for annotation in all_annotations(splits) for tag in annotation.tags}
+        tags = tag_labels(splits)
         drawn = shape_labels(splits)
         by_tags = label_type == "tags" or (label_type is None and bool(tags) and not drawn)
         order = dict.fromkeys(listed.order(by_tags, drawn))
-        if not (given := given or (*order, *sorted((tags if by_tags else drawn) - order.keys(), key=self.sort_key))):
-            raise DataError(
-                f"Nothing is labelled in {', '.join(map(str, list(found)[:3]))}. Export the annotations too."
-            )
+        names = given or (*order, *sorted((tags if by_tags else drawn) - order.keys(), key=self.sort_key))
+        if not names:
+            where = ", ".join(map(str, list(found)[:3]))
+            raise DataError(f"Nothing is labelled in {where}. Export the annotations too.")
         if by_tags:
-            return tag_contents(files, splits, given)
-        return shape_contents(files, splits, given, rotated_boxes, bones=listed.bones)
+            return tag_contents(files, splits, names)
+        return shape_contents(files, splits, names, rotated_boxes, bones=listed.bones)
 
-    def sniff(self, listing: Listing) -> Fit:
-        return Fit.FORMAT.when(any(self.fits(text) for suffix in self.suffixes for _, text in listing.excerpts(suffix)))
+    def declare(self, task: str, passes_over: str = "") -> Declaration:
+        return Declaration(self, task, sniff=self._sniff, passes_over=passes_over)
+
+    def _fits(self, text: str) -> bool:
+        return has_all(text, self.mark) if isinstance(self.mark, str) else self.mark(text)
+
+    def _sniff(self, listing: Listing) -> Fit:
+        return Fit.FORMAT.when(
+            any(self._fits(text) for suffix in self.suffixes for _, text in listing.excerpts(suffix))
+        )
 
     def _find_documents(
         self, files: FileTree, ann_file: PathOption, image_names: Collection[str], takes_any: bool
     ) -> dict[File, str | None]:
         """Return the annotation files, each with the split that the user or its path gives."""
-        if isinstance(ann_file, dict):
-            return {file: split for split, file in listed_splits(files, "ann_file", ann_file).items()}
 
-        def fits(file: File) -> object:
-            return takes_any or (self.has_file_an_image and file.stem in image_names) or self.fits(excerpt(file))
+        def fits(file: File) -> bool:
+            return takes_any or (self.has_file_an_image and file.stem in image_names) or self._fits(excerpt(file))
 
-        if ann_file is not None:
-            found = [files.file_option("ann_file", ann_file)]
-        elif not (found := [file for file in files if file.suffix in self.suffixes and fits(file)]):
+        def named_split(file: File) -> str | None:
+            is_of_image = self.has_file_an_image or file.stem in image_names  # test1.jpg tells no split by its name
+            return files.split_of(file.folder if is_of_image else f"{file.folder}/{file.stem}")
+
+        usual = (file for file in files if file.suffix in self.suffixes and fits(file))
+        if not (found := files.annotation_files(ann_file, usual, named_split)):
             raise DataError(f"{files.root} holds no {self.what}. Check data_dir, or name the file with ann_file.")
-        # The file of an image that is called test1.jpg tells no split by its name.
-        is_named = {file: not self.has_file_an_image and file.stem not in image_names for file in found}
-        return {file: files.split_of(f"{file.folder}/{file.stem}" if is_named[file] else file.folder) for file in found}
+        return found
 
 
 def _assign_splits(files: FileTree, entries: Sequence[tuple[Document, Annotation]]) -> Splits:
@@ -197,10 +206,9 @@ def _assign_splits(files: FileTree, entries: Sequence[tuple[Document, Annotation
             message = f"{entry.image} is annotated by {first.place} and by {entry.place}. {remedy}"
             report.error("repeated_id", entry.place, message)
     found = [(split, entry) for (_, split), (_, entry) in seen.items()]
-    by_image = {entry.image: entry for _, entry in found}
-    pairs = FilePairs([(split, Pair(entry.image, entry.image, entry.image.stem)) for split, entry in found], [], files)
-    if (by_lists := apply_loose_lists(pairs)) is not pairs:
-        found = [(split, by_image[pair.image]) for split, pair in by_lists.found]
+    holds_out = any(split in HELD_OUT for split, _ in found)
+    if not holds_out and (by_lists := annotations_by_loose_lists(files, (entry for _, entry in found))):
+        found = [(split, entry) for split, listed in by_lists.items() for entry in listed]
     if not any(split for split, _ in found):
         warn_if_merged({entry.image.folder for _, entry in found}, files.root, report)
     return group_by_split(found, lambda entry: entry.place, "Name each split's file with ann_file.", report)
@@ -208,7 +216,7 @@ def _assign_splits(files: FileTree, entries: Sequence[tuple[Document, Annotation
 
 def _name_answers(splits: Splits) -> Splits:
     """Name tags by their answers or, if two questions share an answer such as "yes", by their questions too."""
-    asked = {tag for annotation in all_annotations(splits) for tag in annotation.tags}
+    asked = tag_labels(splits)
     names = {tag: tag.rpartition(AFTER_QUESTION)[2] for tag in asked}
     if len(set(names.values())) < len(names):
         names = {tag: tag.replace(AFTER_QUESTION, ": ") for tag in asked}
@@ -220,8 +228,7 @@ def _name_answers(splits: Splits) -> Splits:
 
 def _says_the_same(first: Annotation, second: Annotation) -> bool:
     """Tell whether two annotations are equal, as in an export that was saved in two forms."""
-    said = [([shape[:3] for shape in entry.shapes], entry.tags) for entry in (first, second)]
-    return said[0] == said[1]
+    return first.tags == second.tags and [shape[:3] for shape in first.shapes] == [shape[:3] for shape in second.shapes]
 
 
 @dataclass(frozen=True)
@@ -258,14 +265,10 @@ class LabelFileFormat:
             return Annotation(pair.image, pair.annotation or pair.image, list(filter(None, shapes)))
 
         pairs = apply_loose_lists(find_label_files(files, image_dir, ann_dir, self.other_folders))
-        splits = {
-            split: report.read_each(found, read, lambda pair: pair.annotation)
-            for split, found in pairs.annotated_splits(keep_unlabelled_test=True).items()
-        }
+        splits = report.read_splits(pairs.annotated_splits(keep_unlabelled_test=True), read, attrgetter("annotation"))
         names = given_classes(files, classes) or self.usual_classes(shape_labels(splits))
-        return shape_contents(
-            files, splits, names, self.rotated_boxes, self.fields, category_ids=() if classes else self.category_ids
-        )
+        category_ids = () if classes else self.category_ids
+        return shape_contents(files, splits, names, self.rotated_boxes, self.fields, category_ids=category_ids)
 
 
 def find_label_files(

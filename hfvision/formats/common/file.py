@@ -2,9 +2,10 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -46,14 +47,16 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
-class MemoryFile:
-    data: bytes
+class Derived:
+    """Bytes that a function makes on each read, such as those of a video's frame."""
+
+    make: Callable[[], bytes]
 
     def read(self) -> bytes:
-        return self.data
+        return self.make()
 
     def excerpts(self, length: int) -> list[bytes]:
-        return [self.data[: 3 * length]]
+        return [self.make()[: 3 * length]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +117,7 @@ class File:
 
     def rereadable(self, limit: int) -> "File":
         """Return a File that is cheap to open again: an archive's member keeps its bytes in memory."""
-        return replace(self, member=MemoryFile(self.read(limit))) if self.member else self
+        return replace(self, member=Derived(partial(bytes, self.read(limit)))) if self.member else self
 
     def excerpts(self, length: int) -> list[bytes]:
         """Return about 3 * `length` bytes, from the start and from wherever else they are cheap to read."""

@@ -27,9 +27,9 @@ from tqdm.auto import tqdm
 from hfvision.data.metainfo import Pixels
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.file import File, Member, Span, escape_name, is_clutter, split_path
+from hfvision.formats.common.file import File, Member, Span, escape_name, is_clutter, single_file, split_path
 from hfvision.formats.common.report import Reporter
-from hfvision.formats.common.splits import split_of
+from hfvision.formats.common.splits import PathOption, by_split, in_order, split_of
 from hfvision.storage.store import RangeFile, Store
 
 ExifOrientation = Literal["auto", "apply", "ignore"]
@@ -105,8 +105,11 @@ class Archive:
         except (NotImplementedError, RuntimeError) as error:  # a password, or a rare kind of compression
             raise DataError(f"{name} cannot be read in its archive: {error}. Unpack it first.") from None
 
+    def open_zip(self) -> zipfile.ZipFile:
+        return _open_zip(self.source, self.file.changed, os.getpid())
+
     def _zip_members(self) -> Iterator[tuple[str, int, Member]]:
-        for info in _open_zip(self.source, self.file.changed, os.getpid()).infolist():
+        for info in self.open_zip().infolist():
             if not info.filename.endswith("/"):
                 yield _zip_name(info), info.file_size, _ZipMember(self, info)
 
@@ -164,10 +167,9 @@ class _ZipMember:
         with self.archive.explain_errors(self.info.filename):
             if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):  # zipfile sets these no bound
                 raise NotImplementedError("it is compressed with bzip2 or LZMA")
-            _check_inflation(
-                min(self.info.compress_size, self.archive.file.size), self.info.file_size, limits.FREELY_INFLATED
-            )
-            archive = _open_zip(self.archive.source, self.archive.file.changed, os.getpid())
+            packed = min(self.info.compress_size, self.archive.file.size)
+            _check_inflation(packed, self.info.file_size, limits.FREELY_INFLATED)
+            archive = self.archive.open_zip()
             start = self.info.header_offset
             if isinstance(archive.fp, RangeFile):
                 header = _LOCAL_HEADER_BYTES + len(self.info.filename.encode())
@@ -179,10 +181,8 @@ class _ZipMember:
     def excerpts(self, length: int) -> list[bytes]:
         if self.info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
             return [b""]
-        with self.archive.explain_errors(self.info.filename):
-            archive = _open_zip(self.archive.source, self.archive.file.changed, os.getpid())
-            with archive.open(self.info) as member:
-                return [member.read(3 * length)]
+        with self.archive.explain_errors(self.info.filename), self.archive.open_zip().open(self.info) as member:
+            return [member.read(3 * length)]
 
 
 def _check_inflation(packed: int, unpacked: int, free: int) -> None:
@@ -281,7 +281,12 @@ class FileTree:
         self.report.account_for(*(found := [file for file in self if file.name.lower() in names]))
         return found
 
+    def one(self, name: str, what: str) -> File | None:
+        """Return the file of that lower-case name, or None. Raise DataError if several could be `what` is sought."""
+        return single_file(self.named(name), what)
+
     def wants(self, split: str | None) -> bool:
+        """Tell whether the files of a split were fetched."""
         return self._splits is None or split is None or split in self._splits
 
     def split_of(self, path: str) -> str | None:
@@ -300,8 +305,10 @@ class FileTree:
         self.report.account_for(file)
         return file
 
-    def folder_option(self, option: str, value: str) -> SubFolder:
-        """Return the folder that the user names in an option."""
+    def folder_option(self, option: str, value: str | None) -> SubFolder:
+        """Return the folder that the user names in an option, or else the whole tree."""
+        if value is None:
+            return SubFolder("", list(self))
         prefix = Path(value).as_posix() + "/"
         if inside := [replace(file, path=file.path[len(prefix) :]) for file in self if file.path.startswith(prefix)]:
             return SubFolder(prefix[:-1], inside)
@@ -311,6 +318,22 @@ class FileTree:
         files = list(FileTree.scan(path, self.report))
         self._outside.extend(files)
         return SubFolder(self._path_within(path), files)
+
+    def annotation_files(
+        self, ann_file: PathOption, usual: Iterable[File], split_of_file: Callable[[File], str | None]
+    ) -> dict[File, str | None]:
+        """Return the files that `ann_file` names, or else the `usual` ones, each with its split."""
+        if not isinstance(ann_file, dict):
+            named = usual if ann_file is None else [self.file_option("ann_file", ann_file)]
+            return {file: split_of_file(file) for file in named}
+        paths = by_split("ann_file", ann_file)
+        found: dict[File, str | None] = {}
+        for split in in_order(paths):
+            file = self.file_option("ann_file", paths[split])
+            if (first := found.setdefault(file, split)) != split:
+                message = f"ann_file names {file} for {first} and for {split}, and it is read only for {first}."
+                self.report.warning("image_in_two_splits", file, message)
+        return found
 
     def with_outside(self) -> list[File]:
         """Return every file that a reader may have read: the tree's, and those that options named."""
@@ -367,14 +390,12 @@ def _drop_unpacked(archives: list[Archive], loose: list[File], report: Reporter)
         """Return whether a member lies where the archive would put it, or elsewhere with the same size."""
         beside = f"{archive.file.folder}/".lstrip("/")
         split = split_of(f"{archive.stem}/{path}")
-        return any(
-            file.path == f"{beside}{archive.stem}/{path}"
-            or (
-                split_of(file.path) in (None, split, split_of(path))
-                and (file.size == size or file.path == beside + path)
-            )
-            for file in by_ending.get(path, ())
-        )
+        for file in by_ending.get(path, ()):
+            is_alike = file.size == size or file.path == beside + path
+            is_of_split = split_of(file.path) in (None, split, split_of(path))
+            if file.path == f"{beside}{archive.stem}/{path}" or (is_alike and is_of_split):
+                return True
+        return False
 
     packed = []
     for archive in archives:
@@ -383,12 +404,11 @@ def _drop_unpacked(archives: list[Archive], loose: list[File], report: Reporter)
         if len(absent) == len(members):
             packed.append(archive)
         elif absent:
-            report.warning(
-                "left_out",
-                archive.file,
+            message = (
                 f"{archive.file} has been unpacked, so only the unpacked files are read, but {absent[0]} and "
-                f"{len(absent) - 1} more are not among them. Unpack it again or, if that is meant, move it away.",
+                f"{len(absent) - 1} more are not among them. Unpack it again or, if that is meant, move it away."
             )
+            report.warning("left_out", archive.file, message)
     return packed
 
 
@@ -437,10 +457,6 @@ class Listing:
         """Return whether the pattern occurs in a path. Paths are in lower case and begin with a slash."""
         return bool(re.search(pattern, self._paths, re.MULTILINE))
 
-    def shows(self, suffix: str, *patterns: str) -> bool:
-        """Return whether the excerpts of one file with that suffix have all the patterns."""
-        return any(has_all(text, *patterns) for _, text in self.excerpts(suffix))
-
     def excerpts(self, suffix: str) -> list[tuple[File, str]]:
         """Return excerpts of a few non-empty files with that suffix, from as many folders as possible."""
         if suffix not in self._excerpts:
@@ -461,19 +477,23 @@ def excerpt(file: File) -> str:
     return ""
 
 
-def finder_of(pattern: str) -> Callable[[str], object]:
-    """Return a function that searches a text. Unlike a lambda, it can be pickled."""
-    return re.compile(pattern, re.MULTILINE | re.IGNORECASE).search
-
-
 def has_all(text: str, *patterns: str) -> bool:
-    return all(finder_of(pattern)(text) for pattern in patterns)
+    return all(re.search(pattern, text, re.MULTILINE | re.IGNORECASE) for pattern in patterns)
 
 
-def dataset_with(*patterns: str) -> Callable[[Listing], Fit]:
-    """Return a `sniff` for a dataset that is known by having each of these patterns in its paths."""
-    return partial(_has_paths, patterns)
+def by_paths(*patterns: str, fit: Fit = Fit.DATASET) -> Callable[[Listing], Fit]:
+    """Return a `sniff` that looks for each of these patterns in a folder's paths."""
+    return partial(_has_paths, fit, patterns)
 
 
-def _has_paths(patterns: tuple[str, ...], listing: Listing) -> Fit:
-    return Fit.DATASET.when(all(map(listing.has, patterns)))
+def by_text(suffix: str, *patterns: str, fit: Fit = Fit.FORMAT) -> Callable[[Listing], Fit]:
+    """Return a `sniff` that looks for a file with that suffix, whose excerpts have all these patterns."""
+    return partial(_has_text, fit, suffix, patterns)
+
+
+def _has_paths(fit: Fit, patterns: tuple[str, ...], listing: Listing) -> Fit:
+    return fit.when(all(map(listing.has, patterns)))
+
+
+def _has_text(fit: Fit, suffix: str, patterns: tuple[str, ...], listing: Listing) -> Fit:
+    return fit.when(any(has_all(text, *patterns) for _, text in listing.excerpts(suffix)))

@@ -4,7 +4,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -25,14 +25,16 @@ from hfvision.data.extras import file_raster, storable_values
 from hfvision.data.file_raster import TIFF_SUFFIXES, link_to, not_rgb
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
-from hfvision.formats.common.file import File
+from hfvision.formats.common.file import Derived, File
 from hfvision.formats.common.file_tree import FileTree, ImageOptions
-from hfvision.formats.common.records import Record
+from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, Reporter
-from hfvision.shards.schema import Row
+from hfvision.shards.schema import Row, image_features
 from hfvision.shards.writer import MAX_IMAGE_BYTES
 from hfvision.window import Size
 
+_ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")
+_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|btf|svs|webp|avif|ppm|pgm|jp2|mpo)")
 ARRAY_SUFFIXES = (".npy", ".mat")
 _PACKAGES = {".dcm": "pydicom", ".dicom": "pydicom", ".mat": "scipy"}
 _PACKAGES |= dict.fromkeys((".heic", ".heif", ".hif"), "pillow-heif")
@@ -54,30 +56,23 @@ def converted_files(files: Iterable[File], with_arrays: bool) -> list[File]:
     """Return the files that can be converted, each as one whose bytes are a PNG or a TIFF."""
     found = (file for file in files if file.suffix in _READERS and (with_arrays or file.suffix not in ARRAY_SUFFIXES))
     return [
-        file if isinstance(file.member, _Converted) else replace(file, member=_Converted(file))
+        file if isinstance(file.member, Derived) else replace(file, member=Derived(partial(_convert, file)))
         for file in found
         if not missing_package(file)
     ]
 
 
-@dataclass(frozen=True)
-class _Converted:
-    file: File
-
-    def read(self) -> bytes:
-        data = self.file.read()
-        try:
-            pixels = np.atleast_3d(storable_values(_READERS[self.file.suffix](data), self.file.name))
-        except MemoryError:
-            raise
-        except Exception as error:  # each library has errors of its own
-            message = f"{self.file} cannot be read as one image: {str(error).rstrip('.')}. Convert it, or take it out."
-            raise DataError(message).about("unreadable_image", self.file) from None
-        is_plain = pixels.dtype in (np.uint8, np.uint16) and pixels.shape[2] in (1, 3)
-        return encode_png(pixels) if is_plain else encode_tiff(pixels, None, None)
-
-    def excerpts(self, length: int) -> list[bytes]:
-        return self.file.excerpts(length)
+def _convert(file: File) -> bytes:
+    data = file.read()
+    try:
+        pixels = np.atleast_3d(storable_values(_READERS[file.suffix](data), file.name))
+    except MemoryError:
+        raise
+    except Exception as error:  # each library has errors of its own
+        message = f"{file} cannot be read as one image: {str(error).rstrip('.')}. Convert it, or take it out."
+        raise DataError(message).about("unreadable_image", file) from None
+    is_plain = pixels.dtype in (np.uint8, np.uint16) and pixels.shape[2] in (1, 3)
+    return encode_png(pixels) if is_plain else encode_tiff(pixels, None, None)
 
 
 def _read_dicom(data: bytes) -> np.ndarray:
@@ -93,11 +88,9 @@ def _read_dicom(data: bytes) -> np.ndarray:
     if dataset.PhotometricInterpretation == "MONOCHROME1":
         pixels = (-1 if dataset.PixelRepresentation else 2**dataset.BitsStored - 1) - pixels
     values = pydicom.pixels.apply_modality_lut(pixels, dataset)
-    return (
-        values
-        if (values % 1).any()
-        else values.astype(pixels.dtype if pixels.itemsize == 1 == values.itemsize else int)
-    )
+    if (values % 1).any():
+        return values
+    return values.astype(pixels.dtype if pixels.itemsize == 1 == values.itemsize else int)
 
 
 def _read_heif(data: bytes) -> np.ndarray:
@@ -138,10 +131,6 @@ _READERS: dict[str, Callable[[bytes], np.ndarray]] = {".npy": _read_npy, ".mat":
 _READERS |= dict.fromkeys((".dcm", ".dicom"), _read_dicom) | dict.fromkeys((".heic", ".heif", ".hif"), _read_heif)
 
 
-_ENDINGS = (b"\xff\xd9", b"IEND\xaeB`\x82")
-_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|btf|svs|webp|avif|ppm|pgm|jp2|mpo)")
-
-
 def stays_in_place(file: File, options: ImageOptions) -> bool:
     """Return whether a row links to the file. By default it does to slides, and to tiled TIFFs too big for a shard."""
     if file.suffix not in TIFF_SUFFIXES or (wanted := options.in_place) is False:
@@ -175,7 +164,7 @@ class Sample(NamedTuple):
 
     Attributes:
         declared, declared_in: The size that the annotations state, and where.
-        annotation, places: The file that has its objects, or the place of each.
+        annotation, place_of: The file that has its objects, or a function from an object's number to its place.
         mask: A file whose size tells which way up the annotations see the image.
         extra_bytes: About the size of the other columns.
         key: In the place of the file's name.
@@ -188,12 +177,12 @@ class Sample(NamedTuple):
     mask: File | None = None
     extra_bytes: int = 0
     annotation: File | None = None
-    places: Sequence[object] = ()
+    place_of: Callable[[int], object] | None = None
     key: str = ""
 
     def object_place(self, number: int) -> object:
-        if self.places:
-            return self.places[number]
+        if self.place_of:
+            return self.place_of(number)
         return Location(self.annotation or self.mask or self.image, f"object {number + 1}")
 
 
@@ -212,13 +201,13 @@ def is_image_name(name: str) -> bool:
     return bool(_SUFFIXES.fullmatch(f".{name.rpartition('.')[2].lower()}"))
 
 
-def image_records(
-    files: FileTree, splits: Mapping[str, Sequence[Sample]], with_ids: bool = False
-) -> dict[str, list[Record]]:
-    """Make a lazy record of each sample. With `with_ids`, `image_id` counts from 1 in each split.
+def image_contents(
+    files: FileTree, metainfo: Metainfo, splits: Mapping[str, Sequence[Sample]], columns: Mapping[str, Any]
+) -> Contents:
+    """Make a dataset with a lazy record of each sample. `columns` has the features of what the samples add to a row.
 
-    The key is the file's name, or its path if another file has that name. So images keep their keys when one is added,
-    which `hold_out` relies on.
+    An `image_id` among those counts from 1 in each split. The key is the file's name, or its path if another file has
+    that name. So images keep their keys when one is added, which `hold_out` relies on.
     """
     records: dict[str, list[Record]] = {}
     for split, samples in splits.items():
@@ -231,14 +220,14 @@ def image_records(
             if uses[key] == 2:
                 message = f"{sample.image} is listed more than once in {split}. Keep one."
                 files.report.warning("repeated_id", sample.image, message, "")
+            if uses[key] > 1:
+                key = f"{key}#{uses[key]}"
             files.report.account_for(sample.image, sample.mask, sample.annotation)
-            identity = {"image_id": image_id} if with_ids else {}
-            load = partial(
-                _sample_row, sample, key if uses[key] == 1 else f"{key}#{uses[key]}", identity, files.options
-            )
+            identity = {"image_id": image_id} if "image_id" in columns else {}
+            load = partial(_sample_row, sample, key, identity, files.options)
             nbytes = sample.image.size + sample.extra_bytes
             records[split].append(Record(nbytes, load, sample.image, sample.object_place))
-    return records
+    return Contents(image_features(**columns), metainfo, records)
 
 
 def _sample_row(sample: Sample, key: str, identity: Row, options: ImageOptions, report: Reporter) -> Row:

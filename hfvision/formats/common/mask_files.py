@@ -57,9 +57,7 @@ def read_mask(file: File, image: RowImage | None = None, brightness: bool = Fals
     values = mask.values
     if image is None or image.size == values.shape[:2]:
         return mask
-    sizes = (
-        f"{file} is {values.shape[1]}x{values.shape[0]}, but its image {image.file} is {image.size[1]}x{image.size[0]}"
-    )
+    sizes = size_mismatch(file, values.shape[:2], image)
     if (values != values[0, 0]).any() or mask.void is not None:
         message = f"{sizes}. Use the mask that was made for this image, at its size."
         raise DataError(message).about("size_mismatch", file)
@@ -69,8 +67,13 @@ def read_mask(file: File, image: RowImage | None = None, brightness: bool = Fals
     return mask._replace(values=np.full((*image.size, *values.shape[2:]), values[0, 0]))
 
 
+def size_mismatch(file: File, size: Sequence[int], image: RowImage) -> str:
+    """Say that a raster of that height and width differs from its image."""
+    return f"{file} is {size[1]}x{size[0]}, but its image {image.file} is {image.size[1]}x{image.size[0]}"
+
+
 def decode_mask(data: bytes, name: str, brightness: bool = False) -> MaskPixels:
-    """Decode a file's bytes as for `read_mask`."""
+    """Decode the bytes of a lossless picture or, with `brightness`, of any as grey."""
     try:
         stored = None if brightness else _decode_plain_tiff(data, name)
         values, colors, nodata, *_ = stored or _decode_picture(data, name, brightness)
@@ -85,7 +88,9 @@ def decode_mask(data: bytes, name: str, brightness: bool = False) -> MaskPixels:
     void = None
     if nodata or values.dtype.kind != "u":
         is_void = (values == (nodata or -1)) | (values == -1) | (values != values)
-        values, void = (np.where(is_void, 0, values), is_void) if is_void.any() else (values, None)
+        if is_void.any():
+            values = np.where(is_void, 0, values)
+            void = is_void
     if values.dtype not in (np.uint8, np.uint16):
         if (values != values.clip(0, VALUES - 1).round()).any():
             raise DataError(f"{name} has values that are no whole numbers from -1 to 65535. Save it as grey PNG.")
@@ -123,12 +128,10 @@ def _decode_picture(data: bytes, name: str, brightness: bool) -> MaskPixels:
             )
         if brightness:
             picture = picture if picture.mode.startswith(("I", "F")) else picture.convert("L")
-        values = turn_upright(
-            np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture), orientation
-        )
-        palette = (
-            list(map(tuple, np.reshape(picture.getpalette() or (), (-1, 3)).tolist())) if picture.mode == "P" else []
-        )
+        stored = np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture)
+        levels = picture.getpalette() if picture.mode == "P" else None
+    values = turn_upright(stored, orientation)
+    palette = list(map(tuple, np.reshape(levels or (), (-1, 3)).tolist()))
     used = [index for index in present_values(values).tolist() if index < len(palette)] if palette else []
     if palette[:2] in ([_WHITE], [_WHITE, _BLACK]) and max(used, default=0) < 2:  # an optimiser has put white first
         return MaskPixels(1 - values, {1 - index: palette[index] for index in used})
@@ -170,14 +173,14 @@ def looks_like_mask(file: File) -> bool:
 
 def check_same_ground(file: File, image: RowImage) -> None:
     """Refuse a raster whose georeference puts it elsewhere than its image."""
-    if not (own := _georeference(file)) or not (other := _georeference(image.file)):
+    if not (raster := _georeference(file)) or not (scene := _georeference(image.file)):
         return
     height, width = image.size
     corners = np.array([[0, width, 0], [0, 0, height], [1, 1, 1]])
-    apart = np.hypot(*np.subtract(own.transform, other.transform).reshape(2, 3) @ corners).max()
-    pixels = apart / (np.hypot(other.transform[0], other.transform[3]) or 1)
-    if (own.crs and other.crs and own.crs != other.crs) or pixels > _GROUND_SLACK:
-        how = f"by {pixels:.3g} pixels" if own.crs == other.crs else f"in {own.crs} and in {other.crs}"
+    apart = np.hypot(*np.subtract(raster.transform, scene.transform).reshape(2, 3) @ corners).max()
+    pixels = apart / (np.hypot(scene.transform[0], scene.transform[3]) or 1)
+    if (raster.crs and scene.crs and raster.crs != scene.crs) or pixels > _GROUND_SLACK:
+        how = f"by {pixels:.3g} pixels" if raster.crs == scene.crs else f"in {raster.crs} and in {scene.crs}"
         message = f"{file} and its image {image.file} lie on different ground, {how}. Warp it onto the image's grid."
         raise DataError(message).about("size_mismatch", file)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -14,12 +14,12 @@ from hfvision.data.raster import present_values, renumber
 from hfvision.errors import DataError
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, ImageOptions
-from hfvision.formats.common.images import RowImage, Sample, encode_png, image_records, stays_in_place
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents, stays_in_place
 from hfvision.formats.common.mask_files import VALUES, MaskPixels, check_same_ground, read_mask
 from hfvision.formats.common.pairs import Pair
 from hfvision.formats.common.raster_pairs import RasterFolders
 from hfvision.formats.common.records import Contents
-from hfvision.shards.schema import Row, image_features
+from hfvision.shards.schema import Row
 from hfvision.window import Size
 
 MASKS_PROBED = 10
@@ -40,11 +40,9 @@ def mask_values(mask: MaskPixels, file: File, colors: Mapping[Color, int] | None
         return np.ascontiguousarray(values[..., 0])
     strays = [color for color in found if color not in (colors or ())]
     stray = next(filter(any, strays), strays[0])  # black only if nothing else is amiss
-    remedy = (
-        "Add it to `palette`, with a class," if colors else "Give each class's colour with `classes` and `palette`,"
-    )
-    message = f"{file} is a colour picture, and its colour {stray} stands for no class."
-    raise DataError(f"{message} {remedy} or save the masks as grey PNG.").about("mask_value", file)
+    problem = f"{file} is a colour picture, and its colour {stray} stands for no class."
+    remedy = "Add it to `palette`, with a class" if colors else "Give each class's colour with `classes` and `palette`"
+    raise DataError(f"{problem} {remedy}, or save the masks as grey PNG.").about("mask_value", file)
 
 
 @dataclass(frozen=True)
@@ -146,9 +144,8 @@ class MaskRules:
         if self.threshold is not None:
             return tuple(int(value >= self.threshold) for value in range(2**8))
         count = len(self.classes) or 2**8
-        return tuple(
-            label if label < count or label == self.ignore_index else -1 for label in self._table[: 2**8].tolist()
-        )
+        labels = self._table[: 2**8].tolist()
+        return tuple(label if label < count or label == self.ignore_index else -1 for label in labels)
 
     @cached_property
     def _colors(self) -> dict[Color, int]:
@@ -157,14 +154,15 @@ class MaskRules:
 
 
 def mask_sample(image: File, mask: File, rules: MaskRules, options: ImageOptions) -> Sample:
-    return Sample(image, partial(_semantic_column, mask, rules, options), mask=mask, extra_bytes=mask.size)
+    """Make the sample of an image with a semantic mask. That stays in place, if it can, where its image does."""
 
+    def columns(row_image: RowImage) -> Row:
+        check_same_ground(mask, row_image)
+        may_link = stays_in_place(image, options) and mask.suffix in TIFF_SUFFIXES
+        link = _mask_link(mask, rules, row_image.size) if may_link else None
+        return {"semantic": link or encode_png(rules.labels(mask, row_image))}
 
-def _semantic_column(mask: File, rules: MaskRules, options: ImageOptions, image: RowImage) -> Row:
-    check_same_ground(mask, image)
-    may_link = stays_in_place(image.file, options) and mask.suffix in TIFF_SUFFIXES
-    link = _mask_link(mask, rules, image.size) if may_link else None
-    return {"semantic": link or encode_png(rules.labels(mask, image))}
+    return Sample(image, columns, mask=mask, extra_bytes=mask.size)
 
 
 def _mask_link(mask: File, rules: MaskRules, size: Size) -> bytes | None:
@@ -181,6 +179,8 @@ def _mask_link(mask: File, rules: MaskRules, size: Size) -> bytes | None:
 def semantic_contents(
     files: FileTree, splits: dict[str, list[Pair]], rules: MaskRules, rasters: RasterFolders | None = None
 ) -> Contents:
+    """Make a dataset of the images that have a mask, with their further rasters."""
+
     def sample(pair: Pair) -> Sample:
         assert pair.annotation
         plain = mask_sample(pair.image, pair.annotation, rules, files.options)
@@ -191,5 +191,5 @@ def semantic_contents(
         for split, pairs in splits.items()
     }
     metainfo = msgspec.structs.replace(rules.metainfo(), rasters=rasters.roles() if rasters else ())
-    features = image_features(semantic=Image(), **{name: Image() for name, _ in metainfo.rasters})
-    return Contents(features, metainfo, image_records(files, samples))
+    columns = {name: Image() for name in ("semantic", *dict(metainfo.rasters))}
+    return image_contents(files, metainfo, samples, columns)

@@ -52,9 +52,8 @@ def _inspect_box(
         message = f"{subject} is inverted, which loses its object. Swap its corners."
         report.warning("box_inverted", place, message, "", "error")
     elif min(width, height) == 0:
-        report.warning(
-            "box_empty", place, f"{subject} is empty, so items leave it out. Correct it, or take it out.", ""
-        )
+        message = f"{subject} is empty, so items leave it out. Correct it, or take it out."
+        report.warning("box_empty", place, message, "")
     elif min(right, bottom, size[1] - left, size[0] - top) <= 0:
         message = f"{subject} lies outside {canvas}, so items leave it out. Correct it."
         report.warning("box_outside", place, message, "wholly", "error")
@@ -111,8 +110,9 @@ def find_coinciding_boxes(row: Row, place_of: PlaceOf, report: Reporter) -> None
         return
     xywh = np.reshape(objects["bbox"], (-1, 4))
     order = np.array([n for n in np.argsort(xywh[:, 0]) if xywh[n, 2:].min() > 0 and not objects["iscrowd"][n]], int)
-    starts, sides = xywh[order, :2], xywh[order, 2:]
-    ends, areas = starts + sides, sides.prod(axis=1)
+    starts = xywh[order, :2]
+    ends = starts + xywh[order, 2:]
+    areas = xywh[order, 2:].prod(axis=1)
     # Such boxes begin at nearly the same x, so each is compared with its next neighbours in that order.
     for step in range(1, min(len(order), _MOST_NEIGHBOURS)):
         shared = (np.minimum(ends[step:], ends[:-step]) - np.maximum(starts[step:], starts[:-step])).clip(0).prod(1)

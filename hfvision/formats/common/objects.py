@@ -9,15 +9,10 @@ import numpy as np
 from datasets import Value
 
 from hfvision.codecs import rle
-from hfvision.data.metainfo import Metainfo
-from hfvision.data.rotated_boxes import to_corners
 from hfvision.formats.common import limits
 from hfvision.formats.common.extra_fields import Cell
-from hfvision.formats.common.file_tree import FileTree
-from hfvision.formats.common.images import Sample, image_records
-from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
-from hfvision.shards.schema import Row, image_features, object_features
+from hfvision.shards.schema import Row, object_features
 
 ObjectFields = dict[str, Any]
 Coordinate = Annotated[float, msgspec.Meta(ge=-limits.COORDINATE, le=limits.COORDINATE)]
@@ -53,23 +48,6 @@ def ring_object(ring: Sequence[float], category: int, **fields: Any) -> ObjectFi
     return box_object((min(xs), min(ys), max(xs), max(ys)), category, area=abs(twice) / 2, **fields)
 
 
-def turn_object(
-    found: ObjectFields, degrees: float, place: object, rotated_boxes: bool, report: Reporter
-) -> ObjectFields:
-    """Return the object with its box turned clockwise about its centre, as CVAT's `rotation` means it.
-
-    Its `bbox` is then the upright one around its `corners`.
-    """
-    left, top, width, height = found["bbox"]
-    if not degrees % 360 or min(width, height) < 0:
-        return found | {"corners": box_ring(found["bbox"])}
-    if not rotated_boxes:
-        message = f"{place} is turned by {degrees:g} degrees, and becomes the upright box around that."
-        report.warning("bad_annotation", place, f"{message} To keep the angle, set rotated_boxes=True.", "rotation")
-    corners = to_corners(np.array([[left, top, left + width, top + height, -degrees]])).ravel().tolist()
-    return found | {"bbox": ring_object(corners, 0)["bbox"], "corners": corners}
-
-
 def visibilities(given: Sequence[float], place: object, report: Reporter) -> list[float]:
     """Clip keypoints' visibilities to 0..2. Ultralytics and MMPose take any value above 0 as labelled."""
     if min(given, default=0) < 0 or max(given, default=0) > 2:
@@ -102,17 +80,15 @@ def check_outline(rings: Sequence[Sequence[float]]) -> None:
             raise ValueError(f"its outline is {length:,.0f} pixels long, and the limit is {limits.OUTLINE:,}")
 
 
-def object_column(objects: Sequence[ObjectFields], fields: Iterable[str] = ()) -> Row:
+def object_column(objects: Iterable[ObjectFields], fields: Iterable[str] = ()) -> Row:
     """Return the `objects` column, with the usual fields and `fields`. Objects without an id count from 1."""
     numbered = [{"id": number} | values for number, values in enumerate(objects, 1)]
     return {"objects": {field: [values[field] for values in numbered] for field in (*_FIELDS, *fields)}}
 
 
-def detection_contents(
-    files: FileTree, metainfo: Metainfo, splits: Mapping[str, Sequence[Sample]], fields: Mapping[str, Any]
-) -> Contents:
-    features = image_features(image_id=Value("int64"), objects=object_features(metainfo.classes, fields=fields))
-    return Contents(features, metainfo, image_records(files, splits, with_ids=True))
+def object_columns(classes: Sequence[str], fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the features of `image_id` and of `objects`, which have the usual fields and `fields`."""
+    return {"image_id": Value("int64"), "objects": object_features(classes, fields=fields)}
 
 
 def instance_objects(ids: np.ndarray, describe: Callable[[int], ObjectFields | None]) -> Iterator[ObjectFields]:
@@ -127,6 +103,5 @@ def instance_objects(ids: np.ndarray, describe: Callable[[int], ObjectFields | N
             edges = np.column_stack((starts[values == value], ends[values == value])).ravel()
             runs = np.diff(edges, prepend=0) if edges[-1] == flat.size else np.diff(edges, prepend=0, append=flat.size)
             counts = rle.compress(runs.tolist(), (height, ids.shape[1]))
-            yield box_object(
-                rle.extent(runs, height).xyxy, id=value, area=float(runs[1::2].sum()), polygons=[], rle=counts, **fields
-            )
+            box = rle.extent(runs, height).xyxy
+            yield box_object(box, id=value, area=float(runs[1::2].sum()), polygons=[], rle=counts, **fields)

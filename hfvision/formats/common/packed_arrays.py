@@ -1,18 +1,21 @@
 """Makes records of the images and labels that lie packed in one array."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
+from datasets import ClassLabel
 
 from hfvision.codecs.headers import check_size
+from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
 from hfvision.formats.common.file import File
 from hfvision.formats.common.images import encode_png
-from hfvision.formats.common.records import Record
+from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, Reporter
-from hfvision.shards.schema import Row
+from hfvision.shards.schema import Row, image_features
 
 
 def pixel_row(key: str, pixels: np.ndarray) -> Row:
@@ -31,6 +34,7 @@ def whole_records(file: File, data: np.ndarray, length: int) -> np.ndarray:
 
 
 def check_counts(file: File, images: int, height: int, width: int) -> None:
+    """Refuse a file that announces more images, or larger ones, than the limits allow."""
     if images > limits.PACKED_IMAGES:
         raise DataError(f"{file} announces {images:,} images, and the limit is {limits.PACKED_IMAGES:,}. Split it.")
     check_size((height, width), f"An image of {file}")
@@ -53,15 +57,15 @@ def parse_labels(file: File, values: np.ndarray, images: int, classes: int, firs
 
 def pixel_records(name: str, images: np.ndarray, columns: Mapping[str, np.ndarray | None]) -> list[Record]:
     """Make records of (N, H, W) or (N, H, W, 3) images, keyed by `name` and a number. A column is (N,) or None."""
-    nbytes = images[0].size if len(images) else 0
-    return [
-        Record(nbytes, partial(_array_row, name, images, columns, n), Location(name, f"record {n}"))
-        for n in range(len(images))
-    ]
+
+    def load(number: int, _: Reporter) -> Row:
+        values = {column: None if array is None else array.item(number) for column, array in columns.items()}
+        return pixel_row(f"{name}/{number:05d}", images[number]) | values
+
+    return [Record(images[0].size, partial(load, n), Location(name, f"record {n}")) for n in range(len(images))]
 
 
-def _array_row(
-    name: str, images: np.ndarray, columns: Mapping[str, np.ndarray | None], number: int, _: Reporter
-) -> Row:
-    values = {column: None if array is None else array.item(number) for column, array in columns.items()}
-    return pixel_row(f"{name}/{number:05d}", images[number]) | values
+def label_contents(classes: Sequence[str], splits: Mapping[str, Sequence[Record]], **features: Any) -> Contents:
+    """Make a dataset of records that have a `label` and these further columns."""
+    columns = image_features(label=ClassLabel(names=list(classes)), **features)
+    return Contents(columns, with_classes("classification", classes), splits)

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from hfvision.errors import DataError
 from hfvision.formats.common.file import File, split_path
-from hfvision.formats.common.file_tree import FileTree, SubFolder
+from hfvision.formats.common.file_tree import FileTree
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import PathOption, by_split, group_by_split, role_and_rest, split_of, warn_if_merged
 from hfvision.shards.schema import standard_name
@@ -212,17 +212,27 @@ def plain_stems(files: Iterable[File]) -> Stems:
     return {file: file.stem for file in files}
 
 
-def match_files(images: Stems, annotations: Stems) -> dict[File, File]:
+def match_files(images: Stems, annotations: Stems, report: Reporter) -> dict[File, File]:
     """Return the annotation file of each image that has one.
 
     Two files are partners if their paths differ only in folders such as `images` and `labels`. Otherwise they are if no
-    other file has their stem and they do not lie in different splits.
+    other file has their stem and they do not lie in different splits. Files that leave a doubt are reported, and
+    taken out of both arguments.
     """
     partners: dict[File, File] = {}
-    for image_files, annotation_files in _at_one_address(images, annotations):
-        if len(image_files + annotation_files) > 2:
-            raise DataError(_unclear_message(image_files + annotation_files))
-        partners[image_files[0]] = annotation_files[0]
+    by_address = _group_files(images, _address)
+    for address, found in _group_files(annotations, _address).items():
+        if address in by_address and len(rivals := by_address[address] + found) > 2:
+            message = (
+                f"It is not clear which of {', '.join(map(str, rivals))} belong together. "
+                "Keep one image and one annotation file of that name, or name their folders."
+            )
+            report.error("missing_image", found[0], message)
+            report.account_for(*rivals)
+            for file in rivals:
+                (images if file in images else annotations).pop(file, None)
+        elif address in by_address:
+            partners[by_address[address][0]] = found[0]
     by_stem = _group_files(images, lambda file, stem: fold_name(stem))
     for stem, found in _group_files(annotations, lambda file, stem: fold_name(stem)).items():
         if len(found) == 1 and len(namesakes := by_stem.get(stem, [])) == 1:
@@ -235,33 +245,8 @@ def match_files(images: Stems, annotations: Stems) -> dict[File, File]:
         found = uploads.get(_upload_name(annotations[file]), [])
         if len(found) == 1 and found[0] not in partners and _is_one_upload(found[0].name, file.name):
             partners[found[0]] = file
+    report.account_for(*partners, *partners.values())
     return partners
-
-
-def _without_rivals(images: Stems, annotations: Stems, report: Reporter) -> tuple[Stems, Stems]:
-    """Report and drop the files that `match_files` would refuse, so that a check or a skipping build can go on."""
-    unclear = set()
-    for image_files, annotation_files in _at_one_address(images, annotations):
-        if len(rivals := image_files + annotation_files) > 2:
-            report.error("missing_image", annotation_files[0], _unclear_message(rivals))
-            report.account_for(*rivals)
-            unclear.update(rivals)
-    return (
-        {file: stem for file, stem in images.items() if file not in unclear},
-        {file: stem for file, stem in annotations.items() if file not in unclear},
-    )
-
-
-def _at_one_address(images: Stems, annotations: Stems) -> list[tuple[list[File], list[File]]]:
-    by_address = _group_files(images, _address)
-    return [(by_address[key], files) for key, files in _group_files(annotations, _address).items() if key in by_address]
-
-
-def _unclear_message(rivals: list[File]) -> str:
-    return (
-        f"It is not clear which of {', '.join(map(str, rivals))} belong together. "
-        "Keep one image and one annotation file of that name, or name their folders."
-    )
 
 
 def _address(file: File, stem: str) -> tuple[str, ...]:
@@ -293,19 +278,13 @@ def find_pairs(
     found: list[tuple[str | None, Pair]] = []
     orphans: list[File] = []
     for split in next(iter(per_split.values()), [None]):
-        named = {name: per_split[name][split] if split and name in per_split else folders[name] for name in folders}
-        image_folder, label_folder = (
-            files.folder_option(name, path) if isinstance(path, str) else SubFolder("", list(files))
-            for name, path in named.items()
-        )
-        image_path, label_path = named.values()
+        paths: dict[str, Any] = folders | {name: per_split[name][split] for name in per_split if split}
+        image_folder, label_folder = (files.folder_option(name, path) for name, path in paths.items())
+        image_path, label_path = paths.values()
         annotations = annotations_among(label_folder.files, label_path is not None)
         taken = {file.location for file in annotations}
         images = images_among([f for f in image_folder.files if f.location not in taken], image_path is not None)
-        if files.report.mode != "raise":
-            images, annotations = _without_rivals(images, annotations, files.report)
-        partners = match_files(images, annotations)
-        files.report.account_for(*partners, *partners.values())
+        partners = match_files(images, annotations, files.report)
         if len(per_split) != 1:  # with one folder for all splits, each leaves the others' files over
             used = set(partners.values())
             orphans += [file for file in annotations if file not in used]

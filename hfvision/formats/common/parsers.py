@@ -1,32 +1,28 @@
-"""Parses annotation files: lines of text, XML, JSON, and pickles of plain data."""
+"""Parses annotation files: lines of text, numbers, XML and JSON."""
 
 import base64
 import codecs
 import io
 import math
-import pickle
-import pickletools
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 import msgspec
-import numpy as np
 
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
 from hfvision.formats.common.file import File
+from hfvision.window import Size
 
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 SPREADSHEET_ERROR = re.compile(r"#(?:[A-Z¡¿][A-Z_/0-9Ø]+[!?]|N/?[ADV]\b|#{4,}(?=[,;\t ]+[-\d]|$))")
 """Such as #DIV/0!, #N/A or the #### of a narrow column, in the commonest languages."""
 _COMMENT = re.compile(rf"(?!{SPREADSHEET_ERROR.pattern}(?<!#$))#(?!\S*\.(?i:jpe?g|png|bmp|tiff?|webp)\b)")
-
-_PLAIN = ("STRING", "UNICODE", "BYTES", "GLOBAL", "REDUCE")
-_MAX_TUPLES = 60_000  # one for each name of a file, in some protocols
 
 
 class Line(NamedTuple):
@@ -91,6 +87,13 @@ def whole_number(text: str, place: object) -> int:
     return int(value)
 
 
+def stated_size(height: str | None, width: str | None, place: object) -> Size | None:
+    """Parse the size that a file states for an image. Return None if a side is missing or 0."""
+    rows = whole_number(height or "0", f"{place}, height")
+    columns = whole_number(width or "0", f"{place}, width")
+    return (rows, columns) if rows and columns else None
+
+
 def read_xml(file: File, limit: int = limits.ONE_IMAGES_ANNOTATION) -> Element:
     """Parse an XML file. Tags come in lower case, without their namespaces."""
     data = file.read(limit).lstrip(b" \t\r\n")
@@ -119,11 +122,36 @@ def read_xml(file: File, limit: int = limits.ONE_IMAGES_ANNOTATION) -> Element:
     return builder.close()
 
 
-def read_json(file: File, limit: int) -> Any:
+def read_json(file: File, kind: Any = Any, limit: int = limits.TEXT) -> Any:
+    """Parse a JSON file as that type, or raise DataError. "12" passes as 12."""
+    data = file.read(limit).removeprefix(codecs.BOM_UTF8)
+    with explain_json_errors(file, data):
+        return msgspec.json.decode(data, type=kind, strict=False)
+
+
+@contextmanager
+def explain_json_errors(file: File, data: bytes, advice: str = "") -> Iterator[None]:
+    """Turn an error in decoding a file's `data` into a DataError that shows the place."""
     try:
-        return msgspec.json.decode(file.read(limit).removeprefix(codecs.BOM_UTF8))
+        yield
+    except msgspec.ValidationError as error:
+        raise DataError(f"{file}: {error}. Correct it, or take it out.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise DataError(f"{file} is not valid JSON: {error}. Repair it or export it again, as UTF-8.") from None
+        problem = f"{file} is not valid JSON: {_describe_json_error(error, data)}"
+        raise DataError(f"{problem}. Repair it or export it again, as UTF-8.{advice}") from None
+
+
+def _describe_json_error(error: Exception, data: bytes) -> str:
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    if not (position := re.search(r"\(byte (\d+)\)", str(error))):
+        return "it is empty or cut off" if "truncated" in str(error) else str(error)
+    byte = int(position[1])
+    line = data.count(b"\n", 0, byte) + 1
+    near = data[max(byte - 30, 0) : byte + 15].decode(errors="replace")
+    is_no_number = data.startswith((b"NaN", b"Infinity"), byte)  # as Python's json writes them
+    problem = "NaN or Infinity" if is_no_number else str(error).removeprefix("JSON is malformed: ")
+    return f"{problem} on line {line}, near {near!r}"
 
 
 def parse_json(text: str, kind: Any, place: object) -> Any:
@@ -147,76 +175,3 @@ def convert_json(value: Any, kind: Any, place: object) -> Any:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         raise DataError(f"{place}: {error}. Correct it, or take it out.") from None
-
-
-class _Call:
-    """Stands for whatever a pickle would call to make an array: it only takes note of the arguments."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-        self.state = ()
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def array(self) -> np.ndarray:
-        if self.state:
-            _, shape, dtype, fortran, data = self.state
-        else:  # protocol 5
-            data, dtype, shape, order = self.arguments
-            fortran = order == "F"
-        data = data.arguments[0].encode("latin1") if isinstance(data, _Call) else data
-        kind = np.dtype(_text(dtype.state[1]) + _text(dtype.arguments[0]))
-        if kind.kind not in "iu":
-            raise ValueError(f"it holds an array of {kind}")
-        return np.frombuffer(data, kind).reshape(shape, order="F" if fortran else "C")
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        of_numpy = module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype")
-        if not of_numpy and (module, name) != ("_codecs", "encode"):
-            raise pickle.UnpicklingError(f"it would run {module}.{name}")
-        return lambda *arguments: _Call(*arguments)  # not the class, which the pickle could alter
-
-
-def unpickle(data: bytes, *keys: str) -> list[np.ndarray]:
-    """Return those entries of a pickled dict, as arrays of integers or of strings.
-
-    Nothing that the pickle names is imported or run. A damaged one can raise nearly anything.
-    """
-    _check_steps(data)
-    entries = {_text(key): value for key, value in _Unpickler(io.BytesIO(data), encoding="bytes").load().items()}
-    return [_array(entries[key]) for key in keys]
-
-
-def _check_steps(data: bytes) -> None:
-    """Refuse a pickle that could exhaust memory, by the counts that it announces or by lists that share lists."""
-    reusable: dict[Any, bool] = {}
-    previous = ""
-    tuples = 0
-    for step, (operation, argument, _) in enumerate(pickletools.genops(data)):
-        name = operation.name
-        tuples += name.startswith("TUPLE")
-        if step > limits.PICKLE_STEPS or tuples > _MAX_TUPLES or (name.endswith("PUT") and int(argument or 0) > step):
-            raise ValueError("it has or announces too many values")
-        if name.endswith(("PUT", "MEMOIZE")):
-            reusable[len(reusable) if argument is None else argument] = any(word in previous for word in _PLAIN)
-        elif name == "DUP" or (name.endswith("GET") and not reusable.get(argument)):
-            raise ValueError("it uses one list in several places")
-        previous = previous if name == "FRAME" else name
-
-
-def _array(value: Any) -> np.ndarray:
-    if isinstance(value, _Call):
-        return value.array()
-    if all(type(entry) is int for entry in value):
-        return np.array(value, np.int64)
-    return np.array([_text(entry) for entry in value], object)
-
-
-def _text(value: Any) -> str:
-    value = value.arguments[0] if isinstance(value, _Call) else value
-    if not isinstance(value, bytes | str):
-        raise ValueError(f"it has a {type(value).__name__} in the place of a name")
-    return value.decode("latin1") if isinstance(value, bytes) else value.encode().decode()  # no lone surrogate

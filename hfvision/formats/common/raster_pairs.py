@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -15,7 +15,7 @@ from hfvision.errors import DataError, choices
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, ImageOptions
 from hfvision.formats.common.images import RowImage, Sample, image_files, stored_file
-from hfvision.formats.common.mask_files import check_same_ground
+from hfvision.formats.common.mask_files import check_same_ground, size_mismatch
 from hfvision.formats.common.pairs import FilePairs, Stems, find_pairs, fold_name, plain_stems
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import IMAGE_FOLDERS, LABEL_FOLDERS, MASK_FOLDERS, PathOption, lies_in, words_of
@@ -53,7 +53,7 @@ def find_rasters(
         if image_suffix and len(image_suffix) > len(raster_suffix or ""):
             rasters = [file for file in rasters if not file.name.lower().endswith(image_suffix.lower())] or rasters
         if not is_named:
-            rasters = marked_files(words, rasters, by_name=not raster_suffix) or (rasters if raster_suffix else [])
+            rasters = _marked_files(words, rasters, by_name=not raster_suffix) or (rasters if raster_suffix else [])
         return _without(words, rasters) if without_words else _stems_before(rasters, raster_suffix)
 
     for without_words in (False,) if image_suffix or raster_suffix else (False, True):
@@ -61,35 +61,26 @@ def find_rasters(
         pairs = find_pairs(files, folders, *pickers)
         if any(pair.annotation for pair in pairs):
             return pairs
-    remedy = "Check" if raster_dir else "Name the two folders with"
-    raise DataError(
-        f"No image in {files.root} has a {'mask' if words == MASK_WORDS else 'depth map'} of its name. {remedy} "
-        f"{' and '.join(folders)}"
-        + (
-            ", and what follows the shared part of the names with img_suffix and seg_map_suffix."
-            if words == MASK_WORDS
-            else "."
-        )
-    )
+    remedy = f"{'Check' if raster_dir else 'Name the two folders with'} {' and '.join(folders)}"
+    if words != MASK_WORDS:
+        raise DataError(f"No image in {files.root} has a depth map of its name. {remedy}.")
+    suffixes = "what follows the shared part of the names with img_suffix and seg_map_suffix"
+    raise DataError(f"No image in {files.root} has a mask of its name. {remedy}, and {suffixes}.")
 
 
 def has_rasters(files: FileTree, words: str) -> bool:
     """Tell whether most of the files that `words` mark have the name of another image."""
     pictures = _pictures(list(files), ())
-    rasters = marked_files(words, pictures, by_name=True)
+    rasters = _marked_files(words, pictures, by_name=True)
     images = list(set(pictures) - set(rasters))
-    names = {
-        fold_name(stem) for stems in (plain_stems(images), _without(_IMAGE_WORDS, images)) for stem in stems.values()
-    }
-    paired = [
-        stem for file, stem in _without(words, rasters).items() if {fold_name(stem), fold_name(file.stem)} & names
-    ]
-    return 2 * len(paired) >= len(rasters) > 0 or (
-        bool(rasters) and any(lies_in(IMAGE_FOLDERS, file) for file in images)
-    )
+    if rasters and any(lies_in(IMAGE_FOLDERS, file) for file in images):
+        return True
+    names = {fold_name(name) for file, stem in _without(_IMAGE_WORDS, images).items() for name in (stem, file.stem)}
+    paired = sum(bool({fold_name(stem), fold_name(f.stem)} & names) for f, stem in _without(words, rasters).items())
+    return 2 * paired >= len(rasters) > 0
 
 
-def marked_files(words: str, files: list[File], by_name: bool) -> list[File]:
+def _marked_files(words: str, files: list[File], by_name: bool) -> list[File]:
     """Return the files in the usual folders, or in any that has one of the words, or else with one in their name."""
     if words == MASK_WORDS and (usual := [file for file in files if lies_in(MASK_FOLDERS | LABEL_FOLDERS, file)]):
         return usual
@@ -108,9 +99,8 @@ def _pictures(files: list[File], others: Collection[str]) -> list[File]:
 
 def _without(words: str, files: list[File]) -> Stems:
     """Take one of the words off the end of each stem, or else off its start."""
-    end, start = (
-        re.compile(pattern, re.IGNORECASE) for pattern in (rf"(^|[_. -])({words})$", rf"^({words})([_. -]|(?=\d))")
-    )
+    end = re.compile(rf"(^|[_. -])({words})$", re.IGNORECASE)
+    start = re.compile(rf"^({words})([_. -]|(?=\d))", re.IGNORECASE)
     return {file: (end if end.search(file.stem) else start).sub("", file.stem) for file in files}
 
 
@@ -139,10 +129,8 @@ class RasterFolders:
         self.locations = set[str]()
         for name, folder in self._folders.items():
             if not re.fullmatch("[a-z0-9_]+", name) or name in (*KNOWN_COLUMNS, *TILE_COLUMNS):
-                raise DataError(
-                    f"A raster cannot be named {name!r}. Name it with small letters, "
-                    f"digits and _: {{'after': {folder!r}}}."
-                )
+                remedy = f"Name it with small letters, digits and _: {{'after': {folder!r}}}."
+                raise DataError(f"A raster cannot be named {name!r}. {remedy}")
             inside = [file for file in files.with_outside() if folder in file.folder.split("/")]
             if not (rasters := image_files(inside, with_arrays=True)):
                 raise DataError(f"rasters names {folder!r}, but no folder of that name has images or .npy files.")
@@ -158,8 +146,13 @@ class RasterFolders:
         """Return the sample with a column for each raster. `stem` is what its image's and mask's names share."""
         files = {name: self._find(sample.image, stem, folder) for name, folder in self._folders.items()}
         self._tried.append((sample.image, files))
+
+        def columns(image: RowImage) -> Row:
+            rasters = {name: raster_column(files[name], self._kinds.get(name), self._options, image) for name in files}
+            return sample.columns(image) | rasters
+
         nbytes = sample.extra_bytes + sum(file.size for file in files.values())
-        return sample._replace(columns=partial(self._columns, sample.columns, files), extra_bytes=nbytes)
+        return sample._replace(columns=columns, extra_bytes=nbytes)
 
     def roles(self) -> tuple[tuple[str, RasterRole], ...]:
         """Return each raster's role, once the samples are made. Unless given, the first readable file tells it."""
@@ -184,17 +177,12 @@ class RasterFolders:
             f"{image} has no file of its name in a folder {folder!r} beside its own. Add it, or take the image out."
         )
 
-    def _columns(self, others: Callable[[RowImage], Row], files: dict[str, File], image: RowImage) -> Row:
-        rasters = {name: raster_column(files[name], self._kinds.get(name), self._options, image) for name in files}
-        return others(image) | rasters
-
 
 def raster_column(file: File, role: RasterRole | None, options: ImageOptions, image: RowImage) -> bytes:
     """Return what a row stores for a further raster. Only a second image may be read as RGB."""
     data, header = stored_file(file, options if role == "image" else options._replace(pixels="native"), image.report)
-    if (size := header.upright_size) != image.size:
-        sizes = f"{file} is {size[1]}x{size[0]}, but its image {image.file} is {image.size[1]}x{image.size[0]}"
-        raise DataError(f"{sizes}. Resize it.").about("size_mismatch", file)
+    if header.upright_size != image.size:
+        raise DataError(f"{size_mismatch(file, header.upright_size, image)}. Resize it.").about("size_mismatch", file)
     check_same_ground(file, image)
     return data
 

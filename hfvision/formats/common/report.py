@@ -1,6 +1,6 @@
 """The reporter, which every reader tells of the faults that it finds."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -122,6 +122,12 @@ class Reporter:
             with self.catching(kind, place(entry)):
                 results.append(read(entry))
         return results
+
+    def read_splits(
+        self, splits: Mapping[str, Iterable[Given]], read: Callable[[Given], Read], place: Callable[[Given], object]
+    ) -> dict[str, list[Read]]:
+        """Read each entry of each split, as `read_each` does."""
+        return {split: self.read_each(entries, read, place) for split, entries in splits.items()}
 
     def read_all(
         self, given: Iterable[Given], read: Callable[[Given], Read], place: Callable[[Given], object] = lambda x: x

@@ -4,34 +4,22 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Self
 
 from hfvision.errors import DataError
+from hfvision.formats.common.annotations import Annotation
 from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree
 from hfvision.formats.common.pairs import FilePairs, Pair, path_parts
 from hfvision.formats.common.parsers import Line, read_lines
 from hfvision.formats.common.report import Reporter
-from hfvision.formats.common.splits import (
-    HELD_OUT,
-    ROLE_FOLDERS,
-    by_split,
-    group_by_split,
-    split_of,
-)
+from hfvision.formats.common.splits import HELD_OUT, ROLE_FOLDERS, group_by_split, split_of
 
 _Lists = list[tuple[str, File]]
 """Each file with its split."""
 
 _LIST_WORD = re.compile(r"[_-]?(list|ids|files|images|set|split)$", re.IGNORECASE)
 _LABELS = re.compile(r"[\s,;][^.]*$")
-
-
-def listed_splits(files: FileTree, option: str, lists: str | dict[str, str]) -> dict[str, File]:
-    """Return the lists of images that an option names, by split. A single list's name may tell its split."""
-    if isinstance(lists, dict):
-        return {split: files.file_option(option, path) for split, path in by_split(option, lists).items()}
-    file = files.file_option(option, lists)
-    return {(split_of(file.stem) or "train").replace("trainval", "train"): file}
 
 
 class PairFinder:
@@ -47,11 +35,14 @@ class PairFinder:
                 for start in range(len(folders) + 1):
                     self._by_ending[*folders[start:], name].append(pair)
 
-    def read_list(self, file: File, report: Reporter) -> list[tuple[Line, Pair]]:
-        """Read a list of images, and return each line with its pair."""
-        split = split_of(file.stem)
-        return report.read_each(
-            read_lines(file), lambda line: (line, self.find(line.text, line, split)), kind="missing_image"
+    @classmethod
+    def of_images(cls, images: Iterable[File]) -> Self:
+        return cls(Pair(image, None, image.stem) for image in images)
+
+    def read_list(self, lines: Iterable[Line], report: Reporter, split: str | None) -> dict[Line, Pair]:
+        """Return the pair that each line of a split's list names."""
+        return dict(
+            report.read_each(lines, lambda line: (line, self.find(line.text, line, split)), kind="missing_image")
         )
 
     def candidates(self, name: str, near: str) -> list[Pair]:
@@ -107,7 +98,7 @@ def read_lists(lists: _Lists, pairs: list[Pair], remedy: str, report: Reporter) 
     return splits if any(splits.values()) else {}
 
 
-def splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, list[Pair]]:
+def _splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, list[Pair]]:
     """Split images that would all be trained on by the lists beside or above them. Return {} if there are none.
 
     Without a list for training, that split has the images that no other has.
@@ -144,9 +135,8 @@ def _report_unread(file: File, is_near: bool, files: FileTree, train: list[Pair]
         reason = "it is empty. Fill it, or take it out"
     message = f"{file} is not read as a split, since {reason}."
     if _naming_lines(file, PairFinder(train)):
-        files.report.error(
-            "unclear_split", file, f"{message} As it is, its images would be trained on.", whole_file=True
-        )
+        message += " As it is, its images would be trained on."
+        files.report.error("unclear_split", file, message, whole_file=True)
     else:
         files.report.warning("left_out", file, message)
 
@@ -155,24 +145,28 @@ def apply_loose_lists(pairs: FilePairs) -> FilePairs:
     """Split the pairs by lists such as val.txt, unless their folders hold some images out already."""
     if any(split in HELD_OUT for split, _ in pairs.found):
         return pairs
-    splits = splits_from_loose_lists(pairs.files, list(pairs))
+    splits = _splits_from_loose_lists(pairs.files, list(pairs))
     found: list[tuple[str | None, Pair]] = [(split, pair) for split, listed in splits.items() for pair in listed]
     return replace(pairs, found=found) if splits else pairs
+
+
+def annotations_by_loose_lists(files: FileTree, annotations: Iterable[Annotation]) -> dict[str, list[Annotation]]:
+    """Split annotations by lists such as val.txt. Return {} if there are none."""
+    by_image = {entry.image: entry for entry in annotations}
+    splits = _splits_from_loose_lists(files, [Pair(image, image, image.stem) for image in by_image])
+    return {split: [by_image[pair.image] for pair in pairs] for split, pairs in splits.items()}
 
 
 def read_optional_list(file: File, pairs: list[Pair], report: Reporter) -> list[Pair]:
     """Return the listed pairs, or none if all are missing, as with a test split that was not fetched."""
     report.account_for(file)
     finder = PairFinder(pairs)
-    split = split_of(file.stem)
-    return report.read_each(
-        _naming_lines(file, finder), lambda line: finder.find(line.text, line, split), kind="missing_image"
-    )
+    return list(finder.read_list(_naming_lines(file, finder), report, split_of(file.stem)).values())
 
 
 def _naming_lines(file: File, finder: PairFinder) -> list[Line]:
     """Return a list's lines without the labels that may follow the names, or none if no line names an image."""
-    lines = list(read_lines(file))
+    lines = read_lines(file)
     if not any(finder.candidates(line.text, file.folder) for line in lines):
         lines = [line._replace(text=_LABELS.sub("", line.text)) for line in lines]
     return lines if any(finder.candidates(line.text, file.folder) for line in lines) else []

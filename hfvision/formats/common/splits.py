@@ -81,6 +81,11 @@ def split_of(path: str, alone: bool = False) -> str | None:
     return None
 
 
+def split_of_file(file: File) -> str | None:
+    """Return the split that a file's name tells, or else its folders."""
+    return split_of(f"{file.folder}/{file.stem}")
+
+
 def tells_of_held_out(name: str) -> bool:
     """Return whether a name suggests data that is not for training, such as "val" or "dev"."""
     return split_of(name) in HELD_OUT or bool(_DOUBTFUL.fullmatch(" ".join(words_of(name))))

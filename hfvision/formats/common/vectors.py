@@ -35,6 +35,12 @@ SHAPEFILE_PARTS = (".shx", ".dbf", ".prj", ".cpg")
 _MAGICS = {".shp": b"\0\0\x27\x0a", ".gpkg": b"SQLite format 3\0"}
 _UNCLASSIFIED = "unclassified"
 _QUPATH_TYPES = ("annotation", "detection", "cell", "tile", "tmaCore", "root")
+_ENDING = re.compile(r"(\.(tiff?|svs|btf|ome|png|jpe?g))+$|[ ._-](labels?|annotations?|shapes|polygons)$")
+_SPACENET = re.compile(r"(aoi_\d+_[a-z]+).*?_((?:img|chip)\d+)")
+_WHICH_SYSTEM = 'Name their coordinate system, such as crs="EPSG:32633" or crs="pixels".'
+_POLYGON, _MULTIPOLYGON, _COLLECTION = 3, 6, 7  # shapely's type ids
+_LONGEST_EDGE = 1000  # a projection bends a kilometre by centimetres
+_LONGEST_EDGE_DEGREES = 0.01
 
 
 @dataclass(eq=False)
@@ -107,10 +113,7 @@ def _read_geojson(file: File) -> Layer:
     if whole.crs:
         named = whole.crs.get("properties")
         layer.system = parse_system(str(named.get("name") if isinstance(named, dict) else whole.crs), file)
-    if any(
-        own.get("objectType") in _QUPATH_TYPES or isinstance(own.get("classification"), dict)
-        for own in layer.properties
-    ):
+    if any(map(_is_of_qupath, layer.properties)):
         layer.system = layer.system or PIXELS
         layer.properties = list(map(_qupath_properties, layer.properties))
     return layer
@@ -126,6 +129,10 @@ def _lenient_geometry(text: bytes, place: Location) -> Any:
         raise DataError(f"{place} has no valid geometry: {error}. Correct it, or take it out.") from None
 
 
+def _is_of_qupath(properties: dict[str, Any]) -> bool:
+    return properties.get("objectType") in _QUPATH_TYPES or isinstance(properties.get("classification"), dict)
+
+
 def _qupath_properties(given: dict[str, Any]) -> dict[str, Any]:
     properties = dict(given)
     named = properties.pop("classification", None)
@@ -134,7 +141,7 @@ def _qupath_properties(given: dict[str, Any]) -> dict[str, Any]:
     measurements = properties.pop("measurements", None)
     if not isinstance(measurements, dict):  # older versions write a list
         listed = measurements if isinstance(measurements, list) else ()
-        measurements = {str(own.get("name")): own.get("value") for own in listed if isinstance(own, dict)}
+        measurements = {str(entry.get("name")): entry.get("value") for entry in listed if isinstance(entry, dict)}
     measurements = {name: value for name, value in measurements.items() if value != "NaN"}
     return measurements | properties | {"class": named or properties.get("class") or _UNCLASSIFIED}
 
@@ -146,8 +153,8 @@ def _read_asap(file: File) -> Layer:
     layer = Layer(file, file.stem, np.empty(len(annotations), object), [], PIXELS)
     for position, annotation in enumerate(annotations):
         place = layer.place(position)
-        said = {name.lower(): value for name, value in annotation.attrib.items()}
-        corners = [{name.lower(): text for name, text in own.items()} for own in annotation.iter("coordinate")]
+        said = annotation.attrib
+        corners = [corner.attrib for corner in annotation.iter("coordinate")]
         corners.sort(key=lambda corner: number(corner.get("order", "0"), place))
         # ASAP writes the decimal sign of the computer's language.
         points = [[number(corner.get(axis, "").replace(",", "."), place) for axis in "xy"] for corner in corners]
@@ -185,13 +192,6 @@ def _read_with_gdal(file: File, parts: Sequence[File], keeps_names: bool) -> Ite
         system = parse_system(facts["crs"], file) if facts["crs"] else None
         shapes = shapely.from_wkb(geometries, on_invalid="fix")
         yield Layer(file, name if keeps_names or len(layers) > 1 else file.stem, shapes, properties, system)
-
-
-_ENDING = re.compile(r"(\.(tiff?|svs|btf|ome|png|jpe?g))+$|[ ._-](labels?|annotations?|shapes|polygons)$")
-_SPACENET = re.compile(r"(aoi_\d+_[a-z]+).*?_((?:img|chip)\d+)")
-_POLYGON, _MULTIPOLYGON, _COLLECTION = 3, 6, 7  # shapely's type ids
-_LONGEST_EDGE, _LONGEST_EDGE_DEGREES = 1000, 0.01  # a projection bends a kilometre by centimetres
-_WHICH_SYSTEM = 'Name their coordinate system, such as crs="EPSG:32633" or crs="pixels".'
 
 
 class Part(NamedTuple):
@@ -240,28 +240,28 @@ class SceneFinder:
         has_shape = ~(shapely.is_missing(layer.geometries) | shapely.is_empty(layer.geometries))
         self._warn_of(layer, np.flatnonzero(~has_shape), "has no shape")
         positions = np.flatnonzero(has_shape)
-        if len(positions) and all("bounds_imcoords" in own for own in layer.properties):
+        if len(positions) and all("bounds_imcoords" in properties for properties in layer.properties):
             yield from self._xview_parts(layer, positions)
             return
-        own = self.namesakes(layer.file)
-        if not own and layer.system == PIXELS and len(self._images) > 1:
+        namesakes = self.namesakes(layer.file)
+        if not namesakes and layer.system == PIXELS and len(self._images) > 1:
             raise DataError(f"{layer.file} has shapes in pixels, and no image has its name. Name it after its image.")
-        images = own or [image for image in self._images if not split or split_of(image.folder) in (None, split)]
+        images = namesakes or [image for image in self._images if not split or split_of(image.folder) in (None, split)]
         is_placed = np.zeros(len(has_shape), bool)
         source = _system_of_shapes(layer)
         tree = cache(lambda: shapely.STRtree(_unwrapped(layer.geometries, source)))
         for image in images:
             size, place = self._ground(image)
             if layer.system == PIXELS or not (len(positions) and place and place.transform):
-                part = _pixel_part(layer, positions, image) if own or len(self._images) == 1 else None
+                part = _pixel_part(layer, positions, image) if namesakes or len(self._images) == 1 else None
             else:
                 part = _ground_part(layer, tree(), source, size, place)
-            if part and (own or len(part.positions)):
+            if part and (namesakes or len(part.positions)):
                 is_placed[part.positions] = True
                 yield image, part
         if len(positions) and not is_placed.any():
             bounds = ", ".join(f"{edge:.7g}" for edge in shapely.total_bounds(layer.geometries))
-            where = own[0] if own else "any georeferenced TIFF, and no image has its name"
+            where = namesakes[0] if namesakes else "any georeferenced TIFF, and no image has its name"
             raise DataError(f"The shapes of {layer.file}, within ({bounds}), do not lie on {where}. {_WHICH_SYSTEM}")
         self._warn_of(layer, np.flatnonzero(has_shape & ~is_placed), "lies on no image")
 
@@ -272,16 +272,16 @@ class SceneFinder:
         by_image = defaultdict(list)
         for position in positions.tolist():
             by_image[str(layer.properties[position].get("image_id"))].append(position)
-        for name, own in by_image.items():
+        for name, on_image in by_image.items():
             if not (images := self._by_name.get(name)):
-                self._warn_of(layer, np.array(own), "names an image that is not there")
+                self._warn_of(layer, np.array(on_image), "names an image that is not there")
                 continue
             try:
-                edges = np.array([layer.properties[n]["bounds_imcoords"].split(",") for n in own], float).T
-                boxes = shapely.box(*edges.reshape(4, len(own)))
+                edges = np.array([layer.properties[n]["bounds_imcoords"].split(",") for n in on_image], float).T
+                boxes = shapely.box(*edges.reshape(4, len(on_image)))
             except (ValueError, AttributeError):
                 raise DataError(f"{layer.file} has bounds_imcoords for {name} that are no box. Correct them.") from None
-            yield images[0], Part(layer, np.array(own), boxes, None)
+            yield images[0], Part(layer, np.array(on_image), boxes, None)
 
     def _warn_of(self, layer: Layer, positions: np.ndarray, problem: str) -> None:
         for place in map(layer.place, positions.tolist()):
@@ -340,7 +340,7 @@ def _ground_part(layer: Layer, tree: Any, source: Any, size: Size, place: GeoInf
     to_ground = np.reshape((*(place.transform or ()), 0, 0, 1), (3, 3))
     outline = mapped(shapely.box(0, 0, size[1], size[0]), to_ground[:2])
     system = system_of(place)
-    is_on_earth = all(own and own.geodetic_crs for own in (source, system))  # a local grid cannot be converted
+    is_on_earth = all(crs and crs.geodetic_crs for crs in (source, system))  # a local grid cannot be converted
     if is_on_earth and not source.equals(system, ignore_axis_order=True):
         found, shapes = _reprojected(tree, source, system, outline.bounds)
     else:

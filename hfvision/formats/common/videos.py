@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
@@ -18,14 +18,14 @@ from datasets import Value
 
 from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
-from hfvision.formats.common.file import File
+from hfvision.formats.common.file import Derived, File
 from hfvision.formats.common.file_tree import FileTree
-from hfvision.formats.common.images import RowImage, Sample, encode_png, image_records
-from hfvision.formats.common.objects import ObjectFields, object_column
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents
+from hfvision.formats.common.objects import ObjectFields, object_column, object_columns
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import group_by_split
-from hfvision.shards.schema import Row, image_features, object_features
+from hfvision.shards.schema import Row
 from hfvision.shards.writer import encode_jpeg
 
 Every = Annotated[int, msgspec.Meta(ge=1)]
@@ -35,6 +35,7 @@ _SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", "
 # FFmpeg goes by a file's content, and some of its formats are lists of other files and of URLs.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,asf"}
 _WITH_EXACT_TIMES = ("mov", "matroska")
+_TRACK_FIELDS = {"track_id": Value("int64"), "source_track_id": Value("int64")}
 _PIXELS_PER_BYTE = {"jpeg": 3, "png": 0.7}
 
 
@@ -56,44 +57,36 @@ class _Video:
 
 def video_frames(file: File, codec: FrameCodec) -> list[File]:
     """List a video's frames in the order in which they are shown, as CVAT numbers them. Nothing is decoded."""
-    with _explained(file), _open(file) as container:
+    with _explain_errors(file), _open(file) as container:
         stream = container.streams.video[0]
-        packets = [(own.pts, own.is_keyframe) for own in container.demux(stream) if own.size and not own.is_discard]
+        shown = (packet for packet in container.demux(stream) if packet.size and not packet.is_discard)
+        packets = [(packet.pts, packet.is_keyframe) for packet in shown]
         nbytes = int(stream.width * stream.height / _PIXELS_PER_BYTE[codec])
-        if container.format.name.startswith(_WITH_EXACT_TIMES) and len({at for at, _ in packets} - {None}) == len(
-            packets
-        ):
-            packets.sort()
-            video = _Video(file, [at for at, _ in packets], [n for n, (_, is_key) in enumerate(packets) if is_key])
+        times = {time for time, _ in packets} - {None}
+        if container.format.name.startswith(_WITH_EXACT_TIMES) and len(times) == len(packets):
+            video = _Video(file, sorted(times), [n for n, (_, is_key) in enumerate(sorted(packets)) if is_key])
         else:
             video = _Video(file, [], [])
         if not packets:
             raise EOFError("it has no frame")
     names = (f"/frame_{number:06d}.{'jpg' if codec == 'jpeg' else 'png'}" for number in range(len(packets)))
     return [
-        File(file.path + name, file.location + name, nbytes, file.changed, _Frame(video, number, codec))
-        for number, name in enumerate(names)
+        File(
+            file.path + name, file.location + name, nbytes, file.changed, Derived(partial(_read_frame, video, n, codec))
+        )
+        for n, name in enumerate(names)
     ]
 
 
-@dataclass(frozen=True, slots=True)
-class _Frame:
-    video: _Video
-    number: int
-    codec: FrameCodec
-
-    def read(self) -> bytes:
-        try:
-            with _explained(self.video.file):
-                frame = _decoder(self.video, os.getpid(), threading.get_ident()).frame(self.number)
-                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-        except DataError:
-            _decoder.cache_clear()
-            raise
-        return encode_jpeg(pixels) if self.codec == "jpeg" else encode_png(pixels)
-
-    def excerpts(self, length: int) -> list[bytes]:
-        return [self.read()[:length]]
+def _read_frame(video: _Video, number: int, codec: FrameCodec) -> bytes:
+    try:
+        with _explain_errors(video.file):
+            frame = _decoder(video, os.getpid(), threading.get_ident()).frame(number)
+            pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+    except DataError:
+        _decoder.cache_clear()
+        raise
+    return encode_jpeg(pixels) if codec == "jpeg" else encode_png(pixels)
 
 
 class _Decoder:
@@ -105,7 +98,8 @@ class _Decoder:
         self._start()
 
     def frame(self, number: int) -> Any:
-        times, keyframes = self._video.times, self._video.keyframes
+        times = self._video.times
+        keyframes = self._video.keyframes
         key = keyframes[found - 1] if (found := bisect_right(keyframes, number)) else 0
         if key > self._next or (number < self._next and key):
             self._container.seek(times[key], stream=self._container.streams.video[0])
@@ -140,7 +134,7 @@ def _open(file: File) -> Any:
 
 
 @contextmanager
-def _explained(file: File) -> Iterator[None]:
+def _explain_errors(file: File) -> Iterator[None]:
     if find_spec("av") is None:
         raise ImportError(f'{file} is a video, which needs PyAV. Run: pip install "hfvision[video]"')
     import av
@@ -150,9 +144,6 @@ def _explained(file: File) -> Iterator[None]:
     except (av.FFmpegError, EOFError, IndexError) as error:
         message = f"{file} is no video, or is damaged: {error}. Replace it, or take it out."
         raise DataError(message).about("unreadable_image", file) from None
-
-
-_TRACK_FIELDS = {"track_id": Value("int64"), "source_track_id": Value("int64")}
 
 
 def numbered_frames(images: Iterable[File]) -> dict[str, dict[int, File]]:
@@ -192,31 +183,22 @@ class TrackedFrames:
         while (split, name) in self._names:
             name += "_"
         self._names.add((split, name))
-        for number, sample in frames:
-            columns = _FrameColumns(name, number, read, self._first_id, tuple(self._fields))
-            self._samples.append((split, sample._replace(columns=columns, key=f"{name}/{sample.image.name}")))
+        first_id = self._first_id
         self._first_id += highest_id + 1
+
+        def columns(number: int, image: RowImage) -> Row:
+            objects = [found | track_ids(found["track_id"], first_id) for found in read(number, image)]
+            return object_column(objects, self._fields) | {"video": name, "frame": number}
+
+        for number, sample in frames:
+            key = f"{name}/{sample.image.name}"
+            self._samples.append((split, sample._replace(columns=partial(columns, number), key=key)))
 
     def contents(self, classes: Sequence[str], **facts: Any) -> Contents:
         remedy = "Put each video into the folder of a split."
         splits = group_by_split(self._samples, lambda sample: sample.image, remedy, self._files.report)
-        objects = object_features(classes, fields=self._fields)
-        features = image_features(image_id=Value("int64"), objects=objects, video=Value("string"), frame=Value("int64"))
-        metainfo = with_classes("detection", classes, **facts)
-        return Contents(features, metainfo, image_records(self._files, splits, with_ids=True))
-
-
-@dataclass(frozen=True, slots=True)
-class _FrameColumns:
-    video: str
-    number: int
-    read: Callable[[int, RowImage], Iterable[ObjectFields]]
-    first_id: int
-    fields: tuple[str, ...]
-
-    def __call__(self, image: RowImage) -> Row:
-        objects = [found | track_ids(found["track_id"], self.first_id) for found in self.read(self.number, image)]
-        return object_column(objects, self.fields) | {"video": self.video, "frame": self.number}
+        columns = object_columns(classes, self._fields) | {"video": Value("string"), "frame": Value("int64")}
+        return image_contents(self._files, with_classes("detection", classes, **facts), splits, columns)
 
 
 def track_ids(source_id: int, first_id: int) -> dict[str, int]:

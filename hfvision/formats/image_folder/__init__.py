@@ -4,17 +4,17 @@ from dataclasses import replace
 
 from hfvision.data.file_raster import TIFF_SUFFIXES
 from hfvision.errors import DataError
-from hfvision.formats.common.annotations import Annotation, Splits, all_annotations, tag_contents
+from hfvision.formats.common.annotations import Splits, all_annotations, tag_contents, tag_labels
 from hfvision.formats.common.class_names import ClassesOption, given_classes
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import HUB, Download
-from hfvision.formats.common.file import File, single_file
-from hfvision.formats.common.file_tree import FileTree, Fit, Listing, dataset_with
+from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import FileTree, Fit, Listing, by_paths
 from hfvision.formats.common.images import image_files
-from hfvision.formats.common.pairs import Pair
+from hfvision.formats.common.parsers import read_lines
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
-from hfvision.formats.common.split_lists import PairFinder, splits_from_loose_lists
+from hfvision.formats.common.split_lists import PairFinder, annotations_by_loose_lists
 from hfvision.formats.common.splits import USUAL_SPLITS, PathOption
 from hfvision.formats.image_folder.class_folders import from_folders
 from hfvision.formats.image_folder.label_tables import (
@@ -47,15 +47,16 @@ def read_folder(
     multilabel: bool = False,
     classes: ClassesOption = None,
 ) -> Contents:
+    """Label the images by a table, or else by a list, or else by their folders."""
     report = files.report
     images = _find_images(files)
     options = TableOptions(file_column, label_column, label_separator, multilabel, given_classes(files, classes))
     lists = {} if file_column or label_column else find_lists(files, ann_file)
     has_class_folders = _has_class_folders(files, images)
     # A list that the user has not named yields to a table and to folders of classes.
-    tables = (
-        None if lists and ann_file else from_tables(files, images, ann_file, options, has_class_folders or bool(lists))
-    )
+    tables = None
+    if not (lists and ann_file):
+        tables = from_tables(files, images, ann_file, options, has_class_folders or bool(lists))
     if lists and not tables and (ann_file or not has_class_folders):
         splits = from_lists(lists, images, options, report)
         names = given_classes(files, classes, "classes.txt") or _class_names(splits, set())
@@ -64,15 +65,14 @@ def read_folder(
         raise DataError(
             f"label_separator is given, but no table or list is read in {files.root}. Name it with ann_file."
         )
-    for file in () if tables else lists:
-        message = f"The classes are the folders' names, not the labels in {file}."
-        report.warning("left_out", file, f"{message} To use those, name it with ann_file.")
-    splits, listed = tables or (
-        with_imagenet_labels(files, from_folders(files, images, report, classes is None)),
-        set(),
-    )
+    if not tables:
+        for file in lists:
+            message = f"The classes are the folders' names, not the labels in {file}."
+            report.warning("left_out", file, f"{message} To use those, name it with ann_file.")
+        tables = with_imagenet_labels(files, from_folders(files, images, report, classes is None)), set()
+    splits, listed = tables
     if list(splits) == ["train"] and ann_file is None:
-        splits = _by_loose_lists(files, splits["train"]) or splits
+        splits = annotations_by_loose_lists(files, splits["train"]) or splits
     names = options.classes or _class_names(splits, listed)
     return tag_contents(files, splits, names, multilabel or isinstance(label_column, list))
 
@@ -87,14 +87,7 @@ def _has_class_folders(files: FileTree, images: list[File]) -> bool:
         splits = from_folders(files, images, Reporter("check"))  # their flaws are told only if they are used
     except DataError:
         return False
-    return len({tag for entry in all_annotations(splits) for tag in entry.tags}) > 1
-
-
-def _by_loose_lists(files: FileTree, entries: list[Annotation]) -> dict[str, list[Annotation]]:
-    by_image = {entry.image: entry for entry in entries}
-    # An image's path is its annotation.
-    splits = splits_from_loose_lists(files, [Pair(image, image, image.stem) for image in by_image])
-    return {split: [by_image[pair.image] for pair in pairs] for split, pairs in splits.items()}
+    return len(tag_labels(splits)) > 1
 
 
 def read_eurosat(files: FileTree) -> Contents:
@@ -111,12 +104,12 @@ def read_eurosat(files: FileTree) -> Contents:
         replace(entry.image, path=f"{entry.image.folder}/{entry.image.stem}.jpg") if is_native else entry.image: entry
         for entry in everything
     }
-    finder = PairFinder(Pair(file, None, file.stem) for file in by_image)
-    splits = {
-        standard_name(name): [by_image[pair.image] for _, pair in finder.read_list(file, files.report)]
-        for name in ("train", "val", "test")
-        if (file := single_file(files.named(f"eurosat-{name}.txt"), f"the list of the {name} split"))
-    }
+    finder = PairFinder.of_images(by_image)
+    splits = {}
+    for name in ("train", "val", "test"):
+        if file := files.one(f"eurosat-{name}.txt", f"the list of the {name} split"):
+            listed = finder.read_list(read_lines(file), files.report, standard_name(name))
+            splits[standard_name(name)] = [by_image[pair.image] for pair in listed.values()]
     return tag_contents(files, splits or {"train": everything}, _class_names({"all": everything}, set()))
 
 
@@ -148,7 +141,7 @@ DATASETS = {
         "label",
         _eurosat_files,
         passes_over=r"(^|/)(2750|tif)/",  # each image is there as a JPEG and as a TIFF
-        own_names=r"2750|ds|eurosat(?!-.*txt).*",
-        sniff=dataset_with(r"/2750/|/sentinel_2/tif/|/eurosat-train\.txt$"),
+        official_names=r"2750|ds|eurosat(?!-.*txt).*",
+        sniff=by_paths(r"/2750/|/sentinel_2/tif/|/eurosat-train\.txt$"),
     ),
 }

@@ -59,9 +59,8 @@ def _reject_shards(files: FileTree, images: list[File]) -> None:
     labelled = {(file.folder, file.stem) for file in files if file.suffix in (".cls", ".json", ".txt")}
     for image in images:
         archive = image.location.removesuffix(f"/{image.name}")
-        is_shard = (image.folder, image.stem) in labelled or re.search(
-            r"(?<![^/_-])0{3,}\d\.(tar|tgz|tar\.gz)$", archive
-        )
+        is_numbered = re.search(r"(?<![^/_-])0{3,}\d\.(tar|tgz|tar\.gz)$", archive)
+        is_shard = is_numbered or (image.folder, image.stem) in labelled
         if archive.endswith((".tar", ".tgz", ".tar.gz")) and is_shard:
             raise DataError(
                 f"{archive} is a shard of a WebDataset, whose name is no class. Read such tars, "

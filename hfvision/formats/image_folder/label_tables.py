@@ -4,19 +4,20 @@ import io
 import re
 from collections.abc import Collection
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hfvision.errors import DataError, choices
 from hfvision.formats.common.annotations import Annotation
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.extra_fields import MISSING, Cell
-from hfvision.formats.common.file import File, single_file
+from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, excerpt
-from hfvision.formats.common.pairs import Pair, fold_name
+from hfvision.formats.common.pairs import fold_name
 from hfvision.formats.common.parsers import SPREADSHEET_ERROR, Line, read_lines, whole_number
 from hfvision.formats.common.report import OptionError, Reporter
-from hfvision.formats.common.split_lists import PairFinder, listed_splits
-from hfvision.formats.common.splits import PathOption, group_by_split, split_of, warn_if_merged
+from hfvision.formats.common.split_lists import PairFinder
+from hfvision.formats.common.splits import PathOption, group_by_split, split_of, split_of_file, warn_if_merged
 from hfvision.formats.common.tables import (
     ROLES,
     Table,
@@ -35,6 +36,7 @@ _TABLE_NAMES = re.compile(
     r"(metadata|labels|_classes|(train|training|val|valid|validation|test)(_labels)?)\.csv|metadata\.(jsonl|parquet)",
     re.IGNORECASE,
 )
+_IF_A_CLASS = "If that is a class, list it in `classes`."
 _AUTOML_ROW = re.compile(r"\A(?i:(train(ing)?|validat(e|ion)|test|unassigned),)?\w+://[^,\n]+,[^,\n]*$", re.MULTILINE)
 
 
@@ -64,9 +66,8 @@ class _LabelTable:
         self._flags = options.label_column if isinstance(options.label_column, list) else []
         label_column = options.label_column[0] if isinstance(options.label_column, list) else options.label_column
         chosen = {role: name for role, name in (("image", options.file_column), ("label", label_column)) if name}
-        self._table = Table(
-            file, files.report, (*ROLES["image"], "id", *ROLES["label"], *map(column_name, chosen.values()))
-        )
+        expected = (*ROLES["image"], "id", *ROLES["label"], *map(column_name, chosen.values()))
+        self._table = Table(file, files.report, expected)
         self.is_typed = self._table.is_typed
         self._is_automl = bool(_AUTOML_ROW.match(excerpt(file)))
         self.header = ["split", "image", "label"][-len(self._table.header) :] if self._is_automl else self._table.header
@@ -117,9 +118,7 @@ class _LabelTable:
         flags = {column_name(name): plain_name(name) for name in self._flags if labels}
         if lacking := flags.keys() - set(self.header):
             raise DataError(f"{self.file} has no column {min(lacking)!r}. {choices(min(lacking), self.header)}")
-        others = [
-            name for name in ([] if self._is_one_hot else self.header) if name not in (self._names, labels, "", *flags)
-        ]
+        others = [] if self._is_one_hot else [n for n in self.header if n not in (self._names, labels, "", *flags)]
         rivals = [name for name in ROLES["label"] if name in others and not self._options.label_column]
         if labels and (rival := find_rival(cells, labels, rivals)):
             message = f"The columns {labels!r} and {rival!r} of {self.file} give different classes."
@@ -137,10 +136,8 @@ class _LabelTable:
                 )
             value = _flagged_classes(row, flags, line) if flags else None if is_hidden else row.get(labels or "")
             if isinstance(value, Cell) and value in MISSING - {"None", *self._options.classes}:
-                message = (
-                    f"{line} has the label {value}, so its image has none. If that is a class, list it in `classes`."
-                )
-                self._report.warning("no_annotation", line, message, "label")
+                message = f"{line} has the label {value}, so its image has none."
+                self._report.warning("no_annotation", line, f"{message} {_IF_A_CLASS}", "label")
                 value = None
             tags = _parse_labels(value, self._options.label_separator, line)
             split = stated_split(row, splits, line) or self.split or split_of(_folder(image, tags))
@@ -165,22 +162,11 @@ def from_tables(
     """Return the splits, and the classes that the tables list apart from their rows. None if no table has labels."""
     report = files.report
     is_named = bool(ann_file or options.label_column)
-    if isinstance(ann_file, dict):
-        found: dict[File, str | None] = {f: split for split, f in listed_splits(files, "ann_file", ann_file).items()}
-    else:
-        chosen = (
-            [files.file_option("ann_file", ann_file)]
-            if ann_file
-            else [f for f in files if _TABLE_NAMES.fullmatch(f.name)]
-        )
-        if not chosen and (is_named or options.file_column or not has_class_folders):
-            chosen = [
-                file for file in files if file.suffix in (".csv", ".tsv") and "submission" not in file.stem.lower()
-            ]
-        found = {file: split_of(f"{file.folder}/{file.stem}") for file in chosen}
-    tables = [
-        _LabelTable(files, file, split, options, is_named or not has_class_folders) for file, split in found.items()
-    ]
+    usual = [file for file in files if _TABLE_NAMES.fullmatch(file.name)]
+    if not usual and (is_named or options.file_column or not has_class_folders):
+        usual = [file for file in files if file.suffix in (".csv", ".tsv") and "submission" not in file.stem.lower()]
+    found = files.annotation_files(ann_file, usual, split_of_file)
+    tables = [_LabelTable(files, file, found[file], options, is_named or not has_class_folders) for file in found]
     if not (is_named or options.file_column):  # a table of an unusual name must show that it has labels
         unfit = [table for table in tables if not (table.is_complete or _TABLE_NAMES.fullmatch(table.file.name))]
         report.accounted -= {table.file.location for table in unfit}
@@ -194,7 +180,7 @@ def from_tables(
             report.warning("left_out", table.file, f"{message} To read it, name one with label_column.")
         return None
     tables = tables if ann_file else _without_side_tables(tables, report)
-    finder = PairFinder(Pair(file, None, file.stem) for file in images)
+    finder = PairFinder.of_images(images)
     seen = dict[File, Line]()
     entries = [entry for table in tables for entry in table.entries(finder, seen, len(tables) == 1)]
     entries = _merge_rows(entries) if options.multilabel else entries
@@ -291,29 +277,23 @@ _NUMBERS = re.compile(r"\d+([\s,;]+\d+)*")
 _LIST_NAME = re.compile(r"(train|training|val|valid|validation|test)([_-]?(list|labels?|images))?|labels|image_?list")
 
 
-def find_lists(files: FileTree, ann_file: PathOption) -> dict[File, str]:
-    """Find the text files whose lines have an image's name and its labels, each with its split or ""."""
-    if isinstance(ann_file, dict):
-        lists = {file: split for split, file in listed_splits(files, "ann_file", ann_file).items()}
-    else:
-        usual = [file for file in files if file.suffix == ".txt" and _LIST_NAME.fullmatch(file.stem.lower())]
-        chosen = (
-            [files.file_option("ann_file", ann_file)] if ann_file else [text for text in usual if _names_images(text)]
-        )
-        lists = {file: split_of(f"{file.folder}/{file.stem}") or "" for file in chosen}
+def find_lists(files: FileTree, ann_file: PathOption) -> dict[File, str | None]:
+    """Find the text files whose lines have an image's name and its labels, each with its split."""
+    texts = (file for file in files if file.suffix == ".txt" and _LIST_NAME.fullmatch(file.stem.lower()))
+    lists = files.annotation_files(ann_file, filter(_names_images, texts), split_of_file)
     return lists if any(file.suffix == ".txt" and _names_images(file, with_labels=True) for file in lists) else {}
 
 
 def from_lists(
-    lists: dict[File, str], images: list[File], options: TableOptions, report: Reporter
+    lists: dict[File, str | None], images: list[File], options: TableOptions, report: Reporter
 ) -> dict[str, list[Annotation]]:
-    finder = PairFinder(Pair(file, None, file.stem) for file in images)
+    finder = PairFinder.of_images(images)
     seen = dict[File, Line]()
 
     def read(line: Line) -> Annotation:
         if not (found := _LINE.fullmatch(line.text)):
             raise DataError(f"{line} is not the name of an image and its label. Correct it, or take it out.")
-        image = finder.find(found[1], line, lists[line.file] or None).image
+        image = finder.find(found[1], line, lists[line.file]).image
         if (first := seen.setdefault(image, line)) != line:
             raise DataError(f"{line} names {image}, and so does {first}. Keep one line, with all its labels.")
         labels = _line_labels((found[2] or "").strip("\"'"), options, line)
@@ -365,21 +345,18 @@ def with_imagenet_labels(files: FileTree, splits: dict[str, list[Annotation]]) -
             raise DataError(f"{entry.image} is not in {next(iter(labels.values()))[1].file}. Add it, or take it out.")
         return Annotation(entry.image, found[1], tags=(found[0],))
 
-    return splits | {
-        "validation": files.report.read_each(
-            splits["validation"], label, lambda entry: entry.image, kind="no_annotation"
-        )
-    }
+    labelled = files.report.read_each(splits["validation"], label, attrgetter("image"), kind="no_annotation")
+    return splits | {"validation": labelled}
 
 
 def _imagenet_labels(files: FileTree) -> dict[str, tuple[str, Line]]:
     """Return the WordNet id and its line for each image's stem. The boxes that follow a label are left out."""
-    if file := single_file(files.named("val_annotations.txt"), "the labels of Tiny ImageNet"):
+    if file := files.one("val_annotations.txt", "the labels of Tiny ImageNet"):
         return dict(_stem_and_id(line, re.split(r"[\s,;]+", line.text)) for line in read_lines(file))
-    if file := single_file(files.named("loc_val_solution.csv"), "the labels of ImageNet"):
+    if file := files.one("loc_val_solution.csv", "the labels of ImageNet"):
         rows = Table(file, files.report, ("imageid", "predictionstring")).ragged_rows()
         return dict(_stem_and_id(line, " ".join(cells).split()) for line, cells in rows)
-    if file := single_file(files.named("ilsvrc2012_validation_ground_truth.txt"), "the labels of ImageNet"):
+    if file := files.one("ilsvrc2012_validation_ground_truth.txt", "the labels of ImageNet"):
         ids = _wordnet_ids(files, file)
         labels = {}
         for count, line in enumerate(read_lines(file), 1):
@@ -398,7 +375,7 @@ def _stem_and_id(line: Line, cells: list[str]) -> tuple[str, tuple[str, Line]]:
 
 def _wordnet_ids(files: FileTree, truth: File) -> dict[int, str]:
     """Map the development kit's class numbers, which have an order of their own, to WordNet ids."""
-    if not (file := single_file(files.named("meta.mat"), "ImageNet's list of classes")):
+    if not (file := files.one("meta.mat", "ImageNet's list of classes")):
         raise DataError(f"{truth} has numbers that only meta.mat of the development kit explains. Add that.")
     try:
         from scipy.io import loadmat
