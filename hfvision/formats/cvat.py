@@ -1,13 +1,16 @@
 """CVAT's own XML, for images and for the frames of a video."""
 
 import copy
+import math
 import re
 import sys
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, pairwise
+from itertools import chain, pairwise
+from operator import itemgetter
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -24,14 +27,14 @@ from hfvision.formats.common.annotations import (
     cut_holes,
     ellipse,
     placed_mask,
-    turn_points,
+    turned_box,
 )
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.driver import Document, DocumentFormat
 from hfvision.formats.common.extra_fields import Cell
 from hfvision.formats.common.file import File, single_file
-from hfvision.formats.common.parsers import number, read_xml, whole_number
-from hfvision.formats.common.report import Location, Reporter
+from hfvision.formats.common.parsers import number, read_xml, stated_size, whole_number
+from hfvision.formats.common.report import Location, OptionError, Reporter
 from hfvision.formats.common.splits import is_split_name
 from hfvision.formats.common.videos import Every, FrameCodec, leave_out_frames, track_ids, video_files, video_frames
 from hfvision.shards.schema import standard_name
@@ -40,6 +43,7 @@ from hfvision.window import Size
 _MARK = r"<annotations[\s>]"
 _FRAME = re.compile(r"frame_(\d+)", re.IGNORECASE)
 _CUBOID_CORNERS = ("tl1", "tl2", "bl1", "bl2", "tr1", "tr2", "br1", "br2")
+_MASK_BOX = ("left", "top", "width", "height")
 _KEPT_ATTRIBUTES: tuple[str, ...] = ("occluded", "z_order", "keyframe")
 _MOVING = {"box": ("xtl", "ytl", "xbr", "ybr", "rotation"), "ellipse": ("cx", "cy", "rx", "ry", "rotation")}
 _KINDS: dict[str, ShapeKind] = {"polygon": "polygon", "polyline": "line", "points": "dots"}
@@ -49,12 +53,7 @@ def _parse(document: Document, *, every: Every = 1, frame_codec: FrameCodec = "j
     if (root := read_xml(document.file, limits.TEXT)).tag != "annotations":
         raise DataError(f"{document.file} starts with <{root.tag}>, not <annotations>. Export it as CVAT 1.1.")
     export = _Export(document, root)
-    counts: dict[str, Iterator[int]] = defaultdict(count)
-    annotations = [
-        own
-        for own in export.read_images() + export.read_frames(frame_codec)
-        if "video" not in own.attributes or next(counts[own.attributes["video"]]) % every == 0
-    ]
+    annotations = export.join_videos(export.read_images() + export.read_frames(frame_codec), every)
     tags = {tag for annotation in annotations for tag in annotation.tags}
     for label in root.findall("meta/*/labels/label"):
         document.listed.bones += _read_skeleton(label.findtext("svg") or "")
@@ -66,6 +65,37 @@ def _parse(document: Document, *, every: Every = 1, frame_codec: FrameCodec = "j
                 document.listed.tags.append(name)
                 document.listed.optional.add(name)
     return annotations
+
+
+@dataclass
+class _Video:
+    """A video, whose frames may lie in several exports.
+
+    Attributes:
+        source: The name of its file, if the export tells it.
+        created: When its task was made. A job's export tells nothing else of its task.
+        frames: The first annotation of each frame, with the frames of the job that has it, if a job does.
+    """
+
+    name: str
+    file: File
+    source: str
+    created: str
+    is_job: bool
+    frames: dict[int, tuple[Annotation, range | None]] = field(default_factory=dict)
+
+    def is_same(self, other: "_Video", frames: Mapping[int, Annotation]) -> bool:
+        """Tell whether `other`, which has these frames, is this video too."""
+        if self.source and other.source:
+            # Uploads of one name may be different videos, and then their frames differ.
+            shared = [(self.frames[n][0].image, frames[n].image) for n in sorted(self.frames.keys() & frames)[:1]]
+            return self.source == other.source and all(a == b or a.read() == b.read() for a, b in shared)
+        if self.is_job and other.is_job and not (self.created and other.created):
+            raise OptionError(
+                f"The jobs in {self.file} and {other.file} do not tell whether they are of one video, so hold_out "
+                "could not keep it whole. Export their tasks instead, or name each job's video in a <source> in <meta>."
+            )
+        return (self.is_job or other.is_job) and self.created == other.created != ""
 
 
 class _Export:
@@ -83,51 +113,100 @@ class _Export:
         self._step = _read_step(root.findtext("meta/*/frame_filter"))
         self._tasks = {task.findtext("id"): task for task in root.iterfind("meta/project/tasks/task")}
         self._lone_task = next(iter(root.findall("meta/task") or root.findall("meta/job")), Element("task"))
-        self._video: File | None = None
-        self._names: dict[str, str] = {}
+        self._is_job = root.find("meta/job") is not None
+        self._source = root.findtext("meta/source") or self._lone_task.findtext("source") or ""
+        first, last = (root.findtext(f"meta/*/{end}_frame") for end in ("start", "stop"))
+        self._span = None
+        if first and last:
+            self._span = range(whole_number(first, self._file), whole_number(last, self._file) + 1)
+        self._video_file: File | None = None
         self._first_id = 0
 
     def read_images(self) -> list[Annotation]:
-        placed = [
-            (Location(self._file, f"image {image.get('name')!r}"), image) for image in self._root.findall("image")
-        ]
-        return self._report.read_each(placed, lambda pair: self._read_image(*pair), lambda pair: pair[0])
+        """Return the annotation of each <image>. That of a video's frame has the id of its task as its `video`."""
+        places = {image: Location(self._file, f"image {image.get('name')!r}") for image in self._root.findall("image")}
+        return self._report.read_each(places, lambda image: self._read_image(places[image], image), places.get)
 
     def read_frames(self, codec: FrameCodec) -> list[Annotation]:
         """Return an annotation for each frame of the tracks' videos, even one that shows no track."""
-        if not (tracks := self._root.findall("track")):
-            return []
-        frames = self._find_frames({track.get("subset", self._subset) for track in tracks}, codec)
-        shapes: dict[tuple[str, int], list[tuple[Location, Element, Element]]] = defaultdict(list)
-        spans = self._task_spans()
-        tasks = dict.fromkeys((track.get("subset", self._subset), track.get("task_id", "")) for track in tracks)
-        videos = {
-            (subset, frame): task
-            for subset, task in tasks
-            for frame in frames[subset]
-            if not self._is_project or frame in spans.get(task, ())
-        }
-        unknown = set()
-        for track in tracks:
-            subset = track.get("subset", self._subset)
-            for frame, shape in self._track_shapes(track, list(frames[subset])):
-                place = Location(self._file, f"track {track.get('id')}, frame {frame}")
-                videos[subset, frame] = track.get("task_id", "")
-                if shape is None:
-                    unknown.add((subset, frame))
-                else:
-                    shapes[subset, frame].append((place, shape, track))
-        unknown |= {(subset, frame) for subset in frames for frame in frames[subset]} - videos.keys()
-        leave_out_frames((frames[subset][frame] for subset, frame in sorted(unknown)), self._report)
-        ids = [whole_number(track.get("id", "-1"), self._file) for track in tracks]
+        by_subset = defaultdict(list)
+        for track in self._root.findall("track"):
+            by_subset[track.get("subset", self._subset)].append(track)
+        ids = [whole_number(track.get("id", "-1"), self._file) for track in chain(*by_subset.values())]
         self._first_id = self._document.shared.get("first_id", 0)
-        self._document.shared["first_id"] = self._first_id + max(ids) + 1
-        keys = sorted(videos.keys() - unknown)
+        self._document.shared["first_id"] = self._first_id + max(ids, default=-1) + 1
+        return [entry for subset in sorted(by_subset) for entry in self._read_subset(subset, by_subset[subset], codec)]
 
-        def read(key: tuple[str, int]) -> Annotation:
-            return self._read_frame(self._video_name(videos[key]), *key, frames[key[0]].get(key[1]), shapes[key])
+    def join_videos(self, annotations: list[Annotation], every: int) -> list[Annotation]:
+        """Name the video of each frame, and keep every `every`th frame of it once. CVAT's jobs overlap."""
+        kept = []
+        by_task: dict[str, dict[int, Annotation]] = defaultdict(dict)
+        for entry in annotations:
+            if type(entry.attributes.get("frame")) is int:  # an attribute of a tag is text
+                by_task[entry.attributes["video"]][entry.attributes["frame"]] = entry
+            else:
+                kept.append(entry)
+        job = self._span if self._is_job else None
+        for task_id, frames in by_task.items():
+            video = self._find_video(task_id, frames)
+            video.frames |= {frame: (entry, job) for frame, entry in frames.items() if frame not in video.frames}
+            start = next(iter(video.frames))
+            step = every * (math.gcd(*(frame - start for frame in video.frames)) or 1)
+            for frame, entry in frames.items():
+                first, first_job = video.frames[frame]
+                if job and first_job and job != first_job:
+                    message = f"{entry.place} is left out, since the job of {first.place} has that frame too."
+                    self._report.warning("left_out", entry.place, message, "overlap")
+                elif (frame - start) % step == 0:
+                    attributes = {**entry.attributes, "video": video.name}
+                    key = entry.key and f"{video.name}/{entry.key}"
+                    kept.append(entry._replace(image=first.image, attributes=attributes, key=key))
+        return kept
 
-        return self._report.read_each(keys, read, lambda key: shapes[key][0][0] if shapes[key] else self._file)
+    def _find_video(self, task_id: str, frames: Mapping[int, Annotation]) -> _Video:
+        """Return the video of a task or a job: that of an earlier export, or else a new one with a distinct name."""
+        task = self._tasks.get(task_id, self._lone_task)
+        source = self._video_file.path if self._video_file else self._source
+        name = source or task.findtext("source") or task.findtext("name") or self._file.folder or self._file.stem
+        video = _Video(name, self._file, source, task.findtext("created") or "", self._is_job)
+        known: list[_Video] = self._document.shared.setdefault("videos", [])
+        if same := next((other for other in known if other.is_same(video, frames)), None):
+            return same
+        if any(other.name == name for other in known):
+            video.name = f"{self._file.path}/{task_id}/{name}".replace("//", "/")
+        known.append(video)
+        return video
+
+    def _read_subset(self, subset: str, tracks: list[Element], codec: FrameCodec) -> list[Annotation]:
+        frames = self._find_frames(subset, tracks, codec)
+        spans = self._task_spans()
+        task_of: dict[int, str] = {}
+        for task_id in dict.fromkeys(track.get("task_id", "") for track in tracks):
+            task_of |= {frame: task_id for frame in frames if not self._is_project or frame in spans.get(task_id, ())}
+        shapes: dict[int, list[tuple[Location, Element, Element]]] = defaultdict(list)
+        gaps = {}
+        for track in tracks:
+            task_id = track.get("task_id", "")
+            for frame, shape in self._track_shapes(track, list(frames), spans.get(task_id, range(0)).stop):
+                place = Location(self._file, f"track {track.get('id')}, frame {frame}")
+                task_of[frame] = task_id
+                if shape is None:
+                    gaps[frame] = place
+                else:
+                    shapes[frame].append((place, shape, track))
+        leave_out_frames((image for frame, image in frames.items() if frame not in task_of), self._report)
+        for place in gaps.values():
+            message = (
+                f"{place} is not annotated, though the frames around it are, so the frame is left out. Unless it was "
+                "deleted, upload the file to CVAT and export it again, which writes the shape of every frame."
+            )
+            self._report.warning("no_annotation", place, message, "track")
+
+        def read(frame: int) -> Annotation:
+            return self._read_frame(task_of[frame], subset, frame, frames.get(frame), shapes[frame])
+
+        numbers = sorted(task_of.keys() - gaps.keys())
+        return self._report.read_each(numbers, read, lambda frame: shapes[frame][0][0] if shapes[frame] else self._file)
 
     def _task_spans(self) -> dict[str | None, range]:
         """Return the frames of a project's tasks. CVAT numbers them on through the tasks of each subset."""
@@ -140,75 +219,55 @@ class _Export:
             spans[task_id] = range(first, ends[subset])
         return spans
 
-    def _find_frames(self, subsets: set[str], codec: FrameCodec) -> dict[str, dict[int, File]]:
-        """Return each subset's frames by number: images such as frame_000000.png, or else those of the video."""
-        by_folder: dict[str, dict[int, File]] = defaultdict(dict)
-        for image in self._document.images.files:
-            if found := _FRAME.fullmatch(image.stem):
-                by_folder[image.folder][int(found[1])] = image
-        first, last = (self._root.findtext(f"meta/*/{end}_frame") for end in ("start", "stop"))
-        span = range(whole_number(first, self._file), whole_number(last, self._file) + 1) if first and last else None
-        is_job = self._root.find("meta/job") is not None
+    def _find_frames(self, subset: str, tracks: list[Element], codec: FrameCodec) -> dict[int, File]:
+        """Return a subset's frames by number: images such as frame_000000.png, or else those of the video."""
+        images = [
+            (int(found[1]), image) for image in self._document.images.files if (found := _FRAME.fullmatch(image.stem))
+        ]
+        texts = (shape.get("frame", "") for track in tracks for shape in track if images and not _is_outside(shape))
+        shown = (self._find_frame(subset, whole_number(text, self._file)) for text in texts if text)
+        span = self._span
         frames = {}
-        for subset in subsets:
-            tracks = (track for track in self._root.iterfind("track") if track.get("subset", self._subset) == subset)
-            texts = (own.get("frame", "") for track in tracks for own in track if not _is_outside(own))
-            shown = (whole_number(text, self._file) for text in texts if text)
-            sample = (
-                next(filter(None, (self._find_frame(subset, frame) for frame in shown)), None) if by_folder else None
-            )
-            numbered = dict(sorted(by_folder[sample.folder].items())) if sample else {}
-            if not sample and (video := self._find_video()):
-                self._video = video
-                numbered = dict(enumerate(video_frames(video, codec)))
-                is_whole = span is not None and not is_job and not span.start and self._step == 1
-                if span and (span.stop > len(numbered) or (is_whole and span.stop != len(numbered))):
-                    raise DataError(
-                        f"{video} has {len(numbered)} frames, but {self._file} is for {span.stop}. Use the video that "
-                        "was annotated, or export with 'Save images'."
-                    )
-                numbered = {n: numbered[n] for n in (span or range(len(numbered)))[:: self._step]}
-            self._report.account_for(*numbered.values())
-            frames[subset] = {n: image for n, image in numbered.items() if not is_job or span is None or n in span}
-        return frames
+        if sample := next(filter(None, shown), None):
+            frames = dict(sorted((pair for pair in images if pair[1].folder == sample.folder), key=itemgetter(0)))
+        elif video := self._find_video_file():
+            self._video_file = video
+            whole = video_frames(video, codec)
+            is_whole = span is not None and not self._is_job and not span.start and self._step == 1
+            if span and (span.stop > len(whole) or (is_whole and span.stop != len(whole))):
+                raise DataError(
+                    f"{video} has {len(whole)} frames, but {self._file} is for {span.stop}. Use the video that "
+                    "was annotated, or export with 'Save images'."
+                )
+            frames = {number: whole[number] for number in (span or range(len(whole)))[:: self._step]}
+        self._report.account_for(*frames.values())
+        return {number: image for number, image in frames.items() if not self._is_job or span is None or number in span}
 
-    def _find_video(self) -> File | None:
+    def _find_video_file(self) -> File | None:
         """Return the video that the file names or is named after, or else the only one beside it."""
         videos = [] if self._is_project else video_files(self._document.files)
-        named = [
-            own for own in videos if own.name == self._root.findtext("meta/*/source") or own.stem == self._file.stem
-        ]
-        beside = [own for own in named or videos if own.folder == self._file.folder]
+        named = [video for video in videos if video.name == self._source or video.stem == self._file.stem]
+        beside = [video for video in named or videos if video.folder == self._file.folder]
         alone = videos if self._document.is_alone else []
         video = single_file(beside or named or alone, f"the video of {self._file}", "Name the two files alike.")
         self._report.account_for(video)
         return video
 
-    def _video_name(self, task_id: str) -> str:
-        """Name a task's video unlike any other. Jobs that were drawn on one video file share its name."""
-        if task_id not in self._names:
-            task = self._tasks.get(task_id, self._lone_task)
-            name = task.findtext("source") or task.findtext("name") or self._file.folder or self._file.stem
-            taken = self._document.shared.setdefault("videos", set())
-            name = f"{self._file.path}/{task_id}/{name}".replace("//", "/") if name in taken else name
-            self._names[task_id] = self._video.path if self._video else name
-            taken.add(self._names[task_id])
-        return self._names[task_id]
-
-    def _track_shapes(self, track: Element, frames: list[int]) -> Iterator[tuple[int, Element | None]]:
+    def _track_shapes(self, track: Element, frames: list[int], task_end: int) -> Iterator[tuple[int, Element | None]]:
         """Yield a track's shape in each frame that shows it, or None where that is not known.
 
-        CVAT writes every frame, but other tools write only keyframes, and it has left out the frames that were deleted.
+        CVAT writes every frame but those that were deleted. Other tools write only keyframes. In a project, the frames
+        from `task_end` on are another video's.
         """
         place = Location(self._file, f"track {track.get('id')}")
-        given = {whole_number(own.get("frame", ""), place): own for own in track if own.tag != "attribute"}
-        for frame, following in pairwise([*sorted(given), sys.maxsize]):
+        given = {whole_number(shape.get("frame", ""), place): shape for shape in track if shape.tag != "attribute"}
+        for frame, following in pairwise([*sorted(given), task_end if self._is_project else sys.maxsize]):
             if _is_outside(shape := given[frame]):
                 continue
             yield frame, shape
-            between = [] if self._is_project else frames[bisect_right(frames, frame) : bisect_left(frames, following)]
-            for own in between:
-                yield own, _interpolated(shape, given.get(following, shape), (own - frame) / (following - frame), place)
+            for between in frames[bisect_right(frames, frame) : bisect_left(frames, following)]:
+                share = (between - frame) / (following - frame)
+                yield between, _interpolated(shape, given.get(following, shape), share, place)
 
     def _read_image(self, place: Location, element: Element) -> Annotation:
         name = element.get("name", "")
@@ -223,33 +282,28 @@ class _Export:
         task_id = element.get("task_id", "")
         is_video = self._tasks.get(task_id, self._lone_task).findtext("mode") == "interpolation"
         if is_video and (frame := _FRAME.match(name)):
-            attributes |= {"video": self._video_name(task_id), "frame": int(frame[1])}
+            attributes |= {"video": task_id, "frame": int(frame[1])}
         labels = [_read_label(tag, place) for tag in tags]
-        return Annotation(image, place, drawn, labels, attributes, split, _read_size(element.get, place))
+        size = stated_size(element.get("height"), element.get("width"), place)
+        return Annotation(image, place, drawn, labels, attributes, split, size)
 
     def _read_frame(
-        self, video: str, subset: str, frame: int, image: File | None, shapes: list[tuple[Location, Element, Element]]
+        self, task_id: str, subset: str, frame: int, image: File | None, shapes: list[tuple[Location, Element, Element]]
     ) -> Annotation:
         place = shapes[0][0] if shapes else Location(self._file, f"frame {frame}")
         if image is None:
             raise DataError(
                 f"{place} has no image frame_{frame:06d}. Export with 'Save images', or put the whole video beside it."
             ).about("missing_image")
-        drawn = [
-            shape._replace(
-                attributes={
-                    **shape.attributes,
-                    **track_ids(whole_number(str(shape.attributes["track_id"]), place), self._first_id),
-                }
-            )
-            for shape in self._read_shapes(shapes)
-        ]
-        # A project's videos may have several sizes.
-        size = _read_size(self._sizes[0].findtext, place) if len(self._sizes) == 1 else None
-        attributes = {"video": video, "frame": frame}
-        return Annotation(
-            image, place, drawn, (), attributes, self._split_of(subset, place), size, key=f"{video}/{image.name}"
-        )
+        drawn = []
+        for shape in self._read_shapes(shapes):
+            ids = track_ids(whole_number(str(shape.attributes["track_id"]), place), self._first_id)
+            drawn.append(shape._replace(attributes={**shape.attributes, **ids}))
+        size = None
+        if len(self._sizes) == 1:  # a project's videos may have several
+            size = stated_size(self._sizes[0].findtext("height"), self._sizes[0].findtext("width"), place)
+        attributes = {"video": task_id, "frame": frame}
+        return Annotation(image, place, drawn, (), attributes, self._split_of(subset, place), size, key=image.name)
 
     def _read_shapes(self, entries: list[tuple[Location, Element, Element]]) -> list[Shape]:
         """Parse shapes. In CVAT, one that is labelled background cuts a hole into those on lower layers."""
@@ -285,7 +339,7 @@ def _interpolated(first: Element, second: Element, share: float, place: Location
     if first.tag != second.tag or first.tag not in _MOVING:
         return None
     for name in _MOVING[first.tag]:
-        start, stop = (number(own.get(name, "0"), place) for own in (first, second))
+        start, stop = (number(keyframe.get(name, "0"), place) for keyframe in (first, second))
         change = (stop - start + 180) % 360 - 180 if name == "rotation" else stop - start
         shape.set(name, repr(start + change * share))
     return shape
@@ -302,10 +356,8 @@ def _read_shape(place: Location, shape: Element, owner: Element, report: Reporte
     kind: ShapeKind
     outline: Any
     if shape.tag == "box":
-        left, top, right, bottom = numbers("xtl", "ytl", "xbr", "ybr")
         kind = "turned_box" if degrees else "box"
-        outline = corners(left, top, right, bottom)
-        outline = turn_points(outline, degrees, (left + right) / 2, (top + bottom) / 2) if degrees else outline
+        outline = turned_box(*numbers("xtl", "ytl", "xbr", "ybr"), degrees)  # type: ignore[call-arg]
     elif shape.tag == "ellipse":
         kind = "polygon"
         outline = ellipse(*numbers("cx", "cy", "rx", "ry"), degrees)  # type: ignore[call-arg]
@@ -355,11 +407,6 @@ def _read_step(frame_filter: str | None) -> int:
     return max(int(step[1]), 1) if step else 1
 
 
-def _read_size(get: Any, place: Location) -> Size | None:
-    height, width = (whole_number(get(name) or "0", f"{place}, {name}") for name in ("height", "width"))
-    return (height, width) if height and width else None
-
-
 def _read_points(shape: Element, place: Location) -> list[tuple[float, float]]:
     pairs = [pair.split(",") for pair in shape.get("points", "").strip().rstrip(";").split(";")]
     if any(len(pair) != 2 for pair in pairs):
@@ -374,9 +421,7 @@ def _read_keypoint(point: Element, place: Location) -> tuple[float, float, int]:
 
 def _decode_mask(fields: dict[str, str], place: Location, size: Size) -> Patch:
     """Decode a mask, whose runs go row by row through its box and begin with the background."""
-    left, top, width, height = (
-        whole_number(fields.get(name, ""), f"{place}, {name}") for name in ("left", "top", "width", "height")
-    )
+    left, top, width, height = (whole_number(fields.get(name, ""), f"{place}, {name}") for name in _MASK_BOX)
     runs = [whole_number(run, f"{place}, rle") for run in fields.get("rle", "").split(",")]
     if min(*runs, width, height) < 0 or sum(runs) != width * height or width * height > 4 * size[0] * size[1]:
         message = f"{place}: its runs cover {sum(runs)} pixels, but its box is {width}x{height}"

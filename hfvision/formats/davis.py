@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
 
 import msgspec
 
@@ -75,7 +76,7 @@ def read(files: FileTree, *, ann_dir: str | None = None, every: Every = 1) -> Co
         leave_out_frames((frame for number, frame in frames.items() if number not in masks), files.report)
         samples = [(n, Sample(frames[n], fixed_columns(), mask=mask)) for n, mask in masks.items() if n in frames]
         split = listed.get(name) or files.split_of(root)
-        tracked.add_video(name, split, samples[::every], partial(_objects_of, masks, labels), _HIGHEST_ID)
+        tracked.add_video(name, split, samples[::every], _VideoMasks(masks, labels).objects, _HIGHEST_ID)
     return tracked.contents(classes)
 
 
@@ -99,23 +100,30 @@ def _listed_splits(files: FileTree) -> dict[str, str]:
     return splits
 
 
-def _objects_of(
-    masks: Mapping[int, File], labels: Mapping[int, int] | None, frame: int, image: RowImage
-) -> Iterator[ObjectFields]:
-    mask = read_mask(file := masks[frame], image)
-    ids = mask_values(mask, file)
+@dataclass
+class _VideoMasks:
+    """The masks of one video, by frame. `labels` has the class of each track, if meta.json tells them."""
 
-    def describe(value: int) -> ObjectFields | None:
-        # The masks of 2016 have one object, in white. In a video with other ids, that value is void.
-        is_white = value == _VOID and _is_black_and_white(mask) and _is_black_and_white(read_mask(masks[min(masks)]))
-        track = 1 if is_white else value
-        if track == _VOID:
-            return {"category": 0, "track_id": -1, "iscrowd": 1}
-        if track and labels is not None and track not in labels:
-            raise DataError(f"{file} has the object {track}, which meta.json does not list. Add it there.")
-        return {"category": labels[track] if labels else 0, "track_id": track} if track else None
+    masks: Mapping[int, File]
+    labels: Mapping[int, int] | None
 
-    return instance_objects(ids, describe)
+    @cached_property
+    def _starts_black_and_white(self) -> bool:
+        return _is_black_and_white(read_mask(self.masks[min(self.masks)]))
+
+    def objects(self, frame: int, image: RowImage) -> Iterator[ObjectFields]:
+        mask = read_mask(file := self.masks[frame], image)
+
+        def describe(value: int) -> ObjectFields | None:
+            # The masks of 2016 have one object, in white. In a video with other ids, that value is void.
+            track = 1 if value == _VOID and _is_black_and_white(mask) and self._starts_black_and_white else value
+            if track == _VOID:
+                return {"category": 0, "track_id": -1, "iscrowd": 1}
+            if track and self.labels is not None and track not in self.labels:
+                raise DataError(f"{file} has the object {track}, which meta.json does not list. Add it there.")
+            return {"category": self.labels[track] if self.labels else 0, "track_id": track} if track else None
+
+        return instance_objects(mask_values(mask, file), describe)
 
 
 def _is_black_and_white(mask: MaskPixels) -> bool:

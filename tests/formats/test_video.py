@@ -11,6 +11,7 @@ import hfvision
 from hfvision import DataError, DataWarning
 from hfvision import transforms as T
 from hfvision.formats.common import videos
+from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import local_file
 from tests.support.images import HEIGHT, WIDTH, blocks, encode, palette_png, photo, save
 from tests.support.videos import SIZE, moving_frames, number_shown, numbered_frame, write_mot, write_video
@@ -187,6 +188,75 @@ def test_cvat_jobs_on_one_video_file_are_one_video(tmp_path):
     assert places(read("cvat", tmp_path)) == [("a.mp4", frame) for frame in range(4)]
 
 
+def write_cvat_export(root, folder, frames, said, kind="job", seed=0, as_images=False):
+    """An export with its images. `said` is what it tells of its task, and `seed` stands for the video."""
+    for frame in frames:
+        photo(root / f"data/train/{folder}/images/frame_{frame:06d}.PNG", 100 * seed + frame)
+    span = f"<start_frame>{frames[0]}</start_frame><stop_frame>{frames[-1]}</stop_frame>"
+    body = f'<track id="0" label="owl">{"".join(map(cvat_box, frames))}</track>'
+    if as_images:
+        body = "".join(f'<image name="frame_{frame:06d}">{cvat_box(frame)}</image>' for frame in frames)
+    meta = f"<meta><{kind}><mode>interpolation</mode>{span}{said}</{kind}></meta>"
+    save(root / f"data/train/{folder}/annotations.xml", f"<annotations>{meta}{body}</annotations>")
+
+
+@pytest.mark.parametrize("as_images", [False, True])
+def test_cvat_jobs_with_their_images_are_one_video_if_their_task_is_one(tmp_path, as_images):
+    first, second = (f"<created>2024-03-01 10:00:00.00000{n}+00:00</created>" for n in (1, 2))
+    write_cvat_export(tmp_path, "job1", range(5), first, as_images=as_images)
+    write_cvat_export(tmp_path, "job2", range(3, 9), first, as_images=as_images)  # jobs overlap
+    write_cvat_export(tmp_path, "job3", range(9, 12), second, seed=1, as_images=as_images)
+    with pytest.warns(DataWarning, match="has that frame too.*2 such"):
+        stream = read("cvat", tmp_path, every=2)
+    assert places(stream) == [
+        *(("train/job1", frame) for frame in (0, 2, 4, 6, 8)),
+        ("train/job3", 9),
+        ("train/job3", 11),
+    ]
+    assert sorted(map(len, stream.hold_out(0.4))) == [2, 5]
+
+
+def test_cvat_jobs_that_tell_nothing_of_their_video_are_refused(tmp_path):
+    write_cvat_export(tmp_path, "job1", range(2), "")
+    write_cvat_export(tmp_path, "job2", range(2, 4), "")
+    with pytest.raises(DataError, match=r"job1/annotations\.xml and .*job2.* of one video.*<source>"):
+        read("cvat", tmp_path)
+
+
+def test_cvat_tasks_of_one_source_are_one_video_unless_their_frames_differ(tmp_path):
+    for folder, frames, seed in (("a", range(2), 0), ("b", range(2, 4), 0), ("c", range(1), 1)):
+        write_cvat_export(tmp_path, folder, frames, "<source>walk.mp4</source>", "task", seed)
+    other = "train/c/annotations.xml/walk.mp4"
+    assert places(read("cvat", tmp_path)) == [*(("walk.mp4", frame) for frame in range(4)), (other, 0)]
+
+
+def write_cvat_project(root, shapes):
+    """A project of two videos with four frames each, and one track in the first."""
+    for frame in range(8):
+        photo(root / f"data/images/frame_{frame:06d}.png", frame)
+    tasks = "".join(f"<task><id>{n}</id><name>{name}</name><size>4</size></task>" for n, name in enumerate("ab"))
+    tracks = f'<track id="0" task_id="0" label="owl">{shapes}</track>'
+    tracks += f'<track id="1" task_id="1" label="hen">{cvat_box(7)}</track>'
+    meta = f"<meta><project><tasks>{tasks}</tasks></project></meta>"
+    save(root / "data/annotations.xml", f"<annotations>{meta}{tracks}</annotations>")
+
+
+def test_cvat_keyframes_of_a_project_reach_to_the_end_of_their_video(tmp_path):
+    box = '<box frame="{}" keyframe="1" xtl="{}" ytl="1" xbr="30" ybr="6"/>'.format
+    write_cvat_project(tmp_path, box(0, 4) + box(2, 10))
+    lefts = [item.target.boxes[:, 0].tolist() for item in read("cvat", tmp_path)]
+    assert lefts == [[4], [7], [10], [10], [], [], [], [2]]
+
+
+def test_cvat_polygons_of_a_project_are_in_every_frame_that_is_kept(tmp_path):
+    polygon = '<polygon frame="{0}" keyframe="{1}" points="{0},1;30,2;9,20"/>'.format
+    write_cvat_project(tmp_path, polygon(0, 1) + polygon(1, 0) + polygon(2, 0) + polygon(3, 1))  # as CVAT writes it
+    assert [item.target.boxes[:, 0].tolist() for item in read("cvat", tmp_path)][:4] == [[0], [1], [2], [3]]
+    write_cvat_project(tmp_path, polygon(0, 1) + polygon(3, 1))
+    with pytest.warns(DataWarning, match="track 0, frame 1 is not annotated.*export it again.*2 such"):
+        assert places(read("cvat", tmp_path, overwrite=True))[:3] == [("a", 0), ("a", 3), ("b", 4)]
+
+
 def write_youtube_vis(root, videos, tracks):
     """`videos` are pairs of an id and a folder, and `tracks` the ids of those in video 1, which have no box."""
     for seed, (_, folder) in enumerate(videos):
@@ -240,6 +310,17 @@ def test_davis_tells_a_white_object_from_void_by_its_video(tmp_path):
         path = save(tmp_path / f"data/Annotations/{name}.png", b"")
         PIL.Image.fromarray(blocks(values).astype(np.uint8)).convert(mode).save(path)
     assert [item.target.iscrowd.tolist() for item in read("davis", tmp_path)] == [[0, 1], [1], [0], [0]]
+
+
+def test_davis_looks_at_the_first_mask_of_a_video_once(tmp_path, monkeypatch):
+    for frame in range(6):
+        photo(tmp_path / f"data/JPEGImages/a/{frame}.jpg", frame)
+        save(tmp_path / f"data/Annotations/a/{frame}.png", encode(blocks([0, 255, 0]).astype(np.uint8), "PNG"))
+    names = []
+    monkeypatch.setattr(File, "read", lambda file, *most, read=File.read: names.append(file.name) or read(file, *most))
+    stream = read("davis", tmp_path, num_workers=0)
+    assert [item.target.extras["source_track_id"].tolist() for item in stream] == [[1]] * 6
+    assert names.count("0.png") == names.count("5.png") + 1
 
 
 def test_davis_has_lists_void_and_frames_without_masks(tmp_path):
