@@ -209,6 +209,26 @@ def test_a_shape_may_step_over_the_date_line(tmp_path):
     np.testing.assert_allclose(read(tmp_path)[0].target.boxes, shapely.bounds(SHAPES[:2]), atol=0.01)
 
 
+@pytest.mark.parametrize("crs", ["EPSG:4326", "EPSG:4269"])
+@pytest.mark.parametrize(("west", "turn"), [(250, -360), (179.9, -360), (-110, 360)])
+def test_longitudes_land_on_a_scene_that_counts_them_otherwise(tmp_path, crs, west, turn):
+    transform = rasterio.Affine(0.001, 0, west, 0, -0.001, 40)
+    scene(tmp_path / "data/a.tif", crs=crs, transform=transform)
+    first, second = on_ground(SHAPES[:2], transform)
+    save_features(tmp_path / "data/a.geojson", [first, shapely.affinity.translate(second, turn)], named(NAMES[:2]))
+    np.testing.assert_allclose(read(tmp_path)[0].target.boxes, shapely.bounds(SHAPES[:2]), atol=0.05)
+
+
+def test_a_shape_on_the_seam_of_a_world_map_lies_at_both_edges(tmp_path):
+    transform = rasterio.Affine(1, 0, 0, 0, -1, 90)
+    save_geotiff(tmp_path / "data/a.tif", values(0, 180, 360, 3, "uint8"), crs="EPSG:4326", transform=transform)
+    shapes = [shapely.box(-7, 40, 12, 50), shapely.box(-100, -20, -70, 5), shapely.box(0, -60, 9, -55)]
+    save_features(tmp_path / "data/a.geojson", shapes, named())
+    expected = np.zeros((3, 180, 360), bool)
+    expected[0, 40:50, :12] = expected[0, 40:50, 353:] = expected[1, 85:110, 260:290] = expected[2, 145:150, :9] = True
+    assert np.array_equal(read(tmp_path)[0].target.masks, expected)
+
+
 def test_a_local_grid_is_not_converted(tmp_path):
     scene(tmp_path / "data/a.tif")
     save_layer(tmp_path / "data/a.gpkg", on_ground(SHAPES[:1]), crs='LOCAL_CS["site",UNIT["metre",1]]')

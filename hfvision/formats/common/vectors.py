@@ -39,6 +39,7 @@ _ENDING = re.compile(r"(\.(tiff?|svs|btf|ome|png|jpe?g))+$|[ ._-](labels?|annota
 _SPACENET = re.compile(r"(aoi_\d+_[a-z]+).*?_((?:img|chip)\d+)")
 _WHICH_SYSTEM = 'Name their coordinate system, such as crs="EPSG:32633" or crs="pixels".'
 _POLYGON, _MULTIPOLYGON, _COLLECTION = 3, 6, 7  # shapely's type ids
+_TURNS = (0, 360, -360)  # in degrees of longitude
 _LONGEST_EDGE = 1000  # a projection bends a kilometre by centimetres
 _LONGEST_EDGE_DEGREES = 0.01
 
@@ -312,7 +313,7 @@ def _pixel_part(layer: Layer, positions: np.ndarray, image: File) -> Part:
 
 
 def _system_of_shapes(layer: Layer) -> Any:
-    """GeoJSON's standard is longitude and latitude, but many files are in their scenes' system and do not say so."""
+    """Tell a layer's system. GeoJSON's standard is degrees, but many files are in their scenes' and do not say so."""
     import shapely
 
     if layer.system is None and (np.abs(shapely.bounds(layer.geometries)) > (180, 90, 180, 90)).any():
@@ -334,7 +335,7 @@ def _unwrapped(geometries: np.ndarray, source: Any) -> np.ndarray:
 
 
 def _ground_part(layer: Layer, tree: Any, source: Any, size: Size, place: GeoInfo) -> Part:
-    """`tree` is the `shapely.STRtree` of the layer's shapes, which are in the system `source`."""
+    """Find the shapes on a scene. `tree` is the `shapely.STRtree` of the layer's, which are in the system `source`."""
     import shapely
 
     to_ground = np.reshape((*(place.transform or ()), 0, 0, 1), (3, 3))
@@ -344,9 +345,39 @@ def _ground_part(layer: Layer, tree: Any, source: Any, size: Size, place: GeoInf
     if is_on_earth and not source.equals(system, ignore_axis_order=True):
         found, shapes = _reprojected(tree, source, system, outline.bounds)
     else:
-        shapes = tree.geometries[found := np.sort(tree.query(outline))]
+        shapes = tree.geometries[found := np.sort(tree.query(_with_turns(outline, system)))]
+    if system and system.is_geographic:
+        shapes = _turned_onto(outline, shapes)
     is_on = shapely.intersects(outline, shapes)
     return Part(layer, found[is_on], shapes[is_on], np.linalg.inv(to_ground)[:2])
+
+
+def _shift_east(geometries: Any, degrees: float) -> Any:
+    return mapped(geometries, np.array([(1, 0, degrees), (0, 1, 0)]))
+
+
+def _with_turns(area: Any, system: Any) -> Any:
+    """Return an area with its copies a turn to the west and to the east, if it is in longitudes."""
+    import shapely
+
+    return shapely.union_all([_shift_east(area, turn) for turn in _TURNS]) if system and system.is_geographic else area
+
+
+def _turned_onto(outline: Any, shapes: np.ndarray) -> np.ndarray:
+    """Move shapes by whole turns onto a scene, whose longitudes may count from 0 to 360 or from -180 to 180.
+
+    A shape on the seam of a map of the whole earth gets a part at each edge.
+    """
+    import shapely
+
+    result = np.full(len(shapes), None)
+    for turn in _TURNS:
+        moved = _shift_east(shapes, turn)
+        is_on = shapely.intersects(outline, moved)
+        is_further = is_on & ~shapely.is_missing(result)
+        moved[is_further] = shapely.union(shapely.make_valid(result[is_further]), shapely.make_valid(moved[is_further]))
+        result[is_on] = moved[is_on]
+    return result
 
 
 def _reprojected(tree: Any, source: Any, system: Any, bounds: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
@@ -360,8 +391,7 @@ def _reprojected(tree: Any, source: Any, system: Any, bounds: Sequence[float]) -
     if not np.isfinite(around).all():  # as for a map of the whole earth
         left, bottom, right, top = shapely.total_bounds(tree.geometries) + np.array((-1, -1, 1, 1))
     near = shapely.box(left, bottom, right + 360 * (right < left), top).buffer((top - bottom) / 2, join_style="mitre")
-    if source.is_geographic:  # either side of the date line
-        near = shapely.union_all([mapped(near, np.array([(1, 0, turn), (0, 1, 0)])) for turn in (-360, 0, 360)])
+    near = _with_turns(near, source)
     shapes = tree.geometries[found := np.sort(tree.query(near))]
     step = _LONGEST_EDGE_DEGREES if source.is_geographic else _LONGEST_EDGE
     is_large = (shapely.length(shapes) > step) | ~shapely.covers(near, shapely.envelope(shapes))
