@@ -1,6 +1,7 @@
 """`Stream.hold_out`: parts a stream's images in two, by hashes of their keys or of their groups."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,13 +18,14 @@ from hfvision.streams.sampling import BlockClasses, InfoFunction, ask_each_sampl
 from hfvision.streams.stages.base import (
     Change,
     Part,
+    Source,
     Stage,
     number_column,
     push_down,
     pushed_to,
     raw_items,
+    source_block,
     sources,
-    write_number,
 )
 from hfvision.streams.stages.map import Rows
 from hfvision.streams.stages.select import Subset
@@ -36,6 +38,7 @@ Group = str | InfoFunction | None
 # What tells Roboflow's augmented copies of a picture apart, and the tiles of which bags were stored.
 _COPY_MARKS = re.compile(r"\.rf\.[0-9a-f]{32}|@\d+,\d+,\d+x\d+$")
 _MAY_HAVE_MARKS = r"\.rf\.|@"
+_FRAME_FIELDS = frozenset(("video", "frame"))
 
 
 def hold_out_stage(
@@ -77,8 +80,9 @@ class _Samples:
 
     Attributes:
         images: (N,) uint64, a hash that is the same for all tiles and augmented copies of an image.
-        groups: (N,) uint64, the hash of the group that the caller gives each sample. By default it is that of
-            its video, or else `images`.
+        groups: (N,) uint64, the hash of the group that the caller gives each sample. By default it is `images`. A frame
+            has that of its video instead, and also if the choice is by content.
+        is_frame: (N,) bool, whether a sample's group is a video.
         sizes: (B,) the number of samples in each block.
         parts: (B,) the number of the joined stream that each block is from.
         writes: (B,) the number of appends that had been made to its split when each block was written.
@@ -88,45 +92,63 @@ class _Samples:
     def __init__(self, stage: Stage, seed: int, group: Group, classes_of: Metainfo | None, by_video: bool) -> None:
         self._stage = stage
         self._seed = seed
-        parts = {part: part.with_maps() for part, _ in pushed_to(stage, beneath_maps=True)}
-        for indexed in parts.values():
+        mapped = {part: part.with_maps() for part, _ in pushed_to(stage, beneath_maps=True)}
+        for indexed in mapped.values():
             require_index(indexed, "hold_out", Change.ANYTHING)
-        self._blocks = [(part, block) for part in parts for block in np.flatnonzero(part.stage.block_sizes).tolist()]
-        numbers = {part: number for number, part in enumerate(parts)}
+        self._blocks = [(part, block) for part in mapped for block in np.flatnonzero(part.stage.block_sizes).tolist()]
+        stored = [source_block(part.stage, block) for part, block in self._blocks]
+        self._sources = [source for source, _ in stored]
         self.sizes = np.array([part.stage.block_sizes[block] for part, block in self._blocks], np.int64)
-        self.parts = np.array([numbers[part] for part, _ in self._blocks], np.int64)
-        self.writes = np.array([write_number(part.stage, block) for part, block in self._blocks], np.int64)
-        self.ages = self.writes * len(parts) + self.parts
+        part_numbers = {part: number for number, part in enumerate(mapped)}
+        self.parts = np.array([part_numbers[part] for part, _ in self._blocks], np.int64)
+        self.writes = np.array([bisect_right(source.appends, block) for source, block in stored], np.int64)
+        self.ages = self.writes * len(mapped) + self.parts
         self.class_count = len(classes_of.classes) if classes_of else 0
-        videos = {part for part in parts if by_video and group is None and _has_frames(part.stage)}
-        self.has_videos = bool(videos) or group == "video"
+
+        is_named = group not in (None, "content")
+        with_frames = {part for part in mapped if by_video and not is_named and _has_frames(part.stage)}
         images = [np.zeros(0, np.uint64)]
         contents = [np.zeros(0, np.int64)]
-        groups = [np.zeros(0, np.uint64)]
+        named = [np.zeros(0, np.uint64)]
+        videos: list[Any] = []
         self._classes: list[BlockClasses] = []
         for part, block in self._blocks:
-            indexed = parts[part]
-            if classes_of is not None:
-                self._classes.append(block_classes(indexed, block, task_kind(classes_of), self.class_count))
+            indexed = mapped[part]
             images.append(self._hashes(_without_copy_marks(indexed.columns(block, ["source_key"])["source_key"])))
             contents.append(number_column(indexed, block, CONTENT))
-            if videos:
-                groups.append(self._video_hashes(indexed, block, images[-1]) if part in videos else images[-1])
-            elif group is not None and group != "content":
-                groups.append(self._hashes(_group_names(indexed, block, group)))
+            if classes_of:
+                self._classes.append(block_classes(indexed, block, task_kind(classes_of), self.class_count))
+            if is_named:
+                named.append(self._hashes(_group_names(indexed, block, group)))
+            if with_frames:
+                columns = indexed.columns(block, ["video"]) if part in with_frames else {}
+                videos += columns["video"].to_pylist() if columns else [None] * len(images[-1])
         self.images = np.concatenate(images)
         self._contents = np.concatenate(contents)  # a checksum of each sample's file, or below 0
-        self.groups = self.images if group is None and not videos else np.concatenate(groups)
+        self.groups = np.concatenate(named) if is_named else self.images
         if group == "content":
             self.groups = np.where(self._contents < 0, self.images, self._apply_seed(self._contents.view(np.uint64)))
+        self.is_frame = np.full(len(self.images), group == "video")
+        if videos:
+            self._group_by_video(videos)
+
+    def _group_by_video(self, videos: list[Any]) -> None:
+        """Put each frame into the group of its video. `videos` has each sample's, or None for a still image."""
+        self.is_frame = np.array([video is not None for video in videos])
+        self.groups = np.where(self.is_frame, self._hashes(list(map(_group_name, videos))), self.groups)
+        datasets = _dataset_numbers(self._sources).repeat(self.sizes)
+        if not datasets.any():
+            return
+        # Unrelated videos often share names, such as "video1" and "000001.jpg". The oldest keeps the name's hash.
+        rows = np.flatnonzero(self.is_frame)
+        rows = rows[self.ages.repeat(self.sizes)[rows].argsort(kind="stable")]
+        for hashes in (self.groups, self.images):
+            _, oldest, name_of = np.unique(hashes[rows], return_index=True, return_inverse=True)
+            namesakes = rows[datasets[rows] != datasets[rows[oldest]][name_of]]
+            hashes[namesakes] = scramble(hashes[namesakes] + datasets[namesakes])
 
     def _hashes(self, names: Any) -> np.ndarray:
         return self._apply_seed(np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(names)))
-
-    def _video_hashes(self, stage: Stage, block: int, images: np.ndarray) -> np.ndarray:
-        """Hash each sample's video. A still image among the frames keeps its hash in `images`."""
-        names = stage.columns(block, ["video"]).get("video", pa.nulls(len(images))).to_pylist()
-        return np.where([name is None for name in names], images, self._hashes(list(map(_group_name, names))))
 
     def _apply_seed(self, digests: np.ndarray) -> np.ndarray:
         return scramble(digests ^ np.uint64(key_of(self._seed)))
@@ -141,7 +163,10 @@ class _Samples:
         # A picture that was stored as tiles is all of them together: one blank tile does not make two slides copies.
         keys = (part.stage.columns(block, ["source_key"])["source_key"] for part, block in self._blocks)
         names = np.concatenate([self._hashes(part.cast(pa.binary()).to_numpy(zero_copy_only=False)) for part in keys])
-        names ^= self.parts.repeat(self.sizes).astype(np.uint64)
+        # A selection from joined streams is one part, in which two sources may use one key.
+        numbers = {source: number for number, source in enumerate(dict.fromkeys(self._sources))}
+        streams = self.parts * len(numbers) + [numbers[source] for source in self._sources]
+        names ^= streams.repeat(self.sizes).astype(np.uint64)
         rows = np.flatnonzero(np.isin(names, names[np.isin(self._contents, repeated)]) & (self._contents >= 0))
         pictures, picture_of = np.unique(names[rows], return_inverse=True)
         files = scramble(self._contents[rows].view(np.uint64))
@@ -179,12 +204,29 @@ class _Samples:
 
 
 def _has_frames(stage: Stage) -> bool:
-    """Tell whether the first sample is a frame or, since stills may come first, whether the stored columns say so."""
-    for rows in (leaf.source for leaf in sources(stage) if isinstance(leaf, Rows) and leaf.length):
-        if all(rows.stored_column(0, name) is not None for name in ("video", "frame")):
-            return True
+    """Tell whether the first sample is a frame or, since stills may come first, whether any write stored frames."""
+    for leaf in sources(stage):
+        if not isinstance(leaf, Rows) or not leaf.length:
+            continue
+        for block in (0, *leaf.appends):
+            if all(leaf.source.stored_column(block, name) is not None for name in _FRAME_FIELDS):
+                return True
     first = stage.raw_item(0, 0) if stage.length else None
-    return isinstance(first, Item) and {"video", "frame"} <= sample_extras(first).keys()
+    return isinstance(first, Item) and _FRAME_FIELDS.issubset(sample_extras(first))
+
+
+def _dataset_numbers(leaves: list[Source]) -> np.ndarray:
+    """Number the dataset of each source from 0, as uint64. A dataset's splits and copies have one number."""
+    distinct = list(dict.fromkeys(leaves))
+    if len(distinct) == 1:
+        return np.zeros(len(leaves), np.uint64)
+    numbers: dict[Source, int] = {}
+    by_origin: dict[object, int] = {}
+    for new_number, leaf in enumerate(distinct):
+        origins = {str(leaf.identity), *(leaf.origins if isinstance(leaf, Rows) else ())}
+        numbers[leaf] = min(by_origin.get(origin, new_number) for origin in origins)
+        by_origin |= dict.fromkeys(origins, numbers[leaf])
+    return np.array([numbers[leaf] for leaf in leaves], np.uint64)
 
 
 def _without_copy_marks(keys: pa.Array) -> np.ndarray:
@@ -199,7 +241,7 @@ def _without_copy_marks(keys: pa.Array) -> np.ndarray:
     return plain
 
 
-def _group_names(stage: Stage, block: int, group: str | InfoFunction) -> list[bytes]:
+def _group_names(stage: Stage, block: int, group: Any) -> list[bytes]:
     if callable(group):
         return ask_each_sample(group, stage, block, _group_name, "hold_out")
     if (values := stage.columns(block, [group]).get(group)) is None:
@@ -221,9 +263,10 @@ def _group_hashes(samples: _Samples, allow_leaks: bool) -> np.ndarray:
     """Give all samples that an image, a group or a copy links the same hash, as (N,) uint64."""
     given = samples.groups
     copied, pictures = (np.zeros(0, np.int64), given[:0]) if allow_leaks else samples.copies()
-    if samples.has_videos and len(copied):
-        is_link = _links_videos(given[copied], pictures, is_still=given[copied] == samples.images[copied])
-        copied, pictures = copied[is_link], pictures[is_link]
+    if samples.is_frame[copied].any():
+        is_link = _links_videos(given[copied], pictures, is_still=~samples.is_frame[copied])
+        copied = copied[is_link]
+        pictures = pictures[is_link]
     if given is samples.images and not len(copied):
         return given
     _, image_of = np.unique(samples.images, return_inverse=True)

@@ -136,7 +136,8 @@ class Stream(Generic[Sample]):
         Earlier images keep their sides when more are appended to the split, and with a share also when `concat` adds a
         stream. Any other change of the data, such as a new build with more images, moves a few.
         Images with the same bytes stay together. So do the tiles of an image, and Roboflow's augmented copies of it,
-        which count as one.
+        which count as one. So do the frames of a video, unless `group` is a field or a function. Videos of one name in
+        two datasets count as two, unless they share frames or `group` is "video".
 
         After a `map`, both streams have its transforms, and the choice is the same as before it.
 
@@ -244,7 +245,8 @@ class Stream(Generic[Sample]):
                 every image gets one, they may be for another task.
             classes: The name of each label, if these differ from the stream's. Where some images keep their targets,
                 the list must begin with the stream's classes.
-            first_label: The objects' label for the first class: 1 for torchvision's detectors, and by default 0.
+            first_label: The objects' label for the first class: 1 for torchvision's detectors, and by default 0. It is
+                needed if no label is 0 and the predictions seem to count from 1.
 
         Example:
             ```python
@@ -289,10 +291,11 @@ class Stream(Generic[Sample]):
             overlap: The share of a tile that its neighbour covers, from 0 to below 1, as for `prepare_sahi_split`.
             min_area_ratio: An object stays in a tile that holds this share of its box's area, and some of its mask. A
                 warning counts the objects that stay in no tile.
-            keep_empty: The chance that a tile without objects stays. Their boxes decide, and not their masks. Below 1,
-                all boxes are read now, and semantic masks without instances are decoded now. A tile of such a mask is
-                empty if it has only ignored pixels and background. The background is class 0, if that has no name or
-                one such as "background", "void" or "other".
+            keep_empty: The chance that a tile without objects stays. Their boxes decide, and not their masks, so a tile
+                may stay that has a part of a box and no object. `filter(lambda info: len(info["boxes"]))` drops those.
+                Below 1, all boxes are read now, and semantic masks without instances are decoded now. A tile of such a
+                mask is empty if it has only ignored pixels and background. The background is class 0, if that has no
+                name or one such as "background", "void" or "other".
             include_whole: Add each image that has several tiles as one more sample.
             pad: Pad an image that is smaller than a tile to the tile's size, on the right and at the bottom.
             seed: Chooses the empty tiles that stay, and the moves of `jitter`.

@@ -186,3 +186,85 @@ def test_a_clip_is_drawn_as_a_strip_with_a_colour_for_each_track(frames, folder,
         CliRunner().invoke(app, ["show", str(folder), "--count", "3", "--out", str(tmp_path / "a.png")]).exit_code == 0
     )
     assert PIL.Image.open(tmp_path / "a.png").width > 800
+
+
+def stored_videos(folder, videos, shade, split="train", numbers=range(3), key="{video}/{number}"):
+    """Append frames with one track. No two have the same pixels, and the first band is `shade`."""
+    items = []
+    for video in videos:
+        for number in numbers:
+            pixels = np.full((6, 9, 3), (shade, ord(video), number), np.uint8)
+            extras = {"track_id": np.array([0]), "video": video, "frame": number}
+            target = BoxTarget([[1, 2, 5, 4]], [0], (6, 9), extras=extras)
+            items.append(ImageWithBoxes(pixels, target, key=key.format(video=video, number=number)))
+    options = {"split": split, "mode": "append", "classes": ["owl"], "num_workers": 0, "progress": False}
+    return hfvision.stream(hfvision.write(items, folder, **options), split)
+
+
+def shades_and_videos(frames):
+    return {(frame.image[0, 0, 0].item(), frame.extras["video"]) for frame in frames}
+
+
+JOINS = [hfvision.concat, lambda streams: hfvision.concat(streams).select(range(sum(map(len, streams))))]
+
+
+@pytest.mark.parametrize("join", [*JOINS, hfvision.mix])
+@pytest.mark.parametrize("numbers", [range(3), range(3, 6)])
+def test_a_clip_takes_no_frames_of_a_namesake(tmp_path, join, numbers):
+    first = stored_videos(tmp_path / "x", "a", 10)
+    second = stored_videos(tmp_path / "y", "a", 20, numbers=numbers)
+    clips = join([first, second]).clips(2, stride=1)
+    assert sorted(clip.image[:, 0, 0, 0].tolist() for clip in clips) == [[10, 10], [10, 10], [20, 20], [20, 20]]
+
+
+@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize(("name", "key"), [("a", "{video}/{number}"), ("b", "a/{number}"), ("a", "other {number}")])
+def test_hold_out_parts_videos_of_two_datasets_that_share_a_name_or_keys(tmp_path, join, name, key):
+    both = join([stored_videos(tmp_path / "x", "a", 10), stored_videos(tmp_path / "y", name, 20, key=key)])
+    assert sorted(sorted(shades_and_videos(part)) for part in both.hold_out(0.5)) == [[(10, "a")], [(20, name)]]
+
+
+@pytest.mark.parametrize("other", ["split", "copy", "by name"])
+def test_hold_out_keeps_namesakes_together_that_are_one_video(tmp_path, other):
+    first = stored_videos(tmp_path / "x", "abcde", 10)
+    if other == "split":
+        second = stored_videos(tmp_path / "x", "abcde", 10, "validation", range(3, 5))
+    else:
+        second = stored_videos(tmp_path / "y", "edcba", 10 if other == "copy" else 20)
+    for seed in range(5):
+        parts = hfvision.concat(first, second).hold_out(0.4, seed=seed, group="video" if other == "by name" else None)
+        rest, held = ({frame.extras["video"] for frame in part} for part in parts)
+        assert sorted([*rest, *held]) == list("abcde")
+
+
+def test_a_namesake_that_is_appended_moves_no_video(tmp_path):
+    first = stored_videos(tmp_path / "x", "ab", 10)
+    second = stored_videos(tmp_path / "y", "cdefg", 20)
+    longer = stored_videos(tmp_path / "x", "cdef", 10)
+    for seed in range(5):
+        before, after = (hfvision.concat(one, second).hold_out(0.4, seed=seed) for one in (first, longer))
+        assert all(shades_and_videos(old) <= shades_and_videos(new) for old, new in zip(before, after, strict=True))
+
+
+def test_hold_out_by_content_keeps_a_video_on_one_side(frames):
+    for seed in range(3):
+        rest, held = ({item.extras["video"] for item in p} for p in frames.hold_out(0.3, seed=seed, group="content"))
+        assert sorted([*rest, *held]) == list(LENGTHS)
+
+
+@pytest.mark.parametrize("group", [None, "content"])
+def test_hold_out_keeps_videos_whole_that_are_appended_to_stills(tmp_path, group):
+    target = BoxTarget([[1, 2, 5, 4]], [0], (6, 9), extras={"track_id": np.array([-1])})
+    stills = [ImageWithBoxes(np.full((6, 9, 3), n, np.uint8), target, key=f"still{n}") for n in range(12)]
+    hfvision.write(stills, tmp_path / "x", classes=["owl"], num_workers=0, progress=False)
+    parts = stored_videos(tmp_path / "x", "abcd", 10, numbers=range(6)).hold_out(0.5, group=group)
+    rest, held = ({item.extras.get("video") for item in part} for part in parts)
+    assert rest & held == {None}
+
+
+@pytest.mark.parametrize("step", [T.Mosaic(40), T.MixUp()])
+def test_mixed_images_of_two_datasets_have_no_track_twice(tmp_path, step):
+    both = hfvision.concat(stored_videos(tmp_path / "x", "a", 10), stored_videos(tmp_path / "y", "b", 20))
+    found = [item.target.extras["track_id"].tolist() for item in both.map(step)]
+    assert max(map(len, found)) > 1
+    assert all(len(set(ids)) == len(ids) for ids in found)

@@ -335,21 +335,16 @@ def is_remote(stage: Stage) -> bool:
     return any(source.is_remote for source in sources(stage))
 
 
-def _source_block(stage: Stage, block: int) -> tuple[Source, int]:
+def source_block(stage: Stage, block: int) -> tuple[Source, int]:
+    """Return the source that a block is read from, and the number of its block there."""
     while not isinstance(stage, Source):
         stage, block = stage.locate_block(block)
     return stage, block
 
 
 def remote_shard(stage: Stage, block: int) -> RemoteShard | None:
-    source, block = _source_block(stage, block)
+    source, block = source_block(stage, block)
     return source.remote_shard(block)
-
-
-def write_number(stage: Stage, block: int) -> int:
-    """Tell which write added a block to its split: 0 for the first, 1 for the first append, and so on."""
-    source, block = _source_block(stage, block)
-    return bisect_right(source.appends, block)
 
 
 def is_one_image(first: tuple[Stage, int], second: tuple[Stage, int]) -> bool:

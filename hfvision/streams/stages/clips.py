@@ -14,7 +14,16 @@ from hfvision.errors import DataError, warn
 from hfvision.shards.schema import CONTENT
 from hfvision.streams.pixel_cache import EvictingCache
 from hfvision.streams.shared_rasters import is_worth_sharing, with_shared_rasters
-from hfvision.streams.stages.base import Columns, Pinned, Stage, Traits, columns_from_items, inherit_traits
+from hfvision.streams.stages.base import (
+    Columns,
+    Pinned,
+    Stage,
+    Traits,
+    columns_from_items,
+    inherit_traits,
+    source_block,
+    sources,
+)
 from hfvision.transforms.base import Context
 from hfvision.utils import key_of
 
@@ -119,21 +128,37 @@ def _sorted_frames(stage: Stage) -> tuple[np.ndarray, np.ndarray, list[tuple[int
 
     A run ends with its video, or before a gap that is larger than the smallest in that video.
     """
-    blocks = [stage.columns(block, ["video", "frame"]) for block in np.flatnonzero(stage.block_sizes).tolist()]
+    blocks = np.flatnonzero(stage.block_sizes).tolist()
     if not blocks:
         return np.zeros(0, np.int64), np.zeros(0, np.int64), []
-    if any(len(block) < 2 or block["video"].null_count or block["frame"].null_count for block in blocks):
+    tables = [stage.columns(block, ["video", "frame"]) for block in blocks]
+    if any(len(table) < 2 or table["video"].null_count or table["frame"].null_count for table in tables):
         raise ValueError("clips needs frames with the extras `video` and `frame`, as the formats of video give them.")
-    names = pa.concat_arrays([block["video"].cast(pa.string()) for block in blocks]).dictionary_encode()
-    videos = names.indices.to_numpy()
-    numbers = np.concatenate([block["frame"].cast(pa.int64()).to_numpy() for block in blocks])
+    names = pa.concat_arrays([table["video"].cast(pa.string()) for table in tables]).dictionary_encode()
+    numbers = np.concatenate([table["frame"].cast(pa.int64()).to_numpy() for table in tables])
+    # Videos of one name in two sources are two videos.
+    source_numbers = _source_numbers(stage, blocks).repeat(stage.block_sizes[blocks])
+    videos = source_numbers * len(names.dictionary) + names.indices.to_numpy()
     order = np.lexsort((numbers, videos))
-    videos, numbers = videos[order], numbers[order]
-    is_within, gaps = np.diff(videos) == 0, np.diff(numbers)
-    for repeated in np.flatnonzero(is_within & (gaps == 0)).tolist():
-        name = names.dictionary[videos.item(repeated)].as_py()
-        raise DataError(f"The video {name!r} has frame {numbers[repeated]} twice. Give each video a name of its own.")
-    steps = np.full(len(names.dictionary), np.iinfo(np.int64).max)
+    videos = videos[order]
+    numbers = numbers[order]
+    is_within = np.diff(videos) == 0
+    gaps = np.diff(numbers)
+    if len(repeated := np.flatnonzero(is_within & (gaps == 0))):
+        name = names[order.item(repeated[0])].as_py()
+        frame = numbers[repeated[0]]
+        raise DataError(f"The video {name!r} has frame {frame} twice. Give each video a name of its own.")
+    steps = np.full(videos.max() + 1, np.iinfo(np.int64).max)
     np.minimum.at(steps, videos[1:][is_within], gaps[is_within])
     edges = [0, *(np.flatnonzero(~is_within | (gaps != steps[videos[1:]])) + 1).tolist(), len(order)]
     return order, numbers, list(pairwise(edges))
+
+
+def _source_numbers(stage: Stage, blocks: list[int]) -> np.ndarray:
+    """Number the source of each block. Sources with the same rows get one number."""
+    leaves = sources(stage)
+    if len(leaves) == 1:
+        return np.zeros(len(blocks), np.int64)
+    identities = [leaf.identity for leaf in leaves]
+    numbers = dict(zip(leaves, map(identities.index, identities), strict=True))
+    return np.array([numbers[source_block(stage, block)[0]] for block in blocks])

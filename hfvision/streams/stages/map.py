@@ -189,6 +189,11 @@ class Rows(Source):
     def label(self) -> str:
         return self.split or "rows"
 
+    @property
+    def origins(self) -> set[object]:
+        """What the splits of one dataset have in common."""
+        return getattr(self.source, "origins", set())
+
     def item(self, position: int, cycle: int, context: Context) -> Any:
         if context._wants_draft and (row := self.stored_row(position, context._decode_cache)):
             kind = BoxDraft if row.columns.objects else LabelDraft
