@@ -1,12 +1,13 @@
 """Gives some images of a stream other targets, after checking that those fit."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from hfvision import ops
 from hfvision.data import rotated_boxes
 from hfvision.data.item import Item, Label
 from hfvision.data.metainfo import Metainfo, with_classes
@@ -22,7 +23,7 @@ from hfvision.targets.class_maps import fit_metainfo, with_more_ids
 from hfvision.targets.registry import geometric_kind, sample_kind, task_kind, with_target
 from hfvision.tiling.merge import as_objects, check_objects
 from hfvision.transforms.history import shrink_warp, source_size
-from hfvision.utils import to_numpy
+from hfvision.utils import is_tensor, to_numpy
 from hfvision.window import Size
 
 FIRST_LABEL = "first_label"  # an extra of predictions whose labels do not count from 0
@@ -31,6 +32,11 @@ _NO_CHANCE = 1e-6
 # The entries of a dict that are no further fields of its objects.
 _PARTS = ("boxes", "labels", "scores", "area", "iscrowd", "masks", "keypoints", "visibility", "semantic")
 _OF_THE_IMAGE = ("image_id", "size", "orig_size")
+_PREDICTIONS_COMPARED = 20  # of an image, with its stored objects
+_MATCHING_IOU = 0.5
+
+_Place = tuple[Stage, int]
+"""A stage, and the position of an image in it."""
 
 
 def retarget_stage(
@@ -38,7 +44,7 @@ def retarget_stage(
 ) -> tuple[Stage, Metainfo]:
     if not isinstance(targets, Mapping) or not task_kind(metainfo).gives_items:
         raise TypeError("with_targets takes a dict from the keys of a stream's images to their new targets.")
-    places: dict[str, tuple[Stage, int]] = {}
+    places: dict[str, _Place] = {}
     changed: dict[Stage, set[int]] = {}
     others: list[Item[Any]] = []
 
@@ -61,14 +67,12 @@ def retarget_stage(
     push_down(stage, find)
     if unknown := [key for key in targets if key not in places]:
         raise ValueError(f"{len(unknown)} key(s) name no image of the stream, such as {unknown[0]!r}. Take them out.")
-    if first_label is None and classes is None:
-        _refuse_labels_from_one(targets)
     named = _with_names(metainfo, classes, keeps_targets=bool(others))
     checked = {}
     first = None
     unsized = []
     for key, (indexed, position) in places.items():
-        item = _with_given_target(indexed.raw_item(position, 0), targets[key], named, first_label or 0)
+        item = _with_given_target(indexed.raw_item(position, 0), targets[key], named, first_label)
         if (source := source_size(item)) and _lacks_size(targets[key]):
             unsized.append((item.target, source))
         checked[key] = item.target
@@ -76,12 +80,22 @@ def retarget_stage(
         _check_alike(item, others[0] if others else first, is_kept=bool(others))
     _check_source_pixels(unsized)
     _check_not_shares(checked)
+    names_background = named.classes != metainfo.classes and "background" in "".join(named.classes[:1]).lower()
+    if (
+        first_label is None
+        and not names_background
+        and _seem_to_count_from_one(targets, checked, named.classes, places)
+    ):
+        raise ValueError(
+            "No label is 0, and these objects seem to be from a detector of torchvision, which counts classes from 1. "
+            "A stream counts them from 0. Give first_label=1, or first_label=0 if the labels are right as they are."
+        )
     result = fit_metainfo(first, named) if first and not others else named
     new = push_down(stage, lambda part: Retargeted(part.stage, checked, result, frozenset(changed[part.stage])))
     return new, result
 
 
-def _check_one_image(key: str, first: tuple[Stage, int], second: tuple[Stage, int]) -> None:
+def _check_one_image(key: str, first: _Place, second: _Place) -> None:
     """Refuse a key that two positions have, unless they repeat one image."""
     if not is_one_image(first, second):
         raise ValueError(
@@ -90,18 +104,37 @@ def _check_one_image(key: str, first: tuple[Stage, int], second: tuple[Stage, in
         )
 
 
-def _refuse_labels_from_one(targets: Mapping[str, Any]) -> None:
-    """Refuse what `predict_tiled` found with a detector of torchvision, unless a 0 shows that it was renumbered."""
-    found = [
-        target
-        for target in targets.values()
-        if isinstance(target, Objects) and FIRST_LABEL in target.extras and len(target)
-    ]
-    if found and all(target.labels.min() > 0 for target in found):
-        raise ValueError(
-            "These objects are from a detector of torchvision, which counts classes from 1, and a stream counts them "
-            "from 0. Give first_label=1, or first_label=0 if you have renumbered them."
-        )
+def _seem_to_count_from_one(
+    given: Mapping[str, Any], checked: Mapping[str, Any], classes: Sequence[str], places: Mapping[str, _Place]
+) -> bool:
+    """Tell whether predictions have no label 0, and show by the stored objects or by their form that 1 is the first."""
+    predicted = {
+        key: found for key, found in checked.items() if isinstance(found, Objects) and found.scores is not None
+    }
+    labels = [found.labels for found in predicted.values() if len(found)]
+    if not labels or min(map(np.min, labels)) == 0:
+        return False
+    if any(FIRST_LABEL in getattr(given[key], "extras", ()) for key in predicted):
+        return True
+    votes = 0
+    for key, objects in predicted.items():
+        stage, position = places[key]
+        for label, stored_class in _matched_classes(objects, stage.raw_item(position, 0)):
+            votes += (classes[label - 1] == stored_class) - (classes[label] == stored_class)
+    if votes:
+        return votes > 0
+    return any(isinstance(given[key], Mapping) and is_tensor(given[key].get("labels")) for key in predicted)
+
+
+def _matched_classes(predicted: Objects, item: Item[Any]) -> Iterator[tuple[int, str]]:
+    """Yield the label of each of the best predictions that lies on an object of the item, with that object's class."""
+    if not (stored := objects_of(item.target)) or not item.metainfo or not item.metainfo.classes:
+        return
+    best = predicted[predicted.extras["scores"].argsort()[-_PREDICTIONS_COMPARED:]]
+    ious = to_numpy(ops.box_iou(best.boxes, stored.boxes))
+    for label, row in zip(best.labels.tolist(), ious, strict=True):
+        if row.max() >= _MATCHING_IOU:
+            yield label, item.metainfo.classes[stored.labels[row.argmax()]]
 
 
 def _with_names(metainfo: Metainfo, classes: Sequence[str] | None, keeps_targets: bool) -> Metainfo:
@@ -120,7 +153,7 @@ def _with_names(metainfo: Metainfo, classes: Sequence[str] | None, keeps_targets
     return msgspec.structs.replace(metainfo, **facts)
 
 
-def _with_given_target(item: Item[Any], given: Any, metainfo: Metainfo, first_label: int) -> Item[Any]:
+def _with_given_target(item: Item[Any], given: Any, metainfo: Metainfo, first_label: int | None) -> Item[Any]:
     """Give the item a target, which may also be the name of a class, a mask as an array, or a dict of predictions."""
     try:
         if isinstance(given, str) and item.target_type is Label:
@@ -132,18 +165,30 @@ def _with_given_target(item: Item[Any], given: Any, metainfo: Metainfo, first_la
         if (objects := objects_of(given)) is not None:
             if first_label or FIRST_LABEL in objects.extras:
                 extras = {name: value for name, value in objects.extras.stored.items() if name != FIRST_LABEL}
-                objects = objects.replace(labels=objects.labels - first_label, extras=extras)
+                objects = objects.replace(labels=objects.labels - (first_label or 0), extras=extras)
             given = with_objects(given, _checked_objects(objects, metainfo))
         if geometric_kind(given):
             given = _on_stored_canvas(given, item)
         item = with_target(item, given)
-        if (kind := sample_kind(item)).classifies and (metainfo.classes or kind.classifies != "pixels"):
-            labels = kind.labels(item.target)
-            if len(stray := labels[(labels < 0) | (labels >= len(metainfo.classes))]):
-                raise ValueError(f"The label {stray[0]} is none of the {len(metainfo.classes)} classes. Give classes=.")
+        _check_labels(item, metainfo, may_count_from_one=objects is not None and not first_label)
     except (TypeError, ValueError) as error:
         raise type(error)(f"The target for {item.key!r}: {error}") from None
     return item
+
+
+def _check_labels(item: Item[Any], metainfo: Metainfo, may_count_from_one: bool) -> None:
+    kind = sample_kind(item)
+    count = len(metainfo.classes)
+    if not kind.classifies or (kind.classifies == "pixels" and not count):
+        return
+    labels = kind.labels(item.target)
+    if len(stray := labels[(labels < 0) | (labels >= count)]):
+        remedy = "Give classes=."
+        if may_count_from_one and stray[0] == count > 0:
+            remedy = (
+                "Give classes=, or first_label=1 if the labels count from 1, as those of torchvision's detectors do."
+            )
+        raise ValueError(f"The label {stray[0]} is none of the {count} classes. {remedy}")
 
 
 def _canvases(item: Item[Any]) -> list[Size]:
@@ -231,7 +276,7 @@ def _checked_objects(objects: Objects, metainfo: Metainfo) -> Objects:
     if objects.keypoints is not None and not objects.flip_pairs:
         objects = objects.replace(flip_pairs=metainfo.flip_pairs)
     canvas = objects.canvas_size
-    boxes = _upright_boxes(objects)
+    boxes = rotated_boxes.upright_bounds(objects.boxes)
     inside = clip_boxes(boxes, canvas)
     is_far = (np.abs(boxes - inside) > _OVERHANG * np.tile(canvas[::-1], 2)).any(axis=1)
     is_beside = (boxes[:, :2] > canvas[::-1]).any(axis=1) | (boxes[:, 2:] < 0).any(axis=1)
@@ -244,10 +289,6 @@ def _checked_objects(objects: Objects, metainfo: Metainfo) -> Objects:
         return objects
     clipped = warp_objects(objects, Chain(canvas, (Warp(IDENTITY, canvas),)))
     return clipped._fitted(_shown=1.0)
-
-
-def _upright_boxes(objects: Objects) -> np.ndarray:
-    return rotated_boxes.upright_bounds(objects.boxes)
 
 
 def _on_stored_canvas(target: Any, item: Item[Any]) -> Any:
@@ -279,7 +320,7 @@ def _check_source_pixels(shrunk: Sequence[tuple[Any, Size]]) -> None:
         if not isinstance(target, Objects) or not len(target):
             continue
         scale = np.divide(target.canvas_size, source)[::-1]
-        ends = _upright_boxes(target)[:, 2:] / scale / target.canvas_size[::-1]
+        ends = rotated_boxes.upright_bounds(target.boxes)[:, 2:] / scale / target.canvas_size[::-1]
         reach = np.maximum(reach, ends.max(axis=0))
         chances |= dict.fromkeys(map(tuple, ends.tolist()), math.log(scale.prod()))
     if reach.min() > 0.75 and reach.max() < 1.02 and sum(chances.values()) < math.log(_NO_CHANCE):

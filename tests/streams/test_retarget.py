@@ -171,3 +171,38 @@ def test_further_fields_of_a_dict_follow_its_objects(shrunk):
 def test_boxes_from_0_to_1_are_refused(shrunk):
     with pytest.raises(ValueError, match="from 0 to 1"):
         shrunk.with_targets({"a": {"boxes": [[0.1, 0.2, 0.5, 0.6]], "labels": [1]}})
+
+
+def predicted(box, label, form=np.array):
+    return {"a": {"boxes": form([box]), "labels": form([label]), "scores": form([0.9])}}
+
+
+@pytest.fixture(scope="module")
+def cat(tmp_path_factory):
+    item = boxed()
+    return streamed(tmp_path_factory.mktemp("cat"), item.replace(target=item.target.replace(labels=[0])), max_size=80)
+
+
+@pytest.mark.parametrize("classes", [None, ["cat", "owl"]])
+@pytest.mark.parametrize(
+    "given",
+    [
+        predicted([120, 60, 170, 100], 2, list),  # beyond the classes
+        predicted([21, 9, 68, 41], 1),  # on the stored cat
+        predicted([120, 60, 170, 100], 1, torch.tensor),  # as the detector gives it
+    ],
+)
+def test_labels_that_seem_to_count_from_one_are_refused(cat, given, classes):
+    with pytest.raises(ValueError, match="first_label=1"):
+        cat.with_targets(given, classes=classes)
+    labels = cat.with_targets(given, classes=classes, first_label=1)[0].target.labels
+    assert labels.tolist() == [int(given["a"]["labels"][0]) - 1]
+
+
+def test_labels_that_count_from_zero_are_taken(cat, shrunk):
+    owl = predicted([21, 9, 68, 41], 1, torch.tensor)
+    assert shrunk.with_targets(owl).info(0)["classes"] == ["owl"]  # as the stored one is
+    assert cat.with_targets(owl, first_label=0).info(0)["classes"] == ["owl"]
+    assert cat.with_targets(owl, classes=["__background__", "cat", "owl"]).info(0)["classes"] == ["cat"]
+    assert cat.with_targets(predicted([120, 60, 170, 100], 0, torch.tensor)).info(0)["classes"] == ["cat"]
+    assert cat.with_targets({"a": {"boxes": [[20, 10, 70, 40]], "labels": [1]}}).info(0)["classes"] == ["owl"]
