@@ -17,7 +17,7 @@ from hfvision.data.extras import Extras
 from hfvision.data.item import Deferred, Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import LARGE_PIXELS, read_once
-from hfvision.data.targets import MaskTarget, box_areas, objects_of, with_objects
+from hfvision.data.targets import MaskTarget, Objects, box_areas, objects_of, with_objects
 from hfvision.errors import DataError, share, warn
 from hfvision.render import warps
 from hfvision.render.chain import Chain
@@ -381,7 +381,8 @@ class TileRules:
         labelled, empty = np.flatnonzero(contents == LABELLED), np.flatnonzero(contents == EMPTY)
         drawn = empty[key_of(key, empty.astype(np.uint64)).argsort()[: count - len(labelled)]]
         numbers = np.sort(np.concatenate((labelled, drawn)))
-        is_labelled = self._content_test(item, size) if self.keep_empty < 1 else None
+        # For scaled tiles, a mask would have to be drawn at the size of level 0.
+        is_labelled = self._content_test(item, size, by_masks=not self.is_scaled) if self.keep_empty < 1 else None
 
         def window(position: int) -> Window:
             number = numbers.item(position)
@@ -391,18 +392,20 @@ class TileRules:
 
         return _Windows(count, window)
 
-    def _content_test(self, item: Item[Any], size: Size) -> Callable[[Window], bool]:
-        """Return a test of whether a window, on the image at that `size`, shows an object or a class of its mask."""
-        test = self._unscaled_content_test(item)
-        return lambda window: test(_scale_window(window, size, item.size))
+    def _content_test(self, item: Item[Any], size: Size, by_masks: bool = False) -> Callable[[Window], bool]:
+        """Return a test of whether a window, on the image at that `size`, shows an object or a class of its mask.
 
-    def _unscaled_content_test(self, item: Item[Any]) -> Callable[[Window], bool]:
-        if isinstance(clips := sample_kind(item), Clips):
-            tests = list(map(self._unscaled_content_test, clips.frame_items(item)))
-            return lambda window: any(test(window) for test in tests)
+        An object's box decides alone, unless `by_masks`. The number of tiles, on which saved states rely, goes by that.
+        """
+        kind = sample_kind(item)
+        frames = kind.frame_items(item) if isinstance(kind, Clips) else [item]
+        tests = [self._frame_test(frame, by_masks) for frame in frames]
+        return lambda window: any(test(_scale_window(window, size, item.size)) for test in tests)
+
+    def _frame_test(self, item: Item[Any], by_masks: bool) -> Callable[[Window], bool]:
         if (objects := objects_of(item.target)) is not None:
-            bare = objects._fitted(shapes=None, extras=Extras())
-            return lambda window: bool(len(boxes_inside(bare._near(window).boxes, window, self.min_area_ratio)[0]))
+            bare = objects._fitted(shapes=objects.shapes if by_masks else None, extras=Extras())
+            return partial(_shows_object, bare, self.min_area_ratio)
         if not isinstance(target := item.target, MaskTarget):
             raise ValueError(
                 f"keep_empty chooses among tiles without objects, but this {type(item).__name__} has no objects at "
@@ -418,6 +421,16 @@ class TileRules:
             return lambda window: bool(shown(semantic.read(window)).any())
         is_shown = shown(semantic.read_uncached())
         return lambda window: bool(is_shown[window.slices].any())
+
+
+def _shows_object(objects: Objects, min_area_ratio: float, window: Window) -> bool:
+    """Tell whether the tile at a window would keep any object."""
+    near = objects._near(window)
+    inside, _, shares = boxes_inside(near.boxes, window, min_area_ratio)
+    if near.shapes is None or (shares >= 1).any():
+        return bool(len(inside))
+    masks = (near.shapes[number] for number in inside.tolist())
+    return any(not mask.cut(near.canvas_size, window).is_blank or mask.is_blank for mask in masks)
 
 
 def check_tileable(metainfo: Metainfo, result: str = "tiles") -> None:

@@ -100,3 +100,26 @@ def test_a_grid_finds_every_box_that_touches():
         touching = np.flatnonzero((boxes[:, :2] <= box[2:]).all(axis=1) & (boxes[:, 2:] >= box[:2]).all(axis=1))
         assert np.isin(touching, grid.near(box.tolist())).all()
     assert len(grid.near((500, 700, 540, 730))) < 100
+
+
+@pytest.fixture(scope="module")
+def diagonal(tmp_path_factory):
+    """A thin object whose box covers much that its mask does not."""
+    rows, columns = np.indices((90, 150))
+    mask = abs(rows - 0.6 * columns) < 2
+    item = ImageWithBoxes(texture(90, 150), BoxTarget([[0, 0, 150, 90]], [0], (90, 150), masks=[mask]), key="a")
+    return hfvision.stream(hfvision.write([item], tmp_path_factory.mktemp("diagonal"), classes=["road"]))
+
+
+def test_jitter_moves_no_window_off_the_mask(diagonal):
+    shows_mask = [len(tile.target) > 0 for tile in diagonal.tile(30, 0, 0, keep_empty=0)]
+    assert 0 < sum(shows_mask) < len(shows_mask)
+    tiles = diagonal.tile(30, 0, 0, keep_empty=0, jitter=True)
+    for epoch in range(12):
+        assert all(len(tile.target) for tile, shown in zip(tiles.at_epoch(epoch), shows_mask, strict=True) if shown)
+
+
+def test_a_filter_drops_the_tiles_that_have_only_a_box(diagonal):
+    tiles = diagonal.tile(30, 0, 0, keep_empty=0)
+    filtered = tiles.filter(lambda info: len(info["boxes"]))
+    assert [tile.key for tile in filtered] == [tile.key for tile in tiles if len(tile.target)]
