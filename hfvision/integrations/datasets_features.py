@@ -1,5 +1,6 @@
 """The features of mapped rows: how they are declared, stored in Arrow, made into tensors and matched by class name."""
 
+import copy
 import functools
 import io
 import re
@@ -20,6 +21,7 @@ from datasets.formatting.torch_formatter import TorchFormatter
 
 from hfvision.data.metainfo import Metainfo, with_classes
 from hfvision.shards.schema import Row, describe, described_metainfo, mask_fields, object_features
+from hfvision.streams.sources.dataset_rows import KNOWN_CLASSES, feature_classes
 from hfvision.targets.base import role_of_column
 from hfvision.targets.registry import is_picture, marked_metainfo, marked_pixels
 
@@ -34,10 +36,18 @@ _OBJECT_FIELDS = object_features(
 class Pixels(datasets.Image):
     """An image column whose values are arrays. It is stored as a plain `Image`, so any reader opens it."""
 
-    def __init__(self, *args: Any, metainfo: Metainfo | None = None, has_channels: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        metainfo: Metainfo | None = None,
+        has_channels: bool = True,
+        has_labels: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.metainfo = metainfo
         self.has_channels = has_channels
+        self.has_labels = has_labels
 
     def encode_example(self, value: Any) -> Any:
         is_array = isinstance(value, np.ndarray) or hasattr(value, "numpy")
@@ -79,11 +89,26 @@ def columns_of(rows: Sequence[Row], names: Any = None) -> dict[str, list[Any]]:
 
 
 def to_arrow(rows: Sequence[Row], features: Features) -> pa.Table:
-    arrays = [
-        pa.array(TypedSequence(features.encode_column(values, name), type=features[name]))
-        for name, values in columns_of(rows, features).items()
-    ]
+    arrays = []
+    for name, values in columns_of(rows, features).items():
+        if _loses_fractions(values, features[name]):
+            raise ValueError(
+                f"The column {name!r} was found to hold whole numbers, from its first rows, and a later one has a "
+                "fraction. Have the function give floats in every row, or give map its features=."
+            )
+        arrays.append(pa.array(TypedSequence(features.encode_column(values, name), type=features[name])))
     return pa.Table.from_arrays(arrays, schema=features.arrow_schema)
+
+
+def _loses_fractions(values: Any, feature: Any) -> bool:
+    """Tell whether `datasets` would cut some of the values off, as it does without a word."""
+    values = [value for value in values if value is not None]
+    if isinstance(feature, dict):
+        return any(_loses_fractions((row.get(name) for row in values), inner) for name, inner in feature.items())
+    if isinstance(feature, List):
+        return any(_loses_fractions(elements, feature.feature) for elements in values)
+    is_whole = isinstance(feature, Value) and pa.types.is_integer(feature.pa_type)
+    return is_whole and any(not isinstance(value, int | str) and value % 1 for value in values)
 
 
 def from_arrow(table: pa.Table, features: Features) -> list[Row]:
@@ -113,9 +138,9 @@ def declare(rows: Sequence[Row], metainfo: Metainfo, source: Mapping[str, Any]) 
         if name == "frames":
             features[name] = List(Pixels(metainfo=metainfo))
         elif first is not None and (role_of_column(name, metainfo) or is_picture(first)):
-            features[name] = Pixels(metainfo=metainfo, has_channels=first.ndim == 3)
+            features[name] = Pixels(metainfo=metainfo, has_channels=first.ndim == 3, has_labels=name == "semantic")
         elif name == "objects":
-            given = source[name] if isinstance(source.get(name), dict) else {}
+            given = _object_fields(source.get(name))
             fields = _OBJECT_FIELDS | {"category": List(label)}
             features[name] = {
                 field: feature_of(lists, fields.get(field), given.get(field))
@@ -126,9 +151,53 @@ def declare(rows: Sequence[Row], metainfo: Metainfo, source: Mapping[str, Any]) 
     return datasets.DatasetInfo(description=describe(metainfo), features=Features(features))
 
 
+def _object_fields(feature: Any) -> dict[str, Any]:
+    """Return the feature of each field's list, for objects that are a dict of lists or a list of dicts."""
+    if isinstance(feature, List) and isinstance(feature.feature, dict):
+        return {name: List(inner) for name, inner in feature.feature.items()}
+    return feature if isinstance(feature, dict) else {}
+
+
+def current_metainfo(info: datasets.DatasetInfo) -> Metainfo | None:
+    """Return a mapped dataset's metainfo, with the class names that its features have now."""
+    metainfo = described_metainfo(info.description or "")
+    if metainfo is None or (names := feature_classes(info.features or {}, metainfo)) in (None, metainfo.classes):
+        return metainfo
+    things = tuple(name for name in metainfo.things if name in names)
+    return _renumbered(metainfo, names, things)
+
+
+def with_metainfo(features: Features, metainfo: Metainfo) -> Features:
+    """Return the features with this metainfo in those of pixels."""
+    return Features(_with_classes(features, metainfo, metainfo))
+
+
+def with_marked_pixels(features: Features, row: Row) -> Row:
+    """Mark a row's arrays of pixels with the metainfo of their features."""
+    names = (name for name, feature in features.items() if isinstance(feature, Pixels))
+    return row | {
+        name: marked_pixels(row[name], features[name].metainfo) for name in names if is_picture(row.get(name))
+    }
+
+
+def _renumbered(metainfo: Metainfo, classes: Any, things: tuple[str, ...]) -> Metainfo:
+    """Return the metainfo with other classes, and without the colours and ids of the old ones."""
+    return msgspec.structs.replace(
+        metainfo,
+        classes=classes,
+        palette=with_classes(metainfo.task, classes).palette,
+        category_ids=(),
+        unknown=tuple(sorted({*metainfo.unknown, "category_ids"})),
+        things=things,
+    )
+
+
 @dataclass(frozen=True)
 class Relabel:
-    """Gives a row the labels of a joined dataset. `labels` has the new label for each old one."""
+    """Gives a row the labels of a joined dataset. `labels` has the new label for each old one.
+
+    Where the row's dataset lacks some of the classes, the column `known_classes` names those that it has.
+    """
 
     features: Features
     labels: tuple[int, ...]
@@ -136,37 +205,39 @@ class Relabel:
     ignored: int
 
     def __call__(self, row: Row) -> Row:
-        return row | {name: self._value(name, row.get(name), feature) for name, feature in self.features.items()}
+        row = row | {name: self._value(row.get(name), feature) for name, feature in self.features.items()}
+        if KNOWN_CLASSES in self.features and row[KNOWN_CLASSES] is None:
+            row[KNOWN_CLASSES] = [self.metainfo.classes[label] for label in self.labels]
+        return row
 
-    def _value(self, name: str, value: Any, feature: Any) -> Any:
+    def _value(self, value: Any, feature: Any) -> Any:
         if value is None:
             return None
         if isinstance(feature, ClassLabel) and feature.names == list(self.metainfo.classes):
             return self.labels[value] if value >= 0 else value
         if isinstance(feature, Pixels):
-            if name == "semantic":
+            if feature.has_labels:
                 table = np.full(self.ignored + 1, self.ignored, value.dtype)
                 table[: len(self.labels)] = self.labels
                 value = table[value]
             return marked_pixels(value, self.metainfo)
         if isinstance(feature, dict):
-            return {field: self._value(field, value.get(field), inner) for field, inner in feature.items()}
+            return {field: self._value(value.get(field), inner) for field, inner in feature.items()}
         if isinstance(feature, List) and isinstance(feature.feature, ClassLabel | Pixels):
-            return [self._value(name, element, feature.feature) for element in value]
+            return [self._value(element, feature.feature) for element in value]
         return value
 
 
 def match_classes(infos: Sequence[datasets.DatasetInfo]) -> tuple[str, list[Relabel]] | None:
     """Match the classes of datasets by name. Return their joint description and a step for each, or None if alike."""
-    found = [described_metainfo(info.description or "") for info in infos]
-    known = [metainfo for metainfo in found if metainfo]
+    known = [metainfo for metainfo in map(current_metainfo, infos) if metainfo]
     if len({metainfo.classes for metainfo in known}) < 2:
         return None
     classes = tuple(dict.fromkeys(name for metainfo in known for name in metainfo.classes))
     first = known[0]
     if (
         len(known) < len(infos)
-        or not all(info.features for info in infos)
+        or not all(_has_labels(info.features, part) for info, part in zip(infos, known, strict=True))
         or any(not metainfo.classes or metainfo.task != first.task for metainfo in known)
         or first.task in ("soft_labels", "regression")
         or (first.task == "segmentation" and any(len(classes) > metainfo.ignore_index for metainfo in known))
@@ -175,18 +246,25 @@ def match_classes(infos: Sequence[datasets.DatasetInfo]) -> tuple[str, list[Rela
             "These datasets have different classes, which cannot be matched by name. Join them straight after "
             "map_dataset, with the same task and with classes= for each, or use hfvision.concat on their streams."
         )
-    palette, unknown = with_classes(first.task, classes).palette, (*set(first.unknown) | {"category_ids"},)
-    things = tuple(dict.fromkeys(name for metainfo in known for name in metainfo.things))
-    joint = msgspec.structs.replace(
-        first, classes=classes, palette=palette, category_ids=(), unknown=tuple(sorted(unknown)), things=things
-    )
+    joint = _renumbered(first, classes, tuple(dict.fromkeys(name for metainfo in known for name in metainfo.things)))
+    lacks_classes = any(len(part.classes) < len(classes) for part in known)
+    more = {KNOWN_CLASSES: List(Value("string"))} if lacks_classes else {}
     steps = []
-    for info, part_metainfo in zip(infos, known, strict=True):
-        features = Features(_with_classes(info.features, part_metainfo, joint))
-        steps.append(
-            Relabel(features, tuple(map(classes.index, part_metainfo.classes)), joint, part_metainfo.ignore_index)
-        )
+    for info, part in zip(infos, known, strict=True):
+        features = Features(_with_classes(info.features, part, joint) | more)
+        steps.append(Relabel(features, tuple(map(classes.index, part.classes)), joint, part.ignore_index))
     return describe(joint), steps
+
+
+def _has_labels(feature: Any, metainfo: Metainfo) -> bool:
+    """Tell whether a feature, or any part of it, is known to hold labels of these classes."""
+    if isinstance(feature, dict):
+        return any(_has_labels(inner, metainfo) for inner in feature.values())
+    if isinstance(feature, List):
+        return _has_labels(feature.feature, metainfo)
+    if isinstance(feature, Pixels):
+        return feature.has_labels
+    return isinstance(feature, ClassLabel) and feature.names == list(metainfo.classes)
 
 
 def _with_classes(feature: Any, old: Metainfo, new: Metainfo) -> Any:
@@ -195,9 +273,10 @@ def _with_classes(feature: Any, old: Metainfo, new: Metainfo) -> Any:
     if isinstance(feature, List):
         return List(_with_classes(feature.feature, old, new), feature.length)
     if isinstance(feature, Pixels):
-        return Pixels(metainfo=new, has_channels=feature.has_channels)
-    is_ours = isinstance(feature, ClassLabel) and feature.names == list(old.classes)
-    return ClassLabel(names=list(new.classes)) if is_ours else feature
+        feature = copy.copy(feature)
+        feature.metainfo = new
+        return feature
+    return ClassLabel(names=list(new.classes)) if _has_labels(feature, old) else feature
 
 
 def _keep_pixels(formatter_class: Any, convert: Callable[[np.ndarray], Any]) -> None:
@@ -208,12 +287,14 @@ def _keep_pixels(formatter_class: Any, convert: Callable[[np.ndarray], Any]) -> 
         if isinstance(value, dict):  # for which the formatter would set up a progress bar
             return {name: column(formatter, inner) for name, inner in value.items()}
         if not _is_marked(value):
+            if isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], str)):
+                return value
             if isinstance(value, list) and isinstance(value := _as_arrays(value), np.ndarray):
                 return convert(value.astype(np.float32) if value.dtype.kind == "f" else value)  # as the formatter does
-            return value if isinstance(value, str) else original(formatter, value)
+            return original(formatter, value)
         if isinstance(value, list):
             return formatter._consolidate([column(formatter, element) for element in value])
-        return convert(value)
+        return convert(value) if isinstance(value, np.ndarray) else value
 
     @functools.wraps(original)
     def recursive_tensorize(self: Any, data: Any) -> Any:

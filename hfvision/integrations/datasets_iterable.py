@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import datasets
-from datasets.iterable_dataset import _BaseExamplesIterable
+from datasets.iterable_dataset import CyclingMultiSourcesExamplesIterable, RepeatExamplesIterable, _BaseExamplesIterable
 
 from hfvision.codecs.encoded import checksum
+from hfvision.errors import DataError
 from hfvision.integrations.datasets_features import columns_of, declare, feature_of, from_arrow, match_classes, to_arrow
 from hfvision.integrations.sample_pipeline import (
+    ADD_COLUMNS_FIRST,
     FIRST_ROWS,
     Draw,
     Draws,
@@ -34,6 +37,7 @@ from hfvision.transforms.history import stored_item
 from hfvision.utils import key_of
 
 _KEYS_KEPT = 100_000
+_REPEATING = (RepeatExamplesIterable, CyclingMultiSourcesExamplesIterable)
 
 
 def map_iterable(
@@ -44,7 +48,7 @@ def map_iterable(
     if isinstance(rows, HfvisionRows) and (files := _local_files(dataset._ex_iterable)):
         rows.seek_tables = SeekFiles(files)
     expand = _Expand(rows, pipeline, Skips(False))
-    first = first_rows(partial(expand, values, _Reading(Draw())) for values in source)
+    first = first_rows(partial(expand, values, _Reading(Draw())) for values in _source_rows(source))
     info = declare(first, pipeline.metainfo(rows.metainfo), dataset.features or {})
     return expand_iterable(source, _Expand(rows, pipeline, skips), info, Draws())
 
@@ -60,18 +64,37 @@ def expand_iterable(
     )
 
 
-class _Reading:
-    """The seeds of one pass. Rows have no positions here, so a seed comes from the key and its recent repeats."""
+def _source_rows(source: Any) -> Iterator[Any]:
+    """Yield a source's rows. An image that one of its own steps fails to decode ends it, and so cannot be skipped."""
+    try:
+        yield from source
+    except OSError as error:
+        if not any("decode_example" in frame.name for frame in traceback.extract_tb(error.__traceback__)):
+            raise
+        raise DataError(
+            f"A step of the source could not decode an image: {error}. Call decode(False) on the source before its "
+            "other steps, so that map_dataset decodes the images, and can name or skip a bad one."
+        ) from error
 
-    def __init__(self, draw: Draw) -> None:
+
+class _Reading:
+    """The seeds of one pass. Rows have no positions here, so a seed comes from the key and its recent repeats.
+
+    Where the source itself repeats its rows, the row's number in the pass takes the place of that count.
+    """
+
+    def __init__(self, draw: Draw, source_repeats: bool = False) -> None:
         self.draw = draw
         self.number = 0
+        self._source_repeats = source_repeats
         self._seen = Counter[int]()
 
     def sample_seed(self, key: str) -> int:
+        number = checksum(key.encode())
+        if self._source_repeats:
+            return key_of(self.draw.seed, number, self.number)
         if len(self._seen) == _KEYS_KEPT:
             self._seen.clear()
-        number = checksum(key.encode())
         self._seen[number] += 1
         return key_of(self.draw.seed, number, self._seen[number])
 
@@ -123,7 +146,7 @@ class _Expanded(_BaseExamplesIterable):
 
     def _init_state_dict(self) -> dict[str, Any]:
         self.ex_iterable._init_state_dict()
-        self._state_dict = {"source": None, "given": 0, "round": None, "draw": None}
+        self._state_dict = {"source": None, "taken": 0, "given": 0, "round": None, "draw": None}
         return self._state_dict
 
     def __iter__(self) -> Iterator[tuple[Any, Row]]:
@@ -138,12 +161,13 @@ class _Expanded(_BaseExamplesIterable):
         else:
             self.ex_iterable.load_state_dict(state["source"])
         self.rounds[self._share] = state["round"] + 1
-        reading, missing = _Reading(Draw(*state["draw"])), dict.fromkeys(self._features)
-        for reading.number, (key, values) in enumerate(self.ex_iterable):
+        reading = _Reading(Draw(*state["draw"]), any(isinstance(step, _REPEATING) for step in _steps(self.ex_iterable)))
+        missing = dict.fromkeys(self._features)
+        for reading.number, (key, values) in enumerate(_source_rows(self.ex_iterable), state["taken"]):
             for row in self._expand(values, reading)[state["given"] :]:
                 state["given"] += 1
                 yield key, missing | row
-            state |= {"source": self.ex_iterable.state_dict(), "given": 0}
+            state |= {"source": self.ex_iterable.state_dict(), "taken": reading.number + 1, "given": 0}
 
     def _over(self, ex_iterable: _BaseExamplesIterable, *share: Any) -> Self:
         result = copy.copy(self)
@@ -198,6 +222,20 @@ def _is_mapped(dataset: Any) -> bool:
     return isinstance(dataset, datasets.IterableDataset) and bool(_mapped_steps(dataset._ex_iterable))
 
 
+def _with_derived_draws(step: Any) -> Any:
+    """Copy the steps down to the mapped ones, which get draws that can be pinned apart."""
+    if not _mapped_steps(step):
+        return step
+    step = copy.copy(step)
+    if hasattr(step, "ex_iterable"):
+        step.ex_iterable = _with_derived_draws(step.ex_iterable)
+    else:
+        step.ex_iterables = list(map(_with_derived_draws, step.ex_iterables))
+    if isinstance(step, _Expanded):
+        step.draws = Draws(step.draws)
+    return step
+
+
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Have a function of `datasets` called through a wrapper, which gets it as its first argument."""
     original = getattr(owner, name)
@@ -213,12 +251,14 @@ def _set_epoch(original: Any, dataset: datasets.IterableDataset, epoch: int) -> 
 
 def _begin_pass(original: Any, dataset: datasets.IterableDataset, *args: Any, **kwargs: Any) -> Any:
     """Count the repeats of a pinned dataset from 0 again, and have a dataset that is joined twice draw apart."""
-    twins = Counter[int]()
+    if not hasattr(dataset, "_state_dict"):  # its constructor is calling
+        dataset._ex_iterable = _with_derived_draws(dataset._ex_iterable)
+    twins = Counter[Draws]()
     for step in _mapped_steps(dataset._ex_iterable):
-        step.twin = twins[id(step.draws)]
-        twins[id(step.draws)] += 1
-        if step.draws.is_pinned:
-            step.rounds.clear()
+        step.twin = twins[step.draws.root]
+        twins[step.draws.root] += 1
+        if step.draws.pinned_epoch is not None:
+            step.rounds = Counter()
     return original(dataset, *args, **kwargs)
 
 
@@ -276,7 +316,12 @@ def _converted(features: datasets.Features, row: Row) -> Row:
 
 def _join(original: Any, parts: list[Any], *args: Any, **kwargs: Any) -> Any:
     """Join datasets with their classes matched by name."""
-    if kwargs.get("axis") or not any(map(_is_mapped, parts)):
+    mapped = list(filter(_is_mapped, parts))
+    if kwargs.get("axis") and mapped:
+        if len(mapped) > 1:
+            raise ValueError("Two mapped datasets draw apart, so their columns would not fit. Keep them in one.")
+        _refuse_added_columns(mapped[0])
+    if kwargs.get("axis") or not mapped:
         return original(parts, *args, **kwargs)
     parts = [part._resolve_features() for part in parts]
     if not (matched := match_classes([part.info for part in parts])):
@@ -290,6 +335,18 @@ def _join(original: Any, parts: list[Any], *args: Any, **kwargs: Any) -> Any:
     return original(relabelled, *args, **kwargs)
 
 
+def _refuse_added_columns(dataset: datasets.IterableDataset) -> None:
+    """Refuse values that go by the rows' numbers, where those are not the source's."""
+    for step in _mapped_steps(dataset._ex_iterable):
+        if isinstance(expand := step._expand, _Expand) and (expand.skips.is_allowed or expand.pipeline.tiles):
+            raise ValueError(ADD_COLUMNS_FIRST)
+
+
+def _add_column(original: Any, dataset: datasets.IterableDataset, *args: Any, **kwargs: Any) -> Any:
+    _refuse_added_columns(dataset)
+    return original(dataset, *args, **kwargs)
+
+
 def _one_row(change: Callable[[Row], Row], row: Row, reading: _Reading) -> list[Row]:
     return [change(row)]
 
@@ -299,6 +356,7 @@ _wrap(datasets.IterableDataset, "set_epoch", _set_epoch)
 _wrap(datasets.IterableDataset, "_prepare_ex_iterable_for_iteration", _begin_pass)
 _wrap(datasets.IterableDataset, "_resolve_features", _resolve_features)
 _wrap(datasets.IterableDataset, "with_format", _with_format)
+_wrap(datasets.IterableDataset, "add_column", _add_column)
 _wrap(datasets.IterableDataset, "cast", _cast)
 _wrap(datasets.IterableDataset, "cast_column", _cast)
 _wrap(datasets.iterable_dataset.IterableColumn, "__iter__", _read_column)

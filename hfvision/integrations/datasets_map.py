@@ -14,7 +14,7 @@ from hfvision.shards.schema import described_metainfo
 from hfvision.streams.constructors import stream
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.sources.dataset_reader import HAS_TRANSFORM, HostRows, host_rows
-from hfvision.streams.stream import tile_stream
+from hfvision.streams.stream import Stream, tile_stream
 from hfvision.tiling.rules import TileRules, Tiling
 from hfvision.transforms.containers import TransformLike
 from hfvision.transforms.history import stored_item
@@ -46,7 +46,7 @@ def map_dataset(
     once to find its columns. Each pass and each repeat draws afresh, until `set_epoch` pins the draws.
 
     Transforms that mix images choose among the rows of their own part, also after a split. An `IterableDataset`
-    refuses them, since it could not resume exactly.
+    refuses them, since it could not resume exactly. Split the images before they are tiled.
 
     Do not make the source with `to_iterable_dataset`, which drops hfvision's metainfo, and with it keypoints and
     rotated boxes. Load it with `streaming=True`.
@@ -95,10 +95,14 @@ def map_dataset(
     def map_split(split: str | None) -> datasets.Dataset:
         source = dataset if split is None else dataset[split]
         _refuse_mapped(source)
-        items = stream(dataset, split, **vars(layout))
         with explain_changed_internals("map_dataset"):
-            from hfvision.integrations.datasets_table import map_stream
+            from hfvision.integrations.datasets_dataset import map_stream
 
+        items = stream(dataset, split, **vars(layout))
+        if run.tiles and skips.is_allowed and "height" not in source.features:  # tiles need each image's header
+            readable = source.select(_readable_rows(items, skips))
+            splits = readable if split is None else datasets.DatasetDict({**dataset, split: readable})
+            items = stream(splits, split, **vars(layout))
         return map_stream(tile_stream(items, run.tiles) if run.tiles else items, run, skips, source)
 
     if isinstance(dataset, datasets.Dataset):
@@ -111,6 +115,15 @@ def map_dataset(
         splits = {split: _map_iterable_split(part, run, layout, skips) for split, part in dataset.items()}
         return datasets.IterableDatasetDict(splits)
     raise TypeError(f"map_dataset takes a dataset from `datasets`, not a {type(dataset).__name__}.")
+
+
+def _readable_rows(items: Stream, skips: Skips) -> list[int]:
+    numbers = []
+    for number in range(len(items)):
+        with skips.catching():
+            items[number]
+            numbers.append(number)
+    return numbers
 
 
 def _map_iterable_split(
@@ -155,13 +168,15 @@ def dataset_items(dataset: Any, layout: ColumnOptions) -> tuple[Iterator[Item[An
     Returns the items, their metainfo, and whether their keys are generated.
     """
     is_iterable = isinstance(dataset, datasets.IterableDataset)
-    metainfo = described_metainfo(dataset.info.description or "")
-    if metainfo and _is_mapped(dataset):
+    if _is_mapped(dataset) and described_metainfo(dataset.info.description or ""):
+        from hfvision.integrations.datasets_features import current_metainfo
         from hfvision.integrations.datasets_table import Samples
         from hfvision.loader.collate import row_item
 
+        metainfo = current_metainfo(dataset.info)
+        assert metainfo is not None
         if not is_iterable and isinstance(samples := dataset.data.rows, Samples):
-            draw = dataset.data.current_draw()
+            draw = dataset.current_draw()
             return (
                 (samples.make(position, draw, samples.checked) for position in samples.positions.tolist()),
                 metainfo,

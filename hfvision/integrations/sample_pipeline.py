@@ -23,6 +23,10 @@ from hfvision.transforms.containers import TransformLike, as_transform, draws_pa
 from hfvision.utils import keep_freed_memory, key_of
 
 FIRST_ROWS = 8  # from which the columns of a mapped dataset are found
+ADD_COLUMNS_FIRST = (
+    "Tiles and skipped samples move the rows, so the values would lie beside other images. Add the column to the "
+    "source, before map_dataset."
+)
 _RECENT_ITEMS = 64
 _BAD_IN_A_ROW = 100
 _NOT_PINNED = -1
@@ -106,33 +110,48 @@ class Draw(NamedTuple):
 
 
 class Draws:
-    """Chooses the draw of each pass, for a mapped dataset and for all that are derived from it."""
+    """Chooses the draw of each pass of a mapped dataset.
 
-    def __init__(self) -> None:
+    A pin also holds for the datasets that are derived from it, until they get their own. It never reaches its parent
+    or a sibling, since a Trainer pins its validation data in the middle of an epoch.
+
+    Attributes:
+        root: That of the dataset which `map_dataset` gave. It counts the passes of all.
+    """
+
+    def __init__(self, parent: "Draws | None" = None) -> None:
         import torch
 
         # Shared, so that it reaches a DataLoader's persistent workers.
         self._epoch = torch.tensor(_NOT_PINNED).share_memory_()
+        self._parent = parent
         self._passes = 0
+        self.root: Draws = parent.root if parent else self
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self
+    def __deepcopy__(self, memo: Any) -> "Draws":
+        return Draws(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._epoch.share_memory_()
 
     @property
-    def is_pinned(self) -> bool:
-        return int(self._epoch) != _NOT_PINNED
+    def pinned_epoch(self) -> int | None:
+        if (epoch := int(self._epoch)) != _NOT_PINNED:
+            return epoch
+        return self._parent.pinned_epoch if self._parent else None
 
     def pin(self, epoch: int) -> None:
         self._epoch.fill_(at_least(0, epoch, "epoch"))
 
     def draw(self, pass_number: int) -> Draw:
         """Return the draw of the pinned epoch, or else that of the pass with this number."""
-        epoch = int(self._epoch)
-        return Draw().again(pass_number) if epoch == _NOT_PINNED else Draw(epoch, epoch)
+        epoch = self.pinned_epoch
+        return Draw().again(pass_number) if epoch is None else Draw(epoch, epoch)
 
     def count_pass(self) -> int:
-        self._passes += 1
-        return self._passes - 1
+        self.root._passes += 1
+        return self.root._passes - 1
 
 
 class Skips:

@@ -1,9 +1,11 @@
 """Items that are also dicts, since WebDataset's filters take nothing else."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from hfvision.data.extras import Extras
 from hfvision.data.item import Item
@@ -90,6 +92,14 @@ class _ItemMembers(Members):
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._item_class, vars(self), list(dict.items(self)))
 
+    def current_item(self) -> Item[Any]:
+        """Return the item for `collate`, with any members that were added, or read and then changed in place."""
+        item = self._plain()
+        listed = dict(dict.items(self))
+        if listed["image"] is _UNREAD and listed.keys() == _listed_members(item, "").keys():
+            return item
+        return _changed_item(item, dict(self.items()))
+
     def replace(self, **changes: Any) -> Any:
         return self._again(self._plain().replace(**changes))
 
@@ -114,7 +124,7 @@ class _ItemMembers(Members):
 
     def _leave_item(self) -> None:
         dict.update(self, self.items())
-        self.__dict__ = {"_unlisted": self._unlisted()}
+        self.__dict__ = {"_unlisted": self._unlisted(), "_item": self._plain()}
         self.__class__ = _ChangedMembers  # type: ignore[assignment]
 
 
@@ -122,12 +132,32 @@ class _ChangedMembers(Members):
     """What is left of an item once a member is changed. The unlisted members are those from before the change."""
 
     _unlisted: Extras
+    _item: Item[Any]
+
+    def current_item(self) -> Item[Any]:
+        """Return the item for `collate`."""
+        return _changed_item(self._item, self)
 
     def __missing__(self, name: str) -> Any:
         return self._unlisted[name]
 
     def __contains__(self, name: Any) -> bool:
         return super().__contains__(name) or name in self._unlisted
+
+
+def _changed_item(item: Item[Any], members: Mapping[str, Any]) -> Item[Any]:
+    """Return the item with the sample's members in the place of its image, its target and its extras."""
+    from hfvision.loader.collate import row_item  # loads torch
+
+    row = to_row(item) | members.get("extras", {})
+    row |= {name: value for name, value in members.items() if name != "extras" and not name.startswith("__")}
+    image = row["image"]
+    if not isinstance(image, np.ndarray) or (image.shape[:2] != item.size and sample_kind(item).has_geometry):
+        raise ValueError(
+            f"The image of sample {item.key!r} is no longer an (H, W, C) array of its annotations' size. Change pixels "
+            "in the stage's pipeline, or batch with WebDataset's batched."
+        )
+    return row_item(row, item.metainfo).replace(history=item.history, provenance=item.provenance)
 
 
 @cache
@@ -147,6 +177,9 @@ def as_sample(item: Any, url: str | None) -> Any:
     """Return the item as one that is also a dict. Views are a dict already, and stay as they are."""
     if not isinstance(item, Item):
         return item
-    members = {"__key__": item.key, "__url__": url or "", "key": item.key}
+    return _restore(getattr(item, "_item_class", type(item)), vars(item), _listed_members(item, url or ""))
+
+
+def _listed_members(item: Item[Any], url: str) -> dict[str, Any]:
     unread = dict.fromkeys(("image", "height", "width", sample_kind(item).column, *item._rasters, "extras"), _UNREAD)
-    return _restore(getattr(item, "_item_class", type(item)), vars(item), members | unread)
+    return {"__key__": item.key, "__url__": url, "key": item.key} | unread

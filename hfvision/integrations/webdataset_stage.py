@@ -306,17 +306,24 @@ class _SamplesToItems:
                     seen.append(self._samples.values(later, ""))
             self._features = sample_features(seen)
             with _setting_up():
-                self._rows = ForeignRows(
-                    self._features, self._samples.layout, first_rows=[*self._first_rows[1:], values]
-                )
+                self._rows = self._rows_for(self._features, values)
         # Any sample may bring a member or a field, or a float where the others have whole numbers.
         if (shape := _shape_of(values)) not in self._shapes:
             if (features := sample_features([values], self._features)) != self._features:
-                self._rows = ForeignRows(features, self._samples.layout, first_rows=[*self._first_rows[1:], values])
+                rows = self._rows_for(features, values)
+                if self._rows.target.column is not None and rows.metainfo.task != self._rows.metainfo.task:
+                    raise DataError(
+                        f"The {where} is for {rows.metainfo.task}, and those before it are for "
+                        f"{self._rows.metainfo.task}. Correct it, or name the target with columns=."
+                    )
+                self._rows = rows
                 self._features = features
             if len(self._shapes) < _SHAPES_KEPT:
                 self._shapes.add(shape)
         return stored_item(self._rows.row(values, where), self._rows.metainfo)
+
+    def _rows_for(self, features: Features, values: dict[str, Any]) -> ForeignRows:
+        return ForeignRows(features, self._samples.layout, first_rows=[*self._first_rows[1:], values])
 
 
 class _Skips:

@@ -26,7 +26,7 @@ from hfvision.loader.small_images import stacked_images
 from hfvision.render.batch_plan import Plans, RenderCommand, commands_of, fill_command, is_rgb, pack_commands
 from hfvision.render.gpu.packing import GpuPlans, pack_plans
 from hfvision.render.numba_renderer import render_on_cpu
-from hfvision.streams.sources.dataset_rows import HfvisionRows
+from hfvision.streams.sources.dataset_rows import KNOWN_CLASSES, HfvisionRows
 from hfvision.targets.base import (
     BatchFields,
     PendingArray,
@@ -90,14 +90,16 @@ def collate(items: "Sequence[Item[Any] | Mapping[str, Any] | TensorDict]") -> "B
         batch = hfvision.collate([stream[0], stream[1]])
         ```
     """
-    samples = [row_item(item) if _is_row(item) else from_user(item) for item in items]
+    samples = list(map(_as_sample, items))
     memory = BatchMemory()
     fields, buffer = write_pending(sample_fields(samples), memory.allocate)
     return assemble(to_tensors(fields, buffer, memory.tensor))
 
 
-def _is_row(sample: Any) -> bool:
-    return type(sample) is dict and "X" not in sample
+def _as_sample(given: Any) -> Any:
+    if hasattr(type(given), "current_item"):  # it is from `webdataset_stage`
+        return given.current_item()
+    return row_item(given) if type(given) is dict and "X" not in given else from_user(given)
 
 
 def row_item(row: Any, metainfo: Metainfo | None = None) -> Item[Any]:
@@ -107,13 +109,17 @@ def row_item(row: Any, metainfo: Metainfo | None = None) -> Item[Any]:
             f"This row has no image, only {', '.join(row) or 'nothing'}. Keep the columns of map_dataset: a Trainer "
             "needs remove_unused_columns=False."
         )
-    metainfo = marked_metainfo(row["image"]) or metainfo or _metainfo_by_columns(row)
+    metainfo = metainfo or marked_metainfo(row["image"]) or _metainfo_by_columns(row)
     pictures = [name for name, value in row.items() if value is not None and _is_pixels(name, value, metainfo)]
     values = {name: np.asarray(value) if name in pictures else _plain(value) for name, value in row.items()}
     if "frames" in values:
         values["frames"] = list(values["frames"])
     values = {"key": ""} | values | dict(zip(("height", "width"), values["image"].shape, strict=False))
-    return stored_item(HfvisionRows(metainfo, pictures).row(values, "a mapped row"), metainfo)
+    known_classes = values.pop(KNOWN_CLASSES, None)
+    item = stored_item(HfvisionRows(metainfo, pictures).row(values, "a mapped row"), metainfo)
+    if known_classes is not None:
+        item.provenance = item.provenance._replace(known_classes=tuple(known_classes))
+    return item
 
 
 def _is_pixels(name: str, value: Any, metainfo: Metainfo) -> bool:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import hfvision
 from hfvision import transforms as T
 from hfvision.errors import DataError, DataWarning
+from hfvision.integrations import datasets_iterable
 from hfvision.integrations.datasets_features import Pixels, from_arrow, to_arrow
 from hfvision.loader.collate import row_item
 from tests.integrations.shared import FIXED, assert_fresh, drawn, unbatched
@@ -286,12 +287,13 @@ def test_bad_images_are_raised_or_skipped_and_counted(iterable):
     assert "2 so far" in str(told[-1].message)
 
 
-def test_joined_masks_are_matched_by_class_name():
+@pytest.mark.parametrize("column", ["semantic", "labels"])
+def test_joined_masks_are_matched_by_class_name(column):
     masks = [{"bytes": encode(np.resize(np.uint8([0, 1, 255]), size), "PNG"), "path": None} for size in SIZES]
     rows = foreign(mask=masks).cast_column("mask", datasets.Image())
     parts = [hfvision.map_dataset(rows, classes=classes) for classes in (["sky", "road"], ["road", "car"])]
-    joined = datasets.concatenate_datasets(parts)
-    assert [joined[number]["semantic"][0, :3].tolist() for number in (0, 3)] == [[0, 1, 255], [1, 2, 255]]
+    joined = datasets.concatenate_datasets([part.rename_columns({"semantic": column}) for part in parts])
+    assert [joined[number][column][0, :3].tolist() for number in (0, 3)] == [[0, 1, 255], [1, 2, 255]]
 
 
 @pytest.mark.slow
@@ -348,3 +350,186 @@ def test_rows_of_other_tasks_collate(column, form):
     expected = hfvision.collate(list(hfvision.stream(rows, **options).map(FIXED)))
     for name in ("images", "labels", "semantic", "captions"):
         assert plain(getattr(found, name)) == plain(getattr(expected, name))
+
+
+def pictures(rows):
+    return [row["image"].tobytes() for row in rows]
+
+
+@BOTH
+def test_a_pin_reaches_derived_datasets_but_no_parent_or_sibling(iterable):
+    mapped = mapped_boxes(iterable, draw)
+    train, test = mapped.take(2), mapped.skip(2)
+    test.set_epoch(0)
+    assert pictures(test) == pictures(test)
+    assert_fresh(drawn(train), drawn(train))
+    assert_fresh(drawn(mapped), drawn(mapped))
+    mapped.set_epoch(4)
+    assert pictures(train) == pictures(train) == pictures(mapped)[:2]
+
+
+def test_a_pinned_sibling_does_not_restart_the_repeats_of_an_iterable():
+    mapped = mapped_boxes(True, draw)
+    train, test = mapped.take(2).repeat(4), mapped.skip(2)
+    test.set_epoch(0)
+    assert len({row["image"].tobytes() for row in train if list(test)}) == 8
+
+
+@BOTH
+def test_set_epoch_reaches_the_persistent_workers_of_an_unpickled_dataset(iterable):
+    mapped = pickle.loads(pickle.dumps(mapped_boxes(iterable, draw)))
+    loader = unbatched(mapped, num_workers=1, persistent_workers=True)
+    epochs = [mapped.set_epoch(epoch) or drawn(loader) for epoch in (0, 1, 0)]
+    assert_fresh(epochs[0], epochs[1])
+    assert epochs[2] == epochs[0]
+
+
+@pytest.mark.parametrize(
+    "oversample",
+    [
+        lambda rows: rows.select([0, 1, -3, 0]),
+        lambda rows: rows.repeat(2).repeat(2),
+        lambda rows: datasets.concatenate_datasets([rows, rows.take(2), rows.shuffle(seed=1)]),
+        lambda rows: datasets.interleave_datasets([rows, rows.take(1)], stopping_strategy="all_exhausted"),
+    ],
+)
+def test_each_occurrence_of_a_row_has_its_own_draw(oversample):
+    found = pictures(oversample(mapped_boxes(False, draw)))
+    assert len(set(found)) == len(found) > 3
+
+
+def test_a_source_that_repeats_resumes_with_its_draws(monkeypatch):
+    def mapped():
+        return hfvision.map_dataset(foreign(label=[0, 1, 0]).to_iterable_dataset().repeat(3), draw)
+
+    monkeypatch.setattr(datasets_iterable, "_KEYS_KEPT", 2)
+    whole = pictures(mapped())
+    assert len(set(whole)) == 9
+    first, resumed = mapped(), mapped()
+    list(islice(first, 4))
+    resumed.load_state_dict(first.state_dict())
+    assert pictures(resumed) == whole[4:]
+
+
+def test_tiles_are_not_split_into_training_and_test_rows():
+    with pytest.raises(ValueError, match="train_test_split on the source"):
+        mapped_boxes(False, tile=32).remove_columns("source_key").repeat(2).train_test_split(0.5)
+
+
+def test_a_filtered_mosaic_mixes_only_its_own_side_of_a_split():
+    rows = datasets.concatenate_datasets([foreign_boxes(key=[f"{name}{n}" for name in "abc"]) for n in range(6)])
+    mapped = hfvision.map_dataset(rows, T.Mosaic(64), box_format="xyxy")
+    parts = mapped.filter(lambda row: len(row["objects"]["bbox"]) >= 2).train_test_split(0.4, seed=0)
+    passes = [row for _ in range(4) for row in parts["train"]]
+    assert min(len(row["objects"]["bbox"]) for row in passes) >= 2
+    assert {key for row in passes for key in row["mixed_with"]} <= set(parts["train"]["key"])
+
+
+@pytest.mark.parametrize(
+    ("iterable", "moves"), [(False, {"on_error": "skip"}), (True, {"on_error": "skip"}), (True, {"tile": 32})]
+)
+def test_no_column_is_added_to_rows_that_have_moved(iterable, moves):
+    with pytest.raises(ValueError, match="before map_dataset"):
+        mapped_boxes(iterable, **moves).add_column("teacher", [7, 8, 9])
+
+
+@BOTH
+def test_columns_of_two_draws_are_not_joined(iterable):
+    mapped = mapped_boxes(iterable, draw)
+    with pytest.raises(ValueError, match="one"):
+        datasets.concatenate_datasets([mapped.select_columns("image"), mapped.select_columns("objects")], axis=1)
+
+
+def test_a_mapped_function_keeps_the_values_that_its_variables_had():
+    parts = []
+    for number in range(2):
+        part = mapped_boxes(False).map(lambda row: {"source": number})  # noqa: B023
+        parts.append(part.filter(lambda row: row["key"] != "ab"[number]))  # noqa: B023
+    joined = datasets.concatenate_datasets(parts)
+    assert [(row["source"], row["key"]) for row in joined] == [(0, "b"), (0, "c"), (1, "a"), (1, "c")]
+
+
+def test_a_function_that_gives_other_values_at_each_call_is_refused():
+    rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="map the source before map_dataset"):
+        mapped_boxes(False).map(lambda row: {"fold": rng.integers(5)})
+
+
+def test_fractions_are_not_cut_off(tmp_path):
+    mapped = mapped_boxes(False)
+    assert mapped.map(lambda row: {"height": 0.5}).to_dict()["height"] == [0.5] * 3
+    late = mapped.repeat(4).map(lambda row, number: {"weight": 1 if number < 10 else 0.5}, with_indices=True)
+    with pytest.raises(ValueError, match=r"'weight'.*features="):
+        late.to_parquet(tmp_path / "rows.parquet")
+
+
+def test_a_text_field_has_its_type_although_the_first_images_have_no_objects():
+    objects = [[], [], [{"bbox": [1, 2, 11, 27], "category": 0, "tag": "worn"}]]
+    rows = foreign(objects=objects).select([0] * 9 + [2])
+    assert hfvision.map_dataset(rows, box_format="xyxy").to_dict()["objects"][-1]["tag"] == ["worn"]
+
+
+@BOTH
+def test_renumbered_classes_keep_their_names(iterable, tmp_path):
+    rows = foreign(label=[0, 1, 2], key=NAMES)
+    mapped = hfvision.map_dataset(rows.to_iterable_dataset() if iterable else rows, classes=NAMES)
+    features = datasets.Features(mapped.features | {"label": datasets.ClassLabel(names=NAMES[::-1])})
+    turned = mapped.map(lambda row: {"label": 2 - row["label"]}, features=features)
+    written = hfvision.stream(hfvision.write(turned, tmp_path / "out", progress=False))
+    assert [written.metainfo.classes[item.target] for item in written] == [item.key for item in written] == NAMES
+    joined = datasets.concatenate_datasets([mapped, turned])
+    assert [joined.features["label"].names[row["label"]] for row in joined] == NAMES * 2
+
+
+@BOTH
+def test_a_join_tells_which_classes_each_source_labels(iterable):
+    joined = datasets.concatenate_datasets(
+        [mapped_boxes(iterable), mapped_boxes(iterable, classes=["yak", "ant", "eel"])]
+    )
+    batch = hfvision.collate(list(joined.with_format("torch"))[2:4])
+    assert batch.known_classes.int().tolist() == [[1, 1, 1, 0, 0], [0, 1, 0, 1, 1]]
+    assert "known_classes" not in batch.extras
+
+
+def test_a_join_of_labels_that_have_lost_their_names_is_refused():
+    parts = [hfvision.map_dataset(foreign(label=[0, 1, 0]), classes=classes) for classes in (NAMES, NAMES[::-1])]
+    parts = [part.map(lambda row: {"labels": row["label"]}, remove_columns="label") for part in parts]
+    with pytest.raises(ValueError, match="straight after map_dataset"):
+        datasets.concatenate_datasets(parts)
+
+
+@BOTH
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_further_steps_follow_the_torch_format(iterable):
+    mapped = mapped_boxes(iterable).with_format("torch")
+    expected = [row["image"] for row in mapped]
+    torch.testing.assert_close([row["image"] for row in mapped.map(dict).filter(lambda row: True)], expected)
+    torch.testing.assert_close(next(mapped.iter(3))["image"], torch.stack(expected))
+
+
+def test_pixels_that_a_map_has_changed_stay_bytes_and_keep_their_classes():
+    inverted = mapped_boxes(False).map(lambda row: {"image": 255 - row["image"]}).with_format("torch")
+    assert inverted[0]["image"].dtype == torch.uint8
+    assert row_item(inverted[0]).metainfo.classes == tuple(NAMES)
+
+
+def with_bad_file(data):
+    good = encode(texture(40, 60), "PNG")
+    images = [{"bytes": file, "path": None} for file in (good, data(good), good)]
+    rows = datasets.Dataset.from_dict({"image": images, "label": [0, 1, 0], "key": [*"abc"]})
+    return rows.cast_column("image", datasets.Image())
+
+
+def test_a_file_that_is_no_image_is_skipped_before_tiling():
+    with pytest.warns(DataWarning, match="'b'"):
+        mapped = hfvision.map_dataset(with_bad_file(lambda good: b"<html>"), tile=(40, 30), overlap=0, on_error="skip")
+    assert list(mapped["source_key"]) == [*"aacc"]
+
+
+def test_a_source_that_decodes_by_itself_names_the_remedy():
+    source = with_bad_file(lambda good: good[:200]).to_iterable_dataset()
+    with pytest.raises(DataError, match=r"decode\(False\)"):
+        list(hfvision.map_dataset(source.filter(lambda row: True), on_error="skip"))
+    with pytest.warns(DataWarning, match="'b'"):
+        rows = list(hfvision.map_dataset(source.decode(False).filter(lambda row: True), on_error="skip"))
+    assert [row["key"] for row in rows] == ["a", "c"]

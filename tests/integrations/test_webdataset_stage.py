@@ -18,6 +18,7 @@ from hfvision.codecs.jpeg import regions
 from hfvision.targets.registry import to_row
 from tests.integrations.shared import FIXED, TILES, assert_fresh, drawn, unbatched
 from tests.support.coco import write_lone
+from tests.support.foreign_shards import write_tars
 from tests.support.formats import WRITERS
 from tests.support.hosts import NAMES, assert_same_items, draw, pixels
 from tests.support.images import encode, texture
@@ -265,3 +266,45 @@ def test_our_tars_are_decoded_by_their_seek_tables(tmp_path, monkeypatch, orient
             (item,) = hfvision.webdataset_stage(crop)([sample | {"__url__": f"{folder}/train-00000.tar"}])
             assert np.array_equal(item.image, expected)
     assert [sorted(window.size) for window in windows] == [[30, 50]] * 2
+
+
+def test_collate_takes_what_was_changed_inside_a_sample(tar_dir):
+    def mirror(sample):
+        sample["image"][:] = sample["image"][:, ::-1]
+        sample["objects"]["bbox"] = [[28 - x - w, y, w, h] for x, y, w, h in sample["objects"]["bbox"]]
+        sample["weight"] = 2.5
+        return sample
+
+    found = hfvision.collate(list(tars(tar_dir).compose(hfvision.webdataset_stage(FIXED)).map(mirror)))
+    expected = hfvision.collate(list(hfvision.stream(tar_dir, "validation").map(FIXED)))
+    assert found.images.equal(expected.images.flip(-1))
+    assert found.extras["weight"].tolist() == [2.5] * len(expected)
+    for ours, theirs in zip(found.targets, expected.targets, strict=True):
+        torch.testing.assert_close(ours["boxes"][:, [0, 2]], 28 - theirs["boxes"][:, [2, 0]])
+
+
+def test_a_sample_that_was_only_read_keeps_its_way_back(tar_dir):
+    samples = tars(tar_dir).compose(hfvision.webdataset_stage(FIXED))
+    found, expected = hfvision.collate(list(samples.select(lambda s: s["height"]))), hfvision.collate(list(samples))
+    boxes = [target["boxes"] for target in expected.targets]
+    torch.testing.assert_close(found.targets, expected.targets)
+    torch.testing.assert_close(found.to_original(boxes), expected.to_original(boxes))
+
+
+def test_collate_follows_map_dict_unless_the_image_has_left_its_boxes(labelled, tar_dir):
+    batch = hfvision.collate(list(labelled.map_dict(jpg=np.invert, cls=lambda number: number + 10))[:2])
+    assert batch.labels.tolist() == [10, 11]
+    assert np.array_equal(batch.images.permute(0, 2, 3, 1), [~flipped(0), ~flipped(1)])
+    shrunk = tars(tar_dir).compose(hfvision.webdataset_stage()).map_dict(image=lambda image: image[::2, ::2])
+    with pytest.raises(ValueError, match="in the stage's pipeline"):
+        hfvision.collate(list(shrunk))
+
+
+def test_one_sample_does_not_change_the_task(tmp_path):
+    write_tars(tmp_path, lambda number: {"cls": b"2.5" if number == 2 else b"1"}, count=4)
+    samples = webdataset.WebDataset(str(tmp_path / "00000.tar"), shardshuffle=False)
+    with pytest.raises(DataError, match=r"'s002'.*regression.*classification"):
+        list(samples.compose(hfvision.webdataset_stage()))
+    with pytest.warns(DataWarning, match="skipped 1 sample"):
+        items = list(samples.compose(hfvision.webdataset_stage(handler=webdataset.ignore_and_continue)))
+    assert [item.target for item in items] == [1, 1, 1]

@@ -55,6 +55,7 @@ from hfvision.targets.base import KNOWN_COLUMNS, column_raster, mask_fill, role_
 from hfvision.targets.registry import KINDS, task_kind
 from hfvision.window import Size
 
+KNOWN_CLASSES = "known_classes"  # the column of joined datasets that stands for `Provenance.known_classes`
 _IMAGE = "image"
 _NUMBERS = ("cls", "cls2", "class", "count", "index", "inx", "id")  # as for webdataset's decoder
 _TEXTS = ("txt", "text", "transcript")
@@ -450,7 +451,7 @@ def hfvision_rows(features: Features, description: str, pixels: Pixels | None = 
     columns = features["json"] | tar_images(features) if in_tar else features
     if _needed(metainfo) - columns.keys() or not isinstance(columns["image"], Image):
         return None
-    if _class_names(columns, metainfo) not in (None, metainfo.classes):
+    if feature_classes(columns, metainfo) not in (None, metainfo.classes):
         raise DataError(
             "The dataset's classes were changed after hfvision loaded it. Take the original, or give classes=."
         )
@@ -461,11 +462,12 @@ def _needed(metainfo: Metainfo) -> set[str]:
     return {"key", "image", "height", "width", task_kind(metainfo).column, *dict(metainfo.rasters)}
 
 
-def _class_names(columns: Mapping[str, Any], metainfo: Metainfo) -> tuple[str, ...] | None:
+def feature_classes(columns: Mapping[str, Any], metainfo: Metainfo) -> tuple[str, ...] | None:
     """Return the class names in the columns' features, or None if they have none."""
     column = task_kind(metainfo).column
-    feature = columns["objects"]["category"].feature if column == "objects" else columns[column]
-    feature = feature.feature if column == "labels" else feature
+    feature: Any = columns.get(column)
+    feature = feature.get("category") if isinstance(feature, dict) else feature
+    feature = feature.feature if isinstance(feature, List) else feature
     return tuple(feature.names) if hasattr(feature, "names") else None
 
 
