@@ -66,7 +66,8 @@ class Shard(StoredFile, frozen=True):
     `by_region` are the columns in which some image is another tool's tiled TIFF, or a link to one. `key_range` and
     `id_range` are the lowest and the highest key and image id, so that an append need not read every index.
     `seek_tables` lies beside the index, if the shard has JPEGs that can be decoded by region. `begins_append` marks the
-    first shard of each append, so that `hold_out` can leave the earlier images on their sides.
+    first shard of each append, so that `hold_out` can leave the earlier images on their sides. With `is_warped`, a
+    transform has moved the pixels of some image, and nothing tells where they were in its source.
     """
 
     rows: Annotated[int, msgspec.Meta(ge=1)]
@@ -79,6 +80,7 @@ class Shard(StoredFile, frozen=True):
     id_range: tuple[int, int] | None = None
     seek_tables: StoredFile | None = None
     begins_append: bool = False
+    is_warped: bool = False
 
     def __post_init__(self) -> None:
         """Refuse files outside the manifest's folder, since a build deletes the files that a manifest lists."""

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace as copy_with
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from tqdm.auto import tqdm
 
 from hfvision.codecs.encoded import is_link, parse_link
 from hfvision.data.file_raster import is_tiff_name
-from hfvision.data.metainfo import Pixels
+from hfvision.data.metainfo import Metainfo, Pixels
 from hfvision.errors import DataError, Tally, one_of, warn
 from hfvision.formats.common.report import OnError
 from hfvision.parallel import Backend, Executor, parallel_map
@@ -27,7 +28,7 @@ from hfvision.targets.class_maps import numbered_classes
 from hfvision.writer.destinations import Destination, open_destination, warn_of_skipped
 from hfvision.writer.index_files import SourceFile, find_source_files
 from hfvision.writer.index_tasks import IndexJob, Scanner, plan_tasks
-from hfvision.writer.reconcile import joint_metainfo
+from hfvision.writer.reconcile import joint_metainfo, unnamed_classes_error
 from hfvision.writer.tasks import NewShard, Task, choose_workers
 from hfvision.writer.transaction import Mode, Transaction, open_transaction
 from hfvision.writer.write import WriteSettings, write_splits
@@ -116,7 +117,7 @@ def index(
     destination = open_destination(out, options if is_remote else None, has_shards=False)
     local = destination.location.absolute() if isinstance(destination.location, Path) else None
     files = find_source_files(source, split, os.path.normpath(local) if local else os.fspath(out).rstrip("/"), options)
-    _check_arguments(files, layout, unused_options=bool(options) and not is_remote)
+    _check_arguments(files, unused_options=bool(options) and not is_remote)
     if any(is_tiff_name(file.name) for file in files):
         can_make_again = partial(_has_only_links_to, _addresses(files), options)
         splits = _tiff_splits(files, scanner, mode)
@@ -141,6 +142,8 @@ def index_files(
     options, seek_tables = scanner.storage_options, scanner.makes_seek_tables
     local = destination.location.absolute() if isinstance(destination.location, Path) else None
     tasks = [task for file in files for task in plan_tasks(file, options)]
+    if all(file.name == MANIFEST_NAME for file in files):
+        _check_layout_of_folders(scanner.layout, [task.source.metainfo for task in tasks])
     destination.check()
     with open_transaction(destination, seek_tables) as transaction:
         listed = _claim_splits(transaction, tasks, mode, options)
@@ -152,8 +155,8 @@ def index_files(
             backend: Backend = "ray" if executor == "ray" else "threads"
             found = transaction.run(IndexJob(scanner, local), new, workers, backend, bar)
         parts = _drop_listed(found, listed)
-        if scanner.layout.classes is None and not any(file.name == MANIFEST_NAME for file in files):
-            _check_numbers(transaction, parts)
+        if scanner.layout.classes is None:
+            _check_unnamed_classes(transaction, parts)
         given = {part.split: part.schema.metainfo for part in reversed(parts)}
         emptied = [task for task in tasks if task.split not in given and task.split in transaction.stored_splits]
         if (not parts and not listed) or (emptied and mode != "append"):
@@ -167,9 +170,7 @@ def index_files(
         warn_of_skipped(transaction.skipped, destination)
 
 
-def _check_arguments(files: Sequence[SourceFile], layout: ColumnOptions, unused_options: bool) -> None:
-    if all(file.name == MANIFEST_NAME for file in files) and (layout.pixels or not layout.fits_our_rows):
-        raise ValueError("A shard folder describes itself. Leave out box_format, columns, classes and pixels.")
+def _check_arguments(files: Sequence[SourceFile], unused_options: bool) -> None:
     if unused_options and not any(file.is_remote for file in files):
         raise ValueError("storage_options are for a URL such as s3://bucket/prefix, but all files are local.")
     if signed := next((file for file in files if file.is_remote and is_signed(file.folder)), None):
@@ -179,6 +180,14 @@ def _check_arguments(files: Sequence[SourceFile], layout: ColumnOptions, unused_
         )
     if secret := next((file for file in files if file.is_remote and url_secrets(file.folder)), None):
         warn(f"The login or query in the address of {secret} is not stored. Give the stream storage_options for it.")
+
+
+def _check_layout_of_folders(layout: ColumnOptions, metainfos: Iterable[Metainfo]) -> None:
+    """Refuse options that would describe shard folders. `classes` may only repeat theirs, to vouch for numbers."""
+    stated = tuple(layout.classes or ())
+    renames = stated and any(metainfo.classes != stated[: len(metainfo.classes) or None] for metainfo in metainfos)
+    if renames or layout.pixels or not copy_with(layout, classes=None).fits_our_rows:
+        raise ValueError("A shard folder describes itself. Leave out box_format, columns, classes and pixels.")
 
 
 def _tiff_splits(files: Sequence[SourceFile], scanner: Scanner, mode: Mode | None) -> dict[str, SplitItems]:
@@ -254,21 +263,18 @@ def _seems_unchanged(file: object, listed: Shard | None, options: Mapping[str, A
     return (status.st_size, status.st_mtime_ns) == (listed.bytes, listed.outside.changed)
 
 
-def _check_numbers(transaction: Transaction, parts: Sequence[NewShard]) -> None:
+def _check_unnamed_classes(transaction: Transaction, parts: Sequence[NewShard]) -> None:
     """Refuse to append files from another folder whose classes would be merged with a split's only by their numbers."""
     if (kept := transaction.kept) is None:
         return
-    numbers = numbered_classes(kept.metainfo).intersection(kept.metainfo.classes)
+    unnamed = numbered_classes(kept.metainfo)
     folders = {shard.outside.folder for shard in kept.shards() if shard.outside}
     for part in parts:
         is_foreign = part.split in kept.splits and part.shard.outside and part.shard.outside.folder not in folders
-        if is_foreign and numbers.intersection(part.schema.metainfo.classes):
-            classes = list(joint_metainfo(kept.metainfo, parts).classes)
-            raise DataError(
-                f"{part} is from another folder than the files of {transaction.destination}, and their classes have no "
-                f"names, so a number may mean another class in each. If the numbers mean the same, say so with "
-                f"classes={classes!r:.200}. If not, index all files again, those of each dataset with its own classes=."
-            )
+        if is_foreign and unnamed & numbered_classes(part.schema.metainfo):
+            classes = joint_metainfo(kept.metainfo, parts).classes
+            remedy = "index or write each dataset again with its own classes="
+            raise unnamed_classes_error(f"{part}, from another folder,", transaction.destination, classes, remedy)
 
 
 def _drop_listed(parts: list[NewShard], listed: dict[str, Shard]) -> list[NewShard]:

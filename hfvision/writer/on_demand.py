@@ -91,10 +91,10 @@ def _is_folder(source: Any) -> bool:
 
 
 def list_unless_ours(folder: Folder) -> dict[str, object]:
-    """Return a folder's files, the local ones with their stamps. An unfinished or damaged build has none to read."""
+    """Return a folder's files, the local ones with their stamps. A build, even a damaged one, has none to read."""
     names: dict[str, object] = {}
     if isinstance(folder, LocalFolder):
-        if folder.path.is_dir() and not (folder.path / STAGING).exists():
+        if folder.path.is_dir() and not any((folder.path / name).exists() for name in (MANIFEST_NAME, STAGING)):
             names = {file.path: (file.size, file.changed) for file in walk_files(str(folder.path), "", ())}
     elif not folder.store.url.lower().startswith("http"):  # a web server cannot be listed
         with suppress(PermissionError, FileNotFoundError):

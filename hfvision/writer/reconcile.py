@@ -55,6 +55,14 @@ def joint_metainfo(stored: Metainfo | None, parts: Sequence[NewShard]) -> Metain
     return replace(joint, task=sys.intern(joint.task), pixels=sys.intern(joint.pixels))
 
 
+def unnamed_classes_error(name: object, destination: object, classes: Sequence[str], remedy: str) -> DataError:
+    """Make the error for an append that would merge two datasets' classes only because they have the same numbers."""
+    return DataError(
+        f"The classes of {destination} and of {name} have no names, so a number may mean another class in each. If "
+        f"the numbers mean the same, say so with classes={list(classes)!r:.200}. If not, {remedy}."
+    )
+
+
 def new_labels(old: Metainfo, joint: Metainfo, name: object) -> np.ndarray | None:
     """Return the joint label of each old one, or None if they are the same."""
     labels = Relabeling(old, joint).labels
@@ -229,7 +237,8 @@ def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Am
         with (scratch / "shard").open("rb") as file:
             shard, summary = staging.add_shard(amendment.name, container, features, _read_rows(data, index, file))
     schema = Schema(metainfo, features.to_dict(), part.schema.frames)
-    return replace(part, shard=replace(shard, arrays=part.shard.arrays), schema=schema, summary=summary)
+    shard = replace(shard, arrays=part.shard.arrays, is_warped=part.shard.is_warped)
+    return replace(part, shard=shard, schema=schema, summary=summary)
 
 
 def _read_rows(data: bytes, index: Index, shard: IO[bytes]) -> Iterator[Row]:

@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,12 +22,11 @@ from hfvision.storage.urls import local_path
 from hfvision.streams.constructors import numbers_and_origins
 from hfvision.streams.constructors import stream as open_stream
 from hfvision.streams.sources.columns import ColumnOptions
-from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.streams.stream import Stream
 from hfvision.targets.class_maps import numbered_classes
 from hfvision.writer.destinations import Destination, open_destination
 from hfvision.writer.max_size import check_max_size
-from hfvision.writer.reconcile import joint_metainfo
+from hfvision.writer.reconcile import joint_metainfo, unnamed_classes_error
 from hfvision.writer.tasks import NewShard, Schema, Task, choose_workers
 from hfvision.writer.transaction import WRITTEN, Mode, Transaction, open_transaction
 from hfvision.writer.write_tasks import (
@@ -154,7 +154,7 @@ def write(
         progress: Whether to show a progress bar.
         metainfo: The metainfo for items that have none.
         classes: The name of each label, for such items or for a dataset. Without names, a class is named by its number.
-            To append another shard folder whose numbers mean the same as the stored ones, list them, as ["0", "1"].
+            To append another dataset whose numbers mean the same as the stored ones, list them, as ["0", "1"].
         columns: Which column of a dataset or of dicts has which role, such as `{"mask": "annotation"}`.
         box_format: The format of that dataset's boxes: "xywh", "xyxy" or "cxcywh".
         normalized_boxes: Whether that dataset's boxes run from 0 to 1.
@@ -183,6 +183,7 @@ def write(
         progress,
         None if pixels is None else one_of(pixels, "pixels", Pixels),
         seek_tables,
+        has_stated_classes=classes is not None or metainfo is not None,
     )
     if not isinstance(metainfo, Metainfo | None):
         raise TypeError(f"metainfo is an hfvision.Metainfo, such as a stream's, not a {type(metainfo).__name__}.")
@@ -199,7 +200,7 @@ def write(
 
 @dataclass(frozen=True)
 class WriteSettings:
-    """The arguments of `write`, checked."""
+    """The arguments of `write`, checked. A caller who has stated the classes vouches for their numbers."""
 
     format: Format | None = None
     codec: ImageCodec | None = None
@@ -210,6 +211,7 @@ class WriteSettings:
     progress: bool = True
     pixels: Pixels | None = None
     seek_tables: bool = True
+    has_stated_classes: bool = False
 
 
 def write_splits(
@@ -227,12 +229,13 @@ def write_splits(
         if mode == "overwrite" and len(stored) > 1 and "train" in stored and not are_named:
             raise DataError(f"{destination} has the splits {', '.join(stored)}. Name the one to replace with split=.")
         transaction.claim(splits, mode, lambda name: can_make_again(transaction, name), _REMEDY)
-        if mode == "append":
-            _check_numbers(splits, transaction)
         transaction.store_as(settings.format, settings.codec, like=transaction.earlier)
         transaction.start(resumable=None)
         lengths = [len(split.items) if isinstance(split.items, Sized) else None for split in splits.values()]
         total = None if None in lengths else sum(filter(None, lengths))
+        if mode == "append" and transaction.kept and not settings.has_stated_classes:
+            guard = partial(_guard_unnamed_classes, stored=transaction.kept.metainfo, destination=destination)
+            splits = {name: guard(source) if name in stored else source for name, source in splits.items()}
         parts: list[NewShard] = []
         with tqdm(total=total, desc="write", unit=" items", disable=not settings.progress) as bar:
             for name, source in splits.items():
@@ -252,25 +255,35 @@ def write_splits(
     transaction.remarks.warn(listed_by=None)
 
 
-def _check_numbers(splits: Mapping[str, SplitItems], transaction: Transaction) -> None:
-    """Refuse to append another shard folder whose classes would be merged with the stored ones only by their numbers.
+def _guard_unnamed_classes(source: SplitItems, stored: Metainfo, destination: Destination) -> SplitItems:
+    """Refuse to append a source whose classes would be merged with the stored ones only by their numbers.
 
-    Items and `datasets` datasets are let through, since one dataset is often appended in such pieces.
+    An iterable is checked while it is read. Items without metainfo pass, since their labels are the folder's own.
     """
-    if transaction.kept is None:
-        return
-    stored = numbered_classes(transaction.kept.metainfo)
-    location = transaction.destination.location
-    for name, split in splits.items():
-        if name in transaction.kept.splits and isinstance(split.items, Stream) and not split.has_stated_classes:
-            numbers, origins = numbers_and_origins(split.items, (ShardReader,))
-            if numbers & stored and (location.resolve() if isinstance(location, Path) else location) not in origins:
-                raise DataError(
-                    f"The classes of {transaction.destination} and of the dataset to append have no names, so a number "
-                    "may mean another class in each. If the numbers mean the same, say so with "
-                    f"classes={list(split.items.metainfo.classes)!r:.200}. If not, name the classes of both with "
-                    "map_classes, and write their concat."
-                )
+    unnamed = numbered_classes(stored)
+
+    def refusal(metainfo: Metainfo) -> DataError:
+        remedy = "name the classes of both with map_classes, and write their concat"
+        return unnamed_classes_error("the dataset to append", destination, metainfo.classes, remedy)
+
+    def checked_items() -> Iterator[Any]:
+        checked = None
+        for item in source.items:
+            metainfo = getattr(item, "metainfo", None)
+            if metainfo and metainfo is not checked:
+                checked = metainfo
+                # An IterableDataset has not listed its numbers, so they may be any.
+                if unnamed & numbered_classes(metainfo if metainfo.classes else stored):
+                    raise refusal(metainfo if len(metainfo.classes) > len(stored.classes) else stored)
+            yield item
+
+    if not isinstance(source.items, Stream):
+        return source._replace(items=checked_items())
+    numbers, origins = numbers_and_origins(source.items)
+    location = destination.location
+    if numbers & unnamed and (location.resolve() if isinstance(location, Path) else location) not in origins:
+        raise refusal(source.items.metainfo)
+    return source
 
 
 def _write_split(

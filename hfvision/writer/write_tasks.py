@@ -21,6 +21,7 @@ from hfvision.formats.common.item_rows import EncodedRow, ItemRows, given_key, s
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import parse_split
 from hfvision.integrations.datasets_map import dataset_items
+from hfvision.render.warps import IDENTITY, Matrix
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import Format, ImageCodec
 from hfvision.shards.schema import choose_split, row_images
@@ -28,10 +29,13 @@ from hfvision.shards.writer import BYTES_PER_ROW, Spool, unchanged_file
 from hfvision.streams.constructors import are_tiffs, stream, stream_to_store
 from hfvision.streams.ray_data import is_ray_dataset, row_items
 from hfvision.streams.sources.columns import ColumnOptions
+from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.streams.stages.base import sources
+from hfvision.streams.stages.map import Rows
 from hfvision.streams.stream import Stream, dataset_of
 from hfvision.targets.bags import Bag
 from hfvision.targets.registry import ViewSet, from_user, sample_kind
+from hfvision.transforms.history import History, source_size
 from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrink_row
 from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
 
@@ -43,16 +47,12 @@ _LEAST_SHARD_ROWS = 512
 
 
 class SplitItems(NamedTuple):
-    """One split's items. `metainfo` serves those that have none. Without `is_named`, the split's name is a default.
-
-    `has_stated_classes` tells that the caller has listed a stream's classes, and so vouches for their numbers.
-    """
+    """One split's items. `metainfo` serves those that have none. Without `is_named`, the split's name is a default."""
 
     items: Stream | Iterable[Any]
     metainfo: Metainfo | None
     has_generated_keys: bool = False
     is_named: bool = True
-    has_stated_classes: bool = False
 
 
 def split_items(
@@ -94,6 +94,13 @@ def stored_split(source: object) -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
+def has_warped_shards(source: object) -> bool:
+    """Tell whether a source is a stream of shards that are marked `is_warped`."""
+    leaves = sources(dataset_of(source).stage) if isinstance(source, Stream) else []
+    readers = (leaf.source for leaf in leaves if isinstance(leaf, Rows))
+    return any(shard.is_warped for reader in readers if isinstance(reader, ShardReader) for shard in reader.shards)
+
+
 def _items_of(source: Any, layout: ColumnOptions, metainfo: Metainfo | None) -> SplitItems:
     if metainfo is not None and isinstance(source, Stream | datasets.Dataset | datasets.IterableDataset):
         raise ValueError("metainfo is for an iterable of items. A stream or a dataset has its own.")
@@ -109,7 +116,7 @@ def _items_of(source: Any, layout: ColumnOptions, metainfo: Metainfo | None) -> 
         if layout.classes is not None and tuple(layout.classes) != source.metainfo.classes:
             raise ValueError("A stream has its own classes. Change them with its map_classes or select_classes.")
         generates_keys = all(leaf.generates_keys for leaf in sources(dataset_of(source).stage))
-        return SplitItems(source, source.metainfo, generates_keys, has_stated_classes=layout.classes is not None)
+        return SplitItems(source, source.metainfo, generates_keys)
     if isinstance(source, Item | str | bytes | os.PathLike) or not isinstance(source, Iterable):
         raise TypeError(
             f"write takes a stream, a dataset, a shard folder or an iterable of items or dicts, "
@@ -167,6 +174,23 @@ def cut_evenly(sizes: np.ndarray, limit: int) -> list[range]:
     return [range(*ends) for ends in pairwise([*starts, len(sizes)])]
 
 
+def _loses_its_place(item: Any) -> bool:
+    """Tell whether an item's pixels have moved in a way that neither `window` nor `source_size` records."""
+    if not isinstance(item, Item) or item.history is None or item.georeference or source_size(item):
+        return False
+    try:
+        matrix = History.of(item).matrix
+    except ValueError:  # as after a mosaic
+        return True
+    top, left = item.window[:2] if item.window else (0, 0)
+    return matrix not in (IDENTITY, Matrix(1, 0, -left, 0, 1, -top))
+
+
+class _Encoded(NamedTuple):
+    row: EncodedRow
+    is_warped: bool
+
+
 @dataclass
 class _WriteJob(Job):
     """Writes one split.
@@ -190,7 +214,7 @@ class _WriteJob(Job):
     def item_rows(self) -> ItemRows:
         return ItemRows(self.source.metainfo, self.pixels, self.metainfo, self.target_parts)
 
-    def encode(self, rows: ItemRows, item: Any, position: int, remarks: Tally) -> EncodedRow:
+    def encode(self, rows: ItemRows, item: Any, position: int, remarks: Tally) -> _Encoded:
         row = rows.row(item, self.first + position, Reporter(tally=remarks))
         codec = self.codec
         if self.max_size and "image" not in row:
@@ -202,15 +226,17 @@ class _WriteJob(Job):
         if not given_key(item):  # its position alone would clash with the rows of other folders
             content = row_images(encoded.row, encoded.images) or [np.asarray(encoded.row["X"]).tobytes()]
             encoded.row["key"] += f"-{xxhash.xxh32_hexdigest(content[0])}"
-        return encoded
+        return _Encoded(encoded, _loses_its_place(item))
 
     def _write_shard(
-        self, task: Task, encoded: Iterator[EncodedRow], rows: ItemRows, staging: Staging, limit: float
+        self, task: Task, encoded: Iterator[_Encoded], rows: ItemRows, staging: Staging, limit: float
     ) -> NewShard:
         """Write rows until they have `limit` bytes. They wait in a file, since the features follow from all of them."""
         first = next(encoded)
+        is_warped = has_warped_shards(self.source.items)
         with staging.store.scratch() as scratch, Spool(rows.column, scratch) as spool:
-            for row in chain([first], encoded):
+            for row, is_row_warped in chain([first], encoded):
+                is_warped |= is_row_warped
                 spool_row(spool, row)
                 staging.advance(1)
                 if spool.ends[-1] + len(spool) * BYTES_PER_ROW[self.container] >= limit:
@@ -218,7 +244,7 @@ class _WriteJob(Job):
             assert rows.metainfo
             features = spool.features(rows.metainfo)
             shard, summary = staging.add_shard(task.name, self.container, features, spool.rows(features))
-        shard = msgspec.structs.replace(shard, arrays=tuple(sorted(spool.arrays.items())))
+        shard = msgspec.structs.replace(shard, arrays=tuple(sorted(spool.arrays.items())), is_warped=is_warped)
         schema = Schema(rows.metainfo, features.to_dict(), spool.frames)
         return NewShard(task.split, shard, schema, summary, self.source.has_generated_keys or not rows.has_given_keys)
 
@@ -245,7 +271,7 @@ class StreamJob(_WriteJob):
     def measure(self, position: int) -> int:
         """Return the bytes of one row. The first row settles the metainfo with which all tasks begin."""
         rows = self.item_rows()
-        encoded = self.encode(rows, _sample(self.source.items, position), position, Tally())
+        encoded, _ = self.encode(rows, _sample(self.source.items, position), position, Tally())
         if position == 0:
             self.metainfo = rows.metainfo
             self.target_parts = rows.parts

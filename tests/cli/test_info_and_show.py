@@ -92,3 +92,8 @@ def test_a_mistake_is_one_line(shard_dir, words, message):
     result = run(*(shard_dir if word == "SHARDS" else word for word in words))
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
+
+
+def test_a_shard_folder_is_known_without_listing_it(shard_dir, monkeypatch):
+    monkeypatch.setattr("hfvision.writer.on_demand.walk_files", None)
+    assert figures(shard_dir)["train"]["samples"] == len(hfvision.stream(shard_dir, "train"))

@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import pytest
+import shapely
 import yaml
 from pycocotools.coco import COCO
 from torchvision.datasets import VOCDetection
 
 import hfvision
 from hfvision import DataError, DataWarning
+from hfvision import transforms as T
 from hfvision.codecs.encoded import Encoded
 from hfvision.data.file_raster import FileRaster
 from hfvision.shards.folders import open_folder
@@ -22,6 +24,7 @@ from tests.support.coco import edit_json, write_lone
 from tests.support.formats import WRITERS
 from tests.support.images import encode, save, texture
 from tests.support.scoring import as_results, average_precision
+from tests.support.tiffs import save_features, save_pyramid, slide_levels
 
 NAMES = ["no", "007", "1e3", "<b>&amp;", "a \"b\" 'c': [d]", "猫", "two\nlines", "esc\x1b[0m", "#1"]
 
@@ -322,3 +325,51 @@ def test_out_may_be_a_file_url_and_no_other(shard_dir, tmp_path):
     assert (tmp_path / "out/annotations/instances_val.json").exists()
     with pytest.raises(ValueError, match="local folder"):
         hfvision.export(shard_dir, "memory://out")
+
+
+def test_coco_gives_no_two_videos_one_track(tmp_path):
+    def frames(video, tracks):
+        boxes = [[2, 3, 9 + number, 7] for number in range(len(tracks))]
+        for frame in (1, 2):
+            extras = {"track_id": np.array(tracks), "video": video, "frame": frame}
+            target = hfvision.BoxTarget(boxes, [0] * len(tracks), (20, 30), extras=extras)
+            yield hfvision.ImageWithBoxes(texture(20, 30), target, key=f"{video}/{frame}")
+
+    for video, tracks in (("walk", [1, 2, -1]), ("run", [2, 5, -1])):
+        shards = hfvision.write(frames(video, tracks), tmp_path / "s", mode="append", classes=["cat"], progress=False)
+    assert "track id that another video has too" in export(shards, tmp_path / "out", "coco")
+    annotations = json.loads((tmp_path / "out/annotations/instances_train.json").read_text())["annotations"]
+    assert [annotation["track_id"] for annotation in annotations] == [1, 2, -1] * 2 + [6, 5, -1] * 2
+    assert annotations[6]["attributes"] == {"source_track_id": 2}
+
+
+def slide(tmp_path):
+    save_pyramid(tmp_path / "data/1.svs", slide_levels(), "svs")
+    save_features(tmp_path / "data/1.geojson", [shapely.box(400, 200, 700, 360)], [{"class": "tumour"}])
+    return hfvision.stream(build("geojson", tmp_path / "data", tmp_path / "shards"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda stream: stream.map(T.Resize(100)),
+        lambda stream: stream.map(T.CenterCrop(500)),
+        lambda stream: stream.tile(600, 0).map(T.RandomHorizontalFlip(1)),
+        lambda stream: stream.tile(600, 0).select([0]).map(T.Resize(700)),
+    ],
+)
+def test_geojson_refuses_a_slide_that_was_stored_after_a_warp(tmp_path, change):
+    stored = hfvision.write(change(slide(tmp_path)), tmp_path / "changed", num_workers=0, progress=False)
+    copied = hfvision.write(stored, tmp_path / "copied", num_workers=0, progress=False)
+    for shards in (stored, copied):
+        with pytest.raises(DataError, match=r"place in '1\.svs' is not known.*max_size"):
+            export(shards, tmp_path / "out", "geojson")
+
+
+@pytest.mark.parametrize(("tile", "max_size"), [(None, None), (None, 100), (600, None), (600, 100)])
+def test_geojson_of_a_slide_that_was_only_cut_or_shrunk_is_in_its_pixels(tmp_path, tile, max_size):
+    stream = slide(tmp_path).tile(tile, 0) if tile else slide(tmp_path)
+    stored = hfvision.write(stream, tmp_path / "stored", max_size=max_size, num_workers=0, progress=False)
+    export(hfvision.write(stored, tmp_path / "copied", num_workers=0, progress=False), tmp_path / "out", "geojson")
+    shapes = shapely.from_geojson((tmp_path / "out/train/1.geojson").read_text())
+    np.testing.assert_allclose(shapes.bounds, (400, 200, 700, 360), atol=3)  # half a shrunk pixel

@@ -1,6 +1,7 @@
 import gzip
 import io
 import os
+import re
 import runpy
 import shutil
 import sys
@@ -458,3 +459,21 @@ def test_files_of_another_folder_are_appended_by_number_only_on_request(tmp_path
     with pytest.raises(hfvision.DataError, match=r"classes=\['0', '1'\]"):
         append("b/0")
     assert [item.target for item in hfvision.stream(append("b/0", classes=["0", "1"]))] == [1, 0] * 3
+
+
+@pytest.mark.parametrize("classes", [["0", "1"], []])
+def test_another_shard_folder_is_appended_by_number_only_on_request(tmp_path, classes):
+    def numbered(name):
+        if classes:
+            item = hfvision.ImageWithLabel(texture(4, 6), 1, key=name)
+        else:
+            item = hfvision.ImageWithMasks(texture(4, 6), hfvision.MaskTarget(np.eye(4, 6, dtype=np.uint8)), key=name)
+        return write([item], tmp_path / name)
+
+    out = index(numbered("a"), tmp_path / "out")
+    other = numbered("b")
+    with pytest.raises(DataError, match=re.escape(f"classes={classes}")):
+        index(other, out, mode="append")
+    assert [item.key for item in hfvision.stream(index(other, out, mode="append", classes=classes))] == ["a", "b"]
+    with pytest.raises(ValueError, match="describes itself"):
+        index(other, tmp_path / "named", classes=["cat", "dog"])

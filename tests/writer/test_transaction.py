@@ -339,7 +339,7 @@ def test_a_new_split_keeps_its_own_category_ids(tmp_path):
 
 def test_generated_keys_stay_distinct_over_many_appends(tmp_path):
     for _ in range(4):
-        write(table(1, label=[0]), tmp_path / "a", mode="append")
+        write(table(1, label=[0]), tmp_path / "a", mode="append", classes=["0"])
     assert [item.key.partition("#")[2] for item in hfvision.stream(tmp_path / "a")] == ["", "2", "3", "4"]
     blank = ImageWithLabel(texture(9, 14), 0)
     write(hfvision.stream(write([blank] * 3, tmp_path / "b")).select([1, 2]), tmp_path / "b", mode="overwrite")

@@ -23,6 +23,7 @@ from hfvision.shards.manifest import read_manifest
 from hfvision.storage.store import Store
 from tests.support.batches import animals, names
 from tests.support.builds import contents
+from tests.support.foreign_shards import table
 from tests.support.hosts import NAMES, XYXY, assert_same_items, assert_same_row, draw, foreign, foreign_boxes
 from tests.support.images import difference, encode, noise, texture
 from tests.support.scenes import items_of_every_class
@@ -346,3 +347,35 @@ def test_dicts_are_written_with_their_classes_as_they_come(tmp_path):
     assert stream.metainfo.classes == ("owl", "ant")
     assert [(item.target, item.target.extras["site"]) for item in stream] == [(0, 4), (1, 7)]
     np.testing.assert_equal([item.image for item in stream], [PIXELS, PIXELS])
+
+
+def numbered_table(name):
+    return table(3, label=[0, 1, 1]).add_column("key", [f"{name}{number}" for number in range(3)])
+
+
+def as_parquet_stream(rows, folder):
+    rows.to_parquet(folder / "rows.parquet")
+    return hfvision.stream(folder / "rows.parquet", cache_dir=folder / "cache")
+
+
+@pytest.mark.parametrize(
+    "opened",
+    [
+        lambda rows, folder: rows,
+        lambda rows, folder: datasets.DatasetDict(train=rows),
+        lambda rows, folder: rows.to_iterable_dataset(),
+        lambda rows, folder: rows.to_list(),
+        lambda rows, folder: hfvision.stream(rows),
+        lambda rows, folder: list(hfvision.stream(write(rows, folder / "other"))),
+        as_parquet_stream,
+    ],
+)
+def test_no_source_with_classes_of_its_own_is_appended_by_number_unasked(tmp_path, opened):
+    out = write(numbered_table("a"), tmp_path / "out")
+    other = opened(numbered_table("b"), tmp_path)
+    with pytest.raises(DataError, match=r"classes=\['0', '1'\]"):
+        write(other, out, mode="append")
+    assert len(hfvision.stream(out)) == 3
+    write(other, out, mode="append", classes=["0", "1"])
+    write([ImageWithLabel(PIXELS, 1)], out, mode="append")  # it has no classes, so its label is the folder's
+    assert [item.target for item in hfvision.stream(out)] == [0, 1, 1, 0, 1, 1, 1]

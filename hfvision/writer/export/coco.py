@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
 
 from hfvision.metrics import coco_json
@@ -39,14 +40,15 @@ def _write_split(split: ExportedSplit, out: Path, report: ExportReport) -> None:
     kind = "captions" if metainfo.task == "captioning" else of_objects
     category_ids = coco_json.source_category_ids(metainfo)
     object_ids = _ObjectIds(split, report)
-    image_ids = _ImageIds(split, report)
+    track_ids = _TrackIds(split, report)
+    image_ids = _choose_image_ids(split, report)
     head: JsonObject = {"info": {}, "licenses": []}
     if kind != "captions":
         head["categories"] = _categories(split, category_ids)
 
     def annotations() -> Iterator[JsonObject]:
         for number, row, path in split.write_images(out / "images" / split.word, FileNames()):
-            image_id = image_ids.of(row, number)
+            image_id = image_ids[number - 1]
             plain = {name: value for name, value in row.items() if isinstance(value, str | int | float)}
             extras = {name: value for name, value in plain.items() if name not in _NO_IMAGE_EXTRAS}
             images.append({"id": image_id, "file_name": path.name} | extras)
@@ -55,7 +57,7 @@ def _write_split(split: ExportedSplit, out: Path, report: ExportReport) -> None:
                 yield {"id": object_ids.fresh(), "image_id": image_id, "caption": caption}
             for found in stored_objects(row):
                 owners = {"image_id": image_id, "category_id": category_ids[found["category"]]}
-                yield object_ids.of(found, row) | owners | _annotation(found, row, report)
+                yield object_ids.of(found, row) | owners | _annotation(found | track_ids.of(found, row), row, report)
 
     # One annotation at a time: those of a large split take gigabytes as Python objects.
     with (out / ANNOTATIONS / f"{kind}_{split.word}.json").open("w", encoding="ascii") as file:
@@ -100,19 +102,41 @@ def _annotation(found: StoredObject, row: Row, report: ExportReport) -> JsonObje
     return entry
 
 
-class _ImageIds:
-    """Keeps the source's image ids, unless some repeat, as after an append or a join. Then it numbers the images."""
+def _choose_image_ids(split: ExportedSplit, report: ExportReport) -> list[Id]:
+    """Keep the source's image ids, unless some repeat, as after an append or a join. Then number the images."""
+    ids = [row.get("image_id", number) for number, row in enumerate(split.rows(), 1)]
+    if len(set(ids)) == len(ids):
+        return ids
+    for number, row in enumerate(split.rows(), 1):
+        if ids[number - 1] != number:
+            report.add("the images are numbered anew, since some ids repeat", row["key"])
+    return list(range(1, len(ids) + 1))
+
+
+class _TrackIds:
+    """Keeps each track id for the first video that has it, since in COCO's files an id stands for one track."""
 
     def __init__(self, split: ExportedSplit, report: ExportReport) -> None:
-        ids = [row.get("image_id", number) for number, row in enumerate(split.rows(), 1)]
         self._report = report
-        self._are_distinct = len(set(ids)) == len(ids)
+        self._first_videos: dict[int, object] = {}
+        self._new_ids: dict[tuple[object, int], int] = {}
+        for row in split.rows():
+            tracks = row.get("objects", {}).get("track_id") if "video" in row else None
+            for track in () if tracks is None else tracks:
+                if isinstance(track, Integral) and int(track) >= 0:
+                    self._first_videos.setdefault(int(track), row["video"])
+        self._first_unused = max(self._first_videos, default=0) + 1
 
-    def of(self, row: Row, number: int) -> Id:
-        source_id = row.get("image_id", number)
-        if source_id != number and not self._are_distinct:
-            self._report.add("the images are numbered anew, since some ids repeat", row["key"])
-        return source_id if self._are_distinct else number
+    def of(self, found: StoredObject, row: Row) -> JsonObject:
+        """Return the fields that change in an object whose track id another video has."""
+        track = found.get("track_id")
+        if "video" not in row or not isinstance(track, int):
+            return {}
+        if self._first_videos.get(track, row["video"]) == row["video"]:
+            return {}
+        self._report.add("a track id that another video has too moves to `source_track_id`", row["key"])
+        new_id = self._new_ids.setdefault((row["video"], track), self._first_unused + len(self._new_ids))
+        return {"track_id": new_id, "source_track_id": found.get("source_track_id", track)}
 
 
 class _ObjectIds:

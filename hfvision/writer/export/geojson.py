@@ -22,6 +22,7 @@ from hfvision.tiling.rules import background_of
 from hfvision.transforms.history import History
 from hfvision.window import Window
 from hfvision.writer.export.common import ExportReport, FileNames
+from hfvision.writer.write_tasks import has_warped_shards
 
 _TRACED_SIDE = 8192
 _NO_PROPERTIES = ("boxes", "labels", "area", "iscrowd", "keypoints")
@@ -38,6 +39,7 @@ def write(streams: Mapping[str, Stream[Any]], out: Path, report: ExportReport, p
         names = FileNames()
         paths: dict[str, Path] = {}
         started = set()
+        is_warped = has_warped_shards(stream)
         for item in tqdm(stream, unit="image", desc="Exporting", disable=not progress):
             if not isinstance(getattr(item, "target", None), Objects | MaskTarget):
                 raise DataError(f"A dataset for {stream.metainfo.task} has no shapes, so GeoJSON cannot hold it.")
@@ -46,7 +48,7 @@ def write(streams: Mapping[str, Stream[Any]], out: Path, report: ExportReport, p
                 path = paths[item.source_key] = (folder / name).with_suffix(".geojson")
                 path.write_bytes(_opening(item))
             with path.open("ab") as file:
-                for feature in _features(item, report):
+                for feature in _features(item, _to_source(item, is_warped), report):
                     file.write((b",\n" if path in started else b"\n") + msgspec.json.encode(feature))
                     started.add(path)
         for path in paths.values():
@@ -63,25 +65,28 @@ def _opening(item: Item[Any]) -> bytes:
     return msgspec.json.encode(collection | {"features": []}).removesuffix(b"]}")
 
 
-def _to_source(item: Item[Any]) -> np.ndarray:
+def _to_source(item: Item[Any], is_warped: bool) -> np.ndarray:
     """Return the (2, 3) map from the item's pixels to the ground, or else to the pixels of its whole image."""
     history = History.of(item)
     back = np.reshape(invert(history.matrix), (2, 3))  # refuses a mosaic, and what else has no way back
     if item.georeference:
         return np.reshape(item.georeference.transform, (2, 3))
-    if item.window and item.window.size == history.original_size:  # a tile that was stored as one
-        back = np.add(back, ((0, 0, item.window.left), (0, 0, item.window.top)))
-    elif item.window and item.window.overlap(Window.whole(history.original_size)) != item.window:
+    window = item.window
+    if window and window.size == history.original_size:  # a tile that was stored as one
+        back = np.add(back, ((0, 0, window.left), (0, 0, window.top)))
+    elif window and window.overlap(Window.whole(history.original_size)) != window:
+        is_warped = True  # shards of earlier releases have no mark
+    if is_warped:
         raise DataError(
-            f"{item.key!r} was stored resized or padded, so its place in {item.source_key!r} is not known. Export "
-            "the stream that it was written from."
+            f"{item.key!r} is from images that were stored resized or padded, or after another warp, so its place in "
+            f"{item.source_key!r} is not known. Export the stream that it was written from, or shrink the images with "
+            "max_size, which keeps their place."
         )
     return back
 
 
-def _features(item: Item[Any], report: ExportReport) -> Iterator[dict[str, Any]]:
+def _features(item: Item[Any], matrix: np.ndarray, report: ExportReport) -> Iterator[dict[str, Any]]:
     target = item.target
-    matrix = _to_source(item)
     classes, palette = (item.metainfo.classes, item.metainfo.palette) if item.metainfo else ((), ())
     if getattr(target, "instances", None) is not None or getattr(target, "keypoints", None) is not None:
         report.add("keypoints, and the instances beside a semantic mask, are left out", item.key)
