@@ -83,7 +83,7 @@ def _to_xyxyr(boxes: np.ndarray, form: str) -> np.ndarray:
     if form in ("corners", "xyxyxyxy"):
         return rotated_boxes.from_corners(boxes.reshape(-1, 4, 2))
     if _SHAPES[form] == (4,):
-        return np.pad(box_convert(boxes, form, "xyxy"), ((0, 0), (0, 1)))
+        return rotated_boxes.as_rotated(to_numpy(box_convert(boxes, form, "xyxy")))
     if form == "xyxyr":
         return boxes
     boxes = _torchvision("box_convert", boxes, in_fmt=form, out_fmt="cxcywhr")
@@ -191,7 +191,7 @@ def box_ios(boxes1: Boxes, boxes2: Boxes) -> Array:
 
 
 def _overlap(boxes1: Any, boxes2: Any, metric: Literal["iou", "ios"]) -> Any:
-    first, second = (_to_xyxyr(to_numpy(b).astype(np.float64), "xyxyr"[: b.shape[1]]) for b in (boxes1, boxes2))
+    first, second = (rotated_boxes.as_rotated(to_numpy(boxes).astype(np.float64)) for boxes in (boxes1, boxes2))
     overlaps = rotated_boxes.overlaps(first, second, metric).astype(np.float32)
     return like(boxes1 if is_tensor(boxes1) else boxes2, overlaps)
 

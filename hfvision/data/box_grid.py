@@ -20,7 +20,8 @@ class BoxGrid:
             members = np.flatnonzero(ranks == rank).astype(np.int32)
             cell = finest * _GROWTH**rank
             columns, rows = np.floor(boxes[members, :2] / np.float64(cell)).clip(0, _MOST_CELLS).astype(np.int64).T
-            order = (keys := rows << 32 | columns).argsort()
+            keys = rows << 32 | columns
+            order = keys.argsort()
             self._grids.append((cell, keys[order], members[order]))
 
     def near(self, bounds: Sequence[float]) -> np.ndarray:

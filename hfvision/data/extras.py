@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
 from hfvision.codecs.encoded import Encoded
 from hfvision.codecs.tiff import DTYPES
@@ -36,20 +37,25 @@ def may_describe_image(name: str) -> bool:
     return bool(re.search("caption|sentence|keyword|tags", name, re.IGNORECASE))
 
 
-def likely_role(name: str, layout: BandLayout, image_layout: BandLayout) -> RasterRole:
-    """Guess a raster's kind from its name and layout. One band of integers may hold ids, so it counts as labels."""
+def likely_role(name: str, layout: BandLayout, image_layout: BandLayout | None) -> RasterRole:
+    """Guess a raster's kind from its name and layout. One band of integers may hold ids, so it counts as labels.
+
+    A target knows no image, so it gives None for that. Its bands of integers may then be class colours, and are labels.
+    """
     bands, dtype = layout
     if bands == 1 and is_depth(name):
         return "depth"
     if layout == image_layout and (bands > 1 or not _NO_IMAGE.search(name)):
         return "image"
-    return "continuous" if bands > 1 or dtype.kind == "f" else "labels"
+    return "continuous" if dtype.kind == "f" or (bands > 1 and image_layout) else "labels"
 
 
 def role_of(raster: Raster) -> RasterRole:
     if raster.kind in IMAGE_KINDS:
         return "image"
-    return "labels" if raster.kind == "labels" else "continuous" if raster.nodata != 0 else "depth"
+    if raster.kind == "labels":
+        return "labels"
+    return "depth" if raster.nodata == 0 else "continuous"
 
 
 def storable_values(values: np.ndarray, name: str) -> np.ndarray:
@@ -58,8 +64,10 @@ def storable_values(values: np.ndarray, name: str) -> np.ndarray:
         raise ValueError(
             f"The raster {name!r} is numbers of shape (H, W) or (H, W, C), not {values.dtype} {values.shape}."
         )
-    if values.dtype in DTYPES or values.dtype.kind == "f":
-        return values if values.dtype in DTYPES else values.astype(np.float32)
+    if values.dtype in DTYPES:
+        return values
+    if values.dtype.kind == "f":
+        return values.astype(np.float32)
     for dtype in DTYPES:
         if np.array_equal(narrow := values.astype(dtype), values):
             return narrow
@@ -73,6 +81,21 @@ def array_raster(values: np.ndarray, role: RasterRole, nodata: float | None = No
     if role != "labels" and nodata and (values == nodata).any():
         return ArrayRaster(values, "continuous", nodata, nodata)
     return ArrayRaster(values, "labels" if role == "labels" else "continuous", 0, 0 if role == "depth" else None)
+
+
+def wrap_array(name: str, values: np.ndarray, image: Raster | None = None, role: RasterRole | None = None) -> Raster:
+    """Wrap a further array of the `image`'s item, or with None of a target, as a raster of its likely kind."""
+    if image is None:
+        role = likely_role(name, _band_layout(values), None)
+        # Shards store a target's labels as masks, which have fewer dtypes and are padded with the ignore index.
+        return label_raster(values) if role == "labels" else array_raster(storable_values(values, name), role)
+    values = storable_values(values, name)
+    role = role or likely_role(name, _band_layout(values), (image.channels, image.dtype))
+    return array_raster(values, role, image.nodata if role != "image" or values.dtype == image.dtype else None)
+
+
+def _band_layout(values: np.ndarray) -> BandLayout:
+    return np.atleast_3d(values).shape[2], values.dtype
 
 
 def file_raster(file: Encoded, role: RasterRole, pixels: Pixels) -> Raster:
@@ -160,11 +183,26 @@ class Extras(Mapping[str, Any]):
         if self.plain.issuperset(arrays):
             return self
         rasters = {
-            name: _extra_raster(name, self.stored[name])
+            name: wrap_array(name, self.stored[name])
             for name in arrays
             if name not in self.plain and _is_raster(name, self.stored[name], canvas, objects)
         }
         return Extras(self.stored | rasters, frozenset(arrays).difference(rasters))
+
+    def pictures_as_arrays(self, canvas: Size, key: str) -> "Extras":
+        """Make an array of each Pillow image and tensor of the canvas's size, which must now move with the image."""
+        arrays = {}
+        for name, value in self.stored.items():
+            if isinstance(value, PIL.Image.Image) and value.size[::-1] == canvas:
+                arrays[name] = np.array(value)
+            elif is_tensor(value) and value.shape[-2:] == canvas:
+                if value.shape[:-2].numel() > 1:
+                    raise TypeError(
+                        f"The extra {name!r} of {key!r} has the image's size, but a tensor of shape "
+                        f"{tuple(value.shape)} cannot move with the image. Give it as an (H, W, C) NumPy array."
+                    )
+                arrays[name] = to_numpy(value).reshape(canvas)
+        return self | arrays if arrays else self
 
     def sort_lists(self, objects: int, fields: Mapping[str, np.ndarray] = {}) -> tuple["Extras", frozenset[str]]:
         """Make an array of each new list or tensor that plainly has an entry for each of so many objects.
@@ -210,12 +248,3 @@ def _is_raster(name: str, values: np.ndarray, canvas: Size, objects: int | None)
         f"objects. If it moves with the image, give it to the item as rasters={{{name!r}: values}}. If it belongs to "
         "the objects, give it another axis: values[:, None]."
     )
-
-
-def _extra_raster(name: str, values: np.ndarray) -> Raster:
-    """Wrap an array among the extras. Depth and other floats are interpolated, and other integers are labels."""
-    if is_depth(name) and values.ndim == 2 and values.dtype.kind != "b":
-        return array_raster(storable_values(values, name), "depth")
-    if values.dtype.kind == "f" and values.ndim <= 3:
-        return ArrayRaster(values.astype(np.float32, copy=False), "continuous")
-    return label_raster(values)

@@ -11,7 +11,7 @@ import PIL.Image
 
 from hfvision.codecs.decode import encoded_file, native_pixels, upright_pixels
 from hfvision.codecs.geo_info import Georeference
-from hfvision.data.extras import Extras, LeftBehind, array_raster, file_raster, likely_role, storable_values
+from hfvision.data.extras import Extras, LeftBehind, file_raster, wrap_array
 from hfvision.data.file_raster import is_tiff_name, link_to, linked_file
 from hfvision.data.metainfo import UNKNOWN_PROVENANCE, Metainfo, Provenance
 from hfvision.data.raster import ArrayRaster, Frames, Raster, image_raster
@@ -176,11 +176,13 @@ class Item(Generic[Target]):
 
     @property
     def rasters(self) -> Extras:
-        """The further rasters by name, including those among the target's extras.
+        """The further rasters by name, including those among the extras of the target and of its instances.
 
         Each is an (H, W) or (H, W, C) array, which is decoded on first use.
         """
-        return Extras(self.extras.rasters()) | self._rasters
+        objects = objects_of(self.target)
+        of_objects = {} if objects is None else objects.extras.rasters()
+        return Extras(of_objects | self.extras.rasters()) | self._rasters
 
     @property
     def nodata(self) -> float | None:
@@ -230,15 +232,10 @@ class Item(Generic[Target]):
 
     def _wrap_raster(self, name: str, value: Any) -> Raster:
         """Wrap a further array as a raster of the kind that the metainfo states, or else of the likely one."""
-        if not isinstance(raster := value, Raster):
-            values = storable_values(to_numpy(value), name)
-            image = self.lazy_image
-            role = dict(self.metainfo.rasters if self.metainfo else ()).get(name)
-            layout = np.atleast_3d(values).shape[2], values.dtype
-            role = role or likely_role(name, layout, (image.channels, image.dtype))
-            raster = array_raster(
-                values, role, image.nodata if role != "image" or values.dtype == image.dtype else None
-            )
+        raster = value
+        if not isinstance(value, Raster):
+            roles = dict(self.metainfo.rasters if self.metainfo else ())
+            raster = wrap_array(name, to_numpy(value), self.lazy_image, roles.get(name))
         if raster.size != self.size:
             raise ValueError(
                 f"Item {self.key!r}: the image has (height, width) {self.size}, "
@@ -262,11 +259,20 @@ class Item(Generic[Target]):
 
     def details(self) -> dict[str, Any]:
         """Return the constructor's arguments other than the image and the target."""
-        names: dict[str, Any] = {"key": self.key, "source_key": self._source_key, "image_id": self.image_id}
-        names |= {"provenance": self.provenance}
-        extras: dict[str, Any] = {"extras": self._extras} if self._extras else {}
-        extras |= {"rasters": self._rasters} if self._rasters else {}
-        return names | {"metainfo": self.metainfo, "history": self.history, "window": self.window} | extras
+        details: dict[str, Any] = {
+            "key": self.key,
+            "source_key": self._source_key,
+            "image_id": self.image_id,
+            "provenance": self.provenance,
+            "metainfo": self.metainfo,
+            "history": self.history,
+            "window": self.window,
+        }
+        if self._extras:
+            details["extras"] = self._extras
+        if self._rasters:
+            details["rasters"] = self._rasters
+        return details
 
     def to_original(self, predictions: Predictions) -> Predictions:
         """Map predictions from this item's pixels to those of the image before any tiling or transform.
@@ -380,13 +386,16 @@ class ImageWithLabel(Item[Label | None]):
             return None
         label = target if isinstance(target, Label) or not hasattr(target, "__index__") else Label(target)
         super()._check_target(label)
-        if not label.extras:
-            return label
-        # The label stays valid when a function resizes the image, so only the use of a raster is refused.
-        extras = label.extras.wrap_rasters(self.size).map_rasters(
-            lambda name, raster: raster if raster.size == self.size else LeftBehind(name, self.key, self.size)
-        )
-        return label.replace(extras=extras)
+        return _with_label_rasters(label, self) if label.extras else label
+
+
+def _with_label_rasters(label: Label, item: Item[Any]) -> Label:
+    """Wrap the label's arrays of the image's size as rasters. Unlike other targets, it does not know that size."""
+    # The label stays valid when a function resizes the image, so only the use of a raster is refused.
+    extras = label.extras.wrap_rasters(item.size).map_rasters(
+        lambda name, raster: raster if raster.size == item.size else LeftBehind(name, item.key, item.size)
+    )
+    return label.replace(extras=extras)
 
 
 @shares_arguments(Item, "target")
@@ -489,21 +498,22 @@ class ClipWithTargets(Clip):
     def _check_target(self, target: Any) -> FrameTargets:
         if not isinstance(target, list | tuple) or len(target) != self.lazy_image.shape[0]:
             raise TypeError(f"The target of clip {self.key!r} is a list with one target for each frame.")
-        targets = [
-            Label(frame_target)
-            if isinstance(frame_target, int | np.integer) and type(frame_target) is not Label
-            else frame_target
-            for frame_target in target
-        ]
+        targets = [self._check_frame_target(frame_target) for frame_target in target]
         kinds = {Label if frame_target is None else type(frame_target) for frame_target in targets}
         if len(kinds) > 1 or not kinds <= {Label, BoxTarget, RotatedBoxTarget, MaskTarget}:
             raise TypeError(f"The frames of clip {self.key!r} need all box targets, all mask targets or all labels.")
-        for frame_target in targets:
-            if (canvas := getattr(frame_target, "canvas_size", self.size)) != self.size:
-                raise ValueError(f"Clip {self.key!r} has (height, width) {self.size}, but a target has {canvas}.")
-            if (objects := objects_of(frame_target)) is not None and not objects._is_stored:
-                check_objects([objects], [self.key])
         return FrameTargets(targets, self.size)
+
+    def _check_frame_target(self, target: Any) -> Any:
+        if isinstance(target, Label):
+            return _with_label_rasters(target, self) if target.extras else target
+        if isinstance(target, int | np.integer):
+            return Label(target)
+        if (canvas := getattr(target, "canvas_size", self.size)) != self.size:
+            raise ValueError(f"Clip {self.key!r} has (height, width) {self.size}, but a target has {canvas}.")
+        if (objects := objects_of(target)) is not None and not objects._is_stored:
+            check_objects([objects], [self.key])
+        return target
 
 
 def _as_raster(image: object, key: str, metainfo: Metainfo | None, nodata: float | None) -> Raster:

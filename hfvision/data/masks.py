@@ -146,10 +146,14 @@ def split_holes(ring: np.ndarray) -> list[np.ndarray]:
     parts = []
     start = 0
     while len(ends := np.flatnonzero((points[start + 3 :] == points[start : start + 1]).all(axis=1))):
-        parts.append(points[start : (stop := start + 4 + ends.item(0))])
+        stop = start + 4 + ends.item(0)
+        parts.append(points[start:stop])
         start = stop + (len(parts) > 1)
     is_joined = len(parts) > 1 and start == len(points) and np.array_equal(join_holes(parts), ring)
-    return parts if is_joined else [ring if len(ring) > 3 and (ring[0] == ring[-1]).all() else points]
+    if is_joined:
+        return parts
+    is_closed = len(ring) > 3 and (ring[0] == ring[-1]).all()
+    return [ring if is_closed else points]
 
 
 def _unite(parts: Sequence[np.ndarray], canvas: Size, window: Window) -> Patch:

@@ -62,10 +62,11 @@ def in_convention(boxes: np.ndarray, convention: AngleConvention) -> np.ndarray:
 
 def overlaps(first: np.ndarray, second: np.ndarray, metric: Literal["iou", "ios"]) -> np.ndarray:
     """Return the (N, M) area that (N, 5) and (M, 5) boxes share, over their union or over the smaller one."""
-    ours, theirs = (np.maximum(boxes[:, 2:4] - boxes[:, :2], 0).prod(axis=1) for boxes in (first, second))
-    smaller = np.minimum(ours[:, None], theirs)
+    first_areas = np.maximum(first[:, 2:4] - first[:, :2], 0).prod(axis=1)[:, None]
+    second_areas = np.maximum(second[:, 2:4] - second[:, :2], 0).prod(axis=1)
+    smaller = np.minimum(first_areas, second_areas)
     shared = np.minimum(areas_within(first, to_corners(second)), smaller)
-    return shared / np.maximum(ours[:, None] + theirs - shared if metric == "iou" else smaller, 1e-12)
+    return shared / np.maximum(first_areas + second_areas - shared if metric == "iou" else smaller, 1e-12)
 
 
 def areas_within(boxes: np.ndarray, outlines: np.ndarray) -> np.ndarray:

@@ -107,7 +107,8 @@ class Objects:
     def __getitem__(self, index: int | slice | ArrayLike) -> Self:
         if isinstance(index, str):
             raise TypeError(f"An item's target is no dict, and an index selects objects. Write target.{index}.")
-        return self._take(np.atleast_1d(np.arange(len(self))[to_numpy(index) if is_tensor(index) else index]))  # type: ignore[index]
+        selection: Any = to_numpy(index) if is_tensor(index) else index
+        return self._take(np.atleast_1d(np.arange(len(self))[selection]))
 
     def _near(self, window: Window) -> Self:
         """Leave out most objects that do not touch the window, if there are many."""
@@ -253,7 +254,7 @@ class BoxTarget(Objects):
 
     def to_rotated(self) -> "RotatedBoxTarget":
         """Return the same objects as a `RotatedBoxTarget`, each with an angle of 0."""
-        return self._rebuild_as(RotatedBoxTarget, boxes=np.pad(self.boxes, ((0, 0), (0, 1))))
+        return self._rebuild_as(RotatedBoxTarget, boxes=rotated_boxes.as_rotated(self.boxes))
 
 
 @shares_arguments(BoxTarget, "boxes")
@@ -323,6 +324,17 @@ def check_objects(targets: Sequence[Objects], keys: Sequence[str]) -> None:
 def box_areas(boxes: np.ndarray) -> np.ndarray:
     """Return the (N,) areas of xyxy or xyxyr boxes, with 0 for inverted ones."""
     return np.maximum(boxes[:, 2] - boxes[:, 0], 0) * np.maximum(boxes[:, 3] - boxes[:, 1], 0)
+
+
+def xywh_to_xyxy(boxes: ArrayLike) -> np.ndarray:
+    """Convert N boxes from corner and size to two corners, as a new (N, 4) float64 array."""
+    corners = np.array(boxes, np.float64).reshape(-1, 4)
+    corners[:, 2:] += corners[:, :2]
+    return corners
+
+
+def xyxy_to_xywh(boxes: np.ndarray) -> np.ndarray:
+    return np.hstack((boxes[:, :2], boxes[:, 2:] - boxes[:, :2]))
 
 
 def widen_flat_boxes(boxes: np.ndarray, keypoints: np.ndarray | None) -> np.ndarray:
@@ -427,7 +439,9 @@ class MaskTarget:
         self.canvas_size = semantic.size
         self.ignore_index = ignore_index
         self.instances = instances
-        self.polygons = None if polygons is None else [_outline(*polygon) for polygon in polygons]
+        self.polygons = None
+        if polygons is not None:
+            self.polygons = [Outline(name, np.asarray(points, np.float64).reshape(-1, 2)) for name, points in polygons]
         self.extras = Extras(extras).wrap_rasters(self.canvas_size)
         if instances is not None and instances.canvas_size != self.canvas_size:
             raise ValueError(f"semantic has shape {self.canvas_size}, but the instances {instances.canvas_size}.")
@@ -465,12 +479,10 @@ class MaskTarget:
             **changes: New values for any of the constructor's arguments, such as `semantic`.
         """
         fields = {name: getattr(self, name) for name in ("ignore_index", "instances", "polygons", "extras")}
-        return type(self)(**{**fields, "semantic": self.lazy_semantic, **changes})
+        keeps_fill = "semantic" in changes or changes.get("ignore_index", self.ignore_index) == self.ignore_index
+        fields["semantic"] = self.lazy_semantic if keeps_fill else self.semantic  # the raster pads with the old index
+        return type(self)(**(fields | changes))
 
     def __repr__(self) -> str:
         instances = "" if self.instances is None else f"{len(self.instances)} instances, "
         return f"<{type(self).__name__}: {instances}canvas_size={self.canvas_size}>"
-
-
-def _outline(label: str, points: ArrayLike) -> Outline:
-    return Outline(label, np.asarray(points, np.float64).reshape(-1, 2))

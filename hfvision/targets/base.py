@@ -43,6 +43,7 @@ Facts = dict[str, pa.Array]
 """Entries of `Stream.info` for many samples, as columns."""
 ReadColumn = Callable[[str], pa.Array | None]
 """A function that returns a stored column of a shard, or None if there is none of that name or it holds images."""
+RasterChange = Callable[[str, Raster], Raster]
 
 
 class PendingArray(NamedTuple):
@@ -115,15 +116,12 @@ def collate_extra(values: Sequence[Any], canvas: Size, may_stack: bool = True) -
     numbers = [array for array in arrays if array is not None]
     if not numbers or len(numbers) < sum(value is not None for value in given):
         return given
-    may_stack = may_stack and len(numbers) == len(values)
-    if (
-        may_stack
-        and all(isinstance(value, Raster) for value in values)
-        and len({array.shape[2:] for array in numbers}) == 1
-    ):
-        return stack_padded(numbers, [raster.fill for raster in values], canvas)
-    if may_stack and len({array.shape for array in numbers}) == 1:
-        return np.array(numbers)
+    if may_stack and len(numbers) == len(values):
+        are_rasters = all(isinstance(value, Raster) for value in values)
+        if are_rasters and len({array.shape[2:] for array in numbers}) == 1:
+            return stack_padded(numbers, [raster.fill for raster in values], canvas)
+        if len({array.shape for array in numbers}) == 1:
+            return np.array(numbers)
     return RaggedArrays([None if array is None else array.copy() for array in arrays])
 
 
@@ -224,12 +222,14 @@ class TargetKind:
         raise NotImplementedError
 
     def columns(self, item: Item[Any]) -> Row:
-        """Return the columns that `read_target` reads, except for the extras of the image."""
+        """Return the columns that `read_target` reads, except for the image's extras. Pictures stay rasters."""
         raise NotImplementedError
 
     def stored_columns(self, item: Item[Any]) -> Row:
-        """Return the image and `columns`, with pictures as rasters, so that a writer can keep their bytes."""
-        return self.columns(item) | {"image": item.lazy_image}
+        """Return `columns` with the image, which is a raster too, so that a writer can keep its bytes."""
+        row = self.columns(item)
+        row.setdefault("image", item.lazy_image)
+        return row
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         return RowCounts(totals={self.column: len(row[self.column])})
@@ -311,13 +311,32 @@ def sample_extras(item: Item[Any]) -> dict[str, Any]:
     return {**item._extras, **image_extras(item.target)}
 
 
-def map_rasters(target: Any, change: Callable[[str, Raster], Raster]) -> Any:
-    """Return the target with `change(name, raster)` in the place of each of its rasters."""
+def map_extras(target: Any, change: Callable[[Extras], Extras]) -> Any:
+    """Return the target with `change` applied to its extras and to those of its instances, or itself if none differ."""
+    changes = {}
     extras = target_extras(target)
-    changed = extras.map_rasters(change)
+    if extras.stored and (new_extras := change(extras)) is not extras:
+        changes["extras"] = new_extras
+    if isinstance(target, MaskTarget) and (instances := map_extras(target.instances, change)) is not target.instances:
+        changes["instances"] = instances
+    return target.replace(**changes) if changes else target
+
+
+def map_rasters(target: Any, change: RasterChange) -> Any:
+    """Return the target with `change(name, raster)` in the place of each of its rasters."""
+    target = map_extras(target, lambda extras: extras.map_rasters(change))
     if isinstance(target, MaskTarget):
-        return target.replace(semantic=change("semantic", target.lazy_semantic), extras=changed)
-    return target if changed is extras else target.replace(extras=changed)
+        return target.replace(semantic=change("semantic", target.lazy_semantic))
+    return target
+
+
+def map_item_rasters(item: Item[Any], change: RasterChange) -> Item[Any]:
+    """Return the item with `change(name, raster)` in the place of its "image" and of all its other rasters.
+
+    `change` may not move pixels. The targets of a clip's frames stay as they are, since their rasters share names.
+    """
+    target = map_rasters(item.target, change)
+    return item._moved(change("image", item.lazy_image), target, item.history)._with_rasters(change)
 
 
 def stored_image(image: Encoded | Raster, row: Row, metainfo: Metainfo, role: RasterRole = "image") -> Raster:
@@ -327,16 +346,12 @@ def stored_image(image: Encoded | Raster, row: Row, metainfo: Metainfo, role: Ra
 
 
 def stored_mask(column: str, row: Row, metainfo: Metainfo) -> Raster:
+    """Wrap the picture in one of a target's columns as a lazy Raster."""
     mask = row[column]
     _check_size(mask, row)
-    return _mask_raster(column, mask, metainfo) if isinstance(mask, Encoded) else mask
-
-
-def _mask_raster(column: str, file: Encoded, metainfo: Metainfo) -> Raster:
-    """Wrap the file in one of a target's columns as a lazy Raster."""
-    if is_depth(column):
-        return FileRaster(file, "depth")
-    return FileRaster(file, "mask", mask_fill(column, metainfo))
+    if not isinstance(mask, Encoded):
+        return mask
+    return FileRaster(mask, "depth") if is_depth(column) else FileRaster(mask, "mask", mask_fill(column, metainfo))
 
 
 def role_of_column(column: str, metainfo: Metainfo) -> RasterRole | None:
@@ -347,9 +362,14 @@ def role_of_column(column: str, metainfo: Metainfo) -> RasterRole | None:
 def column_raster(column: str, data: bytes, name: str, metainfo: Metainfo) -> Raster:
     """Wrap the bytes of a file from any column of images as a lazy Raster."""
     role = role_of_column(column, metainfo)
-    role = role or ("depth" if is_depth(column) else "continuous" if holds_floats(data) else None)
-    file = encoded_file(data, name, is_native=role is not None and (role != "image" or metainfo.pixels == "native"))
-    return file_raster(file, role, metainfo.pixels) if role else _mask_raster(column, file, metainfo)
+    if role is None and is_depth(column):
+        role = "depth"
+    elif role is None and holds_floats(data):
+        role = "continuous"
+    if role is None:
+        return FileRaster(encoded_file(data, name, is_native=False), "mask", mask_fill(column, metainfo))
+    file = encoded_file(data, name, is_native=role != "image" or metainfo.pixels == "native")
+    return file_raster(file, role, metainfo.pixels)
 
 
 def mask_fill(column: str, metainfo: Metainfo) -> int:

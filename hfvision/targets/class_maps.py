@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 import msgspec
@@ -39,7 +39,7 @@ _SYNONYMS = {
 def look_alike_classes(lists: Sequence[Sequence[str]]) -> list[tuple[str, str]]:
     """Find names of different lists that differ only in spelling, or are known synonyms, unless one list has both."""
     spellings: dict[str, dict[str, None]] = {}
-    for name in (name for names in lists for name in names):
+    for name in chain.from_iterable(lists):
         plain = re.sub(r"[\s_-]+", "", name.casefold()).removesuffix("s")
         spellings.setdefault(_SYNONYMS.get(plain, plain), {})[name] = None
     pairs = (pair for names in spellings.values() for pair in combinations(names, 2))
@@ -86,7 +86,8 @@ def _renumber_classes(metainfo: Metainfo, names: tuple[str, ...], renamed: Mappi
     labels = Relabeling(metainfo, Metainfo(classes=names), renamed=renamed).labels.tolist()
     new_label = {old: new for old, new in enumerate(labels) if new != GONE}
     by_priority = sorted(new_label, key=lambda old: (metainfo.classes[old] == names[new_label[old]], -old))
-    kept = [old for _, old in sorted({new_label[old]: old for old in by_priority}.items())]
+    old_label = {new_label[old]: old for old in by_priority}  # the last one wins
+    kept = [old_label[new] for new in sorted(old_label)]
     # A thing that is merged with stuff becomes stuff, since its objects no longer cover the class.
     stuff = {renamed.get(old, old) for old in set(metainfo.classes).difference(metainfo.things)}
     things = {renamed.get(old, old) for old in metainfo.things} - stuff

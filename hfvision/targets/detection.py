@@ -23,6 +23,8 @@ from hfvision.data.targets import (
     check_objects,
     clip_boxes,
     widen_flat_boxes,
+    xywh_to_xyxy,
+    xyxy_to_xywh,
 )
 from hfvision.errors import warn
 from hfvision.render.collage import join_objects
@@ -66,9 +68,8 @@ def _read_object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None
     offsets, stored = list_parts(objects.field("bbox"))
     xywh = stored.flatten().to_numpy().reshape(-1, 4)
     if "keypoints" in fields and len(xywh):
-        xywh = _widen_flat_boxes(
-            xywh, objects.field("keypoints").flatten().flatten().to_numpy().reshape(len(xywh), -1, 3)
-        )
+        keypoints = objects.field("keypoints").flatten().flatten().to_numpy()
+        xywh = _widen_flat_boxes(xywh, keypoints.reshape(len(xywh), -1, 3))
     clipped, has_area = clipped_boxes(xywh, offsets, heights.to_numpy(), widths.to_numpy())
 
     facts = {name: objects.field(_STORED_NAMES[name]) for name in names if name != "boxes"}
@@ -80,10 +81,10 @@ def _read_object_facts(read: ReadColumn, names: Collection[str]) -> Facts | None
 
 def _widen_flat_boxes(xywh: np.ndarray, keypoints: np.ndarray) -> np.ndarray:
     """Widen flat (N, 4) xywh boxes, as `widen_flat_boxes` does for xyxy ones."""
-    corners = np.hstack((xywh[:, :2], xywh[:, :2] + xywh[:, 2:]), dtype=np.float64)
+    corners = xywh_to_xyxy(xywh)
     widened = widen_flat_boxes(corners, keypoints)
     is_changed = (widened != corners).any(axis=1, keepdims=True)
-    return np.where(is_changed, np.hstack((widened[:, :2], widened[:, 2:] - widened[:, :2])), xywh)
+    return np.where(is_changed, xyxy_to_xywh(widened), xywh)
 
 
 def list_parts(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
@@ -184,10 +185,8 @@ class RotatedDetection(Detection):
 
 def stored_boxes(row: Row, metainfo: Metainfo, extras: dict[str, Any]) -> BoxTarget:
     """Read a row's boxes, clipped to the canvas. Objects whose box then has no area are left out."""
-    boxes = np.array(row["objects"]["bbox"], np.float64).reshape(-1, 4)
-    boxes[:, 2:] += boxes[:, :2]
     arguments = _object_arguments(row, metainfo, extras)
-    boxes = widen_flat_boxes(boxes, arguments.get("keypoints"))
+    boxes = widen_flat_boxes(xywh_to_xyxy(row["objects"]["bbox"]), arguments.get("keypoints"))
     boxes = clip_boxes(boxes, (row["height"], row["width"])).astype(np.float32)
     target = BoxTarget._of_row(boxes, **arguments)
     has_area = box_areas(boxes) > 0
@@ -201,9 +200,8 @@ def unclipped_objects(row: Row, metainfo: Metainfo, read: Objects) -> Objects:
     """
     arguments = _object_arguments(row, metainfo, image_extras(read))
     if isinstance(read, BoxTarget):
-        boxes = np.array(row["objects"]["bbox"], np.float64).reshape(-1, 4)
-        boxes[:, 2:] += boxes[:, :2]
-        return BoxTarget._of_row(widen_flat_boxes(boxes, arguments.get("keypoints")), **arguments)
+        boxes = widen_flat_boxes(xywh_to_xyxy(row["objects"]["bbox"]), arguments.get("keypoints"))
+        return BoxTarget._of_row(boxes, **arguments)
     corners = np.array(row["objects"]["corners"], np.float64).reshape(-1, 8)
     extras = arguments.pop("extras")
     extras = Extras(extras.stored | {"corners": corners}, extras.plain | {"corners"})
@@ -273,7 +271,7 @@ def objects_column(target: Objects) -> dict[str, list[Any]]:
     if isinstance(target, RotatedBoxTarget):
         fields["corners"] = rotated_boxes.to_corners(boxes).reshape(-1, 8)
         boxes = rotated_boxes.upright_bounds(boxes)
-    fields["bbox"] = np.hstack((boxes[:, :2], boxes[:, 2:] - boxes[:, :2]))
+    fields["bbox"] = xyxy_to_xywh(boxes)
     if target.keypoints is not None:
         fields["keypoints"] = target.keypoints.reshape(len(target), 3 * target.keypoints.shape[1])
     objects = {name: values.tolist() for name, values in fields.items()}

@@ -23,8 +23,13 @@ class ViewSet(dict[str, Item[Any] | list[Item[Any]]]):
 
     def by_place(self) -> dict[tuple[str, int | None], Item[Any]]:
         """Return each item under its name and its index in a list, or None if it is in no list."""
-        views = {name: dict(enumerate(view)) if isinstance(view, list) else {None: view} for name, view in self.items()}
-        return {(name, number): item for name, items in views.items() for number, item in items.items()}
+        items: dict[tuple[str, int | None], Item[Any]] = {}
+        for name, view in self.items():
+            if isinstance(view, list):
+                items |= {(name, number): item for number, item in enumerate(view)}
+            else:
+                items[name, None] = view
+        return items
 
 
 class Views(TargetKind):
@@ -102,9 +107,12 @@ def to_row(item: Item[Any]) -> Row:
     if item.window is not None:
         row |= {"source_key": item.source_key, "window": item.window._asdict()}
     row |= kind.columns(item)
+    if "frames" in row:
+        frames = image.copy()
+        row |= {"image": frames[0], "frames": frames}
     for name, value in (sample_extras(item) | dict(item._rasters)).items():
-        row.setdefault(name, value.to_plane().copy() if isinstance(value, Raster) else value)
-    return row
+        row.setdefault(name, value)
+    return {name: value.to_plane().copy() if isinstance(value, Raster) else value for name, value in row.items()}
 
 
 def is_picture(value: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from hfvision.data.file_raster import FileRaster
 from hfvision.data.item import ImageWithMasks, Item
 from hfvision.data.metainfo import FlipPairs, Metainfo
-from hfvision.data.raster import Raster, RenumberedRaster, present_values
+from hfvision.data.raster import RenumberedRaster, present_values
 from hfvision.data.targets import MaskTarget, Objects, Outline, check_objects
 from hfvision.render.chain import Chain
 from hfvision.render.collage import Collage, Layer, join_extras, join_objects, join_outlines
@@ -49,20 +49,14 @@ class Segmentation(TargetKind):
         )
 
     def columns(self, item: Item[MaskTarget]) -> Row:
-        return self._columns(item.target, item.target.semantic.copy())
-
-    def _columns(self, target: MaskTarget, semantic: np.ndarray | Raster) -> Row:
+        target = item.target
         row: Row = {} if target.instances is None else {"objects": objects_column(target.instances)}
-        row["semantic"] = semantic
+        lazy = target.lazy_semantic
+        row["semantic"] = lazy if isinstance(lazy, FileRaster) else lazy.with_values(target.semantic)
         if target.polygons is not None:
             points = [outline.points.ravel().tolist() for outline in target.polygons]
             row["polygons"] = {"label": [outline.label for outline in target.polygons], "points": points}
         return row
-
-    def stored_columns(self, item: Item[MaskTarget]) -> Row:
-        lazy = item.target.lazy_semantic
-        semantic = lazy if isinstance(lazy, FileRaster) else lazy.with_values(item.target.semantic)
-        return self._columns(item.target, semantic) | {"image": item.lazy_image}
 
     def count(self, row: Row, metainfo: Metainfo) -> RowCounts:
         objects = _INSTANCES.count(row, metainfo) if "objects" in row else RowCounts()

@@ -204,11 +204,7 @@ class Video(TargetKind):
     def read_target(self, row: Row, metainfo: Metainfo) -> None:
         return None
 
-    def columns(self, item: Item[Any]) -> Row:
-        frames = item.image.copy()
-        return {"image": frames[0], "frames": frames}
-
-    def stored_columns(self, item: Any) -> Row:
+    def columns(self, item: Any) -> Row:
         return {"image": item.lazy_image.frames[0], "frames": list(item.lazy_image.frames)}
 
     def info(self, item: Item[Any]) -> dict[str, Any]:

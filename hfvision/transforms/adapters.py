@@ -12,12 +12,12 @@ import numpy as np
 import PIL.Image
 
 from hfvision import ops
-from hfvision.codecs.decode import upright_pixels
 from hfvision.data import rotated_boxes
 from hfvision.data.extras import Extras
 from hfvision.data.item import Item, Label
 from hfvision.data.raster import ArrayRaster, Raster
 from hfvision.data.targets import (
+    BoxTarget,
     MaskTarget,
     Objects,
     Outline,
@@ -30,10 +30,10 @@ from hfvision.data.targets import (
 from hfvision.render.fused_raster import NoPhotoError
 from hfvision.render.objects import swap_sides
 from hfvision.targets.registry import sample_kind
-from hfvision.transforms.base import Context, ItemPart, Transform, seeded_globals
+from hfvision.transforms.base import Context, ItemPart, Transform, from_pillow, seeded_globals, to_pillow
 from hfvision.transforms.history import History
 from hfvision.transforms.image_only import has_places, is_flipped, reject_image_only_move
-from hfvision.transforms.operations import reject_rotated_boxes, with_known_sides
+from hfvision.transforms.operations import reject_rotated_boxes, with_known_sides, with_pictures_as_rasters
 from hfvision.transforms.tv_tensors import pixels_of, to_tv_tensors
 from hfvision.utils import to_numpy
 from hfvision.window import Size
@@ -137,21 +137,25 @@ class _Motion:
     def _move_rasters(self, extras: Extras) -> Extras:
         return extras.map_rasters(lambda _, raster: self._move_raster(raster))
 
+    def _move_keypoints(self, keypoints: np.ndarray) -> np.ndarray:
+        last = np.subtract(self._size[::-1], 1)
+        points = self._take_points(keypoints[..., :2])
+        # Libraries turn a point as a pixel's corner, so one on the edge may end up just beyond it.
+        inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
+        # A keypoint that was cropped away may land on later padding, where it must stay invisible.
+        is_shown = cv2.dilate((self._sources[0] == 0).view(np.uint8), np.ones((5, 5), np.uint8))
+        columns, rows = np.moveaxis(np.nan_to_num(points).round().clip(0, last).astype(np.intp), 2, 0)
+        inside &= is_shown[rows, columns, None] > 0
+        is_labelled = keypoints.any(axis=2, keepdims=True)
+        moved = keypoints.copy()
+        moved[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
+        moved[..., 2:] *= inside
+        return moved
+
     def _move_objects(self, objects: Objects) -> Objects:
         objects = objects.replace(extras=self._move_rasters(objects.extras))
-        last = np.subtract(self._size[::-1], 1)
         if objects.keypoints is not None:
-            keypoints = objects.keypoints.copy()
-            points = self._take_points(objects.keypoints[..., :2])
-            # Libraries turn a point as a pixel's corner, so one on the edge may end up just beyond it.
-            inside = ((points >= -0.5) & (points <= last + 1.001)).all(axis=2, keepdims=True)
-            # A keypoint that was cropped away may land on later padding, where it must stay invisible.
-            is_shown = cv2.dilate((self._sources[0] == 0).view(np.uint8), np.ones((5, 5), np.uint8))
-            columns, rows = np.moveaxis(np.nan_to_num(points).round().clip(0, last).astype(np.intp), 2, 0)
-            inside &= is_shown[rows, columns, None] > 0
-            is_labelled = keypoints.any(axis=2, keepdims=True)
-            keypoints[..., :2] = np.where(inside, np.minimum(points, last), points) * is_labelled
-            keypoints[..., 2:] *= inside
+            keypoints = self._move_keypoints(objects.keypoints)
             objects = objects.replace(keypoints=swap_sides(keypoints, objects.flip_pairs if self._is_mirror else ()))
         objects = objects[self._received["labels"]]
         boxes = to_numpy(ops.as_boxes(self._received["boxes"]))
@@ -161,10 +165,11 @@ class _Motion:
         else:
             boxes, shares = rotated_boxes.clip_rotated(boxes, self._size)
         area = objects.area * box_areas(boxes) / np.maximum(box_areas(objects.boxes), 1e-12)
-        masks = None if objects.masks is None else np.zeros((len(objects), *self._size), np.uint8)
-        if masks is not None and objects.masks is not None:
+        masks = None
+        if objects.masks is not None:
+            masks = np.zeros((len(objects), *self._size), np.uint8)
             bounds = rotated_boxes.upright_bounds(boxes)
-            refit = (bounds[:, :2] <= 0).any(axis=1) | (bounds[:, 2:] >= last + 1).any(axis=1)
+            refit = (bounds[:, :2] <= 0).any(axis=1) | (bounds[:, 2:] >= self._size[::-1]).any(axis=1)
             refit |= abs(self._axes[0, 1]) + abs(self._axes[1, 0]) > 1e-3
             for i, plane in enumerate(objects.masks):
                 masks[i] = self._move_plane(plane, 0)
@@ -184,7 +189,8 @@ def _fit_growth(sources: np.ndarray) -> float:
     rows, columns = (indices * step for indices in np.nonzero(sources[0, ::step, ::step] == 0))
     places = np.column_stack((rows, columns, np.ones(len(rows))))
     fit, _, rank, _ = np.linalg.lstsq(places, sources[1:, rows, columns].T)
-    return 1 / shrinking if rank == 3 and abs(shrinking := float(np.linalg.det(fit[:2]))) > 1e-9 else 0
+    shrinking = float(np.linalg.det(fit[:2])) if rank == 3 else 0
+    return 1 / shrinking if abs(shrinking) > 1e-9 else 0
 
 
 def _with_still_image(item: Item[Any], pixels: np.ndarray, name: str) -> Item[Any]:
@@ -224,8 +230,9 @@ class FromAlbumentations(Transform):
         import albumentations
 
         compose: Any = transform if type(transform) is albumentations.Compose else None
-        is_compose = compose is not None
-        steps = compose.transforms if is_compose else transform if isinstance(transform, Sequence) else [transform]
+        steps = transform if isinstance(transform, Sequence) else [transform]
+        if compose is not None:
+            steps = compose.transforms
         if not all(isinstance(step, albumentations.BasicTransform | albumentations.BaseCompose) for step in steps):
             raise TypeError(f"FromAlbumentations takes a transform of albumentations, or a list, not {transform!r}.")
         self.transform = transform
@@ -236,13 +243,13 @@ class FromAlbumentations(Transform):
         self._nonlinear = next((name for name in names if _NONLINEAR_NAMES.search(name)), None)
         still = albumentations.ImageOnlyTransform | albumentations.BaseCompose
         self._moving = next((type(step).__name__ for step in leaves if not isinstance(step, still)), None)
-        stated = getattr(compose.processors.get("bboxes"), "params", None) if is_compose else None
+        stated = getattr(compose.processors.get("bboxes"), "params", None) if compose is not None else None
         limits = {name: getattr(stated, name) for name in _BOX_FILTERS if stated}
         targets = {
             "bbox_params": albumentations.BboxParams("pascal_voc", clip=True, **limits),
             "keypoint_params": albumentations.KeypointParams("xy", remove_invisible=False),
         }
-        chance = compose.p if is_compose else 1.0
+        chance = 1.0 if compose is None else compose.p
         self._for_images = albumentations.Compose(copy.deepcopy(steps), p=chance)
         self._for_objects = albumentations.Compose(copy.deepcopy(steps), p=chance, **targets) if self._moving else None
 
@@ -257,7 +264,10 @@ class FromAlbumentations(Transform):
             raise TypeError(f"FromAlbumentations takes one image, and cannot serve a {type(item).__name__}.")
         if self._nonlinear:
             reject_rotated_boxes(item, self._nonlinear)
-        sent = _to_albumentations(item) if self._moving else {}
+        sent = {}
+        if self._moving:
+            item = with_pictures_as_rasters(item)
+            sent = _to_albumentations(item)
         steps = self._for_objects if self._for_objects and "keypoints" in sent else self._for_images
         seed = int(context.rng.integers(2**63))
         steps.set_random_state(np.random.default_rng(seed), random.Random(seed))
@@ -292,8 +302,7 @@ def _to_albumentations(item: Item[Any]) -> dict[str, np.ndarray]:
     if "points" in probes:
         corners = objects.corners.reshape(-1, 2) - 0.5 if isinstance(objects, RotatedBoxTarget) else np.zeros((0, 2))
         sent["keypoints"] = _append_indices(np.concatenate((probes["points"], corners)))
-        has_boxes = objects is not None and objects.boxes.shape[1] == 4
-        sent["bboxes"] = _append_indices(objects.boxes if objects is not None and has_boxes else np.zeros((0, 4)))
+        sent["bboxes"] = _append_indices(objects.boxes if isinstance(objects, BoxTarget) else np.zeros((0, 4)))
     return sent
 
 
@@ -377,7 +386,8 @@ class FromTorchvision(Transform):
     def apply(self, item: Item[Any], context: Context) -> Item[Any]:
         import torch
 
-        moving = self._geometric_name()
+        if moving := self._geometric_name():
+            item = with_pictures_as_rasters(item)
         target = item.target
         if moving and sample_kind(item).has_geometry and not isinstance(target, Objects | MaskTarget):
             raise TypeError(f"torchvision's {moving} cannot move the target of a {type(item).__name__}.")
@@ -485,17 +495,18 @@ class FromPIL(Transform):
         if item.lazy_image.kind != "photo":
             raise NoPhotoError("FromPIL", item.lazy_image)
         with seeded_globals(context.rng):
-            result = self.function(PIL.Image.fromarray(item.image[..., 0] if item.image.shape[2] == 1 else item.image))
+            result = self.function(to_pillow(item.image))
         if not isinstance(result, PIL.Image.Image):
             raise TypeError(
                 f"The function of FromPIL must return a Pillow image, not a {type(result).__name__}. Leave out "
                 "ToTensor and Normalize, and give Loader(normalize=)."
             )
-        pixels = upright_pixels(result)[..., : 1 if result.mode == "L" else 3]
+        pixels = from_pillow(result)
         size = pixels.shape[0], pixels.shape[1]
         name = self._moving or "The function of FromPIL"
         if not (self._moving or size != item.size):
             return _with_still_image(item, pixels, name)
+        item = with_pictures_as_rasters(item)
         if size == item.size or not isinstance(item.target, Label) or item._rasters:
             reject_image_only_move(item, name)  # a label sees for itself that its rasters no longer fit
         return item.replace(image=pixels, history=History.of(item).after_unknown(name, size))

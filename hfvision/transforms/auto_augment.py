@@ -140,9 +140,8 @@ class RandAugment(_AutoAugment):
         operations = list[Operation]()
         for _ in range(self.num_ops):
             if self.policy != "timm" or rng.random() < 0.5:
-                operations += self._draw_step(
-                    self.policy, rng.normal(self.magnitude, self.magnitude_std), item.size, rng
-                )
+                magnitude = rng.normal(self.magnitude, self.magnitude_std)
+                operations += self._draw_step(self.policy, magnitude, item.size, rng)
         return operations
 
 

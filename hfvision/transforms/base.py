@@ -173,14 +173,12 @@ class Transform:
             outer = _context_of_call.get()
             return self.apply(subject, Context(generator, 0) if outer is None else replace(outer, rng=generator))
         if kind := geometric_kind(subject):
-            return self._for_part("target")(kind.item_class(Blank(subject.canvas_size), subject), rng).target
+            return self._for_part("target")(kind.item_class(_Blank(subject.canvas_size), subject), rng).target
         if isinstance(subject, np.ndarray):
             image = self._for_part("image")(_BareImage(subject, None), rng).image
             return image[..., 0] if subject.ndim == 2 and image.shape[2] == 1 else image
         if isinstance(subject, PIL.Image.Image):
-            pixels = upright_pixels(subject)[..., : 1 if subject.mode == "L" else 3]
-            image = self._for_part("image")(_BareImage(np.ascontiguousarray(pixels), None), rng).image
-            return PIL.Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+            return to_pillow(self._for_part("image")(_BareImage(from_pillow(subject), None), rng).image)
         if hasattr(subject, "metainfo") and hasattr(subject, "map"):
             return subject.map(self)
         if isinstance(subject, Mapping):
@@ -304,11 +302,20 @@ def run_transform(transform: Transform, sample: Any, context: Context) -> Any:
         timing.end_step(transform._name(), start)
 
 
+def from_pillow(image: PIL.Image.Image) -> np.ndarray:
+    """Convert a Pillow image to upright (H, W, 3) pixels, or (H, W, 1) ones if it is grey."""
+    return upright_pixels(image)[..., : 1 if image.mode == "L" else 3]
+
+
+def to_pillow(pixels: np.ndarray) -> PIL.Image.Image:
+    return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
 class _BareImage(ImageWithLabel):
     """An image that was given without an item."""
 
 
-class Blank(Raster):
+class _Blank(Raster):
     """A stand-in for an image whose pixels do not matter."""
 
     def __init__(self, size: Size) -> None:

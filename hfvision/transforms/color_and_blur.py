@@ -154,7 +154,20 @@ class Grayscale(Transform):
         return [Saturation(0)] if self.num_output_channels == 3 else []
 
 
-class RandomGrayscale(Transform):
+class _RandomOperation(Transform):
+    """The base class of transforms that apply one fixed operation, at random."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = share(p, "p")
+
+    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation | Filter]:
+        return [self._operation()] if context.rng.random() < self.p else []
+
+    def _operation(self) -> ColorOperation | Filter:
+        raise NotImplementedError
+
+
+class RandomGrayscale(_RandomOperation):
     """Convert the image to grey at random, keeping its number of channels.
 
     Args:
@@ -162,10 +175,10 @@ class RandomGrayscale(Transform):
     """
 
     def __init__(self, p: float = 0.1) -> None:
-        self.p = share(p, "p")
+        super().__init__(p)
 
-    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
-        return [Saturation(0)] if context.rng.random() < self.p else []
+    def _operation(self) -> ColorOperation:
+        return Saturation(0)
 
 
 class RandomHSV(Transform):
@@ -187,18 +200,7 @@ class RandomHSV(Transform):
         return [HSVShift(turns, 1 + saturation, 1 + value)]
 
 
-class _RandomColorOperation(Transform):
-    def __init__(self, p: float = 0.5) -> None:
-        self.p = share(p, "p")
-
-    def plan(self, item: Item[Any], context: Context) -> list[ColorOperation]:
-        return [self._operation()] if context.rng.random() < self.p else []
-
-    def _operation(self) -> ColorOperation:
-        raise NotImplementedError
-
-
-class RandomSolarize(_RandomColorOperation):
+class RandomSolarize(_RandomOperation):
     """Invert the bright values of the image, at random.
 
     Args:
@@ -218,7 +220,7 @@ class RandomSolarize(_RandomColorOperation):
         return Solarize(self.threshold)
 
 
-class RandomPosterize(_RandomColorOperation):
+class RandomPosterize(_RandomOperation):
     """Reduce the bit depth of each channel, at random.
 
     Args:
@@ -234,7 +236,7 @@ class RandomPosterize(_RandomColorOperation):
         return Posterize(self.bits)
 
 
-class RandomEqualize(_RandomColorOperation):
+class RandomEqualize(_RandomOperation):
     """Equalise the histogram of each channel, at random.
 
     Args:
@@ -245,7 +247,7 @@ class RandomEqualize(_RandomColorOperation):
         return Equalize()
 
 
-class RandomAutocontrast(_RandomColorOperation):
+class RandomAutocontrast(_RandomOperation):
     """Stretch each channel to the full range of 0 to 255, at random.
 
     Args:
@@ -277,8 +279,9 @@ class Rescale(Transform):
     ) -> None:
         lows = np.array(low, np.float64, ndmin=1)
         highs = np.array(high, np.float64, ndmin=1)
-        fit = lows.ndim == highs.ndim == 1 and (1 in (len(lows), len(highs)) or len(lows) == len(highs))
-        if not fit or not (spans := highs - lows).size or not (np.isfinite(spans) & (spans > 0)).all():
+        have_one_length = lows.ndim == highs.ndim == 1 and (1 in (len(lows), len(highs)) or len(lows) == len(highs))
+        spans = highs - lows if have_one_length else np.zeros(0)
+        if not spans.size or not (np.isfinite(spans) & (spans > 0)).all():
             raise ValueError(
                 f"low and high are one number or one for each band, with low below high, not {low} and {high}."
             )
@@ -348,7 +351,7 @@ class RandomErasing(Transform):
         return []
 
 
-class RandomAdjustSharpness(Transform):
+class RandomAdjustSharpness(_RandomOperation):
     """Sharpen or soften the image, at random.
 
     Args:
@@ -358,10 +361,10 @@ class RandomAdjustSharpness(Transform):
 
     def __init__(self, sharpness_factor: float, p: float = 0.5) -> None:
         self.sharpness_factor = arguments.number(sharpness_factor, "sharpness_factor", lowest=0)
-        self.p = share(p, "p")
+        super().__init__(p)
 
-    def plan(self, item: Item[Any], context: Context) -> list[Filter]:
-        return [Sharpness(self.sharpness_factor)] if context.rng.random() < self.p else []
+    def _operation(self) -> Filter:
+        return Sharpness(self.sharpness_factor)
 
 
 class GaussianNoise(Transform):

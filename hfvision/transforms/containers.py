@@ -2,9 +2,8 @@
 
 import copy
 import inspect
-import operator
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, Literal, TypeVar
@@ -13,7 +12,7 @@ import msgspec
 import numpy as np
 import PIL.Image
 
-from hfvision.data.item import ClipWithTargets, Deferred, Item
+from hfvision.data.item import Deferred, Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import ArrayRaster, read_once
 from hfvision.data.targets import MaskTarget, all_objects, check_objects, objects_of, with_all_objects
@@ -23,7 +22,7 @@ from hfvision.transforms import arguments
 from hfvision.transforms.annotations import compute_masks
 from hfvision.transforms.base import Context, ItemPart, Transform, run_transform
 from hfvision.transforms.history import History
-from hfvision.transforms.image_only import has_places, is_flipped, reject_image_only_move
+from hfvision.transforms.image_only import flips_only_the_image, reject_image_only_move
 
 __all__ = ["Compose", "During", "RandomApply", "RandomChoice", "RandomOrder"]
 
@@ -100,7 +99,7 @@ class Function(Transform):
                 "A step returns an item: see item.replace(image=..., target=...)."
             )
         is_named = self.part == "image" and changed.size == item.size and self._geometric_name()
-        if is_named or _flips_only_the_image(item, editable, changed):
+        if is_named or flips_only_the_image(item, editable, changed):
             reject_image_only_move(item, repr(self))
         if changed.size != item.size and (changed.history is None or changed.history is item.history):
             return changed.replace(history=History.of(item).after_unknown(repr(self), changed.size))
@@ -112,23 +111,6 @@ class Function(Transform):
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", repr(self.function))
-
-
-def _flips_only_the_image(item: Item[Any], given: Item[Any], changed: Item[Any]) -> bool:
-    """Return whether a function that was `given` a copy of `item` has flipped its image, and nothing else."""
-    image = changed.lazy_image
-    if given._pixels is None or not isinstance(image, ArrayRaster) or type(changed) is not type(item):
-        return False
-    if not find_kind(item) or not has_places(item) or not is_flipped(given._pixels, image.values):
-        return False
-    before, after = item.target, changed.target
-    if isinstance(before, MaskTarget):
-        return after is given.target and np.array_equal(before.semantic, after.semantic)
-    if isinstance(item, ClipWithTargets):
-        return all(map(operator.is_, after, given.target))
-    if objects_of(before) is not None:
-        return after is given.target and np.array_equal(before.boxes, after.boxes)
-    return all(np.array_equal(item.rasters[name], changed.rasters.get(name, ())) for name in item.rasters)
 
 
 def _is_resized(result: Any, item: Item[Any]) -> bool:
@@ -312,7 +294,9 @@ class During(_Chooser):
 
     def _branches(self, context: Context | None) -> Sequence[Transform]:
         """Return the one branch that runs, or both if the context does not tell."""
-        now = None if context is None else context.step if self.unit == "step" else context.epoch
+        if context is None:
+            return self.transforms
+        now = context.step if self.unit == "step" else context.epoch
         return self.transforms if now is None else [self.transforms[0 if int(now) in self.epochs else 1]]
 
 
@@ -360,12 +344,13 @@ class MakeViews(Transform):
             name: list(map(as_transform, steps)) if isinstance(steps, Sequence) else as_transform(steps)
             for name, steps in views.items()
         }
-        self.transforms = [
-            step for steps in self.views.values() for step in (steps if isinstance(steps, list) else [steps])
-        ]
+        self.transforms: list[Transform] = []
+        for steps in self.views.values():
+            self.transforms += steps if isinstance(steps, list) else [steps]
 
     def _run(self, sample: Item[Any], context: Context) -> ViewSet:
         reads = len(self.transforms)
+        # The target's rasters are left alone, so that a mask is sampled only once for the earlier warps and a view's.
         item = sample._moved(read_once(sample.lazy_image, reads), sample.lazy_target, sample.history)
         item = item._with_rasters(lambda _, raster: read_once(raster, reads))
         views = ViewSet()
@@ -394,12 +379,3 @@ def draws_partners(transform: Transform, context: Context | None = None) -> bool
     if isinstance(transform, (Container, MakeViews)):
         return any(draws_partners(step, context) for step in transform.transforms)
     return False
-
-
-def chosen_steps(transforms: Iterable[Transform], context: Context) -> Iterator[Transform]:
-    """Yield the innermost steps that run for one sample. Plan each before taking the next, as containers draw too."""
-    for transform in transforms:
-        if isinstance(transform, Container):
-            yield from chosen_steps(transform._choose_steps(context), context)
-        else:
-            yield transform

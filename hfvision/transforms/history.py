@@ -60,17 +60,22 @@ class History:
     def after_unknown(self, step: str, size: Size) -> "History":
         return replace(self, size=size, unknown_step=self.unknown_step or step)
 
-    def packed(self) -> "PackedHistory":
+    @property
+    def warps(self) -> list[Warp]:
+        """The operations that move pixels, as they move targets."""
+        return [operation.for_targets for operation in self.operations if isinstance(operation, Warp)]
+
+    def packed(self) -> PackedHistory:
         """Return only what `to_original` needs, as values that are quick to pickle."""
         matrix = IDENTITY
-        warps = [operation.for_targets for operation in self.operations if isinstance(operation, Warp)]
+        warps = self.warps
         for warp in warps:
             matrix = warp.matrix @ matrix
         geometry = tuple(matrix) if all(warp.is_affine for warp in warps) else warps
         return self.original_size, self.size, geometry, self.unknown_step, self.flip_pairs, self.ignore_index
 
     @classmethod
-    def unpacked(cls, packed: "PackedHistory") -> "History":
+    def unpacked(cls, packed: PackedHistory) -> "History":
         original_size, size, geometry, *rest = packed
         warps = tuple(geometry) if isinstance(geometry, list) else (Warp(Matrix(*geometry), size),)
         return cls(original_size, size, warps, *rest)
@@ -79,16 +84,17 @@ class History:
     def matrix(self) -> Matrix:
         """The map from the original picture to the canvas. Raises ValueError if the operations are not affine."""
         self._require_known()
-        if isinstance(geometry := self.packed()[2], list):
+        chain = Chain(self.original_size, tuple(self.warps))
+        if not chain.is_affine:
             raise ValueError(
                 "A perspective or elastic step has moved its pixels, so it cannot be scored. Leave it out."
             )
-        return Matrix(*geometry)
+        return chain.matrix
 
     @property
     def shows_whole_image(self) -> bool:
         """Whether the canvas shows all of the original picture and nothing else."""
-        if self.unknown_step or isinstance(self.packed()[2], list):
+        if self.unknown_step or not all(warp.is_affine for warp in self.warps):
             return False
         bounds = map_bounds(self.matrix, (0, 0, *self.original_size[::-1]))
         return np.allclose(bounds, (0, 0, *self.size[::-1]), rtol=0, atol=0.01)
@@ -102,8 +108,8 @@ class History:
 
     def from_original(self, predictions: Any) -> Any:
         self._require_known()
-        warps = tuple(operation.for_targets for operation in self.operations if isinstance(operation, Warp))
-        return self._map(predictions, Chain(self.original_size, warps or (Warp(IDENTITY, self.size),)), is_back=False)
+        warps = self.warps or [Warp(IDENTITY, self.size)]
+        return self._map(predictions, Chain(self.original_size, tuple(warps)), is_back=False)
 
     def _require_known(self) -> None:
         if self.unknown_step:
@@ -116,9 +122,8 @@ class History:
                 raise ValueError(f"The predictions are on a canvas of {predictions.canvas_size}, not {size}.")
             if (objects := objects_of(predictions)) is not None:
                 check_boxes(objects.boxes)
-                predictions = with_objects(
-                    predictions, objects.replace(flip_pairs=objects.flip_pairs or self.flip_pairs)
-                )
+                objects = objects.replace(flip_pairs=objects.flip_pairs or self.flip_pairs)
+                predictions = with_objects(predictions, objects)
             return kind.unwarp(predictions, chain, self.flip_pairs) if is_back else kind.warp(predictions, chain)
         if isinstance(predictions, Mapping):
             return {name: self._map_field(name, value, chain, is_back) for name, value in predictions.items()}
@@ -161,7 +166,10 @@ def shrink_warp(old: Size, new: Size) -> Warp:
 
 def with_source_size(sample: Any, row: Row) -> Any:
     """Give a sample that was just read from a shrunk `row` the way back to the pixels of its source."""
-    if (stored := row.get(SOURCE_SIZE)) is not None and (size := (int(stored[0]), int(stored[1]))) != sample.size:
+    if (stored := row.get(SOURCE_SIZE)) is None:
+        return sample
+    size = int(stored[0]), int(stored[1])
+    if size != sample.size:
         shrunk = shrink_warp(size, sample.size)
         sample.history = replace(History.of(sample), original_size=size, operations=(shrunk,), starts_in_shard=True)
     return sample
@@ -175,7 +183,7 @@ def stored_item(row: Row, metainfo: Metainfo) -> Any:
 def source_size(item: Item[Any]) -> Size | None:
     """Return the image's size from before `max_size`, or None if anything else has moved its pixels."""
     history = History.of(item)
-    is_only_shrunk = history.starts_in_shard and sum(isinstance(step, Warp) for step in history.operations) == 1
+    is_only_shrunk = history.starts_in_shard and len(history.warps) == 1
     return history.original_size if is_only_shrunk and not history.unknown_step else None
 
 

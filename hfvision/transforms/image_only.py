@@ -1,13 +1,16 @@
 """Finds and refuses steps that move only an item's image, and so would leave its target behind."""
 
+import operator
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from hfvision.data.item import Item
+from hfvision.data.item import ClipWithTargets, Item
+from hfvision.data.raster import ArrayRaster
+from hfvision.data.targets import MaskTarget, objects_of
 from hfvision.targets.base import target_extras
-from hfvision.targets.registry import sample_kind
+from hfvision.targets.registry import find_kind, sample_kind
 
 
 def is_flipped(before: np.ndarray, after: np.ndarray) -> bool:
@@ -38,9 +41,28 @@ def _symmetric_grid(height: int, width: int) -> tuple[np.ndarray, ...]:
 
 def _likeness(first: np.ndarray, second: np.ndarray) -> float | None:
     """Return the absolute correlation of two arrays, or None if one is even."""
-    first, second = first - first.mean(), second - second.mean()
+    first = first - first.mean()
+    second = second - second.mean()
     norm = float(np.vdot(first, first) * np.vdot(second, second)) ** 0.5
     return abs(float(np.vdot(first, second))) / norm if norm else None
+
+
+def flips_only_the_image(item: Item[Any], given: Item[Any], changed: Item[Any]) -> bool:
+    """Tell whether a function that was `given` a copy of `item` has flipped its image, and nothing else."""
+    image = changed.lazy_image
+    if given._pixels is None or not isinstance(image, ArrayRaster) or type(changed) is not type(item):
+        return False
+    if not find_kind(item) or not has_places(item) or not is_flipped(given._pixels, image.values):
+        return False
+    before = item.target
+    after = changed.target
+    if isinstance(before, MaskTarget):
+        return after is given.target and np.array_equal(before.semantic, after.semantic)
+    if isinstance(item, ClipWithTargets):
+        return all(map(operator.is_, after, given.target))
+    if objects_of(before) is not None:
+        return after is given.target and np.array_equal(before.boxes, after.boxes)
+    return all(np.array_equal(item.rasters[name], changed.rasters.get(name, ())) for name in item.rasters)
 
 
 def has_places(item: Item[Any]) -> bool:
@@ -52,7 +74,8 @@ def reject_image_only_move(item: Item[Any], name: str) -> None:
     """Raise TypeError if the step `name`, which moves only the image, leaves a target or a raster behind."""
     if not has_places(item):
         return
-    left, remedy = f"the target of a {type(item).__name__}", ""
+    left = f"the target of a {type(item).__name__}"
+    remedy = ""
     if not sample_kind(item).has_geometry:
         left = "the rasters " + ", ".join(map(repr, item.rasters))
         target = "target=int(item.target), " if target_extras(item.target).rasters() else ""

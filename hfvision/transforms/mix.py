@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from hfvision.data.extras import Extras
 from hfvision.data.item import ImageWithLabel, ImageWithLabels, ImageWithSoftLabels, Item
 from hfvision.data.masks import Patch
 from hfvision.data.metainfo import Metainfo
-from hfvision.data.raster import Raster
 from hfvision.data.targets import objects_of, with_objects
 from hfvision.errors import share
 from hfvision.render import warps
@@ -50,7 +50,7 @@ class _Mixing(Geometric):
         shares[sample_kind(item).labels(item.target)] = 1
         extras = sample_extras(item)
         # Soft labels have no extras, so a trimap goes on as a further raster of the item.
-        rasters = {name: extras.pop(name) for name, value in list(extras.items()) if isinstance(value, Raster)}
+        rasters = {name: extras.pop(name) for name in Extras(extras).rasters()}
         details: dict[str, Any] = item.details() | {"metainfo": self._metainfo(item.metainfo), "extras": extras}
         details["rasters"] = {**item._rasters, **rasters}
         return ImageWithSoftLabels(item.lazy_image, shares, **details)
@@ -73,7 +73,9 @@ class _Mixing(Geometric):
         partner = self._convert_item(context.draw_partner())
         if isinstance(item, BoxDraft) and isinstance(partner, BoxDraft) and item.origin.fields == partner.origin.fields:
             return partner
-        if (partner_layout := _describe_layout(partner)) != (layout := _describe_layout(item)):
+        layout = _describe_layout(item)
+        partner_layout = _describe_layout(partner)
+        if partner_layout != layout:
             raise ValueError(
                 f"{type(self).__name__} cannot mix {item.key!r}, which is {' with '.join(layout)}, and "
                 f"{partner.key!r}, which is {' with '.join(partner_layout)}. Make them alike in the steps before."
@@ -126,7 +128,8 @@ class Mosaic(_Mixing):
             parts.append(apply_operations(part, [fit, crop_to(canvas.relative_to(place), self.fill)]))
             layers.append(Layer(place.overlap(canvas)))
         join = partial(_join_mosaic, layers=layers, background=self.fill)
-        if len(drafts := [part for part in parts if isinstance(part, BoxDraft)]) < len(parts):
+        drafts = [part for part in parts if isinstance(part, BoxDraft)]
+        if len(drafts) < len(parts):
             return join(parts)
         joined = Joined(drafts, join, partial(Collage, layers=layers, background=self.fill))
         provenance = item.provenance.mixed_with(part.provenance for part in parts)

@@ -1,12 +1,12 @@
 """The public operations for `Transform.plan`, and how an item records operations."""
 
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, cast
 
 import numpy as np
-import PIL.Image
 from numpy.typing import ArrayLike
 
 from hfvision.data.item import Deferred, FrameTargets, Item
@@ -18,12 +18,12 @@ from hfvision.render.colors import ColorOperation
 from hfvision.render.filters import Rescaling
 from hfvision.render.fused_raster import Operation, warp_raster, with_operations
 from hfvision.render.warps import Matrix, Warp, determinant
-from hfvision.targets.base import TargetKind, target_extras
+from hfvision.targets.base import TargetKind, map_extras, target_extras
 from hfvision.targets.registry import sample_kind
 from hfvision.transforms import arguments
 from hfvision.transforms.arguments import InterpolationLike
 from hfvision.transforms.history import History
-from hfvision.utils import is_tensor, to_numpy
+from hfvision.utils import to_numpy
 from hfvision.window import Size
 
 
@@ -61,13 +61,14 @@ def follow_image(raster: Raster, operations: Sequence[Operation]) -> Raster:
 def _warp_target(item: Item[Any], warps: tuple[Warp, ...]) -> Any:
     target = item.lazy_target
     if isinstance(target, _WarpedTarget):
-        source, chain, kind = target.source, target.chain.then(*warps), target.kind
+        source = target.source
+        kind = target.kind
+        chain = target.chain.then(*warps)
     else:
-        source, kind = item.target, sample_kind(item)
-        if extras := target_extras(source).stored:
-            source = _with_pictures_as_rasters(item, extras)
-        elif not kind.has_geometry:
-            return source
+        kind = sample_kind(item)
+        if not kind.has_geometry and not target_extras(item.target).stored:
+            return item.target
+        source = with_pictures_as_rasters(item).target
         chain = Chain(item.size, warps)
         if not kind.has_geometry:
             return kind.warp(source, chain)
@@ -120,22 +121,18 @@ def with_known_sides(item: Item[Any], target: Any) -> Any:
     return target
 
 
-def _with_pictures_as_rasters(item: Item[Any], extras: dict[str, Any]) -> Any:
-    """Return the item's target, in which a Pillow image or a tensor of the image's size has become a raster."""
-    arrays = {}
-    for name, value in extras.items():
-        if isinstance(value, PIL.Image.Image) and value.size[::-1] == item.size:
-            arrays[name] = np.array(value)
-        elif is_tensor(value) and value.shape[-2:] == item.size:
-            if value.shape[:-2].numel() > 1:
-                raise TypeError(
-                    f"The extra {name!r} of {item.key!r} has the image's size, but a tensor of shape "
-                    f"{tuple(value.shape)} cannot move with the image. Give it as an (H, W, C) NumPy array."
-                )
-            arrays[name] = to_numpy(value).reshape(item.size)
-    if not arrays:
-        return item.target
-    return item.replace(target=item.target.replace(extras=target_extras(item.target) | arrays)).target
+def with_pictures_as_rasters(item: Item[Any]) -> Item[Any]:
+    """Prepare an item for a move: a Pillow image or a tensor of its size in its target's extras becomes a raster."""
+
+    def convert(target: Any) -> Any:
+        return map_extras(target, lambda extras: extras.pictures_as_arrays(item.size, item.key))
+
+    target = item.target
+    if isinstance(target, FrameTargets):
+        frames = list(map(convert, target))
+        return item if all(map(operator.is_, frames, target)) else item.replace(target=frames)
+    converted = convert(target)
+    return item if converted is target else item.replace(target=converted)
 
 
 def reject_rotated_boxes(item: Item[Any], name: str) -> None:

@@ -33,6 +33,7 @@ __all__ = [
 
 
 _INWARDS = np.array(((1, 1), (-1, 1), (-1, -1), (1, -1)))
+_MOST_ELASTIC_SIDE = 2**15 - 2  # OpenCV's limit
 
 
 class _RandomFlip(Geometric):
@@ -264,9 +265,6 @@ class RandomPerspective(Geometric):
         corners = (_INWARDS < 0) * (size[1] - 1, size[0] - 1)
         reach = [int(self.distortion_scale * (side // 2)) + 1 for side in size[::-1]]
         return corners, corners + _INWARDS * rng.integers(reach, size=(4, 2))
-
-
-_MOST_ELASTIC_SIDE = 2**15 - 2  # OpenCV's limit
 
 
 class ElasticTransform(Geometric):

@@ -57,9 +57,37 @@ def test_a_table_stays_one_when_the_image_comes_to_have_its_size(item):
 @pytest.mark.parametrize("step", [T.RandomHorizontalFlip(1), T.FromTorchvision(v2.RandomHorizontalFlip(1))], ids=repr)
 def test_a_raster_moves_wherever_it_was_given(step):
     target = MaskTarget(np.zeros((4, 6), int), instances=boxes(1, of_instances=PLANE), extras={"of_target": PLANE})
-    batch = collate([step(ImageWithMasks(texture(4, 6), target, rasters={"of_item": PLANE}))])
+    item = step(ImageWithMasks(texture(4, 6), target, rasters={"of_item": PLANE}))
+    batch = collate([item])
     for name in ("of_instances", "of_target", "of_item"):
         assert np.array_equal(batch.rasters[name][0], PLANE[:, ::-1]), name
+        assert np.array_equal(item.rasters[name], PLANE[:, ::-1]), name
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("depth", PLANE.astype(np.uint16)),
+        ("depth", PLANE.astype(np.uint16)[..., None]),
+        ("depth", np.where(PLANE % 5, PLANE, 0)[..., None]),
+        ("flow", np.dstack([PLANE, -PLANE])),
+        ("parts", PLANE.astype(np.uint8) * 9),
+    ],
+)
+def test_a_raster_is_resampled_alike_in_the_item_and_in_its_target(name, values):
+    resize = T.Resize((7, 15))
+    of_item = resize(ImageWithBoxes(texture(4, 6), boxes(1), rasters={name: values})).rasters[name]
+    assert np.array_equal(resize(boxes(1, **{name: values})).extras[name], of_item)
+
+
+def test_the_class_colours_of_a_target_are_never_blended():
+    colours = np.dstack([PLANE.astype(np.uint8) * 10] * 3)
+    assert set(np.unique(T.Resize((7, 15))(boxes(1, panoptic=colours)).extras["panoptic"])) == set(np.unique(colours))
+
+
+def test_an_array_in_the_label_of_a_frame_moves_with_the_clip():
+    clip = hfvision.ClipWithTargets([texture(4, 6)] * 2, [Label(0, {"weights": PLANE})] * 2)
+    assert np.array_equal(T.RandomHorizontalFlip(1)(clip).target[1].extras["weights"], PLANE[:, ::-1])
 
 
 def left_and_right(**extras):

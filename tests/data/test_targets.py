@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from hfvision import BoxTarget, ImageWithBoxes, collate
+from hfvision import BoxTarget, ImageWithBoxes, MaskTarget, collate
+from hfvision import transforms as T
 
 
 def three_objects():
@@ -52,3 +53,10 @@ def test_a_batch_has_boxes_of_ones_own_only_on_the_image():
     with pytest.warns(UserWarning, match="outside its image"):
         (batched,) = collate([ImageWithBoxes(np.zeros((6, 9, 3), np.uint8), target)]).targets
     assert (batched["boxes"].tolist(), batched["labels"].tolist()) == ([[7, 0, 9, 4], [1, 2, 5, 4]], [0, 2])
+
+
+@pytest.mark.parametrize("ignore_index", [0, 1000])
+def test_a_mask_is_padded_with_its_new_ignore_index(ignore_index):
+    target = MaskTarget(np.arange(1, 7).reshape(2, 3)).replace(ignore_index=ignore_index)
+    padded = T.Pad((1, 0, 0, 0))(target)
+    assert padded.semantic.tolist() == [[ignore_index, 1, 2, 3], [ignore_index, 4, 5, 6]]

@@ -133,6 +133,25 @@ def test_a_picture_among_the_extras_moves(picture):
         assert np.array_equal(F.hflip(item).extras["parts"], TRIMAP[:, ::-1])
 
 
+@pytest.mark.parametrize("mirror", MIRRORS)
+def test_a_picture_moves_under_every_mirror_and_among_instances(mirror):
+    objects = boxes(extras={"parts": PIL.Image.fromarray(TRIMAP)})
+    for item in (
+        hfvision.ImageWithBoxes(PIXELS, objects),
+        hfvision.ImageWithMasks(PIXELS, hfvision.MaskTarget(TRIMAP, instances=objects)),
+        hfvision.ImageWithLabel(PIXELS, hfvision.Label(0, objects.extras)),
+    ):
+        assert np.array_equal(mirror(item).rasters["parts"], TRIMAP[:, ::-1])
+
+
+def test_a_picture_moves_in_a_clip_and_is_not_left_behind_by_pillow():
+    extras = {"parts": PIL.Image.fromarray(TRIMAP)}
+    clip = hfvision.ClipWithTargets([PIXELS] * 2, [boxes(extras=extras)] * 2)
+    assert np.array_equal(F.hflip(clip).target[1].extras["parts"], TRIMAP[:, ::-1])
+    with pytest.raises(TypeError, match="cannot move the rasters 'parts'"):
+        T.FromPIL(PIL.ImageOps.mirror)(hfvision.ImageWithLabel(PIXELS, hfvision.Label(0, extras)))
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_trimap_follows_soft_labels(tmp_path):
     shards = hfvision.write([painted_pet(key) for key in "abcd"], tmp_path / "out", progress=False)
