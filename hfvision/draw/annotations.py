@@ -109,7 +109,7 @@ def _array(name: str, value: Any) -> np.ndarray:
     return to_numpy(as_boxes(value) if name == "boxes" else value)
 
 
-def metainfo_of(image: Any, given: Metainfo | None) -> Metainfo:
+def metainfo_of(image: Any, given: Metainfo | None = None) -> Metainfo:
     if not isinstance(given, Metainfo | None):
         raise TypeError(
             f"metainfo is a stream's, not a {type(given).__name__}. For names, give Metainfo(classes=tuple(names))."
@@ -129,8 +129,8 @@ def _choose_colors(colors: Colors, defaults: list[Color]) -> list[Color]:
     """Return a colour for each default: from one for all, one for each, or the defaults. CSS names work too."""
     if colors is None:
         return defaults
-    one = isinstance(colors, str) or (len(colors) == 3 and np.ndim(colors[0]) == 0 and not isinstance(colors[0], str))
-    given: Any = [colors] * len(defaults) if one else colors
+    is_rgb = len(colors) == 3 and np.ndim(colors[0]) == 0 and not isinstance(colors[0], str)
+    given: Any = [colors] * len(defaults) if is_rgb or isinstance(colors, str) else colors
     if len(given) < len(defaults):
         raise ValueError(f"There are {len(defaults)} things to draw, but {len(given)} colors.")
     levels = (PIL.ImageColor.getrgb(color) if isinstance(color, str) else color for color in given[: len(defaults)])
@@ -200,7 +200,7 @@ def draw_bounding_boxes(
     inks = _choose_colors(colors, defaults)
     width = width or line_width(pixels)
     pen = PIL.ImageDraw.Draw(picture, "RGBA")
-    corners = rotated_boxes.to_corners(np.pad(values, ((0, 0), (0, 5 - values.shape[1]))))
+    corners = rotated_boxes.to_corners(rotated_boxes.as_rotated(values))
     for i in shown:
         # Half a pixel inwards, to the centres of the box's outermost pixels.
         ring = corners[i] + np.sign(corners[i].mean(axis=0) - corners[i]) / 2 - 0.5
@@ -219,13 +219,14 @@ def draw_bounding_boxes(
 
 
 def _count_from_zero(labels: list[Any], first: int, class_count: int) -> list[Any]:
-    if stray := [label for label in labels if isinstance(label, int) and not 0 <= label - first < class_count]:
+    """Lower the labels by `first`. One that is then no class becomes a text, with a warning."""
+    stray = [label for label in labels if isinstance(label, int) and not 0 <= label - first < class_count]
+    if stray:
         hint = " The other names may be wrong too: for torchvision's detectors, give first_label=1."
         advice = hint if first == 0 else ""
         warn(f"The label {stray[0]} is not among the classes, {first} to {first + class_count - 1}.{advice}")
-    return [
-        label if not isinstance(label, int) else str(label) if label in stray else label - first for label in labels
-    ]
+    labels = [str(label) if label in stray else label for label in labels]
+    return [label - first if isinstance(label, int) else label for label in labels]
 
 
 def _hides_a_box(tag: np.ndarray, boxes: np.ndarray) -> bool:
@@ -236,8 +237,10 @@ def _hides_a_box(tag: np.ndarray, boxes: np.ndarray) -> bool:
 def _tag_box(pen: PIL.ImageDraw.ImageDraw, corner: Sequence[float], text: str, font_size: int) -> np.ndarray:
     """Return the xyxy place of a tag above `corner`, moved as far as it must be to stay in the picture."""
     text, font = choose_font(" ".join(text.split()), font_size)
-    width, height = font.getlength(text) + 3, font_size + 2
-    x, y = max(min(corner[0], pen.im.size[0] - width), 0), max(corner[1] - height, 0)
+    width = font.getlength(text) + 3
+    height = font_size + 2
+    x = max(min(corner[0], pen.im.size[0] - width), 0)
+    y = max(corner[1] - height, 0)
     return np.array((x, y, x + width, y + height))
 
 

@@ -30,7 +30,7 @@ from hfvision.draw.annotations import (
 )
 from hfvision.errors import printable
 from hfvision.targets.clips import Clips
-from hfvision.targets.registry import find_kind
+from hfvision.targets.registry import KINDS, find_kind
 from hfvision.utils import to_numpy
 
 _SMALLEST_SIDE = 128
@@ -67,10 +67,7 @@ def draw_item(item: Item[Any]) -> np.ndarray:
         return draw_grid(_draw_frames(item), columns=min(len(item.frames), 10))
     kind = find_kind(item)
     fields = kind.drawn(item.target) if kind else {}
-    text = fields.pop("text") if isinstance(fields.get("text"), int | str | list) else None
-    if isinstance(text, list):
-        text = ", ".join(class_name(label, metainfo_of(item, None)) for label in text) or None
-    return _draw_fields(item, fields, text, metainfo_of(item, None))
+    return _draw_fields(item, fields, metainfo_of(item))
 
 
 def _draw_frames(clip: Clip) -> list[np.ndarray]:
@@ -84,23 +81,24 @@ def _draw_frames(clip: Clip) -> list[np.ndarray]:
             continue
         colors = [distinct_color(track) for track in objects.extras["track_id"].tolist()]
         fields = kind.frame_kind(clip.target).drawn(frame.target)
-        pictures.append(_draw_fields(frame, fields, None, metainfo_of(clip, None), colors))
+        pictures.append(_draw_fields(frame, fields, metainfo_of(clip), colors))
     return pictures
 
 
-def _draw_fields(
-    image: Any, fields: dict[str, Any], text: int | str | None, metainfo: Metainfo, colors: Colors = None
-) -> np.ndarray:
+def _draw_fields(image: Any, fields: dict[str, Any], metainfo: Metainfo, colors: Colors = None) -> np.ndarray:
+    """Draw the fields that `TargetKind.drawn` gives."""
     pixels = drawable_pixels(image)
     if "masks" in fields or "semantic" in fields:
-        pixels = draw_segmentation_masks(
-            pixels, fields, metainfo=metainfo, colors=colors if "masks" in fields else None
-        )
+        mask_colors = colors if "masks" in fields else None
+        pixels = draw_segmentation_masks(pixels, fields, metainfo=metainfo, colors=mask_colors)
     if "boxes" in fields:
         pixels = draw_bounding_boxes(pixels, fields, metainfo=metainfo, colors=colors)
     if "keypoints" in fields:
         pixels = draw_keypoints(pixels, fields, metainfo=metainfo)
-    if text is None:
+    text = fields.get("text")
+    if isinstance(text, list):
+        text = ", ".join(class_name(label, metainfo) for label in text) or None
+    if not isinstance(text, int | str):  # an array of that name is a field of the objects
         return pixels
     factor = math.ceil(_SMALLEST_SIDE / max(pixels.shape[:2]))
     picture = PIL.Image.fromarray(pixels.repeat(factor, axis=0).repeat(factor, axis=1))
@@ -140,7 +138,8 @@ def draw_grid(
     rows = math.ceil(len(pictures) / columns)
     sheet = np.full((rows * height + padding, columns * width + padding, 3), fill, np.uint8)
     for number, picture in enumerate(pictures):
-        top, left = padding + number // columns * height, padding + number % columns * width
+        top = padding + number // columns * height
+        left = padding + number % columns * width
         sheet[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
     return sheet
 
@@ -153,10 +152,22 @@ def _draw_batch_sample(batch: Any, number: int, metainfo: Metainfo) -> np.ndarra
         return draw_grid(image, columns=min(len(image), 10))
     if len(image) not in (1, 3):
         image = stretch_contrast(np.moveaxis(to_numpy(image), 0, 2), None)
-    fields |= {} if batch.semantic is None else {"semantic": batch.semantic[number]}
+    if batch.semantic is not None:
+        fields["semantic"] = batch.semantic[number]
     fields |= {name: fields[name][..., :height, :width] for name in ("masks", "semantic") if name in fields}
-    label = None if batch.labels is None or batch.labels[number] < 0 else int(batch.labels[number])
-    return _draw_fields(image, fields, next(iter(batch.captions[number]), None) if batch.captions else label, metainfo)
+    if batch.captions:
+        fields |= KINDS["captioning"].drawn(batch.captions[number])
+    elif batch.labels is not None:
+        fields |= _drawn_labels(to_numpy(batch.labels[number]), metainfo)
+    return _draw_fields(image, fields, metainfo)
+
+
+def _drawn_labels(labels: np.ndarray, metainfo: Metainfo) -> dict[str, Any]:
+    """Return what to draw for one sample of `batch.labels`: a class, a share of each class, or any values."""
+    if labels.dtype.kind != "f":
+        return {} if labels < 0 else {"text": int(labels)}
+    are_shares = metainfo.task != "regression" and labels.shape == (len(metainfo.classes),)
+    return KINDS["soft_labels" if are_shares else "regression"].drawn(labels)
 
 
 def _preview_png(item: Item[Any]) -> bytes:
@@ -199,7 +210,7 @@ def _draw_cell(item: Item[Any], width: int) -> PIL.Image.Image:
 
 def _draw_legend(picture: PIL.Image.Image, item: Item[Any]) -> None:
     """Name the classes with the most pixels, in their colours."""
-    metainfo = metainfo_of(item, None)
+    metainfo = metainfo_of(item)
     semantic = item.target.semantic
     labels, counts = np.unique(semantic[semantic != item.target.ignore_index], return_counts=True)
     for number, label in enumerate(labels[np.argsort(-counts)][:_LEGEND_LINES].tolist()):

@@ -87,6 +87,20 @@ def test_a_batch_of_four_bands_is_stretched_as_its_items_are(dtype):
     assert np.array_equal(draw_grid(hfvision.collate([item])), draw_grid([item]))
 
 
+@pytest.mark.parametrize(
+    ("item_class", "target"),
+    [
+        (hfvision.ImageWithLabels, [1]),
+        (hfvision.ImageWithLabels, []),
+        (hfvision.ImageWithValues, 1.75),
+        (hfvision.ImageWithValues, [0.5, -2, 3]),
+    ],
+)
+def test_a_batch_shows_several_labels_and_values_as_its_items_do(item_class, target):
+    items = [item_class(black(), target, metainfo=METAINFO)] * 2
+    assert np.array_equal(draw_grid(hfvision.collate(items), metainfo=METAINFO), draw_grid(items))
+
+
 def test_a_grid_of_unequal_pictures():
     sheet = draw_grid([black(2, 3) + 1, black(4, 1) + 2, black(1, 1) + 3], columns=2, padding=1, fill=9)[..., 0]
     assert (sheet.shape, sheet[1].tolist(), sheet[6, :3].tolist()) == ((11, 9), [9, 1, 1, 1, 9, 2, 9, 9, 9], [9, 3, 9])
