@@ -8,11 +8,15 @@ from pycocotools import mask as coco_mask
 
 from hfvision.data import rotated_boxes
 from hfvision.data.masks import Polygons
-from hfvision.data.targets import Objects, box_areas
+from hfvision.data.targets import Objects, box_areas, xyxy_to_xywh
 from hfvision.metrics.coco_json import run_lengths
 from hfvision.numba_tools import kernel
 
 LEAST_OVERLAP = 0.5
+THRESHOLDS = np.linspace(0.5, 0.95, 10)
+RECALLS = np.linspace(0, 1, 101)
+SIZES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
+RIGHT, WRONG, IGNORED = 1, 0, -1
 _ROWS_AT_ONCE = 512
 
 Overlaps = Callable[[Objects, Objects], np.ndarray]
@@ -42,11 +46,9 @@ def overlapping_pairs(found: Objects, true: Objects, measure: Overlaps) -> Pairs
 def box_overlaps(found: Objects, true: Objects) -> np.ndarray:
     """Measure upright boxes, or else rotated ones against the four corners that were annotated."""
     if true.boxes.shape[1] == 4:
-        ours, theirs = (np.hstack((boxes[:, :2], boxes[:, 2:] - boxes[:, :2])) for boxes in map(_bounds, (found, true)))
-        return coco_mask.iou(ours, theirs, true.iscrowd.astype(np.uint8))
-    outlines = (
-        true.extras["corners"].reshape(-1, 4, 2) if "corners" in true.extras else rotated_boxes.to_corners(true.boxes)
-    )
+        return coco_mask.iou(xyxy_to_xywh(_bounds(found)), xyxy_to_xywh(_bounds(true)), true.iscrowd.astype(np.uint8))
+    corners = true.extras.get("corners")
+    outlines = rotated_boxes.to_corners(true.boxes) if corners is None else corners.reshape(-1, 4, 2)
     boxes = rotated_boxes.as_rotated(found.boxes).astype(np.float64)
     shared = rotated_boxes.areas_within(boxes, outlines)
     areas = box_areas(boxes)[:, None]
@@ -99,19 +101,14 @@ def share_in_regions(objects: Objects, regions: np.ndarray) -> np.ndarray:
     """Return the (N,) share of each object's upright box that lies in any of the (R, 4) xyxy regions."""
     # The regions' edges cut the image into cells, each of which is covered wholly or not at all.
     boxes = _bounds(objects)
-    covered, lengths = [], []
+    covered = []
+    lengths = []
     for axis in (0, 1):
         edges = np.unique(regions[:, axis::2])
         covered.append((regions[:, axis, None] <= edges[:-1]) & (edges[1:] <= regions[:, axis + 2, None]))
         lengths.append(np.diff(edges.clip(boxes[:, axis, None], boxes[:, axis + 2, None])))
     cells = covered[0].T @ covered[1]
     return (lengths[0] @ cells * lengths[1]).sum(axis=1) / np.maximum(box_areas(boxes), 1e-12)
-
-
-THRESHOLDS = np.linspace(0.5, 0.95, 10)
-RECALLS = np.linspace(0, 1, 101)
-SIZES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
-RIGHT, WRONG, IGNORED = 1, 0, -1
 
 
 class ScoredImage(NamedTuple):
@@ -194,11 +191,12 @@ def greedy_partners(
     return partners
 
 
-def match_as_voc(image: ScoredImage, pairs: Pairs, is_strict: bool) -> Matches:
+def match_as_voc(image: ScoredImage, is_strict: bool) -> Matches:
     """Give each prediction the object that it overlaps most, and count it as wrong if that is taken.
 
     With `is_strict`, as in DOTA, an overlap of exactly one half is too little.
     """
+    pairs = overlapping_pairs(image.found, image.true, box_overlaps)
     is_alike = image.found.labels[pairs.found] == image.true.labels[pairs.true]
     pairs = pairs.where(is_alike & (pairs.overlaps > THRESHOLDS[0]) if is_strict else is_alike)
     pairs = pairs.where(np.lexsort((-pairs.overlaps, pairs.found)))

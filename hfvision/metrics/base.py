@@ -108,8 +108,8 @@ class Metric(Generic[Result]):
 
 
 def _have_one_target(first: Item[Any], second: Item[Any]) -> bool:
-    ours, theirs = (sample_kind(item).drawn(item.target) for item in (first, second))
-    return all(np.array_equal(ours[name], theirs[name]) for name in ("boxes", "labels", "semantic") if name in ours)
+    fields, others = (sample_kind(item).drawn(item.target) for item in (first, second))
+    return all(np.array_equal(fields[name], others[name]) for name in ("boxes", "labels", "semantic") if name in fields)
 
 
 def refuse_other_numbering(confusions: np.ndarray, classes: tuple[str, ...], least: float) -> None:

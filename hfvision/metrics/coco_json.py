@@ -11,6 +11,7 @@ import numpy as np
 from hfvision.data.item import Item
 from hfvision.data.masks import CompactMask, Polygons, run_length_string
 from hfvision.data.metainfo import Metainfo
+from hfvision.data.rotated_boxes import upright_bounds
 from hfvision.data.targets import Objects, RotatedBoxTarget, objects_of
 from hfvision.errors import DataError, warn
 from hfvision.metrics.predictions import errors_naming, original_objects, pair_with_samples, predicted_objects
@@ -99,7 +100,8 @@ def coco_results(
         predictions: For each sample, in the pixels that the model saw: a target with scores, or a dict of tensors or
             arrays. The dict has `boxes` ((N, 4) xyxy or (N, 5) xyxyr), `labels` (N,) and `scores` (N,), and optionally
             `keypoints` (N, K, 2 or 3) and `masks` ((N, H, W) or (N, 1, H, W)). Masks are thresholded at 0.5, so logits
-            need a sigmoid. An inverted box is an error.
+            need a sigmoid. An inverted box is an error. So is a best box that lies outside what the model saw but
+            inside the original image, as one does that has been mapped back already.
         first_label: The model's label for the first class: 1 for torchvision's detectors, and 0 for a model that was
             trained on `batch.targets`. It has no default, because the wrong value can still give scores.
 
@@ -107,14 +109,31 @@ def coco_results(
         Plain dicts for `COCO.loadRes` or a JSON file. `coco_ground_truth` describes their ids.
     """
     results: list[JsonObject] = []
-    for sample, given in pair_with_samples(samples, predictions, "coco_results"):
+    pairs = pair_with_samples(samples, predictions, "coco_results")
+    sizes = [samples.images.shape[-2:]] if hasattr(samples, "images") else [sample.history.size for sample, _ in pairs]
+    for sample, given in pairs:
         with errors_naming(sample):
             ids = _category_ids(sample.metainfo)
             owner = {"image_id": image_id(sample.image_id, sample.source_key)}
-            labels = range(first_label, first_label + len(ids))
-            found = original_objects(predicted_objects(given, sample), sample, labels)
+            seen = predicted_objects(given, sample)
+            found = original_objects(seen, sample, range(first_label, first_label + len(ids)))
+            _refuse_original_pixels(seen, np.max(sizes, axis=0), sample.history.original_size)
             results += [owner | entry for entry in _result_entries(found, ids)]
     return results
+
+
+def _refuse_original_pixels(found: Objects, padded_size: Size, original_size: Size) -> None:
+    """Raise if a best box lies wholly beyond the padded canvas that the model saw, yet within the original image."""
+    scores = found.extras["scores"]
+    best = upright_bounds(found.boxes[scores == scores.max(initial=-np.inf)])
+    is_beyond = (best[:, :2] >= padded_size[::-1]).any(axis=1)
+    fits_original = (best[:, :2] + best[:, 2:] <= np.multiply(original_size[::-1], 2)).all(axis=1)  # by its centre
+    if (is_beyond & fits_original).any():
+        raise ValueError(
+            f"The box {best[is_beyond & fits_original][0].tolist()} lies outside the {found.canvas_size} pixels that "
+            "the model saw, so the boxes seem to be in those of the original image already. Leave out to_original, "
+            "and post-process with target_sizes=batch.sizes, not orig_size."
+        )
 
 
 def _category_ids(metainfo: Metainfo | None) -> Sequence[Id]:
@@ -169,7 +188,8 @@ def coco_ground_truth(stream: Stream) -> "COCO":
         height, width = source_size(item) or item.size
         image = {"id": coco_id, "file_name": item.key, "height": height, "width": width}
         objects = [entry | {"image_id": coco_id, "category_id": ids[label]} for label, entry in annotations(item)]
-        if (first := seen.setdefault(coco_id, (origin, image, objects))) != (origin, image, objects):
+        first = seen.setdefault(coco_id, (origin, image, objects))
+        if first != (origin, image, objects):
             raise DataError(
                 f"{first[1]['file_name']!r} and {item.key!r} are different samples with the one image id "
                 f"{coco_id!r}, so predictions could not be told apart. {_APART}"

@@ -49,7 +49,10 @@ from hfvision.transforms.history import History
 
 _COCO_SIGMAS = np.array((26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89)) / 1000
 _POSE_SHARE_OF_BOX = 0.53  # of COCO's people, and so the usual area of a pose without a mask
-_COCO_LIMIT, _POSE_LIMIT, _LVIS_LIMIT, _VISDRONE_LIMIT = 100, 20, 300, 500
+_COCO_LIMIT = 100
+_POSE_LIMIT = 20
+_LVIS_LIMIT = 300
+_VISDRONE_LIMIT = 500
 _VOC_2007_RECALLS = np.arange(0, 1.1, 0.1)
 _CASES_OF_OTHER_NUMBERING = 8
 _CASES_OF_OTHER_PIXELS = 3
@@ -168,14 +171,10 @@ class CocoMetric(Metric[_Part]):
             classes = self._metainfo.classes
             refuse_other_numbering(confusions_of_best(boxes, len(classes)), classes, _CASES_OF_OTHER_NUMBERING)
         figures = self._figures(boxes) | self._voc_figures(images)
-        for prefix, field, match in (
-            ("mask_", "shapes", self._match_masks),
-            ("keypoint_", "keypoints", self._match_poses),
-        ):
-            if all(
-                any(len(image[side]) and getattr(image[side], field) is not None for image in images) for side in (0, 1)
-            ):
-                figures |= {prefix + name: value for name, value in self._figures(match(images)).items()}
+        if _are_found_and_annotated(images, "shapes"):
+            figures |= {f"mask_{name}": value for name, value in self._figures(self._match_masks(images)).items()}
+        if _are_found_and_annotated(images, "keypoints"):
+            figures |= {f"keypoint_{name}": value for name, value in self._figures(self._match_poses(images)).items()}
         return figures
 
     def analysis(self) -> dict[str, Any]:
@@ -210,7 +209,9 @@ class CocoMetric(Metric[_Part]):
         height, width = History.of(item).original_size
         if sample.window is None or item.window is not None:
             return 0, 0, width, height
-        return [side * width / item.size[1] * is_tile_key(sample.key) for side in sample.window.xyxy]
+        if not is_tile_key(sample.key):
+            return 0, 0, 0, 0
+        return [side * width / item.size[1] for side in sample.window.xyxy]
 
     @cached_property
     def _truth(self) -> dict[SampleName, Objects]:
@@ -240,7 +241,8 @@ class CocoMetric(Metric[_Part]):
             found = found[np.isin(found.labels, [*self._labels_of(provenance.known_classes), *true.labels])]
             is_excused = np.isin(found.labels, self._labels_of(provenance.partial_classes))
         elif self._is_visdrone and not self._max_detections:
-            found, is_excused = found[:_VISDRONE_LIMIT], is_excused[:_VISDRONE_LIMIT]
+            found = found[:_VISDRONE_LIMIT]
+            is_excused = is_excused[:_VISDRONE_LIMIT]
         is_difficult = true.extras["difficult"] > 0 if _has_difficulty(true) else False
         return ScoredImage(found, true, (true.iscrowd != 0) | is_difficult, is_excused)
 
@@ -257,8 +259,8 @@ class CocoMetric(Metric[_Part]):
 
     def _limit(self, usual: int, counts: Callable[[Objects], int] = len) -> int | None:
         """Return how many predictions of a class count in an image, or None if all do."""
-        has_own = self._is_visdrone or any(item.provenance.partial_classes is not None for item in self._items.values())
-        return None if has_own or max(map(counts, self._truth.values())) > usual else usual
+        is_federated = any(item.provenance.partial_classes is not None for item in self._items.values())
+        return None if self._is_visdrone or is_federated or max(map(counts, self._truth.values())) > usual else usual
 
     def _match_boxes(self, images: list[ScoredImage]) -> list[MatchedImage]:
         limit = self._max_detections or self._limit(_COCO_LIMIT)
@@ -284,9 +286,8 @@ class CocoMetric(Metric[_Part]):
         classes = self._metainfo.classes
         precision = np.full((len(classes), len(SIZES), matched[0].matches.outcomes.shape[1]), np.nan)
         recall = precision.copy()
-        for label, size, levels in curves(
-            [entry.image for entry in matched], [entry.matches for entry in matched], len(classes)
-        ):
+        images, _, matches = zip(*matched, strict=True)
+        for label, size, levels in curves(images, matches, len(classes)):
             precision[label, size] = [curve.precision_at(RECALLS).mean() for curve in levels]
             recall[label, size] = [curve.recall.max(initial=0) for curve in levels]
         figures: dict[str, Any] = {
@@ -297,19 +298,15 @@ class CocoMetric(Metric[_Part]):
             "mar": _mean(recall[:, 0]),
             "map_per_class": {name: _mean(precision[label, 0]) for label, name in enumerate(classes)},
         }
-        if self._metainfo.frequencies:
-            groups = dict(self._metainfo.frequencies)
-            figures |= {f"map_{group}": _mean(precision[self._labels_of(names), 0]) for group, names in groups.items()}
+        for group, names in self._metainfo.frequencies:
+            figures[f"map_{group}"] = _mean(precision[self._labels_of(names), 0])
         return figures
 
     def _voc_figures(self, images: list[ScoredImage]) -> dict[str, float]:
         is_rotated = self._metainfo.task == "rotated_detection"
         if not is_rotated and not any(_has_difficulty(image.true) for image in images):
             return {}
-        pairs = (overlapping_pairs(image.found, image.true, box_overlaps) for image in images)
-        matches = [
-            match_as_voc(image, image_pairs, is_rotated) for image, image_pairs in zip(images, pairs, strict=True)
-        ]
+        matches = [match_as_voc(image, is_strict=is_rotated) for image in images]
         found = [curve for _, _, (curve,) in curves(images, matches, len(self._metainfo.classes))]
         eleven_points = _mean(np.array([curve.precision_at(_VOC_2007_RECALLS).mean() for curve in found]))
         if is_rotated:
@@ -332,6 +329,12 @@ def _match(
     return MatchedImage(image, pairs, match_as_coco(image, pairs, areas_of(image.found), is_unmeasured))
 
 
+def _are_found_and_annotated(images: list[ScoredImage], field: str) -> bool:
+    """Tell whether some predictions and some true objects have that field, such as "keypoints"."""
+    is_found = any(len(image.found) and getattr(image.found, field) is not None for image in images)
+    return is_found and any(len(image.true) and getattr(image.true, field) is not None for image in images)
+
+
 def _without_blank_masks(image: ScoredImage) -> ScoredImage:
     has_pixels = mask_areas(image.true) > 0
     image = image._replace(true=image.true[has_pixels], is_ignored=image.is_ignored[has_pixels])
@@ -346,7 +349,8 @@ def _fits_only_as_given(given: Objects, mapped: Objects, true: Objects) -> bool:
     """Tell whether the best prediction lies on a true object before it is mapped back, and on none after that."""
     if not len(given) or not len(true) or np.array_equal(given.boxes, mapped.boxes):
         return False
-    best, truth = given.extras["scores"].argmax(), upright_bounds(true.boxes)
+    best = given.extras["scores"].argmax()
+    truth = upright_bounds(true.boxes)
     before, after = (box_iou(upright_bounds(version.boxes[best][None]), truth).max() for version in (given, mapped))
     return bool(before >= _CLOSE_IOU > after)
 

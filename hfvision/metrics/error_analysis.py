@@ -37,7 +37,8 @@ def confusions_of_best(matched: Sequence[MatchedImage], class_count: int) -> np.
         pairs = pairs.where(~image.is_ignored[pairs.true])
         best = pairs.where(np.unique(pairs.true, return_index=True)[1])
         np.add.at(confusions, (image.true.labels[best.true], image.found.labels[best.found]), 1)
-    return confusions * (3 * confusions.sum() >= sum(np.count_nonzero(~entry.image.is_ignored) for entry in matched))
+    true_count = sum(np.count_nonzero(~entry.image.is_ignored) for entry in matched)
+    return confusions if 3 * confusions.sum() >= true_count else np.zeros_like(confusions)
 
 
 def _best_threshold(curve: Curve) -> dict[str, float]:
@@ -55,13 +56,9 @@ def analyse(
     matched: Sequence[MatchedImage], items: Sequence[Item[Any]], classes: tuple[str, ...]
 ) -> tuple[dict[str, Any], list[Item[Any]]]:
     """Make `CocoMetric.analysis`, and list the items of its `images`."""
-    at_half = [
-        Matches(entry.matches.outcomes[:1, :1], entry.matches.partners, entry.matches.is_counted[:1])
-        for entry in matched
-    ]
-    by_label = {
-        label: curve for label, _, (curve,) in curves([entry.image for entry in matched], at_half, len(classes))
-    }
+    images, _, matches = zip(*matched, strict=True)
+    at_half = [Matches(outcomes[:1, :1], partners, is_counted[:1]) for outcomes, partners, is_counted in matches]
+    by_label = {label: curve for label, _, (curve,) in curves(images, at_half, len(classes))}
     best = {label: _best_threshold(curve) for label, curve in by_label.items()}
     # A class that was never found has no best score, and gets a usual one.
     scores = {label: figures["score"] for label, figures in best.items() if figures["f1"]}
@@ -90,10 +87,10 @@ def _image_errors(matched: MatchedImage, thresholds: np.ndarray, confusion: np.n
     is_missed[matches.partners[is_right]] = False
     errors = {"right": found[is_right], "wrong": found[is_wrong], "missed": true[is_missed]}
     np.add.at(confusion, (found.labels[is_right],) * 2, 1)
-    for ours, theirs in zip(pairs.found.tolist(), pairs.true.tolist(), strict=True):
-        if is_wrong[ours] and is_missed[theirs]:
-            confusion[true.labels[theirs], found.labels[ours]] += 1
-            is_wrong[ours] = is_missed[theirs] = False
+    for prediction, annotation in zip(pairs.found.tolist(), pairs.true.tolist(), strict=True):
+        if is_wrong[prediction] and is_missed[annotation]:
+            confusion[true.labels[annotation], found.labels[prediction]] += 1
+            is_wrong[prediction] = is_missed[annotation] = False
     np.add.at(confusion[-1], found.labels[is_wrong], 1)
     np.add.at(confusion[:, -1], true.labels[is_missed], 1)
     return errors

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +16,12 @@ from hfvision.window import Size
 _MOST_OBJECTS = 100
 # As in Mask2Former's own evaluation: the least score of a segment, and the least share of its mask that it must win.
 _PANOPTIC_SCORE = _PANOPTIC_SHARE = 0.8
+USUAL_MIN_SCORE = 0.25
+_YOLO_STRIDE = 32
+_YOLO_GREY = 114 / 255
+_MOST_WRAPPERS = 3
+
+Model = Callable[[torch.Tensor], Any]
 
 
 def has_mask_queries(outputs: Any) -> bool:
@@ -114,15 +121,8 @@ def _pixel_boxes(shares: torch.Tensor, size: Size) -> torch.Tensor:
     return torch.cat((centres - sides / 2, centres + sides / 2), dim=1) * centres.new_tensor([*size[::-1]] * 2)
 
 
-USUAL_MIN_SCORE = 0.25
-_YOLO_STRIDE = 32
-_YOLO_GREY = 114 / 255
-
-Model = Callable[[torch.Tensor], Any]
-
-
 def adapt_model(model: Any, processor: Any, min_score: float) -> Model | None:
-    """Return the function, or None for a model of any other library."""
+    """Wrap a model of Ultralytics or `transformers` as a function of tiles. Return None for any other model."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     if "ultralytics" in libraries and hasattr(model, "predictor"):
         return _adapt_ultralytics(model, min_score)
@@ -131,9 +131,30 @@ def adapt_model(model: Any, processor: Any, min_score: float) -> Model | None:
     return None
 
 
-def counts_from_one(model: Any) -> bool:
-    """Tell whether this is a detector of torchvision, whose label 0 is the background."""
-    return any(kind.__module__.startswith("torchvision.models.detection") for kind in type(model).__mro__)
+def counts_from_one(model: Any, depth: int = _MOST_WRAPPERS) -> bool:
+    """Tell whether this is or wraps a detector of torchvision, whose label 0 is the background."""
+    if isinstance(model, torch.nn.Module):
+        from torchvision.models import detection
+
+        detectors = detection.generalized_rcnn.GeneralizedRCNN, detection.RetinaNet, detection.FCOS, detection.ssd.SSD
+        return any(isinstance(module, detectors) for module in model.modules())
+    return depth > 0 and any(counts_from_one(part, depth - 1) for part in _wrapped_values(model))
+
+
+def _wrapped_values(wrapper: Any) -> list[Any]:
+    """List what a partial, a method, a function or another object refers to."""
+    if isinstance(wrapper, partial):
+        return [wrapper.func, *wrapper.args, *wrapper.keywords.values()]
+    if inspect.ismethod(wrapper):
+        return [wrapper.__self__, wrapper.__func__]
+    if inspect.isfunction(wrapper):
+        values = [wrapper.__globals__.get(name) for name in wrapper.__code__.co_names]
+        for cell in wrapper.__closure__ or ():
+            with suppress(ValueError):  # a variable that has no value yet
+                values.append(cell.cell_contents)
+        return [*values, *(wrapper.__defaults__ or ())]
+    is_namespace = inspect.ismodule(wrapper) or inspect.isclass(wrapper)
+    return [] if is_namespace else list(getattr(wrapper, "__dict__", {}).values())
 
 
 def _adapt_ultralytics(model: Any, min_score: float) -> Model:

@@ -123,8 +123,8 @@ def predict_tiled(
 
     Returns:
         For a detector, a target with `scores`, best first, whose masks stay compressed until they are read. Labels
-        are the model's: torchvision's count from 1, which the extra `first_label` notes. For a segmenter or a
-        classifier, a (C, H / stride, W / stride) float32 array of logits.
+        are the model's: torchvision's count from 1, which the extra `first_label` notes, also if the model wraps such a
+        detector. For a segmenter or a classifier, a (C, H / stride, W / stride) float32 array of logits.
 
     Example:
         ```python
@@ -151,11 +151,12 @@ def predict_tiled(
     adapted = adapt_model(model, processor, USUAL_MIN_SCORE if min_score is None else min_score)
     if adapted and (is_native or normalize):
         raise ValueError(f"A {type(model).__name__} gets 8-bit RGB and normalises by itself. Wrap it in a function.")
-    least = USUAL_MIN_SCORE * bool(adapted) if min_score is None else min_score
+    if min_score is None and adapted:
+        min_score = USUAL_MIN_SCORE
 
     def confident(result: Any, canvas: Size) -> Objects:
         objects = as_objects(result, canvas)
-        return objects[~(objects.extras["scores"] < least)] if least else objects
+        return objects[~(objects.extras["scores"] < min_score)] if min_score else objects
 
     with evaluation_mode(model, device, normalize, is_native, adapted) as run:
         for start in range(0, len(split), batch_size):
@@ -190,8 +191,12 @@ def predict_tiled(
 
 
 def _with_nodata(source: Item[Any], level: int) -> Raster | None:
-    """Return the stored pixels of a scene that is read as RGB, which hides the no-data value of its file."""
-    if isinstance(image := source.lazy_image, FileRaster) and image.reading == "rgb" and image.place:
+    """Return the stored pixels of a scene that is read as RGB, if its file has a no-data value.
+
+    An RGB raster cannot have that value itself: it would be no photo then, and each band would be masked by itself.
+    """
+    image = getattr(source.lazy_image, "decoded_from", None) or source.lazy_image
+    if isinstance(image, FileRaster) and image.reading == "rgb" and image.place:
         stored = FileRaster(image.file, "native")
         if stored.nodata is not None and stored.size == image.size:
             return decode_once(item_at_level(ImageWithLabel(stored, None), level)).lazy_image
@@ -207,7 +212,10 @@ def _write_map(path: Path, stitcher: Stitcher, shape: tuple[int, ...], image: Ra
     def read(window: Window) -> np.ndarray:
         logits = stitcher.read(window)
         values = logits[0] if len(logits) == 1 else logits.argmax(axis=0).astype(dtype)
-        for row in range(0, window.height if may_lack_data else 0, rows := max(window.height // stride**2, 1)):
+        if not may_lack_data:
+            return values
+        rows = max(window.height // stride**2, 1)
+        for row in range(0, window.height, rows):
             cells = Window(window.top + row, window.left, min(rows, window.height - row), window.width)
             pixels = image.read(Window(*(side * stride for side in cells)).overlap(Window.whole(image.size)))
             if (missing := missing_values(pixels, image.nodata)) is not None:
@@ -219,8 +227,9 @@ def _write_map(path: Path, stitcher: Stitcher, shape: tuple[int, ...], image: Ra
 
     place = image.place and image.place.moved((stride, 0, 0, 0, stride, 0))
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        write_by_windows(whole := Path(folder, path.name), (shape[1], shape[2]), dtype, read, nodata, place)
-        whole.rename(path)
+        temporary = Path(folder, path.name)
+        write_by_windows(temporary, (shape[1], shape[2]), dtype, read, nodata, place)
+        temporary.rename(path)
 
 
 def _raster_of(image: Any) -> Any:
@@ -228,9 +237,10 @@ def _raster_of(image: Any) -> Any:
         raster = stream(image, pixels="native")[0].lazy_image
         is_photo = raster.dtype == np.uint8 and raster.channels in (1, 3) and link_to(image)[1].rgb_bands
         return stream(image)[0].lazy_image if is_photo else raster
-    if not torch.is_tensor(image):
-        return image.lazy_image if isinstance(image, Item) else image
-    return to_numpy((image.float() if image.is_floating_point() else image).movedim(0, -1 if image.ndim == 3 else 0))
+    if torch.is_tensor(image):
+        pixels = to_numpy(image.float() if image.is_floating_point() else image)
+        return np.moveaxis(pixels, 0, 2) if pixels.ndim == 3 else pixels
+    return image.lazy_image if isinstance(image, Item) else image
 
 
 def _predict(run: Evaluate, tiles: list[Item[Any]]) -> Any:

@@ -1,6 +1,7 @@
 """`MeanIoU` and `PanopticQuality`: the scores of segmentations, at the size at which they were annotated."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from hfvision.utils import Array
 from hfvision.window import Size, Window
 
 _VALUES_AT_ONCE = 2**24
+_PIXELS_OF_OTHER_NUMBERING = 1000
+_LEAST_AGREEMENT = 0.5  # of a stored mask with its resized copy
 
 
 class OriginalPixels:
@@ -31,9 +34,8 @@ class OriginalPixels:
         self._size = height, width = sample.history.size
         self._canvas = canvas
         matrix = sample.history.matrix @ invert(History.of(item).matrix)
-        self.window = enclosing_window(map_bounds(invert(matrix), (0, 0, width, height))).overlap(
-            Window.whole(item.size)
-        )
+        bounds = map_bounds(invert(matrix), (0, 0, width, height))
+        self.window = enclosing_window(bounds).overlap(Window.whole(item.size))
         left, top, right, bottom = self.window.xyxy
         centres = np.stack(np.meshgrid(np.arange(left, right), np.arange(top, bottom)), axis=2) + 0.5
         self._points = torch.from_numpy(map_points(matrix, centres).astype(np.float32)).to(device)
@@ -64,10 +66,6 @@ class OriginalPixels:
         """Read the item's (h, w) int64 classes, with the ignore index where the sample does not show them."""
         labels = item.target.lazy_semantic.read(self.window).reshape(self.window.size).astype(np.int64)
         return torch.from_numpy(labels).to(self.is_shown.device).where(self.is_shown, item.target.ignore_index)
-
-
-_PIXELS_OF_OTHER_NUMBERING = 1000
-_LEAST_AGREEMENT = 0.5  # of a stored mask with its resized copy
 
 
 class MeanIoU(Metric[np.ndarray]):
@@ -125,8 +123,9 @@ class MeanIoU(Metric[np.ndarray]):
         """
         classes = self._metainfo.classes
         confusion = np.zeros((len(classes), len(classes) + 1), np.int64)
-        for counts in (counts for parts in self._gather().values() for counts in parts):
-            confusion.ravel()[counts[0]] += counts[1]
+        for parts in self._gather().values():
+            for cells, counts in parts:
+                confusion.ravel()[cells] += counts
         if not self._model_classes.are_stated:
             refuse_other_numbering(confusion[:, :-1], classes, _PIXELS_OF_OTHER_NUMBERING)
         right = confusion.diagonal()
@@ -152,9 +151,10 @@ class MeanIoU(Metric[np.ndarray]):
                 f"They are {values.dtype} {tuple(values.shape)}. Give whole labels of shape {sample.history.size}, or "
                 f"logits for the {len(table)} classes."
             )
-        return self._through(table, labels, sample)
+        return self._scored_labels(table, labels, sample)
 
-    def _through(self, table: np.ndarray, labels: torch.Tensor, sample: ScoredSample) -> torch.Tensor:
+    def _scored_labels(self, table: np.ndarray, labels: torch.Tensor, sample: ScoredSample) -> torch.Tensor:
+        """Look the labels up in the table. The ignore index becomes NOT_SCORED."""
         is_ignored = labels == sample.history.ignore_index
         if len(stray := labels[~is_ignored & ((labels < 0) | (labels >= len(table)))]):
             raise ValueError(f"The label {int(stray[0])} is not among the classes, 0 to {len(table) - 1}.")
@@ -166,7 +166,7 @@ class MeanIoU(Metric[np.ndarray]):
         """Return the (h, w) true labels, or NOT_SCORED. Unless it was scaled, the batch has them already."""
         classes = self._metainfo.classes
         table = label_table((sample.metainfo and sample.metainfo.classes) or classes, classes)
-        of_batch = self._through(table, pixels.of_labels(shown), sample).where(pixels.is_shown, NOT_SCORED)
+        of_batch = self._scored_labels(table, pixels.of_labels(shown), sample).where(pixels.is_shown, NOT_SCORED)
         if np.allclose(np.abs(sample.history.matrix.linear), np.abs(History.of(item).matrix.linear)):
             return of_batch
         stored = pixels.semantic(item)
@@ -183,10 +183,8 @@ class MeanIoU(Metric[np.ndarray]):
         """Return as (2, N) the cells of the confusion matrix that occur, and their pixels. No class is its last."""
         columns = len(self._metainfo.classes) + 1
         counts = (truth * columns + labels % columns)[truth != NOT_SCORED].bincount().cpu().numpy()
-        return np.stack((cells := np.flatnonzero(counts), counts[cells]))
-
-
-_RIGHT, _WRONG, _MISSED, _IOU = range(4)
+        cells = np.flatnonzero(counts)
+        return np.stack((cells, counts[cells]))
 
 
 class PanopticQuality(Metric[np.ndarray]):
@@ -277,7 +275,8 @@ class PanopticQuality(Metric[np.ndarray]):
         """Count as (4, classes) the right, wrong and missed segments, and sum the IoU of the right ones."""
         shape = len(true_labels), len(labels)
         shared = np.bincount((true * len(labels) + found).ravel(), minlength=shape[0] * shape[1]).reshape(shape)
-        true_areas, areas = shared.sum(axis=1), shared.sum(axis=0)
+        true_areas = shared.sum(axis=1)
+        areas = shared.sum(axis=0)
         is_alike = (true_labels[:, None] == labels) & (labels != NOT_SCORED)
         # What a segment has of the pixels without a class does not count against it.
         ious = shared / np.maximum(true_areas[:, None] + areas - shared - shared[0], 1)
@@ -285,10 +284,7 @@ class PanopticQuality(Metric[np.ndarray]):
         excused = shared[0] + (shared * is_alike)[is_crowd].sum(axis=0)
         is_wrong = ~is_match.any(axis=0) & (labels != NOT_SCORED) & (areas > 0) & (excused <= areas / 2)
         is_missed = ~is_match.any(axis=1) & (true_labels != NOT_SCORED) & (true_areas > 0) & ~is_crowd
-        counts = np.zeros((4, len(self._is_thing)))
         matched = true_labels[np.nonzero(is_match)[0]]
-        np.add.at(counts[_RIGHT], matched, 1)
-        np.add.at(counts[_IOU], matched, ious[is_match])
-        np.add.at(counts[_WRONG], labels[is_wrong], 1)
-        np.add.at(counts[_MISSED], true_labels[is_missed], 1)
-        return counts
+        count = partial(np.bincount, minlength=len(self._is_thing))
+        right, wrong, missed = count(matched), count(labels[is_wrong]), count(true_labels[is_missed])
+        return np.stack((right, wrong, missed, count(matched, ious[is_match])))

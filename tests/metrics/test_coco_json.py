@@ -187,3 +187,26 @@ def test_an_inverted_box_is_refused(train):
     found = {"boxes": np.array([[30.0, 5, 10, 20]]), "labels": np.array([0]), "scores": np.array([0.5])}
     with pytest.raises(ValueError, match="inverted"):
         coco_results(hfvision.collate([train[0]]), [found], first_label=0)
+
+
+def test_boxes_that_are_mapped_back_already_are_refused():
+    metainfo = hfvision.Metainfo(classes=("owl",))
+    target = hfvision.BoxTarget([[150, 20, 190, 60]], [0], (80, 200), extras={"scores": [0.5]})
+    whole = hfvision.ImageWithBoxes(texture(80, 200), target, key="wide", metainfo=metainfo)
+    small = T.Resize((40, 100))(whole)
+    for samples in ([small], hfvision.collate([small])):
+        assert coco_results(samples, [small.target], first_label=0)[0]["bbox"] == [150, 20, 40, 40]
+        with pytest.raises(ValueError, match=r"'wide'.*Leave out to_original"):
+            coco_results(samples, [{"boxes": target.boxes, "labels": [0], "scores": [0.5]}], first_label=0)
+
+
+def test_boxes_in_the_padding_and_weak_ones_outside_are_accepted():
+    metainfo = hfvision.Metainfo(classes=("owl",))
+    whole = hfvision.ImageWithBoxes(texture(80, 200), hfvision.BoxTarget([], [], (80, 200)), metainfo=metainfo)
+    small = T.Resize((40, 100))(whole)
+    in_padding = {"boxes": [[150, 20, 190, 60]], "labels": [0], "scores": [0.5]}
+    weak = {"boxes": [[150, 20, 190, 60], [90, 5, 130, 30]], "labels": [0, 0], "scores": [0.1, 0.5]}
+    nothing = {"boxes": [], "labels": [], "scores": []}
+    for samples in ([small, whole], hfvision.collate([small, whole])):
+        assert len(coco_results(samples, [in_padding, nothing], first_label=0)) == 1
+    assert len(coco_results([small], [weak], first_label=0)) == 2
