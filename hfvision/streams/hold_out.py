@@ -14,16 +14,19 @@ from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import choices
 from hfvision.shards.schema import CONTENT
-from hfvision.streams.sampling import BlockClasses, InfoFunction, ask_each_sample, block_classes, require_index
+from hfvision.streams.filter import InfoFunction, ask_each_sample
+from hfvision.streams.sampling import BlockClasses, block_classes
 from hfvision.streams.stages.base import (
     Change,
     Part,
     Source,
     Stage,
+    filled_blocks,
     number_column,
     push_down,
     pushed_to,
     raw_items,
+    require_index,
     source_block,
     sources,
 )
@@ -95,7 +98,7 @@ class _Samples:
         mapped = {part: part.with_maps() for part, _ in pushed_to(stage, beneath_maps=True)}
         for indexed in mapped.values():
             require_index(indexed, "hold_out", Change.ANYTHING)
-        self._blocks = [(part, block) for part in mapped for block in np.flatnonzero(part.stage.block_sizes).tolist()]
+        self._blocks = [(part, block) for part in mapped for block in filled_blocks(part.stage)]
         stored = [source_block(part.stage, block) for part, block in self._blocks]
         self._sources = [source for source, _ in stored]
         self.sizes = np.array([part.stage.block_sizes[block] for part, block in self._blocks], np.int64)
@@ -175,11 +178,10 @@ class _Samples:
         np.add.at(sums, picture_of[distinct], files[distinct])
         return rows, sums[picture_of]
 
-    def by_write(self, writes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Go through the blocks by their (B,) `writes`, and yield what is known after each write.
+    def groups_by_write(self, groups: np.ndarray, writes: np.ndarray) -> Iterator[tuple[int, "_Groups"]]:
+        """Go through the blocks by their (B,) `writes`. Yield each write, and those of the (N,) `groups` that it has.
 
-        That is the positions of its samples, the rank of each one's rarest class, and the class of each rank. A rarer
-        class ranks higher. No class ranks 0, and has the number after the last.
+        Which class is a group's rarest goes by the counts up to that write. No class has the number after the last.
         """
         starts = self.sizes.cumsum() - self.sizes
         counts = np.zeros(self.class_count, np.int64)
@@ -192,9 +194,15 @@ class _Samples:
             by_rank = (-counts).argsort(kind="stable")
             ranks = by_rank.argsort()
             rarest = np.concatenate([classes.last_by(ranks) for classes in found] or [np.full(len(rows), -1)])
-            yield rows, np.append(ranks + 1, 0)[rarest], np.append(self.class_count, by_rank)
+            hashes, group_of = np.unique(groups[rows], return_inverse=True)
+            highest = np.zeros(len(hashes), np.int64)  # a rarer class ranks higher, and no class ranks 0
+            np.maximum.at(highest, group_of, np.append(ranks + 1, 0)[rarest])
+            _, one_per_image = np.unique(self.images[rows], return_index=True)
+            weights = np.bincount(group_of[one_per_image])
+            yield write, _Groups(hashes, weights, np.append(self.class_count, by_rank)[highest])
 
     def subset(self, is_kept: np.ndarray) -> Stage:
+        """Make the stage that has only the samples of an (N,) bool mask."""
         by_block = dict(zip(self._blocks, np.split(is_kept, self.sizes.cumsum()[:-1]), strict=True))
 
         def keep_rows(part: Part) -> Stage:
@@ -243,7 +251,7 @@ def _without_copy_marks(keys: pa.Array) -> np.ndarray:
 
 def _group_names(stage: Stage, block: int, group: Any) -> list[bytes]:
     if callable(group):
-        return ask_each_sample(group, stage, block, _group_name, "hold_out")
+        return ask_each_sample(lambda info: _group_name(group(info)), stage, block, "hold_out")
     if (values := stage.columns(block, [group]).get(group)) is None:
         known = ["content", *sample_info(next(raw_items(stage, block)))]
         raise ValueError(f"The samples have no field {group!r} to group them by. {choices(group, known)}")
@@ -290,6 +298,7 @@ def _links_videos(videos: np.ndarray, pictures: np.ndarray, is_still: np.ndarray
 
 
 def _repeated(values: np.ndarray) -> np.ndarray:
+    """Return the values that occur more than once."""
     rising = np.sort(values)
     return _sorted_distinct(rising[1:][rising[1:] == rising[:-1]])
 
@@ -300,14 +309,6 @@ class _Groups(NamedTuple):
     hashes: np.ndarray
     weights: np.ndarray
     classes: np.ndarray
-
-    @classmethod
-    def of(cls, groups: np.ndarray, images: np.ndarray, ranks: np.ndarray, class_of_rank: np.ndarray) -> "_Groups":
-        hashes, group_of = np.unique(groups, return_inverse=True)
-        highest = np.zeros(len(hashes), np.int64)
-        np.maximum.at(highest, group_of, ranks)
-        weights = np.bincount(group_of[np.unique(images, return_index=True)[1]])
-        return cls(hashes, weights, class_of_rank[highest])
 
     def middles(self) -> np.ndarray:
         """Count the images of each group's class that come before the middle of the group."""
@@ -333,8 +334,7 @@ def _choose_at_once(samples: _Samples, groups: np.ndarray, count: int, is_later:
 
     The (B,) blocks that `is_later` marks have no say. Their samples are held out only with an earlier group.
     """
-    rows, ranks, class_of_rank = next(samples.by_write(is_later))
-    found = _Groups.of(groups[rows], samples.images[rows], ranks, class_of_rank)
+    _, found = next(samples.groups_by_write(groups, is_later))
     turns = found.middles() / np.bincount(found.classes, found.weights)[found.classes]
     return np.isin(groups, found.hashes[_first_groups(turns, found.weights, count)])
 
@@ -350,12 +350,9 @@ def _choose_as_added(samples: _Samples, groups: np.ndarray, share: float) -> np.
     streams = samples.parts.max() + 1
     # For each stream and class, the images so far and those that are held out.
     counts = np.zeros((streams, 2, samples.class_count + 1))
-    for age, (rows, ranks, class_of_rank) in zip(
-        _sorted_distinct(samples.ages), samples.by_write(samples.ages), strict=True
-    ):
+    for age, found in samples.groups_by_write(groups, samples.ages):
         write, part = divmod(age, streams)
         totals, held = counts[part]
-        found = _Groups.of(groups[rows], samples.images[rows], ranks, class_of_rank)
         numbers = hashes.searchsorted(found.hashes)
         totals += np.bincount(found.classes, found.weights, len(totals))
         held += np.bincount(found.classes, found.weights * is_held[numbers], len(held))
@@ -389,7 +386,8 @@ def _joined_groups(image_of: np.ndarray, groups: np.ndarray) -> np.ndarray:
     while ((lowest := of_images[image_of]) != groups).any():
         distinct, group_of = np.unique(groups, return_inverse=True)
         np.minimum.at(distinct, group_of, lowest)
-        np.minimum.at(of_images, image_of, groups := distinct[group_of])
+        groups = distinct[group_of]
+        np.minimum.at(of_images, image_of, groups)
     return of_images
 
 

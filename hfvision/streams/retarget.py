@@ -16,8 +16,7 @@ from hfvision.errors import choices
 from hfvision.render.chain import Chain
 from hfvision.render.objects import warp_objects
 from hfvision.render.warps import IDENTITY, Warp
-from hfvision.streams.sampling import require_index
-from hfvision.streams.stages.base import Part, Stage, is_one_image, push_down
+from hfvision.streams.stages.base import Part, Stage, filled_blocks, is_one_image, push_down, require_index
 from hfvision.streams.stages.map import Retargeted
 from hfvision.targets.class_maps import fit_metainfo, with_more_ids
 from hfvision.targets.registry import geometric_kind, sample_kind, task_kind, with_target
@@ -42,11 +41,12 @@ _Place = tuple[Stage, int]
 def retarget_stage(
     stage: Stage, metainfo: Metainfo, targets: Mapping[str, Any], classes: Sequence[str] | None, first_label: int | None
 ) -> tuple[Stage, Metainfo]:
+    """Do `Stream.with_targets`. Return the new stage and its metainfo."""
     if not isinstance(targets, Mapping) or not task_kind(metainfo).gives_items:
         raise TypeError("with_targets takes a dict from the keys of a stream's images to their new targets.")
     places: dict[str, _Place] = {}
     changed: dict[Stage, set[int]] = {}
-    others: list[Item[Any]] = []
+    others: list[Item[Any]] = []  # the first image that keeps its target, if there is one
 
     def find(part: Part) -> Stage:
         indexed = part.stage
@@ -54,7 +54,7 @@ def retarget_stage(
         if indexed.traits.shared_decoding:
             raise ValueError("with_targets is for whole images, so it must come before tile.")
         changed[indexed] = set()
-        for block in np.flatnonzero(indexed.block_sizes).tolist():
+        for block in filled_blocks(indexed):
             keys = indexed.columns(block, ["key"])["key"].to_pylist()
             for position, key in enumerate(keys, indexed.blocks.starts.item(block)):
                 if key in targets:
@@ -138,6 +138,7 @@ def _matched_classes(predicted: Objects, item: Item[Any]) -> Iterator[tuple[int,
 
 
 def _with_names(metainfo: Metainfo, classes: Sequence[str] | None, keeps_targets: bool) -> Metainfo:
+    """Give the metainfo the caller's classes. Colours and ids stay if the names only go on from the old ones."""
     if classes is None or (names := tuple(classes)) == metainfo.classes:
         return metainfo
     if isinstance(classes, str) or len(set(names)) != len(names):
@@ -160,8 +161,10 @@ def _with_given_target(item: Item[Any], given: Any, metainfo: Metainfo, first_la
             if given not in metainfo.classes:
                 raise ValueError(f"There is no class {given!r}. {choices(given, metainfo.classes)}")
             given = metainfo.classes.index(given)
-        elif isinstance(given, Mapping) or getattr(given, "ndim", 0) in (2, 3):
-            given = _as_target(given if isinstance(given, Mapping) else _name_array(given, item), item, metainfo)
+        elif isinstance(given, Mapping):
+            given = _as_target(given, item, metainfo)
+        elif getattr(given, "ndim", 0) in (2, 3):
+            given = _as_target(_name_array(given, item), item, metainfo)
         if (objects := objects_of(given)) is not None:
             if first_label or FIRST_LABEL in objects.extras:
                 extras = {name: value for name, value in objects.extras.stored.items() if name != FIRST_LABEL}
@@ -297,9 +300,9 @@ def _on_stored_canvas(target: Any, item: Item[Any]) -> Any:
     if canvas not in _canvases(item):
         raise _wrong_size("Its canvas is", canvas, item)
     kind = geometric_kind(target)
-    return (
-        kind.warp(target, Chain(canvas, (shrink_warp(canvas, item.size),))) if kind and canvas != item.size else target
-    )
+    if kind is None or canvas == item.size:
+        return target
+    return kind.warp(target, Chain(canvas, (shrink_warp(canvas, item.size),)))
 
 
 def _lacks_size(given: Any) -> bool:
@@ -343,7 +346,12 @@ def _check_not_shares(targets: Mapping[str, Any]) -> None:
 
 def _check_alike(item: Item[Any], other: Item[Any], is_kept: bool) -> None:
     """Refuse two items that could not share a batch."""
-    mine, theirs = (", ".join((type(one).__name__, *sample_kind(one).parts(one.target))) for one in (item, other))
+    mine = _describe_parts(item)
+    theirs = _describe_parts(other)
     if mine != theirs:
         remedy = "Give that one a new target too, or filter it out first." if is_kept else "Give them one kind."
         raise ValueError(f"With its new target {item.key!r} is {mine}, but {other.key!r} is {theirs}. {remedy}")
+
+
+def _describe_parts(item: Item[Any]) -> str:
+    return ", ".join((type(item).__name__, *sample_kind(item).parts(item.target)))

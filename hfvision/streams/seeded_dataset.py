@@ -7,7 +7,7 @@ from typing import Any
 
 from hfvision.streams.stages.base import EPOCHS, Pinned, ShardSpan, Stage, training_epoch
 from hfvision.streams.stages.combine import Mixed
-from hfvision.streams.stages.map import StreamPosition, partner_distances
+from hfvision.streams.stages.partners import StreamPosition, partner_distances
 from hfvision.streams.stages.weighted import Sampled
 from hfvision.transforms.base import Context, sample_rng
 from hfvision.utils import key_of
@@ -43,6 +43,7 @@ class SeededDataset:
         return self.stage.identity if self.fixed is None else ["at epoch", self.fixed, self.stage.identity]
 
     def actual(self, epoch: int) -> int:
+        """Return the epoch whose samples are given when that one is asked for."""
         return epoch if self.fixed is None else self.fixed
 
     def item(
@@ -81,6 +82,7 @@ class SeededDataset:
         return self.stage.raw_item(position, self.actual(epoch))
 
     def spans(self, epoch: int) -> list[ShardSpan]:
+        """List when each remote shard is read, for a sample or for its partners."""
         spans = list(self.stage.spans(self.actual(epoch)))
         if not self.stage.traits.needs_partners:
             return spans

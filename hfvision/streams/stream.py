@@ -14,16 +14,17 @@ import pyarrow.compute as pc
 from hfvision.data.item import ClipWithTargets
 from hfvision.data.metainfo import Metainfo, with_classes
 from hfvision.errors import at_least, explains, parse_size, share
+from hfvision.streams.filter import filter_stage, without_gone
 from hfvision.streams.hold_out import hold_out_stage
 from hfvision.streams.pixel_cache import cache_for
 from hfvision.streams.ray_data import ray_dataset
 from hfvision.streams.retarget import retarget_stage
-from hfvision.streams.sampling import balance_stage, filter_stage, warn_if_sorted, without_gone
+from hfvision.streams.sampling import balance_stage, warn_if_sorted
 from hfvision.streams.seeded_dataset import SeededDataset, dataloader_seed
 from hfvision.streams.stages.base import Change, Part, Pinned, Stage, push_down, sources, with_store
 from hfvision.streams.stages.clips import Clipped, ClipRules
 from hfvision.streams.stages.combine import shuffle_stage
-from hfvision.streams.stages.map import Bagged, Mapped, Relabeled, change_of
+from hfvision.streams.stages.map import Bagged, Mapped, Relabeled, Rows, change_of
 from hfvision.streams.stages.select import Repeated, RepeatedTogether, Selection
 from hfvision.streams.stages.tiles_and_objects import CropRules, ObjectCrops, Tiled
 from hfvision.streams.stages.weighted import Sampled
@@ -85,7 +86,7 @@ class Stream(Generic[Sample]):
         return (self[position] for position in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<Stream of {len(self)} items, {len(self.metainfo.classes)} classes: {self._stage.describe()}>"
+        return f"<Stream of {len(self)} items, {len(self.metainfo.classes)} classes: {_describe(self._stage)}>"
 
     def info(self, index: int) -> dict[str, Any]:
         """Describe one sample as it is before any transform, without decoding it.
@@ -365,7 +366,8 @@ class Stream(Generic[Sample]):
             print(clips[0].image.shape, clips[0].target[1].extras["track_id"])
             ```
         """
-        length, every = at_least(1, length, "length"), at_least(1, every, "every")
+        length = at_least(1, length, "length")
+        every = at_least(1, every, "every")
         rules = ClipRules(length, length * every if stride is None else at_least(1, stride, "stride"), every)
         if self._kind.classifies in (None, "tags") or self.metainfo.rasters:
             raise ValueError("clips takes frames with objects, masks or one label, and without further rasters.")
@@ -600,6 +602,15 @@ class Stream(Generic[Sample]):
         return position % len(self)
 
 
+def _describe(stage: Stage) -> str:
+    """Tell in one line what a stage and those beneath it do, from the source on."""
+    if isinstance(stage, Rows):
+        return stage.split or "rows"
+    label = repr(stage.transform) if isinstance(stage, Mapped) else type(stage).__name__.strip("_").lower()
+    below = list(map(_describe, stage.parents))
+    return f"{label}({', '.join(below)})" if len(below) > 1 else " > ".join((*below, label))
+
+
 def dataset_of(stream: Stream[Any]) -> SeededDataset:
     """Give other modules the stream's internals. This is a function because a method would look public."""
     return stream._dataset
@@ -614,6 +625,7 @@ def map_stream(stream: Stream[Any], transform: Transform, part: ItemPart = "item
 
 
 def tile_stream(stream: Stream[Sample], rules: TileRules) -> Stream[Sample]:
+    """Do `Stream.tile` with rules that have been made."""
     check_tileable(stream.metainfo)
     if stream._stage.traits.change > Change.COLORS:
         raise ValueError(

@@ -155,6 +155,12 @@ def is_tile_key(key: str) -> bool:
     return bool(re.search(r"@\d+,\d+,\d+x\d+$", key))
 
 
+def distinct_sizes(sizes: np.ndarray) -> tuple[list[Size], np.ndarray]:
+    """List the distinct ones of (N, 2) int64 sizes, and tell which each is. np.unique is slow on rows."""
+    packed, size_of = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_inverse=True)
+    return [divmod(size, 2**32) for size in packed.tolist()], size_of
+
+
 class Grid(Sequence[Window]):
     """Windows of one size, row by row, and then any `further` ones. A slide has too many to make them all."""
 
@@ -241,10 +247,10 @@ class Tiling:
 
         `sizes` is (N, 2), and `images` has the number of each box's image.
         """
-        distinct, kinds = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_inverse=True)
-        grids = np.array([self._size_and_overlap(divmod(size, 2**32)) for size in distinct.tolist()])
+        distinct, size_of = distinct_sizes(sizes)
+        grids = np.array(list(map(self._size_and_overlap, distinct)))
         # As x and y, like the boxes.
-        sides, overlaps = grids[kinds[images], :, ::-1].swapaxes(0, 1)
+        sides, overlaps = grids[size_of[images], :, ::-1].swapaxes(0, 1)
         steps = sides - np.floor(overlaps * sides)
         sides = np.minimum(sides, sizes[images, ::-1])
         last = sizes[images, ::-1] - sides
@@ -450,13 +456,13 @@ def kept_tiles(
     """
     from hfvision.render.box_kernels import tiles_have_objects
 
-    distinct, kinds = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_inverse=True)
-    grids = [_window_array(rules, divmod(size, 2**32)) for size in distinct.tolist()]
+    distinct, size_of = distinct_sizes(sizes)
+    grids = [_window_array(rules, size) for size in distinct]
     lengths = np.array(list(map(len, grids)))
-    counts = lengths[kinds]
+    counts = lengths[size_of]
     images = np.arange(len(sizes)).repeat(counts)
     numbers = np.arange(len(images)) - (counts.cumsum() - counts)[images]
-    windows = np.vstack(grids).take((lengths.cumsum() - lengths)[kinds][images] + numbers, axis=0)
+    windows = np.vstack(grids).take((lengths.cumsum() - lengths)[size_of][images] + numbers, axis=0)
     is_kept = tiles_have_objects(windows, images, boxes, offsets, float(rules.min_area_ratio))
     if rules.keep_empty:
         empty = np.flatnonzero(~is_kept)

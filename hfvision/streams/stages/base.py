@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +37,7 @@ UNLABELLED = -2
 
 
 EPOCHS = 2**32
+"""A run has fewer epochs than this, so a cycle's higher bits can count the passes within one."""
 
 
 def repeat_of(epoch: int, repeats: int) -> int:
@@ -119,8 +120,8 @@ class Traits:
         is_interleaved: A mix or a repeat has fixed which samples are neighbours, and a shuffle must keep that.
         needs_partners: Some samples draw other samples to mix with.
         gives_single_objects: Each sample stands for one object.
-        shared_decoding: It is None unless some samples are tiles or crops of objects.
-        image_caches: These keep the whole images that several samples need, as partners or as copies.
+        shared_decoding: The caches of tiles and of crops of objects, or None if there are no such samples.
+        image_caches: The caches for the whole images that several samples need, as partners or as copies.
     """
 
     only_reorders: bool = False
@@ -165,17 +166,8 @@ class Stage:
         return (self.parent,)
 
     def with_parents(self, parents: Sequence["Stage"]) -> "Stage":
+        """Put the same step over other parents."""
         return self if parents[0] is self.parent else replace(self, parent=parents[0])  # type: ignore[type-var]
-
-    @property
-    def label(self) -> str:
-        """What the stage does, for logs."""
-        return type(self).__name__.strip("_").lower()
-
-    def describe(self) -> str:
-        """Tell in one line what the stage and those beneath it do, from the source on."""
-        below = [parent.describe() for parent in self.parents]
-        return f"{self.label}({', '.join(below)})" if len(below) > 1 else " > ".join((*below, self.label))
 
     def over_first_blocks(self, parents: Sequence["Stage"]) -> "Stage":
         """Put the stage over its parents as they were before an append."""
@@ -217,6 +209,7 @@ class Stage:
         return self.parent, block
 
     def item(self, position: int, cycle: int, context: Context) -> Any:
+        """Make the sample, with its transforms."""
         parent, position, cycle = self.locate(position, cycle)
         return parent.item(position, cycle, context)
 
@@ -261,22 +254,12 @@ class Stage:
 class Pinned(Stage):
     """A stage that has stored positions of its parent, so that nothing beneath it may be reordered."""
 
-    def with_parents(self, parents: Sequence[Stage]) -> Stage:
-        """Put the stage over a parent that has the same samples at the same positions."""
+    def with_parents(self, parents: Sequence[Stage]) -> Self:
+        """Put the stage over a parent with the same samples at the same positions, or its blocks before an append."""
         stage = copy.copy(self)
         stage.parent = parents[0]
-        vars(stage).pop("traits", None)
-        return stage
-
-    def _with_blocks(self, parents: Sequence[Stage], **lists: Sequence[Any]) -> Stage:
-        """Do `over_first_blocks` for a stage that has its parent's blocks, and `lists` with an entry for each."""
-        stage = self.with_parents(parents)
-        count = len(parents[0].block_sizes)
-        vars(stage).update(
-            {name: values[:count] for name, values in lists.items()}, block_sizes=self.block_sizes[:count]
-        )
-        for name in ("blocks", "length"):
-            vars(stage).pop(name, None)
+        for cached in ("traits", "blocks", "length"):
+            vars(stage).pop(cached, None)
         return stage
 
     @cached_property
@@ -328,6 +311,7 @@ class Source(Pinned):
 
 
 def sources(stage: Stage) -> list[Source]:
+    """List the leaves of the tree, from the first parent to the last."""
     return [stage] if isinstance(stage, Source) else [leaf for parent in stage.parents for leaf in sources(parent)]
 
 
@@ -363,9 +347,20 @@ def _source_row(stage: Stage, position: int) -> tuple[Source, int]:
 
 
 def with_store(stage: Stage, store: PixelStore) -> Stage:
+    """Have all sources of a stage keep their decoded pixels in `store`."""
     if isinstance(stage, Source):
         return stage.with_store(store)
     return stage.with_parents([with_store(parent, store) for parent in stage.parents])
+
+
+def filled_blocks(stage: Stage) -> list[int]:
+    """List the blocks that have samples."""
+    return np.flatnonzero(stage.block_sizes).tolist()
+
+
+def block_of(stage: Stage, positions: np.ndarray) -> np.ndarray:
+    """Find the block of each of (N,) positions."""
+    return stage.blocks.starts.searchsorted(positions, "right") - 1
 
 
 def raw_items(stage: Stage, block: int) -> Iterator[Any]:
@@ -381,7 +376,17 @@ def columns_from_items(stage: Stage, block: int, names: Collection[str]) -> Colu
 
 
 def _to_python(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value._asdict() if isinstance(value, Window) else value
+    if isinstance(value, Window):
+        return value._asdict()
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def require_index(stage: Stage, method: str, most_change: Change = Change.NOTHING) -> None:
+    """Refuse a stage whose columns do not describe its samples well enough for that method of `Stream`."""
+    if stage.traits.change > most_change:
+        raise ValueError(f"{method} works from the index, so it must come before map, bags or any hook.")
+    if not stage.traits.has_columns:
+        raise ValueError(f"{method} works from the index, so it must come before sample or toy_bags.")
 
 
 def number_column(stage: Stage, block: int, name: str) -> np.ndarray:

@@ -19,7 +19,9 @@ from hfvision.streams.stages.base import (
     Pinned,
     Stage,
     Traits,
+    block_of,
     columns_from_items,
+    filled_blocks,
     inherit_traits,
     source_block,
     sources,
@@ -52,21 +54,20 @@ class Clipped(Pinned):
         self._metainfo = metainfo
         self._order, self._numbers, runs = _sorted_frames(parent)
         starts = [np.arange(first, stop - rules.span + 1, rules.stride) for first, stop in runs]
-        if unused := [run for run, run_starts in zip(runs, starts, strict=True) if not len(run_starts)]:
-            key = parent.raw_item(self._order.item(unused[0][0]), 0).key
-            warn(f"{len(unused)} video(s) or stretches of frames, such as from {key!r}, are too short for a clip.")
+        if too_short := [first for first, stop in runs if stop - first < rules.span]:
+            key = parent.raw_item(self._order.item(too_short[0]), 0).key
+            warn(f"{len(too_short)} video(s) or stretches of frames, such as from {key!r}, are too short for a clip.")
         shares_frames = rules.stride < rules.span
+        self._cache = EvictingCache() if shares_frames else None
         # A shuffle keeps a group of clips together, so that the frames which they share are still in the cache.
         together = min(2 * rules.span // rules.stride, _MOST_CLIPS_TOGETHER) if shares_frames else 1
-        groups = np.concatenate(
-            [[], *(run_starts[np.arange(len(run_starts)) // together * together] for run_starts in starts)]
-        )
+        group_starts = [of_run[::together].repeat(together)[: len(of_run)] for of_run in starts]
         firsts = np.concatenate([np.zeros(0, np.int64), *starts])
-        blocks = parent.blocks.starts.searchsorted(self._order[firsts], "right") - 1
+        blocks = block_of(parent, self._order[firsts])
         by_block = blocks.argsort(kind="stable")
-        self._firsts, self._groups = firsts[by_block], groups[by_block]
+        self._firsts = firsts[by_block]  # where each clip begins among the sorted frames
+        self._groups = np.concatenate([np.zeros(0, np.int64), *group_starts])[by_block]
         self.block_sizes = np.bincount(blocks, minlength=len(parent.block_sizes))
-        self._cache = EvictingCache() if shares_frames else None
 
     @property
     def identity(self) -> list[Any]:
@@ -77,8 +78,10 @@ class Clipped(Pinned):
         caches = (*self.parent.traits.image_caches, *filter(None, [self._cache]))
         return inherit_traits(self.parents, is_interleaved=False, image_caches=caches)
 
-    def over_first_blocks(self, parents: Sequence[Stage]) -> Stage:
-        return Clipped(parents[0], self._rules, self._metainfo)
+    def with_parents(self, parents: Sequence[Stage]) -> "Clipped":
+        if len(parents[0].block_sizes) == len(self.block_sizes):
+            return super().with_parents(parents)
+        return Clipped(parents[0], self._rules, self._metainfo)  # an append may have made videos longer
 
     def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
         return self.parent, self._order.item(self._firsts[position]), cycle
@@ -98,7 +101,8 @@ class Clipped(Pinned):
             "metainfo": self._metainfo,
             "extras": extras,
         }
-        images, targets = [frame.lazy_image for frame in frames], [frame.target for frame in frames]
+        images = [frame.lazy_image for frame in frames]
+        targets = [frame.target for frame in frames]
         return ClipWithTargets(images, targets, **frames[0].details() | details)
 
     def _frame(self, position: int, cycle: int) -> Item[Any]:
@@ -120,7 +124,8 @@ class Clipped(Pinned):
         raise ValueError("Clips repeat some frames and leave others out. Score the stream before clips.")
 
     def _of_block(self, block: int) -> slice:
-        return slice(start := self.blocks.starts.item(block), start + self.block_sizes.item(block))
+        start = self.blocks.starts.item(block)
+        return slice(start, start + self.block_sizes.item(block))
 
 
 def _sorted_frames(stage: Stage) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int]]]:
@@ -128,7 +133,7 @@ def _sorted_frames(stage: Stage) -> tuple[np.ndarray, np.ndarray, list[tuple[int
 
     A run ends with its video, or before a gap that is larger than the smallest in that video.
     """
-    blocks = np.flatnonzero(stage.block_sizes).tolist()
+    blocks = filled_blocks(stage)
     if not blocks:
         return np.zeros(0, np.int64), np.zeros(0, np.int64), []
     tables = [stage.columns(block, ["video", "frame"]) for block in blocks]

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, count
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,12 +50,9 @@ class Concatenated(Stage):
     def _block_numbers(self) -> Partition:
         return Partition(np.array([len(part.block_sizes) for part in self.parts]))
 
-    def _find(self, position: int, cycle: int) -> tuple[int, int, int]:
-        """Return the number of the part that has this sample, with the position and the cycle there."""
-        return *self._positions.find(position), cycle
-
     def _route(self, position: int, cycle: int) -> tuple[int, Stage, int, int]:
-        number, position, cycle = self._find(position, cycle)
+        """Return the number of the part that has this sample, and what `locate` does."""
+        number, position = self._positions.find(position)
         return number, self.parts[number], position, cycle
 
     def locate(self, position: int, cycle: int) -> tuple[Stage, int, int]:
@@ -78,8 +75,8 @@ class Concatenated(Stage):
             yield from (span.shift(start) for span in part.spans(cycle))
 
     def unshuffled_position(self, position: int, cycle: int) -> int:
-        number, position, cycle = self._find(position, cycle)
-        return self._stored_starts[number] + self.parts[number].unshuffled_position(position, cycle)
+        number, part, position, cycle = self._route(position, cycle)
+        return self._stored_starts[number] + part.unshuffled_position(position, cycle)
 
     @cached_property
     def _stored_starts(self) -> list[int]:
@@ -133,10 +130,11 @@ class Mixed(Concatenated):
     def identity(self) -> list[Any]:
         return ["mix", self.shares, *(part.identity for part in self.parts)]
 
-    def _find(self, position: int, cycle: int) -> tuple[int, int, int]:
+    def _route(self, position: int, cycle: int) -> tuple[int, Stage, int, int]:
         number, place = self._find_in_shares(position, cycle)
-        part_cycle, part_position = divmod(cycle * self.shares[number] + place, self.parts[number].length)
-        return number, part_position, part_cycle
+        part = self.parts[number]
+        part_cycle, part_position = divmod(cycle * self.shares[number] + place, part.length)
+        return number, part, part_position, part_cycle
 
     def _find_in_shares(self, position: int, cycle: int) -> tuple[int, int]:
         """Return the part that has this position, and which sample of its share this is."""
@@ -146,8 +144,11 @@ class Mixed(Concatenated):
     def next_in_lanes(self, position: int, cycle: int) -> list[tuple[int, ...]]:
         """Return for each part which sample of its share each lane takes next, from a position on."""
         lanes = self.lane_count
-        dealt = (self._deal(-((phase - position) // lanes), phase, cycle) for phase in range(lanes))
-        return list(zip(*([place for _, place, _ in of_lane] for of_lane in dealt), strict=True))
+        by_lane = []
+        for phase in range(lanes):
+            next_turn = -((phase - position) // lanes)
+            by_lane.append([place for _, place, _ in self._deal(next_turn, phase, cycle)])
+        return list(zip(*by_lane, strict=True))
 
     def _deal(self, turn: int, phase: int, cycle: int) -> Iterator[tuple[int, int, bool]]:
         """Yield each part with its next sample in a lane. The first that is due has the turn."""
@@ -164,7 +165,7 @@ class Mixed(Concatenated):
 
     def spans(self, cycle: int) -> Iterator[ShardSpan]:
         shares = zip(self.parts, self.shares, strict=True)
-        return self.spread([spans_between(part, cycle * share, (cycle + 1) * share) for part, share in shares])
+        return self.spread([_spans_between(part, cycle * share, (cycle + 1) * share) for part, share in shares])
 
     def spread(self, of_shares: Sequence[Iterator[ShardSpan]]) -> Iterator[ShardSpan]:
         """Move the spans within each part's share to their positions in the mix."""
@@ -198,7 +199,7 @@ def shuffle_stage(stage: Stage, seed: int, lanes: int | None) -> Stage:
     return stage.with_parents(parts) if isinstance(stage, Mixed) else Mixed(parts, None, None)
 
 
-def spans_between(part: Stage, first: int, stop: int) -> Iterator[ShardSpan]:
+def _spans_between(part: Stage, first: int, stop: int) -> Iterator[ShardSpan]:
     """Yield the spans from `first` to before `stop` of the part's cycles laid end to end, counted from `first`."""
     if first == stop:
         return
@@ -231,6 +232,7 @@ class Remainder(NamedTuple):
         return index
 
     def locate(self, index: int, part: Stage) -> tuple[Stage, int, int]:
+        """Return the part as it was at an index, with the position and the cycle there."""
         for cycle, stage in enumerate(self.earlier, self.cycle):
             if index < stage.length:
                 return stage, index, cycle
@@ -263,7 +265,7 @@ class Remainder(NamedTuple):
             stage, position, cycle = self.locate(index, part)
             taken = min(stage.length - position, begin + stop - first - index)
             offset = cycle * stage.length + position
-            yield from (span.shift(index - begin) for span in spans_between(stage, offset, offset + taken))
+            yield from (span.shift(index - begin) for span in _spans_between(stage, offset, offset + taken))
             index += taken
 
 
@@ -299,24 +301,27 @@ class ResumedMix(Mixed):
         if cycle < self.first_cycle:
             return super().spans(cycle)
         mix, before = self._counted(cycle)
-        of_parts = map(
-            Remainder.spans, self.remainders, before, map(sum, zip(before, mix.shares, strict=True)), self.parts
-        )
-        return (span.shift(self.length - mix.length) for span in mix.spread(list(of_parts)))
+        of_parts = [
+            remainder.spans(given, given + share, part)
+            for remainder, given, share, part in zip(self.remainders, before, mix.shares, self.parts, strict=True)
+        ]
+        return (span.shift(self.length - mix.length) for span in mix.spread(of_parts))
 
 
 def remainders_at(mix: Mixed, position: int, cycle: int) -> tuple[Remainder, ...]:
     """Work out what is left of each part when a mix has given everything before a position of a cycle."""
     remainders = (Remainder(),) * len(mix.parts)
-    dealer, before = mix, [cycle * share for share in mix.shares]
+    dealer = mix
+    before = [cycle * share for share in mix.shares]
     if isinstance(mix, ResumedMix) and cycle >= mix.first_cycle:
         remainders = mix.remainders
         dealer, before = mix._counted(cycle)
     following = dealer.next_in_lanes(position - mix.length + dealer.length, cycle)
     left = []
-    for number, nexts, share in zip(count(), following, dealer.shares):
-        first = min(*nexts, share)
-        further = [place for last in nexts for place in range(last - len(nexts), first, -len(nexts))]
+    for number, next_places in enumerate(following):
+        lanes = len(next_places)
+        first = min(*next_places, dealer.shares[number])
+        further = [place for next_place in next_places for place in range(next_place - lanes, first, -lanes)]
         numbers = [before[number] + place for place in further]
         left.append(remainders[number].after(before[number] + first, numbers, mix.parts[number]))
     return tuple(left)

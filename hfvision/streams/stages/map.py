@@ -1,9 +1,8 @@
-"""The stages that make a sample of each row or transform each sample, and the partners for mixing."""
+"""The stages that make a sample of each stored row, and that change each sample."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -30,9 +29,11 @@ from hfvision.streams.stages.base import (
     Source,
     Stage,
     Traits,
+    block_of,
     columns_from_items,
     inherit_traits,
 )
+from hfvision.streams.stages.partners import PARTNERS_CACHED, Partners
 from hfvision.targets.bags import Bag
 from hfvision.targets.base import GONE, Relabeling, sample_extras
 from hfvision.targets.detection import OBJECT_FACTS, keep_objects, list_parts, unclipped_objects
@@ -49,12 +50,6 @@ if TYPE_CHECKING:
 
 
 _new = tuple.__new__  # a named tuple's own constructor is written in Python
-
-_POOL = 128  # the candidates for a partner, in all lanes together
-_LEAST_POOL = 4  # of one lane
-# In a mix of streams, only the samples of the stream that the step is mapped over are candidates.
-_FARTHEST = 4096
-
 
 _IMAGE_COLUMNS = frozenset(("key", "source_key", "image_id", "height", "width", CONTENT))  # no target changes these
 
@@ -76,93 +71,11 @@ def change_of(transform: Any, of_functions: Change) -> Change:
         return max((change_of(step, of_functions) for step in transform.transforms), default=Change.COLORS)
     if kind in (Function, T.FromTorchvision):
         return of_functions
-    only_warps = (
-        kind.__module__.startswith(T.__name__) and issubclass(kind, T.Geometric) and not draws_partners(transform)
-    )
-    known = (change for change, kinds in _KNOWN_CHANGES.items() if kind in kinds)
-    return next(known, Change.OBJECTS if only_warps else Change.ANYTHING)
-
-
-class StreamPosition(NamedTuple):
-    """A sample's position in the last stage of its stream. Those with `skip_keys` must not be its partners."""
-
-    stage: Stage
-    position: int
-    cycle: int
-    skip_keys: frozenset[str] = frozenset()
-
-    def within(self, wanted: Stage) -> tuple[int, int] | None:
-        """Return the sample's position and cycle in that stage, if it comes from there."""
-        stage, position, cycle, _ = self
-        while stage is not wanted and stage.parents:
-            stage, position, cycle = stage.locate(position, cycle)
-        return (position, cycle) if stage is wanted else None
-
-
-def partner_distances(stage: Stage) -> tuple[int, int]:
-    """Return how many positions apart the candidates are, and their number. A short stream is one lane."""
-    lanes = stage.lane_count
-    if stage.length <= 2 * max(_POOL, _LEAST_POOL * lanes):
-        lanes = 1
-    return lanes, max(_POOL // lanes, _LEAST_POOL)
-
-
-class Partners:
-    """The partners of one sample. Each call gives one as the parent of `mapped` does, and a new one if it can.
-
-    They are drawn from the positions shortly before the sample, in its lane. So they are new in each epoch and the same
-    for any workers and ranks, their shards are open, and each image is needed by a few samples at about one time.
-    """
-
-    def __init__(self, mapped: Stage, position: int, cycle: int, context: Context, sample: Item[Any]) -> None:
-        place = context._place
-        if place is None or place.within(mapped) is None:
-            place = StreamPosition(mapped, position, cycle)
-        self._mapped = mapped
-        self._place = place
-        self._context = context
-        self._given = [(place, position, cycle)]
-        self._keys = {sample.key}
-        self._images = {sample.source_key}
-        self._unused = self._candidates()
-
-    def __call__(self) -> Item[Any]:
-        for found in self._unused:
-            if (partner := self._item(*found)).key not in self._keys:
-                self._given.append(found)
-                self._keys.add(partner.key)
-                self._images.add(partner.source_key)
-                return partner
-        return self._item(*self._given[self._context.rng.integers(len(self._given))])
-
-    def _item(self, place: StreamPosition, position: int, cycle: int) -> Item[Any]:
-        """Read a partner. It gets its own place, since it may draw partners too."""
-        return self._mapped.parent.item(position, cycle, self._context._at(place))
-
-    def _candidates(self) -> Iterator[tuple[StreamPosition, int, int]]:
-        place = self._place
-        stride, count = partner_distances(place.stage)
-        # At the start of an epoch, those after it make up for the ones that are not there.
-        before = range(place.position - stride, -1, -stride)
-        positions = chain(before, range(place.position + stride, place.stage.length, stride))
-        pool = self._context.rng.permutation(list(islice(positions, count))).tolist()
-        of_same_images = []
-        for found in self._usable_candidates(pool):
-            if self._mapped.traits.shared_decoding and self._mapped.raw_item(*found[1:]).source_key in self._images:
-                of_same_images.append(found)
-            else:
-                yield found
-        yield from chain(of_same_images, self._usable_candidates(islice(positions, _FARTHEST)))
-
-    def _usable_candidates(self, positions: Iterable[int]) -> Iterator[tuple[StreamPosition, int, int]]:
-        for position in positions:
-            place = StreamPosition(self._place.stage, position, self._place.cycle, self._place.skip_keys)
-            if (found := place.within(self._mapped)) is not None and not (place.skip_keys and self._is_skipped(*found)):
-                yield place, *found
-
-    def _is_skipped(self, position: int, cycle: int) -> bool:
-        sample = self._mapped.raw_item(position, cycle)
-        return sample.key in self._place.skip_keys or sample.source_key in self._place.skip_keys
+    for change, kinds in _KNOWN_CHANGES.items():
+        if kind in kinds:
+            return change
+    is_our_warp = kind.__module__.startswith(T.__name__) and issubclass(kind, T.Geometric)
+    return Change.OBJECTS if is_our_warp and not draws_partners(transform) else Change.ANYTHING
 
 
 class Rows(Source):
@@ -184,10 +97,6 @@ class Rows(Source):
     @property
     def identity(self) -> list[Any]:
         return ["rows", self.source.identity]
-
-    @property
-    def label(self) -> str:
-        return self.split or "rows"
 
     @property
     def origins(self) -> set[object]:
@@ -216,10 +125,11 @@ class Rows(Source):
     def stored_rows(self, positions: np.ndarray) -> "list[StoredRow] | None":
         """Do `stored_row` for (B,) positions, with one look at each shard's files."""
         starts = self.blocks.starts
-        blocks = starts.searchsorted(positions, "right") - 1
+        blocks = block_of(self, positions)
         found = list[StoredRow]()
         for block in np.unique(blocks).tolist():
-            if (rows := self._rows_of_block(block, (positions[blocks == block] - starts[block]).tolist())) is None:
+            numbers = positions[blocks == block] - starts[block]
+            if (rows := self._rows_of_block(block, numbers.tolist())) is None:
                 return None
             found += rows
         return [found[place] for place in blocks.argsort(kind="stable").argsort().tolist()]
@@ -268,7 +178,8 @@ class Rows(Source):
             roles = dict(self.source.metainfo.rasters)
             sample.lazy_image = sample.lazy_image.with_bands(bands)
             sample._with_rasters(lambda name, raster: raster.with_bands(bands) if roles[name] == "image" else raster)
-        if isinstance(sample := with_source_size(sample, row), Item):
+        sample = with_source_size(sample, row)
+        if isinstance(sample, Item):
             scale = History.of(sample).original_size[1] / sample.size[1] if sample.history else 1
             sample.provenance = self._provenance.of_row(row, self.source.metainfo, scale)
         return sample
@@ -276,11 +187,11 @@ class Rows(Source):
     def whole_images(self) -> Iterator[tuple[Hashable, Item[Any]]]:
         source = self.source.identity
         for position in range(self.length):
-            item = self._sample_of(row := self.source.row(*self.blocks.find(position)))
+            row = self.source.row(*self.blocks.find(position))
+            item = self._sample_of(row)
             if (objects := objects_of(item.target)) is not None:
-                item = item.replace(
-                    target=with_objects(item.target, unclipped_objects(row, self.source.metainfo, objects))
-                )
+                unclipped = unclipped_objects(row, self.source.metainfo, objects)
+                item = item.replace(target=with_objects(item.target, unclipped))
             yield (source, position), item
 
     def columns(self, block: int, names: Collection[str]) -> Columns:
@@ -346,15 +257,13 @@ class Changed(Stage):
 
 @dataclass(eq=False)
 class Mapped(Changed):
+    """A transform of each sample, which may make that much `change`."""
+
     transform: Transform
     change: Change
 
     def __post_init__(self) -> None:
-        self._cache = EvictingCache(most_images=_POOL + _POOL // 4) if draws_partners(self.transform) else None
-
-    @property
-    def label(self) -> str:
-        return repr(self.transform)
+        self._cache = EvictingCache(most_images=PARTNERS_CACHED) if draws_partners(self.transform) else None
 
     @cached_property
     def traits(self) -> Traits:
@@ -396,6 +305,8 @@ class _Rewritten(Changed):
 
 @dataclass(eq=False)
 class Relabeled(_Rewritten):
+    """Other classes, or other numbers for them."""
+
     relabeling: Relabeling
 
     def columns(self, block: int, names: Collection[str]) -> Columns:
@@ -409,12 +320,8 @@ class Relabeled(_Rewritten):
                 columns["label"] = pa.array(new_labels).take(columns["label"].cast(pa.int64()))
             return columns
         columns = self.parent.columns(block, {*names, "labels"})
-        others = (columns[name] for name in columns.keys() - OBJECT_FACTS)
-        if (
-            classifies != "objects"
-            or "labels" not in columns
-            or any(pa.types.is_nested(column.type) for column in others)
-        ):
+        has_other_lists = any(pa.types.is_nested(columns[name].type) for name in columns.keys() - OBJECT_FACTS)
+        if classifies != "objects" or "labels" not in columns or has_other_lists:
             return columns_from_items(self, block, names)
         offsets, old = list_parts(columns["labels"])
         labels = new_labels[old.cast(pa.int64()).to_numpy()]

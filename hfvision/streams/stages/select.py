@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from hfvision.streams.stages.base import (
     ShardSpan,
     Stage,
     Traits,
+    block_of,
     columns_from_items,
     inherit_traits,
     remote_shard,
@@ -53,8 +54,12 @@ class Subset(_Chosen):
         self._rows = [np.arange(size, dtype=np.int32).repeat(copies(block)) for block, size in enumerate(sizes)]
         self.block_sizes = np.array([len(rows) for rows in self._rows], np.int64)
 
-    def over_first_blocks(self, parents: Sequence[Stage]) -> Stage:
-        return self._with_blocks(parents, _rows=self._rows)
+    def with_parents(self, parents: Sequence[Stage]) -> Self:
+        stage = super().with_parents(parents)
+        count = len(stage.parent.block_sizes)
+        stage._rows = self._rows[:count]
+        stage.block_sizes = self.block_sizes[:count]
+        return stage
 
     @property
     def identity(self) -> list[Any]:
@@ -84,18 +89,14 @@ class Selection(_Chosen):
         self.parent = parent
         self._positions = positions
         self._seed_positions = seed_positions
-        parent_blocks = parent.blocks.starts.searchsorted(positions, "right") - 1
+        parent_blocks = block_of(parent, positions)
         self.block_sizes = _stretch_lengths(parent_blocks)
         self._parent_blocks = parent_blocks[self.blocks.starts]
 
     @classmethod
     def of(cls, stage: Stage, positions: np.ndarray, cycle: int) -> "Selection":
         """Select the samples that `stage` has at these positions in that cycle."""
-        parent = stage.unshuffled()
-        stored = positions
-        if parent is not stage:
-            stored = np.array([stage.unshuffled_position(position, cycle) for position in positions.tolist()], np.int64)
-        return cls(parent, stored, stage.seed_position(positions))
+        return cls(*unshuffle(stage, positions, cycle), stage.seed_position(positions))
 
     @property
     def identity(self) -> list[Any]:
@@ -137,6 +138,14 @@ class Selection(_Chosen):
         return self._positions[start : start + self.block_sizes[block]] - parent_start
 
 
+def unshuffle(stage: Stage, positions: np.ndarray, cycle: int) -> tuple[Stage, np.ndarray]:
+    """Return the stage in its stored order, and where that has the samples at (N,) positions of a cycle."""
+    stored = stage.unshuffled()
+    if stored is stage:
+        return stage, positions
+    return stored, np.array([stage.unshuffled_position(position, cycle) for position in positions.tolist()], np.int64)
+
+
 def _stretch_lengths(numbers: np.ndarray) -> np.ndarray:
     """Measure the stretches of equal values in (N,) numbers from 0."""
     return np.diff(np.flatnonzero(np.diff(numbers, prepend=-1)), append=len(numbers))
@@ -169,7 +178,8 @@ class Shuffled(Stage):
 
     @cached_property
     def lane_count(self) -> int:
-        image_bytes = decoding.image_bytes if (decoding := self.parent.traits.shared_decoding) else 0
+        decoding = self.parent.traits.shared_decoding
+        image_bytes = decoding.image_bytes if decoding else 0
         most = max(len(self.block_sizes) // _SHARDS_PER_LANE, _USUAL_LANES)
         fitting = (lanes for lanes in _DEFAULT_LANES if lanes <= most and lanes * image_bytes <= _OPEN_IMAGE_BYTES)
         return self.lanes or next(fitting, _DEFAULT_LANES[-1])
@@ -254,7 +264,7 @@ class RepeatedTogether(Repeated):
 
     @cached_property
     def traits(self) -> Traits:
-        repeated = Repeated(self.parent, self.times).traits
+        repeated = super().traits
         caches = (*repeated.image_caches, self._cache)
         return replace(repeated, has_columns=False, is_interleaved=True, image_caches=caches)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -30,6 +30,7 @@ from hfvision.streams.stages.base import (
     Stage,
     Traits,
     columns_from_items,
+    filled_blocks,
     inherit_traits,
     number_column,
     object_column,
@@ -38,7 +39,7 @@ from hfvision.streams.stages.base import (
 from hfvision.targets.base import image_extras
 from hfvision.targets.detection import list_parts
 from hfvision.targets.registry import sample_kind
-from hfvision.tiling.rules import TileRules, is_enough, kept_tiles, warn_of_lost
+from hfvision.tiling.rules import TileRules, distinct_sizes, is_enough, kept_tiles, warn_of_lost
 from hfvision.transforms.base import Context
 from hfvision.transforms.operations import apply_operations
 from hfvision.utils import key_of
@@ -63,7 +64,7 @@ class ImageParts(Pinned):
         largest = 0
         most_pixels, per_pixel = _cache_use(parent.raw_item(0, 0)) if parent.length else (0, 0)
         for block in range(len(parent.block_sizes)):
-            sizes = np.column_stack([number_column(parent, block, side) for side in ("height", "width")])
+            sizes = _image_sizes(parent, block)
             counts = self._count_parts(block, sizes)
             areas = sizes.prod(axis=1)
             areas[areas > most_pixels] = 0
@@ -93,8 +94,10 @@ class ImageParts(Pinned):
         stage = weakref.proxy(self)  # a cycle would keep the shared memory until the next garbage collection
         return lru_cache(self._images_kept)(lambda image, cycle: stage._read_image(image, cycle))
 
-    def over_first_blocks(self, parents: Sequence[Stage]) -> Stage:
-        return self._with_blocks(parents, _counts=self._counts)
+    def with_parents(self, parents: Sequence[Stage]) -> Self:
+        stage = super().with_parents(parents)
+        stage.block_sizes = self.block_sizes[: len(stage.parent.block_sizes)]
+        return stage
 
     def _count_parts(self, block: int, sizes: np.ndarray) -> np.ndarray:
         """Count the parts of a block's images of (N, 2) sizes, as (N,) int32. It is called for each block in turn."""
@@ -124,10 +127,10 @@ class ImageParts(Pinned):
     def raw_item(self, position: int, cycle: int) -> Item[Any]:
         image, number, count = self._find(position)
         item, parts, pixels = (self._recent_image if count > 1 else self._read_image)(image, cycle)
+        part = parts[number]
         if count > 1:
-            window = self._window_read(parts[number])
-            item = with_shared_rasters(item, self._cache, key_of(image, cycle), count, pixels, window)
-        return self._cut(item, parts[number])
+            item = with_shared_rasters(item, self._cache, key_of(image, cycle), count, pixels, self._window_read(part))
+        return self._cut(item, part)
 
     def columns(self, block: int, names: Collection[str]) -> Columns:
         if not all(name in self._image_columns for name in names):
@@ -152,6 +155,11 @@ class ImageParts(Pinned):
         return item, parts, self._pixels_read(item, parts)
 
 
+def _image_sizes(stage: Stage, block: int) -> np.ndarray:
+    """Read the (N, 2) heights and widths of a block."""
+    return np.column_stack([number_column(stage, block, side) for side in ("height", "width")])
+
+
 def _cache_use(item: Item[Any]) -> tuple[float, int]:
     """Return the most pixels that an image like this one may have to be cached, and the bytes of a pixel and mask.
 
@@ -163,6 +171,8 @@ def _cache_use(item: Item[Any]) -> tuple[float, int]:
 
 
 class Tiled(ImageParts):
+    """A sample for each tile that `rules` keep."""
+
     _image_columns = (*ImageParts._image_columns, "label")
 
     def __init__(self, parent: Stage, rules: TileRules) -> None:
@@ -176,15 +186,15 @@ class Tiled(ImageParts):
             self._images_kept = min(_OBJECTS_KEPT // (len(objects) + 1) + 1, _IMAGES_KEPT)
         super().__init__(parent)
         if objects is not None and rules.may_lose_objects:
-            self._tell_lost_objects()
+            self._warn_of_lost_objects()
 
     @cached_property
     def traits(self) -> Traits:
         traits = super().traits
         return replace(traits, has_columns=False) if self._rules.jitter else traits
 
-    def _tell_lost_objects(self) -> None:
-        lost = np.concatenate([self._count_lost(block) for block in np.flatnonzero(self.parent.block_sizes).tolist()])
+    def _warn_of_lost_objects(self) -> None:
+        lost = np.concatenate([self._count_lost(block) for block in filled_blocks(self.parent)])
         if lost.any():
             key = self.parent.raw_item(int(np.flatnonzero(lost)[0]), 0).key
             warn_of_lost(int(lost.sum()), self._rules.min_area_ratio, f"The first is in {key!r}.")
@@ -194,7 +204,7 @@ class Tiled(ImageParts):
         rules = self._rules
         if not self._has_upright_boxes or rules.is_scaled:
             return np.array([rules.lost_objects(item) for item in raw_items(self.parent, block)])
-        sizes = np.column_stack([number_column(self.parent, block, side) for side in ("height", "width")])
+        sizes = _image_sizes(self.parent, block)
         boxes, offsets = _flat_boxes(self.parent.columns(block, ["boxes"]))
         images = np.arange(len(sizes)).repeat(np.diff(offsets))
         is_lost = ~is_enough(rules.tiling.best_shares(sizes, boxes, images), rules.min_area_ratio)
@@ -204,9 +214,10 @@ class Tiled(ImageParts):
     def identity(self) -> list[Any]:
         rules = self._rules
         numbers = *rules.tiling.overlap, rules.min_area_ratio, rules.keep_empty, rules.include_whole, rules.pad
-        level: list[Any] = [rules.level] if rules.level else []
-        level += [[name, float(value)] for name in ("resolution", "keep", "jitter") if (value := getattr(rules, name))]
-        return ["tile", rules.tiling.size, [float(n) for n in numbers], str(rules.seed), *level, self.parent.identity]
+        # These count only where they are used, so that the states from before they existed still load.
+        later: list[Any] = [rules.level] if rules.level else []
+        later += [[name, float(value)] for name in ("resolution", "keep", "jitter") if (value := getattr(rules, name))]
+        return ["tile", rules.tiling.size, list(map(float, numbers)), str(rules.seed), *later, self.parent.identity]
 
     def _cut(self, item: Item[Any], part: Window) -> Item[Any]:
         return self._rules.cut(item, part)
@@ -238,7 +249,8 @@ class Tiled(ImageParts):
             if np.diff(offsets).max() <= MANY_OBJECTS:
                 keys = columns["key"].cast(pa.binary()).to_numpy(zero_copy_only=False)
                 return kept_tiles(rules, keys, sizes, boxes, offsets)
-        contents, numbers = [], []
+        contents = []
+        numbers = []
         for item in raw_items(self.parent, block):
             contents.append(rules.contents(item))
             numbers.append(rules.kept_numbers(item, contents[-1]))
@@ -253,9 +265,8 @@ class Tiled(ImageParts):
             return counts
         if self._rules.is_scaled and len(sizes):
             sizes = np.array([self._rules.scaled_size(item) for item in raw_items(self.parent, block)])
-        _, firsts, positions = np.unique(sizes[:, 0] << 32 | sizes[:, 1], return_index=True, return_inverse=True)
-        counts = np.array([len(self._rules.windows(size)) for size in sizes[firsts].tolist()], np.int32)
-        return counts[positions.ravel()]
+        distinct, size_of = distinct_sizes(sizes)
+        return np.array([len(self._rules.windows(size)) for size in distinct], np.int32)[size_of]
 
 
 def _flat_boxes(columns: Columns) -> tuple[np.ndarray, np.ndarray]:
@@ -273,11 +284,16 @@ class CropRules:
     as_label: bool
 
     def metainfo(self, before: Metainfo) -> Metainfo:
-        task = "classification" if self.as_label else "detection" if before.task == "segmentation" else before.task
+        """Return the metainfo of the crops."""
+        task = "detection" if before.task == "segmentation" else before.task
+        if self.as_label:
+            task = "classification"
         return before if task == before.task else msgspec.structs.replace(before, task=task)
 
 
 class ObjectCrops(ImageParts):
+    """A sample for each object that is no crowd."""
+
     def __init__(self, parent: Stage, rules: CropRules) -> None:
         self._rules = rules
         if parent.length:
@@ -296,9 +312,9 @@ class ObjectCrops(ImageParts):
         name = "label" if self._rules.as_label else "labels"
         if set(names) != {name}:
             return super().columns(block, names)
-        labels = pa.array(
-            object_column(self.parent, block, "labels")[1][object_column(self.parent, block, "iscrowd")[1] == 0]
-        )
+        _, all_labels = object_column(self.parent, block, "labels")
+        _, iscrowd = object_column(self.parent, block, "iscrowd")
+        labels = pa.array(all_labels[iscrowd == 0])
         return {name: labels if self._rules.as_label else pa.ListArray.from_arrays(np.arange(len(labels) + 1), labels)}
 
     def _count_parts(self, block: int, sizes: np.ndarray) -> np.ndarray:
@@ -316,11 +332,12 @@ class ObjectCrops(ImageParts):
 
     def _cut(self, item: Item[Any], part: int) -> Item[Any]:
         height, width = self._rules.size
-        one = _objects(item)[part]
-        is_upright = one.boxes.shape[1] == 4
-        left, top, right, bottom = rotated_boxes.upright_bounds(one.boxes)[0].tolist()
+        shown = _objects(item)[part]
+        is_upright = shown.boxes.shape[1] == 4
+        left, top, right, bottom = rotated_boxes.upright_bounds(shown.boxes)[0].tolist()
         scale = min(width / (right - left), height / (bottom - top)) / self._rules.padding
-        left, top = (left + right - width / scale) / 2, (top + bottom - height / scale) / 2
+        left = (left + right - width / scale) / 2
+        top = (top + bottom - height / scale) / 2
         around = enclosing_window((left, top, left + width / scale, top + height / scale))
         details: dict[str, Any] = item.details() | {
             "key": f"{item.key}@{part}",
@@ -330,10 +347,10 @@ class ObjectCrops(ImageParts):
         }
         extras = image_extras(item.target)
         if self._rules.as_label:
-            fields = {name: value[0].tolist() for name, value in one.object_fields().items() if name in one.extras}
-            crop: Item[Any] = ImageWithLabel(item.lazy_image, Label(one.labels[0], extras | fields), **details)
+            fields = {name: value[0].tolist() for name, value in shown.object_fields().items() if name in shown.extras}
+            crop: Item[Any] = ImageWithLabel(item.lazy_image, Label(shown.labels[0], extras | fields), **details)
         else:
-            target: Any = one.replace(extras=one.extras | Extras.of_image(extras))
+            target: Any = shown.replace(extras=shown.extras | Extras.of_image(extras))
             crop = (ImageWithBoxes if is_upright else ImageWithRotatedBoxes)(item.lazy_image, target, **details)
         matrix = scale_and_shift(scale, scale, -left * scale, -top * scale)
         return apply_operations(crop, [Warp(matrix, (height, width))])
