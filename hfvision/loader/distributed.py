@@ -117,7 +117,7 @@ class _AccelerateProgress:
 
 @contextmanager
 def accelerate_pass(schedule: Schedule) -> Iterator[_AccelerateProgress]:
-    rest = schedule.length % schedule.step_size
+    rest = (schedule.length - schedule.offset) % schedule.step_size
     ends_with_padding = rest % schedule.world_size and schedule.lanes == 1 and not schedule.drop_last
     progress = _AccelerateProgress(rest if ends_with_padding else -1)
     state: Any = getattr(sys.modules.get("accelerate.state"), "GradientState", None)

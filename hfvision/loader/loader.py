@@ -310,10 +310,12 @@ class Loader(Generic[Sample]):
         self._has_begun = True
         current = self.sampler.begin(len(schedule))
         try:
+            schedule = self._plan(current.start.is_in_rest).schedule
             with accelerate_pass(schedule) as progress, closing(self._batches(current)) as batches:
                 for step, batch in enumerate(batches, current.steps.start):
                     progress.end_of_dataloader = step == current.steps[-1]
                     yield batch
+            self.sampler.exhaust(current)
         finally:
             self.sampler.end(current)
 

@@ -64,3 +64,15 @@ def test_workers_tiles_and_the_cache_work_under_a_limit_on_file_sizes(shard_dir,
     result = run_python(tmp_path, code, shard_dir, check=False)
     assert result.stdout == "True\n" and "The cache ends at 20,000,000 bytes" in result.stderr
     assert "Raise `ulimit -f`" in result.stderr and "File too large" not in result.stderr
+
+
+def test_accelerate_is_told_the_padding_of_an_epoch_that_was_resumed_with_other_steps(shard_dir):
+    from accelerate.state import GradientState
+
+    stream = hfvision.stream(shard_dir, "train")
+    stopped = Loader(stream, 2)
+    next(iter(stopped))
+    resumed = Loader(stream, 4, rank=0, world_size=2)
+    resumed.load_state_dict(stopped.state_dict())
+    remainders = [GradientState().remainder for _ in resumed]
+    assert remainders == [5, 5, 5]  # 21 samples are left, for steps of 8

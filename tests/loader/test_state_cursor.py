@@ -139,3 +139,40 @@ def test_a_stock_data_loader_reaches_all_of_a_mix_and_refuses_epochs(stream):
 def test_a_stream_that_a_transform_reads_stays_repeatable_in_workers(stream):
     loader = Loader(stream.map(lambda item: stream[3]), 2, 1)
     assert steps(islice(loader, 2)) == [samples(hfvision.collate([stream[3]] * 2))] * 2
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_look_leaves_an_epoch_of_one_batch(stream, workers):
+    short = stream.select(range(2))
+    loader = Loader(short, 2, workers)
+    for epoch in range(3):
+        look = samples(next(iter(loader)))
+        assert loader.epoch == epoch
+        assert [look] == steps(loader) == first_steps(short, epoch, 1)
+    looks = [samples(next(iter(loader))) for _ in range(4)]
+    assert looks == [first_steps(short, epoch, 1)[0] for epoch in (3, 3, 4, 5)]
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_a_look_leaves_the_last_batch_of_a_resumed_epoch(stream, sets_epoch):
+    short = stream.select(range(6))
+    stopped = Loader(short, 2)
+    list(islice(stopped, 2))
+    resumed = Loader(short, 2)
+    resumed.load_state_dict(stopped.state_dict())
+    next(iter(resumed))
+    if sets_epoch:
+        resumed.set_epoch(0)
+    assert steps(resumed) == first_steps(short, 0, None)[2:]
+    assert steps(resumed) == first_steps(short, 1, None)
+
+
+def test_a_framework_that_never_asks_past_an_only_batch_gets_each_epoch(stream):
+    short = stream.select(range(2))
+    loader = Loader(short, 2)
+    loader.load_state_dict(loader.state_dict() | {"steps": 40})
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        assert steps(islice(loader, 1)) == first_steps(short, epoch, 1)
+        state = loader.state_dict()
+        assert (state["epoch"], state["step"], state["steps"]) == (epoch + 1, 0, 41 + epoch)
