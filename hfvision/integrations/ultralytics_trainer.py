@@ -1,7 +1,8 @@
 """Runs Ultralytics' own trainer on streams. Ultralytics is under the AGPL, and only the caller imports it."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +32,8 @@ _NOT_SERVED = {
     "rect": (False, "The images are square."),
     "overlap_mask": (True, "Each image has one plane of masks."),
 }
+# Ultralytics wants a folder for each split. Where no stream takes its place, its error shows this name.
+_NO_FOLDER = "trained on streams, so give data= the data.yaml from hfvision.export"
 
 
 def train_ultralytics(model: "YOLO", train: Stream[Any], validation: Stream[Any], **options: Any) -> "DetMetrics":
@@ -47,7 +50,8 @@ def train_ultralytics(model: "YOLO", train: Stream[Any], validation: Stream[Any]
         **options: The arguments of `model.train`, such as `epochs`, `imgsz`, `batch` and `device`.
 
     Returns:
-        What `model.train` returns: the metrics of the best weights, which `model` then has.
+        What `model.train` returns: the metrics of the best weights, which `model` then has. Its `val` uses the streams
+        too, unless it is given `data`.
     """
     if not isinstance(train, Stream) or not isinstance(validation, Stream) or not hasattr(model, "task_map"):
         raise TypeError("train_ultralytics takes a YOLO model, and then two streams from hfvision.stream.")
@@ -57,17 +61,27 @@ def train_ultralytics(model: "YOLO", train: Stream[Any], validation: Stream[Any]
         raise ValueError(f"Only the validation stream has the class {unknown[0]!r}. Leave it out with select_classes.")
     for stream in (train, validation):
         _check_task(stream, model.task)
-    unused = () if model.task == "segment" else ("masks",)
-    streams = {
-        mode: stream
-        if stream.metainfo.classes == train.metainfo.classes
-        and not (unused and _first_objects(stream).shapes is not None)
-        else relabel_stream(stream, train.metainfo, unused)
-        for mode, stream in (("train", train), ("val", validation))
-    }
+    streams = {"train": _for_model(train, train, model.task), "val": _for_model(validation, train, model.task)}
     # The streams belong to the class, because that is what Ultralytics sends to the process of each GPU.
     trainer = type("StreamTrainer", (_StreamTrainer, model.task_map[model.task]["trainer"]), {"streams": streams})
-    return model.train(trainer=trainer, data="hfvision streams", **options)
+    metrics = model.train(trainer=trainer, data="hfvision streams", **options)
+    vars(model)["val"] = partial(_validate, model, streams)
+    return metrics
+
+
+def _validate(model: "YOLO", streams: dict[str, Stream[Any]], validator: type | None = None, **options: Any) -> Any:
+    """Run `model.val` with a validator that knows the streams."""
+    base = validator or model.task_map[model.task]["validator"]
+    return type(model).val(model, type("StreamValidator", (_StreamValidator, base), {"streams": streams}), **options)
+
+
+def _for_model(stream: Stream[Any], train: Stream[Any], task: str) -> Stream[Any]:
+    """Give a stream the labels of `train`, and drop its masks unless the task needs them."""
+    unused = () if task == "segment" else ("masks",)
+    drops_masks = bool(unused) and _first_objects(stream).shapes is not None
+    if drops_masks or stream.metainfo.classes != train.metainfo.classes:
+        return relabel_stream(stream, train.metainfo, unused)
+    return stream
 
 
 def _first_objects(stream: Stream[Any]) -> Objects:
@@ -90,46 +104,65 @@ def _check_task(stream: Stream[Any], task: str) -> None:
         raise ValueError(f"A model for {task} needs {lacking}, and the objects have none. Build the dataset with them.")
 
 
+def _check_options(args: Any, allowed: tuple[str, ...] = ()) -> None:
+    for name, (harmless, remedy) in _NOT_SERVED.items():
+        value = getattr(args, name, harmless)
+        if value != harmless and name not in allowed:
+            raise ValueError(f"train_ultralytics does not take {name}={value!r}. {remedy}")
+
+
 class _StreamTrainer:
     """What replaces the methods by which a trainer of Ultralytics reads its data."""
 
     streams: dict[str, Stream[Any]]
 
     def get_dataset(self: Any) -> dict[str, Any]:
-        for name, (harmless, remedy) in _NOT_SERVED.items():
-            if (value := getattr(self.args, name, harmless)) != harmless:
-                raise ValueError(f"train_ultralytics does not take {name}={value!r}. {remedy}")
+        _check_options(self.args)
         metainfo = self.streams["train"].metainfo
         names = ["item"] if self.args.single_cls else metainfo.classes
         data: dict[str, Any] = {"names": dict(enumerate(names)), "nc": len(names), "channels": 3}
         if self.args.task == "pose":
             data["kpt_shape"] = [len(metainfo.keypoint_names), 3]
             data["kpt_names"] = {label: list(metainfo.keypoint_names) for label in range(len(names))}
-        # The last validation reads the classes from a file, and wants a folder to exist for each split.
+        # The last validation reads the classes from a file.
         path = self.save_dir.resolve() / "streams.yaml"
         if path.parent.exists():
-            path.write_text(yaml.safe_dump(data | {"train": "weights", "val": "weights"}), "utf-8")
+            path.with_name(_NO_FOLDER).mkdir(exist_ok=True)
+            path.write_text(yaml.safe_dump(data | {"train": _NO_FOLDER, "val": _NO_FOLDER}), "utf-8")
         self.args.data = str(path)
         return data | {"train": "train", "val": "val", "path": path.parent}
 
     def build_dataset(self: Any, img_path: str, mode: str = "train", batch: int | None = None) -> "_Samples":
-        stream = self.streams[mode]
-        if self.args.single_cls:
-            stream = stream.map_classes(dict.fromkeys(stream.metainfo.classes, "item"))
-        return _Samples(stream.cache() if self.args.cache else stream)
+        return _Samples(self.streams[mode], self.args)
 
     def get_dataloader(self: Any, dataset_path: str, batch_size: int = 16, rank: int = 0, mode: str = "train") -> Any:
         is_shared = rank >= 0 and self.world_size > 1
-        rank, world_size = (torch.distributed.get_rank(), self.world_size) if is_shared else (0, 1)
+        rank = torch.distributed.get_rank() if is_shared else 0
+        world_size = self.world_size if is_shared else 1
         kind = _TrainingBatches if mode == "train" else _ValidationBatches
         return kind(self, self.build_dataset(dataset_path, mode), batch_size, rank, world_size)
+
+
+class _StreamValidator:
+    """What makes a validator of Ultralytics read the streams, unless it is given other data."""
+
+    streams: dict[str, Stream[Any]]
+
+    def get_dataloader(self: Any, dataset_path: Any, batch_size: int) -> Any:
+        if Path(str(dataset_path)).name != _NO_FOLDER:
+            return super().get_dataloader(dataset_path, batch_size)  # type: ignore[misc]
+        _check_options(self.args, allowed=("rect",))  # which `val` turns on by itself
+        self.args.imgsz = int(np.ceil(np.max(self.args.imgsz) / self.stride) * self.stride)
+        return _ValidationBatches(self, _Samples(self.streams[self.args.split], self.args), batch_size, 0, 1)
 
 
 class _Samples:
     """What the trainer asks of a dataset, apart from its samples."""
 
-    def __init__(self, stream: Stream[Any]) -> None:
-        self.stream = stream
+    def __init__(self, stream: Stream[Any], args: Any) -> None:
+        if args.single_cls:
+            stream = stream.map_classes(dict.fromkeys(stream.metainfo.classes, "item"))
+        self.stream = stream.cache() if args.cache else stream
 
     def __len__(self) -> int:
         return len(self.stream)

@@ -114,3 +114,25 @@ def test_what_would_be_ignored_or_misread_is_refused(yolo, tmp_path):
         hfvision.train_ultralytics(yolo("obb"), stream, stream)
     with pytest.raises(ValueError, match="Only the validation stream has"):
         hfvision.train_ultralytics(yolo("detect"), stream.select_classes(CLASSES[:2]), stream)
+
+
+@pytest.mark.parametrize("task", ["detect", "segment"])
+def test_the_trained_model_validates_on_its_streams_and_a_loaded_one_names_the_remedy(yolo, task, tmp_path):
+    stream = painted_stream(tmp_path / "out", 4)
+    validation = stream.select([1, 3])
+    model = yolo(task)
+    trained = hfvision.train_ultralytics(model, stream, validation, **options(tmp_path))
+    quiet = {"project": tmp_path / "runs", "plots": False}
+    again = model.val(**quiet)
+    assert again.nt_per_class.tolist() == trained.nt_per_class.tolist()
+    assert again.results_dict == pytest.approx(trained.results_dict)
+    assert model.val(split="train", imgsz=70, **quiet).nt_per_class.sum() == sum(len(item.target) for item in stream)
+    with pytest.raises(ValueError, match="select_classes"):
+        model.val(classes=[0], **quiet)
+    with pytest.raises(FileNotFoundError, match=r"give data=.*hfvision\.export"):
+        type(model)(model.trainer.best).val(**quiet)
+    if task == "detect":
+        with pytest.warns(hfvision.DataWarning, match="YOLO export"):
+            hfvision.export(stream.select([0]), tmp_path / "files", format="yolo", split="val")
+        from_files = model.val(data=tmp_path / "files" / "data.yaml", **quiet)
+        assert from_files.nt_per_class.sum() == len(stream[0].target)
