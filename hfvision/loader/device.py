@@ -75,13 +75,7 @@ class Normalization:
     def __init__(self, normalize: Normalize, native: bool = False) -> None:
         parts = [torch.as_tensor(values, dtype=torch.float32).reshape(-1, 1, 1) for values in normalize]
         counts = {len(part) for part in parts}
-        if (
-            len(parts) != 2
-            or len(counts) > 1 + native
-            or len(counts - {1}) > 1
-            or 0 in counts
-            or not parts[1].min() > 0
-        ):
+        if len(parts) != 2 or len(counts - {1}) > 1 or 0 in counts or not parts[1].min() > 0:
             raise ValueError(f"normalize is (mean, std), each one number or one for each channel, not {normalize}.")
         means, stds = torch.broadcast_tensors(*parts)
         self._given = normalize

@@ -217,6 +217,13 @@ def test_bad_arguments_are_named(stream, options, message):
         Loader(stream, **{"batch_size": 2} | options)
 
 
+@pytest.mark.parametrize(("mean", "std"), [(0.5, (0.1, 0.2, 0.4)), ((0.1, 0.2, 0.4), 0.5)])
+def test_normalize_takes_one_number_beside_one_for_each_channel(augmented, mean, std):
+    plain = Loader(augmented, 2).batch_at(0, 0).images.numpy() / 255
+    normalized = Loader(augmented, 2, normalize=(mean, std)).batch_at(0, 0).images.numpy()
+    assert np.allclose(normalized, (plain - np.reshape(mean, (-1, 1, 1))) / np.reshape(std, (-1, 1, 1)), atol=1e-5)
+
+
 @pytest.mark.slow
 def test_few_file_descriptors_two_loaders_and_a_parent_that_used_opencv_threads(shard_dir, tmp_path):
     code = """
