@@ -19,19 +19,21 @@ from hfvision.formats.common.file_tree import FileTree, excerpt, has_all
 from hfvision.formats.common.images import is_image_name
 from hfvision.formats.common.pairs import path_parts
 from hfvision.formats.common.parsers import SPREADSHEET_ERROR, Line, number, stated_size
-from hfvision.formats.common.report import OptionError
+from hfvision.formats.common.report import OptionError, Reporter
 from hfvision.formats.common.tables import (
     ROLES,
     TABLE_SUFFIXES,
     Table,
     TableRow,
     cell_text,
+    class_text,
     column_name,
     find_rival,
     find_roles,
     find_split_columns,
     header_cells,
     name_cells,
+    nested_value,
     stated_split,
 )
 from hfvision.window import Size
@@ -42,7 +44,10 @@ ColumnsOption = dict[str, str | None] | list[str] | None
 """The column for some roles, or the names of all columns of a table that has no header."""
 
 _Rows = list[tuple[Line, TableRow]]
-_KNOWN_COLUMNS = frozenset(name for role in ROLES.keys() - {"label", "angle"} for name in ROLES[role])
+_NESTED_COLUMNS = ("objects", "annotations", *ROLES["bbox"])
+_KNOWN_COLUMNS = {*_NESTED_COLUMNS, *chain(*(ROLES[role] for role in ROLES.keys() - {"label", "caption", "angle"}))}
+_NESTED = re.compile(r"\A(\{|\[\s*[\[({])")
+_NO_CLASS_COLUMN = re.compile(r"num_\w+|\w+_count|area|score|confidence|is_?crowd")
 _FEWEST_KNOWN_COLUMNS = 2  # of a header; a row may have a class such as "box"
 _FOUR_CORNERS = ("x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4")
 _BOX_FORMS: tuple[tuple[tuple[str, ...], BoxFormat | None], ...] = (
@@ -95,6 +100,7 @@ def _parse(
     header, rows = _read_rows(document, columns, chosen)
     is_open_images = set(_OPEN_IMAGES) <= set(header)
     layout = _find_layout(header, rows, chosen, box_format, file)
+    _refuse_thousands_points(rows, layout)
     rows = _with_decimal_points(rows, layout)
     used = (layout.image, layout.label, *layout.box, *layout.size, layout.angle, "")
     unused = [name for name in header if name not in used]
@@ -104,10 +110,10 @@ def _parse(
     if normalized_boxes is None:
         normalized_boxes = is_open_images or header[-len(_AUTOML) :] == _AUTOML or _refuse_shares(rows, layout, file)
     titles = _read_open_images_names(document) if is_open_images else {}
-    drawn = {cell_text(row, layout.label) for _, row in rows if _box_cells(row, layout)}
+    drawn = {class_text(cell_text(row, layout.label)) for _, row in rows if _box_cells(row, layout)}
 
     def read_shape(line: Line, row: TableRow) -> Shape | None:
-        label = plain_name(cell_text(row, layout.label) if layout.label else [*document.classes, ONE_CLASS][0])
+        label = class_text(cell_text(row, layout.label) if layout.label else [*document.classes, ONE_CLASS][0])
         if not (cells := _box_cells(row, layout)) and (not layout.label or not label or label not in drawn):
             return None  # it names an image without objects
         cells = cells or [cell_text(row, name) for name in layout.box]
@@ -144,7 +150,7 @@ def _parse(
             shapes = report.read_all(image_rows, lambda pair: read_shape(*pair), lambda pair: pair[0])
             yield Annotation(image, line, list(filter(None, shapes)), split=split, declared=size)
     if not document.classes:
-        document.listed.classes += _class_order(document, titles, {plain_name(label) for label in drawn})
+        document.listed.classes += _class_order(document, titles, drawn)
 
 
 def _read_rows(document: Document, columns: ColumnsOption, chosen: Mapping[str, str | None]) -> tuple[list[str], _Rows]:
@@ -155,13 +161,12 @@ def _read_rows(document: Document, columns: ColumnsOption, chosen: Mapping[str, 
     is_open_images = has_all(text, *_OPEN_IMAGES)
     limit = limits.OPEN_IMAGES_TABLE if is_open_images else limits.TEXT
     table = Table(file, document.report, known, limit, _FEWEST_KNOWN_COLUMNS)
-    if table.is_typed:
-        rows = list(chain.from_iterable(document.report.read_each(table, _one_row_a_box, lambda pair: pair[0])))
-        return list(dict.fromkeys(name for _, row in rows for name in row)), rows
-    if len(known.intersection(table.header)) >= _FEWEST_KNOWN_COLUMNS:
+    table.check_not_empty()
+    if table.is_typed or len(known.intersection(table.header)) >= _FEWEST_KNOWN_COLUMNS:
         for name in known:
             table.has(name)  # raises if the column is there twice
-        return table.header, list(_drop_absent_images(table, document) if is_open_images else table)
+        rows = list(_drop_absent_images(table, document) if is_open_images and not table.is_typed else table)
+        return _unfold(table.header, rows, document.report)
     usual = next((header for pattern, header in _LAYOUTS.items() if has_all(text, pattern)), _RETINANET)
     header = list(map(column_name, columns)) if isinstance(columns, list) else usual
     other_way = "`columns`" if isinstance(columns, list) else "name the columns with `columns`"
@@ -179,19 +184,39 @@ def _read_rows(document: Document, columns: ColumnsOption, chosen: Mapping[str, 
     return header, document.report.read_each(table.without_header(), read, lambda given: given[0])
 
 
-def _one_row_a_box(given: tuple[Line, TableRow]) -> _Rows:
-    """Unfold the Hub's column of objects, which is a dict of lists or a list of dicts."""
-    line, row = given
-    objects = row.get("objects", [{}]) or [{}]
+def _unfold(header: list[str], rows: _Rows, report: Reporter) -> tuple[list[str], _Rows]:
+    """Return a header and a row for each box, where one cell has all boxes of an image."""
+    named = (name for name in _NESTED_COLUMNS if name in header)
+    column = next((name for name in named if any(_NESTED.search(cell_text(row, name)) for _, row in rows)), None)
+    if column is None:
+        return header, rows
+    by_row = report.read_each(rows, lambda pair: (*pair, _objects_in(*pair, column)), lambda pair: pair[0])
+    inner = dict.fromkeys(name for _, _, objects in by_row for found in objects for name in found)
+    # An object's width must not be taken from its image, but a row without objects still names that.
+    outer = [name for name in header if name != column and (name not in inner or name in ROLES["image"])]
+    boxes: _Rows = [(line, {n: row.get(n) for n in outer} | box) for line, row, objects in by_row for box in objects]
+    return list(dict.fromkeys([*outer, *inner])), boxes
+
+
+def _objects_in(line: Line, row: TableRow, column: str) -> list[dict[str, Any]]:
+    """Return the objects of a cell: a list of dicts, a dict of lists, or boxes with their fields in other cells."""
+    objects = nested_value(row.get(column))
+    if not objects or (isinstance(objects, str) and objects in MISSING):
+        return [{}]
+    if isinstance(objects, list) and all(isinstance(box, list | tuple) for box in objects):
+        cells = {name: cell for name in row if isinstance(cell := nested_value(row[name]), list) and name != column}
+        fields = {name: cell for name, cell in cells.items() if len(cell) == len(objects) or name in ROLES["category"]}
+        objects = fields | {column if column in ROLES["bbox"] else "bbox": objects}
     if isinstance(objects, dict):
-        lists = {name: values for name, values in objects.items() if isinstance(values, list)}
-        if len(set(map(len, lists.values()))) > 1:
+        lengths = {len(values) for values in objects.values() if isinstance(values, list)}
+        if len(lengths) > 1:
             raise DataError(f"{line}: the lists of its objects have different lengths. Correct it.")
-        objects = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)] or [{}]
+        count = max(lengths, default=1)
+        lists = [values if isinstance(values, list) else [values] * count for values in objects.values()]
+        objects = [dict(zip(objects, values, strict=True)) for values in zip(*lists, strict=True)] or [{}]
     if not isinstance(objects, list) or not all(isinstance(found, dict) for found in objects):
         raise DataError(f"{line}: its objects are neither a dict of lists nor a list of dicts. Correct it.")
-    rest = {name: value for name, value in row.items() if name != "objects"}
-    return [(line, rest | {column_name(name): found[name] for name in found}) for found in objects]
+    return [{column_name(str(name)): value for name, value in found.items()} for found in objects]
 
 
 def _drop_absent_images(table: Table, document: Document) -> Iterator[tuple[Line, TableRow]]:
@@ -268,6 +293,22 @@ def _box_cells(row: TableRow, layout: _Layout) -> list[str]:
     return [] if marks in ({""}, {"0"}, {"-1"}) else cells
 
 
+def _refuse_thousands_points(rows: _Rows, layout: _Layout) -> None:
+    """Refuse numbers such as 1.005 if no other has a decimal point or reaches 1000, since they may be thousands."""
+    dotted = []
+    highest = 0.0
+    for line, row in rows:
+        for cell in _box_cells(row, layout):
+            if re.fullmatch(r"[1-9]\.\d{3}(,\d+)?", cell):
+                dotted.append((line, cell))
+            elif "." in cell or (highest := max([highest, *_numbers([cell])])) >= 1000:
+                return
+    if dotted and highest > 2:
+        line, cell = dotted[0]
+        remedy = "If it does, write the numbers without. If it is a decimal point, add a 0 to that number."
+        raise DataError(f"{line}: the point in {cell!r} may part thousands. {remedy}")
+
+
 def _with_decimal_points(rows: _Rows, layout: _Layout) -> _Rows:
     """Replace decimal commas, unless a comma may as well part thousands."""
     cells = [cell_text(row, name) for _, row in rows for name in layout.box] if len(layout.box) > 1 else []
@@ -283,6 +324,7 @@ def _with_decimal_points(rows: _Rows, layout: _Layout) -> _Rows:
 
 def _check_label_column(document: Document, layout: _Layout, rows: _Rows, others: list[str], is_certain: bool) -> None:
     """Refuse a table in which no column, or more than one, may give the classes."""
+    others = [name for name in others if not _NO_CLASS_COLUMN.fullmatch(name)]
     if not layout.label and others and len(document.classes) != 1:
         raise DataError(
             f"{document.file} has no known column of classes. If it is among {', '.join(others)}, name it, as in "
@@ -378,15 +420,17 @@ def _first_two_cells(file: File, files: FileTree) -> list[tuple[str, str]]:
 def _is_box_header(names: Collection[str]) -> bool:
     """Recognise a header. Three coordinates are enough, so that a table without the fourth is refused, not ignored."""
     roles = {role for role, usual in ROLES.items() if any(name in names for name in usual)}
-    has_box = bool(roles & {"xmin", "cx", "x"}) and len(roles - {"image", "label", "category", "angle"}) >= 3
+    has_box = bool(roles & {"xmin", "cx", "x"}) and len(roles - {"image", "label", "caption", "category", "angle"}) >= 3
     return "image" in roles and (has_box or "bbox" in roles)
 
 
 def _is_box_table(text: str) -> bool:
-    if text.lstrip().startswith(("{", "PAR1")):  # with the names of files, and not with the images themselves
+    if text.lstrip().startswith(("{", "PAR1")) or has_all(text, r'"file_name"\s*:'):
+        # It must have the names of files, and not the images themselves.
         return has_all(text, "file_?name", r"\bb?box(es)?\b") and not has_all(text, r"\bbytes\b")
     has_header = any(_is_box_header(header_cells(line)) for line in text.splitlines())
-    return has_header or any(has_all(text, pattern) for pattern in _LAYOUTS)
+    has_nested = has_all(text, r"\A.*\b(objects|annotations)\b", r"""\{.*['"](bbox|x|x_?min)['"]+\s*:""")
+    return has_header or has_nested or any(has_all(text, pattern) for pattern in _LAYOUTS)
 
 
 _FORMAT = DocumentFormat("table of boxes", TABLE_SUFFIXES, _is_box_table, _parse, sort_key=by_number)

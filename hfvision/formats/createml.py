@@ -12,7 +12,10 @@ from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, read_json
 from hfvision.formats.common.report import Location
 
-_MARK = r'\A\s*\[(?s:.*)("coordinates"\s*:\s*\{|"image(filename)?"\s*:[^{]*"annotations?"\s*:\s*\[\s*\])'
+_MARK = (
+    r'(\A\s*\[|"image(filename)?"\s*:)(?s:.*)"coordinates"\s*:\s*\{'
+    r'|\A\s*\[(?s:.*)"image(filename)?"\s*:[^{]*"annotations?"\s*:\s*\[\s*\]'
+)
 
 
 class _Box(msgspec.Struct):

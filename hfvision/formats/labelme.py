@@ -113,8 +113,8 @@ def _read_shape(place: Location, given: Any, report: Reporter) -> Shape:
     points = shape.points
     if name not in _KINDS:
         raise DataError(f"{place} has the shape_type {name!r}, which is none of {', '.join(_KINDS)}. Take it out.")
-    if not points or len(points) not in _POINT_COUNTS.get(name, (len(points),)) or not plain_name(shape.label):
-        raise DataError(f"{place} is a {name} with {len(points)} point(s), labelled {shape.label!r}. Draw it again.")
+    if not points or len(points) not in _POINT_COUNTS.get(name, (len(points),)):
+        raise DataError(f"{place} is a {name} with {len(points)} point(s). Draw it again.")
     xs, ys = zip(*points, strict=True)
     outline: Any = points
     if name == "cuboid":

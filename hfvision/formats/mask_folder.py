@@ -1,10 +1,12 @@
 """Images with their masks or their depth maps, in two folders or in one, paired by name."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Annotated
 
 import msgspec
@@ -15,15 +17,14 @@ from hfvision.data.metainfo import Color, Metainfo, RasterRole
 from hfvision.errors import DataError
 from hfvision.formats.common.class_names import ClassesOption, Palette, distinct_names, given_classes
 from hfvision.formats.common.declaration import Declaration
-from hfvision.formats.common.file import File
+from hfvision.formats.common.file import Derived, File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing
-from hfvision.formats.common.images import RowImage, Sample, image_contents, stays_in_place
-from hfvision.formats.common.mask_files import black_and_white, read_mask, value_counts
-from hfvision.formats.common.masks import MASKS_PROBED, WHITE_REMEDY, MaskRules, semantic_contents
+from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents, stays_in_place
+from hfvision.formats.common.mask_files import MaskPixels, black_and_white, read_mask, value_counts
+from hfvision.formats.common.masks import MASKS_PROBED, WHITE_REMEDY, MaskRules, mask_values, semantic_contents
 from hfvision.formats.common.pairs import FilePairs, Pair
 from hfvision.formats.common.parsers import read_lines, whole_number
 from hfvision.formats.common.raster_pairs import (
-    DEPTH_WORDS,
     MASK_WORDS,
     RasterFolders,
     Rasters,
@@ -34,7 +35,7 @@ from hfvision.formats.common.raster_pairs import (
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.split_lists import PairFinder, apply_loose_lists
-from hfvision.formats.common.splits import PathOption, split_of
+from hfvision.formats.common.splits import DEPTH_WORDS, PathOption, split_of
 from hfvision.formats.common.tables import Table
 from hfvision.shards.schema import Row
 
@@ -77,12 +78,41 @@ def read_masks(
     further = RasterFolders(files, rasters, raster_kinds or {})
     folders = {"img_dir": img_dir, "ann_dir": ann_dir}
     pairs = find_rasters(files, MASK_WORDS, folders, img_suffix, seg_map_suffix, further.locations)
+    pairs = _join_further_masks(pairs)
     splits = _read_listed_pairs(files, pairs, ann_file) if ann_file else apply_loose_lists(pairs).annotated_splits()
     if label_map is None and not palette:
         in_turn = (pair for pairs in zip_longest(*splits.values()) for pair in pairs if pair)
         masks = (pair.annotation for pair in in_turn if pair.annotation)
         rules = _learn_from_first(files, masks, rules)
     return semantic_contents(files, splits, rules, further)
+
+
+def _join_further_masks(pairs: FilePairs) -> FilePairs:
+    """Join masks such as 7_mask_1.png, which has a further object, to 7_mask.png."""
+    masks = {(mask.folder, mask.stem): mask for image, mask, _ in pairs if mask and mask.stem != image.stem}
+    further = defaultdict(list)
+    for file in (*pairs.orphans, *(pair.image for pair in pairs if not pair.annotation)):
+        if mask := masks.get((file.folder, re.sub(r"(?<=[A-Za-z])[_-]?\d+$", "", file.stem))):
+            further[mask].append(file)
+    taken = set(chain(*further.values()))
+    pairs.files.report.account_for(*taken)
+
+    def joined(pair: Pair) -> Pair:
+        if (mask := pair.annotation) is None or mask not in further:
+            return pair
+        return pair._replace(annotation=replace(mask, member=Derived(partial(_union, [mask, *further[mask]]))))
+
+    found = [(split, joined(pair)) for split, pair in pairs.found if pair.image not in taken]
+    return replace(pairs, found=found, orphans=[file for file in pairs.orphans if file not in taken])
+
+
+def _union(files: list[File]) -> bytes:
+    """Return a PNG of what any of these masks shows. They must have one size and one value beside 0."""
+    planes = [mask_values(MaskPixels(read_mask(file).with_white_as_255()), file) for file in files]
+    if len({plane.shape for plane in planes}) > 1 or np.count_nonzero(np.unique(planes)) > 1:
+        problem = f"{' and '.join(map(str, files))} are masks of one image, with several classes or sizes"
+        raise DataError(f"{problem}. Paint them into one mask.")
+    return encode_png(np.max(planes, axis=0))
 
 
 def _read_listed_pairs(files: FileTree, pairs: FilePairs, ann_file: PathOption) -> dict[str, list[Pair]]:

@@ -19,6 +19,8 @@ from hfvision import formats
 from hfvision.errors import DataError, choices, logger, printable
 from hfvision.formats.common.accounting import (
     account_for_rest,
+    find_annotations,
+    is_known_clutter,
     left_over,
     package_hint,
     refuse_annotations,
@@ -159,7 +161,15 @@ def _other_format_hint(name: str, files: FileTree) -> str:
     fit = fits.get(name, Fit.NONE)
     if name not in fits or fit >= Fit.FORMAT or max(fits.values()) <= fit:
         return ""
+    if max(fits.values()) == Fit.IMAGES and _unknown_annotations(files):  # which would all be lost
+        return ""
     return f" These files look like {' or '.join(names[0] for names in _best_formats(fits))}: give that name, or auto."
+
+
+def _unknown_annotations(files: FileTree) -> str:
+    """Return a sentence on a file that looks like annotations, or ""."""
+    found = find_annotations(files, (file for file in files if not is_known_clutter(file)))
+    return f" {found[1]}." if found else ""
 
 
 def _fits(files: FileTree) -> dict[str, Fit]:
@@ -188,13 +198,20 @@ def _refuse_url(data_dir: str | os.PathLike[str] | None) -> None:
         )
 
 
-def _recognise_name(data_dir: str | os.PathLike[str] | None) -> str:
+def _recognise_name(data_dir: str | os.PathLike[str] | None, options: Options) -> str:
+    """Return the name that takes the place of "auto", which must have these options."""
     if data_dir is None:
         raise DataError(
             "Give data_dir (--data-dir), the folder that holds the dataset, or the name of one to download."
         )
     # The reader will tell of the folder's flaws.
-    name, *others = recognise_format(FileTree.scan(Path(data_dir).expanduser().absolute(), Reporter("check")))
+    files = FileTree.scan(Path(data_dir).expanduser().absolute(), Reporter("check"))
+    name, *others = recognise_format(files)
+    try:
+        CATALOG[name].parse_options(name, options)
+    except DataError as error:
+        cause = _unknown_annotations(files) if name == "image_folder" else ""
+        raise DataError(f"{data_dir} is taken for {name}.{cause} {error}") from None
     more = f" For its other annotations, name {' or '.join(others)}." if others else ""
     logger.info(printable(f"Reading {data_dir} as {name}.{more}"))
     return name
@@ -234,10 +251,11 @@ class SourceDataset:
             )
         name = known_name(name)
         _refuse_url(data_dir)
+        given = {option: value for option, value in options.items() if option != "mirror"}
         if is_guessed := CATALOG[name] is AUTO:
-            name = _recognise_name(data_dir)
+            name = _recognise_name(data_dir, given)
         declaration = CATALOG[name]
-        checked = declaration.parse_options(name, {k: v for k, v in options.items() if k != "mirror"})
+        checked = declaration.parse_options(name, given)
         data_dir = declaration.data_dir if data_dir is None else data_dir
         if data_dir is None and not declaration.files(checked):
             needs = f"{name} needs data_dir (--data-dir): the folder that holds the dataset."
@@ -298,7 +316,7 @@ class SourceDataset:
         if self.data_dir and is_whole and not self.has_users_reader:
             rest = left_over(files, self.declaration.passes_over)
             if self.is_guessed and self.name == "image_folder":
-                refuse_annotations(files, rest)
+                refuse_annotations(files, rest, has_classes=len(contents.metainfo.classes) > 1)
             elif self.name == "image_folder" and rest and (hint := _other_format_hint(self.name, files)):
                 self.report.warning("left_out", rest.pop(0), f"No annotation in {files.root} is read.{hint}")
             is_narrowed = any(name.endswith(("_file", "_dir")) or name in ("year", "dataset") for name in options)

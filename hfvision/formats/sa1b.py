@@ -1,6 +1,7 @@
 """Segment Anything's SA-1B: a JSON file of masks without classes for each image."""
 
 from functools import partial
+from typing import Annotated
 
 import msgspec
 from datasets import Value
@@ -32,8 +33,13 @@ class _Mask(msgspec.Struct):
     stability_score: float = -1.0
 
 
+class _Image(msgspec.Struct):
+    image_id: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
+
+
 class _ImageFile(msgspec.Struct):
     annotations: list[_Mask]
+    image: _Image = msgspec.field(default_factory=_Image)
 
 
 def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption = None) -> Contents:
@@ -53,7 +59,8 @@ def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption =
 def _read_columns(file: File, image: RowImage) -> Row:
     """Read the masks. Their boxes are measured, since those of the files end one pixel short."""
     objects = []
-    for mask in read_json(file, _ImageFile, limits.ONE_IMAGES_ANNOTATION).annotations:
+    given = read_json(file, _ImageFile, limits.ONE_IMAGES_ANNOTATION)
+    for mask in given.annotations:
         try:
             stored = parse_segmentation(mask.segmentation, image.size)
         except SegmentationError as error:
@@ -61,7 +68,8 @@ def _read_columns(file: File, image: RowImage) -> Row:
         (left, top, width, height), area = stored.measure(image.size) or ((0, 0, 0, 0), 0.0)
         fields = stored._asdict() | {name: getattr(mask, name) for name in _SCORES}
         objects.append(box_object((left, top, left + width, top + height), 0, id=mask.id, area=area, **fields))
-    return object_column(objects, _FIELDS)
+    identity = {} if given.image.image_id is None else {"image_id": given.image.image_id}
+    return identity | object_column(objects, _FIELDS)
 
 
 _SNIFF = by_text(".json", r'"image"\s*:\s*\{', '"annotations"', '"counts"|"predicted_iou"', fit=Fit.DATASET)

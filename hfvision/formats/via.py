@@ -1,7 +1,10 @@
 """The VGG Image Annotator's exports, as JSON or CSV, and its projects. The user names the attribute of the class."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -11,12 +14,15 @@ from hfvision.formats.common.annotations import ONE_CLASS, Annotation, Shape, Sh
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.driver import Document, DocumentFormat
 from hfvision.formats.common.extra_fields import Cell
+from hfvision.formats.common.file_tree import excerpt, has_all
 from hfvision.formats.common.objects import Coordinate
 from hfvision.formats.common.parsers import convert_json, parse_json, read_json
 from hfvision.formats.common.report import Location
 from hfvision.formats.common.tables import ROLES, Table
 
-_MARK = r'"(shape_attributes|file_attributes|_via_settings)"|region_shape_attributes'
+_MARK = r'"(shape_attributes|file_attributes|_via_settings)"|region[_ ](shape[_ ])?attributes'
+_USUAL_FIELDS = (*ROLES["category"], "type")
+_UNANSWERED = re.compile(r'(?<=":)undefined(?=[,}])')  # VIA writes that into the JSON of its tables
 _CSV_COLUMNS = ("region_shape_attributes", "region_attributes", "file_attributes")
 
 
@@ -31,18 +37,38 @@ class _Entry(msgspec.Struct):
     file_attributes: dict[str, Any] = {}
 
 
+class _Attribute(msgspec.Struct):
+    options: dict[str, str] = {}
+
+
+class _Project(msgspec.Struct, rename={"attributes": "_via_attributes"}):
+    attributes: dict[str, dict[str, _Attribute]] = {}
+
+
 def _parse(document: Document, *, label_field: str | None = None) -> Iterator[Annotation]:
     entries = _read_table(document) if document.file.suffix == ".csv" else _read_entries(document)
     regions = [region for _, entry in entries for region in entry.regions]
     answered = [region.region_attributes for region in regions] or [entry.file_attributes for _, entry in entries]
-    field = _find_label_field(answered, label_field, document)
+    by_key = label_field is None and bool(regions) and _are_keys_classes(answered)
+    field = None if by_key or label_field == "" else _find_label_field(answered, label_field, document)
+    only_class = document.classes[0] if len(document.classes) == 1 else None
+    if regions and label_field is None and not only_class:
+        _check_other_files(document, has_classes=by_key or bool(field))
+    titles = _option_titles(document).get(field, {})
 
     def read_shape(place: Location, region: Any) -> Shape:
         attributes = _answers(region.region_attributes)
-        if field and not (field in attributes and plain_name(attributes[field])):
-            raise DataError(f"{place} has no {field!r}, which is its class. Fill that in, or take the region out.")
+        label = only_class or ONE_CLASS
+        if by_key:
+            (label,) = region.region_attributes
+            attributes = {}
+        elif field in attributes and plain_name(attributes[field]):
+            label = attributes.pop(field)
+        elif field and not only_class:
+            remedy = "Fill that in, or take the region out. If all have one class, give just its name with `classes`."
+            raise DataError(f"{place} has no {field!r}, which is its class. {remedy}")
         kind, outline = _read_outline(region.shape_attributes, place)
-        return Shape(kind, plain_name(attributes.pop(field)) if field else ONE_CLASS, outline, place, None, attributes)
+        return Shape(kind, plain_name(titles.get(str(label), label)), outline, place, None, attributes)
 
     for place, entry in entries:
         with document.report.catching("bad_annotation", place):
@@ -51,7 +77,7 @@ def _parse(document: Document, *, label_field: str | None = None) -> Iterator[An
             shapes = document.report.read_all(placed, lambda pair: read_shape(*pair), lambda pair: pair[0])
             attributes = _answers(entry.file_attributes)
             tags = [plain_name(attributes.pop(field))] if field in attributes and field and not regions else []
-            yield Annotation(image, place, shapes, tags, attributes)
+            yield Annotation(image, place, shapes, [titles.get(tag, tag) for tag in tags], attributes)
 
 
 def _read_entries(document: Document) -> list[tuple[Location, _Entry]]:
@@ -67,8 +93,12 @@ def _read_entries(document: Document) -> list[tuple[Location, _Entry]]:
 def _read_table(document: Document) -> list[tuple[Location, _Entry]]:
     """Read the CSV export, which has a row for each region, with JSON in its cells."""
     entries: dict[str, tuple[Location, Any]] = {}
-    for line, row in Table(document.file, document.report, _CSV_COLUMNS):
-        shape, answers, about = (parse_json(row.get(name) or "{}", dict[str, Any], line) for name in _CSV_COLUMNS)
+    table = Table(document.file, document.report, _CSV_COLUMNS)
+    if not table.has(_CSV_COLUMNS[0]):
+        raise DataError(f"{document.file} has no column {_CSV_COLUMNS[0]}. Export it again.")
+    for line, row in table:
+        texts = (_UNANSWERED.sub('""', row.get(name) or "{}") for name in _CSV_COLUMNS)
+        shape, answers, about = (parse_json(text, dict[str, Any], line) for text in texts)
         name = row.get("filename") or row.get("#filename", "")
         _, entry = entries.setdefault(name, (Location(document.file, line.record), _Entry(name, [], about)))
         if shape:
@@ -85,11 +115,44 @@ def _answers(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: Cell(value) if isinstance(value, str) else value for name, value in texts.items() if value != ""}
 
 
+def _are_keys_classes(answered: list[dict[str, Any]]) -> bool:
+    """Tell whether people have made an attribute for each class: each region has just one, with one value."""
+    pairs = {(name, str(value)) for attributes in answered for name, value in attributes.items()}
+    names = {name.lower() for name, _ in pairs}
+    return (
+        all(len(given) == 1 for given in answered) and len(pairs) == len(names) > 1 and names.isdisjoint(_USUAL_FIELDS)
+    )
+
+
+def _check_other_files(document: Document, has_classes: bool) -> None:
+    """Refuse files of which only some give their regions classes."""
+    firsts = document.shared.setdefault("has_classes", {})
+    firsts.setdefault(has_classes, document.file)
+    if len(firsts) > 1:
+        raise DataError(
+            f"The regions of {firsts[True]} have classes, but those of {firsts[False]} have none. Fill them in or, if "
+            "all have one class, give just its name with `classes`."
+        )
+
+
+def _option_titles(document: Document) -> dict[str | None, dict[str, str]]:
+    """Return the titles that the folder's projects give to options that are numbers, for each attribute."""
+    if "titles" not in document.shared:
+        titles = document.shared["titles"] = defaultdict(dict)
+        for file in document.files:
+            if file.suffix == ".json" and has_all(excerpt(file), '"_via_settings"'):
+                for name, attribute in chain(*(kind.items() for kind in read_json(file, _Project).attributes.values())):
+                    titles[name] |= {
+                        key: title for key, title in attribute.options.items() if key.isdecimal() and title
+                    }
+    return document.shared["titles"]
+
+
 def _find_label_field(answered: list[dict[str, Any]], chosen: str | None, document: Document) -> str | None:
     names = list(dict.fromkeys(name for attributes in answered for name in _answers(attributes)))
     if chosen and names and chosen not in names:
         raise DataError(f"{document.file} has no attribute {chosen!r}. {choices(chosen, names)}")
-    usual = [name for name in names if name.lower() in (*ROLES["category"], "labels", "type")]
+    usual = [name for name in names if name.lower() in _USUAL_FIELDS]
     if not chosen and len(names) > 1 and len(usual) != 1:
         raise DataError(f"Each of {', '.join(names)} in {document.file} may be the class. Choose with label_field.")
     return chosen or next(iter(usual or names), None)

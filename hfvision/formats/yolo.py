@@ -62,6 +62,7 @@ YoloLabelType = Literal["box", "polygon", "oriented", "pose"]
 _Label = Annotated[int, msgspec.Meta(ge=0, lt=limits.CLASSES)]
 _EXPECTED = {"box": "4, or x, y pairs", "polygon": "4, or 3 or more x, y pairs", "oriented": "8"}
 _SLACK = 0.01
+_FEWEST_TURNED = 20
 _LAST_COLUMNS = {"track_id": Value("int64"), "score": Value("float64")}
 
 
@@ -274,7 +275,20 @@ def _make_parser(
             f"{longer[0]}. The last is read as the objects' {parser.last_column}. If it is another, take it out."
         )
         report.warning("bad_annotation", longer[0], message)
+    if not (label_type or points) and set(by_count) == {8} and _are_turned_boxes(files):
+        return replace(parser, label_type="oriented")
     return parser if label_type or points else replace(parser, label_type=_detect_label_type(by_count, report))
+
+
+def _are_turned_boxes(files: list[File]) -> bool:
+    """Tell whether rows of four corners are turned boxes. Many polygons that people draw are not all parallelograms."""
+    try:
+        rows = [line.text.split()[1:9] for file in files for line in read_label_lines(file)]
+        first, second, third, fourth = np.array(rows, float).reshape(-1, 4, 2).swapaxes(0, 1)
+    except ValueError:  # reported when its row is read
+        return False
+    is_any_turned = (np.abs(second - first).min(axis=1) > _SLACK).any()
+    return len(rows) >= _FEWEST_TURNED and is_any_turned and np.allclose(first + third, second + fourth, 0, 1e-4)
 
 
 def _detect_label_type(by_count: dict[int, Line], report: Reporter) -> YoloLabelType:
@@ -400,7 +414,8 @@ def read(
     label_files = [pair.annotation for found in splits.values() for pair in found if pair.annotation]
     parser = _make_parser(label_files, label_type, len(names), points, numbers, report)
     pose_fields = config.keypoint_metainfo(points) if config and parser.label_type == "pose" else {}
-    metainfo = with_classes("rotated_detection" if label_type == "oriented" else "detection", names, (), **pose_fields)
+    task = "rotated_detection" if parser.label_type == "oriented" else "detection"
+    metainfo = with_classes(task, names, (), **pose_fields)
     samples = {
         split: [Sample(p.image, partial(parser.columns, p.annotation), annotation=p.annotation) for p in found]
         for split, found in splits.items()

@@ -260,7 +260,9 @@ def test_a_training_image_in_a_held_out_folder_is_told(root):
     photo(root / "train/a.png", 0)
     photo(root / "train/holdout/b.png", 1)
     images = [{"id": 1, "file_name": "a.png"}, {"id": 2, "file_name": "holdout/b.png"}]
-    save(root / "train.json", json.dumps({"images": images, "annotations": [], "categories": [{"id": 1, "name": "a"}]}))
+    boxes = [{"image_id": 1, "category_id": 1, "bbox": [2, 1, 7, 5]}]
+    document = {"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "a"}]}
+    save(root / "train.json", json.dumps(document))
     assert_told(built("coco_detection", root)[1], "b.png", "'holdout'")
 
 

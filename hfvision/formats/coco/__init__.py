@@ -106,6 +106,9 @@ def _object_contents(
     contents = coco_contents(files, splits, metainfo, {"objects": objects}, columns, image_fields)
     for reader in readers.values():
         reader.check()
+    if "train" in splits and not any(split.annotations for split in splits.values()):
+        message = f"Nothing is labelled in {splits['train'].file}, so its images count as showing no object."
+        files.report.warning("no_annotation", splits["train"].file, f"{message} Export the annotations too.")
     return contents
 
 

@@ -14,9 +14,10 @@ from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, excerpt
 from hfvision.formats.common.images import encode_png, image_files, image_row, missing_package
 from hfvision.formats.common.mask_files import looks_like_mask
+from hfvision.formats.common.raster_pairs import MASK_WORDS
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Reporter
-from hfvision.formats.common.splits import split_of
+from hfvision.formats.common.splits import DEPTH_WORDS, split_of
 from hfvision.shards.schema import Row
 
 _CLUTTER = re.compile(
@@ -59,34 +60,50 @@ def left_over(files: FileTree, passes_over: str) -> list[File]:
     """Return the files that nobody has accounted for. A file beside a picture of its name, as a cache is, is a copy."""
     accounted = files.report.accounted
     rest = {file.location: file for file in files.with_outside() if file.location not in accounted}.values()
-    known = re.compile("|".join(filter(None, (_CLUTTER.pattern, passes_over))))
     taken = {location.rpartition(".")[0] for location in accounted}
-    return [
-        file
-        for file in rest
-        if not known.search(file.path.lower())
-        and not (_UNREAD_IMAGE.fullmatch(file.suffix) and file.location.rpartition(".")[0] in taken)
-    ]
+
+    def is_known(file: File) -> bool:
+        is_copy = _UNREAD_IMAGE.fullmatch(file.suffix) and file.location.rpartition(".")[0] in taken
+        return is_known_clutter(file) or bool(is_copy or (passes_over and re.search(passes_over, file.path.lower())))
+
+    return [file for file in rest if not is_known(file)]
 
 
-def refuse_annotations(files: FileTree, rest: Iterable[File]) -> None:
-    """Refuse a folder that `auto` would read as classes, if anything in it looks like annotations or masks."""
+def is_known_clutter(file: File) -> bool:
+    return bool(_CLUTTER.search(file.path.lower()))
+
+
+def find_annotations(files: FileTree, rest: Iterable[File], has_classes: bool = False) -> tuple[File, str] | None:
+    """Find a file among `rest` that looks like annotations, or else a mask or a depth map. Return it with a remedy."""
     images = image_files(files)
     stems = {image.stem for image in images}
     by_suffix = defaultdict(list)
     for file in set(rest) - set(images):
         by_suffix[file.suffix].append(file)
-    probed = (file for found in by_suffix.values() for file in sorted(found, key=str)[:_FILES_PROBED])
-    suspect = min((file for file in probed if _looks_like_annotations(file, stems)), key=str, default=None)
-    if suspect:
-        problem = f"{suspect} looks like annotations, in a format that is not known"
-        problem += ". Convert them to one of `hfvision list`"
-    elif suspect := _find_mask(images):
-        problem = f"{suspect} looks like a mask. Name segmentation_folder, with img_dir and ann_dir or seg_map_suffix"
-    else:
-        return
-    message = f"{problem}. To read {files.root} as folders of classes all the same, name image_folder in place of auto."
-    files.report.error("unreadable_dataset", suspect, message, whole_file=True)
+    for file in sorted((f for found in by_suffix.values() for f in sorted(found, key=str)[:_FILES_PROBED]), key=str):
+        if not file.size and file.suffix in _TEXT_SUFFIXES and file.suffix != ".txt" and not has_classes:
+            return file, f"{file} is empty. If it should have annotations, export it again"
+        if _looks_like_annotations(file, stems):
+            problem = f"{file} looks like annotations, in a format that is not known, or is damaged"
+            return file, f"{problem}. Convert them to one of `hfvision list`"
+    for_masks = "segmentation_folder, with img_dir and ann_dir or with img_suffix and seg_map_suffix"
+    for_depth = "depth_folder, with image_dir and depth_dir"
+    if suspect := _find_marked(images, DEPTH_WORDS, in_folders=True):
+        return suspect, f"{suspect} looks like a depth map. Name {for_depth}"
+    if suspect := _find_marked(images, MASK_WORDS, in_folders=False) or _find_mask(images):
+        return suspect, f"{suspect} looks like a mask. Name {for_masks}"
+    if suspect := _find_png_beside_jpeg(images):
+        problem = f"{suspect} and the other PNGs each have a JPEG of their name, so they may be masks or depth maps"
+        return suspect, f"{problem}. Name {for_masks}, or {for_depth}"
+    return None
+
+
+def refuse_annotations(files: FileTree, rest: Iterable[File], has_classes: bool) -> None:
+    """Refuse a folder that `auto` would read as classes, if anything in it looks like annotations or masks."""
+    if found := find_annotations(files, rest, has_classes):
+        suspect, problem = found
+        remedy = f"To read {files.root} as folders of classes all the same, name image_folder in place of auto."
+        files.report.error("unreadable_dataset", suspect, f"{problem}. {remedy}", whole_file=True)
 
 
 def _looks_like_annotations(file: File, stems: Collection[str]) -> bool:
@@ -109,6 +126,27 @@ def _find_mask(images: list[File]) -> File | None:
     return next((found[0] for found in masks if photos.issuperset(map(_shared_part, found[:10]))), None)
 
 
+def _find_marked(images: list[File], words: str, in_folders: bool) -> File | None:
+    """Find a picture whose name ends in one of the words, if most such have the number or the name of a photo."""
+    ending = re.compile(rf"[_. -](?!l$)({words})$", re.IGNORECASE)
+    folder = re.compile(rf"(^|/)({words})([_ -]?\d+)?(/|$)", re.IGNORECASE)
+    marked = {file for file in images if ending.search(file.stem) or (in_folders and folder.search(file.folder))}
+
+    def shared(file: File) -> tuple[str, ...]:
+        return ("" if in_folders else file.folder), *(re.findall(r"\d+", file.stem) or [ending.sub("", file.stem)])
+
+    photos = {shared(file) for file in images if file not in marked} if marked else set()
+    paired = [file for file in images if file in marked and shared(file) in photos]
+    return paired[0] if paired and 4 * len(paired) >= len(marked) else None
+
+
+def _find_png_beside_jpeg(images: list[File]) -> File | None:
+    """Find a PNG with the name of a JPEG beside it, if nearly all images come in such pairs."""
+    jpegs = {(file.folder, file.stem) for file in images if file.suffix in (".jpg", ".jpeg")}
+    paired = [file for file in images if file.suffix == ".png" and (file.folder, file.stem) in jpegs]
+    return paired[0] if len(paired) > max(0.4 * len(images), 1) else None
+
+
 def _shared_part(file: File) -> tuple[str, ...]:
     return tuple(re.findall(r"\d+", file.stem)) or (file.stem,)
 
@@ -126,12 +164,13 @@ def account_for_rest(files: FileTree, contents: Contents, rest: list[File], is_n
     images = {image.location: image for image in image_files(rest)}
     splits = {split: list(records) for split, records in contents.splits.items()}
     # A record that could not be read may be that of any image.
-    keeps = files.options.keep_unannotated and not any(finding.severity == "error" for finding in report.findings)
+    keeps = files.options.keep_unannotated and not report.has_errors
     for number, file in enumerate(rest):
         beside = splits_in.get(file.location.rpartition("/")[0], set())
         if file.location not in images:
             if not is_narrowed:
-                message = f"{file} is left out, since this format does not read it. If it is no data, move it away."
+                remedy = "If it has annotations that you want, name their format. If it is no data, move it away."
+                message = f"{file} is left out, since this format does not read it. {remedy}"
                 report.warning("left_out", file, message, "")
         elif beside and keeps:
             load = partial(_background_row, files, contents, images[file.location], _FIRST_ADDED_ID + number)

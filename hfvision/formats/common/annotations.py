@@ -278,7 +278,7 @@ def all_annotations(splits: Splits) -> list[Annotation]:
 
 
 def shape_labels(splits: Splits) -> set[str]:
-    return {shape.label for annotation in all_annotations(splits) for shape in annotation.shapes}
+    return {shape.label for annotation in all_annotations(splits) for shape in annotation.shapes} - {""}
 
 
 def tag_labels(splits: Splits) -> set[str]:
@@ -323,6 +323,7 @@ def shape_contents(
 ) -> Contents:
     """Make a dataset of objects. `format_fields` describes the shapes' `fields`, and `facts` go to the metainfo."""
     annotations = all_annotations(splits)
+    warn_of_split_fields((entry.attributes for entry in splits.get("train", ())), files.root, files.report)
     shapes = [shape for annotation in annotations for shape in annotation.shapes]
     kinds = {shape.kind for shape in shapes}
     keypoints = tuple(dict.fromkeys(name for shape in shapes for name in shape.keypoint_names))

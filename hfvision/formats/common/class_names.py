@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Annotated
 
 import msgspec
@@ -93,6 +93,11 @@ def given_classes(files: FileTree, classes: ClassesOption, *usual_files: str) ->
     return next(iter(lists), ())
 
 
+def names_of_numbers(files: FileTree, used: Collection[str]) -> tuple[str, ...]:
+    """Return the classes in a classes.txt, if the annotations give theirs only as numbers."""
+    return given_classes(files, None, "classes.txt") if used and all(map(str.isdecimal, used)) else ()
+
+
 def by_number(name: str) -> tuple[int, str]:
     """Give a key that sorts numbers by their value, and before all other names."""
     return (len(name) if name.isdecimal() else 2**31), name
@@ -103,6 +108,8 @@ def label_finder(classes: tuple[str, ...]) -> Callable[[str | int, object], int]
     labels: dict[str | int, int] = {key: label for label, name in enumerate(classes) for key in (name, label)}
 
     def label_of(name: str | int, place: object) -> int:
+        if name == "":
+            raise DataError(f"{place} has an empty label. Give it a class, or take it out.")
         if (label := labels.get(name if isinstance(name, int) else plain_name(name))) is None:
             known = f"There are {len(classes)}, from 0." if isinstance(name, int) else choices(name, classes[:100])
             raise DataError(f"{place}: {name!r} is not among the classes. Correct it, or give `classes`. {known}")

@@ -3,6 +3,7 @@
 A format only parses one file: a document that names its images, or the text file of one image.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from hfvision.formats.common.annotations import (
     tag_contents,
     tag_labels,
 )
-from hfvision.formats.common.class_names import ClassesOption, given_classes
+from hfvision.formats.common.class_names import ClassesOption, given_classes, names_of_numbers
 from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing, excerpt, has_all
@@ -30,6 +31,7 @@ from hfvision.formats.common.images import image_files
 from hfvision.formats.common.pairs import FilePairs, ImageFinder, Pair, Stems, find_pairs, fold_name, plain_stems
 from hfvision.formats.common.parsers import read_label_lines
 from hfvision.formats.common.records import Contents
+from hfvision.formats.common.report import ReportedError
 from hfvision.formats.common.split_lists import annotations_by_loose_lists, apply_loose_lists
 from hfvision.formats.common.splits import (
     HELD_OUT,
@@ -145,12 +147,16 @@ class DocumentFormat:
             with files.report.catching("bad_annotation" if is_of_one else "unreadable_dataset", file, not is_of_one):
                 parsed = self.parse(document, **options)
                 entries += [(document, entry._replace(shapes=join_poses(entry.shapes))) for entry in parsed]
-        splits = _name_answers(_assign_splits(files, entries))
+        splits = _name_answers(_assign_splits(files, _split_by_tags(entries, listed)))
         tags = tag_labels(splits)
         drawn = shape_labels(splits)
         by_tags = label_type == "tags" or (label_type is None and bool(tags) and not drawn)
-        order = dict.fromkeys(listed.order(by_tags, drawn))
-        names = given or (*order, *sorted((tags if by_tags else drawn) - order.keys(), key=self.sort_key))
+        order = dict.fromkeys(filter(None, listed.order(by_tags, drawn)))
+        used = tags if by_tags else drawn
+        names = given or (() if order else names_of_numbers(files, used))
+        names = names or (*order, *sorted(used - order.keys(), key=self.sort_key))
+        if not names and files.report.is_checking and files.report.has_errors:
+            raise ReportedError
         if not names:
             where = ", ".join(map(str, list(found)[:3]))
             raise DataError(f"Nothing is labelled in {where}. Export the annotations too.")
@@ -185,6 +191,24 @@ class DocumentFormat:
         if not (found := files.annotation_files(ann_file, usual, named_split)):
             raise DataError(f"{files.root} holds no {self.what}. Check data_dir, or name the file with ann_file.")
         return found
+
+
+def _split_by_tags(entries: list[tuple[Document, Annotation]], listed: Listed) -> list[tuple[Document, Annotation]]:
+    """Take tags such as "train" and "val" as splits. One such word may be a class, unless the images have shapes."""
+    tags = {tag for _, entry in entries for tag in entry.tags}
+    splits = {tag: split for tag in tags if (split := split_of(re.split(f"{AFTER_QUESTION}|: ", tag)[-1], alone=True))}
+    has_shapes = any(entry.shapes for _, entry in entries)
+    if len(set(splits.values())) < 2 and not (has_shapes and splits.keys() & {"val", "validation", "test"}):
+        return entries
+    listed.tags = [tag for tag in listed.tags if tag not in splits]
+
+    def with_split(document: Document, entry: Annotation) -> Annotation:
+        named = [splits[tag] for tag in entry.tags if tag in splits]
+        named.append(entry.split or document.split or split_of(entry.image.folder) or "train")
+        split = document.split if document.is_split_given else next((s for s in named if s in HELD_OUT), named[0])
+        return entry._replace(split=split, tags=[tag for tag in entry.tags if tag not in splits])
+
+    return [(document, with_split(document, entry)) for document, entry in entries]
 
 
 def _assign_splits(files: FileTree, entries: Sequence[tuple[Document, Annotation]]) -> Splits:

@@ -10,7 +10,7 @@ from hfvision.formats.common.file_tree import FileTree
 from hfvision.formats.common.parsers import convert_json
 from hfvision.targets.base import KNOWN_COLUMNS, KNOWN_FIELDS
 
-MISSING = frozenset(("NA", "N/A", "NaN", "nan", "NULL", "null", "None"))
+MISSING = frozenset(("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "None"))
 """What R, pandas and databases write in the place of a value."""
 
 _MOST_FIELDS = 200

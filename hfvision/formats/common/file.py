@@ -1,5 +1,6 @@
 """One file of a dataset, on disk or inside an archive."""
 
+import codecs
 import io
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import numpy as np
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
 
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _CLUTTER = frozenset(("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir"))
 
 

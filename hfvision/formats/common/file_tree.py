@@ -27,7 +27,16 @@ from tqdm.auto import tqdm
 from hfvision.data.metainfo import Pixels
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.file import File, Member, Span, escape_name, is_clutter, single_file, split_path
+from hfvision.formats.common.file import (
+    UTF16_MARKS,
+    File,
+    Member,
+    Span,
+    escape_name,
+    is_clutter,
+    single_file,
+    split_path,
+)
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import PathOption, by_split, in_order, split_of
 from hfvision.storage.store import RangeFile, Store
@@ -472,7 +481,10 @@ class Listing:
 def excerpt(file: File) -> str:
     """Return parts of a text file, its start first. Return "" if it cannot be read, which its reader will report."""
     with suppress(DataError, OSError):
-        text = b"\n".join(file.excerpts(_EXCERPT_BYTES)).decode("utf-8-sig", errors="replace")
+        data = b"\n".join(file.excerpts(_EXCERPT_BYTES))
+        if data.startswith(UTF16_MARKS):  # its format must be recognised, so that the reader can tell what is wrong
+            data = data[2:].replace(b"\0", b"")
+        text = data.decode("utf-8-sig", errors="replace")
         return text.replace("\r\n", "\n").replace("\r", "\n")
     return ""
 

@@ -109,6 +109,8 @@ def _read_mat(data: bytes) -> np.ndarray:
 
     found = list(_pictures("", loadmat(io.BytesIO(data), simplify_cells=True)))
     chosen = [picture for name, picture in found if name.lower() in _MASK_NAMES] or [picture for _, picture in found]
+    if not found:
+        raise ValueError("it has none. If no file of its folder has, name the right folders with img_dir and ann_dir")
     if len(chosen) != 1:
         raise ValueError(f"it has {len(found)} pictures ({', '.join(name for name, _ in found)}). Keep one")
     return _channels_last(chosen[0])
@@ -278,7 +280,8 @@ def stored_file(file: File, options: ImageOptions, report: Reporter) -> tuple[by
         losses = pixel_losses(tiff, str(file), options.pixels)
     else:
         data = file.read()
-        header = file_header(data, str(file), options.pixels == "native")
+        name = f"{file}, once converted," if file.suffix in _READERS else str(file)
+        header = file_header(data, name, options.pixels == "native")
         losses = pixel_losses(data, str(file), options.pixels)
     for loss in losses:
         report.warning("lost_pixels", file, f"{file} {loss}.", loss)

@@ -126,8 +126,9 @@ def _decode_picture(data: bytes, name: str, brightness: bool) -> MaskPixels:
                 f"{name} is a JPEG, which blurs a mask's values. Export the masks as PNG. Black and white ones "
                 "can also be read by segmentation_folder with threshold=128."
             )
-        if brightness:
-            picture = picture if picture.mode.startswith(("I", "F")) else picture.convert("L")
+        if brightness and not picture.mode.startswith(("I", "F")):
+            picture.info.pop("transparency", None)  # Pillow would warn that it drops it
+            picture = picture.convert("L")
         stored = np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture)
         levels = picture.getpalette() if picture.mode == "P" else None
     values = turn_upright(stored, orientation)

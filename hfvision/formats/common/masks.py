@@ -38,6 +38,9 @@ def mask_values(mask: MaskPixels, file: File, colors: Mapping[Color, int] | None
         return np.array([colors[color] for color in found], np.uint16)[positions].reshape(values.shape[:2])
     if (values == values[..., :1]).all():
         return np.ascontiguousarray(values[..., 0])
+    if values.max() == 1 and not colors:
+        message = f"{file} has a band of 0 and 1 for each class. Save one band that holds each pixel's class."
+        raise DataError(message).about("mask_value", file)
     strays = [color for color in found if color not in (colors or ())]
     stray = next(filter(any, strays), strays[0])  # black only if nothing else is amiss
     problem = f"{file} is a colour picture, and its colour {stray} stands for no class."

@@ -13,14 +13,23 @@ from hfvision.errors import DataError
 from hfvision.formats.common.file import File, split_path
 from hfvision.formats.common.file_tree import FileTree
 from hfvision.formats.common.report import Reporter
-from hfvision.formats.common.splits import PathOption, by_split, group_by_split, role_and_rest, split_of, warn_if_merged
+from hfvision.formats.common.splits import (
+    DEPTH_WORDS,
+    PHOTO_FOLDERS,
+    PathOption,
+    by_split,
+    group_by_split,
+    role_and_rest,
+    split_of,
+    warn_if_merged,
+)
 from hfvision.shards.schema import standard_name
 
 MAX_PARTS = 100  # each ending of a path is tried
 
 # VOC has these beside SegmentationClass, so they must not count as further folders of masks.
-_VOC_FOLDERS = ("segmentationobject", "segmentationclasspng", "segmentationclassnpy", "segmentationclasscontext")
-
+_VOC_FOLDERS = "segmentationobject|segmentationclass(png|npy|context)"
+_OTHER_ROLES = re.compile(f"{_VOC_FOLDERS}|{PHOTO_FOLDERS}|{DEPTH_WORDS}")
 _UPLOAD_PREFIX = re.compile(r"^([0-9a-f]{8}(-|__))+")
 
 Stems = dict[File, str]
@@ -250,8 +259,9 @@ def match_files(images: Stems, annotations: Stems, report: Reporter) -> dict[Fil
 
 
 def _address(file: File, stem: str) -> tuple[str, ...]:
-    parts = (role_and_rest(part)[1] for part in fold_name(file.folder).split("/") if part not in _VOC_FOLDERS)
-    return *map(standard_name, filter(None, parts)), fold_name(stem)
+    """Return what is left of a file's path without the folders that name its role."""
+    folders = (part for part in fold_name(file.folder).split("/") if not _OTHER_ROLES.fullmatch(part))
+    return *(standard_name(rest) for part in folders if (rest := role_and_rest(part)[1])), fold_name(stem)
 
 
 def _group_files(stems: Stems, key: Callable[[File, str], object]) -> dict[object, list[File]]:

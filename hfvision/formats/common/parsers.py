@@ -15,7 +15,7 @@ import msgspec
 
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.file import File
+from hfvision.formats.common.file import UTF16_MARKS, File
 from hfvision.window import Size
 
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -144,6 +144,8 @@ def explain_json_errors(file: File, data: bytes, advice: str = "") -> Iterator[N
 def _describe_json_error(error: Exception, data: bytes) -> str:
     if isinstance(error, RecursionError):
         return "it is nested too deeply"
+    if data.startswith(UTF16_MARKS):
+        return "it is in UTF-16"
     if not (position := re.search(r"\(byte (\d+)\)", str(error))):
         return "it is empty or cut off" if "truncated" in str(error) else str(error)
     byte = int(position[1])

@@ -18,13 +18,21 @@ from hfvision.formats.common.images import RowImage, Sample, image_files, stored
 from hfvision.formats.common.mask_files import check_same_ground, size_mismatch
 from hfvision.formats.common.pairs import FilePairs, Stems, find_pairs, fold_name, plain_stems
 from hfvision.formats.common.report import Reporter
-from hfvision.formats.common.splits import IMAGE_FOLDERS, LABEL_FOLDERS, MASK_FOLDERS, PathOption, lies_in, words_of
+from hfvision.formats.common.splits import (
+    DEPTH_WORDS,
+    IMAGE_FOLDERS,
+    LABEL_FOLDERS,
+    MASK_FOLDERS,
+    PHOTO_FOLDERS,
+    PathOption,
+    lies_in,
+    words_of,
+)
 from hfvision.shards.schema import Row
 from hfvision.targets.base import KNOWN_COLUMNS, TILE_COLUMNS
 
 MASK_WORDS = r"masks?|labels?|gts?|ground[ _-]?truths?|segs?|segmentations?|anno|annotations?|l|lab|manual1?"
-DEPTH_WORDS = r"(sync_)?(depths?|disparity)(_?maps?)?"
-_IMAGE_WORDS = r"images?|imgs?|inputs?|rgb|colou?r|photos?|sat|raw|orig|original|training|test"
+_IMAGE_WORDS = r"images?|imgs?|inputs?|rgb|colou?rs?|photos?|sat|raw|orig|original|training|test"
 _DRAWINGS = re.compile(r"(^|[\W_])(viz|vis|visuali[sz]ation|overlay|preview)([\W_]|$)", re.IGNORECASE)
 
 
@@ -45,7 +53,9 @@ def find_rasters(
 
     def pick_images(found: list[File], is_named: bool, without_words: bool) -> Stems:
         images = _pictures(found, others)
-        images = images if is_named else [file for file in images if lies_in(IMAGE_FOLDERS, file)] or images
+        if not is_named:
+            usual = [file for file in images if lies_in(IMAGE_FOLDERS, file)]
+            images = usual or _in_folders(PHOTO_FOLDERS, images) or images
         return _without(_IMAGE_WORDS, images) if without_words else _stems_before(images, image_suffix)
 
     def pick_rasters(found: list[File], is_named: bool, without_words: bool) -> Stems:
@@ -84,11 +94,19 @@ def _marked_files(words: str, files: list[File], by_name: bool) -> list[File]:
     """Return the files in the usual folders, or in any that has one of the words, or else with one in their name."""
     if words == MASK_WORDS and (usual := [file for file in files if lies_in(MASK_FOLDERS | LABEL_FOLDERS, file)]):
         return usual
+    if words == DEPTH_WORDS and 0 < len(usual := _in_folders(DEPTH_WORDS, files)) < len(files):
+        return usual
     in_name = re.compile(rf"(^| )(?!l\b)({words})( |$)")
     folders = {folder for folder in {file.folder for file in files} if in_name.search(" ".join(words_of(folder)))}
     if 0 < len(inside := [file for file in files if file.folder in folders]) < len(files):
         return inside
     return [file for file, stem in _without(words, files).items() if by_name and stem != file.stem]
+
+
+def _in_folders(names: str, files: list[File]) -> list[File]:
+    """Return the files below a folder whose whole name fits the pattern."""
+    folder = re.compile(rf"(^|/)({names})(/|$)", re.IGNORECASE)
+    return [file for file in files if folder.search(file.folder)]
 
 
 def _pictures(files: list[File], others: Collection[str]) -> list[File]:

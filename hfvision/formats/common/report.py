@@ -69,6 +69,10 @@ class Reporter:
     def is_checking(self) -> bool:
         return self.mode in ("check", "strict")
 
+    @property
+    def has_errors(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
+
     def account_for(self, *files: Any) -> None:
         """Note that these files are not passed over. What is no file, such as None, has no effect."""
         self.accounted.update(file.location for file in files if hasattr(file, "location"))

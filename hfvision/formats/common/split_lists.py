@@ -83,9 +83,9 @@ class PairFinder:
         return shared > 1 or folders[-1] in ROLE_FOLDERS
 
 
-def split_lists(files: FileTree) -> _Lists:
+def split_lists(files: Iterable[File], suffix: str = ".txt") -> _Lists:
     """Find files such as train.txt and val_list.txt."""
-    texts = (file for file in files if file.suffix == ".txt")
+    texts = (file for file in files if file.suffix == suffix)
     return [(split, file) for file in texts if (split := split_of(_LIST_WORD.sub("", file.stem), alone=True))]
 
 
@@ -105,7 +105,9 @@ def _splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, li
     """
     stems = {pair.stem for pair in pairs}
     folders = {f"{pair.image.folder}/" for pair in pairs}
-    lists = [(split, file) for split, file in split_lists(files) if file.stem not in stems]
+    unread = (file for file in files if file.location not in files.report.accounted)
+    found = split_lists(files) or split_lists(unread, ".csv")
+    lists = [(split, file) for split, file in found if file.stem not in stems]
     near = [
         (split, file)
         for split, file in lists
@@ -115,7 +117,7 @@ def _splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, li
     named = near if has_train else [(split.replace("trainval", "train"), file) for split, file in near]
     splits = {split: listed for split, listed in read_lists(named, pairs, "Keep one.", files.report).items() if listed}
     for split, file in lists:
-        if split in HELD_OUT and split not in splits:
+        if split not in splits and (split in HELD_OUT or not file.size):
             _report_unread(file, (split, file) in near, files, splits.get("train", pairs))
     if not splits:
         return {}
@@ -127,12 +129,12 @@ def _splits_from_loose_lists(files: FileTree, pairs: list[Pair]) -> dict[str, li
 
 def _report_unread(file: File, is_near: bool, files: FileTree, train: list[Pair]) -> None:
     """Warn of a list of held-out images that is not read. Refuse it if those would be trained on."""
-    if not is_near:
-        reason = f"it does not lie beside or above the images. Move the lists into {files.root}"
-    elif first := next(iter(read_lines(file)), None):
-        reason = f"it names none of the images, as in {first.text[:80]!r}. Write only an image's name on each line"
-    else:
+    if not (lines := read_lines(file)):
         reason = "it is empty. Fill it, or take it out"
+    elif not is_near:
+        reason = f"it does not lie beside or above all the images. Move the lists into {files.root}"
+    else:
+        reason = f"it names none of the images, as in {lines[0].text[:80]!r}. Write only an image's name on each line"
     message = f"{file} is not read as a split, since {reason}."
     if _naming_lines(file, PairFinder(train)):
         message += " As it is, its images would be trained on."
@@ -167,6 +169,10 @@ def read_optional_list(file: File, pairs: list[Pair], report: Reporter) -> list[
 def _naming_lines(file: File, finder: PairFinder) -> list[Line]:
     """Return a list's lines without the labels that may follow the names, or none if no line names an image."""
     lines = read_lines(file)
+    if file.suffix == ".csv":  # its first column counts, which may have a header, and a row for each box
+        by_name = {re.split("[,;\t]", line.text)[0]: line for line in lines}
+        lines = [line._replace(text=name) for name, line in by_name.items()]
+        lines = lines[1:] if lines and not finder.candidates(lines[0].text, file.folder) else lines
     if not any(finder.candidates(line.text, file.folder) for line in lines):
         lines = [line._replace(text=_LABELS.sub("", line.text)) for line in lines]
     return lines if any(finder.candidates(line.text, file.folder) for line in lines) else []

@@ -25,6 +25,9 @@ LABEL_FOLDERS = frozenset(
 )
 MASK_FOLDERS = frozenset(("masks", "mask", "segs", "gt", "groundtruth", "ground_truth", "segmentationclass"))
 ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS | MASK_FOLDERS
+# Patterns for folders that may as well be classes, and so have a role only where images are paired.
+PHOTO_FOLDERS = r"rgb|colou?rs?|photos?"
+DEPTH_WORDS = r"(sync_)?(depths?|disparity)(_?maps?)?"
 
 _SPLIT = "|".join(SPLIT_WORDS)
 _ROLE = "|".join(ROLE_FOLDERS)

@@ -1,9 +1,11 @@
 """Reads a table, be it CSV, JSON Lines or Parquet, and finds the roles of its columns."""
 
+import ast
 import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Reversible, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -13,8 +15,10 @@ import pyarrow.parquet as pq
 
 from hfvision.errors import DataError, choices
 from hfvision.formats.common import limits
+from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.extra_fields import Cell
 from hfvision.formats.common.file import File
+from hfvision.formats.common.file_tree import excerpt
 from hfvision.formats.common.parsers import Line, parse_json, read_lines, stream_lines
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import is_split_name, split_of
@@ -24,10 +28,12 @@ TableRow = Mapping[str, Any]
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 _USUAL_NAMES = {
-    "image": "filename file_name file image image_name image_path path filepath file_path imageid image_id frame",
+    "image": "filename file_name fname file image image_name image_path path filepath file_path imageid image_id frame",
     "label": "label class category class_name target",  # of an image
+    "caption": "caption captions text prompt description sentence",
     # Where classname stands beside Open Images' ids, it has the names.
-    "category": "class label classname labelname label_name class_name category name class_id category_id categories",
+    "category": "class label classname labelname label_name class_name category name class_id category_id "
+    "categories labels",
     "xmin": "xmin x_min x1 left xtl",
     "ymin": "ymin y_min y1 top ytl",
     "xmax": "xmax x_max x2 right xbr",
@@ -48,7 +54,7 @@ ROLES = {role: tuple(names.split()) for role, names in _USUAL_NAMES.items()}
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
-_SPLIT_FLAG = re.compile(r"is_?(train|training|val|valid|validation|test|testing)(_?(set|image|split))?")
+SPLIT_FLAG = re.compile(r"is_?(train|training|val|valid|validation|test|testing)(_?(set|image|split))?")
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "": False}
 
 
@@ -132,6 +138,10 @@ class Table:
             raise DataError(f"{self.file} has several columns named {column!r}. Rename all but one.")
         return column in self.header
 
+    def check_not_empty(self) -> None:
+        if not self.header and not excerpt(self.file).strip():
+            raise DataError(f"{self.file} is empty. Export it again, or move it away.")
+
     def __iter__(self) -> Iterator[tuple[Line, TableRow]]:
         if self.is_typed:
             yield from self._rows
@@ -178,6 +188,23 @@ def cell_text(row: TableRow, column: str | None) -> str:
     return "" if column is None or row.get(column) is None else str(row[column])
 
 
+def class_text(value: object) -> str:
+    """Return the class in a cell. A whole number may be written as 1.0 by pandas, or as 1.0E+01 by a spreadsheet."""
+    name = plain_name(value)
+    is_float = re.fullmatch(r"\d{1,15}\.0+|\d(\.\d+)?[eE]\+0\d", name)
+    return str(int(float(name))) if is_float and float(name).is_integer() else name
+
+
+def nested_value(value: Any) -> Any:
+    """Return the list or dict that a cell spells out, as JSON or as Python does. Any other value stays as it is."""
+    if isinstance(value, Cell) and value.startswith(("[", "{")):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(str(value))
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return msgspec.to_builtins(ast.literal_eval(value))
+    return value
+
+
 def find_roles(header: Sequence[str], chosen: Mapping[str, str | None], file: File) -> dict[str, str]:
     """Map each role to its column: the one that the user chose, or else the first with a usual name. None drops it."""
     named = {role: column_name(name) for role, name in chosen.items() if name}
@@ -204,7 +231,7 @@ def find_split_columns(rows: Sequence[TableRow], names: Sequence[str], split: st
         return ["split"]
     if split not in (None, "train"):
         return []
-    flags = [name for name in names if _SPLIT_FLAG.fullmatch(name.lower()) and (is_alone or name != "is_valid")]
+    flags = [name for name in names if SPLIT_FLAG.fullmatch(name.lower()) and (is_alone or name != "is_valid")]
     if flags := [name for name in flags if all(cell_text(row, name).lower() in _FLAGS for row in rows)]:
         return flags
     for name in names if is_alone else ():
@@ -215,7 +242,7 @@ def find_split_columns(rows: Sequence[TableRow], names: Sequence[str], split: st
 
 def stated_split(row: TableRow, columns: Sequence[str], place: object) -> str:
     """Return the split that the columns of `find_split_columns` give a row, or ""."""
-    flags = {standard_name(found[1]): name for name in columns if (found := _SPLIT_FLAG.fullmatch(name.lower()))}
+    flags = {standard_name(found[1]): name for name in columns if (found := SPLIT_FLAG.fullmatch(name.lower()))}
     if flags:
         chosen = [split for split, name in flags.items() if _FLAGS[cell_text(row, name).lower()]]
         if len(chosen) > 1:

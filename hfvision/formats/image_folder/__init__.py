@@ -1,16 +1,21 @@
 """Images with labels, from the folders that they lie in, from a table or from a list."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
+from datasets import List, Value
+
 from hfvision.data.file_raster import TIFF_SUFFIXES
+from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
-from hfvision.formats.common.annotations import Splits, all_annotations, tag_contents, tag_labels
-from hfvision.formats.common.class_names import ClassesOption, given_classes
+from hfvision.formats.common.annotations import Annotation, Splits, all_annotations, tag_contents, tag_labels
+from hfvision.formats.common.class_names import ClassesOption, given_classes, names_of_numbers
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import HUB, Download
+from hfvision.formats.common.extra_fields import ExtraFields
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing, by_paths
-from hfvision.formats.common.images import image_files
+from hfvision.formats.common.images import Sample, fixed_columns, image_contents, image_files
 from hfvision.formats.common.parsers import read_lines
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
@@ -18,6 +23,7 @@ from hfvision.formats.common.split_lists import PairFinder, annotations_by_loose
 from hfvision.formats.common.splits import USUAL_SPLITS, PathOption
 from hfvision.formats.image_folder.class_folders import from_folders
 from hfvision.formats.image_folder.label_tables import (
+    Labelled,
     TableOptions,
     find_lists,
     from_lists,
@@ -59,7 +65,7 @@ def read_folder(
         tables = from_tables(files, images, ann_file, options, has_class_folders or bool(lists))
     if lists and not tables and (ann_file or not has_class_folders):
         splits = from_lists(lists, images, options, report)
-        names = given_classes(files, classes, "classes.txt") or _class_names(splits, set())
+        names = given_classes(files, classes, "classes.txt") or _class_names(splits)
         return tag_contents(files, splits, names, multilabel)
     if not tables and label_separator:
         raise DataError(
@@ -69,12 +75,27 @@ def read_folder(
         for file in lists:
             message = f"The classes are the folders' names, not the labels in {file}."
             report.warning("left_out", file, f"{message} To use those, name it with ann_file.")
-        tables = with_imagenet_labels(files, from_folders(files, images, report, classes is None)), set()
-    splits, listed = tables
+        tables = Labelled(with_imagenet_labels(files, from_folders(files, images, report, classes is None)))
+    splits = tables.splits
     if list(splits) == ["train"] and ann_file is None:
         splits = annotations_by_loose_lists(files, splits["train"]) or splits
-    names = options.classes or _class_names(splits, listed)
+    if tables.are_captions:
+        return _caption_contents(files, splits)
+    of_tables = {tag for entry in all_annotations(splits) if not isinstance(entry.place, File) for tag in entry.tags}
+    names = options.classes or names_of_numbers(files, of_tables) or _class_names(splits, tables.listed)
     return tag_contents(files, splits, names, multilabel or isinstance(label_column, list))
+
+
+def _caption_contents(files: FileTree, splits: Splits) -> Contents:
+    """Make a dataset whose captions are the images' tags."""
+    extras = ExtraFields((entry.attributes for entry in all_annotations(splits)), files)
+
+    def sample(entry: Annotation) -> Sample:
+        return Sample(entry.image, fixed_columns(captions=list(entry.tags), **extras.of(entry.attributes)))
+
+    samples = {split: list(map(sample, entries)) for split, entries in splits.items()}
+    columns = {"captions": List(Value("string")), **extras.features}
+    return image_contents(files, Metainfo(task="captioning"), samples, columns)
 
 
 def _find_images(files: FileTree) -> list[File]:
@@ -110,13 +131,13 @@ def read_eurosat(files: FileTree) -> Contents:
         if file := files.one(f"eurosat-{name}.txt", f"the list of the {name} split"):
             listed = finder.read_list(read_lines(file), files.report, standard_name(name))
             splits[standard_name(name)] = [by_image[pair.image] for pair in listed.values()]
-    return tag_contents(files, splits or {"train": everything}, _class_names({"all": everything}, set()))
+    return tag_contents(files, splits or {"train": everything}, _class_names({"all": everything}))
 
 
-def _class_names(splits: Splits, listed: set[str]) -> tuple[str, ...]:
+def _class_names(splits: Splits, listed: Collection[str] = ()) -> tuple[str, ...]:
     """Sort the class names as text, as torchvision's ImageFolder does, but a table's numbers as numbers."""
     entries = [entry for entry in all_annotations(splits) if entry.tags]
-    names = listed | {tag for entry in entries for tag in entry.tags}
+    names = {*listed, *tag_labels(splits)}
     are_numbers = all(name.isdecimal() and len(name) < 100 for name in names)
     return tuple(sorted(names, key=int if are_numbers and not any(isinstance(e.place, File) for e in entries) else str))
 

@@ -2,13 +2,13 @@
 
 import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from hfvision.errors import DataError, choices
-from hfvision.formats.common.annotations import Annotation
+from hfvision.formats.common.annotations import Annotation, all_annotations
 from hfvision.formats.common.class_names import plain_name
 from hfvision.formats.common.extra_fields import MISSING, Cell
 from hfvision.formats.common.file import File
@@ -20,14 +20,17 @@ from hfvision.formats.common.split_lists import PairFinder
 from hfvision.formats.common.splits import PathOption, group_by_split, split_of, split_of_file, warn_if_merged
 from hfvision.formats.common.tables import (
     ROLES,
+    SPLIT_FLAG,
     Table,
     TableRow,
     cell_text,
+    class_text,
     column_name,
     find_rival,
     find_roles,
     find_split_columns,
     name_cells,
+    nested_value,
     stated_split,
 )
 from hfvision.formats.image_folder.class_folders import from_folders
@@ -36,6 +39,9 @@ _TABLE_NAMES = re.compile(
     r"(metadata|labels|_classes|(train|training|val|valid|validation|test)(_labels)?)\.csv|metadata\.(jsonl|parquet)",
     re.IGNORECASE,
 )
+_SHAPES = re.compile(r"\A(\{|\[\s*[\[({])|(\b\d[\d.]*[\s,;]+){3}\d")  # nested lists, or four numbers in a row
+_NO_CLASS = re.compile(r"(\S+\s+){5}|\.(jpe?g|png|bmp|tiff?|npy)$|\A-?\d+\.\d*[1-9]\d*$", re.IGNORECASE)
+_FEWEST_TO_REPEAT = 50  # rows, among which a class would occur twice
 _IF_A_CLASS = "If that is a class, list it in `classes`."
 _AUTOML_ROW = re.compile(r"\A(?i:(train(ing)?|validat(e|ion)|test|unassigned),)?\w+://[^,\n]+,[^,\n]*$", re.MULTILINE)
 
@@ -50,10 +56,19 @@ class TableOptions(NamedTuple):
     classes: tuple[str, ...]
 
 
+class Labelled(NamedTuple):
+    """The images of each split with their tags. `listed` are the classes that tables list apart from their rows."""
+
+    splits: dict[str, list[Annotation]]
+    listed: Collection[str] = ()
+    are_captions: bool = False
+
+
 class _LabelTable:
     """A table of labels. `split` is the one that the user or its path gives it.
 
-    With `is_last_resort` nothing else labels the images, so the second of two columns is the label by any name.
+    With `is_last_resort` nothing else labels the images, so a column of captions counts, and so does the second
+    of two columns by any name.
     """
 
     def __init__(
@@ -77,9 +92,16 @@ class _LabelTable:
         roles = find_roles(self.header, chosen, file)
         self._names = roles.get("image") or ("id" if "id" in self.header else None)
         self._labels = "label" if self._is_one_hot else roles.get("label")
+        self.has_splits = any(name == "split" or SPLIT_FLAG.fullmatch(name) for name in self.header)
+        self.are_captions = is_last_resort and not self._labels and "caption" in roles
+        self._is_guessed = False
+        if self.are_captions:
+            self._labels = roles["caption"]
         if is_last_resort and len(columns := list(filter(None, self.header))) == 2:
             self._names = self._names or columns[0]
-            self._labels = self._labels or next(name for name in columns[::-1] if name != self._names)
+            if not self._labels and not self.has_splits:
+                self._labels = next(name for name in columns[::-1] if name != self._names)
+                self._is_guessed = True
 
     @property
     def has_labels(self) -> bool:
@@ -88,7 +110,11 @@ class _LabelTable:
     @property
     def is_complete(self) -> bool:
         """Whether it has the columns that its split needs."""
-        return self._names is not None and (self.has_labels or self.split in ("test", "unlabeled"))
+        return self._names is not None and (self.has_labels or self._needs_no_labels)
+
+    @property
+    def _needs_no_labels(self) -> bool:
+        return self.split in ("test", "unlabeled") or (self.has_splits and len(list(filter(None, self.header))) == 2)
 
     @cached_property
     def classes(self) -> dict[int, str]:
@@ -97,12 +123,13 @@ class _LabelTable:
         return {column: plain_name(title) for column, title in titles if self.header[column] not in ("", "filename")}
 
     def _rows(self) -> list[tuple[Line, TableRow]]:
+        self._table.check_not_empty()
         if self._is_one_hot:
             return self._report.read_each(self._table.ragged_rows(), self._from_one_hot, lambda row: row[0])
         if self._is_automl:
             return [(line, name_cells(self.header, cells)) for line, cells in self._table.without_header()]
         for option, column in (("file_column", self._names), ("label_column", self._labels)):
-            if not column and (option == "file_column" or self.split not in ("test", "unlabeled")):
+            if not column and (option == "file_column" or not self._needs_no_labels):
                 usual = "file_name" if option == "file_column" else "label"
                 raise DataError(
                     f"{self.file} has no column {usual!r}. Name one with {option}. {choices('', self.header)}"
@@ -110,11 +137,33 @@ class _LabelTable:
             self._table.has(column or "")  # raises if it is there twice
         return list(self._table)
 
+    def _check_label_column(self, rows: list[tuple[Line, TableRow]], column: str) -> None:
+        """Refuse a column that is empty or, unless the user has chosen it, one that holds no classes."""
+        cells = [(line, row[column]) for line, row in rows if cell_text(row, column)]
+        if not cells and not self._needs_no_labels:
+            problem = f"nothing in its column {column!r}" if rows else "no rows"
+            raise DataError(f"{self.file} has {problem}. Export it again with its labels, or move it away.")
+        if self._options.label_column or self._options.label_separator or self.are_captions:
+            return
+        never_repeats = len({str(value) for _, value in cells}) == len(cells) >= _FEWEST_TO_REPEAT
+        for line, value in cells:
+            text = "" if isinstance(value, list) else str(value)
+            if _SHAPES.search(text):
+                looks = "boxes or masks. For boxes, write a table that box_csv reads, with a row for each"
+            elif self._is_guessed and (never_repeats or _NO_CLASS.search(text)):
+                looks = "no class. If it is a caption, name the column caption"
+            else:
+                continue
+            remedy = f"If these are classes, give label_column={column!r}, and label_separator for several in a cell."
+            raise DataError(f"{line} has {str(value)[:60]!r} as its {column!r}, which looks like {looks}. {remedy}")
+
     def entries(self, finder: PairFinder, seen: dict[File, Line], is_alone: bool) -> list[Annotation]:
         """Return each row's labelled image. `seen` has the images that rows have named so far."""
         rows = self._rows()
         cells = [row for _, row in rows]
         labels = self._labels
+        if labels:
+            self._check_label_column(rows, labels)
         flags = {column_name(name): plain_name(name) for name in self._flags if labels}
         if lacking := flags.keys() - set(self.header):
             raise DataError(f"{self.file} has no column {min(lacking)!r}. {choices(min(lacking), self.header)}")
@@ -129,7 +178,7 @@ class _LabelTable:
 
         def read(line: Line, row: TableRow) -> Annotation:
             image = finder.find(cell_text(row, self._names), line, self.split).image
-            if (first := seen.setdefault(image, line)) != line and not self._options.multilabel:
+            if (first := seen.setdefault(image, line)) != line and not (self._options.multilabel or self.are_captions):
                 raise DataError(
                     f"{line} names {image}, and so does {first}. Add the image that is meant, or keep one row. If each "
                     "row adds a label, set multilabel=True."
@@ -158,13 +207,14 @@ class _LabelTable:
 
 def from_tables(
     files: FileTree, images: list[File], ann_file: PathOption, options: TableOptions, has_class_folders: bool
-) -> tuple[dict[str, list[Annotation]], set[str]] | None:
-    """Return the splits, and the classes that the tables list apart from their rows. None if no table has labels."""
+) -> Labelled | None:
+    """Label and split the images by the tables. Return None if no table does either."""
     report = files.report
     is_named = bool(ann_file or options.label_column)
     usual = [file for file in files if _TABLE_NAMES.fullmatch(file.name)]
     if not usual and (is_named or options.file_column or not has_class_folders):
         usual = [file for file in files if file.suffix in (".csv", ".tsv") and "submission" not in file.stem.lower()]
+    usual += [file for file in files if re.fullmatch(r"(\w+_)?splits?\.csv", file.name.lower()) and file not in usual]
     found = files.annotation_files(ann_file, usual, split_of_file)
     tables = [_LabelTable(files, file, found[file], options, is_named or not has_class_folders) for file in found]
     if not (is_named or options.file_column):  # a table of an unusual name must show that it has labels
@@ -174,17 +224,27 @@ def from_tables(
     if not tables and (options.file_column or options.label_column):
         option = "file_column" if options.file_column else "label_column"
         raise DataError(f"{option} is given, but {files.root} holds no CSV file. Name the table with ann_file.")
-    if not (is_named or any(table.has_labels for table in tables) or (tables and not has_class_folders)):
+    has_labels = any(table.has_labels for table in tables)
+    has_splits = any(table.has_splits and table.is_complete for table in tables)
+    if not (is_named or has_labels or has_splits or (tables and not has_class_folders)):
         for table in tables:
             message = f"Left out {table.file}, since none of its columns is known as the label, so the folders count."
             report.warning("left_out", table.file, f"{message} To read it, name one with label_column.")
         return None
-    tables = tables if ann_file else _without_side_tables(tables, report)
+    tables = _without_side_tables(tables, report) if has_labels and not ann_file else tables
     finder = PairFinder.of_images(images)
     seen = dict[File, Line]()
+    of_splits = [table for table in tables if has_labels and table.has_splits and not (table.has_labels or table.split)]
+    tables = [table for table in tables if table not in of_splits]
     entries = [entry for table in tables for entry in table.entries(finder, seen, len(tables) == 1)]
-    entries = _merge_rows(entries) if options.multilabel else entries
-    if not ann_file and all(table.is_typed for table in tables):
+    stated = {entry.image: entry.split for table in of_splits for entry in table.entries(finder, {}, is_alone=True)}
+    entries = [entry._replace(split=stated.get(entry.image, entry.split)) for entry in entries]
+    are_captions = any(table.are_captions for table in tables)
+    entries = _merge_rows(entries) if options.multilabel or are_captions else entries
+    if has_splits and not has_labels:
+        tags = {entry.image: entry.tags for entry in all_annotations(from_folders(files, images, report))}
+        entries = [entry._replace(tags=tags.get(entry.image, ())) for entry in entries]
+    elif not ann_file and not are_captions and all(table.is_typed for table in tables):
         entries = _name_by_folders(entries) + _beyond_tables(files, images, tables, seen)
     report.account_for(*seen)
     if not any(entry.split for entry in entries):
@@ -192,7 +252,7 @@ def from_tables(
     remedy = "Name a file for each split with ann_file."
     splits = group_by_split(((entry.split, entry) for entry in entries), lambda entry: entry.image, remedy, report)
     flags = map(plain_name, options.label_column) if isinstance(options.label_column, list) else ()
-    return splits, {*flags, *(name for table in tables for name in table.classes.values())}
+    return Labelled(splits, {*flags, *(name for table in tables for name in table.classes.values())}, are_captions)
 
 
 def _merge_rows(entries: list[Annotation]) -> list[Annotation]:
@@ -200,16 +260,19 @@ def _merge_rows(entries: list[Annotation]) -> list[Annotation]:
     merged: dict[tuple[str | None, File], Annotation] = {}
     for entry in entries:
         first = merged.setdefault((entry.split, entry.image), entry)
-        merged[entry.split, entry.image] = first._replace(tags=(*first.tags, *entry.tags))
+        if first is not entry:
+            merged[entry.split, entry.image] = first._replace(tags=(*first.tags, *entry.tags))
     return list(merged.values())
 
 
 def _without_side_tables(tables: list[_LabelTable], report: Reporter) -> list[_LabelTable]:
-    """Drop the Hub's tables that hold only captions, or repeat a CSV file."""
-    has_csv = any(table.has_labels and not table.is_typed for table in tables)
+    """Drop the tables that hold only captions beside others with classes, and the Hub's that repeat a CSV file."""
+    with_classes = [table for table in tables if table.has_labels and not table.are_captions]
+    has_csv = any(not table.is_typed for table in with_classes)
     kept = []
     for table in tables:
-        if table.is_typed and (has_csv or not (table.has_labels or table.split in ("test", "unlabeled"))):
+        is_needless = has_csv or not (table.has_labels or table.split in ("test", "unlabeled"))
+        if (table.is_typed and is_needless) or (with_classes and table.are_captions):
             report.warning("left_out", table.file, f"Left out {table.file}, since another table has the labels.")
         else:
             kept.append(table)
@@ -254,11 +317,11 @@ def _flagged_classes(row: TableRow, flags: dict[str, str], line: Line) -> list[s
 
 
 def _parse_labels(value: Any, separator: str | None, line: Line) -> tuple[str, ...]:
-    values = value.split(separator) if separator and isinstance(value, str) else value
+    values = value.split(separator) if separator and isinstance(value, str) else nested_value(value)
     values = values if isinstance(values, list) else [] if values is None else [values]
     if any(isinstance(part, list | dict) for part in values):
         raise DataError(f"{line} has {value} as its label, and not a name or a list of names. Correct it.")
-    labels = [re.sub(r"^(\d+)\.0+$", r"\1", plain_name(part)) for part in values if part is not None]
+    labels = [class_text(part) for part in values if part is not None]
     if errors := list(filter(SPREADSHEET_ERROR.fullmatch, labels)):
         raise DataError(f"{line} has a spreadsheet's error value, {errors[0]}, as its label. Correct it.")
     return tuple(dict.fromkeys(filter(None, labels)))
@@ -272,6 +335,7 @@ def _folder(image: File, labels: Collection[str]) -> str:
 _LINE = re.compile(
     r"""["']?(.+?\.(?:jpe?g|png|bmp|gif|tiff?|webp|ppm|pgm|jp2))["']?(?:[\s,;]+(.*?)[\s,;]*)?""", re.IGNORECASE
 )
+_LABEL_FIRST = re.compile(r"(\d+)[\s,;]+(.+\.[A-Za-z]\w+)")
 _HEADER = re.compile(r"(file|image|img|path)\w*[\s,;]+(label|class|category|target)\w*", re.IGNORECASE)
 _NUMBERS = re.compile(r"\d+([\s,;]+\d+)*")
 _LIST_NAME = re.compile(r"(train|training|val|valid|validation|test)([_-]?(list|labels?|images))?|labels|image_?list")
@@ -280,8 +344,10 @@ _LIST_NAME = re.compile(r"(train|training|val|valid|validation|test)([_-]?(list|
 def find_lists(files: FileTree, ann_file: PathOption) -> dict[File, str | None]:
     """Find the text files whose lines have an image's name and its labels, each with its split."""
     texts = (file for file in files if file.suffix == ".txt" and _LIST_NAME.fullmatch(file.stem.lower()))
-    lists = files.annotation_files(ann_file, filter(_names_images, texts), split_of_file)
-    return lists if any(file.suffix == ".txt" and _names_images(file, with_labels=True) for file in lists) else {}
+    lists = files.annotation_files(ann_file, filter(_first_entries, texts), split_of_file)
+    texts = (file for file in lists if file.suffix == ".txt")
+    has_labels = (_has_label_first(file, files) or any(found[2] for found in _first_entries(file)) for file in texts)
+    return lists if any(has_labels) else {}
 
 
 def from_lists(
@@ -289,9 +355,11 @@ def from_lists(
 ) -> dict[str, list[Annotation]]:
     finder = PairFinder.of_images(images)
     seen = dict[File, Line]()
+    with_label_first = {file for file in lists if _has_label_first(file, images)}
 
     def read(line: Line) -> Annotation:
-        if not (found := _LINE.fullmatch(line.text)):
+        text = _LABEL_FIRST.sub(r"\2 \1", line.text) if line.file in with_label_first else line.text
+        if not (found := _LINE.fullmatch(text)):
             raise DataError(f"{line} is not the name of an image and its label. Correct it, or take it out.")
         image = finder.find(found[1], line, lists[line.file]).image
         if (first := seen.setdefault(image, line)) != line:
@@ -321,15 +389,24 @@ def _line_labels(text: str, options: TableOptions, line: Line) -> tuple[str, ...
         return (plain_name(text),)
     labels = tuple(re.split(r"[\s,;]+", text))
     if len(labels) > 1 and not options.multilabel:
-        raise DataError(f"{line} has {len(labels)} numbers. If each is a class of the image, set multilabel=True.")
+        boxes = "If they are boxes, write a table that box_csv reads, with a row for each. " if len(labels) > 3 else ""
+        raise DataError(f"{line} has {len(labels)} numbers. {boxes}If each is a class, set multilabel=True.")
     if len(set(labels)) < len(labels):
         raise DataError(f"{line} repeats a number. If these are flags, use a CSV file with label_column=[...].")
     return labels
 
 
-def _names_images(file: File, with_labels: bool = False) -> bool:
-    lines = (_LINE.fullmatch(line.strip()) for line in excerpt(file).split("\n")[:20])
-    return any(found and (found[2] or not with_labels) for found in lines)
+def _first_entries(file: File) -> list[re.Match[str]]:
+    """Match those of a file's first lines that name an image."""
+    return list(filter(None, (_LINE.fullmatch(line.strip()) for line in excerpt(file).split("\n")[:20])))
+
+
+def _has_label_first(file: File, files: Iterable[File]) -> bool:
+    """Tell whether a list's lines are a number and a path, as in "0 images/a.jpg", and not paths with a space."""
+    lines = [found[0] for found in _first_entries(file)]
+    if not lines or not all(map(_LABEL_FIRST.fullmatch, lines)):
+        return False
+    return not any(other.path.endswith(lines[0].replace("\\", "/")) for other in files)
 
 
 def with_imagenet_labels(files: FileTree, splits: dict[str, list[Annotation]]) -> dict[str, list[Annotation]]:
