@@ -1,22 +1,17 @@
-"""`check` finds all the faults of a dataset in one pass, and `verify` checks every byte of a shard folder."""
+"""`check`: finds all the faults of a dataset's own files in one pass."""
 
-import hashlib
 import os
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 from tqdm.auto import tqdm
 
 from hfvision.codecs.decode import encoded_file
-from hfvision.errors import ShardError, printable
+from hfvision.errors import printable
 from hfvision.formats.common.images import decoded_row
 from hfvision.formats.common.object_checks import find_coinciding_boxes
 from hfvision.formats.common.records import Contents, Record
@@ -24,9 +19,6 @@ from hfvision.formats.common.report import Finding, Reporter, ReportMode
 from hfvision.formats.registry import SourceDataset
 from hfvision.near_copies import NearCopies, thumbnail_of
 from hfvision.parallel import parallel_map
-from hfvision.shards.external import Folder, ShardLocator
-from hfvision.shards.folders import RemoteFolder, open_index
-from hfvision.shards.manifest import Manifest, Shard, StoredFile
 from hfvision.shards.schema import Row, image_columns, row_images
 from hfvision.targets.registry import task_kind
 
@@ -66,7 +58,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return `ok`, `images`, `errors` and `warnings` as plain values, as `hfvision check --json` prints them."""
-        errors, warnings = ([asdict(finding) for finding in found] for found in (self.errors, self.warnings))
+        errors = list(map(asdict, self.errors))
+        warnings = list(map(asdict, self.warnings))
         return {"ok": self.ok, "images": self.images, "errors": errors, "warnings": warnings}
 
     def __repr__(self) -> str:
@@ -174,21 +167,28 @@ def _check_splits(contents: Contents, report: Reporter, bar: tqdm) -> None:
     seen: _Seen = {}
     earlier = NearCopies[tuple[str, Record]]()
     for split, records in contents.splits.items():
-        bare: dict[bool, list[Record]] = defaultdict(list)
+        bare = []
+        has_annotations = False
         thumbnails = []
         results = parallel_map(partial(_check_record, contents, report.mode), records)
         for record, result in zip(records, results, strict=True):
             bar.update()
             report.findings += result.findings
-            if result.digest:
-                bare[result.is_bare].append(record)
-                similar = None if result.thumbnail is None else earlier.find(result.thumbnail)
-                _report_copy(split, record, result.digest, similar, seen, report)
-                thumbnails += [] if result.thumbnail is None else [(result.thumbnail, (split, record))]
-        for thumbnail, owner in thumbnails:
-            earlier.add(thumbnail, owner)
+            if not result.digest:
+                continue
+            if result.is_bare:
+                bare.append(record)
+            else:
+                has_annotations = True
+            similar = None
+            if result.thumbnail is not None:
+                similar = earlier.find(result.thumbnail)
+                thumbnails.append((result.thumbnail, record))
+            _report_copy(split, record, result.digest, similar, seen, report)
+        for thumbnail, record in thumbnails:
+            earlier.add(thumbnail, (split, record))
         # A split for testing is often published without its annotations.
-        for record in bare[True] if bare[False] or split not in ("test", "unlabeled") else ():
+        for record in bare if has_annotations or split not in ("test", "unlabeled") else ():
             message = f"{record.origin} has no annotation. If it shows something, annotate it or take it out."
             report.warning("no_annotation", record.origin, message)
 
@@ -211,43 +211,5 @@ def _report_copy(
             report.warning("image_in_two_splits", place, message)
             return
     if (original := same[1].origin) != place:
-        report.warning(
-            "repeated_image", place, f"{place} is the same image as {original}, also in {split}. Keep one of them."
-        )
-
-
-def listed_files(folder: Folder, manifest: Manifest) -> list[tuple[Folder, StoredFile, Shard | None]]:
-    """List each file of a manifest with the folder that holds it and, for an index, with its shard."""
-    locator = ShardLocator(folder)
-    files = list[tuple[Folder, StoredFile, Shard | None]]()
-    for shard in manifest.shards():
-        if not shard.is_own_index:
-            files.append((locator.of(shard), shard, None))
-        files.append((locator.of_index(shard), shard.index, shard))
-        if shard.seek_tables:
-            files.append((folder, shard.seek_tables, None))
-    return files
-
-
-def damaged_files(folder: Folder, manifest: Manifest, progress: bool) -> Iterator[str]:
-    """Yield a message for each file that is missing, cut or changed. Remote files bypass the cache."""
-    files = listed_files(folder, manifest)
-    with tqdm(total=sum(file.bytes for _, file, _ in files), unit="B", unit_scale=True, disable=not progress) as bar:
-        for holder, file, indexed in files:
-            try:
-                _verify(holder, file, indexed)
-            except ShardError as error:
-                yield str(error)
-            bar.update(file.bytes)
-
-
-def _verify(folder: Folder, file: StoredFile, indexed: Shard | None) -> None:
-    if isinstance(folder, RemoteFolder):
-        with tempfile.TemporaryDirectory() as scratch:
-            copy = Path(scratch, "copy")
-            folder.download(file, copy)
-            data = pa.py_buffer(copy.read_bytes() if indexed else b"")
-    elif hashlib.sha256(data := folder.map(file)).hexdigest() != file.sha256:
-        raise ShardError(f"{folder}/{file.path} does not match its checksum. {folder.remedy}")
-    if indexed:
-        open_index(data, indexed, folder)
+        message = f"{place} is the same image as {original}, also in {split}. Keep one of them."
+        report.warning("repeated_image", place, message)

@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import cv2
 
-from hfvision.errors import DataError, DataWarning, one_of, warn
+from hfvision.errors import DataError, DataWarning, at_least, one_of, warn
 from hfvision.utils import software_versions
 
 Executor = Literal["local", "ray"]
@@ -74,13 +74,15 @@ def default_workers() -> int:
     return min(os.cpu_count() or 1, _MAX_DEFAULT_WORKERS)
 
 
-def check_executor(executor: Executor) -> None:
-    one_of(executor, "executor", Executor)
-    if executor == "ray":
+def choose_workers(num_workers: int | None, executor: Executor = "local") -> tuple[int | None, Executor]:
+    """Check both arguments. With 0 workers, as for a Loader, the tasks run one by one in this process."""
+    if one_of(executor, "executor", Executor) == "ray":
         try:
             import ray  # noqa: F401
         except ImportError:
             raise ImportError("The executor 'ray' needs Ray: pip install ray") from None
+    workers = None if num_workers is None else at_least(0, num_workers, "num_workers")
+    return (1, "local") if workers == 0 else (workers, executor)
 
 
 def this_node() -> str:

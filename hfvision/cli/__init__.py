@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import hfvision
-from hfvision.cli import commands, info, show
+from hfvision.cli import commands, info, show, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -31,7 +31,7 @@ app.command(context_settings=_WITH_DATASET_OPTIONS)(commands.build)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(commands.check)
 app.command()(commands.index)
 app.command()(commands.seek_tables)
-app.command()(commands.verify)
+app.command()(verify.verify)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(info.info)
 app.command(context_settings=_WITH_DATASET_OPTIONS)(show.show)
 app.command()(commands.export)

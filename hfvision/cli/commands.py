@@ -1,46 +1,40 @@
-"""The commands that write, check and compile. `info` and `show` have files of their own.
-
-A kernel is compiled for the types of its arguments, down to whether an array can be written. So the kernels are not
-listed here, but reached as a user reaches them, by streams of a few generated images.
-"""
+"""The commands that only pass their arguments on. `info`, `show` and `verify` have files of their own."""
 
 import json
-import tempfile
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
-import cv2
-import numpy as np
 import typer
 from tqdm import tqdm
 
 import hfvision
 from hfvision import kernel_cache
-from hfvision import transforms as T
-from hfvision.checks import SHOWN_OF_A_KIND, as_text, damaged_files, listed_files
+from hfvision.checks import SHOWN_OF_A_KIND, as_text
 from hfvision.cli.common import (
     DataDir,
     Name,
     ProgressOption,
     ShardFolder,
+    SplitsOption,
     StorageOptions,
-    name_and_words,
-    parse_dataset_options,
+    parse_dataset,
     parse_storage_options,
     plain_messages,
 )
+from hfvision.cli.warm_up import call_all_kernels
 from hfvision.formats.common.report import OnError
 from hfvision.formats.registry import CATALOG
 from hfvision.parallel import Executor
 from hfvision.shards.folders import open_folder
 from hfvision.shards.manifest import Format, ImageCodec
 from hfvision.shards.writer import DEFAULT_SHARD_SIZE
-from hfvision.window import Window
 from hfvision.writer.export import ExportFormat
 from hfvision.writer.index import add_seek_tables
 from hfvision.writer.transaction import Mode
 
 _PixelsOption = Annotated[str | None, typer.Option(metavar="[rgb|native]", help="native: keep all bands and bits.")]
+_OnErrorOption = Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")]
+_ExecutorOption = Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")]
 _SeekTablesOption = Annotated[bool, typer.Option(help="Make the tables with which JPEGs are decoded by region.")]
 
 
@@ -59,14 +53,14 @@ def build(
     in_place: Annotated[
         bool | None, typer.Option(help="Leave TIFFs where they are.  [default: slides and the largest]")
     ] = None,
-    split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
+    split: SplitsOption = None,
     mirror: Annotated[str | None, typer.Option(help="Download from here in place of the official host.")] = None,
     shuffle: Annotated[bool, typer.Option(help="Store the rows in a fixed random order.")] = False,
-    on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
+    on_error: _OnErrorOption = "raise",
     shard_size: Annotated[str, typer.Option(help="Bytes, or such as 500MB.")] = DEFAULT_SHARD_SIZE,
     seek_tables: _SeekTablesOption = True,
     num_workers: Annotated[int | None, typer.Option(help="How many shards are written at once.")] = None,
-    executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
+    executor: _ExecutorOption = "local",
     storage_option: StorageOptions = None,
     progress: ProgressOption = True,
 ) -> None:
@@ -77,9 +71,8 @@ def build(
     too, or given as JSON, as are true, false and null.
     """
     with plain_messages():
-        name, words = name_and_words(name, context.args)
-        options = parse_dataset_options(name, words)
-        storage_options = parse_storage_options(storage_option or [])
+        name, options = parse_dataset(name, context.args)
+        storage_options = parse_storage_options(storage_option)
         folder = hfvision.build(
             name,
             data_dir,
@@ -123,10 +116,10 @@ def index(
     mode: Annotated[
         Mode | None, typer.Option(help="append: add the unlisted files. overwrite: list only these.")
     ] = None,
-    on_error: Annotated[OnError, typer.Option(help="skip: leave out what cannot be read.")] = "raise",
+    on_error: _OnErrorOption = "raise",
     seek_tables: _SeekTablesOption = True,
     num_workers: Annotated[int | None, typer.Option(help="How many files are read at once.")] = None,
-    executor: Annotated[Executor, typer.Option(help="Threads here, or a Ray cluster.")] = "local",
+    executor: _ExecutorOption = "local",
     storage_option: StorageOptions = None,
     progress: ProgressOption = True,
 ) -> None:
@@ -135,7 +128,7 @@ def index(
         pairs = [pair.partition("=") for pair in column or ()]
         if not all(equals for _, equals, _ in pairs):
             raise ValueError("--column takes ROLE=NAME, such as captions=txt. For images alone, give label=.")
-        storage_options = parse_storage_options(storage_option or [])
+        storage_options = parse_storage_options(storage_option)
         folder = hfvision.index(
             source,
             out,
@@ -165,7 +158,7 @@ def seek_tables(
 ) -> None:
     """Add the tables with which JPEGs are decoded by region. Shards, batches and saved states stay as they are."""
     with plain_messages():
-        count = add_seek_tables(folder, num_workers, parse_storage_options(storage_option or []), progress)
+        count = add_seek_tables(folder, num_workers, parse_storage_options(storage_option), progress)
     typer.echo(f"Added seek tables to {count} shard(s).")
 
 
@@ -193,8 +186,7 @@ def check(
     --strict any findings.
     """
     with plain_messages():
-        name, words = name_and_words(name, context.args)
-        options = parse_dataset_options(name, words)
+        name, options = parse_dataset(name, context.args)
         report = hfvision.check(name, data_dir, strict=strict, progress=progress, **options)
     most = None if everything else SHOWN_OF_A_KIND
     typer.echo(json.dumps(report.to_dict(), indent=2) if as_json else as_text(report, most))
@@ -217,31 +209,15 @@ def export(
     folder: ShardFolder,
     out: Annotated[str, typer.Option(metavar="DIR", help="A new or empty local folder.")],
     format: Annotated[ExportFormat, typer.Option(help="The format of the annotations.")] = "coco",
-    split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
+    split: SplitsOption = None,
     storage_option: StorageOptions = None,
     progress: ProgressOption = True,
 ) -> None:
     """Write a shard folder as COCO, VOC, YOLO, DOTA, MOT, GeoJSON or class folders. Warnings name what is lost."""
     with plain_messages():
-        options = parse_storage_options(storage_option or [])
+        options = parse_storage_options(storage_option)
         written = hfvision.export(folder, out, format, splits=split or None, storage_options=options, progress=progress)
     typer.echo(f"Wrote {written}")
-
-
-def verify(folder: ShardFolder, storage_option: StorageOptions = None, progress: ProgressOption = True) -> None:
-    """Check the size and the checksum of every file of a shard folder. The exit code is 1 if any is damaged."""
-    with plain_messages():
-        shards = open_folder(folder, parse_storage_options(storage_option or []))
-        manifest = shards.manifest()
-        problems = list(damaged_files(shards, manifest, progress))
-    for problem in problems:
-        typer.echo(f"Error: {problem}", err=True)
-    count = len(listed_files(shards, manifest))
-    typer.echo(f"{len(problems)} of {count} files are damaged." if problems else f"All {count} files are intact.")
-    raise typer.Exit(1 if problems else 0)
-
-
-_IMAGES = 4
 
 
 def compile_kernels() -> None:
@@ -252,73 +228,3 @@ def compile_kernels() -> None:
             folders = " or ".join(map(str, kernel_cache.cache_folders()))
             raise OSError(f"The kernels cannot be saved in {folders}. Set NUMBA_CACHE_DIR to a folder with room.")
     typer.echo("All kernels are compiled.")
-
-
-def call_all_kernels() -> None:
-    """Call each kernel in the ways that streams do. A test fails if one is left out."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        photos = _write_coco(folder / "coco")
-        for format in get_args(Format):
-            _stream_objects(folder / "coco", folder / format, format)
-        _stream_tiny_images(folder / "tiny")
-        _pack_for_gpu(photos[0].read_bytes())
-
-
-def _write_coco(folder: Path) -> list[Path]:
-    folder.mkdir()
-    photos = [folder / f"{number}.jpg" for number in range(_IMAGES)]
-    images, annotations = [], []
-    for number, photo in enumerate(photos):
-        noise = np.random.default_rng(number).integers(90, 160, (120, 160, 3), np.uint8)
-        photo.write_bytes(cv2.imencode(".jpg", noise)[1].tobytes())  # a plain one is too short for a seek table
-        images.append({"id": number, "file_name": photo.name, "height": 120, "width": 160})
-        shape = {"bbox": [20, 10, 90, 80], "area": 3600, "segmentation": [[20, 10, 110, 10, 20, 90]]}
-        annotations.append({"id": number, "image_id": number, "category_id": 1, "iscrowd": 0, **shape})
-    coco = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": "thing"}]}
-    (folder / "train.json").write_text(json.dumps(coco))
-    return photos
-
-
-def _stream_objects(source: Path, out: Path, format: Format) -> None:
-    files: dict[str, Any] = {"ann_file": "train.json", "image_dir": "."}
-    stream = hfvision.stream(
-        hfvision.build("coco_segmentation", source, out / "masks", format, progress=False, **files)
-    )
-    boxes = hfvision.stream(hfvision.build("coco_detection", source, out / "boxes", format, progress=False, **files))
-    augment = T.Compose([T.RandomResizedCrop(64), T.RandomRotation((10, 20)), T.ColorJitter(0.2, 0.2, 0.2, 0.1)])
-    for variant in (
-        stream,
-        boxes.map(T.FilterObjects()),
-        stream.map(T.FilterObjects()),
-        stream.balance(),
-        stream.tile(80, keep_empty=0),
-        stream.filter(lambda info: len(info["boxes"])),
-    ):
-        _load(variant.shuffle(seed=0).map(augment))
-    _load(stream)
-    metric = hfvision.CocoMetric(boxes)
-    for batch in hfvision.Loader(boxes, 2):
-        metric.update(batch, [target | {"scores": np.ones(1)} for target in batch.targets])
-    metric.compute()
-    _load(stream.map(T.Resize(45)))  # which is smoothed
-    augment(stream[0], rng=0).image  # noqa: B018
-
-
-def _stream_tiny_images(out: Path) -> None:
-    label = hfvision.Label(0)
-    items = [hfvision.ImageWithLabel(np.full((8, 8, 3), number, np.uint8), label) for number in range(_IMAGES)]
-    stream = hfvision.stream(hfvision.write(items, out, progress=False))
-    _load(stream.repeat(16).shuffle(seed=0).map(T.RandomCrop(8, padding=1)), batch_size=64)
-
-
-def _load(stream: "hfvision.Stream[Any]", batch_size: int = 2) -> None:
-    for _ in hfvision.Loader(stream, batch_size):
-        pass
-
-
-def _pack_for_gpu(jpeg: bytes) -> None:
-    """Call the one kernel that a stream reaches only with a GPU, which the machine that builds an image may lack."""
-    from hfvision.codecs.jpeg.regions import pack
-
-    pack(np.frombuffer(jpeg, np.uint8), np.zeros(0, np.uint8), Window(0, 0, 1, 1), 1)

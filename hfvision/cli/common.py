@@ -4,7 +4,6 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -16,10 +15,10 @@ from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.registry import AUTO, CATALOG, NAMESPACE, SourceDataset, known_name
 from hfvision.shards.folders import open_folder
-from hfvision.shards.schema import Row, image_columns, map_images
+from hfvision.shards.schema import Row, image_columns
 from hfvision.streams.sources.shard_reader import ShardReader
 from hfvision.streams.stages.base import Partition
-from hfvision.targets.base import column_raster
+from hfvision.writer.build_tasks import with_rasters
 from hfvision.writer.on_demand import list_unless_ours
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A dataset or format from `hfvision list`, or auto.")]
@@ -28,6 +27,7 @@ ShardFolder = Annotated[str, typer.Argument(metavar="FOLDER", help="A shard fold
 StorageOptions = Annotated[
     list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the file system of a URL. May be repeated.")
 ]
+SplitsOption = Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")]
 ProgressOption = Annotated[bool, typer.Option(help="Show a progress bar.")]
 FolderOrName = Annotated[
     str,
@@ -36,10 +36,10 @@ FolderOrName = Annotated[
 SourceDir = Annotated[Path | None, typer.Option(help="With NAME: the dataset's folder.")]
 
 
-def parse_storage_options(pairs: list[str]) -> dict[str, Any]:
+def parse_storage_options(pairs: list[str] | None) -> dict[str, Any]:
     """Parse KEY=VALUE pairs. A value is JSON where it can be, as in anon=true, and otherwise text."""
     options = {}
-    for pair in pairs:
+    for pair in pairs or ():
         key, equals, value = pair.partition("=")
         if not equals:
             raise ValueError("--storage-option takes KEY=VALUE, such as endpoint_url=https://example.com.")
@@ -50,13 +50,17 @@ def parse_storage_options(pairs: list[str]) -> dict[str, Any]:
     return options
 
 
-def name_and_words(first: str, words: list[str]) -> tuple[str, list[str]]:
+def _name_and_words(first: str, words: list[str]) -> tuple[str, list[str]]:
     """Separate the dataset's name from its options. Without a NAME, the first option has been taken for it."""
     return ("auto", [first, *words]) if first.startswith("--") else (first, words)
 
 
-def parse_dataset_options(name: str, words: list[str]) -> dict[str, Any]:
-    """Parse `--some-option value` and `--some-option=value`. Values of the form KEY=VALUE make a dict."""
+def parse_dataset(first: str, words: list[str]) -> tuple[str, dict[str, Any]]:
+    """Return a dataset's name and options, from `--some-option value` or `--some-option=value`.
+
+    Values of the form KEY=VALUE make a dict.
+    """
+    name, words = _name_and_words(first, words)
     given: dict[str, list[str]] = {}
     rest = iter(words)
     for word in rest:
@@ -70,7 +74,7 @@ def parse_dataset_options(name: str, words: list[str]) -> dict[str, Any]:
     options = {option: _option_value(values) for option, values in given.items()}
     if (declaration := CATALOG[known_name(name)]) is not AUTO:
         declaration.parse_options(name, options)  # before one of them can clash with an argument of ours
-    return options
+    return name, options
 
 
 def _option_value(values: list[str]) -> Any:
@@ -108,14 +112,20 @@ class SplitRows(NamedTuple):
 
 
 def open_splits(
-    source: str, data_dir: Path | None, words: list[str], splits: Sequence[str], storage_options: list[str]
+    source: str,
+    data_dir: Path | None,
+    words: list[str],
+    splits: Sequence[str] | None,
+    storage_options: list[str] | None,
 ) -> dict[str, SplitRows]:
     """Open the given splits, or all, of a shard folder or a source. `words` are the dataset's own options."""
-    source, words = name_and_words(source, words)
+    source, words = _name_and_words(source, words)
     if data_dir is None and Path(source).is_dir() and list_unless_ours(open_folder(source, {})):
-        source, data_dir = "auto", Path(source)
+        data_dir = Path(source)
+        source = "auto"
     if data_dir is not None:
-        dataset = SourceDataset.open(source, data_dir, parse_dataset_options(source, words))
+        name, options = parse_dataset(source, words)
+        dataset = SourceDataset.open(name, data_dir, options)
         contents = (dataset.only(splits) if splits else dataset).contents
         return {name: _source_rows(contents, records) for name, records in contents.splits.items()}
     if source.removeprefix(NAMESPACE) in CATALOG and not Path(source).exists():
@@ -129,11 +139,7 @@ def open_splits(
 
 def _source_rows(contents: Contents, records: Sequence[Record]) -> SplitRows:
     def load_row(position: int) -> Row:
-        row = records[position].load(Reporter())
-        for column in image_columns(contents.features):
-            read = partial(column_raster, column, name=f"An image of {row['key']!r}", metainfo=contents.metainfo)
-            row[column] = map_images(read, row[column])
-        return row
+        return with_rasters(records[position].load(Reporter()), image_columns(contents.features), contents.metainfo)
 
     return SplitRows(contents.metainfo, len(records), sum(record.nbytes for record in records), load_row)
 

@@ -10,7 +10,15 @@ import numpy as np
 import typer
 from tqdm import tqdm
 
-from hfvision.cli.common import FolderOrName, ProgressOption, SourceDir, StorageOptions, open_splits, plain_messages
+from hfvision.cli.common import (
+    FolderOrName,
+    ProgressOption,
+    SourceDir,
+    SplitsOption,
+    StorageOptions,
+    open_splits,
+    plain_messages,
+)
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import Raster
 from hfvision.errors import DataError, printable
@@ -49,9 +57,12 @@ class _BandStatistics:
 
 class _Band:
     def __init__(self) -> None:
-        self._count = self._missing = 0
-        self._mean = self._squares = 0.0
-        self._low, self._high = math.inf, -math.inf
+        self._count = 0
+        self._missing = 0
+        self._mean = 0.0
+        self._squares = 0.0
+        self._low = math.inf
+        self._high = -math.inf
 
     def add(self, valid: np.ndarray, total: int) -> None:
         self._missing += total - len(valid)
@@ -76,7 +87,7 @@ def info(
     context: typer.Context,
     source: FolderOrName = "auto",
     data_dir: SourceDir = None,
-    split: Annotated[list[str] | None, typer.Option(help="Only this split. May be repeated.")] = None,
+    split: SplitsOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     storage_option: StorageOptions = None,
     progress: ProgressOption = True,
@@ -86,7 +97,7 @@ def info(
     Give a shard folder, or NAME --data-dir DIR with the dataset's own options as for `build`.
     """
     with plain_messages():
-        splits = open_splits(source, data_dir, context.args, split or [], storage_option or [])
+        splits = open_splits(source, data_dir, context.args, split, storage_option)
         facts = {}
         for name, rows in splits.items():
             positions = tqdm(range(rows.length), name, unit="sample", leave=False, delay=0.5, disable=not progress)

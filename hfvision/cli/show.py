@@ -2,7 +2,6 @@
 
 import re
 import runpy
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,7 +66,7 @@ def show(
             raise ValueError(f"--out is a picture that ends in .png, .jpg or .webp, not {str(out)!r}.")
         if bands is not None and not re.fullmatch(r"\d+(, ?\d+, ?\d+)?", bands):
             raise ValueError(f"--bands is one or three numbers that count from 0, such as 3,2,1, not {bands!r}.")
-        splits = open_splits(source, data_dir, context.args, [split] if split else [], storage_option or [])
+        splits = open_splits(source, data_dir, context.args, [split] if split else [], storage_option)
         name, rows = next(iter(splits.items()))
         rng = np.random.default_rng(seed)
         items = _choose_items(rows, count, tile, [int(band) for band in bands.split(",")] if bands else None, rng)
@@ -87,7 +86,7 @@ def _choose_items(
         raise ValueError("Bags of features have no pictures. Show the dataset that they were made from.")
     if tile:
         check_tileable(rows.metainfo)
-    positions = list(_choose_positions(rows.length, count, rng))
+    positions = _choose_positions(rows.length, count, rng)
     items = [stored_item(rows.row(position), rows.metainfo) for position in positions]
     if bands:
         items = [item.replace(image=item.lazy_image.with_bands(bands)) for item in items]
@@ -114,25 +113,24 @@ def _transformed(items: list[Item[Any]], transform: T.Transform, rng: np.random.
         results = [run_transform(transform, item, context) for item in items]
     except TypeError as error:  # the pipeline is not for this task
         raise ValueError(str(error)) from None
-    return [
-        view for result in results for view in (result.by_place().values() if isinstance(result, ViewSet) else [result])
-    ]
+    views: list[Item[Any]] = []
+    for result in results:
+        views += result.by_place().values() if isinstance(result, ViewSet) else [result]
+    return views
 
 
 def _as_clip(rows: SplitRows, item: Item[Any], position: int) -> Item[Any]:
     """Make a clip of a frame that has tracks and of those after it. Return any other item as it is."""
     if not {"video", "frame"} <= item.extras.keys() or not sample_kind(item).has_geometry:
         return item
-    following = (
-        stored_item(rows.row(following_position), rows.metainfo)
-        for following_position in range(rows.length)[position : position + _FRAMES]
-    )
+    positions = range(position, min(position + _FRAMES, rows.length))
+    following = (stored_item(row, rows.metainfo) for row in map(rows.row, positions))
     frames = [frame for frame in following if frame.extras.get("video") == item.extras["video"]]
     return ClipWithTargets([frame.lazy_image for frame in frames], [frame.target for frame in frames], **item.details())
 
 
-def _choose_positions(length: int, count: int, rng: np.random.Generator) -> Iterator[int]:
-    yield from sorted(rng.choice(length, min(count, length), replace=False).tolist())
+def _choose_positions(length: int, count: int, rng: np.random.Generator) -> list[int]:
+    return sorted(rng.choice(length, min(count, length), replace=False).tolist())
 
 
 def _fit_to_cell(item: Item[Any], augment: bool, rng: np.random.Generator) -> Item[Any]:

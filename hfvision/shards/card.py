@@ -123,7 +123,8 @@ def render_card(manifest: Manifest, columns: CardFeatures, earlier: Card) -> str
     """Return the card's text for a manifest, with all that the user has added to the `earlier` card."""
     splits = manifest.splits.items()
     sizes = [{"name": name, "num_bytes": split.bytes, "num_examples": split.rows} for name, split in splits]
-    info, config = (_default_entry(earlier.header.get(name)) for name in ("dataset_info", "configs"))
+    info = _default_entry(earlier.header.get("dataset_info"))
+    config = _default_entry(earlier.header.get("configs"))
     description = with_metainfo(str(info.get("description") or ""), manifest.metainfo)
     info = info | {"features": columns, "splits": sizes, "description": description}
     # `datasets` would serve a rebuilt folder's old rows from its cache if nothing in the config changed.
@@ -201,9 +202,10 @@ def merge_columns(old: CardFeatures, new: CardFeatures) -> CardFeatures:
 
 def _merge_types(old: Any, new: Any) -> Any:
     """Return a feature type that holds the values of both types. Classes are only ever added."""
-    is_unknown = [kind == "null" or (isinstance(kind, dict) and kind.get("dtype") == "null") for kind in (old, new)]
-    if old == new or any(is_unknown):
-        return new if is_unknown[0] else old
+    if _is_null(old):
+        return new
+    if old == new or _is_null(new):
+        return old
     if old == "int64" and isinstance(new, dict) and "class_label" in new:  # an index knows no names
         return new
     if isinstance(old, list) and isinstance(new, list):
@@ -215,6 +217,10 @@ def _merge_types(old: Any, new: Any) -> Any:
             return max(old, new, key=lambda kind: len(kind["names"]))
         return {part: _merge_types(old[part], new[part]) for part in old}
     raise ValueError(f"is {str(old)[:80]} in some rows and {str(new)[:80]} in others")
+
+
+def _is_null(kind: Any) -> bool:
+    return kind == "null" or (isinstance(kind, dict) and kind.get("dtype") == "null")
 
 
 def _yaml_fields(features: Mapping[str, Any]) -> list[dict[str, Any]]:

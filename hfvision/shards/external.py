@@ -1,12 +1,11 @@
 """Shards that lie outside the folder of their manifest: where they are now, and their images' bytes."""
 
-import hashlib
 import posixpath
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -14,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hfvision.errors import ShardError
-from hfvision.shards.folders import LocalFolder, Parts, RemoteFolder
+from hfvision.shards.folders import Folder, LocalFolder, Parts, RemoteFolder, folder_at, map_checked
 from hfvision.shards.manifest import ExternalLocation, Shard, StoredFile
 from hfvision.storage.store import Store
 from hfvision.storage.urls import folder_and_name, local_path
@@ -24,8 +23,6 @@ _ROWS_AT_ONCE = 32
 _READ_BYTES = 2**20
 _REMEDY = "If it was changed or moved since it was indexed, run hfvision.index again."
 _POLL_SECONDS = 0.02
-
-Folder = LocalFolder | RemoteFolder
 
 
 def table_schema(data: pa.Buffer, name: str) -> pa.Schema:
@@ -82,9 +79,9 @@ class ShardLocator:
             return self._folder
         access = self._folder.access
         address = access.addresses.get(f"{outside.folder}/{shard.path}")
-        if (place := (address or outside.folder, outside.relative)) not in self._found:
-            given = address and RemoteFolder(Store.at(address, access.storage_options, access.timeout), access)
-            self._found[place] = given or self._find(outside, shard.path)
+        place = address or outside.folder, outside.relative
+        if place not in self._found:
+            self._found[place] = folder_at(address, access) if address else self._find(outside, shard.path)
         return self._found[place]
 
     def of_index(self, shard: Shard) -> Folder:
@@ -96,9 +93,7 @@ class ShardLocator:
             return Store.of_file(url)
         place, name = folder_and_name(url)
         if place not in self._stores:
-            access = self._folder.access
-            options = access.storage_options if _shares_keys(self._folder, url) else {}
-            self._stores[place] = Store.at(place, options, access.timeout)
+            self._stores[place] = Store.at(place, self._options_for(url), self._folder.access.timeout)
         return self._stores[place], name
 
     def parts(self, shard: Shard) -> Parts:
@@ -115,40 +110,38 @@ class ShardLocator:
         folder = self._folder
         access = self._folder.access
         if outside.relative is not None and isinstance(folder, LocalFolder):
-            if ((near := (folder.path / outside.relative).resolve()) / name).exists():
+            near = (folder.path / outside.relative).resolve()
+            if (near / name).exists():
                 return LocalFolder(near, access, _REMEDY)
         elif outside.relative is not None and isinstance(folder, RemoteFolder):
             parts = urlsplit(folder.store.url)
             path = posixpath.normpath(posixpath.join(parts.path.lstrip("/"), outside.relative))
             if not path.startswith(".."):
                 url = f"{parts.scheme}://{parts.netloc}/{'' if path == '.' else path}{parts.query and '?'}{parts.query}"
-                return RemoteFolder(Store.at(url, access.storage_options, access.timeout), access)
+                return folder_at(url, access)
         if (local := local_path(outside.folder)) is not None:
             return LocalFolder(local, access, _REMEDY)
-        options = access.storage_options if _shares_keys(folder, outside.folder) else {}
-        pin = folder.store.pin_for(outside.folder) if isinstance(folder, RemoteFolder) else {}
-        return RemoteFolder(Store.at(outside.folder, options | pin, access.timeout), access)
+        options = self._options_for(outside.folder) | folder.store.pin_for(outside.folder)
+        return RemoteFolder(Store.at(outside.folder, options, access.timeout), access)
 
-
-def _shares_keys(folder: Folder, url: str) -> bool:
-    """Tell whether the manifest's keys may go to `url`. A remote one's go to no other protocol or web server."""
-    if isinstance(folder, LocalFolder):
-        return True
-    home = urlsplit(str(folder))
-    other = urlsplit(url)
-    return home.scheme == other.scheme and (home.netloc == other.netloc or not home.scheme.startswith("http"))
+    def _options_for(self, url: str) -> dict[str, Any]:
+        """Return the storage options that may go to `url`. A remote folder's go to no other protocol or web server."""
+        home = urlsplit(str(self._folder)) if isinstance(self._folder, RemoteFolder) else None
+        other = urlsplit(url)
+        if home and (home.scheme != other.scheme or (home.scheme.startswith("http") and home.netloc != other.netloc)):
+            return {}
+        return self._folder.access.storage_options
 
 
 def _check_unchanged(holder: LocalFolder, shard: Shard, changed: int) -> None:
     """Raise if a file has changed. One with a new time may be a copy, so it is hashed, and the cache notes that."""
-    data = holder.map(shard)
+    holder.map(shard)  # which checks its size
     status = (holder.path / shard.path).stat()
     if status.st_mtime_ns == changed:
         return
     mark = holder.access.cache.folder / "checked" / f"{shard.sha256}-{status.st_ino}-{status.st_ctime_ns}"
     if not mark.exists():
-        if hashlib.sha256(data).hexdigest() != shard.sha256:
-            raise ShardError(f"{holder}/{shard.path} does not match its checksum. {_REMEDY}")
+        map_checked(holder, shard, _REMEDY)
         with suppress(OSError):
             mark.parent.mkdir(exist_ok=True)
             mark.touch()

@@ -110,7 +110,8 @@ _whole_files = ContextVar[set[object] | None]("whole_files", default=None)
 def reading_one_batch(shards: Collection[str]) -> Iterator[None]:
     """Read these shards, named by their SHA-256 checksums, by range, and check each mapped file only once."""
     whole_token = _whole_files.set(set())
-    token = _batch.set(batch := _PlannedRanges(shards))
+    batch = _PlannedRanges(shards)
+    token = _batch.set(batch)
     try:
         yield
     finally:
@@ -170,21 +171,18 @@ class Access:
     def cache(self) -> Cache:
         return Cache(self.cache_folder, self.cache_bytes)
 
-
-def open_folder(
-    place: str | os.PathLike[str],
-    storage_options: Mapping[str, Any] | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    cache_bytes: float | str | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
-) -> "LocalFolder | RemoteFolder":
-    return folder_at(place, Access.parse(storage_options, cache_dir, cache_bytes, timeout))
+    def store(self, place: str) -> Store:
+        return Store.at(place, self.storage_options, self.timeout)
 
 
-def folder_at(place: str | os.PathLike[str], access: Access) -> "LocalFolder | RemoteFolder":
+def open_folder(place: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> "Folder":
+    return folder_at(place, Access.parse(storage_options))
+
+
+def folder_at(place: str | os.PathLike[str], access: Access) -> "Folder":
     if (path := local_path(place)) is not None:
         return LocalFolder(path, access)
-    return RemoteFolder(Store.at(os.fspath(place), access.storage_options, access.timeout), access)
+    return RemoteFolder(access.store(os.fspath(place)), access)
 
 
 class LocalFolder:
@@ -192,6 +190,7 @@ class LocalFolder:
 
     def __init__(self, folder: Path, access: Access, remedy: str = STALE_SHARD_REMEDY) -> None:
         self.path = folder.absolute()
+        self.store = Store.local(self.path)
         self.access = access
         self.remedy = remedy
 
@@ -366,6 +365,9 @@ class RemoteFolder:
             ) from None
 
 
+Folder = LocalFolder | RemoteFolder
+
+
 class _RemotePart(NamedTuple):
     folder: RemoteFolder
     file: StoredFile
@@ -405,6 +407,14 @@ def _watch(path: Path, mapped_from: Path, file: StoredFile) -> Callable[[], bool
         return False
 
     return is_cut
+
+
+def map_checked(folder: Folder, file: StoredFile, remedy: str = STALE_SHARD_REMEDY) -> pa.Buffer:
+    """Map a file, and raise unless it matches its checksum."""
+    data = folder.map(file)
+    if hashlib.sha256(data).hexdigest() != file.sha256:
+        raise ShardError(f"{folder}/{file.path} does not match its checksum. {remedy}")
+    return data
 
 
 def open_index(data: pa.Buffer, shard: Shard, folder: object) -> Index:

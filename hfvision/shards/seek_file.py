@@ -4,7 +4,6 @@ It has, as little-endian uint64: the number of tables, the checksums in ascendin
 and the last one ends. A record is a table after its own checksum, which is seeded with that of the image.
 """
 
-import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -17,8 +16,8 @@ import xxhash
 from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.codecs.seek_tables import CutOffError, make_seek_table
 from hfvision.errors import DataError, ShardError, Tally, warn
-from hfvision.shards.external import Folder, ShardLocator
-from hfvision.shards.folders import Parts, open_folder
+from hfvision.shards.external import ShardLocator
+from hfvision.shards.folders import Folder, Parts, map_checked, open_folder
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import Shard, StoredFile
 from hfvision.shards.schema import row_images
@@ -52,9 +51,9 @@ class SeekFileWriter:
 
 def read_seek_file(shard: Shard, folder: Folder) -> bytes:
     """Return a shard's whole file of tables, or nothing if it has none or that is missing or damaged."""
-    with suppress(ShardError, PermissionError):
-        if (file := shard.seek_tables) and hashlib.sha256(data := folder.map(file)).hexdigest() == file.sha256:
-            return data.to_pybytes()
+    if shard.seek_tables:
+        with suppress(ShardError, PermissionError):
+            return map_checked(folder, shard.seek_tables).to_pybytes()
     return b""
 
 
@@ -151,7 +150,7 @@ class SeekFiles:
         for path in {path.parent for path in paths}:
             with suppress(DataError):  # it is no shard folder
                 folder = open_folder(path)
-                for shard in (shard for split in folder.manifest().splits.values() for shard in split.shards):
+                for shard in folder.manifest().shards():
                     if shard.seek_tables and path / shard.path in paths:
                         files.append(SeekFile(folder, shard.seek_tables))
                         images += shard.rows

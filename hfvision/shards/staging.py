@@ -53,7 +53,8 @@ def staging_folder(folder: Path, keeps_files: Callable[[], bool], has_shards: bo
         staging = folder / STAGING
         _settle(folder, resume=True)  # whatever a killed build left
         earlier = earlier_manifest(folder)
-        names = (path.relative_to(folder).as_posix() for p in ("*", f"{INDEX_FOLDER}/*") for path in folder.glob(p))
+        paths = [*folder.glob("*"), *folder.glob(f"{INDEX_FOLDER}/*")]
+        names = (path.relative_to(folder).as_posix() for path in paths)
         reject_foreign_files(str(folder), names, paths_of(earlier), has_shards)
         staging.mkdir(exist_ok=True)
         has_failed = True

@@ -62,8 +62,10 @@ class StatusError(OSError):
 
 def status_of(error: Exception) -> int | None:
     """Return an error's HTTP status, from wherever aiohttp, gcsfs or huggingface_hub keeps it."""
-    places = (error, "status"), (error, "code"), (getattr(error, "response", None), "status_code")
-    return next((found for owner, name in places if isinstance(found := getattr(owner, name, None), int)), None)
+    for owner, name in (error, "status"), (error, "code"), (getattr(error, "response", None), "status_code"):
+        if isinstance(status := getattr(owner, name, None), int):
+            return status
+    return None
 
 
 def is_refusal(error: Exception) -> bool:
@@ -286,10 +288,12 @@ class HttpClient(Client):
                 if response.start not in (0, offset):
                     file.truncate(0)
                     raise ConnectionError("the server sent another range than the one asked for")
-                file.truncate(offset := response.start)
+                offset = response.start
+                file.truncate(offset)
                 transfer.version = response.version
                 for chunk in response.chunks:
-                    transfer.reached(offset := offset + len(chunk), response.size)
+                    offset += len(chunk)
+                    transfer.reached(offset, response.size)
                     while chunk:
                         chunk = chunk[file.write(chunk) :]
                 if response.size not in (None, offset):
@@ -304,11 +308,9 @@ class HttpClient(Client):
             yield response
 
     def _error(self, response: Response) -> OSError:
-        return (
-            FileNotFoundError()
-            if response.status == _NOT_FOUND
-            else StatusError(response.status, response.reason, response.headers)
-        )
+        if response.status == _NOT_FOUND:
+            return FileNotFoundError()
+        return StatusError(response.status, response.reason, response.headers)
 
     def _request(self, name: str, headers: dict[str, str]) -> AbstractContextManager[Response]:
         raise NotImplementedError

@@ -173,8 +173,10 @@ class Cache:
         length = Piece(hashlib.sha256(key.encode()).hexdigest(), 8)  # an entry of its own, since a copy's name has it
 
         def read() -> np.ndarray | None:
-            size = None if (told := self.read(length, slice(0, 8))) is None else int.from_bytes(told.tobytes())
-            return None if size is None else self.read(Piece(key, size), slice(0, size))
+            if (stored_length := self.read(length, slice(0, 8))) is None:
+                return None
+            size = int.from_bytes(stored_length.tobytes())
+            return self.read(Piece(key, size), slice(0, size))
 
         if (kept := read()) is not None:
             return kept
@@ -272,7 +274,8 @@ class Cache:
                         ledger.bytes += size
                         copies.append(_Copy(status.st_mtime, size, entry.name))
         self._oldest = deque(sorted(copies))
-        self._next_listing = begun + (seconds := time.time() - begun) / _MOST_TIME_FOR_LISTING
+        seconds = time.time() - begun
+        self._next_listing = begun + seconds / _MOST_TIME_FOR_LISTING
         ledger.next_listing = self._next_listing if seconds > _SLOW_LISTING else 0
         return ledger
 

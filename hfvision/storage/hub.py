@@ -9,7 +9,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote, urljoin
 
 import datasets
@@ -45,13 +45,6 @@ class OvertakenError(ValueError):
     """The branch has moved on since the commit that a new one was to follow."""
 
 
-class _Address(NamedTuple):
-    kind: str
-    repository: str
-    revision: str
-    folder: str
-
-
 def is_repository(url: str) -> bool:
     """Tell whether a URL names a repository on the Hub. The Hub's buckets are plain object storage."""
     return url.startswith("hf://") and not url.startswith("hf://buckets/")
@@ -85,7 +78,9 @@ class HubClient(WebClient):
         if unknown := options.keys() - {"token", "endpoint", "revision", *_IGNORED_OPTIONS}:
             raise ValueError(f"the Hub takes the options token, endpoint and revision, not {min(unknown)}")
         revision = options.get("revision") or unquote(found["revision"] or "main")
-        self._address = _Address(found["kind"] or "model", found["repository"], revision, found["folder"] or "")
+        self._repository: dict[str, Any] = {"repo_id": found["repository"], "repo_type": found["kind"] or "model"}
+        self._branch = self._repository | {"revision": revision}
+        self._folder = found["folder"] or ""
         self._api = huggingface_hub.HfApi(options.get("endpoint"), options.get("token"), library_name="hfvision")
         self._silence = silence
         self._signed: dict[str, str] = {}
@@ -93,7 +88,7 @@ class HubClient(WebClient):
         self._uploaded: dict[str, Any] = {}
 
     def path(self, name: str) -> str:
-        return f"{self._address.folder}/{name}".lstrip("/")
+        return f"{self._folder}/{name}".lstrip("/")
 
     def version(self, name: str) -> str | None:
         """Return the current commit."""
@@ -121,9 +116,7 @@ class HubClient(WebClient):
                 with self._head(name) as response:
                     place = response.headers.get("Location", "")
                     if response.status_code >= _FIRST_ERROR:
-                        raise self._error(
-                            Response(response.status_code, response.reason_phrase, response.headers, iter(()))
-                        )
+                        raise self._error(_as_response(response))
                 self._signed[name] = place if re.match(r"https?://.*\?", place) else ""
             return self._signed[name]
 
@@ -144,30 +137,25 @@ class HubClient(WebClient):
 
     def sizes(self) -> dict[str, int]:
         """Return the size of every file in the folder and its subfolders."""
-        kind, repository, revision, folder = self._address
         with suppress(errors.EntryNotFoundError), _offline_as_error():
-            tree = self._api.list_repo_tree(
-                repository, folder or None, recursive=True, revision=revision, repo_type=kind
-            )
+            tree = self._api.list_repo_tree(path_in_repo=self._folder or None, recursive=True, **self._branch)
             files = (entry for entry in tree if isinstance(entry, huggingface_hub.RepoFile))
             return {file.path.removeprefix(self.path("")): file.size for file in files}
         return {}
 
     def prepare_commits(self) -> bool:
         """Check, without a commit, that the token may write. Return True if the repository had to be created."""
-        kind, repository, revision, _ = self._address
         with _offline_as_error():
-            if is_new := not self._api.repo_exists(repository, repo_type=kind):
-                self._api.create_repo(repository, repo_type=kind, private=True)
+            if is_new := not self._api.repo_exists(**self._repository):
+                self._api.create_repo(private=True, **self._repository)
             probe = huggingface_hub.CommitOperationAdd(self.path("probe.txt"), b"probe")
-            self._api.preupload_lfs_files(repository, [probe], repo_type=kind, revision=revision)
+            self._api.preupload_lfs_files(additions=[probe], **self._branch)
         return is_new
 
     def upload(self, files: Mapping[str, Path]) -> None:
         """Send the files' bytes, which nobody sees before a commit names them. The Hub skips those that it has."""
-        kind, repository, revision, _ = self._address
         added = {name: huggingface_hub.CommitOperationAdd(self.path(name), file) for name, file in files.items()}
-        self._api.preupload_lfs_files(repository, added.values(), repo_type=kind, revision=revision)
+        self._api.preupload_lfs_files(additions=added.values(), **self._branch)
         self._uploaded |= added  # or the commit would hash and offer each file again
 
     def commit(
@@ -177,7 +165,6 @@ class HubClient(WebClient):
 
         This is safe to repeat after a lost response, since the first of `files` tells whether the commit is there.
         """
-        kind, repository, revision, _ = self._address
         present = self.sizes().keys() & set(removed) if removed else ()
         operations: list[Any] = [huggingface_hub.CommitOperationDelete(self.path(name)) for name in sorted(present)]
         operations += [
@@ -185,8 +172,8 @@ class HubClient(WebClient):
             for name, file in files.items()
         ]
         try:
-            settings = {"commit_message": message, "repo_type": kind, "revision": revision, "parent_commit": parent}
-            new = self._api.create_commit(repository, operations, **settings).oid
+            settings = self._branch | {"commit_message": message, "parent_commit": parent}
+            new = self._api.create_commit(operations=operations, **settings).oid
         except errors.HfHubHTTPError as error:
             if status_of(error) != _OTHER_PARENT:
                 raise
@@ -216,7 +203,7 @@ class HubClient(WebClient):
         else:
             stream = self._stream("GET", self._url(name), headers | self._login())
         with stream as response:
-            yield Response(response.status_code, response.reason_phrase, response.headers, response.iter_bytes())
+            yield _as_response(response)
 
     @contextmanager
     def _stream(self, method: Any, url: str, headers: dict[str, str], **settings: Any) -> Iterator[Any]:
@@ -228,14 +215,14 @@ class HubClient(WebClient):
             yield response
 
     def _url(self, name: str) -> str:
-        kind, repository, revision, _ = self._address
-        endpoint = self._api.endpoint
-        return huggingface_hub.hf_hub_url(
-            repository, self.path(name), repo_type=kind, revision=revision, endpoint=endpoint
-        )
+        return huggingface_hub.hf_hub_url(filename=self.path(name), endpoint=self._api.endpoint, **self._branch)
 
     def _login(self) -> dict[str, str]:
         return build_hf_headers(token=self._api.token, library_name="hfvision")
+
+
+def _as_response(response: Any) -> Response:
+    return Response(response.status_code, response.reason_phrase, response.headers, response.iter_bytes())
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -35,35 +36,6 @@ _LONGEST_PAUSE = 600  # seconds
 _MOST_ASKED_PAUSES = 10
 _jitter = random.SystemRandom()  # a user's seed must neither steer it nor be used up
 
-
-class Retries:
-    """Counts the failures of one request."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._since = time.monotonic()
-        self._failures = self._damaged = self._asked = 0
-
-    def pause_after(self, error: Exception, tries: int) -> float | None:
-        """Return the seconds before the next try, or None if there is to be none."""
-        if isinstance(error, DamagedError):
-            self._damaged += 1
-            return 0 if self._damaged == 1 else None
-        if isinstance(error, FileNotFoundError) or not clients.is_transient(error):
-            return None
-        asked = clients.asked_pause(error)
-        if asked is not None and asked <= _LONGEST_PAUSE and self._asked < _MOST_ASKED_PAUSES:
-            self._asked += 1
-            self._since = time.monotonic() + asked
-            return asked + _jitter.uniform(0, self._timeout / 60)
-        self._failures += 1
-        if self._failures >= tries or time.monotonic() - self._since > self._timeout:
-            return None
-        # The pauses add up to a quarter of the timeout, and to all of it where the server is asked too much.
-        whole = self._timeout / (1 if clients.status_of(error) == clients.TOO_MANY_REQUESTS else 4)
-        return whole * 2.0 ** (self._failures - Client.tries) * _jitter.uniform(0.8, 1)
-
-
 DEFAULT_TIMEOUT = 60.0
 _SILENCES_PER_TIMEOUT = 3
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -83,6 +55,36 @@ _REQUESTS_AT_ONCE = 8
 
 ByteRange = tuple[int, int]
 """From the first byte to before the second."""
+
+
+class Retries:
+    """Counts the failures of one request."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._since = time.monotonic()
+        self._failures = 0
+        self._damaged = 0
+        self._asked = 0
+
+    def pause_after(self, error: Exception, tries: int) -> float | None:
+        """Return the seconds before the next try, or None if there is to be none."""
+        if isinstance(error, DamagedError):
+            self._damaged += 1
+            return 0 if self._damaged == 1 else None
+        if isinstance(error, FileNotFoundError) or not clients.is_transient(error):
+            return None
+        asked = clients.asked_pause(error)
+        if asked is not None and asked <= _LONGEST_PAUSE and self._asked < _MOST_ASKED_PAUSES:
+            self._asked += 1
+            self._since = time.monotonic() + asked
+            return asked + _jitter.uniform(0, self._timeout / 60)
+        self._failures += 1
+        if self._failures >= tries or time.monotonic() - self._since > self._timeout:
+            return None
+        # The pauses add up to a quarter of the timeout, and to all of it where the server is asked too much.
+        whole = self._timeout / (1 if clients.status_of(error) == clients.TOO_MANY_REQUESTS else 4)
+        return whole * 2.0 ** (self._failures - Client.tries) * _jitter.uniform(0.8, 1)
 
 
 class Store:
@@ -237,9 +239,8 @@ class Store:
             try:
                 return send(client)
             except Exception as error:  # each protocol's library has errors of its own
-                if isinstance(error, NoRangesError | OvertakenError) or (
-                    transfer and _is_disk_error(error, transfer.path)
-                ):
+                is_disk_error = transfer and _is_disk_error(error, transfer.path)
+                if is_disk_error or isinstance(error, NoRangesError | OvertakenError):
                     raise
                 if transfer and transfer.furthest > furthest and not isinstance(error, DamagedError):
                     retries = Retries(self.timeout)
@@ -289,26 +290,35 @@ def _is_disk_error(error: Exception, path: Path) -> bool:
     return isinstance(error, OSError) and (error.errno in clients.DISK_FULL or str(error.filename) == str(path))
 
 
+@dataclass
+class _RangeRequest:
+    store: Store
+    name: str
+    start: int
+    stop: int
+
+    def send(self) -> memoryview:
+        return memoryview(self.store.read_range(self.name, self.start, self.stop))
+
+    def can_take(self, store: Store, name: str, start: int, stop: int) -> bool:
+        # To bridge a gap is worth it for a header, and not for an image that another machine reads.
+        is_near = start - self.stop <= min(_MOST_BRIDGED_BYTES, stop - start)
+        return (store, name) == (self.store, self.name) and is_near and stop - self.start <= _MOST_REQUEST_BYTES
+
+
 def read_ranges(wanted: Sequence[tuple[Store, str, ByteRange]]) -> list[memoryview]:
     """Read each range. Neighbours in one file share a request, and the requests run side by side."""
-    requests: list[tuple[Store, str, list[int]]] = []
-    served_by = {}
+    requests: list[_RangeRequest] = []
+    places = {}  # for each range, the number of its request and its place in the response
     for number in sorted(range(len(wanted)), key=lambda number: (id(wanted[number][0]), wanted[number][1:])):
         store, name, (start, stop) = wanted[number]
-        span = requests[-1][2] if requests and requests[-1][:2] == (store, name) else None
-        # To bridge a gap is worth it for a header, and not for an image that another machine reads.
-        if span and start - span[1] <= min(_MOST_BRIDGED_BYTES, stop - start) and stop - span[0] <= _MOST_REQUEST_BYTES:
-            span[1] = max(span[1], stop)
-        else:
-            requests.append((store, name, [start, stop]))
-        served_by[number] = len(requests) - 1
-    answers = parallel_map(lambda request: request[0].read_range(request[1], *request[2]), requests, _REQUESTS_AT_ONCE)
-    bodies = list(answers)
-    parts = []
-    for number, (_, _, (start, stop)) in enumerate(wanted):
-        first = requests[served_by[number]][2][0]
-        parts.append(memoryview(bodies[served_by[number]])[start - first : stop - first])
-    return parts
+        if not requests or not requests[-1].can_take(store, name, start, stop):
+            requests.append(_RangeRequest(store, name, start, stop))
+        request = requests[-1]
+        request.stop = max(request.stop, stop)
+        places[number] = len(requests) - 1, slice(start - request.start, stop - request.start)
+    bodies = list(parallel_map(_RangeRequest.send, requests, _REQUESTS_AT_ONCE))
+    return [bodies[request_number][place] for _, (request_number, place) in sorted(places.items())]
 
 
 class RangeFile(io.RawIOBase):
@@ -347,7 +357,8 @@ class RangeFile(io.RawIOBase):
         first, data = self._announced
         is_announced = first <= start <= stop <= first + len(data)
         if not is_announced and not self._reads_ahead:
-            first, data = start, self._store.read_range(self.name, start, stop)
+            first = start
+            data = self._store.read_range(self.name, start, stop)
         elif not is_announced:
             numbers = range(start // _BLOCK_BYTES, (stop - 1) // _BLOCK_BYTES + 1)
             first = numbers.start * _BLOCK_BYTES

@@ -52,10 +52,8 @@ def folder_and_name(url: str) -> tuple[str, str]:
 
 def shown_url(url: str) -> str:
     """Strip a URL of its password or token and of its query, for a message or a manifest."""
-    address = _LOGIN.sub(
-        lambda login: "" if login[2] is None else f"{login[0].partition(':')[0]}@", split_query(url)[0]
-    )
-    return address.rstrip("/")
+    address, _ = split_query(url)
+    return _LOGIN.sub(lambda login: "" if login[2] is None else f"{login[0].partition(':')[0]}@", address).rstrip("/")
 
 
 def url_secrets(url: str) -> set[str]:

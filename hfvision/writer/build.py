@@ -1,5 +1,6 @@
 """`build`: makes a shard folder from a dataset's own files, and tells which stored splits it makes again."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 import xxhash
+from datasets import Features
 from tqdm.auto import tqdm
 
 from hfvision.codecs.encoded import checksum
@@ -20,7 +22,7 @@ from hfvision.errors import DataError, one_of, parse_size, warn
 from hfvision.formats.common.records import Record
 from hfvision.formats.common.report import OnError, Reporter
 from hfvision.formats.registry import SourceDataset
-from hfvision.parallel import Executor, default_workers, parallel_map
+from hfvision.parallel import Executor, choose_workers, default_workers, parallel_map
 from hfvision.shards.index import Index
 from hfvision.shards.manifest import Format, ImageCodec, Origin, Source, Split
 from hfvision.shards.schema import requested_splits
@@ -33,7 +35,6 @@ from hfvision.writer.build_tasks import BuildJob, ImageEncoding, list_skipped, p
 from hfvision.writer.destinations import Destination, open_destination, warn_of_skipped
 from hfvision.writer.max_size import check_max_size
 from hfvision.writer.reconcile import join_metainfo, new_labels
-from hfvision.writer.tasks import choose_workers
 from hfvision.writer.transaction import Transaction, open_transaction
 
 _RECORDS_TRIED = 100
@@ -50,7 +51,7 @@ def _describe_origin(source: SourceDataset) -> Origin:
     return Origin(source.name, *(xxhash.xxh3_64_hexdigest(ascii(fact).encode()) for fact in (folder, options)))
 
 
-class Rebuild:
+class _Rebuild:
     """Compares a source with the splits that `destination` has."""
 
     def __init__(
@@ -105,7 +106,7 @@ class Rebuild:
     def _missing_keys(self, split: Split, records: Sequence[Record]) -> set[str]:
         """Find the keys of a sample of records that the stored split lacks."""
         keys = set()
-        for record in records[:: -(-len(records) // _RECORDS_TRIED)]:
+        for record in records[:: math.ceil(len(records) / _RECORDS_TRIED)]:
             with suppress(DataError):
                 keys.add(record.load(Reporter())["key"])
         for shard in split.shards:
@@ -138,13 +139,15 @@ class Rebuild:
         skipped = (DataError,) if self._source.skips else ()
         with suppress(*skipped):  # flaws are reported when the shards are written
             row = self._encoding.row(record.load(Reporter()), contents.features, contents.metainfo)
-            return _digest(
-                checksum(row[name])
-                if isinstance(row.get(name), bytes)
-                else pa.scalar(row.get(name), contents.features.arrow_schema.field(name).type).as_py()
-                for name in columns
-            )
+            return _digest(_as_indexed(row.get(name), name, contents.features) for name in columns)
         return -1
+
+
+def _as_indexed(value: object, column: str, features: Features) -> object:
+    """Return a row's value as an index gives it back. An image stands there as its checksum."""
+    if isinstance(value, bytes):
+        return checksum(value)
+    return pa.scalar(value, features.arrow_schema.field(column).type).as_py()
 
 
 def _digest(values: Iterable[object]) -> int:
@@ -242,7 +245,7 @@ def build(
         source = source.only(names)
     destination = open_destination(Path("shards", source.name) if out is None else out, storage_options)
     destination.check()  # before the source is downloaded and parsed
-    source.find_files()  # outside pointing_to_check: `check` cannot help with a missing folder
+    source.find_files()  # outside suggest_check: `check` cannot help with a missing folder
     with no_garbage_collection(), suggest_check(source):
         contents = source.contents
     with only_new_garbage_collected(), open_transaction(destination, seek_tables) as transaction:
@@ -257,11 +260,11 @@ def build(
         total = sum(len(task.rows) for task in tasks)
         with tqdm(total=total, desc=source.name, unit=" images", disable=not progress) as bar:
             # Reading, hashing and writing release the GIL, and with threads a script needs no `__main__` guard.
-            parts = transaction.run(job, tasks, workers, "ray" if executor == "ray" else "threads", bar)
-        _check_readable(transaction, source, {part.split for part in parts})
+            new_shards = transaction.run(job, tasks, workers, "ray" if executor == "ray" else "threads", bar)
+        _check_readable(transaction, source, {new.split for new in new_shards})
         ids = {name: contents.category_ids.get(name) or contents.metainfo.category_ids for name in contents.splits}
         transaction.commit(
-            parts,
+            new_shards,
             Source(source.name, source.options | ({"max_size": encoding.max_size} if encoding.max_size else {})),
             _describe_origin(source),
             {name: msgspec.structs.replace(contents.metainfo, category_ids=ids[name]) for name in ids},
@@ -285,11 +288,9 @@ def _claim_splits(
         return []
     if transaction.earlier.image_codec == "tiled":
         encoding = replace(encoding, codec="tiled")  # rows are compared as they are stored
-    rebuild = Rebuild(source, encoding, destination, transaction.earlier.metainfo)
+    rebuild = _Rebuild(source, encoding, destination, transaction.earlier.metainfo)
     names = {*contents.splits, *(name for name, split in stored.items() if rebuild.has_moved(name, split))}
-    transaction.claim(
-        names, "overwrite" if overwrite else None, lambda name: rebuild.makes_again(stored[name]), _REMEDY
-    )
+    transaction.claim(names, "overwrite" if overwrite else None, rebuild.makes_again, _REMEDY)
     if (kept := transaction.kept) is None:
         return []
     others = f"the {' and '.join(kept.splits)} split in {destination}"

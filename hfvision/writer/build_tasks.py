@@ -27,7 +27,7 @@ from hfvision.shards.schema import SOURCE_SIZE, Row, image_columns, map_images, 
 from hfvision.shards.writer import BYTES_PER_ROW, check_sizes, encode_row
 from hfvision.targets.base import column_raster
 from hfvision.utils import software_versions
-from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrink_row
+from hfvision.writer.max_size import is_too_large, shrink_row
 from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult, hash_facts
 
 
@@ -55,20 +55,22 @@ class ImageEncoding:
     def row(self, row: Row, features: Features, metainfo: Metainfo) -> Row:
         """Shrink and encode a row's images. With "tiled", they are stored upright, as they are read, without loss."""
         images = image_columns(features)
-        codec = self.codec
         if self.max_size:
             row[SOURCE_SIZE] = row.get(SOURCE_SIZE) or [row["height"], row["width"]]
-        if codec != "tiled" and not is_too_large(row, self.max_size):
+        if self.codec != "tiled" and not is_too_large(row, self.max_size):
             check_sizes(row, images)
             return row
         make_seek_table(row["image"], f"The image of {row['key']!r}")  # raises if grey would be stored for a lost part
-        for column in images:
-            read = partial(column_raster, column, name=f"The {column} of {row['key']!r}", metainfo=metainfo)
-            row[column] = map_images(read, row[column])
-        if self.max_size and is_too_large(row, self.max_size):
-            codec = codec_for_shrunk(row["image"], codec)
-            row = shrink_row(row, self.max_size)
+        row, codec = shrink_row(with_rasters(row, images, metainfo), self.max_size, self.codec)
         return encode_row(row, codec, metainfo.pixels)
+
+
+def with_rasters(row: Row, columns: Iterable[str], metainfo: Metainfo) -> Row:
+    """Replace the image files in these columns of a source's row by rasters, which are not decoded yet."""
+    for column in columns:
+        read = partial(column_raster, column, name=f"The {column} of {row['key']!r}", metainfo=metainfo)
+        row[column] = map_images(read, row[column])
+    return row
 
 
 def plan_shards(contents: Contents, limit: int, container: Format, encoding: ImageEncoding) -> list[Task]:
@@ -93,7 +95,7 @@ def _estimate_growth(contents: Contents, encoding: ImageEncoding) -> float:
     """Estimate the ratio of stored bytes to source bytes, from one row of median size."""
     if encoding.keeps_all_bytes:
         return 1.0
-    by_size = sorted((record for records in contents.splits.values() for record in records), key=lambda r: r.nbytes)
+    by_size = sorted(chain.from_iterable(contents.splits.values()), key=lambda record: record.nbytes)
     for record in by_size[(len(by_size) - 1) // 2 :]:
         with suppress(DataError):  # the error is raised when its shard is written
             row = encoding.row(record.load(Reporter()), contents.features, contents.metainfo)
@@ -110,9 +112,8 @@ class BuildJob(Job):
         self._encoding = encoding
         features = source.contents.features.to_dict()
         options = sorted(source.options.items())
-        self.settings = hash_facts(
-            (source.name, options, features, container, encoding, source.skips, software_versions())
-        )
+        facts = source.name, options, features, container, encoding, source.skips, software_versions()
+        self.settings = hash_facts(facts)
         # A fingerprint that never matches has every kept shard compared row by row.
         self._fingerprint = uuid.uuid4().hex if source.has_users_reader else source.fingerprint()
         self._portable_fingerprint = source.portable_fingerprint() if is_on_ray else ""
@@ -122,28 +123,29 @@ class BuildJob(Job):
 
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
         contents = self._source.contents
-        reader = RecordReader(self._source)
+        reader = _RecordReader(self._source, task)
         features = self._encoding.features(contents.features)
         schema = Schema(contents.metainfo, features.to_dict(), contents.frames)
         if earlier:
             # Often one bad file was mended. Any file may bear on any row, so only the rows tell if it did on these.
-            for _ in self._rows(task, reader):
+            for _ in reader.rows():
                 staging.advance(0)
             if reader.digest.hexdigest() == earlier.digest:
                 staging.advance(len(task.rows))
-                return reader.result(msgspec.structs.replace(part, schema=schema) for part in earlier.parts)
-            reader = RecordReader(self._source)
+                return reader.result(msgspec.structs.replace(new, schema=schema) for new in earlier.new_shards)
+            reader = _RecordReader(self._source, task)
 
         def stored_rows() -> Iterator[Row]:
             count = 0
-            for row in self._rows(task, reader):
+            for row in reader.rows():
                 yield self._encoding.row(row, features, contents.metainfo)
                 staging.advance(1)
                 count += 1
             staging.advance(len(task.rows) - count)
 
         try:
-            if (first := next(rows := stored_rows(), None)) is None:
+            rows = stored_rows()
+            if (first := next(rows, None)) is None:
                 return reader.result([])
             shard, summary = staging.add_shard(task.name, self._container, features, chain([first], rows))
         except CutOffError:
@@ -163,38 +165,34 @@ class BuildJob(Job):
             where = self._source.data_dir or "the downloads"
             raise DataError(f"{this_node()} sees other data in {where} than the driver. {remedy}")
 
-    def _rows(self, task: Task, reader: "RecordReader") -> Iterator[Row]:
-        records = self._source.contents.splits[task.split]
-        return reader.rows(records[position] for position in task.rows)
 
+class _RecordReader:
+    """One pass over a task's records. It keeps a digest of their rows, what it left out, and its remarks."""
 
-class RecordReader:
-    """One pass over records. It keeps a digest of their rows, what it left out, and the remarks on the rest."""
-
-    def __init__(self, source: SourceDataset) -> None:
+    def __init__(self, source: SourceDataset, task: Task) -> None:
         self._source = source
+        self._task = task
         self.digest = xxhash.xxh3_128()
         self.skipped: list[Skipped] = []
         self.remarks = Tally()
 
-    def rows(self, records: Iterable[Record]) -> Iterator[Row]:
-        for record in records:
-            if (row := self._row(record)) is not None:
+    def rows(self) -> Iterator[Row]:
+        records = self._source.contents.splits[self._task.split]
+        for position in self._task.rows:
+            if (row := self._row(records[position])) is not None:
                 self.digest.update(msgspec.msgpack.encode(row, enc_hook=lambda array: array.tolist()))
                 yield row
 
-    def result(self, parts: Iterable[NewShard]) -> TaskResult:
-        return TaskResult(tuple(parts), tuple(self.skipped), self.remarks, self.digest.hexdigest())
+    def result(self, new_shards: Iterable[NewShard]) -> TaskResult:
+        return TaskResult(tuple(new_shards), tuple(self.skipped), self.remarks, self.digest.hexdigest())
 
     def _row(self, record: Record) -> Row | None:
         """Read a record, or return None to skip it. Where faults are skipped, the image is decoded to find them."""
         report = Reporter(self._source.mode, self.remarks)
         with suggest_check(self._source), report.catching("bad_annotation", record.place(None)):
-            return (
-                decoded_row(record, self._source.contents.metainfo, report)
-                if self._source.skips
-                else record.read(report)
-            )
+            if self._source.skips:
+                return decoded_row(record, self._source.contents.metainfo, report)
+            return record.read(report)
         self.skipped += list_skipped(self._source, report.findings)
         return None
 

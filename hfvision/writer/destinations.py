@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -226,14 +225,12 @@ class HubDestination(RemoteDestination):
         check_turn()
         store = self._store
         new = paths_of(manifest)
-        folder, count = max(
-            Counter(posixpath.dirname(path) for path in new).items(), key=itemgetter(1), default=("", 0)
-        )
-        if count > _FILES_PER_FOLDER:
-            raise DataError(
-                f"{self}/{folder} would have {count:,} files, and the Hub takes 10,000 in a folder. Nothing was "
-                "uploaded. Give a larger shard_size."
-            )
+        for folder, count in Counter(map(posixpath.dirname, new)).most_common(1):
+            if count > _FILES_PER_FOLDER:
+                raise DataError(
+                    f"{self}/{folder} would have {count:,} files, and the Hub takes 10,000 in a folder. Nothing was "
+                    "uploaded. Give a larger shard_size."
+                )
         earlier = self.manifest()
         files = [(name, self._local / STAGING / name) for name in sorted(staged)]
         kept = new - staged

@@ -17,8 +17,8 @@ from hfvision.data.file_raster import is_tiff_name
 from hfvision.data.metainfo import Metainfo, Pixels
 from hfvision.errors import DataError, Tally, one_of, warn
 from hfvision.formats.common.report import OnError
-from hfvision.parallel import Backend, Executor, parallel_map
-from hfvision.shards.manifest import MANIFEST_NAME, Origin, Shard, Source
+from hfvision.parallel import Backend, Executor, choose_workers, parallel_map
+from hfvision.shards.manifest import MANIFEST_NAME, Origin, Shard, Source, Split
 from hfvision.shards.seek_file import make_seek_file, read_seek_file
 from hfvision.storage.store import Store
 from hfvision.storage.urls import is_signed, join_url, local_path, url_secrets
@@ -29,12 +29,13 @@ from hfvision.writer.destinations import Destination, open_destination, warn_of_
 from hfvision.writer.index_files import SourceFile, find_source_files
 from hfvision.writer.index_tasks import IndexJob, Scanner, plan_tasks
 from hfvision.writer.reconcile import joint_metainfo, unnamed_classes_error
-from hfvision.writer.tasks import NewShard, Task, choose_workers
+from hfvision.writer.tasks import NewShard, Task
 from hfvision.writer.transaction import Mode, Transaction, open_transaction
 from hfvision.writer.write import WriteSettings, write_splits
 from hfvision.writer.write_tasks import SplitItems
 
 _REMEDY = "Give mode='append' to add these files, or mode='overwrite' to list only them. Or name another split."
+_DESCRIBES_ITSELF = "A shard folder describes itself. Leave out box_format, columns, classes and pixels."
 _LINK_COLUMNS = {"key", "image", "height", "width", "label"}
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -115,17 +116,16 @@ def index(
     scanner = Scanner(layout, one_of(on_error, "on_error", OnError) == "skip", options, seek_tables)
     is_remote = local_path(out) is None
     destination = open_destination(out, options if is_remote else None, has_shards=False)
-    local = destination.location.absolute() if isinstance(destination.location, Path) else None
-    files = find_source_files(source, split, os.path.normpath(local) if local else os.fspath(out).rstrip("/"), options)
-    _check_arguments(files, unused_options=bool(options) and not is_remote)
+    address = os.fspath(out).rstrip("/") if is_remote else os.path.abspath(destination.location)  # noqa: PTH100
+    files = find_source_files(source, split, address, options)
+    _check_arguments(files, pixels, unused_options=bool(options) and not is_remote)
     if any(is_tiff_name(file.name) for file in files):
-        can_make_again = partial(_has_only_links_to, _addresses(files), options)
+        can_make_again = partial(_has_only_links_to, _addresses(files), options, destination)
         splits = _tiff_splits(files, scanner, mode)
         settings = WriteSettings(workers=1, progress=progress)
         write_splits(splits, open_destination(out, destination.options), mode, settings, can_make_again)
-        return destination.location
-
-    index_files(files, destination, scanner, mode, workers, executor, progress)
+    else:
+        index_files(files, destination, scanner, mode, workers, executor, progress)
     return destination.location
 
 
@@ -139,38 +139,41 @@ def index_files(
     progress: bool = True,
 ) -> None:
     """Index tars and tables, or join shard folders, in one transaction."""
-    options, seek_tables = scanner.storage_options, scanner.makes_seek_tables
-    local = destination.location.absolute() if isinstance(destination.location, Path) else None
+    options = scanner.storage_options
+    seek_tables = scanner.makes_seek_tables
     tasks = [task for file in files for task in plan_tasks(file, options)]
     if all(file.name == MANIFEST_NAME for file in files):
         _check_layout_of_folders(scanner.layout, [task.source.metainfo for task in tasks])
     destination.check()
     with open_transaction(destination, seek_tables) as transaction:
         listed = _claim_splits(transaction, tasks, mode, options)
-        new = [task for task in tasks if not _seems_unchanged(task.source, listed.get(str(task.source)), options)]
+        pending = [task for task in tasks if not _seems_unchanged(task.source, listed.get(str(task.source)), options)]
         if workers is None and executor == "local" and not seek_tables and not any(file.is_remote for file in files):
             workers = 1  # with no download to wait for, threads only contend for the interpreter
-        transaction.start(resumable=new)
-        with tqdm(total=len(new), desc="index", unit=" files", disable=not progress or not new) as bar:
+        local = destination.location.absolute() if isinstance(destination.location, Path) else None
+        transaction.start(resumable=pending)
+        with tqdm(total=len(pending), desc="index", unit=" files", disable=not progress or not pending) as bar:
             backend: Backend = "ray" if executor == "ray" else "threads"
-            found = transaction.run(IndexJob(scanner, local), new, workers, backend, bar)
-        parts = _drop_listed(found, listed)
+            found = transaction.run(IndexJob(scanner, local), pending, workers, backend, bar)
+        new_shards = _drop_listed(found, listed)
         if scanner.layout.classes is None:
-            _check_unnamed_classes(transaction, parts)
-        given = {part.split: part.schema.metainfo for part in reversed(parts)}
+            _check_unnamed_classes(transaction, new_shards)
+        given = {new.split: new.schema.metainfo for new in reversed(new_shards)}
         emptied = [task for task in tasks if task.split not in given and task.split in transaction.stored_splits]
-        if (not parts and not listed) or (emptied and mode != "append"):
+        if (not new_shards and not listed) or (emptied and mode != "append"):
             reason = transaction.skipped[0].reason if transaction.skipped else "Check the files."
             raise DataError(f"There is no sample to index in {(emptied or tasks)[0].source} and the rest. {reason}")
-        if parts:
+        if new_shards:
             transaction.container = tasks[0].source.container
-            transaction.commit(parts, Source("indexed", {}), Origin("indexed"), given)
+            transaction.commit(new_shards, Source("indexed", {}), Origin("indexed"), given)
     transaction.remarks.warn(listed_by=None)
     if scanner.skips:
         warn_of_skipped(transaction.skipped, destination)
 
 
-def _check_arguments(files: Sequence[SourceFile], unused_options: bool) -> None:
+def _check_arguments(files: Sequence[SourceFile], pixels: Pixels | None, unused_options: bool) -> None:
+    if pixels and all(file.name == MANIFEST_NAME for file in files):
+        raise ValueError(_DESCRIBES_ITSELF)
     if unused_options and not any(file.is_remote for file in files):
         raise ValueError("storage_options are for a URL such as s3://bucket/prefix, but all files are local.")
     if signed := next((file for file in files if file.is_remote and is_signed(file.folder)), None):
@@ -186,8 +189,8 @@ def _check_layout_of_folders(layout: ColumnOptions, metainfos: Iterable[Metainfo
     """Refuse options that would describe shard folders. `classes` may only repeat theirs, to vouch for numbers."""
     stated = tuple(layout.classes or ())
     renames = stated and any(metainfo.classes != stated[: len(metainfo.classes) or None] for metainfo in metainfos)
-    if renames or layout.pixels or not copy_with(layout, classes=None).fits_our_rows:
-        raise ValueError("A shard folder describes itself. Leave out box_format, columns, classes and pixels.")
+    if renames or not copy_with(layout, classes=None).fits_our_rows:
+        raise ValueError(_DESCRIBES_ITSELF)
 
 
 def _tiff_splits(files: Sequence[SourceFile], scanner: Scanner, mode: Mode | None) -> dict[str, SplitItems]:
@@ -204,13 +207,13 @@ def _tiff_splits(files: Sequence[SourceFile], scanner: Scanner, mode: Mode | Non
     return {name: SplitItems(tiffs, tiffs.metainfo) for name, tiffs in streams.items()}
 
 
-def _has_only_links_to(given: set[str], options: Mapping[str, Any], transaction: Transaction, split: str) -> bool:
+def _has_only_links_to(given: set[str], options: Mapping[str, Any], destination: Destination, split: Split) -> bool:
     """Tell whether a stored split has nothing but links to TIFFs that are given again or gone."""
-    for shard in transaction.stored_splits[split].shards:
-        index = transaction.destination.index(shard) if shard.has_links and not shard.outside else None
+    for shard in split.shards:
+        index = destination.index(shard) if shard.has_links and not shard.outside else None
         if index is None or set(index.schema.names) != _LINK_COLUMNS or index.column("label").null_count < shard.rows:
             return False
-        data = memoryview(transaction.destination.locator().of(shard).map(shard))
+        data = memoryview(destination.locator().of(shard).map(shard))
         for image in index.column("image").to_pylist():
             link = data[image["offset"] : image["offset"] + image["length"]].cast("B")
             if not is_link(link) or not _is_given_or_gone(parse_link(link, shard.path).url, given, options):
@@ -227,9 +230,9 @@ def _claim_splits(
     if any(shard.outside is None for split in stored.values() for shard in split.shards):
         raise DataError(f"{transaction.destination} holds shards of its own. Index into a folder that has none.")
 
-    def can_make_again(split: str) -> bool:
+    def can_make_again(split: Split) -> bool:
         locator = transaction.destination.locator()  # they follow files that were moved along with the index
-        addresses = (f"{locator.of(shard)}/{shard.path}" for shard in stored[split].shards)
+        addresses = (f"{locator.of(shard)}/{shard.path}" for shard in split.shards)
         return all(_is_given_or_gone(address, given, options) for address in addresses)
 
     transaction.claim({task.split for task in tasks}, mode, can_make_again, _REMEDY)
@@ -263,34 +266,34 @@ def _seems_unchanged(file: object, listed: Shard | None, options: Mapping[str, A
     return (status.st_size, status.st_mtime_ns) == (listed.bytes, listed.outside.changed)
 
 
-def _check_unnamed_classes(transaction: Transaction, parts: Sequence[NewShard]) -> None:
+def _check_unnamed_classes(transaction: Transaction, new_shards: Sequence[NewShard]) -> None:
     """Refuse to append files from another folder whose classes would be merged with a split's only by their numbers."""
     if (kept := transaction.kept) is None:
         return
     unnamed = numbered_classes(kept.metainfo)
     folders = {shard.outside.folder for shard in kept.shards() if shard.outside}
-    for part in parts:
-        is_foreign = part.split in kept.splits and part.shard.outside and part.shard.outside.folder not in folders
-        if is_foreign and unnamed & numbered_classes(part.schema.metainfo):
-            classes = joint_metainfo(kept.metainfo, parts).classes
+    for new in new_shards:
+        is_foreign = new.split in kept.splits and new.shard.outside and new.shard.outside.folder not in folders
+        if is_foreign and unnamed & numbered_classes(new.schema.metainfo):
+            classes = joint_metainfo(kept.metainfo, new_shards).classes
             remedy = "index or write each dataset again with its own classes="
-            raise unnamed_classes_error(f"{part}, from another folder,", transaction.destination, classes, remedy)
+            raise unnamed_classes_error(f"{new}, from another folder,", transaction.destination, classes, remedy)
 
 
-def _drop_listed(parts: list[NewShard], listed: dict[str, Shard]) -> list[NewShard]:
+def _drop_listed(new_shards: list[NewShard], listed: dict[str, Shard]) -> list[NewShard]:
     """Drop the shards that the manifest lists already. Raise if one of those has changed."""
-    for part in parts:
-        if listed.get(str(part), part.shard).sha256 != part.shard.sha256:
-            raise DataError(f"{part} has changed since it was indexed. Index all files again, without 'append'.")
+    for new in new_shards:
+        if listed.get(str(new), new.shard).sha256 != new.shard.sha256:
+            raise DataError(f"{new} has changed since it was indexed. Index all files again, without 'append'.")
     known = {(shard.path, shard.sha256) for shard in listed.values()}
-    return [part for part in parts if (part.shard.path, part.shard.sha256) not in known]
+    return [new for new in new_shards if (new.shard.path, new.shard.sha256) not in known]
 
 
 def add_seek_tables(
     folder: str | os.PathLike[str], workers: int | None, storage_options: Mapping[str, Any], progress: bool
 ) -> int:
     """Add the tables, and return the number of shards that got some. No shard, index or card changes."""
-    workers, _ = choose_workers(workers, "local")
+    workers, _ = choose_workers(workers)
     destination = open_destination(folder, storage_options, has_shards=False)
     with open_transaction(destination) as transaction:
         if (manifest := transaction.earlier) is None:
@@ -300,12 +303,12 @@ def add_seek_tables(
         remarks = Tally()
         results = parallel_map(partial(_with_tables, transaction, remarks), shards, workers)
         pairs = zip(shards, tqdm(results, total=len(shards), disable=not progress), strict=True)
-        new = {shard: changed for shard, changed in pairs if changed is not shard}
+        changes = {shard: changed for shard, changed in pairs if changed is not shard}
         splits = {
-            name: replace(split, shards=tuple(new.get(shard, shard) for shard in split.shards))
+            name: replace(split, shards=tuple(changes.get(shard, shard) for shard in split.shards))
             for name, split in manifest.splits.items()
         }
-        if staged := {shard.seek_tables.path for shard in new.values() if shard.seek_tables}:
+        if staged := {shard.seek_tables.path for shard in changes.values() if shard.seek_tables}:
             transaction.commit_manifest(replace(manifest, splits=splits), None, staged)
     remarks.warn(listed_by=None)
     return len(staged)

@@ -103,10 +103,8 @@ def _list_files(source: Any, out: str, options: Mapping[str, Any]) -> list[Sourc
         raise TypeError("index takes a folder, a file, a pattern or a URL, or a list of those. For items, use write.")
     if not places:
         raise DataError("The list of files to index is empty.")
-    files = [
-        file for place in places for one in _expand_braces(os.fspath(place)) for file in _find_files(one, out, options)
-    ]
-    return _replace_by_folders(files, options)
+    expanded = (name for place in places for name in _expand_braces(os.fspath(place)))
+    return _replace_by_folders([file for place in expanded for file in _find_files(place, out, options)], options)
 
 
 def _replace_by_folders(files: list[SourceFile], options: Mapping[str, Any]) -> list[SourceFile]:
@@ -187,16 +185,17 @@ def _pick_shards(root: str, query: str, names: Iterable[str]) -> list[SourceFile
     beside_tars = {f"{stem}.parquet" for stem in tars}
     shards = [name for name in names if Path(name).suffix.lower() in _CONTAINERS and name not in beside_tars]
     names = shards or list(filter(is_tiff_name, names))
-    if len(kinds := sorted({Path(name).suffix.lower() for name in shards})) > 1 or not names:
-        has = f"both {' and '.join(kinds)} files. Choose, as in '{shown}/*{kinds[0]}'" if kinds else ""
-        raise DataError(
-            f"{shown} has {has or 'no .tar, .parquet, .arrow or TIFF file. For other files, use hfvision.build'}."
-        )
+    kinds = sorted({Path(name).suffix.lower() for name in shards})
+    if len(kinds) > 1:
+        raise DataError(f"{shown} has both {' and '.join(kinds)} files. Choose, as in '{shown}/*{kinds[0]}'.")
+    if not names:
+        raise DataError(f"{shown} has no .tar, .parquet, .arrow or TIFF file. For other files, use hfvision.build.")
     files = []
     folders = defaultdict(set)
     for name in names:
         folder, _, file_name = f"{root}/{name}".rpartition("/")
-        files.append(file := SourceFile(folder + query, file_name, _guess_split(name)))
+        file = SourceFile(folder + query, file_name, _guess_split(name))
+        files.append(file)
         if _HUB_NAME.match(file_name):
             folders[file.split].add(name.rpartition("/")[0])
     if several := next((sorted(places) for places in folders.values() if len(places) > 1), None):
@@ -225,7 +224,8 @@ def _assign_splits(files: list[SourceFile], split: str | None) -> list[SourceFil
     plain = [file for file in files if file.name != MANIFEST_NAME]
     told = list(dict.fromkeys(file.split for file in plain))
     if len(told) > 1 and "" in told:
-        nameless, named = (next(file for file in plain if bool(file.split) == has) for has in (False, True))
+        named = next(file for file in plain if file.split)
+        nameless = next(file for file in plain if not file.split)
         raise DataError(
             f"{named} is named for a split, but {nameless} is not. Give the files of each: {{'train': FILES, ...}}."
         )

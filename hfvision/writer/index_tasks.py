@@ -21,8 +21,8 @@ from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, ShardError, Tally
 from hfvision.formats.common.report import Reporter
-from hfvision.shards.external import Folder, ShardLocator, image_files, table_batches, table_schema
-from hfvision.shards.folders import LocalFolder, open_folder
+from hfvision.shards.external import ShardLocator, image_files, table_batches, table_schema
+from hfvision.shards.folders import Folder, LocalFolder, map_checked, open_folder
 from hfvision.shards.index import PREFIX_BYTES, ImageLocator, ImageSignature, Index, index_bytes, row_reader, summarize
 from hfvision.shards.manifest import MANIFEST_NAME, ExternalLocation, Format, Shard, Skipped, StoredFile
 from hfvision.shards.schema import Row, choose_split
@@ -81,10 +81,9 @@ class Scanner:
                 raise ShardError(f"{file} is empty. Copy it again, or leave it out.")
             with path.open("rb") as opened:
                 stored = StoredFile(file.name, before.st_size, hashlib.file_digest(opened, "sha256").hexdigest())
-            scan = _ScannedFile(
-                stored, ExternalLocation("", changed=0 if file.is_remote else before.st_mtime_ns, is_foreign=True)
-            )
-            result = (self._scan_tar if file.container == "tar" else self._scan_table)(path, str(file), scan)
+            outside = ExternalLocation("", changed=0 if file.is_remote else before.st_mtime_ns, is_foreign=True)
+            scan = self._scan_tar if file.container == "tar" else self._scan_table
+            result = scan(path, str(file), _ScannedFile(stored, outside))
             if (after := path.stat()).st_mtime_ns != before.st_mtime_ns or after.st_size != before.st_size:
                 raise ShardError(f"{file} changed while it was read. Index it when it is finished.")
             if self.cache and file.is_remote:
@@ -176,9 +175,8 @@ class Scanner:
                     scan.skipped.append(Skipped(name, where.removesuffix(f" of {name}"), str(error)))
                     continue
                 if rows.target.column and rows.target.value(values) is None:
-                    report.warning(
-                        "no_annotation", name, f"The {where} has no {rows.target.column}, so it has no target.", ""
-                    )
+                    message = f"The {where} has no {rows.target.column}, so it has no target."
+                    report.warning("no_annotation", name, message, "")
                 spool.add(row, rows.picture_columns)
             scan.schema = Schema(rows.current_metainfo(), has_unordered_classes=rows.target.labels.are_names)
             features = spool.features(scan.schema.metainfo)
@@ -192,9 +190,9 @@ class Scanner:
 
 def _with_references(row: Row, offsets: dict[str, int], where: str) -> Row:
     """Replace a row's pictures by their offset, length, checksum and orientation."""
-    files = {column: row[column] for column in offsets} | (
-        {"semantic": row["semantic"].file} if "semantic" in row else {}
-    )
+    files = {column: row[column] for column in offsets}
+    if "semantic" in row:
+        files["semantic"] = row["semantic"].file
     for column, file in files.items():
         if not isinstance(file, Encoded):
             raise DataError(f"The {column} in {where} is an array, and no image file. Copy it with hfvision.write.")
@@ -209,8 +207,10 @@ def _with_references(row: Row, offsets: dict[str, int], where: str) -> Row:
 def _without_paths(batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
     """Yield rows with pictures as their bytes alone, so that no file is opened which a table names."""
     for batch in batches:
-        for row in map(row_reader(batch).__getitem__, range(len(batch))):
-            yield row | {name: one.get("bytes") for name, one in row.items() if isinstance(one, dict) and "path" in one}
+        rows = row_reader(batch)
+        for row in (rows[number] for number in range(len(batch))):
+            pictures = {name: value for name, value in row.items() if isinstance(value, dict) and "path" in value}
+            yield row | {name: picture.get("bytes") for name, picture in pictures.items()}
 
 
 def _table_entries(
@@ -341,17 +341,14 @@ class IndexJob(Job):
 
     def stamp(self, task: Task) -> str:
         """Describe the file's version. If nothing tells whether it has changed, the text is new on each call."""
-        if isinstance(file := task.source, SourceFile) and not file.is_remote:
-            status = Path(file.folder, file.name).stat()
-            return f"{status.st_size} {status.st_mtime_ns}"
-        with suppress(OSError):  # the download reports the error
-            store = isinstance(file, SourceFile) and Store.at(file.folder, self.scanner.storage_options)
-            if store and (info := store.info(file.name)).marks:
-                return f"{info.size} {info.marks}"
+        if isinstance(file := task.source, SourceFile):
+            with suppress(OSError):  # the scan reports the error
+                if stamp := Store.at(file.folder, self.scanner.storage_options).stamp(file.name):
+                    return ascii(stamp)
         return uuid.uuid4().hex
 
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
-        result = (self._join if isinstance(task.source, _JoinedShard) else self._scan)(task, staging)
+        result = self._join(task, staging) if isinstance(task.source, _JoinedShard) else self._scan(task, staging)
         staging.advance(1)
         return result
 
@@ -366,17 +363,13 @@ class IndexJob(Job):
         stored = staging.add_index(task.name, scan.index)
         shard = Shard(file.name, scan.file.bytes, scan.file.sha256, len(index), stored, scan.arrays, outside)
         shard = replace(shard, seek_tables=staging.add_seek_file(task.name, scan.seek_tables))
-        part = NewShard(task.split, shard, scan.schema, summarize(index), scan.has_generated_keys)
-        return TaskResult((part,), tuple(scan.skipped), scan.remarks)
+        new = NewShard(task.split, shard, scan.schema, summarize(index), scan.has_generated_keys)
+        return TaskResult((new,), tuple(scan.skipped), scan.remarks)
 
     def _join(self, task: Task, staging: Staging) -> TaskResult:
         joined: _JoinedShard = task.source
         shard = joined.shard
-        data = joined.index_holder.map(joined.shard.index)
-        if hashlib.sha256(data).hexdigest() != shard.index.sha256:
-            raise ShardError(
-                f"{joined.index_holder}/{shard.index.path} does not match its checksum. Copy or write the folder again."
-            )
+        data = map_checked(joined.index_holder, shard.index, "Copy or write the folder again.")
         assert shard.outside
         index = Index(data)
         has_position_keys = all(map(_POSITION_KEY.fullmatch, index.column("key").to_pylist()))
@@ -385,8 +378,8 @@ class IndexJob(Job):
         tables = read_seek_file(shard, joined.index_holder) if staging.makes_seek_tables else b""
         shard = replace(shard, index=stored, outside=self._record_folder(shard.outside, str(joined.holder)))
         shard = replace(shard, seek_tables=staging.add_seek_file(task.name, tables))
-        part = NewShard(task.split, shard, Schema(joined.metainfo), summarize(index), is_generated)
-        return TaskResult((part,), joined.skipped)
+        new = NewShard(task.split, shard, Schema(joined.metainfo), summarize(index), is_generated)
+        return TaskResult((new,), joined.skipped)
 
     def _record_folder(self, outside: ExternalLocation, folder: str) -> ExternalLocation:
         """Record the shard's folder, and the way to it from `out` if both are local."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.data.masks import RunLengths, run_length_string
-from hfvision.data.raster import ArrayRaster, Raster
+from hfvision.data.raster import ArrayRaster
 from hfvision.errors import at_least
 from hfvision.render.chain import Chain
 from hfvision.render.fused_raster import warp_raster
@@ -25,19 +25,17 @@ def is_too_large(row: Row, max_size: int | None) -> bool:
     return max_size is not None and max(row["height"], row["width"]) > max_size
 
 
-def codec_for_shrunk(image: Raster, codec: ImageCodec) -> ImageCodec:
-    """Choose the codec of a shrunk image. With "original", a JPEG stays one, and any other image becomes a PNG."""
-    if codec != "original":
-        return codec
-    source = unchanged_file(image)
-    return "jpeg" if source and source.file.data[: len(JPEG_MAGIC)].tobytes() == JPEG_MAGIC else "png"
+def shrink_row(row: Row, max_size: int | None, codec: ImageCodec) -> tuple[Row, ImageCodec]:
+    """Shrink a row of rasters until its longer side is at most `max_size`, and return it with its codec.
 
-
-def shrink_row(row: Row, max_size: int) -> Row:
-    """Shrink a row of rasters until its longer side is `max_size`. No image is decoded yet.
-
+    With "original", a shrunk JPEG stays one, and any other shrunk image becomes a PNG. No image is decoded yet.
     Rows are scaled as they are, not as items, so polygons stay polygons and no object is clipped or left out.
     """
+    if max_size is None or not is_too_large(row, max_size):
+        return row, codec
+    if codec == "original":
+        source = unchanged_file(row["image"])
+        codec = "jpeg" if source and source.file.data[: len(JPEG_MAGIC)].tobytes() == JPEG_MAGIC else "png"
     old = row["height"], row["width"]
     height, width = (max(1, round(side * max_size / max(old))) for side in old)
     chain = Chain(old, (shrink_warp(old, (height, width)),))
@@ -53,7 +51,7 @@ def shrink_row(row: Row, max_size: int) -> Row:
     if outlines := row.get("polygons"):
         scaled = [_scale_points(points, scale, centres=True) for points in outlines["points"]]
         changes["polygons"] = outlines | {"points": scaled}
-    return row | changes
+    return row | changes, codec
 
 
 def _scale_objects(objects: dict[str, Any], scale: np.ndarray, chain: Chain) -> dict[str, Any]:

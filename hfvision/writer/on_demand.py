@@ -23,8 +23,7 @@ from hfvision.formats.common.report import Reporter
 from hfvision.formats.registry import DATASETS
 from hfvision.parallel import parallel_map
 from hfvision.shards.card import parse_card
-from hfvision.shards.external import Folder
-from hfvision.shards.folders import Access, LocalFolder, NoBuildError, folder_at
+from hfvision.shards.folders import Access, Folder, LocalFolder, NoBuildError, folder_at
 from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME
 from hfvision.shards.schema import choose_split
 from hfvision.shards.staging import STAGING
@@ -100,7 +99,7 @@ def list_unless_ours(folder: Folder) -> dict[str, object]:
         with suppress(PermissionError, FileNotFoundError):
             names = dict.fromkeys(folder.store.names())
     inner = sorted({found[1] for found in map(_OURS.fullmatch, names) if found})
-    if "" in inner or (CARD_NAME in names and b"<!-- Written by hfvision" in _read_card(folder)):
+    if "" in inner or (CARD_NAME in names and b"<!-- Written by hfvision" in (folder.store.read(CARD_NAME) or b"")):
         return {}
     names = {name: names[name] for name in sorted(names) if not any(map(_is_hidden, name.split("/")))}
     if inner and not any(IMAGE_SUFFIX.search(name.lower()) for name in names):
@@ -112,19 +111,11 @@ def _is_hidden(part: str) -> bool:
     return not part or is_clutter(part)  # so no name on a server leads out of the folder that it is copied to
 
 
-def _store_of(folder: Folder) -> Store:
-    return Store.local(folder.path) if isinstance(folder, LocalFolder) else folder.store
-
-
-def _read_card(folder: Folder) -> bytes:
-    return _store_of(folder).read(CARD_NAME) or b""
-
-
 def _at_current_revision(source: Any, access: Access) -> Access:
     """Pin a source on the Hub to its current commit, so that it is indexed and read as one version."""
     if not isinstance(source, str) or not is_repository(source):
         return access
-    store = Store.at(source, access.storage_options, access.timeout).at_current_revision(MANIFEST_NAME)
+    store = access.store(source).at_current_revision(MANIFEST_NAME)
     return replace(access, storage_options=access.storage_options | store.pin_for(source))
 
 
@@ -132,14 +123,15 @@ def _plan_folder(
     folder: Folder, names: Mapping[str, object], layout: ColumnOptions, access: Access
 ) -> _Plan | dict[str, list[str]]:
     """Plan to build a folder. For one of WebDataset tars or of tables, return any that its card lists by split."""
-    store = _store_of(folder)
-    cache, root = access.cache_folder.resolve(), Path(store.url).resolve()
+    store = folder.store
+    cache = access.cache_folder.resolve()
+    root = Path(store.url).resolve()
     if store.is_local and cache.is_relative_to(root) and not any(map(is_clutter, cache.relative_to(root).parts)):
         raise ValueError(f"The cache, {cache}, is inside {folder}. Choose another cache_dir.")
     shards = list(filter(_SHARD.fullmatch, names))
     images = [name for name in names if IMAGE_SUFFIX.search(name.lower())]
     if shards and not any(map(_OURS.fullmatch, names)):
-        card = _read_card(folder) if CARD_NAME in names else b""
+        card = (CARD_NAME in names and store.read(CARD_NAME)) or b""
         listed = files_in_card(parse_card(card).header, store.url, names)
         is_archive = store.is_local and _is_archive(Path(store.url, shards[0]), layout)
         if not is_archive and (listed or layout.columns or len(images) <= _MOST_ILLUSTRATIONS):
@@ -150,7 +142,7 @@ def _plan_folder(
         return _Plan(store.url, names, partial(_build, Path(store.url), layout))
     if not images and not any(map(archive_stem, names)):
         raise DataError(f"{folder} holds no finished build, and no images, archives or tables. Check the address.")
-    store = Store.at(store.url, access.storage_options, access.timeout)
+    store = access.store(store.url)
     version = _stamps([SourceFile(store.url, name) for name in names], access)
     return _Plan(str(store), version, partial(_download_and_build, store, list(names), layout))
 
@@ -209,12 +201,13 @@ def _stamps(files: Sequence[SourceFile], access: Access) -> list[object]:
 
 
 def _stores(files: Sequence[SourceFile], access: Access) -> dict[str, Store]:
-    return {place: Store.at(place, access.storage_options, access.timeout) for place in {file.folder for file in files}}
+    return {place: access.store(place) for place in {file.folder for file in files}}
 
 
 def _open_parquet(files: Sequence[SourceFile], split: str, layout: ColumnOptions, access: Access) -> RowSource | None:
     """Open Parquet files by their footers. Return None if only an index can join them, or there are no ranges."""
-    stores, cache = _stores(files, access), access.cache
+    stores = _stores(files, access)
+    cache = access.cache
     footers = parallel_map(lambda file: ParquetFile(stores[file.folder], file.name, cache), files, REQUESTS_AT_ONCE)
     try:
         opened = list(zip(files, tqdm(footers, "footers", len(files), unit=" files", delay=1), strict=True))
@@ -224,9 +217,9 @@ def _open_parquet(files: Sequence[SourceFile], split: str, layout: ColumnOptions
     others = [table for file, table in opened if file.split != split]
     features = tables[0].features
     named = {name: feature for name, feature in features.items() if "ClassLabel" in repr(feature)}
-    if any(table.features != features for table in tables) or any(
-        table.features.get(name, feature) != feature for table in others for name, feature in named.items()
-    ):
+    if any(table.features != features for table in tables):
+        return None
+    if any(table.features.get(name, feature) != feature for table in others for name, feature in named.items()):
         return None
     return ParquetReader(tables, others, split, layout)
 

@@ -40,16 +40,16 @@ def join_metainfo(stored: Metainfo | None, new: Metainfo, name: object, others: 
         ) from None
 
 
-def joint_metainfo(stored: Metainfo | None, parts: Sequence[NewShard]) -> Metainfo:
-    """Join the metainfo of all parts. Classes that were found among the values are sorted, after any stored ones."""
-    unordered = (part.schema.metainfo for part in parts if part.schema.has_unordered_classes)
+def joint_metainfo(stored: Metainfo | None, new_shards: Sequence[NewShard]) -> Metainfo:
+    """Join the metainfo of new shards. Classes that were found among the values are sorted, after any stored ones."""
+    unordered = (new.schema.metainfo for new in new_shards if new.schema.has_unordered_classes)
     found = sorted({name for metainfo in unordered for name in metainfo.classes})
     joint = stored
-    for part in parts:
-        metainfo = part.schema.metainfo
-        if part.schema.has_unordered_classes and (joint is None or not set(metainfo.classes) <= set(joint.classes)):
+    for new in new_shards:
+        metainfo = new.schema.metainfo
+        if new.schema.has_unordered_classes and (joint is None or not set(metainfo.classes) <= set(joint.classes)):
             metainfo = replace(metainfo, classes=tuple(found), palette=with_classes("", found).palette)
-        joint = join_metainfo(joint, metainfo, part, "the folder" if stored else parts[0])
+        joint = join_metainfo(joint, metainfo, new, "the folder" if stored else new_shards[0])
     assert joint
     # msgspec leaves out a default only if it is the very same object, which one from a worker is not.
     return replace(joint, task=sys.intern(joint.task), pixels=sys.intern(joint.pixels))
@@ -76,10 +76,10 @@ def new_labels(old: Metainfo, joint: Metainfo, name: object) -> np.ndarray | Non
     return labels
 
 
-def check_target_parts(parts: tuple[str, ...], name: object, others: tuple[str, ...], others_name: object) -> None:
+def check_target_parts(fields: tuple[str, ...], name: object, others: tuple[str, ...], others_name: object) -> None:
     """Raise unless two shards have targets alike, as a batch needs."""
-    if parts != others:
-        first, second = (" and ".join(words) or "no objects" for words in (parts, others))
+    if fields != others:
+        first, second = (" and ".join(words) or "no objects" for words in (fields, others))
         raise DataError(f"There are {first} in {name}, but {second} in {others_name}. Keep them in two folders.")
 
 
@@ -96,11 +96,11 @@ class StoredRows:
     """The keys and ids that a split has already. Only the indexes whose ranges meet those of new shards are read."""
 
     def __init__(
-        self, shards: Sequence[Shard], parts: Sequence[NewShard], open_index: Callable[[Shard], Index]
+        self, shards: Sequence[Shard], new_shards: Sequence[NewShard], open_index: Callable[[Shard], Index]
     ) -> None:
         # A suffix such as "#2" sorts before "$".
-        keys = _span([(part.summary.key_range[0], part.summary.key_range[1] + "$") for part in parts])
-        ids = _span([part.summary.id_range for part in parts])
+        keys = _span([(new.summary.key_range[0], new.summary.key_range[1] + "$") for new in new_shards])
+        ids = _span([new.summary.id_range for new in new_shards])
         read = [
             summarize(open_index(shard))
             for shard in shards
@@ -123,45 +123,45 @@ def _overlap(first: tuple[Any, Any] | None, second: tuple[Any, Any] | None) -> b
 
 
 def distinct_keys(
-    parts: Sequence[NewShard], stored: StoredRows, index_of: Callable[[NewShard], Index]
+    new_shards: Sequence[NewShard], stored: StoredRows, index_of: Callable[[NewShard], Index]
 ) -> Iterator[list[str] | None]:
-    """Yield new keys for each part that needs them. A generated key that repeats gets a suffix such as "#2"."""
-    hashes = np.concatenate([part.summary.keys for part in parts])
+    """Yield new keys for each shard that needs them. A generated key that repeats gets a suffix such as "#2"."""
+    hashes = np.concatenate([new.summary.keys for new in new_shards])
     repeats = _count_earlier_uses(stored.keys, hashes)
     taken = {*stored.keys.tolist(), *hashes.tolist()} if repeats.any() else set()
-    for part, counts in zip(parts, _split_by_part(repeats, parts), strict=True):
-        keys = index_of(part).column("key").to_pylist() if counts.any() else []
+    for new, counts in zip(new_shards, _split_by_shard(repeats, new_shards), strict=True):
+        keys = index_of(new).column("key").to_pylist() if counts.any() else []
         for row in counts.nonzero()[0].tolist():
-            if not part.has_generated_keys:
-                first = next(other for other in parts if part.summary.keys[row] in other.summary.keys)
-                is_stored = part.summary.keys[row] in stored.keys
-                where = f"the stored {part.split} split" if is_stored else f"an earlier row of {first}"
-                raise DataError(f"Row {row} of {part} has the key {keys[row]!r}, as {where} has. {_REPEAT_REMEDY}")
+            if not new.has_generated_keys:
+                first = next(other for other in new_shards if new.summary.keys[row] in other.summary.keys)
+                is_stored = new.summary.keys[row] in stored.keys
+                where = f"the stored {new.split} split" if is_stored else f"an earlier row of {first}"
+                raise DataError(f"Row {row} of {new} has the key {keys[row]!r}, as {where} has. {_REPEAT_REMEDY}")
             numbered = (f"{keys[row]}#{number}" for number in itertools.count(counts[row] + 1))
             keys[row] = next(key for key in numbered if checksum(key.encode()) not in taken)
             taken.add(checksum(keys[row].encode()))
         yield keys or None
 
 
-def distinct_ids(parts: Sequence[NewShard], stored: StoredRows) -> list[np.ndarray]:
-    """Return the image ids of each part, with new ones from the first that is taken.
+def distinct_ids(new_shards: Sequence[NewShard], stored: StoredRows) -> list[np.ndarray]:
+    """Return the image ids of each shard, with new ones from the first that is taken.
 
     Indexed files number their images apart from each other, so if any two clash, all are renumbered.
     """
-    given = [part.summary.ids for part in parts]
-    are_indexed = parts[0].shard.outside is not None
+    given = [new.summary.ids for new in new_shards]
+    are_indexed = new_shards[0].shard.outside is not None
     if (clash := _first_clash(stored.ids, given, are_indexed)) is None:
         return given
     ids = np.concatenate(given)
     start = 0 if are_indexed else clash
     first = max(stored.highest_id, int(ids[:start].max(initial=NO_ID))) + 1
-    if not all(part.summary.are_tiles for part in parts):  # the ids of tiles are ours anyway
+    if not all(new.summary.are_tiles for new in new_shards):  # the ids of tiles are ours anyway
         warn(
-            f"Two images of the {parts[0].split} split had the image id {ids[clash]}, so the added images are "
+            f"Two images of the {new_shards[0].split} split had the image id {ids[clash]}, so the added images are "
             f"numbered from {first}. Score them against coco_ground_truth, not against the source's file."
         )
     ids[start:] = first + np.arange(len(ids) - start)
-    return _split_by_part(ids, parts)
+    return _split_by_shard(ids, new_shards)
 
 
 def _count_earlier_uses(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -173,32 +173,32 @@ def _count_earlier_uses(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
     return uses[len(stored) :]
 
 
-def _first_clash(stored: np.ndarray, parts: Sequence[np.ndarray], among_parts: bool) -> int | None:
-    """Find the first new row whose id is stored already, or with `among_parts` is in an earlier part."""
-    ids = np.concatenate(parts)
+def _first_clash(stored: np.ndarray, by_shard: Sequence[np.ndarray], among_shards: bool) -> int | None:
+    """Find the first new row whose id is stored already, or with `among_shards` is in an earlier new shard."""
+    ids = np.concatenate(by_shard)
     clashes = np.isin(ids, stored)
-    if among_parts:
-        within_parts = np.concatenate([_count_earlier_uses(stored[:0], part) for part in parts])
-        clashes |= _count_earlier_uses(stored[:0], ids) > within_parts
+    if among_shards:
+        within_shards = np.concatenate([_count_earlier_uses(stored[:0], shard_ids) for shard_ids in by_shard])
+        clashes |= _count_earlier_uses(stored[:0], ids) > within_shards
     clashes &= ids != NO_ID
     return int(clashes.argmax()) if clashes.any() else None
 
 
-def _split_by_part(values: np.ndarray, parts: Sequence[NewShard]) -> list[np.ndarray]:
-    return np.split(values, np.cumsum([part.shard.rows for part in parts])[:-1])
+def _split_by_shard(values: np.ndarray, new_shards: Sequence[NewShard]) -> list[np.ndarray]:
+    return np.split(values, np.cumsum([new.shard.rows for new in new_shards])[:-1])
 
 
 class Amendment(NamedTuple):
-    """What changes in a part. None stands for no change.
+    """What changes in a new shard. None stands for no change.
 
     Attributes:
-        name: The stem of the part's files in the folder.
+        name: The stem of the shard's files in the folder.
         labels: The new label of each old one.
         keys, ids: The key and the image id of each row.
         objects: For an index without any object, the type of the other shards' objects.
     """
 
-    part: NewShard
+    new: NewShard
     name: str
     labels: np.ndarray | None
     keys: list[str] | None
@@ -211,34 +211,34 @@ class Amendment(NamedTuple):
 
 
 def amend(staging: Staging, container: Format, metainfo: Metainfo, amendment: Amendment) -> NewShard:
-    """Store a part under its final name, with its images unchanged. Of an indexed file, only the index changes."""
-    part = amendment.part
+    """Store a shard under its final name, with its images unchanged. Of an indexed file, only the index changes."""
+    new = amendment.new
     store = staging.store
-    if not amendment.changes_rows and (part.shard.outside is None or part.shard.is_own_index):
-        return part
-    if part.shard.is_own_index:
-        raise DataError(f"The bags of {part} have keys that others have too. Write them with distinct keys.")
-    data = store.read(part.shard.index.path) or b""
+    if not amendment.changes_rows and (new.shard.outside is None or new.shard.is_own_index):
+        return new
+    if new.shard.is_own_index:
+        raise DataError(f"The bags of {new} have keys that others have too. Write them with distinct keys.")
+    data = store.read(new.shard.index.path) or b""
     if amendment.changes_rows:
         data = table_bytes(_amend_table(pa.ipc.open_file(data).read_all(), amendment, task_kind(metainfo).column))
     index = Index(pa.py_buffer(data))
-    if part.shard.outside:
+    if new.shard.outside:
         stored = staging.add_index(amendment.name, data)
-        tables = part.shard.seek_tables
+        tables = new.shard.seek_tables
         tables = tables and staging.add_seek_file(amendment.name, store.read(tables.path) or b"")
-        return replace(part, shard=replace(part.shard, index=stored, seek_tables=tables), summary=summarize(index))
+        return replace(new, shard=replace(new.shard, index=stored, seek_tables=tables), summary=summarize(index))
 
-    renamed = with_class_names(part.schema.features, part.schema.metainfo.classes, metainfo.classes)
+    renamed = with_class_names(new.schema.features, new.schema.metainfo.classes, metainfo.classes)
     features = Features.from_dict(renamed)
     if amendment.ids is not None:
         features["image_id"] = Value("int64")
     with store.scratch() as scratch:
-        store.download(part.shard.path, DownloadState(scratch / "shard"))
+        store.download(new.shard.path, DownloadState(scratch / "shard"))
         with (scratch / "shard").open("rb") as file:
             shard, summary = staging.add_shard(amendment.name, container, features, _read_rows(data, index, file))
-    schema = Schema(metainfo, features.to_dict(), part.schema.frames)
-    shard = replace(shard, arrays=part.shard.arrays, is_warped=part.shard.is_warped)
-    return replace(part, shard=shard, schema=schema, summary=summary)
+    schema = Schema(metainfo, features.to_dict(), new.schema.frames)
+    shard = replace(shard, arrays=new.shard.arrays, is_warped=new.shard.is_warped)
+    return replace(new, shard=shard, schema=schema, summary=summary)
 
 
 def _read_rows(data: bytes, index: Index, shard: IO[bytes]) -> Iterator[Row]:

@@ -13,10 +13,11 @@ import msgspec
 import pyarrow as pa
 import xxhash
 from datasets import Features
+from msgspec.structs import replace
 
 from hfvision.data.metainfo import Metainfo
-from hfvision.errors import DataError, Tally, at_least
-from hfvision.parallel import Executor, check_executor, this_node
+from hfvision.errors import DataError, Tally
+from hfvision.parallel import this_node
 from hfvision.shards.index import Index, Summary, summarize
 from hfvision.shards.manifest import INDEX_FOLDER, Format, Shard, Skipped, StoredFile, index_path
 from hfvision.shards.schema import Row, image_columns, row_images
@@ -26,13 +27,6 @@ from hfvision.storage.store import Store
 
 _MARK = "attempt"
 _SECONDS_BETWEEN_CHECKS = 1
-
-
-def choose_workers(num_workers: int | None, executor: Executor) -> tuple[int | None, Executor]:
-    """Check both arguments. With 0 workers, as for a Loader, the tasks run one by one in this process."""
-    check_executor(executor)
-    workers = None if num_workers is None else at_least(0, num_workers, "num_workers")
-    return (1, "local") if workers == 0 else (workers, executor)
 
 
 def hash_facts(facts: object) -> str:
@@ -81,7 +75,7 @@ class NewShard(msgspec.Struct, frozen=True):
 class TaskResult(msgspec.Struct, frozen=True):
     """What a task has made. `digest` is a hash of the rows that it has read, if its job compares those."""
 
-    parts: tuple[NewShard, ...]
+    new_shards: tuple[NewShard, ...]
     skipped: tuple[Skipped, ...] = ()
     remarks: Tally = msgspec.field(default_factory=Tally)
     digest: str = ""
@@ -149,7 +143,7 @@ class Staging:
             self.store.remove(f"{name}.receipt")  # an old receipt must not vouch for the new files
             for path in {shard.path, shard.index.path}:
                 self.store.take(path, scratch / path)
-        return msgspec.structs.replace(shard, seek_tables=self.add_seek_file(name, tables.to_bytes())), summary
+        return replace(shard, seek_tables=self.add_seek_file(name, tables.to_bytes())), summary
 
     def add_index(self, name: str, data: bytes) -> StoredFile:
         return self._add_file(index_path(name), data)
@@ -160,7 +154,7 @@ class Staging:
     def _add_file(self, path: str, data: bytes) -> StoredFile:
         with self.store.scratch() as scratch:
             (scratch / "file").write_bytes(data)
-            stored = msgspec.structs.replace(seal(scratch, "file"), path=path)
+            stored = replace(seal(scratch, "file"), path=path)
             self.check_turn()
             self.store.take(path, scratch / "file")
         return stored
@@ -224,12 +218,12 @@ class TaskRunner:
             receipt = msgspec.json.decode(self.staging.store.read(f"{task.name}.receipt") or b"", type=_Receipt)
         except msgspec.DecodeError:  # there is none, or a kill cut it off
             return None
-        is_valid = receipt.settings == self._settings and all(map(self._is_whole, receipt.result.parts))
+        is_valid = receipt.settings == self._settings and all(map(self._is_whole, receipt.result.new_shards))
         return receipt if is_valid else None
 
-    def _is_whole(self, part: NewShard) -> bool:
+    def _is_whole(self, new: NewShard) -> bool:
         store = self.staging.store
-        shard = part.shard
+        shard = new.shard
         if shard.outside is None:  # it was flushed before its receipt
             return all(store.size(file.path) == file.bytes for file in shard.own_files)
         return all(hashlib.sha256(store.read(file.path) or b"").hexdigest() == file.sha256 for file in shard.own_files)

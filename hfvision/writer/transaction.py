@@ -60,7 +60,8 @@ def open_transaction(destination: Destination, seek_tables: bool = True) -> Iter
     """Lock a folder and finish any commit that was cut short. Without `Transaction.commit` it stays as it was."""
     transaction = None
     with destination.staging(keeps_files=lambda: transaction is None or transaction.can_resume) as store:
-        transaction = Transaction(destination, staging := Staging(store, seek_tables))
+        staging = Staging(store, seek_tables)
+        transaction = Transaction(destination, staging)
         try:
             yield transaction
         finally:
@@ -81,7 +82,8 @@ class Transaction:
         self.destination = destination
         self.staging = staging
         self._found = destination.manifest()
-        self.earlier = self.kept = self._found and with_origins(self._found)
+        self.earlier = self._found and with_origins(self._found)
+        self.kept = self.earlier
         self.container: Format = "arrow"
         self.codec: StoredCodec = "original"
         self.can_resume = True
@@ -94,11 +96,11 @@ class Transaction:
         return self.earlier.splits if self.earlier else {}
 
     def claim(
-        self, splits: Collection[str], mode: Mode | None, can_make_again: Callable[[str], bool], remedy: str
+        self, splits: Collection[str], mode: Mode | None, can_make_again: Callable[[Split], bool], remedy: str
     ) -> None:
         """Decide which stored splits are replaced. Without a mode, refuse to drop rows that cannot be made again."""
         replaced = [name for name in self.stored_splits if name in splits and mode != "append"]
-        if mode is None and (lost := [name for name in replaced if not can_make_again(name)]):
+        if mode is None and (lost := [name for name in replaced if not can_make_again(self.stored_splits[name])]):
             listed = " and ".join(f"{name} ({self.stored_splits[name].rows} rows)" for name in lost)
             raise DataError(f"{self.destination} has {listed}, which this would delete and cannot make again. {remedy}")
         staying = {name: split for name, split in self.stored_splits.items() if name not in replaced}
@@ -133,7 +135,7 @@ class Transaction:
     def run(self, job: Job, tasks: Sequence[Task], workers: int | None, backend: Backend, bar: tqdm) -> list[NewShard]:
         """Run tasks, and return the shards that they have staged."""
         counting = threading.Lock()
-        parts = list[NewShard]()
+        new_shards = list[NewShard]()
         self._is_on_ray = backend == "ray"
 
         def count(rows: int) -> None:
@@ -147,32 +149,33 @@ class Transaction:
             bar.update(0 if is_here else len(task.rows))
             self.skipped += result.skipped
             self.remarks.update(result.remarks)
-            for part in result.parts:
-                is_alike = parts and parts[-1].schema == part.schema  # then one copy will do
-                parts.append(replace(part, schema=parts[-1].schema) if is_alike else part)
-        return parts
+            for new in result.new_shards:
+                is_alike = new_shards and new_shards[-1].schema == new.schema  # then one copy will do
+                new_shards.append(replace(new, schema=new_shards[-1].schema) if is_alike else new)
+        return new_shards
 
-    def commit(self, parts: Sequence[NewShard], source: Source, origin: Origin, given: Mapping[str, Metainfo]) -> None:
-        """Put `parts` into the folder. `given` has each split's metainfo at its source, for the category ids."""
+    def commit(
+        self, new_shards: Sequence[NewShard], source: Source, origin: Origin, given: Mapping[str, Metainfo]
+    ) -> None:
+        """Put `new_shards` into the folder. `given` has each split's metainfo at its source, for the category ids."""
         kept = self.kept
-        metainfo = reconcile.joint_metainfo(kept.metainfo if kept else None, parts)
-        parts = self._reconcile(parts, metainfo)
+        metainfo = reconcile.joint_metainfo(kept.metainfo if kept else None, new_shards)
+        new_shards = self._reconcile(new_shards, metainfo)
         splits = dict(kept.splits) if kept else {}
-        for name, members in _group_by_split(parts).items():
+        for name, members in _group_by_split(new_shards).items():
             shards = tuple(
-                replace(part.shard, key_range=part.summary.key_range, id_range=part.summary.id_range)
-                for part in members
+                replace(new.shard, key_range=new.summary.key_range, id_range=new.summary.id_range) for new in members
             )
             if before := splits.get(name):
                 shards = (replace(shards[0], begins_append=True), *shards[1:])
                 splits[name] = Split((*before.shards, *shards), before.category_ids, WRITTEN)
             else:
                 splits[name] = Split(shards, reconcile.split_category_ids(given[name], metainfo), origin)
-        staying = [*(kept.shards() if kept else ()), *(part.shard for part in parts if part.is_in_place)]
+        staying = [*(kept.shards() if kept else ()), *(new.shard for new in new_shards if new.is_in_place)]
         version = self.earlier.format_version if self.earlier and staying else 1
-        for part in parts:
-            is_shrunk = SOURCE_SIZE in (part.schema.features or ())
-            version = max(version, lowest_format_version(metainfo, part.shard, is_shrunk))
+        for new in new_shards:
+            is_shrunk = SOURCE_SIZE in (new.schema.features or ())
+            version = max(version, lowest_format_version(metainfo, new.shard, is_shrunk))
         manifest = Manifest(
             version,
             kept.format if kept else self.container,
@@ -183,9 +186,9 @@ class Transaction:
             tuple(dict.fromkeys((*kept.skipped, *self.skipped))) if kept else tuple(self.skipped),
         )
         card = None
-        if not any(shard.outside for shard in manifest.shards()):  # or stock readers would see only a part
-            card = render_card(manifest, self._columns(staying, parts, metainfo), self.destination.card())
-        staged = {file.path for part in parts if not part.is_in_place for file in part.shard.own_files}
+        if not any(shard.outside for shard in manifest.shards()):  # or stock readers would see only some
+            card = render_card(manifest, self._columns(staying, new_shards, metainfo), self.destination.card())
+        staged = {file.path for new in new_shards if not new.is_in_place for file in new.shard.own_files}
         self.commit_manifest(manifest, card, staged)
 
     def commit_manifest(self, manifest: Manifest, card: str | None, staged: set[str]) -> None:
@@ -196,68 +199,66 @@ class Transaction:
     def _kept_shards(self, split: str) -> tuple[Shard, ...]:
         return self.kept.splits[split].shards if self.kept and split in self.kept.splits else ()
 
-    def _reconcile(self, parts: Sequence[NewShard], metainfo: Metainfo) -> list[NewShard]:
-        """Amend the parts' labels, keys and ids, so that they fit each other and the rows that stay."""
-        amendments = list(self._amendments(parts, metainfo))
-        copies_images = any(one.changes_rows and one.part.shard.outside is None for one in amendments)
+    def _reconcile(self, new_shards: Sequence[NewShard], metainfo: Metainfo) -> list[NewShard]:
+        """Amend the new shards' labels, keys and ids, so that they fit each other and the rows that stay."""
+        amendments = list(self._amendments(new_shards, metainfo))
+        copies_images = any(change.changes_rows and change.new.shard.outside is None for change in amendments)
         work = partial(amend, self.staging, self.container, metainfo)
         return list(parallel_map(work, amendments, None, "ray" if copies_images and self._is_on_ray else "threads"))
 
-    def _amendments(self, parts: Sequence[NewShard], metainfo: Metainfo) -> Iterator[Amendment]:
-        reference_name, reference = self._reference_schema(parts)
-        for split, members in _group_by_split(parts).items():
+    def _amendments(self, new_shards: Sequence[NewShard], metainfo: Metainfo) -> Iterator[Amendment]:
+        reference_name, reference = self._reference_schema(new_shards)
+        for split, members in _group_by_split(new_shards).items():
             stored = reconcile.StoredRows(self._kept_shards(split), members, self.destination.index)
             all_keys = reconcile.distinct_keys(members, stored, self._index)
             numbers = itertools.count(self.first_number(split))
-            for part, keys, ids in zip(members, all_keys, reconcile.distinct_ids(members, stored), strict=True):
-                takes_objects = part.shard.outside and part.summary.has_no_object and "objects" in reference.names
+            for new, keys, ids in zip(members, all_keys, reconcile.distinct_ids(members, stored), strict=True):
+                takes_objects = new.shard.outside and new.summary.has_no_object and "objects" in reference.names
                 if not takes_objects:
-                    reconcile.check_target_parts(
-                        target_parts(reference), reference_name, part.summary.target_parts, part
-                    )
+                    reconcile.check_target_parts(target_parts(reference), reference_name, new.summary.target_parts, new)
                 yield Amendment(
-                    part,
-                    f"{split}-{next(numbers):05d}" if part.shard.outside else Path(part.shard.path).stem,
-                    reconcile.new_labels(part.schema.metainfo, metainfo, part),
+                    new,
+                    f"{split}-{next(numbers):05d}" if new.shard.outside else Path(new.shard.path).stem,
+                    reconcile.new_labels(new.schema.metainfo, metainfo, new),
                     keys,
-                    None if np.array_equal(ids, part.summary.ids) else ids,
+                    None if np.array_equal(ids, new.summary.ids) else ids,
                     reference.field("objects").type if takes_objects else None,
                 )
 
-    def _reference_schema(self, parts: Sequence[NewShard]) -> tuple[object, pa.Schema]:
+    def _reference_schema(self, new_shards: Sequence[NewShard]) -> tuple[object, pa.Schema]:
         """Return the name and the schema of the shard that the others must match, if possible one with objects."""
         if self.kept:
             return self.destination, self.destination.index(self.kept.shards()[0]).schema
-        part = next((part for part in parts if not part.summary.has_no_object), parts[0])
-        return part, self._index(part).schema
+        new = next((new for new in new_shards if not new.summary.has_no_object), new_shards[0])
+        return new, self._index(new).schema
 
-    def _index(self, part: NewShard) -> Index:
-        if part.is_in_place or not part.shard.own_files:
-            return self.destination.index(part.shard)
-        return Index(pa.py_buffer(self.staging.store.read(part.shard.index.path)))
+    def _index(self, new: NewShard) -> Index:
+        if new.is_in_place or not new.shard.own_files:
+            return self.destination.index(new.shard)
+        return Index(pa.py_buffer(self.staging.store.read(new.shard.index.path)))
 
-    def _columns(self, staying: Sequence[Shard], parts: Sequence[NewShard], metainfo: Metainfo) -> CardFeatures:
+    def _columns(self, staying: Sequence[Shard], new_shards: Sequence[NewShard], metainfo: Metainfo) -> CardFeatures:
         """Merge the columns of the shards that stay and of the new ones, for the dataset card."""
         columns: CardFeatures = []
         if self.earlier and staying:
             indexes = map(self.destination.index, staying)
             columns = self.destination.card().columns or indexed_columns(indexes, self.earlier)
             columns = with_class_labels(columns, self.earlier.metainfo.classes, metainfo.classes)
-        for part in {id(part.schema): part for part in parts}.values():
-            if part.schema.features:
-                new = card_columns(Features.from_dict(part.schema.features), self.container, part.schema.frames)
-                new = with_class_labels(new, part.schema.metainfo.classes, metainfo.classes)
+        for new in {id(new.schema): new for new in new_shards}.values():
+            if new.schema.features:
+                added = card_columns(Features.from_dict(new.schema.features), self.container, new.schema.frames)
+                added = with_class_labels(added, new.schema.metainfo.classes, metainfo.classes)
                 try:
-                    columns = merge_columns(columns, new)
+                    columns = merge_columns(columns, added)
                 except ValueError as error:
-                    raise DataError(f"The column {error}, as in {part}. Give it one type throughout.") from None
+                    raise DataError(f"The column {error}, as in {new}. Give it one type throughout.") from None
         return columns
 
 
-def _group_by_split(parts: Sequence[NewShard]) -> dict[str, list[NewShard]]:
+def _group_by_split(new_shards: Sequence[NewShard]) -> dict[str, list[NewShard]]:
     splits: dict[str, list[NewShard]] = {}
-    for part in parts:
-        splits.setdefault(part.split, []).append(part)
+    for new in new_shards:
+        splits.setdefault(new.split, []).append(new)
     return splits
 
 

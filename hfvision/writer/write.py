@@ -14,9 +14,9 @@ from tqdm.auto import tqdm
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo, Pixels
 from hfvision.errors import DataError, one_of, parse_size, warn
-from hfvision.parallel import Executor, default_workers
+from hfvision.parallel import Executor, choose_workers, default_workers
 from hfvision.shards.index import summarize
-from hfvision.shards.manifest import Format, ImageCodec, Source
+from hfvision.shards.manifest import Format, ImageCodec, Source, Split
 from hfvision.shards.writer import DEFAULT_SHARD_BYTES, DEFAULT_SHARD_SIZE
 from hfvision.storage.urls import local_path
 from hfvision.streams.constructors import numbers_and_origins
@@ -27,7 +27,7 @@ from hfvision.targets.class_maps import numbered_classes
 from hfvision.writer.destinations import Destination, open_destination
 from hfvision.writer.max_size import check_max_size
 from hfvision.writer.reconcile import joint_metainfo, unnamed_classes_error
-from hfvision.writer.tasks import NewShard, Schema, Task, choose_workers
+from hfvision.writer.tasks import NewShard, Schema, Task
 from hfvision.writer.transaction import WRITTEN, Mode, Transaction, open_transaction
 from hfvision.writer.write_tasks import (
     IterableJob,
@@ -47,47 +47,6 @@ Writable: TypeAlias = (
 )
 
 _REMEDY = "Give mode='append' to add to those rows, or mode='overwrite' to replace them. Or name another split."
-
-
-def _plan_corrections(transaction: Transaction, name: str, job: StreamJob, needed: int, limit: int) -> list[Task]:
-    """Make a task for each stored shard, or none unless the stream has stored keys in their order.
-
-    `needed` is the number of shards of `limit` bytes that the stream would fill.
-    """
-    earlier = transaction.earlier
-    destination = transaction.destination
-    stream = job.source.items
-    assert isinstance(stream, Stream)
-    if earlier is None or name not in earlier.splits or job.first or job.max_size or job.metainfo is None:
-        return []
-    shards = earlier.splits[name].shards
-    if (
-        (transaction.container, transaction.codec) != (earlier.format, earlier.image_codec)
-        or any(getattr(earlier.metainfo, fact) != getattr(job.metainfo, fact) for fact in _FACTS_OF_ROWS)
-        or needed > _SIZE_TOLERANCE * len(shards)
-        or (limit != DEFAULT_SHARD_BYTES and len(shards) > _SIZE_TOLERANCE * needed)
-        or any(shard.outside or not all(map(destination.holds, shard.own_files)) for shard in shards)
-    ):
-        return []
-    keys = (stream.info(position)["key"] for position in range(len(stream)))
-    tasks = []
-    sought = next(keys)
-    position = 0
-    stored_position = 0
-    for shard in shards:
-        index = destination.index(shard)
-        start = position
-        for key in index.column("key").to_pylist():
-            if key == sought:
-                position += 1
-                sought = next(keys, None)
-        part = NewShard(name, shard, Schema(job.metainfo), summarize(index), is_in_place=True)
-        tasks.append(Task(Path(shard.path).stem, name, range(start, position), (part, stored_position)))
-        stored_position += shard.rows
-    if sought is not None:
-        return []
-    job.stored = open_stream(destination.location, name, storage_options=destination.options)
-    return [task for task in tasks if task.rows]
 
 
 def write(
@@ -174,15 +133,15 @@ def write(
     one_of(mode or "append", "mode", Mode)
     workers, executor = choose_workers(num_workers, executor)
     settings = WriteSettings(
-        None if format is None else one_of(format, "format", Format),
-        None if image_codec is None else one_of(image_codec, "image_codec", ImageCodec),
-        check_max_size(max_size),
-        parse_size(shard_size, "shard_size"),
-        workers,
-        executor,
-        progress,
-        None if pixels is None else one_of(pixels, "pixels", Pixels),
-        seek_tables,
+        format=None if format is None else one_of(format, "format", Format),
+        codec=None if image_codec is None else one_of(image_codec, "image_codec", ImageCodec),
+        max_size=check_max_size(max_size),
+        shard_bytes=parse_size(shard_size, "shard_size"),
+        workers=workers,
+        executor=executor,
+        progress=progress,
+        pixels=None if pixels is None else one_of(pixels, "pixels", Pixels),
+        seek_tables=seek_tables,
         has_stated_classes=classes is not None or metainfo is not None,
     )
     if not isinstance(metainfo, Metainfo | None):
@@ -192,7 +151,8 @@ def write(
     destination = open_destination(out, None if only_source_is_remote else options)
     layout = ColumnOptions(box_format, normalized_boxes, columns, classes, pixels, reduce_zero_label)
     splits = split_items(source, split, layout, metainfo, options)
-    if (executor == "ray" or (workers or 0) > 1) and not all(isinstance(s.items, Stream) for s in splits.values()):
+    are_streams = all(isinstance(source.items, Stream) for source in splits.values())
+    if (executor == "ray" or (workers or 0) > 1) and not are_streams:
         warn("Only a stream is shared among workers. An iterable is read and written in this process.")
     write_splits(splits, destination, mode, settings)
     return destination.location
@@ -219,7 +179,7 @@ def write_splits(
     destination: Destination,
     mode: Mode | None,
     settings: WriteSettings,
-    can_make_again: Callable[[Transaction, str], bool] = lambda transaction, name: False,
+    can_make_again: Callable[[Split], bool] = lambda split: False,
 ) -> None:
     """Write each split's items in one transaction. Without a mode, `can_make_again` tells which splits may go."""
     destination.check()
@@ -228,7 +188,7 @@ def write_splits(
         are_named = all(split.is_named for split in splits.values())
         if mode == "overwrite" and len(stored) > 1 and "train" in stored and not are_named:
             raise DataError(f"{destination} has the splits {', '.join(stored)}. Name the one to replace with split=.")
-        transaction.claim(splits, mode, lambda name: can_make_again(transaction, name), _REMEDY)
+        transaction.claim(splits, mode, can_make_again, _REMEDY)
         transaction.store_as(settings.format, settings.codec, like=transaction.earlier)
         transaction.start(resumable=None)
         lengths = [len(split.items) if isinstance(split.items, Sized) else None for split in splits.values()]
@@ -236,20 +196,20 @@ def write_splits(
         if mode == "append" and transaction.kept and not settings.has_stated_classes:
             guard = partial(_guard_unnamed_classes, stored=transaction.kept.metainfo, destination=destination)
             splits = {name: guard(source) if name in stored else source for name, source in splits.items()}
-        parts: list[NewShard] = []
+        new_shards: list[NewShard] = []
         with tqdm(total=total, desc="write", unit=" items", disable=not settings.progress) as bar:
             for name, source in splits.items():
-                parts += _write_split(transaction, name, source, parts, settings, bar)
-        written = {part.split: splits[part.split].metainfo or part.schema.metainfo for part in parts}
+                new_shards += _write_split(transaction, name, source, new_shards, settings, bar)
+        written = {new.split: splits[new.split].metainfo or new.schema.metainfo for new in new_shards}
         empty = [name for name in splits if name not in written]
-        if mode == "append" and stored and not parts:
+        if mode == "append" and stored and not new_shards:
             return
-        if not parts or (mode != "append" and stored.keys() & empty):
+        if not new_shards or (mode != "append" and stored.keys() & empty):
             raise DataError(
                 f"The source has no items for {' and '.join(empty)}, so nothing was written to {destination}."
             )
         options = {"max_size": settings.max_size} if settings.max_size else {}
-        transaction.commit(parts, Source(WRITTEN.name, options), WRITTEN, written)
+        transaction.commit(new_shards, Source(WRITTEN.name, options), WRITTEN, written)
     if empty:
         warn(f"The {' and '.join(empty)} split has no items, so it was not written.")
     transaction.remarks.warn(listed_by=None)
@@ -294,21 +254,22 @@ def _write_split(
     number = transaction.first_number(name)
     items = source.items
     metainfo = kept.metainfo if kept else None
-    arguments = (
+    job_class = StreamJob if isinstance(items, Stream) else IterableJob
+    job = job_class(
         source,
         transaction.container,
-        settings.codec or ("tiled" if transaction.codec == "tiled" else "png"),
-        settings.max_size,
-        settings.pixels,
-        kept.splits[name].rows if kept and name in kept.splits else 0,
-        joint_metainfo(metainfo, before) if before else metainfo,
+        codec=settings.codec or ("tiled" if transaction.codec == "tiled" else "png"),
+        max_size=settings.max_size,
+        pixels=settings.pixels,
+        stored_rows=kept.splits[name].rows if kept and name in kept.splits else 0,
+        metainfo=joint_metainfo(metainfo, before) if before else metainfo,
     )
     if not isinstance(items, Stream):
         task = Task(name, name, source=(number, settings.shard_bytes))
-        return transaction.run(IterableJob(*arguments), [task], 1, "threads", bar)
+        return transaction.run(job, [task], 1, "threads", bar)
+    assert isinstance(job, StreamJob)
     if not len(items):
         return []
-    job = StreamJob(*arguments)
     sizes = estimate_row_sizes(len(items), job.measure)
     tasks = _plan_corrections(transaction, name, job, shards_needed(sizes, settings.shard_bytes), settings.shard_bytes)
     if not tasks:
@@ -320,3 +281,44 @@ def _write_split(
     if workers is None:
         workers = default_workers() if sys.platform == "linux" else 1  # forks are safe only there
     return transaction.run(job, tasks, min(workers, len(tasks)), "processes", bar)
+
+
+def _plan_corrections(transaction: Transaction, name: str, job: StreamJob, needed: int, limit: int) -> list[Task]:
+    """Make a task for each stored shard, or none unless the stream has stored keys in their order.
+
+    `needed` is the number of shards of `limit` bytes that the stream would fill.
+    """
+    earlier = transaction.earlier
+    destination = transaction.destination
+    stream = job.source.items
+    assert isinstance(stream, Stream)
+    if earlier is None or name not in earlier.splits or job.stored_rows or job.max_size or job.metainfo is None:
+        return []
+    shards = earlier.splits[name].shards
+    if (
+        (transaction.container, transaction.codec) != (earlier.format, earlier.image_codec)
+        or any(getattr(earlier.metainfo, fact) != getattr(job.metainfo, fact) for fact in _FACTS_OF_ROWS)
+        or needed > _SIZE_TOLERANCE * len(shards)
+        or (limit != DEFAULT_SHARD_BYTES and len(shards) > _SIZE_TOLERANCE * needed)
+        or any(shard.outside or not all(map(destination.holds, shard.own_files)) for shard in shards)
+    ):
+        return []
+    keys = (stream.info(position)["key"] for position in range(len(stream)))
+    tasks = []
+    sought = next(keys)
+    position = 0
+    stored_position = 0
+    for shard in shards:
+        index = destination.index(shard)
+        start = position
+        for key in index.column("key").to_pylist():
+            if key == sought:
+                position += 1
+                sought = next(keys, None)
+        new = NewShard(name, shard, Schema(job.metainfo), summarize(index), is_in_place=True)
+        tasks.append(Task(Path(shard.path).stem, name, range(start, position), (new, stored_position)))
+        stored_position += shard.rows
+    if sought is not None:
+        return []
+    job.stored = open_stream(destination.location, name, storage_options=destination.options)
+    return [task for task in tasks if task.rows]

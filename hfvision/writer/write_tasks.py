@@ -36,7 +36,7 @@ from hfvision.streams.stream import Stream, dataset_of
 from hfvision.targets.bags import Bag
 from hfvision.targets.registry import ViewSet, from_user, sample_kind
 from hfvision.transforms.history import History, source_size
-from hfvision.writer.max_size import codec_for_shrunk, is_too_large, shrink_row
+from hfvision.writer.max_size import shrink_row
 from hfvision.writer.tasks import Job, NewShard, Schema, Staging, Task, TaskResult
 
 _MOST_ROWS_MEASURED = 64
@@ -69,22 +69,22 @@ def split_items(
     if isinstance(source, str | os.PathLike):
         names = open_folder(source, storage_options).manifest().splits if split is None else [split]
         options: dict[str, Any] = vars(layout) | {"classes": None}
-        parts: Mapping[Any, Any] = {
+        by_split: Mapping[Any, Any] = {
             name: stream(source, name, storage_options=storage_options, **options) for name in names
         }
         layout = ColumnOptions(classes=layout.classes)
     elif isinstance(source, datasets.DatasetDict) and all(rows.format["type"] != "custom" for rows in source.values()):
-        parts = {name: stream_to_store(source, name, layout) for name in (source if split is None else [split])}
+        by_split = {name: stream_to_store(source, name, layout) for name in (source if split is None else [split])}
         layout = ColumnOptions()
     elif isinstance(source, Mapping):
-        parts = source if split is None else {split: source[choose_split(split, list(source), "The source")]}
+        by_split = source if split is None else {split: source[choose_split(split, list(source), "The source")]}
     elif split is None and (split := stored_split(source)) is None:
         return {"train": _items_of(source, layout, metainfo)._replace(is_named=False)}
     else:
-        parts = {split: source}
-    items = {parse_split(name): _items_of(part, layout, metainfo) for name, part in parts.items()}
-    if not parts or len(items) < len(parts):
-        raise ValueError(f"write needs one or more splits, each under one name, not {list(parts)}.")
+        by_split = {split: source}
+    items = {parse_split(name): _items_of(given, layout, metainfo) for name, given in by_split.items()}
+    if not by_split or len(items) < len(by_split):
+        raise ValueError(f"write needs one or more splits, each under one name, not {list(by_split)}.")
     return items
 
 
@@ -196,9 +196,9 @@ class _WriteJob(Job):
     """Writes one split.
 
     Attributes:
-        first: The number of rows that the split has already.
+        stored_rows: The number of rows that the split has already.
         metainfo, target_parts: What the rows have that each task's rows join.
-        stored: The split that is written over. A task's `source` is then its part there, with its first position.
+        stored: The split that is written over. A task's `source` is then its shard there, with its first position.
     """
 
     source: SplitItems
@@ -206,7 +206,7 @@ class _WriteJob(Job):
     codec: ImageCodec
     max_size: int | None
     pixels: Pixels | None
-    first: int
+    stored_rows: int
     metainfo: Metainfo | None
     target_parts: tuple[str, ...] | None = None
     stored: Stream | None = None
@@ -215,13 +215,10 @@ class _WriteJob(Job):
         return ItemRows(self.source.metainfo, self.pixels, self.metainfo, self.target_parts)
 
     def encode(self, rows: ItemRows, item: Any, position: int, remarks: Tally) -> _Encoded:
-        row = rows.row(item, self.first + position, Reporter(tally=remarks))
-        codec = self.codec
+        row = rows.row(item, self.stored_rows + position, Reporter(tally=remarks))
         if self.max_size and "image" not in row:
             raise ValueError("max_size is for images, and these are bags. Leave it out.")
-        if self.max_size and is_too_large(row, self.max_size):
-            codec = codec_for_shrunk(row["image"], codec)
-            row = shrink_row(row, self.max_size)
+        row, codec = shrink_row(row, self.max_size, self.codec)
         encoded = rows.encode_row(row, codec)
         if not given_key(item):  # its position alone would clash with the rows of other folders
             content = row_images(encoded.row, encoded.images) or [np.asarray(encoded.row["X"]).tobytes()]
@@ -255,14 +252,14 @@ class IterableJob(_WriteJob):
     def run(self, task: Task, staging: Staging, earlier: TaskResult | None) -> TaskResult:
         rows = self.item_rows()
         remarks = Tally()
-        parts = []
+        new_shards = []
         encoded = (self.encode(rows, item, position, remarks) for position, item in enumerate(self.source.items))
         first_number, limit = task.source
         numbers = count(first_number)
         for first in encoded:
             shard_task = Task(f"{task.split}-{next(numbers):05d}", task.split)
-            parts.append(self._write_shard(shard_task, chain([first], encoded), rows, staging, limit))
-        return TaskResult(tuple(parts), remarks=remarks)
+            new_shards.append(self._write_shard(shard_task, chain([first], encoded), rows, staging, limit))
+        return TaskResult(tuple(new_shards), remarks=remarks)
 
 
 class StreamJob(_WriteJob):
@@ -287,17 +284,17 @@ class StreamJob(_WriteJob):
         return TaskResult((self._write_shard(task, encoded, rows, staging, float("inf")),), remarks=remarks)
 
     def _is_unchanged(self, task: Task, stored: Stream, staging: Staging) -> bool:
-        part, start = task.source
-        if len(task.rows) != part.shard.rows or self.metainfo is None:
+        new, start = task.source
+        if len(task.rows) != new.shard.rows or self.metainfo is None:
             return False
         rows = self.item_rows()
-        stored_rows = ItemRows(stored.metainfo, None)
+        old_rows = ItemRows(stored.metainfo, None)
         names = self.metainfo.classes
         renamed = [label for label, name in enumerate(stored.metainfo.classes) if (name,) != names[label : label + 1]]
         for stored_position, position in enumerate(task.rows, start):
             item = _sample(stored, stored_position)
-            new = rows.row(_sample(self.source.items, position), position, Reporter())
-            if not _is_same(stored_rows.row(item, stored_position, Reporter()), new):
+            row = rows.row(_sample(self.source.items, position), position, Reporter())
+            if not _is_same(old_rows.row(item, stored_position, Reporter()), row):
                 return False
             if renamed and _has_any_label(item, renamed):
                 return False

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from hfvision.errors import DataError, one_of
 from hfvision.formats.common.splits import parse_split, split_of
-from hfvision.shards.folders import open_folder
+from hfvision.parallel import choose_workers
+from hfvision.shards.folders import Folder, open_folder
 from hfvision.shards.schema import choose_split, requested_splits
 from hfvision.shards.staging import claim_folder
 from hfvision.storage.urls import local_path
@@ -23,11 +24,12 @@ from hfvision.streams.stream import Stream
 from hfvision.writer.destinations import open_destination
 from hfvision.writer.export import coco, dota, geojson, mot, voc, yolo
 from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, folder_names
-from hfvision.writer.tasks import choose_workers
 from hfvision.writer.write import WriteSettings, write_splits
 from hfvision.writer.write_tasks import split_items, stored_split
 
 ExportFormat = Literal["coco", "voc", "yolo", "dota", "mot", "image_folder", "geojson"]
+
+_Source = str | os.PathLike[str] | Mapping[str, Stream]
 
 _UNFINISHED = ".hfvision-export"
 _MOVING = ".moving"  # lists what is being moved up
@@ -40,15 +42,15 @@ def _write_class_folders(splits: Sequence[ExportedSplit], out: Path, report: Exp
     classes = splits[0].metainfo.classes
     used = set()
     folders = folder_names(classes)
-    for name in (name for name, folder in zip(classes, folders, strict=True) if name != folder):
-        report.add("a class is renamed, for a safe and distinct name of its folder", name)
+    report.add_renamed("a class is renamed, for a safe and distinct name of its folder", classes, folders)
     for split in splits:
         for _, row, image in split.write_images(out / split.word, FileNames()):
             report.add_others(row, ("label",), ())
             if row["label"] is None or row["label"] < 0:
                 report.add("an image has no label, so it lies beside the folders of the classes", row["key"])
                 continue
-            used.add(name := folders[row["label"]])
+            name = folders[row["label"]]
+            used.add(name)
             (out / split.word / name).mkdir(exist_ok=True)
             image.rename(out / split.word / name / image.name)
     if sorted(used) != folders:
@@ -112,7 +114,7 @@ def export(
         )
     if (target := local_path(out)) is None:
         raise ValueError("An export goes into a local folder, not to a URL. Upload it afterwards.")
-    workers, _ = choose_workers(num_workers, "local")
+    workers, _ = choose_workers(num_workers)
     wanted = requested_splits(split, splits)
     if isinstance(source, Stream):
         if wanted is not None and len(wanted) != 1:
@@ -120,39 +122,54 @@ def export(
         source = {wanted[0] if wanted else stored_split(source) or "train": source}
 
     report = ExportReport(format if format == "image_folder" else format.upper())
-    if format == "geojson":
-        if not isinstance(source, Mapping):
-            names = open_folder(source, storage_options).manifest().splits if wanted is None else wanted
-            source = {name: stream(source, name, storage_options=storage_options) for name in names}
-        elif wanted is not None:
-            source = {name: source[choose_split(name, list(source), "The dict")] for name in wanted}
-        with _staging_folder(target) as staging:
-            geojson.write({parse_split(name): stream for name, stream in source.items()}, staging, report, progress)
-        report.issue_warnings()
-        return target
-    with _staging_folder(target) as staging, tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
-        shown = "The stream" if isinstance(source, Mapping) else None
-        if isinstance(source, Mapping):
-            splits_items = split_items(source, None, ColumnOptions(), None, None)
-            # An export may repeat an image, as in a stream that is balanced.
-            repeatable = {name: items._replace(has_generated_keys=True) for name, items in splits_items.items()}
-            source = Path(scratch, "shards")
-            settings = WriteSettings(workers=workers, progress=progress, seek_tables=False)
-            write_splits(repeatable, open_destination(source, storage_options), None, settings)
-        folder = open_folder(source, storage_options)
-        stored = folder.manifest().splits
-        chosen = (ShardReader(folder, name) for name in (stored if wanted is None else wanted))
-        if not (readers := {reader.split: reader for reader in chosen}):
-            raise ValueError(f"splits is empty. Choose from: {', '.join(stored)}.")
-        total = sum(int(reader.shard_rows.sum()) for reader in readers.values())
-        with tqdm(total=total, unit="image", desc="Exporting", disable=not progress) as bar:
-            exported = [ExportedSplit(reader, shown or str(folder), report, bar.update) for reader in readers.values()]
-            _WRITERS[format](exported, staging, report)
+    with _staging_folder(target) as staging:
+        if format == "geojson":
+            geojson.write(_open_streams(source, wanted, storage_options), staging, report, progress)
+        else:
+            with tempfile.TemporaryDirectory(dir=staging, prefix=".") as scratch:
+                shards = _as_shards(source, Path(scratch, "shards"), workers, progress)
+                folder = open_folder(shards, storage_options)
+                shown = "The stream" if isinstance(source, Mapping) else str(folder)
+                _export_shards(folder, shown, wanted, format, staging, report, progress)
+    report.issue_warnings()
+    return target
+
+
+def _open_streams(source: _Source, wanted: list[str] | None, options: dict[str, Any] | None) -> dict[str, Stream]:
+    """Return a stream for each wanted split, or for all."""
+    if not isinstance(source, Mapping):
+        names = open_folder(source, options).manifest().splits if wanted is None else wanted
+        return {parse_split(name): stream(source, name, storage_options=options) for name in names}
+    chosen = source if wanted is None else wanted
+    return {parse_split(name): source[choose_split(name, list(source), "The dict")] for name in chosen}
+
+
+def _as_shards(source: _Source, scratch: Path, workers: int | None, progress: bool) -> str | os.PathLike[str]:
+    """Return the shard folder of a source. Streams are written into `scratch` for that."""
+    if not isinstance(source, Mapping):
+        return source
+    splits = split_items(source, None, ColumnOptions(), None, None)
+    # An export may repeat an image, as in a stream that is balanced.
+    repeatable = {name: items._replace(has_generated_keys=True) for name, items in splits.items()}
+    settings = WriteSettings(workers=workers, progress=progress, seek_tables=False)
+    write_splits(repeatable, open_destination(scratch, None), None, settings)
+    return scratch
+
+
+def _export_shards(
+    folder: Folder, shown: str, wanted: list[str] | None, format: str, out: Path, report: ExportReport, progress: bool
+) -> None:
+    """Write the wanted splits of a shard folder, or all. `shown` names it in errors."""
+    stored = folder.manifest().splits
+    chosen = (ShardReader(folder, name) for name in (stored if wanted is None else wanted))
+    if not (readers := {reader.split: reader for reader in chosen}):
+        raise ValueError(f"splits is empty. Choose from: {', '.join(stored)}.")
+    total = sum(int(reader.shard_rows.sum()) for reader in readers.values())
+    with tqdm(total=total, unit="image", desc="Exporting", disable=not progress) as bar:
+        _WRITERS[format]([ExportedSplit(reader, shown, report, bar.update) for reader in readers.values()], out, report)
     for name in readers:
         if split_of(name, alone=True) != name:
             report.add("readers know no split of this name, so they must be pointed to its files", name)
-    report.issue_warnings()
-    return target
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from hfvision.data.file_raster import FileRaster
 from hfvision.data.masks import CompactMask, stored_shape
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, Tally, warn
+from hfvision.formats.common.annotations import corners
 from hfvision.formats.common.images import encode_png
 from hfvision.formats.common.pairs import fold_name
 from hfvision.shards.schema import Row
@@ -100,6 +101,11 @@ class ExportReport(Tally):
             for name in dict.fromkeys(others):
                 self.add(f"the objects' field {name!r} is left out", row["key"])
 
+    def add_renamed(self, what: str, names: Sequence[str], new_names: Sequence[str]) -> None:
+        for name, new_name in zip(names, new_names, strict=True):
+            if name != new_name:
+                self.add(what, name)
+
     def add_ids(self, row: Row, number: int, metainfo: Metainfo) -> None:
         """Record the row's ids as lost, unless they merely count the images and their objects."""
         if metainfo.category_ids or not is_counted(row) or row.get("image_id") not in (None, number):
@@ -120,11 +126,16 @@ def is_counted(row: Row) -> bool:
     return ids == list(range(1, len(ids) + 1))
 
 
+def split_word(split: str) -> str:
+    """Return a split's name in exported files."""
+    return "val" if split == "validation" else split
+
+
 class ExportedSplit:
     """A split that is being exported. `word` is its name in the files, and `source` names its origin in errors."""
 
     def __init__(self, reader: ShardReader, source: str, report: ExportReport, advance: Callable[[], object]) -> None:
-        self.word = "val" if reader.split == "validation" else reader.split
+        self.word = split_word(reader.split)
         self.metainfo = reader.metainfo
         self._reader = reader
         self._source = source
@@ -197,6 +208,12 @@ def single_objects(row: Row, report: ExportReport) -> list[StoredObject]:
     for _ in filter(is_region, objects):
         report.add("a crowd or an ignored region is left out, so that it does not train as an object", row["key"])
     return [found for found in objects if not is_region(found)]
+
+
+def box_corners(found: StoredObject) -> list[float]:
+    """Return the four x, y corners of an object's upright box as flat numbers, clockwise from the top left."""
+    left, top, width, height = found["bbox"]
+    return [number for corner in corners(left, top, left + width, top + height) for number in corner]
 
 
 def is_region(found: StoredObject) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from hfvision.formats.common.class_names import distinct_names
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.dota import infer_classes
-from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, single_objects
+from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, box_corners, single_objects
 
 
 def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> None:
@@ -15,8 +15,7 @@ def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> N
     classes = splits[0].metainfo.classes
     used = set()
     names = distinct_names((re.sub(r"\s+", "-", name) for name in classes), "The export", Reporter())
-    for name in (name for name, word in zip(classes, names, strict=True) if name != word):
-        report.add("a class is renamed, since a name is one word", name)
+    report.add_renamed("a class is renamed, since a name is one word", classes, names)
     for split in splits:
         labels = out / split.word / "labelTxt"
         labels.mkdir(parents=True)
@@ -25,11 +24,10 @@ def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> N
             report.add_ids(row, number, split.metainfo)
             lines = []
             for found in single_objects(row, report):
-                left, top, width, height = found["bbox"]
-                right, bottom = left + width, top + height
-                corners = found.get("corners") or (left, top, right, top, right, bottom, left, bottom)
+                corners = found.get("corners") or box_corners(found)
                 difficult = found["difficult"] if found.get("difficult") in (1, 2) else 0
-                used.add(name := names[found["category"]])
+                name = names[found["category"]]
+                used.add(name)
                 lines.append(f"{' '.join(map(repr, map(float, corners)))} {name} {int(difficult)}\n")
             (labels / f"{image.stem}.txt").write_bytes("".join(lines).encode())
     if infer_classes(used) != names:

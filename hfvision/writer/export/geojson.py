@@ -13,6 +13,7 @@ from hfvision.codecs.coordinate_systems import require_geo, system_of
 from hfvision.data import rotated_boxes
 from hfvision.data.item import Item
 from hfvision.data.masks import Polygons, as_patch, split_holes
+from hfvision.data.metainfo import Metainfo
 from hfvision.data.targets import MaskTarget, Objects
 from hfvision.errors import DataError
 from hfvision.formats.common.annotations import corners
@@ -21,7 +22,7 @@ from hfvision.streams.stream import Stream
 from hfvision.tiling.rules import background_of
 from hfvision.transforms.history import History
 from hfvision.window import Window
-from hfvision.writer.export.common import ExportReport, FileNames
+from hfvision.writer.export.common import ExportReport, FileNames, split_word
 from hfvision.writer.write_tasks import has_warped_shards
 
 _TRACED_SIDE = 8192
@@ -35,7 +36,8 @@ def write(streams: Mapping[str, Stream[Any]], out: Path, report: ExportReport, p
     """Write the targets. The tiles of an image may come in any order, so its file is closed last."""
     require_geo("The export as GeoJSON")
     for split, stream in streams.items():
-        (folder := out / ("val" if split == "validation" else split)).mkdir()
+        folder = out / split_word(split)
+        folder.mkdir()
         names = FileNames()
         paths: dict[str, Path] = {}
         started = set()
@@ -46,7 +48,7 @@ def write(streams: Mapping[str, Stream[Any]], out: Path, report: ExportReport, p
             if (path := paths.get(item.source_key)) is None:
                 name = names.new(item.source_key.removesuffix(".svs"), "TIFF")
                 path = paths[item.source_key] = (folder / name).with_suffix(".geojson")
-                path.write_bytes(_opening(item))
+                path.write_bytes(_header(item))
             with path.open("ab") as file:
                 for feature in _features(item, _to_source(item, is_warped), report):
                     file.write((b",\n" if path in started else b"\n") + msgspec.json.encode(feature))
@@ -56,7 +58,7 @@ def write(streams: Mapping[str, Stream[Any]], out: Path, report: ExportReport, p
                 file.write(b"\n]}\n")
 
 
-def _opening(item: Item[Any]) -> bytes:
+def _header(item: Item[Any]) -> bytes:
     collection: dict[str, Any] = {"type": "FeatureCollection"}
     if (system := system_of(item.lazy_image.place)) is not None:
         code = system.to_epsg(100)
@@ -87,14 +89,14 @@ def _to_source(item: Item[Any], is_warped: bool) -> np.ndarray:
 
 def _features(item: Item[Any], matrix: np.ndarray, report: ExportReport) -> Iterator[dict[str, Any]]:
     target = item.target
-    classes, palette = (item.metainfo.classes, item.metainfo.palette) if item.metainfo else ((), ())
+    metainfo = item.metainfo or Metainfo()
     if getattr(target, "instances", None) is not None or getattr(target, "keypoints", None) is not None:
         report.add("keypoints, and the instances beside a semantic mask, are left out", item.key)
     for label, polygons, properties in _regions(item) if isinstance(target, MaskTarget) else _objects(target):
-        name = classes[label] if classes else str(label)
+        name = metainfo.classes[label] if metainfo.classes else str(label)
         properties = properties | {"class": name}
         if not item.georeference:  # what QuPath reads
-            color = {"color": palette[label]} if palette else {}
+            color = {"color": metainfo.palette[label]} if metainfo.palette else {}
             properties |= {"objectType": "annotation", "classification": {"name": name} | color}
         rings = [[(ring @ matrix[:, :2].T + matrix[:, 2]).tolist() for ring in polygon] for polygon in polygons]
         kind, coordinates = ("Polygon", rings[0]) if len(rings) == 1 else ("MultiPolygon", rings)

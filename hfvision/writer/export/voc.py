@@ -119,7 +119,8 @@ def _read_flag(flag: object) -> float:
 
 def _whole_pixels(start: float, length: float) -> tuple[int, int]:
     """Round the start and the end of a box's side. One that has any length keeps the pixel that it lies in."""
-    first, last = round(start), round(start + length)
+    first = round(start)
+    last = round(start + length)
     if first == last and length > 0:
         first = math.floor(start + length / 2)
         return first, first + 1

@@ -14,7 +14,15 @@ from hfvision.data.masks import Patch, Polygons, as_patch
 from hfvision.data.metainfo import Metainfo
 from hfvision.shards.schema import Row
 from hfvision.window import Size
-from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, StoredObject, mask_of, single_objects
+from hfvision.writer.export.common import (
+    ExportedSplit,
+    ExportReport,
+    FileNames,
+    StoredObject,
+    box_corners,
+    mask_of,
+    single_objects,
+)
 
 CONFIG = "data.yaml"
 _SLACK = 0.01  # Ultralytics drops an image that has a number further beyond 0 to 1
@@ -108,7 +116,8 @@ def _pose(found: StoredObject, size: Size, note: _Note) -> list[float]:
     points = np.reshape(found["keypoints"], (-1, 3))
     shares = _to_shares(points[:, :2] * (points[:, 2:] > 0), size, note).tolist()
     visible = np.ceil(points[:, 2]).astype(int).tolist()
-    return _box(found, size, note) + [n for (x, y), flag in zip(shares, visible, strict=True) for n in (x, y, flag)]
+    keypoints = [number for (x, y), flag in zip(shares, visible, strict=True) for number in (x, y, flag)]
+    return _box(found, size, note) + keypoints
 
 
 def _polygon(found: StoredObject, size: Size, note: _Note) -> list[float]:
@@ -117,9 +126,7 @@ def _polygon(found: StoredObject, size: Size, note: _Note) -> list[float]:
         return _to_shares(shape.rings[0], size, note).ravel().tolist()
     if (patch := as_patch(shape, size)).is_blank:
         note("an object without a mask gets its box as its polygon")
-        left, top, width, height = found["bbox"]
-        right, bottom = left + width, top + height
-        return _to_shares([left, top, right, top, right, bottom, left, bottom], size, note).ravel().tolist()
+        return _to_shares(box_corners(found), size, note).ravel().tolist()
     note("a mask that is RLE or has several parts is traced as one polygon")
     return _to_shares(_trace_outline(patch), size, note).ravel().tolist()
 
