@@ -30,7 +30,7 @@ from hfvision.streams.stream import Sample, Stream, dataset_of, map_stream, rela
 from hfvision.targets.class_maps import look_alike_classes, numbered_classes, unite_metainfos
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.transforms.adapters import FromTorchvision
-from hfvision.transforms.base import ItemPart, Transform
+from hfvision.transforms.base import ItemPart
 from hfvision.transforms.containers import TransformLike, as_transform
 from hfvision.utils import key_of
 
@@ -129,16 +129,12 @@ def stream(
             "has other names. Give a DatasetDict of all splits, or give each split the same classes=. This one has "
             f"{listed}."
         )
-    items: Stream[Item[Any]] = Stream(
-        SeededDataset(Rows(rows, bands=_parse_bands(bands, rows.metainfo))), rows.metainfo
-    )
-    hooks: tuple[tuple[str, ItemPart, TransformLike | None], ...] = (
-        ("transform", "image", transform),
-        ("target_transform", "target", target_transform),
-    )
-    for name, part, given in hooks:
-        if given is not None:
-            items = map_stream(items, _make_hook(name, part, given, rows.metainfo), part)
+    stage = Rows(rows, bands=_parse_bands(bands, rows.metainfo))
+    items: Stream[Item[Any]] = Stream(SeededDataset(stage), rows.metainfo)
+    if transform is not None:
+        items = _with_hook(items, "transform", "image", transform)
+    if target_transform is not None:
+        items = _with_hook(items, "target_transform", "target", target_transform)
     return items if item_transform is None else items.map(item_transform)
 
 
@@ -151,14 +147,15 @@ def stream_to_store(
 
 
 def are_tiffs(source: object) -> bool:
+    """Tell whether a source names a TIFF file, or is a list of such names."""
     if isinstance(source, list | tuple):
         return bool(source) and all(map(is_tiff_name, source))
     return isinstance(source, str | os.PathLike) and is_tiff_name(source) and not Path(source).is_dir()
 
 
-def _are_places(source: object) -> bool:
+def _are_paths(source: object) -> bool:
     if isinstance(source, list | tuple):
-        return bool(source) and all(map(_are_places, source))
+        return bool(source) and all(map(_are_paths, source))
     return isinstance(source, str | os.PathLike)
 
 
@@ -173,16 +170,17 @@ def _parse_bands(bands: Sequence[int] | None, metainfo: Metainfo) -> tuple[int, 
     return tuple(chosen.tolist())
 
 
-def _make_hook(hook: str, part: ItemPart, given: TransformLike, metainfo: Metainfo) -> Transform:
+def _with_hook(items: Stream[Any], hook: str, part: ItemPart, given: TransformLike) -> Stream[Any]:
+    """Map a transform of only the image or the target, unless it would move them apart."""
     from_torchvision = part == "image" and type(given).__module__.startswith("torchvision.")
     transform = FromTorchvision(given) if from_torchvision else as_transform(given)
-    if (moving := transform._geometric_name()) and (part == "target" or task_kind(metainfo).has_geometry):
+    if (moving := transform._geometric_name()) and (part == "target" or task_kind(items.metainfo).has_geometry):
         wrapped = " in FromTorchvision(...)" if from_torchvision else ""
         raise ValueError(
             f"{hook} changes only the {part}, so {moving} would move image and target apart. "
             f"Give it{wrapped} as item_transform, which moves them together."
         )
-    return transform._for_part(part)
+    return map_stream(items, transform._for_part(part), part)
 
 
 def _open_source(source: Any, split: str | None, layout: ColumnOptions, **access: Any) -> RowSource:
@@ -192,7 +190,7 @@ def _open_source(source: Any, split: str | None, layout: ColumnOptions, **access
             raise ValueError("TIFFs have no splits and no labels. Give them some with with_targets.")
         places = source if isinstance(source, list | tuple) else [source]
         return TiffFiles(places, layout.pixels, access["storage_options"] or {}, access["timeout"])
-    if _are_places(list(source.values()) if type(source) is dict else source):
+    if _are_paths(list(source.values()) if type(source) is dict else source):
         return _open_files(source, split, layout, Access.parse(**access))
     if isinstance(source, datasets.DatasetDict):
         return DatasetReader(source[choose_split(split, list(source), "The dataset")], layout, source)
@@ -358,7 +356,8 @@ def _check_parts(streams: list[Stream], function: str, dropped: Collection[str])
 
 
 def _seed_joined(joined: Stage, parts: list[Stream]) -> SeededDataset:
+    """Seed a joined stage by the seeds of all its parts."""
     seeded = list(map(dataset_of, parts))
-    if len({epochs.fixed for epochs in seeded}) > 1:
+    if len({part.fixed for part in seeded}) > 1:
         raise ValueError("These streams are at different epochs. Join them first, and call at_epoch on the result.")
-    return SeededDataset(joined, key_of(*(epochs.seed for epochs in seeded)), seeded[0].fixed)
+    return SeededDataset(joined, key_of(*(part.seed for part in seeded)), seeded[0].fixed)

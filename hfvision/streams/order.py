@@ -46,7 +46,8 @@ def permute_all(positions: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> n
 
     sides = np.fromiter(map(_side, sizes.tolist()), np.uint64, len(sizes))
     factors = np.array((*_ROUND_FACTORS, GOLDEN), np.uint64)
-    permute_in_place(places := positions.astype(np.uint64), sizes.astype(np.uint64), sides, keys, factors)
+    places = positions.astype(np.uint64)
+    permute_in_place(places, sizes.astype(np.uint64), sides, keys, factors)
     return places.astype(np.int64)
 
 
@@ -137,7 +138,9 @@ class Order:
         return first_sample + (place - first_place if is_whole else permute(place - first_place, size, shard_key))
 
     def _facts_of_shard(self, rank: int) -> tuple[int, int, int, int]:
-        size = self._sizes.item(shard := self._shards.item(rank))
+        """Return a shuffled shard's first place, its first sample, its size and its key."""
+        shard = self._shards.item(rank)
+        size = self._sizes.item(shard)
         return self._ends[rank] - size, self._starts.item(shard), size, key_of(self._key, _WITHIN_SHARD, shard)
 
 

@@ -157,7 +157,8 @@ def open_cache(
     identity: str, images: int, limit: int, folder: str | None, file: SharedFile | None = None
 ) -> KeepingCache:
     """Open the cache of any other process of this user that has the same settings, or else a new one."""
-    settings = identity, images, (limit := min(limit, file_size_limit())), folder
+    limit = min(limit, file_size_limit())
+    settings = identity, images, limit, folder
     if (cache := _open_caches.get(settings)) is None:
         file = file or SharedFile.open_on_machine(repr(settings), limit, folder)
         cache = _open_caches[settings] = KeepingCache(settings, file)
@@ -203,7 +204,7 @@ class EvictingCache(_PixelCache):
         self.limit = limit
         self._in_flight = in_flight
         self._most_images = most_images
-        self._pool = most_images
+        self._least_images = most_images
         self._slots, file = memory or (SharedSlots.create(_MOST_SLOTS, _MOST_FILES), None)
         rows = self._slots.count
         super().__init__(file or SharedFile.create(rows * (_ROW_BYTES + _USAGE.itemsize)), rows)
@@ -217,7 +218,7 @@ class EvictingCache(_PixelCache):
 
     def allow_images(self, count: int) -> None:
         """Keep that many more images, for the batches that a Loader has in flight. The largest such figure counts."""
-        self._most_images = max(self._most_images, self._pool + count)
+        self._most_images = max(self._most_images, self._least_images + count)
 
     def allow(self, nbytes: float) -> None:
         """Raise the limit to at least that. It holds for workers that start afterwards."""
@@ -290,9 +291,11 @@ class EvictingCache(_PixelCache):
         try:
             raster = request.raster
             if has_memory and raster.kind == "photo" and raster.seeks:  # whose decoder can write there itself
-                raster.write(pixels := np.ndarray(raster.shape, np.uint8, self._slots.borrow(row, nbytes)))
+                pixels = np.ndarray(raster.shape, np.uint8, self._slots.borrow(row, nbytes))
+                raster.write(pixels)
             else:
-                self._slots.write(row, pixels := raster.read_uncached())
+                pixels = raster.read_uncached()
+                self._slots.write(row, pixels)
             self._write_entry(row, pixels)
             usage["nbytes"][row] = pixels.nbytes
         finally:

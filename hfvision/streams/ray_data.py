@@ -52,15 +52,14 @@ def row_items(rows: Iterable[Row], options: ColumnOptions) -> Iterator[Item[Any]
     first = list(islice(rows, _ROWS_SEEN))
     earlier = _metainfo_of(first[0])
     if earlier and options.fits_our_rows and _is_whole(first[0], earlier):
-        yield from _own_items(chain(first, rows))
+        yield from _described_items(chain(first, rows))
         return
     without = partial(_without, names={_METAINFO} if earlier else set())
     first = list(map(without, first))
     stated = {(options.columns or {}).get(role) for role in _PICTURE_ROLES}
     pictures = {name for row in first for name, value in row.items() if name in stated or _is_picture(name, value)}
-    features = Features(
-        sample_features(_without(row, pictures) for row in first) | dict.fromkeys(sorted(pictures), Image())
-    )
+    others = sample_features(_without(row, pictures) for row in first)
+    features = Features(others | dict.fromkeys(sorted(pictures), Image()))
     foreign = ForeignRows(features, options, earlier=earlier, grows=True, first_rows=first)
     metainfo = foreign.metainfo
     for number, values in enumerate(chain(first, map(without, rows))):
@@ -70,12 +69,13 @@ def row_items(rows: Iterable[Row], options: ColumnOptions) -> Iterator[Item[Any]
         yield stored_item(row | {"key": ""} if foreign.has_generated_keys else row, metainfo)
 
 
-def _own_items(rows: Iterable[Row]) -> Iterator[Item[Any]]:
+def _described_items(rows: Iterable[Row]) -> Iterator[Item[Any]]:
     """Read each row by its own metainfo, since a union of datasets has several."""
     description = metainfo = None
     for number, values in enumerate(rows):
         if values.get(_METAINFO) != description:
-            description, metainfo = values.get(_METAINFO), _metainfo_of(values)
+            description = values.get(_METAINFO)
+            metainfo = _metainfo_of(values)
         if metainfo is None or metainfo.pixels == "native":
             raise ValueError(
                 f"Row {number} lacks its metainfo, or has native pixels without their no-data value and georeference. "

@@ -124,9 +124,8 @@ class _SharedRaster(Raster):
         key, source, uses, pixels = self._request
         if uses != UNCOUNTED or (reduced := source.reduced(factor)) is None:
             return None
-        return reduced._replace(
-            raster=_SharedRaster(self._cache, DecodeRequest(key_of(key, factor), reduced.raster, uses, pixels))
-        )
+        request = DecodeRequest(key_of(key, factor), reduced.raster, uses, pixels)
+        return reduced._replace(raster=_SharedRaster(self._cache, request))
 
     def _fetch(self, window: Window, out: np.ndarray | None) -> np.ndarray:
         """Read a window. A source that reads windows gives it itself, unless a worker has prepared the whole image."""

@@ -58,14 +58,15 @@ def toy_bags(
         raise ValueError(
             f"obj_labels must be among the {len(classes)} classes, and bag_size one number or a rising pair."
         )
-    epochs = dataset_of(stream)
-    labels = _labels(epochs.stage)
-    pools = np.flatnonzero(~np.isin(labels, wanted) & (labels >= 0)), np.flatnonzero(np.isin(labels, wanted))
+    dataset = dataset_of(stream)
+    labels = _labels(dataset.stage)
+    is_wanted = np.isin(labels, wanted)
+    pools = np.flatnonzero(~is_wanted & (labels >= 0)), np.flatnonzero(is_wanted)
     if not all(map(len, pools)):
         raise ValueError("The stream needs images of obj_labels, and images of other classes.")
     positive = int(at_least(1, num_bags, "num_bags") * share(pos_class_prob, "pos_class_prob"))
-    stage = _ToyBags(epochs.stage, pools, num_bags, positive, (least, beyond), seed)
-    return Stream(SeededDataset(stage, seed, epochs.fixed), with_classes("bags", ("negative", "positive")))
+    stage = _ToyBags(dataset.stage, pools, num_bags, positive, (least, beyond), seed)
+    return Stream(SeededDataset(stage, seed, dataset.fixed), with_classes("bags", ("negative", "positive")))
 
 
 def _labels(stage: Stage) -> np.ndarray:
@@ -119,9 +120,9 @@ class _ToyBags(Source):
         return Bag(f"bag/{position:05d}", {"X": range(negatives + positives), "Y": int(positives > 0)})
 
     def item(self, position: int, cycle: int, context: Context) -> Bag:
-        choice, *counts = self._counts(position)
-        order = choice.permutation(sum(counts))
-        members = [choice.choice(pool, n, n > len(pool)) for pool, n in zip(self._pools, counts, strict=True) if n]
+        rng, *counts = self._counts(position)
+        order = rng.permutation(sum(counts))
+        members = [rng.choice(pool, n, n > len(pool)) for pool, n in zip(self._pools, counts, strict=True) if n]
         items = (self._instances.item(member, 0, context) for member in np.concatenate(members)[order].tolist())
         labels = torch.tensor(order >= counts[0]).long()
         fields = TensorDict({"X": stack_images(items), "Y": labels.max(), "y_inst": labels})
@@ -129,7 +130,7 @@ class _ToyBags(Source):
 
     def _counts(self, position: int) -> tuple[np.random.Generator, int, int]:
         """Draw how many members are negative and how many positive. Return the bag's generator, then those counts."""
-        choice = np.random.default_rng(key_of(self._seed, position))
-        size = int(choice.integers(*self._sizes))
-        positives = int(choice.integers(1, max(size // 2, 2))) if self._is_positive[position] else 0
-        return choice, size - positives, positives
+        rng = np.random.default_rng(key_of(self._seed, position))
+        size = int(rng.integers(*self._sizes))
+        positives = int(rng.integers(1, max(size // 2, 2))) if self._is_positive[position] else 0
+        return rng, size - positives, positives

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from hfvision.render.objects import boxes_inside
 from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.targets.whole_image import NO_LABEL
 from hfvision.tiling.foreground import coarse_level, foreground, foreground_shares
-from hfvision.tiling.rules import Tiling, decode_once, is_enough, item_at_level, slice_item
+from hfvision.tiling.rules import Grid, Tiling, decode_once, is_enough, item_at_level, slice_item
 from hfvision.transforms.base import Context, Transform, run_transform
 from hfvision.window import Window
 
@@ -38,18 +37,10 @@ class BagRules:
     level: int = 0
 
     def bag(self, whole: Item[Any], context: Context) -> TensorDict:
+        """Make the bag of an image, with the fields that `Stream.bags` describes."""
         item = decode_once(item_at_level(whole, self.level))
         windows = self.tiling.windows(item.size)
-        size = self.tiling.tile_size(item.size)
-        numbers = range(len(windows)) if self.max_instances is None else context.rng.permutation(len(windows)).tolist()
-        if self.keep and not callable(self.keep) and (level := coarse_level(whole.lazy_image, item.size, windows.size)):
-            # A coarse level blurs thin tissue, so it only rules tiles out. Their own pixels decide on the others.
-            shares = foreground_shares(level, item.size, windows.size, windows.tops, windows.lefts)
-            numbers = [number for number in numbers if shares[number] >= self.keep / 2]
-        tiles = ((number, slice_item(item, windows[number], self.min_area_ratio, size)) for number in numbers)
-        # A model cannot attend to nothing, so an image that is all background keeps one tile.
-        kept = dict(islice((entry for entry in tiles if self._is_kept(entry[1])), self.max_instances))
-        kept = dict(sorted(kept.items())) or {0: slice_item(item, windows[0], self.min_area_ratio, size)}
+        kept = self._kept_tiles(whole, item, windows, context)
         instances = [run_transform(self.transform, tile, context) if self.transform else tile for tile in kept.values()]
         coords = torch.tensor([divmod(number, len(windows.lefts)) for number in kept])
         bag = {"X": stack_images(instances), "coords": coords}
@@ -65,6 +56,23 @@ class BagRules:
             bag["Y"] = bag["y_inst"].max()
         return TensorDict(bag if self.dist_thr is None else bag | {"adj": build_adjacency(coords, self.dist_thr)})
 
+    def _kept_tiles(self, whole: Item[Any], item: Item[Any], windows: Grid, context: Context) -> dict[int, Item[Any]]:
+        """Cut the tiles that stay, by rising number, from `item`, which is `whole` at the level."""
+        size = self.tiling.tile_size(item.size)
+        numbers = range(len(windows)) if self.max_instances is None else context.rng.permutation(len(windows)).tolist()
+        if self.keep and not callable(self.keep) and (level := coarse_level(whole.lazy_image, item.size, windows.size)):
+            # A coarse level blurs thin tissue, so it only rules tiles out. Their own pixels decide on the others.
+            shares = foreground_shares(level, item.size, windows.size, windows.tops, windows.lefts)
+            numbers = [number for number in numbers if shares[number] >= self.keep / 2]
+        kept = {}
+        for number in numbers:
+            if self._is_kept(tile := slice_item(item, windows[number], self.min_area_ratio, size)):
+                kept[number] = tile
+            if len(kept) == self.max_instances:
+                break
+        # A model cannot attend to nothing, so an image that is all background keeps one tile.
+        return dict(sorted(kept.items())) or {0: slice_item(item, windows[0], self.min_area_ratio, size)}
+
     def _large_labels(self, objects: Objects, windows: Sequence[Window]) -> list[int]:
         """Label tiles by the objects that no tile keeps. Of those, `min_area_ratio` of the largest part is enough."""
         bounds = rotated_boxes.upright_bounds(objects.boxes)
@@ -72,7 +80,9 @@ class BagRules:
         is_large = ~is_enough(best, self.min_area_ratio) & (objects.iscrowd == 0)
         if not is_large.any():
             return [0] * len(windows)
-        boxes, labels, best = objects.boxes[is_large], objects.labels[is_large] + 1, best[is_large]
+        boxes = objects.boxes[is_large]
+        labels = objects.labels[is_large] + 1
+        best = best[is_large]
         parts = (boxes_inside(boxes, window, 0) for window in windows)
         return [
             int(labels[inside[is_enough(shares / best[inside], self.min_area_ratio)]].max(initial=0))
@@ -80,8 +90,10 @@ class BagRules:
         ]
 
     def _is_kept(self, tile: Item[Any]) -> bool:
-        if self.keep is None or callable(self.keep):
-            return self.keep is None or bool(self.keep(tile.image))
+        if self.keep is None:
+            return True
+        if callable(self.keep):
+            return bool(self.keep(tile.image))
         blank = ~foreground(tile.image, tile.lazy_image)
         return bool(1 - blank.mean() >= self.keep)
 

@@ -28,6 +28,7 @@ Prediction = Objects | Mapping[str, Any]
 
 _MOST_BYTES_IN_MEMORY = 2**28
 _BYTES_AT_ONCE = 2**25
+_NEAR_THE_EDGE = 0.01  # of a tile's side
 
 
 def as_objects(predictions: Any, canvas: Size) -> Objects:
@@ -80,14 +81,14 @@ def check_objects(found: Objects) -> None:
 def placed_in_image(part: Objects, window: Window, canvas: Size) -> Objects:
     """Move a tile's objects into the whole image, clipped to that. Masks stay as small as their objects."""
     check_objects(part)
-    boxes = part.boxes + np.array((*(window.left, window.top) * 2, 0), np.float32)[: part.boxes.shape[1]]
+    boxes = part.boxes.copy()
+    boxes[:, :4] += np.array((window.left, window.top) * 2, np.float32)
     keypoints = part.keypoints
     if keypoints is not None:
         keypoints = keypoints + np.array((window.left, window.top, 0)) * keypoints.any(axis=2, keepdims=True)
     patches = (shape.cut(part.canvas_size, Window.whole(window.size)) for shape in part.shapes or ())
-    masks = [
-        Patch(patch.window.relative_to(Window(-window.top, -window.left, 0, 0)), patch.pixels) for patch in patches
-    ]
+    image_window = Window(-window.top, -window.left, *canvas)  # in the tile's pixels
+    masks = [Patch(patch.window.relative_to(image_window), patch.pixels) for patch in patches]
     placed = type(part)(
         to_numpy(ops.clip_boxes_to_image(boxes, canvas)),
         part.labels,
@@ -140,8 +141,8 @@ def merge_predictions(
     method = one_of(method.lower(), "method", Method)
     metric = one_of(metric.lower(), "metric", Metric)
     check_threshold(threshold)
-    if image_size is None and isinstance(predictions, Mapping):
-        image_size = predictions["masks"].shape[-2:] if "masks" in predictions else (0, 0)
+    if image_size is None and isinstance(predictions, Mapping) and predictions.get("masks") is not None:
+        image_size = predictions["masks"].shape[-2:]
     found = as_objects(predictions, image_size or (0, 0))
     check_objects(found)
     groups = _group_matches(found, method, metric, threshold, class_agnostic)
@@ -155,7 +156,7 @@ def merge_predictions(
         for member in members:
             # As in SAHI, a member that does not match the grown box any more is dropped.
             if _overlaps(boxes[number], found.boxes[[member]], metric)[0] >= threshold:
-                boxes[number] = _enclose_both(boxes[number], found.boxes[member])
+                boxes[number] = _enclose(np.stack((boxes[number], found.boxes[member])), leader=0)
                 if scores[member] == scores[keeper]:
                     merged.labels[number] = found.labels[member]
                 if found.shapes is not None:
@@ -183,10 +184,12 @@ def _group_matches(
             continue
         near = grid.near(bounds[best].tolist())
         free = near[keepers[near] < 0]
-        free = free if method == "nmm" else free[ranks[free].argsort()]
-        free = free if class_agnostic else free[found.labels[free] == found.labels[best]]
+        if not class_agnostic:
+            free = free[found.labels[free] == found.labels[best]]
         if method == "nmm":  # in SAHI's, a box claims no other of its own score but a copy of itself
             free = free[(scores[free] < scores[best]) | (boxes[free] == boxes[best]).all(axis=1)]
+        else:
+            free = free[ranks[free].argsort()]
         claimed = free[_overlaps(boxes[best], boxes[free], metric) >= threshold]
         keepers[claimed] = keepers[best]
         groups[keepers.item(best)] += claimed.tolist()
@@ -202,11 +205,129 @@ def _overlaps(box: np.ndarray, others: np.ndarray, metric: Metric) -> np.ndarray
     return shared / np.maximum(area + areas - shared if metric == "iou" else np.minimum(area, areas), 1e-12)
 
 
-def _enclose_both(box: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Return the box around two boxes. A rotated one has the angle of the first."""
-    if len(box) == 5:
-        return rotated_boxes.enclosing_at(rotated_boxes.to_corners(np.stack((box, other))).reshape(1, 8, 2), box[4:])[0]
-    return np.concatenate((np.minimum(box[:2], other[:2]), np.maximum(box[2:], other[2:])))
+def concatenate_objects(parts: Sequence[Objects]) -> Objects:
+    """Put predictions on one canvas into one target."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    if len({(type(part), part.shapes is None, part.keypoints is None) for part in parts}) > 1:
+        raise ValueError("The predictions of all tiles must have the same fields, and one kind of box.")
+    keypoints = [part.keypoints for part in parts if part.keypoints is not None]
+    return type(parts[0])(
+        np.concatenate([part.boxes for part in parts]),
+        np.concatenate([part.labels for part in parts]),
+        parts[0].canvas_size,
+        masks=None if parts[0].shapes is None else [shape for part in parts for shape in part.shapes or ()],
+        keypoints=np.concatenate(keypoints) if keypoints else None,
+        extras={"scores": np.concatenate([part.extras["scores"] for part in parts])},
+    )
+
+
+def join_across_tiles(
+    found: Objects, tiles: np.ndarray, bounds: np.ndarray, threshold: float = 0.5, class_agnostic: bool = False
+) -> Objects:
+    """Join predictions that agree where their tiles overlap, the best matches first. The result is best first too.
+
+    `tiles` has the (N,) tile of each prediction, and `bounds` the (T, 4) xyxy of the tiles.
+    """
+    groups = [[number] for number in range(len(found))]
+    labels = np.zeros_like(found.labels) if class_agnostic else found.labels
+    for _, first, second in sorted(_matches(found.boxes, labels, tiles, bounds, threshold), reverse=True):
+        kept = groups[first]
+        other = groups[second]
+        if set(tiles[kept].tolist()).isdisjoint(tiles[other].tolist()):
+            kept += other
+            for number in other:
+                groups[number] = kept
+    scores = found.extras["scores"]
+    distinct = [group for number, group in enumerate(groups) if group[0] == number]
+    for group in distinct:
+        group.sort(key=lambda member: -scores[member])
+    distinct.sort(key=lambda group: -scores[group[0]])
+    joined = found[np.array([group[0] for group in distinct], np.intp)]
+    shapes = list(joined.shapes or ())
+    for number, group in enumerate(distinct):
+        if len(group) > 1:
+            parts = found[_parts_to_join(found.boxes[group], np.array(group), bounds[tiles[group]])]
+            joined.boxes[number] = _enclose(parts.boxes)
+            if parts.shapes is not None:
+                shapes[number] = Patch.union(parts.shapes, found.canvas_size)
+            if joined.keypoints is not None and found.keypoints is not None:
+                points = found.keypoints[group]
+                joined.keypoints[number] = points[points[..., 2].argmax(axis=0), np.arange(points.shape[1])]
+    return joined.replace(area=None, masks=None if found.shapes is None else shapes)
+
+
+def _parts_to_join(boxes: np.ndarray, group: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Return the best prediction whose tile shows all of the object, or else all predictions."""
+    around = rotated_boxes.upright_bounds(_enclose(boxes)[None])
+    shows_all = (bounds[:, :2] <= around[:, :2]).all(axis=1) & (around[:, 2:] <= bounds[:, 2:]).all(axis=1)
+    # A tile that ends just where a box does may have cut it, and a prediction may hold less than its tile shows.
+    is_whole = shows_all & (box_areas(boxes) >= 0.8 * box_areas(boxes).max())
+    return group[is_whole][:1] if is_whole.any() else group
+
+
+def _enclose(boxes: np.ndarray, leader: int | None = None) -> np.ndarray:
+    """Return the box around (N, 4) or (N, 5) boxes. A rotated one has the angle of `leader`, or else of the longest."""
+    if len(boxes) == 1:
+        return boxes[0]
+    if boxes.shape[1] == 4:
+        return np.concatenate((boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)))
+    if leader is None:
+        leader = (boxes[:, 2:4] - boxes[:, :2]).max(axis=1).argmax()
+    return rotated_boxes.enclosing_at(rotated_boxes.to_corners(boxes).reshape(1, -1, 2), boxes[leader, 4:])[0]
+
+
+def _matches(
+    boxes: np.ndarray, labels: np.ndarray, tiles: np.ndarray, bounds: np.ndarray, threshold: float
+) -> Iterator[tuple[float, int, int]]:
+    """Yield how well each matching pair of predictions agrees, and their numbers."""
+    boxes = boxes.astype(np.float64)
+    extents = rotated_boxes.upright_bounds(boxes)
+    order = tiles.argsort(kind="stable")
+    members = np.split(order, tiles[order].searchsorted(np.arange(1, len(bounds))))
+    grid = BoxGrid(bounds)
+    for first in np.unique(tiles).tolist():
+        for second in grid.near(bounds[first].tolist()).tolist():
+            overlap = np.concatenate((bounds[[first, second], :2].max(axis=0), bounds[[first, second], 2:].min(axis=0)))
+            if second <= first or (overlap[2:] <= overlap[:2]).any():
+                continue
+            ours = members[first][_touches(extents[members[first]], overlap)]
+            theirs = members[second][_touches(extents[members[second]], overlap)]
+            if not len(ours) or not len(theirs):
+                continue
+            shared, our_areas, their_areas = _areas_in(overlap, boxes[ours], boxes[theirs])
+            ious = shared / np.maximum(our_areas[:, None] + their_areas - shared, 1e-12)
+            # A model's box for the stump of an object is rough, so it need only lie in the other tile's box.
+            our_shares = shared / box_areas(boxes[ours])[:, None] * _is_cut(extents[ours], bounds[first])[:, None]
+            their_shares = shared / box_areas(boxes[theirs]) * _is_cut(extents[theirs], bounds[second])
+            is_match = (np.maximum(our_shares, their_shares) >= threshold) | (ious >= threshold)
+            for row, column in np.argwhere(is_match & (labels[ours][:, None] == labels[theirs])).tolist():
+                yield ious.item(row, column), ours.item(row), theirs.item(column)
+
+
+def _touches(extents: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    along_axes = (extents[:, :2] < bounds[2:]) & (bounds[:2] < extents[:, 2:])
+    return along_axes[:, 0] & along_axes[:, 1]
+
+
+def _is_cut(extents: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Tell which (N, 4) boxes end so near to the edge of their tile that it may have cut them."""
+    margin = _NEAR_THE_EDGE * (bounds[2:] - bounds[:2])
+    return ((extents[:, :2] <= bounds[:2] + margin) | (extents[:, 2:] >= bounds[2:] - margin)).any(axis=1)
+
+
+def _areas_in(window: np.ndarray, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the (N, M) areas that boxes share inside an xyxy window, and the (N,) and (M,) areas of each there."""
+    if first.shape[1] == 4:
+        first, second = (boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2)) for boxes in (first, second))
+        sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+        return sides.clip(0).prod(axis=2), box_areas(first), box_areas(second)
+    size = window[3] - window[1], window[2] - window[0]
+    ours, theirs = (
+        rotated_boxes.clipped_outlines(rotated_boxes.to_corners(boxes) - window[:2], size) + window[:2]
+        for boxes in (first, second)
+    )
+    shared = rotated_boxes.areas_within(first, theirs)
+    return shared, rotated_boxes.outline_areas(ours), rotated_boxes.outline_areas(theirs)
 
 
 class Stitcher:
@@ -283,124 +404,3 @@ class Stitcher:
         """Drop the mapped pages from this process's memory. The file keeps what was written."""
         if self._mapped is not None:
             self._mapped.madvise(mmap.MADV_DONTNEED)
-
-
-_NEAR_THE_EDGE = 0.01  # of a tile's side: a box that ends this near to it may have been cut there
-
-
-def concatenate_objects(parts: Sequence[Objects]) -> Objects:
-    """Put predictions on one canvas into one target."""
-    parts = [part for part in parts if len(part)] or parts[:1]
-    if len({(type(part), part.shapes is None, part.keypoints is None) for part in parts}) > 1:
-        raise ValueError("The predictions of all tiles must have the same fields, and one kind of box.")
-    keypoints = [part.keypoints for part in parts if part.keypoints is not None]
-    return type(parts[0])(
-        np.concatenate([part.boxes for part in parts]),
-        np.concatenate([part.labels for part in parts]),
-        parts[0].canvas_size,
-        masks=None if parts[0].shapes is None else [shape for part in parts for shape in part.shapes or ()],
-        keypoints=np.concatenate(keypoints) if keypoints else None,
-        extras={"scores": np.concatenate([part.extras["scores"] for part in parts])},
-    )
-
-
-def join_across_tiles(
-    found: Objects, tiles: np.ndarray, bounds: np.ndarray, threshold: float = 0.5, class_agnostic: bool = False
-) -> Objects:
-    """Join predictions that agree where their tiles overlap, the best matches first. The result is best first too.
-
-    `tiles` has the (N,) tile of each prediction, and `bounds` the (T, 4) xyxy of the tiles.
-    """
-    groups = [[number] for number in range(len(found))]
-    labels = np.zeros_like(found.labels) if class_agnostic else found.labels
-    for _, first, second in sorted(_matches(found.boxes, labels, tiles, bounds, threshold), reverse=True):
-        kept, other = groups[first], groups[second]
-        if set(tiles[kept].tolist()).isdisjoint(tiles[other].tolist()):
-            kept += other
-            for number in other:
-                groups[number] = kept
-    scores = found.extras["scores"]
-    distinct = [
-        sorted(group, key=lambda member: -scores[member]) for number, group in enumerate(groups) if group[0] == number
-    ]
-    distinct.sort(key=lambda group: -scores[group[0]])
-    joined = found[np.array([group[0] for group in distinct], np.intp)]
-    shapes = list(joined.shapes or ())
-    for number, group in enumerate(distinct):
-        if len(group) > 1:
-            parts = found[_parts_to_join(found.boxes[group], np.array(group), bounds[tiles[group]])]
-            joined.boxes[number] = _enclose(parts.boxes)
-            if parts.shapes is not None:
-                shapes[number] = Patch.union(parts.shapes, found.canvas_size)
-            if joined.keypoints is not None and found.keypoints is not None:
-                points = found.keypoints[group]
-                joined.keypoints[number] = points[points[..., 2].argmax(axis=0), np.arange(points.shape[1])]
-    return joined.replace(area=None, masks=None if found.shapes is None else shapes)
-
-
-def _parts_to_join(boxes: np.ndarray, group: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """Return the best prediction whose tile shows all of the object, or else all predictions."""
-    around = rotated_boxes.upright_bounds(_enclose(boxes)[None])
-    shows_all = (bounds[:, :2] <= around[:, :2]).all(axis=1) & (around[:, 2:] <= bounds[:, 2:]).all(axis=1)
-    # A tile that ends just where a box does may have cut it, and a prediction may hold less than its tile shows.
-    is_whole = shows_all & (box_areas(boxes) >= 0.8 * box_areas(boxes).max())
-    return group[is_whole][:1] if is_whole.any() else group
-
-
-def _enclose(boxes: np.ndarray) -> np.ndarray:
-    """Return the box around (N, 4) or (N, 5) boxes. A rotated one has the angle of the longest."""
-    if len(boxes) == 1:
-        return boxes[0]
-    if boxes.shape[1] == 4:
-        return np.concatenate((boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)))
-    longest = (boxes[:, 2:4] - boxes[:, :2]).max(axis=1).argmax()
-    return rotated_boxes.enclosing_at(rotated_boxes.to_corners(boxes).reshape(1, -1, 2), boxes[longest, 4:])[0]
-
-
-def _matches(
-    boxes: np.ndarray, labels: np.ndarray, tiles: np.ndarray, bounds: np.ndarray, threshold: float
-) -> Iterator[tuple[float, int, int]]:
-    """Yield how well each matching pair of predictions agrees, and their numbers."""
-    boxes = boxes.astype(np.float64)
-    extents = rotated_boxes.upright_bounds(boxes)
-    order = tiles.argsort(kind="stable")
-    members = np.split(order, tiles[order].searchsorted(np.arange(1, len(bounds))))
-    grid = BoxGrid(bounds)
-    for first in np.unique(tiles).tolist():
-        for second in grid.near(bounds[first].tolist()).tolist():
-            overlap = np.concatenate((bounds[[first, second], :2].max(axis=0), bounds[[first, second], 2:].min(axis=0)))
-            if second <= first or (overlap[2:] <= overlap[:2]).any():
-                continue
-            ours, theirs = (
-                of_tile[((extents[of_tile, :2] < overlap[2:]) & (overlap[:2] < extents[of_tile, 2:])).all(axis=1)]
-                for of_tile in (members[first], members[second])
-            )
-            if not len(ours) or not len(theirs):
-                continue
-            shared, our_areas, their_areas = _areas_in(overlap, boxes[ours], boxes[theirs])
-            ious = shared / np.maximum(our_areas[:, None] + their_areas - shared, 1e-12)
-            # A model's box for the stump of an object is rough, so it need only lie in the other tile's box.
-            our_shares = shared / box_areas(boxes[ours])[:, None] * _is_cut(extents[ours], bounds[first])[:, None]
-            their_shares = shared / box_areas(boxes[theirs]) * _is_cut(extents[theirs], bounds[second])
-            is_match = (np.maximum(our_shares, their_shares) >= threshold) | (ious >= threshold)
-            for row, column in np.argwhere(is_match & (labels[ours][:, None] == labels[theirs])).tolist():
-                yield ious.item(row, column), ours.item(row), theirs.item(column)
-
-
-def _is_cut(extents: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    margin = _NEAR_THE_EDGE * (bounds[2:] - bounds[:2])
-    return ((extents[:, :2] <= bounds[:2] + margin) | (extents[:, 2:] >= bounds[2:] - margin)).any(axis=1)
-
-
-def _areas_in(window: np.ndarray, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the (N, M) areas that boxes share inside an xyxy window, and the (N,) and (M,) areas of each there."""
-    if first.shape[1] == 4:
-        first, second = (boxes.clip(np.tile(window[:2], 2), np.tile(window[2:], 2)) for boxes in (first, second))
-        sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-        return sides.clip(0).prod(axis=2), box_areas(first), box_areas(second)
-    size = window[3] - window[1], window[2] - window[0]
-    ours, theirs = (
-        rotated_boxes.clipped_outlines(rotated_boxes.to_corners(boxes) - window[:2], size) + window[:2]
-        for boxes in (first, second)
-    )
-    return rotated_boxes.areas_within(first, theirs), *map(rotated_boxes.outline_areas, (ours, theirs))  # type: ignore[return-value]

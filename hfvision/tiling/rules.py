@@ -45,6 +45,7 @@ _BACKGROUND = re.compile(r"_*(back ?ground|bg|void|unlabell?ed|none|nothing|othe
 
 
 def level_size(item: Item[Any], level: int) -> Size:
+    """Return the size of a pyramid level, or refuse one that the image lacks."""
     if not level:
         return item.size
     if level >= len(sizes := item.level_sizes):
@@ -68,7 +69,8 @@ def item_at_level(item: Item[Any], level: int) -> Item[Any]:
 def size_at_resolution(item: Item[Any], resolution: float) -> Size:
     """Return the size at which a pixel is that many metres on a scene, or microns on a slide."""
     place = item.lazy_image.place
-    if not place or not (sides := metres_per_pixel(place, item.size) if place.transform else place.microns):
+    sides = place and (metres_per_pixel(place, item.size) if place.transform else place.microns)
+    if not place or not sides:
         raise DataError(
             f"{item.key!r} does not state the size of its pixels, so it has no tiles at a resolution. Save it as a "
             "TIFF that does, or leave out resolution."
@@ -117,8 +119,10 @@ def slice_item(
         history=History.of(item).then((crop,), window.size),
         rasters={name: follow_image(raster, (crop,)) for name, raster in item._rasters.items()},
     )
-    margins = (0, 0, max(pad_to[1] - window.width, 0), max(pad_to[0] - window.height, 0)) if pad_to else (0, 0, 0, 0)
-    return apply_operations(tile, [warps.pad(window.size, margins, (0, 0, 0))] if any(margins) else [])
+    if not pad_to or (pad_to[0] <= window.height and pad_to[1] <= window.width):
+        return tile
+    margins = 0, 0, max(pad_to[1] - window.width, 0), max(pad_to[0] - window.height, 0)
+    return apply_operations(tile, [warps.pad(window.size, margins, (0, 0, 0))])
 
 
 def decode_once(item: Item[Any]) -> Item[Any]:
@@ -132,6 +136,7 @@ def decode_once(item: Item[Any]) -> Item[Any]:
 
 
 def is_enough(shares: np.ndarray, min_area_ratio: float) -> np.ndarray:
+    """Tell which shares of an object's area keep it in a tile, with room for rounding."""
     return shares >= min_area_ratio - 1e-7
 
 
@@ -184,7 +189,8 @@ class Grid(Sequence[Window]):
         row, column = divmod(number, len(self.lefts))
         if row >= len(self.tops):
             return self[number]
-        top, left = _moved_start(self.tops, row, key_of(key, 0)), _moved_start(self.lefts, column, key_of(key, 1))
+        top = _moved_start(self.tops, row, key_of(key, 0))
+        left = _moved_start(self.lefts, column, key_of(key, 1))
         return Window(top, left, *self.size)
 
 
@@ -266,7 +272,9 @@ class Tiling:
         if self.size is not None or height * width <= _NOT_WORTH_TILING:
             return self.size or image, self.overlap
         count, share = next((count, share) for most, count, share in _AUTOMATIC if height * width <= most)
-        size = max(height // (count * (1 + (height > width))), 1), max(width // (count * (1 + (width > height))), 1)
+        rows = 2 * count if height > width else count
+        columns = 2 * count if width > height else count
+        size = max(height // rows, 1), max(width // columns, 1)
         return size, (share, share)
 
 
@@ -284,7 +292,7 @@ class TileRules:
     resolution: float | None = None
     keep: float = 0
     jitter: bool = False
-    _told: list[str] = field(default_factory=list, init=False, repr=False, compare=False)
+    _warned_of: list[str] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         share(self.min_area_ratio, "min_area_ratio")
@@ -348,10 +356,13 @@ class TileRules:
     def kept_windows(self, item: Item[Any]) -> Sequence[Window]:
         """Return the windows that stay, for images that come one by one. The first with lost objects gets a warning."""
         windows = self.windows(self.scaled_size(item))
-        if len(windows) > 1 and self.may_lose_objects and not self._told and (lost := self.lost_objects(item)):
-            self._told.append(item.key)
+        is_counted = len(windows) > 1 and self.may_lose_objects and not self._warned_of
+        if is_counted and (lost := self.lost_objects(item)):
+            self._warned_of.append(item.key)
             warn_of_lost(lost, self.min_area_ratio, f"That is in {item.key!r}, and further images are not counted.")
-        return [windows[number] for number in self.kept_numbers(item)] if self.drops_tiles else windows
+        if not self.drops_tiles:
+            return windows
+        return [windows[number] for number in self.kept_numbers(item, self.contents(item))]
 
     def contents(self, item: Item[Any]) -> np.ndarray:
         """Tell for each of `windows` whether it is BLANK, EMPTY or LABELLED, as (T,) uint8."""
@@ -367,13 +378,13 @@ class TileRules:
             contents[[number for number in np.flatnonzero(contents).tolist() if not is_labelled(grid[number])]] = EMPTY
         return contents
 
-    def kept_numbers(self, item: Item[Any], contents: np.ndarray | None = None) -> list[int]:
+    def kept_numbers(self, item: Item[Any], contents: np.ndarray) -> list[int]:
         """Return the positions among `windows` of the tiles that stay."""
         key = key_of(operator.index(self.seed), checksum(item.key.encode()))
         grid = self.windows(self.scaled_size(item))
         return [
             number
-            for number, content in enumerate((self.contents(item) if contents is None else contents).tolist())
+            for number, content in enumerate(contents.tolist())
             if content == LABELLED or (content == EMPTY and key_of(key, *grid[number]) < self.keep_empty * 2**64)
         ]
 
@@ -384,7 +395,8 @@ class TileRules:
         key = key_of(operator.index(self.seed), checksum(item.key.encode()), cycle)
         if contents is None:
             return _Windows(count, lambda number: grid.moved(number, key_of(key, number)))
-        labelled, empty = np.flatnonzero(contents == LABELLED), np.flatnonzero(contents == EMPTY)
+        labelled = np.flatnonzero(contents == LABELLED)
+        empty = np.flatnonzero(contents == EMPTY)
         drawn = empty[key_of(key, empty.astype(np.uint64)).argsort()[: count - len(labelled)]]
         numbers = np.sort(np.concatenate((labelled, drawn)))
         # For scaled tiles, a mask would have to be drawn at the size of level 0.
@@ -440,6 +452,7 @@ def _shows_object(objects: Objects, min_area_ratio: float, window: Window) -> bo
 
 
 def check_tileable(metainfo: Metainfo, result: str = "tiles") -> None:
+    """Refuse a task whose samples cannot be cut into "tiles" or "bags"."""
     classifies = task_kind(metainfo).classifies
     if metainfo.task == "clips" and result == "tiles":
         return

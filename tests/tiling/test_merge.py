@@ -166,3 +166,8 @@ def test_a_box_is_compared_with_its_neighbours_alone_and_the_result_is_the_same(
     assert sum(compared) < 30 * len(boxes) and len(merged) < len(boxes)
     monkeypatch.setattr(merge.BoxGrid, "near", lambda self, number: np.arange(len(boxes)))
     assert np.array_equal(merge_predictions(predictions, method=method).boxes, merged.boxes)
+
+
+def test_masks_of_none_need_no_image_size():
+    found = {"boxes": np.array([[0, 0, 50, 40], [30, 0, 60, 40]]), "scores": np.array([0.9, 0.6]), "masks": None}
+    assert hfvision.merge_predictions(found).boxes.tolist() == [[0, 0, 60, 40]]

@@ -1,7 +1,7 @@
 """Finds which columns of a dataset that others made hold its image and its target."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -115,6 +115,11 @@ def value_at(value: Any, path: str) -> Any:
     return None if head is None else value_at(value[head], rest)
 
 
+def columns_on_path(names: Iterable[str], path: str) -> list[str]:
+    """List the columns in which a dotted path may begin."""
+    return [name for name in names if f"{path}.".startswith(f"{name}.")]
+
+
 def _first_step(columns: Mapping[str, Any], path: str) -> tuple[str | None, str]:
     """Split a path into its first column and the rest. A name may have dots itself, as "meta.json" has."""
     head = next((path[:end] for end, mark in enumerate(path) if mark == "." and path[:end] in columns), None)
@@ -158,21 +163,22 @@ def _is_depth_map(name: str, feature: Any) -> bool:
 
 
 def find_target(features: Mapping[str, Any], options: ColumnOptions, image: str) -> TargetColumn:
+    """Take the stated target, or find the only likely one by the columns' names and types."""
     stated = options.columns or {}
     if options.chosen_targets:
         (role,) = options.chosen_targets
         if role == "label" and stated[role] is None:
             return TargetColumn(role, None)
-        return _by_type(TargetColumn(role, column := choose(options, role, features)), feature_at(features, column))
+        column = choose(options, role, features)
+        return _by_type(TargetColumn(role, column), feature_at(features, column))
     path = str(stated.get("bbox"))
-    if "bbox" in stated and (
-        feature_at(features, path) is not None or _is_empty_list(feature_at(features, path.rpartition(".")[0]))
-    ):
-        return TargetColumn("objects", TOP_LEVEL if path in features else path.rpartition(".")[0])
+    parent = path.rpartition(".")[0]
+    if "bbox" in stated and (feature_at(features, path) is not None or _is_empty_list(feature_at(features, parent))):
+        return TargetColumn("objects", TOP_LEVEL if path in features else parent)
     taken = {image, *map(stated.get, _RASTERS)}
     others = {name: one for name, one in features.items() if name not in taken and not _is_depth_map(name, one)}
     fields = {name: feature for name, feature in flatten_json(others).items() if name not in others}
-    boxes = {str(stated["bbox"])} if "bbox" in stated else set(_NAMES["bbox"])
+    boxes = {path} if "bbox" in stated else set(_NAMES["bbox"])
     # The first of these groups that has any decides, so a caption beside a class is an extra.
     for found in (
         _annotations(others, boxes),
@@ -232,14 +238,13 @@ def _no_target(features: Mapping[str, Any]) -> TargetColumn:
 
 def fields_of_objects(features: Mapping[str, Any], column: str, options: ColumnOptions) -> dict[str, Any]:
     """Return the features of one object. At the top level, only columns known to belong to the boxes count."""
-    if column != TOP_LEVEL and _is_empty_list(feature_at(features, column)):
+    if column == TOP_LEVEL:
+        known = {*_NAMES["bbox"], *_NAMES["category"], *_BESIDE_BOXES, *(options.columns or {}).values()}
+        return {name: feature for name, feature in _object_fields(dict(features)).items() if name in known}
+    if _is_empty_list(feature_at(features, column)):
         stated = {role: (options.columns or {}).get(role) or role for role in ("bbox", "category")}
         return {name.removeprefix(f"{column}."): Value("null") for name in stated.values()}
-    fields = _object_fields(dict(features) if column == TOP_LEVEL else feature_at(features, column))
-    if column != TOP_LEVEL:
-        return fields
-    known = {*_NAMES["bbox"], *_NAMES["category"], *_BESIDE_BOXES, *(options.columns or {}).values()}
-    return {name: feature for name, feature in fields.items() if name in known}
+    return _object_fields(feature_at(features, column))
 
 
 def choose_field(options: ColumnOptions, role: str, fields: Mapping[str, Any], column: str) -> str:

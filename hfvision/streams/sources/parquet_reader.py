@@ -20,7 +20,7 @@ from hfvision.shards.index import row_reader
 from hfvision.shards.schema import CONTENT, Row, describe
 from hfvision.storage.disk_cache import Cache
 from hfvision.storage.store import RangeFile, Store
-from hfvision.streams.sources.columns import ColumnOptions, is_picture_name
+from hfvision.streams.sources.columns import ColumnOptions, columns_on_path, is_picture_name
 from hfvision.streams.sources.dataset_rows import ForeignRows
 from hfvision.streams.sources.target_columns import read_column
 
@@ -88,7 +88,8 @@ class ParquetFile:
                 self._check_unchanged()
         if any(len(batch) != _BATCH_ROWS for batch in batches[:-1]):
             raise DataError(f"The rows of {self} are too large to read by row group. Use hfvision.index.")
-        with pa.ipc.new_file(out := pa.BufferOutputStream(), batches[0].schema) as writer:
+        out = pa.BufferOutputStream()
+        with pa.ipc.new_file(out, batches[0].schema) as writer:
             for batch in batches:
                 writer.write_batch(batch)
         return memoryview(out.getvalue())
@@ -157,8 +158,8 @@ class ParquetReader:
 
     def _all_targets(self, files: Sequence[ParquetFile]) -> list[Dataset]:
         """Read the targets' columns of all splits, since only they tell which classes there are."""
-        used = self._rows.target.used
-        names = [name for name in self._features if any(f"{path}.".startswith(f"{name}.") for path in used)]
+        used = {name for path in self._rows.target.used for name in columns_on_path(self._features, path)}
+        names = [name for name in self._features if name in used]
         groups = _groups([file for file in files if file.features.keys() >= set(names)])
         tables = parallel_map(lambda place: place[0].batches(place[1], names).read_all(), groups, _FILES_AT_ONCE)
         by_schema: dict[str, list[pa.Table]] = {}
@@ -203,7 +204,7 @@ class ParquetReader:
         return None
 
     def _read_column(self, shard: int, path: str) -> pa.Array:
-        names = [name for name in self._features if f"{path}.".startswith(f"{name}.")]
+        names = columns_on_path(self._features, path)
         return read_column(_as_dataset(self._batches(shard, names).read_all()), path)
 
 

@@ -32,9 +32,38 @@ from hfvision.window import Size
 
 _IMAGE_COLUMNS = frozenset(("key", "image", "height", "width", "image_id", SOURCE_SIZE))
 _TARGET_COLUMNS = {"classification": "label", "detection": "objects"}
+# Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
+_OPEN_SHARDS = 2048
+_INDEXES_AT_ONCE = 16
+
+RemoteShard = tuple[tuple[RemoteFolder, StoredFile], ...]
+"""The files of a shard that must be fetched (seek tables, index and the shard itself), each with its folder."""
 
 WrapImage = Callable[[str, Size, dict[str, int]], Encoded]
 """Makes the file of an image from its row's key and size, and its entry in the index."""
+
+
+class RowSource(Protocol):
+    """What a stream needs of the place where its rows are stored."""
+
+    metainfo: Metainfo
+    shard_rows: np.ndarray
+
+    @property
+    def identity(self) -> str: ...
+
+    def row(self, shard: int, number: int) -> Row: ...
+
+    def column(self, shard: int, name: str) -> pa.Array:
+        """Return the height, width, label or CONTENT of each row, even if the rows must be read for it."""
+
+    def stored_column(self, shard: int, name: str) -> pa.Array | None:
+        """Return any column, or None unless it is stored as the rows give it."""
+
+    def plain_columns(self, shard: int) -> list[pa.Array]:
+        """Return the stored columns that hold no images."""
+
+    def remote_shard(self, shard: int) -> RemoteShard | None: ...
 
 
 class FlatRows:
@@ -71,7 +100,7 @@ class FlatRows:
 
     @classmethod
     def of(cls, batch: pa.RecordBatch, metainfo: Metainfo, wrap_image: WrapImage) -> "FlatRows | None":
-        """Return None unless each row is an RGB image with a label or with boxes, and only plain further values."""
+        """Wrap a batch, if each row is an RGB image with a label or with boxes, and only plain further values."""
         column = _TARGET_COLUMNS.get(metainfo.task)
         if column not in batch.schema.names or metainfo.pixels != "rgb" or metainfo.rasters:
             return None
@@ -118,14 +147,6 @@ def _numbers(lists: pa.Array) -> Any:
     if pa.types.is_fixed_size_list(values.type):
         return values.flatten().to_numpy(zero_copy_only=False).reshape(len(values), values.type.list_size)
     return values.to_numpy(zero_copy_only=False)
-
-
-# Well above what the lanes of a shuffle have open. A mapped file holds no descriptor, and no private memory.
-_OPEN_SHARDS = 2048
-_INDEXES_AT_ONCE = 16
-
-RemoteShard = tuple[tuple[RemoteFolder, StoredFile], ...]
-"""The files of a shard that must be fetched (seek tables, index and the shard itself), each with its folder."""
 
 
 class _ImageFiles(NamedTuple):
@@ -206,12 +227,8 @@ class ShardReader:
             if column in row:
                 row[column] = _restore_extra(column, row[column], form)
         if stored.outside and stored.outside.is_foreign and "semantic" in row:
-            row["semantic"] = ForeignMask(
-                row["semantic"],
-                f"The mask of Image {row['key']!r} in {opened.files.path}",
-                self.metainfo,
-                stored.outside.mask_rule,
-            )
+            name = f"The mask of Image {row['key']!r} in {opened.files.path}"
+            row["semantic"] = ForeignMask(row["semantic"], name, self.metainfo, stored.outside.mask_rule)
         return row
 
     def flat_rows(self, shard: int, numbers: Iterable[int]) -> list[tuple[FlatRows | None, int]]:
@@ -308,9 +325,8 @@ class ShardReader:
         rows = open_index(index, shard, folder)
         path = f"{self._locator.of(shard)}/{shard.path}"
         seek_file = SeekFile(folder, shard.seek_tables) if shard.seek_tables else None
-        opened = self._opened[number] = _OpenShard(
-            rows, _ImageFiles(parts, path, seek_file), folder.watch(shard.index), []
-        )
+        files = _ImageFiles(parts, path, seek_file)
+        opened = self._opened[number] = _OpenShard(rows, files, folder.watch(shard.index), [])
         return opened
 
 
@@ -334,24 +350,3 @@ def _restore_extra(column: str, value: Any, form: str) -> Any:
     import torch
 
     return Restored(torch.from_numpy(np.array(value, dtype)))
-
-
-class RowSource(Protocol):
-    """What a stream needs of the place where its rows are stored."""
-
-    metainfo: Metainfo
-    shard_rows: np.ndarray
-
-    @property
-    def identity(self) -> str: ...
-
-    def row(self, shard: int, number: int) -> Row: ...
-
-    def column(self, shard: int, name: str) -> pa.Array: ...
-
-    def stored_column(self, shard: int, name: str) -> pa.Array | None: ...
-
-    def plain_columns(self, shard: int) -> list[pa.Array]:
-        """Return the stored columns that hold no images."""
-
-    def remote_shard(self, shard: int) -> RemoteShard | None: ...

@@ -27,6 +27,7 @@ from hfvision.streams.sources.columns import (
     ColumnOptions,
     TargetColumn,
     choose_field,
+    columns_on_path,
     feature_at,
     fields_of_objects,
     value_at,
@@ -217,9 +218,8 @@ class _ForeignObjects:
         }
         areas = list(given["area"]) if self._has_area else [None] * len(boxes)
         if self._masks:
-            masks = [
-                _parse_mask(forms, size, where) for forms in zip(*(given[name] for name in self._masks), strict=True)
-            ]
+            by_object = zip(*(given[name] for name in self._masks), strict=True)
+            masks = [_parse_mask(forms, size, where) for forms in by_object]
             objects |= {"polygons": [mask.polygons for mask in masks], "rle": [mask.rle for mask in masks]}
             for number, mask in enumerate(masks):
                 if areas[number] is None and (measured := mask.measure(size)):
@@ -254,7 +254,8 @@ class _ForeignObjects:
 
     def check_format(self, samples: Iterable[tuple[Any, Size]]) -> None:
         """Refuse the stated format if many boxes of these rows leave their image, and another format holds them."""
-        found, sides = [], []
+        found = []
+        sides = []
         for value, size in samples:
             with suppress(TypeError, ValueError):  # the error is raised when its row is read
                 boxes = np.array(self._by_field(value, "")[self._bbox], np.float64).reshape(-1, 4)
@@ -280,6 +281,7 @@ class _ForeignObjects:
             )
 
     def _by_field(self, value: Any, where: str) -> dict[str, Any]:
+        """Return a list for each field, from a list of dicts or a dict of lists."""
         if not isinstance(value, Mapping):
             return {name: [fields.get(name) for fields in value or ()] for name in self._fields}
         count = 0 if value.get(self._bbox) is None else len(value[self._bbox])
@@ -373,9 +375,8 @@ class ForeignTarget:
         raise NotImplementedError
 
     def _find_labels(self, path: str, name: str, in_lists: bool) -> Labels:
-        kinds = [
-            feature_at(features, path) for features in [split.features for split in self._splits] or [self._features]
-        ]
+        schemas = [split.features for split in self._splits] or [self._features]
+        kinds = [feature_at(features, path) for features in schemas]
         kinds = [getattr(kind, "feature", kind) if in_lists else kind for kind in kinds]
         kinds = [kind or Value("null") for kind in kinds]  # a field of objects where there are none
         scan = partial(_distinct_values, self._splits, path) if self._splits else None
@@ -596,6 +597,7 @@ class _ObjectsColumn(ForeignTarget):
 def foreign_target(
     target: TargetColumn, features: Features, options: ColumnOptions, splits: Sequence[Dataset], grows: bool
 ) -> ForeignTarget:
+    """Make the converter for a target's role."""
     kinds: dict[str, type[ForeignTarget]] = {
         "label": LabelTarget,
         "labels": _Tags,
@@ -615,9 +617,7 @@ def foreign_target(
 
 def read_column(dataset: Dataset, path: str) -> pa.Array:
     """Read the column or field at a dotted path, and flatten the lists on the way to it."""
-    name = next(
-        column for column in sorted(dataset.column_names, key=len, reverse=True) if f"{path}.".startswith(f"{column}.")
-    )
+    name = max(columns_on_path(dataset.column_names, path), key=len)
     values = dataset.with_format("arrow").select_columns(name)[:][name].combine_chunks()
     for field in filter(None, path.removeprefix(name).split(".")):
         while not pa.types.is_struct(values.type):
@@ -628,7 +628,9 @@ def read_column(dataset: Dataset, path: str) -> pa.Array:
 
 def _as_list(value: Any) -> list[Any]:
     value = value.tolist() if isinstance(value, np.ndarray) else value
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def _list_lengths(splits: Sequence[Dataset], path: str) -> np.ndarray:
