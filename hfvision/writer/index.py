@@ -32,7 +32,7 @@ from hfvision.writer.reconcile import joint_metainfo, unnamed_classes_error
 from hfvision.writer.tasks import NewShard, Task
 from hfvision.writer.transaction import Mode, Transaction, open_transaction
 from hfvision.writer.write import WriteSettings, write_splits
-from hfvision.writer.write_tasks import SplitItems
+from hfvision.writer.write_sources import SplitItems
 
 _REMEDY = "Give mode='append' to add these files, or mode='overwrite' to list only them. Or name another split."
 _DESCRIBES_ITSELF = "A shard folder describes itself. Leave out box_format, columns, classes and pixels."

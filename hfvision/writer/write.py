@@ -29,15 +29,8 @@ from hfvision.writer.max_size import check_max_size
 from hfvision.writer.reconcile import joint_metainfo, unnamed_classes_error
 from hfvision.writer.tasks import NewShard, Schema, Task
 from hfvision.writer.transaction import WRITTEN, Mode, Transaction, open_transaction
-from hfvision.writer.write_tasks import (
-    IterableJob,
-    SplitItems,
-    StreamJob,
-    cut_evenly,
-    estimate_row_sizes,
-    shards_needed,
-    split_items,
-)
+from hfvision.writer.write_sources import SplitItems, split_items
+from hfvision.writer.write_tasks import IterableJob, StreamJob, cut_evenly, estimate_row_sizes, shards_needed
 
 _SIZE_TOLERANCE = 1.5  # stored shards keep their rows unless a new plan has this many times more or fewer
 _FACTS_OF_ROWS = ("task", "pixels", "ignore_index", "rasters", "keypoint_names")

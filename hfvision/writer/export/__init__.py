@@ -25,7 +25,7 @@ from hfvision.writer.destinations import open_destination
 from hfvision.writer.export import coco, dota, geojson, mot, voc, yolo
 from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, folder_names
 from hfvision.writer.write import WriteSettings, write_splits
-from hfvision.writer.write_tasks import split_items, stored_split
+from hfvision.writer.write_sources import split_items, stored_split
 
 ExportFormat = Literal["coco", "voc", "yolo", "dota", "mot", "image_folder", "geojson"]
 

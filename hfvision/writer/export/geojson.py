@@ -23,7 +23,7 @@ from hfvision.tiling.rules import background_of
 from hfvision.transforms.history import History
 from hfvision.window import Window
 from hfvision.writer.export.common import ExportReport, FileNames, split_word
-from hfvision.writer.write_tasks import has_warped_shards
+from hfvision.writer.write_sources import has_warped_shards
 
 _TRACED_SIDE = 8192
 _NO_PROPERTIES = ("boxes", "labels", "area", "iscrowd", "keypoints")
