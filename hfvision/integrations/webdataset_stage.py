@@ -37,7 +37,7 @@ from hfvision.storage.store import Store
 from hfvision.streams.sources.columns import ColumnOptions
 from hfvision.streams.sources.dataset_rows import ForeignRows, HfvisionRows, TarSamples, sample_features
 from hfvision.streams.sources.image_values import decoded_values
-from hfvision.targets.base import map_rasters
+from hfvision.targets.base import map_item_rasters
 from hfvision.tiling.rules import TileRules, Tiling
 from hfvision.transforms.containers import TransformLike
 from hfvision.transforms.history import stored_item
@@ -269,7 +269,7 @@ class _SamplesToItems:
                     with _setting_up():
                         self._run.metainfo(metainfo)  # refuses a task that has no tiles
                     checked = metainfo
-                item = item if self._handler is None else _sound_item(item)
+                item = item if self._handler is None else map_item_rasters(item, _sound_raster)
                 # The key and the shard tell ranks apart, which may have the same seeds.
                 name = f"{str(url).rpartition('/')[2]} {item.key}"
                 seed = key_of(*this_pass, number, checksum(name.encode()))
@@ -373,14 +373,8 @@ def _setting_up() -> Iterator[None]:
         raise
 
 
-def _sound_item(item: Item[Any]) -> Item[Any]:
-    """Return the item with rasters that can no longer fail to decode, or raise."""
-    target = map_rasters(item.target, _sound_raster)
-    return item.replace(image=_sound_raster("image", item.lazy_image), target=target)._with_rasters(_sound_raster)
-
-
 def _sound_raster(name: str, raster: Raster) -> Raster:
-    """Decode a raster and keep its values. A JPEG is only walked, which proves it whole and gives its seek table."""
+    """Decode a raster now, so that it cannot fail later. A JPEG is only walked, which also gives its seek table."""
     if isinstance(raster, FileRaster):
         file = raster.file
         if raster.seeks or raster.link:  # a linked file may be larger than the memory

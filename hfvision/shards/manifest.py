@@ -44,7 +44,7 @@ class ExternalLocation(msgspec.Struct, frozen=True, omit_defaults=True):
         relative: The way to a local `folder` from the manifest's, which holds when the two are moved together.
         changed: The modification time of a local file when it was indexed, in nanoseconds.
         is_foreign: Others wrote it, so its masks may be palette images, and have not been checked.
-        mask_rule: How those masks' values become labels: "binary" makes 1 of 255, and "reduce" is `reduce_zero_label`.
+        mask_rule: How those masks' values become labels, as for `ForeignMask`.
         tiled: Its images are in the tiled codec.
         unpacked, columns: The images of a compressed file's `columns`, row after row. The index points into them.
     """

@@ -19,7 +19,6 @@ from hfvision.streams.sampling import BlockClasses, block_classes
 from hfvision.streams.stages.base import (
     Change,
     Part,
-    Source,
     Stage,
     filled_blocks,
     number_column,
@@ -136,19 +135,12 @@ class _Samples:
             self._group_by_video(videos)
 
     def _group_by_video(self, videos: list[Any]) -> None:
-        """Put each frame into the group of its video. `videos` has each sample's, or None for a still image."""
+        """Put each frame into the group of its video. `videos` has each sample's, or None for a still image.
+
+        Videos of one name stay together even if they are from two datasets, which may each have a part of one video.
+        """
         self.is_frame = np.array([video is not None for video in videos])
         self.groups = np.where(self.is_frame, self._hashes(list(map(_group_name, videos))), self.groups)
-        datasets = _dataset_numbers(self._sources).repeat(self.sizes)
-        if not datasets.any():
-            return
-        # Unrelated videos often share names, such as "video1" and "000001.jpg". The oldest keeps the name's hash.
-        rows = np.flatnonzero(self.is_frame)
-        rows = rows[self.ages.repeat(self.sizes)[rows].argsort(kind="stable")]
-        for hashes in (self.groups, self.images):
-            _, oldest, name_of = np.unique(hashes[rows], return_index=True, return_inverse=True)
-            namesakes = rows[datasets[rows] != datasets[rows[oldest]][name_of]]
-            hashes[namesakes] = scramble(hashes[namesakes] + datasets[namesakes])
 
     def _hashes(self, names: Any) -> np.ndarray:
         return self._apply_seed(np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(names)))
@@ -221,20 +213,6 @@ def _has_frames(stage: Stage) -> bool:
                 return True
     first = stage.raw_item(0, 0) if stage.length else None
     return isinstance(first, Item) and _FRAME_FIELDS.issubset(sample_extras(first))
-
-
-def _dataset_numbers(leaves: list[Source]) -> np.ndarray:
-    """Number the dataset of each source from 0, as uint64. A dataset's splits and copies have one number."""
-    distinct = list(dict.fromkeys(leaves))
-    if len(distinct) == 1:
-        return np.zeros(len(leaves), np.uint64)
-    numbers: dict[Source, int] = {}
-    by_origin: dict[object, int] = {}
-    for new_number, leaf in enumerate(distinct):
-        origins = {str(leaf.identity), *(leaf.origins if isinstance(leaf, Rows) else ())}
-        numbers[leaf] = min(by_origin.get(origin, new_number) for origin in origins)
-        by_origin |= dict.fromkeys(origins, numbers[leaf])
-    return np.array([numbers[leaf] for leaf in leaves], np.uint64)
 
 
 def _without_copy_marks(keys: pa.Array) -> np.ndarray:

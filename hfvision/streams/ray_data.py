@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -54,6 +55,9 @@ def row_items(rows: Iterable[Row], options: ColumnOptions) -> Iterator[Item[Any]
     if earlier and options.fits_our_rows and _is_whole(first[0], earlier):
         yield from _described_items(chain(first, rows))
         return
+    if earlier and earlier.classes and options.classes is None and not options.columns:
+        has_labels = task_kind(earlier).column in first[0]
+        options = replace(options, classes=earlier.classes if has_labels else None)
     without = partial(_without, names={_METAINFO} if earlier else set())
     first = list(map(without, first))
     stated = {(options.columns or {}).get(role) for role in _PICTURE_ROLES}

@@ -13,7 +13,7 @@ from hfvision.codecs.seek_tables import SeekableJpeg
 from hfvision.data.item import Item
 from hfvision.data.raster import LARGE_PIXELS, Frames, PixelUse, Raster, Reduced
 from hfvision.streams.pixel_cache import UNCOUNTED, DecodeRequest, EvictingCache
-from hfvision.targets.base import map_rasters
+from hfvision.targets.base import map_item_rasters
 from hfvision.utils import key_of, lazy
 from hfvision.window import Window
 
@@ -60,8 +60,7 @@ def with_shared_rasters(
     If that is known, it is read `uses` times, for that many `pixels` in all.
     """
     share = partial(shared_raster, cache=cache, key=key, uses=uses, pixels=pixels, window=window)
-    target = map_rasters(item.target, share)
-    return item._moved(share("image", item.lazy_image), target, item.history)._with_rasters(share)
+    return map_item_rasters(item, share)
 
 
 class _SharedRaster(Raster):

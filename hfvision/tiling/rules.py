@@ -30,7 +30,7 @@ from hfvision.targets.registry import sample_kind, task_kind
 from hfvision.tiling.foreground import coarse_level, foreground_shares
 from hfvision.transforms import arguments
 from hfvision.transforms.history import History, shrink_warp
-from hfvision.transforms.operations import apply_operations, follow_image
+from hfvision.transforms.operations import apply_operations, follow_image, with_pictures_as_rasters
 from hfvision.utils import key_of
 from hfvision.window import Size, Window
 
@@ -106,6 +106,7 @@ def slice_item(
 
     `place` is the window by which the tile is known, if that is another.
     """
+    item = with_pictures_as_rasters(item)
     place = place or window
     crop = crop_to(window)
     kind = sample_kind(item, "There are no tiles of")

@@ -217,22 +217,15 @@ def test_a_clip_takes_no_frames_of_a_namesake(tmp_path, join, numbers):
     assert sorted(clip.image[:, 0, 0, 0].tolist() for clip in clips) == [[10, 10], [10, 10], [20, 20], [20, 20]]
 
 
-@pytest.mark.parametrize("join", JOINS)
-@pytest.mark.parametrize(("name", "key"), [("a", "{video}/{number}"), ("b", "a/{number}"), ("a", "other {number}")])
-def test_hold_out_parts_videos_of_two_datasets_that_share_a_name_or_keys(tmp_path, join, name, key):
-    both = join([stored_videos(tmp_path / "x", "a", 10), stored_videos(tmp_path / "y", name, 20, key=key)])
-    assert sorted(sorted(shades_and_videos(part)) for part in both.hold_out(0.5)) == [[(10, "a")], [(20, name)]]
-
-
-@pytest.mark.parametrize("other", ["split", "copy", "by name"])
-def test_hold_out_keeps_namesakes_together_that_are_one_video(tmp_path, other):
+@pytest.mark.parametrize("other", ["split", "copy", "other frames"])
+def test_hold_out_keeps_videos_of_one_name_together(tmp_path, other):
     first = stored_videos(tmp_path / "x", "abcde", 10)
     if other == "split":
         second = stored_videos(tmp_path / "x", "abcde", 10, "validation", range(3, 5))
     else:
         second = stored_videos(tmp_path / "y", "edcba", 10 if other == "copy" else 20)
     for seed in range(5):
-        parts = hfvision.concat(first, second).hold_out(0.4, seed=seed, group="video" if other == "by name" else None)
+        parts = hfvision.concat(first, second).hold_out(0.4, seed=seed)
         rest, held = ({frame.extras["video"] for frame in part} for part in parts)
         assert sorted([*rest, *held]) == list("abcde")
 

@@ -8,6 +8,7 @@ import webdataset
 import hfvision
 from hfvision import DataError
 from hfvision import transforms as T
+from hfvision.streams.sources import target_columns
 from hfvision.targets.registry import to_row
 from tests.support.foreign_shards import write_parquet
 from tests.support.images import blocks, encode, texture
@@ -164,3 +165,21 @@ def test_boxes_that_reach_beyond_their_image_in_any_format_are_clipped(tmp_path)
     with pytest.warns(hfvision.DataWarning, match="reaches outside"):
         (row,) = read("stream", tmp_path, [{"objects": objects}], box_format="xywh")
     assert row["objects"]["bbox"] == [[0, 5, 21, 20], [70, 30, 20, 10]]
+
+
+@every_route
+@pytest.mark.parametrize("value", [1, 255])
+def test_the_second_of_two_classes_is_found_although_the_first_masks_are_blank(route, value, tmp_path, monkeypatch):
+    monkeypatch.setattr(target_columns, "_MASKS_SEARCHED", 2)
+    masks = [blocks([0, 0], SIZE)] * 2 + [blocks([0, value, 0], SIZE)]
+    rows = read(route, tmp_path, [{"mask": png(mask)} for mask in masks], classes=["sound", "cracked"])
+    np.testing.assert_equal([np.asarray(row["semantic"]) for row in rows], [mask.clip(0, 1) for mask in masks])
+
+
+@pytest.mark.parametrize(("values", "classes"), [([0, 255], None), ([0, 1, 255], ["sound", "cracked"])])
+def test_255_is_not_guessed_after_blank_masks(tmp_path, monkeypatch, values, classes):
+    monkeypatch.setattr(target_columns, "_MASKS_SEARCHED", 2)
+    rows = [{"mask": png(blocks([0, 0], SIZE))}] * 2 + [{"mask": png(blocks(values, SIZE))}]
+    with pytest.raises(DataError, match=r"row 2 has the value 255.*classes=\[\]"):
+        read("stream", tmp_path, rows, classes=classes)
+    assert read("stream", tmp_path, rows, classes=[])[2]["semantic"].max() == 255

@@ -3,12 +3,15 @@
 from itertools import islice
 
 import numpy as np
+import PIL.Image
 import pytest
 import rasterio
 
 import hfvision
 from hfvision import BoxTarget, ImageWithBoxes, Loader
 from hfvision.data.box_grid import BoxGrid
+from hfvision.tiling.rules import slice_item
+from hfvision.window import Window
 from tests.support.images import texture
 from tests.support.tiffs import save_geotiff, save_pyramid, slide_levels
 
@@ -123,3 +126,10 @@ def test_a_filter_drops_the_tiles_that_have_only_a_box(diagonal):
     tiles = diagonal.tile(30, 0, 0, keep_empty=0)
     filtered = tiles.filter(lambda info: len(info["boxes"]))
     assert [tile.key for tile in filtered] == [tile.key for tile in tiles if len(tile.target)]
+
+
+def test_a_tile_cuts_a_pillow_image_among_the_extras():
+    parts = np.arange(40 * 70, dtype=np.uint8).reshape(40, 70)
+    target = BoxTarget([[35, 5, 60, 30]], [0], (40, 70), extras={"parts": PIL.Image.fromarray(parts)})
+    tile = slice_item(ImageWithBoxes(texture(40, 70), target), Window(4, 30, 32, 36), 0.1)
+    assert np.array_equal(tile.extras["parts"], parts[4:36, 30:66])

@@ -94,7 +94,8 @@ def one_plane(values: np.ndarray, name: str) -> np.ndarray:
 class ForeignMask(Raster):
     """A mask in any lossless codec, of which a palette gives its indices. It is decoded and checked on first use.
 
-    `rule` turns its values into labels: "binary" makes 1 of 255, and "reduce" is `reduce_zero_label`.
+    `rule` turns its values into labels: "binary" makes 1 of 255, and "reduce" is `reduce_zero_label`. With
+    "undecided", the first masks were blank, so each one has to show what its 255 means.
     """
 
     kind = "labels"
@@ -104,6 +105,7 @@ class ForeignMask(Raster):
         self._classes = len(metainfo.classes)
         self._reduces = rule == "reduce"
         self._is_binary = rule == "binary"
+        self._is_undecided = rule == "undecided"
         self.fill = metainfo.ignore_index
         self.file = value if isinstance(value, Encoded) else None
         self._values: np.ndarray | None = None
@@ -129,6 +131,16 @@ class ForeignMask(Raster):
 
     def _check_labels(self, values: np.ndarray) -> np.ndarray:
         values = label_raster(one_plane(values, self._name), int(self.fill)).values
+        if self._is_undecided and IGNORE_INDEX in (present := present_values(values).tolist()):
+            is_black_and_white = set(present) <= {0, IGNORE_INDEX}
+            if is_black_and_white and self._classes:
+                return values.clip(0, 1)
+            if is_black_and_white or self._classes:
+                raise DataError(
+                    f"{self._name} has the value 255, and the first masks, which are blank, do not tell what that "
+                    "means. If it is the foreground of masks that hold only 0 and 255, name two classes. If it marks "
+                    "pixels of no class, give classes=[], or name more than two."
+                )
         if self._is_binary:
             if others := set(present_values(values).tolist()) - {0, IGNORE_INDEX}:
                 raise DataError(

@@ -477,6 +477,8 @@ class _Masks(ForeignTarget):
                 counts.append(value_counts(ForeignMask(self.value(values), "", Metainfo()).to_plane()))
             if sum(count[1:].any() for count in counts) == MASKS_PROBED:
                 break
+        if len(classes) in (0, 2) and not self.mask_rule and not any(count[1:].any() for count in counts):
+            self.mask_rule = "undecided"
         if not (how := black_and_white(counts, len(classes))):
             return
         is_sharp = not any(count[1:IGNORE_INDEX].any() for count in counts)

@@ -98,11 +98,6 @@ class Rows(Source):
     def identity(self) -> list[Any]:
         return ["rows", self.source.identity]
 
-    @property
-    def origins(self) -> set[object]:
-        """What the splits of one dataset have in common."""
-        return getattr(self.source, "origins", set())
-
     def item(self, position: int, cycle: int, context: Context) -> Any:
         if context._wants_draft and (row := self.stored_row(position, context._decode_cache)):
             kind = BoxDraft if row.columns.objects else LabelDraft
