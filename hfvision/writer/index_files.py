@@ -23,6 +23,7 @@ from hfvision.streams.sources.loose_files import refuse_compressed
 
 _CONTAINERS: dict[str, Format] = {".tar": "tar", ".parquet": "parquet", ".arrow": "arrow"}
 _COMPRESSED_TAR = re.compile(r"\.(tar\.(gz|bz2|xz|zstd?|lz4)|t[gbx]z2?)$", re.IGNORECASE)
+_SPLIT_KEY = re.compile(r"^(split|subset|set)=")  # as Spark and pyarrow name the folders of partitions
 _HUB_NAME = re.compile(r"(\w+)-\d{5}-of-\d{5}")
 
 
@@ -215,7 +216,7 @@ def _guess_split(path: str) -> str:
     *folders, name = path.split("/")
     if (hub := _HUB_NAME.match(name)) and hub[1] != "data":
         return parse_split(hub[1])
-    words = [*re.findall("[a-z]+", name.lower()), *(folder.lower() for folder in reversed(folders))]
+    words = [*re.findall("[a-z]+", name.lower()), *(_SPLIT_KEY.sub("", folder.lower()) for folder in folders[::-1])]
     return next((SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS), "")
 
 

@@ -138,7 +138,7 @@ class Scanner:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         data = pa.py_buffer(mapped)
         first_rows = _without_paths(table_batches(data, name))
-        rows = self._rows(table_features(table_schema(data, name)), self.layout, name, first_rows)
+        rows = self._rows(table_features(table_schema(data, name), name), self.layout, name, first_rows)
         columns = tuple(rows.picture_columns.values())
         with suppress(_CompressedError):
             entries = _table_entries(data, name, columns, _InPlaceOffsets(mapped, columns))

@@ -25,7 +25,7 @@ from hfvision.parallel import parallel_map
 from hfvision.shards.card import parse_card
 from hfvision.shards.folders import Access, Folder, LocalFolder, NoBuildError, folder_at
 from hfvision.shards.manifest import CARD_NAME, INDEX_FOLDER, MANIFEST_NAME
-from hfvision.shards.schema import choose_split
+from hfvision.shards.schema import SPLIT_WORDS, choose_split
 from hfvision.shards.staging import STAGING
 from hfvision.storage.clients import DownloadState, NoRangesError
 from hfvision.storage.hub import is_repository
@@ -179,9 +179,11 @@ def _open_shards(listed: Any, source: Any, split: str | None, layout: ColumnOpti
     if image := next((file for file in files if IMAGE_SUFFIX.search(file.name.lower())), None):
         raise DataError(f"{image} is an image, and no tar or table. Give the folder of the images.")
     if all(file.split for file in files):
-        split = choose_split(split, list(dict.fromkeys(file.split for file in files)), _shown(source))
+        splits = list(dict.fromkeys(file.split for file in files))
+        names_all = split is not None and len(splits) == 1
+        split = choose_split(split, splits, _shown(source))
         is_parquet = all(file.container == "parquet" for file in files)
-        if is_parquet and (reader := _open_parquet(files, split, layout, access)):
+        if is_parquet and (reader := _open_parquet(files, split, layout, access, names_all)):
             return reader
         if layout.classes is not None:  # or the other splits are needed, to number the classes alike in all
             files = [file for file in files if file.split == split]
@@ -204,8 +206,13 @@ def _stores(files: Sequence[SourceFile], access: Access) -> dict[str, Store]:
     return {place: access.store(place) for place in {file.folder for file in files}}
 
 
-def _open_parquet(files: Sequence[SourceFile], split: str, layout: ColumnOptions, access: Access) -> RowSource | None:
-    """Open Parquet files by their footers. Return None if only an index can join them, or there are no ranges."""
+def _open_parquet(
+    files: Sequence[SourceFile], split: str, layout: ColumnOptions, access: Access, names_all: bool
+) -> RowSource | None:
+    """Open Parquet files by their footers. Return None if only an index can join them, or there are no ranges.
+
+    With `names_all`, the user has asked for `split` by name, and the files' names tell of no other.
+    """
     stores = _stores(files, access)
     cache = access.cache
     footers = parallel_map(lambda file: ParquetFile(stores[file.folder], file.name, cache), files, REQUESTS_AT_ONCE)
@@ -215,6 +222,12 @@ def _open_parquet(files: Sequence[SourceFile], split: str, layout: ColumnOptions
         return None
     tables = [table for file, table in opened if file.split == split]
     others = [table for file, table in opened if file.split != split]
+    found = {SPLIT_WORDS.get(str(value).lower()) for table in tables for value in table.extremes("split")} - {None}
+    if names_all and len(found) > 1:
+        raise DataError(
+            f"The column 'split' of {files[0]} names several splits, and all its rows would be read as {split}. Leave "
+            "out the split, and choose the rows with the stream's filter, by info['split']."
+        )
     features = tables[0].features
     named = {name: feature for name, feature in features.items() if "ClassLabel" in repr(feature)}
     if any(table.features != features for table in tables):

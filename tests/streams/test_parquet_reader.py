@@ -113,3 +113,30 @@ def test_only_footers_and_the_needed_row_groups_are_fetched_and_only_once(tmp_pa
     footer = pq.read_metadata("data/train-0.parquet").serialized_size
     assert counts[0] == counts[1]
     assert counts[0] - footer == pytest.approx((len(data) - footer) * 2 / 16, rel=0.2)  # the first group, and row 43's
+
+
+def test_partitions_name_the_splits():
+    rows = labelled(6).add_column("split", ["train", "test", "train", "train", "val", "train"])
+    pq.write_to_dataset(rows.data.table, "data", partition_cols=["split"], basename_template="part-{i}.parquet")
+    found = {split: [item.extras["note"] for item in hfvision.stream("data", split)] for split in ("train", "test")}
+    assert found == {"train": [0, 2, 3, 5], "test": [1]}
+
+
+def test_labels_that_are_partitions_are_refused_with_a_remedy():
+    pq.write_to_dataset(table(4, label=["wren", "crow", "wren", "owl"]).data.table, "data", partition_cols=["label"])
+    with pytest.raises(DataError, match=r"lacks the column 'label'.*read_table"):
+        hfvision.stream("data")
+    with pytest.raises(DataError, match="lacks the column 'label'"):
+        hfvision.index("data", "out", progress=False)
+    stream = hfvision.stream(datasets.Dataset(pq.read_table("data")), classes=CLASSES.names)
+    assert sorted(stream.metainfo.classes[item.target] for item in stream) == ["crow", "owl", "wren", "wren"]
+
+
+@pytest.mark.parametrize("as_labels", [False, True])
+def test_a_column_of_several_splits_is_not_read_as_one(as_labels):
+    rows = labelled(4).add_column("split", ["train", "test", "train", "train"])
+    save(rows.class_encode_column("split") if as_labels else rows, "data")
+    with pytest.raises(DataError, match=r"several splits.*filter"):
+        hfvision.stream("data", "train")
+    chosen = hfvision.stream("data").filter(lambda info: info["split"] == (1 if as_labels else "train"))
+    assert [item.extras["note"] for item in chosen] == [0, 2, 3]

@@ -1,6 +1,7 @@
 """Random access to the rows of Parquet files that others wrote, with no index: a row group is read at its first use."""
 
 import hashlib
+import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,10 +29,16 @@ _BATCH_ROWS = 32
 _FILES_AT_ONCE = 16
 _TAIL_BYTES = 8  # the footer's length, and the magic
 _MAGIC = b"PAR1"
+_LABEL_PARTITION = re.compile(r"/(labels?|class|cls|category)=[^/]*/", re.IGNORECASE)
 
 
-def table_features(schema: pa.Schema) -> Features:
+def table_features(schema: pa.Schema, path: str) -> Features:
     """Read a table's features. Without the metadata of `datasets`, images are still known by their two fields."""
+    if (partition := _LABEL_PARTITION.search(path)) and partition[1] not in schema.names:
+        raise DataError(
+            f"{path} lacks the column {partition[1]!r}, whose value is in the name of its folder. Write the tables "
+            "without that partition, or stream datasets.Dataset(pyarrow.parquet.read_table(FOLDER))."
+        )
     features = Features.from_arrow_schema(schema)
     for name, feature in features.items():
         is_bytes = isinstance(feature, Value) and feature.dtype.endswith("binary")
@@ -54,7 +61,8 @@ class ParquetFile:
             self._size = int.from_bytes(kept[:8])
             self.footer = pq.read_metadata(pa.BufferReader(kept[8:]))
         self.digest = checksum(kept)
-        self.features = table_features(self.footer.schema.to_arrow_schema().with_metadata(self.footer.metadata or {}))
+        schema = self.footer.schema.to_arrow_schema().with_metadata(self.footer.metadata or {})
+        self.features = table_features(schema, str(self))
 
     def __str__(self) -> str:
         return f"{self.store}/{self._name}"
@@ -63,6 +71,15 @@ class ParquetFile:
         """Open a row group, or some of its columns, as batches of equal length."""
         data = self._cache.get_or_make(f"{self._key} {group} {columns}", partial(self._unpack, group, columns))
         return pa.ipc.open_file(pa.py_buffer(data))
+
+    def extremes(self, name: str) -> set[Any]:
+        """Return the least and the greatest value of a column in each row group, as far as the footer has them."""
+        paths = [self.footer.schema.column(number).path for number in range(self.footer.num_columns)]
+        groups = map(self.footer.row_group, range(self.footer.num_row_groups)) if name in paths else ()
+        known = (group.column(paths.index(name)).statistics for group in groups)
+        values = {value for stated in known if stated and stated.has_min_max for value in (stated.min, stated.max)}
+        feature = self.features.get(name)
+        return {feature.int2str(value) for value in values if value >= 0} if hasattr(feature, "names") else values
 
     def _read_footer(self) -> bytes:
         size = self.store.info(self._name).size or 0
