@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 from PIL.ExifTags import Base as Tag
 
-from hfvision.codecs.headers import KEEP_NATIVE, open_image
+from hfvision.codecs.headers import KEEP_NATIVE, open_image, unreadable_error
 from hfvision.codecs.jpeg.segments import JPEG_MAGIC
 from hfvision.codecs.png import PNG_BITS, PNG_COLOR_TYPE, PNG_MAGIC, png_chunks
 from hfvision.codecs.tiff import TiffImage, held_tiff, rgb_tiff
@@ -36,10 +36,10 @@ def pixel_losses(image: bytes | TiffImage | PIL.Image.Image, name: str, pixels: 
     is_native = pixels == "native"
     if isinstance(image, PIL.Image.Image):
         losses = [] if is_native else _picture_warnings(image, name)
+    elif isinstance(image, bytes):
+        losses = _file_warnings(image, name, is_native)
     else:
-        losses = (
-            _file_warnings(image, name, is_native) if isinstance(image, bytes) else _tiff_warnings(image, is_native)
-        )
+        losses = _tiff_warnings(image, is_native)
     if pixels is None and (_BANDS in losses or (_FRAMES in losses and _has_bands_as_pages(image, name))):
         problem = "has bands that 8-bit RGB would lose"
     elif pixels is None and _DEPTH in losses and _loses_most_levels(image):
@@ -77,22 +77,21 @@ def _file_warnings(data: bytes, name: str, is_native: bool) -> list[str]:
     """List what decoding loses of a file with a readable header, in words that follow its name, with remedies."""
     if data.startswith(JPEG_MAGIC):
         return []
-    summary = tiff_summary(data)
-    if summary and (tiff := held_tiff(data, name) if is_native else rgb_tiff(data, name)):
+    if tiff_summary(data) and (tiff := held_tiff(data, name) if is_native else rgb_tiff(data, name)):
         losses = _tiff_warnings(tiff, is_native)
         if _BANDS not in losses:
             return losses
         with open_image(data) as image:  # which tells an opaque alpha band from others
             return [loss for loss in _picture_warnings(image, name) if loss != _FRAMES or tiff.has_other_images]
-    is_png = data.startswith(PNG_MAGIC)
     depth = [_DEPTH] if _is_deep(data) else []
-    if is_png and not _may_be_transparent_or_animated(data):
+    if data.startswith(PNG_MAGIC) and not _may_be_transparent_or_animated(data):
         return [] if is_native else depth
     with open_image(data) as image:
         if not is_native:
             return list(dict.fromkeys(depth + _picture_warnings(image, name)))
-        is_cut = depth and image.format == "PPM" and image.mode == "RGB"
-        return [_DEEP_PPM] if is_cut else [_FRAMES] if image.format != "MPO" and _has_frames(image) else []
+        if depth and image.format == "PPM" and image.mode == "RGB":
+            return [_DEEP_PPM]
+        return [_FRAMES] if _has_frames(image) else []
 
 
 def _tiff_warnings(tiff: TiffImage, is_native: bool) -> list[str]:
@@ -128,14 +127,14 @@ def _picture_warnings(image: PIL.Image.Image, name: str) -> list[str]:
         losses.append(_BANDS)
     elif image.has_transparency_data and _is_transparent(image):
         losses.append(_TRANSPARENCY)
-    if image.format != "MPO" and _has_frames(image):
+    if _has_frames(image):
         losses.append(_FRAMES)
     return losses
 
 
 def no_fixed_range(name: str) -> DataError:
-    message = f"{name} has signed, 32-bit or floating-point pixels, which have no fixed range. {KEEP_NATIVE}."
-    return DataError(message).about("unreadable_image", name)
+    problem = "has signed, 32-bit or floating-point pixels, which have no fixed range"
+    return unreadable_error(name, f"{problem}. {KEEP_NATIVE}")
 
 
 def _may_be_transparent_or_animated(png: bytes) -> bool:
@@ -160,6 +159,6 @@ def _is_transparent(image: PIL.Image.Image) -> bool:
 
 def _has_frames(image: PIL.Image.Image) -> bool:
     try:
-        return bool(getattr(image, "is_animated", False))
+        return image.format != "MPO" and bool(getattr(image, "is_animated", False))  # cameras add previews as MPO
     except Exception:  # the decoder reports damaged pixels later
         return False

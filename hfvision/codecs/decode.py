@@ -151,9 +151,12 @@ def file_header(data: bytes, name: str, is_native: bool = False) -> Header:
     if is_link(data):
         link = parse_link(data, name)
         return Header((link.height, link.width), 1)
+    tiff = None
     if is_native and data.startswith(TIFF_MAGICS):
         tiff = held_tiff(data, name)
-    elif not has_regions(data) or (tiff := rgb_tiff(data, name)) is None:  # type: ignore[assignment]
+    elif has_regions(data):
+        tiff = rgb_tiff(data, name)
+    if tiff is None:
         return read_header(data, name)
     check_size(tiff.sizes[0], name)
     return Header(tiff.sizes[0], 1)
@@ -165,6 +168,7 @@ def has_regions(data: bytes | memoryview) -> bool:
 
 
 def encoded_file(data: bytes, name: str, is_native: bool = False) -> Encoded:
+    """Wrap the bytes of an image file, with what its header tells."""
     header = file_header(data, name, is_native)
     array = np.frombuffer(data, np.uint8)
     return Encoded(array, header.upright_size, header.orientation, name, by_region=has_regions(data))

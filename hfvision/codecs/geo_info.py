@@ -25,6 +25,7 @@ _USER_DEFINED = 32767
 _CENTIMETER = 3
 _MICRONS_IN = {"nm": 1e-3, "\u00b5m": 1.0, "\u03bcm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4}
 _MORE_MICRONS_IN = {"pm": 1e-6, "m": 1e6, "micron": 1.0, "microns": 1.0, "\\u00B5m": 1.0, "&#181;m": 1.0}
+_OME_UNIT = re.compile('PhysicalSizeXUnit="([^"]+)"')
 
 GeoTransform = tuple[float, ...]
 """(a, b, c, d, e, f), which takes (x, y) to (a * x + b * y + c, d * x + e * y + f)."""
@@ -99,9 +100,8 @@ def with_described_microns(place: GeoInfo | None, tags: Any) -> GeoInfo | None:
     elif description.startswith("ImageJ=") and (unit := re.search(r"^unit=(.*)", description, re.MULTILINE)):
         resolutions = (tags.valueof(code, (0, 0)) for code in (_X_RESOLUTION, _Y_RESOLUTION))
         sides = [units.get(unit[1].strip(), 0) * length / pixels for pixels, length in resolutions if pixels]
-    elif unit := re.search('PhysicalSizeXUnit="([^"]+)"', description):
-        sizes = (re.search(rf'PhysicalSize{axis}="([\d.eE+-]+)"', description) for axis in "XY")
-        sides = [units.get(unit[1], 0) * float(size[1]) for size in sizes if size]
+    elif unit := _OME_UNIT.search(description):
+        sides = [units.get(unit[1], 0) * side for side in _ome_sides(description)]
     if len(sides) != 2 or not all(sides):
         return place
     return (place or GeoInfo(None, (), None))._replace(microns=(sides[0], sides[1]))
@@ -129,16 +129,22 @@ def _microns(tags: Any) -> tuple[float, float] | None:
     """Read a pixel's size from Aperio's or OME's description, or a resolution in cm. One in inches is for print."""
     description = str(tags.valueof(_DESCRIPTION, ""))
     if found := re.search(r"\|\s*MPP = (\d+(?:[.,]\d+)?)", description):
-        return (side := float(found[1].replace(",", "."))), side
-    sides = [re.search(rf'PhysicalSize{axis}="([\d.eE+-]+)"', description) for axis in "XY"]
-    if sides[0] and sides[1]:
-        unit = re.search('PhysicalSizeXUnit="([^"]+)"', description)
+        side = float(found[1].replace(",", "."))
+        return side, side
+    if sides := _ome_sides(description):
+        unit = _OME_UNIT.search(description)
         factor = _MICRONS_IN.get(unit[1].replace("&#181;", "u")) if unit else 1.0
-        return (float(sides[0][1]) * factor, float(sides[1][1]) * factor) if factor else None
+        return (sides[0] * factor, sides[1] * factor) if factor else None
     across, down = (tags.valueof(code, (0, 0)) for code in (_X_RESOLUTION, _Y_RESOLUTION))
     if tags.valueof(_RESOLUTION_UNIT) == _CENTIMETER and all((*across, *down)):
         return 1e4 * across[1] / across[0], 1e4 * down[1] / down[0]
     return None
+
+
+def _ome_sides(description: str) -> tuple[float, ...]:
+    """Read a pixel's width and height from OME's description, in its unit. Return () unless it has both."""
+    width, height = (re.search(rf'PhysicalSize{axis}="([\d.eE+-]+)"', description) for axis in "XY")
+    return (float(width[1]), float(height[1])) if width and height else ()
 
 
 def _keys(key_tags: tuple[tuple[int, Any], ...]) -> dict[int, int]:

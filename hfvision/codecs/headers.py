@@ -46,6 +46,11 @@ class Header(NamedTuple):
         return (width, height) if self.orientation >= 5 else (height, width)
 
 
+def unreadable_error(name: str, problem: str) -> DataError:
+    """Make the error of an image that cannot be read. `problem` follows its name, and has no last full stop."""
+    return DataError(f"{name} {problem}.").about("unreadable_image", name)
+
+
 def open_image(data: bytes | memoryview) -> PIL.Image.Image:
     """Open the bytes with Pillow, but without its limit on pixels, which is a global setting of the user's."""
     PIL.Image.init()
@@ -62,7 +67,8 @@ def open_image(data: bytes | memoryview) -> PIL.Image.Image:
 
 def read_header(data: bytes, name: str) -> Header:
     if _is_bare_jpeg(data) and (baseline := read_baseline(data)):  # Pillow takes several times as long
-        check_size(size := (baseline.height, baseline.width), name)
+        size = baseline.height, baseline.width
+        check_size(size, name)
         return Header(size, 1)
     try:
         with open_image(data) as image:
@@ -73,7 +79,7 @@ def read_header(data: bytes, name: str) -> Header:
     except PIL.Image.DecompressionBombError as error:
         raise DataError(f"{name}: {error} Save it as PNG, JPEG or TIFF.").about("unreadable_image", name) from None
     except Exception:  # Pillow's readers raise nearly anything at a damaged header
-        raise DataError(f"{name} {_why_unreadable(data)}").about("unreadable_image", name) from None
+        raise unreadable_error(name, _why_unreadable(data)) from None
     check_size(size, name)
     return header
 
@@ -82,27 +88,28 @@ def _why_unreadable(data: bytes) -> str:
     """Say why a file cannot be read. A sound file of an unsupported kind must not be called damaged."""
     for offset, magic, kind in _OTHER_KINDS:
         if data[offset : offset + len(magic)] == magic:
-            return f"is a {kind} file, which is not read. Convert it to PNG or JPEG."
+            return f"is a {kind} file, which is not read. Convert it to PNG or JPEG"
     if data.startswith(TIFF_MAGICS):
         import tifffile
 
         with suppress(Exception), tifffile.TiffFile(io.BytesIO(data)) as tiff:
             page = tiff.pages.first
             if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) <= len(data):
-                return (
-                    f"is a TIFF with {page.samplesperpixel} band(s) of {page.dtype}, which is not read as 8-bit RGB. "
-                    f"{KEEP_NATIVE}."
-                )
-    return f"is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset."
+                bands = f"{page.samplesperpixel} band(s) of {page.dtype}"
+                return f"is a TIFF with {bands}, which is not read as 8-bit RGB. {KEEP_NATIVE}"
+    return f"is not an image, or is damaged ({len(data)} bytes). Replace it, or take it out of the dataset"
 
 
 def read_orientation(data: bytes, name: str) -> int:
     """Read an image's EXIF orientation. Most files have no metadata, which is quicker to see than their header."""
-    if data.startswith((*TIFF_MAGICS, LINK_MAGIC)):
+    if data.startswith((*TIFF_MAGICS, LINK_MAGIC)) or _is_bare_png(data) or _is_bare_jpeg(data):
         return 1
-    if data.startswith(PNG_MAGIC) and not any(mark in data for mark in _PNG_METADATA_MARKS):
-        return 1
-    return 1 if _is_bare_jpeg(data) else read_header(data, name).orientation
+    return read_header(data, name).orientation
+
+
+def _is_bare_png(data: bytes) -> bool:
+    """Tell whether the file is a PNG without EXIF or XMP."""
+    return data.startswith(PNG_MAGIC) and not any(mark in data for mark in _PNG_METADATA_MARKS)
 
 
 def _is_bare_jpeg(data: bytes) -> bool:
@@ -113,14 +120,14 @@ def _is_bare_jpeg(data: bytes) -> bool:
 def check_size(size: Size, name: str) -> None:
     if math.prod(size) > MAX_PIXELS or max(size) > MAX_SIDE:
         limit = f"{MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
-        message = f"{name} is {size[1]}x{size[0]}, and the limit is {limit}. Save it as a tiled TIFF, which has none."
-        raise DataError(message).about("unreadable_image", name)
+        problem = f"is {size[1]}x{size[0]}, and the limit is {limit}. Save it as a tiled TIFF, which has none"
+        raise unreadable_error(name, problem)
 
 
 def _orientation(image: PIL.Image.Image, data: bytes) -> int:
     if image.format == "TIFF":
         return 1  # Pillow turns these upright as it opens them
-    if image.format == "PNG" and not any(mark in data for mark in _PNG_METADATA_MARKS):
+    if _is_bare_png(data):
         return 1  # asking Pillow would decode the whole file
     try:
         if "exif" in image.info:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.codecs.geo_info import GeoInfo, read_place, with_described_microns
-from hfvision.codecs.headers import TIFF_MAGICS
+from hfvision.codecs.headers import TIFF_MAGICS, unreadable_error
 from hfvision.codecs.tiled_codec import CHECKSUMS_TAG, NODATA_TAG, chunk_spans, tiff_summary
 from hfvision.errors import DataError
 from hfvision.timing import timed
@@ -102,16 +102,15 @@ class _Level:
             raise DamagedChunkError("a chunk does not match its checksum")
         page, plane = divmod(at[0], self._planes_a_page)
         number = (plane * self.stops.shape[1] + at[1]) * self.stops.shape[2] + at[2]
+        tables = self._tables[page]
         try:
             if self._compression == _LERC:
                 pixels = _decode_lerc(bytes(data), self._bands_a_plane, self._dtype)
             elif space := self._jpeg_space:
-                tables = self._tables[page]
-                pixels = np.atleast_3d(
-                    imagecodecs.jpeg8_decode(data, tables=tables, colorspace=space, outcolorspace=space)
-                )
+                decoded = imagecodecs.jpeg8_decode(data, tables=tables, colorspace=space, outcolorspace=space)
+                pixels = np.atleast_3d(decoded)
             else:
-                pixels = self._decode(bytes(data), number, jpegtables=self._tables[page], jpegheader=self._header)[0][0]
+                pixels = self._decode(bytes(data), number, jpegtables=tables, jpegheader=self._header)[0][0]
         except MemoryError:
             raise
         except Exception as error:  # each codec has errors of its own
@@ -131,7 +130,8 @@ def _decode_lerc(data: bytes, bands: int, dtype: np.dtype) -> np.ndarray:
     """Decode a chunk as (h, w, bands). LERC keeps NaN, and an alpha band of 0 and 255, as a mask beside the values."""
     values, valid = imagecodecs.lerc_decode(data, masks=True)
     if valid is not None and valid.ndim == 3:  # a mask for each band, which then come one after another
-        values, valid = np.moveaxis(values, 0, 2), np.moveaxis(valid, 0, 2)
+        values = np.moveaxis(values, 0, 2)
+        valid = np.moveaxis(valid, 0, 2)
     values = np.atleast_3d(values)
     valid = np.atleast_3d(np.ones(values.shape[:2], bool) if valid is None else valid)
     if values.shape[2] == bands - 1:
@@ -164,18 +164,18 @@ class TiffImage:
         except (DataError, MemoryError, ConnectionError, PermissionError):
             raise
         except Exception as error:  # tifffile raises nearly anything at a damaged file
-            raise _unreadable_error(name, f"is no TIFF, or is damaged ({error}). Replace it, or take it out") from None
+            raise unreadable_error(name, f"is no TIFF, or is damaged ({error}). Replace it, or take it out") from None
         if max(int(level.stops.max()) for level in self._levels) > nbytes:
-            raise _unreadable_error(name, f"is cut off after {nbytes:,} bytes. Copy it again, or take it out")
+            raise unreadable_error(name, f"is cut off after {nbytes:,} bytes. Copy it again, or take it out")
 
     def _parse(self, tiff: Any, name: str) -> None:
         import tifffile
 
         series = tiff.series[0]
-        page = tiff.series[0].keyframe
+        page = series.keyframe
         _check_axes(series, name)
         if page.compression not in tifffile.TIFF.DECOMPRESSORS:
-            raise _unreadable_error(
+            raise unreadable_error(
                 name, f"has the compression {page.compression!r}, which is not read. Save it with another"
             )
         _check_one_file(tiff, name)
@@ -202,7 +202,7 @@ class TiffImage:
         self.fingerprint = checksum(self._levels[0].stops.tobytes() + repr(stated).encode())
         self.is_compressed = page.compression != 1
         if page.photometric == _YCBCR and page.compression not in (*_JPEG, _APERIO_YCBCR):
-            raise _unreadable_error(name, "holds YCbCr colours outside of JPEG, which are not read. Save it as RGB")
+            raise unreadable_error(name, "holds YCbCr colours outside of JPEG, which are not read. Save it as RGB")
 
     def read(self, level: int, window: Window, bands: Sequence[int], ranges: ReadRanges) -> np.ndarray:
         """Decode a window, in that level's pixels, as (h, w, len(bands)). Raises DamagedChunkError."""
@@ -217,6 +217,7 @@ class TiffImage:
 
 
 def held_tiff(data: bytes | memoryview, name: str) -> TiffImage:
+    """Parse a TIFF that is in memory."""
     return TiffImage(pa.BufferReader(pa.py_buffer(data)), len(data), name)
 
 
@@ -224,7 +225,8 @@ def rgb_tiff(data: bytes | memoryview, name: str) -> TiffImage | None:
     """Parse a tiled TIFF whose regions can be shown as RGB. Return None for any other file."""
     if (summary := tiff_summary(data)) and summary.is_tiled:
         with suppress(DataError):
-            return tiff if (tiff := held_tiff(data, name)).rgb_bands else None
+            tiff = held_tiff(data, name)
+            return tiff if tiff.rgb_bands else None
     return None
 
 
@@ -240,14 +242,10 @@ def tiff_geo_info(file: Encoded) -> GeoInfo | None:
 def check_dtype(dtype: Any, name: str) -> np.dtype:
     native = np.dtype(np.uint8 if dtype == np.bool_ else dtype).newbyteorder("=")
     if native not in DTYPES:
-        raise _unreadable_error(
+        raise unreadable_error(
             name, f"has pixels of {native}, which are not read. Save it as uint8, uint16, int16 or float32"
         )
     return native
-
-
-def _unreadable_error(name: str, problem: str) -> DataError:
-    return DataError(f"{name} {problem}.").about("unreadable_image", name)
 
 
 def _check_axes(series: Any, name: str) -> None:
@@ -255,11 +253,11 @@ def _check_axes(series: Any, name: str) -> None:
     page = series.keyframe
     axes = dict(zip(series.axes, series.shape, strict=True))
     if page.imagedepth > 1 or any(axes.get(axis, 1) > 1 for axis in "ZT"):
-        raise _unreadable_error(
+        raise unreadable_error(
             name, f"is a stack with the axes {series.axes}, which is not read. Save each slice as a file"
         )
     if "C" not in axes and len(series.pages) > min(page.imagelength, page.imagewidth):
-        raise _unreadable_error(
+        raise unreadable_error(
             name,
             f"has {len(series.pages)} pages of {page.imagewidth}x{page.imagelength}, as tifffile writes an (H, W, C) "
             "array unless it is told otherwise. Write it with photometric='minisblack', planarconfig='contig'",
@@ -270,7 +268,7 @@ def _check_one_file(tiff: Any, name: str) -> None:
     """Refuse an OME-TIFF whose first image has planes in other files."""
     first_image = (tiff.ome_metadata or "").partition("Pixels>")[0]
     if len(files := sorted(set(re.findall(r'FileName="([^"]*)"', first_image)))) > 1:
-        raise _unreadable_error(
+        raise unreadable_error(
             name,
             f"has its channels in {len(files)} files, such as {files[0]} and {files[1]}. Join them into one, as with "
             "bfconvert of Bio-Formats",
@@ -280,27 +278,21 @@ def _check_one_file(tiff: Any, name: str) -> None:
 def _pyramid(tiff: Any) -> list[Any]:
     """List the first image's levels, the largest first. tifffile finds only those at steps of 2, 3 or 4."""
     series = tiff.series[0]
-    page = series.keyframe
     levels = {level.keyframe.imagewidth: level for level in series.levels}
-    for level in (level for other in tiff.series[1:] for level in other.levels if not tiff.is_svs):
-        smaller = level.keyframe
-        is_alike = (len(level.pages), smaller.samplesperpixel, smaller.dtype) == (
-            len(series.pages),
-            page.samplesperpixel,
-            page.dtype,
-        )
-        factor = page.imagewidth / smaller.imagewidth
-        fits = abs(page.imagelength / factor - smaller.imagelength) <= 1 + page.imagelength / page.imagewidth
-        if (
-            smaller.is_reduced
-            and not smaller.is_mask
-            and is_alike
-            and factor > 1
-            and fits
-            and smaller.is_tiled >= page.is_tiled
-        ):
-            levels.setdefault(smaller.imagewidth, level)
+    for other in () if tiff.is_svs else tiff.series[1:]:
+        for level in other.levels:
+            if len(level.pages) == len(series.pages) and _is_reduction_of(level.keyframe, series.keyframe):
+                levels.setdefault(level.keyframe.imagewidth, level)
     return [levels[width] for width in sorted(levels, reverse=True)]
+
+
+def _is_reduction_of(smaller: Any, page: Any) -> bool:
+    """Tell whether one page shows the same picture as another, at a lower resolution."""
+    is_alike = smaller.samplesperpixel == page.samplesperpixel and smaller.dtype == page.dtype
+    if not is_alike or not smaller.is_reduced or smaller.is_mask or (page.is_tiled and not smaller.is_tiled):
+        return False
+    factor = page.imagewidth / smaller.imagewidth
+    return factor > 1 and abs(page.imagelength / factor - smaller.imagelength) <= 1 + page.imagelength / page.imagewidth
 
 
 def _nodata(text: Any, dtype: np.dtype) -> float | None:

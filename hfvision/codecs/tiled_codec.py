@@ -38,6 +38,7 @@ _CHUNK_WIDTH = 322
 _CHUNK_HEIGHT = 323
 _OFFSETS = 324
 _LENGTHS = 325
+_LAYOUT_TAGS = _HEIGHT, _WIDTH, _CHUNK_HEIGHT, _CHUNK_WIDTH, _COMPRESSION, _PREDICTOR
 # A private tag with the low half of each chunk's XXH3, since checking the whole file would touch all of it.
 CHECKSUMS_TAG = 65117
 NODATA_TAG = 42113
@@ -54,10 +55,8 @@ def encode_tiled(pixels: np.ndarray, nodata: float | None = None, place: GeoInfo
     chunks = []
     compressor = zstandard.ZstdCompressor(compression_params=_ZSTD_PARAMETERS)
     for plane in np.moveaxis(pixels, 2, 0) if is_planar else [pixels]:
-        for top, left in product(range(0, plane.shape[0], CHUNK_SIDE), range(0, plane.shape[1], CHUNK_SIDE)):
-            part = plane[top : top + CHUNK_SIDE, left : left + CHUNK_SIDE]
-            chunk = np.zeros((CHUNK_SIDE, CHUNK_SIDE, *plane.shape[2:]), plane.dtype)
-            chunk[: part.shape[0], : part.shape[1]] = part
+        for window in _chunk_windows(plane.shape, CHUNK_SIDE):
+            chunk = _padded(plane[window.slices], CHUNK_SIDE)
             if has_differences:
                 chunk[:, 1:] = np.diff(chunk, axis=1)
             chunks.append(compressor.compress(chunk.tobytes()))
@@ -89,18 +88,26 @@ def write_by_windows(
     blank = zlib.compress(bytes(side * side * dtype.itemsize))
 
     def chunks() -> Iterator[bytes]:
-        for top, left in product(range(0, size[0], side), range(0, size[1], side)):
-            part = read(Window(top, left, side, side).overlap(Window.whole(size)))
-            if not part.any():
-                yield blank
-                continue
-            chunk = np.zeros((side, side), dtype)
-            chunk[: part.shape[0], : part.shape[1]] = part
-            yield zlib.compress(chunk.data, 1)
+        for window in _chunk_windows(size, side):
+            part = read(window)
+            yield zlib.compress(_padded(part.astype(dtype, copy=False), side).data, 1) if part.any() else blank
 
     _, settings = _tiff_layout(np.zeros((1, 1, 1), dtype), nodata, place)
     settings |= {"shape": size, "dtype": dtype, "tile": (side, side), "metadata": None, "software": False}
     tifffile.imwrite(file, chunks(), compression=_DEFLATE, bigtiff=math.prod(size) * dtype.itemsize > 2**31, **settings)
+
+
+def _chunk_windows(shape: tuple[int, ...], side: int) -> Iterator[Window]:
+    """Yield the window of each chunk of an image, row by row. Those at the edges may be smaller."""
+    height, width = shape[:2]
+    for top, left in product(range(0, height, side), range(0, width, side)):
+        yield Window(top, left, min(side, height - top), min(side, width - left))
+
+
+def _padded(part: np.ndarray, side: int) -> np.ndarray:
+    chunk = np.zeros((side, side, *part.shape[2:]), part.dtype)
+    chunk[: part.shape[0], : part.shape[1]] = part
+    return chunk
 
 
 def _tiff_layout(pixels: np.ndarray, nodata: float | None, place: GeoInfo | None) -> tuple[np.ndarray, dict[str, Any]]:
@@ -119,7 +126,8 @@ def _write_tiff(data: Any, compression: int, has_differences: bool, settings: di
 
     plain = {"byteorder": "<", "bigtiff": False, "metadata": None, "software": False}
     predictor = _HORIZONTAL_DIFFERENCES if has_differences else None
-    tifffile.imwrite(file := io.BytesIO(), data, compression=compression, predictor=predictor, **plain, **settings)
+    file = io.BytesIO()
+    tifffile.imwrite(file, data, compression=compression, predictor=predictor, **plain, **settings)
     return file.getvalue()
 
 
@@ -177,9 +185,7 @@ class TiledTiff:
             return None
         try:
             tags = {tag: np.frombuffer(data.data, *place) for tag, place in _integer_tags(data.data).items()}
-            layout = [
-                tags[tag].item(0) for tag in (_HEIGHT, _WIDTH, _CHUNK_HEIGHT, _CHUNK_WIDTH, _COMPRESSION, _PREDICTOR)
-            ]
+            layout = [tags[tag].item(0) for tag in _LAYOUT_TAGS]
             count = -(-file.size[0] // CHUNK_SIDE) * -(-file.size[1] // CHUNK_SIDE)
             complete = all(len(tags[tag]) == count for tag in (_OFFSETS, _LENGTHS, CHECKSUMS_TAG))
             ours = layout == [*file.size, CHUNK_SIDE, CHUNK_SIDE, _ZSTD, _HORIZONTAL_DIFFERENCES]
