@@ -113,7 +113,8 @@ def pack_commands(images: Sequence[Sequence[RenderCommand]], keys: Sequence[str]
             ranges = len(clips), len(clips) + len(new_clips), len(colors), len(colors) + len(new_colors)
             window = (0, 0, *source.window.size) if source else _NO_WINDOW
             rows.append((image, len(sources) if source else -1, *area, *ranges, window, back))
-            sources += [source] if source else []
+            if source:
+                sources.append(source)
             clips += [(clip.back, *clip.size, clip.fill is not None, clip.fill or (0, 0, 0)) for clip in new_clips]
             colors += map(tuple, new_colors)
     return Plans(sources, np.array(rows, COMMAND), np.array(clips, CLIP_RECT), np.array(colors, COLOR), keys)

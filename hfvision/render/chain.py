@@ -45,7 +45,8 @@ class _Scattered(NamedTuple):
         where = self.mask[part.slices].view(bool)
         if pixels.ndim == 3 and pixels.strides[2] == pixels.itemsize:
             pixel = f"V{pixels.shape[2] * pixels.itemsize}"  # one element a pixel lets NumPy skip whole spans
-            pixels, value = pixels.view(pixel)[..., 0], np.full(pixels.shape[2], value, pixels.dtype).view(pixel)
+            value = np.full(pixels.shape[2], value, pixels.dtype).view(pixel)
+            pixels = pixels.view(pixel)[..., 0]
         np.copyto(pixels, np.asarray(value, pixels.dtype), where=where if pixels.ndim == 2 else where[..., None])
 
 
@@ -59,7 +60,8 @@ def pixels_outside(back: Matrix, canvas: Size, size: Size) -> _FillArea:
     """
     height, width = size
     if is_axis_aligned(back):
-        (left, right), (top, bottom) = _span(back.xx, back.x0, canvas[1]), _span(back.yy, back.y0, canvas[0])
+        left, right = _span(back.xx, back.x0, canvas[1])
+        top, bottom = _span(back.yy, back.y0, canvas[0])
         return Frame(Window.between(left, top, right, bottom))
     centres = np.arange(0.5, height)
     first, last = np.zeros(height), np.full(height, float(width))

@@ -77,7 +77,8 @@ class Collage(Composite):
         return all(are_ready)
 
     def read(self, window: Window) -> np.ndarray:
-        self.read_into(window, out := np.empty((*window.size, self.channels), self.dtype))
+        out = np.empty((*window.size, self.channels), self.dtype)
+        self.read_into(window, out)
         return out
 
     def read_into(self, window: Window, out: np.ndarray) -> None:
@@ -189,15 +190,15 @@ def join_objects(parts: Sequence[Objects], layers: Sequence[Layer]) -> Objects:
 
 def _with_distinct_tracks(parts: list[Objects]) -> list[Objects]:
     """Give new ids to the tracks of a part that shares one with an earlier part, as frames of one video do."""
-    tracked = [n for n, part in enumerate(parts) if isinstance(part.extras.stored.get("track_id"), np.ndarray)]
     taken = np.zeros(0, np.int64)
-    for number in tracked:
-        if (ids := parts[number].extras["track_id"]).dtype.kind == "i":
-            if np.isin(ids, taken).any():
-                ids = np.where(ids < 0, ids, ids + taken.max() + 1)
-                extras = parts[number].extras
-                parts[number] = parts[number]._fitted(extras=Extras(extras.stored | {"track_id": ids}, extras.plain))
-            taken = np.append(taken, ids[ids >= 0])
+    for number, part in enumerate(parts):
+        ids = part.extras.stored.get("track_id")
+        if not isinstance(ids, np.ndarray) or ids.dtype.kind != "i":
+            continue
+        if np.isin(ids, taken).any():
+            ids = np.where(ids < 0, ids, ids + taken.max() + 1)
+            parts[number] = part._fitted(extras=Extras(part.extras.stored | {"track_id": ids}, part.extras.plain))
+        taken = np.append(taken, ids[ids >= 0])
     return parts
 
 

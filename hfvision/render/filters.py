@@ -26,12 +26,12 @@ class Filter(ABC):
 
     takes_bands = False
 
-    def shape(self, source: Raster) -> tuple[int, ...]:
-        """Return the (H, W, C) of the result."""
-        return source.shape
+    def channels(self, source: Raster) -> int:
+        """Count the channels of the result."""
+        return source.channels
 
-    def source_window(self, window: Window) -> Window | None:
-        """Return the unclipped source window that a window of the result needs, or None for the whole source."""
+    def source_window(self, window: Window) -> Window:
+        """Return the unclipped source window that a window of the result needs."""
         return window
 
     def wrap(self, source: Raster) -> Raster:
@@ -48,19 +48,35 @@ class Filter(ABC):
 
 class FilteredRaster(DerivedRaster):
     def __init__(self, source: Raster, operation: Filter) -> None:
-        height, width, self.channels = operation.shape(source)
-        super().__init__(source, (height, width))
+        super().__init__(source, source.size)
+        self.channels = operation.channels(source)
         self._operation = operation
 
     def read(self, window: Window) -> np.ndarray:
-        whole = Window.whole(self.source.size)
-        wanted = self._operation.source_window(window)
-        needed = whole if wanted is None else wanted.overlap(whole)
+        needed = self._operation.source_window(window).overlap(Window.whole(self.size))
         if self.source.kind == "photo":
             result = self._operation.apply(self.source.read(needed), needed)
         else:
             result = self._operation.apply_to_bands(self.source.read(needed), needed, self.source.nodata)
         return np.atleast_3d(result)[window.relative_to(needed).slices]
+
+
+class EdgePaddedRaster(DerivedRaster):
+    """A raster that is padded with its own pixels."""
+
+    def __init__(self, source: Raster, pad: EdgePad) -> None:
+        super().__init__(source, pad.size)
+        self._pad = pad
+
+    @lazy
+    def place(self) -> GeoInfo | None:
+        return self.source.place and self.source.place.moved(self._pad.inverse)
+
+    def read(self, window: Window) -> np.ndarray:
+        left, top, right, bottom = self._pad.margins
+        pixels = self.source.read(Window.whole(self.source.size))
+        padded = cv2.copyMakeBorder(pixels, top, bottom, left, right, _BORDERS[self._pad.mode])
+        return np.atleast_3d(padded)[window.slices]
 
 
 @dataclass(frozen=True)
@@ -81,7 +97,8 @@ class Blur(Filter):
         def blur(given: np.ndarray, out: np.ndarray) -> None:
             out[...] = np.atleast_3d(self.apply(given, window))
 
-        run_on_bands(blur, pixels, nodata, out := np.empty_like(pixels), blends=True)
+        out = np.empty_like(pixels)
+        run_on_bands(blur, pixels, nodata, out, blends=True)
         if (missing := missing_values(pixels, nodata)) is not None:
             # Nothing has moved, so no-data stays just where it was, and a lone valid pixel keeps its value.
             np.copyto(out, pixels, where=missing | np.isnan(out) | (out == nodata))
@@ -132,36 +149,11 @@ class Channels(Filter):
 
     count: int
 
-    def shape(self, source: Raster) -> tuple[int, ...]:
-        return *source.size, self.count
+    def channels(self, source: Raster) -> int:
+        return self.count
 
     def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
         return pixels.repeat(self.count, axis=2) if pixels.shape[2] == 1 else cv2.transform(pixels, GRAY_WEIGHTS[None])
-
-
-@dataclass(frozen=True)
-class Border(Filter):
-    pad: EdgePad
-
-    def shape(self, source: Raster) -> tuple[int, ...]:
-        return *self.pad.size, source.channels
-
-    def source_window(self, window: Window) -> None:
-        return None
-
-    def wrap(self, source: Raster) -> Raster:
-        return _BorderedRaster(source, self)
-
-    def apply(self, pixels: np.ndarray, window: Window) -> np.ndarray:
-        left, top, right, bottom = self.pad.margins
-        return cv2.copyMakeBorder(pixels, top, bottom, left, right, _BORDERS[self.pad.mode])
-
-
-class _BorderedRaster(FilteredRaster):
-    @lazy
-    def place(self) -> GeoInfo | None:
-        assert isinstance(self._operation, Border)
-        return self.source.place and self.source.place.moved(self._operation.pad.inverse)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from hfvision.render.batch_plan import (
 )
 from hfvision.render.chain import Chain
 from hfvision.render.colors import ColorOperation, leading_steps, recolor
-from hfvision.render.filters import Border, Filter
+from hfvision.render.filters import EdgePaddedRaster, Filter
 from hfvision.render.masks import warp_labels
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.render.opencv import resample
@@ -126,7 +126,8 @@ class FusedRaster(DerivedRaster, Lowerable):
             chain = self.chain.then(crop_to(window))
         else:
             return super().read(window)
-        FusedRaster(self.source, chain, self.colors).write(out := np.empty((*window.size, self.channels), self.dtype))
+        out = np.empty((*window.size, self.channels), self.dtype)
+        FusedRaster(self.source, chain, self.colors).write(out)
         return out
 
     def _renders_parts(self) -> bool:
@@ -185,7 +186,7 @@ def with_operation(image: Raster, operation: Operation) -> Raster:
     fused = image if isinstance(image, FusedRaster) else FusedRaster(image, Chain(image.size))
     if isinstance(operation, Warp):
         if isinstance(operation, EdgePad) and not fused.chain.sampler:
-            return Border(operation).wrap(image)  # far cheaper than following each pixel, and as exact
+            return EdgePaddedRaster(image, operation)  # far cheaper than following each pixel, and as exact
         return _with_warp(fused, operation)
     if not isinstance(operation, ColorOperation | Filter):
         raise TypeError(f"A plan holds AffineWarp, ColorMatrix or ColorFunction, not a {type(operation).__name__}.")
@@ -197,6 +198,7 @@ def with_operation(image: Raster, operation: Operation) -> Raster:
 
 
 def with_operations(image: Raster, operations: Iterable[Operation]) -> Raster:
+    """Return the image after several operations. No pixel is touched."""
     operations = tuple(operations)
     if count := _count_leading_warps(image, operations):
         image = FusedRaster(image, Chain(image.size, cast(tuple[Warp, ...], operations[:count])))
@@ -221,6 +223,7 @@ def _count_leading_warps(image: Raster, operations: tuple[Operation, ...]) -> in
 
 
 def _with_warp(fused: FusedRaster, warp: Warp) -> FusedRaster:
+    """Add a warp to the chain if that gives the same pixels, or else begin a new chain."""
     chain = fused.chain
     if isinstance(warp, LastResize):
         return FusedRaster(fused.source, chain.then(warp), fused.colors)

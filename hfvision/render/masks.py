@@ -72,13 +72,15 @@ class _WarpedPatch(Patch):
 
 def warp_shapes(shapes: Sequence[CompactMask], chain: Chain) -> list[Patch]:
     """Warp instance masks onto the chain's last canvas, each in its smallest window."""
-    whole_chains: dict[Chain | None, Chain] = {None: chain}
+    whole_chains: dict[Chain, Chain] = {}
     patches: list[Patch] = []
-    for given in shapes:
-        shape, earlier = (given.source, given.chain) if isinstance(given, _WarpedPatch) else (given, None)
-        if earlier is not None and earlier not in whole_chains:
-            whole_chains[earlier] = earlier.then(*chain.warps)
-        patches.append(_WarpedPatch(shape, whole_chains[earlier]))
+    for shape in shapes:
+        if not isinstance(shape, _WarpedPatch):
+            patches.append(_WarpedPatch(shape, chain))
+            continue
+        if shape.chain not in whole_chains:
+            whole_chains[shape.chain] = shape.chain.then(*chain.warps)
+        patches.append(_WarpedPatch(shape.source, whole_chains[shape.chain]))
     return patches
 
 

@@ -16,17 +16,18 @@ def render_on_cpu(plans: Plans, images: np.ndarray) -> None:
     if images.dtype != np.uint8 or images.shape[3] != 3:
         raise ValueError(f"Plans are for RGB photos, not for {images.dtype} {images.shape}.")
     if images.strides[2:] != (3, 1) or not images.flags.writeable:
-        render_on_cpu(plans, copy := np.array(images, order="C"))
+        copy = np.array(images, order="C")
+        render_on_cpu(plans, copy)
         images[...] = copy
         return
     first = 0
     numbers = plans.commands["source"].tolist()
-    lasts = {source: number + 1 for number, source in enumerate(numbers)}
+    stops = {source: number + 1 for number, source in enumerate(numbers)}  # after the last command of each
     for number, source in enumerate(plans.sources):
-        if number not in lasts:
+        if number not in stops:
             continue
-        commands = plans.commands[first : lasts[number]]
-        first = lasts[number]
+        commands = plans.commands[first : stops[number]]
+        first = stops[number]
         try:
             _render_source(source, plans, commands, images)
         except Exception as error:

@@ -88,10 +88,12 @@ class ObjectTable(NamedTuple):
     def relabel(self, image: int, labels: np.ndarray) -> None:
         """Give one image's objects new labels, and drop those that get a negative one."""
         span = slice(self.offsets[image], self.offsets[image + 1])
-        self.fields["labels"][span] = new = labels.take(self.fields["labels"][span], mode="clip")
+        new = labels.take(self.fields["labels"][span], mode="clip")
+        self.fields["labels"][span] = new
         self.present[span] &= new >= 0
 
     def move(self, table: WarpTable, flip_pairs: FlipPairs) -> None:
+        """Take each image's objects through its steps of the table."""
         from hfvision.render.box_kernels import move_objects
 
         fields = self.fields
@@ -149,12 +151,12 @@ def move_boxes(boxes: np.ndarray, chain: Chain) -> _MovedBoxes:
 
 def _move_upright(boxes: np.ndarray, chain: Chain) -> _MovedBoxes:
     boxes = boxes.astype(np.float64, order="C")
-    growth = 1.0
     if chain.is_affine:
         narrowest, kept_share = _move_and_clip(boxes, chain.cuts())
         return _MovedBoxes(boxes, narrowest > _SLIVER, kept_share, abs(determinant(chain.matrix)))
     present = np.ones(len(boxes), bool)
     kept_share = np.ones(len(boxes))
+    growth = 1.0
     for warp in chain.warps:
         if warp.is_affine:
             growth *= abs(determinant(warp.matrix))
@@ -183,6 +185,7 @@ def _enclose_outline(boxes: np.ndarray, warp: Warp) -> np.ndarray:
 
 
 def move_rotated(boxes: np.ndarray, chain: Chain) -> _MovedBoxes:
+    """Warp (N, 5) xyxyr boxes, and clip them after each step."""
     present = np.ones(len(boxes), bool)
     kept_share = np.ones(len(boxes))
     growth = np.ones(len(boxes))

@@ -38,7 +38,8 @@ def run_on_bands(kernel: _Kernel, pixels: np.ndarray, nodata: float | None, out:
     The result is no-data where half or more of what went into it was.
     """
     for first in range(0, pixels.shape[2], _BANDS_AT_ONCE):
-        given, wanted = (bands[..., first : first + _BANDS_AT_ONCE] for bands in (pixels, out))
+        given = pixels[..., first : first + _BANDS_AT_ONCE]
+        wanted = out[..., first : first + _BANDS_AT_ONCE]
         if not blends:
             wanted[...] = _run_as(kernel, given, given.dtype, wanted)
         elif (missing := missing_values(given, nodata)) is None:
@@ -51,7 +52,8 @@ def run_on_bands(kernel: _Kernel, pixels: np.ndarray, nodata: float | None, out:
 
 
 def _run_as(kernel: _Kernel, pixels: np.ndarray, dtype: np.dtype | type, like: np.ndarray) -> np.ndarray:
-    kernel(np.ascontiguousarray(pixels, dtype), result := np.zeros(like.shape, dtype))
+    result = np.zeros(like.shape, dtype)
+    kernel(np.ascontiguousarray(pixels, dtype), result)
     return result
 
 

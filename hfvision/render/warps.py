@@ -349,7 +349,8 @@ def perspective(
     homography = cv2.getPerspectiveTransform(starts.astype(np.float32), ends.astype(np.float32))
     corners = np.array([(x, y, 1) for x in (0, size[1]) for y in (0, size[0])])
     centre = corners.mean(axis=0)
-    if not (depth := homography[2] @ centre) or (corners @ homography[2] / depth).min() < 1e-6:
+    depth = homography[2] @ centre
+    if not depth or (corners @ homography[2] / depth).min() < 1e-6:
         return None
     homography = homography / depth
     lands = (homography @ centre)[:2]
